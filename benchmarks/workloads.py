@@ -1,0 +1,42 @@
+"""The four speed workloads. Each gives float32 rows and k."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.datasets import load_sample_images
+
+Rows = NDArray[np.float32]
+
+
+def photo_patches(n_rows: int, side: int) -> Rows:
+    """Square colour patches from random places in scikit-learn's two sample photos."""
+    photos = np.stack(load_sample_images().images)
+    windows = np.lib.stride_tricks.sliding_window_view(photos, (side, side), axis=(1, 2))
+    rng = np.random.default_rng(0)
+    places = tuple(rng.integers(size, size=n_rows) for size in windows.shape[:3])
+    return np.ascontiguousarray(windows[places].reshape(n_rows, -1), np.float32) / np.float32(255)
+
+
+def gaussians(n_rows: int, n_features: int, n_centres: int, spread: float, seed: int = 0) -> Rows:
+    """Unit Gaussians whose centres are drawn from N(0, spread²)."""
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(0, spread, (n_centres, n_features)).astype(np.float32)
+    rows = rng.standard_normal((n_rows, n_features), np.float32)
+    rows += centres[rng.integers(n_centres, size=n_rows)]
+    return rows
+
+
+WORKLOADS: dict[str, Callable[[], tuple[Rows, int]]] = {
+    "pixels": lambda: (photo_patches(4_000_000, 1), 16),
+    "table": lambda: (gaussians(1_000_000, 32, 128, 1.0), 64),
+    "patches": lambda: (photo_patches(400_000, 6), 512),
+    "embed": lambda: (gaussians(60_000, 768, 1024, 0.25), 512),
+}
+
+
+def starting_rows(rows: Rows, k: int) -> Rows:
+    """k distinct rows, from which every contender starts."""
+    rng = np.random.default_rng(1)
+    distinct = np.unique(rows[rng.choice(len(rows), min(len(rows), 8 * k), replace=False)], axis=0)
+    return distinct[rng.choice(len(distinct), k, replace=False)]

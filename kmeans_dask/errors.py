@@ -1,0 +1,33 @@
+"""Every error and warning that the library raises on purpose."""
+
+
+class KMeansDaskError(Exception):
+    """Base class of this package's errors."""
+
+
+class SettingError(KMeansDaskError, ValueError):
+    """A setting has no meaning, alone or beside another."""
+
+
+class DataError(KMeansDaskError, ValueError):
+    """The input cannot be read or clustered as it is."""
+
+
+class FormatError(DataError):
+    """A stored model or checkpoint is damaged, or comes from a newer release."""
+
+
+class MemoryLimitError(KMeansDaskError, MemoryError):
+    """The work cannot fit in the memory allowed."""
+
+
+class WorkerError(KMeansDaskError, RuntimeError):
+    """A Dask worker lacks a package, a version or a path that the work needs."""
+
+
+class ClusterUnavailableError(KMeansDaskError, ConnectionError):
+    """The Dask scheduler or all of its workers are gone. Trying again may help."""
+
+
+class DataWarning(UserWarning):
+    """The input can be clustered, but the result may not be what was meant."""

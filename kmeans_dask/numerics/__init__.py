@@ -1,0 +1,1 @@
+"""Per-chunk compiled code: NumPy in, NumPy out, and no Dask."""

@@ -1,0 +1,89 @@
+"""What stays fixed while centres move: their groups, the filter's frame and its precision.
+
+A layout only affects speed. Any layout gives the definition's labels for any centres.
+"""
+
+import uuid
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.numerics.precision import float32_error, int16_error
+from kmeans_dask.numerics.vectors import HAS_PAIR_PRODUCTS, LANES
+
+#: Multiply-adds a row spends on a group, below which a bound saves less than it costs to keep.
+_LEAST_GROUP_WORK = 32
+#: Beyond this, checking a row's bounds is itself a large cost.
+_MOST_GROUPS = 64
+#: Centres looked at to place the origin and to judge their spacing.
+_PROBES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    members: Array  #: The centre in each slot of each panel, or -1.
+    group_panels: int  #: Panels in a group.
+    origin: Array  #: The filter works on (x - origin) * scale.
+    scale: float
+    pairs: bool  #: Whether the filter runs in int16 and not in float32.
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def n_groups(self) -> int:
+        return -(-len(self.members) // (LANES * self.group_panels))
+
+    @property
+    def error(self) -> float:
+        return (int16_error if self.pairs else float32_error)(len(self.origin))
+
+
+def plan_layout(
+    centres: Array, most_groups: int = _MOST_GROUPS, pairs: bool | None = None
+) -> Layout:
+    """Lay out centres for the filter. Its error grows with the distance from the origin."""
+    k, d = centres.shape
+    origin = np.median(centres[:: -(-k // _PROBES)], axis=0)
+    centred = centres - origin
+    reach = np.abs(centred).max(axis=1)
+    typical = np.median(reach[reach > 0]) if reach.any() else 1.0
+    scale = 2.0 ** -max(int(np.frexp(typical)[1]), -1000)
+    with np.errstate(over="ignore"):
+        framed = np.clip(centred * scale, -1e9, 1e9).astype(np.float32)
+    pairs = _int16_pays(framed) if pairs is None else pairs
+
+    panels, words = -(-k // LANES), -(-d // 2) if pairs else d
+    most_groups = max(1, min(most_groups, _MOST_GROUPS))
+    # The constant counts the comparisons that follow a panel's products.
+    group_panels = max(-(-_LEAST_GROUP_WORK // (words + 4)), -(-panels // most_groups))
+    group_panels = min(group_panels, panels)
+    members = np.full(panels * LANES, -1, np.int32)
+    members[:k] = _neighbours_together(framed, np.arange(k), group_panels * LANES)
+    return Layout(members, group_panels, origin, scale, pairs)
+
+
+def _int16_pays(centres: Array) -> bool:
+    """int16 halves the products but adds work per row, and must still tell centres apart."""
+    k, d = centres.shape
+    if not HAS_PAIR_PRODUCTS or d < 3 * LANES or k < 3 * LANES:
+        return False
+    step = -(-k // _PROBES)
+    norms = np.einsum("ij,ij->i", centres, centres)
+    gaps = norms[::step, None] + norms - 2 * np.einsum("ij,kj->ik", centres[::step], centres)
+    to_neighbour = np.partition(gaps, 1, axis=1)[:, 1]
+    return bool(np.median(to_neighbour - 16 * int16_error(d) * norms[::step]) > 0)
+
+
+def _neighbours_together(centres: Array, members: Array, size: int) -> Array:
+    """Order `members` so that each run of `size` is compact, by halving along the widest axis."""
+    if len(members) <= size:
+        return members
+    cloud = centres[members]
+    cloud = cloud - cloud.mean(axis=0)
+    along = np.einsum("ij,j->i", cloud, cloud[np.einsum("ij,ij->i", cloud, cloud).argmax()])
+    for _ in range(2):  # Power iteration.
+        axis = np.einsum("i,ij->j", along / (np.abs(along).max() or 1), cloud)
+        along = np.einsum("ij,j->i", cloud, axis)
+    cut = -(-len(members) // size) // 2 * size
+    halves = np.split(members[np.argsort(along)], [cut])
+    return np.concatenate([_neighbours_together(centres, half, size) for half in halves])

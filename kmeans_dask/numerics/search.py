@@ -1,0 +1,212 @@
+"""The steps of a nearest-centre search over a batch of rows. Strategies combine them.
+
+A strategy picks rows, `pack`s them, `scan`s them against the groups of centres that might win,
+and `settle`s them. Bounds are distances, not squares, in the layout's frame. `lower` is always a
+(groups, rows) array of lower bounds on the distance to any centre of a group but the row's own.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.numerics.codebook import Packed, aligned
+from kmeans_dask.numerics.compiler import inner
+from kmeans_dask.numerics.direct import squared_panel
+from kmeans_dask.numerics.precision import low_and_slack, to_float32, to_int16
+from kmeans_dask.numerics.sums import Sums, move_row
+from kmeans_dask.numerics.tiles import scan_float32_tile, scan_int16_tile
+from kmeans_dask.numerics.vectors import LANES, TILE_ROWS, prefetch
+
+#: Factors that round a float32 result outwards, with room for a few roundings before it.
+UP, DOWN = np.float32(1 + 2.0**-21), np.float32(1 - 2.0**-21)
+_ZERO, _INFINITY = np.float32(0), np.float32(np.inf)
+#: A batch's packed rows should stay in the L2 cache while the panels pass through it.
+_BATCH_BYTES = 2**19
+_PREFETCH_ROWS = 8
+
+
+class Batch(NamedTuple):
+    """Working memory. Arrays are by place in `picked`, unless they say otherwise."""
+
+    picked: Array  #: The rows under search.
+    words: Array  #: Those rows, packed.
+    shorts: Array  #: The same memory as int16.
+    row_unit: Array
+    row_low: Array
+    row_slack: Array
+    queue: Array  #: Places to scan against one group.
+    first: Array  #: By place in the queue, as the next two are: the tiles' output.
+    second: Array
+    slot: Array
+    best: Array  #: The smallest squared lower bound so far,
+    winner: Array  #: its slot,
+    runner: Array  #: the next smallest in the winner's group,
+    rival: Array  #: and the next smallest in any group.
+    upper: Array  #: An upper bound on the distance to the nearest centre.
+    lower: Array  #: For strategies that keep no bounds by group.
+    floats: Array  #: Scratch space for one row, as the next two are.
+    rest: Array
+    costs: Array
+
+
+def batch_rows(book: Packed) -> int:
+    """Rows in a batch: a multiple of a cache line of bounds, but never a power of two.
+
+    With a power of two, one row's bounds in different groups would evict each other.
+    """
+    fitting = _BATCH_BYTES // (4 * (book.panels.shape[1] + book.n_groups))
+    return (min(fitting, 1024) // LANES | 1) * LANES
+
+
+def new_batch(book: Packed) -> Batch:
+    size, d = batch_rows(book), len(book.origin)
+    words = aligned((size, book.panels.shape[1]), np.float32)
+    indices = ("picked", "queue", "slot", "winner")
+    values = ("row_unit", "row_low", "row_slack", "first", "second")
+    bounds = ("best", "runner", "rival", "upper")
+    return Batch(
+        **{name: np.empty(size + LANES, np.uint32) for name in indices},
+        **{name: np.empty(size + LANES, np.float32) for name in values + bounds},
+        words=words,
+        shorts=words.view(np.int16),
+        lower=np.empty((book.n_groups, size), np.float32),
+        floats=aligned((d,), np.float32),
+        rest=aligned((d + 1,), np.float64),
+        costs=np.empty(LANES),
+    )
+
+
+@inner
+def pack(book: Packed, batch: Batch, rows: Array, count: int) -> None:
+    """Convert the first `count` picked rows for the filter, and start their searches."""
+    d, line = rows.shape[1], 64 // rows.itemsize
+    for place in range(count):
+        ahead = batch.picked[min(place + _PREFETCH_ROWS, count - 1)]
+        for j in range(0, min(d, 8 * line), line):
+            prefetch(rows, ahead * d + j)
+        row = rows[batch.picked[place]]
+        floats = batch.floats if book.pairs else batch.words[place]
+        norm = to_float32(row, book.origin, book.scale, floats)
+        if book.pairs:
+            batch.row_unit[place] = to_int16(floats, norm, batch.shorts[place])
+        low, slack = low_and_slack(norm, book.error)
+        batch.row_low[place] = low - book.underflow
+        batch.row_slack[place] = slack + 3 * book.underflow
+    for place in range(count):
+        batch.best[place] = batch.rival[place] = batch.upper[place] = _INFINITY
+
+
+@inner
+def _root_down(square: np.float32) -> np.float32:
+    return np.sqrt(square if square > _ZERO else _ZERO) * DOWN
+
+
+@inner
+def scan(book: Packed, batch: Batch, group: int, count: int, lower: Array) -> None:
+    """Filter the first `count` queued places against one group."""
+    if count == 0:
+        return
+    for spare in range(TILE_ROWS):
+        batch.queue[count + spare] = batch.queue[0]
+    start = group * book.group_panels
+    stop = min(start + book.group_panels, len(book.panels))
+    for at in range(0, count, TILE_ROWS):
+        if book.pairs:
+            scan_int16_tile(book, batch, at, start, stop)
+        else:
+            scan_float32_tile(book, batch, at, start, stop)
+    bounds = lower[group]
+    for at in range(count):
+        place = batch.queue[at]
+        first = batch.first[at] + batch.row_low[place]
+        bounds[batch.picked[place]] = _root_down(first)
+        if first < batch.best[place]:
+            second = batch.second[at] + batch.row_low[place]
+            batch.rival[place] = min(batch.best[place], second)
+            batch.best[place], batch.runner[place] = first, second
+            batch.winner[place] = batch.slot[at]
+        else:
+            batch.rival[place] = min(batch.rival[place], first)
+
+
+@inner
+def scan_all(book: Packed, batch: Batch, count: int, lower: Array) -> None:
+    """Filter every picked row against every group."""
+    for place in range(count):
+        batch.queue[place] = place
+    for group in range(book.n_groups):
+        scan(book, batch, group, count, lower)
+
+
+@inner
+def _squared_upper(book: Packed, batch: Batch, place: int) -> np.float32:
+    return batch.best[place] + batch.row_slack[place] + book.centre_slack[batch.winner[place]]
+
+
+@inner
+def tighten(book: Packed, batch: Batch, count: int) -> None:
+    """Bring `batch.upper` down to what the winners so far prove."""
+    for place in range(count):
+        bound = np.sqrt(_squared_upper(book, batch, place)) * UP
+        batch.upper[place] = min(batch.upper[place], bound)
+
+
+@inner
+def _recheck(book: Packed, batch: Batch, row: Array, place: int, lower: Array) -> int:
+    """Apply the definition to every group that the bounds cannot rule out."""
+    index, label = batch.picked[place], len(book.members)
+    best = runner = math.inf
+    for group in range(book.n_groups):
+        if lower[group, index] > batch.upper[place]:
+            continue
+        first = second = math.inf
+        member, start = len(book.members), group * book.group_panels
+        for panel in range(start, min(start + book.group_panels, len(book.panels))):
+            squared_panel(row, book.exact[panel], batch.costs)
+            for lane in range(min(LANES, len(book.group_of) - panel * LANES)):
+                cost, centre = batch.costs[lane], book.members[panel * LANES + lane]
+                second = min(second, max(first, cost))
+                if cost < first or (cost == first and centre < member):
+                    first, member = cost, centre
+        lower[group, index] = _framed_down(book, first)
+        if first < best or (first == best and member < label):
+            best, runner, label = first, second, member
+    lower[book.group_of[label], index] = _framed_down(book, runner)
+    batch.upper[place] = math.sqrt(best * book.scale * book.scale + 2 * book.underflow) * UP
+    return label
+
+
+@inner
+def _framed_down(book: Packed, cost: float) -> np.float32:
+    return _root_down(np.float32(min(cost * book.scale * book.scale, 1e37) - book.underflow))
+
+
+@inner
+def settle(
+    book: Packed,
+    batch: Batch,
+    rows: Array,
+    weights: Array,
+    count: int,
+    lower: Array,
+    labels: Array,
+    sums: Sums,
+) -> None:
+    """Label the picked rows, and move those that changed between sums while they are in cache.
+
+    The filter's winner stands if every rival's lower bound is above its upper bound.
+    """
+    tighten(book, batch, count)
+    for place in range(count):
+        index = batch.picked[place]
+        if batch.rival[place] > _squared_upper(book, batch, place):
+            label = book.members[batch.winner[place]]
+            lower[book.group_of[np.uint32(label)], index] = _root_down(batch.runner[place])
+        else:
+            label = _recheck(book, batch, rows[index], place, lower)
+        if len(sums.counts) and label != labels[index]:
+            weight = weights[index] if len(weights) else 1.0
+            move_row(sums, rows[index], weight, labels[index], label, batch.rest)
+        labels[index] = label

@@ -1,0 +1,139 @@
+"""The filter's innermost step: a tile of rows against panels of centres, in registers.
+
+A panel holds `LANES` centres, one to a lane, as 32-bit words: one float32 feature or two int16
+features each. A row's word is spread over the lanes and multiplied in. Rows are reached through
+a queue of indices, so any scattered subset of them runs as dense tiles. No distance is stored:
+only each row's two smallest values, and the slot of the smallest, leave the registers.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from kmeans_dask.numerics.vectors import F32, I32, I64, LANES, TILE_ROWS, Vectors
+
+
+class _TwoBest(NamedTuple):
+    first: Any
+    second: Any
+    slot: Any
+
+
+def _merge(v: Vectors, a: _TwoBest, b: _TwoBest) -> _TwoBest:
+    wins = v.builder.fcmp_ordered("<", b.first, a.first)
+    second = v.larger(a.first, b.first)
+    for other in (a.second, b.second):
+        second = second if other is None else v.smaller(second, other)
+    return _TwoBest(v.smaller(b.first, a.first), second, v.builder.select(wins, b.slot, a.slot))
+
+
+def _across_lanes(v: Vectors, rows: list[_TwoBest]) -> _TwoBest:
+    """Reduce one vector per row to one lane per row, merging neighbouring lanes in rounds."""
+    for _ in range(LANES.bit_length() - 1):
+        lanes = rows[0].first.type.count * min(2, len(rows))
+        pairs = zip(rows[::2], rows[1::2] or rows, strict=True)
+        rows = [
+            _merge(v, *(_alternate_lanes(v, a, b, range(odd, lanes, 2)) for odd in (0, 1)))
+            for a, b in pairs
+        ]
+    return rows[0]
+
+
+def _alternate_lanes(v: Vectors, a: _TwoBest, b: _TwoBest, lanes: range) -> _TwoBest:
+    return _TwoBest(
+        *(None if x is None else v.shuffle(x, y, lanes) for x, y in zip(a, b, strict=True))
+    )
+
+
+class _Tile:
+    """Emits the code for the `TILE_ROWS` rows at one place in a batch's queue."""
+
+    def __init__(self, v: Vectors, signature: Any, arguments: Any, pairs: bool) -> None:
+        self.v, self.pairs, build = v, pairs, v.builder
+        self.arrays = {
+            name: (kind, build.extract_value(value, index))
+            for owner, value in zip(signature.args[:2], arguments[:2], strict=True)
+            for index, (name, kind) in enumerate(zip(owner.fields, owner.types, strict=True))
+        }
+        self.place = arguments[2]
+        self.n_words = v.length(*self.arrays["words"], axis=1)
+        queue = v.at(self.data("queue"), self.place)
+        self.rows = [build.zext(build.load(v.at(queue, r)), I64) for r in range(TILE_ROWS)]
+
+    def data(self, name: str) -> Any:
+        return self.v.data(*self.arrays[name])
+
+    def products(self, panel: Any) -> list[Any]:
+        """Each row's dot product with each centre of a panel."""
+        v, build = self.v, self.v.builder
+        element = I32 if self.pairs else F32
+        rows = [v.at(self.data("words"), row, self.n_words) for row in self.rows]
+        centres = v.at(self.data("panels"), panel, self.n_words, LANES)
+        totals = [v.variable(ir.Constant(ir.VectorType(element, LANES), None)) for _ in rows]
+        with cgutils.for_range(build, self.n_words) as loop:
+            column = v.load(v.at(centres, loop.index, LANES), element)
+            for row, total in zip(rows, totals, strict=True):
+                word, so_far = v.spread(build.load(v.at(row, loop.index))), build.load(total)
+                if self.pairs:
+                    build.store(build.add(so_far, v.pair_products(word, column)), total)
+                else:
+                    build.store(v.multiply_add(word, column, so_far), total)
+        return [build.load(total) for total in totals]
+
+    def values(self, panel: Any) -> list[_TwoBest]:
+        """`bias - 2 x·c` for each row, with the slots that the lanes stand for."""
+        v, build = self.v, self.v.builder
+        products = self.products(panel)
+        bias = v.load(v.at(self.data("bias"), panel, LANES), F32)
+        start = v.spread(build.trunc(build.mul(panel, I64(LANES)), I32))
+        slots = build.add(start, v.constant(I32, range(LANES)))
+        if not self.pairs:
+            return [_TwoBest(build.fadd(product, bias), None, slots) for product in products]
+        centre_units = v.load(v.at(self.data("centre_unit"), panel, LANES), F32)
+        row_units = (v.spread(build.load(v.at(self.data("row_unit"), row))) for row in self.rows)
+        scaled = (
+            build.fmul(build.sitofp(product, bias.type), unit)
+            for product, unit in zip(products, row_units, strict=True)
+        )
+        return [_TwoBest(v.multiply_add(x, centre_units, bias), None, slots) for x in scaled]
+
+    def scan(self, start: Any, stop: Any) -> None:
+        v, build = self.v, self.v.builder
+        rows = self.values(start)
+        following = build.add(start, I64(1))
+        with build.if_else(build.icmp_signed("==", following, stop)) as (one_panel, several):
+            with one_panel:
+                self.store(rows)
+            with several:
+                nothing = v.constant(F32, [float("inf")] * LANES)
+                kept = [[v.variable(x) for x in row._replace(second=nothing)] for row in rows]
+                with cgutils.for_range(build, stop, start=following) as loop:
+                    for variables, new in zip(kept, self.values(loop.index), strict=True):
+                        merged = _merge(v, _TwoBest(*map(build.load, variables)), new)
+                        for value, variable in zip(merged, variables, strict=True):
+                            build.store(value, variable)
+                self.store([_TwoBest(*map(build.load, variables)) for variables in kept])
+
+    def store(self, rows: list[_TwoBest]) -> None:
+        for name, vector in _across_lanes(self.v, rows)._asdict().items():
+            self.v.store(vector, self.v.at(self.data(name), self.place))
+
+
+def _tile_scan(pairs: bool) -> Any:
+    @intrinsic
+    def scan(_: Any, book: Any, batch: Any, place: Any, start: Any, stop: Any) -> Any:
+        """Fill `batch.first`, `.second` and `.slot` at `place`, from panels `start` to `stop`."""
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            _Tile(Vectors(context, builder), signature, arguments, pairs).scan(*arguments[3:])
+
+        return types.void(book, batch, types.int64, types.int64, types.int64), generate
+
+    return scan
+
+
+scan_float32_tile = _tile_scan(pairs=False)
+scan_int16_tile = _tile_scan(pairs=True)

@@ -1,0 +1,129 @@
+"""Explicit vector instructions, written as LLVM IR.
+
+Vectors always have `LANES` lanes. LLVM splits them to the host's width, so data has one layout on
+every machine, and only the number of rows held in registers depends on the CPU.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+
+LANES = 16
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32, F64 = ir.FloatType(), ir.DoubleType()
+
+_FEATURES = set(
+    (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+)
+#: Rows whose running products fill eight vector registers, which hides the latency of an add.
+TILE_ROWS = 8 if "+avx512f" in _FEATURES else 4 if _FEATURES & {"+avx", "+neon"} else 2
+#: Whether products of int16 pairs run at twice the rate of float32 products.
+HAS_PAIR_PRODUCTS = "+avx2" in _FEATURES
+
+
+class Vectors:
+    """Vector operations on an LLVM builder."""
+
+    def __init__(self, context: Any, builder: Any) -> None:
+        self.context, self.builder = context, builder
+
+    def data(self, array_type: Any, array: Any) -> Any:
+        """The address of an array's first element."""
+        return self.context.make_array(array_type)(self.context, self.builder, array).data
+
+    def length(self, array_type: Any, array: Any, axis: int) -> Any:
+        shape = self.context.make_array(array_type)(self.context, self.builder, array).shape
+        return self.builder.extract_value(shape, axis)
+
+    def at(self, pointer: Any, *factors: Any) -> Any:
+        """The address so many elements on; the count is the product of `factors`."""
+        offset = I64(1)
+        for factor in factors:
+            offset = self.builder.mul(offset, I64(factor) if isinstance(factor, int) else factor)
+        return self.builder.gep(pointer, [offset], inbounds=True)
+
+    def load(self, pointer: Any, element: Any, lanes: int = LANES) -> Any:
+        vector = ir.VectorType(element, lanes)
+        return self.builder.load(self.builder.bitcast(pointer, vector.as_pointer()), align=1)
+
+    def store(self, vector: Any, pointer: Any) -> None:
+        self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+    def constant(self, element: Any, values: Iterable[float]) -> Any:
+        lanes = list(values)
+        return ir.Constant(ir.VectorType(element, len(lanes)), lanes)
+
+    def shuffle(self, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+        return self.builder.shuffle_vector(first, second, self.constant(I32, lanes))
+
+    def spread(self, scalar: Any, lanes: int = LANES) -> Any:
+        """A vector with `scalar` in every lane."""
+        empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+        return self.shuffle(self.builder.insert_element(empty, scalar, I32(0)), empty, [0] * lanes)
+
+    def variable(self, value: Any) -> Any:
+        """A value that a loop changes. LLVM keeps it in registers."""
+        return cgutils.alloca_once_value(self.builder, value)
+
+    def call(self, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, arguments)
+
+    def smaller(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered("<", a, b), a, b)
+
+    def larger(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered(">", a, b), a, b)
+
+    def multiply_add(self, a: Any, b: Any, total: Any) -> Any:
+        """`total + a * b` in float32, fused where the CPU can."""
+        return self.call(f"llvm.fmuladd.v{LANES}f32", total.type, [a, b, total])
+
+    def pair_products(self, a: Any, b: Any) -> Any:
+        """Read each 32-bit lane as two int16, and give `a₀b₀ + a₁b₁` as int32."""
+        build = self.builder
+        a, b = (build.bitcast(v, ir.VectorType(I16, 2 * LANES)) for v in (a, b))
+        if "+avx512bw" in _FEATURES:
+            return self.call("llvm.x86.avx512.pmaddw.d.512", ir.VectorType(I32, LANES), [a, b])
+        if HAS_PAIR_PRODUCTS:
+            low, high = (
+                self.call(
+                    "llvm.x86.avx2.pmadd.wd",
+                    ir.VectorType(I32, LANES // 2),
+                    [self.shuffle(v, v, range(start, start + LANES)) for v in (a, b)],
+                )
+                for start in (0, LANES)
+            )
+            return self.shuffle(low, high, range(LANES))
+        wide = ir.VectorType(I32, 2 * LANES)
+        both = build.mul(build.sext(a, wide), build.sext(b, wide))
+        return build.add(*(self.shuffle(both, both, range(odd, 2 * LANES, 2)) for odd in (0, 1)))
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Ask for the cache line that holds element `offset` of a C-ordered array."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        v = Vectors(context, builder)
+        element = builder.gep(v.data(signature.args[0], arguments[0]), [arguments[1]])
+        address = builder.bitcast(element, cgutils.voidptr_t)
+        v.call("llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
+
+    return types.void(array, types.int64), generate
+
+
+@intrinsic
+def fused_multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` in float64 with one rounding, on every CPU."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return Vectors(context, builder).call("llvm.fma.f64", F64, arguments)
+
+    return types.float64(types.float64, types.float64, types.float64), generate

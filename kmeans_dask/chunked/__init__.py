@@ -1,0 +1,1 @@
+"""Rows in chunks, and the one map-reduce that serves every pass over them."""

@@ -1,0 +1,23 @@
+"""Defaults and choices, stated once for the estimators and for job files. Imports nothing heavy."""
+
+from typing import Final, Literal
+
+Init = Literal["auto", "k-means||", "k-means++", "random"]
+Metric = Literal["euclidean", "cosine", "manhattan", "mahalanobis"]
+Scale = Literal["none", "standard"]
+Missing = Literal["error", "skip"]
+AbsentChunks = Literal["error", "warn", "fill"]
+Kernel = Literal["adaptive", "rbf", "laplacian", "polynomial"]
+
+INIT: Final = "auto"
+N_INIT: Final = 1
+MAX_ITER: Final = 300
+TOL: Final = 1e-4
+METRIC: Final = "euclidean"
+SCALE: Final = "none"
+MISSING: Final = "error"
+SEED: Final = 0
+KERNEL: Final = "adaptive"
+BATCH_SIZE: Final = 4096
+#: Seconds to wait for a scheduler, or for a cluster that has no workers.
+TIMEOUT: Final = 60.0

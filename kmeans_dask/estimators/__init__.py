@@ -1,0 +1,1 @@
+"""scikit-learn estimators: they check settings and hold fitted state."""

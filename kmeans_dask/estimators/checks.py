@@ -1,0 +1,36 @@
+"""Checks of settings, made when a fit begins."""
+
+import math
+import numbers
+import secrets
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.errors import SettingError
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise SettingError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def real(name: str, value: Any, least: float = 0.0) -> float:
+    if not isinstance(value, numbers.Real) or not least <= float(value) < math.inf:
+        raise SettingError(f"{name} must be a finite number of at least {least}, not {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Any) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        raise SettingError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def seed_of(random_state: Any) -> int:
+    if random_state is None:
+        return secrets.randbits(63)
+    if isinstance(random_state, np.random.RandomState | np.random.Generator):
+        return int.from_bytes(random_state.bytes(8), "little")
+    return whole("random_state", random_state, 0)

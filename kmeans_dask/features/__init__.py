@@ -1,0 +1,1 @@
+"""Fitted steps that turn rows into the features that are clustered."""

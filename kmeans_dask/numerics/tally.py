@@ -1,0 +1,70 @@
+"""Labels and sums for a run of chunks, kept up to date as the centres move."""
+
+from collections.abc import Iterable, Iterator
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from kmeans_dask.numerics.arrays import UNWEIGHTED, Array, frozen
+from kmeans_dask.numerics.codebook import Codebook
+from kmeans_dask.numerics.layout import Layout
+from kmeans_dask.numerics.search import new_batch
+from kmeans_dask.numerics.strategies.base import Strategy
+from kmeans_dask.numerics.strategies.exhaustive import Exhaustive
+from kmeans_dask.numerics.strategies.hamerly import Hamerly
+from kmeans_dask.numerics.strategies.yinyang import Yinyang
+from kmeans_dask.numerics.sums import NO_SUMS, Sums
+
+
+class _Rows(Protocol):
+    @property
+    def rows(self) -> Array: ...
+    @property
+    def weights(self) -> Array: ...
+
+
+C = TypeVar("C", bound=_Rows)
+
+
+def bounded_strategy(layout: Layout) -> type[Strategy]:
+    """The fastest strategy for rows whose bounds can be kept."""
+    return Hamerly if layout.n_groups == 1 else Yinyang
+
+
+def nearest(rows: Array, book: Codebook) -> Array:
+    """Each row's nearest centre."""
+    search = Exhaustive(len(rows), book.packed)
+    batch = new_batch(book.packed)
+    search.assign(book.packed, batch, frozen(rows), UNWEIGHTED, UNWEIGHTED, NO_SUMS)
+    return search.labels
+
+
+class Tally:
+    """Its results are those of a new tally, whatever centres it has seen before."""
+
+    def __init__(self, book: Codebook, splitters: Array, strategy: type[Strategy]) -> None:
+        self.sums = Sums.zeros(len(book.centres), splitters)
+        self._strategy, self._centres = strategy, book.centres
+        self._searches: list[Strategy] = []
+        self._batch = new_batch(book.packed)
+
+    def update(self, book: Codebook, chunks: Iterable[C]) -> Iterator[tuple[C, Array]]:
+        """Take the same chunks at every call, and yield each with its labels.
+
+        An `Exhaustive` tally keeps nothing per row, and serves for one call.
+        """
+        drift, self._centres = book.drift_from(self._centres), book.centres
+        for place, chunk in enumerate(chunks):
+            rows, weights = chunk.rows, chunk.weights
+            if place < len(self._searches):
+                search = self._searches[place]
+            else:
+                search = self._strategy(len(rows), book.packed)
+                if self._strategy is not Exhaustive:
+                    self._searches.append(search)
+            search.assign(book.packed, self._batch, rows, weights, drift, self.sums)
+            yield chunk, search.labels
+
+
+def weight_by_label(labels: Array, weights: Array, n_clusters: int) -> Array:
+    return np.bincount(labels, weights if len(weights) else None, n_clusters).astype(float)

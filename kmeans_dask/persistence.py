@@ -1,0 +1,23 @@
+"""Opening saved models."""
+
+from typing import Any
+
+from kmeans_dask.errors import FormatError
+from kmeans_dask.estimators.base import MODEL, Estimator
+from kmeans_dask.estimators.kmeans import KMeans
+from kmeans_dask.storage.locations import Location
+from kmeans_dask.storage.outputs import load_tree
+
+_ESTIMATORS: dict[str, type[Estimator]] = {cls._saved_as: cls for cls in (KMeans,)}
+
+
+def load_model(path: Location) -> Any:
+    """Open what `save` wrote. It has every fitted attribute but `labels_`."""
+    tree = load_tree(path, MODEL)
+    try:
+        return _ESTIMATORS[tree["estimator"]]._load(tree)
+    except (KeyError, TypeError, IndexError) as error:
+        raise FormatError(
+            f"{path} is damaged or comes from a newer release ({error!r}). "
+            "Restore it from a copy, or upgrade kmeans-dask."
+        ) from error

@@ -1,0 +1,100 @@
+"""Stored arrays of any rank, with the features along one axis or in one array each."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.errors import DataError
+from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.storage.locations import filesystem
+from kmeans_dask.storage.source import BlockSizes, Region, StoredSource, regular_blocks
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One stored array."""
+
+    values: Any  #: Takes a tuple of slices. It must pickle without its data.
+    name: str
+    unit: tuple[int, ...]  #: The shape of the smallest read.
+    marker: str | None  #: A file that exists wherever the array can be seen.
+    raw: Any = None  #: The Zarr array underneath, if there is one.
+    dims: tuple[str, ...] | None = None
+    masked: bool = False
+
+
+def check_numbers(dtype: Any, name: str) -> None:
+    if np.dtype(dtype).kind not in "biuf":
+        raise DataError(f"{name} holds {dtype} values. Only real numbers can be clustered.")
+
+
+class GridSource(StoredSource):
+    def __init__(
+        self,
+        name: str,
+        layers: Sequence[Layer],
+        feature_axis: int | None,
+        feature_names: tuple[str, ...] | None = None,
+    ) -> None:
+        self.name, self.layers, self.feature_axis = name, layers, feature_axis
+        first = layers[0]
+        for layer in layers:
+            check_numbers(layer.values.dtype, layer.name)
+            if layer.values.shape != first.values.shape:
+                raise DataError(
+                    f"{first.name} has shape {first.values.shape} and {layer.name} has shape "
+                    f"{layer.values.shape}. Arrays that are used together need one shape."
+                )
+        self.shape, self.feature_names = self._on_grid(first.values.shape), feature_names
+        self.dims = self._on_grid(first.dims) if first.dims else None
+        self.n_features = len(layers) if feature_axis is None else first.values.shape[feature_axis]
+        self.dtype = np.result_type(*(layer.values.dtype for layer in layers))
+        self.masked = any(layer.masked for layer in layers)
+
+    def _on_grid(self, by_axis: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(value for axis, value in enumerate(by_axis) if axis != self.feature_axis)
+
+    def block_sizes(self, rows: int) -> BlockSizes:
+        return regular_blocks(self.shape, self._on_grid(self.layers[0].unit), rows)
+
+    def read(self, region: Region) -> Array:
+        n_rows = math.prod(side.stop - side.start for side in region)
+        if self.feature_axis is None:
+            columns = [_read(layer, region).reshape(n_rows) for layer in self.layers]
+            return np.stack(columns, axis=1)
+        axis = self.feature_axis
+        values = _read(self.layers[0], (*region[:axis], slice(0, self.n_features), *region[axis:]))
+        return np.moveaxis(values, axis, -1).reshape(n_rows, self.n_features)
+
+    def probe(self) -> None:
+        # Zarr reads a store that it cannot see as fill values, without complaint.
+        for marker in filter(None, (layer.marker for layer in self.layers)):
+            fs, path = filesystem(marker)
+            fs.cat_file(path, 0, 1)
+
+
+def _read(layer: Layer, region: Region) -> Array:
+    try:
+        return np.asarray(layer.values[region])
+    except (MemoryError, ConnectionError, TimeoutError):
+        raise
+    except Exception as error:  # Each codec has its own exceptions.
+        where = _damaged_chunk(layer.raw, region) if layer.raw is not None else "part"
+        raise DataError(
+            f"Cannot read {where} of {layer.name}: {error}. Restore or rewrite it."
+        ) from error
+
+
+def _damaged_chunk(array: Any, region: Region) -> str:
+    unit = array.shards or array.chunks
+    sides = [range(s.start // n, -(-s.stop // n)) for s, n in zip(region, unit, strict=True)]
+    for place in np.ndindex(*map(len, sides)):
+        chunk = tuple(side[i] for side, i in zip(sides, place, strict=True))
+        try:
+            array[tuple(slice(i * n, (i + 1) * n) for i, n in zip(chunk, unit, strict=True))]
+        except Exception:
+            return f"chunk {array.metadata.encode_chunk_key(chunk)}"
+    return "a chunk"

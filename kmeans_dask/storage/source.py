@@ -1,0 +1,86 @@
+"""The interface of an input: a grid of rows, read in rectangular blocks.
+
+A table's grid has one dimension and a raster's has several. A row's index is its place in the
+whole grid, in C order, whatever the blocks are.
+"""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.numerics.arrays import Array
+
+Region = tuple[slice, ...]
+#: The blocks' lengths along each dimension, as Dask writes chunks.
+BlockSizes = tuple[tuple[int, ...], ...]
+
+
+class Source(ABC):
+    name: str  #: What messages call it.
+    shape: tuple[int, ...]  #: Of the grid, without the features.
+    n_features: int
+    dtype: np.dtype[Any]
+    feature_names: tuple[str, ...] | None = None
+    #: Whether it declares a nodata value. That is read as NaN, and such rows are always skipped.
+    masked: bool = False
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.shape)
+
+    @abstractmethod
+    def block_sizes(self, rows: int) -> BlockSizes:
+        """Blocks that are cheap to read, of about `rows` rows where there is a choice."""
+
+    def locate(self, row: int, column: int | None = None) -> str:
+        """A row or a value, in the words of a message."""
+        place = f"row {row}"
+        if len(self.shape) > 1:
+            place = f"cell {tuple(int(i) for i in np.unravel_index(row, self.shape))}"
+        if column is None:
+            return place
+        return f"{place}, column {self.feature_names[column] if self.feature_names else column!r}"
+
+
+class StoredSource(Source):
+    """A source that each worker reads for itself."""
+
+    @abstractmethod
+    def read(self, region: Region) -> Array:
+        """The region's values, as (rows, features)."""
+
+    @abstractmethod
+    def probe(self) -> None:
+        """Raise if this process cannot see the data."""
+
+
+def regular_blocks(shape: tuple[int, ...], unit: tuple[int, ...], rows: int) -> BlockSizes:
+    """Blocks of whole `unit`s, grown from the last dimension until they hold about `rows`."""
+    block = [min(side, length) for side, length in zip(unit, shape, strict=True)]
+    for axis in reversed(range(len(shape))):
+        block[axis] = min(shape[axis], block[axis] * max(1, rows // math.prod(block)))
+    return tuple(
+        tuple(min(side, length - start) for start in range(0, length, side))
+        for side, length in zip(block, shape, strict=True)
+    )
+
+
+def regions(sizes: BlockSizes) -> list[Region]:
+    edges = (itertools.pairwise((0, *itertools.accumulate(side))) for side in sizes)
+    return list(itertools.product(*([slice(*ends) for ends in side] for side in edges)))
+
+
+def region_shape(region: Region) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in region)
+
+
+def row_indices(shape: tuple[int, ...], region: Region, places: Array) -> Array:
+    """The indices in the whole grid of a region's rows at `places`."""
+    if len(shape) == 1:
+        return places + region[0].start
+    within = np.unravel_index(places, region_shape(region))
+    cells = [index + side.start for index, side in zip(within, region, strict=True)]
+    return np.asarray(np.ravel_multi_index(cells, shape))

@@ -9,18 +9,28 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from kmeans_dask.chunked.opening import open_points
-    from kmeans_dask.chunked.points import Points
-    from kmeans_dask.estimators.kmeans import KMeans
-    from kmeans_dask.persistence import load_model
+    from kmeans_dask.checkpoints import dump_state as dump_state
+    from kmeans_dask.checkpoints import load_state as load_state
+    from kmeans_dask.chunked.opening import open_points as open_points
+    from kmeans_dask.chunked.points import Points as Points
+    from kmeans_dask.estimators.kmeans import KMeans as KMeans
+    from kmeans_dask.events import FitState as FitState
+    from kmeans_dask.examples import write_example as write_example
+    from kmeans_dask.labelling import write_labels as write_labels
+    from kmeans_dask.persistence import load_model as load_model
 
 _HOMES = {
+    "FitState": "events",
     "KMeans": "estimators.kmeans",
     "Points": "chunked.points",
+    "dump_state": "checkpoints",
     "load_model": "persistence",
+    "load_state": "checkpoints",
     "open_points": "chunked.opening",
+    "write_example": "examples",
+    "write_labels": "labelling",
 }
-__all__ = ["KMeans", "Points", "load_model", "open_points"]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

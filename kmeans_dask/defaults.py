@@ -21,3 +21,4 @@ KERNEL: Final = "adaptive"
 BATCH_SIZE: Final = 4096
 #: Seconds to wait for a scheduler, or for a cluster that has no workers.
 TIMEOUT: Final = 60.0
+EXAMPLES: Final = ("blobs", "moons", "circles", "disc-in-ring", "digits", "photo", "eight-points")

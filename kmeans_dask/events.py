@@ -1,8 +1,13 @@
 """What a fit reports as it runs. Progress bars, history and checkpoints all read these."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from kmeans_dask.numerics.arrays import Array
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+_MOST_VALUES_IN_HISTORY = 2**14
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +38,24 @@ class Descent:
         entry = Iteration(self.iteration + 1, inertia, shift, kept)
         return Descent(self.initial, centres, (*self.history, entry), finished)
 
+    def to_arrays(self) -> dict[str, Array]:
+        path = [entry.centres for entry in self.history if entry.centres is not None]
+        return {
+            "initial": self.initial,
+            "centres": self.centres,
+            "history": np.array([(e.inertia, e.shift) for e in self.history]).reshape(-1, 2),
+            "path": np.array(path).reshape(-1, *self.centres.shape),
+            "finished": np.array(self.finished),
+        }
 
-_MOST_VALUES_IN_HISTORY = 2**14
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Array]) -> "Descent":
+        path = arrays["path"]
+        history = tuple(
+            Iteration(i + 1, float(inertia), float(shift), path[i] if len(path) else None)
+            for i, (inertia, shift) in enumerate(arrays["history"])
+        )
+        return cls(arrays["initial"], arrays["centres"], history, bool(arrays.get("finished", 1)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,11 @@ from kmeans_dask.chunked.chunks import Chunk, Reader, Step, auto_chunk_rows
 from kmeans_dask.chunked.engine import Engine, current_backend, data_bytes, memory_for
 from kmeans_dask.chunked.memory import ROW_SHARE, MemoryPlan
 from kmeans_dask.chunked.parts import Steps, Visit
+from kmeans_dask.chunked.preview import preview
+from kmeans_dask.errors import SettingError
+from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.storage.inventory import digest
+from kmeans_dask.storage.source import StoredSource
 from kmeans_dask.storage.supplied import MemorySource
 
 T = TypeVar("T")
@@ -78,6 +83,27 @@ class Points:
     def memory(self, threads: int, limit: int | None) -> MemoryPlan:
         """What a process with so many threads and such a limit would use."""
         return memory_for(self.reader, self.block_sizes, self.chunk_rows, threads, limit)
+
+    def fingerprint(self, content: bool = False) -> str:
+        """A digest that changes when the stored files do. Only `content` reads them."""
+        stored = [s for s in self.reader.sources.values() if isinstance(s, StoredSource)]
+        if len(stored) < len(self.reader.sources):
+            raise SettingError("Only stored input has a fingerprint.")
+        return digest((place for source in stored for place in source.locations()), content)
+
+    def preview(self) -> Array:
+        """A few thousand stored rows from across the input, NaN and all."""
+        if not isinstance(self.source, StoredSource):
+            raise SettingError("Only stored input has a preview.")
+        return preview(self.source, self.block_sizes)
+
+    def check_workers(self, output: str) -> None:
+        """Raise unless every worker has our versions, reads the input and writes to a folder."""
+        from kmeans_dask.storage.outputs import prove_writable
+
+        with self:
+            probe = functools.partial(prove_writable, output)
+            self.engine.backend.check(probe, f"cannot write to {output}")
 
     def through(self, *steps: Step) -> "Points":
         view = copy.copy(self)

@@ -28,18 +28,25 @@ class PerRow:
     dtype: Any
     shape: tuple[int, ...] = ()
 
-    def of_block(self, region: Region, chunks: Iterable[Chunk]) -> Array:
-        out = _blank((math.prod(region_shape(region)), *self.shape), self.dtype)
-        for chunk in chunks:
-            out[within_block(chunk)] = self.function(chunk.rows)
-        return out.reshape(*region_shape(region), *self.shape)
+    @property
+    def gap(self) -> float:
+        return _gap(self.dtype)
 
 
-def _blank(shape: tuple[int, ...], dtype: Any) -> Array:
-    return np.full(shape, -1 if np.dtype(dtype).kind == "i" else np.nan, dtype)
+def _gap(dtype: Any) -> float:
+    return -1 if np.dtype(dtype).kind == "i" else np.nan
 
 
-def within_block(chunk: Chunk) -> slice | Array:
+def _of_block(results: list[PerRow], region: Region, chunks: Iterable[Chunk]) -> list[Array]:
+    shape = region_shape(region)
+    outs = [np.full((math.prod(shape), *r.shape), r.gap, r.dtype) for r in results]
+    for chunk in chunks:
+        for out, result in zip(outs, results, strict=True):
+            out[_within_block(chunk)] = result.function(chunk.rows)
+    return [out.reshape(*shape, *out.shape[1:]) for out in outs]
+
+
+def _within_block(chunk: Chunk) -> slice | Array:
     return slice(chunk.span.start, chunk.span.stop) if chunk.kept is None else chunk.kept
 
 
@@ -53,7 +60,8 @@ def within_table(chunk: Chunk) -> slice | Array:
 def assemble(n_rows: int, pieces: list[tuple[slice | Array, Array]]) -> Array:
     if all(isinstance(where, slice) for where, _ in pieces):
         return np.concatenate([values for _, values in pieces])
-    out = _blank((n_rows, *pieces[0][1].shape[1:]), pieces[0][1].dtype)
+    first = pieces[0][1]
+    out = np.full((n_rows, *first.shape[1:]), _gap(first.dtype), first.dtype)
     for where, values in pieces:
         out[where] = values
     return out
@@ -79,7 +87,7 @@ def _one_block(
     rows = math.prod(region_shape(region))
     spans = (Span(0, 0, region, i, min(i + chunk_rows, rows)) for i in range(0, rows, chunk_rows))
     chunks = (reader.transform(reader.decode(span, block), steps) for span in spans)
-    return result.of_block(region, (chunk for run in chunks for chunk in run))
+    return _of_block([result], region, (chunk for run in chunks for chunk in run))[0]
 
 
 def _lazy(points: Points, result: PerRow) -> Any:
@@ -106,15 +114,17 @@ def _lazy(points: Points, result: PerRow) -> Any:
     return array
 
 
-def _write(result: PerRow, target: Any, chunk_rows: int, visit: Visit) -> None:
+def _write(outputs: list[tuple[PerRow, Any]], chunk_rows: int, visit: Visit) -> None:
     for region, chunks in visit.whole_blocks(chunk_rows):
-        target[region] = result.of_block(region, chunks)
+        blocks = _of_block([result for result, _ in outputs], region, chunks)
+        for (_, target), block in zip(outputs, blocks, strict=True):
+            target[region] = block
 
 
 def _nothing(a: None, b: None) -> None:
     return None
 
 
-def write_rows(points: Points, result: PerRow, target: Any) -> None:
-    """Fill a Zarr array whose chunks are the input's blocks. One task writes each, and whole."""
-    points.by_part(functools.partial(_write, result, target, points.chunk_rows), _nothing)
+def write_rows(points: Points, outputs: list[tuple[PerRow, Any]]) -> None:
+    """Fill Zarr arrays whose chunks are the input's blocks. One task writes each, and whole."""
+    points.by_part(functools.partial(_write, outputs, points.chunk_rows), _nothing)

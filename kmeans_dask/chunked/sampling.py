@@ -48,9 +48,7 @@ def _lowest_in_part(key: Callable[[Chunk], Array], count: int, cap: float, chunk
     return _lowest_of(count, *found)
 
 
-def lowest(
-    points: Points, key: Callable[[Chunk], Array], count: int, cap: float = np.inf
-) -> Picks:
+def lowest(points: Points, key: Callable[[Chunk], Array], count: int, cap: float = np.inf) -> Picks:
     """The `count` rows with the lowest keys, or fewer if fewer have a key below `cap`."""
     return points.by_part(
         functools.partial(_lowest_in_part, key, count, cap), functools.partial(_lowest_of, count)

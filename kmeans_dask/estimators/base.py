@@ -10,7 +10,7 @@ from kmeans_dask import defaults
 from kmeans_dask.chunked.opening import open_points
 from kmeans_dask.chunked.points import Points
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.storage.locations import Location
+from kmeans_dask.locations import Location
 
 MODEL = "a model"
 

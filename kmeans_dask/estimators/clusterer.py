@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Self, get_args
 
 import numpy as np
@@ -65,6 +66,13 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def _scaled(self, points: Points) -> Points:
         return points.through(fit_scaling(points)) if self.scale == "standard" else points
 
+    def check(self, X: Any) -> None:
+        """Raise what `fit` would raise about the settings and the shape of X. It reads no rows."""
+        self._check_settings()
+        points = self._open(X)
+        self._require_rows(points, points.n_rows)
+        self._given_centres(points)
+
     def fit(
         self,
         X: Any,
@@ -79,10 +87,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         `callback` gets the state after seeding and after each iteration. Passing one of those
         states as `resume`, with the same data and settings, gives the result of an unbroken fit.
         """
-        self._check_settings()
-        seed, geometry = checks.seed_of(self.random_state), self._geometry()
         with self._open(X, sample_weight) as raw:
-            self._require_rows(raw, raw.n_rows)
+            self.check(raw)
+            seed, geometry = checks.seed_of(self.random_state), self._geometry()
             given = self._given_centres(raw)
             points = self._features(self._scaled(raw), seed)
             self._require_rows(raw, profile(points).n_rows)
@@ -149,9 +156,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         self.initial_centers_ = convert(descent.initial).copy()
         self.inertia_, self.cluster_sizes_ = outcome.inertia, outcome.sizes
         self.n_iter_, self._n_features_out = descent.iteration, len(fitted.centres)
-        self.history_ = [
-            Iteration(e.iteration, e.inertia, e.shift, None if e.centres is None else convert(e.centres))
-            for e in descent.history
+        self.history_: list[Iteration] = [
+            entry if entry.centres is None else replace(entry, centres=convert(entry.centres))
+            for entry in descent.history
         ]
 
     def _warn_of_empty_clusters(self) -> None:
@@ -179,26 +186,15 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return -measure(points, self._fitted.geometry, self._fitted.centres).inertia
 
     def _to_tree(self) -> dict[str, Any]:
-        history = self._descent.history
-        path = [entry.centres for entry in history if entry.centres is not None]
-        return {
-            "steps": [step_to_tree(step) for step in self._fitted.steps],
-            "centres": self._fitted.centres,
-            "initial": self._descent.initial,
-            "inertia": self.inertia_,
-            "sizes": self.cluster_sizes_.tolist(),
-            "history": [(entry.inertia, entry.shift) for entry in history],
-            "path": np.stack(path) if path else None,
-        }
+        arrays = self._descent.to_arrays()
+        del arrays["finished"]
+        steps = [step_to_tree(step) for step in self._fitted.steps]
+        return arrays | {"steps": steps, "inertia": self.inertia_, "sizes": self.cluster_sizes_}
 
     def _from_tree(self, tree: dict[str, Any]) -> None:
-        path = tree["path"]
-        history = tuple(
-            Iteration(i + 1, inertia, shift, None if path is None else path[i])
-            for i, (inertia, shift) in enumerate(tree["history"])
+        fitted = Fitted(
+            tuple(map(step_from_tree, tree["steps"])), self._geometry(), tree["centres"]
         )
         self._adopt(
-            Fitted(tuple(map(step_from_tree, tree["steps"])), self._geometry(), tree["centres"]),
-            Descent(tree["initial"], tree["centres"], history, True),
-            Outcome(tree["inertia"], np.array(tree["sizes"]), None),
+            fitted, Descent.from_arrays(tree), Outcome(tree["inertia"], tree["sizes"], None)
         )

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.errors import DataError
+from kmeans_dask.locations import filesystem
 from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.storage.locations import filesystem
 from kmeans_dask.storage.source import BlockSizes, Region, StoredSource, regular_blocks
 
 
@@ -20,7 +20,7 @@ class Layer:
     values: Any  #: Takes a tuple of slices. It must pickle without its data.
     name: str
     unit: tuple[int, ...]  #: The shape of the smallest read.
-    marker: str | None  #: A file that exists wherever the array can be seen.
+    location: str | None  #: Its folder or file, unless it lives in memory.
     raw: Any = None  #: The Zarr array underneath, if there is one.
     dims: tuple[str, ...] | None = None
     masked: bool = False
@@ -69,11 +69,15 @@ class GridSource(StoredSource):
         values = _read(self.layers[0], (*region[:axis], slice(0, self.n_features), *region[axis:]))
         return np.moveaxis(values, axis, -1).reshape(n_rows, self.n_features)
 
+    def locations(self) -> list[str]:
+        return [layer.location for layer in self.layers if layer.location]
+
     def probe(self) -> None:
         # Zarr reads a store that it cannot see as fill values, without complaint.
-        for marker in filter(None, (layer.marker for layer in self.layers)):
-            fs, path = filesystem(marker)
-            fs.cat_file(path, 0, 1)
+        for location in self.locations():
+            fs, path = filesystem(location)
+            if not fs.exists(path):
+                raise FileNotFoundError(f"{location} does not exist there")
 
 
 def _read(layer: Layer, region: Region) -> Array:

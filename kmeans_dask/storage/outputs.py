@@ -3,6 +3,7 @@
 import contextlib
 import json
 import uuid
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from kmeans_dask.errors import FormatError, SettingError
-from kmeans_dask.storage.locations import Location, absolute, filesystem, is_url, zarr_store
+from kmeans_dask.locations import Location, absolute, filesystem, is_url, zarr_store
 
 FORMAT_VERSION = 1
 _MARK = "kmeans_dask"
@@ -62,7 +63,7 @@ def _check_replaceable(location: Location, kind: str) -> None:
 
 
 @contextlib.contextmanager
-def new_group(location: Location, kind: str) -> Iterator[Any]:
+def new_group(location: Location, kind: str, consolidate: bool = False) -> Iterator[Any]:
     """A group to fill. It replaces only an earlier group of its kind.
 
     On a file system it appears whole or not at all. An object store cannot rename, so there it is
@@ -82,6 +83,9 @@ def new_group(location: Location, kind: str) -> Iterator[Any]:
         # Text, because xarray cannot write nested attributes to netCDF.
         mark = json.dumps({"kind": kind, "format": FORMAT_VERSION, "members": members})
         group.update_attributes({_MARK: mark})
+        if consolidate:  # xarray looks for this first, and warns if it is not there.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                zarr.consolidate_metadata(store, zarr_format=3)
         if draft != path:
             _check_replaceable(location, kind)
             if fs.exists(path):
@@ -155,3 +159,13 @@ def load_tree(location: Location, kind: str) -> dict[str, Any]:
         return fetch(group.attrs["content"])
     except (KeyError, ValueError, RuntimeError) as error:
         raise FormatError(f"{location} is damaged ({error}). Restore it from a copy.") from error
+
+
+def prove_writable(location: str) -> None:
+    """Raise unless this process sees the same folder as the one that made it, and can write."""
+    fs, path = filesystem(location)
+    if not fs.exists(path):
+        raise FileNotFoundError(f"{location} does not exist there")
+    trial = f"{path}/.{uuid.uuid4().hex}.trial"
+    fs.pipe_file(trial, b"")
+    fs.rm_file(trial)

@@ -56,6 +56,10 @@ class StoredSource(Source):
     def probe(self) -> None:
         """Raise if this process cannot see the data."""
 
+    @abstractmethod
+    def locations(self) -> list[str]:
+        """The files and folders that hold the data."""
+
 
 def regular_blocks(shape: tuple[int, ...], unit: tuple[int, ...], rows: int) -> BlockSizes:
     """Blocks of whole `unit`s, grown from the last dimension until they hold about `rows`."""

@@ -7,8 +7,8 @@ from typing import Any
 import zarr
 
 from kmeans_dask.errors import DataError
+from kmeans_dask.locations import Location, absolute, filesystem, zarr_store
 from kmeans_dask.storage.grids import GridSource, Layer
-from kmeans_dask.storage.locations import Location, absolute, filesystem, zarr_store
 
 #: Where our own stores keep their rows.
 POINTS = "points"
@@ -88,9 +88,9 @@ def _only_candidate(group: Any) -> Any:
 
 
 def layer_of(array: Any) -> Layer:
-    location = location_of(array)
-    metadata = "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
-    return Layer(array, name_of(array), array.chunks, location and f"{location}/{metadata}", array)
+    zipped = isinstance(array.store, zarr.storage.ZipStore)
+    location = absolute(array.store.path) if zipped else location_of(array)
+    return Layer(array, name_of(array), array.chunks, location, array)
 
 
 def source_in(node: Any, selection: Selection) -> GridSource:

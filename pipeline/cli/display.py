@@ -1,0 +1,50 @@
+"""Results as text, on standard output."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+_MOST_CLUSTERS, _MOST_FEATURES = 20, 5
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) -> None:
+    """The first `left` columns hold text, and the rest numbers."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for i, name in enumerate(header):
+        table.add_column(Text(name), justify="left" if i < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console()
+    (console if console.is_terminal else Console(width=200)).print(table)
+
+
+def number(value: float | None, digits: int = 5) -> str:
+    return "-" if value is None or math.isnan(value) else f"{value:,.{digits}g}"
+
+
+def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
+    names = metrics["feature_names"] or [f"x{j}" for j in range(metrics["n_features"])]
+    clusters = metrics["clusters"]
+    if len(clusters) > _MOST_CLUSTERS:
+        clusters = sorted(clusters, key=lambda cluster: -cluster["size"])[:_MOST_CLUSTERS]
+    rows = [
+        [str(c["cluster"]), f"{c['size']:,}", f"{c['share']:.1%}"]
+        + [number(value) for value in c["centre"][:_MOST_FEATURES]]
+        for c in clusters
+    ]
+    print_table(["Cluster", "Rows", "Share", *names[:_MOST_FEATURES]], rows)
+    if len(clusters) < metrics["n_clusters"] or len(names) > _MOST_FEATURES:
+        click.echo("metrics.json has every cluster and every feature.")
+    skipped = f" ({metrics['n_skipped']:,} skipped)" if metrics["n_skipped"] else ""
+    click.echo(
+        f"\n{metrics['n_rows']:,} rows{skipped} in {metrics['n_clusters']:,} clusters after "
+        f"{metrics['n_iter']} iterations. Inertia {number(metrics['inertia'], 8)}."
+    )
+    click.echo(f"Results: {run_dir}")

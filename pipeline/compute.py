@@ -1,0 +1,75 @@
+"""Where a job's work runs: threads, a Dask cluster on this machine, or one elsewhere."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+
+from kmeans_dask.errors import ClusterUnavailableError
+from pipeline.config.schema import Compute
+
+log = logging.getLogger("kmeans_dask")
+_LOOPBACK = "127.0.0.1"
+
+
+@contextlib.contextmanager
+def computing(settings: Compute) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(dask.config.set({"kmeans-dask.timeout": settings.timeout}))
+        if settings.scheduler == "threads":
+            options = {"scheduler": "threads", "num_workers": settings.workers or CPU_COUNT}
+            limit = {"kmeans-dask.memory-limit": settings.memory_limit}
+            stack.enter_context(dask.config.set(options | (limit if settings.memory_limit else {})))
+        else:
+            # Dask's own notices repeat, with tracebacks, what our errors say in one line.
+            if not log.isEnabledFor(logging.DEBUG):
+                stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
+            local = settings.scheduler == "local"
+            address = stack.enter_context(_local_cluster(settings)) if local else settings.scheduler
+            _connect(stack, address, settings)
+        yield
+
+
+def _local_cluster(settings: Compute) -> Any:
+    from distributed import LocalCluster
+
+    return LocalCluster(
+        n_workers=settings.workers or CPU_COUNT,
+        threads_per_worker=1,
+        memory_limit=settings.memory_limit or "auto",
+        host=_LOOPBACK,
+        # Even without a dashboard Dask serves HTTP, on every interface unless told otherwise.
+        scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def _connect(stack: contextlib.ExitStack, address: Any, settings: Compute) -> None:
+    from distributed import Client
+
+    try:
+        client = Client(address, timeout=settings.timeout)
+    except (OSError, TypeError, ValueError) as error:
+        raise ClusterUnavailableError(
+            f"Cannot reach a Dask scheduler at {settings.scheduler} within {settings.timeout:g} s "
+            f"({error}). Check compute.scheduler, and try again."
+        ) from error
+    stack.callback(_close, client)
+    wanted = settings.workers or 1
+    try:
+        client.wait_for_workers(wanted, timeout=settings.timeout)
+    except (TimeoutError, OSError) as error:
+        shortage = "no workers" if wanted == 1 else f"fewer than {wanted} workers"
+        raise ClusterUnavailableError(
+            f"The Dask scheduler at {settings.scheduler} had {shortage} after "
+            f"{settings.timeout:g} s. Start some, and try again."
+        ) from error
+    log.info("Running on the Dask cluster at %s.", client.scheduler.address)
+
+
+def _close(client: Any) -> None:
+    with contextlib.suppress(OSError):  # The scheduler may be gone.
+        client.close(timeout=2)

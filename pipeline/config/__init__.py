@@ -1,0 +1,1 @@
+"""Job files: their schema, and how they are read."""

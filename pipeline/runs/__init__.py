@@ -1,0 +1,1 @@
+"""What runs leave behind: folders, manifests, checkpoints and locks."""

@@ -1,0 +1,38 @@
+"""What decides a run's result. Equal fingerprints mean that nothing needs to be done again."""
+
+import hashlib
+import importlib.metadata
+import json
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import kmeans_dask
+from pipeline.config.schema import Job
+
+_NO_EFFECT: Any = {"name": True, "compute": True, "schedule": True, "output": {"path", "keep_last"}}
+_PACKAGES = ("numpy", "scipy", "numba", "zarr", "dask", "scikit-learn")
+
+
+def versions() -> dict[str, str]:
+    ours = {"kmeans-dask": kmeans_dask.__version__, "python": platform.python_version()}
+    return ours | {name: importlib.metadata.version(name) for name in _PACKAGES}
+
+
+def short_digest(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    settings: str
+    versions: str
+    input: str
+
+    @classmethod
+    def of(cls, job: Job, input_digest: str) -> "Fingerprint":
+        settings = job.model_dump(exclude=_NO_EFFECT)
+        return cls(short_digest(settings), short_digest(versions()), input_digest)
+
+    def __str__(self) -> str:
+        return short_digest([self.settings, self.versions, self.input])

@@ -41,7 +41,7 @@ compute:
 
 
 def _spread_ratio(rows: Any) -> float:
-    """The widest column over a typical narrow one. A few flat columns, as in images, do not count."""
+    """The widest column over a typical narrow one, so that a few flat ones do not count."""
     spreads = rows.std(axis=0) if len(rows) else np.zeros(1)
     spreads = np.sort(spreads[spreads > 0])
     return float(spreads[-1] / spreads[len(spreads) // 4]) if len(spreads) else 1.0

@@ -5,7 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -74,7 +74,7 @@ class Chunk:
     def weighted(self, values: Array) -> Array:
         return values * self.weights if len(self.weights) else values
 
-    def select(self, which: Array | slice) -> "Chunk":
+    def select(self, which: Any) -> "Chunk":
         weights = frozen(self.weights[which]) if len(self.weights) else UNWEIGHTED
         reference = None if self.reference is None else self.reference[which]
         rows, kept = frozen(self.rows[which]), self.places[which]
@@ -169,5 +169,5 @@ class Reader:
 
 def _dense(values: Array) -> Array:
     if isinstance(values, np.ma.MaskedArray):
-        return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+        return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     return np.asarray(values)

@@ -28,7 +28,7 @@ class Estimator(BaseEstimator):
 
     def _note_features(self, n_features: int, names: Any) -> None:
         self.n_features_in_ = n_features
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if names is not None:
             self.feature_names_in_ = np.array(names, object)
 

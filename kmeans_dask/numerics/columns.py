@@ -1,6 +1,6 @@
 """One-pass facts about a chunk's columns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,7 +76,7 @@ def _describe(
         for j in range(len(row)):
             size = abs(np.float64(row[j]))
             largest[j] = size if size > largest[j] else largest[j]
-            size = size if size > 0 else np.inf
+            size = size if size > 0 else np.float64(np.inf)
             smallest[j] = size if size < smallest[j] else smallest[j]
 
 
@@ -92,7 +92,7 @@ def all_usable(rows: Array) -> bool:
 
 
 @compiled
-def _any_above(patterns: Array, mask: int, limit: int) -> bool:
+def _any_above(patterns: Array, mask: Any, limit: Any) -> bool:
     found = False
     for i in range(len(patterns)):
         found |= patterns[i] & mask > limit

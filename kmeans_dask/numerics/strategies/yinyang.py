@@ -76,7 +76,7 @@ def _scan_own_groups(
     for group in range(book.n_groups):
         for at in range(ends[group]):
             batch.queue[at] = queues[group, at]
-        scan(book, batch, group, np.int64(ends[group]), lower)
+        scan(book, batch, group, int(ends[group]), lower)
 
 
 @inner

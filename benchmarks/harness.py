@@ -1,0 +1,84 @@
+"""Timing, memory and tables."""
+
+import contextlib
+import multiprocessing
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import psutil
+from dask.system import CPU_COUNT
+from llvmlite.binding import get_host_cpu_name
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+COMMAND = str(Path(sys.executable).with_name("kmeans-dask"))
+
+
+def timed(work: Callable[[], T], repeats: int = 3) -> tuple[float, T]:
+    """The median seconds, and the last result."""
+    seconds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds), result
+
+
+def apart(function: Callable[..., T], *arguments: Any) -> T:
+    """Call in a new process, so that no library's idle threads slow another's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+class Usage(NamedTuple):
+    seconds: float
+    peak_mb: float
+    output: str
+
+
+def usage_of(*command: Any) -> Usage:
+    """Run a command, and watch the peak resident memory of its largest process."""
+    began, peak = time.perf_counter(), 0
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as child:
+        while child.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                parent = psutil.Process(child.pid)
+                peak = max(peak, *(p.memory_info().rss for p in [parent, *parent.children(True)]))
+            time.sleep(0.05)
+        output = child.communicate()[0]
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, child.args, output)
+    return Usage(time.perf_counter() - began, peak / 1e6, output)
+
+
+def inertia(rows: NDArray[Any], centres: NDArray[Any]) -> float:
+    """Recomputed in float64, because each library reports something else."""
+    centres, total = np.asarray(centres, float), 0.0
+    for start in range(0, len(rows), 8192):
+        block = rows[start : start + 8192].astype(float)
+        labels = (np.square(centres).sum(axis=1) - 2 * block @ centres.T).argmin(axis=1)
+        total += np.square(block - centres[labels]).sum()
+    return total
+
+
+def print_machine() -> None:
+    print(f"{CPU_COUNT} cores ({get_host_cpu_name()}), Python {platform.python_version()}\n")
+
+
+def print_row(cells: Iterable[Any]) -> None:
+    texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print(f"| {' | '.join(texts)} |", flush=True)
+
+
+def print_header(names: Sequence[str]) -> None:
+    print()
+    print_row(names)
+    print(f"|{'---|' * len(names)}")

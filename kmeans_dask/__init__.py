@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kmeans_dask.chunked.opening import open_points as open_points
     from kmeans_dask.chunked.points import Points as Points
     from kmeans_dask.estimators.kmeans import KMeans as KMeans
+    from kmeans_dask.estimators.minibatch import MiniBatchKMeans as MiniBatchKMeans
     from kmeans_dask.events import FitState as FitState
     from kmeans_dask.examples import write_example as write_example
     from kmeans_dask.labelling import write_labels as write_labels
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "FitState": "events",
     "KMeans": "estimators.kmeans",
+    "MiniBatchKMeans": "estimators.minibatch",
     "Points": "chunked.points",
     "dump_state": "checkpoints",
     "load_model": "persistence",

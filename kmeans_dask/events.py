@@ -1,6 +1,6 @@
 """What a fit reports as it runs. Progress bars, history and checkpoints all read these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ class Iteration:
     """One entry of `history_`."""
 
     iteration: int
-    inertia: float  #: Of this iteration's assignment, about the centres that it led to.
+    inertia: float  #: Of this iteration's assignment, about the new means or the old medians.
     shift: float  #: The sum of the centres' squared moves.
     centres: Array | None  #: Left out when they are large.
 
@@ -37,6 +37,13 @@ class Descent:
         kept = centres if centres.size <= _MOST_VALUES_IN_HISTORY else None
         entry = Iteration(self.iteration + 1, inertia, shift, kept)
         return Descent(self.initial, centres, (*self.history, entry), finished)
+
+    def reordered(self, order: Array) -> "Descent":
+        history = tuple(
+            entry if entry.centres is None else replace(entry, centres=entry.centres[order])
+            for entry in self.history
+        )
+        return Descent(self.initial[order], self.centres[order], history, self.finished)
 
     def to_arrays(self) -> dict[str, Array]:
         path = [entry.centres for entry in self.history if entry.centres is not None]

@@ -5,10 +5,11 @@ from typing import Any
 from kmeans_dask.errors import FormatError
 from kmeans_dask.estimators.base import MODEL, Estimator
 from kmeans_dask.estimators.kmeans import KMeans
+from kmeans_dask.estimators.minibatch import MiniBatchKMeans
 from kmeans_dask.locations import Location
 from kmeans_dask.storage.outputs import load_tree
 
-_ESTIMATORS: dict[str, type[Estimator]] = {cls._saved_as: cls for cls in (KMeans,)}
+_ESTIMATORS: dict[str, type[Estimator]] = {cls._saved_as: cls for cls in (KMeans, MiniBatchKMeans)}
 
 
 def load_model(path: Location) -> Any:

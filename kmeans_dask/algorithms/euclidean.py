@@ -18,14 +18,14 @@ from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Codebook
 from kmeans_dask.numerics.direct import all_costs, own_costs
 from kmeans_dask.numerics.layout import plan_layout
+from kmeans_dask.numerics.neighbours import nearest_few
+from kmeans_dask.numerics.portable import unit_rows
 from kmeans_dask.numerics.strategies.exhaustive import Exhaustive
 from kmeans_dask.numerics.sums import Sums
 from kmeans_dask.numerics.tally import Tally, bounded_strategy, nearest
 
 
 class Euclidean(Geometry):
-    cost_factor = 1.0
-
     def passes(self, points: Points, centres: Array) -> Passes:
         return _MeanPasses(self, points, centres)
 
@@ -36,11 +36,30 @@ class Euclidean(Geometry):
         costs = own_costs(rows, book.centres, labels)
         return costs if self.cost_factor == 1 else costs * self.cost_factor
 
-    def distances(self, book: Codebook, rows: Array) -> Array:
-        return self.as_distance(all_costs(rows, book.centres) * self.cost_factor)
+    def two_nearest(self, book: Codebook, rows: Array) -> tuple[Array, Array]:
+        indices, costs = nearest_few(rows, book, 2)
+        return indices[:, 0], costs * self.cost_factor
+
+    def distances(self, centres: Array, rows: Array) -> Array:
+        return self.as_distance(all_costs(rows, centres) * self.cost_factor)
 
     def as_distance(self, costs: Array) -> Array:
         return np.sqrt(costs)
+
+
+class Spherical(Euclidean):
+    """Cosine distance. Between unit vectors, 1 - cos is half the squared distance."""
+
+    cost_factor = 0.5
+
+    def as_distance(self, costs: Array) -> Array:
+        return costs
+
+    def project(self, centres: Array, fallback: Array) -> Array:
+        units = unit_rows(centres)
+        return np.where(
+            np.isnan(units) | (centres == fallback).all(axis=1)[:, None], fallback, units
+        )
 
 
 class _Tallying:

@@ -10,7 +10,7 @@ from kmeans_dask.numerics.codebook import Codebook
 
 class Update(NamedTuple):
     centres: Array
-    inertia: float  #: Of the assignment, about the new centres.
+    inertia: float  #: Of the assignment, about the new means or the old medians.
 
 
 class Outcome(NamedTuple):
@@ -33,6 +33,8 @@ class Passes(ABC):
 
 class Geometry(ABC):
     manhattan = False
+    #: A cost over the squared Euclidean distance, where the centre is a mean.
+    cost_factor = 1.0
 
     @abstractmethod
     def passes(self, points: Points, centres: Array) -> Passes: ...
@@ -42,11 +44,15 @@ class Geometry(ABC):
         """Each row's nearest centre."""
 
     @abstractmethod
+    def two_nearest(self, book: Codebook, rows: Array) -> tuple[Array, Array]:
+        """Each row's nearest centre, and what it would cost there and at the next nearest."""
+
+    @abstractmethod
     def costs(self, book: Codebook, rows: Array, labels: Array) -> Array:
         """What each row adds to the inertia."""
 
     @abstractmethod
-    def distances(self, book: Codebook, rows: Array) -> Array:
+    def distances(self, centres: Array, rows: Array) -> Array:
         """From each row to every centre."""
 
     def as_distance(self, costs: Array) -> Array:

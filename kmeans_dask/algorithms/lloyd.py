@@ -4,10 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kmeans_dask.algorithms.geometry import Passes
+from kmeans_dask.algorithms.geometry import Geometry, Passes
 from kmeans_dask.chunked.points import Points
 from kmeans_dask.chunked.profile import profile
 from kmeans_dask.events import Descent
+from kmeans_dask.numerics.arrays import Array
+
+#: On a sample, an iteration that gains less than this share of one cluster's cost is the last.
+_SAMPLE_GAIN = 0.01
 
 
 def tolerance(points: Points, tol: float) -> float:
@@ -26,3 +30,15 @@ def lloyd(passes: Passes, descent: Descent, max_iter: int, least_shift: float) -
         finished = shift <= least_shift or descent.iteration + 1 >= max_iter
         descent = descent.advance(centres, inertia, shift, finished)
         yield descent
+
+
+def descend_sample(
+    points: Points, geometry: Geometry, centres: Array, max_iter: int = 30
+) -> tuple[Array, float, int]:
+    """A rough descent: its centres, their inertia, and the iterations that it took."""
+    passes, inertia = geometry.passes(points, centres), float("inf")
+    for descent in lloyd(passes, Descent(centres, centres), max_iter, 0):
+        before, inertia = inertia, descent.history[-1].inertia
+        if inertia > before * (1 - _SAMPLE_GAIN / len(centres)):
+            break
+    return descent.centres, passes.measure(descent.centres).inertia, descent.iteration

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kmeans_dask.algorithms.breathing import breathe
 from kmeans_dask.algorithms.geometry import Geometry
-from kmeans_dask.algorithms.lloyd import lloyd, tolerance
+from kmeans_dask.algorithms.lloyd import descend_sample
 from kmeans_dask.algorithms.summary import greedy_centres, summarise
 from kmeans_dask.chunked.chunks import Chunk
 from kmeans_dask.chunked.opening import sample_points
 from kmeans_dask.chunked.points import Points
 from kmeans_dask.chunked.sampling import Picks, draw
-from kmeans_dask.events import Descent
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Codebook
 from kmeans_dask.numerics.draws import derive
@@ -48,13 +48,17 @@ def parallel(points: Points, geometry: Geometry, k: int, seed: int) -> Array:
     candidates = Picks(order, order, rows[order], masses[order])
     centres = greedy_centres(candidates, geometry, k, derive(seed, "greedy"))
     with sample_points(candidates.rows, candidates.weights, k) as sample:
-        passes, descent = geometry.passes(sample, centres), Descent(centres, centres)
-        *_, descent = lloyd(passes, descent, 30, tolerance(sample, 1e-4))
-    return descent.centres
+        return descend_sample(sample, geometry, centres)[0]
+
+
+def breathed(points: Points, geometry: Geometry, k: int, seed: int, effort: float = 1) -> Array:
+    summary = summarise(points, geometry, k, seed)
+    centres = greedy_centres(summary, geometry, k, derive(seed, "greedy"))
+    return breathe(summary, geometry, centres, derive(seed, "breathe"), effort)
 
 
 METHODS: dict[str, Callable[[Points, Geometry, int, int], Array]] = {
-    "auto": plus_plus,
+    "auto": breathed,
     "k-means++": plus_plus,
     "k-means||": parallel,
     "random": random_rows,

@@ -79,7 +79,8 @@ class Part:
         width, size = first.rows.shape[1], first.rows.itemsize
         for step in steps:
             width, size = step.width(width), 8
-        extras = 8 * (bool(len(first.weights)) + (first.kept is not None or bool(steps)))
+        selected = first.kept is not None or width > first.rows.shape[1]
+        extras = 8 * (bool(len(first.weights)) + selected)
         needed = sum(len(chunk.rows) for chunk in chunks) * (width * size + extras)
         lease = Lease.take(0 if free else needed, ROW_SHARE * self.cache)
         results = (new for chunk in chunks for new in self.reader.transform(chunk, steps))

@@ -40,6 +40,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     tol: float
     scale: defaults.Scale
     random_state: Any
+    #: The share of the usual work that `init="auto"` may spend.
+    _effort = 1.0
 
     def _geometry(self) -> Geometry:
         raise NotImplementedError
@@ -103,11 +105,29 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 callback or (lambda state: None),
                 resume,
             )
-        self._note_features(raw.n_features, raw.feature_names)
-        self._adopt(Fitted(points.steps, geometry, descent.centres), descent, outcome)
-        self.labels_ = outcome.labels if raw.in_memory else map_rows(points, self._fitted.labels)
+            self._note_features(raw.n_features, raw.feature_names)
+            self._adopt(Fitted(points.steps, geometry, descent.centres), descent, outcome)
+            self._describe(raw, points, seed)
+        self._note_labels(points, outcome)
         self._warn_of_empty_clusters()
         return self
+
+    def _describe(self, raw: Points, points: Points, seed: int) -> None:
+        """Note whatever else the fitted model should know about its input."""
+
+    def _note_labels(self, points: Points, outcome: Outcome) -> None:
+        self.labels_ = outcome.labels if points.in_memory else map_rows(points, self._fitted.labels)
+
+    @property
+    def _places(self) -> Array:
+        """A point in the input's space for each cluster."""
+        return self.cluster_centers_
+
+    def _renumber(self, order: Array) -> None:
+        """Give cluster `order[i]` the number i."""
+        fitted, outcome = self._fitted, Outcome(self.inertia_, self.cluster_sizes_[order], None)
+        fitted = Fitted(fitted.steps, fitted.geometry, fitted.centres[order])
+        self._adopt(fitted, self._descent.reordered(order), outcome)
 
     def _require_rows(self, points: Points, n_rows: int) -> None:
         if n_rows < self.n_clusters:
@@ -144,6 +164,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def _start(self, points: Points, given: Array | None, seed: int, start: int) -> Array:
         if given is None:
             method = seeding.METHODS[self.init]
+            if method is seeding.breathed:
+                method = functools.partial(seeding.breathed, effort=self._effort)
             return method(points, self._geometry(), self.n_clusters, derive(seed, "start", start))
         centres = through(points.steps, given)
         if not all_usable(centres):

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kmeans_dask.algorithms.euclidean import Euclidean
+from kmeans_dask.algorithms.euclidean import Euclidean, Spherical
 from kmeans_dask.algorithms.geometry import Geometry
+from kmeans_dask.algorithms.manhattan import Manhattan
 from kmeans_dask.chunked.chunks import Step
 from kmeans_dask.chunked.points import Points
+from kmeans_dask.features.directions import UnitLength
+from kmeans_dask.features.whitening import fit_whitening
 
 
 class Distance(NamedTuple):
@@ -16,4 +19,7 @@ class Distance(NamedTuple):
 
 DISTANCES = {
     "euclidean": Distance(Euclidean()),
+    "cosine": Distance(Spherical(), lambda points: UnitLength()),
+    "manhattan": Distance(Manhattan()),
+    "mahalanobis": Distance(Euclidean(), fit_whitening),
 }

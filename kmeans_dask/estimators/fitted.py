@@ -10,12 +10,18 @@ import numpy as np
 from kmeans_dask.algorithms.geometry import Geometry
 from kmeans_dask.chunked.chunks import Step
 from kmeans_dask.chunked.results import PerRow
+from kmeans_dask.features.directions import UnitLength
 from kmeans_dask.features.scaling import Scaling
+from kmeans_dask.features.whitening import Whitening
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Codebook
 
 #: The names under which steps are saved.
-STEPS: dict[str, type[Step]] = {"scaling": Scaling}
+STEPS: dict[str, type[Step]] = {
+    "scaling": Scaling,
+    "unit length": UnitLength,
+    "whitening": Whitening,
+}
 
 
 def step_to_tree(step: Step) -> dict[str, Any]:
@@ -63,7 +69,7 @@ class Fitted:
 
     @property
     def distances(self) -> PerRow:
-        function = functools.partial(self.geometry.distances, self.book)
+        function = functools.partial(self.geometry.distances, self.centres)
         return PerRow(function, np.float64, (len(self.centres),))
 
     @property

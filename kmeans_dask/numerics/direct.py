@@ -4,6 +4,7 @@ Each lane adds one centre's terms in feature order and nothing is fused, so the 
 of `definition.costs` on every CPU.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,19 @@ from kmeans_dask.numerics.compiler import compiled, inner
 from kmeans_dask.numerics.vectors import F64, LANES, Vectors
 
 
-def _panel_costs(manhattan: bool) -> Any:
+def _square(v: Vectors, value: Any, column: Any) -> Any:
+    gap = v.builder.fsub(value, column)
+    return v.builder.fmul(gap, gap)
+
+
+def _absolute(v: Vectors, value: Any, column: Any) -> Any:
+    return v.call(f"llvm.fabs.v{LANES}f64", value.type, [v.builder.fsub(value, column)])
+
+
+def _panel_sums(term_of: Callable[[Vectors, Any, Any], Any]) -> Any:
     @intrinsic
     def measure(_: Any, row: Any, panel: Any, out: Any) -> Any:
-        """Write the costs from `row` to a panel of shape (features, LANES) into `out`."""
+        """Sum the terms of `row` and a panel of shape (features, LANES) into `out`."""
 
         def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
             v = Vectors(context, build)
@@ -28,11 +38,7 @@ def _panel_costs(manhattan: bool) -> Any:
             with cgutils.for_range(build, v.length(row, arguments[0], 0)) as loop:
                 value = build.load(v.at(values, loop.index))
                 value = v.spread(context.cast(build, value, row.dtype, types.float64))
-                gap = build.fsub(value, v.load(v.at(centres, loop.index, LANES), F64))
-                if manhattan:
-                    term = v.call(f"llvm.fabs.v{LANES}f64", gap.type, [gap])
-                else:
-                    term = build.fmul(gap, gap)
+                term = term_of(v, value, v.load(v.at(centres, loop.index, LANES), F64))
                 build.store(build.fadd(build.load(total), term), total)
             v.store(build.load(total), result)
 
@@ -41,8 +47,9 @@ def _panel_costs(manhattan: bool) -> Any:
     return measure
 
 
-squared_panel = _panel_costs(manhattan=False)
-_manhattan_panel = _panel_costs(manhattan=True)
+squared_panel = _panel_sums(_square)
+manhattan_panel = _panel_sums(_absolute)
+product_panel = _panel_sums(lambda v, value, column: v.builder.fmul(value, column))
 
 
 def as_panels(centres: Array) -> Array:
@@ -55,7 +62,7 @@ def as_panels(centres: Array) -> Array:
 def _row_costs(row: Array, panels: Array, manhattan: bool, out: Array) -> None:
     for p in range(len(panels)):
         if manhattan:
-            _manhattan_panel(row, panels[p], out[p])
+            manhattan_panel(row, panels[p], out[p])
         else:
             squared_panel(row, panels[p], out[p])
 

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+KMEANS := $(BIN)/kmeans-dask
+# Without bytecode, every process that the tests start compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo data test lint bench cluster pin
+
+demo: data/photo.zarr data/disc-in-ring.zarr  ## Cluster a photo's pixels, then a disc in a ring
+	$(KMEANS) run configs/photo.yaml
+	$(KMEANS) run configs/disc-in-ring.yaml
+
+data: $(patsubst %,data/%.zarr,eight-points digits photo moons disc-in-ring raster blobs)
+
+test: $(VENV)/dev.installed
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/bench.installed  ## BENCH names one module of benchmarks/
+	$(BIN)/python -m benchmarks.$(or $(BENCH),speed) $(ARGS)
+
+cluster: $(VENV)/run.installed  ## A scheduler and two workers on loopback, until Ctrl-C
+	trap 'kill $$scheduler' EXIT INT TERM; \
+	$(BIN)/dask scheduler --host 127.0.0.1 --port 8786 --dashboard-address 127.0.0.1:8787 & \
+	scheduler=$$!; \
+	$(BIN)/dask worker tcp://127.0.0.1:8786 --host 127.0.0.1 --nworkers 2 --nthreads 1 \
+		--no-dashboard --dashboard-address 127.0.0.1:0
+
+PIN := uv pip compile -q pyproject.toml --universal --python-version 3.11 --no-header --no-annotate
+pin:  ## Needs uv
+	$(PIN) --extra dev --extra bench -o requirements/bench.txt
+	$(PIN) --extra dev -c requirements/bench.txt -o requirements/dev.txt
+	$(PIN) -c requirements/bench.txt -o requirements/run.txt
+
+data/blobs.zarr: OPTIONS := --rows 20000000 --features 16 --clusters 50
+data/%.zarr: | $(VENV)/run.installed
+	$(KMEANS) generate $* $@ $(OPTIONS)
+
+.PRECIOUS: $(VENV)/%.installed
+$(VENV)/%.installed: requirements/%.txt pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q --no-deps -r $< -e .
+	touch $@

@@ -1,0 +1,33 @@
+"""Reading Gagolewski's clustering suite (DOI 10.5281/zenodo.7088171), which users fetch."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from sklearn.metrics import adjusted_rand_score
+
+from benchmarks.contenders import Array
+
+
+def suite_folder(description: str | None) -> Path:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("suite", type=Path, help="the folder that holds fcps/, sipu/ and so on")
+    return parser.parse_args().suite
+
+
+def load(folder: Path, name: str) -> tuple[Array, Array, int]:
+    """Rows, labels from 1 with 0 for noise, and k."""
+    rows = np.loadtxt(folder / f"{name}.data.gz", ndmin=2)
+    truth = np.loadtxt(folder / f"{name}.labels0.gz", dtype=int)
+    return rows, truth, int(truth.max())
+
+
+def agreement(truth: Array, labels: Array) -> float:
+    return adjusted_rand_score(truth[truth > 0], labels[truth > 0])
+
+
+def finds_all(centres: Array, rows: Array, truth: Array) -> bool:
+    """Whether no true mean and no centre is left out when each maps to its nearest."""
+    gaps = cdist(centres, [rows[truth == c].mean(axis=0) for c in range(1, truth.max() + 1)])
+    return all(len(set(gaps.argmin(axis))) == len(centres) for axis in (0, 1))

@@ -20,9 +20,8 @@ from kmeans_dask.numerics.direct import all_costs, own_costs
 from kmeans_dask.numerics.layout import plan_layout
 from kmeans_dask.numerics.neighbours import nearest_few
 from kmeans_dask.numerics.portable import unit_rows
-from kmeans_dask.numerics.strategies.exhaustive import Exhaustive
 from kmeans_dask.numerics.sums import Sums
-from kmeans_dask.numerics.tally import Tally, bounded_strategy, nearest
+from kmeans_dask.numerics.tally import Tally, nearest, strategy_for
 
 
 class Euclidean(Geometry):
@@ -71,10 +70,10 @@ class _Tallying:
         token, tally, self.lease = part.memo.pop("tally", (None, None, None))
         if token != book.layout.token:
             tally = self.lease = None
-            strategy = bounded_strategy(book.layout)
-            size = part.n_rows * strategy.row_bytes(book.layout.n_groups)
+            size = part.n_rows * strategy_for(book.layout, bounded=True).row_bytes(book.layout)
             self.lease = Lease.take(size + len(book.centres) * cuts.nbytes, part.cache)
-            tally = Tally(book, cuts, strategy if self.lease else Exhaustive)
+            keep = self.lease is not None
+            tally = Tally(book, cuts, strategy_for(book.layout, keep), keep)
         self.tally: Tally = tally
 
     def __iter__(self) -> Iterator[tuple[Chunk, Array]]:

@@ -68,7 +68,7 @@ def _count(request: _Request, visit: Visit) -> tuple[Histogram, list[float]]:
             costs.append(float(chunk.weighted(distances[:, 0]).sum()))
             kept |= {place: labels} if lease else {}
         masses = np.ceil(np.ldexp(chunk.weights, request.weight_shift)).astype(np.int64)
-        histogram.count(chunk.rows, masses, labels, request.bounds, request.by_rank)
+        histogram.add(chunk.rows, masses, labels, request.bounds, request.by_rank)
     part.memo["labels"] = request.token, kept, lease
     return histogram, costs
 

@@ -1,7 +1,7 @@
 """Whitening by the data's covariance, after which Euclidean distance is Mahalanobis distance."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,7 @@ def fit_whitening(points: Points) -> Whitening:
     engine.memory.require(64 * threads * d * d, f"A covariance of {d:,} features", "use fewer")
     columns, scatter = points.map_reduce(_moments, _Moments.plus)
     left = scatter / (columns.weight or 1)
-    stored = points.source.dtype if points.source.dtype.kind == "f" else np.dtype(float)
+    stored: Any = points.source.dtype if points.source.dtype.kind == "f" else np.dtype(float)
     # What the stored type's rounding leaves unexplained is no independent direction either.
     rounding = min(float(np.finfo(stored).eps), 2.0**-23) * columns.largest
     floor = np.fmax(_DEPENDENT * d * left.diagonal() + np.square(rounding), 1e-300)

@@ -33,9 +33,9 @@ class Packed(NamedTuple):
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
+    """Zeros that start on a cache line, with room after them for a last vector to overhang."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
+    raw = np.zeros(size + 64 + 8 * LANES, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtype).reshape(shape)
 
@@ -66,15 +66,16 @@ class Codebook:
             group_of=group_of,
             group_panels=layout.group_panels,
             n_groups=layout.n_groups,
-            origin=layout.origin.copy(),
+            origin=aligned((d,), np.float64),
             scale=layout.scale,
             error=layout.error,
             underflow=underflow_error(d, layout.scale),
             pairs=layout.pairs,
         )
-        shorts = np.zeros(d + d % 2, np.int16)
+        book.origin[:] = layout.origin
+        floats, shorts = aligned((d,), np.float32), aligned((d + d % 2,), np.int16)
         words_out = book.panels.view(np.int32)
-        _pack(self.centres, book, np.empty(d, np.float32), shorts, shorts.view(np.int32), words_out)
+        _pack(self.centres, book, floats, shorts, shorts.view(np.int32), words_out)
         return book
 
     def drift_from(self, earlier: Array) -> Array:

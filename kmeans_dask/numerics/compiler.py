@@ -74,7 +74,6 @@ def inner(function: F) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def inner_unordered(function: F) -> F:
-    """Like `inner`, but sums may be reordered. Only for filters, whose bounds allow any order."""
-    options = {**_OPTIONS, "fastmath": {"reassoc", "contract"}, "forceinline": True}
-    return cast(F, numba.njit(no_cpython_wrapper=True, **options)(function))
+def inlined(function: F) -> F:
+    """Like `inner`, for a small function that runs once per row."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))

@@ -13,7 +13,7 @@ from kmeans_dask.numerics.precision import float32_error, int16_error
 from kmeans_dask.numerics.vectors import HAS_PAIR_PRODUCTS, LANES
 
 #: Multiply-adds a row spends on a group, below which a bound saves less than it costs to keep.
-_LEAST_GROUP_WORK = 32
+_LEAST_GROUP_WORK = 128
 #: Beyond this, checking a row's bounds is itself a large cost.
 _MOST_GROUPS = 64
 #: Centres looked at to place the origin and to judge their spacing.
@@ -65,13 +65,14 @@ def plan_layout(
 def _int16_pays(centres: Array) -> bool:
     """int16 halves the products but adds work per row, and must still tell centres apart."""
     k, d = centres.shape
-    if not HAS_PAIR_PRODUCTS or d < 3 * LANES or k < 3 * LANES:
+    if not HAS_PAIR_PRODUCTS or d < 2 * LANES or k < 3 * LANES:
         return False
     step = -(-k // _PROBES)
     norms = np.einsum("ij,ij->i", centres, centres)
     gaps = norms[::step, None] + norms - 2 * np.einsum("ij,kj->ik", centres[::step], centres)
     to_neighbour = np.partition(gaps, 1, axis=1)[:, 1]
-    return bool(np.median(to_neighbour - 16 * int16_error(d) * norms[::step]) > 0)
+    # The share of rows in doubt is about the error over the gap, and a recheck costs ten scans.
+    return bool(np.quantile(to_neighbour - 256 * int16_error(d) * norms[::step], 0.1) > 0)
 
 
 def _neighbours_together(centres: Array, members: Array, size: int) -> Array:

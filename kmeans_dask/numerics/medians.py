@@ -46,9 +46,7 @@ class Histogram(NamedTuple):
         least, most = np.minimum(self.least, other.least), np.maximum(self.most, other.most)
         return Histogram(self.mass + other.mass, least, most)
 
-    def count(
-        self, rows: Array, masses: Array, labels: Array, bounds: Array, by_rank: bool
-    ) -> None:
+    def add(self, rows: Array, masses: Array, labels: Array, bounds: Array, by_rank: bool) -> None:
         """Add the values within `bounds`, which is (clusters, features, 2).
 
         Bins are of equal width or, `by_rank`, hold equally many of float64's values.

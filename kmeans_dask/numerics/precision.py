@@ -12,11 +12,17 @@ any proven gap wider than the definition's own underflow.
 """
 
 import math
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.compiler import inner, inner_unordered
+from kmeans_dask.numerics.compiler import inlined
+from kmeans_dask.numerics.vectors import F32, F64, I16, I32, I64, LANES, Vectors
 
 _U = 2.0**-24
 #: The length to which a vector is scaled before rounding to int16.
@@ -53,20 +59,42 @@ def underflow_error(n_features: int, scale: float) -> float:
     return min(_SMALLEST_NORM + n_features * 2.0**-1074 * scale * scale, _LARGEST_NORM)
 
 
-@inner
-def _framed(value: float, origin: float, scale: float) -> float:
-    """Apart from its caller, so that the subtraction is never reordered."""
-    return (value - origin) * scale
+@intrinsic
+def _frame(_: Any, row: Any, origin: Any, scale: Any, out: Any) -> Any:
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        v, element = Vectors(context, build), context.get_data_type(row.dtype)
+        values, shifts, result = (v.data(signature.args[i], arguments[i]) for i in (0, 1, 3))
+        length, wide = v.length(row, arguments[0], 0), ir.VectorType(F64, LANES)
+        total = v.variable(ir.Constant(wide, None))
+
+        def convert(lanes: Any, start: Any) -> None:
+            if element != F64:
+                lanes = (build.fpext if element == F32 else build.uitofp)(lanes, wide)
+            lanes = build.fsub(lanes, v.load(v.at(shifts, start), F64))
+            lanes = build.fmul(lanes, v.spread(arguments[2]))
+            v.store(build.fptrunc(lanes, ir.VectorType(F32, LANES)), v.at(result, start))
+            build.store(v.multiply_add(lanes, lanes, build.load(total)), total)
+
+        whole = build.and_(length, I64(-LANES))
+        with cgutils.for_range_slice(build, I64(0), whole, I64(LANES)) as (start, _):
+            convert(v.load(v.at(values, start), element), start)
+        with build.if_then(build.icmp_signed("<", whole, length)):
+            convert(v.load_some(v.at(values, whole), element, build.sub(length, whole)), whole)
+        sums = build.load(total)
+        while half := sums.type.count // 2:
+            sums = build.fadd(*(v.shuffle(sums, sums, range(i, i + half)) for i in (0, half)))
+        return build.extract_element(sums, I32(0))
+
+    return types.float64(row, origin, types.float64, out), generate
 
 
-@inner_unordered
+@inlined
 def to_float32(row: Array, origin: Array, scale: float, out: Array) -> float:
-    """Write the row in the frame, and return its squared norm."""
-    norm = 0.0
-    for j in range(len(row)):
-        value = _framed(row[j], origin[j], scale)
-        out[j] = value
-        norm += value * value
+    """Write the row in the frame, and return its squared norm.
+
+    It works in whole vectors: `origin` ends in zeros, and zeros are written past the row's end.
+    """
+    norm = _frame(row, origin, scale, out)
     if norm < _LARGEST_NORM:
         return norm
     for j in range(len(row)):
@@ -74,17 +102,31 @@ def to_float32(row: Array, origin: Array, scale: float, out: Array) -> float:
     return math.inf
 
 
-@inner
+@intrinsic
+def _round(_: Any, values: Any, factor: Any, out: Any) -> Any:
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
+        v = Vectors(context, build)
+        source, target = v.data(values, arguments[0]), v.data(out, arguments[2])
+        length = v.length(values, arguments[0], 0)
+        with cgutils.for_range_slice(build, I64(0), length, I64(LANES)) as (start, _):
+            lanes = build.fmul(v.load(v.at(source, start), F32), v.spread(arguments[1]))
+            # Adding 1.5 · 2²³ rounds to a whole number, and leaves it in the lowest bits.
+            lanes = build.fadd(lanes, v.constant(F32, [1.5 * 2**23] * LANES))
+            bits = build.bitcast(lanes, ir.VectorType(I32, LANES))
+            v.store(build.trunc(bits, ir.VectorType(I16, LANES)), v.at(target, start))
+
+    return types.void(values, types.float32, out), generate
+
+
+@inlined
 def to_int16(values: Array, norm: float, out: Array) -> float:
-    """Round framed values to int16, and return the size of one step."""
-    unit = math.sqrt(min(max(norm, _SMALLEST_NORM), _LARGEST_NORM)) / _INT16_LENGTH
-    factor = np.float32(1 / unit)
-    for j in range(len(values)):
-        out[j] = np.int32(np.rint(values[j] * factor))
+    """Round what `to_float32` wrote to int16, in whole vectors, and return the size of a step."""
+    unit = math.sqrt(min(max(norm, _SMALLEST_NORM), _LARGEST_NORM)) * (1 / _INT16_LENGTH)
+    _round(values, np.float32(1 / unit), out)
     return unit
 
 
-@inner
+@inlined
 def low_and_slack(norm: float, error: float) -> tuple[float, float]:
     """A vector's share of the lower bound, and of the step from there to the upper bound."""
     return ((1 - error) * norm if norm < _LARGEST_NORM else -1e37), 2 * error * norm

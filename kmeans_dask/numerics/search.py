@@ -12,7 +12,7 @@ import numpy as np
 
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Packed, aligned
-from kmeans_dask.numerics.compiler import inner
+from kmeans_dask.numerics.compiler import inlined, inner
 from kmeans_dask.numerics.direct import squared_panel
 from kmeans_dask.numerics.precision import low_and_slack, to_float32, to_int16
 from kmeans_dask.numerics.sums import Sums, move_row
@@ -24,19 +24,20 @@ UP, DOWN = np.float32(1 + 2.0**-21), np.float32(1 - 2.0**-21)
 _ZERO, _INFINITY = np.float32(0), np.float32(np.inf)
 #: A batch's packed rows should stay in the L2 cache while the panels pass through it.
 _BATCH_BYTES = 2**19
-_PREFETCH_ROWS = 8
+_PREFETCH_ROWS = 16
 
 
 class Batch(NamedTuple):
-    """Working memory. Arrays are by place in `picked`, unless they say otherwise."""
+    """Working memory. Arrays are by row of the batch, unless they say otherwise."""
 
-    picked: Array  #: The rows under search.
-    words: Array  #: Those rows, packed.
+    words: Array  #: Packed rows.
     shorts: Array  #: The same memory as int16.
     row_unit: Array
     row_low: Array
     row_slack: Array
-    queue: Array  #: Places to scan against one group.
+    flags: Array  #: Which rows to pick, or to queue.
+    picked: Array  #: A list of the rows under search.
+    queue: Array  #: A list of the rows to scan against one group.
     first: Array  #: By place in the queue, as the next two are: the tiles' output.
     second: Array
     slot: Array
@@ -45,6 +46,7 @@ class Batch(NamedTuple):
     runner: Array  #: the next smallest in the winner's group,
     rival: Array  #: and the next smallest in any group.
     upper: Array  #: An upper bound on the distance to the nearest centre.
+    home: Array  #: The group that has been scanned first.
     lower: Array  #: For strategies that keep no bounds by group.
     floats: Array  #: Scratch space for one row, as the next two are.
     rest: Array
@@ -63,12 +65,13 @@ def batch_rows(book: Packed) -> int:
 def new_batch(book: Packed) -> Batch:
     size, d = batch_rows(book), len(book.origin)
     words = aligned((size, book.panels.shape[1]), np.float32)
-    indices = ("picked", "queue", "slot", "winner")
+    indices = ("picked", "queue", "slot", "winner", "home")
     values = ("row_unit", "row_low", "row_slack", "first", "second")
     bounds = ("best", "runner", "rival", "upper")
     return Batch(
         **{name: np.empty(size + LANES, np.uint32) for name in indices},
         **{name: np.empty(size + LANES, np.float32) for name in values + bounds},
+        flags=np.empty(size + LANES, np.uint8),
         words=words,
         shorts=words.view(np.int16),
         lower=np.empty((book.n_groups, size), np.float32),
@@ -80,32 +83,42 @@ def new_batch(book: Packed) -> Batch:
 
 @inner
 def pack(book: Packed, batch: Batch, rows: Array, count: int) -> None:
-    """Convert the first `count` picked rows for the filter, and start their searches."""
+    """Convert the first `count` picked rows for the filter, and start their searches.
+
+    They must be in rising order, because writing a row overhangs the next.
+    """
     d, line = rows.shape[1], 64 // rows.itemsize
-    for place in range(count):
-        ahead = batch.picked[min(place + _PREFETCH_ROWS, count - 1)]
-        for j in range(0, min(d, 8 * line), line):
-            prefetch(rows, ahead * d + j)
-        row = rows[batch.picked[place]]
-        floats = batch.floats if book.pairs else batch.words[place]
-        norm = to_float32(row, book.origin, book.scale, floats)
-        if book.pairs:
-            batch.row_unit[place] = to_int16(floats, norm, batch.shorts[place])
-        low, slack = low_and_slack(norm, book.error)
-        batch.row_low[place] = low - book.underflow
-        batch.row_slack[place] = slack + 3 * book.underflow
-    for place in range(count):
-        batch.best[place] = batch.rival[place] = batch.upper[place] = _INFINITY
+    for place in range(-_PREFETCH_ROWS, count):
+        if place + _PREFETCH_ROWS < count:
+            ahead = batch.picked[np.uint64(place + _PREFETCH_ROWS)]
+            for j in range(0, min(d + line - 1, 8 * line) if d >= line else 1, line):
+                prefetch(rows, ahead * d + j)
+        if place >= 0:
+            i = batch.picked[place]
+            floats = batch.floats if book.pairs else batch.words[i]
+            norm = to_float32(rows[i], book.origin, book.scale, floats)
+            if book.pairs:
+                batch.row_unit[i] = to_int16(floats, norm, batch.shorts[i])
+            low, slack = low_and_slack(norm, book.error)
+            batch.row_low[i] = low - book.underflow
+            batch.row_slack[i] = slack + 3 * book.underflow
+            batch.best[i] = batch.rival[i] = batch.upper[i] = _INFINITY
 
 
-@inner
+@inlined
+def smaller(a: np.float32, b: np.float32) -> np.float32:
+    """One instruction, where `min` takes several to handle NaN."""
+    return a if a < b else b
+
+
+@inlined
 def _root_down(square: np.float32) -> np.float32:
     return np.sqrt(square if square > _ZERO else _ZERO) * DOWN
 
 
 @inner
 def scan(book: Packed, batch: Batch, group: int, count: int, lower: Array) -> None:
-    """Filter the first `count` queued places against one group."""
+    """Filter the first `count` queued rows against one group."""
     if count == 0:
         return
     for spare in range(TILE_ROWS):
@@ -119,47 +132,41 @@ def scan(book: Packed, batch: Batch, group: int, count: int, lower: Array) -> No
             scan_float32_tile(book, batch, at, start, stop)
     bounds = lower[group]
     for at in range(count):
-        place = batch.queue[at]
-        first = batch.first[at] + batch.row_low[place]
-        bounds[batch.picked[place]] = _root_down(first)
-        if first < batch.best[place]:
-            second = batch.second[at] + batch.row_low[place]
-            batch.rival[place] = min(batch.best[place], second)
-            batch.best[place], batch.runner[place] = first, second
-            batch.winner[place] = batch.slot[at]
+        i = batch.queue[at]
+        first = batch.first[at] + batch.row_low[i]
+        bounds[i] = _root_down(first)
+        if first < batch.best[i]:
+            second = batch.second[at] + batch.row_low[i]
+            batch.rival[i] = smaller(batch.best[i], second)
+            batch.best[i], batch.runner[i], batch.winner[i] = first, second, batch.slot[at]
         else:
-            batch.rival[place] = min(batch.rival[place], first)
+            batch.rival[i] = smaller(batch.rival[i], first)
 
 
 @inner
 def scan_all(book: Packed, batch: Batch, count: int, lower: Array) -> None:
     """Filter every picked row against every group."""
     for place in range(count):
-        batch.queue[place] = place
+        batch.queue[place] = batch.picked[place]
     for group in range(book.n_groups):
         scan(book, batch, group, count, lower)
 
 
-@inner
-def _squared_upper(book: Packed, batch: Batch, place: int) -> np.float32:
-    return batch.best[place] + batch.row_slack[place] + book.centre_slack[batch.winner[place]]
+@inlined
+def tighten(book: Packed, batch: Batch, i: int) -> np.float32:
+    """Bring a row's upper bound down to what its winner so far proves, and return that squared."""
+    square = batch.best[i] + batch.row_slack[i] + book.centre_slack[batch.winner[i]]
+    batch.upper[i] = smaller(np.sqrt(square) * UP, batch.upper[i])
+    return square
 
 
 @inner
-def tighten(book: Packed, batch: Batch, count: int) -> None:
-    """Bring `batch.upper` down to what the winners so far prove."""
-    for place in range(count):
-        bound = np.sqrt(_squared_upper(book, batch, place)) * UP
-        batch.upper[place] = min(batch.upper[place], bound)
-
-
-@inner
-def _recheck(book: Packed, batch: Batch, row: Array, place: int, lower: Array) -> int:
+def recheck(book: Packed, batch: Batch, row: Array, index: int, lower: Array) -> int:
     """Apply the definition to every group that the bounds cannot rule out."""
-    index, label = batch.picked[place], len(book.members)
+    label = len(book.members)
     best = runner = math.inf
     for group in range(book.n_groups):
-        if lower[group, index] > batch.upper[place]:
+        if lower[group, index] > batch.upper[index]:
             continue
         first = second = math.inf
         member, start = len(book.members), group * book.group_panels
@@ -174,7 +181,7 @@ def _recheck(book: Packed, batch: Batch, row: Array, place: int, lower: Array) -
         if first < best or (first == best and member < label):
             best, runner, label = first, second, member
     lower[book.group_of[label], index] = _framed_down(book, runner)
-    batch.upper[place] = math.sqrt(best * book.scale * book.scale + 2 * book.underflow) * UP
+    batch.upper[index] = math.sqrt(best * book.scale * book.scale + 2 * book.underflow) * UP
     return label
 
 
@@ -198,14 +205,13 @@ def settle(
 
     The filter's winner stands if every rival's lower bound is above its upper bound.
     """
-    tighten(book, batch, count)
     for place in range(count):
         index = batch.picked[place]
-        if batch.rival[place] > _squared_upper(book, batch, place):
-            label = book.members[batch.winner[place]]
-            lower[book.group_of[np.uint32(label)], index] = _root_down(batch.runner[place])
+        if batch.rival[index] > tighten(book, batch, index):
+            label = book.members[batch.winner[index]]
+            lower[book.group_of[np.uint32(label)], index] = _root_down(batch.runner[index])
         else:
-            label = _recheck(book, batch, rows[index], place, lower)
+            label = recheck(book, batch, rows[index], index, lower)
         if len(sums.counts) and label != labels[index]:
             weight = weights[index] if len(weights) else 1.0
             move_row(sums, rows[index], weight, labels[index], label, batch.rest)

@@ -11,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.numerics.arrays import Array, frozen
-from kmeans_dask.numerics.compiler import compiled, inner
+from kmeans_dask.numerics.compiler import compiled, inlined, inner
 from kmeans_dask.numerics.vectors import fused_multiply_add
 
 #: Bits kept below a column's largest magnitude. Whatever is smaller rounds, the same way always.
 _MOST_BITS = 600
+#: Below this many features, loops over them are too short to fill vectors.
+_NARROW = 8
 
 
 class Sums(NamedTuple):
@@ -66,15 +68,32 @@ def plan_splitters(largest: Array, finest: Array, n_rows: int) -> Array:
         return np.ldexp(1.5, 52 + largest - bits * np.arange(1, n_limbs + 1)[:, None])
 
 
-@inner
+@inlined
 def move_row(sums: Sums, row: Array, weight: float, source: int, target: int, rest: Array) -> None:
     """Add a row to cluster `target`, and take it from `source` unless that is negative."""
-    for j in range(len(row)):
-        rest[j] = weight * row[j]
-    rest[len(row)] = weight
     sums.counts[target] += 1
     if source >= 0:
         sums.counts[source] -= 1
+    if len(row) >= _NARROW:
+        _move_wide(sums, row, weight, source, target, rest)
+        return
+    for j in range(len(row) + 1):
+        value = weight * row[j] if j < len(row) else weight
+        for limb in range(len(sums.splitters)):
+            part = (value + sums.splitters[limb, j]) - sums.splitters[limb, j]
+            value -= part
+            sums.limbs[np.uint32(target), limb, j] += part
+            if source >= 0:
+                sums.limbs[np.uint32(source), limb, j] -= part
+
+
+@inner
+def _move_wide(
+    sums: Sums, row: Array, weight: float, source: int, target: int, rest: Array
+) -> None:
+    for j in range(len(row)):
+        rest[j] = weight * row[j]
+    rest[len(row)] = weight
     for limb in range(len(sums.splitters)):
         splitters, gains = sums.splitters[limb], sums.limbs[target, limb]
         losses = sums.limbs[max(source, 0), limb]

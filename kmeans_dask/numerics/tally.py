@@ -12,8 +12,10 @@ from kmeans_dask.numerics.search import new_batch
 from kmeans_dask.numerics.strategies.base import Strategy
 from kmeans_dask.numerics.strategies.exhaustive import Exhaustive
 from kmeans_dask.numerics.strategies.hamerly import Hamerly
+from kmeans_dask.numerics.strategies.lanes import Lanes
 from kmeans_dask.numerics.strategies.yinyang import Yinyang
 from kmeans_dask.numerics.sums import NO_SUMS, Sums
+from kmeans_dask.numerics.vectors import LANES
 
 
 class _Rows(Protocol):
@@ -26,14 +28,23 @@ class _Rows(Protocol):
 C = TypeVar("C", bound=_Rows)
 
 
-def bounded_strategy(layout: Layout) -> type[Strategy]:
-    """The fastest strategy for rows whose bounds can be kept."""
+#: Vector operations per 16 rows, up to which `Lanes` beats a search with bounds, and one without.
+_LANES_WORK = {True: 600, False: 2000}
+
+
+def strategy_for(layout: Layout, bounded: bool) -> type[Strategy]:
+    """The fastest strategy. `bounded` says whether bounds could be kept for a later call."""
+    k, d = np.count_nonzero(layout.members >= 0), len(layout.origin)
+    if not layout.pairs and k * (d + 6) + 3 * LANES * d <= _LANES_WORK[bounded]:
+        return Lanes
+    if not bounded:
+        return Exhaustive
     return Hamerly if layout.n_groups == 1 else Yinyang
 
 
 def nearest(rows: Array, book: Codebook) -> Array:
     """Each row's nearest centre."""
-    search = Exhaustive(len(rows), book.packed)
+    search = strategy_for(book.layout, bounded=False)(len(rows), book.packed)
     batch = new_batch(book.packed)
     search.assign(book.packed, batch, frozen(rows), UNWEIGHTED, UNWEIGHTED, NO_SUMS)
     return search.labels
@@ -42,16 +53,18 @@ def nearest(rows: Array, book: Codebook) -> Array:
 class Tally:
     """Its results are those of a new tally, whatever centres it has seen before."""
 
-    def __init__(self, book: Codebook, splitters: Array, strategy: type[Strategy]) -> None:
+    def __init__(
+        self, book: Codebook, splitters: Array, strategy: type[Strategy], keep: bool
+    ) -> None:
         self.sums = Sums.zeros(len(book.centres), splitters)
-        self._strategy, self._centres = strategy, book.centres
+        self._strategy, self._keep, self._centres = strategy, keep, book.centres
         self._searches: list[Strategy] = []
         self._batch = new_batch(book.packed)
 
     def update(self, book: Codebook, chunks: Iterable[C]) -> Iterator[tuple[C, Array]]:
         """Take the same chunks at every call, and yield each with its labels.
 
-        An `Exhaustive` tally keeps nothing per row, and serves for one call.
+        Without `keep`, a tally holds nothing per row, and serves for one call.
         """
         drift, self._centres = book.drift_from(self._centres), book.centres
         for place, chunk in enumerate(chunks):
@@ -60,7 +73,7 @@ class Tally:
                 search = self._searches[place]
             else:
                 search = self._strategy(len(rows), book.packed)
-                if self._strategy is not Exhaustive:
+                if self._keep:
                     self._searches.append(search)
             search.assign(book.packed, self._batch, rows, weights, drift, self.sums)
             yield chunk, search.labels

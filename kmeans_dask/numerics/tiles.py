@@ -53,11 +53,8 @@ class _Tile:
 
     def __init__(self, v: Vectors, signature: Any, arguments: Any, pairs: bool) -> None:
         self.v, self.pairs, build = v, pairs, v.builder
-        self.arrays = {
-            name: (kind, build.extract_value(value, index))
-            for owner, value in zip(signature.args[:2], arguments[:2], strict=True)
-            for index, (name, kind) in enumerate(zip(owner.fields, owner.types, strict=True))
-        }
+        self.arrays = v.fields(signature.args[0], arguments[0])
+        self.arrays |= v.fields(signature.args[1], arguments[1])
         self.place = arguments[2]
         self.n_words = v.length(*self.arrays["words"], axis=1)
         queue = v.at(self.data("queue"), self.place)

@@ -7,6 +7,7 @@ every machine, and only the number of rows held in registers depends on the CPU.
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
@@ -14,7 +15,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 LANES = 16
-I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
 _FEATURES = set(
@@ -36,6 +37,11 @@ class Vectors:
         """The address of an array's first element."""
         return self.context.make_array(array_type)(self.context, self.builder, array).data
 
+    def fields(self, tuple_type: Any, value: Any) -> dict[str, tuple[Any, Any]]:
+        """A named tuple's members, each as (type, value)."""
+        kinds = enumerate(zip(tuple_type.fields, tuple_type.types, strict=True))
+        return {name: (kind, self.builder.extract_value(value, i)) for i, (name, kind) in kinds}
+
     def length(self, array_type: Any, array: Any, axis: int) -> Any:
         shape = self.context.make_array(array_type)(self.context, self.builder, array).shape
         return self.builder.extract_value(shape, axis)
@@ -50,6 +56,14 @@ class Vectors:
     def load(self, pointer: Any, element: Any, lanes: int = LANES) -> Any:
         vector = ir.VectorType(element, lanes)
         return self.builder.load(self.builder.bitcast(pointer, vector.as_pointer()), align=1)
+
+    def load_some(self, pointer: Any, element: Any, count: Any, lanes: int = LANES) -> Any:
+        """The first `count` lanes from memory, and zeros in the others."""
+        kind, limit = ir.VectorType(element, lanes), self.builder.trunc(count, I32)
+        places = self.constant(I32, range(lanes))
+        mask = self.builder.icmp_signed("<", places, self.spread(limit, lanes))
+        arguments = [pointer, I32(1), mask, ir.Constant(kind, None)]
+        return self.call(f"llvm.masked.load.v{lanes}{element.intrinsic_name}.p0", kind, arguments)
 
     def store(self, vector: Any, pointer: Any) -> None:
         self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=1)
@@ -82,8 +96,9 @@ class Vectors:
         return self.builder.select(self.builder.fcmp_ordered(">", a, b), a, b)
 
     def multiply_add(self, a: Any, b: Any, total: Any) -> Any:
-        """`total + a * b` in float32, fused where the CPU can."""
-        return self.call(f"llvm.fmuladd.v{LANES}f32", total.type, [a, b, total])
+        """`total + a * b`, fused where the CPU can."""
+        name = f"llvm.fmuladd.v{total.type.count}{total.type.element.intrinsic_name}"
+        return self.call(name, total.type, [a, b, total])
 
     def pair_products(self, a: Any, b: Any) -> Any:
         """Read each 32-bit lane as two int16, and give `a₀b₀ + a₁b₁` as int32."""
@@ -117,6 +132,35 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
         v.call("llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
 
     return types.void(array, types.int64), generate
+
+
+#: For each byte, the places of its set bits.
+_SET_BITS = np.argsort(~np.arange(256)[:, None] >> np.arange(8) & 1, kind="stable").astype("u1")
+
+
+@intrinsic
+def flagged(_: Any, flags: Any, length: Any, out: Any) -> Any:
+    """Write the places of the true `flags` to `out` and count them, eight at a time, branch-free.
+
+    Both arrays need room for eight more.
+    """
+
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        v, length = Vectors(context, build), arguments[1]
+        source, target = v.data(flags, arguments[0]), v.data(out, arguments[2])
+        table = context.insert_const_bytes(build.module, _SET_BITS.tobytes(), "set_bits")
+        table, count = build.bitcast(table, I8.as_pointer()), v.variable(I64(0))
+        v.store(v.constant(I8, [0] * 8), v.at(source, length))
+        with cgutils.for_range_slice(build, I64(0), length, I64(8)) as (start, _):
+            bits = build.trunc(v.load(v.at(source, start), I8, 8), ir.VectorType(ir.IntType(1), 8))
+            bits = build.zext(build.bitcast(bits, I8), I64)
+            places = build.zext(v.load(v.at(table, bits, 8), I8, 8), ir.VectorType(I32, 8))
+            places = build.add(places, v.spread(build.trunc(start, I32), 8))
+            v.store(places, v.at(target, build.load(count)))
+            build.store(build.add(build.load(count), build.ctpop(bits)), count)
+        return build.load(count)
+
+    return types.int64(flags, types.int64, out), generate
 
 
 @intrinsic

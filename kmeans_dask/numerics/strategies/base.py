@@ -6,6 +6,7 @@ import numpy as np
 
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Packed
+from kmeans_dask.numerics.layout import Layout
 from kmeans_dask.numerics.search import Batch
 from kmeans_dask.numerics.sums import Sums
 
@@ -18,7 +19,7 @@ class Strategy(ABC):
 
     @staticmethod
     @abstractmethod
-    def row_bytes(n_groups: int) -> int:
+    def row_bytes(layout: Layout) -> int:
         """Memory kept per row."""
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Packed
 from kmeans_dask.numerics.compiler import compiled
+from kmeans_dask.numerics.layout import Layout
 from kmeans_dask.numerics.search import Batch, pack, scan_all, settle
 from kmeans_dask.numerics.strategies.base import Strategy
 from kmeans_dask.numerics.sums import Sums
@@ -10,7 +11,7 @@ from kmeans_dask.numerics.sums import Sums
 
 class Exhaustive(Strategy):
     @staticmethod
-    def row_bytes(n_groups: int) -> int:
+    def row_bytes(layout: Layout) -> int:
         return 4
 
     def assign(

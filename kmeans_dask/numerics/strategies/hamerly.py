@@ -11,9 +11,11 @@ import numpy as np
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Packed
 from kmeans_dask.numerics.compiler import compiled
+from kmeans_dask.numerics.layout import Layout
 from kmeans_dask.numerics.search import DOWN, UP, Batch, pack, scan_all, settle
 from kmeans_dask.numerics.strategies.base import Strategy
 from kmeans_dask.numerics.sums import Sums
+from kmeans_dask.numerics.vectors import flagged
 
 
 class Hamerly(Strategy):
@@ -22,7 +24,7 @@ class Hamerly(Strategy):
         self.gaps = np.zeros(n_rows, np.float32)
 
     @staticmethod
-    def row_bytes(n_groups: int) -> int:
+    def row_bytes(layout: Layout) -> int:
         return 8
 
     def assign(
@@ -53,11 +55,13 @@ def _assign(
     size = len(batch.words)
     for start in range(0, len(rows), size):
         here = slice(start, start + size)
-        label, gap, count = labels[here], gaps[here], 0
+        label, gap = labels[here], gaps[here]
         for i in range(len(gap)):
-            left = (gap[i] - losses[np.uint32(label[i] + 1)]) * DOWN
-            gap[i], batch.picked[np.uint64(count)] = left, i
-            count += not left > 0
+            batch.first[i] = losses[np.uint32(label[i] + 1)]
+        for i in range(len(gap)):
+            left = (gap[i] - batch.first[i]) * DOWN
+            gap[i], batch.flags[i] = left, not left > 0
+        count = flagged(batch.flags, len(gap), batch.picked)
         pack(book, batch, rows[here], count)
         scan_all(book, batch, count, batch.lower)
         settle(book, batch, rows[here], weights[here], count, batch.lower, label, sums)
@@ -66,4 +70,4 @@ def _assign(
             others = batch.lower[0, index]
             for group in range(1, book.n_groups):
                 others = min(others, batch.lower[group, index])
-            gap[index] = (others - batch.upper[place]) * DOWN
+            gap[index] = (others - batch.upper[index]) * DOWN

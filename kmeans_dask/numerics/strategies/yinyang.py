@@ -12,9 +12,23 @@ import numpy as np
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Packed
 from kmeans_dask.numerics.compiler import compiled, inner
-from kmeans_dask.numerics.search import DOWN, UP, Batch, batch_rows, pack, scan, settle, tighten
+from kmeans_dask.numerics.layout import Layout
+from kmeans_dask.numerics.search import (
+    DOWN,
+    UP,
+    Batch,
+    batch_rows,
+    pack,
+    scan,
+    settle,
+    smaller,
+    tighten,
+)
 from kmeans_dask.numerics.strategies.base import Strategy
 from kmeans_dask.numerics.sums import Sums
+from kmeans_dask.numerics.vectors import flagged
+
+_NOT_PICKED = np.uint32(2**32 - 1)
 
 
 class Yinyang(Strategy):
@@ -25,21 +39,14 @@ class Yinyang(Strategy):
         self.lower = np.zeros((-(-n_rows // size), book.n_groups, size), np.float32)
 
     @staticmethod
-    def row_bytes(n_groups: int) -> int:
-        return 8 + 4 * n_groups
+    def row_bytes(layout: Layout) -> int:
+        return 8 + 4 * layout.n_groups
 
     def assign(
         self, book: Packed, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
     ) -> None:
-        size = len(batch.words)
-        scratch = (
-            np.zeros(book.n_groups, np.float32),
-            np.empty((book.n_groups, size), np.uint32),
-            np.empty(book.n_groups, np.uint64),
-        )
-        _assign(
-            book, batch, rows, weights, drift, (self.labels, self.upper, self.lower), scratch, sums
-        )
+        kept, group_drift = (self.labels, self.upper, self.lower), np.zeros(book.n_groups, "f4")
+        _assign(book, batch, rows, weights, drift, group_drift, kept, sums)
 
 
 @inner
@@ -47,53 +54,39 @@ def _pick(
     batch: Batch, drift: Array, group_drift: Array, labels: Array, upper: Array, lower: Array
 ) -> int:
     """Loosen the bounds, and pick the rows whose label they no longer prove."""
-    least, count = batch.first, 0
+    least = batch.first
     for i in range(len(labels)):
-        least[i] = np.inf
+        least[i], batch.second[i] = np.inf, drift[np.uint32(max(labels[i], 0))]
     for group in range(len(lower)):
         bounds, moved = lower[group], group_drift[group]
         for i in range(len(labels)):
             bound = (bounds[i] - moved) * DOWN
-            bounds[i] = bound
-            least[i] = least[i] if least[i] < bound else bound
+            bounds[i], least[i] = bound, smaller(least[i], bound)
     for i in range(len(labels)):
-        own = (upper[i] + drift[np.uint32(max(labels[i], 0))]) * UP
-        upper[i], batch.picked[np.uint64(count)] = own, i
-        count += not least[i] > own
-    return count
+        own = (upper[i] + batch.second[i]) * UP
+        upper[i], batch.flags[i] = own, not least[i] > own
+    return flagged(batch.flags, len(labels), batch.picked)
 
 
 @inner
-def _scan_own_groups(
-    book: Packed, batch: Batch, count: int, labels: Array, lower: Array, queues: Array, ends: Array
-) -> None:
+def _search(book: Packed, batch: Batch, count: int, labels: Array, lower: Array) -> None:
+    home, flags, upper, size = batch.home, batch.flags, batch.upper, len(labels)
+    for i in range(size):
+        home[i] = _NOT_PICKED
+    for i in batch.picked[:count]:
+        home[i] = book.group_of[np.uint32(max(labels[i], 0))]
     for group in range(book.n_groups):
-        ends[group] = 0
-    for place in range(count):
-        own = book.group_of[np.uint32(max(labels[batch.picked[place]], 0))]
-        queues[own, ends[own]] = place
-        ends[own] += np.uint64(1)
+        for i in range(size):
+            flags[i] = home[i] == np.uint32(group)
+        scan(book, batch, group, flagged(flags, size, batch.queue), lower)
+    for i in batch.picked[:count]:
+        tighten(book, batch, i)
     for group in range(book.n_groups):
-        for at in range(ends[group]):
-            batch.queue[at] = queues[group, at]
-        scan(book, batch, group, int(ends[group]), lower)
-
-
-@inner
-def _scan_other_groups(
-    book: Packed, batch: Batch, count: int, lower: Array, queues: Array, ends: Array
-) -> None:
-    for group in range(book.n_groups):
-        bounds, length = lower[group], 0
-        for at in range(ends[group]):  # These have been scanned: hide them from the next loop.
-            place = queues[group, at]
-            batch.first[at], batch.upper[place] = batch.upper[place], -np.inf
-        for place in range(count):
-            batch.queue[np.uint64(length)] = place
-            length += not bounds[batch.picked[place]] > batch.upper[place]
-        for at in range(ends[group]):
-            batch.upper[queues[group, at]] = batch.first[at]
-        scan(book, batch, group, length, lower)
+        bounds = lower[group]
+        for i in range(size):
+            other = (home[i] != np.uint32(group)) & (home[i] != _NOT_PICKED)
+            flags[i] = other & (not bounds[i] > upper[i])
+        scan(book, batch, group, flagged(flags, size, batch.queue), lower)
 
 
 @compiled
@@ -103,11 +96,10 @@ def _assign(
     rows: Array,
     weights: Array,
     drift: Array,
+    group_drift: Array,
     kept: tuple[Array, Array, Array],
-    scratch: tuple[Array, Array, Array],
     sums: Sums,
 ) -> None:
-    group_drift, queues, ends = scratch
     for c in range(len(drift)):
         # Finite, so that subtracting it from an infinite bound gives a number.
         group_drift[book.group_of[c]] = min(max(group_drift[book.group_of[c]], drift[c]), 3e38)
@@ -116,10 +108,9 @@ def _assign(
         here = slice(start, start + size)
         labels, upper, lower = kept[0][here], kept[1][here], kept[2][start // size]
         count = _pick(batch, drift, group_drift, labels, upper, lower)
-        pack(book, batch, rows[here], count)
-        _scan_own_groups(book, batch, count, labels, lower, queues, ends)
-        tighten(book, batch, count)
-        _scan_other_groups(book, batch, count, lower, queues, ends)
-        settle(book, batch, rows[here], weights[here], count, lower, labels, sums)
-        for place in range(count):
-            upper[batch.picked[place]] = batch.upper[place]
+        if count:
+            pack(book, batch, rows[here], count)
+            _search(book, batch, count, labels, lower)
+            settle(book, batch, rows[here], weights[here], count, lower, labels, sums)
+            for i in batch.picked[:count]:
+                upper[i] = batch.upper[i]

@@ -13,21 +13,33 @@ if TYPE_CHECKING:
     from kmeans_dask.checkpoints import load_state as load_state
     from kmeans_dask.chunked.opening import open_points as open_points
     from kmeans_dask.chunked.points import Points as Points
+    from kmeans_dask.continuity import match_clusters as match_clusters
+    from kmeans_dask.estimators.kernel_kmeans import KernelKMeans as KernelKMeans
     from kmeans_dask.estimators.kmeans import KMeans as KMeans
     from kmeans_dask.estimators.minibatch import MiniBatchKMeans as MiniBatchKMeans
+    from kmeans_dask.estimators.nystroem import Nystroem as Nystroem
+    from kmeans_dask.evaluation import evaluate as evaluate
     from kmeans_dask.events import FitState as FitState
     from kmeans_dask.examples import write_example as write_example
     from kmeans_dask.labelling import write_labels as write_labels
     from kmeans_dask.persistence import load_model as load_model
+    from kmeans_dask.selection import Choice as Choice
+    from kmeans_dask.selection import choose_k as choose_k
 
 _HOMES = {
+    "Choice": "selection",
     "FitState": "events",
     "KMeans": "estimators.kmeans",
+    "KernelKMeans": "estimators.kernel_kmeans",
     "MiniBatchKMeans": "estimators.minibatch",
+    "Nystroem": "estimators.nystroem",
     "Points": "chunked.points",
+    "choose_k": "selection",
     "dump_state": "checkpoints",
+    "evaluate": "evaluation",
     "load_model": "persistence",
     "load_state": "checkpoints",
+    "match_clusters": "continuity",
     "open_points": "chunked.opening",
     "write_example": "examples",
     "write_labels": "labelling",

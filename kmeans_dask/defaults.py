@@ -18,6 +18,12 @@ SCALE: Final = "none"
 MISSING: Final = "error"
 SEED: Final = 0
 KERNEL: Final = "adaptive"
+ADAPTIVE_LANDMARKS: Final = 1000
+CLASSICAL_LANDMARKS: Final = 300
+DEGREE: Final = 3
+COEF0: Final = 1.0
+MOST_AUTO_CLUSTERS: Final = 20
+MOST_CANDIDATES: Final = 200
 BATCH_SIZE: Final = 4096
 #: Seconds to wait for a scheduler, or for a cluster that has no workers.
 TIMEOUT: Final = 60.0

@@ -4,12 +4,16 @@ from typing import Any
 
 from kmeans_dask.errors import FormatError
 from kmeans_dask.estimators.base import MODEL, Estimator
+from kmeans_dask.estimators.kernel_kmeans import KernelKMeans
 from kmeans_dask.estimators.kmeans import KMeans
 from kmeans_dask.estimators.minibatch import MiniBatchKMeans
+from kmeans_dask.estimators.nystroem import Nystroem
 from kmeans_dask.locations import Location
 from kmeans_dask.storage.outputs import load_tree
 
-_ESTIMATORS: dict[str, type[Estimator]] = {cls._saved_as: cls for cls in (KMeans, MiniBatchKMeans)}
+_ESTIMATORS: dict[str, type[Estimator]] = {
+    cls._saved_as: cls for cls in (KMeans, MiniBatchKMeans, KernelKMeans, Nystroem)
+}
 
 
 def load_model(path: Location) -> Any:

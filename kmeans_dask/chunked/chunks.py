@@ -100,6 +100,12 @@ class Step(ABC):
         return None
 
 
+def through(steps: tuple[Step, ...], rows: Array) -> Array:
+    for step in steps:
+        rows = step(rows)
+    return rows
+
+
 @dataclass(frozen=True)
 class Reader:
     sources: dict[str, Source]  #: "rows", and perhaps "weights" and "reference", on one grid.

@@ -112,6 +112,13 @@ class Points:
             view.n_features = step.width(view.n_features)
         return view
 
+    @property
+    def raw(self) -> "Points":
+        """The same rows, before any step."""
+        view = copy.copy(self)
+        view.steps, view.n_features = (), self.source.n_features
+        return view
+
     def remember(self, find: Callable[["Points"], T]) -> T:
         """`find(self)`, worked out once while these points are open."""
         key, facts = (find, *(step.token for step in self.steps)), self._session.facts

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.errors import SettingError
+from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.numerics.columns import all_usable
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -34,3 +36,19 @@ def seed_of(random_state: Any) -> int:
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
         return int.from_bytes(random_state.bytes(8), "little")
     return whole("random_state", random_state, 0)
+
+
+def rows(name: str, value: Any, n_rows: int | None, n_features: int) -> Array:
+    """Rows that the caller gave, as float64."""
+    shape = f"({n_rows or 'any'}, {n_features})"
+    try:
+        given = np.array(value, float)
+    except (TypeError, ValueError) as error:
+        raise SettingError(f"{name} must be a method or an array of shape {shape}.") from error
+    if given.size == 0 or given.shape != (n_rows or given.size // n_features, n_features):
+        raise SettingError(
+            f"{name} has shape {given.shape}, but data of {n_features} features needs {shape}."
+        )
+    if not all_usable(given):
+        raise SettingError(f"{name} holds NaN, infinity or a value above 1e150.")
+    return given

@@ -15,13 +15,14 @@ from kmeans_dask.algorithms.geometry import Geometry, Outcome, Passes
 from kmeans_dask.algorithms.lloyd import lloyd, tolerance
 from kmeans_dask.algorithms.outcomes import measure
 from kmeans_dask.algorithms.restarts import best_of_starts
+from kmeans_dask.chunked.chunks import through
 from kmeans_dask.chunked.points import Points
 from kmeans_dask.chunked.profile import profile, splitters
 from kmeans_dask.chunked.results import map_rows
 from kmeans_dask.errors import DataError, DataWarning, SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import Estimator
-from kmeans_dask.estimators.fitted import Fitted, step_from_tree, step_to_tree, through
+from kmeans_dask.estimators.fitted import Fitted, step_from_tree, step_to_tree
 from kmeans_dask.events import Descent, FitState, Iteration
 from kmeans_dask.features.scaling import fit_scaling
 from kmeans_dask.numerics.arrays import Array
@@ -147,19 +148,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def _given_centres(self, points: Points) -> Array | None:
         if isinstance(self.init, str):
             return None
-        shape = (self.n_clusters, points.n_features)
-        try:
-            given = np.array(self.init, float)
-        except (TypeError, ValueError) as error:
-            raise SettingError(f"init must be a method or an array of shape {shape}.") from error
-        if given.shape != shape:
-            raise SettingError(
-                f"init has shape {given.shape}, but {shape[0]} clusters of {shape[1]} features "
-                f"need shape {shape}."
-            )
-        if not all_usable(given):
-            raise SettingError("init holds NaN, infinity or a value above 1e150.")
-        return given
+        return checks.rows("init", self.init, self.n_clusters, points.n_features)
 
     def _start(self, points: Points, given: Array | None, seed: int, start: int) -> Array:
         if given is None:

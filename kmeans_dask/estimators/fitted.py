@@ -10,6 +10,8 @@ import numpy as np
 from kmeans_dask.algorithms.geometry import Geometry
 from kmeans_dask.chunked.chunks import Step
 from kmeans_dask.chunked.results import PerRow
+from kmeans_dask.features.adaptive import Embedding
+from kmeans_dask.features.classical import KernelMap
 from kmeans_dask.features.directions import UnitLength
 from kmeans_dask.features.scaling import Scaling
 from kmeans_dask.features.whitening import Whitening
@@ -21,25 +23,23 @@ STEPS: dict[str, type[Step]] = {
     "scaling": Scaling,
     "unit length": UnitLength,
     "whitening": Whitening,
+    "kernel map": KernelMap,
+    "embedding": Embedding,
 }
 
 
 def step_to_tree(step: Step) -> dict[str, Any]:
     kind = next(name for name, cls in STEPS.items() if type(step) is cls)
-    return {"kind": kind} | {f.name: getattr(step, f.name) for f in dataclasses.fields(step)[1:]}
+    return {"kind": kind} | {
+        f.name: getattr(step, f.name) for f in dataclasses.fields(step) if f.init
+    }
 
 
 def step_from_tree(tree: dict[str, Any]) -> Step:
     return STEPS[tree["kind"]](**{key: value for key, value in tree.items() if key != "kind"})
 
 
-def through(steps: tuple[Step, ...], rows: Array) -> Array:
-    for step in steps:
-        rows = step(rows)
-    return rows
-
-
-def _own_distances(geometry: Geometry, book: Codebook, rows: Array) -> Array:
+def own_distances(geometry: Geometry, book: Codebook, rows: Array) -> Array:
     return geometry.as_distance(geometry.own_costs(book, rows))
 
 
@@ -74,4 +74,4 @@ class Fitted:
 
     @property
     def own_distances(self) -> PerRow:
-        return PerRow(functools.partial(_own_distances, self.geometry, self.book), np.float64)
+        return PerRow(functools.partial(own_distances, self.geometry, self.book), np.float64)

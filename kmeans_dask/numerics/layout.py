@@ -39,7 +39,10 @@ class Layout:
 
 
 def plan_layout(
-    centres: Array, most_groups: int = _MOST_GROUPS, pairs: bool | None = None
+    centres: Array,
+    most_groups: int = _MOST_GROUPS,
+    pairs: bool | None = None,
+    group_work: int = _LEAST_GROUP_WORK,
 ) -> Layout:
     """Lay out centres for the filter. Its error grows with the distance from the origin."""
     k, d = centres.shape
@@ -55,7 +58,7 @@ def plan_layout(
     panels, words = -(-k // LANES), -(-d // 2) if pairs else d
     most_groups = max(1, min(most_groups, _MOST_GROUPS))
     # The constant counts the comparisons that follow a panel's products.
-    group_panels = max(-(-_LEAST_GROUP_WORK // (words + 4)), -(-panels // most_groups))
+    group_panels = max(-(-group_work // (words + 4)), -(-panels // most_groups))
     group_panels = min(group_panels, panels)
     members = np.full(panels * LANES, -1, np.int32)
     members[:k] = _neighbours_together(framed, np.arange(k), group_panels * LANES)

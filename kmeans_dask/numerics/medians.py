@@ -51,7 +51,14 @@ class Histogram(NamedTuple):
 
         Bins are of equal width or, `by_rank`, hold equally many of float64's values.
         """
-        _count(self, frozen(rows), frozen(masses), frozen(labels), frozen(bounds), by_rank)
+        _count(
+            self,
+            frozen(rows),
+            frozen(masses, np.int64),
+            frozen(labels, np.int32),
+            frozen(bounds),
+            by_rank,
+        )
 
 
 @inner

@@ -4,7 +4,7 @@ import numpy as np
 
 from kmeans_dask.numerics.arrays import Array, frozen
 from kmeans_dask.numerics.codebook import Codebook, Packed
-from kmeans_dask.numerics.compiler import compiled, inner
+from kmeans_dask.numerics.compiler import compiled, inlined
 from kmeans_dask.numerics.direct import squared_panel
 from kmeans_dask.numerics.search import UP, Batch, new_batch, pack, scan_all
 from kmeans_dask.numerics.vectors import LANES
@@ -17,7 +17,7 @@ def nearest_few(rows: Array, book: Codebook, count: int) -> tuple[Array, Array]:
     return indices, costs
 
 
-@inner
+@inlined
 def _insert(cost: float, centre: int, costs: Array, indices: Array) -> None:
     place = len(costs)
     while place and (
@@ -59,3 +59,17 @@ def _nearest_few(book: Packed, batch: Batch, rows: Array, indices: Array, costs:
                             _insert(batch.costs[lane], centre, best, which)
                 framed = best[-1] * book.scale * book.scale + 2 * book.underflow
                 reach = np.float32(np.sqrt(framed)) * UP
+
+
+def nearest_members(labels: Array, costs: Array, k: int, count: int) -> tuple[Array, Array]:
+    """Per cluster, the places and costs of its `count` cheapest rows. Infinity fills the rest."""
+    places, least = np.zeros((k, count), np.int32), np.full((k, count), np.inf)
+    _nearest_members(frozen(labels, np.int32), frozen(costs), places, least)
+    return places, least
+
+
+@compiled
+def _nearest_members(labels: Array, costs: Array, places: Array, least: Array) -> None:
+    for i in range(len(labels)):
+        if costs[i] < least[labels[i], -1]:
+            _insert(costs[i], i, least[labels[i]], places[labels[i]])

@@ -1,0 +1,167 @@
+"""The adaptive kernel: vectors on a graph of landmarks, extended to every row.
+
+A row is coded by its nearest landmarks, with a bandwidth of its own. Landmarks are joined as
+strongly as rows share them. A row's features mix its landmarks' vectors: the graph's lowest
+eigenvectors, or the indicators of a linkage. The candidate with the least normalised cut wins.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from threadpoolctl import threadpool_limits
+
+from kmeans_dask.algorithms.breathing import breathe
+from kmeans_dask.algorithms.euclidean import Euclidean
+from kmeans_dask.algorithms.summary import greedy_centres
+from kmeans_dask.chunked.chunks import Step
+from kmeans_dask.chunked.sampling import Picks
+from kmeans_dask.features.linkage import link_up, spanning_tree
+from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.numerics.codebook import Codebook
+from kmeans_dask.numerics.codes import blend, shares_of
+from kmeans_dask.numerics.direct import all_costs
+from kmeans_dask.numerics.draws import uniforms
+from kmeans_dask.numerics.layout import plan_layout
+from kmeans_dask.numerics.neighbours import nearest_few
+from kmeans_dask.numerics.tally import nearest
+
+_NEIGHBOURS = 10
+#: Fractions of a row's mean squared distance to its landmarks. The first is the usual one.
+_BANDWIDTHS = (1 / 4, 1 / 8, 1 / 2)
+_GINI_LIMITS = (0.3, 0.5)
+#: Added to every degree, as a share of the mean, so that a stray landmark is no cluster.
+_LEAK = 1e-5
+#: Cuts below this are as good as none, and the earlier candidate stays.
+_NO_CUT = 1e-6
+#: The share of the mass on which two partitions must agree to count as one.
+_AGREEMENT = 0.95
+
+
+def _searchable(landmarks: Array) -> Codebook:
+    return Codebook(landmarks, plan_layout(landmarks, group_work=1))
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding(Step):
+    landmarks: Array
+    neighbours: int
+    bandwidth: float
+    vectors: Array  #: One row per landmark.
+
+    @functools.cached_property
+    def book(self) -> Codebook:
+        return _searchable(self.landmarks)
+
+    def __call__(self, rows: Array) -> Array:
+        indices, costs = nearest_few(rows, self.book, self.neighbours)
+        return blend(indices, shares_of(costs, self.bandwidth), self.vectors)
+
+    def width(self, n_features: int) -> int:
+        return self.vectors.shape[1]
+
+
+class _Candidate(NamedTuple):
+    bandwidth: float
+    vectors: Array
+    groups: Array  #: Each landmark's cluster.
+
+
+class LandmarkGraph:
+    def __init__(self, sample: Picks, landmarks: Array) -> None:
+        self.landmarks, self._neighbours = landmarks, min(_NEIGHBOURS, len(landmarks))
+        self._indices, self._costs = nearest_few(
+            sample.rows, _searchable(landmarks), self._neighbours
+        )
+        weights = sample.weights / sample.weights.max()
+        self._masses = np.bincount(self._indices[:, 0], weights, len(landmarks)) + 1e-9
+        self._shared = {h: self._sharing(h, weights) for h in _BANDWIDTHS}
+        self._spectra: dict[tuple[float, int], tuple[Array, Array]] = {}
+
+    def _sharing(self, bandwidth: float, weights: Array) -> Any:
+        """Σ w z zᵀ over the rows' codes z, with nothing on the diagonal."""
+        codes = shares_of(self._costs, bandwidth) * np.sqrt(weights)[:, None]
+        starts = np.arange(0, codes.size + 1, self._neighbours)
+        shape = (len(codes), len(self.landmarks))
+        matrix = scipy.sparse.csr_array((codes.ravel(), self._indices.ravel(), starts), shape)
+        shared = matrix.T @ matrix
+        return shared - scipy.sparse.diags_array(shared.diagonal())
+
+    @property
+    def n_pieces(self) -> int:
+        return scipy.sparse.csgraph.connected_components(self._shared[_BANDWIDTHS[0]])[0]
+
+    def _spectrum(self, bandwidth: float, count: int) -> tuple[Array, Array]:
+        """The normalised Laplacian's lowest eigenvalues, and its eigenvectors over √degree."""
+        if (bandwidth, count) not in self._spectra:
+            links = np.square(self._shared[bandwidth].toarray())  # Squares weaken thin bridges.
+            degrees = links.sum(axis=1)
+            scale = 1 / np.sqrt(degrees + (_LEAK * degrees.mean() or 1))
+            laplacian = np.eye(len(links)) - links * scale * scale[:, None]
+            with threadpool_limits(1):  # LAPACK's bits depend on its thread count.
+                wanted = (0, min(count, len(links)) - 1)
+                values, vectors = scipy.linalg.eigh(laplacian, subset_by_index=wanted)
+            self._spectra[bandwidth, count] = values, vectors * scale[:, None]
+        return self._spectra[bandwidth, count]
+
+    def eigengaps(self, most: int) -> Array:
+        """1 - λₖ / λₖ₊₁ for k from 1: near 1 where the graph has k clear parts."""
+        values = np.maximum(self._spectrum(_BANDWIDTHS[0], most + 1)[0], _LEAK)
+        return np.pad(1 - values[:-1] / values[1:], (0, most + 1 - len(values)))
+
+    def _k_means(self, places: Array, k: int, seed: int) -> Array:
+        every = np.arange(len(places))
+        sample = Picks(every, every, places, self._masses)
+        centres = greedy_centres(sample, Euclidean(), k, seed)
+        return nearest(places, Codebook(breathe(sample, Euclidean(), centres, seed, 1 / 16)))
+
+    def _spectral(self, bandwidth: float, k: int, seed: int) -> _Candidate:
+        vectors = _canonical(self._spectrum(bandwidth, k + 1)[1][:, :k], seed)
+        places = blend(np.arange(len(vectors))[:, None], np.ones((len(vectors), 1)), vectors)
+        return _Candidate(bandwidth, vectors, self._k_means(places, k, seed))
+
+    def _agree(self, a: Array, b: Array, k: int) -> bool:
+        overlap = np.bincount(a * k + b, self._masses, k * k).reshape(k, k)
+        return bool(min(overlap.max(axis).sum() for axis in (0, 1)) >= _AGREEMENT * overlap.sum())
+
+    def _gaps(self) -> Array:
+        """Between two landmarks, the mean of how near each one's rows come to the other."""
+        squares = all_costs(self.landmarks, self.landmarks).copy()
+        owners = np.broadcast_to(self._indices[:, :1], self._indices.shape)
+        np.minimum.at(squares, (owners.ravel(), self._indices.ravel()), self._costs.ravel())
+        return np.sqrt(squares) + np.sqrt(squares.T)
+
+    def _cut(self, groups: Array, k: int) -> float:
+        """The normalised cut, on the widest graph with its strongest links stressed."""
+        links = self._shared[max(_BANDWIDTHS)].tocoo()
+        strength, own = np.square(links.data) * links.data, groups[links.row]
+        volumes = np.bincount(own, strength, k)
+        leaving = np.bincount(own, strength * (own != groups[links.col]), k)
+        return float(np.divide(leaving, volumes, out=np.ones(k), where=volumes > 0).sum())
+
+    def _candidates(self, k: int, seed: int) -> list[_Candidate]:
+        links = spanning_tree(self._gaps())
+        groupings = [link_up(links, self._masses, k, limit) for limit in _GINI_LIMITS]
+        linked = [_Candidate(_BANDWIDTHS[0], np.eye(k)[groups], groups) for groups in groupings]
+        if (link_up(links, self._masses, k, 1) == groupings[0]).all():
+            return linked[:1]  # The widest gaps alone leave groups of like size.
+        usual = self._spectral(_BANDWIDTHS[0], k, seed)
+        if self._agree(usual.groups, self._k_means(self.landmarks, k, seed), k):
+            return [usual]  # Convex clusters. Where they touch, a lower cut is only noise.
+        return [usual, *(self._spectral(h, k, seed) for h in _BANDWIDTHS[1:]), *linked]
+
+    def embedding(self, k: int, seed: int) -> Embedding:
+        k = min(k, len(self.landmarks))
+        best = min(self._candidates(k, seed), key=lambda c: max(self._cut(c.groups, k), _NO_CUT))
+        return Embedding(self.landmarks, self._neighbours, best.bandwidth, best.vectors)
+
+
+def _canonical(vectors: Array, seed: int) -> Array:
+    """Rotate to a basis that depends on the span alone, and not on LAPACK's choice of signs."""
+    probes = uniforms(seed, np.arange(vectors.size).reshape(vectors.shape)) - 0.5
+    with threadpool_limits(1):
+        rotation, triangle = np.linalg.qr(vectors.T @ probes)
+        return vectors @ (rotation * np.copysign(1, triangle.diagonal()))

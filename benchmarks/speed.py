@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import dask
@@ -134,6 +135,7 @@ SECTIONS = {section.__name__: section for section in (fit, predict, sweep, scali
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="|".join(SECTIONS))
+    warnings.simplefilter("ignore")  # Warm-ups on a few rows leave clusters empty.
     print_machine()
     for name in parser.parse_args().sections or SECTIONS:
         SECTIONS[name]()

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from kmeans_dask.persistence import load_model as load_model
     from kmeans_dask.selection import Choice as Choice
     from kmeans_dask.selection import choose_k as choose_k
+    from kmeans_dask.storage.inventory import fingerprint_files as fingerprint_files
+    from kmeans_dask.storage.tables.export import export_labels as export_labels
+    from kmeans_dask.storage.tables.ingest import ingest as ingest
 
 _HOMES = {
     "Choice": "selection",
@@ -37,6 +40,9 @@ _HOMES = {
     "choose_k": "selection",
     "dump_state": "checkpoints",
     "evaluate": "evaluation",
+    "export_labels": "storage.tables.export",
+    "fingerprint_files": "storage.inventory",
+    "ingest": "storage.tables.ingest",
     "load_model": "persistence",
     "load_state": "checkpoints",
     "match_clusters": "continuity",

@@ -27,4 +27,13 @@ MOST_CANDIDATES: Final = 200
 BATCH_SIZE: Final = 4096
 #: Seconds to wait for a scheduler, or for a cluster that has no workers.
 TIMEOUT: Final = 60.0
-EXAMPLES: Final = ("blobs", "moons", "circles", "disc-in-ring", "digits", "photo", "eight-points")
+EXAMPLES: Final = (
+    "blobs",
+    "moons",
+    "circles",
+    "disc-in-ring",
+    "raster",
+    "digits",
+    "photo",
+    "eight-points",
+)

@@ -13,6 +13,14 @@ class DataError(KMeansDaskError, ValueError):
     """The input cannot be read or clustered as it is."""
 
 
+class AmbiguousInputError(DataError):
+    """The input can be read in more than one way. `suggestion` holds the likeliest settings."""
+
+    def __init__(self, message: str, suggestion: dict[str, object] | None = None) -> None:
+        super().__init__(message)
+        self.suggestion = suggestion or {}
+
+
 class FormatError(DataError):
     """A stored model or checkpoint is damaged, or comes from a newer release."""
 

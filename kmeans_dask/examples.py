@@ -1,16 +1,19 @@
 """Example data, written chunk by chunk so that it can be of any size."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import dask
 import numpy as np
 
+from kmeans_dask.defaults import EXAMPLES
 from kmeans_dask.errors import SettingError
 from kmeans_dask.locations import Location
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.storage.outputs import create_array, new_group
+from kmeans_dask.storage.source import Region, regions, regular_blocks
 from kmeans_dask.storage.stores import POINTS
 
 _CHUNK_VALUES = 2**21
@@ -87,14 +90,17 @@ def write_example(
     seed: int = 0,
 ) -> tuple[int, ...]:
     """Write a Zarr group with `points` and, where known, the true `labels`. Returns the shape."""
-    if kind not in _SHAPES | _FIXED:
-        raise SettingError(f"There is no example {kind!r}. Choose from {[*_SHAPES, *_FIXED]}.")
-    fixed = {} if kind == "blobs" else {"features": features, "clusters": clusters}
+    if kind not in EXAMPLES:
+        raise SettingError(f"There is no example {kind!r}. Choose from {list(EXAMPLES)}.")
+    fixed = {} if kind in ("blobs", "raster") else {"features": features, "clusters": clusters}
     fixed |= {"rows": rows, "noise": noise} if kind in _FIXED else {}  # type: ignore[dict-item]
     if given := [name for name, value in fixed.items() if value is not None]:
         raise SettingError(f"The example {kind!r} has a fixed number of {given[0]}: leave it out.")
     with new_group(path, "example data") as group:
-        if kind in _FIXED:
+        if kind == "raster":
+            recipe = _Recipe(features or 6, clusters or 5, 0.02 if noise is None else noise, seed)
+            points = _write_raster(group, max(2, math.isqrt(rows or 250_000)), recipe)
+        elif kind in _FIXED:
             values, truth = _FIXED[kind]()
             points, labels = _arrays(group, values.shape, values.dtype, truth is not None)
             points[...] = values
@@ -127,3 +133,33 @@ def _write_chunk(shape: Any, recipe: _Recipe, points: Any, labels: Any, start: i
     truth = rng.integers(recipe.clusters, size=here.stop - start)
     noise = rng.standard_normal((len(truth), recipe.features), np.float32)
     points[here], labels[here] = shape(rng, truth, recipe) + recipe.noise * noise, truth
+
+
+def _write_raster(group: Any, side: int, recipe: _Recipe) -> Any:
+    """A square scene of packed reflectances, with patches of land cover and a corner of nodata."""
+    bands, covers, noise, seed = recipe
+    rng, sizes = np.random.default_rng(seed), regular_blocks((side, side), (512, 512), 1)
+    spectra, waves = rng.uniform(0.1, 0.6, (covers, bands)), rng.uniform(-12, 12, (covers, 4))
+    packing = {"scale_factor": 1e-4, "_FillValue": 0, "grid_mapping": "spatial_ref"}
+    shape, tile = (bands, side, side), (bands, sizes[0][0], sizes[1][0])
+    options = {"dimension_names": ("band", "y", "x"), "attributes": packing}
+    points = create_array(group, POINTS, shape, np.uint16, tile, **options)
+    options = {"dimension_names": ("y", "x"), "attributes": {"_FillValue": -1}}
+    labels = create_array(group, "labels", shape[1:], np.int32, tile[1:], **options)
+    steps, names = 10.0 * np.arange(side), np.array([f"B{b + 1}" for b in range(bands)], object)
+    for name, values in (("band", names), ("y", 5e6 - steps), ("x", 5e5 + steps)):
+        dtype, size = str if name == "band" else float, values.shape
+        create_array(group, name, size, dtype, size, dimension_names=[name])[:] = values
+    reference = {"grid_mapping_name": "transverse_mercator", "spatial_ref": "EPSG:32632"}
+    create_array(group, "spatial_ref", (), np.int32, (), attributes=reference)[...] = 0
+
+    def write(number: int, region: Region) -> None:
+        y, x = (axis / side for axis in np.ogrid[region])
+        truth = np.argmax([np.sin(a * y + b) * np.cos(c * x + d) for a, b, c, d in waves], axis=0)
+        grain = np.random.default_rng([seed, number + 1]).standard_normal((*truth.shape, bands))
+        values = np.clip(1e4 * (spectra[truth] + noise * grain), 1, 1e4)
+        values[x + y < 0.25], truth[x + y < 0.25] = 0, -1
+        points[:, *region], labels[region] = np.moveaxis(values, -1, 0), truth
+
+    dask.compute([dask.delayed(write)(*pair) for pair in enumerate(regions(sizes))])
+    return points

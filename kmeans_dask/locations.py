@@ -7,13 +7,23 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from kmeans_dask.errors import SettingError
+from kmeans_dask.errors import DataError, SettingError
 
 Location = str | os.PathLike[str]
 
 
 def is_url(location: Location) -> bool:
     return "://" in os.fspath(location) and not os.fspath(location).startswith("file://")
+
+
+def is_path(text: str) -> bool:
+    """Whether text that may name a member of a store is the path of another store."""
+    stored = re.search(r"\.(zarr|npy|zip)(/|$)", text)
+    return bool(stored) or "://" in text or text.startswith(("/", "./", "../", "~/"))
+
+
+def is_table(location: Location) -> bool:
+    return bool(re.search(r"(?i)\.(parquet|pq|(csv|tsv|txt)(\.gz|\.zst)?)$", os.fspath(location)))
 
 
 def absolute(location: Location) -> str:
@@ -50,3 +60,15 @@ def zarr_store(location: Location, read_only: bool = True) -> Any:
     if text.lower().endswith(".zip") and read_only:
         return zarr.storage.ZipStore(text, mode="r")
     return zarr.storage.LocalStore(text, read_only=read_only)
+
+
+def expand(pattern: Location) -> list[str]:
+    """The files that a path or a glob names, in order. A folder stands for its Parquet files."""
+    fs, path = filesystem(pattern)
+    if fs.isdir(path):
+        found = [name for name in fs.find(path) if name.endswith((".parquet", ".pq"))]
+    else:
+        found = [path] if fs.exists(path) else fs.glob(path)
+    if not found:
+        raise DataError(f"{absolute(pattern)} does not exist, or matches no file. Check the path.")
+    return [fs.unstrip_protocol(name) if is_url(pattern) else name for name in sorted(found)]

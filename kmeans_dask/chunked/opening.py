@@ -26,23 +26,35 @@ def open_points(
     feature_dim: str | int | None = None,
     columns: Sequence[str] | None = None,
     missing: defaults.Missing = defaults.MISSING,
+    absent_chunks: defaults.AbsentChunks = "warn",
     chunk_rows: int | None = None,
+    positional: bool = False,
 ) -> Points:
     """Describe an input, without reading its rows. Every estimator takes the result as `X`.
 
     The arguments are those of a job's `input` section. `weights` and `reference` (known labels,
-    for scores) are arrays, paths, or names of arrays beside the points.
+    for scores) are arrays, paths, or names of arrays beside the points. With `positional`, features
+    that have no names are taken to be `columns`, in order.
     """
     if missing not in get_args(defaults.Missing):
         raise SettingError(f"missing must be 'error' or 'skip', not {missing!r}.")
+    if absent_chunks not in get_args(defaults.AbsentChunks):
+        raise SettingError(f"absent_chunks must be error, warn or fill, not {absent_chunks!r}.")
     if chunk_rows is not None and chunk_rows < 1:
         raise SettingError(f"chunk_rows must be at least 1, not {chunk_rows}.")
     chosen = tuple(columns) if columns is not None else None
-    rows = open_source(X, array=array, feature_dim=feature_dim, columns=chosen)
+    rows = open_source(
+        X, array=array, feature_dim=feature_dim, columns=chosen, positional=positional
+    )
     sources = {"rows": rows}
     for role, value in (("weights", weights), ("reference", reference)):
         if value is not None:
             sources[role] = open_companion(value, role, X, rows)
+    for source in sources.values():
+        for layer in getattr(source, "layers", ()):
+            from kmeans_dask.storage.absence import check_chunks
+
+            check_chunks(layer, absent_chunks)
     return Points(Reader(sources, missing == "skip"), chunk_rows)
 
 

@@ -14,7 +14,7 @@ from kmeans_dask.chunked.parts import Steps, Visit
 from kmeans_dask.chunked.preview import preview
 from kmeans_dask.errors import SettingError
 from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.storage.inventory import digest
+from kmeans_dask.storage.inventory import fingerprint_files
 from kmeans_dask.storage.source import StoredSource
 from kmeans_dask.storage.supplied import MemorySource
 
@@ -89,7 +89,9 @@ class Points:
         stored = [s for s in self.reader.sources.values() if isinstance(s, StoredSource)]
         if len(stored) < len(self.reader.sources):
             raise SettingError("Only stored input has a fingerprint.")
-        return digest((place for source in stored for place in source.locations()), content)
+        return fingerprint_files(
+            (place for source in stored for place in source.locations()), content
+        )
 
     def preview(self) -> Array:
         """A few thousand stored rows from across the input, NaN and all."""

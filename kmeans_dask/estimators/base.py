@@ -21,7 +21,9 @@ class Estimator(BaseEstimator):
 
     def _open(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Points:
         if not isinstance(X, Points):
-            return open_points(X, weights=sample_weight, columns=columns, missing=self.missing)
+            return open_points(
+                X, weights=sample_weight, columns=columns, missing=self.missing, positional=True
+            )
         if sample_weight is not None:
             raise SettingError("X comes from open_points: give the weights there, as `weights`.")
         return X

@@ -24,6 +24,7 @@ class Layer:
     raw: Any = None  #: The Zarr array underneath, if there is one.
     dims: tuple[str, ...] | None = None
     masked: bool = False
+    group: Any = None  #: The Zarr group around it, which may hold its coordinates.
 
 
 def check_numbers(dtype: Any, name: str) -> None:
@@ -43,6 +44,11 @@ class GridSource(StoredSource):
         first = layers[0]
         for layer in layers:
             check_numbers(layer.values.dtype, layer.name)
+            if layer.dims and first.dims and layer.dims != first.dims:
+                raise DataError(
+                    f"{first.name} has the dimensions {first.dims} and {layer.name} has "
+                    f"{layer.dims}. Arrays that are used together need the same, in one order."
+                )
             if layer.values.shape != first.values.shape:
                 raise DataError(
                     f"{first.name} has shape {first.values.shape} and {layer.name} has shape "
@@ -53,6 +59,16 @@ class GridSource(StoredSource):
         self.n_features = len(layers) if feature_axis is None else first.values.shape[feature_axis]
         self.dtype = np.result_type(*(layer.values.dtype for layer in layers))
         self.masked = any(layer.masked for layer in layers)
+        self._taken: list[int] | None = None
+
+    def take(self, names: tuple[str, ...]) -> None:
+        """Keep these of the named features along the feature axis, in this order."""
+        places = {name: i for i, name in enumerate(self.feature_names or ())}
+        if absent := [name for name in names if name not in places]:
+            raise DataError(f"{self.name} lacks the columns {absent}. It has {list(places)[:50]}.")
+        if names != self.feature_names:
+            self._taken, self.n_features = [places[name] for name in names], len(names)
+            self.feature_names = names
 
     def _on_grid(self, by_axis: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(value for axis, value in enumerate(by_axis) if axis != self.feature_axis)
@@ -65,9 +81,11 @@ class GridSource(StoredSource):
         if self.feature_axis is None:
             columns = [_read(layer, region).reshape(n_rows) for layer in self.layers]
             return np.stack(columns, axis=1)
-        axis = self.feature_axis
-        values = _read(self.layers[0], (*region[:axis], slice(0, self.n_features), *region[axis:]))
-        return np.moveaxis(values, axis, -1).reshape(n_rows, self.n_features)
+        axis, layer = self.feature_axis, self.layers[0]
+        every = slice(0, layer.values.shape[axis])
+        values = np.moveaxis(_read(layer, (*region[:axis], every, *region[axis:])), axis, -1)
+        values = values if self._taken is None else values[..., self._taken]
+        return values.reshape(n_rows, self.n_features)
 
     def locations(self) -> list[str]:
         return [layer.location for layer in self.layers if layer.location]

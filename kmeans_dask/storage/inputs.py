@@ -8,8 +8,9 @@ import numpy as np
 from sklearn.utils import check_array
 
 from kmeans_dask.errors import DataError
+from kmeans_dask.locations import is_path, is_table
 from kmeans_dask.numerics.arrays import MOST_FEATURES
-from kmeans_dask.storage.grids import GridSource, check_numbers
+from kmeans_dask.storage.grids import GridSource, Layer, check_numbers
 from kmeans_dask.storage.source import Source
 from kmeans_dask.storage.supplied import LazySource, MemorySource, SuppliedSource
 
@@ -28,14 +29,26 @@ def _is_stored(value: Any) -> bool:
     return _is_path(value) or _is(value, "zarr", "Array", "Group")
 
 
-def open_source(data: Any, **selection: Any) -> Source:
-    source: Source
-    if _is_stored(data):
-        from kmeans_dask.storage.stores import Selection, open_node, source_in
+def _is_npy(value: Any) -> bool:
+    return _is_path(value) and os.fspath(value).lower().endswith(".npy")
 
-        source = source_in(open_node(data) if _is_path(data) else data, Selection(**selection))
+
+def open_source(data: Any, **settings: Any) -> Source:
+    source: Source
+    if _is_path(data) and is_table(data):
+        raise DataError(f"{data} is a table. Convert it with `ingest`, or name it in a job.")
+    if _is_stored(data):
+        from kmeans_dask.storage.npy import npy_layer
+        from kmeans_dask.storage.selections import Selection, source_in, source_of
+        from kmeans_dask.storage.stores import open_node
+
+        selection = Selection(**settings)
+        if _is_npy(data):
+            source = source_of(npy_layer(data), selection)
+        else:
+            source = source_in(open_node(data) if _is_path(data) else data, selection)
     else:
-        source = _supplied(data, selection.get("columns"))
+        source = _supplied(data, settings.get("columns"))
     if source.n_rows == 0 or source.n_features == 0:
         raise DataError(
             f"{source.name} is empty: it has {source.n_rows} rows of {source.n_features} features."
@@ -85,18 +98,14 @@ def open_companion(value: Any, role: str, data: Any, rows: Source) -> Source:
     """One number per row: an array, a path, or the name of an array beside the points."""
     source: Source
     if _is_stored(value):
-        from kmeans_dask.storage.stores import layer_of, member, name_of, open_node
-
-        if isinstance(value, str) and _is_stored(data) and not _looks_like_path(value):
-            value = member(open_node(data) if _is_path(data) else data, value)
-        array = open_node(value) if _is_path(value) else value
-        if not _is(array, "zarr", "Array"):
-            raise DataError(f"The {role} at {name_of(array)} are a group. Name an array in it.")
-        column = array.shape == (*rows.shape, 1)
-        source = GridSource(name_of(array), [layer_of(array)], array.ndim - 1 if column else None)
+        layer = _companion_layer(value, role, data)
+        column = layer.values.shape == (*rows.shape, 1)
+        source = GridSource(layer.name, [layer], len(rows.shape) if column else None)
     else:
         name = "sample_weight" if role == "weights" else role
         lazy = _as_lazy(value)
+        if lazy is None and role == "reference" and np.asarray(value).dtype.kind in "OSU":
+            value = np.unique(np.asarray(value).astype(str), return_inverse=True)[1]
         array = np.asarray(value, float) if lazy is None else lazy
         array = np.broadcast_to(array, rows.shape) if array.ndim == 0 else array
         if array.ndim != 1:
@@ -110,5 +119,15 @@ def open_companion(value: Any, role: str, data: Any, rows: Source) -> Source:
     return source
 
 
-def _looks_like_path(text: str) -> bool:
-    return text.startswith(("/", ".")) or "://" in text or ".zarr" in text
+def _companion_layer(value: Any, role: str, data: Any) -> Layer:
+    from kmeans_dask.storage.npy import npy_layer
+    from kmeans_dask.storage.stores import layer_of, member, only_candidate, open_node
+
+    if _is_npy(value):
+        return npy_layer(value)
+    if isinstance(value, str) and _is_stored(data) and not is_path(value):
+        if _is_npy(data):
+            raise DataError(f"{data} is a single array. Give the {role} as a path of their own.")
+        value = member(open_node(data) if _is_path(data) else data, value)
+    node = open_node(value) if _is_path(value) else value
+    return layer_of(node if _is(node, "zarr", "Array") else only_candidate(node))

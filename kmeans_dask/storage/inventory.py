@@ -20,7 +20,7 @@ def files_under(location: str) -> dict[str, dict[str, Any]]:
     return {name.removeprefix(path).lstrip("/"): details for name, details in found.items()}
 
 
-def digest(locations: Iterable[str], content: bool = False) -> str:
+def fingerprint_files(locations: Iterable[str], content: bool = False) -> str:
     """Covers each file's name, size and ETag or modification time; or its bytes."""
     total = hashlib.sha256()
     for location in locations:

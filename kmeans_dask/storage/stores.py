@@ -1,26 +1,22 @@
 """Finding the arrays that were meant in a Zarr store."""
 
 import difflib
-from dataclasses import dataclass
+import warnings
+import zipfile
 from typing import Any
 
 import zarr
 
-from kmeans_dask.errors import DataError
+from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.locations import Location, absolute, filesystem, zarr_store
-from kmeans_dask.storage.grids import GridSource, Layer
+from kmeans_dask.storage.conventions import Decoded, dims_of
+from kmeans_dask.storage.grids import Layer, check_numbers
 
 #: Where our own stores keep their rows.
 POINTS = "points"
-
-
-@dataclass(frozen=True)
-class Selection:
-    """What to take from an input."""
-
-    array: str | None = None
-    feature_dim: str | int | None = None
-    columns: tuple[str, ...] | None = None
+IDS = "ids"
+#: The attribute in which a converted table says which array holds each special column.
+ROLES = "kmeans_dask_columns"
 
 
 def open_node(location: Location) -> Any:
@@ -28,12 +24,24 @@ def open_node(location: Location) -> Any:
     try:
         if not fs.exists(path):
             raise DataError(f"{absolute(location)} does not exist. Check the path.")
+        inside = _root_in_zip(path) if path.lower().endswith(".zip") else None
         # Consolidated metadata goes stale when an array grows.
-        return zarr.open(zarr_store(location), mode="r", use_consolidated=False)
+        return zarr.open(zarr_store(location), path=inside, mode="r", use_consolidated=False)
     except DataError:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DataError(f"Cannot open {location} as a Zarr store: {error}") from error
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise DataError(
+            f"Cannot open {location} as a Zarr store: {error}. Other inputs are known by their "
+            "endings: .npy, .parquet, .csv, .tsv and .txt."
+        ) from error
+
+
+def _root_in_zip(path: str) -> str:
+    """Zipping a store's folder, and not its content, puts it one level down."""
+    with zipfile.ZipFile(path) as archive:
+        entries = [name.rpartition("/") for name in archive.namelist()]
+    marks = ("zarr.json", ".zgroup", ".zarray")
+    return min((folder for folder, _, name in entries if name in marks), key=len, default="")
 
 
 def location_of(node: Any) -> str | None:
@@ -53,50 +61,85 @@ def name_of(node: Any) -> str:
 
 
 def arrays_in(group: Any) -> dict[str, Any]:
-    members = group.members(max_depth=None)
-    return {name: node for name, node in sorted(members) if isinstance(node, zarr.Array)}
+    with warnings.catch_warnings(action="ignore"):  # Zarr warns of each stray file.
+        members = dict(group.members(max_depth=None))
+    return {name: members[name] for name in sorted(members) if hasattr(members[name], "shape")}
+
+
+def _listing(group: Any) -> str:
+    shapes = [f"{name} {array.shape}" for name, array in arrays_in(group).items()]
+    return ", ".join(shapes[:30]) + (", …" if shapes[30:] else "") or "no arrays"
 
 
 def member(group: Any, name: str) -> Any:
+    """The array of that name, or the one that `ingest` made from a column of that name."""
     if isinstance(group, zarr.Array):
         raise DataError(
             f"{name_of(group)} is a single array, so it has no member {name!r}. "
             "Give the path of a group, or leave the name out."
         )
-    node = group.get(name.strip("/"))
+    node = group.get(group.attrs.get(ROLES, {}).get(name, name).strip("/"))
     if node is None:
-        names = list(arrays_in(group))
-        close = difflib.get_close_matches(name, names, 1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"It holds: {', '.join(names[:20])}."
+        close = difflib.get_close_matches(name, list(arrays_in(group)), 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It holds: {_listing(group)}."
         raise DataError(f"{name_of(group)} has no array {name!r}. {hint}")
-    return node
-
-
-def _only_candidate(group: Any) -> Any:
-    arrays = arrays_in(group)
-    if "kmeans_dask" in group.attrs and POINTS in arrays:
-        return arrays[POINTS]
-    numeric = {name: a for name, a in arrays.items() if a.dtype.kind in "biuf" and a.ndim}
-    candidates = {name: a for name, a in numeric.items() if a.ndim > 1} or numeric
-    if len(candidates) != 1:
-        listing = ", ".join(f"{name} {a.shape}" for name, a in list(arrays.items())[:30])
+    if isinstance(node, zarr.Group) and "indptr" in node:
         raise DataError(
-            f"{name_of(group)} holds {listing or 'no arrays'}. Name the points with `array`, "
-            "or one array per feature with `columns`."
+            f"{name_of(node)} is a sparse matrix, and only dense arrays can be clustered. "
+            f"Name another with `array`. The store holds: {_listing(group)}."
         )
-    return next(iter(candidates.values()))
+    return node if isinstance(node, zarr.Array) else only_candidate(node)
+
+
+def only_candidate(group: Any) -> Any:
+    """The one array of a group that could be the points."""
+    if "kmeans_dask" in group.attrs and POINTS in group:
+        return group[POINTS]
+    arrays = arrays_in(group)
+    beside = [
+        str(a.attrs.get(key, "")) for a in arrays.values() for key in ("coordinates", "bounds")
+    ]
+    numeric = {
+        name: array
+        for name, array in arrays.items()
+        if array.dtype.kind in "biuf" and array.ndim and dims_of(array) != (name,)
+        if name not in " ".join(beside).split()
+    }
+    candidates = {name: a for name, a in numeric.items() if a.ndim > 1} or numeric
+    sparse = [name.rpartition("/")[0] for name in arrays if name.split("/")[-1] == "indptr"]
+    if len(candidates) == 1 and not sparse:
+        return next(iter(candidates.values()))
+    note = f" {sparse[0] or 'It'} is a sparse matrix, which cannot be used." if sparse else ""
+    raise AmbiguousInputError(
+        f"{name_of(group)} holds {_listing(group)}.{note} Name the points with `array`, or one "
+        "array per feature with `columns`.",
+        _likeliest({name: a for name, a in candidates.items() if a.ndim > 1 or not sparse}),
+    )
+
+
+def _likeliest(candidates: dict[str, Any]) -> dict[str, object]:
+    if not candidates:
+        return {}
+    largest = max(candidates, key=lambda name: (name == "obsm/X_pca", candidates[name].size))
+    dims = dims_of(candidates[largest])
+    alike = [name for name, array in candidates.items() if dims and dims_of(array) == dims]
+    return {"columns": alike} if alike[1:] else {"array": largest}
+
+
+def _group_around(array: Any) -> Any:
+    store, path = array.store, array.path.rpartition("/")[0]
+    try:
+        if not array.path and (location := location_of(array)):
+            store = zarr_store(location.rpartition("/")[0])
+        return zarr.open_group(store, path=path, mode="r", use_consolidated=False)
+    except (OSError, ValueError):
+        return None
 
 
 def layer_of(array: Any) -> Layer:
+    check_numbers(array.dtype, name_of(array))
     zipped = isinstance(array.store, zarr.storage.ZipStore)
     location = absolute(array.store.path) if zipped else location_of(array)
-    return Layer(array, name_of(array), array.chunks, location, array)
-
-
-def source_in(node: Any, selection: Selection) -> GridSource:
-    if selection.array:
-        node = member(node, selection.array)
-    array = node if isinstance(node, zarr.Array) else _only_candidate(node)
-    if array.ndim == 0:
-        raise DataError(f"{name_of(array)} is a single number, not an array of points.")
-    return GridSource(name_of(array), [layer_of(array)], array.ndim - 1 if array.ndim > 1 else None)
+    values, dims = Decoded(array), dims_of(array)
+    group = _group_around(array) if dims else None
+    return Layer(values, name_of(array), array.chunks, location, array, dims, values.masked, group)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from kmeans_dask.errors import SettingError
-from kmeans_dask.locations import absolute, is_url
+from kmeans_dask.locations import absolute, is_path
 from pipeline.config.documents import Document, Key, Origin, read_file, read_setting, to_text
 from pipeline.config.messages import explain, key_of, keys_of
 from pipeline.config.schema import Job
@@ -34,7 +34,7 @@ def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
     job = _validated(document)
     for key in _PATHS + _MEMBERS_OR_PATHS:
         text = getattr(getattr(job, key[0]), key[1])
-        if text and (key in _PATHS or _is_path(text)):
+        if text and (key in _PATHS or is_path(text)):
             document.put(key, _resolved(text, key, document))
     job = _validated(document)
     if f"{job.output.path}/{job.name}/".startswith(f"{job.input.path}/"):
@@ -47,11 +47,6 @@ def job_from(values: dict[str, Any]) -> Job:
     """A job that a command's flags describe, for commands that fit nothing."""
     origin = Origin("The command line", Path.cwd())
     return _validated(Document({"model": {"n_clusters": 1}} | values, {(): origin}))
-
-
-def _is_path(text: str) -> bool:
-    stored = any(part.endswith((".zarr", ".npy", ".zip")) for part in Path(text).parts)
-    return is_url(text) or text.startswith(("/", "./", "../", "~/")) or stored
 
 
 def _resolved(text: str, key: Key, document: Document) -> str:

@@ -1,0 +1,88 @@
+"""What xarray writes beside an array: dimension names, packing, nodata and coordinates."""
+
+import base64
+import struct
+import warnings
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.storage.outputs import create_array
+from kmeans_dask.storage.source import Region, regions, regular_blocks
+
+_V2_DIMS, _NODATA = "_ARRAY_DIMENSIONS", ("_FillValue", "missing_value")
+
+
+def dims_of(array: Any) -> tuple[str, ...] | None:
+    dims = getattr(array.metadata, "dimension_names", None) or array.attrs.get(_V2_DIMS)
+    return tuple(dims) if dims and all(dims) and len(dims) == array.ndim else None
+
+
+def _encoding(array: Any) -> dict[str, Any]:
+    names = (*_NODATA, "scale_factor", "add_offset", "_Unsigned")
+    found = {name: array.attrs[name] for name in names if array.attrs.get(name) is not None}
+    if _V2_DIMS in array.attrs and array.metadata.zarr_format == 2 and array.fill_value is not None:
+        found["_FillValue"] = array.fill_value
+    if isinstance(text := found.get("_FillValue"), str):  # Version 3 holds a float as base64.
+        packed = text.endswith("=")
+        found["_FillValue"] = (
+            struct.unpack("<d", base64.b64decode(text))[0] if packed else float(text)
+        )
+    return found
+
+
+class Decoded:
+    """A Zarr array that xarray unpacks and masks, a block at a time."""
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape, self._encoding = array, array.shape, _encoding(array)
+        self.masked = any(name in self._encoding for name in _NODATA)
+        if array.dtype.kind == "f" and np.isnan(self._encoding.get("_FillValue", 0)):
+            del self._encoding["_FillValue"]  # It is NaN already.
+        self.dtype = self.decode(np.zeros(1, array.dtype)).dtype
+
+    def decode(self, values: Array) -> Array:
+        if not self._encoding:
+            return values
+        import xarray
+
+        packed = xarray.Dataset({"values": ("cell", values.reshape(-1), self._encoding)})
+        return xarray.decode_cf(packed)["values"].to_numpy().reshape(values.shape)
+
+    def __getitem__(self, region: Region) -> Array:
+        return self.decode(self.array[region])
+
+
+def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:
+    """The group's arrays that place the cells of `array` along `dims`, with their bounds."""
+    listed = (array.attrs.get("coordinates"), array.attrs.get("grid_mapping"))
+    words = " ".join(filter(None, (*listed, group.attrs.get("coordinates")))).replace(":", " ")
+    found = {name: group.get(name) for name in (*dims, *words.split())}
+    found = {name: node for name, node in found.items() if hasattr(node, "shape")}
+    found = {n: a for n, a in found.items() if not a.ndim or set(dims_of(a) or "?") <= set(dims)}
+    bounds = [node.attrs.get("bounds") for node in found.values()]
+    return found | {name: group[name] for name in bounds if name and name in group}
+
+
+def copy_coordinate(array: Any, group: Any, name: str) -> None:
+    attributes = {key: value for key, value in array.attrs.items() if key != _V2_DIMS}
+    fill = _encoding(array).get("_FillValue") if array.dtype.kind in "iuf" else None
+    if fill is not None:
+        as_text = base64.b64encode(struct.pack("<d", fill)).decode()
+        attributes["_FillValue"] = as_text if array.dtype.kind == "f" else int(fill)
+    text = array.dtype.kind in "OSTU"
+    sizes = regular_blocks(array.shape, array.chunks, 2**18)
+    with warnings.catch_warnings(action="ignore"):  # Zarr warns of types outside its standard.
+        copy = create_array(
+            group,
+            name,
+            array.shape,
+            str if text else array.dtype.newbyteorder("="),
+            tuple(side[0] for side in sizes),
+            dimension_names=dims_of(array),
+            attributes=attributes,
+        )
+        for region in regions(sizes):
+            values = np.asarray(array[region])
+            copy[region] = values.astype(str) if values.dtype.kind == "S" else values

@@ -1,0 +1,166 @@
+"""One table file as a query. Its columns are c0, c1 and so on, whatever their names are."""
+
+import csv
+import logging
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from kmeans_dask.errors import AmbiguousInputError, DataError, SettingError
+from kmeans_dask.storage.tables.database import literal, one_file
+
+log = logging.getLogger("kmeans_dask")
+MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "NULL", "null", "None", "NaN", "nan", "-", r"\N")
+MISSING_SQL = f"[{', '.join(map(literal, MISSING))}]"
+#: Later ones lose a tie: where both split every line, the comma is a decimal mark.
+_SEPARATORS = ("\t", ";", "|", ",")
+_HEAD_LINES = 200
+_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a CSV file is written. None means: tell from the file."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    encoding: str = "utf-8"
+    skip_rows: int | None = None
+    header: bool | None = None
+    units_rows: int = 0
+
+    def __post_init__(self) -> None:
+        if self.thousands == (self.decimal or "."):
+            raise SettingError(f"thousands and decimal are both {self.thousands!r}. Change one.")
+
+
+def clean(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())
+
+
+class Table(ABC):
+    path: str
+    names: list[str]
+    types: list[str]  #: DuckDB's, or "" where the file does not say.
+
+    @abstractmethod
+    def source(self, numbers: frozenset[int] = frozenset()) -> str:
+        """A FROM clause. An untyped column is text, unless it is among `numbers`."""
+
+
+class ParquetTable(Table):
+    def __init__(self, database: Any, path: str) -> None:
+        self.path, self._file = path, f"read_parquet({one_file(path)}, hive_partitioning = false)"
+        described = database.execute(f"DESCRIBE FROM {self._file}").fetchall()
+        self.names, self.types = [clean(c[0]) for c in described], [c[1] for c in described]
+
+    def source(self, numbers: frozenset[int] = frozenset()) -> str:
+        return f"{self._file} AS t({', '.join(f'c{i}' for i in range(len(self.names)))})"
+
+
+class CsvTable(Table):
+    """DuckDB's own sniffer is not used: it takes a ragged row for the end of a long title."""
+
+    def __init__(self, database: Any, path: str, dialect: Dialect) -> None:
+        self.path, self.dialect, first = path, dialect, dialect.skip_rows or 0
+        whole_lines = "delim = chr(31), quote = '', escape = '', strict_mode = false"
+        head = self._read(f"columns = {{line: 'VARCHAR'}}, {whole_lines}")
+        rows = database.execute(f"FROM {head} LIMIT {first + _HEAD_LINES}").fetchall()
+        lines = [line or "" for (line,) in rows]
+        self.separator, width = _separator_of(lines[first:], dialect.separator)
+        most_in_a_title = max(0, min(width - 2, width // 2)) if dialect.skip_rows is None else 0
+        for top in range(first, len(lines)):
+            reader = csv.reader(lines[top:], delimiter=self.separator, skipinitialspace=True)
+            cells = [clean(cell) for cell in next(reader, [])]
+            is_title = dialect.skip_rows is None and len(cells) < width
+            if sum(map(bool, cells)) > most_in_a_title and not is_title:
+                break
+        else:
+            raise DataError(f"{path} has no rows. Check the file, `separator` and `skip_rows`.")
+        if any(line.strip(f"{self.separator} ") for line in lines[first:top]):
+            log.info("%s: the header is taken to be line %d.", path, top + 1)
+        self.first_line = top + 1
+        if dialect.header is False:
+            self.names, self._skip = [f"column{i}" for i in range(len(cells))], top
+        else:
+            self.names, self._skip = cells, top + reader.line_num + dialect.units_rows
+        self.types = [""] * len(cells)
+
+    def _read(self, options: str) -> str:
+        fixed = f"auto_detect = false, header = false, encoding = {literal(self.dialect.encoding)}"
+        return f"read_csv({one_file(self.path)}, {fixed}, hive_partitioning = false, {options})"
+
+    def source(self, numbers: frozenset[int] = frozenset()) -> str:
+        places, dialect = range(len(self.names)), self.dialect
+        columns = ", ".join(f"c{i}: '{'DOUBLE' if i in numbers else 'VARCHAR'}'" for i in places)
+        texts = [literal(f"c{i}") for i in places if i not in numbers]
+        options = [
+            f"columns = {{{columns}}}, skip = {self._skip}, delim = {literal(self.separator)}",
+            f"quote = chr(34), escape = chr(34), nullstr = {MISSING_SQL}",
+            f"decimal_separator = {literal(dialect.decimal or '.')}",
+            *([f"thousands = {literal(dialect.thousands)}"] if dialect.thousands else []),
+            *([f"force_not_null = [{', '.join(texts)}]"] if texts else []),
+        ]
+        filled = (f"c{i} IS NOT NULL" if i in numbers else f"c{i} <> ''" for i in places)
+        return f"(FROM {self._read(', '.join(options))} WHERE {' OR '.join(filled)})"
+
+    def check_header(self, features: list[int]) -> None:
+        """A first line of numbers could be a header or a row, unless it plainly counts up."""
+        names = [self.names[i] for i in features]
+        numbers = [name for name in names if _NUMBER.fullmatch(name)]
+        if self.dialect.header is not None or not numbers or set(names) - {*numbers, *MISSING}:
+            return
+        start = int(names[0]) if names[0].isdecimal() else 0
+        if len(names) < 5 or names != [str(start + i) for i in range(len(names))]:
+            raise AmbiguousInputError(
+                f"{self.path}, line {self.first_line} should name the columns, but holds the "
+                f"numbers {', '.join(names[:3])}. Set `header: false` if it is a row of data, "
+                "`header: true` if those are the names, or `separator` if it is cut wrongly.",
+                {"csv": {"header": False}} if self.first_line == 1 else {},
+            )
+
+
+def _separator_of(lines: list[str], given: str | None) -> tuple[str, int]:
+    """The separator that cuts the most lines into one number of cells, and that number."""
+    best, most = (given or ",", 1), 0
+    for separator in [given] if given else _SEPARATORS:
+        widths = Counter(len(cells) for cells in csv.reader(lines, delimiter=separator) if cells)
+        width = max(widths, key=lambda width: (widths[width], width), default=1)
+        if width > 1 and widths[width] > most:
+            best, most = (separator, width), widths[width]
+    return best
+
+
+def explain(path: str, error: Exception, names: list[str]) -> DataError:
+    """DuckDB's complaint, with our options as the mend."""
+    text = str(error)
+    line = re.search(r"CSV Error on Line: (\d+)", text)
+    where = f"{path}, line {line[1]}" if line else path
+    if cell := re.search(r'column "c(\d+)"\. Could not convert string "(.*?)" to', text, re.DOTALL):
+        value = cell[2][:60]
+        if re.fullmatch(r"(?i)\s*[-+]?\d[\d.,' \xa0\u202f]*(e[-+]?\d+)?\s*", value):
+            mend = 'If that is how numbers are written, set `decimal: ","` or `thousands`.'
+        else:
+            mend = (
+                "Correct or empty the cell, or leave the column out with `columns`. For a line of "
+                "units under the header set `units_rows: 1`, and for lines above it `skip_rows`."
+            )
+        message = f"{where}, column {names[int(cell[1])]!r}: {value!r} is not a number. {mend}"
+        decimal_comma = re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", value)
+        return AmbiguousInputError(message, {"csv": {"decimal": ","}} if decimal_comma else {})
+    if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", text):
+        return DataError(
+            f"{where} has {'more' if int(counts[2]) > int(counts[1]) else counts[2]} cells where "
+            f"the header has {counts[1]}. Correct the line, or set `separator` or `skip_rows`."
+        )
+    if re.search(r"(?i)invalid unicode|encoded|utf-?(8|16)", text.partition("Possible")[0]):
+        return DataError(
+            f"{where} is not in the expected encoding. Save it as UTF-8, or set `encoding` to "
+            "latin-1 or utf-16."
+        )
+    reasons = [part for part in text.splitlines() if part and not part.startswith("Original")]
+    return DataError(f"Cannot read {where}: {' '.join(reasons[:2])[:300]}")

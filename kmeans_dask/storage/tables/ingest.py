@@ -1,0 +1,212 @@
+"""Converting tables to Zarr, in bounded memory."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import duckdb
+import numpy as np
+
+from kmeans_dask.errors import DataError, DataWarning, SettingError
+from kmeans_dask.locations import Location, absolute, expand
+from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.storage.outputs import create_array, new_group
+from kmeans_dask.storage.stores import IDS, POINTS, ROLES
+from kmeans_dask.storage.tables import columns as chosen
+from kmeans_dask.storage.tables.columns import place_of
+from kmeans_dask.storage.tables.database import connect
+from kmeans_dask.storage.tables.files import (
+    MISSING_SQL,
+    CsvTable,
+    Dialect,
+    ParquetTable,
+    Table,
+    explain,
+)
+
+log = logging.getLogger("kmeans_dask")
+#: DuckDB hands rows over in vectors of this many.
+_VECTOR_ROWS = 2048
+_CHUNK_VALUES, _MOST_VECTORS = 2**20, 128
+
+
+class Ingested(NamedTuple):
+    n_rows: int
+    columns: list[str]
+    id_column: str | None  #: The one that was named or, failing that, one that could serve.
+
+
+def ingest(
+    tables: Location | Sequence[Location],
+    path: Location,
+    *,
+    columns: Sequence[str] | None = None,
+    id_column: str | None = None,
+    weights: str | None = None,
+    reference: str | None = None,
+    limit: int | None = None,
+    **dialect: Any,
+) -> Ingested:
+    """Write CSV or Parquet files, or globs of them, as one Zarr group, with rows in their order.
+
+    The settings are those of a job's `input` and `input.csv`. `limit` stops after so many rows.
+    """
+    patterns = [tables] if isinstance(tables, str | os.PathLike) else tables
+    files = [file for pattern in patterns for file in expand(pattern)]
+    special = {IDS: id_column, "weights": weights, "reference": reference}
+    roles = {role: name for role, name in special.items() if name is not None}
+    with connect(*files) as database, new_group(absolute(path), "a converted table") as group:
+        writer = None
+        for file in files:
+            header: list[str] = []
+            try:
+                table = _open(database, file, Dialect(**dialect))
+                header = table.names
+                if writer is None:
+                    names, likely_id = _features(database, table, columns, roles)
+                    writer = _Writer(group, table, names, roles)
+                writer.copy(database, table, limit)
+            except (duckdb.Error, UnicodeError) as error:
+                raise explain(file, error, header) from error
+        assert writer is not None
+    return Ingested(writer.n_rows, names, id_column or likely_id)
+
+
+def _open(database: Any, file: str, dialect: Dialect) -> Table:
+    is_parquet = file.lower().endswith((".parquet", ".pq"))
+    return ParquetTable(database, file) if is_parquet else CsvTable(database, file, dialect)
+
+
+def _features(
+    database: Any, table: Table, columns: Sequence[str] | None, roles: dict[str, str]
+) -> tuple[list[str], str | None]:
+    special = [place_of(table, name) for name in roles.values()]
+    cells = chosen.sample_cells(database, table)
+    if columns:
+        features = [place_of(table, name) for name in columns]
+        if IDS in roles and special[0] in features:
+            raise SettingError(f"{roles[IDS]!r} is both `id_column` and in `columns`. Keep one.")
+    else:
+        features = chosen.guess_features(table, cells, special)
+    if isinstance(table, CsvTable):
+        table.check_header(features)
+        chosen.check_marks(table, cells, features)
+    names = [table.names[i] for i in features]
+    log.info("Features: %s.", ", ".join(map(repr, names[:50])) + (", …" if names[50:] else ""))
+    return names, chosen.likely_id(table, cells, features)
+
+
+def _unless_missing(i: int, value: str) -> str:
+    gap = f"c{i} IS NULL OR list_contains({MISSING_SQL}, trim(c{i}::VARCHAR))"
+    return f"CASE WHEN {gap} THEN 'NaN' ELSE {value} END"
+
+
+def _number(table: Table, i: int) -> str:
+    if table.types[i] != "VARCHAR":
+        return f"coalesce(c{i}::DOUBLE, 'NaN')"
+    # Worded as DuckDB words it for a CSV file, so that one explanation serves.
+    complaint = f"""error('column "c{i}". Could not convert string "' || c{i} || '" to')"""
+    return _unless_missing(i, f"coalesce(try_cast(c{i} AS DOUBLE), {complaint})")
+
+
+_FORMS = {
+    IDS: lambda table, i: f"coalesce(c{i}::VARCHAR, '')",
+    "weights": _number,
+    # Any labels will do for comparing partitions, so text is hashed to a number.
+    "reference": lambda table, i: _unless_missing(i, f"(hash(c{i}::VARCHAR) >> 12)::DOUBLE"),
+}
+
+
+def _vectors_in_a_chunk(n_features: int) -> int:
+    return min(max(1, _CHUNK_VALUES // n_features // _VECTOR_ROWS), _MOST_VECTORS)
+
+
+class _Writer:
+    def __init__(self, group: Any, first: Table, names: list[str], roles: dict[str, str]) -> None:
+        self.group, self.names, self.roles, self.n_rows = group, names, roles, 0
+        types = {first.types[place_of(first, name)] for name in names}
+        self.listed = any(map(chosen.VECTOR.fullmatch, types))
+        if self.listed and names[1:]:
+            raise DataError(f"{first.path}: a column of vectors must be the only one in `columns`.")
+        self.dtype = np.float32 if all(t.startswith("FLOAT") for t in types) else np.float64
+        self.arrays: dict[str, Any] = {}
+        self.id_type = first.types[place_of(first, roles[IDS])] if IDS in roles else ""
+        group.update_attributes({ROLES: {name: role for role, name in roles.items()}})
+
+    def _query(self, table: Table) -> str:
+        features = [place_of(table, name) for name in self.names]
+        places = {role: place_of(table, name) for role, name in self.roles.items()}
+        numbers = frozenset([*features, places.get("weights", features[0])])
+        selected = [f"c{i}" if self.listed else _number(table, i) for i in features]
+        selected += [f"{_FORMS[role](table, i)} AS {role}" for role, i in places.items()]
+        first = "''" if 0 in numbers else "lower(c0::VARCHAR)"
+        selected.append(f"coalesce({first} IN ('total', 'grand total', 'sum'), false) AS total")
+        return f"SELECT {', '.join(selected)} FROM {table.source(numbers)}"
+
+    def _blocks(self, database: Any, table: Table, limit: int | None) -> Iterator[dict[str, Array]]:
+        most = "" if limit is None else f" LIMIT {max(0, limit - self.n_rows)}"
+        result, ends_in_total = database.execute(self._query(table) + most), False
+        vectors = 1 if self.listed else _vectors_in_a_chunk(len(self.names))
+        while len(frame := result.fetch_df_chunk(vectors)):
+            values = frame.iloc[:, : len(self.names)]
+            rows = self._stacked(table, values) if self.listed else values.to_numpy(self.dtype)
+            yield {POINTS: rows} | {role: frame[role].to_numpy() for role in self.roles}
+            ends_in_total = frame["total"].iloc[-1]
+        if ends_in_total:
+            message = f"The last row of {table.path} looks like a total. Remove it if it is one."
+            warnings.warn(message, DataWarning, stacklevel=2)
+
+    def _stacked(self, table: Table, values: Any) -> Array:
+        cells = dict(enumerate(values.iloc[:, 0]))
+        cells = {i: cell for i, cell in cells.items() if isinstance(cell, np.ndarray)}
+        widths = {
+            *map(len, cells.values()),
+            *(self.arrays[POINTS].shape[1:] if self.arrays else ()),
+        }
+        if len(widths) != 1:
+            raise DataError(
+                f"{table.path}: column {self.names[0]!r} holds vectors of the lengths "
+                f"{sorted(widths)[:5]}. They need one length."
+            )
+        rows = np.full((len(values), widths.pop()), np.nan, self.dtype)
+        for i, cell in cells.items():
+            rows[i] = np.ma.filled(cell.astype(self.dtype), np.nan)
+        return rows
+
+    def copy(self, database: Any, table: Table, limit: int | None) -> None:
+        """Append a file's rows, writing each block while the next is read."""
+        with ThreadPoolExecutor(1) as pool:
+            writing = pool.submit(lambda: None)
+            for block in self._blocks(database, table, limit):
+                writing.result()
+                if not self.arrays:
+                    self._create(block)
+                writing = pool.submit(self._append, block)
+            writing.result()
+
+    def _create(self, block: dict[str, Array]) -> None:
+        d = block[POINTS].shape[1]
+        side = _vectors_in_a_chunk(d) * _VECTOR_ROWS
+        for name, values in block.items():
+            self.arrays[name] = create_array(
+                self.group,
+                name,
+                (0, *values.shape[1:]),
+                str if name == IDS else values.dtype,
+                (side, *values.shape[1:]),
+                dimension_names=("row", "feature")[: values.ndim],
+                attributes={"type": self.id_type} if name == IDS else {},
+            )
+        if not self.listed:
+            names = create_array(
+                self.group, "feature", (d,), str, (d,), dimension_names=["feature"]
+            )
+            names[...] = np.array(self.names, object)
+
+    def _append(self, block: dict[str, Array]) -> None:
+        for name, values in block.items():
+            self.arrays[name].append(values)
+        self.n_rows += len(block[POINTS])

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from kmeans_dask.examples import write_example as write_example
     from kmeans_dask.labelling import write_labels as write_labels
     from kmeans_dask.persistence import load_model as load_model
+    from kmeans_dask.plots import plot_clusters as plot_clusters
+    from kmeans_dask.plots import plot_iterations as plot_iterations
+    from kmeans_dask.scenes import Scene as Scene
+    from kmeans_dask.scenes import scene_of as scene_of
     from kmeans_dask.selection import Choice as Choice
     from kmeans_dask.selection import choose_k as choose_k
     from kmeans_dask.storage.inventory import fingerprint_files as fingerprint_files
@@ -37,6 +41,7 @@ _HOMES = {
     "MiniBatchKMeans": "estimators.minibatch",
     "Nystroem": "estimators.nystroem",
     "Points": "chunked.points",
+    "Scene": "scenes",
     "choose_k": "selection",
     "dump_state": "checkpoints",
     "evaluate": "evaluation",
@@ -47,6 +52,9 @@ _HOMES = {
     "load_state": "checkpoints",
     "match_clusters": "continuity",
     "open_points": "chunked.opening",
+    "plot_clusters": "plots",
+    "plot_iterations": "plots",
+    "scene_of": "scenes",
     "write_example": "examples",
     "write_labels": "labelling",
 }

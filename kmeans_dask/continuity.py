@@ -7,17 +7,13 @@ import scipy.optimize
 
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import measure
-from kmeans_dask.chunked.chunks import through
-from kmeans_dask.chunked.sampling import Picks, draw
+from kmeans_dask.chunked.sampling import Picks
 from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.metrics.sample import features_of, means_of, sample_of
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.columns import describe
 from kmeans_dask.numerics.direct import all_costs
-from kmeans_dask.numerics.draws import derive
-from kmeans_dask.numerics.portable import sums_by_label
-
-_FEWEST_ROWS, _ROWS_PER_CLUSTER = 8192, 16
 
 
 def match_clusters(
@@ -35,10 +31,10 @@ def match_clusters(
         raise DataError(f"The earlier model has other features: {names[1][:20]}.")
     ours, k = [names[1].index(name) for name in names[0]], len(model._places)
     with model._open_like_fit(X) as raw:
-        sample = draw(raw, max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * k), derive(random_state, "match"))
-        new, old = _labels(model, sample.rows), _labels(previous, sample.rows[:, np.argsort(ours)])
-        both = (new >= 0) & (old >= 0)
-        sample, new, old = sample.take(both), new[both], old[both]
+        sample, features = sample_of(model._view(raw), k, random_state)
+        both, theirs = features_of(previous._fitted.steps, sample.rows[:, np.argsort(ours)])
+        sample, old = sample.take(both), previous._fitted.labels.function(theirs)
+        new = model._fitted.labels.function(features.rows[both])
         places = _positions(model, model._places, sample, new)
         before = _positions(previous, previous._places[:, ours], sample, old)
         partners = _partners(sample, new, old, all_costs(places, before))
@@ -56,21 +52,9 @@ def match_clusters(
     }
 
 
-def _labels(model: Clusterer, rows: Array) -> Array:
-    features = through(model._fitted.steps, rows)
-    usable = np.isfinite(features).all(axis=1)
-    labels = np.full(len(rows), -1)
-    labels[usable] = model._fitted.labels.function(features[usable])
-    return labels
-
-
 def _positions(model: Clusterer, places: Array, sample: Picks, labels: Array) -> Array:
     """Centres or, since representative rows jump about, the means of a kernel model's rows."""
-    if not hasattr(model, "representatives_"):
-        return places
-    masses = np.bincount(labels, sample.weights, len(places))[:, None]
-    sums = sums_by_label(sample.rows, sample.weights, labels, len(places))
-    return np.divide(sums, masses, out=places.astype(float), where=masses > 0)
+    return means_of(sample, labels, places) if hasattr(model, "representatives_") else places
 
 
 def _partners(sample: Picks, new: Array, old: Array, gaps: Array) -> Array:

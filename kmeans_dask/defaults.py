@@ -37,3 +37,14 @@ EXAMPLES: Final = (
     "photo",
     "eight-points",
 )
+#: Okabe and Ito's colours, which colour-blind readers can tell apart, with grey for their black.
+COLOURS: Final = (
+    "#0072b2",
+    "#e69f00",
+    "#009e73",
+    "#cc79a7",
+    "#56b4e9",
+    "#d55e00",
+    "#f0e442",
+    "#666666",
+)

@@ -8,7 +8,8 @@ from kmeans_dask import defaults
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.metrics.agreement import agreement
 from kmeans_dask.metrics.clusters import separation, survey
-from kmeans_dask.metrics.silhouette import silhouette_sample, silhouettes
+from kmeans_dask.metrics.sample import sample_of
+from kmeans_dask.metrics.silhouette import silhouettes
 
 
 def evaluate(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def evaluate(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
         geometry, book = model._fitted.geometry, model._fitted.book
         found = survey(points, geometry, book)
         scores = separation(points, geometry, book, found)
-        sample = silhouette_sample(points, len(book.centres), random_state)
+        _, sample = sample_of(points, len(book.centres), random_state)
     [silhouette] = silhouettes(sample, geometry, [geometry.assign(book, sample.rows)])
     scores |= {"silhouette": silhouette, "silhouette_sample_rows": len(sample.rows)}
     clusters = [

@@ -7,17 +7,21 @@ from kmeans_dask.chunked.results import write_rows
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.locations import Location
-from kmeans_dask.storage.conventions import coordinates_of, copy_coordinate, dims_of
+from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.storage.conventions import copy_coordinate, dims_of
 from kmeans_dask.storage.grids import GridSource
 from kmeans_dask.storage.outputs import create_array, new_group
 
 LABELS = "labels"
 
 
-def write_labels(model: Clusterer, X: Any, path: Location, *, distances: bool = False) -> None:
+def write_labels(
+    model: Clusterer, X: Any, path: Location, *, distances: bool = False
+) -> Array | None:
     """Write `labels` in the shape of X's rows, and on request each row's `distance` to its centre.
 
     Each worker writes its own blocks. Only labels written by this function are ever replaced.
+    For a raster, it returns a small overview of the labels.
     """
     points, fitted = model._view(X), model._fitted
     blocks = tuple(side[0] for side in points.block_sizes)
@@ -32,16 +36,15 @@ def write_labels(model: Clusterer, X: Any, path: Location, *, distances: bool = 
             create_array(group, name, points.shape, r.dtype, blocks, fill_value=r.gap, **options)
             for name, r in results.items()
         ]
-        write_rows(points, list(zip(results.values(), targets, strict=True)))
+        return write_rows(points, list(zip(results.values(), targets, strict=True)))
 
 
 def _copy_coordinates(points: Points, group: Any, taken: set[str]) -> dict[str, str]:
     """Returns the attributes that tie an array to them."""
     source = points.source
-    if not isinstance(source, GridSource) or source.layers[0].group is None or not source.dims:
+    if not isinstance(source, GridSource) or not source.dims:
         return {}
-    layer = source.layers[0]
-    found = coordinates_of(layer.raw, layer.group, source.dims)
+    layer, found = source.layers[0], source.coordinates()
     found = {name: array for name, array in found.items() if name not in taken and array.size}
     for name, array in found.items():
         copy_coordinate(array, group, name)

@@ -22,7 +22,8 @@ from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.estimators.kernel_kmeans import KernelKMeans
 from kmeans_dask.estimators.kmeans import KMeans
-from kmeans_dask.metrics.silhouette import silhouette_sample, silhouettes
+from kmeans_dask.metrics.sample import sample_of
+from kmeans_dask.metrics.silhouette import silhouettes
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Codebook
 from kmeans_dask.numerics.draws import derive
@@ -88,7 +89,7 @@ def _scores(points: Points, geometry: Geometry, ks: list[int], seed: int) -> lis
         for k in ks
     ]
     inertias = points.map_reduce(functools.partial(_inertias, geometry, books), operator.add)
-    sample = silhouette_sample(points, ks[-1], seed)
+    _, sample = sample_of(points, ks[-1], seed)
     scores = silhouettes(sample, geometry, [geometry.assign(book, sample.rows) for book in books])
     return [
         {"n_clusters": k, "inertia": float(inertia), "silhouette": score}

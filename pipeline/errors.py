@@ -13,5 +13,9 @@ class InputChangedError(Exception):
     """The input changed while the run was reading it."""
 
 
+class ChecksFailedError(Exception):
+    """The result lies outside the bounds that the job sets."""
+
+
 class Terminated(BaseException):
     """SIGTERM arrived. Like KeyboardInterrupt, no ordinary handler should swallow it."""

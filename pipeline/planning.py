@@ -1,24 +1,35 @@
 """What `--dry-run` reports."""
 
 import math
+import tempfile
 from typing import Any
 
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 
 from pipeline.config.schema import Job
+from pipeline.runs.files import Folder
+from pipeline.runs.fingerprint import Fingerprint
+from pipeline.runs.history import History
 from pipeline.steps.fit import estimator_for
-from pipeline.steps.load import open_input
+from pipeline.steps.load import input_digest, open_input, store_for
 
 
-def plan(job: Job) -> dict[str, Any]:
-    points, compute = open_input(job), job.compute
+def plan(job: Job, force: bool) -> dict[str, Any]:
+    history = History.of(job)
+    reason = history.reason_to_run(Fingerprint.of(job, input_digest(job)), force)
+    with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as scratch:
+        store = store_for(job, history.folder, convert=False) or store_for(job, Folder(scratch))
+        points, compute = open_input(job, store), job.compute
     threads = (compute.workers or CPU_COUNT) if compute.scheduler == "threads" else 1
     memory = points.memory(threads, parse_bytes(compute.memory_limit or 0))
     memory.require(0, "Reading this input", "store it in smaller chunks")
-    estimator_for(job).check(points)
+    if not job.model.path:
+        estimator_for(job).check(points)
     return {
         "status": "planned",
+        "action": "run" if reason else "skip",
+        "reason": reason or "nothing has changed since the latest success",
         "n_rows": points.n_rows,
         "n_features": points.n_features,
         "shape": points.shape,
@@ -40,6 +51,7 @@ def describe_plan(facts: dict[str, Any]) -> str:
     return (
         f"# Data: {facts['n_rows']:,} rows{grid} × {facts['n_features']:,} features of "
         f"{facts['dtype']}, {format_bytes(facts['data_bytes'])} decoded.\n"
-        f"# Chunks: up to {facts['chunk_rows']:,} rows each, read in {facts['blocks']:,} blocks.\n"
-        f"# Projected memory per process: {least}, and up to {most} with caches."
+        f"# Chunks: up to {facts['chunk_rows']:,} rows each. Blocks to read: {facts['blocks']:,}.\n"
+        f"# Projected memory per process: {least}, and up to {most} with caches.\n"
+        f"# The job would {'run' if facts['action'] == 'run' else 'be skipped'}: {facts['reason']}."
     )

@@ -1,29 +1,58 @@
 """A first job for some data, as `init` prints it."""
 
+import json
+import logging
+import tempfile
 from typing import Any
 
 import numpy as np
 
-from kmeans_dask import defaults
-from kmeans_dask.locations import absolute
+import kmeans_dask
+from kmeans_dask import Points, defaults
+from kmeans_dask.errors import AmbiguousInputError
+from kmeans_dask.locations import absolute, is_table
 from pipeline.config.documents import to_text
 from pipeline.config.loader import job_from
-from pipeline.steps.load import open_input
+from pipeline.steps.load import conversion_of, open_input
 
 #: Above this ratio of standard deviations, the wide columns decide nearly alone.
 _UNEVEN = 10
+_HEAD = 100_000
+log = logging.getLogger("kmeans_dask")
 
 
-def starter_job(data: str, array: str | None) -> str:
-    settings: dict[str, Any] = {"path": absolute(data)} | ({"array": array} if array else {})
-    points = open_input(job_from({"input": settings}))
-    rows = points.preview()
+def _inspect(settings: dict[str, Any]) -> tuple[Points, Any]:
+    """Open the data or a table's first rows, and write into `settings` what that took."""
+    job = job_from({"input": settings})
+    try:
+        with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as scratch:
+            store = job.input.path
+            if is_table(store):
+                store = f"{scratch}/head.zarr"
+                found = kmeans_dask.ingest(job.input.path, store, limit=_HEAD, **conversion_of(job))
+                settings |= {"id_column": found.id_column} if found.id_column else {}
+                settings["columns"] = found.columns
+            points = open_input(job, store)
+            return points, points.preview()
+    except AmbiguousInputError as error:
+        if not error.suggestion or set(error.suggestion) & set(settings):
+            raise
+        log.warning("%s Assuming %s.", error, json.dumps(error.suggestion, ensure_ascii=False))
+        settings |= error.suggestion
+        return _inspect(settings)
+
+
+def starter_job(data: str, flags: dict[str, Any]) -> str:
+    settings = {"path": absolute(data)} | flags
+    points, rows = _inspect(settings)
+    size = f"{points.n_rows:,}{' or more' if is_table(data) and points.n_rows == _HEAD else ''}"
     complete = rows[np.isfinite(rows).all(axis=1)]
     ratio = _spread_ratio(complete)
     scale = "standard" if ratio > _UNEVEN else "none"
-    missing = "skip" if np.isnan(rows).any() else "error"
+    gaps = np.isnan(rows).any() and not points.source.masked
+    missing = settings.pop("missing", "skip" if gaps else "error")
     return f"""\
-# {points.n_rows:,} rows of {points.n_features:,} features ({points.source.dtype}).
+# {size} rows of {points.n_features:,} features ({points.source.dtype}).
 # Run it with `kmeans-dask run FILE`. `kmeans-dask schema` lists every key.
 version: 1
 seed: {defaults.SEED}
@@ -32,7 +61,7 @@ seed: {defaults.SEED}
 features:
   {f"scale: {scale}":22}# none or standard; the columns' spreads differ {ratio:,.1f}-fold
 model:
-  {f"n_clusters: {min(8, max(1, len(complete) // 2))}":22}# change this first
+  {f"n_clusters: {min(8, max(1, len(complete) // 2))}":22}# change this first, or write auto
 output:
   path: runs            # beside this file
 compute:

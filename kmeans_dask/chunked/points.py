@@ -14,8 +14,10 @@ from kmeans_dask.chunked.parts import Steps, Visit
 from kmeans_dask.chunked.preview import preview
 from kmeans_dask.errors import SettingError
 from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.storage.grids import GridSource
 from kmeans_dask.storage.inventory import fingerprint_files
 from kmeans_dask.storage.source import StoredSource
+from kmeans_dask.storage.stores import location_of
 from kmeans_dask.storage.supplied import MemorySource
 
 T = TypeVar("T")
@@ -89,9 +91,10 @@ class Points:
         stored = [s for s in self.reader.sources.values() if isinstance(s, StoredSource)]
         if len(stored) < len(self.reader.sources):
             raise SettingError("Only stored input has a fingerprint.")
-        return fingerprint_files(
-            (place for source in stored for place in source.locations()), content
-        )
+        places = [place for source in stored for place in source.locations()]
+        if isinstance(self.source, GridSource):  # Labels carry a copy of the coordinates.
+            places += filter(None, map(location_of, self.source.coordinates().values()))
+        return fingerprint_files(places, content, self.feature_names)
 
     def preview(self) -> Array:
         """A few thousand stored rows from across the input, NaN and all."""

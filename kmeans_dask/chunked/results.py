@@ -19,6 +19,8 @@ from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.storage.source import Region, region_shape, regions
 from kmeans_dask.storage.supplied import LazySource
 
+_OVERVIEW_SIDE = 800
+
 
 @dataclass(frozen=True)
 class PerRow:
@@ -114,17 +116,32 @@ def _lazy(points: Points, result: PerRow) -> Any:
     return array
 
 
-def _write(outputs: list[tuple[PerRow, Any]], chunk_rows: int, visit: Visit) -> None:
+def _write(
+    outputs: list[tuple[PerRow, Any]], chunk_rows: int, stride: int, visit: Visit
+) -> list[tuple[Region, Array]]:
+    seen = []
     for region, chunks in visit.whole_blocks(chunk_rows):
         blocks = _of_block([result for result, _ in outputs], region, chunks)
         for (_, target), block in zip(outputs, blocks, strict=True):
             target[region] = block
+        if len(region) > 1 and not any(side.start for side in region[:-2]):
+            y, x = (slice(-side.start % stride, None, stride) for side in region[-2:])
+            place = tuple(slice(-(-s.start // stride), -(-s.stop // stride)) for s in region[-2:])
+            seen.append((place, blocks[0][(0,) * (len(region) - 2)][y, x].copy()))
+    return seen
 
 
-def _nothing(a: None, b: None) -> None:
-    return None
+def write_rows(points: Points, outputs: list[tuple[PerRow, Any]]) -> Array | None:
+    """Fill Zarr arrays whose chunks are the input's blocks. One task writes each, and whole.
 
-
-def write_rows(points: Points, outputs: list[tuple[PerRow, Any]]) -> None:
-    """Fill Zarr arrays whose chunks are the input's blocks. One task writes each, and whole."""
-    points.by_part(functools.partial(_write, outputs, points.chunk_rows), _nothing)
+    For a raster, returns the first output at evenly spaced cells of its first plane.
+    """
+    stride = -(-max(points.shape[-2:]) // _OVERVIEW_SIDE)
+    write = functools.partial(_write, outputs, points.chunk_rows, stride)
+    pieces = points.by_part(write, operator.add)
+    if not pieces:
+        return None
+    overview = np.empty([-(-side // stride) for side in points.shape[-2:]], outputs[0][0].dtype)
+    for place, values in pieces:
+        overview[place] = values
+    return overview

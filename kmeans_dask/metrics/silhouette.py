@@ -3,21 +3,13 @@
 import numpy as np
 
 from kmeans_dask.algorithms.geometry import Geometry
-from kmeans_dask.chunked.points import Points
-from kmeans_dask.chunked.sampling import Picks, draw
+from kmeans_dask.chunked.sampling import Picks
 from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.draws import derive
 from kmeans_dask.numerics.portable import sums_by_label
 
-_FEWEST_ROWS, _MOST_ROWS, _ROWS_PER_CLUSTER = 4096, 20_000, 20
 #: Scored rows × sampled rows × features. Past it, only some of the sample is scored.
 _WORK, _FEWEST_SCORED = 2**31, 512
 _BLOCK = 64
-
-
-def silhouette_sample(points: Points, k: int, seed: int) -> Picks:
-    size = min(max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * k), _MOST_ROWS)
-    return draw(points, size, derive(seed, "silhouette"))
 
 
 def silhouettes(sample: Picks, geometry: Geometry, labellings: list[Array]) -> list[float | None]:

@@ -10,6 +10,7 @@ import numpy as np
 from kmeans_dask.errors import DataError
 from kmeans_dask.locations import filesystem
 from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.storage.conventions import coordinates_of
 from kmeans_dask.storage.source import BlockSizes, Region, StoredSource, regular_blocks
 
 
@@ -89,6 +90,13 @@ class GridSource(StoredSource):
 
     def locations(self) -> list[str]:
         return [layer.location for layer in self.layers if layer.location]
+
+    def coordinates(self) -> dict[str, Any]:
+        """The Zarr arrays that place the rows."""
+        first = self.layers[0]
+        if first.group is None or not self.dims:
+            return {}
+        return coordinates_of(first.raw, first.group, self.dims)
 
     def probe(self) -> None:
         # Zarr reads a store that it cannot see as fill values, without complaint.

@@ -20,9 +20,9 @@ def files_under(location: str) -> dict[str, dict[str, Any]]:
     return {name.removeprefix(path).lstrip("/"): details for name, details in found.items()}
 
 
-def fingerprint_files(locations: Iterable[str], content: bool = False) -> str:
+def fingerprint_files(locations: Iterable[str], content: bool = False, extra: object = None) -> str:
     """Covers each file's name, size and ETag or modification time; or its bytes."""
-    total = hashlib.sha256()
+    total = hashlib.sha256(repr(extra).encode())
     for location in locations:
         fs, path = filesystem(location)
         for name, details in sorted(files_under(location).items()):

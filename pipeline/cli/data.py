@@ -7,6 +7,7 @@ import click
 import kmeans_dask
 from kmeans_dask import defaults
 from pipeline.cli.exits import guarded
+from pipeline.cli.inputs import as_settings, input_options, table_options
 
 _COUNT = click.IntRange(min=1)
 
@@ -15,8 +16,8 @@ _COUNT = click.IntRange(min=1)
 @click.argument("kind", type=click.Choice(defaults.EXAMPLES))
 @click.argument("out", metavar="OUT.zarr")
 @click.option("--rows", "-n", type=_COUNT, help="Rows of a synthetic kind.  [default: 100000]")
-@click.option("--features", type=_COUNT, help="Features of blobs.  [default: 2]")
-@click.option("--clusters", type=_COUNT, help="Number of blobs.  [default: 8]")
+@click.option("--features", type=_COUNT, help="Features of blobs, or bands of a raster.")
+@click.option("--clusters", type=_COUNT, help="Number of blobs, or of land covers.")
 @click.option("--noise", type=click.FloatRange(0, 1e30), help="Standard deviation of the noise.")
 @click.option("--seed", type=click.IntRange(min=0), default=defaults.SEED, show_default=True)
 @guarded
@@ -30,13 +31,33 @@ def generate(kind: str, out: str, **options: Any) -> None:
 @click.argument("model")
 @click.argument("data")
 @click.argument("out", metavar="OUT.zarr")
-@click.option("--array", help="The array to use, in a group that holds several.")
-@click.option("--missing", type=click.Choice(["error", "skip"]), help="[default: as in the fit]")
+@input_options
 @click.option("--scheduler", default="threads", help="threads, local or a scheduler's address.")
 @guarded
 def predict(model: str, data: str, out: str, scheduler: str, **options: Any) -> None:
-    """Label DATA with MODEL: a saved model, a run folder, or a job's folder for its latest run."""
+    """Label DATA with MODEL: a saved model, a run folder, or a job's folder for its latest run.
+
+    An OUT that ends in .csv or .parquet gets a table of id, label and distance.
+    """
     from pipeline.prediction import label_with
 
-    rows = label_with(model, data, out, scheduler, options)
+    rows = label_with(model, data, out, scheduler, as_settings(options))
     click.echo(f"Wrote {rows:,} labels to {out}")
+
+
+@click.command()
+@click.argument("tables", metavar="TABLE...", nargs=-1, required=True)
+@click.argument("out", metavar="OUT.zarr")
+@table_options
+@click.option("--weights", help="The column with each row's weight.")
+@click.option("--reference", help="The column with known labels.")
+@guarded
+def ingest(tables: tuple[str, ...], out: str, reference: str | None, **options: Any) -> None:
+    """Convert CSV or Parquet files to one Zarr store."""
+    from pipeline.config.loader import job_from
+    from pipeline.steps.load import conversion_of
+
+    settings = {"path": "table.csv"} | as_settings(options)
+    job = job_from({"input": settings, "evaluate": {"reference": reference}})
+    found = kmeans_dask.ingest(tables, out, **conversion_of(job))
+    click.echo(f"Wrote {found.n_rows:,} rows of {len(found.columns):,} columns to {out}")

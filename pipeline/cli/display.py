@@ -47,4 +47,21 @@ def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
         f"\n{metrics['n_rows']:,} rows{skipped} in {metrics['n_clusters']:,} clusters after "
         f"{metrics['n_iter']} iterations. Inertia {number(metrics['inertia'], 8)}."
     )
+    scores = metrics["scores"]
+    known = f" ARI {scores['ari']:.3f} against the reference." if "ari" in scores else ""
+    sampled = f"on a sample of {scores['silhouette_sample_rows']:,} rows"
+    click.echo(f"Silhouette {number(scores['silhouette'], 3)}, {sampled}.{known}")
     click.echo(f"Results: {run_dir}")
+
+
+def print_runs(listing: list[dict[str, Any]]) -> None:
+    if not listing:
+        click.echo("The job has no runs yet.")
+        return
+    rows = [
+        [run["run"], run["status"] + (" (latest)" if run["latest"] else "")]
+        + [number(run[name], 12) for name in ("n_rows", "n_clusters", "n_iter")]
+        + [number(run["inertia"], 8)]
+        for run in listing
+    ]
+    print_table(["Run", "Status", "Rows", "Clusters", "Iterations", "Inertia"], rows, left=2)

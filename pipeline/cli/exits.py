@@ -12,7 +12,7 @@ import click
 
 from kmeans_dask import errors
 from pipeline.cli.logs import showing_logs
-from pipeline.errors import InputChangedError, JobError, LockedError, Terminated
+from pipeline.errors import ChecksFailedError, InputChangedError, JobError, LockedError, Terminated
 
 #: The first match counts.
 _CODES: list[tuple[Any, int]] = [
@@ -20,6 +20,7 @@ _CODES: list[tuple[Any, int]] = [
     (Terminated, 143),
     ((JobError, errors.SettingError, errors.MemoryLimitError), 2),
     (errors.DataError, 3),
+    (ChecksFailedError, 4),
     ((LockedError, InputChangedError, errors.ClusterUnavailableError), 75),
     (errors.KMeansDaskError, 1),
 ]

@@ -2,10 +2,12 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
 from pipeline.cli.exits import describe, guarded
+from pipeline.cli.inputs import as_settings, input_options
 from pipeline.cli.logs import end_progress
 
 job_files = click.argument(
@@ -20,11 +22,17 @@ set_option = click.option(
 @job_files
 @set_option
 @click.option("--dry-run", is_flag=True, help="Show the resolved job and the plan, and stop.")
+@click.option("--force", is_flag=True, help="Run even if nothing has changed.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing unless the run fails.")
 @guarded
 def run(
-    files: tuple[Path, ...], settings: tuple[str, ...], dry_run: bool, as_json: bool, quiet: bool
+    files: tuple[Path, ...],
+    settings: tuple[str, ...],
+    dry_run: bool,
+    force: bool,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
     """Run a job. Later files override earlier ones, and --set overrides all."""
     from pipeline.cli.display import print_run
@@ -38,13 +46,13 @@ def run(
         if dry_run:
             from pipeline.planning import describe_plan, plan
 
-            facts = plan(job)
+            facts = plan(job, force)
             text = f"{job_text(job)}\n{describe_plan(facts)}"
             click.echo(to_json(facts | {"job": job.model_dump()}) if as_json else text)
             return
         from pipeline.runner import run_job
 
-        run_job(job, result)
+        run_job(job, result, force)
     except BaseException as error:
         if as_json:
             click.echo(
@@ -60,13 +68,46 @@ def run(
 
 @click.command()
 @click.argument("data")
-@click.option("--array", help="The array to use, in a group that holds several.")
+@input_options
 @guarded
-def init(data: str, array: str | None) -> None:
+def init(data: str, **options: Any) -> None:
     """Print a commented job for DATA."""
     from pipeline.starter import starter_job
 
-    click.echo(starter_job(data, array), nl=False)
+    click.echo(starter_job(data, as_settings(options)), nl=False)
+
+
+@click.command()
+@job_files
+@set_option
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+@guarded
+def runs(files: tuple[Path, ...], settings: tuple[str, ...], as_json: bool) -> None:
+    """List a job's runs, oldest first."""
+    from pipeline.cli.display import print_runs
+    from pipeline.config.loader import load_job
+    from pipeline.runs.files import to_json
+    from pipeline.runs.history import History
+
+    listing = History.of(load_job(files, settings)).listing()
+    if as_json:
+        click.echo(to_json(listing))
+    else:
+        print_runs(listing)
+
+
+@click.command()
+@job_files
+@set_option
+@click.option("--as", "kind", type=click.Choice(["cron", "systemd", "kubernetes"]), required=True)
+@click.option("--image", help="Kubernetes: an image with kmeans-dask in it.")
+@click.option("--claim", help="Kubernetes: a volume claim that holds the job's paths.")
+@guarded
+def schedule(files: tuple[Path, ...], settings: tuple[str, ...], kind: str, **options: Any) -> None:
+    """Print the file with which a scheduler runs the job."""
+    from pipeline.schedule.writers import schedule_text
+
+    click.echo(schedule_text(files, settings, kind, **options), nl=False)
 
 
 @click.command()

@@ -19,5 +19,7 @@ def main() -> None:
     """
 
 
-for command in (jobs.run, jobs.init, jobs.schema, data.generate, data.predict):
+for command in (jobs.run, jobs.init, jobs.runs, jobs.schedule, jobs.schema):
+    main.add_command(command)
+for command in (data.generate, data.predict, data.ingest):
     main.add_command(command)

@@ -191,3 +191,8 @@ def to_text(values: dict[str, Any]) -> str:
     yaml.width = 4096
     yaml.dump(escaped(values), out)
     return out.getvalue()
+
+
+def variables_in(text: str) -> list[str]:
+    """The environment variables that a job's text refers to."""
+    return [found[2].partition(":-")[0] for found in _REFERENCE.finditer(text) if not found[1]]

@@ -1,7 +1,7 @@
 """Job files and `--set` flags, merged and validated into one `Job` with absolute paths."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,15 @@ from pipeline.config.messages import explain, key_of, keys_of
 from pipeline.config.schema import Job
 from pipeline.errors import JobError
 
-_PATHS = [("input", "path"), ("output", "path")]
-#: These name either a member of the input, or a store of their own.
-_MEMBERS_OR_PATHS = [("input", "weights")]
+#: The keys that hold paths, and how each tells a path from a name or a word.
+_PATHS: dict[tuple[str, str], Callable[[str], bool]] = {
+    ("input", "path"): bool,
+    ("output", "path"): bool,
+    ("model", "path"): bool,
+    ("model", "previous"): lambda text: text not in ("latest", "none"),
+    ("input", "weights"): is_path,
+    ("evaluate", "reference"): is_path,
+}
 
 
 def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
@@ -32,9 +38,9 @@ def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
         document.overlay(part)
     document.origins[()] = start
     job = _validated(document)
-    for key in _PATHS + _MEMBERS_OR_PATHS:
+    for key, holds_a_path in _PATHS.items():
         text = getattr(getattr(job, key[0]), key[1])
-        if text and (key in _PATHS or is_path(text)):
+        if text and holds_a_path(text):
             document.put(key, _resolved(text, key, document))
     job = _validated(document)
     if f"{job.output.path}/{job.name}/".startswith(f"{job.input.path}/"):

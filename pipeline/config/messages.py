@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from pipeline.config.documents import Document, Key, dotted
-from pipeline.config.schema import Job
+from pipeline.config.schema import Checked, Job
 
 _MOST_SHOWN = 5
 
@@ -17,7 +17,8 @@ _MOST_SHOWN = 5
 def keys_of(section: type[BaseModel] = Job, above: tuple[str, ...] = ()) -> Iterator[Any]:
     """Every (key, field, whether it is a section) of the schema."""
     for name, field in section.model_fields.items():
-        options = (field.annotation, *typing.get_args(field.annotation))
+        optional = typing.get_origin(field.annotation) is not dict
+        options = (field.annotation, *(typing.get_args(field.annotation) if optional else ()))
         inner = [o for o in options if isinstance(o, type) and issubclass(o, BaseModel)]
         yield (*above, name), field, bool(inner)
         if inner:
@@ -39,7 +40,7 @@ def key_of(problem: Any, values: Any) -> Key:
 
 def _suggestion(key: Key) -> str:
     known = [name for name, _, _ in keys_of()]
-    beside = [name[-1] for name in known if name[:-1] == key[:-1]]
+    beside = [name[-1] for name in known if name[:-1] == key[:-1]] or ["min", "max"]
     word = str(key[-1])
     elsewhere = [dotted(name) for name in known if name[-1] == word.rpartition(".")[2]]
     alias = {"k": "model.n_clusters", "random_state": "seed"}.get(word)
@@ -57,6 +58,9 @@ def _describe(key: Key, problems: list[Any]) -> str:
         return (
             f"version is {problems[0]['input']!r}, and this release reads 1. Upgrade kmeans-dask."
         )
+    if problems[0]["loc"][-1:] == ("[key]",):
+        close = difflib.get_close_matches(str(key[-1]), typing.get_args(Checked), 1, 0)
+        return f"there is no check {key[-1]}. Did you mean {close[0]}?"
     given = reprlib.repr(problems[0]["input"])
     if kind == "value_error":
         reason = str(problems[0]["ctx"]["error"])
@@ -64,7 +68,8 @@ def _describe(key: Key, problems: list[Any]) -> str:
     if kind == "model_type":
         return f"{name} should hold indented keys, not {given}."
     wanted = dict.fromkeys(p["msg"].partition(" should ")[2] or p["msg"] for p in problems)
-    return f"{name} should {' or '.join(wanted).replace(' or be ', ' or ')}, not {given}."
+    choices = ", or ".join(wanted).replace("' or '", "', '").replace(", or be ", ", or ")
+    return f"{name} should {choices}, not {given}."
 
 
 def explain(problems: list[Any], document: Document) -> str:

@@ -1,15 +1,26 @@
 """What a job may say. Defaults come from the library."""
 
 import re
+import zoneinfo
 from typing import Annotated, Literal, Self
 
 from dask.utils import parse_bytes
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from kmeans_dask import defaults
+from kmeans_dask.locations import is_table
+from pipeline.config.cron import Cron
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Field(min_length=1)]
+Mark = Annotated[str, Field(min_length=1, max_length=1)]
+Candidates = Annotated[list[Count], Field(min_length=1, max_length=defaults.MOST_CANDIDATES)]
+Checked = Literal[
+    "silhouette", "calinski_harabasz", "davies_bouldin", "inertia", "ari", "nmi", "eigengap",
+    "smallest_cluster", "smallest_share", "skipped_share", "drift", "share_drift", "changed_share",
+]  # fmt: skip
+#: The keys of `input` that say how a CSV file is written.
+DIALECT = ("separator", "decimal", "thousands", "encoding", "skip_rows", "header", "units_rows")
 
 
 class Section(BaseModel):
@@ -21,40 +32,112 @@ class Section(BaseModel):
 
 class Input(Section):
     path: Text
-    """A Zarr path or URL."""
+    """A Zarr path or URL, a .npy file, or CSV or Parquet files as a path or a glob."""
     array: Text | None = None
     """The array to use, in a group that holds several."""
+    feature_dim: Text | int | None = None
+    """The dimension that holds the features, by name or number. By default the last."""
+    columns: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The features: a table's columns, a group's variables, or named bands."""
+    id_column: Text | None = None
+    """A column or array that is carried through to exported labels."""
     weights: Text | None = None
     """An array or a column with one weight per row."""
     missing: defaults.Missing = defaults.MISSING
     """`error`, or `skip` to give rows with NaN the label -1."""
+    absent_chunks: Literal["error", "fill"] = "error"
+    """`error`, or `fill` to read a chunk that is not stored as the array's fill value."""
     chunk_rows: Literal["auto"] | Count = "auto"
     """`auto`, or the most rows in a chunk."""
     fingerprint: Literal["files", "content"] = "files"
     """`files` notices a change by size and modification time or ETag; `content` reads all bytes."""
+    separator: Mark | None = None
+    """CSV: the character between cells. By default a tab, semicolon, bar or comma."""
+    decimal: Literal[".", ","] | None = None
+    """CSV: the decimal mark. By default a dot."""
+    thousands: Mark | None = None
+    """CSV: the mark between thousands."""
+    encoding: Literal["utf-8", "utf-16", "latin-1"] | None = None
+    """CSV: `utf-8` (the default), `utf-16` or `latin-1`."""
+    skip_rows: Annotated[int, Field(ge=0, le=10**6)] | None = None
+    """CSV: lines above the header. By default, a title is passed over."""
+    header: bool | None = None
+    """CSV: whether the first line names the columns."""
+    units_rows: Annotated[int, Field(ge=0, le=10**6)] | None = None
+    """CSV: lines to pass over under the header."""
+
+    @field_validator("separator", mode="before")
+    @classmethod
+    def _tab(cls, value: object) -> object:
+        return "\t" if value in ("tab", "\\t") else value
+
+    @model_validator(mode="after")
+    def _suits_the_path(self) -> Self:
+        table = is_table(self.path)
+        for key in ("array", "feature_dim") if table else DIALECT:
+            if getattr(self, key) is not None:
+                raise ValueError(f"input.{key} has no meaning for {self.path}. Leave it out")
+        if self.columns and len(set(self.columns)) < len(self.columns):
+            raise ValueError("input.columns names a column twice")
+        return self
+
+
+class Nystroem(Section):
+    kernel: defaults.Kernel = defaults.KERNEL
+    """`adaptive`, `rbf`, `laplacian` or `polynomial`."""
+    n_components: Literal["auto"] | Count = "auto"
+    """Landmarks. `auto` is up to 1,000 for the adaptive kernel, and 300 for the others."""
+    gamma: Literal["auto"] | Annotated[float, Field(gt=0)] = "auto"
+    """The classical kernels' scale. `auto` takes it from the data."""
+    degree: Annotated[int, Field(ge=1, le=100)] = defaults.DEGREE
+    """The polynomial kernel's degree."""
+    coef0: Annotated[float, Field(ge=0)] = defaults.COEF0
+    """The polynomial kernel's constant."""
+    landmarks: Literal["uniform", "kmeans"] | list[list[float]] | None = None
+    """`uniform`, `kmeans` or a list of rows. By default `kmeans` for the adaptive kernel only."""
+
+    @model_validator(mode="after")
+    def _gamma_has_a_use(self) -> Self:
+        if self.kernel == "adaptive" and self.gamma != "auto":
+            raise ValueError("the adaptive kernel has no gamma. Leave it out, or use kernel: rbf")
+        return self
 
 
 class Features(Section):
     scale: defaults.Scale = defaults.SCALE
     """`none`, or `standard` for zero mean and unit variance in each column."""
+    nystroem: Nystroem | None = None
+    """Kernel features, for clusters that are not convex."""
 
 
 class Model(Section):
-    n_clusters: Count
-    """The number of clusters."""
+    n_clusters: Count | Candidates | Literal["auto"] | None = None
+    """The number of clusters, a list to choose from, or `auto` to choose from 2 to 20."""
+    algorithm: Literal["lloyd", "minibatch"] = "lloyd"
+    """`lloyd`, which is exact, or `minibatch`."""
     metric: defaults.Metric = defaults.METRIC
     """`euclidean`, `cosine`, `manhattan` or `mahalanobis`."""
-    init: defaults.Init | list[list[float]] = defaults.INIT
-    """`auto`, `k-means++`, `k-means||`, `random`, or a list of centres in the input's units."""
+    init: Literal[defaults.Init, "previous"] | list[list[float]] = defaults.INIT
+    """`auto`, `k-means++`, `k-means||`, `random`, `previous`, or centres in the input's units."""
     n_init: Count = defaults.N_INIT
     """Starts to try. The lowest inertia wins."""
     max_iter: Count = defaults.MAX_ITER
     """The most iterations of one start."""
     tol: Annotated[float, Field(ge=0)] = defaults.TOL
     """Stop when the centres' squared moves sum to this fraction of the mean feature variance."""
+    batch_size: Count = defaults.BATCH_SIZE
+    """Rows in a mini-batch."""
+    previous: Text = "latest"
+    """Whose cluster numbers to keep: the job's `latest` success, `none`, or a model's path."""
+    path: Text | None = None
+    """A saved model, run folder or job folder to label with. Nothing is fitted."""
 
     @model_validator(mode="after")
-    def _centres_fit(self) -> Self:
+    def _has_a_meaning(self) -> Self:
+        if self.path is None and self.n_clusters is None:
+            raise ValueError("model.n_clusters is required. Add it")
+        if self.algorithm == "minibatch" and self.metric == "manhattan":
+            raise ValueError("a median has no running form. Use algorithm: lloyd with manhattan")
         if isinstance(self.init, list):
             if len(self.init) != self.n_clusters:
                 raise ValueError(
@@ -65,9 +148,64 @@ class Model(Section):
         return self
 
 
+class Bounds(Section):
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _can_pass(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("a check needs min, max or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min is {self.min}, above max, {self.max}")
+        return self
+
+
+class Evaluate(Section):
+    reference: Text | None = None
+    """An array or a column of known labels, for `ari` and `nmi`."""
+    checks: dict[Checked, Bounds] = {}
+    """Bounds such as `silhouette: {min: 0.3}`. A run outside them exits 4 and is not published."""
+
+    @model_validator(mode="after")
+    def _has_a_reference(self) -> Self:
+        if self.reference is None and {"ari", "nmi"} & set(self.checks):
+            raise ValueError("a check on ari or nmi needs known labels. Set evaluate.reference")
+        return self
+
+
 class Output(Section):
     path: Text = "runs"
     """A folder or URL. Runs go into a folder there with the job's name."""
+    report: bool = True
+    """Whether to write report.html."""
+    export: Literal["none", "parquet", "csv"] = "none"
+    """`parquet` or `csv` to write id, label and distance as a table too."""
+    keep_last: Count | None = None
+    """Runs to keep, besides the latest success. By default all."""
+
+
+class Schedule(Section):
+    cron: Text
+    """Five fields, such as `0 2 * * *`."""
+    timezone: Text = "UTC"
+    """Such as `Europe/Paris`."""
+
+    @field_validator("cron")
+    @classmethod
+    def _five_fields(cls, value: str) -> str:
+        Cron.parse(value)
+        return value
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, value: str) -> str:
+        try:
+            if value != "UTC":
+                zoneinfo.ZoneInfo(value)
+        except (KeyError, ValueError, OSError):
+            raise ValueError("should be a zone such as UTC or Europe/Paris") from None
+        return value
 
 
 class Compute(Section):
@@ -109,8 +247,30 @@ class Job(Section):
     input: Input
     features: Features = Features()
     model: Model
+    evaluate: Evaluate = Evaluate()
     output: Output = Output()
     compute: Compute = Compute()
+    schedule: Schedule | None = None
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        model, kernel = self.model, self.features.nystroem
+        if model.path:
+            if model != Model(path=model.path) or self.features != Features():
+                raise ValueError(
+                    "model.path labels with a saved model, which brings its own settings. "
+                    "Remove `features` and the other keys of `model`"
+                )
+        elif "eigengap" in self.evaluate.checks and (not kernel or kernel.kernel != "adaptive"):
+            raise ValueError("a check on eigengap needs the adaptive kernel")
+        if kernel and model.metric != "euclidean":
+            raise ValueError(f"a kernel sets the distance itself. Remove metric: {model.metric}")
+        if kernel and model.algorithm == "minibatch":
+            raise ValueError(
+                "mini-batches save nothing with a kernel, where the features are the cost. "
+                "Use algorithm: lloyd"
+            )
+        return self
 
     @field_validator("name")
     @classmethod

@@ -11,7 +11,7 @@ import kmeans_dask
 from pipeline.config.schema import Job
 
 _NO_EFFECT: Any = {"name": True, "compute": True, "schedule": True, "output": {"path", "keep_last"}}
-_PACKAGES = ("numpy", "scipy", "numba", "zarr", "dask", "scikit-learn")
+_PACKAGES = ("numpy", "scipy", "numba", "zarr", "dask", "scikit-learn", "xarray", "duckdb")
 
 
 def versions() -> dict[str, str]:

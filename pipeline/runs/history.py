@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 from kmeans_dask.errors import FormatError
@@ -15,6 +16,11 @@ from pipeline.runs.fingerprint import Fingerprint, versions
 FORMAT_VERSION = 1
 _STAMP = "%Y%m%dT%H%M%SZ"
 _RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{12}")
+#: What a run writes, and the drafts of it that a kill may leave.
+_OURS = re.compile(
+    r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|labels\.(zarr|csv|parquet)"
+    r"|(model|previous)\.zarr|manifest\.json(?=\.))(\.[0-9a-f]{8}\.partial(\.old)?)?"
+)
 
 
 def now() -> str:
@@ -42,6 +48,21 @@ class Run:
     def status(self) -> str:
         return str(self.manifest.get("status"))
 
+    @property
+    def is_whole(self) -> bool:
+        return set(self.manifest.get("files", ())) <= set(self.folder.names())
+
+    def succeed(self, **facts: Any) -> None:
+        files = list(filter(_OURS.fullmatch, self.folder.names()))
+        self.record(status="succeeded", files=files, **facts)
+
+    def delete(self) -> None:
+        """Whatever someone else has put in the folder stays. The manifest goes last."""
+        for name in [*filter(_OURS.fullmatch, self.folder.names()), "manifest.json"]:
+            self.folder.remove(name)
+        if self.folder.is_local and not self.folder.names():
+            self.folder.fs.rmdir(self.folder.path)
+
     def record(self, **facts: Any) -> None:
         self.manifest |= facts
         self.folder.write_json("manifest.json", self.manifest)
@@ -64,6 +85,25 @@ class History:
         name = str(self.folder.read_json("latest.json").get("run"))
         return Run.open(self.folder / name) if _RUN_NAME.fullmatch(name) else None
 
+    def listing(self) -> list[dict[str, Any]]:
+        published = self.folder.read_json("latest.json").get("run")
+        facts = (
+            "status",
+            "started",
+            "finished",
+            "n_rows",
+            "n_clusters",
+            "n_iter",
+            "inertia",
+            "error",
+        )
+        return [
+            {"run": run.folder.name, "run_dir": run.folder.location}
+            | {"latest": run.folder.name == published}
+            | {name: run.manifest.get(name) for name in facts}
+            for run in self.runs()
+        ]
+
     def begin(self, job: Job, fingerprint: Fingerprint) -> Run:
         """Start a run's folder. Names sort by age, also for two runs in one second."""
         time = datetime.now(UTC)
@@ -84,12 +124,38 @@ class History:
         )
         return run
 
+    def reason_to_run(self, fingerprint: Fingerprint, force: bool) -> str | None:
+        """None if the latest success already holds the result."""
+        latest = self.latest()
+        if force or latest is None:
+            return "--force is given" if force else "there is no earlier success"
+        theirs, ours = latest.manifest.get("fingerprints", {}), dataclasses.asdict(fingerprint)
+        if changed := [name for name in ours if ours[name] != theirs.get(name)]:
+            return f"the {' and '.join(changed)} changed since {latest.folder.name}"
+        return None if latest.is_whole else f"files are missing from {latest.folder.name}"
+
+    def mark_abandoned(self) -> None:
+        """Call it under the lock, when no run can be under way."""
+        for run in self.runs():
+            if run.status == "running":
+                run.record(status="killed", error="The process ended without a trace.")
+
+    def prune(self, keep_last: int | None) -> None:
+        latest = self.latest()
+        for run in self.runs()[:-keep_last] if keep_last else ():
+            linked = run.folder.is_local and Path(run.folder.path).is_symlink()
+            if not linked and not (latest and latest.folder.name == run.folder.name):
+                run.delete()
+
     def publish(self, run: Run) -> None:
         self.folder.write_json("latest.json", {"run": run.folder.name})
 
 
-def write_job(run: Run, job: Job) -> None:
-    run.folder.write("job.yaml", job_text(job))
+def write_job(run: Run, job: Job, has_previous: bool) -> None:
+    """The job, tied to this run's own copies of the models that it depends on."""
+    pinned = {"previous": "previous.zarr" if has_previous else "none"}
+    model = job.model.model_copy(update={"path": "model.zarr"} if job.model.path else pinned)
+    run.folder.write("job.yaml", job_text(job.model_copy(update={"model": model})))
 
 
 def find_model(location: str) -> str:

@@ -120,7 +120,7 @@ class CsvTable(Table):
                 f"{self.path}, line {self.first_line} should name the columns, but holds the "
                 f"numbers {', '.join(names[:3])}. Set `header: false` if it is a row of data, "
                 "`header: true` if those are the names, or `separator` if it is cut wrongly.",
-                {"csv": {"header": False}} if self.first_line == 1 else {},
+                {"header": False} if self.first_line == 1 else {},
             )
 
 
@@ -151,7 +151,7 @@ def explain(path: str, error: Exception, names: list[str]) -> DataError:
             )
         message = f"{where}, column {names[int(cell[1])]!r}: {value!r} is not a number. {mend}"
         decimal_comma = re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", value)
-        return AmbiguousInputError(message, {"csv": {"decimal": ","}} if decimal_comma else {})
+        return AmbiguousInputError(message, {"decimal": ","} if decimal_comma else {})
     if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", text):
         return DataError(
             f"{where} has {'more' if int(counts[2]) > int(counts[1]) else counts[2]} cells where "

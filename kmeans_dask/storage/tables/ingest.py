@@ -52,7 +52,7 @@ def ingest(
 ) -> Ingested:
     """Write CSV or Parquet files, or globs of them, as one Zarr group, with rows in their order.
 
-    The settings are those of a job's `input` and `input.csv`. `limit` stops after so many rows.
+    The settings are those of a job's `input`. `limit` stops after so many rows.
     """
     patterns = [tables] if isinstance(tables, str | os.PathLike) else tables
     files = [file for pattern in patterns for file in expand(pattern)]

@@ -1,0 +1,46 @@
+"""Flags that say how to read data. Each stands for the key of `input` with its name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+_TABLE = [
+    click.option("--columns", help="The features, with commas between them."),
+    click.option("--id-column", help="The column to carry through to exported labels."),
+    click.option("--separator", help="CSV: the character between cells, or `tab`."),
+    click.option("--decimal", help="CSV: the decimal mark."),
+    click.option("--thousands", help="CSV: the mark between thousands."),
+    click.option("--encoding", help="CSV: utf-8, utf-16 or latin-1."),
+    click.option("--skip-rows", type=int, help="CSV: lines above the header."),
+    click.option("--header/--no-header", default=None, help="CSV: whether columns are named."),
+    click.option("--units-rows", type=int, help="CSV: lines to pass over under the header."),
+]
+_STORE = [
+    click.option("--array", help="The array to use, in a group that holds several."),
+    click.option("--feature-dim", help="The dimension that holds the features."),
+    click.option("--missing", help="error, or skip to give rows with NaN the label -1."),
+    click.option("--absent-chunks", help="error, or fill to read them as the fill value."),
+]
+
+
+def table_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_TABLE):
+        command = option(command)
+    return command
+
+
+def input_options(command: Callable[..., None]) -> Callable[..., None]:
+    command = table_options(command)
+    for option in reversed(_STORE):
+        command = option(command)
+    return command
+
+
+def as_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: value for name, value in flags.items() if value is not None}
+    if "columns" in settings:
+        settings["columns"] = [name.strip() for name in settings["columns"].split(",")]
+    if settings.get("feature_dim", "").removeprefix("-").isdecimal():
+        settings["feature_dim"] = int(settings["feature_dim"])
+    return settings

@@ -1,0 +1,105 @@
+"""Chart geometry. Templates turn it into SVG, which is smaller and quicker than a plotted image."""
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.defaults import COLOURS
+from kmeans_dask.events import Array
+
+WIDTH, LEFT, RIGHT, TOP, BELOW = 460, 66, 14, 14, 44
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    low: float
+    high: float
+    start: float  #: In the picture, as the next is.
+    end: float
+    whole: bool = False  #: Whether ticks are whole numbers.
+
+    @classmethod
+    def around(cls, name: str, values: Array, start: float, end: float, whole: bool) -> "Axis":
+        finite = values[np.isfinite(values)]
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+        margin = max(0.05 * (high - low), 1e-9 * abs(high)) if high > low else abs(high) / 10 or 1
+        return cls(name, low - margin, high + margin, start, end, whole)
+
+    def place(self, values: Any) -> Any:
+        shares = np.nan_to_num((np.asarray(values, float) - self.low) / (self.high - self.low))
+        return np.round(self.start + np.clip(shares, 0, 1) * (self.end - self.start), 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        rough = max((self.high - self.low) / 5, self.whole, 1e-300)
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        digits = max(3, math.ceil(math.log10(max(-self.low, self.high, step) / step)) + 1)
+        values = step * np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        return [(float(self.place(value)), short(value + 0.0, digits)) for value in values]
+
+
+def short(value: float | None, digits: int = 4) -> str:
+    if value is None or not math.isfinite(value):
+        return "–"
+    rounded = float(f"{value:.{digits}g}")
+    for size, suffix in ((1e9, "G"), (1e6, "M")):
+        if size <= abs(rounded) < 1000 * size:
+            return f"{rounded / size:.{digits}g}{suffix}"
+    return f"{rounded:,.12g}" if 1e-4 <= abs(rounded) < 1e6 else f"{rounded:.{digits}g}"
+
+
+@dataclass(frozen=True)
+class Frame:
+    x: Axis
+    y: Axis
+    height: int
+    width: int = WIDTH
+
+    @classmethod
+    def around(cls, names: Sequence[str], pairs: Array, height: int, counted: bool) -> "Frame":
+        x = Axis.around(names[0], pairs[:, 0], LEFT, WIDTH - RIGHT, counted)
+        return cls(x, Axis.around(names[1], pairs[:, 1], height - BELOW, TOP, False), height)
+
+    def place(self, pairs: Array) -> Any:
+        return np.stack([self.x.place(pairs[..., 0]), self.y.place(pairs[..., 1])], -1).tolist()
+
+
+def scatter(view: Any, labels: Array, moving: bool = False) -> dict[str, Any]:
+    centres = view.centres if moving else view.centres[-1:]
+    frame = Frame.around(view.axes, np.vstack([view.points, *centres]), 400, counted=False)
+    return {
+        "frame": frame,
+        "points": list(zip(frame.place(view.points), labels.tolist(), strict=True)),
+        "centres": frame.place(centres),
+    }
+
+
+def curve(rows: list[dict[str, Any]], x: str, y: str, marked: int | None = None) -> dict[str, Any]:
+    pairs = np.array([(row[x], row[y]) for row in rows if row[y] is not None]).reshape(-1, 2)
+    frame = Frame.around((x.replace("n_", ""), y), pairs, 240, counted=True)
+    mark = frame.place(pairs[pairs[:, 0] == marked])
+    return {"frame": frame, "points": frame.place(pairs), "marked": mark}
+
+
+def map_palette(k: int) -> Array:
+    """A map has no shapes, so after eight clusters the colours return darker, then lighter."""
+    base = np.array([list(bytes.fromhex(colour[1:])) for colour in COLOURS])
+    shades = np.vstack([base, base * 0.55, 255 - (255 - base) * 0.45]).astype(np.uint8)
+    return shades[np.arange(k) % len(shades)]
+
+
+def label_map(labels: Array, k: int) -> str:
+    """A PNG as a data URL. Cells without a label are clear."""
+    from PIL import Image
+
+    colours = np.vstack([np.insert(map_palette(k), 3, 255, axis=1), np.zeros((1, 4), np.uint8)])
+    out = io.BytesIO()
+    Image.fromarray(colours[labels]).save(out, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(out.getvalue()).decode()}"

@@ -1,0 +1,1 @@
+"""Files for cron, systemd and Kubernetes."""

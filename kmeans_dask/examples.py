@@ -139,7 +139,7 @@ def _write_raster(group: Any, side: int, recipe: _Recipe) -> Any:
     """A square scene of packed reflectances, with patches of land cover and a corner of nodata."""
     bands, covers, noise, seed = recipe
     rng, sizes = np.random.default_rng(seed), regular_blocks((side, side), (512, 512), 1)
-    spectra, waves = rng.uniform(0.1, 0.6, (covers, bands)), rng.uniform(-12, 12, (covers, 4))
+    spectra, sites = rng.uniform(0.1, 0.6, (covers, bands)), rng.random((3 * covers, 2))
     packing = {"scale_factor": 1e-4, "_FillValue": 0, "grid_mapping": "spatial_ref"}
     shape, tile = (bands, side, side), (bands, sizes[0][0], sizes[1][0])
     options = {"dimension_names": ("band", "y", "x"), "attributes": packing}
@@ -155,7 +155,8 @@ def _write_raster(group: Any, side: int, recipe: _Recipe) -> Any:
 
     def write(number: int, region: Region) -> None:
         y, x = (axis / side for axis in np.ogrid[region])
-        truth = np.argmax([np.sin(a * y + b) * np.cos(c * x + d) for a, b, c, d in waves], axis=0)
+        v, u = y + 0.04 * np.sin(17 * x), x + 0.04 * np.sin(13 * y)
+        truth = np.argmin([np.square(v - a) + np.square(u - b) for a, b in sites], axis=0) % covers
         grain = np.random.default_rng([seed, number + 1]).standard_normal((*truth.shape, bands))
         values = np.clip(1e4 * (spectra[truth] + noise * grain), 1, 1e4)
         values[x + y < 0.25], truth[x + y < 0.25] = 0, -1

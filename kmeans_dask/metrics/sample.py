@@ -36,7 +36,7 @@ def sample_of(points: Points, k: int, seed: int) -> tuple[Picks, Picks]:
 def features_of(steps: Steps, rows: Array) -> tuple[Array, Array]:
     """Which rows have features, and those features."""
     features = through(steps, rows)
-    usable = np.isfinite(features).all(axis=1)
+    usable = np.asarray(np.isfinite(features).all(axis=1))
     return usable, features[usable]
 
 

@@ -18,7 +18,7 @@ def estimator_for(job: Job) -> Any:
     """Where k is yet to be chosen, it has the largest candidate."""
     model, kernel = job.model, job.features.nystroem
     k = max(model.n_clusters) if isinstance(model.n_clusters, list) else model.n_clusters
-    settings = model.model_dump(include={"n_init", "max_iter", "tol"}) | {
+    settings: dict[str, Any] = model.model_dump(include={"n_init", "max_iter", "tol"}) | {
         "n_clusters": 1 if k == "auto" else k,
         "init": "auto" if model.init == "previous" else model.init,
         "scale": job.features.scale,

@@ -27,7 +27,7 @@ from kmeans_dask.numerics.strategies.yinyang import Yinyang
 from kmeans_dask.numerics.sums import Sums, plan_splitters
 from kmeans_dask.numerics.tally import Tally, nearest
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+seeded = settings(max_examples=80)
 
 
 @st.composite

@@ -1,0 +1,94 @@
+"""The commands, from generating data to labelling new rows."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+from kmeans_dask import load_model
+from support import EIGHT, ROOT, blobs, cli, column, refusal, run, store, write_job
+
+EXPECTED = {"eight-points": 43 / 3, "eight-points-stuck": 45.8}
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_each_config_runs(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA_ROOT", str(tmp_path))
+    for line in config.read_text().splitlines():
+        if line.startswith("#   kmeans-dask generate"):
+            line = line.replace("data/", f"{tmp_path}/").replace("20000000", "100000")
+            cli(*line.split()[2:])
+    done = run(config, "--set", f"output.path={tmp_path}/runs")
+    files = {"job.yaml", "manifest.json", "model.zarr", "labels.zarr", "metrics.json", "run.log"}
+    assert files | {"report.html"} <= {path.name for path in done.folder.iterdir()}
+    assert done.read("../latest.json") == {"run": done.folder.name}
+    assert xr.open_zarr(done.folder / "labels.zarr")["labels"].dtype == np.int32
+    assert done.labels.max() == done.summary["n_clusters"] - 1
+    if config.stem in EXPECTED:
+        assert done.summary["inertia"] == pytest.approx(EXPECTED[config.stem])
+    if config.stem in ("moons", "disc-in-ring", "raster", "blobs"):
+        assert done.read("metrics.json")["scores"]["ari"] > 0.99
+
+
+def test_init_run_and_predict(tmp_path):
+    rows = blobs()[0] * [1, 1, 1, 500]
+    data, new = store(tmp_path / "x.zarr", rows), store(tmp_path / "new.zarr", rows[::-1])
+    (tmp_path / "job.yaml").write_text(text := cli("init", data).stdout)
+    assert "scale: standard" in text
+    done = run(tmp_path / "job.yaml")
+    for model in (done.folder, done.folder / "model.zarr", done.folder.parent):
+        cli("predict", model, new, tmp_path / "out.zarr")
+        np.testing.assert_array_equal(
+            zarr.open(tmp_path / "out.zarr")["labels"][:], done.labels[::-1]
+        )
+    assert "exists" in refusal("predict", done.folder, new, data, code=2)
+    narrow = store(tmp_path / "narrow.zarr", EIGHT)
+    assert "2 features" in refusal("predict", done.folder, narrow, tmp_path / "o.zarr", code=3)
+
+
+def test_a_job_labels_new_data_with_a_saved_model(tmp_path):
+    fitted = run(write_job(tmp_path, store(tmp_path / "x.zarr", column(0, 1, 10, 11))))
+    new = store(tmp_path / "new.zarr", column(3, 4, 9))
+    job = write_job(tmp_path, new, None, "labelling", model={"path": "runs/job"})
+    done = run(job)
+    np.testing.assert_array_equal(done.labels, fitted.labels[[0, 0, 2]])
+    assert (done.centres, done.summary["n_iter"]) == (fitted.centres, 0)
+    assert run(job).status == "skipped"
+    run(tmp_path / "job.yaml", "--set", "model.n_clusters=3")
+    assert load_model(run(job).folder / "model.zarr").n_clusters == 3
+    assert run(done.folder / "job.yaml").bytes == done.bytes
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (column(0, np.nan, 1), "row 1, column 0"),
+        (column(0, 1, -np.inf), "infinity at row 2"),
+        (column(0), "1 rows"),
+        (np.empty((0, 2)), "is empty"),
+    ],
+)
+def test_bad_data_exits_3_and_leaves_the_last_result(rows, message, tmp_path):
+    job = write_job(tmp_path, store(tmp_path / "x.zarr", EIGHT))
+    good = run(job)
+    before = good.bytes
+    store(tmp_path / "x.zarr", rows, 8)
+    assert message in refusal("run", job, code=3)
+    assert (good.read("../latest.json")["run"], good.bytes) == (good.folder.name, before)
+
+
+def test_a_job_that_cannot_fit_in_memory_says_so_first(tmp_path):
+    job = write_job(tmp_path, store(tmp_path / "x.zarr", EIGHT), compute={"memory_limit": "64MiB"})
+    for flags in ([], ["--dry-run"]):
+        assert "memory limit is 64.00 MiB" in refusal("run", job, *flags, code=2)
+
+
+def test_help_loads_no_numeric_library():
+    code = (
+        "import sys; from pipeline.cli.main import main; main(['--help'], standalone_mode=False)\n"
+        "print({'numpy', 'dask', 'numba', 'zarr', 'sklearn'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")

@@ -1,0 +1,111 @@
+"""Rasters, cubes and embeddings as other tools write them."""
+
+import shutil
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+from kmeans_dask import KMeans
+from kmeans_dask.errors import DataWarning
+from support import blobs, cli, column, refusal, run, store, write_job
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(Zarr V3|Zarr format 3)")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("settings", [{}, {"columns": ["height"]}])
+def test_nodata_gets_minus_one_and_coordinates_stay(version, settings, tmp_path):
+    values = np.array([[0, 1, np.nan], [10, 11, np.nan]])
+    scene = xr.Dataset({"height": (("y", "x"), values)}, {"y": [5.5, 4.5], "x": [1, 2, 3]})
+    encoding = {"height": {"_FillValue": -9999.0}}
+    scene.to_zarr(tmp_path / "x.zarr", zarr_format=version, encoding=encoding)
+    done = run(write_job(tmp_path, tmp_path / "x.zarr", input=settings))
+    labels = xr.open_zarr(done.folder / "labels.zarr")["labels"]
+    assert sorted(done.centres) == [[0.5], [10.5]]
+    assert labels.values.tolist() in ([[0, 0, -1], [1, 1, -1]], [[1, 1, -1], [0, 0, -1]])
+    xr.testing.assert_identical(labels.coords.to_dataset(), scene.coords.to_dataset())
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("layout", ["band first", "band inside", "variables"])
+def test_a_packed_cube_gives_the_result_of_decoding_it_first(version, layout, tmp_path):
+    values = blobs(2 * 30 * 20, 3)[0].reshape(2, 30, 20, 3)
+    values[0, :7, :5], values[1, 9, 9, 1] = np.nan, np.nan
+    coordinates = {
+        "time": np.array(["2024-01-01", "2024-02-01"], "M8[ns]"),
+        "band": ["red", "green", "blue"],
+        "y": np.arange(30.0),
+        "latitude": (("y", "x"), np.random.default_rng(0).random((30, 20))),
+        "crs": ((), 0, {"spatial_ref": "EPSG:4326"}),
+    }
+    cube = xr.DataArray(values, coordinates, ("time", "y", "x", "band"))
+    if layout == "variables":
+        scene, settings = cube.to_dataset("band"), {"columns": coordinates["band"]}
+    else:
+        order = ("band", ...) if layout == "band first" else ("time", "band", ...)
+        scene, settings = cube.transpose(*order).to_dataset(name="v"), {"feature_dim": "band"}
+    for variable in scene.values():
+        variable.attrs["grid_mapping"] = "crs"
+    packing = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 3.0, "_FillValue": -32768}
+    path, encoding = tmp_path / "x.zarr", dict.fromkeys(scene, packing)
+    scene.chunk(time=1, y=8, x=7).to_zarr(path, zarr_format=version, encoding=encoding)
+
+    done = run(write_job(tmp_path, path, 5, input=settings | {"chunk_rows": 100}))
+    decoded = xr.open_zarr(path)
+    decoded = (
+        decoded[coordinates["band"]].to_dataarray("band") if "columns" in settings else decoded.v
+    )
+    expected = KMeans(5, missing="skip").fit(decoded.transpose(..., "band").values.reshape(-1, 3))
+    labels = xr.open_zarr(done.folder / "labels.zarr")["labels"]
+    np.testing.assert_array_equal(labels, expected.labels_.reshape(2, 30, 20))
+    assert done.centres == expected.cluster_centers_.tolist()
+    assert done.read("metrics.json")["feature_names"] == coordinates["band"]
+    assert done.read("metrics.json")["n_skipped"] == 36
+    assert (labels.dims, labels.attrs["grid_mapping"]) == (("time", "y", "x"), "crs")
+    xr.testing.assert_identical(
+        labels.coords.to_dataset(), cube.coords.to_dataset().drop_vars("band")
+    )
+
+    (tmp_path / "first.yaml").write_text(cli("init", path).stdout)
+    if layout != "band first":
+        assert run(tmp_path / "first.yaml").read("metrics.json")["n_features"] == 3
+
+
+def test_an_absent_chunk_is_never_a_cluster_at_zero(tmp_path):
+    path = store(tmp_path / "x.zarr", column(*range(101, 109)), 2)
+    (path / "c/2/0").unlink()
+    job = write_job(tmp_path, path)
+    said = refusal("run", job, code=3)
+    assert "c/2/0" in said
+    assert "absent_chunks: fill" in said
+    assert [0] in run(job, "--set", "input.absent_chunks=fill").centres
+    with pytest.warns(DataWarning, match="c/2/0"):
+        KMeans(2).fit(path)
+
+
+def test_a_corrupt_chunk_is_named(tmp_path):
+    path = store(tmp_path / "x.zarr", column(*range(101, 109)), 2)
+    (path / "c/1/0").write_bytes(b"rubbish")
+    assert "chunk c/1/0" in refusal("run", write_job(tmp_path, path), code=3)
+
+
+def test_embeddings_in_every_container(tmp_path):
+    rows = blobs(500, 8)[0].astype("f2")
+    cells = zarr.create_group(tmp_path / "cells.zarr")
+    cells.create_array("obsm/X_pca", data=rows)
+    cells.create_array("obsm/X_umap", data=rows[:, :2])
+    for part in ("data", "indices", "indptr"):
+        cells.create_array(f"X/{part}", data=np.arange(1, 5))
+    np.save(tmp_path / "x.npy", np.asfortranarray(rows))
+    shutil.make_archive(tmp_path / "content", "zip", tmp_path / "cells.zarr")
+    shutil.make_archive(tmp_path / "folder", "zip", tmp_path, "cells.zarr")
+    expected = KMeans(5).fit_predict(rows)
+    for name in ("cells.zarr", "content.zip", "folder.zip", "x.npy", "cells.zarr/obsm/X_pca"):
+        (tmp_path / "job.yaml").write_text(cli("init", tmp_path / name).stdout)
+        flags = ["--set", "model={n_clusters: 5, previous: none}", "--set", "output.report=false"]
+        np.testing.assert_array_equal(run(tmp_path / "job.yaml", *flags).labels, expected)
+    job = write_job(tmp_path, tmp_path / "cells.zarr")
+    assert "obsm/X_pca (500, 8), obsm/X_umap (500, 2)" in refusal("run", job, code=3)
+    assert "is a sparse matrix" in refusal("run", job, "--set", "input.array=X", code=3)

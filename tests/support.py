@@ -1,0 +1,88 @@
+"""Helpers that several test files share."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import zarr
+from click.testing import CliRunner
+
+from pipeline.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+COMMAND = str(Path(sys.executable).with_name("kmeans-dask"))
+EIGHT = np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float)
+
+
+def column(*values, dtype=float):
+    return np.array(values, dtype)[:, None]
+
+
+def centres(model):
+    return sorted(model.cluster_centers_.ravel().tolist())
+
+
+def blobs(n=3000, d=4, k=5, spread=6.0, seed=0):
+    rng = np.random.default_rng(seed)
+    truth = rng.integers(k, size=n)
+    return rng.normal(0, spread, (k, d))[truth] + rng.normal(size=(n, d)), truth
+
+
+def store(path, rows, chunk_rows=None, **options):
+    options.setdefault("chunks", (chunk_rows or len(rows), *rows.shape[1:]))
+    config = {"write_empty_chunks": True}
+    array = zarr.create_array(
+        str(path), shape=rows.shape, dtype=rows.dtype, overwrite=True, config=config, **options
+    )
+    array[...] = rows
+    return path
+
+
+def write_job(folder, data, k=2, name="job", **sections):
+    job = {"input": {"path": str(data)}, "model": {"n_clusters": k}, "output": {"report": False}}
+    for section, keys in sections.items():
+        job[section] = job.get(section, {}) | keys if isinstance(keys, dict) else keys
+    path = Path(folder, f"{name}.yaml")
+    path.write_text(json.dumps(job))
+    return path
+
+
+def cli(*arguments, code=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    assert "Traceback" not in result.output
+    return result
+
+
+class Run:
+    def __init__(self, summary):
+        self.summary = summary
+        self.status, self.folder = summary["status"], Path(summary["run_dir"])
+
+    def read(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    @property
+    def labels(self):
+        return zarr.open_group(self.folder / "labels.zarr", mode="r")["labels"][...]
+
+    @property
+    def centres(self):
+        return [cluster["centre"] for cluster in self.read("metrics.json")["clusters"]]
+
+    @property
+    def bytes(self):
+        """Every file of the model and the labels."""
+        files = [*self.folder.glob("model.zarr/**/*"), *self.folder.glob("labels.zarr/**/*")]
+        return {
+            file.relative_to(self.folder): file.read_bytes() for file in files if file.is_file()
+        }
+
+
+def run(*arguments, code=0):
+    return Run(json.loads(cli("run", *arguments, "--json", code=code).stdout))
+
+
+def refusal(*arguments, code):
+    return cli(*arguments, code=code).stderr.partition("Error: ")[2]

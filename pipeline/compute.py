@@ -26,11 +26,28 @@ def computing(settings: Compute) -> Iterator[None]:
         else:
             # Dask's own notices repeat, with tracebacks, what our errors say in one line.
             if not log.isEnabledFor(logging.DEBUG):
-                stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
+                stack.enter_context(_dask_silenced())
             local = settings.scheduler == "local"
             address = stack.enter_context(_local_cluster(settings)) if local else settings.scheduler
             _connect(stack, address, settings)
         yield
+
+
+@contextlib.contextmanager
+def _dask_silenced() -> Iterator[None]:
+    import distributed  # noqa: F401  Importing it sets the levels.
+
+    loggers = list(map(logging.getLogger, ("distributed", "distributed.client")))
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        # Local workers read this when they start.
+        with dask.config.set({"logging.distributed": "critical"}):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
 
 
 def _local_cluster(settings: Compute) -> Any:

@@ -14,6 +14,10 @@ from kmeans_dask.chunked.parts import Part
 Graph = dict[Any, Any]
 
 
+class StrandedError(Exception):
+    """Every worker that a pass was placed on has gone, so it must be placed again."""
+
+
 class Backend:
     processes = 1
     shares_memory = True

@@ -18,7 +18,7 @@ from distributed import KilledWorker
 from distributed.comm import CommClosedError
 
 from kmeans_dask import defaults
-from kmeans_dask.chunked.backend import Backend, Graph
+from kmeans_dask.chunked.backend import Backend, Graph, StrandedError
 from kmeans_dask.chunked.parts import Part
 from kmeans_dask.errors import ClusterUnavailableError, WorkerError
 
@@ -167,7 +167,7 @@ class ClusterBackend(Backend):
         return futures
 
     def compute(self, graph: Graph, tasks: list[Task]) -> list[Any]:
-        futures = self._submit(graph, tasks)
+        futures, placed_on = self._submit(graph, tasks), set(self._workers)
         try:
             while True:
                 # A time limit on the gather itself would restart a slow transfer for ever.
@@ -177,6 +177,9 @@ class ClusterBackend(Backend):
                         raise error
                     break
                 self._survey()
+                # Dask never gives a new worker a task that waits for a dead one, however loosely.
+                if placed_on.isdisjoint(self._workers):
+                    raise StrandedError
             with self._connected():
                 return self._client.gather(futures)
         finally:

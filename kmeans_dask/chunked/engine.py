@@ -1,5 +1,6 @@
 """The map-reduce: one task per part, and a tree of merges."""
 
+import contextlib
 import functools
 import sys
 import uuid
@@ -9,11 +10,12 @@ from typing import Any
 from dask.base import get_scheduler
 from dask.task_spec import Task, TaskRef
 
-from kmeans_dask.chunked.backend import Backend, Graph
+from kmeans_dask.chunked.backend import Backend, Graph, StrandedError
 from kmeans_dask.chunked.chunks import Reader, cut
 from kmeans_dask.chunked.memory import ROW_SHARE, MemoryPlan, plan_memory
 from kmeans_dask.chunked.ordered import Merge
 from kmeans_dask.chunked.parts import Part, Steps, Supplied, Visit, divide, visit
+from kmeans_dask.errors import WorkerError
 from kmeans_dask.numerics.arrays import working_dtype
 from kmeans_dask.storage.source import BlockSizes, StoredSource
 from kmeans_dask.storage.supplied import MemorySource, SuppliedSource
@@ -23,6 +25,7 @@ _PART_BYTES = 2**28
 #: A Dask array's blocks are all in memory while their task runs.
 _STREAMED_PART_BYTES = 2**25
 _FAN_IN = 8
+_MOST_PLACEMENTS = 4
 
 
 def current_backend() -> Backend:
@@ -120,6 +123,15 @@ class Engine:
             self._supplied = tasks
 
     def run(self, function: Callable[[Visit], Any], merge: Merge, steps: Steps) -> Any:
+        for _ in range(_MOST_PLACEMENTS):
+            with contextlib.suppress(StrandedError):
+                return self._run_once(function, merge, steps)
+        raise WorkerError(
+            f"Every worker died, {_MOST_PLACEMENTS} times in one pass. Read their logs: they may "
+            "have run out of memory."
+        )
+
+    def _run_once(self, function: Callable[[Visit], Any], merge: Merge, steps: Steps) -> Any:
         token, graph = uuid.uuid4().hex, dict(self._graph)
         work: Any = (function, steps)
         if not self.backend.shares_memory and len(self.parts) > self.backend.processes:

@@ -44,7 +44,7 @@ def read(folder, text, name="t.csv", **options):
         (CLEAN.replace("1300", '"1,300"'), {"thousands": ","}),
         (CLEAN.encode("latin-1"), {"encoding": "latin-1"}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
-        (gzip.compress(CLEAN.encode()), {"name": "it's [1].csv.gz"}),
+        (gzip.compress(CLEAN.encode(), mtime=0), {"name": "it's [1].csv.gz"}),
     ],
 )
 def test_a_saved_form_gives_the_clean_result(text, options, tmp_path):

@@ -35,9 +35,7 @@ def fingerprint(model):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "model", [KMeans(), MiniBatchKMeans(), Nystroem(n_components=10)], ids=repr
-)
+@pytest.mark.parametrize("model", [KMeans(), MiniBatchKMeans(), Nystroem(n_components=10)], ids=str)
 def test_scikit_learns_checks(model):
     reason = "A repeated row draws other random numbers than a weighted one, in scikit-learn too."
     expected = {"check_sample_weight_equivalence_on_dense_data": reason}
@@ -81,7 +79,7 @@ MODELS = [
 ]
 
 
-@pytest.mark.parametrize("model", MODELS, ids=repr)
+@pytest.mark.parametrize("model", MODELS, ids=str)
 def test_threads_caches_resuming_and_saving_change_no_bit(model, tmp_path):
     path, states = store(tmp_path / "x.zarr", X, 1500), []
     with dask.config.set(num_workers=1):

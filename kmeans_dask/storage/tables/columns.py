@@ -111,12 +111,11 @@ def likely_id(table: Table, cells: list[list[str]], features: list[int]) -> str 
 def check_marks(table: CsvTable, cells: list[list[str]], features: list[int]) -> None:
     """Refuse numbers that would be read, and might be read wrongly."""
     for i in features:
-        where = f"{table.path}, column {table.names[i]!r}"
-        if mark := table.dialect.thousands:
-            stray = re.compile(rf"{re.escape(mark)}(?!\d{{3}}(\D|$))")
-            if value := next(filter(stray.search, cells[i]), None):
-                raise DataError(f"{where}: {mark!r} in {value!r} does not mark `thousands`.")
-        elif not table.dialect.decimal and (dotted := [c for c in cells[i] if "." in c]):
+        where, dotted = (
+            f"{table.path}, column {table.names[i]!r}",
+            [c for c in cells[i] if "." in c],
+        )
+        if dotted and not (table.dialect.decimal or table.dialect.thousands):
             grouped = all(re.fullmatch(r"-?([1-9]\d{0,2}(\.\d{3})*|0)", c) for c in cells[i])
             if grouped and table.separator == ";":
                 raise DataError(

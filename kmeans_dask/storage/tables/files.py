@@ -9,15 +9,18 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import duckdb
+
 from kmeans_dask.errors import AmbiguousInputError, DataError, SettingError
 from kmeans_dask.storage.tables.database import literal, one_file
 
 log = logging.getLogger("kmeans_dask")
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "NULL", "null", "None", "NaN", "nan", "-", r"\N")
-MISSING_SQL = f"[{', '.join(map(literal, MISSING))}]"
+_MISSING_SQL = f"[{', '.join(map(literal, MISSING))}]"
 #: Later ones lose a tie: where both split every line, the comma is a decimal mark.
 _SEPARATORS = ("\t", ";", "|", ",")
 _HEAD_LINES = 200
+_BAD_CELL = re.compile(r'column "c(\d+)"\. Could not convert string "(.*?)" to', re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -47,9 +50,35 @@ class Table(ABC):
     names: list[str]
     types: list[str]  #: DuckDB's, or "" where the file does not say.
 
+    dialect = Dialect()
+
     @abstractmethod
-    def source(self, numbers: frozenset[int] = frozenset()) -> str:
-        """A FROM clause. An untyped column is text, unless it is among `numbers`."""
+    def source(self) -> str:
+        """A FROM clause. A column without a type is text."""
+
+    def number(self, i: int) -> str:
+        """A column as DOUBLE, with NaN for a missing value and an error for any other text."""
+        if self.types[i] not in ("", "VARCHAR"):
+            return f"coalesce(c{i}::DOUBLE, 'NaN')"
+        text, mark = f"c{i}", self.dialect.thousands
+        if mark:
+            groups = literal(rf"(\d)\Q{mark}\E(\d\d\d)\b")
+            for _ in range(2):  # Matches cannot overlap, so a round takes every other mark.
+                text = rf"regexp_replace({text}, {groups}, '\1\2', 'g')"
+        if self.dialect.decimal == ",":
+            text = f"translate({text}, ',.', '.?')"
+        # Worded as DuckDB's reader words it, so that one explanation serves.
+        complaint = f"""error('column "c{i}". Could not convert string "' || c{i} || '" to')"""
+        return f"coalesce(try_cast({text} AS DOUBLE), {unless_missing(i, complaint)})"
+
+    def located(self, database: Any, error: Exception) -> Exception:
+        """The same error with its line, if the file has lines."""
+        return error
+
+
+def unless_missing(i: int, value: str) -> str:
+    gap = f"c{i} IS NULL OR list_contains({_MISSING_SQL}, trim(c{i}::VARCHAR))"
+    return f"CASE WHEN {gap} THEN 'NaN'::DOUBLE ELSE {value} END"
 
 
 class ParquetTable(Table):
@@ -58,7 +87,7 @@ class ParquetTable(Table):
         described = database.execute(f"DESCRIBE FROM {self._file}").fetchall()
         self.names, self.types = [clean(c[0]) for c in described], [c[1] for c in described]
 
-    def source(self, numbers: frozenset[int] = frozenset()) -> str:
+    def source(self) -> str:
         return f"{self._file} AS t({', '.join(f'c{i}' for i in range(len(self.names)))})"
 
 
@@ -94,19 +123,30 @@ class CsvTable(Table):
         fixed = f"auto_detect = false, header = false, encoding = {literal(self.dialect.encoding)}"
         return f"read_csv({one_file(self.path)}, {fixed}, hive_partitioning = false, {options})"
 
-    def source(self, numbers: frozenset[int] = frozenset()) -> str:
-        places, dialect = range(len(self.names)), self.dialect
-        columns = ", ".join(f"c{i}: '{'DOUBLE' if i in numbers else 'VARCHAR'}'" for i in places)
-        texts = [literal(f"c{i}") for i in places if i not in numbers]
-        options = [
-            f"columns = {{{columns}}}, skip = {self._skip}, delim = {literal(self.separator)}",
-            f"quote = chr(34), escape = chr(34), nullstr = {MISSING_SQL}",
-            f"decimal_separator = {literal(dialect.decimal or '.')}",
-            *([f"thousands = {literal(dialect.thousands)}"] if dialect.thousands else []),
-            *([f"force_not_null = [{', '.join(texts)}]"] if texts else []),
-        ]
-        filled = (f"c{i} IS NOT NULL" if i in numbers else f"c{i} <> ''" for i in places)
-        return f"(FROM {self._read(', '.join(options))} WHERE {' OR '.join(filled)})"
+    def _cells(self, number: int | None = None, options: str = "") -> str:
+        kinds = (
+            f"c{i}: '{'DOUBLE' if i == number else 'VARCHAR'}'" for i in range(len(self.names))
+        )
+        layout = f"skip = {self._skip}, delim = {literal(self.separator)}"
+        quoting = "quote = chr(34), escape = chr(34)"
+        return self._read(f"columns = {{{', '.join(kinds)}}}, {layout}, {quoting}{options}")
+
+    def source(self) -> str:
+        cells = ", ".join(f"c{i}" for i in range(len(self.names)))
+        return f"(FROM {self._cells()} WHERE coalesce({cells}) IS NOT NULL)"
+
+    def located(self, database: Any, error: Exception) -> Exception:
+        """Only DuckDB's reader knows line numbers, so it is made to meet the same cell."""
+        if cell := _BAD_CELL.search(str(error)):
+            options = f", nullstr = {_MISSING_SQL}"
+            options += f", decimal_separator = {literal(self.dialect.decimal or '.')}"
+            options += f", thousands = {literal(mark)}" if (mark := self.dialect.thousands) else ""
+            try:
+                query = f"SELECT sum(c{cell[1]}) FROM {self._cells(int(cell[1]), options)}"
+                database.execute(query).fetchall()
+            except duckdb.Error as again:
+                return again
+        return error
 
     def check_header(self, features: list[int]) -> None:
         """A first line of numbers could be a header or a row, unless it plainly counts up."""
@@ -140,7 +180,7 @@ def explain(path: str, error: Exception, names: list[str]) -> DataError:
     text = str(error)
     line = re.search(r"CSV Error on Line: (\d+)", text)
     where = f"{path}, line {line[1]}" if line else path
-    if cell := re.search(r'column "c(\d+)"\. Could not convert string "(.*?)" to', text, re.DOTALL):
+    if cell := _BAD_CELL.search(text):
         value = cell[2][:60]
         if re.fullmatch(r"(?i)\s*[-+]?\d[\d.,' \xa0\u202f]*(e[-+]?\d+)?\s*", value):
             mend = 'If that is how numbers are written, set `decimal: ","` or `thousands`.'

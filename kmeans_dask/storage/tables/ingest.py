@@ -19,12 +19,12 @@ from kmeans_dask.storage.tables import columns as chosen
 from kmeans_dask.storage.tables.columns import place_of
 from kmeans_dask.storage.tables.database import connect
 from kmeans_dask.storage.tables.files import (
-    MISSING_SQL,
     CsvTable,
     Dialect,
     ParquetTable,
     Table,
     explain,
+    unless_missing,
 )
 
 log = logging.getLogger("kmeans_dask")
@@ -61,16 +61,16 @@ def ingest(
     with connect(*files) as database, new_group(absolute(path), "a converted table") as group:
         writer = None
         for file in files:
-            header: list[str] = []
+            table = None
             try:
                 table = _open(database, file, Dialect(**dialect))
-                header = table.names
                 if writer is None:
                     names, likely_id = _features(database, table, columns, roles)
                     writer = _Writer(group, table, names, roles)
                 writer.copy(database, table, limit)
             except (duckdb.Error, UnicodeError) as error:
-                raise explain(file, error, header) from error
+                found = table.located(database, error) if table else error
+                raise explain(file, found, table.names if table else []) from error
         assert writer is not None
     return Ingested(writer.n_rows, names, id_column or likely_id)
 
@@ -99,24 +99,11 @@ def _features(
     return names, chosen.likely_id(table, cells, features)
 
 
-def _unless_missing(i: int, value: str) -> str:
-    gap = f"c{i} IS NULL OR list_contains({MISSING_SQL}, trim(c{i}::VARCHAR))"
-    return f"CASE WHEN {gap} THEN 'NaN' ELSE {value} END"
-
-
-def _number(table: Table, i: int) -> str:
-    if table.types[i] != "VARCHAR":
-        return f"coalesce(c{i}::DOUBLE, 'NaN')"
-    # Worded as DuckDB words it for a CSV file, so that one explanation serves.
-    complaint = f"""error('column "c{i}". Could not convert string "' || c{i} || '" to')"""
-    return _unless_missing(i, f"coalesce(try_cast(c{i} AS DOUBLE), {complaint})")
-
-
 _FORMS = {
     IDS: lambda table, i: f"coalesce(c{i}::VARCHAR, '')",
-    "weights": _number,
+    "weights": lambda table, i: table.number(i),
     # Any labels will do for comparing partitions, so text is hashed to a number.
-    "reference": lambda table, i: _unless_missing(i, f"(hash(c{i}::VARCHAR) >> 12)::DOUBLE"),
+    "reference": lambda table, i: unless_missing(i, f"(hash(c{i}::VARCHAR) >> 12)::DOUBLE"),
 }
 
 
@@ -139,12 +126,12 @@ class _Writer:
     def _query(self, table: Table) -> str:
         features = [place_of(table, name) for name in self.names]
         places = {role: place_of(table, name) for role, name in self.roles.items()}
-        numbers = frozenset([*features, places.get("weights", features[0])])
-        selected = [f"c{i}" if self.listed else _number(table, i) for i in features]
+        selected = [f"c{i}" if self.listed else table.number(i) for i in features]
         selected += [f"{_FORMS[role](table, i)} AS {role}" for role, i in places.items()]
-        first = "''" if 0 in numbers else "lower(c0::VARCHAR)"
-        selected.append(f"coalesce({first} IN ('total', 'grand total', 'sum'), false) AS total")
-        return f"SELECT {', '.join(selected)} FROM {table.source(numbers)}"
+        total = "length(c0::VARCHAR) < 12 AND lower(c0::VARCHAR) IN ('total', 'grand total', 'sum')"
+        return (
+            f"SELECT {', '.join(selected)}, coalesce({total}, false) AS total FROM {table.source()}"
+        )
 
     def _blocks(self, database: Any, table: Table, limit: int | None) -> Iterator[dict[str, Array]]:
         most = "" if limit is None else f" LIMIT {max(0, limit - self.n_rows)}"

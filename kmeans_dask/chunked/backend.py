@@ -21,9 +21,11 @@ class StrandedError(Exception):
 class Backend:
     processes = 1
     shares_memory = True
+    in_process = False  #: Whether a task can write to the caller's arrays.
 
     def __init__(self, get: Callable[..., Any] | None = None) -> None:
         self._get = get or dask.threaded.get
+        self.in_process = self._get is dask.threaded.get
         self.threads: int = dask.config.get("num_workers", None) or CPU_COUNT
         limit = dask.config.get("kmeans-dask.memory-limit", None)
         self.memory_limit: int | None = parse_bytes(limit) if limit else None

@@ -77,8 +77,20 @@ def map_rows(points: Points, result: PerRow) -> Any:
     """A NumPy array for points in memory, and otherwise a lazy Dask array."""
     if not points.in_memory:
         return _lazy(points, result)
-    pieces = points.by_part(functools.partial(_pieces, result), operator.add)
-    return assemble(points.n_rows, pieces)
+    with points:
+        gaps = points.reader.skip_missing or points.source.masked
+        if gaps or not points.engine.backend.in_process:
+            pieces = points.by_part(functools.partial(_pieces, result), operator.add)
+            return assemble(points.n_rows, pieces)
+        out = np.empty((points.n_rows, *result.shape), result.dtype)
+        points.by_part(functools.partial(_fill, result, out), operator.add)
+    return out
+
+
+def _fill(result: PerRow, out: Array, chunks: Visit) -> int:
+    for chunk in chunks:
+        out[within_table(chunk)] = result.function(chunk.rows)
+    return 0
 
 
 def _one_block(

@@ -17,6 +17,7 @@ class Packed(NamedTuple):
     """A codebook as compiled code takes it. Arrays are by slot unless they say otherwise."""
 
     panels: Array  #: (panels, words, LANES): -2c in float32, or c in int16 pairs.
+    few: Array  #: -2c by row, if the centres are so few that a panel would be mostly empty.
     bias: Array  #: The centre's share of the lower bound.
     centre_unit: Array  #: -2 times the centre's int16 step.
     centre_slack: Array
@@ -56,8 +57,10 @@ class Codebook:
         slots, words = len(layout.members), -(-d // 2) if layout.pairs else d
         group_of = np.empty(k, np.uint32)
         group_of[layout.members[:k]] = np.arange(k) // (layout.group_panels * LANES)
+        n_few = k if not layout.pairs and k <= LANES // 2 and d >= 2 * k * LANES else 0
         book = Packed(
             panels=aligned((slots // LANES, words, LANES), np.float32),
+            few=aligned((n_few, d + -d % (2 * LANES)), np.float32),
             bias=np.full(slots, 3e38, np.float32),  # An empty slot never wins.
             centre_unit=np.zeros(slots, np.float32),
             centre_slack=np.zeros(slots, np.float32),
@@ -102,6 +105,8 @@ def _pack(
         else:
             for j in range(len(centre)):
                 book.panels[panel, j, lane] = -2 * floats[j]
+            for j in range(len(centre) if len(book.few) else 0):
+                book.few[slot, j] = -2 * floats[j]
 
 
 @compiled

@@ -80,10 +80,7 @@ def _frame(_: Any, row: Any, origin: Any, scale: Any, out: Any) -> Any:
             convert(v.load(v.at(values, start), element), start)
         with build.if_then(build.icmp_signed("<", whole, length)):
             convert(v.load_some(v.at(values, whole), element, build.sub(length, whole)), whole)
-        sums = build.load(total)
-        while half := sums.type.count // 2:
-            sums = build.fadd(*(v.shuffle(sums, sums, range(i, i + half)) for i in (0, half)))
-        return build.extract_element(sums, I32(0))
+        return v.sum_lanes(build.load(total))
 
     return types.float64(row, origin, types.float64, out), generate
 

@@ -16,7 +16,7 @@ from kmeans_dask.numerics.compiler import inlined, inner
 from kmeans_dask.numerics.direct import squared_panel
 from kmeans_dask.numerics.precision import low_and_slack, to_float32, to_int16
 from kmeans_dask.numerics.sums import Sums, move_row
-from kmeans_dask.numerics.tiles import scan_float32_tile, scan_int16_tile
+from kmeans_dask.numerics.tiles import dot_product, scan_float32_tile, scan_int16_tile
 from kmeans_dask.numerics.vectors import LANES, TILE_ROWS, prefetch
 
 #: Factors that round a float32 result outwards, with room for a few roundings before it.
@@ -116,6 +116,17 @@ def _root_down(square: np.float32) -> np.float32:
     return np.sqrt(square if square > _ZERO else _ZERO) * DOWN
 
 
+@inlined
+def _scan_few(book: Packed, batch: Batch, at: int) -> None:
+    first = second = _INFINITY
+    for slot in range(len(book.few)):
+        value = dot_product(batch.words[batch.queue[at]], book.few[slot]) + book.bias[slot]
+        if value < first:
+            first, value, batch.slot[at] = value, first, slot
+        second = smaller(second, value)
+    batch.first[at], batch.second[at] = first, second
+
+
 @inner
 def scan(book: Packed, batch: Batch, group: int, count: int, lower: Array) -> None:
     """Filter the first `count` queued rows against one group."""
@@ -125,7 +136,9 @@ def scan(book: Packed, batch: Batch, group: int, count: int, lower: Array) -> No
         batch.queue[count + spare] = batch.queue[0]
     start = group * book.group_panels
     stop = min(start + book.group_panels, len(book.panels))
-    for at in range(0, count, TILE_ROWS):
+    for at in range(count if len(book.few) else 0):
+        _scan_few(book, batch, at)
+    for at in range(0, 0 if len(book.few) else count, TILE_ROWS):
         if book.pairs:
             scan_int16_tile(book, batch, at, start, stop)
         else:

@@ -134,3 +134,19 @@ def _tile_scan(pairs: bool) -> Any:
 
 scan_float32_tile = _tile_scan(pairs=False)
 scan_int16_tile = _tile_scan(pairs=True)
+
+
+@intrinsic
+def dot_product(_: Any, row: Any, centre: Any) -> Any:
+    """With features in the lanes. `centre` ends in zeros, which cancel what follows the row."""
+
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        v, lanes = Vectors(context, build), 2 * LANES
+        total, length = v.variable(v.spread(F32(0), lanes)), v.length(row, arguments[0], 0)
+        with cgutils.for_range_slice(build, I64(0), length, I64(lanes)) as (start, _):
+            places = (v.at(data, start) for data in map(v.data, signature.args, arguments))
+            a, b = (v.load(place, F32, lanes) for place in places)
+            build.store(v.multiply_add(a, b, build.load(total)), total)
+        return v.sum_lanes(build.load(total))
+
+    return types.float32(row, centre), generate

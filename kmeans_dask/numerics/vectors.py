@@ -100,6 +100,12 @@ class Vectors:
         name = f"llvm.fmuladd.v{total.type.count}{total.type.element.intrinsic_name}"
         return self.call(name, total.type, [a, b, total])
 
+    def sum_lanes(self, vector: Any) -> Any:
+        while half := vector.type.count // 2:
+            halves = (self.shuffle(vector, vector, range(i, i + half)) for i in (0, half))
+            vector = self.builder.fadd(*halves)
+        return self.builder.extract_element(vector, I32(0))
+
     def pair_products(self, a: Any, b: Any) -> Any:
         """Read each 32-bit lane as two int16, and give `a₀b₀ + a₁b₁` as int32."""
         build = self.builder

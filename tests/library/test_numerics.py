@@ -34,6 +34,7 @@ seeded = settings(max_examples=80)
 def problems(draw):
     """Rows and centres with ties, offsets, extreme scales and outliers, in every remainder."""
     n, d, k = draw(st.integers(1, 1200)), draw(st.integers(1, 70)), draw(st.integers(1, 70))
+    k = draw(st.sampled_from([k, k, 1 + k % 2]))
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     dtype = draw(st.sampled_from([np.float32, np.float64, np.uint8]))
     ties = draw(st.booleans())

@@ -23,7 +23,17 @@ from kmeans_dask.numerics.precision import to_float32
 from kmeans_dask.numerics.search import Batch, recheck
 from kmeans_dask.numerics.strategies.base import Strategy
 from kmeans_dask.numerics.sums import Sums, move_row
-from kmeans_dask.numerics.vectors import F32, I8, I32, I64, LANES, TILE_ROWS, Vectors, flagged
+from kmeans_dask.numerics.vectors import (
+    F32,
+    I8,
+    I32,
+    I64,
+    LANES,
+    TILE_ROWS,
+    Vectors,
+    flagged,
+    prefetch,
+)
 
 #: Vectors of rows in flight. Each holds five registers.
 _ABREAST = 4 if TILE_ROWS == 8 else 1
@@ -31,6 +41,13 @@ _STEP, _BLOCK = _ABREAST * LANES, 256
 
 
 class Lanes(Strategy):
+    def __init__(self, n_rows: int, book: Packed) -> None:
+        super().__init__(n_rows, book)
+        d = len(book.origin)
+        origins, framed = aligned((_BLOCK * d,), np.float64), aligned((_BLOCK * d,), np.float32)
+        origins.reshape(_BLOCK, d)[:] = book.origin
+        self._scratch = origins, framed, aligned((d, _BLOCK), np.float32)
+
     @staticmethod
     def row_bytes(layout: Layout) -> int:
         return 4
@@ -38,11 +55,7 @@ class Lanes(Strategy):
     def assign(
         self, book: Packed, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
     ) -> None:
-        d = rows.shape[1]
-        origins, framed = aligned((_BLOCK * d,), np.float64), aligned((_BLOCK * d,), np.float32)
-        origins.reshape(_BLOCK, d)[:] = book.origin
-        scratch = origins, framed, aligned((d, _BLOCK), np.float32)
-        _assign(book, batch, rows, rows.reshape(-1), weights, self.labels, scratch, sums)
+        _assign(book, batch, rows, rows.reshape(-1), weights, self.labels, self._scratch, sums)
 
 
 @intrinsic
@@ -127,6 +140,11 @@ def _assign(
                 column[i] = framed[at]
                 at += d
         for i in range(0, len(label), _STEP):
+            ahead = (start + 2 * _BLOCK + i) * rows.shape[1]
+            for offset in range(0, _STEP * rows.shape[1], 64 // rows.itemsize):
+                prefetch(values, ahead + offset)
+            for offset in range(0, _STEP, LANES):
+                prefetch(labels, start + 2 * _BLOCK + i + offset)
             _filter(book, columns, i, label, found, batch.flags)
         for i in range(0 if in_range else len(label)):
             found[i], batch.flags[i] = -1, True

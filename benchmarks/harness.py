@@ -1,12 +1,15 @@
 """Timing, memory and tables."""
 
+import argparse
 import contextlib
+import inspect
 import multiprocessing
 import platform
 import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -41,22 +44,24 @@ def apart(function: Callable[..., T], *arguments: Any) -> T:
 class Usage(NamedTuple):
     seconds: float
     peak_mb: float
+    processes: int
     output: str
 
 
 def usage_of(*command: Any) -> Usage:
     """Run a command, and watch the peak resident memory of its largest process."""
-    began, peak = time.perf_counter(), 0
+    began, peak, seen = time.perf_counter(), 0, set()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as child:
         while child.poll() is None:
             with contextlib.suppress(psutil.Error):
-                parent = psutil.Process(child.pid)
-                peak = max(peak, *(p.memory_info().rss for p in [parent, *parent.children(True)]))
+                family = [parent := psutil.Process(child.pid), *parent.children(True)]
+                seen.update(process.pid for process in family)
+                peak = max(peak, *(process.memory_info().rss for process in family))
             time.sleep(0.05)
         output = child.communicate()[0]
     if child.returncode:
         raise subprocess.CalledProcessError(child.returncode, child.args, output)
-    return Usage(time.perf_counter() - began, peak / 1e6, output)
+    return Usage(time.perf_counter() - began, peak / 1e6, len(seen), output)
 
 
 def inertia(rows: NDArray[Any], centres: NDArray[Any]) -> float:
@@ -69,8 +74,22 @@ def inertia(rows: NDArray[Any], centres: NDArray[Any]) -> float:
     return total
 
 
-def print_machine() -> None:
-    print(f"{CPU_COUNT} cores ({get_host_cpu_name()}), Python {platform.python_version()}\n")
+def run_sections(description: str | None, *sections: Callable[..., None]) -> None:
+    """Run those that the command line names, or all. Some take the clustering suite's folder."""
+    named = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sections", nargs="*", metavar="|".join(named))
+    parser.add_argument("--suite", type=Path, help="the folder that holds fcps/, sipu/ and so on")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")  # Warm-ups on a few rows leave clusters empty.
+    print(f"{CPU_COUNT} cores ({get_host_cpu_name()}), Python {platform.python_version()}")
+    for name in arguments.sections or named:
+        if not inspect.signature(named[name]).parameters:
+            named[name]()
+        elif arguments.suite:
+            named[name](arguments.suite)
+        else:
+            print(f"\nLeaving out {name}, which needs --suite.")
 
 
 def print_row(cells: Iterable[Any]) -> None:

@@ -1,16 +1,16 @@
 """Exact k-means beside its peers. Name sections to run only those."""
 
-import argparse
 import itertools
 import os
 import statistics
 import sys
 import tempfile
-import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask
 import numpy as np
+from dask.system import CPU_COUNT
 
 from benchmarks import contenders
 from benchmarks.contenders import EXACT_PEERS, OTHERS, Array, Contender
@@ -19,8 +19,8 @@ from benchmarks.harness import (
     apart,
     inertia,
     print_header,
-    print_machine,
     print_row,
+    run_sections,
     timed,
     usage_of,
 )
@@ -130,12 +130,31 @@ def startup() -> None:
     print_row(["", cold, warm, floor, warm / floor])
 
 
-SECTIONS = {section.__name__: section for section in (fit, predict, sweep, scaling, startup)}
+def _bandwidth() -> float:
+    """Bytes a second, with every core reading its own array."""
+    arrays = [np.ones(2**27, np.int32) for _ in range(CPU_COUNT)]
+    with ThreadPoolExecutor(CPU_COUNT) as pool:
+        return CPU_COUNT * arrays[0].nbytes / timed(lambda: list(pool.map(np.max, arrays)), 5)[0]
+
+
+def _arithmetic() -> float:
+    """Operations a second in a large float32 matrix product."""
+    square = np.ones((4096, 4096), np.float32)
+    return 2 * len(square) ** 3 / timed(lambda: square @ square, 5)[0]
+
+
+def limits() -> None:
+    """A pass that prunes nothing can beat neither floor, except by working in int16."""
+    operations, bandwidth = apart(_arithmetic), apart(_bandwidth)
+    print(f"\n{operations / 1e9:.0f} GFLOP/s in BLAS, and {bandwidth / 1e9:.0f} GB/s from memory.")
+    print_header(["Milliseconds", "Arithmetic floor", "Memory floor", "predict", "An iteration"])
+    for workload, make in WORKLOADS.items():
+        rows, k = make()
+        seconds, done, _ = apart(_fit, contenders.ours, workload, ITERATIONS)
+        floors = 2 * rows.size * k / operations, (rows.nbytes + 4 * len(rows)) / bandwidth
+        ours = apart(_predict, "kmeans-dask", workload), seconds / done
+        print_row([workload, *(1e3 * value for value in (*floors, *ours))])
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="|".join(SECTIONS))
-    warnings.simplefilter("ignore")  # Warm-ups on a few rows leave clusters empty.
-    print_machine()
-    for name in parser.parse_args().sections or SECTIONS:
-        SECTIONS[name]()
+    run_sections(__doc__, fit, predict, sweep, scaling, startup, limits)

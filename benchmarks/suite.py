@@ -1,6 +1,5 @@
 """Reading Gagolewski's clustering suite (DOI 10.5281/zenodo.7088171), which users fetch."""
 
-import argparse
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +8,19 @@ from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.contenders import Array
 
-
-def suite_folder(description: str | None) -> Path:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("suite", type=Path, help="the folder that holds fcps/, sipu/ and so on")
-    return parser.parse_args().suite
+NON_CONVEX = [
+    "atom", "lsun", "target", "wingnut", "line", "ring_noisy", "zigzag", "compound", "flame",
+    "jain", "pathbased", "circles", "isolation", "labirynth", "mk2", "windows", "z2",
+    "chameleon_t4_8k", "chameleon_t7_10k", "hdbscan",
+]  # fmt: skip
+HARD_CONVEX = ["s1", "s3", "a1", "a3", "unbalance", "birch1"]
 
 
 def load(folder: Path, name: str) -> tuple[Array, Array, int]:
     """Rows, labels from 1 with 0 for noise, and k."""
-    rows = np.loadtxt(folder / f"{name}.data.gz", ndmin=2)
-    truth = np.loadtxt(folder / f"{name}.labels0.gz", dtype=int)
+    [path] = folder.glob(f"*/{name}.data.gz")
+    rows = np.loadtxt(path, ndmin=2)
+    truth = np.loadtxt(path.with_name(f"{name}.labels0.gz"), dtype=int)
     return rows, truth, int(truth.max())
 
 

@@ -1,0 +1,116 @@
+"""A Dask cluster of two one-thread workers: beside dask-ml and threads, and what a pass costs."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import dask
+import dask.array as da
+import numpy as np
+import zarr
+from distributed import Client, LocalCluster, wait
+
+from benchmarks import contenders
+from benchmarks.contenders import Array
+from benchmarks.harness import inertia, print_header, print_row, run_sections, timed
+from benchmarks.workloads import gaussians, starting_rows
+from kmeans_dask import KMeans
+
+ITERATIONS, CHUNK_ROWS = 20, 250_000
+#: A limit that leaves no room to cache a chunk, so that every pass reads the store.
+NO_CACHE = "700MB"
+
+
+@contextmanager
+def _workers(memory_limit: str = "8GB") -> Iterator[Client]:
+    options = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            memory_limit=memory_limit,
+            host="127.0.0.1",
+            scheduler_kwargs=options,
+            silence_logs=logging.ERROR,
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+@contextmanager
+def _workload() -> Iterator[tuple[Array, Array, str]]:
+    rows = gaussians(4_000_000, 32, 128, 1.0)
+    with tempfile.TemporaryDirectory() as folder:
+        zstd = zarr.codecs.ZstdCodec()
+        zarr.create_array(folder, data=rows, chunks=(CHUNK_ROWS, 32), compressors=zstd)
+        yield rows, starting_rows(rows, 64), folder
+
+
+def _persisted(path: str) -> da.Array:
+    wait(array := da.from_zarr(path).persist())
+    return array
+
+
+def fit() -> None:
+    """Reading and the final labels are included."""
+    seconds = {}
+    with _workload() as (rows, start, path):
+
+        def measure(
+            name: str, contender: contenders.Contender, source: Callable[[str], object]
+        ) -> None:
+            contender(da.from_zarr(path)[: 2 * CHUNK_ROWS], start, 2)
+            seconds[name], (centres, _) = timed(lambda: contender(source(path), start, ITERATIONS))
+            print_row([name, seconds[name], f"{inertia(rows, centres):.6g}"])
+
+        print_header(["Contender", "Seconds", "Inertia"])
+        measure("threads", contenders.ours, str)
+        with _workers():
+            measure("cluster, cached", contenders.ours, str)
+            measure("dask-ml, persisted", contenders.dask_ml, _persisted)
+            measure("dask-ml, streaming", contenders.dask_ml, da.from_zarr)
+        with _workers(NO_CACHE):
+            measure("cluster, streaming", contenders.ours, str)
+    print_header(["Time of", "Over time of", "Ratio"])
+    for slow, fast in (
+        ("dask-ml, persisted", "cluster, cached"),
+        ("dask-ml, streaming", "cluster, streaming"),
+        ("cluster, cached", "threads"),
+    ):
+        print_row([slow, fast, seconds[slow] / seconds[fast]])
+
+
+def _each_pass(data: object, start: Array) -> float:
+    """The seconds that one more iteration adds."""
+
+    def fit(iterations: int) -> tuple[float, int]:
+        model = KMeans(len(start), init=start, max_iter=iterations, tol=0)
+        return timed(lambda: model.fit(data).n_iter_)
+
+    (short, few), (long, many) = fit(2), fit(ITERATIONS)
+    return (long - short) / (many - few)
+
+
+def costs() -> None:
+    """The terms of the cost model in docs/cluster.md."""
+    print_header(["Cost", "Measured"])
+    with _workload() as (rows, start, path):
+        with _workers() as client:
+            tiny = np.random.default_rng(0).random((20_000, 2))
+            print_row(["A pass over a few rows, ms", 1e3 * _each_pass(tiny, tiny[:16])])
+            empty = timed(lambda: dask.compute([dask.delayed(abs)(i) for i in range(2000)]))[0]
+            print_row(["An empty task, ms", 1e3 * empty / 2000])
+            size, target = 2**26, next(iter(client.nthreads()))
+            sending = timed(lambda: client.scatter(np.ones(size, np.uint8), [target], hash=False))
+            print_row(["Sending to a worker, s per GB", 1e9 * sending[0] / size])
+            cached = _each_pass(path, start)
+        with _workers(NO_CACHE):
+            streamed = _each_pass(path, start)
+    for name, seconds in (("cached", cached), ("streamed", streamed)):
+        print_row([f"A {name} pass, core-seconds per GB", 2e9 * seconds / rows.nbytes])
+
+
+if __name__ == "__main__":
+    run_sections(__doc__, fit, costs)

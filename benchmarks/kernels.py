@@ -1,0 +1,93 @@
+"""The adaptive kernel beside k-means, spectral clustering and Genie, and at a million rows."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import sklearn.cluster
+import zarr
+from genieclust import Genie
+from sklearn.datasets import make_circles, make_moons
+from sklearn.kernel_approximation import Nystroem
+from sklearn.metrics import adjusted_rand_score
+from sklearn.pipeline import make_pipeline
+
+from benchmarks import suite
+from benchmarks.contenders import Array
+from benchmarks.harness import print_header, print_row, run_sections, timed
+from kmeans_dask import KernelKMeans, KMeans, load_model, write_example
+
+METHODS = {
+    "KernelKMeans": lambda k, seed: KernelKMeans(k, random_state=seed),
+    "KMeans": lambda k, seed: KMeans(k, random_state=seed),
+    "Spectral": lambda k, seed: sklearn.cluster.SpectralClustering(
+        k, affinity="nearest_neighbors", random_state=seed
+    ),
+    "Genie": lambda k, seed: Genie(k),
+}
+
+
+def _table(folder: Path, names: list[str]) -> Array:
+    print_header(["ARI, mean of three seeds", *METHODS])
+    table = np.empty((len(names), len(METHODS)))
+    for name, scores in zip(names, table, strict=True):
+        rows, truth, k = suite.load(folder, name)
+        for i, make in enumerate(METHODS.values()):
+            found = (make(k, seed).fit_predict(rows) for seed in range(3))
+            scores[i] = np.mean([suite.agreement(truth, labels) for labels in found])
+        print_row([name, *(f"{score:.3f}" for score in scores)])
+    return table
+
+
+def shapes(folder: Path) -> None:
+    table = _table(folder, suite.NON_CONVEX)
+    print_row(["Mean", *(f"{score:.3f}" for score in table.mean(axis=0))])
+    print_row(["Sets at 0.95 or more", *(table >= 0.95).sum(axis=0)])
+
+
+def convex(folder: Path) -> None:
+    _table(folder, ["s1", "a1", "unbalance", "r15", "hepta"])
+
+
+def _disc_in_ring(n_samples: int, random_state: int) -> tuple[Array, Array]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_example("disc-in-ring", f"{folder}/x.zarr", rows=n_samples, seed=random_state)
+        group = zarr.open_group(f"{folder}/x.zarr", mode="r")
+        return group["points"][...], group["labels"][...]
+
+
+_LARGE: dict[str, Callable[..., tuple[Array, Array]]] = {
+    "circles, noise 0.05": functools.partial(make_circles, noise=0.05, factor=0.5),
+    "circles, noise 0.08": functools.partial(make_circles, noise=0.08, factor=0.5),
+    "moons, noise 0.05": functools.partial(make_moons, noise=0.05),
+    "moons, noise 0.10": functools.partial(make_moons, noise=0.1),
+    "disc in a ring": _disc_in_ring,
+}
+
+
+def _one_million(name: str) -> None:
+    (rows, truth), (new, new_truth) = (_LARGE[name](10**6, random_state=seed) for seed in (0, 1))
+    seconds, model = timed(lambda: KernelKMeans(2).fit(rows))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model.zarr")
+        later = load_model(f"{folder}/model.zarr").predict(new)
+    peer = make_pipeline(
+        Nystroem(n_components=300, random_state=0), sklearn.cluster.KMeans(2, random_state=0)
+    )
+    theirs, labels = timed(lambda: peer.fit_predict(rows), 1)
+    pairs = (truth, model.labels_), (new_truth, later), (truth, labels)
+    scores = (f"{adjusted_rand_score(*pair):.4f}" for pair in pairs)
+    print_row([name, *scores, seconds, theirs, theirs / seconds])
+
+
+def million() -> None:
+    scores = ["ARI", "ARI on new rows", "scikit-learn's ARI"]
+    print_header(["A million rows", *scores, "Seconds", "scikit-learn's seconds", "Ratio"])
+    for name in _LARGE:
+        _one_million(name)
+
+
+if __name__ == "__main__":
+    run_sections(__doc__, shapes, convex, million)

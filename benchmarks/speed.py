@@ -5,14 +5,12 @@ import os
 import statistics
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask
 import numpy as np
-from dask.system import CPU_COUNT
 
-from benchmarks import contenders
+from benchmarks import contenders, machine
 from benchmarks.contenders import EXACT_PEERS, OTHERS, Array, Contender
 from benchmarks.harness import (
     COMMAND,
@@ -130,23 +128,10 @@ def startup() -> None:
     print_row(["", cold, warm, floor, warm / floor])
 
 
-def _bandwidth() -> float:
-    """Bytes a second, with every core reading its own array."""
-    arrays = [np.ones(2**27, np.int32) for _ in range(CPU_COUNT)]
-    with ThreadPoolExecutor(CPU_COUNT) as pool:
-        return CPU_COUNT * arrays[0].nbytes / timed(lambda: list(pool.map(np.max, arrays)), 5)[0]
-
-
-def _arithmetic() -> float:
-    """Operations a second in a large float32 matrix product."""
-    square = np.ones((4096, 4096), np.float32)
-    return 2 * len(square) ** 3 / timed(lambda: square @ square, 5)[0]
-
-
 def limits() -> None:
     """A pass that prunes nothing can beat neither floor, except by working in int16."""
-    operations, bandwidth = apart(_arithmetic), apart(_bandwidth)
-    print(f"\n{operations / 1e9:.0f} GFLOP/s in BLAS, and {bandwidth / 1e9:.0f} GB/s from memory.")
+    operations, bandwidth = machine.arithmetic(), machine.bandwidth()
+    print(f"\n{operations / 1e9:.0f} GFLOP/s in registers, {bandwidth / 1e9:.0f} GB/s from memory.")
     print_header(["Milliseconds", "Arithmetic floor", "Memory floor", "predict", "An iteration"])
     for workload, make in WORKLOADS.items():
         rows, k = make()

@@ -6,6 +6,7 @@ a queue of indices, so any scattered subset of them runs as dense tiles. No dist
 only each row's two smallest values, and the slot of the smallest, leave the registers.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -14,6 +15,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kmeans_dask.numerics.vectors import F32, I32, I64, LANES, TILE_ROWS, Vectors
+
+#: Two float32 panels at once halve the loads per product, and need AVX-512's 32 registers.
+_TWO_ABREAST = TILE_ROWS == 8
 
 
 class _TwoBest(NamedTuple):
@@ -63,27 +67,29 @@ class _Tile:
     def data(self, name: str) -> Any:
         return self.v.data(*self.arrays[name])
 
-    def products(self, panel: Any) -> list[Any]:
-        """Each row's dot product with each centre of a panel."""
+    def products(self, panels: list[Any]) -> list[list[Any]]:
+        """By panel and row, the dot products with the panel's centres."""
         v, build = self.v, self.v.builder
         element = I32 if self.pairs else F32
         rows = [v.at(self.data("words"), row, self.n_words) for row in self.rows]
-        centres = v.at(self.data("panels"), panel, self.n_words, LANES)
-        totals = [v.variable(ir.Constant(ir.VectorType(element, LANES), None)) for _ in rows]
+        centres = [v.at(self.data("panels"), panel, self.n_words, LANES) for panel in panels]
+        zeros = ir.Constant(ir.VectorType(element, LANES), None)
+        totals = [[v.variable(zeros) for _ in panels] for _ in rows]
         with cgutils.for_range(build, self.n_words) as loop:
-            column = v.load(v.at(centres, loop.index, LANES), element)
-            for row, total in zip(rows, totals, strict=True):
-                word, so_far = v.spread(build.load(v.at(row, loop.index))), build.load(total)
-                if self.pairs:
-                    build.store(build.add(so_far, v.pair_products(word, column)), total)
-                else:
-                    build.store(v.multiply_add(word, column, so_far), total)
-        return [build.load(total) for total in totals]
+            columns = [v.load(v.at(panel, loop.index, LANES), element) for panel in centres]
+            for row, by_panel in zip(rows, totals, strict=True):
+                word = v.spread(build.load(v.at(row, loop.index)))
+                for column, total in zip(columns, by_panel, strict=True):
+                    so_far = build.load(total)
+                    if self.pairs:
+                        build.store(build.add(so_far, v.pair_products(word, column)), total)
+                    else:
+                        build.store(v.multiply_add(word, column, so_far), total)
+        return [list(map(build.load, by_row)) for by_row in zip(*totals, strict=True)]
 
-    def values(self, panel: Any) -> list[_TwoBest]:
+    def values(self, panel: Any, products: list[Any]) -> list[_TwoBest]:
         """`bias - 2 x·c` for each row, with the slots that the lanes stand for."""
         v, build = self.v, self.v.builder
-        products = self.products(panel)
         bias = v.load(v.at(self.data("bias"), panel, LANES), F32)
         start = v.spread(build.trunc(build.mul(panel, I64(LANES)), I32))
         slots = build.add(start, v.constant(I32, range(LANES)))
@@ -97,22 +103,35 @@ class _Tile:
         )
         return [_TwoBest(v.multiply_add(x, centre_units, bias), None, slots) for x in scaled]
 
+    def best_of(self, first: Any, count: int) -> list[_TwoBest]:
+        """For each row, over `count` panels that share the loads of its words."""
+        panels = [self.v.builder.add(first, I64(i)) for i in range(count)]
+        by_row = zip(*map(self.values, panels, self.products(panels)), strict=True)
+        return [functools.reduce(functools.partial(_merge, self.v), row) for row in by_row]
+
     def scan(self, start: Any, stop: Any) -> None:
-        v, build = self.v, self.v.builder
-        rows = self.values(start)
-        following = build.add(start, I64(1))
-        with build.if_else(build.icmp_signed("==", following, stop)) as (one_panel, several):
+        build = self.v.builder
+        alone = build.icmp_signed("==", build.add(start, I64(1)), stop)
+        with build.if_else(alone) as (one_panel, several):
             with one_panel:
-                self.store(rows)
+                self.store(self.best_of(start, 1))
             with several:
-                nothing = v.constant(F32, [float("inf")] * LANES)
-                kept = [[v.variable(x) for x in row._replace(second=nothing)] for row in rows]
-                with cgutils.for_range(build, stop, start=following) as loop:
-                    for variables, new in zip(kept, self.values(loop.index), strict=True):
-                        merged = _merge(v, _TwoBest(*map(build.load, variables)), new)
-                        for value, variable in zip(merged, variables, strict=True):
-                            build.store(value, variable)
-                self.store([_TwoBest(*map(build.load, variables)) for variables in kept])
+                self.store(self.best_between(start, stop))
+
+    def best_between(self, start: Any, stop: Any) -> list[_TwoBest]:
+        v, build = self.v, self.v.builder
+        nothing = v.constant(F32, [float("inf")] * LANES)
+        empty = _TwoBest(nothing, nothing, v.constant(I32, [0] * LANES))
+        kept = [list(map(v.variable, empty)) for _ in self.rows]
+        for count in (2, 1) if _TWO_ABREAST and not self.pairs else (1,):
+            end = build.sub(stop, build.srem(build.sub(stop, start), I64(count)))
+            with cgutils.for_range_slice(build, start, end, I64(count)) as (panel, _):
+                for variables, new in zip(kept, self.best_of(panel, count), strict=True):
+                    merged = _merge(v, _TwoBest(*map(build.load, variables)), new)
+                    for value, variable in zip(merged, variables, strict=True):
+                        build.store(value, variable)
+            start = end
+        return [_TwoBest(*map(build.load, variables)) for variables in kept]
 
     def store(self, rows: list[_TwoBest]) -> None:
         for name, vector in _across_lanes(self.v, rows)._asdict().items():

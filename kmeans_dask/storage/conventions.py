@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.storage.chunk_files import ChunkFiles
 from kmeans_dask.storage.outputs import create_array
 from kmeans_dask.storage.source import Region, regions, regular_blocks
 
@@ -41,6 +42,7 @@ class Decoded:
         if array.dtype.kind == "f" and np.isnan(self._encoding.get("_FillValue", 0)):
             del self._encoding["_FillValue"]  # It is NaN already.
         self.dtype = self.decode(np.zeros(1, array.dtype)).dtype
+        self._files = ChunkFiles.of(array)
 
     def decode(self, values: Array) -> Array:
         if not self._encoding:
@@ -51,7 +53,8 @@ class Decoded:
         return xarray.decode_cf(packed)["values"].to_numpy().reshape(values.shape)
 
     def __getitem__(self, region: Region) -> Array:
-        return self.decode(self.array[region])
+        values = self._files.read(region) if self._files else None
+        return self.decode(self.array[region] if values is None else values)
 
 
 def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:

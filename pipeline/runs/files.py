@@ -26,7 +26,7 @@ class Folder:
     def names(self) -> list[str]:
         try:
             entries = self.fs.ls(self.path, detail=False)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(entry.rstrip("/").rpartition("/")[2] for entry in entries)
 

@@ -82,8 +82,19 @@ class History:
         return [run for name in names if (run := Run.open(self.folder / name))]
 
     def latest(self) -> Run | None:
+        """None if there is none, or if its folder has been removed."""
+        if "latest.json" not in self.folder.names():
+            return None
         name = str(self.folder.read_json("latest.json").get("run"))
-        return Run.open(self.folder / name) if _RUN_NAME.fullmatch(name) else None
+        if _RUN_NAME.fullmatch(name):
+            run = Run.open(folder := self.folder / name)
+            if run or not folder.names():
+                return run
+        broken = f"{name}/manifest.json" if _RUN_NAME.fullmatch(name) else "latest.json"
+        raise FormatError(
+            f"{self.folder.of(broken)} is damaged. Restore it from a copy, or remove latest.json "
+            "to number the clusters afresh."
+        )
 
     def listing(self) -> list[dict[str, Any]]:
         published = self.folder.read_json("latest.json").get("run")

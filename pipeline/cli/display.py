@@ -45,7 +45,8 @@ def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
     skipped = f" ({metrics['n_skipped']:,} skipped)" if metrics["n_skipped"] else ""
     click.echo(
         f"\n{metrics['n_rows']:,} rows{skipped} in {metrics['n_clusters']:,} clusters after "
-        f"{metrics['n_iter']} iterations. Inertia {number(metrics['inertia'], 8)}."
+        f"{metrics['n_iter']} iteration{'s' * (metrics['n_iter'] != 1)}. "
+        f"Inertia {number(metrics['inertia'], 8)}."
     )
     scores = metrics["scores"]
     known = f" ARI {scores['ari']:.3f} against the reference." if "ari" in scores else ""

@@ -12,7 +12,7 @@ import numpy as np
 from kmeans_dask.defaults import COLOURS
 from kmeans_dask.events import Array
 
-WIDTH, LEFT, RIGHT, TOP, BELOW = 460, 66, 14, 14, 44
+WIDTH, LEFT, RIGHT, TOP, BELOW, CHARACTER = 460, 24, 14, 14, 44, 8
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,9 @@ class Frame:
 
     @classmethod
     def around(cls, names: Sequence[str], pairs: Array, height: int, counted: bool) -> "Frame":
-        x = Axis.around(names[0], pairs[:, 0], LEFT, WIDTH - RIGHT, counted)
-        return cls(x, Axis.around(names[1], pairs[:, 1], height - BELOW, TOP, False), height)
+        y = Axis.around(names[1], pairs[:, 1], height - BELOW, TOP, False)
+        left = LEFT + CHARACTER * max((len(text) for _, text in y.ticks), default=0)
+        return cls(Axis.around(names[0], pairs[:, 0], left, WIDTH - RIGHT, counted), y, height)
 
     def place(self, pairs: Array) -> Any:
         return np.stack([self.x.place(pairs[..., 0]), self.y.place(pairs[..., 1])], -1).tolist()

@@ -14,6 +14,8 @@ from pipeline.runs.history import Run
 from pipeline.runs.journal import Journal
 
 _MOST_LISTED, _MOST_NUMBERED, _TRAITS = 40, 40, 3
+#: In standard deviations. Less than this is the noise of the sample.
+_LEAST_CONTRAST = 0.1
 #: Coordinates are written out up to this many clusters and features.
 _FEW_CLUSTERS, _FEW_FEATURES = 12, 4
 _MOST_JOB_CHARACTERS = 50_000
@@ -78,6 +80,7 @@ def _traits(scene: Scene, cluster: int, names: list[str]) -> list[dict[str, Any]
     return [
         {"name": names[j][:80], "mean": scene.means[cluster, j], "contrast": contrasts[j]}
         for j in np.argsort(-np.abs(contrasts))[:_TRAITS]
+        if abs(contrasts[j]) >= _LEAST_CONTRAST
     ]
 
 

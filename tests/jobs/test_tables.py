@@ -65,6 +65,8 @@ def test_a_saved_form_gives_the_clean_result(text, options, tmp_path):
         (CLEAN.partition("\n")[2], "line 1 should name the columns.*header: false"),
         (CLEAN.encode("latin-1"), "encoding"),
         (CLEAN.replace("visites", "dépense"), "2 columns named"),
+        (CLEAN.replace("\n", "\r\n", 2), "mix Windows and Unix line ends"),
+        (CLEAN.replace("\nb", "\n  \nb"), "line 3 holds nothing but spaces"),
         ("a,b\n", "no rows"),
         ("", "no rows"),
         ("n,x\n" + "".join(f"{7 * i + 1},0.5\n" for i in range(30)), "'n'.*id_column"),

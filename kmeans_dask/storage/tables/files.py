@@ -192,6 +192,13 @@ def explain(path: str, error: Exception, names: list[str]) -> DataError:
         message = f"{where}, column {names[int(cell[1])]!r}: {value!r} is not a number. {mend}"
         decimal_comma = re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", value)
         return AmbiguousInputError(message, {"decimal": ","} if decimal_comma else {})
+    if re.search(r"(?m)^Original Line: [ \t]+\r?$", text):
+        return DataError(f"{where} holds nothing but spaces. Empty the line, or remove it.")
+    if "state machine reached an invalid state" in text:
+        return DataError(
+            f"{where} seems to mix Windows and Unix line ends, as after rows are appended on "
+            "another system. Save it with one kind."
+        )
     if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", text):
         return DataError(
             f"{where} has {'more' if int(counts[2]) > int(counts[1]) else counts[2]} cells where "

@@ -1,7 +1,7 @@
 """Escaping local optima on a sample, by breathing k-means (Fritzke, 2020).
 
-A breath adds centres where the error is largest, descends, removes as many where they help least,
-and descends again. After a breath that gains nothing, the next is shallower.
+A breath adds centres where the error is largest and at far rows, descends, removes as many where
+they help least, and descends again. After a breath that gains nothing, the next is shallower.
 """
 
 import numpy as np
@@ -20,6 +20,10 @@ _DEPTH = 5
 _WORK, _MOST_BREATHS = 2**36, 40
 #: A gain below this share of one cluster's cost is Lloyd's polish, and not a better optimum.
 _LEAST_GAIN = 0.02
+#: While each breath gains this share of one cluster's cost, this many more iterations may follow.
+_CLEAR_GAIN, _OVERTIME = 0.25, 100
+#: Far rows are chosen from among this many times as many of the costliest.
+_POOL = 16
 
 
 def breathe(sample: Picks, geometry: Geometry, centres: Array, seed: int, effort: float) -> Array:
@@ -28,14 +32,16 @@ def breathe(sample: Picks, geometry: Geometry, centres: Array, seed: int, effort
     with sample_points(sample.rows, sample.weights, k) as points:
         best, least, spent = descend_sample(points, geometry, centres)
         depth = min(max(_DEPTH, k // 8), k, n - k) if k > 1 else 0
+        paying = True
         for breath in range(_MOST_BREATHS):
-            if depth <= 0 or least == 0 or spent > iterations:
+            if depth <= 0 or least == 0 or spent > iterations + paying * effort * _OVERTIME:
                 break
             grown = _grow(sample, geometry, best, depth, derive(seed, breath))
-            grown, _, inwards = descend_sample(points, geometry, grown)
-            shrunk = _shrink(sample, geometry, grown, k)
-            centres, cost, outwards = descend_sample(points, geometry, shrunk)
-            spent += inwards + outwards
+            centres, _, inwards = descend_sample(points, geometry, grown)
+            while len(centres) > k:
+                centres, spent = _shrink(sample, geometry, centres, k), spent + 1
+            centres, cost, outwards = descend_sample(points, geometry, centres)
+            spent, paying = spent + inwards + outwards, cost < least * (1 - _CLEAR_GAIN / k)
             if cost > least * (1 - _LEAST_GAIN / k):
                 depth = max(_DEPTH, depth // 2) if depth > _DEPTH else depth - 1
             if cost < least:
@@ -44,24 +50,47 @@ def breathe(sample: Picks, geometry: Geometry, centres: Array, seed: int, effort
 
 
 def _grow(sample: Picks, geometry: Geometry, centres: Array, count: int, seed: int) -> Array:
-    """Add a row from each of the costliest clusters, drawn in proportion to its cost."""
+    """Add a row from each of the costliest clusters, drawn in proportion to its cost.
+
+    With many features, a large cluster's noise outweighs a small group that has no centre. Such a
+    group shows only in how far its rows are, so up to as many far rows are added too.
+    """
     book = Codebook(centres)
     labels = geometry.assign(book, sample.rows)
-    costs = geometry.costs(book, sample.rows, labels) * sample.weights
+    own = geometry.costs(book, sample.rows, labels)
+    costs, room = own * sample.weights, min(len(centres), len(own) - len(centres)) - count
     errors = np.bincount(labels, costs, len(centres))
     chances = costs / uniforms(seed, sample.indices)
     worst = np.argsort(-errors, kind="stable")[: min(count, np.count_nonzero(errors))]
     rows = [np.where(labels == cluster, chances, -1).argmax() for cluster in worst]
-    return np.concatenate([centres, sample.rows[rows]])
+    far = _far_rows(sample.rows, geometry, own, min(count, room))
+    rows = list(dict.fromkeys([*rows, *far]))
+    # A row's own noise can put it farther from its group than the old centre is. Halfway is nearer.
+    old = centres[labels[rows]]
+    return np.concatenate([centres, geometry.project((old + sample.rows[rows]) / 2, old)])
+
+
+def _far_rows(rows: Array, geometry: Geometry, costs: Array, count: int) -> list[int]:
+    """Each is the farthest from the centres and from those before it."""
+    pool = np.argsort(-costs, kind="stable")[: _POOL * count]
+    rows, gaps, chosen = rows[pool], geometry.as_distance(costs[pool]), list[int]()
+    while len(chosen) < count and gaps.max() > 0:
+        chosen.append(pool[farthest := gaps.argmax()])
+        row = rows[farthest, None].astype(np.float64)
+        gaps = np.minimum(gaps, geometry.distances(row, rows)[:, 0])
+    return chosen
 
 
 def _shrink(sample: Picks, geometry: Geometry, centres: Array, k: int) -> Array:
-    """Drop the centres whose rows would lose least. Each one's neighbour must then stay."""
+    """Drop up to the surplus over k, from the centres whose rows would lose least.
+
+    Each one's neighbour must stay, until its worth has been measured again.
+    """
     labels, costs = geometry.two_nearest(Codebook(centres), sample.rows)
     utility = np.bincount(labels, (costs[:, 1] - costs[:, 0]) * sample.weights, len(centres))
     kept, spared = np.ones(len(centres), bool), set[int]()
-    for centre in np.argsort(utility, kind="stable"):
-        if kept.sum() > k and centre not in spared:
+    for centre in np.argsort(utility, kind="stable")[: len(centres) - k]:
+        if centre not in spared:
             kept[centre] = False
             gaps = geometry.distances(centres[centre, None], centres)[:, 0]
             spared.add(int(np.where(kept, gaps, np.inf).argmin()))

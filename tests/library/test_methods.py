@@ -141,3 +141,12 @@ def test_plots_draw_the_rows_and_the_centres_paths():
     np.testing.assert_array_equal(centres.get_offsets(), model.cluster_centers_)
     path = plot_iterations(model, EIGHT, right, iteration=2).lines[1]
     assert path.get_xydata().tolist() == [[5, 8], [6, 6], [6.5, 5.25]]
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_the_default_start_finds_small_groups_among_many_noisy_features(metric):
+    rng, shares = np.random.default_rng(0), 1 / np.arange(4, 64)
+    truth = rng.choice(60, 12_000, p=shares / shares.sum())
+    rows = rng.normal(size=(60, 128))[truth] + 1.2 * rng.normal(size=(12_000, 128))
+    labels = KMeans(60, metric=metric).fit_predict(rows)
+    assert len(set(zip(labels, truth, strict=True))) == 60

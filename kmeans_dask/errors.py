@@ -21,6 +21,14 @@ class AmbiguousInputError(DataError):
         self.suggestion = suggestion or {}
 
 
+class AbsentColumnError(DataError):
+    """A table lacks the column `name`."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class FormatError(DataError):
     """A stored model or checkpoint is damaged, or comes from a newer release."""
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from kmeans_dask.algorithms.geometry import Geometry
 from kmeans_dask.algorithms.lloyd import descend_sample
+from kmeans_dask.algorithms.summary import greedy_centres
 from kmeans_dask.chunked.opening import sample_points
 from kmeans_dask.chunked.sampling import Picks
 from kmeans_dask.numerics.arrays import Array
@@ -24,6 +25,8 @@ _LEAST_GAIN = 0.02
 _CLEAR_GAIN, _OVERTIME = 0.25, 100
 #: Far rows are chosen from among this many times as many of the costliest.
 _POOL = 16
+#: Among few rows, optima differ by single rows, which no breath moves. Restarts are cheap there.
+_RESTART_ROWS, _MOST_RESTARTS = 512, 16
 
 
 def breathe(sample: Picks, geometry: Geometry, centres: Array, seed: int, effort: float) -> Array:
@@ -31,6 +34,11 @@ def breathe(sample: Picks, geometry: Geometry, centres: Array, seed: int, effort
     iterations = effort * _WORK / (n * (k + 64) * (d + 16))
     with sample_points(sample.rows, sample.weights, k) as points:
         best, least, spent = descend_sample(points, geometry, centres)
+        for again in range(min(_MOST_RESTARTS, _RESTART_ROWS // n) if 1 < k < n else 0):
+            start = greedy_centres(sample, geometry, k, derive(seed, "again", again))
+            centres, cost, _ = descend_sample(points, geometry, start)
+            if cost < least:
+                best, least = centres, cost
         depth = min(max(_DEPTH, k // 8), k, n - k) if k > 1 else 0
         paying = True
         for breath in range(_MOST_BREATHS):
@@ -53,7 +61,7 @@ def _grow(sample: Picks, geometry: Geometry, centres: Array, count: int, seed: i
     """Add a row from each of the costliest clusters, drawn in proportion to its cost.
 
     With many features, a large cluster's noise outweighs a small group that has no centre. Such a
-    group shows only in how far its rows are, so up to as many far rows are added too.
+    group shows only in how far its rows are, so all but the shallowest breath add far rows too.
     """
     book = Codebook(centres)
     labels = geometry.assign(book, sample.rows)
@@ -63,11 +71,11 @@ def _grow(sample: Picks, geometry: Geometry, centres: Array, count: int, seed: i
     chances = costs / uniforms(seed, sample.indices)
     worst = np.argsort(-errors, kind="stable")[: min(count, np.count_nonzero(errors))]
     rows = [np.where(labels == cluster, chances, -1).argmax() for cluster in worst]
-    far = _far_rows(sample.rows, geometry, own, min(count, room))
-    rows = list(dict.fromkeys([*rows, *far]))
+    far = _far_rows(sample.rows, geometry, own, min(count - 1, room))
+    chosen = np.array(list(dict.fromkeys([*rows, *far])), int)
     # A row's own noise can put it farther from its group than the old centre is. Halfway is nearer.
-    old = centres[labels[rows]]
-    return np.concatenate([centres, geometry.project((old + sample.rows[rows]) / 2, old)])
+    old = centres[labels[chosen]]
+    return np.concatenate([centres, geometry.project((old + sample.rows[chosen]) / 2, old)])
 
 
 def _far_rows(rows: Array, geometry: Geometry, costs: Array, count: int) -> list[int]:

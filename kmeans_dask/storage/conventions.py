@@ -38,13 +38,21 @@ class Decoded:
 
     def __init__(self, array: Any) -> None:
         self.array, self.shape, self._encoding = array, array.shape, _encoding(array)
-        self.masked = any(name in self._encoding for name in _NODATA)
+        # The Open Data Cube's convention, which xarray passes over.
+        nodata = array.attrs.get("nodata")
+        self._nodata = nodata if type(nodata) in (int, float) else None
+        self.masked = self._nodata is not None or any(name in self._encoding for name in _NODATA)
         if array.dtype.kind == "f" and np.isnan(self._encoding.get("_FillValue", 0)):
             del self._encoding["_FillValue"]  # It is NaN already.
         self.dtype = self.decode(np.zeros(1, array.dtype)).dtype
         self._files = ChunkFiles.of(array)
 
     def decode(self, values: Array) -> Array:
+        if self._nodata is None:
+            return self._unpack(values)
+        return np.where(values == self._nodata, np.float32(np.nan), self._unpack(values))
+
+    def _unpack(self, values: Array) -> Array:
         if not self._encoding:
             return values
         import xarray

@@ -11,7 +11,7 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.locations import is_path, is_table
 from kmeans_dask.numerics.arrays import MOST_FEATURES
 from kmeans_dask.storage.grids import GridSource, Layer, check_numbers
-from kmeans_dask.storage.source import Source
+from kmeans_dask.storage.source import Source, names_from
 from kmeans_dask.storage.supplied import LazySource, MemorySource, SuppliedSource
 
 
@@ -62,12 +62,20 @@ def open_source(data: Any, **settings: Any) -> Source:
 
 
 def _supplied(data: Any, columns: tuple[str, ...] | None) -> SuppliedSource:
-    names = tuple(getattr(data, "columns", ()))
+    names, labelled = tuple(getattr(data, "columns", ())), _is(data, "xarray", "DataArray")
+    if _is(data, "xarray", "Dataset") or (labelled and data.ndim > 2):
+        raise DataError(
+            "X is a raster or a cube. Write it with `to_zarr` and pass the path, or stack it into "
+            "an array of (rows, features)."
+        )
+    if labelled and data.ndim == 2:
+        names = names_from(data[data.dims[1]].to_numpy()) or ()
     named = bool(names) and all(isinstance(name, str) for name in names)
     if columns and named:
         if absent := [name for name in columns if name not in names]:
             raise DataError(f"X lacks the columns {absent}. It has {list(names)}.")
-        data, names = data[list(columns)], columns
+        data = data[:, list(map(names.index, columns))] if labelled else data[list(columns)]
+        names = columns
     feature_names = names if named else None
     if (lazy := _as_lazy(data)) is not None:
         if lazy.ndim != 2:

@@ -8,6 +8,7 @@ import zarr
 
 from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.storage.grids import GridSource, Layer
+from kmeans_dask.storage.source import names_from
 from kmeans_dask.storage.stores import layer_of, member, name_of, only_candidate
 
 log = logging.getLogger("kmeans_dask")
@@ -74,11 +75,10 @@ def _feature_axis(layer: Layer, wanted: str | int | None) -> int | None:
 
 
 def _names(layer: Layer, axis: int | None) -> tuple[str, ...] | None:
-    """The feature dimension's coordinate, if it is text."""
+    """The feature dimension's coordinate, unless it holds times: later data has other ones."""
     if axis is None or layer.group is None or not layer.dims:
         return None
     labels, shape = layer.group.get(layer.dims[axis]), (layer.values.shape[axis],)
-    if getattr(labels, "shape", None) != shape or labels.dtype.kind not in "OSTU":
+    if getattr(labels, "shape", None) != shape or " since " in str(labels.attrs.get("units")):
         return None
-    names = tuple(n.decode() if isinstance(n, bytes) else n for n in labels[...].tolist())
-    return names if len(set(names)) == len(names) else None
+    return names_from(labels[...])

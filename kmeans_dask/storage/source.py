@@ -88,3 +88,14 @@ def row_indices(shape: tuple[int, ...], region: Region, places: Array) -> Array:
     within = np.unravel_index(places, region_shape(region))
     cells = [index + side.start for index, side in zip(within, region, strict=True)]
     return np.asarray(np.ravel_multi_index(cells, shape))
+
+
+def names_from(coordinate: Array) -> tuple[str, ...] | None:
+    """A coordinate's values as names of features, unless they repeat or only count from 0."""
+    values = coordinate.tolist()
+    if coordinate.dtype.kind not in "OSTUiuf" or values == list(range(len(values))):
+        return None
+    if coordinate.dtype.kind == "f":
+        values = [f"{value:g}" for value in values]
+    names = tuple(v.decode() if isinstance(v, bytes) else str(v) for v in values)
+    return names if len(set(names)) == len(names) else None

@@ -34,12 +34,14 @@ def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
     clusters = metrics["clusters"]
     if len(clusters) > _MOST_CLUSTERS:
         clusters = sorted(clusters, key=lambda cluster: -cluster["size"])[:_MOST_CLUSTERS]
+    # A few coordinates of an embedding say nothing.
+    shown = _MOST_FEATURES if metrics["feature_names"] or len(names) <= 2 * _MOST_FEATURES else 0
     rows = [
-        [str(c["cluster"]), f"{c['size']:,}", f"{c['share']:.1%}"]
-        + [number(value) for value in c["centre"][:_MOST_FEATURES]]
+        [str(c["cluster"]), f"{c['size']:,}", f"{c['share']:.1%}", number(c["spread"], 3)]
+        + [number(value) for value in c["centre"][:shown]]
         for c in clusters
     ]
-    print_table(["Cluster", "Rows", "Share", *names[:_MOST_FEATURES]], rows)
+    print_table(["Cluster", "Rows", "Share", "Spread", *names[:shown]], rows)
     if len(clusters) < metrics["n_clusters"] or len(names) > _MOST_FEATURES:
         click.echo("metrics.json has every cluster and every feature.")
     skipped = f" ({metrics['n_skipped']:,} skipped)" if metrics["n_skipped"] else ""

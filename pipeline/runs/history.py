@@ -129,6 +129,7 @@ class History:
             name=job.name,
             started=now(),
             seed=job.seed,
+            id_column=job.input.id_column,
             fingerprint=str(fingerprint),
             fingerprints=dataclasses.asdict(fingerprint),
             versions=versions(),
@@ -169,8 +170,13 @@ def write_job(run: Run, job: Job, has_previous: bool) -> None:
     run.folder.write("job.yaml", job_text(job.model_copy(update={"model": model})))
 
 
-def find_model(location: str) -> str:
-    """The model that a path stands for: itself, a run's, or that of a job's latest run."""
+def find_run(location: str) -> Run | None:
+    """The run in a folder, or the latest one of a job's folder."""
     folder = Folder(absolute(location))
-    run = Run.open(folder) or History(folder).latest()
-    return run.folder.of("model.zarr") if run else folder.location
+    return Run.open(folder) or History(folder).latest()
+
+
+def find_model(location: str) -> str:
+    """The model that a path stands for: itself, or a run's."""
+    run = find_run(location)
+    return run.folder.of("model.zarr") if run else absolute(location)

@@ -1,5 +1,6 @@
 """What goes into metrics.json."""
 
+import logging
 import math
 from typing import Any
 
@@ -7,7 +8,10 @@ import kmeans_dask
 from kmeans_dask import Points
 from pipeline.config.schema import Job
 
+log = logging.getLogger("kmeans_dask")
 FORMAT_VERSION = 1
+#: The share of skipped rows above which a run warns, unless they are declared as nodata.
+_MANY_SKIPPED = 0.25
 #: The checks on drift, and the figure that each bounds.
 _DRIFTS = {
     "drift": "largest_move",
@@ -35,6 +39,9 @@ def measure(job: Job, model: Any, points: Points, **findings: Any) -> dict[str, 
             for e in model.history_
         ],
     }
+    skipped = metrics["n_skipped"] / points.n_rows
+    if skipped > _MANY_SKIPPED and not points.source.masked:
+        log.warning("%.0f%% of the rows were skipped, and have the label -1.", 100 * skipped)
     return metrics | {"checks": _checks(job, metrics)}
 
 

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 import zarr
 
-from kmeans_dask import KMeans
+from kmeans_dask import KMeans, load_model
 from kmeans_dask.errors import DataWarning
 from support import blobs, cli, column, refusal, run, store, write_job
 
@@ -109,3 +109,18 @@ def test_embeddings_in_every_container(tmp_path):
     job = write_job(tmp_path, tmp_path / "cells.zarr")
     assert "obsm/X_pca (500, 8), obsm/X_umap (500, 2)" in refusal("run", job, code=3)
     assert "is a sparse matrix" in refusal("run", job, "--set", "input.array=X", code=3)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4"])
+def test_a_nodata_attribute_masks_and_numbered_bands_match_by_number(dtype, tmp_path):
+    values = np.array([[[0, 1, -9999], [50, 51, 0]], [[90, 91, -9999], [7, 8, 90]]], dtype)
+    scene = xr.DataArray(values, {"band": [1, 2]}, ("band", "y", "x"), "v", {"nodata": -9999})
+    scene.to_zarr(tmp_path / "x.zarr", zarr_format=2)
+    scene[::-1].to_zarr(tmp_path / "turned.zarr", zarr_format=2)
+    done = run(write_job(tmp_path, "x.zarr", model={"init": [[0, 90], [50, 7]]}))
+    assert done.labels.tolist() == [[0, 0, -1], [1, 1, 0]]
+    model = load_model(done.folder / "model.zarr")
+    np.testing.assert_array_equal(model.predict(tmp_path / "turned.zarr"), done.labels)
+    assert model.predict(scene[::-1, 1].T).tolist() == [1, 1, 0]
+    with pytest.raises(ValueError, match="to_zarr"):
+        model.predict(scene)

@@ -151,3 +151,21 @@ def test_predict_matches_columns_by_name(tmp_path):
     said = refusal("predict", done.folder, tmp_path / "new.csv", tmp_path / "o.zarr", code=3)
     assert "no column 'dépense'" in said
     assert not list(tmp_path.glob(".*"))
+
+
+def test_predict_keeps_the_runs_ids_where_the_table_has_them(tmp_path):
+    (tmp_path / "t.csv").write_text(CLEAN)
+    (tmp_path / "bare.csv").write_text("dépense,visites\n1.5,20\n")
+    done = run(write_job(tmp_path, "t.csv", input={"id_column": "client"}))
+    for name, start in (("t", "client,label,distance\na,"), ("bare", "id,label,distance\n0,")):
+        cli("predict", done.folder, tmp_path / f"{name}.csv", tmp_path / f"{name}-labels.csv")
+        assert (tmp_path / f"{name}-labels.csv").read_text().startswith(start)
+
+
+def test_codes_and_dates_are_left_out_and_many_gaps_are_a_warning(tmp_path):
+    rows = "".join(f"94110,2026013{i % 2},{i / 2 if i < 3 else ''}\n" for i in range(6))
+    (tmp_path / "t.csv").write_text(f"zip,joined,x\n{rows}")
+    done = run(write_job(tmp_path, "t.csv", input={"missing": "skip"}))
+    assert done.read("metrics.json")["feature_names"] == ["x"]
+    said = " ".join(done.read("manifest.json")["warnings"])
+    assert all(words in said for words in ("'zip'", "'joined'", "50% of the rows"))

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from kmeans_dask.errors import AmbiguousInputError, DataError, DataWarning
+from kmeans_dask.errors import AbsentColumnError, AmbiguousInputError, DataError, DataWarning
 from kmeans_dask.storage.tables.files import MISSING, CsvTable, Table, clean
 
 log = logging.getLogger("kmeans_dask")
@@ -24,6 +24,8 @@ _AMOUNT = re.compile(
     r"[-)%$€£ \xa0]*( [^\d\s]{1,4})?"
 )
 _DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2,4}")
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d")
+_CODE_NAME = re.compile(r"(?i)(.*[\W_])?(zip|zipcode|postcode|code|phone)")
 
 
 def place_of(table: Table, name: str) -> int:
@@ -33,7 +35,7 @@ def place_of(table: Table, name: str) -> int:
     if not places:
         close = difflib.get_close_matches(name, table.names, 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It has {table.names[:50]}."
-        raise DataError(f"{table.path} has no column {name!r}. {hint}")
+        raise AbsentColumnError(f"{table.path} has no column {name!r}. {hint}", name)
     return places[0]
 
 
@@ -59,6 +61,8 @@ def _why_not(name: str, kind: str, cells: list[str]) -> str | None:
     if all(cell.isdecimal() for cell in cells):
         if any(cell[0] == "0" and cell[1:] for cell in cells):
             return "codes with leading zeros"
+        if _CODE_NAME.fullmatch(name) or all(map(_COMPACT_DATE.fullmatch, cells)):
+            return "codes or dates"
         values = set(map(int, cells))
         if len(cells) >= 4 and len(cells) == len(values) == max(values) - min(values) + 1:
             return "consecutive numbers, as in an id"
@@ -75,7 +79,7 @@ def guess_features(table: Table, cells: list[list[str]], special: Sequence[int])
     names = table.names
     free = [i for i in range(len(names)) if i not in special]
     if vectors := [i for i in free if VECTOR.fullmatch(table.types[i])]:
-        reasons = {i: "not the first column of vectors" for i in free if i != vectors[0]}
+        reasons = {i: "the vectors are the features" for i in free if i != vectors[0]}
     else:
         found = {i: _why_not(names[i], table.types[i], cells[i]) for i in free}
         reasons = {i: why for i, why in found.items() if why}

@@ -202,7 +202,8 @@ def explain(path: str, error: Exception, names: list[str]) -> DataError:
     if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", text):
         return DataError(
             f"{where} has {'more' if int(counts[2]) > int(counts[1]) else counts[2]} cells where "
-            f"the header has {counts[1]}. Correct the line, or set `separator` or `skip_rows`."
+            f"the header has {counts[1]}. Correct the line, or set `separator` or `skip_rows`. "
+            "If it is the last line, the file may have been cut short."
         )
     if re.search(r"(?i)invalid unicode|encoded|utf-?(8|16)", text.partition("Possible")[0]):
         return DataError(

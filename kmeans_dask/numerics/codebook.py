@@ -47,6 +47,7 @@ class Codebook:
     def __init__(self, centres: Array, layout: Layout | None = None) -> None:
         self.centres = frozen(centres, np.float64)
         self.layout = layout or plan_layout(self.centres)
+        self.memo: dict[str, Any] = {}  #: What a strategy works out once for these centres.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codebook, (self.centres, self.layout)

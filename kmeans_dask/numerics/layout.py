@@ -27,6 +27,7 @@ class Layout:
     origin: Array  #: The filter works on (x - origin) * scale.
     scale: float
     pairs: bool  #: Whether the filter runs in int16 and not in float32.
+    distant_groups: bool  #: Whether most groups are far from any one centre.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -62,7 +63,8 @@ def plan_layout(
     group_panels = min(group_panels, panels)
     members = np.full(panels * LANES, -1, np.int32)
     members[:k] = _neighbours_together(framed, np.arange(k), group_panels * LANES)
-    return Layout(members, group_panels, origin, scale, pairs)
+    distant = panels >= 4 * group_panels and _mostly_distant(framed)
+    return Layout(members, group_panels, origin, scale, pairs, distant)
 
 
 def _int16_pays(centres: Array) -> bool:
@@ -70,12 +72,23 @@ def _int16_pays(centres: Array) -> bool:
     k, d = centres.shape
     if not HAS_PAIR_PRODUCTS or d < 2 * LANES or k < 3 * LANES:
         return False
-    step = -(-k // _PROBES)
+    norms, _, to_neighbour = _spacing(centres, _PROBES)
+    # The share of rows in doubt is about the error over the gap, and a recheck costs ten scans.
+    return bool(np.quantile(to_neighbour - 256 * int16_error(d) * norms, 0.1) > 0)
+
+
+def _mostly_distant(centres: Array) -> bool:
+    """Whether most centres are over three times as far from one as its neighbour is."""
+    _, gaps, to_neighbour = _spacing(centres, _PROBES // 4)
+    return bool(np.mean(gaps > 9 * to_neighbour[:, None]) > 0.5)
+
+
+def _spacing(centres: Array, probes: int) -> tuple[Array, Array, Array]:
+    """For a few centres, the squared distances to the origin, to each centre and to the nearest."""
+    step = -(-len(centres) // probes)
     norms = np.einsum("ij,ij->i", centres, centres)
     gaps = norms[::step, None] + norms - 2 * np.einsum("ij,kj->ik", centres[::step], centres)
-    to_neighbour = np.partition(gaps, 1, axis=1)[:, 1]
-    # The share of rows in doubt is about the error over the gap, and a recheck costs ten scans.
-    return bool(np.quantile(to_neighbour - 256 * int16_error(d) * norms[::step], 0.1) > 0)
+    return norms[::step], gaps, np.partition(gaps, 1, axis=1)[:, 1]
 
 
 def _neighbours_together(centres: Array, members: Array, size: int) -> Array:

@@ -17,11 +17,12 @@ from kmeans_dask.numerics.direct import squared_panel
 from kmeans_dask.numerics.precision import low_and_slack, to_float32, to_int16
 from kmeans_dask.numerics.sums import Sums, move_row
 from kmeans_dask.numerics.tiles import dot_product, scan_float32_tile, scan_int16_tile
-from kmeans_dask.numerics.vectors import LANES, TILE_ROWS, prefetch
+from kmeans_dask.numerics.vectors import LANES, TILE_ROWS, flagged, prefetch
 
 #: Factors that round a float32 result outwards, with room for a few roundings before it.
 UP, DOWN = np.float32(1 + 2.0**-21), np.float32(1 - 2.0**-21)
 _ZERO, _INFINITY = np.float32(0), np.float32(np.inf)
+NOT_PICKED = np.uint32(2**32 - 1)
 #: A batch's packed rows should stay in the L2 cache while the panels pass through it.
 _BATCH_BYTES = 2**19
 _PREFETCH_ROWS = 16
@@ -46,7 +47,7 @@ class Batch(NamedTuple):
     runner: Array  #: the next smallest in the winner's group,
     rival: Array  #: and the next smallest in any group.
     upper: Array  #: An upper bound on the distance to the nearest centre.
-    home: Array  #: The group that has been scanned first.
+    home: Array  #: The group that has been scanned first, or `NOT_PICKED`.
     lower: Array  #: For strategies that keep no bounds by group.
     floats: Array  #: Scratch space for one row, as the next two are.
     rest: Array
@@ -171,6 +172,30 @@ def tighten(book: Packed, batch: Batch, i: int) -> np.float32:
     square = batch.best[i] + batch.row_slack[i] + book.centre_slack[batch.winner[i]]
     batch.upper[i] = smaller(np.sqrt(square) * UP, batch.upper[i])
     return square
+
+
+@inner
+def scan_homes(book: Packed, batch: Batch, count: int, size: int, lower: Array) -> None:
+    """Filter each picked row, among the batch's `size` rows, against its home group."""
+    home, flags = batch.home, batch.flags
+    for group in range(book.n_groups):
+        for i in range(size):
+            flags[i] = home[i] == np.uint32(group)
+        scan(book, batch, group, flagged(flags, size, batch.queue), lower)
+    for i in batch.picked[:count]:
+        tighten(book, batch, i)
+
+
+@inner
+def scan_others(book: Packed, batch: Batch, size: int, lower: Array) -> None:
+    """Then filter it against each other group that its bounds do not rule out."""
+    home, flags, upper = batch.home, batch.flags, batch.upper
+    for group in range(book.n_groups):
+        bounds = lower[group]
+        for i in range(size):
+            other = (home[i] != np.uint32(group)) & (home[i] != NOT_PICKED)
+            flags[i] = other & (not bounds[i] > upper[i])
+        scan(book, batch, group, flagged(flags, size, batch.queue), lower)
 
 
 @inner

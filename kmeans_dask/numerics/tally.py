@@ -10,6 +10,7 @@ from kmeans_dask.numerics.codebook import Codebook
 from kmeans_dask.numerics.layout import Layout
 from kmeans_dask.numerics.search import new_batch
 from kmeans_dask.numerics.strategies.base import Strategy
+from kmeans_dask.numerics.strategies.elkan import Elkan
 from kmeans_dask.numerics.strategies.exhaustive import Exhaustive
 from kmeans_dask.numerics.strategies.hamerly import Hamerly
 from kmeans_dask.numerics.strategies.lanes import Lanes
@@ -38,7 +39,7 @@ def strategy_for(layout: Layout, bounded: bool) -> type[Strategy]:
     if not layout.pairs and k * (d + 6) + 3 * LANES * d <= _LANES_WORK[bounded]:
         return Lanes
     if not bounded:
-        return Exhaustive
+        return Elkan if layout.distant_groups else Exhaustive
     return Hamerly if layout.n_groups == 1 else Yinyang
 
 
@@ -46,7 +47,7 @@ def nearest(rows: Array, book: Codebook) -> Array:
     """Each row's nearest centre."""
     search = strategy_for(book.layout, bounded=False)(len(rows), book.packed)
     batch = new_batch(book.packed)
-    search.assign(book.packed, batch, frozen(rows), UNWEIGHTED, UNWEIGHTED, NO_SUMS)
+    search.assign(book, batch, frozen(rows), UNWEIGHTED, UNWEIGHTED, NO_SUMS)
     return search.labels
 
 
@@ -75,7 +76,7 @@ class Tally:
                 search = self._strategy(len(rows), book.packed)
                 if self._keep:
                     self._searches.append(search)
-            search.assign(book.packed, self._batch, rows, weights, drift, self.sums)
+            search.assign(book, self._batch, rows, weights, drift, self.sums)
             yield chunk, search.labels
 
 

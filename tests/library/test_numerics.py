@@ -20,6 +20,7 @@ from kmeans_dask.numerics.layout import plan_layout
 from kmeans_dask.numerics.medians import two_nearest
 from kmeans_dask.numerics.neighbours import nearest_few
 from kmeans_dask.numerics.portable import decay, products
+from kmeans_dask.numerics.strategies.elkan import Elkan
 from kmeans_dask.numerics.strategies.exhaustive import Exhaustive
 from kmeans_dask.numerics.strategies.hamerly import Hamerly
 from kmeans_dask.numerics.strategies.lanes import Lanes
@@ -60,13 +61,15 @@ def splitters_for(rows):
 
 @pytest.mark.parametrize(
     ("strategy", "pairs"),
-    [(Lanes, False)] + [(s, p) for s in (Exhaustive, Hamerly, Yinyang) for p in (False, True)],
+    [(Lanes, False)]
+    + [(s, p) for s in (Exhaustive, Elkan, Hamerly, Yinyang) for p in (False, True)],
 )
 @seeded
 @given(problem=problems())
 def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, pairs, problem):
     rows, centres, rng = problem
-    layout, cuts = plan_layout(centres, pairs=pairs), splitters_for(rows)
+    layout = plan_layout(centres, pairs=pairs, group_work=rng.choice([1, 128]))
+    cuts = splitters_for(rows)
     chunks, tally = [SimpleNamespace(rows=rows, weights=UNWEIGHTED)], None
     for _ in range(5):
         book, expected = Codebook(centres, layout), definition.nearest(rows, centres)
@@ -91,6 +94,18 @@ def test_direct_distances_have_the_bits_of_the_definition(problem, count):
     np.testing.assert_array_equal(nearest_few(rows, book, order.shape[1])[0], order)
     expected = definition.nearest(rows, centres, manhattan=True)
     np.testing.assert_array_equal(two_nearest(rows, centres)[0], expected)
+
+
+@pytest.mark.parametrize("d", [1, 2, 40])
+@pytest.mark.parametrize("seed", range(3))
+def test_distant_groups_are_ruled_out_without_changing_a_label(d, seed):
+    """Whole numbers on a line or a plane, so that many rows tie between groups."""
+    rng = np.random.default_rng(seed)
+    rows = (rng.integers(0, 60, (4000, 2)) @ rng.integers(1, 30, (2, d)) + 10**seed).astype("f4")
+    rows[::500] *= 50
+    book = Codebook(rows[rng.choice(len(rows), 1800, replace=False)])
+    np.testing.assert_array_equal(nearest(rows, book), definition.nearest(rows, book.centres))
+    assert "elkan" in book.memo
 
 
 def test_sums_are_exact_across_thirty_orders_of_magnitude():

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Packed
+from kmeans_dask.numerics.codebook import Codebook, Packed
 from kmeans_dask.numerics.layout import Layout
 from kmeans_dask.numerics.search import Batch
 from kmeans_dask.numerics.sums import Sums
@@ -24,6 +24,6 @@ class Strategy(ABC):
 
     @abstractmethod
     def assign(
-        self, book: Packed, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
+        self, book: Codebook, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
     ) -> None:
         """Update `labels` and `sums`. Each centre has moved at most `drift` since the last call."""

@@ -1,7 +1,7 @@
 """Filter every row against every centre, and keep no bounds."""
 
 from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Packed
+from kmeans_dask.numerics.codebook import Codebook, Packed
 from kmeans_dask.numerics.compiler import compiled
 from kmeans_dask.numerics.layout import Layout
 from kmeans_dask.numerics.search import Batch, pack, scan_all, settle
@@ -15,9 +15,9 @@ class Exhaustive(Strategy):
         return 4
 
     def assign(
-        self, book: Packed, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
+        self, book: Codebook, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
     ) -> None:
-        _assign(book, batch, rows, weights, self.labels, sums)
+        _assign(book.packed, batch, rows, weights, self.labels, sums)
 
 
 @compiled

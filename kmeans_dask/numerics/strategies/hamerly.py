@@ -9,7 +9,7 @@ While the gap stays positive the label stands, and the row is not read.
 import numpy as np
 
 from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Packed
+from kmeans_dask.numerics.codebook import Codebook, Packed
 from kmeans_dask.numerics.compiler import compiled
 from kmeans_dask.numerics.layout import Layout
 from kmeans_dask.numerics.search import DOWN, UP, Batch, pack, scan_all, settle
@@ -28,10 +28,10 @@ class Hamerly(Strategy):
         return 8
 
     def assign(
-        self, book: Packed, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
+        self, book: Codebook, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
     ) -> None:
         losses = np.zeros(len(drift) + 1, np.float32)
-        _assign(book, batch, rows, weights, drift, losses, self.labels, self.gaps, sums)
+        _assign(book.packed, batch, rows, weights, drift, losses, self.labels, self.gaps, sums)
 
 
 @compiled

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Packed, aligned
+from kmeans_dask.numerics.codebook import Codebook, Packed, aligned
 from kmeans_dask.numerics.compiler import compiled
 from kmeans_dask.numerics.layout import Layout
 from kmeans_dask.numerics.precision import to_float32
@@ -53,9 +53,11 @@ class Lanes(Strategy):
         return 4
 
     def assign(
-        self, book: Packed, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
+        self, book: Codebook, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
     ) -> None:
-        _assign(book, batch, rows, rows.reshape(-1), weights, self.labels, self._scratch, sums)
+        _assign(
+            book.packed, batch, rows, rows.reshape(-1), weights, self.labels, self._scratch, sums
+        )
 
 
 @intrinsic

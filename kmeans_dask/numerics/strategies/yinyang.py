@@ -10,25 +10,24 @@ against its own, which tightens the upper bound, and then against those that rem
 import numpy as np
 
 from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Packed
+from kmeans_dask.numerics.codebook import Codebook, Packed
 from kmeans_dask.numerics.compiler import compiled, inner
 from kmeans_dask.numerics.layout import Layout
 from kmeans_dask.numerics.search import (
     DOWN,
+    NOT_PICKED,
     UP,
     Batch,
     batch_rows,
     pack,
-    scan,
+    scan_homes,
+    scan_others,
     settle,
     smaller,
-    tighten,
 )
 from kmeans_dask.numerics.strategies.base import Strategy
 from kmeans_dask.numerics.sums import Sums
 from kmeans_dask.numerics.vectors import flagged
-
-_NOT_PICKED = np.uint32(2**32 - 1)
 
 
 class Yinyang(Strategy):
@@ -43,10 +42,13 @@ class Yinyang(Strategy):
         return 8 + 4 * layout.n_groups
 
     def assign(
-        self, book: Packed, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
+        self, book: Codebook, batch: Batch, rows: Array, weights: Array, drift: Array, sums: Sums
     ) -> None:
-        kept, group_drift = (self.labels, self.upper, self.lower), np.zeros(book.n_groups, "f4")
-        _assign(book, batch, rows, weights, drift, group_drift, kept, sums)
+        kept, group_drift = (
+            (self.labels, self.upper, self.lower),
+            np.zeros(book.layout.n_groups, "f4"),
+        )
+        _assign(book.packed, batch, rows, weights, drift, group_drift, kept, sums)
 
 
 @inner
@@ -70,23 +72,12 @@ def _pick(
 
 @inner
 def _search(book: Packed, batch: Batch, count: int, labels: Array, lower: Array) -> None:
-    home, flags, upper, size = batch.home, batch.flags, batch.upper, len(labels)
-    for i in range(size):
-        home[i] = _NOT_PICKED
+    for i in range(len(labels)):
+        batch.home[i] = NOT_PICKED
     for i in batch.picked[:count]:
-        home[i] = book.group_of[np.uint32(max(labels[i], 0))]
-    for group in range(book.n_groups):
-        for i in range(size):
-            flags[i] = home[i] == np.uint32(group)
-        scan(book, batch, group, flagged(flags, size, batch.queue), lower)
-    for i in batch.picked[:count]:
-        tighten(book, batch, i)
-    for group in range(book.n_groups):
-        bounds = lower[group]
-        for i in range(size):
-            other = (home[i] != np.uint32(group)) & (home[i] != _NOT_PICKED)
-            flags[i] = other & (not bounds[i] > upper[i])
-        scan(book, batch, group, flagged(flags, size, batch.queue), lower)
+        batch.home[i] = book.group_of[np.uint32(max(labels[i], 0))]
+    scan_homes(book, batch, count, len(labels), lower)
+    scan_others(book, batch, len(labels), lower)
 
 
 @compiled

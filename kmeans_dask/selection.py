@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import clone
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.breathing import breathe
+from kmeans_dask.algorithms.breathing import breathe, thin
 from kmeans_dask.algorithms.geometry import Geometry
 from kmeans_dask.algorithms.outcomes import of_chunk
 from kmeans_dask.algorithms.summary import greedy_centres, summarise
@@ -82,12 +82,12 @@ def _inertias(geometry: Geometry, books: list[Codebook], chunk: Chunk) -> Array:
 
 def _scores(points: Points, geometry: Geometry, ks: list[int], seed: int) -> list[dict[str, Any]]:
     summary = summarise(points, geometry, ks[-1], derive(seed, "choice"))
-    # Any first k of a greedy start are a greedy start.
-    greedy = greedy_centres(summary, geometry, ks[-1], derive(seed, "greedy"))
-    books = [
-        Codebook(breathe(summary, geometry, greedy[:k], derive(seed, "breathe", k), _EFFORT))
-        for k in ks
-    ]
+    centres, books = greedy_centres(summary, geometry, ks[-1], derive(seed, "greedy")), []
+    for k in reversed(ks):  # Each starts from the best centres of the one above.
+        warm = k < len(centres) <= 2 * k
+        start = thin(summary, geometry, centres, k)
+        centres = breathe(summary, geometry, start, derive(seed, "breathe", k), _EFFORT, warm)
+        books.insert(0, Codebook(centres))
     inertias = points.map_reduce(functools.partial(_inertias, geometry, books), operator.add)
     _, sample = sample_of(points, ks[-1], seed)
     scores = silhouettes(sample, geometry, [geometry.assign(book, sample.rows) for book in books])

@@ -29,7 +29,10 @@ _POOL = 16
 _RESTART_ROWS, _MOST_RESTARTS = 512, 16
 
 
-def breathe(sample: Picks, geometry: Geometry, centres: Array, seed: int, effort: float) -> Array:
+def breathe(
+    sample: Picks, geometry: Geometry, centres: Array, seed: int, effort: float, warm: bool = False
+) -> Array:
+    """Centres that are `warm` come from a good optimum, so one breath without gain ends it."""
     (n, d), k = sample.rows.shape, len(centres)
     iterations = effort * _WORK / (n * (k + 64) * (d + 16))
     with sample_points(sample.rows, sample.weights, k) as points:
@@ -51,10 +54,17 @@ def breathe(sample: Picks, geometry: Geometry, centres: Array, seed: int, effort
             centres, cost, outwards = descend_sample(points, geometry, centres)
             spent, paying = spent + inwards + outwards, cost < least * (1 - _CLEAR_GAIN / k)
             if cost > least * (1 - _LEAST_GAIN / k):
-                depth = max(_DEPTH, depth // 2) if depth > _DEPTH else depth - 1
+                depth = 0 if warm else max(_DEPTH, depth // 2) if depth > _DEPTH else depth - 1
             if cost < least:
                 best, least = centres, cost
     return best
+
+
+def thin(sample: Picks, geometry: Geometry, centres: Array, k: int) -> Array:
+    """The k centres that help most."""
+    while len(centres) > k:
+        centres = _shrink(sample, geometry, centres, k)
+    return centres
 
 
 def _grow(sample: Picks, geometry: Geometry, centres: Array, count: int, seed: int) -> Array:

@@ -82,7 +82,8 @@ def _inertias(geometry: Geometry, books: list[Codebook], chunk: Chunk) -> Array:
 
 def _scores(points: Points, geometry: Geometry, ks: list[int], seed: int) -> list[dict[str, Any]]:
     summary = summarise(points, geometry, ks[-1], derive(seed, "choice"))
-    centres, books = greedy_centres(summary, geometry, ks[-1], derive(seed, "greedy")), []
+    centres = greedy_centres(summary, geometry, ks[-1], derive(seed, "greedy"))
+    books: list[Codebook] = []
     for k in reversed(ks):  # Each starts from the best centres of the one above.
         warm = k < len(centres) <= 2 * k
         start = thin(summary, geometry, centres, k)

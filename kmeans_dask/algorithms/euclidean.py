@@ -17,7 +17,7 @@ from kmeans_dask.chunked.profile import profile, splitters
 from kmeans_dask.numerics.arrays import Array
 from kmeans_dask.numerics.codebook import Codebook
 from kmeans_dask.numerics.direct import all_costs, own_costs
-from kmeans_dask.numerics.layout import plan_layout
+from kmeans_dask.numerics.layout import plan_layout, regrouped
 from kmeans_dask.numerics.neighbours import nearest_few
 from kmeans_dask.numerics.portable import unit_rows
 from kmeans_dask.numerics.sums import Sums
@@ -82,11 +82,15 @@ class _Tallying:
             self.visit.part.memo["tally"] = self.book.layout.token, self.tally, self.lease
 
 
-def _sums(book: Codebook, cuts: Array, visit: Visit) -> Sums:
+def _sums(book: Codebook, cuts: Array, visit: Visit) -> tuple[Sums, int]:
     tallying = _Tallying(book, cuts, visit)
     for _ in tallying:
         pass
-    return tallying.tally.sums.copy()
+    return tallying.tally.sums.copy(), tallying.tally.scans
+
+
+def _plus(a: tuple[Sums, int], b: tuple[Sums, int]) -> tuple[Sums, int]:
+    return a[0].plus(b[0]), a[1] + b[1]
 
 
 def _costs(geometry: Geometry, book: Codebook, cuts: Array, keep: bool, visit: Visit) -> Partial:
@@ -104,17 +108,27 @@ class _MeanPasses(Passes):
         self.geometry, self.points = geometry, points
         self.columns, self.cuts = profile(points).weighted, points.remember(splitters)
         self.layout = plan_layout(centres, (points.spare_bytes // points.n_rows - 8) // 4)
+        self.done, self.regroup_from = 0, 2
 
     def update(self, centres: Array) -> Update:
         book = Codebook(centres, self.layout)
-        sums = self.points.by_part(functools.partial(_sums, book, self.cuts), Sums.plus)
+        sums, scans = self.points.by_part(functools.partial(_sums, book, self.cuts), _plus)
         empty = np.flatnonzero(sums.weights() == 0)
         if len(empty):
             far = farthest_rows(self.points, self.geometry, book, len(empty))
             sums.move(far.rows, far.weights, nearest(far.rows, book), empty[: len(far.rows)])
         means = sums.means(centres)
         moved = self.geometry.project(means, centres)
+        self._regroup((moved != centres).any(axis=1), scans)
         return Update(moved, self._inertia(sums.weights(), means, moved))
+
+    def _regroup(self, moved: Array, scans: int) -> None:
+        """A new layout costs a pass without bounds, so the wait for the next one doubles."""
+        self.done, old = self.done + 1, self.layout
+        if self.done >= self.regroup_from and moved.any():
+            self.layout = regrouped(old, moved, scans / (self.points.n_rows * old.n_groups))
+            if self.layout is not old:
+                self.regroup_from = 2 * self.done + 1
 
     def _inertia(self, weights: Array, means: Array, centres: Array) -> float:
         """The total sum of squares less that between clusters. It needs no further pass."""

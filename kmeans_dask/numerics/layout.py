@@ -4,7 +4,7 @@ A layout only affects speed. Any layout gives the definition's labels for any ce
 """
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -65,6 +65,19 @@ def plan_layout(
     members[:k] = _neighbours_together(framed, np.arange(k), group_panels * LANES)
     distant = panels >= 4 * group_panels and _mostly_distant(framed)
     return Layout(members, group_panels, origin, scale, pairs, distant)
+
+
+def regrouped(layout: Layout, moved: Array, scanned: float) -> Layout:
+    """Put the centres that `moved` in groups of their own, if that is worth losing the bounds.
+
+    One moving centre loosens its whole group's bounds. With many features, nearness hardly tells
+    centres apart, and groups that stand still spare more. `scanned` is the share that bounds left.
+    """
+    if layout.distant_groups or layout.n_groups < 4 or scanned < max(moved.mean(), 1 / 4) + 1 / 3:
+        return layout
+    members, slots = layout.members.copy(), layout.members[: len(moved)]
+    members[: len(moved)] = slots[np.argsort(moved[slots], kind="stable")]
+    return replace(layout, members=members, token=uuid.uuid4().hex)
 
 
 def _int16_pays(centres: Array) -> bool:

@@ -49,6 +49,7 @@ class Batch(NamedTuple):
     upper: Array  #: An upper bound on the distance to the nearest centre.
     home: Array  #: The group that has been scanned first, or `NOT_PICKED`.
     lower: Array  #: For strategies that keep no bounds by group.
+    scans: Array  #: One number: how often a row has been scanned against a group.
     floats: Array  #: Scratch space for one row, as the next two are.
     rest: Array
     costs: Array
@@ -76,6 +77,7 @@ def new_batch(book: Packed) -> Batch:
         words=words,
         shorts=words.view(np.int16),
         lower=np.empty((book.n_groups, size), np.float32),
+        scans=np.zeros(1, np.int64),
         floats=aligned((d,), np.float32),
         rest=aligned((d + 1,), np.float64),
         costs=np.empty(LANES),
@@ -133,6 +135,7 @@ def scan(book: Packed, batch: Batch, group: int, count: int, lower: Array) -> No
     """Filter the first `count` queued rows against one group."""
     if count == 0:
         return
+    batch.scans[0] += count
     for spare in range(TILE_ROWS):
         batch.queue[count + spare] = batch.queue[0]
     start = group * book.group_panels

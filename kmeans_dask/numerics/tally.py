@@ -62,12 +62,18 @@ class Tally:
         self._searches: list[Strategy] = []
         self._batch = new_batch(book.packed)
 
+    @property
+    def scans(self) -> int:
+        """The pairs of a row and a group that kept bounds did not spare in the last update."""
+        return int(self._batch.scans[0]) if self._keep else 0
+
     def update(self, book: Codebook, chunks: Iterable[C]) -> Iterator[tuple[C, Array]]:
         """Take the same chunks at every call, and yield each with its labels.
 
         Without `keep`, a tally holds nothing per row, and serves for one call.
         """
         drift, self._centres = book.drift_from(self._centres), book.centres
+        self._batch.scans[0] = 0
         for place, chunk in enumerate(chunks):
             rows, weights = chunk.rows, chunk.weights
             if place < len(self._searches):

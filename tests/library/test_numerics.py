@@ -12,6 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kmeans_dask.algorithms.euclidean import Euclidean
+from kmeans_dask.chunked.opening import sample_points
 from kmeans_dask.numerics import definition
 from kmeans_dask.numerics.arrays import UNWEIGHTED, frozen
 from kmeans_dask.numerics.codebook import Codebook
@@ -106,6 +108,23 @@ def test_distant_groups_are_ruled_out_without_changing_a_label(d, seed):
     book = Codebook(rows[rng.choice(len(rows), 1800, replace=False)])
     np.testing.assert_array_equal(nearest(rows, book), definition.nearest(rows, book.centres))
     assert "elkan" in book.memo
+
+
+def test_regrouping_the_centres_that_stand_still_changes_no_result():
+    rng = np.random.default_rng(0)
+    rows = (
+        rng.normal(size=(3000, 400)) + rng.normal(0, 0.25, (200, 400))[rng.integers(200, size=3000)]
+    )
+    centres = rows[:128]
+    with sample_points(rows, np.ones(len(rows)), len(centres)) as points:
+        passes, layouts = Euclidean().passes(points, centres), set()
+        for _ in range(8):
+            labels = definition.nearest(rows, centres)
+            centres = passes.update(centres).centres
+            means = [rows[labels == c].mean(axis=0) for c in range(len(centres))]
+            np.testing.assert_allclose(centres, means, atol=1e-12)
+            layouts.add(passes.layout.token)
+    assert len(layouts) > 1
 
 
 def test_sums_are_exact_across_thirty_orders_of_magnitude():

@@ -80,9 +80,11 @@ def table() -> None:
         numbers = ", ".join(f"round(random() * 1000, 4) AS x{j}" for j in range(10))
         duckdb.sql(f"COPY (SELECT 'c' || range AS id, {numbers} FROM range(21000000)) TO '{csv}'")
         copy = f"import duckdb; duckdb.sql(\"COPY (FROM '{csv}') TO '{folder}/t.parquet'\")"
+        ingest = COMMAND, "ingest", csv, f"{folder}/t.zarr"
         print_header([f"A CSV of {csv.stat().st_size / 1e9:.2f} GB", "Seconds", "Peak MB"])
         for name, *command in (
-            ("ingest", COMMAND, "ingest", csv, f"{folder}/t.zarr", "--id-column", "id"),
+            ("ingest", *ingest),
+            ("ingest, carrying text ids", *ingest, "--id-column", "id"),
             ("DuckDB, to Parquet", sys.executable, "-c", copy),
         ):
             usage = sorted(usage_of(*command) for _ in range(3))[1]

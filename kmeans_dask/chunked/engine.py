@@ -12,7 +12,7 @@ from dask.task_spec import Task, TaskRef
 
 from kmeans_dask.chunked.backend import Backend, Graph, StrandedError
 from kmeans_dask.chunked.chunks import Reader, cut
-from kmeans_dask.chunked.memory import ROW_SHARE, MemoryPlan, plan_memory
+from kmeans_dask.chunked.memory import MemoryPlan, plan_memory, room_for_rows
 from kmeans_dask.chunked.ordered import Merge
 from kmeans_dask.chunked.parts import Part, Steps, Supplied, Visit, divide, visit
 from kmeans_dask.errors import WorkerError
@@ -99,7 +99,7 @@ class Engine:
                 backend.check(source.probe, f"cannot read {source.name}")
 
         rows, total = reader.sources["rows"], data_bytes(reader)
-        room = int(ROW_SHARE * self.memory.cache * backend.processes)
+        room = room_for_rows(self.memory.cache) * backend.processes
         self._graph, blocks = supplies(reader, sizes)
         held = not self._graph or total <= room
         part_bytes = _PART_BYTES if held else _STREAMED_PART_BYTES

@@ -10,11 +10,11 @@ from kmeans_dask.errors import MemoryLimitError
 #: Python with NumPy, Numba, Dask and Zarr loaded.
 _BASELINE = 300 * 2**20
 #: A Dask worker spills at 70% of its limit and pauses at 80%. The gap allows for fragmentation.
-_USABLE = 0.6
+_USABLE, _SPILLS = 0.6, 0.7
 #: What a process caches when nobody has set a limit.
 _DEFAULT_CACHE = 2**30
-#: The share of the cache that rows may take. Bounds are smaller, and save more per byte.
-ROW_SHARE = 0.75
+#: Bounds save more per byte than rows do, so this much is theirs even under a tight limit.
+_FOR_BOUNDS = 2**25
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,16 @@ class MemoryPlan:
 def plan_memory(limit: int | None, working: int, resident: int = 0) -> MemoryPlan:
     """`resident` is the size of an input that is in memory already: its bounds may match it."""
     if limit:
-        return MemoryPlan(limit, working, max(0, int(_USABLE * limit) - _BASELINE - working))
+        spare, utmost = (int(share * limit) - _BASELINE - working for share in (_USABLE, _SPILLS))
+        return MemoryPlan(limit, working, max(0, spare, min(_FOR_BOUNDS, utmost)))
     import psutil
 
     machine = psutil.virtual_memory().total
     return MemoryPlan(machine, working, min(max(_DEFAULT_CACHE, resident), machine // 4))
+
+
+def room_for_rows(cache: int) -> int:
+    return max(0, cache - max(cache // 4, _FOR_BOUNDS))
 
 
 class Lease:

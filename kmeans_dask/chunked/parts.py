@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kmeans_dask.chunked.chunks import Chunk, Reader, Span, Step
-from kmeans_dask.chunked.memory import ROW_SHARE, Lease
+from kmeans_dask.chunked.memory import Lease, room_for_rows
 from kmeans_dask.numerics.arrays import Array, frozen
 from kmeans_dask.storage.source import Region, region_shape
 
@@ -82,7 +82,7 @@ class Part:
         selected = first.kept is not None or width > first.rows.shape[1]
         extras = 8 * (bool(len(first.weights)) + selected)
         needed = sum(len(chunk.rows) for chunk in chunks) * (width * size + extras)
-        lease = Lease.take(0 if free else needed, ROW_SHARE * self.cache)
+        lease = Lease.take(0 if free else needed, room_for_rows(self.cache))
         results = (new for chunk in chunks for new in self.reader.transform(chunk, steps))
         if lease is None:
             return results

@@ -9,7 +9,7 @@ from kmeans_dask.chunked import ordered
 from kmeans_dask.chunked.backend import Backend
 from kmeans_dask.chunked.chunks import Chunk, Reader, Step, auto_chunk_rows
 from kmeans_dask.chunked.engine import Engine, current_backend, data_bytes, memory_for
-from kmeans_dask.chunked.memory import ROW_SHARE, MemoryPlan
+from kmeans_dask.chunked.memory import MemoryPlan, room_for_rows
 from kmeans_dask.chunked.parts import Steps, Visit
 from kmeans_dask.chunked.preview import preview
 from kmeans_dask.errors import SettingError
@@ -78,9 +78,9 @@ class Points:
     @property
     def spare_bytes(self) -> int:
         """The cache that the rows leave to algorithms, over all processes."""
-        cache = self.engine.memory.cache * self.engine.backend.processes
+        cache, processes = self.engine.memory.cache, self.engine.backend.processes
         rows = self.n_rows * self.n_features * 8 if self.steps else self.engine.cached_bytes
-        return cache - min(rows, int(ROW_SHARE * cache))
+        return processes * cache - min(rows, processes * room_for_rows(cache))
 
     def memory(self, threads: int, limit: int | None) -> MemoryPlan:
         """What a process with so many threads and such a limit would use."""

@@ -24,6 +24,8 @@ from kmeans_dask.storage.supplied import MemorySource, SuppliedSource
 _PART_BYTES = 2**28
 #: A Dask array's blocks are all in memory while their task runs.
 _STREAMED_PART_BYTES = 2**25
+#: Past this many, parts of a store grow instead: every task costs the scheduler time in every pass.
+_ENOUGH_PARTS = 512
 _FAN_IN = 8
 _MOST_PLACEMENTS = 4
 
@@ -103,7 +105,10 @@ class Engine:
         self._graph, blocks = supplies(reader, sizes)
         held = not self._graph or total <= room
         part_bytes = _PART_BYTES if held else _STREAMED_PART_BYTES
-        count = backend.threads * -(-total // (part_bytes * backend.threads))
+        each = -(-total // (part_bytes * backend.threads))
+        if not blocks:
+            each = min(each, max(1, _ENOUGH_PARTS // backend.threads))
+        count = backend.threads * each
         runs = divide(cut(sizes, chunk_rows), count)
         resident = held and isinstance(rows, SuppliedSource)
         expected = 0 if resident else max(1, min(total, room) // len(runs))

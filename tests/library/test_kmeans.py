@@ -165,6 +165,18 @@ def test_row_indices_pass_two_to_the_31():
         labels[-1].compute()
 
 
+def test_the_tasks_of_a_pass_stop_growing_with_the_store():
+    counts = set()
+    for n in (10**9, 2 * 10**9):
+        store = zarr.create_array(
+            {}, shape=(n, 64), chunks=(10**6, 64), dtype="f4", fill_value=np.nan
+        )
+        with open_points(store) as points:
+            assert sum(part.n_rows for part in points.engine.parts) == n
+            counts.add(len(points.engine.parts))
+    assert len(counts) == 1
+
+
 def test_a_weighted_draw_is_unbiased():
     weights = np.random.default_rng(0).pareto(1.5, len(X))
     with open_points(X, weights=weights) as points:

@@ -1,22 +1,25 @@
 """What a release stored still opens. Never write the samples in `v1` again: add new ones.
 
-All of them come from the eight-point example. `expected.json` holds what each model gave for it.
+All of them come from the eight-point example. Each `expected.json` holds what models gave for it.
 """
 
 import json
 import shutil
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pytest
 import xarray as xr
 
-from kmeans_dask import KMeans, load_model, load_state
+from kmeans_dask import KMeans, export_labels, load_model, load_state, open_points
 from kmeans_dask.errors import FormatError
+from released_fits import CASES, digest_of
 from support import EIGHT, cli, refusal, run
 
 V1 = Path(__file__).with_name("v1")
 EXPECTED = json.loads((V1 / "expected.json").read_text())
+MODELS = json.loads((V1 / "models/expected.json").read_text())
 
 
 @pytest.fixture
@@ -37,6 +40,58 @@ def replace_in(file, old, new):
 def test_a_model_gives_what_it_gave(name):
     model = load_model(V1 / f"{name}.zarr")
     np.testing.assert_allclose(model.transform(EIGHT), EXPECTED[name], atol=1e-12)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kind_of_model_opens_whole_and_saves_again(name, tmp_path):
+    expected = MODELS[name]
+    load_model(V1 / f"models/{name}.zarr").save(tmp_path / "again.zarr")
+    for model in map(load_model, (V1 / f"models/{name}.zarr", tmp_path / "again.zarr")):
+        assert model.transform(EIGHT).tolist() == expected["transform"]
+        for attribute, value in expected["attributes"].items():
+            assert np.asarray(getattr(model, attribute)).tolist() == value
+        if "predict" in expected:
+            assert model.predict(EIGHT).tolist() == expected["predict"]
+            assert model.score(EIGHT) == pytest.approx(expected["score"], rel=1e-15)
+            assert len(model.history_) == model.n_iter_
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_fit_from_given_centres_has_the_released_bits(name):
+    assert digest_of(name) == json.loads((V1 / "centres.json").read_text())[name]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["raster", "table"])
+def test_a_released_job_goes_on_with_its_cluster_numbers(copy, name, seed):
+    old = xr.open_zarr(run_in(copy / name) / "labels.zarr")["labels"]
+    continued = run(copy / name / "job.yaml", "--set", f"seed={seed}")
+    xr.testing.assert_identical(xr.open_zarr(continued.folder / "labels.zarr")["labels"], old)
+    assert continued.read("metrics.json")["drift"]["changed_share"] == 0
+
+
+def test_a_converted_table_keeps_its_rows_weights_and_ids(copy):
+    table, old = copy / "converted.zarr", run_in(copy / "table")
+    points = open_points(table, weights="weight")
+    assert points.feature_names == ("spend", "visits")
+    inertia = json.loads((old / "metrics.json").read_text())["inertia"]
+    assert -load_model(old / "model.zarr").score(points) == pytest.approx(inertia, rel=1e-15)
+    export_labels(old / "labels.zarr", copy / "labels.parquet", data=table)
+    ours, theirs = (duckdb.read_parquet(f"{folder}/labels.parquet") for folder in (copy, old))
+    assert ours.fetchall() == theirs.fetchall()
+
+
+def test_an_interrupted_run_is_listed_and_its_checkpoint_and_its_job_go_on(copy):
+    job = copy / "interrupted/job.yaml"
+    assert [entry["status"] for entry in json.loads(cli("runs", job, "--json").stdout)] == [
+        "interrupted"
+    ]
+    states = [load_state(file.read_bytes()) for file in copy.glob("interrupted/**/*.npz")]
+    state, seen = max(states, key=lambda state: state.current.iteration), []
+    model = KMeans(3, init=state.current.initial).fit(EIGHT, resume=state, callback=seen.append)
+    assert [later.current.iteration for later in seen] == [3, 4]
+    assert run(job).centres == model.cluster_centers_.tolist()
+    assert not list(copy.glob("interrupted/**/*.npz"))
 
 
 def test_a_mini_batch_model_goes_on_learning():

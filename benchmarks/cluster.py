@@ -23,7 +23,7 @@ NO_CACHE = "700MB"
 
 
 @contextmanager
-def _workers(memory_limit: str = "8GB") -> Iterator[Client]:
+def workers(memory_limit: str = "8GB") -> Iterator[Client]:
     options = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(
@@ -40,7 +40,7 @@ def _workers(memory_limit: str = "8GB") -> Iterator[Client]:
 
 
 @contextmanager
-def _workload() -> Iterator[tuple[Array, Array, str]]:
+def workload() -> Iterator[tuple[Array, Array, str]]:
     rows = gaussians(4_000_000, 32, 128, 1.0)
     with tempfile.TemporaryDirectory() as folder:
         zstd = zarr.codecs.ZstdCodec()
@@ -56,7 +56,7 @@ def _persisted(path: str) -> da.Array:
 def fit() -> None:
     """Reading and the final labels are included."""
     seconds = {}
-    with _workload() as (rows, start, path):
+    with workload() as (rows, start, path):
 
         def measure(
             name: str, contender: contenders.Contender, source: Callable[[str], object]
@@ -67,11 +67,11 @@ def fit() -> None:
 
         print_header(["Contender", "Seconds", "Inertia"])
         measure("threads", contenders.ours, str)
-        with _workers():
+        with workers():
             measure("cluster, cached", contenders.ours, str)
             measure("dask-ml, persisted", contenders.dask_ml, _persisted)
             measure("dask-ml, streaming", contenders.dask_ml, da.from_zarr)
-        with _workers(NO_CACHE):
+        with workers(NO_CACHE):
             measure("cluster, streaming", contenders.ours, str)
     print_header(["Time of", "Over time of", "Ratio"])
     for slow, fast in (
@@ -96,8 +96,8 @@ def _each_pass(data: object, start: Array) -> float:
 def costs() -> None:
     """The terms of the cost model in docs/cluster.md."""
     print_header(["Cost", "Measured"])
-    with _workload() as (rows, start, path):
-        with _workers() as client:
+    with workload() as (rows, start, path):
+        with workers() as client:
             tiny = np.random.default_rng(0).random((20_000, 2))
             print_row(["A pass over a few rows, ms", 1e3 * _each_pass(tiny, tiny[:16])])
             empty = timed(lambda: dask.compute([dask.delayed(abs)(i) for i in range(2000)]))[0]
@@ -106,7 +106,7 @@ def costs() -> None:
             sending = timed(lambda: client.scatter(np.ones(size, np.uint8), [target], hash=False))
             print_row(["Sending to a worker, s per GB", 1e9 * sending[0] / size])
             cached = _each_pass(path, start)
-        with _workers(NO_CACHE):
+        with workers(NO_CACHE):
             streamed = _each_pass(path, start)
     for name, seconds in (("cached", cached), ("streamed", streamed)):
         print_row([f"A {name} pass, core-seconds per GB", 2e9 * seconds / rows.nbytes])

@@ -6,57 +6,69 @@ Names load on first use, so that importing the package costs nothing.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from kmeans_dask.checkpoints import dump_state as dump_state
-    from kmeans_dask.checkpoints import load_state as load_state
-    from kmeans_dask.chunked.opening import open_points as open_points
-    from kmeans_dask.chunked.points import Points as Points
-    from kmeans_dask.continuity import match_clusters as match_clusters
+    from kmeans_dask.analysis.continuity import match_clusters as match_clusters
+    from kmeans_dask.analysis.evaluation import Assessment as Assessment
+    from kmeans_dask.analysis.evaluation import assess as assess
+    from kmeans_dask.analysis.evaluation import evaluate as evaluate
+    from kmeans_dask.analysis.evaluation import expect_assessment as expect_assessment
+    from kmeans_dask.analysis.labelling import export_labels as export_labels
+    from kmeans_dask.analysis.labelling import write_labels as write_labels
+    from kmeans_dask.analysis.plots import plot_clusters as plot_clusters
+    from kmeans_dask.analysis.plots import plot_iterations as plot_iterations
+    from kmeans_dask.analysis.scenes import Scene as Scene
+    from kmeans_dask.analysis.scenes import scene_of as scene_of
+    from kmeans_dask.analysis.selection import Choice as Choice
+    from kmeans_dask.analysis.selection import choose_k as choose_k
+    from kmeans_dask.data.fingerprints import fingerprint_files as fingerprint_files
+    from kmeans_dask.data.formats import format_of as format_of
+    from kmeans_dask.data.opening import fingerprint_input as fingerprint_input
+    from kmeans_dask.data.writers.examples import write_example as write_example
+    from kmeans_dask.data.writers.ingest import ingest as ingest
     from kmeans_dask.estimators.kernel_kmeans import KernelKMeans as KernelKMeans
     from kmeans_dask.estimators.kmeans import KMeans as KMeans
+    from kmeans_dask.estimators.loading import load_model as load_model
     from kmeans_dask.estimators.minibatch import MiniBatchKMeans as MiniBatchKMeans
     from kmeans_dask.estimators.nystroem import Nystroem as Nystroem
-    from kmeans_dask.evaluation import evaluate as evaluate
-    from kmeans_dask.events import FitState as FitState
-    from kmeans_dask.examples import write_example as write_example
-    from kmeans_dask.labelling import write_labels as write_labels
-    from kmeans_dask.persistence import load_model as load_model
-    from kmeans_dask.plots import plot_clusters as plot_clusters
-    from kmeans_dask.plots import plot_iterations as plot_iterations
-    from kmeans_dask.scenes import Scene as Scene
-    from kmeans_dask.scenes import scene_of as scene_of
-    from kmeans_dask.selection import Choice as Choice
-    from kmeans_dask.selection import choose_k as choose_k
-    from kmeans_dask.storage.inventory import fingerprint_files as fingerprint_files
-    from kmeans_dask.storage.tables.export import export_labels as export_labels
-    from kmeans_dask.storage.tables.ingest import ingest as ingest
+    from kmeans_dask.events import Listener as Listener
+    from kmeans_dask.model.checkpoints import dump_state as dump_state
+    from kmeans_dask.model.checkpoints import load_state as load_state
+    from kmeans_dask.model.progress import FitState as FitState
+    from kmeans_dask.runtime.points import Points as Points
+    from kmeans_dask.runtime.points import open_points as open_points
 
 _HOMES = {
-    "Choice": "selection",
-    "FitState": "events",
+    "Assessment": "analysis.evaluation",
+    "Choice": "analysis.selection",
+    "FitState": "model.progress",
     "KMeans": "estimators.kmeans",
     "KernelKMeans": "estimators.kernel_kmeans",
+    "Listener": "events",
     "MiniBatchKMeans": "estimators.minibatch",
     "Nystroem": "estimators.nystroem",
-    "Points": "chunked.points",
-    "Scene": "scenes",
-    "choose_k": "selection",
-    "dump_state": "checkpoints",
-    "evaluate": "evaluation",
-    "export_labels": "storage.tables.export",
-    "fingerprint_files": "storage.inventory",
-    "ingest": "storage.tables.ingest",
-    "load_model": "persistence",
-    "load_state": "checkpoints",
-    "match_clusters": "continuity",
-    "open_points": "chunked.opening",
-    "plot_clusters": "plots",
-    "plot_iterations": "plots",
-    "scene_of": "scenes",
-    "write_example": "examples",
-    "write_labels": "labelling",
+    "Points": "runtime.points",
+    "Scene": "analysis.scenes",
+    "assess": "analysis.evaluation",
+    "choose_k": "analysis.selection",
+    "dump_state": "model.checkpoints",
+    "evaluate": "analysis.evaluation",
+    "expect_assessment": "analysis.evaluation",
+    "export_labels": "analysis.labelling",
+    "fingerprint_files": "data.fingerprints",
+    "fingerprint_input": "data.opening",
+    "format_of": "data.formats",
+    "ingest": "data.writers.ingest",
+    "load_model": "estimators.loading",
+    "load_state": "model.checkpoints",
+    "match_clusters": "analysis.continuity",
+    "open_points": "runtime.points",
+    "plot_clusters": "analysis.plots",
+    "plot_iterations": "analysis.plots",
+    "scene_of": "analysis.scenes",
+    "write_example": "data.writers.examples",
+    "write_labels": "analysis.labelling",
 }
 __all__ = list(_HOMES)
 
@@ -65,6 +77,11 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def _unfitted(name: str) -> Any:
+    """Pickled estimators call this, so it keeps its name and place in every release."""
+    return __getattr__(name)()
 
 
 def __dir__() -> list[str]:

@@ -7,6 +7,8 @@ Metric = Literal["euclidean", "cosine", "manhattan", "mahalanobis"]
 Scale = Literal["none", "standard"]
 Missing = Literal["error", "skip"]
 AbsentChunks = Literal["error", "warn", "fill"]
+Encoding = Literal["utf-8", "utf-16", "latin-1"]
+Fingerprint = Literal["files", "content"]
 Kernel = Literal["adaptive", "rbf", "laplacian", "polynomial"]
 
 INIT: Final = "auto"
@@ -27,6 +29,16 @@ MOST_CANDIDATES: Final = 200
 BATCH_SIZE: Final = 4096
 #: Seconds to wait for a scheduler, or for a cluster that has no workers.
 TIMEOUT: Final = 60.0
+#: The settings that say how a CSV file is written.
+DIALECT: Final = (
+    "separator",
+    "decimal",
+    "thousands",
+    "encoding",
+    "skip_rows",
+    "header",
+    "units_rows",
+)
 EXAMPLES: Final = (
     "blobs",
     "moons",

@@ -2,6 +2,7 @@
 
 import os
 import re
+import uuid
 from typing import Any
 
 import fsspec
@@ -20,10 +21,6 @@ def is_path(text: str) -> bool:
     """Whether text that may name a member of a store is the path of another store."""
     stored = re.search(r"\.(zarr|npy|zip)(/|$)", text)
     return bool(stored) or "://" in text or text.startswith(("/", "./", "../", "~/"))
-
-
-def is_table(location: Location) -> bool:
-    return bool(re.search(r"(?i)\.(parquet|pq|(csv|tsv|txt)(\.gz|\.zst)?)$", os.fspath(location)))
 
 
 def absolute(location: Location) -> str:
@@ -72,3 +69,13 @@ def expand(pattern: Location) -> list[str]:
     if not found:
         raise DataError(f"{absolute(pattern)} does not exist, or matches no file. Check the path.")
     return [fs.unstrip_protocol(name) if is_url(pattern) else name for name in sorted(found)]
+
+
+def prove_writable(location: str) -> None:
+    """Raise unless this process sees the same folder as the one that made it, and can write."""
+    fs, path = filesystem(location)
+    if not fs.exists(path):
+        raise FileNotFoundError(f"{location} does not exist there")
+    trial = f"{path}/.{uuid.uuid4().hex}.trial"
+    fs.pipe_file(trial, b"")
+    fs.rm_file(trial)

@@ -8,15 +8,15 @@ from typing import Any
 import dask
 from dask.system import CPU_COUNT
 
+from kmeans_dask import Listener
 from kmeans_dask.errors import ClusterUnavailableError
 from pipeline.config.schema import Compute
 
-log = logging.getLogger("kmeans_dask")
 _LOOPBACK = "127.0.0.1"
 
 
 @contextlib.contextmanager
-def computing(settings: Compute) -> Iterator[None]:
+def computing(settings: Compute, listener: Listener) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(dask.config.set({"kmeans-dask.timeout": settings.timeout}))
         if settings.scheduler == "threads":
@@ -25,11 +25,12 @@ def computing(settings: Compute) -> Iterator[None]:
             stack.enter_context(dask.config.set(options | (limit if settings.memory_limit else {})))
         else:
             # Dask's own notices repeat, with tracebacks, what our errors say in one line.
-            if not log.isEnabledFor(logging.DEBUG):
+            if not logging.getLogger("kmeans_dask").isEnabledFor(logging.DEBUG):
                 stack.enter_context(_dask_silenced())
             local = settings.scheduler == "local"
             address = stack.enter_context(_local_cluster(settings)) if local else settings.scheduler
-            _connect(stack, address, settings)
+            client = _connect(stack, address, settings)
+            listener.notice(f"Running on the Dask cluster at {client.scheduler.address}.")
         yield
 
 
@@ -64,7 +65,7 @@ def _local_cluster(settings: Compute) -> Any:
     )
 
 
-def _connect(stack: contextlib.ExitStack, address: Any, settings: Compute) -> None:
+def _connect(stack: contextlib.ExitStack, address: Any, settings: Compute) -> Any:
     from distributed import Client
 
     try:
@@ -84,7 +85,7 @@ def _connect(stack: contextlib.ExitStack, address: Any, settings: Compute) -> No
             f"The Dask scheduler at {settings.scheduler} had {shortage} after "
             f"{settings.timeout:g} s. Start some, and try again."
         ) from error
-    log.info("Running on the Dask cluster at %s.", client.scheduler.address)
+    return client
 
 
 def _close(client: Any) -> None:

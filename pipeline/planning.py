@@ -1,26 +1,23 @@
 """What `--dry-run` reports."""
 
 import math
-import tempfile
 from typing import Any
 
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 
+from kmeans_dask import Listener
 from pipeline.config.schema import Job
-from pipeline.runs.files import Folder
 from pipeline.runs.fingerprint import Fingerprint
 from pipeline.runs.history import History
 from pipeline.steps.fit import estimator_for
-from pipeline.steps.load import input_digest, open_input, store_for
+from pipeline.steps.load import input_digest, open_input
 
 
-def plan(job: Job, force: bool) -> dict[str, Any]:
-    history = History.of(job)
-    reason = history.reason_to_run(Fingerprint.of(job, input_digest(job)), force)
-    with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as scratch:
-        store = store_for(job, history.folder, convert=False) or store_for(job, Folder(scratch))
-        points, compute = open_input(job, store), job.compute
+def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
+    history, compute = History.of(job), job.compute
+    reason = history.reason_to_run(Fingerprint.of(job, input_digest(job, listener)), force)
+    points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)
     threads = (compute.workers or CPU_COUNT) if compute.scheduler == "threads" else 1
     memory = points.memory(threads, parse_bytes(compute.memory_limit or 0))
     memory.require(0, "Reading this input", "store it in smaller chunks")

@@ -1,24 +1,24 @@
 """Labelling new data with a model that was saved earlier."""
 
-import logging
 import uuid
 from typing import Any
 
 import kmeans_dask
+from kmeans_dask import Listener, Points
 from kmeans_dask.errors import AbsentColumnError
-from kmeans_dask.locations import absolute, is_table
+from kmeans_dask.locations import absolute
 from pipeline.compute import computing
 from pipeline.config.loader import job_from
 from pipeline.config.schema import Job
 from pipeline.errors import JobError
 from pipeline.runs.files import Folder
 from pipeline.runs.history import find_model, find_run
-from pipeline.steps.load import open_input, store_for
-
-log = logging.getLogger("kmeans_dask")
+from pipeline.steps.load import location_of, open_input
 
 
-def label_with(model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any]) -> int:
+def label_with(
+    model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
+) -> int:
     model_path, out = absolute(model_path), absolute(out)
     model = kmeans_dask.load_model(find_model(model_path))
     if not hasattr(model, "predict"):
@@ -34,28 +34,32 @@ def label_with(model_path: str, data: str, out: str, scheduler: str, flags: dict
     # Beside the output, which workers can reach.
     scratch = Folder(out.rpartition("/")[0]) / f".kmeans-dask-{uuid.uuid4().hex[:8]}.partial"
     try:
-        store = _store_with_ids(job, scratch) if as_table else store_for(job, scratch)
-        points, labels = open_input(job, store), scratch.of("labels.zarr") if as_table else out
-        with computing(job.compute):
+        if as_table:
+            points, labels = _open_with_ids(job, scratch, listener), scratch.of("labels.zarr")
+        else:
+            points, labels = open_input(job, listener, convert_in=scratch.location), out
+        with computing(job.compute, listener):
             kmeans_dask.write_labels(model, points, labels, distances=as_table)
         if as_table:
-            kmeans_dask.export_labels(labels, out, data=store, id_column=job.input.id_column)
+            rows = location_of(job, points)
+            kmeans_dask.export_labels(labels, out, data=rows, id_column=job.input.id_column)
     finally:
         Folder(out.rpartition("/")[0]).remove(scratch.name)
     return points.n_rows
 
 
-def _store_with_ids(job: Job, scratch: Folder) -> str | None:
+def _open_with_ids(job: Job, scratch: Folder, listener: Listener) -> Points:
     """A table keeps the id column of the run that made the model, if it has that column."""
     run = find_run(str(job.model.path))
     name = run and run.manifest.get("id_column")
-    if name and is_table(job.input.path) and not job.input.id_column:
+    if name and kmeans_dask.format_of(job.input.path).is_table and not job.input.id_column:
         settings = job.input.model_copy(update={"id_column": name})
         try:
-            return store_for(job.model_copy(update={"input": settings}), scratch)
+            with_ids = job.model_copy(update={"input": settings})
+            return open_input(with_ids, listener, convert_in=scratch.location)
         except AbsentColumnError as error:
             if error.name != name:
                 raise
     if not job.input.id_column:
-        log.info("Unless the data carries ids, they count rows from 0. See --id-column.")
-    return store_for(job, scratch)
+        listener.notice("Unless the data carries ids, they count rows from 0. See --id-column.")
+    return open_input(job, listener, convert_in=scratch.location)

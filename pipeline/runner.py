@@ -1,7 +1,6 @@
 """One run of a job, from its input to a published folder."""
 
 import contextlib
-import logging
 from typing import Any
 
 import kmeans_dask
@@ -10,6 +9,7 @@ from kmeans_dask.errors import DataError
 from pipeline.compute import computing
 from pipeline.config.schema import Job
 from pipeline.errors import ChecksFailedError, InputChangedError
+from pipeline.events import RunListener
 from pipeline.report.page import write_report
 from pipeline.runs.checkpoints import Checkpoints
 from pipeline.runs.fingerprint import Fingerprint, short_digest
@@ -17,24 +17,22 @@ from pipeline.runs.history import History, Run, find_model, now, write_job
 from pipeline.runs.journal import Journal
 from pipeline.runs.lock import locked
 from pipeline.runs.result import Result
-from pipeline.steps.evaluate import failures, measure
+from pipeline.steps.evaluate import failures, metrics_of
 from pipeline.steps.fit import choose, estimator_for, fit, previous_model, warm_start
-from pipeline.steps.load import input_digest, open_input, store_for
-
-log = logging.getLogger("kmeans_dask")
+from pipeline.steps.load import input_digest, location_of, open_input
 
 
-def run_job(job: Job, result: Result, force: bool = False) -> None:
-    history, fingerprint = History.of(job), Fingerprint.of(job, input_digest(job))
+def run_job(job: Job, result: Result, listener: RunListener, force: bool = False) -> None:
+    history, fingerprint = History.of(job), Fingerprint.of(job, input_digest(job, listener))
     with locked(history.folder, job.compute.timeout) as confirm_lock:
         history.mark_abandoned()
         reason, latest = history.reason_to_run(fingerprint, force), history.latest()
         if reason is None and latest:
-            log.info("Skipped: nothing has changed since %s.", latest.folder.name)
+            listener.notice(f"Skipped: nothing has changed since {latest.folder.name}.")
             result.status, result.run_dir = "skipped", latest.folder.location
             result.metrics = latest.folder.read_json("metrics.json")
         else:
-            run = _Attempt(job, history, fingerprint, result).complete(reason)
+            run = _Attempt(job, history, fingerprint, result, listener).complete(reason)
             if failed := failures(result.metrics["checks"]):
                 _tidy(job, history)
                 raise ChecksFailedError(
@@ -56,21 +54,29 @@ class _Attempt:
     """Fills one run folder. However it ends, the manifest says how."""
 
     def __init__(
-        self, job: Job, history: History, fingerprint: Fingerprint, result: Result
+        self,
+        job: Job,
+        history: History,
+        fingerprint: Fingerprint,
+        result: Result,
+        listener: RunListener,
     ) -> None:
-        self.job, self.history, self.fingerprint, self.result = job, history, fingerprint, result
+        self.job = job
+        self.history = history
+        self.fingerprint = fingerprint
+        self.result = result
         latest = history.latest()
         # A warm start depends on the run before it.
         after = latest.folder.name if latest and job.model.init == "previous" else None
         self.checkpoints = Checkpoints(history.folder, short_digest([str(fingerprint), after]))
         self.run = history.begin(job, fingerprint)
-        self.folder, self.journal = self.run.folder, Journal(self.run.folder)
+        self.folder, self.journal = self.run.folder, Journal(self.run.folder, listener)
         result.run_dir = self.folder.location
 
     def complete(self, reason: str | None) -> Run:
         with self.journal:
             try:
-                log.info("Running, because %s.", reason)
+                self.journal.notice(f"Running, because {reason}.")
                 write_job(self.run, self.job, has_previous=False)
                 self._work()
                 if self._has_changed():
@@ -92,7 +98,7 @@ class _Attempt:
     def _has_changed(self) -> bool:
         """A store that is being rewritten can look damaged."""
         try:
-            return input_digest(self.job) != self.fingerprint.input
+            return input_digest(self.job, self.journal) != self.fingerprint.input
         except DataError:
             return True
 
@@ -103,49 +109,49 @@ class _Attempt:
         )
 
     def _work(self) -> None:
-        job, folder, stage = self.job, self.folder, self.journal.stage
-        with stage("load"):
-            store = store_for(job, self.history.folder)
-            points = open_input(job, store)
-        log.info("Input: %s rows of %d features.", f"{points.n_rows:,}", points.n_features)
-        exported = job.output.export != "none"
-        with computing(job.compute), points:
+        job, folder, journal = self.job, self.folder, self.journal
+        with journal.stage("load"):
+            points = open_input(job, journal, convert_in=self.history.folder.location)
+        journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
+        labels, exported = folder.of("labels.zarr"), job.output.export != "none"
+        with computing(job.compute, journal), points:
             points.check_workers(folder.location)
-            with stage("fit"):
+            with journal.stage("fit"):
                 model, findings = self._model(points)
                 model.save(folder.of("model.zarr"))
-            with stage("label"):
-                labels = folder.of("labels.zarr")
-                overview = kmeans_dask.write_labels(model, points, labels, distances=exported)
-            with stage("evaluate"):
-                self.result.metrics = metrics = measure(job, model, points, **findings)
+            with journal.stage("label"):
+                found = kmeans_dask.assess(
+                    model, points, labels, distances=exported, random_state=job.seed
+                )
+            with journal.stage("evaluate"):
+                metrics = metrics_of(job, model, points, found.metrics, journal, **findings)
+                self.result.metrics = metrics
                 folder.write_json("metrics.json", metrics)
             if job.output.report:
                 scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
         if exported:
-            with stage("export"):
-                table = folder.of(f"labels.{job.output.export}")
-                kmeans_dask.export_labels(labels, table, data=store, id_column=job.input.id_column)
+            with journal.stage("export"):
+                table, rows = folder.of(f"labels.{job.output.export}"), location_of(job, points)
+                kmeans_dask.export_labels(labels, table, data=rows, id_column=job.input.id_column)
         if job.output.report:
-            with stage("report"):
-                write_report(self.run, self.journal, metrics, model, scene, overview)
+            with journal.stage("report"):
+                write_report(self.run, journal, metrics, model, scene, found.overview)
 
     def _model(self, points: Points) -> tuple[Any, dict[str, Any]]:
-        job = self.job
+        job, journal = self.job, self.journal
         if job.model.path:
-            return kmeans_dask.load_model(find_model(job.model.path)), {
-                "choice": None,
-                "drift": None,
-            }
-        model, previous = estimator_for(job), previous_model(job, self.history, points)
+            saved = kmeans_dask.load_model(find_model(job.model.path))
+            return saved, {"choice": None, "drift": None}
+        model, previous = estimator_for(job), previous_model(job, self.history, points, journal)
         if previous:
             previous.save(self.folder.of("previous.zarr"))
             write_job(self.run, job, has_previous=True)
-        choice, resume = choose(job, model, points), self.checkpoints.newest()
+        choice, resume = choose(job, model, points, journal), self.checkpoints.newest(journal)
         if job.model.init == "previous":
-            warm_start(model, previous, points)
+            warm_start(model, previous, points, journal)
         self.result.resumed_from = resume.current.iteration if resume else None
-        fit(model, points, self.checkpoints, resume)
+        kmeans_dask.expect_assessment(points, model.n_clusters, random_state=job.seed)
+        fit(model, points, self.checkpoints, resume, journal)
         drift = previous and kmeans_dask.match_clusters(
             model, previous, points, random_state=job.seed
         )
@@ -154,7 +160,7 @@ class _Attempt:
     def _record_failure(self, error: BaseException) -> None:
         status = "failed" if isinstance(error, Exception) else "interrupted"
         reason = str(error) or type(error).__name__
-        log.error("The run ended as %s: %s", status, reason, extra={"quiet": True})
+        self.journal.record("ERROR", f"The run ended as {status}: {reason}")
         with contextlib.suppress(OSError):  # The disk may be what failed.
             if isinstance(error, InputChangedError):
                 self.checkpoints.clear()

@@ -1,51 +1,54 @@
 """A first job for some data, as `init` prints it."""
 
 import json
-import logging
 import tempfile
 from typing import Any
 
 import numpy as np
 
 import kmeans_dask
-from kmeans_dask import Points, defaults
+from kmeans_dask import Listener, Points, defaults
 from kmeans_dask.errors import AmbiguousInputError
-from kmeans_dask.locations import absolute, is_table
+from kmeans_dask.locations import absolute
 from pipeline.config.documents import to_text
 from pipeline.config.loader import job_from
 from pipeline.steps.load import conversion_of, open_input
 
 #: Above this ratio of standard deviations, the wide columns decide nearly alone.
 _UNEVEN = 10
+#: A table's rows that are looked at: enough to judge its columns, and quick to convert.
 _HEAD = 100_000
-log = logging.getLogger("kmeans_dask")
 
 
-def _inspect(settings: dict[str, Any]) -> tuple[Points, Any]:
+def _inspect(settings: dict[str, Any], listener: Listener) -> tuple[Points, Any]:
     """Open the data or a table's first rows, and write into `settings` what that took."""
     job = job_from({"input": settings})
     try:
+        if not kmeans_dask.format_of(job.input.path).is_table:
+            points = open_input(job, listener)
+            return points, points.preview()
         with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as scratch:
-            store = job.input.path
-            if is_table(store):
-                store = f"{scratch}/head.zarr"
-                found = kmeans_dask.ingest(job.input.path, store, limit=_HEAD, **conversion_of(job))
-                settings |= {"id_column": found.id_column} if found.id_column else {}
-                settings["columns"] = found.columns
-            points = open_input(job, store)
+            head, conversion = f"{scratch}/head.zarr", conversion_of(job)
+            found = kmeans_dask.ingest(
+                job.input.path, head, limit=_HEAD, listener=listener, **conversion
+            )
+            settings |= {"id_column": found.id_column} if found.id_column else {}
+            settings["columns"] = found.columns
+            points = kmeans_dask.open_points(head)
             return points, points.preview()
     except AmbiguousInputError as error:
         if not error.suggestion or set(error.suggestion) & set(settings):
             raise
-        log.warning("%s Assuming %s.", error, json.dumps(error.suggestion, ensure_ascii=False))
+        listener.warning(f"{error} Assuming {json.dumps(error.suggestion, ensure_ascii=False)}.")
         settings |= error.suggestion
-        return _inspect(settings)
+        return _inspect(settings, listener)
 
 
-def starter_job(data: str, flags: dict[str, Any]) -> str:
+def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
     settings = {"path": absolute(data)} | flags
-    points, rows = _inspect(settings)
-    size = f"{points.n_rows:,}{' or more' if is_table(data) and points.n_rows == _HEAD else ''}"
+    points, rows = _inspect(settings, listener)
+    is_cut_short = kmeans_dask.format_of(data).is_table and points.n_rows == _HEAD
+    size = f"{points.n_rows:,}{' or more' if is_cut_short else ''}"
     complete = rows[np.isfinite(rows).all(axis=1)]
     ratio = _spread_ratio(complete)
     scale = "standard" if ratio > _UNEVEN else "none"

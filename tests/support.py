@@ -1,7 +1,9 @@
 """Helpers that several test files share."""
 
 import json
+import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,8 @@ from pipeline.cli.main import main
 ROOT = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("kmeans-dask"))
 EIGHT = np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float)
+#: A memory limit that leaves no room for a cache.
+NO_CACHE = "450MB"
 
 
 def column(*values, dtype=float):
@@ -21,6 +25,10 @@ def column(*values, dtype=float):
 
 def centres(model):
     return sorted(model.cluster_centers_.ravel().tolist())
+
+
+def bits_of(model):
+    return model.cluster_centers_.tobytes(), np.asarray(model.labels_).tobytes(), model.inertia_
 
 
 def blobs(n=3000, d=4, k=5, spread=6.0, seed=0):
@@ -37,6 +45,24 @@ def store(path, rows, chunk_rows=None, **options):
     )
     array[...] = rows
     return path
+
+
+class CountingStore(dict):
+    """The keys of a Zarr array in memory. `reads` is how often its chunks were fetched."""
+
+    def __init__(self, rows, chunk_rows):
+        self.fetched = Counter()
+        self.array = zarr.create_array(self, data=rows, chunks=(chunk_rows, rows.shape[1]))
+        self.fetched.clear()
+
+    def __getitem__(self, key):
+        self.fetched[key] += 1
+        return super().__getitem__(key)
+
+    @property
+    def reads(self):
+        [count] = {self.fetched[key] for key in self if key.startswith("c/")}
+        return count
 
 
 def write_job(folder, data, k=2, name="job", **sections):
@@ -66,6 +92,11 @@ class Run:
     @property
     def labels(self):
         return zarr.open_group(self.folder / "labels.zarr", mode="r")["labels"][...]
+
+    @property
+    def iterations(self):
+        """Those that this run worked through itself, as its log gives them."""
+        return re.findall(r"INFO (.*teration \d+: .*)", (self.folder / "run.log").read_text())
 
     @property
     def centres(self):

@@ -1,1 +1,1 @@
-"""Lloyd, seeding and mini-batch. They yield states, and never print or save."""
+"""Lloyd, starts and mini-batches, as passes over a view. They never print or save."""

@@ -1,44 +1,62 @@
 """Lloyd's algorithm."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.algorithms.geometry import Geometry, Passes
-from kmeans_dask.chunked.points import Points
-from kmeans_dask.chunked.profile import profile
-from kmeans_dask.events import Descent
-from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.algorithms.means import MeanUpdater
+from kmeans_dask.algorithms.medians import MedianUpdater
+from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.algorithms.updates import Updater
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.distances import Norm
+from kmeans_dask.model.metrics import Metric
+from kmeans_dask.model.progress import Descent
+from kmeans_dask.runtime.view import View
 
+_UPDATERS: dict[Norm, type[Updater]] = {"squared": MeanUpdater, "absolute": MedianUpdater}
 #: On a sample, an iteration that gains less than this share of one cluster's cost is the last.
 _SAMPLE_GAIN = 0.01
 
 
-def tolerance(points: Points, tol: float) -> float:
-    """`tol` is relative to the mean variance of the features, as in scikit-learn."""
-    return tol and tol * float(profile(points).plain.variance.mean())
-
-
-def lloyd(passes: Passes, descent: Descent, max_iter: int, least_shift: float) -> Iterator[Descent]:
+def lloyd(
+    updater: Updater, descent: Descent, max_iter: int, least_shift: float
+) -> Iterator[Descent]:
     """Yield the descent after each iteration.
 
     Sums are exact, so unchanged labels give a shift of exactly zero and need no test of their own.
     """
     while not descent.finished:
-        centres, inertia = passes.update(descent.centres)
+        centres, inertia = updater.update(descent.centres)
         shift = float(np.square(centres - descent.centres).sum())
         finished = shift <= least_shift or descent.iteration + 1 >= max_iter
         descent = descent.advance(centres, inertia, shift, finished)
         yield descent
 
 
-def descend_sample(
-    points: Points, geometry: Geometry, centres: Array, max_iter: int = 30
-) -> tuple[Array, float, int]:
-    """A rough descent: its centres, their inertia, and the iterations that it took."""
-    passes, inertia = geometry.passes(points, centres), float("inf")
-    for descent in lloyd(passes, Descent(centres, centres), max_iter, 0):
+def updater_for(view: View, metric: Metric) -> Updater:
+    return _UPDATERS[metric.norm](view, metric)
+
+
+def tolerance(view: View, tol: float) -> float:
+    """`tol` is relative to the mean variance of the features, as in scikit-learn."""
+    return tol and tol * float(profile(view).plain.variance.mean())
+
+
+class RoughFit(NamedTuple):
+    centres: Array
+    inertia: float
+    iterations: int
+
+
+def descend_sample(view: View, metric: Metric, centres: Array, max_iter: int = 30) -> RoughFit:
+    """A descent that stops as soon as it gains little."""
+    updater, inertia = updater_for(view, metric), math.inf
+    for descent in lloyd(updater, Descent(centres, centres), max_iter, 0):
         before, inertia = inertia, descent.history[-1].inertia
         if inertia > before * (1 - _SAMPLE_GAIN / len(centres)):
             break
-    return descent.centres, passes.measure(descent.centres).inertia, descent.iteration
+    outcome = updater.outcome(descent.centres, with_labels=False)
+    return RoughFit(descent.centres, outcome.inertia, descent.iteration)

@@ -1,50 +1,35 @@
 """Mini-batch k-means (Sculley, 2010): each centre is the running mean of the rows it has met."""
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
 
-from kmeans_dask.algorithms.geometry import Geometry, Passes
+from kmeans_dask.algorithms.greedy import CANDIDATES
+from kmeans_dask.algorithms.outcomes import SumClusters
+from kmeans_dask.algorithms.profile import Profiling, splitters
+from kmeans_dask.algorithms.sampling import Draw, Sample, draw
 from kmeans_dask.algorithms.summary import summarise
-from kmeans_dask.chunked.chunks import Chunk
-from kmeans_dask.chunked.points import Points, add_each
-from kmeans_dask.chunked.sampling import Picks, draw
-from kmeans_dask.events import Descent
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Codebook
-from kmeans_dask.numerics.direct import all_costs
-from kmeans_dask.numerics.draws import derive, uniforms
-from kmeans_dask.numerics.layout import plan_layout
-from kmeans_dask.numerics.portable import sums_by_label
-from kmeans_dask.numerics.tally import nearest, weight_by_label
-from kmeans_dask.numerics.vectors import LANES
+from kmeans_dask.algorithms.updates import Updater
+from kmeans_dask.devices.interface import Device, Search
+from kmeans_dask.exact.arrays import Array, weight_by_label
+from kmeans_dask.exact.draws import derive
+from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.metrics import Metric
+from kmeans_dask.model.progress import Descent
+from kmeans_dask.runtime.view import View
 
+#: A round's means then miss by about 0.2% of the inertia. Its rows stay within 256 MB.
 _ROWS_PER_CLUSTER, _FEWEST_BATCHES, _MOST_VALUES = 512, 8, 2**25
 #: A centre starts each round as if it had met this many rows, so one batch cannot throw it far.
 _HEAD_START = 16
-#: A round that lowers the held-out cost by less than this share is the last.
+#: A round that lowers the held-out cost by less than this share is the last: that is its noise.
 _LEAST_GAIN = 2e-3
-
-
-def _totals(book: Codebook, chunk: Chunk | Picks) -> tuple[Array, Array]:
-    labels, k = nearest(chunk.rows, book), len(book.centres)
-    sums = sums_by_label(chunk.rows, chunk.weights, labels, k)
-    return sums, weight_by_label(labels, chunk.weights, k)
-
-
-def _blend(
-    geometry: Geometry, centres: Array, masses: Array, sums: Array, gained: Array
-) -> tuple[Array, Array]:
-    masses = masses + gained
-    pull = (sums - gained[:, None] * centres) / np.where(masses > 0, masses, 1)[:, None]
-    return geometry.project(centres + pull, centres), masses
+#: Pairs of centres that are compared at once: 8 MB.
+_MOST_PAIRS = 2**20
 
 
 def minibatch(
-    points: Points,
-    geometry: Geometry,
-    passes: Passes,
+    updater: Updater,
     descent: Descent,
     max_iter: int,
     least_shift: float,
@@ -56,68 +41,98 @@ def minibatch(
     A round draws its batches from all the rows in one pass, so their stored order cannot matter.
     It depends on the last round through the centres alone, so it can be resumed.
     """
-    k, d = descent.centres.shape
-    size = min(max(_ROWS_PER_CLUSTER * k, _FEWEST_BATCHES * batch_size), _MOST_VALUES // d)
-    layout = plan_layout(descent.centres)
+    view, metric, (k, d) = updater.view, updater.metric, descent.centres.shape
+    wanted = max(_ROWS_PER_CLUSTER * k, _FEWEST_BATCHES * batch_size)
+    size = max(min(wanted, _MOST_VALUES // d), 2 * batch_size)
+    search = view.device.search(descent.centres)
+
+    def cost_on(sample: Sample, centres: Array) -> float:
+        assigner = NearestCentre(centres, metric, search.moved_to(centres))
+        return float((assigner.least_costs(sample.rows, view.device) * sample.weights).sum())
+
     while not descent.finished:
-        sample = draw(points, max(size, 2 * batch_size), derive(seed, "round", descent.iteration))
-        held = sample.take(slice(min(batch_size, len(sample.rows) // 2)))
-        centres, prior = descent.centres, _HEAD_START * sample.weights.mean()
-        masses = np.full(k, prior)
-        for start in range(len(held.rows), len(sample.rows), batch_size):
-            totals = _totals(
-                Codebook(centres, layout), sample.take(slice(start, start + batch_size))
-            )
-            centres, masses = _blend(geometry, centres, masses, *totals)
-        if (masses == prior).any():  # Only all the rows can tell a small cluster from an empty one.
-            centres = passes.update(centres).centres
-        before, after = (
-            float((geometry.own_costs(Codebook(c, layout), held.rows) * held.weights).sum())
-            for c in (descent.centres, centres)
-        )
+        sample = draw(view, Draw.uniform(view, size, derive(seed, "round", descent.iteration)))
+        held_out = sample.take(slice(min(batch_size, len(sample.rows) // 2)))
+        centres, head_start = descent.centres, _HEAD_START * sample.weights.mean()
+        masses = np.full(k, head_start)
+        for start in range(len(held_out.rows), len(sample.rows), batch_size):
+            batch = sample.take(slice(start, start + batch_size))
+            centres, masses = _learn(batch, search.moved_to(centres), masses, metric)
+        # Only all the rows can tell a small cluster from an empty one.
+        if (masses == head_start).any():
+            centres = updater.update(centres).centres
+        before, after = cost_on(held_out, descent.centres), cost_on(held_out, centres)
+        inertia = after * sample.weights.sum() / (held_out.weights.sum() or 1)
         shift = float(np.square(centres - descent.centres).sum())
         settled = shift <= least_shift or after >= before * (1 - _LEAST_GAIN)
-        inertia = after * sample.weights.sum() / (held.weights.sum() or 1)
-        descent = descent.advance(
-            centres, inertia, shift, settled or descent.iteration + 1 >= max_iter
-        )
+        finished = settled or descent.iteration + 1 >= max_iter
+        descent = descent.advance(centres, inertia, shift, finished)
         yield descent
 
 
-def absorb(
-    points: Points, geometry: Geometry, centres: Array, masses: Array, seed: int
+def _learn(batch: Sample, search: Search, masses: Array, metric: Metric) -> tuple[Array, Array]:
+    labels, k = search.nearest(batch.rows), len(masses)
+    sums = search.device.sample_sums(batch.rows, batch.weights, labels, k)
+    return _blend(metric, search.centres, masses, sums, weight_by_label(labels, batch.weights, k))
+
+
+def _blend(
+    metric: Metric, centres: Array, masses: Array, sums: Array, gained: Array
 ) -> tuple[Array, Array]:
-    """One step with all of `points` as the batch. `masses` is what each centre has met so far."""
-    summary = summarise(points, geometry, len(centres), seed)
-    centres, masses = _make_room(summary, geometry, centres.copy(), masses.copy(), seed)
-    totals = points.map_reduce(functools.partial(_totals, Codebook(centres)), add_each)
-    return _blend(geometry, centres, masses, *totals)
+    masses = masses + gained
+    pull = (sums - gained[:, None] * centres) / np.where(masses > 0, masses, 1)[:, None]
+    return metric.project(centres + pull, centres), masses
+
+
+def absorb(view: View, assigner: NearestCentre, masses: Array, seed: int) -> tuple[Array, Array]:
+    """One step with all of `view` as the batch. `masses` is what each centre has met so far."""
+    metric = assigner.metric
+    view.expect(Profiling.of(view))
+    summary = summarise(view, metric, assigner.n_clusters, seed)
+    centres, masses = _make_room(summary, assigner, masses, seed, view.device)
+    sums, _ = view.run(SumClusters(NearestCentre(centres, metric), splitters(view)))
+    gained = sums.weights()
+    return _blend(
+        metric, centres, masses, view.device.means(sums, centres) * gained[:, None], gained
+    )
 
 
 def _make_room(
-    sample: Picks, geometry: Geometry, centres: Array, masses: Array, seed: int
+    sample: Sample, assigner: NearestCentre, masses: Array, seed: int, device: Device
 ) -> tuple[Array, Array]:
     """Merge two centres and free one for a new group, for as long as that clearly pays.
 
     Without it, a stream that is sorted by cluster would spend every centre on its first cluster.
     """
+    centres, masses = assigner.centres.copy(), masses.copy()
     for turn in range(len(centres) - 1):
-        book = Codebook(centres)
-        labels = nearest(sample.rows, book)
-        costs = geometry.costs(book, sample.rows, labels) / geometry.cost_factor
-        chances = costs * sample.weights / uniforms(derive(seed, turn), sample.indices)
-        offers = sample.rows[np.argsort(-chances, kind="stable")[:LANES]]
-        savings = np.maximum(costs[:, None] - all_costs(sample.rows, offers), 0)
+        labels = device.search(centres).nearest(sample.rows)
+        costs = device.own_costs(sample.rows, centres, labels)
+        chances = costs * sample.weights / device.uniforms(derive(seed, turn), sample.indices)
+        offers = sample.rows[np.argsort(-chances, kind="stable")[:CANDIDATES]]
+        savings = np.maximum(costs[:, None] - device.costs(sample.rows, offers), 0)
         gains = (savings * sample.weights[:, None]).sum(axis=0)
+        # The tiny term keeps a centre that has met no rows from dividing by zero.
         held = masses + weight_by_label(labels, sample.weights, len(centres)) + 1e-100
-        losses = all_costs(centres, centres) / (1 / held + 1 / held[:, None])  # Ward's criterion.
-        np.fill_diagonal(losses, np.inf)
-        if gains.max() <= 2 * losses.min():
+        loss, pair = _cheapest_merge(centres, held, device)
+        if gains.max() <= 2 * loss:
             break
-        pair = np.array(np.unravel_index(losses.argmin(), losses.shape))
         stays, freed = pair[np.argsort(-held[pair], kind="stable")]
         merged = np.average(centres[pair], axis=0, weights=held[pair])[None]
-        centres[stays] = geometry.project(merged, centres[stays, None])[0]
+        centres[stays] = assigner.metric.project(merged, centres[stays, None])[0]
         centres[freed] = offers[gains.argmax()]
         masses[stays], masses[freed] = masses[pair].sum(), 0
     return centres, masses
+
+
+def _cheapest_merge(centres: Array, masses: Array, device: Device) -> tuple[float, Array]:
+    """By Ward's criterion: the least inertia that joining two centres adds, and which they are."""
+    k, best = len(centres), (np.inf, 0, 1)
+    step = max(1, _MOST_PAIRS // k)
+    for start in range(0, k, step):
+        here = slice(start, start + step)
+        losses = device.costs(centres[here], centres) / (1 / masses + 1 / masses[here, None])
+        np.fill_diagonal(losses[:, start:], np.inf)
+        first, second = divmod(int(losses.argmin()), k)
+        best = min(best, (losses[first, second], start + first, second))
+    return best[0], np.array(best[1:])

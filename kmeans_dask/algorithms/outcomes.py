@@ -1,36 +1,140 @@
-"""The inertia, sizes and labels of an assignment."""
+"""Passes that add up an assignment: each cluster's rows, and what they cost."""
 
-import functools
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.algorithms.geometry import Geometry, Outcome
-from kmeans_dask.chunked.chunks import Chunk
-from kmeans_dask.chunked.points import Points, add_each
-from kmeans_dask.chunked.results import assemble, within_table
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Codebook
+from kmeans_dask.algorithms.profile import splitters
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.cluster_sums import ClusterSums
+from kmeans_dask.exact.sums import ExactSum
+from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.results import Labels
+from kmeans_dask.runtime.chunks import Chunk
+from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.passes import Accumulator, ChunkPass, Pass, Workspace
+from kmeans_dask.runtime.per_row import RowValues
+from kmeans_dask.runtime.view import View
 
-#: Each chunk's cost, the clusters' sizes, and each chunk's labels with their place.
-Partial = tuple[list[float], Array, list[tuple[slice | Array, Array]]]
-
-
-def of_chunk(
-    geometry: Geometry, book: Codebook, keep_labels: bool, chunk: Chunk, labels: Array | None = None
-) -> Partial:
-    labels = geometry.assign(book, chunk.rows) if labels is None else labels
-    with np.errstate(over="ignore"):
-        cost = float(chunk.weighted(geometry.costs(book, chunk.rows, labels)).sum())
-    sizes = np.bincount(labels, minlength=len(book.centres))
-    return [cost], sizes, [(within_table(chunk), labels)] if keep_labels else []
+#: Arrays the size of the centres that a device holds to search them, and Lloyd's loop beside it.
+_COPIES_OF_CENTRES = 6
 
 
-def finish(partial: Partial, n_rows: int) -> Outcome:
-    costs, sizes, labels = partial
-    with np.errstate(over="ignore"):
-        return Outcome(float(np.sum(costs)), sizes, assemble(n_rows, labels) if labels else None)
+def centres_need(n_clusters: int, n_features: int, n_limbs: int = 0) -> Need:
+    """Sums are held three times: in the tally, as its result, and merged."""
+    n_bytes = 8 * n_clusters * (n_features + 1) * (3 * n_limbs + _COPIES_OF_CENTRES)
+    purpose = f"Working with {n_clusters:,} centres of {n_features:,} features"
+    return Need(n_bytes, purpose, "ask for fewer clusters")
 
 
-def measure(points: Points, geometry: Geometry, centres: Array, labels: bool = False) -> Outcome:
-    function = functools.partial(of_chunk, geometry, Codebook(centres), labels)
-    return finish(points.map_reduce(function, add_each), points.n_rows)
+class Summed(NamedTuple):
+    sums: ClusterSums
+    work: int  #: See `Tally.work`.
+
+
+@dataclass(frozen=True, eq=False)
+class SumClusters(Pass[Summed, Summed]):
+    """Lloyd's pass. The passes that follow it in a read use its labels."""
+
+    assigner: NearestCentre
+    splitters: Array
+    state: str | None = None  #: Under this name, parts have a tally from earlier iterations.
+    #: Whether no iteration follows. Scores then start from these sums.
+    reusable: bool = False
+
+    @property
+    def key(self) -> Hashable:
+        return self.assigner.digest if self.reusable else self
+
+    def start(self, workspace: Workspace) -> Accumulator[Summed]:
+        return _Tallying(self, workspace)
+
+    def merge(self, a: Summed, b: Summed) -> Summed:
+        return Summed(a.sums.plus(b.sums), a.work + b.work)
+
+    def finish(self, partial: Summed) -> Summed:
+        return partial
+
+    def need(self, n_features: int) -> Need:
+        return centres_need(self.assigner.n_clusters, n_features, len(self.splitters))
+
+
+class _Tallying(Accumulator[Summed]):
+    def __init__(self, pass_: SumClusters, workspace: Workspace) -> None:
+        self._pass = pass_
+        self._workspace = workspace
+        search = pass_.assigner.search(workspace.device)
+        tally, self._lease = workspace.states.pop(pass_.state or "", (None, None))
+        if tally is not None and tally.can_follow(search):
+            tally.restart(search)
+        else:
+            tally = self._lease = None  # Free the old one first.
+            if pass_.state and not pass_.reusable:
+                sums_bytes = pass_.assigner.n_clusters * pass_.splitters.nbytes
+                self._lease = workspace.lease(search.tally_bytes(workspace.n_rows) + sums_bytes)
+            tally = search.tally(pass_.splitters, keep=self._lease is not None)
+        self._tally = tally
+
+    def add(self, chunk: Chunk) -> None:
+        labels = self._tally.assign(chunk.rows, chunk.weights)
+        self._workspace.shared[Labels(self._pass.assigner)] = labels
+
+    def result(self) -> Summed:
+        summed = Summed(self._tally.sums.copy(), self._tally.work)
+        if self._pass.state and self._lease and not self._pass.reusable:
+            self._workspace.states[self._pass.state] = self._tally, self._lease
+        return summed
+
+
+class Costed(NamedTuple):
+    inertia: ExactSum
+    sizes: Array
+
+
+@dataclass(frozen=True, eq=False)
+class SumCosts(ChunkPass[Costed, Costed]):
+    assigner: NearestCentre
+    #: Centres to measure from, if not those that assign the rows.
+    about: NearestCentre | None = None
+
+    def compute(self, chunk: Chunk, workspace: Workspace) -> Costed:
+        # It only borrows labels: with many candidates in one read, keeping each's would add up.
+        labels = workspace.shared.get(Labels(self.assigner))
+        if labels is None:
+            labels = self.assigner.labels(chunk.rows, workspace.device)
+        costs = (self.about or self.assigner).costs(chunk.rows, labels, workspace.device)
+        sizes = np.bincount(labels, minlength=self.assigner.n_clusters)
+        return Costed(workspace.device.total(chunk.weighted(costs)), sizes)
+
+    def merge(self, a: Costed, b: Costed) -> Costed:
+        return Costed(a.inertia + b.inertia, a.sizes + b.sizes)
+
+    def finish(self, partial: Costed) -> Costed:
+        return partial
+
+    def need(self, n_features: int) -> Need:
+        return centres_need(self.assigner.n_clusters, n_features)
+
+
+class Outcome(NamedTuple):
+    inertia: float
+    sizes: Array  #: Rows in each cluster.
+    labels: Array | None  #: Only for an input in memory.
+
+
+def final_sums(view: View, assigner: NearestCentre, state: str | None = None) -> SumClusters:
+    return SumClusters(assigner, splitters(view), state, reusable=True)
+
+
+def outcome_of(
+    view: View, assigner: NearestCentre, state: str | None = None, with_labels: bool = True
+) -> Outcome:
+    """A fit's last read. It takes the sums too where they come free, or would cost another read."""
+    in_memory = view.dataset.rows.in_memory
+    sums = [final_sums(view, assigner, state)] if state or not in_memory else []
+    labels = [RowValues(view, Labels(assigner))] if with_labels and in_memory else []
+    results: list[Any] = view.run_together(*sums, *labels, SumCosts(assigner))
+    costed = results[-1]
+    return Outcome(float(costed.inertia), costed.sizes, results[-2] if labels else None)

@@ -1,30 +1,31 @@
 """Where the centre of an empty cluster goes."""
 
-import functools
+from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_dask.algorithms.geometry import Geometry
-from kmeans_dask.chunked.chunks import Chunk
-from kmeans_dask.chunked.points import Points
-from kmeans_dask.chunked.sampling import Picks, lowest
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Codebook
-from kmeans_dask.numerics.direct import own_costs
+from kmeans_dask.algorithms.sampling import LowestRows
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.results import Costs, Labels
+from kmeans_dask.runtime.chunks import Chunk
+from kmeans_dask.runtime.passes import Workspace
 
 #: A weighted mean of equal rows may miss them by this fraction of their squared length.
 _ROUNDING = 2.0**-100
 
 
-def _nearness(geometry: Geometry, book: Codebook, chunk: Chunk) -> Array:
-    labels = geometry.assign(book, chunk.rows)
-    lengths = np.square(book.centres).sum(axis=1)[labels]
-    apart = own_costs(chunk.rows, book.centres, labels) > _ROUNDING * lengths
-    if len(chunk.weights):
-        apart &= chunk.weights > 0
-    return np.where(apart, -geometry.costs(book, chunk.rows, labels), np.inf)
-
-
-def farthest_rows(points: Points, geometry: Geometry, book: Codebook, count: int) -> Picks:
+@dataclass(frozen=True, eq=False)
+class FarthestRows(LowestRows):
     """Up to `count` rows that are farthest from their centres, and do not lie on them."""
-    return lowest(points, functools.partial(_nearness, geometry, book), count)
+
+    assigner: NearestCentre
+    count: int
+
+    def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
+        centres, labels = self.assigner.centres, Labels(self.assigner).of(chunk, workspace)
+        lengths = np.square(centres).sum(axis=1)[labels]
+        apart = workspace.device.own_costs(chunk.rows, centres, labels) > _ROUNDING * lengths
+        if len(chunk.weights):
+            apart &= chunk.weights > 0
+        return np.where(apart, -Costs(self.assigner).of(chunk, workspace), np.inf)

@@ -3,30 +3,33 @@
 A row's chance follows its sensitivity (Feldman and Langberg, 2011): its share of the cost of a
 rough clustering, plus an equal share of its rough cluster. A far group that the rough clustering
 missed carries most of that cost, and so it is drawn with certainty.
+
+The rough clustering's own sample is uniform. So it can be drawn from the stored rows, in the read
+that fits the steps, and the summary then takes one read more.
 """
 
-import functools
+from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_dask.algorithms.geometry import Geometry
-from kmeans_dask.chunked.points import Points
-from kmeans_dask.chunked.profile import profile
-from kmeans_dask.chunked.sampling import Picks, draw
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Codebook
-from kmeans_dask.numerics.draws import derive
-from kmeans_dask.numerics.greedy import greedy_rows, rounds_within
-from kmeans_dask.numerics.tally import weight_by_label
+from kmeans_dask.algorithms.greedy import greedy_centres
+from kmeans_dask.algorithms.sampling import Draw, Sample, draw
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.exact.arrays import Array, weight_by_label
+from kmeans_dask.exact.draws import derive
+from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.metrics import Metric
+from kmeans_dask.runtime.view import View
 
-_LEAST_ROWS = 2**13
-_ROWS_PER_CLUSTER = 128
-#: Wide rows get fewer per cluster, down to the second number.
+#: With 128 rows, a cluster's mean is off by under a tenth of its spread. Fewer than 8,192 rows in
+#: all save no time worth having.
+_ROWS_PER_CLUSTER, _LEAST_ROWS = 128, 2**13
+#: Wide rows get fewer per cluster, to stay within 128 MB, down to the second number.
 _MOST_VALUES, _FEWEST_PER_CLUSTER = 2**24, 8
-#: A rough clustering only needs to find the far groups.
-_MOST_ROUGH_CENTRES = 128
-#: Rows × features × rounds of greedy seeding: about half a second.
-_GREEDY_WORK = 2**29
+#: A rough clustering only needs to find the far groups, so it has few centres and few rows.
+_MOST_ROUGH_CENTRES, _ROUGH_ROWS_PER_CENTRE, _EXTRA_ROUGH_ROWS = 128, 32, 1024
+#: Stands in for a rough cost of zero. Any row off the rough centres is then drawn.
+_TINY_COST = 2.0**-500
 
 
 def summary_rows(k: int, n_features: int) -> int:
@@ -34,34 +37,50 @@ def summary_rows(k: int, n_features: int) -> int:
     return max(min(wanted, _MOST_VALUES // n_features), _FEWEST_PER_CLUSTER * k)
 
 
-def _sensitivity(
-    geometry: Geometry, book: Codebook, cost: float, shares: Array, rows: Array
-) -> Array:
-    labels = geometry.assign(book, rows)
-    return geometry.costs(book, rows, labels) / cost + shares[labels]
+def _rough_draw(raw: View, k: int, seed: int) -> Draw:
+    size = _ROUGH_ROWS_PER_CENTRE * min(k, _MOST_ROUGH_CENTRES) + _EXTRA_ROUGH_ROWS
+    return Draw.uniform(raw, min(size, summary_rows(k, raw.n_features)), derive(seed, "uniform"))
 
 
-def summarise(points: Points, geometry: Geometry, k: int, seed: int) -> Picks:
-    """In two passes; or all the rows, in one, if they are few."""
-    size = summary_rows(k, points.n_features)
-    if profile(points).n_rows <= size:
-        return draw(points, size, derive(seed, "all"))
-    rough_k = min(k, _MOST_ROUGH_CENTRES)
-    sample = draw(points, min(size, 32 * rough_k + 1024), derive(seed, "uniform"))
-    book = Codebook(greedy_centres(sample, geometry, rough_k, derive(seed, "rough")))
-    labels = geometry.assign(book, sample.rows)
-    cost = float((geometry.costs(book, sample.rows, labels) * sample.weights).sum())
-    masses = weight_by_label(labels, sample.weights, rough_k)
-    shares = 1 / (np.count_nonzero(masses) * np.where(masses > 0, masses, masses.max()))
-    score = functools.partial(_sensitivity, geometry, book, cost or 2.0**-500, shares)
-    return draw(points, size, derive(seed, "sensitive"), score, least_total=1.0)
+def expect_summary(raw: View, k: int, seed: int) -> None:
+    """Call it before the steps are fitted."""
+    if raw.n_rows > summary_rows(k, raw.n_features):
+        raw.expect(_rough_draw(raw, k, seed))
 
 
-def greedy_centres(sample: Picks, geometry: Geometry, k: int, seed: int) -> Array:
-    """Greedy k-means++ with bounded effort. Any first part of a sample is itself a sample."""
-    d = sample.rows.shape[1]
-    if len(sample.rows) > (size := max(4 * k, 2 * _GREEDY_WORK // (k * d))):
-        sample = sample.take(slice(size))
-    per_round = rounds_within(_GREEDY_WORK, len(sample.rows), d, k)
-    chosen = greedy_rows(sample.rows, sample.weights, k, seed, geometry.manhattan, per_round)
-    return sample.rows[chosen].astype(np.float64)
+def summarise(view: View, metric: Metric, k: int, seed: int) -> Sample:
+    """All the rows, if they are few."""
+    size = summary_rows(k, view.n_features)
+    every_row = Draw.uniform(view, size, derive(seed, "all"))
+    if view.n_rows <= size:
+        return draw(view, every_row)
+    stored, n_usable = view.raw.run(_rough_draw(view.raw, k, seed))
+    _, rough = stored.images(view.steps, view.device)
+    if n_usable <= size or not len(rough.rows):
+        return draw(view, every_row)
+    score = _Sensitivity.of(rough, metric, min(k, _MOST_ROUGH_CENTRES), seed, view.device)
+    # The shares of the rough clusters alone add up to about 1.
+    return draw(view, Draw(size, derive(seed, "sensitive"), score, least_total=1.0))
+
+
+@dataclass(frozen=True, eq=False)
+class _Sensitivity:
+    rough: NearestCentre
+    cost: float
+    shares: Array  #: For a unit of weight in each rough cluster.
+
+    @classmethod
+    def of(
+        cls, sample: Sample, metric: Metric, k: int, seed: int, device: Device
+    ) -> "_Sensitivity":
+        centres = greedy_centres(sample, metric.norm, k, derive(seed, "rough"), device)
+        rough = NearestCentre(centres, metric)
+        labels = rough.labels(sample.rows, device)
+        cost = float((rough.costs(sample.rows, labels, device) * sample.weights).sum())
+        masses = weight_by_label(labels, sample.weights, k)
+        shares = 1 / (np.count_nonzero(masses) * np.where(masses > 0, masses, masses.max()))
+        return cls(rough, cost or _TINY_COST, shares)
+
+    def __call__(self, rows: Array, device: Device) -> Array:
+        labels = self.rough.labels(rows, device)
+        return self.rough.costs(rows, labels, device) / self.cost + self.shares[labels]

@@ -1,1 +1,1 @@
-"""scikit-learn estimators: they check settings and hold fitted state."""
+"""scikit-learn estimators: they check settings, call an algorithm, and hold its model."""

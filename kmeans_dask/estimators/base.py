@@ -1,88 +1,142 @@
-"""What every estimator shares: opening input, and matching it to what was fitted."""
+"""What every estimator shares: holding a model, matching input to it, saving and pickling."""
 
-from typing import Any, ClassVar
+import copy
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+import kmeans_dask
 from kmeans_dask import defaults
-from kmeans_dask.chunked.opening import open_points
-from kmeans_dask.chunked.points import Points
+from kmeans_dask.data.versions import FORMAT_VERSION, check_version
 from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.estimators.attributes import Fitted
 from kmeans_dask.locations import Location
+from kmeans_dask.model.model import FeatureMap
+from kmeans_dask.model.stored import Tree, from_tree, to_tree
+from kmeans_dask.runtime.points import Points, open_points
 
+M = TypeVar("M", bound=FeatureMap)
+#: The kind of Zarr group.
 MODEL = "a model"
 
 
-class Estimator(BaseEstimator):
+def _names_of(model: FeatureMap) -> Any:
+    if model.feature_names is None:
+        raise AttributeError("The model was fitted on features without names.")
+    return np.array(model.feature_names, object)
+
+
+class Estimator(BaseEstimator, Generic[M]):
     _saved_as: ClassVar[str]
+    _model: M
     missing: defaults.Missing
 
-    def _open(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Points:
-        if not isinstance(X, Points):
-            return open_points(
-                X, weights=sample_weight, columns=columns, missing=self.missing, positional=True
-            )
-        if sample_weight is not None:
-            raise SettingError("X comes from open_points: give the weights there, as `weights`.")
-        return X
+    n_features_in_ = Fitted(lambda model: model.n_features)
+    feature_names_in_ = Fitted(_names_of, lambda m, names: replace(m, feature_names=tuple(names)))
 
-    def _note_features(self, n_features: int, names: Any) -> None:
-        self.n_features_in_ = n_features
-        self.__dict__.pop("feature_names_in_", None)
-        if names is not None:
-            self.feature_names_in_ = np.array(names, object)
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_model" in vars(self)
 
-    def _open_like_fit(self, X: Any, sample_weight: Any = None) -> Points:
-        """New input, with named columns taken by name."""
-        check_is_fitted(self)
-        names = tuple(getattr(self, "feature_names_in_", ())) or None
-        points = self._open(X, sample_weight, names)
-        if points.n_features != self.n_features_in_:
-            raise DataError(
-                f"{points.source.name} has {points.n_features} features, but "
-                f"{type(self).__name__} is expecting {self.n_features_in_} features as input."
-            )
-        if names and points.feature_names and points.feature_names != names:
-            raise DataError(
-                f"{points.source.name} has the columns {list(points.feature_names)}, but the model "
-                f"was fitted on {list(names)}. Select those with `columns`."
-            )
-        return points
+    def _current(self) -> M:
+        return self._model
+
+    def _hold(self, model: M) -> None:
+        self._model = model
+        for name in [
+            name for name in vars(self) if isinstance(getattr(type(self), name, 0), Fitted)
+        ]:
+            del self.__dict__[name]
 
     def save(self, path: Location) -> None:
         """Write a Zarr group that `load_model` opens. It replaces only an earlier model."""
-        from kmeans_dask.storage.outputs import save_tree
+        from kmeans_dask.data.writers.trees import save_tree
 
-        check_is_fitted(self)
         parameters = {name: _plain(value) for name, value in self.get_params().items()}
-        names = getattr(self, "feature_names_in_", None)
-        tree = {
-            "estimator": self._saved_as,
-            "parameters": parameters,
-            "n_features": self.n_features_in_,
-            "feature_names": None if names is None else list(names),
-        }
-        save_tree(path, MODEL, tree | self._to_tree())
+        tree = {"estimator": self._saved_as, "parameters": parameters}
+        save_tree(path, MODEL, tree | to_tree(model_of(self)))
 
-    @classmethod
-    def _load(cls, tree: dict[str, Any]) -> "Estimator":
-        model = cls(**tree["parameters"])
-        model._note_features(tree["n_features"], tree["feature_names"])
-        model._from_tree(tree)
-        return model
+    def _hold_saved(self, tree: Tree) -> None:
+        model: Any = from_tree(tree, getattr(self, "metric", None))
+        self._hold(model)
 
-    def _to_tree(self) -> dict[str, Any]:
-        raise NotImplementedError
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names no private module, so that later releases can open it."""
+        if type(self).__module__.startswith("kmeans_dask."):
+            return kmeans_dask._unfitted, (self._saved_as,), self.__getstate__()
+        return object.__new__, (type(self),), self.__getstate__()
 
-    def _from_tree(self, tree: dict[str, Any]) -> None:
-        raise NotImplementedError
+    def __getstate__(self) -> dict[str, Any]:
+        model = to_tree(self._current()) if self.__sklearn_is_fitted__() else None
+        attributes = {name: value for name, value in vars(self).items() if self._is_pickled(name)}
+        return {"format": FORMAT_VERSION, "attributes": attributes, "model": model}
+
+    def _is_pickled(self, name: str) -> bool:
+        return name != "_model"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state.get("format"), "The pickled estimator")
+        if state["model"]:
+            self._hold_saved(state["model"])
+        self.__dict__.update(state["attributes"])
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, a copy keeps lazy labels."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self.missing == "skip"
         return tags
+
+
+def model_of(estimator: Estimator[M]) -> M:
+    check_is_fitted(estimator)
+    return estimator._current()
+
+
+def from_saved(kind: type[Estimator[Any]], tree: Tree) -> Estimator[Any]:
+    estimator = kind(**tree["parameters"])
+    estimator._hold_saved(tree)
+    return estimator
+
+
+def open_for_fit(
+    estimator: Estimator[Any], X: Any, sample_weight: Any = None, columns: Any = None
+) -> Points:
+    if not isinstance(X, Points):
+        return open_points(
+            X, weights=sample_weight, columns=columns, missing=estimator.missing, positional=True
+        )
+    if sample_weight is not None:
+        raise SettingError("X comes from open_points: give the weights there, as `weights`.")
+    return X
+
+
+def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -> Points:
+    """New input for a fitted estimator, with named columns taken by name."""
+    model = model_of(estimator)
+    points = open_for_fit(estimator, X, sample_weight, model.feature_names)
+    if points.n_features != model.n_features:
+        raise DataError(
+            f"{points.source.name} has {points.n_features} features, but "
+            f"{type(estimator).__name__} is expecting {model.n_features} features as input."
+        )
+    if model.feature_names and points.feature_names not in (None, model.feature_names):
+        raise DataError(
+            f"{points.source.name} has the columns {list(points.feature_names or ())}, but the "
+            f"model was fitted on {list(model.feature_names)}. Select those with `columns`."
+        )
+    return points
 
 
 def _plain(value: Any) -> Any:

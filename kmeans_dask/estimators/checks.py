@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.errors import SettingError
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.columns import all_usable
+from kmeans_dask.exact.arrays import LARGEST_VALUE, Array
+from kmeans_dask.features.kernels import KernelSettings
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -38,17 +38,40 @@ def seed_of(random_state: Any) -> int:
     return whole("random_state", random_state, 0)
 
 
-def rows(name: str, value: Any, n_rows: int | None, n_features: int) -> Array:
-    """Rows that the caller gave, as float64."""
-    shape = f"({n_rows or 'any'}, {n_features})"
+def rows(name: str, value: Any, n_rows: int | None, n_features: int | None) -> Array:
+    """A float64 copy of rows that the caller gave. None allows any number."""
+    shape = f"({n_rows or 'any'}, {n_features or 'any'})"
     try:
-        given = np.array(value, float)
+        given = np.array(value, float, order="C")
     except (TypeError, ValueError) as error:
         raise SettingError(f"{name} must be a method or an array of shape {shape}.") from error
-    if given.size == 0 or given.shape != (n_rows or given.size // n_features, n_features):
-        raise SettingError(
-            f"{name} has shape {given.shape}, but data of {n_features} features needs {shape}."
-        )
-    if not all_usable(given):
+    is_matrix = given.ndim == 2 and given.size > 0
+    if not is_matrix or given.shape != (n_rows or len(given), n_features or given.shape[1]):
+        raise SettingError(f"{name} has shape {given.shape}, but needs the shape {shape}.")
+    if not (np.abs(given) <= LARGEST_VALUE).all():
         raise SettingError(f"{name} holds NaN, infinity or a value above 1e150.")
     return given
+
+
+def column_names(value: Any) -> tuple[str, ...] | None:
+    names = tuple(getattr(value, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def kernel_settings(estimator: Any, kernels: tuple[str, ...], n_features: int) -> KernelSettings:
+    """Of `Nystroem` or `KernelKMeans`."""
+    n_components, gamma, landmarks = estimator.n_components, estimator.gamma, estimator.landmarks
+    if gamma != "auto" and real("gamma", gamma) == 0:
+        raise SettingError("gamma must be 'auto' or above zero.")
+    if isinstance(landmarks, str):
+        one_of("landmarks", landmarks, ("uniform", "kmeans"))
+    elif landmarks is not None:
+        landmarks = rows("landmarks", landmarks, None, n_features)
+    return KernelSettings(
+        kernel=one_of("kernel", estimator.kernel, kernels),
+        n_components=None if n_components == "auto" else whole("n_components", n_components),
+        gamma=None if gamma == "auto" else float(gamma),
+        degree=whole("degree", estimator.degree),
+        coef0=real("coef0", estimator.coef0),
+        landmarks=landmarks,
+    )

@@ -1,39 +1,47 @@
 """What the clustering estimators share. They differ in their steps and in how they descend."""
 
-import functools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms import seeding
-from kmeans_dask.algorithms.geometry import Geometry, Outcome, Passes
-from kmeans_dask.algorithms.lloyd import lloyd, tolerance
-from kmeans_dask.algorithms.outcomes import measure
-from kmeans_dask.algorithms.restarts import best_of_starts
-from kmeans_dask.chunked.chunks import through
-from kmeans_dask.chunked.points import Points
-from kmeans_dask.chunked.profile import profile, splitters
-from kmeans_dask.chunked.results import map_rows
-from kmeans_dask.errors import DataError, DataWarning, SettingError
+from kmeans_dask.algorithms.fitting import Fitting
+from kmeans_dask.algorithms.outcomes import Outcome, SumCosts
+from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.algorithms.starts import STARTS, Given, Start
+from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import Estimator
-from kmeans_dask.estimators.fitted import Fitted, step_from_tree, step_to_tree
-from kmeans_dask.events import Descent, FitState, Iteration
-from kmeans_dask.features.scaling import fit_scaling
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.columns import all_usable
-from kmeans_dask.numerics.draws import derive
+from kmeans_dask.estimators.attributes import Fitted, of_record
+from kmeans_dask.estimators.base import Estimator, model_of, open_for_fit, open_like_fit
+from kmeans_dask.events import Listener
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.features.plan import FeaturePlan
+from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.model import FeatureMap, FitRecord, Model, nearest_rows
+from kmeans_dask.model.progress import FitState
+from kmeans_dask.model.results import AllDistances, Labels
+from kmeans_dask.runtime.per_row import map_rows
+from kmeans_dask.runtime.points import Points
 
-#: Arrays the size of the centres that a thread holds at once, besides the limbs of its sums.
-_COPIES_OF_CENTRES = 6
+
+class Plan(NamedTuple):
+    """An estimator's settings, checked against an input."""
+
+    features: FeaturePlan
+    fitting: Fitting
 
 
-class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
+class _LentCentres(NamedTuple):
+    """The array that `cluster_centers_` gave, which the caller may edit in place."""
+
+    array: Array
+    as_lent: Array
+
+
+class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator[Model]):
     n_clusters: int
     init: Any
     n_init: Any
@@ -43,38 +51,85 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     random_state: Any
     #: The share of the usual work that `init="auto"` may spend.
     _effort = 1.0
+    _lent: _LentCentres | None = None
 
-    def _geometry(self) -> Geometry:
-        raise NotImplementedError
+    inertia_ = of_record("inertia")
+    cluster_sizes_ = of_record("sizes")
+    n_iter_ = Fitted(lambda model: model.record.descent.iteration)
+    history_ = Fitted(lambda model: list(model.history))
+    initial_centers_ = Fitted(lambda m: m.in_input_units(m.record.descent.initial).copy())
+    _n_features_out = Fitted(lambda model: model.n_clusters)
 
-    def _features(self, points: Points, seed: int) -> Points:
-        """Fit the steps that come after scaling."""
-        return points
+    @property
+    def cluster_centers_(self) -> Array:
+        centres = model_of(self).centres
+        if self._lent is None:
+            self._lent = _LentCentres(centres.copy(), centres)
+        return self._lent.array
 
-    def _descend(
-        self, points: Points, seed: int, passes: Passes, state: FitState
-    ) -> Iterator[Descent]:
-        return lloyd(passes, state.current, self.max_iter, tolerance(points, self.tol))
+    @cluster_centers_.setter
+    def cluster_centers_(self, value: Any) -> None:
+        if self.__sklearn_is_fitted__():
+            centres = checks.rows("cluster_centers_", value, None, self._model.centres.shape[1])
+            self._model = self._model.with_centres(centres.copy())
+        else:
+            centres = checks.rows("cluster_centers_", value, None, None)
+            self._model = self._model_from(centres.copy(), checks.column_names(value))
+        self._lent = _LentCentres(centres, centres.copy())
 
-    def _check_settings(self) -> None:
-        checks.whole("n_clusters", self.n_clusters)
-        checks.whole("n_init", 1 if self.n_init == "auto" else self.n_init)
-        checks.whole("max_iter", self.max_iter)
-        checks.real("tol", self.tol)
-        checks.one_of("scale", self.scale, get_args(defaults.Scale))
+    def _current(self) -> Model:
+        lent = self._lent
+        if lent and not np.array_equal(lent.array, lent.as_lent):
+            self.cluster_centers_ = lent.array
+            self._lent = _LentCentres(lent.array, lent.array.copy())
+        return self._model
+
+    def _hold(self, model: Model) -> None:
+        self.__dict__.pop("_lent", None)
+        super()._hold(model)
+
+    def _is_pickled(self, name: str) -> bool:
+        """Lazy labels hold the input's graph."""
+        if name == "labels_":
+            return isinstance(self.labels_, np.ndarray)
+        return name != "_lent" and super()._is_pickled(name)
+
+    def _model_from(self, centres: Array, names: tuple[str, ...] | None) -> Model:
+        plan = self._feature_plan(centres.shape[1])
+        if plan.depends_on_data:
+            raise SettingError(
+                "Centres alone make no model with scaling, the Mahalanobis distance or a kernel, "
+                "which are learnt from data. Fit first, and then assign cluster_centers_."
+            )
+        steps = plan.distance.fixed_steps
+        features = FeatureMap(n_features=centres.shape[1], steps=steps).features_of(
+            centres, "cluster_centers_"
+        )
+        return Model(
+            n_features=centres.shape[1],
+            feature_names=names,
+            steps=steps,
+            assigner=NearestCentre(features, plan.distance.metric),
+            record=FitRecord.blank(features),
+        )
+
+    def _feature_plan(self, n_features: int) -> FeaturePlan:
+        return FeaturePlan(checks.one_of("scale", self.scale, get_args(defaults.Scale)))
+
+    def _fitting(self, n_features: int) -> Fitting:
+        k = checks.whole("n_clusters", self.n_clusters)
+        n_init = 1 if self.n_init == "auto" else checks.whole("n_init", self.n_init)
+        start: Start
         if isinstance(self.init, str):
-            checks.one_of("init", self.init, seeding.METHODS)
-        self._geometry()
-
-    def _scaled(self, points: Points) -> Points:
-        return points.through(fit_scaling(points)) if self.scale == "standard" else points
+            start = STARTS[checks.one_of("init", self.init, STARTS)](k, self._effort)
+        else:
+            start, n_init = Given(k, rows=checks.rows("init", self.init, k, n_features)), 1
+        max_iter = checks.whole("max_iter", self.max_iter)
+        return Fitting(start, n_init, max_iter, checks.real("tol", self.tol))
 
     def check(self, X: Any) -> None:
-        """Raise what `fit` would raise about the settings and the shape of X. It reads no rows."""
-        self._check_settings()
-        points = self._open(X)
-        self._require_rows(points, points.n_rows)
-        self._given_centres(points)
+        """Raise what `fit` would raise about the settings and the shape of X. It fits nothing."""
+        plan_of(self, open_for_fit(self, X))
 
     def fit(
         self,
@@ -90,122 +145,73 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         `callback` gets the state after seeding and after each iteration. Passing one of those
         states as `resume`, with the same data and settings, gives the result of an unbroken fit.
         """
-        with self._open(X, sample_weight) as raw:
-            self.check(raw)
-            seed, geometry = checks.seed_of(self.random_state), self._geometry()
-            given = self._given_centres(raw)
-            points = self._features(self._scaled(raw), seed)
-            self._require_rows(raw, profile(points).n_rows)
-            self._require_memory(points)
-            descent, outcome = best_of_starts(
-                points,
-                geometry,
-                1 if given is not None or self.n_init == "auto" else self.n_init,
-                functools.partial(self._start, points, given, seed),
-                functools.partial(self._descend, points, seed),
-                callback or (lambda state: None),
-                resume,
-            )
-            self._note_features(raw.n_features, raw.feature_names)
-            self._adopt(Fitted(points.steps, geometry, descent.centres), descent, outcome)
-            self._describe(raw, points, seed)
-        self._note_labels(points, outcome)
-        self._warn_of_empty_clusters()
+        points = open_for_fit(self, X, sample_weight)
+        features, fitting = plan_of(self, points)
+        seed, metric = checks.seed_of(self.random_state), features.distance.metric
+        with points.view() as raw:
+            if resume is None:
+                fitting.expect(raw, seed)
+            view, kernel = features.fit(raw, seed)
+            descent, outcome = fitting.run(view, metric, seed, callback or _ignore, resume)
+            found = profile(view)
+        record = FitRecord(descent, outcome.inertia, outcome.sizes)
+        if fitting.batch_size:
+            record = replace(record, masses=outcome.sizes * (found.weighted.weight / found.n_rows))
+        model = Model(
+            n_features=points.n_features,
+            feature_names=points.feature_names,
+            steps=view.steps,
+            assigner=NearestCentre(descent.centres, metric),
+            record=replace(record, eigengap=kernel.eigengap) if kernel else record,
+            representatives=kernel and nearest_rows(kernel.candidates, view.steps, descent.centres),
+        )
+        adopt(self, model, points, outcome)
+        _warn_of_empty_clusters(model, points.listener)
         return self
-
-    def _describe(self, raw: Points, points: Points, seed: int) -> None:
-        """Note whatever else the fitted model should know about its input."""
-
-    def _note_labels(self, points: Points, outcome: Outcome) -> None:
-        self.labels_ = outcome.labels if points.in_memory else map_rows(points, self._fitted.labels)
-
-    @property
-    def _places(self) -> Array:
-        """A point in the input's space for each cluster."""
-        return self.cluster_centers_
-
-    def _renumber(self, order: Array) -> None:
-        """Give cluster `order[i]` the number i."""
-        fitted, outcome = self._fitted, Outcome(self.inertia_, self.cluster_sizes_[order], None)
-        fitted = Fitted(fitted.steps, fitted.geometry, fitted.centres[order])
-        self._adopt(fitted, self._descent.reordered(order), outcome)
-
-    def _require_rows(self, points: Points, n_rows: int) -> None:
-        if n_rows < self.n_clusters:
-            usable = "" if n_rows == points.n_rows else " without missing values"
-            raise DataError(
-                f"{points.source.name} has {n_rows} rows{usable} (n_samples={n_rows}), fewer than "
-                f"n_clusters={self.n_clusters}. Ask for at most {n_rows} clusters."
-            )
-
-    def _require_memory(self, points: Points) -> None:
-        engine, cuts = points.engine, points.remember(splitters)
-        per_thread = self.n_clusters * cuts[0].nbytes * (3 * len(cuts) + _COPIES_OF_CENTRES)
-        purpose = f"Fitting {self.n_clusters:,} centres of {points.n_features:,} features"
-        threads = -(-engine.backend.threads // engine.backend.processes)
-        engine.memory.require(threads * per_thread, purpose, "ask for fewer clusters")
-
-    def _given_centres(self, points: Points) -> Array | None:
-        if isinstance(self.init, str):
-            return None
-        return checks.rows("init", self.init, self.n_clusters, points.n_features)
-
-    def _start(self, points: Points, given: Array | None, seed: int, start: int) -> Array:
-        if given is None:
-            method = seeding.METHODS[self.init]
-            if method is seeding.breathed:
-                method = functools.partial(seeding.breathed, effort=self._effort)
-            return method(points, self._geometry(), self.n_clusters, derive(seed, "start", start))
-        centres = through(points.steps, given)
-        if not all_usable(centres):
-            raise SettingError(f"A centre in init {points.steps[-1].complaint}.")
-        return centres
-
-    def _adopt(self, fitted: Fitted, descent: Descent, outcome: Outcome) -> None:
-        self._fitted, self._descent, convert = fitted, descent, fitted.in_input_units
-        self.cluster_centers_ = convert(fitted.centres).copy()
-        self.initial_centers_ = convert(descent.initial).copy()
-        self.inertia_, self.cluster_sizes_ = outcome.inertia, outcome.sizes
-        self.n_iter_, self._n_features_out = descent.iteration, len(fitted.centres)
-        self.history_: list[Iteration] = [
-            entry if entry.centres is None else replace(entry, centres=convert(entry.centres))
-            for entry in descent.history
-        ]
-
-    def _warn_of_empty_clusters(self) -> None:
-        used = np.count_nonzero(self.cluster_sizes_)
-        if used < self.n_clusters:
-            settled = self._descent.history[-1].shift == 0 or self.inertia_ == 0
-            cause = f"there are only {used} distinct points" if settled else "the fit stopped early"
-            message = f"Only {used} of n_clusters={self.n_clusters} clusters have rows: {cause}."
-            warnings.warn(message, DataWarning, stacklevel=3)
-
-    def _view(self, X: Any, sample_weight: Any = None) -> Points:
-        return self._open_like_fit(X, sample_weight).through(*self._fitted.steps)
 
     def predict(self, X: Any) -> Any:
         """Each row's nearest centre, or -1 where a row is skipped."""
-        return map_rows(self._view(X), self._fitted.labels)
+        model = model_of(self)
+        return map_rows(open_like_fit(self, X), model.steps, Labels(model.assigner))
 
     def transform(self, X: Any) -> Any:
         """Each row's distance to every centre."""
-        return map_rows(self._view(X), self._fitted.distances)
+        model = model_of(self)
+        return map_rows(open_like_fit(self, X), model.steps, AllDistances(model.assigner))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of `X`."""
-        points = self._view(X, sample_weight)
-        return -measure(points, self._fitted.geometry, self._fitted.centres).inertia
+        model = model_of(self)
+        with open_like_fit(self, X, sample_weight).view() as raw:
+            return -float(raw.through(*model.steps).run(SumCosts(model.assigner)).inertia)
 
-    def _to_tree(self) -> dict[str, Any]:
-        arrays = self._descent.to_arrays()
-        del arrays["finished"]
-        steps = [step_to_tree(step) for step in self._fitted.steps]
-        return arrays | {"steps": steps, "inertia": self.inertia_, "sizes": self.cluster_sizes_}
 
-    def _from_tree(self, tree: dict[str, Any]) -> None:
-        fitted = Fitted(
-            tuple(map(step_from_tree, tree["steps"])), self._geometry(), tree["centres"]
-        )
-        self._adopt(
-            fitted, Descent.from_arrays(tree), Outcome(tree["inertia"], tree["sizes"], None)
+def plan_of(estimator: Clusterer, points: Points) -> Plan:
+    fitting = estimator._fitting(points.n_features)
+    features = estimator._feature_plan(points.n_features)
+    fitting.require_rows(points.source, points.n_rows)
+    return Plan(features, fitting)
+
+
+def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) -> None:
+    """Make the estimator hold a model, with the outcome that it had on these points."""
+    record = replace(model.record, inertia=outcome.inertia, sizes=outcome.sizes)
+    estimator._hold(replace(model, record=record))
+    if points.in_memory:
+        estimator.labels_ = outcome.labels
+    else:
+        estimator.labels_ = map_rows(points, model.steps, Labels(model.assigner))
+
+
+def _ignore(state: FitState) -> None:
+    pass
+
+
+def _warn_of_empty_clusters(model: Model, listener: Listener) -> None:
+    used, record = np.count_nonzero(model.record.sizes), model.record
+    if used < model.n_clusters:
+        settled = record.descent.history[-1].shift == 0 or record.inertia == 0
+        cause = f"there are only {used} distinct points" if settled else "the fit stopped early"
+        listener.warning(
+            f"Only {used} of n_clusters={model.n_clusters} clusters have rows: {cause}."
         )

@@ -1,36 +1,25 @@
 """K-means on kernel features."""
 
-import functools
-import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.euclidean import Euclidean
-from kmeans_dask.algorithms.geometry import Geometry
-from kmeans_dask.chunked.chunks import through
-from kmeans_dask.chunked.points import Points
-from kmeans_dask.chunked.results import PerRow, map_rows
-from kmeans_dask.errors import DataWarning, SettingError
+from kmeans_dask.errors import SettingError
+from kmeans_dask.estimators import checks
+from kmeans_dask.estimators.attributes import Fitted, of_record
+from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
-from kmeans_dask.estimators.fitted import own_distances
-from kmeans_dask.estimators.kernels import KernelSettings
-from kmeans_dask.features.adaptive import LandmarkGraph
-from kmeans_dask.features.classical import KERNELS
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Codebook
-from kmeans_dask.numerics.columns import describe
-from kmeans_dask.numerics.neighbours import nearest_few
-
-_LANDMARKS_PER_CLUSTER = 4
-#: Rows of the sample among which representatives are sought.
-_CANDIDATES = 8192
-#: A column swamps the rest if its standard deviation is this many times theirs together.
-_SWAMPING = 10
+from kmeans_dask.features.plan import FeaturePlan
+from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.metrics import EUCLIDEAN
+from kmeans_dask.model.results import Features, OwnDistances
+from kmeans_dask.model.steps.kernel_map import KERNELS
+from kmeans_dask.runtime.per_row import map_rows
 
 
-class KernelKMeans(KernelSettings, Clusterer):
+class KernelKMeans(Clusterer):
     """K-means on Nyström features, for clusters that are not convex.
 
     Parameters
@@ -52,6 +41,12 @@ class KernelKMeans(KernelSettings, Clusterer):
 
     _saved_as = "KernelKMeans"
 
+    eigengap_ = of_record("eigengap")
+    representatives_ = Fitted(
+        lambda model: model.representatives.copy(),
+        lambda model, rows: replace(model, representatives=np.array(rows)),
+    )
+
     def __init__(
         self,
         n_clusters: int = 8,
@@ -70,97 +65,40 @@ class KernelKMeans(KernelSettings, Clusterer):
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
     ) -> None:
-        self.n_clusters, self.kernel, self.n_components = n_clusters, kernel, n_components
-        self.gamma, self.degree, self.coef0, self.landmarks = gamma, degree, coef0, landmarks
-        self.init, self.n_init, self.max_iter, self.tol = init, n_init, max_iter, tol
-        self.scale, self.missing, self.random_state = scale, missing, random_state
+        self.n_clusters = n_clusters
+        self.kernel = kernel
+        self.n_components = n_components
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.landmarks = landmarks
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.scale = scale
+        self.missing = missing
+        self.random_state = random_state
 
-    def _geometry(self) -> Geometry:
-        return Euclidean()
-
-    def _check_settings(self) -> None:
-        super()._check_settings()
-        self._check_kernel(("adaptive", *KERNELS))
-        if self.kernel == "adaptive":
-            if self.gamma != "auto":
-                raise SettingError("The adaptive kernel has no gamma. Leave it out, or use 'rbf'.")
-            if self.n_components != "auto" and self.n_components < self.n_clusters:
-                raise SettingError(
-                    f"n_components={self.n_components} landmarks cannot tell "
-                    f"n_clusters={self.n_clusters} clusters apart. Raise n_components."
-                )
-
-    def _graph(self, points: Points, seed: int) -> LandmarkGraph:
-        least = _LANDMARKS_PER_CLUSTER * self.n_clusters
-        most = max(defaults.ADAPTIVE_LANDMARKS, least)
-        sample, landmarks = self._sample_and_landmarks(points, seed, most, least)
-        self._candidates = sample.rows[: max(_CANDIDATES, 2 * most)].copy()
-        sample = sample._replace(rows=through(points.steps, sample.rows))
-        _warn_of_swamping(points, sample.rows)
-        return LandmarkGraph(sample, landmarks)
-
-    def _features(self, points: Points, seed: int) -> Points:
-        self.eigengap_: float | None = None
-        if self.kernel != "adaptive":
-            most = defaults.CLASSICAL_LANDMARKS
-            sample, landmarks = self._sample_and_landmarks(points, seed, most)
-            self._candidates = sample.rows[:_CANDIDATES].copy()
-            _warn_of_swamping(points, through(points.steps, self._candidates))
-            return points.through(self._classical_map(landmarks))
-        graph = self._graph(points, seed)
-        self.eigengap_ = float(graph.eigengaps(self.n_clusters)[-1])
-        if graph.n_pieces > self.n_clusters:
-            warnings.warn(
-                f"The data falls into {graph.n_pieces} separate pieces, more than n_clusters="
-                f"{self.n_clusters}, so some are joined arbitrarily. Ask for more clusters.",
-                DataWarning,
-                stacklevel=3,
+    def _feature_plan(self, n_features: int) -> FeaturePlan:
+        kernel = checks.kernel_settings(self, ("adaptive", *KERNELS), n_features)
+        if kernel.is_adaptive and kernel.gamma:
+            raise SettingError("The adaptive kernel has no gamma. Leave it out, or use 'rbf'.")
+        if kernel.is_adaptive and (kernel.n_components or self.n_clusters) < self.n_clusters:
+            raise SettingError(
+                f"n_components={self.n_components} landmarks cannot tell "
+                f"n_clusters={self.n_clusters} clusters apart. Raise n_components."
             )
-        return points.through(graph.embedding(self.n_clusters, seed))
-
-    def _describe(self, raw: Points, points: Points, seed: int) -> None:
-        rows = self.__dict__.pop("_candidates")
-        features = Codebook(through(points.steps, rows))
-        self.representatives_ = rows[nearest_few(self._fitted.centres, features, 1)[0][:, 0]]
-
-    @property
-    def _places(self) -> Array:
-        return self.representatives_
-
-    def _renumber(self, order: Array) -> None:
-        super()._renumber(order)
-        self.representatives_ = self.representatives_[order]
+        kernel = replace(kernel, n_clusters=self.n_clusters)
+        return replace(super()._feature_plan(n_features), kernel=kernel)
 
     def embed(self, X: Any) -> Any:
         """Each row's features."""
-        points = self._view(X)
-        return map_rows(points, PerRow(np.asarray, np.float64, (points.n_features,)))
+        model = model_of(self)
+        return map_rows(open_like_fit(self, X), model.steps, Features(model.width))
 
     def landmark_distances(self, X: Any) -> Any:
         """Each row's distance to its nearest landmark. A far row's label is only a guess."""
-        points = self._open_like_fit(X)
-        steps: Any = self._fitted.steps
-        function = functools.partial(own_distances, Euclidean(), Codebook(steps[-1].landmarks))
-        return map_rows(points.through(*steps[:-1]), PerRow(function, np.float64))
-
-    def _to_tree(self) -> dict[str, Any]:
-        ours = {"representatives": self.representatives_, "eigengap": self.eigengap_}
-        return super()._to_tree() | ours
-
-    def _from_tree(self, tree: dict[str, Any]) -> None:
-        super()._from_tree(tree)
-        self.representatives_, self.eigengap_ = tree["representatives"], tree["eigengap"]
-
-
-def _warn_of_swamping(points: Points, rows: Array) -> None:
-    variances = describe(rows).variance
-    widest = int(variances.argmax())
-    others = np.delete(variances, widest).sum()
-    if variances[widest] > _SWAMPING**2 * others > 0:
-        name = points.feature_names[widest] if points.feature_names else widest
-        warnings.warn(
-            f"Column {name!r} varies {np.sqrt(variances[widest] / others):,.0f} times as much as "
-            "the others together, and decides nearly alone. Consider `scale: standard`.",
-            DataWarning,
-            stacklevel=5,
-        )
+        steps: Any = model_of(self).steps
+        landmarks = NearestCentre(steps[-1].landmarks, EUCLIDEAN)
+        return map_rows(open_like_fit(self, X), steps[:-1], OwnDistances(landmarks))

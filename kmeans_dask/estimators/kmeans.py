@@ -1,13 +1,12 @@
 """Exact k-means."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.geometry import Geometry
-from kmeans_dask.chunked.points import Points
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.clusterer import Clusterer
-from kmeans_dask.estimators.distances import DISTANCES
+from kmeans_dask.features.plan import DISTANCES, FeaturePlan
 
 
 class KMeans(Clusterer):
@@ -32,6 +31,7 @@ class KMeans(Clusterer):
     Attributes
     ----------
     cluster_centers_, initial_centers_ : float64 arrays, in the input's units
+        Other centres may be assigned. The attributes below go on describing the fit.
     labels_ : int32 array, lazy unless the input was in memory
     inertia_ : float, over every row, in the space where distances are measured
     cluster_sizes_ : int64 array
@@ -54,13 +54,26 @@ class KMeans(Clusterer):
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
     ) -> None:
-        self.n_clusters, self.init, self.n_init = n_clusters, init, n_init
-        self.max_iter, self.tol, self.metric = max_iter, tol, metric
-        self.scale, self.missing, self.random_state = scale, missing, random_state
+        self.n_clusters = n_clusters
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.metric = metric
+        self.scale = scale
+        self.missing = missing
+        self.random_state = random_state
 
-    def _geometry(self) -> Geometry:
-        return DISTANCES[checks.one_of("metric", self.metric, DISTANCES)].geometry
+    @classmethod
+    def from_centers(cls, centers: Any, metric: defaults.Metric = defaults.METRIC) -> Self:
+        """A fitted model with these centres, which has met no rows.
 
-    def _features(self, points: Points, seed: int) -> Points:
-        fit_step = DISTANCES[self.metric].fit_step
-        return points.through(fit_step(points)) if fit_step else points
+        A data frame's column names become the features' names.
+        """
+        estimator = cls(len(checks.rows("centers", centers, None, None)), metric=metric)
+        estimator.cluster_centers_ = centers
+        return estimator
+
+    def _feature_plan(self, n_features: int) -> FeaturePlan:
+        distance = DISTANCES[checks.one_of("metric", self.metric, DISTANCES)]
+        return replace(super()._feature_plan(n_features), distance=distance)

@@ -1,24 +1,21 @@
 """Approximate k-means from batches of rows."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.geometry import Passes
-from kmeans_dask.algorithms.lloyd import tolerance
-from kmeans_dask.algorithms.minibatch import absorb, minibatch
-from kmeans_dask.algorithms.outcomes import measure
-from kmeans_dask.chunked.points import Points
-from kmeans_dask.chunked.profile import profile
+from kmeans_dask.algorithms.fitting import Fitting
+from kmeans_dask.algorithms.minibatch import absorb
+from kmeans_dask.algorithms.outcomes import outcome_of
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.fitted import Fitted
+from kmeans_dask.estimators.base import model_of, open_like_fit
+from kmeans_dask.estimators.clusterer import adopt
 from kmeans_dask.estimators.kmeans import KMeans
-from kmeans_dask.events import Descent, FitState
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.draws import derive
+from kmeans_dask.exact.draws import derive
+from kmeans_dask.model.assigners import NearestCentre
 
 
 class MiniBatchKMeans(KMeans):
@@ -46,56 +43,42 @@ class MiniBatchKMeans(KMeans):
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
     ) -> None:
-        self.n_clusters, self.init, self.n_init, self.max_iter = n_clusters, init, n_init, max_iter
-        self.tol, self.batch_size, self.metric = tol, batch_size, metric
-        self.scale, self.missing, self.random_state = scale, missing, random_state
+        self.n_clusters = n_clusters
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.batch_size = batch_size
+        self.metric = metric
+        self.scale = scale
+        self.missing = missing
+        self.random_state = random_state
 
-    def _check_settings(self) -> None:
-        super()._check_settings()
-        checks.whole("batch_size", self.batch_size)
+    def _fitting(self, n_features: int) -> Fitting:
         if self.metric == "manhattan":
             raise SettingError("A median has no running form: use KMeans for metric='manhattan'.")
-
-    def _descend(
-        self, points: Points, seed: int, passes: Passes, state: FitState
-    ) -> Iterator[Descent]:
-        if profile(points).n_rows <= 2 * self.batch_size:
-            return super()._descend(points, seed, passes, state)
-        limits = self.max_iter, tolerance(points, self.tol), self.batch_size
-        seed = derive(seed, "batches", state.start)
-        return minibatch(points, self._geometry(), passes, state.current, *limits, seed)
-
-    def _describe(self, raw: Points, points: Points, seed: int) -> None:
-        found = profile(points)
-        self._masses = self.cluster_sizes_ * (found.weighted.weight / found.n_rows)
+        batch_size = checks.whole("batch_size", self.batch_size)
+        return replace(super()._fitting(n_features), batch_size=batch_size)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Update the centres with one more batch. The first call fits it, scaling included.
 
         `labels_`, `inertia_` and `cluster_sizes_` then describe that batch.
         """
-        if not hasattr(self, "_fitted"):
+        if not self.__sklearn_is_fitted__():
             return self.fit(X, sample_weight=sample_weight)
-        fitted, descent = self._fitted, self._descent
-        with self._view(X, sample_weight) as points:
-            seed = derive(checks.seed_of(self.random_state), "absorb", descent.iteration)
-            centres, self._masses = absorb(
-                points, fitted.geometry, fitted.centres, self._masses, seed
-            )
-            outcome = measure(points, fitted.geometry, centres, points.in_memory)
-        shift = float(np.square(centres - fitted.centres).sum())
+        model, points = model_of(self), open_like_fit(self, X, sample_weight)
+        self._fitting(points.n_features)
+        descent, masses = model.record.descent, model.record.masses
+        masses = np.zeros(model.n_clusters) if masses is None else masses
+        seed = derive(checks.seed_of(self.random_state), "absorb", descent.iteration)
+        with points.view() as raw:
+            view = raw.through(*model.steps)
+            centres, masses = absorb(view, model.assigner, masses, seed)
+            assigner = NearestCentre(centres, model.assigner.metric)
+            outcome = outcome_of(view, assigner)
+        shift = float(np.square(centres - model.assigner.centres).sum())
         descent = descent.advance(centres, outcome.inertia, shift, finished=True)
-        self._adopt(Fitted(fitted.steps, fitted.geometry, centres), descent, outcome)
-        self._note_labels(points, outcome)
+        record = replace(model.record, descent=descent, masses=masses)
+        adopt(self, replace(model, assigner=assigner, record=record), points, outcome)
         return self
-
-    def _renumber(self, order: Array) -> None:
-        super()._renumber(order)
-        self._masses = self._masses[order]
-
-    def _to_tree(self) -> dict[str, Any]:
-        return super()._to_tree() | {"masses": self._masses}
-
-    def _from_tree(self, tree: dict[str, Any]) -> None:
-        super()._from_tree(tree)
-        self._masses = tree["masses"]

@@ -2,19 +2,19 @@
 
 from typing import Any, Self
 
-import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from kmeans_dask import defaults
-from kmeans_dask.chunked.results import PerRow, map_rows
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import Estimator
-from kmeans_dask.estimators.fitted import step_from_tree, step_to_tree
-from kmeans_dask.estimators.kernels import KernelSettings
-from kmeans_dask.features.classical import KERNELS
+from kmeans_dask.estimators.attributes import Fitted
+from kmeans_dask.estimators.base import Estimator, model_of, open_for_fit, open_like_fit
+from kmeans_dask.model.model import FeatureMap
+from kmeans_dask.model.results import Features
+from kmeans_dask.model.steps.kernel_map import KERNELS
+from kmeans_dask.runtime.per_row import map_rows
 
 
-class Nystroem(KernelSettings, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[FeatureMap]):
     """Features whose dot products approximate a kernel. They are lazy unless X is in memory.
 
     Parameters
@@ -34,6 +34,10 @@ class Nystroem(KernelSettings, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
     _saved_as = "Nystroem"
 
+    components_ = Fitted(lambda model: model.steps[0].landmarks.copy())
+    gamma_ = Fitted(lambda model: model.steps[0].gamma)
+    _n_features_out = Fitted(lambda model: model.width)
+
     def __init__(
         self,
         kernel: str = "rbf",
@@ -46,29 +50,24 @@ class Nystroem(KernelSettings, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
     ) -> None:
-        self.kernel, self.n_components, self.gamma = kernel, n_components, gamma
-        self.degree, self.coef0, self.landmarks = degree, coef0, landmarks
-        self.missing, self.random_state = missing, random_state
+        self.kernel = kernel
+        self.n_components = n_components
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.landmarks = landmarks
+        self.missing = missing
+        self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        self._check_kernel(KERNELS)
-        with self._open(X) as points:
-            seed = checks.seed_of(self.random_state)
-            _, landmarks = self._sample_and_landmarks(points, seed, defaults.CLASSICAL_LANDMARKS)
-        self._adopt(self._classical_map(landmarks))
-        self._note_features(points.n_features, points.feature_names)
+        points = open_for_fit(self, X)
+        settings = checks.kernel_settings(self, KERNELS, points.n_features)
+        with points.view() as view:
+            step, _ = settings.classical_map(view, checks.seed_of(self.random_state))
+        names = points.feature_names
+        self._hold(FeatureMap(n_features=points.n_features, feature_names=names, steps=(step,)))
         return self
 
-    def _adopt(self, step: Any) -> None:
-        self._step, self.components_, self.gamma_ = step, step.landmarks, step.gamma
-        self._n_features_out = len(step.landmarks)
-
     def transform(self, X: Any) -> Any:
-        points = self._open_like_fit(X).through(self._step)
-        return map_rows(points, PerRow(np.asarray, np.float64, (points.n_features,)))
-
-    def _to_tree(self) -> dict[str, Any]:
-        return {"step": step_to_tree(self._step)}
-
-    def _from_tree(self, tree: dict[str, Any]) -> None:
-        self._adopt(step_from_tree(tree["step"]))
+        model = model_of(self)
+        return map_rows(open_like_fit(self, X), model.steps, Features(model.width))

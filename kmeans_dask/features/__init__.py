@@ -1,1 +1,1 @@
-"""Fitted steps that turn rows into the features that are clustered."""
+"""Fitting the steps that turn rows into the features that are clustered."""

@@ -5,33 +5,28 @@ strongly as rows share them. A row's features mix its landmarks' vectors: the gr
 eigenvectors, or the indicators of a linkage. The candidate with the least normalised cut wins.
 """
 
-import functools
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from threadpoolctl import threadpool_limits
 
-from kmeans_dask.algorithms.breathing import breathe
-from kmeans_dask.algorithms.euclidean import Euclidean
-from kmeans_dask.algorithms.summary import greedy_centres
-from kmeans_dask.chunked.chunks import Step
-from kmeans_dask.chunked.sampling import Picks
+from kmeans_dask.algorithms.breathing import Breathing
+from kmeans_dask.algorithms.greedy import greedy_centres
+from kmeans_dask.algorithms.sampling import Sample
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.draws import uniforms
+from kmeans_dask.features.lapack import one_thread
 from kmeans_dask.features.linkage import link_up, spanning_tree
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.codebook import Codebook
-from kmeans_dask.numerics.codes import blend, shares_of
-from kmeans_dask.numerics.direct import all_costs
-from kmeans_dask.numerics.draws import uniforms
-from kmeans_dask.numerics.layout import plan_layout
-from kmeans_dask.numerics.neighbours import nearest_few
-from kmeans_dask.numerics.tally import nearest
+from kmeans_dask.model.metrics import EUCLIDEAN
+from kmeans_dask.model.steps.embedding import Embedding
 
+#: As in scikit-learn's graph of nearest neighbours.
 _NEIGHBOURS = 10
 #: Fractions of a row's mean squared distance to its landmarks. The first is the usual one.
 _BANDWIDTHS = (1 / 4, 1 / 8, 1 / 2)
+#: Genie's default, and a looser one for clusters of unequal size.
 _GINI_LIMITS = (0.3, 0.5)
 #: Added to every degree, as a share of the mean, so that a stray landmark is no cluster.
 _LEAK = 1e-5
@@ -39,29 +34,8 @@ _LEAK = 1e-5
 _NO_CUT = 1e-6
 #: The share of the mass on which two partitions must agree to count as one.
 _AGREEMENT = 0.95
-
-
-def _searchable(landmarks: Array) -> Codebook:
-    return Codebook(landmarks, plan_layout(landmarks, group_work=1))
-
-
-@dataclass(frozen=True, eq=False)
-class Embedding(Step):
-    landmarks: Array
-    neighbours: int
-    bandwidth: float
-    vectors: Array  #: One row per landmark.
-
-    @functools.cached_property
-    def book(self) -> Codebook:
-        return _searchable(self.landmarks)
-
-    def __call__(self, rows: Array) -> Array:
-        indices, costs = nearest_few(rows, self.book, self.neighbours)
-        return blend(indices, shares_of(costs, self.bandwidth), self.vectors)
-
-    def width(self, n_features: int) -> int:
-        return self.vectors.shape[1]
+#: Landmarks are few, so their k-means needs little of a start's usual work.
+_EFFORT = 1 / 16
 
 
 class _Candidate(NamedTuple):
@@ -71,11 +45,12 @@ class _Candidate(NamedTuple):
 
 
 class LandmarkGraph:
-    def __init__(self, sample: Picks, landmarks: Array) -> None:
-        self.landmarks, self._neighbours = landmarks, min(_NEIGHBOURS, len(landmarks))
-        self._indices, self._costs = nearest_few(
-            sample.rows, _searchable(landmarks), self._neighbours
-        )
+    def __init__(self, sample: Sample, landmarks: Array, device: Device) -> None:
+        self.landmarks = landmarks
+        self._device = device
+        self._neighbours = min(_NEIGHBOURS, len(landmarks))
+        search = device.search(landmarks, for_neighbours=True)
+        self._indices, self._costs = search.nearest_few(sample.rows, self._neighbours)
         weights = sample.weights / sample.weights.max()
         self._masses = np.bincount(self._indices[:, 0], weights, len(landmarks)) + 1e-9
         self._shared = {h: self._sharing(h, weights) for h in _BANDWIDTHS}
@@ -83,7 +58,7 @@ class LandmarkGraph:
 
     def _sharing(self, bandwidth: float, weights: Array) -> Any:
         """Σ w z zᵀ over the rows' codes z, with nothing on the diagonal."""
-        codes = shares_of(self._costs, bandwidth) * np.sqrt(weights)[:, None]
+        codes = self._device.shares(self._costs, bandwidth) * np.sqrt(weights)[:, None]
         starts = np.arange(0, codes.size + 1, self._neighbours)
         shape = (len(codes), len(self.landmarks))
         matrix = scipy.sparse.csr_array((codes.ravel(), self._indices.ravel(), starts), shape)
@@ -101,7 +76,7 @@ class LandmarkGraph:
             degrees = links.sum(axis=1)
             scale = 1 / np.sqrt(degrees + (_LEAK * degrees.mean() or 1))
             laplacian = np.eye(len(links)) - links * scale * scale[:, None]
-            with threadpool_limits(1):  # LAPACK's bits depend on its thread count.
+            with one_thread():
                 wanted = (0, min(count, len(links)) - 1)
                 values, vectors = scipy.linalg.eigh(laplacian, subset_by_index=wanted)
             self._spectra[bandwidth, count] = values, vectors * scale[:, None]
@@ -113,14 +88,15 @@ class LandmarkGraph:
         return np.pad(1 - values[:-1] / values[1:], (0, most + 1 - len(values)))
 
     def _k_means(self, places: Array, k: int, seed: int) -> Array:
-        every = np.arange(len(places))
-        sample = Picks(every, every, places, self._masses)
-        centres = greedy_centres(sample, Euclidean(), k, seed)
-        return nearest(places, Codebook(breathe(sample, Euclidean(), centres, seed, 1 / 16)))
+        sample, device = Sample.of(places, self._masses), self._device
+        centres = greedy_centres(sample, "squared", k, seed, device)
+        centres = Breathing(sample, EUCLIDEAN, device).improve(centres, seed, _EFFORT)
+        return device.search(centres).nearest(places)
 
     def _spectral(self, bandwidth: float, k: int, seed: int) -> _Candidate:
         vectors = _canonical(self._spectrum(bandwidth, k + 1)[1][:, :k], seed)
-        places = blend(np.arange(len(vectors))[:, None], np.ones((len(vectors), 1)), vectors)
+        themselves = np.arange(len(vectors))[:, None]
+        places = self._device.blend(themselves, np.ones(themselves.shape), vectors)
         return _Candidate(bandwidth, vectors, self._k_means(places, k, seed))
 
     def _agree(self, a: Array, b: Array, k: int) -> bool:
@@ -129,7 +105,7 @@ class LandmarkGraph:
 
     def _gaps(self) -> Array:
         """Between two landmarks, the mean of how near each one's rows come to the other."""
-        squares = all_costs(self.landmarks, self.landmarks).copy()
+        squares = self._device.costs(self.landmarks, self.landmarks).copy()
         owners = np.broadcast_to(self._indices[:, :1], self._indices.shape)
         np.minimum.at(squares, (owners.ravel(), self._indices.ravel()), self._costs.ravel())
         return np.sqrt(squares) + np.sqrt(squares.T)
@@ -162,6 +138,6 @@ class LandmarkGraph:
 def _canonical(vectors: Array, seed: int) -> Array:
     """Rotate to a basis that depends on the span alone, and not on LAPACK's choice of signs."""
     probes = uniforms(seed, np.arange(vectors.size).reshape(vectors.shape)) - 0.5
-    with threadpool_limits(1):
+    with one_thread():
         rotation, triangle = np.linalg.qr(vectors.T @ probes)
         return vectors @ (rotation * np.copysign(1, triangle.diagonal()))

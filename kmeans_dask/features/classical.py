@@ -1,66 +1,31 @@
-"""The classical Nyström map (Williams and Seeger, 2001): x ↦ K(x, L) K(L, L)^(-½)."""
-
-from dataclasses import dataclass
+"""Fitting the classical Nyström map."""
 
 import numpy as np
 import scipy.linalg
-from threadpoolctl import threadpool_limits
 
-from kmeans_dask.chunked.chunks import Step
+from kmeans_dask.devices.interface import Device
 from kmeans_dask.errors import SettingError
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.direct import all_costs
-from kmeans_dask.numerics.portable import decay, products
-
-KERNELS = ("rbf", "laplacian", "polynomial")
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.features.lapack import one_thread
+from kmeans_dask.model.steps.kernel_map import Kernel, KernelMap, norm_of
 
 
-@dataclass(frozen=True, eq=False)
-class Kernel:
-    kernel: str
-    gamma: float
-    degree: int
-    coef0: float
-    landmarks: Array
-
-    def against_landmarks(self, rows: Array) -> Array:
-        with np.errstate(over="ignore"):
-            if self.kernel != "polynomial":
-                costs = all_costs(rows, self.landmarks, manhattan=self.kernel == "laplacian")
-                return decay(self.gamma * costs)
-            power = base = self.gamma * products(rows, self.landmarks) + self.coef0
-            for _ in range(self.degree - 1):  # `pow` rounds differently from one CPU to another.
-                power = power * base
-            return power
-
-
-@dataclass(frozen=True, eq=False)
-class KernelMap(Kernel, Step):
-    normalisation: Array
-
-    def __call__(self, rows: Array) -> Array:
-        return products(self.against_landmarks(rows), self.normalisation)
-
-    def width(self, n_features: int) -> int:
-        return len(self.landmarks)
-
-
-def typical_gamma(kernel: str, landmarks: Array) -> float:
+def typical_gamma(kernel: str, landmarks: Array, device: Device) -> float:
     """One over the median distance between landmarks or, for a polynomial, their squared length."""
     if kernel == "polynomial":
         sizes = np.square(landmarks).sum(axis=1)
     else:
-        sizes = all_costs(landmarks, landmarks, manhattan=kernel == "laplacian")
+        sizes = device.costs(landmarks, landmarks, norm_of(kernel))
     return 1 / float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
 
 
-def fit_map(kernel: Kernel) -> KernelMap:
+def fit_map(kernel: Kernel, device: Device) -> KernelMap:
     """Eigenvalues within rounding of zero are dropped, so a repeated landmark changes nothing."""
-    matrix = kernel.against_landmarks(kernel.landmarks)
+    matrix = kernel.against_landmarks(kernel.landmarks, device)
     if not np.isfinite(matrix).all():
         raise SettingError("The polynomial kernel overflows. Lower gamma or degree.")
-    with threadpool_limits(1):  # LAPACK's bits depend on its thread count.
+    with one_thread():
         values, vectors = scipy.linalg.eigh(matrix)
     kept = values > len(values) * np.finfo(float).eps * max(values[-1], 0)
-    root = products(vectors[:, kept] / np.sqrt(values[kept]), vectors[:, kept])
+    root = device.products(vectors[:, kept] / np.sqrt(values[kept]), vectors[:, kept])
     return KernelMap(**vars(kernel), normalisation=np.ascontiguousarray(root))

@@ -2,43 +2,51 @@
 
 import numpy as np
 
-from kmeans_dask.algorithms.euclidean import Euclidean
+from kmeans_dask.algorithms.greedy import greedy_rows
 from kmeans_dask.algorithms.lloyd import descend_sample
-from kmeans_dask.chunked.opening import sample_points
-from kmeans_dask.chunked.points import Points
-from kmeans_dask.chunked.sampling import Picks, draw
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.draws import derive
-from kmeans_dask.numerics.greedy import greedy_rows
+from kmeans_dask.algorithms.sampling import Draw, Sample
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.draws import derive
+from kmeans_dask.model.metrics import EUCLIDEAN
+from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.view import View, sample_view
 
-_MOST_ROWS, _MOST_VALUES, _ROWS_PER_LANDMARK = 100_000, 2**23, 20
+#: A hundred rows for each of the usual landmarks settle their links. Wide rows stay within 64 MB.
+_MOST_ROWS, _MOST_VALUES, _FEWEST_PER_LANDMARK = 100_000, 2**23, 8
+#: Landmarks need only cover the rows, so a short k-means on a few rows for each will do.
+_ROWS_PER_LANDMARK, _ITERATIONS, _SEEDS_PER_ROUND = 20, 10, 4
 #: m × m matrices of float64 that a fit holds at once.
 _MATRICES = 8
 
 
-def sample_for(points: Points, n_landmarks: int, seed: int) -> Picks:
-    """Rows to place landmarks on. It first refuses a number that cannot fit in memory."""
-    m = min(n_landmarks, points.n_rows)
-    purpose = f"A kernel on {m:,} landmarks"
-    points.engine.memory.require(8 * _MATRICES * m * m, purpose, "lower n_components")
-    size = max(min(_MOST_ROWS, _MOST_VALUES // points.n_features), 8 * m)
-    return draw(points, size, derive(seed, "landmarks"))
+def landmarks_need(n_landmarks: int) -> Need:
+    purpose = f"A kernel on {n_landmarks:,} landmarks"
+    return Need(8 * _MATRICES * n_landmarks**2, purpose, "lower n_components")
 
 
-def distinct(sample: Picks, n_landmarks: int) -> tuple[Array, Array]:
+def landmark_draw(raw: View, n_landmarks: int, seed: int) -> Draw:
+    """Of the rows to place landmarks on."""
+    size = min(_MOST_ROWS, _MOST_VALUES // raw.n_features)
+    size = max(size, _FEWEST_PER_LANDMARK * n_landmarks)
+    return Draw.uniform(raw, size, derive(seed, "landmarks"))
+
+
+def distinct(sample: Sample, n_landmarks: int) -> Sample:
     """Enough of the sample's rows to place landmarks on, each once, with their total weights."""
     sample = sample.take(slice(_ROWS_PER_LANDMARK * n_landmarks))
     rows = np.ascontiguousarray(sample.rows + 0)  # Adding zero drops the sign of -0.
     keys = rows.view(f"V{rows[0].nbytes}").ravel()
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(first)
-    return rows[first[order]], np.bincount(inverse, sample.weights)[order]
+    return Sample.of(rows[first[order]], np.bincount(inverse, sample.weights)[order])
 
 
-def spread_over(rows: Array, weights: Array, count: int, seed: int) -> Array:
+def spread_over(sample: Sample, count: int, seed: int, device: Device) -> Array:
     """Landmarks from a short k-means, which cover the rows more evenly than a draw does."""
-    if count >= len(rows):
-        return rows.astype(np.float64)
-    start = greedy_rows(rows, weights, count, derive(seed, "spread"), per_round=4)
-    with sample_points(rows, weights, count) as sample:
-        return descend_sample(sample, Euclidean(), rows[start].astype(np.float64), 10)[0]
+    if count >= len(sample.rows):
+        return sample.rows.astype(np.float64)
+    seeds = greedy_rows(sample, "squared", count, derive(seed, "spread"), device, _SEEDS_PER_ROUND)
+    with sample_view(sample.rows, sample.weights, count, device) as view:
+        start = sample.rows[seeds].astype(np.float64)
+        return descend_sample(view, EUCLIDEAN, start, _ITERATIONS).centres

@@ -6,7 +6,7 @@ above the limit, the next link must take in a smallest group. A limit of 1 gives
 
 import numpy as np
 
-from kmeans_dask.numerics.arrays import Array
+from kmeans_dask.exact.arrays import Array
 
 
 def spanning_tree(lengths: Array) -> Array:

@@ -1,62 +1,70 @@
-"""Whitening by the data's covariance, after which Euclidean distance is Mahalanobis distance."""
+"""Whitening by the data's covariance."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.chunked.chunks import Chunk, Step
-from kmeans_dask.chunked.points import Points
-from kmeans_dask.numerics.arrays import Array
-from kmeans_dask.numerics.columns import Columns, describe
-from kmeans_dask.numerics.portable import products
+from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.scatter import scatter
+from kmeans_dask.exact.sums import ExactSum
+from kmeans_dask.model.steps.whitening import Whitening
+from kmeans_dask.runtime.chunks import Chunk
+from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.passes import ChunkPass, Workspace
+from kmeans_dask.runtime.view import View
 
-#: A column is dependent if the others leave less than this share of its variance unexplained.
+#: A column is dependent if the others leave less than this share of its variance unexplained:
+#: some hundreds of float64's roundings.
 _DEPENDENT = 1e-13
+#: d × d matrices that a thread holds at once: six products, and the limbs that they are cut into.
+_MATRICES = 40
 
 
 @dataclass(frozen=True, eq=False)
-class Whitening(Step):
+class _SumOuterProducts(ChunkPass[ExactSum, Array]):
+    """Σ w (x - mean)(x - mean)ᵀ."""
+
     mean: Array
-    forward: Array  #: (rank, features)
-    backward: Array  #: (features, rank)
+    exponents: Array  #: In each column, √w |x - mean| is below 2 ** this.
 
-    def __call__(self, rows: Array) -> Array:
-        return products(rows - self.mean, self.forward)
+    def compute(self, chunk: Chunk, workspace: Workspace) -> ExactSum:
+        centred = chunk.rows - self.mean
+        if len(chunk.weights):
+            centred *= np.sqrt(chunk.weights)[:, None]
+        with np.errstate(under="ignore"):
+            return scatter(np.ldexp(centred, -self.exponents))
 
-    def width(self, n_features: int) -> int:
-        return len(self.forward)
+    def merge(self, a: ExactSum, b: ExactSum) -> ExactSum:
+        return a + b
 
-    def invert(self, rows: Array) -> Array:
-        return products(rows, self.backward) + self.mean
+    def finish(self, partial: ExactSum) -> Array:
+        with np.errstate(under="ignore", over="ignore"):
+            return np.ldexp(partial.rounded(), self.exponents + self.exponents[:, None])
 
-
-class _Moments(NamedTuple):
-    columns: Columns
-    scatter: Array
-
-    def plus(self, other: "_Moments") -> "_Moments":
-        a, b = self.columns, other.columns
-        step, harmonic = b.mean - a.mean, a.weight * b.weight / (a.weight + b.weight or 1)
-        return _Moments(a.plus(b), self.scatter + other.scatter + harmonic * np.outer(step, step))
+    def need(self, n_features: int) -> Need:
+        purpose = f"A covariance of {n_features:,} features"
+        return Need(8 * _MATRICES * n_features**2, purpose, "use fewer")
 
 
-def _moments(chunk: Chunk) -> _Moments:
-    columns = describe(chunk.rows, chunk.weights)
-    centred = (chunk.rows - columns.mean).T
-    return _Moments(columns, products(chunk.weighted(centred), centred))
+def covariance_of(view: View) -> Array:
+    found = profile(view)
+    moments, weights = found.weighted, found.weight_magnitudes
+    # No term exceeds the sum of squares, which is the tighter bound under a large offset.
+    by_range = 2 * found.magnitudes.largest * (np.sqrt(weights.largest) if weights else 1)
+    by_squares = np.sqrt(moments.squares + moments.weight * np.spacing(moments.mean) ** 2)
+    reach = np.minimum(by_range, np.where(by_squares > 0, by_squares, np.inf))
+    exponents = np.frexp(reach)[1] + 1
+    return view.run(_SumOuterProducts(moments.mean, exponents)) / moments.weight
 
 
-def fit_whitening(points: Points) -> Whitening:
-    """One pass, and a pivoted Cholesky factorisation that leaves out dependent columns."""
-    d, engine = points.n_features, points.engine
-    threads = -(-engine.backend.threads // engine.backend.processes)
-    engine.memory.require(64 * threads * d * d, f"A covariance of {d:,} features", "use fewer")
-    columns, scatter = points.map_reduce(_moments, _Moments.plus)
-    left = scatter / (columns.weight or 1)
-    stored: Any = points.source.dtype if points.source.dtype.kind == "f" else np.dtype(float)
+def fit_whitening(view: View) -> Whitening:
+    """By a pivoted Cholesky factorisation that leaves out dependent columns."""
+    d, found, dtype = view.n_features, profile(view), view.dataset.rows.dtype
+    left = covariance_of(view)
     # What the stored type's rounding leaves unexplained is no independent direction either.
-    rounding = min(float(np.finfo(stored).eps), 2.0**-23) * columns.largest
+    stored_precision = float(np.finfo(dtype if dtype.kind == "f" else float).eps)
+    rounding = min(stored_precision, 2.0**-23) * found.magnitudes.largest
     floor = np.fmax(_DEPENDENT * d * left.diagonal() + np.square(rounding), 1e-300)
     residuals, forward, backward = np.eye(d), [], []
     while (shares := left.diagonal() / floor).max() > 1:
@@ -67,5 +75,5 @@ def fit_whitening(points: Points) -> Whitening:
         left -= np.outer(backward[-1], backward[-1])
         residuals -= np.outer(backward[-1], forward[-1])
     if not forward:  # Every column is constant.
-        return Whitening(columns.mean, np.zeros((1, d)), np.zeros((d, 1)))
-    return Whitening(columns.mean, np.array(forward), np.array(backward).T)
+        return Whitening(found.weighted.mean, np.zeros((1, d)), np.zeros((d, 1)))
+    return Whitening(found.weighted.mean, np.array(forward), np.array(backward).T)

@@ -8,6 +8,7 @@ import kmeans_dask
 from kmeans_dask import defaults
 from pipeline.cli.exits import guarded
 from pipeline.cli.inputs import as_settings, input_options, table_options
+from pipeline.cli.logs import Screen
 
 _COUNT = click.IntRange(min=1)
 
@@ -34,14 +35,16 @@ def generate(kind: str, out: str, **options: Any) -> None:
 @input_options
 @click.option("--scheduler", default="threads", help="threads, local or a scheduler's address.")
 @guarded
-def predict(model: str, data: str, out: str, scheduler: str, **options: Any) -> None:
+def predict(
+    model: str, data: str, out: str, scheduler: str, screen: Screen, **options: Any
+) -> None:
     """Label DATA with MODEL: a saved model, a run folder, or a job's folder for its latest run.
 
     An OUT that ends in .csv or .parquet gets a table of id, label and distance.
     """
     from pipeline.prediction import label_with
 
-    rows = label_with(model, data, out, scheduler, as_settings(options))
+    rows = label_with(model, data, out, scheduler, as_settings(options), screen)
     click.echo(f"Wrote {rows:,} labels to {out}")
 
 
@@ -52,12 +55,14 @@ def predict(model: str, data: str, out: str, scheduler: str, **options: Any) -> 
 @click.option("--weights", help="The column with each row's weight.")
 @click.option("--reference", help="The column with known labels.")
 @guarded
-def ingest(tables: tuple[str, ...], out: str, reference: str | None, **options: Any) -> None:
+def ingest(
+    tables: tuple[str, ...], out: str, reference: str | None, screen: Screen, **options: Any
+) -> None:
     """Convert CSV or Parquet files to one Zarr store."""
     from pipeline.config.loader import job_from
     from pipeline.steps.load import conversion_of
 
     settings = {"path": "table.csv"} | as_settings(options)
     job = job_from({"input": settings, "evaluate": {"reference": reference}})
-    found = kmeans_dask.ingest(tables, out, **conversion_of(job))
+    found = kmeans_dask.ingest(tables, out, listener=screen, **conversion_of(job))
     click.echo(f"Wrote {found.n_rows:,} rows of {len(found.columns):,} columns to {out}")

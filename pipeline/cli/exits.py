@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import inspect
 import signal
 import sys
 import traceback
@@ -46,15 +47,16 @@ def _terminate(*_: object) -> None:
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command `--verbose`, logging, and exit codes."""
+    """Give a command `--verbose` and exit codes, and the `screen` if it has that parameter."""
+    wants_screen = "screen" in inspect.signature(command).parameters
 
     @click.option("--verbose", "-v", is_flag=True, help="Show more, and tracebacks.")
     @functools.wraps(command)
     def wrapper(verbose: bool, **options: Any) -> None:
         before = signal.signal(signal.SIGTERM, _terminate)
         try:
-            with showing_logs(verbose, options.get("quiet", False)):
-                command(**options)
+            with showing_logs(verbose, options.get("quiet", False)) as screen:
+                command(**options, **({"screen": screen} if wants_screen else {}))
         except (click.ClickException, SystemExit, BrokenPipeError):
             raise
         except BaseException as error:

@@ -8,7 +8,7 @@ import click
 
 from pipeline.cli.exits import describe, guarded
 from pipeline.cli.inputs import as_settings, input_options
-from pipeline.cli.logs import end_progress
+from pipeline.cli.logs import Screen
 
 job_files = click.argument(
     "files", metavar="JOB...", nargs=-1, required=True, type=click.Path(path_type=Path)
@@ -33,6 +33,7 @@ def run(
     force: bool,
     as_json: bool,
     quiet: bool,
+    screen: Screen,
 ) -> None:
     """Run a job. Later files override earlier ones, and --set overrides all."""
     from pipeline.cli.display import print_run
@@ -46,20 +47,20 @@ def run(
         if dry_run:
             from pipeline.planning import describe_plan, plan
 
-            facts = plan(job, force)
+            facts = plan(job, force, screen)
             text = f"{job_text(job)}\n{describe_plan(facts)}"
             click.echo(to_json(facts | {"job": job.model_dump()}) if as_json else text)
             return
         from pipeline.runner import run_job
 
-        run_job(job, result, force)
+        run_job(job, result, screen, force)
     except BaseException as error:
         if as_json:
             click.echo(
                 to_json(result.summary() | {"status": "failed", "error": describe(error)[1]})
             )
         raise
-    end_progress()
+    screen.end_progress()
     if as_json:
         click.echo(to_json(result.summary()))
     elif not quiet:
@@ -70,11 +71,11 @@ def run(
 @click.argument("data")
 @input_options
 @guarded
-def init(data: str, **options: Any) -> None:
+def init(data: str, screen: Screen, **options: Any) -> None:
     """Print a commented job for DATA."""
     from pipeline.starter import starter_job
 
-    click.echo(starter_job(data, as_settings(options)), nl=False)
+    click.echo(starter_job(data, as_settings(options), screen), nl=False)
 
 
 @click.command()

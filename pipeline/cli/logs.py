@@ -1,4 +1,4 @@
-"""Logs and progress, on standard error."""
+"""Messages and progress, on standard error."""
 
 import contextlib
 import logging
@@ -9,66 +9,75 @@ from typing import Any
 
 import click
 
+from pipeline.events import RunListener
+
 log = logging.getLogger("kmeans_dask")
 
 
-class _Screen(logging.Handler):
-    """On a terminal, stages and iterations share one live line. Elsewhere each gets its own."""
+class Screen(RunListener):
+    """On a terminal, progress has one live line. Everything else is printed through the logger."""
 
-    def __init__(self, level: int, live: bool) -> None:
-        super().__init__(level)
+    def __init__(self, live: bool) -> None:
         self._live = live
-        self._progress: Any = None
+        self._display: Any = None
+
+    def notice(self, message: str) -> None:
+        log.info("%s", message)
+
+    def warning(self, message: str) -> None:
+        log.warning("Warning: %s", message)
+
+    def progress(self, message: str) -> None:
+        if not self._live:
+            self.notice(message)
+            return
+        self._display = self._display or _live_line()
+        self._display.update(self._display.task_ids[0], description=message)
+
+    def print(self, text: str) -> None:
+        if self._display:
+            self._display.console.print(text, markup=False, highlight=False, soft_wrap=True)
+        else:
+            click.echo(text, err=True)
+
+    def end_progress(self) -> None:
+        if self._display:
+            self._display.stop()
+            self._display = None
+
+
+def _live_line() -> Any:
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    line = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    line.start()
+    line.add_task("", total=None)
+    return line
+
+
+class _Printer(logging.Handler):
+    def __init__(self, screen: Screen, level: int) -> None:
+        super().__init__(level)
+        self._screen = screen
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        if hasattr(record, "quiet"):
-            return
-        if self._live and (hasattr(record, "progress") or hasattr(record, "stage")):
-            self._show(message)
-            return
-        message = f"Warning: {message}" if record.levelno == logging.WARNING else message
-        if self._progress:
-            self._progress.console.print(message, markup=False, highlight=False, soft_wrap=True)
-        else:
-            click.echo(message, err=True)
-
-    def _show(self, message: str) -> None:
-        if self._progress is None:
-            from rich.console import Console
-            from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-            columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-            console = Console(stderr=True)
-            self._progress = Progress(
-                *columns, console=console, transient=True, redirect_stdout=False
-            )
-            self._progress.start()
-            self._progress.add_task("", total=None)
-        self._progress.update(self._progress.task_ids[0], description=message)
-
-    def flush(self) -> None:
-        if self._progress:
-            self._progress.stop()
-            self._progress = None
-
-
-def end_progress() -> None:
-    for handler in log.handlers:
-        handler.flush()
+        self._screen.print(record.getMessage())
 
 
 @contextlib.contextmanager
-def showing_logs(verbose: bool, quiet: bool) -> Iterator[None]:
+def showing_logs(verbose: bool, quiet: bool) -> Iterator[Screen]:
     level = logging.DEBUG if verbose else logging.ERROR if quiet else logging.INFO
-    screen, before = _Screen(level, live=sys.stderr.isatty() and not verbose), log.level
+    screen = Screen(live=sys.stderr.isatty() and level == logging.INFO)
+    printer, level_before = _Printer(screen, level), log.level
     log.setLevel(min(level, logging.INFO))
-    log.addHandler(screen)
+    log.addHandler(printer)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
-            yield
+            warnings.showwarning = lambda message, *_, **__: screen.warning(str(message))
+            yield screen
     finally:
-        screen.flush()
-        log.removeHandler(screen)
-        log.setLevel(before)
+        screen.end_progress()
+        log.removeHandler(printer)
+        log.setLevel(level_before)

@@ -7,8 +7,7 @@ from typing import Annotated, Literal, Self
 from dask.utils import parse_bytes
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from kmeans_dask import defaults
-from kmeans_dask.locations import is_table
+from kmeans_dask import defaults, format_of
 from pipeline.config.cron import Cron
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -19,8 +18,6 @@ Checked = Literal[
     "silhouette", "calinski_harabasz", "davies_bouldin", "inertia", "ari", "nmi", "eigengap",
     "smallest_cluster", "smallest_share", "skipped_share", "drift", "share_drift", "changed_share",
 ]  # fmt: skip
-#: The keys of `input` that say how a CSV file is written.
-DIALECT = ("separator", "decimal", "thousands", "encoding", "skip_rows", "header", "units_rows")
 
 
 class Section(BaseModel):
@@ -49,7 +46,7 @@ class Input(Section):
     """`error`, or `fill` to read a chunk that is not stored as the array's fill value."""
     chunk_rows: Literal["auto"] | Count = "auto"
     """`auto`, or the most rows in a chunk."""
-    fingerprint: Literal["files", "content"] = "files"
+    fingerprint: defaults.Fingerprint = "files"
     """`files` notices a change by size and modification time or ETag; `content` reads all bytes."""
     separator: Mark | None = None
     """CSV: the character between cells. By default a tab, semicolon, bar or comma."""
@@ -57,7 +54,7 @@ class Input(Section):
     """CSV: the decimal mark. By default a dot."""
     thousands: Mark | None = None
     """CSV: the mark between thousands."""
-    encoding: Literal["utf-8", "utf-16", "latin-1"] | None = None
+    encoding: defaults.Encoding | None = None
     """CSV: `utf-8` (the default), `utf-16` or `latin-1`."""
     skip_rows: Annotated[int, Field(ge=0, le=10**6)] | None = None
     """CSV: lines above the header. By default, a title is passed over."""
@@ -73,9 +70,9 @@ class Input(Section):
 
     @model_validator(mode="after")
     def _suits_the_path(self) -> Self:
-        table = is_table(self.path)
-        for key in ("array", "feature_dim") if table else DIALECT:
-            if getattr(self, key) is not None:
+        meaningful = format_of(self.path).settings
+        for key in ("array", "feature_dim", *defaults.DIALECT):
+            if getattr(self, key) is not None and key not in meaningful:
                 raise ValueError(f"input.{key} has no meaning for {self.path}. Leave it out")
         if self.columns and len(set(self.columns)) < len(self.columns):
             raise ValueError("input.columns names a column twice")

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kmeans_dask.defaults import COLOURS
-from kmeans_dask.events import Array
 
+Array = NDArray[Any]
+#: In pixels: a chart's width, its margins, and the width of a tick's character.
 WIDTH, LEFT, RIGHT, TOP, BELOW, CHARACTER = 460, 24, 14, 14, 44, 8
 
 

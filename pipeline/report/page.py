@@ -8,16 +8,18 @@ import numpy as np
 
 from kmeans_dask import Scene
 from kmeans_dask.defaults import COLOURS
-from kmeans_dask.events import Array
 from pipeline.report import charts
+from pipeline.report.charts import Array
 from pipeline.runs.history import Run
 from pipeline.runs.journal import Journal
 
+#: What a reader can take in on one page. metrics.json has the rest.
 _MOST_LISTED, _MOST_NUMBERED, _TRAITS = 40, 40, 3
 #: In standard deviations. Less than this is the noise of the sample.
 _LEAST_CONTRAST = 0.1
 #: Coordinates are written out up to this many clusters and features.
 _FEW_CLUSTERS, _FEW_FEATURES = 12, 4
+#: A job that lists its centres can be long, and the page must stay small.
 _MOST_JOB_CHARACTERS = 50_000
 
 

@@ -1,15 +1,13 @@
 """Checkpoints of a fit. Two files take turns, so that damage to one loses little."""
 
-import logging
 import re
 import time
 
 import kmeans_dask
+from kmeans_dask import FitState, Listener
 from kmeans_dask.errors import FormatError
-from kmeans_dask.events import FitState
 from pipeline.runs.files import Folder
 
-log = logging.getLogger("kmeans_dask")
 #: Work between checkpoints takes this many times as long as the last one did to write.
 _WORK_PER_SAVE = 25
 _OURS = re.compile(r"\.?[0-9a-f]{12}-[ab]\.npz(\..*\.partial)?")
@@ -24,13 +22,13 @@ class Checkpoints:
         self._unsaved: FitState | None = None
         self._due = 0.0
 
-    def newest(self) -> FitState | None:
+    def newest(self, listener: Listener) -> FitState | None:
         states = {}
         for name in set(self._names) & set(self._folder.names()):
             try:
                 states[name] = kmeans_dask.load_state(self._folder.read(name))
             except FormatError as error:
-                log.warning("Passing over %s. %s", self._folder.of(name), error)
+                listener.warning(f"Passing over {self._folder.of(name)}. {error}")
         if not states:
             return None
         name = max(states, key=lambda n: (states[n].start, states[n].current.iteration))

@@ -1,40 +1,47 @@
 """A run's log, warnings and timings."""
 
 import contextlib
-import io
-import logging
 import time
 from collections.abc import Iterator
 
+from pipeline.events import RunListener
 from pipeline.runs.files import Folder
 
-log = logging.getLogger("kmeans_dask")
 
+class Journal(RunListener):
+    """It records what it hears, and passes that on."""
 
-class Journal(logging.Handler):
-    def __init__(self, folder: Folder) -> None:
-        super().__init__(logging.DEBUG)
+    def __init__(self, folder: Folder, onward: RunListener) -> None:
         self.warnings: list[str] = []
         self.timings: dict[str, float] = {}
-        self._folder, self._text = folder, io.StringIO()
-        self.formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%FT%TZ")
-        self.formatter.converter = time.gmtime
+        self._folder = folder
+        self._onward = onward
+        self._lines: list[str] = []
 
     def __enter__(self) -> "Journal":
-        log.addHandler(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        log.removeHandler(self)
         with contextlib.suppress(OSError):
-            self.flush()
+            self._flush()
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.WARNING:
-            self.warnings.append(record.getMessage())
-        line = self.format(record) + "\n"
+    def notice(self, message: str) -> None:
+        self.record("INFO", message)
+        self._onward.notice(message)
+
+    def warning(self, message: str) -> None:
+        self.warnings.append(message)
+        self.record("WARNING", message)
+        self._onward.warning(message)
+
+    def progress(self, message: str) -> None:
+        self.record("INFO", message)
+        self._onward.progress(message)
+
+    def record(self, level: str, message: str) -> None:
+        line = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {level} {message}\n"
         if not self._folder.is_local:
-            self._text.write(line)
+            self._lines.append(line)
             return
         # A full disk is reported by the writes that matter.
         with (
@@ -43,19 +50,15 @@ class Journal(logging.Handler):
         ):
             file.write(line.encode(errors="backslashreplace"))
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         """An object store cannot append, so there the log is rewritten after each stage."""
-        if self._text.tell():
-            self._folder.write("run.log", self._text.getvalue())
-
-    def close(self) -> None:
-        self._text = io.StringIO()
-        super().close()
+        if self._lines:
+            self._folder.write("run.log", "".join(self._lines).encode(errors="backslashreplace"))
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        log.info("Stage: %s", name, extra={"stage": name})
+        self.progress(f"Stage: {name}")
         began = time.perf_counter()
         yield
         self.timings[name] = round(time.perf_counter() - began, 3)
-        self.flush()
+        self._flush()

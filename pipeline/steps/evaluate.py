@@ -1,14 +1,11 @@
 """What goes into metrics.json."""
 
-import logging
 import math
 from typing import Any
 
-import kmeans_dask
-from kmeans_dask import Points
+from kmeans_dask import Listener, Points
 from pipeline.config.schema import Job
 
-log = logging.getLogger("kmeans_dask")
 FORMAT_VERSION = 1
 #: The share of skipped rows above which a run warns, unless they are declared as nodata.
 _MANY_SKIPPED = 0.25
@@ -20,8 +17,15 @@ _DRIFTS = {
 }
 
 
-def measure(job: Job, model: Any, points: Points, **findings: Any) -> dict[str, Any]:
-    found = kmeans_dask.evaluate(model, points, random_state=job.seed)
+def metrics_of(
+    job: Job,
+    model: Any,
+    points: Points,
+    found: dict[str, Any],
+    listener: Listener,
+    **findings: Any,
+) -> dict[str, Any]:
+    """`found` is the model's assessment."""
     if getattr(model, "eigengap_", None) is not None:
         found["scores"]["eigengap"] = model.eigengap_
     metrics = {
@@ -30,7 +34,7 @@ def measure(job: Job, model: Any, points: Points, **findings: Any) -> dict[str, 
         "n_skipped": points.n_rows - sum(cluster["size"] for cluster in found["clusters"]),
         "n_features": points.n_features,
         "feature_names": points.feature_names,
-        "n_clusters": model.n_clusters,
+        "n_clusters": len(found["clusters"]),
         "n_iter": 0 if job.model.path else model.n_iter_,
         **found,
         **findings,
@@ -41,7 +45,7 @@ def measure(job: Job, model: Any, points: Points, **findings: Any) -> dict[str, 
     }
     skipped = metrics["n_skipped"] / points.n_rows
     if skipped > _MANY_SKIPPED and not points.source.masked:
-        log.warning("%.0f%% of the rows were skipped, and have the label -1.", 100 * skipped)
+        listener.warning(f"{skipped:.0%} of the rows were skipped, and have the label -1.")
     return metrics | {"checks": _checks(job, metrics)}
 
 

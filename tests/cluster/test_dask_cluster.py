@@ -45,6 +45,7 @@ def test_a_killed_scheduler_exits_75_and_the_rerun_resumes(job, tmp_path):
         command.end(75)
     resumed = run(job)
     assert resumed.summary["resumed_from"] >= 3
+    assert len(resumed.iterations) == resumed.summary["n_iter"] - resumed.summary["resumed_from"]
     assert resumed.bytes == expected
 
 

@@ -106,6 +106,8 @@ def test_a_checkpoint_resumes():
     settings = {"init": "random", "n_init": 2}
     resumed, whole = (KMeans(3, **settings).fit(EIGHT, resume=r) for r in (state, None))
     np.testing.assert_array_equal(resumed.cluster_centers_, whole.cluster_centers_)
+    KMeans(3, **settings).fit(EIGHT, resume=state, callback=(seen := []).append)
+    assert (seen[0].start, seen[0].current.iteration) == (1, 2)
 
 
 def test_a_run_folder_is_listed_predicts_and_is_continued(copy):

@@ -166,6 +166,12 @@ def test_a_stopped_run_resumes_to_the_same_bytes(long_job, moment, sent, code):
     command.end(code)
     resumed = run(long_job)
     assert resumed.summary["resumed_from"] is not None
+    assert (
+        resumed.iterations
+        == unbroken.iterations[len(unbroken.iterations) - len(resumed.iterations) :]
+    )
+    assert len(resumed.iterations) <= len(unbroken.iterations) - resumed.summary["resumed_from"]
+    assert resumed.iterations[:1] != unbroken.iterations[:1] or not resumed.summary["resumed_from"]
     assert resumed.bytes == unbroken.bytes
     assert statuses(long_job) == ["killed" if code < 0 else "interrupted", "succeeded"]
 

@@ -116,6 +116,7 @@ def test_options_combine(case, tmp_path, request):
     np.testing.assert_array_equal(model.predict(rows), plain.labels.ravel())
 
     expected, flags = (plain.bytes, plain.read("metrics.json")), []
+    iterations = plain.iterations
     shutil.rmtree(tmp_path / "runs")
     if case["cluster"]:
         flags = [
@@ -130,4 +131,5 @@ def test_options_combine(case, tmp_path, request):
             logging.getLogger("kmeans_dask").removeFilter(interrupt)
     again = run(job, *flags)
     assert again.summary["resumed_from"] == (1 if case["resume"] else None)
+    assert again.iterations == iterations[case["resume"] :]
     assert (again.bytes, again.read("metrics.json")) == expected

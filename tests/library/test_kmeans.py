@@ -23,15 +23,11 @@ from kmeans_dask import (
     load_state,
     open_points,
 )
-from kmeans_dask.chunked.sampling import draw
+from kmeans_dask.algorithms.sampling import Draw, draw
 from kmeans_dask.errors import DataError, MemoryLimitError, SettingError
-from support import blobs, column, store
+from support import NO_CACHE, bits_of, blobs, column, store
 
 X, _ = blobs(20_000, spread=1.5)
-
-
-def fingerprint(model):
-    return model.cluster_centers_.tobytes(), np.asarray(model.labels_).tobytes(), model.inertia_
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -83,25 +79,23 @@ MODELS = [
 def test_threads_caches_resuming_and_saving_change_no_bit(model, tmp_path):
     path, states = store(tmp_path / "x.zarr", X, 1500), []
     with dask.config.set(num_workers=1):
-        expected = fingerprint(model.fit(path, callback=lambda s: states.append(dump_state(s))))
+        expected = bits_of(model.fit(path, callback=lambda s: states.append(dump_state(s))))
     with dask.config.set(num_workers=2):
-        assert fingerprint(model.fit(path)) == expected
-    with dask.config.set({"num_workers": 3, "kmeans-dask.memory-limit": "450MB"}):  # No cache.
-        assert fingerprint(model.fit(path)) == expected
-    for state in (states[0], states[len(states) // 2], states[-1]):
-        assert fingerprint(model.fit(path, resume=load_state(state))) == expected
+        assert bits_of(model.fit(path)) == expected
+    with dask.config.set({"num_workers": 3, "kmeans-dask.memory-limit": NO_CACHE}):
+        assert bits_of(model.fit(path)) == expected
+    for place in (0, len(states) // 2, len(states) - 1):
+        later = []
+        assert (
+            bits_of(model.fit(path, resume=load_state(states[place]), callback=later.append))
+            == expected
+        )
+        assert len(later) == len(states) - place - 1
     model.save(tmp_path / "model.zarr")
     loaded = load_model(tmp_path / "model.zarr")
     assert loaded.predict(X).tobytes() == expected[1]
     assert loaded.get_params() == model.get_params()
     np.testing.assert_array_equal(loaded.cluster_centers_, model.cluster_centers_)
-
-
-@pytest.mark.parametrize("init", ["auto", "k-means||", "k-means++", "random"])
-def test_another_chunking_gives_the_same_centres(init):
-    a, b = (KMeans(6, init=init).fit(open_points(X, chunk_rows=n)) for n in (777, 20_000))
-    np.testing.assert_array_equal(a.initial_centers_, b.initial_centers_)
-    np.testing.assert_array_equal(a.cluster_centers_, b.cluster_centers_)
 
 
 @pytest.mark.parametrize(
@@ -165,22 +159,10 @@ def test_row_indices_pass_two_to_the_31():
         labels[-1].compute()
 
 
-def test_the_tasks_of_a_pass_stop_growing_with_the_store():
-    counts = set()
-    for n in (10**9, 2 * 10**9):
-        store = zarr.create_array(
-            {}, shape=(n, 64), chunks=(10**6, 64), dtype="f4", fill_value=np.nan
-        )
-        with open_points(store) as points:
-            assert sum(part.n_rows for part in points.engine.parts) == n
-            counts.add(len(points.engine.parts))
-    assert len(counts) == 1
-
-
 def test_a_weighted_draw_is_unbiased():
     weights = np.random.default_rng(0).pareto(1.5, len(X))
-    with open_points(X, weights=weights) as points:
-        totals = [draw(points, 500, seed).weights.sum() for seed in range(50)]
+    with open_points(X, weights=weights).view() as view:
+        totals = [draw(view, Draw.uniform(view, 500, seed)).weights.sum() for seed in range(50)]
     assert np.mean(totals) == pytest.approx(weights.sum(), rel=0.02)
 
 

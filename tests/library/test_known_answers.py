@@ -1,13 +1,21 @@
 """Small cases, each standing for a kind of fault that other k-means tools have had."""
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
 from kmeans_dask import KernelKMeans, KMeans, MiniBatchKMeans, Nystroem, choose_k
+from kmeans_dask.devices import DEVICES
 from kmeans_dask.errors import DataError, DataWarning
 from support import EIGHT, blobs, centres, column
+
+
+@pytest.fixture(autouse=True, params=DEVICES)
+def device(request):
+    with dask.config.set({"kmeans-dask.device": request.param}):
+        yield
 
 
 def test_the_worked_example_step_by_step():

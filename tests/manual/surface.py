@@ -18,7 +18,7 @@ PRIVATE = {
     f"Points.{name}"
     for name in (
         *("__init__", "by_part", "engine", "map_reduce", "raw", "reader"),
-        *("remember", "spare_bytes", "steps", "through"),
+        *("remember", "spare_bytes", "steps", "through", "dataset", "view"),
     )
 }
 ROWS = np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float)

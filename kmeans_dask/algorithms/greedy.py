@@ -1,0 +1,59 @@
+"""Greedy k-means++ (Arthur and Vassilvitskii, 2007) on a sample.
+
+It uses the definition's distances, so that it picks the same rows on every CPU.
+"""
+
+import numpy as np
+
+from kmeans_dask.algorithms.sampling import Sample
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.exact.arrays import Array, ceil_div, frozen
+from kmeans_dask.exact.distances import Norm
+from kmeans_dask.exact.draws import uniforms
+
+#: Candidates in a round. A CPU measures sixteen for the price of one.
+CANDIDATES = 16
+#: Rows × features × rounds: about half a second.
+_WORK = 2**29
+
+
+def greedy_centres(sample: Sample, norm: Norm, k: int, seed: int, device: Device) -> Array:
+    """With bounded effort. Any first part of a sample is itself a sample."""
+    d = sample.rows.shape[1]
+    sample = sample.take(slice(max(4 * k, 2 * _WORK // (k * d))))
+    per_round = min(CANDIDATES // 2, ceil_div(len(sample.rows) * d * k, _WORK))
+    return sample.rows[greedy_rows(sample, norm, k, seed, device, per_round)].astype(np.float64)
+
+
+def greedy_rows(
+    sample: Sample, norm: Norm, k: int, seed: int, device: Device, per_round: int
+) -> Array:
+    """The places of k rows. They repeat only if fewer than k rows are distinct.
+
+    A round draws candidates, with chances in proportion to what they cost now, and keeps the
+    `per_round` that lower the total most.
+    """
+    rows, weights = sample.rows, frozen(sample.weights, np.float64)
+    draws = uniforms(seed, np.arange(k * CANDIDATES).reshape(k, CANDIDATES))
+    chosen = [int(_pick(weights, draws[0, :1])[0])]
+    least = device.costs(rows, rows[chosen], norm)[:, 0].copy()
+    while len(chosen) < k and (chances := weights * least).any():
+        candidates = _pick(chances, draws[len(chosen)])
+        costs = frozen(device.costs(rows, rows[candidates], norm))
+        for _ in range(min(per_round, k - len(chosen))):
+            best = device.capped_totals(costs, least, weights).argmin()
+            is_fresh = least[candidates] > 0
+            gain_shows = is_fresh[best]
+            if is_fresh.any():
+                best = best if gain_shows else is_fresh.argmax()
+                chosen.append(candidates[best])
+                np.minimum(least, costs[:, best], out=least)
+            if not gain_shows:  # Rounding hides every gain, so draw again.
+                break
+    return np.array(chosen + chosen[:1] * (k - len(chosen)))
+
+
+def _pick(chances: Array, draws: Array) -> Array:
+    running = np.cumsum(chances / chances.max())
+    last = np.searchsorted(running, running[-1])
+    return np.minimum(np.searchsorted(running, draws * running[-1], side="right"), last)

@@ -1,0 +1,161 @@
+"""Picking rows in one pass. Every pick depends on the seed and the rows, never on the chunks."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.draws import uniforms
+from kmeans_dask.runtime.chunks import Chunk
+from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
+from kmeans_dask.runtime.steps import Steps, apply_steps
+from kmeans_dask.runtime.view import View
+
+#: A positive number for each row, by which its chance is multiplied.
+Score = Callable[[Array, Device], Array]
+
+
+class Sample(NamedTuple):
+    """Rows in the order of their keys, and of their indices on a tie."""
+
+    keys: Array
+    indices: Array
+    rows: Array
+    weights: Array
+
+    @classmethod
+    def of(cls, rows: Array, weights: Array) -> "Sample":
+        return cls(np.arange(len(rows)), np.arange(len(rows)), rows, weights)
+
+    def take(self, which: Array | slice) -> "Sample":
+        return Sample(*(values[which] for values in self))
+
+    def images(self, steps: Steps, device: Device) -> tuple[Array, "Sample"]:
+        """Which rows have an image under the steps, and the sample of those images."""
+        mapped = self._replace(rows=apply_steps(steps, self.rows, device))
+        usable = np.asarray(np.isfinite(mapped.rows).all(axis=1))
+        return usable, mapped if usable.all() else mapped.take(usable)
+
+
+class Picked(NamedTuple):
+    sample: Sample
+    n_rows: int  #: From how many.
+
+
+class LowestRows(Pass[Picked, Picked]):
+    """The `count` rows with the lowest keys, or fewer if fewer have a key below `cap`."""
+
+    count: int
+    cap: float = math.inf
+
+    @abstractmethod
+    def keys(self, chunk: Chunk, workspace: Workspace) -> Array: ...
+
+    def start(self, workspace: Workspace) -> Accumulator[Picked]:
+        return _Picker(self, workspace)
+
+    def merge(self, a: Picked, b: Picked) -> Picked:
+        return Picked(_lowest_of(self.count, [a.sample, b.sample]), a.n_rows + b.n_rows)
+
+    def finish(self, partial: Picked) -> Picked:
+        return partial
+
+    def need(self, n_features: int) -> Need:
+        # Up to twice the rows wait to be sorted out, which copies them.
+        n_bytes = 4 * self.count * 8 * (n_features + 3)
+        return Need(n_bytes, f"A sample of {self.count:,} rows", "ask for fewer clusters")
+
+
+def _lowest_of(count: int, samples: list[Sample]) -> Sample:
+    every = Sample(*map(np.concatenate, zip(*samples, strict=True)))
+    return every.take(np.lexsort((every.indices, every.keys))[:count])
+
+
+class _Picker(Accumulator[Picked]):
+    def __init__(self, pass_: LowestRows, workspace: Workspace) -> None:
+        self._pass = pass_
+        self._workspace = workspace
+        self._cap = pass_.cap
+        self._found: list[Sample] = []
+        self._n_rows = 0
+
+    def add(self, chunk: Chunk) -> None:
+        count, keys = self._pass.count, self._pass.keys(chunk, self._workspace)
+        places = np.flatnonzero(keys < self._cap)
+        if len(places) > count:
+            passed = keys[places]
+            places = places[passed <= np.partition(passed, count - 1)[count - 1]]
+        chosen = chunk.select(places)
+        weights = chosen.weighted(np.ones(len(places)))
+        self._found.append(Sample(keys[places], chosen.indices, chosen.rows, weights))
+        self._n_rows += len(keys)
+        if sum(len(sample.keys) for sample in self._found) > 2 * count:
+            self._found = [_lowest_of(count, self._found)]
+            self._cap = np.nextafter(self._found[0].keys[-1], np.inf)
+
+    def result(self) -> Picked:
+        return Picked(_lowest_of(self._pass.count, self._found), self._n_rows)
+
+
+@dataclass(frozen=True)
+class Draw(LowestRows):
+    """Up to `size` rows, with chances in proportion to weight × score, and no row twice.
+
+    This is priority sampling (Duffield, Lund and Thorup, 2007). A row's key is a uniform number
+    over its weight × score. With τ the first key left out, a row was picked with chance
+    min(1, weight × score × τ), and its weight is divided by that, so weighted sums are unbiased.
+    """
+
+    size: int
+    seed: int
+    score: Score | None = None
+    #: A lower bound on the total of weight × score. It lets a task drop hopeless rows unsent.
+    least_total: float = 0.0
+    reusable: bool = field(default=False, compare=False)
+
+    @classmethod
+    def uniform(cls, view: View, size: int, seed: int, reusable: bool = False) -> "Draw":
+        """With chances in proportion to the weights alone."""
+        all_count_once = not view.dataset.may_skip_rows and "weights" not in view.dataset.sources
+        size = min(size, view.n_rows)
+        return cls(size, seed, None, view.n_rows if all_count_once else 0, reusable)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.size + 1
+
+    @property
+    def cap(self) -> float:  # type: ignore[override]
+        # The number of keys below it is about Poisson: leave eight standard deviations to spare.
+        ample = self.count + 8 * math.sqrt(self.count) + 16
+        return ample / self.least_total if self.least_total else math.inf
+
+    def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
+        keys = workspace.device.uniforms(self.seed, chunk.indices)
+        if self.score is None and not len(chunk.weights):
+            return keys
+        with np.errstate(divide="ignore", over="ignore"):
+            if self.score is None:
+                return keys / chunk.weights
+            return keys / chunk.weighted(self.score(chunk.rows, workspace.device))
+
+    def finish(self, partial: Picked) -> Picked:
+        keys = partial.sample.keys
+        threshold = keys[self.size] if len(keys) > self.size else self.cap
+        sample = partial.sample.take(slice(self.size))
+        chances = np.minimum(1, uniforms(self.seed, sample.indices) / sample.keys * threshold)
+        return Picked(sample._replace(weights=sample.weights / chances), partial.n_rows)
+
+
+def draw(view: View, pass_: Draw) -> Sample:
+    sample = view.run(pass_).sample
+    if not len(sample.rows):
+        profile(view)  # It says why, if no row could be drawn at all.
+    return sample

@@ -1,0 +1,117 @@
+"""Ways to choose the first centres."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from kmeans_dask.algorithms.breathing import Breathing
+from kmeans_dask.algorithms.greedy import greedy_centres
+from kmeans_dask.algorithms.lloyd import descend_sample
+from kmeans_dask.algorithms.outcomes import centres_need
+from kmeans_dask.algorithms.sampling import Draw, Sample, draw
+from kmeans_dask.algorithms.summary import expect_summary, summarise
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.draws import derive
+from kmeans_dask.exact.sums import ExactSum
+from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.metrics import Metric
+from kmeans_dask.model.model import FeatureMap
+from kmeans_dask.runtime.chunks import Chunk
+from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.passes import ChunkPass, Workspace
+from kmeans_dask.runtime.view import View, sample_view
+
+#: Bahmani and others (2012) found five rounds of 2k candidates enough.
+_ROUNDS, _CANDIDATES_PER_CLUSTER = 5, 2
+
+
+@dataclass(frozen=True, eq=False)
+class Start(ABC):
+    k: int
+    #: The share of the usual work that a search for a good optimum may spend.
+    effort: float = 1.0
+
+    @abstractmethod
+    def centres(self, view: View, metric: Metric, seed: int) -> Array: ...
+
+    def expect(self, raw: View, seed: int) -> None:  # noqa: B027  Most have nothing to say.
+        """Name the passes that could join the read that fits the steps."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Given(Start):
+    rows: Array  #: In the input's units.
+
+    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+        features = FeatureMap(n_features=self.rows.shape[1], steps=view.steps)
+        return features.features_of(self.rows, "init")
+
+
+class RandomRows(Start):
+    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+        rows = draw(view, Draw.uniform(view, self.k, derive(seed, "random"))).rows
+        return rows[np.arange(self.k) % len(rows)].astype(np.float64)
+
+
+class PlusPlus(Start):
+    def expect(self, raw: View, seed: int) -> None:
+        expect_summary(raw, self.k, seed)
+
+    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+        summary = summarise(view, metric, self.k, seed)
+        return greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), view.device)
+
+
+class Breathed(PlusPlus):
+    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+        summary = summarise(view, metric, self.k, seed)
+        centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), view.device)
+        breathing = Breathing(summary, metric, view.device)
+        return breathing.improve(centres, derive(seed, "breathe"), self.effort)
+
+
+class Parallel(Start):
+    """k-means||: draw candidates by their cost, weigh them by their rows, and cluster them."""
+
+    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+        rows = draw(view, Draw.uniform(view, 1, derive(seed, "first"))).rows
+        for turn in range(_ROUNDS):
+            costs = NearestCentre(rows, metric).least_costs
+            size = _CANDIDATES_PER_CLUSTER * self.k
+            drawn = draw(view, Draw(size, derive(seed, "round", turn), costs))
+            rows = np.concatenate([rows, drawn.rows])
+        masses = view.run(_WeighClusters(NearestCentre(rows, metric)))
+        order = np.argsort(-masses, kind="stable")[: np.count_nonzero(masses)]
+        candidates, device = Sample.of(rows[order], masses[order]), view.device
+        centres = greedy_centres(candidates, metric.norm, self.k, derive(seed, "greedy"), device)
+        with sample_view(candidates.rows, candidates.weights, self.k, device) as sample:
+            return descend_sample(sample, metric, centres).centres
+
+
+@dataclass(frozen=True, eq=False)
+class _WeighClusters(ChunkPass[ExactSum, Array]):
+    assigner: NearestCentre
+
+    def compute(self, chunk: Chunk, workspace: Workspace) -> ExactSum:
+        labels = self.assigner.labels(chunk.rows, workspace.device)
+        weights = chunk.weighted(np.ones(len(labels)))
+        return workspace.device.totals_by_label(weights, labels, self.assigner.n_clusters)
+
+    def merge(self, a: ExactSum, b: ExactSum) -> ExactSum:
+        return a + b
+
+    def finish(self, partial: ExactSum) -> Array:
+        return partial.rounded()
+
+    def need(self, n_features: int) -> Need:
+        return centres_need(self.assigner.n_clusters, n_features)
+
+
+#: By the values of `init`.
+STARTS: dict[str, type[Start]] = {
+    "auto": Breathed,
+    "k-means++": PlusPlus,
+    "k-means||": Parallel,
+    "random": RandomRows,
+}

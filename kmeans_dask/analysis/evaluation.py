@@ -1,0 +1,94 @@
+"""A fitted model's scores on some data, in the read that also writes its labels."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from kmeans_dask import defaults
+from kmeans_dask.algorithms.outcomes import final_sums
+from kmeans_dask.analysis.agreement import Agreement
+from kmeans_dask.analysis.labelling import label_writing
+from kmeans_dask.analysis.sample import sample_of, score_draw
+from kmeans_dask.analysis.scores import SumSpreads, separation
+from kmeans_dask.analysis.silhouette import silhouettes
+from kmeans_dask.analysis.typical import TypicalRows
+from kmeans_dask.estimators.base import model_of, open_like_fit
+from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.locations import Location
+from kmeans_dask.runtime.passes import Pass
+from kmeans_dask.runtime.points import Points
+
+
+@dataclass(frozen=True, eq=False)
+class Assessment:
+    """What `assess` found."""
+
+    metrics: dict[str, Any]  #: As from `evaluate`.
+    overview: Array | None  #: As from `write_labels`.
+
+
+def expect_assessment(
+    points: Points, n_clusters: int, *, random_state: int = defaults.SEED
+) -> None:
+    """Inside `with points`, let the next read draw the sample for scores, matching and plots.
+
+    Call it before `fit`, and they need no read of their own.
+    """
+    with points.view() as raw:
+        raw.expect(score_draw(raw, n_clusters, random_state))
+
+
+def evaluate(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> dict[str, Any]:
+    """`inertia`, `scores` and `clusters`, as metrics.json holds them.
+
+    For weights, or known labels to compare with, pass X through `open_points`.
+    """
+    return assess(model, X, random_state=random_state).metrics
+
+
+def assess(
+    model: Clusterer,
+    X: Any,
+    labels: Location | None = None,
+    *,
+    distances: bool = False,
+    random_state: int = defaults.SEED,
+) -> Assessment:
+    """`evaluate`, and `write_labels` to the path `labels`, in one read after a fit's own."""
+    fitted, points = model_of(model), open_like_fit(model, X)
+    assigner, k = fitted.assigner, fitted.n_clusters
+    with points.view() as raw, contextlib.ExitStack() as stack:
+        view, device = raw.through(*fitted.steps), raw.device
+        raw.expect(score_draw(raw, k, random_state))
+        sums, _ = view.run(final_sums(view, assigner))
+        weights, means = sums.weights(), device.means(sums, assigner.centres)
+        sample = sample_of(view, k, random_state).features
+        passes: list[Pass[Any, Any]] = [
+            SumSpreads(assigner, means),
+            TypicalRows(assigner),
+            Agreement(assigner),
+        ]
+        if labels is not None:
+            passes.append(stack.enter_context(label_writing(fitted, points, labels, distances)))
+        spreads, typical, agreement, *overview = view.run_together(*passes)
+    n_rows = int(sums.counts.sum())
+    scores = separation(spreads, means, weights, n_rows, device)
+    [silhouette] = silhouettes(
+        sample, assigner.metric, [assigner.labels(sample.rows, device)], device
+    )
+    scores |= {"silhouette": silhouette, "silhouette_sample_rows": len(sample.rows)} | agreement
+    distance_totals = spreads.distances.rounded()
+    clusters = [
+        {
+            "cluster": c,
+            "size": int(size),
+            "share": float(size / n_rows),
+            "spread": float(distance_totals[c] / weights[c]) if weights[c] else None,
+            "centre": fitted.places[c].tolist(),
+            "nearest_rows": typical[c].tolist(),
+        }
+        for c, size in enumerate(sums.counts)
+    ]
+    metrics = {"inertia": float(spreads.inertia), "scores": scores, "clusters": clusters}
+    return Assessment(metrics, overview[0] if overview else None)

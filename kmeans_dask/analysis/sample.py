@@ -1,0 +1,40 @@
+"""The one sample behind the silhouette, the matching of clusters and the plots."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kmeans_dask.algorithms.sampling import Draw, Sample, draw
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.draws import derive
+from kmeans_dask.runtime.view import View
+
+#: A mean silhouette of 4,096 rows is good to about 0.01. Its cost grows with their square.
+_FEWEST_ROWS, _MOST_ROWS, _ROWS_PER_CLUSTER = 4096, 20_000, 20
+
+
+class PairedSample(NamedTuple):
+    """The same rows twice."""
+
+    inputs: Sample
+    features: Sample
+
+
+def score_draw(raw: View, k: int, seed: int) -> Draw:
+    size = min(max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * k), _MOST_ROWS)
+    return Draw.uniform(raw, size, derive(seed, "scores"), reusable=True)
+
+
+def sample_of(view: View, k: int, seed: int) -> PairedSample:
+    """Open points draw it only once."""
+    inputs = draw(view.raw, score_draw(view.raw, k, seed))
+    usable, features = inputs.images(view.steps, view.device)
+    return PairedSample(inputs if usable.all() else inputs.take(usable), features)
+
+
+def means_of(sample: Sample, labels: Array, fallback: Array, device: Device) -> Array:
+    """Each cluster's mean in the sample, or its row of `fallback` if it has no rows there."""
+    masses = np.bincount(labels, sample.weights, len(fallback))[:, None]
+    sums = device.sample_sums(sample.rows, sample.weights, labels, len(fallback))
+    return np.divide(sums, masses, out=fallback.astype(float), where=masses > 0)

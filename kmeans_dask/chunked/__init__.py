@@ -1,1 +1,0 @@
-"""Rows in chunks, and the one map-reduce that serves every pass over them."""

@@ -1,0 +1,1 @@
+"""Where rows come from and results go. It knows nothing of clustering."""

@@ -1,0 +1,73 @@
+"""`Dataset`: the description of an input. It never changes, and travels to workers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kmeans_dask.data.fingerprints import fingerprint_files
+from kmeans_dask.data.source import BlockSizes, Source, StoredSource, regions
+from kmeans_dask.errors import SettingError
+from kmeans_dask.exact.arrays import Array, ceil_div, working_dtype
+
+#: Values in a chunk: enough to hide Python's cost per chunk, and few enough for the L3 cache.
+_CHUNK_VALUES = 2**20
+#: Searches fill their tiles from this many rows on.
+_FEWEST_ROWS = 256
+#: Labels, costs and draws take room by the row, however narrow the rows are.
+_MOST_ROWS = 2**18
+#: A small input is still cut into so many chunks for the cores to share, but not smaller ones.
+_FEWEST_CHUNKS, _SMALL_CHUNK_ROWS = 16, 1024
+#: A preview reads few blocks, and keeps enough rows to judge each column's spread.
+_PREVIEW_BLOCKS, _PREVIEW_ROWS_PER_BLOCK = 8, 2048
+
+
+def most_chunk_rows(n_features: int) -> int:
+    return min(max(_CHUNK_VALUES // n_features, _FEWEST_ROWS), _MOST_ROWS)
+
+
+def auto_chunk_rows(rows: Source) -> int:
+    shared = max(_SMALL_CHUNK_ROWS, ceil_div(rows.n_rows, _FEWEST_CHUNKS))
+    return min(most_chunk_rows(rows.n_features), shared)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    sources: dict[str, Source]  #: "rows", and perhaps "weights" and "reference", on one grid.
+    chunk_rows: int
+    skip_missing: bool = False
+
+    @property
+    def rows(self) -> Source:
+        return self.sources["rows"]
+
+    @property
+    def may_skip_rows(self) -> bool:
+        return self.skip_missing or any(source.masked for source in self.sources.values())
+
+    @property
+    def nbytes(self) -> int:
+        """The decoded size."""
+        row_bytes = self.rows.n_features * working_dtype(self.rows.dtype).itemsize
+        return self.rows.n_rows * (row_bytes + 8 * (len(self.sources) - 1))
+
+    def block_sizes(self) -> BlockSizes:
+        return self.rows.block_sizes(self.chunk_rows)
+
+    def fingerprint(self, content: bool = False) -> str:
+        stored = [source for source in self.sources.values() if isinstance(source, StoredSource)]
+        if len(stored) < len(self.sources):
+            raise SettingError("Only stored input has a fingerprint.")
+        places = [place for source in stored for place in source.locations()]
+        # Labels carry a copy of the coordinates.
+        places += self.rows.coordinates().locations
+        return fingerprint_files(places, content, self.rows.feature_names)
+
+    def preview(self) -> Array:
+        """Evenly spaced rows of a few evenly spaced blocks, gaps and all."""
+        if not isinstance(self.rows, StoredSource):
+            raise SettingError("Only stored input has a preview.")
+        blocks, found = regions(self.block_sizes()), []
+        for block in np.unique(np.linspace(0, len(blocks) - 1, _PREVIEW_BLOCKS).astype(int)):
+            rows = self.rows.read(blocks[block])
+            found.append(rows[:: ceil_div(len(rows), _PREVIEW_ROWS_PER_BLOCK)].astype(float))
+        return np.concatenate(found)

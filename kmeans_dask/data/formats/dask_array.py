@@ -1,0 +1,64 @@
+"""Dask arrays and frames, also inside an xarray object. Their blocks are computed on each read."""
+
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.data.formats.base import Format, is_instance
+from kmeans_dask.data.formats.frames import as_column, select_features
+from kmeans_dask.data.request import Request
+from kmeans_dask.data.source import BlockSizes, Source, SuppliedSource, check_numbers
+from kmeans_dask.errors import DataError
+
+
+class DaskSource(SuppliedSource):
+    def block_sizes(self, rows: int) -> BlockSizes:
+        """The array's own chunks, with empty and small ones joined to their neighbours."""
+        sizes: list[int] = []
+        for size in self.own_blocks():
+            if sizes and sizes[-1] + size <= rows:
+                sizes[-1] += size
+            else:
+                sizes.append(size)
+        return (tuple(sizes),)
+
+    def own_blocks(self) -> tuple[int, ...]:
+        return tuple(filter(None, self.array.chunks[0]))
+
+    def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
+        from dask.task_spec import TaskRef
+
+        array = self.array.rechunk((sizes[0], -1))
+        keys = [key for (key,) in array.__dask_keys__()]
+        graph = array.__dask_optimize__(array.__dask_graph__(), keys)
+        return dict(graph), [TaskRef(key) for key in keys]
+
+
+class DaskFormat(Format):
+    settings = frozenset({"array", "feature_dim"})
+
+    def recognises(self, data: Any) -> bool:
+        if is_instance(data, "xarray", "DataArray"):
+            return data.chunks is not None
+        return hasattr(data, "to_dask_array") or is_instance(data, "dask.array", "Array")
+
+    def open(self, data: Any, request: Request) -> dict[str, Source]:
+        data, names = select_features(data, request)
+        array = _with_known_chunks(data)
+        if array.ndim != 2:
+            raise DataError(f"X has shape {array.shape}. Reshape it to (rows, features).")
+        check_numbers(array.dtype, "X")
+        return {"rows": DaskSource(array, "X", names)}
+
+    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
+        array = _with_known_chunks(data)
+        if array.ndim == 0:
+            array = np.broadcast_to(array, shape)
+        return DaskSource(*as_column(array, role))
+
+
+def _with_known_chunks(data: Any) -> Any:
+    if hasattr(data, "to_dask_array"):
+        return data.to_dask_array(lengths=True)
+    array = data.data if is_instance(data, "xarray", "DataArray") else data
+    return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array

@@ -1,0 +1,58 @@
+"""NumPy's .npy files, by memory map."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.data.formats.base import Format, is_location
+from kmeans_dask.data.grids import Layer, column_source, source_of
+from kmeans_dask.data.request import Request
+from kmeans_dask.data.source import Region, Source
+from kmeans_dask.errors import DataError
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.locations import Location, absolute, is_url
+
+
+class NpyLayer(Layer):
+    """Mapped anew for each read, so that pages already read do not count as our memory."""
+
+    def __init__(self, location: Location) -> None:
+        self.name = self.location = absolute(location)
+        if is_url(self.name):
+            raise DataError(
+                f"{self.name}: a .npy file must be on a file system. Copy it, or use Zarr."
+            )
+        mapped = self._mapped()
+        self.shape = mapped.shape
+        self.dtype = mapped.dtype
+        self.unit = (1,) * mapped.ndim
+
+    def _mapped(self) -> Array:
+        try:
+            return np.lib.format.open_memmap(self.name, mode="r")
+        except FileNotFoundError as error:
+            raise DataError(f"{self.name} does not exist. Check the path.") from error
+        except (OSError, ValueError) as error:
+            raise DataError(
+                f"Cannot open {self.name} as a .npy file of numbers: {error}"
+            ) from error
+
+    def read(self, region: Region) -> Array:
+        return np.array(self._mapped()[region])
+
+
+class NpyFormat(Format):
+    is_stored = True
+    settings = frozenset({"array", "feature_dim", "id_column"})
+
+    def recognises(self, data: Any) -> bool:
+        return is_location(data) and os.fspath(data).lower().endswith(".npy")
+
+    def open(self, data: Any, request: Request) -> dict[str, Source]:
+        for role in request.named:
+            raise DataError(f"{data} is a single array. Give the {role} as a path of their own.")
+        return {"rows": source_of(NpyLayer(data), request)}
+
+    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
+        return column_source(NpyLayer(data), shape)

@@ -1,0 +1,94 @@
+"""From whatever the caller passed to a `Dataset`."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from kmeans_dask import defaults
+from kmeans_dask.data.dataset import Dataset, auto_chunk_rows
+from kmeans_dask.data.fingerprints import fingerprint_files
+from kmeans_dask.data.formats import format_of
+from kmeans_dask.data.formats.base import Format
+from kmeans_dask.data.request import Request
+from kmeans_dask.data.source import Source
+from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.exact.arrays import MOST_FEATURES
+from kmeans_dask.locations import Location, is_path
+
+
+def open_dataset(
+    data: Any,
+    *,
+    weights: Any = None,
+    reference: Any = None,
+    missing: defaults.Missing = defaults.MISSING,
+    chunk_rows: int | None = None,
+    **settings: Any,
+) -> Dataset:
+    """The arguments are those of `open_points`."""
+    if missing not in get_args(defaults.Missing):
+        raise SettingError(f"missing must be 'error' or 'skip', not {missing!r}.")
+    if chunk_rows is not None and chunk_rows < 1:
+        raise SettingError(f"chunk_rows must be at least 1, not {chunk_rows}.")
+    format_ = format_of(data)
+    named, separate = _companions(format_, weights, reference)
+    request = Request.of(named=named, **settings)
+    format_.check_settings(data, request.given_settings())
+    sources = format_.open(data, request)
+    rows = sources["rows"]
+    _check_size(rows)
+    for role, value in separate.items():
+        sources[role] = format_of(value).open_column(value, role, rows.shape, request)
+    for role, source in sources.items():
+        if source.shape != rows.shape:
+            raise DataError(
+                f"{source.name} has shape {source.shape}, but the rows of {rows.name} have shape "
+                f"{rows.shape}. The {role} need one number per row."
+            )
+    return Dataset(sources, chunk_rows or auto_chunk_rows(rows), missing == "skip")
+
+
+def fingerprint_input(
+    path: Location,
+    *,
+    content: bool = False,
+    others: Sequence[str] = (),
+    weights: str | None = None,
+    reference: str | None = None,
+    **settings: Any,
+) -> str:
+    """A digest of the files that `open_points` would read with these settings, and of `others`.
+
+    It converts no table, and reads no rows unless `content` is set.
+    """
+    format_ = format_of(path)
+    files = format_.files(path, settings.get("id_column"))
+    if format_.is_table:
+        files += _companions(format_, weights, reference)[1].values()
+        return fingerprint_files([*others, *files], content)
+    dataset = open_dataset(path, weights=weights, reference=reference, **settings)
+    return fingerprint_files([*others, *files], content, dataset.fingerprint(content))
+
+
+def _companions(
+    format_: Format, weights: Any, reference: Any
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """By role: the names of members of the input, and the arrays or paths that stand alone."""
+    named, separate = {}, {}
+    for role, value in (("weights", weights), ("reference", reference)):
+        if isinstance(value, str) and format_.is_stored and not is_path(value):
+            named[role] = value
+        elif value is not None:
+            separate[role] = value
+    return named, separate
+
+
+def _check_size(rows: Source) -> None:
+    if rows.n_rows == 0 or rows.n_features == 0:
+        raise DataError(
+            f"{rows.name} is empty: it has {rows.n_rows} rows of {rows.n_features} features."
+        )
+    if rows.n_features > MOST_FEATURES:
+        raise DataError(
+            f"{rows.name} has {rows.n_features:,} features, and the limit is "
+            f"{MOST_FEATURES:,}. If its rows are the features, set `feature_dim: 0`."
+        )

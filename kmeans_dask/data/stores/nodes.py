@@ -1,0 +1,125 @@
+"""Finding the arrays that were meant in a Zarr store."""
+
+import difflib
+import warnings
+import zipfile
+from typing import Any
+
+import zarr
+
+from kmeans_dask.data.stores.conventions import dims_of
+from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.locations import Location, absolute, filesystem, zarr_store
+
+#: Where our own stores keep their rows.
+POINTS = "points"
+IDS = "ids"
+#: The attribute in which a converted table says which array holds each special column.
+ROLES = "kmeans_dask_columns"
+
+
+def open_node(location: Location) -> Any:
+    fs, path = filesystem(location)
+    try:
+        if not fs.exists(path):
+            raise DataError(f"{absolute(location)} does not exist. Check the path.")
+        inside = _root_in_zip(path) if path.lower().endswith(".zip") else None
+        # Consolidated metadata goes stale when an array grows.
+        return zarr.open(zarr_store(location), path=inside, mode="r", use_consolidated=False)
+    except DataError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise DataError(
+            f"Cannot open {location} as a Zarr store: {error}. Other inputs are known by their "
+            "endings: .npy, .parquet, .csv, .tsv and .txt."
+        ) from error
+
+
+def _root_in_zip(path: str) -> str:
+    """Zipping a store's folder, and not its content, puts it one level down."""
+    with zipfile.ZipFile(path) as archive:
+        entries = [name.rpartition("/") for name in archive.namelist()]
+    marks = ("zarr.json", ".zgroup", ".zarray")
+    return min((folder for folder, _, name in entries if name in marks), key=len, default="")
+
+
+def location_of(node: Any) -> str | None:
+    """The path or URL of a Zarr array or group, unless it lives in memory."""
+    store = node.store
+    if isinstance(store, zarr.storage.LocalStore):
+        return absolute(store.root / node.path)
+    if isinstance(store, zarr.storage.FsspecStore):
+        return store.fs.unstrip_protocol(f"{store.path}/{node.path}".rstrip("/"))
+    return None
+
+
+def name_of(node: Any) -> str:
+    if isinstance(node.store, zarr.storage.ZipStore):
+        return f"{node.store.path}/{node.path}".rstrip("/")
+    return location_of(node) or "the Zarr array"
+
+
+def arrays_in(group: Any) -> dict[str, Any]:
+    with warnings.catch_warnings(action="ignore"):  # Zarr warns of each stray file.
+        members = dict(group.members(max_depth=None))
+    return {name: members[name] for name in sorted(members) if hasattr(members[name], "shape")}
+
+
+def _listing(group: Any) -> str:
+    shapes = [f"{name} {array.shape}" for name, array in arrays_in(group).items()]
+    return ", ".join(shapes[:30]) + (", …" if shapes[30:] else "") or "no arrays"
+
+
+def member(group: Any, name: str) -> Any:
+    """The array of that name, or the one that `ingest` made from a column of that name."""
+    if isinstance(group, zarr.Array):
+        raise DataError(
+            f"{name_of(group)} is a single array, so it has no member {name!r}. "
+            "Give the path of a group, or leave the name out."
+        )
+    node = group.get(group.attrs.get(ROLES, {}).get(name, name).strip("/"))
+    if node is None:
+        close = difflib.get_close_matches(name, list(arrays_in(group)), 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It holds: {_listing(group)}."
+        raise DataError(f"{name_of(group)} has no array {name!r}. {hint}")
+    if isinstance(node, zarr.Group) and "indptr" in node:
+        raise DataError(
+            f"{name_of(node)} is a sparse matrix, and only dense arrays can be clustered. "
+            f"Name another with `array`. The store holds: {_listing(group)}."
+        )
+    return node if isinstance(node, zarr.Array) else only_candidate(node)
+
+
+def only_candidate(group: Any) -> Any:
+    """The one array of a group that could be the points."""
+    if "kmeans_dask" in group.attrs and POINTS in group:
+        return group[POINTS]
+    arrays = arrays_in(group)
+    beside = [
+        str(a.attrs.get(key, "")) for a in arrays.values() for key in ("coordinates", "bounds")
+    ]
+    numeric = {
+        name: array
+        for name, array in arrays.items()
+        if array.dtype.kind in "biuf" and array.ndim and dims_of(array) != (name,)
+        if name not in " ".join(beside).split()
+    }
+    candidates = {name: a for name, a in numeric.items() if a.ndim > 1} or numeric
+    sparse = [name.rpartition("/")[0] for name in arrays if name.split("/")[-1] == "indptr"]
+    if len(candidates) == 1 and not sparse:
+        return next(iter(candidates.values()))
+    note = f" {sparse[0] or 'It'} is a sparse matrix, which cannot be used." if sparse else ""
+    raise AmbiguousInputError(
+        f"{name_of(group)} holds {_listing(group)}.{note} Name the points with `array`, or one "
+        "array per feature with `columns`.",
+        _likeliest({name: a for name, a in candidates.items() if a.ndim > 1 or not sparse}),
+    )
+
+
+def _likeliest(candidates: dict[str, Any]) -> dict[str, object]:
+    if not candidates:
+        return {}
+    largest = max(candidates, key=lambda name: (name == "obsm/X_pca", candidates[name].size))
+    dims = dims_of(candidates[largest])
+    alike = [name for name, array in candidates.items() if dims and dims_of(array) == dims]
+    return {"columns": alike} if alike[1:] else {"array": largest}

@@ -1,0 +1,1 @@
+"""What we write: Zarr groups, converted tables, exported labels and example data."""

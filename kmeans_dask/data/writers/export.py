@@ -1,0 +1,83 @@
+"""Labels as a table."""
+
+import errno
+import re
+import tempfile
+from typing import Any
+
+import duckdb
+import numpy as np
+
+from kmeans_dask.data.source import Ids
+from kmeans_dask.data.stores.nodes import member, open_node
+from kmeans_dask.data.tables.database import connect, identifier, literal
+from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.locations import Location, filesystem
+
+#: Rows staged at once. As Python strings, their ids take some tens of MB.
+_BLOCK_ROWS = 2**19
+#: Text that a spreadsheet would run. A plain signed number is safe.
+_FORMULA, _NUMBER = r"^(\s*[-=+@]|[\t\r])", r"[-+]?\d+(\.\d+)?"
+
+
+def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
+    """Write id, label and distance to a new .parquet or .csv file. Ids may count the rows."""
+    (fs, target), group = filesystem(path), open_node(labels)
+    as_csv = target.lower().endswith(".csv")
+    if fs.exists(target):
+        raise SettingError(f"{path} exists. Choose another path, or remove it yourself.")
+    name, shape = _id_name(ids), member(group, "distance").shape
+    if ids and ids.values.shape != shape:
+        raise DataError(
+            f"{ids.name!r} has shape {ids.values.shape}, but the rows have shape {shape}."
+        )
+    with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder, connect() as database:
+        try:
+            database.execute(f"ATTACH {literal(f'{folder}/rows.db')} AS staged; USE staged")
+            _stage(database, group, ids)
+            column = _id_expression(database, ids, as_csv)
+            name = f"'{name}" if as_csv and re.search(_FORMULA, name) else name
+            distance = "CASE WHEN label >= 0 THEN distance END AS distance"
+            query = f"SELECT {column} AS {identifier(name)}, label, {distance} FROM labelled"
+            draft = f"{folder}/labels.{'csv' if as_csv else 'parquet'}"
+            database.execute(f"COPY ({query}) TO {literal(draft)}")
+        except duckdb.IOException as error:
+            code = errno.ENOSPC if "space" in str(error) else errno.EIO
+            raise OSError(code, str(error), folder) from error
+        fs.put_file(draft, target)
+
+
+def _id_name(ids: Ids | None) -> str:
+    return "id" if ids is None or ids.name.lower() in ("label", "distance", "") else ids.name
+
+
+def _stage(database: Any, group: Any, ids: Ids | None) -> None:
+    import pandas
+
+    labels, distances = group["labels"], group["distance"]
+    width = labels.size // labels.shape[0]
+    step = max(1, _BLOCK_ROWS // width)
+    for start in range(0, labels.shape[0], step):
+        here = slice(start, start + step)
+        block = {"label": labels[here].ravel(), "distance": distances[here].ravel()}
+        numbers = np.arange(len(block["label"])) + start * width
+        keys = numbers if ids is None else ids.values[here].ravel()
+        keys = keys.astype(str) if keys.dtype.kind == "S" else keys
+        block["id"] = keys.astype(object) if keys.dtype.kind in "TU" else keys
+        database.register("block", pandas.DataFrame(block))
+        into = "INSERT INTO labelled" if start else "CREATE TABLE labelled AS"
+        database.execute(f"{into} FROM block")
+
+
+def _id_expression(database: Any, ids: Ids | None, as_csv: bool) -> str:
+    if ids is None or ids.values.dtype.kind not in "OSTU":
+        return "id"
+    if as_csv:
+        runs = f"regexp_matches(id, '{_FORMULA}') AND NOT regexp_full_match(id, '{_NUMBER}')"
+        return f"CASE WHEN {runs} THEN chr(39) || id ELSE id END"
+    # A converted table's ids are text. They get their type back, if that changes none of them.
+    kind = ids.sql_type or "BIGINT"
+    if not re.fullmatch(r"U?(TINY|SMALL|BIG)INT|U?INTEGER|UUID|DATE|TIMESTAMP|DOUBLE", kind):
+        return "id"
+    same = f"SELECT bool_and(try_cast(id AS {kind})::VARCHAR IS NOT DISTINCT FROM id) FROM labelled"
+    return f"id::{kind}" if database.execute(same).fetchone()[0] else "id"

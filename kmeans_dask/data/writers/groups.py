@@ -1,0 +1,115 @@
+"""Zarr groups that we write. Each carries its kind and format version, and checksums."""
+
+import contextlib
+import json
+import uuid
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
+
+from kmeans_dask.data.versions import FORMAT_VERSION, check_version
+from kmeans_dask.errors import FormatError, SettingError
+from kmeans_dask.locations import Location, absolute, filesystem, is_url, zarr_store
+
+_MARK = "kmeans_dask"
+
+
+def create_array(
+    group: Any,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: Any,
+    chunks: tuple[int, ...],
+    **options: Any,
+) -> Any:
+    """An array that stores every chunk, so that an absent one is always damage."""
+    codecs: list[Any] = [BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()]
+    return group.create_array(
+        name,
+        shape=shape,
+        dtype=dtype,
+        chunks=tuple(max(1, side) for side in chunks),
+        compressors=codecs,
+        config={"write_empty_chunks": True},
+        **options,
+    )
+
+
+def _mark_of(fs: Any, path: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.loads(fs.cat_file(f"{path}/zarr.json"))["attributes"][_MARK]))
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def names_in(fs: Any, path: str) -> set[str]:
+    return {entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(path, detail=False)}
+
+
+def is_group_of(location: Location, kind: str) -> bool:
+    """Whether a whole group of that kind is there."""
+    return _mark_of(*filesystem(location)).get("kind") == kind
+
+
+def _check_replaceable(location: Location, kind: str) -> None:
+    fs, path = filesystem(location)
+    if fs.exists(path):
+        mark = _mark_of(fs, path)
+        ours = {"zarr.json", *mark["members"]} if mark.get("kind") == kind else set()
+        if not fs.isdir(path) or names_in(fs, path) - ours:
+            raise SettingError(
+                f"{location} exists, and holds something other than {kind} written by "
+                "kmeans-dask. Choose another path, or remove it yourself."
+            )
+
+
+@contextlib.contextmanager
+def new_group(location: Location, kind: str, consolidate: bool = False) -> Iterator[Any]:
+    """A group to fill. It replaces only an earlier group of its kind.
+
+    On a file system it appears whole or not at all. An object store cannot rename, so there it is
+    written in place, and the mark that readers look for comes last.
+    """
+    _check_replaceable(location, kind)
+    fs, path = filesystem(location)
+    folder, _, name = path.rpartition("/")
+    draft = path if is_url(location) else f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.partial"
+    if fs.exists(draft):
+        fs.rm(draft, recursive=True)
+    try:
+        store = zarr_store(location if is_url(location) else draft, read_only=False)
+        group = zarr.create_group(store, zarr_format=3)
+        yield group
+        members = sorted(names_in(fs, draft) - {"zarr.json"})
+        # Text, because xarray cannot write nested attributes to netCDF.
+        mark = json.dumps({"kind": kind, "format": FORMAT_VERSION, "members": members})
+        group.update_attributes({_MARK: mark})
+        if consolidate:  # xarray looks for this first, and warns if it is not there.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                zarr.consolidate_metadata(store, zarr_format=3)
+        if draft != path:
+            _check_replaceable(location, kind)
+            if fs.exists(path):
+                fs.mv(path, f"{draft}.old")
+            fs.mv(draft, path)
+            draft += ".old"
+    except BaseException:
+        with contextlib.suppress(OSError):
+            fs.rm(draft, recursive=True)
+        raise
+    if draft != path and fs.exists(draft):
+        fs.rm(draft, recursive=True)
+
+
+def open_group(location: Location, kind: str) -> Any:
+    fs, path = filesystem(location)
+    if not fs.exists(path):
+        raise FormatError(f"{absolute(location)} does not exist. Check the path.")
+    mark = _mark_of(fs, path)
+    if mark.get("kind") != kind:
+        raise FormatError(f"{location} is not {kind} saved by kmeans-dask, or it is damaged.")
+    check_version(mark.get("format"), str(location))
+    return zarr.open_group(zarr_store(location), mode="r", zarr_format=3, use_consolidated=False)

@@ -1,0 +1,49 @@
+"""The CPU's compiled functions, behind the interface of a device."""
+
+from kmeans_dask.devices.cpu import (
+    checks,
+    cluster_sums,
+    codes,
+    direct,
+    draws,
+    functions,
+    manhattan,
+    moments,
+    samples,
+    sums,
+)
+from kmeans_dask.devices.cpu.search import FilteredSearch
+from kmeans_dask.devices.interface import Device, Search
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.distances import Norm
+
+
+class CpuDevice(Device):
+    costs = staticmethod(direct.costs)
+    own_costs = staticmethod(direct.own_costs)
+    total = staticmethod(moments.total)
+    totals_by_label = staticmethod(sums.totals_by_label)
+    describe = staticmethod(moments.describe)
+    move_rows = staticmethod(cluster_sums.move_rows)
+    means = staticmethod(cluster_sums.means)
+    count_values = staticmethod(manhattan.count_values)
+    sample_sums = staticmethod(samples.sample_sums)
+    capped_totals = staticmethod(samples.capped_totals)
+    products = staticmethod(functions.products)
+    decay = staticmethod(functions.decay)
+    shares = staticmethod(codes.shares)
+    blend = staticmethod(codes.blend)
+    all_usable = staticmethod(checks.all_usable)
+    uniforms = staticmethod(draws.uniforms)
+
+    def search(
+        self,
+        centres: Array,
+        norm: Norm = "squared",
+        *,
+        bytes_per_row: int | None = None,
+        for_neighbours: bool = False,
+    ) -> Search:
+        if norm == "absolute":
+            return manhattan.ManhattanSearch(self, centres, norm)
+        return FilteredSearch.planned(self, centres, bytes_per_row, for_neighbours)

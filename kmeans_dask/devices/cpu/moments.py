@@ -1,0 +1,237 @@
+"""Exact sums down the columns of a chunk, a vector of columns at a time.
+
+An accumulator starts at a splitter M, as in `exact.cluster_sums`. Adding a term to it keeps the
+term's leading bits, and leaves the rest for the next, finer accumulator. Terms are worked on in
+tiles, and a tile is done as soon as nothing is left of it: after one or two limbs, for most data.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from kmeans_dask.devices.cpu.codebook import aligned
+from kmeans_dask.devices.cpu.compiler import compiled, inner
+from kmeans_dask.devices.cpu.sums import totals_by_label
+from kmeans_dask.devices.cpu.vectors import F32, F64, I64, LANES, Vectors
+from kmeans_dask.exact.arrays import UNWEIGHTED, Array, ceil_div, frozen
+from kmeans_dask.exact.functions import SMALLEST_EXACT_PRODUCT
+from kmeans_dask.exact.moments import Magnitudes, Moments
+from kmeans_dask.exact.sums import ExactSum
+
+#: Narrow rows are laid side by side in lines of at least this many values, to fill vectors.
+_LEAST_WIDTH = 128
+#: Lines in a tile. Its four arrays of terms then take half of a 32 kB L1 cache.
+_TILE_LINES = 32
+#: A splitter lies up to 2⁵³ times above the terms, so larger ones are left to the definition.
+_LARGEST_EXPONENT = 960
+#: Every float64 is a multiple of 2 ** this.
+_FINEST_EXPONENT = -1074
+
+
+def describe(rows: Array, weights: Array) -> tuple[Moments, Magnitudes]:
+    rows, weights = frozen(rows), frozen(weights, np.float64)
+    sizes = magnitudes(rows)
+    top, finest = _exponents(sizes)
+    weight_top, weight_finest = _exponents(magnitudes(weights[:, None])) if len(weights) else (0, 0)
+    if not len(rows) or (2 * top + weight_top).max() > _LARGEST_EXPONENT:
+        return Moments.of(rows, weights), sizes
+    firsts = _Accumulators(rows, weights, top + weight_top, finest + weight_finest)
+    seconds = _Accumulators(rows, weights, 2 * top + weight_top, 2 * finest + weight_finest)
+    terms = aligned((4, _TILE_LINES, LANES), np.float64)
+    _add_powers(rows.reshape(-1), weights, firsts.width, terms, firsts.limbs, seconds.limbs)
+    weight = total(weights) if len(weights) else _one_sum(np.array([len(rows)], float))
+    return Moments(weight, firsts.totals(), seconds.totals()), sizes
+
+
+def total(terms: Array) -> ExactSum:
+    column = frozen(terms, np.float64)[:, None]
+    if len(terms) < _LEAST_WIDTH * _TILE_LINES:
+        return _one_sum(terms)
+    sizes = magnitudes(column)
+    if not sizes.largest[0] < 2.0**_LARGEST_EXPONENT:
+        return _one_sum(terms)
+    firsts = _Accumulators(column, UNWEIGHTED, *_exponents(sizes))
+    scratch = aligned((4, _TILE_LINES, LANES), np.float64)
+    no_seconds = np.empty((0, 0, LANES))
+    _add_powers(column.reshape(-1), UNWEIGHTED, firsts.width, scratch, firsts.limbs, no_seconds)
+    return _one_sum(firsts.parts().ravel())
+
+
+def _one_sum(terms: Array) -> ExactSum:
+    sums = totals_by_label(terms, np.zeros(len(terms), np.int32), 1)
+    return ExactSum(sums.limbs[:, 0], sums.lowest, sums.infinite[0])
+
+
+def _exponents(sizes: Magnitudes) -> tuple[Array, Array]:
+    """Per column, every value is below 2**top and a multiple of 2**finest."""
+    top = np.frexp(sizes.largest)[1]
+    finest = np.frexp(np.minimum(sizes.smallest, sizes.largest))[1] - 53
+    return top, finest
+
+
+def _rows_per_line(n_features: int) -> int:
+    if n_features >= _LEAST_WIDTH:
+        return 1
+    whole_vectors = LANES // math.gcd(n_features, LANES)
+    return whole_vectors * ceil_div(_LEAST_WIDTH, whole_vectors * n_features)
+
+
+class _Accumulators:
+    """One for each limb and each place in a line, for terms between 2**finest and 2**top."""
+
+    def __init__(self, rows: Array, weights: Array, top: Array, finest: Array) -> None:
+        self._n_features = rows.shape[1]
+        self.width = self._n_features * (1 if len(weights) else _rows_per_line(self._n_features))
+        # Each takes up to two terms from a line, and must stay within 2⁵¹ units of its splitter.
+        limb_bits = 49 - ceil_div(rows.size, self.width).bit_length()
+        term_bits = int((top - np.maximum(finest, _FINEST_EXPONENT)).max())
+        limbs = np.arange(1, max(1, ceil_div(term_bits, limb_bits)) + 2)
+        columns = np.arange(ceil_div(self.width, LANES) * LANES) % self._n_features
+        self._columns = columns.reshape(-1, 1, LANES)
+        with np.errstate(under="ignore"):
+            self._splitters = np.ldexp(1.5, 52 + top[self._columns] - limb_bits * limbs[:, None])
+        self.limbs = self._splitters.copy()  #: (vectors in a line, limbs, LANES)
+
+    def parts(self) -> Array:
+        return self.limbs - self._splitters
+
+    def totals(self) -> ExactSum:
+        columns = np.broadcast_to(self._columns, self.limbs.shape)
+        return totals_by_label(self.parts().ravel(), columns.ravel(), self._n_features)
+
+
+def _term_writer(weighted: bool) -> Any:
+    @intrinsic
+    def write(
+        _: Any, values: Any, weight: Any, start: Any, lanes: Any, terms: Any, line: Any
+    ) -> Any:
+        """Write the terms of `Moments.of` for `lanes` values, and zeros for the other lanes."""
+
+        def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
+            v, element = Vectors(context, build), context.get_data_type(values.dtype)
+            wide = ir.VectorType(F64, LANES)
+            first_value = v.at(v.data(values, arguments[0]), arguments[2])
+            x = v.load_some(first_value, element, arguments[3])
+            if element != F64:
+                x = (build.fpext if element == F32 else build.uitofp)(x, wide)
+
+            def store(term: int, vector: Any) -> None:
+                place = build.add(arguments[5], I64(term * _TILE_LINES))
+                v.store(vector, v.at(v.data(terms, arguments[4]), place, LANES))
+
+            def error_of(product: Any, a: Any, b: Any) -> Any:
+                error = v.call(f"llvm.fma.v{LANES}f64", wide, [a, b, build.fneg(product)])
+                size = v.call(f"llvm.fabs.v{LANES}f64", wide, [product])
+                exact = build.fcmp_ordered(">=", size, v.spread(F64(SMALLEST_EXACT_PRODUCT)))
+                return build.select(exact, error, ir.Constant(wide, None))
+
+            w = v.spread(arguments[1])
+            first = build.fmul(w, x) if weighted else x
+            second = build.fmul(first, x)
+            store(0, first)
+            store(2, second)
+            if weighted:
+                first_error = error_of(first, w, x)
+                store(1, first_error)
+                store(3, build.fadd(error_of(second, first, x), build.fmul(first_error, x)))
+            elif element == F64:  # The square of a narrower type does not round.
+                store(3, error_of(second, x, x))
+
+        index = types.int64
+        return types.void(values, types.float64, index, index, terms, index), generate
+
+    return write
+
+
+_write_terms = _term_writer(weighted=False)
+_write_weighted_terms = _term_writer(weighted=True)
+
+
+@intrinsic
+def _take_limb(_: Any, terms: Any, n_lines: Any, accumulator: Any) -> Any:
+    """Move the terms' leading bits into the accumulator. Returns whether any bits are left."""
+
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        v, bits = Vectors(context, build), ir.VectorType(I64, LANES)
+        lines, stored = v.data(terms, arguments[0]), v.data(accumulator, arguments[2])
+        running = v.variable(v.load(stored, F64))
+        left = v.variable(ir.Constant(bits, None))
+        with cgutils.for_range(build, arguments[1]) as loop:
+            line = v.at(lines, loop.index, LANES)
+            term, before = v.load(line, F64), build.load(running)
+            after = build.fadd(before, term)
+            rest = build.fsub(term, build.fsub(after, before))
+            v.store(rest, line)
+            build.store(after, running)
+            build.store(build.or_(build.load(left), build.bitcast(rest, bits)), left)
+        v.store(build.load(running), stored)
+        any_bits = v.call(f"llvm.vector.reduce.or.v{LANES}i64", I64, [build.load(left)])
+        return build.icmp_unsigned("!=", build.shl(any_bits, I64(1)), I64(0))  # Without the sign.
+
+    return types.boolean(terms, types.int64, accumulator), generate
+
+
+@inner
+def _add_tile(terms: Array, n_lines: int, limbs: Array, first_limb: int) -> None:
+    for limb in range(first_limb, len(limbs)):
+        if not _take_limb(terms, n_lines, limbs[limb]):
+            return
+
+
+@compiled
+def _add_powers(
+    values: Array, weights: Array, width: int, terms: Array, firsts: Array, seconds: Array
+) -> None:
+    all_lines = (len(values) + width - 1) // width
+    for first_line in range(0, all_lines, _TILE_LINES):
+        n_lines = min(_TILE_LINES, all_lines - first_line)
+        for vector in range(len(firsts)):
+            in_line = min(LANES, width - vector * LANES)
+            for line in range(n_lines):
+                start = (first_line + line) * width + vector * LANES
+                lanes = min(in_line, len(values) - start)
+                if len(weights):
+                    weight = weights[first_line + line]
+                    _write_weighted_terms(values, weight, start, lanes, terms, line)
+                else:
+                    _write_terms(values, 1.0, start, lanes, terms, line)
+            # A rounding error lies 52 bits below its product, and so below the first limb.
+            _add_tile(terms[0], n_lines, firsts[vector], 0)
+            if len(weights):
+                _add_tile(terms[1], n_lines, firsts[vector], 1)
+            if len(seconds):
+                _add_tile(terms[2], n_lines, seconds[vector], 0)
+                if len(weights) or values.itemsize == 8:
+                    _add_tile(terms[3], n_lines, seconds[vector], 1)
+
+
+def magnitudes(rows: Array) -> Magnitudes:
+    # Without the sign, floats order as their bit patterns do. Less 1, a zero comes last.
+    bits = np.dtype(f"u{rows.itemsize}")
+    every_bit = np.iinfo(bits).max
+    mask = bits.type(every_bit >> 1 if rows.dtype.kind == "f" else every_bit)
+    shape = (_rows_per_line(rows.shape[1]), rows.shape[1])
+    largest, below_smallest = np.zeros(shape, bits), np.full(shape, every_bit, bits)
+    patterns = frozen(rows).reshape(-1).view(bits)
+    _extremes(patterns, mask, bits.type(every_bit), largest.ravel(), below_smallest.ravel())
+    smallest = (below_smallest.min(axis=0) + 1).view(rows.dtype).astype(np.float64)
+    smallest[smallest == 0] = np.inf
+    return Magnitudes(largest.max(axis=0).view(rows.dtype).astype(np.float64), smallest)
+
+
+@compiled
+def _extremes(
+    patterns: Array, mask: Any, minus_one: Any, largest: Array, below_smallest: Array
+) -> None:
+    width, unsigned = len(largest), largest.dtype.type
+    for start in range(0, len(patterns), width):
+        line = patterns[start : start + width]
+        for j in range(len(line)):
+            size = unsigned(line[j] & mask)
+            largest[j] = max(largest[j], size)
+            below_smallest[j] = min(below_smallest[j], unsigned(size + minus_one))

@@ -1,0 +1,172 @@
+"""What a device does. These classes are also the plain NumPy device: each method is a definition.
+
+A faster device overrides the methods that pay, and must give the same bits. Rows come as `frozen`
+arrays, and empty `weights` mean that every row weighs 1.
+"""
+
+import numpy as np
+
+from kmeans_dask.exact import cluster_sums, codes, distances, draws, functions, histograms
+from kmeans_dask.exact.arrays import LARGEST_VALUE, Array, frozen
+from kmeans_dask.exact.cluster_sums import ClusterSums
+from kmeans_dask.exact.distances import Norm
+from kmeans_dask.exact.histograms import Histogram
+from kmeans_dask.exact.moments import Magnitudes, Moments
+from kmeans_dask.exact.sums import ExactSum
+
+#: Costs held at once, so that no rows × centres matrix is whole: 8 MB.
+_MOST_COSTS = 2**20
+
+
+class Device:
+    # Distances
+
+    def search(
+        self,
+        centres: Array,
+        norm: Norm = "squared",
+        *,
+        bytes_per_row: int | None = None,
+        for_neighbours: bool = False,
+    ) -> "Search":
+        """Prepare centres. The hints change only the speed.
+
+        A tally may keep `bytes_per_row`. `for_neighbours` says that rows want several centres each.
+        """
+        return Search(self, centres, norm)
+
+    def costs(self, rows: Array, centres: Array, norm: Norm = "squared") -> Array:
+        """The rows × centres matrix."""
+        return distances.costs(rows, centres, norm)
+
+    def own_costs(
+        self, rows: Array, centres: Array, labels: Array, norm: Norm = "squared"
+    ) -> Array:
+        """Each row's cost at the centre that its label names."""
+        return distances.paired_costs(rows, centres[labels], norm)
+
+    # Exact sums
+
+    def total(self, terms: Array) -> ExactSum:
+        return ExactSum.of(terms)
+
+    def totals_by_label(self, terms: Array, labels: Array, n_labels: int) -> ExactSum:
+        return ExactSum.by_label(terms, labels, n_labels)
+
+    def describe(self, rows: Array, weights: Array) -> tuple[Moments, Magnitudes]:
+        return Moments.of(rows, weights), Magnitudes.of(rows)
+
+    def move_rows(
+        self, sums: ClusterSums, rows: Array, weights: Array, sources: Array, targets: Array
+    ) -> None:
+        cluster_sums.move_rows(sums, rows, weights, sources, targets)
+
+    def means(self, sums: ClusterSums, fallback: Array) -> Array:
+        return cluster_sums.means(sums, fallback)
+
+    def count_values(
+        self,
+        histogram: Histogram,
+        rows: Array,
+        masses: Array,
+        labels: Array,
+        bounds: Array,
+        by_rank: bool,
+    ) -> None:
+        histograms.count_values(histogram, rows, masses, labels, bounds, by_rank)
+
+    # Sums over a sample, whose rows have a fixed order
+
+    def sample_sums(self, rows: Array, weights: Array, labels: Array, n_labels: int) -> Array:
+        """Each label's weighted rows."""
+        sums = np.zeros((n_labels, rows.shape[1]))
+        np.add.at(sums, labels, weights[:, None] * rows)
+        return sums
+
+    def capped_totals(self, costs: Array, caps: Array, weights: Array) -> Array:
+        """For each column of `costs`, Σ weight × min(cost, cap)."""
+        return np.cumsum(weights[:, None] * np.minimum(costs, caps[:, None]), axis=0)[-1]
+
+    # Features
+
+    def products(self, rows: Array, others: Array) -> Array:
+        return functions.products(rows, others)
+
+    def decay(self, values: Array) -> Array:
+        return functions.decay(values)
+
+    def shares(self, costs: Array, bandwidth: float) -> Array:
+        return codes.shares(costs, bandwidth)
+
+    def blend(self, indices: Array, shares: Array, vectors: Array) -> Array:
+        return codes.blend(indices, shares, vectors)
+
+    # Reading and drawing rows
+
+    def all_usable(self, values: Array) -> bool:
+        """Whether no value is NaN, infinite or above `LARGEST_VALUE`."""
+        return bool((np.abs(values) <= np.float64(LARGEST_VALUE)).all())
+
+    def uniforms(self, seed: int, indices: Array) -> Array:
+        return draws.uniforms(seed, indices)
+
+
+class Search:
+    """Centres that are prepared for finding rows' nearest ones. It travels to workers."""
+
+    def __init__(self, device: Device, centres: Array, norm: Norm) -> None:
+        self.device = device
+        self.centres = frozen(centres, np.float64)
+        self.norm: Norm = norm
+
+    def nearest(self, rows: Array) -> Array:
+        return self.nearest_few(rows, 1)[0][:, 0]
+
+    def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
+        """Indices and costs of `count` centres per row: nearest, then lowest, first."""
+        indices = np.empty((len(rows), count), np.int32)
+        least = np.empty((len(rows), count))
+        step = max(1, _MOST_COSTS // len(self.centres))
+        for start in range(0, len(rows), step):
+            here = slice(start, start + step)
+            costs = self.device.costs(rows[here], self.centres, self.norm)
+            indices[here] = np.argsort(costs, axis=1, kind="stable")[:, :count]
+            least[here] = np.take_along_axis(costs, indices[here], axis=1)
+        return indices, least
+
+    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "Search":
+        """The search for a later iteration's centres. `work_per_row` is the last tallies'."""
+        return type(self)(self.device, centres, self.norm)
+
+    def tally(self, splitters: Array, keep: bool) -> "Tally":
+        """With `keep`, it may hold `tally_bytes` to speed up later iterations."""
+        return Tally(self, splitters)
+
+    def tally_bytes(self, n_rows: int) -> int:
+        return 0
+
+
+class Tally:
+    """Labels and sums for a run of chunks. Its results never depend on earlier iterations."""
+
+    #: How much searching the last iteration took, in the device's own units.
+    work = 0
+
+    def __init__(self, search: Search, splitters: Array) -> None:
+        self.search = search
+        self.sums = ClusterSums.zeros(len(search.centres), splitters)
+
+    def can_follow(self, search: Search) -> bool:
+        """Whether `restart` takes this search."""
+        return True
+
+    def restart(self, search: Search) -> None:
+        """Begin another iteration. The same chunks follow, in the same order."""
+        self.search = search
+        self.sums = ClusterSums.zeros(len(search.centres), self.sums.splitters)
+
+    def assign(self, rows: Array, weights: Array) -> Array:
+        """The next chunk's labels. After the last chunk, `sums` is up to date."""
+        labels = self.search.nearest(rows)
+        self.search.device.move_rows(self.sums, rows, weights, np.full(len(rows), -1), labels)
+        return labels

@@ -1,0 +1,115 @@
+"""Fitting a kernel's step: its landmarks, and then the adaptive or a classical map."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kmeans_dask import defaults
+from kmeans_dask.algorithms.sampling import Draw, Sample, draw
+from kmeans_dask.exact.arrays import UNWEIGHTED, Array
+from kmeans_dask.features.adaptive import LandmarkGraph
+from kmeans_dask.features.classical import fit_map, typical_gamma
+from kmeans_dask.features.landmarks import distinct, landmark_draw, landmarks_need, spread_over
+from kmeans_dask.model.steps.kernel_map import Kernel, KernelMap
+from kmeans_dask.runtime.steps import Step, apply_steps
+from kmeans_dask.runtime.view import View
+
+#: Fewer landmarks than this cannot outline a cluster.
+_LANDMARKS_PER_CLUSTER = 4
+#: Rows of the sample among which representatives are sought: a few for each landmark.
+_CANDIDATES = 8192
+#: A column swamps the rest if its standard deviation is this many times theirs together.
+_SWAMPING = 10
+
+
+class FittedKernel(NamedTuple):
+    step: Step
+    candidates: Array  #: Rows of the input, to represent the clusters.
+    eigengap: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class KernelSettings:
+    """As the estimators take them, but checked. None stands for "auto"."""
+
+    kernel: str
+    n_components: int | None
+    gamma: float | None
+    degree: int
+    coef0: float
+    landmarks: str | Array | None
+    n_clusters: int = 1
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.kernel == "adaptive"
+
+    @property
+    def _most_landmarks(self) -> int:
+        if isinstance(self.landmarks, np.ndarray):
+            return len(self.landmarks)
+        usual = max(defaults.ADAPTIVE_LANDMARKS, _LANDMARKS_PER_CLUSTER * self.n_clusters)
+        return self.n_components or (usual if self.is_adaptive else defaults.CLASSICAL_LANDMARKS)
+
+    def sample_draw(self, raw: View, seed: int) -> Draw:
+        """It first refuses a number of landmarks that cannot fit in memory."""
+        count = min(self._most_landmarks, raw.n_rows)
+        raw.executor.require(landmarks_need(count))
+        return landmark_draw(raw, count, seed)
+
+    def fit(self, view: View, seed: int) -> FittedKernel:
+        """For clustering."""
+        if not self.is_adaptive:
+            step, sample = self.classical_map(view, seed)
+            candidates = sample.rows[:_CANDIDATES].copy()
+            _warn_of_swamping(view, apply_steps(view.steps, candidates, view.device))
+            return FittedKernel(step, candidates)
+        graph, sample = self.graph(view, seed)
+        k = self.n_clusters
+        if graph.n_pieces > k:
+            view.listener.warning(
+                f"The data falls into {graph.n_pieces} separate pieces, more than n_clusters="
+                f"{k}, so some are joined arbitrarily. Ask for more clusters."
+            )
+        candidates = sample.rows[: max(_CANDIDATES, 2 * self._most_landmarks)].copy()
+        return FittedKernel(graph.embedding(k, seed), candidates, float(graph.eigengaps(k)[-1]))
+
+    def classical_map(self, view: View, seed: int) -> tuple[KernelMap, Sample]:
+        landmarks, sample = self._place_landmarks(view, seed)
+        gamma = self.gamma or typical_gamma(self.kernel, landmarks, view.device)
+        kernel = Kernel(self.kernel, gamma, self.degree, self.coef0, landmarks)
+        return fit_map(kernel, view.device), sample
+
+    def graph(self, view: View, seed: int) -> tuple[LandmarkGraph, Sample]:
+        landmarks, sample = self._place_landmarks(view, seed)
+        _, mapped = sample.images(view.steps, view.device)
+        _warn_of_swamping(view, mapped.rows)
+        return LandmarkGraph(mapped, landmarks, view.device), sample
+
+    def _place_landmarks(self, view: View, seed: int) -> tuple[Array, Sample]:
+        """Landmarks in the units of `view`, and the sample that they came from, in the input's."""
+        sample = draw(view.raw, self.sample_draw(view.raw, seed))
+        if isinstance(self.landmarks, np.ndarray):
+            return apply_steps(view.steps, self.landmarks, view.device), sample
+        count = self._most_landmarks
+        _, pool = distinct(sample, count).images(view.steps, view.device)
+        if self.is_adaptive and self.n_components is None:
+            # A landmark that has only itself to go by says nothing about its neighbours.
+            count = min(count, max(_LANDMARKS_PER_CLUSTER * self.n_clusters, len(pool.rows) // 2))
+        usual_method = "kmeans" if self.is_adaptive else "uniform"
+        if (self.landmarks or usual_method) == "uniform":
+            return pool.rows[:count].astype(np.float64), sample
+        return spread_over(pool, count, seed, view.device), sample
+
+
+def _warn_of_swamping(view: View, rows: Array) -> None:
+    variances = view.device.describe(rows, UNWEIGHTED)[0].variance
+    widest, names = int(variances.argmax()), view.dataset.rows.feature_names
+    others = np.delete(variances, widest).sum()
+    if variances[widest] > _SWAMPING**2 * others > 0:
+        view.listener.warning(
+            f"Column {names[widest] if names else widest!r} varies "
+            f"{np.sqrt(variances[widest] / others):,.0f} times as much as the others together, and "
+            "decides nearly alone. Consider `scale: standard`."
+        )

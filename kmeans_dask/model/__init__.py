@@ -1,0 +1,1 @@
+"""What a fit gives: fitted steps, an assigner, and their stored forms."""

@@ -1,0 +1,133 @@
+"""`Model`: what is saved, scored and plotted. It never changes: an edit gives a new one."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kmeans_dask.errors import SettingError
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.progress import Descent, Iteration
+from kmeans_dask.runtime.settings import current_device
+from kmeans_dask.runtime.steps import Steps, apply_steps, width_after
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FeatureMap:
+    """The input that was fitted, and the steps from its rows to features."""
+
+    n_features: int
+    feature_names: tuple[str, ...] | None = None
+    steps: Steps = ()
+
+    @property
+    def width(self) -> int:
+        return width_after(self.steps, self.n_features)
+
+    def features_of(self, rows: Array, what: str) -> Array:
+        """For a few rows that the caller gave, which messages call `what`."""
+        device = current_device()
+        for step in self.steps:
+            rows = step.apply(rows, device)
+            if not device.all_usable(rows):
+                raise SettingError(f"A centre in {what} {step.complaint}.")
+        return rows
+
+    def in_input_units(self, features: Array) -> Array:
+        """Features as the input would show them, or as they are if a step cannot be undone."""
+        rows = features
+        for step in reversed(self.steps):
+            inverted = step.invert(rows, current_device())
+            if inverted is None:
+                return features
+            rows = inverted
+        return rows
+
+
+@dataclass(frozen=True, eq=False)
+class FitRecord:
+    """What the fit saw. No label depends on it."""
+
+    descent: Descent  #: In the space of the features.
+    inertia: float
+    sizes: Array
+    masses: Array | None = None  #: The weight that each centre has met, for `partial_fit`.
+    eigengap: float | None = None
+
+    @classmethod
+    def blank(cls, centres: Array) -> "FitRecord":
+        """For centres that were given, and have met no rows."""
+        sizes = np.zeros(len(centres), np.int64)
+        return cls(Descent(centres, centres, finished=True), float("nan"), sizes)
+
+    def renumbered(self, order: Array) -> "FitRecord":
+        masses = None if self.masses is None else self.masses[order]
+        descent = self.descent.reordered(order)
+        return replace(self, descent=descent, sizes=self.sizes[order], masses=masses)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model(FeatureMap):
+    """Fitted steps, then an assigner."""
+
+    assigner: NearestCentre
+    record: FitRecord
+    #: With a kernel, whose centres have no place in the input: a row for each cluster.
+    representatives: Array | None = None
+
+    @property
+    def n_clusters(self) -> int:
+        return self.assigner.n_clusters
+
+    @functools.cached_property
+    def centres(self) -> Array:
+        """In the input's units, unless there is a kernel."""
+        return self.in_input_units(self.assigner.centres)
+
+    @property
+    def places(self) -> Array:
+        """A point in the input's space for each cluster."""
+        return self.centres if self.representatives is None else self.representatives
+
+    @functools.cached_property
+    def history(self) -> tuple[Iteration, ...]:
+        """In the units of `centres`."""
+        return tuple(
+            e if e.centres is None else replace(e, centres=self.in_input_units(e.centres))
+            for e in self.record.descent.history
+        )
+
+    def renumbered(self, order: Array) -> "Model":
+        """The same, but that cluster `order[i]` has the number i."""
+        return replace(
+            self,
+            assigner=self.assigner.renumbered(order),
+            record=self.record.renumbered(order),
+            representatives=None if self.representatives is None else self.representatives[order],
+        )
+
+    def with_centres(self, centres: Array) -> "Model":
+        """With other `centres`. The fit's record stays if their number does."""
+        features, representatives = centres.copy(), self.representatives
+        if representatives is None:
+            features = self.features_of(features, "cluster_centers_")
+        # The way through the steps and back rounds, so a centre that stays keeps its old bits.
+        old = {centre.tobytes(): c for c, centre in enumerate(self.centres)}
+        for c, centre in enumerate(centres):
+            if centre.tobytes() in old:
+                features[c] = self.assigner.centres[old[centre.tobytes()]]
+        if representatives is not None:
+            representatives = nearest_rows(representatives, self.steps, features)
+        record = FitRecord.blank(features)
+        if len(centres) == self.n_clusters:
+            record = replace(self.record, descent=replace(self.record.descent, centres=features))
+        assigner = NearestCentre(features, self.assigner.metric)
+        return replace(self, assigner=assigner, record=record, representatives=representatives)
+
+
+def nearest_rows(rows: Array, steps: Steps, centres: Array) -> Array:
+    """For each centre, the one of `rows` whose features are nearest."""
+    device = current_device()
+    search = device.search(apply_steps(steps, rows, device))
+    return rows[search.nearest_few(centres, 1)[0][:, 0]]

@@ -1,0 +1,75 @@
+"""What a fit reports as it runs. Progress bars, history and checkpoints all read these."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kmeans_dask.exact.arrays import Array
+
+#: Centres are kept for plots, up to 128 kB an iteration.
+_MOST_VALUES_IN_HISTORY = 2**14
+
+
+@dataclass(frozen=True, eq=False)
+class Iteration:
+    """One entry of `history_`."""
+
+    iteration: int
+    inertia: float  #: Of this iteration's assignment, about the new means or the old medians.
+    shift: float  #: The sum of the centres' squared moves.
+    centres: Array | None  #: Left out when they are large.
+
+
+@dataclass(frozen=True, eq=False)
+class Descent:
+    """One start's path so far."""
+
+    initial: Array
+    centres: Array
+    history: tuple[Iteration, ...] = ()
+    finished: bool = False
+
+    @property
+    def iteration(self) -> int:
+        return len(self.history)
+
+    def advance(self, centres: Array, inertia: float, shift: float, finished: bool) -> "Descent":
+        kept = centres if centres.size <= _MOST_VALUES_IN_HISTORY else None
+        entry = Iteration(self.iteration + 1, inertia, shift, kept)
+        return Descent(self.initial, centres, (*self.history, entry), finished)
+
+    def reordered(self, order: Array) -> "Descent":
+        history = tuple(
+            entry if entry.centres is None else replace(entry, centres=entry.centres[order])
+            for entry in self.history
+        )
+        return Descent(self.initial[order], self.centres[order], history, self.finished)
+
+    def to_arrays(self) -> dict[str, Array]:
+        path = [entry.centres for entry in self.history if entry.centres is not None]
+        return {
+            "initial": self.initial,
+            "centres": self.centres,
+            "history": np.array([(e.inertia, e.shift) for e in self.history]).reshape(-1, 2),
+            "path": np.array(path).reshape(-1, *self.centres.shape),
+            "finished": np.array(self.finished),
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Array]) -> "Descent":
+        path = arrays["path"]
+        history = tuple(
+            Iteration(i + 1, float(inertia), float(shift), path[i] if len(path) else None)
+            for i, (inertia, shift) in enumerate(arrays["history"])
+        )
+        return cls(arrays["initial"], arrays["centres"], history, bool(arrays.get("finished", 1)))
+
+
+@dataclass(frozen=True, eq=False)
+class FitState:
+    """All that a fit needs to go on. `fit(callback=)` receives these; `fit(resume=)` takes one."""
+
+    start: int  #: Which of the `n_init` starts is running, from 0.
+    current: Descent
+    best: Descent | None = None  #: The best of the earlier starts.
+    best_inertia: float = float("inf")

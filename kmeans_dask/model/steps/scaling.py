@@ -1,0 +1,23 @@
+"""A shift and a scale for each column."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.runtime.steps import Step
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling(Step):
+    mean: Array
+    scale: Array
+
+    def apply(self, rows: Array, device: Device) -> Array:
+        with np.errstate(over="ignore"):
+            centred = rows - self.mean
+            return np.divide(centred, self.scale, out=centred)
+
+    def invert(self, rows: Array, device: Device) -> Array:
+        return rows * self.scale + self.mean

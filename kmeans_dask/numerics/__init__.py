@@ -1,1 +1,0 @@
-"""Per-chunk compiled code: NumPy in, NumPy out, and no Dask."""

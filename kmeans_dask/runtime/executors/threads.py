@@ -1,0 +1,58 @@
+"""Reads in this process: on threads of our own, or on a local scheduler that Dask was given."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import dask
+import dask.threaded
+from dask.system import CPU_COUNT
+
+from kmeans_dask.data.dataset import Dataset
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.runtime import settings
+from kmeans_dask.runtime.executors.base import Executor, Resources
+from kmeans_dask.runtime.executors.graphs import map_reduce, merge_all
+from kmeans_dask.runtime.parts import Part, Read
+
+
+def local_threads() -> int:
+    return dask.config.get("num_workers", None) or CPU_COUNT
+
+
+class ThreadExecutor(Executor):
+    def __init__(
+        self, dataset: Dataset, device: Device, threads: int, get: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__(dataset, device, Resources(1, threads, settings.memory_limit()))
+        self._pool = ThreadPoolExecutor(threads, "kmeans-dask")
+        self.shares_memory = get in (None, dask.threaded.get)
+        own_threads = functools.partial(dask.threaded.get, pool=self._pool)
+        self._get = own_threads if get is None or self.shares_memory else get
+        tasks = self._supply.tasks(self.parts)
+        self._supplied: list[Any] = tasks
+        self._graph = self._supply.graph
+        if not self._graph:
+            self._supplied = [task() for task in tasks]
+        elif self._holds_supply:
+            graph = self._graph | {task.key: task for task in tasks}
+            self._supplied = list(self._get(graph, [task.key for task in tasks]))
+            self._graph = {}
+
+    def _execute(self, read: Read) -> list[Any]:
+        if self._graph or not self.shares_memory:
+            graph = dict(self._graph)
+            keys = map_reduce(graph, read, self.parts, self._supplied)
+            return merge_all(read, *self._get(graph, keys))
+        alone = len(self.parts) == 1 or self.resources.threads == 1
+        each = map if alone else self._pool.map
+        partials = each(Part.run, self.parts, [read] * len(self.parts), self._supplied)
+        return functools.reduce(read.merge, partials)
+
+    def check(self, probe: Callable[[], None], failure: str) -> None:
+        """There is no other process."""
+
+    def close(self) -> None:
+        super().close()
+        self._pool.shutdown(wait=False, cancel_futures=True)

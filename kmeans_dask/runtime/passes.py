@@ -1,0 +1,104 @@
+"""The interface of a pass: a value that says what to work out from every row."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.runtime.chunks import Chunk
+from kmeans_dask.runtime.memory import Lease, Need
+
+Partial = TypeVar("Partial")
+Result = TypeVar("Result")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StateKey:
+    """Names what passes keep in the parts. That is freed once the caller drops the key."""
+
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@dataclass(eq=False)
+class Workspace:
+    """What passes may use while they work on one part."""
+
+    device: Device
+    n_rows: int = 0
+    cache_bytes: int = 0
+    #: A cache from one read to the next, by a `StateKey`'s name. Take an entry out while it is in
+    #: use, so that a pass that fails leaves nothing half-updated, and hold a lease for its size.
+    states: dict[str, Any] = field(default_factory=dict)
+    #: Emptied for each chunk.
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def lease(self, n_bytes: int) -> Lease | None:
+        return Lease.take(n_bytes, self.cache_bytes)
+
+    def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
+        """A value of the current chunk that the passes of one read share, such as its labels."""
+        if key not in self.shared:
+            self.shared[key] = work_out()
+        return self.shared[key]
+
+
+class Accumulator(ABC, Generic[Partial]):
+    """A pass at work on one part. It gets one chunk or more, always in the same order."""
+
+    @abstractmethod
+    def add(self, chunk: Chunk) -> None: ...
+
+    @abstractmethod
+    def result(self) -> Partial: ...
+
+
+class Pass(ABC, Generic[Partial, Result]):
+    #: Whether the executor remembers its result, by `key`, for as long as the input is open.
+    reusable = False
+
+    @abstractmethod
+    def start(self, workspace: Workspace) -> Accumulator[Partial]: ...
+
+    @abstractmethod
+    def merge(self, a: Partial, b: Partial) -> Partial:
+        """It must be exact, because the chunks and their grouping vary. It changes neither."""
+
+    @abstractmethod
+    def finish(self, partial: Partial) -> Result: ...
+
+    @abstractmethod
+    def need(self, n_features: int) -> Need:
+        """The memory of one thread, besides the chunk in hand."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for passes that give equal results."""
+        return self
+
+
+class ChunkPass(Pass[Partial, Result]):
+    """A pass that carries nothing from one chunk to the next."""
+
+    @abstractmethod
+    def compute(self, chunk: Chunk, workspace: Workspace) -> Partial: ...
+
+    def start(self, workspace: Workspace) -> Accumulator[Partial]:
+        return _Merging(self, workspace)
+
+
+class _Merging(Accumulator[Partial]):
+    def __init__(self, pass_: ChunkPass[Partial, Any], workspace: Workspace) -> None:
+        self._pass = pass_
+        self._workspace = workspace
+        self._total: Partial | None = None
+
+    def add(self, chunk: Chunk) -> None:
+        partial = self._pass.compute(chunk, self._workspace)
+        self._total = partial if self._total is None else self._pass.merge(self._total, partial)
+
+    def result(self) -> Partial:
+        assert self._total is not None
+        return self._total

@@ -1,0 +1,140 @@
+"""Results with a value for every row: in memory, or lazy."""
+
+import itertools
+import math
+import uuid
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.task_spec import DataNode, Task
+
+from kmeans_dask.data.source import BlockSizes, Region, region_shape, regions
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.runtime import settings
+from kmeans_dask.runtime.chunks import Chunk, spans_of
+from kmeans_dask.runtime.executors.graphs import Supply
+from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.passes import ChunkPass, Workspace
+from kmeans_dask.runtime.points import Points
+from kmeans_dask.runtime.reading import Reader
+from kmeans_dask.runtime.steps import Steps
+from kmeans_dask.runtime.view import View
+
+#: Values in a block of a wide lazy result: 128 MB, which is Dask's own default.
+_LAZY_BLOCK_VALUES = 2**24
+
+
+class PerRow(ABC):
+    """A function of rows, and the form of what it gives for each."""
+
+    dtype: Any = np.float64
+    shape: tuple[int, ...] = ()
+
+    @abstractmethod
+    def of(self, chunk: Chunk, workspace: Workspace) -> Array: ...
+
+    @property
+    def gap(self) -> float:
+        """The value of a row that is skipped."""
+        return -1 if np.dtype(self.dtype).kind == "i" else np.nan
+
+    def gaps(self, n_rows: int) -> Array:
+        return np.full((n_rows, *self.shape), self.gap, self.dtype)
+
+
+def map_rows(points: Points, steps: Steps, result: PerRow) -> Any:
+    """A NumPy array for points in memory, and otherwise a lazy Dask array."""
+    if not points.in_memory:
+        return _lazy(points, steps, result)
+    with points.view() as raw:
+        view = raw.through(*steps)
+        return view.run(RowValues(view, result))
+
+
+class _Piece(NamedTuple):
+    where: slice | Array
+    values: Array
+
+
+class RowValues(ChunkPass[list[_Piece], Array]):
+    """A result for each row of an input in memory. Threads write it in place."""
+
+    def __init__(self, view: View, result: PerRow) -> None:
+        self._result = result
+        self._in_place = view.executor.shares_memory
+        if view.dataset.may_skip_rows:
+            self._out = result.gaps(view.n_rows)
+        else:
+            self._out = np.empty((view.n_rows, *result.shape), result.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_out": None}
+
+    def compute(self, chunk: Chunk, workspace: Workspace) -> list[_Piece]:
+        first = chunk.span.region[0].start
+        whole_span = slice(first + chunk.span.start, first + chunk.span.stop)
+        where = whole_span if chunk.kept is None else chunk.indices
+        piece = _Piece(where, self._result.of(chunk, workspace))
+        if not self._in_place:
+            return [piece]
+        self._out[piece.where] = piece.values
+        return []
+
+    def merge(self, a: list[_Piece], b: list[_Piece]) -> list[_Piece]:
+        return a + b
+
+    def finish(self, partial: list[_Piece]) -> Array:
+        for piece in partial:
+            self._out[piece.where] = piece.values
+        return self._out
+
+    def need(self, n_features: int) -> Need:
+        return Need(0)  # The result is the caller's, as the input is.
+
+
+@dataclass(frozen=True)
+class _BlockFunction:
+    reader: Reader
+    steps: Steps
+    result: PerRow
+    roles: tuple[str, ...]
+
+    def apply(self, region: Region, *supplied: Array) -> Array:
+        reader, shape = self.reader, region_shape(region)
+        block = reader.read(region, dict(zip(self.roles, supplied, strict=True)))
+        out = self.result.gaps(math.prod(shape))
+        for span in spans_of(0, region, reader.dataset.chunk_rows):
+            for chunk in reader.apply_all(self.steps, reader.decode(span, block)):
+                out[chunk.within_block] = self.result.of(chunk, Workspace(reader.device))
+        return out.reshape(*shape, *self.result.shape)
+
+
+def _lazy(points: Points, steps: Steps, result: PerRow) -> Any:
+    import dask.array as da
+
+    dataset = replace(points.dataset, sources={"rows": points.source})
+    sizes = _lazy_blocks(points.block_sizes, result)
+    graph, blocks = Supply.of(dataset, sizes)
+    reader = Reader(dataset, settings.current_device())
+    # A new name each time: a cluster must not answer from a store that has since been rewritten.
+    name = f"kmeans-rows-{uuid.uuid4().hex}"
+    function = DataNode(f"model-{name}", _BlockFunction(reader, steps, result, tuple(blocks)))
+    graph[function.key] = function
+    chunks = (*sizes, *((n,) for n in result.shape))
+    places = itertools.product(*(range(len(side)) for side in chunks))
+    for i, (place, region) in enumerate(zip(places, regions(sizes), strict=True)):
+        key, supplied = (name, *place), (values[i] for values in blocks.values())
+        graph[key] = Task(key, _BlockFunction.apply, function.ref(), region, *supplied)
+    array = da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), result.dtype))
+    callers_blocks = None if result.shape else points.source.own_blocks()
+    return array.rechunk((callers_blocks,)) if callers_blocks else array
+
+
+def _lazy_blocks(sizes: BlockSizes, result: PerRow) -> BlockSizes:
+    """A wide result of a table gets short blocks."""
+    if len(sizes) > 1 or not result.shape:
+        return sizes
+    most = max(1, _LAZY_BLOCK_VALUES // math.prod(result.shape))
+    return (tuple(min(most, size - start) for size in sizes[0] for start in range(0, size, most)),)

@@ -1,0 +1,105 @@
+"""From a block as it is stored to checked chunks that a device can take."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kmeans_dask.data.dataset import Dataset, most_chunk_rows
+from kmeans_dask.data.source import Region, Source, StoredSource
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.errors import DataError
+from kmeans_dask.exact.arrays import LARGEST_VALUE, UNWEIGHTED, Array, frozen
+from kmeans_dask.runtime.chunks import Chunk, Span
+from kmeans_dask.runtime.steps import Step, Steps
+
+#: One block's values, by role.
+Block = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Reader:
+    dataset: Dataset
+    device: Device
+
+    def read(self, region: Region, supplied: Block) -> Block:
+        """`supplied` holds the values that came as a task's arguments."""
+        block = dict(supplied)
+        for role, source in self.dataset.sources.items():
+            if isinstance(source, StoredSource):
+                block[role] = source.read(region)
+        return block
+
+    def decode(self, span: Span, block: Block) -> Chunk:
+        sources = self.dataset.sources
+        values = {role: _unmasked(array[span.start : span.stop]) for role, array in block.items()}
+        weights = frozen(values.get("weights", UNWEIGHTED).reshape(-1), np.float64)
+        reference = values["reference"].reshape(-1) if "reference" in values else None
+        chunk = Chunk(sources["rows"], span, frozen(values["rows"]), weights, reference)
+        if not self.device.all_usable(chunk.rows):
+            chunk = self._without_gaps(chunk, chunk.rows, sources["rows"])
+        if len(chunk.weights) and not self.device.all_usable(chunk.weights):
+            chunk = self._without_gaps(chunk, chunk.weights[:, None], sources["weights"])
+        if len(chunk.weights) and chunk.weights.min() < 0:
+            row = chunk.weights.argmin()
+            raise DataError(
+                f"{sources['weights'].name} has the negative weight {chunk.weights[row]:g} "
+                f"at {chunk.source.locate(chunk.indices[row])}. Weights must be zero or more."
+            )
+        return chunk
+
+    def _without_gaps(self, chunk: Chunk, values: Array, source: Source) -> Chunk:
+        if self.dataset.skip_missing or source.masked:
+            present = ~np.isnan(values).any(axis=1)
+            chunk, values = chunk.select(present), values[present]
+        if self.device.all_usable(values):
+            return chunk
+        usable = np.abs(values) <= np.float64(LARGEST_VALUE)
+        row, column = np.unravel_index(usable.argmin(), values.shape)
+        value, where = values[row, column], source.locate(chunk.indices[row], int(column))
+        if np.isnan(value):
+            raise DataError(
+                f"{source.name} has a missing value (NaN) at {where}. Fill it in, "
+                "or set `missing: skip` to give such rows the label -1."
+            )
+        raise DataError(
+            f"{source.name} has {'infinity' if np.isinf(value) else value} at {where}. "
+            f"Values must be finite and at most {LARGEST_VALUE:g} in size: correct or rescale it."
+        )
+
+    def apply(self, step: Step, chunk: Chunk) -> Iterator[Chunk]:
+        """A step that widens the rows does so in slices, to bound its memory."""
+        n_rows, n_features = chunk.rows.shape
+        width = step.width(n_features)
+        size = most_chunk_rows(width) if width > n_features else n_rows
+        if size >= n_rows:
+            yield self._mapped(step, chunk)
+            return
+        for start in range(0, n_rows, size):
+            yield self._mapped(step, chunk.select(slice(start, start + size)))
+
+    def apply_all(self, steps: Steps, chunk: Chunk) -> Iterator[Chunk]:
+        if not steps:
+            yield chunk
+            return
+        for piece in self.apply(steps[0], chunk):
+            yield from self.apply_all(steps[1:], piece)
+
+    def _mapped(self, step: Step, chunk: Chunk) -> Chunk:
+        chunk = replace(chunk, rows=frozen(step.apply(chunk.rows, self.device)))
+        if self.device.all_usable(chunk.rows):
+            return chunk
+        usable = (np.abs(chunk.rows) <= LARGEST_VALUE).all(axis=1)
+        if not self.dataset.skip_missing:
+            where = chunk.source.locate(chunk.indices[usable.argmin()])
+            raise DataError(
+                f"{chunk.source.name}: {where} {step.complaint}. "
+                "Remove it, or set `missing: skip` to label it -1."
+            )
+        return chunk.select(usable)
+
+
+def _unmasked(values: Array) -> Array:
+    if isinstance(values, np.ma.MaskedArray):
+        return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
+    return np.asarray(values)

@@ -1,0 +1,250 @@
+"""Every compiled path against the plain NumPy device, which is the definition."""
+
+import math
+import os
+import platform
+import subprocess
+import sys
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kmeans_dask.devices import DEVICES
+from kmeans_dask.devices.cpu.codebook import Codebook
+from kmeans_dask.devices.cpu.layout import plan_layout
+from kmeans_dask.devices.cpu.search import BoundedTally, FilteredSearch
+from kmeans_dask.devices.cpu.strategies.elkan import Elkan
+from kmeans_dask.devices.cpu.strategies.exhaustive import Exhaustive
+from kmeans_dask.devices.cpu.strategies.hamerly import Hamerly
+from kmeans_dask.devices.cpu.strategies.lanes import Lanes
+from kmeans_dask.devices.cpu.strategies.yinyang import Yinyang
+from kmeans_dask.exact import distances as definition
+from kmeans_dask.exact.arrays import UNWEIGHTED, frozen
+from kmeans_dask.exact.cluster_sums import ClusterSums, plan_splitters
+from kmeans_dask.exact.histograms import Histogram
+from kmeans_dask.exact.scatter import scatter
+
+CPU, PLAIN = DEVICES["cpu"], DEVICES["numpy"]
+seeded = settings(max_examples=80)
+
+
+@st.composite
+def problems(draw):
+    """Rows and centres with ties, offsets, extreme scales and outliers, in every remainder."""
+    n, d, k = draw(st.integers(1, 1200)), draw(st.integers(1, 70)), draw(st.integers(1, 70))
+    k = draw(st.sampled_from([k, k, 1 + k % 2]))
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    dtype = draw(st.sampled_from([np.float32, np.float64, np.uint8]))
+    ties = draw(st.booleans())
+    rows = rng.integers(0, 3, (n, d)) if ties else rng.normal(size=(n, d))
+    rows = rows + 4 * rng.integers(0, 4, (n, 1))
+    if dtype == np.uint8:
+        rows = np.clip(rows * 10, 0, 255)
+    else:
+        powers = [0, 0, -14, -120, 90] + ([-530, 400] if dtype == np.float64 else [])
+        rows = rows + draw(st.sampled_from([0.0, 0.0, 1e5, 1e7]))
+        rows[0] *= draw(st.sampled_from([1, 1, 1e3]))
+        rows = rows * 2.0 ** draw(st.sampled_from(powers))
+        if draw(st.integers(0, 5)) == 0:
+            rows[-1, 0] = 1e35
+    rows = frozen(rows.astype(dtype))
+    return rows, rows[rng.integers(n, size=k)].astype(float), rng
+
+
+def splitters_for(rows):
+    largest = np.frexp(np.append(np.abs(rows).max(axis=0).astype(float), 1))[1]
+    return plan_splitters(largest, largest - 200, len(rows))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "pairs"),
+    [(Lanes, False)]
+    + [(s, p) for s in (Exhaustive, Elkan, Hamerly, Yinyang) for p in (False, True)],
+)
+@seeded
+@given(problem=problems())
+def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, pairs, problem):
+    rows, centres, rng = problem
+    layout = plan_layout(centres, pairs=pairs, small_groups=rng.random() < 0.5)
+    splitters, tally = splitters_for(rows), None
+    for _ in range(5):
+        search = FilteredSearch(CPU, Codebook(centres, layout))
+        if tally is None or rng.random() < 0.2:
+            tally = BoundedTally(search, splitters, strategy, keep=True)
+        else:
+            tally.restart(search)
+        plain = PLAIN.search(centres).tally(splitters, keep=False)
+        labels = tally.assign(rows, UNWEIGHTED)
+        np.testing.assert_array_equal(labels, plain.assign(rows, UNWEIGHTED))
+        np.testing.assert_array_equal(labels, definition.nearest(rows, centres))
+        np.testing.assert_array_equal(tally.sums.limbs, plain.sums.limbs)
+        centres = CPU.means(tally.sums, centres)
+
+
+def assert_same(work):
+    np.testing.assert_equal(work(CPU), work(PLAIN))
+
+
+@seeded
+@given(problem=problems(), count=st.integers(1, 10), norm=st.sampled_from(["squared", "absolute"]))
+def test_distances_have_the_bits_of_the_definition(problem, count, norm):
+    rows, centres, _ = problem
+    labels, count = definition.nearest(rows, centres, norm), min(count, len(centres))
+    np.testing.assert_array_equal(CPU.search(centres, norm).nearest(rows), labels)
+    assert_same(lambda device: device.costs(rows, centres, norm))
+    assert_same(lambda device: device.own_costs(rows, centres, labels, norm))
+    assert_same(lambda device: device.search(centres, norm).nearest_few(rows, count))
+
+
+@seeded
+@given(problem=problems(), weighted=st.booleans())
+def test_sums_have_the_bits_of_the_definition(problem, weighted):
+    rows, centres, rng = problem
+    weights = (
+        frozen(rng.pareto(1, len(rows)) * (rng.random(len(rows)) < 0.9)) if weighted else UNWEIGHTED
+    )
+    labels, terms = rng.integers(len(centres), size=len(rows)), rows.astype(float).ravel()
+
+    def moments(device):
+        found, magnitudes = device.describe(rows, weights)
+        return [s.in_units_of(-40).tolist() for s in vars(found).values()], magnitudes
+
+    def means(device):
+        sums = ClusterSums.zeros(len(centres), splitters_for(rows) * 2**20)
+        device.move_rows(sums, rows, weights, np.full(len(rows), -1), labels)
+        device.move_rows(sums, rows[:9], weights[:9], labels[:9], labels[:9] // 2)
+        return sums.limbs, sums.counts, device.means(sums, centres)
+
+    def histogram(device):
+        found, ends = (
+            Histogram.empty((*centres.shape, 5)),
+            np.sort([centres, centres[::-1]], axis=0),
+        )
+        bounds = frozen(np.moveaxis(ends, 0, -1))
+        device.count_values(found, rows, weights.astype(int), labels, bounds, len(rows) % 2 == 0)
+        return tuple(found)
+
+    for work in (moments, means, histogram):
+        assert_same(work)
+    for device in (CPU, PLAIN):
+        assert float(device.total(terms)) == math.fsum(terms)
+        by_label = device.totals_by_label(terms[: len(rows)], labels, len(centres)).rounded()
+        assert by_label.tolist() == [
+            math.fsum(terms[: len(rows)][labels == c]) for c in range(len(centres))
+        ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_features_and_draws_have_the_bits_of_the_definition(seed):
+    rng = np.random.default_rng(seed)
+    rows, others, weights = rng.normal(size=(70, 9)), rng.normal(size=(21, 9)), rng.random(70)
+    costs, indices = np.sort(rng.random((70, 6)) ** 9), rng.integers(21, size=(70, 6))
+    assert_same(lambda device: device.products(rows, others))
+    assert_same(lambda device: device.decay(800 * costs))
+    assert_same(lambda device: device.blend(indices, device.shares(costs, 0.25), others))
+    assert_same(lambda device: device.sample_sums(rows, weights, indices[:, 0], 21))
+    assert_same(lambda device: device.capped_totals(costs, costs[::-1, 3], weights))
+    assert_same(lambda device: device.uniforms(2**64 - 1 - seed, indices * 2**40))
+    for value in (np.nan, -np.inf, 2e150, 1e150):
+        assert CPU.all_usable(np.array([[0, value]])) == (value == 1e150)
+        assert_same(lambda device, value=value: device.all_usable(np.array([[0, value]])))
+
+
+@pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e9, 1e-3), (0, 1e149), (1e-100, 1e-110)])
+def test_moments_are_those_of_exact_fractions(device, offset, scale):
+    rng = np.random.default_rng(0)
+    values, weights = offset + scale * rng.normal(size=(500, 1)), rng.integers(0, 9, 500) / 4
+    first, second = (
+        device.describe(frozen(values[half]), frozen(weights[half]))[0]
+        for half in (slice(77), slice(77, None))
+    )
+    pairs = [(Fraction(w), Fraction(x)) for w, [x] in zip(weights, values, strict=True)]
+    mean = sum(w * x for w, x in pairs) / sum(w for w, _ in pairs)
+    squares = sum(w * (x - mean) ** 2 for w, x in pairs)
+    assert first.plus(second).mean[0] == float(mean)
+    assert first.plus(second).squares[0] == pytest.approx(float(squares), rel=1e-8, abs=0)
+
+
+def test_outer_products_add_exactly():
+    rows = np.random.default_rng(0).uniform(-1, 1, (9000, 3))
+    exact = [
+        [float(sum(map(Fraction.__mul__, map(Fraction, a), map(Fraction, b)))) for b in rows.T]
+        for a in rows.T
+    ]
+    assert (scatter(rows[:100]) + scatter(rows[100:])).rounded().tolist() == exact
+
+
+@pytest.mark.parametrize("d", [1, 2, 40])
+@pytest.mark.parametrize("seed", range(3))
+def test_distant_groups_are_ruled_out_without_changing_a_label(d, seed):
+    """Whole numbers on a line or a plane, so that many rows tie between groups."""
+    rng = np.random.default_rng(seed)
+    rows = (rng.integers(0, 60, (4000, 2)) @ rng.integers(1, 30, (2, d)) + 10**seed).astype("f4")
+    rows[::500] *= 50
+    search = CPU.search(rows[rng.choice(len(rows), 1800, replace=False)])
+    np.testing.assert_array_equal(search.nearest(rows), definition.nearest(rows, search.centres))
+    assert "elkan" in search.book.memo
+
+
+def test_regrouping_the_centres_that_stand_still_changes_no_result():
+    rng = np.random.default_rng(0)
+    rows = (
+        rng.normal(size=(3000, 400)) + rng.normal(0, 0.25, (200, 400))[rng.integers(200, size=3000)]
+    )
+    search, tally, layouts = CPU.search(rows[:128]), None, set()
+    for _ in range(8):
+        if tally and tally.can_follow(search):
+            tally.restart(search)
+        else:
+            tally = search.tally(splitters_for(rows), keep=True)
+        labels = tally.assign(frozen(rows), UNWEIGHTED)
+        np.testing.assert_array_equal(labels, definition.nearest(rows, search.centres))
+        layouts.add(search.book.layout.token)
+        search = search.moved_to(CPU.means(tally.sums, search.centres), tally.work / len(rows))
+    assert len(layouts) > 1
+
+
+def test_sums_are_exact_across_thirty_orders_of_magnitude():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(1024, 3)) * 10.0 ** rng.integers(-15, 15, (1024, 3))
+    sums = ClusterSums.zeros(1, splitters_for(rows))
+    CPU.move_rows(sums, rows, UNWEIGHTED, np.full(1024, -1), np.zeros(1024))
+    assert CPU.means(sums, np.zeros((1, 3))).tolist() == [[math.fsum(c) / 1024 for c in rows.T]]
+
+
+def test_portable_functions_match_numpy():
+    rng = np.random.default_rng(0)
+    a, b, x = rng.normal(size=(70, 9)), rng.normal(size=(21, 9)), rng.uniform(0, 600, 1000)
+    np.testing.assert_allclose(CPU.products(a, b), a @ b.T, atol=1e-13)
+    np.testing.assert_allclose(CPU.decay(x), np.exp(-x), rtol=1e-15)
+
+
+FIT = """
+import hashlib, numpy as np
+from kmeans_dask import KMeans
+digest = hashlib.sha256()
+for d, k in [(3, 5), (21, 9), (5, 150), (49, 70)]:
+    X = np.random.default_rng(0).random((3001, d), np.float32)
+    model = KMeans(k, init=X[:k], max_iter=8).fit(X)
+    digest.update(model.cluster_centers_.tobytes() + model.predict(X).tobytes())
+print(digest.hexdigest())
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize(
+    ("name", "features"), [("haswell", "+avx,+avx2,+fma"), ("generic", "")], ids=["avx2", "generic"]
+)
+def test_other_processors_give_the_same_bytes(name, features, capsys):
+    from llvmlite.binding import get_host_cpu_features
+
+    if not all(get_host_cpu_features()[f[1:]] for f in features.split(",") if f):
+        pytest.skip("this processor lacks AVX2")
+    env = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    exec(FIT, {})
+    theirs = subprocess.check_output([sys.executable, "-c", FIT], env=env, text=True)
+    assert theirs == capsys.readouterr().out

@@ -8,8 +8,9 @@ from kmeans_dask import Listener, Points
 from kmeans_dask.errors import AbsentColumnError
 from kmeans_dask.locations import absolute
 from pipeline.compute import computing
+from pipeline.config.limits import limited
 from pipeline.config.loader import job_from
-from pipeline.config.schema import Job
+from pipeline.config.schema import Compute, Job
 from pipeline.errors import JobError
 from pipeline.runs.files import Folder
 from pipeline.runs.history import find_model, find_run
@@ -17,6 +18,13 @@ from pipeline.steps.load import location_of, open_input
 
 
 def label_with(
+    model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
+) -> int:
+    with limited(Compute()):  # The command has no flags for limits.
+        return _label(model_path, data, out, scheduler, flags, listener)
+
+
+def _label(
     model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
 ) -> int:
     model_path, out = absolute(model_path), absolute(out)

@@ -7,6 +7,7 @@ import kmeans_dask
 from kmeans_dask import Points
 from kmeans_dask.errors import DataError
 from pipeline.compute import computing
+from pipeline.config.limits import limited
 from pipeline.config.schema import Job
 from pipeline.errors import ChecksFailedError, InputChangedError
 from pipeline.events import RunListener
@@ -23,6 +24,11 @@ from pipeline.steps.load import input_digest, location_of, open_input
 
 
 def run_job(job: Job, result: Result, listener: RunListener, force: bool = False) -> None:
+    with limited(job.compute):
+        _run_or_skip(job, result, listener, force)
+
+
+def _run_or_skip(job: Job, result: Result, listener: RunListener, force: bool) -> None:
     history, fingerprint = History.of(job), Fingerprint.of(job, input_digest(job, listener))
     with locked(history.folder, job.compute.timeout) as confirm_lock:
         history.mark_abandoned()

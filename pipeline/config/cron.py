@@ -1,5 +1,6 @@
 """Cron expressions, with the meaning that crontab(5) gives them."""
 
+import calendar
 import re
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 #: Each field's lowest and highest value, and its names from the lowest on.
 _FIELDS = ((0, 59, ()), (0, 23, ()), (1, 31, ()), (1, 12, _MONTHS), (0, 7, WEEKDAYS))
+_LEAP_YEAR = 2000
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -40,6 +42,19 @@ class Cron(NamedTuple):
     def either_day(self) -> bool:
         """If neither the day nor the weekday starts with a star, either one is enough."""
         return not (self.fields[2].startswith("*") or self.fields[4].startswith("*"))
+
+    @property
+    def has_every_day(self) -> bool:
+        return len(self.days) == 31
+
+    @property
+    def has_every_weekday(self) -> bool:
+        return len(self.weekdays) == len(WEEKDAYS)
+
+    @property
+    def ever_fires(self) -> bool:
+        longest_month = max(calendar.monthrange(_LEAP_YEAR, month)[1] for month in self.months)
+        return self.either_day or self.days[0] <= longest_month
 
 
 def _values(field: str, low: int, high: int, names: tuple[str, ...]) -> list[int]:

@@ -211,9 +211,9 @@ class Compute(Section):
     workers: Count | None = None
     """Threads or local processes; one per core by default. With an address, workers to wait for."""
     memory_limit: Text | None = None
-    """Such as `4GB`: per local worker, or for the process with threads."""
+    """Such as `4GB`: for the command's own process, and for each worker."""
     timeout: Annotated[float, Field(gt=0)] = defaults.TIMEOUT
-    """Seconds to wait for a scheduler or for workers, before exit 75."""
+    """Seconds to wait for a scheduler, a worker or a store, before exit 75."""
 
     @field_validator("scheduler")
     @classmethod

@@ -33,6 +33,12 @@ class Task:
         job = load_job(files, settings)
         if job.schedule is None:
             raise JobError(f'{files[0]} has no schedule. Add `schedule: {{cron: "0 2 * * *"}}`.')
+        cron = Cron.parse(job.schedule.cron)
+        if not cron.ever_fires:
+            raise JobError(
+                f"schedule.cron is {job.schedule.cron!r}, which never fires: none of those months "
+                f"has a day {cron.days[0]}. Choose an earlier day."
+            )
         paths = [str(file.absolute().parent.resolve() / file.name) for file in files]
         overrides = [word for setting in settings for word in ("--set", setting)]
         command = [_program(), "run", *paths, *overrides, "--quiet"]
@@ -45,8 +51,7 @@ class Task:
             raise JobError("A path or a setting holds a line break, which cannot be scheduled.")
         plain = unicodedata.normalize("NFKD", job.name).encode("ascii", "ignore").decode().lower()
         name = f"kmeans-{re.sub('[^a-z0-9]+', '-', plain)}"[:52].strip("-")
-        timing = Cron.parse(job.schedule.cron), job.schedule.timezone
-        return cls(job, name, *timing, paths, command, environment, folder)
+        return cls(job, name, cron, job.schedule.timezone, paths, command, environment, folder)
 
 
 def _program() -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 import kmeans_dask
+from kmeans_dask import Listener
 from kmeans_dask.locations import is_url
 from pipeline.config.cron import WEEKDAYS, Cron
 from pipeline.errors import JobError
@@ -22,6 +23,9 @@ def schedule_text(
     task = Task.of(files, settings)
     if kind == "kubernetes":
         return _kubernetes(task, image or f"kmeans-dask:{kmeans_dask.__version__}", claim)
+    for flag, value in (("--image", image), ("--claim", claim)):
+        if value is not None:
+            Listener().warning(f"{flag} has no effect with --as {kind}. It is for Kubernetes.")
     return _crontab(task) if kind == "cron" else _systemd(task)
 
 
@@ -54,7 +58,7 @@ def _calendars(cron: Cron) -> list[str]:
     time = f"{listed(cron.hours, 24)}:{listed(cron.minutes, 60)}:00"
     if cron.either_day:
         return [f"{month}-{day} {time}", f"{weekdays}{month}-* {time}"]
-    return [f"{weekdays if len(cron.weekdays) < 7 else ''}{month}-{day} {time}"]
+    return [f"{'' if cron.has_every_weekday else weekdays}{month}-{day} {time}"]
 
 
 def _systemd(task: Task) -> str:
@@ -84,6 +88,29 @@ def _systemd(task: Task) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _kubernetes_schedule(cron: Cron) -> str:
+    """Kubernetes takes either day field as enough, unless one of them is a star without a step.
+
+    So a field that leaves nothing out is written as a bare star, on which the two agree.
+    """
+    minute, hour, day, month, weekday = cron.fields
+    if "7" in weekday:  # Kubernetes knows Sunday only as 0.
+        weekday = ",".join(map(str, cron.weekdays))
+    if cron.either_day:
+        if cron.has_every_day or cron.has_every_weekday:
+            day = weekday = "*"
+    elif cron.has_every_day or cron.has_every_weekday:
+        day = "*" if cron.has_every_day else day
+        weekday = "*" if cron.has_every_weekday else weekday
+    else:
+        raise JobError(
+            f"schedule.cron is {' '.join(cron.fields)!r}. Cron runs it on days that match both "
+            "the day and the weekday, but Kubernetes would on days that match either. "
+            "Set one of the two to *, or use --as cron or --as systemd."
+        )
+    return " ".join([minute, hour, day, month, weekday])
+
+
 def _kubernetes(task: Task, image: str, claim: str | None) -> str:
     def text(word: str) -> str:
         return word.replace("$", "$$")
@@ -106,11 +133,8 @@ def _kubernetes(task: Task, image: str, claim: str | None) -> str:
     # Trying again cannot mend a bad job, bad data or a failed check.
     final = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 3, 4]}}
     run = {"backoffLimit": 3, "podFailurePolicy": {"rules": [final]}, "template": {"spec": pod}}
-    fields = task.cron.fields
-    if "7" in fields[4]:  # Kubernetes knows Sunday only as 0.
-        fields = [*fields[:4], ",".join(map(str, task.cron.weekdays))]
     timing = {
-        "schedule": " ".join(fields),
+        "schedule": _kubernetes_schedule(task.cron),
         "timeZone": task.timezone,
         "concurrencyPolicy": "Forbid",
     }

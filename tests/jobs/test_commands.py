@@ -3,12 +3,18 @@
 import subprocess
 import sys
 
+import dask
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
 
 from kmeans_dask import load_model
+from pipeline.config import limits
+from pipeline.config.loader import load_job
+from pipeline.events import RunListener
+from pipeline.runner import run_job
+from pipeline.runs.result import Result
 from support import EIGHT, ROOT, blobs, cli, column, refusal, run, store, write_job
 
 EXPECTED = {"eight-points": 43 / 3, "eight-points-stuck": 45.8}
@@ -84,6 +90,34 @@ def test_a_job_that_cannot_fit_in_memory_says_so_first(tmp_path):
     job = write_job(tmp_path, store(tmp_path / "x.zarr", EIGHT), compute={"memory_limit": "64MiB"})
     for flags in ([], ["--dry-run"]):
         assert "memory limit is 64.00 MiB" in refusal("run", job, *flags, code=2)
+
+
+def test_a_jobs_limits_hold_at_every_stage_and_end_with_it(tmp_path):
+    seen = {}
+
+    class Watcher(RunListener):
+        def progress(self, message):
+            keys = "kmeans-dask.timeout", "kmeans-dask.memory-limit"
+            seen[message.partition(" has")[0]] = tuple(dask.config.get(key, None) for key in keys)
+
+        notice = progress
+
+    compute, output = {"timeout": 7, "memory_limit": "2GB"}, {"export": "csv"}
+    job = write_job(tmp_path, store(tmp_path / "x.zarr", EIGHT), compute=compute, output=output)
+    for _ in range(2):
+        run_job(load_job([job]), Result(), Watcher())
+    assert {"Stage: load", "Stage: export", "Skipped: nothing"} <= set(seen)
+    assert set(seen.values()) == {(7, "2GB")}
+    assert dask.config.get("kmeans-dask.timeout", None) is None
+
+
+def test_far_more_local_workers_than_cores_are_refused_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CPU_COUNT", 2)
+    job = write_job(tmp_path, "absent.zarr", compute={"scheduler": "local", "workers": 300})
+    assert "compute.workers is 300, but this machine has 2 cores" in refusal("run", job, code=2)
+    assert not (tmp_path / "runs").exists()
+    for allowed in ("compute.workers=8", "compute.scheduler=threads"):
+        assert "absent.zarr" in refusal("run", job, "--set", allowed, code=3)
 
 
 def test_help_loads_no_numeric_library():

@@ -1,5 +1,6 @@
 """What `schedule` prints, checked by the schedulers' own tools."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import kubernetes_validate
 import pytest
 from ruamel.yaml import YAML
 
+from pipeline.config.cron import Cron
 from support import EIGHT, cli, refusal, store, write_job
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
@@ -77,6 +79,40 @@ def test_the_cron_job_is_valid(job):
     kubernetes_validate.validate(document, kubernetes_validate.utils.latest_version(), strict=True)
     assert document["spec"]["timeZone"] == "Asia/Tokyo"
     assert document["spec"]["concurrencyPolicy"] == "Forbid"
+
+
+def days_of(cron, either):
+    pairs = itertools.product(range(1, 32), range(7))
+    combine = any if either else all
+    return {(d, w) for d, w in pairs if combine([d in cron.days, w in cron.weekdays])}
+
+
+@pytest.mark.parametrize("day", ["*", "*/1", "*/2", "1-31", "1,15", "5,*", "*/2,2-30/2"])
+def test_kubernetes_gets_crons_days_or_nothing(job, day):
+    for weekday in ["*", "*/2", "1", "0-6", "1-7", "mon,*", "*/7"]:
+        ours = Cron.parse(text := f"0 2 {day} * {weekday}")
+        words = "schedule", job, "--as", "kubernetes", "--set", f"schedule.cron='{text}'"
+        if not ours.either_day and len(ours.days) < 31 and len(ours.weekdays) < 7:
+            assert "days that match either" in refusal(*words, code=2)
+            continue
+        theirs = Cron.parse(YAML(typ="safe").load(cli(*words).stdout)["spec"]["schedule"])
+        # The rule of robfig/cron, which Kubernetes uses.
+        has_star = {"*", "*/1"} & {*theirs.fields[2].split(","), *theirs.fields[4].split(",")}
+        assert days_of(theirs, not has_star) == days_of(ours, ours.either_day), text
+        assert "7" not in theirs.fields[4]
+
+
+def test_a_schedule_that_never_fires_is_refused(job):
+    words = "schedule", job, "--as", "cron", "--set"
+    assert "never fires" in refusal(*words, "schedule.cron=0 0 30 2 *", code=2)
+    cli(*words, "schedule.cron=0 0 29 2 *")
+    cli(*words, "schedule.cron=0 0 30 2 mon")
+
+
+@pytest.mark.parametrize("flag", ["--image", "--claim"])
+@pytest.mark.parametrize("kind", ["cron", "systemd"])
+def test_a_flag_for_kubernetes_is_not_dropped_in_silence(job, kind, flag):
+    assert f"{flag} has no effect" in cli("schedule", job, "--as", kind, flag, "x").stderr
 
 
 def test_a_job_without_a_schedule_is_told_to_add_one(tmp_path):

@@ -7,7 +7,7 @@ Metric = Literal["euclidean", "cosine", "manhattan", "mahalanobis"]
 Scale = Literal["none", "standard"]
 Missing = Literal["error", "skip"]
 AbsentChunks = Literal["error", "warn", "fill"]
-Encoding = Literal["utf-8", "utf-16", "latin-1"]
+Encoding = Literal["utf-8", "utf-16", "latin-1", "utf-16-be", "windows-1252"]
 Fingerprint = Literal["files", "content"]
 Kernel = Literal["adaptive", "rbf", "laplacian", "polynomial"]
 

@@ -1,9 +1,11 @@
 """Flags that say how to read data. Each stands for the key of `input` with its name."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import click
+
+from kmeans_dask import defaults
 
 _TABLE = [
     click.option("--columns", help="The features, with commas between them."),
@@ -11,7 +13,7 @@ _TABLE = [
     click.option("--separator", help="CSV: the character between cells, or `tab`."),
     click.option("--decimal", help="CSV: the decimal mark."),
     click.option("--thousands", help="CSV: the mark between thousands."),
-    click.option("--encoding", help="CSV: utf-8, utf-16 or latin-1."),
+    click.option("--encoding", help=f"CSV: {', '.join(get_args(defaults.Encoding))}."),
     click.option("--skip-rows", type=int, help="CSV: lines above the header."),
     click.option("--header/--no-header", default=None, help="CSV: whether columns are named."),
     click.option("--units-rows", type=int, help="CSV: lines to pass over under the header."),

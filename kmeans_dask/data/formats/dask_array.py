@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.data.formats.base import Format, is_instance
-from kmeans_dask.data.formats.frames import as_column, select_features
+from kmeans_dask.data.formats.dask_blocks import checked, frame_as_array
+from kmeans_dask.data.formats.frames import as_column, column_name, select_features
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import BlockSizes, Source, SuppliedSource, check_numbers
-from kmeans_dask.errors import DataError
 
 
 class DaskSource(SuppliedSource):
@@ -35,30 +35,36 @@ class DaskSource(SuppliedSource):
 
 
 class DaskFormat(Format):
-    settings = frozenset({"array", "feature_dim"})
+    settings = frozenset({"feature_dim"})
 
     def recognises(self, data: Any) -> bool:
         if is_instance(data, "xarray", "DataArray"):
             return data.chunks is not None
-        return hasattr(data, "to_dask_array") or is_instance(data, "dask.array", "Array")
+        return _is_frame(data) or is_instance(data, "dask.array", "Array")
 
     def open(self, data: Any, request: Request) -> dict[str, Source]:
-        data, names = select_features(data, request)
-        array = _with_known_chunks(data)
-        if array.ndim != 2:
-            raise DataError(f"X has shape {array.shape}. Reshape it to (rows, features).")
+        data, selection = select_features(data, request)
+        array = selection.of_array(_checked_array(data, "X"))
         check_numbers(array.dtype, "X")
-        return {"rows": DaskSource(array, "X", names)}
+        return {"rows": DaskSource(array, "X", selection.names)}
 
     def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
-        array = _with_known_chunks(data)
+        name = column_name(role)
+        array = _checked_array(data, name)
         if array.ndim == 0:
             array = np.broadcast_to(array, shape)
-        return DaskSource(*as_column(array, role))
+        return DaskSource(as_column(array, name), name)
 
 
-def _with_known_chunks(data: Any) -> Any:
-    if hasattr(data, "to_dask_array"):
-        return data.to_dask_array(lengths=True)
+def _is_frame(data: Any) -> bool:
+    return hasattr(type(data), "to_dask_array")  # A delayed object has every attribute.
+
+
+def _checked_array(data: Any, name: str) -> Any:
+    """The check comes first, because slicing and rechunking would hide a block's faults."""
+    if _is_frame(data):
+        return checked(frame_as_array(data, name), name)
     array = data.data if is_instance(data, "xarray", "DataArray") else data
-    return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
+    if np.isnan(array.shape).any():
+        array = array.copy().compute_chunk_sizes()
+    return checked(array, name)

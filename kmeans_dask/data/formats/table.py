@@ -10,7 +10,8 @@ from kmeans_dask.data.formats.base import Format, is_location
 from kmeans_dask.data.formats.zarr_store import ZarrFormat
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Ids, Source
-from kmeans_dask.locations import absolute, expand
+from kmeans_dask.data.tables.listing import table_files
+from kmeans_dask.locations import absolute
 
 _ENDINGS = re.compile(r"(?i)\.(parquet|pq|(csv|tsv|txt)(\.gz|\.zst)?)$")
 
@@ -42,4 +43,4 @@ class TableFormat(Format):
         return ids and ids._replace(copy=copy)
 
     def files(self, data: Any, id_column: str | None) -> list[str]:
-        return expand(data)
+        return table_files(data)

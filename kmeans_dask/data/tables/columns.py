@@ -3,20 +3,21 @@
 import difflib
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from kmeans_dask.data.tables.files import MISSING, CsvTable, Table, clean
+from kmeans_dask.data.tables import vectors
+from kmeans_dask.data.tables.database import Database
+from kmeans_dask.data.tables.files import MISSING, NESTED, NUMERIC, TEXT, Table, clean
+from kmeans_dask.data.tables.text_files import CsvTable
 from kmeans_dask.errors import AbsentColumnError, AmbiguousInputError, DataError
 from kmeans_dask.events import Listener
 
-NUMERIC = re.compile(r"(U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\))")
-VECTOR = re.compile(NUMERIC.pattern + r"\[\d*\]")
 #: Columns are judged from this many cells, within these bounds on rows: a fraction of a second.
 _SAMPLE_CELLS, _FEWEST_ROWS, _MOST_ROWS = 2**19, 256, 4096
-_ID_NAME = re.compile(
-    r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|key|index|idx|unnamed: 0|__index_level_\d+__|#|)"
-    r"|.*[a-z]I[dD]"
-)
+#: What pandas and Dask call an index that has no name.
+_UNNAMED = re.compile(r"(?i:unnamed: 0(\.\d+)?|__index_level_\d+__|__null_dask_index__|)")
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|key|index|idx|#)|.*[a-z]I[dD]")
+#: Reasons to leave a column out that the table's author may not share.
+_DEBATABLE = ("codes", "consecutive", "empty", "lists")
 #: A number however it is dressed, so that a column of them is refused and not left out.
 _AMOUNT = re.compile(
     r"(?i)[-+−('$€£¥<>~ ]*(\d[\d.,' \xa0\u202f]*|[.,]\d+|inf)(e[-+]?\d+)?"
@@ -28,7 +29,7 @@ _CODE_NAME = re.compile(r"(?i)(.*[\W_])?(zip|zipcode|postcode|code|phone)")
 
 
 def place_of(table: Table, name: str) -> int:
-    places = [i for i, other in enumerate(table.names) if other == clean(name)]
+    places = table.places.get(clean(name), [])
     if len(places) > 1:
         raise DataError(f"{table.path} has {len(places)} columns named {name!r}. Rename one.")
     if not places:
@@ -38,21 +39,34 @@ def place_of(table: Table, name: str) -> int:
     return places[0]
 
 
-def sample_cells(database: Any, table: Table) -> list[list[str]]:
-    """By column, the first rows' cells that are not missing."""
+def sample_cells(database: Database, table: Table) -> list[list[str]]:
+    """By column, how the first rows' cells begin. Missing and nested ones are left out."""
     size = min(max(_SAMPLE_CELLS // len(table.names), _FEWEST_ROWS), _MOST_ROWS)
-    query = f"SELECT left(trim(COLUMNS(*)::VARCHAR), 64) FROM {table.source()} LIMIT {size}"
-    if not (rows := database.execute(query).fetchall()):
-        raise DataError(f"{table.path} has no rows.")
-    return [[c for c in column if c and c not in MISSING] for column in zip(*rows, strict=True)]
+    cells: list[list[str]] = [[] for _ in table.names]
+
+    def sample(band: range) -> None:
+        if flat := [i for i in band if not NESTED.fullmatch(table.types[i])]:
+            starts = ", ".join(f"left(trim(c{i}::VARCHAR), 64)" for i in flat)
+            rows = database.execute(f"SELECT {starts} FROM {table.source()} LIMIT {size}")
+            for i, column in zip(flat, zip(*rows.fetchall(), strict=True), strict=False):
+                cells[i] = [cell for cell in column if cell and cell not in MISSING]
+
+    database.in_bands(len(table.names), sample)
+    return cells
 
 
 def _why_not(name: str, kind: str, cells: list[str]) -> str | None:
-    if kind not in ("", "VARCHAR") and not NUMERIC.fullmatch(kind):
-        return f"of type {kind}"
+    if vectors.holds_vectors(kind, cells):
+        return "lists of numbers"
+    if kind not in TEXT and not NUMERIC.fullmatch(kind):
+        return (
+            f"lists in the type {kind}"
+            if re.search(r"(FLOAT|DOUBLE)\[", kind)
+            else f"of type {kind}"
+        )
     if not cells:
         return "empty in the first rows"
-    if _ID_NAME.fullmatch(name):
+    if _ID_NAME.fullmatch(name) or _UNNAMED.fullmatch(name):
         return "an id"
     amounts = sum(bool(_AMOUNT.fullmatch(cell) and not _DATE.fullmatch(cell)) for cell in cells)
     if 2 * amounts < len(cells):
@@ -74,16 +88,33 @@ def _might_be_id(cells: list[str]) -> bool:
     return cells == sorted(cells, key=int) or min(map(len, cells)) == max(6, *map(len, cells))
 
 
+def _reasons(
+    database: Database, table: Table, cells: list[list[str]], free: list[int]
+) -> dict[int, str]:
+    """Why each of the free columns that is no feature is left out."""
+    found = {i: _why_not(table.names[i], table.types[i], cells[i]) for i in free}
+    index = table.index_columns(database)
+    found |= {i: "a data frame's index" for i in free if table.names[i] in index}
+    n_numeric = sum(why is None for why in found.values())
+    for i in free:
+        if not vectors.holds_vectors(table.types[i], cells[i]):
+            continue
+        # In text, a list may be a few tags or a place's coordinates, beside the real features.
+        if table.types[i] not in TEXT or vectors.usual_length(database, table, i) > n_numeric:
+            return {other: "the vectors are the features" for other in free if other != i}
+    return {i: why for i, why in found.items() if why}
+
+
 def guess_features(
-    table: Table, cells: list[list[str]], special: Sequence[int], listener: Listener
+    database: Database,
+    table: Table,
+    cells: list[list[str]],
+    special: Sequence[int],
+    listener: Listener,
 ) -> list[int]:
     names = table.names
     free = [i for i in range(len(names)) if i not in special]
-    if vectors := [i for i in free if VECTOR.fullmatch(table.types[i])]:
-        reasons = {i: "the vectors are the features" for i in free if i != vectors[0]}
-    else:
-        found = {i: _why_not(names[i], table.types[i], cells[i]) for i in free}
-        reasons = {i: why for i, why in found.items() if why}
+    reasons = _reasons(database, table, cells, free)
     features = [i for i in free if i not in reasons]
     left_out = ", ".join(f"{names[i]!r} ({why})" for i, why in reasons.items())
     if not features:
@@ -99,7 +130,7 @@ def guess_features(
             {"id_column": name, "columns": rest} if rest else {},
         )
     for i, why in reasons.items():
-        if why.startswith(("codes", "consecutive", "empty")) and names[i]:
+        if why.startswith(_DEBATABLE) and names[i]:
             message = f"Column {names[i]!r} is left out ({why}). To use it, set `columns`."
             listener.warning(message)
     if left_out:
@@ -109,8 +140,12 @@ def guess_features(
 
 def likely_id(table: Table, cells: list[list[str]], features: list[int]) -> str | None:
     """The first column, of those that are not features, that has no value twice."""
-    others = (i for i, name in enumerate(table.names) if name and cells[i] and i not in features)
-    return next((table.names[i] for i in others if len(set(cells[i])) == len(cells[i])), None)
+    for i in sorted(set(range(len(cells))) - set(features)):
+        is_distinct = cells[i] and len(set(cells[i])) == len(cells[i])
+        is_named = not _UNNAMED.fullmatch(table.names[i])
+        if is_distinct and is_named and not vectors.holds_vectors(table.types[i], cells[i]):
+            return table.names[i]
+    return None
 
 
 def check_marks(table: CsvTable, cells: list[list[str]], features: list[int]) -> None:

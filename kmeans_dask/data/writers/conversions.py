@@ -3,42 +3,59 @@
 import hashlib
 import json
 import re
-from typing import Any
 
 from kmeans_dask import __version__
 from kmeans_dask.data.copies import Copy
-from kmeans_dask.data.fingerprints import fingerprint_files
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.writers.groups import is_group_of, names_in
-from kmeans_dask.data.writers.ingest import CONVERTED_TABLE, ingest
-from kmeans_dask.locations import Location, absolute, expand, filesystem
+from kmeans_dask.data.stores.nodes import IDS
+from kmeans_dask.data.tables.files import Dialect
+from kmeans_dask.data.tables.listing import Snapshot
+from kmeans_dask.data.writers.groups import is_group_of, names_in, new_group, open_group
+from kmeans_dask.data.writers.ingest import CONVERTED_TABLE, Conversion
+from kmeans_dask.locations import Location, absolute, filesystem
 
 #: A copy, and the drafts of one that a kill may leave.
 _COPIES = re.compile(r"\.?input-[0-9a-f]{12}\.zarr(\.[0-9a-f]{8}\.partial(\.old)?)?")
+#: The attribute in which a copy keeps the digest of what it was made from.
+_ORIGIN = "kmeans_dask_origin"
 
 
 def converted(table: Location, request: Request) -> Copy:
     """A copy in `request.convert_in` is used for as long as it is true, and replaces older ones."""
-    files = expand(table)
-    settings: dict[str, Any] = {"columns": request.columns, "id_column": request.id_column}
-    settings |= request.named | request.dialect
+    snapshot = Snapshot.take([table], request.fingerprint == "content")
+    roles = ({} if request.id_column is None else {IDS: request.id_column}) | request.named
+    dialect = Dialect(**request.dialect)
+    conversion = Conversion(snapshot, request.columns, roles, dialect, request.listener)
+    origin = _origin_of(conversion)
     if request.convert_in is not None:
-        copy = Copy(f"{absolute(request.convert_in)}/{_name_for(files, settings, request)}")
-        if is_group_of(copy.location, CONVERTED_TABLE):
+        copy = Copy(f"{absolute(request.convert_in)}/input-{origin[:12]}.zarr")
+        if _is_whole_copy(copy.location, origin):
             request.listener.notice("The table has not changed since it was converted.")
             return copy
     if request.convert_in is not None and request.keep_copy:
         _remove_copies(request.convert_in)
     else:
         copy = Copy.temporary()
-    ingest(files, copy.location, listener=request.listener, **settings)
+    with new_group(copy.location, CONVERTED_TABLE) as group:
+        conversion.fill(group)
+        group.update_attributes({_ORIGIN: origin})
     return copy
 
 
-def _name_for(files: list[str], settings: dict[str, Any], request: Request) -> str:
-    state = fingerprint_files(files, request.fingerprint == "content")
-    origin = json.dumps([files, state, settings, __version__], sort_keys=True)
-    return f"input-{hashlib.sha256(origin.encode()).hexdigest()[:12]}.zarr"
+def _origin_of(conversion: Conversion) -> str:
+    snapshot = conversion.snapshot
+    settings = [conversion.columns, conversion.roles, vars(conversion.dialect)]
+    origin = [snapshot.files, snapshot.content or snapshot.stamp, settings, __version__]
+    return hashlib.sha256(json.dumps(origin, sort_keys=True).encode()).hexdigest()
+
+
+def _is_whole_copy(location: str, origin: str) -> bool:
+    if not is_group_of(location, CONVERTED_TABLE):
+        return False
+    group = open_group(location, CONVERTED_TABLE)
+    if group.attrs.get(_ORIGIN) != origin:
+        return False
+    return all(array.nchunks_initialized == array.nchunks for array in group.array_values())
 
 
 def _remove_copies(folder: str) -> None:

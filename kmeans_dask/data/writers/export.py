@@ -2,7 +2,6 @@
 
 import errno
 import re
-import tempfile
 from typing import Any
 
 import duckdb
@@ -10,12 +9,21 @@ import numpy as np
 
 from kmeans_dask.data.source import Ids
 from kmeans_dask.data.stores.nodes import member, open_node
-from kmeans_dask.data.tables.database import connect, identifier, literal
+from kmeans_dask.data.tables.database import (
+    Database,
+    connect,
+    identifier,
+    is_out_of_memory,
+    literal,
+    refusal,
+)
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.locations import Location, filesystem
 
 #: Rows staged at once. As Python strings, their ids take some tens of MB.
 _BLOCK_ROWS = 2**19
+#: DuckDB fills whatever it is given with staged rows, which it reads only once.
+_MOST_MEMORY = 2**29
 #: Text that a spreadsheet would run. A plain signed number is safe.
 _FORMULA, _NUMBER = r"^(\s*[-=+@]|[\t\r])", r"[-+]?\d+(\.\d+)?"
 
@@ -31,7 +39,8 @@ def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
         raise DataError(
             f"{ids.name!r} has shape {ids.values.shape}, but the rows have shape {shape}."
         )
-    with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder, connect() as database:
+    with connect(most_memory=_MOST_MEMORY) as database:
+        folder = database.folder
         try:
             database.execute(f"ATTACH {literal(f'{folder}/rows.db')} AS staged; USE staged")
             _stage(database, group, ids)
@@ -44,6 +53,10 @@ def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
         except duckdb.IOException as error:
             code = errno.ENOSPC if "space" in str(error) else errno.EIO
             raise OSError(code, str(error), folder) from error
+        except duckdb.Error as error:
+            if is_out_of_memory(error):
+                raise refusal(f"Writing {path}", "export shorter ids") from error
+            raise
         fs.put_file(draft, target)
 
 
@@ -51,7 +64,7 @@ def _id_name(ids: Ids | None) -> str:
     return "id" if ids is None or ids.name.lower() in ("label", "distance", "") else ids.name
 
 
-def _stage(database: Any, group: Any, ids: Ids | None) -> None:
+def _stage(database: Database, group: Any, ids: Ids | None) -> None:
     import pandas
 
     labels, distances = group["labels"], group["distance"]
@@ -64,12 +77,12 @@ def _stage(database: Any, group: Any, ids: Ids | None) -> None:
         keys = numbers if ids is None else ids.values[here].ravel()
         keys = keys.astype(str) if keys.dtype.kind == "S" else keys
         block["id"] = keys.astype(object) if keys.dtype.kind in "TU" else keys
-        database.register("block", pandas.DataFrame(block))
+        database.connection.register("block", pandas.DataFrame(block))
         into = "INSERT INTO labelled" if start else "CREATE TABLE labelled AS"
         database.execute(f"{into} FROM block")
 
 
-def _id_expression(database: Any, ids: Ids | None, as_csv: bool) -> str:
+def _id_expression(database: Database, ids: Ids | None, as_csv: bool) -> str:
     if ids is None or ids.values.dtype.kind not in "OSTU":
         return "id"
     if as_csv:

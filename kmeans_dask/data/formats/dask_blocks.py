@@ -1,0 +1,89 @@
+"""Dask does not enforce what a collection says of its blocks, so each is checked as it arrives."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kmeans_dask.errors import DataError
+from kmeans_dask.exact.arrays import working_dtype
+
+
+class _Claim(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def confirm(self, block: Any, *_: Any) -> Any:
+        """The other arguments are blocks that must be confirmed first."""
+        block = block if hasattr(block, "dtype") else np.asarray(block)
+        # Byte order changes no value, and an empty block has no values.
+        is_typed = block.size == 0 or np.can_cast(block.dtype, self.dtype, "equiv")
+        if block.shape != self.shape or not is_typed:
+            raise DataError(
+                f"{self.name} has shape {block.shape} and type {block.dtype}, but its Dask array "
+                f"declares {self.shape} and {self.dtype}. Give the true `chunks` and `dtype` where "
+                "the array is made, and make sure that its source does not change."
+            )
+        return block
+
+
+def checked(array: Any, name: str) -> Any:
+    """The same Dask array, whose blocks raise if they are not as it declares."""
+    import dask.array as da
+    from dask.base import tokenize
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import Task, TaskRef
+
+    label = f"kmeans-checked-{tokenize(array.name, array.chunks, array.dtype, name)}"
+    claims = {}
+    for place in np.ndindex(array.numblocks):
+        shape = tuple(int(side[i]) for side, i in zip(array.chunks, place, strict=True))
+        claims[place] = _Claim(f"Block {place} of {name}", shape, array.dtype)
+    # Nothing reads a block that is said to be empty, so the first with values waits for those.
+    empty = [TaskRef((label, *place)) for place, claim in claims.items() if 0 in claim.shape]
+    first = next((place for place, claim in claims.items() if 0 not in claim.shape), None)
+    tasks = {}
+    for place, claim in claims.items():
+        key, before = (label, *place), empty if place == first else []
+        tasks[key] = Task(key, claim.confirm, TaskRef((array.name, *place)), *before)
+    graph = HighLevelGraph.from_collections(label, tasks, dependencies=[array])
+    return da.Array(graph, label, array.chunks, dtype=array.dtype)
+
+
+def frame_as_array(frame: Any, name: str) -> Any:
+    """A Dask frame or series in one type of NumPy's, with NaN for a missing value."""
+    if frame.ndim == 1:
+        return frame_as_array(frame.to_frame(), name)[:, 0]
+    dtypes = [_numpy_type(dtype, name, column) for column, dtype in frame.dtypes.items()]
+    dtype = working_dtype(np.result_type(np.uint8, *dtypes))
+    meta = frame._meta.astype(dtype)
+    plain = frame.map_partitions(_plain_partition, meta, name, meta=meta, enforce_metadata=False)
+    return plain.to_dask_array(lengths=True)
+
+
+def _plain_partition(partition: Any, meta: Any, name: str) -> Any:
+    import pandas
+
+    if len(partition) == 0:
+        return meta
+    if not partition.columns.equals(meta.columns):
+        if absent := [column for column in meta.columns if column not in partition.columns]:
+            raise DataError(f"A partition of {name} lacks the columns {absent}. Correct `meta`.")
+        partition = partition[meta.columns]
+    dtypes = [_numpy_type(dtype, name, column) for column, dtype in partition.dtypes.items()]
+    # A type that is wider than declared is kept, for the check of the block to find.
+    dtype = np.result_type(*meta.dtypes, *dtypes)
+    gap = {"na_value": np.nan} if dtype.kind == "f" else {}
+    return pandas.DataFrame(partition.to_numpy(dtype, **gap), columns=meta.columns, copy=False)
+
+
+def _numpy_type(dtype: Any, name: str, column: Any) -> np.dtype[Any]:
+    """A type that holds a column's values and gaps."""
+    values = dtype.categories.dtype if dtype == "category" else dtype
+    values = getattr(values, "numpy_dtype", values)
+    if not isinstance(values, np.dtype) or values.kind not in "biuf":
+        raise DataError(
+            f"{name} has the column {column!r} of type {dtype}. Only real numbers can be "
+            "clustered: convert it, or leave it out with `columns`."
+        )
+    return values if isinstance(dtype, np.dtype) else np.result_type(values, np.float32)

@@ -10,6 +10,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from kmeans_dask.analysis.continuity import match_clusters as match_clusters
+    from kmeans_dask.analysis.drift import measure_drift as measure_drift
     from kmeans_dask.analysis.evaluation import Assessment as Assessment
     from kmeans_dask.analysis.evaluation import assess as assess
     from kmeans_dask.analysis.evaluation import evaluate as evaluate
@@ -63,6 +64,7 @@ _HOMES = {
     "load_model": "estimators.loading",
     "load_state": "model.checkpoints",
     "match_clusters": "analysis.continuity",
+    "measure_drift": "analysis.drift",
     "open_points": "runtime.points",
     "plot_clusters": "analysis.plots",
     "plot_iterations": "analysis.plots",

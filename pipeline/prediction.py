@@ -13,7 +13,8 @@ from pipeline.config.loader import job_from
 from pipeline.config.schema import Compute, Job
 from pipeline.errors import JobError
 from pipeline.runs.files import Folder
-from pipeline.runs.history import find_model, find_run
+from pipeline.runs.history import find_run
+from pipeline.steps.fit import saved_clusterer
 from pipeline.steps.load import location_of, open_input
 
 
@@ -28,13 +29,12 @@ def _label(
     model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
 ) -> int:
     model_path, out = absolute(model_path), absolute(out)
-    model = kmeans_dask.load_model(find_model(model_path))
-    if not hasattr(model, "predict"):
-        raise JobError(f"{model_path} holds features, and no clusters. Give a clustering model.")
+    model = saved_clusterer(model_path)
     settings = {"path": absolute(data), "missing": model.missing} | flags
     job = job_from(
         {"input": settings, "model": {"path": model_path}, "compute": {"scheduler": scheduler}}
     )
+    model.set_params(missing=job.input.missing)
     for source in (job.input.path, model_path):
         if f"{out}/".startswith(f"{source}/"):
             raise JobError(f"Writing {out} would change {source}. Write the labels elsewhere.")

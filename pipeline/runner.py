@@ -1,12 +1,13 @@
 """One run of a job, from its input to a published folder."""
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import kmeans_dask
 from kmeans_dask import Points
 from kmeans_dask.errors import DataError
 from pipeline.compute import computing
+from pipeline.config.idle import idle_keys
 from pipeline.config.limits import limited
 from pipeline.config.schema import Job
 from pipeline.errors import ChecksFailedError, InputChangedError
@@ -14,12 +15,25 @@ from pipeline.events import RunListener
 from pipeline.report.page import write_report
 from pipeline.runs.checkpoints import Checkpoints
 from pipeline.runs.fingerprint import Fingerprint, short_digest
-from pipeline.runs.history import History, Run, find_model, now, write_job
+from pipeline.runs.history import History, Run, now, write_job
 from pipeline.runs.journal import Journal
 from pipeline.runs.lock import locked
 from pipeline.runs.result import Result
+from pipeline.steps.drift import (
+    Comparison,
+    compare_with_fit,
+    compare_without_previous,
+    continue_previous,
+)
 from pipeline.steps.evaluate import failures, metrics_of
-from pipeline.steps.fit import choose, estimator_for, fit, previous_model, warm_start
+from pipeline.steps.fit import (
+    choose,
+    estimator_for,
+    fit,
+    previous_model,
+    saved_clusterer,
+    warm_start,
+)
 from pipeline.steps.load import input_digest, location_of, open_input
 
 
@@ -54,6 +68,12 @@ def _run_or_skip(job: Job, result: Result, listener: RunListener, force: bool) -
 def _tidy(job: Job, history: History) -> None:
     Checkpoints(history.folder, "").clear()
     history.prune(job.output.keep_last)
+
+
+class _Clustering(NamedTuple):
+    model: Any
+    choice: dict[str, Any] | None  #: If k was chosen.
+    comparison: Comparison
 
 
 class _Attempt:
@@ -116,6 +136,8 @@ class _Attempt:
 
     def _work(self) -> None:
         job, folder, journal = self.job, self.folder, self.journal
+        for message in idle_keys(job):
+            journal.warning(message)
         with journal.stage("load"):
             points = open_input(job, journal, convert_in=self.history.folder.location)
         journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
@@ -123,14 +145,15 @@ class _Attempt:
         with computing(job.compute, journal), points:
             points.check_workers(folder.location)
             with journal.stage("fit"):
-                model, findings = self._model(points)
-                model.save(folder.of("model.zarr"))
+                path = job.model.path
+                clustering = self._saved_model(path, points) if path else self._fitted_model(points)
+                model, choice, comparison = clustering
             with journal.stage("label"):
                 found = kmeans_dask.assess(
                     model, points, labels, distances=exported, random_state=job.seed
                 )
             with journal.stage("evaluate"):
-                metrics = metrics_of(job, model, points, found.metrics, journal, **findings)
+                metrics = metrics_of(job, model, points, found.metrics, journal, choice, comparison)
                 self.result.metrics = metrics
                 folder.write_json("metrics.json", metrics)
             if job.output.report:
@@ -141,27 +164,32 @@ class _Attempt:
                 kmeans_dask.export_labels(labels, table, data=rows, id_column=job.input.id_column)
         if job.output.report:
             with journal.stage("report"):
-                write_report(self.run, journal, metrics, model, scene, found.overview)
+                was_fitted = not job.model.path
+                write_report(self.run, journal, metrics, model, scene, found.overview, was_fitted)
 
-    def _model(self, points: Points) -> tuple[Any, dict[str, Any]]:
+    def _saved_model(self, path: str, points: Points) -> _Clustering:
+        saved = saved_clusterer(path)
+        saved.save(self.folder.of("model.zarr"))
+        saved.set_params(missing=self.job.input.missing)
+        return _Clustering(saved, None, compare_with_fit(self.job, saved, points))
+
+    def _fitted_model(self, points: Points) -> _Clustering:
         job, journal = self.job, self.journal
-        if job.model.path:
-            saved = kmeans_dask.load_model(find_model(job.model.path))
-            return saved, {"choice": None, "drift": None}
         model, previous = estimator_for(job), previous_model(job, self.history, points, journal)
         if previous:
             previous.save(self.folder.of("previous.zarr"))
             write_job(self.run, job, has_previous=True)
-        choice, resume = choose(job, model, points, journal), self.checkpoints.newest(journal)
+        choice = choose(job, model, points, journal)
         if job.model.init == "previous":
             warm_start(model, previous, points, journal)
-        self.result.resumed_from = resume.current.iteration if resume else None
         kmeans_dask.expect_assessment(points, model.n_clusters, random_state=job.seed)
-        fit(model, points, self.checkpoints, resume, journal)
-        drift = previous and kmeans_dask.match_clusters(
-            model, previous, points, random_state=job.seed
-        )
-        return model, {"choice": choice, "drift": drift}
+        self.result.resumed_from = fit(model, points, self.checkpoints, journal)
+        if previous:
+            comparison = continue_previous(job, model, previous, points)
+        else:
+            comparison = compare_without_previous(job, self.history, model, points)
+        model.save(self.folder.of("model.zarr"))
+        return _Clustering(model, choice, comparison)
 
     def _record_failure(self, error: BaseException) -> None:
         status = "failed" if isinstance(error, Exception) else "interrupted"

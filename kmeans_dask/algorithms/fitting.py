@@ -1,26 +1,37 @@
 """A whole fit of centres: several starts, each descended, and the best one kept."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kmeans_dask.algorithms.lloyd import lloyd, tolerance, updater_for
 from kmeans_dask.algorithms.minibatch import minibatch
 from kmeans_dask.algorithms.outcomes import Outcome
 from kmeans_dask.algorithms.profile import Profiling, profile
+from kmeans_dask.algorithms.resuming import (
+    check_centres,
+    check_facts,
+    data_facts,
+    foreign_state,
+    witness_draw,
+)
 from kmeans_dask.algorithms.starts import Start
 from kmeans_dask.algorithms.updates import Updater
 from kmeans_dask.data.source import Source
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.model.metrics import Metric
-from kmeans_dask.model.progress import Descent, FitState
+from kmeans_dask.model.progress import Descent, FitState, Origin
 from kmeans_dask.runtime.view import View
+
+Report = Callable[[FitState], None]
 
 
 @dataclass(frozen=True, eq=False)
 class Fitting:
     start: Start
+    init: str  #: The start's name, or a digest of the centres that were given.
     n_init: int
     max_iter: int
     tol: float
@@ -34,20 +45,29 @@ class Fitting:
                 f"n_clusters={self.start.k}. Ask for at most {n_usable} clusters."
             )
 
-    def expect(self, raw: View, seed: int) -> None:
-        """Call it before the steps are fitted, so that the first start can share their read."""
-        self.start.expect(raw, derive(seed, "start", 0))
+    def expect(self, raw: View, seed: int, report: Report | None, resume: FitState | None) -> None:
+        """Call it before the steps are fitted, so that what `run` draws can share their read."""
+        if resume is None:
+            self.start.expect(raw, derive(seed, "start", 0))
+        if report or resume:
+            raw.expect(witness_draw(raw))
 
     def run(
-        self,
-        view: View,
-        metric: Metric,
-        seed: int,
-        report: Callable[[FitState], None],
-        resume: FitState | None,
+        self, view: View, metric: Metric, seed: int, report: Report | None, resume: FitState | None
     ) -> tuple[Descent, Outcome]:
         """Every state that is reported can be given back as `resume`, for the same result."""
         view.expect(Profiling.of(view))
+        # Only on demand, and so after the first start, whose reads it shares.
+        origin = functools.cache(lambda: self._origin(view, metric, seed))
+        if resume:
+            self._check_belongs(resume, origin(), view)
+            resume = replace(resume, current=self._under_our_limits(resume, view))
+
+        def announce(state: FitState) -> FitState:
+            if report:
+                report(replace(state, origin=origin()))
+            return state
+
         best, inertia = (resume.best, resume.best_inertia) if resume else (None, math.inf)
         outcome = None
         for start in range(resume.start if resume else 0, self.n_init):
@@ -56,10 +76,10 @@ class Fitting:
             else:
                 initial = self.start.centres(view, metric, derive(seed, "start", start))
                 self.require_rows(view.dataset.rows, profile(view).n_rows)
-                report(state := FitState(start, Descent(initial, initial), best, inertia))
+                state = announce(FitState(start, Descent(initial, initial), best, inertia))
             updater = updater_for(view, metric)
             for descent in self._descend(updater, state, seed):
-                report(state := FitState(start, descent, best, inertia))
+                state = announce(FitState(start, descent, best, inertia))
             found = updater.outcome(state.current.centres)
             if best is None or found.inertia < inertia:
                 best, inertia, outcome = state.current, found.inertia, found
@@ -70,7 +90,44 @@ class Fitting:
 
     def _descend(self, updater: Updater, state: FitState, seed: int) -> Iterator[Descent]:
         least_shift = tolerance(updater.view, self.tol)
-        if self.batch_size is None or profile(updater.view).n_rows <= 2 * self.batch_size:
+        if self.batch_size is None or not self._takes_batches(updater.view):
             return lloyd(updater, state.current, self.max_iter, least_shift)
         seed = derive(seed, "batches", state.start)
         return minibatch(updater, state.current, self.max_iter, least_shift, self.batch_size, seed)
+
+    def _takes_batches(self, view: View) -> bool:
+        return self.batch_size is not None and profile(view).n_rows > 2 * self.batch_size
+
+    def _origin(self, view: View, metric: Metric, seed: int) -> Origin:
+        """`n_init`, `max_iter` and `tol` are no facts: they only say where the path ends."""
+        settings = {
+            "n_clusters": self.start.k,
+            "n_features": view.dataset.rows.n_features,
+            "metric": metric.name,
+            "batch_size": self.batch_size,
+            "init": self.init,
+            "random_state": seed,
+        }
+        facts = {name: str(value) for name, value in settings.items()}
+        return Origin(seed, self.max_iter, facts | data_facts(view))
+
+    def _check_belongs(self, state: FitState, origin: Origin, view: View) -> None:
+        if state.origin:
+            check_facts(state.origin.facts, origin.facts)
+        check_centres(state, self.start.k, view.n_features)
+        if state.start > self.n_init:
+            raise foreign_state(f"start {state.start + 1} of a fit, past n_init={self.n_init}")
+        if (reached := state.current.iteration) > self.max_iter:
+            raise foreign_state(f"iteration {reached} of a fit, past max_iter={self.max_iter}")
+
+    def _under_our_limits(self, state: FitState, view: View) -> Descent:
+        """A descent that `max_iter` or `tol` ended goes on if they have since been eased."""
+        descent = state.current
+        if not descent.history:
+            return descent
+        has_settled = descent.history[-1].shift <= tolerance(view, self.tol)
+        if self._takes_batches(view) and descent.finished:
+            # Rounds also end when they gain little, which their history does not show.
+            was_cut_short = state.origin and descent.iteration == state.origin.max_iter
+            has_settled = has_settled or not was_cut_short
+        return replace(descent, finished=has_settled or descent.iteration >= self.max_iter)

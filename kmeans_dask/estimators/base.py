@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -12,6 +12,7 @@ import kmeans_dask
 from kmeans_dask import defaults
 from kmeans_dask.data.versions import FORMAT_VERSION, check_version
 from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.attributes import Fitted
 from kmeans_dask.locations import Location
 from kmeans_dask.model.model import FeatureMap
@@ -119,6 +120,10 @@ def open_for_fit(
         )
     if sample_weight is not None:
         raise SettingError("X comes from open_points: give the weights there, as `weights`.")
+    missing = checks.one_of("missing", estimator.missing, get_args(defaults.Missing))
+    if missing == "skip" and not X.dataset.skip_missing:
+        # Other points, because what the caller's have cached and learnt is of every row.
+        return Points(replace(X.dataset, skip_missing=True), X.listener)
     return X
 
 

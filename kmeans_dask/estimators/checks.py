@@ -3,10 +3,12 @@
 import math
 import numbers
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.arrays import LARGEST_VALUE, Array
 from kmeans_dask.features.kernels import KernelSettings
@@ -75,3 +77,15 @@ def kernel_settings(estimator: Any, kernels: tuple[str, ...], n_features: int) -
         coef0=real("coef0", estimator.coef0),
         landmarks=landmarks,
     )
+
+
+def idle_kernel_settings(estimator: Any, usual_components: int | str) -> Iterator[str]:
+    """A warning for each that cannot have an effect. Call it after `kernel_settings`."""
+    for name, usual in (("degree", defaults.DEGREE), ("coef0", defaults.COEF0)):
+        value = getattr(estimator, name)
+        if estimator.kernel != "polynomial" and value != usual:
+            yield f"{name}={value} has no effect: only the polynomial kernel has one."
+    landmarks, n_components = estimator.landmarks, estimator.n_components
+    are_given = landmarks is not None and not isinstance(landmarks, str)
+    if are_given and n_components not in ("auto", usual_components, len(landmarks)):
+        yield f"n_components={n_components} has no effect: {len(landmarks)} landmarks are given."

@@ -1,6 +1,7 @@
 """What the clustering estimators share. They differ in their steps and in how they descend."""
 
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, get_args
 
@@ -25,6 +26,10 @@ from kmeans_dask.model.progress import FitState
 from kmeans_dask.model.results import AllDistances, Labels
 from kmeans_dask.runtime.per_row import map_rows
 from kmeans_dask.runtime.points import Points
+from kmeans_dask.runtime.steps import digest_of
+
+#: What `n_init="auto"` means for random rows, as in scikit-learn's KMeans. Other starts get one.
+_RANDOM_STARTS = 10
 
 
 class Plan(NamedTuple):
@@ -118,18 +123,32 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
     def _fitting(self, n_features: int) -> Fitting:
         k = checks.whole("n_clusters", self.n_clusters)
-        n_init = 1 if self.n_init == "auto" else checks.whole("n_init", self.n_init)
+        n_init = None if self.n_init == "auto" else checks.whole("n_init", self.n_init)
         start: Start
         if isinstance(self.init, str):
-            start = STARTS[checks.one_of("init", self.init, STARTS)](k, self._effort)
+            init = checks.one_of("init", self.init, STARTS)
+            start = STARTS[init](k, self._effort)
+            n_init = n_init or (_RANDOM_STARTS if init == "random" else 1)
         else:
-            start, n_init = Given(k, rows=checks.rows("init", self.init, k, n_features)), 1
+            rows = checks.rows("init", self.init, k, n_features)
+            start, init, n_init = Given(k, rows=rows), digest_of(rows), 1
         max_iter = checks.whole("max_iter", self.max_iter)
-        return Fitting(start, n_init, max_iter, checks.real("tol", self.tol))
+        return Fitting(start, init, n_init, max_iter, checks.real("tol", self.tol))
+
+    def _idle_settings(self) -> Iterator[str]:
+        """A warning for each setting that is valid, but cannot have an effect."""
+        if not isinstance(self.init, str) and self.n_init not in (1, "auto"):
+            yield f"n_init={self.n_init} has no effect: centres that are given make one start."
+
+    def _checked_plan(self, points: Points) -> Plan:
+        plan = plan_of(self, points)
+        for message in self._idle_settings():
+            points.listener.warning(message)
+        return plan
 
     def check(self, X: Any) -> None:
         """Raise what `fit` would raise about the settings and the shape of X. It fits nothing."""
-        plan_of(self, open_for_fit(self, X))
+        self._checked_plan(open_for_fit(self, X))
 
     def fit(
         self,
@@ -144,15 +163,15 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
         `callback` gets the state after seeding and after each iteration. Passing one of those
         states as `resume`, with the same data and settings, gives the result of an unbroken fit.
+        Any other state is an error, except that `max_iter`, `tol` and `n_init` may change.
         """
         points = open_for_fit(self, X, sample_weight)
-        features, fitting = plan_of(self, points)
-        seed, metric = checks.seed_of(self.random_state), features.distance.metric
+        features, fitting = self._checked_plan(points)
+        seed, metric = _seed_for(self.random_state, resume), features.distance.metric
         with points.view() as raw:
-            if resume is None:
-                fitting.expect(raw, seed)
+            fitting.expect(raw, seed, callback, resume)
             view, kernel = features.fit(raw, seed)
-            descent, outcome = fitting.run(view, metric, seed, callback or _ignore, resume)
+            descent, outcome = fitting.run(view, metric, seed, callback, resume)
             found = profile(view)
         record = FitRecord(descent, outcome.inertia, outcome.sizes)
         if fitting.batch_size:
@@ -203,8 +222,18 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) 
         estimator.labels_ = map_rows(points, model.steps, Labels(model.assigner))
 
 
-def _ignore(state: FitState) -> None:
-    pass
+def _seed_for(random_state: Any, resume: FitState | None) -> int:
+    """Without a number for a seed, a fit goes on with the one that it drew."""
+    seed = checks.seed_of(random_state)
+    if resume is None:
+        return seed
+    if not isinstance(resume, FitState):
+        raise SettingError(
+            "resume must be a state from `callback` or from `load_state`, "
+            f"not {type(resume).__name__}."
+        )
+    is_drawn = not isinstance(random_state, numbers.Integral)
+    return resume.origin.seed if resume.origin and is_drawn else seed
 
 
 def _warn_of_empty_clusters(model: Model, listener: Listener) -> None:

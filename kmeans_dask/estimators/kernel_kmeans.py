@@ -1,5 +1,6 @@
 """K-means on kernel features."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -84,13 +85,18 @@ class KernelKMeans(Clusterer):
         kernel = checks.kernel_settings(self, ("adaptive", *KERNELS), n_features)
         if kernel.is_adaptive and kernel.gamma:
             raise SettingError("The adaptive kernel has no gamma. Leave it out, or use 'rbf'.")
-        if kernel.is_adaptive and (kernel.n_components or self.n_clusters) < self.n_clusters:
+        places_landmarks = kernel.is_adaptive and not isinstance(kernel.landmarks, np.ndarray)
+        if places_landmarks and (kernel.n_components or self.n_clusters) < self.n_clusters:
             raise SettingError(
                 f"n_components={self.n_components} landmarks cannot tell "
                 f"n_clusters={self.n_clusters} clusters apart. Raise n_components."
             )
         kernel = replace(kernel, n_clusters=self.n_clusters)
         return replace(super()._feature_plan(n_features), kernel=kernel)
+
+    def _idle_settings(self) -> Iterator[str]:
+        yield from super()._idle_settings()
+        yield from checks.idle_kernel_settings(self, "auto")
 
     def embed(self, X: Any) -> Any:
         """Each row's features."""

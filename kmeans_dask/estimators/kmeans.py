@@ -16,7 +16,7 @@ class KMeans(Clusterer):
     ----------
     n_clusters : int
     init : "auto", "k-means||", "k-means++", "random" or an array of centres in the input's units
-    n_init : int
+    n_init : int, or "auto" for ten with `init="random"` and otherwise one
         Starts to try. The one with the lowest inertia is kept.
     max_iter : int
     tol : float

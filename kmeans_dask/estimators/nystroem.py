@@ -62,6 +62,8 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
     def fit(self, X: Any, y: Any = None) -> Self:
         points = open_for_fit(self, X)
         settings = checks.kernel_settings(self, KERNELS, points.n_features)
+        for message in checks.idle_kernel_settings(self, defaults.CLASSICAL_LANDMARKS):
+            points.listener.warning(message)
         with points.view() as view:
             step, _ = settings.classical_map(view, checks.seed_of(self.random_state))
         names = points.feature_names

@@ -1,6 +1,8 @@
 """A fit's state as bytes: an uncompressed NumPy archive, whose CRCs expose damage."""
 
+import dataclasses
 import io
+import json
 import zipfile
 from typing import Any
 
@@ -8,13 +10,17 @@ import numpy as np
 
 from kmeans_dask.data.versions import FORMAT_VERSION, check_version
 from kmeans_dask.errors import FormatError
-from kmeans_dask.model.progress import Descent, FitState
+from kmeans_dask.model.progress import Descent, FitState, Origin
+
+_DAMAGE = zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError, OSError, RuntimeError
 
 
 def dump_state(state: FitState) -> bytes:
     """Bytes to store as a checkpoint."""
     arrays: dict[str, Any] = {"format": FORMAT_VERSION, "start": state.start}
     arrays["best_inertia"] = state.best_inertia
+    if state.origin:
+        arrays["origin"] = json.dumps(dataclasses.asdict(state.origin))
     for name, descent in (("current", state.current), ("best", state.best)):
         if descent is not None:
             arrays |= {f"{name}.{key}": value for key, value in descent.to_arrays().items()}
@@ -37,8 +43,9 @@ def load_state(data: bytes) -> FitState:
         start = int(arrays["start"])
         best = Descent.from_arrays(parts["best"]) if start else None
         current = Descent.from_arrays(parts["current"])
-        return FitState(start, current, best, float(arrays["best_inertia"]))
+        origin = Origin(**json.loads(str(arrays["origin"]))) if "origin" in arrays else None
+        return FitState(start, current, best, float(arrays["best_inertia"]), origin)
     except FormatError:
         raise
-    except (zipfile.BadZipFile, KeyError, ValueError, EOFError, OSError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise FormatError(f"The checkpoint is damaged ({error}).") from error

@@ -65,6 +65,15 @@ class Descent:
         return cls(arrays["initial"], arrays["centres"], history, bool(arrays.get("finished", 1)))
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a state was made from."""
+
+    seed: int
+    max_iter: int
+    facts: dict[str, str]  #: Settings and digests, which a fit must share to go on from the state.
+
+
 @dataclass(frozen=True, eq=False)
 class FitState:
     """All that a fit needs to go on. `fit(callback=)` receives these; `fit(resume=)` takes one."""
@@ -73,3 +82,4 @@ class FitState:
     current: Descent
     best: Descent | None = None  #: The best of the earlier starts.
     best_inertia: float = float("inf")
+    origin: Origin | None = None  #: States of release 0.1.0 have none.

@@ -30,6 +30,7 @@ def write_report(
     model: Any,
     scene: Scene,
     overview: Array | None,
+    was_fitted: bool,
 ) -> None:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -52,6 +53,7 @@ def write_report(
         warnings=journal.warnings,
         timings=journal.timings,
         passed=all(check["passed"] for check in metrics["checks"]),
+        was_fitted=was_fitted,
         scene=scene,
         charts=charts,
         colours=COLOURS,
@@ -64,16 +66,18 @@ def write_report(
         ranked=[{"rank": rank + 1, "rows": size} for rank, size in enumerate(sizes)][
             :: k // 2000 + 1
         ],
-        drifts=sorted(drifts, key=lambda c: -abs(c["share_change"]) if k > _MOST_LISTED else 0)[
-            :_MOST_LISTED
-        ],
+        drifts=sorted(
+            drifts, key=lambda c: -abs(c["share_change"] or 0) if k > _MOST_LISTED else 0
+        )[:_MOST_LISTED],
         label_map=None if overview is None else charts.label_map(overview, k),
         map_colours=[f"#{bytes(colour).hex()}" for colour in charts.map_palette(min(k, 24))],
     )
     run.folder.write("report.html", page)
 
 
-def _share(value: float, sign: str = "") -> str:
+def _share(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return "–"
     return f"{value:{sign}.1%}" if abs(value) >= 0.01 or not value else f"{100 * value:{sign}.2g}%"
 
 

@@ -5,16 +5,11 @@ from typing import Any
 
 from kmeans_dask import Listener, Points
 from pipeline.config.schema import Job
+from pipeline.steps.drift import DRIFTS, Comparison
 
 FORMAT_VERSION = 1
 #: The share of skipped rows above which a run warns, unless they are declared as nodata.
 _MANY_SKIPPED = 0.25
-#: The checks on drift, and the figure that each bounds.
-_DRIFTS = {
-    "drift": "largest_move",
-    "share_drift": "largest_share_change",
-    "changed_share": "changed_share",
-}
 
 
 def metrics_of(
@@ -23,7 +18,8 @@ def metrics_of(
     points: Points,
     found: dict[str, Any],
     listener: Listener,
-    **findings: Any,
+    choice: dict[str, Any] | None,
+    comparison: Comparison,
 ) -> dict[str, Any]:
     """`found` is the model's assessment."""
     if getattr(model, "eigengap_", None) is not None:
@@ -37,7 +33,8 @@ def metrics_of(
         "n_clusters": len(found["clusters"]),
         "n_iter": 0 if job.model.path else model.n_iter_,
         **found,
-        **findings,
+        "choice": choice,
+        "drift": comparison.drift,
         "history": [
             {"iteration": e.iteration, "inertia": e.inertia, "shift": e.shift}
             for e in model.history_
@@ -46,12 +43,12 @@ def metrics_of(
     skipped = metrics["n_skipped"] / points.n_rows
     if skipped > _MANY_SKIPPED and not points.source.masked:
         listener.warning(f"{skipped:.0%} of the rows were skipped, and have the label -1.")
-    return metrics | {"checks": _checks(job, metrics)}
+    return metrics | {"checks": _checks(job, metrics, comparison)}
 
 
-def _checks(job: Job, metrics: dict[str, Any]) -> list[dict[str, Any]]:
-    """A score that is undefined fails. Drift passes when there is no run to compare with."""
-    smallest, drift = min(metrics["clusters"], key=lambda c: c["size"]), metrics["drift"] or {}
+def _checks(job: Job, metrics: dict[str, Any], comparison: Comparison) -> list[dict[str, Any]]:
+    """A value that is undefined fails, but for drift in a job's first run."""
+    smallest = min(metrics["clusters"], key=lambda c: c["size"])
     values = metrics["scores"] | {
         "inertia": metrics["inertia"],
         "smallest_cluster": smallest["size"],
@@ -60,21 +57,27 @@ def _checks(job: Job, metrics: dict[str, Any]) -> list[dict[str, Any]]:
     }
     checks = []
     for name, bounds in job.evaluate.checks.items():
-        value = drift.get(_DRIFTS[name]) if name in _DRIFTS else values.get(name)
+        is_drift = name in DRIFTS
+        value = comparison.figures.get(DRIFTS[name]) if is_drift else values.get(name)
+        if value is not None and math.isnan(value):
+            value = None
         low = -math.inf if bounds.min is None else bounds.min
         high = math.inf if bounds.max is None else bounds.max
-        passed = name in _DRIFTS if value is None else low <= value <= high
-        checks.append({"name": name, "value": value, **bounds.model_dump(), "passed": passed})
+        passed = (is_drift and comparison.is_first) if value is None else low <= value <= high
+        check = {"name": name, "value": value, **bounds.model_dump(), "passed": passed}
+        if is_drift and value is None and comparison.obstacle:
+            check["reason"] = comparison.obstacle
+        checks.append(check)
     return checks
 
 
 def failures(checks: list[dict[str, Any]]) -> list[str]:
-    def describe(
-        name: str, value: float | None, min: float | None, max: float | None, **_: Any
-    ) -> str:
-        if value is None:
-            return f"{name} is undefined"
-        missed = f"below {min:g}" if min is not None and value < min else f"above {max:g}"
-        return f"{name} is {value:.6g}, {missed}"
+    return [_failure(check) for check in checks if not check["passed"]]
 
-    return [describe(**check) for check in checks if not check["passed"]]
+
+def _failure(check: dict[str, Any]) -> str:
+    name, value, low = check["name"], check["value"], check["min"]
+    if value is None:
+        return f"{name} is undefined" + (f", since {check['reason']}" if "reason" in check else "")
+    missed = f"below {low:g}" if low is not None and value < low else f"above {check['max']:g}"
+    return f"{name} is {value:.6g}, {missed}"

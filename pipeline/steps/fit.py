@@ -7,6 +7,7 @@ import kmeans_dask
 from kmeans_dask import FitState, Listener, Points
 from kmeans_dask.errors import FormatError
 from pipeline.config.schema import Job
+from pipeline.errors import JobError
 from pipeline.events import RunListener
 from pipeline.runs.checkpoints import Checkpoints
 from pipeline.runs.history import History, find_model
@@ -43,21 +44,31 @@ def choose(job: Job, model: Any, points: Points, listener: Listener) -> dict[str
     return dataclasses.asdict(choice)
 
 
+def saved_clusterer(location: str) -> Any:
+    """From a model's path, a run folder or a job's folder."""
+    model = kmeans_dask.load_model(find_model(location))
+    if not hasattr(model, "predict"):
+        raise JobError(f"{location} holds features, and no clusters. Give a clustering model.")
+    return model
+
+
+def has_same_features(model: Any, points: Points) -> bool:
+    theirs = set(getattr(model, "feature_names_in_", range(model.n_features_in_)))
+    return theirs == set(points.feature_names or range(points.n_features))
+
+
 def previous_model(job: Job, history: History, points: Points, listener: Listener) -> Any:
     """The model that this run continues, if there is one and it has the same features."""
     latest, path = history.latest(), job.model.previous
     if job.model.path or path == "none" or (path == "latest" and latest is None):
         return None
     try:
-        model = kmeans_dask.load_model(
-            find_model(history.folder.location if path == "latest" else path)
-        )
+        model = saved_clusterer(history.folder.location if path == "latest" else path)
     except FormatError as error:
         raise FormatError(
             f"{error} To number the clusters afresh, set model.previous: none."
         ) from error
-    theirs = set(getattr(model, "feature_names_in_", range(model.n_features_in_)))
-    if theirs == set(points.feature_names or range(points.n_features)):
+    if has_same_features(model, points):
         return model
     listener.warning("The previous run had other features, so cluster numbers start afresh.")
     return None
@@ -71,16 +82,14 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
     if points.feature_names:
         places = {name: place for place, name in enumerate(previous.feature_names_in_)}
         centres = centres[:, [places[name] for name in points.feature_names]]
-    model.set_params(init=centres)
+    if model.n_init > 1:
+        listener.notice("The previous centres make one start, so n_init has no effect in this run.")
+    model.set_params(init=centres, n_init=1)
 
 
-def fit(
-    model: Any,
-    points: Points,
-    checkpoints: Checkpoints,
-    resume: FitState | None,
-    listener: RunListener,
-) -> None:
+def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: RunListener) -> int | None:
+    """Returns the iteration from which it resumed, if it did."""
+
     def observe(state: FitState) -> None:
         checkpoints.offer(state)
         start = f"Start {state.start + 1}, iteration" if model.n_init > 1 else "Iteration"
@@ -89,8 +98,16 @@ def fit(
             figures = f"inertia {entry.inertia:.8g}, shift {entry.shift:.3g}"
             listener.progress(f"{start} {entry.iteration}: {figures}")
 
-    if resume:
+    if resume := checkpoints.newest(listener):
         listener.notice(f"Resuming from iteration {resume.current.iteration}.")
-    model.fit(points, callback=observe, resume=resume)
+        try:
+            model.fit(points, callback=observe, resume=resume)
+        except FormatError as error:
+            listener.warning(f"Passing over the checkpoint, and starting afresh. {error}")
+            checkpoints.clear()
+            resume = None
+    if resume is None:
+        model.fit(points, callback=observe)
     if model.n_iter_ == model.max_iter and model.history_[-1].shift > 0:
         listener.notice(f"The fit stopped at max_iter, {model.max_iter} iterations.")
+    return resume.current.iteration if resume else None

@@ -9,6 +9,8 @@ import pytest
 import zarr
 from sklearn.datasets import make_moons
 
+from kmeans_dask import KMeans, dump_state
+from pipeline.runs.fingerprint import short_digest
 from processes import Command
 from support import Run, blobs, cli, column, refusal, run, store, write_job
 
@@ -191,6 +193,20 @@ def test_a_checkpoint_that_does_not_hold_is_passed_over(long_job, change, tmp_pa
         zarr.open(tmp_path / "x.zarr")[0] = 0.5
     done = run(long_job, "--set", f"seed={int(change == 'settings')}")
     assert done.summary["resumed_from"] is None
+
+
+def test_a_checkpoint_of_data_that_the_fingerprint_missed_is_passed_over(tmp_path):
+    rows, _ = blobs(500)
+    job = write_job(tmp_path, store(tmp_path / "x.zarr", rows), 5)
+    first = run(job)
+    states = []
+    KMeans(5).fit(rows + 100, callback=states.append)
+    key = short_digest([first.read("manifest.json")["fingerprint"], None])
+    (checkpoints := tmp_path / "runs/job/checkpoints").mkdir()
+    (checkpoints / f"{key}-a.npz").write_bytes(dump_state(states[-1]))
+    again = run(job, "--force")
+    assert (again.summary["resumed_from"], again.bytes) == (None, first.bytes)
+    assert "other data" in again.read("manifest.json")["warnings"][0]
 
 
 def test_a_full_disk_is_a_clear_error_and_spares_earlier_runs(tmp_path):

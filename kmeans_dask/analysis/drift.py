@@ -1,0 +1,114 @@
+"""How far new rows have drifted from those that a model was fitted on."""
+
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask import defaults
+from kmeans_dask.algorithms.lloyd import updater_for
+from kmeans_dask.algorithms.outcomes import final_sums
+from kmeans_dask.algorithms.sampling import Sample
+from kmeans_dask.analysis.sample import means_of, sample_of, score_draw
+from kmeans_dask.devices.interface import Device
+from kmeans_dask.estimators.base import model_of, open_like_fit
+from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.cluster_sums import ClusterSums
+from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.model import FeatureMap, Model
+from kmeans_dask.runtime.view import View
+
+#: A mean of some thousand equal values is off by less than this share of their size.
+_ROUNDING = 2.0**-40
+
+
+def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> dict[str, Any]:
+    """The drift of X from the model's own fit, as in metrics.json. The model does not change.
+
+    Each centre is compared with the one that its rows in X would give. A figure that cannot be
+    measured is None: the move of a cluster without rows, and shares if the model has met no rows.
+    """
+    fitted, points = model_of(model), open_like_fit(model, X)
+    assigner, k = fitted.assigner, fitted.n_clusters
+    with points.view() as raw:
+        view, device = raw.through(*fitted.steps), raw.device
+        raw.expect(score_draw(raw, k, random_state))
+        sums, _ = view.run(final_sums(view, assigner))
+        updated = NearestCentre(_updated_centres(view, assigner, sums), assigner.metric)
+        inputs, features = sample_of(view, k, random_state)
+    labels = assigner.labels(features.rows, device)
+    if fitted.representatives is None:
+        before, now = fitted.centres, fitted.in_input_units(updated.centres)
+        has_rows = sums.weights() > 0
+        # For the cosine distance these are directions, as the centres are.
+        inputs = features._replace(rows=fitted.in_input_units(features.rows))
+    else:
+        before = _landmark_means(fitted, device)
+        now = means_of(inputs, labels, before, device)
+        has_rows = np.bincount(labels, minlength=k) > 0
+    spreads = np.sqrt(device.describe(inputs.rows, inputs.weights)[0].variance)
+    moved = np.where(has_rows, np.sqrt(np.square(now - before).sum(axis=1)), np.nan)
+    relative = np.where(has_rows, _relative_moves(before, now, spreads), np.nan)
+    changes = _shares(sums.counts) - _shares(fitted.record.sizes)
+    relabelled = np.average(updated.labels(features.rows, device) != labels, weights=inputs.weights)
+    # Rows that have all drifted into one cluster would stay there, but its share tells of them.
+    changed = np.maximum(relabelled, np.abs(changes).sum() / 2)
+    clusters = [
+        {
+            "cluster": c,
+            "previous": c,
+            "moved": _figure(moved[c]),
+            "relative_move": _figure(relative[c]),
+            "share_change": _figure(changes[c]),
+        }
+        for c in range(k)
+    ]
+    return {
+        "clusters": clusters,
+        "gone": np.flatnonzero(sums.counts == 0).tolist(),
+        "largest_move": _figure(relative[has_rows].max()),
+        "largest_share_change": _figure(np.abs(changes).max()),
+        "changed_share": _figure(changed),
+    }
+
+
+def _updated_centres(view: View, assigner: NearestCentre, sums: ClusterSums) -> Array:
+    """As after one of Lloyd's iterations, but that a centre without rows stays."""
+    metric, centres = assigner.metric, assigner.centres
+    if metric.norm == "squared":  # The sums give the means without another read.
+        updated = metric.project(view.device.means(sums, centres), centres)
+    else:
+        updated = updater_for(view, metric).update(centres).centres
+    return np.where(sums.weights()[:, None] > 0, updated, centres)
+
+
+def _landmark_means(model: Model, device: Device) -> Array:
+    """A kernel's centres have no place in the input, so landmarks stand for the fit's rows."""
+    kernel: Any = model.steps[-1]
+    labels = model.assigner.labels(kernel.apply(kernel.landmarks, device), device)
+    scaling = FeatureMap(n_features=model.n_features, steps=model.steps[:-1])
+    landmarks = Sample.of(scaling.in_input_units(kernel.landmarks), np.ones(len(labels)))
+    return means_of(landmarks, labels, model.places, device)
+
+
+def _relative_moves(before: Array, now: Array, spreads: Array) -> Array:
+    """Root mean squares over the features, each in its own standard deviations.
+
+    A feature that no longer varies has the centres' spread instead. If they have none either, a
+    move along it is infinite.
+    """
+    steps, noise = now - before, _ROUNDING * np.abs(before).max(axis=0)
+    is_constant = spreads <= noise
+    units = np.where(is_constant, before.std(axis=0), spreads)
+    counts = (steps != 0) & ~(is_constant & (np.abs(steps) <= noise))
+    with np.errstate(divide="ignore", over="ignore"):
+        ratios = np.divide(steps, units, out=np.zeros_like(steps), where=counts)
+        return np.sqrt(np.square(ratios).mean(axis=1))
+
+
+def _shares(sizes: Array) -> Array:
+    return sizes / sizes.sum() if sizes.any() else np.full(len(sizes), np.nan)
+
+
+def _figure(value: Any) -> float | None:
+    return float(value) if np.isfinite(value) else None

@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+LOWEST ?= .venv-lowest
 BIN := $(VENV)/bin
 KMEANS := $(BIN)/kmeans-dask
+PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 # Without bytecode, every process that the tests start compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test lint bench cluster pin
+.PHONY: demo data test test-lowest lint bench cluster pin
 
 demo: data/photo.zarr data/disc-in-ring.zarr  ## Cluster a photo's pixels, then a disc in a ring
 	$(KMEANS) run configs/photo.yaml
@@ -14,7 +16,18 @@ demo: data/photo.zarr data/disc-in-ring.zarr  ## Cluster a photo's pixels, then 
 data: $(patsubst %,data/%.zarr,eight-points digits photo moons disc-in-ring raster blobs)
 
 test: $(VENV)/dev.installed
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/$(PYTEST)
+
+test-lowest: $(LOWEST)/lowest.txt  ## At the lowest versions that pyproject.toml allows. Needs uv
+	uv pip install -q --python $(LOWEST) -c $< -e '.[dev]' pip
+	$(LOWEST)/bin/$(PYTEST)
+
+# Only our own dependencies are held down. The test tools take any version that suits those.
+$(LOWEST)/lowest.txt: pyproject.toml
+	test -x $(LOWEST)/bin/python || uv venv -q --python $(PYTHON) $(LOWEST)
+	rm -f $@
+	uv pip compile -q $< --python $(LOWEST) --extra s3 --resolution lowest-direct --no-deps \
+		--no-header --no-annotate -o $@
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -48,6 +48,15 @@ class Usage(NamedTuple):
     output: str
 
 
+def _peak_bytes(process: psutil.Process) -> int:
+    """Linux keeps each process's high-water mark, so no spike between two looks is missed."""
+    with contextlib.suppress(OSError, IndexError):
+        return 1024 * int(
+            Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+        )
+    return process.memory_info().rss
+
+
 def usage_of(*command: Any) -> Usage:
     """Run a command, and watch the peak resident memory of its largest process."""
     began, peak, seen = time.perf_counter(), 0, set()
@@ -56,7 +65,7 @@ def usage_of(*command: Any) -> Usage:
             with contextlib.suppress(psutil.Error):
                 family = [parent := psutil.Process(child.pid), *parent.children(True)]
                 seen.update(process.pid for process in family)
-                peak = max(peak, *(process.memory_info().rss for process in family))
+                peak = max(peak, *map(_peak_bytes, family))
             time.sleep(0.05)
         output = child.communicate()[0]
     if child.returncode:

@@ -1,18 +1,25 @@
-"""SIGKILL a job's command or one of its workers at seeded random moments, and run it again."""
+"""At seeded random moments, kill a job's command, or kill, freeze, add or remove a worker.
+
+A job that does not finish by itself runs again.
+"""
 
 import argparse
 import contextlib
 import hashlib
 import json
+import logging
 import random
+import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
 import psutil
+from distributed import Client
 
 from benchmarks.harness import COMMAND, print_header, print_row
 from kmeans_dask import write_example
@@ -21,7 +28,15 @@ JOB = {
     "input": {"path": "x.zarr"},
     "model": {"n_clusters": 40, "init": "random", "n_init": 2, "max_iter": 60, "tol": 0},
     "output": {"export": "parquet"},
+    "compute": {"timeout": 10},
 }
+#: In turn. The command runs on threads when it is the victim, and on a local cluster otherwise.
+EVENTS = ("kill the command", "kill a worker", "freeze a worker") * 2 + (
+    "add a worker",
+    "remove a worker",
+)
+#: Seconds after which a job counts as hung: many times its length, and all of its own waits.
+HUNG = 240
 FILES = {"job.yaml", "model.zarr", "labels.zarr", "labels.parquet", "metrics.json", "report.html"}
 
 
@@ -48,53 +63,97 @@ def _workers_of(command: psutil.Popen) -> list[psutil.Process]:
     return []
 
 
-def strike(folder: Path, victim: str, seconds: float, rng: random.Random) -> str | None:
-    """Kill once and let the job end. Returns how it ended, or None if the moment was missed."""
-    command = start(folder, "threads" if victim == "command" else "local")
+def _address_of(folder: Path) -> str | None:
+    logs = "".join(log.read_text() for log in folder.glob("runs/job/*/run.log"))
+    found = re.search(r"tcp://127\.0\.0\.1:\d+", logs)
+    return found[0] if found else None
+
+
+def _cause(
+    event: str, command: psutil.Popen, folder: Path, rng: random.Random
+) -> psutil.Process | None:
+    """The process that was struck or added, or None if the moment was missed."""
+    workers, address = _workers_of(command), _address_of(folder)
+    if event == "kill the command":
+        command.kill()
+        return command
+    if event == "add a worker" and address:
+        options = ["--nthreads", "1", "--no-nanny", "--no-dashboard", "--host", "127.0.0.1"]
+        options += ["--dashboard-address", "127.0.0.1:0", "--local-directory", str(folder)]
+        words = [sys.executable, "-m", "dask", "worker", address, *options]
+        return psutil.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    if event == "remove a worker" and address:
+        with Client(address, timeout=5, set_as_default=False) as client:
+            retiring = [rng.choice(sorted(client.nthreads()))]
+            client.retire_workers(retiring, callback_timeout=20)
+        return command
+    if event in ("kill a worker", "freeze a worker") and workers:
+        victim = rng.choice(workers)
+        victim.kill() if event == "kill a worker" else victim.suspend()
+        return victim
+    return None
+
+
+def strike(folder: Path, event: str, seconds: float, rng: random.Random) -> str | None:
+    """Cause one event and let the job end. Returns how it ended, or None if it came too late."""
+    command, struck = start(folder, _scheduler_for(event)), None
     time.sleep(rng.uniform(0, seconds))
-    targets = [command] if victim == "command" else _workers_of(command)
-    struck = bool(targets) and command.poll() is None
+    # The job may be shutting its cluster down.
+    with contextlib.suppress(psutil.NoSuchProcess, OSError, IndexError):
+        struck = _cause(event, command, folder, rng) if command.poll() is None else None
     try:
-        if struck:
-            rng.choice(targets).kill()
-    except psutil.NoSuchProcess:
-        struck = False
-    command.communicate()
-    if command.returncode == 0:
+        code = command.wait(HUNG)
+    except psutil.TimeoutExpired:
+        raise SystemExit(f"The job hangs after the event '{event}'.") from None
+    finally:
+        for process in filter(None, (command, struck)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+                process.wait(HUNG)
+        command.stdout.close()
+    if code == 0:
         return "finished by itself" if struck else None
+    if event != "kill the command" and code != 75:
+        raise SystemExit(f"The job exits {code} after the event '{event}'.")
     published(folder)
     again = json.loads(start(folder, "threads").communicate()[0])
     return f"a rerun {'resumed' if again['resumed_from'] is not None else again['status']}"
 
 
+def _scheduler_for(event: str) -> str:
+    return "threads" if event == "kill the command" else "local"
+
+
 def main(kills: int, seed: int) -> None:
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
     rng, endings = random.Random(seed), Counter[tuple[str, str]]()
     with tempfile.TemporaryDirectory() as name:
         folder, seconds, digests = Path(name), {}, set()
         write_example("blobs", folder / "x.zarr", rows=1_500_000, features=8, clusters=10)
         (folder / "job.yaml").write_text(json.dumps(JOB))
-        for victim, scheduler in (("command", "threads"), ("worker", "local")) * 2:
+        for scheduler in ("threads", "local") * 2:
             began = time.monotonic()  # The second round has compiled code to load.
             start(folder, scheduler).communicate()
-            seconds[victim] = time.monotonic() - began
+            seconds[scheduler] = time.monotonic() - began
             digests.add(published(folder))
             shutil.rmtree(folder / "runs")
         while endings.total() < kills:
-            victim = "worker" if endings.total() % 3 == 2 else "command"
-            if ending := strike(folder, victim, seconds[victim], rng):
-                endings[victim, ending] += 1
+            event = EVENTS[endings.total() % len(EVENTS)]
+            if ending := strike(folder, event, seconds[_scheduler_for(event)], rng):
+                endings[event, ending] += 1
+                print(f"{endings.total()}: {event}, {ending}", file=sys.stderr, flush=True)
             digests.add(published(folder))
             if len(digests) > 1 or None in digests:
-                raise SystemExit(f"Kill {endings.total()}, of a {victim}, changed the result.")
+                raise SystemExit(f"The event '{event}' changed the result.")
             shutil.rmtree(folder / "runs")
-    print_header(["Killed", "Then", "Times"])
-    for (victim, ending), count in sorted(endings.items()):
-        print_row([victim, ending, count])
+    print_header(["Event", "Then", "Times"])
+    for (event, ending), count in sorted(endings.items()):
+        print_row([event, ending, count])
     print("\nEvery result has the bytes of an unbroken run.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     main(**vars(parser.parse_args()))

@@ -11,6 +11,7 @@ import numpy as np
 import zarr
 
 from benchmarks.harness import COMMAND, Usage, print_header, print_row, run_sections, usage_of
+from benchmarks.limits import cases, grid
 from kmeans_dask import write_example
 
 
@@ -92,4 +93,4 @@ def table() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, workers, billion, growth, circles, raster, table)
+    run_sections(__doc__, workers, billion, growth, circles, raster, table, grid, cases)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from kmeans_dask.analysis.labelling import write_labels as write_labels
     from kmeans_dask.analysis.plots import plot_clusters as plot_clusters
     from kmeans_dask.analysis.plots import plot_iterations as plot_iterations
+    from kmeans_dask.analysis.projection import Projection as Projection
+    from kmeans_dask.analysis.projection import project_memory as project_memory
     from kmeans_dask.analysis.scenes import Scene as Scene
     from kmeans_dask.analysis.scenes import scene_of as scene_of
     from kmeans_dask.analysis.selection import Choice as Choice
@@ -50,6 +52,7 @@ _HOMES = {
     "MiniBatchKMeans": "estimators.minibatch",
     "Nystroem": "estimators.nystroem",
     "Points": "runtime.points",
+    "Projection": "analysis.projection",
     "Scene": "analysis.scenes",
     "assess": "analysis.evaluation",
     "choose_k": "analysis.selection",
@@ -68,6 +71,7 @@ _HOMES = {
     "open_points": "runtime.points",
     "plot_clusters": "analysis.plots",
     "plot_iterations": "analysis.plots",
+    "project_memory": "analysis.projection",
     "scene_of": "analysis.scenes",
     "write_example": "data.writers.examples",
     "write_labels": "analysis.labelling",

@@ -13,16 +13,21 @@ from kmeans_dask.errors import ClusterUnavailableError
 from pipeline.config.schema import Compute
 
 _LOOPBACK = "127.0.0.1"
+#: A worker takes some seconds to import its libraries, and longer on a busy machine.
+_LEAST_START_SECONDS = 30
 
 
 @contextlib.contextmanager
 def computing(settings: Compute, listener: Listener) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(dask.config.set({"kmeans-dask.timeout": settings.timeout}))
+        if settings.memory_limit:
+            stack.enter_context(
+                dask.config.set({"kmeans-dask.memory-limit": settings.memory_limit})
+            )
         if settings.scheduler == "threads":
             options = {"scheduler": "threads", "num_workers": settings.workers or CPU_COUNT}
-            limit = {"kmeans-dask.memory-limit": settings.memory_limit}
-            stack.enter_context(dask.config.set(options | (limit if settings.memory_limit else {})))
+            stack.enter_context(dask.config.set(options))
         else:
             # Dask's own notices repeat, with tracebacks, what our errors say in one line.
             if not logging.getLogger("kmeans_dask").isEnabledFor(logging.DEBUG):
@@ -58,6 +63,8 @@ def _local_cluster(settings: Compute) -> Any:
         n_workers=settings.workers or CPU_COUNT,
         threads_per_worker=1,
         memory_limit=settings.memory_limit or "auto",
+        # A worker that never reports would otherwise be waited for without end.
+        death_timeout=max(settings.timeout, _LEAST_START_SECONDS),
         host=_LOOPBACK,
         # Even without a dashboard Dask serves HTTP, on every interface unless told otherwise.
         scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
@@ -77,6 +84,8 @@ def _connect(stack: contextlib.ExitStack, address: Any, settings: Compute) -> An
         ) from error
     stack.callback(_close, client)
     wanted = settings.workers or 1
+    # An adaptive cluster starts workers only for tasks that wait.
+    demand = client.map(abs, range(wanted), pure=False)
     try:
         client.wait_for_workers(wanted, timeout=settings.timeout)
     except (TimeoutError, OSError) as error:
@@ -85,6 +94,9 @@ def _connect(stack: contextlib.ExitStack, address: Any, settings: Compute) -> An
             f"The Dask scheduler at {settings.scheduler} had {shortage} after "
             f"{settings.timeout:g} s. Start some, and try again."
         ) from error
+    finally:
+        for future in demand:
+            future.release()
     return client
 
 

@@ -6,10 +6,11 @@ from typing import Any
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 
+import kmeans_dask
 from kmeans_dask import Listener
 from pipeline.config.schema import Job
 from pipeline.runs.fingerprint import Fingerprint
-from pipeline.runs.history import History
+from pipeline.runs.history import History, find_model
 from pipeline.steps.fit import estimator_for
 from pipeline.steps.load import input_digest, open_input
 
@@ -19,10 +20,11 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
     reason = history.reason_to_run(Fingerprint.of(job, input_digest(job, listener)), force)
     points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)
     threads = (compute.workers or CPU_COUNT) if compute.scheduler == "threads" else 1
-    memory = points.memory(threads, parse_bytes(compute.memory_limit or 0))
-    memory.require(0, "Reading this input", "store it in smaller chunks")
-    if not job.model.path:
-        estimator_for(job).check(points)
+    model = kmeans_dask.load_model(find_model(job.model.path)) if job.model.path else None
+    limit = parse_bytes(compute.memory_limit) if compute.memory_limit else None
+    memory = kmeans_dask.project_memory(
+        model or estimator_for(job), points, threads=threads, limit=limit
+    )
     return {
         "status": "planned",
         "action": "run" if reason else "skip",
@@ -35,9 +37,7 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
         "chunk_rows": points.chunk_rows,
         "data_bytes": points.nbytes,
         "least_memory": memory.least,
-        # Scaled rows are float64, and bounds rarely outweigh those.
-        "most_memory": memory.least
-        + min(memory.cache, points.n_rows * (16 * points.n_features + 16)),
+        "most_memory": memory.most,
     }
 
 

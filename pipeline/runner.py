@@ -171,6 +171,7 @@ class _Attempt:
         saved = saved_clusterer(path)
         saved.save(self.folder.of("model.zarr"))
         saved.set_params(missing=self.job.input.missing)
+        kmeans_dask.expect_assessment(points, saved, random_state=self.job.seed)
         return _Clustering(saved, None, compare_with_fit(self.job, saved, points))
 
     def _fitted_model(self, points: Points) -> _Clustering:
@@ -182,7 +183,7 @@ class _Attempt:
         choice = choose(job, model, points, journal)
         if job.model.init == "previous":
             warm_start(model, previous, points, journal)
-        kmeans_dask.expect_assessment(points, model.n_clusters, random_state=job.seed)
+        kmeans_dask.expect_assessment(points, model, random_state=job.seed)
         self.result.resumed_from = fit(model, points, self.checkpoints, journal)
         if previous:
             comparison = continue_previous(job, model, previous, points)

@@ -10,12 +10,14 @@ import numpy as np
 
 from kmeans_dask.algorithms.greedy import greedy_centres
 from kmeans_dask.algorithms.lloyd import RoughFit, descend_sample
-from kmeans_dask.algorithms.sampling import Sample
+from kmeans_dask.algorithms.outcomes import USUAL_LIMBS, centres_need
+from kmeans_dask.algorithms.sampling import Sample, sample_bytes
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.metrics import Metric
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.view import View, sample_view
 
 #: Fritzke's depth. Large k starts deeper, and halves down to it.
@@ -31,6 +33,14 @@ _CLEAR_GAIN, _OVERTIME = 0.25, 100
 _POOL = 16
 #: Among few rows, optima differ by single rows, which no breath moves. Restarts are cheap there.
 _RESTART_ROWS, _MOST_RESTARTS = 512, 16
+#: Labels, costs, chances and the like, which a breath holds for each row at once.
+_NUMBERS_PER_ROW = 8
+
+
+def breathing_need(k: int, n_rows: int, load: Load) -> Need:
+    most_centres = k + 2 * max(_DEPTH, k // 8)
+    per_row = sample_bytes(n_rows, load) + 8 * _NUMBERS_PER_ROW * n_rows
+    return centres_need(most_centres, load, USUAL_LIMBS).plus(per_row)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +48,16 @@ class Breathing:
     sample: Sample
     metric: Metric
     device: Device
+    cache_bytes: int | None = None  #: See `sample_view`.
 
     def improve(self, centres: Array, seed: int, effort: float, warm: bool = False) -> Array:
         """Centres that are `warm` come from a good optimum, so one breath without gain ends it."""
         (n, d), k = self.sample.rows.shape, len(centres)
         # The constants stand for the work on each row and each distance besides the products.
         allowed = effort * _WORK / (n * (k + 64) * (d + 16))
-        with sample_view(self.sample.rows, self.sample.weights, k, self.device) as view:
+        with sample_view(
+            self.sample.rows, self.sample.weights, k, self.device, self.cache_bytes
+        ) as view:
             best = descend_sample(view, self.metric, centres)
             spent, is_paying = best.iterations, True
             best = self._best_of_restarts(view, best, seed)

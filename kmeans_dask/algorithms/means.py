@@ -1,10 +1,13 @@
 """Lloyd's update for squared distances, where the best centre is the mean."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from kmeans_dask.algorithms.outcomes import Outcome, SumClusters, outcome_of
+from kmeans_dask.algorithms.outcomes import Outcome, SumClusters, SumCosts, outcome_of
 from kmeans_dask.algorithms.profile import profile, splitters
 from kmeans_dask.algorithms.relocation import FarthestRows
+from kmeans_dask.algorithms.sampling import Sample
 from kmeans_dask.algorithms.updates import Update, Updater
 from kmeans_dask.devices.interface import Search
 from kmeans_dask.exact.arrays import Array
@@ -12,6 +15,14 @@ from kmeans_dask.exact.cluster_sums import ClusterSums
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.runtime.view import View
+
+#: The share of an iteration's inertia that rounding may take. It leaves eight digits.
+_MOST_ROUNDING = 2.0**-27
+
+
+class _Relocation(NamedTuple):
+    rows: Sample
+    homes: Array  #: The clusters that they left.
 
 
 class MeanUpdater(Updater):
@@ -33,29 +44,51 @@ class MeanUpdater(Updater):
         assigner = NearestCentre(centres, self.metric, self._search)
         sums, work = view.run(SumClusters(assigner, self._splitters, self._state.name))
         self._work_per_row = work / view.n_rows
-        sums = self._without_empty_clusters(sums, assigner)
+        relocation = None
+        if not sums.weights().all():
+            sums = sums.copy()
+            relocation = self._relocate(sums, assigner)
         means = view.device.means(sums, centres)
         moved = self.metric.project(means, centres)
-        return Update(moved, self._inertia(sums.weights(), means, moved))
+        inertia = self._inertia_by_difference(sums.weights(), means, moved)
+        if inertia is None:
+            inertia = self._inertia_by_reading(assigner, moved, relocation)
+        return Update(moved, inertia)
 
-    def _without_empty_clusters(self, sums: ClusterSums, assigner: NearestCentre) -> ClusterSums:
-        empty = np.flatnonzero(sums.weights() == 0)
-        if len(empty):
-            device, sums = self.view.device, sums.copy()
-            far = self.view.run(FarthestRows(assigner, len(empty))).sample
-            homes = assigner.labels(far.rows, device)
-            device.move_rows(sums, far.rows, far.weights, homes, empty[: len(far.rows)])
-        return sums
+    def _relocate(self, sums: ClusterSums, assigner: NearestCentre) -> _Relocation:
+        """Move the farthest rows into the empty clusters of `sums`, in place."""
+        device, empty = self.view.device, np.flatnonzero(sums.weights() == 0)
+        far = self.view.run(FarthestRows(assigner, len(empty))).sample
+        homes = assigner.labels(far.rows, device)
+        device.move_rows(sums, far.rows, far.weights, homes, empty[: len(far.rows)])
+        return _Relocation(far, homes)
 
-    def _inertia(self, weights: Array, means: Array, centres: Array) -> float:
-        """The total sum of squares less that between clusters. It needs no further pass."""
-        device, k = self.view.device, len(means)
+    def _inertia_by_difference(self, weights: Array, means: Array, centres: Array) -> float | None:
+        """The total sum of squares less that between clusters, unless rounding would swamp that."""
+        device, moments, k = self.view.device, self._moments, len(means)
         with np.errstate(over="ignore", invalid="ignore"):
-            between = device.own_costs(means, self._moments.mean[None], np.zeros(k, np.int32))
+            between = device.own_costs(means, moments.mean[None], np.zeros(k, np.int32))
             if centres is not means:
                 between -= device.own_costs(means, centres, np.arange(k))
-            within = self._moments.squares.sum() - (weights * between).sum()
-        return float(np.fmax(within, 0)) * self.metric.cost_factor
+            total = moments.squares.sum()
+            within = total - (weights * between).sum()
+            # Both terms round, and so do the means, in proportion to their distance from zero.
+            offset = np.sqrt(moments.weight * np.square(moments.mean).sum())
+            rounding = np.finfo(float).eps * (total + np.sqrt(total) * offset)
+        if not rounding <= _MOST_ROUNDING * within:
+            return None
+        return float(within) * self.metric.cost_factor
+
+    def _inertia_by_reading(
+        self, assigner: NearestCentre, centres: Array, relocation: _Relocation | None
+    ) -> float:
+        """For clusters that are tiny beside the gaps between them."""
+        view, about = self.view, NearestCentre(centres, self.metric)
+        inertia = view.run(SumCosts(assigner, about)).inertia
+        if relocation:  # Each of those rows is now its cluster's centre, and costs nothing.
+            far, homes = relocation
+            inertia += view.device.total(-far.weights * about.costs(far.rows, homes, view.device))
+        return float(inertia)
 
     def outcome(self, centres: Array, with_labels: bool = True) -> Outcome:
         if self._search is None:

@@ -19,7 +19,7 @@ from kmeans_dask.exact.histograms import Histogram
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.results import Labels
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
 
 #: A histogram of this many cells takes 6 MB. More bins than the most save few passes.
@@ -48,12 +48,15 @@ class _CountValues(Pass[Histogram, Histogram]):
     def finish(self, partial: Histogram) -> Histogram:
         return partial
 
-    def need(self, n_features: int) -> Need:
-        # Three arrays: as counted, as merged, and as the search for the median works on them.
-        n_bytes = 9 * 8 * self.assigner.centres.size * self.n_bins
-        return Need(
-            n_bytes, f"The medians of {self.assigner.n_clusters:,} clusters", "ask for fewer"
-        )
+    def need(self, load: Load) -> Need:
+        return medians_need(self.assigner.n_clusters, load)
+
+
+def medians_need(n_clusters: int, load: Load) -> Need:
+    cells = max(_CELLS, _FEWEST_BINS * n_clusters * load.n_features)
+    # A histogram's three arrays: on each thread, merged, from the last pass, and being searched.
+    n_bytes = 3 * 8 * cells * (load.threads + 3)
+    return Need(n_bytes, f"The medians of {n_clusters:,} clusters", "ask for fewer")
 
 
 class _Counter(Accumulator[Histogram]):

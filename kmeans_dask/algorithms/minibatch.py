@@ -28,6 +28,11 @@ _LEAST_GAIN = 2e-3
 _MOST_PAIRS = 2**20
 
 
+def round_rows(k: int, n_features: int, batch_size: int) -> int:
+    wanted = max(_ROWS_PER_CLUSTER * k, _FEWEST_BATCHES * batch_size)
+    return max(min(wanted, _MOST_VALUES // n_features), 2 * batch_size)
+
+
 def minibatch(
     updater: Updater,
     descent: Descent,
@@ -42,8 +47,7 @@ def minibatch(
     It depends on the last round through the centres alone, so it can be resumed.
     """
     view, metric, (k, d) = updater.view, updater.metric, descent.centres.shape
-    wanted = max(_ROWS_PER_CLUSTER * k, _FEWEST_BATCHES * batch_size)
-    size = max(min(wanted, _MOST_VALUES // d), 2 * batch_size)
+    size = round_rows(k, d, batch_size)
     search = view.device.search(descent.centres)
 
     def cost_on(sample: Sample, centres: Array) -> float:

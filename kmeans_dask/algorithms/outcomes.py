@@ -13,20 +13,29 @@ from kmeans_dask.exact.sums import ExactSum
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.results import Labels
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import Accumulator, ChunkPass, Pass, Workspace
 from kmeans_dask.runtime.per_row import RowValues
 from kmeans_dask.runtime.view import View
 
-#: Arrays the size of the centres that a device holds to search them, and Lloyd's loop beside it.
+#: Arrays the size of the centres: a device's forms of them, this iteration's and the last's, and
+#: those through which the next are found.
 _COPIES_OF_CENTRES = 6
+#: A model holds its centres as they began, as they ended, and in the input's units.
+_COPIES_IN_MODEL = 3
+#: Sums of float32 rows take two or three limbs, and those of scaled rows three.
+USUAL_LIMBS = 3
 
 
-def centres_need(n_clusters: int, n_features: int, n_limbs: int = 0) -> Need:
-    """Sums are held three times: in the tally, as its result, and merged."""
-    n_bytes = 8 * n_clusters * (n_features + 1) * (3 * n_limbs + _COPIES_OF_CENTRES)
-    purpose = f"Working with {n_clusters:,} centres of {n_features:,} features"
-    return Need(n_bytes, purpose, "ask for fewer clusters")
+def centres_need(n_clusters: int, load: Load, n_limbs: int = 0) -> Need:
+    """Each thread holds sums in its tally and as its result, and they merge into one more."""
+    copies = _COPIES_OF_CENTRES + n_limbs * (2 * load.threads + 1)
+    purpose = f"Working with {n_clusters:,} centres of {load.n_features:,} features"
+    return Need(8 * n_clusters * (load.n_features + 1) * copies, purpose, "ask for fewer clusters")
+
+
+def model_bytes(n_clusters: int, n_features: int) -> int:
+    return 8 * n_clusters * n_features * _COPIES_IN_MODEL
 
 
 class Summed(NamedTuple):
@@ -57,8 +66,8 @@ class SumClusters(Pass[Summed, Summed]):
     def finish(self, partial: Summed) -> Summed:
         return partial
 
-    def need(self, n_features: int) -> Need:
-        return centres_need(self.assigner.n_clusters, n_features, len(self.splitters))
+    def need(self, load: Load) -> Need:
+        return centres_need(self.assigner.n_clusters, load, len(self.splitters))
 
 
 class _Tallying(Accumulator[Summed]):
@@ -114,8 +123,8 @@ class SumCosts(ChunkPass[Costed, Costed]):
     def finish(self, partial: Costed) -> Costed:
         return partial
 
-    def need(self, n_features: int) -> Need:
-        return centres_need(self.assigner.n_clusters, n_features)
+    def need(self, load: Load) -> Need:
+        return centres_need(self.assigner.n_clusters, load)
 
 
 class Outcome(NamedTuple):

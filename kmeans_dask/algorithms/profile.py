@@ -10,7 +10,7 @@ from kmeans_dask.exact.arrays import UNWEIGHTED, Array, working_dtype
 from kmeans_dask.exact.cluster_sums import plan_splitters
 from kmeans_dask.exact.moments import Magnitudes, Moments
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 from kmeans_dask.runtime.view import View
 
@@ -61,8 +61,8 @@ class Profiling(ChunkPass[Profile, Profile]):
             raise DataError("Every weight is zero. At least one row needs a weight above zero.")
         return partial
 
-    def need(self, n_features: int) -> Need:
-        return Need(_BYTES_PER_FEATURE * n_features)
+    def need(self, load: Load) -> Need:
+        return Need(_BYTES_PER_FEATURE * load.n_features * load.threads)
 
 
 def profile(view: View) -> Profile:

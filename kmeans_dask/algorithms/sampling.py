@@ -9,17 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import uniforms
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
 from kmeans_dask.runtime.steps import Steps, apply_steps
 from kmeans_dask.runtime.view import View
 
 #: A positive number for each row, by which its chance is multiplied.
 Score = Callable[[Array, Device], Array]
+#: Rows pile up to this many times the wanted number before the best are sorted out.
+_SURPLUS = 1.5
 
 
 class Sample(NamedTuple):
@@ -67,15 +70,40 @@ class LowestRows(Pass[Picked, Picked]):
     def finish(self, partial: Picked) -> Picked:
         return partial
 
-    def need(self, n_features: int) -> Need:
-        # Up to twice the rows wait to be sorted out, which copies them.
-        n_bytes = 4 * self.count * 8 * (n_features + 3)
-        return Need(n_bytes, f"A sample of {self.count:,} rows", "ask for fewer clusters")
+    def need(self, load: Load) -> Need:
+        return draw_need(self.count, load, self.cap < math.inf)
+
+
+def sample_bytes(n_rows: int, load: Load) -> int:
+    return n_rows * (load.n_features * load.itemsize + 3 * 8)
+
+
+def draw_need(n_rows: int, load: Load, is_capped: bool) -> Need:
+    """Under a cap the threads find the rows between them. Without, each finds a whole sample."""
+    copies = 3 if is_capped else load.threads * (1 + _SURPLUS) + 1
+    purpose = f"A sample of {n_rows:,} rows of {load.n_features:,} features"
+    return Need(int(copies * sample_bytes(n_rows, load)), purpose, "ask for fewer clusters")
+
+
+def all_count_once(dataset: Dataset) -> bool:
+    return not dataset.may_skip_rows and "weights" not in dataset.sources
 
 
 def _lowest_of(count: int, samples: list[Sample]) -> Sample:
-    every = Sample(*map(np.concatenate, zip(*samples, strict=True)))
-    return every.take(np.lexsort((every.indices, every.keys))[:count])
+    keys = np.concatenate([sample.keys for sample in samples])
+    indices = np.concatenate([sample.indices for sample in samples])
+    weights = np.concatenate([sample.weights for sample in samples])
+    order = np.lexsort((indices, keys))[:count]
+    # The rows go straight to their places: joining them first would take one more copy.
+    places = np.full(len(keys), -1)
+    places[order] = np.arange(len(order))
+    rows = np.empty((len(order), samples[0].rows.shape[1]), samples[0].rows.dtype)
+    start = 0
+    for sample in samples:
+        own = places[start : start + len(sample.rows)]
+        rows[own[own >= 0]] = sample.rows if (own >= 0).all() else sample.rows[own >= 0]
+        start += len(own)
+    return Sample(keys[order], indices[order], rows, weights[order])
 
 
 class _Picker(Accumulator[Picked]):
@@ -96,7 +124,7 @@ class _Picker(Accumulator[Picked]):
         weights = chosen.weighted(np.ones(len(places)))
         self._found.append(Sample(keys[places], chosen.indices, chosen.rows, weights))
         self._n_rows += len(keys)
-        if sum(len(sample.keys) for sample in self._found) > 2 * count:
+        if sum(len(sample.keys) for sample in self._found) > _SURPLUS * count:
             self._found = [_lowest_of(count, self._found)]
             self._cap = np.nextafter(self._found[0].keys[-1], np.inf)
 
@@ -123,9 +151,8 @@ class Draw(LowestRows):
     @classmethod
     def uniform(cls, view: View, size: int, seed: int, reusable: bool = False) -> "Draw":
         """With chances in proportion to the weights alone."""
-        all_count_once = not view.dataset.may_skip_rows and "weights" not in view.dataset.sources
-        size = min(size, view.n_rows)
-        return cls(size, seed, None, view.n_rows if all_count_once else 0, reusable)
+        least_total = view.n_rows if all_count_once(view.dataset) else 0
+        return cls(min(size, view.n_rows), seed, None, least_total, reusable)
 
     @property
     def count(self) -> int:  # type: ignore[override]

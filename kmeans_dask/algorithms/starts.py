@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_dask.algorithms.breathing import Breathing
+from kmeans_dask.algorithms.breathing import Breathing, breathing_need
 from kmeans_dask.algorithms.greedy import greedy_centres
 from kmeans_dask.algorithms.lloyd import descend_sample
 from kmeans_dask.algorithms.outcomes import centres_need
-from kmeans_dask.algorithms.sampling import Draw, Sample, draw
-from kmeans_dask.algorithms.summary import expect_summary, summarise
+from kmeans_dask.algorithms.sampling import Draw, Sample, draw, draw_need
+from kmeans_dask.algorithms.summary import expect_summary, summarise, summary_need, summary_rows
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.exact.sums import ExactSum
@@ -18,7 +18,7 @@ from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 from kmeans_dask.runtime.view import View, sample_view
 
@@ -34,6 +34,9 @@ class Start(ABC):
 
     @abstractmethod
     def centres(self, view: View, metric: Metric, seed: int) -> Array: ...
+
+    def need(self, n_rows: int, load: Load) -> Need:
+        return draw_need(self.k, load, is_capped=False)
 
     def expect(self, raw: View, seed: int) -> None:  # noqa: B027  Most have nothing to say.
         """Name the passes that could join the read that fits the steps."""
@@ -55,6 +58,9 @@ class RandomRows(Start):
 
 
 class PlusPlus(Start):
+    def need(self, n_rows: int, load: Load) -> Need:
+        return summary_need(self.k, n_rows, load)
+
     def expect(self, raw: View, seed: int) -> None:
         expect_summary(raw, self.k, seed)
 
@@ -64,15 +70,23 @@ class PlusPlus(Start):
 
 
 class Breathed(PlusPlus):
+    def need(self, n_rows: int, load: Load) -> Need:
+        size = min(summary_rows(self.k, load.n_features), n_rows)
+        return max(super().need(n_rows, load), breathing_need(self.k, size, load))
+
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
+        view.executor.require(self.need(view.n_rows, view.load))
         summary = summarise(view, metric, self.k, seed)
         centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), view.device)
-        breathing = Breathing(summary, metric, view.device)
+        breathing = Breathing(summary, metric, view.device, view.executor.memory.cache)
         return breathing.improve(centres, derive(seed, "breathe"), self.effort)
 
 
 class Parallel(Start):
     """k-means||: draw candidates by their cost, weigh them by their rows, and cluster them."""
+
+    def need(self, n_rows: int, load: Load) -> Need:
+        return centres_need(min(_ROUNDS * _CANDIDATES_PER_CLUSTER * self.k, n_rows), load)
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
         rows = draw(view, Draw.uniform(view, 1, derive(seed, "first"))).rows
@@ -104,8 +118,8 @@ class _WeighClusters(ChunkPass[ExactSum, Array]):
     def finish(self, partial: ExactSum) -> Array:
         return partial.rounded()
 
-    def need(self, n_features: int) -> Need:
-        return centres_need(self.assigner.n_clusters, n_features)
+    def need(self, load: Load) -> Need:
+        return centres_need(self.assigner.n_clusters, load)
 
 
 #: By the values of `init`.

@@ -11,7 +11,7 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.results import Labels
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 
 #: Rows for each (cluster, known label).
@@ -63,8 +63,9 @@ class Agreement(ChunkPass[Contingency, dict[str, float]]):
             "nmi": max(0.0, 2 - 2 * _entropy(partial.values()) / apart) if apart else 1.0,
         }
 
-    def need(self, n_features: int) -> Need:
-        return Need(_BYTES_PER_PAIR * _CLASSES_PER_CLUSTER * self.assigner.n_clusters)
+    def need(self, load: Load) -> Need:
+        n_pairs = _CLASSES_PER_CLUSTER * self.assigner.n_clusters
+        return Need(load.threads * n_pairs * _BYTES_PER_PAIR)
 
 
 def _checked(pairs: Contingency) -> Contingency:

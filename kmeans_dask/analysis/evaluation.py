@@ -8,6 +8,7 @@ from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import final_sums
 from kmeans_dask.analysis.agreement import Agreement
 from kmeans_dask.analysis.labelling import label_writing
+from kmeans_dask.analysis.projection import job_need
 from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.analysis.scores import SumSpreads, separation
 from kmeans_dask.analysis.silhouette import silhouettes
@@ -29,14 +30,16 @@ class Assessment:
 
 
 def expect_assessment(
-    points: Points, n_clusters: int, *, random_state: int = defaults.SEED
+    points: Points, estimator: Clusterer, *, random_state: int = defaults.SEED
 ) -> None:
     """Inside `with points`, let the next read draw the sample for scores, matching and plots.
 
-    Call it before `fit`, and they need no read of their own.
+    Call it before fitting the estimator, and they need no read of their own. It also sets memory
+    aside for the fit and for `assess`, or raises `MemoryLimitError` before any row is read.
     """
     with points.view() as raw:
-        raw.expect(score_draw(raw, n_clusters, random_state))
+        raw.executor.require(job_need(estimator, points, raw.load.threads))
+        raw.expect(score_draw(raw, estimator.n_clusters, random_state))
 
 
 def evaluate(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> dict[str, Any]:

@@ -1,10 +1,17 @@
-"""Pairing a new model's clusters with an old one's."""
+"""Pairing a new model's clusters with an old one's, in memory that grows only with k."""
 
 import numpy as np
 import scipy.optimize
+import scipy.sparse
 
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
+
+#: Gains are small whole numbers, on which the sparse solver is sure to end. Overlap counts in
+#: sixteenths of an average row, and nearness in this many levels below that.
+_UNITS_PER_ROW, _NEARNESS_LEVELS = 16, 64
+#: Pairs of clusters that are compared at once: 8 MB.
+_MOST_PAIRS = 2**20
 
 
 def partners_of(
@@ -12,12 +19,39 @@ def partners_of(
 ) -> Array:
     """Each new cluster's old one, or -1, from the labels that both give to a sample.
 
-    Nearness decides where the sample does not.
+    Most rows keep their number. Nearness decides where the sample does not.
     """
-    gaps = device.costs(places, old_places)
-    overlap = np.bincount(new * gaps.shape[1] + old, weights, gaps.size).reshape(gaps.shape)
-    gains = overlap / (overlap.sum() or 1) - 1e-7 * np.sqrt(gaps / (gaps.max() or 1))
-    partners = np.full(len(gaps), -1)
-    found, matched = scipy.optimize.linear_sum_assignment(gains, maximize=True)
-    partners[found] = matched
+    partners = np.full(len(places), -1)
+    if len(new):
+        partners = _by_overlap(new, old, weights, places, old_places, device)
+    single = np.flatnonzero(partners < 0)
+    free = np.setdiff1d(np.arange(len(old_places)), partners)
+    while len(single) and len(free):
+        batch, single = np.split(single, [max(1, _MOST_PAIRS // len(free))])
+        gaps = np.sqrt(device.costs(places[batch], old_places[free]))
+        found, matched = scipy.optimize.linear_sum_assignment(gaps)
+        partners[batch[found]] = free[matched]
+        free = np.delete(free, matched)
     return partners
+
+
+def _by_overlap(
+    new: Array, old: Array, weights: Array, places: Array, old_places: Array, device: Device
+) -> Array:
+    """The best pairing among clusters that share a row."""
+    k, k_old = len(places), len(old_places)
+    pairs, pair_of_row = np.unique(new.astype(np.int64) * k_old + old, return_inverse=True)
+    ours, theirs = np.divmod(pairs, k_old)
+    overlap = np.ceil(np.bincount(pair_of_row, weights / weights.mean()) * _UNITS_PER_ROW)
+    gaps = np.empty(len(pairs))
+    step = max(1, _MOST_PAIRS // places.shape[1])
+    for here in (slice(start, start + step) for start in range(0, len(pairs), step)):
+        gaps[here] = device.own_costs(places[ours[here]], old_places, theirs[here])
+    nearness = np.argsort(np.argsort(-gaps, kind="stable")) * _NEARNESS_LEVELS // len(gaps)
+    # Each new cluster may also stay single, in a column of its own, for the least gain.
+    gains = np.append(overlap * _NEARNESS_LEVELS + nearness, np.ones(k))
+    rows, columns = np.append(ours, np.arange(k)), np.append(theirs, k_old + np.arange(k))
+    edges = rows.astype(np.int32), columns.astype(np.int32)
+    graph = scipy.sparse.csr_array((gains, edges), (k, k_old + k))
+    _, matched = scipy.sparse.csgraph.min_weight_full_bipartite_matching(graph, maximize=True)
+    return np.where(matched < k_old, matched, -1).astype(np.int64)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.analysis.scenes import Projection, scene_of
+from kmeans_dask.analysis.scenes import Plane, scene_of
 from kmeans_dask.defaults import COLOURS
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.exact.arrays import Array
@@ -33,7 +33,7 @@ def plot_iterations(model: Clusterer, X: Any, ax: Any = None, iteration: int | N
     return ax
 
 
-def _scatter(ax: Any, view: Projection, labels: Array, centres: Array) -> Any:
+def _scatter(ax: Any, view: Plane, labels: Array, centres: Array) -> Any:
     if ax is None:
         import matplotlib.pyplot as plt
 

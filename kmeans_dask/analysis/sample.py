@@ -12,6 +12,8 @@ from kmeans_dask.runtime.view import View
 
 #: A mean silhouette of 4,096 rows is good to about 0.01. Its cost grows with their square.
 _FEWEST_ROWS, _MOST_ROWS, _ROWS_PER_CLUSTER = 4096, 20_000, 20
+#: Wide rows get fewer, to stay within 64 MB as features, but enough to meet every cluster.
+_MOST_VALUES, _FEWEST_WIDE_ROWS = 2**23, 256
 
 
 class PairedSample(NamedTuple):
@@ -21,8 +23,13 @@ class PairedSample(NamedTuple):
     features: Sample
 
 
+def score_rows(k: int, n_features: int) -> int:
+    wanted = min(max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * k), _MOST_ROWS)
+    return min(wanted, max(_MOST_VALUES // n_features, _FEWEST_WIDE_ROWS, 2 * k))
+
+
 def score_draw(raw: View, k: int, seed: int) -> Draw:
-    size = min(max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * k), _MOST_ROWS)
+    size = score_rows(k, raw.n_features)
     return Draw.uniform(raw, size, derive(seed, "scores"), reusable=True)
 
 

@@ -21,7 +21,7 @@ _MOST_POINTS, _MOST_FRAMES = 2000, 30
 _SUBSPACE, _SUBSPACE_ITERATIONS = 10, 6
 
 
-class Projection(NamedTuple):
+class Plane(NamedTuple):
     axes: tuple[str, str]
     points: Array  #: (rows, 2)
     centres: Array  #: (frames, clusters, 2), or one frame if they cannot be followed here.
@@ -33,8 +33,8 @@ class Scene:
 
     iterations: list[int]  #: Of each frame, from 0 for the start.
     labels: Array  #: (frames, rows)
-    inputs: Projection
-    features: Projection | None  #: For a kernel model.
+    inputs: Plane
+    features: Plane | None  #: For a kernel model.
     means: Array  #: (clusters, features) in the sample and the input's units.
     contrasts: Array  #: Those means less the overall mean, in standard deviations.
 
@@ -82,14 +82,14 @@ def _frames(descent: Descent) -> dict[int, Array]:
     return {iteration: path[iteration] for place, iteration in enumerate(path, 1) if place in shown}
 
 
-def _project(names: list[str], rows: Array, centres: Array) -> Projection:
+def _project(names: list[str], rows: Array, centres: Array) -> Plane:
     rows = rows.astype(float)
     if rows.shape[1] == 1:
         heights = np.random.default_rng(0).uniform(-1, 1, (len(rows), 1))
         flat = np.concatenate([centres, np.zeros_like(centres)], axis=-1)
-        return Projection((names[0], "random spread"), np.hstack([rows, heights]), flat)
+        return Plane((names[0], "random spread"), np.hstack([rows, heights]), flat)
     if rows.shape[1] == 2:
-        return Projection((names[0], names[1]), rows, centres)
+        return Plane((names[0], names[1]), rows, centres)
     middle = rows.mean(axis=0)
     centred = (rows - middle) / (np.abs(rows - middle).max() or 1)
     axes = np.random.default_rng(0).normal(size=(rows.shape[1], min(rows.shape[1], _SUBSPACE)))
@@ -98,4 +98,4 @@ def _project(names: list[str], rows: Array, centres: Array) -> Projection:
     variances, turn = np.linalg.eigh((centred @ axes).T @ (centred @ axes))
     axes, shares = axes @ turn[:, :-3:-1], variances[:-3:-1] / (np.square(centred).sum() or 1)
     first, second = (f"component {i + 1} ({abs(s):.0%} of variance)" for i, s in enumerate(shares))
-    return Projection((first, second), (rows - middle) @ axes, (centres - middle) @ axes)
+    return Plane((first, second), (rows - middle) @ axes, (centres - middle) @ axes)

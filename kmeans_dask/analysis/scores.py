@@ -12,7 +12,7 @@ from kmeans_dask.exact.sums import ExactSum
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.results import Costs, Labels, OwnDistances
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 
 #: Pairs of clusters that are compared at once: 8 MB.
@@ -51,8 +51,8 @@ class SumSpreads(ChunkPass[Spreads, Spreads]):
     def finish(self, partial: Spreads) -> Spreads:
         return partial
 
-    def need(self, n_features: int) -> Need:
-        return centres_need(self.assigner.n_clusters, n_features)
+    def need(self, load: Load) -> Need:
+        return centres_need(self.assigner.n_clusters, load)
 
 
 def separation(

@@ -12,6 +12,7 @@ from kmeans_dask.algorithms.breathing import Breathing
 from kmeans_dask.algorithms.greedy import greedy_centres
 from kmeans_dask.algorithms.outcomes import SumCosts
 from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.algorithms.starts import Breathed
 from kmeans_dask.algorithms.summary import expect_summary, summarise
 from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.analysis.silhouette import silhouettes
@@ -88,9 +89,10 @@ def _checked(candidates: Iterable[int]) -> list[int]:
 
 def _scores(view: View, metric: Metric, ks: list[int], seed: int) -> list[dict[str, Any]]:
     device = view.device
+    view.executor.require(Breathed(ks[-1]).need(view.n_rows, view.load))
     summary = summarise(view, metric, ks[-1], derive(seed, "choice"))
     centres = greedy_centres(summary, metric.norm, ks[-1], derive(seed, "greedy"), device)
-    breathing = Breathing(summary, metric, device)
+    breathing = Breathing(summary, metric, device, view.executor.memory.cache)
     assigners: list[NearestCentre] = []
     for k in reversed(ks):  # Each starts from the best centres of the one above.
         warm = k < len(centres) <= 2 * k

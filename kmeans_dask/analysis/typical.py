@@ -9,7 +9,7 @@ from kmeans_dask.exact.arrays import Array
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.results import Costs, Labels
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
 
 #: Enough to give a cluster a title by.
@@ -46,8 +46,8 @@ class TypicalRows(Pass[_Rows, list[Array]]):
         ends = np.searchsorted(partial.labels, np.arange(1, self.assigner.n_clusters))
         return np.split(partial.indices, ends)
 
-    def need(self, n_features: int) -> Need:
-        return Need(8 * 10 * _ROWS_PER_CLUSTER * self.assigner.n_clusters)  # Ten arrays, to sort.
+    def need(self, load: Load) -> Need:
+        return Need(load.threads * 80 * _ROWS_PER_CLUSTER * self.assigner.n_clusters)  # Ten arrays
 
 
 class _Finder(Accumulator[_Rows]):

@@ -6,7 +6,15 @@ arrays, and empty `weights` mean that every row weighs 1.
 
 import numpy as np
 
-from kmeans_dask.exact import cluster_sums, codes, distances, draws, functions, histograms
+from kmeans_dask.exact import (
+    checksums,
+    cluster_sums,
+    codes,
+    distances,
+    draws,
+    functions,
+    histograms,
+)
 from kmeans_dask.exact.arrays import LARGEST_VALUE, Array, frozen
 from kmeans_dask.exact.cluster_sums import ClusterSums
 from kmeans_dask.exact.distances import Norm
@@ -34,6 +42,10 @@ class Device:
         A tally may keep `bytes_per_row`. `for_neighbours` says that rows want several centres each.
         """
         return Search(self, centres, norm)
+
+    def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
+        """About what a tally keeps if memory is no object."""
+        return 0
 
     def costs(self, rows: Array, centres: Array, norm: Norm = "squared") -> Array:
         """The rows × centres matrix."""
@@ -106,6 +118,9 @@ class Device:
     def all_usable(self, values: Array) -> bool:
         """Whether no value is NaN, infinite or above `LARGEST_VALUE`."""
         return bool((np.abs(values) <= np.float64(LARGEST_VALUE)).all())
+
+    def checksum(self, values: Array) -> int:
+        return checksums.checksum(values)
 
     def uniforms(self, seed: int, indices: Array) -> Array:
         return draws.uniforms(seed, indices)

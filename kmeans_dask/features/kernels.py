@@ -12,6 +12,7 @@ from kmeans_dask.features.adaptive import LandmarkGraph
 from kmeans_dask.features.classical import fit_map, typical_gamma
 from kmeans_dask.features.landmarks import distinct, landmark_draw, landmarks_need, spread_over
 from kmeans_dask.model.steps.kernel_map import Kernel, KernelMap
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.steps import Step, apply_steps
 from kmeans_dask.runtime.view import View
 
@@ -52,11 +53,16 @@ class KernelSettings:
         usual = max(defaults.ADAPTIVE_LANDMARKS, _LANDMARKS_PER_CLUSTER * self.n_clusters)
         return self.n_components or (usual if self.is_adaptive else defaults.CLASSICAL_LANDMARKS)
 
+    def most_features(self, n_rows: int) -> int:
+        return self.n_clusters if self.is_adaptive else min(self._most_landmarks, n_rows)
+
+    def need(self, n_rows: int, load: Load) -> Need:
+        return landmarks_need(min(self._most_landmarks, n_rows), n_rows, load)
+
     def sample_draw(self, raw: View, seed: int) -> Draw:
         """It first refuses a number of landmarks that cannot fit in memory."""
-        count = min(self._most_landmarks, raw.n_rows)
-        raw.executor.require(landmarks_need(count))
-        return landmark_draw(raw, count, seed)
+        raw.executor.require(self.need(raw.n_rows, raw.load))
+        return landmark_draw(raw, min(self._most_landmarks, raw.n_rows), seed)
 
     def fit(self, view: View, seed: int) -> FittedKernel:
         """For clustering."""

@@ -9,7 +9,7 @@ from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.model.metrics import EUCLIDEAN
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.view import View, sample_view
 
 #: A hundred rows for each of the usual landmarks settle their links. Wide rows stay within 64 MB.
@@ -18,18 +18,25 @@ _MOST_ROWS, _MOST_VALUES, _FEWEST_PER_LANDMARK = 100_000, 2**23, 8
 _ROWS_PER_LANDMARK, _ITERATIONS, _SEEDS_PER_ROUND = 20, 10, 4
 #: m × m matrices of float64 that a fit holds at once.
 _MATRICES = 8
+#: Ten neighbours with a cost and a share each, also in a sparse matrix and its transpose.
+_BYTES_PER_CODE = 600
 
 
-def landmarks_need(n_landmarks: int) -> Need:
+def landmarks_need(n_landmarks: int, n_rows: int, load: Load) -> Need:
+    size = min(_sample_rows(n_landmarks, load.n_features), n_rows)
+    # The sample as drawn and as scaled, and its rows' neighbours in several forms.
+    sample = size * (3 * 8 * load.n_features + _BYTES_PER_CODE)
     purpose = f"A kernel on {n_landmarks:,} landmarks"
-    return Need(8 * _MATRICES * n_landmarks**2, purpose, "lower n_components")
+    return Need(8 * _MATRICES * n_landmarks**2 + sample, purpose, "lower n_components")
+
+
+def _sample_rows(n_landmarks: int, n_features: int) -> int:
+    return max(min(_MOST_ROWS, _MOST_VALUES // n_features), _FEWEST_PER_LANDMARK * n_landmarks)
 
 
 def landmark_draw(raw: View, n_landmarks: int, seed: int) -> Draw:
     """Of the rows to place landmarks on."""
-    size = min(_MOST_ROWS, _MOST_VALUES // raw.n_features)
-    size = max(size, _FEWEST_PER_LANDMARK * n_landmarks)
-    return Draw.uniform(raw, size, derive(seed, "landmarks"))
+    return Draw.uniform(raw, _sample_rows(n_landmarks, raw.n_features), derive(seed, "landmarks"))
 
 
 def distinct(sample: Sample, n_landmarks: int) -> Sample:

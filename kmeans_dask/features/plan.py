@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from kmeans_dask.features.kernels import FittedKernel, KernelSettings
 from kmeans_dask.features.scaling import fit_scaling
-from kmeans_dask.features.whitening import fit_whitening
+from kmeans_dask.features.whitening import covariance_need, fit_whitening
 from kmeans_dask.model.metrics import COSINE, EUCLIDEAN, MANHATTAN, Metric
 from kmeans_dask.model.steps.directions import UnitLength
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.steps import Step, Steps
 from kmeans_dask.runtime.view import View
 
@@ -19,6 +20,7 @@ class Distance(NamedTuple):
     metric: Metric
     fixed_steps: Steps = ()
     fit_step: Callable[[View], Step] | None = None
+    need: Callable[[Load], Need] | None = None  #: Of `fit_step`.
 
 
 #: By the values of `metric`.
@@ -26,7 +28,7 @@ DISTANCES = {
     "euclidean": Distance(EUCLIDEAN),
     "cosine": Distance(COSINE, fixed_steps=(UnitLength(),)),
     "manhattan": Distance(MANHATTAN),
-    "mahalanobis": Distance(EUCLIDEAN, fit_step=fit_whitening),
+    "mahalanobis": Distance(EUCLIDEAN, fit_step=fit_whitening, need=covariance_need),
 }
 
 
@@ -39,6 +41,11 @@ class FeaturePlan:
     @property
     def depends_on_data(self) -> bool:
         return bool(self.scale != "none" or self.distance.fit_step or self.kernel)
+
+    def needs(self, n_rows: int, load: Load) -> list[Need]:
+        """Of the stages of `fit`."""
+        needs = [self.distance.need(load)] if self.distance.need else []
+        return needs + ([self.kernel.need(n_rows, load)] if self.kernel else [])
 
     def before_kernel(self, raw: View, seed: int) -> View:
         if self.kernel:

@@ -10,7 +10,7 @@ from kmeans_dask.exact.scatter import scatter
 from kmeans_dask.exact.sums import ExactSum
 from kmeans_dask.model.steps.whitening import Whitening
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 from kmeans_dask.runtime.view import View
 
@@ -42,9 +42,13 @@ class _SumOuterProducts(ChunkPass[ExactSum, Array]):
         with np.errstate(under="ignore", over="ignore"):
             return np.ldexp(partial.rounded(), self.exponents + self.exponents[:, None])
 
-    def need(self, n_features: int) -> Need:
-        purpose = f"A covariance of {n_features:,} features"
-        return Need(8 * _MATRICES * n_features**2, purpose, "use fewer")
+    def need(self, load: Load) -> Need:
+        return covariance_need(load)
+
+
+def covariance_need(load: Load) -> Need:
+    n_bytes = 8 * _MATRICES * load.n_features**2 * load.threads
+    return Need(n_bytes, f"A covariance of {load.n_features:,} features", "use fewer")
 
 
 def covariance_of(view: View) -> Array:

@@ -2,33 +2,47 @@
 
 import math
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dask.utils import format_bytes
 
-from kmeans_dask.data.dataset import Dataset
+from kmeans_dask.data.cgroups import available_memory
+from kmeans_dask.data.dataset import Dataset, auto_chunk_rows
 from kmeans_dask.errors import MemoryLimitError
+from kmeans_dask.exact.arrays import ceil_div
 
 #: Python with NumPy, Numba, Dask and Zarr loaded.
 _BASELINE = 300 * 2**20
 #: A Dask worker spills at 70% of its limit and pauses at 80%. The gap allows for fragmentation.
 _USABLE, _SPILLS = 0.6, 0.7
+#: Needs are estimates, so work is refused unless the limit leaves a tenth more.
+_MARGIN = 1.1
 #: What a process caches when nobody has set a limit.
 _DEFAULT_CACHE = 2**30
 #: Bounds save more per byte than rows do, so this much is theirs even under a tight limit.
 _FOR_BOUNDS = 2**25
+#: The Python objects that describe a chunk, its block, its cache entry and its bounds.
+_BYTES_PER_CHUNK = 2000
+
+
+class Load(NamedTuple):
+    """What one process works on."""
+
+    n_features: int
+    itemsize: int
+    threads: int
 
 
 class Need(NamedTuple):
-    """Memory that some work takes, with the words for a refusal."""
+    """Memory that some work takes in a process, with the words for a refusal."""
 
     n_bytes: int
     purpose: str = "This work"
     remedy: str = "use fewer threads"
 
-    def times(self, count: int) -> "Need":
-        return self._replace(n_bytes=count * self.n_bytes)
+    def plus(self, n_bytes: int) -> "Need":
+        return self._replace(n_bytes=self.n_bytes + n_bytes)
 
 
 @dataclass(frozen=True)
@@ -36,32 +50,49 @@ class MemoryPlan:
     """Bytes in each process."""
 
     limit: int
-    working: int  #: Blocks being read and partial results, over all threads.
+    working: int  #: For reading, over all threads.
     cache: int
+    reserved: int = 0  #: For the largest need so far.
 
     @property
     def least(self) -> int:
-        return _BASELINE + self.working
+        return _BASELINE + self.working + self.reserved
 
     def require(self, extra: int, purpose: str, mend: str) -> None:
-        if self.least + extra > self.limit:
+        """Raise unless there is room for `extra`, besides reading. `mend` is the remedy."""
+        needed = int(_MARGIN * (_BASELINE + self.working + extra))
+        if needed > self.limit:
             raise MemoryLimitError(
-                f"{purpose} needs about {format_bytes(self.least + extra)} in each process, "
+                f"{purpose} needs about {format_bytes(needed)} in each process, "
                 f"but the memory limit is {format_bytes(self.limit)}. Raise the limit, or {mend}."
             )
 
+    def reserving(self, need: Need) -> "MemoryPlan":
+        """The plan in which caches leave room for this need too."""
+        self.require(*need)
+        plan = replace(self, reserved=max(self.reserved, need.n_bytes))
+        return replace(plan, cache=max(0, min(self.cache, int(_SPILLS * self.limit) - plan.least)))
+
 
 def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan:
-    working = threads * _reading_bytes(dataset)
-    if limit:
-        spare, utmost = (int(share * limit) - _BASELINE - working for share in (_USABLE, _SPILLS))
-        return MemoryPlan(limit, working, max(0, spare, min(_FOR_BOUNDS, utmost)))
-    import psutil
-
-    machine = psutil.virtual_memory().total
-    # The bounds of an input that is in memory already may be as large as it is.
-    resident = dataset.nbytes if dataset.rows.in_memory else 0
-    return MemoryPlan(machine, working, min(max(_DEFAULT_CACHE, resident), machine // 4))
+    """Without a limit, the machine's or the cgroup's holds, and the cache stays modest."""
+    modest_cache = math.inf
+    if not limit:
+        limit = available_memory()
+        # The bounds of an input that is in memory already may be as large as it is.
+        resident = dataset.nbytes if dataset.rows.in_memory else 0
+        modest_cache = min(max(_DEFAULT_CACHE, resident), limit // 4)
+    # This comes first, because listing the blocks takes memory too.
+    n_chunks = ceil_div(dataset.rows.n_rows, dataset.chunk_rows)
+    bookkeeping = 0
+    if dataset.chunk_rows < auto_chunk_rows(dataset.rows):
+        bookkeeping = n_chunks * _BYTES_PER_CHUNK
+        purpose = f"Working in {n_chunks:,} chunks"
+        MemoryPlan(limit, 0, 0).require(bookkeeping, purpose, "raise chunk_rows")
+    working = bookkeeping + threads * _reading_bytes(dataset)
+    spare = int(_USABLE * limit) - _BASELINE - working
+    plan = MemoryPlan(limit, working, int(min(max(spare, _FOR_BOUNDS), modest_cache)))
+    return plan.reserving(Need(0, "Reading this input", "store it in smaller chunks"))
 
 
 def _reading_bytes(dataset: Dataset) -> int:
@@ -86,6 +117,10 @@ class Lease:
     def __init__(self, size: int) -> None:
         self.size = size
         Lease._leased += size
+
+    @classmethod
+    def total(cls) -> int:
+        return cls._leased
 
     @classmethod
     def take(cls, size: int, ceiling: float) -> "Lease | None":

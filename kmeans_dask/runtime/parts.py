@@ -6,6 +6,7 @@ reads may work on one part at a time: entries are only ever taken or replaced wh
 
 import itertools
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -36,8 +37,16 @@ class Read:
     live_states: frozenset[str]
     cache_bytes: int
 
-    def merge(self, a: list[Any], b: list[Any]) -> list[Any]:
-        return [pass_.merge(x, y) for pass_, x, y in zip(self.passes, a, b, strict=True)]
+    def merge(self, a: "Findings", b: "Findings") -> "Findings":
+        pairs = zip(self.passes, a.partials, b.partials, strict=True)
+        return Findings([pass_.merge(x, y) for pass_, x, y in pairs], a.checksums + b.checksums)
+
+
+class Findings(NamedTuple):
+    """Of one read, over a run of parts."""
+
+    partials: list[Any]  #: By pass.
+    checksums: list[int]  #: By part, of the rows that it worked on.
 
 
 class _Cached(NamedTuple):
@@ -46,6 +55,15 @@ class _Cached(NamedTuple):
     steps: tuple[str, ...]
     chunks: list[Chunk]
     lease: Lease
+
+
+#: Those of this process.
+_PARTS: "weakref.WeakSet[Part]" = weakref.WeakSet()
+
+
+def drop_caches() -> None:
+    for part in list(_PARTS):
+        part.trim(0)
 
 
 class Part:
@@ -57,7 +75,9 @@ class Part:
         self._expected_bytes = expected_bytes
         self._states: dict[str, Any] = {}
         self._cached: dict[int, _Cached] = {}
+        self._checksums: list[int | None] = [None] * len(spans)
         self._closed = False
+        _PARTS.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Part, (self.reader, self.spans, self._expected_bytes)
@@ -69,11 +89,19 @@ class Part:
     def close(self) -> None:
         """Free the caches, and stop a task that is still running."""
         self._closed = True
-        self._cached.clear()
-        self._states.clear()
+        self.trim(0)
 
-    def run(self, read: Read, supplied: Supplied) -> list[Any]:
-        """Each pass's partial result."""
+    def trim(self, cache_bytes: int) -> None:
+        """Give up rows, and then states, until this process's caches fit in so many bytes."""
+        for number in list(self._cached):
+            if cache_bytes and Lease.total() <= cache_bytes:
+                return
+            self._cached.pop(number, None)
+        if not cache_bytes or Lease.total() > cache_bytes:
+            self._states.clear()
+
+    def run(self, read: Read, supplied: Supplied) -> Findings:
+        self.trim(read.cache_bytes)
         for key in set(self._states) - read.live_states:
             self._states.pop(key, None)
         workspace = Workspace(self.reader.device, self.n_rows, read.cache_bytes, self._states)
@@ -91,9 +119,18 @@ class Part:
             if in_hand != span.block:
                 block, in_hand = next(blocks), span.block
             chunk = self.reader.decode(span, block)
+            self._confirm(number, chunk)
             is_free = not self._expected_bytes and np.may_share_memory(chunk.rows, block["rows"])
             self._work_on(number, [chunk], 0, feeder, is_free)
-        return [accumulator.result() for accumulator in feeder.accumulators]
+        partials = [accumulator.result() for accumulator in feeder.accumulators]
+        return Findings(partials, [hash(tuple(self._checksums))])
+
+    def _confirm(self, number: int, chunk: Chunk) -> None:
+        """Labels, bounds and running sums hold only for the very rows that they came from."""
+        checksum = self.reader.checksum(chunk)
+        if self._checksums[number] not in (None, checksum):
+            raise self.reader.changed(chunk.span, chunk.span)
+        self._checksums[number] = checksum
 
     def _usable_for(self, chain: tuple[str, ...]) -> dict[int, tuple[list[Chunk], int]]:
         """By span, cached chunks that are on their way through those steps, and how far."""

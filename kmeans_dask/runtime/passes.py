@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Lease, Need
+from kmeans_dask.runtime.memory import Lease, Load, Need
 
 Partial = TypeVar("Partial")
 Result = TypeVar("Result")
@@ -70,8 +70,8 @@ class Pass(ABC, Generic[Partial, Result]):
     def finish(self, partial: Partial) -> Result: ...
 
     @abstractmethod
-    def need(self, n_features: int) -> Need:
-        """The memory of one thread, besides the chunk in hand."""
+    def need(self, load: Load) -> Need:
+        """The memory of a process that runs it, besides the chunks in hand."""
 
     @property
     def key(self) -> Hashable:

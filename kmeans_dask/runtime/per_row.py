@@ -15,7 +15,7 @@ from kmeans_dask.exact.arrays import Array
 from kmeans_dask.runtime import settings
 from kmeans_dask.runtime.chunks import Chunk, spans_of
 from kmeans_dask.runtime.executors.graphs import Supply
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 from kmeans_dask.runtime.points import Points
 from kmeans_dask.runtime.reading import Reader
@@ -90,7 +90,7 @@ class RowValues(ChunkPass[list[_Piece], Array]):
             self._out[piece.where] = piece.values
         return self._out
 
-    def need(self, n_features: int) -> Need:
+    def need(self, load: Load) -> Need:
         return Need(0)  # The result is the caller's, as the input is.
 
 

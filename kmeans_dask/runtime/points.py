@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -9,6 +10,7 @@ from typing import Any, Self
 from kmeans_dask import defaults
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.opening import open_dataset
+from kmeans_dask.data.source import BlockSizes
 from kmeans_dask.events import Listener
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.locations import prove_writable
@@ -86,11 +88,15 @@ class Points:
         self.feature_names = self.source.feature_names
         self.in_memory = self.source.in_memory
         self.chunk_rows = dataset.chunk_rows
-        self.block_sizes = dataset.block_sizes()
         self.nbytes = dataset.nbytes
         self._lock = threading.Lock()
         self._users = 0
-        self._executor: Executor | None = None
+        #: By process: a fork copies an executor, but not its threads.
+        self._executors: dict[int, Executor] = {}
+
+    @functools.cached_property
+    def block_sizes(self) -> BlockSizes:
+        return self.dataset.block_sizes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Points, (self.dataset, Listener())
@@ -103,16 +109,16 @@ class Points:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
-            if self._users == 0 and self._executor:
-                self._executor.close()
-                self._executor = None
+            if self._users == 0 and (executor := self._executors.pop(os.getpid(), None)):
+                executor.close()
 
     @contextlib.contextmanager
     def view(self) -> Iterator[View]:
         """The rows as they are stored, on Dask's current scheduler."""
         with self:
             with self._lock:
-                executor = self._executor = self._executor or executor_for(self.dataset)
+                executor = self._executors.get(os.getpid()) or executor_for(self.dataset)
+                self._executors[os.getpid()] = executor
             yield View(executor, self.listener)
 
     def memory(self, threads: int, limit: int | None) -> MemoryPlan:

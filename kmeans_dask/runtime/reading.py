@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kmeans_dask.data.dataset import Dataset, most_chunk_rows
-from kmeans_dask.data.source import Region, Source, StoredSource
+from kmeans_dask.data.source import Region, Source, StoredSource, row_indices
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import LARGEST_VALUE, UNWEIGHTED, Array, frozen
@@ -47,6 +47,29 @@ class Reader:
                 f"at {chunk.source.locate(chunk.indices[row])}. Weights must be zero or more."
             )
         return chunk
+
+    def checksum(self, chunk: Chunk) -> int:
+        """Of a decoded chunk. Arrays that the caller holds in memory are taken on trust."""
+        if all(source.in_memory for source in self.dataset.sources.values()):
+            return 0
+        arrays = (chunk.rows, chunk.weights, chunk.reference, chunk.kept)
+        return hash(tuple(self.device.checksum(a) for a in arrays if a is not None and a.size))
+
+    def changed(self, first: Span, last: Span) -> DataError:
+        """The error for rows in these spans that differ from an earlier read."""
+        rows = self.dataset.rows
+        start = row_indices(rows.shape, first.region, np.array([first.start]))[0]
+        end = row_indices(rows.shape, last.region, np.array([last.stop - 1]))[0]
+        where = f"between {rows.locate(start)} and {rows.locate(end)}"
+        if all(isinstance(s, StoredSource) or s.in_memory for s in self.dataset.sources.values()):
+            return DataError(
+                f"{rows.name} changed {where} while it was in use. Try again when it is complete."
+            )
+        return DataError(
+            f"{rows.name} gave other values or another order of rows {where} when it was computed "
+            "again, as a shuffle or a query without ORDER BY does. Store it first, such as with "
+            "`to_zarr`, and pass the path."
+        )
 
     def _without_gaps(self, chunk: Chunk, values: Array, source: Source) -> Chunk:
         if self.dataset.skip_missing or source.masked:

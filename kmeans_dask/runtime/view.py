@@ -11,8 +11,10 @@ from kmeans_dask.data.source import Source
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.events import Listener
 from kmeans_dask.exact.arrays import Array, ceil_div
+from kmeans_dask.runtime import surroundings
 from kmeans_dask.runtime.executors.base import Executor
-from kmeans_dask.runtime.executors.threads import ThreadExecutor, local_threads
+from kmeans_dask.runtime.executors.threads import ThreadExecutor
+from kmeans_dask.runtime.memory import Load
 from kmeans_dask.runtime.passes import Pass
 from kmeans_dask.runtime.steps import Step, Steps, width_after
 
@@ -49,6 +51,10 @@ class View:
         return width_after(self.steps, self.dataset.rows.n_features)
 
     @property
+    def load(self) -> Load:
+        return self.executor.load(self.steps)
+
+    @property
     def raw(self) -> "View":
         return replace(self, steps=())
 
@@ -68,8 +74,13 @@ class View:
 
 
 @contextlib.contextmanager
-def sample_view(rows: Array, weights: Array, n_clusters: int, device: Device) -> Iterator[View]:
-    """A sample that is in this process, and is worked on here even if a cluster is open."""
+def sample_view(
+    rows: Array, weights: Array, n_clusters: int, device: Device, cache_bytes: int | None = None
+) -> Iterator[View]:
+    """A sample that is in this process, and is worked on here even if a cluster is open.
+
+    `cache_bytes` is what the plan of the whole input allows to caches.
+    """
     sources: dict[str, Source] = {"rows": MemorySource(rows, "the sample")}
     if (weights != weights[0]).any():
         sources["weights"] = MemorySource(weights[:, None], "the sample's weights")
@@ -79,8 +90,10 @@ def sample_view(rows: Array, weights: Array, n_clusters: int, device: Device) ->
         threads, chunk_rows = 1, len(rows)
     else:
         threads, chunk_rows = (
-            local_threads(),
+            surroundings.threads(),
             max(_FEWEST_ROWS, ceil_div(len(rows), _SAMPLE_CHUNKS)),
         )
     with ThreadExecutor(Dataset(sources, chunk_rows), device, threads) as executor:
+        if cache_bytes is not None:
+            executor.memory = replace(executor.memory, cache=cache_bytes)
         yield View(executor)

@@ -9,7 +9,7 @@ import numpy as np
 from kmeans_dask.data.source import Region, region_shape
 from kmeans_dask.exact.arrays import Array, ceil_div
 from kmeans_dask.runtime.chunks import Chunk, Span
-from kmeans_dask.runtime.memory import Need
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
 from kmeans_dask.runtime.per_row import PerRow
 
@@ -90,12 +90,14 @@ class WriteRows(Pass[_Written, Array | None]):
             overview[place] = values
         return overview
 
-    def need(self, n_features: int) -> Need:
+    def need(self, load: Load) -> Need:
         block_rows = math.prod(self.outputs[0].target.chunks)
         row_bytes = sum(np.dtype(output.result.dtype).itemsize for output in self.outputs)
         # The block, and the two copies through which Zarr encodes it.
         return Need(
-            3 * block_rows * row_bytes, "Writing labels", "store the input in smaller chunks"
+            3 * load.threads * block_rows * row_bytes,
+            "Writing labels",
+            "store the input in smaller chunks",
         )
 
 

@@ -148,6 +148,8 @@ def test_features_and_draws_have_the_bits_of_the_definition(seed):
     assert_same(lambda device: device.sample_sums(rows, weights, indices[:, 0], 21))
     assert_same(lambda device: device.capped_totals(costs, costs[::-1, 3], weights))
     assert_same(lambda device: device.uniforms(2**64 - 1 - seed, indices * 2**40))
+    for values in (rows, rows.astype("f4"), indices[:7, :5].astype("u1")):
+        assert_same(lambda device, values=values: device.checksum(values))
     for value in (np.nan, -np.inf, 2e150, 1e150):
         assert CPU.all_usable(np.array([[0, value]])) == (value == 1e150)
         assert_same(lambda device, value=value: device.all_usable(np.array([[0, value]])))

@@ -110,8 +110,8 @@ def test_labels_scores_and_plots_take_one_read_after_a_fit(tmp_path):
         dask.config.set({"kmeans-dask.memory-limit": NO_CACHE}),
         open_points(counted.array, reference=TRUTH) as points,
     ):
-        expect_assessment(points, 6)
-        model = KMeans(6, scale="standard").fit(points)
+        expect_assessment(points, model := KMeans(6, scale="standard"))
+        model.fit(points)
         before = counted.reads
         found = assess(model, points, tmp_path / "labels.zarr", distances=True)
         scene_of(model, points)

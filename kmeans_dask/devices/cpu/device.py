@@ -12,7 +12,9 @@ from kmeans_dask.devices.cpu import (
     samples,
     sums,
 )
+from kmeans_dask.devices.cpu.layout import usual_groups
 from kmeans_dask.devices.cpu.search import FilteredSearch
+from kmeans_dask.devices.cpu.strategies.yinyang import Yinyang
 from kmeans_dask.devices.interface import Device, Search
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.distances import Norm
@@ -34,7 +36,11 @@ class CpuDevice(Device):
     shares = staticmethod(codes.shares)
     blend = staticmethod(codes.blend)
     all_usable = staticmethod(checks.all_usable)
+    checksum = staticmethod(checks.checksum)
     uniforms = staticmethod(draws.uniforms)
+
+    def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
+        return Yinyang.bytes_for(usual_groups(n_clusters, n_features))
 
     def search(
         self,

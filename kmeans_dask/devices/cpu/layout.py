@@ -65,14 +65,21 @@ def plan_layout(
     panels = ceil_div(k, LANES)
     words = ceil_div(d, 2) if pairs else d
     most_groups = _MOST_GROUPS if most_groups is None else max(1, min(most_groups, _MOST_GROUPS))
-    panel_work = words + 4  # Four comparisons follow a panel's products.
-    least_panels = 1 if small_groups else ceil_div(_LEAST_GROUP_WORK, panel_work)
+    least_panels = 1 if small_groups else _least_group_panels(words)
     group_panels = max(least_panels, ceil_div(panels, most_groups))
     group_panels = min(group_panels, panels)
     members = np.full(panels * LANES, -1, np.int32)
     members[:k] = _neighbours_together(framed, np.arange(k), group_panels * LANES)
     distant = panels >= _FEWEST_TO_RULE_OUT * group_panels and _mostly_distant(framed)
     return Layout(members, group_panels, origin, scale, pairs, distant)
+
+
+def _least_group_panels(words: int) -> int:
+    return ceil_div(_LEAST_GROUP_WORK, words + 4)  # Four comparisons follow a panel's products.
+
+
+def usual_groups(k: int, n_features: int) -> int:
+    return min(ceil_div(k, LANES * _least_group_panels(n_features)), _MOST_GROUPS)
 
 
 def regrouped(layout: Layout, moved: Array, scanned: float) -> Layout:

@@ -1,21 +1,16 @@
 """Executors run passes over one input, and own its caches."""
 
-import sys
-
-from dask.base import get_scheduler
-
 from kmeans_dask.data.dataset import Dataset
-from kmeans_dask.runtime import settings
+from kmeans_dask.runtime import settings, surroundings
 from kmeans_dask.runtime.executors.base import Executor
-from kmeans_dask.runtime.executors.threads import ThreadExecutor, local_threads
+from kmeans_dask.runtime.executors.threads import ThreadExecutor
 
 
 def executor_for(dataset: Dataset) -> Executor:
-    """On Dask's current scheduler."""
-    device, get = settings.current_device(), get_scheduler()
-    client = getattr(get, "__self__", None)
-    if "distributed" in sys.modules and isinstance(client, sys.modules["distributed"].Client):
+    """On Dask's current scheduler, unless waiting for that could never end."""
+    device = settings.current_device()
+    if client := surroundings.usable_client():
         from kmeans_dask.runtime.executors.cluster import ClusterExecutor
 
         return ClusterExecutor(dataset, device, client)
-    return ThreadExecutor(dataset, device, local_threads(), get)
+    return ThreadExecutor(dataset, device, surroundings.threads(), surroundings.local_scheduler())

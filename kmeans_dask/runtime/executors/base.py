@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Self
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.source import SuppliedSource, regions
 from kmeans_dask.devices.interface import Device
-from kmeans_dask.exact.arrays import ceil_div
+from kmeans_dask.exact.arrays import ceil_div, working_dtype
 from kmeans_dask.runtime.agenda import Agenda, Entry
 from kmeans_dask.runtime.chunks import spans_of
 from kmeans_dask.runtime.executors.graphs import Supply
-from kmeans_dask.runtime.memory import Need, plan_memory, room_for_rows
-from kmeans_dask.runtime.parts import Part, Read, divide
+from kmeans_dask.runtime.memory import Load, Need, plan_memory, room_for_rows
+from kmeans_dask.runtime.parts import Findings, Part, Read, divide
 from kmeans_dask.runtime.passes import Pass, StateKey
 from kmeans_dask.runtime.reading import Reader
 from kmeans_dask.runtime.steps import Steps, width_after
@@ -48,8 +48,8 @@ class Executor(ABC):
         self.device = device
         self.resources = resources
         self.memory = plan_memory(dataset, resources.threads_each, resources.memory_limit)
-        self.require(Need(0, "Reading this input", "store it in smaller chunks"))
         self._agenda = Agenda()
+        self._checksums: list[int] = []
         self._states: weakref.WeakSet[StateKey] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._supply = Supply.of(dataset)
@@ -83,7 +83,7 @@ class Executor(ABC):
             part.close()
 
     @abstractmethod
-    def _execute(self, read: Read) -> list[Any]:
+    def _execute(self, read: Read) -> Findings:
         """Run the read on every part, and merge the partial results."""
 
     @abstractmethod
@@ -100,10 +100,8 @@ class Executor(ABC):
         self._agenda.expect(Entry(pass_, steps))
 
     def _read(self, entries: list[Entry]) -> list[Any]:
-        n_features = self.dataset.rows.n_features
-        needs = [entry.pass_.need(width_after(entry.steps, n_features)) for entry in entries]
-        together = max(needs)._replace(n_bytes=sum(need.n_bytes for need in needs))
-        self.require(together.times(self.resources.threads_each))
+        needs = [entry.pass_.need(self.load(entry.steps)) for entry in entries]
+        self.require(max(needs)._replace(n_bytes=sum(need.n_bytes for need in needs)))
         with self._lock:
             live_states = frozenset(key.name for key in self._states)
         read = Read(
@@ -113,7 +111,16 @@ class Executor(ABC):
             live_states=live_states,
             cache_bytes=self.memory.cache,
         )
-        return self._execute(read)
+        findings = self._execute(read)
+        self._confirm(findings.checksums)
+        return findings.partials
+
+    def _confirm(self, checksums: list[int]) -> None:
+        """A part checks its own rows. This covers one that has been made anew on another worker."""
+        self._checksums = self._checksums or checksums
+        for part, first, latest in zip(self.parts, self._checksums, checksums, strict=True):
+            if latest != first:
+                raise part.reader.changed(part.spans[0], part.spans[-1])
 
     def new_state_key(self) -> StateKey:
         with self._lock:
@@ -121,8 +128,16 @@ class Executor(ABC):
         return key
 
     def require(self, need: Need) -> None:
-        """Raise unless a process has room for this, besides reading."""
-        self.memory.require(*need)
+        """Make room for this in each process, at the cost of the caches, or raise."""
+        with self._lock:
+            before, self.memory = self.memory, self.memory.reserving(need)
+        for part in self.parts if self.memory.cache < before.cache else ():
+            part.trim(self.memory.cache)
+
+    def load(self, steps: Steps) -> Load:
+        rows = self.dataset.rows
+        itemsize = 8 if steps else working_dtype(rows.dtype).itemsize
+        return Load(width_after(steps, rows.n_features), itemsize, self.resources.threads_each)
 
     def spare_bytes(self, steps: Steps) -> int:
         """The cache that the rows after `steps` leave to passes, over all processes."""

@@ -1,6 +1,9 @@
 """Reads on a Dask cluster whose workers may join, leave or die."""
 
+import concurrent.futures
 import contextlib
+import functools
+import time
 import uuid
 import warnings
 from collections import Counter
@@ -12,23 +15,54 @@ from dask.task_spec import Task, TaskRef
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.source import StoredSource
 from kmeans_dask.devices.interface import Device
-from kmeans_dask.errors import WorkerError
+from kmeans_dask.errors import ClusterUnavailableError
 from kmeans_dask.runtime.executors.base import Executor
 from kmeans_dask.runtime.executors.graphs import Graph, map_reduce, merge_all
 from kmeans_dask.runtime.executors.workers import POLL_SECONDS, Workers
-from kmeans_dask.runtime.parts import Read
+from kmeans_dask.runtime.parts import Findings, Read
 
-#: As often as Dask lets a task kill its worker, by default.
-_MOST_PLACEMENTS = 4
+#: Attempts at one read. Dask lets a task kill its worker as often, by default.
+_MOST_ATTEMPTS = 4
+#: Idle for so long, workers will not take up a lost worker's tasks by themselves. It spans a few
+#: of their reports.
+_STRANDED_SECONDS = 2.0
 
 
 class _StrandedError(Exception):
-    """Every worker that a read was placed on has gone, so it must be placed again."""
+    """A read has come to a halt, and must be placed again."""
 
 
 class _Placed(NamedTuple):
     worker: str
     future: Any
+
+
+class _Watch:
+    """Dask makes up for most lost workers by itself. This tells when it will not."""
+
+    def __init__(self, workers: Workers, homes: set[str]) -> None:
+        self._workers = workers
+        self._homes = homes
+        self._present = set(homes)
+        self._n_removed = workers.n_removed
+        self._last_busy = time.monotonic()
+
+    def look(self) -> bool:
+        """Raises `_StrandedError`, or says whether a worker has left since the last look."""
+        workers, before = self._workers, self._present
+        self._present = set(workers.present())
+        # Transfers from a silent worker never end, so the read needs new keys.
+        if workers.n_removed > self._n_removed:
+            raise _StrandedError
+        if not workers.are_idle():
+            self._last_busy = time.monotonic()
+        # Dask never gives a task that waits for a dead worker to one that joins or resumes later.
+        has_lost_a_home = not self._homes <= self._present
+        patience = _STRANDED_SECONDS if has_lost_a_home else workers.patience
+        if time.monotonic() - self._last_busy > patience:
+            raise _StrandedError
+        workers.check_newcomers()
+        return not before <= self._present
 
 
 def _same(value: Any) -> Any:
@@ -41,7 +75,7 @@ class ClusterExecutor(Executor):
     def __init__(self, dataset: Dataset, device: Device, client: Any) -> None:
         self._client = client
         self._workers = Workers(client)
-        super().__init__(dataset, device, self._workers.resources)
+        super().__init__(dataset, device, self._workers.resources())
         for source in dataset.sources.values():
             if isinstance(source, StoredSource):
                 self.check(source.probe, f"cannot read {source.name}")
@@ -61,16 +95,16 @@ class ClusterExecutor(Executor):
         with self._lock:
             self._workers.check(probe, failure)
 
-    def _execute(self, read: Read) -> list[Any]:
-        for _ in range(_MOST_PLACEMENTS):
+    def _execute(self, read: Read) -> Findings:
+        for _ in range(_MOST_ATTEMPTS):
             with contextlib.suppress(_StrandedError):
                 return self._attempt(read)
-        raise WorkerError(
-            f"Every worker died, {_MOST_PLACEMENTS} times in one pass. Read their logs: they may "
-            "have run out of memory."
+        raise ClusterUnavailableError(
+            f"The workers of {self._workers.address} died or stalled {_MOST_ATTEMPTS} times in one "
+            "pass. Read their logs: they may have run out of memory."
         )
 
-    def _attempt(self, read: Read) -> list[Any]:
+    def _attempt(self, read: Read) -> Findings:
         graph = dict(self._graph)
         shared: Any = read
         if len(self.parts) > self.resources.processes:
@@ -83,7 +117,7 @@ class ClusterExecutor(Executor):
 
     def _place(self) -> list[Any]:
         """Give each worker its share, moving as few parts as possible."""
-        threads = self._workers.threads()
+        threads = self._workers.ready()
         parts_per_thread = len(self.parts) / sum(threads.values())
         load, homeless = Counter[str](), []
         for i in range(len(self.parts)):
@@ -109,31 +143,20 @@ class ClusterExecutor(Executor):
             return self._client.get(graph, keys, sync=False)
 
     def _gather(self, futures: list[Any]) -> list[Any]:
-        placed_on = {placed.worker for placed in self._placed.values()}
+        watch = _Watch(self._workers, {placed.worker for placed in self._placed.values()})
+        fetch = functools.partial(self._client.gather, futures, asynchronous=True)
+        fetching = self._workers.begin(fetch)
         try:
-            while not self._finished(futures):
+            while not concurrent.futures.wait([fetching], POLL_SECONDS).done:
                 with self._lock:
-                    alive = self._workers.threads()
-                # Dask never gives a new worker a task that waits for a dead one, however loosely.
-                if placed_on.isdisjoint(alive):
-                    raise _StrandedError
+                    one_left = watch.look()
+                if one_left:  # The scheduler would go on asking it for results for half a minute.
+                    fetching = self._workers.begin(fetch)
             with self._workers.connected():
-                return self._client.gather(futures)
+                return fetching.result()
         finally:
-            for future in futures:
+            for future in futures:  # This also ends a fetch that is still waiting.
                 future.release()
-
-    def _finished(self, futures: list[Any]) -> bool:
-        """Wait a moment. A time limit on the gather itself would restart a slow transfer."""
-        with self._workers.connected():
-            for future in futures:
-                try:
-                    error = future.exception(POLL_SECONDS)
-                except TimeoutError:
-                    return False
-                if error is not None:
-                    raise error
-        return True
 
     def close(self) -> None:
         super().close()

@@ -8,7 +8,7 @@ from dask.task_spec import Task
 
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.source import BlockSizes, SuppliedSource
-from kmeans_dask.runtime.parts import Part, Read, Supplied
+from kmeans_dask.runtime.parts import Findings, Part, Read, Supplied
 
 Graph = dict[Any, Any]
 #: Results that one task merges. More would lengthen each level, and fewer would add tasks.
@@ -48,8 +48,8 @@ def _collect(places: list[tuple[int, str]], *values: Any) -> Supplied:
     return supplied
 
 
-def merge_all(read: Read, *partials: list[Any]) -> list[Any]:
-    return functools.reduce(read.merge, partials)
+def merge_all(read: Read, *findings: Findings) -> Findings:
+    return functools.reduce(read.merge, findings)
 
 
 def map_reduce(graph: Graph, read: Any, parts: list[Any], supplied: list[Any]) -> list[Any]:

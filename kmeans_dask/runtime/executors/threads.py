@@ -5,30 +5,26 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import dask
+import dask.local
 import dask.threaded
-from dask.system import CPU_COUNT
 
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.devices.interface import Device
-from kmeans_dask.runtime import settings
+from kmeans_dask.runtime import surroundings
 from kmeans_dask.runtime.executors.base import Executor, Resources
 from kmeans_dask.runtime.executors.graphs import map_reduce, merge_all
-from kmeans_dask.runtime.parts import Part, Read
-
-
-def local_threads() -> int:
-    return dask.config.get("num_workers", None) or CPU_COUNT
+from kmeans_dask.runtime.parts import Findings, Part, Read
 
 
 class ThreadExecutor(Executor):
     def __init__(
         self, dataset: Dataset, device: Device, threads: int, get: Callable[..., Any] | None = None
     ) -> None:
-        super().__init__(dataset, device, Resources(1, threads, settings.memory_limit()))
+        super().__init__(dataset, device, Resources(1, threads, surroundings.memory_limit()))
         self._pool = ThreadPoolExecutor(threads, "kmeans-dask")
         self.shares_memory = get in (None, dask.threaded.get)
         own_threads = functools.partial(dask.threaded.get, pool=self._pool)
+        own_threads = own_threads if threads > 1 else functools.partial(dask.local.get_sync)
         self._get = own_threads if get is None or self.shares_memory else get
         tasks = self._supply.tasks(self.parts)
         self._supplied: list[Any] = tasks
@@ -40,7 +36,7 @@ class ThreadExecutor(Executor):
             self._supplied = list(self._get(graph, [task.key for task in tasks]))
             self._graph = {}
 
-    def _execute(self, read: Read) -> list[Any]:
+    def _execute(self, read: Read) -> Findings:
         if self._graph or not self.shares_memory:
             graph = dict(self._graph)
             keys = map_reduce(graph, read, self.parts, self._supplied)

@@ -39,7 +39,11 @@ class Yinyang(Strategy):
 
     @staticmethod
     def row_bytes(layout: Layout) -> int:
-        return 8 + 4 * layout.n_groups  # A label, an upper bound, and the lower bounds.
+        return Yinyang.bytes_for(layout.n_groups)
+
+    @staticmethod
+    def bytes_for(n_groups: int) -> int:
+        return 8 + 4 * n_groups  # A label, an upper bound, and the lower bounds.
 
     @staticmethod
     def most_groups(row_bytes: int) -> int:

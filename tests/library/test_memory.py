@@ -1,0 +1,117 @@
+"""Memory is planned for every stage. Bytes are counted here, and measured in the benchmarks."""
+
+import json
+import tracemalloc
+
+import dask
+import numpy as np
+import pytest
+import scipy.optimize
+
+from kmeans_dask import KMeans, match_clusters, open_points, project_memory
+from kmeans_dask.data import cgroups
+from kmeans_dask.errors import MemoryLimitError
+from support import CountingStore, cli, refusal, store, write_job
+
+
+def allocated_by(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_matching_many_clusters_takes_no_k_by_k_matrix():
+    rng, k = np.random.default_rng(0), 6000
+    centres, order = rng.random((k, 3)), rng.permutation(k)
+    old, new = KMeans.from_centers(centres), KMeans.from_centers(centres[order] + 1e-9)
+    rows = np.repeat(centres[: k // 2], 2, axis=0)  # Only nearness can pair the other half.
+    match_clusters(KMeans.from_centers(centres[:99]), KMeans.from_centers(centres[:99]), rows)
+    assert allocated_by(lambda: match_clusters(new, old, rows)) < 2 * k * k
+    np.testing.assert_allclose(new.cluster_centers_, centres, atol=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_matching_keeps_as_many_rows_as_any_numbering_could(seed):
+    rng = np.random.default_rng(seed)
+    rows = rng.random((600, 2))
+    old, new = (KMeans.from_centers(rng.random((k, 2))) for k in rng.integers(2, 60, 2))
+    overlap = np.zeros((new.n_clusters, old.n_clusters))
+    np.add.at(overlap, (new.predict(rows), old.predict(rows)), 1)
+    best = overlap[scipy.optimize.linear_sum_assignment(overlap, maximize=True)].sum()
+    drift = match_clusters(new, old, rows)
+    assert drift["changed_share"] == pytest.approx(1 - best / 600)
+    partners = [c["previous"] for c in drift["clusters"] if c["previous"] is not None]
+    assert len(set(partners)) == len(partners) == min(overlap.shape)
+
+
+def test_tiny_chunks_of_many_rows_are_refused_before_they_are_listed(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros((3_000_000, 1), "u1"))
+    job = write_job(tmp_path, "x.npy", input={"chunk_rows": 1}, compute={"memory_limit": "1GB"})
+    for flags in ([], ["--dry-run"]):
+        assert "3,000,000 chunks needs about" in refusal("run", job, *flags, code=2)
+
+
+def test_a_job_whose_clusters_cannot_fit_is_refused_before_it_starts(tmp_path):
+    data = store(tmp_path / "x.zarr", np.full((60_000, 200), np.nan, "f2"), 5000)
+    job = write_job(tmp_path, data, 50_000, compute={"memory_limit": "1GB"})
+    for flags in ([], ["--dry-run"]):  # Reading a row would end in exit 3.
+        assert "ask for fewer clusters" in refusal("run", job, *flags, code=2)
+
+    def least(k):
+        flags = "--set", f"model.n_clusters={k}", "--set", "compute.memory_limit=64GB"
+        return json.loads(cli("run", job, "--dry-run", "--json", *flags).stdout)["least_memory"]
+
+    assert least(50_000) > least(2) + 10 * 8 * 50_000 * 200
+
+
+def test_a_large_need_takes_its_room_from_the_cache():
+    counted = CountingStore(np.random.default_rng(0).random((100_000, 100), np.float32), 5000)
+    with (
+        dask.config.set({"kmeans-dask.memory-limit": "800MB", "num_workers": 2}),
+        open_points(counted.array) as points,
+    ):
+        small = project_memory(KMeans(2), points, threads=2, limit=800_000_000)
+        assert small.most > small.least + points.nbytes
+        KMeans(2, init="random", max_iter=2).fit(points)
+        assert counted.reads == 1
+        KMeans.from_centers(np.zeros((2, 100))).score(points)
+        assert counted.reads == 1
+        many = KMeans.from_centers(np.random.default_rng(0).random((50_000, 100)))
+        many.score(points)
+        assert counted.reads == 2
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"memory.max": "1000"}, 1000),
+        (
+            "0::/slurm/job_7/step_0",
+            {"slurm/job_7/memory.max": "700", "slurm/job_7/step_0/memory.max": "max"},
+            700,
+        ),
+        ("0::/user.slice", {"user.slice/memory.high": "50", "memory.max": "60"}, 50),
+        ("5:cpu:/a\n4:memory:/slurm/job_7", {"memory/slurm/job_7/memory.limit_in_bytes": "9"}, 9),
+        ("4:memory:/docker/abc", {"memory/memory.limit_in_bytes": "8"}, 8),
+        ("0::/", {}, None),
+    ],
+)
+def test_a_cgroups_limit_is_found(membership, files, expected, tmp_path):
+    texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (texts | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cgroups.cgroup_memory_limit(tmp_path) == expected
+
+
+def test_the_cgroups_limit_is_the_default(monkeypatch):
+    monkeypatch.setattr(cgroups, "cgroup_memory_limit", lambda: 100 * 2**20)
+    cgroups.available_memory.cache_clear()
+    try:
+        with pytest.raises(MemoryLimitError, match=r"limit is 100\.00 MiB"):
+            KMeans(2).fit(np.eye(3))
+    finally:
+        cgroups.available_memory.cache_clear()

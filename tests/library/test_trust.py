@@ -1,0 +1,103 @@
+"""State holds only for the rows that it came from, and results do not drown in rounding."""
+
+import subprocess
+import sys
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+
+from kmeans_dask import KMeans, open_points
+from kmeans_dask.errors import DataError
+from support import NO_CACHE, blobs, store
+
+X, _ = blobs(20_000, spread=1.5)
+
+
+def shuffled(block):
+    return np.random.default_rng().permutation(block)
+
+
+@pytest.mark.parametrize("role", ["rows", "weights"])
+def test_blocks_that_come_in_another_order_each_time_are_refused(role):
+    arrays = {
+        "rows": da.from_array(X, chunks=(5000, -1)),
+        "weights": da.from_array(np.abs(X[:, 0]), chunks=5000),
+    }
+    arrays[role] = arrays[role].map_blocks(shuffled)
+    model = KMeans(5)
+    assert (
+        np.abs(model.fit(arrays["rows"], sample_weight=arrays["weights"]).cluster_centers_).max()
+        < 9
+    )
+    with (
+        dask.config.set({"kmeans-dask.memory-limit": NO_CACHE}),
+        pytest.raises(DataError, match=r"another order of rows between row \d+ .* Store it first"),
+    ):
+        model.fit(arrays["rows"], sample_weight=arrays["weights"])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_a_store_that_changes_between_reads_is_an_error(dtype, tmp_path):
+    rows = np.abs(9 * X[:9999, :3]).astype(dtype)
+    path = store(tmp_path / "x.zarr", rows, 1111)
+
+    def swap_two_rows(state):
+        zarr.open(path)[2300:2302] = rows[2300:2302][::-1]
+
+    with (
+        dask.config.set({"kmeans-dask.memory-limit": NO_CACHE}),
+        pytest.raises(DataError, match=r"x\.zarr changed between row 2222 and"),
+    ):
+        KMeans(5).fit(path, callback=swap_two_rows)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("far", [1e4, 1e7, 1e12, 1e100])
+def test_the_history_keeps_its_digits_beside_far_rows(far, weighted):
+    rows = np.vstack([X, np.full((5, 4), far)])
+    weights = np.random.default_rng(0).integers(1, 3, len(rows)) if weighted else None
+    model = KMeans(6, init=rows[[0, 1, 2, 3, 4, -1]], tol=0).fit(rows, sample_weight=weights)
+    assert model.history_[-1].inertia == pytest.approx(model.inertia_, rel=1e-7)
+    assert (np.diff([entry.inertia for entry in model.history_]) <= 1e-7 * model.inertia_).all()
+
+
+def test_the_history_counts_a_relocated_row_at_its_new_centre():
+    rows = np.array([0, 1, 5, 1e12, 1e12])[:, None]
+    model = KMeans(3, init=[[0], [1e12], [-1e13]], max_iter=1).fit(rows)
+    assert (model.history_[0].inertia, model.inertia_) == (0.5, 0.5)
+
+
+def test_mahalanobis_passes_over_a_chunk_of_only_gaps():
+    rows = X[:3000].copy()
+    rows[1000:2000] = np.nan
+    model = KMeans(5, metric="mahalanobis", init=X[:5])
+    whole = model.fit(open_points(rows, missing="skip", chunk_rows=1000)).cluster_centers_
+    np.testing.assert_array_equal(
+        whole, model.fit(np.delete(rows, np.s_[1000:2000], 0)).cluster_centers_
+    )
+
+
+FORK = """
+import multiprocessing, sys
+import dask.array as da, numpy as np
+from kmeans_dask import KMeans, open_points
+
+X = np.random.default_rng(0).random((60_000, 8))
+
+def fit(_):
+    inputs = X, da.from_array(X), points
+    return [np.asarray(KMeans(9).fit(rows).labels_).tolist() for rows in inputs]
+
+with open_points(X) as points:
+    expected = fit(0)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.map_async(fit, [0]).get(30) == [expected]
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_child_gets_the_same_result():
+    subprocess.run([sys.executable, "-c", FORK], check=True, timeout=120)

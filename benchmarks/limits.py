@@ -55,10 +55,13 @@ CASES = [
 
 
 def _write(path: str, shape: Shape) -> None:
-    """Blobs of float32, made a slab at a time."""
+    """Blobs of float32, made a slab at a time. Those that will be scaled are compressed too."""
     rng, (n, d) = np.random.default_rng(0), shape[:2]
     centres = rng.normal(0, 3, (min(shape.k, 200), d)).astype(np.float32)
-    array = zarr.create_array(path, shape=(n, d), chunks=shape.chunks, dtype="f4", compressors=None)
+    codecs = None if shape.scale == "none" else "auto"
+    array = zarr.create_array(
+        path, shape=(n, d), chunks=shape.chunks, dtype="f4", compressors=codecs
+    )
     step = shape.chunks[0] * max(1, 2**24 // (shape.chunks[0] * d))
     for start in range(0, n, step):
         size = min(step, n - start)

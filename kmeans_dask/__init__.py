@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kmeans_dask.analysis.scenes import scene_of as scene_of
     from kmeans_dask.analysis.selection import Choice as Choice
     from kmeans_dask.analysis.selection import choose_k as choose_k
+    from kmeans_dask.data.cgroups import available_memory as available_memory
     from kmeans_dask.data.fingerprints import fingerprint_files as fingerprint_files
     from kmeans_dask.data.formats import format_of as format_of
     from kmeans_dask.data.opening import fingerprint_input as fingerprint_input
@@ -55,6 +56,7 @@ _HOMES = {
     "Projection": "analysis.projection",
     "Scene": "analysis.scenes",
     "assess": "analysis.evaluation",
+    "available_memory": "data.cgroups",
     "choose_k": "analysis.selection",
     "dump_state": "model.checkpoints",
     "evaluate": "analysis.evaluation",

@@ -8,7 +8,7 @@ from typing import Any
 import dask
 from dask.system import CPU_COUNT
 
-from kmeans_dask import Listener
+from kmeans_dask import Listener, available_memory
 from kmeans_dask.errors import ClusterUnavailableError
 from pipeline.config.schema import Compute
 
@@ -20,11 +20,6 @@ _LEAST_START_SECONDS = 30
 @contextlib.contextmanager
 def computing(settings: Compute, listener: Listener) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(dask.config.set({"kmeans-dask.timeout": settings.timeout}))
-        if settings.memory_limit:
-            stack.enter_context(
-                dask.config.set({"kmeans-dask.memory-limit": settings.memory_limit})
-            )
         if settings.scheduler == "threads":
             options = {"scheduler": "threads", "num_workers": settings.workers or CPU_COUNT}
             stack.enter_context(dask.config.set(options))
@@ -59,10 +54,11 @@ def _dask_silenced() -> Iterator[None]:
 def _local_cluster(settings: Compute) -> Any:
     from distributed import LocalCluster
 
+    n_workers = settings.workers or CPU_COUNT
     return LocalCluster(
-        n_workers=settings.workers or CPU_COUNT,
+        n_workers=n_workers,
         threads_per_worker=1,
-        memory_limit=settings.memory_limit or "auto",
+        memory_limit=settings.memory_limit or available_memory() // n_workers,
         # A worker that never reports would otherwise be waited for without end.
         death_timeout=max(settings.timeout, _LEAST_START_SECONDS),
         host=_LOOPBACK,

@@ -8,23 +8,23 @@ from dask.utils import format_bytes, parse_bytes
 
 import kmeans_dask
 from kmeans_dask import Listener
+from pipeline.config.limits import limited
 from pipeline.config.schema import Job
 from pipeline.runs.fingerprint import Fingerprint
-from pipeline.runs.history import History, find_model
-from pipeline.steps.fit import estimator_for
+from pipeline.runs.history import History
+from pipeline.steps.fit import estimator_for, saved_clusterer
 from pipeline.steps.load import input_digest, open_input
 
 
 def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
     history, compute = History.of(job), job.compute
-    reason = history.reason_to_run(Fingerprint.of(job, input_digest(job, listener)), force)
-    points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)
+    with limited(compute):
+        reason = history.reason_to_run(Fingerprint.of(job, input_digest(job, listener)), force)
+        points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)
     threads = (compute.workers or CPU_COUNT) if compute.scheduler == "threads" else 1
-    model = kmeans_dask.load_model(find_model(job.model.path)) if job.model.path else None
+    model = saved_clusterer(job.model.path) if job.model.path else estimator_for(job)
     limit = parse_bytes(compute.memory_limit) if compute.memory_limit else None
-    memory = kmeans_dask.project_memory(
-        model or estimator_for(job), points, threads=threads, limit=limit
-    )
+    memory = kmeans_dask.project_memory(model, points, threads=threads, limit=limit)
     return {
         "status": "planned",
         "action": "run" if reason else "skip",

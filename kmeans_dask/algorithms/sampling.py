@@ -52,7 +52,30 @@ class Picked(NamedTuple):
     n_rows: int  #: From how many.
 
 
-class LowestRows(Pass[Picked, Picked]):
+class _Pile(NamedTuple):
+    """Rows that may be among the lowest. They are copied into one sample only at the end."""
+
+    pieces: list[Sample]
+    n_rows: int
+
+    @property
+    def size(self) -> int:
+        return sum(len(piece.keys) for piece in self.pieces)
+
+    def thin_out(self, count: int) -> float:
+        """Keep the `count` lowest, in place and piece by piece. Returns the highest key left."""
+        keys = np.concatenate([piece.keys for piece in self.pieces])
+        indices = np.concatenate([piece.indices for piece in self.pieces])
+        last = np.lexsort((indices, keys))[count - 1]
+        for place, piece in enumerate(self.pieces):
+            is_tied = piece.keys == keys[last]
+            stays = (piece.keys < keys[last]) | (is_tied & (piece.indices <= indices[last]))
+            self.pieces[place] = piece if stays.all() else piece.take(stays)
+        self.pieces[:] = [piece for piece in self.pieces if len(piece.keys)]
+        return float(keys[last])
+
+
+class LowestRows(Pass[_Pile, Picked]):
     """The `count` rows with the lowest keys, or fewer if fewer have a key below `cap`."""
 
     count: int
@@ -61,14 +84,17 @@ class LowestRows(Pass[Picked, Picked]):
     @abstractmethod
     def keys(self, chunk: Chunk, workspace: Workspace) -> Array: ...
 
-    def start(self, workspace: Workspace) -> Accumulator[Picked]:
+    def start(self, workspace: Workspace) -> Accumulator[_Pile]:
         return _Picker(self, workspace)
 
-    def merge(self, a: Picked, b: Picked) -> Picked:
-        return Picked(_lowest_of(self.count, [a.sample, b.sample]), a.n_rows + b.n_rows)
+    def merge(self, a: _Pile, b: _Pile) -> _Pile:
+        pile = _Pile(a.pieces + b.pieces, a.n_rows + b.n_rows)
+        if pile.size > _SURPLUS * self.count:
+            pile.thin_out(self.count)
+        return pile
 
-    def finish(self, partial: Picked) -> Picked:
-        return partial
+    def finish(self, partial: _Pile) -> Picked:
+        return Picked(_lowest_of(self.count, partial.pieces), partial.n_rows)
 
     def need(self, load: Load) -> Need:
         return draw_need(self.count, load, self.cap < math.inf)
@@ -80,7 +106,7 @@ def sample_bytes(n_rows: int, load: Load) -> int:
 
 def draw_need(n_rows: int, load: Load, is_capped: bool) -> Need:
     """Under a cap the threads find the rows between them. Without, each finds a whole sample."""
-    copies = 3 if is_capped else load.threads * (1 + _SURPLUS) + 1
+    copies = 3 if is_capped else load.threads * _SURPLUS + 1
     purpose = f"A sample of {n_rows:,} rows of {load.n_features:,} features"
     return Need(int(copies * sample_bytes(n_rows, load)), purpose, "ask for fewer clusters")
 
@@ -106,13 +132,13 @@ def _lowest_of(count: int, samples: list[Sample]) -> Sample:
     return Sample(keys[order], indices[order], rows, weights[order])
 
 
-class _Picker(Accumulator[Picked]):
+class _Picker(Accumulator[_Pile]):
     def __init__(self, pass_: LowestRows, workspace: Workspace) -> None:
         self._pass = pass_
         self._workspace = workspace
         self._cap = pass_.cap
-        self._found: list[Sample] = []
-        self._n_rows = 0
+        self._pile = _Pile([], 0)
+        self._size = 0
 
     def add(self, chunk: Chunk) -> None:
         count, keys = self._pass.count, self._pass.keys(chunk, self._workspace)
@@ -122,14 +148,16 @@ class _Picker(Accumulator[Picked]):
             places = places[passed <= np.partition(passed, count - 1)[count - 1]]
         chosen = chunk.select(places)
         weights = chosen.weighted(np.ones(len(places)))
-        self._found.append(Sample(keys[places], chosen.indices, chosen.rows, weights))
-        self._n_rows += len(keys)
-        if sum(len(sample.keys) for sample in self._found) > _SURPLUS * count:
-            self._found = [_lowest_of(count, self._found)]
-            self._cap = np.nextafter(self._found[0].keys[-1], np.inf)
+        if len(places) or not self._pile.pieces:  # The first says how wide the rows are.
+            self._pile.pieces.append(Sample(keys[places], chosen.indices, chosen.rows, weights))
+        self._pile = self._pile._replace(n_rows=self._pile.n_rows + len(keys))
+        self._size += len(places)
+        if self._size > _SURPLUS * count:
+            self._cap = np.nextafter(self._pile.thin_out(count), np.inf)
+            self._size = count
 
-    def result(self) -> Picked:
-        return Picked(_lowest_of(self._pass.count, self._found), self._n_rows)
+    def result(self) -> _Pile:
+        return self._pile
 
 
 @dataclass(frozen=True)
@@ -173,10 +201,10 @@ class Draw(LowestRows):
                 return keys / chunk.weights
             return keys / chunk.weighted(self.score(chunk.rows, workspace.device))
 
-    def finish(self, partial: Picked) -> Picked:
-        keys = partial.sample.keys
-        threshold = keys[self.size] if len(keys) > self.size else self.cap
-        sample = partial.sample.take(slice(self.size))
+    def finish(self, partial: _Pile) -> Picked:
+        lowest = super().finish(partial).sample
+        threshold = lowest.keys[self.size] if len(lowest.keys) > self.size else self.cap
+        sample = lowest.take(slice(self.size))
         chances = np.minimum(1, uniforms(self.seed, sample.indices) / sample.keys * threshold)
         return Picked(sample._replace(weights=sample.weights / chances), partial.n_rows)
 

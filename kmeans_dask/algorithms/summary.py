@@ -25,6 +25,8 @@ from kmeans_dask.runtime.view import View
 #: With 128 rows, a cluster's mean is off by under a tenth of its spread. Fewer than 8,192 rows in
 #: all save no time worth having.
 _ROWS_PER_CLUSTER, _LEAST_ROWS = 128, 2**13
+#: Rows beyond what the clusters call for stay within 64 MB.
+_MOST_SPARE_VALUES = 2**23
 #: Wide rows get fewer per cluster, to stay within 128 MB, down to the second number.
 _MOST_VALUES, _FEWEST_PER_CLUSTER = 2**24, 8
 #: A rough clustering only needs to find the far groups, so it has few centres and few rows.
@@ -34,7 +36,7 @@ _TINY_COST = 2.0**-500
 
 
 def summary_rows(k: int, n_features: int) -> int:
-    wanted = max(_LEAST_ROWS, _ROWS_PER_CLUSTER * k)
+    wanted = max(min(_LEAST_ROWS, _MOST_SPARE_VALUES // n_features), _ROWS_PER_CLUSTER * k)
     return max(min(wanted, _MOST_VALUES // n_features), _FEWEST_PER_CLUSTER * k)
 
 
@@ -59,13 +61,20 @@ def summarise(view: View, metric: Metric, k: int, seed: int) -> Sample:
     every_row = Draw.uniform(view, size, derive(seed, "all"))
     if view.n_rows <= size:
         return draw(view, every_row)
-    stored, n_usable = view.raw.run(_rough_draw(view.raw, k, seed))
-    _, rough = stored.images(view.steps, view.device)
-    if n_usable <= size or not len(rough.rows):
+    score = _sensitivity(view, metric, k, seed)
+    if score is None:
         return draw(view, every_row)
-    score = _Sensitivity.of(rough, metric, min(k, _MOST_ROUGH_CENTRES), seed, view.device)
     # The shares of the rough clusters alone add up to about 1.
     return draw(view, Draw(size, derive(seed, "sensitive"), score, least_total=1.0))
+
+
+def _sensitivity(view: View, metric: Metric, k: int, seed: int) -> "_Sensitivity | None":
+    """None if so many rows are skipped that the summary can hold the rest."""
+    stored, n_usable = view.raw.run(_rough_draw(view.raw, k, seed))
+    _, rough = stored.images(view.steps, view.device)
+    if n_usable <= summary_rows(k, view.n_features) or not len(rough.rows):
+        return None
+    return _Sensitivity.of(rough, metric, min(k, _MOST_ROUGH_CENTRES), seed, view.device)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import final_sums
 from kmeans_dask.analysis.agreement import Agreement
 from kmeans_dask.analysis.labelling import label_writing
-from kmeans_dask.analysis.projection import job_need
+from kmeans_dask.analysis.projection import Workload
 from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.analysis.scores import SumSpreads, separation
 from kmeans_dask.analysis.silhouette import silhouettes
@@ -38,8 +38,9 @@ def expect_assessment(
     aside for the fit and for `assess`, or raises `MemoryLimitError` before any row is read.
     """
     with points.view() as raw:
-        raw.executor.require(job_need(estimator, points, raw.load.threads))
-        raw.expect(score_draw(raw, estimator.n_clusters, random_state))
+        work = Workload.of(estimator, points)
+        raw.executor.require(work.need(raw.load.threads))
+        raw.expect(score_draw(raw, work.k, random_state))
 
 
 def evaluate(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> dict[str, Any]:

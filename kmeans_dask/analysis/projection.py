@@ -41,21 +41,17 @@ def project_memory(
 
     It raises `MemoryLimitError` if that cannot fit in the limit.
     """
-    job = _Job.of(estimator, points)
-    plan = plan_memory(points.dataset, threads, limit).reserving(job.need(threads))
-    rows = min(points.n_rows * job.width * job.itemsize, room_for_rows(plan.cache))
-    rows = 0 if points.in_memory and not job.has_steps else rows
-    bounded_rows = max(points.n_rows, job.summary_rows) if job.fits else 0
-    bounds = bounded_rows * current_device().most_tally_bytes_per_row(job.k, job.width)
+    work = Workload.of(estimator, points)
+    plan = plan_memory(points.dataset, threads, limit).reserving(work.need(threads))
+    rows = min(points.n_rows * work.width * work.itemsize, room_for_rows(plan.cache))
+    rows = 0 if points.in_memory and not work.has_steps else rows
+    bounded_rows = max(points.n_rows, work.summary_rows) if work.fits else 0
+    bounds = bounded_rows * current_device().most_tally_bytes_per_row(work.k, work.width)
     return Projection(plan.least, plan.least + min(rows + bounds, plan.cache))
 
 
-def job_need(estimator: Clusterer, points: Points, threads: int) -> Need:
-    return _Job.of(estimator, points).need(threads)
-
-
 @dataclass(frozen=True)
-class _Job:
+class Workload:
     points: Points
     k: int
     width: int  #: Of the features.
@@ -64,7 +60,7 @@ class _Job:
     estimator: Clusterer
 
     @classmethod
-    def of(cls, estimator: Clusterer, points: Points) -> "_Job":
+    def of(cls, estimator: Clusterer, points: Points) -> "Workload":
         if estimator.__sklearn_is_fitted__():
             model = model_of(estimator)
             return cls(points, model.n_clusters, model.width, bool(model.steps), False, estimator)

@@ -83,7 +83,7 @@ def _frames(descent: Descent) -> dict[int, Array]:
 
 
 def _project(names: list[str], rows: Array, centres: Array) -> Plane:
-    rows = rows.astype(float)
+    rows = rows.astype(float)  # A copy, which is then centred in place.
     if rows.shape[1] == 1:
         heights = np.random.default_rng(0).uniform(-1, 1, (len(rows), 1))
         flat = np.concatenate([centres, np.zeros_like(centres)], axis=-1)
@@ -91,11 +91,13 @@ def _project(names: list[str], rows: Array, centres: Array) -> Plane:
     if rows.shape[1] == 2:
         return Plane((names[0], names[1]), rows, centres)
     middle = rows.mean(axis=0)
-    centred = (rows - middle) / (np.abs(rows - middle).max() or 1)
+    centred = np.subtract(rows, middle, out=rows)
+    reach = max(centred.max(), -centred.min()) or 1
+    centred /= reach
     axes = np.random.default_rng(0).normal(size=(rows.shape[1], min(rows.shape[1], _SUBSPACE)))
     for _ in range(_SUBSPACE_ITERATIONS):
         axes = np.linalg.qr(centred.T @ (centred @ axes))[0]
     variances, turn = np.linalg.eigh((centred @ axes).T @ (centred @ axes))
-    axes, shares = axes @ turn[:, :-3:-1], variances[:-3:-1] / (np.square(centred).sum() or 1)
+    axes, shares = axes @ turn[:, :-3:-1], variances[:-3:-1] / (np.vdot(centred, centred) or 1)
     first, second = (f"component {i + 1} ({abs(s):.0%} of variance)" for i, s in enumerate(shares))
-    return Plane((first, second), (rows - middle) @ axes, (centres - middle) @ axes)
+    return Plane((first, second), reach * (centred @ axes), (centres - middle) @ axes)

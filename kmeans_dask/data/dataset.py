@@ -11,8 +11,8 @@ from kmeans_dask.exact.arrays import Array, ceil_div, working_dtype
 
 #: Values in a chunk: enough to hide Python's cost per chunk, and few enough for the L3 cache.
 _CHUNK_VALUES = 2**20
-#: Searches fill their tiles from this many rows on.
-_FEWEST_ROWS = 256
+#: With fewer rows, the work on each of a wide chunk's columns would outweigh that on its values.
+_FEWEST_ROWS = 64
 #: Labels, costs and draws take room by the row, however narrow the rows are.
 _MOST_ROWS = 2**18
 #: A small input is still cut into so many chunks for the cores to share, but not smaller ones.

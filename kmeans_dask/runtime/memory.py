@@ -1,6 +1,8 @@
 """How memory is shared between the work in hand and caches."""
 
+import ctypes
 import math
+import platform
 import threading
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,6 +18,8 @@ from kmeans_dask.exact.arrays import ceil_div
 _BASELINE = 300 * 2**20
 #: A Dask worker spills at 70% of its limit and pauses at 80%. The gap allows for fragmentation.
 _USABLE, _SPILLS = 0.6, 0.7
+#: Past this share of the limit, memory is worth more than reading ahead is.
+_MOST_FOR_READING = 0.15
 #: Needs are estimates, so work is refused unless the limit leaves a tenth more.
 _MARGIN = 1.1
 #: What a process caches when nobody has set a limit.
@@ -53,6 +57,7 @@ class MemoryPlan:
     working: int  #: For reading, over all threads.
     cache: int
     reserved: int = 0  #: For the largest need so far.
+    reads_ahead: bool = True  #: Whether a thread reads the next block while it works on one.
 
     @property
     def least(self) -> int:
@@ -89,19 +94,31 @@ def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan
         bookkeeping = n_chunks * _BYTES_PER_CHUNK
         purpose = f"Working in {n_chunks:,} chunks"
         MemoryPlan(limit, 0, 0).require(bookkeeping, purpose, "raise chunk_rows")
-    working = bookkeeping + threads * _reading_bytes(dataset)
+    working = bookkeeping + threads * _reading_bytes(dataset, reads_ahead=True)
+    reads_ahead = working <= _MOST_FOR_READING * limit
+    if not reads_ahead:
+        working = bookkeeping + threads * _reading_bytes(dataset, reads_ahead=False)
     spare = int(_USABLE * limit) - _BASELINE - working
-    plan = MemoryPlan(limit, working, int(min(max(spare, _FOR_BOUNDS), modest_cache)))
+    cache = int(min(max(spare, _FOR_BOUNDS), modest_cache))
+    plan = MemoryPlan(limit, working, cache, reads_ahead=reads_ahead)
     return plan.reserving(Need(0, "Reading this input", "store it in smaller chunks"))
 
 
-def _reading_bytes(dataset: Dataset) -> int:
-    """A thread has the block in hand and the next one, compressed and not, and one chunk."""
+def _reading_bytes(dataset: Dataset, reads_ahead: bool) -> int:
+    """A thread holds a block as stored and as decoded, perhaps the one before it, and a chunk."""
     rows, sizes = dataset.rows, dataset.block_sizes()
-    block = math.prod(map(max, sizes)) * rows.n_features * rows.dtype.itemsize
+    stored = [source for source in dataset.sources.values() if not source.in_memory]
+    block = math.prod(map(max, sizes)) * sum(s.n_features * s.dtype.itemsize for s in stored)
+    has_next = reads_ahead and math.prod(map(len, sizes)) > 1
     # Two copies of the rows in float64, and six numbers for each.
     chunk = min(dataset.chunk_rows, rows.n_rows) * 8 * (2 * rows.n_features + 6)
-    return chunk + (0 if rows.in_memory else 4 * block)
+    return chunk + (3 if has_next else 2) * block
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each thread has freed for that thread, where it would count twice."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def room_for_rows(cache: int) -> int:

@@ -36,6 +36,7 @@ class Read:
     depths: tuple[int, ...]  #: For each pass, how many of the steps its rows go through.
     live_states: frozenset[str]
     cache_bytes: int
+    reads_ahead: bool
 
     def merge(self, a: "Findings", b: "Findings") -> "Findings":
         pairs = zip(self.passes, a.partials, b.partials, strict=True)
@@ -108,7 +109,8 @@ class Part:
         feeder = _Feeder(self.reader, read, workspace)
         usable = self._usable_for(digests(read.steps[: min(read.depths)]))
         wanted = {span.block: span.region for n, span in enumerate(self.spans) if n not in usable}
-        blocks = self._read_ahead(wanted, supplied)
+        blocks = self._blocks(wanted, supplied, read.reads_ahead)
+        block: Block = {}
         in_hand = None
         for number, span in enumerate(self.spans):
             if self._closed:
@@ -117,20 +119,21 @@ class Part:
                 self._work_on(number, *usable.pop(number), feeder)
                 continue
             if in_hand != span.block:
+                block.clear()  # Free it before the next one comes.
                 block, in_hand = next(blocks), span.block
-            chunk = self.reader.decode(span, block)
-            self._confirm(number, chunk)
-            is_free = not self._expected_bytes and np.may_share_memory(chunk.rows, block["rows"])
-            self._work_on(number, [chunk], 0, feeder, is_free)
+            self._decode_and_work_on(number, block, feeder)
         partials = [accumulator.result() for accumulator in feeder.accumulators]
         return Findings(partials, [hash(tuple(self._checksums))])
 
-    def _confirm(self, number: int, chunk: Chunk) -> None:
-        """Labels, bounds and running sums hold only for the very rows that they came from."""
+    def _decode_and_work_on(self, number: int, block: Block, feeder: "_Feeder") -> None:
+        chunk = self.reader.decode(self.spans[number], block)
         checksum = self.reader.checksum(chunk)
+        # Labels, bounds and running sums hold only for the very rows that they came from.
         if self._checksums[number] not in (None, checksum):
             raise self.reader.changed(chunk.span, chunk.span)
         self._checksums[number] = checksum
+        is_free = not self._expected_bytes and np.may_share_memory(chunk.rows, block["rows"])
+        self._work_on(number, [chunk], 0, feeder, is_free)
 
     def _usable_for(self, chain: tuple[str, ...]) -> dict[int, tuple[list[Chunk], int]]:
         """By span, cached chunks that are on their way through those steps, and how far."""
@@ -162,10 +165,12 @@ class Part:
         cached = self._cached.get(number)
         return cached is not None and begins_with(cached.steps, chain)
 
-    def _read_ahead(self, blocks: dict[int, Region], supplied: Supplied) -> Iterator[Block]:
-        """Read each block while the one before it is being worked on."""
+    def _blocks(
+        self, blocks: dict[int, Region], supplied: Supplied, ahead: bool
+    ) -> Iterator[Block]:
+        """With `ahead`, each block is read while the one before it is being worked on."""
         requests = [(region, supplied.get(block, {})) for block, region in blocks.items()]
-        if len(requests) == 1 or any("rows" in block for block in supplied.values()):
+        if not ahead or len(requests) == 1 or any("rows" in block for block in supplied.values()):
             yield from itertools.starmap(self.reader.read, requests)
             return
         with ThreadPoolExecutor(1, "kmeans-dask-read") as pool:

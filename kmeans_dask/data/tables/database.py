@@ -11,6 +11,7 @@ import duckdb
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 
+from kmeans_dask.data.cgroups import available_memory
 from kmeans_dask.errors import MemoryLimitError
 from kmeans_dask.exact.arrays import ceil_div
 from kmeans_dask.locations import filesystem, is_url
@@ -83,9 +84,7 @@ def connect(*locations: str, most_memory: int = _MOST_MEMORY) -> Iterator[Databa
 def _process_limit() -> int:
     if limit := dask.config.get("kmeans-dask.memory-limit", None):
         return parse_bytes(limit)
-    from distributed.system import memory_limit
-
-    return memory_limit()
+    return available_memory()
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -13,7 +13,7 @@ from kmeans_dask.exact.arrays import ceil_div, working_dtype
 from kmeans_dask.runtime.agenda import Agenda, Entry
 from kmeans_dask.runtime.chunks import spans_of
 from kmeans_dask.runtime.executors.graphs import Supply
-from kmeans_dask.runtime.memory import Load, Need, plan_memory, room_for_rows
+from kmeans_dask.runtime.memory import Load, Need, plan_memory, return_freed_memory, room_for_rows
 from kmeans_dask.runtime.parts import Findings, Part, Read, divide
 from kmeans_dask.runtime.passes import Pass, StateKey
 from kmeans_dask.runtime.reading import Reader
@@ -25,6 +25,8 @@ _PART_BYTES = 2**28
 _STREAMED_PART_BYTES = 2**25
 #: Past this many, parts of a store grow instead: every task costs the scheduler time in every pass.
 _ENOUGH_PARTS = 512
+#: Below this share of the limit, memory that was freed fits in the plan's margin.
+_LARGE_SHARE = 1 / 20
 
 
 class Resources(NamedTuple):
@@ -101,7 +103,8 @@ class Executor(ABC):
 
     def _read(self, entries: list[Entry]) -> list[Any]:
         needs = [entry.pass_.need(self.load(entry.steps)) for entry in entries]
-        self.require(max(needs)._replace(n_bytes=sum(need.n_bytes for need in needs)))
+        need = max(needs)._replace(n_bytes=sum(need.n_bytes for need in needs))
+        self.require(need)
         with self._lock:
             live_states = frozenset(key.name for key in self._states)
         read = Read(
@@ -110,10 +113,17 @@ class Executor(ABC):
             depths=tuple(len(entry.steps) for entry in entries),
             live_states=live_states,
             cache_bytes=self.memory.cache,
+            reads_ahead=self.memory.reads_ahead,
         )
         findings = self._execute(read)
         self._confirm(findings.checksums)
+        self._settle(need)
         return findings.partials
+
+    def _settle(self, need: Need) -> None:
+        """Around work that is large beside the limit."""
+        if need.n_bytes > _LARGE_SHARE * self.memory.limit:
+            return_freed_memory()
 
     def _confirm(self, checksums: list[int]) -> None:
         """A part checks its own rows. This covers one that has been made anew on another worker."""
@@ -133,6 +143,7 @@ class Executor(ABC):
             before, self.memory = self.memory, self.memory.reserving(need)
         for part in self.parts if self.memory.cache < before.cache else ():
             part.trim(self.memory.cache)
+        self._settle(need)
 
     def load(self, steps: Steps) -> Load:
         rows = self.dataset.rows

@@ -60,6 +60,7 @@ def _vectors_by_arrow(path: str, n_rows: int, width: int) -> None:
 
 def _vectors_by_duckdb(path: str, n_rows: int, width: int) -> None:
     """In Parquet, DuckDB writes pages of 100 MB where Arrow's have 1 MB."""
+    duckdb.execute("SET enable_progress_bar = false")
     duckdb.from_arrow(_vectors(n_rows, width)).query("t", f"COPY t TO '{path}'")
 
 
@@ -83,7 +84,7 @@ def wide_tables() -> None:
     _convert("Parquet vectors in large pages", "parquet", _vectors_by_duckdb, 100_000, 1536)
     _convert("CSV columns", "csv", _columns_as_text, 20_000, 2000)
     _convert("CSV vectors", "csv", _vectors_by_duckdb, 20_000, 1536)
-    _convert("CSV columns", "csv", _columns_as_text, 500, 20_000)
+    _convert("CSV columns", "csv", _columns_as_text, 300, 10_000)
 
 
 def long_export() -> None:
@@ -93,6 +94,7 @@ def long_export() -> None:
         table, copy, labels = (
             str(Path(folder, name)) for name in ("t.parquet", "t.zarr", "l.zarr")
         )
+        duckdb.execute("SET enable_progress_bar = false")
         duckdb.sql(
             f"SELECT md5(range::TEXT) AS id, range / 7 AS x FROM range({n_rows})"
         ).to_parquet(table)

@@ -10,9 +10,12 @@ from kmeans_dask.data.tables.files import MISSING, NESTED, NUMERIC, TEXT, Table,
 from kmeans_dask.data.tables.text_files import CsvTable
 from kmeans_dask.errors import AbsentColumnError, AmbiguousInputError, DataError
 from kmeans_dask.events import Listener
+from kmeans_dask.exact.arrays import ceil_div
 
 #: Columns are judged from this many cells, within these bounds on rows: a fraction of a second.
 _SAMPLE_CELLS, _FEWEST_ROWS, _MOST_ROWS = 2**19, 256, 4096
+#: As Python strings these take about 60 MB, so a very wide table is judged from still fewer rows.
+_MOST_CELLS = 2**20
 #: What pandas and Dask call an index that has no name.
 _UNNAMED = re.compile(r"(?i:unnamed: 0(\.\d+)?|__index_level_\d+__|__null_dask_index__|)")
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|key|index|idx|#)|.*[a-z]I[dD]")
@@ -42,6 +45,7 @@ def place_of(table: Table, name: str) -> int:
 def sample_cells(database: Database, table: Table) -> list[list[str]]:
     """By column, how the first rows' cells begin. Missing and nested ones are left out."""
     size = min(max(_SAMPLE_CELLS // len(table.names), _FEWEST_ROWS), _MOST_ROWS)
+    size = min(size, ceil_div(_MOST_CELLS, len(table.names)))
     cells: list[list[str]] = [[] for _ in table.names]
 
     def sample(band: range) -> None:

@@ -68,9 +68,9 @@ class Database:
 
 
 @contextlib.contextmanager
-def connect(*locations: str, most_memory: int = _MOST_MEMORY) -> Iterator[Database]:
+def connect(*locations: str, share: float = _SHARE, most: int = _MOST_MEMORY) -> Iterator[Database]:
     """What outgrows its memory goes to a temporary folder."""
-    share = int(_SHARE * (_process_limit() - _BASELINE))
+    memory = int(share * (_process_limit() - _BASELINE))
     offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     with (
         tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder,
@@ -78,7 +78,7 @@ def connect(*locations: str, most_memory: int = _MOST_MEMORY) -> Iterator[Databa
     ):
         for url in {url.partition(":")[0]: url for url in filter(is_url, locations)}.values():
             connection.register_filesystem(filesystem(url)[0])
-        yield Database(connection, folder, min(max(share, _LEAST_MEMORY), most_memory))
+        yield Database(connection, folder, min(max(memory, _LEAST_MEMORY), most))
 
 
 def _process_limit() -> int:

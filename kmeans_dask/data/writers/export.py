@@ -21,9 +21,10 @@ from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.locations import Location, filesystem
 
 #: Rows staged at once. As Python strings, their ids take some tens of MB.
-_BLOCK_ROWS = 2**19
+_BLOCK_ROWS = 2**18
 #: DuckDB fills whatever it is given with staged rows, which it reads only once.
-_MOST_MEMORY = 2**29
+#: While it stages them, the process grows by about twice as much.
+_MEMORY_SHARE, _MOST_MEMORY = 0.2, 2**29
 #: Text that a spreadsheet would run. A plain signed number is safe.
 _FORMULA, _NUMBER = r"^(\s*[-=+@]|[\t\r])", r"[-+]?\d+(\.\d+)?"
 
@@ -39,7 +40,7 @@ def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
         raise DataError(
             f"{ids.name!r} has shape {ids.values.shape}, but the rows have shape {shape}."
         )
-    with connect(most_memory=_MOST_MEMORY) as database:
+    with connect(share=_MEMORY_SHARE, most=_MOST_MEMORY) as database:
         folder = database.folder
         try:
             database.execute(f"ATTACH {literal(f'{folder}/rows.db')} AS staged; USE staged")

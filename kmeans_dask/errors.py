@@ -16,9 +16,12 @@ class DataError(KMeansDaskError, ValueError):
 class AmbiguousInputError(DataError):
     """The input can be read in more than one way. `suggestion` holds the likeliest settings."""
 
-    def __init__(self, message: str, suggestion: dict[str, object] | None = None) -> None:
+    def __init__(
+        self, message: str, suggestion: dict[str, object] | None = None, reason: str = ""
+    ) -> None:
         super().__init__(message)
         self.suggestion = suggestion or {}
+        self.reason = reason  #: Why those settings, and what they leave out.
 
 
 class AbsentColumnError(DataError):
@@ -43,6 +46,10 @@ class WorkerError(KMeansDaskError, RuntimeError):
 
 class ClusterUnavailableError(KMeansDaskError, ConnectionError):
     """The Dask scheduler or all of its workers are gone. Trying again may help."""
+
+
+class StoreUnavailableError(KMeansDaskError, ConnectionError):
+    """A store kept failing, or did not answer, for the whole time limit. Trying again may help."""
 
 
 class DataWarning(UserWarning):

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ from pipeline.steps.load import conversion_of, open_input
 _UNEVEN = 10
 #: A table's rows that are looked at: enough to judge its columns, and quick to convert.
 _HEAD = 100_000
+#: Whole numbers with no more values than this are classes. Sentinel-2's mask has 12.
+_MOST_CLASSES = 20
 
 
-def _inspect(settings: dict[str, Any], listener: Listener) -> tuple[Points, Any]:
-    """Open the data or a table's first rows, and write into `settings` what that took."""
+def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> tuple[Points, Any]:
+    """Open the data or a table's first rows. `settings` gets what that took, and `notes` why."""
     job = job_from({"input": settings})
     try:
         if not kmeans_dask.format_of(job.input.path).is_table:
@@ -39,14 +42,36 @@ def _inspect(settings: dict[str, Any], listener: Listener) -> tuple[Points, Any]
     except AmbiguousInputError as error:
         if not error.suggestion or set(error.suggestion) & set(settings):
             raise
-        listener.warning(f"{error} Assuming {json.dumps(error.suggestion, ensure_ascii=False)}.")
+        assumed = f"Assuming {json.dumps(error.suggestion, ensure_ascii=False)}. {error.reason}"
+        listener.warning(f"{error} {assumed}".strip())
+        notes.append(assumed)
         settings |= error.suggestion
-        return _inspect(settings, listener)
+        return _inspect(settings, notes, listener)
+
+
+def _class_masks(points: Points, rows: Any) -> list[str]:
+    """A raster's named bands that hold a few whole numbers, beside others that are measured."""
+    if len(points.shape) < 2 or not points.feature_names:
+        return []
+    bands = dict(zip(points.feature_names, rows.T, strict=True))
+    values = {name: np.unique(band[np.isfinite(band)]) for name, band in bands.items()}
+    # The margin keeps a dim band from passing for a mask beside slightly brighter ones.
+    if max(map(len, values.values())) < 3 * _MOST_CLASSES:
+        return []
+    few = {name: found for name, found in values.items() if 1 < len(found) <= _MOST_CLASSES}
+    return [name for name, found in few.items() if (found == found.round()).all()]
 
 
 def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
     settings = {"path": absolute(data)} | flags
-    points, rows = _inspect(settings, listener)
+    notes: list[str] = []
+    points, rows = _inspect(settings, notes, listener)
+    if "columns" not in flags and (masks := _class_masks(points, rows)):
+        settings["columns"] = [name for name in points.feature_names or () if name not in masks]
+        notes.append(f"Left out as a class mask, with a few whole numbers: {', '.join(masks)}.")
+        listener.warning(notes[-1])
+        points, rows = _inspect(settings, notes, listener)
+    comments = "".join(f"# {line}\n" for note in notes for line in _wrapped(note))
     is_cut_short = kmeans_dask.format_of(data).is_table and points.n_rows == _HEAD
     size = f"{points.n_rows:,}{' or more' if is_cut_short else ''}"
     complete = rows[np.isfinite(rows).all(axis=1)]
@@ -59,7 +84,7 @@ def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
 # Run it with `kmeans-dask run FILE`. `kmeans-dask schema` lists every key.
 version: 1
 seed: {defaults.SEED}
-{to_text({"input": settings})}\
+{comments}{to_text({"input": settings})}\
   {f"missing: {missing}":22}# error, or skip to give rows with NaN the label -1
 features:
   {f"scale: {scale}":22}# none or standard; the columns' spreads differ {ratio:,.1f}-fold
@@ -70,6 +95,10 @@ output:
 compute:
   scheduler: threads    # or local, or an address such as tcp://host:8786
 """
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(" ".join(text.split()), 98, break_long_words=False, break_on_hyphens=False)
 
 
 def _spread_ratio(rows: Any) -> float:

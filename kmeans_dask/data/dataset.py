@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_dask.data.fingerprints import fingerprint_files
+from kmeans_dask.data.digests import FilesDigest
 from kmeans_dask.data.source import BlockSizes, Source, StoredSource, regions
 from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.arrays import Array, ceil_div, working_dtype
@@ -57,10 +57,8 @@ class Dataset:
         stored = [source for source in self.sources.values() if isinstance(source, StoredSource)]
         if len(stored) < len(self.sources):
             raise SettingError("Only stored input has a fingerprint.")
-        places = [place for source in stored for place in source.locations()]
-        # Labels carry a copy of the coordinates.
-        places += self.rows.coordinates().locations
-        return fingerprint_files(places, content, self.rows.feature_names)
+        digests = [source.fingerprint(content) for source in stored]
+        return FilesDigest(content, (digests, self.rows.feature_names)).finish()
 
     def preview(self) -> Array:
         """Evenly spaced rows of a few evenly spaced blocks, gaps and all."""

@@ -18,8 +18,7 @@ from kmeans_dask.data.source import (
     regular_blocks,
 )
 from kmeans_dask.errors import AmbiguousInputError, DataError
-from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations import filesystem
+from kmeans_dask.exact.arrays import Array, ceil_div
 
 _MAP_AXES = ({"y", "x"}, {"lat", "lon"}, {"latitude", "longitude"})
 
@@ -28,15 +27,25 @@ class Layer(ABC):
     """One stored array. It must pickle without its values."""
 
     name: str
-    location: str | None  #: Its folder or file, unless it lives in memory.
     shape: tuple[int, ...]
     unit: tuple[int, ...]  #: The shape of the smallest read.
+    is_regular: bool = True  #: Whether reads begin at multiples of `unit`.
     dtype: np.dtype[Any]
     dims: tuple[str, ...] | None = None
     masked: bool = False
 
     @abstractmethod
-    def read(self, region: Region) -> Array: ...
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        """A slice along each axis, or along one of them sorted indices.
+
+        It raises unless what is stored is whole, and still has the shape and type above.
+        """
+
+    @abstractmethod
+    def probe(self) -> None: ...
+
+    @abstractmethod
+    def fingerprint(self, content: bool) -> str: ...
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
         return None
@@ -65,45 +74,88 @@ class GridSource(StoredSource):
         self.n_features = len(layers) if feature_axis is None else first.shape[feature_axis]
         self.dtype = np.result_type(*(layer.dtype for layer in layers))
         self.masked = any(layer.masked for layer in layers)
-        self._taken: list[int] | None = None
+        self._coordinates = first.coordinates(self.dims) if self.dims else Coordinates()
+        #: What is read along the feature axis, and the features' places in that.
+        self._bands: slice | Array = slice(0, self.n_features)
+        self._taken: Array | None = None
 
     def take(self, names: tuple[str, ...]) -> None:
         """Keep these of the named features along the feature axis, in this order."""
         places = {name: i for i, name in enumerate(self.feature_names or ())}
         if absent := [name for name in names if name not in places]:
             raise DataError(f"{self.name} lacks the columns {absent}. It has {list(places)[:50]}.")
-        if names != self.feature_names:
-            self._taken, self.n_features = [places[name] for name in names], len(names)
-            self.feature_names = names
+        if names == self.feature_names:
+            return
+        self._taken = np.array([places[name] for name in names])
+        # Picking by index is the slower way, so it must spare most of the bands.
+        if 2 * len(names) <= self.n_features:
+            self._bands, self._taken = np.unique(self._taken, return_inverse=True)
+        self.feature_names, self.n_features = names, len(names)
 
     def _on_grid(self, by_axis: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(value for axis, value in enumerate(by_axis) if axis != self.feature_axis)
 
+    @property
+    def _unit(self) -> tuple[int, ...]:
+        """The smallest block that no layer's chunks exceed."""
+        units = (self._on_grid(layer.unit) for layer in self.layers)
+        return tuple(map(max, zip(*units, strict=True)))
+
+    @property
+    def _bands_decoded(self) -> int:
+        """Those that are read from a layer, and the others in their chunks."""
+        if self.feature_axis is None:
+            return 1
+        layer = self.layers[0]
+        depth, length = layer.unit[self.feature_axis], layer.shape[self.feature_axis]
+        bands = np.arange(length)[self._bands]
+        if not layer.is_regular:
+            return min(length, len(bands) * depth)
+        return depth * len(np.unique(bands // depth))
+
+    @property
+    def bytes_read_per_row(self) -> int:
+        block = tuple(map(min, self._unit, self.shape))
+        # Layers are read one after another.
+        largest = max(self._cells_decoded(x, block) * x.dtype.itemsize for x in self.layers)
+        decoded = ceil_div(largest * self._bands_decoded, math.prod(block))
+        return max(decoded, super().bytes_read_per_row)
+
+    def _cells_decoded(self, layer: Layer, block: tuple[int, ...]) -> int:
+        """The most that lie in the chunks which such a block touches."""
+        cells = 1
+        for side, chunk, length in zip(block, self._on_grid(layer.unit), self.shape, strict=True):
+            is_aligned = side == length or (layer.is_regular and side % chunk == 0)
+            count = min(ceil_div(side, chunk) + (not is_aligned), ceil_div(length, chunk))
+            cells *= count * chunk
+        return cells
+
     def block_sizes(self, rows: int) -> BlockSizes:
-        return regular_blocks(self.shape, self._on_grid(self.layers[0].unit), rows)
+        """Bands that are decoded only to be dropped count towards a block's size."""
+        if self._taken is not None:
+            rows //= max(1, self._bands_decoded // self.n_features)
+        return regular_blocks(self.shape, self._unit, rows)
 
     def read(self, region: Region) -> Array:
         n_rows = math.prod(region_shape(region))
         if self.feature_axis is None:
             return np.stack([layer.read(region).reshape(n_rows) for layer in self.layers], axis=1)
         axis, layer = self.feature_axis, self.layers[0]
-        every = slice(0, layer.shape[axis])
-        values = np.moveaxis(layer.read((*region[:axis], every, *region[axis:])), axis, -1)
+        values = np.moveaxis(layer.read((*region[:axis], self._bands, *region[axis:])), axis, -1)
         values = values if self._taken is None else values[..., self._taken]
         return values.reshape(n_rows, self.n_features)
 
-    def locations(self) -> list[str]:
-        return [layer.location for layer in self.layers if layer.location]
+    def fingerprint(self, content: bool) -> list[str]:
+        # Labels carry a copy of the coordinates.
+        arrays = (*self.layers, *self._coordinates.arrays.values())
+        return [array.fingerprint(content) for array in arrays]
 
     def coordinates(self) -> Coordinates:
-        return self.layers[0].coordinates(self.dims) if self.dims else Coordinates()
+        return self._coordinates
 
     def probe(self) -> None:
-        # Zarr reads a store that it cannot see as fill values, without complaint.
-        for location in self.locations():
-            fs, path = filesystem(location)
-            if not fs.exists(path):
-                raise FileNotFoundError(f"{location} does not exist there")
+        for layer in self.layers:
+            layer.probe()
 
 
 def source_of(layer: Layer, request: Request) -> GridSource:

@@ -58,7 +58,8 @@ def fingerprint_input(
 ) -> str:
     """A digest of the files that `open_points` would read with these settings, and of `others`.
 
-    It converts no table, and reads no rows unless `content` is set.
+    It converts no table, and reads no rows unless `content` is set or the store gives neither
+    ETags nor times.
     """
     format_ = format_of(path)
     files = format_.files(path, settings.get("id_column"))

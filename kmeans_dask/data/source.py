@@ -25,8 +25,7 @@ BlockSizes = tuple[tuple[int, ...], ...]
 class Coordinates:
     """What places a grid's cells."""
 
-    arrays: dict[str, Any] = field(default_factory=dict)  #: Zarr arrays, by name.
-    locations: list[str] = field(default_factory=list)  #: The files and folders that hold them.
+    arrays: dict[str, Any] = field(default_factory=dict)  #: Each a `ConfirmedArray`, by name.
     grid_mapping: str | None = None  #: The array that holds the reference system.
 
 
@@ -54,6 +53,11 @@ class Source(ABC):
     @property
     def n_rows(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def bytes_read_per_row(self) -> int:
+        """What a read holds for each row that it gives, with all that shares its stored chunks."""
+        return self.n_features * self.dtype.itemsize
 
     @abstractmethod
     def block_sizes(self, rows: int) -> BlockSizes:
@@ -88,8 +92,8 @@ class StoredSource(Source):
         """Raise if this process cannot see the data."""
 
     @abstractmethod
-    def locations(self) -> list[str]:
-        """The files and folders that hold the data."""
+    def fingerprint(self, content: bool) -> list[str]:
+        """A digest of the files of each stored array, as they are now."""
 
 
 class SuppliedSource(Source):

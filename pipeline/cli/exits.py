@@ -24,13 +24,19 @@ _CODES: list[tuple[Any, int]] = [
     (ChecksFailedError, 4),
     ((LockedError, InputChangedError, errors.ClusterUnavailableError), 75),
     (errors.KMeansDaskError, 1),
+    ((ConnectionError, TimeoutError), 75),
 ]
 
 
 def describe(error: BaseException) -> tuple[int, str]:
+    cause: BaseException | None = error
+    while isinstance(cause, Exception):  # Whoever met an outage may have taken it for bad data.
+        if isinstance(cause, errors.StoreUnavailableError):
+            return 75, str(cause)
+        cause = cause.__cause__
     for kinds, code in _CODES:
         if isinstance(error, kinds):
-            return code, str(error) or "Interrupted."
+            return code, str(error) or ("Timed out." if code == 75 else "Interrupted.")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         where = f" ({error.filename})" if error.filename else ""
         return 1, (

@@ -12,9 +12,10 @@ from kmeans_dask.locations import filesystem, is_url
 
 
 class Folder:
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, timeout: float | None = None) -> None:
+        """`timeout` limits each wait on an object store, in place of the configured limit."""
         self.location, self.is_local = location, not is_url(location)
-        self.fs, self.path = filesystem(location)
+        self.fs, self.path = filesystem(location, timeout)
         self.name = self.path.rpartition("/")[2]
 
     def __truediv__(self, name: str) -> "Folder":

@@ -4,6 +4,7 @@ import contextlib
 import json
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,6 +12,9 @@ import filelock
 
 from pipeline.errors import LockedError
 from pipeline.runs.files import Folder
+
+#: Renewals in a lease's time. One may then hang and be sent again before the lease lapses.
+_RENEWALS = 3
 
 
 @contextlib.contextmanager
@@ -38,37 +42,70 @@ def _busy(folder: Folder) -> LockedError:
 
 @contextlib.contextmanager
 def _lease(folder: Folder, seconds: float) -> Iterator[Callable[[], None]]:
-    """An object store has no locks, but only one writer can create the next numbered lease."""
-    leases = folder / ".leases"
-    earlier = list(filter(str.isdecimal, leases.names()))
-    if earlier and leases.read_json(earlier[-1]).get("expires", 0) > time.time():
-        raise _busy(folder)
-    name, ended = f"{int(earlier[-1]) + 1 if earlier else 0:012}", threading.Event()
-
-    def terms(expires: float) -> bytes:
-        return json.dumps({"format": 1, "expires": expires}).encode()
-
-    def renew() -> None:
-        while not ended.wait(seconds / 3):
-            with contextlib.suppress(OSError):
-                leases.write(name, terms(time.time() + seconds))
-
-    def confirm() -> None:
-        if max(filter(str.isdecimal, leases.names()), default=None) != name:
-            raise _busy(folder)
-
-    try:
-        leases.fs.pipe_file(f"{leases.path}/{name}", terms(time.time() + seconds), mode="create")
-    except FileExistsError:
-        raise _busy(folder) from None
-    renewer = threading.Thread(target=renew, daemon=True)
+    lease, ended = _Lease(folder, seconds), threading.Event()
+    lease.take()
+    renewer = threading.Thread(target=lease.renew_until, args=(ended,), daemon=True)
     renewer.start()
     try:
-        for old in earlier:
-            leases.remove(old)
-        yield confirm
+        lease.remove_earlier()
+        yield lease.confirm
     finally:
         ended.set()
-        renewer.join()
-        with contextlib.suppress(OSError):
-            leases.write(name, terms(0))
+        renewer.join(seconds)
+        with contextlib.suppress(OSError):  # It lapses by itself.
+            lease.release()
+
+
+class _Lease:
+    """An object store has no locks, but only one writer can create the next numbered lease."""
+
+    def __init__(self, folder: Folder, seconds: float) -> None:
+        self._folder = folder
+        self._seconds = seconds
+        self._leases = Folder(folder.of(".leases"), seconds)
+        self._hurried = Folder(folder.of(".leases"), seconds / _RENEWALS)
+        self._holder = uuid.uuid4().hex
+        self._earlier = self._names()
+        self._name = f"{int(self._earlier[-1]) + 1 if self._earlier else 0:012}"
+
+    def _names(self) -> list[str]:
+        return list(filter(str.isdecimal, self._leases.names()))
+
+    def _terms(self, expires: float) -> bytes:
+        return json.dumps({"format": 1, "expires": expires, "holder": self._holder}).encode()
+
+    def _extended(self) -> bytes:
+        return self._terms(time.time() + self._seconds)
+
+    def take(self) -> None:
+        leases = self._leases
+        if self._earlier and leases.read_json(self._earlier[-1]).get("expires", 0) > time.time():
+            raise _busy(self._folder)
+        try:
+            leases.fs.pipe_file(f"{leases.path}/{self._name}", self._extended(), mode="create")
+        except OSError as error:
+            # A write whose reply was lost is sent again, and then finds its own lease there.
+            terms = leases.read_json(self._name)
+            if terms.get("holder") != self._holder:
+                if terms or isinstance(error, FileExistsError):
+                    raise _busy(self._folder) from None
+                raise
+        self.confirm()
+
+    def remove_earlier(self) -> None:
+        for name in self._earlier:
+            self._leases.remove(name)
+
+    def renew_until(self, ended: threading.Event) -> None:
+        while not ended.wait(self._seconds / _RENEWALS):
+            with contextlib.suppress(OSError):  # Only `confirm` can tell whether it is lost.
+                self._hurried.write(self._name, self._extended())
+
+    def confirm(self) -> None:
+        """It is lost only if a later one exists. Renewed first, it outlasts what follows."""
+        self._leases.write(self._name, self._extended())
+        if max(self._names(), default=None) != self._name:
+            raise _busy(self._folder)
+
+    def release(self) -> None:
+        self._hurried.write(self._name, self._terms(0))

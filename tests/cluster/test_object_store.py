@@ -1,18 +1,25 @@
 """Input and output on S3, against a moto server on loopback."""
 
 import json
+import os
+import pickle
+import threading
 import time
 
+import fsspec
 import numpy as np
 import pytest
 import s3fs
 import zarr
 from moto.server import ThreadedMotoServer
 
-from kmeans_dask import KMeans, load_model
+from kmeans_dask import KMeans, load_model, open_points
+from kmeans_dask.errors import DataError
+from pipeline.errors import LockedError
 from pipeline.runs.files import Folder
 from pipeline.runs.lock import locked
 from processes import Command
+from servers import Answer, Relay
 from support import blobs, cli, refusal, run, store, write_job
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -63,3 +70,69 @@ def test_a_table_on_s3_and_its_lease(s3, tmp_path):
     left_by_a_kill = json.dumps({"expires": time.time() - 1}).encode()
     s3.pipe("bucket/tables/job/.leases/000000000007", left_by_a_kill)
     assert run(job).summary["inertia"] == 1
+
+
+@pytest.fixture
+def relay(s3, monkeypatch):
+    """S3 is reached through it, and botocore leaves every further attempt to us."""
+    with Relay(int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2])) as relay:
+        options = {"endpoint_url": relay.url, "config_kwargs": {"retries": {"max_attempts": 0}}}
+        monkeypatch.setitem(fsspec.config.conf, "s3", options)
+        yield relay
+
+
+@pytest.mark.parametrize("part", ["busy.zarr/c/1", "labels.zarr/labels/c"])
+def test_503_is_tried_again_and_then_exits_75(part, s3, relay, tmp_path):
+    store("s3://bucket/busy.zarr", blobs(200)[0], 100)
+    output = f"bucket/{tmp_path.name}"
+    settings = {"output": {"path": f"s3://{output}"}, "compute": {"timeout": 2}}
+    job = write_job(tmp_path, "s3://bucket/busy.zarr", **settings)
+    relay.fault = lambda request, _: Answer(503) if part in request.path else None
+    assert "Service Unavailable" in refusal("run", job, code=75)
+    assert not s3.exists(f"{output}/job/latest.json")
+    faults = [Answer(503), Answer(500), Answer(None)]
+    relay.fault = lambda request, _: faults.pop() if faults and part in request.path else None
+    assert run(job, "--set", "compute.timeout=60").status == "succeeded"
+    assert not faults
+
+
+def test_a_lease_outlives_lost_replies_but_not_a_later_lease(s3, relay):
+    writes, renewed = [], threading.Event()
+
+    def lose_every_other_reply(request, _):
+        if request.command == "PUT":
+            writes.append(request.path)
+            if len(writes) > 4:
+                renewed.set()
+        return Answer(None) if request.command == "PUT" and len(writes) % 2 else None
+
+    relay.fault = lose_every_other_reply
+    with locked(Folder("s3://bucket/lossy"), 3) as confirm:
+        assert renewed.wait(30)
+        confirm()
+        s3.pipe("bucket/lossy/.leases/000000000001", b"{}")
+        with pytest.raises(LockedError):
+            confirm()
+
+
+def test_a_renewal_that_hangs_does_not_hold_up_the_end(s3, relay):
+    asked = threading.Event()
+    with locked(Folder("s3://bucket/hanging"), 3):
+        relay.fault = lambda *_: asked.set() or Answer(None, delay=600)
+        assert asked.wait(30)
+
+
+def test_an_open_array_keeps_its_options_and_notices_changes(s3):
+    rows = blobs(200)[0]
+    store("s3://bucket/options.zarr", rows, 100)
+    with Relay(int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2])) as relay:
+        options = {"endpoint_url": relay.url}
+        array = zarr.open("s3://bucket/options.zarr", mode="r", storage_options=options)
+        points = open_points(array)
+        before = points.fingerprint()
+        KMeans(2).fit(pickle.loads(pickle.dumps(points)))
+        assert relay.gets["/bucket/options.zarr/c/1/0"]
+        s3.copy("bucket/options.zarr/c/0/0", "bucket/options.zarr/c/1/0")
+        assert points.fingerprint() != before
+        with pytest.raises(DataError, match=r"c/1/0 .* has changed"):
+            KMeans(2).fit(points)

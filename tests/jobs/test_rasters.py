@@ -2,14 +2,15 @@
 
 import shutil
 
+import duckdb
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
 
-from kmeans_dask import KMeans, load_model
-from kmeans_dask.errors import DataWarning
-from support import blobs, cli, column, refusal, run, store, write_job
+from kmeans_dask import KMeans, load_model, open_points
+from kmeans_dask.errors import DataError, DataWarning, SettingError
+from support import CountingStore, blobs, cli, column, refusal, run, store, write_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Zarr V3|Zarr format 3)")
 
@@ -124,3 +125,78 @@ def test_a_nodata_attribute_masks_and_numbered_bands_match_by_number(dtype, tmp_
     assert model.predict(scene[::-1, 1].T).tolist() == [1, 1, 0]
     with pytest.raises(ValueError, match="to_zarr"):
         model.predict(scene)
+
+
+@pytest.mark.parametrize(("version", "kind"), [(2, "M8[ns]"), (3, "M8[ns]"), (3, "m8[ns]")])
+def test_times_as_ids_are_exported_as_times(version, kind, tmp_path):
+    times = (np.array([480_000, 480_006, 480_012, 480_030]) * 3600 * 10**9).astype(kind)
+    series = xr.Dataset({"v": (("time", "sensor"), column(0, 1, 10, 11))}, {"time": times})
+    series.to_zarr(tmp_path / "x.zarr", zarr_format=version)
+    settings = {"input": {"id_column": "time"}, "output": {"export": "parquet"}}
+    done = run(write_job(tmp_path, "x.zarr", **settings))
+    exported = duckdb.read_parquet(str(done.folder / "labels.parquet")).fetchnumpy()["time"]
+    assert exported.dtype.kind == times.dtype.kind
+    np.testing.assert_array_equal(exported, times)
+
+
+def test_settings_with_no_meaning_for_a_store_are_refused(tmp_path):
+    cube = (("time", "y", "x"), np.ones((2, 3, 4)))
+    xr.Dataset({"a": cube, "b": cube}).to_zarr(tmp_path / "x.zarr")
+    np.save(tmp_path / "x.npy", column(1, 2))
+    with pytest.raises(SettingError, match="feature_dim"):
+        open_points(tmp_path / "x.zarr", columns=["a", "b"], feature_dim="time")
+    with pytest.raises(DataError, match="no array 'name'"):
+        open_points(tmp_path / "x.zarr", array="a", id_column="name")
+    for setting in ("array", "id_column"):
+        with pytest.raises(ValueError, match=setting):
+            open_points(tmp_path / "x.npy", **{setting: "a"})
+
+
+def test_init_takes_anndatas_x_and_lists_the_others(tmp_path):
+    cells, rows = zarr.create_group(tmp_path / "x.zarr"), blobs(30, 8)[0]
+    for name, values in {"X": rows, "obsm/X_pca": rows[:, :3], "obsp/d": rows @ rows.T}.items():
+        cells.create_array(name, data=values)
+    job = cli("init", tmp_path / "x.zarr").stdout
+    comments = " ".join(line[2:] for line in job.splitlines() if line.startswith("#"))
+    assert "array: X\n" in job
+    assert "obsm/X_pca (30, 3), obsp/d (30, 30)" in comments
+
+
+@pytest.mark.parametrize("mask", ["SCL", "zones", "as a band"])
+def test_init_leaves_out_a_class_mask_and_says_so(mask, tmp_path):
+    rng = np.random.default_rng(0)
+    bands = {name: rng.integers(9000, size=(20, 20), dtype="u2") for name in ("red", "nir")}
+    bands[mask] = rng.integers(12, size=(20, 20), dtype="u2")
+    scene = xr.Dataset({name: (("y", "x"), values) for name, values in bands.items()})
+    (scene.to_dataarray("band", "v") if mask == "as a band" else scene).to_zarr(tmp_path / "x.zarr")
+    job = cli("init", tmp_path / "x.zarr").stdout
+    assert "400 rows of 2 features" in job
+    assert "class mask" in job
+    assert mask not in job[job.index("\ninput:") :]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"chunks": (1, 8, 8)}, {"chunks": (80, 8, 8)}, {"chunks": (4, 8, 8), "shards": (40, 16, 8)}],
+)
+def test_only_the_wanted_bands_are_read(layout):
+    values, keys = np.random.default_rng(0).random((80, 16, 16), "f4"), CountingStore(column(0), 1)
+    keys.clear()
+    group = zarr.create_group(keys)
+    group.create_array("band", data=np.arange(100, 180), dimension_names=["band"])
+    group.create_array("v", data=values, dimension_names=["band", "y", "x"], **layout)
+    keys.fetched.clear()
+    points = open_points(group, array="v", columns=["179", "100", "141"], chunk_rows=256)
+    found = KMeans(3).fit(points).cluster_centers_
+    expected = KMeans(3).fit(values[[79, 0, 41]].reshape(3, -1).T).cluster_centers_
+    np.testing.assert_array_equal(found, expected)
+    depth = layout["chunks"][0]
+    if depth == 1:
+        assert {key.split("/")[2] for key in keys.fetched if "v/c/" in key} == {"0", "41", "79"}
+    assert points.source.bytes_read_per_row == 4 * min(80, 3 * depth)
+    assert points.block_sizes == (((16,), (16,)) if depth == 1 else ((8, 8), (8, 8)))
+
+
+def test_a_chunks_overhang_counts_as_read(tmp_path):
+    points = open_points(store(tmp_path / "x.zarr", np.ones((10, 3)), chunks=(1000, 4)))
+    assert points.source.bytes_read_per_row == 1000 * 4 * 8 / 10

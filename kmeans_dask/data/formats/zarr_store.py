@@ -22,19 +22,22 @@ class ZarrFormat(Format):
         node = _node(data)
         rows = source_in(node, request)
         sources: dict[str, Source] = {"rows": rows}
+        if request.id_column:
+            member(node, request.id_column)  # It names what is absent, before any work is done.
         for role, name in request.named.items():
             sources[role] = self.open_column(member(node, name), role, rows.shape, request)
         return sources
 
     def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
-        from kmeans_dask.data.stores.layers import layer_of
+        from kmeans_dask.data.stores.layers import ZarrLayer
         from kmeans_dask.data.stores.nodes import only_candidate
 
         node = _node(data)
         array = node if is_instance(node, "zarr", "Array") else only_candidate(node)
-        return column_source(layer_of(array, request), shape)
+        return column_source(ZarrLayer(array, request), shape)
 
     def ids(self, data: Any, request: Request) -> Ids | None:
+        from kmeans_dask.data.stores.ids import IdArray
         from kmeans_dask.data.stores.nodes import IDS, ROLES, member
 
         node = _node(data)
@@ -43,7 +46,7 @@ class ZarrFormat(Format):
         if name is None:
             return None
         array = member(node, name)
-        return Ids(name, array, array.attrs.get("type", "VARCHAR"))
+        return Ids(name, IdArray(array, request), array.attrs.get("type", "VARCHAR"))
 
     def files(self, data: Any, id_column: str | None) -> list[str]:
         return [f"{data}/{name}" for name in (id_column, "ids") if name]
@@ -51,5 +54,6 @@ class ZarrFormat(Format):
 
 def _node(data: Any) -> Any:
     from kmeans_dask.data.stores.nodes import open_node
+    from kmeans_dask.data.stores.resolving import resolved
 
-    return open_node(data) if is_location(data) else data
+    return open_node(data) if is_location(data) else resolved(data)

@@ -13,6 +13,8 @@ import numpy as np
 import zarr
 
 from kmeans_dask.data.source import Region, region_shape
+from kmeans_dask.data.stores.chunk_grid import is_rectilinear
+from kmeans_dask.data.stores.lengths import is_whole_blosc
 from kmeans_dask.exact.arrays import Array, ceil_div
 
 #: The chains of codecs that Zarr, xarray and we write by default.
@@ -31,6 +33,8 @@ class ChunkFiles:
         """None unless the array is in a folder, with native numbers in C order."""
         metadata, store = array.metadata.to_dict(), array.store
         if type(store) is not zarr.storage.LocalStore or array.dtype.kind not in "iuf":
+            return None
+        if not array.ndim or not array.size or is_rectilinear(array):
             return None
         if metadata["zarr_format"] == 2:
             plain = metadata["order"] == "C" and not array.filters and array.dtype.isnative
@@ -69,6 +73,8 @@ class ChunkFiles:
             end[:] = _UNWRITTEN[: len(end)]
             for codec in self.codecs[:0:-1]:
                 data = codec.decode(data)
+            if self.codecs[0].codec_id == "blosc" and not is_whole_blosc(np.asarray(data)):
+                raise ValueError(f"{file} is cut short.")
             self.codecs[0].decode(data, raw)
             whole = (end != _UNWRITTEN[: len(end)]).any()
         if not whole:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.source import Region
-from kmeans_dask.data.stores.chunk_files import ChunkFiles
+from kmeans_dask.data.stores.confirmed import ENCODING, ConfirmedArray
 from kmeans_dask.exact.arrays import Array
 
 V2_DIMS = "_ARRAY_DIMENSIONS"
@@ -20,8 +19,7 @@ def dims_of(array: Any) -> tuple[str, ...] | None:
 
 
 def encoding_of(array: Any) -> dict[str, Any]:
-    names = (*_NODATA, "scale_factor", "add_offset", "_Unsigned")
-    found = {name: array.attrs[name] for name in names if array.attrs.get(name) is not None}
+    found = {name: array.attrs[name] for name in ENCODING if array.attrs.get(name) is not None}
     if V2_DIMS in array.attrs and array.metadata.zarr_format == 2 and array.fill_value is not None:
         found["_FillValue"] = array.fill_value
     if isinstance(text := found.get("_FillValue"), str):  # Version 3 holds a float as base64.
@@ -35,8 +33,8 @@ def encoding_of(array: Any) -> dict[str, Any]:
 class Decoded:
     """A Zarr array that xarray unpacks and masks, a block at a time."""
 
-    def __init__(self, array: Any) -> None:
-        self.array = array
+    def __init__(self, stored: ConfirmedArray) -> None:
+        self.stored, array = stored, stored.array
         self._encoding = encoding_of(array)
         # The Open Data Cube's convention, which xarray passes over.
         nodata = array.attrs.get("nodata")
@@ -45,7 +43,6 @@ class Decoded:
         if array.dtype.kind == "f" and np.isnan(self._encoding.get("_FillValue", 0)):
             del self._encoding["_FillValue"]  # It is NaN already.
         self.dtype = self.decode(np.zeros(1, array.dtype)).dtype
-        self._files = ChunkFiles.of(array)
 
     def decode(self, values: Array) -> Array:
         if self._nodata is None:
@@ -60,9 +57,8 @@ class Decoded:
         packed = xarray.Dataset({"values": ("cell", values.reshape(-1), self._encoding)})
         return xarray.decode_cf(packed)["values"].to_numpy().reshape(values.shape)
 
-    def __getitem__(self, region: Region) -> Array:
-        values = self._files.read(region) if self._files else None
-        return self.decode(self.array[region] if values is None else values)
+    def __getitem__(self, selection: tuple[Any, ...]) -> Array:
+        return self.decode(self.stored.read(selection))
 
 
 def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:

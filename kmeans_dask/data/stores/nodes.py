@@ -8,8 +8,10 @@ from typing import Any
 import zarr
 
 from kmeans_dask.data.stores.conventions import dims_of
-from kmeans_dask.errors import AmbiguousInputError, DataError
-from kmeans_dask.locations import Location, absolute, filesystem, zarr_store
+from kmeans_dask.data.stores.resolving import name_of, retrying
+from kmeans_dask.data.stores.suggestions import likeliest
+from kmeans_dask.errors import AmbiguousInputError, DataError, KMeansDaskError
+from kmeans_dask.locations import Location, absolute, filesystem, is_url, zarr_store
 
 #: Where our own stores keep their rows.
 POINTS = "points"
@@ -20,19 +22,32 @@ ROLES = "kmeans_dask_columns"
 
 def open_node(location: Location) -> Any:
     fs, path = filesystem(location)
+    zarr.config.set({"array.rectilinear_chunks": True})  # Without it, Zarr refuses to open them.
     try:
-        if not fs.exists(path):
-            raise DataError(f"{absolute(location)} does not exist. Check the path.")
-        inside = _root_in_zip(path) if path.lower().endswith(".zip") else None
+        is_zipped = path.lower().endswith(".zip") and not is_url(location)
+        inside = _root_in_zip(path) if is_zipped else None
         # Consolidated metadata goes stale when an array grows.
-        return zarr.open(zarr_store(location), path=inside, mode="r", use_consolidated=False)
-    except DataError:
+        store = retrying(zarr_store(location))
+        return zarr.open(store, path=inside, mode="r", use_consolidated=False)
+    except KMeansDaskError:
         raise
     except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        raise DataError(
-            f"Cannot open {location} as a Zarr store: {error}. Other inputs are known by their "
-            "endings: .npy, .parquet, .csv, .tsv and .txt."
-        ) from error
+        # Asked only now, because a web server need not answer for a folder.
+        if isinstance(error, FileNotFoundError) and not fs.exists(path):
+            raise DataError(f"{absolute(location)} does not exist. Check the path.") from error
+        raise _unreadable(str(location), error) from error
+
+
+def _unreadable(name: str, error: Exception) -> DataError:
+    if "rectilinear" in str(error):
+        return DataError(
+            f"{name} has a rectilinear `chunk_grid`, which zarr {zarr.__version__} cannot read. "
+            "Install zarr 3.2 or later, which needs Python 3.12, or store it in regular chunks."
+        )
+    return DataError(
+        f"Cannot open {name} as a Zarr store: {error}. Other inputs are known by their "
+        "endings: .npy, .parquet, .csv, .tsv and .txt."
+    )
 
 
 def _root_in_zip(path: str) -> str:
@@ -43,31 +58,18 @@ def _root_in_zip(path: str) -> str:
     return min((folder for folder, _, name in entries if name in marks), key=len, default="")
 
 
-def location_of(node: Any) -> str | None:
-    """The path or URL of a Zarr array or group, unless it lives in memory."""
-    store = node.store
-    if isinstance(store, zarr.storage.LocalStore):
-        return absolute(store.root / node.path)
-    if isinstance(store, zarr.storage.FsspecStore):
-        return store.fs.unstrip_protocol(f"{store.path}/{node.path}".rstrip("/"))
-    return None
-
-
-def name_of(node: Any) -> str:
-    if isinstance(node.store, zarr.storage.ZipStore):
-        return f"{node.store.path}/{node.path}".rstrip("/")
-    return location_of(node) or "the Zarr array"
-
-
 def arrays_in(group: Any) -> dict[str, Any]:
-    with warnings.catch_warnings(action="ignore"):  # Zarr warns of each stray file.
-        members = dict(group.members(max_depth=None))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Zarr warns of each stray file.
+            members = dict(group.members(max_depth=None))
+    except (ValueError, TypeError) as error:
+        raise _unreadable(name_of(group), error) from error
     return {name: members[name] for name in sorted(members) if hasattr(members[name], "shape")}
 
 
 def _listing(group: Any) -> str:
     shapes = [f"{name} {array.shape}" for name, array in arrays_in(group).items()]
-    return ", ".join(shapes[:30]) + (", …" if shapes[30:] else "") or "no arrays"
+    return ", ".join(shapes[:30]) + (", …" if shapes[30:] else "") or "no arrays that can be listed"
 
 
 def member(group: Any, name: str) -> Any:
@@ -77,7 +79,10 @@ def member(group: Any, name: str) -> Any:
             f"{name_of(group)} is a single array, so it has no member {name!r}. "
             "Give the path of a group, or leave the name out."
         )
-    node = group.get(group.attrs.get(ROLES, {}).get(name, name).strip("/"))
+    try:
+        node = group.get(group.attrs.get(ROLES, {}).get(name, name).strip("/"))
+    except (ValueError, TypeError) as error:
+        raise _unreadable(f"{name_of(group)}/{name}", error) from error
     if node is None:
         close = difflib.get_close_matches(name, list(arrays_in(group)), 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It holds: {_listing(group)}."
@@ -109,17 +114,9 @@ def only_candidate(group: Any) -> Any:
     if len(candidates) == 1 and not sparse:
         return next(iter(candidates.values()))
     note = f" {sparse[0] or 'It'} is a sparse matrix, which cannot be used." if sparse else ""
+    usable = {name: a for name, a in candidates.items() if a.ndim > 1 or not sparse}
     raise AmbiguousInputError(
         f"{name_of(group)} holds {_listing(group)}.{note} Name the points with `array`, or one "
         "array per feature with `columns`.",
-        _likeliest({name: a for name, a in candidates.items() if a.ndim > 1 or not sparse}),
+        *likeliest(group, usable),
     )
-
-
-def _likeliest(candidates: dict[str, Any]) -> dict[str, object]:
-    if not candidates:
-        return {}
-    largest = max(candidates, key=lambda name: (name == "obsm/X_pca", candidates[name].size))
-    dims = dims_of(candidates[largest])
-    alike = [name for name, array in candidates.items() if dims and dims_of(array) == dims]
-    return {"columns": alike} if alike[1:] else {"array": largest}

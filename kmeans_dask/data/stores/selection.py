@@ -6,9 +6,10 @@ import zarr
 
 from kmeans_dask.data.grids import GridSource, source_of
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.stores.layers import layer_of
-from kmeans_dask.data.stores.nodes import member, name_of, only_candidate
-from kmeans_dask.errors import DataError
+from kmeans_dask.data.stores.layers import ZarrLayer
+from kmeans_dask.data.stores.nodes import member, only_candidate
+from kmeans_dask.data.stores.resolving import name_of
+from kmeans_dask.errors import DataError, SettingError
 
 
 def source_in(node: Any, request: Request) -> GridSource:
@@ -17,7 +18,13 @@ def source_in(node: Any, request: Request) -> GridSource:
         node = member(node, request.array)
     elif isinstance(node, zarr.Group):
         if columns and "kmeans_dask" not in node.attrs and any(name in node for name in columns):
-            layers = [layer_of(member(node, name), request) for name in columns]
+            if request.feature_dim is not None:
+                raise SettingError(
+                    f"`columns` names variables of {name_of(node)}, each of which is one feature, "
+                    "so `feature_dim` has no meaning. Leave it out, or name one variable with "
+                    "`array` to take the features along its dimension."
+                )
+            layers = [ZarrLayer(member(node, name), request) for name in columns]
             return GridSource(name_of(node), layers, None, columns)
         try:
             node = only_candidate(node)
@@ -25,4 +32,4 @@ def source_in(node: Any, request: Request) -> GridSource:
             if columns:
                 member(node, columns[0])  # It names what is absent.
             raise
-    return source_of(layer_of(node, request), request)
+    return source_of(ZarrLayer(node, request), request)

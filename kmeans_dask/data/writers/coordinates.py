@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.data.source import Source, regions, regular_blocks
+from kmeans_dask.data.stores.chunk_grid import smallest_read
+from kmeans_dask.data.stores.confirmed import ConfirmedArray
 from kmeans_dask.data.stores.conventions import V2_DIMS, dims_of, encoding_of
 from kmeans_dask.data.writers.groups import create_array
 
@@ -18,11 +20,10 @@ _CHUNK_VALUES = 2**18
 def copy_coordinates(source: Source, group: Any, taken: set[str]) -> dict[str, str]:
     """Returns the attributes that tie an array to them. Names that are `taken` are left out."""
     found, dims = source.coordinates(), set(source.dims or ())
-    arrays = {
-        name: array for name, array in found.arrays.items() if name not in taken and array.size
-    }
-    for name, array in arrays.items():
-        _copy(array, group, name)
+    arrays = {name: stored.array for name, stored in found.arrays.items()}
+    arrays = {name: array for name, array in arrays.items() if name not in taken and array.size}
+    for name in arrays:
+        _copy(found.arrays[name], group, name)
     on_grid = [name for name, array in arrays.items() if set(dims_of(array) or ()) <= dims]
     attributes = {
         "coordinates": " ".join(name for name in on_grid if name not in dims),
@@ -31,14 +32,15 @@ def copy_coordinates(source: Source, group: Any, taken: set[str]) -> dict[str, s
     return {name: value for name, value in attributes.items() if value}
 
 
-def _copy(array: Any, group: Any, name: str) -> None:
+def _copy(stored: ConfirmedArray, group: Any, name: str) -> None:
+    array = stored.array
     attributes = {key: value for key, value in array.attrs.items() if key != V2_DIMS}
     fill = encoding_of(array).get("_FillValue") if array.dtype.kind in "iuf" else None
     if fill is not None:
         as_text = base64.b64encode(struct.pack("<d", fill)).decode()
         attributes["_FillValue"] = as_text if array.dtype.kind == "f" else int(fill)
     text = array.dtype.kind in "OSTU"
-    sizes = regular_blocks(array.shape, array.chunks, _CHUNK_VALUES)
+    sizes = regular_blocks(array.shape, smallest_read(array), _CHUNK_VALUES)
     with warnings.catch_warnings(action="ignore"):  # Zarr warns of types outside its standard.
         copy = create_array(
             group,
@@ -50,5 +52,5 @@ def _copy(array: Any, group: Any, name: str) -> None:
             attributes=attributes,
         )
         for region in regions(sizes):
-            values = np.asarray(array[region])
+            values = np.asarray(stored.read(region))
             copy[region] = values.astype(str) if values.dtype.kind == "S" else values

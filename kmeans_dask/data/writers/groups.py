@@ -10,8 +10,9 @@ from typing import Any
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
+from kmeans_dask.data.stores.resolving import retrying
 from kmeans_dask.data.versions import FORMAT_VERSION, check_version
-from kmeans_dask.errors import FormatError, SettingError
+from kmeans_dask.errors import FormatError, SettingError, StoreUnavailableError
 from kmeans_dask.locations import Location, absolute, filesystem, is_url, zarr_store
 
 _MARK = "kmeans_dask"
@@ -41,6 +42,8 @@ def create_array(
 def _mark_of(fs: Any, path: str) -> dict[str, Any]:
     try:
         return dict(json.loads(json.loads(fs.cat_file(f"{path}/zarr.json"))["attributes"][_MARK]))
+    except StoreUnavailableError:
+        raise
     except (OSError, ValueError, KeyError, TypeError):
         return {}
 
@@ -106,10 +109,11 @@ def new_group(location: Location, kind: str, consolidate: bool = False) -> Itera
 
 def open_group(location: Location, kind: str) -> Any:
     fs, path = filesystem(location)
-    if not fs.exists(path):
-        raise FormatError(f"{absolute(location)} does not exist. Check the path.")
     mark = _mark_of(fs, path)
+    if not mark and not fs.exists(path):
+        raise FormatError(f"{absolute(location)} does not exist. Check the path.")
     if mark.get("kind") != kind:
         raise FormatError(f"{location} is not {kind} saved by kmeans-dask, or it is damaged.")
     check_version(mark.get("format"), str(location))
-    return zarr.open_group(zarr_store(location), mode="r", zarr_format=3, use_consolidated=False)
+    store = retrying(zarr_store(location))
+    return zarr.open_group(store, mode="r", zarr_format=3, use_consolidated=False)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from kmeans_dask.data.stores.confirmed import ConfirmedArray
 from kmeans_dask.data.writers.groups import create_array, new_group, open_group
 from kmeans_dask.errors import FormatError
 from kmeans_dask.locations import Location
@@ -37,10 +38,10 @@ def load_tree(location: Location, kind: str) -> dict[str, Any]:
         if not isinstance(value, dict):
             return value
         if "$array" in value:
-            array = group[value["$array"]]
-            if array.size and array.nchunks_initialized < array.nchunks:
+            stored = ConfirmedArray(group[value["$array"]], trust_marks=False)
+            if stored.inventory.first_absent:
                 raise ValueError(f"the array {value['$array']} has lost its data")
-            return array[...]
+            return np.asarray(stored.read(tuple(slice(0, side) for side in stored.array.shape)))
         if "$float" in value:
             return float(value["$float"])
         return {key: fetch(item) for key, item in value.items()}

@@ -1,5 +1,6 @@
 """Paths and URLs, through fsspec."""
 
+import functools
 import os
 import re
 import uuid
@@ -9,6 +10,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.locations.file_systems import RetryingFileSystem, in_time
+from kmeans_dask.locations.retries import configured_timeout
 
 Location = str | os.PathLike[str]
 
@@ -36,24 +39,39 @@ def absolute(location: Location) -> str:
     return text.rstrip("/")
 
 
-def filesystem(location: Location) -> tuple[Any, str]:
-    """The file system and the path in it. Listings are never cached: other processes write too."""
-    if not is_url(location):
-        return LocalFileSystem(), absolute(location)
+def filesystem(location: Location, timeout: float | None = None) -> tuple[Any, str]:
+    """The file system and the path in it. A remote one limits its waits, and tries again."""
+    text = absolute(location)
+    if not is_url(text):
+        return LocalFileSystem(), text
+    fs, path = _remote(text)
+    return RetryingFileSystem(fs, text, timeout or configured_timeout()), path
+
+
+def _remote(url: str, **async_options: Any) -> tuple[Any, str]:
+    """Listings are never cached: other processes write too."""
     try:
-        return fsspec.core.url_to_fs(absolute(location), use_listings_cache=False)
+        kind = fsspec.get_filesystem_class(re.split("::|://", url)[0])
+        if kind.async_impl:
+            return fsspec.core.url_to_fs(url, use_listings_cache=False, **async_options)
+        # The others hand unknown options on to their clients, and connect at once.
+        return in_time(functools.partial(fsspec.core.url_to_fs, url), url, configured_timeout())
     except (ImportError, ValueError) as error:
-        raise SettingError(f"Cannot open {location}: {error}") from error
+        raise SettingError(f"Cannot open {url}: {error}") from error
 
 
 def zarr_store(location: Location, read_only: bool = True) -> Any:
     import zarr.storage
+    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+
+    from kmeans_dask.locations.zarr_stores import RetryingStore
 
     text = absolute(location)
     if is_url(text):
-        filesystem(text)
-        options = {"use_listings_cache": False}
-        return zarr.storage.FsspecStore.from_url(text, options, read_only=read_only)
+        fs, path = _remote(text, asynchronous=True)
+        fs = fs if fs.async_impl else AsyncFileSystemWrapper(fs, asynchronous=True)
+        store = zarr.storage.FsspecStore(fs, read_only, path)
+        return RetryingStore(store, text, configured_timeout())
     if text.lower().endswith(".zip") and read_only:
         return zarr.storage.ZipStore(text, mode="r")
     return zarr.storage.LocalStore(text, read_only=read_only)

@@ -1,0 +1,149 @@
+"""A Zarr array whose every read confirms what was found when it was opened.
+
+Zarr itself reads a chunk that has gone, a store that has moved and a 404 as the fill value.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import zarr
+from zarr.abc.store import RangeByteRequest
+from zarr.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+
+from kmeans_dask.data.stores.chunk_files import ChunkFiles
+from kmeans_dask.data.stores.chunk_grid import ChunkGrid, chunks_within
+from kmeans_dask.data.stores.fingerprints import fingerprint_arrays
+from kmeans_dask.data.stores.inventory import Inventory
+from kmeans_dask.data.stores.lengths import LengthCheck
+from kmeans_dask.data.stores.resolving import name_of, on_store
+from kmeans_dask.errors import DataError, KMeansDaskError
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.locations.zarr_stores import Reply, RetryingStore
+
+#: What says how a chunk's bytes become values. Other attributes may change freely.
+_LAYOUT = (
+    *("shape", "data_type", "chunk_grid", "chunk_key_encoding", "codecs", "fill_value"),
+    *("dtype", "chunks", "order", "filters", "compressor", "dimension_separator"),
+)
+ENCODING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
+#: A reply that is wrong once may be a cache's or a proxy's.
+_ATTEMPTS = 2
+
+
+class _ConfirmingStore(RetryingStore):
+    """For reading the chunks of one array."""
+
+    def __init__(self, array: Any, trust_marks: bool) -> None:
+        super().__init__(array.store.inner, array.store.name, array.store.timeout)
+        self.grid = ChunkGrid(array)
+        self.value_bytes = math.prod(self.grid.unit) * array.dtype.itemsize
+        self.inventory = Inventory.take(self, self.grid, trust_marks)
+        self._array_name = name_of(array)
+        self._lengths = LengthCheck.of(array, self.grid.unit)
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        name = key.removeprefix(self.grid.prefix)
+        for _ in range(_ATTEMPTS):
+            reply = await self.fetch(key, prototype, byte_range)
+            fault = await self._fault(key, self.grid.number_of(name), reply, byte_range)
+            if fault is None:
+                return reply and reply.value
+        raise DataError(f"The chunk {name} of {self._array_name} {fault}")
+
+    async def _fault(self, key: str, number: int, reply: Reply | None, part: Any) -> str | None:
+        if reply is None:
+            if self.inventory.was_absent(number):
+                return None
+            return "has gone since the store was opened. Restore it, or open the store again."
+        if self.inventory.checksums is not None:
+            version = reply.version or await self.version(key)
+            if version is None or not self.inventory.agrees(number, version):
+                return (
+                    "has changed since the store was opened. Open it again when it is complete. If "
+                    "the server's times or ETags vary by themselves, set `fingerprint: content`."
+                )
+        if part is None:
+            is_whole = self._lengths.passes(reply.value.as_numpy_array())
+        elif isinstance(part, RangeByteRequest):
+            is_whole = len(reply.value) == part.end - part.start
+        else:
+            is_whole = len(reply.value) > 0
+        return None if is_whole else "is cut short. Restore or rewrite it."
+
+
+class ConfirmedArray:
+    """The array lies on a `RetryingStore`. Without `trust_marks`, ETags and times may change."""
+
+    def __init__(self, array: Any, trust_marks: bool = True) -> None:
+        self.array = array
+        self.name = name_of(self.array)
+        self._store = _ConfirmingStore(self.array, trust_marks)
+        self.inventory = self._store.inventory
+        self._confirming = on_store(self.array, self._store)
+        self._files = ChunkFiles.of(on_store(self.array, self._store.inner))
+        self._layout = self._stored_layout()
+
+    def fingerprint(self, content: bool) -> str:
+        return fingerprint_arrays([self.array], content)
+
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        """A slice along each axis, or along one of them sorted indices."""
+        is_region = all(isinstance(side, slice) for side in selection)
+        values = self._files.read(selection) if self._files and is_region else None
+        if values is None:
+            values = self._read_by_zarr(selection, is_region)
+        if not self.inventory.has_marks:  # Otherwise the chunks are known to be the same.
+            self.confirm_layout()
+        return values
+
+    def _read_by_zarr(self, selection: tuple[Any, ...], is_region: bool) -> Array:
+        try:
+            return self._confirming[selection] if is_region else self._confirming.oindex[selection]
+        except (MemoryError, KMeansDaskError):
+            raise
+        except Exception as error:  # Each codec has its own exceptions.
+            self.confirm_layout()
+            region = tuple(s if isinstance(s, slice) else slice(s[0], s[-1] + 1) for s in selection)
+            raise DataError(
+                f"Cannot read {self._damaged_chunk(region)} of {self.name}: {error}. "
+                "Restore or rewrite it."
+            ) from error
+
+    def _damaged_chunk(self, region: tuple[slice, ...]) -> str:
+        for name, chunk in chunks_within(self.array, region):
+            try:
+                self._confirming[chunk]
+            except Exception:
+                return f"chunk {name}"
+        return "a chunk"
+
+    def confirm_layout(self) -> None:
+        if self._stored_layout() != self._layout:
+            raise DataError(
+                f"{self.name} has been rewritten with another shape, type or encoding since it "
+                "was opened. Open it again."
+            )
+
+    def _stored_layout(self) -> str:
+        first, *others = map(self._document, self._store.grid.metadata_names)
+        if not first:
+            raise DataError(
+                f"{self.name} has gone since it was opened: it was moved or removed, or this "
+                "process cannot see it. Restore it, or open it where it is now."
+            )
+        attributes = others[0] if others else first.get("attributes") or {}
+        encoding = [attributes.get(name) for name in (*ENCODING, "nodata")]
+        return json.dumps([[first.get(name) for name in _LAYOUT], encoding], sort_keys=True)
+
+    def _document(self, name: str) -> dict[str, Any]:
+        key, inner = self._store.grid.prefix + name, self._store.inner
+        try:
+            if isinstance(inner, zarr.storage.LocalStore):  # Zarr's way crosses two threads.
+                return json.loads(Path(inner.root, key).read_bytes())
+            reply = sync(self._store.fetch(key, default_buffer_prototype()))
+            return json.loads(reply.value.to_bytes()) if reply else {}
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return {}

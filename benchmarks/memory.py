@@ -12,6 +12,7 @@ import zarr
 
 from benchmarks.harness import COMMAND, Usage, print_header, print_row, run_sections, usage_of
 from benchmarks.limits import cases, grid
+from benchmarks.table_memory import long_export, wide_tables
 from kmeans_dask import write_example
 
 
@@ -93,4 +94,16 @@ def table() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, workers, billion, growth, circles, raster, table, grid, cases)
+    run_sections(
+        __doc__,
+        workers,
+        billion,
+        growth,
+        circles,
+        raster,
+        table,
+        grid,
+        cases,
+        wide_tables,
+        long_export,
+    )

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zarr
 
-from benchmarks.harness import apart, print_header, print_row, run_sections, usage_of
+from benchmarks.harness import apart, print_header, print_row, usage_of
 
 _LIMIT_MB = 1000
 _PROGRAM = f"""
@@ -104,7 +104,3 @@ def long_export() -> None:
         for ending in ("parquet", "csv"):
             out = f"{folder}/labels.{ending}"
             _measure(f"Export to {ending}", f"export_labels({labels!r}, {out!r}, data={copy!r})")
-
-
-if __name__ == "__main__":
-    run_sections(__doc__, wide_tables, long_export)

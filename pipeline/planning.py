@@ -8,6 +8,7 @@ from dask.utils import format_bytes, parse_bytes
 
 import kmeans_dask
 from kmeans_dask import Listener
+from pipeline.config.idle import idle_keys
 from pipeline.config.limits import limited
 from pipeline.config.schema import Job
 from pipeline.runs.fingerprint import Fingerprint
@@ -18,6 +19,8 @@ from pipeline.steps.load import input_digest, open_input
 
 def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
     history, compute = History.of(job), job.compute
+    for message in idle_keys(job):
+        listener.warning(message)
     with limited(compute):
         reason = history.reason_to_run(Fingerprint.of(job, input_digest(job, listener)), force)
         points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)

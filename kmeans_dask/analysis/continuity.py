@@ -6,6 +6,7 @@ import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import outcome_of
+from kmeans_dask.analysis.drift import drift_figures, shares_of
 from kmeans_dask.analysis.pairing import partners_of
 from kmeans_dask.analysis.sample import means_of, sample_of
 from kmeans_dask.errors import DataError
@@ -46,11 +47,21 @@ def match_clusters(
             # A tie goes to the lower number, so sizes may have changed.
             adopt(model, ours, points, outcome_of(view, ours.assigner))
     kept = sample.weights[partners[new] == old].sum() / (sample.weights.sum() or 1)
-    spreads = np.ones(1)
+    # For the cosine distance these are directions, as the centres are.
+    rows = (
+        sample.rows
+        if ours.representatives is not None
+        else ours.in_input_units(features.rows[both])
+    )
+    spreads = np.zeros(ours.n_features)
     if both.any():
-        spreads = np.sqrt(device.describe(sample.rows, sample.weights)[0].variance)
-    drift = _drift(model_of(model), theirs, places[order], before, partners[order], spreads)
-    return drift | {"changed_share": float(1 - kept)}
+        spreads = np.sqrt(device.describe(rows, sample.weights)[0].variance)
+    partners, earlier = partners[order], shares_of(theirs.record.sizes)
+    changes = shares_of(model_of(model).record.sizes) - np.where(
+        partners >= 0, earlier[partners], 0
+    )
+    figures = drift_figures(places[order], before, partners, spreads, changes)
+    return figures | {"changed_share": float(1 - kept)}
 
 
 def _their_columns(ours: Model, theirs: Model) -> list[int]:
@@ -70,35 +81,3 @@ def _order(partners: Array) -> Array:
     order[partners[keeps]] = np.flatnonzero(keeps)
     order[order < 0] = np.flatnonzero(~keeps)
     return order
-
-
-def _drift(
-    model: Model,
-    previous: Model,
-    now: Array,
-    before: Array,
-    partners: Array,
-    spreads: Array,
-) -> dict[str, Any]:
-    shares, earlier = (m.record.sizes / (m.record.sizes.sum() or 1) for m in (model, previous))
-    known, steps = partners >= 0, now - before[partners]
-    moved = np.sqrt(np.square(steps).sum(axis=1))
-    # Each feature counts in its own standard deviations, so that one bound suits any units.
-    relative = np.sqrt(np.square(steps / np.where(spreads > 0, spreads, np.inf)).mean(axis=1))
-    changes = shares - np.where(known, earlier[partners], 0)
-    clusters = [
-        {
-            "cluster": c,
-            "previous": int(partners[c]) if known[c] else None,
-            "moved": float(moved[c]) if known[c] else None,
-            "relative_move": float(relative[c]) if known[c] else None,
-            "share_change": float(changes[c]),
-        }
-        for c in range(len(now))
-    ]
-    return {
-        "clusters": clusters,
-        "gone": sorted(set(range(len(before))) - set(partners.tolist())),
-        "largest_move": float(relative[known].max()),
-        "largest_share_change": float(np.abs(changes).max()),
-    }

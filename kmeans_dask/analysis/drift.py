@@ -47,28 +47,38 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
         now = means_of(inputs, labels, before, device)
         has_rows = np.bincount(labels, minlength=k) > 0
     spreads = np.sqrt(device.describe(inputs.rows, inputs.weights)[0].variance)
-    moved = np.where(has_rows, np.sqrt(np.square(now - before).sum(axis=1)), np.nan)
-    relative = np.where(has_rows, _relative_moves(before, now, spreads), np.nan)
-    changes = _shares(sums.counts) - _shares(fitted.record.sizes)
+    changes = shares_of(sums.counts) - shares_of(fitted.record.sizes)
     relabelled = np.average(updated.labels(features.rows, device) != labels, weights=inputs.weights)
     # Rows that have all drifted into one cluster would stay there, but its share tells of them.
     changed = np.maximum(relabelled, np.abs(changes).sum() / 2)
+    now = np.where(has_rows[:, None], now, np.nan)
+    figures = drift_figures(now, before, np.arange(k), spreads, changes)
+    gone = np.flatnonzero(sums.counts == 0).tolist()
+    return figures | {"gone": gone, "changed_share": _figure(changed)}
+
+
+def drift_figures(
+    now: Array, before: Array, partners: Array, spreads: Array, share_changes: Array
+) -> dict[str, Any]:
+    """`partners` gives each cluster's row of `before`, or -1. What is NaN becomes None."""
+    is_known = (partners >= 0) & ~np.isnan(now[:, 0])
+    moved = np.where(is_known, np.sqrt(np.square(now - before[partners]).sum(axis=1)), np.nan)
+    relative = np.where(is_known, _relative_moves(before[partners], now, spreads), np.nan)
     clusters = [
         {
             "cluster": c,
-            "previous": c,
+            "previous": int(partners[c]) if partners[c] >= 0 else None,
             "moved": _figure(moved[c]),
             "relative_move": _figure(relative[c]),
-            "share_change": _figure(changes[c]),
+            "share_change": _figure(share_changes[c]),
         }
-        for c in range(k)
+        for c in range(len(now))
     ]
     return {
         "clusters": clusters,
-        "gone": np.flatnonzero(sums.counts == 0).tolist(),
-        "largest_move": _figure(relative[has_rows].max()),
-        "largest_share_change": _figure(np.abs(changes).max()),
-        "changed_share": _figure(changed),
+        "gone": sorted(set(range(len(before))) - set(partners.tolist())),
+        "largest_move": _figure(relative[is_known].max()),
+        "largest_share_change": _figure(np.abs(share_changes).max()),
     }
 
 
@@ -106,7 +116,7 @@ def _relative_moves(before: Array, now: Array, spreads: Array) -> Array:
         return np.sqrt(np.square(ratios).mean(axis=1))
 
 
-def _shares(sizes: Array) -> Array:
+def shares_of(sizes: Array) -> Array:
     return sizes / sizes.sum() if sizes.any() else np.full(len(sizes), np.nan)
 
 

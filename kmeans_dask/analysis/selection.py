@@ -55,6 +55,8 @@ def choose_k(
     kind = KernelKMeans if settings.get("kernel") else KMeans
     model = (kind() if estimator is None else clone(estimator)).set_params(**settings)
     points = open_for_fit(model, X, sample_weight)
+    for name in sorted({"n_clusters", "init", "n_init", "max_iter", "tol"} & set(settings)):
+        points.listener.warning(f"{name} has no effect on the choice of k. Leave it out.")
     with points.view() as raw:
         ks = _checked(_usual_candidates(raw) if candidates is None else candidates)
         features, _ = plan_of(model.set_params(n_clusters=ks[-1], init="auto"), points)

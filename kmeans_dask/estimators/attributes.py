@@ -6,6 +6,9 @@ from typing import Any
 
 from sklearn.exceptions import NotFittedError
 
+#: No attribute has this value, and a pickle keeps it without naming a module of ours.
+_DELETED = Ellipsis
+
 
 @dataclass
 class Fitted:
@@ -16,6 +19,8 @@ class Fitted:
 
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], Any] | None = None
+    #: Gives the model without this attribute, if `del` should change more than what shows.
+    remove: Callable[[Any], Any] | None = None
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -23,6 +28,8 @@ class Fitted:
     def __get__(self, estimator: Any, owner: type | None = None) -> Any:
         if estimator is None:
             return self
+        if vars(estimator).get(self.name) is _DELETED:
+            raise AttributeError(f"{self.name} has been deleted.")
         if self.name in vars(estimator):
             return vars(estimator)[self.name]
         if not estimator.__sklearn_is_fitted__():
@@ -32,8 +39,15 @@ class Fitted:
     def __set__(self, estimator: Any, value: Any) -> None:
         if self.write and estimator.__sklearn_is_fitted__():
             estimator._model = self.write(estimator._current(), value)
+            vars(estimator).pop(self.name, None)
         else:
             vars(estimator)[self.name] = value
+
+    def __delete__(self, estimator: Any) -> None:
+        if self.remove and estimator.__sklearn_is_fitted__():
+            estimator._model = self.remove(estimator._current())
+        else:
+            vars(estimator)[self.name] = _DELETED
 
 
 def of_record(field: str) -> Fitted:

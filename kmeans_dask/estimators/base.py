@@ -36,7 +36,11 @@ class Estimator(BaseEstimator, Generic[M]):
     missing: defaults.Missing
 
     n_features_in_ = Fitted(lambda model: model.n_features)
-    feature_names_in_ = Fitted(_names_of, lambda m, names: replace(m, feature_names=tuple(names)))
+    feature_names_in_ = Fitted(
+        _names_of,
+        lambda model, names: replace(model, feature_names=tuple(names)),
+        lambda model: replace(model, feature_names=None),
+    )
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)

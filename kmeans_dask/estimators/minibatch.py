@@ -16,6 +16,9 @@ from kmeans_dask.estimators.clusterer import adopt
 from kmeans_dask.estimators.kmeans import KMeans
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.model import Model
+from kmeans_dask.model.steps.scaling import Scaling
+from kmeans_dask.model.steps.whitening import Whitening
 
 
 class MiniBatchKMeans(KMeans):
@@ -60,6 +63,17 @@ class MiniBatchKMeans(KMeans):
         batch_size = checks.whole("batch_size", self.batch_size)
         return replace(super()._fitting(n_features), batch_size=batch_size)
 
+    def _changed_since_fit(self, model: Model) -> list[str]:
+        """Of the settings that shape the model."""
+        plan, kinds = self._feature_plan(model.n_features), set(map(type, model.steps))
+        same_metric = plan.distance.metric.name == model.assigner.metric.name
+        same = {
+            "n_clusters": self.n_clusters == model.n_clusters,
+            "scale": (plan.scale == "standard") == (Scaling in kinds),
+            "metric": same_metric and bool(plan.distance.fit_step) == (Whitening in kinds),
+        }
+        return [name for name, is_same in same.items() if not is_same]
+
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Update the centres with one more batch. The first call fits it, scaling included.
 
@@ -69,6 +83,8 @@ class MiniBatchKMeans(KMeans):
             return self.fit(X, sample_weight=sample_weight)
         model, points = model_of(self), open_like_fit(self, X, sample_weight)
         self._fitting(points.n_features)
+        for name in self._changed_since_fit(model):
+            points.listener.warning(f"A change of {name} has no effect on partial_fit. Call fit.")
         descent, masses = model.record.descent, model.record.masses
         masses = np.zeros(model.n_clusters) if masses is None else masses
         seed = derive(checks.seed_of(self.random_state), "absorb", descent.iteration)

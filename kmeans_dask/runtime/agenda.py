@@ -52,11 +52,7 @@ class Agenda:
         return [found[entry.key] for entry in wanted]
 
     def _take_expected(self, steps: Steps) -> list[Entry]:
-        """Those whose steps lie on one chain with these."""
-        chain, joining = digests(steps), []
-        for key, entry in list(self._expected.items()):
-            shorter, longer = sorted([chain, digests(entry.steps)], key=len)
-            if begins_with(longer, shorter):
-                chain = longer
-                joining.append(self._expected.pop(key))
-        return joining
+        """Those whose rows this read makes anyway. Further steps might fail where these do not."""
+        chain = digests(steps)
+        keys = [key for key, e in self._expected.items() if begins_with(chain, digests(e.steps))]
+        return [self._expected.pop(key) for key in keys]

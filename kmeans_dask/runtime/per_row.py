@@ -114,7 +114,9 @@ class _BlockFunction:
 def _lazy(points: Points, steps: Steps, result: PerRow) -> Any:
     import dask.array as da
 
-    dataset = replace(points.dataset, sources={"rows": points.source})
+    # A missing weight skips its row, but known labels change nothing.
+    sources = {role: s for role, s in points.dataset.sources.items() if role != "reference"}
+    dataset = replace(points.dataset, sources=sources)
     sizes = _lazy_blocks(points.block_sizes, result)
     graph, blocks = Supply.of(dataset, sizes)
     reader = Reader(dataset, settings.current_device())

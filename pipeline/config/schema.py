@@ -55,7 +55,7 @@ class Input(Section):
     thousands: Mark | None = None
     """CSV: the mark between thousands."""
     encoding: defaults.Encoding | None = None
-    """CSV: `utf-8` (the default), `utf-16` or `latin-1`."""
+    """CSV: `utf-8` (the default), `utf-16`, `utf-16-be`, `windows-1252` or `latin-1`."""
     skip_rows: Annotated[int, Field(ge=0, le=10**6)] | None = None
     """CSV: lines above the header. By default, a title is passed over."""
     header: bool | None = None

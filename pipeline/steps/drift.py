@@ -40,12 +40,7 @@ def compare_with_fit(job: Job, saved: Any, points: Points) -> Comparison:
 def continue_previous(job: Job, model: Any, previous: Any, points: Points) -> Comparison:
     """It also gives `model` the cluster numbers of `previous`."""
     drift = kmeans_dask.match_clusters(model, previous, points, random_state=job.seed)
-    if previous.cluster_sizes_.any():
-        return Comparison(drift, drift)
-    drift["largest_share_change"] = None
-    for cluster in drift["clusters"]:
-        cluster["share_change"] = None
-    return Comparison(drift, drift, _NO_SHARES)
+    return Comparison(drift, drift, None if previous.cluster_sizes_.any() else _NO_SHARES)
 
 
 def compare_without_previous(job: Job, history: History, model: Any, points: Points) -> Comparison:

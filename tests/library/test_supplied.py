@@ -63,7 +63,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(X, settings):
         (ROWS[30:40], 20),
         (ROWS[30:40], 0),
         (ROWS[30:50, :2], 20),
-        (ROWS[30:50].astype("f4"), 20),
+        (ROWS[30:50].astype(complex), 20),
         (ROWS[30:50, 0], 20),
     ],
 )

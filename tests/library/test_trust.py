@@ -1,17 +1,20 @@
 """State holds only for the rows that it came from, and results do not drown in rounding."""
 
+import copy
+import pickle
 import subprocess
 import sys
 
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 
-from kmeans_dask import KMeans, open_points
-from kmeans_dask.errors import DataError
-from support import NO_CACHE, blobs, store
+from kmeans_dask import KMeans, MiniBatchKMeans, choose_k, match_clusters, open_points
+from kmeans_dask.errors import DataError, DataWarning, SettingError
+from support import NO_CACHE, bits_of, blobs, store
 
 X, _ = blobs(20_000, spread=1.5)
 
@@ -101,3 +104,57 @@ with open_points(X) as points:
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_forked_child_gets_the_same_result():
     subprocess.run([sys.executable, "-c", FORK], check=True, timeout=120)
+
+
+def test_a_fit_that_failed_leaves_nothing_to_the_next():
+    rows = np.vstack([X, np.zeros(4)])
+    with open_points(rows) as points:
+        with pytest.raises(SettingError, match="all zeros"):
+            KMeans(2, metric="cosine", init=rows[-2:]).fit(points)
+        assert bits_of(KMeans(2).fit(points)) == bits_of(KMeans(2).fit(rows))
+
+
+def test_lazy_labels_skip_a_row_whose_weight_is_missing():
+    weights = np.where(np.arange(len(X)) % 7, 1.0, np.nan)
+    eager, lazy = (
+        KMeans(5, missing="skip").fit(rows, sample_weight=weights)
+        for rows in (X, da.from_array(X, 3000))
+    )
+    assert bits_of(lazy) == bits_of(eager)
+    assert eager.labels_[0] == -1
+
+
+def test_drift_sees_a_stuck_feature_and_a_turned_direction():
+    def largest_move(before, now, **settings):
+        old, new = (KMeans(2, **settings).fit(rows) for rows in (before, now))
+        return match_clusters(new, old, now)["largest_move"]
+
+    steady = np.column_stack([X[:, 0], np.zeros(len(X))])
+    assert largest_move(steady, steady) == 0
+    assert largest_move(steady, steady + np.array([0, 1000])) is None
+    long_rows = 1000 * np.abs(X)
+    assert largest_move(long_rows, long_rows * [-1, 1, 1, 1], metric="cosine") > 0.5
+
+
+def test_settings_that_come_too_late_or_do_not_apply_are_named():
+    with pytest.warns(DataWarning, match="max_iter has no effect"):
+        choose_k(X[:99], [2, 3], max_iter=5)
+    model = MiniBatchKMeans(2).fit(X[:99])
+    for change in ({"n_clusters": 3}, {"metric": "cosine"}, {"scale": "standard"}):
+        with pytest.warns(DataWarning, match=f"change of {next(iter(change))} has no effect"):
+            copy.copy(model).set_params(**change).partial_fit(X[:99])
+
+
+def test_a_fitted_attribute_can_be_deleted():
+    model = KMeans(2).fit(pd.DataFrame(X[:99], columns=list("abcd")))
+    del model.history_, model.feature_names_in_
+    assert not hasattr(model, "history_")
+    assert len(model.predict(pd.DataFrame(X[:9], columns=list("wxyz")))) == 9
+    assert pickle.loads(pickle.dumps(model)).fit(X[:99]).history_
+
+
+@pytest.mark.parametrize("declared", ["f8", "f4"])
+def test_blocks_whose_values_fit_their_declared_type_are_taken(declared):
+    rows = np.round(9 * X[:999])
+    sloppy = da.from_array(rows, (300, -1)).map_blocks(lambda b: b.astype("i8"), dtype=declared)
+    assert bits_of(KMeans(3).fit(sloppy)) == bits_of(KMeans(3).fit(rows))

@@ -16,15 +16,22 @@ class _Claim(NamedTuple):
     def confirm(self, block: Any, *_: Any) -> Any:
         """The other arguments are blocks that must be confirmed first."""
         block = block if hasattr(block, "dtype") else np.asarray(block)
-        # Byte order changes no value, and an empty block has no values.
-        is_typed = block.size == 0 or np.can_cast(block.dtype, self.dtype, "equiv")
-        if block.shape != self.shape or not is_typed:
+        if block.shape != self.shape or not self._holds(block):
             raise DataError(
                 f"{self.name} has shape {block.shape} and type {block.dtype}, but its Dask array "
                 f"declares {self.shape} and {self.dtype}. Give the true `chunks` and `dtype` where "
                 "the array is made, and make sure that its source does not change."
             )
-        return block
+        return block.astype(self.dtype, copy=False)
+
+    def _holds(self, block: Any) -> bool:
+        """Whether the declared type keeps every value."""
+        if block.size == 0 or block.dtype == self.dtype:
+            return True
+        if block.dtype.kind not in "biuf":
+            return False
+        with np.errstate(invalid="ignore", over="ignore"):
+            return bool(np.array_equal(block.astype(self.dtype), block, equal_nan=True))
 
 
 def checked(array: Any, name: str) -> Any:

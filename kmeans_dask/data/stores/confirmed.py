@@ -3,9 +3,9 @@
 Zarr itself reads a chunk that has gone, a store that has moved and a 404 as the fill value.
 """
 
+import io
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 import zarr
@@ -84,7 +84,10 @@ class ConfirmedArray:
         self.inventory = self._store.inventory
         self._confirming = on_store(self.array, self._store)
         self._files = ChunkFiles.of(on_store(self.array, self._store.inner))
-        self._layout = self._stored_layout()
+        inner = self._store.inner
+        self._folder = str(inner.root) if isinstance(inner, zarr.storage.LocalStore) else None
+        self._documents = self._stored_documents()
+        self._layout = self._layout_in(self._documents)
 
     def fingerprint(self, content: bool) -> str:
         return fingerprint_arrays([self.array], content)
@@ -121,14 +124,16 @@ class ConfirmedArray:
         return "a chunk"
 
     def confirm_layout(self) -> None:
-        if self._stored_layout() != self._layout:
+        documents = self._stored_documents()
+        # Parsing them for every block would slow the reading of uncompressed chunks by a third.
+        if documents != self._documents and self._layout_in(documents) != self._layout:
             raise DataError(
                 f"{self.name} has been rewritten with another shape, type or encoding since it "
                 "was opened. Open it again."
             )
 
-    def _stored_layout(self) -> str:
-        first, *others = map(self._document, self._store.grid.metadata_names)
+    def _layout_in(self, documents: list[bytes]) -> str:
+        first, *others = map(_parsed, documents)
         if not first:
             raise DataError(
                 f"{self.name} has gone since it was opened: it was moved or removed, or this "
@@ -138,12 +143,24 @@ class ConfirmedArray:
         encoding = [attributes.get(name) for name in (*ENCODING, "nodata")]
         return json.dumps([[first.get(name) for name in _LAYOUT], encoding], sort_keys=True)
 
-    def _document(self, name: str) -> dict[str, Any]:
-        key, inner = self._store.grid.prefix + name, self._store.inner
+    def _stored_documents(self) -> list[bytes]:
+        grid = self._store.grid
+        return [self._document(grid.prefix + name) for name in grid.metadata_names]
+
+    def _document(self, key: str) -> bytes:
+        """Empty if it is absent."""
         try:
-            if isinstance(inner, zarr.storage.LocalStore):  # Zarr's way crosses two threads.
-                return json.loads(Path(inner.root, key).read_bytes())
+            if self._folder:  # Zarr's way crosses two threads.
+                with io.FileIO(f"{self._folder}/{key}") as file:
+                    return file.readall()
             reply = sync(self._store.fetch(key, default_buffer_prototype()))
-            return json.loads(reply.value.to_bytes()) if reply else {}
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return {}
+        except (FileNotFoundError, NotADirectoryError):
+            return b""
+        return reply.value.to_bytes() if reply else b""
+
+
+def _parsed(document: bytes) -> dict[str, Any]:
+    try:
+        return json.loads(document)
+    except ValueError:
+        return {}

@@ -33,7 +33,7 @@ class AbsentColumnError(DataError):
 
 
 class FormatError(DataError):
-    """A stored model or checkpoint is damaged, or comes from a newer release."""
+    """A model or checkpoint is damaged or from a newer release, or a state is another fit's."""
 
 
 class MemoryLimitError(KMeansDaskError, MemoryError):

@@ -33,6 +33,7 @@ class Layer(ABC):
     dtype: np.dtype[Any]
     dims: tuple[str, ...] | None = None
     masked: bool = False
+    decodes: bool = True  #: See `Source`.
 
     @abstractmethod
     def read(self, selection: tuple[Any, ...]) -> Array:
@@ -73,6 +74,7 @@ class GridSource(StoredSource):
         self.dims = self._on_grid(first.dims) if first.dims else None
         self.n_features = len(layers) if feature_axis is None else first.shape[feature_axis]
         self.dtype = np.result_type(*(layer.dtype for layer in layers))
+        self.decodes = len(layers) > 1 or first.decodes
         self.masked = any(layer.masked for layer in layers)
         self._coordinates = first.coordinates(self.dims) if self.dims else Coordinates()
         #: What is read along the feature axis, and the features' places in that.

@@ -48,6 +48,8 @@ class Source(ABC):
     masked: bool = False
     dims: tuple[str, ...] | None = None  #: The names of the grid's dimensions.
     in_memory: bool = False  #: Whether the caller holds it whole, and so can take whole results.
+    #: Whether a read holds the block in a second form for a while, such as compressed.
+    decodes: bool = True
     copy: Copy | None = None  #: The store that is read in its place, if it was converted.
 
     @property

@@ -77,18 +77,6 @@ def zarr_store(location: Location, read_only: bool = True) -> Any:
     return zarr.storage.LocalStore(text, read_only=read_only)
 
 
-def expand(pattern: Location) -> list[str]:
-    """The files that a path or a glob names, in order. A folder stands for its Parquet files."""
-    fs, path = filesystem(pattern)
-    if fs.isdir(path):
-        found = [name for name in fs.find(path) if name.endswith((".parquet", ".pq"))]
-    else:
-        found = [path] if fs.exists(path) else fs.glob(path)
-    if not found:
-        raise DataError(f"{absolute(pattern)} does not exist, or matches no file. Check the path.")
-    return [fs.unstrip_protocol(name) if is_url(pattern) else name for name in sorted(found)]
-
-
 def prove_writable(location: str) -> None:
     """Raise unless this process sees the same folder as the one that made it, and can write."""
     fs, path = filesystem(location)

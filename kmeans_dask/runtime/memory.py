@@ -105,14 +105,14 @@ def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan
 
 
 def _reading_bytes(dataset: Dataset, reads_ahead: bool) -> int:
-    """A thread holds a block as stored and as decoded, perhaps the one before it, and a chunk."""
+    """A thread holds a block, perhaps the next and that one's stored form too, and a chunk."""
     rows, sizes = dataset.rows, dataset.block_sizes()
+    n_blocks = 2 if reads_ahead and math.prod(map(len, sizes)) > 1 else 1
     stored = [source for source in dataset.sources.values() if not source.in_memory]
-    block = math.prod(map(max, sizes)) * sum(s.n_features * s.dtype.itemsize for s in stored)
-    has_next = reads_ahead and math.prod(map(len, sizes)) > 1
+    row_bytes = sum((n_blocks + source.decodes) * source.bytes_read_per_row for source in stored)
     # Two copies of the rows in float64, and six numbers for each.
     chunk = min(dataset.chunk_rows, rows.n_rows) * 8 * (2 * rows.n_features + 6)
-    return chunk + (3 if has_next else 2) * block
+    return chunk + math.prod(map(max, sizes)) * row_bytes
 
 
 def return_freed_memory() -> None:

@@ -1,9 +1,8 @@
 """The library's keys in Dask's configuration."""
 
 import dask
-from dask.utils import parse_bytes, parse_timedelta
+from dask.utils import parse_bytes
 
-from kmeans_dask import defaults
 from kmeans_dask.devices import DEVICES
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.errors import SettingError
@@ -19,7 +18,3 @@ def current_device() -> Device:
 def memory_limit() -> int | None:
     limit = dask.config.get("kmeans-dask.memory-limit", None)
     return parse_bytes(limit) if limit else None
-
-
-def timeout() -> float:
-    return parse_timedelta(dask.config.get("kmeans-dask.timeout", defaults.TIMEOUT))

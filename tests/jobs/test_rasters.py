@@ -145,6 +145,10 @@ def test_settings_with_no_meaning_for_a_store_are_refused(tmp_path):
     np.save(tmp_path / "x.npy", column(1, 2))
     with pytest.raises(SettingError, match="feature_dim"):
         open_points(tmp_path / "x.zarr", columns=["a", "b"], feature_dim="time")
+    with pytest.warns(DataWarning, match="stacked along"):
+        assert (
+            open_points(tmp_path / "x.zarr", columns=["a", "b"], feature_dim="band").n_features == 2
+        )
     with pytest.raises(DataError, match="no array 'name'"):
         open_points(tmp_path / "x.zarr", array="a", id_column="name")
     for setting in ("array", "id_column"):

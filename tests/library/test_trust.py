@@ -12,7 +12,15 @@ import pandas as pd
 import pytest
 import zarr
 
-from kmeans_dask import KMeans, MiniBatchKMeans, choose_k, match_clusters, open_points
+from kmeans_dask import (
+    KMeans,
+    MiniBatchKMeans,
+    choose_k,
+    export_labels,
+    match_clusters,
+    open_points,
+    write_labels,
+)
 from kmeans_dask.errors import DataError, DataWarning, SettingError
 from support import NO_CACHE, bits_of, blobs, store
 
@@ -158,3 +166,10 @@ def test_blocks_whose_values_fit_their_declared_type_are_taken(declared):
     rows = np.round(9 * X[:999])
     sloppy = da.from_array(rows, (300, -1)).map_blocks(lambda b: b.astype("i8"), dtype=declared)
     assert bits_of(KMeans(3).fit(sloppy)) == bits_of(KMeans(3).fit(rows))
+
+
+def test_a_lost_chunk_of_labels_is_not_exported_as_skipped_rows(tmp_path):
+    write_labels(KMeans.from_centers(X[:3]), X, tmp_path / "labels.zarr", distances=True)
+    (tmp_path / "labels.zarr/labels/c/2").unlink()
+    with pytest.raises(DataError, match="lacks the chunk c/2"):
+        export_labels(tmp_path / "labels.zarr", tmp_path / "labels.csv")

@@ -89,6 +89,11 @@ class ConfirmedArray:
         self._documents = self._stored_documents()
         self._layout = self._layout_in(self._documents)
 
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether chunks are plain files, whose bytes are the values."""
+        return self._files is not None and not self._files.codecs
+
     def fingerprint(self, content: bool) -> str:
         return fingerprint_arrays([self.array], content)
 

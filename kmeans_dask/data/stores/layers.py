@@ -28,6 +28,9 @@ class ZarrLayer(Layer):
         self.is_regular = not is_rectilinear(array)
         self.dtype = self.values.dtype
         self.masked = self.values.masked
+        is_one_column_of_chunks = self.unit[1:] == self.shape[1:]
+        is_plain = self.values.stored.reads_in_place and self.dtype == array.dtype
+        self.decodes = self.masked or not (is_plain and is_one_column_of_chunks)
         self.dims = dims_of(array)
         self._group = group_around(array) if self.dims else None
 

@@ -18,13 +18,8 @@ def source_in(node: Any, request: Request) -> GridSource:
         node = member(node, request.array)
     elif isinstance(node, zarr.Group):
         if columns and "kmeans_dask" not in node.attrs and any(name in node for name in columns):
-            if request.feature_dim is not None:
-                raise SettingError(
-                    f"`columns` names variables of {name_of(node)}, each of which is one feature, "
-                    "so `feature_dim` has no meaning. Leave it out, or name one variable with "
-                    "`array` to take the features along its dimension."
-                )
             layers = [ZarrLayer(member(node, name), request) for name in columns]
+            _check_feature_dim(request, name_of(node), layers[0])
             return GridSource(name_of(node), layers, None, columns)
         try:
             node = only_candidate(node)
@@ -33,3 +28,20 @@ def source_in(node: Any, request: Request) -> GridSource:
                 member(node, columns[0])  # It names what is absent.
             raise
     return source_of(ZarrLayer(node, request), request)
+
+
+def _check_feature_dim(request: Request, name: str, variable: ZarrLayer) -> None:
+    """Beside variables it can only name the new dimension that they are stacked along."""
+    wanted = request.feature_dim
+    if wanted is None:
+        return
+    if not isinstance(wanted, str) or wanted in (variable.dims or ()):
+        raise SettingError(
+            f"`columns` names variables of {name}, each of which is one feature, so `feature_dim` "
+            "cannot be one of their own dimensions. Leave it out, or name one variable with "
+            "`array` to take the features along its dimension."
+        )
+    request.listener.warning(
+        f"The variables of {name} have no dimension {wanted!r}, so `feature_dim` is taken to be "
+        "the one that they are stacked along. Leave it out."
+    )

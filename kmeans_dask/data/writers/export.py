@@ -1,6 +1,7 @@
 """Labels as a table."""
 
 import errno
+import math
 import re
 from typing import Any
 
@@ -8,6 +9,7 @@ import duckdb
 import numpy as np
 
 from kmeans_dask.data.source import Ids
+from kmeans_dask.data.stores.confirmed import ConfirmedArray
 from kmeans_dask.data.stores.nodes import member, open_node
 from kmeans_dask.data.tables.database import (
     Database,
@@ -65,15 +67,25 @@ def _id_name(ids: Ids | None) -> str:
     return "id" if ids is None or ids.name.lower() in ("label", "distance", "") else ids.name
 
 
+def _whole(array: Any) -> ConfirmedArray:
+    """We store every chunk, so an absent one is lost, and must not be exported as skipped rows."""
+    confirmed = ConfirmedArray(array)
+    if absent := confirmed.inventory.first_absent:
+        raise DataError(f"{confirmed.name} lacks the chunk {absent[0]}. Write the labels again.")
+    return confirmed
+
+
 def _stage(database: Database, group: Any, ids: Ids | None) -> None:
     import pandas
 
-    labels, distances = group["labels"], group["distance"]
-    width = labels.size // labels.shape[0]
+    shape = group["labels"].shape
+    labels, distances = _whole(group["labels"]), _whole(group["distance"])
+    width = math.prod(shape[1:])
     step = max(1, _BLOCK_ROWS // width)
-    for start in range(0, labels.shape[0], step):
-        here = slice(start, start + step)
-        block = {"label": labels[here].ravel(), "distance": distances[here].ravel()}
+    for start in range(0, shape[0], step):
+        here = slice(start, min(start + step, shape[0]))
+        region = (here, *(slice(0, side) for side in shape[1:]))
+        block = {"label": labels.read(region).ravel(), "distance": distances.read(region).ravel()}
         numbers = np.arange(len(block["label"])) + start * width
         keys = numbers if ids is None else ids.values[here].ravel()
         keys = keys.astype(str) if keys.dtype.kind == "S" else keys

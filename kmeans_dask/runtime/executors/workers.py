@@ -14,6 +14,7 @@ from distributed import KilledWorker
 from distributed.comm import CommClosedError
 
 from kmeans_dask.errors import ClusterUnavailableError, WorkerError
+from kmeans_dask.locations.retries import configured_timeout
 from kmeans_dask.runtime import settings
 from kmeans_dask.runtime.executors.base import Resources
 from kmeans_dask.runtime.parts import drop_caches
@@ -40,7 +41,7 @@ class Workers:
 
     def __init__(self, client: Any) -> None:
         self.address = getattr(client.scheduler, "address", "the cluster")
-        self.timeout = settings.timeout()
+        self.timeout = configured_timeout()
         self.patience = max(self.timeout, _SHORTEST_SILENCE)
         self.n_removed = 0  #: For their silence.
         self._client = client

@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.errors import SettingError
 from kmeans_dask.locations.file_systems import RetryingFileSystem, in_time
 from kmeans_dask.locations.retries import configured_timeout
 

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from kmeans_dask.model.progress import FitState as FitState
     from kmeans_dask.runtime.points import Points as Points
     from kmeans_dask.runtime.points import open_points as open_points
+    from kmeans_dask.runtime.traffic import Traffic as Traffic
 
 _HOMES = {
     "Assessment": "analysis.evaluation",
@@ -55,6 +56,7 @@ _HOMES = {
     "Points": "runtime.points",
     "Projection": "analysis.projection",
     "Scene": "analysis.scenes",
+    "Traffic": "runtime.traffic",
     "assess": "analysis.evaluation",
     "available_memory": "data.cgroups",
     "choose_k": "analysis.selection",

@@ -27,6 +27,7 @@ COEF0: Final = 1.0
 MOST_AUTO_CLUSTERS: Final = 20
 MOST_CANDIDATES: Final = 200
 BATCH_SIZE: Final = 4096
+SPILL: Final = "auto"
 #: Seconds to wait for a scheduler, or for a cluster that has no workers.
 TIMEOUT: Final = 60.0
 #: The settings that say how a CSV file is written.

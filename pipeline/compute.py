@@ -3,10 +3,11 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 from dask.system import CPU_COUNT
+from dask.utils import parse_bytes
 
 from kmeans_dask import Listener, available_memory
 from kmeans_dask.errors import ClusterUnavailableError
@@ -30,8 +31,16 @@ def computing(settings: Compute, listener: Listener) -> Iterator[None]:
             local = settings.scheduler == "local"
             address = stack.enter_context(_local_cluster(settings)) if local else settings.scheduler
             client = _connect(stack, address, settings)
-            listener.notice(f"Running on the Dask cluster at {client.scheduler.address}.")
+            where, dashboard = client.scheduler.address, _dashboard_of(client)
+            listener.notice(f"Running on the Dask cluster at {where}. {dashboard}")
         yield
+
+
+def _dashboard_of(client: Any) -> str:
+    try:
+        return f"Its dashboard, which needs Bokeh there, is at {client.dashboard_link}"
+    except KeyError:
+        return "It has no dashboard."
 
 
 @contextlib.contextmanager
@@ -51,19 +60,36 @@ def _dask_silenced() -> Iterator[None]:
             logger.setLevel(level)
 
 
+class Processes(NamedTuple):
+    n_processes: int
+    threads: int  #: Of each, as the next is.
+    memory_limit: int | None
+
+
+def processes_of(settings: Compute) -> Processes:
+    """As far as the job says. A cluster elsewhere is taken to have one thread in each."""
+    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else None
+    if settings.scheduler == "threads":
+        return Processes(1, settings.workers or CPU_COUNT, limit)
+    if settings.scheduler != "local":
+        return Processes(settings.workers or 1, 1, limit)
+    n_workers = settings.workers or CPU_COUNT
+    return Processes(n_workers, 1, limit or available_memory() // n_workers)
+
+
 def _local_cluster(settings: Compute) -> Any:
     from distributed import LocalCluster
 
-    n_workers = settings.workers or CPU_COUNT
+    n_workers, threads, memory_limit = processes_of(settings)
     return LocalCluster(
         n_workers=n_workers,
-        threads_per_worker=1,
-        memory_limit=settings.memory_limit or available_memory() // n_workers,
+        threads_per_worker=threads,
+        memory_limit=memory_limit,
         # A worker that never reports would otherwise be waited for without end.
         death_timeout=max(settings.timeout, _LEAST_START_SECONDS),
         host=_LOOPBACK,
-        # Even without a dashboard Dask serves HTTP, on every interface unless told otherwise.
-        scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
+        # Dask serves HTTP on every interface unless told otherwise.
+        scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},
         silence_logs=logging.CRITICAL,
     )
 

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from dask.system import CPU_COUNT
-from dask.utils import format_bytes, parse_bytes
+from dask.utils import format_bytes
 
 import kmeans_dask
 from kmeans_dask import Listener
+from pipeline.compute import processes_of
 from pipeline.config.idle import idle_keys
 from pipeline.config.limits import limited
 from pipeline.config.schema import Job
@@ -24,10 +24,11 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
     with limited(compute):
         reason = history.reason_to_run(Fingerprint.of(job, input_digest(job, listener)), force)
         points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)
-    threads = (compute.workers or CPU_COUNT) if compute.scheduler == "threads" else 1
-    model = saved_clusterer(job.model.path) if job.model.path else estimator_for(job)
-    limit = parse_bytes(compute.memory_limit) if compute.memory_limit else None
-    memory = kmeans_dask.project_memory(model, points, threads=threads, limit=limit)
+        model = saved_clusterer(job.model.path) if job.model.path else estimator_for(job)
+        processes, threads, limit = processes_of(compute)
+        projected = kmeans_dask.project_memory(
+            model, points, threads=threads, limit=limit, processes=processes
+        )
     return {
         "status": "planned",
         "action": "run" if reason else "skip",
@@ -39,8 +40,12 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
         "blocks": math.prod(map(len, points.block_sizes)),
         "chunk_rows": points.chunk_rows,
         "data_bytes": points.nbytes,
-        "least_memory": memory.least,
-        "most_memory": memory.most,
+        "least_memory": projected.least,
+        "most_memory": projected.most,
+        "cached_bytes": projected.cached,
+        "spilled_bytes": projected.spilled,
+        "least_reads": round(projected.least_reads, 2),
+        "most_reads": round(projected.most_reads, 2),
     }
 
 
@@ -48,10 +53,14 @@ def describe_plan(facts: dict[str, Any]) -> str:
     """As YAML comments, so that the whole output is still a job."""
     grid = f" on a grid of shape {facts['shape']}" if len(facts["shape"]) > 1 else ""
     least, most = format_bytes(facts["least_memory"]), format_bytes(facts["most_memory"])
+    cached, spilled = format_bytes(facts["cached_bytes"]), format_bytes(facts["spilled_bytes"])
+    reads = f"{facts['least_reads']:g} to {facts['most_reads']:g}, as the iterations need"
     return (
         f"# Data: {facts['n_rows']:,} rows{grid} × {facts['n_features']:,} features of "
         f"{facts['dtype']}, {format_bytes(facts['data_bytes'])} decoded.\n"
         f"# Chunks: up to {facts['chunk_rows']:,} rows each. Blocks to read: {facts['blocks']:,}.\n"
         f"# Projected memory per process: {least}, and up to {most} with caches.\n"
+        f"# Projected reads of the input: {'1' if facts['most_reads'] == 1 else reads}. "
+        f"Cached: {cached}. Spilled: {spilled}.\n"
         f"# The job would {'run' if facts['action'] == 'run' else 'be skipped'}: {facts['reason']}."
     )

@@ -18,6 +18,7 @@ from pipeline.runs.fingerprint import Fingerprint, short_digest
 from pipeline.runs.history import History, Run, now, write_job
 from pipeline.runs.journal import Journal
 from pipeline.runs.lock import locked
+from pipeline.runs.reads import describe_reads, reads_of
 from pipeline.runs.result import Result
 from pipeline.steps.drift import (
     Comparison,
@@ -91,6 +92,7 @@ class _Attempt:
         self.history = history
         self.fingerprint = fingerprint
         self.result = result
+        self.reads: dict[str, Any] = {}
         latest = history.latest()
         # A warm start depends on the run before it.
         after = latest.folder.name if latest and job.model.init == "previous" else None
@@ -114,7 +116,7 @@ class _Attempt:
                 self._record_failure(error)
                 raise
             facts = self.result.facts() | {"finished": now(), "timings": self.journal.timings}
-            facts["warnings"] = self.journal.warnings
+            facts |= {"warnings": self.journal.warnings, "reads": self.reads}
             if failed := failures(self.result.metrics["checks"]):
                 self.run.record(status="failed", error=f"Checks: {'; '.join(failed)}.", **facts)
             else:
@@ -158,6 +160,8 @@ class _Attempt:
                 folder.write_json("metrics.json", metrics)
             if job.output.report:
                 scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
+            self.reads = reads_of(points)
+        journal.notice(describe_reads(self.reads))
         if exported:
             with journal.stage("export"):
                 table, rows = folder.of(f"labels.{job.output.export}"), location_of(job, points)

@@ -10,7 +10,7 @@ import numpy as np
 
 from kmeans_dask.algorithms.greedy import greedy_centres
 from kmeans_dask.algorithms.lloyd import RoughFit, descend_sample
-from kmeans_dask.algorithms.outcomes import USUAL_LIMBS, centres_need
+from kmeans_dask.algorithms.needs import USUAL_LIMBS, centres_need
 from kmeans_dask.algorithms.sampling import Sample, sample_bytes
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array

@@ -47,6 +47,7 @@ class Fitting:
 
     def expect(self, raw: View, seed: int, report: Report | None, resume: FitState | None) -> None:
         """Call it before the steps are fitted, so that what `run` draws can share their read."""
+        raw.executor.expect_rereads()
         if resume is None:
             self.start.expect(raw, derive(seed, "start", 0))
         if report or resume:
@@ -74,7 +75,8 @@ class Fitting:
             if resume and resume.start == start:
                 state = resume
             else:
-                initial = self.start.centres(view, metric, derive(seed, "start", start))
+                with view.executor.stage():
+                    initial = self.start.centres(view, metric, derive(seed, "start", start))
                 self.require_rows(view.dataset.rows, profile(view).n_rows)
                 state = announce(FitState(start, Descent(initial, initial), best, inertia))
             updater = updater_for(view, metric)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kmeans_dask import defaults
 from kmeans_dask.algorithms.means import MeanUpdater
 from kmeans_dask.algorithms.medians import MedianUpdater
 from kmeans_dask.algorithms.profile import profile
@@ -19,6 +20,9 @@ from kmeans_dask.runtime.view import View
 _UPDATERS: dict[Norm, type[Updater]] = {"squared": MeanUpdater, "absolute": MedianUpdater}
 #: On a sample, an iteration that gains less than this share of one cluster's cost is the last.
 _SAMPLE_GAIN = 0.01
+#: A sample settles well within the usual `tol`, unless its centres creep on and on. The fit's own
+#: `tol` has no say, so that a fit can be resumed with another.
+_SETTLED, _MOST_SETTLING = defaults.TOL / 10, 100
 
 
 def lloyd(
@@ -60,3 +64,11 @@ def descend_sample(view: View, metric: Metric, centres: Array, max_iter: int = 3
             break
     outcome = updater.outcome(descent.centres, with_labels=False)
     return RoughFit(descent.centres, outcome.inertia, descent.iteration)
+
+
+def settle_on_sample(view: View, metric: Metric, centres: Array, effort: float) -> Array:
+    """A descent that leaves the full passes little to do."""
+    descent, max_iter = Descent(centres, centres), math.ceil(effort * _MOST_SETTLING)
+    for state in lloyd(updater_for(view, metric), descent, max_iter, tolerance(view, _SETTLED)):
+        centres = state.centres
+    return centres

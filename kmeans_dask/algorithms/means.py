@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.algorithms.outcomes import Outcome, SumClusters, SumCosts, outcome_of
+from kmeans_dask.algorithms.outcomes import Outcome, SumCosts, outcome_of
 from kmeans_dask.algorithms.profile import profile, splitters
 from kmeans_dask.algorithms.relocation import FarthestRows
 from kmeans_dask.algorithms.sampling import Sample
+from kmeans_dask.algorithms.tallying import SumClusters
 from kmeans_dask.algorithms.updates import Update, Updater
 from kmeans_dask.devices.interface import Search
 from kmeans_dask.exact.arrays import Array
@@ -37,7 +38,7 @@ class MeanUpdater(Updater):
     def update(self, centres: Array) -> Update:
         view = self.view
         if self._search is None:
-            spare = view.executor.spare_bytes(view.steps) // view.n_rows
+            spare = int(view.executor.keeping(view.steps).state_bytes_per_row)
             self._search = view.device.search(centres, bytes_per_row=spare)
         else:
             self._search = self._search.moved_to(centres, self._work_per_row)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from kmeans_dask.algorithms.greedy import CANDIDATES
-from kmeans_dask.algorithms.outcomes import SumClusters
 from kmeans_dask.algorithms.profile import Profiling, splitters
 from kmeans_dask.algorithms.sampling import Draw, Sample, draw
 from kmeans_dask.algorithms.summary import summarise
+from kmeans_dask.algorithms.tallying import SumClusters
 from kmeans_dask.algorithms.updates import Updater
 from kmeans_dask.devices.interface import Device, Search
 from kmeans_dask.exact.arrays import Array, weight_by_label

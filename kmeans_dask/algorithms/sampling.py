@@ -175,6 +175,8 @@ class Draw(LowestRows):
     #: A lower bound on the total of weight × score. It lets a task drop hopeless rows unsent.
     least_total: float = 0.0
     reusable: bool = field(default=False, compare=False)
+    #: Whether the result is left for `first`, with one row more and the rows' own weights.
+    is_nested: bool = False
 
     @classmethod
     def uniform(cls, view: View, size: int, seed: int, reusable: bool = False) -> "Draw":
@@ -202,11 +204,16 @@ class Draw(LowestRows):
             return keys / chunk.weighted(self.score(chunk.rows, workspace.device))
 
     def finish(self, partial: _Pile) -> Picked:
-        lowest = super().finish(partial).sample
-        threshold = lowest.keys[self.size] if len(lowest.keys) > self.size else self.cap
-        sample = lowest.take(slice(self.size))
+        lowest = super().finish(partial)
+        return lowest if self.is_nested else Picked(self.first(self.size, lowest), lowest.n_rows)
+
+    def first(self, size: int, lowest: Picked) -> Sample:
+        """What a draw of this size or a smaller one gives."""
+        keys = lowest.sample.keys
+        threshold = keys[size] if len(keys) > size else self.cap
+        sample = lowest.sample.take(slice(size))
         chances = np.minimum(1, uniforms(self.seed, sample.indices) / sample.keys * threshold)
-        return Picked(sample._replace(weights=sample.weights / chances), partial.n_rows)
+        return sample._replace(weights=sample.weights / chances)
 
 
 def draw(view: View, pass_: Draw) -> Sample:

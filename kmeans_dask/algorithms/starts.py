@@ -7,10 +7,17 @@ import numpy as np
 
 from kmeans_dask.algorithms.breathing import Breathing, breathing_need
 from kmeans_dask.algorithms.greedy import greedy_centres
-from kmeans_dask.algorithms.lloyd import descend_sample
-from kmeans_dask.algorithms.outcomes import centres_need
+from kmeans_dask.algorithms.lloyd import descend_sample, settle_on_sample
+from kmeans_dask.algorithms.needs import centres_need
 from kmeans_dask.algorithms.sampling import Draw, Sample, draw, draw_need
-from kmeans_dask.algorithms.summary import expect_summary, summarise, summary_need, summary_rows
+from kmeans_dask.algorithms.summary import (
+    expect_summary,
+    growing_sizes,
+    summaries,
+    summarise,
+    summary_need,
+    summary_rows,
+)
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.exact.sums import ExactSum
@@ -70,16 +77,26 @@ class PlusPlus(Start):
 
 
 class Breathed(PlusPlus):
+    """A good optimum of the summary, which then settles on larger and larger samples."""
+
     def need(self, n_rows: int, load: Load) -> Need:
         size = min(summary_rows(self.k, load.n_features), n_rows)
-        return max(super().need(n_rows, load), breathing_need(self.k, size, load))
+        largest = max(growing_sizes(self.k, n_rows, load.n_features), default=0)
+        grown = draw_need(largest, load, is_capped=True)._replace(remedy="set init: k-means++")
+        return max(super().need(n_rows, load), breathing_need(self.k, size, load), grown)
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
         view.executor.require(self.need(view.n_rows, view.load))
-        summary = summarise(view, metric, self.k, seed)
-        centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), view.device)
-        breathing = Breathing(summary, metric, view.device, view.executor.memory.cache)
-        return breathing.improve(centres, derive(seed, "breathe"), self.effort)
+        sizes = growing_sizes(self.k, view.n_rows, view.n_features)
+        summary, *larger = summaries(view, metric, self.k, seed, sizes)
+        device, cache_bytes = view.device, view.executor.memory.cache
+        centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), device)
+        breathing = Breathing(summary, metric, device, cache_bytes)
+        centres = breathing.improve(centres, derive(seed, "breathe"), self.effort)
+        for sample in larger:
+            with sample_view(sample.rows, sample.weights, self.k, device, cache_bytes) as grown:
+                centres = settle_on_sample(grown, metric, centres, self.effort)
+        return centres
 
 
 class Parallel(Start):

@@ -31,6 +31,12 @@ _MOST_SPARE_VALUES = 2**23
 _MOST_VALUES, _FEWEST_PER_CLUSTER = 2**24, 8
 #: A rough clustering only needs to find the far groups, so it has few centres and few rows.
 _MOST_ROUGH_CENTRES, _ROUGH_ROWS_PER_CENTRE, _EXTRA_ROUGH_ROWS = 128, 32, 1024
+#: Larger samples stay within 16 MB, with three numbers beside each row. On Gaussians and pixels,
+#: four times as much spared no more full passes.
+_MOST_GROWN_VALUES = 2**21
+#: Each has so many times the rows of the one before, and the input at least so many times the last.
+#: A sample takes dozens of iterations, so a larger share would cost more passes than it spares.
+_GROWTH, _LEAST_LAST_GROWTH = 4, 32
 #: Stands in for a rough cost of zero. Any row off the rough centres is then drawn.
 _TINY_COST = 2.0**-500
 
@@ -55,17 +61,32 @@ def expect_summary(raw: View, k: int, seed: int) -> None:
         raw.expect(_rough_draw(raw, k, seed))
 
 
+def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
+    """Of the samples between the summary and all the rows, if any are worth having."""
+    size = min(_MOST_GROWN_VALUES // (n_features + 3), n_rows // _LEAST_LAST_GROWTH)
+    sizes: list[int] = []
+    while size >= 2 * summary_rows(k, n_features):
+        sizes.insert(0, size)
+        size //= _GROWTH
+    return sizes
+
+
 def summarise(view: View, metric: Metric, k: int, seed: int) -> Sample:
     """All the rows, if they are few."""
+    return summaries(view, metric, k, seed, [])[0]
+
+
+def summaries(view: View, metric: Metric, k: int, seed: int, larger: list[int]) -> list[Sample]:
+    """The summary and ones of `larger` sizes, each within the next, from one read."""
     size = summary_rows(k, view.n_features)
-    every_row = Draw.uniform(view, size, derive(seed, "all"))
-    if view.n_rows <= size:
-        return draw(view, every_row)
-    score = _sensitivity(view, metric, k, seed)
+    score = _sensitivity(view, metric, k, seed) if view.n_rows > size else None
     if score is None:
-        return draw(view, every_row)
+        return [draw(view, Draw.uniform(view, size, derive(seed, "all")))]
+    sizes = [size, *larger]
     # The shares of the rough clusters alone add up to about 1.
-    return draw(view, Draw(size, derive(seed, "sensitive"), score, least_total=1.0))
+    nested = Draw(sizes[-1], derive(seed, "sensitive"), score, least_total=1.0, is_nested=True)
+    lowest = view.run(nested)
+    return [nested.first(size, lowest) for size in sizes]
 
 
 def _sensitivity(view: View, metric: Metric, k: int, seed: int) -> "_Sensitivity | None":

@@ -39,7 +39,10 @@ def expect_assessment(
     """
     with points.view() as raw:
         work = Workload.of(estimator, points)
-        raw.executor.require(work.need(raw.load.threads))
+        with raw.executor.stage():
+            raw.executor.require(work.need(raw.load.threads))
+        raw.executor.require(work.need(raw.load.threads, with_start=False))
+        raw.executor.expect_rereads()
         raw.expect(score_draw(raw, work.k, random_state))
 
 

@@ -1,4 +1,4 @@
-"""The memory of a whole job: a fit, the matching of its clusters, and its assessment.
+"""The memory and the reads of a whole job: a fit, the matching of its clusters, and its assessment.
 
 Each stage states its own need beside its code. Stages follow one another, so the largest counts.
 """
@@ -7,16 +7,17 @@ from dataclasses import dataclass
 
 from kmeans_dask.algorithms.medians import medians_need
 from kmeans_dask.algorithms.minibatch import round_rows
-from kmeans_dask.algorithms.outcomes import USUAL_LIMBS, centres_need, model_bytes
+from kmeans_dask.algorithms.needs import USUAL_LIMBS, centres_need, model_bytes
 from kmeans_dask.algorithms.sampling import all_count_once, draw_need, sample_bytes
 from kmeans_dask.algorithms.summary import summary_rows
 from kmeans_dask.analysis.sample import score_rows
 from kmeans_dask.estimators.base import model_of
 from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.exact.arrays import working_dtype
-from kmeans_dask.runtime.memory import Load, Need, plan_memory, room_for_rows
+from kmeans_dask.runtime.memory import Load, Need, plan_keeping, plan_memory, room_for_rows
 from kmeans_dask.runtime.points import Points
-from kmeans_dask.runtime.settings import current_device
+from kmeans_dask.runtime.settings import current_device, spill
+from kmeans_dask.runtime.spill_folders import room_for
 
 #: A coordinate of a centre, as a Python number in two lists and as text in three forms.
 _BYTES_PER_REPORTED_VALUE = 130
@@ -24,30 +25,65 @@ _BYTES_PER_REPORTED_VALUE = 130
 _BYTES_PER_REPORTED_CLUSTER = 3000
 #: The sample for scores in float64: as features, and twice more while it is projected or matched.
 _COPIES_OF_SAMPLE = 3
+#: Of a default fit and its assessment, besides the iterations; and of a fitted model's assessment.
+_READS_OF_A_FIT, _READS_OF_A_MODEL = 4, 2
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Bytes in each process."""
-
-    least: int
+    least: int  #: Bytes in each process.
     most: int  #: With the caches as full as this job makes them.
+    cached: int  #: Bytes of whole chunks in memory, over all processes.
+    spilled: int  #: And on their disks.
+    #: How often the input is read: with one iteration that needs it, and with as many as the
+    #: settings allow. Other starts and metrics take a few more passes.
+    least_reads: float
+    most_reads: float
 
 
 def project_memory(
-    estimator: Clusterer, points: Points, *, threads: int, limit: int | None
+    estimator: Clusterer, points: Points, *, threads: int, limit: int | None, processes: int = 1
 ) -> Projection:
     """For fitting the estimator, unless it is fitted, and then `assess`. It reads no rows.
 
-    It raises `MemoryLimitError` if that cannot fit in the limit.
+    It raises `MemoryLimitError` if that cannot fit in the limit. `threads` and `limit` are those of
+    each process, and all are taken to spill to this machine's disk.
     """
-    work = Workload.of(estimator, points)
-    plan = plan_memory(points.dataset, threads, limit).reserving(work.need(threads))
-    rows = min(points.n_rows * work.width * work.itemsize, room_for_rows(plan.cache))
-    rows = 0 if points.in_memory and not work.has_steps else rows
-    bounded_rows = max(points.n_rows, work.summary_rows) if work.fits else 0
+    work, dataset = Workload.of(estimator, points), points.dataset
+    plan = plan_memory(dataset, threads, limit)
+    at_start = plan.reserving(work.need(threads))
+    later = plan.reserving(work.need(threads, with_start=False))
+    stored = 0 if points.in_memory else dataset.nbytes
+    features = dataset.bytes_as(8 * work.width) if work.has_steps else stored
+    form = plan_keeping(dataset, later.cache, processes, features, stored).form
+    spilled = _spilled_bytes(points, processes) if form == "none" else 0
+    unspilled = stored * (1 - spilled / _stored_bytes(points))
+    room = processes * room_for_rows(later.cache)
+    cached = features if form == "features" else int(min(unspilled, room))
+    reread = max(0, unspilled - cached) / dataset.nbytes
+    bounded_rows = max(points.n_rows / processes, work.summary_rows) if work.fits else 0
     bounds = bounded_rows * current_device().most_tally_bytes_per_row(work.k, work.width)
-    return Projection(plan.least, plan.least + min(rows + bounds, plan.cache))
+    # Border rows take whatever room there is.
+    states = later.cache if work.fits and form != "features" else bounds
+    most = max(
+        at_start.least + min(cached / processes, at_start.cache),
+        later.least + min(cached / processes + states, later.cache),
+    )
+    passes = _READS_OF_A_FIT if work.fits else _READS_OF_A_MODEL
+    least_reads = 1 + reread * (passes - 1 + work.fits)
+    most_reads = 1 + reread * (passes - 1 + work.most_iterations)
+    return Projection(at_start.least, int(most), cached, spilled, least_reads, most_reads)
+
+
+def _stored_bytes(points: Points) -> int:
+    sources = points.dataset.sources.values()
+    return points.n_rows * sum(source.n_features * source.dtype.itemsize for source in sources)
+
+
+def _spilled_bytes(points: Points, processes: int) -> int:
+    if points.source.lies_ready or not (allowed := spill()).is_allowed:
+        return 0
+    return min(_stored_bytes(points), room_for(allowed, processes).n_bytes)
 
 
 @dataclass(frozen=True)
@@ -77,7 +113,12 @@ class Workload:
     def summary_rows(self) -> int:
         return min(summary_rows(self.k, self.width), self.points.n_rows)
 
-    def need(self, threads: int) -> Need:
+    @property
+    def most_iterations(self) -> int:
+        fitting = plan_of(self.estimator, self.points).fitting if self.fits else None
+        return fitting.n_init * fitting.max_iter if fitting else 0
+
+    def need(self, threads: int, with_start: bool = True) -> Need:
         points, k, d = self.points, self.k, self.points.n_features
         stored = Load(d, working_dtype(points.source.dtype).itemsize, threads)
         load = Load(self.width, self.itemsize, threads)
@@ -90,16 +131,15 @@ class Workload:
             Need(reported, f"Reporting {k:,} centres of {d:,} features", "ask for fewer clusters"),
             *(self._fitting_needs(stored, load) if self.fits else ()),
         ]
+        if self.fits and with_start:
+            stages.append(plan_of(self.estimator, points).fitting.start.need(points.n_rows, load))
         # The model, the one before it and the sample for scores stay from stage to stage.
         held = 2 * model_bytes(k, self.width) + sample_bytes(n_scored, stored)
         return max(stages).plus(held)
 
     def _fitting_needs(self, stored: Load, load: Load) -> list[Need]:
         features, fitting = plan_of(self.estimator, self.points)
-        needs = [
-            fitting.start.need(self.points.n_rows, load),
-            *features.needs(self.points.n_rows, stored),
-        ]
+        needs = features.needs(self.points.n_rows, stored)
         if fitting.batch_size:
             size = min(round_rows(self.k, self.width, fitting.batch_size), self.points.n_rows)
             needs.append(draw_need(size, load, all_count_once(self.points.dataset)))

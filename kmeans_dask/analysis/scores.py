@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.algorithms.outcomes import centres_need
+from kmeans_dask.algorithms.needs import centres_need
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.sums import ExactSum

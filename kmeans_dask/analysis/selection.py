@@ -58,6 +58,7 @@ def choose_k(
     for name in sorted({"n_clusters", "init", "n_init", "max_iter", "tol"} & set(settings)):
         points.listener.warning(f"{name} has no effect on the choice of k. Leave it out.")
     with points.view() as raw:
+        raw.executor.expect_rereads()
         ks = _checked(_usual_candidates(raw) if candidates is None else candidates)
         features, _ = plan_of(model.set_params(n_clusters=ks[-1], init="auto"), points)
         seed = checks.seed_of(model.random_state)

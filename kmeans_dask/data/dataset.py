@@ -47,7 +47,10 @@ class Dataset:
     @property
     def nbytes(self) -> int:
         """The decoded size."""
-        row_bytes = self.rows.n_features * working_dtype(self.rows.dtype).itemsize
+        return self.bytes_as(self.rows.n_features * working_dtype(self.rows.dtype).itemsize)
+
+    def bytes_as(self, row_bytes: int) -> int:
+        """The size with rows of so many bytes, and their weights and known labels."""
         return self.rows.n_rows * (row_bytes + 8 * (len(self.sources) - 1))
 
     def block_sizes(self) -> BlockSizes:

@@ -33,7 +33,9 @@ class Layer(ABC):
     dtype: np.dtype[Any]
     dims: tuple[str, ...] | None = None
     masked: bool = False
-    decodes: bool = True  #: See `Source`.
+    decodes: bool = True  #: See `Source`, as for the next two.
+    is_remote: bool = False
+    lies_ready: bool = False
 
     @abstractmethod
     def read(self, selection: tuple[Any, ...]) -> Array:
@@ -75,6 +77,8 @@ class GridSource(StoredSource):
         self.n_features = len(layers) if feature_axis is None else first.shape[feature_axis]
         self.dtype = np.result_type(*(layer.dtype for layer in layers))
         self.decodes = len(layers) > 1 or first.decodes
+        self.is_remote = any(layer.is_remote for layer in layers)
+        self.lies_ready = all(layer.lies_ready for layer in layers)
         self.masked = any(layer.masked for layer in layers)
         self._coordinates = first.coordinates(self.dims) if self.dims else Coordinates()
         #: What is read along the feature axis, and the features' places in that.
@@ -92,6 +96,7 @@ class GridSource(StoredSource):
         # Picking by index is the slower way, so it must spare most of the bands.
         if 2 * len(names) <= self.n_features:
             self._bands, self._taken = np.unique(self._taken, return_inverse=True)
+            self.lies_ready = False
         self.feature_names, self.n_features = names, len(names)
 
     def _on_grid(self, by_axis: Sequence[Any]) -> tuple[Any, ...]:

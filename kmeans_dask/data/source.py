@@ -50,6 +50,9 @@ class Source(ABC):
     in_memory: bool = False  #: Whether the caller holds it whole, and so can take whole results.
     #: Whether a read holds the block in a second form for a while, such as compressed.
     decodes: bool = True
+    is_remote: bool = False  #: Whether each read waits for another machine.
+    #: Whether it lies uncompressed in memory or in files, so that a copy would be no quicker.
+    lies_ready: bool = False
     copy: Copy | None = None  #: The store that is read in its place, if it was converted.
 
     @property

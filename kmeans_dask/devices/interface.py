@@ -101,6 +101,10 @@ class Device:
 
     # Features
 
+    def scaled(self, rows: Array, mean: Array, scale: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return (rows - mean) / scale
+
     def products(self, rows: Array, others: Array) -> Array:
         return functions.products(rows, others)
 
@@ -148,6 +152,17 @@ class Search:
             indices[here] = np.argsort(costs, axis=1, kind="stable")[:, :count]
             least[here] = np.take_along_axis(costs, indices[here], axis=1)
         return indices, least
+
+    def margins(self, rows: Array) -> tuple[Array, Array]:
+        """Each row's label, and at most how much farther any other centre is than its own.
+
+        It is for squared costs, and gives distances. A device may give any smaller margins.
+        """
+        if len(self.centres) == 1:
+            return self.nearest(rows), np.full(len(rows), np.inf)
+        indices, least = self.nearest_few(rows, 2)
+        own, other = np.sqrt(least).T
+        return indices[:, 0], other * (1 - distances.SLACK) - own * (1 + distances.SLACK)
 
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "Search":
         """The search for a later iteration's centres. `work_per_row` is the last tallies'."""

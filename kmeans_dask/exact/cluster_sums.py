@@ -44,6 +44,9 @@ class ClusterSums(NamedTuple):
     def plus(self, other: "ClusterSums") -> "ClusterSums":
         return ClusterSums(self.limbs + other.limbs, self.counts + other.counts, self.splitters)
 
+    def minus(self, other: "ClusterSums") -> "ClusterSums":
+        return ClusterSums(self.limbs - other.limbs, self.counts - other.counts, self.splitters)
+
     def copy(self) -> "ClusterSums":
         return ClusterSums(self.limbs.copy(), self.counts.copy(), frozen(self.splitters))
 

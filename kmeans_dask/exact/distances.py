@@ -8,6 +8,11 @@ from kmeans_dask.exact.arrays import Array
 
 #: What a cost adds up over the features: squared differences, or absolute ones.
 Norm = Literal["squared", "absolute"]
+#: A bound on a distance leaves this share for the definition's rounding, which is under 2⁻³² even
+#: with the most features.
+SLACK = 2.0**-21
+#: Squares of smaller differences underflow. With the most features they add up to under its square.
+SMALLEST_DISTANCE = 1e-150
 
 
 def paired_costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:

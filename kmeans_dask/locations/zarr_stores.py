@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Self, TypeVar
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
-from zarr.storage import FsspecStore, ZipStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
 
 from kmeans_dask.errors import SettingError
 from kmeans_dask.locations.file_systems import is_http
@@ -37,6 +37,7 @@ class RetryingStore(Store):
         self.timeout = timeout
         self.value_bytes = 0  #: How large a value may be, which gives its read more time.
         self.is_http = isinstance(inner, FsspecStore) and is_http(inner.fs)
+        self.is_remote = not isinstance(inner, LocalStore | MemoryStore | ZipStore)
         self._inner = inner
         self._process = os.getpid()
 

@@ -70,3 +70,19 @@ class Chunk:
         reference = None if self.reference is None else self.reference[which]
         rows, kept = frozen(self.rows[which]), self.places[which]
         return Chunk(self.source, self.span, rows, weights, reference, kept)
+
+
+def divide(spans: list[Span], count: int) -> list[list[Span]]:
+    """Up to `count` runs of about equal rows. A block is shared only if blocks are few."""
+    by_block = spans[-1].block + 1 >= 2 * count
+    total = sum(span.n_rows for span in spans)
+    runs: dict[int, list[Span]] = {}
+    before = run = 0
+    for span in spans:
+        if span.start == 0 or not by_block:
+            n_rows = math.prod(region_shape(span.region)) if by_block else span.n_rows
+            twice_the_middle = 2 * before + n_rows
+            run = twice_the_middle * count // (2 * total)
+        runs.setdefault(run, []).append(span)
+        before += span.n_rows
+    return list(runs.values())

@@ -5,12 +5,14 @@ import math
 import platform
 import threading
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import psutil
 from dask.utils import format_bytes
 
 from kmeans_dask.data.cgroups import available_memory
 from kmeans_dask.data.dataset import Dataset, auto_chunk_rows
+from kmeans_dask.data.source import BlockSizes
 from kmeans_dask.errors import MemoryLimitError
 from kmeans_dask.exact.arrays import ceil_div
 
@@ -22,8 +24,12 @@ _USABLE, _SPILLS = 0.6, 0.7
 _MOST_FOR_READING = 0.15
 #: Needs are estimates, so work is refused unless the limit leaves a tenth more.
 _MARGIN = 1.1
-#: What a process caches when nobody has set a limit.
-_DEFAULT_CACHE = 2**30
+#: When nobody has set a limit, caches leave the rest of the free memory to other programs.
+_DEFAULT_SHARE = 1 / 2
+#: An object store answers in up to 0.1 s, in which a thread works through about this many bytes.
+_BYTES_IN_FLIGHT = 2**25
+#: Each is a thread, and Zarr asks for a block's chunks together besides.
+_MOST_BLOCKS_AHEAD = 8
 #: Bounds save more per byte than rows do, so this much is theirs even under a tight limit.
 _FOR_BOUNDS = 2**25
 #: The Python objects that describe a chunk, its block, its cache entry and its bounds.
@@ -57,7 +63,7 @@ class MemoryPlan:
     working: int  #: For reading, over all threads.
     cache: int
     reserved: int = 0  #: For the largest need so far.
-    reads_ahead: bool = True  #: Whether a thread reads the next block while it works on one.
+    blocks_ahead: int = 0  #: Those that are being read while a thread works on one.
 
     @property
     def least(self) -> int:
@@ -79,14 +85,42 @@ class MemoryPlan:
         return replace(plan, cache=max(0, min(self.cache, int(_SPILLS * self.limit) - plan.least)))
 
 
+#: The form in which all the rows fit in memory: after the steps, before them, or in neither.
+Form = Literal["features", "stored", "none"]
+
+
+class Keeping(NamedTuple):
+    """What the parts keep from a read."""
+
+    form: Form
+    cache_bytes: int  #: In each process.
+    state_bytes_per_row: float
+    may_spill: bool = False
+
+
+def plan_keeping(
+    dataset: Dataset, cache: int, processes: int, feature_bytes: int, stored_bytes: int
+) -> Keeping:
+    """The bytes are what caching every row would add, after the steps and before them."""
+    room = processes * room_for_rows(cache)
+    form: Form
+    if feature_bytes <= room:
+        form, taken = "features", feature_bytes
+    elif stored_bytes <= room:
+        form, taken = "stored", stored_bytes
+    else:
+        form, taken = "none", 0
+    return Keeping(form, cache, (processes * cache - taken) / dataset.rows.n_rows)
+
+
 def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan:
     """Without a limit, the machine's or the cgroup's holds, and the cache stays modest."""
     modest_cache = math.inf
     if not limit:
         limit = available_memory()
-        # The bounds of an input that is in memory already may be as large as it is.
         resident = dataset.nbytes if dataset.rows.in_memory else 0
-        modest_cache = min(max(_DEFAULT_CACHE, resident), limit // 4)
+        free = min(psutil.virtual_memory().available, limit - resident)
+        modest_cache = max(_FOR_BOUNDS, _DEFAULT_SHARE * free)
     # This comes first, because listing the blocks takes memory too.
     n_chunks = ceil_div(dataset.rows.n_rows, dataset.chunk_rows)
     bookkeeping = 0
@@ -94,22 +128,30 @@ def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan
         bookkeeping = n_chunks * _BYTES_PER_CHUNK
         purpose = f"Working in {n_chunks:,} chunks"
         MemoryPlan(limit, 0, 0).require(bookkeeping, purpose, "raise chunk_rows")
-    working = bookkeeping + threads * _reading_bytes(dataset, reads_ahead=True)
-    reads_ahead = working <= _MOST_FOR_READING * limit
-    if not reads_ahead:
-        working = bookkeeping + threads * _reading_bytes(dataset, reads_ahead=False)
+    sizes = dataset.block_sizes()
+    for ahead in range(_useful_blocks_ahead(dataset, sizes), -1, -1):
+        working = bookkeeping + threads * _reading_bytes(dataset, sizes, ahead)
+        if working <= _MOST_FOR_READING * limit:
+            break
     spare = int(_USABLE * limit) - _BASELINE - working
     cache = int(min(max(spare, _FOR_BOUNDS), modest_cache))
-    plan = MemoryPlan(limit, working, cache, reads_ahead=reads_ahead)
+    plan = MemoryPlan(limit, working, cache, blocks_ahead=ahead)
     return plan.reserving(Need(0, "Reading this input", "store it in smaller chunks"))
 
 
-def _reading_bytes(dataset: Dataset, reads_ahead: bool) -> int:
-    """A thread holds a block, perhaps the next and that one's stored form too, and a chunk."""
-    rows, sizes = dataset.rows, dataset.block_sizes()
-    n_blocks = 2 if reads_ahead and math.prod(map(len, sizes)) > 1 else 1
+def _useful_blocks_ahead(dataset: Dataset, sizes: BlockSizes) -> int:
+    others = math.prod(map(len, sizes)) - 1
+    if not any(source.is_remote for source in dataset.sources.values()):
+        return min(1, others)
+    block_bytes = math.prod(map(max, sizes)) * dataset.rows.bytes_read_per_row
+    return min(ceil_div(_BYTES_IN_FLIGHT, block_bytes), _MOST_BLOCKS_AHEAD, others)
+
+
+def _reading_bytes(dataset: Dataset, sizes: BlockSizes, ahead: int) -> int:
+    """A thread holds a block, those ahead of it, each of those as stored too, and a chunk."""
+    rows, in_flight = dataset.rows, max(1, ahead)
     stored = [source for source in dataset.sources.values() if not source.in_memory]
-    row_bytes = sum((n_blocks + source.decodes) * source.bytes_read_per_row for source in stored)
+    row_bytes = sum((1 + ahead + in_flight * s.decodes) * s.bytes_read_per_row for s in stored)
     # Two copies of the rows in float64, and six numbers for each.
     chunk = min(dataset.chunk_rows, rows.n_rows) * 8 * (2 * rows.n_features + 6)
     return chunk + math.prod(map(max, sizes)) * row_bytes

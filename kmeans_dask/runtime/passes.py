@@ -4,7 +4,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.runtime.chunks import Chunk
@@ -13,6 +13,9 @@ from kmeans_dask.runtime.memory import Lease, Load, Need
 Partial = TypeVar("Partial")
 Result = TypeVar("Result")
 T = TypeVar("T")
+#: Where a part's features come from on each read: a cache that holds them ready, rows in memory or
+#: uncompressed on this machine's disk, or the input itself.
+RowOrigin = Literal["cache", "near", "far"]
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,16 @@ class Workspace:
 
     device: Device
     n_rows: int = 0
-    cache_bytes: int = 0
+    #: The part's fair share of the memory for states.
+    state_bytes: int = 0
+    rows_come_from: RowOrigin = "cache"
+    #: Gives so many bytes for a state, if there is room.
+    lease: Callable[[int], Lease | None] = lambda _: None
     #: A cache from one read to the next, by a `StateKey`'s name. Take an entry out while it is in
     #: use, so that a pass that fails leaves nothing half-updated, and hold a lease for its size.
     states: dict[str, Any] = field(default_factory=dict)
     #: Emptied for each chunk.
     shared: dict[Hashable, Any] = field(default_factory=dict)
-
-    def lease(self, n_bytes: int) -> Lease | None:
-        return Lease.take(n_bytes, self.cache_bytes)
 
     def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
         """A value of the current chunk that the passes of one read share, such as its labels."""
@@ -47,6 +51,9 @@ class Workspace:
 
 class Accumulator(ABC, Generic[Partial]):
     """A pass at work on one part. It gets one chunk or more, always in the same order."""
+
+    #: False if its state gives the result. It then gets no chunks, and the part may read none.
+    needs_rows = True
 
     @abstractmethod
     def add(self, chunk: Chunk) -> None: ...
@@ -72,6 +79,18 @@ class Pass(ABC, Generic[Partial, Result]):
     @abstractmethod
     def need(self, load: Load) -> Need:
         """The memory of a process that runs it, besides the chunks in hand."""
+
+    @property
+    def series(self) -> str | None:
+        """The name of a live state, if the passes that share it have results that differ little.
+
+        Only the change from one to the next then travels, and `minus` must be given.
+        """
+        return None
+
+    def minus(self, new: Partial, old: Partial) -> Partial:
+        """What must be merged with `old` to give `new`. It should pickle small if they are near."""
+        raise NotImplementedError
 
     @property
     def key(self) -> Hashable:

@@ -18,7 +18,7 @@ from kmeans_dask.runtime.executors.graphs import Supply
 from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 from kmeans_dask.runtime.points import Points
-from kmeans_dask.runtime.reading import Reader
+from kmeans_dask.runtime.reading import Reader, cut
 from kmeans_dask.runtime.steps import Steps
 from kmeans_dask.runtime.view import View
 
@@ -106,7 +106,7 @@ class _BlockFunction:
         block = reader.read(region, dict(zip(self.roles, supplied, strict=True)))
         out = self.result.gaps(math.prod(shape))
         for span in spans_of(0, region, reader.dataset.chunk_rows):
-            for chunk in reader.apply_all(self.steps, reader.decode(span, block)):
+            for chunk in reader.apply_all(self.steps, reader.decode(span, cut(block, span))):
                 out[chunk.within_block] = self.result.of(chunk, Workspace(reader.device))
         return out.reshape(*shape, *self.result.shape)
 

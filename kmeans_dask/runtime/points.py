@@ -17,6 +17,7 @@ from kmeans_dask.locations import prove_writable
 from kmeans_dask.runtime.executors import executor_for
 from kmeans_dask.runtime.executors.base import Executor
 from kmeans_dask.runtime.memory import MemoryPlan, plan_memory
+from kmeans_dask.runtime.traffic import Traffic
 from kmeans_dask.runtime.view import View
 
 
@@ -120,6 +121,11 @@ class Points:
                 executor = self._executors.get(os.getpid()) or executor_for(self.dataset)
                 self._executors[os.getpid()] = executor
             yield View(executor, self.listener)
+
+    def traffic(self) -> Traffic:
+        """How much has been read and kept, since the outermost `with` block began."""
+        executor = self._executors.get(os.getpid())
+        return executor.traffic if executor else Traffic()
 
     def memory(self, threads: int, limit: int | None) -> MemoryPlan:
         """What a process with so many threads and such a limit would use."""

@@ -1,6 +1,9 @@
 """From a block as it is stored to checked chunks that a device can take."""
 
+import collections
+import itertools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +18,8 @@ from kmeans_dask.runtime.steps import Step, Steps
 
 #: One block's values, by role.
 Block = dict[str, Array]
+#: By block, the values that come as a task's arguments.
+Supplied = dict[int, Block]
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,23 @@ class Reader:
                 block[role] = source.read(region)
         return block
 
-    def decode(self, span: Span, block: Block) -> Chunk:
+    def blocks(self, regions: dict[int, Region], supplied: Supplied, ahead: int) -> Iterator[Block]:
+        """In their order. So many are being read while the one before them is worked on."""
+        requests = ((region, supplied.get(block, {})) for block, region in regions.items())
+        if not ahead or len(regions) == 1 or not isinstance(self.dataset.rows, StoredSource):
+            yield from itertools.starmap(self.read, requests)
+            return
+        with ThreadPoolExecutor(ahead, "kmeans-dask-read") as pool:
+            begun = (pool.submit(self.read, *request) for request in requests)
+            coming = collections.deque(itertools.islice(begun, ahead))
+            while coming:
+                block = coming.popleft().result()
+                coming.extend(itertools.islice(begun, 1))
+                yield block
+
+    def decode(self, span: Span, values: Block) -> Chunk:
+        """`values` are the span's own."""
         sources = self.dataset.sources
-        values = {role: _unmasked(array[span.start : span.stop]) for role, array in block.items()}
         weights = frozen(values.get("weights", UNWEIGHTED).reshape(-1), np.float64)
         reference = values["reference"].reshape(-1) if "reference" in values else None
         chunk = Chunk(sources["rows"], span, frozen(values["rows"]), weights, reference)
@@ -53,7 +72,8 @@ class Reader:
         if all(source.in_memory for source in self.dataset.sources.values()):
             return 0
         arrays = (chunk.rows, chunk.weights, chunk.reference, chunk.kept)
-        return hash(tuple(self.device.checksum(a) for a in arrays if a is not None and a.size))
+        sums = (self.device.checksum(a) for a in arrays if a is not None and a.size)
+        return hash((chunk.span.block, chunk.span.start, *sums))
 
     def changed(self, first: Span, last: Span) -> DataError:
         """The error for rows in these spans that differ from an earlier read."""
@@ -120,6 +140,10 @@ class Reader:
                 "Remove it, or set `missing: skip` to label it -1."
             )
         return chunk.select(usable)
+
+
+def cut(block: Block, span: Span) -> Block:
+    return {role: _unmasked(array[span.start : span.stop]) for role, array in block.items()}
 
 
 def _unmasked(values: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +54,13 @@ def threads() -> int:
 def memory_limit() -> int | None:
     worker = _worker()
     return settings.memory_limit() or (worker and worker.memory_manager.memory_limit) or None
+
+
+def local_folder() -> str:
+    """For files that this process alone uses."""
+    if worker := _worker():
+        return worker.local_directory
+    return dask.config.get("temporary-directory", None) or tempfile.gettempdir()
 
 
 def _after_fork() -> None:

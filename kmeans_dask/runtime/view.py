@@ -66,7 +66,11 @@ class View:
 
     def run_together(self, *passes: Pass[Any, Any]) -> list[Any]:
         """In one read. On each chunk, the passes take their turns in this order."""
-        return self.executor.run(passes, self.steps)
+        had_complaint = self.executor.complaint
+        results = self.executor.run(passes, self.steps)
+        if self.executor.complaint and not had_complaint:
+            self.listener.warning(self.executor.complaint)
+        return results
 
     def expect(self, pass_: Pass[Any, Any]) -> None:
         """Let a pass that will be run later join the next read."""

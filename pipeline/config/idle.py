@@ -17,3 +17,5 @@ def idle_keys(job: Job) -> Iterator[str]:
     may_name_a_store = given.weights or job.evaluate.reference
     if given.absent_chunks == "fill" and has_no_chunks and not may_name_a_store:
         yield "input.absent_chunks has no effect on an input that is not Zarr. Leave it out."
+    if job.compute.spill == "none" and job.compute.spill_limit:
+        yield "compute.spill_limit has no effect with spill: none. Leave it out."

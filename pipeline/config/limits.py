@@ -1,4 +1,4 @@
-"""A job's limits on time, memory and processes, applied to this machine."""
+"""A job's limits on time, memory, disk and processes, applied to this machine."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import dask
 from dask.system import CPU_COUNT
 
+from kmeans_dask import defaults
 from pipeline.config.schema import Compute
 from pipeline.errors import JobError
 
@@ -17,9 +18,13 @@ _ALWAYS_ALLOWED = 16
 
 @contextlib.contextmanager
 def limited(settings: Compute) -> Iterator[None]:
-    """All that the library does inside the block keeps to the timeout and the memory limit."""
+    """All that the library does inside the block keeps to them."""
     _check_local_workers(settings)
     limits: dict[str, object] = {"kmeans-dask.timeout": settings.timeout}
+    if settings.spill != defaults.SPILL:
+        limits["kmeans-dask.spill"] = settings.spill
+    if settings.spill_limit:
+        limits["kmeans-dask.spill-limit"] = settings.spill_limit
     if settings.memory_limit:
         limits["kmeans-dask.memory-limit"] = settings.memory_limit
     with dask.config.set(limits):

@@ -22,6 +22,7 @@ _PATHS: dict[tuple[str, str], Callable[[str], bool]] = {
     ("model", "previous"): lambda text: text not in ("latest", "none"),
     ("input", "weights"): is_path,
     ("evaluate", "reference"): is_path,
+    ("compute", "spill"): lambda text: text not in ("auto", "none"),
 }
 
 
@@ -43,9 +44,14 @@ def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
         if text and holds_a_path(text):
             document.put(key, _resolved(text, key, document))
     job = _validated(document)
-    if f"{job.output.path}/{job.name}/".startswith(f"{job.input.path}/"):
-        where = document.where(("output", "path"))
-        raise JobError(f"{where}: output.path lies inside input.path. Choose another folder.")
+    written = {
+        ("output", "path"): f"{job.output.path}/{job.name}",
+        ("compute", "spill"): job.compute.spill,
+    }
+    for key, folder in written.items():
+        if f"{folder}/".startswith(f"{job.input.path}/"):
+            where, name = document.where(key), ".".join(key)
+            raise JobError(f"{where}: {name} lies inside input.path. Choose another folder.")
     return job
 
 

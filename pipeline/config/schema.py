@@ -212,6 +212,10 @@ class Compute(Section):
     """Threads or local processes; one per core by default. With an address, workers to wait for."""
     memory_limit: Text | None = None
     """Such as `4GB`: for the command's own process, and for each worker."""
+    spill: Text = defaults.SPILL
+    """Where rows that do not fit in memory are kept: `auto`, `none`, or a folder on each worker."""
+    spill_limit: Text | None = None
+    """Such as `100GB`, for each worker. By default, half of the disk's free space."""
     timeout: Annotated[float, Field(gt=0)] = defaults.TIMEOUT
     """Seconds to wait for a scheduler, a worker or a store, before exit 75."""
 
@@ -222,7 +226,14 @@ class Compute(Section):
             raise ValueError("should be threads, local or an address such as tcp://host:8786")
         return value
 
-    @field_validator("memory_limit")
+    @field_validator("spill")
+    @classmethod
+    def _own_disk(cls, value: str) -> str:
+        if "://" in value:
+            raise ValueError("should be auto, none or a folder on each worker's own disk")
+        return value
+
+    @field_validator("memory_limit", "spill_limit")
     @classmethod
     def _size(cls, value: str | None) -> str | None:
         if value and not re.fullmatch(r"(?i)\d+(\.\d+)?(e\d+)? ?([kmgtp]i?)?b?", value):

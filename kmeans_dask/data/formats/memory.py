@@ -23,6 +23,7 @@ _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 
 class MemorySource(SuppliedSource):
     in_memory = True
+    lies_ready = True
 
     def block_sizes(self, rows: int) -> BlockSizes:
         return regular_blocks(self.shape, (1,), rows)

@@ -18,6 +18,8 @@ from kmeans_dask.locations import Location, absolute, is_url
 class NpyLayer(Layer):
     """Mapped anew for each read, so that pages already read do not count as our memory."""
 
+    lies_ready = True
+
     def __init__(self, location: Location) -> None:
         self.name = absolute(location)
         if is_url(self.name):

@@ -31,6 +31,8 @@ class ZarrLayer(Layer):
         is_one_column_of_chunks = self.unit[1:] == self.shape[1:]
         is_plain = self.values.stored.reads_in_place and self.dtype == array.dtype
         self.decodes = self.masked or not (is_plain and is_one_column_of_chunks)
+        self.lies_ready = not self.decodes
+        self.is_remote = array.store.is_remote
         self.dims = dims_of(array)
         self._group = group_around(array) if self.dims else None
 

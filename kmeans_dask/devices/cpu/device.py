@@ -31,6 +31,7 @@ class CpuDevice(Device):
     count_values = staticmethod(manhattan.count_values)
     sample_sums = staticmethod(samples.sample_sums)
     capped_totals = staticmethod(samples.capped_totals)
+    scaled = staticmethod(functions.scaled)
     products = staticmethod(functions.products)
     decay = staticmethod(functions.decay)
     shares = staticmethod(codes.shares)

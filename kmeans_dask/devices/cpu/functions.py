@@ -7,11 +7,29 @@ import numpy as np
 from kmeans_dask.devices.cpu.compiler import compiled, inner
 from kmeans_dask.devices.cpu.direct import as_panels, product_panel
 from kmeans_dask.devices.cpu.vectors import LANES
-from kmeans_dask.exact.arrays import Array, frozen
+from kmeans_dask.exact.arrays import Array, ceil_div, frozen
 from kmeans_dask.exact.functions import LARGEST_EXPONENT, LN2_HIGH, LN2_LOW, TAYLOR
 
 #: Rows that meet a panel while it is in the L1 cache.
 _BLOCK = 32
+#: Narrow rows are scaled several at a time, in runs that are long enough to fill vectors.
+_RUN_VALUES = 512
+
+
+def scaled(rows: Array, mean: Array, scale: Array) -> Array:
+    out, repeats = np.empty(rows.shape), min(len(rows), ceil_div(_RUN_VALUES, rows.shape[1]))
+    if len(rows):
+        means, scales = (np.tile(np.asarray(v, np.float64), repeats) for v in (mean, scale))
+        _scale(frozen(rows).reshape(-1), means, scales, out.reshape(-1))
+    return out
+
+
+@compiled
+def _scale(values: Array, means: Array, scales: Array, out: Array) -> None:
+    for start in range(0, len(values), len(means)):
+        run, scaled_run = values[start : start + len(means)], out[start : start + len(means)]
+        for j in range(len(run)):
+            scaled_run[j] = (run[j] - means[j]) / scales[j]
 
 
 def products(rows: Array, others: Array) -> Array:

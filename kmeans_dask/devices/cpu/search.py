@@ -69,6 +69,12 @@ class FilteredSearch(Search):
     def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
         return nearest_few(rows, self.book, count)
 
+    def margins(self, rows: Array) -> tuple[Array, Array]:
+        book, still = self.book, np.zeros(len(self.centres), np.float32)
+        fresh = Hamerly(len(rows), book.packed)
+        fresh.assign(book, new_batch(book.packed), frozen(rows), UNWEIGHTED, still, NO_SUMS)
+        return fresh.labels, fresh.gaps / np.float64(book.layout.scale)
+
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "FilteredSearch":
         layout, regroup_at = self.book.layout, self._regroup_at
         iteration = self._iteration + (work_per_row is not None)

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.runtime.steps import Step
@@ -15,9 +13,7 @@ class Scaling(Step):
     scale: Array
 
     def apply(self, rows: Array, device: Device) -> Array:
-        with np.errstate(over="ignore"):
-            centred = rows - self.mean
-            return np.divide(centred, self.scale, out=centred)
+        return device.scaled(rows, self.mean, self.scale)
 
     def invert(self, rows: Array, device: Device) -> Array:
         return rows * self.scale + self.mean

@@ -1,29 +1,44 @@
 """The interface of an executor, and what all share: parts, fusing and the memory plan."""
 
+import contextlib
 import threading
+import uuid
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.source import SuppliedSource, regions
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import ceil_div, working_dtype
+from kmeans_dask.runtime import settings
 from kmeans_dask.runtime.agenda import Agenda, Entry
-from kmeans_dask.runtime.chunks import spans_of
+from kmeans_dask.runtime.chunks import Span, divide, spans_of
 from kmeans_dask.runtime.executors.graphs import Supply
-from kmeans_dask.runtime.memory import Load, Need, plan_memory, return_freed_memory, room_for_rows
-from kmeans_dask.runtime.parts import Findings, Part, Read, divide
+from kmeans_dask.runtime.memory import (
+    Keeping,
+    Load,
+    Need,
+    plan_keeping,
+    plan_memory,
+    return_freed_memory,
+    room_for_rows,
+)
+from kmeans_dask.runtime.parts import Part
 from kmeans_dask.runtime.passes import Pass, StateKey
 from kmeans_dask.runtime.reading import Reader
+from kmeans_dask.runtime.reads import Extent, Findings, Read
+from kmeans_dask.runtime.residents import Name
+from kmeans_dask.runtime.spill_folders import SpillFolder
 from kmeans_dask.runtime.steps import Steps, width_after
+from kmeans_dask.runtime.traffic import Traffic
 
-#: A task this large hides Dask's few milliseconds, and is still cheap to repeat.
+#: A part this large hides the cost of its own sums, and is still cheap to read again.
 _PART_BYTES = 2**28
 #: A Dask array's blocks are all in memory while their task runs.
 _STREAMED_PART_BYTES = 2**25
-#: Past this many, parts of a store grow instead: every task costs the scheduler time in every pass.
+#: Past this many, parts of a store grow instead: each has sums of its own to keep and to merge.
 _ENOUGH_PARTS = 512
 #: Below this share of the limit, memory that was freed fits in the plan's margin.
 _LARGE_SHARE = 1 / 20
@@ -44,35 +59,47 @@ class Executor(ABC):
 
     #: Whether a task can write to the caller's arrays.
     shares_memory = False
+    #: Whether a part stays in one process from read to read.
+    keeps_parts = True
+    #: The parts that each thread should have at least, if they can move between processes.
+    _movable_parts = 1
 
     def __init__(self, dataset: Dataset, device: Device, resources: Resources) -> None:
         self.dataset = dataset
         self.device = device
         self.resources = resources
         self.memory = plan_memory(dataset, resources.threads_each, resources.memory_limit)
+        self.traffic = Traffic()
+        #: What the parts had to say about spilling, for the user.
+        self.complaint: str | None = None
         self._agenda = Agenda()
-        self._checksums: list[int] = []
+        self._checksums: dict[Extent, int] = {}
         self._states: weakref.WeakSet[StateKey] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._supply = Supply.of(dataset)
+        self._spill = SpillFolder(Name.new(uuid.uuid4().hex), settings.spill())
+        self._expects_rereads = self._parts_hold_all_rows = False
         room = resources.processes * room_for_rows(self.memory.cache)
         #: Whether a Dask array is computed once and held, and not computed again for each read.
         self._holds_supply = not self._supply.graph or dataset.nbytes <= room
-        is_resident = self._holds_supply and isinstance(dataset.rows, SuppliedSource)
-        self._cached_bytes = 0 if is_resident else min(dataset.nbytes, room)
-        self.parts = self._divide(is_resident)
+        self._is_resident = self._holds_supply and isinstance(dataset.rows, SuppliedSource)
+        self.parts = self._parts_of(self._divide())
 
-    def _divide(self, is_resident: bool) -> list[Part]:
+    def _divide(self) -> list[list[Span]]:
         dataset, threads = self.dataset, self.resources.threads
+        blocks = regions(dataset.block_sizes())
         part_bytes = _PART_BYTES if self._holds_supply else _STREAMED_PART_BYTES
         per_thread = ceil_div(dataset.nbytes, part_bytes * threads)
         if not self._supply.blocks:
-            per_thread = min(per_thread, max(1, _ENOUGH_PARTS // threads))
-        blocks = enumerate(regions(dataset.block_sizes()))
-        spans = [span for block in blocks for span in spans_of(*block, dataset.chunk_rows)]
-        runs = divide(spans, threads * per_thread)
-        expected_bytes = 0 if is_resident else max(1, self._cached_bytes // len(runs))
-        return [Part(Reader(dataset, self.device), run, expected_bytes) for run in runs]
+            # With under two blocks each, parts would share blocks, and read them twice.
+            movable = min(self._movable_parts, len(blocks) // (2 * threads))
+            per_thread = max(min(per_thread, _ENOUGH_PARTS // threads), movable, 1)
+        spans = [s for block in enumerate(blocks) for s in spans_of(*block, dataset.chunk_rows)]
+        return divide(spans, threads * per_thread)
+
+    def _parts_of(self, runs: list[list[Span]]) -> list[Part]:
+        reader, family = Reader(self.dataset, self.device), self._spill.name.family
+        return [Part(Name.new(family), reader, run, self._spill, self._is_resident) for run in runs]
 
     def __enter__(self) -> Self:
         return self
@@ -83,10 +110,11 @@ class Executor(ABC):
     def close(self) -> None:
         for part in self.parts:
             part.close()
+        self._spill.close()
 
     @abstractmethod
-    def _execute(self, read: Read) -> Findings:
-        """Run the read on every part, and merge the partial results."""
+    def _execute(self, read: Read, with_supply: bool) -> Findings | None:
+        """Run the read on every part, and merge the results. With the supply, there are some."""
 
     @abstractmethod
     def check(self, probe: Callable[[], None], failure: str) -> None:
@@ -101,36 +129,53 @@ class Executor(ABC):
         """This pass will be run later, so let it join the next read that suits it."""
         self._agenda.expect(Entry(pass_, steps))
 
+    def expect_rereads(self) -> None:
+        """The rows will be read several times, so those that memory cannot hold may spill."""
+        self._expects_rereads = True
+
     def _read(self, entries: list[Entry]) -> list[Any]:
         needs = [entry.pass_.need(self.load(entry.steps)) for entry in entries]
         need = max(needs)._replace(n_bytes=sum(need.n_bytes for need in needs))
         self.require(need)
         with self._lock:
             live_states = frozenset(key.name for key in self._states)
+        steps = max((entry.steps for entry in entries), key=len)
         read = Read(
             passes=tuple(entry.pass_ for entry in entries),
-            steps=max((entry.steps for entry in entries), key=len),
+            steps=steps,
             depths=tuple(len(entry.steps) for entry in entries),
             live_states=live_states,
-            cache_bytes=self.memory.cache,
-            reads_ahead=self.memory.reads_ahead,
+            keeping=self.keeping(steps),
+            blocks_ahead=self.memory.blocks_ahead,
         )
-        findings = self._execute(read)
-        self._confirm(findings.checksums)
+        # A Dask array need not be computed for parts that have kept its rows.
+        may_spare_supply = self._parts_hold_all_rows and not self._holds_supply
+        findings = self._execute(read, with_supply=False) if may_spare_supply else None
+        findings = findings or self._execute(read, with_supply=True)
+        assert findings is not None
+        self._take_in(findings)
         self._settle(need)
         return findings.partials
+
+    def _take_in(self, findings: Findings) -> None:
+        with self._lock:
+            self._confirm(findings.checksums)
+            self._parts_hold_all_rows = findings.hold_all_rows and self.keeps_parts
+            self.traffic = self.traffic.then(findings.traffic)
+            self.complaint = self.complaint or min(findings.complaints, default=None)
 
     def _settle(self, need: Need) -> None:
         """Around work that is large beside the limit."""
         if need.n_bytes > _LARGE_SHARE * self.memory.limit:
             return_freed_memory()
 
-    def _confirm(self, checksums: list[int]) -> None:
+    def _confirm(self, checksums: dict[Extent, int]) -> None:
         """A part checks its own rows. This covers one that has been made anew on another worker."""
-        self._checksums = self._checksums or checksums
-        for part, first, latest in zip(self.parts, self._checksums, checksums, strict=True):
-            if latest != first:
-                raise part.reader.changed(part.spans[0], part.spans[-1])
+        earlier = self._checksums = self._checksums or checksums
+        if sum(checksums.values()) != sum(earlier.values()):
+            suspects = [p for p in self.parts if earlier.get(p.extent) != checksums.get(p.extent)]
+            suspects = suspects or self.parts
+            raise suspects[0].reader.changed(suspects[0].spans[0], suspects[-1].spans[-1])
 
     def new_state_key(self) -> StateKey:
         with self._lock:
@@ -145,15 +190,33 @@ class Executor(ABC):
             part.trim(self.memory.cache)
         self._settle(need)
 
+    @contextlib.contextmanager
+    def stage(self) -> Iterator[None]:
+        """The room that is made inside this block goes back to the caches after it."""
+        before = self.memory
+        try:
+            yield
+        finally:
+            with self._lock:
+                reserved = self.memory.reserved
+                if self.memory.working == before.working and self.memory.limit == before.limit:
+                    self.memory = before
+            self._settle(Need(reserved))
+
     def load(self, steps: Steps) -> Load:
         rows = self.dataset.rows
         itemsize = 8 if steps else working_dtype(rows.dtype).itemsize
         return Load(width_after(steps, rows.n_features), itemsize, self.resources.threads_each)
 
-    def spare_bytes(self, steps: Steps) -> int:
-        """The cache that the rows after `steps` leave to passes, over all processes."""
-        rows, processes = self.dataset.rows, self.resources.processes
-        mapped_bytes = rows.n_rows * width_after(steps, rows.n_features) * 8
-        room = processes * room_for_rows(self.memory.cache)
-        taken = min(mapped_bytes if steps else self._cached_bytes, room)
-        return processes * self.memory.cache - taken
+    def keeping(self, steps: Steps) -> Keeping:
+        """What the parts keep from a read of the rows after `steps`."""
+        dataset = self.dataset
+        stored_bytes = 0 if self._is_resident else dataset.nbytes
+        width = width_after(steps, dataset.rows.n_features)
+        feature_bytes = dataset.bytes_as(8 * width) if steps else stored_bytes
+        keeping = plan_keeping(
+            dataset, self.memory.cache, self.resources.processes, feature_bytes, stored_bytes
+        )
+        is_worth_it = self._expects_rereads and self.keeps_parts and not self._is_resident
+        may_spill = is_worth_it and self._spill.settings.is_allowed and not dataset.rows.lies_ready
+        return keeping._replace(may_spill=may_spill)

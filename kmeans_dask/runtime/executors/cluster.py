@@ -3,10 +3,10 @@
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import time
 import uuid
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,26 +15,45 @@ from dask.task_spec import Task, TaskRef
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.source import StoredSource
 from kmeans_dask.devices.interface import Device
-from kmeans_dask.errors import ClusterUnavailableError
+from kmeans_dask.errors import ClusterUnavailableError, MemoryLimitError
 from kmeans_dask.runtime.executors.base import Executor
-from kmeans_dask.runtime.executors.graphs import Graph, map_reduce, merge_all
+from kmeans_dask.runtime.executors.graphs import Graph, map_reduce
+from kmeans_dask.runtime.executors.placement import Homes, Placement
+from kmeans_dask.runtime.executors.shares import Order, Reply, Share, merge_replies
 from kmeans_dask.runtime.executors.workers import POLL_SECONDS, Workers
-from kmeans_dask.runtime.parts import Findings, Read
+from kmeans_dask.runtime.memory import MemoryPlan, Need, plan_memory, room_for_rows
+from kmeans_dask.runtime.reads import Findings, Read
+from kmeans_dask.runtime.residents import close_family
 
 #: Attempts at one read. Dask lets a task kill its worker as often, by default.
 _MOST_ATTEMPTS = 4
 #: Idle for so long, workers will not take up a lost worker's tasks by themselves. It spans a few
 #: of their reports.
 _STRANDED_SECONDS = 2.0
+#: A read is part of each task while the scheduler can send them all in a few milliseconds. A larger
+#: one is a task of its own, which workers fetch from each other.
+_MOST_BYTES_IN_TASKS, _MOST_BYTES_IN_ONE = 2**22, 2**16
+#: Dask runs a task where least has to be fetched, so a share must outweigh a read.
+_LEAST_SHARE_BYTES = 2**24
 
 
 class _StrandedError(Exception):
     """A read has come to a halt, and must be placed again."""
 
 
-class _Placed(NamedTuple):
+class _Place(NamedTuple):
+    """Of a share."""
+
     worker: str
-    future: Any
+    parts: tuple[int, ...]
+
+
+class _Base(NamedTuple):
+    """A series' latest result, to which the shares can add their changes."""
+
+    number: int
+    shares: dict[_Place, Any]
+    partial: Any
 
 
 class _Watch:
@@ -70,23 +89,33 @@ def _same(value: Any) -> Any:
 
 
 class ClusterExecutor(Executor):
-    """Each part lives in a future, so Dask runs tasks beside it and frees it with the client."""
+    """A pass over a store is one task for each worker.
+
+    The caller's own array reaches tasks as their arguments, so there each part has a task.
+    """
+
+    #: A cluster can then double without a new division, and a slow worker can give up a quarter.
+    _movable_parts = 4
 
     def __init__(self, dataset: Dataset, device: Device, client: Any) -> None:
         self._client = client
         self._workers = Workers(client)
-        super().__init__(dataset, device, self._workers.resources())
+        self._ready = self._threads = self._workers.ready()
+        super().__init__(dataset, device, self._workers.resources(self._threads))
         for source in dataset.sources.values():
             if isinstance(source, StoredSource):
                 self.check(source.probe, f"cannot read {source.name}")
-        self._placed: dict[int, _Placed] = {}
+        self._placement = Placement([part.n_rows for part in self.parts])
+        self._homes: Homes = {}
+        self._shares: dict[_Place, Any] = {}
+        self._numbers = itertools.count()
+        self._bases: dict[str, _Base] = {}
+        self._n_unfinished = 0
         self._held: list[Any] = []
-        tasks = self._supply.tasks(self.parts)
+        tasks = self._supply.tasks(self.parts) if self._supply.blocks else []
         self._supplied: list[Any] = tasks
         self._graph = self._supply.graph
-        if not self._supply.blocks:
-            self._supplied = [task() for task in tasks]
-        elif self._holds_supply:
+        if tasks and self._holds_supply:
             graph = self._graph | {task.key: task for task in tasks}
             self._supplied = self._held = self._submit(graph, [task.key for task in tasks])
             self._graph = {}
@@ -95,46 +124,111 @@ class ClusterExecutor(Executor):
         with self._lock:
             self._workers.check(probe, failure)
 
-    def _execute(self, read: Read) -> Findings:
+    def _execute(self, read: Read, with_supply: bool) -> Findings | None:
+        self._n_unfinished += 1
         for _ in range(_MOST_ATTEMPTS):
             with contextlib.suppress(_StrandedError):
-                return self._attempt(read)
+                findings = self._attempt(read, with_supply)
+                if findings is None and read.series and with_supply:  # A share had lost its base.
+                    findings = self._attempt(read, with_supply, may_use_base=False)
+                self._n_unfinished -= 1
+                return findings
         raise ClusterUnavailableError(
             f"The workers of {self._workers.address} died or stalled {_MOST_ATTEMPTS} times in one "
             "pass. Read their logs: they may have run out of memory."
         )
 
-    def _attempt(self, read: Read) -> Findings:
-        graph = dict(self._graph)
-        shared: Any = read
-        if len(self.parts) > self.resources.processes:
-            key = f"kmeans-read-{uuid.uuid4().hex}"  # Its own task reaches each worker only once.
-            graph[key], shared = Task(key, _same, read), TaskRef(key)
+    def _attempt(self, read: Read, with_supply: bool, may_use_base: bool = True) -> Findings | None:
         with self._lock:
-            parts = self._place()
-        keys = map_reduce(graph, shared, parts, self._supplied)
-        return merge_all(read, *self._gather(self._submit(graph, keys)))
+            # Until their successors have arrived, the old shares keep the parts that stay alive.
+            outgoing, shares = self._shares, self._place()
+            placement, base = self._placement, self._take_base(read, shares)
+        base = base if may_use_base else None
+        order = Order(read, next(self._numbers), base.number if base else None)
+        reply = self._send(order, shares, with_supply)
+        del outgoing
+        if (findings := reply.findings) is None:
+            return None
+        if base:
+            total = read.passes[0].merge(base.partial, findings.partials[0])
+            findings = findings._replace(partials=[total])
+        with self._lock:
+            if read.series and reply.can_be_base:
+                self._bases[read.series] = _Base(order.number, shares, findings.partials[0])
+            if not self._supply.blocks:
+                placement.observe(reply.seconds)
+        return findings
 
-    def _place(self) -> list[Any]:
-        """Give each worker its share, moving as few parts as possible."""
-        threads = self._workers.ready()
-        parts_per_thread = len(self.parts) / sum(threads.values())
-        load, homeless = Counter[str](), []
-        for i in range(len(self.parts)):
-            home = self._placed[i].worker if i in self._placed else ""
-            if load[home] < parts_per_thread * threads.get(home, 0):
-                load[home] += 1
-            else:
-                homeless.append(i)
-        with self._workers.connected():
-            for i in homeless:
-                home = min(threads, key=lambda worker: (load[worker] + 1) / threads[worker])
-                load[home] += 1
-                key = f"kmeans-part-{uuid.uuid4().hex}"
-                where = {"workers": [home], "allow_other_workers": True}
-                future = self._client.submit(_same, self.parts[i], key=key, **where)
-                self._placed[i] = _Placed(home, future)
-        return [self._placed[i].future for i in range(len(self.parts))]
+    def _take_base(self, read: Read, shares: dict[_Place, Any]) -> _Base | None:
+        self._bases = {
+            series: base
+            for series, base in self._bases.items()
+            if series in read.live_states and base.shares is shares
+        }
+        return self._bases.pop(read.series or "", None)
+
+    def _send(self, order: Order, shares: dict[_Place, Any], with_supply: bool) -> Reply:
+        graph = dict(self._graph) if with_supply else {}
+        shared: Any = order
+        size = len(order.pickled)
+        if size > _MOST_BYTES_IN_ONE and size * len(shares) > _MOST_BYTES_IN_TASKS:
+            key = f"kmeans-read-{uuid.uuid4().hex}"
+            graph[key], shared = Task(key, _same, order), TaskRef(key)
+        supplied = [self._supply_for(place) if with_supply else None for place in shares]
+        functions = Share.run, merge_replies
+        keys = map_reduce(graph, functions, shared, list(shares.values()), supplied)
+        homes = {place.worker for place in shares}
+        return merge_replies(order, *self._gather(self._submit(graph, keys), homes))
+
+    def _supply_for(self, place: _Place) -> Any:
+        return self._supplied[place.parts[0]] if self._supplied else {}
+
+    def _place(self) -> dict[_Place, Any]:
+        """Each share's future. It is the same dictionary for as long as no part moves."""
+        if (ready := self._workers.ready()) != self._ready:
+            self._plan_for(ready)
+        homes = self._placement.homes(self._threads)
+        if homes is not self._homes:
+            places = [_Place(worker, parts) for worker, parts in homes.items()]
+            if self._supply.blocks:
+                places = [_Place(worker, (part,)) for worker, parts in places for part in parts]
+            with self._workers.connected():
+                shares = {p: self._shares.get(p) or self._submit_share(p) for p in places}
+            self._homes, self._shares = homes, shares
+        return self._shares
+
+    def _plan_for(self, ready: dict[str, int]) -> None:
+        """Workers have come or gone. One with too little memory gets no share."""
+        fitting = {worker: n for worker, n in ready.items() if self._has_room({worker: n})}
+        threads = fitting or ready
+        self.memory = self._plan(threads)
+        self.resources = self._workers.resources(threads)
+        self._ready, self._threads = ready, threads
+        if self._supply.blocks or len(self.parts) >= 2 * self.resources.threads:
+            return
+        # New parts start with empty caches, so they must be many more.
+        if len(runs := self._divide()) >= 2 * len(self.parts):
+            self.parts, self._shares = self._parts_of(runs), {}
+            self._placement = Placement([part.n_rows for part in self.parts])
+
+    def _plan(self, threads: dict[str, int]) -> MemoryPlan:
+        resources = self._workers.resources(threads)
+        plan = plan_memory(self.dataset, resources.threads_each, resources.memory_limit)
+        return plan.reserving(Need(self.memory.reserved))
+
+    def _has_room(self, worker: dict[str, int]) -> bool:
+        with contextlib.suppress(MemoryLimitError):
+            return worker.items() <= self._threads.items() or bool(self._plan(worker))
+        return False
+
+    def _submit_share(self, place: _Place) -> Any:
+        parts = [self.parts[number] for number in place.parts]
+        room = self.resources.processes * room_for_rows(self.memory.cache)
+        cached_bytes = min(self.dataset.nbytes, room) * len(parts) // len(self.parts)
+        least_bytes = 1 if self._supply.blocks else _LEAST_SHARE_BYTES
+        share = Share(parts, 0 if self._is_resident else max(cached_bytes, least_bytes))
+        where = {"workers": [place.worker], "allow_other_workers": True}
+        return self._client.submit(_same, share, key=f"kmeans-share-{uuid.uuid4().hex}", **where)
 
     def _submit(self, graph: Graph, keys: list[Any]) -> list[Any]:
         with self._workers.connected(), warnings.catch_warnings():
@@ -142,8 +236,8 @@ class ClusterExecutor(Executor):
             warnings.filterwarnings("ignore", "Sending large graph")
             return self._client.get(graph, keys, sync=False)
 
-    def _gather(self, futures: list[Any]) -> list[Any]:
-        watch = _Watch(self._workers, {placed.worker for placed in self._placed.values()})
+    def _gather(self, futures: list[Any], homes: set[str]) -> list[Any]:
+        watch = _Watch(self._workers, homes)
         fetch = functools.partial(self._client.gather, futures, asynchronous=True)
         fetching = self._workers.begin(fetch)
         try:
@@ -159,7 +253,10 @@ class ClusterExecutor(Executor):
                 future.release()
 
     def close(self) -> None:
+        # Dask frees the shares a little later, and lets a task that has begun run to its end.
+        if self.traffic.spilled_bytes or self._n_unfinished:
+            self._workers.tell(close_family, self._spill.name.family)
         super().close()
-        for future in [*(placed.future for placed in self._placed.values()), *self._held]:
+        for future in [*self._shares.values(), *self._held]:
             future.release()
-        self._placed, self._held = {}, []
+        self._homes, self._shares, self._bases, self._held = {}, {}, {}, []

@@ -1,14 +1,17 @@
-"""A read as a Dask graph: one task per part, and a tree of merges."""
+"""A read as a Dask graph: one task for each part or share, and a tree of merges."""
 
 import functools
 import uuid
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dask.task_spec import Task
 
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.source import BlockSizes, SuppliedSource
-from kmeans_dask.runtime.parts import Findings, Part, Read, Supplied
+from kmeans_dask.runtime.parts import Part
+from kmeans_dask.runtime.reading import Supplied
+from kmeans_dask.runtime.reads import Findings, Read
 
 Graph = dict[Any, Any]
 #: Results that one task merges. More would lengthen each level, and fewer would add tasks.
@@ -48,19 +51,26 @@ def _collect(places: list[tuple[int, str]], *values: Any) -> Supplied:
     return supplied
 
 
-def merge_all(read: Read, *findings: Findings) -> Findings:
+def merge_all(read: Read, *findings: Findings | None) -> Findings | None:
     return functools.reduce(read.merge, findings)
 
 
-def map_reduce(graph: Graph, read: Any, parts: list[Any], supplied: list[Any]) -> list[Any]:
+def map_reduce(
+    graph: Graph,
+    functions: tuple[Callable[..., Any], Callable[..., Any]],
+    read: Any,
+    owners: list[Any],
+    supplied: list[Any],
+) -> list[Any]:
     """Add a read's tasks to `graph`. Returns the keys of the few results that are left to merge.
 
-    The other arguments are values, or whatever stands for them in a task.
+    The functions are `run(owner, read, supplied)` and `merge(read, *results)`. The arguments after
+    them are values, or whatever stands for them in a task.
     """
-    token = uuid.uuid4().hex
+    (run, merge), token = functions, uuid.uuid4().hex
     tasks = [
-        Task((f"kmeans-map-{token}", i), Part.run, part, read, blocks)
-        for i, (part, blocks) in enumerate(zip(parts, supplied, strict=True))
+        Task((f"kmeans-map-{token}", i), run, owner, read, blocks)
+        for i, (owner, blocks) in enumerate(zip(owners, supplied, strict=True))
     ]
     while True:
         graph.update((task.key, task) for task in tasks)
@@ -68,4 +78,4 @@ def map_reduce(graph: Graph, read: Any, parts: list[Any], supplied: list[Any]) -
             return [task.key for task in tasks]
         name, below = f"kmeans-merge{len(tasks)}-{token}", [task.ref() for task in tasks]
         starts = range(0, len(below), _FAN_IN)
-        tasks = [Task((name, i), merge_all, read, *below[i : i + _FAN_IN]) for i in starts]
+        tasks = [Task((name, i), merge, read, *below[i : i + _FAN_IN]) for i in starts]

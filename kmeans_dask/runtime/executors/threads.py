@@ -13,7 +13,8 @@ from kmeans_dask.devices.interface import Device
 from kmeans_dask.runtime import surroundings
 from kmeans_dask.runtime.executors.base import Executor, Resources
 from kmeans_dask.runtime.executors.graphs import map_reduce, merge_all
-from kmeans_dask.runtime.parts import Findings, Part, Read
+from kmeans_dask.runtime.parts import Part
+from kmeans_dask.runtime.reads import Findings, Read
 
 
 class ThreadExecutor(Executor):
@@ -23,6 +24,8 @@ class ThreadExecutor(Executor):
         super().__init__(dataset, device, Resources(1, threads, surroundings.memory_limit()))
         self._pool = ThreadPoolExecutor(threads, "kmeans-dask")
         self.shares_memory = get in (None, dask.threaded.get)
+        # Another scheduler may send each task to a new process, where nothing would be kept.
+        self.keeps_parts = self.shares_memory or get is dask.local.get_sync
         own_threads = functools.partial(dask.threaded.get, pool=self._pool)
         own_threads = own_threads if threads > 1 else functools.partial(dask.local.get_sync)
         self._get = own_threads if get is None or self.shares_memory else get
@@ -36,14 +39,15 @@ class ThreadExecutor(Executor):
             self._supplied = list(self._get(graph, [task.key for task in tasks]))
             self._graph = {}
 
-    def _execute(self, read: Read) -> Findings:
-        if self._graph or not self.shares_memory:
-            graph = dict(self._graph)
-            keys = map_reduce(graph, read, self.parts, self._supplied)
+    def _execute(self, read: Read, with_supply: bool) -> Findings | None:
+        supplied = self._supplied if with_supply else [None] * len(self.parts)
+        if (self._graph and with_supply) or not self.shares_memory:
+            graph = dict(self._graph) if with_supply else {}
+            keys = map_reduce(graph, (Part.run, merge_all), read, self.parts, supplied)
             return merge_all(read, *self._get(graph, keys))
         alone = len(self.parts) == 1 or self.resources.threads == 1
         each = map if alone else self._pool.map
-        partials = each(Part.run, self.parts, [read] * len(self.parts), self._supplied)
+        partials = each(Part.run, self.parts, [read] * len(self.parts), supplied)
         return functools.reduce(read.merge, partials)
 
     def check(self, probe: Callable[[], None], failure: str) -> None:

@@ -25,6 +25,10 @@ _PACKAGES = ("kmeans_dask", "numpy", "numba", "zarr", "dask", "distributed")
 POLL_SECONDS = 0.5
 #: Workers of a large cluster report every few seconds, so a shorter silence means nothing.
 _SHORTEST_SILENCE = 5.0
+#: The workers of a large cluster report at this rate in all, so asking more often shows no more.
+_LISTED_PER_SECOND = 200
+#: Time for workers to remove their files. Those that miss it do so when Dask frees their shares.
+_PARTING_SECONDS = 2.0
 
 
 class _Heard(NamedTuple):
@@ -52,8 +56,8 @@ class Workers:
         self._relieved: set[str] = set()
         self._probes: list[tuple[Callable[[], None], str]] = []
 
-    def resources(self) -> Resources:
-        threads = self.ready()
+    def resources(self, threads: dict[str, int]) -> Resources:
+        """Of workers that `ready` has just given."""
         limits = [self._listed[worker]["memory_limit"] for worker in threads]
         limit = min(filter(None, [*limits, settings.memory_limit()]), default=None)
         return Resources(len(threads), sum(threads.values()), limit)
@@ -88,12 +92,16 @@ class Workers:
 
     def present(self) -> dict[str, dict[str, Any]]:
         """What the scheduler knows of each worker. One that has fallen silent is removed."""
-        if time.monotonic() - self._listed_at > POLL_SECONDS:
+        if time.monotonic() - self._listed_at > self._listing_seconds:
             self._listed = self._call(self._client.scheduler.identity, n_workers=-1)["workers"]
             self._listed_at = time.monotonic()
             self._remove_silent()
             self._relieve_paused()
         return self._listed
+
+    @property
+    def _listing_seconds(self) -> float:
+        return min(max(POLL_SECONDS, len(self._listed) / _LISTED_PER_SECOND), _SHORTEST_SILENCE)
 
     def are_idle(self) -> bool:
         counts = (worker["metrics"].get("task_counts", {}) for worker in self._listed.values())
@@ -176,6 +184,14 @@ class Workers:
     def _run(self, function: Callable[..., Any], *arguments: Any, workers: list[str]) -> Any:
         options = {"workers": workers, "on_error": "return", "asynchronous": True}
         return self._client.run(function, *arguments, **options)
+
+    def tell(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Run it on the workers that have been checked, as far as they answer at once."""
+        if self._client.status == "running":
+            workers = list(self._checked & self._listed.keys())
+            told = self.begin(lambda: self._run(function, *arguments, workers=workers))
+            concurrent.futures.wait([told], _PARTING_SECONDS)
+            told.cancel()
 
     def _ask(self, workers: list[str], function: Callable[..., Any], *arguments: Any) -> Any:
         """Each worker's answer or exception."""

@@ -1,0 +1,91 @@
+"""A read: one trip through the parts, for one pass or several."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kmeans_dask.runtime.chunks import Chunk, Span
+from kmeans_dask.runtime.memory import Keeping
+from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
+from kmeans_dask.runtime.reading import Reader
+from kmeans_dask.runtime.steps import Steps, digests
+from kmeans_dask.runtime.traffic import Traffic
+
+
+class Extent(NamedTuple):
+    """Names a part by its rows."""
+
+    block: int
+    start: int
+    n_rows: int
+
+    @classmethod
+    def of(cls, spans: list[Span]) -> "Extent":
+        return cls(spans[0].block, spans[0].start, sum(span.n_rows for span in spans))
+
+
+class Findings(NamedTuple):
+    """Of one read, over some parts."""
+
+    partials: list[Any]  #: By pass.
+    checksums: dict[Extent, int]  #: Of each part's rows. Their sum is the same for any parts.
+    traffic: Traffic
+    hold_all_rows: bool  #: Whether the parts could serve a like read from memory and disk.
+    complaints: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Read:
+    """Passes that are fused: they all work on a chunk while it is in hand."""
+
+    passes: tuple[Pass[Any, Any], ...]
+    steps: Steps
+    depths: tuple[int, ...]  #: For each pass, how many of the steps its rows go through.
+    live_states: frozenset[str]
+    keeping: Keeping
+    blocks_ahead: int
+
+    @property
+    def series(self) -> str | None:
+        return self.passes[0].series if len(self.passes) == 1 else None
+
+    def merge(self, a: Findings | None, b: Findings | None) -> Findings | None:
+        """None stands for a part that lacked something, so that the read must be made again."""
+        if a is None or b is None:
+            return None
+        pairs = zip(self.passes, a.partials, b.partials, strict=True)
+        return Findings(
+            [pass_.merge(x, y) for pass_, x, y in pairs],
+            a.checksums | b.checksums,
+            a.traffic.plus(b.traffic),
+            a.hold_all_rows and b.hold_all_rows,
+            a.complaints | b.complaints,
+        )
+
+
+class Feeder:
+    """Takes chunks through a read's steps, and gives each pass the form that it asked for."""
+
+    def __init__(self, reader: Reader, read: Read, workspace: Workspace) -> None:
+        self.read = read
+        self.chain = digests(read.steps)
+        self.accumulators = [pass_.start(workspace) for pass_ in read.passes]
+        self._reader = reader
+        self._workspace = workspace
+        self._by_depth: dict[int, list[Accumulator[Any]]] = defaultdict(list)
+        for depth, accumulator in zip(read.depths, self.accumulators, strict=True):
+            if accumulator.needs_rows:
+                self._by_depth[depth].append(accumulator)
+        self.needs_rows = bool(self._by_depth)
+
+    def feed(self, chunk: Chunk, depth: int) -> Iterator[Chunk]:
+        """`chunk` has been through `depth` steps. Yields it after the last one."""
+        for accumulator in self._by_depth[depth]:
+            accumulator.add(chunk)
+        self._workspace.shared.clear()
+        if depth == len(self.chain):
+            yield chunk
+            return
+        for piece in self._reader.apply(self.read.steps[depth], chunk):
+            yield from self.feed(piece, depth + 1)

@@ -1,0 +1,89 @@
+"""A part's spilled rows: each span's values as they were read, uncompressed, in one file.
+
+The file is read and not mapped. Every byte goes through a checksum anyway, and under a map a file
+that is cut short or a disk that fails would kill the process.
+"""
+
+import contextlib
+import os
+import threading
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kmeans_dask.runtime.reading import Block
+from kmeans_dask.runtime.spill_folders import SpillFolder
+
+
+class _Entry(NamedTuple):
+    offset: int
+    forms: dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  #: By role, in the file's order.
+
+
+class SpillFile:
+    """A cache. Whoever reads from it checks the values."""
+
+    def __init__(self, folder: SpillFolder) -> None:
+        self.folder = folder
+        self.n_bytes = 0
+        self._lock = threading.Lock()
+        self._path: Path | None = None
+        self._entries: dict[int, _Entry] = {}
+        self._damaged: set[int] = set()
+
+    def holds(self, span: int) -> bool:
+        return span in self._entries and span not in self._damaged
+
+    def put(self, span: int, values: Block) -> bool:
+        """Whether they were written. A span that was damaged takes its old place."""
+        try:
+            entry = self._entries.get(span) or self._new_entry(values)
+            if entry is None or self._path is None:
+                return False
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+            with os.fdopen(descriptor, "wb") as file:
+                file.seek(entry.offset)
+                for array in values.values():
+                    file.write(np.ascontiguousarray(array).data)
+        except OSError as error:
+            self.folder.stop(error)
+            return False
+        self._entries[span] = entry
+        self._damaged.discard(span)
+        return True
+
+    def _new_entry(self, values: Block) -> _Entry | None:
+        n_bytes = sum(array.nbytes for array in values.values())
+        if (folder := self.folder.take(n_bytes)) is None:
+            return None
+        with self._lock:
+            if self._path is None:
+                self._path = folder / uuid.uuid4().hex
+                weakref.finalize(self, _remove, self._path, self.folder, os.getpid())
+            offset, self.n_bytes = self.n_bytes, self.n_bytes + n_bytes
+        return _Entry(offset, {role: (a.shape, a.dtype) for role, a in values.items()})
+
+    def get(self, span: int) -> Block | None:
+        """None unless as many bytes can be read as were written."""
+        entry, values = self._entries[span], {}
+        with contextlib.suppress(OSError), open(str(self._path), "rb") as file:  # noqa: PTH123
+            file.seek(entry.offset)
+            for role, form in entry.forms.items():
+                values[role] = array = np.empty(*form)
+                if file.readinto(array.data) != array.nbytes:
+                    return None
+            return values
+        return None
+
+    def mark_damaged(self, span: int) -> None:
+        self._damaged.add(span)
+
+
+def _remove(path: Path, folder: SpillFolder, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            folder.give_back(path.stat().st_size)
+            path.unlink()

@@ -18,7 +18,7 @@ from benchmarks.workloads import gaussians, starting_rows
 from kmeans_dask import KMeans
 
 ITERATIONS, CHUNK_ROWS = 20, 250_000
-#: A limit that leaves no room to cache a chunk, so that every pass reads the store.
+#: A limit that leaves no room to cache a chunk, so that rows spill or are read again.
 NO_CACHE = "700MB"
 
 
@@ -73,10 +73,13 @@ def fit() -> None:
             measure("dask-ml, streaming", contenders.dask_ml, da.from_zarr)
         with workers(NO_CACHE):
             measure("cluster, streaming", contenders.ours, str)
+            with dask.config.set({"kmeans-dask.spill": "none"}):
+                measure("cluster, streaming without spill", contenders.ours, str)
     print_header(["Time of", "Over time of", "Ratio"])
     for slow, fast in (
         ("dask-ml, persisted", "cluster, cached"),
         ("dask-ml, streaming", "cluster, streaming"),
+        ("dask-ml, streaming", "cluster, streaming without spill"),
         ("cluster, cached", "threads"),
     ):
         print_row([slow, fast, seconds[slow] / seconds[fast]])
@@ -100,15 +103,15 @@ def costs() -> None:
         with workers() as client:
             tiny = np.random.default_rng(0).random((20_000, 2))
             print_row(["A pass over a few rows, ms", 1e3 * _each_pass(tiny, tiny[:16])])
-            empty = timed(lambda: dask.compute([dask.delayed(abs)(i) for i in range(2000)]))[0]
-            print_row(["An empty task, ms", 1e3 * empty / 2000])
             size, target = 2**26, next(iter(client.nthreads()))
             sending = timed(lambda: client.scatter(np.ones(size, np.uint8), [target], hash=False))
             print_row(["Sending to a worker, s per GB", 1e9 * sending[0] / size])
             cached = _each_pass(path, start)
         with workers(NO_CACHE):
-            streamed = _each_pass(path, start)
-    for name, seconds in (("cached", cached), ("streamed", streamed)):
+            spilled = _each_pass(path, start)
+            with dask.config.set({"kmeans-dask.spill": "none"}):
+                streamed = _each_pass(path, start)
+    for name, seconds in (("cached", cached), ("spilled", spilled), ("streamed", streamed)):
         print_row([f"A {name} pass, core-seconds per GB", 2e9 * seconds / rows.nbytes])
 
 

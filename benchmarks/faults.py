@@ -30,8 +30,12 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "blosc": {"compressors": zarr.codecs.BloscCodec(shuffle="noshuffle"), "fill_value": np.nan},
     "shards": {"shards": (1000, 4)},
 }
-#: The second leaves no room for a cache.
-MEMORY = {"cached": "2GB", "streamed": "450MB"}
+#: The lower limit leaves no room for a cache.
+MEMORY = {
+    "cached": {"memory_limit": "2GB"},
+    "spilled": {"memory_limit": "450MB"},
+    "streamed": {"memory_limit": "450MB", "spill": "none"},
+}
 #: Seconds. A run that meets a lasting outage takes about three times this.
 TIMEOUT = 0.3
 
@@ -91,7 +95,7 @@ def run_job(server: Served, layout: str, memory: str, timeout: float) -> tuple[i
         "input": {"path": f"{server.url}/{layout}.zarr", "missing": "skip", "chunk_rows": 1000},
         "model": {"n_clusters": 5, "init": "random", "max_iter": 3},
         "output": {"report": False},
-        "compute": {"timeout": timeout, "memory_limit": MEMORY[memory], "workers": 2},
+        "compute": {"timeout": timeout, "workers": 2, **MEMORY[memory]},
     }
     file, runs = server.folder / "job.yaml", server.folder / "runs"
     file.write_text(json.dumps(job))

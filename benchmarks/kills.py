@@ -28,7 +28,8 @@ JOB = {
     "input": {"path": "x.zarr"},
     "model": {"n_clusters": 40, "init": "random", "n_init": 2, "max_iter": 60, "tol": 0},
     "output": {"export": "parquet"},
-    "compute": {"timeout": 10},
+    # The limit leaves room for no rows, so they spill, and border rows spare some passes.
+    "compute": {"timeout": 10, "memory_limit": "560MB", "spill": "spill"},
 }
 #: In turn. The command runs on threads when it is the victim, and on a local cluster otherwise.
 EVENTS = ("kill the command", "kill a worker", "freeze a worker") * 2 + (
@@ -146,6 +147,9 @@ def main(kills: int, seed: int) -> None:
             if len(digests) > 1 or None in digests:
                 raise SystemExit(f"The event '{event}' changed the result.")
             shutil.rmtree(folder / "runs")
+        start(folder, "threads").communicate()
+        if left := list(folder.glob("spill/*")):
+            raise SystemExit(f"Spilled files outlive the next start: {left}")
     print_header(["Event", "Then", "Times"])
     for (event, ending), count in sorted(endings.items()):
         print_row([event, ending, count])

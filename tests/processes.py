@@ -43,13 +43,13 @@ class Command:
 class Cluster:
     """`dask scheduler` and `dask worker`. A worker has no nanny, so a killed one stays dead."""
 
-    def __init__(self, folder, workers=2, protocol="tcp", env=None):
+    def __init__(self, folder, workers=2, protocol="tcp", env=None, threads=1):
         self.folder, self.env = Path(folder), os.environ | (env or {})
         self.options = ["--host", "127.0.0.1", "--protocol", protocol, "--no-dashboard"]
         self.options += ["--dashboard-address", "127.0.0.1:0"]
         notice = self.folder / f"scheduler-{time.monotonic_ns()}.json"
         self.scheduler = self._start("scheduler", "--port", "0", "--scheduler-file", notice)
-        self.workers = []
+        self.workers, self.threads = [], threads
         wait_for(lambda: notice.exists() and notice.read_text().endswith("}"))
         self.address = json.loads(notice.read_text())["address"]
         for _ in range(workers):
@@ -61,9 +61,9 @@ class Cluster:
             env = self.env | (env or {})
             return subprocess.Popen(words, cwd=self.folder, env=env, stdout=log, stderr=log)
 
-    def add_worker(self, env=None):
-        options = ["--nthreads", "1", "--no-nanny", "--local-directory", self.folder]
-        self.workers.append(self._start("worker", self.address, *options, env=env))
+    def add_worker(self, env=None, options=()):
+        usual = ["--nthreads", self.threads, "--no-nanny", "--local-directory", self.folder]
+        self.workers.append(self._start("worker", self.address, *usual, *options, env=env))
 
     def __enter__(self):
         return self

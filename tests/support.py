@@ -17,6 +17,8 @@ COMMAND = str(Path(sys.executable).with_name("kmeans-dask"))
 EIGHT = np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float)
 #: A memory limit that leaves no room for a cache.
 NO_CACHE = "450MB"
+#: Dask's configuration under which every pass reads the input.
+STREAMED = {"kmeans-dask.memory-limit": NO_CACHE, "kmeans-dask.spill": "none"}
 
 
 def column(*values, dtype=float):

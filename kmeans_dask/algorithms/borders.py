@@ -16,6 +16,7 @@ from kmeans_dask.exact.arrays import UNWEIGHTED, Array, frozen
 from kmeans_dask.exact.cluster_sums import ClusterSums
 from kmeans_dask.exact.distances import SLACK, SMALLEST_DISTANCE
 from kmeans_dask.runtime.chunks import Chunk
+from kmeans_dask.runtime.steps import Steps, apply_steps
 
 #: A border that overflows is thinned to this share of its room, so that it seldom does so again.
 _AFTER_THINNING = 0.85
@@ -32,40 +33,60 @@ def margin_lost(search: Search, earlier: Array) -> float:
     return float(drifts.sum()) * (1 + SLACK) + SMALLEST_DISTANCE
 
 
-def border_capacity(search: Search, splitters: Array, n_bytes: int, chunk: Chunk) -> int:
-    """How many such rows a border of so many bytes holds."""
+def border_capacity(search: Search, splitters: Array, n_bytes: int, row_bytes: int) -> int:
+    """How many rows a border of so many bytes holds."""
     sums_bytes = 2 * len(search.centres) * splitters.nbytes
-    own_bytes = chunk.rows.shape[1] * chunk.rows.itemsize + 8 * bool(len(chunk.weights))
     # A row has its margin while the border is gathered, and its bounds after that.
-    return max(0, n_bytes - sums_bytes) // (own_bytes + max(8, search.tally_bytes(1)))
+    return max(0, n_bytes - sums_bytes) // (row_bytes + max(8, search.tally_bytes(1)))
 
 
 class ReachProbe:
     """It estimates how far a border would reach, from rows all over a part."""
 
-    def __init__(self, n_rows: int) -> None:
-        self.stride = max(_LEAST_STRIDE, n_rows // _PROBES) | 1  # Odd, unlike a raster's width.
+    def __init__(self, search: Search, n_rows: int) -> None:
+        self._search = search
         self._n_rows = n_rows
+        self._stride = max(_LEAST_STRIDE, n_rows // _PROBES) | 1  # Odd, unlike a raster's width.
+        self._waiting: list[Array] = []
         self._margins: list[Array] = []
 
-    def add(self, margins: Array) -> None:
-        self._margins.append(np.fmax(margins, 0))
+    def add(self, rows: Array) -> None:
+        self._waiting.append(rows[:: self._stride].copy())
+        if sum(map(len, self._waiting)) > most_chunk_rows(rows.shape[1]) // 4:
+            self._measure()
+
+    def _measure(self) -> None:
+        if self._waiting:
+            _, margins = self._search.margins(frozen(np.concatenate(self._waiting)))
+            self._margins.append(np.fmax(margins, 0))
+            self._waiting = []
 
     def reach(self, capacity: int) -> float:
+        self._measure()
         margins = np.sort(np.concatenate([*self._margins, [np.inf]]))
         n_probes = len(margins) - 1
         return float(margins[min(n_probes, n_probes * capacity // self._n_rows)]) if capacity else 0
 
 
-class _Piece(NamedTuple):
+class _Run(NamedTuple):
+    """Border rows, before the steps that make features of them."""
+
     rows: Array
     weights: Array
+    steps: Steps
+
+    def take(self, which: Array) -> "_Run":
+        weights = self.weights[which] if len(self.weights) else UNWEIGHTED
+        return _Run(self.rows.take(which, axis=0), weights, self.steps)
+
+
+class _Piece(NamedTuple):
+    run: _Run
     margins: Array
 
     def below(self, reach: float) -> "_Piece":
         kept = np.flatnonzero(self.margins < reach)
-        weights = self.weights[kept] if len(self.weights) else UNWEIGHTED
-        return _Piece(self.rows.take(kept, axis=0), weights, self.margins[kept])
+        return _Piece(self.run.take(kept), self.margins[kept])
 
 
 class Gathering:
@@ -79,43 +100,45 @@ class Gathering:
         self._pieces: list[_Piece] = []
         self._size = 0
 
-    def add(self, chunk: Chunk, capacity: int) -> tuple[Array, Array]:
-        """The chunk's labels and margins."""
+    def add(self, chunk: Chunk, compact: tuple[Array, Steps], capacity: int) -> Array:
+        """Returns the chunk's labels. `compact` is as from `Workspace.compact`."""
         labels, margins = self._search.margins(chunk.rows)
         margins = np.fmax(margins, 0)  # Bounds that prove nothing may give NaN.
         nowhere = np.full(len(labels), -1, np.int32)
         self._search.device.move_rows(self.sums, chunk.rows, chunk.weights, nowhere, labels)
-        self._pieces.append(_Piece(chunk.rows, chunk.weights, margins).below(self._reach))
-        self._size += len(self._pieces[-1].rows)
+        rows, steps = compact
+        self._pieces.append(_Piece(_Run(rows, chunk.weights, steps), margins).below(self._reach))
+        self._size += len(self._pieces[-1].margins)
         if self._size > capacity:
             self._thin_out(int(_AFTER_THINNING * capacity))
-        return labels, margins
+        return labels
 
     def _thin_out(self, count: int) -> None:
         margins = np.concatenate([piece.margins for piece in self._pieces])
         self._reach = float(np.partition(margins, count)[count])
         for place, piece in enumerate(self._pieces):
             self._pieces[place] = piece.below(self._reach)
-        self._size = sum(len(piece.rows) for piece in self._pieces)
+        self._size = sum(len(piece.margins) for piece in self._pieces)
 
     def border(self) -> "Border":
-        """It takes the rows over, in runs as long as chunks."""
-        runs, pieces = [], self._pieces
-        while pieces:
-            run, room = [], most_chunk_rows(pieces[-1].rows.shape[1])
-            while pieces and room > 0:
-                run.append(pieces.pop())
-                room -= len(run[-1].rows)
-            rows, weights, _ = map(np.concatenate, zip(*run, strict=True))
-            runs.append((frozen(rows), frozen(weights)))
+        """It takes the rows over, in runs about as long as chunks."""
+        short, runs = [piece.run for piece in self._pieces], []
+        self._pieces = []
+        while short:
+            steps, room = short[-1].steps, most_chunk_rows(short[-1].rows.shape[1]) // 2
+            joined: list[_Run] = []
+            while short and room > 0 and short[-1].steps == steps:
+                joined.append(short.pop())
+                room -= len(joined[-1].rows)
+            rows = np.concatenate([run.rows for run in joined])
+            weights = np.concatenate([run.weights for run in joined])
+            runs.append(_Run(frozen(rows), frozen(weights), steps))
         return Border(self._search, self.sums, self._reach, runs)
 
 
 class Border:
-    def __init__(
-        self, search: Search, total: ClusterSums, reach: float, runs: list[tuple[Array, Array]]
-    ) -> None:
-        """`total` is of all the part's rows, and `runs` has the border's rows and weights."""
+    def __init__(self, search: Search, total: ClusterSums, reach: float, runs: list[_Run]) -> None:
+        """`total` is of all the part's rows."""
         self._anchor = search.centres
         self._reach = reach
         self._runs = runs
@@ -134,6 +157,7 @@ class Border:
         return self._inner.plus(self._own_sums())
 
     def _own_sums(self) -> ClusterSums:
-        for rows, weights in self._runs:
-            self._tally.assign(rows, weights)
+        device = self._tally.search.device
+        for rows, weights, steps in self._runs:
+            self._tally.assign(frozen(apply_steps(steps, rows, device)), weights)
         return self._tally.sums

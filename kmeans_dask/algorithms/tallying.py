@@ -19,7 +19,7 @@ from kmeans_dask.algorithms.borders import (
 )
 from kmeans_dask.algorithms.needs import centres_need
 from kmeans_dask.devices.interface import Search, Tally
-from kmeans_dask.exact.arrays import Array, frozen
+from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.cluster_sums import ClusterSums
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.results import Labels
@@ -27,10 +27,10 @@ from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.memory import Lease, Load, Need
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
 
-#: A border is gathered if it reaches so many times the centres' last step. That pass costs about
-#: three with bounds, which is little beside a read of the input. Steps shrink, so a border lasts
-#: longer than this.
-_WORTH_GATHERING = {"near": 3.0, "far": 0.5}
+#: A border is gathered if it reaches so many times the centres' last step. That pass costs three
+#: with bounds, and loses the bounds. Beside a read of the input that is little, and as steps shrink
+#: a border lasts longer than this.
+_WORTH_GATHERING = {"near": 6.0, "far": 0.5}
 #: Borders leave the rest of the memory for states to other states, and to uneven shares.
 _FOR_BORDERS = 0.9
 #: The probe can fall short, so gathering begins with a longer reach.
@@ -132,12 +132,15 @@ class _Answer(Accumulator[Summed]):
         self._pass = pass_
         self._workspace = workspace
         self._search = search
-        self._probe = ReachProbe(workspace.n_rows)
+        self._probe = ReachProbe(search, workspace.n_rows)
         self._capacity = 0
 
-    def _measure_room(self, chunk: Chunk) -> None:
+    def _size_up(self, chunk: Chunk, compact_rows: Array) -> None:
+        """Learn how many of these rows a border would hold, and how far it would reach."""
+        row_bytes = compact_rows.shape[1] * compact_rows.itemsize + 8 * bool(len(chunk.weights))
         n_bytes = _border_bytes(self._workspace)
-        self._capacity = border_capacity(self._search, self._pass.splitters, n_bytes, chunk)
+        self._capacity = border_capacity(self._search, self._pass.splitters, n_bytes, row_bytes)
+        self._probe.add(chunk.rows)
 
     def _share(self, labels: Array) -> None:
         self._workspace.shared[Labels(self._pass.assigner)] = labels
@@ -166,8 +169,7 @@ class _Tallying(_Answer):
     def add(self, chunk: Chunk) -> None:
         self._share(self._tally.assign(chunk.rows, chunk.weights))
         if self._may_gather:
-            self._measure_room(chunk)
-            self._probe.add(self._search.margins(frozen(chunk.rows[:: self._probe.stride]))[1])
+            self._size_up(chunk, self._workspace.compact(chunk)[0])
 
     def result(self) -> Summed:
         reach = self._probe.reach(self._capacity) if self._may_gather else 0
@@ -184,10 +186,9 @@ class _Gathering(_Answer):
         self._lease = lease
 
     def add(self, chunk: Chunk) -> None:
-        self._measure_room(chunk)
-        labels, margins = self._gathering.add(chunk, self._capacity)
-        self._share(labels)
-        self._probe.add(margins[:: self._probe.stride])
+        rows, steps = self._workspace.compact(chunk)
+        self._size_up(chunk, rows)
+        self._share(self._gathering.add(chunk, (rows, steps), self._capacity))
 
     def result(self) -> Summed:
         self._keep(self._probe.reach(self._capacity), self._gathering.border(), self._lease)

@@ -1,13 +1,16 @@
 """A quick checksum that tells whether values, or their order, have changed between two reads."""
 
+import hashlib
+
 import numpy as np
 
-from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.arrays import Array, frozen
 
-#: 2³² over the golden ratio, which spreads consecutive places over all 32 bits.
-SPREAD = 0x9E3779B9
-#: Folding the high bits down makes the factors irregular, so that swaps do not cancel.
-FOLD = 15
+#: 2⁶⁴ over the golden ratio, which is odd, and spreads a number over all 64 bits.
+SPREAD = 0x9E3779B97F4A7C15
+#: Odd and irregular, so that no change to one word is lost and swaps do not cancel. They take 8 kB,
+#: which stays in the L1 cache.
+FACTORS = frozen(np.frombuffer(hashlib.shake_128().digest(2**13), "<u4") | 1, np.uint32)
 
 
 def as_words(values: Array) -> Array:
@@ -19,8 +22,9 @@ def as_words(values: Array) -> Array:
 
 
 def checksum(values: Array) -> int:
-    """Σ word × an odd factor that depends on its place, modulo 2⁶⁴."""
-    words = as_words(values)
-    spread = np.arange(len(words), dtype=np.uint32) * np.uint32(SPREAD)
-    factors = (spread ^ (spread >> FOLD)) | 1
-    return int((words.astype(np.uint64) * factors).sum())
+    """Σ word × factor for each run of words, and a polynomial in those sums, modulo 2⁶⁴."""
+    words, total = as_words(values), 0
+    for start in range(0, len(words), len(FACTORS)):
+        run = words[start : start + len(FACTORS)].astype(np.uint64)
+        total = (total * SPREAD + int((run * FACTORS[: len(run)]).sum())) % 2**64
+    return total

@@ -63,6 +63,8 @@ class Part(Resident):
         self._cached: dict[int, _Cached] = {}
         self._spilled = SpillFile(spill)
         self._checksums: list[int | None] = [None] * len(spans)
+        #: By span, steps that are known to find an image for every one of its rows.
+        self._passed: dict[int, tuple[str, ...]] = {}
         self._closed = False
         super().__init__(name, reader, spans, spill, is_resident)
 
@@ -214,8 +216,14 @@ class Part(Resident):
             self._cached.pop(number, None)
             n_bytes = 0 if is_free and not steps else _bytes_after(steps, chunks)
             lease = Lease.take(n_bytes, room_for_rows(keeping.cache_bytes))
-        features = (piece for chunk in chunks for piece in feeder.feed(chunk, depth))
-        kept = [piece for piece in features if lease and steps]
+        kept, n_images, has_passed = [], 0, self._passed.get(number) == feeder.chain
+        for chunk in chunks:
+            for piece in feeder.feed(chunk, depth, has_passed):
+                n_images += len(piece.rows)
+                if lease and steps:
+                    kept.append(piece)
+        if n_images == self.spans[number].n_rows and not self.reader.dataset.rows.in_memory:
+            self._passed[number] = feeder.chain
         if lease and not steps:
             kept = chunks if is_free else list(map(_detached, chunks))
         if lease:

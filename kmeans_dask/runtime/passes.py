@@ -6,9 +6,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
+import numpy as np
+
 from kmeans_dask.devices.interface import Device
+from kmeans_dask.exact.arrays import Array
 from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.memory import Lease, Load, Need
+from kmeans_dask.runtime.steps import Steps
 
 Partial = TypeVar("Partial")
 Result = TypeVar("Result")
@@ -41,6 +45,18 @@ class Workspace:
     states: dict[str, Any] = field(default_factory=dict)
     #: Emptied for each chunk.
     shared: dict[Hashable, Any] = field(default_factory=dict)
+    #: The current chunk as it came, and the steps that it then went through.
+    origin: tuple[Chunk, Steps] | None = None
+
+    def compact(self, chunk: Chunk) -> tuple[Array, Steps]:
+        """The current chunk's rows in the best form to keep, and the steps that restore them."""
+        earlier, steps = self.origin or (chunk, ())
+        is_smaller = earlier.rows.itemsize < chunk.rows.itemsize
+        if not is_smaller or not all(step.is_quick for step in steps):
+            return chunk.rows, ()
+        if len(earlier.rows) == len(chunk.rows):
+            return earlier.rows, steps
+        return earlier.rows[np.searchsorted(earlier.places, chunk.places)], steps
 
     def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
         """A value of the current chunk that the passes of one read share, such as its labels."""

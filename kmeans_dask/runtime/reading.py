@@ -110,16 +110,19 @@ class Reader:
             f"Values must be finite and at most {LARGEST_VALUE:g} in size: correct or rescale it."
         )
 
-    def apply(self, step: Step, chunk: Chunk) -> Iterator[Chunk]:
-        """A step that widens the rows does so in slices, to bound its memory."""
+    def apply(self, step: Step, chunk: Chunk, has_passed: bool = False) -> Iterator[Chunk]:
+        """A step that widens the rows does so in slices, to bound its memory.
+
+        `has_passed` says that each of these very rows has had an image before.
+        """
         n_rows, n_features = chunk.rows.shape
         width = step.width(n_features)
         size = most_chunk_rows(width) if width > n_features else n_rows
         if size >= n_rows:
-            yield self._mapped(step, chunk)
+            yield self._mapped(step, chunk, has_passed)
             return
         for start in range(0, n_rows, size):
-            yield self._mapped(step, chunk.select(slice(start, start + size)))
+            yield self._mapped(step, chunk.select(slice(start, start + size)), has_passed)
 
     def apply_all(self, steps: Steps, chunk: Chunk) -> Iterator[Chunk]:
         if not steps:
@@ -128,9 +131,9 @@ class Reader:
         for piece in self.apply(steps[0], chunk):
             yield from self.apply_all(steps[1:], piece)
 
-    def _mapped(self, step: Step, chunk: Chunk) -> Chunk:
+    def _mapped(self, step: Step, chunk: Chunk, has_passed: bool) -> Chunk:
         chunk = replace(chunk, rows=frozen(step.apply(chunk.rows, self.device)))
-        if self.device.all_usable(chunk.rows):
+        if has_passed or self.device.all_usable(chunk.rows):
             return chunk
         usable = (np.abs(chunk.rows) <= LARGEST_VALUE).all(axis=1)
         if not self.dataset.skip_missing:

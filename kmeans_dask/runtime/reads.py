@@ -79,13 +79,24 @@ class Feeder:
                 self._by_depth[depth].append(accumulator)
         self.needs_rows = bool(self._by_depth)
 
-    def feed(self, chunk: Chunk, depth: int) -> Iterator[Chunk]:
-        """`chunk` has been through `depth` steps. Yields it after the last one."""
+    def feed(self, chunk: Chunk, depth: int, has_passed: bool) -> Iterator[Chunk]:
+        """`chunk` has been through `depth` steps. Yields it after the last one.
+
+        `has_passed` says that the steps have found an image for each of these rows before.
+        """
+        return self._onward(chunk, depth, (chunk, ()), has_passed)
+
+    def _onward(
+        self, chunk: Chunk, depth: int, origin: tuple[Chunk, Steps], has_passed: bool
+    ) -> Iterator[Chunk]:
+        self._workspace.origin = origin
         for accumulator in self._by_depth[depth]:
             accumulator.add(chunk)
         self._workspace.shared.clear()
+        self._workspace.origin = None
         if depth == len(self.chain):
             yield chunk
             return
-        for piece in self._reader.apply(self.read.steps[depth], chunk):
-            yield from self.feed(piece, depth + 1)
+        (first, steps), step = origin, self.read.steps[depth]
+        for piece in self._reader.apply(step, chunk, has_passed):
+            yield from self._onward(piece, depth + 1, (first, (*steps, step)), has_passed)

@@ -18,6 +18,8 @@ class Step(ABC):
 
     #: Why a row might have no image. The step then gives it NaN.
     complaint: ClassVar[str] = "is too large to transform"
+    #: Whether it takes a few operations a value, so that rows are better kept without it.
+    is_quick: ClassVar[bool] = False
 
     @abstractmethod
     def apply(self, rows: Array, device: Device) -> Array: ...

@@ -106,7 +106,10 @@ def test_measuring_costs_no_read_and_the_job_decides_about_missing_values(tmp_pa
     rows, reads = blobs(12_000)[0], []
     KMeans(5, scale="standard", missing="skip").fit(rows).save(tmp_path / "model.zarr")
     store(tmp_path / "x.zarr", rows, 3000)
-    sections = {"model": {"path": "model.zarr"}, "compute": {"memory_limit": NO_CACHE}}
+    sections = {
+        "model": {"path": "model.zarr"},
+        "compute": {"memory_limit": NO_CACHE, "spill": "none"},
+    }
     with Served(tmp_path) as server:
         for names in ((), DRIFTS):
             server.gets.clear()

@@ -140,6 +140,8 @@ CASES = {
     ),
     "compute.workers": Case(5, {"compute.workers": 1}, plan),
     "compute.memory_limit": Case("1MB"),
+    "compute.spill": Case("none", {"compute.memory_limit": "350MB"}, plan),
+    "compute.spill_limit": Case("1kB", {"compute.memory_limit": "350MB"}, plan),
     "compute.timeout": Case(0.2, {"compute.timeout": 0.1}, wait),
     "schedule.cron": Case("0 3 * * *", CRON, timer),
     "schedule.timezone": Case("Asia/Tokyo", CRON, timer),
@@ -180,6 +182,7 @@ def test_the_same_job_looks_the_same_twice(look, inputs, tmp_path):
     ("keys", "name"),
     [
         ({"model.batch_size": 16}, "batch_size"),
+        ({"compute.spill": "none", "compute.spill_limit": "1GB"}, "spill_limit"),
         ({"model.init": X[:3].tolist(), "model.n_init": 2}, "n_init"),
         ({"model.init": "previous", "model.previous": "none"}, "init: previous"),
         ({"input.path": "plain.csv", "input.absent_chunks": "fill"}, "absent_chunks"),

@@ -26,7 +26,7 @@ from kmeans_dask import (
     scene_of,
     write_labels,
 )
-from support import NO_CACHE, CountingStore, bits_of, blobs, store
+from support import NO_CACHE, STREAMED, CountingStore, bits_of, blobs, store
 
 X, TRUTH = blobs(20_000, spread=1.5)
 ESTIMATORS = [
@@ -98,7 +98,7 @@ def test_threads_that_share_open_points_get_what_they_get_alone(limit, tmp_path)
 @pytest.mark.parametrize("limit", [None, NO_CACHE])
 def test_the_cache_saves_every_read_but_the_first(limit):
     counted = CountingStore(X, 1000)
-    with dask.config.set({"kmeans-dask.memory-limit": limit}):
+    with dask.config.set(STREAMED if limit else {}):
         model = KMeans(6, scale="standard", tol=0, max_iter=7).fit(counted.array)
     # Before the iterations: moments with the rough sample, then the summary. After: the inertia.
     assert counted.reads == (2 + model.n_iter_ + 1 if limit else 1)
@@ -107,7 +107,7 @@ def test_the_cache_saves_every_read_but_the_first(limit):
 def test_labels_scores_and_plots_take_one_read_after_a_fit(tmp_path):
     counted = CountingStore(X, 1000)
     with (
-        dask.config.set({"kmeans-dask.memory-limit": NO_CACHE}),
+        dask.config.set(STREAMED),
         open_points(counted.array, reference=TRUTH) as points,
     ):
         expect_assessment(points, model := KMeans(6, scale="standard"))
@@ -131,7 +131,7 @@ def test_a_dask_array_is_held_or_else_computed_for_each_read(limit):
         return block
 
     lazy = da.from_array(X, chunks=2000).map_blocks(counting, meta=X[:0])
-    with dask.config.set({"kmeans-dask.memory-limit": limit}):
+    with dask.config.set(STREAMED if limit else {}):
         model = KMeans(6, init=X[:6], tol=0, max_iter=7).fit(lazy)
     assert next(computed) == 10 * (1 + 7 + 1 if limit else 1)
     assert bits_of(model) == bits_of(clone(model).fit(X))

@@ -22,7 +22,7 @@ from kmeans_dask import (
     write_labels,
 )
 from kmeans_dask.errors import DataError, DataWarning, SettingError
-from support import NO_CACHE, bits_of, blobs, store
+from support import STREAMED, bits_of, blobs, store
 
 X, _ = blobs(20_000, spread=1.5)
 
@@ -44,7 +44,7 @@ def test_blocks_that_come_in_another_order_each_time_are_refused(role):
         < 9
     )
     with (
-        dask.config.set({"kmeans-dask.memory-limit": NO_CACHE}),
+        dask.config.set(STREAMED),
         pytest.raises(DataError, match=r"another order of rows between row \d+ .* Store it first"),
     ):
         model.fit(arrays["rows"], sample_weight=arrays["weights"])
@@ -59,7 +59,7 @@ def test_a_store_that_changes_between_reads_is_an_error(dtype, tmp_path):
         zarr.open(path)[2300:2302] = rows[2300:2302][::-1]
 
     with (
-        dask.config.set({"kmeans-dask.memory-limit": NO_CACHE}),
+        dask.config.set(STREAMED),
         pytest.raises(DataError, match=r"x\.zarr changed between row 2222 and"),
     ):
         KMeans(5).fit(path, callback=swap_two_rows)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kmeans_dask.devices.cpu.compiler import compiled
 from kmeans_dask.exact.arrays import LARGEST_VALUE, Array, frozen
-from kmeans_dask.exact.checksums import FOLD, SPREAD, as_words
+from kmeans_dask.exact.checksums import FACTORS, SPREAD, as_words
 
 
 def all_usable(values: Array) -> bool:
@@ -30,14 +30,15 @@ def _any_above(patterns: Array, mask: Any, limit: Any) -> bool:
 
 
 def checksum(values: Array) -> int:
-    return int(_checksum(frozen(as_words(values), np.uint32)))
+    return int(_checksum(frozen(as_words(values), np.uint32), FACTORS, np.uint64(SPREAD)))
 
 
 @compiled
-def _checksum(words: Array) -> np.uint64:
-    total, spread = np.uint64(0), np.uint32(0)
-    for i in range(len(words)):
-        factor = np.uint32((spread ^ (spread >> np.uint32(FOLD))) | np.uint32(1))
-        total += np.uint64(words[i]) * np.uint64(factor)
-        spread = np.uint32(spread + np.uint32(SPREAD))
+def _checksum(words: Array, factors: Array, spread: np.uint64) -> np.uint64:
+    total = np.uint64(0)
+    for start in range(0, len(words), len(factors)):
+        run, run_total = words[start : start + len(factors)], np.uint64(0)
+        for i in range(len(run)):
+            run_total += np.uint64(run[i]) * np.uint64(factors[i])
+        total = total * spread + run_total
     return total

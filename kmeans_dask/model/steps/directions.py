@@ -11,6 +11,7 @@ from kmeans_dask.runtime.steps import Step
 @dataclass(frozen=True, eq=False)
 class UnitLength(Step):
     complaint = "is all zeros, and so has no direction for the cosine distance"
+    is_quick = True
 
     def apply(self, rows: Array, device: Device) -> Array:
         return unit_rows(rows)

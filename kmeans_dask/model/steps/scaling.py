@@ -11,6 +11,7 @@ from kmeans_dask.runtime.steps import Step
 class Scaling(Step):
     mean: Array
     scale: Array
+    is_quick = True
 
     def apply(self, rows: Array, device: Device) -> Array:
         return device.scaled(rows, self.mean, self.scale)

@@ -1,0 +1,285 @@
+"""Spill, border rows and samples. They change how much is read, and no bit of a result."""
+
+import contextlib
+import resource
+import shutil
+import stat
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.base import clone
+
+from kmeans_dask import KernelKMeans, KMeans, open_points
+from kmeans_dask.algorithms import starts
+from kmeans_dask.algorithms.borders import margin_lost
+from kmeans_dask.devices import DEVICES
+from kmeans_dask.errors import DataWarning, SettingError
+from kmeans_dask.runtime.parts import drop_caches
+from kmeans_dask.runtime.spill_folders import is_in_memory
+from support import CountingStore, bits_of, blobs, store
+
+X = blobs(40_000, k=12, spread=1.5)[0].astype("f4")
+MODEL = KMeans(8, scale="standard", init="random", n_init=1, tol=0, max_iter=40)
+pytestmark = pytest.mark.filterwarnings("ignore:Rows spill to .* which is in memory")
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return bits_of(clone(MODEL).fit(X))
+
+
+@contextlib.contextmanager
+def cramped(data, spill, cache=0, config=None, **options):
+    """Open points whose cache holds no chunk, and so many bytes of bounds and border rows."""
+    with (
+        dask.config.set({"kmeans-dask.spill": spill} | (config or {})),
+        open_points(data, **options) as points,
+    ):
+        with points.view() as view:
+            view.executor.memory = replace(view.executor.memory, cache=cache)
+        yield points
+
+
+def reads_of(points):
+    return points.traffic().rows_read / points.n_rows
+
+
+def spilled_in(folder):
+    return sorted(file for file in Path(folder).glob("*/*") if len(file.name) == 32)
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 8 * 4] ^= 1
+    file.write_bytes(content)
+
+
+DAMAGE = {
+    "a bit": flip_a_bit,
+    "NaN": lambda file: file.write_bytes(b"\xff" * file.stat().st_size),
+    "cut short": lambda file: file.write_bytes(file.read_bytes()[:-3]),
+    "removed": Path.unlink,
+}
+
+
+@pytest.mark.filterwarnings("ignore::kmeans_dask.errors.DataWarning")
+@settings(max_examples=30)
+@given(seed=st.integers(0, 9999))
+def test_no_bit_depends_on_what_is_kept_or_dropped(seed, tmp_path_factory):
+    rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("kept")
+    rows = blobs(6000, int(rng.choice([2, 3, 40])), k=9, spread=rng.choice([0.7, 3]), seed=seed)[0]
+    dtype = rng.choice(["f4", "f8", "u1", "i2"])
+    if dtype[0] == "f":
+        rows = rows * (10.0 ** rng.choice([-160, -20, 0, 100]) if dtype == "f8" else 1)
+    else:
+        rows = np.abs(rows * 4)  # Many rows repeat, and many tie.
+    rows, options = rows.astype(dtype), {"missing": "skip", "chunk_rows": 500}
+    if dtype[0] == "f" and rng.random() < 0.5:
+        rows[490:1010] = np.nan
+    if rng.random() < 0.4:
+        options["weights"] = store(folder / "w.zarr", rng.pareto(2, 6000).round(1), 1000)
+    model = KMeans(int(rng.choice([1, 5, 70])), init="k-means++", tol=0, max_iter=15)
+    model.set_params(scale=str(rng.choice(["none", "standard"])), random_state=seed)
+    model.set_params(metric=str(rng.choice(["euclidean", "euclidean", "cosine"])))
+    path = store(folder / "x.zarr", rows, 1000)
+
+    def result(points, callback=None):
+        model.fit(points, callback=callback)
+        return bits_of(model), [entry.inertia for entry in model.history_]
+
+    def mishap(_):
+        if rng.random() < 0.15:
+            drop_caches()
+        for file in spilled_in(folder / "spill"):
+            if rng.random() < 0.15 and file.stat().st_size > 8:
+                DAMAGE[rng.choice(list(DAMAGE))](file)
+
+    roomy = result(open_points(path, **options))
+    cache = int(rng.uniform(0.1, 2) * rows.nbytes) + model.n_clusters * rows.shape[1] * 500
+    for spill in ("none", folder / "spill"):
+        for callback in (None, mishap):
+            with cramped(path, spill, cache, **options) as points:
+                assert result(points, callback) == roomy
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@settings(max_examples=40)
+@given(seed=st.integers(0, 9999), exponent=st.sampled_from([-165, -30, 0, 0, 140]))
+def test_a_row_whose_margin_outlasts_the_drift_keeps_its_label(device, seed, exponent):
+    """On a line, the triangle inequality has no slack to hide a fault in."""
+    rng, device = np.random.default_rng(seed), DEVICES[device]
+    line = rng.normal(size=int(rng.choice([1, 3, 40]))) * 10.0**exponent
+    rows, before = (
+        rng.normal(size=(3000, 1)) * line,
+        rng.normal(size=(rng.choice([2, 60]), 1)) * line,
+    )
+    after = before + rng.choice([-1, 1], (len(before), 1)) * 10.0 ** rng.uniform(-4, -1) * line
+    labels, margins = device.search(before).margins(rows)
+    np.testing.assert_array_equal(labels, device.costs(rows, before).argmin(axis=1))
+    safe = margins > margin_lost(device.search(after), before)
+    np.testing.assert_array_equal(labels[safe], device.costs(rows, after).argmin(axis=1)[safe])
+    assert safe.any() or exponent < -150
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_border_rows_spare_most_reads(device, expected):
+    counted = CountingStore(X, 2000)
+    with cramped(counted.array, "none", X.nbytes // 4, {"kmeans-dask.device": device}) as points:
+        model = clone(MODEL).fit(points)
+        assert reads_of(points) < 0.6 * model.n_iter_
+        assert 0 < points.traffic().state_bytes <= X.nbytes // 4
+    assert bits_of(model) == expected
+
+
+def test_kernel_features_have_border_rows_too(tmp_path):
+    model = KernelKMeans(6, kernel="rbf", n_components=24, tol=0, max_iter=30, init="random")
+    with cramped(store(tmp_path / "x.zarr", X, 2000), "none", 3_000_000) as points:
+        model.set_params(n_init=1).fit(points)
+        assert reads_of(points) < model.n_iter_
+    assert bits_of(model) == bits_of(clone(model).fit(X))
+
+
+def test_spilled_rows_are_private_keep_their_type_and_go_with_the_fit(tmp_path):
+    rows, seen = (np.abs(X) * 999).astype("u2"), []
+
+    def look(_):
+        modes = {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
+        seen.append((sum(file.stat().st_size for file in spilled_in(tmp_path)), modes))
+
+    counted = CountingStore(rows, 2000)
+    with cramped(counted.array, tmp_path) as points:
+        model = clone(MODEL).fit(points, callback=look)
+    assert counted.reads == 1
+    assert seen[-1] == (rows.nbytes, {0o700, 0o600})
+    assert not list(tmp_path.iterdir())
+    assert bits_of(model) == bits_of(clone(MODEL).fit(rows))
+
+
+def test_a_dask_array_that_has_spilled_is_not_computed_again(expected, tmp_path):
+    computed = []
+    lazy = da.from_array(X, chunks=4000).map_blocks(lambda b: computed.append(1) or b, meta=X[:0])
+
+    def lose_files_once(state):
+        for file in spilled_in(tmp_path) if state.current.iteration == 5 else ():
+            file.unlink()
+
+    with dask.config.set({"kmeans-dask.memory-limit": "450MB", "kmeans-dask.spill": tmp_path}):
+        model = clone(MODEL).fit(lazy, callback=lose_files_once)
+    assert len(computed) == 2 * 10
+    assert bits_of(model) == expected
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_costs_one_read(damage, expected, tmp_path):
+    def strike(state):
+        for file in spilled_in(tmp_path) if state.current.iteration == 2 else ():
+            DAMAGE[damage](file)
+
+    with cramped(CountingStore(X, 2000).array, tmp_path) as points:
+        assert bits_of(clone(MODEL).fit(points, callback=strike)) == expected
+        assert 1 < reads_of(points) <= 2
+
+
+def test_a_folder_that_is_cleaned_away_is_only_a_warning(expected, tmp_path):
+    def clean(state):
+        shutil.rmtree(tmp_path / "spill", ignore_errors=True)
+
+    with (
+        cramped(CountingStore(X, 2000).array, tmp_path / "spill") as points,
+        pytest.warns(DataWarning, match="cannot spill"),
+    ):
+        assert bits_of(clone(MODEL).fit(points, callback=clean)) == expected
+
+
+def test_a_disk_that_fills_costs_only_reads(expected, tmp_path):
+    array, before = CountingStore(X, 2000).array, resource.getrlimit(resource.RLIMIT_FSIZE)
+    with cramped(array, tmp_path) as points, pytest.warns(DataWarning, match="cannot spill"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (X.nbytes // 5, before[1]))
+        try:
+            model = clone(MODEL).fit(points)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        assert 1 < reads_of(points) < model.n_iter_
+    assert bits_of(model) == expected
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_limit_holds(expected, tmp_path):
+    config = {"kmeans-dask.spill-limit": X.nbytes // 2}
+    with cramped(CountingStore(X, 2000).array, tmp_path, config=config) as points:
+        assert bits_of(clone(MODEL).fit(points)) == expected
+        assert X.nbytes // 3 < points.traffic().spilled_bytes <= X.nbytes // 2
+
+
+@pytest.mark.skipif(not is_in_memory(Path("/dev/shm")), reason="needs a tmpfs")
+def test_nothing_spills_to_a_tmpfs_unasked(expected):
+    config = {"temporary-directory": "/dev/shm"}
+    with cramped(CountingStore(X, 2000).array, "auto", config=config) as points:
+        with pytest.warns(DataWarning, match=r"/dev/shm \(it is in memory\).*compute.spill"):
+            assert bits_of(clone(MODEL).fit(points)) == expected
+        assert points.traffic().spilled_bytes == 0
+
+
+def test_what_lies_ready_or_is_read_once_is_not_spilled(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    model, packed = clone(MODEL).set_params(max_iter=2), store(tmp_path / "x.zarr", X, 2000)
+    plain = store(tmp_path / "plain.zarr", X, 2000, compressors=None)
+    for data in (tmp_path / "x.npy", plain, X):
+        with cramped(data, tmp_path / "spill") as points:
+            model.fit(points)
+    with cramped(packed, tmp_path / "spill") as points:
+        model.score(points)
+    assert not (tmp_path / "spill").exists()
+
+
+def test_a_killed_fits_files_go_at_the_next_start_and_no_others(tmp_path):
+    path, folder = store(tmp_path / "x.zarr", X, 2000), tmp_path / "spill"
+    (theirs := folder / "kmeans-dask-spill-notes").mkdir(parents=True)
+    program = f"""
+import dask, kmeans_dask
+with dask.config.set({{"kmeans-dask.memory-limit": "450MB", "kmeans-dask.spill": "{folder}"}}):
+    kmeans_dask.KMeans(3).fit("{path}", callback=lambda _: (print(flush=True), input()))
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen([sys.executable, "-c", program], **pipes) as other,
+        dask.config.set({"kmeans-dask.spill": folder}),
+    ):
+        other.stdout.readline()
+        assert (files := spilled_in(folder))
+        KMeans(2).fit(path)
+        assert spilled_in(folder) == files
+        other.kill()
+        other.wait()
+        KMeans(2).fit(path)
+    assert list(folder.iterdir()) == [theirs]
+
+
+@pytest.mark.parametrize(
+    "config", [{"spill": "s3://bucket"}, {"spill": 3}, {"spill": ""}, {"spill-limit": "plenty"}]
+)
+def test_settings_that_make_no_sense(config):
+    [(key, value)] = config.items()
+    with dask.config.set({f"kmeans-dask.{key}": value}), pytest.raises(SettingError, match=key):
+        KMeans(2).fit(X[:9])
+
+
+def test_samples_spare_full_passes_and_keep_a_small_far_group(monkeypatch):
+    rows = np.random.default_rng(0).gamma(2, size=(1_200_000, 2)).astype("f4")
+    rows[:5] += 3000
+    model = KMeans(12).fit(rows)
+    assert sorted(model.cluster_sizes_)[0] == 5
+    with dask.config.set(num_workers=1):
+        assert bits_of(KMeans(12).fit(open_points(rows, chunk_rows=77_777))) == bits_of(model)
+    monkeypatch.setattr(starts, "growing_sizes", lambda *_: [])
+    without = KMeans(12).fit(rows)
+    assert model.inertia_ < 1.001 * without.inertia_
+    assert len(model.history_) == model.n_iter_ < without.n_iter_

@@ -7,6 +7,8 @@ import asyncio
 import contextlib
 import logging
 import multiprocessing
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,7 +21,6 @@ from distributed import Client, Worker
 
 from benchmarks.harness import print_header, print_row
 from kmeans_dask import KMeans, open_points
-from tests.processes import Cluster
 
 WORKERS, THREADS = (2, 8, 32, 64), (1, 4)
 FIRST, LAST = 5, 45  #: The iterations between which the time is taken.
@@ -41,16 +42,19 @@ def _host(address: str, count: int, threads: int, folder: str) -> None:
 
 @contextlib.contextmanager
 def _cluster(folder: str, count: int, threads: int) -> Iterator[psutil.Process]:
-    with Cluster(folder, workers=0) as cluster, Client(cluster.address) as client:
-        arguments = (cluster.address, count, threads, folder)
+    notice = f"{folder}/scheduler.json"
+    words = [sys.executable, "-m", "dask", "scheduler", "--host", "127.0.0.1", "--port", "0"]
+    words += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", notice]
+    with contextlib.ExitStack() as stack:
+        scheduler = stack.enter_context(psutil.Popen(words, stderr=subprocess.DEVNULL))
+        stack.callback(scheduler.kill)
+        client = stack.enter_context(Client(scheduler_file=notice, timeout=60))
+        arguments = (client.scheduler.address, count, threads, folder)
         host = multiprocessing.get_context("spawn").Process(target=_host, args=arguments)
         host.start()
-        try:
-            client.wait_for_workers(count, timeout=120)
-            yield psutil.Process(cluster.scheduler.pid)
-        finally:
-            host.kill()
-            host.join()
+        stack.callback(host.kill)
+        client.wait_for_workers(count, timeout=120)
+        yield scheduler
 
 
 def _measure(count: int, threads: int) -> tuple[float, float]:

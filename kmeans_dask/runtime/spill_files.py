@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kmeans_dask.exact.buffers import recycled
 from kmeans_dask.runtime.reading import Block
 from kmeans_dask.runtime.spill_folders import SpillFolder
 
@@ -72,7 +73,7 @@ class SpillFile:
         with contextlib.suppress(OSError), open(str(self._path), "rb") as file:  # noqa: PTH123
             file.seek(entry.offset)
             for role, form in entry.forms.items():
-                values[role] = array = np.empty(*form)
+                values[role] = array = recycled(*form)
                 if file.readinto(array.data) != array.nbytes:
                     return None
             return values

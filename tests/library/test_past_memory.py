@@ -22,6 +22,8 @@ from kmeans_dask.algorithms import starts
 from kmeans_dask.algorithms.borders import margin_lost
 from kmeans_dask.devices import DEVICES
 from kmeans_dask.errors import DataWarning, SettingError
+from kmeans_dask.exact.arrays import frozen
+from kmeans_dask.exact.buffers import recycled
 from kmeans_dask.runtime.parts import drop_caches
 from kmeans_dask.runtime.spill_folders import is_in_memory
 from support import CountingStore, bits_of, blobs, store
@@ -270,6 +272,15 @@ def test_settings_that_make_no_sense(config):
     [(key, value)] = config.items()
     with dask.config.set({f"kmeans-dask.{key}": value}), pytest.raises(SettingError, match=key):
         KMeans(2).fit(X[:9])
+
+
+def test_memory_is_used_again_only_when_no_view_of_it_is_left():
+    first = recycled((2**17, 2), "f4")
+    address, view = first.ctypes.data, frozen(first)[5:].view("u1")
+    del first
+    assert (second := recycled((2**17, 2), "f4")).ctypes.data != address
+    del view
+    assert recycled((2**17 - 1, 2), "f4").ctypes.data == address != second.ctypes.data
 
 
 def test_samples_spare_full_passes_and_keep_a_small_far_group(monkeypatch):

@@ -8,6 +8,7 @@ from kmeans_dask.devices.cpu.compiler import compiled, inner
 from kmeans_dask.devices.cpu.direct import as_panels, product_panel
 from kmeans_dask.devices.cpu.vectors import LANES
 from kmeans_dask.exact.arrays import Array, ceil_div, frozen
+from kmeans_dask.exact.buffers import recycled
 from kmeans_dask.exact.functions import LARGEST_EXPONENT, LN2_HIGH, LN2_LOW, TAYLOR
 
 #: Rows that meet a panel while it is in the L1 cache.
@@ -17,7 +18,8 @@ _RUN_VALUES = 512
 
 
 def scaled(rows: Array, mean: Array, scale: Array) -> Array:
-    out, repeats = np.empty(rows.shape), min(len(rows), ceil_div(_RUN_VALUES, rows.shape[1]))
+    out = recycled(rows.shape, np.float64)
+    repeats = min(len(rows), ceil_div(_RUN_VALUES, rows.shape[1]))
     if len(rows):
         means, scales = (np.tile(np.asarray(v, np.float64), repeats) for v in (mean, scale))
         _scale(frozen(rows).reshape(-1), means, scales, out.reshape(-1))

@@ -1,4 +1,4 @@
-"""Whole jobs on data larger than their memory. They need about 15 GB of temporary disk."""
+"""Whole jobs on data larger than their memory. They need about 30 GB of temporary disk."""
 
 import json
 import sys
@@ -19,7 +19,7 @@ from kmeans_dask import write_example
 def _job(folder: str, k: int, **sections: Any) -> tuple[Usage, dict[str, Any]]:
     """Run a job on the folder's x.zarr. Returns its usage and its metrics."""
     job, path = {"input": {"path": "x.zarr"}, "model": {"n_clusters": k}}, Path(folder, "job.yaml")
-    path.write_text(json.dumps(job | sections))
+    path.write_text(json.dumps(job | {"compute": {"memory_limit": "2GB"}} | sections))
     usage = usage_of(COMMAND, "run", path, "--json", "--quiet")
     metrics = Path(json.loads(usage.output)["run_dir"], "metrics.json")
     return usage, json.loads(metrics.read_text())
@@ -59,14 +59,6 @@ def billion() -> None:
         _report("A billion pixels", *_job(folder, 16))
 
 
-def growth() -> None:
-    peaks = []
-    for rows in (4_000_000, 40_000_000):
-        shape, compute = {"rows": rows, "features": 32, "clusters": 20}, {"memory_limit": "1GB"}
-        peaks.append(_example(f"{rows:,} rows", "blobs", 20, shape, compute=compute).peak_mb)
-    print(f"\nPeak memory grew by {peaks[1] / peaks[0] - 1:.0%}.")
-
-
 def circles() -> None:
     features = {"nystroem": {"kernel": "adaptive"}}
     _example("Fifty million rows of circles", "circles", 2, {"rows": 50_000_000}, features=features)
@@ -98,7 +90,6 @@ if __name__ == "__main__":
         __doc__,
         workers,
         billion,
-        growth,
         circles,
         raster,
         table,

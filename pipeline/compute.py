@@ -62,8 +62,8 @@ def _dask_silenced() -> Iterator[None]:
 
 class Processes(NamedTuple):
     n_processes: int
-    threads: int  #: Of each, as the next is.
-    memory_limit: int | None
+    threads_each: int
+    memory_limit: int | None  #: Of each.
 
 
 def processes_of(settings: Compute) -> Processes:

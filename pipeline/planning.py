@@ -26,6 +26,11 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
         points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)
         model = saved_clusterer(job.model.path) if job.model.path else estimator_for(job)
         processes, threads, limit = processes_of(compute)
+        if compute.scheduler not in ("threads", "local"):
+            listener.notice(
+                f"The projection is for {processes} one-thread worker(s), as compute.workers says, "
+                "with this machine's disk. The cluster is not asked."
+            )
         projected = kmeans_dask.project_memory(
             model, points, threads=threads, limit=limit, processes=processes
         )

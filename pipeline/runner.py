@@ -143,6 +143,8 @@ class _Attempt:
         with journal.stage("load"):
             points = open_input(job, journal, convert_in=self.history.folder.location)
         journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
+        if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
+            journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
         labels, exported = folder.of("labels.zarr"), job.output.export != "none"
         with computing(job.compute, journal), points:
             points.check_workers(folder.location)

@@ -27,9 +27,9 @@ from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.memory import Lease, Load, Need
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
 
-#: A border is gathered if it reaches so many times the centres' last step. That pass costs three
-#: with bounds, and loses the bounds. Beside a read of the input that is little, and as steps shrink
-#: a border lasts longer than this.
+#: A border is gathered if it reaches so many times the centres' last step. Gathering takes three
+#: times as long as a pass with bounds, and loses the bounds, which matters only if rows are near.
+#: Steps shrink, so a border lasts for more iterations than this.
 _WORTH_GATHERING = {"near": 6.0, "far": 0.5}
 #: Borders leave the rest of the memory for states to other states, and to uneven shares.
 _FOR_BORDERS = 0.9

@@ -83,7 +83,10 @@ def _stored_bytes(points: Points) -> int:
 def _spilled_bytes(points: Points, processes: int) -> int:
     if points.source.lies_ready or not (allowed := spill()).is_allowed:
         return 0
-    return min(_stored_bytes(points), room_for(allowed, processes).n_bytes)
+    room = room_for(allowed, processes)
+    if room.complaint:
+        points.listener.warning(room.complaint)
+    return min(_stored_bytes(points), room.n_bytes)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from kmeans_dask.runtime.residents import Name, Resident
 from kmeans_dask.runtime.spill_files import SpillFile
 from kmeans_dask.runtime.spill_folders import SpillFolder
 from kmeans_dask.runtime.steps import Steps, begins_with, digests, width_after
-from kmeans_dask.runtime.traffic import Traffic
+from kmeans_dask.runtime.traffic import Traffic, together
 
 
 class _Cached(NamedTuple):
@@ -36,6 +36,11 @@ class _Cached(NamedTuple):
     steps: tuple[str, ...]
     chunks: list[Chunk]
     lease: Lease
+
+
+class _ReadBack(NamedTuple):
+    chunk: Chunk
+    n_bytes: int
 
 
 class _NotSuppliedError(Exception):
@@ -50,23 +55,25 @@ def drop_caches() -> None:
 
 class Part(Resident):
     def __init__(
-        self, name: Name, reader: Reader, spans: list[Span], spill: SpillFolder, is_resident: bool
+        self, name: Name, reader: Reader, spans: list[Span], spill: SpillFolder, is_in_memory: bool
     ) -> None:
-        """`is_resident` says that the input stays in memory anyway."""
+        """`is_in_memory` says that the input stays in memory anyway."""
         self.reader = reader
         self.spans = spans
         self.extent = Extent.of(spans)
         self.n_rows = self.extent.n_rows
-        self._is_resident = is_resident
+        self.spill_folder = spill
+        self._is_in_memory = is_in_memory
         self._states: dict[str, Any] = {}
-        self._state_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._state_leases: weakref.WeakValueDictionary[int, Lease]
+        self._state_leases = weakref.WeakValueDictionary()
         self._cached: dict[int, _Cached] = {}
         self._spilled = SpillFile(spill)
         self._checksums: list[int | None] = [None] * len(spans)
         #: By span, steps that are known to find an image for every one of its rows.
         self._passed: dict[int, tuple[str, ...]] = {}
         self._closed = False
-        super().__init__(name, reader, spans, spill, is_resident)
+        super().__init__(name, reader, spans, spill, is_in_memory)
 
     def close(self) -> None:
         """It also stops a read that is still running."""
@@ -91,7 +98,7 @@ class Part(Resident):
             for part in Part.here(self.name.family):
                 part._drop_rows(keeping.cache_bytes - n_bytes)
         if lease := Lease.take(n_bytes, keeping.cache_bytes):
-            self._state_leases.add(lease)
+            self._state_leases[id(lease)] = lease
         return lease
 
     def run(self, read: Read, supplied: Supplied | None) -> Findings | None:
@@ -101,7 +108,7 @@ class Part(Resident):
         for key in set(self._states) - read.live_states:
             self._states.pop(key, None)
         if keeping.may_spill:
-            self._spilled.folder.prepare()
+            self.spill_folder.prepare()
         chain = digests(read.steps[: min(read.depths)])
         workspace = Workspace(
             self.reader.device,
@@ -118,9 +125,9 @@ class Part(Resident):
             return None
         partials = [accumulator.result() for accumulator in feeder.accumulators]
         checksum = sum(filter(None, self._checksums))
-        complaints = frozenset(filter(None, [self._spilled.folder.complaint]))
+        complaints = frozenset(filter(None, [self.spill_folder.complaint]))
         holds_all = not self._absent(self._usable_for(chain))
-        traffic = traffic.plus(self._kept())
+        traffic = together(traffic, self._kept())
         return Findings(partials, {self.extent: checksum}, traffic, holds_all, complaints)
 
     def _origin_of_rows(self, keeping: Keeping) -> RowOrigin:
@@ -130,9 +137,10 @@ class Part(Resident):
         return "near" if is_near or not self._absent({}) else "far"
 
     def _kept(self) -> Traffic:
+        leases = (reference() for reference in self._state_leases.valuerefs())
         return Traffic(
             cached_bytes=sum(cached.lease.size for cached in list(self._cached.values())),
-            state_bytes=sum(lease.size for lease in list(self._state_leases.copy())),
+            state_bytes=sum(lease.size for lease in leases if lease),
             spilled_bytes=self._spilled.n_bytes,
         )
 
@@ -162,11 +170,14 @@ class Part(Resident):
             if number in usable:
                 self._work_on(number, *usable.pop(number), feeder)
                 continue
-            if number not in absent and (n_bytes := self._work_on_spilled(number, feeder)):
-                spill_bytes += n_bytes
+            if number not in absent and (spilled := self._read_back(number)):
+                spill_bytes += spilled.n_bytes
+                self._work_on(number, [spilled.chunk], 0, feeder)
+                del spilled  # Its memory serves for the next.
                 continue
             if in_hand != span.block:
                 block.clear()  # Free it before the next one comes.
+                # Blocks come in the spans' order. Only a damaged span may need one out of turn.
                 block = next(blocks if span.block in coming else self._blocks([span], supplied, 0))
                 in_hand = span.block
                 rows_read += math.prod(region_shape(span.region))
@@ -188,21 +199,20 @@ class Part(Resident):
         # If the rows cannot all stay in memory, the disk comes first, and memory is for states.
         if keeping.form == "none" and keeping.may_spill:
             self._spilled.put(number, values)
-        is_free = self._is_resident and np.may_share_memory(chunk.rows, values["rows"])
+        is_free = self._is_in_memory and np.may_share_memory(chunk.rows, values["rows"])
         self._work_on(number, [chunk], 0, feeder, is_free)
         if keeping.form != "none" and keeping.may_spill and number not in self._cached:
             self._spilled.put(number, values)
 
-    def _work_on_spilled(self, number: int, feeder: Feeder) -> int:
-        """The bytes that were read, or 0 if they are not those that were written."""
-        chunk, values = None, self._spilled.get(number)
-        with contextlib.suppress(DataError):
-            chunk = self.reader.decode(self.spans[number], values) if values else None
-        if not values or not chunk or self.reader.checksum(chunk) != self._checksums[number]:
-            self._spilled.mark_damaged(number)
-            return 0
-        self._work_on(number, [chunk], 0, feeder)
-        return sum(array.nbytes for array in values.values())
+    def _read_back(self, number: int) -> _ReadBack | None:
+        """None unless the spilled rows are those that were written."""
+        if values := self._spilled.get(number):
+            with contextlib.suppress(DataError):
+                chunk = self.reader.decode(self.spans[number], values)
+                if self.reader.checksum(chunk) == self._checksums[number]:
+                    return _ReadBack(chunk, sum(array.nbytes for array in values.values()))
+        self._spilled.mark_damaged(number)
+        return None
 
     def _work_on(
         self, number: int, chunks: list[Chunk], depth: int, feeder: Feeder, is_free: bool = False

@@ -10,7 +10,7 @@ from kmeans_dask.runtime.memory import Keeping
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
 from kmeans_dask.runtime.reading import Reader
 from kmeans_dask.runtime.steps import Steps, digests
-from kmeans_dask.runtime.traffic import Traffic
+from kmeans_dask.runtime.traffic import Traffic, together
 
 
 class Extent(NamedTuple):
@@ -58,7 +58,7 @@ class Read:
         return Findings(
             [pass_.merge(x, y) for pass_, x, y in pairs],
             a.checksums | b.checksums,
-            a.traffic.plus(b.traffic),
+            together(a.traffic, b.traffic),
             a.hold_all_rows and b.hold_all_rows,
             a.complaints | b.complaints,
         )

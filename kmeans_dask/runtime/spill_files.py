@@ -38,12 +38,12 @@ class SpillFile:
     def holds(self, span: int) -> bool:
         return span in self._entries and span not in self._damaged
 
-    def put(self, span: int, values: Block) -> bool:
-        """Whether they were written. A span that was damaged takes its old place."""
+    def put(self, span: int, values: Block) -> None:
+        """If there is room. A span that was damaged takes its old place."""
         try:
             entry = self._entries.get(span) or self._new_entry(values)
             if entry is None or self._path is None:
-                return False
+                return
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
             with os.fdopen(descriptor, "wb") as file:
                 file.seek(entry.offset)
@@ -51,10 +51,9 @@ class SpillFile:
                     file.write(np.ascontiguousarray(array).data)
         except OSError as error:
             self.folder.stop(error)
-            return False
+            return
         self._entries[span] = entry
         self._damaged.discard(span)
-        return True
 
     def _new_entry(self, values: Block) -> _Entry | None:
         n_bytes = sum(array.nbytes for array in values.values())

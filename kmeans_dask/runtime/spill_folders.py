@@ -1,6 +1,7 @@
 """Where spilled rows go on a process's own disk, and how much of it they may take."""
 
 import contextlib
+import math
 import os
 import shutil
 import tempfile
@@ -27,27 +28,45 @@ _IN_MEMORY = ("tmpfs", "ramfs")
 
 
 class Room(NamedTuple):
-    """What a process may spill."""
+    """What may be spilled."""
 
     parent: Path
     n_bytes: int
-    least_free: int = 0  #: Of the disk. Workers that share one keep to this together.
+    least_free: int = (
+        0  #: Of the disk. Every write checks it, so all who share the disk keep to it.
+    )
     complaint: str | None = None
 
 
 def room_for(settings: SpillSettings, processes: int = 1) -> Room:
     """For so many processes on this machine together."""
-    parent = Path(settings.folder or surroundings.local_folder())
+    parent = _parent_for(settings)
     nearest = next(folder for folder in (parent, *parent.parents) if os.access(folder, os.F_OK))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        reason = f"{nearest} is not a folder that can be written to"
+        return Room(parent, 0, complaint=_not_spilling(parent, reason))
     complaint = None
     if is_in_memory(nearest):
         if not settings.folder:
             return Room(parent, 0, complaint=_not_spilling(parent, "it is in memory"))
         complaint = f"Rows spill to {parent}, which is in memory, so they take more than the limit."
     free = shutil.disk_usage(nearest).free
-    least_free = int(free * (_ALWAYS_FREE if settings.limit else _USUALLY_FREE))
+    share = _ALWAYS_FREE if settings.limit else _USUALLY_FREE
+    least_free = int(share * (free + _bytes_spilled_in(parent)))
     allowed = processes * settings.limit if settings.limit else free
-    return Room(parent, min(free - least_free, allowed), least_free, complaint)
+    return Room(parent, max(0, min(free - least_free, allowed)), least_free, complaint)
+
+
+def _parent_for(settings: SpillSettings) -> Path:
+    return Path(settings.folder or surroundings.local_folder())
+
+
+def _bytes_spilled_in(parent: Path) -> int:
+    total = 0
+    with contextlib.suppress(OSError):  # Another fit may be ending.
+        for file in parent.glob(f"{_PREFIX}*/*"):
+            total += file.stat().st_size
+    return total
 
 
 def is_in_memory(folder: Path) -> bool:
@@ -58,8 +77,9 @@ def is_in_memory(folder: Path) -> bool:
 
 def _not_spilling(parent: Path, reason: object) -> str:
     return (
-        f"Rows cannot spill to {parent} ({reason}), so more are read again. Name a folder on a "
-        "disk in `compute.spill`, or in a program `kmeans-dask.spill` in Dask's configuration."
+        f"Rows cannot spill to {parent} ({reason}), so more are read again. Set `compute.spill` "
+        "to a folder on a disk with room, or from Python `kmeans-dask.spill` in Dask's "
+        "configuration."
     )
 
 
@@ -82,7 +102,7 @@ class SpillFolder(Resident):
         """The first call removes what killed processes have left."""
         with self._lock:
             if self._room is None:
-                parent = Path(self.settings.folder or surroundings.local_folder())
+                parent = _parent_for(self.settings)
                 _sweep(parent)
                 try:
                     self._room = room_for(self.settings)
@@ -97,10 +117,15 @@ class SpillFolder(Resident):
                 return None
             room = self.prepare()
             self.complaint = room.complaint
-            if self._taken + n_bytes > room.n_bytes:
+            # The limit is the process's, however many inputs are open in it.
+            taken = sum(folder._taken for folder in SpillFolder.here() if folder._path)
+            if taken + n_bytes > (self.settings.limit or math.inf):
+                return None
+            if room.complaint and not room.n_bytes:
                 return None
             self._path = self._path or self._create(room.parent)
             if shutil.disk_usage(self._path).free - n_bytes < room.least_free:
+                self.complaint = _not_spilling(room.parent, "the rest of its disk is to stay free")
                 return None
             self._taken += n_bytes
             return self._path
@@ -129,6 +154,7 @@ class SpillFolder(Resident):
             self._is_stopped = True
             if self._remove:
                 self._remove()
+            self._path = None
 
 
 def _remove(path: Path, lock: FileLock, owner: int) -> None:

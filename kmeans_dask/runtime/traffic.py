@@ -12,16 +12,17 @@ class Traffic(NamedTuple):
     state_bytes: int = 0  #: Bounds and border rows, in memory.
     spilled_bytes: int = 0
 
-    def plus(self, other: "Traffic") -> "Traffic":
-        """With that of other parts."""
-        return Traffic(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
-    def then(self, later: "Traffic") -> "Traffic":
-        """With that of a later read. Of what is kept, the most at any time counts."""
-        return Traffic(
-            self.rows_read + later.rows_read,
-            self.bytes_read_from_spill + later.bytes_read_from_spill,
-            max(self.cached_bytes, later.cached_bytes),
-            max(self.state_bytes, later.state_bytes),
-            max(self.spilled_bytes, later.spilled_bytes),
-        )
+def together(*of_parts: Traffic) -> Traffic:
+    return Traffic(*map(sum, zip(*of_parts, strict=True)))
+
+
+def in_turn(earlier: Traffic, later: Traffic) -> Traffic:
+    """Of two reads. Of what is kept, the most at any time counts."""
+    return Traffic(
+        earlier.rows_read + later.rows_read,
+        earlier.bytes_read_from_spill + later.bytes_read_from_spill,
+        max(earlier.cached_bytes, later.cached_bytes),
+        max(earlier.state_bytes, later.state_bytes),
+        max(earlier.spilled_bytes, later.spilled_bytes),
+    )

@@ -99,5 +99,5 @@ def sample_view(
         )
     with ThreadExecutor(Dataset(sources, chunk_rows), device, threads) as executor:
         if cache_bytes is not None:
-            executor.memory = replace(executor.memory, cache=cache_bytes)
+            executor.set_cache(cache_bytes)
         yield View(executor)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import dask
 from dask.system import CPU_COUNT
 
-from kmeans_dask import defaults
 from pipeline.config.schema import Compute
 from pipeline.errors import JobError
 
@@ -21,7 +20,7 @@ def limited(settings: Compute) -> Iterator[None]:
     """All that the library does inside the block keeps to them."""
     _check_local_workers(settings)
     limits: dict[str, object] = {"kmeans-dask.timeout": settings.timeout}
-    if settings.spill != defaults.SPILL:
+    if "spill" in settings.model_fields_set:
         limits["kmeans-dask.spill"] = settings.spill
     if settings.spill_limit:
         limits["kmeans-dask.spill-limit"] = settings.spill_limit

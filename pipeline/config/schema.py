@@ -205,6 +205,10 @@ class Schedule(Section):
         return value
 
 
+#: Nobody who writes one of these means a folder of that name.
+_SWITCH_WORDS = ("auto", "none", "null", "on", "off", "yes", "no", "true", "false", "0", "1")
+
+
 class Compute(Section):
     scheduler: Text = "threads"
     """`threads`, `local` for a Dask cluster on this machine, or a scheduler's address."""
@@ -231,6 +235,8 @@ class Compute(Section):
     def _own_disk(cls, value: str) -> str:
         if "://" in value:
             raise ValueError("should be auto, none or a folder on each worker's own disk")
+        if value not in ("auto", "none") and value.lower() in _SWITCH_WORDS:
+            raise ValueError(f"should be auto, none or a folder, such as ./{value}")
         return value
 
     @field_validator("memory_limit", "spill_limit")

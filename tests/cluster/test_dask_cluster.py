@@ -67,6 +67,8 @@ def test_library_use_on_a_long_lived_cluster(tmp_path):
             model = KMeans(5).fit(data)
             assert model.cluster_centers_.tobytes() == expected.cluster_centers_.tobytes()
             np.testing.assert_array_equal(model.labels_, expected.labels_)
+        for shift in range(4):  # The labels' graph arrives while the fit's is being released.
+            KMeans(5, max_iter=1).fit(da.from_array(rows + shift, chunks=4000)).labels_.compute()
         for shift in (0, 100):
             path = store(tmp_path / "y.zarr", column(0, 1, 10, 11) + shift, 2)
             assert centres(KMeans(2).fit(path)) == [0.5 + shift, 10.5 + shift]

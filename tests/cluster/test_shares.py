@@ -198,7 +198,7 @@ def test_workers_spill_to_their_own_folders_and_leave_nothing(path, expected, tm
         os.kill(cluster.workers[0].pid, signal.SIGKILL)
 
     with (
-        Cluster(tmp_path) as cluster,
+        Cluster(tmp_path, threads=2) as cluster,
         Client(cluster.address) as client,
         dask.config.set({"kmeans-dask.memory-limit": NO_CACHE}),
     ):

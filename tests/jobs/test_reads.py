@@ -65,6 +65,9 @@ def test_the_manifest_the_log_and_the_plan_give_the_reads(limit, spill, tmp_path
     [
         ({"spill": "s3://bucket/scratch"}, "own disk"),
         ({"spill": "x.zarr/scratch"}, "compute.spill lies inside input.path"),
+        ({"spill": "off"}, "./off"),
+        ({"spill": False}, "auto, none"),
+        ({"spill": "None"}, "auto, none"),
         ({"spill_limit": "plenty"}, "such as 4GB"),
     ],
 )

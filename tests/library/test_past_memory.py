@@ -6,7 +6,7 @@ import shutil
 import stat
 import subprocess
 import sys
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask
@@ -17,13 +17,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.base import clone
 
-from kmeans_dask import KernelKMeans, KMeans, open_points
+from kmeans_dask import KernelKMeans, KMeans, open_points, project_memory
 from kmeans_dask.algorithms import starts
 from kmeans_dask.algorithms.borders import margin_lost
 from kmeans_dask.devices import DEVICES
 from kmeans_dask.errors import DataWarning, SettingError
 from kmeans_dask.exact.arrays import frozen
 from kmeans_dask.exact.buffers import recycled
+from kmeans_dask.runtime.memory import Need
 from kmeans_dask.runtime.parts import drop_caches
 from kmeans_dask.runtime.spill_folders import is_in_memory
 from support import CountingStore, bits_of, blobs, store
@@ -46,7 +47,7 @@ def cramped(data, spill, cache=0, config=None, **options):
         open_points(data, **options) as points,
     ):
         with points.view() as view:
-            view.executor.memory = replace(view.executor.memory, cache=cache)
+            view.executor.set_cache(cache)
         yield points
 
 
@@ -212,6 +213,46 @@ def test_a_disk_that_fills_costs_only_reads(expected, tmp_path):
         assert 1 < reads_of(points) < model.n_iter_
     assert bits_of(model) == expected
     assert not list(tmp_path.iterdir())
+
+
+def test_a_spill_folder_that_is_a_file(expected, tmp_path):
+    (file := tmp_path / "file").touch()
+    with cramped(CountingStore(X, 2000).array, file) as points:
+        with pytest.warns(DataWarning, match="not a folder"):
+            projected = project_memory(MODEL, points, threads=2, limit=450_000_000)
+        with pytest.warns(DataWarning, match="not a folder"):
+            assert bits_of(clone(MODEL).fit(points)) == expected
+        assert projected.spilled == points.traffic().spilled_bytes == 0
+
+
+def test_open_inputs_share_the_limit(tmp_path):
+    config, model = {"kmeans-dask.spill-limit": X.nbytes}, clone(MODEL).set_params(max_iter=1)
+    arrays = [CountingStore(X, 2000).array for _ in "ab"]
+    with (
+        cramped(arrays[0], tmp_path, config=config) as first,
+        cramped(arrays[1], tmp_path, config=config) as second,
+    ):
+        model.fit(first).fit(second)
+        assert sum(file.stat().st_size for file in spilled_in(tmp_path)) == X.nbytes
+
+
+def test_a_stage_gives_back_only_its_own_room():
+    with dask.config.set({"kmeans-dask.memory-limit": "2GB"}), open_points(X).view() as view:
+        executor = view.executor
+        with executor.stage(), ThreadPoolExecutor(1) as other:
+            executor.require(Need(10**9))
+            other.submit(executor.require, Need(9 * 10**8)).result()
+            least = executor.memory.cache
+        assert executor.memory.reserved == 9 * 10**8
+        assert executor.memory.cache == least + 10**8
+
+
+def test_the_count_of_reads_is_that_of_a_dask_arrays_computations():
+    computed = []
+    lazy = da.from_array(X, chunks=4000).map_blocks(lambda b: computed.append(1) or b, meta=X[:0])
+    with cramped(lazy, "none", X.nbytes // 4, {"kmeans-dask.memory-limit": "520MB"}) as points:
+        clone(MODEL).fit(points)
+        assert reads_of(points) == len(computed) / 10 > 1
 
 
 def test_the_limit_holds(expected, tmp_path):

@@ -1,5 +1,6 @@
 """Dask arrays and frames, also inside an xarray object. Their blocks are computed on each read."""
 
+import uuid
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ class DaskSource(SuppliedSource):
         from dask.task_spec import TaskRef
 
         array = self.array.rechunk((sizes[0], -1))
+        # Dask fuses each graph in its own way. A key that a fit and its lazy labels shared would
+        # have two meanings on a scheduler, which then never forgets some tasks.
+        name = f"kmeans-supply-{uuid.uuid4().hex}"
+        array = array.map_blocks(np.asanyarray, name=name, meta=np.empty((0, 0), self.dtype))
         keys = [key for (key,) in array.__dask_keys__()]
         graph = array.__dask_optimize__(array.__dask_graph__(), keys)
         return dict(graph), [TaskRef(key) for key in keys]

@@ -6,6 +6,7 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from kmeans_dask.data.dataset import Dataset
@@ -19,6 +20,7 @@ from kmeans_dask.runtime.executors.graphs import Supply
 from kmeans_dask.runtime.memory import (
     Keeping,
     Load,
+    MemoryPlan,
     Need,
     plan_keeping,
     plan_memory,
@@ -32,7 +34,7 @@ from kmeans_dask.runtime.reads import Extent, Findings, Read
 from kmeans_dask.runtime.residents import Name
 from kmeans_dask.runtime.spill_folders import SpillFolder
 from kmeans_dask.runtime.steps import Steps, width_after
-from kmeans_dask.runtime.traffic import Traffic
+from kmeans_dask.runtime.traffic import Traffic, in_turn
 
 #: A part this large hides the cost of its own sums, and is still cheap to read again.
 _PART_BYTES = 2**28
@@ -68,7 +70,11 @@ class Executor(ABC):
         self.dataset = dataset
         self.device = device
         self.resources = resources
-        self.memory = plan_memory(dataset, resources.threads_each, resources.memory_limit)
+        #: Before any room is made for passes, and after.
+        self._base_plan = plan_memory(dataset, resources.threads_each, resources.memory_limit)
+        self.memory = self._base_plan
+        #: The largest needs: under None those that last, and those of each thread's stage.
+        self._reserved: dict[int | None, int] = {None: 0}
         self.traffic = Traffic()
         #: What the parts had to say about spilling, for the user.
         self.complaint: str | None = None
@@ -82,7 +88,7 @@ class Executor(ABC):
         room = resources.processes * room_for_rows(self.memory.cache)
         #: Whether a Dask array is computed once and held, and not computed again for each read.
         self._holds_supply = not self._supply.graph or dataset.nbytes <= room
-        self._is_resident = self._holds_supply and isinstance(dataset.rows, SuppliedSource)
+        self._is_in_memory = self._holds_supply and isinstance(dataset.rows, SuppliedSource)
         self.parts = self._parts_of(self._divide())
 
     def _divide(self) -> list[list[Span]]:
@@ -99,7 +105,9 @@ class Executor(ABC):
 
     def _parts_of(self, runs: list[list[Span]]) -> list[Part]:
         reader, family = Reader(self.dataset, self.device), self._spill.name.family
-        return [Part(Name.new(family), reader, run, self._spill, self._is_resident) for run in runs]
+        return [
+            Part(Name.new(family), reader, run, self._spill, self._is_in_memory) for run in runs
+        ]
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +122,7 @@ class Executor(ABC):
 
     @abstractmethod
     def _execute(self, read: Read, with_supply: bool) -> Findings | None:
-        """Run the read on every part, and merge the results. With the supply, there are some."""
+        """Run the read on every part, and merge the results. None if it needs the supply."""
 
     @abstractmethod
     def check(self, probe: Callable[[], None], failure: str) -> None:
@@ -151,8 +159,12 @@ class Executor(ABC):
         # A Dask array need not be computed for parts that have kept its rows.
         may_spare_supply = self._parts_hold_all_rows and not self._holds_supply
         findings = self._execute(read, with_supply=False) if may_spare_supply else None
-        findings = findings or self._execute(read, with_supply=True)
-        assert findings is not None
+        if findings is None:
+            findings = self._execute(read, with_supply=True)
+            assert findings is not None
+            if not self._holds_supply:  # Dask has computed every block, wanted or not.
+                traffic = findings.traffic._replace(rows_read=self.dataset.rows.n_rows)
+                findings = findings._replace(traffic=traffic)
         self._take_in(findings)
         self._settle(need)
         return findings.partials
@@ -161,7 +173,7 @@ class Executor(ABC):
         with self._lock:
             self._confirm(findings.checksums)
             self._parts_hold_all_rows = findings.hold_all_rows and self.keeps_parts
-            self.traffic = self.traffic.then(findings.traffic)
+            self.traffic = in_turn(self.traffic, findings.traffic)
             self.complaint = self.complaint or min(findings.complaints, default=None)
 
     def _settle(self, need: Need) -> None:
@@ -185,23 +197,34 @@ class Executor(ABC):
     def require(self, need: Need) -> None:
         """Make room for this in each process, at the cost of the caches, or raise."""
         with self._lock:
-            before, self.memory = self.memory, self.memory.reserving(need)
-        for part in self.parts if self.memory.cache < before.cache else ():
-            part.trim(self.memory.cache)
+            self._base_plan.require(*need)
+            owner = threading.get_ident() if threading.get_ident() in self._reserved else None
+            self._reserved[owner] = max(self._reserved[owner], need.n_bytes)
+            self._plan_from(self._base_plan)
         self._settle(need)
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[None]:
-        """The room that is made inside this block goes back to the caches after it."""
-        before = self.memory
+        """The room that this thread requires inside the block goes back to the caches after it."""
+        with self._lock:
+            self._reserved[threading.get_ident()] = 0
         try:
             yield
         finally:
             with self._lock:
-                reserved = self.memory.reserved
-                if self.memory.working == before.working and self.memory.limit == before.limit:
-                    self.memory = before
-            self._settle(Need(reserved))
+                n_bytes = self._reserved.pop(threading.get_ident())
+                self._plan_from(self._base_plan)
+            self._settle(Need(n_bytes))
+
+    def set_cache(self, n_bytes: int) -> None:
+        with self._lock:
+            self._plan_from(replace(self._base_plan, cache=n_bytes))
+
+    def _plan_from(self, base: MemoryPlan) -> None:
+        before, self.memory = self.memory, base.reserving(Need(max(self._reserved.values())))
+        self._base_plan = base
+        for part in self.parts if self.memory.cache < before.cache else ():
+            part.trim(self.memory.cache)
 
     def load(self, steps: Steps) -> Load:
         rows = self.dataset.rows
@@ -211,12 +234,12 @@ class Executor(ABC):
     def keeping(self, steps: Steps) -> Keeping:
         """What the parts keep from a read of the rows after `steps`."""
         dataset = self.dataset
-        stored_bytes = 0 if self._is_resident else dataset.nbytes
+        stored_bytes = 0 if self._is_in_memory else dataset.nbytes
         width = width_after(steps, dataset.rows.n_features)
         feature_bytes = dataset.bytes_as(8 * width) if steps else stored_bytes
         keeping = plan_keeping(
             dataset, self.memory.cache, self.resources.processes, feature_bytes, stored_bytes
         )
-        is_worth_it = self._expects_rereads and self.keeps_parts and not self._is_resident
+        is_worth_it = self._expects_rereads and self.keeps_parts and not self._is_in_memory
         may_spill = is_worth_it and self._spill.settings.is_allowed and not dataset.rows.lies_ready
         return keeping._replace(may_spill=may_spill)

@@ -8,6 +8,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dask.task_spec import Task, TaskRef
@@ -144,6 +145,10 @@ class ClusterExecutor(Executor):
             outgoing, shares = self._shares, self._place()
             placement, base = self._placement, self._take_base(read, shares)
         base = base if may_use_base else None
+        # A worker that has just joined may have changed the plan.
+        read = replace(
+            read, keeping=self.keeping(read.steps), blocks_ahead=self.memory.blocks_ahead
+        )
         order = Order(read, next(self._numbers), base.number if base else None)
         reply = self._send(order, shares, with_supply)
         del outgoing
@@ -201,7 +206,7 @@ class ClusterExecutor(Executor):
         """Workers have come or gone. One with too little memory gets no share."""
         fitting = {worker: n for worker, n in ready.items() if self._has_room({worker: n})}
         threads = fitting or ready
-        self.memory = self._plan(threads)
+        self._plan_from(self._plan(threads))
         self.resources = self._workers.resources(threads)
         self._ready, self._threads = ready, threads
         if self._supply.blocks or len(self.parts) >= 2 * self.resources.threads:
@@ -214,7 +219,8 @@ class ClusterExecutor(Executor):
     def _plan(self, threads: dict[str, int]) -> MemoryPlan:
         resources = self._workers.resources(threads)
         plan = plan_memory(self.dataset, resources.threads_each, resources.memory_limit)
-        return plan.reserving(Need(self.memory.reserved))
+        plan.require(*Need(self.memory.reserved))
+        return plan
 
     def _has_room(self, worker: dict[str, int]) -> bool:
         with contextlib.suppress(MemoryLimitError):
@@ -226,7 +232,7 @@ class ClusterExecutor(Executor):
         room = self.resources.processes * room_for_rows(self.memory.cache)
         cached_bytes = min(self.dataset.nbytes, room) * len(parts) // len(self.parts)
         least_bytes = 1 if self._supply.blocks else _LEAST_SHARE_BYTES
-        share = Share(parts, 0 if self._is_resident else max(cached_bytes, least_bytes))
+        share = Share(parts, 0 if self._is_in_memory else max(cached_bytes, least_bytes))
         where = {"workers": [place.worker], "allow_other_workers": True}
         return self._client.submit(_same, share, key=f"kmeans-share-{uuid.uuid4().hex}", **where)
 

@@ -79,6 +79,8 @@ class Share:
         last = self._sent.pop(read.series or "", None)
         if order.base is not None and (last is None or last.number != order.base):
             return Reply(None, {}, can_be_base=False)
+        if read.keeping.may_spill:  # Only the task's own thread knows the worker's folder.
+            self._parts[0].spill_folder.prepare()
         findings = self._run_parts(read, supplied, worker)
         is_kept = False
         if findings and read.series:

@@ -69,6 +69,13 @@ def _contender(folder: str) -> Iterator[ProcessPoolExecutor]:
         process.submit(_close).result()
 
 
+def _round(ours: ProcessPoolExecutor, theirs: ProcessPoolExecutor, turn: int) -> list[float]:
+    """Each goes first in every other round."""
+    order = (theirs, ours) if turn % 2 else (ours, theirs)
+    seconds = {process: process.submit(_seconds).result() for process in order}
+    return [seconds[ours], seconds[theirs]]
+
+
 def main(commit: str, rounds: int, kinds: list[str]) -> None:
     cases = {"fit": WORKLOADS, "default": WORKLOADS, "cluster": ("threads", "held", "streamed")}
     print_header(["Median seconds", "This checkout", commit, "Median ratio"])
@@ -80,9 +87,7 @@ def main(commit: str, rounds: int, kinds: list[str]) -> None:
                 for name in cases[kind]:
                     for ready in [p.submit(_prepare, kind, name) for p in (ours, theirs)]:
                         ready.result()
-                    pairs = [
-                        [p.submit(_seconds).result() for p in (ours, theirs)] for _ in range(rounds)
-                    ]
+                    pairs = [_round(ours, theirs, turn) for turn in range(rounds)]
                     medians = map(statistics.median, zip(*pairs, strict=True))
                     print_row(
                         [f"{kind}, {name}", *medians, statistics.median(a / b for a, b in pairs)]

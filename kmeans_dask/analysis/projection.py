@@ -3,6 +3,7 @@
 Each stage states its own need beside its code. Stages follow one another, so the largest counts.
 """
 
+import math
 from dataclasses import dataclass
 
 from kmeans_dask.algorithms.medians import medians_need
@@ -69,6 +70,9 @@ def project_memory(
         at_start.least + min(cached / processes, at_start.cache),
         later.least + min(cached / processes + states, later.cache),
     )
+    if form == "features" and math.prod(map(len, points.block_sizes)) <= threads * processes:
+        # Every block is decoded before the cache fills, which then takes the room that this freed.
+        most = max(at_start.least, most - min(cached / processes, later.working))
     passes = _READS_OF_A_FIT if work.fits else _READS_OF_A_MODEL
     least_reads = 1 + reread * (passes - 1 + work.fits)
     most_reads = 1 + reread * (passes - 1 + work.most_iterations)

@@ -89,6 +89,11 @@ def _same(value: Any) -> Any:
     return value
 
 
+def _release(futures: list[Any]) -> None:
+    for future in futures:
+        future.release()
+
+
 class ClusterExecutor(Executor):
     """A pass over a store is one task for each worker.
 
@@ -113,6 +118,9 @@ class ClusterExecutor(Executor):
         self._bases: dict[str, _Base] = {}
         self._n_unfinished = 0
         self._held: list[Any] = []
+        #: Results that are done with. The client sends at most one batch of messages in 10 ms, so
+        #: releasing them before the next pass is submitted would delay that.
+        self._spent: list[Any] = []
         tasks = self._supply.tasks(self.parts) if self._supply.blocks else []
         self._supplied: list[Any] = tasks
         self._graph = self._supply.graph
@@ -183,7 +191,18 @@ class ClusterExecutor(Executor):
         functions = Share.run, merge_replies
         keys = map_reduce(graph, functions, shared, list(shares.values()), supplied)
         homes = {place.worker for place in shares}
-        return merge_replies(order, *self._gather(self._submit(graph, keys), homes))
+        futures = self._submit(graph, keys)
+        with self._lock:
+            spent, self._spent = self._spent, []
+        _release(spent)
+        try:
+            replies = self._gather(futures, homes)
+        except BaseException:
+            _release(futures)  # This also ends a fetch that is still waiting.
+            raise
+        with self._lock:
+            self._spent += futures
+        return merge_replies(order, *replies)
 
     def _supply_for(self, place: _Place) -> Any:
         return self._supplied[place.parts[0]] if self._supplied else {}
@@ -246,23 +265,18 @@ class ClusterExecutor(Executor):
         watch = _Watch(self._workers, homes)
         fetch = functools.partial(self._client.gather, futures, asynchronous=True)
         fetching = self._workers.begin(fetch)
-        try:
-            while not concurrent.futures.wait([fetching], POLL_SECONDS).done:
-                with self._lock:
-                    one_left = watch.look()
-                if one_left:  # The scheduler would go on asking it for results for half a minute.
-                    fetching = self._workers.begin(fetch)
-            with self._workers.connected():
-                return fetching.result()
-        finally:
-            for future in futures:  # This also ends a fetch that is still waiting.
-                future.release()
+        while not concurrent.futures.wait([fetching], POLL_SECONDS).done:
+            with self._lock:
+                one_left = watch.look()
+            if one_left:  # The scheduler would go on asking it for results for half a minute.
+                fetching = self._workers.begin(fetch)
+        with self._workers.connected():
+            return fetching.result()
 
     def close(self) -> None:
         # Dask frees the shares a little later, and lets a task that has begun run to its end.
         if self.traffic.spilled_bytes or self._n_unfinished:
             self._workers.tell(close_family, self._spill.name.family)
         super().close()
-        for future in [*self._shares.values(), *self._held]:
-            future.release()
-        self._homes, self._shares, self._bases, self._held = {}, {}, {}, []
+        _release([*self._spent, *self._shares.values(), *self._held])
+        self._homes, self._shares, self._bases, self._held, self._spent = {}, {}, {}, [], []

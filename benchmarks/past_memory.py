@@ -14,8 +14,8 @@ from benchmarks.harness import COMMAND, print_header, print_row, run_sections, u
 from benchmarks.workloads import Rows, gaussians, photo_patches
 from tests.servers import Answer, Served
 
-#: It leaves about 160 MB for the cache, and each workload is stored in about 1 GB.
-LIMIT, ROOMY = "1GB", "16GB"
+#: They leave the cache about 40 MB, 180 MB and 9 GB. Each workload's rows take about 1 GB.
+TIGHT, LIMIT, ROOMY = "700MB", "940MB", "16GB"
 LATENCY = 0.03
 WORKLOADS: dict[str, Callable[[float], tuple[Rows, int]]] = {
     "table": lambda share: (gaussians(int(share * 8_000_000), 32, 128, 1.0), 64),
@@ -66,7 +66,7 @@ def _warm_up() -> None:
 def jobs() -> None:
     _warm_up()
     names = ["Workload", "Kept", "Iterations", "Reads", "GB read from spill", "Peak MB", "Seconds"]
-    print_header([*names, "Ratio", "Same bytes"])
+    print_header([*names, "Ratio", "Same bytes", "Inertia"])
     for name in WORKLOADS:
         with stored(name) as (folder, k):
             fitting = run(folder, k, memory_limit=ROOMY)
@@ -79,8 +79,9 @@ def _report(name: str, kept: str, done: Done, fitting: Done) -> None:
     reads = done.manifest["reads"]
     counts = [done.manifest["n_iter"], reads["input_reads"], reads["bytes_read_from_spill"] / 1e9]
     times = [done.seconds, done.seconds / fitting.seconds]
+    inertia = f"{done.manifest['inertia']:.7g}"
     is_same = "yes" if done.digest == fitting.digest else "NO"
-    print_row([name, kept, *counts, round(done.peak_mb), *times, is_same])
+    print_row([name, kept, *counts, round(done.peak_mb), *times, is_same, inertia])
 
 
 def latency() -> None:
@@ -98,10 +99,10 @@ def latency() -> None:
 def growth() -> None:
     """Both sizes are past the cache, so that they can be compared."""
     print_header(["Workload", "Rows", "Iterations", "Seconds", "Peak MB"])
-    for name in ("table", "pixels"):
-        for share in (0.3, 3):
+    for name in WORKLOADS:
+        for share in (0.2, 2):
             with stored(name, share) as (folder, k):
-                done = run(folder, k, memory_limit=LIMIT)
+                done = run(folder, k, memory_limit=TIGHT)
             counts = [f"{done.manifest['n_rows']:,}", done.manifest["n_iter"]]
             print_row([name, *counts, done.seconds, round(done.peak_mb)])
 

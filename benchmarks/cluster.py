@@ -1,4 +1,4 @@
-"""A Dask cluster of two one-thread workers: beside dask-ml and threads, and what a pass costs."""
+"""A Dask cluster of two one-thread workers: beside dask-ml and threads."""
 
 import logging
 import tempfile
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import dask
 import dask.array as da
-import numpy as np
 import zarr
 from distributed import Client, LocalCluster, wait
 
@@ -15,7 +14,6 @@ from benchmarks import contenders
 from benchmarks.contenders import Array
 from benchmarks.harness import inertia, print_header, print_row, run_sections, timed
 from benchmarks.workloads import gaussians, starting_rows
-from kmeans_dask import KMeans
 
 ITERATIONS, CHUNK_ROWS = 20, 250_000
 #: A limit that leaves no room to cache a chunk, so that rows spill or are read again.
@@ -62,7 +60,9 @@ def fit() -> None:
             name: str, contender: contenders.Contender, source: Callable[[str], object]
         ) -> None:
             contender(da.from_zarr(path)[: 2 * CHUNK_ROWS], start, 2)
-            seconds[name], (centres, _) = timed(lambda: contender(source(path), start, ITERATIONS))
+            repeats = 3 if contender is contenders.ours else 1  # dask-ml takes a minute.
+            work = lambda: contender(source(path), start, ITERATIONS)  # noqa: E731
+            seconds[name], (centres, _) = timed(work, repeats)
             print_row([name, seconds[name], f"{inertia(rows, centres):.6g}"])
 
         print_header(["Contender", "Seconds", "Inertia"])
@@ -85,35 +85,5 @@ def fit() -> None:
         print_row([slow, fast, seconds[slow] / seconds[fast]])
 
 
-def _each_pass(data: object, start: Array) -> float:
-    """The seconds that one more iteration adds."""
-
-    def fit(iterations: int) -> tuple[float, int]:
-        model = KMeans(len(start), init=start, max_iter=iterations, tol=0)
-        return timed(lambda: model.fit(data).n_iter_)
-
-    (short, few), (long, many) = fit(2), fit(ITERATIONS)
-    return (long - short) / (many - few)
-
-
-def costs() -> None:
-    """The terms of the cost model in docs/cluster.md."""
-    print_header(["Cost", "Measured"])
-    with workload() as (rows, start, path):
-        with workers() as client:
-            tiny = np.random.default_rng(0).random((20_000, 2))
-            print_row(["A pass over a few rows, ms", 1e3 * _each_pass(tiny, tiny[:16])])
-            size, target = 2**26, next(iter(client.nthreads()))
-            sending = timed(lambda: client.scatter(np.ones(size, np.uint8), [target], hash=False))
-            print_row(["Sending to a worker, s per GB", 1e9 * sending[0] / size])
-            cached = _each_pass(path, start)
-        with workers(NO_CACHE):
-            spilled = _each_pass(path, start)
-            with dask.config.set({"kmeans-dask.spill": "none"}):
-                streamed = _each_pass(path, start)
-    for name, seconds in (("cached", cached), ("spilled", spilled), ("streamed", streamed)):
-        print_row([f"A {name} pass, core-seconds per GB", 2e9 * seconds / rows.nbytes])
-
-
 if __name__ == "__main__":
-    run_sections(__doc__, fit, costs)
+    run_sections(__doc__, fit)

@@ -97,16 +97,18 @@ def test_503_is_tried_again_and_then_exits_75(part, s3, relay, tmp_path):
 
 
 def test_a_lease_outlives_lost_replies_but_not_a_later_lease(s3, relay):
-    writes, renewed = [], threading.Event()
+    lost, renewed = set(), threading.Event()
 
-    def lose_every_other_reply(request, _):
-        if request.command == "PUT":
-            writes.append(request.path)
-            if len(writes) > 4:
-                renewed.set()
-        return Answer(None) if request.command == "PUT" and len(writes) % 2 else None
+    def lose_the_first_reply_to_each_write(request, _):
+        content = request.headers["x-amz-content-sha256"]
+        if request.command != "PUT" or content in lost:
+            return None
+        lost.add(content)
+        if len(lost) > 2:
+            renewed.set()
+        return Answer(None)
 
-    relay.fault = lose_every_other_reply
+    relay.fault = lose_the_first_reply_to_each_write
     with locked(Folder("s3://bucket/lossy"), 3) as confirm:
         assert renewed.wait(30)
         confirm()

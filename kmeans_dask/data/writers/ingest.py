@@ -11,7 +11,7 @@ import numpy as np
 from kmeans_dask.data.stores.nodes import IDS
 from kmeans_dask.data.tables import columns as chosen
 from kmeans_dask.data.tables.columns import place_of
-from kmeans_dask.data.tables.complaints import explain
+from kmeans_dask.data.tables.complaints import ENCODING_REMEDY, explain
 from kmeans_dask.data.tables.database import Database, connect, is_out_of_memory, refusal
 from kmeans_dask.data.tables.files import Dialect, ParquetTable, Table
 from kmeans_dask.data.tables.listing import Snapshot, is_parquet
@@ -94,7 +94,9 @@ class Conversion(NamedTuple):
             if writer.n_rows == limit:
                 break
         if writer is None:
-            raise DataError(f"{absolute(self.snapshot.patterns[0])} has no rows.")
+            # In the wrong encoding, a whole file can read as one line.
+            doubt = "" if self.dialect.encoding == Dialect().encoding else f" {ENCODING_REMEDY}"
+            raise DataError(f"{absolute(self.snapshot.patterns[0])} has no rows.{doubt}")
         return Ingested(writer.n_rows, writer.layout.names, self.roles.get(IDS, likely_id))
 
     @contextlib.contextmanager

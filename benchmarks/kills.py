@@ -98,7 +98,8 @@ def _cause(
 def strike(folder: Path, event: str, seconds: float, rng: random.Random) -> str | None:
     """Cause one event and let the job end. Returns how it ended, or None if it came too late."""
     command, struck = start(folder, _scheduler_for(event)), None
-    time.sleep(rng.uniform(0, seconds))
+    with contextlib.suppress(psutil.TimeoutExpired):
+        command.wait(rng.uniform(0, seconds))
     # The job may be shutting its cluster down.
     with contextlib.suppress(psutil.NoSuchProcess, OSError, IndexError):
         struck = _cause(event, command, folder, rng) if command.poll() is None else None
@@ -140,9 +141,12 @@ def main(kills: int, seed: int) -> None:
             shutil.rmtree(folder / "runs")
         while endings.total() < kills:
             event = EVENTS[endings.total() % len(EVENTS)]
-            if ending := strike(folder, event, seconds[_scheduler_for(event)], rng):
+            scheduler, began = _scheduler_for(event), time.monotonic()
+            if ending := strike(folder, event, seconds[scheduler], rng):
                 endings[event, ending] += 1
                 print(f"{endings.total()}: {event}, {ending}", file=sys.stderr, flush=True)
+            else:  # The job may be quicker than it was.
+                seconds[scheduler] = min(seconds[scheduler], time.monotonic() - began)
             digests.add(published(folder))
             if len(digests) > 1 or None in digests:
                 raise SystemExit(f"The event '{event}' changed the result.")

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import logging
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -21,6 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # No reference counts: compiled code never allocates, and passes many arrays between functions.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+#: Seconds. Loading a function takes a fraction of one, and compiling them all about twenty.
+_LONG_WAIT, _SHORT_WAIT = 10.0, 0.5
 
 
 @functools.cache
@@ -39,11 +41,20 @@ def _announce() -> None:
 
 
 class _SharedCache(FunctionCache):
+    _patience = _LONG_WAIT
+
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         return (*super()._index_key(sig, codegen), _source_digest())
 
-    def _lock(self) -> FileLock:
-        return FileLock(Path(self.cache_path) / "kmeans-dask.lock")
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        """It raises `TimeoutError` if the holder seems frozen, and waits less from then on."""
+        try:
+            with FileLock(Path(self.cache_path) / "kmeans-dask.lock", _SharedCache._patience):
+                yield
+        except TimeoutError:
+            _SharedCache._patience = _SHORT_WAIT
+            raise
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         loaded = None

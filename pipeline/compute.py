@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import multiprocessing
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -77,7 +78,25 @@ def processes_of(settings: Compute) -> Processes:
     return Processes(n_workers, 1, limit or available_memory() // n_workers)
 
 
-def _local_cluster(settings: Compute) -> Any:
+@contextlib.contextmanager
+def _local_cluster(settings: Compute) -> Iterator[Any]:
+    others = set(multiprocessing.active_children())
+    try:
+        try:
+            cluster = _start_local_cluster(settings)
+        except (RuntimeError, OSError, AssertionError) as error:  # Dask's ways to say it.
+            raise ClusterUnavailableError(
+                f"A local worker did not start ({error!r}). Try again, or raise compute.timeout."
+            ) from error
+        with cluster:
+            yield cluster
+    finally:
+        # Python waits at its exit for every child, and a frozen one does not heed its request.
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+
+
+def _start_local_cluster(settings: Compute) -> Any:
     from distributed import LocalCluster
 
     n_workers, threads, memory_limit = processes_of(settings)

@@ -1,5 +1,6 @@
 """No wait on a cluster is endless, and calls work wherever they are made."""
 
+import contextlib
 import os
 import platform
 import signal
@@ -8,6 +9,7 @@ import threading
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 
@@ -109,6 +111,20 @@ def test_a_job_whose_only_worker_freezes_exits_75(tmp_path):
         cluster.workers[0].send_signal(signal.SIGSTOP)
         within_patience(lambda: command.end(75))
     assert run(job).summary["resumed_from"] >= 2
+
+
+def test_a_local_worker_that_freezes_as_it_starts_exits_75(tmp_path):
+    job = write_job(tmp_path, store(tmp_path / "x.zarr", X, 5000))
+    command = Command(job, "--set", "compute={scheduler: local, workers: 1, timeout: 2}")
+    parent = psutil.Process(command.process.pid)
+    [worker] = wait_for(lambda: [p for p in parent.children() if "spawn_main" in str(p.cmdline())])
+    worker.suspend()
+    try:
+        command.end(75)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
+    assert "did not start" in command.log
 
 
 def test_a_death_while_the_others_are_paused(client, expected, tmp_path):

@@ -32,9 +32,8 @@ class Room(NamedTuple):
 
     parent: Path
     n_bytes: int
-    least_free: int = (
-        0  #: Of the disk. Every write checks it, so all who share the disk keep to it.
-    )
+    #: Of the disk. Every write checks it, so all who share the disk keep to it.
+    least_free: int = 0
     complaint: str | None = None
 
 

@@ -64,9 +64,12 @@ def _workers_of(command: psutil.Popen) -> list[psutil.Process]:
     return []
 
 
+def _logs(folder: Path) -> str:
+    return "".join(log.read_text() for log in folder.glob("runs/job/*/run.log"))
+
+
 def _address_of(folder: Path) -> str | None:
-    logs = "".join(log.read_text() for log in folder.glob("runs/job/*/run.log"))
-    found = re.search(r"tcp://127\.0\.0\.1:\d+", logs)
+    found = re.search(r"tcp://127\.0\.0\.1:\d+", _logs(folder))
     return found[0] if found else None
 
 
@@ -106,7 +109,7 @@ def strike(folder: Path, event: str, seconds: float, rng: random.Random) -> str 
     try:
         code = command.wait(HUNG)
     except psutil.TimeoutExpired:
-        raise SystemExit(f"The job hangs after the event '{event}'.") from None
+        raise SystemExit(f"The job hangs after the event '{event}'.\n{_logs(folder)}") from None
     finally:
         for process in filter(None, (command, struck)):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,10 +1,12 @@
-"""The four speed workloads. Each gives float32 rows and k."""
+"""The speed workloads. Each gives float32 rows and k."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.datasets import load_sample_images
+
+from benchmarks.embeddings import embeddings
 
 Rows = NDArray[np.float32]
 
@@ -32,6 +34,8 @@ WORKLOADS: dict[str, Callable[[], tuple[Rows, int]]] = {
     "table": lambda: (gaussians(1_000_000, 32, 128, 1.0), 64),
     "patches": lambda: (photo_patches(400_000, 6), 512),
     "embed": lambda: (gaussians(60_000, 768, 1024, 0.25), 512),
+    "sentences": lambda: (embeddings("sentences"), 256),
+    "wide": lambda: (gaussians(50_000, 1536, 300, 0.25), 100),
 }
 
 

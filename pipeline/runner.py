@@ -154,7 +154,12 @@ class _Attempt:
                 model, choice, comparison = clustering
             with journal.stage("label"):
                 found = kmeans_dask.assess(
-                    model, points, labels, distances=exported, random_state=job.seed
+                    model,
+                    points,
+                    labels,
+                    distances=exported,
+                    n_nearest=job.output.n_nearest,
+                    random_state=job.seed,
                 )
             with journal.stage("evaluate"):
                 metrics = metrics_of(job, model, points, found.metrics, journal, choice, comparison)

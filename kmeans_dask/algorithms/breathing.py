@@ -145,7 +145,8 @@ class Breathing:
         return centres[kept]
 
     def _distances(self, rows: Array, point: Array) -> Array:
-        return NearestCentre(point[None], self.metric).distances(rows, self.device)[:, 0]
+        to_point, own = NearestCentre(point[None], self.metric), np.zeros(len(rows), np.int32)
+        return self.metric.as_distance(to_point.costs(rows, own, self.device))
 
 
 def _shallower(depth: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import final_sums
 from kmeans_dask.analysis.agreement import Agreement
-from kmeans_dask.analysis.labelling import label_writing
+from kmeans_dask.analysis.labelling import label_results, label_writing
 from kmeans_dask.analysis.projection import Workload
 from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.analysis.scores import SumSpreads, separation
@@ -60,11 +60,13 @@ def assess(
     labels: Location | None = None,
     *,
     distances: bool = False,
+    n_nearest: int = 1,
     random_state: int = defaults.SEED,
 ) -> Assessment:
     """`evaluate`, and `write_labels` to the path `labels`, in one read after a fit's own."""
     fitted, points = model_of(model), open_like_fit(model, X)
     assigner, k = fitted.assigner, fitted.n_clusters
+    results = label_results(fitted, distances, n_nearest)
     with points.view() as raw, contextlib.ExitStack() as stack:
         view, device = raw.through(*fitted.steps), raw.device
         raw.expect(score_draw(raw, k, random_state))
@@ -77,7 +79,7 @@ def assess(
             Agreement(assigner),
         ]
         if labels is not None:
-            passes.append(stack.enter_context(label_writing(fitted, points, labels, distances)))
+            passes.append(stack.enter_context(label_writing(results, points, labels)))
         spreads, typical, agreement, *overview = view.run_together(*passes)
     n_rows = int(sums.counts.sum())
     scores = separation(spreads, means, weights, n_rows, device)

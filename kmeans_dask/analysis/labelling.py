@@ -7,10 +7,10 @@ from typing import Any
 from kmeans_dask.data.formats import format_of
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.writers.coordinates import copy_coordinates
-from kmeans_dask.data.writers.groups import create_array, new_group
+from kmeans_dask.data.writers.groups import RESULTS, create_array, new_group
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
-from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.estimators.clusterer import Clusterer, nearest_results
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.locations import Location
 from kmeans_dask.model.model import Model
@@ -24,38 +24,55 @@ LABELS = "labels"
 
 
 def write_labels(
-    model: Clusterer, X: Any, path: Location, *, distances: bool = False
+    model: Clusterer, X: Any, path: Location, *, distances: bool = False, n_nearest: int = 1
 ) -> Array | None:
     """Write `labels` in the shape of X's rows, and on request each row's `distance` to its centre.
 
-    Each worker writes its own blocks. Only labels written by this function are ever replaced.
-    For a raster, it returns a small overview of the labels.
+    `n_nearest` above 1 adds `nearest` and `nearest_distance`, as from `model.nearest`. Each worker
+    writes its own blocks. Only labels written by this function are ever replaced. For a raster, it
+    returns a small overview of the labels.
     """
     fitted, points = model_of(model), open_like_fit(model, X)
-    with points.view() as raw, label_writing(fitted, points, path, distances) as writing:
+    results = label_results(fitted, distances, n_nearest)
+    with points.view() as raw, label_writing(results, points, path) as writing:
         return raw.through(*fitted.steps).run(writing)
+
+
+def label_results(model: Model, distances: bool, n_nearest: int) -> dict[str, PerRow]:
+    """By the names of their arrays."""
+    results: dict[str, PerRow] = {"labels": Labels(model.assigner)}
+    if distances:
+        results["distance"] = OwnDistances(model.assigner)
+    nearest = nearest_results(model, "n_nearest", n_nearest)
+    if n_nearest > 1:
+        results["nearest"], results["nearest_distance"] = nearest
+    return results
 
 
 @contextlib.contextmanager
 def label_writing(
-    model: Model, points: Points, path: Location, distances: bool
+    results: dict[str, PerRow], points: Points, path: Location
 ) -> Iterator[WriteRows]:
     """The pass that fills a new group. The group appears when the `with` block ends."""
     if any(len({*side[:-1], max(side)}) > 1 for side in points.block_sizes):
         raise SettingError("X has chunks of unequal size. Rechunk it, or store `predict(X)`.")
-    results: dict[str, PerRow] = {"labels": Labels(model.assigner)}
-    if distances:
-        results["distance"] = OwnDistances(model.assigner)
     chunks = tuple(side[0] for side in points.block_sizes)
+    dims = points.source.dims or _default_dims(len(points.shape))
     with new_group(path, LABELS, consolidate=True) as group:
-        options = {
-            "dimension_names": points.source.dims or _default_dims(len(points.shape)),
-            "attributes": copy_coordinates(points.source, group, set(results)),
-        }
+        attributes = copy_coordinates(points.source, group, set(results))
+        if extras := [name for name in results if name not in ("labels", "distance")]:
+            group.attrs[RESULTS] = extras
         outputs = []
         for name, result in results.items():
             target = create_array(
-                group, name, points.shape, result.dtype, chunks, fill_value=result.gap, **options
+                group,
+                name,
+                (*points.shape, *result.shape),
+                result.dtype,
+                (*chunks, *result.shape),
+                fill_value=result.gap,
+                dimension_names=(*dims, "nearest_rank") if result.shape else dims,
+                attributes=attributes,
             )
             outputs.append(Output(result, target))
         yield WriteRows(tuple(outputs))
@@ -70,8 +87,9 @@ def export_labels(
 ) -> None:
     """Write id, label and distance to a new .parquet or .csv file, in the input's order.
 
-    `labels` is what `write_labels(distances=True)` wrote. Ids come from the array or column
-    `id_column` of `data`, or from the id column of a converted table. Otherwise they count rows.
+    `labels` is what `write_labels(distances=True)` wrote, and its other results follow as columns.
+    Ids come from the array or column `id_column` of `data`, or from the id column of a converted
+    table. Otherwise they count rows.
     """
     from kmeans_dask.data.writers.export import write_table
 

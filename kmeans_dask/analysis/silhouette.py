@@ -25,7 +25,7 @@ def silhouettes(
     for start in range(0, scored, _BLOCK):
         here = slice(start, min(start + _BLOCK, scored))
         scored_rows = NearestCentre(sample.rows[here], metric)
-        distances = np.ascontiguousarray(scored_rows.distances(sample.rows, device))
+        distances = scored_rows.distances(sample.rows, device)
         for i, (labels, mass) in enumerate(zip(labellings, masses, strict=True)):
             sums = device.sample_sums(distances, weights, labels, len(mass))
             totals[i] += (_scores(sums, mass, labels[here], weights[here]) * weights[here]).sum()

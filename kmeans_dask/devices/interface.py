@@ -22,8 +22,8 @@ from kmeans_dask.exact.histograms import Histogram
 from kmeans_dask.exact.moments import Magnitudes, Moments
 from kmeans_dask.exact.sums import ExactSum
 
-#: Costs held at once, so that no rows × centres matrix is whole: 8 MB.
-_MOST_COSTS = 2**20
+#: Costs held at once, so that no rows × centres matrix is whole, and they stay in the L2 cache.
+_MOST_COSTS = 2**16
 
 
 class Device:
@@ -35,12 +35,8 @@ class Device:
         norm: Norm = "squared",
         *,
         bytes_per_row: int | None = None,
-        for_neighbours: bool = False,
     ) -> "Search":
-        """Prepare centres. The hints change only the speed.
-
-        A tally may keep `bytes_per_row`. `for_neighbours` says that rows want several centres each.
-        """
+        """Prepare centres. A tally may keep `bytes_per_row`, which changes only the speed."""
         return Search(self, centres, norm)
 
     def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
@@ -148,10 +144,17 @@ class Search:
         step = max(1, _MOST_COSTS // len(self.centres))
         for start in range(0, len(rows), step):
             here = slice(start, start + step)
-            costs = self.device.costs(rows[here], self.centres, self.norm)
-            indices[here] = np.argsort(costs, axis=1, kind="stable")[:, :count]
+            costs = self.costs(rows[here])
+            indices[here] = self.least_of(costs, count)
             least[here] = np.take_along_axis(costs, indices[here], axis=1)
         return indices, least
+
+    def costs(self, rows: Array) -> Array:
+        """The rows × centres matrix."""
+        return distances.costs(rows, self.centres, self.norm)
+
+    def least_of(self, costs: Array, count: int) -> Array:
+        return np.argsort(costs, axis=1, kind="stable")[:, :count]
 
     def margins(self, rows: Array) -> tuple[Array, Array]:
         """Each row's label, and at most how much farther any other centre is than its own.

@@ -105,7 +105,8 @@ class Estimator(BaseEstimator, Generic[M]):
 
 
 def model_of(estimator: Estimator[M]) -> M:
-    check_is_fitted(estimator)
+    if not getattr(estimator, "_model", None):  # The check takes longer than a small `predict`.
+        check_is_fitted(estimator)
     return estimator._current()
 
 

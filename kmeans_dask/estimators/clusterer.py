@@ -23,8 +23,8 @@ from kmeans_dask.features.plan import FeaturePlan
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.model import FeatureMap, FitRecord, Model, nearest_rows
 from kmeans_dask.model.progress import FitState
-from kmeans_dask.model.results import AllDistances, Labels
-from kmeans_dask.runtime.per_row import map_rows
+from kmeans_dask.model.results import AllDistances, Labels, NearestDistances, NearestLabels
+from kmeans_dask.runtime.per_row import PerRow, map_rows, map_together
 from kmeans_dask.runtime.points import Points
 from kmeans_dask.runtime.steps import digest_of
 
@@ -198,11 +198,30 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         model = model_of(self)
         return map_rows(open_like_fit(self, X), model.steps, AllDistances(model.assigner))
 
+    def nearest(self, X: Any, n: int = 1) -> tuple[Any, Any]:
+        """Each row's `n` nearest centres and its distances from them, nearest first.
+
+        Both are rows × n, and lazy as `predict` is. A tie goes to the lower number.
+        """
+        model = model_of(self)
+        results = nearest_results(model, "n", n)
+        labels, distances = map_together(open_like_fit(self, X), model.steps, results)
+        return labels, distances
+
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of `X`."""
         model = model_of(self)
         with open_like_fit(self, X, sample_weight).view() as raw:
             return -float(raw.through(*model.steps).run(SumCosts(model.assigner)).inertia)
+
+
+def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow]:
+    """`name` is that of the setting that says how many centres are wanted."""
+    if (count := checks.whole(name, value)) > model.n_clusters:
+        raise SettingError(
+            f"{name}={count} asks for more centres than the model's {model.n_clusters}. Lower it."
+        )
+    return NearestLabels(model.assigner, count), NearestDistances(model.assigner, count)
 
 
 def plan_of(estimator: Clusterer, points: Points) -> Plan:

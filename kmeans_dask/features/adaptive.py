@@ -49,7 +49,7 @@ class LandmarkGraph:
         self.landmarks = landmarks
         self._device = device
         self._neighbours = min(_NEIGHBOURS, len(landmarks))
-        search = device.search(landmarks, for_neighbours=True)
+        search = device.search(landmarks)
         self._indices, self._costs = search.nearest_few(sample.rows, self._neighbours)
         weights = sample.weights / sample.weights.max()
         self._masses = np.bincount(self._indices[:, 0], weights, len(landmarks)) + 1e-9

@@ -49,6 +49,33 @@ class AllDistances(PerRow):
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
         return self.assigner.distances(chunk.rows, workspace.device)
 
+    def fill(self, chunk: Chunk, workspace: Workspace, out: Array) -> None:
+        self.assigner.distances(chunk.rows, workspace.device, out)
+
+
+class _OfNearest(PerRow):
+    def __init__(self, assigner: Assigner, count: int) -> None:
+        self.assigner = assigner
+        self.shape = (count,)
+
+    def _found(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array]:
+        return workspace.once(
+            (self.assigner, self.shape),
+            lambda: self.assigner.nearest(chunk.rows, self.shape[0], workspace.device),
+        )
+
+
+class NearestLabels(_OfNearest):
+    dtype = np.int32
+
+    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
+        return self._found(chunk, workspace)[0]
+
+
+class NearestDistances(_OfNearest):
+    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
+        return self._found(chunk, workspace)[1]
+
 
 class Features(PerRow):
     def __init__(self, width: int) -> None:

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import operator
 import uuid
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.task_spec import DataNode, Task
+from dask.task_spec import DataNode, Task, TaskRef
 
 from kmeans_dask.data.source import BlockSizes, Region, region_shape, regions
 from kmeans_dask.exact.arrays import Array
@@ -35,6 +36,9 @@ class PerRow(ABC):
     @abstractmethod
     def of(self, chunk: Chunk, workspace: Workspace) -> Array: ...
 
+    def fill(self, chunk: Chunk, workspace: Workspace, out: Array) -> None:
+        out[:] = self.of(chunk, workspace)
+
     @property
     def gap(self) -> float:
         """The value of a row that is skipped."""
@@ -46,11 +50,22 @@ class PerRow(ABC):
 
 def map_rows(points: Points, steps: Steps, result: PerRow) -> Any:
     """A NumPy array for points in memory, and otherwise a lazy Dask array."""
+    return map_together(points, steps, (result,))[0]
+
+
+def map_together(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> list[Any]:
+    """As `map_rows`, for results that share their work."""
     if not points.in_memory:
-        return _lazy(points, steps, result)
+        return _lazy(points, steps, results)
+    sources = points.dataset.sources
+    if points.n_rows <= points.chunk_rows and len(sources) == 1:
+        # One chunk has nothing to share out, and planning would take longer than the work.
+        reader = Reader(points.dataset, settings.current_device())
+        function = _BlockFunction(reader, steps, results, ("rows",))
+        return function.apply((slice(0, points.n_rows),), points.source.array)
     with points.view() as raw:
         view = raw.through(*steps)
-        return view.run(RowValues(view, result))
+        return view.run_together(*(RowValues(view, result) for result in results))
 
 
 class _Piece(NamedTuple):
@@ -75,6 +90,9 @@ class RowValues(ChunkPass[list[_Piece], Array]):
     def compute(self, chunk: Chunk, workspace: Workspace) -> list[_Piece]:
         first = chunk.span.region[0].start
         whole_span = slice(first + chunk.span.start, first + chunk.span.stop)
+        if self._in_place and chunk.kept is None:
+            self._result.fill(chunk, workspace, self._out[whole_span])
+            return []
         where = whole_span if chunk.kept is None else chunk.indices
         piece = _Piece(where, self._result.of(chunk, workspace))
         if not self._in_place:
@@ -98,40 +116,50 @@ class RowValues(ChunkPass[list[_Piece], Array]):
 class _BlockFunction:
     reader: Reader
     steps: Steps
-    result: PerRow
+    results: tuple[PerRow, ...]
     roles: tuple[str, ...]
 
-    def apply(self, region: Region, *supplied: Array) -> Array:
+    def apply(self, region: Region, *supplied: Array) -> list[Array]:
         reader, shape = self.reader, region_shape(region)
         block = reader.read(region, dict(zip(self.roles, supplied, strict=True)))
-        out = self.result.gaps(math.prod(shape))
+        outs = [result.gaps(math.prod(shape)) for result in self.results]
         for span in spans_of(0, region, reader.dataset.chunk_rows):
             for chunk in reader.apply_all(self.steps, reader.decode(span, cut(block, span))):
-                out[chunk.within_block] = self.result.of(chunk, Workspace(reader.device))
-        return out.reshape(*shape, *self.result.shape)
+                workspace = Workspace(reader.device)
+                for result, out in zip(self.results, outs, strict=True):
+                    out[chunk.within_block] = result.of(chunk, workspace)
+        return [out.reshape(*shape, *out.shape[1:]) for out in outs]
 
 
-def _lazy(points: Points, steps: Steps, result: PerRow) -> Any:
+def _lazy(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> list[Any]:
     import dask.array as da
 
     # A missing weight skips its row, but known labels change nothing.
     sources = {role: s for role, s in points.dataset.sources.items() if role != "reference"}
     dataset = replace(points.dataset, sources=sources)
-    sizes = _lazy_blocks(points.block_sizes, result)
+    sizes = _lazy_blocks(points.block_sizes, results[0])
     graph, blocks = Supply.of(dataset, sizes)
     reader = Reader(dataset, settings.current_device())
     # A new name each time: a cluster must not answer from a store that has since been rewritten.
     name = f"kmeans-rows-{uuid.uuid4().hex}"
-    function = DataNode(f"model-{name}", _BlockFunction(reader, steps, result, tuple(blocks)))
+    function = DataNode(f"model-{name}", _BlockFunction(reader, steps, results, tuple(blocks)))
     graph[function.key] = function
-    chunks = (*sizes, *((n,) for n in result.shape))
-    places = itertools.product(*(range(len(side)) for side in chunks))
-    for i, (place, region) in enumerate(zip(places, regions(sizes), strict=True)):
-        key, supplied = (name, *place), (values[i] for values in blocks.values())
-        graph[key] = Task(key, _BlockFunction.apply, function.ref(), region, *supplied)
-    array = da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), result.dtype))
-    callers_blocks = None if result.shape else points.source.own_blocks()
-    return array.rechunk((callers_blocks,)) if callers_blocks else array
+    for i, region in enumerate(regions(sizes)):
+        supplied = (values[i] for values in blocks.values())
+        graph[name, i] = Task((name, i), _BlockFunction.apply, function.ref(), region, *supplied)
+    arrays = []
+    for number, result in enumerate(results):
+        own_name, chunks = f"{name}-{number}", (*sizes, *((n,) for n in result.shape))
+        places = itertools.product(*(range(len(side)) for side in chunks))
+        picks = (
+            Task((own_name, *place), operator.getitem, TaskRef((name, i)), number)
+            for i, place in enumerate(places)
+        )
+        meta = np.empty((0,) * len(chunks), result.dtype)
+        array = da.Array(graph | {task.key: task for task in picks}, own_name, chunks, meta=meta)
+        callers_blocks = None if result.shape else points.source.own_blocks()
+        arrays.append(array.rechunk((callers_blocks,)) if callers_blocks else array)
+    return arrays
 
 
 def _lazy_blocks(sizes: BlockSizes, result: PerRow) -> BlockSizes:

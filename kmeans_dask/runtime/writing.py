@@ -71,7 +71,7 @@ class WriteRows(Pass[_Written, Array | None]):
             written.unfinished.append(stretch)
             return
         for output, values in zip(self.outputs, stretch.values, strict=True):
-            output.target[region] = values.reshape(shape)
+            output.target[region] = values.reshape(*shape, *output.result.shape)
         if len(region) > 1 and not any(side.start for side in region[:-2]):
             plane, stride = stretch.values[0].reshape(-1, *shape[-2:])[0], self._stride
             cells = tuple(slice(-side.start % stride, None, stride) for side in region[-2:])
@@ -92,7 +92,7 @@ class WriteRows(Pass[_Written, Array | None]):
 
     def need(self, load: Load) -> Need:
         block_rows = math.prod(self.outputs[0].target.chunks)
-        row_bytes = sum(np.dtype(output.result.dtype).itemsize for output in self.outputs)
+        row_bytes = sum(output.result.gaps(1).nbytes for output in self.outputs)
         # The block, and the two copies through which Zarr encodes it.
         return Need(
             3 * load.threads * block_rows * row_bytes,

@@ -178,6 +178,8 @@ class Output(Section):
     """Whether to write report.html."""
     export: Literal["none", "parquet", "csv"] = "none"
     """`parquet` or `csv` to write id, label and distance as a table too."""
+    n_nearest: Count = 1
+    """Above 1, the labels also hold so many `nearest` centres, and each `nearest_distance`."""
     keep_last: Count | None = None
     """Runs to keep, besides the latest success. By default all."""
 
@@ -277,6 +279,12 @@ class Job(Section):
                 )
         elif "eigengap" in self.evaluate.checks and (not kernel or kernel.kernel != "adaptive"):
             raise ValueError("a check on eigengap needs the adaptive kernel")
+        fewest = min(model.n_clusters) if isinstance(model.n_clusters, list) else model.n_clusters
+        if isinstance(fewest, int) and self.output.n_nearest > fewest:
+            raise ValueError(
+                f"output.n_nearest is {self.output.n_nearest}, but there may be only {fewest} "
+                "clusters. Lower it"
+            )
         if kernel and model.metric != "euclidean":
             raise ValueError(f"a kernel sets the distance itself. Remove metric: {model.metric}")
         if kernel and model.algorithm == "minibatch":

@@ -14,11 +14,13 @@ from hypothesis import strategies as st
 
 from kmeans_dask.devices import DEVICES
 from kmeans_dask.devices.cpu.codebook import Codebook
+from kmeans_dask.devices.cpu.filters.float32 import Float32
+from kmeans_dask.devices.cpu.filters.int8 import Int8
+from kmeans_dask.devices.cpu.filters.int16 import Int16
+from kmeans_dask.devices.cpu.filters.leading import Leading
 from kmeans_dask.devices.cpu.layout import plan_layout
 from kmeans_dask.devices.cpu.search import BoundedTally, FilteredSearch
-from kmeans_dask.devices.cpu.strategies.elkan import Elkan
-from kmeans_dask.devices.cpu.strategies.exhaustive import Exhaustive
-from kmeans_dask.devices.cpu.strategies.hamerly import Hamerly
+from kmeans_dask.devices.cpu.strategies.hamerly import Exhaustive, Hamerly
 from kmeans_dask.devices.cpu.strategies.lanes import Lanes
 from kmeans_dask.devices.cpu.strategies.yinyang import Yinyang
 from kmeans_dask.exact import distances as definition
@@ -35,7 +37,7 @@ seeded = settings(max_examples=80)
 def problems(draw):
     """Rows and centres with ties, offsets, extreme scales and outliers, in every remainder."""
     n, d, k = draw(st.integers(1, 1200)), draw(st.integers(1, 70)), draw(st.integers(1, 70))
-    k = draw(st.sampled_from([k, k, 1 + k % 2]))
+    k = draw(st.sampled_from([k, k, 1 + k % 2, 70 + k]))
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     dtype = draw(st.sampled_from([np.float32, np.float64, np.uint8]))
     ties = draw(st.booleans())
@@ -50,6 +52,8 @@ def problems(draw):
         rows = rows * 2.0 ** draw(st.sampled_from(powers))
         if draw(st.integers(0, 5)) == 0:
             rows[-1, 0] = 1e35
+        if draw(st.integers(0, 5)) == 0:
+            rows[::3, -1] = draw(st.sampled_from([-9999, 1e18, -3e38]))
     rows = frozen(rows.astype(dtype))
     return rows, rows[rng.integers(n, size=k)].astype(float), rng
 
@@ -59,29 +63,65 @@ def splitters_for(rows):
     return plan_splitters(largest, largest - 200, len(rows))
 
 
+def leading(d, rng):
+    """Any orthonormal components must do. Past the features, they are zero."""
+    components = np.zeros((15, d))
+    axes = np.column_stack([np.ones(d), rng.normal(size=(d, 14))])
+    components[: min(d, 15)] = np.linalg.qr(axes)[0].T
+    return Leading(d, components)
+
+
+FILTERS = {
+    "float32": lambda d, _: Float32(d),
+    "int16": lambda d, _: Int16(d),
+    "int8": lambda d, _: Int8(d),
+    "leading": leading,
+}
+
+
+def layout_with(name, centres, rng):
+    filter_ = FILTERS[name](centres.shape[1], rng)
+    return plan_layout(centres, filter_=filter_, least_group_cycles=rng.choice([1, 128]))
+
+
 @pytest.mark.parametrize(
-    ("strategy", "pairs"),
-    [(Lanes, False)]
-    + [(s, p) for s in (Exhaustive, Elkan, Hamerly, Yinyang) for p in (False, True)],
+    ("strategy", "name"),
+    [(Lanes, "float32")] + [(s, name) for s in (Exhaustive, Hamerly, Yinyang) for name in FILTERS],
 )
-@seeded
+@settings(max_examples=50)
 @given(problem=problems())
-def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, pairs, problem):
+def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, name, problem):
     rows, centres, rng = problem
-    layout = plan_layout(centres, pairs=pairs, small_groups=rng.random() < 0.5)
+    layout = layout_with(name, centres, rng)
     splitters, tally = splitters_for(rows), None
     for _ in range(5):
         search = FilteredSearch(CPU, Codebook(centres, layout))
         if tally is None or rng.random() < 0.2:
-            tally = BoundedTally(search, splitters, strategy, keep=True)
+            keeps_rows = strategy.can_keep_rows and rng.random() < 0.5
+            tally = BoundedTally(search, splitters, strategy, keeps_rows)
         else:
             tally.restart(search)
         plain = PLAIN.search(centres).tally(splitters, keep=False)
         labels = tally.assign(rows, UNWEIGHTED)
         np.testing.assert_array_equal(labels, plain.assign(rows, UNWEIGHTED))
-        np.testing.assert_array_equal(labels, definition.nearest(rows, centres))
         np.testing.assert_array_equal(tally.sums.limbs, plain.sums.limbs)
         centres = CPU.means(tally.sums, centres)
+
+
+@pytest.mark.parametrize("name", FILTERS)
+@seeded
+@given(problem=problems(), count=st.integers(1, 40))
+def test_a_filter_gives_the_nearest_few_and_true_margins(name, problem, count):
+    rows, centres, rng = problem
+    search = FilteredSearch(CPU, Codebook(centres, layout_with(name, centres, rng)))
+    plain, count = PLAIN.search(centres), min(count, len(centres))
+    np.testing.assert_equal(search.nearest_few(rows, count), plain.nearest_few(rows, count))
+    labels, margins = search.margins(rows)
+    np.testing.assert_array_equal(labels, definition.nearest(rows, centres))
+    np.testing.assert_array_equal(search.nearest(rows), labels)
+    if len(centres) > 1:
+        own, other = np.sqrt(plain.nearest_few(rows, 2)[1]).T
+        assert not (margins > other - own).any()
 
 
 def assert_same(work):
@@ -189,7 +229,7 @@ def test_distant_groups_are_ruled_out_without_changing_a_label(d, seed):
     rows[::500] *= 50
     search = CPU.search(rows[rng.choice(len(rows), 1800, replace=False)])
     np.testing.assert_array_equal(search.nearest(rows), definition.nearest(rows, search.centres))
-    assert "elkan" in search.book.memo
+    assert search._gaps is not None
 
 
 def test_regrouping_the_centres_that_stand_still_changes_no_result():
@@ -205,7 +245,7 @@ def test_regrouping_the_centres_that_stand_still_changes_no_result():
             tally = search.tally(splitters_for(rows), keep=True)
         labels = tally.assign(frozen(rows), UNWEIGHTED)
         np.testing.assert_array_equal(labels, definition.nearest(rows, search.centres))
-        layouts.add(search.book.layout.token)
+        layouts.add(search.book.layout.members.tobytes())
         search = search.moved_to(CPU.means(tally.sums, search.centres), tally.work / len(rows))
     assert len(layouts) > 1
 

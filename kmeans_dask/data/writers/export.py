@@ -19,6 +19,7 @@ from kmeans_dask.data.tables.database import (
     literal,
     refusal,
 )
+from kmeans_dask.data.writers.groups import RESULTS
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.locations import Location, filesystem
 
@@ -29,6 +30,11 @@ _BLOCK_ROWS = 2**18
 _MEMORY_SHARE, _MOST_MEMORY = 0.2, 2**29
 #: Text that a spreadsheet would run. A plain signed number is safe.
 _FORMULA, _NUMBER = r"^(\s*[-=+@]|[\t\r])", r"[-+]?\d+(\.\d+)?"
+#: Results that a group may hold besides, and how each is exported. A skipped row has none.
+_EXTRA = {
+    "nearest": "CASE WHEN label >= 0 THEN nearest END",
+    "nearest_distance": "CASE WHEN label >= 0 THEN nearest_distance END",
+}
 
 
 def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
@@ -37,7 +43,7 @@ def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
     as_csv = target.lower().endswith(".csv")
     if fs.exists(target):
         raise SettingError(f"{path} exists. Choose another path, or remove it yourself.")
-    name, shape = _id_name(ids), member(group, "distance").shape
+    name, shape = _id_name(ids, group), member(group, "distance").shape
     if ids and ids.values.shape != shape:
         raise DataError(
             f"{ids.name!r} has shape {ids.values.shape}, but the rows have shape {shape}."
@@ -50,7 +56,8 @@ def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
             column = _id_expression(database, ids, as_csv)
             name = f"'{name}" if as_csv and re.search(_FORMULA, name) else name
             distance = "CASE WHEN label >= 0 THEN distance END AS distance"
-            query = f"SELECT {column} AS {identifier(name)}, label, {distance} FROM labelled"
+            extra = "".join(f", {_EXTRA[column]} AS {column}" for column in _extras_of(group))
+            query = f"SELECT {column} AS {identifier(name)}, label, {distance}{extra} FROM labelled"
             draft = f"{folder}/labels.{'csv' if as_csv else 'parquet'}"
             database.execute(f"COPY ({query}) TO {literal(draft)}")
         except duckdb.IOException as error:
@@ -63,8 +70,14 @@ def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
         fs.put_file(draft, target)
 
 
-def _id_name(ids: Ids | None) -> str:
-    return "id" if ids is None or ids.name.lower() in ("label", "distance", "") else ids.name
+def _extras_of(group: Any) -> list[str]:
+    """A coordinate that was copied from the input may have such a name, and is no result."""
+    return [name for name in _EXTRA if name in group.attrs.get(RESULTS, ())]
+
+
+def _id_name(ids: Ids | None, group: Any) -> str:
+    taken = ("label", "distance", "", *_extras_of(group))
+    return "id" if ids is None or ids.name.lower() in taken else ids.name
 
 
 def _whole(array: Any) -> ConfirmedArray:
@@ -75,17 +88,30 @@ def _whole(array: Any) -> ConfirmedArray:
     return confirmed
 
 
+def _column(array: ConfirmedArray, region: tuple[slice, ...], list_shape: tuple[int, ...]) -> Any:
+    import pandas
+    import pyarrow
+
+    values = array.read((*region, *(slice(0, size) for size in list_shape))).ravel()
+    if not list_shape:
+        return values
+    ends = np.arange(0, len(values) + 1, list_shape[0], np.int32)
+    return pandas.arrays.ArrowExtensionArray(pyarrow.ListArray.from_arrays(ends, values))
+
+
 def _stage(database: Database, group: Any, ids: Ids | None) -> None:
     import pandas
 
     shape = group["labels"].shape
-    labels, distances = _whole(group["labels"]), _whole(group["distance"])
+    names = {"label": "labels", "distance": "distance"} | {name: name for name in _extras_of(group)}
+    arrays = {column: _whole(group[name]) for column, name in names.items()}
+    lists = {column: group[name].shape[len(shape) :] for column, name in names.items()}
     width = math.prod(shape[1:])
-    step = max(1, _BLOCK_ROWS // width)
+    step = max(1, _BLOCK_ROWS // (width * max(map(math.prod, lists.values()))))
     for start in range(0, shape[0], step):
         here = slice(start, min(start + step, shape[0]))
         region = (here, *(slice(0, side) for side in shape[1:]))
-        block = {"label": labels.read(region).ravel(), "distance": distances.read(region).ravel()}
+        block = {name: _column(array, region, lists[name]) for name, array in arrays.items()}
         numbers = np.arange(len(block["label"])) + start * width
         keys = numbers if ids is None else ids.values[here].ravel()
         keys = keys.astype(str) if keys.dtype.kind == "S" else keys

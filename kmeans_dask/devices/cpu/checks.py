@@ -1,31 +1,33 @@
 """Checks of values as they are read."""
 
-from typing import Any
-
 import numpy as np
 
 from kmeans_dask.devices.cpu.compiler import compiled
 from kmeans_dask.exact.arrays import LARGEST_VALUE, Array, frozen
 from kmeans_dask.exact.checksums import FACTORS, SPREAD, as_words
 
+#: Without the sign, floats order as their bit patterns do, and NaN comes last.
+_MASK_32, _LIMIT_32 = np.int32(2**31 - 1), np.finfo(np.float32).max.view(np.int32)
+_MASK_64, _LIMIT_64 = np.int64(2**63 - 1), np.float64(LARGEST_VALUE).view(np.int64)
+
 
 def all_usable(values: Array) -> bool:
     if values.dtype.kind != "f":
         return True
-    # Without the sign, floats order as their bit patterns do, and NaN comes last.
     values = frozen(values)
-    bits = np.dtype(f"u{values.itemsize}")
-    largest = min(float(np.finfo(values.dtype).max), LARGEST_VALUE)
-    limit = np.array(largest, values.dtype).view(bits)[()]
-    without_sign = bits.type(np.iinfo(bits).max >> 1)
-    return not _any_above(values.reshape(-1).view(bits), without_sign, limit)
+    return not _any_above(values.reshape(-1).view(np.uint8), values.itemsize)
 
 
 @compiled
-def _any_above(patterns: Array, mask: Any, limit: Any) -> bool:
-    found = False
-    for i in range(len(patterns)):
-        found |= patterns[i] & mask > limit
+def _any_above(data: Array, itemsize: int) -> bool:
+    if itemsize == 4:
+        singles, largest = data.view(np.int32), np.int32(0)
+        for i in range(len(singles)):
+            largest = max(largest, np.int32(singles[i] & _MASK_32))
+        return bool(largest > _LIMIT_32)
+    doubles, found = data.view(np.int64), False
+    for i in range(len(doubles)):
+        found |= doubles[i] & _MASK_64 > _LIMIT_64
     return found
 
 

@@ -87,6 +87,14 @@ def inner(function: F) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def merged(function: F) -> F:
+    """Like `inner`, for a function that mostly calls others. Its code is copied into its callers.
+
+    Numba optimises each function with all that it calls, so every level would compile those again.
+    """
+    return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
+
+
 def inlined(function: F) -> F:
     """Like `inner`, for a small function that runs once per row."""
     return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))

@@ -13,8 +13,9 @@ from kmeans_dask.devices.cpu import (
     sums,
 )
 from kmeans_dask.devices.cpu.layout import usual_groups
-from kmeans_dask.devices.cpu.search import FilteredSearch
+from kmeans_dask.devices.cpu.search import FilteredSearch, packed_row_bytes
 from kmeans_dask.devices.cpu.strategies.yinyang import Yinyang
+from kmeans_dask.devices.cpu.vectors import LANES
 from kmeans_dask.devices.interface import Device, Search
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.distances import Norm
@@ -41,7 +42,8 @@ class CpuDevice(Device):
     uniforms = staticmethod(draws.uniforms)
 
     def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
-        return Yinyang.bytes_for(usual_groups(n_clusters, n_features))
+        bounds = Yinyang.bytes_for(usual_groups(n_clusters, n_features))
+        return bounds + packed_row_bytes(n_features // 4) * (n_features >= LANES)
 
     def search(
         self,
@@ -49,8 +51,7 @@ class CpuDevice(Device):
         norm: Norm = "squared",
         *,
         bytes_per_row: int | None = None,
-        for_neighbours: bool = False,
     ) -> Search:
         if norm == "absolute":
             return manhattan.ManhattanSearch(self, centres, norm)
-        return FilteredSearch.planned(self, centres, bytes_per_row, for_neighbours)
+        return FilteredSearch.planned(self, centres, bytes_per_row)

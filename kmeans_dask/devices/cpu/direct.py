@@ -1,56 +1,77 @@
 """The definition's float64 distances, compiled.
 
-Each lane adds one centre's terms in feature order and nothing is fused, so the bits equal those
-of `exact.distances` on every CPU.
+Each lane adds one centre's terms in feature order, and no rounding is fused away, so the bits equal
+those of `exact.distances` on every CPU.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kmeans_dask.devices.cpu.compiler import compiled, inner
-from kmeans_dask.devices.cpu.vectors import F64, LANES, Vectors
+from kmeans_dask.devices.cpu.compiler import compiled, inlined, inner
+from kmeans_dask.devices.cpu.rows import WIDE, RowReader, Rows, as_rows, widen
+from kmeans_dask.devices.cpu.vectors import F64, I64, LANES, TILE_ROWS, Vectors
+from kmeans_dask.devices.interface import Search
 from kmeans_dask.exact.arrays import Array, ceil_div, frozen
-from kmeans_dask.exact.distances import Norm
+from kmeans_dask.exact.distances import SMALLEST_DISTANCE, Norm
+
+#: Rows that meet a panel in registers. A vector of float64 takes twice as many as one of float32.
+_ABREAST = max(1, TILE_ROWS // 2)
+#: Rows are widened in blocks of about so many values, which stay in the cache while panels pass.
+_BLOCK_VALUES, _LEAST_BLOCK_ROWS = 2048, 16
+#: Sums of the same squares in any two orders differ by less than this share, with the most
+#: features, and by less than this for underflow.
+_ORDER_SHARE, _ORDER_FLOOR = 2.0**-30, SMALLEST_DISTANCE**2
 
 
-def _square(v: Vectors, value: Any, column: Any) -> Any:
-    gap = v.builder.fsub(value, column)
+def _square(v: Vectors, gap: Any) -> Any:
     return v.builder.fmul(gap, gap)
 
 
-def _absolute(v: Vectors, value: Any, column: Any) -> Any:
-    return v.call(f"llvm.fabs.v{LANES}f64", value.type, [v.builder.fsub(value, column)])
+def _absolute(v: Vectors, gap: Any) -> Any:
+    return v.call(f"llvm.fabs.v{LANES}f64", gap.type, [gap])
 
 
-def _panel_sums(term_of: Callable[[Vectors, Any, Any], Any]) -> Any:
+def _tile_sums(term_of_gap: Callable[[Vectors, Any], Any] | None) -> Any:
     @intrinsic
-    def panel_sums(_: Any, row: Any, panel: Any, out: Any) -> Any:
-        """Sum the terms of `row` and a panel of shape (features, LANES) into `out`."""
+    def tile_sums(_: Any, block: Any, first: Any, panel: Any, one: Any, out: Any, lane: Any) -> Any:
+        """Sum the terms of `_ABREAST` rows from `first` on, and a panel of shape (d, LANES)."""
 
         def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
             v = Vectors(context, build)
-            values, centres, result = map(v.data, signature.args, arguments)
-            total = v.variable(v.constant(F64, [0.0] * LANES))
-            with cgutils.for_range(build, v.length(row, arguments[0], 0)) as loop:
-                value = build.load(v.at(values, loop.index))
-                value = v.spread(context.cast(build, value, row.dtype, types.float64))
-                term = term_of(v, value, v.load(v.at(centres, loop.index, LANES), F64))
-                build.store(build.fadd(build.load(total), term), total)
-            v.store(build.load(total), result)
+            values, centres, result = (v.data(signature.args[i], arguments[i]) for i in (0, 2, 4))
+            d, width = v.length(panel, arguments[2], 0), v.length(out, arguments[4], 1)
+            indices = [build.add(arguments[1], I64(r)) for r in range(_ABREAST)]
+            totals = [v.variable(ir.Constant(WIDE, None)) for _ in indices]
+            minus_one = v.spread(build.fneg(arguments[3]))
+            with cgutils.for_range(build, d) as loop:
+                column = v.load(v.at(centres, loop.index, LANES), F64)
+                for r, (index, total) in enumerate(zip(indices, totals, strict=True)):
+                    value = v.spread(build.load(v.at(v.at(values, index, d), loop.index)))
+                    if term_of_gap is None:
+                        term = build.fmul(value, column)
+                    elif r % 2:  # The same bits from the CPU's multipliers, which have less to do.
+                        term = term_of_gap(v, v.multiply_add(column, minus_one, value))
+                    else:
+                        term = term_of_gap(v, build.fsub(value, column))
+                    build.store(build.fadd(build.load(total), term), total)
+            for index, total in zip(indices, totals, strict=True):
+                v.store(build.load(total), v.at(v.at(result, index, width), arguments[5]))
 
-        return types.void(row, panel, out), generate
+        return types.void(block, types.int64, panel, types.float64, out, types.int64), generate
 
-    return panel_sums
+    return tile_sums
 
 
-squared_panel = _panel_sums(_square)
-manhattan_panel = _panel_sums(_absolute)
-product_panel = _panel_sums(lambda v, value, column: v.builder.fmul(value, column))
+_squared_tile, _absolute_tile, _product_tile = map(_tile_sums, (_square, _absolute, None))
+SQUARED, ABSOLUTE, PRODUCT = range(3)
+TERMS: dict[Norm, int] = {"squared": SQUARED, "absolute": ABSOLUTE}
 
 
 def as_panels(centres: Array) -> Array:
@@ -59,55 +80,126 @@ def as_panels(centres: Array) -> Array:
     return frozen(centres[slots].reshape(-1, LANES, centres.shape[1]).swapaxes(1, 2), np.float64)
 
 
-@inner
-def _row_costs(row: Array, panels: Array, manhattan: bool, out: Array) -> None:
-    for p in range(len(panels)):
-        if manhattan:
-            manhattan_panel(row, panels[p], out[p])
-        else:
-            squared_panel(row, panels[p], out[p])
+def new_block(n_features: int) -> Array:
+    """Scratch space for `widen`, with a whole number of tiles of rows."""
+    n_rows = max(_BLOCK_VALUES // n_features // _LEAST_BLOCK_ROWS, 1) * _LEAST_BLOCK_ROWS
+    return np.ndarray((n_rows, n_features), np.float64, np.zeros(n_rows * n_features + LANES))
 
 
 @compiled
-def _all_costs(rows: Array, panels: Array, manhattan: bool, out: Array) -> None:
-    for i in range(len(rows)):
-        _row_costs(rows[i], panels, manhattan, out[i])
+def _all_sums(rows: Rows, panels: Array, terms: int, one: float, block: Array, out: Array) -> None:
+    """`one` is an argument, or the compiler would turn its product back into a subtraction."""
+    for start in range(0, rows.n_rows, len(block)):
+        count, here = min(len(block), rows.n_rows - start), out[start:]
+        widen(rows, start * rows.n_features, count * rows.n_features, block)
+        for p in range(len(panels)):
+            for first in range(0, count, _ABREAST):
+                if terms == SQUARED:
+                    _squared_tile(block, first, panels[p], one, here, p * LANES)
+                elif terms == ABSOLUTE:
+                    _absolute_tile(block, first, panels[p], one, here, p * LANES)
+                else:
+                    _product_tile(block, first, panels[p], one, here, p * LANES)
+
+
+def all_sums(rows: Array, panels: Array, n_centres: int, terms: int) -> Array:
+    """The rows × centres matrix."""
+    out = np.empty((len(rows) + _ABREAST, len(panels) * LANES))
+    _all_sums(as_rows(rows), panels, terms, 1.0, new_block(rows.shape[1]), out)
+    return out[: len(rows), :n_centres]
 
 
 def costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
-    panels = as_panels(centres)
-    out = np.empty((len(rows), len(panels), LANES))
-    _all_costs(frozen(rows), panels, norm == "absolute", out)
-    return out.reshape(len(rows), len(panels) * LANES)[:, : len(centres)]
+    return all_sums(rows, as_panels(centres), len(centres), TERMS[norm])
+
+
+class DirectSearch(Search):
+    @functools.cached_property
+    def _panels(self) -> Array:
+        return as_panels(self.centres)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_panels"}
+
+    def costs(self, rows: Array) -> Array:
+        return all_sums(rows, self._panels, len(self.centres), TERMS[self.norm])
+
+
+@inlined
+def four_costs(rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[float, ...]:
+    """Four pairs at a time, because each one's additions must wait for one another."""
+    (x0, x1, x2, x3), (c0, c1, c2, c3) = rows, centres
+    t0 = t1 = t2 = t3 = 0.0
+    for j in range(len(c0)):
+        g0, g1, g2, g3 = x0[j] - c0[j], x1[j] - c1[j], x2[j] - c2[j], x3[j] - c3[j]
+        t0, t1, t2, t3 = t0 + g0 * g0, t1 + g1 * g1, t2 + g2 * g2, t3 + g3 * g3
+    return t0, t1, t2, t3
 
 
 @compiled
-def _own_costs(rows: Array, centres: Array, labels: Array, out: Array) -> None:
-    # Four rows at a time, because each row's additions must wait for one another.
-    last = len(rows) - 1
-    for i in range(0, len(rows), 4):
-        i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-        x0, x1, x2, x3 = rows[i], rows[i1], rows[i2], rows[i3]
-        c0, c1 = centres[labels[i]], centres[labels[i1]]
-        c2, c3 = centres[labels[i2]], centres[labels[i3]]
-        t0 = t1 = t2 = t3 = 0.0
-        for j in range(rows.shape[1]):
-            g0, g1, g2, g3 = x0[j] - c0[j], x1[j] - c1[j], x2[j] - c2[j], x3[j] - c3[j]
-            t0, t1, t2, t3 = t0 + g0 * g0, t1 + g1 * g1, t2 + g2 * g2, t3 + g3 * g3
-        out[i], out[i1], out[i2], out[i3] = t0, t1, t2, t3
-
-
-@compiled
-def _own_absolute_costs(rows: Array, centres: Array, labels: Array, out: Array) -> None:
-    for i in range(len(rows)):
-        row, centre, total = rows[i], centres[labels[i]], 0.0
-        for j in range(len(row)):
-            total += abs(row[j] - centre[j])
-        out[i] = total
+def _own_costs(
+    rows: Rows, centres: Array, labels: Array, terms: int, block: Array, out: Array
+) -> None:
+    for start in range(0, rows.n_rows, len(block)):
+        count, own, here = min(len(block), rows.n_rows - start), labels[start:], out[start:]
+        widen(rows, start * rows.n_features, count * rows.n_features, block)
+        for i in range(count if terms == ABSOLUTE else 0):
+            row, centre, total = block[i], centres[own[i]], 0.0
+            for j in range(len(row)):
+                total += abs(row[j] - centre[j])
+            here[i] = total
+        for first in range(0, count if terms == SQUARED else 0, 4):
+            i0, i1 = np.uint64(first), np.uint64(min(first + 1, count - 1))
+            i2, i3 = np.uint64(min(first + 2, count - 1)), np.uint64(min(first + 3, count - 1))
+            here[i0], here[i1], here[i2], here[i3] = four_costs(
+                (block[i0], block[i1], block[i2], block[i3]),
+                (centres[own[i0]], centres[own[i1]], centres[own[i2]], centres[own[i3]]),
+            )
 
 
 def own_costs(rows: Array, centres: Array, labels: Array, norm: Norm = "squared") -> Array:
-    out = np.empty(len(rows))
-    fill = _own_absolute_costs if norm == "absolute" else _own_costs
-    fill(frozen(rows), frozen(centres, np.float64), frozen(labels, np.int32), out)
+    out, block = np.empty(len(rows)), new_block(rows.shape[1])
+    centres, labels = frozen(centres, np.float64), frozen(labels, np.int32)
+    _own_costs(as_rows(rows), centres, labels, TERMS[norm], block, out)
     return out
+
+
+@intrinsic
+def rough_cost(_: Any, rows: Any, index: Any, centre: Any) -> Any:
+    """The definition's squares, added in the order that is quickest."""
+
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        v = Vectors(context, build)
+        d, values = v.length(centre, arguments[2], 0), v.data(centre, arguments[2])
+        total = v.variable(ir.Constant(WIDE, None))
+
+        def add(lanes: Any, start: Any, count: Any) -> None:
+            place = v.at(values, start)
+            column = v.load(place, F64) if count is None else v.load_some(place, F64, count)
+            gap = build.fsub(lanes, column)
+            build.store(v.multiply_add(gap, gap, build.load(total)), total)
+
+        RowReader(v, rows, arguments[0], build.mul(arguments[1], d)).each_vector(d, add)
+        return v.sum_lanes(build.load(total))
+
+    return types.float64(rows, types.int64, centre), generate
+
+
+@inlined
+def precedes(
+    rows: Rows, index: int, centres: Array, a: tuple[float, int], b: tuple[float, int], row: Array
+) -> bool:
+    """Whether the definition puts one centre before another. Each is its rough cost and number."""
+    if abs(a[0] - b[0]) > _ORDER_SHARE * b[0] + _ORDER_FLOOR:
+        return a[0] < b[0]
+    return _precedes_exactly(rows, index, centres, a[1], b[1], row)
+
+
+@inner
+def _precedes_exactly(rows: Rows, index: int, centres: Array, a: int, b: int, row: Array) -> bool:
+    widen(rows, index * rows.n_features, rows.n_features, row)
+    cost_a = cost_b = 0.0
+    for j in range(rows.n_features):
+        gap_a, gap_b = row[j] - centres[a, j], row[j] - centres[b, j]
+        cost_a, cost_b = cost_a + gap_a * gap_a, cost_b + gap_b * gap_b
+    return cost_a < cost_b or (cost_a == cost_b and a < b)

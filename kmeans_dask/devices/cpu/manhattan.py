@@ -3,46 +3,41 @@
 import numpy as np
 
 from kmeans_dask.devices.cpu.compiler import compiled, inner
-from kmeans_dask.devices.cpu.direct import as_panels, manhattan_panel
+from kmeans_dask.devices.cpu.direct import DirectSearch
+from kmeans_dask.devices.cpu.rows import Rows, as_rows, widen
 from kmeans_dask.devices.cpu.vectors import LANES
-from kmeans_dask.devices.interface import Search
 from kmeans_dask.exact.arrays import Array, frozen
 from kmeans_dask.exact.histograms import Histogram
 
 
-class ManhattanSearch(Search):
-    def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
+class ManhattanSearch(DirectSearch):
+    def least_of(self, costs: Array, count: int) -> Array:
         if count > 2:
-            return super().nearest_few(rows, count)
-        indices, costs = np.empty((len(rows), 2), np.int32), np.empty((len(rows), 2))
-        panels = as_panels(self.centres)
-        _two_nearest(frozen(rows), panels, len(self.centres), np.empty(LANES), indices, costs)
-        return indices[:, :count], costs[:, :count]
+            return super().least_of(costs, count)
+        indices = np.empty((len(costs), 2), np.int32)
+        _two_least(frozen(costs), indices)
+        return indices[:, :count]
 
 
 @compiled
-def _two_nearest(
-    rows: Array, panels: Array, k: int, lanes: Array, indices: Array, costs: Array
-) -> None:
-    for i in range(len(rows)):
+def _two_least(costs: Array, indices: Array) -> None:
+    for i in range(len(costs)):
         nearest = runner_up = 0
         first = second = np.inf
-        for p in range(len(panels)):
-            manhattan_panel(rows[i], panels[p], lanes)
-            for lane in range(min(LANES, k - p * LANES)):
-                cost, centre = lanes[lane], p * LANES + lane
-                runner_up = nearest if cost < first else centre if cost < second else runner_up
-                nearest = centre if cost < first else nearest
-                first, second = min(first, cost), min(second, max(first, cost))
+        for centre in range(costs.shape[1]):
+            cost = costs[i, centre]
+            runner_up = nearest if cost < first else centre if cost < second else runner_up
+            nearest = centre if cost < first else nearest
+            first, second = min(first, cost), min(second, max(first, cost))
         indices[i, 0], indices[i, 1] = nearest, runner_up
-        costs[i, 0], costs[i, 1] = first, second
 
 
 def count_values(
     histogram: Histogram, rows: Array, masses: Array, labels: Array, bounds: Array, by_rank: bool
 ) -> None:
     masses, labels = frozen(masses, np.int64), frozen(labels, np.int32)
-    _count(histogram, frozen(rows), masses, labels, frozen(bounds), by_rank)
+    row = np.empty(rows.shape[1] + LANES)
+    _count(histogram, as_rows(rows), masses, labels, frozen(bounds), by_rank, row)
 
 
 @inner
@@ -53,13 +48,20 @@ def _rank(value: float) -> int:
 
 @compiled
 def _count(
-    out: Histogram, rows: Array, masses: Array, labels: Array, bounds: Array, by_rank: bool
+    out: Histogram,
+    rows: Rows,
+    masses: Array,
+    labels: Array,
+    bounds: Array,
+    by_rank: bool,
+    row: Array,
 ) -> None:
-    bins = out.mass.shape[2]
-    for i in range(len(rows)):
+    bins, d = out.mass.shape[2], rows.n_features
+    for i in range(rows.n_rows):
+        widen(rows, i * d, d, row)
         c, mass = labels[i], masses[i] if len(masses) else 1
-        for j in range(rows.shape[1] if mass else 0):
-            value, low, high = np.float64(rows[i, j]), bounds[c, j, 0], bounds[c, j, 1]
+        for j in range(d if mass else 0):
+            value, low, high = row[j], bounds[c, j, 0], bounds[c, j, 1]
             if low <= value <= high:
                 share = (value - low) / (high - low)
                 if by_rank and _rank(high) > _rank(low):

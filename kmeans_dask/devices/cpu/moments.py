@@ -14,10 +14,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kmeans_dask.devices.cpu.codebook import aligned
 from kmeans_dask.devices.cpu.compiler import compiled, inner
+from kmeans_dask.devices.cpu.packed import aligned
+from kmeans_dask.devices.cpu.rows import WIDE, RowReader, Rows, as_rows
 from kmeans_dask.devices.cpu.sums import totals_by_label
-from kmeans_dask.devices.cpu.vectors import F32, F64, I64, LANES, Vectors
+from kmeans_dask.devices.cpu.vectors import F64, I64, LANES, Vectors
 from kmeans_dask.exact.arrays import UNWEIGHTED, Array, ceil_div, frozen
 from kmeans_dask.exact.functions import SMALLEST_EXACT_PRODUCT
 from kmeans_dask.exact.moments import Magnitudes, Moments
@@ -43,7 +44,7 @@ def describe(rows: Array, weights: Array) -> tuple[Moments, Magnitudes]:
     firsts = _Accumulators(rows, weights, top + weight_top, finest + weight_finest)
     seconds = _Accumulators(rows, weights, 2 * top + weight_top, 2 * finest + weight_finest)
     terms = aligned((4, _TILE_LINES, LANES), np.float64)
-    _add_powers(rows.reshape(-1), weights, firsts.width, terms, firsts.limbs, seconds.limbs)
+    _add_powers(as_rows(rows), weights, firsts.width, terms, firsts.limbs, seconds.limbs)
     weight = total(weights) if len(weights) else _one_sum(np.array([len(rows)], float))
     return Moments(weight, firsts.totals(), seconds.totals()), sizes
 
@@ -58,7 +59,7 @@ def total(terms: Array) -> ExactSum:
     firsts = _Accumulators(column, UNWEIGHTED, *_exponents(sizes))
     scratch = aligned((4, _TILE_LINES, LANES), np.float64)
     no_seconds = np.empty((0, 0, LANES))
-    _add_powers(column.reshape(-1), UNWEIGHTED, firsts.width, scratch, firsts.limbs, no_seconds)
+    _add_powers(as_rows(column), UNWEIGHTED, firsts.width, scratch, firsts.limbs, no_seconds)
     return _one_sum(firsts.parts().ravel())
 
 
@@ -113,34 +114,33 @@ def _term_writer(weighted: bool) -> Any:
         """Write the terms of `Moments.of` for `lanes` values, and zeros for the other lanes."""
 
         def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-            v, element = Vectors(context, build), context.get_data_type(values.dtype)
-            wide = ir.VectorType(F64, LANES)
-            first_value = v.at(v.data(values, arguments[0]), arguments[2])
-            x = v.load_some(first_value, element, arguments[3])
-            if element != F64:
-                x = (build.fpext if element == F32 else build.uitofp)(x, wide)
+            v = Vectors(context, build)
+            reader = RowReader(v, values, arguments[0], arguments[2])
 
             def store(term: int, vector: Any) -> None:
                 place = build.add(arguments[5], I64(term * _TILE_LINES))
                 v.store(vector, v.at(v.data(terms, arguments[4]), place, LANES))
 
             def error_of(product: Any, a: Any, b: Any) -> Any:
-                error = v.call(f"llvm.fma.v{LANES}f64", wide, [a, b, build.fneg(product)])
-                size = v.call(f"llvm.fabs.v{LANES}f64", wide, [product])
+                error = v.call(f"llvm.fma.v{LANES}f64", WIDE, [a, b, build.fneg(product)])
+                size = v.call(f"llvm.fabs.v{LANES}f64", WIDE, [product])
                 exact = build.fcmp_ordered(">=", size, v.spread(F64(SMALLEST_EXACT_PRODUCT)))
-                return build.select(exact, error, ir.Constant(wide, None))
+                return build.select(exact, error, ir.Constant(WIDE, None))
 
-            w = v.spread(arguments[1])
-            first = build.fmul(w, x) if weighted else x
-            second = build.fmul(first, x)
-            store(0, first)
-            store(2, second)
-            if weighted:
-                first_error = error_of(first, w, x)
-                store(1, first_error)
-                store(3, build.fadd(error_of(second, first, x), build.fmul(first_error, x)))
-            elif element == F64:  # The square of a narrower type does not round.
-                store(3, error_of(second, x, x))
+            def write_terms(element: Any) -> None:
+                x, w = reader.load(element, I64(0), arguments[3]), v.spread(arguments[1])
+                first = build.fmul(w, x) if weighted else x
+                second = build.fmul(first, x)
+                store(0, first)
+                store(2, second)
+                if weighted:
+                    first_error = error_of(first, w, x)
+                    store(1, first_error)
+                    store(3, build.fadd(error_of(second, first, x), build.fmul(first_error, x)))
+                elif element == F64:  # The square of a narrower type does not round.
+                    store(3, error_of(second, x, x))
+
+            reader.by_type(write_terms)
 
         index = types.int64
         return types.void(values, types.float64, index, index, terms, index), generate
@@ -185,16 +185,17 @@ def _add_tile(terms: Array, n_lines: int, limbs: Array, first_limb: int) -> None
 
 @compiled
 def _add_powers(
-    values: Array, weights: Array, width: int, terms: Array, firsts: Array, seconds: Array
+    values: Rows, weights: Array, width: int, terms: Array, firsts: Array, seconds: Array
 ) -> None:
-    all_lines = (len(values) + width - 1) // width
+    n_values = values.n_rows * values.n_features
+    all_lines = (n_values + width - 1) // width
     for first_line in range(0, all_lines, _TILE_LINES):
         n_lines = min(_TILE_LINES, all_lines - first_line)
         for vector in range(len(firsts)):
             in_line = min(LANES, width - vector * LANES)
             for line in range(n_lines):
                 start = (first_line + line) * width + vector * LANES
-                lanes = min(in_line, len(values) - start)
+                lanes = min(in_line, n_values - start)
                 if len(weights):
                     weight = weights[first_line + line]
                     _write_weighted_terms(values, weight, start, lanes, terms, line)
@@ -214,24 +215,33 @@ def magnitudes(rows: Array) -> Magnitudes:
     # Without the sign, floats order as their bit patterns do. Less 1, a zero comes last.
     bits = np.dtype(f"u{rows.itemsize}")
     every_bit = np.iinfo(bits).max
-    mask = bits.type(every_bit >> 1 if rows.dtype.kind == "f" else every_bit)
     shape = (_rows_per_line(rows.shape[1]), rows.shape[1])
     largest, below_smallest = np.zeros(shape, bits), np.full(shape, every_bit, bits)
-    patterns = frozen(rows).reshape(-1).view(bits)
-    _extremes(patterns, mask, bits.type(every_bit), largest.ravel(), below_smallest.ravel())
+    _extremes(
+        as_rows(rows), *(found.reshape(-1).view(np.uint8) for found in (largest, below_smallest))
+    )
     smallest = (below_smallest.min(axis=0) + 1).view(rows.dtype).astype(np.float64)
     smallest[smallest == 0] = np.inf
     return Magnitudes(largest.max(axis=0).view(rows.dtype).astype(np.float64), smallest)
 
 
 @compiled
-def _extremes(
-    patterns: Array, mask: Any, minus_one: Any, largest: Array, below_smallest: Array
-) -> None:
-    width, unsigned = len(largest), largest.dtype.type
+def _extremes(rows: Rows, largest: Array, below_smallest: Array) -> None:
+    if rows.itemsize == 1:
+        _extremes_as(np.uint8, np.uint8(2**8 - 1), rows.data, largest, below_smallest)
+    elif rows.itemsize == 4:
+        _extremes_as(np.uint32, np.uint32(2**31 - 1), rows.data, largest, below_smallest)
+    else:
+        _extremes_as(np.uint64, np.uint64(2**63 - 1), rows.data, largest, below_smallest)
+
+
+@inner
+def _extremes_as(unsigned: Any, mask: Any, data: Array, most: Array, below_least: Array) -> None:
+    patterns, largest = data.view(unsigned), most.view(unsigned)
+    below_smallest, width = below_least.view(unsigned), len(largest)
     for start in range(0, len(patterns), width):
         line = patterns[start : start + width]
         for j in range(len(line)):
             size = unsigned(line[j] & mask)
             largest[j] = max(largest[j], size)
-            below_smallest[j] = min(below_smallest[j], unsigned(size + minus_one))
+            below_smallest[j] = min(below_smallest[j], unsigned(size - unsigned(1)))

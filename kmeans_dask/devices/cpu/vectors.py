@@ -4,7 +4,7 @@ Vectors always have `LANES` lanes. LLVM splits them to the host's width, so data
 every machine, and only the number of rows held in registers depends on the CPU.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,10 @@ _FEATURES = set(
 TILE_ROWS = 8 if "+avx512f" in _FEATURES else 4 if _FEATURES & {"+avx", "+neon"} else 2
 #: Whether products of int16 pairs run at twice the rate of float32 products.
 HAS_PAIR_PRODUCTS = "+avx2" in _FEATURES
+#: Whether products of four bytes run at four times that rate.
+HAS_QUAD_PRODUCTS = bool(_FEATURES & {"+avx512vnni", "+avxvnni"})
+#: Adding it rounds a float32 to a whole number, and leaves that in the lowest bits.
+ROUNDER = F32(1.5 * 2**23)
 
 
 class Vectors:
@@ -100,31 +104,52 @@ class Vectors:
         name = f"llvm.fmuladd.v{total.type.count}{total.type.element.intrinsic_name}"
         return self.call(name, total.type, [a, b, total])
 
-    def sum_lanes(self, vector: Any) -> Any:
-        while half := vector.type.count // 2:
-            halves = (self.shuffle(vector, vector, range(i, i + half)) for i in (0, half))
-            vector = self.builder.fadd(*halves)
+    def halves(self, vector: Any) -> list[Any]:
+        half = vector.type.count // 2
+        return [self.shuffle(vector, vector, range(start, start + half)) for start in (0, half)]
+
+    def fold_lanes(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        while vector.type.count > 1:
+            vector = combine(*self.halves(vector))
         return self.builder.extract_element(vector, I32(0))
 
-    def pair_products(self, a: Any, b: Any) -> Any:
-        """Read each 32-bit lane as two int16, and give `a₀b₀ + a₁b₁` as int32."""
+    def sum_lanes(self, vector: Any) -> Any:
+        return self.fold_lanes(vector, self.builder.fadd)
+
+    def add_pair_products(self, a: Any, b: Any, total: Any) -> Any:
+        """Read each 32-bit lane as two int16, and add `a₀b₀ + a₁b₁` to `total` in int32."""
         build = self.builder
         a, b = (build.bitcast(v, ir.VectorType(I16, 2 * LANES)) for v in (a, b))
         if "+avx512bw" in _FEATURES:
-            return self.call("llvm.x86.avx512.pmaddw.d.512", ir.VectorType(I32, LANES), [a, b])
+            return build.add(total, self.call("llvm.x86.avx512.pmaddw.d.512", total.type, [a, b]))
         if HAS_PAIR_PRODUCTS:
-            low, high = (
-                self.call(
-                    "llvm.x86.avx2.pmadd.wd",
-                    ir.VectorType(I32, LANES // 2),
-                    [self.shuffle(v, v, range(start, start + LANES)) for v in (a, b)],
-                )
-                for start in (0, LANES)
-            )
-            return self.shuffle(low, high, range(LANES))
+            half = ir.VectorType(I32, LANES // 2)
+            pairs = zip(self.halves(a), self.halves(b), strict=True)
+            low, high = (self.call("llvm.x86.avx2.pmadd.wd", half, pair) for pair in pairs)
+            return build.add(total, self.shuffle(low, high, range(LANES)))
         wide = ir.VectorType(I32, 2 * LANES)
-        both = build.mul(build.sext(a, wide), build.sext(b, wide))
-        return build.add(*(self.shuffle(both, both, range(odd, 2 * LANES, 2)) for odd in (0, 1)))
+        return self._add_runs(build.mul(build.sext(a, wide), build.sext(b, wide)), total)
+
+    def add_quad_products(self, a: Any, b: Any, total: Any) -> Any:
+        """The same for four bytes in a lane: unsigned in `a`, and signed in `b`."""
+        build = self.builder
+        # LLVM 22 takes the operands as bytes, and converts calls in this older form.
+        if "+avx512vnni" in _FEATURES:
+            return self.call("llvm.x86.avx512.vpdpbusd.512", total.type, [total, a, b])
+        if HAS_QUAD_PRODUCTS:
+            triples = zip(*map(self.halves, (total, a, b)), strict=True)
+            low, high = (self.call("llvm.x86.avx512.vpdpbusd.256", t[0].type, t) for t in triples)
+            return self.shuffle(low, high, range(LANES))
+        a, b = (build.bitcast(v, ir.VectorType(I8, 4 * LANES)) for v in (a, b))
+        wide = ir.VectorType(I32, 4 * LANES)
+        return self._add_runs(build.mul(build.zext(a, wide), build.sext(b, wide)), total)
+
+    def _add_runs(self, terms: Any, total: Any) -> Any:
+        run = terms.type.count // LANES
+        for first in range(run):
+            some = self.shuffle(terms, terms, range(first, run * LANES, run))
+            total = self.builder.add(total, some)
+        return total
 
 
 @intrinsic
@@ -138,6 +163,41 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
         v.call("llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
 
     return types.void(array, types.int64), generate
+
+
+@intrinsic
+def at_most(_: Any, values: Any, start: Any, limit: Any) -> Any:
+    """A bit for each of the `LANES` values from `start` on that is at most `limit`."""
+
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        v = Vectors(context, build)
+        lanes = v.load(v.at(v.data(values, arguments[0]), arguments[1]), F32)
+        found = build.fcmp_ordered("<=", lanes, v.spread(arguments[2]))
+        return build.zext(build.bitcast(found, ir.IntType(LANES)), I64)
+
+    return types.int64(values, types.int64, types.float32), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        return build.cttz(arguments[0], cgutils.true_bit)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def least_of(_: Any, values: Any, start: Any, stop: Any) -> Any:
+    """Of float32 values between two multiples of `LANES`."""
+
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        v = Vectors(context, build)
+        source, least = v.data(values, arguments[0]), v.variable(v.spread(F32(np.inf)))
+        with cgutils.for_range_slice(build, *arguments[1:], I64(LANES)) as (place, _):
+            build.store(v.smaller(v.load(v.at(source, place), F32), build.load(least)), least)
+        return v.fold_lanes(build.load(least), v.smaller)
+
+    return types.float32(values, types.int64, types.int64), generate
 
 
 #: For each byte, the places of its set bits.

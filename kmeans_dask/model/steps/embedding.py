@@ -21,7 +21,7 @@ class Embedding(Step):
 
     def apply(self, rows: Array, device: Device) -> Array:
         if type(device) not in self._searches:
-            self._searches[type(device)] = device.search(self.landmarks, for_neighbours=True)
+            self._searches[type(device)] = device.search(self.landmarks)
         indices, costs = self._searches[type(device)].nearest_few(rows, self.neighbours)
         return device.blend(indices, device.shares(costs, self.bandwidth), self.vectors)
 

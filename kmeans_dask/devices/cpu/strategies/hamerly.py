@@ -8,72 +8,88 @@ While the gap stays positive the label stands, and the row is not read.
 
 import numpy as np
 
-from kmeans_dask.devices.cpu.batch import DOWN, UP, Batch, pack, scan_all, settle
-from kmeans_dask.devices.cpu.codebook import Codebook, Packed
-from kmeans_dask.devices.cpu.compiler import compiled
+from kmeans_dask.devices.cpu.batch import Batch, pick_all, scan_picked
+from kmeans_dask.devices.cpu.compiler import inner, merged
+from kmeans_dask.devices.cpu.frame import DOWN, UP
 from kmeans_dask.devices.cpu.layout import Layout
-from kmeans_dask.devices.cpu.strategies.base import Strategy
+from kmeans_dask.devices.cpu.packed import Packed
+from kmeans_dask.devices.cpu.rows import Rows, some_rows
+from kmeans_dask.devices.cpu.settling import adopt, settle
+from kmeans_dask.devices.cpu.strategies.base import HAMERLY, Hints, Kept, Strategy, prepare
 from kmeans_dask.devices.cpu.vectors import flagged
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.cluster_sums import ClusterSums
 
 
+class Exhaustive(Strategy):
+    """Without gaps, every row is filtered against every centre."""
+
+    code = HAMERLY
+
+    @staticmethod
+    def row_bytes(layout: Layout) -> int:
+        return 4
+
+
 class Hamerly(Strategy):
-    def __init__(self, n_rows: int, book: Packed) -> None:
-        super().__init__(n_rows, book)
-        self.gaps = np.zeros(n_rows, np.float32)
+    code = HAMERLY
+    can_keep_rows = True
 
     @staticmethod
     def row_bytes(layout: Layout) -> int:
         return 8
 
-    def assign(
-        self,
-        book: Codebook,
-        batch: Batch,
-        rows: Array,
-        weights: Array,
-        drift: Array,
-        sums: ClusterSums,
-    ) -> None:
-        losses = np.zeros(len(drift) + 1, np.float32)
-        _assign(book.packed, batch, rows, weights, drift, losses, self.labels, self.gaps, sums)
+    @classmethod
+    def kept(cls, n_rows: int, layout: Layout, keeps_rows: bool) -> Kept:
+        gaps = np.zeros(n_rows, np.float32)
+        return super().kept(n_rows, layout, keeps_rows)._replace(bounds=gaps)
+
+    @staticmethod
+    def hints(book: Packed, drift: Array) -> Hints:
+        """What the gap of each centre's rows loses. Entry 0 is for rows that have no label yet."""
+        ordered, losses = np.sort(drift), np.zeros(len(drift) + 1, np.float32)
+        most, next_most = ordered[-1], ordered[-2:][0]
+        losses[1:] = (drift + np.where(drift == most, next_most, most)) * UP
+        return Hints(by_centre=losses)
 
 
-@compiled
-def _assign(
+@inner
+def _pick(batch: Batch, losses: Array, labels: Array, gaps: Array) -> int:
+    for i in range(len(gaps)):
+        batch.first[i] = losses[np.uint32(labels[i] + 1)]
+    for i in range(len(gaps)):
+        left = (gaps[i] - batch.first[i]) * DOWN
+        gaps[i], batch.flags[i] = left, not left > 0
+    return flagged(batch.flags, len(gaps), batch.picked)
+
+
+@merged
+def label_by_hamerly(
     book: Packed,
     batch: Batch,
-    rows: Array,
+    rows: Rows,
     weights: Array,
-    drift: Array,
-    losses: Array,
-    labels: Array,
-    gaps: Array,
+    kept: Kept,
+    hints: Hints,
     sums: ClusterSums,
 ) -> None:
-    most = next_most = np.float32(0)
-    for moved in drift:
-        most, next_most = max(most, moved), max(next_most, min(most, moved))
-    for c in range(len(drift)):  # Entry 0 is for rows that have no label yet.
-        losses[c + 1] = (drift[c] + (next_most if drift[c] == most else most)) * UP
-
-    size = len(batch.words)
-    for start in range(0, len(rows), size):
-        here = slice(start, start + size)
-        label, gap = labels[here], gaps[here]
-        for i in range(len(gap)):
-            batch.first[i] = losses[np.uint32(label[i] + 1)]
-        for i in range(len(gap)):
-            left = (gap[i] - batch.first[i]) * DOWN
-            gap[i], batch.flags[i] = left, not left > 0
-        count = flagged(batch.flags, len(gap), batch.picked)
-        pack(book, batch, rows[here], count)
-        scan_all(book, batch, count, batch.lower)
-        settle(book, batch, rows[here], weights[here], count, batch.lower, label, sums)
-        for place in range(count):
-            index = batch.picked[place]
-            others = batch.lower[0, index]
+    size, lower = len(batch.packed), batch.lower
+    for start in range(0, rows.n_rows, size):
+        here = some_rows(rows, start, size)
+        labels, gaps = kept.labels[start:], kept.bounds[start : start + size]
+        if len(gaps):
+            count = _pick(batch, hints.by_centre, labels, gaps)
+        else:
+            count = here.n_rows
+            pick_all(batch, count)
+        packed = kept.packed[start:] if len(kept.packed) else batch.packed
+        prepare(book, batch, here, count, packed, not len(kept.packed) or labels[0] < 0)
+        scan_picked(book, batch, packed, (np.int64(0), book.n_groups), count, lower)
+        settle(book, batch, here, packed, count, lower)
+        adopt(batch, here, weights[start:], count, labels, sums)
+        for place in range(count if len(gaps) else 0):
+            i = batch.picked[place]
+            others = lower[0, i]
             for group in range(1, book.n_groups):
-                others = min(others, batch.lower[group, index])
-            gap[index] = (others - batch.upper[index]) * DOWN
+                others = min(others, lower[group, i])
+            gaps[i] = (others - batch.upper[i]) * DOWN

@@ -3,7 +3,7 @@
 There a row's products cost less than the scalar steps that a bound needs, so every step runs on
 whole vectors of rows. Only a row that is in doubt, or changes its label, is looked at alone.
 
-The test is that of `precision`. ‖x‖² cancels from both sides but for the slack, where its float32
+The test is that of `frame`. ‖x‖² cancels from both sides but for the slack, where its float32
 sum is off by under a thousandth, so the slack is raised by more.
 """
 
@@ -15,13 +15,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kmeans_dask.devices.cpu.batch import Batch, recheck
-from kmeans_dask.devices.cpu.cluster_sums import move_row
-from kmeans_dask.devices.cpu.codebook import Codebook, Packed, aligned
-from kmeans_dask.devices.cpu.compiler import compiled
+from kmeans_dask.devices.cpu.batch import Batch, begin, pack, scan_picked
+from kmeans_dask.devices.cpu.compiler import merged
+from kmeans_dask.devices.cpu.frame import INSIDE, to_frame
 from kmeans_dask.devices.cpu.layout import Layout
-from kmeans_dask.devices.cpu.precision import to_float32
-from kmeans_dask.devices.cpu.strategies.base import Strategy
+from kmeans_dask.devices.cpu.packed import Packed, aligned
+from kmeans_dask.devices.cpu.rows import Rows, some_rows
+from kmeans_dask.devices.cpu.settling import adopt, settle
+from kmeans_dask.devices.cpu.strategies.base import LANES_OF_ROWS, Hints, Kept, Strategy
 from kmeans_dask.devices.cpu.vectors import (
     F32,
     I8,
@@ -44,29 +45,19 @@ _BLOCK = 256
 
 
 class Lanes(Strategy):
-    def __init__(self, n_rows: int, book: Packed) -> None:
-        super().__init__(n_rows, book)
-        d = len(book.origin)
-        origins, framed = aligned((_BLOCK * d,), np.float64), aligned((_BLOCK * d,), np.float32)
-        origins.reshape(_BLOCK, d)[:] = book.origin
-        self._scratch = origins, framed, aligned((d, _BLOCK), np.float32)
+    code = LANES_OF_ROWS
 
     @staticmethod
     def row_bytes(layout: Layout) -> int:
         return 4
 
-    def assign(
-        self,
-        book: Codebook,
-        batch: Batch,
-        rows: Array,
-        weights: Array,
-        drift: Array,
-        sums: ClusterSums,
-    ) -> None:
-        _assign(
-            book.packed, batch, rows, rows.reshape(-1), weights, self.labels, self._scratch, sums
-        )
+    @staticmethod
+    def hints(book: Packed, drift: Array) -> Hints:
+        """Scratch space for a block: its rows, its columns, and the origin for each row."""
+        d = len(book.origin)
+        space = aligned((4 * d, _BLOCK), np.float32)
+        space[2 * d :].view(np.float64).reshape(_BLOCK, d)[:] = book.origin
+        return Hints(table=space)
 
 
 @intrinsic
@@ -117,6 +108,7 @@ def _filter(_: Any, book: Any, columns: Any, start: Any, old: Any, out: Any, fla
         doubt = v.multiply_add(build.fmul(norm, error), each_lane(F32(2.01)), build.load(slack))
         doubt = v.multiply_add(underflow, each_lane(F32(3.01)), doubt)
         proven = build.fcmp_ordered(">", build.fsub(build.load(second), build.load(first)), doubt)
+        proven = build.and_(proven, build.fcmp_ordered("<", norm, each_lane(F32(INSIDE / 2))))
         labels = build.select(proven, build.load(label), each_lane(I32(-1)))
         before, after, marks = (
             v.at(v.data(signature.args[i], arguments[i]), arguments[2]) for i in (3, 4, 5)
@@ -129,42 +121,57 @@ def _filter(_: Any, book: Any, columns: Any, start: Any, old: Any, out: Any, fla
     return types.void(book, columns, types.int64, old, out, flags), generate
 
 
-@compiled
-def _assign(
+@merged
+def _decide(book: Packed, batch: Batch, rows: Rows, count: int) -> None:
+    """Search for each picked row that the lanes left in doubt, as any other strategy would."""
+    n_doubtful = 0
+    for place in range(count):
+        i = batch.home[place] = batch.picked[place]
+        batch.picked[n_doubtful] = i
+        n_doubtful += np.int32(batch.label[i]) < 0
+    if n_doubtful:
+        pack(book, batch, rows, n_doubtful, batch.packed)
+        begin(book, batch, n_doubtful, batch.packed)
+        scan_picked(
+            book, batch, batch.packed, (np.int64(0), book.n_groups), n_doubtful, batch.lower
+        )
+        settle(book, batch, rows, batch.packed, n_doubtful, batch.lower)
+    for place in range(count):
+        batch.picked[place] = batch.home[place]
+
+
+@merged
+def label_in_lanes(
     book: Packed,
     batch: Batch,
-    rows: Array,
-    values: Array,
+    rows: Rows,
     weights: Array,
-    labels: Array,
-    scratch: tuple[Array, Array, Array],
+    kept: Kept,
+    hints: Hints,
     sums: ClusterSums,
 ) -> None:
-    (origins, framed, columns), found, d = scratch, batch.winner, np.uint64(rows.shape[1])
-    for start in range(0, len(rows), _BLOCK):
-        label = labels[start : start + _BLOCK]
-        block = values[start * rows.shape[1] : (start + _BLOCK) * rows.shape[1]]
-        in_range = to_float32(block, origins, book.scale, framed) < np.inf
-        for j in range(d):
-            column, at = columns[j], np.uint64(j)
-            for i in range(_BLOCK):
-                column[i] = framed[at]
-                at += d
-        for i in range(0, len(label), _STEP):
-            ahead = (start + 2 * _BLOCK + i) * rows.shape[1]
-            for offset in range(0, _STEP * rows.shape[1], 64 // rows.itemsize):
-                prefetch(values, ahead + offset)
-            for offset in range(0, _STEP, LANES):
-                prefetch(labels, start + 2 * _BLOCK + i + offset)
-            _filter(book, columns, i, label, found, batch.flags)
-        for i in range(0 if in_range else len(label)):
-            found[i], batch.flags[i] = -1, True
-        for i in batch.picked[: flagged(batch.flags, len(label), batch.picked)]:
-            new, row = np.int32(found[i]), rows[start + i]
-            if new < 0:
-                batch.upper[i] = np.inf
-                new = np.int32(recheck(book, batch, row, i, batch.lower))
-            if len(sums.counts) and new != label[i]:
-                weight = weights[start + i] if len(weights) else 1.0
-                move_row(sums, row, weight, label[i], int(new), batch.rest)
-            label[i] = new
+    d, size = rows.n_features, len(batch.packed)
+    space, columns = hints.table.reshape(-1), hints.table[d : 2 * d]
+    origins, row_bytes = space[2 * d * _BLOCK :].view(np.float64), d * rows.itemsize
+    size = size // _BLOCK * _BLOCK or size
+    for start in range(0, rows.n_rows, size):
+        here, labels = some_rows(rows, start, size), kept.labels[start : start + size]
+        for first in range(0, here.n_rows, _BLOCK):
+            count = min(_BLOCK, here.n_rows - first)
+            to_frame(here, first, origins[: count * d], book.scale, space)
+            for j in range(d):
+                column, at = columns[j], np.uint64(j)
+                for i in range(count):
+                    column[i] = space[at]
+                    at += np.uint64(d)
+            old, new, flags = labels[first:], batch.label[first:], batch.flags[first:]
+            for i in range(0, count, _STEP):
+                ahead = first + 2 * _BLOCK + i
+                for offset in range(0, _STEP * row_bytes, 64):
+                    prefetch(here.data, ahead * row_bytes + offset)
+                for offset in range(0, _STEP, LANES):
+                    prefetch(labels, ahead + offset)
+                _filter(book, columns, i, old, new, flags)
+        count = flagged(batch.flags, here.n_rows, batch.picked)
+        _decide(book, batch, here, count)
+        adopt(batch, here, weights[start:], count, labels, sums)

@@ -9,33 +9,22 @@ against its own, which tightens the upper bound, and then against those that rem
 
 import numpy as np
 
-from kmeans_dask.devices.cpu.batch import (
-    DOWN,
-    NOT_PICKED,
-    UP,
-    Batch,
-    batch_rows,
-    pack,
-    scan_homes,
-    scan_others,
-    settle,
-    smaller,
-)
-from kmeans_dask.devices.cpu.codebook import Codebook, Packed
-from kmeans_dask.devices.cpu.compiler import compiled, inner
+from kmeans_dask.devices.cpu.batch import NOT_PICKED, Batch, batch_rows, scan_homes, scan_others
+from kmeans_dask.devices.cpu.compiler import inner, merged
+from kmeans_dask.devices.cpu.frame import DOWN, UP, smaller
 from kmeans_dask.devices.cpu.layout import Layout
-from kmeans_dask.devices.cpu.strategies.base import Strategy
+from kmeans_dask.devices.cpu.packed import Packed
+from kmeans_dask.devices.cpu.rows import Rows, some_rows
+from kmeans_dask.devices.cpu.settling import adopt, bound_above, settle
+from kmeans_dask.devices.cpu.strategies.base import YINYANG, Hints, Kept, Strategy, prepare
 from kmeans_dask.devices.cpu.vectors import flagged
 from kmeans_dask.exact.arrays import Array, ceil_div
 from kmeans_dask.exact.cluster_sums import ClusterSums
 
 
 class Yinyang(Strategy):
-    def __init__(self, n_rows: int, book: Packed) -> None:
-        super().__init__(n_rows, book)
-        size = batch_rows(book)
-        self.upper = np.zeros(n_rows, np.float32)
-        self.lower = np.zeros((ceil_div(n_rows, size), book.n_groups, size), np.float32)
+    code = YINYANG
+    can_keep_rows = True
 
     @staticmethod
     def row_bytes(layout: Layout) -> int:
@@ -49,30 +38,28 @@ class Yinyang(Strategy):
     def most_groups(row_bytes: int) -> int:
         return (row_bytes - 8) // 4
 
-    def assign(
-        self,
-        book: Codebook,
-        batch: Batch,
-        rows: Array,
-        weights: Array,
-        drift: Array,
-        sums: ClusterSums,
-    ) -> None:
-        kept = self.labels, self.upper, self.lower
-        group_drift = np.zeros(book.layout.n_groups, np.float32)
-        _assign(book.packed, batch, rows, weights, drift, group_drift, kept, sums)
+    @classmethod
+    def kept(cls, n_rows: int, layout: Layout, keeps_rows: bool) -> Kept:
+        size = batch_rows(layout.filter.words, layout.n_groups)
+        upper = np.zeros(n_rows, np.float32)
+        lower = np.zeros((ceil_div(n_rows, size), layout.n_groups, size), np.float32)
+        return super().kept(n_rows, layout, keeps_rows)._replace(bounds=upper, group_bounds=lower)
+
+    @staticmethod
+    def hints(book: Packed, drift: Array) -> Hints:
+        group_drift = np.zeros(book.n_groups, np.float32)
+        np.maximum.at(group_drift, book.group_of, drift)
+        return Hints(drift, group_drift)
 
 
 @inner
-def _pick(
-    batch: Batch, drift: Array, group_drift: Array, labels: Array, upper: Array, lower: Array
-) -> int:
+def _pick(batch: Batch, hints: Hints, labels: Array, upper: Array, lower: Array) -> int:
     """Loosen the bounds, and pick the rows whose label they no longer prove."""
     least = batch.first
     for i in range(len(labels)):
-        least[i], batch.second[i] = np.inf, drift[np.uint32(max(labels[i], 0))]
+        least[i], batch.second[i] = np.inf, hints.by_centre[np.uint32(max(labels[i], 0))]
     for group in range(len(lower)):
-        bounds, moved = lower[group], group_drift[group]
+        bounds, moved = lower[group], hints.by_group[group]
         for i in range(len(labels)):
             bound = (bounds[i] - moved) * DOWN
             bounds[i], least[i] = bound, smaller(least[i], bound)
@@ -82,38 +69,33 @@ def _pick(
     return flagged(batch.flags, len(labels), batch.picked)
 
 
-@inner
-def _search(book: Packed, batch: Batch, count: int, labels: Array, lower: Array) -> None:
-    for i in range(len(labels)):
-        batch.home[i] = NOT_PICKED
-    for i in batch.picked[:count]:
-        batch.home[i] = book.group_of[np.uint32(max(labels[i], 0))]
-    scan_homes(book, batch, count, len(labels), lower)
-    scan_others(book, batch, len(labels), lower)
-
-
-@compiled
-def _assign(
+@merged
+def label_by_yinyang(
     book: Packed,
     batch: Batch,
-    rows: Array,
+    rows: Rows,
     weights: Array,
-    drift: Array,
-    group_drift: Array,
-    kept: tuple[Array, Array, Array],
+    kept: Kept,
+    hints: Hints,
     sums: ClusterSums,
 ) -> None:
-    for c in range(len(drift)):
-        # Finite, so that subtracting it from an infinite bound gives a number.
-        group_drift[book.group_of[c]] = min(max(group_drift[book.group_of[c]], drift[c]), 3e38)
-    size = len(batch.words)
-    for start in range(0, len(rows), size):
-        here = slice(start, start + size)
-        labels, upper, lower = kept[0][here], kept[1][here], kept[2][start // size]
-        count = _pick(batch, drift, group_drift, labels, upper, lower)
-        if count:
-            pack(book, batch, rows[here], count)
-            _search(book, batch, count, labels, lower)
-            settle(book, batch, rows[here], weights[here], count, lower, labels, sums)
-            for i in batch.picked[:count]:
-                upper[i] = batch.upper[i]
+    size = kept.group_bounds.shape[2]
+    for start in range(0, rows.n_rows, size):
+        here, lower = some_rows(rows, start, size), kept.group_bounds[start // size]
+        labels, upper = kept.labels[start : start + size], kept.bounds[start : start + size]
+        count = _pick(batch, hints, labels, upper, lower)
+        if not count:
+            continue
+        packed = kept.packed[start:] if len(kept.packed) else batch.packed
+        prepare(book, batch, here, count, packed, not len(kept.packed) or labels[0] < 0)
+        for i in range(len(labels)):
+            batch.home[i] = NOT_PICKED
+        for i in batch.picked[:count]:
+            batch.home[i] = book.group_of[np.uint32(max(labels[i], 0))]
+        scan_homes(book, batch, packed, len(labels), lower)
+        bound_above(book, batch, here, packed, count)
+        scan_others(book, batch, packed, len(labels), lower)
+        settle(book, batch, here, packed, count, lower)
+        adopt(batch, here, weights[start:], count, labels, sums)
+        for i in batch.picked[:count]:
+            upper[i] = batch.upper[i]

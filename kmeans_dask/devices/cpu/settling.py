@@ -1,0 +1,140 @@
+"""The last steps of a search: measuring the centres that the filter cannot rule out.
+
+Only those are measured, so a row that the filter serves badly costs no other row anything.
+"""
+
+import numpy as np
+
+from kmeans_dask.devices.cpu.batch import INFINITY, PREFETCH_ROWS, Batch, tighten
+from kmeans_dask.devices.cpu.cluster_sums import move_row
+from kmeans_dask.devices.cpu.compiler import inlined, inner, merged
+from kmeans_dask.devices.cpu.direct import precedes, rough_cost
+from kmeans_dask.devices.cpu.frame import UP, root_down, smaller
+from kmeans_dask.devices.cpu.packed import LEADING, Packed
+from kmeans_dask.devices.cpu.rows import Rows, prefetch_row
+from kmeans_dask.devices.cpu.tiles import bounds_of_row
+from kmeans_dask.devices.cpu.vectors import LANES, at_most, least_of, lowest_bit
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.cluster_sums import ClusterSums
+
+#: Measuring a row takes about as long as a wait for main memory.
+_MEASURE_AHEAD = 4
+
+
+@inlined
+def framed_up(book: Packed, cost: float) -> np.float32:
+    """A centre whose squared lower bound is above this is farther than one with this cost."""
+    return np.float32(cost * book.scale * book.scale + 2 * book.underflow) * UP
+
+
+@inlined
+def _framed_down(book: Packed, cost: float) -> np.float32:
+    return np.float32(min(cost * book.scale * book.scale, 1e37) - book.underflow)
+
+
+@inlined
+def _prefetch_queued(rows: Rows, queue: Array, place: int, count: int) -> None:
+    if place < count:
+        prefetch_row(rows, queue[np.uint64(place)])
+
+
+@inner
+def bound_above(book: Packed, batch: Batch, rows: Rows, packed: Array, count: int) -> None:
+    """Give each picked row the upper bound that its winner so far proves."""
+    for place in range(count):
+        i = batch.picked[place]
+        if book.filter == LEADING:
+            _prefetch_queued(rows, batch.picked, place + _MEASURE_AHEAD, count)
+            cost = rough_cost(rows, i, book.centres[np.uint32(book.members[batch.winner[i]])])
+            batch.upper[i] = np.sqrt(framed_up(book, cost)) * UP
+        else:
+            tighten(book, batch, packed, i)
+
+
+@inner
+def _recheck(
+    book: Packed, batch: Batch, rows: Rows, packed: Array, count: int, lower: Array
+) -> None:
+    """Label the queued rows. Each measures its winner, and then the centres that come as near."""
+    bounds = batch.bounds[0]
+    for place in range(count):
+        _prefetch_queued(rows, batch.queue, place + _MEASURE_AHEAD, count)
+        i = batch.queue[place]
+        winner = batch.winner[i]
+        label = np.uint32(book.members[winner])
+        best = first_cost = rough_cost(rows, i, book.centres[label])
+        reach = framed_up(book, best)
+        upper = np.sqrt(reach) * UP
+        if batch.rival[i] > reach:
+            lower[book.group_of[label], i] = root_down(batch.runner[i])
+            batch.label[i], batch.upper[i] = label, upper
+            continue
+        own = np.int64(winner)
+        for group in range(book.n_groups):
+            if lower[group, i] > upper:
+                continue
+            start, stop = book.starts[group], book.starts[group + 1]
+            bounds_of_row(book, packed, batch, i, start, stop, batch.bounds)
+            bounds[winner] = _framed_down(book, first_cost)
+            for first_slot in range(start * LANES, stop * LANES, LANES):
+                candidates = at_most(bounds, first_slot, reach)
+                while candidates:
+                    slot = np.uint64(first_slot + lowest_bit(candidates))
+                    candidates &= candidates - 1
+                    if slot == winner or book.members[slot] < 0:
+                        continue
+                    centre = np.uint32(book.members[slot])
+                    cost = rough_cost(rows, i, book.centres[centre])
+                    bounds[slot] = _framed_down(book, cost)
+                    if precedes(rows, i, book.centres, (cost, centre), (best, label), batch.rest):
+                        left, passed = book.group_of[label], root_down(_framed_down(book, best))
+                        lower[left, i] = smaller(lower[left, i], passed)
+                        best, label, own = cost, centre, np.int64(slot)
+                        reach = framed_up(book, best)
+                        upper = np.sqrt(reach) * UP
+            bounds[own] = INFINITY
+            lower[group, i] = root_down(least_of(bounds, start * LANES, stop * LANES))
+        batch.label[i], batch.upper[i] = label, upper
+
+
+@inner
+def _accept(book: Packed, batch: Batch, packed: Array, count: int, lower: Array) -> int:
+    """A winner stands if every rival's lower bound is above its upper. Other rows are queued."""
+    n_doubtful = 0
+    for place in range(count):
+        i = batch.picked[place]
+        if batch.rival[i] > tighten(book, batch, packed, i):
+            label = batch.label[i] = np.uint32(book.members[batch.winner[i]])
+            lower[book.group_of[label], i] = root_down(batch.runner[i])
+        else:
+            batch.queue[n_doubtful] = i
+            n_doubtful += 1
+    return n_doubtful
+
+
+@merged
+def settle(book: Packed, batch: Batch, rows: Rows, packed: Array, count: int, lower: Array) -> None:
+    """Label the picked rows."""
+    _recheck(book, batch, rows, packed, _accept(book, batch, packed, count, lower), lower)
+
+
+@inner
+def adopt(
+    batch: Batch, rows: Rows, weights: Array, count: int, labels: Array, sums: ClusterSums
+) -> None:
+    """Give the picked rows their new labels, and move those that change between the sums."""
+    if not len(sums.counts):
+        for place in range(count):
+            labels[batch.picked[place]] = batch.label[batch.picked[place]]
+        return
+    n_changed = 0
+    for place in range(count):
+        i = batch.queue[np.uint64(n_changed)] = batch.picked[place]
+        n_changed += np.int32(batch.label[i]) != labels[i]
+    for place in range(-PREFETCH_ROWS, n_changed):
+        _prefetch_queued(rows, batch.queue, place + PREFETCH_ROWS, n_changed)
+        if place >= 0:
+            i = batch.queue[np.uint64(place)]
+            weight = weights[i] if len(weights) else 1.0
+            move_row(sums, rows, i, weight, labels[i], np.int32(batch.label[i]))
+            labels[i] = batch.label[i]

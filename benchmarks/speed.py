@@ -1,11 +1,16 @@
 """Exact k-means beside its peers. Name sections to run only those."""
 
+import contextlib
+import functools
 import itertools
 import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import dask
 import numpy as np
@@ -22,9 +27,13 @@ from benchmarks.harness import (
     timed,
     usage_of,
 )
-from benchmarks.workloads import WORKLOADS, gaussians, starting_rows
+from benchmarks.workloads import AWKWARD, MANY_CENTRES, WORKLOADS, gaussians, starting_rows
+from kmeans_dask.devices.cpu import codebook
+from kmeans_dask.runtime.parts import Part
 
 ITERATIONS = 50
+LIBRARIES = ["kmeans-dask", "scikit-learn", "FAISS"]
+SMALL = [(2, 3, 3), (8, 8, 8), (16, 8, 30), (64, 10, 10)]
 
 
 def _fit(contender: Contender, workload: str, iterations: int) -> tuple[float, int, float]:
@@ -36,40 +45,85 @@ def _fit(contender: Contender, workload: str, iterations: int) -> tuple[float, i
 
 
 def fit() -> None:
-    peers, ratios = EXACT_PEERS | OTHERS, []
+    _compare(EXACT_PEERS)
+
+
+def others() -> None:
+    """Beside libraries that are not exact, or not meant for rows in memory."""
+    _compare(OTHERS)
+
+
+def _compare(peers: dict[str, Contender]) -> None:
+    ratios = []
     print_header(["Seconds (inertia)", "Iterations", "kmeans-dask", *peers, "Ratio"])
     for workload in WORKLOADS:
         ours = apart(_fit, contenders.ours, workload, ITERATIONS)
         theirs = {name: apart(_fit, peer, workload, ours[1]) for name, peer in peers.items()}
-        ratios.append(min(theirs[name][0] for name in EXACT_PEERS) / ours[0])
+        ratios.append(min(seconds for seconds, _, _ in theirs.values()) / ours[0])
         cells = [f"{seconds:.3g} ({cost:.6g})" for seconds, _, cost in (ours, *theirs.values())]
         print_row([workload, ours[1], *cells, ratios[-1]])
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
 
 
-def _predict(library: str, workload: str) -> float:
-    rows, k = WORKLOADS[workload]()
-    centres = contenders.ours(rows, starting_rows(rows, k), 5)[0].astype(np.float32)
+def _fitted(library: str, centres: Array) -> Any:
     if library == "FAISS":
         import faiss
 
-        index = faiss.IndexFlatL2(rows.shape[1])
+        index = faiss.IndexFlatL2(centres.shape[1])
         index.add(centres)
-        return timed(lambda: index.search(rows, 1), 5)[0]
+        return index
     if library == "scikit-learn":
         from sklearn.cluster import KMeans
-    else:
-        from kmeans_dask import KMeans
-    model = KMeans(k, init=centres, n_init=1, max_iter=1).fit(centres)
-    return timed(lambda: model.predict(rows), 5)[0]
+
+        return KMeans(len(centres), init=centres, n_init=1, max_iter=1).fit(centres)
+    import kmeans_dask
+
+    return kmeans_dask.KMeans.from_centers(centres)
+
+
+def _calls(library: str, workload: str) -> dict[str, float]:
+    """Seconds for each call that the library has."""
+    rows, k = (WORKLOADS | MANY_CENTRES)[workload]()
+    centres = starting_rows(rows, k)
+    if workload in WORKLOADS:
+        centres = contenders.ours(rows, centres, 5)[0].astype(np.float32)
+    model, few = _fitted(library, centres), rows[: 2**24 // k]
+    calls = {
+        "predict": lambda: model.search(rows, 1) if library == "FAISS" else model.predict(rows),
+        "nearest": lambda: (model.search if library == "FAISS" else model.nearest)(rows, 8),
+        "transform": lambda: model.transform(few),
+        "one row": lambda: [model.predict(rows[i : i + 1]) for i in range(200)],
+    }
+    lacks = {"FAISS": ("transform", "one row"), "scikit-learn": ("nearest",)}.get(library, ())
+    return {name: timed(call)[0] for name, call in calls.items() if name not in lacks}
 
 
 def predict() -> None:
-    libraries = ["kmeans-dask", "scikit-learn", "FAISS"]
-    print_header(["Seconds to predict", *libraries, "Ratio"])
-    for workload in WORKLOADS:
-        seconds = [apart(_predict, library, workload) for library in libraries]
-        print_row([workload, *seconds, min(seconds[1:]) / seconds[0]])
+    """Each cell is the faster peer's time over ours."""
+    calls = ["predict", "nearest", "transform", "one row"]
+    print_header(["Ratio (our seconds)", "predict", "nearest(n=8)", "transform", "200 × one row"])
+    for workload in WORKLOADS | MANY_CENTRES:
+        ours, *peers = (apart(_calls, library, workload) for library in LIBRARIES)
+        best = {call: min(peer.get(call, np.inf) for peer in peers) for call in calls}
+        print_row([workload, *(f"{best[c] / ours[c]:.2f} ({ours[c]:.3g})" for c in calls)])
+
+
+def _small_fits(library: str) -> list[float]:
+    from sklearn.cluster import KMeans
+
+    import kmeans_dask
+
+    make = kmeans_dask.KMeans if library == "kmeans-dask" else functools.partial(KMeans, n_init=10)
+    inputs = [(gaussians(1000, d, groups, 2.0), k) for d, k, groups in SMALL]
+    return [timed(functools.partial(make(k).fit, rows), 21)[0] for rows, k in inputs]
+
+
+def small() -> None:
+    """A default fit of 1,000 rows, beside scikit-learn's with ten starts."""
+    print_header(["Features, k, groups", "Our milliseconds", "scikit-learn's", "Ratio"])
+    times = (apart(_small_fits, library) for library in LIBRARIES[:2])
+    for shape, ours, theirs in zip(SMALL, *times, strict=True):
+        print_row([", ".join(map(str, shape)), 1e3 * ours, 1e3 * theirs, theirs / ours])
 
 
 def _shape(d: int, k: int, dtype: str, clustered: bool) -> Array:
@@ -96,20 +150,43 @@ def sweep() -> None:
         print_row([f"{d} features", *worst])
 
 
+def awkward() -> None:
+    """The sweep's second half: values that are hard on a filter's bounds, or on exact sums."""
+    shapes = ((8, 16), (32, 128), (256, 64))
+    print_header(["Ratio to scikit-learn", *(f"{d} features, k = {k}" for d, k in shapes)])
+    for name, spoil in AWKWARD.items():
+        print_row([name, *(_ratio(spoil(_shape(d, k, "float32", True)), k) for d, k in shapes)])
+
+
 def scaling() -> None:
-    print_header(["Time ratio", "All rows over a tenth", "One thread over two"])
+    """The serial share is the time of a one-thread iteration in which no part is at work."""
+    columns = ["One thread over two", "Serial share", "At most, on 16 cores", "On 64"]
+    print_header(["Time of a fit", *columns])
     for workload, make in WORKLOADS.items():
         rows, k = make()
-        start = starting_rows(rows, k)
+        fit_once = functools.partial(contenders.ours, rows, starting_rows(rows, k), ITERATIONS)
+        with dask.config.set(num_workers=2):
+            two = timed(fit_once)[0]
+        with dask.config.set(num_workers=1):
+            one = timed(fit_once)[0]
+            with _stopwatch(Part, "run") as parts, _stopwatch(codebook, "_pack") as packing:
+                whole = timed(fit_once, 1)[0]
+        serial = 1 - (sum(parts) - sum(packing)) / whole
+        gains = [1 / (serial + (1 - serial) / cores) for cores in (16, 64)]
+        print_row([workload, one / two, f"{serial:.1%}", *gains])
 
-        def each_iteration(part: Array, threads: int, start: Array = start) -> float:
-            with dask.config.set(num_workers=threads):
-                seconds, (_, done) = timed(lambda: contenders.ours(part, start, 20))
-            return seconds / done
 
-        whole = each_iteration(rows, 2)
-        tenth, alone = each_iteration(rows[: len(rows) // 10], 2), each_iteration(rows, 1)
-        print_row([workload, whole / tenth, alone / whole])
+@contextlib.contextmanager
+def _stopwatch(owner: Any, name: str) -> Iterator[list[float]]:
+    function, times = getattr(owner, name), []
+
+    def watched(*arguments: Any) -> Any:
+        seconds, result = timed(lambda: function(*arguments), 1)
+        times.append(seconds)
+        return result
+
+    with mock.patch.object(owner, name, watched):
+        yield times
 
 
 def startup() -> None:
@@ -137,9 +214,9 @@ def limits() -> None:
         rows, k = make()
         seconds, done, _ = apart(_fit, contenders.ours, workload, ITERATIONS)
         floors = 2 * rows.size * k / operations, (rows.nbytes + 4 * len(rows)) / bandwidth
-        ours = apart(_predict, "kmeans-dask", workload), seconds / done
+        ours = apart(_calls, "kmeans-dask", workload)["predict"], seconds / done
         print_row([workload, *(1e3 * value for value in (*floors, *ours))])
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, fit, predict, sweep, scaling, startup, limits)
+    run_sections(__doc__, fit, predict, small, sweep, awkward, scaling, startup, limits, others)

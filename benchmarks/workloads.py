@@ -1,5 +1,6 @@
 """The speed workloads. Each gives float32 rows and k."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -36,6 +37,33 @@ WORKLOADS: dict[str, Callable[[], tuple[Rows, int]]] = {
     "embed": lambda: (gaussians(60_000, 768, 1024, 0.25), 512),
     "sentences": lambda: (embeddings("sentences"), 256),
     "wide": lambda: (gaussians(50_000, 1536, 300, 0.25), 100),
+}
+MANY_CENTRES: dict[str, Callable[[], tuple[Rows, int]]] = {
+    "patches, k = 16,384": lambda: (photo_patches(100_000, 6), 16_384),
+}
+
+
+def _with_sentinel(value: float, rows: Rows) -> Rows:
+    rows[np.random.default_rng(0).random(len(rows)) < 0.3, 0] = value
+    return rows
+
+
+def _softmax(rows: Rows) -> Rows:
+    odds = np.exp(5 * (rows - rows.max(axis=1, keepdims=True)))
+    return odds / odds.sum(axis=1, keepdims=True)
+
+
+def _heavy_tails(rows: Rows) -> Rows:
+    return rows + np.random.default_rng(0).standard_cauchy(rows.shape).astype(np.float32)
+
+
+#: What each makes of clustered rows.
+AWKWARD: dict[str, Callable[[Rows], Rows]] = {
+    "30% of a column at -9999": functools.partial(_with_sentinel, -9999),
+    "30% of a column at 10¹⁸": functools.partial(_with_sentinel, 1e18),
+    "Sharp probabilities": _softmax,
+    "Heavy tails": _heavy_tails,
+    "500 distinct rows": lambda rows: rows[np.arange(len(rows)) % 500],
 }
 
 

@@ -4,21 +4,22 @@ A breath adds centres where the error is largest and at far rows, descends, remo
 they help least, and descends again. After a breath that gains nothing, the next is shallower.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from kmeans_dask.algorithms.greedy import greedy_centres
-from kmeans_dask.algorithms.lloyd import RoughFit, descend_sample
 from kmeans_dask.algorithms.needs import USUAL_LIMBS, centres_need
+from kmeans_dask.algorithms.rough_fits import RoughFit, RoughFitter, rough_fitter
 from kmeans_dask.algorithms.sampling import Sample, sample_bytes
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
-from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.runtime.memory import Load, Need
-from kmeans_dask.runtime.view import View, sample_view
+from kmeans_dask.runtime.view import sample_view
 
 #: Fritzke's depth. Large k starts deeper, and halves down to it.
 _DEPTH = 5
@@ -43,36 +44,42 @@ def breathing_need(k: int, n_rows: int, load: Load) -> Need:
     return centres_need(most_centres, load, USUAL_LIMBS).plus(per_row)
 
 
+@contextlib.contextmanager
+def breathing_on(
+    sample: Sample, metric: Metric, k: int, device: Device, cache_bytes: int | None = None
+) -> Iterator["Breathing"]:
+    """For about k centres. For `cache_bytes`, see `sample_view`."""
+    with sample_view(sample.rows, sample.weights, k, device, cache_bytes) as view:
+        yield Breathing(sample, metric, device, rough_fitter(view, sample, metric, k))
+
+
 @dataclass(frozen=True, eq=False)
 class Breathing:
     sample: Sample
     metric: Metric
     device: Device
-    cache_bytes: int | None = None  #: See `sample_view`.
+    fitter: RoughFitter
 
     def improve(self, centres: Array, seed: int, effort: float, warm: bool = False) -> Array:
         """Centres that are `warm` come from a good optimum, so one breath without gain ends it."""
         (n, d), k = self.sample.rows.shape, len(centres)
         # The constants stand for the work on each row and each distance besides the products.
         allowed = effort * _WORK / (n * (k + 64) * (d + 16))
-        with sample_view(
-            self.sample.rows, self.sample.weights, k, self.device, self.cache_bytes
-        ) as view:
-            best = descend_sample(view, self.metric, centres)
-            spent, is_paying = best.iterations, True
-            best = self._best_of_restarts(view, best, seed)
-            depth = min(max(_DEPTH, k // 8), k, n - k) if k > 1 else 0
-            for breath in range(_MOST_BREATHS):
-                overtime = effort * _OVERTIME if is_paying else 0
-                if depth <= 0 or best.inertia == 0 or spent > allowed + overtime:
-                    break
-                found = self._breathe(view, best.centres, depth, derive(seed, breath))
-                spent += found.iterations
-                is_paying = found.inertia < best.inertia * (1 - _CLEAR_GAIN / k)
-                if found.inertia > best.inertia * (1 - _LEAST_GAIN / k):
-                    depth = 0 if warm else _shallower(depth)
-                if found.inertia < best.inertia:
-                    best = found
+        best = self.fitter.descend(centres)
+        spent, is_paying = best.iterations, True
+        best = self._best_of_restarts(best, seed)
+        depth = min(max(_DEPTH, k // 8), k, n - k) if k > 1 else 0
+        for breath in range(_MOST_BREATHS):
+            overtime = effort * _OVERTIME if is_paying else 0
+            if depth <= 0 or best.inertia == 0 or spent > allowed + overtime:
+                break
+            found = self._breathe(best.centres, depth, derive(seed, breath))
+            spent += found.iterations
+            is_paying = found.inertia < best.inertia * (1 - _CLEAR_GAIN / k)
+            if found.inertia > best.inertia * (1 - _LEAST_GAIN / k):
+                depth = 0 if warm else _shallower(depth)
+            if found.inertia < best.inertia:
+                best = found
         return best.centres
 
     def thin(self, centres: Array, k: int) -> tuple[Array, int]:
@@ -82,18 +89,18 @@ class Breathing:
             centres, rounds = self._shrink(centres, k), rounds + 1
         return centres, rounds
 
-    def _best_of_restarts(self, view: View, best: RoughFit, seed: int) -> RoughFit:
+    def _best_of_restarts(self, best: RoughFit, seed: int) -> RoughFit:
         n, k = len(self.sample.rows), len(best.centres)
         for again in range(min(_MOST_RESTARTS, _RESTART_ROWS // n) if 1 < k < n else 0):
             own_seed = derive(seed, "again", again)
             start = greedy_centres(self.sample, self.metric.norm, k, own_seed, self.device)
-            best = min(best, descend_sample(view, self.metric, start), key=lambda fit: fit.inertia)
+            best = min(best, self.fitter.descend(start), key=lambda fit: fit.inertia)
         return best
 
-    def _breathe(self, view: View, centres: Array, depth: int, seed: int) -> RoughFit:
-        breath_in = descend_sample(view, self.metric, self._grow(centres, depth, seed))
+    def _breathe(self, centres: Array, depth: int, seed: int) -> RoughFit:
+        breath_in = self.fitter.descend(self._grow(centres, depth, seed))
         thinned, rounds = self.thin(breath_in.centres, len(centres))
-        breath_out = descend_sample(view, self.metric, thinned)
+        breath_out = self.fitter.descend(thinned)
         return breath_out._replace(iterations=breath_in.iterations + rounds + breath_out.iterations)
 
     def _grow(self, centres: Array, count: int, seed: int) -> Array:
@@ -102,9 +109,8 @@ class Breathing:
         With many features, a large cluster's noise outweighs a small group that has no centre. Such
         a group shows only in how far its rows are, so all but the shallowest breath add far rows.
         """
-        sample, assigner = self.sample, NearestCentre(centres, self.metric)
-        labels = assigner.labels(sample.rows, self.device)
-        costs = assigner.costs(sample.rows, labels, self.device)
+        sample, (labels, least) = self.sample, self.fitter.least_costs(centres, 1)
+        costs = self.metric.scaled(least[:, 0])
         errors = np.bincount(labels, costs * sample.weights, len(centres))
         chances = costs * sample.weights / self.device.uniforms(seed, sample.indices)
         worst = np.argsort(-errors, kind="stable")[: min(count, np.count_nonzero(errors))]
@@ -118,7 +124,11 @@ class Breathing:
 
     def _far_rows(self, costs: Array, count: int) -> list[int]:
         """Each is the farthest from the centres and from those before it."""
-        pool = np.argsort(-costs, kind="stable")[: _POOL * count]
+        if count <= 0:
+            return []
+        size = min(_POOL * count, len(costs))
+        pool = np.flatnonzero(costs >= np.partition(costs, -size)[-size])
+        pool = pool[np.argsort(-costs[pool], kind="stable")[:size]]
         rows, gaps = self.sample.rows[pool], self.metric.as_distance(costs[pool])
         chosen: list[int] = []
         while len(chosen) < count and gaps.max() > 0:
@@ -132,10 +142,9 @@ class Breathing:
 
         Each one's neighbour must stay, until its worth has been measured again.
         """
-        search = self.device.search(centres, self.metric.norm)
-        nearest, costs = search.nearest_few(self.sample.rows, 2)
+        labels, costs = self.fitter.least_costs(centres, 2)
         losses = (costs[:, 1] - costs[:, 0]) * self.sample.weights
-        utility = np.bincount(nearest[:, 0], losses, len(centres))
+        utility = np.bincount(labels, losses, len(centres))
         kept, spared = np.ones(len(centres), bool), set[int]()
         for centre in np.argsort(utility, kind="stable")[: len(centres) - k]:
             if centre not in spared:
@@ -145,8 +154,10 @@ class Breathing:
         return centres[kept]
 
     def _distances(self, rows: Array, point: Array) -> Array:
-        to_point, own = NearestCentre(point[None], self.metric), np.zeros(len(rows), np.int32)
-        return self.metric.as_distance(to_point.costs(rows, own, self.device))
+        own, metric = np.zeros(len(rows), np.int32), self.metric
+        return metric.as_distance(
+            metric.scaled(self.device.own_costs(rows, point[None], own, metric.norm))
+        )
 
 
 def _shallower(depth: int) -> int:

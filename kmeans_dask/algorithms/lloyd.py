@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +17,6 @@ from kmeans_dask.model.progress import Descent
 from kmeans_dask.runtime.view import View
 
 _UPDATERS: dict[Norm, type[Updater]] = {"squared": MeanUpdater, "absolute": MedianUpdater}
-#: On a sample, an iteration that gains less than this share of one cluster's cost is the last.
-_SAMPLE_GAIN = 0.01
 #: A sample settles well within the usual `tol`, unless its centres creep on and on. The fit's own
 #: `tol` has no say, so that a fit can be resumed with another.
 _SETTLED, _MOST_SETTLING = defaults.TOL / 10, 100
@@ -47,23 +44,6 @@ def updater_for(view: View, metric: Metric) -> Updater:
 def tolerance(view: View, tol: float) -> float:
     """`tol` is relative to the mean variance of the features, as in scikit-learn."""
     return tol and tol * float(profile(view).plain.variance.mean())
-
-
-class RoughFit(NamedTuple):
-    centres: Array
-    inertia: float
-    iterations: int
-
-
-def descend_sample(view: View, metric: Metric, centres: Array, max_iter: int = 30) -> RoughFit:
-    """A descent that stops as soon as it gains little."""
-    updater, inertia = updater_for(view, metric), math.inf
-    for descent in lloyd(updater, Descent(centres, centres), max_iter, 0):
-        before, inertia = inertia, descent.history[-1].inertia
-        if inertia > before * (1 - _SAMPLE_GAIN / len(centres)):
-            break
-    outcome = updater.outcome(descent.centres, with_labels=False)
-    return RoughFit(descent.centres, outcome.inertia, descent.iteration)
 
 
 def settle_on_sample(view: View, metric: Metric, centres: Array, effort: float) -> Array:

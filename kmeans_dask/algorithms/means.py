@@ -39,7 +39,7 @@ class MeanUpdater(Updater):
         view = self.view
         if self._search is None:
             spare = int(view.executor.keeping(view.steps).state_bytes_per_row)
-            self._search = view.device.search(centres, bytes_per_row=spare)
+            self._search = view.device.search(centres, bytes_per_row=spare, n_rows=view.n_rows)
         else:
             self._search = self._search.moved_to(centres, self._work_per_row)
         assigner = NearestCentre(centres, self.metric, self._search)
@@ -85,7 +85,9 @@ class MeanUpdater(Updater):
     ) -> float:
         """For clusters that are tiny beside the gaps between them."""
         view, about = self.view, NearestCentre(centres, self.metric)
-        inertia = view.run(SumCosts(assigner, about)).inertia
+        # The parts' bounds give the labels again at no cost, if they have kept any.
+        again = SumClusters(assigner, self._splitters, self._state.name)
+        inertia = view.run_together(again, SumCosts(assigner, about))[1].inertia
         if relocation:  # Each of those rows is now its cluster's centre, and costs nothing.
             far, homes = relocation
             inertia += view.device.total(-far.weights * about.costs(far.rows, homes, view.device))

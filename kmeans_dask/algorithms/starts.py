@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_dask.algorithms.breathing import Breathing, breathing_need
+from kmeans_dask.algorithms.breathing import breathing_need, breathing_on
 from kmeans_dask.algorithms.greedy import greedy_centres
-from kmeans_dask.algorithms.lloyd import descend_sample, settle_on_sample
+from kmeans_dask.algorithms.lloyd import settle_on_sample
 from kmeans_dask.algorithms.needs import centres_need
+from kmeans_dask.algorithms.rough_fits import rough_fitter
 from kmeans_dask.algorithms.sampling import Draw, Sample, draw, draw_need
 from kmeans_dask.algorithms.summary import (
     expect_summary,
@@ -91,8 +92,8 @@ class Breathed(PlusPlus):
         summary, *larger = summaries(view, metric, self.k, seed, sizes)
         device, cache_bytes = view.device, view.executor.memory.cache
         centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), device)
-        breathing = Breathing(summary, metric, device, cache_bytes)
-        centres = breathing.improve(centres, derive(seed, "breathe"), self.effort)
+        with breathing_on(summary, metric, self.k, device, cache_bytes) as breathing:
+            centres = breathing.improve(centres, derive(seed, "breathe"), self.effort)
         for sample in larger:
             with sample_view(sample.rows, sample.weights, self.k, device, cache_bytes) as grown:
                 centres = settle_on_sample(grown, metric, centres, self.effort)
@@ -117,7 +118,7 @@ class Parallel(Start):
         candidates, device = Sample.of(rows[order], masses[order]), view.device
         centres = greedy_centres(candidates, metric.norm, self.k, derive(seed, "greedy"), device)
         with sample_view(candidates.rows, candidates.weights, self.k, device) as sample:
-            return descend_sample(sample, metric, centres).centres
+            return rough_fitter(sample, candidates, metric, self.k).descend(centres).centres
 
 
 @dataclass(frozen=True, eq=False)

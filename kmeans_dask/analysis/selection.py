@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import clone
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.breathing import Breathing
+from kmeans_dask.algorithms.breathing import breathing_on
 from kmeans_dask.algorithms.greedy import greedy_centres
 from kmeans_dask.algorithms.outcomes import SumCosts
 from kmeans_dask.algorithms.profile import profile
@@ -95,13 +95,13 @@ def _scores(view: View, metric: Metric, ks: list[int], seed: int) -> list[dict[s
     view.executor.require(Breathed(ks[-1]).need(view.n_rows, view.load))
     summary = summarise(view, metric, ks[-1], derive(seed, "choice"))
     centres = greedy_centres(summary, metric.norm, ks[-1], derive(seed, "greedy"), device)
-    breathing = Breathing(summary, metric, device, view.executor.memory.cache)
     assigners: list[NearestCentre] = []
-    for k in reversed(ks):  # Each starts from the best centres of the one above.
-        warm = k < len(centres) <= 2 * k
-        start, _ = breathing.thin(centres, k)
-        centres = breathing.improve(start, derive(seed, "breathe", k), _EFFORT, warm)
-        assigners.insert(0, NearestCentre(centres, metric))
+    with breathing_on(summary, metric, ks[-1], device, view.executor.memory.cache) as breathing:
+        for k in reversed(ks):  # Each starts from the best centres of the one above.
+            warm = k < len(centres) <= 2 * k
+            start, _ = breathing.thin(centres, k)
+            centres = breathing.improve(start, derive(seed, "breathe", k), _EFFORT, warm)
+            assigners.insert(0, NearestCentre(centres, metric))
     costs = view.run_together(*map(SumCosts, assigners))
     sample = sample_of(view, ks[-1], seed).features
     labellings = [assigner.labels(sample.rows, device) for assigner in assigners]

@@ -35,8 +35,12 @@ class Device:
         norm: Norm = "squared",
         *,
         bytes_per_row: int | None = None,
+        n_rows: int | None = None,
     ) -> "Search":
-        """Prepare centres. A tally may keep `bytes_per_row`, which changes only the speed."""
+        """Prepare centres. The hints change only the speed.
+
+        A tally may keep `bytes_per_row`. `n_rows` is how many rows there are to search.
+        """
         return Search(self, centres, norm)
 
     def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
@@ -84,6 +88,9 @@ class Device:
         histograms.count_values(histogram, rows, masses, labels, bounds, by_rank)
 
     # Sums over a sample, whose rows have a fixed order
+
+    def small_sample(self, rows: Array, weights: Array, splitters: Array) -> "SmallSample":
+        return SmallSample(self, rows, weights, splitters)
 
     def sample_sums(self, rows: Array, weights: Array, labels: Array, n_labels: int) -> Array:
         """Each label's weighted rows."""
@@ -177,6 +184,31 @@ class Search:
 
     def tally_bytes(self, n_rows: int) -> int:
         return 0
+
+
+class SmallSample:
+    """Few rows that meet many sets of centres, by squared distance."""
+
+    def __init__(self, device: Device, rows: Array, weights: Array, splitters: Array) -> None:
+        self.device = device
+        self.rows = frozen(rows)
+        self.weights = frozen(weights, np.float64)
+        self.splitters = splitters
+
+    def two_least(self, centres: Array) -> tuple[Array, Array]:
+        """Each row's label, and its two least costs."""
+        costs = np.column_stack([distances.costs(self.rows, centres), [np.inf] * len(self.rows)])
+        return costs.argmin(axis=1).astype(np.int32), np.sort(costs)[:, :2]
+
+    def step(self, centres: Array) -> tuple[Array, Array, float]:
+        """One of Lloyd's iterations: the means, their masses, and roughly the inertia about them."""
+        labels, costs = self.two_least(centres)
+        sums = ClusterSums.zeros(len(centres), self.splitters)
+        cluster_sums.move_rows(sums, self.rows, self.weights, np.full(len(labels), -1), labels)
+        means, masses = cluster_sums.means(sums, centres), sums.weights()
+        gains = masses * distances.paired_costs(means, centres)
+        terms = costs[:, 0] * self.weights if len(self.weights) else costs[:, 0]
+        return means, masses, float(np.cumsum(np.append(terms, -gains))[-1])
 
 
 class Tally:

@@ -1,5 +1,6 @@
 """The arrays that devices take."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ LARGEST_VALUE = 1e150
 MOST_FEATURES = 2**20
 
 
+@functools.cache
 def working_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
     """The narrowest of uint8, float32 and float64 that holds a stored type's values."""
     for dtype in (np.uint8, np.float32):
@@ -26,8 +28,9 @@ def frozen(values: Array, dtype: Any = None) -> Array:
 
     Numba compiles once per layout and writeable flag, so all input passes through here.
     """
-    view = np.require(values, dtype or working_dtype(values.dtype), ["C", "A", "E"]).view()
-    view.flags.writeable = False
+    values = np.asarray(values, dtype or working_dtype(values.dtype), order="C")
+    view = values.view() if values.flags.aligned else values.copy()
+    view.setflags(write=False)
     return view
 
 

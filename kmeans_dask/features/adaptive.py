@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from kmeans_dask.algorithms.breathing import Breathing
+from kmeans_dask.algorithms.breathing import breathing_on
 from kmeans_dask.algorithms.greedy import greedy_centres
 from kmeans_dask.algorithms.sampling import Sample
 from kmeans_dask.devices.interface import Device
@@ -90,7 +90,8 @@ class LandmarkGraph:
     def _k_means(self, places: Array, k: int, seed: int) -> Array:
         sample, device = Sample.of(places, self._masses), self._device
         centres = greedy_centres(sample, "squared", k, seed, device)
-        centres = Breathing(sample, EUCLIDEAN, device).improve(centres, seed, _EFFORT)
+        with breathing_on(sample, EUCLIDEAN, len(centres), device) as breathing:
+            centres = breathing.improve(centres, seed, _EFFORT)
         return device.search(centres).nearest(places)
 
     def _spectral(self, bandwidth: float, k: int, seed: int) -> _Candidate:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kmeans_dask.algorithms.greedy import greedy_rows
-from kmeans_dask.algorithms.lloyd import descend_sample
+from kmeans_dask.algorithms.rough_fits import RoughFitter
 from kmeans_dask.algorithms.sampling import Draw, Sample
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
@@ -56,4 +56,4 @@ def spread_over(sample: Sample, count: int, seed: int, device: Device) -> Array:
     seeds = greedy_rows(sample, "squared", count, derive(seed, "spread"), device, _SEEDS_PER_ROUND)
     with sample_view(sample.rows, sample.weights, count, device) as view:
         start = sample.rows[seeds].astype(np.float64)
-        return descend_sample(view, EUCLIDEAN, start, _ITERATIONS).centres
+        return RoughFitter(view, sample, EUCLIDEAN).descend(start, _ITERATIONS).centres

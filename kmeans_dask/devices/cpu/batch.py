@@ -26,17 +26,17 @@ from kmeans_dask.devices.cpu.packed import (
     Packed,
     aligned,
 )
-from kmeans_dask.devices.cpu.rows import Rows, prefetch_row
+from kmeans_dask.devices.cpu.rows import Rows, prefetch_listed, rows_ahead
 from kmeans_dask.devices.cpu.tiles import scan_tile
-from kmeans_dask.devices.cpu.vectors import LANES, TILE_ROWS, flagged
+from kmeans_dask.devices.cpu.vectors import LANES, TILE_ROWS, flagged, prefetch
 from kmeans_dask.exact.arrays import Array
 
 INFINITY = np.float32(np.inf)
 NOT_PICKED = np.uint32(2**32 - 1)
 #: A batch's packed rows should stay in the L2 cache while the panels pass through it.
 _BATCH_BYTES = 2**19
-#: Picked rows are scattered, so each is asked for this early: about one wait for main memory.
-PREFETCH_ROWS = 16
+#: Of a packed row's words, so many are asked for before its tile. The CPU then fetches the rest.
+_WORDS_AHEAD = 64
 #: More rows than this no longer shorten a batch's fixed costs.
 _MOST_BATCH_ROWS = 1024
 #: Steps work on whole vectors of rows, up to four at once.
@@ -62,6 +62,8 @@ class Batch(NamedTuple):
     flags: Array  #: Which rows to pick, or to queue.
     packed: Array  #: For strategies that keep no packed rows.
     lower: Array  #: For strategies that keep no bounds by group.
+    group_slot: Array  #: By group that the row has been scanned against: the best slot there,
+    group_second: Array  #: and the next smallest squared lower bound.
     scans: Array  #: One number: how often a row has been scanned against a group.
     bounds: Array  #: Scratch space by slot, for one row.
     floats: Array  #: Scratch space by feature, as `rest` is.
@@ -89,6 +91,8 @@ def new_batch(book: Packed, most_rows: int = _MOST_BATCH_ROWS + LANES) -> Batch:
             np.empty(size + _OVERHANG, np.uint8),
             aligned((size, WORDS + n_words), np.float32),
             np.empty((book.n_groups + 1, size), np.float32),
+            np.empty((book.n_groups + 1, size), np.uint32),
+            np.empty((book.n_groups + 1, size), np.float32),
             np.zeros(1, np.int64),
             np.empty((1, len(book.bias)), np.float32),
             aligned((d,), np.float32),
@@ -103,9 +107,9 @@ def pack(book: Packed, batch: Batch, rows: Rows, count: int, packed: Array) -> N
 
     They must be in rising order, because writing a row overhangs the next.
     """
-    for place in range(-PREFETCH_ROWS, count):
-        if place + PREFETCH_ROWS < count:
-            prefetch_row(rows, batch.picked[np.uint64(place + PREFETCH_ROWS)])
+    ahead = rows_ahead(rows)
+    for place in range(-ahead, count):
+        prefetch_listed(rows, batch.picked, place + ahead, count)
         if place < 0:
             continue
         i = batch.picked[np.uint64(place)]
@@ -144,15 +148,18 @@ def scan(book: Packed, batch: Batch, packed: Array, group: int, count: int, lowe
     batch.scans[0] += count
     for spare in range(TILE_ROWS):
         batch.queue[count + spare] = batch.queue[0]
+    width = packed.shape[1]
     for at in range(0, count, TILE_ROWS):
+        for coming in range(at + 2 * TILE_ROWS, min(at + 3 * TILE_ROWS, count)):
+            for word in range(0, min(width + LANES - 1, _WORDS_AHEAD), LANES):
+                prefetch(packed, batch.queue[np.uint64(coming)] * width + word)
         scan_tile(book, packed, batch, at, book.starts[group], book.starts[group + 1])
-    bounds = lower[group]
+    bounds, slots, seconds = lower[group], batch.group_slot[group], batch.group_second[group]
     for at in range(count):
         i = batch.queue[at]
-        first = batch.first[at] + packed[i, LOW]
-        bounds[i] = root_down(first)
+        first, second = batch.first[at] + packed[i, LOW], batch.second[at] + packed[i, LOW]
+        bounds[i], slots[i], seconds[i] = root_down(first), batch.slot[at], second
         if first < batch.best[i]:
-            second = batch.second[at] + packed[i, LOW]
             batch.rival[i] = smaller(batch.best[i], second)
             batch.best[i], batch.runner[i], batch.winner[i] = first, second, batch.slot[at]
         else:

@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from kmeans_dask.devices.cpu.compiler import compiled, inlined
 from kmeans_dask.devices.cpu.rows import RowReader, Rows, as_rows
-from kmeans_dask.devices.cpu.vectors import F64, I64, LANES, Vectors, fused_multiply_add
+from kmeans_dask.devices.cpu.vectors import F64, I64, Vectors
 from kmeans_dask.exact.arrays import Array, frozen
 from kmeans_dask.exact.cluster_sums import ClusterSums
 
@@ -26,8 +26,12 @@ def move_rows(
 
 def means(sums: ClusterSums, fallback: Array) -> Array:
     found = np.empty(fallback.shape)
-    scratch = np.empty(fallback.shape[1])
-    _divide(frozen(sums.limbs), sums.weights(), frozen(fallback, np.float64), scratch, found)
+    divide(
+        np.require(sums.limbs, requirements="W"),
+        sums.weights(),
+        frozen(fallback, np.float64),
+        found,
+    )
     return found
 
 
@@ -57,12 +61,7 @@ def _move(_: Any, sums: Any, rows: Any, index: Any, weight: Any, source: Any, ta
                     v.store(build.fsub(v.load(loss, F64, lanes), part), loss)
 
         def move_values(element: Any) -> None:
-            done = I64(0)
-            for lanes in (LANES, 4, 1):
-                end = build.and_(d, I64(-lanes))
-                with cgutils.for_range_slice(build, done, end, I64(lanes)) as (start, _):
-                    move(reader.load(element, start, lanes=lanes), start)
-                done = end
+            v.cover(d, lambda start, lanes: move(reader.load(element, start, lanes=lanes), start))
 
         reader.by_type(move_values)
         move(v.constant(F64, [1.0]), d)
@@ -91,19 +90,39 @@ def _move_all(
 
 
 @compiled
-def _divide(limbs: Array, weights: Array, fallback: Array, errors: Array, means: Array) -> None:
+def divide(limbs: Array, weights: Array, fallback: Array, means: Array) -> None:
     for c in range(len(limbs)):
-        totals, weight = means[c], weights[c]
-        for j in range(len(totals)):
-            totals[j], errors[j] = 0 if weight > 0 else fallback[c, j], 0
-        if weight > 0:
-            for parts in limbs[c]:
-                for j in range(len(totals)):
-                    before = totals[j]
-                    total = totals[j] = before + parts[j]
-                    added = total - before
-                    errors[j] += (before - (total - added)) + (parts[j] - added)
-            for j in range(len(totals)):
-                mean = totals[j] / weight
-                remainder = fused_multiply_add(-mean, weight, totals[j]) + errors[j]
-                totals[j] = mean + remainder / weight
+        weight, mean, own = weights[c], means[c], limbs[c]
+        if not weight > 0:
+            for j in range(len(mean)):
+                mean[j] = fallback[c, j]
+            continue
+        _divide_row(own, weight, mean)
+
+
+@intrinsic
+def _divide_row(_: Any, limbs: Any, weight: Any, out: Any) -> Any:
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
+        v = Vectors(context, build)
+        parts, means = v.data(limbs, arguments[0]), v.data(out, arguments[2])
+        n_limbs, width = (v.length(limbs, arguments[0], axis) for axis in (0, 1))
+
+        def divide_lanes(start: Any, lanes: int) -> None:
+            weights, zeros = v.spread(arguments[1], lanes), v.spread(F64(0), lanes)
+            total, error = v.variable(zeros), v.variable(zeros)
+            with cgutils.for_range(build, n_limbs) as loop:
+                part = v.load(v.at(v.at(parts, loop.index, width), start), F64, lanes)
+                before = build.load(total)
+                after = build.fadd(before, part)
+                added = build.fsub(after, before)
+                lost = build.fsub(before, build.fsub(after, added)), build.fsub(part, added)
+                build.store(build.fadd(build.load(error), build.fadd(*lost)), error)
+                build.store(after, total)
+            mean = build.fdiv(build.load(total), weights)
+            terms = [build.fneg(mean), weights, build.load(total)]
+            left = build.fadd(v.call(f"llvm.fma.v{lanes}f64", mean.type, terms), build.load(error))
+            v.store(build.fadd(mean, build.fdiv(left, weights)), v.at(means, start))
+
+        v.cover(v.length(out, arguments[2], 0), divide_lanes)
+
+    return types.void(limbs, types.float64, out), generate

@@ -14,9 +14,10 @@ from kmeans_dask.devices.cpu import (
 )
 from kmeans_dask.devices.cpu.layout import usual_groups
 from kmeans_dask.devices.cpu.search import FilteredSearch, packed_row_bytes
+from kmeans_dask.devices.cpu.small_samples import PanelSample
 from kmeans_dask.devices.cpu.strategies.yinyang import Yinyang
 from kmeans_dask.devices.cpu.vectors import LANES
-from kmeans_dask.devices.interface import Device, Search
+from kmeans_dask.devices.interface import Device, Search, SmallSample
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.distances import Norm
 
@@ -45,13 +46,17 @@ class CpuDevice(Device):
         bounds = Yinyang.bytes_for(usual_groups(n_clusters, n_features))
         return bounds + packed_row_bytes(n_features // 4) * (n_features >= LANES)
 
+    def small_sample(self, rows: Array, weights: Array, splitters: Array) -> SmallSample:
+        return PanelSample(self, rows, weights, splitters)
+
     def search(
         self,
         centres: Array,
         norm: Norm = "squared",
         *,
         bytes_per_row: int | None = None,
+        n_rows: int | None = None,
     ) -> Search:
         if norm == "absolute":
             return manhattan.ManhattanSearch(self, centres, norm)
-        return FilteredSearch.planned(self, centres, bytes_per_row)
+        return FilteredSearch.planned(self, centres, bytes_per_row, n_rows)

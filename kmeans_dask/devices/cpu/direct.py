@@ -22,7 +22,7 @@ from kmeans_dask.exact.arrays import Array, ceil_div, frozen
 from kmeans_dask.exact.distances import SMALLEST_DISTANCE, Norm
 
 #: Rows that meet a panel in registers. A vector of float64 takes twice as many as one of float32.
-_ABREAST = max(1, TILE_ROWS // 2)
+ABREAST = max(1, TILE_ROWS // 2)
 #: Rows are widened in blocks of about so many values, which stay in the cache while panels pass.
 _BLOCK_VALUES, _LEAST_BLOCK_ROWS = 2048, 16
 #: Sums of the same squares in any two orders differ by less than this share, with the most
@@ -41,13 +41,13 @@ def _absolute(v: Vectors, gap: Any) -> Any:
 def _tile_sums(term_of_gap: Callable[[Vectors, Any], Any] | None) -> Any:
     @intrinsic
     def tile_sums(_: Any, block: Any, first: Any, panel: Any, one: Any, out: Any, lane: Any) -> Any:
-        """Sum the terms of `_ABREAST` rows from `first` on, and a panel of shape (d, LANES)."""
+        """Sum the terms of `ABREAST` rows from `first` on, and a panel of shape (d, LANES)."""
 
         def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
             v = Vectors(context, build)
             values, centres, result = (v.data(signature.args[i], arguments[i]) for i in (0, 2, 4))
             d, width = v.length(panel, arguments[2], 0), v.length(out, arguments[4], 1)
-            indices = [build.add(arguments[1], I64(r)) for r in range(_ABREAST)]
+            indices = [build.add(arguments[1], I64(r)) for r in range(ABREAST)]
             totals = [v.variable(ir.Constant(WIDE, None)) for _ in indices]
             minus_one = v.spread(build.fneg(arguments[3]))
             with cgutils.for_range(build, d) as loop:
@@ -69,7 +69,7 @@ def _tile_sums(term_of_gap: Callable[[Vectors, Any], Any] | None) -> Any:
     return tile_sums
 
 
-_squared_tile, _absolute_tile, _product_tile = map(_tile_sums, (_square, _absolute, None))
+squared_tile, _absolute_tile, _product_tile = map(_tile_sums, (_square, _absolute, None))
 SQUARED, ABSOLUTE, PRODUCT = range(3)
 TERMS: dict[Norm, int] = {"squared": SQUARED, "absolute": ABSOLUTE}
 
@@ -93,9 +93,9 @@ def _all_sums(rows: Rows, panels: Array, terms: int, one: float, block: Array, o
         count, here = min(len(block), rows.n_rows - start), out[start:]
         widen(rows, start * rows.n_features, count * rows.n_features, block)
         for p in range(len(panels)):
-            for first in range(0, count, _ABREAST):
+            for first in range(0, count, ABREAST):
                 if terms == SQUARED:
-                    _squared_tile(block, first, panels[p], one, here, p * LANES)
+                    squared_tile(block, first, panels[p], one, here, p * LANES)
                 elif terms == ABSOLUTE:
                     _absolute_tile(block, first, panels[p], one, here, p * LANES)
                 else:
@@ -104,7 +104,7 @@ def _all_sums(rows: Rows, panels: Array, terms: int, one: float, block: Array, o
 
 def all_sums(rows: Array, panels: Array, n_centres: int, terms: int) -> Array:
     """The rows × centres matrix."""
-    out = np.empty((len(rows) + _ABREAST, len(panels) * LANES))
+    out = np.empty((len(rows) + ABREAST, len(panels) * LANES))
     _all_sums(as_rows(rows), panels, terms, 1.0, new_block(rows.shape[1]), out)
     return out[: len(rows), :n_centres]
 

@@ -1,5 +1,6 @@
 """Centres and rows as compiled code takes them."""
 
+import ctypes
 import math
 from typing import Any, NamedTuple
 
@@ -41,4 +42,6 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """Zeros that start on a cache line, with room after them for a last vector to overhang."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64 + 8 * LANES, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.__array_interface__["data"][0] % 64)
+    return np.ndarray(
+        shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % 64
+    )

@@ -15,8 +15,8 @@ from kmeans_dask.devices.cpu.vectors import F32, F64, I8, I64, LANES, Vectors, p
 from kmeans_dask.exact.arrays import Array, frozen
 
 WIDE = ir.VectorType(F64, LANES)
-#: After so many cache lines of a row, the CPU sees the pattern and fetches the rest by itself.
-_PREFETCH_LINES = 8
+#: Scattered rows are asked for so early: about one wait for main memory, in rows or in bytes.
+_ROWS_AHEAD, _BYTES_AHEAD = 16, 2**12
 
 
 class Rows(NamedTuple):
@@ -40,9 +40,20 @@ def some_rows(rows: Rows, start: int, most: int) -> Rows:
 @inlined
 def prefetch_row(rows: Rows, index: int) -> None:
     size = rows.n_features * rows.itemsize
-    for offset in range(0, min(size, 64 * _PREFETCH_LINES), 64):
+    for offset in range(0, min(size, _BYTES_AHEAD), 64):
         prefetch(rows.data, index * size + offset)
     prefetch(rows.data, index * size + size - 1)
+
+
+@inlined
+def rows_ahead(rows: Rows) -> int:
+    return min(_ROWS_AHEAD, _BYTES_AHEAD // (rows.n_features * rows.itemsize) + 1)
+
+
+@inlined
+def prefetch_listed(rows: Rows, listed: Array, place: int, count: int) -> None:
+    if place < count:
+        prefetch_row(rows, listed[np.uint64(place)])
 
 
 class RowReader:

@@ -8,6 +8,7 @@ from kmeans_dask.devices.cpu.batch import new_batch
 from kmeans_dask.devices.cpu.cluster_sums import NO_SUMS
 from kmeans_dask.devices.cpu.codebook import Codebook
 from kmeans_dask.devices.cpu.direct import DirectSearch
+from kmeans_dask.devices.cpu.filters.float32 import Float32
 from kmeans_dask.devices.cpu.layout import Layout, plan_layout, regrouped
 from kmeans_dask.devices.cpu.neighbours import nearest_few
 from kmeans_dask.devices.cpu.packed import FLOAT32, WORDS
@@ -27,6 +28,8 @@ from kmeans_dask.exact.arrays import UNWEIGHTED, Array, frozen
 _LANES_WORK_WITH_BOUNDS, _LANES_WORK_WITHOUT = 600, 2000
 #: `Lanes` filters a row in doubt twice, and keeps no bound that would spare it the next time.
 _LANES_MOST_DOUBT = 0.1
+#: Rows × centres × features, below which choosing a filter takes longer than any filter would.
+_WORTH_CHOOSING = 2**23
 #: Nearly every centre moves in the first iteration, so it says nothing about which stand still.
 _FIRST_REGROUPING = 2
 
@@ -71,11 +74,15 @@ class FilteredSearch(DirectSearch):
         return super().__getstate__() | {"_gaps": None}
 
     @classmethod
-    def planned(cls, device: Device, centres: Array, bytes_per_row: int | None) -> "FilteredSearch":
+    def planned(
+        cls, device: Device, centres: Array, bytes_per_row: int | None, n_rows: int | None
+    ) -> "FilteredSearch":
         centres = frozen(centres, np.float64)
         most_groups = None if bytes_per_row is None else Yinyang.most_groups(bytes_per_row)
         keeps_rows = (bytes_per_row or 0) > 2 * packed_row_bytes(centres.shape[1] // 4)
-        layout = plan_layout(centres, most_groups, keeps_rows)
+        is_small = n_rows is not None and n_rows * centres.size < _WORTH_CHOOSING
+        filter_ = Float32(centres.shape[1]) if is_small else None
+        layout = plan_layout(centres, most_groups, keeps_rows, filter_)
         return cls(device, Codebook(centres, layout), bytes_per_row or 0)
 
     def nearest(self, rows: Array) -> Array:

@@ -5,20 +5,17 @@ Only those are measured, so a row that the filter serves badly costs no other ro
 
 import numpy as np
 
-from kmeans_dask.devices.cpu.batch import INFINITY, PREFETCH_ROWS, Batch, tighten
+from kmeans_dask.devices.cpu.batch import INFINITY, Batch, tighten
 from kmeans_dask.devices.cpu.cluster_sums import move_row
 from kmeans_dask.devices.cpu.compiler import inlined, inner, merged
 from kmeans_dask.devices.cpu.direct import precedes, rough_cost
 from kmeans_dask.devices.cpu.frame import UP, root_down, smaller
 from kmeans_dask.devices.cpu.packed import LEADING, Packed
-from kmeans_dask.devices.cpu.rows import Rows, prefetch_row
+from kmeans_dask.devices.cpu.rows import Rows, prefetch_listed, rows_ahead
 from kmeans_dask.devices.cpu.tiles import bounds_of_row
 from kmeans_dask.devices.cpu.vectors import LANES, at_most, least_of, lowest_bit
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.cluster_sums import ClusterSums
-
-#: Measuring a row takes about as long as a wait for main memory.
-_MEASURE_AHEAD = 4
 
 
 @inlined
@@ -32,21 +29,16 @@ def _framed_down(book: Packed, cost: float) -> np.float32:
     return np.float32(min(cost * book.scale * book.scale, 1e37) - book.underflow)
 
 
-@inlined
-def _prefetch_queued(rows: Rows, queue: Array, place: int, count: int) -> None:
-    if place < count:
-        prefetch_row(rows, queue[np.uint64(place)])
-
-
 @inner
 def bound_above(book: Packed, batch: Batch, rows: Rows, packed: Array, count: int) -> None:
     """Give each picked row the upper bound that its winner so far proves."""
+    ahead = rows_ahead(rows)
     for place in range(count):
         i = batch.picked[place]
         if book.filter == LEADING:
-            _prefetch_queued(rows, batch.picked, place + _MEASURE_AHEAD, count)
+            prefetch_listed(rows, batch.picked, place + ahead, count)
             cost = rough_cost(rows, i, book.centres[np.uint32(book.members[batch.winner[i]])])
-            batch.upper[i] = np.sqrt(framed_up(book, cost)) * UP
+            batch.upper[i] = smaller(np.sqrt(framed_up(book, cost)) * UP, batch.upper[i])
         else:
             tighten(book, batch, packed, i)
 
@@ -55,45 +47,50 @@ def bound_above(book: Packed, batch: Batch, rows: Rows, packed: Array, count: in
 def _recheck(
     book: Packed, batch: Batch, rows: Rows, packed: Array, count: int, lower: Array
 ) -> None:
-    """Label the queued rows. Each measures its winner, and then the centres that come as near."""
-    bounds = batch.bounds[0]
+    """Label the queued rows. Each measures its winner, and then the centres that come as near.
+
+    A group that has not been scanned lies beyond the row's upper bound, which only ever falls.
+    """
+    bounds, ahead = batch.bounds[0], rows_ahead(rows)
     for place in range(count):
-        _prefetch_queued(rows, batch.queue, place + _MEASURE_AHEAD, count)
+        prefetch_listed(rows, batch.queue, place + ahead, count)
         i = batch.queue[place]
-        winner = batch.winner[i]
+        winner = own = np.int64(batch.winner[i])
         label = np.uint32(book.members[winner])
-        best = first_cost = rough_cost(rows, i, book.centres[label])
+        best = winners_cost = rough_cost(rows, i, book.centres[label])
         reach = framed_up(book, best)
-        upper = np.sqrt(reach) * UP
-        if batch.rival[i] > reach:
-            lower[book.group_of[label], i] = root_down(batch.runner[i])
-            batch.label[i], batch.upper[i] = label, upper
-            continue
-        own = np.int64(winner)
+        upper = smaller(np.sqrt(reach) * UP, batch.upper[i])
         for group in range(book.n_groups):
             if lower[group, i] > upper:
                 continue
-            start, stop = book.starts[group], book.starts[group + 1]
-            bounds_of_row(book, packed, batch, i, start, stop, batch.bounds)
-            bounds[winner] = _framed_down(book, first_cost)
-            for first_slot in range(start * LANES, stop * LANES, LANES):
-                candidates = at_most(bounds, first_slot, reach)
+            start, stop = book.starts[group] * LANES, book.starts[group + 1] * LANES
+            rest = batch.group_second[group, i]
+            if rest > reach:  # The scan has already named the group's one candidate.
+                start = np.int64(batch.group_slot[group, i])
+                stop = start + 1
+            else:
+                bounds_of_row(book, packed, batch, i, start // LANES, stop // LANES, batch.bounds)
+            for first_slot in range(start, stop, LANES):
+                candidates = at_most(bounds, first_slot, reach) if stop > start + 1 else 1
                 while candidates:
-                    slot = np.uint64(first_slot + lowest_bit(candidates))
+                    slot = first_slot + lowest_bit(candidates)
                     candidates &= candidates - 1
-                    if slot == winner or book.members[slot] < 0:
+                    centre = np.uint32(book.members[np.uint64(slot)])
+                    if slot == winner or book.members[np.uint64(slot)] < 0:
                         continue
-                    centre = np.uint32(book.members[slot])
                     cost = rough_cost(rows, i, book.centres[centre])
-                    bounds[slot] = _framed_down(book, cost)
+                    bounds[np.uint64(slot)] = _framed_down(book, cost)
                     if precedes(rows, i, book.centres, (cost, centre), (best, label), batch.rest):
                         left, passed = book.group_of[label], root_down(_framed_down(book, best))
                         lower[left, i] = smaller(lower[left, i], passed)
-                        best, label, own = cost, centre, np.int64(slot)
+                        best, label, own = cost, centre, slot
                         reach = framed_up(book, best)
-                        upper = np.sqrt(reach) * UP
-            bounds[own] = INFINITY
-            lower[group, i] = root_down(least_of(bounds, start * LANES, stop * LANES))
+                        upper = smaller(np.sqrt(reach) * UP, upper)
+            bounds[winner], bounds[own] = _framed_down(book, winners_cost), INFINITY
+            if stop > start + 1:
+                lower[group, i] = root_down(least_of(bounds, start, stop))
+            else:
+                lower[group, i] = root_down(smaller(bounds[start], rest))
         batch.label[i], batch.upper[i] = label, upper
 
 
@@ -131,8 +128,9 @@ def adopt(
     for place in range(count):
         i = batch.queue[np.uint64(n_changed)] = batch.picked[place]
         n_changed += np.int32(batch.label[i]) != labels[i]
-    for place in range(-PREFETCH_ROWS, n_changed):
-        _prefetch_queued(rows, batch.queue, place + PREFETCH_ROWS, n_changed)
+    ahead = rows_ahead(rows)
+    for place in range(-ahead, n_changed):
+        prefetch_listed(rows, batch.queue, place + ahead, n_changed)
         if place >= 0:
             i = batch.queue[np.uint64(place)]
             weight = weights[i] if len(weights) else 1.0

@@ -104,6 +104,15 @@ class Vectors:
         name = f"llvm.fmuladd.v{total.type.count}{total.type.element.intrinsic_name}"
         return self.call(name, total.type, [a, b, total])
 
+    def cover(self, length: Any, work: Callable[[Any, int], None]) -> None:
+        """Call `work` with the start and the lanes of vectors that fill `length` exactly."""
+        done = I64(0)
+        for lanes in (LANES, LANES // 4, 1):
+            end = self.builder.and_(length, I64(-lanes))
+            with cgutils.for_range_slice(self.builder, done, end, I64(lanes)) as (start, _):
+                work(start, lanes)
+            done = end
+
     def halves(self, vector: Any) -> list[Any]:
         half = vector.type.count // 2
         return [self.shuffle(vector, vector, range(start, start + half)) for start in (0, half)]
@@ -227,13 +236,3 @@ def flagged(_: Any, flags: Any, length: Any, out: Any) -> Any:
         return build.load(count)
 
     return types.int64(flags, types.int64, out), generate
-
-
-@intrinsic
-def fused_multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c` in float64 with one rounding, on every CPU."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return Vectors(context, builder).call("llvm.fma.f64", F64, arguments)
-
-    return types.float64(types.float64, types.float64, types.float64), generate

@@ -1,5 +1,6 @@
 """Reads in this process: on threads of our own, or on a local scheduler that Dask was given."""
 
+import collections
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,19 @@ from kmeans_dask.runtime.executors.base import Executor, Resources
 from kmeans_dask.runtime.executors.graphs import map_reduce, merge_all
 from kmeans_dask.runtime.parts import Part
 from kmeans_dask.runtime.reads import Findings, Read
+
+
+def _run_and_merge(
+    read: Read, finished: collections.deque[Findings | None], part: Part, supplied: Any
+) -> None:
+    """Threads merge as they finish, so that no one thread has every part's result to merge."""
+    findings = part.run(read, supplied)
+    while True:
+        try:
+            other = finished.pop()
+        except IndexError:
+            return finished.append(findings)
+        findings = read.merge(other, findings)
 
 
 class ThreadExecutor(Executor):
@@ -45,10 +59,14 @@ class ThreadExecutor(Executor):
             graph = dict(self._graph) if with_supply else {}
             keys = map_reduce(graph, (Part.run, merge_all), read, self.parts, supplied)
             return merge_all(read, *self._get(graph, keys))
-        alone = len(self.parts) == 1 or self.resources.threads == 1
-        each = map if alone else self._pool.map
-        partials = each(Part.run, self.parts, [read] * len(self.parts), supplied)
-        return functools.reduce(read.merge, partials)
+        if len(self.parts) == 1 or self.resources.threads == 1:
+            partials = map(Part.run, self.parts, [read] * len(self.parts), supplied)
+            return functools.reduce(read.merge, partials)
+        finished: collections.deque[Findings | None] = collections.deque()
+        list(
+            self._pool.map(functools.partial(_run_and_merge, read, finished), self.parts, supplied)
+        )
+        return functools.reduce(read.merge, finished)
 
     def check(self, probe: Callable[[], None], failure: str) -> None:
         """There is no other process."""

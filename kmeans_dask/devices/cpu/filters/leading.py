@@ -25,15 +25,28 @@ from kmeans_dask.exact.arrays import Array, ceil_div
 
 #: Rounds of subspace iteration. Where the spectrum falls fast enough to be of use, two find it.
 _ROUNDS = 2
+#: A row of which a smaller share of the square is left may be only rounding.
+_LEAST_LEFT = 2.0**-60
 
 
 def leading_components(centres: Array, count: int) -> Array:
     """Orthonormal rows that span most of the centres. Any others would cost only speed."""
     components = centres[:: len(centres) // count][:count]
     for _ in range(_ROUNDS):
-        components = products(products(components, centres), centres.T)
-        components = np.linalg.qr(components.T)[0].T
+        components = _orthonormal(products(products(components, centres), centres.T))
     return components
+
+
+def _orthonormal(rows: Array) -> Array:
+    """By Gram and Schmidt, since LAPACK would leave its threads spinning. A row may become zero."""
+    found = np.zeros(rows.shape)
+    for i, row in enumerate(rows / (np.abs(rows).max() or 1)):
+        before = np.square(row).sum()
+        for _ in range(2):  # The second round removes what rounding left of the earlier rows.
+            row = row - np.einsum("i,ij", np.einsum("ij,j", found[:i], row), found[:i])
+        if (after := np.square(row).sum()) > _LEAST_LEFT * before + _LEAST_LEFT**4:
+            found[i] = row / np.sqrt(after)
+    return found
 
 
 @dataclass(frozen=True, eq=False)

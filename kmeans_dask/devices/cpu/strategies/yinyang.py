@@ -92,6 +92,7 @@ def label_by_yinyang(
             batch.home[i] = NOT_PICKED
         for i in batch.picked[:count]:
             batch.home[i] = book.group_of[np.uint32(max(labels[i], 0))]
+            batch.upper[i] = upper[i] if labels[i] >= 0 else np.inf
         scan_homes(book, batch, packed, len(labels), lower)
         bound_above(book, batch, here, packed, count)
         scan_others(book, batch, packed, len(labels), lower)

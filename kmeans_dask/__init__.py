@@ -11,10 +11,12 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from kmeans_dask.analysis.continuity import match_clusters as match_clusters
     from kmeans_dask.analysis.drift import measure_drift as measure_drift
+    from kmeans_dask.analysis.duplicates import find_duplicates as find_duplicates
     from kmeans_dask.analysis.evaluation import Assessment as Assessment
     from kmeans_dask.analysis.evaluation import assess as assess
     from kmeans_dask.analysis.evaluation import evaluate as evaluate
     from kmeans_dask.analysis.evaluation import expect_assessment as expect_assessment
+    from kmeans_dask.analysis.evening import sample_clusters as sample_clusters
     from kmeans_dask.analysis.labelling import export_labels as export_labels
     from kmeans_dask.analysis.labelling import write_labels as write_labels
     from kmeans_dask.analysis.plots import plot_clusters as plot_clusters
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from kmeans_dask.data.opening import fingerprint_input as fingerprint_input
     from kmeans_dask.data.writers.examples import write_example as write_example
     from kmeans_dask.data.writers.ingest import ingest as ingest
+    from kmeans_dask.estimators.balanced import BalancedKMeans as BalancedKMeans
+    from kmeans_dask.estimators.hierarchical import HierarchicalKMeans as HierarchicalKMeans
     from kmeans_dask.estimators.kernel_kmeans import KernelKMeans as KernelKMeans
     from kmeans_dask.estimators.kmeans import KMeans as KMeans
     from kmeans_dask.estimators.loading import load_model as load_model
@@ -46,8 +50,10 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Assessment": "analysis.evaluation",
+    "BalancedKMeans": "estimators.balanced",
     "Choice": "analysis.selection",
     "FitState": "model.progress",
+    "HierarchicalKMeans": "estimators.hierarchical",
     "KMeans": "estimators.kmeans",
     "KernelKMeans": "estimators.kernel_kmeans",
     "Listener": "events",
@@ -64,6 +70,7 @@ _HOMES = {
     "evaluate": "analysis.evaluation",
     "expect_assessment": "analysis.evaluation",
     "export_labels": "analysis.labelling",
+    "find_duplicates": "analysis.duplicates",
     "fingerprint_files": "data.fingerprints",
     "fingerprint_input": "data.opening",
     "format_of": "data.formats",
@@ -76,6 +83,7 @@ _HOMES = {
     "plot_clusters": "analysis.plots",
     "plot_iterations": "analysis.plots",
     "project_memory": "analysis.projection",
+    "sample_clusters": "analysis.evening",
     "scene_of": "analysis.scenes",
     "write_example": "data.writers.examples",
     "write_labels": "analysis.labelling",

@@ -153,12 +153,15 @@ class _Attempt:
                 clustering = self._saved_model(path, points) if path else self._fitted_model(points)
                 model, choice, comparison = clustering
             with journal.stage("label"):
+                duplicates, sample = job.curate.duplicates, job.curate.sample
                 found = kmeans_dask.assess(
                     model,
                     points,
                     labels,
                     distances=exported,
                     n_nearest=job.output.n_nearest,
+                    duplicates_within=duplicates.threshold if duplicates else None,
+                    n_sampled=sample.n_rows if sample else None,
                     random_state=job.seed,
                 )
             with journal.stage("evaluate"):

@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kmeans_dask.algorithms.lloyd import lloyd, tolerance, updater_for
 from kmeans_dask.algorithms.minibatch import minibatch
-from kmeans_dask.algorithms.outcomes import Outcome
+from kmeans_dask.algorithms.outcomes import Outcome, outcome_of
 from kmeans_dask.algorithms.profile import Profiling, profile
 from kmeans_dask.algorithms.resuming import (
     check_centres,
@@ -21,8 +22,10 @@ from kmeans_dask.algorithms.updates import Updater
 from kmeans_dask.data.source import Source
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.draws import derive
+from kmeans_dask.model.assigners import Assigner, NearestCentre
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.model.progress import Descent, FitState, Origin
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.view import View
 
 Report = Callable[[FitState], None]
@@ -37,7 +40,8 @@ class Fitting:
     tol: float
     batch_size: int | None = None  #: For mini-batches.
 
-    def require_rows(self, source: Source, n_usable: int) -> None:
+    def require_rows(self, source: Source, n_usable: int, is_final: bool = True) -> None:
+        """Unless it `is_final`, the count includes rows that may yet be skipped."""
         if n_usable < self.start.k:
             usable = "" if n_usable == source.n_rows else " without missing values"
             raise DataError(
@@ -71,34 +75,48 @@ class Fitting:
 
         best, inertia = (resume.best, resume.best_inertia) if resume else (None, math.inf)
         outcome = None
-        for start in range(resume.start if resume else 0, self.n_init):
-            if resume and resume.start == start:
+        for number in range(resume.start if resume else 0, self.n_init):
+            course = self.course(view, metric, seed, number)
+            if resume and resume.start == number:
                 state = resume
             else:
                 with view.executor.stage():
-                    initial = self.start.centres(view, metric, derive(seed, "start", start))
+                    first = course.begin()
                 self.require_rows(view.dataset.rows, profile(view).n_rows)
-                state = announce(FitState(start, Descent(initial, initial), best, inertia))
-            updater = updater_for(view, metric)
-            for descent in self._descend(updater, state, seed):
-                state = announce(FitState(start, descent, best, inertia))
-            found = updater.outcome(state.current.centres)
+                state = announce(FitState(number, first, best, inertia))
+            for descent in course.descend(state.current):
+                state = announce(FitState(number, descent, best, inertia))
+            last, found = course.conclude(state.current)
             if best is None or found.inertia < inertia:
-                best, inertia, outcome = state.current, found.inertia, found
+                best, inertia, outcome = last, found.inertia, found
         assert best is not None
         if outcome is None:  # The best start ended before the fit was resumed.
-            outcome = updater_for(view, metric).outcome(best.centres)
+            outcome = outcome_of(view, self.assigner(best, metric))
         return best, outcome
 
-    def _descend(self, updater: Updater, state: FitState, seed: int) -> Iterator[Descent]:
-        least_shift = tolerance(updater.view, self.tol)
-        if self.batch_size is None or not self._takes_batches(updater.view):
-            return lloyd(updater, state.current, self.max_iter, least_shift)
-        seed = derive(seed, "batches", state.start)
-        return minibatch(updater, state.current, self.max_iter, least_shift, self.batch_size, seed)
+    def course(self, view: View, metric: Metric, seed: int, number: int) -> "Course":
+        return Course(self, view, metric, seed, number)
 
-    def _takes_batches(self, view: View) -> bool:
+    def assigner(self, descent: Descent, metric: Metric) -> Assigner:
+        return NearestCentre(descent.centres, metric)
+
+    def start_need(self, n_rows: int, load: Load) -> Need:
+        return self.start.need(n_rows, load)
+
+    def needs(self, n_rows: int, load: Load) -> list[Need]:
+        """Of the descent, beyond those of Lloyd's pass."""
+        return []
+
+    def settings(self) -> dict[str, Any]:
+        """Those of a subclass, which a state must share."""
+        return {}
+
+    def takes_batches(self, view: View) -> bool:
         return self.batch_size is not None and profile(view).n_rows > 2 * self.batch_size
+
+    def may_end_early(self, view: View) -> bool:
+        """Whether a descent also ends when it gains little, which its history does not show."""
+        return self.takes_batches(view)
 
     def _origin(self, view: View, metric: Metric, seed: int) -> Origin:
         """`n_init`, `max_iter` and `tol` are no facts: they only say where the path ends."""
@@ -110,12 +128,14 @@ class Fitting:
             "init": self.init,
             "random_state": seed,
         }
-        facts = {name: str(value) for name, value in settings.items()}
+        facts = {name: str(value) for name, value in (settings | self.settings()).items()}
         return Origin(seed, self.max_iter, facts | data_facts(view))
 
     def _check_belongs(self, state: FitState, origin: Origin, view: View) -> None:
         if state.origin:
             check_facts(state.origin.facts, origin.facts)
+        if bool(state.current.structure) != bool(self.settings()):
+            raise foreign_state("a fit by another algorithm")
         check_centres(state, self.start.k, view.n_features)
         if state.start > self.n_init:
             raise foreign_state(f"start {state.start + 1} of a fit, past n_init={self.n_init}")
@@ -128,8 +148,44 @@ class Fitting:
         if not descent.history:
             return descent
         has_settled = descent.history[-1].shift <= tolerance(view, self.tol)
-        if self._takes_batches(view) and descent.finished:
-            # Rounds also end when they gain little, which their history does not show.
+        if self.may_end_early(view) and descent.finished:
             was_cut_short = state.origin and descent.iteration == state.origin.max_iter
             has_settled = has_settled or not was_cut_short
         return replace(descent, finished=has_settled or descent.iteration >= self.max_iter)
+
+
+@dataclass(eq=False)
+class Course:
+    """One start's way: its first centres, its descent, and its outcome."""
+
+    fitting: Fitting
+    view: View
+    metric: Metric
+    seed: int
+    number: int
+
+    def __post_init__(self) -> None:
+        self._updater: Updater | None = None
+
+    @property
+    def start_seed(self) -> int:
+        return derive(self.seed, "start", self.number)
+
+    def begin(self) -> Descent:
+        initial = self.fitting.start.centres(self.view, self.metric, self.start_seed)
+        return Descent(initial, initial)
+
+    def updater_for(self, descent: Descent) -> Updater:
+        return updater_for(self.view, self.metric)
+
+    def descend(self, descent: Descent) -> Iterator[Descent]:
+        fitting, updater = self.fitting, self.updater_for(descent)
+        self._updater, least_shift = updater, tolerance(self.view, fitting.tol)
+        if fitting.batch_size is None or not fitting.takes_batches(self.view):
+            return lloyd(updater, descent, fitting.max_iter, least_shift)
+        seed = derive(self.seed, "batches", self.number)
+        return minibatch(updater, descent, fitting.max_iter, least_shift, fitting.batch_size, seed)
+
+    def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
+        assert self._updater is not None
+        return descent, self._updater.outcome(descent.centres)

@@ -13,7 +13,7 @@ from kmeans_dask.algorithms.updates import Update, Updater
 from kmeans_dask.devices.interface import Search
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.cluster_sums import ClusterSums
-from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.assigners import Assigner, NearestCentre
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.runtime.view import View
 
@@ -27,26 +27,34 @@ class _Relocation(NamedTuple):
 
 
 class MeanUpdater(Updater):
+    #: Whether a cluster without rows takes the farthest row.
+    relocates = True
+
     def __init__(self, view: View, metric: Metric) -> None:
         super().__init__(view, metric)
         self._moments = profile(view).weighted
         self._splitters = splitters(view)
         self._state = view.executor.new_state_key()
         self._search: Search | None = None
-        self._work_per_row = 0.0
+        self._work_per_row: float | None = None
+        self.sizes = np.empty(0, np.int64)  #: Of the last update's clusters.
 
-    def update(self, centres: Array) -> Update:
+    def assigner_for(self, centres: Array, work_per_row: float | None = None) -> Assigner:
+        """Prepared so that the parts can follow it from the one before."""
         view = self.view
         if self._search is None:
             spare = int(view.executor.keeping(view.steps).state_bytes_per_row)
             self._search = view.device.search(centres, bytes_per_row=spare, n_rows=view.n_rows)
         else:
-            self._search = self._search.moved_to(centres, self._work_per_row)
-        assigner = NearestCentre(centres, self.metric, self._search)
+            self._search = self._search.moved_to(centres, work_per_row)
+        return NearestCentre(centres, self.metric, self._search)
+
+    def update(self, centres: Array) -> Update:
+        view, assigner = self.view, self.assigner_for(centres, self._work_per_row)
         sums, work = view.run(SumClusters(assigner, self._splitters, self._state.name))
-        self._work_per_row = work / view.n_rows
+        self._work_per_row, self.sizes = work / view.n_rows, sums.counts
         relocation = None
-        if not sums.weights().all():
+        if self.relocates and not sums.weights().all():
             sums = sums.copy()
             relocation = self._relocate(sums, assigner)
         means = view.device.means(sums, centres)
@@ -56,7 +64,7 @@ class MeanUpdater(Updater):
             inertia = self._inertia_by_reading(assigner, moved, relocation)
         return Update(moved, inertia)
 
-    def _relocate(self, sums: ClusterSums, assigner: NearestCentre) -> _Relocation:
+    def _relocate(self, sums: ClusterSums, assigner: Assigner) -> _Relocation:
         """Move the farthest rows into the empty clusters of `sums`, in place."""
         device, empty = self.view.device, np.flatnonzero(sums.weights() == 0)
         far = self.view.run(FarthestRows(assigner, len(empty))).sample
@@ -81,7 +89,7 @@ class MeanUpdater(Updater):
         return float(within) * self.metric.cost_factor
 
     def _inertia_by_reading(
-        self, assigner: NearestCentre, centres: Array, relocation: _Relocation | None
+        self, assigner: Assigner, centres: Array, relocation: _Relocation | None
     ) -> float:
         """For clusters that are tiny beside the gaps between them."""
         view, about = self.view, NearestCentre(centres, self.metric)
@@ -94,7 +102,5 @@ class MeanUpdater(Updater):
         return float(inertia)
 
     def outcome(self, centres: Array, with_labels: bool = True) -> Outcome:
-        if self._search is None:
-            return super().outcome(centres, with_labels)
-        assigner = NearestCentre(centres, self.metric, self._search.moved_to(centres))
-        return outcome_of(self.view, assigner, self._state.name, with_labels)
+        state = None if self._work_per_row is None else self._state.name
+        return outcome_of(self.view, self.assigner_for(centres), state, with_labels)

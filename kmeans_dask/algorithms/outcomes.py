@@ -10,7 +10,7 @@ from kmeans_dask.algorithms.profile import splitters
 from kmeans_dask.algorithms.tallying import SumClusters
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.sums import ExactSum
-from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.results import Labels
 from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.memory import Load, Need
@@ -26,9 +26,9 @@ class Costed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SumCosts(ChunkPass[Costed, Costed]):
-    assigner: NearestCentre
+    assigner: Assigner
     #: Centres to measure from, if not those that assign the rows.
-    about: NearestCentre | None = None
+    about: Assigner | None = None
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> Costed:
         # It only borrows labels: with many candidates in one read, keeping each's would add up.
@@ -55,12 +55,12 @@ class Outcome(NamedTuple):
     labels: Array | None  #: Only for an input in memory.
 
 
-def final_sums(view: View, assigner: NearestCentre, state: str | None = None) -> SumClusters:
+def final_sums(view: View, assigner: Assigner, state: str | None = None) -> SumClusters:
     return SumClusters(assigner, splitters(view), state, reusable=True)
 
 
 def outcome_of(
-    view: View, assigner: NearestCentre, state: str | None = None, with_labels: bool = True
+    view: View, assigner: Assigner, state: str | None = None, with_labels: bool = True
 ) -> Outcome:
     """A fit's last read. It takes the sums too where they come free, or would cost another read."""
     in_memory = view.dataset.rows.in_memory

@@ -6,7 +6,7 @@ import numpy as np
 
 from kmeans_dask.algorithms.sampling import LowestRows
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.results import Costs, Labels
 from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.passes import Workspace
@@ -19,7 +19,7 @@ _ROUNDING = 2.0**-100
 class FarthestRows(LowestRows):
     """Up to `count` rows that are farthest from their centres, and do not lie on them."""
 
-    assigner: NearestCentre
+    assigner: Assigner
     count: int
 
     def keys(self, chunk: Chunk, workspace: Workspace) -> Array:

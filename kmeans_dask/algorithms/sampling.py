@@ -40,6 +40,12 @@ class Sample(NamedTuple):
     def take(self, which: Array | slice) -> "Sample":
         return Sample(*(values[which] for values in self))
 
+    def means(self, labels: Array, fallback: Array, device: Device) -> Array:
+        """Each cluster's mean, or its row of `fallback` if it has no rows here."""
+        masses = np.bincount(labels, self.weights, len(fallback))[:, None]
+        sums = device.sample_sums(self.rows, self.weights, labels, len(fallback))
+        return np.divide(sums, masses, out=fallback.astype(float), where=masses > 0)
+
     def images(self, steps: Steps, device: Device) -> tuple[Array, "Sample"]:
         """Which rows have an image under the steps, and the sample of those images."""
         mapped = self._replace(rows=apply_steps(steps, self.rows, device))

@@ -19,6 +19,7 @@ from kmeans_dask.algorithms.summary import (
     summary_need,
     summary_rows,
 )
+from kmeans_dask.algorithms.trees import Growth
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.exact.sums import ExactSum
@@ -32,6 +33,8 @@ from kmeans_dask.runtime.view import View, sample_view
 
 #: Bahmani and others (2012) found five rounds of 2k candidates enough.
 _ROUNDS, _CANDIDATES_PER_CLUSTER = 5, 2
+#: Seeding and breathing take time with the square of k, and gain less as it grows.
+_MOST_BREATHED = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,17 +81,28 @@ class PlusPlus(Start):
 
 
 class Breathed(PlusPlus):
-    """A good optimum of the summary, which then settles on larger and larger samples."""
+    """A good optimum of the summary, which then settles on larger and larger samples.
+
+    Many clusters start as the leaves of a tree instead.
+    """
 
     def need(self, n_rows: int, load: Load) -> Need:
+        if self.k > _MOST_BREATHED:
+            return Growth(self.k).need(n_rows, load)
+        return self.breathing_need(n_rows, load)
+
+    def breathing_need(self, n_rows: int, load: Load) -> Need:
         size = min(summary_rows(self.k, load.n_features), n_rows)
         largest = max(growing_sizes(self.k, n_rows, load.n_features), default=0)
         grown = draw_need(largest, load, is_capped=True)._replace(remedy="set init: k-means++")
         return max(super().need(n_rows, load), breathing_need(self.k, size, load), grown)
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
-        view.executor.require(self.need(view.n_rows, view.load))
-        sizes = growing_sizes(self.k, view.n_rows, view.n_features)
+        if self.k > _MOST_BREATHED and metric.norm == "squared":
+            return Growth(self.k).leaves(view, metric, seed)
+        view.executor.require(self.breathing_need(view.n_rows, view.load))
+        sizes = [summary_rows(self.k, view.n_features)]
+        sizes += growing_sizes(self.k, view.n_rows, view.n_features)
         summary, *larger = summaries(view, metric, self.k, seed, sizes)
         device, cache_bytes = view.device, view.executor.memory.cache
         centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), device)

@@ -73,27 +73,26 @@ def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
 
 def summarise(view: View, metric: Metric, k: int, seed: int) -> Sample:
     """All the rows, if they are few."""
-    return summaries(view, metric, k, seed, [])[0]
+    return summaries(view, metric, k, seed, [summary_rows(k, view.n_features)])[0]
 
 
-def summaries(view: View, metric: Metric, k: int, seed: int, larger: list[int]) -> list[Sample]:
-    """The summary and ones of `larger` sizes, each within the next, from one read."""
-    size = summary_rows(k, view.n_features)
-    score = _sensitivity(view, metric, k, seed) if view.n_rows > size else None
+def summaries(view: View, metric: Metric, k: int, seed: int, sizes: list[int]) -> list[Sample]:
+    """Of rising sizes, each within the next, from one read."""
+    size = sizes[0]
+    score = _sensitivity(view, metric, k, seed, size) if view.n_rows > size else None
     if score is None:
         return [draw(view, Draw.uniform(view, size, derive(seed, "all")))]
-    sizes = [size, *larger]
     # The shares of the rough clusters alone add up to about 1.
     nested = Draw(sizes[-1], derive(seed, "sensitive"), score, least_total=1.0, is_nested=True)
     lowest = view.run(nested)
     return [nested.first(size, lowest) for size in sizes]
 
 
-def _sensitivity(view: View, metric: Metric, k: int, seed: int) -> "_Sensitivity | None":
+def _sensitivity(view: View, metric: Metric, k: int, seed: int, size: int) -> "_Sensitivity | None":
     """None if so many rows are skipped that the summary can hold the rest."""
     stored, n_usable = view.raw.run(_rough_draw(view.raw, k, seed))
     _, rough = stored.images(view.steps, view.device)
-    if n_usable <= summary_rows(k, view.n_features) or not len(rough.rows):
+    if n_usable <= size or not len(rough.rows):
         return None
     return _Sensitivity.of(rough, metric, min(k, _MOST_ROUGH_CENTRES), seed, view.device)
 

@@ -21,7 +21,7 @@ from kmeans_dask.algorithms.needs import centres_need
 from kmeans_dask.devices.interface import Search, Tally
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.cluster_sums import ClusterSums
-from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.results import Labels
 from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.memory import Lease, Load, Need
@@ -68,7 +68,7 @@ class _Past(NamedTuple):
 class SumClusters(Pass[Summed, Summed]):
     """The passes that follow it in a read use its labels."""
 
-    assigner: NearestCentre
+    assigner: Assigner
     splitters: Array
     state: str | None = None  #: Under this name, parts have what they kept from earlier iterations.
     #: Whether no iteration follows. Scores then start from these sums.
@@ -83,7 +83,7 @@ class SumClusters(Pass[Summed, Summed]):
         return None if self.reusable else self.state
 
     def start(self, workspace: Workspace) -> Accumulator[Summed]:
-        search = self.assigner.search(workspace.device)
+        search = self.assigner.labeller(workspace.device)
         past = workspace.states.pop(self.state or "", None)
         if past and isinstance(past.kept, Border) and past.kept.holds_for(search):
             return _FromBorder(self, workspace, search, past)
@@ -174,7 +174,8 @@ class _Tallying(_Answer):
     def result(self) -> Summed:
         reach = self._probe.reach(self._capacity) if self._may_gather else 0
         self._keep(reach, self._tally if self._lease else None, self._lease)
-        return Summed(self._tally.sums.copy(), self._tally.work)
+        sums = self._tally.sums
+        return Summed(sums.copy() if self._lease else sums, self._tally.work)
 
 
 class _Gathering(_Answer):

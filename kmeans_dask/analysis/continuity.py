@@ -8,7 +8,7 @@ from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import outcome_of
 from kmeans_dask.analysis.drift import drift_figures, shares_of
 from kmeans_dask.analysis.pairing import partners_of
-from kmeans_dask.analysis.sample import means_of, sample_of
+from kmeans_dask.analysis.sample import sample_of
 from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer, adopt
@@ -37,9 +37,9 @@ def match_clusters(
         places, before = ours.places, theirs.places[:, columns]
         # Representative rows jump about, so a kernel model's clusters are placed by their means.
         if ours.representatives is not None:
-            places = means_of(sample, new, places, device)
+            places = sample.means(new, places, device)
         if theirs.representatives is not None:
-            before = means_of(sample, old, before, device)
+            before = sample.means(old, before, device)
         partners = partners_of(new, old, sample.weights, places, before, device)
         order = _order(partners)
         if (order != np.arange(len(order))).any():

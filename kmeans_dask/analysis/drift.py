@@ -8,13 +8,13 @@ from kmeans_dask import defaults
 from kmeans_dask.algorithms.lloyd import updater_for
 from kmeans_dask.algorithms.outcomes import final_sums
 from kmeans_dask.algorithms.sampling import Sample
-from kmeans_dask.analysis.sample import means_of, sample_of, score_draw
+from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.cluster_sums import ClusterSums
-from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.model import FeatureMap, Model
 from kmeans_dask.runtime.view import View
 
@@ -34,7 +34,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
         view, device = raw.through(*fitted.steps), raw.device
         raw.expect(score_draw(raw, k, random_state))
         sums, _ = view.run(final_sums(view, assigner))
-        updated = NearestCentre(_updated_centres(view, assigner, sums), assigner.metric)
+        updated = assigner.with_centres(_updated_centres(view, assigner, sums))
         inputs, features = sample_of(view, k, random_state)
     labels = assigner.labels(features.rows, device)
     if fitted.representatives is None:
@@ -44,7 +44,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
         inputs = features._replace(rows=fitted.in_input_units(features.rows))
     else:
         before = _landmark_means(fitted, device)
-        now = means_of(inputs, labels, before, device)
+        now = inputs.means(labels, before, device)
         has_rows = np.bincount(labels, minlength=k) > 0
     spreads = np.sqrt(device.describe(inputs.rows, inputs.weights)[0].variance)
     changes = shares_of(sums.counts) - shares_of(fitted.record.sizes)
@@ -82,7 +82,7 @@ def drift_figures(
     }
 
 
-def _updated_centres(view: View, assigner: NearestCentre, sums: ClusterSums) -> Array:
+def _updated_centres(view: View, assigner: Assigner, sums: ClusterSums) -> Array:
     """As after one of Lloyd's iterations, but that a centre without rows stays."""
     metric, centres = assigner.metric, assigner.centres
     if metric.norm == "squared":  # The sums give the means without another read.
@@ -98,7 +98,7 @@ def _landmark_means(model: Model, device: Device) -> Array:
     labels = model.assigner.labels(kernel.apply(kernel.landmarks, device), device)
     scaling = FeatureMap(n_features=model.n_features, steps=model.steps[:-1])
     landmarks = Sample.of(scaling.in_input_units(kernel.landmarks), np.ones(len(labels)))
-    return means_of(landmarks, labels, model.places, device)
+    return landmarks.means(labels, model.places, device)
 
 
 def _relative_moves(before: Array, now: Array, spreads: Array) -> Array:

@@ -7,18 +7,23 @@ from typing import Any
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import final_sums
 from kmeans_dask.analysis.agreement import Agreement
+from kmeans_dask.analysis.copies import Copies
+from kmeans_dask.analysis.duplicates import DuplicateOf, copies_in
+from kmeans_dask.analysis.evening import Sampled, even_sample
 from kmeans_dask.analysis.labelling import label_results, label_writing
-from kmeans_dask.analysis.projection import Workload
+from kmeans_dask.analysis.projection import Workload, lists_centres
 from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.analysis.scores import SumSpreads, separation
 from kmeans_dask.analysis.silhouette import silhouettes
 from kmeans_dask.analysis.typical import TypicalRows
+from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations import Location
+from kmeans_dask.locations import Location, absolute
 from kmeans_dask.runtime.passes import Pass
 from kmeans_dask.runtime.points import Points
+from kmeans_dask.runtime.surroundings import local_folder
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +66,15 @@ def assess(
     *,
     distances: bool = False,
     n_nearest: int = 1,
+    duplicates_within: float | None = None,
+    n_sampled: int | None = None,
     random_state: int = defaults.SEED,
 ) -> Assessment:
-    """`evaluate`, and `write_labels` to the path `labels`, in one read after a fit's own."""
+    """`evaluate`, and `write_labels` to the path `labels`, in one read after a fit's own.
+
+    `duplicates_within` adds `duplicate_of` to the labels, as from `find_duplicates`, in one more
+    read. `n_sampled` adds `sampled`, as from `sample_clusters` but without duplicates, in two more.
+    """
     fitted, points = model_of(model), open_like_fit(model, X)
     assigner, k = fitted.assigner, fitted.n_clusters
     results = label_results(fitted, distances, n_nearest)
@@ -73,6 +84,19 @@ def assess(
         sums, _ = view.run(final_sums(view, assigner))
         weights, means = sums.weights(), device.means(sums, assigner.centres)
         sample = sample_of(view, k, random_state).features
+        curation, copies = {}, Copies.joined([])
+        if duplicates_within is not None:
+            parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
+            threshold = checks.real("duplicates_within", duplicates_within)
+            copies = copies_in(view, fitted, threshold, parent)
+            results["duplicate_of"], curation["n_duplicates"] = (
+                DuplicateOf(copies),
+                len(copies.rows),
+            )
+        if n_sampled is not None:
+            size = checks.whole("n_sampled", n_sampled)
+            drawn = even_sample(view, assigner, size, random_state, copies)
+            results["sampled"], curation["n_sampled"] = Sampled(drawn), len(drawn)
         passes: list[Pass[Any, Any]] = [
             SumSpreads(assigner, means),
             TypicalRows(assigner),
@@ -83,9 +107,11 @@ def assess(
         spreads, typical, agreement, *overview = view.run_together(*passes)
     n_rows = int(sums.counts.sum())
     scores = separation(spreads, means, weights, n_rows, device)
-    [silhouette] = silhouettes(
-        sample, assigner.metric, [assigner.labels(sample.rows, device)], device
-    )
+    silhouette = None
+    # In a sample with too few rows for each cluster, most are alone and would score 0.
+    if len(sample.rows) >= min(2 * k, n_rows):
+        labelling = assigner.labels(sample.rows, device)
+        [silhouette] = silhouettes(sample, assigner.metric, [labelling], device)
     scores |= {"silhouette": silhouette, "silhouette_sample_rows": len(sample.rows)} | agreement
     distance_totals = spreads.distances.rounded()
     clusters = [
@@ -94,10 +120,11 @@ def assess(
             "size": int(size),
             "share": float(size / n_rows),
             "spread": float(distance_totals[c] / weights[c]) if weights[c] else None,
-            "centre": fitted.places[c].tolist(),
+            "centre": fitted.places[c].tolist() if lists_centres(k) else None,
             "nearest_rows": typical[c].tolist(),
         }
         for c, size in enumerate(sums.counts)
     ]
     metrics = {"inertia": float(spreads.inertia), "scores": scores, "clusters": clusters}
+    metrics |= {"curation": curation} if curation else {}
     return Assessment(metrics, overview[0] if overview else None)

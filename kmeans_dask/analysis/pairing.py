@@ -12,6 +12,10 @@ from kmeans_dask.exact.arrays import Array
 _UNITS_PER_ROW, _NEARNESS_LEVELS = 16, 64
 #: Pairs of clusters that are compared at once: 8 MB.
 _MOST_PAIRS = 2**20
+#: With more pairs left, the best pairing takes too long, and rounds of near ones come first.
+_MOST_FOR_BEST_PAIRING = 2**26
+#: A round in which each has so many choices usually pairs half, and the next costs a quarter.
+_CHOICES, _LEAST_PAIRED = 8, 1 / 8
 
 
 def partners_of(
@@ -26,6 +30,10 @@ def partners_of(
         partners = _by_overlap(new, old, weights, places, old_places, device)
     single = np.flatnonzero(partners < 0)
     free = np.setdiff1d(np.arange(len(old_places)), partners)
+    while len(single) * len(free) > _MOST_FOR_BEST_PAIRING:
+        found, matched = _near_pairs(places[single], old_places[free], device)
+        partners[single[found]] = free[matched]
+        single, free = np.delete(single, found), np.delete(free, matched)
     while len(single) and len(free):
         batch, single = np.split(single, [max(1, _MOST_PAIRS // len(free))])
         gaps = np.sqrt(device.costs(places[batch], old_places[free]))
@@ -33,6 +41,22 @@ def partners_of(
         partners[batch[found]] = free[matched]
         free = np.delete(free, matched)
     return partners
+
+
+def _near_pairs(places: Array, old_places: Array, device: Device) -> tuple[Array, Array]:
+    """Each takes the first of its nearest few that is free. Nearer ones choose first."""
+    nearest, costs = device.search(old_places).nearest_few(places, min(_CHOICES, len(old_places)))
+    partners, is_free = np.full(len(places), -1), np.ones(len(old_places), bool)
+    for wanted, gaps in zip(nearest.T, costs.T, strict=True):
+        asking = np.flatnonzero((partners < 0) & is_free[wanted])
+        asking = asking[np.argsort(gaps[asking], kind="stable")]
+        taken, first = np.unique(wanted[asking], return_index=True)
+        partners[asking[first]], is_free[taken] = taken, False
+    if np.count_nonzero(partners >= 0) < _LEAST_PAIRED * min(len(places), len(old_places)):
+        # All want the same few, so nearness says little.
+        single, free = np.flatnonzero(partners < 0), np.flatnonzero(is_free)
+        partners[single[: len(free)]] = free[: len(single)]
+    return np.flatnonzero(partners >= 0), partners[partners >= 0]
 
 
 def _by_overlap(

@@ -28,6 +28,12 @@ _BYTES_PER_REPORTED_CLUSTER = 3000
 _COPIES_OF_SAMPLE = 3
 #: Of a default fit and its assessment, besides the iterations; and of a fitted model's assessment.
 _READS_OF_A_FIT, _READS_OF_A_MODEL = 4, 2
+#: More centres are of no use as text, and would make metrics.json far larger than the model.
+_MOST_LISTED_CENTRES = 20_000
+
+
+def lists_centres(k: int) -> bool:
+    return k <= _MOST_LISTED_CENTRES
 
 
 @dataclass(frozen=True)
@@ -130,7 +136,9 @@ class Workload:
         stored = Load(d, working_dtype(points.source.dtype).itemsize, threads)
         load = Load(self.width, self.itemsize, threads)
         n_scored = min(score_rows(k, d), points.n_rows)
-        reported = k * (d * _BYTES_PER_REPORTED_VALUE + _BYTES_PER_REPORTED_CLUSTER)
+        reported = k * (
+            lists_centres(k) * d * _BYTES_PER_REPORTED_VALUE + _BYTES_PER_REPORTED_CLUSTER
+        )
         stages = [
             draw_need(n_scored, stored, is_capped=all_count_once(points.dataset)),
             centres_need(k, load, USUAL_LIMBS),
@@ -139,14 +147,14 @@ class Workload:
             *(self._fitting_needs(stored, load) if self.fits else ()),
         ]
         if self.fits and with_start:
-            stages.append(plan_of(self.estimator, points).fitting.start.need(points.n_rows, load))
+            stages.append(plan_of(self.estimator, points).fitting.start_need(points.n_rows, load))
         # The model, the one before it and the sample for scores stay from stage to stage.
         held = 2 * model_bytes(k, self.width) + sample_bytes(n_scored, stored)
         return max(stages).plus(held)
 
     def _fitting_needs(self, stored: Load, load: Load) -> list[Need]:
         features, fitting = plan_of(self.estimator, self.points)
-        needs = features.needs(self.points.n_rows, stored)
+        needs = features.needs(self.points.n_rows, stored) + fitting.needs(self.points.n_rows, load)
         if fitting.batch_size:
             size = min(round_rows(self.k, self.width, fitting.batch_size), self.points.n_rows)
             needs.append(draw_need(size, load, all_count_once(self.points.dataset)))

@@ -2,11 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from kmeans_dask.algorithms.sampling import Draw, Sample, draw
-from kmeans_dask.devices.interface import Device
-from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.runtime.view import View
 
@@ -38,10 +34,3 @@ def sample_of(view: View, k: int, seed: int) -> PairedSample:
     inputs = draw(view.raw, score_draw(view.raw, k, seed))
     usable, features = inputs.images(view.steps, view.device)
     return PairedSample(inputs if usable.all() else inputs.take(usable), features)
-
-
-def means_of(sample: Sample, labels: Array, fallback: Array, device: Device) -> Array:
-    """Each cluster's mean in the sample, or its row of `fallback` if it has no rows there."""
-    masses = np.bincount(labels, sample.weights, len(fallback))[:, None]
-    sums = device.sample_sums(sample.rows, sample.weights, labels, len(fallback))
-    return np.divide(sums, masses, out=fallback.astype(float), where=masses > 0)

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.analysis.sample import means_of, sample_of
+from kmeans_dask.analysis.sample import sample_of
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.metrics import COSINE
 from kmeans_dask.model.progress import Descent
 from kmeans_dask.runtime.steps import apply_steps
@@ -46,7 +45,7 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     with open_like_fit(model, X).view() as raw:
         device = raw.device
         sample, features = sample_of(raw.through(*fitted.steps), fitted.n_clusters, random_state)
-    means = means_of(sample, assigner.labels(features.rows, device), fitted.places, device)
+    means = sample.means(assigner.labels(features.rows, device), fitted.places, device)
     moments, _ = device.describe(sample.rows, sample.weights)
     spreads = np.where(moments.squares, np.sqrt(moments.variance), np.inf)
     contrasts = (means - moments.mean) / spreads
@@ -54,7 +53,7 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     rows, mapped = sample.rows[:_MOST_POINTS], features.rows[:_MOST_POINTS]
     frames = _frames(fitted.record.descent)
     centres = np.array(list(frames.values()))
-    labels = np.array([NearestCentre(c, assigner.metric).labels(mapped, device) for c in centres])
+    labels = np.array([assigner.with_centres(c).labels(mapped, device) for c in centres])
 
     names = list(fitted.feature_names or (f"x{j}" for j in range(fitted.n_features)))
     in_features = None

@@ -7,7 +7,7 @@ import numpy as np
 
 from kmeans_dask.algorithms.needs import centres_need
 from kmeans_dask.devices.interface import Device
-from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.arrays import Array, ceil_div
 from kmeans_dask.exact.sums import ExactSum
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.results import Costs, Labels, OwnDistances
@@ -16,7 +16,9 @@ from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 
 #: Pairs of clusters that are compared at once: 8 MB.
-_MOST_PAIRS = 2**20
+_MOST_PAIRS, _FEWEST_AT_ONCE = 2**20, 16
+#: Pairs × features: a few seconds. Past this, Davies-Bouldin is a mean over some of the clusters.
+_MOST_WORK, _FEWEST_SCORED = 2**35, 256
 
 
 class Spreads(NamedTuple):
@@ -68,10 +70,11 @@ def separation(
     within = float(spreads.squares_about_means)
     variance_ratio = float(between * (n_rows - k) / (within * (k - 1))) if within else None
     radii = spreads.distances_to_means.rounded()[used] / weights
-    worst, step = [], max(1, _MOST_PAIRS // k)
-    for start in range(0, k, step):
-        here = slice(start, start + step)
-        gaps = np.sqrt(device.costs(means[here], means))
+    worst, step = [], max(_FEWEST_AT_ONCE, _MOST_PAIRS // k)
+    scored = np.arange(0, k, min(ceil_div(k * means.size, _MOST_WORK), ceil_div(k, _FEWEST_SCORED)))
+    for start in range(0, len(scored), step):
+        here = scored[start : start + step]
+        gaps = np.sqrt(device.costs(means, means[here]).T)
         ratios = (radii[here, None] + radii) / np.where(gaps > 0, gaps, np.inf)
         worst.append(ratios.max(axis=1))
     return {

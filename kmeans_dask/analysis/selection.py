@@ -92,7 +92,7 @@ def _checked(candidates: Iterable[int]) -> list[int]:
 
 def _scores(view: View, metric: Metric, ks: list[int], seed: int) -> list[dict[str, Any]]:
     device = view.device
-    view.executor.require(Breathed(ks[-1]).need(view.n_rows, view.load))
+    view.executor.require(Breathed(ks[-1]).breathing_need(view.n_rows, view.load))
     summary = summarise(view, metric, ks[-1], derive(seed, "choice"))
     centres = greedy_centres(summary, metric.norm, ks[-1], derive(seed, "greedy"), device)
     assigners: list[NearestCentre] = []

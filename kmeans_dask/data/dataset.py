@@ -1,6 +1,6 @@
 """`Dataset`: the description of an input. It never changes, and travels to workers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +52,9 @@ class Dataset:
     def bytes_as(self, row_bytes: int) -> int:
         """The size with rows of so many bytes, and their weights and known labels."""
         return self.rows.n_rows * (row_bytes + 8 * (len(self.sources) - 1))
+
+    def without(self, role: str) -> "Dataset":
+        return replace(self, sources={r: source for r, source in self.sources.items() if r != role})
 
     def block_sizes(self) -> BlockSizes:
         return self.rows.block_sizes(self.chunk_rows)

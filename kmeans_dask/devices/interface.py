@@ -14,6 +14,7 @@ from kmeans_dask.exact import (
     draws,
     functions,
     histograms,
+    transport,
 )
 from kmeans_dask.exact.arrays import LARGEST_VALUE, Array, frozen
 from kmeans_dask.exact.cluster_sums import ClusterSums
@@ -21,6 +22,7 @@ from kmeans_dask.exact.distances import Norm
 from kmeans_dask.exact.histograms import Histogram
 from kmeans_dask.exact.moments import Magnitudes, Moments
 from kmeans_dask.exact.sums import ExactSum
+from kmeans_dask.exact.transport import Market
 
 #: Costs held at once, so that no rows × centres matrix is whole, and they stay in the L2 cache.
 _MOST_COSTS = 2**16
@@ -42,6 +44,22 @@ class Device:
         A tally may keep `bytes_per_row`. `n_rows` is how many rows there are to search.
         """
         return Search(self, centres, norm)
+
+    def families(self, centres: Array, parents: Array, n_probe: int) -> "Families":
+        """Prepare one level of a tree. Every parent up to the largest has a child."""
+        return Families(centres, parents, n_probe)
+
+    def first_within(
+        self, rows: Array, others: Array, stops: Array, most_cost: float, norm: Norm = "squared"
+    ) -> Array:
+        """For each row, the first of `others` before its stop that costs at most that, or -1."""
+        found, step = np.empty(len(rows), np.int64), max(1, _MOST_COSTS // len(others))
+        for start in range(0, len(rows), step):
+            here = slice(start, start + step)
+            near = self.costs(rows[here], others, norm) <= most_cost
+            near &= np.arange(len(others)) < stops[here, None]
+            found[here] = np.where(near.any(axis=1), near.argmax(axis=1), -1)
+        return found
 
     def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
         """About what a tally keeps if memory is no object."""
@@ -101,6 +119,9 @@ class Device:
     def capped_totals(self, costs: Array, caps: Array, weights: Array) -> Array:
         """For each column of `costs`, Σ weight × min(cost, cap)."""
         return np.cumsum(weights[:, None] * np.minimum(costs, caps[:, None]), axis=0)[-1]
+
+    def clear_market(self, market: Market) -> bool:
+        return transport.clear_market(market)
 
     # Features
 
@@ -186,6 +207,35 @@ class Search:
         return 0
 
 
+class Families:
+    """Centres that each have a parent, prepared for searches among a few parents' children."""
+
+    def __init__(self, centres: Array, parents: Array, n_probe: int) -> None:
+        self.centres = frozen(centres, np.float64)
+        self.parents = parents
+        self.n_probe = n_probe
+
+    def nearest_among(self, rows: Array, probes: Array, count: int) -> Array:
+        """Each row's `count` nearest centres among the children of its `probes`.
+
+        Both are filled up with -1.
+        """
+        found, step = (
+            np.empty((len(rows), count), np.int32),
+            max(1, _MOST_COSTS // len(self.centres)),
+        )
+        for start in range(0, len(rows), step):
+            here = slice(start, start + step)
+            is_seen = (probes[here, :, None] == self.parents).any(axis=1)
+            costs = np.where(is_seen, distances.costs(rows[here], self.centres), np.inf)
+            nearest = np.argsort(costs, axis=1, kind="stable")[:, :count]
+            found[here] = np.where(np.take_along_axis(is_seen, nearest, axis=1), nearest, -1)
+        return found
+
+    def moved_to(self, centres: Array) -> "Families":
+        return Families(centres, self.parents, self.n_probe)
+
+
 class SmallSample:
     """Few rows that meet many sets of centres, by squared distance."""
 
@@ -201,7 +251,7 @@ class SmallSample:
         return costs.argmin(axis=1).astype(np.int32), np.sort(costs)[:, :2]
 
     def step(self, centres: Array) -> tuple[Array, Array, float]:
-        """One of Lloyd's iterations: the means, their masses, and roughly the inertia about them."""
+        """An iteration: the means, their masses, and roughly the inertia about them."""
         labels, costs = self.two_least(centres)
         sums = ClusterSums.zeros(len(centres), self.splitters)
         cluster_sums.move_rows(sums, self.rows, self.weights, np.full(len(labels), -1), labels)

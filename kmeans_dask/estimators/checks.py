@@ -20,6 +20,10 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def whole_or_auto(name: str, value: Any, least: int = 1) -> int | None:
+    return None if isinstance(value, str) and value == "auto" else whole(name, value, least)
+
+
 def real(name: str, value: Any, least: float = 0.0) -> float:
     if not isinstance(value, numbers.Real) or not least <= float(value) < math.inf:
         raise SettingError(f"{name} must be a finite number of at least {least}, not {value!r}.")

@@ -19,7 +19,7 @@ from kmeans_dask.estimators.attributes import Fitted, of_record
 from kmeans_dask.estimators.base import Estimator, model_of, open_for_fit, open_like_fit
 from kmeans_dask.events import Listener
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.features.plan import FeaturePlan
+from kmeans_dask.features.plan import DISTANCES, FeaturePlan
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.model import FeatureMap, FitRecord, Model, nearest_rows
 from kmeans_dask.model.progress import FitState
@@ -137,7 +137,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
     def _idle_settings(self) -> Iterator[str]:
         """A warning for each setting that is valid, but cannot have an effect."""
-        if not isinstance(self.init, str) and self.n_init not in (1, "auto"):
+        if not isinstance(getattr(self, "init", ""), str) and self.n_init not in (1, "auto"):
             yield f"n_init={self.n_init} has no effect: centres that are given make one start."
 
     def _checked_plan(self, points: Points) -> Plan:
@@ -173,14 +173,14 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             view, kernel = features.fit(raw, seed)
             descent, outcome = fitting.run(view, metric, seed, callback, resume)
             found = profile(view)
-        record = FitRecord(descent, outcome.inertia, outcome.sizes)
+        record = FitRecord(replace(descent, structure={}), outcome.inertia, outcome.sizes)
         if fitting.batch_size:
             record = replace(record, masses=outcome.sizes * (found.weighted.weight / found.n_rows))
         model = Model(
             n_features=points.n_features,
             feature_names=points.feature_names,
             steps=view.steps,
-            assigner=NearestCentre(descent.centres, metric),
+            assigner=fitting.assigner(descent, metric),
             record=replace(record, eigengap=kernel.eigengap) if kernel else record,
             representatives=kernel and nearest_rows(kernel.candidates, view.steps, descent.centres),
         )
@@ -215,6 +215,22 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             return -float(raw.through(*model.steps).run(SumCosts(model.assigner)).inertia)
 
 
+class StructuredClusterer(Clusterer):
+    """Its labels depend on more than its centres."""
+
+    metric: defaults.Metric
+
+    def _feature_plan(self, n_features: int) -> FeaturePlan:
+        names = [name for name, distance in DISTANCES.items() if distance.metric.norm == "squared"]
+        distance = DISTANCES[checks.one_of("metric", self.metric, names)]
+        return replace(super()._feature_plan(n_features), distance=distance)
+
+    def _model_from(self, centres: Array, names: tuple[str, ...] | None) -> Model:
+        raise SettingError(
+            f"Centres alone make no {type(self).__name__}. Fit it, or use KMeans.from_centers."
+        )
+
+
 def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow]:
     """`name` is that of the setting that says how many centres are wanted."""
     if (count := checks.whole(name, value)) > model.n_clusters:
@@ -227,7 +243,7 @@ def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow
 def plan_of(estimator: Clusterer, points: Points) -> Plan:
     fitting = estimator._fitting(points.n_features)
     features = estimator._feature_plan(points.n_features)
-    fitting.require_rows(points.source, points.n_rows)
+    fitting.require_rows(points.source, points.n_rows, not points.dataset.may_skip_rows)
     return Plan(features, fitting)
 
 

@@ -4,7 +4,9 @@ from typing import Any
 
 from kmeans_dask.data.writers.trees import load_tree
 from kmeans_dask.errors import FormatError
+from kmeans_dask.estimators.balanced import BalancedKMeans
 from kmeans_dask.estimators.base import MODEL, Estimator, from_saved
+from kmeans_dask.estimators.hierarchical import HierarchicalKMeans
 from kmeans_dask.estimators.kernel_kmeans import KernelKMeans
 from kmeans_dask.estimators.kmeans import KMeans
 from kmeans_dask.estimators.minibatch import MiniBatchKMeans
@@ -12,7 +14,8 @@ from kmeans_dask.estimators.nystroem import Nystroem
 from kmeans_dask.locations import Location
 
 _ESTIMATORS: dict[str, type[Estimator[Any]]] = {
-    cls._saved_as: cls for cls in (KMeans, MiniBatchKMeans, KernelKMeans, Nystroem)
+    cls._saved_as: cls
+    for cls in (KMeans, MiniBatchKMeans, HierarchicalKMeans, BalancedKMeans, KernelKMeans, Nystroem)
 }
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,11 +16,20 @@ _MOST_DISTANCES, _FEWEST_ROWS = 2**16, 32
 
 
 class Assigner(ABC):
+    #: The name under which it is saved.
+    kind: ClassVar[str]
+    #: What it has besides the centres, as named arrays.
+    structure: dict[str, Array]
+    digest: Any  #: Equal for assigners that give equal labels.
+
     def __init__(self, centres: Array, metric: Metric, search: Search | None = None) -> None:
         """`search` has these centres prepared already."""
         # One array, so that it is pickled once.
         self.centres = frozen(centres, np.float64) if search is None else search.centres
         self.metric = metric
+        self.structure = {}
+        #: By level of its tree, from the top, where the one parent is 0.
+        self.parents = [np.zeros(len(centres), np.int32)]
         self._search = search
 
     @property
@@ -27,7 +37,15 @@ class Assigner(ABC):
         return len(self.centres)
 
     @abstractmethod
-    def labels(self, rows: Array, device: Device) -> Array: ...
+    def labeller(self, device: Device) -> Search:
+        """The search whose `nearest` gives the labels."""
+
+    @abstractmethod
+    def with_centres(self, centres: Array) -> "Assigner":
+        """The same, but that the centres have moved."""
+
+    def labels(self, rows: Array, device: Device) -> Array:
+        return self.labeller(device).nearest(rows)
 
     @abstractmethod
     def renumbered(self, order: Array) -> "Assigner":
@@ -62,12 +80,17 @@ class Assigner(ABC):
 class NearestCentre(Assigner):
     """A row belongs to its nearest centre, and to the lowest-numbered one on a tie."""
 
+    kind = "nearest"
+
     @functools.cached_property
     def digest(self) -> str:
         return digest_of(self.centres, self.metric.name)
 
-    def labels(self, rows: Array, device: Device) -> Array:
-        return self.search(device).nearest(rows)
+    def labeller(self, device: Device) -> Search:
+        return self.search(device)
+
+    def with_centres(self, centres: Array) -> "NearestCentre":
+        return NearestCentre(centres, self.metric)
 
     def least_costs(self, rows: Array, device: Device) -> Array:
         return self.costs(rows, self.labels(rows, device), device)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.progress import Descent, Iteration
 from kmeans_dask.runtime.settings import current_device
 from kmeans_dask.runtime.steps import Steps, apply_steps, width_after
@@ -71,7 +71,7 @@ class FitRecord:
 class Model(FeatureMap):
     """Fitted steps, then an assigner."""
 
-    assigner: NearestCentre
+    assigner: Assigner
     record: FitRecord
     #: With a kernel, whose centres have no place in the input: a row for each cluster.
     representatives: Array | None = None
@@ -109,6 +109,11 @@ class Model(FeatureMap):
 
     def with_centres(self, centres: Array) -> "Model":
         """With other `centres`. The fit's record stays if their number does."""
+        if self.assigner.structure and len(centres) != self.n_clusters:
+            raise SettingError(
+                f"This model's labels depend on more than its {self.n_clusters} centres, so their "
+                "number is fixed. For other centres, use KMeans.from_centers."
+            )
         features, representatives = centres.copy(), self.representatives
         if representatives is None:
             features = self.features_of(features, "cluster_centers_")
@@ -122,7 +127,7 @@ class Model(FeatureMap):
         record = FitRecord.blank(features)
         if len(centres) == self.n_clusters:
             record = replace(self.record, descent=replace(self.record.descent, centres=features))
-        assigner = NearestCentre(features, self.assigner.metric)
+        assigner = self.assigner.with_centres(features)
         return replace(self, assigner=assigner, record=record, representatives=representatives)
 
 

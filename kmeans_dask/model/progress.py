@@ -1,6 +1,6 @@
 """What a fit reports as it runs. Progress bars, history and checkpoints all read these."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from kmeans_dask.exact.arrays import Array
 
 #: Centres are kept for plots, up to 128 kB an iteration.
 _MOST_VALUES_IN_HISTORY = 2**14
+#: Begins the stored names of a structure's arrays.
+_STRUCTURE = "structure_"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,8 @@ class Descent:
     centres: Array
     history: tuple[Iteration, ...] = ()
     finished: bool = False
+    #: What the assigner has besides the centres. In a fitted model, the assigner alone holds it.
+    structure: dict[str, Array] = field(default_factory=dict)
 
     @property
     def iteration(self) -> int:
@@ -36,7 +40,7 @@ class Descent:
     def advance(self, centres: Array, inertia: float, shift: float, finished: bool) -> "Descent":
         kept = centres if centres.size <= _MOST_VALUES_IN_HISTORY else None
         entry = Iteration(self.iteration + 1, inertia, shift, kept)
-        return Descent(self.initial, centres, (*self.history, entry), finished)
+        return Descent(self.initial, centres, (*self.history, entry), finished, self.structure)
 
     def reordered(self, order: Array) -> "Descent":
         history = tuple(
@@ -53,7 +57,7 @@ class Descent:
             "history": np.array([(e.inertia, e.shift) for e in self.history]).reshape(-1, 2),
             "path": np.array(path).reshape(-1, *self.centres.shape),
             "finished": np.array(self.finished),
-        }
+        } | {_STRUCTURE + name: values for name, values in self.structure.items()}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Array]) -> "Descent":
@@ -62,7 +66,13 @@ class Descent:
             Iteration(i + 1, float(inertia), float(shift), path[i] if len(path) else None)
             for i, (inertia, shift) in enumerate(arrays["history"])
         )
-        return cls(arrays["initial"], arrays["centres"], history, bool(arrays.get("finished", 1)))
+        structure = {
+            name.removeprefix(_STRUCTURE): values
+            for name, values in arrays.items()
+            if name.startswith(_STRUCTURE)
+        }
+        finished = bool(arrays.get("finished", 1))
+        return cls(arrays["initial"], arrays["centres"], history, finished, structure)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,18 @@ class Labels(PerRow):
         return workspace.once(self, lambda: self.assigner.labels(chunk.rows, workspace.device))
 
 
+@dataclass(frozen=True, eq=False)
+class Grouped(PerRow):
+    """The group of each row's cluster."""
+
+    assigner: Assigner
+    groups: Array
+    dtype = np.int32
+
+    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
+        return self.groups[Labels(self.assigner).of(chunk, workspace)]
+
+
 @dataclass(frozen=True)
 class Costs(PerRow):
     """What each row adds to the inertia, before its weight."""

@@ -6,14 +6,17 @@ The keys are those of format version 1. A key may be added only with a default f
 import dataclasses
 from typing import Any
 
-from kmeans_dask.model.assigners import NearestCentre
-from kmeans_dask.model.metrics import EUCLIDEAN, METRICS
+from kmeans_dask.model import offsets
+from kmeans_dask.model import tree as trees
+from kmeans_dask.model.assigners import Assigner, NearestCentre
+from kmeans_dask.model.metrics import EUCLIDEAN, METRICS, Metric
 from kmeans_dask.model.model import FeatureMap, FitRecord, Model
 from kmeans_dask.model.progress import Descent
 from kmeans_dask.model.steps import STEPS
 from kmeans_dask.runtime.steps import Step
 
 Tree = dict[str, Any]
+_STRUCTURED: dict[str, Any] = {cls.kind: cls for cls in (trees.Tree, offsets.Offsets)}
 
 
 def to_tree(model: FeatureMap) -> Tree:
@@ -27,6 +30,8 @@ def to_tree(model: FeatureMap) -> Tree:
     del tree["finished"]
     tree["steps"] = [_step_to_tree(step) for step in model.steps]
     tree |= {"metric": model.assigner.metric.name, "inertia": record.inertia, "sizes": record.sizes}
+    if model.assigner.structure:
+        tree |= {"assigner": model.assigner.kind, "structure": model.assigner.structure}
     if record.masses is not None:
         tree["masses"] = record.masses
     if model.representatives is not None:
@@ -45,12 +50,18 @@ def from_tree(tree: Tree, metric_setting: str | None) -> FeatureMap:
     return Model(
         **inputs,
         steps=tuple(map(_step_from_tree, tree["steps"])),
-        assigner=NearestCentre(tree["centres"], metric or EUCLIDEAN),
+        assigner=_assigner_from(tree, metric or EUCLIDEAN),
         record=FitRecord(
             descent, tree["inertia"], tree["sizes"], tree.get("masses"), tree.get("eigengap")
         ),
         representatives=tree.get("representatives"),
     )
+
+
+def _assigner_from(tree: Tree, metric: Metric) -> Assigner:
+    if "assigner" not in tree:
+        return NearestCentre(tree["centres"], metric)
+    return _STRUCTURED[tree["assigner"]](tree["centres"], metric, tree["structure"])
 
 
 def _step_to_tree(step: Step) -> Tree:

@@ -5,7 +5,7 @@ import math
 import operator
 import uuid
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,12 @@ from dask.task_spec import DataNode, Task, TaskRef
 from kmeans_dask.data.source import BlockSizes, Region, region_shape, regions
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.runtime import settings
-from kmeans_dask.runtime.chunks import Chunk, spans_of
+from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.executors.graphs import Supply
 from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 from kmeans_dask.runtime.points import Points
-from kmeans_dask.runtime.reading import Reader, cut
+from kmeans_dask.runtime.reading import Reader
 from kmeans_dask.runtime.steps import Steps
 from kmeans_dask.runtime.view import View
 
@@ -42,7 +42,7 @@ class PerRow(ABC):
     @property
     def gap(self) -> float:
         """The value of a row that is skipped."""
-        return -1 if np.dtype(self.dtype).kind == "i" else np.nan
+        return {"i": -1, "b": False}.get(np.dtype(self.dtype).kind, np.nan)
 
     def gaps(self, n_rows: int) -> Array:
         return np.full((n_rows, *self.shape), self.gap, self.dtype)
@@ -120,14 +120,12 @@ class _BlockFunction:
     roles: tuple[str, ...]
 
     def apply(self, region: Region, *supplied: Array) -> list[Array]:
-        reader, shape = self.reader, region_shape(region)
-        block = reader.read(region, dict(zip(self.roles, supplied, strict=True)))
+        shape, given = region_shape(region), dict(zip(self.roles, supplied, strict=True))
         outs = [result.gaps(math.prod(shape)) for result in self.results]
-        for span in spans_of(0, region, reader.dataset.chunk_rows):
-            for chunk in reader.apply_all(self.steps, reader.decode(span, cut(block, span))):
-                workspace = Workspace(reader.device)
-                for result, out in zip(self.results, outs, strict=True):
-                    out[chunk.within_block] = result.of(chunk, workspace)
+        for chunk in self.reader.chunks(region, given, self.steps):
+            workspace = Workspace(self.reader.device)
+            for result, out in zip(self.results, outs, strict=True):
+                out[chunk.within_block] = result.of(chunk, workspace)
         return [out.reshape(*shape, *out.shape[1:]) for out in outs]
 
 
@@ -135,8 +133,7 @@ def _lazy(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> list[Any
     import dask.array as da
 
     # A missing weight skips its row, but known labels change nothing.
-    sources = {role: s for role, s in points.dataset.sources.items() if role != "reference"}
-    dataset = replace(points.dataset, sources=sources)
+    dataset = points.dataset.without("reference")
     sizes = _lazy_blocks(points.block_sizes, results[0])
     graph, blocks = Supply.of(dataset, sizes)
     reader = Reader(dataset, settings.current_device())

@@ -13,7 +13,7 @@ from kmeans_dask.data.source import Region, Source, StoredSource, row_indices
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import LARGEST_VALUE, UNWEIGHTED, Array, frozen
-from kmeans_dask.runtime.chunks import Chunk, Span
+from kmeans_dask.runtime.chunks import Chunk, Span, spans_of
 from kmeans_dask.runtime.steps import Step, Steps
 
 #: One block's values, by role.
@@ -123,6 +123,12 @@ class Reader:
             return
         for start in range(0, n_rows, size):
             yield self._mapped(step, chunk.select(slice(start, start + size)), has_passed)
+
+    def chunks(self, region: Region, supplied: Block, steps: Steps) -> Iterator[Chunk]:
+        """Of one block, for work that keeps nothing."""
+        block = self.read(region, supplied)
+        for span in spans_of(0, region, self.dataset.chunk_rows):
+            yield from self.apply_all(steps, self.decode(span, cut(block, span)))
 
     def apply_all(self, steps: Steps, chunk: Chunk) -> Iterator[Chunk]:
         if not steps:

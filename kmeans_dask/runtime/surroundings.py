@@ -56,6 +56,13 @@ def memory_limit() -> int | None:
     return settings.memory_limit() or (worker and worker.memory_manager.memory_limit) or None
 
 
+def least_memory_limit() -> int | None:
+    """For a lazy result, which may be computed on the cluster that is open."""
+    client = usable_client()
+    workers = client.scheduler_info()["workers"].values() if client else ()
+    return min(filter(None, [memory_limit(), *(w["memory_limit"] for w in workers)]), default=None)
+
+
 def local_folder() -> str:
     """For files that this process alone uses."""
     if worker := _worker():

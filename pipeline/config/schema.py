@@ -107,11 +107,19 @@ class Features(Section):
     """Kernel features, for clusters that are not convex."""
 
 
+_KEYS_OF_ONE_ALGORITHM = {
+    "branching": "hierarchical",
+    "n_probe": "hierarchical",
+    "size_min": "balanced",
+    "size_max": "balanced",
+}
+
+
 class Model(Section):
     n_clusters: Count | Candidates | Literal["auto"] | None = None
     """The number of clusters, a list to choose from, or `auto` to choose from 2 to 20."""
-    algorithm: Literal["lloyd", "minibatch"] = "lloyd"
-    """`lloyd`, which is exact, or `minibatch`."""
+    algorithm: Literal["lloyd", "minibatch", "hierarchical", "balanced"] = "lloyd"
+    """`lloyd`, which is exact, `minibatch`, `hierarchical` or `balanced`."""
     metric: defaults.Metric = defaults.METRIC
     """`euclidean`, `cosine`, `manhattan` or `mahalanobis`."""
     init: Literal[defaults.Init, "previous"] | list[list[float]] = defaults.INIT
@@ -119,15 +127,48 @@ class Model(Section):
     n_init: Count = defaults.N_INIT
     """Starts to try. The lowest inertia wins."""
     max_iter: Count = defaults.MAX_ITER
-    """The most iterations of one start."""
+    """The most iterations of one start. For `hierarchical` the default is 8."""
     tol: Annotated[float, Field(ge=0)] = defaults.TOL
     """Stop when the centres' squared moves sum to this fraction of the mean feature variance."""
     batch_size: Count = defaults.BATCH_SIZE
     """Rows in a mini-batch."""
+    branching: Literal["auto"] | Annotated[int, Field(ge=2, le=2**31 - 1)] = "auto"
+    """`hierarchical`: the most children of a node. 2 is bisecting k-means."""
+    n_probe: Literal["auto"] | Count = "auto"
+    """`hierarchical`: the nodes at each level under which a row looks. `auto` is 6."""
+    size_min: Annotated[int, Field(ge=0)] | None = None
+    """`balanced`: the fewest rows in a cluster. With neither bound, sizes differ by 1 at most."""
+    size_max: Annotated[int, Field(ge=1)] | None = None
+    """`balanced`: the most rows in a cluster."""
     previous: Text = "latest"
     """Whose cluster numbers to keep: the job's `latest` success, `none`, or a model's path."""
     path: Text | None = None
     """A saved model, run folder or job folder to label with. Nothing is fitted."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_passes_for_a_tree(cls, keys: object) -> object:
+        if isinstance(keys, dict) and keys.get("algorithm") == "hierarchical":
+            return {"max_iter": defaults.TREE_MAX_ITER} | keys
+        return keys
+
+    @model_validator(mode="after")
+    def _suits_the_algorithm(self) -> Self:
+        algorithm = self.algorithm
+        for key, owner in _KEYS_OF_ONE_ALGORITHM.items():
+            if algorithm != owner and getattr(self, key) not in ("auto", None):
+                raise ValueError(f"model.{key} needs algorithm: {owner}. Set that, or leave it out")
+        if algorithm not in _KEYS_OF_ONE_ALGORITHM.values():
+            return self
+        if self.metric == "manhattan":
+            raise ValueError(f"{algorithm} needs means. Use algorithm: lloyd with manhattan")
+        if isinstance(self.n_clusters, list) or self.n_clusters == "auto":
+            raise ValueError(f"k is chosen for algorithm: lloyd. Give {algorithm} one n_clusters")
+        if algorithm == "hierarchical" and self.init != "auto":
+            raise ValueError("a tree makes its own start by splitting. Leave model.init out")
+        if self.size_min and self.size_max and self.size_min > self.size_max:
+            raise ValueError(f"size_min is {self.size_min}, above size_max, {self.size_max}")
+        return self
 
     @model_validator(mode="after")
     def _has_a_meaning(self) -> Self:
@@ -143,6 +184,23 @@ class Model(Section):
             if len(widths := {len(centre) for centre in self.init}) > 1:
                 raise ValueError(f"init's centres have different lengths: {sorted(widths)}")
         return self
+
+
+class Duplicates(Section):
+    threshold: Annotated[float, Field(ge=0)]
+    """A row duplicates the first earlier one of its cluster within this distance."""
+
+
+class EvenSample(Section):
+    n_rows: Count
+    """Rows to draw evenly over the clusters. Duplicates, if they are sought, are left out."""
+
+
+class Curate(Section):
+    duplicates: Duplicates | None = None
+    """Adds `duplicate_of` to the labels and the export."""
+    sample: EvenSample | None = None
+    """Adds `sampled` to the labels and the export."""
 
 
 class Bounds(Section):
@@ -263,6 +321,7 @@ class Job(Section):
     input: Input
     features: Features = Features()
     model: Model
+    curate: Curate = Curate()
     evaluate: Evaluate = Evaluate()
     output: Output = Output()
     compute: Compute = Compute()
@@ -292,6 +351,10 @@ class Job(Section):
                 "mini-batches save nothing with a kernel, where the features are the cost. "
                 "Use algorithm: lloyd"
             )
+        if kernel and model.algorithm != "lloyd":
+            raise ValueError(f"a kernel works with algorithm: lloyd, and not {model.algorithm}")
+        if model.algorithm == "balanced" and self.input.weights:
+            raise ValueError("balanced bounds the number of rows. Remove input.weights")
         return self
 
     @field_validator("name")

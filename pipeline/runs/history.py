@@ -21,6 +21,8 @@ _OURS = re.compile(
     r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|labels\.(zarr|csv|parquet)"
     r"|(model|previous)\.zarr|manifest\.json(?=\.))(\.[0-9a-f]{8}\.partial(\.old)?)?"
 )
+#: The folder in which a search for duplicates regroups the rows. It is as large as the input.
+_SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")
 
 
 def now() -> str:
@@ -151,6 +153,8 @@ class History:
         for run in self.runs():
             if run.status == "running":
                 run.record(status="killed", error="The process ended without a trace.")
+                for name in filter(_SCRATCH.fullmatch, run.folder.names()):
+                    run.folder.remove(name)
 
     def prune(self, keep_last: int | None) -> None:
         latest = self.latest()

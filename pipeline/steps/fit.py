@@ -29,6 +29,13 @@ def estimator_for(job: Job) -> Any:
     if model.algorithm == "minibatch":
         settings["batch_size"] = model.batch_size
         return kmeans_dask.MiniBatchKMeans(**settings, metric=model.metric)
+    if model.algorithm == "hierarchical":
+        del settings["init"]
+        settings |= model.model_dump(include={"branching", "n_probe", "metric"})
+        return kmeans_dask.HierarchicalKMeans(**settings)
+    if model.algorithm == "balanced":
+        settings |= model.model_dump(include={"size_min", "size_max", "metric"})
+        return kmeans_dask.BalancedKMeans(**settings)
     return kmeans_dask.KMeans(**settings, metric=model.metric)
 
 

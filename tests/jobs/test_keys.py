@@ -87,6 +87,7 @@ class Case(NamedTuple):
 
 GROUP = {"input.path": "group.zarr", "input.array": "a"}
 KERNEL = {"features.nystroem.kernel": "polynomial", "features.nystroem.n_components": 12}
+TREE = {"model.algorithm": "hierarchical", "model.init": "auto", "model.n_clusters": 30}
 CRON = {"schedule.cron": "0 2 * * *"}
 #: A new key fails the test until it is here.
 CASES = {
@@ -125,6 +126,13 @@ CASES = {
     "model.max_iter": Case(1),
     "model.tol": Case(1000),
     "model.batch_size": Case(16, {"model.algorithm": "minibatch"}),
+    "model.branching": Case(2, TREE),
+    "model.n_probe": Case(1, TREE),
+    "model.size_min": Case(10, {"model.algorithm": "balanced"}),
+    "model.size_max": Case(60, {"model.algorithm": "balanced"}),
+    "curate.duplicates.threshold": Case(0.3, {"curate.duplicates.threshold": 0.1}),
+    "curate.sample.n_rows": Case(9, {"curate.sample.n_rows": 6}),
+    "output.n_nearest": Case(2, {"output.export": "csv"}),
     "model.previous": Case("model.zarr"),
     "model.path": Case("model.zarr", {"model.n_clusters": None, "model.init": "auto"}),
     "evaluate.reference": Case("n", GROUP),

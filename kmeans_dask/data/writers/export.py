@@ -30,10 +30,12 @@ _BLOCK_ROWS = 2**18
 _MEMORY_SHARE, _MOST_MEMORY = 0.2, 2**29
 #: Text that a spreadsheet would run. A plain signed number is safe.
 _FORMULA, _NUMBER = r"^(\s*[-=+@]|[\t\r])", r"[-+]?\d+(\.\d+)?"
-#: Results that a group may hold besides, and how each is exported. A skipped row has none.
+#: Results that a group may hold besides, and how each is exported.
 _EXTRA = {
     "nearest": "CASE WHEN label >= 0 THEN nearest END",
     "nearest_distance": "CASE WHEN label >= 0 THEN nearest_distance END",
+    "duplicate_of": "duplicate_of",
+    "sampled": "sampled",
 }
 
 

@@ -79,9 +79,13 @@ def batch_rows(n_words: int, n_groups: int) -> int:
     return (min(fitting, _MOST_BATCH_ROWS) // LANES | 1) * LANES
 
 
-def new_batch(book: Packed, most_rows: int = _MOST_BATCH_ROWS + LANES) -> Batch:
-    n_words, d = book.panels.shape[1], len(book.origin)
-    size = min(batch_rows(n_words, book.n_groups), (most_rows // LANES + 1) * LANES)
+def new_batch(book: Packed, n_rows: int | None = None, keeps_bounds: bool = True) -> Batch:
+    """For a search of `n_rows`. Without bounds by group, it holds them all at once."""
+    n_words, d, n_groups = book.panels.shape[1], len(book.origin), book.n_groups + 1
+    size = usual = batch_rows(n_words, book.n_groups)
+    if n_rows is not None:
+        size = (n_rows // LANES + 1) * LANES
+    size, n_groups = (min(size, usual), n_groups) if keeps_bounds else (size, 0)
     indices = np.empty((6, size + _OVERHANG), np.uint32)
     values = np.zeros((7, size + _OVERHANG), np.float32)
     return Batch._make(
@@ -90,9 +94,9 @@ def new_batch(book: Packed, most_rows: int = _MOST_BATCH_ROWS + LANES) -> Batch:
             *values,
             np.empty(size + _OVERHANG, np.uint8),
             aligned((size, WORDS + n_words), np.float32),
-            np.empty((book.n_groups + 1, size), np.float32),
-            np.empty((book.n_groups + 1, size), np.uint32),
-            np.empty((book.n_groups + 1, size), np.float32),
+            np.empty((n_groups, size), np.float32),
+            np.empty((n_groups, size), np.uint32),
+            np.empty((n_groups, size), np.float32),
             np.zeros(1, np.int64),
             np.empty((1, len(book.bias)), np.float32),
             aligned((d,), np.float32),
@@ -143,7 +147,7 @@ def begin(book: Packed, batch: Batch, count: int, packed: Array) -> None:
 
 
 @inner
-def scan(book: Packed, batch: Batch, packed: Array, group: int, count: int, lower: Array) -> None:
+def scan_tiles(book: Packed, batch: Batch, packed: Array, group: int, count: int) -> None:
     """Filter the first `count` queued rows against one group."""
     batch.scans[0] += count
     for spare in range(TILE_ROWS):
@@ -154,6 +158,16 @@ def scan(book: Packed, batch: Batch, packed: Array, group: int, count: int, lowe
             for word in range(0, min(width + LANES - 1, _WORDS_AHEAD), LANES):
                 prefetch(packed, batch.queue[np.uint64(coming)] * width + word)
         scan_tile(book, packed, batch, at, book.starts[group], book.starts[group + 1])
+
+
+@merged
+def scan(book: Packed, batch: Batch, packed: Array, group: int, count: int, lower: Array) -> None:
+    scan_tiles(book, batch, packed, group, count)
+    _note_scan(batch, packed, group, count, lower)
+
+
+@inner
+def _note_scan(batch: Batch, packed: Array, group: int, count: int, lower: Array) -> None:
     bounds, slots, seconds = lower[group], batch.group_slot[group], batch.group_second[group]
     for at in range(count):
         i = batch.queue[at]

@@ -86,7 +86,8 @@ def _move_all(
     sums: ClusterSums, rows: Rows, weights: Array, sources: Array, targets: Array
 ) -> None:
     for i in range(rows.n_rows):
-        move_row(sums, rows, i, weights[i] if len(weights) else 1.0, sources[i], targets[i])
+        if sources[i] != targets[i]:
+            move_row(sums, rows, i, weights[i] if len(weights) else 1.0, sources[i], targets[i])
 
 
 @compiled

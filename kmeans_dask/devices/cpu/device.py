@@ -11,15 +11,22 @@ from kmeans_dask.devices.cpu import (
     moments,
     samples,
     sums,
+    within,
 )
+from kmeans_dask.devices.cpu.compiler import compiled
+from kmeans_dask.devices.cpu.families import PackedFamilies
 from kmeans_dask.devices.cpu.layout import usual_groups
 from kmeans_dask.devices.cpu.search import FilteredSearch, packed_row_bytes
 from kmeans_dask.devices.cpu.small_samples import PanelSample
 from kmeans_dask.devices.cpu.strategies.yinyang import Yinyang
 from kmeans_dask.devices.cpu.vectors import LANES
-from kmeans_dask.devices.interface import Device, Search, SmallSample
+from kmeans_dask.devices.interface import Device, Families, Search, SmallSample
+from kmeans_dask.exact import transport
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.distances import Norm
+
+#: Pairs × features, below which packing the rows takes longer than measuring every pair.
+_WORTH_FILTERING = 2**19
 
 
 class CpuDevice(Device):
@@ -33,6 +40,7 @@ class CpuDevice(Device):
     count_values = staticmethod(manhattan.count_values)
     sample_sums = staticmethod(samples.sample_sums)
     capped_totals = staticmethod(samples.capped_totals)
+    clear_market = staticmethod(compiled(transport.clear_market))
     scaled = staticmethod(functions.scaled)
     products = staticmethod(functions.products)
     decay = staticmethod(functions.decay)
@@ -45,6 +53,16 @@ class CpuDevice(Device):
     def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
         bounds = Yinyang.bytes_for(usual_groups(n_clusters, n_features))
         return bounds + packed_row_bytes(n_features // 4) * (n_features >= LANES)
+
+    def families(self, centres: Array, parents: Array, n_probe: int) -> Families:
+        return PackedFamilies(centres, parents, n_probe)
+
+    def first_within(
+        self, rows: Array, others: Array, stops: Array, most_cost: float, norm: Norm = "squared"
+    ) -> Array:
+        if norm == "absolute" or len(rows) * others.size < _WORTH_FILTERING:
+            return super().first_within(rows, others, stops, most_cost, norm)
+        return within.first_within(rows, others, stops, most_cost)
 
     def small_sample(self, rows: Array, weights: Array, splitters: Array) -> SmallSample:
         return PanelSample(self, rows, weights, splitters)

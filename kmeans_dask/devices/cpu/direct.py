@@ -195,6 +195,18 @@ def precedes(
     return _precedes_exactly(rows, index, centres, a[1], b[1], row)
 
 
+@inlined
+def is_within(rows: Rows, index: int, centre: Array, most_cost: float, row: Array) -> bool:
+    """Whether the definition's cost is at most that."""
+    cost = rough_cost(rows, index, centre)
+    if abs(cost - most_cost) <= _ORDER_SHARE * most_cost + _ORDER_FLOOR:
+        widen(rows, index * rows.n_features, rows.n_features, row)
+        cost = 0.0
+        for j in range(rows.n_features):
+            cost += (row[j] - centre[j]) * (row[j] - centre[j])
+    return bool(cost <= most_cost)
+
+
 @inner
 def _precedes_exactly(rows: Rows, index: int, centres: Array, a: int, b: int, row: Array) -> bool:
     widen(rows, index * rows.n_features, rows.n_features, row)

@@ -15,6 +15,7 @@ from kmeans_dask.devices.cpu.filters.choice import (
     PANEL_CYCLES,
     Choice,
     choose_filter,
+    coarsest_filter,
 )
 from kmeans_dask.devices.cpu.frame import BOX
 from kmeans_dask.devices.cpu.vectors import LANES
@@ -73,6 +74,28 @@ def plan_layout(
         runs = itertools.pairwise(np.minimum(starts * LANES, k))
         guides = np.array([centres[members[a:b]].mean(axis=0) for a, b in runs])
     return Layout(members, starts, origin, scale, choice.filter, choice.doubtful_share, guides)
+
+
+def family_layout(centres: Array, parents: Array, n_probe: int) -> Layout:
+    """A group for each parent's children."""
+    origin, scale, framed = _frame_for(centres)
+    sizes = np.bincount(parents)
+    starts = np.append(0, np.cumsum((sizes + LANES - 1) // LANES))
+    order = np.argsort(parents, kind="stable")
+    members = np.full(starts[-1] * LANES, -1, np.int32)
+    members[
+        np.arange(len(order)) + np.repeat(starts[:-1] * LANES - sizes.cumsum() + sizes, sizes)
+    ] = order
+    choice = choose_filter(framed, False, starts[-1] * min(1, n_probe / len(sizes)))
+    return Layout(members, starts, origin, scale, choice.filter, choice.doubtful_share, centres[:0])
+
+
+def ordered_layout(others: Array) -> Layout:
+    """One group in the order given, for rows that seek nearly equal ones."""
+    (k, d), (origin, scale, _) = others.shape, _frame_for(others[:: ceil_div(len(others), _PROBES)])
+    members = np.append(np.arange(k), np.full(-k % LANES, -1)).astype(np.int32)
+    starts = np.array([0, ceil_div(k, LANES)])
+    return Layout(members, starts, origin, scale, coarsest_filter(d), 0, others[:0])
 
 
 def _frame_for(centres: Array) -> tuple[Array, float, Array]:

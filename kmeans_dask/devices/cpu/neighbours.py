@@ -65,7 +65,7 @@ def least_few(_: Any, values: Any, start: Any, stop: Any, count: Any) -> Any:
 
 
 @inlined
-def _first_limit(bounds: Array, count: int) -> np.float32:
+def first_limit(bounds: Array, count: int) -> np.float32:
     """More than `LANES` values are found as equal shares of several runs of panels."""
     if count <= LANES:
         return least_few(bounds, 0, len(bounds), count)
@@ -137,7 +137,7 @@ def _nearest_few(
                 bounds_of_tile(book, batch.packed, batch, i, 0, book.starts[book.n_groups], tile)
             bounds, best, which = tile[i % TILE_ROWS], costs[start + i], indices[start + i]
             widen(here, i * d, d, row)
-            count = take_candidates(bounds, book.members, _first_limit(bounds, len(best)), listed)
+            count = take_candidates(bounds, book.members, first_limit(bounds, len(best)), listed)
             n_kept = _measure(row, book.centres, listed, count, best, which, 0)
             count = take_candidates(bounds, book.members, framed_up(book, best[-1]), listed)
             if count:

@@ -1,13 +1,14 @@
 """The interface of an executor, and what all share: parts, fusing and the memory plan."""
 
 import contextlib
+import itertools
 import threading
 import uuid
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.source import SuppliedSource, regions
@@ -44,6 +45,9 @@ _STREAMED_PART_BYTES = 2**25
 _ENOUGH_PARTS = 512
 #: Below this share of the limit, memory that was freed fits in the plan's margin.
 _LARGE_SHARE = 1 / 20
+#: Items for each thread in one wave of `map`, so that uneven ones even out.
+_WAVE = 4
+Result = TypeVar("Result")
 
 
 class Resources(NamedTuple):
@@ -123,6 +127,16 @@ class Executor(ABC):
     @abstractmethod
     def _execute(self, read: Read, with_supply: bool) -> Findings | None:
         """Run the read on every part, and merge the results. None if it needs the supply."""
+
+    @abstractmethod
+    def _call(self, function: Callable[[Any], Result], items: list[Any]) -> list[Result]:
+        """Each in a task of its own, which may run twice."""
+
+    def map(self, function: Callable[[Any], Result], items: Iterable[Any]) -> Iterator[Result]:
+        """Work that needs no read, on the workers. Only a few items are in hand at a time."""
+        items = iter(items)
+        while wave := list(itertools.islice(items, _WAVE * self.resources.threads)):
+            yield from self._call(function, wave)
 
     @abstractmethod
     def check(self, probe: Callable[[], None], failure: str) -> None:

@@ -142,7 +142,24 @@ class ClusterExecutor(Executor):
                     findings = self._attempt(read, with_supply, may_use_base=False)
                 self._n_unfinished -= 1
                 return findings
-        raise ClusterUnavailableError(
+        raise self._unavailable()
+
+    def _call(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        for _ in range(_MOST_ATTEMPTS):
+            name, homes = f"kmeans-call-{uuid.uuid4().hex}", set(self._workers.ready())
+            # As a partial, or Dask would look for keys inside the item.
+            calls = (functools.partial(function, item) for item in items)
+            graph = {(name, i): Task((name, i), call) for i, call in enumerate(calls)}
+            futures = self._submit(graph, list(graph))
+            try:
+                with contextlib.suppress(_StrandedError):
+                    return self._gather(futures, homes)
+            finally:
+                _release(futures)
+        raise self._unavailable()
+
+    def _unavailable(self) -> ClusterUnavailableError:
+        return ClusterUnavailableError(
             f"The workers of {self._workers.address} died or stalled {_MOST_ATTEMPTS} times in one "
             "pass. Read their logs: they may have run out of memory."
         )

@@ -68,6 +68,9 @@ class ThreadExecutor(Executor):
         )
         return functools.reduce(read.merge, finished)
 
+    def _call(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        return list((map if len(items) == 1 else self._pool.map)(function, items))
+
     def check(self, probe: Callable[[], None], failure: str) -> None:
         """There is no other process."""
 

@@ -43,7 +43,7 @@ class Choice(NamedTuple):
     is_spread_out: bool  #: Whether most centres are far from any one, beside its neighbour.
 
 
-def choose_filter(centres: Array, keeps_rows: bool) -> Choice:
+def choose_filter(centres: Array, keeps_rows: bool, panels_met: float | None = None) -> Choice:
     """`centres` are in the frame. `keeps_rows` says that rows are packed once for many searches."""
     k, d = centres.shape
     places = np.arange(0, k, ceil_div(k, _PROBES))
@@ -60,7 +60,7 @@ def choose_filter(centres: Array, keeps_rows: bool) -> Choice:
             np.argpartition(gaps, _MOST_CENTRES // _PROBES)[:, : _MOST_CENTRES // _PROBES]
         )
     panels = ceil_div(k, LANES)
-    panels_met = max(min(panels, 4), panels * _NEAR_SHARE) if is_spread_out else panels
+    met = panels_met or (max(min(panels, 4), panels * _NEAR_SHARE) if is_spread_out else panels)
 
     def appraised(filter_: Filter) -> tuple[float, Choice]:
         doubt = 2 * filter_.doubt(probes, centres[near])
@@ -70,20 +70,28 @@ def choose_filter(centres: Array, keeps_rows: bool) -> Choice:
         doubtful = float(np.minimum(rivals, 1).mean())
         measured = rivals.mean() + (1 if filter_.code == LEADING else doubtful)
         panel = filter_.words + PANEL_CYCLES
-        cycles = panels_met * panel + filter_.packing_cycles * (not keeps_rows)
+        cycles = met * panel + filter_.packing_cycles * (not keeps_rows)
         cycles += doubtful * (_DOUBT_CYCLES + 2 * min(panels, 4) * panel)
         return cycles + measured * (d / 2 + 25), Choice(filter_, doubtful, is_spread_out)
 
     return min(map(appraised, _filters_for(centres)), key=lambda appraisal: appraisal[0])[1]
 
 
-def _filters_for(centres: Array) -> Iterator[Filter]:
-    k, d = centres.shape
+def coarsest_filter(n_features: int) -> Filter:
+    return list(_whole_filters(n_features))[-1]
+
+
+def _whole_filters(d: int) -> Iterator[Filter]:
     yield Float32(d)
     if HAS_PAIR_PRODUCTS and d >= LANES:
         yield Int16(d)
     if HAS_QUAD_PRODUCTS and LANES <= d <= int8.MOST_FEATURES:
         yield int8.Int8(d)
+
+
+def _filters_for(centres: Array) -> Iterator[Filter]:
+    k, d = centres.shape
+    yield from _whole_filters(d)
     most = min(d * _LEADING_SHARE, k / _CENTRES_PER_COMPONENT)
     if sizes := [words for words in _LEADING_WORDS if words <= most]:
         components = leading_components(centres[:: ceil_div(k, _MOST_CENTRES)], sizes[-1] - 1)

@@ -1,0 +1,272 @@
+"""Lloyd's algorithm under bounds on the clusters' sizes.
+
+After each pass the centres move, and the offsets are solved for on a fixed sample. The pass's exact
+sizes correct the sample's, so its error is only that of the rows that change cluster. A small input
+is its own sample. For a large one, the last offsets come from the rows nearest to the borders.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kmeans_dask.algorithms.lowest import Entries, LowestByGroup
+from kmeans_dask.algorithms.means import MeanUpdater
+from kmeans_dask.algorithms.outcomes import Outcome, outcome_of
+from kmeans_dask.algorithms.pricing import Priced, Sizes, price
+from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.algorithms.sampling import Draw, draw, draw_need
+from kmeans_dask.errors import DataError
+from kmeans_dask.exact.arrays import UNWEIGHTED, Array, ceil_div
+from kmeans_dask.exact.draws import derive, uniforms
+from kmeans_dask.model.metrics import Metric
+from kmeans_dask.model.offsets import Offsets, Padding, padded
+from kmeans_dask.model.progress import Descent
+from kmeans_dask.runtime.chunks import Chunk
+from kmeans_dask.runtime.memory import Load, Need
+from kmeans_dask.runtime.passes import Workspace
+from kmeans_dask.runtime.view import View, sample_view
+
+#: The solver takes about a second from a cold start on so many rows.
+_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLUSTER = 2**15, 32
+#: A cold start is first solved on so small a share of the sample, which leaves little to move.
+_FIRST_SHARE = 8
+#: Iterations on the sample, before those on all the rows.
+_SAMPLE_ITERATIONS = 50
+#: A cluster's rows nearest to any border. With fewer, a pass would not halve the sizes' error.
+_FEWEST_BORDER_ROWS = 128
+#: Border rows stand for so many times the rows that must move.
+_BORDER_COVER = 4
+#: A border that few rows are near must show too. So a row's next clusters are hashed into so many
+#: lists of its own cluster, each of a few rows.
+_NEXT_CLUSTERS, _LISTS, _ROWS_PER_LIST = 3, 16, 8
+#: Passes that may go into the last offsets, and sets of borders to try when equal rows lie on one.
+_MOST_ATTEMPTS, _MOST_TIES = 60, 100
+#: Bytes for a sampled row in the solver: lists of candidates in several forms.
+_SOLVER_BYTES = 600
+
+
+class Bounds(NamedTuple):
+    least: int
+    most: int
+
+    @classmethod
+    def of(cls, size_min: int | None, size_max: int | None, k: int, n_rows: int) -> "Bounds":
+        if size_min is None and size_max is None:
+            return cls(n_rows // k, ceil_div(n_rows, k))
+        return cls(size_min or 0, min(size_max or n_rows, n_rows))
+
+    def check(self, k: int, n_rows: int, name: str) -> None:
+        if k * self.least > n_rows:
+            raise DataError(
+                f"{k:,} clusters of at least size_min={self.least} need {k * self.least:,} rows, "
+                f"but {name} has {n_rows:,}. Lower size_min to {n_rows // k} or less."
+            )
+        if k * self.most < n_rows:
+            raise DataError(
+                f"{k:,} clusters of at most size_max={self.most} hold {k * self.most:,} rows, but "
+                f"{name} has {n_rows:,}. Raise size_max to {ceil_div(n_rows, k)} or more."
+            )
+
+    def excess(self, sizes: Array) -> int:
+        return int(max(self.least - sizes.min(), sizes.max() - self.most, 0))
+
+    def narrowed(self, by: int, k: int, n_rows: int) -> "Bounds":
+        """As far as they leave room, so that a group of equal rows can then go either way."""
+        even = Bounds.of(None, None, k, n_rows)
+        return Bounds(
+            self.least and min(self.least + by, even.least), max(self.most - by, even.most)
+        )
+
+    def for_sample(self, sampled: Array, actual: Array, stride: float) -> Sizes:
+        """Each sampled row stands for `stride` rows. The sizes are those under one assigner."""
+        total = int(sampled.sum())
+        ideal = [np.clip(sampled + (bound - actual) / stride, 0, total) for bound in self]
+        least, most = (np.rint(sizes).astype(int) for sizes in ideal)
+        while (surplus := least.sum() - total) > 0:
+            order = np.argsort(ideal[0] - least, kind="stable")
+            least[order[least[order] > 0][:surplus]] -= 1
+        while (lack := total - most.sum()) > 0:
+            most[np.argsort(most - ideal[1], kind="stable")[:lack]] += 1
+        return Sizes(least, most)
+
+
+def _sample_rows(k: int) -> int:
+    return max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLUSTER * k)
+
+
+def _border_rows(k: int) -> int:
+    return max(_SAMPLE_ROWS // k, _FEWEST_BORDER_ROWS)
+
+
+def balance_need(k: int, n_rows: int, load: Load) -> Need:
+    size, wide = min(_sample_rows(k), n_rows), load._replace(itemsize=8)
+    border = min(k * (_border_rows(k) + _LISTS * _ROWS_PER_LIST), n_rows) * (size < n_rows)
+    need = draw_need(size + border * load.threads, wide, is_capped=True)
+    return need.plus(_SOLVER_BYTES * max(size, border))
+
+
+class _LiftedUpdater(MeanUpdater):
+    relocates = False  # A lower bound fills an empty cluster, and without one it may stay so.
+
+
+@dataclass(frozen=True, eq=False)
+class Balancer:
+    view: View
+    metric: Metric
+    bounds: Bounds
+    k: int
+    seed: int
+
+    @functools.cached_property
+    def _rows(self) -> Array:
+        """The sample, padded."""
+        wanted = Draw.uniform(self.view, _sample_rows(self.k), derive(self.seed, "balance"))
+        return padded(draw(self.view, wanted).rows)
+
+    @property
+    def _stride(self) -> float:
+        return profile(self.view).n_rows / len(self._rows)
+
+    def begin(self, centres: Array) -> Descent:
+        self._check_equal_rows()
+        assigner = Offsets(centres, self.metric, {"prices": np.zeros(self.k + 1)})
+        for rows in (self._rows[: ceil_div(len(self._rows), _FIRST_SHARE)], self._rows):
+            sizes = self._bounds_for(len(rows))
+            assigner = price(
+                assigner, rows, Sizes(*np.outer(sizes, [1] * self.k)), self.view.device
+            )[0]
+        descent = Descent(centres, centres, structure=assigner.structure)
+        if self._stride > 1:
+            rows, cache = self._rows[:, :-1], self.view.executor.memory.cache
+            with sample_view(rows, np.ones(1), self.k, self.view.device, cache) as view:
+                on_sample = replace(self, view=view, bounds=self._bounds_for(len(rows)))
+                *_, last = on_sample.descend(descent, _SAMPLE_ITERATIONS, 0, 0)
+            descent = Descent(last.centres, last.centres, structure=last.structure)
+        return descent
+
+    def _bounds_for(self, n_rows: int) -> Bounds:
+        whole = profile(self.view).n_rows
+        return Bounds(
+            self.bounds.least * n_rows // whole, ceil_div(self.bounds.most * n_rows, whole)
+        )
+
+    def _check_equal_rows(self) -> None:
+        """The attempts at the end would find this too, but only after the whole fit."""
+        direction = uniforms(self.seed, np.arange(self._rows.shape[1]))[None]
+        marks = self.view.device.costs(self._rows, direction)[:, 0]
+        values, counts = np.unique(marks, return_counts=True)
+        same = self._rows[marks == values[counts.argmax()]]
+        count = np.count_nonzero((same == same[0]).all(axis=1))
+        # Five standard deviations of the sample's count.
+        surely = count if self._stride == 1 else (count - 5 * math.sqrt(count)) * self._stride
+        if surely > self.bounds.most:
+            raise self._cannot_part(f"about {round(count * self._stride):,} rows are equal")
+
+    def _cannot_part(self, cause: str) -> DataError:
+        return DataError(
+            f"No {self.k:,} clusters of {self.view.dataset.rows.name} were found with "
+            f"{self.bounds.least:,} to {self.bounds.most:,} rows each: {cause}, and equal rows "
+            "cannot be parted. Widen size_min and size_max, or remove the duplicates."
+        )
+
+    def descend(
+        self, descent: Descent, max_iter: int, least_shift: float, tol: float
+    ) -> Iterator[Descent]:
+        updater = _LiftedUpdater(self.view.through(Padding()), self.metric)
+        while not descent.finished:
+            before = Offsets(descent.centres, self.metric, descent.structure)
+            means, inertia = updater.update(before.lifted.centres)
+            moved = before.with_centres(np.ascontiguousarray(means[:, :-1]))
+            rows, stride = self._rows, self._stride
+            assigner = self._priced(
+                before, updater.sizes, moved, rows, stride, self.bounds
+            ).assigner
+            shift = float(np.square(assigner.centres - descent.centres).sum())
+            finished = shift <= least_shift or descent.iteration + 1 >= max_iter
+            if self._stride > 1 and descent.history:  # The sample's noise never lets centres rest.
+                finished |= abs(descent.history[-1].inertia - inertia) <= tol * inertia
+            descent = descent.advance(assigner.centres, inertia, shift, finished)
+            descent = replace(descent, structure=assigner.structure)
+            yield descent
+
+    def _priced(
+        self,
+        counted: Offsets,
+        sizes: Array,
+        start: Offsets,
+        rows: Array,
+        stride: float,
+        aim: Bounds,
+    ) -> Priced:
+        """`sizes` are those of all the rows under `counted`."""
+        device = self.view.device
+        labels = device.search(counted.lifted.centres, n_rows=len(rows)).nearest(rows)
+        targets = aim.for_sample(np.bincount(labels, minlength=self.k), sizes, stride)
+        return price(start, rows, targets, device)
+
+    def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
+        """With offsets under which every row's label meets the bounds."""
+        assigner, n_ties, aim = (
+            Offsets(descent.centres, self.metric, descent.structure),
+            0,
+            self.bounds,
+        )
+        for attempt in range(_MOST_ATTEMPTS):
+            outcome = outcome_of(self.view, assigner)
+            if not (excess := self.bounds.excess(outcome.sizes)):
+                found = replace(descent, centres=assigner.centres, structure=assigner.structure)
+                return found, outcome
+            rows, stride = self._rows, 1
+            if self._stride > 1:
+                stride = ceil_div(_BORDER_COVER * excess, _border_rows(self.k))
+                seed = derive(self.seed, "border", attempt)
+                rows = self.view.run(_BorderRows(assigner, stride, seed))
+            counted = assigner
+            assigner, has_ties = self._priced(counted, outcome.sizes, counted, rows, stride, aim)
+            while has_ties and stride == 1 and n_ties < _MOST_TIES:
+                # Other borders may miss the equal rows.
+                n_ties, aim = n_ties + 1, aim.narrowed(excess, self.k, outcome.sizes.sum())
+                start = assigner.with_centres(self._jostled(descent, n_ties))
+                assigner, has_ties = self._priced(counted, outcome.sizes, start, rows, stride, aim)
+            if n_ties == _MOST_TIES and has_ties:
+                break
+        raise self._cannot_part("rows that are equal lie on the borders")
+
+    def _jostled(self, descent: Descent, turn: int) -> Array:
+        """The centres, moved by a share of the rows' spread that grows from 2⁻¹⁴ to 2⁻⁵."""
+        centres, share = descent.centres, 2.0 ** min(turn // 2 - 14, -5)
+        draws = uniforms(derive(self.seed, "jostle", turn), np.arange(centres.size))
+        spread = np.sqrt(self.view.device.describe(self._rows, UNWEIGHTED)[0].variance[:-1])
+        moves = share * spread * (2 * draws.reshape(centres.shape) - 1)
+        return self.metric.project(centres + moves, centres)
+
+
+class _BorderRows(LowestByGroup[Array]):
+    """Of one row in `stride`, those that would be the first to change cluster. They come padded."""
+
+    keeps_rows = True
+
+    def __init__(self, assigner: Offsets, stride: int, seed: int) -> None:
+        self.assigner = assigner
+        self.stride = stride
+        self.seed = seed
+        k = assigner.n_clusters
+        self.quotas = np.tile([_border_rows(k)] + [_ROWS_PER_LIST] * _LISTS, k)
+        self._list_of = 1 + (uniforms(seed, np.arange(k)).argsort().argsort() % _LISTS)
+
+    def entries(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array, Array]:
+        device, count = workspace.device, min(_NEXT_CLUSTERS + 1, self.assigner.n_clusters)
+        places = np.flatnonzero(device.uniforms(self.seed, chunk.indices) * self.stride < 1)
+        search = self.assigner.lifted.search(device)
+        nearest, costs = search.nearest_few(padded(chunk.rows[places]), count)
+        lists = np.column_stack([np.zeros(len(places), int), self._list_of[nearest[:, 1:]]])
+        margins = np.column_stack([costs[:, 1], costs[:, 1:]]) - costs[:, :1]
+        groups = nearest[:, :1] * (1 + _LISTS) + lists
+        return places.repeat(count), groups.ravel(), margins.ravel()
+
+    def finish(self, partial: Entries) -> Array:
+        return padded(partial.rows[np.unique(partial.indices, return_index=True)[1]])

@@ -1,0 +1,100 @@
+"""K-means with a tree above the clusters, for very many of them."""
+
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask import defaults
+from kmeans_dask.algorithms.fitting import Fitting
+from kmeans_dask.algorithms.starts import Breathed
+from kmeans_dask.algorithms.structured import TreeFitting
+from kmeans_dask.algorithms.trees import Growth
+from kmeans_dask.errors import SettingError
+from kmeans_dask.estimators import checks
+from kmeans_dask.estimators.attributes import Fitted
+from kmeans_dask.estimators.base import model_of, open_like_fit
+from kmeans_dask.estimators.clusterer import StructuredClusterer
+from kmeans_dask.model.results import Grouped
+from kmeans_dask.model.tree import Tree
+from kmeans_dask.runtime.per_row import map_rows
+
+
+def _parents_of(model: Any) -> list[Any]:
+    top, *others = model.assigner.parents
+    return [np.full(len(top), -1, np.int32), *(parents.copy() for parents in others)]
+
+
+class HierarchicalKMeans(StructuredClusterer):
+    """Clusters as the leaves of a tree, which is split from the top and refined on all the rows.
+
+    A row's label is its nearest leaf among those under its `n_probe` nearest nodes at each level.
+    `transform` and `nearest` look at every leaf. The other parameters are `KMeans`'s.
+
+    Parameters
+    ----------
+    branching : "auto", or the most children of a node
+        2 is bisecting k-means.
+    n_probe : "auto" or int
+        More give a lower inertia, and take longer.
+    max_iter : int
+        Passes in which the leaves move.
+
+    Attributes
+    ----------
+    parents_ : list of int32 arrays
+        For each level from the top, each node's parent. The top's are -1, and the last level is the
+        leaves. The other attributes are `KMeans`'s, of the leaves.
+    """
+
+    _saved_as = "HierarchicalKMeans"
+    parents_ = Fitted(_parents_of)
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        branching: int | str = "auto",
+        n_probe: int | str = "auto",
+        n_init: int = defaults.N_INIT,
+        max_iter: int = defaults.TREE_MAX_ITER,
+        tol: float = defaults.TOL,
+        metric: defaults.Metric = defaults.METRIC,
+        scale: defaults.Scale = defaults.SCALE,
+        missing: defaults.Missing = defaults.MISSING,
+        random_state: Any = defaults.SEED,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.branching = branching
+        self.n_probe = n_probe
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.metric = metric
+        self.scale = scale
+        self.missing = missing
+        self.random_state = random_state
+
+    def _fitting(self, n_features: int) -> Fitting:
+        k = checks.whole("n_clusters", self.n_clusters)
+        branching = checks.whole_or_auto("branching", self.branching, 2)
+        n_probe = checks.whole_or_auto("n_probe", self.n_probe) or defaults.N_PROBE
+        return TreeFitting(
+            Breathed(k),
+            "auto",
+            checks.whole_or_auto("n_init", self.n_init) or 1,
+            checks.whole("max_iter", self.max_iter),
+            checks.real("tol", self.tol),
+            growth=Growth(k, branching, n_probe),
+        )
+
+    def predict(self, X: Any, level: int = -1) -> Any:
+        """Each row's leaf, or that leaf's node at `level`, which counts from 0 at the top."""
+        model = model_of(self)
+        assert isinstance(model.assigner, Tree)
+        depth = len(model.assigner.parents)
+        if checks.whole("level", level, -depth) >= depth:
+            raise SettingError(f"level={level} is too deep: the tree has levels 0 to {depth - 1}.")
+        if level % depth == depth - 1:
+            return super().predict(X)
+        result = Grouped(model.assigner, model.assigner.ancestors(level % depth))
+        return map_rows(open_like_fit(self, X), model.steps, result)

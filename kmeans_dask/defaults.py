@@ -27,10 +27,6 @@ COEF0: Final = 1.0
 MOST_AUTO_CLUSTERS: Final = 20
 MOST_CANDIDATES: Final = 200
 BATCH_SIZE: Final = 4096
-#: A tree's leaves gain under a thousandth of their inertia in each later pass.
-TREE_MAX_ITER: Final = 8
-#: With fewer, a tree's labels cost over a percent more than those of the nearest leaves.
-N_PROBE: Final = 6
 SPILL: Final = "auto"
 #: Seconds to wait for a scheduler, or for a cluster that has no workers.
 TIMEOUT: Final = 60.0

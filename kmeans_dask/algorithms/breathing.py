@@ -19,7 +19,6 @@ from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.runtime.memory import Load, Need
-from kmeans_dask.runtime.view import sample_view
 
 #: Fritzke's depth. Large k starts deeper, and halves down to it.
 _DEPTH = 5
@@ -49,8 +48,8 @@ def breathing_on(
     sample: Sample, metric: Metric, k: int, device: Device, cache_bytes: int | None = None
 ) -> Iterator["Breathing"]:
     """For about k centres. For `cache_bytes`, see `sample_view`."""
-    with sample_view(sample.rows, sample.weights, k, device, cache_bytes) as view:
-        yield Breathing(sample, metric, device, rough_fitter(view, sample, metric, k))
+    with rough_fitter(sample, metric, k, device, cache_bytes) as fitter:
+        yield Breathing(sample, metric, device, fitter)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +113,7 @@ class Breathing:
         errors = np.bincount(labels, costs * sample.weights, len(centres))
         chances = costs * sample.weights / self.device.uniforms(seed, sample.indices)
         worst = np.argsort(-errors, kind="stable")[: min(count, np.count_nonzero(errors))]
-        drawn = [np.where(labels == cluster, chances, -1).argmax() for cluster in worst]
+        drawn = [np.where(labels == cluster, chances, -1).argmax() for cluster in worst.tolist()]
         room = min(len(centres), len(costs) - len(centres)) - count
         far = self._far_rows(costs, min(count - 1, room))
         chosen = np.array(list(dict.fromkeys([*drawn, *far])), int)

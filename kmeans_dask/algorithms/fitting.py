@@ -165,7 +165,7 @@ class Course:
     number: int
 
     def __post_init__(self) -> None:
-        self._updater: Updater | None = None
+        self.updater: Updater | None = None
 
     @property
     def start_seed(self) -> int:
@@ -175,17 +175,14 @@ class Course:
         initial = self.fitting.start.centres(self.view, self.metric, self.start_seed)
         return Descent(initial, initial)
 
-    def updater_for(self, descent: Descent) -> Updater:
-        return updater_for(self.view, self.metric)
-
     def descend(self, descent: Descent) -> Iterator[Descent]:
-        fitting, updater = self.fitting, self.updater_for(descent)
-        self._updater, least_shift = updater, tolerance(self.view, fitting.tol)
+        fitting, updater = self.fitting, updater_for(self.view, self.metric)
+        self.updater, least_shift = updater, tolerance(self.view, fitting.tol)
         if fitting.batch_size is None or not fitting.takes_batches(self.view):
             return lloyd(updater, descent, fitting.max_iter, least_shift)
         seed = derive(self.seed, "batches", self.number)
         return minibatch(updater, descent, fitting.max_iter, least_shift, fitting.batch_size, seed)
 
     def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
-        assert self._updater is not None
-        return descent, self._updater.outcome(descent.centres)
+        assert self.updater is not None
+        return descent, self.updater.outcome(descent.centres)

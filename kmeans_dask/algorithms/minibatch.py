@@ -13,7 +13,7 @@ from kmeans_dask.algorithms.updates import Updater
 from kmeans_dask.devices.interface import Device, Search
 from kmeans_dask.exact.arrays import Array, weight_by_label
 from kmeans_dask.exact.draws import derive
-from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.assigners import Assigner, NearestCentre
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.model.progress import Descent
 from kmeans_dask.runtime.view import View
@@ -88,7 +88,7 @@ def _blend(
     return metric.project(centres + pull, centres), masses
 
 
-def absorb(view: View, assigner: NearestCentre, masses: Array, seed: int) -> tuple[Array, Array]:
+def absorb(view: View, assigner: Assigner, masses: Array, seed: int) -> tuple[Array, Array]:
     """One step with all of `view` as the batch. `masses` is what each centre has met so far."""
     metric = assigner.metric
     view.expect(Profiling.of(view))
@@ -102,7 +102,7 @@ def absorb(view: View, assigner: NearestCentre, masses: Array, seed: int) -> tup
 
 
 def _make_room(
-    sample: Sample, assigner: NearestCentre, masses: Array, seed: int, device: Device
+    sample: Sample, assigner: Assigner, masses: Array, seed: int, device: Device
 ) -> tuple[Array, Array]:
     """Merge two centres and free one for a new group, for as long as that clearly pays.
 

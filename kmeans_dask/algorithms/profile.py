@@ -1,7 +1,7 @@
 """The first pass over the rows: their count, moments and range."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,14 +71,19 @@ def profile(view: View) -> Profile:
 
 def splitters(view: View) -> Array:
     """How to cut weight × value, and the weight, into limbs that add exactly."""
-    found, dtype = profile(view), view.dataset.rows.dtype
-    largest = np.append(found.magnitudes.largest, 1.0)
-    smallest = np.minimum(np.append(found.magnitudes.smallest, 1.0), largest)
-    if weights := found.weight_magnitudes:
+    found, dtype = profile(view), np.dtype(np.float64) if view.steps else view.dataset.rows.dtype
+    return splitters_for(found.magnitudes, found.weight_magnitudes, dtype, view.n_rows)
+
+
+def splitters_for(
+    values: Magnitudes, weights: Magnitudes | None, dtype: np.dtype[Any], n_rows: int
+) -> Array:
+    largest = np.append(values.largest, 1.0)
+    smallest = np.minimum(np.append(values.smallest, 1.0), largest)
+    if weights:
         largest, smallest = largest * weights.largest, smallest * weights.smallest
-    as_stored = not view.steps and weights is None
-    digits = 24 if as_stored and working_dtype(dtype) == np.float32 else 53
+    digits = 24 if weights is None and working_dtype(dtype) == np.float32 else 53
     finest = np.frexp(smallest)[1] - digits
-    if as_stored and dtype.kind != "f":
+    if weights is None and dtype.kind != "f":
         finest[:] = 0
-    return plan_splitters(np.frexp(largest)[1], finest, view.n_rows)
+    return plan_splitters(np.frexp(largest)[1], finest, n_rows)

@@ -131,8 +131,8 @@ class Parallel(Start):
         order = np.argsort(-masses, kind="stable")[: np.count_nonzero(masses)]
         candidates, device = Sample.of(rows[order], masses[order]), view.device
         centres = greedy_centres(candidates, metric.norm, self.k, derive(seed, "greedy"), device)
-        with sample_view(candidates.rows, candidates.weights, self.k, device) as sample:
-            return rough_fitter(sample, candidates, metric, self.k).descend(centres).centres
+        with rough_fitter(candidates, metric, self.k, device) as fitter:
+            return fitter.descend(centres).centres
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,7 @@ from kmeans_dask.algorithms.fitting import Course, Fitting
 from kmeans_dask.algorithms.lloyd import tolerance
 from kmeans_dask.algorithms.outcomes import Outcome
 from kmeans_dask.algorithms.profile import profile
-from kmeans_dask.algorithms.trees import Growth, TreeUpdater
-from kmeans_dask.algorithms.updates import Updater
+from kmeans_dask.algorithms.trees import Growth, TreeUpdater, refine
 from kmeans_dask.data.source import Source
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.model.assigners import Assigner
@@ -33,7 +32,13 @@ class TreeFitting(Fitting):
         return Tree(descent.centres, metric, descent.structure)
 
     def settings(self) -> dict[str, Any]:
-        return {"branching": self.growth.branching or "auto", "n_probe": self.growth.n_probe}
+        return {
+            "branching": self.growth.branching or "auto",
+            "n_probe": self.growth.n_probe or "auto",
+        }
+
+    def may_end_early(self, view: View) -> bool:
+        return True
 
     def course(self, view: View, metric: Metric, seed: int, number: int) -> Course:
         return _TreeCourse(self, view, metric, seed, number)
@@ -46,8 +51,9 @@ class _TreeCourse(Course):
         tree = self.fitting.growth.tree(self.view, self.metric, self.start_seed)
         return Descent(tree.centres, tree.centres, structure=tree.structure)
 
-    def updater_for(self, descent: Descent) -> Updater:
-        return TreeUpdater(self.view, Tree(descent.centres, self.metric, descent.structure))
+    def descend(self, descent: Descent) -> Iterator[Descent]:
+        self.updater = TreeUpdater(self.view, Tree(descent.centres, self.metric, descent.structure))
+        return refine(self.updater, descent, self.fitting.max_iter, self.fitting.tol)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

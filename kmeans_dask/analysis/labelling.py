@@ -61,7 +61,7 @@ def label_writing(
     with new_group(path, LABELS, consolidate=True) as group:
         attributes = copy_coordinates(points.source, group, set(results))
         if extras := [name for name in results if name not in ("labels", "distance")]:
-            group.attrs[RESULTS] = extras
+            group.attrs[RESULTS] = " ".join(extras)
         outputs = []
         for name, result in results.items():
             target = create_array(

@@ -35,18 +35,21 @@ class HierarchicalKMeans(StructuredClusterer):
     branching : "auto", or the most children of a node
         2 is bisecting k-means.
     n_probe : "auto" or int
-        More give a lower inertia, and take longer.
-    max_iter : int
-        Passes in which the leaves move.
+        More give a lower inertia, and take longer. "auto" takes 3 to 16: the fewest that cost
+        at most half a percent more than 16.
+    tol : float
+        The fit also ends when an iteration lowers the inertia by less than 10 × `tol` of it.
 
     Attributes
     ----------
+    n_probe_ : int
     parents_ : list of int32 arrays
         For each level from the top, each node's parent. The top's are -1, and the last level is the
         leaves. The other attributes are `KMeans`'s, of the leaves.
     """
 
     _saved_as = "HierarchicalKMeans"
+    n_probe_ = Fitted(lambda model: model.assigner.n_probe)
     parents_ = Fitted(_parents_of)
 
     def __init__(
@@ -56,7 +59,7 @@ class HierarchicalKMeans(StructuredClusterer):
         branching: int | str = "auto",
         n_probe: int | str = "auto",
         n_init: int = defaults.N_INIT,
-        max_iter: int = defaults.TREE_MAX_ITER,
+        max_iter: int = defaults.MAX_ITER,
         tol: float = defaults.TOL,
         metric: defaults.Metric = defaults.METRIC,
         scale: defaults.Scale = defaults.SCALE,
@@ -77,7 +80,7 @@ class HierarchicalKMeans(StructuredClusterer):
     def _fitting(self, n_features: int) -> Fitting:
         k = checks.whole("n_clusters", self.n_clusters)
         branching = checks.whole_or_auto("branching", self.branching, 2)
-        n_probe = checks.whole_or_auto("n_probe", self.n_probe) or defaults.N_PROBE
+        n_probe = checks.whole_or_auto("n_probe", self.n_probe)
         return TreeFitting(
             Breathed(k),
             "auto",

@@ -3,14 +3,14 @@
 import numpy as np
 
 from kmeans_dask.algorithms.greedy import greedy_rows
-from kmeans_dask.algorithms.rough_fits import RoughFitter
+from kmeans_dask.algorithms.rough_fits import rough_fitter
 from kmeans_dask.algorithms.sampling import Draw, Sample
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.model.metrics import EUCLIDEAN
 from kmeans_dask.runtime.memory import Load, Need
-from kmeans_dask.runtime.view import View, sample_view
+from kmeans_dask.runtime.view import View
 
 #: A hundred rows for each of the usual landmarks settle their links. Wide rows stay within 64 MB.
 _MOST_ROWS, _MOST_VALUES, _FEWEST_PER_LANDMARK = 100_000, 2**23, 8
@@ -54,6 +54,6 @@ def spread_over(sample: Sample, count: int, seed: int, device: Device) -> Array:
     if count >= len(sample.rows):
         return sample.rows.astype(np.float64)
     seeds = greedy_rows(sample, "squared", count, derive(seed, "spread"), device, _SEEDS_PER_ROUND)
-    with sample_view(sample.rows, sample.weights, count, device) as view:
+    with rough_fitter(sample, EUCLIDEAN, count, device) as fitter:
         start = sample.rows[seeds].astype(np.float64)
-        return RoughFitter(view, sample, EUCLIDEAN).descend(start, _ITERATIONS).centres
+        return fitter.descend(start, _ITERATIONS).centres

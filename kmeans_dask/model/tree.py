@@ -57,12 +57,17 @@ class Tree(Assigner):
         if found is None or type(found.device) is not type(device):
             levels = zip([*self.nodes, self.centres], self.parents, strict=True)
             families = [device.families(*level, self.n_probe) for level in levels]
-            found = self._descender = _TreeSearch(device, families)
+            found = self._descender = _TreeSearch(device, families, self.n_probe)
         return found
 
     def with_centres(self, centres: Array) -> "Tree":
         moved = self._descender and self._descender.moved_to(centres)
         return Tree(centres, self.metric, self.structure, moved)
+
+    def probing(self, n_probe: int) -> "Tree":
+        found, structure = self._descender, self.structure_of(self.nodes, self.parents, n_probe)
+        found = found and _TreeSearch(found.device, found.levels, n_probe)
+        return Tree(self.centres, self.metric, structure, found)
 
     def renumbered(self, order: Array) -> "Tree":
         parents = [*self.parents[:-1], self.parents[-1][order]]
@@ -78,16 +83,17 @@ class Tree(Assigner):
 
 
 class _TreeSearch(Search):
-    def __init__(self, device: Device, levels: list[Families]) -> None:
+    def __init__(self, device: Device, levels: list[Families], n_probe: int) -> None:
         super().__init__(device, levels[-1].centres, "squared")
         self.centres = levels[-1].centres
         self.levels = levels
+        self.n_probe = n_probe
 
     def probes(self, rows: Array) -> Array:
         """The nodes under which each row's leaf is sought."""
         probes = np.zeros((len(rows), 1), np.int32)
         for level in self.levels[:-1]:
-            probes = level.nearest_among(rows, probes, min(level.n_probe, len(level.centres)))
+            probes = level.nearest_among(rows, probes, min(self.n_probe, len(level.centres)))
         return probes
 
     def nearest(self, rows: Array) -> Array:
@@ -97,13 +103,15 @@ class _TreeSearch(Search):
         return self.nearest(rows), np.zeros(len(rows))
 
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "_TreeSearch":
-        return _TreeSearch(self.device, [*self.levels[:-1], self.levels[-1].moved_to(centres)])
+        return _TreeSearch(
+            self.device, [*self.levels[:-1], self.levels[-1].moved_to(centres)], self.n_probe
+        )
 
     def tally(self, splitters: Array, keep: bool) -> Tally:
         return _TreeTally(self, splitters) if keep else Tally(self, splitters)
 
     def tally_bytes(self, n_rows: int) -> int:
-        return 4 * n_rows * (1 + min(self.levels[-1].n_probe, len(self.centres)))
+        return 4 * n_rows * (1 + min(self.n_probe, len(self.centres)))
 
 
 class _TreeTally(Tally):

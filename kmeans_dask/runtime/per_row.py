@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from kmeans_dask.data.source import BlockSizes, Region, region_shape, regions
+from kmeans_dask.data.source import BlockSizes, Region, SuppliedSource, region_shape, regions
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.runtime import settings
 from kmeans_dask.runtime.chunks import Chunk
@@ -57,12 +57,12 @@ def map_together(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> l
     """As `map_rows`, for results that share their work."""
     if not points.in_memory:
         return _lazy(points, steps, results)
-    sources = points.dataset.sources
-    if points.n_rows <= points.chunk_rows and len(sources) == 1:
+    source, is_alone = points.source, len(points.dataset.sources) == 1
+    if points.n_rows <= points.chunk_rows and is_alone and isinstance(source, SuppliedSource):
         # One chunk has nothing to share out, and planning would take longer than the work.
         reader = Reader(points.dataset, settings.current_device())
         function = _BlockFunction(reader, steps, results, ("rows",))
-        return function.apply((slice(0, points.n_rows),), points.source.array)
+        return function.apply((slice(0, points.n_rows),), source.array)
     with points.view() as raw:
         view = raw.through(*steps)
         return view.run_together(*(RowValues(view, result) for result in results))

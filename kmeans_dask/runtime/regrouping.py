@@ -66,14 +66,13 @@ class Run(NamedTuple):
     edges: Array  #: Of the buckets, in records.
     checksums: Array
 
+    def stretch(self, bucket: int) -> Stretch:
+        start, stop = self.edges[bucket : bucket + 2].tolist()
+        return Stretch(self.path, self.record, start, stop, self.checksums[bucket])
+
 
 def stretches_of(bucket: int, runs: list[Run]) -> list[Stretch]:
-    found = (
-        Stretch(
-            run.path, run.record, *run.edges[bucket : bucket + 2].tolist(), run.checksums[bucket]
-        )
-        for run in runs
-    )
+    found = (run.stretch(bucket) for run in runs)
     return [stretch for stretch in found if stretch.n_bytes]
 
 
@@ -149,7 +148,7 @@ class _RunWriter(Accumulator[list[Run]]):
         buckets = records["group"] % self._pass.n_buckets
         records = records.take(np.argsort(buckets, kind="stable"))
         edges = np.append(0, np.bincount(buckets, minlength=self._pass.n_buckets).cumsum())
-        checksums = [zlib.crc32(part.view(np.uint8)) for part in np.split(records, edges[1:-1])]
+        checksums = [zlib.crc32(part.tobytes()) for part in np.split(records, edges[1:-1])]
         location = f"{self._pass.folder}/{uuid.uuid4().hex}"  # A task may run twice.
         fs, path = filesystem(location)
         fs.pipe_file(path, records.tobytes())

@@ -127,7 +127,7 @@ class Model(Section):
     n_init: Count = defaults.N_INIT
     """Starts to try. The lowest inertia wins."""
     max_iter: Count = defaults.MAX_ITER
-    """The most iterations of one start. For `hierarchical` the default is 8."""
+    """The most iterations of one start."""
     tol: Annotated[float, Field(ge=0)] = defaults.TOL
     """Stop when the centres' squared moves sum to this fraction of the mean feature variance."""
     batch_size: Count = defaults.BATCH_SIZE
@@ -135,7 +135,7 @@ class Model(Section):
     branching: Literal["auto"] | Annotated[int, Field(ge=2, le=2**31 - 1)] = "auto"
     """`hierarchical`: the most children of a node. 2 is bisecting k-means."""
     n_probe: Literal["auto"] | Count = "auto"
-    """`hierarchical`: the nodes at each level under which a row looks. `auto` is 6."""
+    """`hierarchical`: the nodes at each level under which a row looks. `auto` takes 3 to 16."""
     size_min: Annotated[int, Field(ge=0)] | None = None
     """`balanced`: the fewest rows in a cluster. With neither bound, sizes differ by 1 at most."""
     size_max: Annotated[int, Field(ge=1)] | None = None
@@ -144,13 +144,6 @@ class Model(Section):
     """Whose cluster numbers to keep: the job's `latest` success, `none`, or a model's path."""
     path: Text | None = None
     """A saved model, run folder or job folder to label with. Nothing is fitted."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _few_passes_for_a_tree(cls, keys: object) -> object:
-        if isinstance(keys, dict) and keys.get("algorithm") == "hierarchical":
-            return {"max_iter": defaults.TREE_MAX_ITER} | keys
-        return keys
 
     @model_validator(mode="after")
     def _suits_the_algorithm(self) -> Self:

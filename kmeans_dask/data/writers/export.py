@@ -74,7 +74,7 @@ def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
 
 def _extras_of(group: Any) -> list[str]:
     """A coordinate that was copied from the input may have such a name, and is no result."""
-    return [name for name in _EXTRA if name in group.attrs.get(RESULTS, ())]
+    return [name for name in _EXTRA if name in group.attrs.get(RESULTS, "").split()]
 
 
 def _id_name(ids: Ids | None, group: Any) -> str:
@@ -97,7 +97,7 @@ def _column(array: ConfirmedArray, region: tuple[slice, ...], list_shape: tuple[
     values = array.read((*region, *(slice(0, size) for size in list_shape))).ravel()
     if not list_shape:
         return values
-    ends = np.arange(0, len(values) + 1, list_shape[0], np.int32)
+    ends = np.arange(0, len(values) + 1, list_shape[0], dtype=np.int32)
     return pandas.arrays.ArrowExtensionArray(pyarrow.ListArray.from_arrays(ends, values))
 
 

@@ -16,6 +16,8 @@ from kmeans_dask.errors import FormatError, SettingError, StoreUnavailableError
 from kmeans_dask.locations import Location, absolute, filesystem, is_url, zarr_store
 
 _MARK = "kmeans_dask"
+#: An attribute of a group of labels: the names of its further results, with spaces between them.
+RESULTS = "kmeans_dask_results"
 
 
 def create_array(

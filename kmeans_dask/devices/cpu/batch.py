@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.devices.cpu.compiler import inlined, inner, merged
+from kmeans_dask.devices.cpu.compiler import Index, inlined, inner, merged
 from kmeans_dask.devices.cpu.filters.int8 import doubt_of, row_to_int8
 from kmeans_dask.devices.cpu.filters.int16 import to_int16
 from kmeans_dask.devices.cpu.filters.leading import to_components
@@ -79,13 +79,13 @@ def batch_rows(n_words: int, n_groups: int) -> int:
     return (min(fitting, _MOST_BATCH_ROWS) // LANES | 1) * LANES
 
 
-def new_batch(book: Packed, n_rows: int | None = None, keeps_bounds: bool = True) -> Batch:
-    """For a search of `n_rows`. Without bounds by group, it holds them all at once."""
-    n_words, d, n_groups = book.panels.shape[1], len(book.origin), book.n_groups + 1
+def new_batch(book: Packed, n_rows: int | None = None, n_probes: int | None = None) -> Batch:
+    """For a search of `n_rows`. If each has only so many groups, it holds them all at once."""
+    n_words, d, n_groups = book.panels.shape[1], len(book.origin), n_probes or book.n_groups + 1
     size = usual = batch_rows(n_words, book.n_groups)
     if n_rows is not None:
         size = (n_rows // LANES + 1) * LANES
-    size, n_groups = (min(size, usual), n_groups) if keeps_bounds else (size, 0)
+    size = size if n_probes else min(size, usual)
     indices = np.empty((6, size + _OVERHANG), np.uint32)
     values = np.zeros((7, size + _OVERHANG), np.float32)
     return Batch._make(
@@ -163,26 +163,32 @@ def scan_tiles(book: Packed, batch: Batch, packed: Array, group: int, count: int
 @merged
 def scan(book: Packed, batch: Batch, packed: Array, group: int, count: int, lower: Array) -> None:
     scan_tiles(book, batch, packed, group, count)
-    _note_scan(batch, packed, group, count, lower)
+    _note_scans(batch, packed, group, count, lower)
+
+
+@inlined
+def note_scan(batch: Batch, packed: Array, at: int, probe: Index, lower: Array) -> None:
+    """Take in the tiles' output at one place of the queue, as the row's bound number `probe`."""
+    i = batch.queue[at]
+    first, second = batch.first[at] + packed[i, LOW], batch.second[at] + packed[i, LOW]
+    lower[probe, i] = root_down(first)
+    batch.group_slot[probe, i], batch.group_second[probe, i] = batch.slot[at], second
+    if first < batch.best[i]:
+        batch.rival[i] = smaller(batch.best[i], second)
+        batch.best[i], batch.runner[i], batch.winner[i] = first, second, batch.slot[at]
+    else:
+        batch.rival[i] = smaller(batch.rival[i], first)
 
 
 @inner
-def _note_scan(batch: Batch, packed: Array, group: int, count: int, lower: Array) -> None:
-    bounds, slots, seconds = lower[group], batch.group_slot[group], batch.group_second[group]
+def _note_scans(batch: Batch, packed: Array, group: int, count: int, lower: Array) -> None:
     for at in range(count):
-        i = batch.queue[at]
-        first, second = batch.first[at] + packed[i, LOW], batch.second[at] + packed[i, LOW]
-        bounds[i], slots[i], seconds[i] = root_down(first), batch.slot[at], second
-        if first < batch.best[i]:
-            batch.rival[i] = smaller(batch.best[i], second)
-            batch.best[i], batch.runner[i], batch.winner[i] = first, second, batch.slot[at]
-        else:
-            batch.rival[i] = smaller(batch.rival[i], first)
+        note_scan(batch, packed, at, np.uint64(group), lower)
 
 
 @merged
 def scan_picked(
-    book: Packed, batch: Batch, packed: Array, groups: tuple[int, int], count: int, lower: Array
+    book: Packed, batch: Batch, packed: Array, groups: tuple[Index, int], count: int, lower: Array
 ) -> None:
     """Filter every picked row against a range of groups."""
     for place in range(count):

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kmeans_dask.devices.cpu.compiler import compiled, inlined
+from kmeans_dask.devices.cpu.compiler import Index, compiled, inlined
 from kmeans_dask.devices.cpu.rows import RowReader, Rows, as_rows
 from kmeans_dask.devices.cpu.vectors import F64, I64, Vectors
 from kmeans_dask.exact.arrays import Array, frozen
@@ -37,7 +37,7 @@ def means(sums: ClusterSums, fallback: Array) -> Array:
 
 @intrinsic
 def _move(_: Any, sums: Any, rows: Any, index: Any, weight: Any, source: Any, target: Any) -> Any:
-    """A vector of the row at a time, through all the limbs. The weight follows as one more value."""
+    """A vector of the row at a time, through all the limbs. The weight follows as a value."""
 
     def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
         v = Vectors(context, build)
@@ -72,7 +72,7 @@ def _move(_: Any, sums: Any, rows: Any, index: Any, weight: Any, source: Any, ta
 
 @inlined
 def move_row(
-    sums: ClusterSums, rows: Rows, index: int, weight: float, source: int, target: int
+    sums: ClusterSums, rows: Rows, index: int, weight: float, source: int, target: Index
 ) -> None:
     """Add a row to cluster `target`, and take it from `source` unless that is negative."""
     sums.counts[target] += 1

@@ -14,10 +14,13 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from filelock import FileLock
 from numba.core.caching import FunctionCache
 
 F = TypeVar("F", bound=Callable[..., Any])
+#: Compiled code casts indices to unsigned types, which spares the test for a negative one.
+Index = int | np.integer[Any]
 
 # No reference counts: compiled code never allocates, and passes many arrays between functions.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kmeans_dask.devices.cpu.compiler import compiled, inlined, inner
+from kmeans_dask.devices.cpu.compiler import Index, compiled, inlined, inner
 from kmeans_dask.devices.cpu.rows import WIDE, RowReader, Rows, as_rows, widen
 from kmeans_dask.devices.cpu.vectors import F64, I64, LANES, TILE_ROWS, Vectors
 from kmeans_dask.devices.interface import Search
@@ -187,7 +187,12 @@ def rough_cost(_: Any, rows: Any, index: Any, centre: Any) -> Any:
 
 @inlined
 def precedes(
-    rows: Rows, index: int, centres: Array, a: tuple[float, int], b: tuple[float, int], row: Array
+    rows: Rows,
+    index: int,
+    centres: Array,
+    a: tuple[float, Index],
+    b: tuple[float, Index],
+    row: Array,
 ) -> bool:
     """Whether the definition puts one centre before another. Each is its rough cost and number."""
     if abs(a[0] - b[0]) > _ORDER_SHARE * b[0] + _ORDER_FLOOR:
@@ -208,7 +213,9 @@ def is_within(rows: Rows, index: int, centre: Array, most_cost: float, row: Arra
 
 
 @inner
-def _precedes_exactly(rows: Rows, index: int, centres: Array, a: int, b: int, row: Array) -> bool:
+def _precedes_exactly(
+    rows: Rows, index: int, centres: Array, a: Index, b: Index, row: Array
+) -> bool:
     widen(rows, index * rows.n_features, rows.n_features, row)
     cost_a = cost_b = 0.0
     for j in range(rows.n_features):

@@ -13,20 +13,20 @@ from kmeans_dask.devices.cpu.batch import (
     Batch,
     begin,
     new_batch,
+    note_scan,
     pack,
     pick_all,
     scan_tiles,
     tighten,
 )
 from kmeans_dask.devices.cpu.codebook import Codebook
-from kmeans_dask.devices.cpu.compiler import compiled, inlined, inner
+from kmeans_dask.devices.cpu.compiler import compiled, inner
 from kmeans_dask.devices.cpu.direct import precedes, rough_cost
-from kmeans_dask.devices.cpu.frame import smaller
 from kmeans_dask.devices.cpu.layout import family_layout
 from kmeans_dask.devices.cpu.neighbours import first_limit, take_candidates
-from kmeans_dask.devices.cpu.packed import LOW, Packed
+from kmeans_dask.devices.cpu.packed import Packed
 from kmeans_dask.devices.cpu.rows import Rows, as_rows, some_rows
-from kmeans_dask.devices.cpu.settling import framed_up
+from kmeans_dask.devices.cpu.settling import framed_up, recheck
 from kmeans_dask.devices.cpu.tiles import bounds_of_row
 from kmeans_dask.devices.cpu.vectors import LANES
 from kmeans_dask.devices.interface import Families
@@ -40,7 +40,6 @@ _FEWEST_BATCH_ROWS = 512
 class _Scratch(NamedTuple):
     ends: Array  #: By family, where its pairs end in `pairs`.
     pairs: Array
-    least: Array  #: By row and probe, the family's least lower bound.
     bounds: Array  #: Those of one row's families, side by side,
     members: Array  #: and their centres.
     listed: Array
@@ -63,11 +62,10 @@ class PackedFamilies(Families):
         book, width = self._book.packed, probes.shape[1]
         size = min(max(_ROWS_PER_FAMILY * book.n_groups // width, _FEWEST_BATCH_ROWS), len(rows))
         slots = LANES * int(np.sort(np.diff(book.starts))[-width:].sum())
-        batch = new_batch(book, size, keeps_bounds=False)
+        batch = new_batch(book, size, width)
         scratch = _Scratch(
             np.empty(book.n_groups + 1, np.int64),
             np.empty(len(batch.packed) * width, np.uint32),
-            np.zeros((len(batch.packed), width), np.float32),
             np.empty(slots, np.float32),
             np.empty(slots, np.int32),
             np.empty(slots + 1, np.uint32),
@@ -93,33 +91,17 @@ def _sort_pairs(probes: Array, ends: Array, pairs: Array) -> None:
             ends[probes[pair]] += 1
 
 
-@inlined
-def _note_scan(batch: Batch, at: int, least: Array, pair: int) -> None:
-    i = batch.queue[at]
-    first = least[pair] = batch.first[at] + batch.packed[i, LOW]
-    second, best = batch.second[at] + batch.packed[i, LOW], batch.best[i]
-    batch.rival[i] = smaller(best, second) if first < best else smaller(batch.rival[i], first)
-    batch.winner[i] = batch.slot[at] if first < best else batch.winner[i]
-    batch.best[i] = smaller(first, best)
-
-
 @inner
 def _measure_rows(
-    book: Packed,
-    batch: Batch,
-    rows: Rows,
-    probes: Array,
-    scratch: _Scratch,
-    count: int,
-    found: Array,
+    book: Packed, batch: Batch, rows: Rows, probes: Array, scratch: _Scratch, found: Array
 ) -> None:
-    """For the picked rows, as in `neighbours`. Families beyond `batch.runner` are left out."""
+    """Several centres for each row, one row at a time, as in `neighbours`."""
     costs, listed, wanted = scratch.costs, scratch.listed, found.shape[1]
-    for i in batch.picked[:count]:
+    for i in range(rows.n_rows):
         n_slots, n_kept, kept = 0, 0, found[i]
         for probe in range(probes.shape[1]):
             family = probes[i, probe]
-            if family < 0 or scratch.least[i, probe] > batch.runner[i]:
+            if family < 0:
                 continue
             start, stop = book.starts[family], book.starts[family + 1]
             bounds_of_row(book, batch.packed, batch, i, start, stop, batch.bounds)
@@ -157,32 +139,28 @@ def _measure_rows(
 def _nearest_among(
     book: Packed, batch: Batch, rows: Rows, probes: Array, scratch: _Scratch, found: Array
 ) -> None:
-    size, width, least = len(batch.packed), np.uint32(probes.shape[1]), scratch.least.reshape(-1)
+    size, width = len(batch.packed), np.uint32(probes.shape[1])
     for start in range(0, rows.n_rows, size):
         here, own_probes = some_rows(rows, start, size), probes[start : start + size]
         count = here.n_rows
         pick_all(batch, count)
         pack(book, batch, here, count, batch.packed)
         begin(book, batch, count, batch.packed)
+        if found.shape[1] > 1:
+            _measure_rows(book, batch, here, own_probes, scratch, found[start:])
+            continue
+        _sort_pairs(own_probes.reshape(-1), scratch.ends, scratch.pairs)
+        for family in range(book.n_groups):
+            pairs = scratch.pairs[scratch.ends[family - 1] if family else 0 : scratch.ends[family]]
+            for at in range(len(pairs)):
+                batch.queue[at] = pairs[at] // width
+            scan_tiles(book, batch, batch.packed, family, len(pairs))
+            for at in range(len(pairs)):
+                note_scan(batch, batch.packed, at, pairs[at] - batch.queue[at] * width, batch.lower)
+        n_doubtful = 0
         for i in range(count):
-            batch.runner[i] = INFINITY
-        if found.shape[1] == 1:  # The tiles decide most rows, and rule out most families.
-            _sort_pairs(own_probes.reshape(-1), scratch.ends, scratch.pairs)
-            for family in range(book.n_groups):
-                pairs = scratch.pairs[
-                    scratch.ends[family - 1] if family else 0 : scratch.ends[family]
-                ]
-                for at in range(len(pairs)):
-                    batch.queue[at] = pairs[at] // width
-                scan_tiles(book, batch, batch.packed, family, len(pairs))
-                for at in range(len(pairs)):
-                    _note_scan(batch, at, least, pairs[at])
-            count = 0
-            for i in range(here.n_rows):
-                batch.runner[i] = tighten(book, batch, batch.packed, i)
-                if batch.rival[i] > batch.runner[i]:
-                    found[start + i, 0] = book.members[batch.winner[i]]
-                else:
-                    batch.picked[count] = i
-                    count += 1
-        _measure_rows(book, batch, here, own_probes, scratch, count, found[start:])
+            batch.label[i], batch.queue[n_doubtful] = book.members[batch.winner[i]], i
+            n_doubtful += not batch.rival[i] > tighten(book, batch, batch.packed, i)
+        recheck(book, batch, here, batch.packed, n_doubtful, batch.lower, own_probes)
+        for i in range(count):
+            found[start + i, 0] = batch.label[i]

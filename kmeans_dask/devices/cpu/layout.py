@@ -22,7 +22,7 @@ from kmeans_dask.devices.cpu.vectors import LANES
 from kmeans_dask.exact.arrays import Array, ceil_div
 
 #: Cycles that a row spends on a group, below which a bound saves less than it costs to keep.
-_LEAST_GROUP_CYCLES = 128
+_LEAST_GROUP_CYCLES = 96
 #: Beyond this, checking a row's bounds is itself a large cost.
 _MOST_GROUPS = 64
 #: Centres looked at to place the origin: enough for a median.

@@ -146,7 +146,7 @@ class FilteredSearch(DirectSearch):
         return n_rows * (strategy.row_bytes(self.book.layout) + self._packed_bytes(strategy))
 
     def _packed_bytes(self, strategy: type[Strategy]) -> int:
-        """Rows are kept packed if that shrinks them, and they take at most half of what is spare."""
+        """Rows are kept packed if that shrinks them, and they take at most half the spare room."""
         layout = self.book.layout
         n_bytes = packed_row_bytes(layout.filter.words)
         spare = self._bytes_per_row - strategy.row_bytes(layout)

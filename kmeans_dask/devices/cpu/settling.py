@@ -14,8 +14,10 @@ from kmeans_dask.devices.cpu.packed import LEADING, Packed
 from kmeans_dask.devices.cpu.rows import Rows, prefetch_listed, rows_ahead
 from kmeans_dask.devices.cpu.tiles import bounds_of_row
 from kmeans_dask.devices.cpu.vectors import LANES, at_most, least_of, lowest_bit
-from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.arrays import Array, frozen
 from kmeans_dask.exact.cluster_sums import ClusterSums
+
+_EVERY_GROUP = frozen(np.empty((0, 0)), np.int32)
 
 
 @inlined
@@ -44,12 +46,13 @@ def bound_above(book: Packed, batch: Batch, rows: Rows, packed: Array, count: in
 
 
 @inner
-def _recheck(
-    book: Packed, batch: Batch, rows: Rows, packed: Array, count: int, lower: Array
+def recheck(
+    book: Packed, batch: Batch, rows: Rows, packed: Array, count: int, lower: Array, probes: Array
 ) -> None:
     """Label the queued rows. Each measures its winner, and then the centres that come as near.
 
-    A group that has not been scanned lies beyond the row's upper bound, which only ever falls.
+    A group that has not been scanned lies beyond the row's upper bound, which only ever falls. If
+    there are `probes`, each row has those groups alone, and its bounds are by probe.
     """
     bounds, ahead = batch.bounds[0], rows_ahead(rows)
     for place in range(count):
@@ -60,13 +63,15 @@ def _recheck(
         best = winners_cost = rough_cost(rows, i, book.centres[label])
         reach = framed_up(book, best)
         upper = smaller(np.sqrt(reach) * UP, batch.upper[i])
-        for group in range(book.n_groups):
-            if lower[group, i] > upper:
+        left_out_of = -1  # The bound that has been renewed without the best so far.
+        for probe in range(probes.shape[1] if len(probes) else book.n_groups):
+            group = probes[i, probe] if len(probes) else probe
+            if group < 0 or lower[probe, i] > upper:
                 continue
             start, stop = book.starts[group] * LANES, book.starts[group + 1] * LANES
-            rest = batch.group_second[group, i]
+            rest = batch.group_second[probe, i]
             if rest > reach:  # The scan has already named the group's one candidate.
-                start = np.int64(batch.group_slot[group, i])
+                start = np.int64(batch.group_slot[probe, i])
                 stop = start + 1
             else:
                 bounds_of_row(book, packed, batch, i, start // LANES, stop // LANES, batch.bounds)
@@ -81,16 +86,18 @@ def _recheck(
                     cost = rough_cost(rows, i, book.centres[centre])
                     bounds[np.uint64(slot)] = _framed_down(book, cost)
                     if precedes(rows, i, book.centres, (cost, centre), (best, label), batch.rest):
-                        left, passed = book.group_of[label], root_down(_framed_down(book, best))
-                        lower[left, i] = smaller(lower[left, i], passed)
-                        best, label, own = cost, centre, slot
+                        if left_out_of >= 0:
+                            passed = root_down(_framed_down(book, best))
+                            lower[left_out_of, i] = smaller(lower[left_out_of, i], passed)
+                        best, label, own, left_out_of = cost, centre, slot, -1
                         reach = framed_up(book, best)
                         upper = smaller(np.sqrt(reach) * UP, upper)
             bounds[winner], bounds[own] = _framed_down(book, winners_cost), INFINITY
             if stop > start + 1:
-                lower[group, i] = root_down(least_of(bounds, start, stop))
+                lower[probe, i] = root_down(least_of(bounds, start, stop))
             else:
-                lower[group, i] = root_down(smaller(bounds[start], rest))
+                lower[probe, i] = root_down(smaller(bounds[start], rest))
+            left_out_of = probe if start <= own < stop else left_out_of
         batch.label[i], batch.upper[i] = label, upper
 
 
@@ -112,7 +119,8 @@ def _accept(book: Packed, batch: Batch, packed: Array, count: int, lower: Array)
 @merged
 def settle(book: Packed, batch: Batch, rows: Rows, packed: Array, count: int, lower: Array) -> None:
     """Label the picked rows."""
-    _recheck(book, batch, rows, packed, _accept(book, batch, packed, count, lower), lower)
+    n_doubtful = _accept(book, batch, packed, count, lower)
+    recheck(book, batch, rows, packed, n_doubtful, lower, _EVERY_GROUP)
 
 
 @inner

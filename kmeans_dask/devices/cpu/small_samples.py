@@ -1,4 +1,4 @@
-"""A small sample in the lanes. Computing every distance costs less there than preparing a filter."""
+"""A small sample in the lanes, where every distance costs less than preparing a filter."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from kmeans_dask.devices.cpu.direct import ABREAST, as_panels, squared_tile
 from kmeans_dask.devices.cpu.rows import Rows, as_rows
 from kmeans_dask.devices.cpu.vectors import LANES
 from kmeans_dask.devices.interface import Device, SmallSample
-from kmeans_dask.exact.arrays import Array, frozen
+from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.cluster_sums import ClusterSums
 
 
@@ -17,6 +17,7 @@ class PanelSample(SmallSample):
         super().__init__(device, rows, weights, splitters)
         self._rows, self._panels = as_rows(rows), as_panels(rows)
         width = len(self._panels) * LANES
+        self._padded = np.empty((0, 0))  #: The centres, and more to fill the last tile.
         self._tile = np.empty((ABREAST, width))
         self._labels, self._least = np.empty(width, np.int32), np.empty((2, width))
         # Sums are exact, so those of one call serve the next, whatever its centres.
@@ -24,8 +25,11 @@ class PanelSample(SmallSample):
         self._sums = ClusterSums.zeros(0, splitters)
 
     def _search(self, centres: Array) -> None:
-        padded = np.concatenate([centres, centres[:1].repeat(ABREAST, axis=0)], dtype=np.float64)
-        _two_least(padded, len(centres), self._panels, 1.0, self._tile, self._labels, self._least)
+        if len(self._padded) < len(centres) + ABREAST:
+            self._padded = np.zeros((2 * len(centres) + ABREAST, centres.shape[1]))
+        self._padded[: len(centres)] = centres
+        found = self._tile, self._labels, self._least
+        _two_least(self._padded, len(centres), self._panels, 1.0, *found)
 
     def two_least(self, centres: Array) -> tuple[Array, Array]:
         self._search(centres)
@@ -38,7 +42,7 @@ class PanelSample(SmallSample):
         self._search(centres)
         means, masses = np.empty(centres.shape), np.empty(len(centres))
         state = self._labels, self._least, self._summed
-        found = _step(self._rows, self.weights, state, self._sums, frozen(centres), means, masses)
+        found = _step(self._rows, self.weights, state, self._sums, self._padded, means, masses)
         return means, masses, found
 
 
@@ -78,12 +82,12 @@ def _step(
         if labels[i] != summed[i]:
             move_row(sums, rows, i, weight, summed[i], labels[i])
             summed[i] = labels[i]
-    for c in range(len(centres)):
+    for c in range(len(means)):
         masses[c] = 0
         for limb in range(len(sums.splitters) - 1, -1, -1):
             masses[c] += sums.limbs[c, limb, -1]
     divide(sums.limbs, masses, centres, means)
-    for c in range(len(centres)):
+    for c in range(len(means)):
         shift = 0.0
         for j in range(rows.n_features):
             shift += (means[c, j] - centres[c, j]) * (means[c, j] - centres[c, j])

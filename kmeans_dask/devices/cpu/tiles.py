@@ -90,11 +90,16 @@ class _Tile:
     """Emits the code for some packed rows against a codebook's panels."""
 
     def __init__(
-        self, v: Vectors, book: dict[str, Any], rows: list[Any], doubts: list[Any], arithmetic: int
+        self,
+        v: Vectors,
+        book: dict[str, tuple[Any, Any]],
+        rows: list[Any],
+        doubts: list[Any],
+        arithmetic: int,
     ) -> None:
         self.v, self.book, self.rows, self.doubts = v, book, rows, doubts
         self.arithmetic = arithmetic
-        self.n_words = v.length(*book["panels"], axis=1)
+        self.n_words = v.length(*book["panels"], 1)
         self.element = F32 if arithmetic == FLOAT32 else I32
 
     def by_slot(self, name: str, panel: Any, element: Any = F32) -> Any:
@@ -230,8 +235,9 @@ def _bounds_writer(n_rows: int) -> Any:
             first, width = v.data(out, arguments[6]), v.length(out, arguments[6], 1)
             targets = [v.at(first, r, width) for r in range(n_rows)]
             indices = [build.add(arguments[3], I64(r)) for r in range(n_rows)]
+            start, stop = arguments[4:6]
             _for_the_filter(
-                v, signature, arguments, indices, lambda t: t.write_bounds(*arguments[4:6], targets)
+                v, signature, arguments, indices, lambda t: t.write_bounds(start, stop, targets)
             )
 
         return types.void(book, packed, batch, types.int64, types.int64, types.int64, out), generate

@@ -26,7 +26,9 @@ _MOST_CENTRES = 512
 #: Comparisons follow a panel's products.
 PANEL_CYCLES = 6
 #: A row in doubt takes branches that the CPU cannot foresee.
-_DOUBT_CYCLES = 80
+_DOUBT_CYCLES = 200
+#: Measuring a centre waits for memory, besides half a cycle for each feature.
+_MEASURING_CYCLES = 80
 _LEADING_WORDS = (LANES, 2 * LANES, 4 * LANES)
 #: The leading components are tried if they leave at most this share of the features, and if there
 #: are so many centres for each: projecting a row costs as much as a centre for each.
@@ -72,7 +74,9 @@ def choose_filter(centres: Array, keeps_rows: bool, panels_met: float | None = N
         panel = filter_.words + PANEL_CYCLES
         cycles = met * panel + filter_.packing_cycles * (not keeps_rows)
         cycles += doubtful * (_DOUBT_CYCLES + 2 * min(panels, 4) * panel)
-        return cycles + measured * (d / 2 + 25), Choice(filter_, doubtful, is_spread_out)
+        return cycles + measured * (d / 2 + _MEASURING_CYCLES), Choice(
+            filter_, doubtful, is_spread_out
+        )
 
     return min(map(appraised, _filters_for(centres)), key=lambda appraisal: appraisal[0])[1]
 

@@ -5,9 +5,9 @@ each vector's rounding is measured: x = x̂ + r, and c = s(q + e) for a step s a
 
     |x·c - x̂·sq| = s|r·q + x·e| ≤ s(‖r‖ max‖q‖ + ‖x‖ max‖e‖) = s × doubt,
 
-with maxima over the centres, so that `doubt` belongs to the row. The lower bound takes off 2s × doubt,
-and the upper bound adds twice that. The products are exact. The float32 steps add under 34uN, and a
-share of `doubt` that is under 2⁻⁸.
+with maxima over the centres, so that `doubt` belongs to the row. The lower bound takes off
+2s × doubt, and the upper bound adds twice that. The products are exact. The float32 steps add under
+34uN, and a share of `doubt` that is under 2⁻⁸.
 
 The CPU multiplies unsigned bytes by signed ones. So a row's integers are raised by 128, and each
 centre's sum starts from -128 Σq.
@@ -108,7 +108,7 @@ def centre_to_int8(book: Packed, values: Array, slot: int, out: Array) -> float:
     raised, total, squares = out.view(np.uint8), 0, 0
     for j in range(len(raised)):
         integer = np.int32(raised[j]) - _RAISE
-        total, squares = total + integer, squares + integer * integer
+        total, squares = total + int(integer), squares + int(integer * integer)
         raised[j] = integer
     book.offsets[slot] = -_RAISE * total
     book.extremes[0] = max(book.extremes[0], math.sqrt(squares))

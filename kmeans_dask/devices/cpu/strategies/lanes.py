@@ -128,7 +128,7 @@ def _decide(book: Packed, batch: Batch, rows: Rows, count: int) -> None:
     for place in range(count):
         i = batch.home[place] = batch.picked[place]
         batch.picked[n_doubtful] = i
-        n_doubtful += np.int32(batch.label[i]) < 0
+        n_doubtful += bool(np.int32(batch.label[i]) < 0)
     if n_doubtful:
         pack(book, batch, rows, n_doubtful, batch.packed)
         begin(book, batch, n_doubtful, batch.packed)

@@ -30,7 +30,7 @@ from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import Workspace
 from kmeans_dask.runtime.view import View, sample_view
 
-#: The solver takes about a second from a cold start on so many rows.
+#: The solver takes some hundredths of a second on so many rows.
 _SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLUSTER = 2**15, 32
 #: A cold start is first solved on so small a share of the sample, which leaves little to move.
 _FIRST_SHARE = 8
@@ -45,8 +45,9 @@ _BORDER_COVER = 4
 _NEXT_CLUSTERS, _LISTS, _ROWS_PER_LIST = 3, 16, 8
 #: Passes that may go into the last offsets, and sets of borders to try when equal rows lie on one.
 _MOST_ATTEMPTS, _MOST_TIES = 60, 100
-#: Bytes for a sampled row in the solver: lists of candidates in several forms.
-_SOLVER_BYTES = 600
+#: Bytes for a sampled row in the solver: its candidates in several forms, and their heaps.
+_SOLVER_BYTES = 900
+_ON_THE_BORDERS = "rows that are equal lie on the borders"
 
 
 class Bounds(NamedTuple):
@@ -203,18 +204,17 @@ class Balancer:
         aim: Bounds,
     ) -> Priced:
         """`sizes` are those of all the rows under `counted`."""
-        device = self.view.device
-        labels = device.search(counted.lifted.centres, n_rows=len(rows)).nearest(rows)
-        targets = aim.for_sample(np.bincount(labels, minlength=self.k), sizes, stride)
-        return price(start, rows, targets, device)
+        targets = aim.for_sample(self._sizes_of(rows, counted), sizes, stride)
+        return price(start, rows, targets, self.view.device)
+
+    def _sizes_of(self, rows: Array, assigner: Offsets) -> Array:
+        search = self.view.device.search(assigner.lifted.centres, n_rows=len(rows))
+        return np.bincount(search.nearest(rows), minlength=self.k)
 
     def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
         """With offsets under which every row's label meets the bounds."""
-        assigner, n_ties, aim = (
-            Offsets(descent.centres, self.metric, descent.structure),
-            0,
-            self.bounds,
-        )
+        assigner = Offsets(descent.centres, self.metric, descent.structure)
+        n_ties, aim = 0, self.bounds
         for attempt in range(_MOST_ATTEMPTS):
             outcome = outcome_of(self.view, assigner)
             if not (excess := self.bounds.excess(outcome.sizes)):
@@ -227,14 +227,17 @@ class Balancer:
                 rows = self.view.run(_BorderRows(assigner, stride, seed))
             counted = assigner
             assigner, has_ties = self._priced(counted, outcome.sizes, counted, rows, stride, aim)
-            while has_ties and stride == 1 and n_ties < _MOST_TIES:
+            of_others = outcome.sizes - self._sizes_of(rows, counted)
+            while has_ties and stride == 1:
+                if not self.bounds.excess(of_others + self._sizes_of(rows, assigner)):
+                    break
+                if n_ties == _MOST_TIES:
+                    raise self._cannot_part(_ON_THE_BORDERS)
                 # Other borders may miss the equal rows.
                 n_ties, aim = n_ties + 1, aim.narrowed(excess, self.k, outcome.sizes.sum())
                 start = assigner.with_centres(self._jostled(descent, n_ties))
                 assigner, has_ties = self._priced(counted, outcome.sizes, start, rows, stride, aim)
-            if n_ties == _MOST_TIES and has_ties:
-                break
-        raise self._cannot_part("rows that are equal lie on the borders")
+        raise self._cannot_part(_ON_THE_BORDERS)
 
     def _jostled(self, descent: Descent, turn: int) -> Array:
         """The centres, moved by a share of the rows' spread that grows from 2⁻¹⁴ to 2⁻⁵."""

@@ -11,8 +11,8 @@ from kmeans_dask.model.offsets import Offsets
 
 #: A row's nearest clusters, of which the solver knows. Few rows go beyond their third.
 _CANDIDATES = 6
-#: They double whenever a row wanted another, while all the rows' lists stay within 100 MB.
-_MOST_LISTED = 2**23
+#: They double whenever a row wanted another, while all the rows' lists stay within about 150 MB.
+_MOST_LISTED = 2**21
 _MOST_ROUNDS = 20
 #: A row on a border is left this share of the costs' size inside it: far more than rounding.
 _CLEARANCE = 2.0**-40

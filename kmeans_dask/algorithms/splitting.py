@@ -76,15 +76,13 @@ class _Shape:
         return max(2 if self.k >= 4 else 1, _levels_for(self.k, _MOST_CHILDREN))
 
     def n_children(self, quota: int, level: int) -> int:
+        if level == self.depth - 1:
+            return quota
         if self.branching and level == 0:
             return min(quota, self.branching)
         depth = _levels_for(quota, self.branching) if self.branching else self.depth - level
         root = round(quota ** (1 / depth))
         return root + (root**depth < quota)
-
-    def most_quota(self, level: int) -> int:
-        """Of a node at this level."""
-        return min(self.branching ** (self.depth - level - 1), self.k) if self.branching else self.k
 
 
 def grow(
@@ -104,7 +102,7 @@ def grow(
         grown.nodes.append(np.concatenate([children.centres for children in found]))
         grown.parents.append(np.repeat(np.arange(len(level), dtype=np.int32), counts))
         for node, children in zip(level, found, strict=True):
-            below += _share_out(node, children, marks, shape.most_quota(depth))
+            below += _share_out(node, children, marks)
         level = below
         if k > _MOST_CHILDREN:
             view.listener.notice(f"Split the sample into {len(level):,} of {k:,} clusters.")
@@ -164,7 +162,7 @@ class _Splitter:
         return _Children(centres, labels, np.bincount(labels, costs * sample.weights, count))
 
 
-def _share_out(node: _Node, children: _Children, marks: Array, most_quota: int) -> list[_Node]:
+def _share_out(node: _Node, children: _Children, marks: Array) -> list[_Node]:
     if children.labels is None or children.errors is None:
         return [_Node(centre, node.rows[:0], 1) for centre in children.centres]
     sizes = np.bincount(children.labels, minlength=len(children.centres))
@@ -177,8 +175,8 @@ def _share_out(node: _Node, children: _Children, marks: Array, most_quota: int) 
         errors, np.sqrt(np.sqrt(np.sqrt(errors))), np.zeros(len(rows)), where=errors > 0
     )
     quotas = np.ones(len(rows), int)
-    # Leaves that no distinct row calls for go wherever the depth allows.
-    for caps in (np.clip(distinct, 1, most_quota), np.full(len(rows), most_quota)):
+    # Only leaves that no distinct row calls for are left for the second round.
+    for caps in (np.maximum(distinct, 1), np.full(len(rows), node.quota)):
         _apportion(quotas, node.quota, needs / (needs.max() or 1), caps)
     return list(map(_Node, children.centres, rows, quotas.tolist()))
 

@@ -274,8 +274,11 @@ def _seed_for(random_state: Any, resume: FitState | None) -> int:
 def _warn_of_empty_clusters(model: Model, listener: Listener) -> None:
     used, record = np.count_nonzero(model.record.sizes), model.record
     if used < model.n_clusters:
-        settled = record.descent.history[-1].shift == 0 or record.inertia == 0
-        cause = f"there are only {used} distinct points" if settled else "the fit stopped early"
+        cause = f"there are only {used} distinct points"
+        if record.inertia > 0 and model.assigner.structure:
+            cause = "this algorithm does not move a cluster that is empty"
+        elif record.inertia > 0 and record.descent.history[-1].shift > 0:
+            cause = "the fit stopped early"
         listener.warning(
             f"Only {used} of n_clusters={model.n_clusters} clusters have rows: {cause}."
         )

@@ -33,7 +33,8 @@ class HierarchicalKMeans(StructuredClusterer):
     Parameters
     ----------
     branching : "auto", or the most children of a node
-        2 is bisecting k-means.
+        2 is bisecting k-means. A branch that gets twice as deep as an even tree is ends there, with
+        as many leaves as it needs.
     n_probe : "auto" or int
         More give a lower inertia, and take longer. "auto" takes 3 to 16: the fewest that cost
         at most half a percent more than 16.

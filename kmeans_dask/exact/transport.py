@@ -12,23 +12,28 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kmeans_dask.exact import moves
 from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.moves import Moves
+
+#: In place of a row's option, for an edge to or from the sink.
+_NO_ROW = -1
 
 
 class Market(NamedTuple):
-    candidates: Array  #: (rows, m) clusters.
+    candidates: Array  #: (rows, m) clusters. An option is a place in this table, taken flat.
     costs: Array  #: (rows, m)
     choices: Array  #: By row, its place among its candidates.
     least: Array  #: By cluster, as the next two are.
     most: Array
     flow: Array
-    prices: Array  #: By node, as the others are.
+    prices: Array  #: By node, as the next five are.
     excess: Array
-    first_row: Array  #: The head of a list of the cluster's rows, or -1.
-    next_row: Array  #: By row.
     distances: Array
     reached: Array
-    paths: Array  #: (nodes, 3): the node before, and the row and choice that lead from it.
+    before: Array  #: The node before it on the shortest path,
+    via: Array  #: and the option that leads from there.
+    moves: Moves
 
     @classmethod
     def of(
@@ -48,85 +53,116 @@ class Market(NamedTuple):
             flow.astype(np.int64),
             prices.copy(),
             np.append(sizes - flow, flow.sum() - n).astype(np.int64),
-            np.full(k + 1, -1, np.int32),
-            np.empty(n, np.int32),
             np.empty(k + 1),
             np.zeros(k + 1, bool),
-            np.empty((k + 1, 3), np.int32),
+            np.empty(k + 1, np.int64),
+            np.empty(k + 1, np.int64),
+            # Those of every row, and room for half as many again, or at least for one path's.
+            Moves.empty(k, (n + max(n // 2, k)) * candidates.shape[1]),
         )
 
 
 def clear_market(market: Market) -> bool:
     """False if no path is left from some node. `reached` then marks the nodes that it can reach."""
-    candidates, costs, choices, least, most, flow, prices, excess = market[:8]
-    first_row, next_row, distances, reached, paths = market[8:]
-    sink = len(flow)
-    for row in range(len(candidates)):
-        next_row[row], first_row[candidates[row, 0]] = first_row[candidates[row, 0]], row
-    for source in range(sink + 1):
-        while excess[source] > 0:
-            for other in range(sink + 1):
-                distances[other], reached[other] = np.inf, False
-            node, distances[source] = source, 0.0
-            while excess[node] >= 0:
-                reached[node], row = True, first_row[node]
-                while row >= 0:
-                    own = distances[node] - (costs[row, choices[row]] + prices[node])
-                    for choice in range(candidates.shape[1]):
-                        other = candidates[row, choice]
-                        distance = own + (costs[row, choice] + prices[other])
-                        if distance < distances[other] and not reached[other]:
-                            distances[other] = distance
-                            paths[other, 0], paths[other, 1], paths[other, 2] = node, row, choice
-                    row = next_row[row]
-                nearest, shortest = -1, np.inf
-                for other in range(sink + 1):
-                    if reached[other]:
-                        continue
-                    if node == sink:
-                        is_open = flow[other] > least[other]
-                    else:
-                        is_open = other == sink and flow[node] < most[node]
-                    distance = distances[node] + (prices[other] - prices[node])
-                    if is_open and distance <= distances[other]:
-                        distances[other], paths[other, 0], paths[other, 1] = distance, node, -1
-                    if distances[other] < shortest:
-                        nearest, shortest = other, distances[other]
-                if nearest < 0:
-                    return False
-                node = nearest
-            end, amount = node, min(excess[source], -excess[node])
-            for other in range(sink + 1):
-                if reached[other]:
-                    prices[other] += distances[end] - distances[other]
-            while node != source:
-                before = paths[node, 0]
-                if paths[node, 1] >= 0:
-                    amount = 1
-                elif node == sink:
-                    amount = min(amount, most[before] - flow[before])
-                else:
-                    amount = min(amount, flow[node] - least[node])
-                node = before
-            excess[source], excess[end], node = excess[source] - amount, excess[end] + amount, end
-            while node != source:
-                before, row = paths[node, 0], paths[node, 1]
-                if row < 0 and node == sink:
-                    flow[before] += amount
-                elif row < 0:
-                    flow[node] -= amount
-                else:
-                    earlier = first_row[before]
-                    if earlier == row:
-                        first_row[before] = next_row[row]
-                    else:
-                        while next_row[earlier] != row:
-                            earlier = next_row[earlier]
-                        next_row[earlier] = next_row[row]
-                    next_row[row], first_row[node], choices[row] = (
-                        first_row[node],
-                        row,
-                        paths[node, 2],
-                    )
-                node = before
+    known, (n_rows, m), k = market.moves, market.candidates.shape, len(market.flow)
+    known.n_added[0] = len(known.keys)
+    for source in range(k + 1):
+        while market.excess[source] > 0:
+            if known.n_added[0] + k * m > len(known.keys):
+                moves.clear(known)
+                for row in range(n_rows):
+                    _offer(market, row)
+            end = _shortest_path(market, source)
+            if end < 0:
+                return False
+            for node in range(k + 1):
+                if market.reached[node]:
+                    market.prices[node] += market.distances[end] - market.distances[node]
+            _send(market, source, end)
     return True
+
+
+def _offer(market: Market, row: int) -> None:
+    """Add the moves that a row has from where it is now."""
+    candidates, costs, own = market.candidates[row], market.costs[row], market.choices[row]
+    for choice in range(len(candidates)):
+        if choice != own:
+            option, key = row * len(candidates) + choice, costs[choice] - costs[own]
+            moves.add(market.moves, candidates[own], candidates[choice], option, key)
+
+
+def _shortest_path(market: Market, source: int) -> int:
+    """By Dijkstra's search. It returns the nearest node that lacks rows, or -1."""
+    distances, reached, prices, flow = market.distances, market.reached, market.prices, market.flow
+    sink = len(flow)
+    for other in range(sink + 1):
+        distances[other], reached[other] = np.inf, False
+    node, distances[source] = source, 0.0
+    while node >= 0 and market.excess[node] >= 0:
+        reached[node] = True
+        if node != sink:
+            _try_moves(market, node)
+        nearest, shortest = -1, np.inf
+        for other in range(sink + 1):
+            if reached[other]:
+                continue
+            if node == sink:
+                is_open = flow[other] > market.least[other]
+            else:
+                is_open = other == sink and flow[node] < market.most[node]
+            distance = distances[node] + (prices[other] - prices[node])
+            if is_open and distance <= distances[other]:
+                distances[other], market.before[other], market.via[other] = distance, node, _NO_ROW
+            if distances[other] < shortest:
+                nearest, shortest = other, distances[other]
+        node = nearest
+    return node
+
+
+def _try_moves(market: Market, home: int) -> None:
+    """Shorten the paths to other clusters by the cheapest move to each."""
+    known, distances, prices = market.moves, market.distances, market.prices
+    pair = int(known.first_pair[home])
+    while pair >= 0:
+        target, move = known.targets[pair], known.cheapest[pair]
+        if move >= 0 and not market.reached[target]:
+            row = known.options[move] // market.candidates.shape[1]
+            if market.candidates[row, market.choices[row]] != home:  # It has since left.
+                moves.drop_cheapest(known, pair)
+                continue
+            distance = distances[home] + (known.keys[move] + (prices[target] - prices[home]))
+            if distance < distances[target]:
+                distances[target] = distance
+                market.before[target], market.via[target] = home, known.options[move]
+        pair = int(known.next_pair[pair])
+
+
+def _send(market: Market, source: int, end: int) -> None:
+    """As many rows as the path can carry. An edge between clusters carries one."""
+    flow, excess, sink = market.flow, market.excess, len(market.flow)
+    node, amount = end, min(excess[source], -excess[end])
+    while node != source:
+        before = market.before[node]
+        if market.via[node] != _NO_ROW:
+            amount = 1
+        elif node == sink:
+            amount = min(amount, market.most[before] - flow[before])
+        else:
+            amount = min(amount, flow[node] - market.least[node])
+        node = before
+    excess[source], excess[end], node = excess[source] - amount, excess[end] + amount, end
+    while node != source:
+        before = market.before[node]
+        if market.via[node] != _NO_ROW:
+            row, choice = divmod(market.via[node], market.candidates.shape[1])
+            market.choices[row] = choice
+            _offer(market, row)
+        elif node == sink:
+            flow[before] += amount
+        else:
+            flow[node] -= amount
+        node = before
+
+
+#: What a device must compile along with `clear_market`.
+STEPS = (*moves.STEPS, _offer, _shortest_path, _try_moves, _send)

@@ -19,7 +19,7 @@ OPTIONS = {
     "scale": ["none", "standard"],
     "kernel": [None, "adaptive", "rbf"],
     "metric": ["euclidean", "cosine", "manhattan", "mahalanobis"],
-    "algorithm": ["lloyd", "minibatch"],
+    "algorithm": ["lloyd", "minibatch", "hierarchical", "balanced"],
     "k": [3, (2, 3, 4), "auto"],
     "weights": [False, True],
     "missing": [False, True],
@@ -31,15 +31,22 @@ OPTIONS = {
 def reason_to_refuse(case):
     if case["algorithm"] == "minibatch" and case["metric"] == "manhattan":
         return "a median has no running form"
+    if case["algorithm"] in ("hierarchical", "balanced"):
+        if case["metric"] == "manhattan":
+            return "needs means"
+        if case["k"] != 3:
+            return "one n_clusters"
     if case["kernel"] and case["metric"] != "euclidean":
         return "a kernel sets the distance itself"
-    return "mini-batches save nothing" if case["kernel"] and case["algorithm"] != "lloyd" else None
+    if case["kernel"] and case["algorithm"] != "lloyd":
+        return "algorithm: lloyd"
+    return "Remove input.weights" if case["weights"] and case["algorithm"] == "balanced" else None
 
 
 def pairwise_cover():
     """Cases that run cover every pair they can. Refused ones cover the rest."""
     rng, cases, covered = random.Random(0), [], set()
-    pool = [{name: rng.choice(values) for name, values in OPTIONS.items()} for _ in range(1500)]
+    pool = [{name: rng.choice(values) for name, values in OPTIONS.items()} for _ in range(4000)]
     for refused in (False, True):
         left = [
             (c, {*itertools.combinations(c.items(), 2)})

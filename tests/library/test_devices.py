@@ -250,6 +250,73 @@ def test_regrouping_the_centres_that_stand_still_changes_no_result():
     assert len(layouts) > 1
 
 
+@pytest.mark.parametrize(("rank", "is_leading"), [(100, False), (4, True)])
+def test_leading_components_serve_only_where_they_rule_out_most_of_all_the_centres(
+    rank, is_leading
+):
+    rng = np.random.default_rng(0)
+    centres = rng.random((30_000, rank)) @ np.linalg.qr(rng.normal(size=(100, rank)))[0].T
+    assert isinstance(plan_layout(centres).filter, Leading) == is_leading
+
+
+@seeded
+@given(problem=problems(), width=st.integers(1, 5), count=st.integers(1, 20))
+def test_a_level_of_a_tree_follows_the_definition(problem, width, count):
+    rows, centres, rng = problem
+    parents = np.unique(rng.integers(9, size=len(centres)), return_inverse=True)[1].astype("i4")
+    probes = rng.random((len(rows), parents.max() + 1)).argsort()[:, :width].astype("i4")
+    probes[::4, 1:] = -1
+    for wanted in (1, min(count, len(centres))):
+        assert_same(
+            lambda device, wanted=wanted: device.families(centres, parents, width).nearest_among(
+                rows, probes, wanted
+            )
+        )
+
+
+@seeded
+@given(problem=problems())
+def test_the_first_row_within_a_cost_is_the_definitions(problem):
+    rows, others, rng = problem
+    stops, costs = rng.integers(len(others) + 1, size=len(rows)), PLAIN.costs(rows, others)
+    for most in (0.0, float(rng.choice(costs.ravel())), float(costs.min(axis=1).max())):
+        assert_same(lambda device, most=most: device.first_within(rows, others, stops, most))
+
+
+@seeded
+@given(problem=problems(), weighted=st.booleans())
+def test_a_small_sample_steps_as_the_definition_does(problem, weighted):
+    rows, centres, rng = problem
+    weights = rng.random(len(rows)) if weighted else UNWEIGHTED
+
+    def steps(device):
+        sample = device.small_sample(rows, weights, splitters_for(rows))
+        return [(sample.step(some), sample.two_least(some)) for some in (centres, centres[::-1])]
+
+    assert_same(steps)
+
+
+NEW_SHAPES = """
+import numpy as np
+from kmeans_dask import KMeans
+
+def use(dtype, d, k, order):
+    X = np.asarray(np.random.default_rng(0).random((3000, d)) * 200, dtype, order=order)
+    model = KMeans(k, init=X[:k], max_iter=3).fit(X)
+    model.predict(X), model.predict(X[:1]), model.transform(X), model.nearest(X, 2)
+
+use("f4", 20, 20, "C")
+from kmeans_dask.devices.cpu.compiler import _SharedCache
+_SharedCache.load_overload = lambda self, signature, context: print(self, signature)
+for shape in [("f8", 2, 2, "F"), ("u1", 300, 200, "C"), ("f2", 64, 1500, "F"), ("i8", 5, 90, "C")]:
+    use(*shape)
+"""
+
+
+def test_another_type_layout_or_k_needs_no_other_compiled_code():
+    assert subprocess.check_output([sys.executable, "-c", NEW_SHAPES], text=True) == ""
+
+
 def test_sums_are_exact_across_thirty_orders_of_magnitude():
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(1024, 3)) * 10.0 ** rng.integers(-15, 15, (1024, 3))
@@ -268,11 +335,18 @@ def test_portable_functions_match_numpy():
 FIT = """
 import hashlib, numpy as np
 from kmeans_dask import KMeans
+from kmeans_dask.devices import DEVICES
+from kmeans_dask.devices.cpu.filters.choice import Int16, Leading, int8
+from kmeans_dask.devices.cpu.search import Codebook, FilteredSearch, plan_layout
 digest = hashlib.sha256()
 for d, k in [(3, 5), (21, 9), (5, 150), (49, 70)]:
     X = np.random.default_rng(0).random((3001, d), np.float32)
     model = KMeans(k, init=X[:k], max_iter=8).fit(X)
     digest.update(model.cluster_centers_.tobytes() + model.predict(X).tobytes())
+    for filter_ in (int8.Int8(d), Int16(d), Leading(d, np.eye(15, d))):
+        layout = plan_layout(model.cluster_centers_, filter_=filter_)
+        search = FilteredSearch(DEVICES["cpu"], Codebook(model.cluster_centers_, layout))
+        digest.update(search.nearest(X).tobytes())
 print(digest.hexdigest())
 """
 

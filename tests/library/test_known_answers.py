@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
-from kmeans_dask import KernelKMeans, KMeans, MiniBatchKMeans, Nystroem, choose_k
+from kmeans_dask import (
+    BalancedKMeans,
+    HierarchicalKMeans,
+    KernelKMeans,
+    KMeans,
+    MiniBatchKMeans,
+    Nystroem,
+    choose_k,
+    find_duplicates,
+    sample_clusters,
+)
 from kmeans_dask.devices import DEVICES
 from kmeans_dask.errors import DataError, DataWarning
 from support import EIGHT, blobs, centres, column
@@ -151,3 +161,36 @@ def test_the_default_kernel_needs_no_scale():
     truth = np.arange(600) % 2
     X = np.random.default_rng(0).normal(0, 100, (600, 5)) + 2000 * truth[:, None]
     assert adjusted_rand_score(truth, KernelKMeans(2).fit_predict(X)) == 1
+
+
+def test_the_three_nearest_with_a_tie():
+    labels, distances = KMeans.from_centers(column(0, 10, 20)).nearest(column(15), n=3)
+    assert (labels.tolist(), distances.tolist()) == ([[1, 2, 0]], [[5, 5, 15]])
+
+
+def test_balance_gives_a_far_row_company():
+    X = column(0, 1, 2, 3, 4, 100)
+    model = BalancedKMeans(2).fit(X)
+    assert adjusted_rand_score(model.labels_, [0, 0, 0, 1, 1, 1]) == 1
+    np.testing.assert_array_equal(model.predict(X), model.labels_)
+    with pytest.raises(DataError, match="equal rows cannot be parted"):
+        BalancedKMeans(2).fit(np.ones((10, 1)))
+
+
+def test_a_tree_of_pairs():
+    X = column(0, 1, 10, 11, 100, 101, 110, 111)
+    tree = HierarchicalKMeans(4, branching=2).fit(X)
+    assert adjusted_rand_score(tree.predict(X, level=0), np.arange(8) // 4) == 1
+    assert adjusted_rand_score(tree.labels_, np.arange(8) // 2) == 1
+    assert tree.inertia_ == 2
+
+
+def test_a_row_duplicates_the_first_that_is_near():
+    X = column(0, 0.01, 5, 0.02, 5.01)
+    assert find_duplicates(KMeans(1).fit(X), X, threshold=0.05).tolist() == [-1, 0, -1, 0, 2]
+
+
+def test_a_small_cluster_gives_a_sample_all_that_it_has():
+    X = np.repeat(column(0, 10, 20), [1000, 1000, 10], axis=0)
+    drawn = sample_clusters(KMeans(3).fit(X), X, n_rows=110)
+    assert np.unique(X[drawn], return_counts=True)[1].tolist() == [50, 50, 10]

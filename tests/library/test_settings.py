@@ -33,6 +33,10 @@ OTHER = {
     "degree": 2,
     "coef0": 5.0,
     "landmarks": "kmeans",
+    "branching": 2,
+    "n_probe": 1,
+    "size_min": 20,
+    "size_max": 60,
 }
 
 

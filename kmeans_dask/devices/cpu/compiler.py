@@ -9,7 +9,7 @@ import functools
 import hashlib
 import logging
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,6 +17,7 @@ import numba
 import numpy as np
 from filelock import FileLock
 from numba.core.caching import FunctionCache
+from numba.extending import register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 #: Compiled code casts indices to unsigned types, which spares the test for a negative one.
@@ -83,6 +84,13 @@ def compiled(function: F) -> F:
     with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
         dispatcher._cache = _SharedCache(function)
     return cast(F, dispatcher)
+
+
+def compiled_with(function: F, steps: Iterable[Callable[..., Any]]) -> F:
+    """Like `compiled`, for a definition in plain Python and the functions that it calls."""
+    for step in steps:
+        register_jitable(error_model="numpy", _nrt=False)(step)
+    return compiled(function)
 
 
 def inner(function: F) -> F:

@@ -13,7 +13,7 @@ from kmeans_dask.devices.cpu import (
     sums,
     within,
 )
-from kmeans_dask.devices.cpu.compiler import compiled
+from kmeans_dask.devices.cpu.compiler import compiled_with
 from kmeans_dask.devices.cpu.families import PackedFamilies
 from kmeans_dask.devices.cpu.layout import usual_groups
 from kmeans_dask.devices.cpu.search import FilteredSearch, packed_row_bytes
@@ -40,7 +40,7 @@ class CpuDevice(Device):
     count_values = staticmethod(manhattan.count_values)
     sample_sums = staticmethod(samples.sample_sums)
     capped_totals = staticmethod(samples.capped_totals)
-    clear_market = staticmethod(compiled(transport.clear_market))
+    clear_market = staticmethod(compiled_with(transport.clear_market, transport.STEPS))
     scaled = staticmethod(functions.scaled)
     products = staticmethod(functions.products)
     decay = staticmethod(functions.decay)

@@ -221,4 +221,4 @@ def _precedes_exactly(
     for j in range(rows.n_features):
         gap_a, gap_b = row[j] - centres[a, j], row[j] - centres[b, j]
         cost_a, cost_b = cost_a + gap_a * gap_a, cost_b + gap_b * gap_b
-    return cost_a < cost_b or (cost_a == cost_b and a < b)
+    return cost_a < cost_b or (cost_a == cost_b and bool(a < b))

@@ -21,7 +21,7 @@ from kmeans_dask.exact.arrays import Array, ceil_div
 
 #: Enough to tell a filter that leaves one candidate from one that leaves several.
 _PROBES = 16
-#: The centres nearest each probe, over all probes: no others are candidates, or too many are.
+#: Centres that are appraised: so many of those nearest the probes, and so many that stand for all.
 _MOST_CENTRES = 512
 #: Comparisons follow a panel's products.
 PANEL_CYCLES = 6
@@ -56,11 +56,7 @@ def choose_filter(centres: Array, keeps_rows: bool, panels_met: float | None = N
     if not np.isfinite(nearest).all():
         return Choice(Float32(d), 0, False)
     is_spread_out = bool(np.mean(gaps > 9 * nearest) > 0.5)
-    near = np.arange(k)
-    if k > _MOST_CENTRES:
-        near = np.unique(
-            np.argpartition(gaps, _MOST_CENTRES // _PROBES)[:, : _MOST_CENTRES // _PROBES]
-        )
+    near, counts = _appraised_centres(gaps)
     panels = ceil_div(k, LANES)
     met = panels_met or (max(min(panels, 4), panels * _NEAR_SHARE) if is_spread_out else panels)
 
@@ -68,7 +64,7 @@ def choose_filter(centres: Array, keeps_rows: bool, panels_met: float | None = N
         doubt = 2 * filter_.doubt(probes, centres[near])
         # Rows also lie between centres, where the gap to the second is smaller than a probe's.
         between = np.minimum(1, 2 * doubt[range(len(probes)), gaps[:, near].argmin(1)] / nearest.T)
-        rivals = np.count_nonzero(gaps[:, near] - doubt <= nearest, axis=1) - 1 + between[0]
+        rivals = ((gaps[:, near] - doubt <= nearest) * counts).sum(axis=1) - 1 + between[0]
         doubtful = float(np.minimum(rivals, 1).mean())
         measured = rivals.mean() + (1 if filter_.code == LEADING else doubtful)
         panel = filter_.words + PANEL_CYCLES
@@ -79,6 +75,16 @@ def choose_filter(centres: Array, keeps_rows: bool, panels_met: float | None = N
         )
 
     return min(map(appraised, _filters_for(centres)), key=lambda appraisal: appraisal[0])[1]
+
+
+def _appraised_centres(gaps: Array) -> tuple[Array, Array]:
+    """Their numbers, and for how many centres each stands."""
+    k, per_probe = gaps.shape[1], _MOST_CENTRES // _PROBES
+    counts, stride = np.zeros(k), ceil_div(k, _MOST_CENTRES)
+    counts[::stride] = stride
+    if stride > 1:
+        counts[np.argpartition(gaps, per_probe)[:, :per_probe]] = 1
+    return np.flatnonzero(counts), counts[counts > 0]
 
 
 def coarsest_filter(n_features: int) -> Filter:

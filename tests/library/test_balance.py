@@ -1,0 +1,90 @@
+"""`BalancedKMeans`."""
+
+import dask
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+
+from kmeans_dask import BalancedKMeans, KMeans
+from kmeans_dask.errors import DataError, SettingError
+from support import CountingStore, bits_of, blobs
+
+
+def least_cost(costs, least, most):
+    """Each cluster has `most` seats, and its first `least` are made so cheap that they fill."""
+    bonus = 2 * costs.max() * (np.arange(most) < least)
+    rows, seats = linear_sum_assignment((costs[:, :, None] - bonus).reshape(len(costs), -1))
+    return costs[rows, seats // most].sum()
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 12), st.integers(0, 90), st.integers(1, 5), st.integers(0, 2**32))
+def test_labels_are_the_cheapest_that_meet_the_bounds(k, more, d, seed):
+    rng, n = np.random.default_rng(seed), k + more
+    X = rng.standard_t(2, (n, d)) + 5 * rng.integers(0, 2, (n, 1))
+    least, most = int(rng.integers(1, n // k + 1)), int(rng.integers(-(-n // k), n + 1))
+    model = BalancedKMeans(k, size_min=least, size_max=most).fit(X)
+    costs, sizes = cdist(X, model.cluster_centers_, "sqeuclidean"), np.bincount(model.labels_)
+    assert least <= sizes.min() and sizes.max() <= most and len(sizes) == k
+    assert model.inertia_ == pytest.approx(least_cost(costs, least, most), rel=1e-9, abs=1e-12)
+    np.testing.assert_array_equal(model.labels_, (costs + model.offsets_).argmin(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "least", "most"),
+    [({}, 8571, 8572), ({"size_max": 9000}, 0, 9000), ({"size_min": 8000}, 8000, 60_000)],
+)
+def test_more_rows_than_the_sample_meet_the_bounds_exactly(bounds, least, most):
+    X = np.random.default_rng(0).lognormal(size=(60_000, 3))
+    model = BalancedKMeans(7, **bounds).fit(X)
+    sizes = np.bincount(model.predict(X))
+    assert least <= sizes.min() and sizes.max() <= most
+    np.testing.assert_array_equal(sizes, model.cluster_sizes_)
+
+
+def test_bounds_that_do_not_bind_cost_nothing():
+    X = blobs()[0]
+    loose = BalancedKMeans(5, size_min=1).fit(X)
+    assert loose.inertia_ == pytest.approx(KMeans(5).fit(X).inertia_)
+
+
+def test_small_groups_of_equal_rows_go_whole_where_the_bounds_leave_room():
+    X = np.random.default_rng(0).integers(0, 30, (3000, 2))
+    sizes = BalancedKMeans(6, size_min=490, size_max=510).fit(X).cluster_sizes_
+    assert sizes.min() >= 490 and sizes.max() <= 510
+
+
+def test_skipped_rows_do_not_count():
+    X = blobs(1000)[0]
+    X[::10, 0] = np.nan
+    model = BalancedKMeans(3, size_max=300, missing="skip").fit(X)
+    assert np.bincount(model.labels_ + 1).tolist() == [100, 300, 300, 300]
+
+
+@pytest.mark.parametrize(
+    ("bounds", "remedy"),
+    [({"size_min": 34}, "Lower size_min to 33"), ({"size_max": 33}, "Raise size_max to 34")],
+)
+def test_bounds_that_cannot_hold_are_refused_before_any_read(bounds, remedy):
+    counted = CountingStore(blobs(100)[0], 50)
+    with pytest.raises(DataError, match=remedy):
+        BalancedKMeans(3, **bounds).fit(counted.array)
+    assert counted.reads == 0
+
+
+def test_settings_with_no_meaning():
+    X = blobs(100)[0]
+    with pytest.raises(SettingError, match="weights have no meaning"):
+        BalancedKMeans(2).fit(X, sample_weight=np.ones(100))
+    with pytest.raises(SettingError, match="size_min=9 is above size_max=8"):
+        BalancedKMeans(2, size_min=9, size_max=8).fit(X)
+
+
+def test_the_numpy_device_gives_the_same_bits():
+    X = blobs(200, k=3)[0]
+    expected = bits_of(BalancedKMeans(6).fit(X))
+    with dask.config.set({"kmeans-dask.device": "numpy"}):
+        assert bits_of(BalancedKMeans(6).fit(X)) == expected

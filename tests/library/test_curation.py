@@ -1,0 +1,105 @@
+"""Nearest centres, duplicates and even samples."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+from kmeans_dask import HierarchicalKMeans, KMeans, find_duplicates, open_points, sample_clusters
+from kmeans_dask.analysis import copies
+from kmeans_dask.errors import DataWarning, SettingError
+from kmeans_dask.runtime import regrouping
+from support import blobs, column, store
+
+
+def with_copies(n=1500, d=6):
+    rng, X = np.random.default_rng(0), blobs(n, d, 4)[0]
+    X[rng.integers(n, size=n // 3)] = X[rng.integers(n, size=n // 3)]
+    return (X + rng.normal(0, 0.02, X.shape)).astype("f4")
+
+
+def by_brute_force(X, labels, threshold, metric="euclidean"):
+    metric = {"manhattan": "cityblock"}.get(metric, metric)
+    is_near = np.tril((cdist(X, X, metric) <= threshold) & (labels == labels[:, None]), -1)
+    return np.where(is_near.any(axis=1) & (labels >= 0), is_near.argmax(axis=1), -1)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
+def test_the_nearest_centres_are_those_of_transform(metric, tmp_path):
+    X = blobs(700, spread=1)[0]
+    X[5, 1] = np.nan
+    model = KMeans(40, metric=metric, missing="skip", max_iter=2).fit(X)
+    every = model.transform(X)
+    expected = np.argsort(every, axis=1, kind="stable")[:, :6], np.sort(every)[:, :6]
+    expected[0][5] = -1
+    np.testing.assert_equal(model.nearest(X, 6), expected)
+    lazy = model.nearest(store(tmp_path / "x.zarr", X, 99), n=6)
+    np.testing.assert_equal(tuple(result.compute() for result in lazy), expected)
+    with pytest.raises(SettingError, match="n=41 asks for more"):
+        model.nearest(X, 41)
+
+
+@pytest.mark.parametrize(
+    ("metric", "threshold"), [("euclidean", 0.07), ("cosine", 2e-5), ("manhattan", 0.14)]
+)
+def test_duplicates_are_those_of_a_brute_force_search(metric, threshold, tmp_path):
+    X = with_copies()
+    X[7, 0] = np.nan
+    model = KMeans(9, metric=metric, missing="skip").fit(X)
+    expected = by_brute_force(X, model.labels_, threshold, metric)
+    assert 100 < np.count_nonzero(expected >= 0) < 450
+    (scratch := tmp_path / "scratch").mkdir()
+    for data in (X, da.from_array(X, chunks=(211, -1)), store(tmp_path / "x.zarr", X, 400)):
+        found = find_duplicates(model, data, threshold, scratch=scratch)
+        assert isinstance(found, np.ndarray) == (data is X)
+        np.testing.assert_array_equal(found, expected)
+        assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_one_huge_cluster_is_compared_a_run_at_a_time(is_lazy, monkeypatch):
+    X, sizes, read = with_copies(), [], copies._Piece.read
+    monkeypatch.setattr(regrouping, "_MOST_RUN_BYTES", 8000)
+    monkeypatch.setattr(
+        copies._Piece, "read", lambda own: sizes.append(sum(s.n_bytes for s in own)) or read(own)
+    )
+    data = open_points(da.from_array(X, chunks=(50, -1)) if is_lazy else X, chunk_rows=50)
+    found = np.asarray(find_duplicates(KMeans(1).fit(X), data, 0.07))
+    np.testing.assert_array_equal(found, by_brute_force(X, np.zeros(len(X)), 0.07))
+    assert max(sizes) <= 2 * 8000 < X.nbytes
+
+
+def test_a_row_at_the_threshold_is_a_duplicate():
+    X = np.array([[0.1, 0.2], [0.4, 0.9]])
+    distance = KMeans.from_centers(X[:1]).transform(X)[1, 0]
+    for threshold, expected in ((distance, 0), (np.nextafter(distance, 0), -1)):
+        assert find_duplicates(KMeans(1).fit(X), X, threshold).tolist() == [-1, expected]
+
+
+def test_a_sample_follows_its_seed_and_not_the_chunks():
+    X = blobs()[0]
+    model = KMeans(5).fit(X)
+    drawn = sample_clusters(model, X, 103)
+    assert sorted(np.bincount(model.labels_[drawn])) == [20, 20, 21, 21, 21]
+    assert (np.diff(drawn) > 0).all()
+    with dask.config.set(num_workers=1):
+        again = sample_clusters(model, da.from_array(X, chunks=(77, -1)), 103)
+    np.testing.assert_array_equal(again, drawn)
+    assert len(np.intersect1d(sample_clusters(model, X, 103, random_state=1), drawn)) < 20
+
+
+def test_a_tree_is_sampled_evenly_at_each_level():
+    rng = np.random.default_rng(0)
+    X = np.vstack([rng.normal(0, 30, (2000, 2)), rng.normal(1000, 1, (2000, 2))])
+    tree = HierarchicalKMeans(20, branching=2).fit(X)
+    assert len(set(tree.labels_[:2000])) > 15
+    assert (
+        np.bincount(tree.predict(X[sample_clusters(tree, X, 300)], level=0)).tolist() == [150] * 2
+    )
+
+
+def test_a_sample_of_more_rows_than_there_are_holds_them_all():
+    X = column(0, 1, np.nan, 9)
+    with pytest.warns(DataWarning, match="only 3 to draw from"):
+        assert sample_clusters(KMeans(2, missing="skip").fit(X), X, 5).tolist() == [0, 1, 3]

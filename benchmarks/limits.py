@@ -25,7 +25,6 @@ class Shape(NamedTuple):
     scale: str = "none"
     nights: int = 1
     limit: int = LIMIT
-    init: str = "auto"
 
 
 GRID = [
@@ -50,9 +49,8 @@ GRID = [
 CASES = [
     Shape(200_000, 8, 10_000, (50_000, 8), nights=2),
     Shape(10_000, 20_000, 8, (250, 20_000)),
-    # At this k the default start's time grows with k², and would take most of the benchmark.
-    Shape(150_000, 16, 50_000, (50_000, 16), init="random"),
-    Shape(60_000, 128, 50_000, (10_000, 128), limit=4 * LIMIT, init="random"),
+    Shape(150_000, 16, 50_000, (50_000, 16)),
+    Shape(60_000, 128, 50_000, (10_000, 128), limit=4 * LIMIT),
 ]
 
 
@@ -75,7 +73,7 @@ def _measure(folder: str, shape: Shape) -> list[Any]:
     job = {
         "input": {"path": "x.zarr"},
         "features": {"scale": shape.scale},
-        "model": {"n_clusters": shape.k, "max_iter": ITERATIONS, "init": shape.init},
+        "model": {"n_clusters": shape.k, "max_iter": ITERATIONS},
         "compute": {"memory_limit": f"{shape.limit}B"},
     }
     (path := Path(folder, "job.yaml")).write_text(json.dumps(job))

@@ -58,5 +58,5 @@ data/%.zarr: | $(VENV)/run.installed
 .PRECIOUS: $(VENV)/%.installed
 $(VENV)/%.installed: requirements/%.txt pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q --no-deps -r $< -e .
+	$(BIN)/pip install -q --no-deps --no-compile -r $< -e .
 	touch $@

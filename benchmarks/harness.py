@@ -22,13 +22,15 @@ from llvmlite.binding import get_host_cpu_name
 from numpy.typing import NDArray
 
 T = TypeVar("T")
+#: Seconds.
+LONG_RUN = 10
 COMMAND = str(Path(sys.executable).with_name("kmeans-dask"))
 
 
 def timed(work: Callable[[], T], repeats: int = 3) -> tuple[float, T]:
-    """The median seconds, and the last result."""
-    seconds = []
-    for _ in range(repeats):
+    """The median seconds, and the last result. A long run is steady, and is not repeated."""
+    seconds: list[float] = []
+    while len(seconds) < repeats and min(seconds, default=0) < LONG_RUN:
         began = time.perf_counter()
         result = work()
         seconds.append(time.perf_counter() - began)

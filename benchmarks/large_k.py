@@ -131,7 +131,6 @@ def job() -> None:
         _job(folder, "On threads", **sections)
         _job(folder, "On two workers", workers, "name=workers", **sections)
         _job(folder, "Its second night, on threads", "seed=1", **sections)
-        _job(folder, "And on two workers", workers, "name=workers", "seed=1", **sections)
 
 
 def _balanced(is_ours: bool, workload: str) -> tuple[float, float, str]:

@@ -13,7 +13,7 @@ from pipeline.config.limits import limited
 from pipeline.config.schema import Job
 from pipeline.runs.fingerprint import Fingerprint
 from pipeline.runs.history import History
-from pipeline.steps.fit import estimator_for, saved_clusterer
+from pipeline.steps.fit import estimator_for, labelling_model
 from pipeline.steps.load import input_digest, open_input
 
 
@@ -24,7 +24,7 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
     with limited(compute):
         reason = history.reason_to_run(Fingerprint.of(job, input_digest(job, listener)), force)
         points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)
-        model = saved_clusterer(job.model.path) if job.model.path else estimator_for(job)
+        model = labelling_model(job, job.model.path) if job.model.path else estimator_for(job)
         processes, threads, limit = processes_of(compute)
         if compute.scheduler not in ("threads", "local"):
             listener.notice(

@@ -31,8 +31,8 @@ from pipeline.steps.fit import (
     choose,
     estimator_for,
     fit,
+    labelling_model,
     previous_model,
-    saved_clusterer,
     warm_start,
 )
 from pipeline.steps.load import input_digest, location_of, open_input
@@ -182,7 +182,7 @@ class _Attempt:
                 write_report(self.run, journal, metrics, model, scene, found.overview, was_fitted)
 
     def _saved_model(self, path: str, points: Points) -> _Clustering:
-        saved = saved_clusterer(path)
+        saved = labelling_model(self.job, path)
         saved.save(self.folder.of("model.zarr"))
         saved.set_params(missing=self.job.input.missing)
         kmeans_dask.expect_assessment(points, saved, random_state=self.job.seed)

@@ -16,11 +16,12 @@ import numpy as np
 from kmeans_dask.algorithms.lowest import Entries, LowestByGroup
 from kmeans_dask.algorithms.means import MeanUpdater
 from kmeans_dask.algorithms.outcomes import Outcome, outcome_of
-from kmeans_dask.algorithms.pricing import Priced, Sizes, price
+from kmeans_dask.algorithms.parting import with_groups_whole
+from kmeans_dask.algorithms.pricing import Sizes, price
 from kmeans_dask.algorithms.profile import profile
-from kmeans_dask.algorithms.sampling import Draw, draw, draw_need
+from kmeans_dask.algorithms.sampling import Draw, Sample, draw, draw_need
 from kmeans_dask.errors import DataError
-from kmeans_dask.exact.arrays import UNWEIGHTED, Array, ceil_div
+from kmeans_dask.exact.arrays import UNWEIGHTED, Array, ceil_div, frozen
 from kmeans_dask.exact.draws import derive, uniforms
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.model.offsets import Offsets, Padding, padded
@@ -43,11 +44,14 @@ _BORDER_COVER = 4
 #: A border that few rows are near must show too. So a row's next clusters are hashed into so many
 #: lists of its own cluster, each of a few rows.
 _NEXT_CLUSTERS, _LISTS, _ROWS_PER_LIST = 3, 16, 8
-#: Passes that may go into the last offsets, and sets of borders to try when equal rows lie on one.
-_MOST_ATTEMPTS, _MOST_TIES = 60, 100
+#: Passes that may go into the last offsets.
+_MOST_ATTEMPTS = 60
+#: When equal rows lie on a border: searches for one pass, and the passes in which they may fail.
+_MOST_SEARCHES, _MOST_FAILURES = 8, 3
+#: Centres then move by this share of the rows' spread, so that a border meets one group at a time.
+_JOSTLE = 2.0**-14
 #: Bytes for a sampled row in the solver: its candidates in several forms, and their heaps.
 _SOLVER_BYTES = 900
-_ON_THE_BORDERS = "rows that are equal lie on the borders"
 
 
 class Bounds(NamedTuple):
@@ -74,13 +78,6 @@ class Bounds(NamedTuple):
 
     def excess(self, sizes: Array) -> int:
         return int(max(self.least - sizes.min(), sizes.max() - self.most, 0))
-
-    def narrowed(self, by: int, k: int, n_rows: int) -> "Bounds":
-        """As far as they leave room, so that a group of equal rows can then go either way."""
-        even = Bounds.of(None, None, k, n_rows)
-        return Bounds(
-            self.least and min(self.least + by, even.least), max(self.most - by, even.most)
-        )
 
     def for_sample(self, sampled: Array, actual: Array, stride: float) -> Sizes:
         """Each sampled row stands for `stride` rows. The sizes are those under one assigner."""
@@ -182,10 +179,8 @@ class Balancer:
             before = Offsets(descent.centres, self.metric, descent.structure)
             means, inertia = updater.update(before.lifted.centres)
             moved = before.with_centres(np.ascontiguousarray(means[:, :-1]))
-            rows, stride = self._rows, self._stride
-            assigner = self._priced(
-                before, updater.sizes, moved, rows, stride, self.bounds
-            ).assigner
+            targets = self._targets(before, updater.sizes, self._rows, self._stride)
+            assigner = price(moved, self._rows, targets, self.view.device).assigner
             shift = float(np.square(assigner.centres - descent.centres).sum())
             finished = shift <= least_shift or descent.iteration + 1 >= max_iter
             if self._stride > 1 and descent.history:  # The sample's noise never lets centres rest.
@@ -194,58 +189,56 @@ class Balancer:
             descent = replace(descent, structure=assigner.structure)
             yield descent
 
-    def _priced(
-        self,
-        counted: Offsets,
-        sizes: Array,
-        start: Offsets,
-        rows: Array,
-        stride: float,
-        aim: Bounds,
-    ) -> Priced:
-        """`sizes` are those of all the rows under `counted`."""
-        targets = aim.for_sample(self._sizes_of(rows, counted), sizes, stride)
-        return price(start, rows, targets, self.view.device)
-
-    def _sizes_of(self, rows: Array, assigner: Offsets) -> Array:
-        search = self.view.device.search(assigner.lifted.centres, n_rows=len(rows))
-        return np.bincount(search.nearest(rows), minlength=self.k)
+    def _targets(self, counted: Offsets, sizes: Array, rows: Array, stride: float) -> Sizes:
+        """For some of the rows. `sizes` are those of all the rows under `counted`."""
+        search = self.view.device.search(counted.lifted.centres, n_rows=len(rows))
+        sampled = np.bincount(search.nearest(rows), minlength=self.k)
+        return self.bounds.for_sample(sampled, sizes, stride)
 
     def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
         """With offsets under which every row's label meets the bounds."""
-        assigner = Offsets(descent.centres, self.metric, descent.structure)
-        n_ties, aim = 0, self.bounds
+        assigner, n_failures = Offsets(descent.centres, self.metric, descent.structure), 0
         for attempt in range(_MOST_ATTEMPTS):
             outcome = outcome_of(self.view, assigner)
             if not (excess := self.bounds.excess(outcome.sizes)):
                 found = replace(descent, centres=assigner.centres, structure=assigner.structure)
                 return found, outcome
-            rows, stride = self._rows, 1
+            rows, stride, seed = self._rows, 1, derive(self.seed, "border", attempt)
             if self._stride > 1:
                 stride = ceil_div(_BORDER_COVER * excess, _border_rows(self.k))
-                seed = derive(self.seed, "border", attempt)
                 rows = self.view.run(_BorderRows(assigner, stride, seed))
-            counted = assigner
-            assigner, has_ties = self._priced(counted, outcome.sizes, counted, rows, stride, aim)
-            of_others = outcome.sizes - self._sizes_of(rows, counted)
-            while has_ties and stride == 1:
-                if not self.bounds.excess(of_others + self._sizes_of(rows, assigner)):
-                    break
-                if n_ties == _MOST_TIES:
-                    raise self._cannot_part(_ON_THE_BORDERS)
-                # Other borders may miss the equal rows.
-                n_ties, aim = n_ties + 1, aim.narrowed(excess, self.k, outcome.sizes.sum())
-                start = assigner.with_centres(self._jostled(descent, n_ties))
-                assigner, has_ties = self._priced(counted, outcome.sizes, start, rows, stride, aim)
-        raise self._cannot_part(_ON_THE_BORDERS)
+            targets = self._targets(assigner, outcome.sizes, rows, stride)
+            assigner, has_ties = price(assigner, rows, targets, self.view.device)
+            # With a stride, the targets are too rough for one group to matter.
+            if has_ties and stride == 1:
+                whole = self._without_ties(assigner, rows, targets, seed)
+                assigner, n_failures = whole or assigner, n_failures + (whole is None)
+            if n_failures == _MOST_FAILURES:
+                break
+        raise self._cannot_part(
+            "equal rows lie on the borders, or a far outlier makes them seem so"
+        )
 
-    def _jostled(self, descent: Descent, turn: int) -> Array:
-        """The centres, moved by a share of the rows' spread that grows from 2⁻¹⁴ to 2⁻⁵."""
-        centres, share = descent.centres, 2.0 ** min(turn // 2 - 14, -5)
-        draws = uniforms(derive(self.seed, "jostle", turn), np.arange(centres.size))
-        spread = np.sqrt(self.view.device.describe(self._rows, UNWEIGHTED)[0].variance[:-1])
-        moves = share * spread * (2 * draws.reshape(centres.shape) - 1)
-        return self.metric.project(centres + moves, centres)
+    def _without_ties(self, tied: Offsets, rows: Array, sizes: Sizes, seed: int) -> Offsets | None:
+        """If `rows` are all the rows, each search starts from the last one's means."""
+        device, best, least = self.view.device, None, math.inf
+        spread = np.sqrt(device.describe(self._rows, UNWEIGHTED)[0].variance[:-1])
+        sample = Sample.of(frozen(rows[:, :-1]), np.ones(len(rows)))
+        for search in range(_MOST_SEARCHES):
+            centres, own_seed = tied.centres, derive(seed, "whole", search)
+            draws = uniforms(own_seed, np.arange(centres.size)).reshape(centres.shape)
+            jostled = self.metric.project(centres + _JOSTLE * spread * (2 * draws - 1), centres)
+            found = with_groups_whole(tied.with_centres(jostled), rows, sizes, own_seed, device)
+            if found is None:
+                break
+            if self._stride > 1:
+                return found
+            labels = found.labels(sample.rows, device)
+            if (inertia := float(device.total(found.costs(sample.rows, labels, device)))) < least:
+                best, least = found, inertia
+            means = self.metric.project(sample.means(labels, centres, device), centres)
+            tied = price(found.with_centres(means), rows, sizes, device).assigner
+        return best
 
 
 class _BorderRows(LowestByGroup[Array]):

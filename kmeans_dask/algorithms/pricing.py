@@ -10,7 +10,7 @@ from kmeans_dask.exact.transport import Market
 from kmeans_dask.model.offsets import Offsets
 
 #: A row's nearest clusters, of which the solver knows. Few rows go beyond their third.
-_CANDIDATES = 6
+CANDIDATES = 6
 #: They double whenever a row wanted another, while all the rows' lists stay within about 150 MB.
 _MOST_LISTED = 2**21
 _MOST_ROUNDS = 20
@@ -30,7 +30,7 @@ class Priced(NamedTuple):
 
 def price(assigner: Offsets, rows: Array, sizes: Sizes, device: Device) -> Priced:
     """`rows` are padded. It starts from the assigner's own prices, and keeps its centres."""
-    k, count = assigner.n_clusters, _CANDIDATES
+    k, count = assigner.n_clusters, CANDIDATES
     for _ in range(_MOST_ROUNDS):
         search = device.search(assigner.lifted.centres, n_rows=len(rows))
         candidates, totals = search.nearest_few(rows, min(count, k))

@@ -11,6 +11,7 @@ from dask.task_spec import DataNode, Task
 
 from kmeans_dask.analysis.copies import BucketComparer, Copies, most_cost_for
 from kmeans_dask.data.source import Region, region_shape, regions, row_indices
+from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
@@ -72,6 +73,11 @@ class DuplicateOf(PerRow):
 def _plan(
     model: Model, threshold: float, n_bytes: int, limit: int, threads: int
 ) -> tuple[Regroup, BucketComparer]:
+    if model.representatives is not None:
+        raise SettingError(
+            "A kernel brings distinct rows together, so its distances show no duplicates. "
+            "Use a model without a kernel."
+        )
     size, metric = run_bytes(limit, threads), model.assigner.metric
     n_buckets = min(max(_BUCKETS_PER_RUN * ceil_div(n_bytes, size), threads), model.n_clusters)
     most_cost = most_cost_for(threshold, metric)
@@ -131,11 +137,8 @@ def _of_block(shape: tuple[int, ...], region: Region, copies: Copies) -> Array:
 def _lazy(points: Points, model: Model, threshold: float, parent: str) -> Any:
     import dask.array as da
 
-    dataset, sizes, threads = (
-        points.dataset.without("reference"),
-        points.block_sizes,
-        surroundings.threads(),
-    )
+    dataset, sizes = points.dataset.without("reference"), points.block_sizes
+    threads = surroundings.threads()
     n_bytes = dataset.bytes_as(8 * model.width) if model.steps else dataset.nbytes
     limit = points.memory(threads, surroundings.least_memory_limit()).limit
     regroup, comparer = _plan(model, threshold, n_bytes, limit, threads)

@@ -89,10 +89,8 @@ def assess(
             parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
             threshold = checks.real("duplicates_within", duplicates_within)
             copies = copies_in(view, fitted, threshold, parent)
-            results["duplicate_of"], curation["n_duplicates"] = (
-                DuplicateOf(copies),
-                len(copies.rows),
-            )
+            results["duplicate_of"] = DuplicateOf(copies)
+            curation["n_duplicates"] = len(copies.rows)
         if n_sampled is not None:
             size = checks.whole("n_sampled", n_sampled)
             drawn = even_sample(view, assigner, size, random_state, copies)

@@ -28,6 +28,7 @@ def sample_clusters(
     """The sorted numbers of `n_rows` random rows, as many from each cluster as from any other.
 
     A cluster that is too small gives all that it has. A tree shares the rows evenly at each level.
+    Rows that weigh nothing are left out.
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     size, seed = checks.whole("n_rows", n_rows), checks.seed_of(random_state)
@@ -81,7 +82,8 @@ class _Eligible(ChunkPass[Array, Array]):
     left_out: Copies
 
     def rows_of(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array]:
-        places = np.flatnonzero(self.left_out.originals_of(chunk.indices) < 0)
+        is_original = self.left_out.originals_of(chunk.indices) < 0
+        places = np.flatnonzero(chunk.weighted(is_original))
         return places, Labels(self.assigner).of(chunk, workspace)[places]
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> Array:

@@ -19,7 +19,7 @@ from kmeans_dask.analysis.silhouette import silhouettes
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import open_for_fit
-from kmeans_dask.estimators.clusterer import Clusterer, plan_of
+from kmeans_dask.estimators.clusterer import Clusterer, StructuredClusterer, plan_of
 from kmeans_dask.estimators.kernel_kmeans import KernelKMeans
 from kmeans_dask.estimators.kmeans import KMeans
 from kmeans_dask.exact.draws import derive
@@ -52,6 +52,10 @@ def choose_k(
 
     `settings` are those of `KMeans` or, with `kernel`, of `KernelKMeans`. Or give an `estimator`.
     """
+    if isinstance(estimator, StructuredClusterer):
+        raise SettingError(
+            f"k is chosen for KMeans, not for {type(estimator).__name__}. Leave `estimator` out."
+        )
     kind = KernelKMeans if settings.get("kernel") else KMeans
     model = (kind() if estimator is None else clone(estimator)).set_params(**settings)
     points = open_for_fit(model, X, sample_weight)

@@ -189,7 +189,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return self
 
     def predict(self, X: Any) -> Any:
-        """Each row's nearest centre, or -1 where a row is skipped."""
+        """Each row's cluster, or -1 where a row is skipped."""
         model = model_of(self)
         return map_rows(open_like_fit(self, X), model.steps, Labels(model.assigner))
 

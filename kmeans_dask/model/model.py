@@ -109,10 +109,10 @@ class Model(FeatureMap):
 
     def with_centres(self, centres: Array) -> "Model":
         """With other `centres`. The fit's record stays if their number does."""
-        if self.assigner.structure and len(centres) != self.n_clusters:
+        if self.assigner.structure:
             raise SettingError(
-                f"This model's labels depend on more than its {self.n_clusters} centres, so their "
-                "number is fixed. For other centres, use KMeans.from_centers."
+                "This model's labels depend on a tree or on offsets, which fit only its own "
+                "centres. For other centres, use KMeans.from_centers."
             )
         features, representatives = centres.copy(), self.representatives
         if representatives is None:

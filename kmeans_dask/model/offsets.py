@@ -2,6 +2,8 @@
 
 An offset is the square of a lift. With the lift as one more coordinate of the centre, and a zero
 there in the row, this is the plain nearest centre, so every fast search serves it.
+
+A tie goes to the cluster that had the lower number in the fit, so renumbering changes no size.
 """
 
 import functools
@@ -15,7 +17,7 @@ from kmeans_dask.devices.interface import Device, Search
 from kmeans_dask.exact.arrays import Array, frozen
 from kmeans_dask.model.assigners import Assigner, NearestCentre
 from kmeans_dask.model.metrics import Metric
-from kmeans_dask.runtime.steps import Step
+from kmeans_dask.runtime.steps import Step, digest_of
 
 
 def padded(rows: Array, dtype: Any = None) -> Array:
@@ -39,33 +41,42 @@ class Offsets(Assigner):
     kind = "offsets"
 
     def __init__(self, centres: Array, metric: Metric, structure: Mapping[str, Any]) -> None:
-        """`structure` holds `prices`: the offsets, but for a constant."""
+        """`structure` holds `prices`: the offsets, but for a constant. After a renumbering it
+        also holds `precedence`: the clusters in the order in which they win ties.
+        """
         super().__init__(centres, metric)
         self.prices = frozen(structure["prices"], np.float64)
-        self.structure = {"prices": self.prices}
+        self.structure = {**structure, "prices": self.prices}
+        self.precedence = frozen(structure.get("precedence", np.arange(len(centres))), np.int32)
         own = self.prices[: self.n_clusters]
         self.lifts = np.sqrt(own - own.min())
-        self.lifted = NearestCentre(np.column_stack([self.centres, self.lifts]), metric)
+        self.lifted = NearestCentre(
+            np.column_stack([self.centres, self.lifts])[self.precedence], metric
+        )
 
     @functools.cached_property
     def digest(self) -> str:
-        return f"{self.kind} {self.lifted.digest}"
+        return digest_of(self.kind, self.lifted.digest, self.precedence)
 
     def labeller(self, device: Device) -> Search:
-        return _LiftedSearch(self.centres, self.lifted.search(device))
+        return _LiftedSearch(self.centres, self.lifted.search(device), self.precedence)
 
     def with_centres(self, centres: Array) -> "Offsets":
         return Offsets(centres, self.metric, self.structure)
 
     def renumbered(self, order: Array) -> "Offsets":
         prices = np.append(self.prices[order], self.prices[self.n_clusters :])
-        return Offsets(self.centres[order], self.metric, {"prices": prices})
+        precedence = np.argsort(order)[self.precedence]
+        return Offsets(
+            self.centres[order], self.metric, {"prices": prices, "precedence": precedence}
+        )
 
 
 class _LiftedSearch(Search):
-    def __init__(self, centres: Array, lifted: Search) -> None:
+    def __init__(self, centres: Array, lifted: Search, numbers: Array) -> None:
         super().__init__(lifted.device, centres, "squared")
         self._lifted = lifted
+        self._numbers = numbers
 
     def nearest(self, rows: Array) -> Array:
-        return self._lifted.nearest(padded(rows))
+        return self._numbers[self._lifted.nearest(padded(rows))]

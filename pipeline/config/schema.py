@@ -346,6 +346,8 @@ class Job(Section):
             )
         if kernel and model.algorithm != "lloyd":
             raise ValueError(f"a kernel works with algorithm: lloyd, and not {model.algorithm}")
+        if kernel and self.curate.duplicates:
+            raise ValueError("a kernel brings distinct rows together. Remove curate.duplicates")
         if model.algorithm == "balanced" and self.input.weights:
             raise ValueError("balanced bounds the number of rows. Remove input.weights")
         return self

@@ -40,6 +40,8 @@ def metrics_of(
             for e in model.history_
         ],
     }
+    for key, count in found.get("curation", {}).items():
+        listener.notice(f"{key.removeprefix('n_').capitalize()}: {count:,}.")
     skipped = metrics["n_skipped"] / points.n_rows
     if skipped > _MANY_SKIPPED and not points.source.masked:
         listener.warning(f"{skipped:.0%} of the rows were skipped, and have the label -1.")

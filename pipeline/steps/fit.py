@@ -59,6 +59,22 @@ def saved_clusterer(location: str) -> Any:
     return model
 
 
+def labelling_model(job: Job, location: str) -> Any:
+    """A saved model, held to what the schema asks of a job's own."""
+    model = saved_clusterer(location)
+    if job.output.n_nearest > (k := len(model.cluster_centers_)):
+        raise JobError(
+            f"output.n_nearest is {job.output.n_nearest}, but {location} has only {k} clusters. "
+            "Lower it."
+        )
+    if job.curate.duplicates and isinstance(model, kmeans_dask.KernelKMeans):
+        raise JobError(
+            f"{location} has a kernel, which brings distinct rows together. "
+            "Remove curate.duplicates."
+        )
+    return model
+
+
 def has_same_features(model: Any, points: Points) -> bool:
     theirs = set(getattr(model, "feature_names_in_", range(model.n_features_in_)))
     return theirs == set(points.feature_names or range(points.n_features))

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from kmeans_dask import find_duplicates, load_model
+from kmeans_dask import KernelKMeans, find_duplicates, load_model
 from processes import Cluster
 from support import blobs, refusal, run, store, write_job
 
@@ -59,9 +59,34 @@ def test_a_rasters_duplicates_are_numbered_over_the_whole_grid(tmp_path):
         ("model={algorithm: hierarchical, size_max: 9}", "needs algorithm: balanced"),
         ("model={algorithm: hierarchical, init: previous}", "makes its own start"),
         ("model={algorithm: balanced, size_min: 9, size_max: 8}", "above size_max"),
+        ("features={nystroem: {}}", "Remove curate.duplicates"),
         ("output.n_nearest=7", "only 6 clusters"),
     ],
 )
 def test_keys_that_cannot_hold_are_refused_when_the_job_is_read(setting, reason, tmp_path):
-    job = write_job(tmp_path, "absent.zarr", 6)
+    job = write_job(tmp_path, "absent.zarr", 6, curate=CURATE)
     assert reason in refusal("run", job, "--set", setting, code=2)
+
+
+def test_an_export_with_ids_gives_the_row_numbers_that_duplicates_name(tmp_path):
+    pd.DataFrame({"row": [7, 0, 3], "x": [1.5, 9.5, 1.5]}).to_csv(tmp_path / "x.csv", index=False)
+    sections = {"input": {"id_column": "row"}, "output": {"export": "csv"}}
+    done = run(write_job(tmp_path, "x.csv", curate={"duplicates": {"threshold": 0}}, **sections))
+    table = pd.read_csv(done.folder / "labels.csv")
+    assert table[["id", "row", "duplicate_of"]].values.tolist() == [
+        [7, 0, -1],
+        [0, 1, -1],
+        [3, 2, 0],
+    ]
+    assert "Duplicates: 1." in (done.folder / "run.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [("output.n_nearest=3", "only 2 clusters"), ("curate.duplicates.threshold=0", "kernel")],
+)
+def test_a_dry_run_refuses_what_a_saved_model_cannot_give(setting, reason, tmp_path):
+    KernelKMeans(2, n_components=30).fit(ROWS[4:300]).save(tmp_path / "model.zarr")
+    data = store(tmp_path / "x.zarr", ROWS[4:300])
+    job = write_job(tmp_path, data, None, model={"path": "model.zarr"})
+    assert reason in refusal("run", job, "--set", setting, "--dry-run", code=2)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from kmeans_dask import BalancedKMeans, KMeans
+from kmeans_dask import BalancedKMeans, KMeans, load_model, match_clusters
 from kmeans_dask.errors import DataError, SettingError
 from support import CountingStore, bits_of, blobs
 
@@ -88,3 +88,25 @@ def test_the_numpy_device_gives_the_same_bits():
     expected = bits_of(BalancedKMeans(6).fit(X))
     with dask.config.set({"kmeans-dask.device": "numpy"}):
         assert bits_of(BalancedKMeans(6).fit(X)) == expected
+
+
+AGES = np.random.default_rng(0).integers(18, 80, (5000, 1))
+
+
+def test_large_groups_of_equal_rows_go_whole_and_cost_little():
+    model = BalancedKMeans(5, size_min=950, size_max=1050).fit(AGES)
+    assert 950 <= model.cluster_sizes_.min() <= model.cluster_sizes_.max() <= 1050
+    about_means = sum(
+        AGES[model.labels_ == c].var() * n for c, n in enumerate(model.cluster_sizes_)
+    )
+    assert model.inertia_ < 1.05 * about_means
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_other_numbers_move_no_row_that_lies_on_a_border(seed, tmp_path):
+    X = np.random.default_rng(seed).integers(18, 80, (5000, 1))
+    model = BalancedKMeans(5, size_min=900, size_max=1100).fit(X)
+    before = model.labels_
+    match_clusters(model, KMeans.from_centers(model.cluster_centers_[::-1]), X)
+    model.save(tmp_path / "model.zarr")
+    np.testing.assert_array_equal(load_model(tmp_path / "model.zarr").predict(X), 4 - before)

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from kmeans_dask import HierarchicalKMeans, KMeans, find_duplicates, open_points, sample_clusters
+from kmeans_dask import (
+    HierarchicalKMeans,
+    KernelKMeans,
+    KMeans,
+    find_duplicates,
+    open_points,
+    sample_clusters,
+)
 from kmeans_dask.analysis import copies
 from kmeans_dask.errors import DataWarning, SettingError
 from kmeans_dask.runtime import regrouping
@@ -103,3 +110,15 @@ def test_a_sample_of_more_rows_than_there_are_holds_them_all():
     X = column(0, 1, np.nan, 9)
     with pytest.warns(DataWarning, match="only 3 to draw from"):
         assert sample_clusters(KMeans(2, missing="skip").fit(X), X, 5).tolist() == [0, 1, 3]
+
+
+def test_rows_that_weigh_nothing_are_not_sampled():
+    X = blobs(400)[0]
+    drawn = sample_clusters(KMeans(5).fit(X), open_points(X, weights=np.arange(400) % 2), 100)
+    assert len(drawn) == 100 and (drawn % 2).all()
+
+
+def test_a_kernel_has_no_duplicates():
+    X = blobs(200)[0]
+    with pytest.raises(SettingError, match="without a kernel"):
+        find_duplicates(KernelKMeans(2, n_components=30).fit(X), X)

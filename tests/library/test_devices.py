@@ -23,6 +23,7 @@ from kmeans_dask.devices.cpu.search import BoundedTally, FilteredSearch
 from kmeans_dask.devices.cpu.strategies.hamerly import Exhaustive, Hamerly
 from kmeans_dask.devices.cpu.strategies.lanes import Lanes
 from kmeans_dask.devices.cpu.strategies.yinyang import Yinyang
+from kmeans_dask.devices.cpu.vectors import HAS_QUAD_PRODUCTS, TILE_ROWS
 from kmeans_dask.exact import distances as definition
 from kmeans_dask.exact.arrays import UNWEIGHTED, frozen
 from kmeans_dask.exact.cluster_sums import ClusterSums, plan_splitters
@@ -360,6 +361,8 @@ def test_other_processors_give_the_same_bytes(name, features, capsys):
 
     if not all(get_host_cpu_features()[f[1:]] for f in features.split(",") if f):
         pytest.skip("this processor lacks AVX2")
+    if features and TILE_ROWS == 4 and not HAS_QUAD_PRODUCTS:
+        pytest.skip("every other test takes this path here")
     env = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     exec(FIT, {})
     theirs = subprocess.check_output([sys.executable, "-c", FIT], env=env, text=True)

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from kmeans_dask import (
+    HierarchicalKMeans,
     KernelKMeans,
     KMeans,
     MiniBatchKMeans,
@@ -31,7 +32,9 @@ X, _ = blobs(20_000, spread=1.5)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model", [KMeans(), MiniBatchKMeans(), Nystroem(n_components=10)], ids=str)
+@pytest.mark.parametrize(
+    "model", [KMeans(), MiniBatchKMeans(), HierarchicalKMeans(), Nystroem(n_components=10)], ids=str
+)
 def test_scikit_learns_checks(model):
     reason = "A repeated row draws other random numbers than a weighted one, in scikit-learn too."
     expected = {"check_sample_weight_equivalence_on_dense_data": reason}

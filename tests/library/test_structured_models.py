@@ -12,6 +12,7 @@ from kmeans_dask import (
     BalancedKMeans,
     HierarchicalKMeans,
     KMeans,
+    choose_k,
     dump_state,
     evaluate,
     load_model,
@@ -19,7 +20,7 @@ from kmeans_dask import (
     match_clusters,
     open_points,
 )
-from kmeans_dask.errors import FormatError
+from kmeans_dask.errors import FormatError, SettingError
 from support import STREAMED, bits_of, blobs, store
 
 X = blobs(2400, 5, 9, spread=2)[0]
@@ -73,3 +74,10 @@ def test_taking_over_other_numbers_keeps_the_clusters(model):
     match_clusters(model, previous, X)
     np.testing.assert_array_equal(order[model.labels_], before)
     np.testing.assert_array_equal(model.predict(X), model.labels_)
+
+
+def test_other_centres_and_a_choice_of_k_are_refused(model):
+    with pytest.raises(SettingError, match="from_centers"):
+        model.cluster_centers_ = model.fit(X).cluster_centers_[::-1]
+    with pytest.raises(SettingError, match="for KMeans"):
+        choose_k(X, [2, 3], estimator=model)

@@ -59,6 +59,7 @@ def write_table(labels: Location, path: Location, ids: Ids | None) -> None:
             name = f"'{name}" if as_csv and re.search(_FORMULA, name) else name
             distance = "CASE WHEN label >= 0 THEN distance END AS distance"
             extra = "".join(f", {_EXTRA[column]} AS {column}" for column in _extras_of(group))
+            extra += ', "row"' * _needs_row_numbers(ids, group)
             query = f"SELECT {column} AS {identifier(name)}, label, {distance}{extra} FROM labelled"
             draft = f"{folder}/labels.{'csv' if as_csv else 'parquet'}"
             database.execute(f"COPY ({query}) TO {literal(draft)}")
@@ -77,8 +78,13 @@ def _extras_of(group: Any) -> list[str]:
     return [name for name in _EXTRA if name in group.attrs.get(RESULTS, "").split()]
 
 
+def _needs_row_numbers(ids: Ids | None, group: Any) -> bool:
+    """`duplicate_of` names a row by its number, which no other column then gives."""
+    return ids is not None and "duplicate_of" in _extras_of(group)
+
+
 def _id_name(ids: Ids | None, group: Any) -> str:
-    taken = ("label", "distance", "", *_extras_of(group))
+    taken = ("label", "distance", "", *_extras_of(group), *["row"] * _needs_row_numbers(ids, group))
     return "id" if ids is None or ids.name.lower() in taken else ids.name
 
 
@@ -118,6 +124,7 @@ def _stage(database: Database, group: Any, ids: Ids | None) -> None:
         keys = numbers if ids is None else ids.values[here].ravel()
         keys = keys.astype(str) if keys.dtype.kind == "S" else keys
         block["id"] = keys.astype(object) if keys.dtype.kind in "TU" else keys
+        block |= {"row": numbers} if _needs_row_numbers(ids, group) else {}
         database.connection.register("block", pandas.DataFrame(block))
         into = "INSERT INTO labelled" if start else "CREATE TABLE labelled AS"
         database.execute(f"{into} FROM block")

@@ -1,4 +1,4 @@
-"""What a release stored still opens. Never write the samples in `v1` again: add new ones.
+"""What a release stored still opens. Never write the samples here again: add new ones.
 
 All of them come from the eight-point example. Each `expected.json` holds what models gave for it.
 """
@@ -163,3 +163,14 @@ def test_a_damaged_record_of_the_latest_run_does_not_renumber_in_silence(copy, f
     next(copy.glob(f"runs/job/{file}")).write_text('{"ru')
     assert Path(file).name in refusal("run", copy / "job.yaml", code=3)
     assert "damaged" in refusal("predict", copy / "runs/job", copy / "points.csv", "o.zarr", code=3)
+
+
+@pytest.mark.parametrize("name", ["tree", "balanced"])
+def test_a_tree_and_offsets_give_what_they_gave_and_their_checkpoints_resume(name):
+    folder = V1.with_name("v1-structured")
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    model = load_model(folder / f"{name}.zarr")
+    assert model.predict(2 * np.indices((6, 6)).reshape(2, -1).T).tolist() == expected["grid"]
+    assert -model.score(EIGHT) == model.inertia_ == expected["inertia"]
+    model.fit(EIGHT, resume=load_state((folder / f"{name}.npz").read_bytes()))
+    assert model.labels_.tolist() == expected["fitted"]

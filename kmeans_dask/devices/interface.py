@@ -218,7 +218,7 @@ class Families:
     def nearest_among(self, rows: Array, probes: Array, count: int) -> Array:
         """Each row's `count` nearest centres among the children of its `probes`.
 
-        Both are filled up with -1.
+        Both are in any order, and filled up with -1.
         """
         found, step = (
             np.empty((len(rows), count), np.int32),

@@ -268,10 +268,9 @@ def test_a_level_of_a_tree_follows_the_definition(problem, width, count):
     probes = rng.random((len(rows), parents.max() + 1)).argsort()[:, :width].astype("i4")
     probes[::4, 1:] = -1
     for wanted in (1, min(count, len(centres))):
-        assert_same(
-            lambda device, wanted=wanted: device.families(centres, parents, width).nearest_among(
-                rows, probes, wanted
-            )
+        levels = (device.families(centres, parents, width) for device in (CPU, PLAIN))
+        np.testing.assert_array_equal(
+            *(np.sort(level.nearest_among(rows, probes, wanted)) for level in levels)
         )
 
 

@@ -198,11 +198,18 @@ def scan_picked(
 
 
 @inlined
+def upper_square(
+    book: Packed, batch: Batch, packed: Array, i: int, slot: Index, lower_square: float
+) -> np.float32:
+    """The squared upper bound that goes with a row's lower bound for one centre."""
+    doubt = np.float32(-2) * book.centre_unit[slot] * batch.doubt[i]
+    return lower_square + packed[i, SLACK] + (book.centre_slack[slot] + doubt)
+
+
+@inlined
 def tighten(book: Packed, batch: Batch, packed: Array, i: int) -> np.float32:
     """Bring a row's upper bound down to what its winner so far proves, and return that squared."""
-    slot = batch.winner[i]
-    doubt = np.float32(-2) * book.centre_unit[slot] * batch.doubt[i]
-    square = batch.best[i] + packed[i, SLACK] + (book.centre_slack[slot] + doubt)
+    square = upper_square(book, batch, packed, i, batch.winner[i], batch.best[i])
     batch.upper[i] = smaller(np.sqrt(square) * UP, batch.upper[i])
     return square
 

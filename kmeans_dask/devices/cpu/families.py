@@ -18,9 +18,10 @@ from kmeans_dask.devices.cpu.batch import (
     pick_all,
     scan_tiles,
     tighten,
+    upper_square,
 )
 from kmeans_dask.devices.cpu.codebook import Codebook
-from kmeans_dask.devices.cpu.compiler import compiled, inner
+from kmeans_dask.devices.cpu.compiler import compiled, inlined, inner
 from kmeans_dask.devices.cpu.direct import precedes, rough_cost
 from kmeans_dask.devices.cpu.layout import family_layout
 from kmeans_dask.devices.cpu.neighbours import first_limit, take_candidates
@@ -41,8 +42,8 @@ class _Scratch(NamedTuple):
     ends: Array  #: By family, where its pairs end in `pairs`.
     pairs: Array
     bounds: Array  #: Those of one row's families, side by side,
-    members: Array  #: and their centres.
-    listed: Array
+    slots: Array  #: and their slots, or -1 where one is empty.
+    listed: Array  #: The slots that are candidates.
     costs: Array  #: Of the centres that the row has kept.
 
 
@@ -91,48 +92,81 @@ def _sort_pairs(probes: Array, ends: Array, pairs: Array) -> None:
             ends[probes[pair]] += 1
 
 
+@inlined
+def _gather_bounds(book: Packed, batch: Batch, i: int, families: Array, scratch: _Scratch) -> int:
+    n_slots = 0
+    for family in families:
+        if family < 0:
+            continue
+        start, stop = book.starts[family], book.starts[family + 1]
+        bounds_of_row(book, batch.packed, batch, i, start, stop, batch.bounds)
+        own_bounds, members = batch.bounds[0, start * LANES :], book.members[start * LANES :]
+        bounds, slots = scratch.bounds[n_slots:], scratch.slots[n_slots:]
+        for at in range((stop - start) * LANES):
+            bounds[at], slots[at] = own_bounds[at], start * LANES + at if members[at] >= 0 else -1
+        n_slots += (stop - start) * LANES
+    return n_slots
+
+
+@inlined
+def _sort_by_bound(slots: Array, bounds: Array) -> None:
+    for end in range(1, len(slots)):
+        slot, place = slots[end], np.uint64(end)
+        while place and bounds[slot] < bounds[slots[place - np.uint64(1)]]:
+            slots[place], place = slots[place - np.uint64(1)], place - np.uint64(1)
+        slots[place] = slot
+
+
 @inner
-def _measure_rows(
+def _keep_nearest(
+    book: Packed, batch: Batch, rows: Rows, i: int, slots: Array, kept: Array, costs: Array
+) -> None:
+    """Merge these centres into those that a row has kept, whose `costs` are in order."""
+    for slot in slots:
+        if batch.bounds[0, slot] > framed_up(book, costs[-1]):
+            continue
+        centre, place = np.uint32(book.members[slot]), len(kept)
+        ours = rough_cost(rows, i, book.centres[centre]), centre
+        while place:
+            theirs = costs[place - 1], np.uint32(kept[place - 1])
+            if kept[place - 1] >= 0 and not precedes(
+                rows, i, book.centres, ours, theirs, batch.rest
+            ):
+                break
+            if place < len(kept):
+                costs[place], kept[place] = theirs
+            place -= 1
+        if place < len(kept):
+            costs[place], kept[place] = ours
+
+
+@inner
+def _choose_several(
     book: Packed, batch: Batch, rows: Rows, probes: Array, scratch: _Scratch, found: Array
 ) -> None:
-    """Several centres for each row, one row at a time, as in `neighbours`."""
-    costs, listed, wanted = scratch.costs, scratch.listed, found.shape[1]
+    """One row at a time. Only the last places are in doubt, so only their rivals are measured.
+
+    A centre is certain if its upper bound is below the lower bounds of all but the wanted number.
+    """
+    lower, listed, wanted = batch.bounds[0], scratch.listed, found.shape[1]
     for i in range(rows.n_rows):
-        n_slots, n_kept, kept = 0, 0, found[i]
-        for probe in range(probes.shape[1]):
-            family = probes[i, probe]
-            if family < 0:
-                continue
-            start, stop = book.starts[family], book.starts[family + 1]
-            bounds_of_row(book, batch.packed, batch, i, start, stop, batch.bounds)
-            own_bounds, own_members = (
-                batch.bounds[0, start * LANES :],
-                book.members[start * LANES :],
-            )
-            bounds, members = scratch.bounds[n_slots:], scratch.members[n_slots:]
-            for slot in range((stop - start) * LANES):
-                bounds[slot], members[slot] = own_bounds[slot], own_members[slot]
-            n_slots += (stop - start) * LANES
-        bounds = scratch.bounds[:n_slots]
-        limit = first_limit(bounds, wanted) if wanted <= n_slots else INFINITY
-        for _ in range(2):
-            for centre in listed[: take_candidates(bounds, scratch.members, limit, listed)]:
-                cost, place = rough_cost(rows, i, book.centres[centre]), n_kept
-                while place and precedes(
-                    rows,
-                    i,
-                    book.centres,
-                    (cost, centre),
-                    (costs[place - 1], np.uint32(kept[place - 1])),
-                    batch.rest,
-                ):
-                    if place < wanted:
-                        costs[place], kept[place] = costs[place - 1], kept[place - 1]
-                    place -= 1
-                if place < wanted:
-                    costs[place], kept[place] = cost, centre
-                n_kept = min(n_kept + 1, wanted)
-            limit = framed_up(book, costs[-1]) if n_kept == wanted else INFINITY
+        bounds = scratch.bounds[: _gather_bounds(book, batch, i, probes[i], scratch)]
+        limit = first_limit(bounds, wanted) if wanted <= len(bounds) else INFINITY
+        count = take_candidates(bounds, scratch.slots, limit, listed)
+        _sort_by_bound(listed[:count], lower)
+        beyond, n_certain = lower[listed[wanted]] if count > wanted else limit, 0
+        for slot in listed[: min(count, wanted)]:
+            if not upper_square(book, batch, batch.packed, i, slot, lower[slot]) < beyond:
+                break
+            found[i, n_certain] = book.members[slot]
+            n_certain += 1
+        if n_certain < wanted:
+            kept, costs = found[i, n_certain:], scratch.costs[n_certain:]
+            for place in range(len(costs)):
+                costs[place] = np.inf
+            _keep_nearest(book, batch, rows, i, listed[n_certain:count], kept, costs)
+            count = take_candidates(bounds, scratch.slots, framed_up(book, costs[-1]), listed)
+            _keep_nearest(book, batch, rows, i, listed[:count], kept, costs)
 
 
 @compiled
@@ -147,7 +181,7 @@ def _nearest_among(
         pack(book, batch, here, count, batch.packed)
         begin(book, batch, count, batch.packed)
         if found.shape[1] > 1:
-            _measure_rows(book, batch, here, own_probes, scratch, found[start:])
+            _choose_several(book, batch, here, own_probes, scratch, found[start:])
             continue
         _sort_pairs(own_probes.reshape(-1), scratch.ends, scratch.pairs)
         for family in range(book.n_groups):

@@ -39,17 +39,8 @@ def greedy_rows(
     least = device.costs(rows, rows[chosen], norm)[:, 0].copy()
     while len(chosen) < k and (chances := weights * least).any():
         candidates = _pick(chances, draws[len(chosen)])
-        costs = frozen(device.costs(rows, rows[candidates], norm))
-        for _ in range(min(per_round, k - len(chosen))):
-            best = device.capped_totals(costs, least, weights).argmin()
-            is_fresh = least[candidates] > 0
-            gain_shows = is_fresh[best]
-            if is_fresh.any():
-                best = best if gain_shows else is_fresh.argmax()
-                chosen.append(candidates[best])
-                np.minimum(least, costs[:, best], out=least)
-            if not gain_shows:  # Rounding hides every gain, so draw again.
-                break
+        costs, count = device.costs(rows, rows[candidates], norm), min(per_round, k - len(chosen))
+        chosen += device.best_candidates(candidates, costs, least, weights, count)
     return np.array(chosen + chosen[:1] * (k - len(chosen)))
 
 

@@ -68,6 +68,10 @@ class RoughFitter:
         outcome = updater.outcome(descent.centres, with_labels=False)
         return RoughFit(descent.centres, outcome.inertia, descent.iteration)
 
+    def polish(self, centres: Array) -> Array:
+        """The last small moves, if they cost less here than in the passes that follow."""
+        return centres
+
     def least_costs(self, centres: Array, count: int) -> tuple[Array, Array]:
         """Each row's label, and its one or two least costs in the device's units."""
         search, rows = self.device.search(centres, self.metric.norm), self.sample.rows
@@ -103,12 +107,17 @@ class _SmallFitter(RoughFitter):
                 inertia += (masses * device.own_costs(means, centres, np.arange(len(means)))).sum()
             if _gains_little(inertia, before, len(centres)) or (centres == earlier).all():
                 break
-        costs, weights = (
-            self.metric.scaled(self.least_costs(centres, 1)[1][:, 0]),
-            self._small.weights,
-        )
+        costs = self.metric.scaled(self.least_costs(centres, 1)[1][:, 0])
+        weights = self._small.weights
         total = device.total(costs * weights if len(weights) else costs)
         return RoughFit(centres, float(total), iterations)
+
+    def polish(self, centres: Array) -> Array:
+        for _ in range(_MOST_ITERATIONS):
+            earlier, centres = centres, self.metric.project(self._small.step(centres)[0], centres)
+            if (centres == earlier).all():
+                break
+        return centres
 
     def least_costs(self, centres: Array, count: int) -> tuple[Array, Array]:
         return self._small.two_least(centres)

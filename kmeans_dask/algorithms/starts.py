@@ -108,6 +108,7 @@ class Breathed(PlusPlus):
         centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), device)
         with breathing_on(summary, metric, self.k, device, cache_bytes) as breathing:
             centres = breathing.improve(centres, derive(seed, "breathe"), self.effort)
+            centres = breathing.fitter.polish(centres)
         for sample in larger:
             with sample_view(sample.rows, sample.weights, self.k, device, cache_bytes) as grown:
                 centres = settle_on_sample(grown, metric, centres, self.effort)

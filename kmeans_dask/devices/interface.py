@@ -116,9 +116,25 @@ class Device:
         np.add.at(sums, labels, weights[:, None] * rows)
         return sums
 
-    def capped_totals(self, costs: Array, caps: Array, weights: Array) -> Array:
-        """For each column of `costs`, Σ weight × min(cost, cap)."""
-        return np.cumsum(weights[:, None] * np.minimum(costs, caps[:, None]), axis=0)[-1]
+    def best_candidates(
+        self, candidates: Array, costs: Array, least: Array, weights: Array, count: int
+    ) -> list[int]:
+        """Up to `count` of these rows, each the one that lowers Σ weight × `least` most.
+
+        `costs` has a column for each candidate. `least` is lowered in place.
+        """
+        chosen = []
+        for _ in range(count):
+            totals = np.cumsum(weights[:, None] * np.minimum(costs, least[:, None]), axis=0)[-1]
+            is_fresh = least[candidates] > 0
+            gain_shows = is_fresh[totals.argmin()]
+            if is_fresh.any():
+                best = totals.argmin() if gain_shows else is_fresh.argmax()
+                chosen.append(int(candidates[best]))
+                np.minimum(least, costs[:, best], out=least)
+            if not gain_shows:  # Rounding hides every gain, so others should be drawn.
+                break
+        return chosen
 
     def clear_market(self, market: Market) -> bool:
         return transport.clear_market(market)

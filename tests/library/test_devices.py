@@ -187,7 +187,14 @@ def test_features_and_draws_have_the_bits_of_the_definition(seed):
     assert_same(lambda device: device.decay(800 * costs))
     assert_same(lambda device: device.blend(indices, device.shares(costs, 0.25), others))
     assert_same(lambda device: device.sample_sums(rows, weights, indices[:, 0], 21))
-    assert_same(lambda device: device.capped_totals(costs, costs[::-1, 3], weights))
+
+    def greedy(device, scale):
+        gaps = PLAIN.costs(rows, rows[indices[0]])
+        least = PLAIN.costs(rows, rows[indices[0, :1]])[:, 0]
+        return device.best_candidates(indices[0], gaps, least, weights * scale, 7), least
+
+    for scale in (1, 0):  # With no weight, no gain shows.
+        assert_same(lambda device, scale=scale: greedy(device, scale))
     assert_same(lambda device: device.uniforms(2**64 - 1 - seed, indices * 2**40))
     for values in (rows, rows.astype("f4"), indices[:7, :5].astype("u1")):
         assert_same(lambda device, values=values: device.checksum(values))

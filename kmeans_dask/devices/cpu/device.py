@@ -39,7 +39,7 @@ class CpuDevice(Device):
     means = staticmethod(cluster_sums.means)
     count_values = staticmethod(manhattan.count_values)
     sample_sums = staticmethod(samples.sample_sums)
-    capped_totals = staticmethod(samples.capped_totals)
+    best_candidates = staticmethod(samples.best_candidates)
     clear_market = staticmethod(compiled_with(transport.clear_market, transport.STEPS))
     scaled = staticmethod(functions.scaled)
     products = staticmethod(functions.products)

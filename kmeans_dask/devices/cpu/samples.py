@@ -24,15 +24,38 @@ def _sample_sums(rows: Rows, weights: Array, labels: Array, row: Array, out: Arr
             total[j] += weight * row[j]
 
 
-def capped_totals(costs: Array, caps: Array, weights: Array) -> Array:
-    totals = np.zeros(costs.shape[1])
-    _capped_totals(frozen(costs), frozen(caps), frozen(weights, np.float64), totals)
-    return totals
+def best_candidates(
+    candidates: Array, costs: Array, least: Array, weights: Array, count: int
+) -> list[int]:
+    given = frozen(candidates, np.int64), frozen(costs), frozen(weights, np.float64)
+    chosen = np.empty(count, np.int64)
+    n_chosen = _best_candidates(*given, least, np.empty(len(candidates)), chosen)
+    return list(chosen[:n_chosen].tolist())
 
 
 @compiled
-def _capped_totals(costs: Array, caps: Array, weights: Array, totals: Array) -> None:
-    for i in range(len(costs)):
-        cap, weight = caps[i], weights[i]
-        for column in range(costs.shape[1]):
-            totals[column] += weight * (costs[i, column] if costs[i, column] < cap else cap)
+def _best_candidates(
+    candidates: Array, costs: Array, weights: Array, least: Array, totals: Array, chosen: Array
+) -> int:
+    for turn in range(len(chosen)):
+        for column in range(len(totals)):
+            totals[column] = 0
+        for i in range(len(costs)):
+            cap, weight = least[i], weights[i]
+            for column in range(len(totals)):
+                totals[column] += weight * (costs[i, column] if costs[i, column] < cap else cap)
+        best, first_fresh = 0, -1
+        for column in range(len(totals)):
+            best = column if totals[column] < totals[best] else best
+            if first_fresh < 0 and least[candidates[column]] > 0:
+                first_fresh = column
+        if first_fresh < 0:
+            return turn
+        gain_shows = least[candidates[best]] > 0
+        best = best if gain_shows else first_fresh
+        chosen[turn] = candidates[best]
+        for i in range(len(costs)):
+            least[i] = min(least[i], costs[i, best])
+        if not gain_shows:
+            return turn + 1
+    return len(chosen)

@@ -82,6 +82,8 @@ class FilteredSearch(DirectSearch):
         keeps_rows = (bytes_per_row or 0) > 2 * packed_row_bytes(centres.shape[1] // 4)
         is_small = n_rows is not None and n_rows * centres.size < _WORTH_CHOOSING
         filter_ = Float32(centres.shape[1]) if is_small else None
+        if is_small and bytes_per_row is None:  # Nor would ruling out groups repay forming them.
+            most_groups = 1
         layout = plan_layout(centres, most_groups, keeps_rows, filter_)
         return cls(device, Codebook(centres, layout), bytes_per_row or 0)
 

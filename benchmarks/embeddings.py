@@ -1,4 +1,4 @@
-"""Real embeddings: all-MiniLM-L6-v2 over the docstrings of the installed packages.
+"""Real vectors of the installed packages' docstrings: TF-IDF, and all-MiniLM-L6-v2's embeddings.
 
 The first call downloads the model from Hugging Face and takes some minutes. data/ keeps the result.
 """
@@ -17,13 +17,30 @@ FOLDER = Path(__file__).parent.parent / "data"
 BATCH = 64
 
 
+def _docstrings() -> Iterator[str]:
+    for file in Path(sysconfig.get_path("purelib")).rglob("*.py"):
+        yield from re.findall(r'"""(.*?)"""', file.read_text(errors="replace"), re.DOTALL)
+
+
+def tf_idf(terms: str) -> Path:
+    """A sparse .npz file of the longer docstrings' "words", or of those and their "pairs"."""
+    if not (path := FOLDER / f"tf-idf-{terms}.npz").exists():
+        from scipy.sparse import save_npz
+        from sklearn.feature_extraction.text import TfidfVectorizer
+
+        texts = sorted({text for text in _docstrings() if len(text.split()) >= 30})
+        options = {"ngram_range": (1, 2), "min_df": 3} if terms == "pairs" else {}
+        FOLDER.mkdir(exist_ok=True)
+        save_npz(path, TfidfVectorizer(**options).fit_transform(texts))
+    return path
+
+
 def _sentences() -> list[str]:
     found = set()
-    for file in Path(sysconfig.get_path("purelib")).rglob("*.py"):
-        for docstring in re.findall(r'"""(.*?)"""', file.read_text(errors="replace"), re.DOTALL):
-            for text in re.split(r"\.\s|\n\s*\n", docstring):
-                if 4 <= len(words := text.split()) <= 16 and len(" ".join(words)) <= 100:
-                    found.add(" ".join(words))
+    for docstring in _docstrings():
+        for text in re.split(r"\.\s|\n\s*\n", docstring):
+            if 4 <= len(words := text.split()) <= 16 and len(" ".join(words)) <= 100:
+                found.add(" ".join(words))
     ordered = sorted(found)
     return [ordered[i] for i in np.random.default_rng(0).permutation(len(ordered))[:SENTENCES]]
 

@@ -1,12 +1,10 @@
 """Whole jobs on data larger than their memory. They need about 30 GB of temporary disk."""
 
 import json
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import numpy as np
 import zarr
 
@@ -68,23 +66,6 @@ def raster() -> None:
     _example("A raster of 10,000 × 10,000 × 6", "raster", 5, {"rows": 10**8})
 
 
-def table() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        csv = Path(folder, "t.csv")
-        numbers = ", ".join(f"round(random() * 1000, 4) AS x{j}" for j in range(10))
-        duckdb.sql(f"COPY (SELECT 'c' || range AS id, {numbers} FROM range(21000000)) TO '{csv}'")
-        copy = f"import duckdb; duckdb.sql(\"COPY (FROM '{csv}') TO '{folder}/t.parquet'\")"
-        ingest = COMMAND, "ingest", csv, f"{folder}/t.zarr"
-        print_header([f"A CSV of {csv.stat().st_size / 1e9:.2f} GB", "Seconds", "Peak MB"])
-        for name, *command in (
-            ("ingest", *ingest),
-            ("ingest, carrying text ids", *ingest, "--id-column", "id"),
-            ("DuckDB, to Parquet", sys.executable, "-c", copy),
-        ):
-            usage = sorted(usage_of(*command) for _ in range(3))[1]
-            print_row([name, usage.seconds, round(usage.peak_mb)])
-
-
 if __name__ == "__main__":
     run_sections(
         __doc__,
@@ -92,7 +73,6 @@ if __name__ == "__main__":
         billion,
         circles,
         raster,
-        table,
         grid,
         cases,
         wide_tables,

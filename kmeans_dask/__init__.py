@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from kmeans_dask.analysis.evaluation import evaluate as evaluate
     from kmeans_dask.analysis.evaluation import expect_assessment as expect_assessment
     from kmeans_dask.analysis.evening import sample_clusters as sample_clusters
-    from kmeans_dask.analysis.labelling import export_labels as export_labels
+    from kmeans_dask.analysis.exporting import check_export as check_export
+    from kmeans_dask.analysis.exporting import export_labels as export_labels
     from kmeans_dask.analysis.labelling import write_labels as write_labels
     from kmeans_dask.analysis.plots import plot_clusters as plot_clusters
     from kmeans_dask.analysis.plots import plot_iterations as plot_iterations
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from kmeans_dask.data.formats import format_of as format_of
     from kmeans_dask.data.opening import fingerprint_input as fingerprint_input
     from kmeans_dask.data.writers.examples import write_example as write_example
-    from kmeans_dask.data.writers.ingest import ingest as ingest
     from kmeans_dask.estimators.balanced import BalancedKMeans as BalancedKMeans
     from kmeans_dask.estimators.hierarchical import HierarchicalKMeans as HierarchicalKMeans
     from kmeans_dask.estimators.kernel_kmeans import KernelKMeans as KernelKMeans
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from kmeans_dask.model.checkpoints import dump_state as dump_state
     from kmeans_dask.model.checkpoints import load_state as load_state
     from kmeans_dask.model.progress import FitState as FitState
+    from kmeans_dask.runtime.ingest import ingest as ingest
     from kmeans_dask.runtime.points import Points as Points
     from kmeans_dask.runtime.points import open_points as open_points
     from kmeans_dask.runtime.traffic import Traffic as Traffic
@@ -65,16 +66,17 @@ _HOMES = {
     "Traffic": "runtime.traffic",
     "assess": "analysis.evaluation",
     "available_memory": "data.cgroups",
+    "check_export": "analysis.exporting",
     "choose_k": "analysis.selection",
     "dump_state": "model.checkpoints",
     "evaluate": "analysis.evaluation",
     "expect_assessment": "analysis.evaluation",
-    "export_labels": "analysis.labelling",
+    "export_labels": "analysis.exporting",
     "find_duplicates": "analysis.duplicates",
     "fingerprint_files": "data.fingerprints",
     "fingerprint_input": "data.opening",
     "format_of": "data.formats",
-    "ingest": "data.writers.ingest",
+    "ingest": "runtime.ingest",
     "load_model": "estimators.loading",
     "load_state": "model.checkpoints",
     "match_clusters": "analysis.continuity",

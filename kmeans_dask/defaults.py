@@ -9,6 +9,7 @@ Missing = Literal["error", "skip"]
 AbsentChunks = Literal["error", "warn", "fill"]
 Encoding = Literal["utf-8", "utf-16", "latin-1", "utf-16-be", "windows-1252"]
 Fingerprint = Literal["files", "content"]
+Format = Literal["zarr", "npy", "npz", "parquet", "csv", "geotiff", "netcdf", "h5ad"]
 Kernel = Literal["adaptive", "rbf", "laplacian", "polynomial"]
 
 INIT: Final = "auto"
@@ -27,9 +28,18 @@ COEF0: Final = 1.0
 MOST_AUTO_CLUSTERS: Final = 20
 MOST_CANDIDATES: Final = 200
 BATCH_SIZE: Final = 4096
+#: A round of mini-batches counts as so many, which is scikit-learn's `max_no_improvement`.
+IDLE_BATCHES: Final = 10
+#: Bahmani and others (2012) found five rounds of 2k candidates enough for k-means||.
+PARALLEL_ROUNDS: Final = 5
+OVERSAMPLING: Final = 2
 SPILL: Final = "auto"
 #: Seconds to wait for a scheduler, or for a cluster that has no workers.
 TIMEOUT: Final = 60.0
+#: The separator that stands for any run of spaces and tabs.
+WHITESPACE: Final = "whitespace"
+#: By the values of a job's `output.export`, the ending of the file.
+EXPORTS: Final = {"parquet": "parquet", "csv": "csv", "geotiff": "tif", "netcdf": "nc"}
 #: The settings that say how a CSV file is written.
 DIALECT: Final = (
     "separator",
@@ -61,3 +71,12 @@ COLOURS: Final = (
     "#f0e442",
     "#666666",
 )
+
+
+def map_colours(k: int) -> list[tuple[int, ...]]:
+    """A map has no shapes, so after eight clusters the colours return darker, then lighter."""
+    base = [tuple(bytes.fromhex(colour[1:])) for colour in COLOURS]
+    darker = [tuple(int(value * 0.55) for value in colour) for colour in base]
+    lighter = [tuple(int(255 - (255 - value) * 0.45) for value in colour) for colour in base]
+    shades = base + darker + lighter
+    return [shades[cluster % len(shades)] for cluster in range(k)]

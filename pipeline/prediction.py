@@ -4,7 +4,7 @@ import uuid
 from typing import Any
 
 import kmeans_dask
-from kmeans_dask import Listener, Points
+from kmeans_dask import Listener, Points, defaults
 from kmeans_dask.errors import AbsentColumnError
 from kmeans_dask.locations import absolute
 from pipeline.compute import computing
@@ -15,7 +15,7 @@ from pipeline.errors import JobError
 from pipeline.runs.files import Folder
 from pipeline.runs.history import find_run
 from pipeline.steps.fit import saved_clusterer
-from pipeline.steps.load import location_of, open_input
+from pipeline.steps.load import is_table, open_input
 
 
 def label_with(
@@ -31,26 +31,29 @@ def _label(
     model_path, out = absolute(model_path), absolute(out)
     model = saved_clusterer(model_path)
     settings = {"path": absolute(data), "missing": model.missing} | flags
-    job = job_from(
-        {"input": settings, "model": {"path": model_path}, "compute": {"scheduler": scheduler}}
-    )
+    endings = {ending: kind for kind, ending in defaults.EXPORTS.items()} | {"tiff": "geotiff"}
+    output: dict[str, Any]
+    output = {key: settings.pop(key) for key in ("carry", "partition_by_cluster") if key in flags}
+    output["export"] = endings.get(out.rpartition(".")[2].lower(), "none")
+    sections = {"input": settings, "model": {"path": model_path}, "output": output}
+    job = job_from(sections | {"compute": {"scheduler": scheduler}})
     model.set_params(missing=job.input.missing)
     for source in (job.input.path, model_path):
         if f"{out}/".startswith(f"{source}/"):
             raise JobError(f"Writing {out} would change {source}. Write the labels elsewhere.")
-    as_table = out.lower().endswith((".csv", ".parquet"))
     # Beside the output, which workers can reach.
     scratch = Folder(out.rpartition("/")[0]) / f".kmeans-dask-{uuid.uuid4().hex[:8]}.partial"
     try:
-        if as_table:
-            points, labels = _open_with_ids(job, scratch, listener), scratch.of("labels.zarr")
-        else:
-            points, labels = open_input(job, listener, convert_in=scratch.location), out
         with computing(job.compute, listener):
-            kmeans_dask.write_labels(model, points, labels, distances=as_table)
-        if as_table:
-            rows = location_of(job, points)
-            kmeans_dask.export_labels(labels, out, data=rows, id_column=job.input.id_column)
+            if job.output.export == "none":
+                points = open_input(job, listener, convert_in=scratch.location)
+                kmeans_dask.write_labels(model, points, out)
+            else:
+                points, labels = _open_with_ids(job, scratch, listener), scratch.of("labels.zarr")
+                kmeans_dask.check_export(points, out)
+                kmeans_dask.write_labels(model, points, labels, distances=True)
+                by_cluster = job.output.partition_by_cluster
+                kmeans_dask.export_labels(labels, out, data=points, partition_by_cluster=by_cluster)
     finally:
         Folder(out.rpartition("/")[0]).remove(scratch.name)
     return points.n_rows
@@ -60,7 +63,7 @@ def _open_with_ids(job: Job, scratch: Folder, listener: Listener) -> Points:
     """A table keeps the id column of the run that made the model, if it has that column."""
     run = find_run(str(job.model.path))
     name = run and run.manifest.get("id_column")
-    if name and kmeans_dask.format_of(job.input.path).is_table and not job.input.id_column:
+    if name and is_table(job) and not job.input.id_column:
         settings = job.input.model_copy(update={"id_column": name})
         try:
             with_ids = job.model_copy(update={"input": settings})
@@ -68,6 +71,6 @@ def _open_with_ids(job: Job, scratch: Folder, listener: Listener) -> Points:
         except AbsentColumnError as error:
             if error.name != name:
                 raise
-    if not job.input.id_column:
+    if not job.input.id_column and job.output.export in ("csv", "parquet"):
         listener.notice("Unless the data carries ids, they count rows from 0. See --id-column.")
     return open_input(job, listener, convert_in=scratch.location)

@@ -35,7 +35,7 @@ from pipeline.steps.fit import (
     previous_model,
     warm_start,
 )
-from pipeline.steps.load import input_digest, location_of, open_input
+from pipeline.steps.load import input_digest, open_input
 
 
 def run_job(job: Job, result: Result, listener: RunListener, force: bool = False) -> None:
@@ -140,14 +140,13 @@ class _Attempt:
         job, folder, journal = self.job, self.folder, self.journal
         for message in idle_keys(job):
             journal.warning(message)
-        with journal.stage("load"):
-            points = open_input(job, journal, convert_in=self.history.folder.location)
-        journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
-        if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
-            journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
-        labels, exported = folder.of("labels.zarr"), job.output.export != "none"
-        with computing(job.compute, journal), points:
-            points.check_workers(folder.location)
+        labels, exported = folder.of("labels.zarr"), job.output.exported_name
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(computing(job.compute, journal))
+            with journal.stage("load"):
+                points = self._loaded()
+            caching = stack.enter_context(contextlib.ExitStack())
+            caching.enter_context(points).check_workers(folder.location)
             with journal.stage("fit"):
                 path = job.model.path
                 clustering = self._saved_model(path, points) if path else self._fitted_model(points)
@@ -158,7 +157,7 @@ class _Attempt:
                     model,
                     points,
                     labels,
-                    distances=exported,
+                    distances=bool(exported),
                     n_nearest=job.output.n_nearest,
                     duplicates_within=duplicates.threshold if duplicates else None,
                     n_sampled=sample.n_rows if sample else None,
@@ -171,15 +170,30 @@ class _Attempt:
             if job.output.report:
                 scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
             self.reads = reads_of(points)
-        journal.notice(describe_reads(self.reads))
-        if exported:
-            with journal.stage("export"):
-                table, rows = folder.of(f"labels.{job.output.export}"), location_of(job, points)
-                kmeans_dask.export_labels(labels, table, data=rows, id_column=job.input.id_column)
+            caching.close()  # The export needs the memory, and not the rows.
+            journal.notice(describe_reads(self.reads))
+            if exported:
+                with journal.stage("export"):
+                    by_cluster = job.output.partition_by_cluster
+                    kmeans_dask.export_labels(
+                        labels, folder.of(exported), data=points, partition_by_cluster=by_cluster
+                    )
         if job.output.report:
             with journal.stage("report"):
                 was_fitted = not job.model.path
                 write_report(self.run, journal, metrics, model, scene, found.overview, was_fitted)
+
+    def _loaded(self) -> Points:
+        job, journal = self.job, self.journal
+        points = open_input(job, journal, convert_in=self.history.folder.location)
+        journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
+        if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
+            journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
+        if job.curate.duplicates:
+            points.source.refuse_sparse("curate.duplicates")
+        if job.output.exported_name or job.input.id_column:
+            kmeans_dask.check_export(points, job.output.exported_name)
+        return points
 
     def _saved_model(self, path: str, points: Points) -> _Clustering:
         saved = labelling_model(self.job, path)

@@ -13,7 +13,7 @@ from kmeans_dask.errors import AmbiguousInputError
 from kmeans_dask.locations import absolute
 from pipeline.config.documents import to_text
 from pipeline.config.loader import job_from
-from pipeline.steps.load import conversion_of, open_input
+from pipeline.steps.load import conversion_of, is_table, open_input
 
 #: Above this ratio of standard deviations, the wide columns decide nearly alone.
 _UNEVEN = 10
@@ -21,13 +21,15 @@ _UNEVEN = 10
 _HEAD = 100_000
 #: Whole numbers with no more values than this are classes. Sentinel-2's mask has 12.
 _MOST_CLASSES = 20
+#: Columns that a comment lists.
+_MOST_NAMED = 12
 
 
 def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> tuple[Points, Any]:
     """Open the data or a table's first rows. `settings` gets what that took, and `notes` why."""
     job = job_from({"input": settings})
     try:
-        if not kmeans_dask.format_of(job.input.path).is_table:
+        if not is_table(job):
             points = open_input(job, listener)
             return points, points.preview()
         with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as scratch:
@@ -37,7 +39,7 @@ def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> 
             )
             settings |= {"id_column": found.id_column} if found.id_column else {}
             settings["columns"] = found.columns
-            points = kmeans_dask.open_points(head)
+            points = kmeans_dask.open_points(head, nodata=job.input.nodata)
             return points, points.preview()
     except AmbiguousInputError as error:
         if not error.suggestion or set(error.suggestion) & set(settings):
@@ -71,12 +73,18 @@ def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
         notes.append(f"Left out as a class mask, with a few whole numbers: {', '.join(masks)}.")
         listener.warning(notes[-1])
         points, rows = _inspect(settings, notes, listener)
-    comments = "".join(f"# {line}\n" for note in notes for line in _wrapped(note))
-    is_cut_short = kmeans_dask.format_of(data).is_table and points.n_rows == _HEAD
+    is_a_table = is_table(job_from({"input": settings}))
+    is_cut_short = is_a_table and points.n_rows == _HEAD
     size = f"{points.n_rows:,}{' or more' if is_cut_short else ''}"
     complete = rows[np.isfinite(rows).all(axis=1)]
-    ratio = _spread_ratio(complete)
-    scale = "standard" if ratio > _UNEVEN else "none"
+    spreads = complete.std(axis=0) if len(complete) else np.zeros(points.n_features)
+    varying = np.sort(spreads[spreads > 0]) if spreads.any() else np.ones(1)
+    ratio = varying[-1] / varying[0]
+    # Each column of a table was chosen. In an array, a few flat features do not count.
+    narrow = varying[0 if is_a_table and points.feature_names else len(varying) // 4]
+    scale = "standard" if varying[-1] / narrow > _UNEVEN and not points.source.is_sparse else "none"
+    notes += _unheard(points, spreads)
+    comments = "".join(f"# {line}\n" for note in notes for line in _wrapped(note))
     gaps = np.isnan(rows).any() and not points.source.masked
     missing = settings.pop("missing", "skip" if gaps else "error")
     return f"""\
@@ -101,8 +109,11 @@ def _wrapped(text: str) -> list[str]:
     return textwrap.wrap(" ".join(text.split()), 98, break_long_words=False, break_on_hyphens=False)
 
 
-def _spread_ratio(rows: Any) -> float:
-    """The widest column over a typical narrow one, so that a few flat ones do not count."""
-    spreads = rows.std(axis=0) if len(rows) else np.zeros(1)
-    spreads = np.sort(spreads[spreads > 0])
-    return float(spreads[-1] / spreads[len(spreads) // 4]) if len(spreads) else 1.0
+def _unheard(points: Points, spreads: Any) -> list[str]:
+    """A note on the named columns that are narrow beside the widest."""
+    places = np.flatnonzero((spreads > 0) & (spreads * _UNEVEN < spreads.max()))
+    if not len(places) or not points.feature_names:
+        return []
+    names = ", ".join(points.feature_names[place] for place in places[:_MOST_NAMED])
+    more = f" and {len(places) - _MOST_NAMED:,} more" if len(places) > _MOST_NAMED else ""
+    return [f"Without scaling, these columns would hardly count: {names}{more}."]

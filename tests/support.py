@@ -39,6 +39,22 @@ def blobs(n=3000, d=4, k=5, spread=6.0, seed=0):
     return rng.normal(0, spread, (k, d))[truth] + rng.normal(size=(n, d)), truth
 
 
+def documents(n=300, d=700, topics=4, seed=0):
+    """Sparse counts of words, half of them from each row's own topic."""
+    import scipy.sparse
+
+    rng = np.random.default_rng(seed)
+    words = rng.integers(d, size=(n, 30))
+    words[:, :15] = words[:, :15] % 40 + 40 * rng.integers(topics, size=(n, 1))
+    places = np.repeat(np.arange(n), 30), words.ravel()
+    return scipy.sparse.coo_array((np.ones(words.size), places), (n, d)).tocsr()
+
+
+def stored_rows(points):
+    """All of them, as they are read."""
+    return points.source.read((slice(0, points.n_rows),))
+
+
 def store(path, rows, chunk_rows=None, **options):
     options.setdefault("chunks", (chunk_rows or len(rows), *rows.shape[1:]))
     config = {"write_empty_chunks": True}

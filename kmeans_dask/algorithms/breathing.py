@@ -7,6 +7,7 @@ they help least, and descends again. After a breath that gains nothing, the next
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from kmeans_dask.algorithms.sampling import Sample, sample_bytes
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
+from kmeans_dask.exact.sparse import dense
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.runtime.memory import Load, Need
 
@@ -118,8 +120,8 @@ class Breathing:
         far = self._far_rows(costs, min(count - 1, room))
         chosen = np.array(list(dict.fromkeys([*drawn, *far])), int)
         # A row's own noise can put it farther from its group than the old centre. Halfway is not.
-        old = centres[labels[chosen]]
-        return np.concatenate([centres, self.metric.project((old + sample.rows[chosen]) / 2, old)])
+        old, rows = centres[labels[chosen]], dense(sample.rows[chosen])
+        return np.concatenate([centres, self.metric.project((old + rows) / 2, old)])
 
     def _far_rows(self, costs: Array, count: int) -> list[int]:
         """Each is the farthest from the centres and from those before it."""
@@ -133,7 +135,7 @@ class Breathing:
         while len(chosen) < count and gaps.max() > 0:
             farthest = gaps.argmax()
             chosen.append(pool[farthest])
-            gaps = np.minimum(gaps, self._distances(rows, rows[farthest]))
+            gaps = np.minimum(gaps, self._distances(rows, farthest))
         return chosen
 
     def _shrink(self, centres: Array, k: int) -> Array:
@@ -148,14 +150,15 @@ class Breathing:
         for centre in np.argsort(utility, kind="stable")[: len(centres) - k]:
             if centre not in spared:
                 kept[centre] = False
-                gaps = self._distances(centres, centres[centre])
+                gaps = self._distances(centres, centre)
                 spared.add(int(np.where(kept, gaps, np.inf).argmin()))
         return centres[kept]
 
-    def _distances(self, rows: Array, point: Array) -> Array:
+    def _distances(self, rows: Array, place: Any) -> Array:
+        """From the row at that place."""
         own, metric = np.zeros(len(rows), np.int32), self.metric
         return metric.as_distance(
-            metric.scaled(self.device.own_costs(rows, point[None], own, metric.norm))
+            metric.scaled(self.device.own_costs(rows, rows[[place]], own, metric.norm))
         )
 
 

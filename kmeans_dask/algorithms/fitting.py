@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kmeans_dask import defaults
 from kmeans_dask.algorithms.lloyd import lloyd, tolerance, updater_for
 from kmeans_dask.algorithms.minibatch import minibatch
 from kmeans_dask.algorithms.outcomes import Outcome, outcome_of
@@ -38,7 +39,8 @@ class Fitting:
     n_init: int
     max_iter: int
     tol: float
-    batch_size: int | None = None  #: For mini-batches.
+    batch_size: int | None = None  #: For mini-batches, as is the next.
+    idle_batches: int | None = defaults.IDLE_BATCHES
 
     def require_rows(self, source: Source, n_usable: int, is_final: bool = True) -> None:
         """Unless it `is_final`, the count includes rows that may yet be skipped."""
@@ -181,7 +183,8 @@ class Course:
         if fitting.batch_size is None or not fitting.takes_batches(self.view):
             return lloyd(updater, descent, fitting.max_iter, least_shift)
         seed = derive(self.seed, "batches", self.number)
-        return minibatch(updater, descent, fitting.max_iter, least_shift, fitting.batch_size, seed)
+        size, idle = fitting.batch_size, fitting.idle_batches
+        return minibatch(updater, descent, fitting.max_iter, least_shift, size, seed, idle)
 
     def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
         assert self.updater is not None

@@ -10,6 +10,7 @@ from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array, ceil_div, frozen
 from kmeans_dask.exact.distances import Norm
 from kmeans_dask.exact.draws import uniforms
+from kmeans_dask.exact.sparse import dense
 
 #: Candidates in a round. A CPU measures sixteen for the price of one.
 CANDIDATES = 16
@@ -22,7 +23,7 @@ def greedy_centres(sample: Sample, norm: Norm, k: int, seed: int, device: Device
     d = sample.rows.shape[1]
     sample = sample.take(slice(max(4 * k, 2 * _WORK // (k * d))))
     per_round = min(CANDIDATES // 2, ceil_div(len(sample.rows) * d * k, _WORK))
-    return sample.rows[greedy_rows(sample, norm, k, seed, device, per_round)].astype(np.float64)
+    return dense(sample.rows[greedy_rows(sample, norm, k, seed, device, per_round)])
 
 
 def greedy_rows(

@@ -9,6 +9,7 @@ from kmeans_dask import defaults
 from kmeans_dask.algorithms.means import MeanUpdater
 from kmeans_dask.algorithms.medians import MedianUpdater
 from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.algorithms.sparse_means import SparseMeanUpdater
 from kmeans_dask.algorithms.updates import Updater
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.distances import Norm
@@ -38,7 +39,8 @@ def lloyd(
 
 
 def updater_for(view: View, metric: Metric) -> Updater:
-    return _UPDATERS[metric.norm](view, metric)
+    kind = SparseMeanUpdater if view.dataset.rows.is_sparse else _UPDATERS[metric.norm]
+    return kind(view, metric)
 
 
 def tolerance(view: View, tol: float) -> float:

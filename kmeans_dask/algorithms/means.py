@@ -51,9 +51,8 @@ class MeanUpdater(Updater):
 
     def update(self, centres: Array) -> Update:
         view, assigner = self.view, self.assigner_for(centres, self._work_per_row)
-        sums, work = view.run(SumClusters(assigner, self._splitters, self._state.name))
-        self._work_per_row, self.sizes = work / view.n_rows, sums.counts
-        relocation = None
+        sums, relocation = self._sums_by(assigner), None
+        self.sizes = sums.counts
         if self.relocates and not sums.weights().all():
             sums = sums.copy()
             relocation = self._relocate(sums, assigner)
@@ -63,6 +62,16 @@ class MeanUpdater(Updater):
         if inertia is None:
             inertia = self._inertia_by_reading(assigner, moved, relocation)
         return Update(moved, inertia)
+
+    def _sums_by(self, assigner: Assigner) -> ClusterSums:
+        sums, work = self.view.run(SumClusters(assigner, self._splitters, self._state.name))
+        self._work_per_row = work / self.view.n_rows
+        return sums
+
+    @property
+    def _bounds(self) -> str | None:
+        """The name of the parts' bounds, if a pass has left any."""
+        return None if self._work_per_row is None else self._state.name
 
     def _relocate(self, sums: ClusterSums, assigner: Assigner) -> _Relocation:
         """Move the farthest rows into the empty clusters of `sums`, in place."""
@@ -94,13 +103,12 @@ class MeanUpdater(Updater):
         """For clusters that are tiny beside the gaps between them."""
         view, about = self.view, NearestCentre(centres, self.metric)
         # The parts' bounds give the labels again at no cost, if they have kept any.
-        again = SumClusters(assigner, self._splitters, self._state.name)
-        inertia = view.run_together(again, SumCosts(assigner, about))[1].inertia
+        again = [SumClusters(assigner, self._splitters, self._bounds)] if self._bounds else []
+        inertia = view.run_together(*again, SumCosts(assigner, about))[-1].inertia
         if relocation:  # Each of those rows is now its cluster's centre, and costs nothing.
             far, homes = relocation
             inertia += view.device.total(-far.weights * about.costs(far.rows, homes, view.device))
         return float(inertia)
 
     def outcome(self, centres: Array, with_labels: bool = True) -> Outcome:
-        state = None if self._work_per_row is None else self._state.name
-        return outcome_of(self.view, self.assigner_for(centres), state, with_labels)
+        return outcome_of(self.view, self.assigner_for(centres), self._bounds, with_labels)

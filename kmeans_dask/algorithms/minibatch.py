@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kmeans_dask import defaults
 from kmeans_dask.algorithms.greedy import CANDIDATES
 from kmeans_dask.algorithms.profile import Profiling, splitters
 from kmeans_dask.algorithms.sampling import Draw, Sample, draw
@@ -11,8 +12,9 @@ from kmeans_dask.algorithms.summary import summarise
 from kmeans_dask.algorithms.tallying import SumClusters
 from kmeans_dask.algorithms.updates import Updater
 from kmeans_dask.devices.interface import Device, Search
-from kmeans_dask.exact.arrays import Array, weight_by_label
+from kmeans_dask.exact.arrays import Array, ceil_div, weight_by_label
 from kmeans_dask.exact.draws import derive
+from kmeans_dask.exact.sparse import dense
 from kmeans_dask.model.assigners import Assigner, NearestCentre
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.model.progress import Descent
@@ -40,11 +42,13 @@ def minibatch(
     least_shift: float,
     batch_size: int,
     seed: int,
+    idle_batches: int | None,
 ) -> Iterator[Descent]:
     """Yield the descent after each round.
 
     A round draws its batches from all the rows in one pass, so their stored order cannot matter.
-    It depends on the last round through the centres alone, so it can be resumed.
+    It depends on the earlier rounds through the descent alone, so it can be resumed. It ends after
+    about `idle_batches` that gain nothing.
     """
     view, metric, (k, d) = updater.view, updater.metric, descent.centres.shape
     size = round_rows(k, d, batch_size)
@@ -68,10 +72,20 @@ def minibatch(
         before, after = cost_on(held_out, descent.centres), cost_on(held_out, centres)
         inertia = after * sample.weights.sum() / (held_out.weights.sum() or 1)
         shift = float(np.square(centres - descent.centres).sum())
-        settled = shift <= least_shift or after >= before * (1 - _LEAST_GAIN)
+        inertias = [*(entry.inertia for entry in descent.history), inertia]
+        has_stalled = after >= before * (1 - _LEAST_GAIN) and _is_idle(inertias, idle_batches)
+        settled = shift <= least_shift or has_stalled
         finished = settled or descent.iteration + 1 >= max_iter
         descent = descent.advance(centres, inertia, shift, finished)
         yield descent
+
+
+def _is_idle(inertias: list[float], idle_batches: int | None) -> bool:
+    """Whether enough rounds have followed the best one. One idle round shows by itself."""
+    if idle_batches is None:
+        return False
+    rounds = ceil_div(idle_batches, defaults.IDLE_BATCHES)
+    return rounds <= 1 or len(inertias) - 1 - int(np.argmin(inertias)) >= rounds
 
 
 def _learn(batch: Sample, search: Search, masses: Array, metric: Metric) -> tuple[Array, Array]:
@@ -124,7 +138,7 @@ def _make_room(
         stays, freed = pair[np.argsort(-held[pair], kind="stable")]
         merged = np.average(centres[pair], axis=0, weights=held[pair])[None]
         centres[stays] = assigner.metric.project(merged, centres[stays, None])[0]
-        centres[freed] = offers[gains.argmax()]
+        centres[freed] = dense(offers[[gains.argmax()]])[0]
         masses[stays], masses[freed] = masses[pair].sum(), 0
     return centres, masses
 

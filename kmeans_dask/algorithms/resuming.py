@@ -5,6 +5,7 @@ import numpy as np
 from kmeans_dask.algorithms.profile import profile
 from kmeans_dask.algorithms.sampling import Draw, draw
 from kmeans_dask.errors import FormatError
+from kmeans_dask.exact.sparse import arrays_of
 from kmeans_dask.model.progress import FitState
 from kmeans_dask.runtime.steps import digest_of, digests
 from kmeans_dask.runtime.view import View
@@ -28,8 +29,9 @@ def witness_draw(raw: View) -> Draw:
 def data_facts(view: View) -> dict[str, str]:
     """Digests of the rows and their steps. Neither the chunks nor the rows' type changes them."""
     moments, witnesses = profile(view).weighted, draw(view.raw, witness_draw(view.raw))
+    values = (array.astype(np.float64) for array in arrays_of(witnesses.rows))
     return {
-        "rows": digest_of(witnesses.indices.tolist(), witnesses.rows.astype(np.float64)),
+        "rows": digest_of(witnesses.indices.tolist(), *values),
         "steps": digest_of(*digests(view.steps)),
         "moments": digest_of(view.n_rows, moments.weight, moments.mean, moments.squares),
     }

@@ -14,6 +14,7 @@ from kmeans_dask.algorithms.sampling import Sample
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import UNWEIGHTED, Array
 from kmeans_dask.exact.moments import Magnitudes
+from kmeans_dask.exact.sparse import SparseRows, dense
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.model.progress import Descent
 from kmeans_dask.runtime.view import View, sample_view
@@ -91,7 +92,7 @@ class _SmallFitter(RoughFitter):
         super().__init__(view, sample, metric, device)
         weights = sample.weights if (sample.weights != sample.weights[0]).any() else UNWEIGHTED
         of_weights = Magnitudes.of(weights[:, None]) if len(weights) else None
-        rows = sample.rows
+        rows = dense(sample.rows) if isinstance(sample.rows, SparseRows) else sample.rows
         splitters = splitters_for(Magnitudes.of(rows), of_weights, rows.dtype, len(rows))
         self._small = device.small_sample(rows, weights, splitters)
 

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import uniforms
+from kmeans_dask.exact.sparse import SparseRows, all_in_row, joined
 from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
@@ -49,7 +50,7 @@ class Sample(NamedTuple):
     def images(self, steps: Steps, device: Device) -> tuple[Array, "Sample"]:
         """Which rows have an image under the steps, and the sample of those images."""
         mapped = self._replace(rows=apply_steps(steps, self.rows, device))
-        usable = np.asarray(np.isfinite(mapped.rows).all(axis=1))
+        usable = all_in_row(mapped.rows, np.isfinite)
         return usable, mapped if usable.all() else mapped.take(usable)
 
 
@@ -107,7 +108,7 @@ class LowestRows(Pass[_Pile, Picked]):
 
 
 def sample_bytes(n_rows: int, load: Load) -> int:
-    return n_rows * (load.n_features * load.itemsize + 3 * 8)
+    return n_rows * (load.row_bytes + 3 * 8)
 
 
 def draw_need(n_rows: int, load: Load, is_capped: bool) -> Need:
@@ -126,16 +127,22 @@ def _lowest_of(count: int, samples: list[Sample]) -> Sample:
     indices = np.concatenate([sample.indices for sample in samples])
     weights = np.concatenate([sample.weights for sample in samples])
     order = np.lexsort((indices, keys))[:count]
-    # The rows go straight to their places: joining them first would take one more copy.
-    places = np.full(len(keys), -1)
-    places[order] = np.arange(len(order))
-    rows = np.empty((len(order), samples[0].rows.shape[1]), samples[0].rows.dtype)
-    start = 0
-    for sample in samples:
-        own = places[start : start + len(sample.rows)]
-        rows[own[own >= 0]] = sample.rows if (own >= 0).all() else sample.rows[own >= 0]
-        start += len(own)
+    rows = _taken(order, [sample.rows for sample in samples])
     return Sample(keys[order], indices[order], rows, weights[order])
+
+
+def _taken(order: Array, pieces: list[Any]) -> Any:
+    """Dense rows go straight to their places: joining them first would take one more copy."""
+    if isinstance(pieces[0], SparseRows):
+        return joined(pieces)[order]
+    places = np.full(sum(map(len, pieces)), -1)
+    places[order] = np.arange(len(order))
+    rows, start = np.empty((len(order), pieces[0].shape[1]), pieces[0].dtype), 0
+    for piece in pieces:
+        own = places[start : start + len(piece)]
+        rows[own[own >= 0]] = piece if (own >= 0).all() else piece[own >= 0]
+        start += len(own)
+    return rows
 
 
 class _Picker(Accumulator[_Pile]):

@@ -1,10 +1,14 @@
 """Ways to choose the first centres."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from kmeans_dask import defaults
 from kmeans_dask.algorithms.breathing import breathing_need, breathing_on
 from kmeans_dask.algorithms.greedy import greedy_centres
 from kmeans_dask.algorithms.lloyd import settle_on_sample
@@ -15,13 +19,12 @@ from kmeans_dask.algorithms.summary import (
     expect_summary,
     growing_sizes,
     summaries,
-    summarise,
-    summary_need,
     summary_rows,
 )
 from kmeans_dask.algorithms.trees import Growth
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
+from kmeans_dask.exact.sparse import SparseRows, dense
 from kmeans_dask.exact.sums import ExactSum
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.metrics import Metric
@@ -31,8 +34,8 @@ from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 from kmeans_dask.runtime.view import View, sample_view
 
-#: Bahmani and others (2012) found five rounds of 2k candidates enough.
-_ROUNDS, _CANDIDATES_PER_CLUSTER = 5, 2
+#: The caller's own start gets all the rows if they have so few values: 128 MB.
+_MOST_LENT_VALUES = 2**24
 #: Seeding and breathing take time with the square of k, and gain less as it grows.
 _MOST_BREATHED = 1024
 
@@ -42,12 +45,17 @@ class Start(ABC):
     k: int
     #: The share of the usual work that a search for a good optimum may spend.
     effort: float = 1.0
+    #: Those on which it is sought, if the caller says.
+    sample_rows: int | None = None
 
     @abstractmethod
     def centres(self, view: View, metric: Metric, seed: int) -> Array: ...
 
     def need(self, n_rows: int, load: Load) -> Need:
         return draw_need(self.k, load, is_capped=False)
+
+    def summary_size(self, n_features: int) -> int:
+        return self.sample_rows or summary_rows(self.k, n_features)
 
     def expect(self, raw: View, seed: int) -> None:  # noqa: B027  Most have nothing to say.
         """Name the passes that could join the read that fits the steps."""
@@ -62,21 +70,43 @@ class Given(Start):
         return features.features_of(self.rows, "init")
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Called(Start):
+    """The caller's function gets rows in their order and units: all, or a uniform sample."""
+
+    function: Callable[[Any, np.random.RandomState], Array]
+
+    def _size(self, load: Load) -> int:
+        return self.sample_rows or max(_MOST_LENT_VALUES * 8 // load.row_bytes, 8 * self.k)
+
+    def need(self, n_rows: int, load: Load) -> Need:
+        return draw_need(min(self._size(load), n_rows), load, is_capped=True)
+
+    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+        takes_all = view.dataset.rows.in_memory and not self.sample_rows
+        size = view.n_rows if takes_all else self._size(view.load._replace(itemsize=8))
+        sample = draw(view.raw, Draw.uniform(view.raw, size, derive(seed, "lent")))
+        rows: Any = sample.rows[np.argsort(sample.indices)]
+        rows = rows.to_scipy() if isinstance(rows, SparseRows) else rows
+        found = self.function(rows, np.random.RandomState(seed % 2**32))
+        return Given(self.k, rows=found).centres(view, metric, seed)
+
+
 class RandomRows(Start):
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
         rows = draw(view, Draw.uniform(view, self.k, derive(seed, "random"))).rows
-        return rows[np.arange(self.k) % len(rows)].astype(np.float64)
+        return dense(rows[np.arange(self.k) % len(rows)])
 
 
 class PlusPlus(Start):
     def need(self, n_rows: int, load: Load) -> Need:
-        return summary_need(self.k, n_rows, load)
+        return draw_need(min(self.summary_size(load.n_features), n_rows), load, is_capped=True)
 
     def expect(self, raw: View, seed: int) -> None:
         expect_summary(raw, self.k, seed)
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
-        summary = summarise(view, metric, self.k, seed)
+        [summary] = summaries(view, metric, self.k, seed, [self.summary_size(view.n_features)])
         return greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), view.device)
 
 
@@ -87,22 +117,25 @@ class Breathed(PlusPlus):
     """
 
     def need(self, n_rows: int, load: Load) -> Need:
-        if self.k > _MOST_BREATHED:
+        if self._grows_a_tree(load):
             return Growth(self.k).need(n_rows, load)
         return self.breathing_need(n_rows, load)
 
+    def _grows_a_tree(self, load: Load) -> bool:
+        return self.k > _MOST_BREATHED and not (self.sample_rows or load.sparse_row_bytes)
+
     def breathing_need(self, n_rows: int, load: Load) -> Need:
-        size = min(summary_rows(self.k, load.n_features), n_rows)
+        size = min(self.summary_size(load.n_features), n_rows)
         largest = max(growing_sizes(self.k, n_rows, load.n_features), default=0)
         grown = draw_need(largest, load, is_capped=True)._replace(remedy="set init: k-means++")
         return max(super().need(n_rows, load), breathing_need(self.k, size, load), grown)
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
-        if self.k > _MOST_BREATHED and metric.norm == "squared":
+        if self._grows_a_tree(view.load) and metric.norm == "squared":
             return Growth(self.k).leaves(view, metric, seed)
         view.executor.require(self.breathing_need(view.n_rows, view.load))
-        sizes = [summary_rows(self.k, view.n_features)]
-        sizes += growing_sizes(self.k, view.n_rows, view.n_features)
+        sizes = [self.summary_size(view.n_features)]
+        sizes += [] if self.sample_rows else growing_sizes(self.k, view.n_rows, view.n_features)
         summary, *larger = summaries(view, metric, self.k, seed, sizes)
         device, cache_bytes = view.device, view.executor.memory.cache
         centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), device)
@@ -115,19 +148,23 @@ class Breathed(PlusPlus):
         return centres
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Parallel(Start):
     """k-means||: draw candidates by their cost, weigh them by their rows, and cluster them."""
 
+    rounds: int = defaults.PARALLEL_ROUNDS
+    oversampling: float = defaults.OVERSAMPLING  #: Candidates in a round, for each cluster.
+
     def need(self, n_rows: int, load: Load) -> Need:
-        return centres_need(min(_ROUNDS * _CANDIDATES_PER_CLUSTER * self.k, n_rows), load)
+        return centres_need(min(math.ceil(self.rounds * self.oversampling * self.k), n_rows), load)
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
-        rows = draw(view, Draw.uniform(view, 1, derive(seed, "first"))).rows
-        for turn in range(_ROUNDS):
+        rows = dense(draw(view, Draw.uniform(view, 1, derive(seed, "first"))).rows)
+        for turn in range(self.rounds):
             costs = NearestCentre(rows, metric).least_costs
-            size = _CANDIDATES_PER_CLUSTER * self.k
+            size = math.ceil(self.oversampling * self.k)
             drawn = draw(view, Draw(size, derive(seed, "round", turn), costs))
-            rows = np.concatenate([rows, drawn.rows])
+            rows = np.concatenate([rows, dense(drawn.rows)])
         masses = view.run(_WeighClusters(NearestCentre(rows, metric)))
         order = np.argsort(-masses, kind="stable")[: np.count_nonzero(masses)]
         candidates, device = Sample.of(rows[order], masses[order]), view.device

@@ -13,13 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from kmeans_dask.algorithms.greedy import greedy_centres
-from kmeans_dask.algorithms.sampling import Draw, Sample, draw, draw_need
+from kmeans_dask.algorithms.sampling import Draw, Sample, draw
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array, weight_by_label
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.metrics import Metric
-from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.view import View
 
 #: With 128 rows, a cluster's mean is off by under a tenth of its spread. Fewer than 8,192 rows in
@@ -44,10 +43,6 @@ _TINY_COST = 2.0**-500
 def summary_rows(k: int, n_features: int) -> int:
     wanted = max(min(_LEAST_ROWS, _MOST_SPARE_VALUES // n_features), _ROWS_PER_CLUSTER * k)
     return max(min(wanted, _MOST_VALUES // n_features), _FEWEST_PER_CLUSTER * k)
-
-
-def summary_need(k: int, n_rows: int, load: Load) -> Need:
-    return draw_need(min(summary_rows(k, load.n_features), n_rows), load, is_capped=True)
 
 
 def _rough_draw(raw: View, k: int, seed: int) -> Draw:

@@ -13,6 +13,7 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer, adopt
 from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.sparse import in_column_order
 from kmeans_dask.model.model import Model
 
 
@@ -29,7 +30,7 @@ def match_clusters(
     with points.view() as raw:
         view, device = raw.through(*ours.steps), raw.device
         sample, features = sample_of(view, ours.n_clusters, random_state)
-        in_their_order = sample._replace(rows=sample.rows[:, np.argsort(columns)])
+        in_their_order = sample._replace(rows=in_column_order(sample.rows, np.argsort(columns)))
         both, their_features = in_their_order.images(theirs.steps, device)
         sample = sample.take(both)
         new = ours.assigner.labels(features.rows[both], device)
@@ -66,6 +67,8 @@ def match_clusters(
 
 def _their_columns(ours: Model, theirs: Model) -> list[int]:
     """Where each of our features is among theirs."""
+    if theirs.feature_names is None and ours.n_features == theirs.n_features:
+        return list(range(ours.n_features))
     our_names = list(ours.feature_names or range(ours.n_features))
     their_names = list(theirs.feature_names or range(theirs.n_features))
     if set(our_names) != set(their_names):

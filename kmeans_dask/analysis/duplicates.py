@@ -53,12 +53,13 @@ def find_duplicates(
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     threshold = checks.real("threshold", threshold)
+    points.source.refuse_sparse("find_duplicates")
     parent = absolute(scratch or surroundings.local_folder())
     if not points.in_memory:
-        return _lazy(points, fitted, threshold, parent)
+        return points.source.placed(_lazy(points, fitted, threshold, parent))
     with points.view() as raw:
         copies = copies_in(raw.through(*fitted.steps), fitted, threshold, parent)
-    return copies.originals_of(np.arange(points.n_rows))
+    return points.source.placed(copies.originals_of(np.arange(points.n_rows)))
 
 
 @dataclass(frozen=True, eq=False)

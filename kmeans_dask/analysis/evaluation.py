@@ -86,6 +86,7 @@ def assess(
         sample = sample_of(view, k, random_state).features
         curation, copies = {}, Copies.joined([])
         if duplicates_within is not None:
+            points.source.refuse_sparse("The search for duplicates")
             parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
             threshold = checks.real("duplicates_within", duplicates_within)
             copies = copies_in(view, fitted, threshold, parent)
@@ -101,7 +102,7 @@ def assess(
             Agreement(assigner),
         ]
         if labels is not None:
-            passes.append(stack.enter_context(label_writing(results, points, labels)))
+            passes.append(stack.enter_context(label_writing(fitted, results, points, labels)))
         spreads, typical, agreement, *overview = view.run_together(*passes)
     n_rows = int(sums.counts.sum())
     scores = separation(spreads, means, weights, n_rows, device)
@@ -118,7 +119,7 @@ def assess(
             "size": int(size),
             "share": float(size / n_rows),
             "spread": float(distance_totals[c] / weights[c]) if weights[c] else None,
-            "centre": fitted.places[c].tolist() if lists_centres(k) else None,
+            "centre": fitted.places[c].tolist() if lists_centres(k, points.source) else None,
             "nearest_rows": typical[c].tolist(),
         }
         for c, size in enumerate(sums.counts)

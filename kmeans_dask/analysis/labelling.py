@@ -1,11 +1,12 @@
-"""Labels as a Zarr group that xarray opens, and as a table."""
+"""Labels as a Zarr group that xarray opens."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from kmeans_dask.data.formats import format_of
-from kmeans_dask.data.request import Request
+import numpy as np
+
+from kmeans_dask.data.feature_maps import FeatureMaps
 from kmeans_dask.data.writers.coordinates import copy_coordinates
 from kmeans_dask.data.writers.groups import RESULTS, create_array, new_group
 from kmeans_dask.errors import SettingError
@@ -34,7 +35,7 @@ def write_labels(
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     results = label_results(fitted, distances, n_nearest)
-    with points.view() as raw, label_writing(results, points, path) as writing:
+    with points.view() as raw, label_writing(fitted, results, points, path) as writing:
         return raw.through(*fitted.steps).run(writing)
 
 
@@ -51,15 +52,19 @@ def label_results(model: Model, distances: bool, n_nearest: int) -> dict[str, Pe
 
 @contextlib.contextmanager
 def label_writing(
-    results: dict[str, PerRow], points: Points, path: Location
+    model: Model, results: dict[str, PerRow], points: Points, path: Location
 ) -> Iterator[WriteRows]:
     """The pass that fills a new group. The group appears when the `with` block ends."""
+    if getattr(points.source, "cube", None) is not None:
+        raise SettingError("X has coordinates, which `predict(X)` keeps. Store that with xarray.")
     if any(len({*side[:-1], max(side)}) > 1 for side in points.block_sizes):
         raise SettingError("X has chunks of unequal size. Rechunk it, or store `predict(X)`.")
     chunks = tuple(side[0] for side in points.block_sizes)
     dims = points.source.dims or _default_dims(len(points.shape))
     with new_group(path, LABELS, consolidate=True) as group:
-        attributes = copy_coordinates(points.source, group, set(results))
+        attributes = copy_coordinates(points.source.coordinates(), dims, group, set(results))
+        if maps := points.source.maps:
+            _write_centres(model, maps, group)
         if extras := [name for name in results if name not in ("labels", "distance")]:
             group.attrs[RESULTS] = " ".join(extras)
         outputs = []
@@ -82,15 +87,10 @@ def _default_dims(rank: int) -> tuple[str, ...]:
     return ("row",) if rank == 1 else tuple(f"dim_{axis}" for axis in range(rank))
 
 
-def export_labels(
-    labels: Location, path: Location, *, data: Location | None = None, id_column: str | None = None
-) -> None:
-    """Write id, label and distance to a new .parquet or .csv file, in the input's order.
-
-    `labels` is what `write_labels(distances=True)` wrote, and its other results follow as columns.
-    Ids come from the array or column `id_column` of `data`, or from the id column of a converted
-    table. Otherwise they count rows.
-    """
-    from kmeans_dask.data.writers.export import write_table
-
-    write_table(labels, path, format_of(data).ids(data, Request(id_column=id_column)))
+def _write_centres(model: Model, maps: FeatureMaps, group: Any) -> None:
+    attributes = copy_coordinates(maps.coordinates, maps.dims, group, {"centres"})
+    shape, dims = (model.n_clusters, *maps.shape), ("cluster", *maps.dims)
+    options = {"fill_value": np.nan, "dimension_names": dims, "attributes": attributes}
+    centres = create_array(group, "centres", shape, np.float64, (1, *maps.shape), **options)
+    for cluster, centre in enumerate(model.places):
+        centres[cluster] = maps.of(centre[None])[0]

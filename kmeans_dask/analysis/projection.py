@@ -12,6 +12,7 @@ from kmeans_dask.algorithms.needs import USUAL_LIMBS, centres_need, model_bytes
 from kmeans_dask.algorithms.sampling import all_count_once, draw_need, sample_bytes
 from kmeans_dask.algorithms.summary import summary_rows
 from kmeans_dask.analysis.sample import score_rows
+from kmeans_dask.data.source import Source
 from kmeans_dask.estimators.base import model_of
 from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.exact.arrays import working_dtype
@@ -30,10 +31,13 @@ _COPIES_OF_SAMPLE = 3
 _READS_OF_A_FIT, _READS_OF_A_MODEL = 4, 2
 #: More centres are of no use as text, and would make metrics.json far larger than the model.
 _MOST_LISTED_CENTRES = 20_000
+#: The centres of sparse rows are dense, and as text would be larger than the input.
+_MOST_LISTED_OF_SPARSE = 2**20
 
 
-def lists_centres(k: int) -> bool:
-    return k <= _MOST_LISTED_CENTRES
+def lists_centres(k: int, rows: Source) -> bool:
+    is_too_wide = rows.is_sparse and k * rows.n_features > _MOST_LISTED_OF_SPARSE
+    return k <= _MOST_LISTED_CENTRES and not is_too_wide
 
 
 @dataclass(frozen=True)
@@ -61,15 +65,20 @@ def project_memory(
     at_start = plan.reserving(work.need(threads))
     later = plan.reserving(work.need(threads, with_start=False))
     stored = 0 if points.in_memory else dataset.nbytes
-    features = dataset.bytes_as(8 * work.width) if work.has_steps else stored
+    features = (
+        dataset.bytes_as(points.source.sparse_row_bytes or 8 * work.width)
+        if work.has_steps
+        else stored
+    )
     form = plan_keeping(dataset, later.cache, processes, features, stored).form
     spilled = _spilled_bytes(points, processes) if form == "none" else 0
     unspilled = stored * (1 - spilled / _stored_bytes(points))
     room = processes * room_for_rows(later.cache)
     cached = features if form == "features" else int(min(unspilled, room))
     reread = max(0, unspilled - cached) / dataset.nbytes
+    device = current_device(points.source.is_sparse)
     bounded_rows = max(points.n_rows / processes, work.summary_rows) if work.fits else 0
-    bounds = bounded_rows * current_device().most_tally_bytes_per_row(work.k, work.width)
+    bounds = bounded_rows * device.most_tally_bytes_per_row(work.k, work.width)
     # Border rows take whatever room there is.
     states = later.cache if work.fits and form != "features" else bounds
     most = max(
@@ -87,7 +96,7 @@ def project_memory(
 
 def _stored_bytes(points: Points) -> int:
     sources = points.dataset.sources.values()
-    return points.n_rows * sum(source.n_features * source.dtype.itemsize for source in sources)
+    return points.n_rows * sum(source.row_bytes(source.dtype.itemsize) for source in sources)
 
 
 def _spilled_bytes(points: Points, processes: int) -> int:
@@ -133,16 +142,17 @@ class Workload:
 
     def need(self, threads: int, with_start: bool = True) -> Need:
         points, k, d = self.points, self.k, self.points.n_features
-        stored = Load(d, working_dtype(points.source.dtype).itemsize, threads)
-        load = Load(self.width, self.itemsize, threads)
-        n_scored = min(score_rows(k, d), points.n_rows)
+        rows, n_scored = points.source, min(score_rows(k, d), points.n_rows)
+        stored = Load(d, working_dtype(rows.dtype).itemsize, threads, rows.sparse_row_bytes)
+        load = Load(self.width, self.itemsize, threads, rows.sparse_row_bytes)
+        scored_bytes = n_scored * max(rows.row_bytes(8), load.row_bytes)
         reported = k * (
-            lists_centres(k) * d * _BYTES_PER_REPORTED_VALUE + _BYTES_PER_REPORTED_CLUSTER
+            lists_centres(k, rows) * d * _BYTES_PER_REPORTED_VALUE + _BYTES_PER_REPORTED_CLUSTER
         )
         stages = [
             draw_need(n_scored, stored, is_capped=all_count_once(points.dataset)),
             centres_need(k, load, USUAL_LIMBS),
-            Need(_COPIES_OF_SAMPLE * 8 * n_scored * max(d, self.width), "The sample for scores"),
+            Need(_COPIES_OF_SAMPLE * scored_bytes, "The sample for scores"),
             Need(reported, f"Reporting {k:,} centres of {d:,} features", "ask for fewer clusters"),
             *(self._fitting_needs(stored, load) if self.fits else ()),
         ]

@@ -10,6 +10,7 @@ from kmeans_dask.analysis.sample import sample_of
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.sparse import SparseRows, dense
 from kmeans_dask.model.metrics import COSINE
 from kmeans_dask.model.progress import Descent
 from kmeans_dask.runtime.steps import apply_steps
@@ -82,21 +83,40 @@ def _frames(descent: Descent) -> dict[int, Array]:
 
 
 def _project(names: list[str], rows: Array, centres: Array) -> Plane:
-    rows = rows.astype(float)  # A copy, which is then centred in place.
     if rows.shape[1] == 1:
         heights = np.random.default_rng(0).uniform(-1, 1, (len(rows), 1))
         flat = np.concatenate([centres, np.zeros_like(centres)], axis=-1)
-        return Plane((names[0], "random spread"), np.hstack([rows, heights]), flat)
+        return Plane((names[0], "random spread"), np.hstack([dense(rows), heights]), flat)
     if rows.shape[1] == 2:
-        return Plane((names[0], names[1]), rows, centres)
-    middle = rows.mean(axis=0)
-    centred = np.subtract(rows, middle, out=rows)
-    reach = max(centred.max(), -centred.min()) or 1
-    centred /= reach
+        return Plane((names[0], names[1]), dense(rows), centres)
+    centred, middle, reach, total = _centred(rows)
     axes = np.random.default_rng(0).normal(size=(rows.shape[1], min(rows.shape[1], _SUBSPACE)))
     for _ in range(_SUBSPACE_ITERATIONS):
         axes = np.linalg.qr(centred.T @ (centred @ axes))[0]
     variances, turn = np.linalg.eigh((centred @ axes).T @ (centred @ axes))
-    axes, shares = axes @ turn[:, :-3:-1], variances[:-3:-1] / (np.vdot(centred, centred) or 1)
+    axes, shares = axes @ turn[:, :-3:-1], variances[:-3:-1] / (total or 1)
     first, second = (f"component {i + 1} ({abs(s):.0%} of variance)" for i, s in enumerate(shares))
     return Plane((first, second), reach * (centred @ axes), (centres - middle) @ axes)
+
+
+class _Centred(NamedTuple):
+    rows: Any  #: Less their middle, and over their reach. Sparse ones are only an operator.
+    middle: Array
+    reach: float
+    squares: float
+
+
+def _centred(rows: Array) -> _Centred:
+    if isinstance(rows, SparseRows):
+        from scipy.sparse.linalg import aslinearoperator as operator
+
+        reach = np.abs(rows.values).max(initial=0) or 1
+        matrix = rows.to_scipy() / reach
+        middle = matrix.mean(axis=0)
+        shift = operator(np.ones((len(rows), 1))) @ operator(middle[None])
+        squares = np.vdot(matrix.data, matrix.data) - len(rows) * np.vdot(middle, middle)
+        return _Centred(operator(matrix) - shift, reach * middle, reach, squares)
+    rows = dense(rows)  # A copy, which is then centred in place.
+    rows -= (middle := rows.mean(axis=0))
+    rows /= (reach := max(rows.max(), -rows.min()) or 1)
+    return _Centred(rows, middle, reach, float(np.vdot(rows, rows)))

@@ -4,7 +4,9 @@ import contextlib
 import functools
 from pathlib import Path, PurePosixPath
 
+import dask
 import psutil
+from dask.utils import parse_bytes
 
 
 @functools.cache
@@ -38,3 +40,9 @@ def cgroup_memory_limit(root: Path = Path("/")) -> int | None:
             with contextlib.suppress(OSError, ValueError):
                 limits.append(int(file.read_text()))
     return min(limits, default=None)
+
+
+def process_limit() -> int:
+    """The limit that is set, or else what is available."""
+    limit = dask.config.get("kmeans-dask.memory-limit", None)
+    return parse_bytes(limit) if limit else available_memory()

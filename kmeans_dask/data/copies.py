@@ -1,4 +1,4 @@
-"""A store that is read in place of the input."""
+"""A folder that is read in place of the input."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ class Copy:
     def temporary(cls) -> "Copy":
         """A place that is removed when nothing in this process refers to it any longer."""
         folder = tempfile.mkdtemp(prefix="kmeans-dask-")
-        copy = cls(f"{folder}/input.zarr")
+        copy = cls(f"{folder}/input")
         weakref.finalize(copy, _remove, folder, os.getpid())
         return copy
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kmeans_dask.data.digests import FilesDigest
+from kmeans_dask.data.members import Column
 from kmeans_dask.data.source import BlockSizes, Source, StoredSource, regions
+from kmeans_dask.data.spreading import task_slices
 from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.arrays import Array, ceil_div, working_dtype
+from kmeans_dask.exact.sparse import dense
 
 #: Values in a chunk: enough to hide Python's cost per chunk, and few enough for the L3 cache.
 _CHUNK_VALUES = 2**20
@@ -27,7 +30,7 @@ def most_chunk_rows(n_features: int) -> int:
 
 def auto_chunk_rows(rows: Source) -> int:
     shared = max(_SMALL_CHUNK_ROWS, ceil_div(rows.n_rows, _FEWEST_CHUNKS))
-    return min(most_chunk_rows(rows.n_features), shared)
+    return min(most_chunk_rows(ceil_div(rows.row_bytes(8), 8)), shared)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,8 @@ class Dataset:
     sources: dict[str, Source]  #: "rows", and perhaps "weights" and "reference", on one grid.
     chunk_rows: int
     skip_missing: bool = False
+    ids: Column | None = None  #: What an export calls each row.
+    carried: tuple[Column, ...] = ()
 
     @property
     def rows(self) -> Source:
@@ -47,7 +52,7 @@ class Dataset:
     @property
     def nbytes(self) -> int:
         """The decoded size."""
-        return self.bytes_as(self.rows.n_features * working_dtype(self.rows.dtype).itemsize)
+        return self.bytes_as(self.rows.row_bytes(working_dtype(self.rows.dtype).itemsize))
 
     def bytes_as(self, row_bytes: int) -> int:
         """The size with rows of so many bytes, and their weights and known labels."""
@@ -59,19 +64,29 @@ class Dataset:
     def block_sizes(self) -> BlockSizes:
         return self.rows.block_sizes(self.chunk_rows)
 
+    def task_sizes(self) -> BlockSizes:
+        """Blocks for tasks that each begin a reader of their own."""
+        if (cuts := self.rows.task_cuts()) is None:
+            return self.block_sizes()
+        return (
+            tuple(s.stop - s.start for s in task_slices(self.rows.n_rows, self.chunk_rows, cuts)),
+        )
+
     def fingerprint(self, content: bool = False) -> str:
         stored = [source for source in self.sources.values() if isinstance(source, StoredSource)]
         if len(stored) < len(self.sources):
             raise SettingError("Only stored input has a fingerprint.")
         digests = [source.fingerprint(content) for source in stored]
+        digests += [[column.fingerprint(content)] for column in (self.ids, *self.carried) if column]
         return FilesDigest(content, (digests, self.rows.feature_names)).finish()
 
     def preview(self) -> Array:
-        """Evenly spaced rows of a few evenly spaced blocks, gaps and all."""
+        """Evenly spaced rows of a few evenly spaced blocks, gaps and all, as a dense array."""
         if not isinstance(self.rows, StoredSource):
             raise SettingError("Only stored input has a preview.")
         blocks, found = regions(self.block_sizes()), []
+        most = min(_PREVIEW_ROWS_PER_BLOCK, ceil_div(2 * _CHUNK_VALUES, self.rows.n_features))
         for block in np.unique(np.linspace(0, len(blocks) - 1, _PREVIEW_BLOCKS).astype(int)):
             rows = self.rows.read(blocks[block])
-            found.append(rows[:: ceil_div(len(rows), _PREVIEW_ROWS_PER_BLOCK)].astype(float))
+            found.append(dense(rows[:: ceil_div(len(rows), most)]))
         return np.concatenate(found)

@@ -1,60 +1,28 @@
 """Stored arrays of any rank, with the features along one axis or in one array each."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from kmeans_dask.data.coordinates import Coordinates
+from kmeans_dask.data.feature_maps import MapsLayer
+from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import (
     BlockSizes,
-    Coordinates,
     Region,
     StoredSource,
     check_numbers,
+    places_of,
     region_shape,
     regular_blocks,
 )
-from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.errors import AmbiguousInputError, DataError, SettingError
 from kmeans_dask.exact.arrays import Array, ceil_div
 
-_MAP_AXES = ({"y", "x"}, {"lat", "lon"}, {"latitude", "longitude"})
-
-
-class Layer(ABC):
-    """One stored array. It must pickle without its values."""
-
-    name: str
-    shape: tuple[int, ...]
-    unit: tuple[int, ...]  #: The shape of the smallest read.
-    is_regular: bool = True  #: Whether reads begin at multiples of `unit`.
-    dtype: np.dtype[Any]
-    dims: tuple[str, ...] | None = None
-    masked: bool = False
-    decodes: bool = True  #: See `Source`, as for the next two.
-    is_remote: bool = False
-    lies_ready: bool = False
-
-    @abstractmethod
-    def read(self, selection: tuple[Any, ...]) -> Array:
-        """A slice along each axis, or along one of them sorted indices.
-
-        It raises unless what is stored is whole, and still has the shape and type above.
-        """
-
-    @abstractmethod
-    def probe(self) -> None: ...
-
-    @abstractmethod
-    def fingerprint(self, content: bool) -> str: ...
-
-    def names_along(self, axis: int) -> tuple[str, ...] | None:
-        return None
-
-    def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
-        return Coordinates()
+MAP_AXES = ({"y", "x"}, {"lat", "lon"}, {"latitude", "longitude"})
 
 
 class GridSource(StoredSource):
@@ -87,12 +55,9 @@ class GridSource(StoredSource):
 
     def take(self, names: tuple[str, ...]) -> None:
         """Keep these of the named features along the feature axis, in this order."""
-        places = {name: i for i, name in enumerate(self.feature_names or ())}
-        if absent := [name for name in names if name not in places]:
-            raise DataError(f"{self.name} lacks the columns {absent}. It has {list(places)[:50]}.")
         if names == self.feature_names:
             return
-        self._taken = np.array([places[name] for name in names])
+        self._taken = places_of(names, self.feature_names, self.name)
         # Picking by index is the slower way, so it must spare most of the bands.
         if 2 * len(names) <= self.n_features:
             self._bands, self._taken = np.unique(self._taken, return_inverse=True)
@@ -154,7 +119,7 @@ class GridSource(StoredSource):
 
     def fingerprint(self, content: bool) -> list[str]:
         # Labels carry a copy of the coordinates.
-        arrays = (*self.layers, *self._coordinates.arrays.values())
+        arrays: Any = (*self.layers, *self._coordinates.arrays.values())
         return [array.fingerprint(content) for array in arrays]
 
     def coordinates(self) -> Coordinates:
@@ -165,10 +130,17 @@ class GridSource(StoredSource):
             layer.probe()
 
 
-def source_of(layer: Layer, request: Request) -> GridSource:
-    """The rows of one array, with the requested features."""
-    axis = _feature_axis(layer, request)
-    names = None if axis is None else layer.names_along(axis)
+def source_of(layer: Layer, request: Request, names: tuple[str, ...] | None = None) -> GridSource:
+    """The rows of one array, with the requested features. `names` come from beside the array."""
+    axes = feature_axes(layer.name, len(layer.shape), layer.dims or (), request)
+    if axes[1:]:
+        flat = MapsLayer(layer, axes, request)
+        source = GridSource(layer.name, [flat], len(flat.shape) - 1, flat.maps.names)
+        source.maps = flat.maps
+        return source
+    axis = axes[0] if axes else None
+    if axis != len(layer.shape) - 1 or names is None:
+        names = None if axis is None else layer.names_along(axis)
     source = GridSource(layer.name, [layer], axis, names)
     if request.columns and names:
         source.take(request.columns)
@@ -196,22 +168,46 @@ def _check_alike(first: Layer, layer: Layer) -> None:
         )
 
 
-def _feature_axis(layer: Layer, request: Request) -> int | None:
-    wanted, rank, dims = request.feature_dim, len(layer.shape), layer.dims or ()
+def feature_axes(name: str, rank: int, dims: tuple[Any, ...], request: Request) -> tuple[int, ...]:
+    """With none, the array holds a single feature."""
+    wanted = request.feature_dim
     if rank == 0:
-        raise DataError(f"{layer.name} is a single number, not an array of points.")
-    if wanted is None and {name.lower() for name in dims[-2:]} in _MAP_AXES:
+        raise DataError(f"{name} is a single number, not an array of points.")
+    if wanted is None and {str(dim).lower() for dim in dims[-2:]} in MAP_AXES:
         if rank > 3:
             raise AmbiguousInputError(
-                f"{layer.name} has the dimensions {dims}. Name the features with `feature_dim`.",
+                f"{name} has the dimensions {dims}. Name the features with `feature_dim`.",
                 {"feature_dim": dims[-3]},
             )
         features = f"features along {dims[0]!r}" if rank == 3 else "one band"
-        request.listener.notice(f"{layer.name} is a map, with {features}.")
-        return 0 if rank == 3 else None
+        request.listener.notice(f"{name} is a map, with {features}.")
+        return (0,) if rank == 3 else ()
     if wanted is None:
-        return rank - 1 if rank > 1 else None
-    if rank > 1 and (wanted in dims or wanted in range(-rank, rank)):
-        return dims.index(wanted) if isinstance(wanted, str) else wanted % rank
+        return (rank - 1,) if rank > 1 else ()
+    each = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Sequence) else wanted
+    known = [dim for dim in each if dim in dims or dim in range(-rank, rank)]
+    axes = tuple(dims.index(dim) if isinstance(dim, str) else dim % rank for dim in known)
+    if 0 < len(set(axes)) == len(each) < rank:
+        return axes
     has = f"the dimensions {dims}" if dims else f"{rank} dimensions without names, counted from 0"
-    raise DataError(f"feature_dim is {wanted!r}, but {layer.name} has {has}.")
+    raise DataError(
+        f"feature_dim is {wanted!r}, but {name} has {has}. Name some of those, each once, and "
+        "leave at least one for the rows."
+    )
+
+
+def check_stacking(request: Request, name: str, dims: tuple[Any, ...]) -> None:
+    """Beside variables it can only name the new dimension that they are stacked along."""
+    wanted = request.feature_dim
+    if wanted is None:
+        return
+    if not isinstance(wanted, str) or wanted in dims:
+        raise SettingError(
+            f"`columns` names variables of {name}, each of which is one feature, so `feature_dim` "
+            "cannot be one of their own dimensions. Leave it out, or name one variable with "
+            "`array` to take the features along its dimension."
+        )
+    request.listener.warning(
+        f"The variables of {name} have no dimension {wanted!r}, so `feature_dim` is taken to be "
+        "the one that they are stacked along. Leave it out."
+    )

@@ -8,6 +8,7 @@ from kmeans_dask.data.dataset import Dataset, auto_chunk_rows
 from kmeans_dask.data.fingerprints import fingerprint_files
 from kmeans_dask.data.formats import format_of
 from kmeans_dask.data.formats.base import Format
+from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source
 from kmeans_dask.errors import DataError, SettingError
@@ -29,22 +30,38 @@ def open_dataset(
         raise SettingError(f"missing must be 'error' or 'skip', not {missing!r}.")
     if chunk_rows is not None and chunk_rows < 1:
         raise SettingError(f"chunk_rows must be at least 1, not {chunk_rows}.")
-    format_ = format_of(data)
+    format_ = format_of(data, settings.get("format"))
     named, separate = _companions(format_, weights, reference)
-    request = Request.of(named=named, **settings)
+    request = Request.of(named=named, skip_missing=missing == "skip", **settings)
     format_.check_settings(data, request.given_settings())
-    sources = format_.open(data, request)
-    rows = sources["rows"]
+    rows, members = format_.open(data, request)
     _check_size(rows)
+    if request.nodata is not None:
+        rows.refuse_sparse("nodata")
+    members = members or Members(rows.name)
+    sources = {"rows": rows}
+    for role, name in named.items():
+        sources[role] = members.numbers(name, role, rows.shape)
     for role, value in separate.items():
-        sources[role] = format_of(value).open_column(value, role, rows.shape, request)
+        value, own = rows.flattened(value), request.for_companion()
+        sources[role] = format_of(value).open_column(value, role, rows.shape, own)
     for role, source in sources.items():
         if source.shape != rows.shape:
             raise DataError(
                 f"{source.name} has shape {source.shape}, but the rows of {rows.name} have shape "
                 f"{rows.shape}. The {role} need one number per row."
             )
-    return Dataset(sources, chunk_rows or auto_chunk_rows(rows), missing == "skip")
+    ids, carried = exported_columns(members, request)
+    return Dataset(sources, chunk_rows or auto_chunk_rows(rows), missing == "skip", ids, carried)
+
+
+def exported_columns(
+    members: Members, request: Request
+) -> tuple[Column | None, tuple[Column, ...]]:
+    """The ids, and the columns to carry."""
+    name = request.id_column or members.own_ids
+    carried = (members.column(other) for other in dict.fromkeys(request.carry) if other != name)
+    return members.column(name) if name else None, tuple(carried)
 
 
 def fingerprint_input(
@@ -61,13 +78,12 @@ def fingerprint_input(
     It converts no table, and reads no rows unless `content` is set or the store gives neither
     ETags nor times.
     """
-    format_ = format_of(path)
-    files = format_.files(path, settings.get("id_column"))
+    format_ = format_of(path, settings.get("format"))
     if format_.is_table:
-        files += _companions(format_, weights, reference)[1].values()
-        return fingerprint_files([*others, *files], content)
-    dataset = open_dataset(path, weights=weights, reference=reference, **settings)
-    return fingerprint_files([*others, *files], content, dataset.fingerprint(content))
+        separate = _companions(format_, weights, reference)[1].values()
+        return fingerprint_files([*others, *format_.files(path), *separate], content)
+    settings |= {"weights": weights, "reference": reference, "may_read_rows": False}
+    return fingerprint_files(others, content, open_dataset(path, **settings).fingerprint(content))
 
 
 def _companions(
@@ -76,7 +92,7 @@ def _companions(
     """By role: the names of members of the input, and the arrays or paths that stand alone."""
     named, separate = {}, {}
     for role, value in (("weights", weights), ("reference", reference)):
-        if isinstance(value, str) and format_.is_stored and not is_path(value):
+        if isinstance(value, str) and format_.has_members and not is_path(value):
             named[role] = value
         elif value is not None:
             separate[role] = value

@@ -1,12 +1,16 @@
 """What the caller wants from an input."""
 
+import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from kmeans_dask import defaults
+from kmeans_dask.data.spreading import Spread
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
+
+Dimension = str | int
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,10 @@ class Request:
     """The fields are arguments of `open_points`, unless they say otherwise."""
 
     array: str | None = None
-    feature_dim: str | int | None = None
+    format: str | None = None
+    feature_dim: Dimension | Sequence[Dimension] | None = None
+    nodata: float | None = None
+    carry: tuple[str, ...] = ()
     columns: tuple[str, ...] | None = None
     positional: bool = False
     id_column: str | None = None
@@ -23,6 +30,10 @@ class Request:
     keep_copy: bool = True
     fingerprint: defaults.Fingerprint = "files"
     listener: Listener = field(default_factory=Listener)
+    skip_missing: bool = False
+    spread: Spread = map
+    #: False if only the files are wanted, for their fingerprint.
+    may_read_rows: bool = True
     #: By role, the members of the input that hold one number per row.
     named: dict[str, str] = field(default_factory=dict)
     #: Those of `defaults.DIALECT` that are given.
@@ -35,6 +46,9 @@ class Request:
         dialect: dict[str, Any] = {
             name: given.pop(name) for name in defaults.DIALECT if name in given
         }
+        given["carry"] = tuple(given.get("carry", ()))
+        if isinstance(dims := given.get("feature_dim"), list | tuple):
+            given["feature_dim"] = dims[0] if len(dims) == 1 else tuple(dims)
         return cls(columns=None if columns is None else tuple(columns), dialect=dialect, **given)
 
     def __post_init__(self) -> None:
@@ -42,10 +56,21 @@ class Request:
             raise SettingError(
                 f"absent_chunks must be error, warn or fill, not {self.absent_chunks!r}."
             )
+        if self.nodata is not None and not isinstance(self.nodata, numbers.Real):
+            raise SettingError(f"nodata must be a number, not {self.nodata!r}.")
         if self.fingerprint not in get_args(defaults.Fingerprint):
             raise SettingError(f"fingerprint must be files or content, not {self.fingerprint!r}.")
 
+    @property
+    def trusts_marks(self) -> bool:
+        """Whether a file's time or ETag changes only when the file does."""
+        return self.fingerprint != "content"
+
+    def for_companion(self) -> "Request":
+        """For weights or known labels, to which the rows' settings do not apply."""
+        return replace(self, nodata=None)
+
     def given_settings(self) -> list[str]:
         """Of those that only some formats have."""
-        optional = ("array", "feature_dim", "id_column")
+        optional = ("array", "feature_dim", "id_column", "nodata")
         return [name for name in optional if getattr(self, name) is not None] + list(self.dialect)

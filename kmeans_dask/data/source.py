@@ -7,35 +7,23 @@ whole grid, in C order, whatever the blocks are.
 import itertools
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kmeans_dask.data.coordinates import Coordinates
 from kmeans_dask.data.copies import Copy
-from kmeans_dask.errors import DataError
-from kmeans_dask.exact.arrays import Array
+from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.exact.arrays import Array, ceil_div
+from kmeans_dask.exact.sparse import BYTES_PER_ROW, BYTES_PER_VALUE, SparseRows
+
+if TYPE_CHECKING:
+    from kmeans_dask.data.feature_maps import FeatureMaps
 
 Region = tuple[slice, ...]
 #: The blocks' lengths along each dimension, as Dask writes chunks.
 BlockSizes = tuple[tuple[int, ...], ...]
-
-
-@dataclass(frozen=True)
-class Coordinates:
-    """What places a grid's cells."""
-
-    arrays: dict[str, Any] = field(default_factory=dict)  #: Each a `ConfirmedArray`, by name.
-    grid_mapping: str | None = None  #: The array that holds the reference system.
-
-
-class Ids(NamedTuple):
-    """What exported labels call each row."""
-
-    name: str
-    values: Any  #: An array in the shape of the grid, which is read a slice at a time.
-    sql_type: str  #: For ids that are stored as text: the type that they had, or "" if unknown.
-    copy: Copy | None = None
 
 
 class Source(ABC):
@@ -53,7 +41,13 @@ class Source(ABC):
     is_remote: bool = False  #: Whether each read waits for another machine.
     #: Whether it lies uncompressed in memory or in files, so that a copy would be no quicker.
     lies_ready: bool = False
-    copy: Copy | None = None  #: The store that is read in its place, if it was converted.
+    copy: Copy | None = None  #: The folder that is read in its place, if it was converted.
+    sparse_row_bytes: int | None = None  #: On average, if its blocks are `SparseRows`.
+    maps: "FeatureMaps | None" = None  #: If each row is a map.
+    #: Whether a reader goes on from where it stopped, and takes longer to begin elsewhere.
+    reads_in_order: bool = False
+    reader_bytes: int = 0  #: What each reader holds, besides the blocks that it gives.
+    resident_bytes: int = 0  #: What each process holds.
 
     @property
     def n_rows(self) -> int:
@@ -62,7 +56,22 @@ class Source(ABC):
     @property
     def bytes_read_per_row(self) -> int:
         """What a read holds for each row that it gives, with all that shares its stored chunks."""
-        return self.n_features * self.dtype.itemsize
+        return self.row_bytes(self.dtype.itemsize)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.sparse_row_bytes is not None
+
+    def row_bytes(self, itemsize: int) -> int:
+        return self.sparse_row_bytes or self.n_features * itemsize
+
+    def refuse_sparse(self, what: str) -> None:
+        if self.is_sparse:
+            raise SettingError(
+                f"{what} cannot work on sparse rows, and {self.name} is sparse. Those take Lloyd's "
+                "algorithm or mini-batches, with the Euclidean or the cosine distance. For the "
+                "rest, reduce them to dense rows first, such as by truncated SVD."
+            )
 
     @abstractmethod
     def block_sizes(self, rows: int) -> BlockSizes:
@@ -71,6 +80,18 @@ class Source(ABC):
     def own_blocks(self) -> tuple[int, ...] | None:
         """The caller's blocks along the rows, if a lazy result should have the same."""
         return None
+
+    def task_cuts(self) -> list[int] | None:
+        """The rows at which a reader begins quickly, if it `reads_in_order`."""
+        return None
+
+    def placed(self, result: Any) -> Any:
+        """A result for each row, in the form in which the caller gave the rows."""
+        return result
+
+    def flattened(self, numbers: Any) -> Any:
+        """The caller's number for each row, from that form."""
+        return numbers
 
     def coordinates(self) -> Coordinates:
         return Coordinates()
@@ -92,6 +113,10 @@ class StoredSource(Source):
     def read(self, region: Region) -> Array:
         """The region's values, as (rows, features)."""
 
+    def reader(self) -> Callable[[Region], Array]:
+        """As `read`, for one thread and regions that mostly follow one another."""
+        return self.read
+
     @abstractmethod
     def probe(self) -> None:
         """Raise if this process cannot see the data."""
@@ -110,19 +135,49 @@ class SuppliedSource(Source):
         self.feature_names = feature_names
         self.shape = array.shape[:1]
         self.n_features = array.shape[1]
-        self.dtype = array.dtype
+        self.dtype = np.dtype(np.float32) if is_bfloat16(array.dtype) else array.dtype
+        if isinstance(array, SparseRows):
+            self.sparse_row_bytes = sparse_row_bytes(len(array.values), len(array))
+        self.cube: Any = (
+            None  #: An xarray object with the coordinates of the rows, if they had any.
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the description travels with a task."""
-        return {**vars(self), "array": None}
+        return {**vars(self), "array": None, "cube": None}
+
+    def placed(self, result: Any) -> Any:
+        if self.cube is None:
+            return result
+        import xarray
+
+        dims = (*self.cube.dims, "column")[: self.cube.ndim + result.ndim - 1]
+        values = result.reshape(*self.cube.shape, *result.shape[1:])
+        return xarray.DataArray(values, self.cube.coords, dims).rename(None)
+
+    def flattened(self, numbers: Any) -> Any:
+        if self.cube is None:
+            return numbers
+        if hasattr(numbers, "broadcast_like"):
+            numbers = numbers.broadcast_like(self.cube).reindex_like(self.cube)
+            numbers = numbers.transpose(*self.cube.dims, ...).data
+        return numbers.reshape(-1) if getattr(numbers, "shape", 0) == self.cube.shape else numbers
 
     @abstractmethod
     def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
         """A Dask graph, and per block its values or a reference into that graph."""
 
 
+def sparse_row_bytes(n_values: int, n_rows: int) -> int:
+    return BYTES_PER_ROW + ceil_div(n_values * BYTES_PER_VALUE, max(n_rows, 1))
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "V" and dtype.name == "bfloat16"
+
+
 def check_numbers(dtype: Any, name: str) -> None:
-    if np.dtype(dtype).kind not in "biuf":
+    if np.dtype(dtype).kind not in "biuf" and not is_bfloat16(dtype):
         raise DataError(f"{name} holds {dtype} values. Only real numbers can be clustered.")
 
 
@@ -164,3 +219,10 @@ def names_from(coordinate: Array) -> tuple[str, ...] | None:
         values = [f"{value:g}" for value in values]
     names = tuple(v.decode() if isinstance(v, bytes) else str(v) for v in values)
     return names if len(set(names)) == len(names) else None
+
+
+def places_of(wanted: tuple[str, ...], names: tuple[str, ...] | None, source: str) -> Array:
+    places = {name: i for i, name in enumerate(names or ())}
+    if absent := [name for name in wanted if name not in places]:
+        raise DataError(f"{source} lacks the columns {absent[:50]}. It has {list(places)[:50]}.")
+    return np.array([places[name] for name in wanted])

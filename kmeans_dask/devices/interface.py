@@ -145,6 +145,9 @@ class Device:
         with np.errstate(over="ignore"):
             return (rows - mean) / scale
 
+    def unit_rows(self, rows: Array) -> Array:
+        return functions.unit_rows(rows)
+
     def products(self, rows: Array, others: Array) -> Array:
         return functions.products(rows, others)
 

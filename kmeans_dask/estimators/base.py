@@ -45,6 +45,13 @@ class Estimator(BaseEstimator, Generic[M]):
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)
 
+    def _needs_dense_rows(self) -> str | None:
+        """What about it does, if anything."""
+        return type(self).__name__
+
+    def _saved_parameters(self) -> dict[str, Any]:
+        return self.get_params()
+
     def _current(self) -> M:
         return self._model
 
@@ -59,7 +66,7 @@ class Estimator(BaseEstimator, Generic[M]):
         """Write a Zarr group that `load_model` opens. It replaces only an earlier model."""
         from kmeans_dask.data.writers.trees import save_tree
 
-        parameters = {name: _plain(value) for name, value in self.get_params().items()}
+        parameters = {name: _plain(value) for name, value in self._saved_parameters().items()}
         tree = {"estimator": self._saved_as, "parameters": parameters}
         save_tree(path, MODEL, tree | to_tree(model_of(self)))
 
@@ -101,6 +108,7 @@ class Estimator(BaseEstimator, Generic[M]):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self.missing == "skip"
+        tags.input_tags.sparse = not self._needs_dense_rows()
         return tags
 
 
@@ -119,10 +127,18 @@ def from_saved(kind: type[Estimator[Any]], tree: Tree) -> Estimator[Any]:
 def open_for_fit(
     estimator: Estimator[Any], X: Any, sample_weight: Any = None, columns: Any = None
 ) -> Points:
-    if not isinstance(X, Points):
-        return open_points(
+    if isinstance(X, Points):
+        points = _as_the_estimator_asks(estimator, X, sample_weight)
+    else:
+        points = open_points(
             X, weights=sample_weight, columns=columns, missing=estimator.missing, positional=True
         )
+    if obstacle := estimator._needs_dense_rows():
+        points.source.refuse_sparse(obstacle)
+    return points
+
+
+def _as_the_estimator_asks(estimator: Estimator[Any], X: Points, sample_weight: Any) -> Points:
     if sample_weight is not None:
         raise SettingError("X comes from open_points: give the weights there, as `weights`.")
     missing = checks.one_of("missing", estimator.missing, get_args(defaults.Missing))

@@ -48,7 +48,7 @@ def rows(name: str, value: Any, n_rows: int | None, n_features: int | None) -> A
     """A float64 copy of rows that the caller gave. None allows any number."""
     shape = f"({n_rows or 'any'}, {n_features or 'any'})"
     try:
-        given = np.array(value, float, order="C")
+        given = np.array(value.toarray() if hasattr(value, "toarray") else value, float, order="C")
     except (TypeError, ValueError) as error:
         raise SettingError(f"{name} must be a method or an array of shape {shape}.") from error
     is_matrix = given.ndim == 2 and given.size > 0

@@ -1,10 +1,12 @@
 """What the clustering estimators share. They differ in their steps and in how they descend."""
 
+import functools
 import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, get_args
 
+import dask
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 
@@ -12,7 +14,7 @@ from kmeans_dask import defaults
 from kmeans_dask.algorithms.fitting import Fitting
 from kmeans_dask.algorithms.outcomes import Outcome, SumCosts
 from kmeans_dask.algorithms.profile import profile
-from kmeans_dask.algorithms.starts import STARTS, Given, Start
+from kmeans_dask.algorithms.starts import STARTS, Called, Given, Start
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.attributes import Fitted, of_record
@@ -28,7 +30,7 @@ from kmeans_dask.runtime.per_row import PerRow, map_rows, map_together
 from kmeans_dask.runtime.points import Points
 from kmeans_dask.runtime.steps import digest_of
 
-#: What `n_init="auto"` means for random rows, as in scikit-learn's KMeans. Other starts get one.
+#: What `n_init="auto"` means for random rows or a function, as in scikit-learn. Others get one.
 _RANDOM_STARTS = 10
 
 
@@ -96,7 +98,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def _is_pickled(self, name: str) -> bool:
         """Lazy labels hold the input's graph."""
         if name == "labels_":
-            return isinstance(self.labels_, np.ndarray)
+            return not dask.is_dask_collection(self.labels_)
         return name != "_lent" and super()._is_pickled(name)
 
     def _model_from(self, centres: Array, names: tuple[str, ...] | None) -> Model:
@@ -129,15 +131,27 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             init = checks.one_of("init", self.init, STARTS)
             start = STARTS[init](k, self._effort)
             n_init = n_init or (_RANDOM_STARTS if init == "random" else 1)
+        elif callable(self.init):
+            start = Called(k, function=functools.partial(_call_init, self.init, k))
+            init = getattr(self.init, "__qualname__", "a function")
+            n_init = n_init or _RANDOM_STARTS
         else:
             rows = checks.rows("init", self.init, k, n_features)
             start, init, n_init = Given(k, rows=rows), digest_of(rows), 1
         max_iter = checks.whole("max_iter", self.max_iter)
         return Fitting(start, init, n_init, max_iter, checks.real("tol", self.tol))
 
+    def _saved_parameters(self) -> dict[str, Any]:
+        """A function cannot be saved, so the centres that it gave stand for it."""
+        parameters = self.get_params()
+        if callable(parameters.get("init")):
+            parameters |= {"init": self.initial_centers_, "n_init": 1}
+        return parameters
+
     def _idle_settings(self) -> Iterator[str]:
         """A warning for each setting that is valid, but cannot have an effect."""
-        if not isinstance(getattr(self, "init", ""), str) and self.n_init not in (1, "auto"):
+        init = getattr(self, "init", "")
+        if not (isinstance(init, str) or callable(init)) and self.n_init not in (1, "auto"):
             yield f"n_init={self.n_init} has no effect: centres that are given make one start."
 
     def _checked_plan(self, points: Points) -> Plan:
@@ -168,6 +182,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         points = open_for_fit(self, X, sample_weight)
         features, fitting = self._checked_plan(points)
         seed, metric = _seed_for(self.random_state, resume), features.distance.metric
+        if getattr(self, "verbose", 0):
+            callback = functools.partial(_print_progress, callback)
         with points.view() as raw:
             fitting.expect(raw, seed, callback, resume)
             view, kernel = features.fit(raw, seed)
@@ -251,10 +267,23 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) 
     """Make the estimator hold a model, with the outcome that it had on these points."""
     record = replace(model.record, inertia=outcome.inertia, sizes=outcome.sizes)
     estimator._hold(replace(model, record=record))
-    if points.in_memory:
-        estimator.labels_ = outcome.labels
+    if not getattr(estimator, "compute_labels", True):
+        estimator.__dict__.pop("labels_", None)
+    elif points.in_memory:
+        estimator.labels_ = points.source.placed(outcome.labels)
     else:
         estimator.labels_ = map_rows(points, model.steps, Labels(model.assigner))
+
+
+def _call_init(init: Callable[..., Any], k: int, rows: Any, random_state: Any) -> Array:
+    return checks.rows("What init gave", init(rows, k, random_state=random_state), k, rows.shape[1])
+
+
+def _print_progress(callback: Callable[[FitState], None] | None, state: FitState) -> None:
+    for entry in state.current.history[-1:]:
+        print(f"Start {state.start + 1}, iteration {entry.iteration}: inertia {entry.inertia:.8g}")
+    if callback:
+        callback(state)
 
 
 def _seed_for(random_state: Any, resume: FitState | None) -> int:

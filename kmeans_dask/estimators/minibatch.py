@@ -1,5 +1,6 @@
 """Approximate k-means from batches of rows."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -26,6 +27,17 @@ class MiniBatchKMeans(KMeans):
 
     An iteration is a round of batches, drawn from all the rows in one pass. Its entry in
     `history_` estimates the inertia from a sample, while `inertia_` covers every row.
+
+    Parameters
+    ----------
+    init_size : int or None
+        Rows on which the start is sought.
+    max_no_improvement : int or None
+        Stop after about so many batches that gain nothing. A round counts as ten.
+    compute_labels : bool
+        Whether to keep `labels_`.
+    reassignment_ratio : ignored
+        A centre that meets no rows in a round is moved by a pass over all of them.
     """
 
     _saved_as = "MiniBatchKMeans"
@@ -45,6 +57,11 @@ class MiniBatchKMeans(KMeans):
         scale: defaults.Scale = defaults.SCALE,
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
+        verbose: int = 0,
+        init_size: int | None = None,
+        max_no_improvement: int | None = defaults.IDLE_BATCHES,
+        compute_labels: bool = True,
+        reassignment_ratio: float = 0.01,
     ) -> None:
         self.n_clusters = n_clusters
         self.init = init
@@ -56,12 +73,34 @@ class MiniBatchKMeans(KMeans):
         self.scale = scale
         self.missing = missing
         self.random_state = random_state
+        self.verbose = verbose
+        self.init_size = init_size
+        self.max_no_improvement = max_no_improvement
+        self.compute_labels = compute_labels
+        self.reassignment_ratio = reassignment_ratio
 
     def _fitting(self, n_features: int) -> Fitting:
         if self.metric == "manhattan":
             raise SettingError("A median has no running form: use KMeans for metric='manhattan'.")
         batch_size = checks.whole("batch_size", self.batch_size)
-        return replace(super()._fitting(n_features), batch_size=batch_size)
+        idle = self.max_no_improvement
+        idle = None if idle is None else checks.whole("max_no_improvement", idle, 0)
+        fitting = replace(super()._fitting(n_features), batch_size=batch_size, idle_batches=idle)
+        if self.init_size is None:
+            return fitting
+        size = max(checks.whole("init_size", self.init_size), fitting.start.k)
+        start = replace(fitting.start, sample_rows=size)
+        return replace(fitting, start=start, init=f"{fitting.init} {size}")
+
+    def _idle_settings(self) -> Iterator[str]:
+        yield from super()._idle_settings()
+        is_sought = isinstance(self.init, str) and self.init in ("auto", "k-means++")
+        if self.init_size is not None and not (is_sought or callable(self.init)):
+            yield f"init_size={self.init_size} has no effect: this init seeks on no sample."
+
+    def fit_predict(self, X: Any, y: Any = None, **options: Any) -> Any:
+        self.fit(X, **options)
+        return self.labels_ if self.compute_labels else self.predict(X)
 
     def _changed_since_fit(self, model: Model) -> list[str]:
         """Of the settings that shape the model."""

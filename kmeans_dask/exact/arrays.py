@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kmeans_dask.exact.sparse import SparseRows
+
 Array = NDArray[Any]
 
 #: Above this magnitude a squared distance overflows float64.
@@ -26,8 +28,11 @@ def working_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
 def frozen(values: Array, dtype: Any = None) -> Array:
     """A read-only, aligned, C-ordered view, or a copy where the layout differs.
 
-    Numba compiles once per layout and writeable flag, so all input passes through here.
+    Numba compiles once per layout and writeable flag, so all input passes through here. Sparse
+    rows stay as they are.
     """
+    if isinstance(values, SparseRows):
+        return values
     values = np.asarray(values, dtype or working_dtype(values.dtype), order="C")
     view = values.view() if values.flags.aligned else values.copy()
     view.setflags(write=False)

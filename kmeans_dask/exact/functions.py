@@ -44,12 +44,15 @@ def unit_rows(rows: Array) -> Array:
     rows = rows.astype(np.float64, order="C")
     with np.errstate(invalid="ignore", divide="ignore", under="ignore"):
         squares = np.square(rows).sum(axis=1)
-        # Squares this near the ends of float64's range may have lost bits.
-        extreme = ~((squares > 1e-200) & (squares < 1e300))
-        if extreme.any():
+        if (extreme := are_extreme(squares)).any():
             rows[extreme] /= np.abs(rows[extreme]).max(axis=1, keepdims=True)
             squares[extreme] = np.square(rows[extreme]).sum(axis=1)
         return np.divide(rows, np.sqrt(squares)[:, None], out=rows)
+
+
+def are_extreme(squares: Array) -> Array:
+    """Squares this near the ends of float64's range may have lost bits."""
+    return ~((squares > 1e-200) & (squares < 1e300))
 
 
 def two_product(a: Array, b: Array) -> tuple[Array, Array]:

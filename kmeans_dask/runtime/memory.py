@@ -42,6 +42,11 @@ class Load(NamedTuple):
     n_features: int
     itemsize: int
     threads: int
+    sparse_row_bytes: int | None = None  #: On average, if the rows are sparse.
+
+    @property
+    def row_bytes(self) -> int:
+        return self.sparse_row_bytes or self.n_features * self.itemsize
 
 
 class Need(NamedTuple):
@@ -130,7 +135,11 @@ def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan
         MemoryPlan(limit, 0, 0).require(bookkeeping, purpose, "raise chunk_rows")
     sizes = dataset.block_sizes()
     for ahead in range(_useful_blocks_ahead(dataset, sizes), -1, -1):
-        working = bookkeeping + threads * _reading_bytes(dataset, sizes, ahead)
+        working = (
+            bookkeeping
+            + dataset.rows.resident_bytes
+            + threads * _reading_bytes(dataset, sizes, ahead)
+        )
         if working <= _MOST_FOR_READING * limit:
             break
     spare = int(_USABLE * limit) - _BASELINE - working
@@ -141,7 +150,8 @@ def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan
 
 def _useful_blocks_ahead(dataset: Dataset, sizes: BlockSizes) -> int:
     others = math.prod(map(len, sizes)) - 1
-    if not any(source.is_remote for source in dataset.sources.values()):
+    sources = dataset.sources.values()
+    if not any(s.is_remote for s in sources) or any(s.reads_in_order for s in sources):
         return min(1, others)
     block_bytes = math.prod(map(max, sizes)) * dataset.rows.bytes_read_per_row
     return min(ceil_div(_BYTES_IN_FLIGHT, block_bytes), _MOST_BLOCKS_AHEAD, others)
@@ -153,8 +163,12 @@ def _reading_bytes(dataset: Dataset, sizes: BlockSizes, ahead: int) -> int:
     stored = [source for source in dataset.sources.values() if not source.in_memory]
     row_bytes = sum((1 + ahead + in_flight * s.decodes) * s.bytes_read_per_row for s in stored)
     # Two copies of the rows in float64, and six numbers for each.
-    chunk = min(dataset.chunk_rows, rows.n_rows) * 8 * (2 * rows.n_features + 6)
-    return chunk + math.prod(map(max, sizes)) * row_bytes
+    chunk = min(dataset.chunk_rows, rows.n_rows) * (2 * rows.row_bytes(8) + 6 * 8)
+    return (
+        chunk
+        + sum(source.reader_bytes for source in stored)
+        + math.prod(map(max, sizes)) * row_bytes
+    )
 
 
 def return_freed_memory() -> None:

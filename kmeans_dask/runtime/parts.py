@@ -17,7 +17,8 @@ import numpy as np
 
 from kmeans_dask.data.source import region_shape
 from kmeans_dask.errors import DataError
-from kmeans_dask.exact.arrays import frozen
+from kmeans_dask.exact.arrays import Array, frozen
+from kmeans_dask.exact.sparse import SparseRows, arrays_of
 from kmeans_dask.runtime.chunks import Chunk, Span
 from kmeans_dask.runtime.memory import Keeping, Lease, room_for_rows
 from kmeans_dask.runtime.passes import RowOrigin, Workspace
@@ -199,7 +200,7 @@ class Part(Resident):
         # If the rows cannot all stay in memory, the disk comes first, and memory is for states.
         if keeping.form == "none" and keeping.may_spill:
             self._spilled.put(number, values)
-        is_free = self._is_in_memory and np.may_share_memory(chunk.rows, values["rows"])
+        is_free = self._is_in_memory and _shares_memory(chunk.rows, values["rows"])
         self._work_on(number, [chunk], 0, feeder, is_free)
         if keeping.form != "none" and keeping.may_spill and number not in self._cached:
             self._spilled.put(number, values)
@@ -250,8 +251,14 @@ def _bytes_after(steps: Steps, chunks: list[Chunk]) -> int:
     width = width_after(steps, first.rows.shape[1])
     has_places = first.kept is not None or width > first.rows.shape[1]
     numbers = bool(len(first.weights)) + has_places + (first.reference is not None)
-    row_bytes = width * (8 if steps else first.rows.itemsize) + 8 * numbers
-    return sum(len(chunk.rows) for chunk in chunks) * row_bytes
+    n_rows = sum(len(chunk.rows) for chunk in chunks)
+    if isinstance(first.rows, SparseRows):
+        return sum(chunk.rows.nbytes for chunk in chunks) + n_rows * 8 * numbers
+    return n_rows * (width * (8 if steps else first.rows.itemsize) + 8 * numbers)
+
+
+def _shares_memory(rows: Array, others: Array) -> bool:
+    return np.may_share_memory(arrays_of(rows)[0], arrays_of(others)[0])
 
 
 def _detached(chunk: Chunk) -> Chunk:

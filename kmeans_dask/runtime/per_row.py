@@ -49,18 +49,22 @@ class PerRow(ABC):
 
 
 def map_rows(points: Points, steps: Steps, result: PerRow) -> Any:
-    """A NumPy array for points in memory, and otherwise a lazy Dask array."""
+    """A NumPy array for points in memory, or else a lazy one. Those of a cube have coordinates."""
     return map_together(points, steps, (result,))[0]
 
 
 def map_together(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> list[Any]:
     """As `map_rows`, for results that share their work."""
+    return list(map(points.source.placed, _mapped(points, steps, results)))
+
+
+def _mapped(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> list[Any]:
     if not points.in_memory:
         return _lazy(points, steps, results)
     source, is_alone = points.source, len(points.dataset.sources) == 1
     if points.n_rows <= points.chunk_rows and is_alone and isinstance(source, SuppliedSource):
         # One chunk has nothing to share out, and planning would take longer than the work.
-        reader = Reader(points.dataset, settings.current_device())
+        reader = Reader(points.dataset, settings.current_device(source.is_sparse))
         function = _BlockFunction(reader, steps, results, ("rows",))
         return function.apply((slice(0, points.n_rows),), source.array)
     with points.view() as raw:
@@ -134,9 +138,9 @@ def _lazy(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> list[Any
 
     # A missing weight skips its row, but known labels change nothing.
     dataset = points.dataset.without("reference")
-    sizes = _lazy_blocks(points.block_sizes, results[0])
+    sizes = _lazy_blocks(dataset.task_sizes(), results[0])
     graph, blocks = Supply.of(dataset, sizes)
-    reader = Reader(dataset, settings.current_device())
+    reader = Reader(dataset, settings.current_device(dataset.rows.is_sparse))
     # A new name each time: a cluster must not answer from a store that has since been rewritten.
     name = f"kmeans-rows-{uuid.uuid4().hex}"
     function = DataNode(f"model-{name}", _BlockFunction(reader, steps, results, tuple(blocks)))

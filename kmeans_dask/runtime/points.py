@@ -11,12 +11,14 @@ from kmeans_dask import defaults
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.opening import open_dataset
 from kmeans_dask.data.source import BlockSizes
+from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.locations import prove_writable
 from kmeans_dask.runtime.executors import executor_for
 from kmeans_dask.runtime.executors.base import Executor
 from kmeans_dask.runtime.memory import MemoryPlan, plan_memory
+from kmeans_dask.runtime.spreading import on_workers
 from kmeans_dask.runtime.traffic import Traffic
 from kmeans_dask.runtime.view import View
 
@@ -27,7 +29,7 @@ def open_points(
     weights: Any = None,
     reference: Any = None,
     array: str | None = None,
-    feature_dim: str | int | None = None,
+    feature_dim: str | int | Sequence[str | int] | None = None,
     columns: Sequence[str] | None = None,
     missing: defaults.Missing = defaults.MISSING,
     absent_chunks: defaults.AbsentChunks = "warn",
@@ -38,17 +40,21 @@ def open_points(
     keep_copy: bool = True,
     fingerprint: defaults.Fingerprint = "files",
     listener: Listener | None = None,
+    format: defaults.Format | None = None,
+    nodata: float | None = None,
+    carry: Sequence[str] | None = None,
     **dialect: Any,
 ) -> "Points":
     """Describe an input. Every estimator takes the result as `X`.
 
     The arguments are those of a job's `input` section. `weights` and `reference` (known labels,
     for scores) are arrays, paths, or names of arrays or columns beside the points. With
-    `positional`, features that have no names are taken to be `columns`, in order.
+    `positional`, features that have no names are taken to be `columns`, in order. `carry` names the
+    columns that `export_labels` should copy.
 
-    No rows are read, unless X is a table. That is converted to Zarr in a temporary folder or in
-    `convert_in`, where the copy serves again until the table's `fingerprint` changes. Without
-    `keep_copy`, that folder is only searched for a copy, and never written to.
+    A text table is converted, in a temporary folder or in `convert_in`, where the copy serves again
+    until the table's `fingerprint` changes. Without `keep_copy`, that folder is only searched for a
+    copy, and never written to. Maps are read once if cells may be missing. Nothing else is read.
     """
     listener = listener or Listener()
     dataset = open_dataset(
@@ -67,6 +73,10 @@ def open_points(
         keep_copy=keep_copy,
         fingerprint=fingerprint,
         listener=listener,
+        format=format,
+        nodata=nodata,
+        carry=carry,
+        spread=on_workers,
         **dialect,
     )
     return Points(dataset, listener)
@@ -138,6 +148,21 @@ class Points:
     def preview(self) -> Array:
         """A few thousand stored rows from across the input, NaN and all."""
         return self.dataset.preview()
+
+    def as_maps(self, rows: Array) -> Any:
+        """Rows of features, such as `cluster_centers_`, on the grid of several `feature_dim`.
+
+        It gives an xarray object, with NaN in the cells that were left out.
+        """
+        import xarray
+
+        if (maps := self.source.maps) is None:
+            raise SettingError("These rows are no maps. Give several dimensions as `feature_dim`.")
+        arrays = maps.coordinates.arrays.items()
+        on_maps = {n: a for n, a in arrays if set(a.dims or ()) <= set(maps.dims)}
+        coordinates = {name: (a.dims or (), a.whole(), a.attributes) for name, a in on_maps.items()}
+        found = xarray.Dataset({"centres": (("cluster", *maps.dims), maps.of(rows))}, coordinates)
+        return xarray.decode_cf(found)["centres"]
 
     def check_workers(self, output: str) -> None:
         """Raise unless every worker has our versions, reads the input and writes to a folder."""

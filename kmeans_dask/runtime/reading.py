@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -13,6 +13,7 @@ from kmeans_dask.data.source import Region, Source, StoredSource, row_indices
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import LARGEST_VALUE, UNWEIGHTED, Array, frozen
+from kmeans_dask.exact.sparse import SparseRows, all_in_row, arrays_of, dense
 from kmeans_dask.runtime.chunks import Chunk, Span, spans_of
 from kmeans_dask.runtime.steps import Step, Steps
 
@@ -27,22 +28,21 @@ class Reader:
     dataset: Dataset
     device: Device
 
-    def read(self, region: Region, supplied: Block) -> Block:
-        """`supplied` holds the values that came as a task's arguments."""
-        block = dict(supplied)
-        for role, source in self.dataset.sources.items():
-            if isinstance(source, StoredSource):
-                block[role] = source.read(region)
-        return block
+    def _begin(self) -> Callable[[Region, Block], Block]:
+        """For regions in their order, each with the values that came as a task's arguments."""
+        sources = self.dataset.sources.items()
+        stored = {role: s.reader() for role, s in sources if isinstance(s, StoredSource)}
+        return lambda region, supplied: supplied | {r: read(region) for r, read in stored.items()}
 
     def blocks(self, regions: dict[int, Region], supplied: Supplied, ahead: int) -> Iterator[Block]:
         """In their order. So many are being read while the one before them is worked on."""
         requests = ((region, supplied.get(block, {})) for block, region in regions.items())
+        read = self._begin()
         if not ahead or len(regions) == 1 or not isinstance(self.dataset.rows, StoredSource):
-            yield from itertools.starmap(self.read, requests)
+            yield from itertools.starmap(read, requests)
             return
         with ThreadPoolExecutor(ahead, "kmeans-dask-read") as pool:
-            begun = (pool.submit(self.read, *request) for request in requests)
+            begun = (pool.submit(read, *request) for request in requests)
             coming = collections.deque(itertools.islice(begun, ahead))
             while coming:
                 block = coming.popleft().result()
@@ -71,7 +71,7 @@ class Reader:
         """Of a decoded chunk. Arrays that the caller holds in memory are taken on trust."""
         if all(source.in_memory for source in self.dataset.sources.values()):
             return 0
-        arrays = (chunk.rows, chunk.weights, chunk.reference, chunk.kept)
+        arrays = (*arrays_of(chunk.rows), chunk.weights, chunk.reference, chunk.kept)
         sums = (self.device.checksum(a) for a in arrays if a is not None and a.size)
         return hash((chunk.span.block, chunk.span.start, *sums))
 
@@ -93,13 +93,14 @@ class Reader:
 
     def _without_gaps(self, chunk: Chunk, values: Array, source: Source) -> Chunk:
         if self.dataset.skip_missing or source.masked:
-            present = ~np.isnan(values).any(axis=1)
+            present = all_in_row(values, lambda some: ~np.isnan(some))
             chunk, values = chunk.select(present), values[present]
         if self.device.all_usable(values):
             return chunk
-        usable = np.abs(values) <= np.float64(LARGEST_VALUE)
-        row, column = np.unravel_index(usable.argmin(), values.shape)
-        value, where = values[row, column], source.locate(chunk.indices[row], int(column))
+        row = all_in_row(values, _are_usable).argmin()
+        [spoilt] = dense(values[[row]])
+        column = int(_are_usable(spoilt).argmin())
+        value, where = spoilt[column], source.locate(chunk.indices[row], column)
         if np.isnan(value):
             raise DataError(
                 f"{source.name} has a missing value (NaN) at {where}. Fill it in, "
@@ -126,9 +127,14 @@ class Reader:
 
     def chunks(self, region: Region, supplied: Block, steps: Steps) -> Iterator[Chunk]:
         """Of one block, for work that keeps nothing."""
-        block = self.read(region, supplied)
+        read = self._begin()
+        block = supplied if self.dataset.rows.reads_in_order else read(region, supplied)
         for span in spans_of(0, region, self.dataset.chunk_rows):
-            yield from self.apply_all(steps, self.decode(span, cut(block, span)))
+            values = cut(block, span)
+            if self.dataset.rows.reads_in_order:  # Its regions can be far longer than a chunk.
+                first = region[0].start
+                values = read((slice(first + span.start, first + span.stop),), values)
+            yield from self.apply_all(steps, self.decode(span, values))
 
     def apply_all(self, steps: Steps, chunk: Chunk) -> Iterator[Chunk]:
         if not steps:
@@ -141,7 +147,7 @@ class Reader:
         chunk = replace(chunk, rows=frozen(step.apply(chunk.rows, self.device)))
         if has_passed or self.device.all_usable(chunk.rows):
             return chunk
-        usable = (np.abs(chunk.rows) <= LARGEST_VALUE).all(axis=1)
+        usable = all_in_row(chunk.rows, _are_usable)
         if not self.dataset.skip_missing:
             where = chunk.source.locate(chunk.indices[usable.argmin()])
             raise DataError(
@@ -151,6 +157,10 @@ class Reader:
         return chunk.select(usable)
 
 
+def _are_usable(values: Array) -> Array:
+    return np.abs(values) <= np.float64(LARGEST_VALUE)
+
+
 def cut(block: Block, span: Span) -> Block:
     return {role: _unmasked(array[span.start : span.stop]) for role, array in block.items()}
 
@@ -158,4 +168,4 @@ def cut(block: Block, span: Span) -> Block:
 def _unmasked(values: Array) -> Array:
     if isinstance(values, np.ma.MaskedArray):
         return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
-    return np.asarray(values)
+    return values if isinstance(values, SparseRows) else np.asarray(values)

@@ -8,17 +8,20 @@ import dask
 from dask.utils import parse_bytes
 
 from kmeans_dask import defaults
-from kmeans_dask.devices import DEVICES
+from kmeans_dask.devices import DEVICES, SPARSE_DEVICES
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.errors import SettingError
 from kmeans_dask.locations import is_url
 
 
-def current_device() -> Device:
+def current_device(is_sparse: bool = False) -> Device:
     name = dask.config.get("kmeans-dask.device", next(iter(DEVICES)))
-    if name not in DEVICES:
-        raise SettingError(f"kmeans-dask.device must be one of {list(DEVICES)}, not {name!r}.")
-    return DEVICES[name]
+    devices, rows = (SPARSE_DEVICES, " for sparse rows") if is_sparse else (DEVICES, "")
+    if name not in devices:
+        raise SettingError(
+            f"kmeans-dask.device must be one of {list(devices)}{rows}, not {name!r}."
+        )
+    return devices[name]
 
 
 def memory_limit() -> int | None:

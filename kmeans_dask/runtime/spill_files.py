@@ -5,6 +5,7 @@ that is cut short or a disk that fails would kill the process.
 """
 
 import contextlib
+import itertools
 import os
 import threading
 import uuid
@@ -15,13 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kmeans_dask.exact.buffers import recycled
+from kmeans_dask.exact.sparse import SparseRows, arrays_of
 from kmeans_dask.runtime.reading import Block
 from kmeans_dask.runtime.spill_folders import SpillFolder
 
 
 class _Entry(NamedTuple):
     offset: int
-    forms: dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  #: By role, in the file's order.
+    #: By role and in the file's order, each array's shape and type. Sparse rows have several.
+    forms: dict[str, list[tuple[tuple[int, ...], np.dtype[Any]]]]
+    n_features: int
 
 
 class SpillFile:
@@ -47,7 +51,7 @@ class SpillFile:
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
             with os.fdopen(descriptor, "wb") as file:
                 file.seek(entry.offset)
-                for array in values.values():
+                for array in itertools.chain(*map(arrays_of, values.values())):
                     file.write(np.ascontiguousarray(array).data)
         except OSError as error:
             self.folder.stop(error)
@@ -64,17 +68,24 @@ class SpillFile:
                 self._path = folder / uuid.uuid4().hex
                 weakref.finalize(self, _remove, self._path, self.folder, os.getpid())
             offset, self.n_bytes = self.n_bytes, self.n_bytes + n_bytes
-        return _Entry(offset, {role: (a.shape, a.dtype) for role, a in values.items()})
+        forms = {role: [(a.shape, a.dtype) for a in arrays_of(v)] for role, v in values.items()}
+        return _Entry(offset, forms, values["rows"].shape[1])
 
     def get(self, span: int) -> Block | None:
         """None unless as many bytes can be read as were written."""
-        entry, values = self._entries[span], {}
+        entry = self._entries[span]
+        values: dict[str, Any] = {}
         with contextlib.suppress(OSError), open(str(self._path), "rb") as file:  # noqa: PTH123
             file.seek(entry.offset)
-            for role, form in entry.forms.items():
-                values[role] = array = recycled(*form)
-                if file.readinto(array.data) != array.nbytes:
+            for role, forms in entry.forms.items():
+                arrays: Any = [recycled(*form) for form in forms]
+                if any(file.readinto(array.data) != array.nbytes for array in arrays):
                     return None
+                values[role], *indices = arrays
+                if indices:
+                    values[role] = SparseRows(
+                        values[role], indices[0], indices[1], entry.n_features
+                    )
             return values
         return None
 

@@ -11,6 +11,9 @@ from pipeline.cli.inputs import as_settings, input_options, table_options
 from pipeline.cli.logs import Screen
 
 _COUNT = click.IntRange(min=1)
+_SCHEDULER = click.option(
+    "--scheduler", default="threads", help="threads, local or a scheduler's address."
+)
 
 
 @click.command()
@@ -33,14 +36,17 @@ def generate(kind: str, out: str, **options: Any) -> None:
 @click.argument("data")
 @click.argument("out", metavar="OUT.zarr")
 @input_options
-@click.option("--scheduler", default="threads", help="threads, local or a scheduler's address.")
+@click.option("--carry", help="Columns to copy into a table, with commas between them.")
+@click.option("--partition-by-cluster", is_flag=True, default=None, help="A folder per cluster.")
+@_SCHEDULER
 @guarded
 def predict(
     model: str, data: str, out: str, scheduler: str, screen: Screen, **options: Any
 ) -> None:
     """Label DATA with MODEL: a saved model, a run folder, or a job's folder for its latest run.
 
-    An OUT that ends in .csv or .parquet gets a table of id, label and distance.
+    An OUT that ends in .csv or .parquet gets a table of id, label and distance. One that ends
+    in .tif or .nc gets a GeoTIFF or a NetCDF file.
     """
     from pipeline.prediction import label_with
 
@@ -54,15 +60,29 @@ def predict(
 @table_options
 @click.option("--weights", help="The column with each row's weight.")
 @click.option("--reference", help="The column with known labels.")
+@_SCHEDULER
 @guarded
 def ingest(
-    tables: tuple[str, ...], out: str, reference: str | None, screen: Screen, **options: Any
+    tables: tuple[str, ...],
+    out: str,
+    reference: str | None,
+    scheduler: str,
+    screen: Screen,
+    **options: Any,
 ) -> None:
     """Convert CSV or Parquet files to one Zarr store."""
+    from pipeline.compute import computing
     from pipeline.config.loader import job_from
     from pipeline.steps.load import conversion_of
 
     settings = {"path": "table.csv"} | as_settings(options)
-    job = job_from({"input": settings, "evaluate": {"reference": reference}})
-    found = kmeans_dask.ingest(tables, out, listener=screen, **conversion_of(job))
+    job = job_from(
+        {
+            "input": settings,
+            "evaluate": {"reference": reference},
+            "compute": {"scheduler": scheduler},
+        }
+    )
+    with computing(job.compute, screen):
+        found = kmeans_dask.ingest(tables, out, listener=screen, **conversion_of(job))
     click.echo(f"Wrote {found.n_rows:,} rows of {len(found.columns):,} columns to {out}")

@@ -8,9 +8,10 @@ import click
 from kmeans_dask import defaults
 
 _TABLE = [
+    click.option("--format", help=f"If no ending says: {', '.join(get_args(defaults.Format))}."),
     click.option("--columns", help="The features, with commas between them."),
     click.option("--id-column", help="The column to carry through to exported labels."),
-    click.option("--separator", help="CSV: the character between cells, or `tab`."),
+    click.option("--separator", help="CSV: the character between cells, `tab` or `whitespace`."),
     click.option("--decimal", help="CSV: the decimal mark."),
     click.option("--thousands", help="CSV: the mark between thousands."),
     click.option("--encoding", help=f"CSV: {', '.join(get_args(defaults.Encoding))}."),
@@ -20,7 +21,8 @@ _TABLE = [
 ]
 _STORE = [
     click.option("--array", help="The array to use, in a group that holds several."),
-    click.option("--feature-dim", help="The dimension that holds the features."),
+    click.option("--feature-dim", help="The dimension that holds the features, or several."),
+    click.option("--nodata", type=float, help="A value that means missing."),
     click.option("--missing", help="error, or skip to give rows with NaN the label -1."),
     click.option("--absent-chunks", help="error, or fill to read them as the fill value."),
 ]
@@ -41,8 +43,9 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def as_settings(flags: dict[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in flags.items() if value is not None}
-    if "columns" in settings:
-        settings["columns"] = [name.strip() for name in settings["columns"].split(",")]
-    if settings.get("feature_dim", "").removeprefix("-").isdecimal():
-        settings["feature_dim"] = int(settings["feature_dim"])
+    for key in {"columns", "carry", "feature_dim"} & set(settings):
+        settings[key] = [name.strip() for name in settings[key].split(",")]
+    if names := settings.get("feature_dim"):
+        dims = [int(name) if name.removeprefix("-").isdecimal() else name for name in names]
+        settings["feature_dim"] = dims if dims[1:] else dims[0]
     return settings

@@ -13,7 +13,7 @@ def idle_keys(job: Job) -> Iterator[str]:
         yield "model.batch_size has no effect without algorithm: minibatch. Leave it out."
     if model.init == "previous" and model.previous == "none":
         yield "model.init: previous has no effect with previous: none, so the start is `auto`."
-    has_no_chunks = format_of(given.path).is_table or given.path.lower().endswith(".npy")
+    has_no_chunks = format_of(given.path, given.format).name != "zarr"
     may_name_a_store = given.weights or job.evaluate.reference
     if given.absent_chunks == "fill" and has_no_chunks and not may_name_a_store:
         yield "input.absent_chunks has no effect on an input that is not Zarr. Leave it out."

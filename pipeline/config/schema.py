@@ -29,11 +29,13 @@ class Section(BaseModel):
 
 class Input(Section):
     path: Text
-    """A Zarr path or URL, a .npy file, or CSV or Parquet files as a path or a glob."""
+    """A file, a folder or a glob, as a path or a URL."""
+    format: defaults.Format | None = None
+    """`zarr`, `npy`, `npz`, `parquet`, `csv`, `geotiff`, `netcdf` or `h5ad`, if no ending says."""
     array: Text | None = None
     """The array to use, in a group that holds several."""
-    feature_dim: Text | int | None = None
-    """The dimension that holds the features, by name or number. By default the last."""
+    feature_dim: Text | int | Annotated[list[Text | int], Field(min_length=1)] | None = None
+    """The dimension that holds the features, by name or number, or several. By default the last."""
     columns: Annotated[list[Text], Field(min_length=1)] | None = None
     """The features: a table's columns, a group's variables, or named bands."""
     id_column: Text | None = None
@@ -42,14 +44,16 @@ class Input(Section):
     """An array or a column with one weight per row."""
     missing: defaults.Missing = defaults.MISSING
     """`error`, or `skip` to give rows with NaN the label -1."""
+    nodata: int | float | None = None
+    """A value that means missing, where the file does not say so. Such rows get the label -1."""
     absent_chunks: Literal["error", "fill"] = "error"
     """`error`, or `fill` to read a chunk that is not stored as the array's fill value."""
     chunk_rows: Literal["auto"] | Count = "auto"
     """`auto`, or the most rows in a chunk."""
     fingerprint: defaults.Fingerprint = "files"
     """`files` notices a change by size and modification time or ETag; `content` reads all bytes."""
-    separator: Mark | None = None
-    """CSV: the character between cells. By default a tab, semicolon, bar or comma."""
+    separator: Text | None = None
+    """CSV: the character between cells, or `whitespace`. By default it is told from the file."""
     decimal: Literal[".", ","] | None = None
     """CSV: the decimal mark. By default a dot."""
     thousands: Mark | None = None
@@ -66,13 +70,18 @@ class Input(Section):
     @field_validator("separator", mode="before")
     @classmethod
     def _tab(cls, value: object) -> object:
-        return "\t" if value in ("tab", "\\t") else value
+        value = "\t" if value in ("tab", "\\t") else value
+        if isinstance(value, str) and len(value) > 1 and value != defaults.WHITESPACE:
+            raise ValueError(f"should be one character, tab or {defaults.WHITESPACE}")
+        return value
 
     @model_validator(mode="after")
     def _suits_the_path(self) -> Self:
-        meaningful = format_of(self.path).settings
-        for key in ("array", "feature_dim", *defaults.DIALECT):
-            if getattr(self, key) is not None and key not in meaningful:
+        known = format_of(self.path, self.format, may_list=False)
+        # What a folder holds shows only when it is opened, which checks these again.
+        is_certain = self.format or known.name != "zarr" or re.search(r"\.(zarr|zip)", self.path)
+        for key in ("array", "feature_dim", *defaults.DIALECT) if is_certain else ():
+            if getattr(self, key) is not None and key not in known.settings:
                 raise ValueError(f"input.{key} has no meaning for {self.path}. Leave it out")
         if self.columns and len(set(self.columns)) < len(self.columns):
             raise ValueError("input.columns names a column twice")
@@ -227,12 +236,27 @@ class Output(Section):
     """A folder or URL. Runs go into a folder there with the job's name."""
     report: bool = True
     """Whether to write report.html."""
-    export: Literal["none", "parquet", "csv"] = "none"
-    """`parquet` or `csv` to write id, label and distance as a table too."""
+    export: Literal["none", "parquet", "csv", "geotiff", "netcdf"] = "none"
+    """`parquet` or `csv` for a table of id, label and distance; or `geotiff` or `netcdf`."""
+    carry: list[Text] = []
+    """Columns or arrays of the input to copy into the table."""
+    partition_by_cluster: bool = False
+    """Whether the table is a folder, with one named `label=N` in it for each cluster."""
     n_nearest: Count = 1
     """Above 1, the labels also hold so many `nearest` centres, and each `nearest_distance`."""
     keep_last: Count | None = None
     """Runs to keep, besides the latest success. By default all."""
+
+    @model_validator(mode="after")
+    def _has_a_table(self) -> Self:
+        for key in ("carry", "partition_by_cluster"):
+            if getattr(self, key) and self.export not in ("parquet", "csv"):
+                raise ValueError(f"output.{key} needs export: parquet or csv. Set that")
+        return self
+
+    @property
+    def exported_name(self) -> str | None:
+        return None if self.export == "none" else f"labels.{defaults.EXPORTS[self.export]}"
 
 
 class Schedule(Section):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kmeans_dask.defaults import COLOURS
+from kmeans_dask.defaults import map_colours
 
 Array = NDArray[Any]
 #: In pixels: a chart's width, its margins, and the width of a tick's character.
@@ -92,10 +92,7 @@ def curve(rows: list[dict[str, Any]], x: str, y: str, marked: int | None = None)
 
 
 def map_palette(k: int) -> Array:
-    """A map has no shapes, so after eight clusters the colours return darker, then lighter."""
-    base = np.array([list(bytes.fromhex(colour[1:])) for colour in COLOURS])
-    shades = np.vstack([base, base * 0.55, 255 - (255 - base) * 0.45]).astype(np.uint8)
-    return shades[np.arange(k) % len(shades)]
+    return np.array(map_colours(k), np.uint8)
 
 
 def label_map(labels: Array, k: int) -> str:

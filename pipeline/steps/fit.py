@@ -76,8 +76,10 @@ def labelling_model(job: Job, location: str) -> Any:
 
 
 def has_same_features(model: Any, points: Points) -> bool:
-    theirs = set(getattr(model, "feature_names_in_", range(model.n_features_in_)))
-    return theirs == set(points.feature_names or range(points.n_features))
+    if not hasattr(model, "feature_names_in_"):
+        return model.n_features_in_ == points.n_features
+    theirs = set(model.feature_names_in_)
+    return theirs == set(points.feature_names or ())
 
 
 def previous_model(job: Job, history: History, points: Points, listener: Listener) -> Any:
@@ -102,7 +104,7 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
         listener.notice(f"No previous run has {model.n_clusters} clusters, so the start is `auto`.")
         return
     centres = getattr(previous, "representatives_", previous.cluster_centers_)
-    if points.feature_names:
+    if points.feature_names and hasattr(previous, "feature_names_in_"):
         places = {name: place for place, name in enumerate(previous.feature_names_in_)}
         centres = centres[:, [places[name] for name in points.feature_names]]
     if model.n_init > 1:

@@ -24,18 +24,17 @@ def input_digest(job: Job, listener: Listener) -> str:
 
 
 def open_input(job: Job, listener: Listener, **options: Any) -> Points:
-    """`options` say where a table's converted copy goes."""
+    """`options` say where a text table's converted copy goes."""
     return kmeans_dask.open_points(job.input.path, listener=listener, **_settings(job), **options)
 
 
-def location_of(job: Job, points: Points) -> str:
-    """Where the rows and their ids are read from."""
-    return points.source.copy.location if points.source.copy else job.input.path
+def is_table(job: Job) -> bool:
+    return kmeans_dask.format_of(job.input.path, job.input.format).is_table
 
 
 def conversion_of(job: Job) -> dict[str, Any]:
     """The arguments of `ingest`."""
-    keys = {*DIALECT, "id_column", "columns", "weights"}
+    keys = {*DIALECT, "id_column", "columns", "weights", "format"}
     settings = job.input.model_dump(include=keys, exclude_none=True)
     return settings | {"reference": job.evaluate.reference}
 
@@ -48,6 +47,7 @@ def _settings(job: Job) -> dict[str, Any]:
         "positional": not given.columns,
         "chunk_rows": None if given.chunk_rows == "auto" else given.chunk_rows,
         "reference": job.evaluate.reference,
+        "carry": job.output.carry,
     }
 
 

@@ -9,8 +9,9 @@ import dask.array as da
 import numpy as np
 import psutil
 import pytest
-from distributed import Client
+from distributed import Client, get_task_stream
 
+from file_samples import written
 from kmeans_dask import KMeans
 from processes import Cluster, Command, wait_for
 from support import blobs, centres, column, refusal, run, store, write_job
@@ -113,3 +114,31 @@ def test_tls_through_dasks_configuration_and_a_signal_on_a_cluster(job, tmp_path
         command.process.send_signal(signal.SIGTERM)
         command.end(143)
         assert Command(job, *on(cluster)).end().summary["resumed_from"] >= 2
+
+
+@pytest.mark.filterwarnings("ignore:.*zarr v2")
+def test_workers_read_convert_and_export_each_kind_of_file(tmp_path):
+    exports = {
+        "events": "parquet",
+        "vectors.csv": "csv",
+        "cloud.tif": "geotiff",
+        "four.nc": "netcdf",
+    }
+    exports |= {"counts.h5ad": "csv", "counts.npz": "parquet"}
+    with Cluster(tmp_path) as cluster, Client(cluster.address, set_as_default=False) as client:
+        for name, export in exports.items():
+            job = write_job(
+                tmp_path,
+                written(tmp_path, name),
+                3,
+                name,
+                input={"chunk_rows": 50},
+                output={"export": export},
+            )
+            with get_task_stream(client) as stream:
+                found = run(job, *on(cluster))
+            assert any("kmeans-call" in str(task["key"]) for task in stream.data)
+            expected = run(job, "--set", f"name=threads-{name}")
+            assert found.bytes == expected.bytes
+            [ours], [theirs] = (done.folder.glob("labels.[!z]*") for done in (found, expected))
+            assert ours.read_bytes() == theirs.read_bytes()

@@ -13,6 +13,7 @@ import s3fs
 import zarr
 from moto.server import ThreadedMotoServer
 
+from file_samples import written
 from kmeans_dask import KMeans, load_model, open_points
 from kmeans_dask.errors import DataError
 from pipeline.errors import LockedError
@@ -64,12 +65,29 @@ def test_a_job_reads_and_writes_s3(s3, tmp_path):
 
 def test_a_table_on_s3_and_its_lease(s3, tmp_path):
     s3.pipe("bucket/t.csv", b"x\n0\n1\n10\n11\n")
-    job = write_job(tmp_path, "s3://bucket/*.csv", output={"path": "s3://bucket/tables"})
+    output = {"path": "s3://bucket/tables", "export": "csv", "carry": ["x"]}
+    job = write_job(tmp_path, "s3://bucket/*.csv", output=output)
     with locked(Folder("s3://bucket/tables/job"), 60):
         assert "Another run" in refusal("run", job, code=75)
     left_by_a_kill = json.dumps({"expires": time.time() - 1}).encode()
     s3.pipe("bucket/tables/job/.leases/000000000007", left_by_a_kill)
-    assert run(job).summary["inertia"] == 1
+    assert (done := run(job).summary)["inertia"] == 1
+    assert s3.cat(f"{done['run_dir']}/labels.csv").endswith(b",0.5,11\n")
+
+
+@pytest.mark.filterwarnings("ignore:.*zarr v2")
+@pytest.mark.parametrize(
+    "name", ["events", "shards", "cloud.tif", "four.nc", "counts.h5ad", "counts.npz"]
+)
+def test_files_are_read_from_a_url(name, s3, tmp_path):
+    s3.put(str(path := written(tmp_path, name)), f"bucket/in/{name}", recursive=True)
+    output = {"path": "s3://bucket/out", "export": "geotiff" if name == "cloud.tif" else "parquet"}
+    output["partition_by_cluster"] = name == "events"
+    done = run(write_job(tmp_path, f"s3://bucket/in/{name}", 3, name, output=output)).summary
+    assert done["inertia"] == KMeans(3).fit(path).inertia_
+    assert len(
+        s3.find(done["run_dir"], prefix="labels.p") or s3.glob(f"{done['run_dir']}/*.tif")
+    ) == (3 if name == "events" else 1)
 
 
 @pytest.fixture

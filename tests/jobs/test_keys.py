@@ -45,7 +45,12 @@ def results(job):
     runs = sorted(job.parent.glob("*/*/2*"))
     files = [(run.parts[-3:-1], sorted(file.name for file in run.iterdir())) for run in runs]
     texts = [file.read_text() for run in runs for file in run.glob("metrics.json")]
-    return code, files, texts, [file.read_text() for run in runs for file in run.glob("*.csv")]
+    return (
+        code,
+        files,
+        texts,
+        [f.is_dir() or f.read_text() for run in runs for f in run.glob("*.csv")],
+    )
 
 
 def two_nights(job):
@@ -97,6 +102,10 @@ CASES = {
     "input.path": Case("plain.csv"),
     "input.array": Case("b", GROUP),
     "input.feature_dim": Case(0),
+    "input.format": Case("zarr", {"input.path": "plain.csv"}),
+    "input.nodata": Case(9, {"input.path": "plain.csv"}),
+    "output.carry": Case(["n"], GROUP | {"output.export": "csv"}),
+    "output.partition_by_cluster": Case(True, {"output.export": "csv"}),
     "input.columns": Case(["a"], {"input.path": "plain.csv"}),
     "input.id_column": Case("n", GROUP | {"output.export": "csv"}),
     "input.weights": Case("w", GROUP),

@@ -2,8 +2,8 @@
 
 import shutil
 
-import duckdb
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
@@ -123,8 +123,7 @@ def test_a_nodata_attribute_masks_and_numbered_bands_match_by_number(dtype, tmp_
     model = load_model(done.folder / "model.zarr")
     np.testing.assert_array_equal(model.predict(tmp_path / "turned.zarr"), done.labels)
     assert model.predict(scene[::-1, 1].T).tolist() == [1, 1, 0]
-    with pytest.raises(ValueError, match="to_zarr"):
-        model.predict(scene)
+    np.testing.assert_array_equal(model.predict(scene), done.labels)
 
 
 @pytest.mark.parametrize(("version", "kind"), [(2, "M8[ns]"), (3, "M8[ns]"), (3, "m8[ns]")])
@@ -134,7 +133,7 @@ def test_times_as_ids_are_exported_as_times(version, kind, tmp_path):
     series.to_zarr(tmp_path / "x.zarr", zarr_format=version)
     settings = {"input": {"id_column": "time"}, "output": {"export": "parquet"}}
     done = run(write_job(tmp_path, "x.zarr", **settings))
-    exported = duckdb.read_parquet(str(done.folder / "labels.parquet")).fetchnumpy()["time"]
+    exported = pd.read_parquet(done.folder / "labels.parquet")["time"]
     assert exported.dtype.kind == times.dtype.kind
     np.testing.assert_array_equal(exported, times)
 

@@ -8,10 +8,10 @@ import duckdb
 import numpy as np
 import pandas as pd
 import pytest
-import zarr
 
-from kmeans_dask import Listener, ingest, open_points
+from kmeans_dask import KMeans, Listener, ingest, open_points
 from kmeans_dask.errors import DataError, DataWarning, MemoryLimitError
+from support import stored_rows
 
 SPARK = "STRUCT(type TINYINT, size INTEGER, indices INTEGER[], values DOUBLE[])"
 
@@ -28,8 +28,7 @@ def text(path, content):
 
 
 def rows_of(table, **settings):
-    points = open_points(table, **settings)
-    return zarr.open(points.source.copy.location, mode="r")["points"][...].tolist()
+    return stored_rows(open_points(table, **settings)).tolist()
 
 
 @pytest.mark.parametrize("pattern", ["t.parquet", "t.parquet/*/*.parquet", "*.parquet"])
@@ -160,15 +159,17 @@ def test_a_part_that_arrives_during_a_conversion_is_noticed(tmp_path):
 
 def test_a_copy_serves_only_if_it_is_whole_and_of_this_table(tmp_path):
     table = text(tmp_path / "t.csv", "x\n1.5\n")
-    copy = open_points(table, convert_in=tmp_path).source.copy.location
-    ingest(text(tmp_path / "other.csv", "x\n9.5\n"), copy)
+    open_points(text(tmp_path / "other.csv", "x\n9.5\n"), convert_in=tmp_path)
     assert rows_of(table, convert_in=tmp_path) == [[1.5]]
-    (tmp_path / copy / "points/c/0/0").unlink()
-    assert rows_of(table, convert_in=tmp_path) == [[1.5]]
+    for damage in (lambda piece: np.save(piece, [[9.5]]), os.unlink):
+        [piece] = tmp_path.glob("input-*/*.npy")
+        damage(piece)
+        assert rows_of(table, convert_in=tmp_path) == [[1.5]]
 
 
 @pytest.mark.parametrize("ending", ["csv", "parquet"])
-def test_a_wide_table_loads_in_bands_under_a_limit(ending, tmp_path):
+def test_a_wide_table_loads_in_bands_under_a_limit(ending, tmp_path, monkeypatch):
+    monkeypatch.setattr("kmeans_dask.data.tables.parquet_rows._FOR_PAGES", 0.02)
     rows = np.random.default_rng(0).integers(100, size=(40, 520)) / 4
     rows[25, :300] = np.nan
     for i, part in enumerate(np.split(rows, 2)):
@@ -181,10 +182,12 @@ def test_a_wide_table_loads_in_bands_under_a_limit(ending, tmp_path):
 
 
 def test_a_table_that_cannot_fit_is_refused(tmp_path):
-    table = parquet(tmp_path / "t.parquet", "SELECT range(5000)::DOUBLE[] AS v FROM range(2048)")
-    limited = dask.config.set({"kmeans-dask.memory-limit": "400MB"})
-    with limited, pytest.raises(MemoryLimitError, match=r"t\.parquet.*memory_limit"):
-        open_points(table)
+    table = parquet(
+        tmp_path / "t.parquet", "SELECT [random() for _ in range(5000)] AS v FROM range(2048)"
+    )
+    limited = dask.config.set({"kmeans-dask.memory-limit": "500MB"})
+    with limited, pytest.raises(MemoryLimitError, match=r"Reading this input.*smaller"):
+        KMeans(2).fit(table)
 
 
 @pytest.mark.parametrize("cell", ["w" * 5_000_000, '"' + "w, w\n" * 1_000_000 + '"'], ids=len)
@@ -197,7 +200,7 @@ def test_a_cell_may_hold_several_megabytes(cell, tmp_path):
 def test_other_encodings_load_by_the_key_that_the_error_names(encoding, tmp_path):
     table, mark = tmp_path / "t.csv", "\ufeff" * (encoding == "utf-16-be")
     table.write_bytes(f"{mark}coût €,n\n1.5,2\n2.5,7\n".encode(encoding))
-    for wrong in ("utf-8", "utf-16", "latin-1"):
+    for wrong in ("utf-8", "latin-1", *["utf-16"] * (not mark)):
         with pytest.raises(DataError, match=f"`encoding`.*{encoding}"):
             open_points(table, encoding=wrong)
     assert open_points(table, encoding=encoding).feature_names == ("coût €", "n")

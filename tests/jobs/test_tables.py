@@ -28,6 +28,8 @@ def read(folder, text, name="t.csv", **options):
     [
         ("\ufeff" + CLEAN, {"id_column": "client"}),
         (CLEAN.replace("\n", "\r\n"), {}),
+        (CLEAN.replace("\n", "\r\n", 2), {}),
+        (CLEAN.replace("\nb", "\n  \nb"), {}),
         ("\n" + CLEAN.replace("\n", "\n\n") + ",,\n", {}),
         (CLEAN.replace(",", ";"), {}),
         (CLEAN.replace(",", "\t"), {}),
@@ -65,8 +67,6 @@ def test_a_saved_form_gives_the_clean_result(text, options, tmp_path):
         (CLEAN.partition("\n")[2], "line 1 should name the columns.*header: false"),
         (CLEAN.encode("latin-1"), "encoding"),
         (CLEAN.replace("visites", "dépense"), "2 columns named"),
-        (CLEAN.replace("\n", "\r\n", 2), "mix Windows and Unix line ends"),
-        (CLEAN.replace("\nb", "\n  \nb"), "line 3 holds nothing but spaces"),
         ("a,b\n", "no rows"),
         ("", "no rows"),
         ("n,x\n" + "".join(f"{7 * i + 1},0.5\n" for i in range(30)), "'n'.*id_column"),

@@ -159,7 +159,7 @@ def test_a_table_opens_like_any_other_input(tmp_path):
     np.testing.assert_array_equal(model.predict(tmp_path / "plain.csv"), model.labels_)
     assert list(KMeans(5).fit(tmp_path / "plain.csv").feature_names_in_) == list("dcba")
     write_labels(model, points, tmp_path / "labels.zarr", distances=True)
-    export_labels(tmp_path / "labels.zarr", tmp_path / "out.csv", data=points.source.copy.location)
+    export_labels(tmp_path / "labels.zarr", tmp_path / "out.csv", data=points)
     assert pd.read_csv(tmp_path / "out.csv")["who"].tolist() == table["who"].tolist()
 
     converted = Path(points.source.copy.location)

@@ -1,5 +1,7 @@
 """Every parameter of every estimator changes something. Where it cannot, the fit says so."""
 
+import re
+
 import numpy as np
 import pytest
 from sklearn.base import BaseEstimator
@@ -7,7 +9,7 @@ from sklearn.base import BaseEstimator
 import kmeans_dask
 from kmeans_dask import KernelKMeans, KMeans, MiniBatchKMeans, Nystroem, evaluate, open_points
 from kmeans_dask.errors import DataError, DataWarning, SettingError
-from support import CountingStore, bits_of
+from support import ROOT, CountingStore, bits_of
 
 X = np.random.default_rng(0).random((300, 3)) * [1, 2, 3]
 GAPPY = np.vstack([X, [[0, np.nan, 0]]])
@@ -37,7 +39,17 @@ OTHER = {
     "n_probe": 1,
     "size_min": 20,
     "size_max": 60,
+    "oversampling_factor": 0.5,
+    "init_max_iter": 1,
+    "init_size": 20,
+    "max_no_improvement": None,
 }
+#: The start under which a parameter has a use, where that is not the usual one.
+STARTS = {"oversampling_factor": "k-means||", "init_max_iter": "k-means||", "init_size": "auto"}
+#: Those that change no centre, which test_drop_in.py covers, and those that the manual lists as
+#: ignored.
+ELSEWHERE = {"verbose", "compute_labels"}
+IGNORED = {"algorithm", "copy_x", "n_jobs", "precompute_distances", "reassignment_ratio"}
 
 
 def result_of(model, data):
@@ -51,8 +63,10 @@ def result_of(model, data):
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_every_parameter_changes_the_result(kind, as_points):
     names = kind().get_params()
-    usual = {name: value for name, value in USUAL.items() if name in names}
-    for name in names:
+    for name in set(names) - ELSEWHERE - IGNORED:
+        usual = {name: value for name, value in USUAL.items() if name in names}
+        usual |= {"init": STARTS[name]} if name in STARTS else {}
+        usual |= {"tol": 0, "max_iter": 30} if name == "max_no_improvement" else {}
         rows = GAPPY if name == "missing" else X
         data = open_points(rows) if as_points else rows
         other = result_of(kind(**usual | {name: OTHER[name]}), data)
@@ -101,3 +115,9 @@ def test_points_that_skip_already_keep_their_cache():
     with open_points(counted.array, missing="skip") as points:
         KMeans(3, missing="skip").fit(points).score(points)
     assert counted.reads == 1
+
+
+def test_the_manual_lists_what_is_ignored():
+    section = (ROOT / "docs/library.md").read_text().partition("| Accepted and ignored")[2]
+    cells = [line.split("|")[1] for line in section.partition("\n\n")[0].splitlines()[2:]]
+    assert set(re.findall(r"`(\w+)`", "".join(cells))) == IGNORED

@@ -1,51 +1,81 @@
 """The interface of a format."""
 
 import os
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+from kmeans_dask.data.listing import files_of
+from kmeans_dask.data.members import Members
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.source import Ids, Source
+from kmeans_dask.data.source import Source
 from kmeans_dask.errors import DataError, SettingError
 
 
+class Opened(NamedTuple):
+    rows: Source
+    members: Members | None = None
+
+
 class Format(ABC):
-    #: Whether the data lies in files, which have a fingerprint and may hold named members.
-    is_stored: ClassVar[bool] = False
-    #: Whether it is converted to Zarr when it is opened.
+    #: What the setting `format` calls it, if its data lies in files.
+    name: ClassVar[str | None] = None
+    #: Whether `weights` and `reference` may be the names of its members.
+    has_members: ClassVar[bool] = False
+    #: Whether it has typed columns, from which the features are chosen.
     is_table: ClassVar[bool] = False
     #: Those of `Request.given_settings` that have a meaning here.
-    settings: ClassVar[frozenset[str]] = frozenset()
+    settings: ClassVar[frozenset[str]] = frozenset({"feature_dim", "nodata"})
+
+    @property
+    def is_stored(self) -> bool:
+        return self.name is not None
 
     @abstractmethod
     def recognises(self, data: Any) -> bool:
         """Whether this format should open a path or an object, judged without reading it."""
 
     @abstractmethod
-    def open(self, data: Any, request: Request) -> dict[str, Source]:
-        """By role, the "rows" and each of `request.named`."""
+    def open(self, data: Any, request: Request) -> Opened: ...
 
     def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
         """One number for each row of another input, whose rows have that shape."""
         raise DataError(f"{data} cannot hold the {role}. Give a Zarr array or a .npy file.")
 
-    def ids(self, data: Any, request: Request) -> Ids | None:
-        """The column `request.id_column`, or else the ids that the data brings."""
-        if request.id_column:
-            raise DataError(f"`id_column` needs a table or a Zarr group, and {data} is neither.")
-        return None
+    def members(self, data: Any, request: Request) -> Members | None:
+        """For an export. Where it can, it leaves the rows alone."""
+        return self.open(data, request).members if request.id_column or request.carry else None
 
-    def files(self, data: Any, id_column: str | None) -> list[str]:
-        """The files that are read besides those that the sources name."""
-        return []
+    def files(self, data: Any) -> list[str]:
+        """Those that a path, a folder or a glob stands for, in their order."""
+        return files_of(data, self.recognises)
+
+    def one_file(self, data: Any) -> str:
+        first, *others = self.files(data)
+        if others:
+            raise DataError(
+                f"{data} names {len(others) + 1} files, and the format {self.name} takes one. "
+                "Name it, or join them into one file or a Zarr store."
+            )
+        return first
 
     def check_settings(self, data: Any, given: Iterable[str]) -> None:
         for name in given:
             if name not in self.settings:
                 what = data if is_location(data) else f"a {type(data).__name__}"
                 raise SettingError(f"{name} has no meaning for {what}. Leave it out.")
+
+
+class FileFormat(Format):
+    """One that is known by its files' endings."""
+
+    endings: ClassVar[str]  #: As a regular expression.
+    has_members = True
+
+    def recognises(self, data: Any) -> bool:
+        return is_location(data) and bool(re.search(rf"(?i)\.({self.endings})$", os.fspath(data)))
 
 
 def is_location(value: Any) -> bool:

@@ -1,15 +1,17 @@
 """Dask arrays and frames, also inside an xarray object. Their blocks are computed on each read."""
 
 import uuid
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.formats.base import Format, is_instance
-from kmeans_dask.data.formats.dask_blocks import checked, frame_as_array
+from kmeans_dask.data.formats.base import Format, Opened, is_instance
+from kmeans_dask.data.formats.dask_blocks import checked, frame_as_array, vectors_as_array
 from kmeans_dask.data.formats.frames import as_column, column_name, select_features
+from kmeans_dask.data.packing import without_nodata
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.source import BlockSizes, Source, SuppliedSource, check_numbers
+from kmeans_dask.data.source import BlockSizes, Source, SuppliedSource, check_numbers, is_bfloat16
 
 
 class DaskSource(SuppliedSource):
@@ -40,18 +42,23 @@ class DaskSource(SuppliedSource):
 
 
 class DaskFormat(Format):
-    settings = frozenset({"feature_dim"})
-
     def recognises(self, data: Any) -> bool:
         if is_instance(data, "xarray", "DataArray"):
             return data.chunks is not None
         return _is_frame(data) or is_instance(data, "dask.array", "Array")
 
-    def open(self, data: Any, request: Request) -> dict[str, Source]:
+    def open(self, data: Any, request: Request) -> Opened:
+        if _is_frame(data) and (vectors := vectors_as_array(data, request)) is not None:
+            data, request = vectors, replace(request, columns=None)
         data, selection = select_features(data, request)
         array = selection.of_array(_checked_array(data, "X"))
         check_numbers(array.dtype, "X")
-        return {"rows": DaskSource(array, "X", selection.names)}
+        array = array.astype(np.float32) if is_bfloat16(array.dtype) else array
+        if request.nodata is not None:
+            array = array.map_blocks(without_nodata, request.nodata)
+        source = DaskSource(array, "X", selection.names)
+        source.masked = request.nodata is not None
+        return Opened(source)
 
     def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
         name = column_name(role)

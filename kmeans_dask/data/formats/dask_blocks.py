@@ -4,8 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kmeans_dask.data.request import Request
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import working_dtype
+
+#: In which a column's vectors are sought.
+_HEAD_ROWS = 256
 
 
 class _Claim(NamedTuple):
@@ -16,6 +20,11 @@ class _Claim(NamedTuple):
     def confirm(self, block: Any, *_: Any) -> Any:
         """The other arguments are blocks that must be confirmed first."""
         block = block if hasattr(block, "dtype") else np.asarray(block)
+        if hasattr(block, "tocsr"):
+            raise DataError(
+                f"{self.name} is sparse, but its Dask array declares dense blocks. Give a sparse "
+                "matrix as `meta` where the array is made."
+            )
         if block.shape != self.shape or not self._holds(block):
             raise DataError(
                 f"{self.name} has shape {block.shape} and type {block.dtype}, but its Dask array "
@@ -66,6 +75,33 @@ def frame_as_array(frame: Any, name: str) -> Any:
     meta = frame._meta.astype(dtype)
     plain = frame.map_partitions(_plain_partition, meta, name, meta=meta, enforce_metadata=False)
     return plain.to_dask_array(lengths=True)
+
+
+def vectors_as_array(frame: Any, request: Request) -> Any:
+    """A Dask frame's column of vectors, or None. Its first partition shows whether it has one."""
+    from kmeans_dask.data.formats.arrow_frames import may_hold_vectors, vector_column
+
+    frame = frame.to_frame() if frame.ndim == 1 else frame
+    names = [name for name, dtype in frame.dtypes.items() if may_hold_vectors(dtype)]
+    names = [name for name in names if name in (request.columns or names)]
+    head = frame[names].partitions[0].compute()[:_HEAD_ROWS] if names else {}
+    if not (found := vector_column({name: head[name] for name in names}, request)):
+        return None
+    import pandas
+
+    name, length = found
+    meta = pandas.DataFrame(np.empty((0, length)))
+    rows = frame[name].map_partitions(_vector_partition, length, meta=meta, enforce_metadata=False)
+    return rows.to_dask_array(lengths=True)
+
+
+def _vector_partition(cells: Any, length: int) -> Any:
+    import pandas
+
+    from kmeans_dask.data.formats.arrow_frames import vectors_in
+
+    rows = vectors_in(cells, f"A partition of X, column {cells.name!r}", length)
+    return pandas.DataFrame(rows.astype(np.float64, copy=False), copy=False)
 
 
 def _plain_partition(partition: Any, meta: Any, name: str) -> Any:

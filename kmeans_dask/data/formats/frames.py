@@ -29,25 +29,18 @@ def select_features(data: Any, request: Request) -> tuple[Any, Selection]:
     A frame loses its other columns here, because they may not be numbers.
     """
     is_xarray = is_instance(data, "xarray", "DataArray")
-    if is_instance(data, "xarray", "Dataset") or (is_xarray and data.ndim > 2):
-        raise DataError(
-            "X is a raster or a cube. Write it with `to_zarr` and pass the path, or stack it into "
-            "an array of (rows, features)."
-        )
     transposed = _is_transposed(data.dims if is_xarray else (), request.feature_dim)
     labels = _feature_labels(data, transposed)
     wanted = request.columns
     if not wanted or (request.positional and _as_names(labels) is None):
         return data, Selection(transposed, names=_as_names(labels))
-    places = _places(labels, wanted)
+    places = places_among(labels, wanted)
     if is_xarray or transposed:
         return data, Selection(transposed, places, _as_names(wanted))
-    is_arrow = hasattr(data, "column_names")
-    frame = data.select(list(wanted)) if is_arrow else data[list(wanted)]
-    return frame, Selection(transposed, names=_as_names(wanted))
+    return data[list(wanted)], Selection(transposed, names=_as_names(wanted))
 
 
-def _is_transposed(dims: tuple[Any, ...], feature_dim: str | int | None) -> bool:
+def _is_transposed(dims: tuple[Any, ...], feature_dim: Any) -> bool:
     if feature_dim is None:
         return False
     if feature_dim in dims:
@@ -63,14 +56,14 @@ def _feature_labels(data: Any, transposed: bool) -> tuple[Any, ...]:
         return names_from(data[data.dims[0 if transposed else 1]].to_numpy()) or ()
     if transposed:
         return tuple(data.index) if is_instance(data, "pandas", "DataFrame") else ()
-    return tuple(getattr(data, "column_names", getattr(data, "columns", ())))
+    return tuple(getattr(data, "columns", ()))
 
 
 def _as_names(labels: tuple[Any, ...]) -> tuple[str, ...] | None:
     return labels if labels and all(isinstance(label, str) for label in labels) else None
 
 
-def _places(labels: tuple[Any, ...], wanted: tuple[Any, ...]) -> list[int]:
+def places_among(labels: tuple[Any, ...], wanted: tuple[Any, ...]) -> list[int]:
     if not labels:
         raise DataError("The features of X have no names. Leave `columns` out.")
     counts = Counter(labels)

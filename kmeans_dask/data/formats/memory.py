@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.formats.base import Format, is_instance
+from kmeans_dask.data.formats.base import Format, Opened
 from kmeans_dask.data.formats.frames import as_column, column_name, select_features
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import (
@@ -13,6 +13,7 @@ from kmeans_dask.data.source import (
     Source,
     SuppliedSource,
     check_numbers,
+    is_bfloat16,
     regions,
     regular_blocks,
 )
@@ -33,21 +34,21 @@ class MemorySource(SuppliedSource):
 
 
 class MemoryFormat(Format):
-    settings = frozenset({"feature_dim"})
-
     def recognises(self, data: Any) -> bool:
         return True
 
-    def open(self, data: Any, request: Request) -> dict[str, Source]:
-        if not is_instance(data, "xarray", "Dataset"):  # That has a refusal of its own.
-            _check_array_like(data, "X")
+    def open(self, data: Any, request: Request) -> Opened:
+        _check_array_like(data, "X")
         data, selection = select_features(data, request)
         masked = isinstance(data, np.ma.MaskedArray)
         array = selection.of_array(data if masked else _as_matrix(data))
         check_numbers(array.dtype, "X")
+        if request.nodata is not None:
+            with np.errstate(over="ignore"):
+                array = np.ma.array(array, mask=np.asarray(array) == request.nodata)
         source = MemorySource(array, "X", selection.names)
-        source.masked = masked
-        return {"rows": source}
+        source.masked = isinstance(array, np.ma.MaskedArray)
+        return Opened(source)
 
     def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
         name = column_name(role)
@@ -63,6 +64,8 @@ class MemoryFormat(Format):
 def _as_matrix(data: Any) -> Any:
     if type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind == "f" and data.size:
         return data
+    if isinstance(data, np.ndarray) and is_bfloat16(data.dtype):
+        return data
     from sklearn.utils import check_array
 
     try:
@@ -75,7 +78,7 @@ def _check_array_like(data: Any, name: str) -> None:
     if not _is_array_like(data, depth=2):
         raise DataError(
             f"{name}, of type {type(data).__name__}, is not an array, a frame or a list of rows of "
-            "numbers. Pass the array that it holds, such as an AnnData's `.X` or `.obsm['X_pca']`."
+            "numbers. Pass the array that it holds."
         )
 
 
@@ -83,8 +86,8 @@ def _is_array_like(data: Any, depth: int) -> bool:
     """Whether numbers lie within so many levels. NumPy would walk any sequence, even endlessly."""
     if np.isscalar(data) or any(hasattr(data, protocol) for protocol in _ARRAY_PROTOCOLS):
         return True
-    if isinstance(data, memoryview) or hasattr(type(data), "toarray"):
-        return True  # scikit-learn has its own words for a sparse matrix.
+    if isinstance(data, memoryview):
+        return True
     if depth == 0 or isinstance(data, Mapping):
         return False
     try:

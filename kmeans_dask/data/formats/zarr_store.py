@@ -2,31 +2,33 @@
 
 from typing import Any
 
-from kmeans_dask.data.formats.base import Format, is_instance, is_location
+from kmeans_dask.data.annotated import Hierarchy
+from kmeans_dask.data.formats.base import Format, Opened, is_instance, is_location
 from kmeans_dask.data.grids import column_source
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.source import Ids, Source
+from kmeans_dask.data.source import Source
 
 
 class ZarrFormat(Format):
-    is_stored = True
-    settings = frozenset({"array", "feature_dim", "id_column"})
+    name = "zarr"
+    has_members = True
+    settings = Format.settings | {"array", "id_column"}
 
     def recognises(self, data: Any) -> bool:
         return is_location(data) or is_instance(data, "zarr", "Array", "Group")
 
-    def open(self, data: Any, request: Request) -> dict[str, Source]:
-        from kmeans_dask.data.stores.nodes import member
+    def open(self, data: Any, request: Request) -> Opened:
+        from kmeans_dask.data.stores.hierarchy import ZarrHierarchy
         from kmeans_dask.data.stores.selection import source_in
 
-        node = _node(data)
-        rows = source_in(node, request)
-        sources: dict[str, Source] = {"rows": rows}
-        if request.id_column:
-            member(node, request.id_column)  # It names what is absent, before any work is done.
-        for role, name in request.named.items():
-            sources[role] = self.open_column(member(node, name), role, rows.shape, request)
-        return sources
+        hierarchy = ZarrHierarchy(node := _node(data), request)
+        if request.array:
+            return Opened(hierarchy.rows(request.array), hierarchy)
+        if hierarchy.is_anndata and hierarchy.attributes("X") is not None:
+            return Opened(hierarchy.rows("X"), hierarchy)
+        if hierarchy.is_sparse(""):
+            return Opened(hierarchy.rows(""))
+        return Opened(source_in(node, request), hierarchy)
 
     def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
         from kmeans_dask.data.stores.layers import ZarrLayer
@@ -36,20 +38,10 @@ class ZarrFormat(Format):
         array = node if is_instance(node, "zarr", "Array") else only_candidate(node)
         return column_source(ZarrLayer(array, request), shape)
 
-    def ids(self, data: Any, request: Request) -> Ids | None:
-        from kmeans_dask.data.stores.ids import IdArray
-        from kmeans_dask.data.stores.nodes import IDS, ROLES, member
+    def members(self, data: Any, request: Request) -> Hierarchy:
+        from kmeans_dask.data.stores.hierarchy import ZarrHierarchy
 
-        node = _node(data)
-        carried = [name for name, role in node.attrs.get(ROLES, {}).items() if role == IDS]
-        name = request.id_column or next(iter(carried), None)
-        if name is None:
-            return None
-        array = member(node, name)
-        return Ids(name, IdArray(array, request), array.attrs.get("type", "VARCHAR"))
-
-    def files(self, data: Any, id_column: str | None) -> list[str]:
-        return [f"{data}/{name}" for name in (id_column, "ids") if name]
+        return ZarrHierarchy(_node(data), request)
 
 
 def _node(data: Any) -> Any:

@@ -2,19 +2,19 @@
 
 import numpy as np
 
+from kmeans_dask.data.packing import Packing
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.stores.conventions import Decoded
+from kmeans_dask.data.stores.confirmed import ConfirmedArray
 from kmeans_dask.data.stores.inventory import MOST_NAMED
 from kmeans_dask.errors import DataError
 
 
-def check_chunks(values: Decoded, request: Request) -> None:
+def check_chunks(stored: ConfirmedArray, packing: Packing, request: Request) -> None:
     """An absent chunk leaves no doubt where the fill value is NaN or nodata."""
-    stored, policy = values.stored, request.absent_chunks
-    absent = stored.inventory.first_absent
+    policy, absent = request.absent_chunks, stored.inventory.first_absent
     if policy == "fill" or not absent:
         return
-    fill = values.decode(np.array([stored.array.fill_value or 0], stored.array.dtype))[0]
+    fill = packing.decode(np.array([stored.array.fill_value or 0], stored.array.dtype))[0]
     if np.isnan(fill):
         return
     names = ", ".join(absent[:MOST_NAMED]) + (" and more" if absent[MOST_NAMED:] else "")

@@ -13,6 +13,7 @@ from zarr.abc.store import RangeByteRequest
 from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
+from kmeans_dask.data.packing import ENCODING
 from kmeans_dask.data.stores.chunk_files import ChunkFiles
 from kmeans_dask.data.stores.chunk_grid import ChunkGrid, chunks_within
 from kmeans_dask.data.stores.fingerprints import fingerprint_arrays
@@ -28,7 +29,6 @@ _LAYOUT = (
     *("shape", "data_type", "chunk_grid", "chunk_key_encoding", "codecs", "fill_value"),
     *("dtype", "chunks", "order", "filters", "compressor", "dimension_separator"),
 )
-ENCODING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 #: A reply that is wrong once may be a cache's or a proxy's.
 _ATTEMPTS = 2
 

@@ -6,20 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.stores.confirmed import ENCODING, ConfirmedArray
+from kmeans_dask.data.coordinates import Coordinate
+from kmeans_dask.data.packing import encoding_in
+from kmeans_dask.data.stores.chunk_grid import smallest_read
+from kmeans_dask.data.stores.confirmed import ConfirmedArray
 from kmeans_dask.exact.arrays import Array
 
 V2_DIMS = "_ARRAY_DIMENSIONS"
-_NODATA = ("_FillValue", "missing_value")
 
 
 def dims_of(array: Any) -> tuple[str, ...] | None:
+    if not hasattr(array, "metadata"):  # A variable of xarray's.
+        return array.dims
     dims = getattr(array.metadata, "dimension_names", None) or array.attrs.get(V2_DIMS)
     return tuple(dims) if dims and all(dims) and len(dims) == array.ndim else None
 
 
 def encoding_of(array: Any) -> dict[str, Any]:
-    found = {name: array.attrs[name] for name in ENCODING if array.attrs.get(name) is not None}
+    found = encoding_in(array.attrs)
     if V2_DIMS in array.attrs and array.metadata.zarr_format == 2 and array.fill_value is not None:
         found["_FillValue"] = array.fill_value
     if isinstance(text := found.get("_FillValue"), str):  # Version 3 holds a float as base64.
@@ -30,35 +34,20 @@ def encoding_of(array: Any) -> dict[str, Any]:
     return found
 
 
-class Decoded:
-    """A Zarr array that xarray unpacks and masks, a block at a time."""
+class ZarrCoordinate(Coordinate):
+    def __init__(self, array: Any, trust_marks: bool) -> None:
+        self._stored = ConfirmedArray(array, trust_marks)
+        self.dims, self.shape, self.dtype = dims_of(array), array.shape, array.dtype
+        self.unit = smallest_read(array)
+        self.first_absent = self._stored.inventory.first_absent
+        self.attributes = {name: value for name, value in array.attrs.items() if name != V2_DIMS}
+        self.attributes |= encoding_of(array) if array.dtype.kind in "iuf" else {}
 
-    def __init__(self, stored: ConfirmedArray) -> None:
-        self.stored, array = stored, stored.array
-        self._encoding = encoding_of(array)
-        # The Open Data Cube's convention, which xarray passes over.
-        nodata = array.attrs.get("nodata")
-        self._nodata = nodata if type(nodata) in (int, float) else None
-        self.masked = self._nodata is not None or any(name in self._encoding for name in _NODATA)
-        if array.dtype.kind == "f" and np.isnan(self._encoding.get("_FillValue", 0)):
-            del self._encoding["_FillValue"]  # It is NaN already.
-        self.dtype = self.decode(np.zeros(1, array.dtype)).dtype
+    def read(self, region: tuple[slice, ...]) -> Array:
+        return np.asarray(self._stored.read(region))
 
-    def decode(self, values: Array) -> Array:
-        if self._nodata is None:
-            return self._unpack(values)
-        return np.where(values == self._nodata, np.float32(np.nan), self._unpack(values))
-
-    def _unpack(self, values: Array) -> Array:
-        if not self._encoding:
-            return values
-        import xarray
-
-        packed = xarray.Dataset({"values": ("cell", values.reshape(-1), self._encoding)})
-        return xarray.decode_cf(packed)["values"].to_numpy().reshape(values.shape)
-
-    def __getitem__(self, selection: tuple[Any, ...]) -> Array:
-        return self.decode(self.stored.read(selection))
+    def fingerprint(self, content: bool) -> str:
+        return self._stored.fingerprint(content)
 
 
 def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:

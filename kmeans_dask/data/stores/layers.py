@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.grids import Layer
+from kmeans_dask.data.coordinates import Coordinate, Coordinates
+from kmeans_dask.data.layers import Layer
+from kmeans_dask.data.packing import Packing
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.source import Coordinates, check_numbers, names_from
+from kmeans_dask.data.source import check_numbers, names_from
 from kmeans_dask.data.stores.absence import check_chunks
 from kmeans_dask.data.stores.chunk_grid import is_rectilinear, smallest_read
 from kmeans_dask.data.stores.confirmed import ConfirmedArray
-from kmeans_dask.data.stores.conventions import Decoded, coordinates_of, dims_of
+from kmeans_dask.data.stores.conventions import ZarrCoordinate, coordinates_of, dims_of, encoding_of
 from kmeans_dask.data.stores.resolving import group_around, name_of
 from kmeans_dask.exact.arrays import Array
 
@@ -19,17 +21,20 @@ class ZarrLayer(Layer):
     def __init__(self, array: Any, request: Request) -> None:
         self.name = name_of(array)
         check_numbers(array.dtype, self.name)
-        self._trust_marks = request.fingerprint != "content"
+        self._trust_marks = request.trusts_marks
         self.array = array
-        self.values = Decoded(ConfirmedArray(array, self._trust_marks))
-        check_chunks(self.values, request)
+        self._stored = ConfirmedArray(array, self._trust_marks)
+        # The attribute is the Open Data Cube's convention, which xarray passes over.
+        nodata = array.attrs.get("nodata"), request.nodata
+        self._packing = Packing(array.dtype, encoding_of(array), *nodata)
+        check_chunks(self._stored, self._packing, request)
         self.shape = array.shape
         self.unit = smallest_read(array)
         self.is_regular = not is_rectilinear(array)
-        self.dtype = self.values.dtype
-        self.masked = self.values.masked
+        self.dtype = self._packing.dtype
+        self.masked = self._packing.masked
         is_one_column_of_chunks = self.unit[1:] == self.shape[1:]
-        is_plain = self.values.stored.reads_in_place and self.dtype == array.dtype
+        is_plain = self._stored.reads_in_place and self.dtype == array.dtype
         self.decodes = self.masked or not (is_plain and is_one_column_of_chunks)
         self.lies_ready = not self.decodes
         self.is_remote = array.store.is_remote
@@ -37,13 +42,13 @@ class ZarrLayer(Layer):
         self._group = group_around(array) if self.dims else None
 
     def read(self, selection: tuple[Any, ...]) -> Array:
-        return np.asarray(self.values[selection])
+        return np.asarray(self._packing.decode(self._stored.read(selection)))
 
     def probe(self) -> None:
-        self.values.stored.confirm_layout()
+        self._stored.confirm_layout()
 
     def fingerprint(self, content: bool) -> str:
-        return self.values.stored.fingerprint(content)
+        return self._stored.fingerprint(content)
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
         """The dimension's coordinate, unless it holds times: later data has other ones."""
@@ -59,5 +64,6 @@ class ZarrLayer(Layer):
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
         arrays = {} if self._group is None else coordinates_of(self.array, self._group, dims)
-        confirmed = {name: ConfirmedArray(a, self._trust_marks) for name, a in arrays.items()}
-        return Coordinates(confirmed, self.array.attrs.get("grid_mapping"))
+        found: dict[str, Coordinate]
+        found = {name: ZarrCoordinate(array, self._trust_marks) for name, array in arrays.items()}
+        return Coordinates(found, self.array.attrs.get("grid_mapping"))

@@ -3,10 +3,11 @@
 import difflib
 import warnings
 import zipfile
-from typing import Any
+from typing import Any, get_args
 
 import zarr
 
+from kmeans_dask import defaults
 from kmeans_dask.data.stores.conventions import dims_of
 from kmeans_dask.data.stores.resolving import name_of, retrying
 from kmeans_dask.data.stores.suggestions import likeliest
@@ -46,7 +47,7 @@ def _unreadable(name: str, error: Exception) -> DataError:
         )
     return DataError(
         f"Cannot open {name} as a Zarr store: {error}. Other inputs are known by their "
-        "endings: .npy, .parquet, .csv, .tsv and .txt."
+        f"endings, or by `format`: {', '.join(get_args(defaults.Format))}."
     )
 
 
@@ -72,6 +73,13 @@ def _listing(group: Any) -> str:
     return ", ".join(shapes[:30]) + (", …" if shapes[30:] else "") or "no arrays that can be listed"
 
 
+def found_in(group: Any, name: str) -> Any:
+    try:
+        return group.get(group.attrs.get(ROLES, {}).get(name, name).strip("/"))
+    except (ValueError, TypeError) as error:
+        raise _unreadable(f"{name_of(group)}/{name}", error) from error
+
+
 def member(group: Any, name: str) -> Any:
     """The array of that name, or the one that `ingest` made from a column of that name."""
     if isinstance(group, zarr.Array):
@@ -79,27 +87,20 @@ def member(group: Any, name: str) -> Any:
             f"{name_of(group)} is a single array, so it has no member {name!r}. "
             "Give the path of a group, or leave the name out."
         )
-    try:
-        node = group.get(group.attrs.get(ROLES, {}).get(name, name).strip("/"))
-    except (ValueError, TypeError) as error:
-        raise _unreadable(f"{name_of(group)}/{name}", error) from error
-    if node is None:
+    if (node := found_in(group, name)) is None:
         close = difflib.get_close_matches(name, list(arrays_in(group)), 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It holds: {_listing(group)}."
         raise DataError(f"{name_of(group)} has no array {name!r}. {hint}")
     if isinstance(node, zarr.Group) and "indptr" in node:
         raise DataError(
-            f"{name_of(node)} is a sparse matrix, and only dense arrays can be clustered. "
-            f"Name another with `array`. The store holds: {_listing(group)}."
+            f"{name_of(node)} is a sparse matrix, which can only hold the rows. "
+            f"Name another. The store holds: {_listing(group)}."
         )
     return node if isinstance(node, zarr.Array) else only_candidate(node)
 
 
-def only_candidate(group: Any) -> Any:
-    """The one array of a group that could be the points."""
-    if "kmeans_dask" in group.attrs and POINTS in group:
-        return group[POINTS]
-    arrays = arrays_in(group)
+def candidates_among(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Those that could be the points: numbers that are no coordinates."""
     beside = [
         str(a.attrs.get(key, "")) for a in arrays.values() for key in ("coordinates", "bounds")
     ]
@@ -109,11 +110,18 @@ def only_candidate(group: Any) -> Any:
         if array.dtype.kind in "biuf" and array.ndim and dims_of(array) != (name,)
         if name not in " ".join(beside).split()
     }
-    candidates = {name: a for name, a in numeric.items() if a.ndim > 1} or numeric
+    return {name: array for name, array in numeric.items() if array.ndim > 1} or numeric
+
+
+def only_candidate(group: Any) -> Any:
+    """The one array of a group that could be the points."""
+    if "kmeans_dask" in group.attrs and POINTS in group:
+        return group[POINTS]
+    candidates = candidates_among(arrays := arrays_in(group))
     sparse = [name.rpartition("/")[0] for name in arrays if name.split("/")[-1] == "indptr"]
     if len(candidates) == 1 and not sparse:
         return next(iter(candidates.values()))
-    note = f" {sparse[0] or 'It'} is a sparse matrix, which cannot be used." if sparse else ""
+    note = f" {sparse[0] or 'It'} is a sparse matrix." if sparse else ""
     usable = {name: a for name, a in candidates.items() if a.ndim > 1 or not sparse}
     raise AmbiguousInputError(
         f"{name_of(group)} holds {_listing(group)}.{note} Name the points with `array`, or one "

@@ -1,164 +1,220 @@
-"""A CSV file as a query."""
+"""A text table's file: its header, its first rows, and the pieces into which the rest is cut."""
 
-import csv
+import contextlib
+import functools
+import io
 import itertools
 import re
-import shutil
-from collections import Counter
 from collections.abc import Iterator
-from gzip import BadGzipFile
-from pathlib import Path
+from typing import Any, NamedTuple
 
-import duckdb
+import pyarrow as pa
 
-from kmeans_dask.data.tables.complaints import BAD_CELL, ENCODING_REMEDY
-from kmeans_dask.data.tables.database import BAND_COLUMNS, Database, literal, one_file
-from kmeans_dask.data.tables.files import MISSING, MISSING_SQL, Dialect, Table, clean
+from kmeans_dask.data.stored_files import StoredFile
+from kmeans_dask.data.tables.dialects import ENCODING_REMEDY, MISSING, Dialect, clean
+from kmeans_dask.data.tables.heads import Head
+from kmeans_dask.data.tables.syntax import LONGEST_LINE, NUMBER, Syntax, cells_in, separator_of
+from kmeans_dask.defaults import WHITESPACE
 from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.events import Listener
-from kmeans_dask.locations import filesystem
 
-#: Later ones lose a tie: where both split every line, the comma is a decimal mark.
-_SEPARATORS = ("\t", ";", "|", ",")
 #: Lines in which the separator and the header are sought: far more than any title takes.
 _HEAD_LINES = 200
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-#: DuckDB reads no other without an extension, which it would have to download.
-_DUCKDB_ENCODINGS = ("utf-8", "utf-16", "latin-1")
-#: No name holds these: UTF-16's zero bytes, or its byte-order mark the wrong way round.
-_MISREAD = re.compile("[\0\ufffe]")
+#: Characters after which fewer lines will do for that, and for the sample.
+_HEAD_SIZE = 2**22
+#: Bytes that a task converts, in about ten times as much memory. Those of a stream travel to it.
+PIECE_BYTES, _STREAMED_SHARE = 2**23, 2
+#: Bytes in which the end of a line is sought at once.
+_LOOK_AHEAD = 2**16
+#: No name holds these: UTF-16's zero bytes and swapped mark, or Windows' letters read as Latin-1.
+_MISREAD = re.compile("[\0\ufffe\x80-\x9f]")
 _COMPRESSIONS = {"gz": "gzip", "zst": "zstd"}
+#: So many numbers in order could name the columns, as wavelengths or years do.
+_FEWEST_IN_ORDER = 5
 
 
-class CsvTable(Table):
-    """DuckDB's own sniffer is not used: it takes a ragged row for the end of a long title."""
+class Range(NamedTuple):
+    """The lines that begin between two places in a file."""
 
-    def __init__(self, database: Database, path: str, dialect: Dialect, listener: Listener) -> None:
-        self.path, self.dialect, first = path, dialect, dialect.skip_rows or 0
-        self._file, self._encoding = path, dialect.encoding.lower()
-        if self._encoding not in _DUCKDB_ENCODINGS:
-            self._file, self._encoding = _as_utf8(path, self._encoding, database.folder), "utf-8"
-        self._longest_line = database.longest_line
-        # Python's own limit is 128 kB, which one line of a wide table passes.
-        csv.field_size_limit(max(csv.field_size_limit(), self._longest_line))
-        lines = list(self._lines(database, f"LIMIT {first + _HEAD_LINES}"))
-        self.separator, width = _separator_of(lines[first:], dialect.separator)
-        most_in_a_title = max(0, min(width - 2, width // 2)) if dialect.skip_rows is None else 0
-        for top in range(first, len(lines)):
-            reader = csv.reader(lines[top:], delimiter=self.separator, skipinitialspace=True)
+    file: StoredFile
+    start: int
+    stop: int
+    newline: bytes
+    encoding: str
+
+    def read(self) -> bytes:
+        """In UTF-8."""
+        with self.file.reading(), _decoding(self.file):
+            data = self.file.read(self._line_from(self.start), self._line_from(self.stop))
+            return data if self.encoding == "utf-8" else data.decode(self.encoding).encode()
+
+    def _line_from(self, place: int) -> int:
+        for start in range(place - 1, place + LONGEST_LINE, _LOOK_AHEAD):
+            if start < 0 or start >= self.file.size:
+                return max(0, min(start, self.file.size))
+            if (found := self.file.read(start, start + _LOOK_AHEAD).find(self.newline)) >= 0:
+                return start + found + 1
+        raise _too_long(self.file)
+
+
+class Held(NamedTuple):
+    """Lines of a file that can only be read from its start."""
+
+    data: bytes
+
+    def read(self) -> bytes:
+        return self.data
+
+
+Piece = Range | Held
+
+
+def _too_long(file: StoredFile) -> DataError:
+    return DataError(f"{file.name} has a line of over {LONGEST_LINE:,} bytes. Is it a text table?")
+
+
+@contextlib.contextmanager
+def _decoding(file: StoredFile) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        raise _misread(file) from error
+
+
+def _misread(file: StoredFile) -> DataError:
+    return DataError(f"{file.name} is not in the expected encoding. {ENCODING_REMEDY}")
+
+
+class TextFile(Head):
+    def __init__(self, file: StoredFile, dialect: Dialect, listener: Listener) -> None:
+        self.file, self.dialect, self._encoding = file, dialect, dialect.encoding.lower()
+        self._compression = _COMPRESSIONS.get(file.name.lower().rpartition(".")[2])
+        first = dialect.skip_rows or 0
+        lines = self._lines(first, _HEAD_LINES)
+        if _MISREAD.search("".join(lines[:1])):
+            raise _misread(file)
+        separator, width = separator_of(lines, dialect)
+        top, cells, n_lines = self._first_row(lines, separator, width)
+        if any(
+            line.strip(" \t\r\n" + separator * (separator != WHITESPACE)) for line in lines[:top]
+        ):
+            listener.notice(f"{file.name}: the table is taken to begin at line {first + top + 1}.")
+        self._top_line, self._newline = first + top + 1, b"\n" if "\n" in "".join(lines) else b"\r"
+        is_data = dialect.header is False
+        if separator == WHITESPACE and dialect.header is None and _is_data(cells, lines[top + 1 :]):
+            listener.notice(f"{file.name} starts with numbers, so it is taken to have no header.")
+            is_data = True
+        names = [f"column{i}" for i in range(len(cells))] if is_data else cells
+        super().__init__(file.name, names, [pa.string()] * len(names))
+        self.lines_above = first + top + (0 if is_data else n_lines) + dialect.units_rows
+        self.syntax = Syntax(file.name, separator, len(names), dialect)
+
+    def _first_row(
+        self, lines: list[str], separator: str, width: int
+    ) -> tuple[int, list[str], int]:
+        """Its place after any title, its cells, and the lines that they take."""
+        may_have_title = self.dialect.skip_rows is None
+        most_in_a_title = max(0, min(width - 2, width // 2)) if may_have_title else 0
+        for top in range(len(lines)):
+            reader = cells_in(lines[top:], separator)
             cells = [clean(cell) for cell in next(reader, [])]
-            is_title = dialect.skip_rows is None and len(cells) < width
+            if separator == WHITESPACE and lines[top].startswith("#"):
+                # NumPy writes a header as a comment, just above the numbers.
+                cells, below = lines[top].lstrip("#").split(), "".join(lines[top + 1 : top + 2])
+                is_header = len(cells) == width and all(map(NUMBER.fullmatch, below.split()))
+                if not is_header or self.dialect.header is False:
+                    continue
+            is_title = may_have_title and len(cells) < width
             if sum(map(bool, cells)) > most_in_a_title and not is_title:
-                break
-        else:
-            raise DataError(f"{path} has no rows. Check the file, `separator` and `skip_rows`.")
-        if _MISREAD.search("".join(cells)):
-            raise DataError(f"{path} is not in the expected encoding. {ENCODING_REMEDY}")
-        if any(line.strip(f"{self.separator} ") for line in lines[first:top]):
-            listener.notice(f"{path}: the header is taken to be line {top + 1}.")
-        self.first_line = top + 1
-        if dialect.header is False:
-            self.names = [f"column{i}" for i in range(len(cells))]
-            self._skip = top + dialect.units_rows
-        else:
-            self.names, self._skip = cells, top + reader.line_num + dialect.units_rows
-        self.types = [""] * len(cells)
-        database.expect_columns(len(cells))
-        self._may_have_empty_rows = len(cells) <= BAND_COLUMNS or self._has_empty_start(database)
-
-    def _has_empty_start(self, database: Database) -> bool:
-        """If no row does, a band need not look at all columns, which takes three times as long."""
-        query = f"SELECT 1 FROM {self._cells()} WHERE coalesce(c0, c1, c2) IS NULL LIMIT 1"
-        return bool(database.execute(query).fetchall())
-
-    def _read(self, options: str) -> str:
-        fixed = "auto_detect = false, header = false, hive_partitioning = false"
-        sizes = f"max_line_size = {self._longest_line}, buffer_size = {self._longest_line}"
-        encoding = f"encoding = {literal(self._encoding)}"
-        return f"read_csv({one_file(self._file)}, {fixed}, {sizes}, {encoding}, {options})"
-
-    def _lines(self, database: Database, limit: str = "") -> Iterator[str]:
-        uncut = "delim = chr(31), quote = '', escape = '', strict_mode = false"
-        lines = self._read(f"columns = {{line: 'VARCHAR'}}, {uncut}")
-        result = database.execute(f"FROM {lines} {limit}")
-        for (line,) in iter(result.fetchone, None):
-            yield line or ""
-
-    def _cells(self, number: int | None = None, options: str = "") -> str:
-        kinds = (
-            f"c{i}: '{'DOUBLE' if i == number else 'VARCHAR'}'" for i in range(len(self.names))
+                return top, cells, reader.line_num
+        raise DataError(
+            f"{self.file.name} has no rows. Check the file, `separator` and `skip_rows`."
         )
-        layout = f"skip = {self._skip}, delim = {literal(self.separator)}"
-        quoting = "quote = chr(34), escape = chr(34)"
-        return self._read(f"columns = {{{', '.join(kinds)}}}, {layout}, {quoting}{options}")
 
-    def source(self) -> str:
-        if not self._may_have_empty_rows:
-            return self._cells()
-        cells = ", ".join(f"c{i}" for i in range(len(self.names)))
-        return f"(FROM {self._cells()} WHERE coalesce({cells}) IS NOT NULL)"
+    @contextlib.contextmanager
+    def _text(self) -> Iterator[Any]:
+        with self.file.reading(), _decoding(self.file), self.file.open() as stream:
+            if self._compression:
+                stream = pa.CompressedInputStream(stream, self._compression)
+            yield io.TextIOWrapper(stream, self._encoding, newline="")
 
-    def place(self, database: Database, row: int) -> str:
-        """Blank lines are no rows, and a quoted cell may span lines, so the file is read again."""
-        lines = itertools.islice(self._lines(database), self._skip, None)
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
-        lines_before, rows_before = 0, 0
-        for cells in reader:
-            if any(cells) and rows_before == row:
-                return f"{self.path}, line {self._skip + lines_before + 1}"
-            lines_before, rows_before = reader.line_num, rows_before + any(cells)
-        return super().place(database, row)
+    def _line_of(self, text: Any) -> str:
+        if len(line := text.readline(LONGEST_LINE)) == LONGEST_LINE:
+            raise _too_long(self.file)
+        return line
 
-    def located(self, database: Database, error: Exception) -> Exception:
-        """Only DuckDB's reader knows line numbers, so it is made to meet the same cell."""
-        if cell := BAD_CELL.search(str(error)):
-            options = f", nullstr = {MISSING_SQL}"
-            options += f", decimal_separator = {literal(self.dialect.decimal or '.')}"
-            options += f", thousands = {literal(mark)}" if (mark := self.dialect.thousands) else ""
-            try:
-                query = f"SELECT sum(c{cell[1]}) FROM {self._cells(int(cell[1]), options)}"
-                database.execute(query).fetchall()
-            except duckdb.Error as again:
-                return again
-        return error
+    def _lines(self, start: int, count: int) -> list[str]:
+        lines, size = [], 0
+        with self._text() as text:
+            every = iter(functools.partial(self._line_of, text), "")
+            for line in itertools.islice(every, start, start + count):
+                lines.append(line.removeprefix("\ufeff"))
+                if (size := size + len(line)) > _HEAD_SIZE and len(lines) > _FEWEST_IN_ORDER:
+                    break
+        return lines
 
-    def check_header(self, features: list[int]) -> None:
+    @functools.cached_property
+    def first_rows(self) -> list[list[str]]:
+        """Those that are ragged are refused later, with their line."""
+        reader = cells_in(self._lines(self.lines_above, self.sample_rows), self.syntax.separator)
+        return [cells for cells in reader if "".join(cells).strip()]
+
+    def sample(self, i: int) -> Any:
+        return pa.array([cells[i] for cells in self.first_rows if i < len(cells)], pa.string())
+
+    def pieces(self) -> Iterator[Piece]:
+        """Of all that is under the header."""
+        size, is_wide = self.file.size, self._encoding.startswith("utf-16")
+        with self._text() as text:
+            above = "".join(self._line_of(text) for _ in range(self.lines_above))
+            if self._compression or is_wide or size <= PIECE_BYTES or self.file.is_on_the_web:
+                while lines := text.read(PIECE_BYTES // _STREAMED_SHARE) + self._line_of(text):
+                    yield Held(lines.removeprefix("\ufeff").encode())
+                return
+        for start in range(len(above.encode(self._encoding)), size, PIECE_BYTES):
+            yield Range(self.file, start, start + PIECE_BYTES, self._newline, self._encoding)
+
+    def check_features(self, features: list[int]) -> None:
+        self._check_header([self.names[i] for i in features])
+        if self.syntax.separator != ";" or self.dialect.decimal or self.dialect.thousands:
+            return
+        for i in features:
+            dotted = [cell for cell in self.cells(i) if "." in cell]
+            if dotted and all(
+                re.fullmatch(r"-?([1-9]\d{0,2}(\.\d{3})*|0)", c) for c in self.cells(i)
+            ):
+                raise DataError(
+                    f"{self.path}, column {self.names[i]!r}: the dot in {dotted[0]!r} could mark "
+                    'decimals or thousands. Set `decimal: "."`, or `decimal: ","` with '
+                    '`thousands: "."`.'
+                )
+
+    def _check_header(self, names: list[str]) -> None:
         """A first line of numbers could be a header or a row, unless it plainly counts up."""
-        names = [self.names[i] for i in features]
-        numbers = [name for name in names if _NUMBER.fullmatch(name)]
+        numbers = [name for name in names if NUMBER.fullmatch(name)]
         if self.dialect.header is not None or not numbers or set(names) - {*numbers, *MISSING}:
             return
         start = int(names[0]) if names[0].isdecimal() else 0
-        if len(names) < 5 or names != [str(start + i) for i in range(len(names))]:
+        if len(names) < _FEWEST_IN_ORDER or names != [str(start + i) for i in range(len(names))]:
             raise AmbiguousInputError(
-                f"{self.path}, line {self.first_line} should name the columns, but holds the "
+                f"{self.path}, line {self._top_line} should name the columns, but holds the "
                 f"numbers {', '.join(names[:3])}. Set `header: false` if it is a row of data, "
                 "`header: true` if those are the names, or `separator` if it is cut wrongly.",
-                {"header": False} if self.first_line == 1 else {},
+                {"header": False} if self._top_line == 1 else {},
             )
 
 
-def _separator_of(lines: list[str], given: str | None) -> tuple[str, int]:
-    """The separator that cuts the most lines into one number of cells, and that number."""
-    best, most = (given or ",", 1), 0
-    for separator in [given] if given else _SEPARATORS:
-        widths = Counter(len(cells) for cells in csv.reader(lines, delimiter=separator) if cells)
-        width = max(widths, key=lambda width: (widths[width], width), default=1)
-        if width > 1 and widths[width] > most:
-            best, most = (separator, width), widths[width]
-    return best
+def _is_data(cells: list[str], below: list[str]) -> bool:
+    """Whether a first line is numbers, unless it alone is in order, as a header of numbers is."""
+    if not all(NUMBER.fullmatch(cell) or cell in MISSING for cell in cells):
+        return False
+    second = next(filter(None, map(str.split, below)), [])
+    return len(cells) < _FEWEST_IN_ORDER or not _is_in_order(cells) or _is_in_order(second)
 
 
-def _as_utf8(path: str, encoding: str, folder: str) -> str:
-    """A copy in that folder, which replaces the one before."""
-    (fs, inside), copy = filesystem(path), f"{folder}/utf-8.csv"
-    compression = _COMPRESSIONS.get(path.lower().rpartition(".")[2])
+def _is_in_order(cells: list[str]) -> bool:
     try:
-        with (
-            fs.open(inside, "r", compression=compression, encoding=encoding, newline="") as text,
-            Path(copy).open("w", encoding="utf-8", newline="") as target,
-        ):
-            shutil.copyfileobj(text, target)
-    except (ValueError, EOFError, KeyError, BadGzipFile) as error:
-        raise DataError(f"Cannot read {path} as {encoding}: {error}. {ENCODING_REMEDY}") from error
-    return copy
+        values = list(map(float, cells))
+    except ValueError:
+        return False
+    return len(set(values)) == len(values) and sorted(values) in (values, values[::-1])

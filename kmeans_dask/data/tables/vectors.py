@@ -5,13 +5,22 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from kmeans_dask.data.tables.database import Database
-from kmeans_dask.data.tables.files import MISSING, NUMERIC, TEXT, Table
-from kmeans_dask.exact.arrays import MOST_FEATURES, Array
+from kmeans_dask.data.tables.cells import (
+    BadCellError,
+    as_numbers,
+    as_text,
+    float_type,
+    is_number,
+    is_text,
+    parsed,
+    plain,
+)
+from kmeans_dask.exact.arrays import Array
 
-_LIST = re.compile(NUMERIC.pattern + r"\[\d*\]")
-_SPARK = re.compile(r'STRUCT\("?type"? \w+, "?size"? \w+, indices \w+\[\], "?values"? \w+\[\]\)')
+_SPARK_FIELDS = ["type", "size", "indices", "values"]
 _SPARK_DENSE = 1
 #: How printed numbers begin, also in forms that cannot be read and must be refused.
 #: In round brackets it takes two, for (5) is an accountant's -5 and (555) 1234 a phone number.
@@ -20,59 +29,98 @@ _PRINTED = re.compile(
     r"|\(\s*[-+]?\.?\d[\d.eE+-]*\s*,(\s+[-+.\d]|\[|[-+]?\d*\.\d+\s*,).*",
     re.DOTALL,
 )
-#: Cells whose lengths are compared. Each may be long.
-_SAMPLE_ROWS = 64
+_AROUND = "[](){}, \t\r\n"
 
 
-def is_vector_type(kind: str) -> bool:
-    return bool(_LIST.fullmatch(kind) or _SPARK.fullmatch(kind))
+def is_list(kind: Any) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def holds_vectors(kind: str, cells: list[str]) -> bool:
+def is_vector_type(kind: Any) -> bool:
+    if pa.types.is_struct(kind):
+        return [field.name for field in kind] == _SPARK_FIELDS
+    return is_list(kind) and is_number(kind.value_type)
+
+
+def holds_vectors(kind: Any, cells: list[str]) -> bool:
     """`cells` are the beginnings of some of the column's cells."""
-    if kind in TEXT:
+    if is_text(kind):
         return 2 * sum(bool(_PRINTED.fullmatch(cell)) for cell in cells) > len(cells)
     return is_vector_type(kind)
 
 
-def usual_length(database: Database, table: Table, i: int) -> int:
-    """That of most lists in a column of text, or 0 if they have no usual length."""
-    query = f"SELECT c{i} FROM {table.source()} WHERE c{i} IS NOT NULL LIMIT {_SAMPLE_ROWS}"
-    cells = [cell for (cell,) in database.execute(query).fetchall() if cell not in MISSING]
-    lengths = Counter(len(_numbers_in(cell)) for cell in cells)
-    return next((length for length, count in lengths.items() if 2 * count > len(cells)), 0)
+def value_type(kind: Any) -> np.dtype[Any]:
+    """As `float_type`, for a column of numbers or of vectors."""
+    return float_type(kind.value_type if is_list(kind) else kind)
 
 
-def _numbers_in(text: str) -> list[str]:
-    return text.strip().strip("[](){}").replace(",", " ").split()
+def lengths_of(cells: Any) -> list[int]:
+    """Of those that are not missing."""
+    return _lengths(_unpacked(cells)).drop_null().to_pylist()
 
 
-def as_vector(cell: Any) -> Array | None:
-    """None for a missing cell. Raises ValueError, which says what is wrong."""
-    if isinstance(cell, str):
-        return None if cell.strip() in MISSING else _from_text(cell)
-    if isinstance(cell, dict):
-        return _from_spark(cell)
-    if isinstance(cell, np.ma.MaskedArray):
-        return np.ma.filled(cell.astype(float), np.nan)
-    return np.asarray(cell) if isinstance(cell, np.ndarray | list | tuple) else None
+def usual_length(cells: Any) -> int:
+    """That of most of the vectors, or 0 if they have no usual length."""
+    counts = Counter(lengths_of(cells))
+    return next((length for length, count in counts.items() if 2 * count > counts.total()), 0)
 
 
-def _from_text(text: str) -> Array:
+def _unpacked(cells: Any) -> Any:
+    """Text becomes lists of text."""
+    if not is_text((cells := plain(cells)).type):
+        return cells
+    inside = pc.ascii_trim(as_text(cells), _AROUND)
+    return pc.ascii_split_whitespace(pc.replace_substring(inside, ",", " "))
+
+
+def _lengths(cells: Any) -> Any:
+    if pa.types.is_null(cells.type):
+        return cells.cast(pa.int64())
+    if is_list(cells.type):
+        return pc.list_value_length(cells)
+    if not is_vector_type(cells.type):
+        raise BadCellError(0, f"values of the type {cells.type} are not vectors")
+    kinds, sizes, _, values = cells.flatten()
+    return pc.if_else(pc.equal(kinds, _SPARK_DENSE), pc.list_value_length(values), sizes)
+
+
+def as_matrix(cells: Any, width: int, dtype: Any) -> Array:
+    """A missing cell gives a row of NaN."""
+    cells = _unpacked(cells)
+    lengths = _lengths(cells).fill_null(-1).to_numpy()
+    if len(wrong := np.flatnonzero((lengths != width) & (lengths >= 0))):
+        raise BadCellError(wrong[0], f"the vector has length {lengths[wrong[0]]}, not {width}")
+    if len(present := np.flatnonzero(lengths >= 0)) == len(cells):
+        return _whole_vectors(cells, width, present).astype(dtype, copy=False)
+    rows = np.full((len(cells), width), np.nan, dtype)
+    if len(present):
+        rows[present] = _whole_vectors(cells.take(present), width, present)
+    return rows
+
+
+def _whole_vectors(cells: Any, width: int, places: Array) -> Array:
+    if pa.types.is_struct(cells.type):
+        return _from_spark(cells, width, places)
+    values = cells.flatten()
     try:
-        return np.array(_numbers_in(text), float)
-    except ValueError as error:
-        raise ValueError(f"{str(error).partition(': ')[2][:60]} is not a number") from error
+        numbers = parsed(values, values) if is_text(values.type) else as_numbers(values)
+    except BadCellError as error:
+        raise BadCellError(places[error.row // width], str(error)) from error
+    return numbers.reshape(len(cells), width)
 
 
-def _from_spark(cell: dict[str, Any]) -> Array | None:
-    values = as_vector(cell["values"])
-    if values is None or cell["type"] == _SPARK_DENSE:
-        return values
-    size, indices = cell["size"] or 0, np.asarray(cell["indices"], int)
-    is_inside = ((indices >= 0) & (indices < size)).all()
-    if size > MOST_FEATURES or len(indices) != len(values) or not is_inside:
-        raise ValueError(f"the sparse vector of size {size} is too long, or has wrong indices")
-    dense = np.zeros(size)
-    dense[indices] = values
-    return dense
+def _from_spark(cells: Any, width: int, places: Array) -> Array:
+    kinds, _, indices, values = cells.flatten()
+    rows = np.zeros((len(cells), width))
+    is_dense = kinds.to_numpy() == _SPARK_DENSE
+    rows[is_dense] = as_numbers(values.filter(is_dense).flatten()).reshape(-1, width)
+    indices, values = indices.filter(~is_dense), values.filter(~is_dense)
+    counts, theirs = (pc.list_value_length(a).fill_null(0).to_numpy() for a in (indices, values))
+    sparse, columns = np.flatnonzero(~is_dense), indices.flatten().fill_null(-1).to_numpy()
+    owners = np.repeat(sparse, counts)
+    if len(
+        wrong := np.append(sparse[counts != theirs], owners[(columns < 0) | (columns >= width)])
+    ):
+        raise BadCellError(places[wrong[0]], f"the sparse vector of size {width} has wrong indices")
+    rows[owners, columns] = as_numbers(values.flatten())
+    return rows

@@ -5,26 +5,23 @@ import struct
 import warnings
 from typing import Any
 
-import numpy as np
-
-from kmeans_dask.data.source import Source, regions, regular_blocks
-from kmeans_dask.data.stores.chunk_grid import smallest_read
-from kmeans_dask.data.stores.confirmed import ConfirmedArray
-from kmeans_dask.data.stores.conventions import V2_DIMS, dims_of, encoding_of
+from kmeans_dask.data.coordinates import Coordinate, Coordinates
+from kmeans_dask.data.source import regions, regular_blocks
 from kmeans_dask.data.writers.groups import create_array
 
 #: Values in a chunk of a copy: 2 MB of float64.
 _CHUNK_VALUES = 2**18
 
 
-def copy_coordinates(source: Source, group: Any, taken: set[str]) -> dict[str, str]:
+def copy_coordinates(
+    found: Coordinates, dims: tuple[str, ...], group: Any, taken: set[str]
+) -> dict[str, str]:
     """Returns the attributes that tie an array to them. Names that are `taken` are left out."""
-    found, dims = source.coordinates(), set(source.dims or ())
-    arrays = {name: stored.array for name, stored in found.arrays.items()}
-    arrays = {name: array for name, array in arrays.items() if name not in taken and array.size}
-    for name in arrays:
-        _copy(found.arrays[name], group, name)
-    on_grid = [name for name, array in arrays.items() if set(dims_of(array) or ()) <= dims]
+    arrays = {n: array for n, array in found.arrays.items() if n not in taken and all(array.shape)}
+    for name, array in arrays.items():
+        if name not in group:
+            _copy(array, group, name)
+    on_grid = [name for name, array in arrays.items() if set(array.dims or ()) <= set(dims)]
     attributes = {
         "coordinates": " ".join(name for name in on_grid if name not in dims),
         "grid_mapping": found.grid_mapping,
@@ -32,15 +29,13 @@ def copy_coordinates(source: Source, group: Any, taken: set[str]) -> dict[str, s
     return {name: value for name, value in attributes.items() if value}
 
 
-def _copy(stored: ConfirmedArray, group: Any, name: str) -> None:
-    array = stored.array
-    attributes = {key: value for key, value in array.attrs.items() if key != V2_DIMS}
-    fill = encoding_of(array).get("_FillValue") if array.dtype.kind in "iuf" else None
-    if fill is not None:
+def _copy(array: Coordinate, group: Any, name: str) -> None:
+    attributes = dict(array.attributes)
+    if array.dtype.kind in "iuf" and (fill := attributes.get("_FillValue")) is not None:
         as_text = base64.b64encode(struct.pack("<d", fill)).decode()
         attributes["_FillValue"] = as_text if array.dtype.kind == "f" else int(fill)
     text = array.dtype.kind in "OSTU"
-    sizes = regular_blocks(array.shape, smallest_read(array), _CHUNK_VALUES)
+    sizes = regular_blocks(array.shape, array.unit, _CHUNK_VALUES)
     with warnings.catch_warnings(action="ignore"):  # Zarr warns of types outside its standard.
         copy = create_array(
             group,
@@ -48,9 +43,9 @@ def _copy(stored: ConfirmedArray, group: Any, name: str) -> None:
             array.shape,
             str if text else array.dtype.newbyteorder("="),
             tuple(side[0] for side in sizes),
-            dimension_names=dims_of(array),
+            dimension_names=array.dims or None,
             attributes=attributes,
         )
         for region in regions(sizes):
-            values = np.asarray(stored.read(region))
+            values = array.read(region)
             copy[region] = values.astype(str) if values.dtype.kind == "S" else values

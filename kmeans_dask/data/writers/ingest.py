@@ -1,29 +1,37 @@
-"""Converting tables to Zarr, in bounded memory."""
+"""Tables as one Zarr group. Workers write its chunks."""
 
-import contextlib
-import os
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import duckdb
 import numpy as np
+import pyarrow as pa
 
-from kmeans_dask.data.stores.nodes import IDS
-from kmeans_dask.data.tables import columns as chosen
-from kmeans_dask.data.tables.columns import place_of
-from kmeans_dask.data.tables.complaints import ENCODING_REMEDY, explain
-from kmeans_dask.data.tables.database import Database, connect, is_out_of_memory, refusal
-from kmeans_dask.data.tables.files import Dialect, ParquetTable, Table
-from kmeans_dask.data.tables.listing import Snapshot, is_parquet
-from kmeans_dask.data.tables.text_files import CsvTable
-from kmeans_dask.data.tables.vectors import holds_vectors
-from kmeans_dask.data.writers.groups import new_group
-from kmeans_dask.data.writers.table_rows import Layout, RowWriter
-from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.events import Listener
-from kmeans_dask.locations import Location, absolute
+from kmeans_dask.data.copies import Copy
+from kmeans_dask.data.listing import Snapshot
+from kmeans_dask.data.members import Column, ColumnSource, Members
+from kmeans_dask.data.request import Request
+from kmeans_dask.data.source import StoredSource
+from kmeans_dask.data.spreading import slices, task_slices, wherever_possible
+from kmeans_dask.data.stored_files import make_folder, remove_folder
+from kmeans_dask.data.stores.nodes import IDS, POINTS, ROLES
+from kmeans_dask.data.tables.columns import Layout, layout_of, likely_id
+from kmeans_dask.data.tables.conversions import convert, open_pieces
+from kmeans_dask.data.tables.parquet_files import ParquetFiles
+from kmeans_dask.data.tables.parquet_rows import ParquetRows
+from kmeans_dask.data.writers.groups import create_array, new_group
+from kmeans_dask.data.writers.texts import as_stored_text, sql_type_of, write_texts
+from kmeans_dask.errors import DataError
+from kmeans_dask.exact.arrays import Array
 
 CONVERTED_TABLE = "a converted table"
+#: A stored chunk is as large as the chunks that are worked on, so that each is read whole.
+_CHUNK_VALUES, _MOST_CHUNK_ROWS = 2**20, 2**18
+#: Chunks that a task writes at least, to hide what it costs to begin.
+_TASK_CHUNKS = 4
 
 
 class Ingested(NamedTuple):
@@ -32,124 +40,134 @@ class Ingested(NamedTuple):
     id_column: str | None  #: The one that was named or, failing that, one that could serve.
 
 
-def ingest(
-    tables: Location | Sequence[Location],
-    path: Location,
-    *,
-    columns: Sequence[str] | None = None,
-    id_column: str | None = None,
-    weights: str | None = None,
-    reference: str | None = None,
-    limit: int | None = None,
-    listener: Listener | None = None,
-    **dialect: Any,
+class _Table(NamedTuple):
+    """Files of one kind that follow one another."""
+
+    layout: Layout
+    likely_id: str | None
+    numbers: dict[str, Any]  #: Sources, by the name of their array.
+    ids: Column | None
+
+    @property
+    def rows(self) -> StoredSource:
+        return self.numbers[POINTS]
+
+
+def write_store(
+    snapshot: Snapshot,
+    is_parquet: Callable[[str], bool],
+    path: str,
+    request: Request,
+    limit: int | None,
 ) -> Ingested:
-    """Write CSV or Parquet files, or globs of them, as one Zarr group, with rows in their order.
+    """Text is converted beside the group first, where workers can reach it."""
+    scratch = f"{path.rpartition('/')[0]}/.kmeans-dask-{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with new_group(path, CONVERTED_TABLE) as group, snapshot.unchanged():
+            tables = list(_tables(snapshot, is_parquet, scratch, request, limit or math.inf))
+            n_rows = min(sum(table.rows.n_rows for table in tables), limit or 2**63)
+            writer = _Writer(tables, _create_arrays(group, tables, n_rows, request))
+            side = writer.arrays[POINTS].chunks[0]
+            cuts = tables[0].rows.task_cuts() if len(tables) == 1 else None
+            tasks = task_slices(n_rows, _TASK_CHUNKS * side, cuts, side)
+            list(wherever_possible(request.spread, writer.write, tasks))
+    finally:
+        remove_folder(scratch)
+    return Ingested(n_rows, tables[0].layout.names, request.id_column or tables[0].likely_id)
 
-    The settings are those of a job's `input`. `limit` stops after so many rows.
-    """
-    patterns = [tables] if isinstance(tables, str | os.PathLike) else list(tables)
-    if not patterns or (limit is not None and limit < 1):
-        raise SettingError("There is nothing to convert. Give a table, and a limit of 1 or more.")
-    snapshot = Snapshot.take(patterns)
-    special = {IDS: id_column, "weights": weights, "reference": reference}
-    roles = {role: name for role, name in special.items() if name is not None}
-    conversion = Conversion(snapshot, columns, roles, Dialect(**dialect), listener or Listener())
-    with new_group(absolute(path), CONVERTED_TABLE) as group:
-        return conversion.fill(group, limit)
 
-
-class Conversion(NamedTuple):
-    snapshot: Snapshot
-    columns: Sequence[str] | None
-    roles: dict[str, str]  #: The columns that are no features, by the name of their array.
-    dialect: Dialect
-    listener: Listener
-
-    def fill(self, group: Any, limit: int | None = None) -> Ingested:
-        """Raises unless the rows are those that the files held at the snapshot."""
-        files = self.snapshot.files
-        given = [key for key, value in vars(self.dialect).items() if value != vars(Dialect())[key]]
-        if given and all(map(is_parquet, files)):
-            self.listener.warning(f"{given[0]} has no meaning for Parquet. Leave it out.")
-        try:
-            with connect(*files) as database:
-                found = self._copy_files(database, group, limit)
-        except DataError:
-            self.snapshot.confirm()  # A file that is being written can look damaged.
-            raise
-        self.snapshot.confirm()
-        return found
-
-    def _copy_files(self, database: Database, group: Any, limit: int | None) -> Ingested:
-        writer, likely_id = None, None
-        for file in self.snapshot.files:
-            with self._opened(database, file) as table:
-                if not table.has_rows(database):
-                    continue
-                if writer is None:
-                    layout, likely_id = self._layout(database, table)
-                    writer = RowWriter(database, group, layout, self.listener)
-                writer.copy(table, limit)
-            if writer.n_rows == limit:
-                break
-        if writer is None:
-            # In the wrong encoding, a whole file can read as one line.
-            doubt = "" if self.dialect.encoding == Dialect().encoding else f" {ENCODING_REMEDY}"
-            raise DataError(f"{absolute(self.snapshot.patterns[0])} has no rows.{doubt}")
-        return Ingested(writer.n_rows, writer.layout.names, self.roles.get(IDS, likely_id))
-
-    @contextlib.contextmanager
-    def _opened(self, database: Database, file: str) -> Iterator[Table]:
-        """Within the block, DuckDB's errors become ours."""
-        table: Table | None = None
-        try:
-            if is_parquet(file):
-                table = ParquetTable(database, file)
-            else:
-                table = CsvTable(database, file, self.dialect, self.listener)
-            yield table
-        except (duckdb.Error, UnicodeError) as error:
-            if is_out_of_memory(error):
-                remedy = "store the rows in smaller files or as a Zarr array"
-                raise refusal(f"Converting {file}", remedy) from error
-            found = table.located(database, error) if table else error
-            raise explain(file, found, table.names if table else []) from error
-
-    def _layout(self, database: Database, first: Table) -> tuple[Layout, str | None]:
-        """What the first file with rows says of all, and a column that could serve as the id."""
-        cells = chosen.sample_cells(database, first)
-        features = self._features(database, first, cells)
-        names = [first.names[i] for i in features]
-        has_vectors = any(holds_vectors(first.types[i], cells[i]) for i in features)
-        if has_vectors and names[1:]:
-            raise DataError(f"{first.path}: a column of vectors must be the only one in `columns`.")
-        is_narrow = all(self._holds_float32(database, file, names) for file in self.snapshot.files)
-        id_type = first.types[place_of(first, self.roles[IDS])] if IDS in self.roles else ""
-        listed = ", ".join(map(repr, names[:50])) + (", …" if names[50:] else "")
-        self.listener.notice(f"Features: {listed}.")
-        dtype = np.float32 if is_narrow else np.float64
-        layout = Layout(names, has_vectors, dtype, self.roles, id_type)
-        return layout, chosen.likely_id(first, cells, features)
-
-    def _features(self, database: Database, table: Table, cells: list[list[str]]) -> list[int]:
-        special = {role: place_of(table, name) for role, name in self.roles.items()}
-        if self.columns:
-            features = [place_of(table, name) for name in self.columns]
-            if special.get(IDS) in features:
-                name = self.roles[IDS]
-                raise SettingError(f"{name!r} is both `id_column` and in `columns`. Keep one.")
+def _tables(
+    snapshot: Snapshot,
+    is_parquet: Callable[[str], bool],
+    scratch: str,
+    request: Request,
+    limit: float,
+) -> Iterator[_Table]:
+    rows: Any
+    members: Members | None
+    for number, (are_parquet, run) in enumerate(itertools.groupby(snapshot.files, is_parquet)):
+        if are_parquet:
+            members = files = ParquetFiles(snapshot.name, list(run))
+            layout = layout_of(head := files.heads()[0], request)
+            rows, guess = ParquetRows(files, layout, request), likely_id(head, layout)
         else:
-            taken = list(special.values())
-            features = chosen.guess_features(database, table, cells, taken, self.listener)
-        if isinstance(table, CsvTable):
-            table.check_header(features)
-            chosen.check_marks(table, cells, features)
-        return features
+            make_folder(folder := f"{scratch}/{number}", parents=True)
+            layout, guess, _ = conversion = convert(list(run), folder, request, limit)
+            rows, members = open_pieces(snapshot.name, Copy(folder), conversion, request)
+        members = members or Members(snapshot.name)
+        named = {role: ColumnSource(members.column(n), role) for role, n in request.named.items()}
+        ids = None if request.id_column is None else members.column(request.id_column)
+        yield _Table(layout, guess, {POINTS: rows} | named, ids)
+        request = replace(request, columns=tuple(layout.names))
+        if (limit := limit - rows.n_rows) <= 0:
+            return
 
-    def _holds_float32(self, database: Database, file: str, names: list[str]) -> bool:
-        if not is_parquet(file):
-            return False
-        with self._opened(database, file) as table:
-            types = (table.types[place_of(table, name)] for name in names)
-            return not table.has_rows(database) or all(t.startswith("FLOAT") for t in types)
+
+def _create_arrays(
+    group: Any, tables: list[_Table], n_rows: int, request: Request
+) -> dict[str, Any]:
+    layout, width = tables[0].layout, tables[0].layout.n_features
+    if any(table.layout != layout for table in tables):
+        raise DataError(f"The files of {tables[0].rows.name} hold vectors of different lengths.")
+    side = min(max(1, _CHUNK_VALUES // width), _MOST_CHUNK_ROWS, n_rows)
+    dtype = np.result_type(np.float32, *(table.rows.dtype for table in tables))
+    dims = ("row", "feature")
+    arrays = {
+        POINTS: create_array(
+            group, POINTS, (n_rows, width), dtype, (side, width), dimension_names=dims
+        )
+    }
+    for role in request.named:
+        arrays[role] = create_array(
+            group, role, (n_rows,), float, (side,), dimension_names=dims[:1]
+        )
+    roles = dict(request.named)
+    if ids := tables[0].ids:
+        kind = "" if ids.former_type == "" else sql_type_of(ids.reader()(slice(0, 1)).type)
+        options = {"dimension_names": dims[:1], "attributes": {"type": kind}}
+        arrays[IDS], roles[IDS] = (
+            create_array(group, IDS, (n_rows,), str, (side,), **options),
+            ids.name,
+        )
+    if names := layout.feature_names:
+        labels = create_array(group, "feature", (width,), str, (width,), dimension_names=dims[1:])
+        labels[...] = np.array(names, object)
+    group.update_attributes({ROLES: {name: role for role, name in roles.items()}})
+    return arrays
+
+
+@dataclass(frozen=True)
+class _Writer:
+    tables: list[_Table]
+    arrays: dict[str, Any]
+
+    def write(self, rows: slice) -> None:
+        """Whole chunks."""
+        points = self.arrays[POINTS]
+        if root := getattr(points.store, "root", None):
+            root.stat()  # If this worker cannot see the folder, Zarr would make another.
+        for name, array in self.arrays.items():
+            readers = [self._reader(table, name) for table in self.tables]
+            for chunk in slices(rows, points.chunks[0]):
+                pieces = [readers[number](own) for number, own in self._shares(chunk)]
+                if name == IDS:
+                    write_texts(array, chunk.start // points.chunks[0], pa.chunked_array(pieces))
+                else:
+                    values = np.concatenate(pieces) if pieces[1:] else pieces[0]
+                    array[chunk] = values.reshape(-1, *array.shape[1:])
+
+    def _reader(self, table: _Table, name: str) -> Callable[[slice], Any]:
+        if table.ids and name == IDS:
+            read_ids = table.ids.reader()
+            return lambda rows: as_stored_text(read_ids(rows))
+        read: Callable[[tuple[slice]], Array] = table.numbers[name].reader()
+        return lambda rows: read((rows,))
+
+    def _shares(self, rows: slice) -> Iterator[tuple[int, slice]]:
+        """The tables that hold those rows, and their own numbers for them."""
+        first = 0
+        for number, table in enumerate(self.tables):
+            start, stop = max(rows.start - first, 0), min(rows.stop - first, table.rows.n_rows)
+            if start < stop:
+                yield number, slice(start, stop)
+            first += table.rows.n_rows

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.exact.functions import unit_rows
 from kmeans_dask.runtime.steps import Step
 
 
@@ -14,7 +13,7 @@ class UnitLength(Step):
     is_quick = True
 
     def apply(self, rows: Array, device: Device) -> Array:
-        return unit_rows(rows)
+        return device.unit_rows(rows)
 
     def invert(self, rows: Array, device: Device) -> Array:
         return rows

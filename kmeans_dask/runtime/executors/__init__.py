@@ -8,7 +8,7 @@ from kmeans_dask.runtime.executors.threads import ThreadExecutor
 
 def executor_for(dataset: Dataset) -> Executor:
     """On Dask's current scheduler, unless waiting for that could never end."""
-    device = settings.current_device()
+    device = settings.current_device(dataset.rows.is_sparse)
     if client := surroundings.usable_client():
         from kmeans_dask.runtime.executors.cluster import ClusterExecutor
 

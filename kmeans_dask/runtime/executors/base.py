@@ -243,14 +243,14 @@ class Executor(ABC):
     def load(self, steps: Steps) -> Load:
         rows = self.dataset.rows
         itemsize = 8 if steps else working_dtype(rows.dtype).itemsize
-        return Load(width_after(steps, rows.n_features), itemsize, self.resources.threads_each)
+        width, threads = width_after(steps, rows.n_features), self.resources.threads_each
+        return Load(width, itemsize, threads, rows.sparse_row_bytes)
 
     def keeping(self, steps: Steps) -> Keeping:
         """What the parts keep from a read of the rows after `steps`."""
         dataset = self.dataset
         stored_bytes = 0 if self._is_in_memory else dataset.nbytes
-        width = width_after(steps, dataset.rows.n_features)
-        feature_bytes = dataset.bytes_as(8 * width) if steps else stored_bytes
+        feature_bytes = dataset.bytes_as(self.load(steps).row_bytes) if steps else stored_bytes
         keeping = plan_keeping(
             dataset, self.memory.cache, self.resources.processes, feature_bytes, stored_bytes
         )

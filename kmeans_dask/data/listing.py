@@ -1,12 +1,13 @@
-"""The files of a table, in their order, and whether they have changed."""
+"""The files of an input, in their order, and whether they have changed."""
 
+import contextlib
 import fnmatch
 import glob
 import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from kmeans_dask.data.fingerprints import fingerprint_files
 from kmeans_dask.errors import DataError
@@ -16,12 +17,8 @@ from kmeans_dask.locations import Location, absolute, filesystem, is_url
 _HIDDEN = re.compile(r"\..*|_[^=]*")
 
 
-def is_parquet(path: str) -> bool:
-    return path.lower().endswith((".parquet", ".pq"))
-
-
-def table_files(pattern: Location) -> list[str]:
-    """The files that a path or a glob names. A folder stands for its Parquet files."""
+def files_of(pattern: Location, is_wanted: Callable[[str], Any] = bool) -> list[str]:
+    """The files that a path, a folder or a glob names: those that are wanted, if any are."""
     fs, path = filesystem(pattern)
     if fs.exists(path):
         fixed, wild = path.split("/"), []
@@ -33,14 +30,14 @@ def table_files(pattern: Location) -> list[str]:
         matches = {name: d["type"] == "directory" for name, d in fs.glob(path, detail=True).items()}
     found: set[str] = set()
     for name, is_folder in matches.items():
-        found.update(filter(is_parquet, fs.find(name)) if is_folder else [name])
+        found.update(fs.find(name) if is_folder else [name])
     files = [name for name in found if not _is_hidden(name.split("/")[len(fixed) :], wild)]
     if not files:
         note = " Names that start with _ or . are passed over." if found else ""
         raise DataError(
             f"{absolute(pattern)} does not exist, or matches no file. Check the path.{note}"
         )
-    files.sort(key=_natural_order)
+    files = sorted(list(filter(is_wanted, files)) or files, key=_natural_order)
     return [fs.unstrip_protocol(name) for name in files] if is_url(pattern) else files
 
 
@@ -51,30 +48,44 @@ def _is_hidden(names: list[str], wild: list[str]) -> bool:
     return any(not any(fnmatch.fnmatchcase(name, part) for part in asked) for name in hidden)
 
 
-def _natural_order(path: str) -> tuple[list[tuple[str, int]], str]:
+def _natural_order(path: str) -> tuple[list[Any], str]:
     """As text, except that a run of digits is one number."""
-    pieces = re.findall(r"([0-9]+)|(.)", path)
-    return [("0", int(digits)) if digits else (other, 0) for digits, other in pieces], path
+    pieces = re.split(r"([0-9]+)", path)
+    # A text keeps a digit at its end, so that it compares with a longer one as the names do.
+    return [
+        int(p) if i % 2 else p + "0" * (i + 1 < len(pieces)) for i, p in enumerate(pieces)
+    ], path
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """A table's files, as they were at one time."""
 
-    patterns: Sequence[Location]
+    name: str
+    list_files: Callable[[], list[str]] = field(compare=False)
     files: list[str]
     stamp: str  #: Of their sizes and times.
     content: str | None  #: Of their bytes, if that was asked for.
 
     @classmethod
-    def take(cls, patterns: Sequence[Location], content: bool = False) -> Self:
-        files = [file for pattern in patterns for file in table_files(pattern)]
-        stamp = fingerprint_files(files)
-        return cls(patterns, files, stamp, fingerprint_files(files, True) if content else None)
+    def take(cls, name: str, list_files: Callable[[], list[str]], content: bool = False) -> Self:
+        stamp = fingerprint_files(files := list_files())
+        return cls(
+            name, list_files, files, stamp, fingerprint_files(files, True) if content else None
+        )
 
-    def confirm(self) -> None:
-        if self.take(self.patterns, self.content is not None) != self:
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """It raises unless the files are still the same after the block."""
+        try:
+            yield
+        except DataError:
+            self._confirm()  # A file that is being written can look damaged.
+            raise
+        self._confirm()
+
+    def _confirm(self) -> None:
+        if self.take(self.name, self.list_files, self.content is not None) != self:
             raise DataError(
-                f"{absolute(self.patterns[0])} changed while it was being converted. "
-                "Try again when it is complete."
+                f"{self.name} changed while it was being converted. Try again when it is complete."
             )

@@ -1,0 +1,136 @@
+"""AnnData's layout, which is the same in Zarr and in HDF5: matrices, and tables beside them."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from kmeans_dask.data.array_columns import ArrayColumn
+from kmeans_dask.data.coordinates import Coordinate
+from kmeans_dask.data.grids import column_source, source_of
+from kmeans_dask.data.layers import Layer
+from kmeans_dask.data.members import Column, Members
+from kmeans_dask.data.request import Request
+from kmeans_dask.data.source import Source
+from kmeans_dask.data.sparse_sources import SparseSource
+from kmeans_dask.errors import DataError
+
+_SPARSE_PARTS = ("data", "indices", "indptr")
+
+
+class Hierarchy(Members):
+    """Groups and arrays, by their paths. Those of an AnnData's `obs` also go by their names."""
+
+    def __init__(self, origin: str, request: Request) -> None:
+        super().__init__(origin)
+        self.request = request
+        self.is_anndata = (self.attributes("") or {}).get("encoding-type") == "anndata"
+        if index := (self.attributes("obs") or {}).get("_index"):
+            self.is_anndata, self.own_ids = True, f"obs/{index}"
+
+    @abstractmethod
+    def attributes(self, path: str) -> dict[str, Any] | None:
+        """None if nothing is there."""
+
+    @abstractmethod
+    def array(self, path: str) -> Coordinate:
+        """With values of any type. It raises if there is none."""
+
+    @abstractmethod
+    def layer(self, path: str, request: Request) -> Layer: ...
+
+    def is_sparse(self, path: str) -> bool:
+        return self.attributes(f"{path}/indptr".lstrip("/")) is not None
+
+    def rows(self, path: str) -> Source:
+        names, path = self._variable_names(path.strip("/")), path.strip("/")
+        if not self.is_sparse(path):
+            return source_of(self.layer(path, self.request), self.request, names)
+        name, attributes = f"{self.origin}/{path}".rstrip("/"), self.attributes(path) or {}
+        form = attributes.get("encoding-type") or attributes.get("h5sparse_format") or ""
+        shape = attributes.get("shape", attributes.get("h5sparse_shape"))
+        if form[:3] not in ("csr", "csc") or shape is None:
+            raise DataError(
+                f"{name} is a sparse matrix, but lacks AnnData's attributes `encoding-type` and "
+                "`shape`. Write it with anndata, or name another with `array`."
+            )
+        own = self.request.for_companion()
+        layers: Any = tuple(self.layer(f"{path}/{part}".lstrip("/"), own) for part in _SPARSE_PARTS)
+        by_column = form.startswith("csc")
+        return SparseSource(name, layers, tuple(map(int, shape)), by_column, self.request, names)
+
+    def _variable_names(self, path: str) -> tuple[str, ...] | None:
+        table = {"X": "var", "layers": "var", "raw": "raw/var"}.get(path.partition("/")[0])
+        if not table or not (index := (self.attributes(table) or {}).get("_index")):
+            return None
+        names = _whole(self._decoded(f"{table}/{index}")).cast("string").to_pylist()
+        return tuple(names) if len(set(names)) == len(names) else None
+
+    def _path_of(self, name: str) -> str:
+        is_observed = self.is_anndata and self.attributes(f"obs/{name}") is not None
+        return f"obs/{name}" if is_observed else name
+
+    def column(self, name: str) -> Column:
+        column = self._decoded(path := self._path_of(name))
+        column.name = "id" if path == "obs/_index" else name.removeprefix("obs/")
+        return column
+
+    def _decoded(self, path: str) -> Column:
+        if (kind := self._encoding_of(path)) == "categorical":
+            categories = _whole(self._decoded(f"{path}/categories"))
+            return _Coded(self._decoded(f"{path}/codes"), categories)
+        if kind.startswith("nullable"):
+            return _Nullable(self._decoded(f"{path}/values"), self._decoded(f"{path}/mask"))
+        if "categories" in (self.attributes(path) or {}):
+            raise DataError(
+                f"{path} in {self.origin} holds categories as anndata did before 0.8. Read and "
+                "write the file with a newer anndata."
+            )
+        return ArrayColumn(path, self.origin, self.array(path))
+
+    def _encoding_of(self, path: str) -> str:
+        return str((self.attributes(path) or {}).get("encoding-type"))
+
+    def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
+        path = self._path_of(name)
+        is_coded = self._encoding_of(path).startswith(("categorical", "nullable", "string"))
+        if is_coded:
+            return super().numbers(name, role, shape)
+        return column_source(self.layer(path, self.request.for_companion()), shape)
+
+
+def _whole(column: Column) -> Any:
+    return column.reader()(slice(0, column.shape[0]))
+
+
+class _Coded(Column):
+    def __init__(self, codes: Column, categories: Any) -> None:
+        self.name, self.origin, self.shape = codes.name, codes.origin, codes.shape
+        self._codes = codes
+        self._categories = categories
+
+    def reader(self) -> Callable[[slice], Any]:
+        import pyarrow.compute as pc
+
+        def read(rows: slice) -> Any:
+            codes = self._codes.reader()(rows)
+            return self._categories.take(pc.if_else(pc.less(codes, 0), None, codes))
+
+        return read
+
+    def fingerprint(self, content: bool) -> str:
+        return self._codes.fingerprint(content) + repr(self._categories.to_pylist())
+
+
+class _Nullable(Column):
+    def __init__(self, values: Column, mask: Column) -> None:
+        self.name, self.origin, self.shape = values.name, values.origin, values.shape
+        self._values = values
+        self._mask = mask
+
+    def reader(self) -> Callable[[slice], Any]:
+        import pyarrow.compute as pc
+
+        return lambda rows: pc.if_else(self._mask.reader()(rows), None, self._values.reader()(rows))
+
+    def fingerprint(self, content: bool) -> str:
+        return self._values.fingerprint(content) + self._mask.fingerprint(content)

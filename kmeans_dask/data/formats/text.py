@@ -1,0 +1,27 @@
+"""CSV and other text tables. They are converted once, and the copy is read in their place."""
+
+import functools
+from typing import Any
+
+from kmeans_dask import defaults
+from kmeans_dask.data.formats.base import FileFormat, Opened
+from kmeans_dask.data.listing import Snapshot
+from kmeans_dask.data.request import Request
+from kmeans_dask.locations import absolute
+
+
+class TextFormat(FileFormat):
+    name = "csv"
+    endings = r"(csv|tsv|txt)(\.gz|\.zst)?"
+    is_table = True
+    settings = frozenset({"id_column", "nodata", *defaults.DIALECT})
+
+    def open(self, data: Any, request: Request) -> Opened:
+        from kmeans_dask.data.tables.conversions import open_pieces
+        from kmeans_dask.data.tables.kept_copies import converted
+
+        name = absolute(data)
+        snapshot = Snapshot.take(
+            name, functools.partial(self.files, name), not request.trusts_marks
+        )
+        return Opened(*open_pieces(name, *converted(snapshot, request), request))

@@ -1,0 +1,88 @@
+"""NumPy's .npy files as layers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.data.layers import Layer, StackedLayer
+from kmeans_dask.data.packing import without_nodata
+from kmeans_dask.data.request import Request
+from kmeans_dask.data.source import check_numbers
+from kmeans_dask.data.stored_files import StoredFile
+from kmeans_dask.errors import DataError
+from kmeans_dask.exact.arrays import Array
+
+#: The format has no name for bfloat16, so NumPy saves it as two bytes of no type.
+_BFLOAT16 = np.dtype("V2")
+
+
+def npy_layer(name: str, paths: Sequence[str], request: Request) -> Layer:
+    layers = [NpyLayer(path, request) for path in paths]
+    if any(layer.stored_dtype == _BFLOAT16 for layer in layers):
+        request.listener.notice(f"{name} holds two bytes of no type, which are read as bfloat16.")
+    filled = [layer for layer in layers if 0 not in layer.shape] or layers[:1]
+    return filled[0] if len(filled) == 1 else StackedLayer(name, filled)
+
+
+def read_header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether it is in Fortran's order, and the type."""
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
+
+
+class NpyLayer(Layer):
+    """Mapped anew for each read, so that pages already read do not count as our memory."""
+
+    def __init__(self, path: str, request: Request) -> None:
+        self._file = file = StoredFile(path, "a .npy file of numbers", request.trusts_marks)
+        self._nodata = request.nodata
+        with file.reading(), file.open() as stream:
+            self.shape, self._is_fortran, self.stored_dtype = read_header(stream)
+            self._offset = stream.tell()
+            if self._offset + math.prod(self.shape) * self.stored_dtype.itemsize > file.size:
+                raise ValueError("it is shorter than its header says")
+        self.name = file.name
+        if self.stored_dtype != _BFLOAT16:
+            check_numbers(self.stored_dtype, self.name)
+        if file.is_remote and self._is_fortran:
+            raise DataError(
+                f"{self.name} is in Fortran's order, so its rows cannot be fetched by range. Copy "
+                "it to a file system, or save it in C order."
+            )
+        self.dtype = self._decoded(np.zeros(1, self.stored_dtype)).dtype
+        self.masked = self._nodata is not None
+        self.is_remote, self.lies_ready = file.is_remote, not file.is_remote
+        # A range holds all that lies behind the first axis.
+        self.unit = (1, *self.shape[1:]) if file.is_remote else (1,) * len(self.shape)
+
+    def _decoded(self, values: Array) -> Array:
+        if values.dtype == _BFLOAT16:
+            import ml_dtypes
+
+            values = values.view(ml_dtypes.bfloat16).astype(np.float32)
+        return without_nodata(values, self._nodata)
+
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        self._file.confirm()  # A map of a file that has shrunk would kill the process.
+        with self._file.reading():
+            if self.is_remote:
+                return self._decoded(self._fetched(selection[0])[(slice(None), *selection[1:])])
+            order: Any = "F" if self._is_fortran else "C"
+            mapped = np.memmap(self.name, self.stored_dtype, "r", self._offset, self.shape, order)
+            return self._decoded(np.array(mapped[selection]))
+
+    def _fetched(self, rows: slice) -> Array:
+        row_bytes = math.prod(self.shape[1:]) * self.stored_dtype.itemsize
+        data = self._file.read(*(self._offset + row * row_bytes for row in (rows.start, rows.stop)))
+        return np.frombuffer(data, self.stored_dtype).reshape(
+            rows.stop - rows.start, *self.shape[1:]
+        )
+
+    def probe(self) -> None:
+        self._file.confirm()
+
+    def fingerprint(self, content: bool) -> str:
+        return self._file.fingerprint(content)

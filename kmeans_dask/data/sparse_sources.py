@@ -1,0 +1,181 @@
+"""Sparse matrices as sources. Their indices are checked, because devices trust them."""
+
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from kmeans_dask.data.layers import Layer
+from kmeans_dask.data.request import Request
+from kmeans_dask.data.source import (
+    BlockSizes,
+    Region,
+    StoredSource,
+    check_numbers,
+    places_of,
+    regular_blocks,
+    sparse_row_bytes,
+)
+from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.sparse import SparseRows
+
+#: A matrix that is read whole is held as stored, as compressed rows, and with our types.
+_COPIES_WHILE_LOADING = 3
+
+
+def checked_matrix(values: Array, indices: Array, starts: Array, shape: Any, name: str) -> Any:
+    """SciPy's compressed rows, of arrays that may be damaged."""
+    from scipy.sparse import csr_array
+
+    is_sound = (
+        len(starts) == shape[0] + 1
+        and starts[0] == 0
+        and starts[-1] == len(values) == len(indices)
+        and (starts[1:] >= starts[:-1]).all()
+        and 0 <= indices.min(initial=0) <= indices.max(initial=0) < max(shape[1], 1)
+    )
+    if not is_sound:
+        raise DataError(
+            f"{name} is a damaged sparse matrix: its indices do not fit its values or its shape. "
+            "Restore or rewrite it."
+        )
+    return csr_array((values.astype(np.float64, copy=False), indices, starts), shape)
+
+
+def sparse_rows(matrix: Any, name: str) -> SparseRows:
+    """From any of SciPy's forms. The matrix is never changed."""
+    check_numbers(matrix.dtype, name)
+    if len(matrix.shape) != 2:
+        raise DataError(f"{name} has shape {matrix.shape}. Reshape it to (rows, features).")
+    if getattr(matrix, "format", "") == "csc":
+        matrix = _checked(matrix.T, name).T
+    rows = _checked(matrix.tocsr(), name)
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    columns = rows.indices.astype(np.int32, copy=False)
+    return SparseRows(rows.data, columns, rows.indptr.astype(np.int64), int(rows.shape[1]))
+
+
+def _checked(rows: Any, name: str) -> Any:
+    used = slice(rows.indptr[-1])
+    return checked_matrix(rows.data[used], rows.indices[used], rows.indptr, rows.shape, name)
+
+
+def is_transposed(request: Request, name: str) -> bool:
+    if request.feature_dim not in (None, *range(-2, 2)):
+        raise SettingError(
+            f"feature_dim is {request.feature_dim!r}, but {name} has two dimensions without names, "
+            "0 and 1."
+        )
+    return request.feature_dim in (0, -2)
+
+
+def picked_columns(
+    names: tuple[str, ...] | None, request: Request, name: str
+) -> tuple[Array | None, tuple[str, ...] | None]:
+    """The features' places, unless all are taken, and their names."""
+    if request.columns and not names and not request.positional:
+        raise DataError(f"The features of {name} have no names. Leave `columns` out.")
+    if not names or not request.columns or request.columns == names:
+        return None, names
+    return places_of(request.columns, names, name), request.columns
+
+
+class SparseSource(StoredSource):
+    """Values, their indices and where each line of them starts, as three stored arrays.
+
+    If the lines are the rows, those are read a block at a time. If not, or if the arrays cannot be
+    read in part, each process loads the matrix once.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        layers: tuple[Layer, Layer, Layer],
+        shape: tuple[int, ...],
+        by_column: bool,
+        request: Request,
+        names: tuple[str, ...] | None = None,
+    ) -> None:
+        self.name = name
+        self._layers = layers
+        self._stored_shape = shape[::-1] if by_column else shape
+        if is_transposed(request, name):
+            shape, by_column, names = shape[::-1], not by_column, None
+        self._by_column = by_column
+        self._taken, self.feature_names = picked_columns(names, request, name)
+        self.shape = shape[:1]
+        self.n_features = shape[1] if self._taken is None else len(self._taken)
+        self.dtype = layers[0].dtype
+        self.is_remote = layers[0].is_remote
+        self.sparse_row_bytes = sparse_row_bytes(layers[0].shape[0], shape[0])
+        self._is_loaded_whole = by_column or layers[0].unit == layers[0].shape
+        if self._is_loaded_whole:
+            self.resident_bytes = _COPIES_WHILE_LOADING * self.sparse_row_bytes * shape[0]
+            self.lies_ready = True
+        else:
+            self.reader_bytes = sum(2 * layer.unit[0] * layer.dtype.itemsize for layer in layers)
+        self._loaded = _Shared()
+
+    def block_sizes(self, rows: int) -> BlockSizes:
+        return regular_blocks(self.shape, (1,), rows)
+
+    def read(self, region: Region) -> Any:
+        if not self._is_loaded_whole:
+            return self._rows_of(self._lines(region[0]))
+        self.probe()
+        return self._loaded.get(self._load)[region[0]]
+
+    def _load(self) -> SparseRows:
+        lines = self._lines(slice(0, self._stored_shape[0]))
+        return self._rows_of(lines.T if self._by_column else lines)
+
+    def _rows_of(self, matrix: Any) -> SparseRows:
+        return sparse_rows(matrix if self._taken is None else matrix[:, self._taken], self.name)
+
+    def _lines(self, which: slice) -> Any:
+        values, indices, starts = self._layers
+        edges = starts.read((slice(which.start, min(which.stop + 1, starts.shape[0])),))
+        first, stop = np.clip(edges[[0, -1]], 0, values.shape[0]).tolist() if len(edges) else (0, 0)
+        found = (
+            layer.read((slice(first, stop),)) if first < stop else np.empty(0, layer.dtype)
+            for layer in (values, indices)
+        )
+        shape = (which.stop - which.start, self._stored_shape[1])
+        return checked_matrix(next(found), next(found), edges - first, shape, self.name)
+
+    def probe(self) -> None:
+        self._layers[0].probe()
+
+    def fingerprint(self, content: bool) -> list[str]:
+        return [layer.fingerprint(content) for layer in self._layers]
+
+
+class _Shared:
+    """A value of which a process has one, for as long as any copy of its holder lives there."""
+
+    _here: ClassVar[weakref.WeakValueDictionary[str, "_Shared"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, key: str | None = None) -> None:
+        self._key = key or uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._value: SparseRows | None = None
+        self._here[self._key] = self
+
+    @classmethod
+    def _named(cls, key: str) -> "_Shared":
+        return cls._here.get(key) or cls(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shared._named, (self._key,)
+
+    def get(self, load: Callable[[], SparseRows]) -> SparseRows:
+        with self._lock:
+            if self._value is None:
+                self._value = load()
+            return self._value

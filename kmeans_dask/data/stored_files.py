@@ -1,0 +1,136 @@
+"""A file whose every read confirms that it is as it was when it was opened."""
+
+import contextlib
+import importlib
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kmeans_dask.data.fingerprints import fingerprint_files
+from kmeans_dask.errors import DataError, KMeansDaskError, SettingError
+from kmeans_dask.locations import Location, absolute, filesystem, is_url
+from kmeans_dask.locations.file_systems import is_http
+from kmeans_dask.locations.file_versions import FileVersion
+
+#: Libraries ask a remote file for what they need, so little is fetched beyond it.
+_READ_AHEAD = 2**16
+
+
+class StoredFile:
+    def __init__(self, location: Location, kind: str, trust_marks: bool = True) -> None:
+        """`kind` is what messages call its format. See `ConfirmedArray` for `trust_marks`."""
+        self.name = absolute(location)
+        self.kind = kind
+        self.is_remote = is_url(self.name)
+        self._trust_marks = trust_marks
+        if (version := self._version_now()) is None:
+            raise DataError(f"{self.name} does not exist. Check the path.")
+        self._version = version
+        self.size: int = version[0] or 0
+
+    def _version_now(self) -> tuple[Any, ...] | None:
+        try:
+            if self.is_remote:
+                fs, path = filesystem(self.name)
+                version = FileVersion.of(fs.info(path))
+                size, mark = version.size, version.mark
+            else:
+                status = Path(self.name).stat()
+                size, mark = status.st_size, str(status.st_mtime_ns)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return size, mark if self._trust_marks else ""
+
+    @property
+    def is_on_the_web(self) -> bool:
+        """There, a server may ignore ranges."""
+        return self.is_remote and is_http(filesystem(self.name)[0])
+
+    def confirm(self) -> None:
+        if (version := self._version_now()) is None:
+            raise DataError(
+                f"{self.name} has gone since it was opened: it was moved or removed, or this "
+                "process cannot see it. Restore it, or open it where it is now."
+            )
+        if version != self._version:
+            raise DataError(
+                f"{self.name} has changed since it was opened. Open it again when it is complete."
+            )
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around a library's work on the file. Its errors become ours."""
+        try:
+            yield
+        except (MemoryError, KMeansDaskError):
+            raise
+        except Exception as error:  # Each library has its own.
+            self.confirm()
+            reason = str(error.__cause__ or error).strip().rstrip(".")[:300]
+            raise DataError(
+                f"Cannot read {self.name} as {self.kind}: {reason}. If it is damaged or cut short, "
+                "restore or rewrite it. If it is of another kind, set `format`."
+            ) from error
+        self.confirm()
+
+    def open(self) -> Any:
+        fs, path = filesystem(self.name)
+        return fs.open(path, block_size=_READ_AHEAD) if self.is_remote else Path(path).open("rb")
+
+    @contextlib.contextmanager
+    def for_library(self) -> Iterator[Any]:
+        """As `reading`, with a path where there is one, and otherwise an open file."""
+        with self.reading(), contextlib.ExitStack() as stack:
+            yield stack.enter_context(self.open()) if self.is_remote else self.name
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self.open() as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    def fingerprint(self, content: bool) -> str:
+        return fingerprint_files([self.name], content)
+
+
+def library(module: str, extra: str, location: Location) -> Any:
+    """A package that only some formats need."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SettingError(
+            f"{location} needs the package {module}, here and on every worker. Install it with "
+            f"`pip install 'kmeans-dask[{extra}]'`."
+        ) from error
+
+
+@contextlib.contextmanager
+def new_file(location: str) -> Iterator[str]:
+    """A path to fill. The file appears whole, also if two tasks write it. Its folder must exist."""
+    if is_url(location):
+        with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder:
+            yield (local := f"{folder}/file")
+            fs, path = filesystem(location)
+            fs.put_file(local, path)
+        return
+    draft = Path(location).with_name(f".{uuid.uuid4().hex[:8]}.partial")
+    draft.touch()
+    try:
+        yield os.fspath(draft)
+        draft.replace(location)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def make_folder(location: str, parents: bool = False) -> None:
+    if not is_url(location):
+        Path(location).mkdir(parents=parents, exist_ok=True)
+
+
+def remove_folder(location: str) -> None:
+    """One that we made."""
+    fs, path = filesystem(location)
+    with contextlib.suppress(OSError):
+        fs.rm(path, recursive=True)

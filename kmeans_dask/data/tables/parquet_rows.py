@@ -1,0 +1,137 @@
+"""The features of Parquet files, which each worker decodes for itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from dask.system import CPU_COUNT
+
+from kmeans_dask.data.cgroups import process_limit
+from kmeans_dask.data.packing import without_nodata
+from kmeans_dask.data.request import Request
+from kmeans_dask.data.source import BlockSizes, Region, StoredSource, regular_blocks
+from kmeans_dask.data.tables import vectors
+from kmeans_dask.data.tables.cells import BadCellError, as_numbers, is_number, is_text
+from kmeans_dask.data.tables.columns import Layout, why_not
+from kmeans_dask.data.tables.parquet_files import Batch, Cursor, ParquetFiles, ParquetHead
+from kmeans_dask.errors import DataError
+from kmeans_dask.exact.arrays import Array, ceil_div
+
+#: Values in a batch, which stay in the L2 cache. Many columns still get rows enough to hide Python.
+_BATCH_VALUES, _FEWEST_BATCH_ROWS = 2**18, 2048
+#: Of the memory limit, for the pages that all the threads' cursors hold.
+_FOR_PAGES = 1 / 4
+
+
+class ParquetRows(StoredSource):
+    """If the pages of all its columns do not fit at once, each block is read in bands of them."""
+
+    reads_in_order = True
+
+    def __init__(self, table: ParquetFiles, layout: Layout, request: Request) -> None:
+        self.name = f"{table.origin} (counting its rows from 0)"
+        self.shape = (table.n_rows,)
+        self.n_features = layout.n_features
+        self.feature_names = layout.feature_names
+        self.is_remote = table.is_remote
+        self.masked = request.nodata is not None
+        first, *others = heads = table.heads()
+        kinds = {vectors.value_type(kind) for head in heads for kind in _types(head, layout)}
+        self.dtype = np.result_type(*kinds, *[np.float32] * self.masked)
+        if not request.columns and not layout.vector_length:
+            _warn_of_further_columns(first, others, request)
+        self._table = table
+        self._layout = layout
+        self._nodata = request.nodata
+        pages = sum(map(table.reader_bytes, layout.names))
+        n_bands = ceil_div(pages, int(_FOR_PAGES * process_limit() / CPU_COUNT))
+        self._band = ceil_div(len(layout.names), n_bands)
+        self.reader_bytes = pages * self._band // len(layout.names)
+
+    @property
+    def _is_banded(self) -> bool:
+        return self._band < len(self._layout.names)
+
+    def block_sizes(self, rows: int) -> BlockSizes:
+        if self._is_banded:  # Each block decodes its row group from the start.
+            rows = max(rows, self.reader_bytes // (3 * self.bytes_read_per_row))
+        return regular_blocks(self.shape, (1,), rows)
+
+    def task_cuts(self) -> list[int]:
+        return self._table.cuts
+
+    def read(self, region: Region) -> Array:
+        return self.reader()(region)
+
+    def reader(self) -> Callable[[Region], Array]:
+        names, size = self._layout.names, ceil_div(_BATCH_VALUES, self.n_features)
+        size = size if self._layout.vector_length else max(size, _FEWEST_BATCH_ROWS)
+        lasting = Cursor(self._table, names, size)
+
+        def read(region: Region) -> Array:
+            [rows] = region
+            found = np.empty((rows.stop - rows.start, self.n_features), self.dtype)
+            for first in range(0, len(names), self._band):
+                band = names[first : first + self._band]
+                cursor = Cursor(self._table, band, size) if self._is_banded else lasting
+                for batch in cursor.read(rows):
+                    values, start = self._decoded(batch, band), batch.start - rows.start
+                    found[start : start + len(values), first : first + values.shape[1]] = values
+            return found
+
+        return read
+
+    def _decoded(self, batch: Batch, names: list[str]) -> Array:
+        found, length = [], self._layout.vector_length
+        try:
+            for cells in batch.columns:
+                values = (
+                    vectors.as_matrix(cells, length, self.dtype) if length else as_numbers(cells)
+                )
+                found.append(without_nodata(values, self._nodata))
+        except BadCellError as error:
+            raise DataError(
+                f"{self._table.locate(batch.start + error.row)} (counting from 0), column "
+                f"{names[len(found)]!r}: {error}. Correct it, or choose other `columns`."
+            ) from error
+        return found[0] if length else np.array(found, self.dtype).T
+
+    def locate(self, row: int, column: int | None = None) -> str:
+        place = super().locate(row, column)
+        return f"{place} ({self._table.locate(row)})" if self._table.files[1:] else place
+
+    def probe(self) -> None:
+        for file in (self._table.files[0], self._table.files[-1]):
+            file.file.confirm()
+
+    def fingerprint(self, content: bool) -> list[str]:
+        return [file.file.fingerprint(content) for file in self._table.files]
+
+
+def _types(head: ParquetHead, layout: Layout) -> list[Any]:
+    """Of the features in one file, which must be of the first file's kind."""
+    types = [head.types[head.place_of(name)] for name in layout.names]
+    for name, kind in zip(layout.names, types, strict=True):
+        is_scalar = is_number(kind) or pa.types.is_boolean(kind)
+        fits = vectors.is_vector_type(kind) if layout.vector_length else is_scalar
+        if not (fits or is_text(kind) or pa.types.is_null(kind)):
+            raise DataError(
+                f"{head.path}: column {name!r} has the type {kind}, where "
+                f"{'vectors' if layout.vector_length else 'numbers'} are needed. Correct the file, "
+                "or choose other `columns`."
+            )
+    return types
+
+
+def _warn_of_further_columns(
+    first: ParquetHead, others: list[ParquetHead], request: Request
+) -> None:
+    for head in others:
+        for i, name in enumerate(head.names):
+            if name not in first.places and why_not(head, i) is None:
+                request.listener.warning(
+                    f"{head.path} has the column {name!r}, which {first.path} lacks, so it is left "
+                    "out. Correct the files, or list the features in `columns`."
+                )
+                return

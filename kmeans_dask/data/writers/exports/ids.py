@@ -1,0 +1,111 @@
+"""Finding ids that are missing or repeated, and the type of those that were stored as text."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kmeans_dask.data.members import Column
+from kmeans_dask.data.spreading import Spread, slices, task_slices, wherever_possible
+from kmeans_dask.data.tables.cells import is_text, plain
+from kmeans_dask.data.tables.database import connect
+from kmeans_dask.data.writers.texts import SQL_TYPES
+from kmeans_dask.errors import DataError
+from kmeans_dask.events import Listener
+
+#: Rows in a block, whose text may be long, and in a task, whose hashes take 8 MB.
+_BLOCK_ROWS, _TASK_ROWS = 2**16, 2**20
+#: Equal hashes of unequal ids are rare, so a few pairs are enough to look at.
+_PAIRS = 8
+
+
+def _tasks(column: Column) -> list[slice]:
+    least = max(1, _TASK_ROWS // math.prod(column.shape[1:]))
+    return task_slices(column.shape[0], least, column.task_cuts())
+
+
+def _blocks(column: Column, rows: slice) -> Iterator[Any]:
+    step = max(1, _BLOCK_ROWS // math.prod(column.shape[1:]))
+    return map(plain, map(column.reader(), slices(rows, step)))
+
+
+def check_ids(ids: Column, spread: Spread, listener: Listener, are_needed: bool) -> None:
+    where, n_rows, first_gap = f"{ids.origin}: {ids.name!r}", 0, None
+    with connect() as database:
+        database.execute("CREATE TABLE seen (code UBIGINT, place BIGINT)")
+        for codes in wherever_possible(spread, functools.partial(_hashes, ids), _tasks(ids)):
+            if codes.null_count and first_gap is None:
+                first_gap = n_rows + pc.index(codes.is_null(), True).as_py()
+            places = np.arange(n_rows, n_rows := n_rows + len(codes))
+            database.from_arrow(pa.table({"code": codes, "place": places}).drop_null()).insert_into(
+                "seen"
+            )
+        if first_gap is not None:
+            complaint = (
+                f"{where} has a missing id at row {first_gap} (counting from 0). Fill it in, or "
+                "name another `id_column`."
+            )
+            if are_needed:
+                raise DataError(complaint)
+            listener.warning(complaint)
+        repeats = "SELECT min(place), max(place) FROM seen GROUP BY code HAVING count(*) > 1"
+        pairs = database.execute(f"{repeats} ORDER BY 1 LIMIT {_PAIRS}").fetchall()
+    for first, last in pairs:
+        if (value := _id_at(ids, first)) == _id_at(ids, last):
+            listener.warning(
+                f"{where} has the repeated id {str(value)[:80]!r}, at rows {first} and {last} "
+                "(counting from 0), so a join on it would multiply rows. Name another `id_column`."
+            )
+            return
+
+
+def _hashes(ids: Column, rows: slice) -> Any:
+    """Null for a missing id."""
+    found = []
+    with connect() as database:
+        for block in _blocks(ids, rows):
+            is_gap = (
+                pc.equal(block, "").fill_null(True)
+                if is_text(block.type)
+                else block.is_null(nan_is_null=True)
+            )
+            codes = pa.table(database.from_arrow(pa.table({"id": block})).select("hash(id)"))[0]
+            found.append(pc.if_else(is_gap, None, plain(codes)))
+    return pa.concat_arrays(found)
+
+
+def _id_at(ids: Column, row: int) -> Any:
+    line, place = divmod(row, math.prod(ids.shape[1:]))
+    return ids.reader()(slice(line, line + 1))[place]
+
+
+def restored_type(column: Column, spread: Spread) -> Any:
+    """The type that text gets back, if that changes none of it, or else None."""
+    if column.former_type is None or (column.former_type or "BIGINT") not in SQL_TYPES:
+        return None
+    kind = SQL_TYPES[column.former_type or "BIGINT"]
+    check = functools.partial(_keeps_its_values, column, kind)
+    is_safe = check(slice(0, 1)) and all(wherever_possible(spread, check, _tasks(column)))
+    return kind if is_safe else None
+
+
+def restored(text: Any, kind: Any) -> Any:
+    return pc.if_else(pc.equal(text, ""), None, text).cast(kind)
+
+
+def _keeps_its_values(column: Column, kind: Any, rows: slice) -> bool:
+    for text in _blocks(column, rows):
+        if not is_text(text.type):
+            return False
+        try:
+            again = restored(text, kind).cast(text.type)
+        except pa.ArrowInvalid:
+            return False
+        # Text that never was a number may have leading zeros.
+        if not column.former_type and not again.fill_null("").equals(text):
+            return False
+    return True

@@ -1,0 +1,147 @@
+"""Exports, as the programs that use them read them."""
+
+import datetime
+import decimal
+import uuid
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import rasterio
+import xarray as xr
+
+from kmeans_dask import defaults, ingest
+from kmeans_dask.data.writers.exports import ids, tables
+from support import blobs, cli, refusal, run, store, write_job
+
+ROWS = blobs(60, d=2, k=3)[0]
+pytestmark = pytest.mark.filterwarnings("ignore:.*(Zarr V3|Zarr format 3)")
+
+
+@pytest.fixture(autouse=True)
+def several_tasks(monkeypatch):
+    monkeypatch.setattr(tables, "_TASK_ROWS", 25)
+    monkeypatch.setattr(ids, "_TASK_ROWS", 25)
+
+
+def table_job(folder, output, name="t.parquet", **columns):
+    table = pa.table({"x": ROWS[:, 0], "y": ROWS[:, 1]} | columns)
+    if name.endswith(".csv"):
+        table.to_pandas().to_csv(folder / name, index=False)
+    else:
+        pq.write_table(table, folder / name, row_group_size=17)
+    settings = {"columns": ["x", "y"], "id_column": "key" if "key" in columns else None}
+    return write_job(folder, name, 3, input=settings, output=output)
+
+
+KEYS = [
+    pa.array(range(2**63, 2**63 + 60), pa.uint64()),
+    pa.array(range(60), pa.int16()),
+    pa.array([f"{i:04}" for i in range(60)]),
+    pa.array([uuid.UUID(int=i).bytes for i in range(60)], pa.uuid()),
+    pa.array([decimal.Decimal(i) / 100 for i in range(60)], pa.decimal128(9, 2)),
+    pa.array([datetime.date(2026, 1, 1) + datetime.timedelta(i) for i in range(60)]),
+    pa.array(range(60), pa.timestamp("ns", "Europe/Paris")),
+]
+
+
+@pytest.mark.parametrize("keys", KEYS, ids=lambda keys: str(keys.type))
+def test_ids_keep_their_type(keys, tmp_path):
+    done = run(table_job(tmp_path, {"export": "parquet"}, key=keys))
+    assert pq.read_table(done.folder / "labels.parquet")["key"].combine_chunks().equals(keys)
+
+
+@pytest.mark.parametrize("keys", [KEYS[0], KEYS[2], KEYS[5]], ids=lambda keys: str(keys.type))
+def test_ids_get_their_type_back_after_ingest(keys, tmp_path):
+    table_job(tmp_path, {}, key=keys)
+    ingest(tmp_path / "t.parquet", tmp_path / "t.zarr", id_column="key")
+    done = run(write_job(tmp_path, "t.zarr", output={"export": "parquet"}))
+    assert pq.read_table(done.folder / "labels.parquet")["key"].combine_chunks().equals(keys)
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.csv"])
+def test_a_missing_or_repeated_id_is_found_before_the_fit(name, tmp_path):
+    keys = [f"k{i}" for i in range(60)]
+    job = table_job(tmp_path, {"export": "csv"}, name, key=[*keys[:41], None, *keys[42:]])
+    assert "'key' has a missing id at row 41" in refusal("run", job, code=3)
+    assert not list(tmp_path.glob("runs/job/*/model.zarr"))
+    done = run(table_job(tmp_path, {"export": "csv"}, name, key=[*keys[:59], "k3"]))
+    log = (done.folder / "run.log").read_text()
+    assert log.index("repeated id 'k3', at rows 3 and 59") < log.index("Iteration 1")
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.csv"])
+@pytest.mark.parametrize("export", ["parquet", "csv"])
+def test_columns_are_carried_into_a_folder_for_each_cluster(name, export, tmp_path):
+    titles = [f'=say "{i}",\nagain' for i in range(60)]
+    output = {"export": export, "carry": ["title", "label"], "partition_by_cluster": True}
+    done = run(table_job(tmp_path, output, name, key=range(60), title=titles, label=range(60)))
+    folder = done.folder / f"labels.{export}"
+    assert sorted(path.name for path in folder.iterdir()) == ["label=0", "label=1", "label=2"]
+    query = f"FROM read_{export}('{folder}/*/*.{export}', hive_partitioning = true) ORDER BY key"
+    found = duckdb.sql(query).df()
+    assert list(found) == ["key", "distance", "title", "input_label", "label"]
+    assert found["title"].tolist() == ["'" * (export == "csv") + title for title in titles]
+    np.testing.assert_array_equal(found["label"], done.labels)
+    if export == "parquet":
+        np.testing.assert_array_equal(
+            pd.read_parquet(folder).sort_values("key")["label"], done.labels
+        )
+
+
+def test_predict_carries_columns_too(tmp_path):
+    done = run(table_job(tmp_path, {}, title=list(map(str, range(60)))))
+    cli("predict", done.folder, tmp_path / "t.parquet", tmp_path / "o.csv", "--carry", "title,x")
+    found = pd.read_csv(tmp_path / "o.csv")
+    assert list(found) == [
+        "id",
+        "label",
+        "distance",
+        "title",
+        "x",
+    ]
+    np.testing.assert_array_equal(found["id"], found["title"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "job.yaml",
+        "o.csv",
+        "runs",
+        "t.parquet",
+    ]
+
+
+@pytest.mark.parametrize("rotation", [0, 2.5])
+def test_rasterio_reads_the_geotiff_back_on_the_inputs_grid(rotation, tmp_path):
+    values = (100 * blobs(300 * 270, 2)[0]).T.reshape(2, 300, 270).astype("i2")
+    values[0, :4, 260:] = -9999
+    grid = {"crs": rasterio.CRS.from_epsg(32633), "width": 270, "height": 300}
+    grid["transform"] = rasterio.Affine(28.499999, rotation, 630_534.1, 0, -28.5, 228_114.7)
+    with rasterio.open(
+        tmp_path / "x.tif", "w", count=2, dtype="int16", nodata=-9999, **grid
+    ) as file:
+        file.write(values)
+    done = run(write_job(tmp_path, "x.tif", 5, output={"export": "geotiff"}))
+    with rasterio.open(done.folder / "labels.tif") as found:
+        assert {key: found.profile[key] for key in grid} == grid
+        assert (found.profile["tiled"], found.profile["compress"]) == (True, "deflate")
+        labels = found.read(1, masked=True)
+        assert f"#{bytes(found.colormap(1)[4][:3]).hex()}" == defaults.COLOURS[4]
+    np.testing.assert_array_equal(labels.astype(int).filled(-1), done.labels)
+    assert labels.mask.sum() == 40
+
+
+def test_a_grid_from_coordinates_and_one_that_is_uneven(tmp_path):
+    cube = xr.DataArray(ROWS.reshape(6, 10, 2), dims=("lat", "lon", "band"), name="v")
+    cube = cube.assign_coords(lat=50.25 - np.arange(6) / 2, lon=np.arange(10.0))
+    cube.to_netcdf(tmp_path / "even.nc")
+    done = run(write_job(tmp_path, "even.nc", output={"export": "geotiff"}))
+    with rasterio.open(done.folder / "labels.tif") as found:
+        assert (found.crs.to_epsg(), *found.bounds) == (4326, -0.5, 47.5, 9.5, 50.5)
+    cube.assign_coords(lon=np.arange(10.0) ** 2).to_netcdf(tmp_path / "uneven.nc")
+    store(tmp_path / "rows.zarr", ROWS)
+    for name, complaint in (("uneven.nc", "evenly spaced"), ("rows.zarr", "on a grid")):
+        job = write_job(tmp_path, name, name="other", output={"export": "geotiff"})
+        assert complaint in refusal("run", job, code=2)
+    assert not list(tmp_path.glob("runs/other/*/model.zarr"))

@@ -1,0 +1,88 @@
+"""A text table gives the same rows and the same messages, wherever it is cut into pieces."""
+
+import csv
+import gzip
+import io
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from kmeans_dask import open_points
+from kmeans_dask.data.tables import text_files
+from kmeans_dask.errors import DataError
+from support import stored_rows
+
+NOTES = ["plain", "", "a, b", 'said "no"', "two\nlines", "1,2,3\n4,5,6\n", "é;\t", "\r\n\r\n"]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_cuts_give_the_rows_that_were_written(seed, tmp_path, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(text_files, "PIECE_BYTES", int(rng.integers(30, 400)))
+    rows, notes = rng.normal(size=(40, 2)), [NOTES[i] for i in rng.integers(len(NOTES), size=40)]
+    text, separator = io.StringIO(), ",;\t"[seed % 3]
+    for number, cells in enumerate(
+        [("x", "note", "y"), *zip(rows[:, 0], notes, rows[:, 1], strict=True)]
+    ):
+        ending = ("\n", "\r\n")[rng.integers(2)]
+        quoting = csv.QUOTE_ALL if seed % 4 == 0 or "\r" in cells[1] else csv.QUOTE_MINIMAL
+        csv.writer(text, delimiter=separator, lineterminator=ending, quoting=quoting).writerow(
+            cells
+        )
+        text.write(("", "", "", "\n", "  \n", f"{separator * 2}\n")[rng.integers(6) * bool(number)])
+    encoding = ("utf-8", "latin-1", "utf-8", "utf-16")[seed // 4]
+    data, path = (
+        text.getvalue().encode(encoding),
+        tmp_path / ("t.csv.gz" if seed % 5 == 0 else "t.csv"),
+    )
+    path.write_bytes(gzip.compress(data) if seed % 5 == 0 else data)
+    points = open_points(
+        path, columns=["x", "y"], carry=["note"], encoding=encoding, separator=separator
+    )
+    np.testing.assert_array_equal(stored_rows(points), rows)
+    assert points.dataset.carried[0].reader()(slice(0, 40)).equals(pa.array(notes))
+
+
+@pytest.mark.parametrize("size", [37, 150, 10_000])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("x,ten,3", "line 62, column 'a': 'ten'"),
+        ("x,1.5", "line 62 has 2 cells"),
+        ('"x,1.5,3', "line 62 has a quote that is not closed"),
+    ],
+)
+def test_a_fault_is_named_by_its_line(line, message, size, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "PIECE_BYTES", size)
+    usual = '"x\ny",1.5,2\n\n' * 20
+    (tmp_path / "t.csv").write_text(f"note,a,b\n{usual}{line}\n{usual}")
+    with pytest.raises(DataError, match=message):
+        open_points(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "expected"),
+    [
+        ("0.5 1 2\n3 4 5.5\n", {}, [[0.5, 1, 2], [3, 4, 5.5]]),
+        ('"a b"  c\n  0.5   1\n 10.5 \t 2 \n', {}, [[0.5, 1], [10.5, 2]]),
+        ("a\tb\n0.5\t\t1\n2.5\t3\n", {"separator": "whitespace"}, [[0.5, 1], [2.5, 3]]),
+        ("a  b\n0.5   1\n2.5 3\n", {"separator": " "}, [[0.5, 1], [2.5, 3]]),
+        ("a b c\n0.5  1\n2.5 3 9\n", {"separator": " "}, [[0.5, np.nan, 1], [2.5, 3, 9]]),
+        ("a,b\r0.5,1\r2.5,+3\r", {}, [[0.5, 1], [2.5, 3]]),
+        ('size,a\n5" nail,0.5\n"x" ,2.5\n', {}, [[0.5], [2.5]]),
+        ("a\tb\n0.5\t\t1\n2.5\t3\n1.5\t9\n", {}, "line 2 has more cells.*`separator: whitespace`"),
+        ("net amount\n1 234\n15 678\n", {}, "'1 234' is not a number.*thousands"),
+        ("400 410 430 470 480\n.5 .1 .7 .2 .3\n", {}, "line 1 should name the columns"),
+        ('a,b\n0.5,1\n2.5,"3\n', {}, "line 3 opens a quote"),
+    ],
+)
+def test_spaces_tabs_and_quotes(text, settings, expected, tmp_path):
+    (tmp_path / "t.txt").write_bytes(text.encode())
+    if isinstance(expected, str):
+        with pytest.raises(DataError, match=expected):
+            open_points(tmp_path / "t.txt", **settings)
+    else:
+        np.testing.assert_array_equal(
+            stored_rows(open_points(tmp_path / "t.txt", **settings)), expected
+        )

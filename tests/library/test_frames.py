@@ -1,0 +1,130 @@
+"""Frames with vectors or gaps, narrow floats, and xarray and AnnData objects."""
+
+import anndata
+import dask.array as da
+import dask.dataframe as dd
+import ml_dtypes
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import xarray as xr
+
+from kmeans_dask import KMeans, evaluate, open_points
+from kmeans_dask.errors import DataError
+from support import bits_of, blobs, documents
+
+ROWS = np.round(blobs(120, d=6, k=3)[0] * 4) / 4
+NAMES = [f"doc {i}" for i in range(120)]
+LISTS = pa.array(ROWS.tolist())
+WITH_VECTORS = {
+    "pandas arrays": lambda: pd.DataFrame({"who": NAMES, "v": list(ROWS.astype("f4")), "n": 7}),
+    "pandas lists": lambda: pd.Series(ROWS.tolist(), NAMES),
+    "pandas on Arrow": lambda: pa.table({"v": LISTS}).to_pandas(types_mapper=pd.ArrowDtype),
+    "pandas text": lambda: pd.DataFrame({"v": list(map(str, ROWS.tolist()))}),
+    "Polars lists": lambda: pl.DataFrame({"who": NAMES, "v": ROWS.tolist()}),
+    "Polars arrays": lambda: pl.Series("v", ROWS),
+    "Arrow": lambda: pa.table({"who": NAMES, "v": pa.chunked_array([LISTS[:50], LISTS[50:]])}),
+    "Arrow halves": lambda: pa.FixedSizeListArray.from_arrays(ROWS.astype("f2").ravel(), 6),
+    "Arrow tensors": lambda: pa.table({"v": pa.FixedShapeTensorArray.from_numpy_ndarray(ROWS)}),
+    "Dask": lambda: dd.from_pandas(pd.DataFrame({"who": NAMES, "v": ROWS.tolist()}), 3),
+    "bfloat16": lambda: ROWS.astype(ml_dtypes.bfloat16),
+    "Dask bfloat16": lambda: da.from_array(ROWS.astype(ml_dtypes.bfloat16), 50),
+}
+
+
+@pytest.mark.parametrize("kind", WITH_VECTORS)
+def test_vectors_give_the_plain_arrays_fit(kind):
+    X, expected = WITH_VECTORS[kind](), KMeans(3).fit(ROWS)
+    assert bits_of(KMeans(3).fit(X)) == bits_of(expected)
+    np.testing.assert_array_equal(expected.predict(X), expected.labels_)
+
+
+@pytest.mark.parametrize(
+    "make", [pl.DataFrame, pa.table, lambda c: pa.table(c).to_pandas(types_mapper=pd.ArrowDtype)]
+)
+def test_nullable_columns_are_numbers_with_gaps(make):
+    columns = {"a": ROWS[:, 0], "n": [None, *range(119)], "flag": [True, None] + [False] * 118}
+    plain = np.array([[np.nan if v is None else v for v in c] for c in columns.values()], float).T
+    model = KMeans(3, missing="skip").fit(make(columns))
+    assert bits_of(model) == bits_of(KMeans(3, missing="skip").fit(plain))
+    turned = make({"who": NAMES} | dict(reversed(columns.items())))
+    np.testing.assert_array_equal(model.predict(turned), model.labels_)
+    with pytest.raises(DataError, match="doc 0"):
+        KMeans(3).fit(turned)
+
+
+def test_faults_in_vectors_are_named():
+    with pytest.raises(DataError, match="column 'v', row 2: the vector has length 1, not 2"):
+        KMeans(2).fit(pl.DataFrame({"v": [[1, 2], None, [3]]}))
+    both = pa.table({"v": LISTS, "w": LISTS})
+    with pytest.raises(DataError, match=r"\['v', 'w'\].*`columns`"):
+        KMeans(2).fit(both)
+    assert open_points(both, columns=["w"]).n_features == 6
+    assert KMeans(2, missing="skip").fit(pd.Series([[1, 2], None, [3, 9]])).labels_[1] == -1
+
+
+CUBE = xr.DataArray(
+    ROWS.reshape(2, 6, 10, 6),
+    {"time": pd.date_range("2026", periods=2), "y": np.arange(6.0), "band": list("abcdef")},
+    ("time", "y", "x", "band"),
+).assign_coords(height=(("y", "x"), np.ones((6, 10))))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("cube", "settings"),
+    [
+        (CUBE, {}),
+        (CUBE.transpose("band", ...), {"feature_dim": "band"}),
+        (CUBE.to_dataset("band"), {}),
+        (CUBE.to_dataset(name="v").assign(w=CUBE[0]), {"array": "v"}),
+    ],
+)
+def test_the_labels_of_a_cube_have_its_coordinates(cube, settings, lazy):
+    weights = xr.DataArray(np.arange(1.0, 7), {"y": CUBE.y})
+    plain = KMeans(3).fit(ROWS, sample_weight=np.tile(np.repeat(weights.values, 10), 2))
+    points = open_points(cube.chunk(y=4, x=3) if lazy else cube, weights=weights, **settings)
+    model = KMeans(3).fit(points)
+    expected = CUBE.isel(band=0, drop=True).copy(data=plain.labels_.reshape(2, 6, 10))
+    for labels in (model.labels_, model.predict(points)):
+        assert (labels.chunks is not None) == lazy
+        xr.testing.assert_identical(labels.compute(), expected)
+    assert model.transform(points).shape == (2, 6, 10, 3)
+    np.testing.assert_array_equal(model.predict(CUBE.isel(band=slice(None, None, -1))), expected)
+
+
+def test_a_cubes_maps_can_be_rows():
+    maps = xr.DataArray(ROWS.reshape(120, 2, 3), {"lat": [5, 6]}, ("time", "lat", "lon")).copy()
+    maps[:, 0, 1] = np.nan
+    points = open_points(maps, feature_dim=["lat", "lon"], missing="skip")
+    model, plain = KMeans(3).fit(points), KMeans(3).fit(np.delete(ROWS, 1, axis=1))
+    assert bits_of(model) == bits_of(plain)
+    centres = points.as_maps(model.cluster_centers_)
+    np.testing.assert_array_equal(centres.sel(lat=6), plain.cluster_centers_[:, 2:])
+    assert np.isnan(centres[:, 0, 1]).all()
+
+
+@pytest.mark.parametrize(
+    "form", [np.asarray, da.from_array, pd.DataFrame, lambda rows: xr.DataArray(rows[None])]
+)
+def test_nodata_means_missing(form):
+    rows = (4 * ROWS).astype("i2")
+    rows[5, 2] = -9999
+    labels = np.ravel(KMeans(3).fit(open_points(form(rows), nodata=-9999)).labels_)
+    np.testing.assert_array_equal(
+        labels, KMeans(3, missing="skip").fit_predict(np.where(rows == -9999, np.nan, rows))
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_anndata_gives_x_or_the_array_that_is_named():
+    counts = documents(120)
+    cells = anndata.AnnData(counts, {"kind": list("abc") * 40}, obsm={"X_pca": ROWS})
+    model = KMeans(3).fit(cells)
+    assert bits_of(model) == bits_of(KMeans(3).fit(counts))
+    np.testing.assert_array_equal(model.predict(cells[:, ::-1]), model.labels_)
+    points = open_points(cells, array="obsm/X_pca", reference="kind")
+    assert bits_of(model.fit(points)) == bits_of(KMeans(3).fit(ROWS))
+    assert abs(evaluate(model, points)["scores"]["ari"]) < 0.1

@@ -1,0 +1,186 @@
+"""Sparse rows give what the same dense rows give, and are never made dense."""
+
+import tracemalloc
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import kmeans_dask
+from kmeans_dask import KMeans, MiniBatchKMeans, open_points
+from kmeans_dask.data.sparse_sources import sparse_rows
+from kmeans_dask.devices import DEVICES, SPARSE_DEVICES
+from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.exact.sparse import dense
+from support import STREAMED, bits_of, documents
+
+PLAIN, SPARSE = DEVICES["numpy"], SPARSE_DEVICES["cpu"]
+X = documents()
+
+
+def assert_same_fit(found, expected):
+    np.testing.assert_array_equal(found.labels_, expected.labels_)
+    np.testing.assert_array_equal(found.cluster_centers_, expected.cluster_centers_)
+    assert found.n_iter_ == expected.n_iter_
+    assert found.inertia_ == pytest.approx(expected.inertia_, rel=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_device_follows_the_definition(seed):
+    rng = np.random.default_rng(seed)
+    d, k = rng.choice([1, 7, 130, 1500, 9001]), rng.choice([1, 3, 8, 19])
+    size = rng.choice([1e-160, 1, 1e140])
+    values = rng.integers(-2, 3, (40, d)) if seed % 2 else rng.normal(size=(40, d))
+    rows = size * values * (rng.random((40, d)) < rng.choice([0.002, 0.1, 0.9]))
+    centres = rows[rng.integers(40, size=k)]  # With ties, and rows that lie on a centre.
+    centres[::3] += size * (seed % 3) * 1e-9
+    packed, count = sparse_rows(sp.csr_array(rows), "X"), min(k, 3)
+    search, plain = SPARSE.search(centres), PLAIN.search(centres)
+    np.testing.assert_array_equal(search.nearest(packed), plain.nearest(rows))
+    np.testing.assert_array_equal(
+        search.nearest_few(packed, count)[0], plain.nearest_few(rows, count)[0]
+    )
+    np.testing.assert_allclose(search.costs(packed), plain.costs(rows), rtol=1e-11, atol=1e-310)
+    np.testing.assert_array_equal(SPARSE.costs(packed, packed[:5]), PLAIN.costs(rows, rows[:5]))
+    has_length = rows.any(axis=1)
+    units = dense(SPARSE.unit_rows(packed))
+    np.testing.assert_array_equal(units[has_length], PLAIN.unit_rows(rows)[has_length])
+    assert np.isnan(units[~has_length, 0]).all()
+    for weights in (np.empty(0), rng.random(40)):
+        (ours, sizes), (theirs, their_sizes) = (
+            SPARSE.describe(packed, weights),
+            PLAIN.describe(rows, weights),
+        )
+        np.testing.assert_array_equal([ours.mean, ours.squares], [theirs.mean, theirs.squares])
+        np.testing.assert_array_equal(sizes, their_sizes)
+
+
+@pytest.mark.parametrize("init", ["auto", "k-means++", "k-means||", "random"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_fit_is_that_of_the_dense_rows(init, metric):
+    weights = np.random.default_rng(0).random(X.shape[0]) if init == "random" else None
+    model = KMeans(4, init=init, metric=metric)
+    expected = kmeans_dask.KMeans(**model.get_params()).fit(X.toarray(), sample_weight=weights)
+    assert_same_fit(model.fit(X, sample_weight=weights), expected)
+    np.testing.assert_allclose(model.transform(X), expected.transform(X.toarray()), rtol=1e-9)
+    np.testing.assert_array_equal(model.nearest(X, 2)[0], expected.nearest(X.toarray(), 2)[0])
+    np.testing.assert_array_equal(model.predict(X.toarray()), expected.predict(X))
+
+
+def test_mini_batches_and_empty_clusters_are_those_of_the_dense_rows():
+    found, expected = (MiniBatchKMeans(4, batch_size=32).fit(rows) for rows in (X, X.toarray()))
+    assert_same_fit(found, expected)
+    assert_same_fit(found.partial_fit(X[:90]), expected.partial_fit(X[:90].toarray()))
+    start = np.vstack([X[:3].toarray(), np.full(X.shape[1], 50)])
+    assert_same_fit(*(KMeans(4, init=start).fit(rows) for rows in (X, X.toarray())))
+
+
+def shuffled_with_repeats():
+    rows = X.tocoo()
+    order = np.lexsort((-np.tile(rows.col, 2), np.tile(rows.row, 2)))
+    parts = np.tile(rows.data / 2, 2)[order], np.tile(rows.col, 2)[order], 2 * X.indptr
+    return sp.csr_matrix(parts, X.shape)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        X.tocsc,
+        X.tocoo,
+        X.tolil,
+        shuffled_with_repeats,
+        lambda: open_points(X.T, feature_dim=0, chunk_rows=17),
+        lambda: da.from_array(sp.csr_matrix(X), (70, 300), asarray=False),
+        lambda: da.from_array(X.toarray(), (110, -1)).map_blocks(sp.csr_array),
+    ],
+)
+def test_no_bit_depends_on_the_form_or_the_chunks(make):
+    expected, rows = KMeans(4).fit(X), make()
+    before = rows.data.copy() if isinstance(rows, sp.csr_matrix) else None
+    assert bits_of(KMeans(4).fit(rows)) == bits_of(expected)
+    np.testing.assert_array_equal(expected.transform(rows), expected.transform(X))
+    if before is not None:
+        np.testing.assert_array_equal(rows.data, before)
+
+
+@pytest.mark.parametrize("spill", ["none", "auto"])
+def test_rows_that_are_not_kept_give_the_same_bits(spill):
+    lazy = da.from_array(sp.csr_matrix(X), (70, -1), asarray=False)
+    with dask.config.set(STREAMED | {"kmeans-dask.spill": spill}), open_points(lazy) as points:
+        found = KMeans(4, init="random", metric="cosine").fit(points)
+        assert (points.traffic().spilled_bytes > 0) == (spill == "auto")
+    assert bits_of(found) == bits_of(KMeans(4, init="random", metric="cosine").fit(X))
+
+
+def test_a_fit_goes_on_from_any_state():
+    states = []
+    whole = KMeans(6, init="random").fit(X, callback=states.append)
+    assert len(states) > 3
+    assert bits_of(KMeans(6, init="random").fit(X, resume=states[2])) == bits_of(whole)
+
+
+def test_scaling_only_divides():
+    model = KMeans(4, scale="standard").fit(X)
+    spreads = X.toarray().std(axis=0)
+    divided = X.toarray() / np.where(spreads, spreads, 1)
+    np.testing.assert_array_equal(model.labels_, KMeans(4).fit(divided).labels_)
+    np.testing.assert_array_equal(model.predict(X.toarray()), model.labels_)
+    with pytest.raises(SettingError, match="centres them"):
+        KMeans(4, scale="standard").fit(X.toarray()).predict(X)
+
+
+def test_gaps_and_rows_without_a_direction_are_named_or_skipped():
+    rows = X.tolil()
+    rows[7, 11], rows[20] = np.nan, 0
+    with pytest.raises(DataError, match=r"NaN.*row 7, column 11"):
+        KMeans(4).fit(rows)
+    labels = KMeans(4, metric="cosine", missing="skip").fit(rows).labels_
+    assert np.flatnonzero(labels < 0).tolist() == [7, 20]
+
+
+@pytest.mark.parametrize("form", ["csr", "csc"])
+def test_indices_outside_the_matrix_are_refused(form):
+    rows = X.asformat(form, copy=True)
+    rows.indices[5] = 10**6
+    with pytest.raises(DataError, match="damaged sparse matrix"):
+        KMeans(2).fit(rows)
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (KMeans(2, metric="manhattan").fit, "manhattan"),
+        (KMeans(2, metric="mahalanobis").fit, "mahalanobis"),
+        (kmeans_dask.HierarchicalKMeans(2).fit, "HierarchicalKMeans"),
+        (kmeans_dask.BalancedKMeans(2).fit, "BalancedKMeans"),
+        (kmeans_dask.KernelKMeans(2).fit, "KernelKMeans"),
+        (kmeans_dask.Nystroem().fit, "Nystroem"),
+        (lambda rows: kmeans_dask.find_duplicates(KMeans(2).fit(rows), rows), "find_duplicates"),
+        (lambda rows: open_points(rows, nodata=1), "nodata"),
+    ],
+)
+def test_what_they_cannot_do_is_refused_by_name(call, name):
+    with pytest.raises(SettingError, match=f"{name}.* cannot work on sparse rows"):
+        call(X)
+
+
+def test_memory_follows_the_values_and_the_centres():
+    rows = documents(2000, 50_000)
+
+    def analyse(rows):
+        model = KMeans(3, metric="cosine").fit(rows)
+        kmeans_dask.evaluate(model, rows)
+        kmeans_dask.scene_of(model, rows)
+        kmeans_dask.match_clusters(model, KMeans(3, scale="standard").fit(rows), rows)
+        kmeans_dask.measure_drift(model, rows)
+        kmeans_dask.sample_clusters(model, rows, n_rows=9)
+        kmeans_dask.choose_k(rows, [2, 3])
+
+    analyse(X)  # Loading and compiling take memory too.
+    tracemalloc.start()
+    analyse(rows)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2000 * 50_000 * 8 / 10

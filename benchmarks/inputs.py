@@ -118,7 +118,7 @@ def sparse() -> None:
     for terms in ("words", "pairs"):
         rows = scipy.sparse.load_npz(tf_idf(terms))
         name = f"{rows.shape[0]:,} × {rows.shape[1]:,} {terms}, {rows.nnz:,} values"
-        for k in (8, 20, 100):
+        for k in (8, 20, 50):
             ours = apart(_sparse_fit, True, terms, k, 50)
             theirs = apart(_sparse_fit, False, terms, k, ours[1])
             cells = (f"{seconds:.3g} ({inertia:.7g})" for seconds, _, inertia in (ours, theirs))

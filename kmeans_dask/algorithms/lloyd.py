@@ -32,7 +32,8 @@ def lloyd(
     """
     while not descent.finished:
         centres, inertia = updater.update(descent.centres)
-        shift = float(np.square(centres - descent.centres).sum())
+        moves = centres - descent.centres
+        shift = float(np.square(moves, out=moves).sum())
         finished = shift <= least_shift or descent.iteration + 1 >= max_iter
         descent = descent.advance(centres, inertia, shift, finished)
         yield descent

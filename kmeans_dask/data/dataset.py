@@ -20,6 +20,8 @@ _FEWEST_ROWS = 64
 _MOST_ROWS = 2**18
 #: A small input is still cut into so many chunks for the cores to share, but not smaller ones.
 _FEWEST_CHUNKS, _SMALL_CHUNK_ROWS = 16, 1024
+#: Each chunk of sparse rows also costs a trip through all the features.
+_FEWEST_SPARSE_CHUNKS = 4
 #: A preview reads few blocks, and keeps enough rows to judge each column's spread.
 _PREVIEW_BLOCKS, _PREVIEW_ROWS_PER_BLOCK = 8, 2048
 
@@ -29,7 +31,8 @@ def most_chunk_rows(n_features: int) -> int:
 
 
 def auto_chunk_rows(rows: Source) -> int:
-    shared = max(_SMALL_CHUNK_ROWS, ceil_div(rows.n_rows, _FEWEST_CHUNKS))
+    fewest = _FEWEST_SPARSE_CHUNKS if rows.is_sparse else _FEWEST_CHUNKS
+    shared = max(_SMALL_CHUNK_ROWS, ceil_div(rows.n_rows, fewest))
     return min(most_chunk_rows(ceil_div(rows.row_bytes(8), 8)), shared)
 
 

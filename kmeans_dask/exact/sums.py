@@ -5,6 +5,8 @@ of fixed powers of two, and each limb can be added as a whole number. The total 
 the end. `cluster_sums` does the same for values whose range is known beforehand.
 """
 
+import contextlib
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -63,10 +65,15 @@ class ExactSum:
 
     def in_units_of(self, place: int) -> Array:
         """The sums as Python's integers, in units of the limb at `place`, or of a lower one."""
-        total = np.zeros(self.limbs.shape[1:], object)
-        for limb in self.limbs[::-1]:
-            total = total * 2**LIMB_BITS + np.asarray(limb).astype(object)
-        return np.asarray(total * 2 ** (LIMB_BITS * (self.lowest - place)), object)
+        # Carried through, each sum's limbs are the words of one number in two's complement.
+        words = np.zeros((len(self.limbs) + 2, self.infinite.size), np.int64)
+        words[:-2] = self.limbs.reshape(len(self.limbs), -1)
+        for lower, upper in itertools.pairwise(words):
+            upper += lower >> LIMB_BITS
+        numbers = np.ascontiguousarray(words.T, "<u4").view(f"V{4 * len(words)}").ravel().tolist()
+        shift = LIMB_BITS * (self.lowest - place)
+        totals = [int.from_bytes(number, "little", signed=True) << shift for number in numbers]
+        return np.array(totals, object).reshape(self.infinite.shape)
 
     def rounded(self) -> Array:
         """The nearest float64 to each sum."""
@@ -87,4 +94,6 @@ def ratios(numerators: Array, denominator: int) -> Array:
         except OverflowError:
             return math.inf if numerator > 0 else -math.inf
 
+    with contextlib.suppress(OverflowError):
+        return np.array(numerators / denominator, float)
     return np.array([ratio(n) for n in numerators.flat], float).reshape(numerators.shape)

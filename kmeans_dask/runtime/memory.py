@@ -83,6 +83,12 @@ class MemoryPlan:
                 f"but the memory limit is {format_bytes(self.limit)}. Raise the limit, or {mend}."
             )
 
+    def releasing(self, n_bytes: int) -> "MemoryPlan":
+        """The plan in which caches get so much of what was for reading."""
+        spare = int(_USABLE * self.limit) - _BASELINE - (working := self.working - n_bytes)
+        cache = max(self.cache, min(self.cache + n_bytes, spare))
+        return replace(self, working=working, cache=cache)
+
     def reserving(self, need: Need) -> "MemoryPlan":
         """The plan in which caches leave room for this need too."""
         self.require(*need)

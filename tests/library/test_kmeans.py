@@ -37,7 +37,7 @@ X, _ = blobs(20_000, spread=1.5)
 )
 def test_scikit_learns_checks(model):
     reason = "A repeated row draws other random numbers than a weighted one, in scikit-learn too."
-    expected = {"check_sample_weight_equivalence_on_dense_data": reason}
+    expected = {f"check_sample_weight_equivalence_on_{x}_data": reason for x in ("dense", "sparse")}
     check_estimator(model, expected_failed_checks=expected)
 
 

@@ -172,11 +172,17 @@ class Cursor:
     """Some columns of a table. It goes on from where it stopped, if that is the shorter way."""
 
     def __init__(self, table: ParquetFiles, names: list[str], batch_rows: int) -> None:
+        self._pool = pa.default_memory_pool()
         self._table = table
         self._names = names
         self._batch_rows = batch_rows
         self._coming: Iterator[Batch] = iter(())
         self._held: Batch | None = None
+
+    def __del__(self) -> None:
+        """Arrow would keep the pages' memory, which the caches then count on."""
+        self._coming, self._held = iter(()), None
+        self._pool.release_unused()
 
     def read(self, rows: slice) -> Iterator[Batch]:
         at = rows.start

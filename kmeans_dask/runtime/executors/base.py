@@ -235,7 +235,10 @@ class Executor(ABC):
             self._plan_from(replace(self._base_plan, cache=n_bytes))
 
     def _plan_from(self, base: MemoryPlan) -> None:
-        before, self.memory = self.memory, base.reserving(Need(max(self._reserved.values())))
+        # Once the parts have all their rows, no reader is open.
+        idle = self._parts_hold_all_rows * self.dataset.rows.reader_bytes
+        plan = base.releasing(idle * self.resources.threads_each)
+        before, self.memory = self.memory, plan.reserving(Need(max(self._reserved.values())))
         self._base_plan = base
         for part in self.parts if self.memory.cache < before.cache else ():
             part.trim(self.memory.cache)

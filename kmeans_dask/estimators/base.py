@@ -150,7 +150,8 @@ def _as_the_estimator_asks(estimator: Estimator[Any], X: Points, sample_weight: 
 
 def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -> Points:
     """New input for a fitted estimator, with named columns taken by name."""
-    model = model_of(estimator)
+    # Edited centres change nothing here, and looking for edits takes as long as a small `predict`.
+    model = getattr(estimator, "_model", None) or model_of(estimator)
     points = open_for_fit(estimator, X, sample_weight, model.feature_names)
     if points.n_features != model.n_features:
         raise DataError(

@@ -5,6 +5,8 @@ import os
 import re
 from typing import Any
 
+import numpy as np
+
 from kmeans_dask.data.formats.anndata_objects import AnnDataFormat
 from kmeans_dask.data.formats.base import FileFormat, Format, is_location
 from kmeans_dask.data.formats.cubes import CubeFormat
@@ -47,6 +49,8 @@ def format_of(data: Any, format: str | None = None, *, may_list: bool = True) ->
         if format not in named or not is_location(data):
             raise SettingError(f"format must be one of {list(named)}, and is only for a path.")
         return named[format]
+    if type(data) is np.ndarray:  # Asking every format would slow a small `predict`.
+        return FORMATS[-1]
     found = next(f for f in (FORMATS if is_location(data) else _OF_OBJECTS) if f.recognises(data))
     if found is _ZARR and may_list and is_location(data):
         return _of_listed_files(os.fspath(data)) or found

@@ -71,7 +71,7 @@ class Hierarchy(Members):
 
     def column(self, name: str) -> Column:
         column = self._decoded(path := self._path_of(name))
-        column.name = "id" if path == "obs/_index" else name.removeprefix("obs/")
+        column.name = "id" if path in ("obs/_index", "obs/index") else name.removeprefix("obs/")
         return column
 
     def _decoded(self, path: str) -> Column:

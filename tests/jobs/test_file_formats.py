@@ -5,6 +5,7 @@ import sys
 
 import dask
 import duckdb
+import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -201,6 +202,19 @@ def test_obs_gives_the_ids_and_the_columns_to_carry(name, tmp_path):
     found = duckdb.read_parquet(os.fspath(done.folder / "labels.parquet")).select("id, kind, age")
     assert found.limit(2).fetchall() == [("cell-0", None, 1), ("cell-1", "a", None)]
     assert "ari" in done.read("metrics.json")["scores"]
+
+
+def test_an_h5ad_file_of_the_first_layout_has_its_tables_as_fields(tmp_path):
+    with h5py.File(tmp_path / "old.h5ad", "w") as file:
+        names = np.char.add(b"cell-", np.arange(240).astype("S3"))
+        file["obs"] = np.rec.fromarrays([names, np.arange(240) % 2], names="index,kind")
+        file["obsm"] = np.array([(row,) for row in ROWS], [("X_pca", float, 4)])
+        file["uns/kind_categories"] = [b"even", b"odd"]
+    output = {"export": "csv", "carry": ["kind"]}
+    done = run(write_job(tmp_path, "old.h5ad", 3, input={"array": "obsm/X_pca"}, output=output))
+    table = pd.read_csv(done.folder / "labels.csv")
+    np.testing.assert_array_equal(table["label"], KMeans(3).fit_predict(ROWS))
+    assert table.loc[1, ["id", "kind"]].tolist() == ["cell-1", "odd"]
 
 
 def test_init_says_truly_how_the_spreads_differ(tmp_path):

@@ -1,6 +1,7 @@
 """AnnData's HDF5 files, through h5py."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,23 +27,52 @@ def _opened(file: StoredFile) -> Iterator[Any]:
         yield root
 
 
+def _located(root: Any, path: str) -> tuple[Any, str | None]:
+    """The node at a path, or None. Before anndata 0.7, a table's members were an array's fields."""
+    path = re.sub("^raw/", "raw.", path) if "raw.X" in root else path
+    table, _, field = path.partition("/")
+    if not field or not _fields_of(root.get(table)):
+        return root.get(path or "/"), None
+    field, _, part = field.partition("/")
+    if part == "categories":
+        return root.get(f"uns/{field}_categories"), None
+    is_there = field in _fields_of(root[table]) and part in ("", "codes")
+    return (root[table], field) if is_there else (None, None)
+
+
+def _fields_of(node: Any) -> tuple[str, ...]:
+    return getattr(getattr(node, "dtype", None), "names", None) or ()
+
+
+def _listing(root: Any) -> list[str]:
+    groups = {name: root[name] for name in ("obsm", "layers", "obs") if name in root}
+    members = {name: _fields_of(node) or list(node) for name, node in groups.items()}
+    return ["X"] * ("X" in root) + [f"{group}/{name}" for group in members for name in members[group]]
+
+
 class _Dataset(Layer, Coordinate):
     def __init__(self, file: StoredFile, path: str, nodata: float | None = None) -> None:
         self.name, self._file, self._path, self._nodata = f"{file.name}/{path}", file, path, nodata
         with _opened(file) as root:
-            if not hasattr(dataset := root.get(path), "shape"):
-                groups = [g for g in ("obsm", "layers", "obs") if hasattr(root.get(g), "keys")]
-                known = ["X"] * ("X" in root) + [f"{g}/{name}" for g in groups for name in root[g]]
-                raise DataError(f"{file.name} has no array {path!r}. Name one of {known[:50]}.")
-            self.shape, self.dtype = dataset.shape, dataset.dtype
-            self.unit = dataset.chunks or (1,) * dataset.ndim
+            dataset, field = _located(root, path)
+            if not hasattr(dataset, "shape"):
+                known = _listing(root)[:50]
+                raise DataError(f"{file.name} has no array {path!r}. Name one of {known}.")
+            dtype = dataset.dtype[field] if field else dataset.dtype
+            self.shape, self.dtype = (*dataset.shape, *dtype.shape), dtype.base
+            self.unit = (*(dataset.chunks or (1,) * dataset.ndim), *dtype.shape)
         self.attributes = {}
         self.masked, self.is_remote = nodata is not None, file.is_remote
         self.dtype = np.result_type(self.dtype, np.float32) if self.masked else self.dtype
 
     def read(self, selection: tuple[Any, ...]) -> Array:
         with _opened(self._file) as root:
-            return without_nodata(root[self._path][selection], self._nodata)
+            dataset, field = _located(root, self._path)
+            if field:
+                values = dataset.fields(field)[selection[0]][(slice(None), *selection[1:])]
+            else:
+                values = dataset[selection]
+        return without_nodata(values, self._nodata)
 
     def probe(self) -> None:
         with _opened(self._file):
@@ -59,7 +89,12 @@ class _Hdf5(Hierarchy):
 
     def attributes(self, path: str) -> dict[str, Any] | None:
         with _opened(self._file) as root:
-            node = root.get(path or "/")
+            node, field = _located(root, path)
+            if field:
+                is_coded = path.endswith(field) and f"uns/{field}_categories" in root
+                return {"encoding-type": "categorical"} if is_coded else {}
+            if fields := _fields_of(node):
+                return {"_index": fields[0]}
             return None if node is None else dict(node.attrs)
 
     def array(self, path: str) -> Coordinate:

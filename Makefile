@@ -26,7 +26,8 @@ test-lowest: $(LOWEST)/lowest.txt  ## At the lowest versions that pyproject.toml
 $(LOWEST)/lowest.txt: pyproject.toml
 	test -x $(LOWEST)/bin/python || uv venv -q --python $(PYTHON) $(LOWEST)
 	rm -f $@
-	uv pip compile -q $< --python $(LOWEST) --extra s3 --resolution lowest-direct --no-deps \
+	uv pip compile -q $< --python $(LOWEST) --resolution lowest-direct --no-deps \
+		--extra s3 --extra geo --extra netcdf --extra anndata \
 		--no-header --no-annotate -o $@
 
 lint: $(VENV)/dev.installed

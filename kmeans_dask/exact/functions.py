@@ -17,6 +17,7 @@ LN2_HIGH, LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 LARGEST_EXPONENT = 700.0
 #: The rounding error of a smaller product could underflow, and so it counts as zero.
 SMALLEST_EXACT_PRODUCT = 2.0**-900
+_NUMPY_BUFFER = 8192
 
 
 def products(rows: Array, others: Array) -> Array:
@@ -43,11 +44,19 @@ def unit_rows(rows: Array) -> Array:
     """Rows scaled to length 1. A row of zeros becomes NaN."""
     rows = rows.astype(np.float64, order="C")
     with np.errstate(invalid="ignore", divide="ignore", under="ignore"):
-        squares = np.square(rows).sum(axis=1)
+        squares = _pairwise_sums(np.square(rows))
         if (extreme := are_extreme(squares)).any():
             rows[extreme] /= np.abs(rows[extreme]).max(axis=1, keepdims=True)
-            squares[extreme] = np.square(rows[extreme]).sum(axis=1)
+            squares[extreme] = _pairwise_sums(np.square(rows[extreme]))
         return np.divide(rows, np.sqrt(squares)[:, None], out=rows)
+
+
+def _pairwise_sums(terms: Array) -> Array:
+    """Of each row, halved as NumPy halves it. Its older versions do so only within their buffer."""
+    if terms.shape[1] <= _NUMPY_BUFFER:
+        return terms.sum(axis=1)
+    half = terms.shape[1] // 16 * 8
+    return _pairwise_sums(terms[:, :half]) + _pairwise_sums(terms[:, half:])
 
 
 def are_extreme(squares: Array) -> Array:

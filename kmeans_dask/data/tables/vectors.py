@@ -38,7 +38,7 @@ def is_list(kind: Any) -> bool:
 
 def is_vector_type(kind: Any) -> bool:
     if pa.types.is_struct(kind):
-        return [field.name for field in kind] == _SPARK_FIELDS
+        return {field.name for field in kind} == set(_SPARK_FIELDS)
     return is_list(kind) and is_number(kind.value_type)
 
 
@@ -73,6 +73,10 @@ def _unpacked(cells: Any) -> Any:
     return pc.ascii_split_whitespace(pc.replace_substring(inside, ",", " "))
 
 
+def _spark_fields(cells: Any) -> list[Any]:
+    return [pc.struct_field(cells, name) for name in _SPARK_FIELDS]
+
+
 def _lengths(cells: Any) -> Any:
     if pa.types.is_null(cells.type):
         return cells.cast(pa.int64())
@@ -80,7 +84,7 @@ def _lengths(cells: Any) -> Any:
         return pc.list_value_length(cells)
     if not is_vector_type(cells.type):
         raise BadCellError(0, f"values of the type {cells.type} are not vectors")
-    kinds, sizes, _, values = cells.flatten()
+    kinds, sizes, _, values = _spark_fields(cells)
     return pc.if_else(pc.equal(kinds, _SPARK_DENSE), pc.list_value_length(values), sizes)
 
 
@@ -110,7 +114,7 @@ def _whole_vectors(cells: Any, width: int, places: Array) -> Array:
 
 
 def _from_spark(cells: Any, width: int, places: Array) -> Array:
-    kinds, _, indices, values = cells.flatten()
+    kinds, _, indices, values = _spark_fields(cells)
     rows = np.zeros((len(cells), width))
     is_dense = kinds.to_numpy() == _SPARK_DENSE
     rows[is_dense] = as_numbers(values.filter(is_dense).flatten()).reshape(-1, width)

@@ -189,8 +189,6 @@ class _Attempt:
         journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
         if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
             journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
-        if job.curate.duplicates:
-            points.source.refuse_sparse("curate.duplicates")
         if job.output.exported_name or job.input.id_column:
             kmeans_dask.check_export(points, job.output.exported_name)
         return points

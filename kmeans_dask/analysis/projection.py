@@ -13,7 +13,7 @@ from kmeans_dask.algorithms.sampling import all_count_once, draw_need, sample_by
 from kmeans_dask.algorithms.summary import summary_rows
 from kmeans_dask.analysis.sample import score_rows
 from kmeans_dask.data.source import Source
-from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators.base import model_of, open_for_fit
 from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.exact.arrays import working_dtype
 from kmeans_dask.runtime.memory import Load, Need, plan_keeping, plan_memory, room_for_rows
@@ -60,6 +60,7 @@ def project_memory(
     It raises `MemoryLimitError` if that cannot fit in the limit. `threads` and `limit` are those of
     each process, and all are taken to spill to this machine's disk.
     """
+    points = open_for_fit(estimator, points)
     work, dataset = Workload.of(estimator, points), points.dataset
     plan = plan_memory(dataset, threads, limit)
     at_start = plan.reserving(work.need(threads))

@@ -1,7 +1,8 @@
 """AnnData's layout, which is the same in Zarr and in HDF5: matrices, and tables beside them."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from kmeans_dask.data.array_columns import ArrayColumn
@@ -43,6 +44,8 @@ class Hierarchy(Members):
 
     def rows(self, path: str) -> Source:
         names, path = self._variable_names(path.strip("/")), path.strip("/")
+        if self._encoding_of(path) == "dataframe":
+            raise DataError(f"{path} in {self.origin} is a table. Store it as an array of numbers.")
         if not self.is_sparse(path):
             return source_of(self.layer(path, self.request), self.request, names)
         name, attributes = f"{self.origin}/{path}".rstrip("/"), self.attributes(path) or {}
@@ -62,8 +65,7 @@ class Hierarchy(Members):
         table = {"X": "var", "layers": "var", "raw": "raw/var"}.get(path.partition("/")[0])
         if not table or not (index := (self.attributes(table) or {}).get("_index")):
             return None
-        names = _whole(self._decoded(f"{table}/{index}")).cast("string").to_pylist()
-        return tuple(names) if len(set(names)) == len(names) else None
+        return unique_names(_whole(self._decoded(f"{table}/{index}")).cast("string").to_pylist())
 
     def _path_of(self, name: str) -> str:
         is_observed = self.is_anndata and self.attributes(f"obs/{name}") is not None
@@ -96,6 +98,19 @@ class Hierarchy(Members):
         if is_coded:
             return super().numbers(name, role, shape)
         return column_source(self.layer(path, self.request.for_companion()), shape)
+
+
+def unique_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Gene symbols repeat. As in anndata, the second gets -1 after it."""
+    found: dict[str, None] = {}
+    repeats = Counter[str]()
+    for first in names:
+        name = first
+        while name in found:
+            repeats[first] += 1
+            name = f"{first}-{repeats[first]}"
+        found[name] = None
+    return tuple(found)
 
 
 def _whole(column: Column) -> Any:

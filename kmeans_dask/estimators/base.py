@@ -154,9 +154,10 @@ def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) 
     model = getattr(estimator, "_model", None) or model_of(estimator)
     points = open_for_fit(estimator, X, sample_weight, model.feature_names)
     if points.n_features != model.n_features:
+        dims = " If they lie along other dimensions, set `feature_dim`." * (len(points.shape) > 1)
         raise DataError(
             f"{points.source.name} has {points.n_features} features, but "
-            f"{type(estimator).__name__} is expecting {model.n_features} features as input."
+            f"{type(estimator).__name__} is expecting {model.n_features} features as input.{dims}"
         )
     if model.feature_names and points.feature_names not in (None, model.feature_names):
         raise DataError(

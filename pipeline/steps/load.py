@@ -25,7 +25,10 @@ def input_digest(job: Job, listener: Listener) -> str:
 
 def open_input(job: Job, listener: Listener, **options: Any) -> Points:
     """`options` say where a text table's converted copy goes."""
-    return kmeans_dask.open_points(job.input.path, listener=listener, **_settings(job), **options)
+    points = kmeans_dask.open_points(job.input.path, listener=listener, **_settings(job), **options)
+    if job.curate.duplicates:
+        points.source.refuse_sparse("curate.duplicates")
+    return points
 
 
 def is_table(job: Job) -> bool:

@@ -92,6 +92,16 @@ def test_columns_are_carried_into_a_folder_for_each_cluster(name, export, tmp_pa
         )
 
 
+def test_types_that_duckdb_lacks_reach_a_csv_file(tmp_path):
+    halves = pa.FixedSizeListArray.from_arrays(np.full(120, 0.5, "f2"), 2)
+    keys = pa.array(map(decimal.Decimal, range(60)), pa.decimal256(50))
+    done = run(table_job(tmp_path, {"export": "csv", "carry": ["v"]}, key=keys, v=halves))
+    assert pd.read_csv(done.folder / "labels.csv").loc[7, ["key", "v"]].tolist() == [
+        7,
+        "[0.5, 0.5]",
+    ]
+
+
 def test_predict_carries_columns_too(tmp_path):
     done = run(table_job(tmp_path, {}, title=list(map(str, range(60)))))
     cli("predict", done.folder, tmp_path / "t.parquet", tmp_path / "o.csv", "--carry", "title,x")

@@ -139,6 +139,41 @@ def test_a_fourth_band_of_bytes_is_a_mask_only_if_it_looks_like_one(tmp_path):
     assert points.n_features == 3
 
 
+def test_a_blank_middle_makes_no_band_a_mask(tmp_path):
+    values = np.random.default_rng(0).integers(256, size=(4, 600, 600), dtype="u1")
+    values[:, 150:450, 150:450] = 0
+    assert open_points(raster(tmp_path / "lake.tif", values)).n_features == 4
+    values[3] = 255 * (values[3] > 99)
+    points = open_points(raster(tmp_path / "flags.tif", values), columns=["1", "4"])
+    assert not points.source.masked
+
+
+def test_a_file_beside_a_geotiff_is_part_of_the_input(tmp_path):
+    job = write_job(tmp_path, raster(tmp_path / "x.tif"))
+    before = run(job).summary["inertia"]
+    scale = '<PAMRasterBand band="1"><Scale>100</Scale></PAMRasterBand>'
+    (tmp_path / "x.tif.aux.xml").write_text(f"<PAMDataset>{scale}</PAMDataset>")
+    assert run(job).summary["inertia"] > before
+
+
+def test_parquet_that_may_not_be_what_it_seems_gets_a_warning(tmp_path):
+    FRAME.assign(a=None).to_parquet(tmp_path / "0.parquet")
+    FRAME.assign(tags=[[1, 2]] * 240).to_parquet(tmp_path / "1.parquet")
+    with pytest.warns(DataWarning, match="'a' is left out"):
+        open_points(tmp_path)
+    with pytest.warns(DataWarning, match=r"vectors in 'tags'.*4 columns of numbers"):
+        open_points(tmp_path / "1.parquet")
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.warns(DataWarning, match="Delta table"):
+        open_points(tmp_path, columns=["b"])
+
+
+@pytest.mark.parametrize("keys", ["model.metric=manhattan", "curate.duplicates.threshold=1"])
+def test_a_dry_run_refuses_what_sparse_rows_cannot_do(keys, tmp_path):
+    job = write_job(tmp_path, written(tmp_path, "counts.npz"))
+    assert "sparse rows" in refusal("run", job, "--set", keys, "--dry-run", code=2)
+
+
 def test_another_scenes_band_files_match_by_band(tmp_path):
     model = KMeans(3).fit(written(tmp_path, "bands"))
     assert model.feature_names_in_.tolist() == ["B2", "B3", "B4", "B10"]

@@ -69,6 +69,7 @@ def test_a_fault_is_named_by_its_line(line, message, size, tmp_path, monkeypatch
         ("a\tb\n0.5\t\t1\n2.5\t3\n", {"separator": "whitespace"}, [[0.5, 1], [2.5, 3]]),
         ("a  b\n0.5   1\n2.5 3\n", {"separator": " "}, [[0.5, 1], [2.5, 3]]),
         ("a b c\n0.5  1\n2.5 3 9\n", {"separator": " "}, [[0.5, np.nan, 1], [2.5, 3, 9]]),
+        ('"a" "b"\n"1" 0.5 1\n"2" 2.5 3\n', {}, [[0.5, 1], [2.5, 3]]),  # As R writes it.
         ("a,b\r0.5,1\r2.5,+3\r", {}, [[0.5, 1], [2.5, 3]]),
         ('size,a\n5" nail,0.5\n"x" ,2.5\n', {}, [[0.5], [2.5]]),
         ("a\tb\n0.5\t\t1\n2.5\t3\n1.5\t9\n", {}, "line 2 has more cells.*`separator: whitespace`"),

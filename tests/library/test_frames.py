@@ -128,3 +128,39 @@ def test_an_anndata_gives_x_or_the_array_that_is_named():
     points = open_points(cells, array="obsm/X_pca", reference="kind")
     assert bits_of(model.fit(points)) == bits_of(KMeans(3).fit(ROWS))
     assert abs(evaluate(model, points)["scores"]["ari"]) < 0.1
+
+
+@pytest.mark.parametrize(
+    "make", [pd.DataFrame, pl.DataFrame, lambda c: dd.from_pandas(pd.DataFrame(c), 2)]
+)
+def test_short_lists_do_not_displace_a_frames_numbers(make):
+    frame = make({"a": ROWS[:, 0], "b": ROWS[:, 1], "tags": [[1, i] for i in range(120)]})
+    with pytest.raises(DataError, match=r"'tags'.*`columns`"):
+        open_points(frame)
+    assert open_points(frame, columns=["tags"]).feature_names is None
+
+
+def test_what_pandas_keeps_beside_its_numbers():
+    frame, expected = pd.DataFrame(ROWS).add_prefix("x"), bits_of(KMeans(3).fit(ROWS))
+    table = pa.table(frame.set_axis(np.arange(120) ** 2))
+    for X in (table, pl.from_arrow(table), frame.astype(pd.SparseDtype(float, 0))):
+        assert bits_of(KMeans(3).fit(X)) == expected
+    with pytest.raises(DataError, match="column 'day'"):
+        KMeans(3).fit(frame.assign(day=pd.Timestamp("2026")))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_matrix_of_xarrays_may_declare_nodata_too(lazy):
+    X = xr.DataArray(np.vstack([ROWS, np.full(6, -9999)]), attrs={"_FillValue": -9999})
+    assert np.asarray(KMeans(3).fit_predict(X.chunk(50) if lazy else X))[-1] == -1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_repeated_names_of_variables_still_match_by_name():
+    def cells(rows, names):
+        return anndata.AnnData(rows, var=pd.DataFrame(index=list(names)))
+
+    model = KMeans(3).fit(cells(ROWS, "abbcde"))
+    np.testing.assert_array_equal(
+        model.predict(cells(ROWS[:, [5, 1, 2, 3, 4, 0]], "ebbcda")), model.labels_
+    )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kmeans_dask.data.annotated import unique_names
 from kmeans_dask.data.array_columns import ArrayColumn
 from kmeans_dask.data.coordinates import HeldCoordinate
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
@@ -39,7 +40,7 @@ class AnnDataFormat(Format):
 
     def open(self, data: Any, request: Request) -> Opened:
         path = (request.array or "X").strip("/")
-        if path == "X" and data.isbacked:
+        if path in ("X", "raw/X") and data.isbacked:
             if data.is_view:
                 raise DataError("X is a view of a backed AnnData. Pass its `.to_memory()`.")
             return H5adFormat().open(data.filename, request)
@@ -52,7 +53,7 @@ class AnnDataFormat(Format):
         if path.startswith("obsm/"):
             return Opened(open_matrix(matrix, request), _Observations(data.obs))
         index = (data.raw if path == "raw/X" else data).var_names
-        taken, names = picked_columns(tuple(index) if index.is_unique else None, request, "X")
+        taken, names = picked_columns(unique_names(index), request, "X")
         rows = open_matrix(
             matrix if taken is None else matrix[:, taken], replace(request, columns=None)
         )

@@ -1,5 +1,6 @@
 """Frames and series of Arrow and Polars, and those of pandas that hold vectors."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,23 @@ def _columns_of(data: Any) -> list[tuple[Any, Any]]:
     return list(data.items()) if is_instance(data, "pandas", "DataFrame") else [(None, data)]
 
 
+def _is_index(name: Any, data: Any) -> bool:
+    """Whether a column was the index of a frame of pandas."""
+    notes = (
+        getattr(data.schema, "pandas_metadata", None)
+        if is_instance(data, "pyarrow", "Table")
+        else None
+    )
+    levels = (notes or {}).get("index_columns", [])
+    return name in levels or bool(re.fullmatch(r"__index_level_\d+__", str(name)))
+
+
+def _holds_numbers(cells: Any) -> bool:
+    from kmeans_dask.data.tables.cells import is_number
+
+    return cells.dtype.kind in "iuf" if hasattr(cells, "iloc") else is_number(cells.type)
+
+
 def _in_arrow(cells: Any) -> Any:
     import pyarrow as pa
 
@@ -60,15 +78,22 @@ def _vector_length(cells: Any) -> int | None:
     return next(iter(vectors.lengths_of(sample)), None) if is_vectors else None
 
 
-def vector_column(columns: Mapping[Any, Any], request: Request) -> tuple[Any, int] | None:
-    """The one that holds the features, with its vectors' length."""
+def vector_column(
+    columns: Mapping[Any, Any], n_columns: int, request: Request
+) -> tuple[Any, int] | None:
+    """The one that holds the features, with its vectors' length. `n_columns` hold numbers."""
     lengths = {name: _vector_length(cells) for name, cells in columns.items()}
     if not (found := [(name, length) for name, length in lengths.items() if length]):
         return None
-    if found[1:] or len(request.columns or ()) > 1:
+    # A short list may be a few tags or a place's coordinates, beside the real features.
+    if (
+        found[1:]
+        or len(request.columns or ()) > 1
+        or (not request.columns and found[0][1] <= n_columns)
+    ):
         raise AmbiguousInputError(
-            f"X has vectors in the columns {[name for name, _ in found]}. Pass one of those alone, "
-            "or name it as the only one in `columns`."
+            f"X has vectors in the columns {[name for name, _ in found]}, beside other features. "
+            "Pass the features alone, or name them in `columns`."
         )
     return found[0]
 
@@ -123,7 +148,11 @@ class ArrowFormat(MemoryFormat):
         is_by_name = all(isinstance(name, str) for name in labels) or not request.positional
         if request.columns and is_by_name and request.feature_dim not in (0, -2):
             columns = [columns[place] for place in places_among(labels, request.columns)]
-        if found := vector_column(dict(columns), request):
+        elif not request.columns:
+            columns = [(name, cells) for name, cells in columns if not _is_index(name, data)]
+        if found := vector_column(
+            dict(columns), sum(_holds_numbers(c) for _, c in columns), request
+        ):
             name, length = found
             return super().open(
                 vectors_in(dict(columns)[name], f"X, column {name!r}", length), plain

@@ -9,6 +9,7 @@ import numpy as np
 from kmeans_dask.data.coordinates import Coordinates, HeldCoordinate
 from kmeans_dask.data.feature_maps import FeatureMaps
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
+from kmeans_dask.data.formats.frames import NODATA_ATTRIBUTES, declared_nodata, nodata_of
 from kmeans_dask.data.formats.matrices import open_matrix
 from kmeans_dask.data.grids import check_stacking, feature_axes
 from kmeans_dask.data.request import Request
@@ -31,7 +32,7 @@ class CubeFormat(Format):
 
         cube, request = _one_array(data, request)
         is_masked = _declares_nodata(cube) or request.nodata is not None
-        cube = _without_nodata(cube, request.nodata)
+        cube = _without_nodata(cube, nodata_of(cube, request))
         dims = [cube.dims[axis] for axis in feature_axes("X", cube.ndim, cube.dims, request)]
         grid = {dim: side for dim, side in cube.sizes.items() if dim not in dims}
         matrix = cube.transpose(*grid, *dims).data.reshape(math.prod(grid.values()), -1)
@@ -87,16 +88,11 @@ def _one_array(data: Any, request: Request) -> tuple[Any, Request]:
 
 
 def _declares_nodata(cube: Any) -> bool:
-    return any(
-        name in cube.attrs | cube.encoding for name in ("_FillValue", "missing_value", "nodata")
-    )
+    return any(name in cube.attrs | cube.encoding for name in NODATA_ATTRIBUTES)
 
 
-def _without_nodata(cube: Any, nodata: float | None = None) -> Any:
-    """rioxarray leaves its nodata value in the data, unless it is told to mask."""
-    declared = [cube.attrs.get(name) for name in ("_FillValue", "missing_value", "nodata")]
-    if values := [v for v in (*declared, nodata) if isinstance(v, int | float | np.number)]:
-        stored, cube = cube, cube.astype(np.result_type(cube.dtype, np.float32))
-        for value in values:
-            cube = cube.where(stored != value)
+def _without_nodata(cube: Any, values: list[Any] | None = None) -> Any:
+    stored = cube
+    for value in declared_nodata(cube) if values is None else values:
+        cube = cube.astype(np.result_type(cube.dtype, np.float32)).where(stored != value)
     return cube

@@ -85,7 +85,8 @@ def vectors_as_array(frame: Any, request: Request) -> Any:
     names = [name for name, dtype in frame.dtypes.items() if may_hold_vectors(dtype)]
     names = [name for name in names if name in (request.columns or names)]
     head = frame[names].partitions[0].compute()[:_HEAD_ROWS] if names else {}
-    if not (found := vector_column({name: head[name] for name in names}, request)):
+    n_numeric = sum(dtype.kind in "iuf" for dtype in frame.dtypes)
+    if not (found := vector_column({name: head[name] for name in names}, n_numeric, request)):
         return None
     import pandas
 

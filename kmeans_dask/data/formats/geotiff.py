@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.data.coordinates import Coordinate, Coordinates, HeldCoordinate
+from kmeans_dask.data.fingerprints import fingerprint_files
 from kmeans_dask.data.formats.base import FileFormat, Opened
 from kmeans_dask.data.grids import GridSource, source_of
 from kmeans_dask.data.layers import Layer
@@ -22,8 +23,8 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.locations import absolute
 
-#: Cells along each side of the window in which an alpha band is judged.
-_ALPHA_SAMPLE = 256
+#: An alpha band is judged in so many windows along each side, of so many cells a side.
+_WINDOWS, _WINDOW = 6, 128
 
 
 def rasterio_for(location: str) -> Any:
@@ -50,8 +51,17 @@ class _Bands(Layer):
             self._bands, self._has_mask = np.array(raster.indexes), flags != {"all_valid"}
             if "alpha" in flags:
                 # GDAL calls any fourth band of bytes alpha, also one that holds measurements.
-                self._has_mask = _is_mask(raster, raster.count)
-                self._bands = self._bands[:-1] if self._has_mask else self._bands
+                names = {str(raster.count), raster.descriptions[-1]}
+                is_wanted = names & set(request.columns or ())
+                self._has_mask = not is_wanted and _is_mask(raster, raster.count)
+            if "alpha" in flags and self._has_mask:
+                self._bands = self._bands[:-1]
+                request.listener.notice(
+                    f"{self.name}: band {raster.count} is taken as a mask. To cluster it too, list "
+                    "the bands in `columns`."
+                )
+            #: Those beside it may hold its scales, its mask or its grid.
+            self._all_files = [self.name] if self.is_remote else raster.files
             self._scales, self._offsets = np.array([raster.scales, raster.offsets])
             self._descriptions = raster.descriptions[: len(self._bands)]
             self.georeference = raster.crs and raster.crs.to_wkt(), raster.transform
@@ -105,7 +115,7 @@ class _Bands(Layer):
             pass
 
     def fingerprint(self, content: bool) -> str:
-        return self._file.fingerprint(content)
+        return fingerprint_files(self._all_files, content)
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
         """The bands' descriptions, or else their numbers."""
@@ -130,10 +140,13 @@ class _Bands(Layer):
 
 
 def _is_mask(raster: Any, band: int) -> bool:
-    middle = [(max(0, side - _ALPHA_SAMPLE) // 2, side) for side in raster.shape]
-    window = [(start, min(start + _ALPHA_SAMPLE, side)) for start, side in middle]
-    values = raster.read(band, window=tuple(window))
-    return bool(np.isin(values, (0, np.iinfo(values.dtype).max)).all())
+    """Whether it is all clear or opaque, in windows across the whole raster."""
+    starts = (
+        np.unique(np.linspace(0, max(0, n - _WINDOW), _WINDOWS, dtype=int)) for n in raster.shape
+    )
+    opaque = np.iinfo(raster.dtypes[band - 1]).max
+    windows = (((y, y + _WINDOW), (x, x + _WINDOW)) for y, x in itertools.product(*starts))
+    return all(np.isin(raster.read(band, window=window), (0, opaque)).all() for window in windows)
 
 
 def _n_shared(lists: list[list[str]]) -> int:

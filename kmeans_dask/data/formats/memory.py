@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.formats.base import Format, Opened
-from kmeans_dask.data.formats.frames import as_column, column_name, select_features
+from kmeans_dask.data.formats.base import Format, Opened, is_instance
+from kmeans_dask.data.formats.frames import as_column, column_name, nodata_of, select_features
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import (
     BlockSizes,
@@ -39,13 +39,14 @@ class MemoryFormat(Format):
 
     def open(self, data: Any, request: Request) -> Opened:
         _check_array_like(data, "X")
+        nodata = nodata_of(data, request)
         data, selection = select_features(data, request)
         masked = isinstance(data, np.ma.MaskedArray)
         array = selection.of_array(data if masked else _as_matrix(data))
         check_numbers(array.dtype, "X")
-        if request.nodata is not None:
+        for value in nodata:
             with np.errstate(over="ignore"):
-                array = np.ma.array(array, mask=np.asarray(array) == request.nodata)
+                array = np.ma.array(array, mask=np.asarray(array) == value)
         source = MemorySource(array, "X", selection.names)
         source.masked = isinstance(array, np.ma.MaskedArray)
         return Opened(source)
@@ -68,6 +69,12 @@ def _as_matrix(data: Any) -> Any:
         return data
     from sklearn.utils import check_array
 
+    for name, dtype in data.dtypes.items() if is_instance(data, "pandas", "DataFrame") else ():
+        if dtype.kind in "mM":
+            raise DataError(
+                f"X has the column {name!r} of type {dtype}. Only real numbers can be clustered: "
+                "convert it, or leave it out with `columns`."
+            )
     try:
         return check_array(data, ensure_all_finite=False, input_name="X")
     except ValueError as error:

@@ -5,7 +5,7 @@ from typing import Any
 from kmeans_dask.data.formats.base import FileFormat, Opened
 from kmeans_dask.data.formats.text import TextFormat
 from kmeans_dask.data.request import Request
-from kmeans_dask.locations import absolute
+from kmeans_dask.locations import absolute, filesystem
 
 
 class ParquetFormat(FileFormat):
@@ -25,6 +25,12 @@ class ParquetFormat(FileFormat):
 
         self.warn_of_dialect(request)
         files = self.members(data, request)
+        fs, path = filesystem(data)
+        if not files.files[0].file.is_on_the_web and fs.exists(f"{path}/_delta_log"):
+            request.listener.warning(
+                f"{data} is a Delta table, and its log is not read, so rows that it has removed "
+                "count too. Vacuum it, or export it as plain Parquet."
+            )
         return Opened(ParquetRows(files, layout_of(files.heads()[0], request), request), files)
 
     @staticmethod

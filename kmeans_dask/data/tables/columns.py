@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.tables import vectors
 from kmeans_dask.data.tables.cells import is_number, is_text
@@ -81,7 +83,7 @@ def why_not(head: Head, i: int) -> str | None:
         return head.asides[name]
     if _holds_vectors(head, i):
         return "lists of numbers"
-    if not is_text(kind) and not is_number(kind):
+    if not (is_text(kind) or is_number(kind) or pa.types.is_null(kind)):
         has_floats = vectors.is_list(kind) and re.search("float|double", str(kind))
         return f"lists in the type {kind}" if has_floats else f"of type {kind}"
     cells = head.cells(i)
@@ -112,20 +114,24 @@ def _might_be_id(cells: list[str]) -> bool:
 def _reasons(head: Head, free: list[int], listener: Listener) -> dict[int, str]:
     """Why each of the free columns that is no feature is left out."""
     with_vectors = [i for i in free if _holds_vectors(head, i)]
-    found: dict[int, str | None] = {}
+    found = {i: why_not(head, i) for i in free}
+    n_numeric = list(found.values()).count(None)
     for i in with_vectors:
-        if is_text(head.types[i]):
-            # In text, a list may be a few tags or a place's coordinates, beside the real features.
-            found = found or {i: why_not(head, i) for i in free}
-            if vectors.usual_length(head.sample(i)) <= list(found.values()).count(None):
+        # A short list may be a few tags or a place's coordinates, beside the real features.
+        if vectors.usual_length(head.sample(i)) <= n_numeric:
+            if is_text(head.types[i]):
                 continue
+            if n_numeric:
+                listener.warning(
+                    f"The features are the vectors in {head.names[i]!r}, and not the {n_numeric} "
+                    "columns of numbers. Set `columns` to choose."
+                )
         if others := [head.names[other] for other in with_vectors if other != i]:
             listener.warning(
                 f"The features are the vectors in {head.names[i]!r}, and not those in "
                 f"{others[0]!r}. Set `columns` to choose."
             )
         return {other: "the vectors are the features" for other in free if other != i}
-    found = found or {i: why_not(head, i) for i in free}
     return {i: why for i, why in found.items() if why}
 
 

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 from kmeans_dask.data.cgroups import process_limit
+from kmeans_dask.data.tables.vectors import is_list
 
 #: Of the limit. DuckDB does not count all that it takes.
 _SHARE = 0.15
@@ -32,3 +34,16 @@ def connect() -> Iterator[Any]:
             raise OSError(
                 errno.ENOSPC if "space" in str(error) else errno.EIO, str(error)
             ) from error
+
+
+def for_duckdb(table: Any) -> Any:
+    """An Arrow table without the types that DuckDB lacks."""
+    return table.cast(pa.schema(field.with_type(_known(field.type)) for field in table.schema))
+
+
+def _known(kind: Any) -> Any:
+    if is_list(kind) and _known(kind.value_type) != kind.value_type:
+        return pa.list_(_known(kind.value_type))
+    if pa.types.is_float16(kind):
+        return pa.float32()
+    return pa.string() if pa.types.is_decimal256(kind) else kind

@@ -62,12 +62,19 @@ def separator_of(lines: list[str], dialect: Dialect) -> tuple[str, int]:
     return best
 
 
+def lacks_first_name(line: str, cells: list[str], width: int) -> bool:
+    """Whether it is a header as R writes it: quoted, with nothing above the rows' names."""
+    return line.startswith('"') and len(cells) == width - 1 > 1
+
+
 def _spaced_width(lines: list[str], to_beat: int) -> int:
     """The cells in a line, if this is plainly numbers with spaces between them, or else 0."""
     lines = [line for line in lines if line.strip() and not line.startswith("#")]
     rows = list(cells_in(lines, WHITESPACE))
     if 2 * to_beat >= len(rows) or len(rows[0]) < 2:
         return 0
+    if lacks_first_name(lines[0], rows[0], len(rows[-1])):
+        rows[0].insert(0, "")
     body = [cells for cells in rows[1:] or rows if len(cells) == len(rows[0])]
     numbers = sum(bool(NUMBER.fullmatch(cell)) for cells in body for cell in cells)
     is_one_number = all(re.fullmatch(r"-?\d{1,3}( \d{3})+([.,]\d+)?", " ".join(c)) for c in body)

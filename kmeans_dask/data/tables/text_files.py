@@ -13,7 +13,14 @@ import pyarrow as pa
 from kmeans_dask.data.stored_files import StoredFile
 from kmeans_dask.data.tables.dialects import ENCODING_REMEDY, MISSING, Dialect, clean
 from kmeans_dask.data.tables.heads import Head
-from kmeans_dask.data.tables.syntax import LONGEST_LINE, NUMBER, Syntax, cells_in, separator_of
+from kmeans_dask.data.tables.syntax import (
+    LONGEST_LINE,
+    NUMBER,
+    Syntax,
+    cells_in,
+    lacks_first_name,
+    separator_of,
+)
 from kmeans_dask.defaults import WHITESPACE
 from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.events import Listener
@@ -124,6 +131,8 @@ class TextFile(Head):
                 is_header = len(cells) == width and all(map(NUMBER.fullmatch, below.split()))
                 if not is_header or self.dialect.header is False:
                     continue
+            if separator == WHITESPACE and lacks_first_name(lines[top], cells, width):
+                cells.insert(0, "")
             is_title = may_have_title and len(cells) < width
             if sum(map(bool, cells)) > most_in_a_title and not is_title:
                 return top, cells, reader.line_num

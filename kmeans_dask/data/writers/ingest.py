@@ -146,12 +146,15 @@ class _Writer:
         points = self.arrays[POINTS]
         if root := getattr(points.store, "root", None):
             root.stat()  # If this worker cannot see the folder, Zarr would make another.
+        side = points.chunks[0]
+        # Very wide Parquet is quick only in its own, longer blocks.
+        step = max(1, self.tables[0].rows.block_sizes(side)[0][0] // side) * side
         for name, array in self.arrays.items():
             readers = [self._reader(table, name) for table in self.tables]
-            for chunk in slices(rows, points.chunks[0]):
+            for chunk in slices(rows, step if name == POINTS else side):
                 pieces = [readers[number](own) for number, own in self._shares(chunk)]
                 if name == IDS:
-                    write_texts(array, chunk.start // points.chunks[0], pa.chunked_array(pieces))
+                    write_texts(array, chunk.start // side, pa.chunked_array(pieces))
                 else:
                     values = np.concatenate(pieces) if pieces[1:] else pieces[0]
                     array[chunk] = values.reshape(-1, *array.shape[1:])

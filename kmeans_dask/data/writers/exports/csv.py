@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from kmeans_dask.data.stored_files import StoredFile, new_file
 from kmeans_dask.data.tables.cells import is_text, plain
-from kmeans_dask.data.tables.database import connect
+from kmeans_dask.data.tables.database import connect, for_duckdb
 from kmeans_dask.data.writers.exports.base import Export
 from kmeans_dask.data.writers.exports.tables import Rows, TableExporter
 
@@ -30,7 +30,7 @@ class _Csv(TableExporter):
         piece = Path(f"{path}.block")
         with connect() as database, Path(path).open("wb") as file:
             for number, block in enumerate(blocks):
-                rows = database.from_arrow(_as_text_only(block))
+                rows = database.from_arrow(_as_text_only(for_duckdb(block)))
                 rows.write_csv(str(piece), header=header and number == 0)
                 file.write(piece.read_bytes())
                 piece.unlink()

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from kmeans_dask.data.members import Column
 from kmeans_dask.data.spreading import Spread, slices, task_slices, wherever_possible
 from kmeans_dask.data.tables.cells import is_text, plain
-from kmeans_dask.data.tables.database import connect
+from kmeans_dask.data.tables.database import connect, for_duckdb
 from kmeans_dask.data.writers.texts import SQL_TYPES
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
@@ -73,7 +73,9 @@ def _hashes(ids: Column, rows: slice) -> Any:
                 if is_text(block.type)
                 else block.is_null(nan_is_null=True)
             )
-            codes = pa.table(database.from_arrow(pa.table({"id": block})).select("hash(id)"))[0]
+            codes = pa.table(
+                database.from_arrow(for_duckdb(pa.table({"id": block}))).select("hash(id)")
+            )[0]
             found.append(pc.if_else(is_gap, None, plain(codes)))
     return pa.concat_arrays(found)
 

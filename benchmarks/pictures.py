@@ -17,7 +17,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 def speed() -> None:
     table = re.search(r"\| Seconds \(inertia\).*?\n\n", (DOCS / "performance.md").read_text(), re.S)
     header, _, *rows = (line.split("|")[1:-1] for line in table[0].strip().splitlines())
-    figure, panels = plt.subplots(1, len(WORKLOADS), figsize=(12, 2.2), sharey=True)
+    figure, panels = plt.subplots(1, len(WORKLOADS), figsize=(14, 2), sharey=True)
     names = [name.strip() for name in header[2:-1]]
     for ax, row in zip(panels, rows, strict=True):
         seconds = [float(cell.split()[0]) for cell in row[2:-1]]

@@ -27,11 +27,12 @@ from kmeans_dask.runtime.view import View
 #: Rows of the sample for each leaf. Wide rows get fewer, to stay within 128 MB of float32.
 _ROWS_PER_LEAF, _FEWEST_PER_LEAF, _MOST_VALUES, _FEWEST_ROWS = 24, 4, 2**25, 2**13
 #: `n_probe="auto"` takes the fewest of these that cost at most this share more than the most do.
-_PROBES, _PROBE_LOSS, _USUAL_PROBES = (3, 4, 6, 8, 12, 16), 0.005, 6
+_PROBES, _PROBE_LOSS, _USUAL_PROBES = (3, 4, 6, 8, 12, 16), 0.002, 6
 #: Trials differ only in the rows that they mislabel, so few rows tell them apart.
 _TRIAL_ROWS = 2048
-#: Among many leaves some always move. So at the usual `tol`, a gain of a thousandth is the last.
-_LEAST_GAIN_PER_TOL = 10
+#: Among many leaves some always move, so a small gain is the last. With this and the probes above,
+#: embeddings end about as low as after ten flat iterations.
+_LEAST_GAIN_PER_TOL = 4
 
 
 def sample_rows(k: int, n_features: int) -> int:

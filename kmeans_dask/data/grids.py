@@ -53,16 +53,14 @@ class GridSource(StoredSource):
         self._bands: slice | Array = slice(0, self.n_features)
         self._taken: Array | None = None
 
-    def take(self, names: tuple[str, ...]) -> None:
+    def take(self, places: Array, names: tuple[str, ...] | None) -> None:
         """Keep these of the named features along the feature axis, in this order."""
-        if names == self.feature_names:
-            return
-        self._taken = places_of(names, self.feature_names, self.name)
+        self._taken = places
         # Picking by index is the slower way, so it must spare most of the bands.
-        if 2 * len(names) <= self.n_features:
+        if 2 * len(places) <= self.n_features:
             self._bands, self._taken = np.unique(self._taken, return_inverse=True)
             self.lies_ready = False
-        self.feature_names, self.n_features = names, len(names)
+        self.feature_names, self.n_features = names, len(places)
 
     def _on_grid(self, by_axis: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(value for axis, value in enumerate(by_axis) if axis != self.feature_axis)
@@ -142,11 +140,33 @@ def source_of(layer: Layer, request: Request, names: tuple[str, ...] | None = No
     if axis != len(layer.shape) - 1 or names is None:
         names = None if axis is None else layer.names_along(axis)
     source = GridSource(layer.name, [layer], axis, names)
-    if request.columns and names:
-        source.take(request.columns)
-    elif request.columns and not request.positional:
-        raise DataError(f"The features of {layer.name} have no names. Leave `columns` out.")
+    places, picked = picked_columns(names, request, layer.name)
+    if places is not None:
+        source.take(places, picked)
     return source
+
+
+def picked_columns(
+    names: tuple[str, ...] | None, request: Request, name: str
+) -> tuple[Array | None, tuple[str, ...] | None]:
+    """The features' places, unless all are taken, and their names."""
+    if request.columns and not names and not request.positional:
+        raise DataError(f"The features of {name} have no names. Leave `columns` out.")
+    if not names or not request.columns or request.columns == names:
+        return None, names
+    return places_of(request.columns, names, name), request.columns
+
+
+def is_transposed(request: Request, name: str, dims: tuple[Any, ...] = ()) -> bool:
+    """Whether each row of a matrix is a feature."""
+    if (wanted := request.feature_dim) is None:
+        return False
+    if wanted in dims:
+        return dims.index(wanted) == 0
+    if wanted in range(-2, 2):
+        return wanted in (0, -2)
+    has = f"the dimensions {dims}" if dims else "two dimensions without names, 0 and 1"
+    raise SettingError(f"feature_dim is {wanted!r}, but {name} has {has}.")
 
 
 def column_source(layer: Layer, shape: tuple[int, ...]) -> GridSource:

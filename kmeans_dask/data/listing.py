@@ -41,6 +41,10 @@ def files_of(pattern: Location, is_wanted: Callable[[str], Any] = bool) -> list[
     return [fs.unstrip_protocol(name) for name in files] if is_url(pattern) else files
 
 
+def names_in(fs: Any, path: str) -> set[str]:
+    return {entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(path, detail=False)}
+
+
 def _is_hidden(names: list[str], wild: list[str]) -> bool:
     """A pattern can still ask for such a name, by spelling out its first character."""
     asked = [part for part in wild if part.startswith(("_", "."))]

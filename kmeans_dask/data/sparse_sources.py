@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from kmeans_dask.data.grids import is_transposed, picked_columns
 from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import (
@@ -15,11 +16,10 @@ from kmeans_dask.data.source import (
     Region,
     StoredSource,
     check_numbers,
-    places_of,
     regular_blocks,
     sparse_row_bytes,
 )
-from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.sparse import SparseRows
 
@@ -64,26 +64,6 @@ def sparse_rows(matrix: Any, name: str) -> SparseRows:
 def _checked(rows: Any, name: str) -> Any:
     used = slice(rows.indptr[-1])
     return checked_matrix(rows.data[used], rows.indices[used], rows.indptr, rows.shape, name)
-
-
-def is_transposed(request: Request, name: str) -> bool:
-    if request.feature_dim not in (None, *range(-2, 2)):
-        raise SettingError(
-            f"feature_dim is {request.feature_dim!r}, but {name} has two dimensions without names, "
-            "0 and 1."
-        )
-    return request.feature_dim in (0, -2)
-
-
-def picked_columns(
-    names: tuple[str, ...] | None, request: Request, name: str
-) -> tuple[Array | None, tuple[str, ...] | None]:
-    """The features' places, unless all are taken, and their names."""
-    if request.columns and not names and not request.positional:
-        raise DataError(f"The features of {name} have no names. Leave `columns` out.")
-    if not names or not request.columns or request.columns == names:
-        return None, names
-    return places_of(request.columns, names, name), request.columns
 
 
 class SparseSource(StoredSource):

@@ -11,9 +11,9 @@ from kmeans_dask.data.coordinates import HeldCoordinate
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
 from kmeans_dask.data.formats.h5ad import H5adFormat
 from kmeans_dask.data.formats.matrices import open_matrix
+from kmeans_dask.data.grids import picked_columns
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.sparse_sources import picked_columns
 from kmeans_dask.errors import DataError
 
 

@@ -11,10 +11,9 @@ from kmeans_dask.data.feature_maps import FeatureMaps
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
 from kmeans_dask.data.formats.frames import NODATA_ATTRIBUTES, declared_nodata, nodata_of
 from kmeans_dask.data.formats.matrices import open_matrix
-from kmeans_dask.data.grids import check_stacking, feature_axes
+from kmeans_dask.data.grids import check_stacking, feature_axes, picked_columns
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import names_from
-from kmeans_dask.data.sparse_sources import picked_columns
 from kmeans_dask.errors import AmbiguousInputError, DataError
 
 _STACKED = "kmeans_dask_variable"

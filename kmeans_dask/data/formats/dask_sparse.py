@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
+from kmeans_dask.data.grids import is_transposed, picked_columns
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import BlockSizes, SuppliedSource, regions, sparse_row_bytes
-from kmeans_dask.data.sparse_sources import is_transposed, picked_columns, sparse_rows
+from kmeans_dask.data.sparse_sources import sparse_rows
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.sparse import SparseRows, joined
 

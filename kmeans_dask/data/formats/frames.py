@@ -5,9 +5,10 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from kmeans_dask.data.formats.base import is_instance
+from kmeans_dask.data.grids import is_transposed
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import names_from
-from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.errors import DataError
 
 NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata")
 
@@ -32,7 +33,7 @@ def select_features(data: Any, request: Request) -> tuple[Any, Selection]:
     A frame loses its other columns here, because they may not be numbers.
     """
     is_xarray = is_instance(data, "xarray", "DataArray")
-    transposed = _is_transposed(data.dims if is_xarray else (), request.feature_dim)
+    transposed = is_transposed(request, "X", data.dims if is_xarray else ())
     labels = _feature_labels(data, transposed)
     wanted = request.columns
     if not wanted or (request.positional and _as_names(labels) is None):
@@ -41,17 +42,6 @@ def select_features(data: Any, request: Request) -> tuple[Any, Selection]:
     if is_xarray or transposed:
         return data, Selection(transposed, places, _as_names(wanted))
     return data[list(wanted)], Selection(transposed, names=_as_names(wanted))
-
-
-def _is_transposed(dims: tuple[Any, ...], feature_dim: Any) -> bool:
-    if feature_dim is None:
-        return False
-    if feature_dim in dims:
-        return dims.index(feature_dim) == 0
-    if feature_dim in range(-2, 2):
-        return feature_dim in (0, -2)
-    has = f"the dimensions {dims}" if dims else "two dimensions without names, 0 and 1"
-    raise SettingError(f"feature_dim is {feature_dim!r}, but X has {has}.")
 
 
 def _feature_labels(data: Any, transposed: bool) -> tuple[Any, ...]:

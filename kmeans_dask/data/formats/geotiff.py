@@ -12,12 +12,11 @@ import numpy as np
 from kmeans_dask.data.coordinates import Coordinate, Coordinates, HeldCoordinate
 from kmeans_dask.data.fingerprints import fingerprint_files
 from kmeans_dask.data.formats.base import FileFormat, Opened
-from kmeans_dask.data.grids import GridSource, source_of
+from kmeans_dask.data.grids import GridSource, picked_columns, source_of
 from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.packing import without_nodata
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import check_numbers
-from kmeans_dask.data.sparse_sources import picked_columns
 from kmeans_dask.data.stored_files import StoredFile, library
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import Array

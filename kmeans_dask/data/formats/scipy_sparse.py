@@ -5,8 +5,9 @@ from typing import Any
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
 from kmeans_dask.data.formats.frames import select_features
 from kmeans_dask.data.formats.memory import MemorySource
+from kmeans_dask.data.grids import is_transposed, picked_columns
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.sparse_sources import is_transposed, picked_columns, sparse_rows
+from kmeans_dask.data.sparse_sources import sparse_rows
 
 
 def _is_sparse_frame(data: Any) -> bool:

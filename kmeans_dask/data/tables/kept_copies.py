@@ -8,7 +8,7 @@ import uuid
 from kmeans_dask import __version__
 from kmeans_dask.data.copies import Copy
 from kmeans_dask.data.fingerprints import files_under
-from kmeans_dask.data.listing import Snapshot
+from kmeans_dask.data.listing import Snapshot, names_in
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.stored_files import make_folder, remove_folder
 from kmeans_dask.data.tables.columns import Layout
@@ -58,8 +58,7 @@ def _origin_of(snapshot: Snapshot, request: Request) -> str:
 
 def _copies_in(folder: str) -> list[str]:
     fs, path = filesystem(folder)
-    entries = fs.ls(path, detail=False) if fs.exists(path) else []
-    names = (entry.rstrip("/").rpartition("/")[2] for entry in entries)
+    names = names_in(fs, path) if fs.exists(path) else ()
     return [f"{folder}/{name}" for name in names if _COPIES.fullmatch(name)]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
+from kmeans_dask.data.listing import names_in
 from kmeans_dask.data.stores.resolving import retrying
 from kmeans_dask.data.versions import FORMAT_VERSION, check_version
 from kmeans_dask.errors import FormatError, SettingError, StoreUnavailableError
@@ -48,15 +49,6 @@ def _mark_of(fs: Any, path: str) -> dict[str, Any]:
         raise
     except (OSError, ValueError, KeyError, TypeError):
         return {}
-
-
-def names_in(fs: Any, path: str) -> set[str]:
-    return {entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(path, detail=False)}
-
-
-def is_group_of(location: Location, kind: str) -> bool:
-    """Whether a whole group of that kind is there."""
-    return _mark_of(*filesystem(location)).get("kind") == kind
 
 
 def _check_replaceable(location: Location, kind: str) -> None:

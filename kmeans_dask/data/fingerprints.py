@@ -13,7 +13,7 @@ from kmeans_dask.locations.file_systems import is_http
 from kmeans_dask.locations.file_versions import FileVersion
 
 #: The files by which a Zarr array or group is known.
-_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def files_under(location: str) -> dict[str, dict[str, Any]]:
@@ -41,7 +41,7 @@ def fingerprint_files(locations: Iterable[str], content: bool = False, extra: ob
     digest = FilesDigest(content, extra)
     for location in locations:
         fs, path = filesystem(location)
-        if is_http(fs) and any(fs.exists(f"{path}/{mark}") for mark in _ZARR_MARKS):
+        if is_http(fs) and any(fs.exists(f"{path}/{mark}") for mark in ZARR_MARKS):
             digest.add("", FileVersion(), functools.partial(_fingerprint_zarr, location, content))
             continue
         for name, details in sorted(files_under(location).items()):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kmeans_dask.data.fingerprints import ZARR_MARKS
 from kmeans_dask.data.formats.anndata_objects import AnnDataFormat
 from kmeans_dask.data.formats.base import FileFormat, Format, is_location
 from kmeans_dask.data.formats.cubes import CubeFormat
@@ -36,7 +37,6 @@ _IN_FILES: tuple[FileFormat, ...] = (
 _OF_OBJECTS: tuple[Format, ...] = (_ZARR, AnnDataFormat(), CubeFormat(), *MATRIX_FORMATS)
 #: The first that recognises an input opens it. Zarr takes any other path, and memory any object.
 FORMATS: tuple[Format, ...] = (*_IN_FILES, *_OF_OBJECTS)
-_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def format_of(data: Any, format: str | None = None, *, may_list: bool = True) -> Format:
@@ -61,7 +61,7 @@ def _of_listed_files(location: str) -> Format | None:
     if re.search(r"(?i)\.(zarr|zip)(/|$)|^https?://", location):
         return None
     fs, path = filesystem(location)
-    if any(fs.exists(f"{path}/{mark}") for mark in _ZARR_MARKS):
+    if any(fs.exists(f"{path}/{mark}") for mark in ZARR_MARKS):
         return None
     if not (fs.isdir(path) or (glob.has_magic(path) and not fs.exists(path))):
         return None

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import zarr
 
 from kmeans_dask import defaults
+from kmeans_dask.data.fingerprints import ZARR_MARKS
 from kmeans_dask.data.stores.conventions import dims_of
 from kmeans_dask.data.stores.resolving import name_of, retrying
 from kmeans_dask.data.stores.suggestions import likeliest
@@ -55,8 +56,7 @@ def _root_in_zip(path: str) -> str:
     """Zipping a store's folder, and not its content, puts it one level down."""
     with zipfile.ZipFile(path) as archive:
         entries = [name.rpartition("/") for name in archive.namelist()]
-    marks = ("zarr.json", ".zgroup", ".zarray")
-    return min((folder for folder, _, name in entries if name in marks), key=len, default="")
+    return min((folder for folder, _, name in entries if name in ZARR_MARKS), key=len, default="")
 
 
 def arrays_in(group: Any) -> dict[str, Any]:

@@ -50,29 +50,29 @@ class LandmarkGraph:
         self._device = device
         self._neighbours = min(_NEIGHBOURS, len(landmarks))
         search = device.search(landmarks)
-        self._indices, self._costs = search.nearest_few(sample.rows, self._neighbours)
+        self.indices, self.costs = search.nearest_few(sample.rows, self._neighbours)
         weights = sample.weights / sample.weights.max()
-        self._masses = np.bincount(self._indices[:, 0], weights, len(landmarks)) + 1e-9
-        self._shared = {h: self._sharing(h, weights) for h in _BANDWIDTHS}
+        self.masses = np.bincount(self.indices[:, 0], weights, len(landmarks)) + 1e-9
+        self.shared = {h: self._sharing(h, weights) for h in _BANDWIDTHS}
         self._spectra: dict[tuple[float, int], tuple[Array, Array]] = {}
 
     def _sharing(self, bandwidth: float, weights: Array) -> Any:
         """Σ w z zᵀ over the rows' codes z, with nothing on the diagonal."""
-        codes = self._device.shares(self._costs, bandwidth) * np.sqrt(weights)[:, None]
+        codes = self._device.shares(self.costs, bandwidth) * np.sqrt(weights)[:, None]
         starts = np.arange(0, codes.size + 1, self._neighbours)
         shape = (len(codes), len(self.landmarks))
-        matrix = scipy.sparse.csr_array((codes.ravel(), self._indices.ravel(), starts), shape)
+        matrix = scipy.sparse.csr_array((codes.ravel(), self.indices.ravel(), starts), shape)
         shared = matrix.T @ matrix
         return shared - scipy.sparse.diags_array(shared.diagonal())
 
     @property
     def n_pieces(self) -> int:
-        return scipy.sparse.csgraph.connected_components(self._shared[_BANDWIDTHS[0]])[0]
+        return scipy.sparse.csgraph.connected_components(self.shared[_BANDWIDTHS[0]])[0]
 
-    def _spectrum(self, bandwidth: float, count: int) -> tuple[Array, Array]:
+    def spectrum(self, bandwidth: float, count: int) -> tuple[Array, Array]:
         """The normalised Laplacian's lowest eigenvalues, and its eigenvectors over √degree."""
         if (bandwidth, count) not in self._spectra:
-            links = np.square(self._shared[bandwidth].toarray())  # Squares weaken thin bridges.
+            links = np.square(self.shared[bandwidth].toarray())  # Squares weaken thin bridges.
             degrees = links.sum(axis=1)
             scale = 1 / np.sqrt(degrees + (_LEAK * degrees.mean() or 1))
             laplacian = np.eye(len(links)) - links * scale * scale[:, None]
@@ -84,46 +84,46 @@ class LandmarkGraph:
 
     def eigengaps(self, most: int) -> Array:
         """1 - λₖ / λₖ₊₁ for k from 1: near 1 where the graph has k clear parts."""
-        values = np.maximum(self._spectrum(_BANDWIDTHS[0], most + 1)[0], _LEAK)
+        values = np.maximum(self.spectrum(_BANDWIDTHS[0], most + 1)[0], _LEAK)
         return np.pad(1 - values[:-1] / values[1:], (0, most + 1 - len(values)))
 
     def _k_means(self, places: Array, k: int, seed: int) -> Array:
-        sample, device = Sample.of(places, self._masses), self._device
+        sample, device = Sample.of(places, self.masses), self._device
         centres = greedy_centres(sample, "squared", k, seed, device)
         with breathing_on(sample, EUCLIDEAN, len(centres), device) as breathing:
             centres = breathing.improve(centres, seed, _EFFORT)
         return device.search(centres).nearest(places)
 
     def _spectral(self, bandwidth: float, k: int, seed: int) -> _Candidate:
-        vectors = _canonical(self._spectrum(bandwidth, k + 1)[1][:, :k], seed)
+        vectors = _canonical(self.spectrum(bandwidth, k + 1)[1][:, :k], seed)
         themselves = np.arange(len(vectors))[:, None]
         places = self._device.blend(themselves, np.ones(themselves.shape), vectors)
         return _Candidate(bandwidth, vectors, self._k_means(places, k, seed))
 
     def _agree(self, a: Array, b: Array, k: int) -> bool:
-        overlap = np.bincount(a * k + b, self._masses, k * k).reshape(k, k)
+        overlap = np.bincount(a * k + b, self.masses, k * k).reshape(k, k)
         return bool(min(overlap.max(axis).sum() for axis in (0, 1)) >= _AGREEMENT * overlap.sum())
 
-    def _gaps(self) -> Array:
+    def gaps(self) -> Array:
         """Between two landmarks, the mean of how near each one's rows come to the other."""
         squares = self._device.costs(self.landmarks, self.landmarks).copy()
-        owners = np.broadcast_to(self._indices[:, :1], self._indices.shape)
-        np.minimum.at(squares, (owners.ravel(), self._indices.ravel()), self._costs.ravel())
+        owners = np.broadcast_to(self.indices[:, :1], self.indices.shape)
+        np.minimum.at(squares, (owners.ravel(), self.indices.ravel()), self.costs.ravel())
         return np.sqrt(squares) + np.sqrt(squares.T)
 
     def _cut(self, groups: Array, k: int) -> float:
         """The normalised cut, on the widest graph with its strongest links stressed."""
-        links = self._shared[max(_BANDWIDTHS)].tocoo()
+        links = self.shared[max(_BANDWIDTHS)].tocoo()
         strength, own = np.square(links.data) * links.data, groups[links.row]
         volumes = np.bincount(own, strength, k)
         leaving = np.bincount(own, strength * (own != groups[links.col]), k)
         return float(np.divide(leaving, volumes, out=np.ones(k), where=volumes > 0).sum())
 
     def _candidates(self, k: int, seed: int) -> list[_Candidate]:
-        links = spanning_tree(self._gaps())
-        groupings = [link_up(links, self._masses, k, limit) for limit in _GINI_LIMITS]
+        links = spanning_tree(self.gaps())
+        groupings = [link_up(links, self.masses, k, limit) for limit in _GINI_LIMITS]
         linked = [_Candidate(_BANDWIDTHS[0], np.eye(k)[groups], groups) for groups in groupings]
-        if (link_up(links, self._masses, k, 1) == groupings[0]).all():
+        if (link_up(links, self.masses, k, 1) == groupings[0]).all():
             return linked[:1]  # The widest gaps alone leave groups of like size.
         usual = self._spectral(_BANDWIDTHS[0], k, seed)
         if self._agree(usual.groups, self._k_means(self.landmarks, k, seed), k):

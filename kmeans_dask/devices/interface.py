@@ -154,6 +154,9 @@ class Device:
     def decay(self, values: Array) -> Array:
         return functions.decay(values)
 
+    def signed_log(self, values: Array) -> Array:
+        return functions.signed_log(values)
+
     def shares(self, costs: Array, bandwidth: float) -> Array:
         return codes.shares(costs, bandwidth)
 

@@ -1,4 +1,4 @@
-"""Products, lengths and exponentials with the same bits on every CPU.
+"""Products, lengths, exponentials and logarithms with the same bits on every CPU.
 
 BLAS and NumPy's `exp` choose their code by the CPU, so workers of two kinds would disagree.
 """
@@ -17,6 +17,8 @@ LN2_HIGH, LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 LARGEST_EXPONENT = 700.0
 #: The rounding error of a smaller product could underflow, and so it counts as zero.
 SMALLEST_EXACT_PRODUCT = 2.0**-900
+#: atanh(s) / s in powers of s², highest first. Eleven reach float64's precision for |s| < 0.172.
+ATANH = tuple(1 / n for n in range(21, 0, -2))
 _NUMPY_BUFFER = 8192
 
 
@@ -38,6 +40,19 @@ def decay(values: Array) -> Array:
     for coefficient in TAYLOR:
         total = total * rest + coefficient
     return np.ldexp(total, -halvings.astype(int))
+
+
+def signed_log(values: Array) -> Array:
+    """log(1 + x), mirrored for a negative x. It is for finite values."""
+    size = np.abs(values, dtype=np.float64)
+    whole = 1 + size
+    exponent = np.frexp(whole * math.sqrt(0.5))[1]
+    fraction = np.ldexp(whole, -exponent)  # Between √½ and √2.
+    s, total = (fraction - 1) / (fraction + 1), np.zeros(values.shape)
+    for coefficient in ATANH:
+        total = total * (s * s) + coefficient
+    lost = (size - (whole - 1)) / whole  # What adding 1 rounded away.
+    return np.copysign(exponent * LN2_HIGH + (2 * s * total + (exponent * LN2_LOW + lost)), values)
 
 
 def unit_rows(rows: Array) -> Array:

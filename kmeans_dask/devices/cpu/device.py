@@ -44,6 +44,7 @@ class CpuDevice(Device):
     scaled = staticmethod(functions.scaled)
     products = staticmethod(functions.products)
     decay = staticmethod(functions.decay)
+    signed_log = staticmethod(functions.signed_log)
     shares = staticmethod(codes.shares)
     blend = staticmethod(codes.blend)
     all_usable = staticmethod(checks.all_usable)

@@ -10,7 +10,7 @@ from kmeans_dask.devices.cpu.rows import Rows, as_rows, widen
 from kmeans_dask.devices.cpu.vectors import LANES
 from kmeans_dask.exact.arrays import Array, ceil_div, frozen
 from kmeans_dask.exact.buffers import recycled
-from kmeans_dask.exact.functions import LARGEST_EXPONENT, LN2_HIGH, LN2_LOW, TAYLOR
+from kmeans_dask.exact.functions import ATANH, LARGEST_EXPONENT, LN2_HIGH, LN2_LOW, TAYLOR
 
 #: Narrow rows are scaled several at a time, in runs that are long enough to fill vectors.
 _RUN_VALUES = 512
@@ -59,3 +59,23 @@ def decay(values: Array) -> Array:
 def _decay_all(values: Array, out: Array) -> None:
     for i in range(len(values)):
         out[i] = _decay(values[i])
+
+
+def signed_log(values: Array) -> Array:
+    out = np.empty(values.shape)
+    _log_all(frozen(values, np.float64).reshape(-1), out.reshape(-1))
+    return out
+
+
+@compiled
+def _log_all(values: Array, out: Array) -> None:
+    for i in range(len(values)):
+        size = abs(values[i])
+        whole = 1 + size
+        exponent = (np.float64(whole * math.sqrt(0.5)).view(np.int64) >> 52) - 1022
+        fraction = whole * np.int64((1023 - exponent) << 52).view(np.float64)
+        s, total = (fraction - 1) / (fraction + 1), 0.0
+        for coefficient in ATANH:
+            total = total * (s * s) + coefficient
+        rest = 2 * s * total + (exponent * LN2_LOW + (size - (whole - 1)) / whole)
+        out[i] = math.copysign(exponent * LN2_HIGH + rest, values[i])

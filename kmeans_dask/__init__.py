@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from kmeans_dask.data.fingerprints import fingerprint_files as fingerprint_files
     from kmeans_dask.data.formats import format_of as format_of
     from kmeans_dask.data.opening import fingerprint_input as fingerprint_input
+    from kmeans_dask.data.opening import likely_categories as likely_categories
     from kmeans_dask.data.writers.examples import write_example as write_example
     from kmeans_dask.estimators.balanced import BalancedKMeans as BalancedKMeans
     from kmeans_dask.estimators.hierarchical import HierarchicalKMeans as HierarchicalKMeans
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from kmeans_dask.estimators.minibatch import MiniBatchKMeans as MiniBatchKMeans
     from kmeans_dask.estimators.nystroem import Nystroem as Nystroem
     from kmeans_dask.events import Listener as Listener
+    from kmeans_dask.features.prepare import Prepare as Prepare
     from kmeans_dask.model.checkpoints import dump_state as dump_state
     from kmeans_dask.model.checkpoints import load_state as load_state
     from kmeans_dask.model.progress import FitState as FitState
@@ -61,6 +63,7 @@ _HOMES = {
     "MiniBatchKMeans": "estimators.minibatch",
     "Nystroem": "estimators.nystroem",
     "Points": "runtime.points",
+    "Prepare": "features.prepare",
     "Projection": "analysis.projection",
     "Scene": "analysis.scenes",
     "Traffic": "runtime.traffic",
@@ -77,6 +80,7 @@ _HOMES = {
     "fingerprint_input": "data.opening",
     "format_of": "data.formats",
     "ingest": "runtime.ingest",
+    "likely_categories": "data.opening",
     "load_model": "estimators.loading",
     "load_state": "model.checkpoints",
     "match_clusters": "analysis.continuity",

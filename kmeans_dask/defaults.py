@@ -4,7 +4,8 @@ from typing import Final, Literal
 
 Init = Literal["auto", "k-means||", "k-means++", "random"]
 Metric = Literal["euclidean", "cosine", "manhattan", "mahalanobis"]
-Scale = Literal["none", "standard"]
+Scale = Literal["none", "standard", "robust"]
+Impute = Literal["none", "mean", "median"]
 Missing = Literal["error", "skip"]
 AbsentChunks = Literal["error", "warn", "fill"]
 Encoding = Literal["utf-8", "utf-16", "latin-1", "utf-16-be", "windows-1252"]
@@ -40,6 +41,8 @@ TIMEOUT: Final = 60.0
 WHITESPACE: Final = "whitespace"
 #: By the values of a job's `output.export`, the ending of the file.
 EXPORTS: Final = {"parquet": "parquet", "csv": "csv", "geotiff": "tif", "netcdf": "nc"}
+#: Text that a spreadsheet would run, and that a CSV file therefore holds after an apostrophe.
+FORMULA: Final = r"^(\s*[-=+@]|[\t\r])"
 #: The settings that say how a CSV file is written.
 DIALECT: Final = (
     "separator",

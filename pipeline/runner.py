@@ -12,6 +12,7 @@ from pipeline.config.limits import limited
 from pipeline.config.schema import Job
 from pipeline.errors import ChecksFailedError, InputChangedError
 from pipeline.events import RunListener
+from pipeline.report import cluster_table
 from pipeline.report.page import write_report
 from pipeline.runs.checkpoints import Checkpoints
 from pipeline.runs.fingerprint import Fingerprint, short_digest
@@ -167,6 +168,7 @@ class _Attempt:
                 metrics = metrics_of(job, model, points, found.metrics, journal, choice, comparison)
                 self.result.metrics = metrics
                 folder.write_json("metrics.json", metrics)
+                folder.write(cluster_table.FILE, cluster_table.cluster_table(metrics))
             if job.output.report:
                 scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
             self.reads = reads_of(points)

@@ -14,6 +14,7 @@ from kmeans_dask.locations import absolute
 from pipeline.config.documents import to_text
 from pipeline.config.loader import job_from
 from pipeline.steps.load import conversion_of, is_table, open_input
+from pipeline.suggestions import listed, skewed_columns, suggestions
 
 #: Above this ratio of standard deviations, the wide columns decide nearly alone.
 _UNEVEN = 10
@@ -21,8 +22,6 @@ _UNEVEN = 10
 _HEAD = 100_000
 #: Whole numbers with no more values than this are classes. Sentinel-2's mask has 12.
 _MOST_CLASSES = 20
-#: Columns that a comment lists.
-_MOST_NAMED = 12
 
 
 def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> tuple[Points, Any]:
@@ -83,6 +82,11 @@ def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
     # Each column of a table was chosen. In an array, a few flat features do not count.
     narrow = varying[0 if is_a_table and points.feature_names else len(varying) // 4]
     scale = "standard" if varying[-1] / narrow > _UNEVEN and not points.source.is_sparse else "none"
+    preparation = ""
+    if is_a_table and points.feature_names:
+        skewed = skewed_columns(rows)
+        scale = "standard" if skewed and points.n_features > 1 else scale  # A log has other units.
+        preparation = _preparation(settings, points, rows, skewed)
     notes += _unheard(points, spreads)
     comments = "".join(f"# {line}\n" for note in notes for line in _wrapped(note))
     gaps = np.isnan(rows).any() and not points.source.masked
@@ -95,7 +99,8 @@ seed: {defaults.SEED}
 {comments}{to_text({"input": settings})}\
   {f"missing: {missing}":22}# error, or skip to give rows with NaN the label -1
 features:
-  {f"scale: {scale}":22}# none or standard; the columns' spreads differ {ratio:,.1f}-fold
+{preparation}\
+  {f"scale: {scale}":22}# none, standard or robust; the columns' spreads differ {ratio:,.1f}-fold
 model:
   {f"n_clusters: {min(8, max(1, len(complete) // 2))}":22}# change this first, or write auto
 output:
@@ -105,8 +110,28 @@ compute:
 """
 
 
+def _preparation(settings: dict[str, Any], points: Points, rows: Any, skewed: list[int]) -> str:
+    how = {key: value for key, value in settings.items() if key in ("format", *defaults.DIALECT)}
+    categories = kmeans_dask.likely_categories(settings["path"], listener=_Deaf(), **how)
+    categories.pop(settings.get("id_column", ""), None)
+    gaps = np.isnan(rows) & (not points.source.masked)
+    lines = []
+    for line, reason in suggestions(points.feature_names or (), gaps, skewed, categories):
+        lines += [*(f"# {part}" for part in _wrapped(reason)), line]
+    return "".join(f"  {line}\n" for line in lines)
+
+
+class _Deaf(Listener):
+    """For a second look at a file, whose messages have been given."""
+
+    def notice(self, message: str) -> None:
+        pass
+
+    warning = notice
+
+
 def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(" ".join(text.split()), 98, break_long_words=False, break_on_hyphens=False)
+    return textwrap.wrap(" ".join(text.split()), 96, break_long_words=False, break_on_hyphens=False)
 
 
 def _unheard(points: Points, spreads: Any) -> list[str]:
@@ -114,6 +139,5 @@ def _unheard(points: Points, spreads: Any) -> list[str]:
     places = np.flatnonzero((spreads > 0) & (spreads * _UNEVEN < spreads.max()))
     if not len(places) or not points.feature_names:
         return []
-    names = ", ".join(points.feature_names[place] for place in places[:_MOST_NAMED])
-    more = f" and {len(places) - _MOST_NAMED:,} more" if len(places) > _MOST_NAMED else ""
-    return [f"Without scaling, these columns would hardly count: {names}{more}."]
+    names = listed([points.feature_names[place] for place in places])
+    return [f"Without scaling, these columns would hardly count: {names}."]

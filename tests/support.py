@@ -39,6 +39,25 @@ def blobs(n=3000, d=4, k=5, spread=6.0, seed=0):
     return rng.normal(0, spread, (k, d))[truth] + rng.normal(size=(n, d)), truth
 
 
+def customers(n, seed=0, gaps=0.05):
+    """A table with three segments, gaps, a skewed column and a category."""
+    import pandas as pd
+
+    rng = np.random.default_rng(seed)
+    segment = rng.integers(3, size=n)
+    regions = np.array(["east", "north", "west"])[(segment + (rng.random(n) < 0.2)) % 3]
+    table = pd.DataFrame(
+        {
+            "spend": np.exp(rng.normal(3 + 2 * segment, 0.6)).round(2),
+            "visits": rng.poisson(np.array([30, 3, 12])[segment]).astype(float),
+            "age": rng.normal(40, 9, n).round(),
+            "region": regions,
+        }
+    )
+    holes = rng.random(table.shape) < gaps
+    return table.mask(holes & ~holes.all(axis=1, keepdims=True))
+
+
 def documents(n=300, d=700, topics=4, seed=0):
     """Sparse counts of words, half of them from each row's own topic."""
     import scipy.sparse

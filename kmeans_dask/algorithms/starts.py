@@ -22,6 +22,7 @@ from kmeans_dask.algorithms.summary import (
     summary_rows,
 )
 from kmeans_dask.algorithms.trees import Growth
+from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.exact.sparse import SparseRows, dense
@@ -32,6 +33,7 @@ from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
+from kmeans_dask.runtime.steps import apply_steps
 from kmeans_dask.runtime.view import View, sample_view
 
 #: The caller's own start gets all the rows if they have so few values: 128 MB.
@@ -64,10 +66,23 @@ class Start(ABC):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Given(Start):
     rows: Array  #: In the input's units.
+    names: tuple[str, ...] | None = None  #: Of their columns. Categories are matched by them.
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
-        features = FeatureMap(n_features=self.rows.shape[1], steps=view.steps)
-        return features.features_of(self.rows, "init")
+        source, rows = view.dataset.rows, self.rows
+        features = FeatureMap(
+            n_features=source.n_features, feature_names=source.feature_names, steps=view.steps
+        )
+        if features.categories and self.names:
+            if absent := set(features.input_names) - {*features.categories, *self.names}:
+                raise SettingError(f"init lacks the columns {sorted(absent)}. Add them.")
+            rows = features.in_columns(rows, self.names)
+        if rows.shape[1] != view.encoded.n_features:
+            raise SettingError(
+                f"init has {rows.shape[1]} columns, but needs {view.encoded.n_features}: "
+                f"{list(features.column_names[:50])}."
+            )
+        return features.features_of(rows, "init")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,6 +102,7 @@ class Called(Start):
         size = view.n_rows if takes_all else self._size(view.load._replace(itemsize=8))
         sample = draw(view.raw, Draw.uniform(view.raw, size, derive(seed, "lent")))
         rows: Any = sample.rows[np.argsort(sample.indices)]
+        rows = apply_steps(view.encoded.steps, rows, view.device)
         rows = rows.to_scipy() if isinstance(rows, SparseRows) else rows
         found = self.function(rows, np.random.RandomState(seed % 2**32))
         return Given(self.k, rows=found).centres(view, metric, seed)

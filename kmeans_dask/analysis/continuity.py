@@ -1,19 +1,22 @@
 """Giving a new model's clusters the numbers that they had in an earlier model."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import outcome_of
+from kmeans_dask.algorithms.sampling import Sample
 from kmeans_dask.analysis.drift import drift_figures, shares_of
 from kmeans_dask.analysis.pairing import partners_of
 from kmeans_dask.analysis.sample import sample_of
+from kmeans_dask.devices.interface import Device
 from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer, adopt
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.exact.sparse import in_column_order
+from kmeans_dask.exact.sparse import all_in_row, in_column_order
 from kmeans_dask.model.model import Model
 
 
@@ -29,13 +32,12 @@ def match_clusters(
     columns = _their_columns(ours, theirs)
     with points.view() as raw:
         view, device = raw.through(*ours.steps), raw.device
-        sample, features = sample_of(view, ours.n_clusters, random_state)
-        in_their_order = sample._replace(rows=in_column_order(sample.rows, np.argsort(columns)))
-        both, their_features = in_their_order.images(theirs.steps, device)
+        stored, sample, features = sample_of(view, ours.n_clusters, random_state)
+        both, their_features = _as_they_see(theirs, stored, columns, device)
         sample = sample.take(both)
         new = ours.assigner.labels(features.rows[both], device)
         old = theirs.assigner.labels(their_features.rows, device)
-        places, before = ours.places, theirs.places[:, columns]
+        places, before = ours.places, _in_our_columns(ours, theirs, columns)
         # Representative rows jump about, so a kernel model's clusters are placed by their means.
         if ours.representatives is not None:
             places = sample.means(new, places, device)
@@ -54,7 +56,7 @@ def match_clusters(
         if ours.representatives is not None
         else ours.in_input_units(features.rows[both])
     )
-    spreads = np.zeros(ours.n_features)
+    spreads = np.zeros(places.shape[1])
     if both.any():
         spreads = np.sqrt(device.describe(rows, sample.weights)[0].variance)
     partners, earlier = partners[order], shares_of(theirs.record.sizes)
@@ -65,8 +67,30 @@ def match_clusters(
     return figures | {"changed_share": float(1 - kept)}
 
 
+def _as_they_see(
+    theirs: Model, stored: Sample, columns: list[int], device: Device
+) -> tuple[Array, Sample]:
+    """Which rows have features under the other model, and those features."""
+    rows = in_column_order(stored.rows, np.argsort(columns))
+    both = all_in_row(rows, np.isfinite) | theirs.takes_gaps
+    usable, features = stored._replace(rows=rows).take(both).images(theirs.steps, device)
+    both[both] = usable
+    return both, features
+
+
+def _in_our_columns(ours: Model, theirs: Model, columns: list[int]) -> Array:
+    if not ours.categories:
+        return theirs.places[:, columns]
+    named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
+    return ours.in_columns(theirs.places, named.column_names)
+
+
 def _their_columns(ours: Model, theirs: Model) -> list[int]:
     """Where each of our features is among theirs."""
+    if theirs.feature_names and set(ours.categories) != set(theirs.categories):
+        raise DataError(
+            f"The earlier model has other features: its one_hot is {theirs.categories}."
+        )
     if theirs.feature_names is None and ours.n_features == theirs.n_features:
         return list(range(ours.n_features))
     our_names = list(ours.feature_names or range(ours.n_features))

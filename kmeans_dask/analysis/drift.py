@@ -35,7 +35,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
         raw.expect(score_draw(raw, k, random_state))
         sums, _ = view.run(final_sums(view, assigner))
         updated = assigner.with_centres(_updated_centres(view, assigner, sums))
-        inputs, features = sample_of(view, k, random_state)
+        _, inputs, features = sample_of(view, k, random_state)
     labels = assigner.labels(features.rows, device)
     if fitted.representatives is None:
         before, now = fitted.centres, fitted.in_input_units(updated.centres)

@@ -8,6 +8,7 @@ from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import final_sums
 from kmeans_dask.analysis.agreement import Agreement
 from kmeans_dask.analysis.copies import Copies
+from kmeans_dask.analysis.description import Description
 from kmeans_dask.analysis.duplicates import DuplicateOf, copies_in
 from kmeans_dask.analysis.evening import Sampled, even_sample
 from kmeans_dask.analysis.labelling import label_results, label_writing
@@ -81,6 +82,7 @@ def assess(
     with points.view() as raw, contextlib.ExitStack() as stack:
         view, device = raw.through(*fitted.steps), raw.device
         raw.expect(score_draw(raw, k, random_state))
+        description = Description(view, fitted)
         sums, _ = view.run(final_sums(view, assigner))
         weights, means = sums.weights(), device.means(sums, assigner.centres)
         sample = sample_of(view, k, random_state).features
@@ -103,7 +105,9 @@ def assess(
         ]
         if labels is not None:
             passes.append(stack.enter_context(label_writing(fitted, results, points, labels)))
-        spreads, typical, agreement, *overview = view.run_together(*passes)
+        found = view.run_together(*passes, *description.passes())
+        spreads, typical, agreement, *overview = found[: len(passes)]
+        described = description.of(weights, means, found[len(passes) :])
     n_rows = int(sums.counts.sum())
     scores = separation(spreads, means, weights, n_rows, device)
     silhouette = None
@@ -121,9 +125,11 @@ def assess(
             "spread": float(distance_totals[c] / weights[c]) if weights[c] else None,
             "centre": fitted.places[c].tolist() if lists_centres(k, points.source) else None,
             "nearest_rows": typical[c].tolist(),
+            **described.clusters[c],
         }
         for c, size in enumerate(sums.counts)
     ]
     metrics = {"inertia": float(spreads.inertia), "scores": scores, "clusters": clusters}
+    metrics |= described.overall
     metrics |= {"curation": curation} if curation else {}
     return Assessment(metrics, overview[0] if overview else None)

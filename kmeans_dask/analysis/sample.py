@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from kmeans_dask.algorithms.sampling import Draw, Sample, draw
 from kmeans_dask.exact.draws import derive
+from kmeans_dask.runtime.steps import apply_steps
 from kmeans_dask.runtime.view import View
 
 #: A mean silhouette of 4,096 rows is good to about 0.01. Its cost grows with their square.
@@ -13,9 +14,10 @@ _MOST_VALUES, _FEWEST_WIDE_ROWS = 2**23, 256
 
 
 class PairedSample(NamedTuple):
-    """The same rows twice."""
+    """The same rows three times."""
 
-    inputs: Sample
+    stored: Sample  #: With their gaps, and codes for categories.
+    inputs: Sample  #: Encoded, and so in the units of the centres.
     features: Sample
 
 
@@ -31,6 +33,8 @@ def score_draw(raw: View, k: int, seed: int) -> Draw:
 
 def sample_of(view: View, k: int, seed: int) -> PairedSample:
     """Open points draw it only once."""
-    inputs = draw(view.raw, score_draw(view.raw, k, seed))
-    usable, features = inputs.images(view.steps, view.device)
-    return PairedSample(inputs if usable.all() else inputs.take(usable), features)
+    stored = draw(view.raw, score_draw(view.raw, k, seed))
+    usable, features = stored.images(view.steps, view.device)
+    stored = stored if usable.all() else stored.take(usable)
+    inputs = stored._replace(rows=apply_steps(view.encoded.steps, stored.rows, view.device))
+    return PairedSample(stored, inputs, features)

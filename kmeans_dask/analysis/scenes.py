@@ -19,6 +19,7 @@ from kmeans_dask.runtime.steps import apply_steps
 _MOST_POINTS, _MOST_FRAMES = 2000, 30
 #: Subspace iteration costs far less than a full decomposition, and a picture needs few digits.
 _SUBSPACE, _SUBSPACE_ITERATIONS = 10, 6
+_COMPONENTS = ["component 1", "component 2"]
 
 
 class Plane(NamedTuple):
@@ -45,7 +46,7 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     assigner = fitted.assigner
     with open_like_fit(model, X).view() as raw:
         device = raw.device
-        sample, features = sample_of(raw.through(*fitted.steps), fitted.n_clusters, random_state)
+        _, sample, features = sample_of(raw.through(*fitted.steps), fitted.n_clusters, random_state)
     means = sample.means(assigner.labels(features.rows, device), fitted.places, device)
     moments, _ = device.describe(sample.rows, sample.weights)
     spreads = np.where(moments.squares, np.sqrt(moments.variance), np.inf)
@@ -56,15 +57,16 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     centres = np.array(list(frames.values()))
     labels = np.array([assigner.with_centres(c).labels(mapped, device) for c in centres])
 
-    names = list(fitted.feature_names or (f"x{j}" for j in range(fitted.n_features)))
+    names = list(fitted.column_names)
     in_features = None
     if fitted.representatives is not None:
-        scaling = fitted.steps[:-1] if len(names) > 2 else ()
+        scaling = fitted.transforms[:-1] if len(names) > 2 else ()
         places = apply_steps(scaling, fitted.places, device)
-        inputs = _project(names, apply_steps(scaling, rows, device), places[None])
+        axes = names if places.shape[1] == len(names) else _COMPONENTS
+        inputs = _project(axes, apply_steps(scaling, rows, device), places[None])
         in_features = _project(["feature 0", "feature 1"], mapped, centres)
-    elif len(names) > 2 or assigner.metric.name == COSINE.name:
-        inputs = _project(names, mapped, centres)
+    elif len(names) > 2 or fitted.width < len(names) or assigner.metric.name == COSINE.name:
+        inputs = _project(names if fitted.width == len(names) else _COMPONENTS, mapped, centres)
     else:
         inputs = _project(names, rows, np.array([fitted.in_input_units(c) for c in centres]))
     return Scene(list(frames), labels, inputs, in_features, means, contrasts)

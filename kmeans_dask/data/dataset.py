@@ -1,6 +1,6 @@
 """`Dataset`: the description of an input. It never changes, and travels to workers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -43,6 +43,9 @@ class Dataset:
     skip_missing: bool = False
     ids: Column | None = None  #: What an export calls each row.
     carried: tuple[Column, ...] = ()
+    keep_gaps: bool = False  #: Whether NaN stays in the rows, for a step to fill in.
+    #: By name, the features whose values are codes, and the cells that those stand for.
+    categories: dict[str, Column] = field(default_factory=dict)
 
     @property
     def rows(self) -> Source:

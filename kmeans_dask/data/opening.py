@@ -22,6 +22,7 @@ def open_dataset(
     weights: Any = None,
     reference: Any = None,
     missing: defaults.Missing = defaults.MISSING,
+    keep_gaps: bool = False,
     chunk_rows: int | None = None,
     **settings: Any,
 ) -> Dataset:
@@ -34,6 +35,7 @@ def open_dataset(
     named, separate = _companions(format_, weights, reference)
     request = Request.of(named=named, skip_missing=missing == "skip", **settings)
     format_.check_settings(data, request.given_settings())
+    data, coded = format_.coded(data, request.categories) if request.categories else (data, {})
     rows, members = format_.open(data, request)
     _check_size(rows)
     if request.nodata is not None:
@@ -52,7 +54,11 @@ def open_dataset(
                 f"{rows.shape}. The {role} need one number per row."
             )
     ids, carried = exported_columns(members, request)
-    return Dataset(sources, chunk_rows or auto_chunk_rows(rows), missing == "skip", ids, carried)
+    if format_.is_table:
+        coded = {name: members.column(name) for name in request.categories}
+    categories = {column.name: column for column in coded.values()}
+    chunk_rows = chunk_rows or auto_chunk_rows(rows)
+    return Dataset(sources, chunk_rows, missing == "skip", ids, carried, keep_gaps, categories)
 
 
 def exported_columns(
@@ -84,6 +90,14 @@ def fingerprint_input(
         return fingerprint_files([*others, *format_.files(path), *separate], content)
     settings |= {"weights": weights, "reference": reference, "may_read_rows": False}
     return fingerprint_files(others, content, open_dataset(path, **settings).fingerprint(content))
+
+
+def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
+    """A table's columns of text that suit `one_hot`, and how many values their first rows have.
+
+    The settings are those of `open_points` that say how the file is written.
+    """
+    return format_of(path, settings.get("format")).likely_categories(path, Request.of(**settings))
 
 
 def _companions(

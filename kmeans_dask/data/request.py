@@ -23,6 +23,7 @@ class Request:
     nodata: float | None = None
     carry: tuple[str, ...] = ()
     columns: tuple[str, ...] | None = None
+    categories: tuple[str, ...] = ()
     positional: bool = False
     id_column: str | None = None
     absent_chunks: defaults.AbsentChunks = "warn"
@@ -47,6 +48,9 @@ class Request:
             name: given.pop(name) for name in defaults.DIALECT if name in given
         }
         given["carry"] = tuple(given.get("carry", ()))
+        given["categories"] = categories = tuple(given.get("categories", ()))
+        if columns:
+            columns = [*columns, *(name for name in categories if name not in columns)]
         if isinstance(dims := given.get("feature_dim"), list | tuple):
             given["feature_dim"] = dims[0] if len(dims) == 1 else tuple(dims)
         return cls(columns=None if columns is None else tuple(columns), dialect=dialect, **given)

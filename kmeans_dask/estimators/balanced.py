@@ -9,6 +9,7 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.attributes import Fitted
 from kmeans_dask.estimators.clusterer import Plan, StructuredClusterer
+from kmeans_dask.features.prepare import Prepare
 from kmeans_dask.runtime.points import Points
 
 
@@ -41,6 +42,7 @@ class BalancedKMeans(StructuredClusterer):
         tol: float = defaults.TOL,
         metric: defaults.Metric = defaults.METRIC,
         scale: defaults.Scale = defaults.SCALE,
+        prepare: Prepare | None = None,
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
     ) -> None:
@@ -53,6 +55,7 @@ class BalancedKMeans(StructuredClusterer):
         self.tol = tol
         self.metric = metric
         self.scale = scale
+        self.prepare = prepare
         self.missing = missing
         self.random_state = random_state
 

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, get_args
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -14,6 +14,7 @@ from kmeans_dask.data.versions import FORMAT_VERSION, check_version
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.attributes import Fitted
+from kmeans_dask.features.prepare import Prepare
 from kmeans_dask.locations import Location
 from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.model.stored import Tree, from_tree, to_tree
@@ -34,6 +35,7 @@ class Estimator(BaseEstimator, Generic[M]):
     _saved_as: ClassVar[str]
     _model: M
     missing: defaults.Missing
+    prepare: Prepare | None = None
 
     n_features_in_ = Fitted(lambda model: model.n_features)
     feature_names_in_ = Fitted(
@@ -66,7 +68,12 @@ class Estimator(BaseEstimator, Generic[M]):
         """Write a Zarr group that `load_model` opens. It replaces only an earlier model."""
         from kmeans_dask.data.writers.trees import save_tree
 
-        parameters = {name: _plain(value) for name, value in self._saved_parameters().items()}
+        given = self._saved_parameters()
+        prepare = given.pop("prepare", None)
+        parameters = {name: _plain(value) for name, value in given.items()}
+        if prepare:  # As pairs, since JSON would make text of a column's number.
+            weights = list(prepare.column_weights.items())
+            parameters["prepare"] = vars(prepare) | {"column_weights": weights}
         tree = {"estimator": self._saved_as, "parameters": parameters}
         save_tree(path, MODEL, tree | to_tree(model_of(self)))
 
@@ -107,7 +114,7 @@ class Estimator(BaseEstimator, Generic[M]):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = self.missing == "skip"
+        tags.input_tags.allow_nan = self.missing == "skip" or _imputes(self.prepare)
         tags.input_tags.sparse = not self._needs_dense_rows()
         return tags
 
@@ -119,40 +126,71 @@ def model_of(estimator: Estimator[M]) -> M:
 
 
 def from_saved(kind: type[Estimator[Any]], tree: Tree) -> Estimator[Any]:
-    estimator = kind(**tree["parameters"])
+    parameters = dict(tree["parameters"])
+    if prepare := parameters.get("prepare"):
+        weights = dict(prepare["column_weights"])
+        parameters["prepare"] = Prepare(**prepare | {"column_weights": weights})
+    estimator = kind(**parameters)
     estimator._hold_saved(tree)
     return estimator
 
 
-def open_for_fit(
-    estimator: Estimator[Any], X: Any, sample_weight: Any = None, columns: Any = None
-) -> Points:
+class _Reading(NamedTuple):
+    """How an estimator needs its input read."""
+
+    columns: tuple[str, ...] | None
+    categories: tuple[str, ...]
+    keep_gaps: bool
+
+
+def _imputes(prepare: Prepare | None) -> bool:
+    return getattr(prepare, "impute", "none") != "none"
+
+
+def open_for_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -> Points:
+    prepare = checks.preparation(estimator.prepare)
+    names = tuple(key for key in prepare.one_hot or () if isinstance(key, str))
+    return _opened(estimator, X, sample_weight, _Reading(None, names, _imputes(prepare)))
+
+
+def _opened(estimator: Estimator[Any], X: Any, sample_weight: Any, reading: _Reading) -> Points:
     if isinstance(X, Points):
-        points = _as_the_estimator_asks(estimator, X, sample_weight)
+        points = _as_the_estimator_asks(estimator, X, sample_weight, reading)
     else:
-        points = open_points(
-            X, weights=sample_weight, columns=columns, missing=estimator.missing, positional=True
-        )
+        options: dict[str, Any] = reading._asdict() | {"missing": estimator.missing}
+        points = open_points(X, weights=sample_weight, positional=True, **options)
     if obstacle := estimator._needs_dense_rows():
         points.source.refuse_sparse(obstacle)
     return points
 
 
-def _as_the_estimator_asks(estimator: Estimator[Any], X: Points, sample_weight: Any) -> Points:
+def _as_the_estimator_asks(
+    estimator: Estimator[Any], X: Points, sample_weight: Any, reading: _Reading
+) -> Points:
     if sample_weight is not None:
         raise SettingError("X comes from open_points: give the weights there, as `weights`.")
+    if others := [name for name in X.dataset.categories if name not in reading.categories]:
+        raise SettingError(
+            f"X was opened with the categories {others}, which are no numbers. Give the "
+            "estimator `prepare=Prepare(one_hot=...)` with them, or leave them out."
+        )
     missing = checks.one_of("missing", estimator.missing, get_args(defaults.Missing))
-    if missing == "skip" and not X.dataset.skip_missing:
-        # Other points, because what the caller's have cached and learnt is of every row.
-        return Points(replace(X.dataset, skip_missing=True), X.listener)
-    return X
+    skips = missing == "skip" or X.dataset.skip_missing
+    if (skips, reading.keep_gaps) == (X.dataset.skip_missing, X.dataset.keep_gaps):
+        return X
+    # Other points, because what the caller's have cached and learnt is of other rows.
+    return Points(replace(X.dataset, skip_missing=skips, keep_gaps=reading.keep_gaps), X.listener)
 
 
 def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -> Points:
     """New input for a fitted estimator, with named columns taken by name."""
     # Edited centres change nothing here, and looking for edits takes as long as a small `predict`.
     model = getattr(estimator, "_model", None) or model_of(estimator)
-    points = open_for_fit(estimator, X, sample_weight, model.feature_names)
+    categories = model.categories if model.feature_names else ()
+    reading = _Reading(model.feature_names, categories, model.takes_gaps)
+    points = _opened(estimator, X, sample_weight, reading)
+    if estimator.prepare:
+        points.source.refuse_sparse("A model with `prepare`")
     if points.n_features != model.n_features:
         dims = " If they lie along other dimensions, set `feature_dim`." * (len(points.shape) > 1)
         raise DataError(

@@ -12,6 +12,7 @@ from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.arrays import LARGEST_VALUE, Array
 from kmeans_dask.features.kernels import KernelSettings
+from kmeans_dask.features.prepare import Prepare
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -57,6 +58,12 @@ def rows(name: str, value: Any, n_rows: int | None, n_features: int | None) -> A
     if not (np.abs(given) <= LARGEST_VALUE).all():
         raise SettingError(f"{name} holds NaN, infinity or a value above 1e150.")
     return given
+
+
+def preparation(value: Any) -> Prepare:
+    if value is not None and not isinstance(value, Prepare):
+        raise SettingError(f"prepare must be a Prepare or None, not {value!r}.")
+    return value or Prepare()
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:

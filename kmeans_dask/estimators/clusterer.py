@@ -23,12 +23,13 @@ from kmeans_dask.events import Listener
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.features.plan import DISTANCES, FeaturePlan
 from kmeans_dask.model.assigners import NearestCentre
-from kmeans_dask.model.model import FeatureMap, FitRecord, Model, nearest_rows
+from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model, nearest_rows
 from kmeans_dask.model.progress import FitState
 from kmeans_dask.model.results import AllDistances, Labels, NearestDistances, NearestLabels
 from kmeans_dask.runtime.per_row import PerRow, map_rows, map_together
 from kmeans_dask.runtime.points import Points
-from kmeans_dask.runtime.steps import digest_of
+from kmeans_dask.runtime.steps import apply_steps, digest_of, split_encoding
+from kmeans_dask.runtime.view import View
 
 #: What `n_init="auto"` means for random rows or a function, as in scikit-learn. Others get one.
 _RANDOM_STARTS = 10
@@ -65,6 +66,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     n_iter_ = Fitted(lambda model: model.record.descent.iteration)
     history_ = Fitted(lambda model: list(model.history))
     initial_centers_ = Fitted(lambda m: m.in_input_units(m.record.descent.initial).copy())
+    center_names_ = Fitted(lambda model: np.array(model.column_names, object))
     _n_features_out = Fitted(lambda model: model.n_clusters)
 
     @property
@@ -105,8 +107,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         plan = self._feature_plan(centres.shape[1])
         if plan.depends_on_data:
             raise SettingError(
-                "Centres alone make no model with scaling, the Mahalanobis distance or a kernel, "
-                "which are learnt from data. Fit first, and then assign cluster_centers_."
+                "Centres alone make no model with scaling, `prepare`, the Mahalanobis distance or "
+                "a kernel, which are learnt from data. Fit first, and then assign cluster_centers_."
             )
         steps = plan.distance.fixed_steps
         features = FeatureMap(n_features=centres.shape[1], steps=steps).features_of(
@@ -121,7 +123,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         )
 
     def _feature_plan(self, n_features: int) -> FeaturePlan:
-        return FeaturePlan(checks.one_of("scale", self.scale, get_args(defaults.Scale)))
+        scale = checks.one_of("scale", self.scale, get_args(defaults.Scale))
+        return FeaturePlan(scale, prepare=checks.preparation(self.prepare))
 
     def _fitting(self, n_features: int) -> Fitting:
         k = checks.whole("n_clusters", self.n_clusters)
@@ -136,15 +139,17 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             init = getattr(self.init, "__qualname__", "a function")
             n_init = n_init or _RANDOM_STARTS
         else:
-            rows = checks.rows("init", self.init, k, n_features)
-            start, init, n_init = Given(k, rows=rows), digest_of(rows), 1
+            width = None if checks.preparation(self.prepare).one_hot else n_features
+            rows, names = checks.rows("init", self.init, k, width), checks.column_names(self.init)
+            start, init, n_init = Given(k, rows=rows, names=names), digest_of(rows), 1
         max_iter = checks.whole("max_iter", self.max_iter)
         return Fitting(start, init, n_init, max_iter, checks.real("tol", self.tol))
 
     def _saved_parameters(self) -> dict[str, Any]:
         """A function cannot be saved, so the centres that it gave stand for it."""
         parameters = self.get_params()
-        if callable(parameters.get("init")):
+        is_by_name = checks.column_names(parameters.get("init")) and model_of(self).categories
+        if callable(parameters.get("init")) or is_by_name:
             parameters |= {"init": self.initial_centers_, "n_init": 1}
         return parameters
 
@@ -188,8 +193,11 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             fitting.expect(raw, seed, callback, resume)
             view, kernel = features.fit(raw, seed)
             descent, outcome = fitting.run(view, metric, seed, callback, resume)
-            found = profile(view)
-        record = FitRecord(replace(descent, structure={}), outcome.inertia, outcome.sizes)
+            found, columns = profile(view), profile(view.encoded).weighted
+        cost = outcome.inertia / found.weighted.weight
+        baseline = Baseline(columns.mean, np.sqrt(columns.variance), cost)
+        descent_alone = replace(descent, structure={})
+        record = FitRecord(descent_alone, outcome.inertia, outcome.sizes, baseline=baseline)
         if fitting.batch_size:
             record = replace(record, masses=outcome.sizes * (found.weighted.weight / found.n_rows))
         model = Model(
@@ -198,7 +206,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             steps=view.steps,
             assigner=fitting.assigner(descent, metric),
             record=replace(record, eigengap=kernel.eigengap) if kernel else record,
-            representatives=kernel and nearest_rows(kernel.candidates, view.steps, descent.centres),
+            representatives=kernel and _representatives(kernel.candidates, view, descent.centres),
         )
         adopt(self, model, points, outcome)
         _warn_of_empty_clusters(model, points.listener)
@@ -259,6 +267,7 @@ def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow
 def plan_of(estimator: Clusterer, points: Points) -> Plan:
     fitting = estimator._fitting(points.n_features)
     features = estimator._feature_plan(points.n_features)
+    features.check(points.source)
     fitting.require_rows(points.source, points.n_rows, not points.dataset.may_skip_rows)
     return Plan(features, fitting)
 
@@ -273,6 +282,11 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) 
         estimator.labels_ = points.source.placed(outcome.labels)
     else:
         estimator.labels_ = map_rows(points, model.steps, Labels(model.assigner))
+
+
+def _representatives(candidates: Array, view: View, centres: Array) -> Array:
+    encoding, transforms = split_encoding(view.steps)
+    return nearest_rows(apply_steps(encoding, candidates, view.device), transforms, centres)
 
 
 def _call_init(init: Callable[..., Any], k: int, rows: Any, random_state: Any) -> Array:

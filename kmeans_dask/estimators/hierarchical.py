@@ -14,6 +14,7 @@ from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.attributes import Fitted
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import StructuredClusterer
+from kmeans_dask.features.prepare import Prepare
 from kmeans_dask.model.results import Grouped
 from kmeans_dask.model.tree import Tree
 from kmeans_dask.runtime.per_row import map_rows
@@ -64,6 +65,7 @@ class HierarchicalKMeans(StructuredClusterer):
         tol: float = defaults.TOL,
         metric: defaults.Metric = defaults.METRIC,
         scale: defaults.Scale = defaults.SCALE,
+        prepare: Prepare | None = None,
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
     ) -> None:
@@ -75,6 +77,7 @@ class HierarchicalKMeans(StructuredClusterer):
         self.tol = tol
         self.metric = metric
         self.scale = scale
+        self.prepare = prepare
         self.missing = missing
         self.random_state = random_state
 

@@ -13,6 +13,7 @@ from kmeans_dask.estimators.attributes import Fitted, of_record
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.features.plan import FeaturePlan
+from kmeans_dask.features.prepare import Prepare
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.metrics import EUCLIDEAN
 from kmeans_dask.model.results import Features, OwnDistances
@@ -63,6 +64,7 @@ class KernelKMeans(Clusterer):
         max_iter: int = defaults.MAX_ITER,
         tol: float = defaults.TOL,
         scale: defaults.Scale = defaults.SCALE,
+        prepare: Prepare | None = None,
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
     ) -> None:
@@ -78,6 +80,7 @@ class KernelKMeans(Clusterer):
         self.max_iter = max_iter
         self.tol = tol
         self.scale = scale
+        self.prepare = prepare
         self.missing = missing
         self.random_state = random_state
 

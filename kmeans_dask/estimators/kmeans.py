@@ -10,6 +10,7 @@ from kmeans_dask.algorithms.starts import Parallel
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.features.plan import DISTANCES, FeaturePlan
+from kmeans_dask.features.prepare import Prepare
 
 
 class KMeans(Clusterer):
@@ -26,8 +27,9 @@ class KMeans(Clusterer):
     tol : float
         Stop when the centres' squared moves sum to at most `tol` × the mean feature variance.
     metric : "euclidean", "cosine", "manhattan" or "mahalanobis"
-    scale : "none" or "standard"
-        Standard scaling is fitted first and kept with the model.
+    scale : "none", "standard", or "robust" for the median and the interquartile range
+    prepare : `Prepare` or None
+        Its steps and the scaling are fitted first, and kept with the model.
     missing : "error" or "skip"
         What to do with a row that has NaN. A skipped row gets the label -1.
     random_state : int, NumPy generator or None
@@ -42,6 +44,7 @@ class KMeans(Clusterer):
     ----------
     cluster_centers_, initial_centers_ : float64 arrays, in the input's units
         Other centres may be assigned. The attributes below go on describing the fit.
+    center_names_ : the names of their columns. Under `one_hot` each category has one, for its share
     labels_ : int32 array, lazy unless the input was in memory
     inertia_ : float, over every row, in the space where distances are measured
     cluster_sizes_ : int64 array
@@ -64,6 +67,7 @@ class KMeans(Clusterer):
         tol: float = defaults.TOL,
         metric: defaults.Metric = defaults.METRIC,
         scale: defaults.Scale = defaults.SCALE,
+        prepare: Prepare | None = None,
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
         verbose: int = 0,
@@ -81,6 +85,7 @@ class KMeans(Clusterer):
         self.tol = tol
         self.metric = metric
         self.scale = scale
+        self.prepare = prepare
         self.missing = missing
         self.random_state = random_state
         self.verbose = verbose

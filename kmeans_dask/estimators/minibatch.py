@@ -16,10 +16,13 @@ from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import adopt
 from kmeans_dask.estimators.kmeans import KMeans
 from kmeans_dask.exact.draws import derive
+from kmeans_dask.features.prepare import Prepare
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.model import Model
+from kmeans_dask.model.steps.encoding import Encoding
+from kmeans_dask.model.steps.logarithm import Logarithm
 from kmeans_dask.model.steps.scaling import Scaling
-from kmeans_dask.model.steps.whitening import Whitening
+from kmeans_dask.model.steps.whitening import Components, Whitening
 
 
 class MiniBatchKMeans(KMeans):
@@ -55,6 +58,7 @@ class MiniBatchKMeans(KMeans):
         batch_size: int = defaults.BATCH_SIZE,
         metric: defaults.Metric = defaults.METRIC,
         scale: defaults.Scale = defaults.SCALE,
+        prepare: Prepare | None = None,
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
         verbose: int = 0,
@@ -71,6 +75,7 @@ class MiniBatchKMeans(KMeans):
         self.batch_size = batch_size
         self.metric = metric
         self.scale = scale
+        self.prepare = prepare
         self.missing = missing
         self.random_state = random_state
         self.verbose = verbose
@@ -108,7 +113,9 @@ class MiniBatchKMeans(KMeans):
         same_metric = plan.distance.metric.name == model.assigner.metric.name
         same = {
             "n_clusters": self.n_clusters == model.n_clusters,
-            "scale": (plan.scale == "standard") == (Scaling in kinds),
+            "scale": (plan.scale != "none" or bool(plan.prepare.column_weights))
+            == (Scaling in kinds),
+            "prepare": _kinds_for(plan.prepare) == kinds & {Encoding, Logarithm, Components},
             "metric": same_metric and bool(plan.distance.fit_step) == (Whitening in kinds),
         }
         return [name for name, is_same in same.items() if not is_same]
@@ -137,3 +144,9 @@ class MiniBatchKMeans(KMeans):
         record = replace(model.record, descent=descent, masses=masses)
         adopt(self, replace(model, assigner=assigner, record=record), points, outcome)
         return self
+
+
+def _kinds_for(prepare: Prepare) -> set[type]:
+    encodes = prepare.impute != "none" or prepare.one_hot
+    wanted = {Encoding: encodes, Logarithm: prepare.log, Components: prepare.pca}
+    return {kind for kind, is_wanted in wanted.items() if is_wanted}

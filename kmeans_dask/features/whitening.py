@@ -22,7 +22,7 @@ _MATRICES = 40
 
 
 @dataclass(frozen=True, eq=False)
-class _SumOuterProducts(ChunkPass[ExactSum, Array]):
+class SumOuterProducts(ChunkPass[ExactSum, Array]):
     """Σ w (x - mean)(x - mean)ᵀ."""
 
     mean: Array
@@ -59,7 +59,7 @@ def covariance_of(view: View) -> Array:
     by_squares = np.sqrt(moments.squares + moments.weight * np.spacing(moments.mean) ** 2)
     reach = np.minimum(by_range, np.where(by_squares > 0, by_squares, np.inf))
     exponents = np.frexp(reach)[1] + 1
-    return view.run(_SumOuterProducts(moments.mean, exponents)) / moments.weight
+    return view.run(SumOuterProducts(moments.mean, exponents)) / moments.weight
 
 
 def fit_whitening(view: View) -> Whitening:

@@ -1,7 +1,9 @@
 """`Model`: what is saved, scored and plotted. It never changes: an edit gives a new one."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +11,9 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.progress import Descent, Iteration
+from kmeans_dask.model.steps.encoding import Encoding
 from kmeans_dask.runtime.settings import current_device
-from kmeans_dask.runtime.steps import Steps, apply_steps, width_after
+from kmeans_dask.runtime.steps import Steps, apply_steps, split_encoding, width_after
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,10 +28,52 @@ class FeatureMap:
     def width(self) -> int:
         return width_after(self.steps, self.n_features)
 
+    @property
+    def encoding(self) -> Encoding | None:
+        return next((step for step in self.steps if isinstance(step, Encoding)), None)
+
+    @property
+    def transforms(self) -> Steps:
+        """The steps from the input's units to the features."""
+        return split_encoding(self.steps)[1]
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self.feature_names or tuple(f"x{j}" for j in range(self.n_features))
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        """Of a centre in the input's units. Each category has a column, for its share."""
+        return self.encoding.column_names(self.input_names) if self.encoding else self.input_names
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        """The names of the input's columns that hold them."""
+        return (
+            tuple(self.input_names[j] for j in self.encoding.categorical) if self.encoding else ()
+        )
+
+    @property
+    def are_shares(self) -> Array:
+        """Which of `column_names` are those of categories."""
+        if self.encoding is None:
+            return np.zeros(self.n_features, bool)
+        return np.isin(self.encoding.origins, self.encoding.categorical)
+
+    @property
+    def takes_gaps(self) -> bool:
+        return self.encoding is not None and self.encoding.fills is not None
+
+    def in_columns(self, rows: Array, names: Sequence[str]) -> Array:
+        """Rows with those columns, in the order of ours. A category that they lack has no share."""
+        places = {name: place for place, name in enumerate(names)}
+        padded = np.column_stack([rows, np.zeros(len(rows))])
+        return padded[:, [places.get(name, -1) for name in self.column_names]]
+
     def features_of(self, rows: Array, what: str) -> Array:
-        """For a few rows that the caller gave, which messages call `what`."""
+        """For a few rows in the input's units that the caller gave, which messages call `what`."""
         device = current_device()
-        for step in self.steps:
+        for step in self.transforms:
             rows = step.apply(rows, device)
             if not device.all_usable(rows):
                 raise SettingError(f"A centre in {what} {step.complaint}.")
@@ -45,6 +90,14 @@ class FeatureMap:
         return rows
 
 
+class Baseline(NamedTuple):
+    """The rows of a fit, with which later rows are compared."""
+
+    means: Array  #: Of each column, in the input's units.
+    spreads: Array  #: Their standard deviations.
+    cost: float  #: The inertia for each unit of weight.
+
+
 @dataclass(frozen=True, eq=False)
 class FitRecord:
     """What the fit saw. No label depends on it."""
@@ -54,6 +107,7 @@ class FitRecord:
     sizes: Array
     masses: Array | None = None  #: The weight that each centre has met, for `partial_fit`.
     eigengap: float | None = None
+    baseline: Baseline | None = None  #: Models of 0.1.0 have none.
 
     @classmethod
     def blank(cls, centres: Array) -> "FitRecord":
@@ -123,7 +177,7 @@ class Model(FeatureMap):
             if centre.tobytes() in old:
                 features[c] = self.assigner.centres[old[centre.tobytes()]]
         if representatives is not None:
-            representatives = nearest_rows(representatives, self.steps, features)
+            representatives = nearest_rows(representatives, self.transforms, features)
         record = FitRecord.blank(features)
         if len(centres) == self.n_clusters:
             record = replace(self.record, descent=replace(self.record.descent, centres=features))

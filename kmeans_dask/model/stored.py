@@ -10,7 +10,7 @@ from kmeans_dask.model import offsets
 from kmeans_dask.model import tree as trees
 from kmeans_dask.model.assigners import Assigner, NearestCentre
 from kmeans_dask.model.metrics import EUCLIDEAN, METRICS, Metric
-from kmeans_dask.model.model import FeatureMap, FitRecord, Model
+from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model
 from kmeans_dask.model.progress import Descent
 from kmeans_dask.model.steps import STEPS
 from kmeans_dask.runtime.steps import Step
@@ -34,6 +34,8 @@ def to_tree(model: FeatureMap) -> Tree:
         tree |= {"assigner": model.assigner.kind, "structure": model.assigner.structure}
     if record.masses is not None:
         tree["masses"] = record.masses
+    if record.baseline:
+        tree["baseline"] = record.baseline._asdict()
     if model.representatives is not None:
         tree |= {"representatives": model.representatives, "eigengap": record.eigengap}
     return tree
@@ -47,12 +49,18 @@ def from_tree(tree: Tree, metric_setting: str | None) -> FeatureMap:
         return FeatureMap(**inputs, steps=(_step_from_tree(tree["step"]),))
     metric = METRICS[tree["metric"]] if "metric" in tree else METRICS.get(metric_setting or "")
     descent = Descent.from_arrays(tree)
+    baseline = Baseline(**tree["baseline"]) if "baseline" in tree else None
     return Model(
         **inputs,
         steps=tuple(map(_step_from_tree, tree["steps"])),
         assigner=_assigner_from(tree, metric or EUCLIDEAN),
         record=FitRecord(
-            descent, tree["inertia"], tree["sizes"], tree.get("masses"), tree.get("eigengap")
+            descent,
+            tree["inertia"],
+            tree["sizes"],
+            tree.get("masses"),
+            tree.get("eigengap"),
+            baseline,
         ),
         representatives=tree.get("representatives"),
     )

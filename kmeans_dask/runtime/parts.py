@@ -110,7 +110,7 @@ class Part(Resident):
             self._states.pop(key, None)
         if keeping.may_spill:
             self.spill_folder.prepare()
-        chain = digests(read.steps[: min(read.depths)])
+        chain = digests(read.steps[: read.least_depth])
         workspace = Workspace(
             self.reader.device,
             self.n_rows,

@@ -47,6 +47,8 @@ class Workspace:
     shared: dict[Hashable, Any] = field(default_factory=dict)
     #: The current chunk as it came, and the steps that it then went through.
     origin: tuple[Chunk, Steps] | None = None
+    #: The current chunk on its way here, by the number of steps that it had been through.
+    trail: dict[int, Chunk] = field(default_factory=dict)
 
     def compact(self, chunk: Chunk) -> tuple[Array, Steps]:
         """The current chunk's rows in the best form to keep, and the steps that restore them."""
@@ -54,15 +56,23 @@ class Workspace:
         is_smaller = earlier.rows.itemsize < chunk.rows.itemsize
         if not is_smaller or not all(step.is_quick for step in steps):
             return chunk.rows, ()
-        if len(earlier.rows) == len(chunk.rows):
-            return earlier.rows, steps
-        return earlier.rows[np.searchsorted(earlier.places, chunk.places)], steps
+        return _same_rows(earlier, chunk), steps
+
+    def looking_back(self, chunk: Chunk, depth: int) -> Array:
+        """The current chunk's rows after so many steps. See `Pass.looks_back_to`."""
+        return _same_rows(self.trail[depth], chunk)
 
     def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
         """A value of the current chunk that the passes of one read share, such as its labels."""
         if key not in self.shared:
             self.shared[key] = work_out()
         return self.shared[key]
+
+
+def _same_rows(earlier: Chunk, chunk: Chunk) -> Array:
+    if len(earlier.rows) == len(chunk.rows):
+        return earlier.rows
+    return earlier.rows[np.searchsorted(earlier.places, chunk.places)]
 
 
 class Accumulator(ABC, Generic[Partial]):
@@ -81,6 +91,8 @@ class Accumulator(ABC, Generic[Partial]):
 class Pass(ABC, Generic[Partial, Result]):
     #: Whether the executor remembers its result, by `key`, for as long as the input is open.
     reusable = False
+    #: If it also needs its rows as they were after fewer steps, how many.
+    looks_back_to: int | None = None
 
     @abstractmethod
     def start(self, workspace: Workspace) -> Accumulator[Partial]: ...

@@ -43,6 +43,8 @@ def open_points(
     format: defaults.Format | None = None,
     nodata: float | None = None,
     carry: Sequence[str] | None = None,
+    categories: Sequence[str] | None = None,
+    keep_gaps: bool = False,
     **dialect: Any,
 ) -> "Points":
     """Describe an input. Every estimator takes the result as `X`.
@@ -50,7 +52,8 @@ def open_points(
     The arguments are those of a job's `input` section. `weights` and `reference` (known labels,
     for scores) are arrays, paths, or names of arrays or columns beside the points. With
     `positional`, features that have no names are taken to be `columns`, in order. `carry` names the
-    columns that `export_labels` should copy.
+    columns that `export_labels` should copy. For an estimator with `Prepare`, name its `one_hot`
+    columns as `categories`, and set `keep_gaps` if it imputes.
 
     A text table is converted, in a temporary folder or in `convert_in`, where the copy serves again
     until the table's `fingerprint` changes. Without `keep_copy`, that folder is only searched for a
@@ -76,6 +79,8 @@ def open_points(
         format=format,
         nodata=nodata,
         carry=carry,
+        categories=categories,
+        keep_gaps=keep_gaps,
         spread=on_workers,
         **dialect,
     )

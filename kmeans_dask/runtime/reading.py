@@ -56,7 +56,7 @@ class Reader:
         reference = values["reference"].reshape(-1) if "reference" in values else None
         chunk = Chunk(sources["rows"], span, frozen(values["rows"]), weights, reference)
         if not self.device.all_usable(chunk.rows):
-            chunk = self._without_gaps(chunk, chunk.rows, sources["rows"])
+            chunk = self._checked(chunk)
         if len(chunk.weights) and not self.device.all_usable(chunk.weights):
             chunk = self._without_gaps(chunk, chunk.weights[:, None], sources["weights"])
         if len(chunk.weights) and chunk.weights.min() < 0:
@@ -91,6 +91,18 @@ class Reader:
             "`to_zarr`, and pass the path."
         )
 
+    def _checked(self, chunk: Chunk) -> Chunk:
+        """Gaps that are to be filled in stay, but a row that may be skipped needs one value."""
+        if not self.dataset.keep_gaps:
+            return self._without_gaps(chunk, chunk.rows, chunk.source)
+        gaps = np.isnan(chunk.rows)
+        if self.dataset.skip_missing or chunk.source.masked:
+            gaps &= ~gaps.all(axis=1, keepdims=True)
+        filled = np.where(gaps, 0, chunk.rows)
+        if self.device.all_usable(filled):
+            return chunk
+        return self._without_gaps(chunk, filled, chunk.source)
+
     def _without_gaps(self, chunk: Chunk, values: Array, source: Source) -> Chunk:
         if self.dataset.skip_missing or source.masked:
             present = all_in_row(values, lambda some: ~np.isnan(some))
@@ -105,6 +117,8 @@ class Reader:
             raise DataError(
                 f"{source.name} has a missing value (NaN) at {where}. Fill it in, "
                 "or set `missing: skip` to give such rows the label -1."
+                + " `impute` fills it in for you."
+                * (source is chunk.source)
             )
         raise DataError(
             f"{source.name} has {'infinity' if np.isinf(value) else value} at {where}. "

@@ -50,6 +50,12 @@ class Read:
     def series(self) -> str | None:
         return self.passes[0].series if len(self.passes) == 1 else None
 
+    @property
+    def least_depth(self) -> int:
+        """Rows that were kept after more steps than this cannot serve."""
+        earlier = (pass_.looks_back_to for pass_ in self.passes)
+        return min([*self.depths, *(depth for depth in earlier if depth is not None)])
+
     def merge(self, a: Findings | None, b: Findings | None) -> Findings | None:
         """None stands for a part that lacked something, so that the read must be made again."""
         if a is None or b is None:
@@ -77,6 +83,7 @@ class Feeder:
         for depth, accumulator in zip(read.depths, self.accumulators, strict=True):
             if accumulator.needs_rows:
                 self._by_depth[depth].append(accumulator)
+        self._looked_back_to = {pass_.looks_back_to for pass_ in read.passes}
         self.needs_rows = bool(self._by_depth)
 
     def feed(self, chunk: Chunk, depth: int, has_passed: bool) -> Iterator[Chunk]:
@@ -90,6 +97,8 @@ class Feeder:
         self, chunk: Chunk, depth: int, origin: tuple[Chunk, Steps], has_passed: bool
     ) -> Iterator[Chunk]:
         self._workspace.origin = origin
+        if depth in self._looked_back_to:
+            self._workspace.trail[depth] = chunk
         for accumulator in self._by_depth[depth]:
             accumulator.add(chunk)
         self._workspace.shared.clear()

@@ -20,6 +20,10 @@ class Step(ABC):
     complaint: ClassVar[str] = "is too large to transform"
     #: Whether it takes a few operations a value, so that rows are better kept without it.
     is_quick: ClassVar[bool] = False
+    #: Whether its images are still in the input's units, where centres are given and reported.
+    encodes: ClassVar[bool] = False
+    #: Whether `invert` takes the mean of some images to the mean of their rows.
+    keeps_means: ClassVar[bool] = False
 
     @abstractmethod
     def apply(self, rows: Array, device: Device) -> Array: ...
@@ -58,6 +62,12 @@ def digests(steps: Steps) -> tuple[str, ...]:
 
 def begins_with(chain: tuple[str, ...], start: tuple[str, ...]) -> bool:
     return chain[: len(start)] == start
+
+
+def split_encoding(steps: Steps) -> tuple[Steps, Steps]:
+    """Those that keep the input's units, which come first, and the rest."""
+    count = sum(step.encodes for step in steps)
+    return steps[:count], steps[count:]
 
 
 def apply_steps(steps: Steps, rows: Array, device: Device) -> Array:

@@ -16,7 +16,7 @@ from kmeans_dask.runtime.executors.base import Executor
 from kmeans_dask.runtime.executors.threads import ThreadExecutor
 from kmeans_dask.runtime.memory import Load
 from kmeans_dask.runtime.passes import Pass
-from kmeans_dask.runtime.steps import Step, Steps, width_after
+from kmeans_dask.runtime.steps import Step, Steps, split_encoding, width_after
 
 Result = TypeVar("Result")
 #: Multiply-adds in a pass, below which a second thread costs more than it gives.
@@ -57,6 +57,11 @@ class View:
     @property
     def raw(self) -> "View":
         return replace(self, steps=())
+
+    @property
+    def encoded(self) -> "View":
+        """In the input's units, with gaps filled in and a column for each category."""
+        return replace(self, steps=split_encoding(self.steps)[0])
 
     def through(self, *steps: Step) -> "View":
         return replace(self, steps=(*self.steps, *steps))

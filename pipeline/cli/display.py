@@ -18,7 +18,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int 
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for i, name in enumerate(header):
-        table.add_column(Text(name), justify="left" if i < left else "right", overflow="fold")
+        table.add_column(
+            Text(_printable(name)), justify="left" if i < left else "right", overflow="fold"
+        )
     for row in rows:
         table.add_row(*map(Text, row))
     console = Console()
@@ -29,8 +31,14 @@ def number(value: float | None, digits: int = 5) -> str:
     return "-" if value is None or math.isnan(value) else f"{value:,.{digits}g}"
 
 
+def _printable(text: str) -> str:
+    """A category could hold a terminal's control codes."""
+    return text if text.isprintable() else ascii(text)
+
+
 def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
-    names = metrics["feature_names"] or [f"x{j}" for j in range(metrics["n_features"])]
+    names = metrics.get("centre_names") or metrics["feature_names"]
+    names = names or [f"x{j}" for j in range(metrics["n_features"])]
     clusters = metrics["clusters"]
     if len(clusters) > _MOST_CLUSTERS:
         clusters = sorted(clusters, key=lambda cluster: -cluster["size"])[:_MOST_CLUSTERS]
@@ -42,6 +50,9 @@ def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
         for c in clusters
     ]
     print_table(["Cluster", "Rows", "Share", "Spread", *names[:shown]], rows)
+    for cluster in clusters if metrics["feature_names"] else ():
+        if "name" in cluster:
+            click.echo(f"{cluster['cluster']:>7}: {_printable(cluster['name'])}")
     if len(clusters) < metrics["n_clusters"] or len(names) > _MOST_FEATURES:
         click.echo("metrics.json has every cluster and every feature.")
     skipped = f" ({metrics['n_skipped']:,} skipped)" if metrics["n_skipped"] else ""

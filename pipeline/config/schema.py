@@ -12,6 +12,7 @@ from pipeline.config.cron import Cron
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Field(min_length=1)]
+ColumnKey = Text | Annotated[int, Field(ge=0)]
 Mark = Annotated[str, Field(min_length=1, max_length=1)]
 Candidates = Annotated[list[Count], Field(min_length=1, max_length=defaults.MOST_CANDIDATES)]
 Checked = Literal[
@@ -110,10 +111,26 @@ class Nystroem(Section):
 
 
 class Features(Section):
+    impute: defaults.Impute = "none"
+    """`none`, or `mean` or `median` to fill in gaps. A gap among categories is then a category."""
+    log: list[ColumnKey] = []
+    """Columns that become log(1 + x), by name or by number from 0."""
+    one_hot: list[ColumnKey] = []
+    """Columns of categories. Each gives way to a column of 0 and 1 for each category."""
     scale: defaults.Scale = defaults.SCALE
-    """`none`, or `standard` for zero mean and unit variance in each column."""
+    """`none`, `standard` for the mean and the variance, or `robust` for the quartiles."""
+    column_weights: dict[ColumnKey, Annotated[float, Field(gt=0)]] = {}
+    """Factors for the scaled columns, such as `{spend: 2}`."""
+    pca: Count | None = None
+    """Principal components to keep."""
     nystroem: Nystroem | None = None
     """Kernel features, for clusters that are not convex."""
+
+    @model_validator(mode="after")
+    def _one_use_each(self) -> Self:
+        if both := [column for column in self.log if column in self.one_hot]:
+            raise ValueError(f"{both[0]} is under both features.log and features.one_hot. Keep one")
+        return self
 
 
 _KEYS_OF_ONE_ALGORITHM = {

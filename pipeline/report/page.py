@@ -41,7 +41,7 @@ def write_report(
     )
     environment.filters |= {"short": charts.short, "count": "{:,}".format, "share": _share}
     k = metrics["n_clusters"]
-    names = metrics["feature_names"] or [f"x{j}" for j in range(metrics["n_features"])]
+    names = list(model.center_names_)
     listed = sorted(metrics["clusters"], key=lambda c: -c["size"] if k > _MOST_LISTED else 0)
     sizes = sorted((cluster["size"] for cluster in metrics["clusters"]), reverse=True)
     drifts = (metrics["drift"] or {}).get("clusters", [])

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from kmeans_dask.defaults import EXPORTS
 from kmeans_dask.errors import FormatError
 from kmeans_dask.locations import absolute
 from pipeline.config.loader import job_text
@@ -18,8 +19,9 @@ _STAMP = "%Y%m%dT%H%M%SZ"
 _RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{12}")
 #: What a run writes, and the drafts of it that a kill may leave.
 _OURS = re.compile(
-    r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|labels\.(zarr|csv|parquet)"
-    r"|(model|previous)\.zarr|manifest\.json(?=\.))(\.[0-9a-f]{8}\.partial(\.old)?)?"
+    r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|clusters\.csv"
+    rf"|labels\.(zarr|{'|'.join(EXPORTS.values())})|(model|previous)\.zarr|manifest\.json(?=\.))"
+    r"(\.[0-9a-f]{8}\.partial(\.old)?)?"
 )
 #: The folder in which a search for duplicates regroups the rows. It is as large as the input.
 _SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")

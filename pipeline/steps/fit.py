@@ -11,6 +11,7 @@ from pipeline.errors import JobError
 from pipeline.events import RunListener
 from pipeline.runs.checkpoints import Checkpoints
 from pipeline.runs.history import History, find_model
+from pipeline.steps.load import categories_of, preparation_of
 
 
 def estimator_for(job: Job) -> Any:
@@ -21,6 +22,7 @@ def estimator_for(job: Job) -> Any:
         "n_clusters": 1 if k == "auto" else k,
         "init": "auto" if model.init == "previous" else model.init,
         "scale": job.features.scale,
+        "prepare": preparation_of(job),
         "missing": job.input.missing,
         "random_state": job.seed,
     }
@@ -79,7 +81,8 @@ def has_same_features(model: Any, points: Points) -> bool:
     if not hasattr(model, "feature_names_in_"):
         return model.n_features_in_ == points.n_features
     theirs = set(model.feature_names_in_)
-    return theirs == set(points.feature_names or ())
+    has_same_categories = set(categories_of(model.prepare)) == set(points.dataset.categories)
+    return has_same_categories and theirs == set(points.feature_names or ())
 
 
 def previous_model(job: Job, history: History, points: Points, listener: Listener) -> Any:
@@ -104,7 +107,11 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
         listener.notice(f"No previous run has {model.n_clusters} clusters, so the start is `auto`.")
         return
     centres = getattr(previous, "representatives_", previous.cluster_centers_)
-    if points.feature_names and hasattr(previous, "feature_names_in_"):
+    if model.prepare and model.prepare.one_hot:  # Tonight's categories may be others.
+        import pandas
+
+        centres = pandas.DataFrame(centres, columns=previous.center_names_)
+    elif points.feature_names and hasattr(previous, "feature_names_in_"):
         places = {name: place for place, name in enumerate(previous.feature_names_in_)}
         centres = centres[:, [places[name] for name in points.feature_names]]
     if model.n_init > 1:

@@ -1,6 +1,5 @@
 """Opening a job's input."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import kmeans_dask
@@ -46,7 +45,7 @@ def _settings(job: Job) -> dict[str, Any]:
     """The arguments of `open_points`."""
     given = job.input
     return given.model_dump(exclude={"path"}) | {
-        "columns": _columns_for(job),
+        **_for_the_model(job),
         "positional": not given.columns,
         "chunk_rows": None if given.chunk_rows == "auto" else given.chunk_rows,
         "reference": job.evaluate.reference,
@@ -54,9 +53,25 @@ def _settings(job: Job) -> dict[str, Any]:
     }
 
 
-def _columns_for(job: Job) -> Sequence[str] | None:
-    """The job's columns, or else those of the saved model that it labels with."""
-    if job.input.columns or not job.model.path:
-        return job.input.columns
-    model = kmeans_dask.load_model(find_model(job.model.path))
-    return list(getattr(model, "feature_names_in_", ())) or None
+def _for_the_model(job: Job) -> dict[str, Any]:
+    """What the job's features ask of the input, or the saved model that it labels with."""
+    columns, prepare = job.input.columns, preparation_of(job)
+    if job.model.path:
+        model = kmeans_dask.load_model(find_model(job.model.path))
+        columns = columns or list(getattr(model, "feature_names_in_", ())) or None
+        prepare = model.prepare
+    return {
+        "columns": columns,
+        "categories": categories_of(prepare),
+        "keep_gaps": bool(prepare and prepare.impute != "none"),
+    }
+
+
+def preparation_of(job: Job) -> Any:
+    """The estimator's `prepare`."""
+    given = job.features.model_dump(exclude={"scale", "nystroem"}, exclude_defaults=True)
+    return kmeans_dask.Prepare(**given) if given else None
+
+
+def categories_of(prepare: Any) -> list[str]:
+    return [key for key in prepare.one_hot if isinstance(key, str)] if prepare else []

@@ -27,6 +27,7 @@ OTHER = {
     "batch_size": 64,
     "metric": "cosine",
     "scale": "standard",
+    "prepare": kmeans_dask.Prepare(log=[0]),
     "missing": "skip",
     "random_state": 1,
     "kernel": "rbf",

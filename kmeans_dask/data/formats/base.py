@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from kmeans_dask.data.listing import files_of
-from kmeans_dask.data.members import Members
+from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source
 from kmeans_dask.errors import DataError, SettingError
@@ -40,9 +40,19 @@ class Format(ABC):
     @abstractmethod
     def open(self, data: Any, request: Request) -> Opened: ...
 
+    def coded(self, data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Column]]:
+        """An object with codes in those columns of categories, and the columns as they were.
+
+        A table's files are coded as they are read, and an array's numbers are their own codes.
+        """
+        return data, {}
+
     def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
         """One number for each row of another input, whose rows have that shape."""
         raise DataError(f"{data} cannot hold the {role}. Give a Zarr array or a .npy file.")
+
+    def likely_categories(self, data: Any, request: Request) -> dict[str, int]:
+        return {}
 
     def members(self, data: Any, request: Request) -> Members | None:
         """For an export. Where it can, it leaves the rows alone."""

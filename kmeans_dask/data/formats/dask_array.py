@@ -8,6 +8,7 @@ import numpy as np
 
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
 from kmeans_dask.data.formats.dask_blocks import checked, frame_as_array, vectors_as_array
+from kmeans_dask.data.formats.frame_categories import coded_frame
 from kmeans_dask.data.formats.frames import as_column, column_name, nodata_of, select_features
 from kmeans_dask.data.packing import without_nodata
 from kmeans_dask.data.request import Request
@@ -42,6 +43,8 @@ class DaskSource(SuppliedSource):
 
 
 class DaskFormat(Format):
+    coded = staticmethod(coded_frame)
+
     def recognises(self, data: Any) -> bool:
         if is_instance(data, "xarray", "DataArray"):
             return data.chunks is not None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
+from kmeans_dask.data.formats.frame_categories import coded_frame
 from kmeans_dask.data.formats.frames import as_column, column_name, nodata_of, select_features
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import (
@@ -34,6 +35,8 @@ class MemorySource(SuppliedSource):
 
 
 class MemoryFormat(Format):
+    coded = staticmethod(coded_frame)
+
     def recognises(self, data: Any) -> bool:
         return True
 

@@ -33,6 +33,11 @@ class ParquetFormat(FileFormat):
             )
         return Opened(ParquetRows(files, layout_of(files.heads()[0], request), request), files)
 
+    def likely_categories(self, data: Any, request: Request) -> dict[str, int]:
+        from kmeans_dask.data.tables.columns import few_valued
+
+        return few_valued(self.members(data, request).heads()[0])
+
     @staticmethod
     def warn_of_dialect(request: Request) -> None:
         from kmeans_dask.data.tables.dialects import Dialect

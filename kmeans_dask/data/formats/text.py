@@ -25,3 +25,10 @@ class TextFormat(FileFormat):
             name, functools.partial(self.files, name), not request.trusts_marks
         )
         return Opened(*open_pieces(name, *converted(snapshot, request), request))
+
+    def likely_categories(self, data: Any, request: Request) -> dict[str, int]:
+        from kmeans_dask.data.tables.columns import few_valued
+        from kmeans_dask.data.tables.conversions import text_files
+
+        files = text_files(self.files(absolute(data)), request)
+        return next((few_valued(file) for file in files if file.first_rows), {})

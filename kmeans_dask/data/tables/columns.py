@@ -25,6 +25,8 @@ _AMOUNT = re.compile(
 )
 _DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2,4}")
 _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d")
+#: Text with more values than this would swamp a table's numbers as columns of 0 and 1.
+_FEW_CATEGORIES = 20
 _CODE_NAME = re.compile(r"(?i)(.*[\W_])?(zip|zipcode|postcode|code|phone)")
 
 
@@ -45,7 +47,8 @@ class Layout(NamedTuple):
 
 def layout_of(head: Head, request: Request) -> Layout:
     features = _features(head, request)
-    head.check_features(features)
+    categories = set(map(head.place_of, request.categories))
+    head.check_features([i for i in features if i not in categories])
     names, length = [head.names[i] for i in features], None
     if any(_holds_vectors(head, i) for i in features):
         if names[1:]:
@@ -65,7 +68,8 @@ def _features(head: Head, request: Request) -> list[int]:
     ids = [] if request.id_column is None else [head.place_of(request.id_column)]
     special = [*ids, *map(head.place_of, request.named.values())]
     if not request.columns:
-        return _guess_features(head, special, request.listener)
+        categories = list(map(head.place_of, request.categories))
+        return _guess_features(head, special, categories, request.listener)
     features = list(map(head.place_of, request.columns))
     if set(ids) & set(features):
         raise SettingError(f"{request.id_column!r} is both `id_column` and in `columns`. Keep one.")
@@ -135,10 +139,12 @@ def _reasons(head: Head, free: list[int], listener: Listener) -> dict[int, str]:
     return {i: why for i, why in found.items() if why}
 
 
-def _guess_features(head: Head, special: Sequence[int], listener: Listener) -> list[int]:
+def _guess_features(
+    head: Head, special: Sequence[int], categories: Sequence[int], listener: Listener
+) -> list[int]:
     names = head.names
     free = [i for i in range(len(names)) if i not in special]
-    reasons = _reasons(head, free, listener)
+    reasons = _reasons(head, [i for i in free if i not in categories], listener)
     features = [i for i in free if i not in reasons]
     left_out = ", ".join(f"{names[i]!r} ({why})" for i, why in reasons.items())
     if not features:
@@ -170,3 +176,14 @@ def likely_id(head: Head, layout: Layout) -> str | None:
         if head.cells(i) and len(set(head.cells(i))) == len(head.cells(i)):
             return name
     return None
+
+
+def few_valued(head: Head) -> dict[str, int]:
+    """The columns of text in which a few values repeat, with how many those are."""
+    texts = (i for i, kind in enumerate(head.types) if is_text(kind) and why_not(head, i) == "text")
+    counts = {i: len(set(head.cells(i))) for i in texts}
+    return {
+        head.names[i]: count
+        for i, count in counts.items()
+        if 1 < count <= min(_FEW_CATEGORIES, len(head.cells(i)) // 2)
+    }

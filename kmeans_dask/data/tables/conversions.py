@@ -29,15 +29,18 @@ class Conversion(NamedTuple):
 
 
 def kept_columns(request: Request) -> list[str]:
-    names = (request.id_column, *request.named.values(), *request.carry)
+    names = (request.id_column, *request.named.values(), *request.carry, *request.categories)
     return list(dict.fromkeys(clean(name) for name in names if name is not None))
+
+
+def text_files(paths: list[str], request: Request) -> Iterator[TextFile]:
+    opened = (StoredFile(path, "a text table", request.trusts_marks) for path in paths)
+    return (TextFile(file, Dialect(**request.dialect), request.listener) for file in opened)
 
 
 def convert(paths: list[str], folder: str, request: Request, limit: float = math.inf) -> Conversion:
     """It stops after the piece that brings the rows to `limit`."""
-    dialect, listener = Dialect(**request.dialect), request.listener
-    opened = (StoredFile(path, "a text table", request.trusts_marks) for path in paths)
-    files = (TextFile(file, dialect, listener) for file in opened)
+    dialect, files = Dialect(**request.dialect), text_files(paths, request)
     first = next((file for file in files if file.first_rows), None)
     if first is None:
         # In the wrong encoding, a whole file can read as one line.
@@ -62,7 +65,11 @@ def _tasks_of(file: TextFile, layout: Layout, stem: str, request: Request) -> It
     """The last has no text of its own. It ends the file, and any row that is still open."""
     others = {name: file.place_of(name) for name in kept_columns(request)}
     weights = clean(request.named["weights"]) if "weights" in request.named else None
-    wanted = Wanted(file.syntax, layout, list(map(file.place_of, layout.names)), others, weights)
+    features, categories = (
+        list(map(file.place_of, layout.names)),
+        set(map(clean, request.categories)),
+    )
+    wanted = Wanted(file.syntax, layout, features, others, weights, categories)
     first_line = file.lines_above + 1
     for number, piece in enumerate(file.pieces()):
         yield PieceTask(wanted, piece, f"{stem}-{number}", first_line=first_line)

@@ -52,6 +52,7 @@ def converted(snapshot: Snapshot, request: Request) -> tuple[Copy, Conversion]:
 
 def _origin_of(snapshot: Snapshot, request: Request) -> str:
     settings = [request.columns, request.id_column, request.named, request.carry, request.dialect]
+    settings.append(request.categories)
     origin = [snapshot.files, snapshot.content or snapshot.stamp, settings, __version__]
     return hashlib.sha256(json.dumps(origin, sort_keys=True).encode()).hexdigest()
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from dask.system import CPU_COUNT
 
+from kmeans_dask.data.categories import as_codes
 from kmeans_dask.data.cgroups import process_limit
 from kmeans_dask.data.packing import without_nodata
 from kmeans_dask.data.request import Request
@@ -14,6 +15,7 @@ from kmeans_dask.data.source import BlockSizes, Region, StoredSource, regular_bl
 from kmeans_dask.data.tables import vectors
 from kmeans_dask.data.tables.cells import BadCellError, as_numbers, is_number, is_text
 from kmeans_dask.data.tables.columns import Layout, why_not
+from kmeans_dask.data.tables.dialects import clean
 from kmeans_dask.data.tables.parquet_files import Batch, Cursor, ParquetFiles, ParquetHead
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import Array, ceil_div
@@ -37,7 +39,9 @@ class ParquetRows(StoredSource):
         self.is_remote = table.is_remote
         self.masked = request.nodata is not None
         first, *others = heads = table.heads()
-        kinds = {vectors.value_type(kind) for head in heads for kind in _types(head, layout)}
+        self._categories = set(map(clean, request.categories))
+        types = (kind for head in heads for kind in _types(head, layout, self._categories))
+        kinds = set(map(vectors.value_type, types))
         self.dtype = np.result_type(*kinds, *[np.float32] * self.masked)
         if not request.columns and not layout.vector_length:
             _warn_of_further_columns(first, others, request)
@@ -85,10 +89,9 @@ class ParquetRows(StoredSource):
     def _decoded(self, batch: Batch, names: list[str]) -> Array:
         found, length = [], self._layout.vector_length
         try:
-            for cells in batch.columns:
-                values = (
-                    vectors.as_matrix(cells, length, self.dtype) if length else as_numbers(cells)
-                )
+            for cells, name in zip(batch.columns, names, strict=True):
+                decode = as_codes if name in self._categories else as_numbers
+                values = vectors.as_matrix(cells, length, self.dtype) if length else decode(cells)
                 found.append(without_nodata(values, self._nodata))
         except BadCellError as error:
             raise DataError(
@@ -109,9 +112,10 @@ class ParquetRows(StoredSource):
         return [file.file.fingerprint(content) for file in self._table.files]
 
 
-def _types(head: ParquetHead, layout: Layout) -> list[Any]:
+def _types(head: ParquetHead, layout: Layout, categories: set[str]) -> list[Any]:
     """Of the features in one file, which must be of the first file's kind."""
-    types = [head.types[head.place_of(name)] for name in layout.names]
+    stored = {name: head.types[head.place_of(name)] for name in layout.names}
+    types = [pa.float64() if name in categories else stored[name] for name in layout.names]
     for name, kind in zip(layout.names, types, strict=True):
         is_scalar = is_number(kind) or pa.types.is_boolean(kind)
         fits = vectors.is_vector_type(kind) if layout.vector_length else is_scalar

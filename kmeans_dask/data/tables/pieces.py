@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kmeans_dask.data.categories import as_codes
 from kmeans_dask.data.stored_files import new_file
 from kmeans_dask.data.tables.cells import BadCellError, as_numbers, plain
 from kmeans_dask.data.tables.columns import Layout
@@ -31,6 +32,7 @@ class Wanted(NamedTuple):
     features: list[int]
     others: dict[str, int]  #: The places of the columns that are kept, by name.
     weights: str | None  #: The one of those that holds numbers.
+    categories: set[str]  #: Features that become codes. They are kept too.
 
 
 class Converted(NamedTuple):
@@ -52,7 +54,7 @@ class PieceTask:
     is_last: bool = False
 
     def run(self) -> Converted:
-        syntax, layout, features, others, weights = self.wanted
+        syntax, layout, features, others, weights, _ = self.wanted
         data = self.head + self.piece.read()
         types = {0: pa.string()}  # It may say that the row is a total.
         types |= dict.fromkeys(features, pa.string() if layout.vector_length else pa.float64())
@@ -74,7 +76,9 @@ class PieceTask:
             with new_file(f"{self.target}.parquet") as path:
                 options = {"use_dictionary": False, "write_statistics": False}
                 pq.write_table(pa.table(kept), path, compression="none", **options)
-        return Converted(len(rows), n_lines, tail, Sighting.of(rows, plain(columns[0])))
+        is_code = np.isin(layout.names, list(self.wanted.categories))
+        amounts = np.where(is_code, np.nan, rows) if is_code.any() and not is_code.all() else rows
+        return Converted(len(rows), n_lines, tail, Sighting.of(amounts, plain(columns[0])))
 
     def _rows(self, columns: list[Any]) -> Array:
         names, length = self.wanted.layout
@@ -89,6 +93,8 @@ class PieceTask:
             ) from error
 
     def _numbers(self, cells: Any, name: str) -> Array:
+        if name in self.wanted.categories:
+            return as_codes(cells)
         try:
             return as_numbers(cells, self.wanted.syntax.dialect)
         except BadCellError as error:

@@ -15,7 +15,7 @@ from kmeans_dask.runtime.steps import Step
 class Scaling(Step):
     mean: Array
     scale: Array
-    is_quick = True
+    is_quick = keeps_means = True
 
     def apply(self, rows: Array, device: Device) -> Array:
         if not isinstance(rows, SparseRows):

@@ -1,4 +1,4 @@
-"""A linear map after which Euclidean distance is Mahalanobis distance."""
+"""Linear maps that are learnt from the covariance."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,12 @@ from kmeans_dask.runtime.steps import Step
 
 @dataclass(frozen=True, eq=False)
 class Whitening(Step):
+    """After it, Euclidean distance is Mahalanobis distance."""
+
     mean: Array
     forward: Array  #: (rank, features)
     backward: Array  #: (features, rank)
+    keeps_means = True
 
     def apply(self, rows: Array, device: Device) -> Array:
         return device.products(rows - self.mean, self.forward)
@@ -21,3 +24,9 @@ class Whitening(Step):
 
     def invert(self, rows: Array, device: Device) -> Array:
         return device.products(rows, self.backward) + self.mean
+
+
+class Components(Whitening):
+    """The first principal components, each at its own variance."""
+
+    keeps_means = False

@@ -15,9 +15,10 @@ from kmeans_dask.data.tables.cells import is_text, plain
 from kmeans_dask.data.tables.database import connect, for_duckdb
 from kmeans_dask.data.writers.exports.base import Export
 from kmeans_dask.data.writers.exports.tables import Rows, TableExporter
+from kmeans_dask.defaults import FORMULA
 
-#: Text that a spreadsheet would run. A plain signed number is safe.
-_FORMULA, _NUMBER = r"^(\s*[-=+@]|[\t\r])", r"^[-+]?\d+(\.\d+)?$"
+#: A plain signed number is no formula.
+_NUMBER = r"^[-+]?\d+(\.\d+)?$"
 #: At once, so that a remote part takes few requests.
 _COPIED_BYTES = 2**24
 
@@ -53,14 +54,14 @@ def _join(parts: list[str], target: str) -> None:
 
 
 def _as_text_only(block: Any) -> Any:
-    names = [f"'{name}" if re.search(_FORMULA, name) else name for name in block.column_names]
+    names = [f"'{name}" if re.search(FORMULA, name) else name for name in block.column_names]
     return pa.table(list(map(_guarded, block.columns)), names)
 
 
 def _guarded(cells: Any) -> Any:
     if not is_text((text := plain(cells)).type):
         return cells
-    runs = pc.and_not(*(pc.match_substring_regex(text, kind) for kind in (_FORMULA, _NUMBER)))
+    runs = pc.and_not(*(pc.match_substring_regex(text, kind) for kind in (FORMULA, _NUMBER)))
     return pc.if_else(runs, pc.utf8_replace_slice(text, 0, 0, "'"), text)
 
 

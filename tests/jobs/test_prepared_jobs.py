@@ -1,0 +1,88 @@
+"""Jobs whose tables have gaps, skew and categories."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+from support import cli, customers, refusal, run, write_job
+
+FEATURES = {
+    "impute": "median",
+    "log": ["spend"],
+    "one_hot": ["region"],
+    "scale": "robust",
+    "column_weights": {"spend": 2},
+    "pca": 4,
+}
+
+
+@pytest.fixture
+def table(tmp_path):
+    table = customers(900)
+    table.insert(0, "customer", [f"C{i}" for i in range(len(table))])
+    table.to_csv(tmp_path / "t.csv", index=False)
+    return table
+
+
+def test_a_jobs_model_labels_raw_rows_in_another_order_and_format(table, tmp_path):
+    done = run(write_job(tmp_path, "t.csv", 3, features=FEATURES, output={"report": True}))
+    table[table.columns[::-1]].to_parquet(tmp_path / "new.parquet")
+    cli("predict", done.folder, tmp_path / "new.parquet", tmp_path / "out.csv")
+    assert np.array_equal(pd.read_csv(tmp_path / "out.csv").label, done.labels)
+    labelling = {"path": str(done.folder), "n_clusters": None}
+    again = run(write_job(tmp_path, "new.parquet", name="again", model=labelling))
+    assert np.array_equal(again.labels, done.labels)
+    assert done.read("metrics.json")["centre_names"][3:5] == ["region=east", "region=north"]
+
+    segments = pd.read_csv(done.folder / "clusters.csv").sort_values("spend")
+    assert "high spend" in segments.name.iloc[-1] and "region=west" in segments.name.iloc[-1]
+    spend = table.spend.fillna(table.spend.median()).groupby(done.labels).mean()
+    np.testing.assert_allclose(segments.spend, spend[segments.label])
+
+
+@pytest.mark.parametrize("kernel", [None, {}])
+def test_numbers_hold_on_a_night_with_other_categories(table, tmp_path, kernel):
+    features = FEATURES | {"pca": None, "nystroem": kernel}
+    job = write_job(tmp_path, "t.csv", 3, features=features, model={"init": "previous"})
+    first = run(job)
+    table.loc[:5, "region"] = "abroad"
+    table.fillna({"region": "west"}).to_csv(tmp_path / "t.csv", index=False)
+    second = run(job)
+    assert np.mean(first.labels == second.labels) > 0.9
+    assert second.read("metrics.json")["drift"]["largest_move"] < 0.3
+
+
+def test_a_job_that_begins_to_impute_keeps_its_numbers(table, tmp_path):
+    features, skip = {"log": ["spend"], "scale": "standard"}, {"missing": "skip"}
+    first = run(write_job(tmp_path, "t.csv", 3, features=features, input=skip))
+    second = run(write_job(tmp_path, "t.csv", 3, features=features | {"impute": "mean"}))
+    assert (second.labels >= 0).all() and (first.labels < 0).any()
+    assert np.mean((first.labels == second.labels)[first.labels >= 0]) > 0.9
+
+
+def test_a_key_in_the_folders_names_is_a_category_and_k_can_be_chosen(table, tmp_path):
+    table.to_parquet(tmp_path / "parts", partition_cols=["region"])
+    found = run(write_job(tmp_path, "parts", [2, 3], features=FEATURES)).read("metrics.json")
+    assert found["centre_names"][-2:] == ["region=west", "region=(missing)"]
+
+
+def test_a_column_of_ids_is_refused_as_categories(table, tmp_path):
+    job = write_job(tmp_path, "t.csv", features={"impute": "mean", "one_hot": ["customer"]})
+    assert "Column 'customer'" in refusal("run", job, code=3)
+
+
+def test_a_category_is_no_formula_in_the_table_of_clusters(tmp_path):
+    (tmp_path / "t.csv").write_text("=a,x\n" + "p,1.5\nq,1.5\n" * 3)
+    done = run(write_job(tmp_path, "t.csv", features={"one_hot": ["=a"]}))
+    assert ",=" not in (text := (done.folder / "clusters.csv").read_text()) and "'=a=p" in text
+
+
+def test_init_suggests_steps_and_says_why(table, tmp_path):
+    text = cli("init", tmp_path / "t.csv").stdout
+    assert all(why in text for why in ("gaps in spend", "Skewed", "few values: region (3)"))
+    text = text.replace("# one_hot", "one_hot")
+    wanted = {"impute": "median", "log": ["spend"], "one_hot": ["region"], "scale": "standard"}
+    assert yaml.safe_load(text)["features"] == wanted
+    (tmp_path / "job.yaml").write_text(text)
+    assert (run(tmp_path / "job.yaml").labels >= 0).all()

@@ -51,7 +51,7 @@ def long_table() -> None:
             Path(folder, "job.yaml").write_text(json.dumps(job))
             usage = usage_of(COMMAND, "run", f"{folder}/job.yaml", "--json", "--quiet")
             manifest = Path(json.loads(usage.output)["run_dir"], "manifest.json")
-            reads = json.loads(manifest.read_text())["reads"]
+            reads = json.loads(manifest.read_text())["reads"]["input_reads"]
             print_row([name, reads, round(usage.seconds), round(usage.peak_mb)])
             if usage.peak_mb > _LIMIT_MB:
                 raise SystemExit(f"{name} passed the limit of {_LIMIT_MB} MB.")

@@ -185,6 +185,7 @@ def test_features_and_draws_have_the_bits_of_the_definition(seed):
     costs, indices = np.sort(rng.random((70, 6)) ** 9), rng.integers(21, size=(70, 6))
     assert_same(lambda device: device.products(rows, others))
     assert_same(lambda device: device.decay(800 * costs))
+    assert_same(lambda device: device.signed_log(rows**9))
     assert_same(lambda device: device.blend(indices, device.shares(costs, 0.25), others))
     assert_same(lambda device: device.sample_sums(rows, weights, indices[:, 0], 21))
 
@@ -337,6 +338,7 @@ def test_portable_functions_match_numpy():
     a, b, x = rng.normal(size=(70, 9)), rng.normal(size=(21, 9)), rng.uniform(0, 600, 1000)
     np.testing.assert_allclose(CPU.products(a, b), a @ b.T, atol=1e-13)
     np.testing.assert_allclose(CPU.decay(x), np.exp(-x), rtol=1e-15)
+    np.testing.assert_allclose(CPU.signed_log(-np.exp(x - 300)), -np.log1p(np.exp(x - 300)), 1e-15)
 
 
 FIT = """

@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from kmeans_dask.analysis.evening import sample_clusters as sample_clusters
     from kmeans_dask.analysis.exporting import check_export as check_export
     from kmeans_dask.analysis.exporting import export_labels as export_labels
+    from kmeans_dask.analysis.incremental.labelling import open_incrementally as open_incrementally
+    from kmeans_dask.analysis.input_drift import compare_fits as compare_fits
+    from kmeans_dask.analysis.input_drift import expect_input_drift as expect_input_drift
+    from kmeans_dask.analysis.input_drift import measure_input_drift as measure_input_drift
+    from kmeans_dask.analysis.label_maps import label_maps as label_maps
     from kmeans_dask.analysis.labelling import write_labels as write_labels
     from kmeans_dask.analysis.plots import plot_clusters as plot_clusters
     from kmeans_dask.analysis.plots import plot_iterations as plot_iterations
@@ -71,20 +76,25 @@ _HOMES = {
     "available_memory": "data.cgroups",
     "check_export": "analysis.exporting",
     "choose_k": "analysis.selection",
+    "compare_fits": "analysis.input_drift",
     "dump_state": "model.checkpoints",
     "evaluate": "analysis.evaluation",
     "expect_assessment": "analysis.evaluation",
+    "expect_input_drift": "analysis.input_drift",
     "export_labels": "analysis.exporting",
     "find_duplicates": "analysis.duplicates",
     "fingerprint_files": "data.fingerprints",
     "fingerprint_input": "data.opening",
     "format_of": "data.formats",
     "ingest": "runtime.ingest",
+    "label_maps": "analysis.label_maps",
     "likely_categories": "data.opening",
     "load_model": "estimators.loading",
     "load_state": "model.checkpoints",
     "match_clusters": "analysis.continuity",
     "measure_drift": "analysis.drift",
+    "measure_input_drift": "analysis.input_drift",
+    "open_incrementally": "analysis.incremental.labelling",
     "open_points": "runtime.points",
     "plot_clusters": "analysis.plots",
     "plot_iterations": "analysis.plots",

@@ -24,6 +24,10 @@ class AmbiguousInputError(DataError):
         self.reason = reason  #: Why those settings, and what they leave out.
 
 
+class EmptyInputError(DataError):
+    """The input is in order, but has no rows that can be used."""
+
+
 class AbsentColumnError(DataError):
     """A table lacks the column `name`."""
 

@@ -1,4 +1,9 @@
-"""The application's own ways to stop."""
+"""The application's own ways to stop, and the exit code of every error."""
+
+import errno
+from typing import Any
+
+from kmeans_dask import errors
 
 
 class JobError(Exception):
@@ -19,3 +24,37 @@ class ChecksFailedError(Exception):
 
 class Terminated(BaseException):
     """SIGTERM arrived. Like KeyboardInterrupt, no ordinary handler should swallow it."""
+
+
+#: The first match counts.
+_CODES: list[tuple[Any, int]] = [
+    (KeyboardInterrupt, 130),
+    (Terminated, 143),
+    ((JobError, errors.SettingError, errors.MemoryLimitError), 2),
+    (errors.DataError, 3),
+    (ChecksFailedError, 4),
+    ((LockedError, InputChangedError, errors.ClusterUnavailableError), 75),
+    (errors.KMeansDaskError, 1),
+    ((ConnectionError, TimeoutError), 75),
+]
+
+
+def describe(error: BaseException) -> tuple[int, str]:
+    """The exit code and the message."""
+    cause: BaseException | None = error
+    while isinstance(cause, Exception):  # Whoever met an outage may have taken it for bad data.
+        if isinstance(cause, errors.StoreUnavailableError):
+            return 75, str(cause)
+        cause = cause.__cause__
+    for kinds, code in _CODES:
+        if isinstance(error, kinds):
+            return code, str(error) or ("Timed out." if code == 75 else "Interrupted.")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        where = f" ({error.filename})" if error.filename else ""
+        return 1, (
+            f"The disk is full: {error.strerror}{where}. Free some space and run again. "
+            "Earlier runs are unchanged."
+        )
+    if isinstance(error, OSError):
+        return 1, str(error)
+    return 1, f"Unexpected {type(error).__name__}: {error}. Run with --verbose for a traceback."

@@ -1,11 +1,12 @@
 """Labelling new data with a model that was saved earlier."""
 
+import contextlib
 import uuid
 from typing import Any
 
 import kmeans_dask
 from kmeans_dask import Listener, Points, defaults
-from kmeans_dask.errors import AbsentColumnError
+from kmeans_dask.errors import AbsentColumnError, EmptyInputError
 from kmeans_dask.locations import absolute
 from pipeline.compute import computing
 from pipeline.config.limits import limited
@@ -14,6 +15,7 @@ from pipeline.config.schema import Compute, Job
 from pipeline.errors import JobError
 from pipeline.runs.files import Folder
 from pipeline.runs.history import find_run
+from pipeline.steps.drift import warn_of_drift
 from pipeline.steps.fit import saved_clusterer
 from pipeline.steps.load import is_table, open_input
 
@@ -47,16 +49,26 @@ def _label(
         with computing(job.compute, listener):
             if job.output.export == "none":
                 points = open_input(job, listener, convert_in=scratch.location)
-                kmeans_dask.write_labels(model, points, out)
+                _write_labels(model, points, out, distances=False)
             else:
                 points, labels = _open_with_ids(job, scratch, listener), scratch.of("labels.zarr")
                 kmeans_dask.check_export(points, out)
-                kmeans_dask.write_labels(model, points, labels, distances=True)
+                _write_labels(model, points, labels, distances=True)
                 by_cluster = job.output.partition_by_cluster
                 kmeans_dask.export_labels(labels, out, data=points, partition_by_cluster=by_cluster)
     finally:
         Folder(out.rpartition("/")[0]).remove(scratch.name)
     return points.n_rows
+
+
+def _write_labels(model: Any, points: Points, path: str, distances: bool) -> None:
+    """The same read shows whether the rows are like those of the fit."""
+    with points:
+        kmeans_dask.expect_input_drift(points, model)
+        kmeans_dask.write_labels(model, points, path, distances=distances)
+        with contextlib.suppress(EmptyInputError):  # Every row has the label -1.
+            drift = kmeans_dask.measure_input_drift(model, points)
+            warn_of_drift(drift, points.n_rows, points.listener)
 
 
 def _open_with_ids(job: Job, scratch: Folder, listener: Listener) -> Points:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.errors import DataError
+from kmeans_dask.errors import DataError, EmptyInputError
 from kmeans_dask.exact.arrays import UNWEIGHTED, Array, working_dtype
 from kmeans_dask.exact.cluster_sums import plan_splitters
 from kmeans_dask.exact.moments import Magnitudes, Moments
@@ -56,7 +56,7 @@ class Profiling(ChunkPass[Profile, Profile]):
 
     def finish(self, partial: Profile) -> Profile:
         if partial.n_rows == 0:
-            raise DataError(f"Every row of {self.name} has a missing value: none is left.")
+            raise EmptyInputError(f"Every row of {self.name} has a missing value: none is left.")
         if partial.weighted.weight == 0:
             raise DataError("Every weight is zero. At least one row needs a weight above zero.")
         return partial

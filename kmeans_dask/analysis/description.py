@@ -7,6 +7,7 @@ import numpy as np
 
 from kmeans_dask.algorithms.needs import centres_need
 from kmeans_dask.algorithms.profile import Profiling, profile, splitters
+from kmeans_dask.data.source import Source
 from kmeans_dask.exact.arrays import Array, frozen
 from kmeans_dask.exact.cluster_sums import ClusterSums
 from kmeans_dask.model.assigners import Assigner
@@ -34,14 +35,18 @@ class Described(NamedTuple):
     clusters: list[dict[str, Any]]
 
 
+def is_describable(rows: Source, k: int) -> bool:
+    has_meaning = bool(rows.feature_names) or rows.n_features <= _MOST_UNNAMED
+    return has_meaning and k * rows.n_features <= _MOST_VALUES
+
+
 class Description:
     """Make it before a read that can take the columns' profile, and then run its `passes`."""
 
     def __init__(self, view: View, model: Model) -> None:
         self._view = view
         self._model = model
-        has_meaning = bool(model.feature_names) or model.n_features <= _MOST_UNNAMED
-        self._is_wanted = has_meaning and model.n_clusters * view.encoded.n_features <= _MOST_VALUES
+        self._is_wanted = is_describable(view.dataset.rows, model.n_clusters)
         if self._is_wanted:
             view.encoded.expect(Profiling.of(view))
 
@@ -50,7 +55,7 @@ class Description:
         if not self._is_wanted or all(step.keeps_means for step in self._model.transforms):
             return []
         encoded = self._view.encoded
-        return [_SumInputs(self._model.assigner, splitters(encoded), len(encoded.steps))]
+        return [SumInputs(self._model.assigner, splitters(encoded), len(encoded.steps))]
 
     def of(self, weights: Array, feature_means: Array, found: list[Any]) -> Described:
         """`found` holds the results of `passes`."""
@@ -82,7 +87,7 @@ class Description:
 
 
 @dataclass(frozen=True, eq=False)
-class _SumInputs(ChunkPass[ClusterSums, ClusterSums]):
+class SumInputs(ChunkPass[ClusterSums, ClusterSums]):
     """Each cluster's rows as they were before the steps that change their units."""
 
     assigner: Assigner

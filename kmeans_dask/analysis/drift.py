@@ -63,13 +63,16 @@ def drift_figures(
     """`partners` gives each cluster's row of `before`, or -1. What is NaN becomes None."""
     is_known = (partners >= 0) & ~np.isnan(now[:, 0])
     moved = np.where(is_known, np.sqrt(np.square(now - before[partners]).sum(axis=1)), np.nan)
-    relative = np.where(is_known, _relative_moves(before[partners], now, spreads), np.nan)
+    moves = _relative_moves(before[partners], now, spreads)
+    with np.errstate(over="ignore"):
+        relative = np.where(is_known, np.sqrt(np.square(moves).mean(axis=1)), np.nan)
     clusters = [
         {
             "cluster": c,
             "previous": int(partners[c]) if partners[c] >= 0 else None,
             "moved": _figure(moved[c]),
             "relative_move": _figure(relative[c]),
+            "moved_most": int(np.abs(moves[c]).argmax()) if relative[c] > 0 else None,
             "share_change": _figure(share_changes[c]),
         }
         for c in range(len(now))
@@ -102,7 +105,7 @@ def _landmark_means(model: Model, device: Device) -> Array:
 
 
 def _relative_moves(before: Array, now: Array, spreads: Array) -> Array:
-    """Root mean squares over the features, each in its own standard deviations.
+    """Along each feature, in its own standard deviations.
 
     A feature that no longer varies has the centres' spread instead. If they have none either, a
     move along it is infinite.
@@ -112,8 +115,7 @@ def _relative_moves(before: Array, now: Array, spreads: Array) -> Array:
     units = np.where(is_constant, before.std(axis=0), spreads)
     counts = (steps != 0) & ~(is_constant & (np.abs(steps) <= noise))
     with np.errstate(divide="ignore", over="ignore"):
-        ratios = np.divide(steps, units, out=np.zeros_like(steps), where=counts)
-        return np.sqrt(np.square(ratios).mean(axis=1))
+        return np.divide(steps, units, out=np.zeros_like(steps), where=counts)
 
 
 def shares_of(sizes: Array) -> Array:

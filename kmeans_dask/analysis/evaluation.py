@@ -49,6 +49,8 @@ def expect_assessment(
             raw.executor.require(work.need(raw.load.threads))
         raw.executor.require(work.need(raw.load.threads, with_start=False))
         raw.executor.expect_rereads()
+        if work.looks_back:
+            raw.executor.expect_looking_back()
         raw.expect(score_draw(raw, work.k, random_state))
 
 

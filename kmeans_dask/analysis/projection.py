@@ -11,6 +11,7 @@ from kmeans_dask.algorithms.minibatch import round_rows
 from kmeans_dask.algorithms.needs import USUAL_LIMBS, centres_need, model_bytes
 from kmeans_dask.algorithms.sampling import all_count_once, draw_need, sample_bytes
 from kmeans_dask.algorithms.summary import summary_rows
+from kmeans_dask.analysis.description import is_describable
 from kmeans_dask.analysis.sample import score_rows
 from kmeans_dask.data.source import Source
 from kmeans_dask.estimators.base import model_of, open_for_fit
@@ -71,7 +72,8 @@ def project_memory(
         if work.has_steps
         else stored
     )
-    form = plan_keeping(dataset, later.cache, processes, features, stored).form
+    keeping = plan_keeping(dataset, later.cache, processes, features, stored, work.looks_back)
+    form, features = keeping.form, features + keeping.keeps_both * stored
     spilled = _spilled_bytes(points, processes) if form == "none" else 0
     unspilled = stored * (1 - spilled / _stored_bytes(points))
     room = processes * room_for_rows(later.cache)
@@ -90,8 +92,9 @@ def project_memory(
         # Every block is decoded before the cache fills, which then takes the room that this freed.
         most = max(at_start.least, most - min(cached / processes, later.working))
     passes = _READS_OF_A_FIT if work.fits else _READS_OF_A_MODEL
-    least_reads = 1 + reread * (passes - 1 + work.fits)
-    most_reads = 1 + reread * (passes - 1 + work.most_iterations)
+    whole = 1 + (work.looks_back and form == "features" and bool(stored) and not keeping.keeps_both)
+    least_reads = whole + reread * (passes - 1 + work.fits)
+    most_reads = whole + reread * (passes - 1 + work.most_iterations)
     return Projection(at_start.least, int(most), cached, spilled, least_reads, most_reads)
 
 
@@ -129,6 +132,15 @@ class Workload:
         return cls(points, fitting.start.k, width, has_steps, True, estimator)
 
     @property
+    def looks_back(self) -> bool:
+        """Whether describing the clusters needs the rows as they were before the steps."""
+        if self.fits:
+            keeps_means = plan_of(self.estimator, self.points).features.keeps_means
+        else:
+            keeps_means = all(step.keeps_means for step in model_of(self.estimator).transforms)
+        return not keeps_means and is_describable(self.points.source, self.k)
+
+    @property
     def itemsize(self) -> int:
         return 8 if self.has_steps else working_dtype(self.points.source.dtype).itemsize
 
@@ -148,7 +160,8 @@ class Workload:
         load = Load(self.width, self.itemsize, threads, rows.sparse_row_bytes)
         scored_bytes = n_scored * max(rows.row_bytes(8), load.row_bytes)
         reported = k * (
-            lists_centres(k, rows) * d * _BYTES_PER_REPORTED_VALUE + _BYTES_PER_REPORTED_CLUSTER
+            (lists_centres(k, rows) + is_describable(rows, k)) * d * _BYTES_PER_REPORTED_VALUE
+            + _BYTES_PER_REPORTED_CLUSTER
         )
         stages = [
             draw_need(n_scored, stored, is_capped=all_count_once(points.dataset)),

@@ -26,9 +26,13 @@ def score_rows(k: int, n_features: int) -> int:
     return min(wanted, max(_MOST_VALUES // n_features, _FEWEST_WIDE_ROWS, 2 * k))
 
 
+def sample_seed(seed: int) -> int:
+    return derive(seed, "scores")
+
+
 def score_draw(raw: View, k: int, seed: int) -> Draw:
     size = score_rows(k, raw.n_features)
-    return Draw.uniform(raw, size, derive(seed, "scores"), reusable=True)
+    return Draw.uniform(raw, size, sample_seed(seed), reusable=True)
 
 
 def sample_of(view: View, k: int, seed: int) -> PairedSample:

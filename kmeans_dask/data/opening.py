@@ -11,7 +11,7 @@ from kmeans_dask.data.formats.base import Format
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source
-from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.errors import DataError, EmptyInputError, SettingError
 from kmeans_dask.exact.arrays import MOST_FEATURES
 from kmeans_dask.locations import Location, is_path
 
@@ -85,7 +85,7 @@ def fingerprint_input(
     ETags nor times.
     """
     format_ = format_of(path, settings.get("format"))
-    if format_.is_table:
+    if format_.has_shards:
         separate = _companions(format_, weights, reference)[1].values()
         return fingerprint_files([*others, *format_.files(path), *separate], content)
     settings |= {"weights": weights, "reference": reference, "may_read_rows": False}
@@ -115,7 +115,7 @@ def _companions(
 
 def _check_size(rows: Source) -> None:
     if rows.n_rows == 0 or rows.n_features == 0:
-        raise DataError(
+        raise EmptyInputError(
             f"{rows.name} is empty: it has {rows.n_rows} rows of {rows.n_features} features."
         )
     if rows.n_features > MOST_FEATURES:

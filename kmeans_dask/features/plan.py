@@ -52,6 +52,13 @@ class FeaturePlan:
         is_prepared = self.scale != "none" or self.prepare != Prepare()
         return bool(is_prepared or self.distance.fit_step or self.kernel)
 
+    @property
+    def keeps_means(self) -> bool:
+        """Whether all its steps will. See `Step.keeps_means`."""
+        return not (
+            self.prepare.log or self.prepare.pca or self.kernel or self.distance.fixed_steps
+        )
+
     def check(self, source: Source) -> None:
         """Raise what can be known of an input before it is read."""
         if self.prepare != Prepare() or self.scale == "robust":

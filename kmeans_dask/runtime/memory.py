@@ -107,21 +107,31 @@ class Keeping(NamedTuple):
     cache_bytes: int  #: In each process.
     state_bytes_per_row: float
     may_spill: bool = False
+    #: Whether the stored rows stay beside the features, for a later pass that looks back.
+    keeps_both: bool = False
 
 
 def plan_keeping(
-    dataset: Dataset, cache: int, processes: int, feature_bytes: int, stored_bytes: int
+    dataset: Dataset,
+    cache: int,
+    processes: int,
+    feature_bytes: int,
+    stored_bytes: int,
+    wants_both: bool = False,
 ) -> Keeping:
     """The bytes are what caching every row would add, after the steps and before them."""
     room = processes * room_for_rows(cache)
     form: Form
+    keeps_both = wants_both and 0 < stored_bytes <= room - feature_bytes
     if feature_bytes <= room:
-        form, taken = "features", feature_bytes
+        form, taken = "features", feature_bytes + keeps_both * stored_bytes
     elif stored_bytes <= room:
         form, taken = "stored", stored_bytes
     else:
         form, taken = "none", 0
-    return Keeping(form, cache, (processes * cache - taken) / dataset.rows.n_rows)
+    return Keeping(
+        form, cache, (processes * cache - taken) / dataset.rows.n_rows, keeps_both=keeps_both
+    )
 
 
 def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan:

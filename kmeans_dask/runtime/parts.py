@@ -69,6 +69,8 @@ class Part(Resident):
         self._state_leases: weakref.WeakValueDictionary[int, Lease]
         self._state_leases = weakref.WeakValueDictionary()
         self._cached: dict[int, _Cached] = {}
+        #: Spans as they were before the steps, where `_cached` has them after.
+        self._stored: dict[int, _Cached] = {}
         self._spilled = SpillFile(spill)
         self._checksums: list[int | None] = [None] * len(spans)
         #: By span, steps that are known to find an image for every one of its rows.
@@ -88,10 +90,11 @@ class Part(Resident):
             self._states.clear()
 
     def _drop_rows(self, cache_bytes: int) -> None:
-        for number in list(self._cached):
-            if cache_bytes and Lease.total() <= cache_bytes:
-                return
-            self._cached.pop(number, None)
+        for cache in (self._stored, self._cached):
+            for number in list(cache):
+                if cache_bytes and Lease.total() <= cache_bytes:
+                    return
+                cache.pop(number, None)
 
     def _lease_for_state(self, keeping: Keeping, n_bytes: int) -> Lease | None:
         """Where the rows cannot all be held, a state saves more than the rows in its place."""
@@ -139,8 +142,9 @@ class Part(Resident):
 
     def _kept(self) -> Traffic:
         leases = (reference() for reference in self._state_leases.valuerefs())
+        rows = [*dict(self._cached).values(), *dict(self._stored).values()]
         return Traffic(
-            cached_bytes=sum(cached.lease.size for cached in list(self._cached.values())),
+            cached_bytes=sum(cached.lease.size for cached in rows),
             state_bytes=sum(lease.size for lease in leases if lease),
             spilled_bytes=self._spilled.n_bytes,
         )
@@ -149,7 +153,7 @@ class Part(Resident):
         """By span, cached chunks that are on their way through those steps, and how far."""
         return {
             number: (cached.chunks, len(cached.steps))
-            for number, cached in dict(self._cached).items()
+            for number, cached in [*dict(self._stored).items(), *dict(self._cached).items()]
             if begins_with(chain, cached.steps)
         }
 
@@ -223,6 +227,8 @@ class Part(Resident):
         steps = feeder.read.steps[depth:] if keeping.form == "features" else ()
         chain, lease = feeder.chain[: depth + len(steps)], None
         is_wanted = keeping.form != "none" or not self._spilled.holds(number)
+        if keeping.keeps_both and depth == 0 and number not in self._stored:
+            self._keep_stored(number, chunks, keeping)
         if is_wanted and not self._holds(number, chain):
             self._cached.pop(number, None)
             n_bytes = 0 if is_free and not steps else _bytes_after(steps, chunks)
@@ -239,6 +245,12 @@ class Part(Resident):
             kept = chunks if is_free else list(map(_detached, chunks))
         if lease:
             self._cached[number] = _Cached(chain, kept, lease)
+
+    def _keep_stored(self, number: int, chunks: list[Chunk], keeping: Keeping) -> None:
+        if (cached := self._cached.get(number)) and not cached.steps:
+            self._stored[number] = cached
+        elif lease := Lease.take(_bytes_after((), chunks), room_for_rows(keeping.cache_bytes)):
+            self._stored[number] = _Cached((), list(map(_detached, chunks)), lease)
 
     def _holds(self, number: int, chain: tuple[str, ...]) -> bool:
         """Whether the span is cached after those steps, or after more: that is the dearer form."""

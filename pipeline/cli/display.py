@@ -1,12 +1,16 @@
 """Results as text, on standard output."""
 
 import math
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 
 _MOST_CLUSTERS, _MOST_FEATURES = 20, 5
+#: Lines of a comparison's section, and characters of a value in it.
+_MOST_DIFFERENCES, _LONGEST_VALUE = 30, 70
+_MARKS = ("latest", "promoted", "pinned")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) -> None:
@@ -73,9 +77,44 @@ def print_runs(listing: list[dict[str, Any]]) -> None:
         click.echo("The job has no runs yet.")
         return
     rows = [
-        [run["run"], run["status"] + (" (latest)" if run["latest"] else "")]
+        [run["run"], run["status"] + "".join(f" ({mark})" for mark in _MARKS if run[mark])]
         + [number(run[name], 12) for name in ("n_rows", "n_clusters", "n_iter")]
         + [number(run["inertia"], 8)]
         for run in listing
     ]
     print_table(["Run", "Status", "Rows", "Clusters", "Iterations", "Inertia"], rows, left=2)
+
+
+def print_comparison(found: dict[str, Any]) -> None:
+    for side, location, status in zip(("From", "To"), found["runs"], found["status"], strict=True):
+        click.echo(f"{side} {location} ({status})")
+    for section in ("settings", "versions", "data", "scores", "clusters"):
+        pairs, word = list(found[section].items()), _value
+        if section == "clusters":
+            pairs, word = sorted(pairs, key=lambda pair: -_change_in_share(*pair[1])), _cluster
+        click.echo(f"\n{section.capitalize()}:{'' if pairs else ' the same.'}")
+        for key, (before, after) in pairs[:_MOST_DIFFERENCES]:
+            click.echo(_printable(f"  {key}: {word(before)} -> {word(after)}"))
+        if pairs[_MOST_DIFFERENCES:]:
+            click.echo(f"  And {len(pairs) - _MOST_DIFFERENCES:,} more, which --json lists.")
+
+
+def _change_in_share(*clusters: dict[str, Any] | None) -> float:
+    before, after = (cluster["share"] if cluster else 0 for cluster in clusters)
+    return abs(after - before)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, float):
+        return number(value, 8)
+    if isinstance(value, list):
+        return textwrap.shorten(str(value), _LONGEST_VALUE)
+    return "-" if value is None else str(value)
+
+
+def _cluster(value: Any) -> str:
+    if value is None:
+        return "-"
+    centre = value["centre"] or []
+    place = ", ".join(map(number, centre[:_MOST_FEATURES])) + ", …" * (len(centre) > _MOST_FEATURES)
+    return f"{value['size']:,} rows ({value['share']:.1%})" + f" at [{place}]" * bool(centre)

@@ -1,6 +1,5 @@
 """From errors and signals to one message and an exit code."""
 
-import errno
 import functools
 import inspect
 import signal
@@ -11,41 +10,8 @@ from typing import Any
 
 import click
 
-from kmeans_dask import errors
 from pipeline.cli.logs import showing_logs
-from pipeline.errors import ChecksFailedError, InputChangedError, JobError, LockedError, Terminated
-
-#: The first match counts.
-_CODES: list[tuple[Any, int]] = [
-    (KeyboardInterrupt, 130),
-    (Terminated, 143),
-    ((JobError, errors.SettingError, errors.MemoryLimitError), 2),
-    (errors.DataError, 3),
-    (ChecksFailedError, 4),
-    ((LockedError, InputChangedError, errors.ClusterUnavailableError), 75),
-    (errors.KMeansDaskError, 1),
-    ((ConnectionError, TimeoutError), 75),
-]
-
-
-def describe(error: BaseException) -> tuple[int, str]:
-    cause: BaseException | None = error
-    while isinstance(cause, Exception):  # Whoever met an outage may have taken it for bad data.
-        if isinstance(cause, errors.StoreUnavailableError):
-            return 75, str(cause)
-        cause = cause.__cause__
-    for kinds, code in _CODES:
-        if isinstance(error, kinds):
-            return code, str(error) or ("Timed out." if code == 75 else "Interrupted.")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        where = f" ({error.filename})" if error.filename else ""
-        return 1, (
-            f"The disk is full: {error.strerror}{where}. Free some space and run again. "
-            "Earlier runs are unchanged."
-        )
-    if isinstance(error, OSError):
-        return 1, str(error)
-    return 1, f"Unexpected {type(error).__name__}: {error}. Run with --verbose for a traceback."
+from pipeline.errors import Terminated, describe
 
 
 def _terminate(*_: object) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from pipeline.cli.exits import describe, guarded
+from pipeline.cli.exits import guarded
 from pipeline.cli.inputs import as_settings, input_options
 from pipeline.cli.logs import Screen
+from pipeline.errors import describe
 
 job_files = click.argument(
     "files", metavar="JOB...", nargs=-1, required=True, type=click.Path(path_type=Path)
@@ -76,25 +77,6 @@ def init(data: str, screen: Screen, **options: Any) -> None:
     from pipeline.starter import starter_job
 
     click.echo(starter_job(data, as_settings(options), screen), nl=False)
-
-
-@click.command()
-@job_files
-@set_option
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-@guarded
-def runs(files: tuple[Path, ...], settings: tuple[str, ...], as_json: bool) -> None:
-    """List a job's runs, oldest first."""
-    from pipeline.cli.display import print_runs
-    from pipeline.config.loader import load_job
-    from pipeline.runs.files import to_json
-    from pipeline.runs.history import History
-
-    listing = History.of(load_job(files, settings)).listing()
-    if as_json:
-        click.echo(to_json(listing))
-    else:
-        print_runs(listing)
 
 
 @click.command()

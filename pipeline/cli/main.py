@@ -3,7 +3,7 @@
 import click
 
 from kmeans_dask import __version__
-from pipeline.cli import data, jobs
+from pipeline.cli import data, history, jobs
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -19,7 +19,9 @@ def main() -> None:
     """
 
 
-for command in (jobs.run, jobs.init, jobs.runs, jobs.schedule, jobs.schema):
+for command in (jobs.run, jobs.init, jobs.schedule, jobs.schema):
+    main.add_command(command)
+for command in (history.runs, history.promote, history.pin, history.unpin, history.compare):
     main.add_command(command)
 for command in (data.generate, data.predict, data.ingest):
     main.add_command(command)

@@ -18,6 +18,7 @@ from pipeline.errors import JobError
 _PATHS: dict[tuple[str, str], Callable[[str], bool]] = {
     ("input", "path"): bool,
     ("output", "path"): bool,
+    ("output", "metrics_file"): bool,
     ("model", "path"): bool,
     ("model", "previous"): lambda text: text not in ("latest", "none"),
     ("input", "weights"): is_path,
@@ -46,6 +47,7 @@ def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
     job = _validated(document)
     written = {
         ("output", "path"): f"{job.output.path}/{job.name}",
+        ("output", "metrics_file"): job.output.metrics_file,
         ("compute", "spill"): job.compute.spill,
     }
     for key, folder in written.items():

@@ -2,7 +2,7 @@
 
 import re
 import zoneinfo
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from dask.utils import parse_bytes
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -18,6 +18,7 @@ Candidates = Annotated[list[Count], Field(min_length=1, max_length=defaults.MOST
 Checked = Literal[
     "silhouette", "calinski_harabasz", "davies_bouldin", "inertia", "ari", "nmi", "eigengap",
     "smallest_cluster", "smallest_share", "skipped_share", "drift", "share_drift", "changed_share",
+    "n_rows", "row_change", "feature_drift", "inertia_ratio",
 ]  # fmt: skip
 
 
@@ -76,12 +77,17 @@ class Input(Section):
             raise ValueError(f"should be one character, tab or {defaults.WHITESPACE}")
         return value
 
+    @property
+    def certain_format(self) -> Any:
+        """None for a folder. What it holds shows only when it is opened, which checks again."""
+        known = format_of(self.path, self.format, may_list=False)
+        is_certain = self.format or known.name != "zarr" or re.search(r"\.(zarr|zip)", self.path)
+        return known if is_certain else None
+
     @model_validator(mode="after")
     def _suits_the_path(self) -> Self:
-        known = format_of(self.path, self.format, may_list=False)
-        # What a folder holds shows only when it is opened, which checks these again.
-        is_certain = self.format or known.name != "zarr" or re.search(r"\.(zarr|zip)", self.path)
-        for key in ("array", "feature_dim", *defaults.DIALECT) if is_certain else ():
+        known = self.certain_format
+        for key in ("array", "feature_dim", *defaults.DIALECT) if known else ():
             if getattr(self, key) is not None and key not in known.settings:
                 raise ValueError(f"input.{key} has no meaning for {self.path}. Leave it out")
         if self.columns and len(set(self.columns)) < len(self.columns):
@@ -262,7 +268,11 @@ class Output(Section):
     n_nearest: Count = 1
     """Above 1, the labels also hold so many `nearest` centres, and each `nearest_distance`."""
     keep_last: Count | None = None
-    """Runs to keep, besides the latest success. By default all."""
+    """Successes to keep, and as many failures, besides pinned runs and the published one."""
+    incremental: bool = False
+    """With `model.path`: whether to read only the files that are new or changed."""
+    metrics_file: Text | None = None
+    """A file such as `job.prom`, rewritten after every start in Prometheus' text format."""
 
     @model_validator(mode="after")
     def _has_a_table(self) -> Self:
@@ -391,6 +401,20 @@ class Job(Section):
             raise ValueError("a kernel brings distinct rows together. Remove curate.duplicates")
         if model.algorithm == "balanced" and self.input.weights:
             raise ValueError("balanced bounds the number of rows. Remove input.weights")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_incremental(self) -> Self:
+        if not self.output.incremental:
+            return self
+        if not self.model.path:
+            raise ValueError(
+                "a fit needs every row, so output.incremental needs model.path. Set it"
+            )
+        if self.curate != Curate():
+            raise ValueError("curate compares rows across files. Remove it, or output.incremental")
+        if (known := self.input.certain_format) and not known.has_shards:
+            raise ValueError("output.incremental needs Parquet, CSV or .npy files. Remove it")
         return self
 
     @field_validator("name")

@@ -11,10 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kmeans_dask.defaults import map_colours
+from pipeline.report.numbers import short
 
 Array = NDArray[Any]
+#: A cluster has the same in every panel, and in a GeoTIFF. They then repeat.
+SHADES = map_colours(24)
 #: In pixels: a chart's width, its margins, and the width of a tick's character.
 WIDTH, LEFT, RIGHT, TOP, BELOW, CHARACTER = 460, 24, 14, 14, 44, 8
+#: More centres would hide the rows, and take a page past its size.
+_MOST_CENTRES = 500
 
 
 @dataclass(frozen=True)
@@ -46,15 +51,15 @@ class Axis:
         values = step * np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1)
         return [(float(self.place(value)), short(value + 0.0, digits)) for value in values]
 
-
-def short(value: float | None, digits: int = 4) -> str:
-    if value is None or not math.isfinite(value):
-        return "–"
-    rounded = float(f"{value:.{digits}g}")
-    for size, suffix in ((1e9, "G"), (1e6, "M")):
-        if size <= abs(rounded) < 1000 * size:
-            return f"{rounded / size:.{digits}g}{suffix}"
-    return f"{rounded:,.12g}" if 1e-4 <= abs(rounded) < 1e6 else f"{rounded:.{digits}g}"
+    @property
+    def roomy_ticks(self) -> list[tuple[float, str]]:
+        """Those whose text, side by side, neither overlaps nor leaves the picture."""
+        ticks: list[tuple[float, str]] = []
+        for at, text in self.ticks:
+            half, last = CHARACTER * len(text) / 2, ticks[-1] if ticks else (0, "")
+            if last[0] + CHARACTER * len(last[1]) / 2 <= at - half and at + half <= WIDTH:
+                ticks.append((at, text))
+        return ticks
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class Frame:
 
 
 def scatter(view: Any, labels: Array, moving: bool = False) -> dict[str, Any]:
-    centres = view.centres if moving else view.centres[-1:]
+    centres = (view.centres if moving else view.centres[-1:])[:, :_MOST_CENTRES]
     frame = Frame.around(view.axes, np.vstack([view.points, *centres]), 400, counted=False)
     return {
         "frame": frame,
@@ -91,15 +96,12 @@ def curve(rows: list[dict[str, Any]], x: str, y: str, marked: int | None = None)
     return {"frame": frame, "points": frame.place(pairs), "marked": mark}
 
 
-def map_palette(k: int) -> Array:
-    return np.array(map_colours(k), np.uint8)
-
-
-def label_map(labels: Array, k: int) -> str:
+def label_map(labels: Array) -> str:
     """A PNG as a data URL. Cells without a label are clear."""
     from PIL import Image
 
-    colours = np.vstack([np.insert(map_palette(k), 3, 255, axis=1), np.zeros((1, 4), np.uint8)])
+    picture = Image.fromarray(np.where(labels < 0, len(SHADES), labels % len(SHADES)).astype("u1"))
+    picture.putpalette([value for shade in (*SHADES, (0, 0, 0)) for value in shade])
     out = io.BytesIO()
-    Image.fromarray(colours[labels]).save(out, "PNG")
+    picture.save(out, "PNG", transparency=len(SHADES))
     return f"data:image/png;base64,{base64.b64encode(out.getvalue()).decode()}"

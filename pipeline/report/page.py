@@ -1,93 +1,68 @@
 """The report's content. Each panel is a template, and `page.html` lists them."""
 
-from pathlib import Path
 from typing import Any
 
-import jinja2
-import numpy as np
-
 from kmeans_dask import Scene
-from kmeans_dask.defaults import COLOURS
-from pipeline.report import charts
-from pipeline.report.charts import Array
+from pipeline.config.schema import Job
+from pipeline.report.levels import levels_of
+from pipeline.report.listing import listing_of
+from pipeline.report.numbers import digits_for, short
+from pipeline.report.outcome import FILE, record_of
+from pipeline.report.rendering import render
 from pipeline.runs.history import Run
 from pipeline.runs.journal import Journal
 
-#: What a reader can take in on one page. metrics.json has the rest.
-_MOST_LISTED, _MOST_NUMBERED, _TRAITS = 40, 40, 3
-#: In standard deviations. Less than this is the noise of the sample.
-_LEAST_CONTRAST = 0.1
+#: What a reader can take in. metrics.json has the rest.
+_MOST_DRIFTS = _MOST_NUMBERED = 40
 #: Coordinates are written out up to this many clusters and features.
 _FEW_CLUSTERS, _FEW_FEATURES = 12, 4
-#: A job that lists its centres can be long, and the page must stay small.
-_MOST_JOB_CHARACTERS = 50_000
+#: Points of the curve of sizes.
+_MOST_RANKS = 2000
 
 
 def write_report(
     run: Run,
     journal: Journal,
+    job: Job,
     metrics: dict[str, Any],
     model: Any,
     scene: Scene,
-    overview: Array | None,
-    was_fitted: bool,
+    maps: Any,
+    was_cut_short: bool,
 ) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"short": charts.short, "count": "{:,}".format, "share": _share}
+    """`maps` is from `label_maps`, for a raster."""
     k = metrics["n_clusters"]
-    names = list(model.center_names_)
-    listed = sorted(metrics["clusters"], key=lambda c: -c["size"] if k > _MOST_LISTED else 0)
     sizes = sorted((cluster["size"] for cluster in metrics["clusters"]), reverse=True)
+    ranked = [{"rank": rank + 1, "rows": size} for rank, size in enumerate(sizes)]
     drifts = (metrics["drift"] or {}).get("clusters", [])
-    page = environment.get_template("page.html").render(
+    page = render(
+        "page.html",
+        **record_of(run) | {"warnings": journal.warnings, "timings": journal.timings},
         m=metrics,
-        manifest=run.manifest,
-        run_name=run.folder.name,
-        job=run.folder.read("job.yaml").decode()[:_MOST_JOB_CHARACTERS],
-        warnings=journal.warnings,
-        timings=journal.timings,
-        passed=all(check["passed"] for check in metrics["checks"]),
-        was_fitted=was_fitted,
+        was_fitted=not job.model.path,
+        was_cut_short=was_cut_short,
+        space=_space_of(model),
         scene=scene,
-        charts=charts,
-        colours=COLOURS,
+        maps=maps,
+        tree=levels_of(model, metrics["clusters"]),
         numbered=k <= _MOST_NUMBERED,
-        names=names,
+        names=list(model.center_names_),
         coordinates=_coordinates(model, scene),
-        clusters=[
-            c | {"traits": _traits(scene, c["cluster"], names)} for c in listed[:_MOST_LISTED]
-        ],
-        ranked=[{"rank": rank + 1, "rows": size} for rank, size in enumerate(sizes)][
-            :: k // 2000 + 1
-        ],
-        drifts=sorted(
-            drifts, key=lambda c: -abs(c["share_change"] or 0) if k > _MOST_LISTED else 0
-        )[:_MOST_LISTED],
-        label_map=None if overview is None else charts.label_map(overview, k),
-        map_colours=[f"#{bytes(colour).hex()}" for colour in charts.map_palette(min(k, 24))],
+        listing=listing_of(metrics, has_kernel=scene.features is not None),
+        ranked=ranked[:: k // _MOST_RANKS + 1],
+        drifts=sorted(drifts, key=lambda c: -(c["relative_move"] or 0))[:_MOST_DRIFTS],
     )
-    run.folder.write("report.html", page)
+    run.folder.write(FILE, page)
 
 
-def _share(value: float | None, sign: str = "") -> str:
-    if value is None:
-        return "–"
-    return f"{value:{sign}.1%}" if abs(value) >= 0.01 or not value else f"{100 * value:{sign}.2g}%"
-
-
-def _traits(scene: Scene, cluster: int, names: list[str]) -> list[dict[str, Any]]:
-    contrasts = scene.contrasts[cluster]
-    return [
-        {"name": names[j][:80], "mean": scene.means[cluster, j], "contrast": contrasts[j]}
-        for j in np.argsort(-np.abs(contrasts))[:_TRAITS]
-        if abs(contrasts[j]) >= _LEAST_CONTRAST
-    ]
+def _space_of(model: Any) -> str:
+    """Where distances are measured, before any kernel."""
+    steps = ["preparation"] * bool(model.prepare) + [f"{model.scale} scaling"] * (
+        model.scale != "none"
+    )
+    rows = f"the rows after {' and '.join(steps)}" if steps else "the input's own units"
+    metric = getattr(model, "metric", "euclidean")
+    return rows if metric == "euclidean" else f"{rows}, by the {metric} distance"
 
 
 def _coordinates(model: Any, scene: Scene) -> list[list[list[str]]]:
@@ -96,4 +71,5 @@ def _coordinates(model: Any, scene: Scene) -> list[list[list[str]]]:
     if k > _FEW_CLUSTERS or d > _FEW_FEATURES:
         return []
     path = {0: model.initial_centers_} | {e.iteration: e.centres for e in model.history_}
-    return [[[charts.short(v, 5) for v in centre] for centre in path[i]] for i in scene.iterations]
+    digits = [digits_for(own, own.std(), least=5) for own in model.cluster_centers_.T]
+    return [[list(map(short, centre, digits)) for centre in path[i]] for i in scene.iterations]

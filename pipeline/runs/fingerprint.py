@@ -10,7 +10,12 @@ from typing import Any
 import kmeans_dask
 from pipeline.config.schema import Job
 
-_NO_EFFECT: Any = {"name": True, "compute": True, "schedule": True, "output": {"path", "keep_last"}}
+_NO_EFFECT: Any = {
+    "name": True,
+    "compute": True,
+    "schedule": True,
+    "output": {"path", "keep_last", "incremental", "metrics_file"},
+}
 _PACKAGES = ("numpy", "scipy", "numba", "zarr", "dask", "scikit-learn", "xarray", "duckdb")
 
 

@@ -11,10 +11,15 @@ from kmeans_dask.errors import FormatError
 from kmeans_dask.locations import absolute
 from pipeline.config.loader import job_text
 from pipeline.config.schema import Job
+from pipeline.errors import JobError
 from pipeline.runs.files import Folder
 from pipeline.runs.fingerprint import Fingerprint, versions
 
 FORMAT_VERSION = 1
+#: How the `error` of a run that failed its checks begins.
+FAILED_CHECKS = "Checks: "
+#: In 0.1.0, such a run's manifest lists no files.
+_RESULTS = ("model.zarr", "labels.zarr", "metrics.json")
 _STAMP = "%Y%m%dT%H%M%SZ"
 _RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{12}")
 #: What a run writes, and the drafts of it that a kill may leave.
@@ -54,11 +59,25 @@ class Run:
 
     @property
     def is_whole(self) -> bool:
-        return set(self.manifest.get("files", ())) <= set(self.folder.names())
+        return set(self.manifest.get("files", _RESULTS)) <= set(self.folder.names())
 
-    def succeed(self, **facts: Any) -> None:
-        files = list(filter(_OURS.fullmatch, self.folder.names()))
-        self.record(status="succeeded", files=files, **facts)
+    @property
+    def is_complete(self) -> bool:
+        """Whether it got as far as its checks."""
+        has_failed_checks = str(self.manifest.get("error")).startswith(FAILED_CHECKS)
+        return (self.status == "succeeded" or has_failed_checks) and self.is_whole
+
+    @property
+    def is_good(self) -> bool:
+        return self.status == "succeeded" or bool(self.promotions)
+
+    @property
+    def promotions(self) -> list[dict[str, Any]]:
+        return list(self.manifest.get("promotions", ()))
+
+    def finish(self, **facts: Any) -> None:
+        """For a run that has written all its files."""
+        self.record(files=list(filter(_OURS.fullmatch, self.folder.names())), **facts)
 
     def delete(self) -> None:
         """Whatever someone else has put in the folder stays. The manifest goes last."""
@@ -100,8 +119,11 @@ class History:
             "to number the clusters afresh."
         )
 
+    def published_name(self) -> Any:
+        return self.folder.read_json("latest.json").get("run")
+
     def listing(self) -> list[dict[str, Any]]:
-        published = self.folder.read_json("latest.json").get("run")
+        published = self.published_name()
         facts = (
             "status",
             "started",
@@ -115,9 +137,18 @@ class History:
         return [
             {"run": run.folder.name, "run_dir": run.folder.location}
             | {"latest": run.folder.name == published}
+            | {"pinned": bool(run.manifest.get("pinned")), "promoted": bool(run.promotions)}
             | {name: run.manifest.get(name) for name in facts}
             for run in self.runs()
         ]
+
+    def named(self, name: str) -> Run:
+        """By its folder's name or path."""
+        own = name.rstrip("/").rpartition("/")[2]
+        run = Run.open(self.folder / own) if _RUN_NAME.fullmatch(own) else None
+        if run is None:
+            raise JobError(f"{self.folder.location} has no run {name}. `runs` lists them.")
+        return run
 
     def begin(self, job: Job, fingerprint: Fingerprint) -> Run:
         """Start a run's folder. Names sort by age, also for two runs in one second."""
@@ -145,22 +176,31 @@ class History:
         latest = self.latest()
         if force or latest is None:
             return "--force is given" if force else "there is no earlier success"
+        # Making the same run again would undo the rollback.
+        if any(str(fingerprint) == own["rolled_back"] for own in latest.promotions[-1:]):
+            return None if latest.is_whole else f"files are missing from {latest.folder.name}"
         theirs, ours = latest.manifest.get("fingerprints", {}), dataclasses.asdict(fingerprint)
         if changed := [name for name in ours if ours[name] != theirs.get(name)]:
             return f"the {' and '.join(changed)} changed since {latest.folder.name}"
         return None if latest.is_whole else f"files are missing from {latest.folder.name}"
 
-    def mark_abandoned(self) -> None:
+    def mark_abandoned(self) -> list[Run]:
         """Call it under the lock, when no run can be under way."""
-        for run in self.runs():
-            if run.status == "running":
-                run.record(status="killed", error="The process ended without a trace.")
-                for name in filter(_SCRATCH.fullmatch, run.folder.names()):
-                    run.folder.remove(name)
+        abandoned = [run for run in self.runs() if run.status == "running"]
+        for run in abandoned:
+            run.record(status="killed", error="The process ended without a trace.")
+            for name in filter(_SCRATCH.fullmatch, run.folder.names()):
+                run.folder.remove(name)
+        return abandoned
 
     def prune(self, keep_last: int | None) -> None:
+        """Failures are counted apart, so that they never push out what a rollback needs."""
+        if not keep_last:
+            return
         latest = self.latest()
-        for run in self.runs()[:-keep_last] if keep_last else ():
+        runs = [run for run in self.runs() if not run.manifest.get("pinned")]
+        good, failed = [r for r in runs if r.is_good], [r for r in runs if not r.is_good]
+        for run in good[:-keep_last] + failed[:-keep_last]:
             linked = run.folder.is_local and Path(run.folder.path).is_symlink()
             if not linked and not (latest and latest.folder.name == run.folder.name):
                 run.delete()

@@ -23,7 +23,7 @@ class Journal(RunListener):
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(OSError):
-            self._flush()
+            self.flush()
 
     def notice(self, message: str) -> None:
         self.record("INFO", message)
@@ -50,7 +50,7 @@ class Journal(RunListener):
         ):
             file.write(line.encode(errors="backslashreplace"))
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         """An object store cannot append, so there the log is rewritten after each stage."""
         if self._lines:
             self._folder.write("run.log", "".join(self._lines).encode(errors="backslashreplace"))
@@ -61,4 +61,4 @@ class Journal(RunListener):
         began = time.perf_counter()
         yield
         self.timings[name] = round(time.perf_counter() - began, 3)
-        self._flush()
+        self.flush()

@@ -14,6 +14,7 @@ from kmeans_dask import Listener
 from kmeans_dask.locations import is_url
 from pipeline.config.cron import WEEKDAYS, Cron
 from pipeline.errors import JobError
+from pipeline.schedule.resources import resources_of
 from pipeline.schedule.task import Task
 
 
@@ -120,6 +121,7 @@ def _kubernetes(task: Task, image: str, claim: str | None) -> str:
         "image": image,
         "command": ["kmeans-dask", *map(text, task.command[1:])],
         "env": [{"name": name, "value": text(value)} for name, value in task.environment.items()],
+        "resources": resources_of(task.job, Listener()),
     } | ({"workingDir": task.folder} if task.folder else {})
     pod: dict[str, Any] = {"restartPolicy": "Never", "containers": [container]}
     if claim:

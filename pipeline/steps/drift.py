@@ -1,11 +1,12 @@
 """What a run is compared with, for its checks on drift."""
 
 import copy
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import kmeans_dask
-from kmeans_dask import Points
+from kmeans_dask import Listener, Points
 from kmeans_dask.errors import FormatError
 from pipeline.config.schema import Job
 from pipeline.runs.history import History
@@ -17,7 +18,13 @@ DRIFTS = {
     "share_drift": "largest_share_change",
     "changed_share": "changed_share",
 }
-_START_AFRESH = "To start afresh, run once without this check"
+#: The checks that compare the input with the rows of a fit.
+INPUT_DRIFTS = ("feature_drift", "inertia_ratio")
+#: Shifts past these are warned of: a column's own spread, and a cost that has doubled.
+_MUCH_DRIFT, _MUCH_COST = 1, 2
+#: Standard errors that a few rows may be off by chance.
+_CHANCE = 3
+_START_AFRESH = "To start afresh, promote this run"
 _NO_SHARES = "the model to compare with was made from centres, and has met no rows"
 
 
@@ -26,26 +33,61 @@ class Comparison:
     drift: dict[str, Any] | None = None  #: For metrics.json.
     figures: dict[str, Any] = field(default_factory=dict)  #: For the checks.
     obstacle: str | None = None  #: Why figures are missing.
+    inputs: dict[str, Any] | None = None  #: `input_drift` for metrics.json.
     is_first: bool = False  #: Whether there is nothing yet to compare with.
 
 
-def compare_with_fit(job: Job, saved: Any, points: Points) -> Comparison:
+def compare_with_fit(job: Job, saved: Any, points: Points, inertia: float) -> Comparison:
     """For a job that labels with a saved model."""
-    if not _has_drift_checks(job):
-        return Comparison()
+    inputs = kmeans_dask.measure_input_drift(saved, points, inertia=inertia)
+    if not any(name in DRIFTS for name in job.evaluate.checks):
+        return Comparison(inputs=inputs)
     drift = kmeans_dask.measure_drift(saved, points, random_state=job.seed)
-    return Comparison(drift, drift, None if saved.cluster_sizes_.any() else _NO_SHARES)
+    return Comparison(drift, drift, None if saved.cluster_sizes_.any() else _NO_SHARES, inputs)
+
+
+def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> None:
+    """`inputs` is from `measure_input_drift`."""
+    leeway = 1 + _CHANCE / math.sqrt(n_rows)
+    if not inputs["columns"]:
+        listener.notice(
+            f"feature_drift is not measured, since {inputs['reasons']['feature_drift']}."
+        )
+    elif (drift := inputs["feature_drift"]) is None:
+        listener.warning(f"The input has drifted: {inputs['reasons']['feature_drift']}.")
+    elif drift > _MUCH_DRIFT * leeway:
+        listener.warning(
+            f"feature_drift is {drift:.3g}: {shift_of(inputs)}. Check its unit, or refit."
+        )
+    if (ratio := inputs["inertia_ratio"] or 0) > _MUCH_COST * leeway:
+        listener.warning(f"inertia_ratio is {ratio:.3g}: the rows lie farther out than the fit's.")
+    for name, share in inputs["unseen"].items():
+        listener.warning(
+            f"{100 * share:.2g}% of the rows have a category of {name!r} that the model has not "
+            "seen. They are labelled by their other columns."
+        )
+
+
+def shift_of(inputs: dict[str, Any]) -> str:
+    """The largest, in words."""
+    column = inputs["columns"][0]
+    return (
+        f"{column['name']} has the mean {column['mean']:.6g} and the spread "
+        f"{column['spread']:.4g}, where the fit had {column['fitted_mean']:.6g} and "
+        f"{column['fitted_spread']:.4g}"
+    )
 
 
 def continue_previous(job: Job, model: Any, previous: Any, points: Points) -> Comparison:
     """It also gives `model` the cluster numbers of `previous`."""
     drift = kmeans_dask.match_clusters(model, previous, points, random_state=job.seed)
-    return Comparison(drift, drift, None if previous.cluster_sizes_.any() else _NO_SHARES)
+    obstacle = None if previous.cluster_sizes_.any() else _NO_SHARES
+    return Comparison(drift, drift, obstacle, kmeans_dask.compare_fits(model, previous))
 
 
 def compare_without_previous(job: Job, history: History, model: Any, points: Points) -> Comparison:
     """A run that numbers its clusters afresh is still checked against the latest success."""
-    if not _has_drift_checks(job):
+    if not any(name in (*DRIFTS, *INPUT_DRIFTS) for name in job.evaluate.checks):
         return Comparison()
     other_features = Comparison(obstacle=f"the previous model has other features. {_START_AFRESH}")
     if job.model.previous not in ("latest", "none"):
@@ -59,8 +101,4 @@ def compare_without_previous(job: Job, history: History, model: Any, points: Poi
     if not has_same_features(latest, points):
         return other_features
     renumbered = continue_previous(job, copy.copy(model), latest, points)
-    return Comparison(None, renumbered.figures, renumbered.obstacle)
-
-
-def _has_drift_checks(job: Job) -> bool:
-    return any(name in DRIFTS for name in job.evaluate.checks)
+    return replace(renumbered, drift=None)

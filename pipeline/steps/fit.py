@@ -74,6 +74,12 @@ def labelling_model(job: Job, location: str) -> Any:
             f"{location} has a kernel, which brings distinct rows together. "
             "Remove curate.duplicates."
         )
+    compares_centres = {"drift", "share_drift", "changed_share"} & set(job.evaluate.checks)
+    if job.output.incremental and compares_centres and getattr(model, "metric", 0) == "manhattan":
+        raise JobError(
+            f"The drift of the medians in {location} needs every row. Check feature_drift "
+            "instead, or remove output.incremental."
+        )
     return model
 
 
@@ -119,6 +125,10 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
     model.set_params(init=centres, n_init=1)
 
 
+def was_cut_short(model: Any) -> bool:
+    return bool(model.n_iter_ == model.max_iter and model.history_[-1].shift > 0)
+
+
 def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: RunListener) -> int | None:
     """Returns the iteration from which it resumed, if it did."""
 
@@ -140,6 +150,6 @@ def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: RunListe
             resume = None
     if resume is None:
         model.fit(points, callback=observe)
-    if model.n_iter_ == model.max_iter and model.history_[-1].shift > 0:
+    if was_cut_short(model):
         listener.notice(f"The fit stopped at max_iter, {model.max_iter} iterations.")
     return resume.current.iteration if resume else None

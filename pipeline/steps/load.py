@@ -1,5 +1,6 @@
 """Opening a job's input."""
 
+import copy
 from typing import Any
 
 import kmeans_dask
@@ -27,6 +28,24 @@ def open_input(job: Job, listener: Listener, **options: Any) -> Points:
     points = kmeans_dask.open_points(job.input.path, listener=listener, **_settings(job), **options)
     if job.curate.duplicates:
         points.source.refuse_sparse("curate.duplicates")
+    return points
+
+
+def open_new_files(job: Job, model: Any, cache: str, listener: Listener) -> Any:
+    """For `output.incremental`. It labels them, too."""
+    points = kmeans_dask.open_incrementally(
+        copy.copy(model).set_params(missing=job.input.missing),
+        job.input.path,
+        cache,
+        distances=bool(job.output.exported_name),
+        n_nearest=job.output.n_nearest,
+        random_state=job.seed,
+        listener=listener,
+        **_settings(job),
+    )
+    listener.notice(
+        f"Read {points.n_files_read:,} of {points.n_files:,} files. The rest are known."
+    )
     return points
 
 

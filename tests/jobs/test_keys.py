@@ -107,6 +107,10 @@ CASES = {
     "output.carry": Case(["n"], GROUP | {"output.export": "csv"}),
     "output.partition_by_cluster": Case(True, {"output.export": "csv"}),
     "features.impute": Case("mean", {"input.path": "gap.zarr"}),
+    "output.incremental": Case(True),
+    "output.metrics_file": Case(
+        "job.prom", look=lambda job: results(job) and [*job.parent.glob("*.prom")]
+    ),
     "features.log": Case([0]),
     "features.one_hot": Case(["a"], {"input.path": "plain.csv"}),
     "features.column_weights": Case({"a": 9}, {"input.path": "plain.csv"}),

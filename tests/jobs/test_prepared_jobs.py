@@ -33,6 +33,7 @@ def test_a_jobs_model_labels_raw_rows_in_another_order_and_format(table, tmp_pat
     labelling = {"path": str(done.folder), "n_clusters": None}
     again = run(write_job(tmp_path, "new.parquet", name="again", model=labelling))
     assert np.array_equal(again.labels, done.labels)
+    assert done.read("manifest.json")["reads"]["input_reads"] == 1
     assert done.read("metrics.json")["centre_names"][3:5] == ["region=east", "region=north"]
 
     segments = pd.read_csv(done.folder / "clusters.csv").sort_values("spend")

@@ -26,6 +26,8 @@ class Format(ABC):
     has_members: ClassVar[bool] = False
     #: Whether it has typed columns, from which the features are chosen.
     is_table: ClassVar[bool] = False
+    #: Whether it may be many files whose rows follow one another.
+    has_shards: ClassVar[bool] = False
     #: Those of `Request.given_settings` that have a meaning here.
     settings: ClassVar[frozenset[str]] = frozenset({"feature_dim", "nodata"})
 

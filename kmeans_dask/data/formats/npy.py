@@ -14,6 +14,7 @@ from kmeans_dask.locations import absolute
 
 class NpyFormat(FileFormat):
     name = endings = "npy"
+    has_shards = True
     settings = FileFormat.settings | {"id_column"}
 
     def _layer(self, data: Any, request: Request) -> Layer:

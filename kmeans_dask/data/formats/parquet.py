@@ -11,7 +11,7 @@ from kmeans_dask.locations import absolute, filesystem
 class ParquetFormat(FileFormat):
     name = "parquet"
     endings = "parquet|pq"
-    is_table = True
+    is_table = has_shards = True
     settings = TextFormat.settings  # Released jobs may have those of text, and get a warning.
 
     def members(self, data: Any, request: Request) -> Any:

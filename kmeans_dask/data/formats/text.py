@@ -13,7 +13,7 @@ from kmeans_dask.locations import absolute
 class TextFormat(FileFormat):
     name = "csv"
     endings = r"(csv|tsv|txt)(\.gz|\.zst)?"
-    is_table = True
+    is_table = has_shards = True
     settings = frozenset({"id_column", "nodata", *defaults.DIALECT})
 
     def open(self, data: Any, request: Request) -> Opened:

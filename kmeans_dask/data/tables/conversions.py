@@ -19,7 +19,7 @@ from kmeans_dask.data.tables.parquet_files import ParquetFiles
 from kmeans_dask.data.tables.pieces import Converted, PieceTask, Wanted
 from kmeans_dask.data.tables.stray_rows import StrayRows
 from kmeans_dask.data.tables.text_files import Held, TextFile
-from kmeans_dask.errors import DataError
+from kmeans_dask.errors import EmptyInputError
 
 
 class Conversion(NamedTuple):
@@ -45,7 +45,7 @@ def convert(paths: list[str], folder: str, request: Request, limit: float = math
     if first is None:
         # In the wrong encoding, a whole file can read as one line.
         doubt = "" if dialect.encoding == Dialect().encoding else f" {ENCODING_REMEDY}"
-        raise DataError(f"{paths[0]} has no rows.{doubt}")
+        raise EmptyInputError(f"{paths[0]} has no rows.{doubt}")
     layout, n_rows, pieces = layout_of(first, request), 0, []
 
     def tasks() -> Iterator[PieceTask]:

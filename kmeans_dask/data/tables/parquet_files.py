@@ -16,7 +16,7 @@ from kmeans_dask.data.stored_files import StoredFile
 from kmeans_dask.data.tables.cells import plain_type
 from kmeans_dask.data.tables.dialects import clean
 from kmeans_dask.data.tables.heads import Head
-from kmeans_dask.errors import DataError
+from kmeans_dask.errors import DataError, EmptyInputError
 from kmeans_dask.locations import is_url
 
 #: Bytes of a column that are read at once: from a disk, and from another machine.
@@ -71,7 +71,7 @@ class ParquetFiles(Members):
                 if largest is None or group.total_byte_size > largest[0].total_byte_size:
                     largest = group, footer.created_by
         if largest is None:
-            raise DataError(f"{name} has no rows.")
+            raise EmptyInputError(f"{name} has no rows.")
         self._size_up(*largest)
         _type_keys(self.files)
         self._starts = [0, *itertools.accumulate(sum(f.group_rows) for f in self.files)]

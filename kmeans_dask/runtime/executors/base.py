@@ -88,7 +88,7 @@ class Executor(ABC):
         self._lock = threading.RLock()
         self._supply = Supply.of(dataset)
         self._spill = SpillFolder(Name.new(uuid.uuid4().hex), settings.spill())
-        self._expects_rereads = self._parts_hold_all_rows = False
+        self._expects_rereads = self._expects_looking_back = self._parts_hold_all_rows = False
         room = resources.processes * room_for_rows(self.memory.cache)
         #: Whether a Dask array is computed once and held, and not computed again for each read.
         self._holds_supply = not self._supply.graph or dataset.nbytes <= room
@@ -154,6 +154,10 @@ class Executor(ABC):
     def expect_rereads(self) -> None:
         """The rows will be read several times, so those that memory cannot hold may spill."""
         self._expects_rereads = True
+
+    def expect_looking_back(self) -> None:
+        """A later pass needs the rows before their steps, so keep those too if there is room."""
+        self._expects_looking_back = True
 
     def _read(self, entries: list[Entry]) -> list[Any]:
         needs = [entry.pass_.need(self.load(entry.steps)) for entry in entries]
@@ -254,8 +258,14 @@ class Executor(ABC):
         dataset = self.dataset
         stored_bytes = 0 if self._is_in_memory else dataset.nbytes
         feature_bytes = dataset.bytes_as(self.load(steps).row_bytes) if steps else stored_bytes
+        wants_both = self._expects_looking_back and bool(steps)
         keeping = plan_keeping(
-            dataset, self.memory.cache, self.resources.processes, feature_bytes, stored_bytes
+            dataset,
+            self.memory.cache,
+            self.resources.processes,
+            feature_bytes,
+            stored_bytes,
+            wants_both,
         )
         is_worth_it = self._expects_rereads and self.keeps_parts and not self._is_in_memory
         may_spill = is_worth_it and self._spill.settings.is_allowed and not dataset.rows.lies_ready

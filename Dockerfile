@@ -1,0 +1,18 @@
+# docker build -t kmeans-dask:0.2.0 --build-arg EXTRAS=s3,geo .
+FROM python:3.13-slim
+
+ARG EXTRAS=s3
+COPY . /source
+RUN pip install --no-cache-dir -c /source/requirements/run.txt "/source[${EXTRAS}]" \
+    && install -m 755 /source/docker/warm.sh /usr/local/bin/kmeans-dask-warm \
+    && rm -r /source \
+    && useradd --create-home --uid 10001 kmeans
+
+USER 10001
+WORKDIR /home/kmeans
+# It stays writable, because another kind of CPU compiles again.
+ENV NUMBA_CACHE_DIR=/home/kmeans/.cache/numba
+RUN kmeans-dask-warm
+
+ENTRYPOINT ["kmeans-dask"]
+CMD ["--help"]

@@ -1,0 +1,192 @@
+"""`open_incrementally`: labelling the files that are new, and joining them with the rest."""
+
+import functools
+import json
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask import __version__, defaults
+from kmeans_dask.analysis.incremental import shards
+from kmeans_dask.analysis.incremental.columns import copy_columns, exported, kept_columns, layout_of
+from kmeans_dask.analysis.incremental.points import LabelledPoints, Unread
+from kmeans_dask.analysis.incremental.recall import Memory
+from kmeans_dask.analysis.incremental.samples import DrawFromFile, Pool, kept_rows
+from kmeans_dask.analysis.incremental.shards import Layout, Shard
+from kmeans_dask.analysis.incremental.tallies import Tallies, tallies_of
+from kmeans_dask.analysis.labelling import label_results, label_writing
+from kmeans_dask.analysis.sample import sample_seed
+from kmeans_dask.data.dataset import Dataset, most_chunk_rows
+from kmeans_dask.data.fingerprints import fingerprint_files
+from kmeans_dask.data.formats import format_of
+from kmeans_dask.data.source import Source
+from kmeans_dask.data.spreading import wherever_possible
+from kmeans_dask.data.stored_files import make_folder, remove_folder
+from kmeans_dask.errors import DataError, EmptyInputError, SettingError
+from kmeans_dask.estimators.base import model_of, open_like_fit
+from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.events import Listener
+from kmeans_dask.locations import Location, absolute, is_path
+from kmeans_dask.runtime.points import open_points
+from kmeans_dask.runtime.spreading import on_workers
+from kmeans_dask.runtime.steps import digest_of, digests
+from kmeans_dask.runtime.traffic import Traffic, in_turn
+
+
+def open_incrementally(
+    model: Clusterer,
+    path: Location,
+    cache: Location,
+    *,
+    distances: bool = False,
+    n_nearest: int = 1,
+    random_state: int = defaults.SEED,
+    listener: Listener | None = None,
+    **settings: Any,
+) -> LabelledPoints:
+    """Label those files of an input that the folder `cache` does not hold yet, and keep them there.
+
+    The points stand for all the files in `assess`, `write_labels`, `export_labels`, `scene_of` and
+    the measures of drift, with this model and these arguments. `settings` are `open_points`'s.
+    """
+    format_ = format_of(path, settings.get("format"))
+    if not format_.has_shards:
+        raise SettingError(f"incremental needs Parquet, CSV or .npy files, and {path} is not.")
+    for role in ("weights", "reference"):
+        if (name := settings.get(role)) is not None and (
+            not isinstance(name, str) or is_path(name)
+        ):
+            raise SettingError(f"With incremental, the {role} must be a column of the files.")
+    settings |= {"format": format_.name}
+    arguments = distances, n_nearest, random_state, listener or Listener()
+    labeller = _Labeller(model, absolute(path), absolute(cache), settings, *arguments)
+    files = format_.files(absolute(path))
+    points = labeller.points_of(files, may_reuse=True)
+    return points if points.has_enough_rows else labeller.points_of(files, may_reuse=False)
+
+
+class _WarningsOnly(Listener):
+    """Each file would repeat the first one's notices."""
+
+    def __init__(self, onward: Listener) -> None:
+        self._onward = onward
+
+    def notice(self, message: str) -> None:
+        pass
+
+    def warning(self, message: str) -> None:
+        self._onward.warning(message)
+
+
+class _Labeller:
+    def __init__(
+        self,
+        estimator: Clusterer,
+        name: str,
+        cache: str,
+        settings: dict[str, Any],
+        distances: bool,
+        n_nearest: int,
+        random_state: int,
+        listener: Listener,
+    ) -> None:
+        self.estimator = estimator
+        self.model = model = model_of(estimator)
+        self.name = name
+        self.cache = cache
+        self.settings = settings
+        self.results = label_results(model, distances, n_nearest)
+        self.seed = sample_seed(random_state)
+        self.listener = listener
+        self.traffic = Traffic()
+        self.n_read = 0
+        given = json.dumps(
+            [settings, estimator.missing, list(self.results), n_nearest], sort_keys=True
+        )
+        self.digest = digest_of(
+            __version__,
+            given,
+            self.seed,
+            model.feature_names,
+            digests(model.steps),
+            model.assigner.digest,
+        )
+
+    def points_of(self, files: list[str], may_reuse: bool) -> LabelledPoints:
+        pool = Pool(kept_rows(self.model.n_clusters, self.model.n_features))
+        total: Tallies | None = None
+        folders, sizes, layouts, first_row, self.n_read = [], [], [], 0, 0
+        for file in files:
+            folder = self._folder_of(file)
+            if shard := shards.load_shard(folder) if may_reuse else None:
+                pool.add(shard.kept.moved_by(first_row - shard.first_row, self.seed))
+            elif not (shard := self._label(file, folder, first_row, pool)):
+                continue
+            tallies = shard.tallies.from_row(first_row)
+            total = tallies if total is None else total.plus(tallies, self.model.assigner)
+            folders.append(folder)
+            sizes.append(shard.n_rows)
+            layouts.append(shard.layout)
+            first_row += shard.n_rows
+        if total is None:
+            raise EmptyInputError(f"{self.name} has no rows.")
+        shapes = {name: result.shape for name, result in self.results.items()}
+        memory = Memory(self.model, self.seed, total, pool.joined(), folders, sizes, shapes)
+        points = LabelledPoints(self._dataset(memory, layouts), self.listener, memory, self.traffic)
+        points.n_files, points.n_files_read = len(files), self.n_read
+        return points
+
+    def _folder_of(self, file: str) -> str:
+        mark = fingerprint_files([file], self.settings.get("fingerprint") == "content")
+        return f"{self.cache}/file-{digest_of(self.digest, file, mark)[:24]}"
+
+    def _label(self, file: str, folder: str, first_row: int, pool: Pool) -> Shard | None:
+        """None if the file has no rows."""
+        remove_folder(folder)
+        make_folder(folder, parents=True)
+        listener = _WarningsOnly(self.listener) if self.n_read else self.listener
+        try:
+            opened = open_points(
+                file, convert_in=f"{folder}/text", listener=listener, **self.settings
+            )
+        except EmptyInputError:
+            remove_folder(folder)
+            return None
+        points = open_like_fit(self.estimator, opened)
+        if len(points.shape) > 1:
+            raise SettingError(f"incremental needs files of rows, and {file} holds a grid.")
+        count = min(pool.size, points.n_rows) + 1
+        drawing = DrawFromFile(count=count, cap=pool.cap, seed=self.seed, first_row=first_row)
+        labels = f"{folder}/{shards.LABELS}"
+        with (
+            points.view() as raw,
+            label_writing(self.model, self.results, points, labels) as writing,
+        ):
+            if not self.n_read:
+                points.check_workers(folder)
+            raw.executor.expect_rereads()
+            raw.executor.expect_looking_back()
+            raw.expect(drawing)
+            tallies = tallies_of(raw.through(*self.model.steps), self.model.assigner, writing)
+            kept = pool.add(drawing.kept(raw.run(drawing).sample))
+            self.traffic = in_turn(self.traffic, points.traffic())
+        if columns := exported(points.dataset):
+            copy = functools.partial(copy_columns, columns, points.n_rows)
+            list(wherever_possible(on_workers, copy, [f"{folder}/{shards.COLUMNS}"]))
+        remove_folder(f"{folder}/text")
+        if self._folder_of(file) != folder:
+            raise DataError(f"{file} changed while it was read. Try again when it is complete.")
+        shard = Shard(points.n_rows, first_row, layout_of(points.dataset), tallies, kept)
+        shards.save_shard(folder, shard)
+        self.n_read += 1
+        return shard
+
+    def _dataset(self, memory: Memory, layouts: list[Layout]) -> Dataset:
+        layout = layouts[0]._replace(dtype=np.result_type(*(own.dtype for own in layouts)).str)
+        rows = Unread(self.name, sum(memory.sizes), self.model.n_features, layout)
+        sources: dict[str, Source] = dict.fromkeys(layout.roles, rows)
+        columns = kept_columns(self.name, memory.folders, layout)
+        ids = columns.pop(0) if layout.id_name is not None else None
+        skips = "skip" in (self.estimator.missing, self.settings.get("missing"))
+        chunk_rows = most_chunk_rows(1)
+        return Dataset(sources, chunk_rows, skips, ids, tuple(columns), self.model.takes_gaps)

@@ -1,0 +1,117 @@
+"""How far an input's columns and its cost per row lie from those that a model was fitted on."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.algorithms.outcomes import SumCosts
+from kmeans_dask.algorithms.profile import Profiling, profile
+from kmeans_dask.estimators.base import model_of, open_like_fit
+from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.exact.arrays import Array
+from kmeans_dask.model.model import Baseline, Model
+
+#: Columns that are reported, the most shifted first.
+_MOST_LISTED = 10
+#: A mean of equal values is off by less than this share of their size, as is a sum of shares.
+_ROUNDING = 2.0**-40
+_NO_COLUMNS = "the model holds no means and spreads of its fit, as one of 0.1.0 or from centres"
+_NO_COST = "the model has met no rows, or they had no cost"
+
+
+class _SumCostsOnce(SumCosts):
+    reusable = True
+
+    @property
+    def key(self) -> Hashable:
+        return self.assigner.digest
+
+
+def expect_input_drift(points: Any, model: Clusterer, *, with_inertia: bool = True) -> None:
+    """Inside `with points`, let the next read of the model's rows serve `measure_input_drift`."""
+    fitted = model_of(model)
+    with open_like_fit(model, points).view() as raw:
+        view = raw.through(*fitted.steps)
+        view.encoded.expect(Profiling.of(view))
+        if with_inertia:
+            view.expect(_SumCostsOnce(fitted.assigner))
+
+
+def measure_input_drift(
+    model: Clusterer, X: Any, *, inertia: float | None = None
+) -> dict[str, Any]:
+    """X beside the rows of the model's fit, as `input_drift` in metrics.json.
+
+    `feature_drift` is the largest shift of a column's mean or spread, in the fit's standard
+    deviations, and `inertia_ratio` the cost per row over the fit's. A figure that cannot be
+    measured is None, with its reason in `reasons`. `inertia` is that of X, if it is known.
+    """
+    fitted = model_of(model)
+    with open_like_fit(model, X).view() as raw:
+        view = raw.through(*fitted.steps)
+        view.encoded.expect(Profiling.of(view))
+        if inertia is None:
+            inertia = float(view.run(_SumCostsOnce(fitted.assigner)).inertia)
+        moments = profile(view.encoded).weighted
+    now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight)
+    return _compared(now, fitted)
+
+
+def compare_fits(model: Clusterer, earlier: Clusterer) -> dict[str, Any]:
+    """As `measure_input_drift`, between the fits of two models with the same features."""
+    ours, theirs = model_of(model), model_of(earlier)
+    if (now := ours.record.baseline) is None:
+        return _compared(Baseline(np.empty(0), np.empty(0), np.nan), theirs)
+    named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
+    means, spreads = named.in_columns(np.array([now.means, now.spreads]), ours.column_names)
+    return _compared(Baseline(means, spreads, now.cost), named)
+
+
+def _compared(now: Baseline, model: Model) -> dict[str, Any]:
+    record, before = model.record, model.record.baseline
+    # Without a baseline, the fit's weights are not known, and each row is taken to weigh 1.
+    cost = before.cost if before else record.inertia / max(record.sizes.sum(), 1)
+    ratio = now.cost / cost if cost > 0 and np.isfinite(now.cost) else None
+    found: dict[str, Any] = {"feature_drift": None, "inertia_ratio": ratio, "columns": []}
+    found |= {"unseen": {}, "reasons": {} if ratio is not None else {"inertia_ratio": _NO_COST}}
+    if before is None or not len(now.means):
+        found["reasons"]["feature_drift"] = _NO_COLUMNS
+        return found
+    shifts, names = _shifts(now, before), model.column_names
+    found["unseen"] = _unseen_shares(now.means, model)
+    found["columns"] = [
+        {
+            "name": names[j],
+            "shift": float(shifts[j]) if np.isfinite(shifts[j]) else None,
+            "mean": float(now.means[j]),
+            "spread": float(now.spreads[j]),
+            "fitted_mean": float(before.means[j]),
+            "fitted_spread": float(before.spreads[j]),
+        }
+        for j in np.argsort(-shifts, kind="stable")[:_MOST_LISTED].tolist()
+    ]
+    worst = found["columns"][0]
+    if worst["shift"] is None:
+        found["reasons"]["feature_drift"] = (
+            f"{worst['name']} has changed, and did not vary in the fit"
+        )
+    return found | {"feature_drift": worst["shift"]}
+
+
+def _shifts(now: Baseline, before: Baseline) -> Array:
+    """Infinite for a change in a column that was constant."""
+    changes = np.maximum(np.abs(now.means - before.means), np.abs(now.spreads - before.spreads))
+    has_changed = changes > _ROUNDING * np.abs(before.means)
+    with np.errstate(divide="ignore", over="ignore"):
+        return np.divide(changes, before.spreads, out=np.zeros(len(changes)), where=has_changed)
+
+
+def _unseen_shares(means: Array, model: Model) -> dict[str, float]:
+    """By column, the share of rows whose category is none of the model's."""
+    if (encoding := model.encoding) is None:
+        return {}
+    known = np.bincount(encoding.origins, means)[encoding.categorical]
+    pairs = zip(model.categories, (1 - known).tolist(), strict=True)
+    return {name: share for name, share in pairs if share > _ROUNDING}

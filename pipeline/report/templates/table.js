@@ -1,0 +1,24 @@
+{
+  const body = document.querySelector("#clusters tbody"), rows = [...body.rows];
+  const headings = [...document.querySelectorAll("#clusters th")];
+  const number = (cell) => ("v" in cell.dataset ? Number(cell.dataset.v) : NaN);
+  const order = (a, b) => number(a) - number(b) || a.textContent.localeCompare(b.textContent, "en", { numeric: true });
+  headings.forEach((heading, column) =>
+    heading.querySelector("button")?.addEventListener("click", () => {
+      // Sizes and means are wanted from the largest, and numbers and names from the first.
+      const usual = column && !heading.classList.contains("text") ? "descending" : "ascending";
+      const way = heading.ariaSort === usual ? (usual === "ascending" ? "descending" : "ascending") : usual;
+      headings.forEach((other) => (other.ariaSort = other === heading ? way : null));
+      const sign = way === "ascending" ? 1 : -1;
+      body.replaceChildren(...[...rows].sort((a, b) => sign * order(a.cells[column], b.cells[column])));
+    }),
+  );
+  document.getElementById("find").addEventListener("input", ({ target }) => {
+    const wanted = target.value.trim().toLowerCase();
+    const words = (row) => [...row.querySelectorAll(".words, .branch")].map((cell) => cell.textContent).join(" ");
+    const matches = (row) => (/^\d+$/.test(wanted) ? row.cells[0].dataset.v === wanted : words(row).toLowerCase().includes(wanted));
+    rows.forEach((row) => (row.hidden = !matches(row)));
+    const count = rows.filter((row) => !row.hidden).length;
+    document.getElementById("found").textContent = wanted ? `${count} of the ${rows.length} listed` : "";
+  });
+}

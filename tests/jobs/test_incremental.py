@@ -1,0 +1,122 @@
+"""`output.incremental` reads only new files, and gives what a full run gives."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from kmeans_dask import KernelKMeans, KMeans, Prepare
+from kmeans_dask.analysis.incremental import samples
+from support import blobs, customers, refusal, run, store, write_job
+
+CHECKS = {"checks": {"drift": {"max": 9}, "feature_drift": {"max": 9}}}
+
+
+def write_day(folder, day, ending="parquet", n_rows=400, seed=None):
+    table = customers(n_rows, day if seed is None else seed)
+    table["id"] = [f"{day}-{i}" for i in range(n_rows)]
+    table["w"], table["known"] = 1.0 + np.arange(n_rows) % (day + 2), np.arange(n_rows) % 3
+    (folder / "days").mkdir(exist_ok=True)
+    getattr(table, f"to_{ending}")(folder / f"days/{day}.{ending}", index=False)
+
+
+def jobs(folder, model, **sections):
+    """An incremental one, and the same without."""
+    model.save(folder / "model.zarr")
+    saved, output = {"path": "model.zarr", "n_clusters": None}, sections.pop("output", {})
+    return [
+        write_job(folder, "days", name=name, model=saved, output=output | own, **sections)
+        for name, own in (("some", {"incremental": True, "keep_last": 1}), ("all", {}))
+    ]
+
+
+def rows_read(done):
+    return round(done.read("manifest.json")["reads"]["input_reads"] * done.summary["n_rows"], -2)
+
+
+def assert_as_a_full_run(done, full, estimated=()):
+    assert np.array_equal(done.labels, full.labels)
+    ours, theirs = done.read("metrics.json"), full.read("metrics.json")
+    for name, tolerance in dict(estimated).items():
+        assert ours["scores"].pop(name) == pytest.approx(theirs["scores"].pop(name), rel=tolerance)
+    assert ours == theirs
+    for export in full.folder.glob("labels.[cp]*"):
+        read = pd.read_csv if export.suffix == ".csv" else pd.read_parquet
+        pd.testing.assert_frame_equal(read(done.folder / export.name), read(export))
+
+
+@pytest.mark.parametrize(("ending", "kind"), [("parquet", KMeans), ("csv", KernelKMeans)])
+def test_new_changed_and_lost_files(ending, kind, tmp_path):
+    model = kind(3, prepare=Prepare("median", ["spend"], ["region"]), scale="standard")
+    some, every = jobs(
+        tmp_path,
+        model.fit(customers(300, 99)),
+        input={"id_column": "id", "weights": "w"},
+        evaluate=CHECKS | {"reference": "known"},
+        output={"export": ending, "carry": ["region"], "n_nearest": 2, "report": True},
+    )
+    for day in (0, 2, 3):
+        write_day(tmp_path, day, ending)
+    write_day(tmp_path, 4, ending, n_rows=0)
+    assert rows_read(run(some)) == 1200
+    write_day(tmp_path, 1, ending)
+    write_day(tmp_path, 2, ending, n_rows=200, seed=7)
+    (tmp_path / f"days/0.{ending}").unlink()
+    done = run(some)
+    assert rows_read(done) == 600
+    assert len(list(tmp_path.glob("runs/some/2*"))) == 1
+    assert len(list(tmp_path.glob("runs/some/labelled/*"))) == 3
+    shutil.rmtree(tmp_path / "runs/some/labelled")
+    assert_as_a_full_run(done, run(every))
+
+
+def test_past_the_rows_that_are_kept_one_score_is_an_estimate(tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "_MOST_ROWS", 0)
+    rows, _ = blobs(60_000, 3, spread=3)
+    rows[:6000] = np.nan
+    some, every = jobs(tmp_path, KMeans(5).fit(rows[-2000:]), input={"missing": "skip"})
+    (tmp_path / "days").mkdir()
+    for day, own in enumerate(np.split(rows.astype("f4"), 10)):
+        np.save(tmp_path / f"days/{day}.npy", own)
+        done = run(some) if day in (1, 8, 9) else None
+    assert rows_read(done) == 6000
+    assert_as_a_full_run(done, run(every), {"davies_bouldin": 1e-3, "calinski_harabasz": 1e-12})
+
+    for day in range(9):  # The last file alone has kept too few rows for the silhouette.
+        (tmp_path / f"days/{day}.npy").unlink()
+    assert_as_a_full_run(run(some), run(every))
+
+
+def test_another_model_or_a_damaged_cache_is_labelled_afresh(tmp_path):
+    table = customers(300).dropna().drop(columns="region")
+    some, every = jobs(tmp_path, KMeans(3).fit(table), input={"missing": "skip"})
+    for day in range(3):
+        write_day(tmp_path, day)
+    run(some)
+    KMeans(4).fit(table).save(tmp_path / "model.zarr")
+    assert rows_read(run(some)) == 1200
+    first, second, _ = tmp_path.glob("runs/some/labelled/*")
+    (first / "record.npz").write_bytes((first / "record.npz").read_bytes()[:-99])
+    (second / "labels.zarr/labels/c/0").unlink()
+    done = run(some, "--force")
+    assert rows_read(done) == 800
+    assert_as_a_full_run(done, run(every))
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("curate.sample.n_rows=1", "curate compares rows across files"),
+        ("input.path=x.zarr", "needs Parquet, CSV or .npy files"),
+        ("input.weights=./w.npy", "must be a column of the files"),
+        ("evaluate.checks.drift.max=1", "medians"),
+        ("model={path: null, n_clusters: 2}", "needs model.path"),
+    ],
+)
+def test_what_needs_every_row_is_refused(setting, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_day(tmp_path, 0)
+    store(tmp_path / "x.zarr", np.eye(2))
+    some, _ = jobs(tmp_path, KMeans.from_centers(np.eye(2), "manhattan"))
+    assert words in refusal("run", some, "--set", setting, code=2)

@@ -80,7 +80,8 @@ class Frame:
 
 
 def scatter(view: Any, labels: Array, moving: bool = False) -> dict[str, Any]:
-    centres = (view.centres if moving else view.centres[-1:])[:, :_MOST_CENTRES]
+    centres = view.centres if moving else view.centres[-1:]
+    centres = centres if centres.shape[1] <= _MOST_CENTRES else centres[:, :0]
     frame = Frame.around(view.axes, np.vstack([view.points, *centres]), 400, counted=False)
     return {
         "frame": frame,

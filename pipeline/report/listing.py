@@ -1,15 +1,17 @@
 """The page's table of clusters, as much of it as a page can hold."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.report.numbers import digits_for, share, short
+from pipeline.report.numbers import aligned, digits_for, share
 
 #: A reader takes in no more, and a phone draws no more in a second.
 _MOST_COLUMNS, _MOST_ROWS = 40, 2000
 #: The table's share of the page's 5 MB, and about what a row and a cell take of it.
-_MOST_BYTES, _ROW_BYTES, _CELL_BYTES = 1_200_000, 330, 50
+_MOST_BYTES, _ROW_BYTES, _CELL_BYTES = 1_400_000, 330, 60
 #: Cells are shaded at so many standard deviations from the mean of all rows.
 _SHADED_FROM = (0.5, 1.5)
 #: With a kernel, the clusters whose real row is shown.
@@ -36,11 +38,14 @@ def listing_of(metrics: dict[str, Any], has_kernel: bool) -> Listing:
     overall, cells, rows = [], [], []
     for j in places:
         column, means = every[j], [c["mean"] and c["mean"][j] for c in clusters]
-        digits = digits_for(means, column["spread"])
-        overall.append(_cell(column["mean"], column, digits))
-        cells.append([_cell(mean, column, digits) for mean in means])
+        largest = max(abs(mean or 0) for mean in means)
+        form = functools.partial(
+            aligned, largest=largest, digits=digits_for(means, column["spread"])
+        )
+        overall.append(_cell(column["mean"], column, form))
+        cells.append([_cell(mean, column, form) for mean in means])
         represented = clusters[: _MOST_REPRESENTED * has_kernel]
-        rows.append([short(c["centre"] and c["centre"][j], digits) for c in represented])
+        rows.append([form(c["centre"][j]) for c in represented if c["centre"]])
     listed = [
         cluster | {"cells": [own[i] for own in cells], "row": [r[i] for r in rows if i < len(r)]}
         for i, cluster in enumerate(clusters)
@@ -66,18 +71,12 @@ def _as_many_as_fit(clusters: list[dict[str, Any]], n_columns: int) -> list[dict
     return sorted(largest[: max(count, 1)], key=lambda cluster: cluster["cluster"])
 
 
-def _cell(mean: float | None, column: dict[str, Any], digits: int) -> Cell:
+def _cell(mean: float | None, column: dict[str, Any], form: Callable[[float], str]) -> Cell:
     if mean is None:
         return Cell("–", None)
     contrast = (mean - column["mean"]) / (column["spread"] or np.inf)
     level = int(np.searchsorted(_SHADED_FROM, abs(contrast)))
     shade = f"{'up' if contrast > 0 else 'down'}{level}" if level else ""
     # A share that has been through the scaling and back is not exactly 0.
-    text = (
-        share(round(mean, 9) + 0.0) if column["is_share"] else short(_tidied(mean, column), digits)
-    )
-    return Cell(text, float(f"{mean:.{digits + 2}g}"), shade)
-
-
-def _tidied(mean: float, column: dict[str, Any]) -> float:
-    return 0.0 if abs(mean) < 1e-12 * column["spread"] else mean
+    text = share(round(mean, 9) + 0.0) if column["is_share"] else form(mean)
+    return Cell(text, mean, shade)

@@ -24,6 +24,15 @@ def short(value: float | None, digits: int = 4) -> str:
     return f"{rounded:,.15g}" if abs(rounded) >= 1e4 else f"{rounded:.15g}"
 
 
+def aligned(value: float, largest: float, digits: int) -> str:
+    """In a column whose `largest` value has so many digits, all have its decimals."""
+    if not 1e-4 <= largest < 1e15:
+        return short(value, digits)
+    decimals = max(0, digits - 1 - math.floor(math.log10(largest)))
+    rounded = round(value, decimals) + 0.0
+    return f"{rounded:,.{decimals}f}" if largest >= 1e4 else f"{rounded:.{decimals}f}"
+
+
 def digits_for(values: Iterable[float | None], spread: float | None = None, least: int = 3) -> int:
     """Without a `spread`, every two of the values are told apart."""
     known = sorted({value for value in values if value is not None and math.isfinite(value)})

@@ -73,8 +73,8 @@ def shift_of(inputs: dict[str, Any]) -> str:
     column = inputs["columns"][0]
     return (
         f"{column['name']} has the mean {column['mean']:.6g} and the spread "
-        f"{column['spread']:.4g}, where the fit had {column['fitted_mean']:.6g} and "
-        f"{column['fitted_spread']:.4g}"
+        f"{column['spread']:.6g}, where the fit had {column['fitted_mean']:.6g} and "
+        f"{column['fitted_spread']:.6g}"
     )
 
 

@@ -174,7 +174,7 @@ def test_a_kernel_shows_real_rows_and_both_spaces(pages, tmp_path):
     done = run(write_job(tmp_path, "m.zarr", features={"nystroem": {}}, output=REPORT))
     for page in pages(done.folder):
         shown = page.locator("#representatives tbody td:not(:first-child)").all_inner_texts()
-        np.testing.assert_allclose(np.array(shown, float), np.ravel(done.centres), rtol=0.01)
+        np.testing.assert_allclose(np.array(shown, float), np.ravel(done.centres), atol=0.01)
         assert "In the kernel's features" in page.inner_text("#scores")
 
 

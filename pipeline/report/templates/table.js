@@ -1,6 +1,7 @@
 {
   const body = document.querySelector("#clusters tbody"), rows = [...body.rows];
   const headings = [...document.querySelectorAll("#clusters th")];
+  for (const cell of document.querySelectorAll("#clusters td")) cell.dataset.heading = headings[cell.cellIndex].textContent.trim();
   const number = (cell) => ("v" in cell.dataset ? Number(cell.dataset.v) : NaN);
   const order = (a, b) => number(a) - number(b) || a.textContent.localeCompare(b.textContent, "en", { numeric: true });
   headings.forEach((heading, column) =>

@@ -7,7 +7,7 @@ PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 # Without bytecode, every process that the tests start compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test test-lowest lint bench cluster pin
+.PHONY: demo data test test-lowest lint docs bench cluster pin
 
 demo: data/photo.zarr data/disc-in-ring.zarr  ## Cluster a photo's pixels, then a disc in a ring
 	$(KMEANS) run configs/photo.yaml
@@ -35,6 +35,9 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/run.installed  ## The reference, from the docstrings
+	$(BIN)/python tests/manual/reference.py > docs/reference.md
 
 bench: $(VENV)/bench.installed  ## BENCH names one module of benchmarks/
 	$(BIN)/python -m benchmarks.$(or $(BENCH),speed) $(ARGS)

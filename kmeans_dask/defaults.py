@@ -76,8 +76,14 @@ COLOURS: Final = (
 )
 
 
+def export_for(path: str) -> str | None:
+    """The export that a file's ending asks for."""
+    by_ending = {ending: export for export, ending in EXPORTS.items()} | {"tiff": "geotiff"}
+    return by_ending.get(path.rpartition(".")[2].lower())
+
+
 def map_colours(k: int) -> list[tuple[int, ...]]:
-    """A map has no shapes, so after eight clusters the colours return darker, then lighter."""
+    """After eight clusters the colours return darker, then lighter."""
     base = [tuple(bytes.fromhex(colour[1:])) for colour in COLOURS]
     darker = [tuple(int(value * 0.55) for value in colour) for colour in base]
     lighter = [tuple(int(255 - (255 - value) * 0.45) for value in colour) for colour in base]

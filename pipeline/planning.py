@@ -24,6 +24,8 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
     with limited(compute):
         reason = history.reason_to_run(Fingerprint.of(job, input_digest(job, listener)), force)
         points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)
+        if job.output.exported_name and job.output.export not in ("csv", "parquet"):
+            kmeans_dask.check_export(points, job.output.exported_name)  # A table's would read ids.
         model = labelling_model(job, job.model.path) if job.model.path else estimator_for(job)
         processes, threads, limit = processes_of(compute)
         if compute.scheduler not in ("threads", "local"):

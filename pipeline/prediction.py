@@ -1,13 +1,12 @@
 """Labelling new data with a model that was saved earlier."""
 
 import contextlib
-import uuid
 from typing import Any
 
 import kmeans_dask
 from kmeans_dask import Listener, Points, defaults
 from kmeans_dask.errors import AbsentColumnError, EmptyInputError
-from kmeans_dask.locations import absolute
+from kmeans_dask.locations import absolute, scratch_name
 from pipeline.compute import computing
 from pipeline.config.limits import limited
 from pipeline.config.loader import job_from
@@ -33,10 +32,9 @@ def _label(
     model_path, out = absolute(model_path), absolute(out)
     model = saved_clusterer(model_path)
     settings = {"path": absolute(data), "missing": model.missing} | flags
-    endings = {ending: kind for kind, ending in defaults.EXPORTS.items()} | {"tiff": "geotiff"}
     output: dict[str, Any]
     output = {key: settings.pop(key) for key in ("carry", "partition_by_cluster") if key in flags}
-    output["export"] = endings.get(out.rpartition(".")[2].lower(), "none")
+    output["export"] = defaults.export_for(out) or "none"
     sections = {"input": settings, "model": {"path": model_path}, "output": output}
     job = job_from(sections | {"compute": {"scheduler": scheduler}})
     model.set_params(missing=job.input.missing)
@@ -44,7 +42,7 @@ def _label(
         if f"{out}/".startswith(f"{source}/"):
             raise JobError(f"Writing {out} would change {source}. Write the labels elsewhere.")
     # Beside the output, which workers can reach.
-    scratch = Folder(out.rpartition("/")[0]) / f".kmeans-dask-{uuid.uuid4().hex[:8]}.partial"
+    scratch = Folder(out.rpartition("/")[0]) / scratch_name()
     try:
         with computing(job.compute, listener):
             if job.output.export == "none":

@@ -77,7 +77,8 @@ def cells(path, X=ROWS):
         table = pd.DataFrame(
             {"kind": kinds, "age": pd.array([1, None] * 120)}, [f"cell-{i}" for i in range(240)]
         )
-        data = anndata.AnnData(X, table, obsm={"X_pca": ROWS})
+        is_usual = X.shape[0] == len(table)
+        data = anndata.AnnData(X, table, obsm={"X_pca": ROWS}) if is_usual else anndata.AnnData(X)
         if path.suffix == ".h5ad":
             return data.write_h5ad(path, compression="gzip")
         data.write_zarr(folder := path.with_name("adata.zarr"))

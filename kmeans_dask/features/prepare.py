@@ -19,7 +19,7 @@ class Prepare:
     """Steps that are fitted before the clusters and saved with them, as an estimator's `prepare`.
 
     Their order is: impute, log, one-hot, the estimator's `scale`, column weights, PCA. Columns go
-    by name, or by number from 0.
+    by name or else, if no column has such a name, by number from 0.
 
     Parameters
     ----------
@@ -114,12 +114,12 @@ def _columns(setting: str, given: Any) -> list[ColumnKey]:
 
 def _place(setting: str, key: ColumnKey, source: Source) -> int:
     names = source.feature_names or ()
-    if isinstance(key, int) and 0 <= key < source.n_features:
-        return key
-    if key in names:
-        return names.index(key)
+    if str(key) in names:  # A year or a band may be named by a number.
+        return names.index(str(key))
+    if str(key).isdecimal() and int(key) < source.n_features:
+        return int(key)
     known = list(names[:50]) if names else f"numbered from 0 to {source.n_features - 1}"
     raise SettingError(
         f"{setting} has the column {key!r}, but the features of {source.name} are {known}. "
-        "Correct it, or add it to `columns`. Text is read only if `categories` names its column."
+        "Correct it, or add it to `columns`."
     )

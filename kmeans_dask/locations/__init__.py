@@ -85,3 +85,11 @@ def prove_writable(location: str) -> None:
     trial = f"{path}/.{uuid.uuid4().hex}.trial"
     fs.pipe_file(trial, b"")
     fs.rm_file(trial)
+
+
+#: A folder for work in progress. One that a kill has left can be known by this.
+SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")
+
+
+def scratch_name() -> str:
+    return f".kmeans-dask-{uuid.uuid4().hex[:12]}.partial"

@@ -15,7 +15,7 @@ import numpy as np
 
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations import filesystem
+from kmeans_dask.locations import filesystem, scratch_name
 from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace
@@ -77,7 +77,7 @@ def stretches_of(bucket: int, runs: list[Run]) -> list[Stretch]:
 
 
 def make_scratch(parent: str) -> str:
-    folder = f"{parent}/.kmeans-dask-{uuid.uuid4().hex[:12]}.partial"
+    folder = f"{parent}/{scratch_name()}"
     fs, path = filesystem(folder)
     fs.makedirs(path, exist_ok=True)
     fs.pipe_file(f"{path}/mark", b"")  # An object store has no empty folders.

@@ -125,7 +125,7 @@ class Features(Section):
     """Columns of categories. Each gives way to a column of 0 and 1 for each category."""
     scale: defaults.Scale = defaults.SCALE
     """`none`, `standard` for the mean and the variance, or `robust` for the quartiles."""
-    column_weights: dict[ColumnKey, Annotated[float, Field(gt=0)]] = {}
+    column_weights: dict[Text, Annotated[float, Field(gt=0)]] = {}
     """Factors for the scaled columns, such as `{spend: 2}`."""
     pca: Count | None = None
     """Principal components to keep."""

@@ -37,10 +37,6 @@ class Fingerprint:
     @classmethod
     def of(cls, job: Job, input_digest: str) -> "Fingerprint":
         settings = job.model_dump(exclude=_NO_EFFECT)
-        # Names and numbers of columns cannot be sorted together.
-        settings["features"]["column_weights"] = sorted(
-            map(repr, job.features.column_weights.items())
-        )
         return cls(short_digest(settings), short_digest(versions()), input_digest)
 
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kmeans_dask.defaults import EXPORTS
 from kmeans_dask.errors import FormatError
-from kmeans_dask.locations import absolute
+from kmeans_dask.locations import SCRATCH, absolute
 from pipeline.config.loader import job_text
 from pipeline.config.schema import Job
 from pipeline.errors import JobError
@@ -28,8 +28,6 @@ _OURS = re.compile(
     rf"|labels\.(zarr|{'|'.join(EXPORTS.values())})|(model|previous)\.zarr|manifest\.json(?=\.))"
     r"(\.[0-9a-f]{8}\.partial(\.old)?)?"
 )
-#: The folder in which a search for duplicates regroups the rows. It is as large as the input.
-_SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")
 
 
 def now() -> str:
@@ -189,7 +187,7 @@ class History:
         abandoned = [run for run in self.runs() if run.status == "running"]
         for run in abandoned:
             run.record(status="killed", error="The process ended without a trace.")
-            for name in filter(_SCRATCH.fullmatch, run.folder.names()):
+            for name in filter(SCRATCH.fullmatch, run.folder.names()):
                 run.folder.remove(name)
         return abandoned
 

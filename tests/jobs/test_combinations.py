@@ -1,57 +1,81 @@
-"""Every pair of options either runs and gives a true model, or is refused with the reason."""
+"""Every pair of options gives the plain result, or is refused with the reason before any work."""
 
 import itertools
 import json
 import logging
 import random
-import shutil
+import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
+import rasterio
+import scipy.sparse
 import xarray as xr
+from sklearn.base import clone
 
+from file_samples import cells, raster
 from kmeans_dask import load_model
 from processes import Cluster
-from support import blobs, cli, run, write_job
+from support import NO_CACHE, blobs, cli, run, write_job
 
+#: Columns go by number, which every kind of input has. The last holds categories.
+PREPARATIONS = {
+    "none": {},
+    "standard": {"scale": "standard"},
+    "columns": {"impute": "median", "log": [0], "one_hot": [2], "scale": "robust"},
+    "pca": {"impute": "mean", "column_weights": {1: 2}, "pca": 2},
+}
+CACHES = {
+    "memory": {},
+    "spill": {"memory_limit": NO_CACHE},
+    "none": {"memory_limit": NO_CACHE, "spill": "none"},
+}
 OPTIONS = {
-    "kind": ["zarr", "npy", "raster", "csv"],
-    "scale": ["none", "standard"],
-    "kernel": [None, "adaptive", "rbf"],
+    "kind": ["zarr", "npy", "csv", "parquet", "geotiff", "netcdf", "h5ad", "npz"],
+    "preparation": list(PREPARATIONS),
+    "estimator": ["lloyd", "minibatch", "hierarchical", "balanced", "adaptive", "rbf"],
     "metric": ["euclidean", "cosine", "manhattan", "mahalanobis"],
-    "algorithm": ["lloyd", "minibatch", "hierarchical", "balanced"],
-    "k": [3, (2, 3, 4), "auto"],
+    "export": ["csv", "parquet", "geotiff", "netcdf"],
+    "cache": list(CACHES),
+    "cluster": [False, True],
+    "k": [3, (2, 3, 4)],
     "weights": [False, True],
     "missing": [False, True],
-    "cluster": [False, True],
     "resume": [False, True],
 }
+KERNELS, GRIDS = ("adaptive", "rbf"), ("geotiff", "netcdf")
 
 
-def reason_to_refuse(case):
-    if case["algorithm"] == "minibatch" and case["metric"] == "manhattan":
-        return "a median has no running form"
-    if case["algorithm"] in ("hierarchical", "balanced"):
-        if case["metric"] == "manhattan":
-            return "needs means"
-        if case["k"] != 3:
-            return "one n_clusters"
-    if case["kernel"] and case["metric"] != "euclidean":
-        return "a kernel sets the distance itself"
-    if case["kernel"] and case["algorithm"] != "lloyd":
-        return "algorithm: lloyd"
-    return "Remove input.weights" if case["weights"] and case["algorithm"] == "balanced" else None
+def reasons_to_refuse(case):
+    estimator, metric = case["estimator"], case["metric"]
+    is_structured = estimator in ("hierarchical", "balanced")
+    suits_sparse_rows = (
+        estimator in ("lloyd", "minibatch")
+        and metric in ("euclidean", "cosine")
+        and case["preparation"] in ("none", "standard")
+    )
+    reasons = {
+        "a median has no running form": estimator == "minibatch" and metric == "manhattan",
+        "needs means": is_structured and metric == "manhattan",
+        "one n_clusters": is_structured and case["k"] != 3,
+        "a kernel sets the distance itself": estimator in KERNELS and metric != "euclidean",
+        "Remove input.weights": estimator == "balanced" and case["weights"],
+        "sparse": case["kind"] == "npz" and not suits_sparse_rows,
+        "GeoTIFF needs rows on a grid": case["export"] == "geotiff" and case["kind"] not in GRIDS,
+    }
+    return [reason for reason, holds in reasons.items() if holds]
 
 
 def pairwise_cover():
     """Cases that run cover every pair they can. Refused ones cover the rest."""
     rng, cases, covered = random.Random(0), [], set()
-    pool = [{name: rng.choice(values) for name, values in OPTIONS.items()} for _ in range(4000)]
+    pool = [{name: rng.choice(values) for name, values in OPTIONS.items()} for _ in range(8000)]
     for refused in (False, True):
         left = [
             (c, {*itertools.combinations(c.items(), 2)})
             for c in pool
-            if bool(reason_to_refuse(c)) == refused
+            if bool(reasons_to_refuse(c)) == refused
         ]
         while (best := max(left, key=lambda entry: len(entry[1] - covered)))[1] - covered:
             cases.append(best[0])
@@ -63,23 +87,36 @@ def pairwise_cover():
 
 
 def write_input(kind, folder, rows, weights):
-    """The path, the settings that read it, and the weights' name."""
-    if kind == "npy":
-        np.save(folder / "x.npy", rows)
-        np.save(folder / "w.npy", weights)
-        return "x.npy", {}, "w.npy"
-    if kind == "csv":
-        table = np.column_stack([rows, weights])
-        np.savetxt(folder / "x.csv", table, delimiter=",", header="a,b,c,w", comments="")
-        return "x.csv", {"columns": list("abc")}, "w"
-    variables = {"v": (("row", "band"), rows), "w": ("row", weights)}
-    if kind == "raster":
-        cube, grid = rows.T.reshape(3, 30, 30), weights.reshape(30, 30)
-        variables = {"v": (("band", "y", "x"), cube), "w": (("y", "x"), grid)}
-    xr.Dataset(variables).chunk(11 if kind == "raster" else 200).to_zarr(
-        folder / "x.zarr", consolidated=False
-    )
-    return "x.zarr", {"array": "v", "feature_dim": "band"}, "w"
+    """Returns the keys of `input` that read it."""
+    path, cube = folder / f"x.{'tif' if kind == 'geotiff' else kind}", rows.T.reshape(3, 30, 30)
+    np.save(folder / "w.npy", weights.reshape(30, 30) if kind in GRIDS else weights)
+    table = pd.DataFrame(rows, columns=list("abc")).assign(w=weights)
+    if kind in ("csv", "parquet"):
+        getattr(table, f"to_{kind}")(path, index=False)
+        return {"path": path.name, "columns": list("abc"), "weights": "w"}
+    if kind == "zarr":
+        arrays = xr.Dataset({"v": (("row", "band"), rows), "w": ("row", weights)})
+        arrays.chunk(200).to_zarr(path, consolidated=False)
+        return {"path": path.name, "array": "v", "weights": "w"}
+    writers = {
+        "npy": lambda: np.save(path, rows),
+        "npz": lambda: scipy.sparse.save_npz(path, scipy.sparse.csr_array(rows)),
+        "geotiff": lambda: raster(path, cube),
+        "netcdf": lambda: xr.Dataset({"v": (("band", "y", "x"), cube)}).to_netcdf(path),
+        "h5ad": lambda: cells(path, rows),
+    }
+    writers[kind]()
+    return {"path": path.name, "format": kind, "weights": "w.npy"}
+
+
+def exported_labels(done, export):
+    [path] = {*done.folder.glob("labels.*")} - {done.folder / "labels.zarr"}
+    if export == "geotiff":
+        with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
+            return file.read(1, masked=True).astype(int).filled(-1)
+    if export == "netcdf":
+        return xr.load_dataset(path, mask_and_scale=False)["labels"]
+    return getattr(pd, f"read_{export}")(path)["label"]
 
 
 @pytest.fixture(scope="module")
@@ -94,49 +131,55 @@ def interrupt(record):
     return True
 
 
+@pytest.mark.filterwarnings("ignore::kmeans_dask.errors.DataWarning")
 @pytest.mark.parametrize(
     "case", pairwise_cover(), ids=lambda case: "-".join(map(str, case.values()))
 )
 def test_options_combine(case, tmp_path, request):
-    rows, _ = blobs(900, 3, 3)
+    rows, groups = blobs(900, 3, 3)
+    rows[:, 2] = groups + (np.arange(900) % 7 == 0)
     weights = np.random.default_rng(0).integers(0, 4, 900).astype(float)
     if case["missing"]:
         rows[::50, 1] = np.nan
-    path, settings, name = write_input(case["kind"], tmp_path, rows, weights)
+    settings = write_input(case["kind"], tmp_path, rows, weights)
     settings |= {"missing": "skip" if case["missing"] else "error", "chunk_rows": 300}
-    kernel = case["kernel"] and {"kernel": case["kernel"], "n_components": 80}
+    is_kernel = case["estimator"] in KERNELS
+    kernel = {"kernel": case["estimator"], "n_components": 80} if is_kernel else None
+    algorithm = "lloyd" if is_kernel else case["estimator"]
     job = write_job(
         tmp_path,
-        path,
+        settings["path"],
         case["k"],
-        input=settings | {"weights": name if case["weights"] else None},
-        features={"scale": case["scale"], "nystroem": kernel},
-        model={"metric": case["metric"], "algorithm": case["algorithm"], "batch_size": 128},
-        output={"report": True, "export": "csv"},
+        input=settings | ({} if case["weights"] else {"weights": None}),
+        features=PREPARATIONS[case["preparation"]] | {"nystroem": kernel},
+        model={"metric": case["metric"], "algorithm": algorithm, "batch_size": 128},
+        output={"report": True, "export": case["export"]},
+        compute=CACHES[case["cache"]],
     )
-    if reason := reason_to_refuse(case):
-        assert reason in cli("run", job, code=2).stderr
+    if reasons := reasons_to_refuse(case):
+        for flags in ([], ["--dry-run"]):
+            said = cli("run", job, *flags, code=2).stderr
+            assert any(reason in said for reason in reasons) and "teration" not in said
         return
-    plain = run(job)
-    assert (plain.labels == -1).sum() == 18 * case["missing"]
-    model = load_model(plain.folder / "model.zarr").set_params(missing="skip")
-    np.testing.assert_array_equal(model.predict(rows), plain.labels.ravel())
 
-    expected, flags = (plain.bytes, plain.read("metrics.json")), []
-    iterations = plain.iterations
-    shutil.rmtree(tmp_path / "runs")
-    if case["cluster"]:
-        flags = [
-            "--set",
-            f"compute.scheduler={json.dumps(request.getfixturevalue('cluster').address)}",
-        ]
     if case["resume"]:
         logging.getLogger("kmeans_dask").addFilter(interrupt)
         try:
             cli("run", job, code=130)
         finally:
             logging.getLogger("kmeans_dask").removeFilter(interrupt)
-    again = run(job, *flags)
-    assert again.summary["resumed_from"] == (1 if case["resume"] else None)
-    assert again.iterations == iterations[case["resume"] :]
-    assert (again.bytes, again.read("metrics.json")) == expected
+    scheduler = request.getfixturevalue("cluster").address if case["cluster"] else "threads"
+    done = run(job, "--set", f"compute.scheduler={json.dumps(scheduler)}")
+    assert done.summary["resumed_from"] == (1 if case["resume"] else None)
+    imputes = "impute" in PREPARATIONS[case["preparation"]]
+    assert (done.labels == -1).sum() == 18 * (case["missing"] and not imputes)
+    np.testing.assert_array_equal(
+        np.ravel(exported_labels(done, case["export"])), done.labels.ravel()
+    )
+
+    saved = load_model(done.folder / "model.zarr")
+    X = scipy.sparse.csr_array(rows) if case["kind"] == "npz" else rows
+    np.testing.assert_array_equal(saved.predict(X), done.labels.ravel())
+    plain = clone(saved).fit(X, sample_weight=weights if case["weights"] else None)
+    assert plain.cluster_centers_.tobytes() == saved.cluster_centers_.tobytes()
+    assert (plain.inertia_, plain.n_iter_) == (done.summary["inertia"], done.summary["n_iter"])

@@ -189,6 +189,12 @@ def test_what_cannot_be_prepared_is_named(settings, X, words):
         KMeans(1, prepare=Prepare(**settings)).fit(X)
 
 
+def test_a_name_comes_before_a_number():
+    bands = pd.DataFrame({"1": [3.0, 0], "2": [3.0, 0]})
+    model = KMeans(1, prepare=Prepare(column_weights={1: 2})).fit(bands)
+    assert features_of(model, bands)[0].tolist() == [6, 3]
+
+
 def test_codes_are_never_clustered_as_numbers():
     with pytest.raises(SettingError, match=r"categories.*region"):
         KMeans(2, missing="skip").fit(kd.open_points(customers(30), categories=["region"]))

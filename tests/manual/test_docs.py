@@ -15,11 +15,12 @@ import kmeans_dask
 from pipeline.cli.main import main
 from pipeline.config.messages import keys_of
 from pipeline.config.schema import Checked
+from reference import reference
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: [^\n]+ -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
-SNIPPETS = [page for page in PAGES if "```" in page.read_text()]
+SNIPPETS = [page for page in PAGES if re.search("```(python|sh)", page.read_text())]
 
 
 def text_of(name):
@@ -59,6 +60,10 @@ def test_links_resolve():
                 titles = re.findall(r"(?m)^#+ (.*)", path.read_text().lower())
                 assert anchor in [title.replace(" ", "-") for title in titles], anchor
     assert all(str(page.relative_to(ROOT)) in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_the_reference_matches_the_docstrings():
+    assert text_of("reference.md") == reference(), "Run `make docs`."
 
 
 def reference_rows():

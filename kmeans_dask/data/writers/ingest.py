@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from kmeans_dask.data.copies import Copy
+from kmeans_dask.data.dataset import most_chunk_rows
 from kmeans_dask.data.listing import Snapshot
 from kmeans_dask.data.members import Column, ColumnSource, Members
 from kmeans_dask.data.request import Request
@@ -26,10 +26,9 @@ from kmeans_dask.data.writers.groups import create_array, new_group
 from kmeans_dask.data.writers.texts import as_stored_text, sql_type_of, write_texts
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import Array
+from kmeans_dask.locations import scratch_name
 
 CONVERTED_TABLE = "a converted table"
-#: A stored chunk is as large as the chunks that are worked on, so that each is read whole.
-_CHUNK_VALUES, _MOST_CHUNK_ROWS = 2**20, 2**18
 #: Chunks that a task writes at least, to hide what it costs to begin.
 _TASK_CHUNKS = 4
 
@@ -61,7 +60,7 @@ def write_store(
     limit: int | None,
 ) -> Ingested:
     """Text is converted beside the group first, where workers can reach it."""
-    scratch = f"{path.rpartition('/')[0]}/.kmeans-dask-{uuid.uuid4().hex[:8]}.partial"
+    scratch = f"{path.rpartition('/')[0]}/{scratch_name()}"
     try:
         with new_group(path, CONVERTED_TABLE) as group, snapshot.unchanged():
             tables = list(_tables(snapshot, is_parquet, scratch, request, limit or math.inf))
@@ -109,7 +108,7 @@ def _create_arrays(
     layout, width = tables[0].layout, tables[0].layout.n_features
     if any(table.layout != layout for table in tables):
         raise DataError(f"The files of {tables[0].rows.name} hold vectors of different lengths.")
-    side = min(max(1, _CHUNK_VALUES // width), _MOST_CHUNK_ROWS, n_rows)
+    side = min(most_chunk_rows(width), n_rows)  # So that each is read whole.
     dtype = np.result_type(np.float32, *(table.rows.dtype for table in tables))
     dims = ("row", "feature")
     arrays = {

@@ -3,11 +3,9 @@
 import importlib
 
 from kmeans_dask.data.writers.exports.base import Exporter
-
-#: By ending. Any other gets Parquet.
-_MODULES = {"csv": "csv", "tif": "geotiff", "tiff": "geotiff", "nc": "netcdf"}
+from kmeans_dask.defaults import export_for
 
 
 def exporter_for(path: str) -> Exporter:
-    module = _MODULES.get(path.rpartition(".")[2].lower(), "parquet")
+    module = export_for(path) or "parquet"
     return importlib.import_module(f"{__name__}.{module}").EXPORTER

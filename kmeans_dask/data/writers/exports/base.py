@@ -1,6 +1,5 @@
 """The interface of an export."""
 
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,7 +11,7 @@ from kmeans_dask.data.spreading import Spread, wherever_possible
 from kmeans_dask.data.stored_files import make_folder, remove_folder
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.events import Listener
-from kmeans_dask.locations import Location, filesystem, is_url
+from kmeans_dask.locations import Location, filesystem, is_url, scratch_name
 
 
 class Export(NamedTuple):
@@ -47,7 +46,7 @@ class Exporter(ABC):
         (fs, inside), group = filesystem(export.path), open_node(labels)
         if fs.exists(inside):
             raise SettingError(f"{export.path} exists. Choose another path, or remove it yourself.")
-        scratch = f"{export.path.rpartition('/')[0]}/.export-{uuid.uuid4().hex[:8]}.partial"
+        scratch = f"{export.path.rpartition('/')[0]}/{scratch_name()}"
         target = export.path if is_url(export.path) else f"{scratch}/whole"
         make_folder(scratch, parents=True)
         try:

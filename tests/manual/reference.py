@@ -1,0 +1,70 @@
+"""Prints docs/reference.md from the docstrings. `make docs` runs it."""
+
+import inspect
+
+import kmeans_dask
+
+INTRODUCTION = """\
+# Reference
+
+Every name that `kmeans_dask` exports, from its docstring. `make docs` writes this page.
+[The library](library.md) says how they work together.
+"""
+#: They give a private type.
+HIDDEN = {"view"}
+
+
+def call_of(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return f"`{name}{inspect.Signature(plain)}`"
+
+
+def methods_of(kind):
+    """Those that we define."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("kmeans_dask")]
+    names = {name for base in ours for name in vars(base) if name[0] != "_"} - HIDDEN
+    found = {name: getattr(kind, name) for name in sorted(names) if not name.endswith("_")}
+    return {
+        name: method
+        for name, method in found.items()
+        if callable(method) and not name.endswith("_request")
+    }
+
+
+def text_of(thing):
+    """Lists of parameters keep their layout."""
+    text = inspect.getdoc(thing) or ""
+    start = min(
+        (text.index(h) for h in ("Parameters\n-", "Attributes\n-") if h in text), default=None
+    )
+    return text if start is None else f"{text[:start]}```text\n{text[start:]}\n```"
+
+
+def sections():
+    yield INTRODUCTION
+    described = {}
+    for name in sorted(kmeans_dask.__all__, key=lambda name: (name != "KMeans", name)):
+        thing = getattr(kmeans_dask, name)
+        call = "" if name == "Points" else f"{call_of(name, thing)}\n\n"
+        yield f"## {name}\n\n{call}{text_of(thing)}\n"
+        own, shared = [], {}
+        for member, method in methods_of(thing).items() if inspect.isclass(thing) else ():
+            owner = described.setdefault(getattr(method, "__qualname__", member), name)
+            if owner == name:
+                own.append(
+                    f"- {call_of(member, method)} {' '.join(text_of(method).split())}".strip()
+                )
+            else:
+                shared.setdefault(owner, []).append(f"`{member}`")
+        own += [f"- As in `{owner}`: {', '.join(members)}." for owner, members in shared.items()]
+        if own:
+            yield "\n".join(own) + "\n"
+
+
+def reference():
+    return "\n".join(sections())
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

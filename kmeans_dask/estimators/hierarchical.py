@@ -38,9 +38,9 @@ class HierarchicalKMeans(StructuredClusterer):
         as many leaves as it needs.
     n_probe : "auto" or int
         More give a lower inertia, and take longer. "auto" takes 3 to 16: the fewest that cost
-        at most half a percent more than 16.
+        at most 0.2% more than 16.
     tol : float
-        The fit also ends when an iteration lowers the inertia by less than 10 × `tol` of it.
+        The fit also ends when an iteration lowers the inertia by less than 4 × `tol` of it.
 
     Attributes
     ----------

@@ -106,6 +106,9 @@ def write_input(kind, folder, rows, weights):
         "h5ad": lambda: cells(path, rows),
     }
     writers[kind]()
+    if kind == "geotiff":  # Its bands would be named by numbers from 1.
+        with rasterio.open(path, "r+") as file:
+            file.descriptions = tuple("abc")
     return {"path": path.name, "format": kind, "weights": "w.npy"}
 
 

@@ -1,6 +1,7 @@
 """What `schedule` prints, checked by the schedulers' own tools."""
 
 import itertools
+import json
 import re
 import shutil
 import subprocess
@@ -79,6 +80,20 @@ def test_the_cron_job_is_valid(job):
     kubernetes_validate.validate(document, kubernetes_validate.utils.latest_version(), strict=True)
     assert document["spec"]["timeZone"] == "Asia/Tokyo"
     assert document["spec"]["concurrencyPolicy"] == "Forbid"
+
+
+def test_the_pod_asks_for_what_the_plan_needs(job):
+    def resources(*settings):
+        flags = [word for setting in settings for word in ("--set", setting)]
+        text = cli("schedule", job, "--as", "kubernetes", *flags).stdout
+        pod = YAML(typ="safe").load(text)["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+        return pod["containers"][0]["resources"]["requests"]
+
+    peak = json.loads(cli("run", job, "--dry-run", "--json").stdout)["most_memory"]
+    assert peak < int(resources()["memory"].removesuffix("Mi")) * 2**20 < 2 * peak
+    local = "compute={scheduler: local, workers: 3, memory_limit: 1GiB}"
+    assert resources(local) == {"cpu": "3", "memory": "4096Mi"}
+    assert list(resources("input.path=elsewhere.zarr")) == ["cpu"]
 
 
 def days_of(cron, either):

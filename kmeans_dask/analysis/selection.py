@@ -1,43 +1,43 @@
 """Choosing the number of clusters."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from sklearn.base import clone
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.breathing import breathing_on
-from kmeans_dask.algorithms.greedy import greedy_centres
 from kmeans_dask.algorithms.outcomes import SumCosts
 from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.algorithms.sampling import Sample, draw
 from kmeans_dask.algorithms.starts import Breathed
 from kmeans_dask.algorithms.summary import expect_summary, summarise
+from kmeans_dask.analysis.candidates import centres_for, silhouettes_of
+from kmeans_dask.analysis.islands import island_draw, island_level
+from kmeans_dask.analysis.levels import Level, finest_level
+from kmeans_dask.analysis.repeats import Repeats
 from kmeans_dask.analysis.sample import sample_of, score_draw
-from kmeans_dask.analysis.silhouette import silhouettes
+from kmeans_dask.analysis.separation import Survey
+from kmeans_dask.analysis.verdict import Choice as Choice
+from kmeans_dask.analysis.verdict import Table, verdict
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import open_for_fit
 from kmeans_dask.estimators.clusterer import Clusterer, StructuredClusterer, plan_of
 from kmeans_dask.estimators.kernel_kmeans import KernelKMeans
 from kmeans_dask.estimators.kmeans import KMeans
+from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
+from kmeans_dask.features.plan import FeaturePlan
 from kmeans_dask.model.assigners import NearestCentre
-from kmeans_dask.model.metrics import Metric
+from kmeans_dask.model.metrics import EUCLIDEAN
 from kmeans_dask.runtime.view import View
 
-#: Each candidate's share of the work that one fit spends on its start.
-_EFFORT = 1 / 4
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What `choose_k` found."""
-
-    n_clusters: int
-    criterion: str  #: The score that was highest there: "silhouette" or "eigengap".
-    table: list[dict[str, Any]]  #: For each candidate, `n_clusters` and its scores.
+#: With a kernel, plain k-means gives a second opinion on so many rows for each cluster, and at
+#: least the second number. Half as many score its silhouettes.
+_ROWS_PER_CLUSTER, _FEWEST_ROWS = 200, 4096
+#: It is asked where there are more features or fewer rows than this. Balls then blur the gaps that
+#: still show on the line between two centres.
+_MOST_PLAIN_FEATURES, _FEWEST_PLAIN_ROWS = 3, 200
 
 
 def choose_k(
@@ -48,7 +48,9 @@ def choose_k(
     estimator: Clusterer | None = None,
     **settings: Any,
 ) -> Choice:
-    """Score each candidate k, by default 2 to 20. All share one sample and one pass.
+    """The finest k that the data clearly supports, among candidates that default to 2 to 20.
+
+    It warns if there are no clear clusters. All candidates share one sample and one pass.
 
     `settings` are those of `KMeans` or, with `kernel`, of `KernelKMeans`. Or give an `estimator`.
     """
@@ -66,20 +68,11 @@ def choose_k(
         ks = _checked(_usual_candidates(raw) if candidates is None else candidates)
         features, _ = plan_of(model.set_params(n_clusters=ks[-1], init="auto"), points)
         seed = checks.seed_of(model.random_state)
-        if features.kernel and features.kernel.is_adaptive:
-            # Each k has features of its own, so scores in them cannot be compared.
-            graph, _ = features.kernel.graph(features.before_kernel(raw, seed), seed)
-            gaps = graph.eigengaps(ks[-1])
-            criterion = "eigengap"
-            table = [{"n_clusters": k, "eigengap": float(gaps[k - 1])} for k in ks]
-        else:
-            expect_summary(raw, ks[-1], derive(seed, "choice"))
-            raw.expect(score_draw(raw, ks[-1], seed))
-            view, _ = features.fit(raw, seed)
-            criterion = "silhouette"
-            table = _scores(view, features.distance.metric, ks, seed)
-    best = max(table, key=lambda row: -np.inf if row[criterion] is None else row[criterion])
-    return Choice(int(best["n_clusters"]), criterion, table)
+        judge = _with_kernel if features.kernel else _without_kernel
+        choice = judge(raw, features, ks, seed)
+    if not choice.is_clear:
+        points.listener.warning(choice.reason)
+    return choice
 
 
 def _usual_candidates(raw: View) -> Iterable[int]:
@@ -94,23 +87,69 @@ def _checked(candidates: Iterable[int]) -> list[int]:
     return ks
 
 
-def _scores(view: View, metric: Metric, ks: list[int], seed: int) -> list[dict[str, Any]]:
-    device = view.device
-    view.executor.require(Breathed(ks[-1]).breathing_need(view.n_rows, view.load))
-    summary = summarise(view, metric, ks[-1], derive(seed, "choice"))
-    centres = greedy_centres(summary, metric.norm, ks[-1], derive(seed, "greedy"), device)
-    assigners: list[NearestCentre] = []
-    with breathing_on(summary, metric, ks[-1], device, view.executor.memory.cache) as breathing:
-        for k in reversed(ks):  # Each starts from the best centres of the one above.
-            warm = k < len(centres) <= 2 * k
-            start, _ = breathing.thin(centres, k)
-            centres = breathing.improve(start, derive(seed, "breathe", k), _EFFORT, warm)
-            assigners.insert(0, NearestCentre(centres, metric))
-    costs = view.run_together(*map(SumCosts, assigners))
-    sample = sample_of(view, ks[-1], seed).features
-    labellings = [assigner.labels(sample.rows, device) for assigner in assigners]
-    scores = silhouettes(sample, metric, labellings, device)
-    return [
-        {"n_clusters": k, "inertia": float(cost.inertia), "silhouette": score}
-        for k, cost, score in zip(ks, costs, scores, strict=True)
+def _without_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
+    view, summary, centres, table = _fit_candidates(raw, features, ks, seed)
+    survey = Survey(summary, features.distance.metric, derive(seed, "survey"), view.device)
+    found = {k: survey.separation(centres[k]) for k in ks}
+    for row in table:
+        row["n_groups"] = found[row["n_clusters"]].n_groups
+    scores = {row["n_clusters"]: row["silhouette"] for row in table}
+    return verdict(finest_level(survey, found, scores), "silhouette", table, found)
+
+
+def _with_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
+    """Groups are sought before the kernel, whose features show clusters even in noise."""
+    assert features.kernel
+    raw.expect(wanted := island_draw(raw, seed))
+    if features.kernel.is_adaptive:
+        # Each k has features of its own, so scores in them cannot be compared.
+        view = features.before_kernel(raw, seed)
+        gaps = features.kernel.graph(view, seed)[0].eigengaps(ks[-1])
+        criterion, table = (
+            "eigengap",
+            [{"n_clusters": k, "eigengap": float(gaps[k - 1])} for k in ks],
+        )
+    else:
+        criterion, table = "silhouette", _fit_candidates(raw, features, ks, seed).table
+        view = features.before_kernel(raw, seed)
+    _, sample = draw(raw, wanted).images(view.steps, view.device)
+    rows = Repeats(sample, derive(seed, "survey"), view.device).smoothed()
+    level = island_level(rows, view.device)
+    if len(rows) < _FEWEST_PLAIN_ROWS or rows.shape[1] > _MOST_PLAIN_FEATURES:
+        convex = _convex_level(view, sample, ks, seed)
+        if convex.n_groups > level.n_groups and (level.n_groups == 1 or not convex.parted_at):
+            level = convex
+    return verdict(level._replace(parted_at=None), criterion, table, {})
+
+
+def _convex_level(view: View, sample: Sample, ks: list[int], seed: int) -> Level:
+    size, device = max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * ks[-1]), view.device
+    sample = sample.take(slice(size))
+    centres = centres_for(ks, sample, EUCLIDEAN, seed, view)
+    scores = silhouettes_of(centres, sample.take(slice(size // 2)), EUCLIDEAN, device)
+    survey = Survey(sample, EUCLIDEAN, derive(seed, "survey"), device)
+    return finest_level(survey, {k: survey.separation(centres[k]) for k in ks}, scores)
+
+
+class _Fitted(NamedTuple):
+    view: View
+    summary: Sample
+    centres: dict[int, Array]
+    table: Table
+
+
+def _fit_candidates(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> _Fitted:
+    most, metric = ks[-1], features.distance.metric
+    expect_summary(raw, most, derive(seed, "choice"))
+    raw.expect(score_draw(raw, most, seed))
+    view, _ = features.fit(raw, seed)
+    view.executor.require(Breathed(most).breathing_need(view.n_rows, view.load))
+    summary = summarise(view, metric, most, derive(seed, "choice"))
+    centres = centres_for(ks, summary, metric, seed, view)
+    costs = view.run_together(*(SumCosts(NearestCentre(centres[k], metric)) for k in ks))
+    scores = silhouettes_of(centres, sample_of(view, most, seed).features, metric, view.device)
+    table = [
+        {"n_clusters": k, "inertia": float(cost.inertia), "silhouette": scores[k]}
+        for k, cost in zip(ks, costs, strict=True)
     ]
+    return _Fitted(view, summary, centres, table)

@@ -46,7 +46,9 @@ def choose(job: Job, model: Any, points: Points, listener: Listener) -> dict[str
         return None
     candidates = wanted if isinstance(wanted, list) else None
     choice = kmeans_dask.choose_k(points, candidates, estimator=model)
-    listener.notice(f"Chose {choice.n_clusters} clusters, by the {choice.criterion}.")
+    # Where the choice is not clear, the library has given the reason as a warning.
+    reason = f" {choice.reason}" if choice.is_clear else ""
+    listener.notice(f"Chose {choice.n_clusters} clusters, with clarity {choice.clarity}.{reason}")
     model.set_params(n_clusters=choice.n_clusters)
     return dataclasses.asdict(choice)
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import sklearn.cluster
 
-from benchmarks import suite
+from benchmarks import groupings, suite
 from benchmarks.contenders import Array
 from benchmarks.harness import apart, inertia, print_header, print_row, run_sections, timed
-from benchmarks.workloads import WORKLOADS
-from kmeans_dask import KMeans, MiniBatchKMeans, choose_k
+from benchmarks.workloads import WORKLOADS, gaussians
+from kmeans_dask import KernelKMeans, KMeans, MiniBatchKMeans, choose_k
 
 _FINDERS = {
     "kmeans-dask": KMeans,
@@ -82,15 +82,49 @@ def defaults() -> None:
 
 
 def choice(folder: Path) -> None:
-    print_header(["k from 2 to 60", "True", "Chosen"])
-    for name in ("s1", "s3", "a1", "a3", "r15", "hepta"):
-        rows, _, k = suite.load(folder, name)
-        print_row([name, k, choose_k(rows, range(2, 61)).n_clusters])
+    """A question mark follows a choice that is not clear."""
+    convex = [*suite.HARD_CONVEX, "r15", "hepta"]
+    for names, settings in ((convex, {}), (suite.NON_CONVEX, {"kernel": "adaptive"})):
+        print_header([f"Settings: {settings}", "True", "Chosen", "Clarity", "Coarser"])
+        for name in names:
+            rows, _, k = suite.load(folder, name)
+            found = choose_k(rows, range(2, max(20, k + k // 5) + 1), random_state=0, **settings)
+            chosen = f"{found.n_clusters}{'' if found.is_clear else '?'}"
+            print_row([name, k, chosen, found.clarity, found.coarser])
+
+
+def drawn_choices() -> None:
+    """Right is the true k and clear, or for noise, not clear."""
+    print_header(["Right, of 20 draws", "KMeans", "KernelKMeans"])
+    for name, make in groupings.KINDS.items():
+        right = [0, 0]
+        for seed in range(100, 120):
+            rows, k = make(np.random.default_rng(seed))
+            for place, settings in enumerate(({}, {"kernel": "adaptive"})):
+                found = choose_k(rows, random_state=seed, **settings)
+                right[place] += (found.n_clusters if found.is_clear else 1) == k
+        print_row([name, *right])
+
+
+def _choice_costs(name: str, kind: Any, rows: Array, ks: range) -> None:
+    seconds, found = timed(lambda: choose_k(rows, ks, estimator=kind(random_state=0)))
+    chosen, largest = (
+        timed(functools.partial(kind(k, random_state=0).fit, rows))[0]
+        for k in (found.n_clusters, ks[-1])
+    )
+    print_row([name, seconds, found.n_clusters, seconds / chosen, seconds / largest])
+
+
+def choice_cost() -> None:
+    print_header(["Choosing k", "Seconds", "k", "In fits at that k", "At the largest candidate"])
     rows, k = WORKLOADS["table"]()
-    one = timed(lambda: KMeans(k).fit(rows))[0]
-    ten = timed(lambda: choose_k(rows, range(k - 20, k + 20, 4)))[0]
-    print(f"\nOn table, ten candidates around k = {k} take as long as {ten / one:.1f} fits.")
+    _choice_costs("table, ten candidates", KMeans, rows, range(k - 20, k + 20, 4))
+    _choice_costs("table", KMeans, rows, range(2, 21))
+    for kind in (KMeans, KernelKMeans):
+        for n_rows in (10**4, 10**5, 10**6):
+            rows = gaussians(n_rows, 16, 10, 2.0)
+            _choice_costs(f"{kind.__name__}, {n_rows:,} × 16", kind, rows, range(2, 21))
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, optimum, sorted_rows, defaults, choice)
+    run_sections(__doc__, optimum, sorted_rows, defaults, choice, drawn_choices, choice_cost)

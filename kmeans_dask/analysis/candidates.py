@@ -13,6 +13,9 @@ from kmeans_dask.runtime.view import View
 
 #: Each candidate's share of the work that one fit spends on its start.
 _EFFORT = 1 / 4
+#: Candidates are scored on the same rows, so that the differences between their silhouettes are
+#: good with half of a score's usual rows, at a quarter of its cost.
+_FEWEST_SCORED, _SCORED_PER_CLUSTER = 2048, 40
 
 
 def centres_for(
@@ -32,6 +35,7 @@ def centres_for(
 def silhouettes_of(
     centres: dict[int, Array], sample: Sample, metric: Metric, device: Device
 ) -> dict[int, float | None]:
+    sample = sample.take(slice(max(_FEWEST_SCORED, _SCORED_PER_CLUSTER * max(centres))))
     labellings = [
         NearestCentre(own, metric).labels(sample.rows, device) for own in centres.values()
     ]

@@ -31,7 +31,7 @@ _NEIGHBOURS = 72
 #: rows, the largest deviance was about this factor × (1 + ln(rows / m)) / √m.
 _CHANCE = 4.7
 #: In a band or a plane a gap must be long, and chance gives less: by the dimension, up to this.
-_MOST_DIMENSIONS = 1.7
+_MOST_DIMENSIONS = 2
 #: Up to this width a k-d tree finds neighbours faster than the device.
 _MOST_TREE_FEATURES = 6
 #: So many rows of an island settle its typical count, and so many the gaps between far pieces.

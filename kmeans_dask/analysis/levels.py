@@ -7,9 +7,11 @@ from kmeans_dask.analysis.separation import CLEAR, Separation, Survey
 from kmeans_dask.analysis.spanning import coarser_levels, shortest_links
 from kmeans_dask.exact.arrays import Array
 
-#: Groups that only one candidate shows, by joining its clusters, are the best of many tries. So
-#: they need this clarity.
+#: Groups that show only by joining clusters are the best of many tries. So a second candidate must
+#: show as many, or it must be the last, with this clarity.
 _UNCONFIRMED = 1.5
+#: Nor do they count with fewer rows than this to a cluster, as k-means then traces chance gaps.
+_FEWEST_ROWS = 10
 #: Valleys taken together are one test, not the best of hundreds, and need fewer standard errors.
 _CLEAR_TOGETHER = 3.0
 #: And those that are not clear alone must average so many. A cut through one cluster gives 0 or
@@ -49,9 +51,7 @@ def finest_level(
         return Level(len(rows), max(1, depth / CLEAR), "repeated", coarser(rows))
     level = Level(1, max(_nearest_miss(one) for one in found.values()))
     for k, one in found.items():
-        is_confirmed = sum(other.n_groups >= one.n_groups for other in found.values()) > 1
-        is_sure = one.n_groups == k or is_confirmed or one.depth >= _UNCONFIRMED * CLEAR
-        if one.n_groups > level.n_groups and is_sure:
+        if one.n_groups > level.n_groups and _is_sure(k, found, len(survey.sample.rows)):
             parted_at = None if one.n_groups == k else k
             level = Level(one.n_groups, one.depth / CLEAR, "apart", coarser(one.groups), parted_at)
     for k in _peaks(silhouettes):
@@ -64,6 +64,15 @@ def finest_level(
         if clarity >= 1:
             level = Level(count, clarity, "touching", coarser(found[k].clusters))
     return level
+
+
+def _is_sure(k: int, found: dict[int, Separation], n_rows: int) -> bool:
+    one = found[k]
+    if one.n_groups == len(one.clusters) and one.stray_share <= _MOST_STRAYS:
+        return True
+    is_confirmed = sum(other.n_groups >= one.n_groups for other in found.values()) > 1
+    is_deep = k == max(found) and one.depth >= _UNCONFIRMED * CLEAR
+    return (is_confirmed or is_deep) and n_rows >= _FEWEST_ROWS * k
 
 
 def _nearest_miss(found: Separation) -> float:
@@ -85,6 +94,7 @@ def _clarity_together(found: Separation, n_known: int) -> float:
     """Of the valleys that the clusters add to those of `n_known` groups, by Stouffer's method."""
     added = [valley.lean for valley in found.valleys[: len(found.clusters) - n_known]]
     weak = [valley.lean for valley in found.valleys if valley.depth < CLEAR]
-    if not added or found.stray_share > _MOST_STRAYS or sum(weak) < _LEAST_LEAN * len(weak):
+    if not added or not weak or found.stray_share > _MOST_STRAYS:
         return 0.0
-    return sum(added) / math.sqrt(len(added)) / _CLEAR_TOGETHER
+    together = sum(added) / math.sqrt(len(added))
+    return min(together / _CLEAR_TOGETHER, sum(weak) / len(weak) / _LEAST_LEAN)

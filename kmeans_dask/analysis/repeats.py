@@ -15,6 +15,8 @@ from kmeans_dask.exact.sparse import SparseRows, dense
 #: A row repeated more than this many times as often as the median row is a real heap, such as of
 #: zeros. Resampling with replacement seldom gets that far.
 _MOST_USUAL_COPIES = 4
+#: As a share of the rows' spread: far below any gap between groups, and far above rounding.
+_HEAP_WIDTH = 1e-4
 #: A gap belongs to a column's spacing up to this many times the gaps beside it. The logarithms of
 #: counts need 1.7.
 _MOST_UNEVEN = 2
@@ -47,6 +49,7 @@ class Repeats:
         self.heaps = np.bincount(kinds, sample.weights)[kinds]
         #: For each row, how many rows make one independent observation.
         self.copies = np.minimum(counts, _MOST_USUAL_COPIES * np.median(counts))[kinds]
+        self._is_heaped = counts[kinds] > self.copies
         #: For each row, from -1/2 to 1/2.
         self.jitter = uniforms(derive(seed, "jitter"), sample.indices) - 0.5
 
@@ -89,10 +92,17 @@ class Repeats:
                 ranks, halves = values.searchsorted(rows[:, place]), np.pad(spacings, 1, "edge") / 2
                 shares = uniforms(derive(self._seed, "spread", place), self._sample.indices)
                 rows[:, place] += shares * (halves[ranks] + halves[ranks + 1]) - halves[ranks]
-        kept = self._sample._replace(rows=np.ascontiguousarray(rows[:, ~is_flag]))
         if is_flag.all():
-            return kept.rows[:1]
-        return kept.rows[np.sort(Repeats(kept, self._seed, self._device)._firsts)]
+            return rows[:1, ~is_flag]
+        kept = self._sample._replace(rows=np.ascontiguousarray(rows[:, ~is_flag]))
+        return Repeats(kept, self._seed, self._device)._distinct()
+
+    def _distinct(self) -> Array:
+        """One of each row's usual copies. A heap keeps all of its rows, moved slightly apart."""
+        rows, stays = self._sample.rows.copy(), self._is_heaped.copy()
+        rows[stays, 0] += _HEAP_WIDTH * np.sqrt(self._variance) * self.jitter[stays]
+        stays[self._firsts] = True
+        return rows[stays]
 
     def _column(self, place: int) -> _Column:
         if place not in self._columns:

@@ -33,7 +33,7 @@ from kmeans_dask.model.metrics import EUCLIDEAN
 from kmeans_dask.runtime.view import View
 
 #: With a kernel, plain k-means gives a second opinion on so many rows for each cluster, and at
-#: least the second number. Half as many score its silhouettes.
+#: least the second number.
 _ROWS_PER_CLUSTER, _FEWEST_ROWS = 200, 4096
 #: It is asked where there are more features or fewer rows than this. Balls then blur the gaps that
 #: still show on the line between two centres.
@@ -126,7 +126,7 @@ def _convex_level(view: View, sample: Sample, ks: list[int], seed: int) -> Level
     size, device = max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * ks[-1]), view.device
     sample = sample.take(slice(size))
     centres = centres_for(ks, sample, EUCLIDEAN, seed, view)
-    scores = silhouettes_of(centres, sample.take(slice(size // 2)), EUCLIDEAN, device)
+    scores = silhouettes_of(centres, sample, EUCLIDEAN, device)
     survey = Survey(sample, EUCLIDEAN, derive(seed, "survey"), device)
     return finest_level(survey, {k: survey.separation(centres[k]) for k in ks}, scores)
 

@@ -6,6 +6,7 @@ the line, however stretched they are, and wherever k-means has cut them.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,15 +23,22 @@ from kmeans_dask.model.metrics import COSINE, Metric
 CLEAR = 4.0
 #: Fewer rows are strays, and no cluster, unless they are a tenth of all.
 _FEWEST_ROWS, _AMPLE_SHARE = 5, 0.1
-#: A face is bounded by so many other clusters. In a plane, two bound it.
-_BOUNDING = 8
+#: A face is bounded by up to so many other clusters for each feature, and the second number in all.
+#: With 8 in all, Gaussian noise of 30 features showed valleys.
+_BOUNDING_PER_FEATURE, _MOST_BOUNDING = 4, 64
+#: With more features than this, k-means has enough directions to find a shallow valley in noise.
+#: On Gaussians of 30 to 768 features, it came to this factor × √(the surplus) standard errors, and
+#: never more than with as many features as rows.
+_FREE_FEATURES, _OVERFIT = 16, 0.15
 #: Besides the spanning tree's links, a cluster can join one of so many nearest, if this share of
 #: each one's rows lie over their face. With fewer rows, a real valley could go unseen.
-_NEIGHBOURS, _LEAST_SHARE = 3, 0.5
+_NEIGHBOURS, _LEAST_SHARE = 6, 0.5
 #: A curve that bends away from the line casts a thin shadow on it. It shows in the rows within this
 #: share of the centres' distance from halfway, if they are so many and hold this share of the two
 #: clusters' weight. An even curve has a tenth of its weight there.
 _MIDDLE, _FEWEST_IN_BEND, _LEAST_BEND_SHARE = 0.1, 8, 0.04
+#: Below a half, so that a cluster of two rows has each placed by the other.
+_LEAST_REST = 1 / 3
 #: Centres whose distances to the others are kept: all of a usual k's, but never k × k.
 _REMEMBERED = 256
 
@@ -122,17 +130,32 @@ class _Cells:
         if self._is_bend(a, b, middle):
             return NO_VALLEY
         blur = repeats.blur(self.centres[a], self.centres[b])
-        # Each row draws its centre towards it, which among many features would open a valley in
-        # any noise. So a row is placed as if its centre had been found without it and its copies.
-        masses = np.where(is_b, self.masses[b], self.masses[a])
-        rest = masses - repeats.heaps[members]
-        growth = np.square(np.divide(masses, rest, out=np.ones(len(rest)), where=rest > masses / 3))
-        along += np.where(is_b, -own, own) * (growth - 1) / (2 * square)
+        along += np.where(is_b, -1, 1) * self._pull(members, is_b, own, a, b) / (2 * square)
         places = along * np.sqrt(square) + blur * repeats.jitter[members]
         if survey.is_spherical:  # A circle's shadow on a line is thinnest in the middle.
             places = np.arcsin(np.clip(places, -1, 1))
         variances = np.square(weights) * repeats.copies[members]
-        return valley_between(places[inside], is_b[inside], weights[inside], variances[inside])
+        found = valley_between(places[inside], is_b[inside], weights[inside], variances[inside])
+        surplus = max(0, min(self.centres.shape[1], len(members)) - _FREE_FEATURES)
+        overfit = _OVERFIT * math.sqrt(surplus)
+        return Valley(found.depth - overfit, found.lean - overfit)
+
+    def _pull(self, members: Array, is_b: Array, own: Array, a: int, b: int) -> Array:
+        """How much more each row would cost, had its centre been found without it and its copies.
+
+        Each row draws its centre towards it, which among many features opens a valley in any noise.
+        """
+        survey, masses = self._survey, np.where(is_b, self.masses[b], self.masses[a])
+        rest = masses - survey.repeats.heaps[members]
+        # A heap that is most of its cluster would leave no centre to speak of.
+        growth = np.divide(masses, rest, out=np.ones(len(rest)), where=rest > _LEAST_REST * masses)
+        pull = own * (np.square(growth) - 1)
+        if not survey.is_spherical:
+            return pull
+        # A mean that is stretched to unit length stretches the pull with it.
+        costs = np.bincount(is_b, own * survey.sample.weights[members])[is_b.astype(int)]
+        lengths = 1 - costs / masses / 2
+        return np.divide(pull * (1 - own / 4), lengths, out=pull, where=lengths > 0)
 
     def _is_bend(self, a: int, b: int, middle: Array) -> bool:
         """Whether the rows halfway pass beside the line, by more than their own scatter."""
@@ -149,7 +172,8 @@ class _Cells:
         """Places from -1/2 at a to 1/2 at b, the rows' own costs, and which lie over the face."""
         from_a, from_b = self._squares(a), self._squares(b)
         square = from_a[b]
-        nearest = np.argsort(from_a + from_b, kind="stable")[: _BOUNDING + 2]
+        count = min(_BOUNDING_PER_FEATURE * self.centres.shape[1], _MOST_BOUNDING)
+        nearest = np.argsort(from_a + from_b, kind="stable")[: count + 2]
         others = nearest[(nearest != a) & (nearest != b)]
         rows = self._survey.sample.rows[members]
         costs = self._survey.device.costs(rows, self.centres[[a, b, *others]])

@@ -54,7 +54,7 @@ def verdict(level: Level, criterion: str, table: Table, found: dict[int, Separat
         reason = f"The data supports {count} clusters: {_EVIDENCE[level.evidence]}"
         return choice(count, level.clarity, reason + _caveat(level, ks))
     advice = f"add {count} to the candidates"
-    if count > ks[-1] and not found:  # Any of that many islands can be joined.
+    if count > ks[-1] > 1 and not found:  # Any of that many islands can be joined.
         reason = f"The data supports {count} clusters, and {ks[-1]} is the largest candidate"
         return choice(ks[-1], level.clarity, f"{reason}, so {advice}")
     apart = {k: one.depth / CLEAR for k, one in found.items() if one.n_groups == k > 1}
@@ -79,9 +79,6 @@ def _guess(criterion: str, table: Table) -> tuple[int, str]:
 
 def _caveat(level: Level, ks: list[int]) -> str:
     if level.parted_at:
-        return (
-            f", though k-means may cut a large or long one instead, and first parts them all at "
-            f"k = {level.parted_at}"
-        )
+        return f", though k-means cuts elsewhere, and first parts them all at k = {level.parted_at}"
     is_last = level.n_groups == ks[-1] and level.evidence in ("apart", "touching")
     return ", and there may be more, as no larger k was tried" if is_last else ""

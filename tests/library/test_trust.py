@@ -148,7 +148,7 @@ def test_drift_sees_a_stuck_feature_and_a_turned_direction():
 
 def test_settings_that_come_too_late_or_do_not_apply_are_named():
     with pytest.warns(DataWarning, match="max_iter has no effect"):
-        choose_k(X[:99], [2, 3], max_iter=5)
+        choose_k(blobs(99, k=3)[0], [2, 3], max_iter=5)
     model = MiniBatchKMeans(2).fit(X[:99])
     for change in ({"n_clusters": 3}, {"metric": "cosine"}, {"scale": "standard"}):
         with pytest.warns(DataWarning, match=f"change of {next(iter(change))} has no effect"):

@@ -114,11 +114,14 @@ def _with_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> 
         view = features.before_kernel(raw, seed)
     _, sample = draw(raw, wanted).images(view.steps, view.device)
     rows = Repeats(sample, derive(seed, "survey"), view.device).smoothed()
-    level = island_level(rows, view.device)
-    if len(rows) < _FEWEST_PLAIN_ROWS or rows.shape[1] > _MOST_PLAIN_FEATURES:
-        convex = _convex_level(view, sample, ks, seed)
-        if convex.n_groups > level.n_groups and (level.n_groups == 1 or not convex.parted_at):
-            level = convex
+    if rows.shape[1] <= 1:  # On a line, every group is convex.
+        level = _convex_level(view, sample, ks, seed)
+    else:
+        level = island_level(rows, view.device)
+        if len(rows) < _FEWEST_PLAIN_ROWS or rows.shape[1] > _MOST_PLAIN_FEATURES:
+            convex = _convex_level(view, sample, ks, seed)
+            if convex.n_groups > level.n_groups and (level.n_groups == 1 or not convex.parted_at):
+                level = convex
     return verdict(level._replace(parted_at=None), criterion, table, {})
 
 

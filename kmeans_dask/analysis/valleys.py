@@ -16,7 +16,7 @@ from kmeans_dask.exact.arrays import Array
 _QUANTILES = np.array([0.16, 0.5, 0.84])
 #: A wide valley is sought this many standard deviations from each cluster. Beside a cluster a
 #: hundred times as large, it takes 4 to leave that one's tail behind.
-_MARGINS = np.array([(1.5, 1.5), (2, 2), (3, 3), (4, 2), (2, 4)]).T
+_MARGINS = np.array([(1.5, 1.5), (2, 2), (4, 2), (2, 4), (3, 3)]).T
 #: Clusters that touch are compared in three stretches, at their medians and halfway. Each reaches
 #: this share of the medians' distance to each side: the first is the best for Gaussians 3 to 4
 #: standard deviations apart, the second for narrow gaps between flat clusters.
@@ -27,7 +27,7 @@ _NARROWEST = 1e-2
 
 class Valley(NamedTuple):
     depth: float  #: At the best of several stretches.
-    lean: float  #: At one that is fixed beforehand, so that those of many valleys can be added.
+    lean: float  #: At one that the clusters' spreads fix, so that many valleys' can be added.
 
 
 NO_VALLEY = Valley(0.0, 0.0)
@@ -46,7 +46,9 @@ def valley_between(places: Array, is_right: Array, weights: Array, variances: Ar
         line.shortfall(starts, ends, *left.stretches(reach[0], len(starts))),
         line.shortfall(starts, ends, *right.stretches(reach[0], len(starts))),
     )
-    return Valley(float(depths.max()), float(depths[0]))
+    # Clusters of a few rows each show only in a valley that is wide beside their spreads.
+    lean = max(depths[0], depths[-1]) if ends[-1] - starts[-1] > 2 * reach[0] else depths[0]
+    return Valley(float(depths.max()), float(lean))
 
 
 class _Core(NamedTuple):

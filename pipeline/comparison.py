@@ -1,10 +1,12 @@
 """What differs between two runs: settings, data, scores and clusters."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from ruamel.yaml import YAML
 
+from pipeline.config.loader import job_from
 from pipeline.errors import JobError
 from pipeline.runs.history import Run, find_run
 
@@ -34,13 +36,22 @@ def _run_at(location: str) -> Run:
 
 def _differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[Any]]:
     pairs = {key: [before.get(key), after.get(key)] for key in before | after}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    return {key: pair for key, pair in pairs.items() if not _are_alike(*pair)}
+
+
+def _are_alike(before: Any, after: Any) -> bool:
+    """But for rounding."""
+    if isinstance(before, float) and isinstance(after, float):
+        return math.isclose(before, after)
+    return bool(before == after)
 
 
 def _settings_of(run: Run) -> dict[str, Any]:
     if "job.yaml" not in run.folder.names():
         return {}
-    settings = dict(_flattened(YAML(typ="safe").load(run.folder.read("job.yaml")), ""))
+    given = YAML(typ="safe").load(run.folder.read("job.yaml"))
+    # With the defaults of keys that an earlier release did not have.
+    settings = dict(_flattened(job_from(given).model_dump(), ""))
     settings.pop("model.previous", None)  # It only names the run's own copy of a model.
     return settings
 

@@ -31,7 +31,8 @@ def _label(
 ) -> int:
     model_path, out = absolute(model_path), absolute(out)
     model = saved_clusterer(model_path)
-    settings = {"path": absolute(data), "missing": model.missing} | flags
+    nodata = (run := find_run(model_path)) and run.manifest.get("nodata")
+    settings = {"path": absolute(data), "missing": model.missing, "nodata": nodata} | flags
     output: dict[str, Any]
     output = {key: settings.pop(key) for key in ("carry", "partition_by_cluster") if key in flags}
     output["export"] = defaults.export_for(out) or "none"

@@ -34,9 +34,8 @@ def promote(job: Job, name: str) -> str:
         replaced = history.published_name()
         if replaced == name:
             return f"{name} is published already."
-        # A run's name begins with its time, and ends with its fingerprint.
-        is_rollback = isinstance(replaced, str) and replaced > name
-        rolled_back = str(replaced).rpartition("-")[2] if is_rollback else None
+        later = (own for own in history.runs() if own.is_good and own.folder.name > name)
+        rolled_back = [own.manifest["fingerprint"] for own in later]
         confirm_lock()
         promotion = {"time": now(), "replaced": replaced, "rolled_back": rolled_back}
         run.record(promotions=[*run.promotions, promotion])

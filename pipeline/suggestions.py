@@ -43,7 +43,7 @@ def suggestions(
     if gaps.any() and not gaps.all(axis=0).any():
         shares = gaps.mean(axis=0)
         where = listed(
-            [f"{names[j]} ({100 * shares[j]:.2g}%)" for j in np.flatnonzero(shares).tolist()]
+            [f"{names[j]} ({100 * shares[j]:.3g}%)" for j in np.flatnonzero(shares).tolist()]
         )
         reason = f"There are gaps in {where}. Without this, those rows get no cluster."
         yield Suggestion("impute: median", reason)

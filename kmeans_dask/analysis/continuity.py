@@ -50,12 +50,7 @@ def match_clusters(
             # A tie goes to the lower number, so sizes may have changed.
             adopt(model, ours, points, outcome_of(view, ours.assigner))
     kept = sample.weights[partners[new] == old].sum() / (sample.weights.sum() or 1)
-    # For the cosine distance these are directions, as the centres are.
-    rows = (
-        sample.rows
-        if ours.representatives is not None
-        else ours.in_input_units(features.rows[both])
-    )
+    rows = ours.comparable(sample.rows, features.rows[both])
     spreads = np.zeros(places.shape[1])
     if both.any():
         spreads = np.sqrt(device.describe(rows, sample.weights)[0].variance)

@@ -40,8 +40,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
     if fitted.representatives is None:
         before, now = fitted.centres, fitted.in_input_units(updated.centres)
         has_rows = sums.weights() > 0
-        # For the cosine distance these are directions, as the centres are.
-        inputs = features._replace(rows=fitted.in_input_units(features.rows))
+        inputs = inputs._replace(rows=fitted.comparable(inputs.rows, features.rows))
     else:
         before = _landmark_means(fitted, device)
         now = inputs.means(labels, before, device)

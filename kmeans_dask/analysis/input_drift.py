@@ -17,6 +17,9 @@ from kmeans_dask.model.model import Baseline, Model
 _MOST_LISTED = 10
 #: A mean of equal values is off by less than this share of their size, as is a sum of shares.
 _ROUNDING = 2.0**-40
+#: The least standard deviation of a category's column: that of one which a tenth of the rows have.
+#: A rarer one's own would make a few rows look like a large shift.
+_LEAST_SHARE_SPREAD = 0.3
 _NO_COLUMNS = "the model holds no means and spreads of its fit, as one of 0.1.0 or from centres"
 _NO_COST = "the model has met no rows, or they had no cost"
 
@@ -54,37 +57,42 @@ def measure_input_drift(
         view.encoded.expect(Profiling.of(view))
         if inertia is None:
             inertia = float(view.run(_SumCostsOnce(fitted.assigner)).inertia)
-        moments = profile(view.encoded).weighted
+        moments, n_rows = profile(view.encoded).weighted, profile(view.encoded).n_rows
     now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight)
-    return _compared(now, fitted)
+    return _compared(now, inertia / n_rows, fitted)
 
 
 def compare_fits(model: Clusterer, earlier: Clusterer) -> dict[str, Any]:
     """As `measure_input_drift`, between the fits of two models with the same features."""
     ours, theirs = model_of(model), model_of(earlier)
     if (now := ours.record.baseline) is None:
-        return _compared(Baseline(np.empty(0), np.empty(0), np.nan), theirs)
+        return _compared(Baseline(np.empty(0), np.empty(0), np.nan), _cost_per_row(ours), theirs)
     named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
     means, spreads = named.in_columns(np.array([now.means, now.spreads]), ours.column_names)
-    return _compared(Baseline(means, spreads, now.cost), named)
+    return _compared(Baseline(means, spreads, now.cost), _cost_per_row(ours), named)
 
 
-def _compared(now: Baseline, model: Model) -> dict[str, Any]:
-    record, before = model.record, model.record.baseline
-    # Without a baseline, the fit's weights are not known, and each row is taken to weigh 1.
-    cost = before.cost if before else record.inertia / max(record.sizes.sum(), 1)
-    ratio = now.cost / cost if cost > 0 and np.isfinite(now.cost) else None
+def _cost_per_row(model: Model) -> float:
+    return float(model.record.inertia / max(model.record.sizes.sum(), 1))
+
+
+def _compared(now: Baseline, cost_per_row: float, model: Model) -> dict[str, Any]:
+    before = model.record.baseline
+    # Without a baseline the fit's total weight is not known, so both costs are by the row.
+    cost, earlier = (now.cost, before.cost) if before else (cost_per_row, _cost_per_row(model))
+    ratio = cost / earlier if earlier > 0 and np.isfinite(cost) else None
     found: dict[str, Any] = {"feature_drift": None, "inertia_ratio": ratio, "columns": []}
     found |= {"unseen": {}, "reasons": {} if ratio is not None else {"inertia_ratio": _NO_COST}}
     if before is None or not len(now.means):
         found["reasons"]["feature_drift"] = _NO_COLUMNS
         return found
-    shifts, names = _shifts(now, before), model.column_names
+    shifts, names = _shifts(now, before, model.are_shares), model.column_names
     found["unseen"] = _unseen_shares(now.means, model)
     found["columns"] = [
         {
             "name": names[j],
             "shift": float(shifts[j]) if np.isfinite(shifts[j]) else None,
+            "is_share": bool(model.are_shares[j]),
             "mean": float(now.means[j]),
             "spread": float(now.spreads[j]),
             "fitted_mean": float(before.means[j]),
@@ -100,12 +108,14 @@ def _compared(now: Baseline, model: Model) -> dict[str, Any]:
     return found | {"feature_drift": worst["shift"]}
 
 
-def _shifts(now: Baseline, before: Baseline) -> Array:
-    """Infinite for a change in a column that was constant."""
-    changes = np.maximum(np.abs(now.means - before.means), np.abs(now.spreads - before.spreads))
+def _shifts(now: Baseline, before: Baseline, are_shares: Array) -> Array:
+    """Infinite for a change in a column that was constant. A share's spread says nothing more."""
+    in_spread = np.where(are_shares, 0, np.abs(now.spreads - before.spreads))
+    changes = np.maximum(np.abs(now.means - before.means), in_spread)
+    units = np.maximum(before.spreads, are_shares * _LEAST_SHARE_SPREAD)
     has_changed = changes > _ROUNDING * np.abs(before.means)
     with np.errstate(divide="ignore", over="ignore"):
-        return np.divide(changes, before.spreads, out=np.zeros(len(changes)), where=has_changed)
+        return np.divide(changes, units, out=np.zeros(len(changes)), where=has_changed)
 
 
 def _unseen_shares(means: Array, model: Model) -> dict[str, float]:

@@ -4,9 +4,11 @@ So workers agree without a list of the categories, and so do a fit and a later n
 number is its own code, whether a file holds it as a number or as text. Other text is hashed.
 """
 
+import contextlib
 import hashlib
 import re
 import unicodedata
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ from kmeans_dask.data.members import Column
 from kmeans_dask.exact.arrays import Array
 
 #: As a number prints. "01" and "1.10" are text: they differ from "1" and "1.1".
-_NUMBER = re.compile(r"(0|-?[1-9]\d{0,14}|-0(?=\.))(\.0|\.\d*[1-9])?")
+_NUMBER = re.compile(r"(0|-?[1-9]\d{0,14}|-0(?=\.))(\.0|\.\d*[1-9])?(e[-+]\d\d?)?")
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d[-+:.\dZ]*")
 #: Hashes lie from here to twice this: past any number above, and within what rows may hold.
 _FIRST_HASH = 2.0**452
 
@@ -46,8 +49,10 @@ def _comparable(cells: Any) -> Any:
     from kmeans_dask.data.tables.cells import BadCellError, plain
 
     cells = plain(cells)
-    if pa.types.is_nested(cells.type):
-        raise BadCellError(0, f"values of the type {cells.type} are no categories")
+    if pa.types.is_nested(cells.type) or pa.types.is_duration(cells.type):
+        raise BadCellError(
+            0, f"values of the type {cells.type} are no categories, but their text is"
+        )
     is_floating = pa.types.is_float16(cells.type) or pa.types.is_null(cells.type)
     return cells.cast(pa.float32()) if is_floating else cells
 
@@ -55,12 +60,23 @@ def _comparable(cells: Any) -> Any:
 def _texts(cells: Any) -> list[str]:
     import pyarrow as pa
 
-    texts = cells.cast(pa.large_string()).to_pylist()
-    if pa.types.is_floating(cells.type):
-        texts = ["" if text == "nan" else text for text in texts]
-    texts = [unicodedata.normalize("NFC", (text or "").strip()) for text in texts]
-    # Arrow, pandas and spreadsheets each write these in another case.
-    return [text.lower() if text.lower() in ("true", "false") else text for text in texts]
+    from kmeans_dask.data.tables.cells import BadCellError
+
+    try:
+        texts = cells.cast(pa.large_string()).to_pylist()
+    except pa.ArrowException as error:
+        raise BadCellError(0, f"its values are no text ({error})") from error
+    is_floating = pa.types.is_floating(cells.type)
+    return ["" if is_floating and text == "nan" else _as_usual(text or "") for text in texts]
+
+
+def _as_usual(text: str) -> str:
+    """Arrow, pandas and spreadsheets each write truth values and times in their own way."""
+    text = unicodedata.normalize("NFC", text.strip())
+    if _TIME.fullmatch(text):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(text).isoformat(" ").removesuffix(" 00:00:00")
+    return text.lower() if text.lower() in ("true", "false") else text
 
 
 def _code_of(text: str) -> float:

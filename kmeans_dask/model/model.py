@@ -10,6 +10,7 @@ import numpy as np
 from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.model.assigners import Assigner
+from kmeans_dask.model.metrics import COSINE
 from kmeans_dask.model.progress import Descent, Iteration
 from kmeans_dask.model.steps.encoding import Encoding
 from kmeans_dask.runtime.settings import current_device
@@ -138,6 +139,10 @@ class Model(FeatureMap):
     def centres(self) -> Array:
         """In the input's units, unless there is a kernel."""
         return self.in_input_units(self.assigner.centres)
+
+    def comparable(self, inputs: Array, features: Array) -> Array:
+        """Rows in the units of `places`. For the cosine distance those are directions."""
+        return self.in_input_units(features) if self.assigner.metric.name == COSINE.name else inputs
 
     @property
     def places(self) -> Array:

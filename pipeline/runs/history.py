@@ -163,6 +163,7 @@ class History:
             started=now(),
             seed=job.seed,
             id_column=job.input.id_column,
+            nodata=job.input.nodata,
             fingerprint=str(fingerprint),
             fingerprints=dataclasses.asdict(fingerprint),
             versions=versions(),
@@ -175,7 +176,7 @@ class History:
         if force or latest is None:
             return "--force is given" if force else "there is no earlier success"
         # Making the same run again would undo the rollback.
-        if any(str(fingerprint) == own["rolled_back"] for own in latest.promotions[-1:]):
+        if any(str(fingerprint) in own["rolled_back"] for own in latest.promotions[-1:]):
             return None if latest.is_whole else f"files are missing from {latest.folder.name}"
         theirs, ours = latest.manifest.get("fingerprints", {}), dataclasses.asdict(fingerprint)
         if changed := [name for name in ours if ours[name] != theirs.get(name)]:

@@ -22,6 +22,8 @@ DRIFTS = {
 INPUT_DRIFTS = ("feature_drift", "inertia_ratio")
 #: Shifts past these are warned of: a column's own spread, and a cost that has doubled.
 _MUCH_DRIFT, _MUCH_COST = 1, 2
+#: A spread that falls to nothing shifts by only 1, so it is warned of from this factor.
+_MUCH_SHRINKING, _FEWEST_FOR_SPREAD = 3, 100
 #: Standard errors that a few rows may be off by chance.
 _CHANCE = 3
 _START_AFRESH = "To start afresh, promote this run"
@@ -61,9 +63,15 @@ def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> No
         )
     if (ratio := inputs["inertia_ratio"] or 0) > _MUCH_COST * leeway:
         listener.warning(f"inertia_ratio is {ratio:.3g}: the rows lie farther out than the fit's.")
+    for column in inputs["columns"]:
+        has_shrunk = column["spread"] * _MUCH_SHRINKING * leeway < column["fitted_spread"]
+        if has_shrunk and not column["is_share"] and n_rows >= _FEWEST_FOR_SPREAD:
+            listener.warning(
+                f"{column['name']} has lost most of its spread, as when its gaps are filled in."
+            )
     for name, share in inputs["unseen"].items():
         listener.warning(
-            f"{100 * share:.2g}% of the rows have a category of {name!r} that the model has not "
+            f"{100 * share:.3g}% of the rows have a category of {name!r} that the model has not "
             "seen. They are labelled by their other columns."
         )
 

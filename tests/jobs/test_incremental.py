@@ -120,3 +120,15 @@ def test_what_needs_every_row_is_refused(setting, words, tmp_path, monkeypatch):
     store(tmp_path / "x.zarr", np.eye(2))
     some, _ = jobs(tmp_path, KMeans.from_centers(np.eye(2), "manhattan"))
     assert words in refusal("run", some, "--set", setting, code=2)
+
+
+def test_without_names_in_the_model_the_first_files_columns_hold_for_all(tmp_path):
+    table = pd.DataFrame(blobs(200, 2)[0], columns=["a", "b"])
+    some, every = jobs(tmp_path, KMeans(3).fit(table.to_numpy()))
+    (tmp_path / "days").mkdir()
+    table[["b", "a"]].to_parquet(tmp_path / "days/2.parquet")
+    run(some)
+    table.to_parquet(tmp_path / "days/1.parquet")
+    assert_as_a_full_run(run(some), run(every))
+    table.rename(columns={"a": "q"}).to_parquet(tmp_path / "days/3.parquet")
+    assert "3.parquet has no column 'a'" in refusal("run", some, code=3)

@@ -159,6 +159,25 @@ def test_a_failed_check_can_be_accepted_but_a_broken_run_cannot(tmp_path):
     assert "is no run" in refusal("compare", tmp_path, third.folder, code=2)
 
 
+def test_a_rollback_in_two_steps_is_not_undone(tmp_path):
+    job, made = write_job(tmp_path, "x.zarr"), []
+    for last in (11, 12, 13):
+        store(tmp_path / "x.zarr", column(0, 1, 10, last))
+        made.append(run(job))
+    for earlier in (made[1], made[0]):
+        cli("promote", job, earlier.folder)
+    assert (run(job).status, published(job).folder) == ("skipped", made[0].folder)
+
+
+def test_a_weighted_model_of_the_first_release_costs_what_it_did(tmp_path):
+    old = shutil.copytree(ROOT / "tests/formats/v1/table", tmp_path / "old")
+    before = max(old.glob("runs/job/2*"))
+    saved = {"path": str(before), "n_clusters": None}
+    done = run(write_job(old, "clients.csv", name="new", model=saved, input={"weights": "weight"}))
+    assert done.read("metrics.json")["input_drift"]["inertia_ratio"] == pytest.approx(1)
+    assert "incremental" not in cli("compare", before, done.folder).stdout
+
+
 def test_a_job_that_only_labels_and_predict_measure_against_the_fit(tmp_path):
     table = customers(600, gaps=0)
     model = KMeans(3, prepare=Prepare(one_hot=["region"]), scale="standard").fit(table)

@@ -87,3 +87,13 @@ def test_init_suggests_steps_and_says_why(table, tmp_path):
     assert yaml.safe_load(text)["features"] == wanted
     (tmp_path / "job.yaml").write_text(text)
     assert (run(tmp_path / "job.yaml").labels >= 0).all()
+
+
+def test_predict_takes_the_jobs_nodata_and_warns_of_a_column_that_is_lost(table, tmp_path):
+    table.fillna({"visits": -9}).to_csv(tmp_path / "t.csv", index=False)
+    done = run(write_job(tmp_path, "t.csv", 3, features=FEATURES, input={"nodata": -9}))
+    words = "predict", done.folder, tmp_path / "t.csv"
+    assert "Warning" not in cli(*words, tmp_path / "out.csv").stderr
+    assert np.array_equal(pd.read_csv(tmp_path / "out.csv").label, done.labels)
+    table.assign(age=np.nan).to_csv(tmp_path / "t.csv", index=False)
+    assert "age has lost" in cli(*words, tmp_path / "other.csv").stderr

@@ -137,6 +137,43 @@ def test_a_number_is_the_same_category_as_text_but_a_code_is_not():
     assert features_of(model, np.array([[10]])).tolist() == [[0, 0, 1]]
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        pd.to_datetime(["2024-01-01", "2024-02-01"]).as_unit("us"),
+        pd.to_datetime(["2024-01-01 10:30:00.5", "2024-01-01 00:00:00.0"]).tz_localize(
+            "Asia/Tokyo"
+        ),
+        pd.period_range("2024-01", periods=2, freq="M"),
+        pd.to_timedelta([1, 2], "D"),
+        pd.cut([1, 9], [0, 5, 10]),
+        [1e10, 1e-5],
+        [1e22, 2**0.5],
+        [True, False],
+    ],
+)
+def test_a_category_is_the_same_in_a_frame_and_in_its_text(values, tmp_path):
+    table = pd.DataFrame({"t": values, "x": [0.5, 0.5]})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    model = KMeans(2, prepare=Prepare(one_hot="t")).fit(table)
+    assert features_of(model, tmp_path / "t.csv").tolist() == features_of(model, table).tolist()
+
+
+def test_drift_under_pca_is_in_the_columns_own_deviations():
+    nights = customers(3000, 1), customers(3000, 2)
+    prepare = Prepare("median", ["spend"], ["region"], pca=2)
+    first, second = (KMeans(3, prepare=prepare, scale="robust").fit(rows) for rows in nights)
+    assert kd.match_clusters(second, first, nights[1])["largest_move"] < 0.2
+    assert kd.measure_drift(first, nights[1])["largest_move"] < 0.2
+
+
+def test_a_rare_category_that_comes_and_goes_is_no_drift():
+    nights = customers(5000, 1, gaps=0), customers(5000, 2, gaps=0)
+    nights[0].loc[:0, "region"] = nights[1].loc[:8, "region"] = "abroad"
+    model = KMeans(3, prepare=Prepare(one_hot="region")).fit(nights[0])
+    assert kd.measure_input_drift(model, nights[1])["feature_drift"] < 0.1
+
+
 def test_a_negative_value_under_log_is_mirrored_with_a_warning():
     with pytest.warns(DataWarning, match="Column 0 has negative values, down to -3"):
         model = KMeans(2, prepare=Prepare(log=[0])).fit([[-3.0], [3.0]])

@@ -17,11 +17,12 @@ def exported(dataset: Dataset) -> list[Column]:
     return list(filter(None, (dataset.ids, *dataset.carried)))
 
 
-def layout_of(dataset: Dataset) -> Layout:
+def layout_of(dataset: Dataset, chose_columns: bool) -> Layout:
     rows = dataset.rows
     return Layout(
         rows.dtype.str,
         list(rows.feature_names) if rows.feature_names else None,
+        chose_columns,
         rows.masked,
         list(dataset.sources),
         dataset.ids.name if dataset.ids else None,

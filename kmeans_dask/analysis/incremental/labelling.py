@@ -115,13 +115,19 @@ class _Labeller:
     def points_of(self, files: list[str], may_reuse: bool) -> LabelledPoints:
         pool = Pool(kept_rows(self.model.n_clusters, self.model.n_features))
         total: Tallies | None = None
-        folders, sizes, layouts, first_row, self.n_read = [], [], [], 0, 0
+        layouts: list[Layout] = []
+        folders, sizes, first_row, self.n_read = [], [], 0, 0
         for file in files:
             folder = self._folder_of(file)
-            if shard := shards.load_shard(folder) if may_reuse else None:
+            # As in a full run, the first file says which columns are the features.
+            columns = layouts[0].feature_names if layouts else None
+            shard = shards.load_shard(folder) if may_reuse else None
+            if shard and self._has_columns(shard.layout, layouts[:1]):
                 pool.add(shard.kept.moved_by(first_row - shard.first_row, self.seed))
-            elif not (shard := self._label(file, folder, first_row, pool)):
+            elif not (shard := self._label(file, folder, first_row, pool, columns)):
                 continue
+            if layouts and shard.layout.feature_names != columns:
+                raise DataError(f"{file} has other columns than the files before it. Correct it.")
             tallies = shard.tallies.from_row(first_row)
             total = tallies if total is None else total.plus(tallies, self.model.assigner)
             folders.append(folder)
@@ -136,19 +142,26 @@ class _Labeller:
         points.n_files, points.n_files_read = len(files), self.n_read
         return points
 
+    def _has_columns(self, layout: Layout, first: list[Layout]) -> bool:
+        """Whether a shard was read as it would be now."""
+        if first:
+            return layout.feature_names == first[0].feature_names
+        return layout.chose_columns or bool(self.settings.get("columns"))
+
     def _folder_of(self, file: str) -> str:
         mark = fingerprint_files([file], self.settings.get("fingerprint") == "content")
         return f"{self.cache}/file-{digest_of(self.digest, file, mark)[:24]}"
 
-    def _label(self, file: str, folder: str, first_row: int, pool: Pool) -> Shard | None:
+    def _label(
+        self, file: str, folder: str, first_row: int, pool: Pool, columns: list[str] | None
+    ) -> Shard | None:
         """None if the file has no rows."""
         remove_folder(folder)
         make_folder(folder, parents=True)
         listener = _WarningsOnly(self.listener) if self.n_read else self.listener
+        settings: dict[str, Any] = self.settings | ({"columns": columns} if columns else {})
         try:
-            opened = open_points(
-                file, convert_in=f"{folder}/text", listener=listener, **self.settings
-            )
+            opened = open_points(file, convert_in=f"{folder}/text", listener=listener, **settings)
         except EmptyInputError:
             remove_folder(folder)
             return None
@@ -170,13 +183,19 @@ class _Labeller:
             tallies = tallies_of(raw.through(*self.model.steps), self.model.assigner, writing)
             kept = pool.add(drawing.kept(raw.run(drawing).sample))
             self.traffic = in_turn(self.traffic, points.traffic())
-        if columns := exported(points.dataset):
-            copy = functools.partial(copy_columns, columns, points.n_rows)
+        if kept_beside := exported(points.dataset):
+            copy = functools.partial(copy_columns, kept_beside, points.n_rows)
             list(wherever_possible(on_workers, copy, [f"{folder}/{shards.COLUMNS}"]))
         remove_folder(f"{folder}/text")
         if self._folder_of(file) != folder:
             raise DataError(f"{file} changed while it was read. Try again when it is complete.")
-        shard = Shard(points.n_rows, first_row, layout_of(points.dataset), tallies, kept)
+        shard = Shard(
+            points.n_rows,
+            first_row,
+            layout_of(points.dataset, chose_columns=not columns),
+            tallies,
+            kept,
+        )
         shards.save_shard(folder, shard)
         self.n_read += 1
         return shard

@@ -33,6 +33,7 @@ class Layout(NamedTuple):
 
     dtype: str
     feature_names: list[str] | None
+    chose_columns: bool  #: Whether those are its own, and not an earlier file's.
     masked: bool
     roles: list[str]  #: Those of `Dataset.sources`.
     id_name: str | None

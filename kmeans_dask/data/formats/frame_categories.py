@@ -1,5 +1,6 @@
 """The columns of categories in a frame of pandas, Polars, Arrow or Dask."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -85,7 +86,10 @@ def _in_arrow(cells: Any) -> Any:
 
     if not hasattr(cells, "iloc"):
         return cells
-    try:
-        return pa.array(cells, from_pandas=True)
-    except pa.ArrowException:  # Objects of several kinds.
-        return pa.array(cells.astype("string"), from_pandas=True)
+    with contextlib.suppress(pa.ArrowException):  # Objects of several kinds.
+        found = pa.array(cells, from_pandas=True)
+        kind = getattr(found.type, "value_type", found.type)
+        if not (isinstance(kind, pa.BaseExtensionType) or pa.types.is_duration(kind)):
+            return found
+    # Periods, intervals and durations go by the text that `to_csv` gives them.
+    return pa.array(cells.astype(str).where(cells.notna()), from_pandas=True)

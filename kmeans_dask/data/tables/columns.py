@@ -50,7 +50,7 @@ def layout_of(head: Head, request: Request) -> Layout:
     categories = set(map(head.place_of, request.categories))
     head.check_features([i for i in features if i not in categories])
     names, length = [head.names[i] for i in features], None
-    if any(_holds_vectors(head, i) for i in features):
+    if any(_holds_vectors(head, i) for i in features if i not in categories):
         if names[1:]:
             raise DataError(f"{head.path}: a column of vectors must be the only one in `columns`.")
         sample = head.sample(features[0])

@@ -10,11 +10,12 @@ from kmeans_dask.analysis.agreement import Agreement
 from kmeans_dask.analysis.copies import Copies
 from kmeans_dask.analysis.duplicates import DuplicateOf, copies_in
 from kmeans_dask.analysis.evening import Sampled, even_sample
+from kmeans_dask.analysis.input_scores import input_draw, input_scores
 from kmeans_dask.analysis.labelling import label_results, label_writing
 from kmeans_dask.analysis.projection import Workload, lists_centres
 from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.analysis.scores import SumSpreads, separation
-from kmeans_dask.analysis.silhouette import silhouettes
+from kmeans_dask.analysis.silhouette import sample_silhouette
 from kmeans_dask.analysis.typical import TypicalRows
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -49,11 +50,14 @@ def expect_assessment(
         raw.executor.require(work.need(raw.load.threads, with_start=False))
         raw.executor.expect_rereads()
         raw.expect(score_draw(raw, work.k, random_state))
+        if work.has_kernel:
+            raw.expect(input_draw(raw, work.k, random_state))
 
 
 def evaluate(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> dict[str, Any]:
-    """`inertia`, `scores` and `clusters`, as metrics.json holds them.
+    """`inertia`, `scores`, `score_space` and `clusters`, as metrics.json holds them.
 
+    A kernel model also gets `input_scores`, which are measured on the rows before its kernel.
     For weights, or known labels to compare with, pass X through `open_points`.
     """
     return assess(model, X, random_state=random_state).metrics
@@ -77,13 +81,20 @@ def assess(
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     assigner, k = fitted.assigner, fitted.n_clusters
+    has_kernel = fitted.representatives is not None
     results = label_results(fitted, distances, n_nearest)
     with points.view() as raw, contextlib.ExitStack() as stack:
         view, device = raw.through(*fitted.steps), raw.device
         raw.expect(score_draw(raw, k, random_state))
+        if has_kernel:
+            raw.expect(input_draw(raw, k, random_state))
         sums, _ = view.run(final_sums(view, assigner))
         weights, means = sums.weights(), device.means(sums, assigner.centres)
         sample = sample_of(view, k, random_state).features
+        n_rows = int(sums.counts.sum())
+        space: dict[str, Any] = {"score_space": "kernel" if has_kernel else "features"}
+        if has_kernel:
+            space["input_scores"] = input_scores(raw, fitted, n_rows, random_state)
         curation, copies = {}, Copies.joined([])
         if duplicates_within is not None:
             points.source.refuse_sparse("The search for duplicates")
@@ -104,14 +115,10 @@ def assess(
         if labels is not None:
             passes.append(stack.enter_context(label_writing(fitted, results, points, labels)))
         spreads, typical, agreement, *overview = view.run_together(*passes)
-    n_rows = int(sums.counts.sum())
-    scores = separation(spreads, means, weights, n_rows, device)
-    silhouette = None
-    # In a sample with too few rows for each cluster, most are alone and would score 0.
-    if len(sample.rows) >= min(2 * k, n_rows):
-        labelling = assigner.labels(sample.rows, device)
-        [silhouette] = silhouettes(sample, assigner.metric, [labelling], device)
-    scores |= {"silhouette": silhouette, "silhouette_sample_rows": len(sample.rows)} | agreement
+    within, to_means = float(spreads.squares_about_means), spreads.distances_to_means.rounded()
+    scores = separation(within, to_means, means, weights, n_rows, device)
+    labelling = assigner.labels(sample.rows, device)
+    scores |= sample_silhouette(sample, assigner.metric, labelling, k, n_rows, device) | agreement
     distance_totals = spreads.distances.rounded()
     clusters = [
         {
@@ -124,6 +131,6 @@ def assess(
         }
         for c, size in enumerate(sums.counts)
     ]
-    metrics = {"inertia": float(spreads.inertia), "scores": scores, "clusters": clusters}
+    metrics = {"inertia": float(spreads.inertia), "scores": scores, **space, "clusters": clusters}
     metrics |= {"curation": curation} if curation else {}
     return Assessment(metrics, overview[0] if overview else None)

@@ -11,10 +11,12 @@ from kmeans_dask.algorithms.minibatch import round_rows
 from kmeans_dask.algorithms.needs import USUAL_LIMBS, centres_need, model_bytes
 from kmeans_dask.algorithms.sampling import all_count_once, draw_need, sample_bytes
 from kmeans_dask.algorithms.summary import summary_rows
+from kmeans_dask.analysis.input_scores import input_rows
 from kmeans_dask.analysis.sample import score_rows
 from kmeans_dask.data.source import Source
 from kmeans_dask.estimators.base import model_of, open_for_fit
 from kmeans_dask.estimators.clusterer import Clusterer, plan_of
+from kmeans_dask.estimators.kernel_kmeans import KernelKMeans
 from kmeans_dask.exact.arrays import working_dtype
 from kmeans_dask.runtime.memory import Load, Need, plan_keeping, plan_memory, room_for_rows
 from kmeans_dask.runtime.points import Points
@@ -129,6 +131,10 @@ class Workload:
         return cls(points, fitting.start.k, width or points.n_features, has_steps, True, estimator)
 
     @property
+    def has_kernel(self) -> bool:
+        return isinstance(self.estimator, KernelKMeans)
+
+    @property
     def itemsize(self) -> int:
         return 8 if self.has_steps else working_dtype(self.points.source.dtype).itemsize
 
@@ -161,6 +167,10 @@ class Workload:
             stages.append(plan_of(self.estimator, points).fitting.start_need(points.n_rows, load))
         # The model, the one before it and the sample for scores stay from stage to stage.
         held = 2 * model_bytes(k, self.width) + sample_bytes(n_scored, stored)
+        if self.has_kernel:
+            n_inputs = min(input_rows(k, d), points.n_rows)
+            stages.append(draw_need(n_inputs, stored, all_count_once(points.dataset)))
+            held += sample_bytes(n_inputs, stored)
         return max(stages).plus(held)
 
     def _fitting_needs(self, stored: Load, load: Load) -> list[Need]:

@@ -58,18 +58,20 @@ class SumSpreads(ChunkPass[Spreads, Spreads]):
 
 
 def separation(
-    spreads: Spreads, means: Array, weights: Array, n_rows: int, device: Device
+    within: float, distances: Array, means: Array, weights: Array, n_rows: int, device: Device
 ) -> dict[str, float | None]:
-    """Calinski-Harabasz and Davies-Bouldin."""
+    """Calinski-Harabasz and Davies-Bouldin.
+
+    `within` totals the rows' squared distances to their means, and `distances` each cluster's.
+    """
     used = weights > 0
     k, means, weights = int(used.sum()), means[used], weights[used]
     if not 1 < k < n_rows:
         return {"calinski_harabasz": None, "davies_bouldin": None}
     middle = np.average(means, axis=0, weights=weights)
     between = (weights * device.costs(means, middle[None])[:, 0]).sum()
-    within = float(spreads.squares_about_means)
     variance_ratio = float(between * (n_rows - k) / (within * (k - 1))) if within else None
-    radii = spreads.distances_to_means.rounded()[used] / weights
+    radii = distances[used] / weights
     worst, step = [], max(_FEWEST_AT_ONCE, _MOST_PAIRS // k)
     scored = np.arange(0, k, min(ceil_div(k * means.size, _MOST_WORK), ceil_div(k, _FEWEST_SCORED)))
     for start in range(0, len(scored), step):

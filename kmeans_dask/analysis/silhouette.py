@@ -36,6 +36,17 @@ def silhouettes(
     ]
 
 
+def sample_silhouette(
+    sample: Sample, metric: Metric, labels: Array, k: int, n_rows: int, device: Device
+) -> dict[str, float | None]:
+    """As metrics.json holds it. The sample is from `n_rows` rows."""
+    silhouette = None
+    # In a sample with too few rows for each cluster, most are alone and would score 0.
+    if len(labels) >= min(2 * k, n_rows):
+        [silhouette] = silhouettes(sample, metric, [labels], device)
+    return {"silhouette": silhouette, "silhouette_sample_rows": len(labels)}
+
+
 def _scores(sums: Array, mass: Array, labels: Array, weights: Array) -> Array:
     """`sums` is (clusters, rows). A row that is alone in its cluster scores 0."""
     own, companions = (labels, np.arange(len(labels))), mass[labels] - weights

@@ -126,7 +126,7 @@ class Workload:
             model = model_of(estimator)
             return cls(points, model.n_clusters, model.width, bool(model.steps), False, estimator)
         features, fitting = plan_of(estimator, points)
-        width = features.kernel.most_features(points.n_rows) if features.kernel else None
+        width = features.kernel and features.kernel.most_features(points.n_rows, points.n_features)
         has_steps = features.depends_on_data or bool(features.distance.fixed_steps)
         return cls(points, fitting.start.k, width or points.n_features, has_steps, True, estimator)
 

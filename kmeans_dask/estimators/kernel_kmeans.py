@@ -16,8 +16,16 @@ from kmeans_dask.features.plan import FeaturePlan
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.metrics import EUCLIDEAN
 from kmeans_dask.model.results import Features, OwnDistances
-from kmeans_dask.model.steps.kernel_map import KERNELS
+from kmeans_dask.model.steps.kernel_map import KERNELS, KernelMap
+from kmeans_dask.model.steps.linear import Linear
 from kmeans_dask.runtime.per_row import map_rows
+from kmeans_dask.runtime.steps import Step
+
+
+def _kernel_name(step: Step) -> str:
+    if isinstance(step, KernelMap):
+        return step.kernel
+    return "linear" if isinstance(step, Linear) else "adaptive"
 
 
 class KernelKMeans(Clusterer):
@@ -35,6 +43,7 @@ class KernelKMeans(Clusterer):
 
     Attributes
     ----------
+    kernel_ : the kernel in use, which is "linear" where the adaptive one chose plain k-means
     representatives_ : a row of the input for each cluster, whose mean may lie outside it
     cluster_centers_, inertia_, history_ : in the space of the features
     eigengap_ : from 0 to 1, and near 1 if the data has `n_clusters` clear parts; adaptive only
@@ -42,6 +51,7 @@ class KernelKMeans(Clusterer):
 
     _saved_as = "KernelKMeans"
 
+    kernel_ = Fitted(lambda model: _kernel_name(model.steps[-1]))
     eigengap_ = of_record("eigengap")
     representatives_ = Fitted(
         lambda model: model.representatives.copy(),

@@ -12,6 +12,7 @@ from kmeans_dask.features.adaptive import LandmarkGraph
 from kmeans_dask.features.classical import fit_map, typical_gamma
 from kmeans_dask.features.landmarks import distinct, landmark_draw, landmarks_need, spread_over
 from kmeans_dask.model.steps.kernel_map import Kernel, KernelMap
+from kmeans_dask.model.steps.linear import Linear
 from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.steps import Step, apply_steps
 from kmeans_dask.runtime.view import View
@@ -53,8 +54,10 @@ class KernelSettings:
         usual = max(defaults.ADAPTIVE_LANDMARKS, _LANDMARKS_PER_CLUSTER * self.n_clusters)
         return self.n_components or (usual if self.is_adaptive else defaults.CLASSICAL_LANDMARKS)
 
-    def most_features(self, n_rows: int) -> int:
-        return self.n_clusters if self.is_adaptive else min(self._most_landmarks, n_rows)
+    def most_features(self, n_rows: int, n_features: int) -> int:
+        if self.is_adaptive:  # Plain k-means may win, whose features are the rows themselves.
+            return max(self.n_clusters, n_features)
+        return min(self._most_landmarks, n_rows)
 
     def need(self, n_rows: int, load: Load) -> Need:
         return landmarks_need(min(self._most_landmarks, n_rows), n_rows, load)
@@ -79,7 +82,10 @@ class KernelSettings:
                 f"{k}, so some are joined arbitrarily. Ask for more clusters."
             )
         candidates = sample.rows[: max(_CANDIDATES, 2 * self._most_landmarks)].copy()
-        return FittedKernel(graph.embedding(k, seed), candidates, float(graph.eigengaps(k)[-1]))
+        embedding = graph.embedding(k, seed)
+        if isinstance(embedding, Linear):
+            view.listener.notice("The kernel found no better clusters than plain k-means does.")
+        return FittedKernel(embedding, candidates, float(graph.eigengaps(k)[-1]))
 
     def classical_map(self, view: View, seed: int) -> tuple[KernelMap, Sample]:
         landmarks, sample = self._place_landmarks(view, seed)

@@ -3,6 +3,7 @@
 from kmeans_dask.model.steps.directions import UnitLength
 from kmeans_dask.model.steps.embedding import Embedding
 from kmeans_dask.model.steps.kernel_map import KernelMap
+from kmeans_dask.model.steps.linear import Linear
 from kmeans_dask.model.steps.scaling import Scaling
 from kmeans_dask.model.steps.whitening import Whitening
 from kmeans_dask.runtime.steps import Step
@@ -14,4 +15,5 @@ STEPS: dict[str, type[Step]] = {
     "whitening": Whitening,
     "kernel map": KernelMap,
     "embedding": Embedding,
+    "linear": Linear,
 }

@@ -34,11 +34,9 @@ _BANDWIDTHS = (1 / 4, 1 / 8, 1 / 2)
 _GINI_LIMITS = (0.3, 0.5)
 #: Added to every degree, as a share of the mean, so that a stray landmark is no cluster.
 _LEAK = 1e-5
-#: The smooth candidate's leak, as in regularised spectral clustering (Qin and Rohe, 2013). It
-#: drains thin tails, which would take the eigenvectors. At 0.1 it drained whole arms.
-_SMOOTH_LEAK = 0.02
-#: Judging the smooth candidate takes rows × k, and few arms can meet at one point.
-_MOST_ARMS = 32
+#: For arms of even density, and for those that fade. A large leak drains thin tails, which would
+#: take the eigenvectors (Qin and Rohe, 2013). At 0.1 it drained whole arms.
+_SMOOTH_LEAKS = (_LEAK, 0.02)
 #: Rows to judge on, and their fewest for each landmark. The search grows with their square.
 _JUDGED_ROWS, _JUDGED_PER_LANDMARK = 10_000, 10
 #: Landmarks are few, so their k-means needs little of a start's usual work.
@@ -96,7 +94,7 @@ class LandmarkGraph:
         if not 1 < k < len(rows.rows) or k > len(self.landmarks):
             return Linear(self.landmarks)
         judge = Judge(rows, self._k_means(rows, k, seed), k, self._device)
-        best = self._best(judge, k, seed) if judge.can_be_beaten else None
+        best = None if judge.plain_cuts_nothing else self._best(judge, k, seed)
         return best.step if best else Linear(self.landmarks)
 
     def _best(self, judge: Judge, k: int, seed: int) -> Candidate | None:
@@ -105,7 +103,7 @@ class LandmarkGraph:
         linked = [self._candidate(_BANDWIDTHS[0], np.eye(k)[g], g) for g in groupings]
         # If the widest gaps alone leave groups of like size, there is no need to look further.
         is_settled = (link_up(links, self.masses, k, 1) == groupings[0]).all()
-        if is_settled and (best := judge.choose(linked[:1], None)):
+        if is_settled and (best := judge.choose(linked[:1], [])):
             return best
 
         def spectral(bandwidth: float) -> Candidate:
@@ -116,11 +114,12 @@ class LandmarkGraph:
         # Agreement means convex clusters. Where they touch, a search would only find noise.
         if not judge.agrees_with_plain(sharp[0]):
             sharp = [*map(spectral, narrower), *sharp, *linked]
-        return judge.choose(sharp, self._smooth(k, seed) if k <= _MOST_ARMS else None)
+        leaks = _SMOOTH_LEAKS if judge.takes_walks else ()
+        return judge.choose(sharp, [self._smooth(leak, k, seed) for leak in leaks])
 
-    def _smooth(self, k: int, seed: int) -> Candidate:
+    def _smooth(self, leak: float, k: int, seed: int) -> Candidate:
         """From the widest graph, with its links as they are."""
-        _, vectors = _spectrum(self.shared[_BANDWIDTHS[-1]].toarray(), _SMOOTH_LEAK, k)
+        _, vectors = _spectrum(self.shared[_BANDWIDTHS[-1]].toarray(), leak, k)
         return self._spectral(_BANDWIDTHS[-1], vectors, seed)
 
     def _spectral(self, bandwidth: float, eigenvectors: Array, seed: int) -> Candidate:

@@ -4,7 +4,9 @@ Candidates are fitted to the graph of landmarks, where they cut less than k-mean
 noise. So they are judged by the labels that they give to rows, on a graph of those rows.
 """
 
+import functools
 import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,23 +18,36 @@ from kmeans_dask.exact.arrays import Array
 from kmeans_dask.features.row_graph import RowGraph
 from kmeans_dask.model.steps.embedding import Embedding
 
-#: The share of k-means's cut that a candidate must stay below. On 80 drawn sets of overlapping
-#: blobs chance gave 0.6 or more with few exceptions, and shapes that touch gave 0.3 to 0.57.
+# Shares of what k-means cuts.
+#: On 80 drawn sets of blobs that overlap, chance seldom gave less. Shapes that touch gave 0.3 to 0.57.
 _MOST_CUT = 0.6
-#: On a line every cluster is convex and chance gaps are common, so only a clean gap counts.
-_MOST_CUT_ON_A_LINE = 0.02
-#: The same for the escape of a long walk, in which chance plays a smaller part.
-_MOST_ESCAPE = 0.8
-#: Cuts below this are as good as none, and the earlier candidate stays.
+#: A candidate that nearly agrees with k-means has little to gain, so it must be twice as clear.
+_MOST_CUT_IF_AGREEING = _MOST_CUT / 2
+#: Gaps so clean need no other evidence.
+_CLEAN_CUT = 0.01
+
+# Shares of the walks that escape from the clusters of k-means.
+#: For arms, which show no gap. Blobs that overlap gave 0.98 or more.
+_MOST_ESCAPE_OF_ARMS = 0.95
+#: For arms to displace a shape with gaps. Cutting across such shapes gave 0.82 or more.
+_MOST_ESCAPE_OVER_SHAPES = 0.8
+
+#: Against that of k-means. Shapes that touch gave up to 1.1, and tails that were split off at a
+#: chance gap 1.4 or more.
+_MOST_LOOSENESS = 1.25
+#: Arms must be so much tighter than a shape with gaps. At 1, parallel bars were cut across.
+_TO_DISPLACE = 0.85
+#: Walks take rows × k in time and memory, and few arms can meet at one point.
+_MOST_WALKED = 32
+
+#: Cuts below this are as good as none.
 _NO_CUT = 1e-6
-#: As good as none, too, among candidates that cut so small a share of what k-means does.
-_SLIGHT_CUT = 0.01
 #: A cluster is a few odd rows if it is below both a share of all rows and one of the mean size.
 #: Rare values in tables make groups of about 1%.
 _ODD_SHARE, _ODD_SHARE_OF_MEAN = 0.02, 0.15
-#: Clusters are convex if so large a share of their rows lies nearest to its own mean. Blobs that
-#: were parted along the graph had over 0.9, and rings and moons under 0.8.
-_CONVEX = 0.9
+#: Convexity. Blobs that were parted along the graph had more than the first. Rings, moons and
+#: spirals had less than the second.
+_CONVEX, _CURVED = 0.9, 0.8
 #: The share of the mass on which two labellings must agree to count as one.
 _AGREEMENT = 0.95
 #: Features that are held at once: 8 MB.
@@ -45,91 +60,115 @@ class Candidate(NamedTuple):
     landmark_cut: float  #: On the graph of landmarks, which has more rows behind it.
 
 
-class _Entry(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Labelling:
+    """A candidate's labels on the judge's rows, and what can be measured of them."""
+
     candidate: Candidate | None  #: None stands for plain k-means.
     labels: Array
-    cut: float
+    k: int
+    graph: RowGraph
+
+    @functools.cached_property
+    def cut(self) -> float:
+        return self.graph.cut(self.labels, self.k)
+
+    @functools.cached_property
+    def escape(self) -> float:
+        return self.graph.escape(self.labels, self.k)
+
+    @functools.cached_property
+    def shares(self) -> Array:
+        masses = np.bincount(self.labels, self.graph.sample.weights, self.k)
+        return masses / masses.sum()
+
+    @property
+    def unevenness(self) -> float:
+        """k over the effective number of clusters: 1 for equal sizes, and at most k."""
+        return self.k / math.exp(scipy.special.entr(self.shares).sum())
+
+    @property
+    def looseness(self) -> float:
+        """Uneven sizes count against it, since a tail can be split off at any chance gap."""
+        return self.escape * self.unevenness
+
+    @property
+    def are_odd(self) -> Array:
+        """By cluster."""
+        return self.shares < min(_ODD_SHARE, _ODD_SHARE_OF_MEAN / self.k)
+
+    def convexity(self, device: Device) -> float:
+        """The share of the rows, but for odd ones, that lie nearest to their own cluster's mean."""
+        usual = ~self.are_odd[self.labels]
+        sample = self.graph.sample.take(usual)
+        clusters, labels = np.unique(self.labels[usual], return_inverse=True)
+        means = sample.means(labels, np.zeros((len(clusters), sample.rows.shape[1])), device)
+        is_nearest = device.search(means).nearest(sample.rows) == labels
+        return float(np.average(is_nearest, weights=sample.weights))
+
+    def agrees_with(self, other: "_Labelling") -> bool:
+        k, pairs = self.k, self.labels.astype(np.int64) * self.k + other.labels
+        overlap = np.bincount(pairs, self.graph.sample.weights, k * k).reshape(k, k)
+        return bool(min(overlap.max(axis).sum() for axis in (0, 1)) >= _AGREEMENT * overlap.sum())
 
 
 class Judge:
     def __init__(self, sample: Sample, plain_labels: Array, k: int, device: Device) -> None:
         """The sample's rows are distinct, and more than k."""
-        self._sample, self._k, self._device = sample, k, device
-        self._graph = RowGraph(sample, device)
-        self._plain = _Entry(None, plain_labels, self._graph.cut(plain_labels, k))
-
-    @property
-    def can_be_beaten(self) -> bool:
-        return self._plain.cut > _NO_CUT
+        self._rows, self._device = sample.rows, device
+        self._plain = _Labelling(None, plain_labels, k, RowGraph(sample, device))
+        self._is_line = np.count_nonzero(np.ptp(sample.rows, axis=0)) == 1
+        self.takes_walks = k <= _MOST_WALKED and not self._is_line
+        self.plain_cuts_nothing = self._plain.cut < _NO_CUT
 
     def agrees_with_plain(self, candidate: Candidate) -> bool:
-        k, pairs = self._k, self._labels(candidate) * np.int64(self._k) + self._plain.labels
-        overlap = np.bincount(pairs, self._sample.weights, k * k).reshape(k, k)
-        return bool(min(overlap.max(axis).sum() for axis in (0, 1)) >= _AGREEMENT * overlap.sum())
+        return self._labelling(candidate).agrees_with(self._plain)
 
-    def choose(self, sharp: list[Candidate], smooth: Candidate | None) -> Candidate | None:
-        """None if plain k-means wins. `sharp` candidates follow gaps, and `smooth` needs none."""
-        is_line = np.count_nonzero(np.ptp(self._sample.rows, axis=0)) == 1
-        most_cut = self._plain.cut * (_MOST_CUT_ON_A_LINE if is_line else _MOST_CUT)
-        entries = (entry for entry in map(self._entry, sharp) if entry.cut < most_cut)
-        sound = (entry for entry in entries if not self._only_sets_odd_rows_apart(entry.labels))
-        best = min(sound, key=self._rank, default=self._plain)
-        if smooth and not is_line and self._holds_walks_better(self._labels(smooth), best):
-            return smooth
-        return best.candidate
+    def choose(self, sharp: list[Candidate], smooth: list[Candidate]) -> Candidate | None:
+        """None if plain k-means wins. `sharp` candidates follow gaps, and `smooth` ones arms."""
+        shapes = filter(self._beats_plain, map(self._labelling, sharp))
+        best = min(shapes, key=self._rank, default=self._plain)
+        arms = self._arms(smooth, best) if smooth else None
+        return (arms or best).candidate
 
-    def _labels(self, candidate: Candidate) -> Array:
-        rows, device = self._sample.rows, self._device
-        search, step = device.search(candidate.centres), max(1, _BLOCK_VALUES // self._k)
-        blocks = (rows[start : start + step] for start in range(0, len(rows), step))
-        return np.concatenate([search.nearest(candidate.step.apply(b, device)) for b in blocks])
-
-    def _entry(self, candidate: Candidate) -> _Entry:
-        labels = self._labels(candidate)
-        return _Entry(candidate, labels, self._graph.cut(labels, self._k))
-
-    def _shares(self, labels: Array) -> Array:
-        masses = np.bincount(labels, self._sample.weights, self._k)
-        return masses / masses.sum()
-
-    def _unevenness(self, labels: Array) -> float:
-        """k over the effective number of clusters: 1 for equal sizes, and at most k."""
-        return self._k / math.exp(scipy.special.entr(self._shares(labels)).sum())
-
-    def _are_odd(self, labels: Array) -> Array:
-        """By cluster."""
-        return self._shares(labels) < min(_ODD_SHARE, _ODD_SHARE_OF_MEAN / self._k)
-
-    def _only_sets_odd_rows_apart(self, labels: Array) -> bool:
-        """Whether it spends clusters on odd rows, and finds no shape among the others."""
-        are_odd = self._are_odd(labels)
-        if not are_odd.any():
-            return False
-        usual = ~are_odd[labels]
-        sample, (_, labels) = (
-            self._sample.take(usual),
-            np.unique(labels[usual], return_inverse=True),
-        )
-        means = sample.means(
-            labels, np.zeros((labels.max() + 1, sample.rows.shape[1])), self._device
-        )
-        is_nearest = self._device.search(means).nearest(sample.rows) == labels
-        return bool(np.average(is_nearest, weights=sample.weights) > _CONVEX)
-
-    def _rank(self, entry: _Entry) -> float:
-        """Lower is better. The cut that the candidate was fitted to counts half as much."""
-        assert entry.candidate
-        on_rows = entry.cut + _SLIGHT_CUT * self._plain.cut
-        on_landmarks = entry.candidate.landmark_cut + _NO_CUT
-        return on_rows * math.sqrt(on_landmarks) * self._unevenness(entry.labels)
-
-    def _holds_walks_better(self, labels: Array, best: _Entry) -> bool:
+    def _arms(self, smooth: list[Candidate], best: _Labelling) -> _Labelling | None:
         """Arms that meet have no gap between them, but a walk seldom leaves its own."""
-        if self._are_odd(labels).any():
+        is_convex = best.convexity(self._device) > _CONVEX
+        most = self._plain.escape * (
+            _MOST_ESCAPE_OF_ARMS if is_convex else _MOST_ESCAPE_OVER_SHAPES
+        )
+        sound = (a for a in map(self._labelling, smooth) if a.escape < most and not a.are_odd.any())
+        arms = min(sound, key=lambda ours: ours.looseness, default=None)
+        to_beat = best.looseness * (_TO_DISPLACE if best.candidate else 1)
+        return arms if arms and arms.looseness < to_beat else None
+
+    def _labelling(self, candidate: Candidate) -> _Labelling:
+        rows, device = self._rows, self._device
+        search, step = device.search(candidate.centres), max(1, _BLOCK_VALUES // self._plain.k)
+        blocks = (rows[start : start + step] for start in range(0, len(rows), step))
+        labels = [search.nearest(candidate.step.apply(block, device)) for block in blocks]
+        return replace(self._plain, candidate=candidate, labels=np.concatenate(labels))
+
+    def _beats_plain(self, ours: _Labelling) -> bool:
+        plain = self._plain
+        if ours.cut >= plain.cut * (
+            _MOST_CUT_IF_AGREEING if ours.agrees_with(plain) else _MOST_CUT
+        ):
             return False
-        escape, k = self._graph.escape, self._k
-        ours, plain = escape(labels, k), escape(self._plain.labels, k)
-        if ours >= _MOST_ESCAPE * plain:
-            return False
-        theirs = escape(best.labels, k) if best.candidate else plain
-        return ours * self._unevenness(labels) < theirs * self._unevenness(best.labels)
+        convexity = ours.convexity(self._device)
+        if ours.are_odd.any() and convexity > _CONVEX:
+            return False  # It spends clusters on odd rows, and finds no shape among the others.
+        if ours.cut < _CLEAN_CUT * plain.cut:
+            return True
+        if self._is_line:
+            return False  # Every cluster on a line is convex, and chance gaps are common there.
+        if convexity < _CURVED or not self.takes_walks:
+            return True
+        return ours.looseness < _MOST_LOOSENESS * plain.looseness
+
+    def _rank(self, ours: _Labelling) -> float:
+        """Lower is better. The cut that the candidate was fitted to counts half as much."""
+        assert ours.candidate
+        on_rows = ours.cut + _CLEAN_CUT * self._plain.cut
+        on_landmarks = ours.candidate.landmark_cut + _NO_CUT
+        return on_rows * math.sqrt(on_landmarks) * ours.unevenness

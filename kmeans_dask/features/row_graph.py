@@ -21,6 +21,7 @@ _HALF_WALK = 32
 class RowGraph:
     def __init__(self, sample: Sample, device: Device) -> None:
         """The rows are distinct, and at least two."""
+        self.sample = sample
         n, count = len(sample.rows), min(_NEIGHBOURS, len(sample.rows) - 1)
         search = device.search(sample.rows.astype(np.float64))
         # Each row's nearest is itself.

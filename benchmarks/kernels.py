@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits, make_circles, make_moons
 from sklearn.kernel_approximation import Nystroem
 from sklearn.metrics import adjusted_rand_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import scale
+from sklearn.preprocessing import FunctionTransformer, scale
 
 from benchmarks import awkward, suite
 from benchmarks.awkward import Labelled
@@ -22,13 +22,19 @@ from benchmarks.contenders import Array
 from benchmarks.harness import print_header, print_row, run_sections, timed
 from kmeans_dask import KernelKMeans, KMeans, load_model, write_example
 
+
+def _two_columns_or_more(rows: Array) -> Array:
+    """Genie refuses a single column."""
+    return rows if rows.shape[1] > 1 else np.pad(rows, ((0, 0), (0, 1)))
+
+
 METHODS = {
     "KernelKMeans": lambda k, seed: KernelKMeans(k, random_state=seed),
     "KMeans": lambda k, seed: KMeans(k, random_state=seed),
     "Spectral": lambda k, seed: sklearn.cluster.SpectralClustering(
         k, affinity="nearest_neighbors", random_state=seed
     ),
-    "Genie": lambda k, seed: Genie(k),
+    "Genie": lambda k, seed: make_pipeline(FunctionTransformer(_two_columns_or_more), Genie(k)),
 }
 
 

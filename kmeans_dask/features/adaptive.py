@@ -94,7 +94,7 @@ class LandmarkGraph:
         if not 1 < k < len(rows.rows) or k > len(self.landmarks):
             return Linear(self.landmarks)
         judge = Judge(rows, self._k_means(rows, k, seed), k, self._device)
-        best = None if judge.plain_cuts_nothing else self._best(judge, k, seed)
+        best = None if judge.plain_is_flawless else self._best(judge, k, seed)
         return best.step if best else Linear(self.landmarks)
 
     def _best(self, judge: Judge, k: int, seed: int) -> Candidate | None:

@@ -45,6 +45,8 @@ _NO_CUT = 1e-6
 #: A cluster is a few odd rows if it is below both a share of all rows and one of the mean size.
 #: Rare values in tables make groups of about 1%.
 _ODD_SHARE, _ODD_SHARE_OF_MEAN = 0.02, 0.15
+#: The cut that is worth freeing such a cluster. Halving a blob of 10,000 rows cuts 7 times this.
+_ODD_CLUSTER_CUT = 0.002
 #: Convexity. Blobs that were parted along the graph had more than the first. Rings, moons and
 #: spirals had less than the second.
 _CONVEX, _CURVED = 0.9, 0.8
@@ -58,6 +60,10 @@ class Candidate(NamedTuple):
     step: Embedding
     centres: Array  #: In its features.
     landmark_cut: float  #: On the graph of landmarks, which has more rows behind it.
+
+
+def _odd_share(k: int) -> float:
+    return min(_ODD_SHARE, _ODD_SHARE_OF_MEAN / k)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +101,14 @@ class _Labelling:
     @property
     def are_odd(self) -> Array:
         """By cluster."""
-        return self.shares < min(_ODD_SHARE, _ODD_SHARE_OF_MEAN / self.k)
+        return self.shares < _odd_share(self.k)
+
+    @property
+    def has_only_real_clusters(self) -> bool:
+        """Whether no cluster would be odd without its strays."""
+        weights = self.graph.sample.weights
+        masses = np.bincount(self.labels, weights * ~self.graph.is_stray, self.k)
+        return bool(masses.min() >= _odd_share(self.k) * weights.sum())
 
     def convexity(self, device: Device) -> float:
         """The share of the rows, but for odd ones, that lie nearest to their own cluster's mean."""
@@ -116,10 +129,10 @@ class Judge:
     def __init__(self, sample: Sample, plain_labels: Array, k: int, device: Device) -> None:
         """The sample's rows are distinct, and more than k."""
         self._rows, self._device = sample.rows, device
-        self._plain = _Labelling(None, plain_labels, k, RowGraph(sample, device))
+        self._plain = _Labelling(None, plain_labels, k, RowGraph(sample, _odd_share(k), device))
         self._is_line = np.count_nonzero(np.ptp(sample.rows, axis=0)) == 1
         self.takes_walks = k <= _MOST_WALKED and not self._is_line
-        self.plain_cuts_nothing = self._plain.cut < _NO_CUT
+        self.plain_is_flawless = self._plain.cut < _NO_CUT and not self._plain.are_odd.any()
 
     def agrees_with_plain(self, candidate: Candidate) -> bool:
         return self._labelling(candidate).agrees_with(self._plain)
@@ -137,7 +150,9 @@ class Judge:
         most = self._plain.escape * (
             _MOST_ESCAPE_OF_ARMS if is_convex else _MOST_ESCAPE_OVER_SHAPES
         )
-        sound = (a for a in map(self._labelling, smooth) if a.escape < most and not a.are_odd.any())
+        sound = (
+            a for a in map(self._labelling, smooth) if a.escape < most and a.has_only_real_clusters
+        )
         arms = min(sound, key=lambda ours: ours.looseness, default=None)
         to_beat = best.looseness * (_TO_DISPLACE if best.candidate else 1)
         return arms if arms and arms.looseness < to_beat else None
@@ -151,6 +166,8 @@ class Judge:
 
     def _beats_plain(self, ours: _Labelling) -> bool:
         plain = self._plain
+        if ours.are_odd.sum() < plain.are_odd.sum() and ours.cut < plain.cut + _ODD_CLUSTER_CUT:
+            return True  # K-means spends a cluster on outliers, for which a real gap has use.
         if ours.cut >= plain.cut * (
             _MOST_CUT_IF_AGREEING if ours.agrees_with(plain) else _MOST_CUT
         ):

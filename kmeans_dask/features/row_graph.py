@@ -19,8 +19,8 @@ _HALF_WALK = 32
 
 
 class RowGraph:
-    def __init__(self, sample: Sample, device: Device) -> None:
-        """The rows are distinct, and at least two."""
+    def __init__(self, sample: Sample, least_share: float, device: Device) -> None:
+        """The rows are distinct, and at least two. Smaller pieces than `least_share` are strays."""
         self.sample = sample
         n, count = len(sample.rows), min(_NEIGHBOURS, len(sample.rows) - 1)
         search = device.search(sample.rows.astype(np.float64))
@@ -40,19 +40,24 @@ class RowGraph:
             return matrix + matrix.T
 
         self._sharp, self._flat = both_ways(strengths * nearness).tocoo(), both_ways(strengths)
+        _, pieces = scipy.sparse.csgraph.connected_components(self._flat)
+        self.is_stray = (np.bincount(pieces, weights) < least_share * weights.sum())[pieces]
 
     def cut(self, labels: Array, k: int) -> float:
         return normalised_cut(self._sharp, labels, k)
 
     def escape(self, labels: Array, k: int) -> float:
-        """Over the clusters, the total chance that a long random walk ends outside its own."""
+        """Over the clusters, the total chance that a long random walk ends outside its own.
+
+        None starts on strays, which it could never leave.
+        """
         degrees = np.maximum(self._flat.sum(axis=1), np.finfo(float).tiny)[:, None]
-        members = spread = np.eye(k)[labels]
+        members = spread = np.eye(k)[labels] * ~self.is_stray[:, None]
         for _ in range(_HALF_WALK):
             spread = (self._flat @ spread) / degrees
         # The walk is reversible, so ⟨h, P²ᵗ h⟩ = ⟨Pᵗ h, Pᵗ h⟩, weighted by the degrees.
         stays, volumes = (degrees * spread * spread).sum(axis=0), (degrees * members).sum(axis=0)
-        return float((1 - np.divide(stays, volumes, out=np.zeros(k), where=volumes > 0)).sum())
+        return float((1 - np.divide(stays, volumes, out=np.ones(k), where=volumes > 0)).sum())
 
 
 def normalised_cut(links: Any, labels: Array, k: int) -> float:

@@ -5,6 +5,7 @@ import threading
 import time
 
 import pytest
+from sklearn.datasets import make_circles
 
 from servers import Served
 from support import NO_CACHE, blobs, cli, refusal, run, store, write_job
@@ -99,3 +100,13 @@ def test_one_thread_keeps_several_requests_in_flight(tmp_path):
     with Crowded(tmp_path) as server:
         run(write_job(tmp_path, f"{server.url}/x.zarr", compute={"workers": 1}))
     assert 4 <= server.most <= 8
+
+
+def test_scores_in_a_kernels_input_take_no_read_of_their_own(tmp_path):
+    store(tmp_path / "x.zarr", make_circles(6000, noise=0.04, factor=0.5, random_state=0)[0], 2000)
+    with Served(tmp_path) as server:
+        job = write_job(tmp_path, f"{server.url}/x.zarr", features={"nystroem": {}})
+        metrics = run(job).read("metrics.json")
+        assert server.gets["/x.zarr/c/0/0"] == 1
+    assert metrics["score_space"] == "kernel"
+    assert metrics["input_scores"]["silhouette"] < 0.2 < 0.9 < metrics["scores"]["silhouette"]

@@ -6,11 +6,18 @@ import pytest
 import sklearn.kernel_approximation
 from scipy.spatial.distance import cdist
 from sklearn.datasets import make_circles, make_moons
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import (
+    adjusted_rand_score,
+    calinski_harabasz_score,
+    davies_bouldin_score,
+    silhouette_score,
+)
+from sklearn.preprocessing import scale
+from sklearn.utils.estimator_checks import check_estimator
 
-from kmeans_dask import KernelKMeans, Nystroem, load_model
+from kmeans_dask import KernelKMeans, KMeans, Nystroem, evaluate, load_model, open_points
 from kmeans_dask.errors import DataWarning
-from support import EIGHT, blobs
+from support import EIGHT, bits_of, blobs
 
 SHAPES = {
     "circles": lambda seed: make_circles(20_000, noise=0.06, factor=0.5, random_state=seed),
@@ -36,6 +43,7 @@ def test_shapes_are_solved_and_new_rows_labelled(shape, tmp_path):
     model = KernelKMeans(2).fit(rows)
     assert adjusted_rand_score(truth, model.labels_) > 0.99
     assert model.eigengap_ > 0.5
+    assert model.kernel_ == "adaptive"
     assert model.predict(model.representatives_).tolist() == [0, 1]
     assert not cdist(model.representatives_, rows).min(axis=1).any()
     model.save(tmp_path / "model.zarr")
@@ -69,3 +77,106 @@ def test_a_swamping_column_is_named_and_scaling_mends_it():
 def test_more_pieces_than_clusters_is_a_warning():
     with pytest.warns(DataWarning, match="4 separate pieces"):
         KernelKMeans(2).fit(blobs(1000, k=4, spread=100)[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model", [KernelKMeans(2), KernelKMeans(2, kernel="rbf")], ids=str)
+def test_scikit_learns_checks(model):
+    reason = "A repeated row draws other random numbers than a weighted one, in scikit-learn too."
+    expected = {"check_sample_weight_equivalence_on_dense_data": reason}
+    if model.kernel == "adaptive":
+        reason = "It sets n_components=1, and one landmark is refused for two clusters."
+        expected["check_methods_sample_order_invariance"] = reason
+    check_estimator(model, expected_failed_checks=expected)
+
+
+def test_a_rows_results_do_not_depend_on_its_place():
+    rows, order = make_moons(300, noise=0.05, random_state=0)[0], np.arange(300) * 7 % 300
+    model = KernelKMeans(2).fit(rows)
+    for method in (model.predict, model.transform):
+        np.testing.assert_array_equal(method(rows[order]), method(rows)[order])
+
+
+def overlapping(seed, n_features=5):
+    random = np.random.default_rng(seed)
+    return 2.2 * np.eye(3, n_features)[np.arange(900) % 3] + random.normal(size=(900, n_features))
+
+
+CONVEX = {
+    "overlap": overlapping(0),
+    "a line": overlapping(1, 1),
+    "rounded": np.round(overlapping(2) / 2) * 2,
+    "copied rows": overlapping(3)[np.r_[:900, np.arange(300) % 10]],
+    "rare flags": np.hstack([overlapping(4), 9 * np.eye(100)[np.arange(900) % 100, :2]]),
+    "float32": overlapping(5).astype(np.float32),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The data falls into")
+@pytest.mark.parametrize("kind", CONVEX)
+def test_without_a_shape_the_labels_are_those_of_k_means(kind):
+    ours, plain = (cls(3, random_state=1).fit(CONVEX[kind]) for cls in (KernelKMeans, KMeans))
+    assert ours.kernel_ == "linear"
+    np.testing.assert_array_equal(ours.labels_, plain.labels_)
+    assert ours.inertia_ == pytest.approx(plain.inertia_)
+
+
+def test_a_model_that_chose_k_means_is_saved_and_keeps_its_bits(tmp_path):
+    rows, new = overlapping(0) * [1, 2, 3, 4, 5], overlapping(1)
+    model, plain = (cls(3, scale="standard").fit(rows) for cls in (KernelKMeans, KMeans))
+    chunked = KernelKMeans(3, scale="standard").fit(open_points(rows, chunk_rows=70))
+    assert bits_of(chunked) == bits_of(model)
+    model.save(tmp_path / "model.zarr")
+    loaded = load_model(tmp_path / "model.zarr")
+    assert loaded.kernel_ == "linear"
+    np.testing.assert_array_equal(loaded.predict(new), plain.predict(new))
+    np.testing.assert_allclose(loaded.transform(new), plain.transform(new))
+    np.testing.assert_allclose(loaded.embed(rows), scale(rows), atol=1e-12)
+    assert loaded.predict(loaded.representatives_).tolist() == [0, 1, 2]
+    assert loaded.landmark_distances(rows).max() < loaded.landmark_distances([[99.0] * 5])[0]
+
+
+@pytest.mark.filterwarnings("ignore:The data falls into")
+@pytest.mark.parametrize("odd", ["outliers", "copies"])
+def test_odd_rows_take_no_cluster_from_a_shape(odd):
+    rows, truth = make_circles(1000, noise=0.05, factor=0.5, random_state=0)
+    far = np.random.default_rng(0).normal(40, 0.1, (12, 2))
+    extra = far if odd == "outliers" else np.repeat(rows[:3], 300, axis=0)
+    labels = KernelKMeans(2).fit_predict(np.vstack([rows, extra]))
+    assert adjusted_rand_score(truth, labels[:1000]) > 0.99
+
+
+def test_arms_that_meet_at_a_point():
+    random, truth = np.random.default_rng(0), np.arange(1600) % 4
+    places = random.exponential(size=1600) * (1 + 0.08j * random.normal(size=1600)) * 1j**truth
+    rows = np.column_stack([places.real, places.imag])
+    assert adjusted_rand_score(truth, KMeans(4).fit_predict(rows)) < 0.3
+    assert adjusted_rand_score(truth, KernelKMeans(4).fit_predict(rows)) > 0.8
+
+
+@pytest.mark.parametrize("kernel", ["adaptive", "rbf"])
+def test_scores_in_the_inputs_space_match_scikit_learns(kernel):
+    rows = make_moons(1500, noise=0.06, random_state=0)[0] * [1, 3]
+    model = KernelKMeans(2, kernel=kernel, n_components=100, scale="standard").fit(rows)
+    found = evaluate(model, rows)
+    assert found["score_space"] == "kernel"
+    assert found == evaluate(model, open_points(rows, chunk_rows=170))
+    for key, space in (("scores", model.embed(rows)), ("input_scores", scale(rows))):
+        for score in (silhouette_score, calinski_harabasz_score, davies_bouldin_score):
+            ours = found[key][score.__name__.removesuffix("_score")]
+            assert ours == pytest.approx(score(space, model.labels_), rel=1e-4)
+
+
+def test_scores_in_the_inputs_space_stand_for_all_rows():
+    rows = make_moons(100_000, noise=0.06, random_state=0)[0]
+    model = KernelKMeans(2, n_components=100).fit(rows[:2000])
+    found, labels = evaluate(model, rows)["input_scores"], model.predict(rows)
+    assert found["sample_rows"] < len(rows)
+    assert found["calinski_harabasz"] == pytest.approx(calinski_harabasz_score(rows, labels), 0.03)
+    assert found["davies_bouldin"] == pytest.approx(davies_bouldin_score(rows, labels), 0.03)
+
+
+def test_without_a_kernel_there_is_one_space():
+    found = evaluate(KMeans(3).fit(EIGHT), EIGHT)
+    assert found["score_space"] == "features"
+    assert "input_scores" not in found

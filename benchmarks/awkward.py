@@ -96,6 +96,8 @@ TUNED_ON: dict[str, Callable[[Random], Labelled]] = {
     "rounded, 5 columns": partial(rounded, n=3000, d=5, k=4, gap=3.5, step=2),
     "rare flags": partial(flagged, n=1500, d=6, k=4, gap=3, flags=3),
     "rare flags, 3 columns": partial(flagged, n=3000, d=3, k=6, gap=3.5, flags=5),
+    "rare flags, 4 columns": partial(flagged, n=4000, d=4, k=5, gap=3.5, flags=6),
+    "rare flags, 2 columns": partial(flagged, n=2000, d=2, k=3, gap=3, flags=8),
     "copied rows": partial(copied, n=1000, d=4, k=3, gap=3.5, copies=30),
     "blobs and strays": partial(
         with_strays, draw=partial(overlapping, n=2500, d=4, k=3, gap=3.5), clumps=3
@@ -118,7 +120,7 @@ HELD_OUT: dict[str, Callable[[Random], Labelled]] = {
     "heavy tails, 5 columns": partial(overlapping, n=3000, d=5, k=6, gap=5, tails=2.5),
     "rounded, 3 columns": partial(rounded, n=5000, d=3, k=5, gap=4, step=1.5),
     "rounded, 9 columns": partial(rounded, n=700, d=9, k=2, gap=3, step=3),
-    "rare flags, 4 columns": partial(flagged, n=4000, d=4, k=5, gap=3.5, flags=6),
+    "rare flags, 7 columns": partial(flagged, n=2500, d=7, k=6, gap=3.5, flags=5),
     "copied rows, 2 columns": partial(copied, n=800, d=2, k=4, gap=3.5, copies=60),
     "blobs and strays, 12 columns": partial(
         with_strays, draw=partial(overlapping, n=4000, d=12, k=5, gap=4), clumps=6

@@ -28,7 +28,7 @@ from kmeans_dask.model.steps.linear import Linear
 
 #: As in scikit-learn's graph of nearest neighbours.
 _NEIGHBOURS = 10
-#: Fractions of a row's mean squared distance to its landmarks. The usual one is first, the widest last.
+#: Fractions of a row's mean squared distance to its landmarks: usual, narrow and wide.
 _BANDWIDTHS = (1 / 4, 1 / 8, 1 / 2)
 #: Genie's default, and a looser one for clusters of unequal size.
 _GINI_LIMITS = (0.3, 0.5)

@@ -19,7 +19,7 @@ from kmeans_dask.features.row_graph import RowGraph
 from kmeans_dask.model.steps.embedding import Embedding
 
 # Shares of what k-means cuts.
-#: On 80 drawn sets of blobs that overlap, chance seldom gave less. Shapes that touch gave 0.3 to 0.57.
+#: Chance seldom gave less on 80 drawn sets of blobs. Shapes that touch gave 0.3 to 0.57.
 _MOST_CUT = 0.6
 #: A candidate that nearly agrees with k-means has little to gain, so it must be twice as clear.
 _MOST_CUT_IF_AGREEING = _MOST_CUT / 2
@@ -83,15 +83,11 @@ class _Labelling:
     def escape(self) -> float:
         return self.graph.escape(self.labels, self.k)
 
-    @functools.cached_property
-    def shares(self) -> Array:
-        masses = np.bincount(self.labels, self.graph.sample.weights, self.k)
-        return masses / masses.sum()
-
     @property
     def unevenness(self) -> float:
         """k over the effective number of clusters: 1 for equal sizes, and at most k."""
-        return self.k / math.exp(scipy.special.entr(self.shares).sum())
+        masses = np.bincount(self.labels, self.graph.sample.weights, self.k)
+        return self.k / math.exp(scipy.special.entr(masses / masses.sum()).sum())
 
     @property
     def looseness(self) -> float:
@@ -100,15 +96,10 @@ class _Labelling:
 
     @property
     def are_odd(self) -> Array:
-        """By cluster."""
-        return self.shares < _odd_share(self.k)
-
-    @property
-    def has_only_real_clusters(self) -> bool:
-        """Whether no cluster would be odd without its strays."""
+        """By cluster. Strays do not count, or several groups of them would pass for a cluster."""
         weights = self.graph.sample.weights
         masses = np.bincount(self.labels, weights * ~self.graph.is_stray, self.k)
-        return bool(masses.min() >= _odd_share(self.k) * weights.sum())
+        return masses < _odd_share(self.k) * weights.sum()
 
     def convexity(self, device: Device) -> float:
         """The share of the rows, but for odd ones, that lie nearest to their own cluster's mean."""
@@ -150,9 +141,7 @@ class Judge:
         most = self._plain.escape * (
             _MOST_ESCAPE_OF_ARMS if is_convex else _MOST_ESCAPE_OVER_SHAPES
         )
-        sound = (
-            a for a in map(self._labelling, smooth) if a.escape < most and a.has_only_real_clusters
-        )
+        sound = (a for a in map(self._labelling, smooth) if a.escape < most and not a.are_odd.any())
         arms = min(sound, key=lambda ours: ours.looseness, default=None)
         to_beat = best.looseness * (_TO_DISPLACE if best.candidate else 1)
         return arms if arms and arms.looseness < to_beat else None
@@ -166,11 +155,10 @@ class Judge:
 
     def _beats_plain(self, ours: _Labelling) -> bool:
         plain = self._plain
-        if ours.are_odd.sum() < plain.are_odd.sum() and ours.cut < plain.cut + _ODD_CLUSTER_CUT:
+        most = plain.cut * (_MOST_CUT_IF_AGREEING if ours.agrees_with(plain) else _MOST_CUT)
+        if ours.are_odd.sum() < plain.are_odd.sum() and ours.cut < most + _ODD_CLUSTER_CUT:
             return True  # K-means spends a cluster on outliers, for which a real gap has use.
-        if ours.cut >= plain.cut * (
-            _MOST_CUT_IF_AGREEING if ours.agrees_with(plain) else _MOST_CUT
-        ):
+        if ours.cut >= most:
             return False
         convexity = ours.convexity(self._device)
         if ours.are_odd.any() and convexity > _CONVEX:

@@ -14,6 +14,8 @@ _NEIGHBOURS = 15
 #: A link of the usual length keeps e⁻² of its strength. With less, a sparse cluster beside a dense
 #: one is not seen.
 _SHARPNESS = 2
+#: A link of so many usual lengths keeps e⁻⁸ of its strength, and holds no piece together.
+_LONG_LINK = 2
 #: Half of a walk's steps. Walks of 16 steps still took chance gaps along a thin arm for borders.
 _HALF_WALK = 32
 
@@ -40,8 +42,12 @@ class RowGraph:
             return matrix + matrix.T
 
         self._sharp, self._flat = both_ways(strengths * nearness).tocoo(), both_ways(strengths)
-        _, pieces = scipy.sparse.csgraph.connected_components(self._flat)
+        short_links = both_ways((costs < _LONG_LINK**2 * usual).astype(np.float64))
+        # Both ends must name a link, or one lone row would join all the pieces around it.
+        _, pieces = scipy.sparse.csgraph.connected_components(short_links > 1)
         self.is_stray = (np.bincount(pieces, weights) < least_share * weights.sum())[pieces]
+        if weights[self.is_stray].sum() > weights.sum() / 2:  # Small pieces are the rule here.
+            self.is_stray[:] = False
 
     def cut(self, labels: Array, k: int) -> float:
         return normalised_cut(self._sharp, labels, k)
@@ -49,7 +55,7 @@ class RowGraph:
     def escape(self, labels: Array, k: int) -> float:
         """Over the clusters, the total chance that a long random walk ends outside its own.
 
-        None starts on strays, which it could never leave.
+        None starts on strays, which it would seldom leave.
         """
         degrees = np.maximum(self._flat.sum(axis=1), np.finfo(float).tiny)[:, None]
         members = spread = np.eye(k)[labels] * ~self.is_stray[:, None]

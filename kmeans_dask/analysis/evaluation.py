@@ -11,11 +11,12 @@ from kmeans_dask.analysis.copies import Copies
 from kmeans_dask.analysis.description import Description
 from kmeans_dask.analysis.duplicates import DuplicateOf, copies_in
 from kmeans_dask.analysis.evening import Sampled, even_sample
+from kmeans_dask.analysis.input_scores import input_draw, input_scores
 from kmeans_dask.analysis.labelling import label_results, label_writing
 from kmeans_dask.analysis.projection import Workload, lists_centres
 from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.analysis.scores import SumSpreads, separation
-from kmeans_dask.analysis.silhouette import silhouettes
+from kmeans_dask.analysis.silhouette import sample_silhouette
 from kmeans_dask.analysis.typical import TypicalRows
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -52,11 +53,14 @@ def expect_assessment(
         if work.looks_back:
             raw.executor.expect_looking_back()
         raw.expect(score_draw(raw, work.k, random_state))
+        if work.has_kernel:
+            raw.expect(input_draw(raw, work.k, random_state))
 
 
 def evaluate(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> dict[str, Any]:
-    """`inertia`, `scores` and `clusters`, as metrics.json holds them.
+    """`inertia`, `scores`, `score_space` and `clusters`, as metrics.json holds them.
 
+    A kernel model also gets `input_scores`, which are measured on the rows before its kernel.
     For weights, or known labels to compare with, pass X through `open_points`.
     """
     return assess(model, X, random_state=random_state).metrics
@@ -80,14 +84,21 @@ def assess(
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     assigner, k = fitted.assigner, fitted.n_clusters
+    has_kernel = fitted.representatives is not None
     results = label_results(fitted, distances, n_nearest)
     with points.view() as raw, contextlib.ExitStack() as stack:
         view, device = raw.through(*fitted.steps), raw.device
         raw.expect(score_draw(raw, k, random_state))
         description = Description(view, fitted)
+        if has_kernel:
+            raw.expect(input_draw(raw, k, random_state))
         sums, _ = view.run(final_sums(view, assigner))
         weights, means = sums.weights(), device.means(sums, assigner.centres)
         sample = sample_of(view, k, random_state).features
+        n_rows = int(sums.counts.sum())
+        space: dict[str, Any] = {"score_space": "kernel" if has_kernel else "features"}
+        if has_kernel:
+            space["input_scores"] = input_scores(raw, fitted, n_rows, random_state)
         curation, copies = {}, Copies.joined([])
         if duplicates_within is not None:
             points.source.refuse_sparse("The search for duplicates")
@@ -110,14 +121,10 @@ def assess(
         found = view.run_together(*passes, *description.passes())
         spreads, typical, agreement, *overview = found[: len(passes)]
         described = description.of(weights, means, found[len(passes) :])
-    n_rows = int(sums.counts.sum())
-    scores = separation(spreads, means, weights, n_rows, device)
-    silhouette = None
-    # In a sample with too few rows for each cluster, most are alone and would score 0.
-    if len(sample.rows) >= min(2 * k, n_rows):
-        labelling = assigner.labels(sample.rows, device)
-        [silhouette] = silhouettes(sample, assigner.metric, [labelling], device)
-    scores |= {"silhouette": silhouette, "silhouette_sample_rows": len(sample.rows)} | agreement
+    within, to_means = float(spreads.squares_about_means), spreads.distances_to_means.rounded()
+    scores = separation(within, to_means, means, weights, n_rows, device)
+    labelling = assigner.labels(sample.rows, device)
+    scores |= sample_silhouette(sample, assigner.metric, labelling, k, n_rows, device) | agreement
     distance_totals = spreads.distances.rounded()
     clusters = [
         {
@@ -131,7 +138,7 @@ def assess(
         }
         for c, size in enumerate(sums.counts)
     ]
-    metrics = {"inertia": float(spreads.inertia), "scores": scores, "clusters": clusters}
+    metrics = {"inertia": float(spreads.inertia), "scores": scores, **space, "clusters": clusters}
     metrics |= described.overall
     metrics |= {"curation": curation} if curation else {}
     return Assessment(metrics, overview[0] if overview else None)

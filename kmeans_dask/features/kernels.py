@@ -11,7 +11,10 @@ from kmeans_dask.exact.arrays import UNWEIGHTED, Array
 from kmeans_dask.features.adaptive import LandmarkGraph
 from kmeans_dask.features.classical import fit_map, typical_gamma
 from kmeans_dask.features.landmarks import distinct, landmark_draw, landmarks_need, spread_over
+from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.model.steps.kernel_map import Kernel, KernelMap
+from kmeans_dask.model.steps.linear import Linear
+from kmeans_dask.model.steps.whitening import Components
 from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.steps import Step, apply_steps
 from kmeans_dask.runtime.view import View
@@ -53,8 +56,10 @@ class KernelSettings:
         usual = max(defaults.ADAPTIVE_LANDMARKS, _LANDMARKS_PER_CLUSTER * self.n_clusters)
         return self.n_components or (usual if self.is_adaptive else defaults.CLASSICAL_LANDMARKS)
 
-    def most_features(self, n_rows: int) -> int:
-        return self.n_clusters if self.is_adaptive else min(self._most_landmarks, n_rows)
+    def most_features(self, n_rows: int, n_features: int) -> int:
+        if self.is_adaptive:  # Plain k-means may win, whose features are the rows themselves.
+            return max(self.n_clusters, n_features)
+        return min(self._most_landmarks, n_rows)
 
     def need(self, n_rows: int, load: Load) -> Need:
         return landmarks_need(min(self._most_landmarks, n_rows), n_rows, load)
@@ -73,13 +78,16 @@ class KernelSettings:
             return FittedKernel(step, candidates)
         graph, sample = self.graph(view, seed)
         k = self.n_clusters
-        if graph.n_pieces > k:
+        candidates = sample.rows[: max(_CANDIDATES, 2 * self._most_landmarks)].copy()
+        embedding = graph.embedding(k, seed)
+        if isinstance(embedding, Linear):
+            view.listener.notice("The kernel found no better clusters than plain k-means does.")
+        elif graph.n_pieces > k:
             view.listener.warning(
                 f"The data falls into {graph.n_pieces} separate pieces, more than n_clusters="
                 f"{k}, so some are joined arbitrarily. Ask for more clusters."
             )
-        candidates = sample.rows[: max(_CANDIDATES, 2 * self._most_landmarks)].copy()
-        return FittedKernel(graph.embedding(k, seed), candidates, float(graph.eigengaps(k)[-1]))
+        return FittedKernel(embedding, candidates, float(graph.eigengaps(k)[-1]))
 
     def classical_map(self, view: View, seed: int) -> tuple[KernelMap, Sample]:
         landmarks, sample = self._place_landmarks(view, seed)
@@ -111,7 +119,13 @@ class KernelSettings:
 
 def _warn_of_swamping(view: View, rows: Array) -> None:
     variances = view.device.describe(rows, UNWEIGHTED)[0].variance
+    if any(isinstance(step, Components) for step in view.steps):
+        return  # They are meant to differ, and have no names.
     widest, names = int(variances.argmax()), view.dataset.rows.feature_names
+    if names:
+        names = FeatureMap(
+            n_features=len(names), feature_names=names, steps=view.steps
+        ).column_names
     others = np.delete(variances, widest).sum()
     if variances[widest] > _SWAMPING**2 * others > 0:
         view.listener.warning(

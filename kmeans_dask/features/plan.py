@@ -70,9 +70,9 @@ class FeaturePlan:
             raise too_many_components(self.prepare, source.n_features)
 
     def likely_width(self, n_rows: int, n_features: int) -> int:
-        if self.kernel:
-            return self.kernel.most_features(n_rows)
-        return self.prepare.pca or n_features + _USUAL_CATEGORIES * len(self.prepare.one_hot or ())
+        encoded = n_features + _USUAL_CATEGORIES * len(self.prepare.one_hot or ())
+        width = self.prepare.pca or encoded
+        return self.kernel.most_features(n_rows, width) if self.kernel else width
 
     def needs(self, n_rows: int, load: Load) -> list[Need]:
         """Of the stages of `fit`."""

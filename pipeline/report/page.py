@@ -41,6 +41,7 @@ def write_report(
         m=metrics,
         was_fitted=not job.model.path,
         was_cut_short=was_cut_short,
+        is_plain=getattr(model, "kernel_", None) == "linear",
         space=_space_of(model),
         scene=scene,
         maps=maps,

@@ -4,6 +4,7 @@ from kmeans_dask.model.steps.directions import UnitLength
 from kmeans_dask.model.steps.embedding import Embedding
 from kmeans_dask.model.steps.encoding import Encoding
 from kmeans_dask.model.steps.kernel_map import KernelMap
+from kmeans_dask.model.steps.linear import Linear
 from kmeans_dask.model.steps.logarithm import Logarithm
 from kmeans_dask.model.steps.scaling import Scaling
 from kmeans_dask.model.steps.whitening import Components, Whitening
@@ -19,4 +20,5 @@ STEPS: dict[str, type[Step]] = {
     "whitening": Whitening,
     "kernel map": KernelMap,
     "embedding": Embedding,
+    "linear": Linear,
 }

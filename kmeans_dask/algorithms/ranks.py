@@ -26,8 +26,10 @@ _REACH = 4
 _FEWEST_VALUES, _MOST_FIRST_VALUES = 1024, 2**20
 #: A value is held where it was found, in the merged result, and in a buffer with room to grow.
 _BYTES_PER_VALUE = 20
-#: Of the memory limit, for the values of one pass.
-_MEMORY_SHARE = 1 / 6
+#: Of the memory that a pass may have. The rest is for those that share its read, and the caches.
+_MEMORY_SHARE = 1 / 2
+#: More would only be slow to gather: 256 MB of values.
+_MOST_VALUES = 2**25
 
 #: A column, and a place from 0 among its values that are not NaN.
 Rank = tuple[int, int]
@@ -131,8 +133,7 @@ def order_statistics(view: View, ranks: Iterable[Rank], first: Survey) -> dict[R
 
 def _room(view: View) -> float:
     """In values."""
-    memory = view.executor.memory
-    return min(memory.cache + memory.reserved, _MEMORY_SHARE * memory.limit) / _BYTES_PER_VALUE
+    return min(_MEMORY_SHARE * view.executor.memory.spare / _BYTES_PER_VALUE, _MOST_VALUES)
 
 
 def _sought(place: int, bracket: _Bracket, contents: _Contents) -> float | _Bracket:

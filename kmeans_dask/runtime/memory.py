@@ -74,6 +74,11 @@ class MemoryPlan:
     def least(self) -> int:
         return _BASELINE + self.working + self.reserved
 
+    @property
+    def spare(self) -> int:
+        """The most that `require` grants."""
+        return int(self.limit / _MARGIN) - _BASELINE - self.working
+
     def require(self, extra: int, purpose: str, mend: str) -> None:
         """Raise unless there is room for `extra`, besides reading. `mend` is the remedy."""
         needed = int(_MARGIN * (_BASELINE + self.working + extra))

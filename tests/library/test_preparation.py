@@ -189,11 +189,11 @@ def test_a_row_of_gaps_alone_is_skipped_if_rows_may_be():
 
 
 def test_every_step_together_takes_two_more_reads():
-    table = customers(40_000)
+    table = customers(400_000)
     rows = table.assign(region=table.region.factorize()[0]).to_numpy()
 
     def reads(rows, **settings):
-        store = CountingStore(rows, 5000)
+        store = CountingStore(rows, 50_000)
         with dask.config.set(STREAMED), kd.open_points(store.array, keep_gaps=bool(settings)) as X:
             kd.evaluate(KMeans(3, max_iter=1, **settings).fit(X), X)
         return store.reads

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from kmeans_dask.analysis.choosing.selection import choose_k as choose_k
+    from kmeans_dask.analysis.choosing.verdict import Choice as Choice
     from kmeans_dask.analysis.continuity import match_clusters as match_clusters
+    from kmeans_dask.analysis.curation.duplicates import find_duplicates as find_duplicates
+    from kmeans_dask.analysis.curation.evening import sample_clusters as sample_clusters
     from kmeans_dask.analysis.drift import measure_drift as measure_drift
-    from kmeans_dask.analysis.duplicates import find_duplicates as find_duplicates
     from kmeans_dask.analysis.evaluation import Assessment as Assessment
     from kmeans_dask.analysis.evaluation import assess as assess
     from kmeans_dask.analysis.evaluation import evaluate as evaluate
     from kmeans_dask.analysis.evaluation import expect_assessment as expect_assessment
-    from kmeans_dask.analysis.evening import sample_clusters as sample_clusters
     from kmeans_dask.analysis.exporting import check_export as check_export
     from kmeans_dask.analysis.exporting import export_labels as export_labels
     from kmeans_dask.analysis.incremental.labelling import open_incrementally as open_incrementally
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
     from kmeans_dask.analysis.projection import project_memory as project_memory
     from kmeans_dask.analysis.scenes import Scene as Scene
     from kmeans_dask.analysis.scenes import scene_of as scene_of
-    from kmeans_dask.analysis.selection import Choice as Choice
-    from kmeans_dask.analysis.selection import choose_k as choose_k
     from kmeans_dask.data.cgroups import available_memory as available_memory
     from kmeans_dask.data.fingerprints import fingerprint_files as fingerprint_files
     from kmeans_dask.data.formats import format_of as format_of
@@ -59,7 +59,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Assessment": "analysis.evaluation",
     "BalancedKMeans": "estimators.balanced",
-    "Choice": "analysis.selection",
+    "Choice": "analysis.choosing.verdict",
     "FitState": "model.progress",
     "HierarchicalKMeans": "estimators.hierarchical",
     "KMeans": "estimators.kmeans",
@@ -75,14 +75,14 @@ _HOMES = {
     "assess": "analysis.evaluation",
     "available_memory": "data.cgroups",
     "check_export": "analysis.exporting",
-    "choose_k": "analysis.selection",
+    "choose_k": "analysis.choosing.selection",
     "compare_fits": "analysis.input_drift",
     "dump_state": "model.checkpoints",
     "evaluate": "analysis.evaluation",
     "expect_assessment": "analysis.evaluation",
     "expect_input_drift": "analysis.input_drift",
     "export_labels": "analysis.exporting",
-    "find_duplicates": "analysis.duplicates",
+    "find_duplicates": "analysis.curation.duplicates",
     "fingerprint_files": "data.fingerprints",
     "fingerprint_input": "data.opening",
     "format_of": "data.formats",
@@ -99,7 +99,7 @@ _HOMES = {
     "plot_clusters": "analysis.plots",
     "plot_iterations": "analysis.plots",
     "project_memory": "analysis.projection",
-    "sample_clusters": "analysis.evening",
+    "sample_clusters": "analysis.curation.evening",
     "scene_of": "analysis.scenes",
     "write_example": "data.writers.examples",
     "write_labels": "analysis.labelling",

@@ -7,10 +7,10 @@ from typing import Any
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import final_sums
 from kmeans_dask.analysis.agreement import Agreement
-from kmeans_dask.analysis.copies import Copies
+from kmeans_dask.analysis.curation.copies import Copies
+from kmeans_dask.analysis.curation.duplicates import DuplicateOf, copies_in
+from kmeans_dask.analysis.curation.evening import Sampled, even_sample
 from kmeans_dask.analysis.description import Description
-from kmeans_dask.analysis.duplicates import DuplicateOf, copies_in
-from kmeans_dask.analysis.evening import Sampled, even_sample
 from kmeans_dask.analysis.input_scores import input_draw, input_scores
 from kmeans_dask.analysis.labelling import label_results, label_writing
 from kmeans_dask.analysis.projection import Workload, lists_centres

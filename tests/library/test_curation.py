@@ -14,7 +14,7 @@ from kmeans_dask import (
     open_points,
     sample_clusters,
 )
-from kmeans_dask.analysis import copies
+from kmeans_dask.analysis.curation import copies
 from kmeans_dask.errors import DataWarning, SettingError
 from kmeans_dask.runtime import regrouping
 from support import blobs, column, store

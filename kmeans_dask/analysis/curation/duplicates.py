@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import DataNode, Task
 
-from kmeans_dask.analysis.copies import BucketComparer, Copies, most_cost_for
+from kmeans_dask.analysis.curation.copies import BucketComparer, Copies, most_cost_for
 from kmeans_dask.data.source import Region, region_shape, regions, row_indices
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from kmeans_dask.analysis.levels import Evidence, Level
-from kmeans_dask.analysis.separation import CLEAR, Separation
+from kmeans_dask.analysis.choosing.levels import Evidence, Level
+from kmeans_dask.analysis.choosing.separation import CLEAR, Separation
 
 Table = list[dict[str, Any]]
 

@@ -15,8 +15,8 @@ import scipy.spatial
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
 from kmeans_dask.algorithms.sampling import Draw
-from kmeans_dask.analysis.levels import Level
-from kmeans_dask.analysis.spanning import Link, coarser_levels, shortest_links
+from kmeans_dask.analysis.choosing.levels import Level
+from kmeans_dask.analysis.choosing.spanning import Link, coarser_levels, shortest_links
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive

@@ -3,8 +3,8 @@
 import math
 from typing import Literal, NamedTuple
 
-from kmeans_dask.analysis.separation import CLEAR, Separation, Survey
-from kmeans_dask.analysis.spanning import coarser_levels, shortest_links
+from kmeans_dask.analysis.choosing.separation import CLEAR, Separation, Survey
+from kmeans_dask.analysis.choosing.spanning import coarser_levels, shortest_links
 from kmeans_dask.exact.arrays import Array
 
 #: Groups that show only by joining clusters are the best of many tries. So a second candidate must

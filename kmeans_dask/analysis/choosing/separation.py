@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.algorithms.sampling import Sample
-from kmeans_dask.analysis.repeats import Repeats
-from kmeans_dask.analysis.spanning import shortest_links
-from kmeans_dask.analysis.valleys import NO_VALLEY, Valley, valley_between
+from kmeans_dask.analysis.choosing.repeats import Repeats
+from kmeans_dask.analysis.choosing.spanning import shortest_links
+from kmeans_dask.analysis.choosing.valleys import NO_VALLEY, Valley, valley_between
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.model.metrics import COSINE, Metric

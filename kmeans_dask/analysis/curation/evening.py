@@ -7,7 +7,7 @@ import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.lowest import Entries, LowestByGroup
-from kmeans_dask.analysis.copies import Copies
+from kmeans_dask.analysis.curation.copies import Copies
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer

@@ -11,14 +11,13 @@ from kmeans_dask.algorithms.profile import profile
 from kmeans_dask.algorithms.sampling import Sample, draw
 from kmeans_dask.algorithms.starts import Breathed
 from kmeans_dask.algorithms.summary import expect_summary, summarise
-from kmeans_dask.analysis.candidates import centres_for, silhouettes_of
-from kmeans_dask.analysis.islands import island_draw, island_level
-from kmeans_dask.analysis.levels import Level, finest_level
-from kmeans_dask.analysis.repeats import Repeats
+from kmeans_dask.analysis.choosing.candidates import centres_for, silhouettes_of
+from kmeans_dask.analysis.choosing.islands import island_draw, island_level
+from kmeans_dask.analysis.choosing.levels import Level, finest_level
+from kmeans_dask.analysis.choosing.repeats import Repeats
+from kmeans_dask.analysis.choosing.separation import Survey
+from kmeans_dask.analysis.choosing.verdict import Choice, Table, verdict
 from kmeans_dask.analysis.sample import sample_of, score_draw
-from kmeans_dask.analysis.separation import Survey
-from kmeans_dask.analysis.verdict import Choice as Choice
-from kmeans_dask.analysis.verdict import Table, verdict
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import open_for_fit

@@ -13,11 +13,11 @@ from kmeans_dask.analysis.curation.evening import Sampled, even_sample
 from kmeans_dask.analysis.description import Description
 from kmeans_dask.analysis.input_scores import input_draw, input_scores
 from kmeans_dask.analysis.labelling import label_results, label_writing
-from kmeans_dask.analysis.projection import Workload, lists_centres
 from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.analysis.scores import SumSpreads, separation
 from kmeans_dask.analysis.silhouette import sample_silhouette
 from kmeans_dask.analysis.typical import TypicalRows
+from kmeans_dask.analysis.workload import Workload, lists_centres
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer

@@ -79,18 +79,19 @@ class MemoryPlan:
         """The most that `require` grants."""
         return int(self.limit / _MARGIN) - _BASELINE - self.working
 
-    def require(self, extra: int, purpose: str, mend: str) -> None:
-        """Raise unless there is room for `extra`, besides reading. `mend` is the remedy."""
+    def require(self, extra: int, purpose: str, remedy: str) -> None:
+        """Raise unless there is room for `extra`, besides reading."""
         needed = int(_MARGIN * (_BASELINE + self.working + extra))
         if needed > self.limit:
             raise MemoryLimitError(
                 f"{purpose} needs about {format_bytes(needed)} in each process, "
-                f"but the memory limit is {format_bytes(self.limit)}. Raise the limit, or {mend}."
+                f"but the memory limit is {format_bytes(self.limit)}. Raise the limit, or {remedy}."
             )
 
     def releasing(self, n_bytes: int) -> "MemoryPlan":
         """The plan in which caches get so much of what was for reading."""
-        spare = int(_USABLE * self.limit) - _BASELINE - (working := self.working - n_bytes)
+        working = self.working - n_bytes
+        spare = int(_USABLE * self.limit) - _BASELINE - working
         cache = max(self.cache, min(self.cache + n_bytes, spare))
         return replace(self, working=working, cache=cache)
 
@@ -114,17 +115,23 @@ class Keeping(NamedTuple):
     may_spill: bool = False
     #: Whether the stored rows stay beside the features, for a later pass that looks back.
     keeps_both: bool = False
+    all_rows_bytes: int = 0  #: What keeping every row in that form takes, over all processes.
 
 
 def plan_keeping(
     dataset: Dataset,
     cache: int,
     processes: int,
-    feature_bytes: int,
-    stored_bytes: int,
-    wants_both: bool = False,
+    is_in_memory: bool,
+    feature_row_bytes: int | None,
+    looks_back: bool,
 ) -> Keeping:
-    """The bytes are what caching every row would add, after the steps and before them."""
+    """`feature_row_bytes` is None without steps. `looks_back` asks for the rows before them too."""
+    # What caching every row would add, before the steps and after them.
+    stored_bytes = feature_bytes = 0 if is_in_memory else dataset.nbytes
+    if feature_row_bytes is not None:
+        feature_bytes = dataset.bytes_as(feature_row_bytes)
+    wants_both = looks_back and feature_row_bytes is not None
     room = processes * room_for_rows(cache)
     form: Form
     keeps_both = wants_both and 0 < stored_bytes <= room - feature_bytes
@@ -134,9 +141,8 @@ def plan_keeping(
         form, taken = "stored", stored_bytes
     else:
         form, taken = "none", 0
-    return Keeping(
-        form, cache, (processes * cache - taken) / dataset.rows.n_rows, keeps_both=keeps_both
-    )
+    state_bytes_per_row = (processes * cache - taken) / dataset.rows.n_rows
+    return Keeping(form, cache, state_bytes_per_row, keeps_both=keeps_both, all_rows_bytes=taken)
 
 
 def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan:

@@ -256,16 +256,13 @@ class Executor(ABC):
     def keeping(self, steps: Steps) -> Keeping:
         """What the parts keep from a read of the rows after `steps`."""
         dataset = self.dataset
-        stored_bytes = 0 if self._is_in_memory else dataset.nbytes
-        feature_bytes = dataset.bytes_as(self.load(steps).row_bytes) if steps else stored_bytes
-        wants_both = self._expects_looking_back and bool(steps)
         keeping = plan_keeping(
             dataset,
             self.memory.cache,
             self.resources.processes,
-            feature_bytes,
-            stored_bytes,
-            wants_both,
+            self._is_in_memory,
+            self.load(steps).row_bytes if steps else None,
+            self._expects_looking_back,
         )
         is_worth_it = self._expects_rereads and self.keeps_parts and not self._is_in_memory
         may_spill = is_worth_it and self._spill.settings.is_allowed and not dataset.rows.lies_ready

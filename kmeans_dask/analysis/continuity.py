@@ -39,9 +39,9 @@ def match_clusters(
         old = theirs.assigner.labels(their_features.rows, device)
         places, before = ours.places, _in_our_columns(ours, theirs, columns)
         # Representative rows jump about, so a kernel model's clusters are placed by their means.
-        if ours.representatives is not None:
+        if ours.has_kernel:
             places = sample.means(new, places, device)
-        if theirs.representatives is not None:
+        if theirs.has_kernel:
             before = sample.means(old, before, device)
         partners = partners_of(new, old, sample.weights, places, before, device)
         order = _order(partners)

@@ -37,7 +37,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
         updated = assigner.with_centres(_updated_centres(view, assigner, sums))
         _, inputs, features = sample_of(view, k, random_state)
     labels = assigner.labels(features.rows, device)
-    if fitted.representatives is None:
+    if not fitted.has_kernel:
         before, now = fitted.centres, fitted.in_input_units(updated.centres)
         has_rows = sums.weights() > 0
         inputs = inputs._replace(rows=fitted.comparable(inputs.rows, features.rows))

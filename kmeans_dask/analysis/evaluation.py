@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import final_sums
@@ -14,18 +14,23 @@ from kmeans_dask.analysis.description import Description
 from kmeans_dask.analysis.input_scores import input_draw, input_scores
 from kmeans_dask.analysis.labelling import label_results, label_writing
 from kmeans_dask.analysis.sample import sample_of, score_draw
-from kmeans_dask.analysis.scores import SumSpreads, separation
+from kmeans_dask.analysis.scores import Spreads, SumSpreads, separation
 from kmeans_dask.analysis.silhouette import sample_silhouette
 from kmeans_dask.analysis.typical import TypicalRows
 from kmeans_dask.analysis.workload import Workload, lists_centres
+from kmeans_dask.data.source import Source
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.cluster_sums import ClusterSums
 from kmeans_dask.locations import Location, absolute
+from kmeans_dask.model.model import Model
 from kmeans_dask.runtime.passes import Pass
+from kmeans_dask.runtime.per_row import PerRow
 from kmeans_dask.runtime.points import Points
 from kmeans_dask.runtime.surroundings import local_folder
+from kmeans_dask.runtime.view import View
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,33 +89,23 @@ def assess(
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     assigner, k = fitted.assigner, fitted.n_clusters
-    has_kernel = fitted.representatives is not None
     results = label_results(fitted, distances, n_nearest)
     with points.view() as raw, contextlib.ExitStack() as stack:
         view, device = raw.through(*fitted.steps), raw.device
         raw.expect(score_draw(raw, k, random_state))
         description = Description(view, fitted)
-        if has_kernel:
+        if fitted.has_kernel:
             raw.expect(input_draw(raw, k, random_state))
         sums, _ = view.run(final_sums(view, assigner))
         weights, means = sums.weights(), device.means(sums, assigner.centres)
         sample = sample_of(view, k, random_state).features
         n_rows = int(sums.counts.sum())
-        space: dict[str, Any] = {"score_space": "kernel" if has_kernel else "features"}
-        if has_kernel:
+        space: dict[str, Any] = {"score_space": "features"}
+        if fitted.has_kernel:
+            space["score_space"] = "kernel"
             space["input_scores"] = input_scores(raw, fitted, n_rows, random_state)
-        curation, copies = {}, Copies.joined([])
-        if duplicates_within is not None:
-            points.source.refuse_sparse("The search for duplicates")
-            parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
-            threshold = checks.real("duplicates_within", duplicates_within)
-            copies = copies_in(view, fitted, threshold, parent)
-            results["duplicate_of"] = DuplicateOf(copies)
-            curation["n_duplicates"] = len(copies.rows)
-        if n_sampled is not None:
-            size = checks.whole("n_sampled", n_sampled)
-            drawn = even_sample(view, assigner, size, random_state, copies)
-            results["sampled"], curation["n_sampled"] = Sampled(drawn), len(drawn)
+        curation = _curate(view, fitted, labels, duplicates_within, n_sampled, random_state)
+        results |= curation.results
         passes: list[Pass[Any, Any]] = [
             SumSpreads(assigner, means),
             TypicalRows(assigner),
@@ -121,24 +116,66 @@ def assess(
         found = view.run_together(*passes, *description.passes())
         spreads, typical, agreement, *overview = found[: len(passes)]
         described = description.of(weights, means, found[len(passes) :])
-    within, to_means = float(spreads.squares_about_means), spreads.distances_to_means.rounded()
+    within = float(spreads.squares_about_means)
+    to_means = spreads.distances_to_means.rounded()
     scores = separation(within, to_means, means, weights, n_rows, device)
     labelling = assigner.labels(sample.rows, device)
     scores |= sample_silhouette(sample, assigner.metric, labelling, k, n_rows, device) | agreement
-    distance_totals = spreads.distances.rounded()
-    clusters = [
+    figures = _cluster_figures(fitted, points.source, sums, spreads, typical)
+    clusters = [own | words for own, words in zip(figures, described.clusters, strict=True)]
+    metrics = {"inertia": float(spreads.inertia), "scores": scores, **space, "clusters": clusters}
+    metrics |= described.overall
+    if curation.counts:
+        metrics["curation"] = curation.counts
+    return Assessment(metrics, overview[0] if overview else None)
+
+
+class _Curation(NamedTuple):
+    results: dict[str, PerRow]  #: Further arrays for the group of labels.
+    counts: dict[str, int]  #: For metrics.json.
+
+
+def _curate(
+    view: View,
+    model: Model,
+    labels: Location | None,
+    duplicates_within: float | None,
+    n_sampled: int | None,
+    seed: int,
+) -> _Curation:
+    """Scratch files go beside the labels, where all the workers can reach them."""
+    curation = _Curation({}, {})
+    copies = Copies.joined([])
+    if duplicates_within is not None:
+        view.dataset.rows.refuse_sparse("The search for duplicates")
+        parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
+        threshold = checks.real("duplicates_within", duplicates_within)
+        copies = copies_in(view, model, threshold, parent)
+        curation.results["duplicate_of"] = DuplicateOf(copies)
+        curation.counts["n_duplicates"] = len(copies.rows)
+    if n_sampled is not None:
+        size = checks.whole("n_sampled", n_sampled)
+        drawn = even_sample(view, model.assigner, size, seed, copies)
+        curation.results["sampled"] = Sampled(drawn)
+        curation.counts["n_sampled"] = len(drawn)
+    return curation
+
+
+def _cluster_figures(
+    model: Model, rows: Source, sums: ClusterSums, spreads: Spreads, typical: list[Array]
+) -> list[dict[str, Any]]:
+    n_rows = int(sums.counts.sum())
+    weights = sums.weights()
+    distances = spreads.distances.rounded()
+    with_centres = lists_centres(model.n_clusters, rows)
+    return [
         {
             "cluster": c,
             "size": int(size),
             "share": float(size / n_rows),
-            "spread": float(distance_totals[c] / weights[c]) if weights[c] else None,
-            "centre": fitted.places[c].tolist() if lists_centres(k, points.source) else None,
+            "spread": float(distances[c] / weights[c]) if weights[c] else None,
+            "centre": model.places[c].tolist() if with_centres else None,
             "nearest_rows": typical[c].tolist(),
-            **described.clusters[c],
         }
         for c, size in enumerate(sums.counts)
     ]
-    metrics = {"inertia": float(spreads.inertia), "scores": scores, **space, "clusters": clusters}
-    metrics |= described.overall
-    metrics |= {"curation": curation} if curation else {}
-    return Assessment(metrics, overview[0] if overview else None)

@@ -59,7 +59,7 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
 
     names = list(fitted.column_names)
     in_features = None
-    if fitted.representatives is not None:
+    if fitted.has_kernel:
         scaling = fitted.transforms[:-1] if len(names) > 2 else ()
         places = apply_steps(scaling, fitted.places, device)
         axes = names if places.shape[1] == len(names) else _COMPONENTS

@@ -135,6 +135,10 @@ class Model(FeatureMap):
     def n_clusters(self) -> int:
         return self.assigner.n_clusters
 
+    @property
+    def has_kernel(self) -> bool:
+        return self.representatives is not None
+
     @functools.cached_property
     def centres(self) -> Array:
         """In the input's units, unless there is a kernel."""

@@ -36,7 +36,7 @@ def to_tree(model: FeatureMap) -> Tree:
         tree["masses"] = record.masses
     if record.baseline:
         tree["baseline"] = record.baseline._asdict()
-    if model.representatives is not None:
+    if model.has_kernel:
         tree |= {"representatives": model.representatives, "eigengap": record.eigengap}
     return tree
 

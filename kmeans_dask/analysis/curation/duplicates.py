@@ -74,7 +74,7 @@ class DuplicateOf(PerRow):
 def _plan(
     model: Model, threshold: float, n_bytes: int, limit: int, threads: int
 ) -> tuple[Regroup, BucketComparer]:
-    if model.representatives is not None:
+    if model.has_kernel:
         raise SettingError(
             "A kernel brings distinct rows together, so its distances show no duplicates. "
             "Use a model without a kernel."

@@ -8,7 +8,8 @@ from kmeans_dask.algorithms.structured import BalancedFitting
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.attributes import Fitted
-from kmeans_dask.estimators.clusterer import Plan, StructuredClusterer
+from kmeans_dask.estimators.clusterer import Plan
+from kmeans_dask.estimators.structured import StructuredClusterer
 from kmeans_dask.features.prepare import Prepare
 from kmeans_dask.runtime.points import Points
 

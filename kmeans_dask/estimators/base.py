@@ -59,10 +59,9 @@ class Estimator(BaseEstimator, Generic[M]):
 
     def _hold(self, model: M) -> None:
         self._model = model
-        for name in [
-            name for name in vars(self) if isinstance(getattr(type(self), name, 0), Fitted)
-        ]:
-            del self.__dict__[name]
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), Fitted):
+                del self.__dict__[name]
 
     def save(self, path: Location) -> None:
         """Write a Zarr group that `load_model` opens. It replaces only an earlier model."""

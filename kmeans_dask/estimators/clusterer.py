@@ -14,25 +14,22 @@ from kmeans_dask import defaults
 from kmeans_dask.algorithms.fitting import Fitting
 from kmeans_dask.algorithms.outcomes import Outcome, SumCosts
 from kmeans_dask.algorithms.profile import profile
-from kmeans_dask.algorithms.starts import STARTS, Called, Given, Start
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.attributes import Fitted, of_record
 from kmeans_dask.estimators.base import Estimator, model_of, open_for_fit, open_like_fit
+from kmeans_dask.estimators.starting import checked_start
 from kmeans_dask.events import Listener
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.features.plan import DISTANCES, FeaturePlan
+from kmeans_dask.features.plan import FeaturePlan
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model, nearest_rows
 from kmeans_dask.model.progress import FitState
 from kmeans_dask.model.results import AllDistances, Labels, NearestDistances, NearestLabels
 from kmeans_dask.runtime.per_row import PerRow, map_rows, map_together
 from kmeans_dask.runtime.points import Points
-from kmeans_dask.runtime.steps import apply_steps, digest_of, split_encoding
+from kmeans_dask.runtime.steps import apply_steps, split_encoding
 from kmeans_dask.runtime.view import View
-
-#: What `n_init="auto"` means for random rows or a function, as in scikit-learn. Others get one.
-_RANDOM_STARTS = 10
 
 
 class Plan(NamedTuple):
@@ -111,9 +108,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 "a kernel, which are learnt from data. Fit first, and then assign cluster_centers_."
             )
         steps = plan.distance.fixed_steps
-        features = FeatureMap(n_features=centres.shape[1], steps=steps).features_of(
-            centres, "cluster_centers_"
-        )
+        mapping = FeatureMap(n_features=centres.shape[1], steps=steps)
+        features = mapping.features_of(centres, "cluster_centers_")
         return Model(
             n_features=centres.shape[1],
             feature_names=names,
@@ -127,21 +123,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return FeaturePlan(scale, prepare=checks.preparation(self.prepare))
 
     def _fitting(self, n_features: int) -> Fitting:
-        k = checks.whole("n_clusters", self.n_clusters)
-        n_init = None if self.n_init == "auto" else checks.whole("n_init", self.n_init)
-        start: Start
-        if isinstance(self.init, str):
-            init = checks.one_of("init", self.init, STARTS)
-            start = STARTS[init](k, self._effort)
-            n_init = n_init or (_RANDOM_STARTS if init == "random" else 1)
-        elif callable(self.init):
-            start = Called(k, function=functools.partial(_call_init, self.init, k))
-            init = getattr(self.init, "__qualname__", "a function")
-            n_init = n_init or _RANDOM_STARTS
-        else:
-            width = None if checks.preparation(self.prepare).one_hot else n_features
-            rows, names = checks.rows("init", self.init, k, width), checks.column_names(self.init)
-            start, init, n_init = Given(k, rows=rows, names=names), digest_of(rows), 1
+        start, init, n_init = checked_start(self, n_features, self._effort)
         max_iter = checks.whole("max_iter", self.max_iter)
         return Fitting(start, init, n_init, max_iter, checks.real("tol", self.tol))
 
@@ -239,22 +221,6 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             return -float(raw.through(*model.steps).run(SumCosts(model.assigner)).inertia)
 
 
-class StructuredClusterer(Clusterer):
-    """Its labels depend on more than its centres."""
-
-    metric: defaults.Metric
-
-    def _feature_plan(self, n_features: int) -> FeaturePlan:
-        names = [name for name, distance in DISTANCES.items() if distance.metric.norm == "squared"]
-        distance = DISTANCES[checks.one_of("metric", self.metric, names)]
-        return replace(super()._feature_plan(n_features), distance=distance)
-
-    def _model_from(self, centres: Array, names: tuple[str, ...] | None) -> Model:
-        raise SettingError(
-            f"Centres alone make no {type(self).__name__}. Fit it, or use KMeans.from_centers."
-        )
-
-
 def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow]:
     """`name` is that of the setting that says how many centres are wanted."""
     if (count := checks.whole(name, value)) > model.n_clusters:
@@ -287,10 +253,6 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) 
 def _representatives(candidates: Array, view: View, centres: Array) -> Array:
     encoding, transforms = split_encoding(view.steps)
     return nearest_rows(apply_steps(encoding, candidates, view.device), transforms, centres)
-
-
-def _call_init(init: Callable[..., Any], k: int, rows: Any, random_state: Any) -> Array:
-    return checks.rows("What init gave", init(rows, k, random_state=random_state), k, rows.shape[1])
 
 
 def _print_progress(callback: Callable[[FitState], None] | None, state: FitState) -> None:

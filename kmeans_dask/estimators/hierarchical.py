@@ -13,7 +13,7 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.attributes import Fitted
 from kmeans_dask.estimators.base import model_of, open_like_fit
-from kmeans_dask.estimators.clusterer import StructuredClusterer
+from kmeans_dask.estimators.structured import StructuredClusterer
 from kmeans_dask.features.prepare import Prepare
 from kmeans_dask.model.results import Grouped
 from kmeans_dask.model.tree import Tree

@@ -21,9 +21,10 @@ from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import open_for_fit
-from kmeans_dask.estimators.clusterer import Clusterer, StructuredClusterer, plan_of
+from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.estimators.kernel_kmeans import KernelKMeans
 from kmeans_dask.estimators.kmeans import KMeans
+from kmeans_dask.estimators.structured import StructuredClusterer
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.exact.draws import derive
 from kmeans_dask.features.plan import FeaturePlan

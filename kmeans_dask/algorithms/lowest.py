@@ -15,6 +15,11 @@ Result = TypeVar("Result")
 _BYTES_PER_ENTRY = 100
 
 
+def ranks_within(groups: Array) -> Array:
+    """Each entry's place in its own group, from 0. `groups` is sorted."""
+    return np.arange(len(groups)) - np.searchsorted(groups, groups)
+
+
 class Entries(NamedTuple):
     groups: Array
     keys: Array
@@ -45,8 +50,7 @@ class LowestByGroup(Pass[Entries, Result]):
         every = Entries(*map(np.concatenate, zip(*found, strict=True)))
         order = np.lexsort((every.indices, every.keys, every.groups))
         groups = every.groups[order]
-        ranks = np.arange(len(groups)) - np.searchsorted(groups, groups)
-        return every.take(order[ranks < self.quotas[groups]])
+        return every.take(order[ranks_within(groups) < self.quotas[groups]])
 
     def need(self, load: Load) -> Need:
         row_bytes = 4 * load.n_features * load.itemsize * self.keeps_rows
@@ -76,7 +80,6 @@ class _Keeper(Accumulator[Entries]):
     def result(self) -> Entries:
         best = self._pass.lowest_of(self._found)
         self._found, self._n_unsorted = [best], 0
-        ranks = np.arange(len(best.groups)) - np.searchsorted(best.groups, best.groups)
-        last = ranks == self._pass.quotas[best.groups] - 1
+        last = ranks_within(best.groups) == self._pass.quotas[best.groups] - 1
         self._worst[best.groups[last]] = best.keys[last]
         return best

@@ -69,9 +69,13 @@ def profile(view: View) -> Profile:
     return view.run(Profiling.of(view))
 
 
-def splitters(view: View) -> Array:
-    """How to cut weight × value, and the weight, into limbs that add exactly."""
-    found, dtype = profile(view), np.dtype(np.float64) if view.steps else view.dataset.rows.dtype
+def splitters(view: View, found: Profile | None = None) -> Array:
+    """How to cut weight × value, and the weight, into limbs that add exactly.
+
+    `found` is the view's profile, if the caller has it.
+    """
+    found = found or profile(view)
+    dtype = np.dtype(np.float64) if view.steps else view.dataset.rows.dtype
     return splitters_for(found.magnitudes, found.weight_magnitudes, dtype, view.n_rows)
 
 

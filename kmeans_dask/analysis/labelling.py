@@ -55,7 +55,7 @@ def label_writing(
     model: Model, results: dict[str, PerRow], points: Points, path: Location
 ) -> Iterator[WriteRows]:
     """The pass that fills a new group. The group appears when the `with` block ends."""
-    if getattr(points.source, "cube", None) is not None:
+    if points.source.cube is not None:
         raise SettingError("X has coordinates, which `predict(X)` keeps. Store that with xarray.")
     if any(len({*side[:-1], max(side)}) > 1 for side in points.block_sizes):
         raise SettingError("X has chunks of unequal size. Rechunk it, or store `predict(X)`.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.coordinates import Coordinate
+from kmeans_dask.data.coordinates import Coordinate, holds_times
 from kmeans_dask.data.members import Column
 from kmeans_dask.data.packing import encoding_in
 from kmeans_dask.errors import DataError
@@ -58,8 +58,7 @@ def _encoding_of(array: Coordinate) -> dict[str, Any]:
     if array.dtype.kind not in "iuf":
         return {}
     attributes, encoding = array.attributes, encoding_in(array.attributes)
-    is_time = " since " in str(attributes.get("units"))
-    if is_time or str(attributes.get("dtype")).startswith("timedelta64"):
+    if holds_times(attributes) or str(attributes.get("dtype")).startswith("timedelta64"):
         names = ("units", "calendar", "dtype")
         return encoding | {name: attributes[name] for name in names if name in attributes}
     return encoding if encoding.keys() & {"scale_factor", "add_offset", "_Unsigned"} else {}

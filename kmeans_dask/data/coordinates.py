@@ -1,6 +1,7 @@
 """What places a grid's cells, as the CF conventions store it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,20 @@ class HeldCoordinate(Coordinate):
 
     def read(self, region: tuple[slice, ...]) -> Array:
         return np.asarray(self._values[region])
+
+
+def listed_names(attributes: Mapping[str, Any], of_group: Mapping[str, Any]) -> list[str]:
+    """The coordinates and the grid mapping that an array's attributes or its group's name."""
+    listed = (
+        attributes.get("coordinates"),
+        attributes.get("grid_mapping"),
+        of_group.get("coordinates"),
+    )
+    return " ".join(filter(None, listed)).replace(":", " ").split()
+
+
+def holds_times(attributes: Mapping[str, Any]) -> bool:
+    return " since " in str(attributes.get("units"))
 
 
 def _plain(value: Any) -> Any:

@@ -1,10 +1,11 @@
 """A folder that is read in place of the input."""
 
-import os
+import functools
 import shutil
 import tempfile
-import weakref
 from dataclasses import dataclass
+
+from kmeans_dask.data.finalizers import finalize_here
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,10 +17,5 @@ class Copy:
         """A place that is removed when nothing in this process refers to it any longer."""
         folder = tempfile.mkdtemp(prefix="kmeans-dask-")
         copy = cls(f"{folder}/input")
-        weakref.finalize(copy, _remove, folder, os.getpid())
+        finalize_here(copy, functools.partial(shutil.rmtree, folder, ignore_errors=True))
         return copy
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child shares the folder.
-        shutil.rmtree(folder, ignore_errors=True)

@@ -44,6 +44,7 @@ class Source(ABC):
     copy: Copy | None = None  #: The folder that is read in its place, if it was converted.
     sparse_row_bytes: int | None = None  #: On average, if its blocks are `SparseRows`.
     maps: "FeatureMaps | None" = None  #: If each row is a map.
+    cube: Any = None  #: An xarray object with the rows' coordinates, if the caller's had any.
     #: Whether a reader goes on from where it stopped, and takes longer to begin elsewhere.
     reads_in_order: bool = False
     reader_bytes: int = 0  #: What each reader holds, besides the blocks that it gives.
@@ -138,9 +139,6 @@ class SuppliedSource(Source):
         self.dtype = np.dtype(np.float32) if is_bfloat16(array.dtype) else array.dtype
         if isinstance(array, SparseRows):
             self.sparse_row_bytes = sparse_row_bytes(len(array.values), len(array))
-        self.cube: Any = (
-            None  #: An xarray object with the coordinates of the rows, if they had any.
-        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the description travels with a task."""

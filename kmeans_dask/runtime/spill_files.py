@@ -9,12 +9,12 @@ import itertools
 import os
 import threading
 import uuid
-import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kmeans_dask.data.finalizers import finalize_here
 from kmeans_dask.exact.buffers import recycled
 from kmeans_dask.exact.sparse import SparseRows, arrays_of
 from kmeans_dask.runtime.reading import Block
@@ -66,7 +66,7 @@ class SpillFile:
         with self._lock:
             if self._path is None:
                 self._path = folder / uuid.uuid4().hex
-                weakref.finalize(self, _remove, self._path, self.folder, os.getpid())
+                finalize_here(self, _remove, self._path, self.folder)
             offset, self.n_bytes = self.n_bytes, self.n_bytes + n_bytes
         forms = {role: [(a.shape, a.dtype) for a in arrays_of(v)] for role, v in values.items()}
         return _Entry(offset, forms, values["rows"].shape[1])
@@ -93,8 +93,7 @@ class SpillFile:
         self._damaged.add(span)
 
 
-def _remove(path: Path, folder: SpillFolder, owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(OSError):
-            folder.give_back(path.stat().st_size)
-            path.unlink()
+def _remove(path: Path, folder: SpillFolder) -> None:
+    with contextlib.suppress(OSError):
+        folder.give_back(path.stat().st_size)
+        path.unlink()

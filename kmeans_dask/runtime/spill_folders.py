@@ -6,13 +6,14 @@ import os
 import shutil
 import tempfile
 import threading
-import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 from filelock import FileLock
 
+from kmeans_dask.data.finalizers import finalize_here
 from kmeans_dask.runtime import surroundings
 from kmeans_dask.runtime.residents import Name, Resident
 from kmeans_dask.runtime.settings import SpillSettings
@@ -93,7 +94,7 @@ class SpillFolder(Resident):
         self._room: Room | None = None
         self._taken = 0
         self._path: Path | None = None
-        self._remove: weakref.finalize[..., SpillFolder] | None = None
+        self._remove: Callable[[], object] | None = None
         self._is_stopped = False
         super().__init__(name, settings)
 
@@ -143,7 +144,7 @@ class SpillFolder(Resident):
         parent.mkdir(parents=True, exist_ok=True)
         path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         lock = FileLock(path / _LOCK, timeout=0, mode=0o600, thread_local=False)
-        self._remove = weakref.finalize(self, _remove, path, lock, os.getpid())
+        self._remove = finalize_here(self, _remove, path, lock)
         lock.acquire()
         (path / _CLAIMED).touch(0o600)
         return path
@@ -156,10 +157,9 @@ class SpillFolder(Resident):
             self._path = None
 
 
-def _remove(path: Path, lock: FileLock, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child shares the folder.
-        shutil.rmtree(path, ignore_errors=True)
-        lock.release()
+def _remove(path: Path, lock: FileLock) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    lock.release()
 
 
 def _sweep(parent: Path) -> None:

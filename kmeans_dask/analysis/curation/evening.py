@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.lowest import Entries, LowestByGroup
+from kmeans_dask.algorithms.lowest import Entries, LowestByGroup, ranks_within
 from kmeans_dask.analysis.curation.copies import Copies
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -69,7 +69,7 @@ def _even_shares(totals: Array, parents: Array, caps: Array, seed: int) -> Array
         low, high = np.where(fits, middle, low), np.where(fits, high, middle - 1)
     shares, left = np.minimum(caps, low[parents]), totals - taken(low)
     order = np.lexsort((uniforms(seed, np.arange(len(caps))), shares == caps, parents))
-    ranks = np.arange(len(caps)) - np.searchsorted(parents[order], parents[order])
+    ranks = ranks_within(parents[order])
     shares[order[ranks < left[parents[order]]]] += 1
     return shares
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kmeans_dask.algorithms.lowest import Entries
-from kmeans_dask.algorithms.profile import Profile, Profiling, splitters_for
+from kmeans_dask.algorithms.profile import Profile, Profiling, splitters
 from kmeans_dask.analysis.agreement import Agreement, Contingency
 from kmeans_dask.analysis.description import SumInputs
 from kmeans_dask.analysis.scores import Spreads, SumSpreads
@@ -91,7 +91,7 @@ def tallies_of(view: View, assigner: Assigner, writing: Pass[Any, Any]) -> Talli
     views[0].expect(profiling)
     profiles = [each.run(profiling) for each in reversed(views)][::-1]
     summing = [
-        SumInputs(assigner, _splitters(found, each), len(each.steps))
+        SumInputs(assigner, splitters(each, found), len(each.steps))
         for each, found in zip(views, profiles, strict=True)
     ]
     spreads, typical, contingency, _, *sums = view.run_together(
@@ -104,11 +104,6 @@ def tallies_of(view: View, assigner: Assigner, writing: Pass[Any, Any]) -> Talli
     totals = (ExactSum.of(own.limbs.swapaxes(0, 1)) for own in sums)
     stages = list(map(Stage, profiles, totals))
     return Tallies(stages, sums[0].counts, spreads, typical, _as_pairs(contingency))
-
-
-def _splitters(found: Profile, view: View) -> Array:
-    dtype = np.dtype(np.float64) if view.steps else view.dataset.rows.dtype
-    return splitters_for(found.magnitudes, found.weight_magnitudes, dtype, view.n_rows)
 
 
 def _as_pairs(contingency: Contingency) -> Array:

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.data.array_columns import ArrayColumn
-from kmeans_dask.data.coordinates import Coordinate, Coordinates, HeldCoordinate
+from kmeans_dask.data.coordinates import (
+    Coordinate,
+    Coordinates,
+    HeldCoordinate,
+    holds_times,
+    listed_names,
+)
 from kmeans_dask.data.formats.base import FileFormat, Opened
 from kmeans_dask.data.grids import GridSource, check_stacking, column_source, source_of
 from kmeans_dask.data.layers import Layer
@@ -116,20 +122,18 @@ class _Numbers(Layer):
         """The dimension's coordinate, unless it holds times: later data has other ones."""
         dim = (self.dims or ())[axis]
         labels = self.coordinates((dim,)).arrays.get(dim)
-        is_time = labels and " since " in str(labels.attributes.get("units"))
-        return None if labels is None or is_time else names_from(labels.whole())
+        if labels is None or holds_times(labels.attributes):
+            return None
+        return names_from(labels.whole())
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
         attributes = self._stored.attributes
         with self._group.opened() as dataset:
-            listed = (attributes.get("coordinates"), attributes.get("grid_mapping"))
-            words = " ".join(filter(None, (*listed, dataset.attrs.get("coordinates"))))
             every = dataset.variables
-            names = [name for name in (*dims, *words.replace(":", " ").split()) if name in every]
-            names = [name for name in names if set(every[name].dims) <= set(dims)]
-            names += [
-                every[n].attrs["bounds"] for n in names if every[n].attrs.get("bounds") in every
-            ]
+            names = [*dims, *listed_names(attributes, dataset.attrs)]
+            names = [name for name in names if name in every and set(every[name].dims) <= set(dims)]
+            bounds = [every[name].attrs.get("bounds") for name in names]
+            names += [name for name in bounds if name in every]
             arrays: dict[str, Coordinate] = {
                 name: HeldCoordinate(every[name].dims, np.array(every[name]), every[name].attrs)
                 for name in names

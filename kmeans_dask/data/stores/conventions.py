@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.coordinates import Coordinate
+from kmeans_dask.data.coordinates import Coordinate, listed_names
 from kmeans_dask.data.packing import encoding_in
 from kmeans_dask.data.stores.chunk_grid import smallest_read
 from kmeans_dask.data.stores.confirmed import ConfirmedArray
@@ -52,9 +52,8 @@ class ZarrCoordinate(Coordinate):
 
 def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:
     """The group's arrays that place the cells of `array` along `dims`, with their bounds."""
-    listed = (array.attrs.get("coordinates"), array.attrs.get("grid_mapping"))
-    words = " ".join(filter(None, (*listed, group.attrs.get("coordinates")))).replace(":", " ")
-    found = {name: group.get(name) for name in (*dims, *words.split())}
+    names = (*dims, *listed_names(array.attrs, group.attrs))
+    found = {name: group.get(name) for name in names}
     found = {name: node for name, node in found.items() if hasattr(node, "shape")}
     found = {n: a for n, a in found.items() if not a.ndim or set(dims_of(a) or "?") <= set(dims)}
     bounds = [node.attrs.get("bounds") for node in found.values()]

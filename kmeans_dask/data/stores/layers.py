@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.coordinates import Coordinate, Coordinates
+from kmeans_dask.data.coordinates import Coordinate, Coordinates, holds_times
 from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.packing import Packing
 from kmeans_dask.data.request import Request
@@ -57,7 +57,7 @@ class ZarrLayer(Layer):
         labels = self._group.get(self.dims[axis])
         if getattr(labels, "shape", None) != (self.shape[axis],):
             return None
-        if " since " in str(labels.attrs.get("units")):
+        if holds_times(labels.attrs):
             return None
         every = (slice(0, self.shape[axis]),)
         return names_from(ConfirmedArray(labels, self._trust_marks).read(every))

@@ -133,10 +133,9 @@ class Balancer:
         self._check_equal_rows()
         assigner = Offsets(centres, self.metric, {"prices": np.zeros(self.k + 1)})
         for rows in (self._rows[: ceil_div(len(self._rows), _FIRST_SHARE)], self._rows):
-            sizes = self._bounds_for(len(rows))
-            assigner = price(
-                assigner, rows, Sizes(*np.outer(sizes, [1] * self.k)), self.view.device
-            )[0]
+            least, most = self._bounds_for(len(rows))
+            sizes = Sizes(np.full(self.k, least), np.full(self.k, most))
+            assigner = price(assigner, rows, sizes, self.view.device).assigner
         descent = Descent(centres, centres, structure=assigner.structure)
         if self._stride > 1:
             rows, cache = self._rows[:, :-1], self.view.executor.memory.cache

@@ -110,9 +110,8 @@ def absorb(view: View, assigner: Assigner, masses: Array, seed: int) -> tuple[Ar
     centres, masses = _make_room(summary, assigner, masses, seed, view.device)
     sums, _ = view.run(SumClusters(NearestCentre(centres, metric), splitters(view)))
     gained = sums.weights()
-    return _blend(
-        metric, centres, masses, view.device.means(sums, centres) * gained[:, None], gained
-    )
+    totals = view.device.means(sums, centres) * gained[:, None]
+    return _blend(metric, centres, masses, totals, gained)
 
 
 def _make_room(

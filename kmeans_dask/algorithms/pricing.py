@@ -58,10 +58,8 @@ def _priced_at(assigner: Offsets, prices: Array) -> Offsets:
 def _cleared_of_ties(market: Market) -> Array | None:
     """The solver leaves a row on each border that it moved. Nudge the prices until none is."""
     rows, k = np.arange(len(market.costs)), len(market.flow)
-    homes, totals = (
-        market.candidates[rows, market.choices],
-        market.costs + market.prices[market.candidates],
-    )
+    homes = market.candidates[rows, market.choices]
+    totals = market.costs + market.prices[market.candidates]
     own = totals[rows, market.choices]
     size = np.abs(own).mean() + np.ptp(market.prices[:k])
     clearance = _CLEARANCE * (size or np.abs(totals).mean())

@@ -90,7 +90,7 @@ class _Collector(Accumulator[list[_Contents]]):
         brackets = enumerate(self._pass.brackets)
         for column, own in itertools.groupby(brackets, lambda pair: pair[1].column):
             values = chunk.rows[:, column].astype(np.float64)
-            n_present = np.count_nonzero(values == values)
+            n_present = len(values) - np.count_nonzero(np.isnan(values))
             for i, bracket in own:
                 from_low = values >= bracket.low
                 rows = np.flatnonzero(from_low & (values <= bracket.high))
@@ -159,8 +159,14 @@ def _sought(place: int, bracket: _Bracket, contents: _Contents) -> float | _Brac
 
 def _joined(pending: dict[Rank, _Bracket]) -> Iterator[tuple[_Bracket, list[Rank]]]:
     """Neighbouring ranks, such as the two that a median lies between, share a bracket."""
-    runs = itertools.groupby(enumerate(sorted(pending)), lambda e: (e[1][0], e[1][1] - e[0]))
+    runs = itertools.groupby(enumerate(sorted(pending)), _run_of)
     for (column, _), run in runs:
         ranks = [rank for _, rank in run]
         _, lows, highs, expected = zip(*(pending[rank] for rank in ranks), strict=True)
         yield _Bracket(column, min(lows), max(highs), max(expected)), ranks
+
+
+def _run_of(numbered: tuple[int, Rank]) -> tuple[int, int]:
+    """Equal for ranks of one column that follow one another without a gap."""
+    number, (column, place) = numbered
+    return column, place - number

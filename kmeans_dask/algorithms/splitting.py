@@ -138,15 +138,14 @@ class _Splitter:
         device = self.device
         if not len(sample.rows):
             centres = np.tile(centre, (count, 1))
-            return _Children(
-                centres, *(() if makes_leaves else (np.empty(0, int), np.zeros(count)))
-            )
+            if makes_leaves:
+                return _Children(centres)
+            return _Children(centres, np.empty(0, int), np.zeros(count))
         # Any first part of a sample is itself a sample.
         few = sample.take(slice(max(_SEEDING_ROWS * count, _FEWEST_ROWS)))
         per_round = min(CANDIDATES // 2, ceil_div(count, CANDIDATES // 2))
-        centres = few.rows[greedy_rows(few, "squared", count, seed, device, per_round)].astype(
-            float
-        )
+        seeds = greedy_rows(few, "squared", count, seed, device, per_round)
+        centres = few.rows[seeds].astype(float)
         some = sample.take(slice(max(_FITTING_ROWS * count, _FEWEST_ROWS)))
         search = device.search(centres, n_rows=len(sample.rows))
         for _ in range(_LEAF_ITERATIONS if makes_leaves and count > 2 else _NODE_ITERATIONS):
@@ -171,9 +170,8 @@ def _share_out(node: _Node, children: _Children, marks: Array) -> list[_Node]:
     # With m dimensions to speak of, the best shares follow the error to the power m / (m + 2).
     # This is 7 / 8, by roots, which have the same bits on every CPU.
     errors = np.minimum(children.errors, np.finfo(float).max)
-    needs = np.divide(
-        errors, np.sqrt(np.sqrt(np.sqrt(errors))), np.zeros(len(rows)), where=errors > 0
-    )
+    eighth_roots = np.sqrt(np.sqrt(np.sqrt(errors)))
+    needs = np.divide(errors, eighth_roots, np.zeros(len(rows)), where=errors > 0)
     quotas = np.ones(len(rows), int)
     # Only leaves that no distinct row calls for are left for the second round.
     for caps in (np.maximum(distinct, 1), np.full(len(rows), node.quota)):

@@ -54,10 +54,9 @@ def match_clusters(
     spreads = np.zeros(places.shape[1])
     if both.any():
         spreads = np.sqrt(device.describe(rows, sample.weights)[0].variance)
-    partners, earlier = partners[order], shares_of(theirs.record.sizes)
-    changes = shares_of(model_of(model).record.sizes) - np.where(
-        partners >= 0, earlier[partners], 0
-    )
+    partners = partners[order]
+    earlier_shares = np.where(partners >= 0, shares_of(theirs.record.sizes)[partners], 0)
+    changes = shares_of(model_of(model).record.sizes) - earlier_shares
     figures = drift_figures(places[order], before, partners, spreads, changes)
     return figures | {"changed_share": float(1 - kept)}
 

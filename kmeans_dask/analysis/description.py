@@ -51,7 +51,7 @@ class Description:
             view.encoded.expect(Profiling.of(view))
 
     def passes(self) -> list[Pass[Any, Any]]:
-        """None, where the means of the features can be taken back through the steps."""
+        """Empty where the means of the features can be taken back through the steps."""
         if not self._is_wanted or all(step.keeps_means for step in self._model.transforms):
             return []
         encoded = self._view.encoded
@@ -60,9 +60,9 @@ class Description:
     def of(self, weights: Array, feature_means: Array, found: list[Any]) -> Described:
         """`found` holds the results of `passes`."""
         model = self._model
-        overall: dict[str, Any] = (
-            {"centre_names": list(model.column_names)} if model.categories else {}
-        )
+        overall: dict[str, Any] = {}
+        if model.categories:
+            overall["centre_names"] = list(model.column_names)
         if not self._is_wanted:
             return Described(overall, [{}] * model.n_clusters)
         if found:
@@ -71,12 +71,10 @@ class Description:
             means = model.in_input_units(feature_means)
         moments = profile(self._view.encoded).weighted
         spreads = np.sqrt(moments.variance)
-        columns = zip(model.column_names, moments.mean.tolist(), spreads.tolist(), strict=True)
+        facts = moments.mean.tolist(), spreads.tolist(), model.are_shares.tolist()
         overall["columns"] = [
             {"name": name, "mean": mean, "spread": spread, "is_share": is_share}
-            for (name, mean, spread), is_share in zip(
-                columns, model.are_shares.tolist(), strict=True
-            )
+            for name, mean, spread, is_share in zip(model.column_names, *facts, strict=True)
         ]
         names = _names(model, means, moments.mean, spreads)
         clusters = [

@@ -81,8 +81,13 @@ def _compared(now: Baseline, cost_per_row: float, model: Model) -> dict[str, Any
     # Without a baseline the fit's total weight is not known, so both costs are by the row.
     cost, earlier = (now.cost, before.cost) if before else (cost_per_row, _cost_per_row(model))
     ratio = cost / earlier if earlier > 0 and np.isfinite(cost) else None
-    found: dict[str, Any] = {"feature_drift": None, "inertia_ratio": ratio, "columns": []}
-    found |= {"unseen": {}, "reasons": {} if ratio is not None else {"inertia_ratio": _NO_COST}}
+    found: dict[str, Any] = {
+        "feature_drift": None,
+        "inertia_ratio": ratio,
+        "columns": [],
+        "unseen": {},
+        "reasons": {"inertia_ratio": _NO_COST} if ratio is None else {},
+    }
     if before is None or not len(now.means):
         found["reasons"]["feature_drift"] = _NO_COLUMNS
         return found

@@ -37,7 +37,9 @@ def label_maps(labels: Location) -> LabelMaps:
     cube = xarray.open_zarr(group.store, group=group.path or None, **options)["labels"]
     down, across = _map_dims(cube.dims)
     others = [dim for dim in cube.dims if dim not in (down, across)]
-    n_maps, left, steps = math.prod(cube.sizes[dim] for dim in others), _MOST_MAPS, {}
+    n_maps = math.prod(cube.sizes[dim] for dim in others)
+    steps = {}
+    left = _MOST_MAPS
     for dim in others:
         steps[dim] = ceil_div(cube.sizes[dim], left)
         left //= ceil_div(cube.sizes[dim], steps[dim])

@@ -73,7 +73,8 @@ def separation(
     variance_ratio = float(between * (n_rows - k) / (within * (k - 1))) if within else None
     radii = distances[used] / weights
     worst, step = [], max(_FEWEST_AT_ONCE, _MOST_PAIRS // k)
-    scored = np.arange(0, k, min(ceil_div(k * means.size, _MOST_WORK), ceil_div(k, _FEWEST_SCORED)))
+    stride = min(ceil_div(k * means.size, _MOST_WORK), ceil_div(k, _FEWEST_SCORED))
+    scored = np.arange(0, k, stride)
     for start in range(0, len(scored), step):
         here = scored[start : start + step]
         gaps = np.sqrt(device.costs(means, means[here]).T)

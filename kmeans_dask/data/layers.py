@@ -70,19 +70,18 @@ class StackedLayer(Layer):
         self.lies_ready = first.lies_ready
 
     def read(self, selection: tuple[Any, ...]) -> Array:
-        at, stop, pieces = selection[0].start, selection[0].stop, []
+        at, stop = selection[0].start, selection[0].stop
+        pieces = []
         while at < stop:
             number = bisect.bisect_right(self._starts, at) - 1
-            first, end = self._starts[number], min(stop, self._starts[number + 1])
-            pieces.append(
-                self._layers[number].read((slice(at - first, end - first), *selection[1:]))
-            )
+            first = self._starts[number]
+            end = min(stop, self._starts[number + 1])
+            own = (slice(at - first, end - first), *selection[1:])
+            pieces.append(self._layers[number].read(own))
             at = end
-        return (
-            np.concatenate(pieces, dtype=self.dtype)
-            if pieces[1:]
-            else pieces[0].astype(self.dtype, copy=False)
-        )
+        if len(pieces) > 1:
+            return np.concatenate(pieces, dtype=self.dtype)
+        return pieces[0].astype(self.dtype, copy=False)
 
     def probe(self) -> None:
         for layer in (self._layers[0], self._layers[-1]):

@@ -56,9 +56,9 @@ def _natural_order(path: str) -> tuple[list[Any], str]:
     """As text, except that a run of digits is one number."""
     pieces = re.split(r"([0-9]+)", path)
     # A text keeps a digit at its end, so that it compares with a longer one as the names do.
-    return [
-        int(p) if i % 2 else p + "0" * (i + 1 < len(pieces)) for i, p in enumerate(pieces)
-    ], path
+    key: list[Any] = [int(piece) if i % 2 else f"{piece}0" for i, piece in enumerate(pieces)]
+    key[-1] = pieces[-1]
+    return key, path
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,10 @@ class Snapshot:
 
     @classmethod
     def take(cls, name: str, list_files: Callable[[], list[str]], content: bool = False) -> Self:
-        stamp = fingerprint_files(files := list_files())
-        return cls(
-            name, list_files, files, stamp, fingerprint_files(files, True) if content else None
-        )
+        files = list_files()
+        stamp = fingerprint_files(files)
+        of_bytes = fingerprint_files(files, content=True) if content else None
+        return cls(name, list_files, files, stamp, of_bytes)
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:

@@ -109,12 +109,13 @@ class MiniBatchKMeans(KMeans):
 
     def _changed_since_fit(self, model: Model) -> list[str]:
         """Of the settings that shape the model."""
-        plan, kinds = self._feature_plan(model.n_features), set(map(type, model.steps))
+        plan = self._feature_plan(model.n_features)
+        kinds = set(map(type, model.steps))
+        scales = plan.scale != "none" or bool(plan.prepare.column_weights)
         same_metric = plan.distance.metric.name == model.assigner.metric.name
         same = {
             "n_clusters": self.n_clusters == model.n_clusters,
-            "scale": (plan.scale != "none" or bool(plan.prepare.column_weights))
-            == (Scaling in kinds),
+            "scale": scales == (Scaling in kinds),
             "prepare": _kinds_for(plan.prepare) == kinds & {Encoding, Logarithm, Components},
             "metric": same_metric and bool(plan.distance.fit_step) == (Whitening in kinds),
         }

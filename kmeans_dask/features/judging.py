@@ -138,9 +138,8 @@ class Judge:
     def _arms(self, smooth: list[Candidate], best: _Labelling) -> _Labelling | None:
         """Arms that meet have no gap between them, but a walk seldom leaves its own."""
         is_convex = best.convexity(self._device) > _CONVEX
-        most = self._plain.escape * (
-            _MOST_ESCAPE_OF_ARMS if is_convex else _MOST_ESCAPE_OVER_SHAPES
-        )
+        share = _MOST_ESCAPE_OF_ARMS if is_convex else _MOST_ESCAPE_OVER_SHAPES
+        most = self._plain.escape * share
         sound = (a for a in map(self._labelling, smooth) if a.escape < most and not a.are_odd.any())
         arms = min(sound, key=lambda ours: ours.looseness, default=None)
         to_beat = best.looseness * (_TO_DISPLACE if best.candidate else 1)

@@ -123,9 +123,8 @@ def _warn_of_swamping(view: View, rows: Array) -> None:
         return  # They are meant to differ, and have no names.
     widest, names = int(variances.argmax()), view.dataset.rows.feature_names
     if names:
-        names = FeatureMap(
-            n_features=len(names), feature_names=names, steps=view.steps
-        ).column_names
+        mapping = FeatureMap(n_features=len(names), feature_names=names, steps=view.steps)
+        names = mapping.column_names
     others = np.delete(variances, widest).sum()
     if variances[widest] > _SWAMPING**2 * others > 0:
         view.listener.warning(

@@ -63,7 +63,8 @@ class _Preparing:
         raw, is_robust = self.raw, self.scale == "robust"
         called = {j: column_called(self.source, j) for j in self.places.one_hot}
         numeric = self.numeric
-        medians, quartiles = numeric * (self.prepare.impute == "median"), numeric * is_robust
+        medians = numeric if self.prepare.impute == "median" else []
+        quartiles = numeric if is_robust else []
         with raw.executor.stage():
             surveying = first_survey(raw, medians or quartiles)
             census, survey = raw.run_together(TakeCensus(self.source.name, called), surveying)

@@ -51,8 +51,10 @@ def ingest(
         files = []
         for pattern in patterns:
             kind = format_of(pattern, format)
-            files += (own := (kind if kind.is_table else TextFormat()).files(pattern))
-            parquet.update(own if isinstance(kind, ParquetFormat) else ())
+            own = (kind if kind.is_table else TextFormat()).files(pattern)
+            files += own
+            if isinstance(kind, ParquetFormat):
+                parquet.update(own)
         return files
 
     snapshot = Snapshot.take(absolute(patterns[0]), list_files)

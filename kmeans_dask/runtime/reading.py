@@ -114,11 +114,10 @@ class Reader:
         column = int(_are_usable(spoilt).argmin())
         value, where = spoilt[column], source.locate(chunk.indices[row], column)
         if np.isnan(value):
+            impute = " `impute` fills it in for you." if source is chunk.source else ""
             raise DataError(
                 f"{source.name} has a missing value (NaN) at {where}. Fill it in, "
-                "or set `missing: skip` to give such rows the label -1."
-                + " `impute` fills it in for you."
-                * (source is chunk.source)
+                f"or set `missing: skip` to give such rows the label -1.{impute}"
             )
         raise DataError(
             f"{source.name} has {'infinity' if np.isinf(value) else value} at {where}. "

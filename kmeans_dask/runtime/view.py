@@ -98,10 +98,8 @@ def sample_view(
     if work < _WORK_FOR_THREADS:
         threads, chunk_rows = 1, len(rows)
     else:
-        threads, chunk_rows = (
-            surroundings.threads(),
-            max(_FEWEST_ROWS, ceil_div(len(rows), _SAMPLE_CHUNKS)),
-        )
+        threads = surroundings.threads()
+        chunk_rows = max(_FEWEST_ROWS, ceil_div(len(rows), _SAMPLE_CHUNKS))
     with ThreadExecutor(Dataset(sources, chunk_rows), device, threads) as executor:
         if cache_bytes is not None:
             executor.set_cache(cache_bytes)

@@ -56,9 +56,8 @@ class WriteRows(Pass[_Written, Array | None]):
 
     def merge(self, a: _Written, b: _Written) -> _Written:
         merged = _Written([], a.overview + b.overview)
-        for stretch in sorted(
-            a.unfinished + b.unfinished, key=lambda s: (s.span.block, s.span.start)
-        ):
+        unfinished = a.unfinished + b.unfinished
+        for stretch in sorted(unfinished, key=lambda s: (s.span.block, s.span.start)):
             if merged.unfinished and _adjoin(merged.unfinished[-1].span, stretch.span):
                 stretch = _joined(merged.unfinished.pop(), stretch)
             self.write_if_whole(stretch, merged)

@@ -105,12 +105,11 @@ def _with_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> 
         # Each k has features of its own, so scores in them cannot be compared.
         view = features.before_kernel(raw, seed)
         gaps = features.kernel.graph(view, seed)[0].eigengaps(ks[-1])
-        criterion, table = (
-            "eigengap",
-            [{"n_clusters": k, "eigengap": float(gaps[k - 1])} for k in ks],
-        )
+        criterion = "eigengap"
+        table = [{"n_clusters": k, "eigengap": float(gaps[k - 1])} for k in ks]
     else:
-        criterion, table = "silhouette", _fit_candidates(raw, features, ks, seed).table
+        criterion = "silhouette"
+        table = _fit_candidates(raw, features, ks, seed).table
         view = features.before_kernel(raw, seed)
     _, sample = draw(raw, wanted).images(view.steps, view.device)
     rows = Repeats(sample, derive(seed, "survey"), view.device).smoothed()

@@ -53,8 +53,8 @@ def kept_columns(name: str, folders: list[str], layout: Layout) -> list[Column]:
     from kmeans_dask.data.tables.parquet_files import ParquetFiles
 
     files = ParquetFiles(name, [f"{folder}/{shards.COLUMNS}" for folder in folders])
-    names = [layout.id_name] * (layout.id_name is not None) + layout.carried
-    columns = [files.column(str(own)) for own in names]
+    names = layout.carried if layout.id_name is None else [layout.id_name, *layout.carried]
+    columns = [files.column(own) for own in names]
     for column, former_type in zip(columns, layout.former_types, strict=True):
         column.former_type = former_type
     return columns

@@ -53,9 +53,9 @@ def open_incrementally(
     if not format_.has_shards:
         raise SettingError(f"incremental needs Parquet, CSV or .npy files, and {path} is not.")
     for role in ("weights", "reference"):
-        if (name := settings.get(role)) is not None and (
-            not isinstance(name, str) or is_path(name)
-        ):
+        name = settings.get(role)
+        is_column = isinstance(name, str) and not is_path(name)
+        if name is not None and not is_column:
             raise SettingError(f"With incremental, the {role} must be a column of the files.")
     settings |= {"format": format_.name}
     arguments = distances, n_nearest, random_state, listener or Listener()
@@ -116,7 +116,8 @@ class _Labeller:
         pool = Pool(kept_rows(self.model.n_clusters, self.model.n_features))
         total: Tallies | None = None
         layouts: list[Layout] = []
-        folders, sizes, first_row, self.n_read = [], [], 0, 0
+        folders, sizes = [], []
+        first_row = self.n_read = 0
         for file in files:
             folder = self._folder_of(file)
             # As in a full run, the first file says which columns are the features.

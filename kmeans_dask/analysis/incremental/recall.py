@@ -11,7 +11,7 @@ import numpy as np
 
 from kmeans_dask.algorithms.outcomes import Costed, SumCosts
 from kmeans_dask.algorithms.profile import Profiling
-from kmeans_dask.algorithms.sampling import Draw, Picked
+from kmeans_dask.algorithms.sampling import Draw, Picked, Sample
 from kmeans_dask.algorithms.tallying import SumClusters, Summed
 from kmeans_dask.analysis.agreement import Agreement
 from kmeans_dask.analysis.description import SumInputs
@@ -65,9 +65,8 @@ class Recall(ThreadExecutor):
     def run(self, passes: Sequence[Pass[Any, Any]], steps: Steps) -> list[Any]:
         model = self._memory.model
         assigners = {getattr(pass_, "assigner", model.assigner).digest for pass_ in passes}
-        if assigners != {model.assigner.digest} or not begins_with(
-            digests(model.steps), digests(steps)
-        ):
+        has_our_steps = begins_with(digests(model.steps), digests(steps))
+        if assigners != {model.assigner.digest} or not has_our_steps:
             raise needs_rows()
         return [self._answer(pass_, len(steps)) for pass_ in passes]
 
@@ -76,9 +75,8 @@ class Recall(ThreadExecutor):
         inputs, features = tallies.stages[0], tallies.stages[-1]
         match pass_:
             case Profiling():
-                return pass_.finish(
-                    (features if depth == len(memory.model.steps) else inputs).profile
-                )
+                stage = features if depth == len(memory.model.steps) else inputs
+                return pass_.finish(stage.profile)
             case SumClusters():
                 return Summed(tallies.cluster_sums(features), 0)
             case SumInputs():
@@ -97,7 +95,7 @@ class Recall(ThreadExecutor):
                 return self._join_labels(pass_)
         raise needs_rows()
 
-    def _drawn(self, draw: Draw) -> Any:
+    def _drawn(self, draw: Draw) -> Sample:
         sample, cap = self._memory.kept
         size = draw.size if cap == math.inf else min(draw.size, len(sample.keys) - 1)
         return draw.first(size, Picked(sample, 0))
@@ -152,9 +150,8 @@ class _Joiner:
 
     def _read(self, file: int, name: str, rows: slice) -> Any:
         start, folder = self.starts[file], self.folders[file]
+        own = slice(max(rows.start - start, 0), rows.stop - start)
         try:
-            return open_node(f"{folder}/{LABELS}/{name}")[
-                max(rows.start - start, 0) : rows.stop - start
-            ]
+            return open_node(f"{folder}/{LABELS}/{name}")[own]
         except (ValueError, RuntimeError) as error:
             raise DataError(f"{folder} is damaged ({error}). Remove it: it is a cache.") from error

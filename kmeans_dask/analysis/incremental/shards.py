@@ -49,10 +49,8 @@ class Shard(NamedTuple):
     kept: Kept
 
 
-_TYPES = {
-    kind.__name__: kind
-    for kind in (Shard, Layout, Tallies, Stage, Kept, Sample, Entries, Spreads, Profile)
-} | {kind.__name__: kind for kind in (Moments, Magnitudes, ExactSum)}
+_RECORDS = (Shard, Layout, Tallies, Stage, Kept, Sample, Entries, Spreads, Profile)
+_TYPES = {kind.__name__: kind for kind in (*_RECORDS, Moments, Magnitudes, ExactSum)}
 
 
 def save_shard(folder: str, shard: Shard) -> None:

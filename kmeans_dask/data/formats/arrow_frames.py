@@ -35,11 +35,8 @@ def _columns_of(data: Any) -> list[tuple[Any, Any]]:
 
 def _is_index(name: Any, data: Any) -> bool:
     """Whether a column was the index of a frame of pandas."""
-    notes = (
-        getattr(data.schema, "pandas_metadata", None)
-        if is_instance(data, "pyarrow", "Table")
-        else None
-    )
+    is_arrow = is_instance(data, "pyarrow", "Table")
+    notes = getattr(data.schema, "pandas_metadata", None) if is_arrow else None
     levels = (notes or {}).get("index_columns", [])
     return name in levels or bool(re.fullmatch(r"__index_level_\d+__", str(name)))
 
@@ -137,10 +134,8 @@ class ArrowFormat(MemoryFormat):
         if is_instance(data, "pandas", "DataFrame", "Series"):
             dtypes = data.dtypes if data.ndim == 2 else [data.dtype]
             return any(map(may_hold_vectors, dtypes))
-        kinds = ("Table", "RecordBatch", "Array", "ChunkedArray")
-        return is_instance(data, "polars", "DataFrame", "Series") or is_instance(
-            data, "pyarrow", *kinds
-        )
+        is_arrow = is_instance(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
+        return is_arrow or is_instance(data, "polars", "DataFrame", "Series")
 
     def open(self, data: Any, request: Request) -> Opened:
         columns, plain = _columns_of(data), replace(request, columns=None)
@@ -150,13 +145,11 @@ class ArrowFormat(MemoryFormat):
             columns = [columns[place] for place in places_among(labels, request.columns)]
         elif not request.columns:
             columns = [(name, cells) for name, cells in columns if not _is_index(name, data)]
-        if found := vector_column(
-            dict(columns), sum(_holds_numbers(c) for _, c in columns), request
-        ):
+        n_numeric = sum(_holds_numbers(cells) for _, cells in columns)
+        if found := vector_column(dict(columns), n_numeric, request):
             name, length = found
-            return super().open(
-                vectors_in(dict(columns)[name], f"X, column {name!r}", length), plain
-            )
+            rows = vectors_in(dict(columns)[name], f"X, column {name!r}", length)
+            return super().open(rows, plain)
         if is_instance(data, "pandas", "DataFrame", "Series") or not columns or None in labels:
             return super().open(data, request)
         opened = super().open(_numbers_in(columns), plain)

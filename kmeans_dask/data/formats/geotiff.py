@@ -39,11 +39,9 @@ class _Bands(Layer):
 
     def __init__(self, path: str, request: Request, is_flat: bool) -> None:
         self._file = StoredFile(path, "a GeoTIFF", request.trusts_marks)
-        self.name, self.is_remote, self._nodata = (
-            self._file.name,
-            self._file.is_remote,
-            request.nodata,
-        )
+        self.name = self._file.name
+        self.is_remote = self._file.is_remote
+        self._nodata = request.nodata
         with self._opened() as raster:
             check_numbers(stored := np.dtype(raster.dtypes[0].replace("_int16", "64")), self.name)
             flags = {flag.name for band in raster.mask_flag_enums for flag in band}
@@ -65,10 +63,8 @@ class _Bands(Layer):
             self._descriptions = raster.descriptions[: len(self._bands)]
             self.georeference = raster.crs and raster.crs.to_wkt(), raster.transform
             depth = raster.count if raster.profile.get("interleave") == "pixel" else 1
-            self.shape, self.unit = (
-                (len(self._bands), *raster.shape),
-                (depth, *raster.block_shapes[0]),
-            )
+            self.shape = (len(self._bands), *raster.shape)
+            self.unit = (depth, *raster.block_shapes[0])
         self.masked = self._has_mask or self._nodata is not None
         self._is_packed = bool((self._scales != 1).any() or self._offsets.any())
         self.dtype = np.result_type(stored, *[np.float32] * self.masked, *[float] * self._is_packed)
@@ -149,9 +145,8 @@ def _is_mask(raster: Any, band: int) -> bool:
 
 
 def _n_shared(lists: list[list[str]]) -> int:
-    return len(
-        list(itertools.takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False)))
-    )
+    by_place = zip(*lists, strict=False)
+    return len(list(itertools.takewhile(lambda words: len(set(words)) == 1, by_place)))
 
 
 def _band_names(paths: list[str]) -> tuple[str, ...]:

@@ -47,9 +47,8 @@ def _fields_of(node: Any) -> tuple[str, ...]:
 def _listing(root: Any) -> list[str]:
     groups = {name: root[name] for name in ("obsm", "layers", "obs") if name in root}
     members = {name: _fields_of(node) or list(node) for name, node in groups.items()}
-    return ["X"] * ("X" in root) + [
-        f"{group}/{name}" for group in members for name in members[group]
-    ]
+    paths = [f"{group}/{name}" for group in members for name in members[group]]
+    return ["X", *paths] if "X" in root else paths
 
 
 class _Dataset(Layer, Coordinate):

@@ -65,10 +65,8 @@ def _tasks_of(file: TextFile, layout: Layout, stem: str, request: Request) -> It
     """The last has no text of its own. It ends the file, and any row that is still open."""
     others = {name: file.place_of(name) for name in kept_columns(request)}
     weights = clean(request.named["weights"]) if "weights" in request.named else None
-    features, categories = (
-        list(map(file.place_of, layout.names)),
-        set(map(clean, request.categories)),
-    )
+    features = list(map(file.place_of, layout.names))
+    categories = set(map(clean, request.categories))
     wanted = Wanted(file.syntax, layout, features, others, weights, categories)
     first_line = file.lines_above + 1
     for number, piece in enumerate(file.pieces()):

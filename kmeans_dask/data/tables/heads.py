@@ -42,9 +42,8 @@ class Head(ABC):
     def cells(self, i: int) -> list[str]:
         """How those begin. Missing and nested ones are left out."""
         kind = self.types[i]
-        if i not in self._cells and (
-            is_text(kind) or is_number(kind) or pa.types.is_temporal(kind)
-        ):
+        is_printable = is_text(kind) or is_number(kind) or pa.types.is_temporal(kind)
+        if is_printable and i not in self._cells:
             sample = self.sample(i)
             text = as_text(sample.cast(pa.float32()) if pa.types.is_float16(kind) else sample)
             cells = pc.utf8_slice_codeunits(text.drop_null(), 0, _BEGINNING).to_pylist()

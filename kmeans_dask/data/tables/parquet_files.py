@@ -151,10 +151,8 @@ def _batches_of(file: _File, names: list[str], size: int, first_group: int) -> I
     buffer = _REMOTE_BUFFER if file.file.is_remote else _BUFFER
     with file.file.reading(), _opened(file.file) as source:
         options = {"buffer_size": buffer, "pre_buffer": False, "page_checksum_verification": True}
-        parquet, wanted = (
-            pq.ParquetFile(source, **options),
-            [stored[n] for n in names if n in stored],
-        )
+        parquet = pq.ParquetFile(source, **options)
+        wanted = [stored[n] for n in names if n in stored]
         for group in range(first_group, len(file.group_rows)):
             n_rows = 0
             for batch in parquet.iter_batches(size, [group], wanted, use_threads=False):

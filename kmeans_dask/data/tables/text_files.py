@@ -35,6 +35,8 @@ PIECE_BYTES, _STREAMED_SHARE = 2**23, 2
 _LOOK_AHEAD = 2**16
 #: No name holds these: UTF-16's zero bytes and swapped mark, or Windows' letters read as Latin-1.
 _MISREAD = re.compile("[\0\ufffe\x80-\x9f]")
+#: A whole number as it would be written with dots between its thousands.
+_DOTTED_THOUSANDS = re.compile(r"-?([1-9]\d{0,2}(\.\d{3})*|0)")
 _COMPRESSIONS = {"gz": "gzip", "zst": "zstd"}
 #: So many numbers in order could name the columns, as wavelengths or years do.
 _FEWEST_IN_ORDER = 5
@@ -102,9 +104,8 @@ class TextFile(Head):
             raise _misread(file)
         separator, width = separator_of(lines, dialect)
         top, cells, n_lines = self._first_row(lines, separator, width)
-        if any(
-            line.strip(" \t\r\n" + separator * (separator != WHITESPACE)) for line in lines[:top]
-        ):
+        blanks = " \t\r\n" + ("" if separator == WHITESPACE else separator)
+        if any(line.strip(blanks) for line in lines[:top]):
             listener.notice(f"{file.name}: the table is taken to begin at line {first + top + 1}.")
         self._top_line, self._newline = first + top + 1, b"\n" if "\n" in "".join(lines) else b"\r"
         is_data = dialect.header is False
@@ -189,9 +190,7 @@ class TextFile(Head):
             return
         for i in features:
             dotted = [cell for cell in self.cells(i) if "." in cell]
-            if dotted and all(
-                re.fullmatch(r"-?([1-9]\d{0,2}(\.\d{3})*|0)", c) for c in self.cells(i)
-            ):
+            if dotted and all(map(_DOTTED_THOUSANDS.fullmatch, self.cells(i))):
                 raise DataError(
                     f"{self.path}, column {self.names[i]!r}: the dot in {dotted[0]!r} could mark "
                     'decimals or thousands. Set `decimal: "."`, or `decimal: ","` with '

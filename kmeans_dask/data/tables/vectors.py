@@ -122,9 +122,9 @@ def _from_spark(cells: Any, width: int, places: Array) -> Array:
     counts, theirs = (pc.list_value_length(a).fill_null(0).to_numpy() for a in (indices, values))
     sparse, columns = np.flatnonzero(~is_dense), indices.flatten().fill_null(-1).to_numpy()
     owners = np.repeat(sparse, counts)
-    if len(
-        wrong := np.append(sparse[counts != theirs], owners[(columns < 0) | (columns >= width)])
-    ):
+    is_outside = (columns < 0) | (columns >= width)
+    wrong = np.append(sparse[counts != theirs], owners[is_outside])
+    if len(wrong):
         raise BadCellError(places[wrong[0]], f"the sparse vector of size {width} has wrong indices")
     rows[owners, columns] = as_numbers(values.flatten())
     return rows

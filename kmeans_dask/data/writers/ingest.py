@@ -124,10 +124,8 @@ def _create_arrays(
     if ids := tables[0].ids:
         kind = "" if ids.former_type == "" else sql_type_of(ids.reader()(slice(0, 1)).type)
         options = {"dimension_names": dims[:1], "attributes": {"type": kind}}
-        arrays[IDS], roles[IDS] = (
-            create_array(group, IDS, (n_rows,), str, (side,), **options),
-            ids.name,
-        )
+        arrays[IDS] = create_array(group, IDS, (n_rows,), str, (side,), **options)
+        roles[IDS] = ids.name
     if names := layout.feature_names:
         labels = create_array(group, "feature", (width,), str, (width,), dimension_names=dims[1:])
         labels[...] = np.array(names, object)

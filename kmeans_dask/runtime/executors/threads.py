@@ -63,9 +63,8 @@ class ThreadExecutor(Executor):
             partials = map(Part.run, self.parts, [read] * len(self.parts), supplied)
             return functools.reduce(read.merge, partials)
         finished: collections.deque[Findings | None] = collections.deque()
-        list(
-            self._pool.map(functools.partial(_run_and_merge, read, finished), self.parts, supplied)
-        )
+        run = functools.partial(_run_and_merge, read, finished)
+        list(self._pool.map(run, self.parts, supplied))
         return functools.reduce(read.merge, finished)
 
     def _call(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:

@@ -40,10 +40,10 @@ def check_ids(ids: Column, spread: Spread, listener: Listener, are_needed: bool)
         for codes in wherever_possible(spread, functools.partial(_hashes, ids), _tasks(ids)):
             if codes.null_count and first_gap is None:
                 first_gap = n_rows + pc.index(codes.is_null(), True).as_py()
-            places = np.arange(n_rows, n_rows := n_rows + len(codes))
-            database.from_arrow(pa.table({"code": codes, "place": places}).drop_null()).insert_into(
-                "seen"
-            )
+            places = np.arange(n_rows, n_rows + len(codes))
+            n_rows += len(codes)
+            present = pa.table({"code": codes, "place": places}).drop_null()
+            database.from_arrow(present).insert_into("seen")
         if first_gap is not None:
             complaint = (
                 f"{where} has a missing id at row {first_gap} (counting from 0). Fill it in, or "
@@ -68,14 +68,12 @@ def _hashes(ids: Column, rows: slice) -> Any:
     found = []
     with connect() as database:
         for block in _blocks(ids, rows):
-            is_gap = (
-                pc.equal(block, "").fill_null(True)
-                if is_text(block.type)
-                else block.is_null(nan_is_null=True)
-            )
-            codes = pa.table(
-                database.from_arrow(for_duckdb(pa.table({"id": block}))).select("hash(id)")
-            )[0]
+            if is_text(block.type):
+                is_gap = pc.equal(block, "").fill_null(True)
+            else:
+                is_gap = block.is_null(nan_is_null=True)
+            relation = database.from_arrow(for_duckdb(pa.table({"id": block})))
+            codes = pa.table(relation.select("hash(id)"))[0]
             found.append(pc.if_else(is_gap, None, plain(codes)))
     return pa.concat_arrays(found)
 

@@ -27,11 +27,10 @@ _BLOCK_VALUES, _CARRYING_VALUES = 2**18, 2**15
 _TASK_ROWS = 2**22
 #: Rows that are sorted by cluster at once, in three times as much memory.
 _SORTED_BYTES = 2**26
-#: Results that a skipped row does not have, and others that a group may hold.
-_OF_LABELLED_ROWS, _OTHERS = (
-    ("distance", "nearest", "nearest_distance"),
-    ("duplicate_of", "sampled"),
-)
+#: Results that a skipped row does not have.
+_OF_LABELLED_ROWS = ("distance", "nearest", "nearest_distance")
+#: The others that a group may hold.
+_OTHERS = ("duplicate_of", "sampled")
 
 
 class Rows:

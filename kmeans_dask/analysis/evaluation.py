@@ -35,10 +35,10 @@ from kmeans_dask.runtime.view import View
 
 @dataclass(frozen=True, eq=False)
 class Assessment:
-    """What `assess` found."""
+    """What `assess` found: `metrics` as from `evaluate`, and `overview` as from `write_labels`."""
 
-    metrics: dict[str, Any]  #: As from `evaluate`.
-    overview: Array | None  #: As from `write_labels`.
+    metrics: dict[str, Any]
+    overview: Array | None
 
 
 def expect_assessment(

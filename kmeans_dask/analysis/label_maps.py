@@ -27,7 +27,11 @@ class LabelMaps(NamedTuple):
 
 
 def label_maps(labels: Location) -> LabelMaps:
-    """From what `write_labels` wrote for rows on a grid of two or more dimensions."""
+    """Small maps with north up, from what `write_labels` wrote for rows on a grid.
+
+    The grid has two or more dimensions. The result has `labels` as (maps, rows, columns), a title
+    for each map in `titles`, and `n_maps`, of which those are all or evenly spaced ones.
+    """
     import xarray
 
     from kmeans_dask.data.stores.nodes import open_node

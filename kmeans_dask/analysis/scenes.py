@@ -30,14 +30,26 @@ class Plane(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Scene:
-    """A frame is the centres after some iteration, and the sample's labels by those centres."""
+    """A fit in two dimensions, from `scene_of`.
 
-    iterations: list[int]  #: Of each frame, from 0 for the start.
-    labels: Array  #: (frames, rows)
+    A frame is the centres after some iteration, and the sample's labels by those centres.
+
+    Attributes
+    ----------
+    iterations : of each frame, from 0 for the start
+    labels : (frames, rows)
+    inputs : the plane of the rows, with the names of its `axes`, its `points` and its `centres`
+    features : the same after the kernel, or None without one
+    means : (clusters, features), in the sample and the input's units
+    contrasts : those means less the overall mean, in standard deviations
+    """
+
+    iterations: list[int]
+    labels: Array
     inputs: Plane
-    features: Plane | None  #: For a kernel model.
-    means: Array  #: (clusters, features) in the sample and the input's units.
-    contrasts: Array  #: Those means less the overall mean, in standard deviations.
+    features: Plane | None
+    means: Array
+    contrasts: Array
 
 
 def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> Scene:

@@ -11,7 +11,7 @@ from dask.utils import parse_bytes
 
 @functools.cache
 def available_memory() -> int:
-    """The limit that holds where none is set: the machine's, or the cgroup's if that is lower."""
+    """The memory limit in bytes where none is set: the machine's, or the cgroup's if lower."""
     machine = psutil.virtual_memory().total
     return min(machine, cgroup_memory_limit() or machine)
 

@@ -34,9 +34,9 @@ def files_under(location: str) -> dict[str, dict[str, Any]]:
 
 
 def fingerprint_files(locations: Iterable[str], content: bool = False, extra: object = None) -> str:
-    """Covers each file's name, size and ETag or modification time; or its bytes.
+    """A digest of `extra`, and of each file's name, size and ETag or modification time.
 
-    The bytes are read with `content`, and wherever a store gives neither an ETag nor a time.
+    It covers the bytes instead with `content`, and wherever a store gives neither ETag nor time.
     """
     digest = FilesDigest(content, extra)
     for location in locations:

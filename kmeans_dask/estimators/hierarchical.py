@@ -34,8 +34,8 @@ class HierarchicalKMeans(StructuredClusterer):
     Parameters
     ----------
     branching : "auto", or the most children of a node
-        2 is bisecting k-means. A branch that gets twice as deep as an even tree is ends there, with
-        as many leaves as it needs.
+        2 is bisecting k-means. A branch ends at about twice the depth of an even tree, with as
+        many leaves as it needs.
     n_probe : "auto" or int
         More give a lower inertia, and take longer. "auto" takes 3 to 16: the fewest that cost
         at most 0.2% more than 16.

@@ -104,6 +104,7 @@ class MiniBatchKMeans(KMeans):
             yield f"init_size={self.init_size} has no effect: this init seeks on no sample."
 
     def fit_predict(self, X: Any, y: Any = None, **options: Any) -> Any:
+        """Each row's cluster after `fit`, also without `compute_labels`."""
         self.fit(X, **options)
         return self.labels_ if self.compute_labels else self.predict(X)
 

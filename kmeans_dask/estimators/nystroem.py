@@ -60,6 +60,7 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Place the landmarks on a sample of `X`."""
         points = open_for_fit(self, X)
         settings = checks.kernel_settings(self, KERNELS, points.n_features)
         for message in checks.idle_kernel_settings(self, defaults.CLASSICAL_LANDMARKS):
@@ -71,5 +72,6 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
         return self
 
     def transform(self, X: Any) -> Any:
+        """Each row's features."""
         model = model_of(self)
         return map_rows(open_like_fit(self, X), model.steps, Features(model.width))

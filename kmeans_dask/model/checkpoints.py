@@ -16,7 +16,7 @@ _DAMAGE = zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError, OSError
 
 
 def dump_state(state: FitState) -> bytes:
-    """Bytes to store as a checkpoint."""
+    """A state from `fit(callback=)` as bytes to store, which `load_state` reads."""
     arrays: dict[str, Any] = {"format": FORMAT_VERSION, "start": state.start}
     arrays["best_inertia"] = state.best_inertia
     if state.origin:
@@ -30,7 +30,7 @@ def dump_state(state: FitState) -> bytes:
 
 
 def load_state(data: bytes) -> FitState:
-    """The state to pass as `fit(resume=)`."""
+    """The state for `fit(resume=)`, from the bytes of `dump_state`. Damage raises `FormatError`."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             files = {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}

@@ -4,12 +4,16 @@ from typing import NamedTuple
 
 
 class Traffic(NamedTuple):
-    """Over all processes."""
+    """What was read and kept, over all processes, as from `Points.traffic`.
 
-    rows_read: int = 0  #: From the input itself.
+    `rows_read` counts those from the input itself. In memory, `cached_bytes` hold whole chunks, and
+    `state_bytes` bounds and border rows. Those two and `spilled_bytes` are the most at any time.
+    """
+
+    rows_read: int = 0
     bytes_read_from_spill: int = 0
-    cached_bytes: int = 0  #: Whole chunks, in memory.
-    state_bytes: int = 0  #: Bounds and border rows, in memory.
+    cached_bytes: int = 0
+    state_bytes: int = 0
     spilled_bytes: int = 0
 
 

@@ -19,14 +19,25 @@ _EVIDENCE: dict[Evidence, str] = {
 
 @dataclass(frozen=True)
 class Choice:
-    """What `choose_k` found."""
+    """What `choose_k` found.
+
+    Attributes
+    ----------
+    n_clusters : int
+    criterion : the score that the table gives, "silhouette" or "eigengap"
+    table : for each candidate, `n_clusters` and its scores
+    is_clear : if not, no candidate is supported, and `n_clusters` is a guess
+    clarity : the evidence, over the most that chance gives. Clear from 1
+    coarser : candidates that group these clusters
+    reason : the choice in words
+    """
 
     n_clusters: int
-    criterion: str  #: The score that the table gives: "silhouette" or "eigengap".
-    table: list[dict[str, Any]]  #: For each candidate, `n_clusters` and its scores.
-    is_clear: bool = True  #: If not, no candidate is supported, and `n_clusters` is a guess.
-    clarity: float = 1.0  #: The evidence, over the most that chance gives. Clear from 1.
-    coarser: list[int] = field(default_factory=list)  #: Candidates that group these clusters.
+    criterion: str
+    table: list[dict[str, Any]]
+    is_clear: bool = True
+    clarity: float = 1.0
+    coarser: list[int] = field(default_factory=list)
     reason: str = ""
 
 

@@ -1,1 +1,1 @@
-"""CSV and Parquet, through DuckDB."""
+"""CSV and Parquet, through Arrow. DuckDB serves for exports and ids."""

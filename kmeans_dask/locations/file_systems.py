@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +85,6 @@ class RetryingFileSystem(AbstractFileSystem):
             return self._call(method, path, extra=self._tree_seconds, **options)
         except FileNotFoundError:
             return {} if options.get("detail") else []
-
-    def modified(self, path: str) -> Any:
-        """DuckDB asks, for its cache. A web server's time is too coarse for that."""
-        return datetime.now(UTC) if is_http(self) else self._call("modified", path)
 
     def cat_file(self, path: str, start: Any = None, end: Any = None, **options: Any) -> bytes:
         extra = transfer_seconds(max(0, (end or 0) - (start or 0)))

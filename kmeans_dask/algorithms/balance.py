@@ -196,7 +196,8 @@ class Balancer:
 
     def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
         """With offsets under which every row's label meets the bounds."""
-        assigner, n_failures = Offsets(descent.centres, self.metric, descent.structure), 0
+        assigner = Offsets(descent.centres, self.metric, descent.structure)
+        n_failures = 0
         for attempt in range(_MOST_ATTEMPTS):
             outcome = outcome_of(self.view, assigner)
             if not (excess := self.bounds.excess(outcome.sizes)):
@@ -254,7 +255,8 @@ class _BorderRows(LowestByGroup[Array]):
         self._list_of = 1 + (uniforms(seed, np.arange(k)).argsort().argsort() % _LISTS)
 
     def entries(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array, Array]:
-        device, count = workspace.device, min(_NEXT_CLUSTERS + 1, self.assigner.n_clusters)
+        device = workspace.device
+        count = min(_NEXT_CLUSTERS + 1, self.assigner.n_clusters)
         places = np.flatnonzero(device.uniforms(self.seed, chunk.indices) * self.stride < 1)
         search = self.assigner.lifted.search(device)
         nearest, costs = search.nearest_few(padded(chunk.rows[places]), count)

@@ -125,7 +125,8 @@ class Gathering:
         short, runs = [piece.run for piece in self._pieces], []
         self._pieces = []
         while short:
-            steps, room = short[-1].steps, most_chunk_rows(short[-1].rows.shape[1]) // 2
+            steps = short[-1].steps
+            room = most_chunk_rows(short[-1].rows.shape[1]) // 2
             joined: list[_Run] = []
             while short and room > 0 and short[-1].steps == steps:
                 joined.append(short.pop())

@@ -40,7 +40,8 @@ def greedy_rows(
     least = device.costs(rows, rows[chosen], norm)[:, 0].copy()
     while len(chosen) < k and (chances := weights * least).any():
         candidates = _pick(chances, draws[len(chosen)])
-        costs, count = device.costs(rows, rows[candidates], norm), min(per_round, k - len(chosen))
+        costs = device.costs(rows, rows[candidates], norm)
+        count = min(per_round, k - len(chosen))
         chosen += device.best_candidates(candidates, costs, least, weights, count)
     return np.array(chosen + chosen[:1] * (k - len(chosen)))
 

@@ -132,7 +132,9 @@ class MedianUpdater(Updater):
 
     def _medians(self, counting: _CountValues, found: Histogram) -> Array:
         total = found.mass.sum(axis=-1)
-        medians, mass_below, pending = np.zeros(total.shape), np.zeros_like(total), total > 0
+        medians = np.zeros(total.shape)
+        mass_below = np.zeros_like(total)
+        pending = total > 0
         rows_per_cluster = self.view.n_rows // len(medians)
         n_bins = max(_FEWEST_BINS, min(_MOST_BINS, _CELLS // medians.size, rows_per_cluster // 4))
         for turn in itertools.count():

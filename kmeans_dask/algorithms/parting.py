@@ -23,7 +23,8 @@ def with_groups_whole(
     assigner: Offsets, rows: Array, sizes: Sizes, seed: int, device: Device
 ) -> Offsets | None:
     """`rows` are padded. None if the search finds no offsets that meet the sizes."""
-    k, search = assigner.n_clusters, device.search(assigner.lifted.centres, n_rows=len(rows))
+    k = assigner.n_clusters
+    search = device.search(assigner.lifted.centres, n_rows=len(rows))
     candidates, totals = search.nearest_few(rows, min(CANDIDATES, k))
     draws = uniforms(seed, np.arange(2 * k * (1 + _BIDS_PER_CLUSTER))).reshape(-1, 2)
     rises = draws[:k, 0] * _NOISE * float(device.total(totals[:, -1])) / len(rows)

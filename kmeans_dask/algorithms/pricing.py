@@ -78,7 +78,8 @@ def _cleared_of_ties(market: Market) -> Array | None:
 
 def _raised(assigner: Offsets, market: Market, rows: Array, device: Device) -> Array:
     """No candidate leads out of the clusters that were reached. Make enough rows prefer another."""
-    inside, now = market.reached[:-1], _priced_at(assigner, market.prices).lifted.centres
+    inside = market.reached[:-1]
+    now = _priced_at(assigner, market.prices).lifted.centres
     homes = market.candidates[np.arange(len(rows)), market.choices]
     if inside.all() or not inside[homes].any():
         return market.prices

@@ -96,7 +96,8 @@ class _Collector(Accumulator[list[_Contents]]):
                 rows = np.flatnonzero(from_low & (values <= bracket.high))
                 within, n_from_low = values[rows], np.count_nonzero(from_low)
                 inside = (bracket.low < within) & (within < bracket.high)
-                at_low, n_inside = np.count_nonzero(within == bracket.low), np.count_nonzero(inside)
+                at_low = np.count_nonzero(within == bracket.low)
+                n_inside = np.count_nonzero(inside)
                 at_high, above = len(rows) - at_low - n_inside, n_from_low - len(rows)
                 self._counts[i] += n_present - n_from_low, at_low, n_inside, at_high, above
                 taken = inside & (draws[rows] < self._pass.chance_in(bracket))

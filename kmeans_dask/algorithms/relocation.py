@@ -23,7 +23,8 @@ class FarthestRows(LowestRows):
     count: int
 
     def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
-        centres, labels = self.assigner.centres, Labels(self.assigner).of(chunk, workspace)
+        centres = self.assigner.centres
+        labels = Labels(self.assigner).of(chunk, workspace)
         lengths = np.square(centres).sum(axis=1)[labels]
         apart = workspace.device.own_costs(chunk.rows, centres, labels) > _ROUNDING * lengths
         if len(chunk.weights):

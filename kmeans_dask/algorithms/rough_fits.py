@@ -115,7 +115,8 @@ class _SmallFitter(RoughFitter):
 
     def polish(self, centres: Array) -> Array:
         for _ in range(_MOST_ITERATIONS):
-            earlier, centres = centres, self.metric.project(self._small.step(centres)[0], centres)
+            earlier = centres
+            centres = self.metric.project(self._small.step(centres)[0], centres)
             if (centres == earlier).all():
                 break
         return centres

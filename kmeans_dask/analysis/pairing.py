@@ -74,7 +74,8 @@ def _by_overlap(
     nearness = np.argsort(np.argsort(-gaps, kind="stable")) * _NEARNESS_LEVELS // len(gaps)
     # Each new cluster may also stay single, in a column of its own, for the least gain.
     gains = np.append(overlap * _NEARNESS_LEVELS + nearness, np.ones(k))
-    rows, columns = np.append(ours, np.arange(k)), np.append(theirs, k_old + np.arange(k))
+    rows = np.append(ours, np.arange(k))
+    columns = np.append(theirs, k_old + np.arange(k))
     edges = rows.astype(np.int32), columns.astype(np.int32)
     graph = scipy.sparse.csr_array((gains, edges), (k, k_old + k))
     _, matched = scipy.sparse.csgraph.min_weight_full_bipartite_matching(graph, maximize=True)

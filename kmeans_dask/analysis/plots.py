@@ -38,7 +38,8 @@ def _scatter(ax: Any, view: Plane, labels: Array, centres: Array) -> Any:
         import matplotlib.pyplot as plt
 
         ax = plt.gca()
-    styles, size = list(itertools.product(_MARKERS, COLOURS)), 40 if len(labels) < 100 else 6
+    styles = list(itertools.product(_MARKERS, COLOURS))
+    size = 40 if len(labels) < 100 else 6
     for style in np.unique(labels % len(styles)):
         chosen, (marker, colour) = view.points[labels % len(styles) == style], styles[style]
         ax.scatter(*chosen.T, s=size, marker=marker, color=colour, linewidths=0)

@@ -48,7 +48,8 @@ class Hierarchy(Members):
             raise DataError(f"{path} in {self.origin} is a table. Store it as an array of numbers.")
         if not self.is_sparse(path):
             return source_of(self.layer(path, self.request), self.request, names)
-        name, attributes = f"{self.origin}/{path}".rstrip("/"), self.attributes(path) or {}
+        name = f"{self.origin}/{path}".rstrip("/")
+        attributes = self.attributes(path) or {}
         form = attributes.get("encoding-type") or attributes.get("h5sparse_format") or ""
         shape = attributes.get("shape", attributes.get("h5sparse_shape"))
         if form[:3] not in ("csr", "csc") or shape is None:

@@ -62,7 +62,8 @@ class RowGraph:
         for _ in range(_HALF_WALK):
             spread = (self._flat @ spread) / degrees
         # The walk is reversible, so ⟨h, P²ᵗ h⟩ = ⟨Pᵗ h, Pᵗ h⟩, weighted by the degrees.
-        stays, volumes = (degrees * spread * spread).sum(axis=0), (degrees * members).sum(axis=0)
+        stays = (degrees * spread * spread).sum(axis=0)
+        volumes = (degrees * members).sum(axis=0)
         return float((1 - np.divide(stays, volumes, out=np.ones(k), where=volumes > 0)).sum())
 
 

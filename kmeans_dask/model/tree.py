@@ -65,7 +65,8 @@ class Tree(Assigner):
         return Tree(centres, self.metric, self.structure, moved)
 
     def probing(self, n_probe: int) -> "Tree":
-        found, structure = self._descender, self.structure_of(self.nodes, self.parents, n_probe)
+        found = self._descender
+        structure = self.structure_of(self.nodes, self.parents, n_probe)
         found = found and _TreeSearch(found.device, found.levels, n_probe)
         return Tree(self.centres, self.metric, structure, found)
 

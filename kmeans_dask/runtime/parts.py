@@ -195,7 +195,8 @@ class Part(Resident):
         yield from self.reader.blocks({span.block: span.region for span in spans}, supplied, ahead)
 
     def _work_on_fresh(self, number: int, values: Block, feeder: Feeder) -> None:
-        keeping, chunk = feeder.read.keeping, self.reader.decode(self.spans[number], values)
+        keeping = feeder.read.keeping
+        chunk = self.reader.decode(self.spans[number], values)
         checksum = self.reader.checksum(chunk)
         # Labels, bounds and running sums hold only for the very rows that they came from.
         if self._checksums[number] not in (None, checksum):

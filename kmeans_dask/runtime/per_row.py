@@ -124,7 +124,8 @@ class _BlockFunction:
     roles: tuple[str, ...]
 
     def apply(self, region: Region, *supplied: Array) -> list[Array]:
-        shape, given = region_shape(region), dict(zip(self.roles, supplied, strict=True))
+        shape = region_shape(region)
+        given = dict(zip(self.roles, supplied, strict=True))
         outs = [result.gaps(math.prod(shape)) for result in self.results]
         for chunk in self.reader.chunks(region, given, self.steps):
             workspace = Workspace(self.reader.device)

@@ -99,7 +99,8 @@ class _Neighbours:
 
     def _links(self, m: int) -> list[Link]:
         """A spanning tree by radius. It needs only the m nearest, and the tree by distance."""
-        graph, cores = self._graph(m).maximum(self._shortest).tocoo(), self._distances[:, m - 1]
+        graph = self._graph(m).maximum(self._shortest).tocoo()
+        cores = self._distances[:, m - 1]
         graph.data = np.maximum(graph.data, np.maximum(cores[graph.row], cores[graph.col]))
         tree = minimum_spanning_tree(graph).tocoo()
         links = map(Link, tree.data.tolist(), tree.row.tolist(), tree.col.tolist())
@@ -127,7 +128,8 @@ class _Neighbours:
     def _clarity(self, members: list[int], islands: Array, radius: float, m: int) -> float:
         """How far the island's median count within the radius exceeds m, over what chance gives."""
         rows = np.array(members[:: 1 + len(members) // _COUNTED_ROWS])
-        distances, is_own = self._distances[rows], islands[self._indices[rows]] == members[0]
+        distances = self._distances[rows]
+        is_own = islands[self._indices[rows]] == members[0]
         excess = np.median(np.count_nonzero(is_own & (distances <= radius), axis=1)) / m
         if excess <= 1:
             return 0.0

@@ -89,7 +89,8 @@ class Repeats:
         for place in np.flatnonzero(~is_flag).tolist():
             values, spacings = self._column(place)
             if spacings.any() and 2 * len(values) <= len(self._firsts):
-                ranks, halves = values.searchsorted(rows[:, place]), np.pad(spacings, 1, "edge") / 2
+                ranks = values.searchsorted(rows[:, place])
+                halves = np.pad(spacings, 1, "edge") / 2
                 shares = uniforms(derive(self._seed, "spread", place), self._sample.indices)
                 rows[:, place] += shares * (halves[ranks] + halves[ranks + 1]) - halves[ranks]
         if is_flag.all():

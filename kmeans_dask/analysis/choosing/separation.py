@@ -163,7 +163,8 @@ class _Cells:
         share = sample.weights[middle].sum() / (self.masses[a] + self.masses[b])
         if len(middle) < _FEWEST_IN_BEND or share < _LEAST_BEND_SHARE:
             return False
-        rows, halfway = sample.take(middle), (self.centres[[a]] + self.centres[[b]]) / 2
+        rows = sample.take(middle)
+        halfway = (self.centres[[a]] + self.centres[[b]]) / 2
         mean = rows.means(np.zeros(len(middle), np.int32), halfway, device)
         scatter = np.average(device.costs(rows.rows, mean)[:, 0], weights=rows.weights)
         return bool(device.costs(mean, halfway)[0, 0] > scatter)

@@ -39,7 +39,8 @@ def valley_between(places: Array, is_right: Array, weights: Array, variances: Ar
     places, is_right, weights = places[order], is_right[order], weights[order]
     line = _Line(places, weights, variances[order])
     left, right = (_Core.of(places[side], weights[side]) for side in (~is_right, is_right))
-    middle, reach = (left.median + right.median) / 2, _REACHES * (right.median - left.median)
+    middle = (left.median + right.median) / 2
+    reach = _REACHES * (right.median - left.median)
     starts = np.append(middle - reach, left.median + _MARGINS[0] * left.spread)
     ends = np.append(middle + reach, right.median - _MARGINS[1] * right.spread)
     depths = np.minimum(
@@ -97,5 +98,7 @@ class _Line:
         return np.where(np.isfinite(depths) & (width > 0), depths, 0)
 
     def _totals(self, first: Array, stop: Array) -> tuple[Array, Array]:
-        masses, variances, stop = self._masses, self._variances, np.maximum(first, stop)
+        masses = self._masses
+        variances = self._variances
+        stop = np.maximum(first, stop)
         return masses[stop] - masses[first], variances[stop] - variances[first]

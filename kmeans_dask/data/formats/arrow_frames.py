@@ -101,7 +101,8 @@ def vectors_in(cells: Any, where: str, length: int) -> Array:
     from kmeans_dask.data.tables import vectors
     from kmeans_dask.data.tables.cells import BadCellError
 
-    rows, step = np.empty((len(cells), length), np.float16), max(1, _BATCH_VALUES // length)
+    rows = np.empty((len(cells), length), np.float16)
+    step = max(1, _BATCH_VALUES // length)
     for start in range(0, len(cells), step):
         try:
             batch = _in_arrow(_rows(cells, slice(start, start + step)))

@@ -58,7 +58,8 @@ class DaskSparseSource(SuppliedSource):
         keys = array.__dask_keys__()
         graph = dict(array.__dask_optimize__(array.__dask_graph__(), keys))
         for i, size in enumerate(self._chunks):
-            claim, blocks = (i, (size, self.n_features), self.dtype), map(TaskRef, keys[i])
+            claim = (i, (size, self.n_features), self.dtype)
+            blocks = map(TaskRef, keys[i])
             graph[f"{name}-band", i] = Task((f"{name}-band", i), _band, *claim, *blocks)
         edges = [0, *itertools.accumulate(self._chunks)]
         for i, (rows,) in enumerate(regions(sizes)):

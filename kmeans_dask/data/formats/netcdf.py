@@ -104,7 +104,8 @@ class _Numbers(Layer):
         self.name, self.is_remote = f"{group.origin}/{name}", group.file.is_remote
         check_numbers(stored.dtype, self.name)
         self.dims, self.shape, self.unit = stored.dims, stored.shape, stored.unit
-        encoding, declared = encoding_in(stored.attributes), stored.attributes.get("nodata")
+        encoding = encoding_in(stored.attributes)
+        declared = stored.attributes.get("nodata")
         self._packing = Packing(stored.dtype.newbyteorder("="), encoding, declared, nodata)
         self.dtype, self.masked = self._packing.dtype, self._packing.masked
 

@@ -46,7 +46,8 @@ class NpzFormat(FileFormat):
                     f"{file.name} holds the arrays {list(archive)[:20]}, and no sparse matrix. "
                     "Save dense rows with `numpy.save`."
                 )
-            form, shape = archive["format"].astype(str).item(), tuple(archive["shape"].tolist())
+            form = archive["format"].astype(str).item()
+            shape = tuple(archive["shape"].tolist())
         if form not in ("csr", "csc") or len(shape) != 2:
             raise DataError(
                 f"{file.name} holds a matrix of shape {shape} in the form {form}. Save its rows "

@@ -95,7 +95,9 @@ class Inventory:
         count = int(np.prod(grid.shape))
         is_remote = isinstance(store.inner, FsspecStore)
         checksums = np.zeros(count, np.uint32) if is_remote and count <= _MOST_VERSIONS else None
-        absent, named, has_marks = np.zeros(count, bool), list[str](), checksums is not None
+        absent = np.zeros(count, bool)
+        named = list[str]()
+        has_marks = checksums is not None
         for number, (name, version) in enumerate(versions_of(store, grid.prefix, grid.names())):
             if version is None:
                 absent[number] = True

@@ -153,7 +153,8 @@ def _guess_features(
             "Name them with `columns`, or set `separator` or `skip_rows`."
         )
     if doubtful := [i for i in features if features[1:] and _might_be_id(head.cells(i))]:
-        name, rest = names[doubtful[0]], [names[i] for i in features if i not in doubtful]
+        name = names[doubtful[0]]
+        rest = [names[i] for i in features if i not in doubtful]
         raise AmbiguousInputError(
             f"{head.path}: column {name!r} holds distinct whole numbers, as an id does. Name it "
             "as `id_column`, or list the features in `columns`.",

@@ -110,7 +110,8 @@ class ParquetFiles(Members):
 
     def batches(self, names: list[str], batch_rows: int, row: int) -> Iterator[Batch]:
         """From the start of that row's group to the end of the table."""
-        start, number = self.group_start(row), bisect.bisect_right(self._starts, row) - 1
+        start = self.group_start(row)
+        number = bisect.bisect_right(self._starts, row) - 1
         for file, first in zip(self.files[number:], self._starts[number:], strict=False):
             before = list(itertools.accumulate(file.group_rows, initial=first))
             for columns in _batches_of(file, names, batch_rows, before.index(start)):

@@ -80,7 +80,8 @@ class ParquetRows(StoredSource):
                 band = names[first : first + self._band]
                 cursor = Cursor(self._table, band, size) if self._is_banded else lasting
                 for batch in cursor.read(rows):
-                    values, start = self._decoded(batch, band), batch.start - rows.start
+                    values = self._decoded(batch, band)
+                    start = batch.start - rows.start
                     found[start : start + len(values), first : first + values.shape[1]] = values
             return found
 

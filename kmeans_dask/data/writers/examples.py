@@ -139,7 +139,8 @@ def _write_chunk(shape: Any, recipe: _Recipe, points: Any, labels: Any, start: i
 def _write_raster(group: Any, side: int, recipe: _Recipe) -> Any:
     """A square scene of packed reflectances, with patches of land cover and a corner of nodata."""
     bands, covers, noise, seed = recipe
-    rng, sizes = np.random.default_rng(seed), regular_blocks((side, side), (512, 512), 1)
+    rng = np.random.default_rng(seed)
+    sizes = regular_blocks((side, side), (512, 512), 1)
     spectra, sites = rng.uniform(0.1, 0.6, (covers, bands)), rng.random((3 * covers, 2))
     packing = {"scale_factor": 1e-4, "_FillValue": 0, "grid_mapping": "spatial_ref"}
     shape, tile = (bands, side, side), (bands, sizes[0][0], sizes[1][0])
@@ -147,7 +148,8 @@ def _write_raster(group: Any, side: int, recipe: _Recipe) -> Any:
     points = create_array(group, POINTS, shape, np.uint16, tile, **options)
     options = {"dimension_names": ("y", "x"), "attributes": {"_FillValue": -1}}
     labels = create_array(group, "labels", shape[1:], np.int32, tile[1:], **options)
-    steps, names = 10.0 * np.arange(side), np.array([f"B{b + 1}" for b in range(bands)], object)
+    steps = 10.0 * np.arange(side)
+    names = np.array([f"B{b + 1}" for b in range(bands)], object)
     for name, values in (("band", names), ("y", 5e6 - steps), ("x", 5e5 + steps)):
         dtype, size = str if name == "band" else float, values.shape
         create_array(group, name, size, dtype, size, dimension_names=[name])[:] = values

@@ -167,7 +167,8 @@ class _Writer:
         """The tables that hold those rows, and their own numbers for them."""
         first = 0
         for number, table in enumerate(self.tables):
-            start, stop = max(rows.start - first, 0), min(rows.stop - first, table.rows.n_rows)
+            start = max(rows.start - first, 0)
+            stop = min(rows.stop - first, table.rows.n_rows)
             if start < stop:
                 yield number, slice(start, stop)
             first += table.rows.n_rows

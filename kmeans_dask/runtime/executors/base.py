@@ -250,7 +250,8 @@ class Executor(ABC):
     def load(self, steps: Steps) -> Load:
         rows = self.dataset.rows
         itemsize = 8 if steps else working_dtype(rows.dtype).itemsize
-        width, threads = width_after(steps, rows.n_features), self.resources.threads_each
+        width = width_after(steps, rows.n_features)
+        threads = self.resources.threads_each
         return Load(width, itemsize, threads, rows.sparse_row_bytes)
 
     def keeping(self, steps: Steps) -> Keeping:

@@ -76,6 +76,7 @@ def map_reduce(
         graph.update((task.key, task) for task in tasks)
         if len(tasks) <= _FAN_IN:
             return [task.key for task in tasks]
-        name, below = f"kmeans-merge{len(tasks)}-{token}", [task.ref() for task in tasks]
+        name = f"kmeans-merge{len(tasks)}-{token}"
+        below = [task.ref() for task in tasks]
         starts = range(0, len(below), _FAN_IN)
         tasks = [Task((name, i), merge, read, *below[i : i + _FAN_IN]) for i in starts]

@@ -124,7 +124,8 @@ class TableExporter(Exporter):
 
     def _write_by_cluster(self, rows: Rows, target: str, own: slice) -> None:
         """As Hive does, the folder's name holds the label. Files sort in the input's order."""
-        digits, first_row = len(str(math.prod(rows.shape))), own.start * math.prod(rows.shape[1:])
+        digits = len(str(math.prod(rows.shape)))
+        first_row = own.start * math.prod(rows.shape[1:])
         for table in _gathered(rows.blocks(own)):
             labels = table["label"].to_numpy()
             order = np.argsort(labels, kind="stable")

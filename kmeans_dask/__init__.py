@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kmeans_dask.analysis.evening import sample_clusters as sample_clusters
     from kmeans_dask.analysis.exporting import check_export as check_export
     from kmeans_dask.analysis.exporting import export_labels as export_labels
+    from kmeans_dask.analysis.exporting import export_sample as export_sample
     from kmeans_dask.analysis.incremental.labelling import open_incrementally as open_incrementally
     from kmeans_dask.analysis.input_drift import compare_fits as compare_fits
     from kmeans_dask.analysis.input_drift import expect_input_drift as expect_input_drift
@@ -82,6 +83,7 @@ _HOMES = {
     "expect_assessment": "analysis.evaluation",
     "expect_input_drift": "analysis.input_drift",
     "export_labels": "analysis.exporting",
+    "export_sample": "analysis.exporting",
     "find_duplicates": "analysis.duplicates",
     "fingerprint_files": "data.fingerprints",
     "fingerprint_input": "data.opening",

@@ -165,6 +165,9 @@ class Attempt:
                     kmeans_dask.export_labels(
                         labels, folder.of(exported), data=points, partition_by_cluster=by_cluster
                     )
+            if job.exports_sample:
+                with journal.stage("sample"):
+                    kmeans_dask.export_sample(labels, folder.of("sample.parquet"), points)
         if job.output.report:
             with journal.stage("report"):
                 maps = kmeans_dask.label_maps(labels) if len(points.shape) > 1 else None
@@ -184,6 +187,8 @@ class Attempt:
             journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
         if job.output.exported_name or job.input.id_column:
             kmeans_dask.check_export(points, job.output.exported_name)
+        if job.output.export in ("csv", "parquet") and not points.dataset.ids:
+            journal.notice("The export's ids count rows from 0. For others, set input.id_column.")
         return points
 
     def _saved_model(self, saved: Any, points: Points) -> _Clustering:
@@ -217,7 +222,7 @@ class Attempt:
             model,
             points,
             labels,
-            distances=bool(job.output.exported_name),
+            distances=bool(job.output.exported_name) or job.exports_sample,
             n_nearest=job.output.n_nearest,
             duplicates_within=duplicates.threshold if duplicates else None,
             n_sampled=sample.n_rows if sample else None,

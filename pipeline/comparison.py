@@ -1,7 +1,9 @@
 """What differs between two runs: settings, data, scores and clusters."""
 
+import glob
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -29,7 +31,9 @@ def compare(first: str, second: str) -> dict[str, Any]:
 
 
 def _run_at(location: str) -> Run:
-    if (run := find_run(location)) is None:
+    # A run's bare name, as `runs` prints it, is sought where jobs put their runs by default.
+    found = [*Path().glob(f"runs/*/{glob.escape(location)}")] if "/" not in location else []
+    if (run := find_run(str(found[0]) if len(found) == 1 else location)) is None:
         raise JobError(f"{location} is no run. Give a run's folder, or a job's for its latest run.")
     return run
 

@@ -1,11 +1,13 @@
 """Labelling new data with a model that was saved earlier."""
 
 import contextlib
+import itertools
+import shlex
 from typing import Any
 
 import kmeans_dask
 from kmeans_dask import Listener, Points, defaults
-from kmeans_dask.errors import AbsentColumnError, EmptyInputError
+from kmeans_dask.errors import AbsentColumnError, DataError, EmptyInputError
 from kmeans_dask.locations import absolute, scratch_name
 from pipeline.compute import computing
 from pipeline.config.limits import limited
@@ -23,7 +25,21 @@ def label_with(
     model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
 ) -> int:
     with limited(Compute()):  # The command has no flags for limits.
-        return _label(model_path, data, out, scheduler, flags, listener)
+        try:
+            return _label(model_path, data, out, scheduler, flags, listener)
+        except DataError as error:
+            if not (hint := _dialect_of_the_run(model_path, flags)):
+                raise
+            raise DataError(f"{error} The run read its own table with {hint}") from error
+
+
+def _dialect_of_the_run(model_path: str, flags: dict[str, Any]) -> str:
+    """As flags. They are not taken over, since another file's 1.500 could be misread by them."""
+    run = find_run(model_path)
+    dialect = run.manifest.get("dialect", {}) if run else {}
+    options = {key: value for key, value in dialect.items() if key not in flags}
+    words = ([f"--{key.replace('_', '-')}", str(value)] for key, value in options.items())
+    return shlex.join(itertools.chain(*words))
 
 
 def _label(

@@ -41,7 +41,8 @@ def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> 
             points = kmeans_dask.open_points(head, nodata=job.input.nodata)
             return points, points.preview()
     except AmbiguousInputError as error:
-        if not error.suggestion or set(error.suggestion) & set(settings):
+        is_new = not error.suggestion.keys() <= settings.keys()
+        if not is_new or (error.suggestion | settings) != (settings | error.suggestion):
             raise
         assumed = f"Assuming {json.dumps(error.suggestion, ensure_ascii=False)}. {error.reason}"
         listener.warning(f"{error} {assumed}".strip())

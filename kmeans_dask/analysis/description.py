@@ -7,6 +7,7 @@ import numpy as np
 
 from kmeans_dask.algorithms.needs import centres_need
 from kmeans_dask.algorithms.profile import Profiling, profile, splitters
+from kmeans_dask.analysis.naming import names_of
 from kmeans_dask.data.source import Source
 from kmeans_dask.exact.arrays import Array, frozen
 from kmeans_dask.exact.cluster_sums import ClusterSums
@@ -22,10 +23,6 @@ from kmeans_dask.runtime.view import View
 _MOST_UNNAMED = 64
 #: Means that are reported: some 20 MB of text.
 _MOST_VALUES = 2**20
-#: A name has up to so many columns, each at least so many standard deviations from the whole.
-_MOST_TRAITS, _LEAST_CONTRAST = 3, 0.5
-#: A category names a cluster only if it holds this share of it.
-_LEAST_SHARE = 0.5
 
 
 class Described(NamedTuple):
@@ -78,7 +75,7 @@ class Description:
                 columns, model.are_shares.tolist(), strict=True
             )
         ]
-        names = _names(model, means, moments.mean, spreads)
+        names = names_of(model, means, moments.mean, spreads)
         clusters = [
             {"name": name, "mean": own.tolist()} if weight else {"name": "empty", "mean": None}
             for name, own, weight in zip(names, means, weights, strict=True)
@@ -111,21 +108,3 @@ class SumInputs(ChunkPass[ClusterSums, ClusterSums]):
         n_limbs, n_columns = self.splitters.shape
         inputs = load._replace(n_features=n_columns)
         return centres_need(self.assigner.n_clusters, inputs, n_limbs)
-
-
-def _names(model: Model, means: Array, overall: Array, spreads: Array) -> list[str]:
-    """Such as "high spend, low visits, region=north", the strongest contrast first."""
-    columns, is_share = model.column_names, model.are_shares
-    contrasts = (means - overall) / np.where(spreads > 0, spreads, np.inf)
-    is_mute = is_share & ((means < _LEAST_SHARE) | (contrasts < 0))
-    strengths = np.where(is_mute, 0, np.abs(contrasts))
-
-    def trait(cluster: int, j: int) -> str:
-        level = "high" if contrasts[cluster, j] > 0 else "low"
-        return columns[j] if is_share[j] else f"{level} {columns[j]}"
-
-    strongest = np.argsort(-strengths, axis=1, kind="stable")[:, :_MOST_TRAITS]
-    return [
-        ", ".join(trait(c, j) for j in own if strengths[c, j] >= _LEAST_CONTRAST) or "near average"
-        for c, own in enumerate(strongest)
-    ]

@@ -7,6 +7,7 @@ from kmeans_dask.data.formats import format_of
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.opening import exported_columns
 from kmeans_dask.data.request import Request
+from kmeans_dask.data.source import StoredSource
 from kmeans_dask.data.writers.exports import exporter_for
 from kmeans_dask.data.writers.exports.base import Export
 from kmeans_dask.errors import SettingError
@@ -35,6 +36,23 @@ def export_labels(
     ids, carried = _columns_of(data, Request(id_column=id_column, carry=tuple(carry)))
     export = Export(absolute(path), on_workers, ids, carried, partition_by_cluster)
     exporter_for(export.path).write(labels, export)
+
+
+def export_sample(labels: Location, path: Location, points: Points) -> None:
+    """Write the rows that `assess` sampled, with their features as stored, to a new Parquet file.
+
+    The labels need `distances` and `n_sampled`. It reads the points once more.
+    """
+    dataset, rows = points.dataset, points.source
+    if not isinstance(rows, StoredSource) or len(rows.shape) > 1 or rows.is_sparse:
+        raise SettingError(
+            f"A sample is exported from stored, dense rows, and {rows.name} is not such. Use the "
+            "labels' `sampled` instead."
+        )
+    # A category's code would mean nothing to a reader.
+    carried = {column.name: column for column in dataset.carried} | dataset.categories
+    export = Export(absolute(path), on_workers, dataset.ids, tuple(carried.values()), False, rows)
+    exporter_for(".parquet").write(labels, export)
 
 
 def check_export(points: Points, path: Location | None) -> None:

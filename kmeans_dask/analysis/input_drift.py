@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kmeans_dask.algorithms.gaps import expect_gaps, gap_shares
 from kmeans_dask.algorithms.outcomes import SumCosts
 from kmeans_dask.algorithms.profile import Profiling, profile
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -38,6 +39,7 @@ def expect_input_drift(points: Any, model: Clusterer, *, with_inertia: bool = Tr
     with open_like_fit(model, points).view() as raw:
         view = raw.through(*fitted.steps)
         view.encoded.expect(Profiling.of(view))
+        expect_gaps(view)
         if with_inertia:
             view.expect(_SumCostsOnce(fitted.assigner))
 
@@ -55,10 +57,12 @@ def measure_input_drift(
     with open_like_fit(model, X).view() as raw:
         view = raw.through(*fitted.steps)
         view.encoded.expect(Profiling.of(view))
+        expect_gaps(view)
         if inertia is None:
             inertia = float(view.run(_SumCostsOnce(fitted.assigner)).inertia)
         moments, n_rows = profile(view.encoded).weighted, profile(view.encoded).n_rows
-    now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight)
+        gaps = gap_shares(view)
+    now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight, gaps)
     return _compared(now, inertia / n_rows, fitted)
 
 
@@ -69,7 +73,9 @@ def compare_fits(model: Clusterer, earlier: Clusterer) -> dict[str, Any]:
         return _compared(Baseline(np.empty(0), np.empty(0), np.nan), _cost_per_row(ours), theirs)
     named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
     means, spreads = named.in_columns(np.array([now.means, now.spreads]), ours.column_names)
-    return _compared(Baseline(means, spreads, now.cost), _cost_per_row(ours), named)
+    order = [ours.input_names.index(name) for name in named.input_names]
+    gaps = None if now.gaps is None else now.gaps[order]
+    return _compared(Baseline(means, spreads, now.cost, gaps), _cost_per_row(ours), named)
 
 
 def _cost_per_row(model: Model) -> float:
@@ -86,13 +92,18 @@ def _compared(now: Baseline, cost_per_row: float, model: Model) -> dict[str, Any
     if before is None or not len(now.means):
         found["reasons"]["feature_drift"] = _NO_COLUMNS
         return found
-    shifts, names = _shifts(now, before, model.are_shares), model.column_names
     found["unseen"] = _unseen_shares(now.means, model)
+    names, are_shares = list(model.column_names), model.are_shares
+    if now.gaps is not None and before.gaps is not None:
+        names += [f"the share of gaps in {name}" for name in model.input_names]
+        are_shares = np.append(are_shares, np.ones(model.n_features, bool))
+        now, before = _with_gaps(now, now.gaps), _with_gaps(before, before.gaps)
+    shifts = _shifts(now, before, are_shares)
     found["columns"] = [
         {
             "name": names[j],
             "shift": float(shifts[j]) if np.isfinite(shifts[j]) else None,
-            "is_share": bool(model.are_shares[j]),
+            "is_share": bool(are_shares[j]),
             "mean": float(now.means[j]),
             "spread": float(now.spreads[j]),
             "fitted_mean": float(before.means[j]),
@@ -106,6 +117,12 @@ def _compared(now: Baseline, cost_per_row: float, model: Model) -> dict[str, Any
             f"{worst['name']} has changed, and did not vary in the fit"
         )
     return found | {"feature_drift": worst["shift"]}
+
+
+def _with_gaps(rows: Baseline, gaps: Array) -> Baseline:
+    """As further columns, which are 1 where there was a gap."""
+    spreads = np.append(rows.spreads, np.sqrt(gaps * (1 - gaps)))
+    return rows._replace(means=np.append(rows.means, gaps), spreads=spreads)
 
 
 def _shifts(now: Baseline, before: Baseline, are_shares: Array) -> Array:

@@ -79,6 +79,10 @@ def _guess(criterion: str, table: Table) -> tuple[int, str]:
 
 def _caveat(level: Level, ks: list[int]) -> str:
     if level.parted_at:
-        return f", though k-means cuts elsewhere, and first parts them all at k = {level.parted_at}"
+        return (
+            ". But k-means with so many clusters does not follow those gaps: it first parts them "
+            f"all at k = {level.parted_at}. Use that k to keep every group apart, or check whether "
+            "a category or a few odd rows make the smallest"
+        )
     is_last = level.n_groups == ks[-1] and level.evidence in ("apart", "touching")
     return ", and there may be more, as no larger k was tried" if is_last else ""

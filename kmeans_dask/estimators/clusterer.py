@@ -12,6 +12,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.fitting import Fitting
+from kmeans_dask.algorithms.gaps import expect_gaps, gap_shares
 from kmeans_dask.algorithms.outcomes import Outcome, SumCosts
 from kmeans_dask.algorithms.profile import profile
 from kmeans_dask.algorithms.starts import STARTS, Called, Given, Start
@@ -191,11 +192,13 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             callback = functools.partial(_print_progress, callback)
         with points.view() as raw:
             fitting.expect(raw, seed, callback, resume)
+            expect_gaps(raw)
             view, kernel = features.fit(raw, seed)
             descent, outcome = fitting.run(view, metric, seed, callback, resume)
             found, columns = profile(view), profile(view.encoded).weighted
+            gaps = gap_shares(raw)
         cost = outcome.inertia / found.weighted.weight
-        baseline = Baseline(columns.mean, np.sqrt(columns.variance), cost)
+        baseline = Baseline(columns.mean, np.sqrt(columns.variance), cost, gaps)
         descent_alone = replace(descent, structure={})
         record = FitRecord(descent_alone, outcome.inertia, outcome.sizes, baseline=baseline)
         if fitting.batch_size:

@@ -97,6 +97,7 @@ class Baseline(NamedTuple):
     means: Array  #: Of each column, in the input's units.
     spreads: Array  #: Their standard deviations.
     cost: float  #: The inertia for each unit of weight.
+    gaps: Array | None = None  #: If they are filled in, their share in each of the input's columns.
 
 
 @dataclass(frozen=True, eq=False)

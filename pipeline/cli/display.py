@@ -50,7 +50,7 @@ def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
     shown = _MOST_FEATURES if metrics["feature_names"] or len(names) <= 2 * _MOST_FEATURES else 0
     rows = [
         [str(c["cluster"]), f"{c['size']:,}", f"{c['share']:.1%}", number(c["spread"], 3)]
-        + [number(value) for value in (c["centre"] or [])[:shown]]
+        + [number(value) for value in (c.get("mean") or c["centre"] or [])[:shown]]
         for c in clusters
     ]
     print_table(["Cluster", "Rows", "Share", "Spread", *names[:shown]], rows)

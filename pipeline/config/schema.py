@@ -219,6 +219,8 @@ class Duplicates(Section):
 class EvenSample(Section):
     n_rows: Count
     """Rows to draw evenly over the clusters. Duplicates, if they are sought, are left out."""
+    export: bool = False
+    """Whether to write those rows, with their features, to sample.parquet. It takes a read."""
 
 
 class Curate(Section):
@@ -402,6 +404,10 @@ class Job(Section):
         if model.algorithm == "balanced" and self.input.weights:
             raise ValueError("balanced bounds the number of rows. Remove input.weights")
         return self
+
+    @property
+    def exports_sample(self) -> bool:
+        return bool(self.curate.sample and self.curate.sample.export)
 
     @model_validator(mode="after")
     def _can_be_incremental(self) -> Self:

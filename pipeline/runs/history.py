@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from kmeans_dask.defaults import EXPORTS
+from kmeans_dask.defaults import DIALECT, EXPORTS
 from kmeans_dask.errors import FormatError
 from kmeans_dask.locations import SCRATCH, absolute
 from pipeline.config.loader import job_text
@@ -24,7 +24,7 @@ _STAMP = "%Y%m%dT%H%M%SZ"
 _RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{12}")
 #: What a run writes, and the drafts of it that a kill may leave.
 _OURS = re.compile(
-    r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|clusters\.csv"
+    r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|clusters\.csv|sample\.parquet"
     rf"|labels\.(zarr|{'|'.join(EXPORTS.values())})|(model|previous)\.zarr|manifest\.json(?=\.))"
     r"(\.[0-9a-f]{8}\.partial(\.old)?)?"
 )
@@ -164,6 +164,7 @@ class History:
             seed=job.seed,
             id_column=job.input.id_column,
             nodata=job.input.nodata,
+            dialect=job.input.model_dump(include=set(DIALECT), exclude_none=True),
             fingerprint=str(fingerprint),
             fingerprints=dataclasses.asdict(fingerprint),
             versions=versions(),

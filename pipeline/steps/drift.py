@@ -58,16 +58,14 @@ def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> No
     elif (drift := inputs["feature_drift"]) is None:
         listener.warning(f"The input has drifted: {inputs['reasons']['feature_drift']}.")
     elif drift > _MUCH_DRIFT * leeway:
-        listener.warning(
-            f"feature_drift is {drift:.3g}: {shift_of(inputs)}. Check its unit, or refit."
-        )
+        listener.warning(f"feature_drift is {drift:.3g}: {shift_of(inputs)}. Check it, or refit.")
     if (ratio := inputs["inertia_ratio"] or 0) > _MUCH_COST * leeway:
         listener.warning(f"inertia_ratio is {ratio:.3g}: the rows lie farther out than the fit's.")
     for column in inputs["columns"]:
         has_shrunk = column["spread"] * _MUCH_SHRINKING * leeway < column["fitted_spread"]
         if has_shrunk and not column["is_share"] and n_rows >= _FEWEST_FOR_SPREAD:
             listener.warning(
-                f"{column['name']} has lost most of its spread, as when its gaps are filled in."
+                f"{column['name']} has lost most of its spread. Check that it is still measured."
             )
     for name, share in inputs["unseen"].items():
         listener.warning(
@@ -79,6 +77,8 @@ def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> No
 def shift_of(inputs: dict[str, Any]) -> str:
     """The largest, in words."""
     column = inputs["columns"][0]
+    if column["is_share"]:
+        return f"{column['name']} is {column['mean']:.1%}, and was {column['fitted_mean']:.1%}"
     return (
         f"{column['name']} has the mean {column['mean']:.6g} and the spread "
         f"{column['spread']:.6g}, where the fit had {column['fitted_mean']:.6g} and "

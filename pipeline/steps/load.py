@@ -7,6 +7,7 @@ import kmeans_dask
 from kmeans_dask import Listener, Points
 from kmeans_dask.defaults import DIALECT
 from pipeline.config.schema import Job
+from pipeline.errors import JobError
 from pipeline.runs.history import find_model
 
 
@@ -28,6 +29,8 @@ def open_input(job: Job, listener: Listener, **options: Any) -> Points:
     points = kmeans_dask.open_points(job.input.path, listener=listener, **_settings(job), **options)
     if job.curate.duplicates:
         points.source.refuse_sparse("curate.duplicates")
+    if job.exports_sample and (points.source.is_sparse or len(points.shape) > 1):
+        raise JobError("curate.sample.export needs dense rows, and no raster. Leave it out.")
     return points
 
 

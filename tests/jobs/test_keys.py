@@ -111,6 +111,7 @@ CASES = {
     "output.metrics_file": Case(
         "job.prom", look=lambda job: results(job) and [*job.parent.glob("*.prom")]
     ),
+    "curate.sample.export": Case(True, {"curate.sample.n_rows": 9}),
     "features.log": Case([0]),
     "features.one_hot": Case(["a"], {"input.path": "plain.csv"}),
     "features.column_weights": Case({"a": 9}, {"input.path": "plain.csv"}),

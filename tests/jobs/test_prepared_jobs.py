@@ -97,3 +97,37 @@ def test_predict_takes_the_jobs_nodata_and_warns_of_a_column_that_is_lost(table,
     assert np.array_equal(pd.read_csv(tmp_path / "out.csv").label, done.labels)
     table.assign(age=np.nan).to_csv(tmp_path / "t.csv", index=False)
     assert "age has lost" in cli(*words, tmp_path / "other.csv").stderr
+
+
+def test_gaps_that_are_filled_in_still_count_as_drift(table, tmp_path):
+    checks = {"checks": {"feature_drift": {"max": 1}}}
+    job = write_job(tmp_path, "t.csv", 3, features=FEATURES, evaluate=checks)
+    run(job)
+    table.loc[:400, "age"] = np.nan
+    table[table.columns[::-1]].to_csv(tmp_path / "t.csv", index=False)
+    assert "the share of gaps in age is 4" in refusal("run", job, code=4)
+
+
+def test_clusters_that_would_share_a_name_are_told_apart(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n" + "0.5,0.5\n0.5,9.5\n99.5,-90.5\n99.5,99.5\n" * 3)
+    names = pd.read_csv(run(write_job(tmp_path, "t.csv", 4)).folder / "clusters.csv").name
+    assert set(names) == {"low a, lower b", "low a, higher b", "high a, low b", "high a, high b"}
+
+
+def test_init_and_predict_say_how_a_european_table_is_read(tmp_path):
+    (table := tmp_path / "t.csv").write_text("a;b\n" + "1,5;2.878,91\n9,5;12,5\n" * 3)
+    (job := tmp_path / "job.yaml").write_text(cli("init", table).stdout)
+    done = run(job, "--set", "model.n_clusters=2")
+    assert sorted(done.centres) == [[1.5, 2878.91], [9.5, 12.5]]
+    said = refusal("predict", done.folder, table, tmp_path / "out.csv", code=3)
+    assert "The run read its own table with --decimal , --thousands ." in said
+
+
+def test_an_exported_sample_holds_the_rows_as_they_were(table, tmp_path):
+    curate = {"sample": {"n_rows": 60, "export": True}}
+    ids = {"id_column": "customer"}
+    done = run(write_job(tmp_path, "t.csv", 3, input=ids, features=FEATURES, curate=curate))
+    sample = pd.read_parquet(done.folder / "sample.parquet")
+    assert sample.label.value_counts().tolist() == [20] * 3
+    wanted = table[table.customer.isin(sample.customer)].fillna({"region": ""})
+    pd.testing.assert_frame_equal(sample[table.columns], wanted.reset_index(drop=True))

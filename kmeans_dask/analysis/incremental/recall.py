@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kmeans_dask.algorithms.gaps import CountGaps
 from kmeans_dask.algorithms.outcomes import Costed, SumCosts
 from kmeans_dask.algorithms.profile import Profiling
 from kmeans_dask.algorithms.sampling import Draw, Picked
@@ -79,6 +80,8 @@ class Recall(ThreadExecutor):
                 return pass_.finish(
                     (features if depth == len(memory.model.steps) else inputs).profile
                 )
+            case CountGaps():
+                return tallies.gaps
             case SumClusters():
                 return Summed(tallies.cluster_sums(features), 0)
             case SumInputs():

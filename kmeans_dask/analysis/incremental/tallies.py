@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kmeans_dask.algorithms.gaps import expect_gaps, gap_counts
 from kmeans_dask.algorithms.lowest import Entries
 from kmeans_dask.algorithms.profile import Profile, Profiling, splitters_for
 from kmeans_dask.analysis.agreement import Agreement, Contingency
@@ -34,6 +35,7 @@ class Tallies(NamedTuple):
     spreads: Spreads  #: With the model's centres for means.
     typical: Entries
     pairs: Array  #: Rows of a cluster, a known label, and how often the two meet.
+    gaps: Array | None  #: As from `CountGaps`.
 
     def from_row(self, first: int) -> "Tallies":
         return self._replace(typical=self.typical._replace(indices=self.typical.indices + first))
@@ -50,6 +52,7 @@ class Tallies(NamedTuple):
             SumSpreads(assigner, assigner.centres).merge(self.spreads, other.spreads),
             TypicalRows(assigner).merge(self.typical, other.typical),
             _as_pairs(Agreement(assigner).merge(self.contingency, other.contingency)),
+            None if self.gaps is None else self.gaps + other.gaps,
         )
 
     @property
@@ -89,6 +92,7 @@ def tallies_of(view: View, assigner: Assigner, writing: Pass[Any, Any]) -> Talli
     views = [view.encoded, view] if view.encoded.steps != view.steps else [view]
     profiling = _Unfinished(Profiling.of(view))
     views[0].expect(profiling)
+    expect_gaps(view)
     profiles = [each.run(profiling) for each in reversed(views)][::-1]
     summing = [
         SumInputs(assigner, _splitters(found, each), len(each.steps))
@@ -103,7 +107,9 @@ def tallies_of(view: View, assigner: Assigner, writing: Pass[Any, Any]) -> Talli
     )
     totals = (ExactSum.of(own.limbs.swapaxes(0, 1)) for own in sums)
     stages = list(map(Stage, profiles, totals))
-    return Tallies(stages, sums[0].counts, spreads, typical, _as_pairs(contingency))
+    return Tallies(
+        stages, sums[0].counts, spreads, typical, _as_pairs(contingency), gap_counts(view)
+    )
 
 
 def _splitters(found: Profile, view: View) -> Array:

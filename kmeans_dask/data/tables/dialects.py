@@ -9,7 +9,8 @@ from kmeans_dask.errors import SettingError
 
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "NULL", "null", "None", "NaN", "nan", "-", r"\N")
 ENCODING_REMEDY = (
-    f"Save it as UTF-8, or set `encoding` to one of {', '.join(get_args(defaults.Encoding))}."
+    f"Save it as UTF-8, or set `encoding` to one of {', '.join(get_args(defaults.Encoding))}. "
+    "A spreadsheet in Western Europe or the Americas usually writes windows-1252."
 )
 
 

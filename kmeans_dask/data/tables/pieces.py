@@ -122,5 +122,10 @@ def _no_number(complaint: str, value: str) -> DataError:
             "Correct or empty the cell, or leave the column out with `columns`. For a line of "
             "units under the header set `units_rows: 1`, and for lines above it `skip_rows`."
         )
-    decimal_comma = re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", value)
-    return AmbiguousInputError(f"{complaint} {remedy}", {"decimal": ","} if decimal_comma else {})
+    marks: dict[str, object] = {}
+    if re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", value):
+        marks = {"decimal": ","}
+    elif re.fullmatch(r"-?\d{1,3}(\.\d{3})+,\d+", value):
+        marks = {"decimal": ",", "thousands": "."}
+        remedy = 'If that is how numbers are written, set `decimal: ","` and `thousands: "."`.'
+    return AmbiguousInputError(f"{complaint} {remedy}", marks)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kmeans_dask.data.members import Column
-from kmeans_dask.data.source import Source
+from kmeans_dask.data.source import Source, StoredSource
 from kmeans_dask.data.spreading import Spread, wherever_possible
 from kmeans_dask.data.stored_files import make_folder, remove_folder
 from kmeans_dask.errors import DataError, SettingError
@@ -20,6 +20,8 @@ class Export(NamedTuple):
     ids: Column | None = None
     carried: tuple[Column, ...] = ()
     partition_by_cluster: bool = False
+    #: If only the sampled rows are wanted, the source of their features.
+    sampled_from: StoredSource | None = None
 
     def run(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         return list(wherever_possible(self.spread, function, items))

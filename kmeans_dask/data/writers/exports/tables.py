@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from kmeans_dask.data.dataset import most_chunk_rows
 from kmeans_dask.data.members import Column
 from kmeans_dask.data.source import Source
 from kmeans_dask.data.spreading import slices, task_slices
@@ -20,6 +21,7 @@ from kmeans_dask.data.writers.exports.ids import check_ids, restored, restored_t
 from kmeans_dask.data.writers.groups import RESULTS
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
+from kmeans_dask.exact.arrays import Array
 
 #: Values of results in a block. Carried text may be long.
 _BLOCK_VALUES, _CARRYING_VALUES = 2**18, 2**15
@@ -57,6 +59,8 @@ class Rows:
             self._copied[name] = column
         self._types = {name: restored_type(c, export.spread) for name, c in self._copied.items()}
         self._values_per_block = _CARRYING_VALUES if export.carried else _BLOCK_VALUES
+        self._features = export.sampled_from
+        self._carried_names = {column.name for column in export.carried}
 
     def tasks(self) -> list[slice]:
         cuts = next((column.task_cuts() for column in self._copied.values()), None)
@@ -66,14 +70,36 @@ class Rows:
         readers = {name: column.reader() for name, column in self._copied.items()}
         width = math.prod(self.shape[1:])
         widest = max(math.prod(array.array.shape[1:]) for array in self._results.values())
-        for here in slices(rows, max(1, self._values_per_block // widest)):
+        step = max(1, self._values_per_block // widest)
+        if self._features:
+            [[step, *_]] = self._features.block_sizes(most_chunk_rows(self._features.n_features))
+        read_features = self._features.reader() if self._features else None
+        for here in slices(rows, step):
             numbers = np.arange(here.start * width, here.stop * width)
             columns = {self._id_name: numbers} | self._results_of(here)
             columns |= {"row": numbers} if self._numbers_rows else {}
             for name, read in readers.items():
                 kind = self._types[name]
                 columns[name] = read(here) if kind is None else restored(read(here), kind)
-            yield pa.table(columns)
+            block = pa.table(columns)
+            yield self._sampled(block, read_features((here,))) if read_features else block
+
+    def _sampled(self, block: Any, features: Array) -> Any:
+        """Named features get a column each, unless they are carried. Others are one vector."""
+        assert self._features
+        is_sampled = block["sampled"].to_numpy()
+        values = features[is_sampled]
+        values = values.astype(np.result_type(values, np.float32))  # Few readers know float16.
+        block = block.filter(is_sampled).drop_columns("sampled")
+        columns = {"features": pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])}
+        if names := self._features.feature_names:
+            columns = {name: pa.array(values[:, j]) for j, name in enumerate(names)}
+        for name, cells in columns.items():
+            if name not in self._carried_names:
+                block = block.append_column(
+                    f"input_{name}" if name in block.column_names else name, cells
+                )
+        return block
 
     def _results_of(self, rows: slice) -> dict[str, Any]:
         found, is_skipped = {}, None

@@ -4,15 +4,24 @@ All of them come from the eight-point example. Each `expected.json` holds what m
 """
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import duckdb
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
-from kmeans_dask import KMeans, export_labels, load_model, load_state, open_points
+from kmeans_dask import (
+    KMeans,
+    export_labels,
+    load_model,
+    load_state,
+    measure_input_drift,
+    open_points,
+)
 from kmeans_dask.errors import FormatError
 from released_fits import CASES, digest_of
 from support import EIGHT, cli, refusal, run
@@ -174,3 +183,31 @@ def test_a_tree_and_offsets_give_what_they_gave_and_their_checkpoints_resume(nam
     assert -model.score(EIGHT) == model.inertia_ == expected["inertia"]
     model.fit(EIGHT, resume=load_state((folder / f"{name}.npz").read_bytes()))
     assert model.labels_.tolist() == expected["fitted"]
+
+
+PREPARED = V1.with_name("v1-prepared")
+
+
+def test_a_prepared_model_its_pickle_and_a_linear_kernel_give_what_they_gave():
+    expected = json.loads((PREPARED / "expected.json").read_text())
+    table = pd.concat(map(pd.read_csv, sorted(PREPARED.glob("days/*"))))
+    saved = load_model(max(PREPARED.glob("runs/fit/2*")) / "model.zarr")
+    for model in (saved, pickle.loads((PREPARED / "estimator.pickle").read_bytes())):
+        assert model.transform(table).tolist() == expected["transform"]
+        assert model.center_names_.tolist() == expected["names"]
+        np.testing.assert_allclose(model.cluster_centers_, expected["centres"], 1e-14)
+        assert model.prepare.column_weights == {"spend": 2}
+        assert measure_input_drift(model, table)["feature_drift"] == 0
+    linear = load_model(PREPARED / "linear-kernel.zarr")
+    assert linear.transform(EIGHT).tolist() == expected["linear"]
+
+
+def test_pinned_promoted_and_incremental_runs_go_on(tmp_path):
+    folder = shutil.copytree(PREPARED, tmp_path / "copy")
+    labels = json.loads((folder / "expected.json").read_text())["labels"]
+    listed = json.loads(cli("runs", folder / "fit.yaml", "--json").stdout)
+    marks = [(entry["pinned"], entry["promoted"], entry["latest"]) for entry in listed]
+    assert marks == [(True, False, False), (False, True, True)]
+    for name in ("label.yaml", "fit.yaml"):
+        assert run(folder / name).labels.tolist() == labels
+    assert [Path(entry["run_dir"]).exists() for entry in listed] == [True, False]

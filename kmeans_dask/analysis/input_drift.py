@@ -9,6 +9,8 @@ import numpy as np
 from kmeans_dask.algorithms.gaps import expect_gaps, gap_shares
 from kmeans_dask.algorithms.outcomes import SumCosts
 from kmeans_dask.algorithms.profile import Profiling, profile
+from kmeans_dask.data.source import places_of
+from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.exact.arrays import Array
@@ -72,8 +74,11 @@ def compare_fits(model: Clusterer, earlier: Clusterer) -> dict[str, Any]:
     if (now := ours.record.baseline) is None:
         return _compared(Baseline(np.empty(0), np.empty(0), np.nan), _cost_per_row(ours), theirs)
     named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
+    ours = replace(ours, feature_names=ours.feature_names or theirs.feature_names)
+    if ours.n_features != theirs.n_features or set(ours.input_names) != set(named.input_names):
+        raise DataError(f"The earlier model has other features: {theirs.input_names[:20]}.")
     means, spreads = named.in_columns(np.array([now.means, now.spreads]), ours.column_names)
-    order = [ours.input_names.index(name) for name in named.input_names]
+    order = places_of(named.input_names, ours.input_names, "The model")
     gaps = None if now.gaps is None else now.gaps[order]
     return _compared(Baseline(means, spreads, now.cost, gaps), _cost_per_row(ours), named)
 

@@ -82,7 +82,7 @@ class KernelSettings:
         embedding = graph.embedding(k, seed)
         if isinstance(embedding, Linear):
             view.listener.notice("The kernel found no better clusters than plain k-means does.")
-        elif graph.n_pieces > k:
+        if graph.n_pieces > k:
             view.listener.warning(
                 f"The data falls into {graph.n_pieces} separate pieces, more than n_clusters="
                 f"{k}, so some are joined arbitrarily. Ask for more clusters."

@@ -164,3 +164,11 @@ def test_repeated_names_of_variables_still_match_by_name():
     np.testing.assert_array_equal(
         model.predict(cells(ROWS[:, [5, 1, 2, 3, 4, 0]], "ebbcda")), model.labels_
     )
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, pd.NA])
+def test_a_known_label_that_is_missing_is_no_class(gap):
+    rows, known = np.repeat([[0.0], [9]], 6, axis=0), np.repeat(np.array(["a", "b"], object), 6)
+    known[::3] = gap
+    points = open_points(rows, reference=pd.Series(known, dtype=object))
+    assert evaluate(KMeans(2).fit(rows), points)["scores"]["ari"] == 1

@@ -167,6 +167,15 @@ def test_drift_under_pca_is_in_the_columns_own_deviations():
     assert kd.measure_drift(first, nights[1])["largest_move"] < 0.2
 
 
+def test_fits_with_and_without_names_are_compared_by_place():
+    table = customers(50, gaps=0)[NUMBERS]
+    named, plain = KMeans(2).fit(table), KMeans(2).fit(table.to_numpy())
+    assert kd.compare_fits(plain, named)["feature_drift"] == 0
+    assert kd.compare_fits(named, plain)["feature_drift"] == 0
+    with pytest.raises(DataError, match="other features"):
+        kd.compare_fits(named, KMeans(2).fit(table.add_prefix("x")))
+
+
 def test_a_rare_category_that_comes_and_goes_is_no_drift():
     nights = customers(5000, 1, gaps=0), customers(5000, 2, gaps=0)
     nights[0].loc[:0, "region"] = nights[1].loc[:8, "region"] = "abroad"

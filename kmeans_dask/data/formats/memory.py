@@ -58,7 +58,11 @@ class MemoryFormat(Format):
         name = column_name(role)
         _check_array_like(data, name)
         if role == "reference" and np.asarray(data).dtype.kind in "OSU":
-            data = np.unique(np.asarray(data).astype(str), return_inverse=True)[1]
+            import pandas
+
+            labels = np.asarray(data)
+            classes = np.unique(labels.astype(str), return_inverse=True)[1]
+            data = np.where(pandas.isna(labels), np.nan, classes)
         values = np.asarray(data, float)
         if values.ndim == 0:
             values = np.broadcast_to(values, shape)

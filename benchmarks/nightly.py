@@ -11,14 +11,8 @@ from benchmarks.harness import COMMAND, print_header, print_row, run_sections, u
 from kmeans_dask import KMeans
 
 _DAYS = 100
-#: By name: the files' ending, a day's rows, their columns, the clusters and the export.
-_CASES = {
-    "Parquet, wide": ("parquet", 100_000, 128, 256, "none"),
-    "Parquet, wide, exported with ids": ("parquet", 100_000, 128, 256, "parquet"),
-    "Parquet, narrow": ("parquet", 500_000, 8, 8, "none"),
-    "Parquet, narrow, exported with ids": ("parquet", 500_000, 8, 8, "parquet"),
-    "CSV": ("csv", 100_000, 32, 32, "none"),
-}
+#: The files' ending, a day's rows, their columns, and the clusters.
+_CASES = [("parquet", 100_000, 128, 256), ("parquet", 500_000, 8, 8), ("csv", 100_000, 32, 32)]
 
 
 def _day(day: int, n_rows: int, width: int, k: int) -> pd.DataFrame:
@@ -41,7 +35,7 @@ def _write(path: Path, day: int, n_rows: int, width: int, k: int) -> None:
 
 def _run(folder: str, export: str, incremental: bool) -> tuple[float, dict]:
     job = {
-        "name": f"job-{incremental}",
+        "name": f"{export}-{incremental}",
         "input": {"path": "days"} | ({} if export == "none" else {"id_column": "id"}),
         "model": {"path": "model.zarr"},
         "output": {"incremental": incremental, "export": export},
@@ -52,23 +46,32 @@ def _run(folder: str, export: str, incremental: bool) -> tuple[float, dict]:
     return usage.seconds, json.loads(metrics.read_text())
 
 
+def _compare(folder: str, export: str) -> list[float]:
+    seconds, ours = _run(folder, export, incremental=True)
+    full_seconds, full = _run(folder, export, incremental=False)
+    if (ours["inertia"], ours["clusters"]) != (full["inertia"], full["clusters"]):
+        raise SystemExit("The two runs differ.")
+    error = abs(ours["scores"]["davies_bouldin"] / full["scores"]["davies_bouldin"] - 1)
+    return [full_seconds, seconds, seconds / full_seconds, error]
+
+
 def next_day() -> None:
-    print_header(["A day", "Full, s", "Incremental, s", "Ratio", "Davies-Bouldin is off by"])
-    for name, (ending, *shape, export) in _CASES.items():
+    print_header(
+        ["A day", "Export", "Full, s", "Incremental, s", "Ratio", "Davies-Bouldin's error"]
+    )
+    for ending, *shape in _CASES:
+        exports = ("none", "parquet") if ending == "parquet" else ("none",)
         with tempfile.TemporaryDirectory() as folder:
             (days := Path(folder, "days")).mkdir()
             KMeans(shape[2]).fit(_day(0, *shape)).save(f"{folder}/model.zarr")
             for day in range(_DAYS):
                 _write(days / f"{day}.{ending}", day, *shape)
-            _run(folder, export, incremental=True)
+            for export in exports:
+                _run(folder, export, incremental=True)
             _write(days / f"{_DAYS}.{ending}", _DAYS, *shape)
-            seconds, ours = _run(folder, export, incremental=True)
-            full_seconds, full = _run(folder, export, incremental=False)
-        if (ours["inertia"], ours["clusters"]) != (full["inertia"], full["clusters"]):
-            raise SystemExit(f"{name}: the two runs differ.")
-        error = abs(ours["scores"]["davies_bouldin"] / full["scores"]["davies_bouldin"] - 1)
-        size = f"{name}: {shape[0]:,} × {shape[1]}, k = {shape[2]}"
-        print_row([size, full_seconds, seconds, seconds / full_seconds, error])
+            name = f"{ending}, {shape[0]:,} × {shape[1]}, k = {shape[2]}"
+            for export in exports:
+                print_row([name, export, *_compare(folder, export)])
 
 
 if __name__ == "__main__":

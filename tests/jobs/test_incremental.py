@@ -99,7 +99,7 @@ def test_another_model_or_a_damaged_cache_is_labelled_afresh(tmp_path):
     assert rows_read(run(some)) == 1200
     first, second, _ = tmp_path.glob("runs/some/labelled/*")
     (first / "record.npz").write_bytes((first / "record.npz").read_bytes()[:-99])
-    (second / "labels.zarr/labels/c/0").unlink()
+    (second / "results.parquet").write_bytes(b"")
     done = run(some, "--force")
     assert rows_read(done) == 800
     assert_as_a_full_run(done, run(every))

@@ -1,16 +1,26 @@
-"""The ids and the carried columns of each file, which a shard keeps for the export."""
+"""What a shard keeps for each row: its results, and its id and carried columns for the export.
 
+They are Parquet, of which a hundred small files open ten times as fast as so many Zarr arrays.
+"""
+
+import functools
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 from kmeans_dask.analysis.incremental import shards
 from kmeans_dask.analysis.incremental.shards import Layout
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.members import Column
-from kmeans_dask.data.spreading import slices
+from kmeans_dask.data.spreading import slices, wherever_possible
 from kmeans_dask.data.stored_files import new_file
+from kmeans_dask.data.stores.nodes import open_node
+from kmeans_dask.runtime.spreading import on_workers
 
 #: Rows of ids or of carried text that are copied at once.
-_COLUMN_ROWS = 2**16
+_COLUMN_ROWS = 2**17
+#: Chunks of labels that a task writes, which Zarr encodes side by side.
+_TASK_CHUNKS = 4
 
 
 def exported(dataset: Dataset) -> list[Column]:
@@ -32,10 +42,45 @@ def layout_of(dataset: Dataset, chose_columns: bool) -> Layout:
 
 
 def copy_columns(columns: list[Column], n_rows: int, target: str) -> None:
+    _write({column.name: column.reader() for column in columns}, n_rows, target)
+
+
+def copy_results(labels: str, n_rows: int, target: str) -> None:
+    """From the group that `label_writing` has filled."""
+    arrays = dict(open_node(labels).arrays())
+    _write({name: functools.partial(_cells, a) for name, a in arrays.items()}, n_rows, target)
+
+
+def _cells(array: Any, rows: slice) -> Any:
+    import pyarrow as pa
+
+    values = array[rows]
+    if values.ndim == 1:
+        return pa.array(values)
+    return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+
+
+def join_results(folders: list[str], targets: dict[str, Any]) -> None:
+    """Fill the whole input's arrays from the shards, on the workers."""
+    from kmeans_dask.data.tables.parquet_files import ParquetFiles
+
+    files = ParquetFiles("the cache", [f"{folder}/{shards.RESULTS}" for folder in folders])
+    columns, [side] = list(map(files.column, targets)), targets["labels"].chunks
+    tasks = slices(slice(0, files.n_rows), _TASK_CHUNKS * side)
+    list(wherever_possible(on_workers, functools.partial(_fill, columns, targets), tasks))
+
+
+def _fill(columns: list[Column], targets: dict[str, Any], rows: slice) -> None:
+    for column in columns:
+        target, cells = targets[column.name], column.reader()(rows)
+        values = cells.flatten() if target.ndim > 1 else cells
+        target[rows] = values.to_numpy().reshape(-1, *target.shape[1:])
+
+
+def _write(readers: dict[str, Callable[[slice], Any]], n_rows: int, target: str) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    readers = {column.name: column.reader() for column in columns}
     blocks = (
         pa.table({name: read(rows) for name, read in readers.items()})
         for rows in slices(slice(0, n_rows), _COLUMN_ROWS)

@@ -2,13 +2,20 @@
 
 import functools
 import json
+import operator
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask import __version__, defaults
 from kmeans_dask.analysis.incremental import shards
-from kmeans_dask.analysis.incremental.columns import copy_columns, exported, kept_columns, layout_of
+from kmeans_dask.analysis.incremental.columns import (
+    copy_columns,
+    copy_results,
+    exported,
+    kept_columns,
+    layout_of,
+)
 from kmeans_dask.analysis.incremental.points import LabelledPoints, Unread
 from kmeans_dask.analysis.incremental.recall import Memory
 from kmeans_dask.analysis.incremental.samples import DrawFromFile, Pool, kept_rows
@@ -27,7 +34,7 @@ from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.events import Listener
 from kmeans_dask.locations import Location, absolute, is_path
-from kmeans_dask.runtime.points import open_points
+from kmeans_dask.runtime.points import Points, open_points
 from kmeans_dask.runtime.spreading import on_workers
 from kmeans_dask.runtime.steps import digest_of, digests
 from kmeans_dask.runtime.traffic import Traffic, in_turn
@@ -158,11 +165,11 @@ class _Labeller:
     ) -> Shard | None:
         """None if the file has no rows."""
         remove_folder(folder)
-        make_folder(folder, parents=True)
+        make_folder(scratch := f"{folder}/scratch", parents=True)
         listener = _WarningsOnly(self.listener) if self.n_read else self.listener
         settings: dict[str, Any] = self.settings | ({"columns": columns} if columns else {})
         try:
-            opened = open_points(file, convert_in=f"{folder}/text", listener=listener, **settings)
+            opened = open_points(file, convert_in=scratch, listener=listener, **settings)
         except EmptyInputError:
             remove_folder(folder)
             return None
@@ -171,7 +178,7 @@ class _Labeller:
             raise SettingError(f"incremental needs files of rows, and {file} holds a grid.")
         count = min(pool.size, points.n_rows) + 1
         drawing = DrawFromFile(count=count, cap=pool.cap, seed=self.seed, first_row=first_row)
-        labels = f"{folder}/{shards.LABELS}"
+        labels = f"{scratch}/labels.zarr"
         with (
             points.view() as raw,
             label_writing(self.model, self.results, points, labels) as writing,
@@ -184,10 +191,8 @@ class _Labeller:
             tallies = tallies_of(raw.through(*self.model.steps), self.model.assigner, writing)
             kept = pool.add(drawing.kept(raw.run(drawing).sample))
             self.traffic = in_turn(self.traffic, points.traffic())
-        if kept_beside := exported(points.dataset):
-            copy = functools.partial(copy_columns, kept_beside, points.n_rows)
-            list(wherever_possible(on_workers, copy, [f"{folder}/{shards.COLUMNS}"]))
-        remove_folder(f"{folder}/text")
+        _keep_rows(points, labels, folder)
+        remove_folder(scratch)
         if self._folder_of(file) != folder:
             raise DataError(f"{file} changed while it was read. Try again when it is complete.")
         shard = Shard(
@@ -210,3 +215,13 @@ class _Labeller:
         skips = "skip" in (self.estimator.missing, self.settings.get("missing"))
         chunk_rows = most_chunk_rows(1)
         return Dataset(sources, chunk_rows, skips, ids, tuple(columns), self.model.takes_gaps)
+
+
+def _keep_rows(points: Points, labels: str, folder: str) -> None:
+    n_rows = points.n_rows
+    copies = [functools.partial(copy_results, labels, n_rows, f"{folder}/{shards.RESULTS}")]
+    if columns := exported(points.dataset):
+        copies.append(
+            functools.partial(copy_columns, columns, n_rows, f"{folder}/{shards.COLUMNS}")
+        )
+    list(wherever_possible(on_workers, operator.call, copies))

@@ -1,7 +1,5 @@
 """An executor that answers an assessment's passes from the shards, and reads no rows."""
 
-import bisect
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,21 +14,18 @@ from kmeans_dask.algorithms.sampling import Draw, Picked, Sample
 from kmeans_dask.algorithms.tallying import SumClusters, Summed
 from kmeans_dask.analysis.agreement import Agreement
 from kmeans_dask.analysis.description import SumInputs
+from kmeans_dask.analysis.incremental.columns import join_results
 from kmeans_dask.analysis.incremental.samples import Kept
-from kmeans_dask.analysis.incremental.shards import LABELS
 from kmeans_dask.analysis.incremental.tallies import Tallies
 from kmeans_dask.analysis.scores import Spreads, SumSpreads
 from kmeans_dask.analysis.typical import TypicalRows
 from kmeans_dask.data.dataset import Dataset
-from kmeans_dask.data.spreading import slices, wherever_possible
-from kmeans_dask.data.stores.nodes import open_node
-from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.sums import ExactSum
 from kmeans_dask.model.model import Model
 from kmeans_dask.runtime.executors.threads import ThreadExecutor
 from kmeans_dask.runtime.passes import Pass
 from kmeans_dask.runtime.settings import current_device
-from kmeans_dask.runtime.spreading import on_workers
 from kmeans_dask.runtime.steps import Steps, begins_with, digests
 from kmeans_dask.runtime.writing import WriteRows
 
@@ -134,27 +129,4 @@ class Recall(ThreadExecutor):
         targets = {output.target.basename: output.target for output in writing.outputs}
         if any(memory.results.get(name) != array.shape[1:] for name, array in targets.items()):
             raise needs_rows()
-        joiner = _Joiner(memory.folders, [0, *itertools.accumulate(memory.sizes)], targets)
-        blocks = slices(slice(0, sum(memory.sizes)), targets["labels"].chunks[0])
-        list(wherever_possible(on_workers, joiner.write, blocks))
-
-
-@dataclass(frozen=True)
-class _Joiner:
-    folders: list[str]
-    starts: list[int]
-    targets: dict[str, Any]
-
-    def write(self, rows: slice) -> None:
-        first = bisect.bisect_right(self.starts, rows.start) - 1
-        files = range(first, bisect.bisect_left(self.starts, rows.stop))
-        for name, target in self.targets.items():
-            target[rows] = np.concatenate([self._read(file, name, rows) for file in files])
-
-    def _read(self, file: int, name: str, rows: slice) -> Any:
-        start, folder = self.starts[file], self.folders[file]
-        own = slice(max(rows.start - start, 0), rows.stop - start)
-        try:
-            return open_node(f"{folder}/{LABELS}/{name}")[own]
-        except (ValueError, RuntimeError) as error:
-            raise DataError(f"{folder} is damaged ({error}). Remove it: it is a cache.") from error
+        join_results(memory.folders, targets)

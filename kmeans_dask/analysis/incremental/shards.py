@@ -25,7 +25,7 @@ from kmeans_dask.locations import filesystem
 #: A shard's name is a digest of its file, the model and the settings.
 NAME = re.compile(r"file-[0-9a-f]{24}")
 #: In a shard's folder. The record is written last.
-LABELS, COLUMNS, _RECORD = "labels.zarr", "columns.parquet", "record.npz"
+RESULTS, COLUMNS, _RECORD = "results.parquet", "columns.parquet", "record.npz"
 
 
 class Layout(NamedTuple):

@@ -1,6 +1,7 @@
 """Finding ids that are missing or repeated, and the type of those that were stored as text."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,8 @@ from kmeans_dask.events import Listener
 _BLOCK_ROWS, _TASK_ROWS = 2**16, 2**20
 #: Equal hashes of unequal ids are rare, so a few pairs are enough to look at.
 _PAIRS = 8
+#: Ids in no order do not rise for so long by chance.
+_FIRST_ROWS = 64
 
 
 def _tasks(column: Column) -> list[slice]:
@@ -34,6 +37,8 @@ def _blocks(column: Column, rows: slice) -> Iterator[Any]:
 
 
 def check_ids(ids: Column, spread: Spread, listener: Listener, are_needed: bool) -> None:
+    if _only_rise(ids, spread):
+        return
     where, n_rows, first_gap = f"{ids.origin}: {ids.name!r}", 0, None
     with connect() as database:
         database.execute("CREATE TABLE seen (code UBIGINT, place BIGINT)")
@@ -61,6 +66,27 @@ def check_ids(ids: Column, spread: Spread, listener: Listener, are_needed: bool)
                 "(counting from 0), so a join on it would multiply rows. Name another `id_column`."
             )
             return
+
+
+def _only_rise(ids: Column, spread: Spread) -> bool:
+    """Ids often do, and then none repeats. Others mostly show it in their first rows."""
+    if _ends_if_rising(ids, slice(0, min(ids.shape[0], _FIRST_ROWS))) is None:
+        return False
+    ends = list(wherever_possible(spread, functools.partial(_ends_if_rising, ids), _tasks(ids)))
+    rising = [pair for pair in ends if pair]
+    return rising == ends and all(a[1] < b[0] for a, b in itertools.pairwise(rising))
+
+
+def _ends_if_rising(ids: Column, rows: slice) -> tuple[int, int] | None:
+    ends = None
+    for block in _blocks(ids, rows):
+        if not pa.types.is_integer(block.type) or block.null_count:
+            return None
+        values = block.to_numpy()
+        if (ends and values[0] <= ends[1]) or (values[1:] <= values[:-1]).any():
+            return None
+        ends = ends[0] if ends else int(values[0]), int(values[-1])
+    return ends
 
 
 def _hashes(ids: Column, rows: slice) -> Any:

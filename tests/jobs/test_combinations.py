@@ -134,7 +134,6 @@ def interrupt(record):
     return True
 
 
-@pytest.mark.filterwarnings("ignore::kmeans_dask.errors.DataWarning")
 @pytest.mark.parametrize(
     "case", pairwise_cover(), ids=lambda case: "-".join(map(str, case.values()))
 )

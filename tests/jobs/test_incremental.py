@@ -46,7 +46,6 @@ def assert_as_a_full_run(done, full, estimated=()):
         pd.testing.assert_frame_equal(read(done.folder / export.name), read(export))
 
 
-@pytest.mark.filterwarnings("ignore:The data falls into")
 @pytest.mark.parametrize(("ending", "kind"), [("parquet", KMeans), ("csv", KernelKMeans)])
 def test_new_changed_and_lost_files(ending, kind, tmp_path):
     model = kind(3, prepare=Prepare("median", ["spend"], ["region"]), scale="standard")

@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 import psutil
 import pytest
+import xarray as xr
 from distributed import Client, get_task_stream
 
 from file_samples import written
@@ -141,4 +142,8 @@ def test_workers_read_convert_and_export_each_kind_of_file(tmp_path):
             expected = run(job, "--set", f"name=threads-{name}")
             assert found.bytes == expected.bytes
             [ours], [theirs] = (done.folder.glob("labels.[!z]*") for done in (found, expected))
-            assert ours.read_bytes() == theirs.read_bytes()
+            if export == "netcdf":  # HDF5 does not always put a variable's header in one place.
+                datasets = (xr.load_dataset(path, decode_cf=False) for path in (ours, theirs))
+                xr.testing.assert_identical(*datasets)
+            else:
+                assert ours.read_bytes() == theirs.read_bytes()

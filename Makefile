@@ -27,7 +27,7 @@ $(LOWEST)/lowest.txt: pyproject.toml
 	test -x $(LOWEST)/bin/python || uv venv -q --python $(PYTHON) $(LOWEST)
 	rm -f $@
 	uv pip compile -q $< --python $(LOWEST) --resolution lowest-direct --no-deps \
-		--extra s3 --extra geo --extra netcdf --extra anndata \
+		--extra s3 --extra geo --extra netcdf --extra anndata --extra delta --extra iceberg \
 		--no-header --no-annotate -o $@
 
 lint: $(VENV)/dev.installed

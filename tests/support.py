@@ -14,6 +14,7 @@ from pipeline.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("kmeans-dask"))
+SECRET = "not-a-real-secret"
 EIGHT = np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float)
 #: A memory limit that leaves no room for a cache.
 NO_CACHE = "450MB"

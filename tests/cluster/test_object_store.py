@@ -9,9 +9,7 @@ import time
 import fsspec
 import numpy as np
 import pytest
-import s3fs
 import zarr
-from moto.server import ThreadedMotoServer
 
 from file_samples import written
 from kmeans_dask import KMeans, load_model, open_points
@@ -21,27 +19,9 @@ from pipeline.runs.files import Folder
 from pipeline.runs.lock import locked
 from processes import Command
 from servers import Answer, Relay
-from support import blobs, cli, refusal, run, store, write_job
+from support import SECRET, blobs, cli, refusal, run, store, write_job
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-SECRET = "not-a-real-secret"
-
-
-@pytest.fixture(scope="module")
-def s3():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        patch.setenv("AWS_ACCESS_KEY_ID", "testing")
-        patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("NO_PROXY", "127.0.0.1")
-        fs = s3fs.S3FileSystem(use_listings_cache=False)
-        fs.mkdir("bucket")
-        yield fs
-    server.stop()
 
 
 def test_a_job_reads_and_writes_s3(s3, tmp_path):

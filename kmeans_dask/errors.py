@@ -28,6 +28,10 @@ class EmptyInputError(DataError):
     """The input is in order, but has no rows that can be used."""
 
 
+class InputNotReadyError(DataError):
+    """Another process is still writing the input, or has locked it. Trying again may help."""
+
+
 class AbsentColumnError(DataError):
     """A table lacks the column `name`."""
 

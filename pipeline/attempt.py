@@ -161,10 +161,10 @@ class Attempt:
             journal.notice(describe_reads(self.reads))
             if exported:
                 with journal.stage("export"):
-                    by_cluster = job.output.partition_by_cluster
-                    kmeans_dask.export_labels(
-                        labels, folder.of(exported), data=points, partition_by_cluster=by_cluster
+                    layout = job.output.model_dump(
+                        include={"partition_by_cluster", "escape_formulas"}
                     )
+                    kmeans_dask.export_labels(labels, folder.of(exported), data=points, **layout)
             if job.exports_sample:
                 with journal.stage("sample"):
                     kmeans_dask.export_sample(labels, folder.of("sample.parquet"), points)

@@ -31,6 +31,7 @@ _CODES: list[tuple[Any, int]] = [
     (KeyboardInterrupt, 130),
     (Terminated, 143),
     ((JobError, errors.SettingError, errors.MemoryLimitError), 2),
+    (errors.InputNotReadyError, 75),
     (errors.DataError, 3),
     (ChecksFailedError, 4),
     ((LockedError, InputChangedError, errors.ClusterUnavailableError), 75),

@@ -8,7 +8,8 @@ from typing import Any
 import kmeans_dask
 from kmeans_dask import Listener, Points, defaults
 from kmeans_dask.errors import AbsentColumnError, DataError, EmptyInputError
-from kmeans_dask.locations import absolute, scratch_name
+from kmeans_dask.locations import absolute
+from kmeans_dask.locations.writing import scratch_name
 from pipeline.compute import computing
 from pipeline.config.limits import limited
 from pipeline.config.loader import job_from

@@ -24,6 +24,7 @@ def export_labels(
     id_column: str | None = None,
     carry: Sequence[str] = (),
     partition_by_cluster: bool = False,
+    escape_formulas: bool = True,
 ) -> None:
     """Write what `write_labels` wrote to a new .parquet, .csv, .tif or .nc file.
 

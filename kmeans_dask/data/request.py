@@ -21,6 +21,7 @@ class Request:
     format: str | None = None
     feature_dim: Dimension | Sequence[Dimension] | None = None
     nodata: float | None = None
+    null_values: tuple[str, ...] = ()
     carry: tuple[str, ...] = ()
     columns: tuple[str, ...] | None = None
     categories: tuple[str, ...] = ()
@@ -47,6 +48,8 @@ class Request:
         dialect: dict[str, Any] = {
             name: given.pop(name) for name in defaults.DIALECT if name in given
         }
+        null_values = given.get("null_values", ())
+        given["null_values"] = (null_values,) if isinstance(null_values, str) else (*null_values,)
         given["carry"] = tuple(given.get("carry", ()))
         given["categories"] = categories = tuple(given.get("categories", ()))
         if columns:
@@ -62,6 +65,11 @@ class Request:
             )
         if self.nodata is not None and not isinstance(self.nodata, numbers.Real):
             raise SettingError(f"nodata must be a number, not {self.nodata!r}.")
+        if not all(isinstance(text, str) for text in self.null_values):
+            raise SettingError(
+                f"null_values must be a list of text, not {list(self.null_values)}. For a number "
+                "that means missing, set `nodata`."
+            )
         if self.fingerprint not in get_args(defaults.Fingerprint):
             raise SettingError(f"fingerprint must be files or content, not {self.fingerprint!r}.")
 
@@ -77,4 +85,5 @@ class Request:
     def given_settings(self) -> list[str]:
         """Of those that only some formats have."""
         optional = ("array", "feature_dim", "id_column", "nodata")
-        return [name for name in optional if getattr(self, name) is not None] + list(self.dialect)
+        given = [name for name in optional if getattr(self, name) is not None]
+        return given + list(self.dialect) + (["null_values"] if self.null_values else [])

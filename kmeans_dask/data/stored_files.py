@@ -2,9 +2,6 @@
 
 import contextlib
 import importlib
-import os
-import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -104,33 +101,3 @@ def library(module: str, extra: str, location: Location) -> Any:
             f"{location} needs the package {module}, here and on every worker. Install it with "
             f"`pip install 'kmeans-dask[{extra}]'`."
         ) from error
-
-
-@contextlib.contextmanager
-def new_file(location: str) -> Iterator[str]:
-    """A path to fill. The file appears whole, also if two tasks write it. Its folder must exist."""
-    if is_url(location):
-        with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder:
-            yield (local := f"{folder}/file")
-            fs, path = filesystem(location)
-            fs.put_file(local, path)
-        return
-    draft = Path(location).with_name(f".{uuid.uuid4().hex[:8]}.partial")
-    draft.touch()
-    try:
-        yield os.fspath(draft)
-        draft.replace(location)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def make_folder(location: str, parents: bool = False) -> None:
-    if not is_url(location):
-        Path(location).mkdir(parents=parents, exist_ok=True)
-
-
-def remove_folder(location: str) -> None:
-    """One that we made."""
-    fs, path = filesystem(location)
-    with contextlib.suppress(OSError):
-        fs.rm(path, recursive=True)

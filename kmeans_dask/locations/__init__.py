@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import uuid
 from typing import Any
 
 import fsspec
@@ -75,21 +74,3 @@ def zarr_store(location: Location, read_only: bool = True) -> Any:
     if text.lower().endswith(".zip") and read_only:
         return zarr.storage.ZipStore(text, mode="r")
     return zarr.storage.LocalStore(text, read_only=read_only)
-
-
-def prove_writable(location: str) -> None:
-    """Raise unless this process sees the same folder as the one that made it, and can write."""
-    fs, path = filesystem(location)
-    if not fs.exists(path):
-        raise FileNotFoundError(f"{location} does not exist there")
-    trial = f"{path}/.{uuid.uuid4().hex}.trial"
-    fs.pipe_file(trial, b"")
-    fs.rm_file(trial)
-
-
-#: A folder for work in progress. One that a kill has left can be known by this.
-SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")
-
-
-def scratch_name() -> str:
-    return f".kmeans-dask-{uuid.uuid4().hex[:12]}.partial"

@@ -27,6 +27,7 @@ def ingest(
     limit: int | None = None,
     listener: Listener | None = None,
     format: str | None = None,
+    null_values: Sequence[str] | None = None,
     **dialect: Any,
 ) -> Ingested:
     """Write CSV or Parquet files, or globs of them, as one Zarr group, with rows in their order.
@@ -41,6 +42,7 @@ def ingest(
         columns,
         id_column=id_column,
         named={role: name for role, name in special.items() if name is not None},
+        null_values=null_values,
         listener=listener,
         spread=map if limit else on_workers,
         **dialect,

@@ -14,7 +14,7 @@ from kmeans_dask.data.source import BlockSizes
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations import prove_writable
+from kmeans_dask.locations.writing import prove_writable
 from kmeans_dask.runtime.executors import executor_for
 from kmeans_dask.runtime.executors.base import Executor
 from kmeans_dask.runtime.memory import MemoryPlan, plan_memory
@@ -45,6 +45,7 @@ def open_points(
     carry: Sequence[str] | None = None,
     categories: Sequence[str] | None = None,
     keep_gaps: bool = False,
+    null_values: Sequence[str] | None = None,
     **dialect: Any,
 ) -> "Points":
     """Describe an input. Every estimator takes the result as `X`.
@@ -81,6 +82,7 @@ def open_points(
         carry=carry,
         categories=categories,
         keep_gaps=keep_gaps,
+        null_values=null_values,
         spread=on_workers,
         **dialect,
     )

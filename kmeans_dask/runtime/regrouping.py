@@ -15,7 +15,8 @@ import numpy as np
 
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations import filesystem, scratch_name
+from kmeans_dask.locations import filesystem
+from kmeans_dask.locations.writing import scratch_name
 from kmeans_dask.runtime.chunks import Chunk
 from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import Accumulator, Pass, Workspace

@@ -11,6 +11,7 @@ _TABLE = [
     click.option("--format", help=f"If no ending says: {', '.join(get_args(defaults.Format))}."),
     click.option("--columns", help="The features, with commas between them."),
     click.option("--id-column", help="The column to carry through to exported labels."),
+    click.option("--null-values", help="Text that means missing, with commas between values."),
     click.option("--separator", help="CSV: the character between cells, `tab` or `whitespace`."),
     click.option("--decimal", help="CSV: the decimal mark."),
     click.option("--thousands", help="CSV: the mark between thousands."),
@@ -43,7 +44,7 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def as_settings(flags: dict[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in flags.items() if value is not None}
-    for key in {"columns", "carry", "feature_dim"} & set(settings):
+    for key in {"columns", "carry", "feature_dim", "null_values"} & set(settings):
         settings[key] = [name.strip() for name in settings[key].split(",")]
     if names := settings.get("feature_dim"):
         dims = [int(name) if name.removeprefix("-").isdecimal() else name for name in names]

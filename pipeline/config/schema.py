@@ -48,6 +48,8 @@ class Input(Section):
     """`error`, or `skip` to give rows with NaN the label -1."""
     nodata: int | float | None = None
     """A value that means missing, where the file does not say so. Such rows get the label -1."""
+    null_values: list[Text] | None = None
+    """Tables: text that means missing, such as `["?"]`, besides the usual `NA` and empty cells."""
     absent_chunks: Literal["error", "fill"] = "error"
     """`error`, or `fill` to read a chunk that is not stored as the array's fill value."""
     chunk_rows: Literal["auto"] | Count = "auto"
@@ -87,7 +89,7 @@ class Input(Section):
     @model_validator(mode="after")
     def _suits_the_path(self) -> Self:
         known = self.certain_format
-        for key in ("array", "feature_dim", *defaults.DIALECT) if known else ():
+        for key in ("array", "feature_dim", "null_values", *defaults.DIALECT) if known else ():
             if getattr(self, key) is not None and key not in known.settings:
                 raise ValueError(f"input.{key} has no meaning for {self.path}. Leave it out")
         if self.columns and len(set(self.columns)) < len(self.columns):
@@ -267,6 +269,8 @@ class Output(Section):
     """Columns or arrays of the input to copy into the table."""
     partition_by_cluster: bool = False
     """Whether the table is a folder, with one named `label=N` in it for each cluster."""
+    escape_formulas: bool = True
+    """Whether text in a CSV export that a spreadsheet would run as a formula gets a leading `'`."""
     n_nearest: Count = 1
     """Above 1, the labels also hold so many `nearest` centres, and each `nearest_distance`."""
     keep_last: Count | None = None

@@ -8,7 +8,8 @@ from typing import Any
 
 from kmeans_dask.defaults import DIALECT, EXPORTS
 from kmeans_dask.errors import FormatError
-from kmeans_dask.locations import SCRATCH, absolute
+from kmeans_dask.locations import absolute
+from kmeans_dask.locations.writing import SCRATCH
 from pipeline.config.loader import job_text
 from pipeline.config.schema import Job
 from pipeline.errors import JobError

@@ -58,7 +58,7 @@ def is_table(job: Job) -> bool:
 
 def conversion_of(job: Job) -> dict[str, Any]:
     """The arguments of `ingest`."""
-    keys = {*DIALECT, "id_column", "columns", "weights", "format"}
+    keys = {*DIALECT, "id_column", "columns", "weights", "format", "null_values"}
     settings = job.input.model_dump(include=keys, exclude_none=True)
     return settings | {"reference": job.evaluate.reference}
 

@@ -13,8 +13,8 @@ from kmeans_dask.analysis.incremental.shards import Layout
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.members import Column
 from kmeans_dask.data.spreading import slices, wherever_possible
-from kmeans_dask.data.stored_files import new_file
 from kmeans_dask.data.stores.nodes import open_node
+from kmeans_dask.locations.writing import new_file
 from kmeans_dask.runtime.spreading import on_workers
 
 #: Rows of ids or of carried text that are copied at once.

@@ -28,12 +28,12 @@ from kmeans_dask.data.fingerprints import fingerprint_files
 from kmeans_dask.data.formats import format_of
 from kmeans_dask.data.source import Source
 from kmeans_dask.data.spreading import wherever_possible
-from kmeans_dask.data.stored_files import make_folder, remove_folder
 from kmeans_dask.errors import DataError, EmptyInputError, SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.events import Listener
 from kmeans_dask.locations import Location, absolute, is_path
+from kmeans_dask.locations.writing import make_folder, remove_folder
 from kmeans_dask.runtime.points import Points, open_points
 from kmeans_dask.runtime.spreading import on_workers
 from kmeans_dask.runtime.steps import digest_of, digests

@@ -16,11 +16,11 @@ from kmeans_dask.analysis.incremental.tallies import Stage, Tallies
 from kmeans_dask.analysis.scores import Spreads
 from kmeans_dask.data.fingerprints import files_under
 from kmeans_dask.data.listing import names_in
-from kmeans_dask.data.stored_files import remove_folder
 from kmeans_dask.data.versions import FORMAT_VERSION
 from kmeans_dask.exact.moments import Magnitudes, Moments
 from kmeans_dask.exact.sums import ExactSum
 from kmeans_dask.locations import filesystem
+from kmeans_dask.locations.writing import remove_folder
 
 #: A shard's name is a digest of its file, the model and the settings.
 NAME = re.compile(r"file-[0-9a-f]{24}")

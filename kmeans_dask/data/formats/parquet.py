@@ -31,7 +31,7 @@ class ParquetFormat(FileFormat):
                 f"{data} is a Delta table, and its log is not read, so rows that it has removed "
                 "count too. Vacuum it, or export it as plain Parquet."
             )
-        return Opened(ParquetRows(files, layout_of(files.heads()[0], request), request), files)
+        return Opened(ParquetRows(files, layout_of(files.heads(), request), request), files)
 
     def likely_categories(self, data: Any, request: Request) -> dict[str, int]:
         from kmeans_dask.data.tables.columns import few_valued

@@ -12,9 +12,9 @@ from kmeans_dask.locations import absolute
 
 class TextFormat(FileFormat):
     name = "csv"
-    endings = r"(csv|tsv|txt)(\.gz|\.zst)?"
+    endings = r"(csv|tsv|txt)(\.gz|\.zst|\.bz2)?"
     is_table = has_shards = True
-    settings = frozenset({"id_column", "nodata", *defaults.DIALECT})
+    settings = frozenset({"id_column", "nodata", "null_values", *defaults.DIALECT})
 
     def open(self, data: Any, request: Request) -> Opened:
         from kmeans_dask.data.tables.conversions import open_pieces

@@ -45,7 +45,8 @@ class Layout(NamedTuple):
         return None if self.vector_length else tuple(self.names)
 
 
-def layout_of(head: Head, request: Request) -> Layout:
+def layout_of(heads: Sequence[Head], request: Request) -> Layout:
+    head = heads[0]
     features = _features(head, request)
     categories = set(map(head.place_of, request.categories))
     head.check_features([i for i in features if i not in categories])

@@ -46,7 +46,7 @@ def convert(paths: list[str], folder: str, request: Request, limit: float = math
         # In the wrong encoding, a whole file can read as one line.
         doubt = "" if dialect.encoding == Dialect().encoding else f" {ENCODING_REMEDY}"
         raise EmptyInputError(f"{paths[0]} has no rows.{doubt}")
-    layout, n_rows, pieces = layout_of(first, request), 0, []
+    layout, n_rows, pieces = layout_of([first], request), 0, []
 
     def tasks() -> Iterator[PieceTask]:
         yield from _tasks_of(first, layout, f"{folder}/0", request)

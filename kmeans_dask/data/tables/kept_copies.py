@@ -10,12 +10,12 @@ from kmeans_dask.data.copies import Copy
 from kmeans_dask.data.fingerprints import files_under
 from kmeans_dask.data.listing import Snapshot, names_in
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.stored_files import make_folder, remove_folder
 from kmeans_dask.data.tables.columns import Layout
 from kmeans_dask.data.tables.conversions import Conversion, convert
 from kmeans_dask.data.versions import FORMAT_VERSION
 from kmeans_dask.locations import absolute, filesystem
 from kmeans_dask.locations.file_versions import FileVersion
+from kmeans_dask.locations.writing import make_folder, remove_folder
 
 #: A copy. Those of 0.1.0 are Zarr groups, of which a kill may have left drafts.
 _COPIES = re.compile(r"\.?input-[0-9a-f]{12}(-[0-9a-f]{8}|\.zarr(\.[0-9a-f]{8}\.partial(\.old)?)?)")
@@ -52,7 +52,7 @@ def converted(snapshot: Snapshot, request: Request) -> tuple[Copy, Conversion]:
 
 def _origin_of(snapshot: Snapshot, request: Request) -> str:
     settings = [request.columns, request.id_column, request.named, request.carry, request.dialect]
-    settings.append(request.categories)
+    settings += [request.categories, request.null_values]
     origin = [snapshot.files, snapshot.content or snapshot.stamp, settings, __version__]
     return hashlib.sha256(json.dumps(origin, sort_keys=True).encode()).hexdigest()
 

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kmeans_dask.data.categories import as_codes
-from kmeans_dask.data.stored_files import new_file
 from kmeans_dask.data.tables.cells import BadCellError, as_numbers, plain
 from kmeans_dask.data.tables.columns import Layout
 from kmeans_dask.data.tables.dialects import ENCODING_REMEDY
@@ -22,6 +21,7 @@ from kmeans_dask.data.tables.text_files import Piece
 from kmeans_dask.data.tables.vectors import as_matrix
 from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.exact.arrays import Array
+from kmeans_dask.locations.writing import new_file
 
 
 class Wanted(NamedTuple):

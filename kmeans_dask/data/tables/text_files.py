@@ -37,7 +37,7 @@ _LOOK_AHEAD = 2**16
 _MISREAD = re.compile("[\0\ufffe\x80-\x9f]")
 #: A whole number as it would be written with dots between its thousands.
 _DOTTED_THOUSANDS = re.compile(r"-?([1-9]\d{0,2}(\.\d{3})*|0)")
-_COMPRESSIONS = {"gz": "gzip", "zst": "zstd"}
+_COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "bz2": "bz2"}
 #: So many numbers in order could name the columns, as wavelengths or years do.
 _FEWEST_IN_ORDER = 5
 

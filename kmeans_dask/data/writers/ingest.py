@@ -16,7 +16,6 @@ from kmeans_dask.data.members import Column, ColumnSource, Members
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import StoredSource
 from kmeans_dask.data.spreading import slices, task_slices, wherever_possible
-from kmeans_dask.data.stored_files import make_folder, remove_folder
 from kmeans_dask.data.stores.nodes import IDS, POINTS, ROLES
 from kmeans_dask.data.tables.columns import Layout, layout_of, likely_id
 from kmeans_dask.data.tables.conversions import convert, open_pieces
@@ -26,7 +25,7 @@ from kmeans_dask.data.writers.groups import create_array, new_group
 from kmeans_dask.data.writers.texts import as_stored_text, sql_type_of, write_texts
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations import scratch_name
+from kmeans_dask.locations.writing import make_folder, remove_folder, scratch_name
 
 CONVERTED_TABLE = "a converted table"
 #: Chunks that a task writes at least, to hide what it costs to begin.
@@ -87,8 +86,8 @@ def _tables(
     for number, (are_parquet, run) in enumerate(itertools.groupby(snapshot.files, is_parquet)):
         if are_parquet:
             members = files = ParquetFiles(snapshot.name, list(run))
-            layout = layout_of(head := files.heads()[0], request)
-            rows, guess = ParquetRows(files, layout, request), likely_id(head, layout)
+            layout = layout_of(heads := files.heads(), request)
+            rows, guess = ParquetRows(files, layout, request), likely_id(heads[0], layout)
         else:
             make_folder(folder := f"{scratch}/{number}", parents=True)
             layout, guess, _ = conversion = convert(list(run), folder, request, limit)

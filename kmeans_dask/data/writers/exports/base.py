@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from kmeans_dask.data.members import Column
 from kmeans_dask.data.source import Source, StoredSource
 from kmeans_dask.data.spreading import Spread, wherever_possible
-from kmeans_dask.data.stored_files import make_folder, remove_folder
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.events import Listener
-from kmeans_dask.locations import Location, filesystem, is_url, scratch_name
+from kmeans_dask.locations import Location, filesystem, is_url
+from kmeans_dask.locations.writing import make_folder, remove_folder, scratch_name
 
 
 class Export(NamedTuple):

@@ -10,12 +10,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_dask.data.stored_files import StoredFile, new_file
+from kmeans_dask.data.stored_files import StoredFile
 from kmeans_dask.data.tables.cells import is_text, plain
 from kmeans_dask.data.tables.database import connect, for_duckdb
 from kmeans_dask.data.writers.exports.base import Export
 from kmeans_dask.data.writers.exports.tables import Rows, TableExporter
 from kmeans_dask.defaults import FORMULA
+from kmeans_dask.locations.writing import new_file
 
 #: A plain signed number is no formula.
 _NUMBER = r"^[-+]?\d+(\.\d+)?$"

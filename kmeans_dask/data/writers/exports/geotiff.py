@@ -11,11 +11,11 @@ from kmeans_dask.data.formats.geotiff import rasterio_for
 from kmeans_dask.data.grids import MAP_AXES
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source, regions, regular_blocks
-from kmeans_dask.data.stored_files import new_file
 from kmeans_dask.data.stores.layers import ZarrLayer
 from kmeans_dask.data.writers.exports.base import Export, Exporter, whole
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
+from kmeans_dask.locations.writing import new_file
 
 #: GDAL's usual tile, and the cells that are written at once.
 _TILE, _BLOCK_CELLS = 256, 2**22

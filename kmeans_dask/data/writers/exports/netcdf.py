@@ -7,10 +7,10 @@ import numpy as np
 
 from kmeans_dask.data.formats.netcdf import engine_for_version_4
 from kmeans_dask.data.source import Source, regions, regular_blocks
-from kmeans_dask.data.stored_files import new_file
 from kmeans_dask.data.stores.conventions import ZarrCoordinate
 from kmeans_dask.data.writers.exports.base import Export, Exporter, whole
 from kmeans_dask.events import Listener
+from kmeans_dask.locations.writing import new_file
 
 #: Values that are copied at once.
 _BLOCK_VALUES = 2**22

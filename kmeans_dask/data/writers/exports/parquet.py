@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from kmeans_dask.data.stored_files import new_file
 from kmeans_dask.data.writers.exports.base import Export
 from kmeans_dask.data.writers.exports.tables import Rows, TableExporter
+from kmeans_dask.locations.writing import new_file
 
 
 class _Parquet(TableExporter):

@@ -14,7 +14,6 @@ from kmeans_dask.data.dataset import most_chunk_rows
 from kmeans_dask.data.members import Column
 from kmeans_dask.data.source import Source
 from kmeans_dask.data.spreading import slices, task_slices
-from kmeans_dask.data.stored_files import make_folder, new_file
 from kmeans_dask.data.stores.nodes import member
 from kmeans_dask.data.writers.exports.base import Export, Exporter, whole
 from kmeans_dask.data.writers.exports.ids import check_ids, restored, restored_type
@@ -22,6 +21,7 @@ from kmeans_dask.data.writers.groups import RESULTS
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
 from kmeans_dask.exact.arrays import Array
+from kmeans_dask.locations.writing import make_folder, new_file
 
 #: Values of results in a block. Carried text may be long.
 _BLOCK_VALUES, _CARRYING_VALUES = 2**18, 2**15

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kmeans_dask.data.fingerprints import fingerprint_files
-from kmeans_dask.errors import DataError, KMeansDaskError, SettingError
+from kmeans_dask.errors import DataError, InputNotReadyError, KMeansDaskError, SettingError
 from kmeans_dask.locations import Location, absolute, filesystem, is_url
 from kmeans_dask.locations.file_systems import is_http
 from kmeans_dask.locations.file_versions import FileVersion
@@ -64,6 +64,11 @@ class StoredFile:
             yield
         except (MemoryError, KMeansDaskError):
             raise
+        except BlockingIOError as error:  # HDF5 locks a file that is open for writing.
+            raise InputNotReadyError(
+                f"{self.name} is locked by another process that is writing it. Try again when "
+                "that process has closed it."
+            ) from error
         except Exception as error:  # Each library has its own.
             self.confirm()
             reason = str(error.__cause__ or error).strip().rstrip(".")[:300]

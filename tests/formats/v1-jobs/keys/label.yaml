@@ -1,0 +1,3 @@
+input: {path: /data/days/*.parquet}
+model: {path: /data/runs/nightly}
+output: {incremental: true}

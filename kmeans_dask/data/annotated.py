@@ -42,8 +42,10 @@ class Hierarchy(Members):
     def is_sparse(self, path: str) -> bool:
         return self.attributes(f"{path}/indptr".lstrip("/")) is not None
 
-    def rows(self, path: str) -> Source:
-        names, path = self._variable_names(path.strip("/")), path.strip("/")
+    def rows(self, path: str, names: tuple[str, ...] | None = None) -> Source:
+        """`names` take the place of the stored names of the variables."""
+        path = path.strip("/")
+        names = names or self._variable_names(path)
         if self._encoding_of(path) == "dataframe":
             raise DataError(f"{path} in {self.origin} is a table. Store it as an array of numbers.")
         if not self.is_sparse(path):

@@ -1,6 +1,7 @@
 """Frames with vectors or gaps, narrow floats, and xarray and AnnData objects."""
 
 import anndata
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import ml_dtypes
@@ -9,9 +10,10 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import scipy.sparse
 import xarray as xr
 
-from kmeans_dask import KMeans, evaluate, open_points
+from kmeans_dask import KMeans, Prepare, evaluate, export_labels, open_points, write_labels
 from kmeans_dask.errors import DataError
 from support import bits_of, blobs, documents
 
@@ -172,3 +174,73 @@ def test_a_known_label_that_is_missing_is_no_class(gap):
     known[::3] = gap
     points = open_points(rows, reference=pd.Series(known, dtype=object))
     assert evaluate(KMeans(2).fit(rows), points)["scores"]["ari"] == 1
+
+
+@pytest.fixture(scope="module")
+def twelve_files(tmp_path_factory):
+    """Dask reads several of them as one partition once few of their columns are selected."""
+    folder = tmp_path_factory.mktemp("files")
+    table = pd.DataFrame(ROWS, columns=list("abcdef")).assign(w=np.arange(120) % 3 + 1.0)
+    table = table.assign(kind=[f"k{i // 25}" for i in range(120)], v=ROWS.tolist(), n=range(120))
+    for start in range(0, 120, 10):
+        table[start : start + 10].to_parquet(folder / f"{start:03}.parquet")
+    with dask.config.set({"dataframe.convert-string": False}):
+        return dd.read_parquet(folder), table
+
+
+@pytest.mark.parametrize(
+    ("select", "prepare"),
+    [
+        (lambda frame: frame[["a", "b"]], None),
+        (lambda frame: frame[["v"]], None),
+        (lambda frame: frame["v"], None),
+        (lambda frame: frame[["a", "kind"]], Prepare(one_hot=["kind"])),
+    ],
+)
+@pytest.mark.parametrize("skipped", [0, 35])
+def test_some_columns_of_many_files_give_the_fit_of_pandas(twelve_files, select, prepare, skipped):
+    frames = [frame[frame["n"] >= skipped] if skipped else frame for frame in twelve_files]
+    lazy, eager = (
+        KMeans(3, prepare=prepare).fit(select(frame), sample_weight=frame["w"]) for frame in frames
+    )
+    assert bits_of(lazy) == bits_of(eager)
+    assert lazy.center_names_.tolist() == eager.center_names_.tolist()
+
+
+def test_labels_have_the_partitions_of_the_frame(twelve_files):
+    frame, table = twelve_files
+    labelled = frame.assign(label=KMeans(3).fit_predict(frame[["a", "b"]])).compute()
+    assert labelled["label"].tolist() == KMeans(3).fit_predict(table[["a", "b"]]).tolist()
+
+
+@pytest.fixture(params=[np.asarray, scipy.sparse.csr_matrix])
+def backed(request, tmp_path):
+    """A backed AnnData, and its twin in memory."""
+    with pd.option_context("future.infer_string", False):
+        obs = pd.DataFrame({"w": np.ones(120), "kind": list("ab") * 60}, NAMES)
+        cells = anndata.AnnData(request.param(ROWS), obs, pd.DataFrame(index=list("abcdef")))
+        cells.raw = cells
+        cells.write_h5ad(tmp_path / "cells.h5ad")
+    opened = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r")
+    yield opened, cells
+    opened.file.close()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("array", ["X", "raw/X"])
+def test_a_backed_anndata_has_the_callers_weights_ids_and_names(backed, array, tmp_path):
+    found = []
+    for cells in backed:
+        cells.obs["w"] = pd.array(range(120), "Int64")
+        cells.obs["kind"] = pd.Categorical(["x", "y", None] * 40)
+        cells.obs["count"] = pd.array([2**53 + 1, None] * 60, "Int64")
+        cells.obs_names, cells.var_names = [f"cell {i}" for i in range(120)], list("fedcba")
+        names = {"weights": "w", "carry": ["kind", "obs/count"], "columns": ["a", "c"]}
+        points = open_points(cells, array=array, **names)
+        model = KMeans(3).fit(points)
+        write_labels(model, points, tmp_path / "labels.zarr", distances=True)
+        export_labels(tmp_path / "labels.zarr", out := tmp_path / f"{len(found)}.csv", data=points)
+        found.append((bits_of(model), out.read_text()))
+    assert found[0] == found[1]
+    assert "cell 119" in found[0][1]
+    assert str(2**53 + 1) in found[0][1]

@@ -74,17 +74,27 @@ def frame_as_array(frame: Any, name: str) -> Any:
     dtype = working_dtype(np.result_type(np.uint8, *dtypes))
     meta = frame._meta.astype(dtype)
     plain = frame.map_partitions(_plain_partition, meta, name, meta=meta, enforce_metadata=False)
-    return plain.to_dask_array(lengths=True)
+    return _as_array(plain)
+
+
+def _as_array(frame: Any) -> Any:
+    """One block for each partition, so that the labels can be assigned to the caller's frame."""
+    import dask
+
+    # Tuning joins the reads of small Parquet files, and so changes the number of partitions.
+    with dask.config.set({"optimization.tune.active": False}):
+        array = frame.to_dask_array()
+    return array.compute_chunk_sizes()
 
 
 def vectors_as_array(frame: Any, request: Request) -> Any:
-    """A Dask frame's column of vectors, or None. Its first partition shows whether it has one."""
+    """A Dask frame's column of vectors, or None. Its first rows show whether it has one."""
     from kmeans_dask.data.formats.arrow_frames import may_hold_vectors, vector_column
 
     frame = frame.to_frame() if frame.ndim == 1 else frame
     names = [name for name, dtype in frame.dtypes.items() if may_hold_vectors(dtype)]
     names = [name for name in names if name in (request.columns or names)]
-    head = frame[names].partitions[0].compute()[:_HEAD_ROWS] if names else {}
+    head = _head(frame[names]) if names else {}
     n_numeric = sum(dtype.kind in "iuf" for dtype in frame.dtypes)
     if not (found := vector_column({name: head[name] for name in names}, n_numeric, request)):
         return None
@@ -93,7 +103,13 @@ def vectors_as_array(frame: Any, request: Request) -> Any:
     name, length = found
     meta = pandas.DataFrame(np.empty((0, length)))
     rows = frame[name].map_partitions(_vector_partition, length, meta=meta, enforce_metadata=False)
-    return rows.to_dask_array(lengths=True)
+    return _as_array(rows)
+
+
+def _head(frame: Any) -> Any:
+    """The first rows of the first partition that a filter has not emptied."""
+    partitions = (delayed.compute() for delayed in frame.to_delayed())
+    return next(filter(len, partitions), frame._meta)[:_HEAD_ROWS]
 
 
 def _vector_partition(cells: Any, length: int) -> Any:

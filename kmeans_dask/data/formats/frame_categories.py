@@ -27,18 +27,22 @@ class _FrameColumn(Column):
         return {"name": self.name}
 
     def reader(self) -> Callable[[slice], Any]:
-        return lambda rows: _in_arrow(getattr(self._cells, "iloc", self._cells)[rows])
+        return lambda rows: in_arrow(getattr(self._cells, "iloc", self._cells)[rows])
 
 
 class _DaskColumn(_FrameColumn):
     def reader(self) -> Callable[[slice], Any]:
         """For rows of one partition."""
-        starts = np.cumsum([0, *self._cells.map_partitions(len).compute()])
-        partition = functools.lru_cache(1)(lambda i: self._cells.partitions[i].compute())
+        import dask
+
+        # Each query of a frame may be partitioned in its own way, so both come from one graph.
+        partitions = self._cells.to_delayed()
+        starts = np.cumsum([0, *dask.compute(*map(dask.delayed(len), partitions))])
+        partition = functools.lru_cache(1)(lambda i: partitions[i].compute())
 
         def read(rows: slice) -> Any:
             i = int(np.searchsorted(starts, rows.start, "right")) - 1
-            return _in_arrow(partition(i).iloc[rows.start - starts[i] : rows.stop - starts[i]])
+            return in_arrow(partition(i).iloc[rows.start - starts[i] : rows.stop - starts[i]])
 
         return read
 
@@ -76,12 +80,13 @@ def _codes(cells: Any, name: str) -> Array:
     from kmeans_dask.data.tables.cells import BadCellError
 
     try:
-        return as_codes(_in_arrow(cells))
+        return as_codes(in_arrow(cells))
     except BadCellError as error:
         raise DataError(f"X, column {name!r}: {error}. Leave it out of `one_hot`.") from error
 
 
-def _in_arrow(cells: Any) -> Any:
+def in_arrow(cells: Any) -> Any:
+    """A pandas series as an Arrow array. Arrow's own arrays stay as they are."""
     import pyarrow as pa
 
     if not hasattr(cells, "iloc"):

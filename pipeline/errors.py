@@ -56,6 +56,11 @@ def describe(error: BaseException) -> tuple[int, str]:
             f"The disk is full: {error.strerror}{where}. Free some space and run again. "
             "Earlier runs are unchanged."
         )
+    if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
+        return 1, (
+            f"{error.object[error.start : error.end]!a} cannot be written in {error.encoding}. "
+            "Set PYTHONUTF8=1 or use a UTF-8 locale, here and on every worker."
+        )
     if isinstance(error, OSError):
         return 1, str(error)
     return 1, f"Unexpected {type(error).__name__}: {error}. Run with --verbose for a traceback."

@@ -14,6 +14,17 @@ from kmeans_dask.locations.retries import configured_timeout
 
 Location = str | os.PathLike[str]
 
+#: Each URL of a chain such as zip://a.csv::s3://bucket/a.zip. pathlib leaves only one slash.
+_URL = re.compile(r"(?<![\w+])([\w+]{2,})://?(.*?)(?=::\w+:/|\Z)", re.DOTALL)
+#: Schemes that name no host, so that all of the URL is a file's name.
+_ARCHIVES = ("zip", "tar", "memory")
+#: Schemes whose first part is a bucket or a container, which has no port.
+_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
+#: Schemes in which the word before an @ names a container or a user. Elsewhere it is a token.
+_WITH_PLAIN_NAMES = ("az", "abfs", "abfss", "oci", "sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs")
+#: Outside HTTP, a ? is a wildcard unless a parameter such as `sig=` follows it.
+_QUERY = r"\?([^?]*&)?[A-Za-z][\w.%-]*="
+
 
 def is_url(location: Location) -> bool:
     return "://" in os.fspath(location) and not os.fspath(location).startswith("file://")
@@ -28,14 +39,40 @@ def is_path(text: str) -> bool:
 def absolute(location: Location) -> str:
     """A form that means the same on a worker with another working folder."""
     text = os.fspath(location)
-    if not is_url(text):
-        return str(LocalFileSystem._strip_protocol(text))
-    if re.match(r"[^/]*//[^/@]*:[^/@]*@", text) or re.match(r"https?://[^?]*\?", text):
+    refuse_secrets(text)
+    if is_url(text):
+        return text.rstrip("/")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
         raise SettingError(
-            "A URL with a password or a query may hold a secret, which would reach logs and saved "
-            "files. Give the plain URL, and put credentials in the environment."
+            f"The path {text!a} cannot be written in {error.encoding}, the encoding of this "
+            "locale. Set PYTHONUTF8=1, or use a UTF-8 locale."
+        ) from None
+    return str(LocalFileSystem._strip_protocol(text))
+
+
+def refuse_secrets(text: str) -> None:
+    """Raise if a URL in the text may hold a password, a token or a signature."""
+    if any(_may_hold_secret(scheme.lower(), rest) for scheme, rest in _URL.findall(text)):
+        raise SettingError(
+            "A URL with a password, a token or a query may hold a secret, which would reach logs "
+            "and saved files. Give the plain URL, and put credentials in the environment."
         )
-    return text.rstrip("/")
+
+
+def _may_hold_secret(scheme: str, rest: str) -> bool:
+    if scheme in _ARCHIVES:
+        return False
+    authority, _, path = rest.partition("/")
+    user, _, host = authority.rpartition("@")
+    if ":" in user or (user and scheme not in _WITH_PLAIN_NAMES):
+        return True
+    # A password with a slash in it looks like a port, followed by a path with an @.
+    is_port = scheme not in _BUCKETS and re.fullmatch(r"(\[.*\]|[^:]*)(:\d{1,5})?", host)
+    if ":" in host and "@" in path and not is_port:
+        return True
+    return bool(re.search("[?#]" if scheme in ("http", "https") else _QUERY, rest))
 
 
 def filesystem(location: Location, timeout: float | None = None) -> tuple[Any, str]:

@@ -11,7 +11,7 @@ from kmeans_dask import defaults
 from kmeans_dask.devices import DEVICES, SPARSE_DEVICES
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.errors import SettingError
-from kmeans_dask.locations import is_url
+from kmeans_dask.locations import is_url, refuse_secrets
 
 
 def current_device(is_sparse: bool = False) -> Device:
@@ -40,6 +40,7 @@ def spill() -> SpillSettings:
     # Dask reads the word "none" in an environment variable as None.
     if where in (None, False, "none") or limit == 0:
         return SpillSettings(is_allowed=False)
+    refuse_secrets(str(where))
     if not where or not isinstance(where, str | os.PathLike) or is_url(os.fspath(where)):
         raise SettingError(
             f"kmeans-dask.spill must be auto, none or a folder on each worker, not {where!r}."

@@ -11,6 +11,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
+from kmeans_dask.errors import SettingError
+from kmeans_dask.locations import refuse_secrets
 from pipeline.errors import JobError
 
 Key = tuple[str | int, ...]
@@ -18,6 +20,8 @@ Key = tuple[str | int, ...]
 MOST_BYTES = 2**20
 _MOST_DEPTH = 12
 _REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
+#: Keys that list a table's own text, which may look like a URL and is never opened as one.
+_TABLE_TEXT = {"columns", "null_values", "log", "one_hot", "column_weights", "carry"}
 _TYPED = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _TEXT = {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "value", "merge")}
 
@@ -79,6 +83,7 @@ def read_setting(setting: str) -> Document:
     """One `--set a.b=value`. The value is YAML, and a path starts at the working folder."""
     name, equals, text = setting.partition("=")
     key = tuple(name.strip().split("."))
+    _check_for_secrets(name + equals, (), "--set")
     if not equals or not all(key):
         raise JobError(f"--set {setting} should look like --set model.n_clusters=8.")
     builder = _Builder(f"--set {name}", Path.cwd(), len(text), numbered=False)
@@ -131,6 +136,7 @@ class _Builder:
             name, where = name_node.value, self.at(name_node.start_mark)
             if not isinstance(name, str):
                 raise JobError(f"{where}: a key should be a plain word.")
+            _check_for_secrets(name, key, where)
             if name in lines:
                 raise JobError(
                     f"{where}: duplicate key {dotted((*key, name))}, first given on line "
@@ -147,6 +153,7 @@ class _Builder:
     def scalar(self, node: ScalarNode, key: Key) -> Any:
         where = self.at(node.start_mark)
         text = _REFERENCE.sub(lambda match: _from_environment(match, where), node.value)
+        _check_for_secrets(text, key, where)
         self.origins[key] = Origin(where, self.folder, text)
         tag = str(node.tag)
         if text != node.value and not node.style:
@@ -159,6 +166,15 @@ class _Builder:
         except (ValueError, KeyError):
             return text
         raise JobError(f"{where}: the tag {tag} has no meaning in a job. Remove it.")
+
+
+def _check_for_secrets(text: str, key: Key, where: str) -> None:
+    """It comes before validation, whose messages repeat the values."""
+    try:
+        if _TABLE_TEXT.isdisjoint(key):
+            refuse_secrets(text)
+    except SettingError as error:
+        raise JobError(f"{where}: {error}") from None
 
 
 def _from_environment(match: re.Match[str], where: str) -> str:

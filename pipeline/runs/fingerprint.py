@@ -1,5 +1,6 @@
 """What decides a run's result. Equal fingerprints mean that nothing needs to be done again."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import json
@@ -16,12 +17,20 @@ _NO_EFFECT: Any = {
     "schedule": True,
     "output": {"path", "keep_last", "incremental", "metrics_file"},
 }
-_PACKAGES = ("numpy", "scipy", "numba", "zarr", "dask", "scikit-learn", "xarray", "duckdb")
+#: Packages whose version can change a result, or what a pickle means.
+_PACKAGES = (
+    "numpy", "scipy", "numba", "zarr", "numcodecs", "dask", "distributed", "pandas", "pyarrow",
+)  # fmt: skip
+#: Further ones, which decode or write only some formats. Most of them are optional.
+_READERS = ("xarray", "duckdb", "rasterio", "h5py", "h5netcdf", "cftime", "deltalake", "pyiceberg")
 
 
 def versions() -> dict[str, str]:
-    ours = {"kmeans-dask": kmeans_dask.__version__, "python": platform.python_version()}
-    return ours | {name: importlib.metadata.version(name) for name in _PACKAGES}
+    found = {"kmeans-dask": kmeans_dask.__version__, "python": platform.python_version()}
+    for name in (*_PACKAGES, "scikit-learn", *_READERS):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # An optional reader.
+            found[name] = importlib.metadata.version(name)
+    return found
 
 
 def short_digest(values: Any) -> str:

@@ -1,9 +1,11 @@
 """Real schedulers and workers, and real kills."""
 
+import importlib
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 
 import dask.array as da
 import numpy as np
@@ -14,6 +16,7 @@ from distributed import Client, get_task_stream
 
 from file_samples import written
 from kmeans_dask import KMeans
+from kmeans_dask.errors import WorkerError
 from processes import Cluster, Command, wait_for
 from support import blobs, centres, column, refusal, run, store, write_job
 
@@ -90,6 +93,22 @@ def test_no_workers_and_a_worker_without_the_package(job, tmp_path):
         said = refusal("run", job, *on(cluster), code=1)
     assert "Worker tcp://127.0.0.1:" in said
     assert "lacks the package kmeans-dask" in said
+
+
+def test_a_worker_needs_our_pyarrow_and_our_version_of_a_reader_that_it_has(job, tmp_path):
+    def pretend(package, version):
+        importlib.import_module(package).__version__ = version
+
+    with Cluster(tmp_path, workers=1) as cluster, Client(cluster.address) as client:
+        client.wait_for_workers(1, timeout=120)
+        for package in ("pyarrow", "h5py"):
+            ours = importlib.import_module(package).__version__
+            client.run(pretend, package, "0.1")
+            with pytest.raises(WorkerError, match=f"version 0.1 of the package {package}"):
+                KMeans(2).fit(tmp_path / "x.zarr")
+            client.run(pretend, package, ours)
+        client.run(lambda: sys.modules.update(h5py=None))
+        assert KMeans(2, max_iter=1).fit(tmp_path / "x.zarr").n_iter_ == 1
 
 
 def test_an_unreachable_scheduler_exits_75(job):

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import pkgutil
 import platform
+import sys
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
@@ -20,7 +21,11 @@ from kmeans_dask.runtime.executors.base import Resources
 from kmeans_dask.runtime.parts import drop_caches
 
 #: Packages whose version can change a result, or what a pickle means.
-_PACKAGES = ("kmeans_dask", "numpy", "numba", "zarr", "dask", "distributed")
+_PACKAGES = (
+    "numpy", "scipy", "numba", "zarr", "numcodecs", "dask", "distributed", "pandas", "pyarrow",
+)  # fmt: skip
+#: Further ones, which decode or write only some formats. Most of them are optional.
+_READERS = ("xarray", "duckdb", "rasterio", "h5py", "h5netcdf", "cftime", "deltalake", "pyiceberg")
 #: How often the scheduler is asked about workers: as often as they report to it.
 POLL_SECONDS = 0.5
 #: Workers of a large cluster report every few seconds, so a shorter silence means nothing.
@@ -227,11 +232,16 @@ class Workers:
                     f"Worker {worker} runs Python {'.'.join(theirs[:2])}, but this process runs "
                     f"{'.'.join(ours)}. Start the workers from the same environment."
                 )
-        for package in _PACKAGES:
+        # Importing a reader costs a worker time and memory, so only those in use here are checked.
+        readers = [package for package in _READERS if sys.modules.get(package)]
+        for package in ("kmeans_dask", *_PACKAGES, *readers):
             name, attribute = package.replace("_", "-"), f"{package}:__version__"
             version = pkgutil.resolve_name(attribute)
             for worker, theirs in self._ask(workers, pkgutil.resolve_name, attribute):
                 _require_answer(worker, theirs)
+                # A worker that lacks a reader which it needs fails the check of the input.
+                if package in readers and isinstance(theirs, ModuleNotFoundError):
+                    continue
                 if theirs != version:
                     has = "lacks" if isinstance(theirs, Exception) else f"has version {theirs} of"
                     raise WorkerError(

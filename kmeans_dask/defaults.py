@@ -10,7 +10,9 @@ Missing = Literal["error", "skip"]
 AbsentChunks = Literal["error", "warn", "fill"]
 Encoding = Literal["utf-8", "utf-16", "latin-1", "utf-16-be", "windows-1252"]
 Fingerprint = Literal["files", "content"]
-Format = Literal["zarr", "npy", "npz", "parquet", "csv", "geotiff", "netcdf", "h5ad"]
+Format = Literal[
+    "zarr", "npy", "npz", "parquet", "csv", "delta", "iceberg", "geotiff", "netcdf", "h5ad"
+]
 Kernel = Literal["adaptive", "rbf", "laplacian", "polynomial"]
 
 INIT: Final = "auto"
@@ -74,6 +76,13 @@ COLOURS: Final = (
     "#f0e442",
     "#666666",
 )
+
+#: Packages whose version can change a result, or what a pickle means.
+PACKAGES = (
+    "numpy", "scipy", "numba", "zarr", "numcodecs", "dask", "distributed", "pandas", "pyarrow",
+)  # fmt: skip
+#: Further ones, which decode or write only some formats. Most of them are optional.
+READERS = ("xarray", "duckdb", "rasterio", "h5py", "h5netcdf", "cftime")
 
 
 def export_for(path: str) -> str | None:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import kmeans_dask
 from kmeans_dask import Points
+from kmeans_dask.data.copies import remove_other_copies
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.errors import DataError
 from pipeline.compute import computing
 from pipeline.config.idle import idle_keys
@@ -57,12 +59,17 @@ class Attempt:
     def __init__(
         self,
         job: Job,
+        manifest: Manifest,
         history: History,
         fingerprint: Fingerprint,
         result: Result,
         listener: RunListener,
     ) -> None:
+        if manifest.snapshot:  # So that the run's job.yaml reads the same rows again.
+            pinned = job.input.model_copy(update={"version": manifest.snapshot.version})
+            job = job.model_copy(update={"input": pinned})
         self.job = job
+        self.manifest = manifest
         self.history = history
         self.fingerprint = fingerprint
         self.result = result
@@ -83,6 +90,7 @@ class Attempt:
             try:
                 self.journal.notice(f"Running, because {reason}.")
                 write_job(self.run, self.job, has_previous=False)
+                self._record_input()
                 self._work_on_steady_input()
                 failed = "; ".join(failures(self.result.metrics["checks"]))
                 self._conclude(failed, confirm_lock)
@@ -96,6 +104,13 @@ class Attempt:
             )
         if self.labelled:
             self.labelled.forget_others()
+
+    def _record_input(self) -> None:
+        manifest, version = self.manifest, self.job.input.version
+        n_files = len(manifest.files) or None
+        self.run.record(input={"format": manifest.format, "n_files": n_files, "version": version})
+        if manifest.snapshot:
+            self.journal.notice(f"Reading version {version} of the {manifest.format} table.")
 
     def _conclude(self, failed: str, confirm_lock: Callable[[], None]) -> None:
         facts = self.result.facts() | self._ending() | {"reads": self.reads}
@@ -131,13 +146,14 @@ class Attempt:
 
     def _has_changed(self) -> bool:
         try:
-            return input_digest(self.job, self.journal) != self.fingerprint.input
+            digest = input_digest(self.job, self.manifest.current(), self.journal)
+            return digest != self.fingerprint.input
         except DataError:
             return True
 
     def _work(self) -> None:
         job, folder, journal = self.job, self.folder, self.journal
-        for message in idle_keys(job):
+        for message in idle_keys(job, self.manifest):
             journal.warning(message)
         labels, exported = folder.of("labels.zarr"), job.output.exported_name
         with contextlib.ExitStack() as stack:
@@ -179,9 +195,11 @@ class Attempt:
     def _loaded(self, saved: Any) -> Points:
         job, journal, home = self.job, self.journal, self.history.folder
         if job.output.incremental:
-            points = self.labelled = open_new_files(job, saved, home.of(_LABELLED), journal)
+            cache = home.of(_LABELLED)
+            points = self.labelled = open_new_files(job, self.manifest, saved, cache, journal)
         else:
-            points = open_input(job, journal, convert_in=home.location)
+            points = open_input(job, journal, self.manifest, convert_in=home.location)
+        remove_other_copies(home.location, keep=points.source.copy)
         journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
         if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
             journal.notice("The input lies uncompressed in files, so compute.spill is not used.")

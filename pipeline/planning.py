@@ -14,16 +14,18 @@ from pipeline.config.schema import Job
 from pipeline.runs.fingerprint import Fingerprint
 from pipeline.runs.history import History
 from pipeline.steps.fit import estimator_for, labelling_model
-from pipeline.steps.load import input_digest, open_input
+from pipeline.steps.load import input_digest, list_input, open_input
 
 
 def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
     history, compute = History.of(job), job.compute
-    for message in idle_keys(job):
-        listener.warning(message)
     with limited(compute):
-        reason = history.reason_to_run(Fingerprint.of(job, input_digest(job, listener)), force)
-        points = open_input(job, listener, convert_in=history.folder.location, keep_copy=False)
+        manifest = list_input(job)
+        for message in idle_keys(job, manifest):
+            listener.warning(message)
+        fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
+        reason, home = history.reason_to_run(fingerprint, force), history.folder.location
+        points = open_input(job, listener, manifest, convert_in=home, keep_copy=False)
         if job.output.exported_name and job.output.export not in ("csv", "parquet"):
             kmeans_dask.check_export(points, job.output.exported_name)  # A table's would read ids.
         model = labelling_model(job, job.model.path) if job.model.path else estimator_for(job)

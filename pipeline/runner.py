@@ -15,7 +15,7 @@ from pipeline.runs.history import History
 from pipeline.runs.lock import locked
 from pipeline.runs.monitoring import monitored
 from pipeline.runs.result import Result
-from pipeline.steps.load import input_digest
+from pipeline.steps.load import input_digest, list_input
 
 
 def run_job(job: Job, result: Result, listener: RunListener, force: bool = False) -> None:
@@ -24,7 +24,8 @@ def run_job(job: Job, result: Result, listener: RunListener, force: bool = False
 
 
 def _run_or_skip(job: Job, result: Result, listener: RunListener, force: bool) -> None:
-    history, fingerprint = History.of(job), Fingerprint.of(job, input_digest(job, listener))
+    history, manifest = History.of(job), list_input(job)
+    fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
     with locked(history.folder, job.compute.timeout) as confirm_lock:
         for run in history.mark_abandoned():
             restate_outcome(run, may_create=job.output.report)
@@ -38,7 +39,8 @@ def _run_or_skip(job: Job, result: Result, listener: RunListener, force: bool) -
             _tidy(job, history)
             return
         try:
-            Attempt(job, history, fingerprint, result, listener).complete(reason, confirm_lock)
+            attempt = Attempt(job, manifest, history, fingerprint, result, listener)
+            attempt.complete(reason, confirm_lock)
         except ChecksFailedError:
             _tidy(job, history)
             raise

@@ -15,7 +15,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.filterwarnings("always::kmeans_dask.errors.DataWarning"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def s3():
     """A moto server on loopback, with the bucket `bucket`."""
     import s3fs

@@ -1,11 +1,18 @@
 """A folder that is read in place of the input."""
 
 import functools
+import re
 import shutil
 import tempfile
 from dataclasses import dataclass
 
 from kmeans_dask.data.finalizers import finalize_here
+from kmeans_dask.data.listing import names_in
+from kmeans_dask.locations import filesystem
+from kmeans_dask.locations.writing import remove_folder
+
+#: The name of a copy. Those of 0.1.0 are Zarr groups, of which a kill may have left drafts.
+_COPIES = re.compile(r"\.?input-[0-9a-f]{12}(-[0-9a-f]{8}|\.zarr(\.[0-9a-f]{8}\.partial(\.old)?)?)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,3 +26,17 @@ class Copy:
         copy = cls(f"{folder}/input")
         finalize_here(copy, functools.partial(shutil.rmtree, folder, ignore_errors=True))
         return copy
+
+
+def copies_in(folder: str | None) -> list[str]:
+    if folder is None:
+        return []
+    fs, path = filesystem(folder)
+    return list(filter(_COPIES.fullmatch, names_in(fs, path))) if fs.exists(path) else []
+
+
+def remove_other_copies(folder: str, keep: Copy | None) -> None:
+    """Remove every copy but one from a folder that only the caller is using."""
+    for location in (f"{folder}/{name}" for name in copies_in(folder)):
+        if keep is None or location != keep.location:
+            remove_folder(location)

@@ -1,16 +1,15 @@
-"""The files behind an input, to tell whether it has changed without reading it."""
+"""A digest of all the files under some paths, such as those of a saved model."""
 
-import functools
-import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
-from kmeans_dask.data.digests import FilesDigest
+from kmeans_dask.data.listing import list_all
+from kmeans_dask.data.manifest import Manifest, digest_files
 from kmeans_dask.errors import DataError
-from kmeans_dask.locations import filesystem
+from kmeans_dask.locations import absolute, filesystem
 from kmeans_dask.locations.file_systems import is_http
-from kmeans_dask.locations.file_versions import FileVersion
+from kmeans_dask.locations.file_versions import wait_for_new_times
 
 #: The files by which a Zarr array or group is known.
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
@@ -38,33 +37,30 @@ def fingerprint_files(locations: Iterable[str], content: bool = False, extra: ob
 
     It covers the bytes instead with `content`, and wherever a store gives neither ETag nor time.
     """
-    digest = FilesDigest(content, extra)
-    for location in locations:
-        fs, path = filesystem(location)
-        if is_http(fs) and any(fs.exists(f"{path}/{mark}") for mark in ZARR_MARKS):
-            digest.add("", FileVersion(), functools.partial(_fingerprint_zarr, location, content))
-            continue
-        for name, details in sorted(files_under(location).items()):
-            file = f"{path}/{name}".rstrip("/")
-            digest.add(name, FileVersion.of(details), functools.partial(_hash, fs, file))
-    return digest.finish()
+    digests = [_digest_of(absolute(location), content) for location in locations]
+    return digest_files((), str, content, (extra, digests))
 
 
-def _hash(fs: Any, path: str) -> str:
-    with fs.open(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _digest_of(location: str, content: bool) -> str:
+    fs, path = filesystem(location)
+    if is_http(fs) and any(fs.exists(f"{path}/{mark}") for mark in ZARR_MARKS):
+        return _fingerprint_zarr(location, content)
+    root, versions = list_all(location)
+    wait_for_new_times(versions.values())
+    return Manifest(location, "", root, side_files=versions).digest(content)
 
 
 def _fingerprint_zarr(location: str, content: bool) -> str:
     """A web server need not list a store's files, but its metadata names them."""
-    from kmeans_dask.data.stores.fingerprints import fingerprint_arrays
+    from kmeans_dask.data.stores.chunk_manifest import digest_of_array
     from kmeans_dask.data.stores.nodes import arrays_in, open_node
 
     node = open_node(location)
     if hasattr(node, "shape"):
-        return fingerprint_arrays([node], content)
+        return digest_of_array(node, content)
     if "kmeans_dask" in node.attrs:  # Our own groups name their members.
         arrays = [node[name] for name in json.loads(node.attrs["kmeans_dask"])["members"]]
     elif not (arrays := list(arrays_in(node).values())):
         raise DataError(f"Cannot list the arrays in {location}. Name each by its own path.")
-    return json.dumps(dict(node.attrs), sort_keys=True) + fingerprint_arrays(arrays, content)
+    digests = [digest_of_array(array, content) for array in arrays]
+    return json.dumps([dict(node.attrs), digests], sort_keys=True)

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from kmeans_dask import defaults
 from kmeans_dask.data.dataset import Dataset, auto_chunk_rows
 from kmeans_dask.data.fingerprints import fingerprint_files
-from kmeans_dask.data.formats import format_of
+from kmeans_dask.data.formats import format_of, manifest_of, resolve
 from kmeans_dask.data.formats.base import Format
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.request import Request
@@ -31,7 +31,7 @@ def open_dataset(
         raise SettingError(f"missing must be 'error' or 'skip', not {missing!r}.")
     if chunk_rows is not None and chunk_rows < 1:
         raise SettingError(f"chunk_rows must be at least 1, not {chunk_rows}.")
-    format_ = format_of(data, settings.get("format"))
+    format_, data = resolve(data, settings.get("format"), settings.get("version"))
     named, separate = _companions(format_, weights, reference)
     request = Request.of(named=named, skip_missing=missing == "skip", **settings)
     format_.check_settings(data, request.given_settings())
@@ -45,8 +45,8 @@ def open_dataset(
     for role, name in named.items():
         sources[role] = members.numbers(name, role, rows.shape)
     for role, value in separate.items():
-        value, own = rows.flattened(value), request.for_companion()
-        sources[role] = format_of(value).open_column(value, role, rows.shape, own)
+        own_format, value = resolve(rows.flattened(value))
+        sources[role] = own_format.open_column(value, role, rows.shape, request.for_companion())
     for role, source in sources.items():
         if source.shape != rows.shape:
             raise DataError(
@@ -84,10 +84,10 @@ def fingerprint_input(
     It converts no table, and reads no rows unless `content` is set or the store gives neither
     ETags nor times.
     """
-    format_ = format_of(path, settings.get("format"))
-    if format_.has_shards:
+    path = manifest_of(path, settings.get("format"), settings.get("version"))
+    if (format_ := format_of(path)).has_shards:
         separate = _companions(format_, weights, reference)[1].values()
-        return fingerprint_files([*others, *format_.files(path), *separate], content)
+        return fingerprint_files([*others, *separate], content, path.digest(content))
     settings |= {"weights": weights, "reference": reference, "may_read_rows": False}
     return fingerprint_files(others, content, open_dataset(path, **settings).fingerprint(content))
 
@@ -97,7 +97,8 @@ def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
 
     The settings are those of `open_points` that say how the file is written.
     """
-    return format_of(path, settings.get("format")).likely_categories(path, Request.of(**settings))
+    format_, data = resolve(path, settings.get("format"), settings.get("version"))
+    return format_.likely_categories(data, Request.of(**settings))
 
 
 def _companions(

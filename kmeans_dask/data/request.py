@@ -19,6 +19,7 @@ class Request:
 
     array: str | None = None
     format: str | None = None
+    version: int | None = None
     feature_dim: Dimension | Sequence[Dimension] | None = None
     nodata: float | None = None
     null_values: tuple[str, ...] = ()
@@ -27,7 +28,7 @@ class Request:
     categories: tuple[str, ...] = ()
     positional: bool = False
     id_column: str | None = None
-    absent_chunks: defaults.AbsentChunks = "warn"
+    absent_chunks: defaults.AbsentChunks = "error"
     convert_in: str | None = None
     keep_copy: bool = True
     fingerprint: defaults.Fingerprint = "files"
@@ -84,6 +85,6 @@ class Request:
 
     def given_settings(self) -> list[str]:
         """Of those that only some formats have."""
-        optional = ("array", "feature_dim", "id_column", "nodata")
+        optional = ("array", "feature_dim", "id_column", "nodata", "version")
         given = [name for name in optional if getattr(self, name) is not None]
         return given + list(self.dialect) + (["null_values"] if self.null_values else [])

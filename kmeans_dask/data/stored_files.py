@@ -2,11 +2,11 @@
 
 import contextlib
 import importlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kmeans_dask.data.fingerprints import fingerprint_files
 from kmeans_dask.errors import DataError, InputNotReadyError, KMeansDaskError, SettingError
 from kmeans_dask.locations import Location, absolute, filesystem, is_url
 from kmeans_dask.locations.file_systems import is_http
@@ -17,29 +17,34 @@ _READ_AHEAD = 2**16
 
 
 class StoredFile:
-    def __init__(self, location: Location, kind: str, trust_marks: bool = True) -> None:
-        """`kind` is what messages call its format. See `ConfirmedArray` for `trust_marks`."""
-        self.name = absolute(location)
+    def __init__(
+        self,
+        location: Location,
+        kind: str,
+        trust_marks: bool = True,
+        version: FileVersion | None = None,
+    ) -> None:
+        """`kind` is what messages call its format, and `version` what a manifest says of it.
+
+        Without `trust_marks`, its ETag and its time may change, and only its size is confirmed.
+        """
+        self.name = os.fspath(location) if version else absolute(location)
         self.kind = kind
         self.is_remote = is_url(self.name)
         self._trust_marks = trust_marks
-        if (version := self._version_now()) is None:
+        if (version := version or self._version_now()) is None:
             raise DataError(f"{self.name} does not exist. Check the path.")
-        self._version = version
-        self.size: int = version[0] or 0
+        self.version = version
+        self.size: int = version.size or 0
 
-    def _version_now(self) -> tuple[Any, ...] | None:
+    def _version_now(self) -> FileVersion | None:
+        if not self.is_remote:
+            return FileVersion.of_path(self.name)
+        fs, path = filesystem(self.name)
         try:
-            if self.is_remote:
-                fs, path = filesystem(self.name)
-                version = FileVersion.of(fs.info(path))
-                size, mark = version.size, version.mark
-            else:
-                status = Path(self.name).stat()
-                size, mark = status.st_size, str(status.st_mtime_ns)
+            return FileVersion.of(fs.info(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return size, mark if self._trust_marks else ""
 
     @property
     def is_on_the_web(self) -> bool:
@@ -52,7 +57,8 @@ class StoredFile:
                 f"{self.name} has gone since it was opened: it was moved or removed, or this "
                 "process cannot see it. Restore it, or open it where it is now."
             )
-        if version != self._version:
+        has_new_mark = self._trust_marks and version.mark != self.version.mark
+        if has_new_mark or version.size != self.version.size:
             raise DataError(
                 f"{self.name} has changed since it was opened. Open it again when it is complete."
             )
@@ -69,6 +75,8 @@ class StoredFile:
                 f"{self.name} is locked by another process that is writing it. Try again when "
                 "that process has closed it."
             ) from error
+        except PermissionError as error:
+            raise DataError(f"Cannot read {self.name}: {error}. Check its permissions.") from error
         except Exception as error:  # Each library has its own.
             self.confirm()
             reason = str(error.__cause__ or error).strip().rstrip(".")[:300]
@@ -94,6 +102,8 @@ class StoredFile:
             return file.read(stop - start)
 
     def fingerprint(self, content: bool) -> str:
+        from kmeans_dask.data.fingerprints import fingerprint_files
+
         return fingerprint_files([self.name], content)
 
 

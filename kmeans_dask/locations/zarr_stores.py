@@ -105,8 +105,13 @@ class RetryingStore(Store):
         if self.is_http:
             found = await self._ask("HEAD", key)
             return found and found.version
-        if not isinstance(store := self.inner, FsspecStore):
-            return FileVersion() if await self.retried(lambda: store.exists(key), key) else None
+        if isinstance(store := self.inner, LocalStore):
+            return FileVersion.of_path(f"{store.root}/{key}")
+        if not isinstance(store, FsspecStore):
+            if not await self.retried(lambda: store.exists(key), key):
+                return None
+            is_zipped = isinstance(store, ZipStore)
+            return FileVersion.of_path(str(store.path)) if is_zipped else FileVersion()
         try:
             details = await self.retried(lambda: store.fs._info(self.path_of(key)), key)
         except (FileNotFoundError, NotADirectoryError):

@@ -4,15 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from kmeans_dask.data.formats import format_of
+from kmeans_dask.data.formats import format_of, manifest_of
 from kmeans_dask.data.formats.parquet import ParquetFormat
-from kmeans_dask.data.formats.text import TextFormat
-from kmeans_dask.data.listing import Snapshot
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.writers.ingest import Ingested, write_store
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
-from kmeans_dask.locations import Location, absolute
+from kmeans_dask.locations import Location, absolute, filesystem
 from kmeans_dask.runtime.spreading import on_workers
 
 
@@ -28,9 +27,10 @@ def ingest(
     listener: Listener | None = None,
     format: str | None = None,
     null_values: Sequence[str] | None = None,
+    version: int | None = None,
     **dialect: Any,
 ) -> Ingested:
-    """Write CSV or Parquet files, or globs of them, as one Zarr group, with rows in their order.
+    """Write CSV, Parquet, Delta or Iceberg tables as one Zarr group, with rows in their order.
 
     The settings are those of a job's `input`. `limit` stops after so many rows.
     """
@@ -47,19 +47,18 @@ def ingest(
         spread=map if limit else on_workers,
         **dialect,
     )
-    parquet: set[str] = set()
-
-    def list_files() -> list[str]:
-        files = []
-        for pattern in patterns:
-            kind = format_of(pattern, format)
-            own = (kind if kind.is_table else TextFormat()).files(pattern)
-            files += own
-            if isinstance(kind, ParquetFormat):
-                parquet.update(own)
-        return files
-
-    snapshot = Snapshot.take(absolute(patterns[0]), list_files)
-    if parquet.issuperset(snapshot.files):
+    manifests = [_manifest_of_table(pattern, format, version) for pattern in patterns]
+    if all(manifest.format != "csv" for manifest in manifests):
         ParquetFormat.warn_of_dialect(request)
-    return write_store(snapshot, parquet.__contains__, absolute(path), request, limit)
+    return write_store(manifests, absolute(path), request, limit)
+
+
+def _manifest_of_table(pattern: Location, format: str | None, version: int | None) -> Manifest:
+    """A single file whose ending does not name a table format is taken to be text."""
+    fs, path = filesystem(pattern)
+    if not format_of(pattern, format, may_list=False).is_table and fs.isfile(path):
+        format = format or "csv"
+    manifest = manifest_of(pattern, format, version)
+    if not format_of(manifest).is_table:
+        raise SettingError(f"ingest converts tables, and {pattern} is {manifest.format}.")
+    return manifest

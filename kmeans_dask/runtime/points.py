@@ -32,7 +32,7 @@ def open_points(
     feature_dim: str | int | Sequence[str | int] | None = None,
     columns: Sequence[str] | None = None,
     missing: defaults.Missing = defaults.MISSING,
-    absent_chunks: defaults.AbsentChunks = "warn",
+    absent_chunks: defaults.AbsentChunks = "error",
     chunk_rows: int | None = None,
     positional: bool = False,
     id_column: str | None = None,
@@ -46,6 +46,7 @@ def open_points(
     categories: Sequence[str] | None = None,
     keep_gaps: bool = False,
     null_values: Sequence[str] | None = None,
+    version: int | None = None,
     **dialect: Any,
 ) -> "Points":
     """Describe an input. Every estimator takes the result as `X`.
@@ -83,6 +84,7 @@ def open_points(
         categories=categories,
         keep_gaps=keep_gaps,
         null_values=null_values,
+        version=version,
         spread=on_workers,
         **dialect,
     )

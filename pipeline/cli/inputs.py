@@ -9,6 +9,7 @@ from kmeans_dask import defaults
 
 _TABLE = [
     click.option("--format", help=f"If no ending says: {', '.join(get_args(defaults.Format))}."),
+    click.option("--version", type=int, help="Delta's version or Iceberg's snapshot id."),
     click.option("--columns", help="The features, with commas between them."),
     click.option("--id-column", help="The column to carry through to exported labels."),
     click.option("--null-values", help="Text that means missing, with commas between values."),

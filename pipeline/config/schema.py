@@ -33,7 +33,9 @@ class Input(Section):
     path: Text
     """A file, a folder or a glob, as a path or a URL."""
     format: defaults.Format | None = None
-    """`zarr`, `npy`, `npz`, `parquet`, `csv`, `geotiff`, `netcdf` or `h5ad`, if no ending says."""
+    """The files' format, such as `parquet` or `delta`, if nothing else says."""
+    version: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """A Delta table's version, or an Iceberg table's snapshot id. By default the current one."""
     array: Text | None = None
     """The array to use, in a group that holds several."""
     feature_dim: Text | int | Annotated[list[Text | int], Field(min_length=1)] | None = None
@@ -424,7 +426,7 @@ class Job(Section):
         if self.curate != Curate():
             raise ValueError("curate compares rows across files. Remove it, or output.incremental")
         if (known := self.input.certain_format) and not known.has_shards:
-            raise ValueError("output.incremental needs Parquet, CSV or .npy files. Remove it")
+            raise ValueError("output.incremental needs a table or .npy files. Remove it")
         return self
 
     @field_validator("name")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import kmeans_dask
+from kmeans_dask.defaults import PACKAGES, READERS
 from pipeline.config.schema import Job
 
 _NO_EFFECT: Any = {
@@ -17,17 +18,11 @@ _NO_EFFECT: Any = {
     "schedule": True,
     "output": {"path", "keep_last", "incremental", "metrics_file"},
 }
-#: Packages whose version can change a result, or what a pickle means.
-_PACKAGES = (
-    "numpy", "scipy", "numba", "zarr", "numcodecs", "dask", "distributed", "pandas", "pyarrow",
-)  # fmt: skip
-#: Further ones, which decode or write only some formats. Most of them are optional.
-_READERS = ("xarray", "duckdb", "rasterio", "h5py", "h5netcdf", "cftime", "deltalake", "pyiceberg")
 
 
 def versions() -> dict[str, str]:
     found = {"kmeans-dask": kmeans_dask.__version__, "python": platform.python_version()}
-    for name in (*_PACKAGES, "scikit-learn", *_READERS):
+    for name in (*PACKAGES, *READERS, "scikit-learn", "deltalake", "pyiceberg"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # An optional reader.
             found[name] = importlib.metadata.version(name)
     return found

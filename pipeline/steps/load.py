@@ -5,18 +5,24 @@ from typing import Any
 
 import kmeans_dask
 from kmeans_dask import Listener, Points
+from kmeans_dask.data.formats import manifest_of
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.defaults import DIALECT
 from pipeline.config.schema import Job
 from pipeline.errors import JobError
 from pipeline.runs.history import find_model
 
 
-def input_digest(job: Job, listener: Listener) -> str:
+def list_input(job: Job) -> Manifest:
+    return manifest_of(job.input.path, job.input.format, job.input.version)
+
+
+def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
     """It covers all that the job reads, and reads no rows unless the job asks for `content`."""
     models = [job.model.path] if job.model.path else []
     models += [job.model.previous] if job.model.previous not in ("latest", "none") else []
     return kmeans_dask.fingerprint_input(
-        job.input.path,
+        manifest,
         content=job.input.fingerprint == "content",
         others=[find_model(model) for model in models],
         listener=listener,
@@ -24,9 +30,12 @@ def input_digest(job: Job, listener: Listener) -> str:
     )
 
 
-def open_input(job: Job, listener: Listener, **options: Any) -> Points:
+def open_input(
+    job: Job, listener: Listener, manifest: Manifest | None = None, **options: Any
+) -> Points:
     """`options` say where a text table's converted copy goes."""
-    points = kmeans_dask.open_points(job.input.path, listener=listener, **_settings(job), **options)
+    data = manifest or job.input.path
+    points = kmeans_dask.open_points(data, listener=listener, **_settings(job), **options)
     if job.curate.duplicates:
         points.source.refuse_sparse("curate.duplicates")
     if job.exports_sample and (points.source.is_sparse or len(points.shape) > 1):
@@ -34,11 +43,11 @@ def open_input(job: Job, listener: Listener, **options: Any) -> Points:
     return points
 
 
-def open_new_files(job: Job, model: Any, cache: str, listener: Listener) -> Any:
+def open_new_files(job: Job, manifest: Manifest, model: Any, cache: str, listener: Listener) -> Any:
     """For `output.incremental`. It labels them, too."""
     points = kmeans_dask.open_incrementally(
         copy.copy(model).set_params(missing=job.input.missing),
-        job.input.path,
+        manifest,
         cache,
         distances=bool(job.output.exported_name),
         n_nearest=job.output.n_nearest,
@@ -58,7 +67,7 @@ def is_table(job: Job) -> bool:
 
 def conversion_of(job: Job) -> dict[str, Any]:
     """The arguments of `ingest`."""
-    keys = {*DIALECT, "id_column", "columns", "weights", "format", "null_values"}
+    keys = {*DIALECT, "id_column", "columns", "weights", "format", "null_values", "version"}
     settings = job.input.model_dump(include=keys, exclude_none=True)
     return settings | {"reference": job.evaluate.reference}
 

@@ -108,7 +108,7 @@ def test_another_model_or_a_damaged_cache_is_labelled_afresh(tmp_path):
     ("setting", "words"),
     [
         ("curate.sample.n_rows=1", "curate compares rows across files"),
-        ("input.path=x.zarr", "needs Parquet, CSV or .npy files"),
+        ("input.path=x.zarr", "needs a table or .npy files"),
         ("input.weights=./w.npy", "must be a column of the files"),
         ("evaluate.checks.drift.max=1", "medians"),
         ("model={path: null, n_clusters: 2}", "needs model.path"),

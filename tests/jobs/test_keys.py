@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import xarray as xr
 from click.testing import CliRunner
+from deltalake import write_deltalake
 
 from kmeans_dask import KMeans
 from pipeline.cli.main import main
@@ -31,6 +33,9 @@ def inputs(tmp_path_factory):
     (folder / "marks.csv").write_text("a;b\n1,500;2\n3,250;5\n8,125;9\n9,750;7\n")
     (folder / "colons.csv").write_text("a:b\n1:2\n3:5\n8:9\n")
     (folder / "latin.csv").write_bytes("é,b\n1,2\n3,5\n8,9\n".encode("latin-1"))
+    (folder / "odd.csv").write_text("a,b,c\n1,2,=x\n3,?,y\n8,9,z\n9,7,z\n6,1,y\n")
+    for rows in (X[:60], X[60:]):
+        write_deltalake(folder / "t.delta", pa.table({"a": rows[:, 0]}), mode="append")
     KMeans.from_centers(X[:3]).save(folder / "model.zarr")
     return folder
 
@@ -121,6 +126,17 @@ CASES = {
     "input.weights": Case("w", GROUP),
     "input.missing": Case("skip", {"input.path": "gap.zarr"}),
     "input.absent_chunks": Case("fill", {"input.path": "absent.zarr"}),
+    "input.version": Case(0, {"input.path": "t.delta"}),
+    "input.null_values": Case(["?"], {"input.path": "odd.csv", "input.missing": "skip"}),
+    "output.escape_formulas": Case(
+        False,
+        {
+            "input.path": "odd.csv",
+            "input.columns": ["a"],
+            "output.export": "csv",
+            "output.carry": ["c"],
+        },
+    ),
     "input.chunk_rows": Case(7, look=plan),
     "input.fingerprint": Case("content", look=input_fingerprint),
     "input.separator": Case(":", {"input.path": "colons.csv"}),
@@ -183,7 +199,9 @@ def job_with(keys, inputs, folder):
         place = job
         for section in sections:
             place = place.setdefault(section, {})
-        place[name] = str(inputs / value) if str(value).endswith((".zarr", ".csv")) else value
+        place[name] = (
+            str(inputs / value) if str(value).endswith((".zarr", ".csv", ".delta")) else value
+        )
     folder.mkdir()
     (folder / "job.yaml").write_text(json.dumps(job))
     return folder / "job.yaml"

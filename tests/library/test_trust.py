@@ -54,6 +54,7 @@ def test_blocks_that_come_in_another_order_each_time_are_refused(role):
 
 @pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
 def test_a_store_that_changes_between_reads_is_an_error(dtype, tmp_path):
+    """Where times are not trusted, only the checksums of the rows can show it."""
     rows = np.abs(9 * X[:9999, :3]).astype(dtype)
     path = store(tmp_path / "x.zarr", rows, 1111)
 
@@ -64,7 +65,7 @@ def test_a_store_that_changes_between_reads_is_an_error(dtype, tmp_path):
         dask.config.set(STREAMED),
         pytest.raises(DataError, match=r"x\.zarr changed between row 2222 and"),
     ):
-        KMeans(5).fit(path, callback=swap_two_rows)
+        KMeans(5).fit(open_points(path, fingerprint="content"), callback=swap_two_rows)
 
 
 @pytest.mark.parametrize("weighted", [False, True])

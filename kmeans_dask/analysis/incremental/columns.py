@@ -11,6 +11,7 @@ from typing import Any
 from kmeans_dask.analysis.incremental import shards
 from kmeans_dask.analysis.incremental.shards import Layout
 from kmeans_dask.data.dataset import Dataset
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.members import Column
 from kmeans_dask.data.spreading import slices, wherever_possible
 from kmeans_dask.data.stores.nodes import open_node
@@ -62,12 +63,16 @@ def _cells(array: Any, rows: slice) -> Any:
 
 def join_results(folders: list[str], targets: dict[str, Any]) -> None:
     """Fill the whole input's arrays from the shards, on the workers."""
-    from kmeans_dask.data.tables.parquet_files import ParquetFiles
-
-    files = ParquetFiles("the cache", [f"{folder}/{shards.RESULTS}" for folder in folders])
+    files = _cached_table("the cache", folders, shards.RESULTS)
     columns, [side] = list(map(files.column, targets)), targets["labels"].chunks
     tasks = slices(slice(0, files.n_rows), _TASK_CHUNKS * side)
     list(wherever_possible(on_workers, functools.partial(_fill, columns, targets), tasks))
+
+
+def _cached_table(name: str, folders: list[str], file: str) -> Any:
+    from kmeans_dask.data.tables.parquet_files import ParquetFiles
+
+    return ParquetFiles(Manifest.of_paths(name, "parquet", [f"{own}/{file}" for own in folders]))
 
 
 def _fill(columns: list[Column], targets: dict[str, Any], rows: slice) -> None:
@@ -95,9 +100,7 @@ def _write(readers: dict[str, Callable[[slice], Any]], n_rows: int, target: str)
 def kept_columns(name: str, folders: list[str], layout: Layout) -> list[Column]:
     if not layout.former_types:
         return []
-    from kmeans_dask.data.tables.parquet_files import ParquetFiles
-
-    files = ParquetFiles(name, [f"{folder}/{shards.COLUMNS}" for folder in folders])
+    files = _cached_table(name, folders, shards.COLUMNS)
     names = layout.carried if layout.id_name is None else [layout.id_name, *layout.carried]
     columns = [files.column(own) for own in names]
     for column, former_type in zip(columns, layout.former_types, strict=True):

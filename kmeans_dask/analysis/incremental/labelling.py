@@ -24,11 +24,11 @@ from kmeans_dask.analysis.incremental.tallies import Tallies, tallies_of
 from kmeans_dask.analysis.labelling import label_results, label_writing
 from kmeans_dask.analysis.sample import sample_seed
 from kmeans_dask.data.dataset import Dataset, most_chunk_rows
-from kmeans_dask.data.fingerprints import fingerprint_files
-from kmeans_dask.data.formats import format_of
+from kmeans_dask.data.formats import format_of, manifest_of
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.source import Source
 from kmeans_dask.data.spreading import wherever_possible
-from kmeans_dask.errors import DataError, EmptyInputError, SettingError
+from kmeans_dask.errors import DataError, EmptyInputError, InputNotReadyError, SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.events import Listener
@@ -56,20 +56,18 @@ def open_incrementally(
     The points stand for all the files in `assess`, `write_labels`, `export_labels`, `scene_of` and
     the measures of drift, with this model and these arguments. `settings` are `open_points`'s.
     """
-    format_ = format_of(path, settings.get("format"))
-    if not format_.has_shards:
-        raise SettingError(f"incremental needs Parquet, CSV or .npy files, and {path} is not.")
+    manifest = manifest_of(path, settings.pop("format", None), settings.pop("version", None))
+    if not format_of(manifest).has_shards:
+        raise SettingError(f"incremental needs a table or .npy files, and {path} is neither.")
     for role in ("weights", "reference"):
         name = settings.get(role)
         is_column = isinstance(name, str) and not is_path(name)
         if name is not None and not is_column:
             raise SettingError(f"With incremental, the {role} must be a column of the files.")
-    settings |= {"format": format_.name}
     arguments = distances, n_nearest, random_state, listener or Listener()
-    labeller = _Labeller(model, absolute(path), absolute(cache), settings, *arguments)
-    files = format_.files(absolute(path))
-    points = labeller.points_of(files, may_reuse=True)
-    return points if points.has_enough_rows else labeller.points_of(files, may_reuse=False)
+    labeller = _Labeller(model, manifest, absolute(cache), settings, *arguments)
+    points = labeller.points_of(may_reuse=True)
+    return points if points.has_enough_rows else labeller.points_of(may_reuse=False)
 
 
 class _WarningsOnly(Listener):
@@ -89,7 +87,7 @@ class _Labeller:
     def __init__(
         self,
         estimator: Clusterer,
-        name: str,
+        manifest: Manifest,
         cache: str,
         settings: dict[str, Any],
         distances: bool,
@@ -99,7 +97,8 @@ class _Labeller:
     ) -> None:
         self.estimator = estimator
         self.model = model = model_of(estimator)
-        self.name = name
+        self.manifest = manifest
+        self.name = manifest.name
         self.cache = cache
         self.settings = settings
         self.results = label_results(model, distances, n_nearest)
@@ -119,13 +118,13 @@ class _Labeller:
             model.assigner.digest,
         )
 
-    def points_of(self, files: list[str], may_reuse: bool) -> LabelledPoints:
+    def points_of(self, may_reuse: bool) -> LabelledPoints:
         pool = Pool(kept_rows(self.model.n_clusters, self.model.n_features))
         total: Tallies | None = None
         layouts: list[Layout] = []
         folders, sizes = [], []
         first_row = self.n_read = 0
-        for file in files:
+        for file in map(self.manifest.only, self.manifest.files):
             folder = self._folder_of(file)
             # As in a full run, the first file says which columns are the features.
             columns = layouts[0].feature_names if layouts else None
@@ -147,7 +146,7 @@ class _Labeller:
         shapes = {name: result.shape for name, result in self.results.items()}
         memory = Memory(self.model, self.seed, total, pool.joined(), folders, sizes, shapes)
         points = LabelledPoints(self._dataset(memory, layouts), self.listener, memory, self.traffic)
-        points.n_files, points.n_files_read = len(files), self.n_read
+        points.n_files, points.n_files_read = len(self.manifest.files), self.n_read
         return points
 
     def _has_columns(self, layout: Layout, first: list[Layout]) -> bool:
@@ -156,12 +155,12 @@ class _Labeller:
             return layout.feature_names == first[0].feature_names
         return layout.chose_columns or bool(self.settings.get("columns"))
 
-    def _folder_of(self, file: str) -> str:
-        mark = fingerprint_files([file], self.settings.get("fingerprint") == "content")
-        return f"{self.cache}/file-{digest_of(self.digest, file, mark)[:24]}"
+    def _folder_of(self, file: Manifest) -> str:
+        state = file.digest(content=self.settings.get("fingerprint") == "content")
+        return f"{self.cache}/file-{digest_of(self.digest, file.format, file.name, state)[:24]}"
 
     def _label(
-        self, file: str, folder: str, first_row: int, pool: Pool, columns: list[str] | None
+        self, file: Manifest, folder: str, first_row: int, pool: Pool, columns: list[str] | None
     ) -> Shard | None:
         """None if the file has no rows."""
         remove_folder(folder)
@@ -193,8 +192,8 @@ class _Labeller:
             self.traffic = in_turn(self.traffic, points.traffic())
         _keep_rows(points, labels, folder)
         remove_folder(scratch)
-        if self._folder_of(file) != folder:
-            raise DataError(f"{file} changed while it was read. Try again when it is complete.")
+        if self._folder_of(file) != folder:  # Reads confirm only the size and the time.
+            raise InputNotReadyError(f"{file} changed while it was read. Try again later.")
         shard = Shard(
             points.n_rows,
             first_row,

@@ -14,8 +14,7 @@ from kmeans_dask.algorithms.sampling import Sample
 from kmeans_dask.analysis.incremental.samples import Kept
 from kmeans_dask.analysis.incremental.tallies import Stage, Tallies
 from kmeans_dask.analysis.scores import Spreads
-from kmeans_dask.data.fingerprints import files_under
-from kmeans_dask.data.listing import names_in
+from kmeans_dask.data.listing import list_all, names_in
 from kmeans_dask.data.versions import FORMAT_VERSION
 from kmeans_dask.exact.moments import Magnitudes, Moments
 from kmeans_dask.exact.sums import ExactSum
@@ -105,5 +104,5 @@ def remove_others(cache: str, folders: list[str]) -> None:
         remove_folder(f"{cache}/{name}")
 
 
-def _sizes_in(folder: str) -> dict[str, int]:
-    return {name: file["size"] for name, file in files_under(folder).items() if name != _RECORD}
+def _sizes_in(folder: str) -> dict[str, int | None]:
+    return {name: file.size for name, file in list_all(folder).files.items() if name != _RECORD}

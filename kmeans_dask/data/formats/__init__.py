@@ -1,8 +1,15 @@
-"""The kinds of input. Each is one file here, which imports its library only when it opens data."""
+"""The kinds of input, and which of them a path or an object is.
 
+Each format is one file here, which imports its library only when it opens data.
+"""
+
+import contextlib
+import functools
 import glob
 import os
 import re
+from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -11,20 +18,23 @@ from kmeans_dask.data.fingerprints import ZARR_MARKS
 from kmeans_dask.data.formats.anndata_objects import AnnDataFormat
 from kmeans_dask.data.formats.base import FileFormat, Format, is_location
 from kmeans_dask.data.formats.cubes import CubeFormat
+from kmeans_dask.data.formats.delta import DeltaFormat
 from kmeans_dask.data.formats.geotiff import GeoTiffFormat
 from kmeans_dask.data.formats.h5ad import H5adFormat
+from kmeans_dask.data.formats.iceberg import IcebergFormat
 from kmeans_dask.data.formats.matrices import MATRIX_FORMATS
 from kmeans_dask.data.formats.netcdf import NetcdfFormat
 from kmeans_dask.data.formats.npy import NpyFormat
 from kmeans_dask.data.formats.npz import NpzFormat
-from kmeans_dask.data.formats.parquet import ParquetFormat
+from kmeans_dask.data.formats.parquet import ParquetFormat, SnapshotFormat
 from kmeans_dask.data.formats.text import TextFormat
 from kmeans_dask.data.formats.zarr_store import ZarrFormat
-from kmeans_dask.data.listing import files_of
-from kmeans_dask.errors import AmbiguousInputError, SettingError
-from kmeans_dask.locations import filesystem
+from kmeans_dask.data.listing import Listing, is_folder, list_input, table_format_at
+from kmeans_dask.data.manifest import Manifest
+from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.locations import Location, absolute, filesystem, refuse_secrets
 
-_TEXT, _ZARR = TextFormat(), ZarrFormat()
+_ZARR = ZarrFormat()
 _IN_FILES: tuple[FileFormat, ...] = (
     ParquetFormat(),
     NpyFormat(),
@@ -32,45 +42,110 @@ _IN_FILES: tuple[FileFormat, ...] = (
     GeoTiffFormat(),
     NetcdfFormat(),
     H5adFormat(),
-    _TEXT,
+    TextFormat(),
+    DeltaFormat(),
+    IcebergFormat(),
 )
 _OF_OBJECTS: tuple[Format, ...] = (_ZARR, AnnDataFormat(), CubeFormat(), *MATRIX_FORMATS)
 #: The first that recognises an input opens it. Zarr takes any other path, and memory any object.
 FORMATS: tuple[Format, ...] = (*_IN_FILES, *_OF_OBJECTS)
+_BY_NAME = {known.name: known for known in FORMATS if known.name}
+#: The names of files that lie beside data and hold no rows.
+_SIDE_FILE = re.compile(
+    r"""(?ix)
+      (readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(txt|cff))?
+    | (metadata|schema|manifest|dataset_infos?|datapackage)\.json
+    | .*\.(md|rst|pdf|html?|ya?ml|toml|log|py|ipynb|sql|sh)  # documents and scripts
+    | .*\.(crc|md5|sha\d+|asc|sig)                           # checksums and signatures
+    | .*\.(done|ok|success) | done | success | .*_\$folder\$   # marks
+    | thumbs\.db | desktop\.ini | ~\$.*                      # left by Windows and Office
+    """
+)
 
 
 def format_of(data: Any, format: str | None = None, *, may_list: bool = True) -> Format:
     """The format that would open a path or an object, or the one with the name `format`.
 
-    No file is read. A folder or a glob with no telling ending is listed, unless that is forbidden.
+    No rows are read. A folder or a glob with no telling ending is listed, unless that is forbidden.
     """
+    if isinstance(data, Manifest):
+        return _BY_NAME[data.format]
+    if is_location(data):
+        refuse_secrets(os.fspath(data))
     if format is not None:
-        named = {known.name: known for known in FORMATS if known.name}
-        if format not in named or not is_location(data):
-            raise SettingError(f"format must be one of {list(named)}, and is only for a path.")
-        return named[format]
+        if format not in _BY_NAME or not is_location(data):
+            raise SettingError(f"format must be one of {list(_BY_NAME)}, and is only for a path.")
+        return _BY_NAME[format]
     if type(data) is np.ndarray:  # Asking every format would slow a small `predict`.
         return FORMATS[-1]
     found = next(f for f in (FORMATS if is_location(data) else _OF_OBJECTS) if f.recognises(data))
     if found is _ZARR and may_list and is_location(data):
-        return _of_listed_files(os.fspath(data)) or found
+        return _BY_NAME[manifest_of(data).format]
     return found
 
 
-def _of_listed_files(location: str) -> Format | None:
+def resolve(data: Any, format: str | None = None, version: int | None = None) -> tuple[Format, Any]:
+    """An input's format, and what that format opens: the manifest of a path, or else the object."""
+    if is_location(data):
+        data, format = manifest_of(data, format, version), None
+    return format_of(data, format), data
+
+
+def manifest_of(path: Location, format: str | None = None, version: int | None = None) -> Manifest:
+    """List an input once. Each file under it is data, is a known side file, or is an error.
+
+    `version` is that of a Delta or Iceberg table. A manifest is returned as it is.
+    """
+    if isinstance(path, Manifest):
+        return path
+    location = absolute(path)
+    named = format_of(location, format, may_list=False)
+    if format is None and named is _ZARR and _is_zarr(location):
+        format = "zarr"
+    elif format is None and is_folder(location):
+        named = _BY_NAME.get(table_format_at(location) or "", named)
+    if isinstance(named, SnapshotFormat):
+        return named.manifest(location, version)
+    if version is not None:
+        raise SettingError(f"version is only for Delta and Iceberg tables, and {location} is none.")
+    if format == "zarr":
+        return Manifest(location, format)
+    listing = list_input(location)
+    files = _data_files(location, listing, None if named is _ZARR else named)
+    return replace(files, relist=functools.partial(manifest_of, location, format))
+
+
+def _is_zarr(location: str) -> bool:
+    """Whether to open a path with no telling ending as Zarr, and not to list the files under it."""
     if re.search(r"(?i)\.(zarr|zip)(/|$)|^https?://", location):
-        return None
+        return True
     fs, path = filesystem(location)
-    if any(fs.exists(f"{path}/{mark}") for mark in ZARR_MARKS):
-        return None
-    if not (fs.isdir(path) or (glob.has_magic(path) and not fs.exists(path))):
-        return None
-    files = files_of(location)
-    found = [format_ for format_ in _IN_FILES if any(map(format_.recognises, files))]
-    # Text beside other files describes them.
-    names = [format_.name for format_ in found if format_ is not _TEXT]
-    if names[1:]:
-        raise AmbiguousInputError(
-            f"{location} holds files of the formats {names}. Choose one with `format`."
+    for mark in ZARR_MARKS:
+        with contextlib.suppress(PermissionError):  # S3 may answer 403 for an absent key.
+            if fs.exists(f"{path}/{mark}"):
+                return True
+    return not is_folder(location) and (not glob.has_magic(path) or fs.exists(path))
+
+
+def _data_files(location: str, listing: Listing, format_: Format | None) -> Manifest:
+    """Sort the listed files into data and side files. By default their endings give the format."""
+    root, versions = listing.root, dict(listing.files)
+    paths = [path for path in versions if not _SIDE_FILE.fullmatch(path.rpartition("/")[2])]
+    format_ = format_ or next((f for f in _IN_FILES if any(map(f.recognises, paths))), None)
+    if not isinstance(format_, FileFormat) or isinstance(format_, SnapshotFormat):
+        raise DataError(
+            f"{location} is not a Zarr store, and no ending tells the format of its files, such "
+            f"as {(paths or list(versions))[0]}. Set `format` to one of {', '.join(_BY_NAME)}."
         )
-    return next(iter(found), None)
+    known = [path for path in paths if format_.recognises(path)]
+    for path in sorted({*paths} - {*known}):
+        if versions[path].size == 0 or format_.is_side(path):  # An empty one is a mark.
+            del versions[path]
+        elif known and PurePosixPath(path).suffix:  # Hive gives its files no ending at all.
+            raise DataError(
+                f"{root}/{path} may hold data, but its ending is not that of the {format_.name} "
+                "files beside it. Move it away, rename it, or name the files to read with a glob "
+                f"such as {root}/**/*{PurePosixPath(known[0]).suffix}"
+            )
+    data = {path: versions[path] for path in paths if path in versions} or listing.files
+    return Manifest.of_files(location, format_.name, data, root)

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
-from kmeans_dask.data.listing import files_of
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source
@@ -40,7 +39,8 @@ class Format(ABC):
         """Whether this format should open a path or an object, judged without reading it."""
 
     @abstractmethod
-    def open(self, data: Any, request: Request) -> Opened: ...
+    def open(self, data: Any, request: Request) -> Opened:
+        """Describe the rows. A format that is stored gets the manifest of its path as `data`."""
 
     def coded(self, data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Column]]:
         """An object with codes in those columns of categories, and the columns as they were.
@@ -61,8 +61,9 @@ class Format(ABC):
         return self.open(data, request).members if request.id_column or request.carry else None
 
     def files(self, data: Any) -> list[str]:
-        """Those that a path, a folder or a glob stands for, in their order."""
-        return files_of(data, self.recognises)
+        from kmeans_dask.data.formats import manifest_of
+
+        return manifest_of(data, self.name).locations
 
     def one_file(self, data: Any) -> str:
         first, *others = self.files(data)
@@ -83,11 +84,17 @@ class Format(ABC):
 class FileFormat(Format):
     """One that is known by its files' endings."""
 
+    name: ClassVar[str]
     endings: ClassVar[str]  #: As a regular expression.
+    #: The endings of files that cannot hold rows of this format, and often lie beside its files.
+    side_endings: ClassVar[tuple[str, ...]] = ()
     has_members = True
 
     def recognises(self, data: Any) -> bool:
         return is_location(data) and bool(re.search(rf"(?i)\.({self.endings})$", os.fspath(data)))
+
+    def is_side(self, path: str) -> bool:
+        return path.lower().endswith(self.side_endings)
 
 
 def is_location(value: Any) -> bool:

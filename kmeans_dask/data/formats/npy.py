@@ -5,11 +5,11 @@ from typing import Any
 from kmeans_dask.data.formats.base import FileFormat, Opened
 from kmeans_dask.data.grids import column_source, source_of
 from kmeans_dask.data.layers import Layer, StackedLayer
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.npy_files import npy_layer
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source
 from kmeans_dask.errors import DataError
-from kmeans_dask.locations import absolute
 
 
 class NpyFormat(FileFormat):
@@ -17,8 +17,8 @@ class NpyFormat(FileFormat):
     has_shards = True
     settings = FileFormat.settings | {"id_column"}
 
-    def _layer(self, data: Any, request: Request) -> Layer:
-        return npy_layer(absolute(data), self.files(data), request)
+    def _layer(self, data: Manifest, request: Request) -> Layer:
+        return npy_layer(data.name, data.locations, request)
 
     def open(self, data: Any, request: Request) -> Opened:
         rows = source_of(layer := self._layer(data, request), request)

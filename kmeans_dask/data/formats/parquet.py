@@ -1,47 +1,83 @@
-"""Parquet: a file, a glob, or a folder that may be partitioned. Nothing is converted."""
+"""Parquet files, alone or as the snapshot of a table format. Workers read them in place."""
 
+import functools
+from abc import abstractmethod
 from typing import Any
 
 from kmeans_dask.data.formats.base import FileFormat, Opened
 from kmeans_dask.data.formats.text import TextFormat
+from kmeans_dask.data.listing import table_format_at
+from kmeans_dask.data.manifest import Manifest, ManifestEntry, Snapshot
 from kmeans_dask.data.request import Request
-from kmeans_dask.locations import absolute, filesystem
+from kmeans_dask.errors import DataError, EmptyInputError, KMeansDaskError
+from kmeans_dask.locations import is_url
+from kmeans_dask.locations.file_systems import in_time
+from kmeans_dask.locations.retries import TREE_WAITS, configured_timeout
 
 
 class ParquetFormat(FileFormat):
     name = "parquet"
-    endings = "parquet|pq"
+    endings = r"(parquet|parq|pq)(\.(gzip|gz|snappy|zstd|zst|lz4|brotli))?"
     is_table = has_shards = True
-    settings = TextFormat.settings  # Released jobs may have those of text, and get a warning.
+    settings = TextFormat.settings  # Saved jobs may have those of text, and get a warning.
 
-    def members(self, data: Any, request: Request) -> Any:
+    def members(self, data: Manifest, request: Request) -> Any:
         from kmeans_dask.data.tables.parquet_files import ParquetFiles
 
-        return ParquetFiles(absolute(data), self.files(data), request.trusts_marks)
+        return ParquetFiles(data, request.trusts_marks)
 
-    def open(self, data: Any, request: Request) -> Opened:
+    def open(self, data: Manifest, request: Request) -> Opened:
         from kmeans_dask.data.tables.columns import layout_of
         from kmeans_dask.data.tables.parquet_rows import ParquetRows
 
         self.warn_of_dialect(request)
         files = self.members(data, request)
-        fs, path = filesystem(data)
-        if not files.files[0].file.is_on_the_web and fs.exists(f"{path}/_delta_log"):
-            request.listener.warning(
-                f"{data} is a Delta table, and its log is not read, so rows that it has removed "
-                "count too. Vacuum it, or export it as plain Parquet."
-            )
         return Opened(ParquetRows(files, layout_of(files.heads(), request), request), files)
 
-    def likely_categories(self, data: Any, request: Request) -> dict[str, int]:
+    def likely_categories(self, data: Manifest, request: Request) -> dict[str, int]:
         from kmeans_dask.data.tables.columns import few_valued
 
         return few_valued(self.members(data, request).heads()[0])
 
     @staticmethod
     def warn_of_dialect(request: Request) -> None:
-        from kmeans_dask.data.tables.dialects import Dialect
+        for key in request.dialect:
+            request.listener.warning(f"{key} has no meaning for Parquet. Leave it out.")
 
-        for key, value in vars(Dialect(**request.dialect)).items():
-            if value != getattr(Dialect(), key):
-                request.listener.warning(f"{key} has no meaning for Parquet. Leave it out.")
+
+class SnapshotFormat(ParquetFormat):
+    """A table format, whose own library says which Parquet files and rows make up a version."""
+
+    settings = frozenset({"id_column", "nodata", "null_values", "version"})
+
+    def recognises(self, data: Any) -> bool:
+        return False  # Its folder is known by what it holds, and not by its name.
+
+    @abstractmethod
+    def read_snapshot(
+        self, location: str, version: int | None
+    ) -> tuple[Snapshot, list[ManifestEntry]]:
+        """The table's schema and data files at a version, which by default is the current one."""
+
+    def manifest(self, location: str, version: int | None = None) -> Manifest:
+        if not self.recognises(location) and table_format_at(location) != self.name:
+            raise DataError(
+                f"{location} is not the top folder of a table in the format {self.name}. Check "
+                "the path and `format`."
+            )
+        read = functools.partial(self.read_snapshot, location, version)
+        try:
+            seconds = TREE_WAITS * configured_timeout()
+            snapshot, files = in_time(read, location, seconds) if is_url(location) else read()
+        except (KMeansDaskError, MemoryError):
+            raise
+        except Exception as error:  # Each library has its own.
+            which = "the current version" if version is None else f"version {version}"
+            reason = str(error).strip().rstrip(".")
+            raise DataError(
+                f"Cannot read {which} of the {self.name} table {location}: {reason}. Check the "
+                "table and `version`, or export the table as plain Parquet."
+            ) from error
+        if not files:
+            raise EmptyInputError(f"{location} has no rows.")
+        return Manifest(location, self.name, location, tuple(files), snapshot=snapshot)

@@ -4,8 +4,8 @@ import numpy as np
 
 from kmeans_dask.data.packing import Packing
 from kmeans_dask.data.request import Request
+from kmeans_dask.data.stores.chunk_manifest import MOST_NAMED
 from kmeans_dask.data.stores.confirmed import ConfirmedArray
-from kmeans_dask.data.stores.inventory import MOST_NAMED
 from kmeans_dask.errors import DataError
 
 

@@ -4,6 +4,7 @@ A streamed fit spends most of its time reading. Zarr takes each chunk through tw
 and on a Dask worker their page faults cost more than the decompression does.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ class ChunkFiles:
             return None
         return cls(array, [numcodecs.get_codec({"id": name}) for name in names])
 
-    def read(self, region: Region) -> Array | None:
+    def read(self, region: Region, is_unchanged: Callable[[str], bool] = bool) -> Array | None:
         """None unless the region is a sound run of chunks along the first axis. Zarr then knows."""
         unit, shape = self.array.chunks, region_shape(region)
         corner, offsets = np.divmod([side.start for side in region], unit)
@@ -60,6 +61,8 @@ class ChunkFiles:
             try:
                 self._decode(Path(self.array.store.root, self.array.path, key), chunk)
             except (OSError, ValueError, RuntimeError, IndexError):
+                return None
+            if not is_unchanged(key):
                 return None
         return out.reshape(-1, *unit[1:])[tuple(map(slice, shape))]
 

@@ -16,12 +16,12 @@ from zarr.core.sync import sync
 from kmeans_dask.data.packing import ENCODING
 from kmeans_dask.data.stores.chunk_files import ChunkFiles
 from kmeans_dask.data.stores.chunk_grid import ChunkGrid, chunks_within
-from kmeans_dask.data.stores.fingerprints import fingerprint_arrays
-from kmeans_dask.data.stores.inventory import Inventory
+from kmeans_dask.data.stores.chunk_manifest import ChunkManifest, digest_of_array
 from kmeans_dask.data.stores.lengths import LengthCheck
 from kmeans_dask.data.stores.resolving import name_of, on_store
 from kmeans_dask.errors import DataError, KMeansDaskError
 from kmeans_dask.exact.arrays import Array
+from kmeans_dask.locations.file_versions import FileVersion
 from kmeans_dask.locations.zarr_stores import Reply, RetryingStore
 
 #: What says how a chunk's bytes become values. Other attributes may change freely.
@@ -40,7 +40,7 @@ class _ConfirmingStore(RetryingStore):
         super().__init__(array.store.inner, array.store.name, array.store.timeout)
         self.grid = ChunkGrid(array)
         self.value_bytes = math.prod(self.grid.unit) * array.dtype.itemsize
-        self.inventory = Inventory.take(self, self.grid, trust_marks)
+        self.inventory = ChunkManifest.take(self, self.grid, trust_marks)
         self._array_name = name_of(array)
         self._lengths = LengthCheck.of(array, self.grid.unit)
 
@@ -58,12 +58,15 @@ class _ConfirmingStore(RetryingStore):
             if self.inventory.was_absent(number):
                 return None
             return "has gone since the store was opened. Restore it, or open the store again."
-        if self.inventory.checksums is not None:
+        # A web server may have answered 404 by mistake at opening.
+        may_be_new = self.is_http and self.inventory.was_absent(number)
+        # Sizes alone are not worth a further request for each read.
+        if (self.inventory.has_marks or self.is_http) and not may_be_new:
             version = reply.version or await self.version(key)
             if version is None or not self.inventory.agrees(number, version):
                 return (
                     "has changed since the store was opened. Open it again when it is complete. If "
-                    "the server's times or ETags vary by themselves, set `fingerprint: content`."
+                    "the store's times or ETags vary by themselves, set `fingerprint: content`."
                 )
         if part is None:
             is_whole = self._lengths.passes(reply.value.as_numpy_array())
@@ -95,21 +98,32 @@ class ConfirmedArray:
         return self._files is not None and not self._files.codecs
 
     def fingerprint(self, content: bool) -> str:
-        return fingerprint_arrays([self.array], content)
+        return digest_of_array(self.array, content)
 
     def read(self, selection: tuple[Any, ...]) -> Array:
         """A slice along each axis, or along one of them sorted indices."""
         is_region = all(isinstance(side, slice) for side in selection)
-        values = self._files.read(selection) if self._files and is_region else None
+        values = None
+        if self._files and is_region:
+            values = self._files.read(selection, self._is_unchanged)
         if values is None:
             values = self._read_by_zarr(selection, is_region)
-        if not self.inventory.has_marks:  # Otherwise the chunks are known to be the same.
+        if self._folder or not self.inventory.has_marks:  # It spares a remote store a request.
             self.confirm_layout()
         return values
+
+    def _is_unchanged(self, name: str) -> bool:
+        """Whether a chunk's local file has the version that it had at opening."""
+        grid = self._store.grid
+        version = FileVersion.of_path(f"{self._folder}/{grid.prefix}{name}")
+        return version is not None and self.inventory.agrees(grid.number_of(name), version)
 
     def _read_by_zarr(self, selection: tuple[Any, ...], is_region: bool) -> Array:
         try:
             return self._confirming[selection] if is_region else self._confirming.oindex[selection]
+        except DataError:
+            self.confirm_layout()  # Its message says more than that a chunk has changed.
+            raise
         except (MemoryError, KMeansDaskError):
             raise
         except Exception as error:  # Each codec has its own exceptions.

@@ -2,22 +2,20 @@
 
 import bisect
 import itertools
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kmeans_dask.data.manifest import Manifest, ManifestEntry
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.stored_files import StoredFile
 from kmeans_dask.data.tables.cells import plain_type
 from kmeans_dask.data.tables.dialects import clean
 from kmeans_dask.data.tables.heads import Head
 from kmeans_dask.errors import DataError, EmptyInputError
-from kmeans_dask.locations import is_url
 
 #: Bytes of a column that are read at once: from a disk, and from another machine.
 _BUFFER, _REMOTE_BUFFER = 2**16, 2**20
@@ -30,14 +28,25 @@ _COLUMN_ROWS = 2**14
 _REMOTE_FOOTERS = 16
 #: Columns whose first cells are read at once, and the rows in which a vector's length is sought.
 _SAMPLED_TOGETHER, _SAMPLED_VECTORS = 32, 2048
-_NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
+#: Decoded bytes in a batch of one column, whose cells may be long text.
+_BATCH_BYTES = 2**24
+#: Spark's INT96 times would be read as nanoseconds, which wrap outside the years 1677 to 2262.
+_READ_OPTIONS = {"coerce_int96_timestamp_unit": "us", "pre_buffer": False}
+
+
+class _Columns(NamedTuple):
+    """The columns that a file gives. Files with the same schema share one of these."""
+
+    schema: Any  #: In Arrow, with the table's names and types, and partition columns last.
+    stored_names: dict[str, str]  #: By name, what each column is called in the file.
+    defaults: dict[str, Any]  #: By name, the value of a column that the file lacks.
 
 
 class _File(NamedTuple):
     file: StoredFile
-    schema: Any  #: One object for all the files that agree.
-    group_rows: list[int]
-    keys: dict[str, Any]  #: From its folders' names.
+    entry: ManifestEntry
+    columns: _Columns
+    group_rows: list[int]  #: The rows of each row group, without the deleted ones.
 
 
 class Batch(NamedTuple):
@@ -50,40 +59,50 @@ class Batch(NamedTuple):
 
 
 class ParquetFiles(Members):
-    def __init__(self, name: str, paths: Sequence[str], trust_marks: bool = True) -> None:
-        super().__init__(name)
+    def __init__(self, manifest: Any, trust_marks: Any = True, old: bool = True) -> None:
+        if isinstance(manifest, str):
+            manifest, trust_marks = Manifest.of_paths(manifest, "parquet", trust_marks), old
+        super().__init__(manifest.name)
         self.files: list[_File] = []
         self._column_bytes: dict[str, int] = {}
-        schemas: list[tuple[Any, Any]] = []
+        known: list[tuple[Any, _Columns]] = []
         largest = None
-        for file, footer in _footers(paths, trust_marks):
-            if footer.num_rows == 0:
-                continue
-            schema = next((ours for kept, ours in schemas if kept.equals(footer.schema)), None)
-            if schema is None:
-                with file.reading():
-                    schemas.append((footer.schema, schema := footer.schema.to_arrow_schema()))
+        stored = manifest.stored_files("Parquet", trust_marks)
+        for entry, file, parquet in zip(manifest.files, stored, _footers(stored), strict=True):
+            footer = parquet.metadata
+            if entry.n_rows not in (None, footer.num_rows):
+                raise DataError(
+                    f"{file.name} has {footer.num_rows:,} rows, but its table's log says "
+                    f"{entry.n_rows:,}. Restore the file."
+                )
+            entry = entry._replace(n_rows=footer.num_rows)
             groups = list(map(footer.row_group, range(footer.num_row_groups)))
-            self.files.append(
-                _File(file, schema, [g.num_rows for g in groups], _keys_in(file.name))
-            )
+            if not any(group_rows := _live_rows(entry, [group.num_rows for group in groups])):
+                continue
+            columns = next((ours for theirs, ours in known if theirs.equals(footer.schema)), None)
+            if columns is None:
+                with file.reading():
+                    columns = _columns_of(parquet.schema_arrow, manifest)
+                known.append((footer.schema, columns))
+            self.files.append(_File(file, entry, columns, group_rows))
             for group in groups:
                 if largest is None or group.total_byte_size > largest[0].total_byte_size:
-                    largest = group, footer.created_by
+                    largest = group, footer.created_by, columns
         if largest is None:
-            raise EmptyInputError(f"{name} has no rows.")
+            raise EmptyInputError(f"{manifest.name} has no rows.")
         self._size_up(*largest)
-        _type_keys(self.files)
         self._starts = [0, *itertools.accumulate(sum(f.group_rows) for f in self.files)]
         #: Where each row group begins.
         self.cuts = [0, *itertools.accumulate(n for f in self.files for n in f.group_rows)]
         self.n_rows = self.cuts[-1]
         self.is_remote = self.files[0].file.is_remote
 
-    def _size_up(self, group: Any, writer: str | None) -> None:
+    def _size_up(self, group: Any, writer: str | None, columns: _Columns) -> None:
         most = _LARGE_PAGES if "DuckDB" in (writer or "") else _USUAL_PAGES
+        names = {stored: name for name, stored in columns.stored_names.items()}
         for chunk in map(group.column, range(group.num_columns)):
-            name = clean(chunk.path_in_schema.partition(".")[0])
+            path = chunk.path_in_schema
+            name = names.get(path) or names.get(path.partition(".")[0], "")
             size = min(chunk.total_compressed_size + chunk.total_uncompressed_size, most) + _BUFFER
             self._column_bytes[name] = self._column_bytes.get(name, 0) + size
 
@@ -95,7 +114,7 @@ class ParquetFiles(Members):
         """Of the first file, and of each other that is the first with its columns."""
         first: dict[Any, _File] = {}
         for file in self.files:
-            first.setdefault((id(file.schema), *file.keys), file)
+            first.setdefault((id(file.columns), *file.entry.partition), file)
         return list(map(ParquetHead, first.values()))
 
     def column(self, name: str) -> Column:
@@ -119,52 +138,101 @@ class ParquetFiles(Members):
                 start = batch.stop
 
 
-def _footers(paths: Sequence[str], trust_marks: bool) -> Iterator[tuple[StoredFile, Any]]:
-    def footer_of(path: str) -> tuple[StoredFile, Any]:
-        file = StoredFile(path, "Parquet", trust_marks)
+def _footers(files: list[StoredFile]) -> Iterator[Any]:
+    """Each file as pyarrow describes it. The files are closed again."""
+
+    def footer_of(file: StoredFile) -> Any:
         with file.reading(), _opened(file) as source:
-            return file, pq.read_metadata(source)
+            return pq.ParquetFile(source, **_READ_OPTIONS)
 
     with ThreadPoolExecutor(_REMOTE_FOOTERS) as pool:
-        yield from (pool.map if is_url(paths[0]) else map)(footer_of, paths)
+        yield from (pool.map if files[0].is_remote else map)(footer_of, files)
 
 
 def _opened(file: StoredFile) -> Any:
     return file.open() if file.is_remote else pa.OSFile(file.name)
 
 
-def _keys_in(path: str) -> dict[str, Any]:
-    pairs = (folder.partition("=") for folder in path.split("/")[:-1] if "=" in folder)
-    return {clean(unquote(k)): None if v == _NULL_KEY else unquote(v) for k, _, v in pairs}
+def _live_rows(entry: ManifestEntry, group_rows: list[int]) -> list[int]:
+    if (deleted := entry.deleted_rows()) is None:
+        return group_rows
+    ends = itertools.pairwise(itertools.accumulate(group_rows, initial=0))
+    return [stop - start - int(deleted[start:stop].sum()) for start, stop in ends]
 
 
-def _type_keys(files: list[_File]) -> None:
-    """A key is text, unless it is a whole number in every folder."""
-    for key in {key for file in files for key in file.keys}:
-        owners = [file.keys for file in files if key in file.keys]
-        is_whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", keys[key] or "0") for keys in owners)
-        for keys in owners:
-            keys[key] = pa.scalar(keys[key], pa.string()).cast("int64" if is_whole else "string")
+def _columns_of(stored: Any, manifest: Manifest) -> _Columns:
+    """Match a file's columns with those of its table, or else add its partition columns."""
+    if manifest.snapshot is None:
+        names = {clean(name): name for name in stored.names}
+        fields = [field.with_name(clean(field.name)) for field in stored]
+        keys = manifest.partition_types.items()
+        fields += [pa.field(clean(key), kind) for key, kind in keys if clean(key) not in names]
+        return _Columns(pa.schema(fields, stored.metadata), names, {})
+    wanted = manifest.snapshot.columns
+    ids = {f.name: (f.metadata or {}).get(b"PARQUET:field_id") for f in stored}
+    by_id = {int(number): name for name, number in ids.items() if number}
+    by_name = {name.lower(): name for name in stored.names}  # Spark ignores case.
+    if not by_id and not any(column.stored_names for column in wanted):
+        raise ValueError("it has no field ids, and its table has no name mapping")
+    names = {}
+    for column in wanted:
+        if by_id and column.field_id is not None:
+            found = by_id.get(column.field_id)
+        else:
+            found = next(filter(None, (by_name.get(n.lower()) for n in column.stored_names)), None)
+        names |= {clean(column.name): found} if found else {}
+    schema = pa.schema((clean(column.name), column.type) for column in wanted)
+    return _Columns(schema, names, {clean(column.name): column.default for column in wanted})
 
 
 def _batches_of(file: _File, names: list[str], size: int, first_group: int) -> Iterator[list[Any]]:
-    stored = {clean(name): name for name in file.schema.names}
+    """The named columns of a file, from one row group on and without deleted rows."""
+    schema, stored_names, defaults = file.columns
+    constants = defaults | {clean(key): value for key, value in file.entry.partition.items()}
+    types = dict(zip(schema.names, schema.types, strict=True))
+    wanted = [stored_names[name] for name in names if name in stored_names]
+    deleted = file.entry.deleted_rows()
+
+    def column(batch: Any, name: str) -> Any:
+        if name not in stored_names:
+            return pa.repeat(pa.scalar(constants[name], types[name]), len(batch))
+        return _as_type(batch[stored_names[name]], types[name], name)
+
     buffer = _REMOTE_BUFFER if file.file.is_remote else _BUFFER
     with file.file.reading(), _opened(file.file) as source:
-        options = {"buffer_size": buffer, "pre_buffer": False, "page_checksum_verification": True}
-        parquet = pq.ParquetFile(source, **options)
-        wanted = [stored[n] for n in names if n in stored]
-        for group in range(first_group, len(file.group_rows)):
-            n_rows = 0
-            for batch in parquet.iter_batches(size, [group], wanted, use_threads=False):
+        options = {"buffer_size": buffer, "page_checksum_verification": True}
+        parquet = pq.ParquetFile(source, **options, **_READ_OPTIONS)
+        groups = list(map(parquet.metadata.row_group, range(len(file.group_rows))))
+        row = sum(group.num_rows for group in groups[:first_group])
+        for number, group in enumerate(groups[first_group:], first_group):
+            end, rows = row + group.num_rows, size
+            if len(names) == 1:
+                rows = min(size, 1 + _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1))
+            for batch in parquet.iter_batches(rows, [number], wanted, use_threads=False):
                 file.file.confirm()
-                found = dict(zip(map(clean, batch.schema.names), batch.columns, strict=True))
-                n_rows += len(batch)
-                yield [
-                    found[n] if n in found else pa.repeat(file.keys[n], len(batch)) for n in names
-                ]
-            if n_rows != file.group_rows[group]:
-                raise ValueError(f"row group {group} has {n_rows} rows, and declares more or fewer")
+                columns, start, row = [column(batch, name) for name in names], row, row + len(batch)
+                if deleted is not None:
+                    columns = [cells.filter(~deleted[start:row]) for cells in columns]
+                if len(columns[0]):
+                    yield columns
+            if row != end:
+                raise ValueError(f"row group {number} has more or fewer rows than it declares")
+
+
+def _as_type(cells: Any, kind: Any, name: str) -> Any:
+    """A table's column may have become wider since a file was written."""
+    if cells.type == kind:
+        return cells
+    if _field_names(cells.type) != _field_names(kind):  # A cast would fill the fields with nulls.
+        raise ValueError(f"the fields inside column {name!r} are not those of the table's schema")
+    return cells.cast(kind)
+
+
+def _field_names(kind: Any) -> list[str]:
+    """The names of the fields of all structs within a type."""
+    fields = [kind.field(i) for i in range(kind.num_fields)]
+    own = [field.name for field in fields] if pa.types.is_struct(kind) else []
+    return own + [name for field in fields for name in _field_names(field.type)]
 
 
 class Cursor:
@@ -199,16 +267,22 @@ class Cursor:
 
 class ParquetHead(Head):
     def __init__(self, file: _File) -> None:
-        names, schema = list(map(clean, file.schema.names)), file.schema
-        keys = {key: value.type for key, value in file.keys.items() if key not in names}
-        self.stored_types = [*schema.types, *keys.values()]
-        super().__init__(file.file.name, [*names, *keys], list(map(plain_type, self.stored_types)))
+        schema, stored_names, defaults = file.columns
+        keys = set(map(clean, file.entry.partition))
+        # A folder's name may hold a key that another file's folders lack.
+        given = stored_names.keys() | defaults.keys() | keys
+        fields = [field for field in schema if field.name in given]
+        self.stored_types = [field.type for field in fields]
+        names = [field.name for field in fields]
+        super().__init__(file.file.name, names, list(map(plain_type, self.stored_types)))
         self._file = file
         self._samples: dict[int, Any] = {}
         # An index that only counts is described there, and has no column.
         levels = (schema.pandas_metadata or {}).get("index_columns", [])
         self.asides = {clean(n): "a data frame's index" for n in levels if isinstance(n, str)}
-        self.asides |= dict.fromkeys(keys, "a key in the folders' names")
+        if not defaults:  # In plain Parquet, a file's own column wins over its folder's name.
+            keys -= stored_names.keys()
+        self.asides |= dict.fromkeys(keys, "a partition key")
 
     def sample(self, i: int) -> Any:
         """Its flat neighbours come with it, since each read parses the footer."""
@@ -243,9 +317,18 @@ class _ParquetColumn(Column):
 
     def reader(self) -> Callable[[slice], Any]:
         cursor = Cursor(self._table, [self.name], _COLUMN_ROWS)
-        return lambda rows: pa.concat_arrays(
-            [batch.columns[0].cast(self._type) for batch in cursor.read(rows)]
-        )
+        return lambda rows: pa.concat_arrays(list(map(self._in_common_type, cursor.read(rows))))
+
+    def _in_common_type(self, batch: Batch) -> Any:
+        [cells] = batch.columns
+        try:
+            return cells.cast(self._type)
+        except pa.ArrowInvalid as error:
+            raise DataError(
+                f"{self._table.locate(batch.start)}: column {self.name!r} has the type "
+                f"{cells.type}, but another file of {self.origin} has {self._type}, which cannot "
+                f"hold its values ({error}). Write the column with one type in every file."
+            ) from error
 
     def task_cuts(self) -> list[int]:
         return self._table.cuts

@@ -1,5 +1,6 @@
 """Tables as one Zarr group. Workers write its chunks."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from kmeans_dask.data.copies import Copy
 from kmeans_dask.data.dataset import most_chunk_rows
-from kmeans_dask.data.listing import Snapshot
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.members import Column, ColumnSource, Members
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import StoredSource
@@ -52,17 +53,15 @@ class _Table(NamedTuple):
 
 
 def write_store(
-    snapshot: Snapshot,
-    is_parquet: Callable[[str], bool],
-    path: str,
-    request: Request,
-    limit: int | None,
+    manifests: list[Manifest], path: str, request: Request, limit: int | None
 ) -> Ingested:
     """Text is converted beside the group first, where workers can reach it."""
     scratch = f"{path.rpartition('/')[0]}/{scratch_name()}"
     try:
-        with new_group(path, CONVERTED_TABLE) as group, snapshot.unchanged():
-            tables = list(_tables(snapshot, is_parquet, scratch, request, limit or math.inf))
+        with new_group(path, CONVERTED_TABLE) as group, contextlib.ExitStack() as checks:
+            for manifest in manifests:
+                checks.enter_context(manifest.unchanged())
+            tables = list(_tables(manifests, scratch, request, limit or math.inf))
             n_rows = min(sum(table.rows.n_rows for table in tables), limit or 2**63)
             writer = _Writer(tables, _create_arrays(group, tables, n_rows, request))
             side = writer.arrays[POINTS].chunks[0]
@@ -74,25 +73,27 @@ def write_store(
     return Ingested(n_rows, tables[0].layout.names, request.id_column or tables[0].likely_id)
 
 
+def _by_format(manifests: list[Manifest]) -> Iterator[Manifest]:
+    """Join neighbours of one format, as a shell gives each file of a glob as an argument."""
+    for _, same in itertools.groupby(manifests, lambda m: m if m.snapshot else m.format):
+        yield Manifest.joined(list(same))
+
+
 def _tables(
-    snapshot: Snapshot,
-    is_parquet: Callable[[str], bool],
-    scratch: str,
-    request: Request,
-    limit: float,
+    manifests: list[Manifest], scratch: str, request: Request, limit: float
 ) -> Iterator[_Table]:
     rows: Any
     members: Members | None
-    for number, (are_parquet, run) in enumerate(itertools.groupby(snapshot.files, is_parquet)):
-        if are_parquet:
-            members = files = ParquetFiles(snapshot.name, list(run))
+    for number, manifest in enumerate(_by_format(manifests)):
+        if manifest.format != "csv":
+            members = files = ParquetFiles(manifest)
             layout = layout_of(heads := files.heads(), request)
             rows, guess = ParquetRows(files, layout, request), likely_id(heads[0], layout)
         else:
             make_folder(folder := f"{scratch}/{number}", parents=True)
-            layout, guess, _ = conversion = convert(list(run), folder, request, limit)
-            rows, members = open_pieces(snapshot.name, Copy(folder), conversion, request)
-        members = members or Members(snapshot.name)
+            layout, guess, _ = conversion = convert(manifest.locations, folder, request, limit)
+            rows, members = open_pieces(manifest.name, Copy(folder), conversion, request)
+        members = members or Members(manifest.name)
         named = {role: ColumnSource(members.column(n), role) for role, n in request.named.items()}
         ids = None if request.id_column is None else members.column(request.id_column)
         yield _Table(layout, guess, {POINTS: rows} | named, ids)

@@ -14,18 +14,13 @@ from typing import Any, NamedTuple
 from distributed import KilledWorker
 from distributed.comm import CommClosedError
 
+from kmeans_dask.defaults import PACKAGES, READERS
 from kmeans_dask.errors import ClusterUnavailableError, WorkerError
 from kmeans_dask.locations.retries import configured_timeout
 from kmeans_dask.runtime import settings
 from kmeans_dask.runtime.executors.base import Resources
 from kmeans_dask.runtime.parts import drop_caches
 
-#: Packages whose version can change a result, or what a pickle means.
-_PACKAGES = (
-    "numpy", "scipy", "numba", "zarr", "numcodecs", "dask", "distributed", "pandas", "pyarrow",
-)  # fmt: skip
-#: Further ones, which decode or write only some formats. Most of them are optional.
-_READERS = ("xarray", "duckdb", "rasterio", "h5py", "h5netcdf", "cftime", "deltalake", "pyiceberg")
 #: How often the scheduler is asked about workers: as often as they report to it.
 POLL_SECONDS = 0.5
 #: Workers of a large cluster report every few seconds, so a shorter silence means nothing.
@@ -233,8 +228,8 @@ class Workers:
                     f"{'.'.join(ours)}. Start the workers from the same environment."
                 )
         # Importing a reader costs a worker time and memory, so only those in use here are checked.
-        readers = [package for package in _READERS if sys.modules.get(package)]
-        for package in ("kmeans_dask", *_PACKAGES, *readers):
+        readers = [package for package in READERS if sys.modules.get(package)]
+        for package in ("kmeans_dask", *PACKAGES, *readers):
             name, attribute = package.replace("_", "-"), f"{package}:__version__"
             version = pkgutil.resolve_name(attribute)
             for worker, theirs in self._ask(workers, pkgutil.resolve_name, attribute):

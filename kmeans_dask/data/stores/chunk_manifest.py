@@ -1,27 +1,33 @@
-"""Which of an array's files a store holds, and in which versions."""
+"""The manifest of a Zarr array: which of its files a store holds, and in which versions.
+
+The array's metadata names the files, because not every store can list them.
+"""
 
 import asyncio
+import hashlib
 import itertools
-import os
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
-from zarr.storage import FsspecStore, LocalStore, ZipStore
+from zarr.storage import FsspecStore, LocalStore
 
+from kmeans_dask.data.manifest import digest_files
 from kmeans_dask.data.stores.chunk_grid import ChunkGrid
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations.file_versions import FileVersion
+from kmeans_dask.locations.file_versions import FileVersion, wait_for_new_times
 from kmeans_dask.locations.retries import TREE_WAITS
 from kmeans_dask.locations.zarr_stores import RetryingStore
 
 #: Requests in flight where a store is asked for each key: as many as Zarr sends when it reads.
 _AT_ONCE = 10
-#: Versions travel with every part, so they are kept only while they take at most 128 kB.
-_MOST_VERSIONS = 2**15
+#: A manifest travels with every task, so it has checksums only while they take at most 128 kB.
+_MOST_CHECKSUMS = 2**15
 #: Enough to show a pattern, in a message of one line.
 MOST_NAMED = 5
 
@@ -30,25 +36,13 @@ Versions = Iterator[tuple[str, FileVersion | None]]
 
 def versions_of(store: RetryingStore, prefix: str, names: Iterable[str]) -> Versions:
     """Each name, with the version of that key below `prefix`, or None if it is absent."""
-    inner = store.inner
-    if isinstance(inner, LocalStore):
-        folder = inner.root / prefix
-        return ((name, _local_version(f"{folder}/{name}")) for name in names)
-    if isinstance(inner, ZipStore):
-        whole = _local_version(str(inner.path))
-        return ((name, found and whole) for name, found in _asked(store, prefix, names))
+    if isinstance(store.inner, LocalStore):
+        folder = store.inner.root / prefix
+        return ((name, FileVersion.of_path(f"{folder}/{name}")) for name in names)
     listed = _listing(store, prefix)
     if listed is None:
         return _asked(store, prefix, names)
     return ((name, listed.get(name)) for name in names)
-
-
-def _local_version(path: str) -> FileVersion | None:
-    try:
-        status = os.stat(path)  # noqa: PTH116  A Path for each chunk costs more than the call.
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return FileVersion.of({"size": status.st_size, "mtime": status.st_mtime})
 
 
 def _listing(store: RetryingStore, prefix: str) -> dict[str, FileVersion] | None:
@@ -80,37 +74,49 @@ def _asked(store: RetryingStore, prefix: str, names: Iterable[str]) -> Versions:
         yield from zip(batch, sync(ask(batch)), strict=True)
 
 
+def digest_of_array(array: Any, content: bool) -> str:
+    """A digest of an array's metadata and chunks, as they are now."""
+    store, grid = array.store, ChunkGrid(array)
+
+    def hash_content(name: str) -> str:
+        value = sync(store.get(grid.prefix + name, default_buffer_prototype()))
+        return "" if value is None else hashlib.sha256(value.as_numpy_array()).hexdigest()
+
+    def present() -> Iterator[tuple[str, FileVersion]]:
+        recent = None
+        names = itertools.chain(grid.metadata_names, grid.names())
+        for name, version in versions_of(store, grid.prefix, names):
+            if version is not None:
+                recent = version if version.is_fresh else recent
+                yield name, version
+        wait_for_new_times([recent] if recent else [])
+
+    return digest_files(present(), hash_content, content)
+
+
 @dataclass(frozen=True, eq=False)
-class Inventory:
+class ChunkManifest:
     """An array's chunks as they were at opening, in a form that is small enough to travel."""
 
     first_absent: tuple[str, ...]  #: One more than are named in a message, if there are so many.
     absent_bits: bytes  #: A bit for each chunk, compressed.
-    #: For each chunk, a checksum of its size and its ETag or time, where reads can be held to it.
-    checksums: Array | None
-    has_marks: bool  #: Whether every one of those checksums covers an ETag or a time.
+    checksums: Array | None  #: Of each chunk's size and ETag or time, unless there are too many.
+    newest: float  #: The latest modification time, to which chunks are held without checksums.
+    has_marks: bool  #: Whether every chunk has an ETag or a time that can be trusted.
 
     @classmethod
-    def take(cls, store: RetryingStore, grid: ChunkGrid, trust_marks: bool) -> "Inventory":
-        count = int(np.prod(grid.shape))
-        is_remote = isinstance(store.inner, FsspecStore)
-        checksums = np.zeros(count, np.uint32) if is_remote and count <= _MOST_VERSIONS else None
-        absent = np.zeros(count, bool)
-        named = list[str]()
-        has_marks = checksums is not None
+    def take(cls, store: RetryingStore, grid: ChunkGrid, trust_marks: bool) -> "ChunkManifest":
+        checksums = np.zeros(math.prod(grid.shape), np.uint32)
+        named, newest, has_marks = list[str](), 0.0, trust_marks
         for number, (name, version) in enumerate(versions_of(store, grid.prefix, grid.names())):
-            if version is None:
-                absent[number] = True
-                if len(named) <= MOST_NAMED:
-                    named.append(name)
-            elif checksums is not None:
-                mark = (version.mark if store.is_http else version.tag) if trust_marks else ""
-                checksums[number] = _checksum(version.size, mark)
-                has_marks &= bool(mark)
-        if not has_marks and not store.is_http:
-            checksums = None  # Sizes alone are not worth a further request for each read.
-        bits = zlib.compress(np.packbits(absent).tobytes())
-        return cls(tuple(named), bits, checksums, has_marks)
+            if version is not None:
+                checksums[number] = _checksum(version.size, version.mark if trust_marks else "")
+                newest, has_marks = max(newest, version.seconds), has_marks and bool(version.mark)
+            elif len(named) <= MOST_NAMED:
+                named.append(name)
+        bits = zlib.compress(np.packbits(checksums == 0).tobytes())
+        kept = checksums if checksums.any() and len(checksums) <= _MOST_CHECKSUMS else None
+        return cls(tuple(named), bits, kept, newest if trust_marks else math.inf, has_marks)
 
     def was_absent(self, number: int) -> bool:
         byte, bit = divmod(number, 8)
@@ -118,11 +124,12 @@ class Inventory:
 
     def agrees(self, number: int, version: FileVersion) -> bool:
         """Whether a version has all that was known of the chunk at opening."""
+        if self.checksums is None:
+            return version.seconds <= self.newest
         known = itertools.product((version.size, None), (version.mark, ""))
-        if self.checksums is None or self.checksums[number] in itertools.starmap(_checksum, known):
-            return True
-        return self.was_absent(number)
+        return self.checksums[number] in itertools.starmap(_checksum, known)
 
 
 def _checksum(size: int | None, mark: str) -> int:
-    return zlib.crc32(f"{size} {mark}".encode())
+    """It is never 0, which stands for an absent chunk."""
+    return zlib.crc32(f"{size} {mark}".encode()) or 1

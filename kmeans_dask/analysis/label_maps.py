@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.data.grids import MAP_AXES
+from kmeans_dask.data.coordinates import HeldCoordinate, map_dims
 from kmeans_dask.exact.arrays import Array, ceil_div
 from kmeans_dask.locations import Location
 
@@ -17,7 +17,6 @@ _SIDE = 800
 _MOST_CELLS = 2_000_000
 #: A year of days.
 _MOST_MAPS = 366
-_NORTHWARD = ("y", "lat", "latitude")
 
 
 class LabelMaps(NamedTuple):
@@ -39,7 +38,8 @@ def label_maps(labels: Location) -> LabelMaps:
     group = open_node(labels)
     options: dict[str, Any] = {"chunks": None, "decode_cf": False, "consolidated": False}
     cube = xarray.open_zarr(group.store, group=group.path or None, **options)["labels"]
-    down, across = _map_dims(cube.dims)
+    plane = map_dims(cube.dims, cube.coords)
+    down, across = plane or cube.dims[-2:]
     others = [dim for dim in cube.dims if dim not in (down, across)]
     n_maps = math.prod(cube.sizes[dim] for dim in others)
     steps = {}
@@ -53,27 +53,18 @@ def label_maps(labels: Location) -> LabelMaps:
     cube = cube.isel({dim: slice(None, None, step) for dim, step in steps.items()})
     planes = cube.load().transpose(*others, down, across).to_numpy()
     planes = planes.reshape(-1, *planes.shape[-2:])
-    planes = planes[:, ::-1] if _direction(cube, down) > 0 else planes
-    planes = planes[:, :, ::-1] if _direction(cube, across) < 0 else planes
+    planes = planes[:, ::-1] if plane and _direction(cube, down) > 0 else planes
+    planes = planes[:, :, ::-1] if plane and _direction(cube, across) < 0 else planes
     parts = (_titles(cube, dim, steps[dim]) for dim in others)
     return LabelMaps(planes, list(map(", ".join, itertools.product(*parts))), n_maps)
 
 
-def _map_dims(dims: tuple[Any, ...]) -> tuple[Any, Any]:
-    by_name = {str(dim).lower(): dim for dim in dims}
-    for pair in MAP_AXES:
-        if pair <= set(by_name):
-            down, across = sorted(pair, key=lambda name: name not in _NORTHWARD)
-            return by_name[down], by_name[across]
-    return dims[-2], dims[-1]
-
-
 def _direction(cube: Any, dim: Any) -> float:
     """Whether a coordinate of space rises or falls. Most steps decide, as a longitude may wrap."""
-    is_spatial = any(str(dim).lower() in pair for pair in MAP_AXES)
-    if not is_spatial or dim not in cube.coords or cube[dim].dtype.kind not in "iuf":
+    if dim not in cube.coords or cube[dim].dtype.kind not in "iuf":
         return 0
-    return float(np.sign(np.diff(cube[dim].to_numpy().astype(float))).sum())
+    places = HeldCoordinate((dim,), cube[dim], cube[dim].attrs).decoded()
+    return float(np.sign(np.diff(places.astype(float))).sum())
 
 
 def _titles(cube: Any, dim: Any, step: int) -> list[str]:

@@ -1,13 +1,21 @@
 """What places a grid's cells, as the CF conventions store it."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from kmeans_dask.data.packing import Packing
 from kmeans_dask.exact.arrays import Array
+
+#: For a map's y and x: what the name, `axis`, `standard_name` or `units` of a coordinate may be.
+MAP_AXES = (
+    "y|r?lat|(grid_)?latitude|northing|projection_y_(angular_)?coordinate|degrees?_?n(orth)?",
+    "x|r?lon|(grid_)?longitude|easting|projection_x_(angular_)?coordinate|degrees?_?e(ast)?",
+)
 
 
 class Coordinate(ABC):
@@ -24,6 +32,13 @@ class Coordinate(ABC):
 
     def whole(self) -> Array:
         return self.read(tuple(slice(0, side) for side in self.shape))
+
+    def decoded(self) -> Array:
+        """All its values, unpacked if they are packed."""
+        if self.dtype.kind not in "iuf":
+            return self.whole()
+        names = self.attributes.keys() & {"scale_factor", "add_offset", "_Unsigned"}
+        return Packing(self.dtype, {n: self.attributes[n] for n in names}).decode(self.whole())
 
     def fingerprint(self, content: bool) -> str:
         """Of its own files, if it has any."""
@@ -51,6 +66,40 @@ def listed_names(attributes: Mapping[str, Any], of_group: Mapping[str, Any]) -> 
         of_group.get("coordinates"),
     )
     return " ".join(filter(None, listed)).replace(":", " ").split()
+
+
+def is_described_as(pattern: str, name: Any, attributes: Mapping[str, Any]) -> bool:
+    """Whether a coordinate's name, `axis`, `standard_name` or `units` matches a pattern."""
+    words = (name, *map(attributes.get, ("axis", "standard_name", "units")))
+    return any(re.fullmatch(pattern, str(word), re.IGNORECASE) for word in words)
+
+
+def map_dims(dims: Sequence[Any], coordinates: Mapping[Any, Any]) -> tuple[Any, Any] | None:
+    """The dimensions (y, x) of a map, if names or CF attributes mark two of `dims` as such.
+
+    The coordinates are ours or xarray's. Where latitude and longitude each span two dimensions,
+    as on a curvilinear grid, those are the map's.
+    """
+    described = [(dim, (dim,), {}) for dim in dims]
+    for name, array in coordinates.items():
+        attributes = array.attributes if isinstance(array, Coordinate) else array.attrs
+        if array.dims and set(array.dims) <= set(dims):
+            described.append((name, array.dims, attributes))
+    described.sort(key=lambda entry: len(entry[1]))
+    y, x = (
+        next((own for name, own, found in described if is_described_as(axis, name, found)), ())
+        for axis in MAP_AXES
+    )
+    if len(y) == len(x) == 1 and y != x:
+        return y[0], x[0]
+    return (y[0], y[1]) if len(y) == 2 and set(y) == set(x) else None
+
+
+def matching_names(
+    wanted: tuple[str, ...] | None, *choices: tuple[str, ...] | None
+) -> tuple[str, ...] | None:
+    """Of several ways to name the same features, the first that has all the wanted names."""
+    return next((c for c in choices if wanted and set(wanted) <= set(c or ())), choices[0])
 
 
 def holds_times(attributes: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.coordinates import Coordinates
+from kmeans_dask.data.coordinates import Coordinates, holds_times, matching_names
 from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Region, names_from, places_of, regions, regular_blocks
@@ -37,24 +37,27 @@ class FeatureMaps:
                 "Coarsen them, or cut out a region."
             )
         self.cells = np.arange(size)  #: Each feature's place in the flat map.
+        names = self._names(unpack=True)
         if request.columns:
-            self.cells = places_of(request.columns, self.names, name)
+            # A saved model may know the values of packed coordinates as they are stored.
+            names = matching_names(request.columns, names, self._names(unpack=False)) or names
+            self.cells = places_of(request.columns, names, name)
         elif find_present and request.may_read_rows:
             self.cells = np.flatnonzero(find_present())
             if n_dropped := size - len(self.cells):
                 request.listener.notice(
                     f"Left out: {n_dropped:,} cells that no row has a value in."
                 )
+        #: By their coordinates, so that other data is matched cell by cell.
+        self.names = tuple(names[cell] for cell in self.cells.tolist())
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """By their coordinates, so that other data is matched cell by cell."""
+    def _names(self, unpack: bool) -> tuple[str, ...]:
         sides = []
         for dim, places in zip(self.dims, np.unravel_index(self.cells, self.shape), strict=True):
-            coordinate = self.coordinates.arrays.get(dim)
-            labels = (
-                names_from(coordinate.whole()) if coordinate and coordinate.dims == (dim,) else None
-            )
+            coordinate, labels = self.coordinates.arrays.get(dim), None
+            if coordinate and coordinate.dims == (dim,):
+                is_decoded = unpack and not holds_times(coordinate.attributes)
+                labels = names_from(coordinate.decoded() if is_decoded else coordinate.whole())
             sides.append([f"{dim}={labels[i] if labels else i}" for i in places.tolist()])
         return tuple(map(" ".join, zip(*sides, strict=True)))
 

@@ -1,12 +1,18 @@
 """Stored arrays of any rank, with the features along one axis or in one array each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.coordinates import Coordinates
+from kmeans_dask.data.coordinates import (
+    Coordinate,
+    Coordinates,
+    holds_times,
+    map_dims,
+    matching_names,
+)
 from kmeans_dask.data.feature_maps import MapsLayer
 from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.request import Request
@@ -15,14 +21,13 @@ from kmeans_dask.data.source import (
     Region,
     StoredSource,
     check_numbers,
+    names_from,
     places_of,
     region_shape,
     regular_blocks,
 )
 from kmeans_dask.errors import AmbiguousInputError, DataError, SettingError
 from kmeans_dask.exact.arrays import Array, ceil_div
-
-MAP_AXES = ({"y", "x"}, {"lat", "lon"}, {"latitude", "longitude"})
 
 
 class GridSource(StoredSource):
@@ -130,7 +135,9 @@ class GridSource(StoredSource):
 
 def source_of(layer: Layer, request: Request, names: tuple[str, ...] | None = None) -> GridSource:
     """The rows of one array, with the requested features. `names` come from beside the array."""
-    axes = feature_axes(layer.name, len(layer.shape), layer.dims or (), request)
+    dims = layer.dims or ()
+    coordinates = layer.coordinates(dims).arrays if dims and request.feature_dim is None else {}
+    axes = feature_axes(layer.name, len(layer.shape), dims, coordinates, request)
     if axes[1:]:
         flat = MapsLayer(layer, axes, request)
         source = GridSource(layer.name, [flat], len(flat.shape) - 1, flat.maps.names)
@@ -144,6 +151,18 @@ def source_of(layer: Layer, request: Request, names: tuple[str, ...] | None = No
     if places is not None:
         source.take(places, picked)
     return source
+
+
+def coordinate_names(
+    coordinate: Coordinate | None, wanted: tuple[str, ...] | None
+) -> tuple[str, ...] | None:
+    """Names of features from their coordinate, unless it holds times: later data has other ones.
+
+    A saved model may know the values of a packed coordinate as they are stored.
+    """
+    if coordinate is None or holds_times(coordinate.attributes):
+        return None
+    return matching_names(wanted, names_from(coordinate.decoded()), names_from(coordinate.whole()))
 
 
 def picked_columns(
@@ -188,21 +207,29 @@ def _check_alike(first: Layer, layer: Layer) -> None:
         )
 
 
-def feature_axes(name: str, rank: int, dims: tuple[Any, ...], request: Request) -> tuple[int, ...]:
-    """With none, the array holds a single feature."""
+def feature_axes(
+    name: str, rank: int, dims: tuple[Any, ...], coordinates: Mapping[Any, Any], request: Request
+) -> tuple[int, ...]:
+    """The axes that hold the features. With none, the array holds a single feature."""
     wanted = request.feature_dim
     if rank == 0:
         raise DataError(f"{name} is a single number, not an array of points.")
-    if wanted is None and {str(dim).lower() for dim in dims[-2:]} in MAP_AXES:
-        if rank > 3:
+    if wanted is None and (plane := map_dims(dims, coordinates)) and dims[-1] in plane:
+        others = [dim for dim in dims if dim not in plane]
+        if len(others) > 1:
             raise AmbiguousInputError(
                 f"{name} has the dimensions {dims}. Name the features with `feature_dim`.",
-                {"feature_dim": dims[-3]},
+                {"feature_dim": others[-1]},
             )
-        features = f"features along {dims[0]!r}" if rank == 3 else "one band"
+        features = f"features along {others[0]!r}" if others else "one band"
         request.listener.notice(f"{name} is a map, with {features}.")
-        return (0,) if rank == 3 else ()
+        return tuple(map(dims.index, others))
     if wanted is None:
+        if rank > 2 or (rank == 2 and dims not in ((), ("row", "feature"))):
+            request.listener.notice(
+                f"The features of {name} are taken along its last dimension, "
+                f"{dims[-1] if dims else rank - 1!r}. To choose another, set `feature_dim`."
+            )
         return (rank - 1,) if rank > 1 else ()
     each = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Sequence) else wanted
     known = [dim for dim in each if dim in dims or dim in range(-rank, rank)]
@@ -217,15 +244,15 @@ def feature_axes(name: str, rank: int, dims: tuple[Any, ...], request: Request) 
 
 
 def check_stacking(request: Request, name: str, dims: tuple[Any, ...]) -> None:
-    """Beside variables it can only name the new dimension that they are stacked along."""
+    """Where each variable is a feature, `feature_dim` can only be a usual name for their stack."""
     wanted = request.feature_dim
     if wanted is None:
         return
-    if not isinstance(wanted, str) or wanted in dims:
+    if wanted not in ("band", "variable") or wanted in dims:
         raise SettingError(
             f"`columns` names variables of {name}, each of which is one feature, so `feature_dim` "
-            "cannot be one of their own dimensions. Leave it out, or name one variable with "
-            "`array` to take the features along its dimension."
+            f"cannot be {wanted!r}. Leave it out, or name one variable with `array` to take the "
+            "features along one of its dimensions."
         )
     request.listener.warning(
         f"The variables of {name} have no dimension {wanted!r}, so `feature_dim` is taken to be "

@@ -7,8 +7,22 @@ import numpy as np
 
 from kmeans_dask.exact.arrays import Array
 
-ENCODING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
-_NODATA = ("_FillValue", "missing_value")
+SCALING = ("scale_factor", "add_offset")
+RANGES = ("valid_range", "valid_min", "valid_max")
+#: The attributes that declare missing values. `nodata` is the Open Data Cube's.
+MASKING = ("_FillValue", "missing_value", "nodata", *RANGES)
+ENCODING = ("_FillValue", "missing_value", *SCALING, "_Unsigned")
+#: What netCDF stores in a cell that was never written, by type. Readers assume none for bytes.
+_DEFAULT_FILLS = {
+    "int16": -32767,
+    "uint16": 65535,
+    "int32": -2147483647,
+    "uint32": 4294967295,
+    "int64": -9223372036854775806,
+    "uint64": 18446744073709551614,
+    "float32": 9.969209968386869e36,
+    "float64": 9.969209968386869e36,
+}
 
 
 def encoding_in(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,29 +40,90 @@ def without_nodata(values: Array, nodata: float | None, decoded: Array | None = 
 
 
 class Packing:
-    """xarray unpacks and masks, a block at a time."""
+    """Decodes an array's blocks: xarray unpacks them, and they are masked as netCDF4 masks them."""
 
-    def __init__(self, stored: np.dtype[Any], encoding: dict[str, Any], *nodata: Any) -> None:
-        """`nodata` are further values that mean missing. Those that are no numbers do not count."""
-        self._encoding = dict(encoding)
-        self._nodata: list[Any] = [
-            value for value in nodata if isinstance(value, int | float | np.number)
-        ]
-        self.masked = bool(self._nodata) or any(name in encoding for name in _NODATA)
-        if stored.kind == "f" and np.isnan(encoding.get("_FillValue", 0)).all():
-            del self._encoding["_FillValue"]  # It is NaN already.
+    def __init__(
+        self,
+        stored: np.dtype[Any],
+        attributes: Mapping[str, Any],
+        nodata: float | None = None,
+        is_netcdf: bool = False,
+    ) -> None:
+        """`nodata` is one more stored value that means missing."""
+        encoding = encoding_in(attributes)
+        self._scaling = {name: encoding[name] for name in SCALING if name in encoding}
+        self._stored = self._type = stored.newbyteorder("=")
+        if stored.kind in "iu" and "_Unsigned" in encoding:
+            kind = "u" if str(encoding["_Unsigned"]).lower() == "true" else "i"
+            self._type = np.dtype(f"{kind}{stored.itemsize}")
+        fill = encoding.get("_FillValue", _DEFAULT_FILLS.get(stored.name) if is_netcdf else None)
+        if stored.kind == "f" and np.isnan(self._numbers(fill)).any():
+            # xarray declares NaN when it copies a variable, and leaves default fills in the data.
+            fill = _DEFAULT_FILLS.get(stored.name, fill)
+        declared = (fill, attributes.get("missing_value"), attributes.get("nodata"), nodata)
+        self._markers = np.concatenate([self._numbers(values) for values in declared])
+        self._lowest, self._highest = self._valid_range(attributes)
+        self.masked = any(given is not None for given in (*declared, *map(attributes.get, RANGES)))
         self.dtype = self.decode(np.zeros(1, stored)).dtype
 
+    def _numbers(self, attribute: Any) -> Array:
+        """An attribute's numbers in the array's type. There are none if that cannot hold them."""
+        given = np.ravel(attribute)
+        if given.dtype.kind in "iuf":
+            with np.errstate(over="ignore", invalid="ignore"):
+                cast = given.astype(self._type)
+            fits = (cast == given) | (cast.view(self._stored) == given)
+            if self._type.kind not in "biu" or fits.all():
+                return cast
+        return np.empty(0, self._type)
+
+    def _valid_range(self, attributes: Mapping[str, Any]) -> tuple[Array, Array]:
+        """The lowest and the highest valid stored value. Each is an array of one number or none."""
+        limits = np.ravel(attributes.get("valid_range", ()))
+        low, high = limits if len(limits) == 2 else map(attributes.get, RANGES[1:])
+        are_floats = any(isinstance(limit, float | np.floating) for limit in (low, high))
+        if are_floats and self._scaling and self._type.kind in "iu":
+            # Such limits of packed integers are in unpacked units, as Unidata's Java library says.
+            low, high = (None if limit is None else self._pack(limit) for limit in (low, high))
+            if self._scaling.get("scale_factor", 1) < 0:
+                low, high = high, low
+        return self._numbers(low)[:1], self._numbers(high)[:1]
+
     def decode(self, values: Array) -> Array:
-        decoded = self._unpack(values)
-        for nodata in self._nodata:
-            decoded = without_nodata(values, nodata, decoded)
-        return decoded
+        """Stored values, unpacked and with NaN for the missing ones."""
+        if self._type != self._stored:
+            values = values.astype(self._type)
+        return self._mask(values, self._unpack(values))
+
+    def mask_unpacked(self, values: Array) -> Array:
+        """Values that xarray has unpacked already, with NaN for the missing ones."""
+        return self._mask(self._pack(values), values)
+
+    def _mask(self, stored: Array, unpacked: Array) -> Array:
+        if not self.masked:
+            return unpacked
+        is_missing = np.zeros(stored.shape, bool)
+        for marker in self._markers:
+            is_missing |= stored == marker
+        for limit in self._lowest:
+            is_missing |= stored < limit
+        for limit in self._highest:
+            is_missing |= stored > limit
+        unpacked = unpacked.astype(np.result_type(unpacked, np.float32), copy=False)
+        return np.where(is_missing, np.nan, unpacked) if is_missing.any() else unpacked
 
     def _unpack(self, values: Array) -> Array:
-        if not self._encoding:
+        if not self._scaling:
             return values
         import xarray
 
-        packed = xarray.Dataset({"values": ("cell", values.reshape(-1), self._encoding)})
+        packed = xarray.Dataset({"values": ("cell", values.reshape(-1), self._scaling)})
         return xarray.decode_cf(packed)["values"].to_numpy().reshape(values.shape)
+
+    def _pack(self, values: Any) -> Array:
+        """The stored values from which these were unpacked."""
+        if not self._scaling:
+            return np.asarray(values)
+        scale, offset = self._scaling.get("scale_factor", 1), self._scaling.get("add_offset", 0)
+        packed = (np.asarray(values, float) - offset) / scale
+        return packed.astype(self._type) if self._type.kind == "f" else np.rint(packed)

@@ -1,38 +1,48 @@
-"""xarray's datasets, and its arrays that are no plain matrix. Results get their coordinates."""
+"""xarray's objects, decoded as the CF conventions say. Results for a cube get its coordinates."""
 
+import functools
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.coordinates import Coordinates, HeldCoordinate
+from kmeans_dask.data.coordinates import Coordinates, HeldCoordinate, matching_names
 from kmeans_dask.data.feature_maps import FeatureMaps
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
-from kmeans_dask.data.formats.frames import NODATA_ATTRIBUTES, declared_nodata, nodata_of
 from kmeans_dask.data.formats.matrices import open_matrix
 from kmeans_dask.data.grids import check_stacking, feature_axes, picked_columns
+from kmeans_dask.data.packing import MASKING, RANGES, SCALING, Packing, without_nodata
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import names_from
 from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.exact.arrays import Array
 
 _STACKED = "kmeans_dask_variable"
+#: rioxarray's attributes for bands that differ in `scale_factor` or `add_offset`.
+_BY_BAND = ("scales", "offsets")
 
 
 class CubeFormat(Format):
     settings = Format.settings | {"array"}
 
     def recognises(self, data: Any) -> bool:
-        is_array = is_instance(data, "xarray", "DataArray")
-        return is_instance(data, "xarray", "Dataset") or (is_array and data.ndim != 2)
+        if not is_instance(data, "xarray", "DataArray"):
+            return is_instance(data, "xarray", "Dataset")
+        is_encoded = "dtype" in data.encoding or data.attrs.keys() & {*MASKING, *SCALING}
+        return data.ndim != 2 or bool(is_encoded)
 
     def open(self, data: Any, request: Request) -> Opened:
         import xarray
 
-        cube, request = _one_array(data, request)
-        is_masked = _declares_nodata(cube) or request.nodata is not None
-        cube = _without_nodata(cube, nodata_of(cube, request))
-        dims = [cube.dims[axis] for axis in feature_axes("X", cube.ndim, cube.dims, request)]
+        cube, is_masked, request = _one_array(data, request)
+        if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
+            source = open_matrix(cube, replace(request, nodata=None))
+            source.masked = is_masked
+            return Opened(source)
+        axes = feature_axes("X", cube.ndim, cube.dims, cube.coords, request)
+        dims = [cube.dims[axis] for axis in axes]
         grid = {dim: side for dim, side in cube.sizes.items() if dim not in dims}
         matrix = cube.transpose(*grid, *dims).data.reshape(math.prod(grid.values()), -1)
         maps = None
@@ -49,6 +59,7 @@ class CubeFormat(Format):
             taken, names = maps.cells, maps.names
         else:
             bands = names_from(cube[dims[0]].to_numpy()) if dims else None
+            bands = matching_names(request.columns, bands, _descriptions(cube, bands))
             taken, names = picked_columns(bands, request, "X")
         plain = replace(request, columns=None, feature_dim=None, nodata=None)
         source = open_matrix(matrix if taken is None else matrix[:, taken], plain)
@@ -60,19 +71,26 @@ class CubeFormat(Format):
         return Opened(source)
 
 
-def _one_array(data: Any, request: Request) -> tuple[Any, Request]:
-    """A dataset's variables become the features of one array."""
+def _one_array(data: Any, request: Request) -> tuple[Any, bool, Request]:
+    """One decoded array, and whether it declares missing values. Variables become its features."""
     if not is_instance(data, "xarray", "Dataset"):
         if request.array:
             raise DataError("X is a single array. Leave `array` out.")
-        return data, request
+        return *_decoded(data, request.nodata), request
+    # rioxarray can give each band of a GeoTIFF as a variable, such as band_1.
+    if request.columns and all(re.fullmatch(r"band_\d+", str(name)) for name in data.data_vars):
+        own = tuple(data.data_vars)
+        described = tuple(str(data[name].attrs.get("long_name")) for name in own)
+        numbers = tuple(name.removeprefix("band_") for name in own)
+        known = matching_names(request.columns, own, described, numbers) or own
+        data = data.rename(dict(zip(own, known, strict=True)))
     are_variables = any(name in data.data_vars for name in request.columns or ())
     wanted = request.columns if are_variables else [n for n, v in data.data_vars.items() if v.ndim]
     names = [request.array] if request.array else list(wanted or ())
     if absent := [name for name in names if name not in data]:
         raise DataError(f"X has no variable {absent[0]!r}. It has {list(data.data_vars)[:50]}.")
     if len(names) == 1 and (request.array or not are_variables):
-        return data[names[0]], request
+        return *_decoded(data[names[0]], request.nodata), request
     if len({frozenset(data[name].dims) for name in names}) != 1:
         shapes = {name: data[name].dims for name in names}
         raise AmbiguousInputError(
@@ -80,18 +98,75 @@ def _one_array(data: Any, request: Request) -> tuple[Any, Request]:
             "`columns`."
         )
     check_stacking(request, "X", data[names[0]].dims)
-    cube = data[names].map(_without_nodata).to_dataarray(_STACKED)
-    if any(_declares_nodata(data[name]) for name in names):
-        cube.encoding["_FillValue"] = np.nan
-    return cube, replace(request, feature_dim=_STACKED)
+    arrays, are_masked = zip(*(_decoded(data[name], request.nodata) for name in names), strict=True)
+    cube = data[names].assign(dict(zip(names, arrays, strict=True))).to_dataarray(_STACKED)
+    return cube, any(are_masked), replace(request, feature_dim=_STACKED)
 
 
-def _declares_nodata(cube: Any) -> bool:
-    return any(name in cube.attrs | cube.encoding for name in NODATA_ATTRIBUTES)
+def _descriptions(cube: Any, bands: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """The descriptions of a GeoTIFF's numbered bands, which rioxarray keeps in `long_name`."""
+    described = np.ravel(cube.attrs.get("long_name", ())).tolist()
+    by_number = {str(number): text for number, text in enumerate(described, 1)}
+    return tuple(by_number.get(band, band) for band in bands) if bands else None
 
 
-def _without_nodata(cube: Any, values: list[Any] | None = None) -> Any:
-    stored = cube
-    for value in declared_nodata(cube) if values is None else values:
-        cube = cube.astype(np.result_type(cube.dtype, np.float32)).where(stored != value)
-    return cube
+def _decoded(array: Any, nodata: float | None) -> tuple[Any, bool]:
+    """The array with the values that its file's path gives, and whether it declares missing ones.
+
+    xarray applies neither valid ranges nor netCDF's default fill values, and by default rioxarray
+    applies neither nodata nor scales. What they did apply has moved from `attrs` to `encoding`.
+    """
+    if array.dtype.kind not in "iuf":
+        return array, False
+    attributes, encoding = dict(array.attrs), array.encoding
+    # Arithmetic drops the encoding, but keeps attributes that then describe other numbers.
+    is_as_read = array.dtype.kind != "f" or bool(encoding.keys() & {"dtype", "rasterio_dtype"})
+    if not is_as_read:
+        _check_range_holds(array)
+    scaling = {name: attributes.pop(name) for name in SCALING if name in attributes}
+    is_by_band = is_as_read and attributes.keys() & _BY_BAND and "band" in array.coords
+    changes = (scaling.get("scale_factor", 1), scaling.get("add_offset", 0)) != (1, 0)
+    attributes |= scaling if is_as_read and changes and not is_by_band else {}
+
+    is_netcdf = "dtype" in encoding and not encoding.keys() & {"chunks", "rasterio_dtype"}
+    lacks_fill = encoding.get("_FillValue") is None or np.isnan(encoding["_FillValue"]).any()
+    applied = {name: encoding[name] for name in (*SCALING, "_Unsigned") if name in encoding}
+    stored = np.dtype(encoding.get("dtype", array.dtype))
+    is_unpacked = not changes and (applied or stored != array.dtype)
+    packing = Packing(
+        stored if is_unpacked else array.dtype,
+        attributes | applied,
+        is_netcdf=lacks_fill and (is_netcdf or array.dtype.kind == "f"),
+    )
+    decode = packing.mask_unpacked if is_unpacked else packing.decode
+    work = functools.partial(_decode_block, decode, nodata)
+    values = work(array.data) if array.chunks is None else array.data.map_blocks(work)
+    decoded = array.copy(deep=False, data=values)
+    if is_by_band:
+        scales, offsets = (
+            array["band"].copy(data=np.take(attributes[each], array["band"] - 1))
+            if each in attributes
+            else scaling[common]
+            for each, common in zip(_BY_BAND, SCALING, strict=True)
+        )
+        decoded = (decoded * scales + offsets).assign_attrs(attributes)
+    declares = any((attributes | encoding).get(name) is not None for name in MASKING)
+    return decoded, declares or nodata is not None or (is_netcdf and packing.masked)
+
+
+def _decode_block(decode: Any, nodata: float | None, values: Array) -> Array:
+    return without_nodata(values, nodata, decode(values))
+
+
+def _check_range_holds(array: Any) -> None:
+    """Values outside the valid range of a computed array may be invalid, or in other units."""
+    if not (limits := {name: array.attrs[name] for name in RANGES if name in array.attrs}):
+        return
+    either = limits.get("valid_min", -np.inf), limits.get("valid_max", np.inf)
+    low, high = limits.get("valid_range", either)
+    if ((array < low) | (array > high)).any():
+        raise DataError(
+            f"X has values outside its attributes {limits}. It is not as it was read from a file, "
+            "so those may be out of date. Mask the invalid values with `where` and set "
+            "`missing='skip'`, or remove the attributes with `drop_attrs`."
+        )

@@ -1,6 +1,5 @@
 """What arrays and frames that the caller passes have in common, lazy or not."""
 
-import numbers
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -9,8 +8,6 @@ from kmeans_dask.data.grids import is_transposed
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import names_from
 from kmeans_dask.errors import DataError
-
-NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata")
 
 
 class Selection(NamedTuple):
@@ -80,12 +77,6 @@ def as_column(values: Any, name: str) -> Any:
     return values[:, None]
 
 
-def declared_nodata(data: Any) -> list[Any]:
-    """Of an xarray object. rioxarray leaves such values in the data, unless it is told to mask."""
-    attributes = data.attrs if is_instance(data, "xarray", "DataArray") else {}
-    values = (attributes.get(name) for name in NODATA_ATTRIBUTES)
-    return [value for value in values if isinstance(value, numbers.Real)]
-
-
 def nodata_of(data: Any, request: Request) -> list[Any]:
-    return declared_nodata(data) + [request.nodata] * (request.nodata is not None)
+    """The values that mean missing. Those that an xarray object declares are NaN by now."""
+    return [] if request.nodata is None else [request.nodata]

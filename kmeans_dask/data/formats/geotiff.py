@@ -1,29 +1,42 @@
 """GeoTIFF, through rasterio: one file with all the bands, or one file for each."""
 
 import contextlib
+import functools
 import itertools
 import re
 import warnings
 from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.coordinates import Coordinate, Coordinates, HeldCoordinate
+from kmeans_dask.data.coordinates import Coordinate, Coordinates, HeldCoordinate, matching_names
 from kmeans_dask.data.fingerprints import fingerprint_files
 from kmeans_dask.data.formats.base import FileFormat, Opened
 from kmeans_dask.data.grids import GridSource, picked_columns, source_of
+from kmeans_dask.data.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.packing import without_nodata
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import check_numbers
 from kmeans_dask.data.stored_files import StoredFile, library
-from kmeans_dask.errors import DataError
+from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations import absolute
+from kmeans_dask.locations import absolute, filesystem
 
-#: An alpha band is judged in so many windows along each side, of so many cells a side.
+_WORLD_FILE_ENDINGS = (".tfw", ".tifw", ".tiffw", ".wld")
+#: The endings of the files beside a GeoTIFF in which GDAL finds its mask, nodata, scales or grid.
+SIDE_FILE_ENDINGS = (".aux.xml", ".aux", ".msk", *_WORLD_FILE_ENDINGS)
+#: What GDAL is told that a remote file is called, before its ending.
+_REMOTE = "remote"
+#: A fourth band of bytes is sampled in 6 x 6 windows of 128 x 128 cells: under a megabyte.
 _WINDOWS, _WINDOW = 6, 128
+#: Such a band is alpha if one value fills this fraction of its cells that are not 0. An image is
+#: mostly equally opaque, and only its edges fade.
+_SURELY_ALPHA = 0.5
+#: It holds measurements if less than this fraction is 255. A contrast stretch saturates 2 to 5%.
+_SURELY_MEASURED = 0.1
 
 
 def rasterio_for(location: str) -> Any:
@@ -41,31 +54,27 @@ class _Bands(Layer):
         self._file = StoredFile(path, "a GeoTIFF", request.trusts_marks)
         self.name = self._file.name
         self.is_remote = self._file.is_remote
-        self._nodata = request.nodata
+        self._nodata, self._columns = request.nodata, request.columns
+        #: By the names that GDAL has asked for: a remote file and its side files, or None.
+        self._remote_files: dict[str, StoredFile | None] = {}
         with self._opened() as raster:
             check_numbers(stored := np.dtype(raster.dtypes[0].replace("_int16", "64")), self.name)
             flags = {flag.name for band in raster.mask_flag_enums for flag in band}
-            self._bands, self._has_mask = np.array(raster.indexes), flags != {"all_valid"}
-            if "alpha" in flags:
-                # GDAL calls any fourth band of bytes alpha, also one that holds measurements.
-                names = {str(raster.count), raster.descriptions[-1]}
-                is_wanted = names & set(request.columns or ())
-                self._has_mask = not is_wanted and _is_mask(raster, raster.count)
-            if "alpha" in flags and self._has_mask:
-                self._bands = self._bands[:-1]
-                request.listener.notice(
-                    f"{self.name}: band {raster.count} is taken as a mask. To cluster it too, list "
-                    "the bands in `columns`."
-                )
+            self._has_mask = flags != {"all_valid"} and "alpha" not in flags
+            self._alphas = _alpha_bands(raster, self.name, request)
+            self._bands = np.setdiff1d(raster.indexes, self._alphas).astype(int)
+            self.georeference = raster.crs and raster.crs.to_wkt(), self._transform(raster)
+            remote = [file.name for file in self._remote_files.values() if file]
             #: Those beside it may hold its scales, its mask or its grid.
-            self._all_files = [self.name] if self.is_remote else raster.files
+            self._all_files = remote if self.is_remote else raster.files
             self._scales, self._offsets = np.array([raster.scales, raster.offsets])
-            self._descriptions = raster.descriptions[: len(self._bands)]
-            self.georeference = raster.crs and raster.crs.to_wkt(), raster.transform
+            self._descriptions = tuple(raster.descriptions[band - 1] for band in self._bands)
             depth = raster.count if raster.profile.get("interleave") == "pixel" else 1
             self.shape = (len(self._bands), *raster.shape)
             self.unit = (depth, *raster.block_shapes[0])
-        self.masked = self._has_mask or self._nodata is not None
+        if not self._has_mask or flags == {"nodata"}:
+            self._check_no_mask_file()
+        self.masked = self._has_mask or bool(self._alphas) or self._nodata is not None
         self._is_packed = bool((self._scales != 1).any() or self._offsets.any())
         self.dtype = np.result_type(stored, *[np.float32] * self.masked, *[float] * self._is_packed)
         self.dims = ("band", "y", "x")
@@ -77,20 +86,64 @@ class _Bands(Layer):
         if is_flat:
             self.shape, self.unit, self.dims = self.shape[1:], self.unit[1:], self.dims[1:]
 
+    def _transform(self, raster: Any) -> Any:
+        """GDAL finds a remote world file, but cannot read lines of text through rasterio."""
+        import affine
+
+        if raster.transform.is_identity:
+            for path, file in self._remote_files.items():
+                if file and path.lower().endswith(_WORLD_FILE_ENDINGS):
+                    with file.reading():
+                        return affine.loadsw(file.read(0, file.size).decode())
+        return raster.transform
+
+    def _check_no_mask_file(self) -> None:
+        """GDAL passes over a mask file that it cannot read."""
+        mask = f"{self.name}.msk"
+        if mask in self._all_files or (not self.is_remote and Path(mask).exists()):
+            raise DataError(f"Cannot read {mask} as the mask of {self.name}. Restore or remove it.")
+
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
         rasterio, file = rasterio_for(self.name), self._file
-        path, options = (
-            ("remote.tif", {"opener": self._open}) if file.is_remote else (file.name, {})
-        )
-        with file.reading(), rasterio.open(path, driver="GTiff", **options) as raster:
-            yield raster
+        with file.reading(), deferred_errors() as errors:
+            path, opener = file.name, None
+            if file.is_remote:
+                path = _REMOTE + PurePosixPath(file.name).suffix
+                opener = functools.partial(self._open_remote, errors)
+            with rasterio.open(path, driver="GTiff", opener=opener) as raster:
+                yield raster
 
-    def _open(self, path: str, mode: str = "rb") -> Any:
-        """GDAL also asks for files that may lie beside it."""
-        if path != "remote.tif":
-            raise FileNotFoundError(path)
-        return self._file.open()
+    def _open_remote(self, errors: list[Exception], path: str, mode: str = "rb") -> GuardedFile:
+        """The remote file, or a side file that GDAL looks for by its own rules."""
+        try:
+            if path not in self._remote_files:
+                self._remote_files[path] = self._find_remote(path)
+            if file := self._remote_files[path]:
+                return GuardedFile(file.open(), errors)
+        except Exception as error:  # GDAL would take any error to mean that there is no such file.
+            errors.append(error)
+        raise FileNotFoundError(path)
+
+    def _find_remote(self, path: str) -> StoredFile | None:
+        ending = path.removeprefix(_REMOTE)
+        name = self.name.removesuffix(PurePosixPath(self.name).suffix) + ending
+        if name == self.name:
+            return self._file
+        if ending == path or not ending.lower().endswith(SIDE_FILE_ENDINGS):
+            return None
+        fs, inside = filesystem(name)
+        try:
+            found = fs.info(inside)
+        except (FileNotFoundError, PermissionError):
+            return None  # Without the right to list a bucket, S3 forbids keys that do not exist.
+        if found["type"] != "file" or found.get("mimetype") == "text/html":
+            return None  # Some web servers answer any request with a page.
+        file = StoredFile(name, "a GeoTIFF's side file")
+        # GDAL would open a mask of any format, also one that refers to files on this machine.
+        if ending.lower().endswith(".msk") and file.read(0, 2) not in (b"II", b"MM"):
+            raise DataError(f"{name} is not a TIFF, so it is no mask. Restore or remove it.")
+        return file
 
     def read(self, selection: tuple[Any, ...]) -> Array:
         *bands, rows, columns = selection
@@ -98,7 +151,10 @@ class _Bands(Layer):
         with self._opened() as raster:
             window = ((rows.start, rows.stop), (columns.start, columns.stop))
             stored = raster.read(numbers.tolist(), window=window, masked=self._has_mask)
+            alphas = [raster.read(alpha, window=window) for alpha in self._alphas]
         values = np.ma.filled(stored.astype(self.dtype, copy=False), np.nan if self.masked else 0)
+        for alpha in alphas:
+            values = np.where(alpha > 0, values, np.nan)
         if self._is_packed:
             along = (numbers - 1, None, None)
             values = values * self._scales[along] + self._offsets[along]
@@ -113,11 +169,14 @@ class _Bands(Layer):
         return fingerprint_files(self._all_files, content)
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
-        """The bands' descriptions, or else their numbers."""
+        """The bands' descriptions, or else their numbers. `columns` may use either."""
         if axis != 0:
             return None
         are_names = all(self._descriptions) and len(set(self._descriptions)) == len(self._bands)
-        return self._descriptions if are_names else tuple(map(str, self._bands))
+        numbers = tuple(map(str, self._bands))
+        variables = tuple(f"band_{number}" for number in numbers)  # As rioxarray names them.
+        first = self._descriptions if are_names else numbers
+        return matching_names(self._columns, first, numbers, variables)
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
         """As rioxarray gives them."""
@@ -134,14 +193,45 @@ class _Bands(Layer):
         return Coordinates(arrays, "spatial_ref")
 
 
-def _is_mask(raster: Any, band: int) -> bool:
-    """Whether it is all clear or opaque, in windows across the whole raster."""
+def _alpha_bands(raster: Any, name: str, request: Request) -> list[int]:
+    """The numbers of the bands that are marked as alpha, and that `columns` does not name."""
+    alphas, wanted = [], set(request.columns or ())
+    for band, kind in enumerate(raster.colorinterp, 1):
+        is_wanted = wanted & {str(band), f"band_{band}", raster.descriptions[band - 1]}
+        if kind.name != "alpha" or is_wanted or raster.count == 1:
+            continue
+        # Unless it is told otherwise, GDAL marks the last of any four bands of bytes as alpha.
+        is_by_default = band == raster.count == 4 and raster.dtypes[3] == "uint8"
+        if is_by_default and _holds_measurements(raster, name, request):
+            request.listener.notice(f"{name}: band 4 is marked as alpha, but holds measurements.")
+            continue
+        alphas.append(band)
+        request.listener.notice(
+            f"{name}: band {band} is alpha, and is taken as a mask. To cluster it too, list the "
+            "bands in `columns`."
+        )
+    return alphas
+
+
+def _holds_measurements(raster: Any, name: str, request: Request) -> bool:
+    """Whether the fourth band of bytes does, judged in windows across the whole raster."""
     starts = (
         np.unique(np.linspace(0, max(0, n - _WINDOW), _WINDOWS, dtype=int)) for n in raster.shape
     )
-    opaque = np.iinfo(raster.dtypes[band - 1]).max
     windows = (((y, y + _WINDOW), (x, x + _WINDOW)) for y, x in itertools.product(*starts))
-    return all(np.isin(raster.read(band, window=window), (0, opaque)).all() for window in windows)
+    sample = np.concatenate([raster.read(4, window=window).ravel() for window in windows])
+    counts = np.bincount(sample, minlength=256)[1:]
+    if counts.max() >= _SURELY_ALPHA * counts.sum():
+        return False
+    if counts[-1] < _SURELY_MEASURED * counts.sum():
+        return True
+    if request.columns:
+        return False
+    raise AmbiguousInputError(
+        f"{name}: band 4 is marked as alpha, but may hold measurements. List the bands to cluster "
+        "in `columns`. If band 4 is not among them, it is the mask.",
+        {"columns": ["1", "2", "3"]},
+    )
 
 
 def _n_shared(lists: list[list[str]]) -> int:

@@ -12,16 +12,21 @@ from kmeans_dask.data.coordinates import (
     Coordinate,
     Coordinates,
     HeldCoordinate,
-    holds_times,
     listed_names,
 )
 from kmeans_dask.data.formats.base import FileFormat, Opened
-from kmeans_dask.data.grids import GridSource, check_stacking, column_source, source_of
+from kmeans_dask.data.grids import (
+    GridSource,
+    check_stacking,
+    column_source,
+    coordinate_names,
+    source_of,
+)
 from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.members import Column, Members
-from kmeans_dask.data.packing import Packing, encoding_in
+from kmeans_dask.data.packing import Packing
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.source import Source, check_numbers, names_from
+from kmeans_dask.data.source import Source, check_numbers
 from kmeans_dask.data.stored_files import StoredFile, library
 from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.exact.arrays import Array
@@ -43,7 +48,13 @@ class _Group(Members):
         super().__init__(file.name)
         self.file, self._group = file, group
         with file.reading():
-            self._is_classic = file.read(0, 3) == b"CDF"
+            signature = file.read(0, 4)
+        if signature == b"CDF\x05":
+            raise DataError(
+                f"{file.name} is NetCDF in the format CDF-5 (64-bit data), which is not supported. "
+                "Convert it to NetCDF-4, such as with `nccopy -k nc4`."
+            )
+        self._is_classic = signature.startswith(b"CDF")
         if self._is_classic and (file.is_remote or group):
             raise DataError(
                 f"{file.name} is classic NetCDF, which has no groups, and is read only from a file "
@@ -75,7 +86,7 @@ class _Group(Members):
         return ArrayColumn(name, self.origin, _Variable(self, name))
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
-        return column_source(_Numbers(self, name, None), shape)
+        return column_source(_Numbers(self, name, Request()), shape)
 
 
 class _Variable(Coordinate):
@@ -99,14 +110,14 @@ class _Variable(Coordinate):
 
 
 class _Numbers(Layer):
-    def __init__(self, group: _Group, name: str, nodata: float | None) -> None:
+    def __init__(self, group: _Group, name: str, request: Request) -> None:
         self._group, self._stored = group, (stored := _Variable(group, name))
         self.name, self.is_remote = f"{group.origin}/{name}", group.file.is_remote
         check_numbers(stored.dtype, self.name)
         self.dims, self.shape, self.unit = stored.dims, stored.shape, stored.unit
-        encoding = encoding_in(stored.attributes)
-        declared = stored.attributes.get("nodata")
-        self._packing = Packing(stored.dtype.newbyteorder("="), encoding, declared, nodata)
+        self._columns = request.columns
+        native = stored.dtype.newbyteorder("=")
+        self._packing = Packing(native, stored.attributes, request.nodata, is_netcdf=True)
         self.dtype, self.masked = self._packing.dtype, self._packing.masked
 
     def read(self, selection: tuple[Any, ...]) -> Array:
@@ -120,12 +131,8 @@ class _Numbers(Layer):
         return self._group.file.fingerprint(content)
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
-        """The dimension's coordinate, unless it holds times: later data has other ones."""
         dim = (self.dims or ())[axis]
-        labels = self.coordinates((dim,)).arrays.get(dim)
-        if labels is None or holds_times(labels.attributes):
-            return None
-        return names_from(labels.whole())
+        return coordinate_names(self.coordinates((dim,)).arrays.get(dim), self._columns)
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
         attributes = self._stored.attributes
@@ -171,8 +178,8 @@ class NetcdfFormat(FileFormat):
         with group.opened() as dataset:
             are_variables = not request.array and any(name in dataset.variables for name in columns)
         if are_variables:
-            layers = [_Numbers(group, name, request.nodata) for name in columns]
+            layers = [_Numbers(group, name, request) for name in columns]
             check_stacking(request, group.origin, layers[0].dims or ())
             return Opened(GridSource(group.origin, layers, None, columns), group)
         name = request.array.rpartition("/")[2] if request.array else _only_candidate(group)
-        return Opened(source_of(_Numbers(group, name, request.nodata), request), group)
+        return Opened(source_of(_Numbers(group, name, request), request), group)

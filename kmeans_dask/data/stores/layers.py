@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.data.coordinates import Coordinate, Coordinates, holds_times
+from kmeans_dask.data.coordinates import Coordinate, Coordinates
+from kmeans_dask.data.grids import coordinate_names
 from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.packing import Packing
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.source import check_numbers, names_from
+from kmeans_dask.data.source import check_numbers
 from kmeans_dask.data.stores.absence import check_chunks
 from kmeans_dask.data.stores.chunk_grid import is_rectilinear, smallest_read
 from kmeans_dask.data.stores.confirmed import ConfirmedArray
@@ -24,9 +25,8 @@ class ZarrLayer(Layer):
         self._trust_marks = request.trusts_marks
         self.array = array
         self._stored = ConfirmedArray(array, self._trust_marks)
-        # The attribute is the Open Data Cube's convention, which xarray passes over.
-        nodata = array.attrs.get("nodata"), request.nodata
-        self._packing = Packing(array.dtype, encoding_of(array), *nodata)
+        self._columns = request.columns
+        self._packing = Packing(array.dtype, {**array.attrs, **encoding_of(array)}, request.nodata)
         check_chunks(self._stored, self._packing, request)
         self.shape = array.shape
         self.unit = smallest_read(array)
@@ -51,16 +51,12 @@ class ZarrLayer(Layer):
         return self._stored.fingerprint(content)
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
-        """The dimension's coordinate, unless it holds times: later data has other ones."""
         if self._group is None or not self.dims:
             return None
         labels = self._group.get(self.dims[axis])
         if getattr(labels, "shape", None) != (self.shape[axis],):
             return None
-        if holds_times(labels.attrs):
-            return None
-        every = (slice(0, self.shape[axis]),)
-        return names_from(ConfirmedArray(labels, self._trust_marks).read(every))
+        return coordinate_names(ZarrCoordinate(labels, self._trust_marks), self._columns)
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
         arrays = {} if self._group is None else coordinates_of(self.array, self._group, dims)

@@ -1,11 +1,14 @@
 """The group of labels as one compressed NetCDF-4 file, with its coordinates."""
 
 import functools
+import itertools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask.data.formats.netcdf import engine_for_version_4
+from kmeans_dask.data.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.data.source import Source, regions, regular_blocks
 from kmeans_dask.data.stores.conventions import ZarrCoordinate
 from kmeans_dask.data.writers.exports.base import Export, Exporter, whole
@@ -30,17 +33,26 @@ def _write(arrays: dict[str, ZarrCoordinate], target: str) -> None:
     engine_for_version_4(target)
     import h5netcdf
 
-    with new_file(target) as path, h5netcdf.File(path, "w") as file:
+    with (
+        new_file(target) as path,
+        deferred_errors() as errors,
+        GuardedFile(Path(path).open("w+b", buffering=0), errors) as draft,
+        h5netcdf.File(draft, "w") as file,
+    ):
         file.attrs["Conventions"] = "CF-1.8"
         for array in arrays.values():
             for dim, side in zip(array.dims or (), array.shape, strict=True):
                 if dim not in file.dimensions:
                     file.dimensions[dim] = side
         for name, array in arrays.items():
-            _copy(array, name, file)
+            variable, dtype = _create(array, name, file)
+            blocks = regions(regular_blocks(array.shape, array.unit, _BLOCK_VALUES))
+            for block in itertools.takewhile(lambda _: not errors, blocks):
+                variable[block] = array.read(block).astype(dtype)
 
 
-def _copy(array: ZarrCoordinate, name: str, file: Any) -> None:
+def _create(array: ZarrCoordinate, name: str, file: Any) -> tuple[Any, Any]:
+    """An empty variable for the array, and the type of its values."""
     import h5py
 
     attributes, kind = dict(array.attributes), array.dtype.kind
@@ -56,8 +68,7 @@ def _copy(array: ZarrCoordinate, name: str, file: Any) -> None:
     variable = file.create_variable(name, array.dims or (), dtype, **options)
     for key, value in attributes.items():
         variable.attrs[key] = value if np.asarray(value).dtype.kind in "iufU" else str(value)
-    for region in regions(regular_blocks(array.shape, array.unit, _BLOCK_VALUES)):
-        variable[region] = array.read(region).astype(dtype)
+    return variable, dtype
 
 
 EXPORTER = _Netcdf()

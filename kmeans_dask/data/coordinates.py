@@ -80,7 +80,7 @@ def map_dims(dims: Sequence[Any], coordinates: Mapping[Any, Any]) -> tuple[Any, 
     The coordinates are ours or xarray's. Where latitude and longitude each span two dimensions,
     as on a curvilinear grid, those are the map's.
     """
-    described = [(dim, (dim,), {}) for dim in dims]
+    described: list[tuple[Any, Any, Any]] = [(dim, (dim,), {}) for dim in dims]
     for name, array in coordinates.items():
         attributes = array.attributes if isinstance(array, Coordinate) else array.attrs
         if array.dims and set(array.dims) <= set(dims):

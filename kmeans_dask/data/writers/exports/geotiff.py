@@ -184,7 +184,7 @@ def _write(labels: Any, grid: _Grid, target: str) -> None:
                 for block in itertools.takewhile(lambda _: not errors, blocks):
                     values = np.ascontiguousarray(read(block), dtype)
                     raster.write(values, **_window(block))
-                    written.append(zlib.crc32(values))
+                    written.append(zlib.crc32(values.data))
         with rasterio.open(path) as raster:
             if [zlib.crc32(raster.read(**_window(block))) for block in blocks] != written:
                 raise OSError(errno.EIO, "The GeoTIFF does not read back as it was written", target)

@@ -18,6 +18,8 @@ from pipeline.suggestions import listed, skewed_columns, suggestions
 
 #: Above this ratio of standard deviations, the wide columns decide nearly alone.
 _UNEVEN = 10
+#: A standard deviation this far below the widest is rounding error, which scaling would inflate.
+_NOISE = np.finfo(float).eps
 #: A table's rows that are looked at: enough to judge its columns, and quick to convert.
 _HEAD = 100_000
 #: Whole numbers with no more values than this are classes. Sentinel-2's mask has 12.
@@ -41,8 +43,10 @@ def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> 
             points = kmeans_dask.open_points(head, nodata=job.input.nodata)
             return points, points.preview()
     except AmbiguousInputError as error:
-        is_new = not error.suggestion.keys() <= settings.keys()
-        if not is_new or (error.suggestion | settings) != (settings | error.suggestion):
+        # The list of null values grows with each new one. No other setting is overruled.
+        fixed = {key: value for key, value in settings.items() if key != "null_values"}
+        is_new = settings | error.suggestion != settings
+        if not is_new or (error.suggestion | fixed) != (fixed | error.suggestion):
             raise
         assumed = f"Assuming {json.dumps(error.suggestion, ensure_ascii=False)}. {error.reason}"
         listener.warning(f"{error} {assumed}".strip())
@@ -64,34 +68,51 @@ def _class_masks(points: Points, rows: Any) -> list[str]:
     return [name for name, found in few.items() if (found == found.round()).all()]
 
 
+def _mostly_missing(points: Points, rows: Any, can_impute: bool) -> dict[str, float]:
+    """The named features that would cost most rows their label, with their fractions of gaps."""
+    counts = np.isfinite(rows).sum(axis=0)
+    # Measured against the fullest feature, since all of a raster's bands may lack the sea.
+    fewest = min(counts.max(), 1) if can_impute else counts.max() / 2
+    named = zip(points.feature_names or (), counts, strict=False)
+    return {name: 1 - count / len(rows) for name, count in named if count < fewest}
+
+
 def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
     settings = {"path": absolute(data)} | flags
     notes: list[str] = []
     points, rows = _inspect(settings, notes, listener)
-    if "columns" not in flags and (masks := _class_masks(points, rows)):
-        settings["columns"] = [name for name in points.feature_names or () if name not in masks]
-        notes.append(f"Left out as a class mask, with a few whole numbers: {', '.join(masks)}.")
-        listener.warning(notes[-1])
-        points, rows = _inspect(settings, notes, listener)
     is_a_table = is_table(job_from({"input": settings}))
+    masks = _class_masks(points, rows)
+    sparse = _mostly_missing(points, rows, can_impute=is_a_table and not points.source.masked)
+    kept = [name for name in points.feature_names or () if name not in masks and name not in sparse]
+    if "columns" not in flags and kept and (masks or sparse):
+        gaps = [f"{name} ({fraction:.0%})" for name, fraction in sparse.items()]
+        reasons = {"a class mask, with a few whole numbers": masks, "mostly missing": gaps}
+        for reason, names in reasons.items():
+            if names:
+                notes.append(f"Left out as {reason}: {listed(names)}.")
+                listener.warning(notes[-1])
+        settings["columns"] = kept
+        points, rows = _inspect(settings, notes, listener)
     is_cut_short = is_a_table and points.n_rows == _HEAD
     size = f"{points.n_rows:,}{' or more' if is_cut_short else ''}"
     complete = rows[np.isfinite(rows).all(axis=1)]
     spreads = complete.std(axis=0) if len(complete) else np.zeros(points.n_features)
+    spreads[spreads < _NOISE * spreads.max()] = 0
     varying = np.sort(spreads[spreads > 0]) if spreads.any() else np.ones(1)
     ratio = varying[-1] / varying[0]
-    # Each column of a table was chosen. In an array, a few flat features do not count.
-    narrow = varying[0 if is_a_table and points.feature_names else len(varying) // 4]
+    # A few flat features among many do not count, and fewer still among a table's chosen columns.
+    narrow = varying[len(varying) // (20 if is_a_table and points.feature_names else 4)]
     scale = "standard" if varying[-1] / narrow > _UNEVEN and not points.source.is_sparse else "none"
     preparation = ""
     if is_a_table and points.feature_names:
-        skewed = skewed_columns(rows)
+        skewed = skewed_columns(points.feature_names, rows)
         scale = "standard" if skewed and points.n_features > 1 else scale  # A log has other units.
         preparation = _preparation(settings, points, rows, skewed)
     notes += _unheard(points, spreads)
     comments = "".join(f"# {line}\n" for note in notes for line in _wrapped(note))
-    gaps = np.isnan(rows).any() and not points.source.masked
-    missing = settings.pop("missing", "skip" if gaps else "error")
+    has_gaps = np.isnan(rows).any() and not points.source.masked
+    missing = settings.pop("missing", "skip" if has_gaps else "error")
     return f"""\
 # {size} rows of {points.n_features:,} features ({points.source.dtype}).
 # Run it with `kmeans-dask run FILE`. `kmeans-dask schema` lists every key.
@@ -112,7 +133,8 @@ compute:
 
 
 def _preparation(settings: dict[str, Any], points: Points, rows: Any, skewed: list[int]) -> str:
-    how = {key: value for key, value in settings.items() if key in ("format", *defaults.DIALECT)}
+    keys = ("format", "null_values", *defaults.DIALECT)
+    how = {key: value for key, value in settings.items() if key in keys}
     categories = kmeans_dask.likely_categories(settings["path"], listener=_Deaf(), **how)
     categories.pop(settings.get("id_column", ""), None)
     gaps = np.isnan(rows) & (not points.source.masked)

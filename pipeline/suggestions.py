@@ -1,6 +1,7 @@
 """The preparation that `init` suggests for a table, each key with its reason."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ _SKEWED = 2
 _FEWEST_ROWS = 30
 #: Columns that a comment lists.
 _MOST_NAMED = 12
+#: What sets the columns of a series apart: a number, or the name of a month.
+_PERIOD = re.compile(
+    r"(?i)\d+|(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?![a-z])"
+)
 
 
 class Suggestion(NamedTuple):
@@ -19,16 +24,29 @@ class Suggestion(NamedTuple):
     reason: str
 
 
-def skewed_columns(rows: Any) -> list[int]:
-    """Those with a long tail of large values, which the logarithm at least halves."""
+def skewed_columns(names: Sequence[str], rows: Any) -> list[int]:
+    """The places of the columns that need a logarithm.
+
+    Columns whose names differ only in a number or a month are a series in one unit. All of a
+    series gets the logarithm if most of it is skewed, so that its columns stay comparable.
+    """
+    series: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        series.setdefault(_PERIOD.sub("#", name), []).append(place)
     found = []
-    for place, column in enumerate(rows.T):
-        values = column[np.isfinite(column)].astype(float)
-        if len(values) >= _FEWEST_ROWS and values.min() >= 0:
-            skewness = _skewness(values)
-            if skewness > max(_SKEWED, 2 * abs(_skewness(np.log1p(values)))):
-                found.append(place)
-    return found
+    for places in series.values():
+        columns = rows[:, places]
+        if 2 * sum(map(_is_skewed, columns.T)) > len(places) and not (columns < 0).any():
+            found += places
+    return sorted(found)
+
+
+def _is_skewed(column: Any) -> bool:
+    """Whether a column has a long tail of large values, which the logarithm at least halves."""
+    values = column[np.isfinite(column)].astype(float)
+    if len(values) < _FEWEST_ROWS or values.min() < 0:
+        return False
+    return _skewness(values) > max(_SKEWED, 2 * abs(_skewness(np.log1p(values))))
 
 
 def _skewness(values: Any) -> float:

@@ -23,13 +23,14 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d[-+:.\dZ]*")
 _FIRST_HASH = 2.0**452
 
 
-def as_codes(cells: Any) -> Array:
-    """Of an Arrow array. Only an empty cell is a gap, since "NA" and "None" name things."""
+def as_codes(cells: Any, null_values: tuple[str, ...] = ()) -> Array:
+    """Of an Arrow array. Only empty cells and `null_values` are gaps: "NA" may name a thing."""
     import pyarrow as pa
 
     coded = _comparable(cells).dictionary_encode()
-    codes = pa.array(map(_code_of, _texts(coded.dictionary)), pa.float64())
-    return codes.take(coded.indices).to_numpy(zero_copy_only=False)
+    codes = np.fromiter(map(_code_of, _texts(coded.dictionary)), float)
+    codes[np.isin(codes, [_code_of(_as_usual(text)) for text in null_values])] = np.nan
+    return pa.array(codes).take(coded.indices).to_numpy(zero_copy_only=False)
 
 
 def names_of(codes: Array, rows: Array, column: Column | None) -> list[str]:

@@ -5,7 +5,9 @@ import gzip
 import io
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
 import pytest
 
 from kmeans_dask import open_points
@@ -30,7 +32,8 @@ def test_any_cuts_give_the_rows_that_were_written(seed, tmp_path, monkeypatch):
         csv.writer(text, delimiter=separator, lineterminator=ending, quoting=quoting).writerow(
             cells
         )
-        text.write(("", "", "", "\n", "  \n", f"{separator * 2}\n")[rng.integers(6) * bool(number)])
+        text.write(("", "", "", "", "\n", "  \n")[rng.integers(6) * bool(number)])
+    text.write(f"{separator * 2}\n" * rng.integers(200))
     encoding = ("utf-8", "latin-1", "utf-8", "utf-16")[seed // 4]
     data, path = (
         text.getvalue().encode(encoding),
@@ -74,7 +77,8 @@ def test_a_fault_is_named_by_its_line(line, message, size, tmp_path, monkeypatch
         ('size,a\n5" nail,0.5\n"x" ,2.5\n', {}, [[0.5], [2.5]]),
         ("a\tb\n0.5\t\t1\n2.5\t3\n1.5\t9\n", {}, "line 2 has more cells.*`separator: whitespace`"),
         ("net amount\n1 234\n15 678\n", {}, "'1 234' is not a number.*thousands"),
-        ("400 410 430 470 480\n.5 .1 .7 .2 .3\n", {}, "line 1 should name the columns"),
+        ("400 410 430 470 480\n.5 .1 .7 .2 .3\n", {}, [[0.5, 0.1, 0.7, 0.2, 0.3]]),
+        ("400 410 430 470 480\n500 10 700 20 300\n", {}, "line 1 should name the columns"),
         ('a,b\n0.5,1\n2.5,"3\n', {}, "line 3 opens a quote"),
     ],
 )
@@ -87,3 +91,43 @@ def test_spaces_tabs_and_quotes(text, settings, expected, tmp_path):
         np.testing.assert_array_equal(
             stored_rows(open_points(tmp_path / "t.txt", **settings)), expected
         )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_empty_rows_count_unless_they_end_the_file(seed, tmp_path, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(text_files, "PIECE_BYTES", int(rng.integers(8, 60)))
+    frame = pd.DataFrame(rng.normal(size=(40, 1 + seed % 3))).add_prefix("x")
+    frame.loc[5 : rng.integers(30)] = np.nan
+    frame.loc[rng.integers(1, 39, 5)] = np.nan
+    padded = frame.reindex(range(40 + rng.integers(40)))
+    options = {"sep": ",\t"[seed % 2], "lineterminator": ("\n", "\r\n")[seed // 6]}
+    padded.to_csv(tmp_path / "1.csv", index=False, **options)
+    pa.csv.write_csv(pa.table(padded), tmp_path / "2.csv")  # One empty cell is a blank line here.
+    np.testing.assert_array_equal(stored_rows(open_points(tmp_path)), pd.concat([frame, frame]))
+
+
+def test_rows_after_a_long_run_of_empty_ones_are_read(tmp_path):
+    (tmp_path / "1.csv").write_text("a,b\n0.5,1\n")
+    (tmp_path / "2.csv").write_text("a,b\n" + "\n" * 5000 + "1.5,2\n")
+    assert stored_rows(open_points(tmp_path)).tolist() == [[0.5, 1], [1.5, 2]]
+
+
+@pytest.mark.parametrize("size", [25, 10_000])
+@pytest.mark.parametrize("separator", ["\t", ","])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_stray_quotes_hide_no_rows(place, separator, size, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "PIECE_BYTES", size)
+    notes = ["note", "a", '"Best of', "b", "c", 'pipe 5"', "d"]
+    lines = [["x", "y"], *([f"{i}.5", f"{i}.25"] for i in range(6))]
+    for cells, note in zip(lines, notes, strict=True):
+        cells.insert(place, note)
+    (tmp_path / "t.txt").write_text("".join(f"{separator.join(cells)}\n" for cells in lines))
+    with pytest.raises(DataError, match="line 3 opens a quote that line 6 closes"):
+        open_points(tmp_path / "t.txt")
+
+
+def test_prose_of_two_lines_with_a_comma_is_one_cell(tmp_path):
+    frame = pd.DataFrame({"text": ["Hello,\nthanks", "Good, cheap\nand quick"], "x": [0.5, 1.5]})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    assert stored_rows(open_points(tmp_path / "t.csv")).tolist() == [[0.5], [1.5]]

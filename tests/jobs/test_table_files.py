@@ -90,8 +90,8 @@ def test_vectors_that_were_printed_in_part_are_refused(tmp_path):
         open_points(table)
 
 
-@pytest.mark.parametrize("lists", [["[1, 2]"] * 3, ["[1]", "[1, 2, 3, 4, 5]", "[1, 2, 3, 4]"]])
-def test_short_or_ragged_lists_do_not_displace_the_numbers(lists, tmp_path):
+def test_ragged_lists_do_not_displace_the_numbers(tmp_path):
+    lists = ["[1]", "[1, 2, 3, 4, 5]", "[1, 2, 3, 4]"]
     table = text(tmp_path / "t.csv", "v,a,b,c\n" + "".join(f'"{v}",.5,1,2\n' for v in lists))
     with pytest.warns(DataWarning, match="'v' is left out"):
         assert rows_of(table) == [[0.5, 1, 2]] * 3
@@ -115,13 +115,37 @@ def test_units_rows_count_without_a_header(tmp_path):
     assert rows_of(table, header=False, units_rows=1) == [[1.5, 2]]
 
 
-def test_a_line_of_totals_is_named(tmp_path):
+@pytest.mark.parametrize(
+    "totals",
+    [
+        "Total:,7,10\n",
+        "All,7,10\n",
+        ",7,10\n",
+        "合計,7,10\n,,\n",
+        "Total,9,2.4\ne,1,1\nf,1,1\n",
+        "Subtotal,4,9\ne,1,1\n",
+        "North Total,7,10\ne,1,1\nf,2,5\nSouth Total,3,6\nTotal,10,16\n",
+    ],
+)
+def test_a_line_of_totals_is_an_error(totals, tmp_path):
     rows = 'who,x,y\n"a\nb",1.5,2\n\nc,2.5,7\nd,3,1\n'
     with pytest.raises(DataError, match="line 7 holds the totals"):
-        open_points(text(tmp_path / "t.csv", f"{rows}Total:,7,10\n"), missing="skip")
-    for doubtful in (",7,10\n", "Subtotal,4,9\ne,1,1\n"):
-        with pytest.warns(DataWarning, match="line 7 looks like a total"):
-            open_points(text(tmp_path / "t.csv", rows + doubtful))
+        open_points(text(tmp_path / "t.csv", rows + totals), missing="skip")
+
+
+@pytest.mark.filterwarnings("error::kmeans_dask.errors.DataWarning")
+@pytest.mark.parametrize(
+    "rows", ["Shell,1.5,2\nTotal,2.5,7\nBP,3,1\nEni,4,4\n", "a,0,0\nb,0,1\nc,10,0\nd,10,1\n"]
+)
+def test_a_name_or_a_coincidence_is_no_total(rows, tmp_path):
+    assert len(rows_of(text(tmp_path / "t.csv", f"who,x,y\n{rows}"))) == 4
+
+
+@pytest.mark.parametrize("content", ["", "\n \r\n", "\ufeff", "\ufeff,,\n", "\n" * 300], ids=len)
+def test_an_empty_file_among_others_is_passed_over(content, tmp_path):
+    for i, own in enumerate([content, "x\n0.5\n", content, "x\n1.5\n"]):
+        text(tmp_path / f"{i}.csv", own)
+    assert rows_of(tmp_path) == [[0.5], [1.5]]
 
 
 def test_a_setting_for_text_is_not_passed_over_in_silence(tmp_path):

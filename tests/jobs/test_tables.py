@@ -83,7 +83,7 @@ def test_ids_are_not_features_and_the_log_says_why(tmp_path):
     (tmp_path / "t.csv").write_text("\n".join([",user_id,line,zip,name,value", *lines]))
     said = cli("ingest", tmp_path / "t.csv", tmp_path / "t.zarr").stderr
     assert "Features: 'value'." in said
-    for reason in ("'user_id' (an id)", "'line' (consecutive", "'zip' (codes", "'name' (text)"):
+    for reason in ("'user_id' (an id)", "'line' (an id)", "'zip' (codes", "'name' (text)"):
         assert reason in said
 
 
@@ -95,6 +95,12 @@ def test_a_gap_is_an_error_or_is_skipped_and_counted(tmp_path):
     assert "row 2, column 'dépense'" in said
     done = run(job, "--set", "input.missing=skip")
     assert (done.labels[2], done.read("metrics.json")["n_skipped"]) == (-1, 1)
+
+
+def test_a_row_of_only_gaps_keeps_its_place(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n0.5,1\n,\n9.5,7\n,\n")
+    job = write_job(tmp_path, "t.csv", 1, input={"missing": "skip"})
+    assert run(job).labels.tolist() == [0, -1, 0]
 
 
 def test_the_same_numbers_in_any_container_give_the_same_labels(tmp_path):

@@ -82,11 +82,12 @@ def vector_column(
     lengths = {name: _vector_length(cells) for name, cells in columns.items()}
     if not (found := [(name, length) for name, length in lengths.items() if length]):
         return None
-    # A short list may be a few tags or a place's coordinates, beside the real features.
+    from kmeans_dask.data.tables.vectors import is_short
+
     if (
         found[1:]
         or len(request.columns or ()) > 1
-        or (not request.columns and found[0][1] <= n_columns)
+        or (not request.columns and is_short(found[0][1], n_columns))
     ):
         raise AmbiguousInputError(
             f"X has vectors in the columns {[name for name, _ in found]}, beside other features. "

@@ -1,13 +1,17 @@
 """A column's cells, in Arrow, as numbers."""
 
+import contextlib
+import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_dask.data.tables.dialects import MISSING, Dialect
+from kmeans_dask.data.packing import without_nodata
+from kmeans_dask.data.tables.dialects import LIKELY_NULL, MISSING, Dialect
 from kmeans_dask.exact.arrays import Array
 
 _PLAIN = Dialect()
@@ -20,6 +24,16 @@ class BadCellError(Exception):
         super().__init__(complaint)
         self.row = int(row)
         self.text = text
+
+    def remedy(self, null_values: Sequence[str]) -> tuple[str, dict[str, object]]:
+        """How to read the cell as missing: in words, and as a setting if that is likely right."""
+        if not self.text:
+            return "", {}
+        wanted = [*null_values, self.text]
+        words = (
+            f" If it means missing, set `null_values: {json.dumps(wanted, ensure_ascii=False)}`."
+        )
+        return words, {"null_values": wanted} if LIKELY_NULL.fullmatch(self.text) else {}
 
 
 def plain_type(kind: Any) -> Any:
@@ -55,11 +69,26 @@ def float_type(kind: Any) -> np.dtype[Any]:
     return np.dtype(np.float16 if pa.types.is_null(kind) else np.float64)
 
 
-def as_text(cells: Any) -> Any:
+def as_text(cells: Any, null_values: Sequence[str] = ()) -> Any:
     """Trimmed, with null for whatever means that a value is missing."""
     cells = plain(cells)
     text = pc.utf8_trim_whitespace(cells if is_text(cells.type) else cells.cast(pa.string()))
-    return pc.if_else(pc.is_in(text, pa.array(MISSING, text.type)), None, text)
+    missing = pa.array([*MISSING, *map(str.strip, null_values)], text.type)
+    return pc.if_else(pc.is_in(text, missing), None, text)
+
+
+def likely_values(cells: Any, null_values: Sequence[str]) -> Any:
+    """The cells as text, without those that are missing or seem to be."""
+    text = as_text(cells, null_values)
+    return text.filter(pc.invert(pc.match_substring_regex(text, f"^({LIKELY_NULL.pattern})$")))
+
+
+def without_null_numbers(values: Array, null_values: Sequence[str]) -> Array:
+    """The values, with NaN for each null value that is a number. So "-9" also matches -9.0."""
+    for text in null_values:
+        with contextlib.suppress(ValueError):
+            values = without_nodata(values, float(text))
+    return values
 
 
 def as_numbers(cells: Any, dialect: Dialect = _PLAIN) -> Array:
@@ -68,13 +97,13 @@ def as_numbers(cells: Any, dialect: Dialect = _PLAIN) -> Array:
     if pa.types.is_decimal(cells.type):  # Arrow's own cast does not give the nearest float.
         cells = cells.cast(pa.string())
     if is_text(cells.type):
-        text = as_text(cells)
-        return parsed(_in_plain_marks(text, dialect), text)
+        text = as_text(cells, dialect.null_values)
+        cells = pa.array(parsed(_in_plain_marks(text, dialect), text))
     if pa.types.is_boolean(cells.type) or pa.types.is_null(cells.type):
         cells = cells.cast(pa.float32())
     if not is_number(cells.type):
         raise BadCellError(0, f"values of the type {cells.type} are not numbers")
-    return cells.to_numpy(zero_copy_only=False)
+    return without_null_numbers(cells.to_numpy(zero_copy_only=False), dialect.null_values)
 
 
 def _in_plain_marks(text: Any, dialect: Dialect) -> Any:
@@ -109,12 +138,13 @@ def _is_numbers(text: Any) -> bool:
     return True
 
 
-def as_classes(cells: Any) -> Array:
+def as_classes(cells: Any, null_values: Sequence[str] = ()) -> Array:
     """Any labels will do for comparing partitions, so each is hashed to a number, or NaN."""
     from pandas.util import hash_array
 
-    coded = as_text(cells).dictionary_encode()
+    coded = as_text(cells, null_values).dictionary_encode()
     # One file may hold as integers what another holds as floats.
     names = [re.sub(r"^(-?\d+)\.0$", r"\1", name) for name in coded.dictionary.to_pylist()]
-    numbers = pa.array((hash_array(np.array(names, object)) >> 12).astype(float))
+    hashes = (hash_array(np.array(names, object)) >> 12).astype(float)
+    numbers = pa.array(hashes, mask=np.array([name in null_values for name in names], bool))
     return numbers.take(coded.indices).to_numpy(zero_copy_only=False)

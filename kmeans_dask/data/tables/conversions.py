@@ -1,5 +1,7 @@
 """Converting text tables on the workers, into a folder of pieces that is read in their place."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,13 +15,21 @@ from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source
 from kmeans_dask.data.spreading import attempts
 from kmeans_dask.data.stored_files import StoredFile
-from kmeans_dask.data.tables.columns import Layout, layout_of, likely_id
+from kmeans_dask.data.tables.columns import (
+    ENOUGH_CELLS,
+    Layout,
+    check_further_columns,
+    layout_of,
+    likely_id,
+    scarce_columns,
+)
 from kmeans_dask.data.tables.dialects import ENCODING_REMEDY, Dialect, clean
 from kmeans_dask.data.tables.parquet_files import ParquetFiles
 from kmeans_dask.data.tables.pieces import Converted, PieceTask, Wanted
 from kmeans_dask.data.tables.stray_rows import StrayRows
 from kmeans_dask.data.tables.text_files import Held, TextFile
 from kmeans_dask.errors import EmptyInputError
+from kmeans_dask.events import Listener
 
 
 class Conversion(NamedTuple):
@@ -34,25 +44,30 @@ def kept_columns(request: Request) -> list[str]:
 
 
 def text_files(paths: list[str], request: Request) -> Iterator[TextFile]:
-    opened = (StoredFile(path, "a text table", request.trusts_marks) for path in paths)
-    return (TextFile(file, Dialect(**request.dialect), request.listener) for file in opened)
+    """The files that have rows."""
+    dialect = Dialect(**request.dialect, null_values=request.null_values)
+    for path in paths:
+        stored = StoredFile(path, "a text table", request.trusts_marks)
+        with contextlib.suppress(EmptyInputError):
+            if (file := TextFile(stored, dialect, request.listener)).first_rows:
+                yield file
 
 
 def convert(paths: list[str], folder: str, request: Request, limit: float = math.inf) -> Conversion:
     """It stops after the piece that brings the rows to `limit`."""
     dialect, files = Dialect(**request.dialect), text_files(paths, request)
-    first = next((file for file in files if file.first_rows), None)
-    if first is None:
+    if (first := next(files, None)) is None:
         # In the wrong encoding, a whole file can read as one line.
         doubt = "" if dialect.encoding == Dialect().encoding else f" {ENCODING_REMEDY}"
         raise EmptyInputError(f"{paths[0]} has no rows.{doubt}")
+    if names := scarce_columns(first, request):
+        _sample_further(first, names, paths, request, limit)
     layout, n_rows, pieces = layout_of([first], request), 0, []
 
     def tasks() -> Iterator[PieceTask]:
-        yield from _tasks_of(first, layout, f"{folder}/0", request)
-        for number, file in enumerate(files, 1):
-            if file.first_rows:
-                yield from _tasks_of(file, layout, f"{folder}/{number}", request)
+        for number, file in enumerate(itertools.chain([first], files)):
+            check_further_columns(first, file, layout, request)
+            yield from _tasks_of(file, layout, kept_columns(request), f"{folder}/{number}", request)
 
     for task, converted in _in_order(tasks(), request):
         pieces += [task.target.rpartition("/")[2]] * bool(converted.n_rows)
@@ -61,13 +76,38 @@ def convert(paths: list[str], folder: str, request: Request, limit: float = math
     return Conversion(layout, likely_id(first, layout), pieces)
 
 
-def _tasks_of(file: TextFile, layout: Layout, stem: str, request: Request) -> Iterator[PieceTask]:
+def _sample_further(
+    first: TextFile, names: list[str], paths: list[str], request: Request, limit: float
+) -> None:
+    """Read on until those columns show enough values to be judged, and give them to `first`."""
+
+    def tasks() -> Iterator[PieceTask]:
+        # The conversion opens the files again, and tells the caller's listener about them.
+        for file in text_files(paths, replace(request, listener=Listener())):
+            present = [name for name in names if name in file.places]
+            yield from _tasks_of(file, Layout([], None), present, "", request)
+
+    samples: dict[str, list[str | None]] = {name: [] for name in names}
+    n_rows = 0
+    for _, converted in _in_order(tasks(), request):
+        for name, cells in (converted.samples or {}).items():
+            if name in samples:
+                samples[name] += cells
+                if any(cells) and len(first.resample(name, samples[name])) >= ENOUGH_CELLS:
+                    del samples[name]
+        if not samples or (n_rows := n_rows + converted.n_rows) >= limit:
+            break
+
+
+def _tasks_of(
+    file: TextFile, layout: Layout, kept: list[str], stem: str, request: Request
+) -> Iterator[PieceTask]:
     """The last has no text of its own. It ends the file, and any row that is still open."""
-    others = {name: file.place_of(name) for name in kept_columns(request)}
-    weights = clean(request.named["weights"]) if "weights" in request.named else None
+    others = {name: file.place_of(name) for name in kept}
+    roles = {role: clean(name) for role, name in request.named.items()}
     features = list(map(file.place_of, layout.names))
     categories = set(map(clean, request.categories))
-    wanted = Wanted(file.syntax, layout, features, others, weights, categories)
+    wanted = Wanted(file.syntax, layout, features, others, roles, categories)
     first_line = file.lines_above + 1
     for number, piece in enumerate(file.pieces()):
         yield PieceTask(wanted, piece, f"{stem}-{number}", first_line=first_line)

@@ -1,5 +1,6 @@
 """How a text table is written."""
 
+import re
 import unicodedata
 from dataclasses import dataclass
 from typing import get_args
@@ -8,6 +9,10 @@ from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError
 
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "NULL", "null", "None", "NaN", "nan", "-", r"\N")
+#: What else often stands for a missing value. It counts as one only if `null_values` lists it.
+LIKELY_NULL = re.compile(
+    r"(?i)[-?*._/–—]+|[$(<]?(null|nil|none|nan|n[./]?[ad]\.?|missing|unknown)[$)>]?|#[A-Z/0]+[!?]"
+)
 ENCODING_REMEDY = (
     f"Save it as UTF-8, or set `encoding` to one of {', '.join(get_args(defaults.Encoding))}. "
     "A spreadsheet in Western Europe or the Americas usually writes windows-1252."
@@ -25,6 +30,7 @@ class Dialect:
     skip_rows: int | None = None
     header: bool | None = None
     units_rows: int = 0
+    null_values: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.encoding.lower() not in (choices := get_args(defaults.Encoding)):

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_dask.data.tables.cells import as_text, is_number, is_text
+from kmeans_dask.data.tables.cells import is_number, is_text, likely_values
 from kmeans_dask.data.tables.dialects import clean
 from kmeans_dask.errors import AbsentColumnError, DataError
 from kmeans_dask.exact.arrays import ceil_div
@@ -28,6 +28,7 @@ class Head(ABC):
         self.types = types  #: Arrow's.
         #: By name, why a column is no feature, where the file says so.
         self.asides: dict[str, str] = {}
+        self.null_values: tuple[str, ...] = ()
         self._cells: dict[int, list[str]] = {}
 
     @property
@@ -40,14 +41,15 @@ class Head(ABC):
         """A column's first cells, in Arrow."""
 
     def cells(self, i: int) -> list[str]:
-        """How those begin. Missing and nested ones are left out."""
+        """How those begin. Nested ones are left out, and so are those that seem to be missing."""
         kind = self.types[i]
         is_printable = is_text(kind) or is_number(kind) or pa.types.is_temporal(kind)
         if is_printable and i not in self._cells:
             sample = self.sample(i)
-            text = as_text(sample.cast(pa.float32()) if pa.types.is_float16(kind) else sample)
-            cells = pc.utf8_slice_codeunits(text.drop_null(), 0, _BEGINNING).to_pylist()
-            # Whole numbers that are stored as floats are measurements, and no codes.
+            sample = sample.cast(pa.float32()) if pa.types.is_float16(kind) else sample
+            text = likely_values(sample, self.null_values)
+            cells = pc.utf8_slice_codeunits(text, 0, _BEGINNING).to_pylist()
+            # Whole numbers that are stored as floats are measurements, unless named as codes.
             self._cells[i] = [str(float(c)) for c in cells] if pa.types.is_floating(kind) else cells
         return self._cells.get(i, [])
 

@@ -14,10 +14,10 @@ from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import BlockSizes, Region, StoredSource, regular_blocks
 from kmeans_dask.data.tables import vectors
 from kmeans_dask.data.tables.cells import BadCellError, as_numbers, is_number, is_text
-from kmeans_dask.data.tables.columns import Layout, why_not
-from kmeans_dask.data.tables.dialects import clean
+from kmeans_dask.data.tables.columns import Layout
+from kmeans_dask.data.tables.dialects import Dialect, clean
 from kmeans_dask.data.tables.parquet_files import Batch, Cursor, ParquetFiles, ParquetHead
-from kmeans_dask.errors import DataError
+from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.exact.arrays import Array, ceil_div
 
 #: Values in a batch, which stay in the L2 cache. Many columns still get rows enough to hide Python.
@@ -38,16 +38,14 @@ class ParquetRows(StoredSource):
         self.feature_names = layout.feature_names
         self.is_remote = table.is_remote
         self.masked = request.nodata is not None
-        first, *others = heads = table.heads()
         self._categories = set(map(clean, request.categories))
-        types = (kind for head in heads for kind in _types(head, layout, self._categories))
+        types = (kind for head in table.heads() for kind in _types(head, layout, self._categories))
         kinds = set(map(vectors.value_type, types))
         self.dtype = np.result_type(*kinds, *[np.float32] * self.masked)
-        if not request.columns and not layout.vector_length:
-            _warn_of_further_columns(first, others, request)
         self._table = table
         self._layout = layout
         self._nodata = request.nodata
+        self._dialect = Dialect(null_values=request.null_values)
         pages = sum(map(table.reader_bytes, layout.names))
         n_bands = ceil_div(pages, int(_FOR_PAGES * process_limit() / CPU_COUNT))
         self._band = ceil_div(len(layout.names), n_bands)
@@ -89,15 +87,22 @@ class ParquetRows(StoredSource):
 
     def _decoded(self, batch: Batch, names: list[str]) -> Array:
         found, length = [], self._layout.vector_length
+        nulls = self._dialect.null_values
         try:
             for cells, name in zip(batch.columns, names, strict=True):
-                decode = as_codes if name in self._categories else as_numbers
-                values = vectors.as_matrix(cells, length, self.dtype) if length else decode(cells)
+                if length:
+                    values = vectors.as_matrix(cells, length, self.dtype, nulls)
+                elif name in self._categories:
+                    values = as_codes(cells, nulls)
+                else:
+                    values = as_numbers(cells, self._dialect)
                 found.append(without_nodata(values, self._nodata))
         except BadCellError as error:
-            raise DataError(
+            remedy, settings = error.remedy(nulls)
+            raise AmbiguousInputError(
                 f"{self._table.locate(batch.start + error.row)} (counting from 0), column "
-                f"{names[len(found)]!r}: {error}. Correct it, or choose other `columns`."
+                f"{names[len(found)]!r}: {error}. Correct it, or choose other `columns`.{remedy}",
+                settings,
             ) from error
         return found[0] if length else np.array(found, self.dtype).T
 
@@ -127,16 +132,3 @@ def _types(head: ParquetHead, layout: Layout, categories: set[str]) -> list[Any]
                 "or choose other `columns`."
             )
     return types
-
-
-def _warn_of_further_columns(
-    first: ParquetHead, others: list[ParquetHead], request: Request
-) -> None:
-    for head in others:
-        for i, name in enumerate(head.names):
-            if name not in first.places and why_not(head, i) is None:
-                request.listener.warning(
-                    f"{head.path} has the column {name!r}, which {first.path} lacks, so it is left "
-                    "out. Correct the files, or list the features in `columns`."
-                )
-                return

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kmeans_dask.data.categories import as_codes
-from kmeans_dask.data.tables.cells import BadCellError, as_numbers, plain
+from kmeans_dask.data.tables.cells import BadCellError, as_numbers, as_text, likely_values, plain
 from kmeans_dask.data.tables.columns import Layout
 from kmeans_dask.data.tables.dialects import ENCODING_REMEDY
 from kmeans_dask.data.tables.stray_rows import Sighting
@@ -23,15 +23,18 @@ from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.locations.writing import new_file
 
+#: Values of a column that a piece adds to its sample: as many as the widest tables' heads have.
+_SAMPLED_VALUES = 256
+
 
 class Wanted(NamedTuple):
     """What is taken from one file."""
 
     syntax: Syntax
     layout: Layout
-    features: list[int]
+    features: list[int]  #: With none, the other columns are only sampled.
     others: dict[str, int]  #: The places of the columns that are kept, by name.
-    weights: str | None  #: The one of those that holds numbers.
+    roles: dict[str, str]  #: The names of those that hold the "weights" and the "reference".
     categories: set[str]  #: Features that become codes. They are kept too.
 
 
@@ -40,6 +43,7 @@ class Converted(NamedTuple):
     n_lines: int
     tail: bytes
     sighting: Sighting | None  #: Unless it has no rows.
+    samples: dict[str, list[str | None]] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class PieceTask:
     is_last: bool = False
 
     def run(self) -> Converted:
-        syntax, layout, features, others, weights, _ = self.wanted
+        syntax, layout, features, others, roles, _ = self.wanted
         data = self.head + self.piece.read()
         types = {0: pa.string()}  # It may say that the row is a total.
         types |= dict.fromkeys(features, pa.string() if layout.vector_length else pa.float64())
@@ -68,11 +72,19 @@ class PieceTask:
         n_lines = _count_lines(data) - _count_lines(tail)
         if not len(columns[0]):
             return Converted(0, n_lines, tail, None)
+        kept = {name: columns[place] for name, place in others.items()}
+        null_values = syntax.dialect.null_values
+        if not features:
+            samples = {name: _sample(cells, null_values) for name, cells in kept.items()}
+            return Converted(len(columns[0]), n_lines, tail, None, samples)
         rows = self._rows([columns[place] for place in features])
         with new_file(f"{self.target}.npy") as path, Path(path).open("wb") as file:
             np.save(file, rows)
-        if kept := {name: columns[place] for name, place in others.items()}:
-            kept |= {weights: self._numbers(kept[weights], weights)} if weights else {}
+        if null_values and (name := roles.get("reference")):
+            kept[name] = as_text(kept[name], null_values)
+        if name := roles.get("weights"):
+            kept[name] = self._numbers(kept[name], name)
+        if kept:
             with new_file(f"{self.target}.parquet") as path:
                 options = {"use_dictionary": False, "write_statistics": False}
                 pq.write_table(pa.table(kept), path, compression="none", **options)
@@ -84,22 +96,25 @@ class PieceTask:
         names, length = self.wanted.layout
         if not length:
             return np.ascontiguousarray(np.array(list(map(self._numbers, columns, names))).T)
+        null_values = self.wanted.syntax.dialect.null_values
         try:
-            return as_matrix(columns[0], length, np.float64)
+            return as_matrix(columns[0], length, np.float64, null_values)
         except BadCellError as error:
             raise DataError(
                 f"{self.place(error.row)}, column {names[0]!r}: {error}. Each cell needs all of "
                 "its numbers, and as many as the others. Correct it, or choose other `columns`."
+                + error.remedy(null_values)[0]
             ) from error
 
     def _numbers(self, cells: Any, name: str) -> Array:
+        dialect = self.wanted.syntax.dialect
         if name in self.wanted.categories:
-            return as_codes(cells)
+            return as_codes(cells, dialect.null_values)
         try:
-            return as_numbers(cells, self.wanted.syntax.dialect)
+            return as_numbers(cells, dialect)
         except BadCellError as error:
             where = f"{self.place(error.row)}, column {name!r}"
-            raise _no_number(f"{where}: {error}.", error.text) from error
+            raise _no_number(where, error, dialect.null_values) from error
 
     def place(self, row: int) -> str:
         """Blank lines are no rows, and a quoted cell may span lines, so the piece is read again."""
@@ -108,12 +123,19 @@ class PieceTask:
         return f"{self.wanted.syntax.path}, line {next(itertools.islice(rows, row, None))[0]}"
 
 
+def _sample(cells: Any, null_values: tuple[str, ...]) -> list[str | None]:
+    """The first values of a column, and one None if it has gaps."""
+    values = likely_values(cells, null_values)
+    return values[:_SAMPLED_VALUES].to_pylist() + [None] * (len(values) < len(cells))
+
+
 def _count_lines(data: bytes) -> int:
     alone = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) + alone
 
 
-def _no_number(complaint: str, value: str) -> DataError:
+def _no_number(where: str, error: BadCellError, null_values: tuple[str, ...]) -> DataError:
+    value, (if_missing, marks) = error.text, error.remedy(null_values)
     if re.fullmatch(r"(?i)\s*[-+]?\d[\d.,' \xa0\u202f]*(e[-+]?\d+)?\s*", value):
         remedy = 'If that is how numbers are written, set `decimal: ","` or `thousands`.'
         remedy += " If it is several, set `separator`." * (" " in value)
@@ -121,11 +143,10 @@ def _no_number(complaint: str, value: str) -> DataError:
         remedy = (
             "Correct or empty the cell, or leave the column out with `columns`. For a line of "
             "units under the header set `units_rows: 1`, and for lines above it `skip_rows`."
-        )
-    marks: dict[str, object] = {}
+        ) + if_missing
     if re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", value):
         marks = {"decimal": ","}
     elif re.fullmatch(r"-?\d{1,3}(\.\d{3})+,\d+", value):
         marks = {"decimal": ",", "thousands": "."}
         remedy = 'If that is how numbers are written, set `decimal: ","` and `thousands: "."`.'
-    return AmbiguousInputError(f"{complaint} {remedy}", marks)
+    return AmbiguousInputError(f"{where}: {error}. {remedy}", marks)

@@ -1,7 +1,7 @@
 """How the lines of a text table are cut into cells.
 
 Python's reader is the definition. Arrow's is several times as fast, but forgives a quote that is
-not closed, so it gets only text whose quotes are regular.
+not closed, so it gets only text in which each quote is closed on its own line.
 """
 
 import csv
@@ -25,8 +25,7 @@ LONGEST_LINE = 2**25
 #: Later ones lose a tie: where both split every line, the comma is a decimal mark.
 _SEPARATORS = ("\t", ";", "|", ",")
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-#: So far from the end of some text, a quoted cell that goes on past it is sought quickly.
-_USUAL_CELL = 2**20
+_LINE_END = re.compile(rb"\r\n?|\n")
 
 
 def cells_in(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
@@ -85,7 +84,7 @@ def _spaced_width(lines: list[str], to_beat: int) -> int:
 
 class Cut(NamedTuple):
     columns: dict[int, Any]  #: By place. Those of numbers may still be text.
-    tail: bytes  #: The start of a row that goes on in the text after this.
+    tail: bytes  #: The lines whose meaning depends on the text after this.
 
 
 @dataclass(frozen=True)
@@ -96,11 +95,16 @@ class Syntax:
     dialect: Dialect
 
     def cut(self, data: bytes, types: dict[int, Any], first_line: int, is_last: bool) -> Cut:
-        """The wanted columns of whole lines in UTF-8. A row of empty cells is no row."""
-        end = len(data) if is_last else _end_of_rows(data)
+        """The wanted columns of whole lines in UTF-8.
+
+        A row of empty cells counts only if a filled row follows, since spreadsheets end their
+        exports with empty rows. So the empty rows at the end go into the tail.
+        """
+        end = self._end_of_values(data)
+        empty_rows = b"" if is_last else data[end:]
         if (columns := self._by_arrow(data[:end], types)) is not None:
-            return Cut(columns, data[end:])
-        lines = io.StringIO(data.decode(errors="surrogateescape"), newline="").readlines()
+            return Cut(columns, empty_rows)
+        lines = io.StringIO(data[:end].decode(errors="surrogateescape"), newline="").readlines()
         cells: dict[int, list[str]] = {place: [] for place in types}
         done = len(lines)
         try:
@@ -115,17 +119,29 @@ class Syntax:
                 f"{self.path}, line {first_line + done} opens a quote that is not closed. Close "
                 "it. If it is the last line, the file may have been cut short."
             )
-        return Cut({place: pa.array(texts, pa.string()) for place, texts in cells.items()}, tail)
+        columns = {place: pa.array(texts, pa.string()) for place, texts in cells.items()}
+        return Cut(columns, tail + empty_rows)
+
+    def _end_of_values(self, data: bytes) -> int:
+        """Where the empty rows at the end of some text begin."""
+        blanks = b" \t\r\n" + (b"" if self.separator == WHITESPACE else self.separator.encode())
+        last = len(data.replace(b'""', b"  ").rstrip(blanks))
+        line_end = _LINE_END.search(data, last)
+        end = last and (line_end.end() if line_end else len(data))
+        # A blank line is an empty row only in a table of one column.
+        return end if self.n_columns == 1 or data[end:].strip(b" \r\n") else len(data)
 
     def rows(self, lines: list[str], first_line: int) -> Iterator[tuple[int, list[str]]]:
         """Each with the number of its first line."""
         reader, before = cells_in(lines, self.separator, strict=True), 0
         try:
             for cells in reader:
-                if "".join(cells).strip():
-                    if len(cells) < self.n_columns or "".join(cells[self.n_columns :]).strip():
-                        raise self._ragged(first_line + before, cells)
-                    yield first_line + before, cells
+                if reader.line_num > before + 1:
+                    self._check_quotes(lines[before : reader.line_num], first_line + before)
+                if self._is_row(cells or [""]):
+                    yield first_line + before, cells or [""]
+                elif "".join(cells).strip():
+                    raise self._ragged(first_line + before, cells)
                 before = reader.line_num
         except csv.Error as error:
             if "end of data" in str(error):
@@ -134,6 +150,27 @@ class Syntax:
                 f"{self.path}, line {first_line + before} has a quote that is not closed where its "
                 "cell ends. Close it, and double each quote inside a quoted cell."
             ) from error
+
+    def _is_row(self, cells: list[str]) -> bool:
+        return len(cells) >= self.n_columns and not "".join(cells[self.n_columns :]).strip()
+
+    def _check_quotes(self, lines: list[str], first_line: int) -> None:
+        """Refuse a row of several lines if each end of it is a whole row when quotes are text."""
+        separator = None if self.separator == WHITESPACE else self.separator
+        ends = lines[0].split(separator), lines[-1].split(separator)
+        if self.n_columns == 1 or not all(map(self._is_row, ends)):
+            return
+        rows = filter(self._is_row, (line.split(separator) for line in lines))
+        # Prose holds the other separators often enough, so there the numbers must line up too.
+        columns = zip(*rows, strict=False)
+        numbers = (sum(bool(NUMBER.fullmatch(cell.strip())) for cell in own) for own in columns)
+        if separator in ("\t", "|") or max(numbers) > 1:
+            raise DataError(
+                f"{self.path}, line {first_line} opens a quote that line "
+                f"{first_line + len(lines) - 1} closes, but each of them also reads as a whole "
+                "row. If they are rows, remove those quotes, or quote their cells and double them. "
+                "If one cell does span these lines, save the table as Parquet."
+            )
 
     def _ragged(self, line: int, cells: list[str]) -> DataError:
         count = "more" if len(cells) > self.n_columns else len(cells)
@@ -151,16 +188,10 @@ class Syntax:
         if not separator.isascii() or (b'"' in data and not _has_regular_quotes(data, separator)):
             return None
         if separator == WHITESPACE:
-            lines = (b"\t".join(line.split()) for line in data.splitlines())
-            data, separator = b"\n".join(lines), "\t"
+            lines = (b"\t".join(line.split()) + b"\n" for line in data.splitlines())
+            data, separator = b"".join(lines), "\t"
         columns = None if self.dialect.thousands else self._read(data, separator, types)
-        if columns is not None and not pc.any(_are_empty(columns)).as_py():
-            return columns
-        every = self._read(data, separator, dict.fromkeys(range(self.n_columns), pa.string()))
-        if every is None:
-            return None
-        is_row = pc.invert(_are_empty(every))
-        return {place: every[place].filter(is_row) for place in types}
+        return columns or self._read(data, separator, dict.fromkeys(types, pa.string()))
 
     def _read(self, data: bytes, separator: str, types: dict[int, Any]) -> dict[int, Any] | None:
         names = list(map(str, range(self.n_columns)))
@@ -170,10 +201,10 @@ class Syntax:
         converting = pa.csv.ConvertOptions(
             column_types={names[place]: kind for place, kind in types.items()},
             include_columns=[names[place] for place in types],
-            null_values=list(MISSING),
+            null_values=[*MISSING, *self.dialect.null_values],
             decimal_point=self.dialect.decimal or ".",
         )
-        parsing = pa.csv.ParseOptions(delimiter=separator, newlines_in_values=b'"' in data)
+        parsing = pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=self.n_columns > 1)
         try:
             table = pa.csv.read_csv(pa.py_buffer(data), reading, parsing, converting)
         except pa.ArrowInvalid:
@@ -186,32 +217,11 @@ class _OpenQuoteError(Exception):
         self.lines_before = lines_before
 
 
-def _are_empty(columns: dict[int, Any]) -> Any:
-    """Which rows have nothing in any of them."""
-    found = None
-    for cells in sorted(columns.values(), key=lambda cells: cells.type == pa.string()):
-        is_text = cells.type == pa.string()
-        empty = pc.equal(pc.ascii_trim_whitespace(cells), "") if is_text else cells.is_null()
-        found = empty if found is None else pc.and_(found, empty)
-        if not pc.any(found).as_py():
-            break
-    return found
-
-
-def _end_of_rows(data: bytes) -> int:
-    """The last line's end before which the quotes are paired, if that is near the end."""
-    end, n_quotes = len(data), data.count(b'"') if b'"' in data else 0
-    while n_quotes % 2 and len(data) - end < _USUAL_CELL:
-        start = data.rfind(b"\n", 0, data.rfind(b'"', 0, end)) + 1
-        n_quotes, end = n_quotes - data.count(b'"', start, end), start
-    return end if len(data) - end < _USUAL_CELL else len(data)
-
-
 def _has_regular_quotes(data: bytes, separator: str) -> bool:
-    """Whether each cell is quoted whole or has no quote."""
+    """Whether each cell is quoted whole, within one line, or has no quote."""
     if separator == WHITESPACE:
         return False
     between = rf"\x{ord(separator):02x}\r\n"
-    cell = rf'(?:"(?:[^"]|"")*"|[^"{between}]*)'
+    cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"{between}]*)'
     text = pa.array([data], pa.large_binary())
     return pc.match_substring_regex(text, rf"\A(?:{cell}[{between}])*{cell}\z")[0].as_py()

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from kmeans_dask.data.stored_files import StoredFile
@@ -22,8 +23,9 @@ from kmeans_dask.data.tables.syntax import (
     separator_of,
 )
 from kmeans_dask.defaults import WHITESPACE
-from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
 from kmeans_dask.events import Listener
+from kmeans_dask.exact.arrays import Array
 
 #: Lines in which the separator and the header are sought: far more than any title takes.
 _HEAD_LINES = 200
@@ -40,6 +42,10 @@ _DOTTED_THOUSANDS = re.compile(r"-?([1-9]\d{0,2}(\.\d{3})*|0)")
 _COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "bz2": "bz2"}
 #: So many numbers in order could name the columns, as wavelengths or years do.
 _FEWEST_IN_ORDER = 5
+#: Numbers that are so many times as large as all those under them are not of the same kind.
+_OUT_OF_SCALE = 10
+#: A line without values, whichever separator the file has.
+_EMPTY_LINE = re.compile(r'([\s,;|\ufeff]|"")*')
 
 
 class Range(NamedTuple):
@@ -108,12 +114,14 @@ class TextFile(Head):
         if any(line.strip(blanks) for line in lines[:top]):
             listener.notice(f"{file.name}: the table is taken to begin at line {first + top + 1}.")
         self._top_line, self._newline = first + top + 1, b"\n" if "\n" in "".join(lines) else b"\r"
-        is_data = dialect.header is False
-        if separator == WHITESPACE and dialect.header is None and _is_data(cells, lines[top + 1 :]):
+        is_data, below = dialect.header is False, lines[top + 1 :]
+        if separator == WHITESPACE and dialect.header is None and _is_data(cells, below, dialect):
             listener.notice(f"{file.name} starts with numbers, so it is taken to have no header.")
             is_data = True
         names = [f"column{i}" for i in range(len(cells))] if is_data else cells
         super().__init__(file.name, names, [pa.string()] * len(names))
+        self.null_values = dialect.null_values
+        self._resampled: dict[int, Any] = {}
         self.lines_above = first + top + (0 if is_data else n_lines) + dialect.units_rows
         self.syntax = Syntax(file.name, separator, len(names), dialect)
 
@@ -137,7 +145,8 @@ class TextFile(Head):
             is_title = may_have_title and len(cells) < width
             if sum(map(bool, cells)) > most_in_a_title and not is_title:
                 return top, cells, reader.line_num
-        raise DataError(
+        is_empty = not self._lines(self.dialect.skip_rows or 0, 1, only_filled=True)
+        raise (EmptyInputError if is_empty else DataError)(
             f"{self.file.name} has no rows. Check the file, `separator` and `skip_rows`."
         )
 
@@ -153,11 +162,14 @@ class TextFile(Head):
             raise _too_long(self.file)
         return line
 
-    def _lines(self, start: int, count: int) -> list[str]:
+    def _lines(self, start: int, count: int, only_filled: bool = False) -> list[str]:
         lines, size = [], 0
         with self._text() as text:
             every = iter(functools.partial(self._line_of, text), "")
-            for line in itertools.islice(every, start, start + count):
+            wanted: Iterator[str] = itertools.islice(every, start, None)
+            if only_filled:
+                wanted = itertools.filterfalse(_EMPTY_LINE.fullmatch, wanted)
+            for line in itertools.islice(wanted, count):
                 lines.append(line.removeprefix("\ufeff"))
                 if (size := size + len(line)) > _HEAD_SIZE and len(lines) > _FEWEST_IN_ORDER:
                     break
@@ -166,11 +178,20 @@ class TextFile(Head):
     @functools.cached_property
     def first_rows(self) -> list[list[str]]:
         """Those that are ragged are refused later, with their line."""
-        reader = cells_in(self._lines(self.lines_above, self.sample_rows), self.syntax.separator)
-        return [cells for cells in reader if "".join(cells).strip()]
+        lines = self._lines(self.lines_above, self.sample_rows, only_filled=True)
+        return [row for row in cells_in(lines, self.syntax.separator) if "".join(row).strip()]
 
     def sample(self, i: int) -> Any:
+        if i in self._resampled:
+            return self._resampled[i]
         return pa.array([cells[i] for cells in self.first_rows if i < len(cells)], pa.string())
+
+    def resample(self, name: str, sample: list[str | None]) -> list[str]:
+        """Judge a column by a sample from further on in the table. It returns the new `cells`."""
+        i = self.place_of(name)
+        self._resampled[i] = pa.array(sample, pa.string())
+        self._cells.pop(i, None)
+        return self.cells(i)
 
     def pieces(self) -> Iterator[Piece]:
         """Of all that is under the header."""
@@ -185,7 +206,7 @@ class TextFile(Head):
             yield Range(self.file, start, start + PIECE_BYTES, self._newline, self._encoding)
 
     def check_features(self, features: list[int]) -> None:
-        self._check_header([self.names[i] for i in features])
+        self._check_header(features)
         if self.syntax.separator != ";" or self.dialect.decimal or self.dialect.thousands:
             return
         for i in features:
@@ -197,32 +218,60 @@ class TextFile(Head):
                     '`thousands: "."`.'
                 )
 
-    def _check_header(self, names: list[str]) -> None:
-        """A first line of numbers could be a header or a row, unless it plainly counts up."""
-        numbers = [name for name in names if NUMBER.fullmatch(name)]
-        if self.dialect.header is not None or not numbers or set(names) - {*numbers, *MISSING}:
+    def _check_header(self, features: list[int]) -> None:
+        """A first line of numbers could be a header or a row, unless it is plainly a header."""
+        names = [self.names[i] for i in features]
+        if self.dialect.header is not None or not _are_numbers(names, self.dialect):
             return
+        rows = [[row[i] for i in features] for row in self.first_rows if row[max(features) :]]
+        signs = _signs_of_header(names, rows)
         start = int(names[0]) if names[0].isdecimal() else 0
-        if len(names) < _FEWEST_IN_ORDER or names != [str(start + i) for i in range(len(names))]:
-            raise AmbiguousInputError(
-                f"{self.path}, line {self._top_line} should name the columns, but holds the "
-                f"numbers {', '.join(names[:3])}. Set `header: false` if it is a row of data, "
-                "`header: true` if those are the names, or `separator` if it is cut wrongly.",
-                {"header": False} if self._top_line == 1 else {},
-            )
+        counts_up = names == [str(start + i) for i in range(len(names))]
+        if all(signs) or (counts_up and len(names) >= _FEWEST_IN_ORDER):
+            return
+        raise AmbiguousInputError(
+            f"{self.path}, line {self._top_line} should name the columns, but holds the "
+            f"numbers {', '.join(names[:3])}. Set `header: false` if it is a row of data, "
+            "`header: true` if those are the names, or `separator` if it is cut wrongly.",
+            {"header": any(signs)} if self._top_line == 1 or any(signs) else {},
+        )
 
 
-def _is_data(cells: list[str], below: list[str]) -> bool:
-    """Whether a first line is numbers, unless it alone is in order, as a header of numbers is."""
-    if not all(NUMBER.fullmatch(cell) or cell in MISSING for cell in cells):
-        return False
-    second = next(filter(None, map(str.split, below)), [])
-    return len(cells) < _FEWEST_IN_ORDER or not _is_in_order(cells) or _is_in_order(second)
+def _are_numbers(cells: list[str], dialect: Dialect) -> bool:
+    given = set(cells) - {*MISSING, *dialect.null_values}
+    return bool(given) and all(map(NUMBER.fullmatch, given))
 
 
-def _is_in_order(cells: list[str]) -> bool:
-    try:
-        values = list(map(float, cells))
-    except ValueError:
-        return False
-    return len(set(values)) == len(values) and sorted(values) in (values, values[::-1])
+def _is_data(cells: list[str], below: list[str], dialect: Dialect) -> bool:
+    """Whether a first line is numbers, with no sign that they are the columns' names."""
+    rows = [row for row in map(str.split, below) if len(row) == len(cells)]
+    is_missing = set(cells) <= set(MISSING)
+    return is_missing or (_are_numbers(cells, dialect) and not any(_signs_of_header(cells, rows)))
+
+
+def _signs_of_header(names: list[str], rows: list[list[str]]) -> tuple[bool, bool]:
+    """Whether a first line of numbers differs from the rows under it: in pattern, and in size.
+
+    Years and wavelengths are in order, and often evenly spaced.
+    """
+    header, body = _as_floats(names), [_as_floats(row) for row in rows[:_HEAD_LINES]]
+    if not body or not _is_in_order(header):
+        return False, False
+    is_evenly_spaced = _is_evenly_spaced(header) and not any(map(_is_evenly_spaced, body))
+    is_sorted = len(names) >= _FEWEST_IN_ORDER and not _is_in_order(body[0])
+    largest = np.nan_to_num(np.abs(body)).max()
+    return is_evenly_spaced or is_sorted, bool(np.abs(header).min() > _OUT_OF_SCALE * largest > 0)
+
+
+def _as_floats(cells: list[str]) -> Array:
+    from pandas import to_numeric
+
+    return to_numeric([cell.replace(",", ".") for cell in cells], errors="coerce").astype(float)
+
+
+def _is_in_order(values: Array) -> bool:
+    return bool((values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all())
+
+
+def _is_evenly_spaced(values: Array) -> bool:
+    return len(values) > 2 and _is_in_order(values) and np.allclose(np.diff(values, 2), 0)

@@ -17,7 +17,9 @@ from kmeans_dask.data.tables.cells import (
     is_text,
     parsed,
     plain,
+    without_null_numbers,
 )
+from kmeans_dask.data.tables.dialects import Dialect
 from kmeans_dask.exact.arrays import Array
 
 _SPARK_FIELDS = ["type", "size", "indices", "values"]
@@ -59,17 +61,25 @@ def lengths_of(cells: Any) -> list[int]:
     return _lengths(_unpacked(cells)).drop_null().to_pylist()
 
 
-def usual_length(cells: Any) -> int:
-    """That of most of the vectors, or 0 if they have no usual length."""
-    counts = Counter(lengths_of(cells))
-    return next((length for length, count in counts.items() if 2 * count > counts.total()), 0)
+def usual_length(cells: Any) -> int | None:
+    """The length of most of the vectors: 0 if all are missing, and None if their lengths vary."""
+    counts = Counter(lengths_of(cells) or [0])
+    return next((length for length, count in counts.items() if 2 * count > counts.total()), None)
 
 
-def _unpacked(cells: Any) -> Any:
+def is_short(length: int, n_numeric: int) -> bool:
+    """Whether lists may be a detail, such as coordinates, beside that many numeric features.
+
+    An embedding is many times as long as the few columns that describe its row.
+    """
+    return length < 2 * n_numeric
+
+
+def _unpacked(cells: Any, null_values: tuple[str, ...] = ()) -> Any:
     """Text becomes lists of text."""
     if not is_text((cells := plain(cells)).type):
         return cells
-    inside = pc.ascii_trim(as_text(cells), _AROUND)
+    inside = pc.ascii_trim(as_text(cells, null_values), _AROUND)
     return pc.ascii_split_whitespace(pc.replace_substring(inside, ",", " "))
 
 
@@ -88,28 +98,29 @@ def _lengths(cells: Any) -> Any:
     return pc.if_else(pc.equal(kinds, _SPARK_DENSE), pc.list_value_length(values), sizes)
 
 
-def as_matrix(cells: Any, width: int, dtype: Any) -> Array:
+def as_matrix(cells: Any, width: int, dtype: Any, null_values: tuple[str, ...] = ()) -> Array:
     """A missing cell gives a row of NaN."""
-    cells = _unpacked(cells)
+    cells, dialect = _unpacked(cells, null_values), Dialect(null_values=null_values)
     lengths = _lengths(cells).fill_null(-1).to_numpy()
     if len(wrong := np.flatnonzero((lengths != width) & (lengths >= 0))):
         raise BadCellError(wrong[0], f"the vector has length {lengths[wrong[0]]}, not {width}")
     if len(present := np.flatnonzero(lengths >= 0)) == len(cells):
-        return _whole_vectors(cells, width, present).astype(dtype, copy=False)
+        return _whole_vectors(cells, width, present, dialect).astype(dtype, copy=False)
     rows = np.full((len(cells), width), np.nan, dtype)
     if len(present):
-        rows[present] = _whole_vectors(cells.take(present), width, present)
+        rows[present] = _whole_vectors(cells.take(present), width, present, dialect)
     return rows
 
 
-def _whole_vectors(cells: Any, width: int, places: Array) -> Array:
+def _whole_vectors(cells: Any, width: int, places: Array, dialect: Dialect) -> Array:
     if pa.types.is_struct(cells.type):
-        return _from_spark(cells, width, places)
+        return without_null_numbers(_from_spark(cells, width, places), dialect.null_values)
     values = cells.flatten()
+    is_plain_text = is_text(values.type) and not dialect.null_values  # It needs no trimming.
     try:
-        numbers = parsed(values, values) if is_text(values.type) else as_numbers(values)
+        numbers = parsed(values, values) if is_plain_text else as_numbers(values, dialect)
     except BadCellError as error:
-        raise BadCellError(places[error.row // width], str(error)) from error
+        raise BadCellError(places[error.row // width], str(error), error.text) from error
     return numbers.reshape(len(cells), width)
 
 

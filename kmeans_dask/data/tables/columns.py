@@ -87,6 +87,8 @@ def check_further_columns(first: Head, later: Head, layout: Layout, request: Req
         return
     for i, name in enumerate(later.names):
         if name not in first.places and _why_not(later, i) is None:
+            for feature in layout.names:  # If one was renamed, its absence is the clearer error.
+                later.place_of(feature)
             raise AmbiguousInputError(
                 f"{later.path} has the column {name!r}, which {first.path} lacks. Correct the "
                 "files, or list the features in `columns`.",

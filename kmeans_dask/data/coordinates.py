@@ -86,10 +86,10 @@ def map_dims(dims: Sequence[Any], coordinates: Mapping[Any, Any]) -> tuple[Any, 
         if array.dims and set(array.dims) <= set(dims):
             described.append((name, array.dims, attributes))
     described.sort(key=lambda entry: len(entry[1]))
-    y: Sequence[Any]
-    x: Sequence[Any]
+    y: Any
+    x: Any
     y, x = (
-        next((own for name, own, found in described if is_described_as(axis, name, found)), ())
+        next((own for name, own, found in described if is_described_as(axis, name, found)), [])
         for axis in MAP_AXES
     )
     if len(y) == len(x) == 1 and y != x:

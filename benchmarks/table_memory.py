@@ -1,9 +1,11 @@
 """Converting wide tables, and exporting long ones, under a memory limit."""
 
+import json
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import numpy as np
@@ -12,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zarr
 
-from benchmarks.harness import apart, print_header, print_row, usage_of
+from benchmarks.harness import COMMAND, apart, print_header, print_row, usage_of
 
-_LIMIT_MB = 1000
+_LIMIT_MB, _JOB_LIMIT_MB = 1000, 700
 _PROGRAM = f"""
 import sys, dask, kmeans_dask
 from kmeans_dask import KMeans
@@ -104,3 +106,60 @@ def long_export() -> None:
         for ending in ("parquet", "csv"):
             out = f"{folder}/labels.{ending}"
             _measure(f"Export to {ending}", f"export_labels({labels!r}, {out!r}, data={copy!r})")
+
+
+def _measure_job(name: str, folder: str, source: dict[str, Any], **output: object) -> None:
+    job: dict[str, Any] = {
+        "input": source,
+        "model": {"n_clusters": 8, "max_iter": 3, "previous": "none"},
+    }
+    job["output"] = {"path": f"{folder}/runs", "keep_last": 1, "report": False} | output
+    job["compute"] = {"memory_limit": f"{_JOB_LIMIT_MB}MB"}
+    Path(folder, "job.yaml").write_text(json.dumps(job))
+    usage = usage_of(COMMAND, "run", f"{folder}/job.yaml", "--quiet")
+    print_row([name, round(usage.seconds), round(usage.peak_mb)])
+    if usage.peak_mb > _JOB_LIMIT_MB:
+        raise SystemExit(f"{name} passed the limit of {_JOB_LIMIT_MB} MB.")
+
+
+def _text_table(path: str, n_short: int, n_long: int, length: int) -> None:
+    """The column `text` has short cells, and then cells of `length` bytes. All differ."""
+    long_cells = (np.random.default_rng(i).bytes(length // 2).hex() for i in range(n_long))
+    table = _frame(n_short + n_long, 2).assign(
+        text=[*map("r{}".format, range(n_short)), *long_cells]
+    )
+    if path.endswith(".csv"):
+        table.to_csv(path, index=False)
+    elif path.endswith(".parquet"):
+        table.to_parquet(path)
+    else:
+        group = zarr.create_group(path)
+        group.create_array("points", data=_values(len(table), 2))
+        text = group.create_array("text", shape=(len(table),), chunks=(20_000,), dtype=str)
+        text[...] = table["text"].to_numpy(object)
+
+
+def long_text() -> None:
+    print_header([f"A job with an export, under {_JOB_LIMIT_MB} MB", "Seconds", "Peak MB"])
+    cases = [
+        ("300,000 ids of 1,000 bytes", (0, 300_000, 1000), False),
+        ("1,000,000 short ids, then 300,000 of 1,000 bytes", (1_000_000, 300_000, 1000), False),
+        ("60,000 carried texts of 5,000 bytes", (0, 60_000, 5000), True),
+    ]
+    for name, sizes, is_carried in cases:
+        for ending in ("parquet", "csv", "zarr"):
+            with tempfile.TemporaryDirectory() as folder:
+                apart(_text_table, path := f"{folder}/t.{ending}", *sizes)
+                source: dict[str, Any] = {"path": path, "id_column": None if is_carried else "text"}
+                source |= {"array": "points"} if ending == "zarr" else {"columns": ["x0", "x1"]}
+                for export in ("parquet", "csv"):
+                    title, carry = f"{name}, {ending} to {export}", ["text"] * is_carried
+                    _measure_job(title, folder, source, export=export, carry=carry)
+
+
+def partitioned_export() -> None:
+    print_header([f"10,000,000 × 2 by cluster, under {_JOB_LIMIT_MB} MB", "Seconds", "Peak MB"])
+    with tempfile.TemporaryDirectory() as folder:
+        zarr.create_array(path := f"{folder}/x.zarr", data=_values(10**7, 2), chunks=(2**19, 2))
+        for export in ("parquet", "csv"):
+            _measure_job(export, folder, {"path": path}, export=export, partition_by_cluster=True)

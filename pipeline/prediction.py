@@ -9,7 +9,7 @@ import kmeans_dask
 from kmeans_dask import Listener, Points, defaults
 from kmeans_dask.errors import AbsentColumnError, DataError, EmptyInputError
 from kmeans_dask.locations import absolute
-from kmeans_dask.locations.writing import scratch_name
+from kmeans_dask.locations.writing import remove_folder, scratch_name
 from pipeline.compute import computing
 from pipeline.config.limits import limited
 from pipeline.config.loader import job_from
@@ -20,6 +20,9 @@ from pipeline.runs.history import find_run
 from pipeline.steps.drift import warn_of_drift
 from pipeline.steps.fit import saved_clusterer
 from pipeline.steps.load import is_table, open_input
+
+#: Flags that set keys of `output`.
+_EXPORT_FLAGS = ("partition_by_cluster", "escape_formulas")
 
 
 def label_with(
@@ -51,7 +54,7 @@ def _label(
     nodata = (run := find_run(model_path)) and run.manifest.get("nodata")
     settings = {"path": absolute(data), "missing": model.missing, "nodata": nodata} | flags
     output: dict[str, Any]
-    output = {key: settings.pop(key) for key in ("carry", "partition_by_cluster") if key in flags}
+    output = {key: settings.pop(key) for key in ("carry", *_EXPORT_FLAGS) if key in flags}
     output["export"] = defaults.export_for(out) or "none"
     sections = {"input": settings, "model": {"path": model_path}, "output": output}
     job = job_from(sections | {"compute": {"scheduler": scheduler}})
@@ -70,10 +73,10 @@ def _label(
                 points, labels = _open_with_ids(job, scratch, listener), scratch.of("labels.zarr")
                 kmeans_dask.check_export(points, out)
                 _write_labels(model, points, labels, distances=True)
-                by_cluster = job.output.partition_by_cluster
-                kmeans_dask.export_labels(labels, out, data=points, partition_by_cluster=by_cluster)
+                layout = job.output.model_dump(include=set(_EXPORT_FLAGS))
+                kmeans_dask.export_labels(labels, out, data=points, **layout)
     finally:
-        Folder(out.rpartition("/")[0]).remove(scratch.name)
+        remove_folder(scratch.location)
     return points.n_rows
 
 

@@ -27,7 +27,9 @@ def promote(job: Job, name: str) -> str:
         history, name = History.of(job), run.folder.name
         if not run.is_complete:
             state = (
-                f"it ended as {run.status}" if run.status != "succeeded" else "files are missing"
+                f"it ended as {run.status}"
+                if run.status != "succeeded"
+                else "files are missing or damaged"
             )
             raise JobError(f"{name} is not complete: {state}. Choose another from `runs`.")
         kmeans_dask.load_model(run.folder.of("model.zarr"))  # The next run will need it.

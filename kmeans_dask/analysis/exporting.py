@@ -11,6 +11,7 @@ from kmeans_dask.data.source import StoredSource
 from kmeans_dask.data.writers.exports import exporter_for
 from kmeans_dask.data.writers.exports.base import Export
 from kmeans_dask.errors import SettingError
+from kmeans_dask.events import Listener
 from kmeans_dask.locations import Location, absolute
 from kmeans_dask.runtime.points import Points
 from kmeans_dask.runtime.spreading import on_workers
@@ -32,10 +33,14 @@ def export_labels(
     `write_labels(distances=True)`. Its ids are the array or column `id_column` of `data`, or the
     ids that the data brings. Otherwise they count rows. `carry` names further columns of `data`,
     which is a path, or points that were opened with those two settings. `partition_by_cluster`
-    makes a folder, with one of the name label=N in it for each cluster.
+    makes a folder, with one of the name label=N in it for each cluster. In CSV, text that a
+    spreadsheet would run as a formula gets a leading `'`, unless `escape_formulas` is false.
     """
     ids, carried = _columns_of(data, Request(id_column=id_column, carry=tuple(carry)))
-    export = Export(absolute(path), on_workers, ids, carried, partition_by_cluster)
+    listener = data.listener if isinstance(data, Points) else Listener()
+    export = Export(
+        absolute(path), on_workers, listener, ids, carried, partition_by_cluster, escape_formulas
+    )
     exporter_for(export.path).write(labels, export)
 
 
@@ -52,7 +57,8 @@ def export_sample(labels: Location, path: Location, points: Points) -> None:
         )
     # A category's code would mean nothing to a reader.
     carried = {column.name: column for column in dataset.carried} | dataset.categories
-    export = Export(absolute(path), on_workers, dataset.ids, tuple(carried.values()), False, rows)
+    columns = dataset.ids, tuple(carried.values())
+    export = Export(absolute(path), on_workers, points.listener, *columns, sampled_from=rows)
     exporter_for(".parquet").write(labels, export)
 
 
@@ -65,7 +71,7 @@ def check_export(points: Points, path: Location | None) -> None:
 
     dataset = points.dataset
     if path is not None:
-        export = Export(str(path), on_workers, dataset.ids, dataset.carried)
+        export = Export(str(path), on_workers, points.listener, dataset.ids, dataset.carried)
         exporter_for(export.path).check(points.source, export, points.listener)
     elif dataset.ids:
         check_ids(dataset.ids, on_workers, points.listener, are_needed=False)

@@ -1,14 +1,24 @@
 """What an input holds beside its rows: ids, weights, known labels and columns to carry."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask.data.source import BlockSizes, Region, Source, StoredSource, regular_blocks
+from kmeans_dask.data.spreading import slices
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import Array
+
+#: Bytes of cells in a block. Encoding a block as Parquet or CSV takes a few times as much.
+_BLOCK_BYTES = 2**23
+#: Rows that are read first, to see how long the cells are.
+_PROBED_ROWS = 16
+#: The most cells in one read, since they may be far longer than those before them. A Parquet
+#: cursor goes on at little cost, whereas each read of a stored array decodes a whole chunk.
+_CURSOR_CELLS, _ARRAY_CELLS = 2**10, 2**16
 
 
 class Column(ABC):
@@ -31,6 +41,36 @@ class Column(ABC):
     def fingerprint(self, content: bool) -> str:
         """Of its files, unless they are the rows' own."""
         return ""
+
+
+def cell_blocks(
+    columns: Sequence[Column], rows: slice, most_rows: int
+) -> Iterator[tuple[slice, list[Any]]]:
+    """Yield ranges of rows, and each column's cells in them, in blocks of about `_BLOCK_BYTES`."""
+    import pyarrow as pa
+
+    readers = [column.reader() for column in columns]
+    first = slice(rows.start, min(rows.start + _PROBED_ROWS, rows.stop))
+    probed = [read(first) for read in readers]
+    longest = most_rows
+    for column, cells in zip(columns, probed, strict=True):
+        if not pa.types.is_primitive(cells.type):
+            n_cells = _ARRAY_CELLS if column.task_cuts() is None else _CURSOR_CELLS
+            longest = min(longest, max(1, n_cells // math.prod(column.shape[1:])))
+    row_bytes = sum(cells.nbytes for cells in probed) / max(1, first.stop - first.start)
+    for whole in slices(rows, most_rows):
+        start = stop = whole.start
+        held, held_bytes = [], 0
+        while stop < whole.stop:
+            step = min(math.ceil(_BLOCK_BYTES / (row_bytes or 1)), longest, whole.stop - stop)
+            held.append([read(slice(stop, stop + step)) for read in readers])
+            n_bytes = sum(cells.nbytes for cells in held[-1])
+            stop, row_bytes, held_bytes = stop + step, n_bytes / step, held_bytes + n_bytes
+            if held_bytes >= _BLOCK_BYTES or stop == whole.stop:
+                joined = [pa.concat_arrays(pieces) for pieces in zip(*held, strict=True)]
+                held, held_bytes = [], 0
+                yield slice(start, stop), joined
+                start = stop
 
 
 class Members:

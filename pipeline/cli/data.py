@@ -38,6 +38,11 @@ def generate(kind: str, out: str, **options: Any) -> None:
 @input_options
 @click.option("--carry", help="Columns to copy into a table, with commas between them.")
 @click.option("--partition-by-cluster", is_flag=True, default=None, help="A folder per cluster.")
+@click.option(
+    "--escape-formulas/--no-escape-formulas",
+    default=None,
+    help="In CSV, put ' before text that a spreadsheet would run.  [default: escape]",
+)
 @_SCHEDULER
 @guarded
 def predict(

@@ -3,12 +3,11 @@
 import contextlib
 import json
 import math
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 from kmeans_dask.locations import filesystem, is_url
+from kmeans_dask.locations.writing import make_folder, new_file
 
 
 class Folder:
@@ -43,19 +42,12 @@ class Folder:
     def write(self, name: str, data: bytes | str) -> None:
         """A reader sees the old content or the new, also after a crash."""
         data = data.encode() if isinstance(data, str) else data
-        if not self.is_local:
+        if not self.is_local:  # One request, within this folder's own time limit.
             self.fs.pipe_file(f"{self.path}/{name}", data)
             return
-        Path(self.path).mkdir(parents=True, exist_ok=True)
-        draft = Path(self.path, f".{name}.{uuid.uuid4().hex[:8]}.partial")
-        try:
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(Path(self.path, name))
-        finally:
-            draft.unlink(missing_ok=True)
+        make_folder(self.path, parents=True)
+        with new_file(f"{self.path}/{name}") as path:
+            Path(path).write_bytes(data)
 
     def write_json(self, name: str, values: dict[str, Any]) -> None:
         self.write(name, to_json(values, indent=1) + "\n")

@@ -9,7 +9,7 @@ from typing import Any
 from kmeans_dask.defaults import DIALECT, EXPORTS
 from kmeans_dask.errors import FormatError
 from kmeans_dask.locations import absolute
-from kmeans_dask.locations.writing import SCRATCH
+from kmeans_dask.locations.writing import SCRATCH, file_sizes, lacks_chunks, sync_to_disk
 from pipeline.config.loader import job_text
 from pipeline.config.schema import Job
 from pipeline.errors import JobError
@@ -21,18 +21,24 @@ FORMAT_VERSION = 1
 FAILED_CHECKS = "Checks: "
 #: In 0.1.0, such a run's manifest lists no files.
 _RESULTS = ("model.zarr", "labels.zarr", "metrics.json")
+#: These are written again after the manifest, so their sizes are not recorded.
+_REWRITTEN = ("run.log", "report.html")
 _STAMP = "%Y%m%dT%H%M%SZ"
 _RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{12}")
 #: What a run writes, and the drafts of it that a kill may leave.
 _OURS = re.compile(
     r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|clusters\.csv|sample\.parquet"
     rf"|labels\.(zarr|{'|'.join(EXPORTS.values())})|(model|previous)\.zarr|manifest\.json(?=\.))"
-    r"(\.[0-9a-f]{8}\.partial(\.old)?)?"
+    r"(\.[0-9a-f]{8}\.partial(\.old)?|\.kmeans-dask)?"
 )
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _totals(sizes: list[int]) -> dict[str, int]:
+    return {"files": len(sizes), "bytes": sum(sizes)}
 
 
 class Run:
@@ -58,7 +64,22 @@ class Run:
 
     @property
     def is_whole(self) -> bool:
-        return set(self.manifest.get("files", _RESULTS)) <= set(self.folder.names())
+        return not any(map(self.has_lost, self.manifest.get("files", _RESULTS)))
+
+    def has_lost(self, name: str) -> bool:
+        """Whether a result is missing, in whole or in part. It lists files, and reads no data."""
+        sizes = self._sizes_of(name)
+        if recorded := self.manifest.get("sizes", {}).get(name):
+            return recorded != _totals(sizes)
+        # Runs of 0.2.0 and before recorded no sizes. Only a log can be empty in a whole run.
+        if not sizes or (0 in sizes and name != "run.log"):
+            return True
+        return name.endswith(".zarr") and lacks_chunks(self.folder.of(name))
+
+    def _sizes_of(self, name: str) -> list[int]:
+        """Hidden files, such as .DS_Store and Hadoop's checksums, are not part of a result."""
+        sizes = file_sizes(self.folder.of(name))
+        return [size for file, size in sizes.items() if "/." not in f"/{file}"]
 
     @property
     def is_complete(self) -> bool:
@@ -74,9 +95,16 @@ class Run:
     def promotions(self) -> list[dict[str, Any]]:
         return list(self.manifest.get("promotions", ()))
 
+    @property
+    def published_at(self) -> str:
+        """When a good run was last published."""
+        return self.promotions[-1]["time"] if self.promotions else self.manifest["finished"]
+
     def finish(self, **facts: Any) -> None:
         """For a run that has written all its files."""
-        self.record(files=list(filter(_OURS.fullmatch, self.folder.names())), **facts)
+        files = [n for n in self.folder.names() if _OURS.fullmatch(n) and not n.startswith(".")]
+        sizes = {name: _totals(self._sizes_of(name)) for name in files if name not in _REWRITTEN}
+        self.record(files=files, sizes=sizes, **facts)
 
     def delete(self) -> None:
         """Whatever someone else has put in the folder stays. The manifest goes last."""
@@ -151,6 +179,7 @@ class History:
 
     def begin(self, job: Job, fingerprint: Fingerprint) -> Run:
         """Start a run's folder. Names sort by age, also for two runs in one second."""
+        self._withdraw_lost_model(fingerprint)
         time = datetime.now(UTC)
         if earlier := [name for name in self.folder.names() if _RUN_NAME.fullmatch(name)]:
             last = datetime.strptime(earlier[-1][:16], _STAMP).replace(tzinfo=UTC)
@@ -172,26 +201,44 @@ class History:
         )
         return run
 
+    def _withdraw_lost_model(self, fingerprint: Fingerprint) -> None:
+        """If this run repeats a published one whose model is lost, go back to the run before that.
+
+        The new run then gets the cluster numbers that the lost one had. Where that cannot be done,
+        the run stays published, and opening its model gives an error.
+        """
+        lost = self.latest()
+        if not lost or lost.manifest.get("fingerprint") != str(fingerprint):
+            return
+        if not lost.has_lost("model.zarr"):
+            return
+        others = [run for run in self.runs() if run.is_good and run.is_whole]
+        if others:
+            self.publish(max(reversed(others), key=lambda run: run.published_at))
+        elif "previous.zarr" not in lost.manifest.get("files", ()):
+            self.folder.remove("latest.json")
+
     def reason_to_run(self, fingerprint: Fingerprint, force: bool) -> str | None:
         """None if the latest success already holds the result."""
         latest = self.latest()
         if force or latest is None:
             return "--force is given" if force else "there is no earlier success"
         # Making the same run again would undo the rollback.
-        if any(str(fingerprint) in own["rolled_back"] for own in latest.promotions[-1:]):
-            return None if latest.is_whole else f"files are missing from {latest.folder.name}"
+        is_rolled_back = any(str(fingerprint) in p["rolled_back"] for p in latest.promotions[-1:])
         theirs, ours = latest.manifest.get("fingerprints", {}), dataclasses.asdict(fingerprint)
-        if changed := [name for name in ours if ours[name] != theirs.get(name)]:
+        changed = [name for name in ours if ours[name] != theirs.get(name)]
+        if changed and not is_rolled_back:
             return f"the {' and '.join(changed)} changed since {latest.folder.name}"
-        return None if latest.is_whole else f"files are missing from {latest.folder.name}"
+        return None if latest.is_whole else f"files are missing or damaged in {latest.folder.name}"
 
     def mark_abandoned(self) -> list[Run]:
         """Call it under the lock, when no run can be under way."""
         abandoned = [run for run in self.runs() if run.status == "running"]
         for run in abandoned:
             run.record(status="killed", error="The process ended without a trace.")
-            for name in filter(SCRATCH.fullmatch, run.folder.names()):
-                run.folder.remove(name)
+            for name in run.folder.names():
+                if SCRATCH.fullmatch(name) or (name.startswith(".") and _OURS.fullmatch(name)):
+                    run.folder.remove(name)
         return abandoned
 
     def prune(self, keep_last: int | None) -> None:
@@ -207,6 +254,8 @@ class History:
                 run.delete()
 
     def publish(self, run: Run) -> None:
+        if self.folder.is_local:  # The run's files are synced already, but not its folder's name.
+            sync_to_disk(Path(self.folder.path))
         self.folder.write_json("latest.json", {"run": run.folder.name})
 
 

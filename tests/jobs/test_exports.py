@@ -2,6 +2,9 @@
 
 import datetime
 import decimal
+import os
+import subprocess
+import sys
 import uuid
 
 import duckdb
@@ -13,7 +16,8 @@ import pytest
 import rasterio
 import xarray as xr
 
-from kmeans_dask import defaults, ingest
+from kmeans_dask import KMeans, defaults, export_labels, ingest, write_labels
+from kmeans_dask.data import members
 from kmeans_dask.data.writers.exports import ids, tables
 from support import blobs, cli, refusal, run, store, write_job
 
@@ -120,6 +124,71 @@ def test_predict_carries_columns_too(tmp_path):
         "runs",
         "t.parquet",
     ]
+
+
+@pytest.mark.parametrize("by_cluster", [False, True])
+def test_the_log_counts_the_ids_that_were_escaped(by_cluster, tmp_path):
+    keys = ["-aB3", *(f"k{i}" for i in range(57)), "-7", "=1"]
+    job = table_job(tmp_path, {"export": "csv", "partition_by_cluster": by_cluster}, key=keys)
+
+    def exported(path):
+        files = sorted(path.glob("*/*.csv")) or [path]
+        return set(pd.concat(map(pd.read_csv, files))["key"])
+
+    done = run(job)
+    [warning] = done.read("manifest.json")["warnings"]
+    assert "2 in 'key'" in warning
+    assert "escape_formulas" in warning
+    assert exported(done.folder / "labels.csv") - set(keys) == {"'-aB3", "'=1"}
+    done = run(job, "--set", "output.escape_formulas=false")
+    assert not done.read("manifest.json")["warnings"]
+    assert exported(done.folder / "labels.csv") == set(keys)
+    cli("predict", done.folder, tmp_path / "t.parquet", tmp_path / "o.csv", "--no-escape-formulas")
+    assert exported(tmp_path / "o.csv") == set(keys)
+
+
+def test_a_zoned_time_in_csv_does_not_depend_on_the_machine(tmp_path):
+    program = f"""
+import pyarrow as pa
+from kmeans_dask.data.writers.exports.csv import EXPORTER
+times = pa.table({{"t": pa.array([0], pa.timestamp("us", "Europe/Paris"))}})
+EXPORTER.write_blocks([times], {str(tmp_path / "t.csv")!r}, True)
+"""
+    machine = {"TZ": "Asia/Bangkok", "LC_ALL": "th_TH.UTF-8"}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | machine, check=True)
+    assert (tmp_path / "t.csv").read_text() == "t\n1970-01-01 00:00:00+00\n"
+
+
+def exported_from(folder, name, out="o.parquet", **settings):
+    write_labels(KMeans.from_centers(ROWS[:3]), ROWS, folder / "labels.zarr", distances=True)
+    export_labels(folder / "labels.zarr", folder / out, data=folder / name, **settings)
+    return folder / out
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.zarr"])
+@pytest.mark.parametrize(("last", "unit"), [(59_000, "us"), (59_001, "ns")])
+def test_times_are_in_nanoseconds_only_if_they_need_them(name, last, unit, tmp_path):
+    keys = pa.array([*range(0, 59_000, 1000), last], pa.timestamp("ns"))
+    table_job(tmp_path, {}, key=keys)
+    ingest(tmp_path / "t.parquet", tmp_path / "t.zarr", id_column="key")
+    found = pq.read_table(exported_from(tmp_path, name, id_column="key"))["key"]
+    assert found.combine_chunks().equals(keys.cast(pa.timestamp(unit)))
+
+
+@pytest.mark.parametrize("by_cluster", [False, True])
+def test_blocks_are_sized_by_bytes(by_cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(members, "_BLOCK_BYTES", 3000, raising=False)
+    monkeypatch.setattr(members, "_CURSOR_CELLS", 4, raising=False)
+    monkeypatch.setattr(tables, "_GATHERED_BYTES", 10_000, raising=False)
+    keys = [f"{i:02}".ljust(2 if i < 20 else 1000, "x") for i in range(60)]
+    table_job(tmp_path, {}, key=keys)
+    out = exported_from(tmp_path, "t.parquet", id_column="key", partition_by_cluster=by_cluster)
+    found = pd.read_parquet(out).sort_values("key")
+    assert found["key"].tolist() == keys
+    np.testing.assert_array_equal(found["label"], KMeans.from_centers(ROWS[:3]).predict(ROWS))
+    for file in map(pq.ParquetFile, sorted(out.glob("*/*")) or [out]):
+        assert file.read()["key"].to_pylist() == sorted(file.read()["key"].to_pylist())
+        assert max(file.read_row_group(i).nbytes for i in range(file.num_row_groups)) < 10_000
 
 
 @pytest.mark.parametrize("rotation", [0, 2.5])

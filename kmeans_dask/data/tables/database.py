@@ -29,6 +29,8 @@ def connect() -> Iterator[Any]:
         duckdb.connect(config=settings | {"temp_directory": folder}) as connection,
     ):
         try:
+            # DuckDB would take the time zone and the calendar from the machine.
+            connection.execute("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")
             yield connection.execute("SET enable_progress_bar = false")
         except duckdb.IOException as error:
             raise OSError(

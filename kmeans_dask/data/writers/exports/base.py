@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from kmeans_dask.data.members import Column
@@ -10,16 +9,18 @@ from kmeans_dask.data.source import Source, StoredSource
 from kmeans_dask.data.spreading import Spread, wherever_possible
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.events import Listener
-from kmeans_dask.locations import Location, filesystem, is_url
-from kmeans_dask.locations.writing import make_folder, remove_folder, scratch_name
+from kmeans_dask.locations import Location, filesystem
+from kmeans_dask.locations.writing import file_sizes, new_output, unfinished_members
 
 
 class Export(NamedTuple):
     path: str
     spread: Spread
+    listener: Listener
     ids: Column | None = None
     carried: tuple[Column, ...] = ()
     partition_by_cluster: bool = False
+    escape_formulas: bool = True
     #: If only the sampled rows are wanted, the source of their features.
     sampled_from: StoredSource | None = None
 
@@ -40,26 +41,26 @@ class Exporter(ABC):
         """Write the group of labels to `target`. Workers can reach the folder `scratch`."""
 
     def write(self, labels: Location, export: Export) -> None:
-        """On a file system, the export appears whole or not at all."""
+        """Write the export to a path that does not exist yet, and publish it when it is whole."""
         from kmeans_dask.data.stores.nodes import open_node
 
         if not self.is_table and (export.carried or export.partition_by_cluster):
             raise SettingError("carry and partition_by_cluster need a .parquet or .csv export.")
-        (fs, inside), group = filesystem(export.path), open_node(labels)
-        if fs.exists(inside):
-            raise SettingError(f"{export.path} exists. Choose another path, or remove it yourself.")
-        scratch = f"{export.path.rpartition('/')[0]}/{scratch_name()}"
-        target = export.path if is_url(export.path) else f"{scratch}/whole"
-        make_folder(scratch, parents=True)
-        try:
-            self.fill(group, export, target, scratch)
-            if target != export.path:
-                Path(target).rename(export.path)
-        except BaseException:
-            remove_folder(target)
-            raise
-        finally:
-            remove_folder(scratch)
+        group = open_node(labels)
+        check_is_free(export.path)
+        with new_output(export.path) as draft:
+            self.fill(group, export, draft, draft.rpartition("/")[0])
+            check_is_free(export.path)
+
+
+def check_is_free(path: str) -> None:
+    """An export has no mark by which we would know it as ours, so it never replaces anything."""
+    fs, inside = filesystem(path)
+    if not fs.exists(inside):
+        return
+    ours = unfinished_members(path)
+    if not ours or {name.partition("/")[0] for name in file_sizes(path)} - ours:
+        raise SettingError(f"{path} exists. Choose another path, or remove it yourself.")
 
 
 def whole(array: Any) -> Any:

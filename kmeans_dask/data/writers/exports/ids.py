@@ -1,4 +1,4 @@
-"""Finding ids that are missing or repeated, and the type of those that were stored as text."""
+"""Finding ids that are missing or repeated, and the type in which a column is exported."""
 
 import functools
 import itertools
@@ -10,16 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_dask.data.members import Column
-from kmeans_dask.data.spreading import Spread, slices, task_slices, wherever_possible
-from kmeans_dask.data.tables.cells import is_text, plain
+from kmeans_dask.data.members import Column, cell_blocks
+from kmeans_dask.data.spreading import Spread, task_slices, wherever_possible
+from kmeans_dask.data.tables.cells import is_text, plain, plain_type
 from kmeans_dask.data.tables.database import connect, for_duckdb
 from kmeans_dask.data.writers.texts import SQL_TYPES
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
 
-#: Rows in a block, whose text may be long, and in a task, whose hashes take 8 MB.
-_BLOCK_ROWS, _TASK_ROWS = 2**16, 2**20
+#: Rows in a task, whose hashes take 8 MB.
+_TASK_ROWS = 2**20
 #: Equal hashes of unequal ids are rare, so a few pairs are enough to look at.
 _PAIRS = 8
 #: Ids in no order do not rise for so long by chance.
@@ -32,8 +32,8 @@ def _tasks(column: Column) -> list[slice]:
 
 
 def _blocks(column: Column, rows: slice) -> Iterator[Any]:
-    step = max(1, _BLOCK_ROWS // math.prod(column.shape[1:]))
-    return map(plain, map(column.reader(), slices(rows, step)))
+    most_rows = max(1, _TASK_ROWS // math.prod(column.shape[1:]))
+    return (plain(cells) for _, [cells] in cell_blocks([column], rows, most_rows))
 
 
 def check_ids(ids: Column, spread: Spread, listener: Listener, are_needed: bool) -> None:
@@ -109,29 +109,42 @@ def _id_at(ids: Column, row: int) -> Any:
     return ids.reader()(slice(line, line + 1))[place]
 
 
-def restored_type(column: Column, spread: Spread) -> Any:
-    """The type that text gets back, if that changes none of it, or else None."""
-    if column.former_type is None or (column.former_type or "BIGINT") not in SQL_TYPES:
-        return None
-    kind = SQL_TYPES[column.former_type or "BIGINT"]
-    check = functools.partial(_keeps_its_values, column, kind)
-    is_safe = check(slice(0, 1)) and all(wherever_possible(spread, check, _tasks(column)))
-    return kind if is_safe else None
+def exported_type(column: Column, spread: Spread) -> Any:
+    """The type to which a column is converted for export, or None. No value is ever changed.
+
+    Text gets back the type that it had. Times in nanoseconds, which Spark cannot read from Parquet,
+    become microseconds.
+    """
+    kind = column.reader()(slice(0, 1)).type
+    candidates = []
+    if column.former_type is not None and is_text(plain_type(kind)):
+        kind = SQL_TYPES.get(column.former_type or "BIGINT", kind)
+        candidates = [] if is_text(plain_type(kind)) else [kind]
+    if pa.types.is_timestamp(kind) and kind.unit == "ns":
+        candidates.insert(0, pa.timestamp("us", kind.tz))
+    for candidate in candidates:
+        check = functools.partial(_keeps_its_values, column, candidate)
+        if check(slice(0, 1)) and all(wherever_possible(spread, check, _tasks(column))):
+            return candidate
+    return None
 
 
-def restored(text: Any, kind: Any) -> Any:
-    return pc.if_else(pc.equal(text, ""), None, text).cast(kind)
+def converted(cells: Any, kind: Any) -> Any:
+    if not is_text(cells.type):
+        return cells.cast(kind)
+    cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    if pa.types.is_timestamp(kind) and pc.any(pc.match_substring_regex(cells, r"\.\d{7}")).as_py():
+        cells = cells.cast(pa.timestamp("ns"))  # No other unit parses so many digits.
+    return cells.cast(kind)
 
 
 def _keeps_its_values(column: Column, kind: Any, rows: slice) -> bool:
-    for text in _blocks(column, rows):
-        if not is_text(text.type):
-            return False
+    for cells in _blocks(column, rows):
         try:
-            again = restored(text, kind).cast(text.type)
+            again = converted(cells, kind).cast(cells.type)
         except pa.ArrowInvalid:
             return False
         # Text that never was a number may have leading zeros.
-        if not column.former_type and not again.fill_null("").equals(text):
+        if column.former_type == "" and not again.fill_null("").equals(cells):
             return False
     return True

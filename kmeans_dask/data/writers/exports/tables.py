@@ -1,34 +1,38 @@
 """Labels as rows of a table: in one file, or in a folder for each cluster."""
 
 import functools
-import itertools
 import math
+import threading
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from kmeans_dask.data.cgroups import process_limit
 from kmeans_dask.data.dataset import most_chunk_rows
-from kmeans_dask.data.members import Column
+from kmeans_dask.data.members import Column, cell_blocks
 from kmeans_dask.data.source import Source
-from kmeans_dask.data.spreading import slices, task_slices
+from kmeans_dask.data.spreading import task_slices
 from kmeans_dask.data.stores.nodes import member
 from kmeans_dask.data.writers.exports.base import Export, Exporter, whole
-from kmeans_dask.data.writers.exports.ids import check_ids, restored, restored_type
+from kmeans_dask.data.writers.exports.ids import check_ids, converted, exported_type
 from kmeans_dask.data.writers.groups import RESULTS
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations.writing import make_folder, new_file
+from kmeans_dask.locations.writing import file_sizes, make_folder, new_file
 
-#: Values of results in a block. Carried text may be long.
-_BLOCK_VALUES, _CARRYING_VALUES = 2**18, 2**15
+#: The most values of one result in a block. Long ids or carried text make a block shorter.
+_BLOCK_VALUES = 2**18
 #: Rows of a task. A partitioned export has at least one file for each task and cluster.
 _TASK_ROWS = 2**22
-#: Rows that are sorted by cluster at once, in three times as much memory.
-_SORTED_BYTES = 2**26
+#: Bytes of rows that are gathered before each cluster's are written to a file.
+_GATHERED_BYTES = 2**26
+#: The memory of a process before it exports, and that of one task with its blocks and writer.
+_PROCESS_BYTES, _TASK_BYTES = 350 * 2**20, 3 * _GATHERED_BYTES
 #: Results that a skipped row does not have.
 _OF_LABELLED_ROWS = ("distance", "nearest", "nearest_distance")
 #: The others that a group may hold.
@@ -56,8 +60,8 @@ class Rows:
             while name.lower() in {*taken, self._id_name.lower(), *map(str.lower, self._copied)}:
                 name = f"input_{name}"
             self._copied[name] = column
-        self._types = {name: restored_type(c, export.spread) for name, c in self._copied.items()}
-        self._values_per_block = _CARRYING_VALUES if export.carried else _BLOCK_VALUES
+        self._types = {name: exported_type(c, export.spread) for name, c in self._copied.items()}
+        self.escape_formulas = export.escape_formulas
         self._features = export.sampled_from
         self._carried_names = {column.name for column in export.carried}
 
@@ -66,20 +70,18 @@ class Rows:
         return task_slices(self.shape[0], max(1, _TASK_ROWS // math.prod(self.shape[1:])), cuts)
 
     def blocks(self, rows: slice) -> Iterator[Any]:
-        readers = {name: column.reader() for name, column in self._copied.items()}
         width = math.prod(self.shape[1:])
         widest = max(math.prod(array.array.shape[1:]) for array in self._results.values())
-        step = max(1, self._values_per_block // widest)
+        step = max(1, _BLOCK_VALUES // widest)
         if self._features:
             [[step, *_]] = self._features.block_sizes(most_chunk_rows(self._features.n_features))
         read_features = self._features.reader() if self._features else None
-        for here in slices(rows, step):
+        for here, copied in cell_blocks(list(self._copied.values()), rows, step):
             numbers = np.arange(here.start * width, here.stop * width)
             columns = {self._id_name: numbers} | self._results_of(here)
             columns |= {"row": numbers} if self._numbers_rows else {}
-            for name, read in readers.items():
-                kind = self._types[name]
-                columns[name] = read(here) if kind is None else restored(read(here), kind)
+            for (name, kind), cells in zip(self._types.items(), copied, strict=True):
+                columns[name] = cells if kind is None else converted(cells, kind)
             block = pa.table(columns)
             yield self._sampled(block, read_features((here,))) if read_features else block
 
@@ -124,16 +126,30 @@ def check_shapes(export: Export, shape: tuple[int, ...]) -> None:
             )
 
 
+@functools.cache
+def _task_slots(limit: int) -> threading.Semaphore:
+    return threading.Semaphore(max(1, (limit - _PROCESS_BYTES) // _TASK_BYTES))
+
+
+def memory_for_a_task() -> threading.Semaphore:
+    """Hold this during a task, so that no more tasks run in a process than its memory allows."""
+    return _task_slots(process_limit())
+
+
 class TableExporter(Exporter):
+    """Its writing methods return the number of cells that were escaped, by column."""
+
     is_table = True
     ending: str
 
     @abstractmethod
-    def write_blocks(self, blocks: Iterable[Any], path: str) -> None:
-        """As one file of this machine."""
+    def write_blocks(self, blocks: Iterable[Any], path: str, escape: bool) -> Counter[str]:
+        """Write the blocks as one local file."""
 
     @abstractmethod
-    def write_one_file(self, rows: Rows, export: Export, target: str, scratch: str) -> None: ...
+    def write_one_file(
+        self, rows: Rows, export: Export, target: str, scratch: str
+    ) -> Counter[str]: ...
 
     def check(self, rows: Source, export: Export, listener: Listener) -> None:
         check_shapes(export, rows.shape)
@@ -144,33 +160,61 @@ class TableExporter(Exporter):
         rows = Rows(group, export)
         if export.partition_by_cluster:
             make_folder(target)
-            export.run(functools.partial(self._write_by_cluster, rows, target), rows.tasks())
+            write = functools.partial(self._write_by_cluster, rows, target)
+            n_files, counts = zip(*export.run(write, rows.tasks()), strict=True)
+            if len(file_sizes(target)) < sum(n_files):
+                raise OSError(
+                    f"Some files of {export.path} were lost as it was written. Try again."
+                )
+            escaped = sum(counts, Counter[str]())
         else:
-            self.write_one_file(rows, export, target, scratch)
+            escaped = self.write_one_file(rows, export, target, scratch)
+        if escaped:
+            where = ", ".join(f"{count:,} in {name!r}" for name, count in escaped.items())
+            export.listener.warning(
+                f"Values that a spreadsheet would run as formulas were exported with a leading ' "
+                f"({where}), so they differ from the input's. To keep them as they are, set "
+                "`escape_formulas` to false, or export Parquet."
+            )
 
-    def _write_by_cluster(self, rows: Rows, target: str, own: slice) -> None:
+    def _write_by_cluster(self, rows: Rows, target: str, own: slice) -> tuple[int, Counter[str]]:
         """As Hive does, the folder's name holds the label. Files sort in the input's order."""
         digits = len(str(math.prod(rows.shape)))
         first_row = own.start * math.prod(rows.shape[1:])
-        for table in _gathered(rows.blocks(own)):
-            labels = table["label"].to_numpy()
-            order = np.argsort(labels, kind="stable")
-            ordered = table.drop_columns("label").take(order)
-            present, starts = np.unique(labels[order], return_index=True)
-            ends = itertools.pairwise([*starts, len(table)])
-            for label, (start, stop) in zip(present, ends, strict=True):
-                make_folder(folder := f"{target}/label={label}")
-                with new_file(f"{folder}/part-{first_row:0{digits}}.{self.ending}") as path:
-                    self.write_blocks([ordered[start:stop]], path)
-            first_row += len(table)
+        n_files, escaped = 0, Counter[str]()
+        with memory_for_a_task():
+            for held in _gathered(rows.blocks(own)):
+                name = f"part-{first_row:0{digits}}.{self.ending}"
+                labels = [block["label"].to_numpy() for block in held]
+                for label in functools.reduce(np.union1d, labels, labels[0][:0]):
+                    make_folder(folder := f"{target}/label={label}")
+                    with new_file(f"{folder}/{name}") as path:
+                        blocks = _rows_of(label, held, labels)
+                        escaped += self.write_blocks(blocks, path, rows.escape_formulas)
+                    n_files += 1
+                first_row += sum(map(len, held))
+        return n_files, escaped
 
 
-def _gathered(blocks: Iterator[Any]) -> Iterator[Any]:
+def _gathered(blocks: Iterator[Any]) -> Iterator[list[Any]]:
+    """Yield about `_GATHERED_BYTES` of blocks at a time, each sorted by label."""
     held: list[Any] = []
     for block in blocks:
-        held.append(block)
-        if sum(table.nbytes for table in held) >= _SORTED_BYTES:
-            yield pa.concat_tables(held)
-            held = []
+        held.append(block.sort_by("label").combine_chunks())
+        if sum(table.nbytes for table in held) >= _GATHERED_BYTES:
+            yield held
+            held.clear()  # This frees them, although the caller still refers to the list.
     if held:
-        yield pa.concat_tables(held)
+        yield held
+
+
+def _rows_of(label: int, blocks: list[Any], labels: list[Array]) -> Iterator[Any]:
+    """Yield one cluster's rows from the sorted blocks, joined up to the size of a block."""
+    pieces, share = [], 0.0
+    for block, own in zip(blocks, labels, strict=True):
+        start, stop = own.searchsorted(label), own.searchsorted(label, "right")
+        pieces.append(block[start:stop])
+        share += (stop - start) / len(block)
+        if share >= 1 or (share and block is blocks[-1]):
+            yield pa.concat_tables(pieces).drop_columns("label")
+            pieces, share = [], 0.0

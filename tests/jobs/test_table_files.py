@@ -47,6 +47,7 @@ def test_a_writers_own_files_are_passed_over_unless_named(pattern, value, tmp_pa
     folder = tmp_path / "_lake" / "t.parquet"
     for i, name in enumerate(["a", "_temporary/0/a", ".a", ".staging/a"]):
         parquet(folder / f"{name}.parquet", f"SELECT {i}.5 AS x")
+    (folder / "_SUCCESS").touch()
     assert rows_of(f"{folder}{pattern}") == [[value]]
 
 
@@ -186,7 +187,7 @@ def test_a_copy_serves_only_if_it_is_whole_and_of_this_table(tmp_path):
     open_points(text(tmp_path / "other.csv", "x\n9.5\n"), convert_in=tmp_path)
     assert rows_of(table, convert_in=tmp_path) == [[1.5]]
     for damage in (lambda piece: np.save(piece, [[9.5]]), os.unlink):
-        [piece] = tmp_path.glob("input-*/*.npy")
+        [piece] = (own for own in tmp_path.glob("input-*/*.npy") if np.load(own) == 1.5)
         damage(piece)
         assert rows_of(table, convert_in=tmp_path) == [[1.5]]
 

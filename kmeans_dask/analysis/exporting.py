@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kmeans_dask.data.formats import format_of
+from kmeans_dask.data.formats import resolve
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.opening import exported_columns
 from kmeans_dask.data.request import Request
@@ -78,8 +78,11 @@ def check_export(points: Points, path: Location | None) -> None:
 
 
 def _columns_of(data: Any, request: Request) -> tuple[Column | None, tuple[Column, ...]]:
+    if data is None:
+        return exported_columns(Members(str(data)), request)
     if not isinstance(data, Points):
-        members = None if data is None else format_of(data).members(data, request)
+        format_, listed = resolve(data)
+        members = format_.members(listed, request)
         return exported_columns(members or Members(str(data)), request)
     if request.id_column or request.carry:
         raise SettingError("`data` comes from open_points: give id_column and carry there.")

@@ -9,6 +9,7 @@ from typing import Any
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
+from kmeans_dask.data.listing import names_in
 from kmeans_dask.data.stores.resolving import retrying
 from kmeans_dask.data.versions import FORMAT_VERSION, check_version
 from kmeans_dask.errors import FormatError, SettingError, StoreUnavailableError
@@ -54,11 +55,6 @@ def _mark_of(fs: Any, path: str) -> dict[str, Any]:
         return {}
 
 
-def _names_in(location: str) -> set[str]:
-    fs, path = filesystem(location)
-    return {entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(path, detail=False)}
-
-
 def _earlier_mark(location: str, kind: str) -> dict[str, Any]:
     """The mark of the group that would be replaced, if any. Raises if anything else is there."""
     fs, path = filesystem(location)
@@ -66,7 +62,7 @@ def _earlier_mark(location: str, kind: str) -> dict[str, Any]:
         return {}
     mark = _mark_of(fs, path)
     ours = unfinished_members(location) | ({"zarr.json", *mark["members"]} if mark else set())
-    if mark.get("kind", kind) != kind or not fs.isdir(path) or _names_in(location) - ours:
+    if mark.get("kind", kind) != kind or not fs.isdir(path) or names_in(fs, path) - ours:
         raise SettingError(
             f"{location} exists, and holds something other than {kind} written by "
             "kmeans-dask. Choose another path, or remove it yourself."
@@ -97,7 +93,7 @@ def new_group(location: Location, kind: str, consolidate: bool = False) -> Itera
         store = zarr_store(draft, read_only=False)
         group = zarr.create_group(store, zarr_format=3, attributes={_MARK: json.dumps(mark)})
         yield group
-        mark["members"] = sorted(_names_in(draft) - {"zarr.json"})
+        mark["members"] = sorted(names_in(*filesystem(draft)) - {"zarr.json"})
         group.update_attributes({_MARK: json.dumps(mark)})
         if lacks_chunks(draft):
             raise OSError(

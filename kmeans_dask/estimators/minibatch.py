@@ -24,6 +24,9 @@ from kmeans_dask.model.steps.logarithm import Logarithm
 from kmeans_dask.model.steps.scaling import Scaling
 from kmeans_dask.model.steps.whitening import Components, Whitening
 
+#: Entries of `history_` that `partial_fit` keeps: enough for a plot, and at most 13 MB of centres.
+_MOST_HISTORY = 100
+
 
 class MiniBatchKMeans(KMeans):
     """K-means from random batches of `batch_size` rows. The other parameters are `KMeans`'s.
@@ -143,6 +146,7 @@ class MiniBatchKMeans(KMeans):
             outcome = outcome_of(view, assigner)
         shift = float(np.square(centres - model.assigner.centres).sum())
         descent = descent.advance(centres, outcome.inertia, shift, finished=True)
+        descent = replace(descent, history=descent.history[-_MOST_HISTORY:])
         record = replace(model.record, descent=descent, masses=masses)
         adopt(self, replace(model, assigner=assigner, record=record), points, outcome)
         return self

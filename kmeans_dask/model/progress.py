@@ -28,14 +28,14 @@ class Descent:
 
     initial: Array
     centres: Array
-    history: tuple[Iteration, ...] = ()
+    history: tuple[Iteration, ...] = ()  #: After `partial_fit`, only the latest iterations.
     finished: bool = False
     #: What the assigner has besides the centres. In a fitted model, the assigner alone holds it.
     structure: dict[str, Array] = field(default_factory=dict)
 
     @property
     def iteration(self) -> int:
-        return len(self.history)
+        return self.history[-1].iteration if self.history else 0
 
     def advance(self, centres: Array, inertia: float, shift: float, finished: bool) -> "Descent":
         kept = centres if centres.size <= _MOST_VALUES_IN_HISTORY else None
@@ -51,19 +51,23 @@ class Descent:
 
     def to_arrays(self) -> dict[str, Array]:
         path = [entry.centres for entry in self.history if entry.centres is not None]
-        return {
+        arrays = {
             "initial": self.initial,
             "centres": self.centres,
             "history": np.array([(e.inertia, e.shift) for e in self.history]).reshape(-1, 2),
             "path": np.array(path).reshape(-1, *self.centres.shape),
             "finished": np.array(self.finished),
         } | {_STRUCTURE + name: values for name, values in self.structure.items()}
+        if self.iteration > len(self.history):
+            arrays["iterations"] = np.array([entry.iteration for entry in self.history])
+        return arrays
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Array]) -> "Descent":
         path = arrays["path"]
+        numbers = arrays.get("iterations", range(1, len(arrays["history"]) + 1))
         history = tuple(
-            Iteration(i + 1, float(inertia), float(shift), path[i] if len(path) else None)
+            Iteration(int(numbers[i]), float(inertia), float(shift), path[i] if len(path) else None)
             for i, (inertia, shift) in enumerate(arrays["history"])
         )
         structure = {

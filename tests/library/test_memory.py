@@ -1,14 +1,25 @@
 """Memory is planned for every stage. Bytes are counted here, and measured in the benchmarks."""
 
 import json
+import pickle
 import tracemalloc
 
 import dask
 import numpy as np
 import pytest
 import scipy.optimize
+import zarr
+from sklearn import metrics
 
-from kmeans_dask import KMeans, match_clusters, open_points, project_memory
+from kmeans_dask import (
+    KMeans,
+    MiniBatchKMeans,
+    load_model,
+    match_clusters,
+    open_points,
+    project_memory,
+)
+from kmeans_dask.analysis.agreement import Agreement
 from kmeans_dask.data import cgroups
 from kmeans_dask.errors import MemoryLimitError
 from support import CountingStore, cli, refusal, store, write_job
@@ -45,6 +56,41 @@ def test_matching_keeps_as_many_rows_as_any_numbering_could(seed):
     assert drift["changed_share"] == pytest.approx(1 - best / 600)
     partners = [c["previous"] for c in drift["clusters"] if c["previous"] is not None]
     assert len(set(partners)) == len(partners) == min(overlap.shape)
+
+
+def test_many_known_classes_are_counted_in_arrays():
+    rng, partials = np.random.default_rng(0), []
+    rows = rng.random((30_000, 1))
+    known = 2**60 + rng.integers(20_000, size=len(rows))  # Floats would confuse these.
+    model = KMeans.from_centers([[0.2], [0.7]])
+
+    class Watched(Agreement):
+        def finish(self, partial):
+            partials.append(partial)
+            return super().finish(partial)
+
+    points = open_points(rows, reference=zarr.array(known), chunk_rows=4000)
+    with points.view() as view:
+        scores = view.run(Watched(model._model.assigner))
+    labels = model.predict(rows)
+    assert scores["ari"] == pytest.approx(metrics.adjusted_rand_score(known, labels))
+    assert scores["nmi"] == pytest.approx(metrics.normalized_mutual_info_score(known, labels))
+    n_pairs = len(set(zip(labels, known, strict=True)))
+    assert sum(array.nbytes for array in partials[0]) == 20 * n_pairs
+
+
+def test_partial_fit_keeps_only_the_latest_history(tmp_path, monkeypatch):
+    monkeypatch.setattr("kmeans_dask.estimators.minibatch._MOST_HISTORY", 5, raising=False)
+    batches = np.random.default_rng(0).random((30, 20, 3))
+    model = MiniBatchKMeans.from_centers(batches[0, :2])
+    sizes = [len(pickle.dumps(model.partial_fit(batch))) for batch in batches]
+    assert sizes[-1] == sizes[10]
+    model.save(tmp_path / "model.zarr")
+    for twin in (pickle.loads(pickle.dumps(model)), load_model(tmp_path / "model.zarr"), model):
+        twin.partial_fit(batches[0])
+        assert twin.n_iter_ == 31
+        assert [entry.iteration for entry in twin.history_] == [27, 28, 29, 30, 31]
+        np.testing.assert_array_equal(twin.history_[-1].centres, twin.cluster_centers_)
 
 
 def test_tiny_chunks_of_many_rows_are_refused_before_they_are_listed(tmp_path):

@@ -1,6 +1,5 @@
 """All that scores need of some rows, in a form that adds up exactly from file to file."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,7 +56,7 @@ class Tallies(NamedTuple):
 
     @property
     def contingency(self) -> Contingency:
-        return Counter({(int(c), known): int(n) for c, known, n in self.pairs.tolist()})
+        return Contingency(*self.pairs.T)
 
     def cluster_sums(self, stage: Stage) -> ClusterSums:
         """Each limb of an exact sum is a float64 without rounding. The largest come first."""
@@ -113,4 +112,4 @@ def tallies_of(view: View, assigner: Assigner, writing: Pass[Any, Any]) -> Talli
 
 
 def _as_pairs(contingency: Contingency) -> Array:
-    return np.array([(*pair, count) for pair, count in contingency.items()], float).reshape(-1, 3)
+    return np.stack(contingency, axis=1, dtype=float)

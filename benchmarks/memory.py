@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 
 from benchmarks.harness import COMMAND, Usage, print_header, print_row, run_sections, usage_of
-from benchmarks.limits import cases, grid
+from benchmarks.limits import cases, grid, uneven
 from benchmarks.table_memory import long_export, wide_tables
 from kmeans_dask import write_example
 
@@ -75,6 +75,7 @@ if __name__ == "__main__":
         raster,
         grid,
         cases,
+        uneven,
         wide_tables,
         long_export,
     )

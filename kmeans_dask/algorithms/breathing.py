@@ -41,7 +41,7 @@ _NUMBERS_PER_ROW = 8
 
 def breathing_need(k: int, n_rows: int, load: Load) -> Need:
     most_centres = k + 2 * max(_DEPTH, k // 8)
-    per_row = sample_bytes(n_rows, load) + 8 * _NUMBERS_PER_ROW * n_rows
+    per_row = sample_bytes(n_rows, load, is_scored=True) + 8 * _NUMBERS_PER_ROW * n_rows
     return centres_need(most_centres, load, USUAL_LIMBS).plus(per_row)
 
 

@@ -107,15 +107,23 @@ class LowestRows(Pass[_Pile, Picked]):
         return draw_need(self.count, load, self.cap < math.inf)
 
 
-def sample_bytes(n_rows: int, load: Load) -> int:
-    return n_rows * (load.row_bytes + 3 * 8)
+def rows_bytes(n_rows: int, load: Load, is_scored: bool = False) -> int:
+    """The bytes of a sample's rows. Scores and weights may favour the longest sparse rows."""
+    if load.row_sizes and (is_scored or load.has_weights):
+        return load.row_sizes.longest_rows(n_rows)
+    return n_rows * load.row_bytes
 
 
-def draw_need(n_rows: int, load: Load, is_capped: bool) -> Need:
+def sample_bytes(n_rows: int, load: Load, is_scored: bool = False) -> int:
+    return rows_bytes(n_rows, load, is_scored) + n_rows * 3 * 8
+
+
+def draw_need(n_rows: int, load: Load, is_capped: bool, is_scored: bool = False) -> Need:
     """Under a cap the threads find the rows between them. Without, each finds a whole sample."""
     copies = 3 if is_capped else load.threads * _SURPLUS + 1
+    n_bytes = int(copies * sample_bytes(n_rows, load, is_scored))
     purpose = f"A sample of {n_rows:,} rows of {load.n_features:,} features"
-    return Need(int(copies * sample_bytes(n_rows, load)), purpose, "ask for fewer clusters")
+    return Need(n_bytes, purpose, "ask for fewer clusters")
 
 
 def all_count_once(dataset: Dataset) -> bool:
@@ -215,6 +223,9 @@ class Draw(LowestRows):
             if self.score is None:
                 return keys / chunk.weights
             return keys / chunk.weighted(self.score(chunk.rows, workspace.device))
+
+    def need(self, load: Load) -> Need:
+        return draw_need(self.count, load, self.cap < math.inf, is_scored=self.score is not None)
 
     def finish(self, partial: _Pile) -> Picked:
         lowest = super().finish(partial)

@@ -116,7 +116,8 @@ class RandomRows(Start):
 
 class PlusPlus(Start):
     def need(self, n_rows: int, load: Load) -> Need:
-        return draw_need(min(self.summary_size(load.n_features), n_rows), load, is_capped=True)
+        size = min(self.summary_size(load.n_features), n_rows)
+        return draw_need(size, load, is_capped=True, is_scored=True)
 
     def expect(self, raw: View, seed: int) -> None:
         expect_summary(raw, self.k, seed)
@@ -143,7 +144,8 @@ class Breathed(PlusPlus):
     def breathing_need(self, n_rows: int, load: Load) -> Need:
         size = min(self.summary_size(load.n_features), n_rows)
         largest = max(growing_sizes(self.k, n_rows, load.n_features), default=0)
-        grown = draw_need(largest, load, is_capped=True)._replace(remedy="set init: k-means++")
+        grown = draw_need(largest, load, is_capped=True, is_scored=True)
+        grown = grown._replace(remedy="set init: k-means++")
         return max(super().need(n_rows, load), breathing_need(self.k, size, load), grown)
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kmeans_dask.algorithms.medians import medians_need
 from kmeans_dask.algorithms.minibatch import round_rows
 from kmeans_dask.algorithms.needs import USUAL_LIMBS, centres_need, model_bytes
-from kmeans_dask.algorithms.sampling import all_count_once, draw_need, sample_bytes
+from kmeans_dask.algorithms.sampling import all_count_once, draw_need, rows_bytes, sample_bytes
 from kmeans_dask.algorithms.summary import summary_rows
 from kmeans_dask.analysis.description import is_describable
 from kmeans_dask.analysis.input_scores import input_rows
@@ -82,14 +82,16 @@ class Workload:
     def feature_load(self, threads: int) -> Load:
         rows = self.points.source
         itemsize = 8 if self.has_steps else working_dtype(rows.dtype).itemsize
-        return Load(self.width, itemsize, threads, rows.sparse_row_bytes)
+        return Load.of(self.points.dataset, self.width, itemsize, threads)
 
     def need(self, threads: int, with_start: bool = True) -> Need:
         points, k, d = self.points, self.k, self.points.n_features
         rows, n_scored = points.source, min(score_rows(k, d), points.n_rows)
-        stored = Load(d, working_dtype(rows.dtype).itemsize, threads, rows.sparse_row_bytes)
+        stored = Load.of(points.dataset, d, working_dtype(rows.dtype).itemsize, threads)
         load = self.feature_load(threads)
-        scored_bytes = n_scored * max(rows.row_bytes(8), load.row_bytes)
+        scored_bytes = max(
+            rows_bytes(n_scored, each) for each in (stored._replace(itemsize=8), load)
+        )
         # A cluster's centre and its mean, where they are listed.
         n_values = d * (lists_centres(k, rows) + is_describable(rows, k))
         reported = k * (n_values * _BYTES_PER_REPORTED_VALUE + _BYTES_PER_REPORTED_CLUSTER)

@@ -22,6 +22,9 @@ _MOST_ROWS = 2**18
 _FEWEST_CHUNKS, _SMALL_CHUNK_ROWS = 16, 1024
 #: Each chunk of sparse rows also costs a trip through all the features.
 _FEWEST_SPARSE_CHUNKS = 4
+#: A chunk of sparse rows is cut only past this multiple of the usual bytes, so that rows of
+#: ordinary lengths keep even chunks.
+_MOST_EXCESS = 1.5
 #: A preview reads few blocks, and keeps enough rows to judge each column's spread.
 _PREVIEW_BLOCKS, _PREVIEW_ROWS_PER_BLOCK = 8, 2048
 
@@ -70,10 +73,25 @@ class Dataset:
     def block_sizes(self) -> BlockSizes:
         return self.rows.block_sizes(self.chunk_rows)
 
+    def read_sizes(self) -> BlockSizes:
+        """The blocks as they are read: those that hold long sparse rows are cut up by bytes."""
+        blocks = self.block_sizes()
+        if (row_sizes := self.rows.row_sizes) is None:
+            return blocks
+        chunk_bytes = max(8 * _CHUNK_VALUES, self.chunk_rows * self.rows.row_bytes(8))
+        sizes: list[int] = []
+        for (rows,) in regions(blocks):
+            size = rows.stop - rows.start
+            chunk_edges = np.linspace(rows.start, rows.stop, ceil_div(size, self.chunk_rows) + 1)
+            largest = np.diff(row_sizes.bytes_before(chunk_edges)).max()
+            is_too_large = largest > _MOST_EXCESS * chunk_bytes
+            sizes += row_sizes.split(rows, chunk_bytes) if is_too_large else [size]
+        return (tuple(sizes),)
+
     def task_sizes(self) -> BlockSizes:
         """Blocks for tasks that each begin a reader of their own."""
         if (cuts := self.rows.task_cuts()) is None:
-            return self.block_sizes()
+            return self.read_sizes()
         return (
             tuple(s.stop - s.start for s in task_slices(self.rows.n_rows, self.chunk_rows, cuts)),
         )
@@ -90,7 +108,7 @@ class Dataset:
         """Evenly spaced rows of a few evenly spaced blocks, gaps and all, as a dense array."""
         if not isinstance(self.rows, StoredSource):
             raise SettingError("Only stored input has a preview.")
-        blocks, found = regions(self.block_sizes()), []
+        blocks, found = regions(self.read_sizes()), []
         most = min(_PREVIEW_ROWS_PER_BLOCK, ceil_div(2 * _CHUNK_VALUES, self.rows.n_features))
         for block in np.unique(np.linspace(0, len(blocks) - 1, _PREVIEW_BLOCKS).astype(int)):
             rows = self.rows.read(blocks[block])

@@ -4,16 +4,18 @@ A table's grid has one dimension and a raster's has several. A row's index is it
 whole grid, in C order, whatever the blocks are.
 """
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kmeans_dask.data.coordinates import Coordinates
 from kmeans_dask.data.copies import Copy
+from kmeans_dask.data.row_sizes import LENGTHS_AT_ONCE, RowSizes
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.exact.arrays import Array, ceil_div
 from kmeans_dask.exact.sparse import BYTES_PER_ROW, BYTES_PER_VALUE, SparseRows
@@ -62,6 +64,15 @@ class Source(ABC):
     @property
     def is_sparse(self) -> bool:
         return self.sparse_row_bytes is not None
+
+    @functools.cached_property
+    def row_sizes(self) -> RowSizes | None:
+        """The sizes of sparse rows, or None for dense ones. The first use may read the input."""
+        return RowSizes.joined(map(RowSizes.of, self._row_lengths())) if self.is_sparse else None
+
+    def _row_lengths(self) -> Iterable[Array]:
+        """The number of values in each sparse row, some rows at a time."""
+        raise NotImplementedError
 
     def row_bytes(self, itemsize: int) -> int:
         return self.sparse_row_bytes or self.n_features * itemsize
@@ -143,6 +154,10 @@ class SuppliedSource(Source):
     def __getstate__(self) -> dict[str, Any]:
         """Only the description travels with a task."""
         return {**vars(self), "array": None, "cube": None}
+
+    def _row_lengths(self) -> Iterable[Array]:
+        for (rows,) in regions(regular_blocks(self.shape, (1,), LENGTHS_AT_ONCE)):
+            yield np.diff(self.array.starts[rows.start : rows.stop + 1])
 
     def placed(self, result: Any) -> Any:
         if self.cube is None:

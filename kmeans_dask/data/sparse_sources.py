@@ -3,7 +3,7 @@
 import threading
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,16 +11,18 @@ import numpy as np
 from kmeans_dask.data.grids import is_transposed, picked_columns
 from kmeans_dask.data.layers import Layer
 from kmeans_dask.data.request import Request
+from kmeans_dask.data.row_sizes import LENGTHS_AT_ONCE
 from kmeans_dask.data.source import (
     BlockSizes,
     Region,
     StoredSource,
     check_numbers,
+    regions,
     regular_blocks,
     sparse_row_bytes,
 )
 from kmeans_dask.errors import DataError
-from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.arrays import Array, working_dtype
 from kmeans_dask.exact.sparse import SparseRows
 
 #: A matrix that is read whole is held as stored, as compressed rows, and with our types.
@@ -39,26 +41,44 @@ def checked_matrix(values: Array, indices: Array, starts: Array, shape: Any, nam
         and 0 <= indices.min(initial=0) <= indices.max(initial=0) < max(shape[1], 1)
     )
     if not is_sound:
-        raise DataError(
-            f"{name} is a damaged sparse matrix: its indices do not fit its values or its shape. "
-            "Restore or rewrite it."
-        )
-    return csr_array((values.astype(np.float64, copy=False), indices, starts), shape)
+        raise _damaged(name)
+    # SciPy takes neither 16-bit floats nor another byte order.
+    dtype = values.dtype.newbyteorder("=")
+    dtype = dtype if dtype.kind in "biu" else working_dtype(dtype)
+    return csr_array((values.astype(dtype, copy=False), indices, starts), shape)
+
+
+def _damaged(name: str) -> DataError:
+    return DataError(
+        f"{name} is a damaged sparse matrix: its indices do not fit its values or its shape. "
+        "Restore or rewrite it."
+    )
 
 
 def sparse_rows(matrix: Any, name: str) -> SparseRows:
-    """From any of SciPy's forms. The matrix is never changed."""
+    """From any of SciPy's forms. The matrix is never changed.
+
+    Repeated entries are added as `toarray` adds them: in their own type and in their stored order.
+    SciPy's own sort may change that order, so the entries are first sorted stably by column.
+    """
+    from scipy.sparse import coo_array
+
     check_numbers(matrix.dtype, name)
     if len(matrix.shape) != 2:
         raise DataError(f"{name} has shape {matrix.shape}. Reshape it to (rows, features).")
-    if getattr(matrix, "format", "") == "csc":
+    if matrix.format == "csc":
         matrix = _checked(matrix.T, name).T
     rows = _checked(matrix.tocsr(), name)
-    if not rows.has_canonical_format:
-        rows = rows.copy()
+    if matrix.format == "coo" and rows.nnz < matrix.nnz:
+        order = np.argsort(matrix.col, kind="stable")
+        places = matrix.row[order], matrix.col[order]
+        rows = coo_array((matrix.data[order], places), matrix.shape).tocsr()
+    elif not rows.has_canonical_format:
+        rows = rows.tocsc().tocsr()
         rows.sum_duplicates()
+    values = rows.data.astype(np.float64, copy=False)
     columns = rows.indices.astype(np.int32, copy=False)
-    return SparseRows(rows.data, columns, rows.indptr.astype(np.int64), int(rows.shape[1]))
+    return SparseRows(values, columns, rows.indptr.astype(np.int64), int(rows.shape[1]))
 
 
 def _checked(rows: Any, name: str) -> Any:
@@ -105,6 +125,25 @@ class SparseSource(StoredSource):
     def block_sizes(self, rows: int) -> BlockSizes:
         return regular_blocks(self.shape, (1,), rows)
 
+    def _row_lengths(self) -> Iterator[Array]:
+        values, indices, starts = self._layers
+        if self._by_column:
+            lengths = np.zeros(self.n_rows, np.int32)
+            for owners in _in_pieces(indices):
+                if not 0 <= owners.min() <= owners.max() < self.n_rows:
+                    raise _damaged(self.name)
+                np.add.at(lengths, owners, np.int32(1))
+            yield from np.split(lengths, range(0, self.n_rows, LENGTHS_AT_ONCE))
+            return
+        if starts.shape != (self.n_rows + 1,):
+            raise _damaged(self.name)
+        before = np.empty(0, np.int64)
+        for edges in _in_pieces(starts):
+            lengths, before = np.diff(edges, prepend=before), edges[-1:]
+            if lengths.min(initial=0) < 0 or edges[-1] > values.shape[0]:
+                raise _damaged(self.name)
+            yield lengths
+
     def read(self, region: Region) -> Any:
         if not self._is_loaded_whole:
             return self._rows_of(self._lines(region[0]))
@@ -134,6 +173,14 @@ class SparseSource(StoredSource):
 
     def fingerprint(self, content: bool) -> list[str]:
         return [layer.fingerprint(content) for layer in self._layers]
+
+
+def _in_pieces(layer: Layer) -> Iterator[Array]:
+    """The values of a one-dimensional array. Each stored chunk is read once."""
+    if layer.shape[0]:
+        yield from map(
+            layer.read, regions(regular_blocks(layer.shape, layer.unit, LENGTHS_AT_ONCE))
+        )
 
 
 class _Shared:

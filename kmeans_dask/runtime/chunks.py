@@ -1,5 +1,6 @@
 """Chunks: the runs of rows that a pass works on, one at a time."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kmeans_dask.data.row_sizes import RowSizes
 from kmeans_dask.data.source import Region, Source, region_shape, row_indices
 from kmeans_dask.exact.arrays import UNWEIGHTED, Array, ceil_div, frozen
 
@@ -72,17 +74,24 @@ class Chunk:
         return Chunk(self.source, self.span, rows, weights, reference, kept)
 
 
-def divide(spans: list[Span], count: int) -> list[list[Span]]:
-    """Up to `count` runs of about equal rows. A block is shared only if blocks are few."""
+def divide(spans: list[Span], count: int, row_sizes: RowSizes | None) -> list[list[Span]]:
+    """Up to `count` runs of about equal bytes. A block is shared only if blocks are few."""
+
+    def size_of(span: Span) -> int:
+        if row_sizes is None:
+            return span.n_rows
+        first = span.region[0].start
+        start, stop = row_sizes.bytes_before([first + span.start, first + span.stop])
+        return math.ceil(stop - start)
+
     by_block = spans[-1].block + 1 >= 2 * count
-    total = sum(span.n_rows for span in spans)
+    groups = itertools.groupby(spans, lambda span: span.block if by_block else span)
+    units = [list(group) for _, group in groups]
+    sizes = [sum(map(size_of, unit)) for unit in units]
     runs: dict[int, list[Span]] = {}
-    before = run = 0
-    for span in spans:
-        if span.start == 0 or not by_block:
-            n_rows = math.prod(region_shape(span.region)) if by_block else span.n_rows
-            twice_the_middle = 2 * before + n_rows
-            run = twice_the_middle * count // (2 * total)
-        runs.setdefault(run, []).append(span)
-        before += span.n_rows
+    before, total = 0, sum(sizes)
+    for unit, size in zip(units, sizes, strict=True):
+        twice_the_middle = 2 * before + size
+        runs.setdefault(twice_the_middle * count // (2 * total), []).extend(unit)
+        before += size
     return list(runs.values())

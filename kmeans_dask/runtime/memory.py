@@ -12,9 +12,11 @@ from dask.utils import format_bytes
 
 from kmeans_dask.data.cgroups import available_memory
 from kmeans_dask.data.dataset import Dataset, auto_chunk_rows
-from kmeans_dask.data.source import BlockSizes
+from kmeans_dask.data.row_sizes import RowSizes
+from kmeans_dask.data.source import BlockSizes, Source, regions
 from kmeans_dask.errors import MemoryLimitError
 from kmeans_dask.exact.arrays import ceil_div
+from kmeans_dask.runtime.chunks import spans_of
 
 #: Python with NumPy, Numba, Dask and Zarr loaded.
 _BASELINE = 300 * 2**20
@@ -43,6 +45,13 @@ class Load(NamedTuple):
     itemsize: int
     threads: int
     sparse_row_bytes: int | None = None  #: On average, if the rows are sparse.
+    row_sizes: RowSizes | None = None
+    has_weights: bool = False
+
+    @classmethod
+    def of(cls, dataset: Dataset, n_features: int, itemsize: int, threads: int) -> "Load":
+        rows, weighted = dataset.rows, "weights" in dataset.sources
+        return cls(n_features, itemsize, threads, rows.sparse_row_bytes, rows.row_sizes, weighted)
 
     @property
     def row_bytes(self) -> int:
@@ -153,20 +162,21 @@ def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan
         resident = dataset.nbytes if dataset.rows.in_memory else 0
         free = min(psutil.virtual_memory().available, limit - resident)
         modest_cache = max(_FOR_BOUNDS, _DEFAULT_SHARE * free)
-    # This comes first, because listing the blocks takes memory too.
+    # These checks come first, because listing the blocks takes memory too.
+    if resident_bytes := dataset.rows.resident_bytes:
+        purpose, remedy = "Loading this matrix whole", "store it as CSR in chunks, in Zarr or .h5ad"
+        MemoryPlan(limit, 0, 0).require(resident_bytes, purpose, remedy)
     n_chunks = ceil_div(dataset.rows.n_rows, dataset.chunk_rows)
     bookkeeping = 0
     if dataset.chunk_rows < auto_chunk_rows(dataset.rows):
         bookkeeping = n_chunks * _BYTES_PER_CHUNK
         purpose = f"Working in {n_chunks:,} chunks"
         MemoryPlan(limit, 0, 0).require(bookkeeping, purpose, "raise chunk_rows")
-    sizes = dataset.block_sizes()
+    sizes = dataset.read_sizes()
+    chunk_bytes = _chunk_bytes(dataset, sizes)
     for ahead in range(_useful_blocks_ahead(dataset, sizes), -1, -1):
-        working = (
-            bookkeeping
-            + dataset.rows.resident_bytes
-            + threads * _reading_bytes(dataset, sizes, ahead)
-        )
+        each_thread = chunk_bytes + _reading_bytes(dataset, sizes, ahead)
+        working = bookkeeping + resident_bytes + threads * each_thread
         if working <= _MOST_FOR_READING * limit:
             break
     spare = int(_USABLE * limit) - _BASELINE - working
@@ -180,21 +190,33 @@ def _useful_blocks_ahead(dataset: Dataset, sizes: BlockSizes) -> int:
     sources = dataset.sources.values()
     if not any(s.is_remote for s in sources) or any(s.reads_in_order for s in sources):
         return min(1, others)
-    block_bytes = math.prod(map(max, sizes)) * dataset.rows.bytes_read_per_row
+    block_bytes = _block_bytes(dataset.rows, sizes)
     return min(ceil_div(_BYTES_IN_FLIGHT, block_bytes), _MOST_BLOCKS_AHEAD, others)
 
 
+def _block_bytes(source: Source, sizes: BlockSizes) -> int:
+    """The bytes of the largest block. Dask computes its own blocks whole, however they are cut."""
+    if source.row_sizes:
+        return source.row_sizes.largest_block(source.own_blocks() or sizes[0])
+    return math.prod(map(max, sizes)) * source.bytes_read_per_row
+
+
+def _chunk_bytes(dataset: Dataset, sizes: BlockSizes) -> int:
+    """Work on a chunk takes two copies of its rows in float64, and six numbers for each row."""
+    rows, n_rows = dataset.rows, min(dataset.chunk_rows, dataset.rows.n_rows)
+    if rows.row_sizes is None:
+        return n_rows * (2 * rows.row_bytes(8) + 6 * 8)
+    spans = (s for block in enumerate(regions(sizes)) for s in spans_of(*block, dataset.chunk_rows))
+    return 2 * rows.row_sizes.largest_block([span.n_rows for span in spans]) + n_rows * 6 * 8
+
+
 def _reading_bytes(dataset: Dataset, sizes: BlockSizes, ahead: int) -> int:
-    """A thread holds a block, those ahead of it, each of those as stored too, and a chunk."""
-    rows, in_flight = dataset.rows, max(1, ahead)
-    stored = [source for source in dataset.sources.values() if not source.in_memory]
-    row_bytes = sum((1 + ahead + in_flight * s.decodes) * s.bytes_read_per_row for s in stored)
-    # Two copies of the rows in float64, and six numbers for each.
-    chunk = min(dataset.chunk_rows, rows.n_rows) * (2 * rows.row_bytes(8) + 6 * 8)
-    return (
-        chunk
-        + sum(source.reader_bytes for source in stored)
-        + math.prod(map(max, sizes)) * row_bytes
+    """A thread holds a block, those ahead of it, and each of those as stored too."""
+    in_flight = max(1, ahead)
+    return sum(
+        source.reader_bytes + (1 + ahead + in_flight * source.decodes) * _block_bytes(source, sizes)
+        for source in dataset.sources.values()
+        if not source.in_memory
     )
 
 

@@ -19,7 +19,7 @@ _OVERVIEW_SIDE = 800
 
 class Output(NamedTuple):
     result: PerRow
-    target: Any  #: A Zarr array whose chunks are the input's blocks.
+    target: Any  #: A Zarr array whose chunks are the input's blocks, before any is cut up.
 
 
 class _Stretch(NamedTuple):
@@ -50,6 +50,15 @@ class WriteRows(Pass[_Written, Array | None]):
     @property
     def _stride(self) -> int:
         return ceil_div(max(self._shape[-2:]), _OVERVIEW_SIDE)
+
+    def placed(self, span: Span) -> Span:
+        """A span's place in the target's chunks. A table's chunk may hold several blocks."""
+        if len(span.region) > 1:
+            return span
+        side = self.outputs[0].target.chunks[0]
+        block, offset = divmod(span.region[0].start, side)
+        rows = slice(block * side, min((block + 1) * side, self._shape[0]))
+        return Span(block, (rows,), offset + span.start, offset + span.stop)
 
     def start(self, workspace: Workspace) -> Accumulator[_Written]:
         return _BlockWriter(self, workspace)
@@ -118,14 +127,16 @@ class _BlockWriter(Accumulator[_Written]):
         self._blocks: list[Array] = []
 
     def add(self, chunk: Chunk) -> None:
-        span, results = chunk.span, [output.result for output in self._pass.outputs]
+        span, results = self._pass.placed(chunk.span), [out.result for out in self._pass.outputs]
         if self._covered is None or self._covered.block != span.block:
             self._flush()
             self._covered = span
             self._blocks = [result.gaps(math.prod(region_shape(span.region))) for result in results]
         self._covered = self._covered._replace(stop=span.stop)
         for block, result in zip(self._blocks, results, strict=True):
-            block[chunk.within_block] = result.of(chunk, self._workspace)
+            block[span.start - chunk.span.start :][chunk.within_block] = result.of(
+                chunk, self._workspace
+            )
 
     def _flush(self) -> None:
         if span := self._covered:

@@ -2,18 +2,22 @@
 
 import tracemalloc
 
+import anndata
 import dask
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import zarr
 
 import kmeans_dask
 from kmeans_dask import KMeans, MiniBatchKMeans, open_points
 from kmeans_dask.data.sparse_sources import sparse_rows
 from kmeans_dask.devices import DEVICES, SPARSE_DEVICES
-from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.errors import DataError, MemoryLimitError, SettingError
 from kmeans_dask.exact.sparse import dense
+from kmeans_dask.runtime import parts, reading
 from support import STREAMED, bits_of, documents
 
 PLAIN, SPARSE = DEVICES["numpy"], SPARSE_DEVICES["cpu"]
@@ -184,3 +188,118 @@ def test_memory_follows_the_values_and_the_centres():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2000 * 50_000 * 8 / 10
+
+
+def in_source(kind, matrix, folder, block_rows=7):
+    """What a user would pass for the matrix, stored as it is: repeated entries stay."""
+    path = folder / f"x.{kind}"
+    if kind == "npz":
+        sp.save_npz(path, matrix, compressed=False)
+    elif kind == "h5ad":
+        with h5py.File(path, "w") as file:
+            anndata.io.write_elem(file, "X", matrix)
+    elif kind == "zarr":
+        options = {"chunks": (2**16,), "compressors": None}
+        anndata.io.write_elem(zarr.open_group(path), "X", matrix, dataset_kwargs=options)
+        return path / "X"
+    elif kind == "dask":
+        starts = range(0, matrix.shape[0], block_rows)
+        blocks = [matrix[start : start + block_rows] for start in starts]
+        chunks = tuple(block.shape[0] for block in blocks), matrix.shape[1:]
+        graph = {(str(path), i, 0): block for i, block in enumerate(blocks)}
+        return da.Array(graph, str(path), chunks, meta=matrix[:0, :0])
+    return matrix if kind == "scipy" else path
+
+
+SOURCES = [
+    *((kind, form) for kind in ("scipy", "npz", "h5ad", "zarr") for form in ("csr", "csc")),
+    ("scipy", "coo"),
+    ("dask", "csr"),
+]
+
+
+@pytest.mark.parametrize(("kind", "form"), SOURCES)
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float32"])
+def test_repeated_entries_give_what_toarray_gives(kind, form, dtype, tmp_path):
+    rng = np.random.default_rng(0)
+    values = rng.random(400) * 120 * (rng.random(400) < 0.4)
+    entries = values.astype(dtype), rng.integers(10, size=400)
+    compressed = sp.csc_array if form == "csc" else sp.csr_array
+    matrix = compressed((*entries, np.arange(0, 401, 40)), (10, 10)).asformat(form)
+    expected = matrix.toarray().astype(float)
+
+    def init(rows, n_clusters, random_state):
+        np.testing.assert_array_equal(rows.toarray(), expected)
+        return expected[:1]
+
+    model = KMeans(1, init=init).fit(in_source(kind, matrix, tmp_path))
+    np.testing.assert_allclose(model.cluster_centers_[0], expected.mean(axis=0))
+
+
+def short_then_long(n_short, n_long, length, n_features):
+    lengths = np.repeat([1, length], [n_short, n_long])
+    starts = np.append(0, np.cumsum(lengths))
+    columns = (np.arange(starts[-1]) % length).astype(np.int32)
+    columns[:n_short] = np.arange(n_short) % 3
+    values = np.random.default_rng(0).integers(1, 9, len(columns)).astype(np.float32)
+    return sp.csr_array((values, columns, starts), (len(lengths), n_features))
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [("scipy", "csr"), ("npz", "csc"), ("h5ad", "csr"), ("zarr", "csr"), ("dask", "csr")],
+)
+def test_long_rows_are_read_in_blocks_of_bounded_bytes(kind, form, tmp_path, monkeypatch):
+    matrix = short_then_long(6000, 900, 2000, 2000)  # The last quarter of the rows takes 21 MB.
+    data, sizes = in_source(kind, matrix.asformat(form), tmp_path, 2300), []
+    start = matrix[[0, 1, 6000]].toarray()
+    expected = KMeans.from_centers(start)
+    labels = expected.predict(matrix.toarray())
+
+    def cut(block, span, original=reading.cut):
+        sizes.append(block["rows"].nbytes)
+        return original(block, span)
+
+    monkeypatch.setattr(parts, "cut", cut)
+    monkeypatch.setattr(reading, "cut", cut)
+    with dask.config.set(num_workers=3):
+        kmeans_dask.write_labels(expected, data, tmp_path / "labels.zarr")
+    np.testing.assert_array_equal(zarr.open_group(tmp_path / "labels.zarr")["labels"], labels)
+    np.testing.assert_array_equal(expected.predict(data), labels)
+    assert max(sizes) < 12 * 2**20
+    assert open_points(data).nbytes == pytest.approx(12 * matrix.nnz, rel=0.01)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_bit_depends_on_where_long_rows_are_cut(seed, tmp_path, monkeypatch):
+    rng = np.random.default_rng(seed)
+    densities = np.repeat(rng.permutation([0] * 3 + [0.002] * 7 + [0.9] * 2), 25)
+    rows = rng.random((300, 200)) * (rng.random((300, 200)) < densities[:, None])
+    rows[rng.integers(300, size=3), 0] = np.nan
+    matrix, weights = sp.csr_array(rows), rng.random(300)
+    settings = {"n_clusters": 3, "init": "random", "max_iter": 3, "missing": "skip"}
+    expected = KMeans(**settings).fit(matrix, sample_weight=weights)
+    monkeypatch.setattr("kmeans_dask.data.dataset._CHUNK_VALUES", 1)
+    monkeypatch.setattr("kmeans_dask.data.row_sizes._BYTES_BETWEEN_MARKS", 1000)
+    data = in_source(["scipy", "npz", "dask"][seed % 3], matrix, tmp_path, 110)
+    points = open_points(data, weights=weights, missing="skip", chunk_rows=40)
+    assert len(points.dataset.read_sizes()[0]) > len(points.block_sizes[0])
+    with dask.config.set(num_workers=1 + seed):
+        model = KMeans(**settings).fit(points)
+        kmeans_dask.write_labels(model, points, tmp_path / "labels.zarr")
+    assert bits_of(model) == bits_of(expected)
+    written = zarr.open_group(tmp_path / "labels.zarr")["labels"]
+    np.testing.assert_array_equal(written, expected.labels_)
+
+
+def test_the_plan_counts_the_longest_rows_and_the_largest_dask_block(tmp_path):
+    matrix = short_then_long(200_000, 1000, 2000, 2000)
+    model, limit = KMeans(2), 10**10
+    points = open_points(matrix)
+    needed = kmeans_dask.project_memory(model, points, threads=1, limit=limit).least
+    # The first centres are sought on a sample that favours far rows, so it takes every long one.
+    assert needed - points.memory(1, limit).least > 12 * 1000 * 2000
+    lazy = in_source("dask", matrix, tmp_path, 50_000)
+    assert open_points(lazy).memory(1, limit).working > 2 * 12 * 1000 * 2000
+    with pytest.raises(MemoryLimitError, match="smaller chunks"):
+        open_points(lazy).memory(6, 700 * 10**6)

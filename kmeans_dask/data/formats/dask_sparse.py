@@ -9,25 +9,35 @@ import numpy as np
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
 from kmeans_dask.data.grids import is_transposed, picked_columns
 from kmeans_dask.data.request import Request
-from kmeans_dask.data.source import BlockSizes, SuppliedSource, regions, sparse_row_bytes
+from kmeans_dask.data.row_sizes import RowSizes
+from kmeans_dask.data.source import BlockSizes, SuppliedSource, regions
 from kmeans_dask.data.sparse_sources import sparse_rows
 from kmeans_dask.errors import DataError
+from kmeans_dask.exact.arrays import ceil_div
 from kmeans_dask.exact.sparse import SparseRows, joined
 
 
-def _band(number: int, shape: tuple[int, int], dtype: Any, *blocks: Any) -> SparseRows:
-    """The blocks that share some rows. Dask does not enforce what it declares of them."""
+def _joined_blocks(number: int, shape: tuple[int, int], dtype: Any, *blocks: Any) -> Any:
+    """The blocks that share some rows, as CSR. Dask does not enforce what it declares of them."""
     import scipy.sparse
 
-    name = f"Block {number} of X"
     blocks = tuple(b.tocsr() if hasattr(b, "tocsr") else scipy.sparse.csr_array(b) for b in blocks)
     matrix = scipy.sparse.hstack(blocks, "csr") if blocks[1:] else blocks[0]
     if matrix.shape != shape or not np.can_cast(matrix.dtype, dtype):
         raise DataError(
-            f"{name} has shape {matrix.shape} and type {matrix.dtype}, but its Dask array declares "
-            f"{shape} and {dtype}. Give the true `chunks` and `dtype` where the array is made."
+            f"Block {number} of X has shape {matrix.shape} and type {matrix.dtype}, but its Dask "
+            f"array declares {shape} and {dtype}. Give the true `chunks` and `dtype` where the "
+            "array is made."
         )
-    return sparse_rows(matrix, name)
+    return matrix
+
+
+def _band(number: int, *arguments: Any) -> SparseRows:
+    return sparse_rows(_joined_blocks(number, *arguments), f"Block {number} of X")
+
+
+def _sizes_of_band(*arguments: Any) -> RowSizes:
+    return RowSizes.of(np.diff(_joined_blocks(*arguments).indptr))
 
 
 def _cut(rows: slice, *bands: SparseRows) -> SparseRows:
@@ -36,12 +46,17 @@ def _cut(rows: slice, *bands: SparseRows) -> SparseRows:
 
 class DaskSparseSource(SuppliedSource):
     def __init__(self, array: Any) -> None:
-        """It computes the first block, to learn how full the rows are."""
+        """It computes every block, to learn how long the rows are. No one block can tell that."""
+        import dask
+
         super().__init__(array, "X")
         self._chunks = array.chunks[0]
-        first = next((i for i, size in enumerate(self._chunks) if size), 0)
-        counts = array.blocks[first].map_blocks(_count, chunks=(1, 1), meta=np.empty((0, 0), int))
-        self.sparse_row_bytes = sparse_row_bytes(int(counts.sum().compute()), self._chunks[first])
+        pieces = (
+            dask.delayed(_sizes_of_band)(i, (size, self.n_features), self.dtype, *blocks)
+            for i, (size, blocks) in enumerate(zip(self._chunks, array.to_delayed(), strict=True))
+        )
+        self.row_sizes = sizes = RowSizes.joined(dask.compute(*pieces))
+        self.sparse_row_bytes = ceil_div(int(sizes.totals[-1]), max(self.n_rows, 1))
 
     def block_sizes(self, rows: int) -> BlockSizes:
         return (self.own_blocks(),)
@@ -72,10 +87,6 @@ class DaskSparseSource(SuppliedSource):
 
 def _same(block: Any) -> Any:
     return block
-
-
-def _count(block: Any) -> Any:
-    return np.array([[getattr(block, "nnz", block.size)]])
 
 
 class DaskSparseFormat(Format):

@@ -97,7 +97,7 @@ class Executor(ABC):
 
     def _divide(self) -> list[list[Span]]:
         dataset, threads = self.dataset, self.resources.threads
-        blocks = regions(dataset.block_sizes())
+        blocks = regions(dataset.read_sizes())
         part_bytes = _PART_BYTES if self._holds_supply else _STREAMED_PART_BYTES
         per_thread = ceil_div(dataset.nbytes, part_bytes * threads)
         if not self._supply.blocks:
@@ -105,7 +105,7 @@ class Executor(ABC):
             movable = min(self._movable_parts, len(blocks) // (2 * threads))
             per_thread = max(min(per_thread, _ENOUGH_PARTS // threads), movable, 1)
         spans = [s for block in enumerate(blocks) for s in spans_of(*block, dataset.chunk_rows)]
-        return divide(spans, threads * per_thread)
+        return divide(spans, threads * per_thread, dataset.rows.row_sizes)
 
     def _parts_of(self, runs: list[list[Span]]) -> list[Part]:
         reader, family = Reader(self.dataset, self.device), self._spill.name.family
@@ -251,8 +251,7 @@ class Executor(ABC):
         rows = self.dataset.rows
         itemsize = 8 if steps else working_dtype(rows.dtype).itemsize
         width = width_after(steps, rows.n_features)
-        threads = self.resources.threads_each
-        return Load(width, itemsize, threads, rows.sparse_row_bytes)
+        return Load.of(self.dataset, width, itemsize, self.resources.threads_each)
 
     def keeping(self, steps: Steps) -> Keeping:
         """What the parts keep from a read of the rows after `steps`."""

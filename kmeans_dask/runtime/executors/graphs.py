@@ -29,7 +29,7 @@ class Supply(NamedTuple):
         supply = cls({}, {})
         for role, source in dataset.sources.items():
             if isinstance(source, SuppliedSource):
-                graph, supply.blocks[role] = source.supply(sizes or dataset.block_sizes())
+                graph, supply.blocks[role] = source.supply(sizes or dataset.read_sizes())
                 supply.graph.update(graph)
         return supply
 

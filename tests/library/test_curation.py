@@ -15,6 +15,7 @@ from kmeans_dask import (
     sample_clusters,
 )
 from kmeans_dask.analysis.curation import copies
+from kmeans_dask.devices.cpu.device import CpuDevice
 from kmeans_dask.errors import DataWarning, SettingError
 from kmeans_dask.runtime import regrouping
 from support import blobs, column, store
@@ -122,3 +123,47 @@ def test_a_kernel_has_no_duplicates():
     X = blobs(200)[0]
     with pytest.raises(SettingError, match="without a kernel"):
         find_duplicates(KernelKMeans(2, n_components=30).fit(X), X)
+
+
+@pytest.mark.parametrize("noise", [0, 0.005])
+@pytest.mark.parametrize("n_groups", [1, 5])
+def test_the_work_on_large_groups_of_copies_grows_with_the_rows(n_groups, noise, monkeypatch):
+    pairs, first_within = [], CpuDevice.first_within
+
+    def counted(device, rows, others, stops, *rest):
+        pairs[-1] += stops.sum()
+        return first_within(device, rows, others, stops, *rest)
+
+    monkeypatch.setattr(CpuDevice, "first_within", counted)
+    for size in (3000, 15_000):
+        X = np.repeat(np.eye(5)[:n_groups], size, axis=0)
+        X += np.random.default_rng(0).uniform(0, noise, X.shape)
+        pairs.append(0)
+        found = find_duplicates(KMeans.from_centers(X[:1]), X)
+        firsts = np.arange(len(X)) // size * size
+        np.testing.assert_array_equal(found, np.where(np.arange(len(X)) > firsts, firsts, -1))
+    assert pairs[1] < 7 * pairs[0]
+
+
+def test_copies_that_fill_many_runs_are_read_a_few_times(monkeypatch):
+    X, reads, read = np.ones((4000, 2)), [], copies._Piece.read
+    monkeypatch.setattr(regrouping, "_MOST_RUN_BYTES", 3200)
+    monkeypatch.setattr(copies._Piece, "read", lambda own: reads.append(own) or read(own))
+    found = find_duplicates(KMeans.from_centers(X[:1]), open_points(X, chunk_rows=100))
+    assert found.tolist() == [-1] + [0] * 3999
+    assert len(reads) <= 3 * 40
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("seed", range(12))
+def test_groups_that_touch_give_the_duplicates_of_a_brute_force_search(metric, seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(copies, "_BLOCK_ROWS", 16)
+    monkeypatch.setattr(copies, "_FEWEST_FOR_GROUPING", 1)
+    monkeypatch.setattr(regrouping, "_MOST_RUN_BYTES", 6000)
+    groups = np.argsort(np.arange(600) + rng.normal(0, 10 * seed, 600)) // 50
+    noise = rng.choice([0, 0.1, 0.4], 12)[groups, None] * rng.normal(size=(600, 2))
+    X = rng.uniform(0, 5, (12, 2))[groups] + noise
+    model = KMeans.from_centers(X[:1], metric=metric)
+    found = find_duplicates(model, open_points(X, chunk_rows=50), 0.5)
+    np.testing.assert_array_equal(found, by_brute_force(X, np.zeros(600), 0.5, metric))

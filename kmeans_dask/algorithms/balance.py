@@ -3,6 +3,7 @@
 After each pass the centres move, and the offsets are solved for on a fixed sample. The pass's exact
 sizes correct the sample's, so its error is only that of the rows that change cluster. A small input
 is its own sample. For a large one, the last offsets come from the rows nearest to the borders.
+Equal rows share a label, so where they lie on a border, `parting.py` searches for other offsets.
 """
 
 import functools
@@ -13,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.algorithms.lowest import Entries, LowestByGroup
+from kmeans_dask.algorithms.lowest import Entries, LowestByGroup, ranks_within
 from kmeans_dask.algorithms.means import MeanUpdater
 from kmeans_dask.algorithms.outcomes import Outcome, outcome_of
-from kmeans_dask.algorithms.parting import with_groups_whole
+from kmeans_dask.algorithms.parting import most_even, with_groups_whole
 from kmeans_dask.algorithms.pricing import Sizes, price
 from kmeans_dask.algorithms.profile import profile
 from kmeans_dask.algorithms.sampling import Draw, Sample, draw, draw_need
@@ -46,10 +47,15 @@ _BORDER_COVER = 4
 _NEXT_CLUSTERS, _LISTS, _ROWS_PER_LIST = 3, 16, 8
 #: Passes that may go into the last offsets.
 _MOST_ATTEMPTS = 60
+#: A pass usually halves the error. Sizes that so many did not improve will not come within one.
+_MOST_IDLE_ATTEMPTS = 8
 #: When equal rows lie on a border: searches for one pass, and the passes in which they may fail.
 _MOST_SEARCHES, _MOST_FAILURES = 8, 3
 #: Centres then move by this share of the rows' spread, so that a border meets one group at a time.
 _JOSTLE = 2.0**-14
+#: An offset of this many times the rows' squared spread leaves a distance only 22 of its 52 bits,
+#: which cannot tell a cluster's rows apart.
+_LARGEST_OFFSET = 2.0**30
 #: Bytes for a sampled row in the solver: its candidates in several forms, and their heaps.
 _SOLVER_BYTES = 900
 
@@ -78,6 +84,9 @@ class Bounds(NamedTuple):
 
     def excess(self, sizes: Array) -> int:
         return int(max(self.least - sizes.min(), sizes.max() - self.most, 0))
+
+    def errors(self, sizes: Array) -> Array:
+        return np.square(sizes - np.clip(sizes, self.least, self.most), dtype=float)
 
     def for_sample(self, sampled: Array, actual: Array, stride: float) -> Sizes:
         """Each sampled row stands for `stride` rows. The sizes are those under one assigner."""
@@ -118,29 +127,54 @@ class Balancer:
     bounds: Bounds
     k: int
     seed: int
+    is_strict: bool  #: Whether the caller gave the bounds, so that missing them is an error.
+    is_on_sample: bool = False  #: Whether the view holds another balancer's `_rows`.
+
+    @functools.cached_property
+    def _sample(self) -> Array:
+        """The sampled rows, padded."""
+        wanted = Draw.uniform(self.view, _sample_rows(self.k), derive(self.seed, "balance"))
+        return padded(draw(self.view, wanted).rows)
 
     @functools.cached_property
     def _rows(self) -> Array:
-        """The sample, padded."""
-        wanted = Draw.uniform(self.view, _sample_rows(self.k), derive(self.seed, "balance"))
-        return padded(draw(self.view, wanted).rows)
+        """The sample, in which a group of equal rows is cut down to the size of one cluster."""
+        rows, stride = self._sample, profile(self.view).n_rows / len(self._sample)
+        direction = uniforms(self.seed, np.arange(rows.shape[1]))[None]
+        marks = self.view.device.costs(rows, direction)[:, 0]
+        values, counts = np.unique(marks, return_counts=True)
+        same = rows[marks == values[counts.argmax()]]
+        count = np.count_nonzero((same == same[0]).all(axis=1))
+        # Five standard deviations of the sample's count.
+        surely = count if stride == 1 else (count - 5 * math.sqrt(count)) * stride
+        if surely <= self.bounds.most or self.is_on_sample:
+            return rows
+        if self.is_strict or len(counts) < self.k:
+            raise self._cannot_part(f"about {round(count * stride):,} rows are equal")
+        # The largest groups take one cluster each, and the other clusters share the rest.
+        largest = np.sort(counts)[::-1][: self.k]
+        size = ((len(rows) - largest.cumsum() + largest) // np.arange(self.k, 0, -1)).min()
+        order = np.argsort(marks, kind="stable")
+        return rows[np.sort(order[ranks_within(marks[order]) < size])]
+
+    @property
+    def _has_oversized_group(self) -> bool:
+        return len(self._rows) < len(self._sample)
 
     @property
     def _stride(self) -> float:
         return profile(self.view).n_rows / len(self._rows)
 
     def begin(self, centres: Array) -> Descent:
-        self._check_equal_rows()
         assigner = Offsets(centres, self.metric, {"prices": np.zeros(self.k + 1)})
         for rows in (self._rows[: ceil_div(len(self._rows), _FIRST_SHARE)], self._rows):
-            least, most = self._bounds_for(len(rows))
-            sizes = Sizes(np.full(self.k, least), np.full(self.k, most))
-            assigner = price(assigner, rows, sizes, self.view.device).assigner
+            assigner = price(assigner, rows, self._sizes_for(rows), self.view.device).assigner
         descent = Descent(centres, centres, structure=assigner.structure)
         if self._stride > 1:
             rows, cache = self._rows[:, :-1], self.view.executor.memory.cache
             with sample_view(rows, np.ones(1), self.k, self.view.device, cache) as view:
-                on_sample = replace(self, view=view, bounds=self._bounds_for(len(rows)))
+                bounds = self._bounds_for(len(rows))
+                on_sample = replace(self, view=view, bounds=bounds, is_on_sample=True)
                 *_, last = on_sample.descend(descent, _SAMPLE_ITERATIONS, 0, 0)
             descent = Descent(last.centres, last.centres, structure=last.structure)
         return descent
@@ -151,23 +185,15 @@ class Balancer:
             self.bounds.least * n_rows // whole, ceil_div(self.bounds.most * n_rows, whole)
         )
 
-    def _check_equal_rows(self) -> None:
-        """The attempts at the end would find this too, but only after the whole fit."""
-        direction = uniforms(self.seed, np.arange(self._rows.shape[1]))[None]
-        marks = self.view.device.costs(self._rows, direction)[:, 0]
-        values, counts = np.unique(marks, return_counts=True)
-        same = self._rows[marks == values[counts.argmax()]]
-        count = np.count_nonzero((same == same[0]).all(axis=1))
-        # Five standard deviations of the sample's count.
-        surely = count if self._stride == 1 else (count - 5 * math.sqrt(count)) * self._stride
-        if surely > self.bounds.most:
-            raise self._cannot_part(f"about {round(count * self._stride):,} rows are equal")
+    def _sizes_for(self, rows: Array) -> Sizes:
+        return Sizes(*(np.full(self.k, bound) for bound in self._bounds_for(len(rows))))
 
     def _cannot_part(self, cause: str) -> DataError:
+        remedy = "Widen size_min and size_max" if self.is_strict else "Ask for fewer clusters"
         return DataError(
             f"No {self.k:,} clusters of {self.view.dataset.rows.name} were found with "
             f"{self.bounds.least:,} to {self.bounds.most:,} rows each: {cause}, and equal rows "
-            "cannot be parted. Widen size_min and size_max, or remove the duplicates."
+            f"cannot be parted. {remedy}, or remove the duplicates."
         )
 
     def descend(
@@ -190,19 +216,28 @@ class Balancer:
 
     def _targets(self, counted: Offsets, sizes: Array, rows: Array, stride: float) -> Sizes:
         """For some of the rows. `sizes` are those of all the rows under `counted`."""
+        if self._has_oversized_group:  # The bounds cannot hold, so exact sizes correct nothing.
+            return self._sizes_for(rows)
         search = self.view.device.search(counted.lifted.centres, n_rows=len(rows))
         sampled = np.bincount(search.nearest(rows), minlength=self.k)
         return self.bounds.for_sample(sampled, sizes, stride)
 
     def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
-        """With offsets under which every row's label meets the bounds."""
-        assigner = Offsets(descent.centres, self.metric, descent.structure)
-        n_failures = 0
+        """With offsets that meet the bounds or, unless those are strict, come nearest to them."""
+        start = Offsets(descent.centres, self.metric, descent.structure)
+        found = None if self._has_oversized_group else self._within_bounds(start)
+        assigner, outcome = found or self._most_even(start)
+        return replace(descent, centres=assigner.centres, structure=assigner.structure), outcome
+
+    def _within_bounds(self, assigner: Offsets) -> tuple[Offsets, Outcome] | None:
+        n_failures, excesses = 0, []
         for attempt in range(_MOST_ATTEMPTS):
             outcome = outcome_of(self.view, assigner)
             if not (excess := self.bounds.excess(outcome.sizes)):
-                found = replace(descent, centres=assigner.centres, structure=assigner.structure)
-                return found, outcome
+                return assigner, outcome
+            excesses.append(excess)
+            if not self.is_strict and attempt - np.argmin(excesses) == _MOST_IDLE_ATTEMPTS:
+                break
             rows, stride, seed = self._rows, 1, derive(self.seed, "border", attempt)
             if self._stride > 1:
                 stride = ceil_div(_BORDER_COVER * excess, _border_rows(self.k))
@@ -215,9 +250,24 @@ class Balancer:
                 assigner, n_failures = whole or assigner, n_failures + (whole is None)
             if n_failures == _MOST_FAILURES:
                 break
-        raise self._cannot_part(
-            "equal rows lie on the borders, or a far outlier makes them seem so"
-        )
+        return None
+
+    def _most_even(self, start: Offsets) -> tuple[Offsets, Outcome]:
+        assigner = most_even(self.view, start, self.bounds.errors, derive(self.seed, "even"))
+        outcome = outcome_of(self.view, assigner)
+        if self.bounds.excess(outcome.sizes):
+            squares = self.view.device.costs(self._rows, np.median(self._rows, axis=0)[None])
+            if 0 < _LARGEST_OFFSET * np.median(np.unique(squares)) < np.ptp(start.prices[:-1]):
+                raise DataError(
+                    f"{self.view.dataset.rows.name} has an outlier so far from the other rows that "
+                    "float64 cannot balance the cluster that holds it. Remove the outlier, or "
+                    "take the logarithm of its column with `log`."
+                )
+            if self.is_strict:
+                raise self._cannot_part(
+                    f"the most even sizes were {outcome.sizes.min():,} to {outcome.sizes.max():,}"
+                )
+        return assigner, outcome
 
     def _without_ties(self, tied: Offsets, rows: Array, sizes: Sizes, seed: int) -> Offsets | None:
         """If `rows` are all the rows, each search starts from the last one's means."""

@@ -1,22 +1,49 @@
 """Offsets that keep equal rows together, where the best assignment would part them.
 
-That is a packing problem, so this is a search. A cluster outside its bounds moves its price just
-past the groups of rows that must go or come, and a random way on towards the next. As in an
-auction, that makes its neighbours pass the trouble on, and not always straight back.
+That is a packing problem, so there are two searches. `with_groups_whole` is an auction, which is
+quick where the bounds leave room: a cluster outside them moves its price just past the groups that
+must go or come, and a random way on towards the next. Where it fails, `most_even` lowers the sum of
+the squared distances of the sizes from their bounds, by a local search that also moves the centres.
 """
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from kmeans_dask.algorithms.lowest import ranks_within
 from kmeans_dask.algorithms.pricing import CANDIDATES, Sizes
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.exact.draws import uniforms
-from kmeans_dask.model.offsets import Offsets
+from kmeans_dask.exact.draws import derive, uniforms
+from kmeans_dask.model.offsets import Offsets, padded
+from kmeans_dask.runtime.chunks import Chunk
+from kmeans_dask.runtime.memory import Load, Need
+from kmeans_dask.runtime.passes import ChunkPass, Workspace
+from kmeans_dask.runtime.view import View
 
+#: Each size's squared distance from the bounds.
+Errors = Callable[[Array], Array]
 #: Where the bounds leave room for a group, a few bids of each cluster are enough.
 _BIDS_PER_CLUSTER = 40
 #: Prices first move by up to this share of the costs, far above rounding, to break every tie.
 _NOISE = 2.0**-30
+#: Scans that `most_even` may take, and how many in a row may bring no gain.
+_MOST_SCANS, _MOST_IDLE_SCANS = 16, 3
+#: Steps of each cluster between two scans. A scan also corrects the errors of the sample.
+_STEPS_PER_CLUSTER = 30
+#: Groups that a scan keeps of each cluster.
+_GROUPS_PER_CLUSTER = 256
+#: A step tilts a border past up to so many groups, of which some go and others come.
+_GROUPS_PER_STEP = 16
+#: A centre stays within this fraction of a cluster's radius from where the fit left it. So its own
+#: move adds about 4% to the inertia at most. One step takes up to a third of that way.
+_LARGEST_MOVE = 0.2
+#: Within this fraction, which adds 0.1%, a centre also moves for no gain. That passes a surplus on
+#: from cluster to cluster, until it meets a deficit.
+_FREE_MOVE = 0.03
 
 
 def with_groups_whole(
@@ -28,8 +55,7 @@ def with_groups_whole(
     candidates, totals = search.nearest_few(rows, min(CANDIDATES, k))
     draws = uniforms(seed, np.arange(2 * k * (1 + _BIDS_PER_CLUSTER))).reshape(-1, 2)
     rises = draws[:k, 0] * _NOISE * float(device.total(totals[:, -1])) / len(rows)
-    by_cluster = np.argsort(candidates.ravel(), kind="stable") // candidates.shape[1]
-    listing = np.split(by_cluster, np.bincount(candidates.ravel(), minlength=k).cumsum()[:-1])
+    listing = _rows_by_candidate(candidates, k)
 
     def homes_of(which: Array) -> Array:
         return candidates[which, (totals[which] + rises[candidates[which]]).argmin(axis=1)]
@@ -63,3 +89,148 @@ def _bid(limits: Array, wanted: int, is_growing: bool, share: float) -> float | 
     gap = np.count_nonzero(sizes >= wanted) - 1 if is_growing else np.count_nonzero(sizes > wanted)
     low, high = steps[np.clip(gap, 0, len(sizes) - 1) :][:2]
     return float(low + (high - low) * share)
+
+
+def _rows_by_candidate(candidates: Array, k: int) -> list[Array]:
+    rows = np.argsort(candidates.ravel(), kind="stable") // candidates.shape[1]
+    return np.split(rows, np.bincount(candidates.ravel(), minlength=k).cumsum()[:-1])
+
+
+class _Groups(NamedTuple):
+    """Groups of equal rows."""
+
+    rows: Array
+    counts: Array
+    candidates: Array  #: The nearest clusters, of which the first is the group's own.
+    margins: Array  #: How much more the second costs than the first, with the offsets.
+    draws: Array  #: A random number that depends only on the row's values.
+
+    def take(self, which: Array) -> "_Groups":
+        return _Groups(*(values[which] for values in self))
+
+
+@dataclass(frozen=True, eq=False)
+class _SampleGroups(ChunkPass[tuple[_Groups, Array], tuple[_Groups, Array]]):
+    """A priority sample of each cluster's groups, and the exact sizes of the clusters.
+
+    It keeps all groups near a border, and fewer the farther they are. Each count is scaled up to
+    stand for the groups that were left out.
+    """
+
+    assigner: Offsets
+    seed: int
+
+    def compute(self, chunk: Chunk, workspace: Workspace) -> tuple[_Groups, Array]:
+        k, device, rows = self.assigner.n_clusters, workspace.device, chunk.rows
+        search = self.assigner.lifted.search(device)
+        candidates, totals = search.nearest_few(padded(rows), min(CANDIDATES, k))
+        # Only equal rows are equally far from a random point, and from their centre.
+        point = uniforms(self.seed, np.arange(rows.shape[1]))[None]
+        marks = device.costs(rows, point)[:, 0].view(np.int64) + totals[:, 0].view(np.int64)
+        margins, draws = totals[:, 1] - totals[:, 0], uniforms(self.seed, marks)
+        groups = _Groups(rows, np.ones(len(rows)), candidates, margins, draws)
+        return self._lowest(groups), np.bincount(candidates[:, 0], minlength=k)
+
+    def merge(self, a: tuple[_Groups, Array], b: tuple[_Groups, Array]) -> tuple[_Groups, Array]:
+        both = _Groups(*map(np.concatenate, zip(a[0], b[0], strict=True)))
+        return self._lowest(both), a[1] + b[1]
+
+    def _lowest(self, groups: _Groups) -> _Groups:
+        """A group that is kept at the end was kept in every chunk, so its count is exact."""
+        homes = groups.candidates[:, 0]
+        order = np.lexsort((groups.draws, groups.margins * groups.draws, homes))
+        starts = np.flatnonzero(np.diff(groups.draws[order], prepend=-1))
+        counts = np.add.reduceat(groups.counts[order], starts)
+        is_kept = ranks_within(homes[order[starts]]) < _GROUPS_PER_CLUSTER
+        return groups.take(order[starts[is_kept]])._replace(counts=counts[is_kept])
+
+    def finish(self, partial: tuple[_Groups, Array]) -> tuple[_Groups, Array]:
+        groups, sizes = partial
+        homes, priorities = groups.candidates[:, 0], groups.margins * groups.draws
+        is_last = (ranks_within(homes) == _GROUPS_PER_CLUSTER - 1) & (priorities > 0)
+        cutoffs = np.full(len(sizes), np.inf)
+        cutoffs[homes[is_last]] = priorities[is_last]
+        factors = np.maximum(groups.margins / cutoffs[homes], 1)
+        return groups._replace(counts=np.rint(groups.counts * factors)), sizes
+
+    def need(self, load: Load) -> Need:
+        # A merge holds six copies of each group: two given, two joined and two sorted.
+        n_groups = load.threads * self.assigner.n_clusters * _GROUPS_PER_CLUSTER
+        return Need(6 * n_groups * (load.row_bytes + 8 * CANDIDATES))
+
+
+def most_even(view: View, assigner: Offsets, errors_of: Errors, seed: int) -> Offsets:
+    """The centres and offsets under which the sizes came nearest to the bounds."""
+    start = assigner.centres
+    best, lowest, best_scan = assigner, math.inf, 0
+    for scan in range(_MOST_SCANS):
+        groups, sizes = view.run(_SampleGroups(assigner, derive(seed, "groups", scan)))
+        if (error := errors_of(sizes).sum()) < lowest:
+            best, lowest, best_scan = assigner, error, scan
+        if lowest == 0 or scan - best_scan == _MOST_IDLE_SCANS:
+            break
+        own_seed = derive(seed, "steps", scan)
+        assigner = _improved(assigner, start, groups, sizes, errors_of, own_seed, view.device)
+    return best
+
+
+def _improved(
+    assigner: Offsets,
+    start: Array,
+    groups: _Groups,
+    sizes: Array,
+    errors_of: Errors,
+    seed: int,
+    device: Device,
+) -> Offsets:
+    """Each step moves one centre a little, and then finds the best price for it.
+
+    A step is kept if it lowers the error, or leaves it and keeps the centre near `start`.
+    """
+    (k, d), (rows, counts, candidates, margins, _) = start.shape, groups
+    centres, prices = assigner.centres.copy(), assigner.prices - assigner.prices[:k].min()
+    listing, homes = _rows_by_candidate(candidates, k), candidates[:, 0].copy()
+    costs = np.column_stack([device.own_costs(rows, centres, own) for own in candidates.T])
+    radius = math.sqrt(np.average(costs[:, 0], weights=counts))
+    margin = np.sort(margins)[: _GROUPS_PER_STEP * k][-1]
+    longest_step = min(margin / (radius or 1), _LARGEST_MOVE * radius / 3) * math.sqrt(3 / d)
+    for step in range(k * _STEPS_PER_CLUSTER):
+        cluster, draws = step % k, uniforms(derive(seed, step), np.arange(d + 3))
+        before, near = centres[cluster, None], listing[cluster]
+        shift = longest_step * draws[0] ** 2 * (2 * draws[3:] - 1)
+        centre = assigner.metric.project(before + shift, before)
+        away, away_before = device.costs(np.vstack([centre, before]), start[cluster, None])[:, 0]
+        if not len(near) or away > max((_LARGEST_MOVE * radius) ** 2, away_before):
+            continue
+        own_costs, is_own = device.costs(rows[near], centre)[:, 0], candidates[near] == cluster
+        totals = np.where(is_own, np.inf, costs[near] + prices[candidates[near]])
+        # At a price below its limit a group is in the cluster, and else in its best other one.
+        limits = totals.min(axis=1) - own_costs
+        order = np.argsort(-limits, kind="stable")
+        others = candidates[near, totals.argmin(axis=1)][order]
+        ranked, limits, moved = near[order], limits[order], counts[near[order]]
+        without = sizes + np.bincount(others, moved, k) - np.bincount(homes[ranked], moved, k)
+        # The error as the price falls, and the cluster takes one group after another.
+        left = without[others] - _running_totals(moved, others)
+        errors = (errors_of(left) - errors_of(left + moved)).cumsum()
+        errors += errors_of(without[cluster] + moved.cumsum())
+        errors += np.delete(errors_of(without), cluster).sum()
+        errors[np.diff(limits, append=limits[-1]) == 0] = np.inf  # No price parts equal limits.
+        best = np.flatnonzero(errors == errors.min())
+        last, gain = best[int(draws[2] * len(best))], errors_of(sizes).sum() - errors.min()
+        if gain > 0 or (gain == 0 and away <= max(away_before, (_FREE_MOVE * radius) ** 2)):
+            centres[cluster] = centre[0]
+            costs[near, is_own.argmax(axis=1)] = own_costs
+            prices[cluster] = limits[last + 1] + draws[1] * (limits[last] - limits[last + 1])
+            homes[ranked] = np.where(np.arange(len(near)) <= last, cluster, others)
+            sizes = without + np.bincount(homes[ranked], moved, k) - np.bincount(others, moved, k)
+    return Offsets(centres, assigner.metric, {"prices": prices})
+
+
+def _running_totals(values: Array, labels: Array) -> Array:
+    """The cumulative sum of the values, separately for each label."""
+    order = np.argsort(labels, kind="stable")
+    totals, found = values[order].cumsum(), np.empty(len(values))
+    firsts = np.searchsorted(labels[order], labels[order])
+    found[order] = totals - (totals - values[order])[firsts]
+    return found

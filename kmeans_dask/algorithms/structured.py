@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kmeans_dask.algorithms.balance import Balancer, Bounds, balance_need
-from kmeans_dask.algorithms.fitting import Course, Fitting
+from kmeans_dask.algorithms.fitting import Course, Fitting, Report
 from kmeans_dask.algorithms.lloyd import tolerance
 from kmeans_dask.algorithms.outcomes import Outcome
 from kmeans_dask.algorithms.profile import profile
@@ -15,7 +15,7 @@ from kmeans_dask.exact.draws import derive
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.metrics import Metric
 from kmeans_dask.model.offsets import Offsets
-from kmeans_dask.model.progress import Descent
+from kmeans_dask.model.progress import Descent, FitState
 from kmeans_dask.model.tree import Tree
 from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.view import View
@@ -71,6 +71,18 @@ class BalancedFitting(Fitting):
         bounds = bounds if is_final else bounds._replace(most=n_usable)
         bounds.check(self.start.k, n_usable, source.name)
 
+    def run(
+        self, view: View, metric: Metric, seed: int, report: Report | None, resume: FitState | None
+    ) -> tuple[Descent, Outcome]:
+        descent, outcome = super().run(view, metric, seed, report, resume)
+        if self.bounds(profile(view).n_rows).excess(outcome.sizes):
+            view.listener.warning(
+                f"The clusters have {outcome.sizes.min():,} to {outcome.sizes.max():,} rows. "
+                "Equal rows share a label, so no more even sizes were found. For sizes within "
+                "one row, remove the duplicates or add a little noise to the values."
+            )
+        return descent, outcome
+
     def needs(self, n_rows: int, load: Load) -> list[Need]:
         return [balance_need(self.start.k, n_rows, load)]
 
@@ -95,7 +107,9 @@ class _BalancedCourse(Course):
         self.fitting.require_rows(view.dataset.rows, n_rows)
         view.executor.require(balance_need(k, n_rows, view.load))
         seed = derive(self.seed, "sizes", self.number)
-        self._balancer = Balancer(view, self.metric, self.fitting.bounds(n_rows), k, seed)
+        is_strict = (self.fitting.size_min, self.fitting.size_max) != (None, None)
+        bounds = self.fitting.bounds(n_rows)
+        self._balancer = Balancer(view, self.metric, bounds, k, seed, is_strict)
 
     def begin(self) -> Descent:
         return self._balancer.begin(super().begin().centres)

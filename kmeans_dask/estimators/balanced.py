@@ -17,8 +17,9 @@ from kmeans_dask.runtime.points import Points
 class BalancedKMeans(StructuredClusterer):
     """K-means whose clusters have from `size_min` to `size_max` rows.
 
-    With neither given, sizes differ by 1 at most. A row's label is the centre whose cost plus
-    offset is least, so `predict` gives `labels_` again, and keeps no bounds on new rows. Sizes
+    With neither given, sizes differ by 1 at most. Where groups of equal rows prevent that, they
+    are as even as a search can make them, with a warning. A row's label is the centre whose cost
+    plus offset is least, so `predict` gives `labels_` again, and keeps no bounds on new rows. Sizes
     count rows, so there are no weights. The other parameters are `KMeans`'s.
 
     Attributes

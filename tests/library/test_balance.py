@@ -1,5 +1,7 @@
 """`BalancedKMeans`."""
 
+import itertools
+
 import dask
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from kmeans_dask import BalancedKMeans, KMeans, load_model, match_clusters
-from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask import BalancedKMeans, KMeans, load_model, match_clusters, open_points
+from kmeans_dask.algorithms import balance, parting
+from kmeans_dask.errors import DataError, DataWarning, SettingError
 from support import CountingStore, bits_of, blobs
 
 
@@ -110,3 +113,49 @@ def test_other_numbers_move_no_row_that_lies_on_a_border(seed, tmp_path):
     match_clusters(model, KMeans.from_centers(model.cluster_centers_[::-1]), X)
     model.save(tmp_path / "model.zarr")
     np.testing.assert_array_equal(load_model(tmp_path / "model.zarr").predict(X), 4 - before)
+
+
+def uneven_fit(X, k, **settings):
+    with pytest.warns(DataWarning, match="Equal rows share a label"):
+        return BalancedKMeans(k, **settings).fit(X)
+
+
+def test_equal_rows_get_the_most_even_sizes_that_any_borders_give():
+    X = np.random.default_rng(0).integers(0, 25, (1000, 1))
+    ends = np.bincount(X.ravel()).cumsum()
+    every = [np.diff([0, *cuts, len(X)]) for cuts in itertools.combinations(ends[:-1], 3)]
+    best = min(every, key=lambda sizes: np.square(sizes).sum())
+    assert sorted(uneven_fit(X, 4).cluster_sizes_) == sorted(best)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_counts_are_balanced_far_within_a_group_and_under_any_chunks(metric, monkeypatch):
+    monkeypatch.setattr(balance, "_SAMPLE_ROWS", 1024)
+    monkeypatch.setattr(balance, "_MOST_FAILURES", 1)
+    monkeypatch.setattr(parting, "_GROUPS_PER_CLUSTER", 32)
+    X = 1 + np.random.default_rng(0).poisson(2, (6000, 3))
+    model = uneven_fit(X, 4, metric=metric)
+    assert np.ptp(model.cluster_sizes_) < np.unique(X, axis=0, return_counts=True)[1].max() / 2
+    np.testing.assert_array_equal(model.predict(X), model.labels_)
+    chunked = uneven_fit(open_points(X, chunk_rows=1700), 4, metric=metric)
+    assert bits_of(chunked) == bits_of(model)
+
+
+def test_a_group_larger_than_a_cluster_leaves_the_others_even():
+    X = np.random.default_rng(0).lognormal(size=(1800, 3))
+    X[::2] = 0
+    assert sorted(uneven_fit(X, 4).cluster_sizes_) == [300, 300, 300, 900]
+
+
+def test_bounds_that_equal_rows_cannot_meet_are_an_error():
+    with pytest.raises(DataError, match=r"the most even sizes were 4 to 8.*Widen size_min"):
+        BalancedKMeans(2, size_min=5).fit(np.repeat([[0], [1], [2]], 4, axis=0))
+    with pytest.raises(DataError, match=r"about 8 rows are equal.*Widen size_min"):
+        BalancedKMeans(2, size_max=7).fit(np.repeat([[0], [1]], [8, 4], axis=0))
+
+
+def test_a_far_outlier_is_named_and_is_not_taken_for_equal_rows():
+    X = blobs(400)[0]
+    X[7] = 1e15
+    with pytest.raises(DataError, match="Remove the outlier"):
+        BalancedKMeans(4).fit(X)

@@ -1,5 +1,6 @@
 """Giving a new model's clusters the numbers that they had in an earlier model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.outcomes import outcome_of
 from kmeans_dask.algorithms.sampling import Sample
-from kmeans_dask.analysis.drift import drift_figures, shares_of
+from kmeans_dask.analysis.drift import drift_figures, shares_of, spreads_of
 from kmeans_dask.analysis.pairing import partners_of
 from kmeans_dask.analysis.sample import sample_of
 from kmeans_dask.devices.interface import Device
@@ -16,8 +17,21 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer, adopt
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.exact.sparse import all_in_row, in_column_order
-from kmeans_dask.model.model import Model
+from kmeans_dask.exact.sparse import SparseRows, all_in_row, in_column_order
+from kmeans_dask.model.model import FeatureMap, Model
+from kmeans_dask.model.steps.scaling import Scaling
+
+#: A column that has shifted by fewer standard deviations is taken to be in the same units.
+_LEAST_SHIFT = 0.1
+#: A new group of rows shifts every column a little, so columns that have shifted by this fraction
+#: of the largest shift are also converted on their own.
+_MAIN_SHIFT = 0.25
+#: A row fits the earlier model if it costs at most so many times the mean of that model's fit.
+_USUAL_COST = 2
+#: A change of units is assumed only if it explains so many times more rows than no change does.
+_CLEAR_GAIN = 1.25
+#: If the fit's rows lay on their centres, this fraction of the centres' variance counts as no cost.
+_ROUNDING = 2.0**-40
 
 
 def match_clusters(
@@ -27,33 +41,37 @@ def match_clusters(
 
     Clusters are paired so that most rows of a sample keep their number. Numbers stay below
     `n_clusters`: a new cluster, or one whose old number is now too high, takes a free one.
+    Where columns have changed their units or origin, the pairing allows for that, and the drift
+    does not.
     """
     ours, theirs, points = model_of(model), model_of(previous), open_like_fit(model, X)
     columns = _their_columns(ours, theirs)
     with points.view() as raw:
         view, device = raw.through(*ours.steps), raw.device
         stored, sample, features = sample_of(view, ours.n_clusters, random_state)
+        labels = ours.assigner.labels(features.rows, device)
         both, their_features = _as_they_see(theirs, stored, columns, device)
-        sample = sample.take(both)
-        new = ours.assigner.labels(features.rows[both], device)
+        sample, new = sample.take(both), labels[both]
         old = theirs.assigner.labels(their_features.rows, device)
-        places, before = ours.places, _in_our_columns(ours, theirs, columns)
+        places, before = ours.places, _in_our_columns(ours, theirs, columns, theirs.places)
         # Representative rows jump about, so a kernel model's clusters are placed by their means.
         if ours.has_kernel:
             places = sample.means(new, places, device)
         if theirs.has_kernel:
             before = sample.means(old, before, device)
         partners = partners_of(new, old, sample.weights, places, before, device)
+        score = _score(theirs, their_features, old, partners[new], device)
+        converted = _pairings_in_their_units(ours, theirs, stored, labels, places, device)
+        _, partners = max([(_CLEAR_GAIN * score, partners), *converted], key=lambda pair: pair[0])
         order = _order(partners)
         if (order != np.arange(len(order))).any():
             ours = ours.renumbered(order)
             # A tie goes to the lower number, so sizes may have changed.
             adopt(model, ours, points, outcome_of(view, ours.assigner))
     kept = sample.weights[partners[new] == old].sum() / (sample.weights.sum() or 1)
-    rows = ours.comparable(sample.rows, features.rows[both])
-    spreads = np.zeros(places.shape[1])
-    if both.any():
-        spreads = np.sqrt(device.describe(rows, sample.weights)[0].variance)
+    sample = sample._replace(rows=ours.comparable(sample.rows, features.rows[both]))
+    baseline = ours.record.baseline
+    spreads = spreads_of(ours, sample, baseline.spreads if baseline else 0, device)
     partners = partners[order]
     earlier_shares = np.where(partners >= 0, shares_of(theirs.record.sizes)[partners], 0)
     changes = shares_of(model_of(model).record.sizes) - earlier_shares
@@ -72,11 +90,80 @@ def _as_they_see(
     return both, features
 
 
-def _in_our_columns(ours: Model, theirs: Model, columns: list[int]) -> Array:
+def _pairings_in_their_units(
+    ours: Model, theirs: Model, stored: Sample, labels: Array, places: Array, device: Device
+) -> Iterator[tuple[float, Array]]:
+    """For each likely change of units, a score and the pairing with that change undone."""
+    columns = _their_columns(ours, theirs)
+    before = _in_our_columns(ours, theirs, columns, theirs.places)
+    for units in _unit_changes(ours, theirs, columns, isinstance(stored.rows, SparseRows)):
+        rows = _for_stored_rows(units, ours).apply(stored.rows, device)
+        both, features = _as_they_see(theirs, stored._replace(rows=rows), columns, device)
+        new, old = labels[both], theirs.assigner.labels(features.rows, device)
+        now = units.apply(places, device)
+        partners = partners_of(new, old, features.weights, now, before, device)
+        yield _score(theirs, features, old, partners[new], device), partners
+
+
+def _score(theirs: Model, features: Sample, old: Array, numbers: Array, device: Device) -> float:
+    """The weight of the rows that keep their number. One that fits their model badly counts less.
+
+    Kept numbers alone prove nothing: any three groups on a line can be stretched onto any others.
+    """
+    record, costs = theirs.record, theirs.assigner.costs(features.rows, old, device)
+    mean = record.baseline.cost if record.baseline else record.inertia / max(record.sizes.sum(), 1)
+    usual = max(_USUAL_COST * mean, _ROUNDING * theirs.assigner.centres.var(axis=0).sum()) or 1
+    return float((features.weights * (numbers == old) * usual / np.maximum(costs, usual)).sum())
+
+
+def _unit_changes(
+    ours: Model, theirs: Model, columns: list[int], is_sparse: bool
+) -> Iterator[Scaling]:
+    """Maps that may take our encoded rows to their units. There are none if no column shifted."""
+    for summary in (_moments, _scaled_by):
+        now, then = summary(ours), summary(theirs)
+        if now is None or then is None:
+            continue
+        then = _in_our_columns(ours, theirs, columns, then)
+        varies = (now[1] > 0) & (then[1] > 0) & ~ours.are_shares
+        now, then = (np.where(varies, values, 1) for values in (now, then))
+        shifts = np.abs(now - then).max(axis=0) / np.minimum(now[1], then[1])
+        scale = now[1] / then[1]
+        origin = np.zeros(len(scale)) if is_sparse else now[0] - then[0] * scale
+        for least in sorted({_LEAST_SHIFT, max(_MAIN_SHIFT * shifts.max(), _LEAST_SHIFT)})[::-1]:
+            if (has_shifted := shifts > least).any():
+                yield Scaling(np.where(has_shifted, origin, 0), np.where(has_shifted, scale, 1))
+
+
+def _moments(model: Model) -> Array | None:
+    """The mean and the standard deviation of each encoded column."""
+    baseline = model.record.baseline
+    return None if baseline is None else np.array([baseline.means, baseline.spreads])
+
+
+def _scaled_by(model: Model) -> Array | None:
+    """The centre and the unit of the model's scaling. Under `robust`, outliers move neither."""
+    for count, step in enumerate(model.steps, 1):
+        if isinstance(step, Scaling):
+            scaling = FeatureMap(n_features=model.n_features, steps=model.steps[:count])
+            centre, above = scaling.in_input_units(np.outer([0, 1], np.ones(len(step.scale))))
+            return np.array([centre, above - centre])
+    return None
+
+
+def _for_stored_rows(units: Scaling, model: Model) -> Scaling:
+    """Stored rows have one column of codes where encoded rows have one for each category."""
+    if model.encoding is None:
+        return units
+    firsts = np.searchsorted(model.encoding.origins, np.arange(model.n_features))
+    return Scaling(units.mean[firsts], units.scale[firsts])
+
+
+def _in_our_columns(ours: Model, theirs: Model, columns: list[int], rows: Array) -> Array:
     if not ours.categories:
-        return theirs.places[:, columns]
+        return rows[:, columns]
     named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
-    return ours.in_columns(theirs.places, named.column_names)
+    return ours.in_columns(rows, named.column_names)
 
 
 def _their_columns(ours: Model, theirs: Model) -> list[int]:

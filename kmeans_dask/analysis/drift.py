@@ -7,7 +7,9 @@ import numpy as np
 from kmeans_dask import defaults
 from kmeans_dask.algorithms.lloyd import updater_for
 from kmeans_dask.algorithms.outcomes import final_sums
+from kmeans_dask.algorithms.profile import Profiling, profile
 from kmeans_dask.algorithms.sampling import Sample
+from kmeans_dask.analysis.input_drift import LEAST_SHARE_SPREAD
 from kmeans_dask.analysis.sample import sample_of, score_draw
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -33,9 +35,11 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
     with points.view() as raw:
         view, device = raw.through(*fitted.steps), raw.device
         raw.expect(score_draw(raw, k, random_state))
+        view.encoded.expect(Profiling.of(view))
         sums, _ = view.run(final_sums(view, assigner))
         updated = assigner.with_centres(_updated_centres(view, assigner, sums))
         _, inputs, features = sample_of(view, k, random_state)
+        columns = profile(view.encoded).weighted
     labels = assigner.labels(features.rows, device)
     if not fitted.has_kernel:
         before, now = fitted.centres, fitted.in_input_units(updated.centres)
@@ -45,7 +49,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
         before = _landmark_means(fitted, device)
         now = inputs.means(labels, before, device)
         has_rows = np.bincount(labels, minlength=k) > 0
-    spreads = np.sqrt(device.describe(inputs.rows, inputs.weights)[0].variance)
+    spreads = spreads_of(fitted, inputs, np.sqrt(columns.variance), device)
     changes = shares_of(sums.counts) - shares_of(fitted.record.sizes)
     relabelled = np.average(updated.labels(features.rows, device) != labels, weights=inputs.weights)
     # Rows that have all drifted into one cluster would stay there, but its share tells of them.
@@ -54,6 +58,21 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
     figures = drift_figures(now, before, np.arange(k), spreads, changes)
     gone = np.flatnonzero(sums.counts == 0).tolist()
     return figures | {"gone": gone, "changed_share": _figure(changed)}
+
+
+def spreads_of(model: Model, sample: Sample, of_all_rows: Array | float, device: Device) -> Array:
+    """The standard deviations in which moves are measured.
+
+    The sample's are in the units of the centres, also for the cosine distance. But a column that
+    varies in only a few rows may not vary in the sample.
+    """
+    spreads = np.zeros(sample.rows.shape[1])
+    if len(sample.weights):
+        moments = device.describe(sample.rows, sample.weights)[0]
+        spreads = np.sqrt(moments.variance)
+        spreads[spreads <= _ROUNDING * np.abs(moments.mean)] = 0
+    spreads = np.where(spreads > 0, spreads, of_all_rows)
+    return np.maximum(spreads, model.are_shares * LEAST_SHARE_SPREAD)
 
 
 def drift_figures(

@@ -22,7 +22,7 @@ _MOST_LISTED = 10
 _ROUNDING = 2.0**-40
 #: The least standard deviation of a category's column: that of one which a tenth of the rows have.
 #: A rarer one's own would make a few rows look like a large shift.
-_LEAST_SHARE_SPREAD = 0.3
+LEAST_SHARE_SPREAD = 0.3
 _NO_COLUMNS = "the model holds no means and spreads of its fit, as one of 0.1.0 or from centres"
 _NO_COST = "the model has met no rows, or they had no cost"
 
@@ -139,7 +139,7 @@ def _shifts(now: Baseline, before: Baseline, are_shares: Array) -> Array:
     """Infinite for a change in a column that was constant. A share's spread says nothing more."""
     in_spread = np.where(are_shares, 0, np.abs(now.spreads - before.spreads))
     changes = np.maximum(np.abs(now.means - before.means), in_spread)
-    units = np.maximum(before.spreads, are_shares * _LEAST_SHARE_SPREAD)
+    units = np.maximum(before.spreads, are_shares * LEAST_SHARE_SPREAD)
     has_changed = changes > _ROUNDING * np.abs(before.means)
     with np.errstate(divide="ignore", over="ignore"):
         return np.divide(changes, units, out=np.zeros(len(changes)), where=has_changed)

@@ -25,6 +25,10 @@ from kmeans_dask.model.steps.scaling import Scaling
 from kmeans_dask.runtime.steps import apply_steps
 from kmeans_dask.runtime.view import View
 
+#: The standard deviation of a category that one row in a thousand has. Divided by its own, a
+#: category of one row would weigh as much as a whole column, and take a cluster for itself.
+_LEAST_CATEGORY_SCALE = 0.0316
+
 
 def prepared(raw: View, prepare: Prepare, scale: str) -> View:
     """The rows after those steps. The profile of the encoded rows is left expected."""
@@ -133,10 +137,9 @@ class _Preparing:
         if self.scale != "none":
             is_robust = self.scale == "robust"
             scaling = robust_scaling(self._quartiles(view)) if is_robust else fit_scaling(view)
-        if not self.places.weights:
-            return scaling
+        least = _LEAST_CATEGORY_SCALE * np.isin(self.origins, self.places.one_hot)
         weights = [self.places.weights.get(j, 1.0) for j in self.origins]
-        return Scaling(scaling.mean, scaling.scale / weights)
+        return Scaling(scaling.mean, np.maximum(scaling.scale, least) / weights)
 
     def _quartiles(self, view: View) -> Array:
         """The logarithm keeps the order, so it is applied to the values beside each quartile."""

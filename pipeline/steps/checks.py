@@ -7,6 +7,18 @@ from pipeline.config.schema import Job
 from pipeline.runs.history import Run
 from pipeline.steps.drift import DRIFTS, INPUT_DRIFTS, Comparison, shift_of
 
+_TOO_FEW = "it needs two clusters that have rows, and more rows than clusters"
+_NO_REFERENCE = "no labelled row has a known label in evaluate.reference"
+#: Why each score can be undefined.
+_UNDEFINED = {
+    "silhouette": "it needs two clusters that have rows, and a sample of two rows for each cluster",
+    "calinski_harabasz": f"{_TOO_FEW}, not all of which lie on their centres",
+    "davies_bouldin": _TOO_FEW,
+    "ari": _NO_REFERENCE,
+    "nmi": _NO_REFERENCE,
+    "eigengap": "the model has no adaptive kernel",
+}
+
 
 class _Measured(NamedTuple):
     value: float | None
@@ -45,7 +57,8 @@ def _measure(
         return _Measured(inputs[name], inputs["reasons"].get(name, shift))
     if name in (*DRIFTS, *INPUT_DRIFTS):
         value = comparison.figures.get(DRIFTS.get(name, name))
-        return _Measured(value, comparison.obstacle if value is None else None, comparison.is_first)
+        reason = comparison.reasons.get(name, comparison.obstacle)
+        return _Measured(value, reason, comparison.is_first)
     smallest = min(metrics["clusters"], key=lambda c: c["size"])
     values = metrics["scores"] | {
         "n_rows": n_rows,
@@ -54,7 +67,8 @@ def _measure(
         "smallest_share": smallest["share"],
         "skipped_share": metrics["n_skipped"] / n_rows,
     }
-    return _Measured(values.get(name))
+    value = values.get(name)
+    return _Measured(value, _UNDEFINED.get(name) if value is None else None)
 
 
 def failures(checks: list[dict[str, Any]]) -> list[str]:

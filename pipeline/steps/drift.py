@@ -37,6 +37,7 @@ class Comparison:
     obstacle: str | None = None  #: Why figures are missing.
     inputs: dict[str, Any] | None = None  #: `input_drift` for metrics.json.
     is_first: bool = False  #: Whether there is nothing yet to compare with.
+    reasons: dict[str, str] = field(default_factory=dict)  #: What lies behind the drift's figures.
 
 
 def compare_with_fit(job: Job, saved: Any, points: Points, inertia: float) -> Comparison:
@@ -45,7 +46,27 @@ def compare_with_fit(job: Job, saved: Any, points: Points, inertia: float) -> Co
     if not any(name in DRIFTS for name in job.evaluate.checks):
         return Comparison(inputs=inputs)
     drift = kmeans_dask.measure_drift(saved, points, random_state=job.seed)
-    return Comparison(drift, drift, None if saved.cluster_sizes_.any() else _NO_SHARES, inputs)
+    return Comparison(drift, drift, inputs=inputs, reasons=_reasons(drift, saved))
+
+
+def _reasons(drift: dict[str, Any], model: Any) -> dict[str, str]:
+    """For each check on drift, what it will say if it fails."""
+    clusters, reasons = drift["clusters"], dict.fromkeys(DRIFTS, _NO_SHARES)
+    reasons["drift"] = "no centre has moved"
+    if moved := [c for c in clusters if c["moved_most"] is not None]:
+        worst = max(moved, key=lambda c: c["relative_move"] or math.inf)
+        column = model.center_names_[worst["moved_most"]]
+        reasons["drift"] = f"cluster {worst['cluster']} has moved, most of all along {column}"
+        if worst["relative_move"] is None:
+            reasons["drift"] = f"{column} has changed, and has no spread to measure that by"
+    if drift["largest_share_change"] is not None:
+        worst = max(clusters, key=lambda c: abs(c["share_change"]))
+        reasons["share_drift"] = (
+            f"the share of cluster {worst['cluster']} has changed by {worst['share_change']:+.1%}"
+        )
+    if drift["changed_share"] is not None:
+        reasons["changed_share"] = "that share of the rows has changed cluster"
+    return reasons
 
 
 def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> None:
@@ -89,8 +110,8 @@ def shift_of(inputs: dict[str, Any]) -> str:
 def continue_previous(job: Job, model: Any, previous: Any, points: Points) -> Comparison:
     """It also gives `model` the cluster numbers of `previous`."""
     drift = kmeans_dask.match_clusters(model, previous, points, random_state=job.seed)
-    obstacle = None if previous.cluster_sizes_.any() else _NO_SHARES
-    return Comparison(drift, drift, obstacle, kmeans_dask.compare_fits(model, previous))
+    inputs = kmeans_dask.compare_fits(model, previous)
+    return Comparison(drift, drift, inputs=inputs, reasons=_reasons(drift, model))
 
 
 def compare_without_previous(job: Job, history: History, model: Any, points: Points) -> Comparison:

@@ -5,13 +5,17 @@ from typing import Any
 
 import kmeans_dask
 from kmeans_dask import FitState, Listener, Points
-from kmeans_dask.errors import FormatError
+from kmeans_dask.errors import DataError, FormatError, SettingError
 from pipeline.config.schema import Job
 from pipeline.errors import JobError
 from pipeline.events import RunListener
 from pipeline.runs.checkpoints import Checkpoints
 from pipeline.runs.history import History, find_model
 from pipeline.steps.load import categories_of, preparation_of
+
+#: A column that has shifted by so many standard deviations may be in other units. One outlier can
+#: do that too, so the previous centres are given up only if this fraction of rows changes cluster.
+_LARGE_SHIFT, _MANY_CHANGED = 0.5, 0.1
 
 
 def estimator_for(job: Job) -> Any:
@@ -114,6 +118,11 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
     if previous is None or len(previous.cluster_centers_) != model.n_clusters:
         listener.notice(f"No previous run has {model.n_clusters} clusters, so the start is `auto`.")
         return
+    if _fits_no_longer(previous, points):
+        listener.notice(
+            "The previous centres do not fit the shifted input, so the start is `auto`."
+        )
+        return
     centres = getattr(previous, "representatives_", previous.cluster_centers_)
     if model.prepare and model.prepare.one_hot:  # Tonight's categories may be others.
         import pandas
@@ -125,6 +134,18 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
     if model.n_init > 1:
         listener.notice("The previous centres make one start, so n_init has no effect in this run.")
     model.set_params(init=centres, n_init=1)
+
+
+def _fits_no_longer(previous: Any, points: Points) -> bool:
+    """As after a change of units. From such centres the fit would merge groups and split others."""
+    try:
+        # With any inertia given, it needs only the columns' moments, which the fit then reuses.
+        columns = kmeans_dask.measure_input_drift(previous, points, inertia=0)["columns"]
+        if all(c["shift"] is not None and c["shift"] < _LARGE_SHIFT for c in columns):
+            return False
+        return bool(kmeans_dask.measure_drift(previous, points)["changed_share"] > _MANY_CHANGED)
+    except (DataError, SettingError):  # It was prepared in another way, and cannot take these rows.
+        return False
 
 
 def was_cut_short(model: Any) -> bool:

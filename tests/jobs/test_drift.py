@@ -1,9 +1,10 @@
 """A check on drift is measured, or it fails. Only a first run passes without a figure."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from kmeans_dask import KernelKMeans, KMeans, Nystroem
+from kmeans_dask import KernelKMeans, KMeans, Nystroem, match_clusters, measure_drift
 from servers import Served
 from support import NO_CACHE, blobs, column, refusal, run, store, write_job
 
@@ -125,3 +126,112 @@ def test_measuring_costs_no_read_and_the_job_decides_about_missing_values(tmp_pa
     assert run(job, "--set", "input.missing=skip").labels[7] == -1
     words = "predict", tmp_path / "model.zarr", tmp_path / "x.zarr", tmp_path / "out.zarr"
     assert "row 7" in refusal(*words, "--missing", "error", code=3)
+
+
+GROUPS = np.array([[10, 2, 5], [20, 19, 25], [30, 2, 25], [40, 19, 5], [50, 2, 15]])
+
+
+def night(seed, centres=GROUPS, n=1000):
+    """Row i is in group i modulo 5."""
+    return centres[np.arange(n) % 5] + np.random.default_rng(seed).normal(0, 0.5, (n, 3))
+
+
+def shops(n, strays=()):
+    """Five groups in two regions. The first rows are in the regions of `strays`."""
+    table = pd.DataFrame(night(0, n=n)[:, :2], columns=["spend", "visits"])
+    regions = np.where(np.arange(n) % 5 % 2, "east", "west").astype(object)
+    regions[: len(strays)] = strays
+    return table.assign(region=regions)
+
+
+@pytest.mark.parametrize("scale", ["none", "standard"])
+def test_a_category_of_one_row_comes_and_goes_without_drift(scale, tmp_path):
+    features = {"one_hot": ["region"], "scale": scale}
+    job = write_job(tmp_path, "t.parquet", 5, features=features, evaluate=checks(*DRIFTS))
+    saved = {"path": "runs/job", "n_clusters": None}
+    labelling = write_job(tmp_path, "t.parquet", name="l", model=saved, evaluate=checks(*DRIFTS))
+    shops(30_000).to_parquet(tmp_path / "t.parquet")
+    run(job)
+    for strays in (["abroad"], []):
+        shops(30_000, strays).to_parquet(tmp_path / "t.parquet")
+        assert all(value < 0.1 for value, _ in outcomes(run(labelling)).values())
+        assert all(value < 0.1 for value, _ in outcomes(run(job)).values())
+
+
+def test_a_column_that_varies_in_one_row_has_hardly_drifted():
+    before = np.column_stack([blobs(30_000, 2, 3)[0], np.zeros(30_000)])
+    now = before.copy()
+    now[0, 2] = 1
+    old = KMeans(3).fit(before)
+    assert measure_drift(old, now)["largest_move"] < 0.1
+    assert match_clusters(KMeans(3).fit(now), old, now)["largest_move"] < 0.1
+
+
+def test_a_check_without_a_value_gives_its_reason(tmp_path):
+    rows = np.hstack([column(0, 1, 10, 11), np.zeros((4, 1))])
+    names = "drift", "silhouette", "calinski_harabasz", "davies_bouldin"
+    today = rows + np.array([0, 5])
+    job = labelling_job(tmp_path, KMeans(1).fit(rows), today, evaluate=checks(*names))
+    error = refusal("run", job, code=4)
+    assert error.count("is undefined, since") == 4
+    assert "x1 has changed" in error
+
+
+@pytest.mark.parametrize(
+    ("factor", "shift"), [([100, 1, 1], 0), ([0.01, 1, 1], 0), (1, [25, 0, 0]), ([1.8, 1, 1e3], 32)]
+)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scale": "standard"},
+        {"scale": "robust"},
+        {"metric": "mahalanobis"},
+        {"scale": "standard", "metric": "cosine"},
+    ],
+    ids=str,
+)
+def test_groups_keep_their_numbers_in_other_units_and_the_drift_shows(settings, factor, shift):
+    before, now = night(0), night(1) * factor + shift
+    old = KMeans(5, init=before[:5], **settings).fit(before)
+    new = KMeans(5, init=now[[3, 0, 4, 2, 1]], **settings).fit(now)
+    drift = match_clusters(new, old, now)
+    np.testing.assert_array_equal(new.labels_, old.labels_)
+    assert drift["largest_move"] > 0.5 and drift["changed_share"] > 0.2
+
+
+def test_robust_scaling_finds_the_units_despite_outliers():
+    before, now = night(0), night(1) * [100, 1, 1]
+    now[-1, 0] = 1e6
+    old = KMeans(5, init=before[:5], scale="robust").fit(before)
+    new = KMeans(6, init=now[[-1, 3, 0, 4, 2, 1]], scale="robust").fit(now)
+    match_clusters(new, old, now)
+    assert new.labels_[:5].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_groups_that_stay_keep_their_numbers_as_others_come_and_go(seed):
+    rng = np.random.default_rng(seed)
+    centres = rng.uniform(0, 60, (7, 3))
+    centres[5:] *= rng.choice([1, 3])
+    before = night(0, centres[:5])
+    now = night(1, centres[[0, 1, 2, 5, 6]] + rng.normal(0, seed % 3, (5, 3)))
+    old = KMeans(5, init=before[:5], scale="standard").fit(before)
+    new = KMeans(5, init=now[4::-1], scale="standard").fit(now)
+    match_clusters(new, old, now)
+    assert new.labels_[:3].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("init", ["auto", "previous"])
+def test_a_night_in_other_units_keeps_the_numbers_and_fails_the_checks(init, tmp_path):
+    names = "drift", "changed_share", "feature_drift"
+    features = {"scale": "standard", "one_hot": ["shop"]}
+    sections = {"features": features, "model": {"init": init}, "evaluate": checks(*names)}
+    job, runs = write_job(tmp_path, "t.parquet", 5, **sections), []
+    for unit, code in ((1, 0), (100, 4)):
+        table = pd.DataFrame(night(unit) * [unit, 1, 1], columns=list("abc"))
+        table.insert(0, "shop", np.where(np.arange(1000) % 5 % 2, "odd", "even"))
+        table.to_parquet(tmp_path / "t.parquet")
+        runs.append(run(job, code=code))
+    np.testing.assert_array_equal(runs[1].labels, runs[0].labels)
+    assert not any(passed for _, passed in outcomes(runs[1]).values())
+    assert "most of all along a" in runs[1].summary["error"]

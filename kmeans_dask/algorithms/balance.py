@@ -149,8 +149,12 @@ class Balancer:
         surely = count if stride == 1 else (count - 5 * math.sqrt(count)) * stride
         if surely <= self.bounds.most or self.is_on_sample:
             return rows
-        if self.is_strict or len(counts) < self.k:
+        if self.is_strict:
             raise self._cannot_part(f"about {round(count * stride):,} rows are equal")
+        if len(counts) < self.k:
+            raise self._cannot_part(
+                f"{len(rows):,} sampled rows have {len(counts):,} distinct values"
+            )
         # The largest groups take one cluster each, and the other clusters share the rest.
         largest = np.sort(counts)[::-1][: self.k]
         size = ((len(rows) - largest.cumsum() + largest) // np.arange(self.k, 0, -1)).min()

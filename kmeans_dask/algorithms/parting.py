@@ -17,6 +17,7 @@ from kmeans_dask.algorithms.lowest import ranks_within
 from kmeans_dask.algorithms.pricing import CANDIDATES, Sizes
 from kmeans_dask.devices.interface import Device
 from kmeans_dask.exact.arrays import Array
+from kmeans_dask.exact.distances import paired_costs
 from kmeans_dask.exact.draws import derive, uniforms
 from kmeans_dask.model.offsets import Offsets, padded
 from kmeans_dask.runtime.chunks import Chunk
@@ -118,6 +119,7 @@ class _SampleGroups(ChunkPass[tuple[_Groups, Array], tuple[_Groups, Array]]):
     """
 
     assigner: Offsets
+    n_rows: int
     seed: int
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> tuple[_Groups, Array]:
@@ -154,9 +156,9 @@ class _SampleGroups(ChunkPass[tuple[_Groups, Array], tuple[_Groups, Array]]):
         return groups._replace(counts=np.rint(groups.counts * factors)), sizes
 
     def need(self, load: Load) -> Need:
-        # A merge holds six copies of each group: two given, two joined and two sorted.
+        # A merge holds two samples, both of them joined, and its result.
         n_groups = load.threads * self.assigner.n_clusters * _GROUPS_PER_CLUSTER
-        return Need(6 * n_groups * (load.row_bytes + 8 * CANDIDATES))
+        return Need(5 * min(n_groups, self.n_rows) * (load.row_bytes + 8 * CANDIDATES))
 
 
 def most_even(view: View, assigner: Offsets, errors_of: Errors, seed: int) -> Offsets:
@@ -164,14 +166,33 @@ def most_even(view: View, assigner: Offsets, errors_of: Errors, seed: int) -> Of
     start = assigner.centres
     best, lowest, best_scan = assigner, math.inf, 0
     for scan in range(_MOST_SCANS):
-        groups, sizes = view.run(_SampleGroups(assigner, derive(seed, "groups", scan)))
+        groups, sizes = view.run(_SampleGroups(assigner, view.n_rows, derive(seed, "groups", scan)))
         if (error := errors_of(sizes).sum()) < lowest:
             best, lowest, best_scan = assigner, error, scan
         if lowest == 0 or scan - best_scan == _MOST_IDLE_SCANS:
             break
-        own_seed = derive(seed, "steps", scan)
-        assigner = _improved(assigner, start, groups, sizes, errors_of, own_seed, view.device)
+        if sizes.min() == 0 and (filled := _with_empty_moved(assigner, groups, sizes)):
+            start, assigner, best_scan = filled.centres, filled, scan
+        else:
+            own_seed = derive(seed, "steps", scan)
+            assigner = _improved(assigner, start, groups, sizes, errors_of, own_seed, view.device)
     return best
+
+
+def _with_empty_moved(assigner: Offsets, groups: _Groups, sizes: Array) -> Offsets | None:
+    """Each empty cluster takes the outermost group of one of the largest that have several."""
+    homes, centres, prices = (
+        groups.candidates[:, 0],
+        assigner.centres.copy(),
+        assigner.prices.copy(),
+    )
+    donors = np.argsort(-sizes, kind="stable")
+    donors = donors[np.bincount(homes, minlength=len(sizes))[donors] > 1]
+    for empty, donor in zip(np.flatnonzero(sizes == 0), donors, strict=False):
+        rows = groups.rows[homes == donor]
+        centres[empty] = rows[paired_costs(rows, centres[donor]).argmax()]
+        prices[empty] = prices[donor]
+    return Offsets(centres, assigner.metric, {"prices": prices}) if len(donors) else None
 
 
 def _improved(

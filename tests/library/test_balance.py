@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 from kmeans_dask import BalancedKMeans, KMeans, load_model, match_clusters, open_points
 from kmeans_dask.algorithms import balance, parting
 from kmeans_dask.errors import DataError, DataWarning, SettingError
-from support import CountingStore, bits_of, blobs
+from support import CountingStore, bits_of, blobs, column
 
 
 def least_cost(costs, least, most):
@@ -159,3 +159,8 @@ def test_a_far_outlier_is_named_and_is_not_taken_for_equal_rows():
     X[7] = 1e15
     with pytest.raises(DataError, match="Remove the outlier"):
         BalancedKMeans(4).fit(X)
+
+
+def test_few_distinct_rows_leave_no_cluster_empty():
+    X = np.repeat(column(*range(0, 13)), [1, 6, 19, 20, 29, 27, 26, 20, 3, 6, 2, 3, 1], axis=0)
+    assert uneven_fit(X, 7).cluster_sizes_.all()

@@ -59,8 +59,7 @@ def match_clusters(
             places = sample.means(new, places, device)
         if theirs.has_kernel:
             before = sample.means(old, before, device)
-        partners = partners_of(new, old, sample.weights, places, before, device)
-        score = _score(theirs, their_features, old, partners[new], device)
+        score, partners = _paired(theirs, their_features, new, old, places, before, device)
         converted = _pairings_in_their_units(ours, theirs, stored, labels, places, device)
         _, partners = max([(_CLEAR_GAIN * score, partners), *converted], key=lambda pair: pair[0])
         order = _order(partners)
@@ -100,20 +99,31 @@ def _pairings_in_their_units(
         rows = _for_stored_rows(units, ours).apply(stored.rows, device)
         both, features = _as_they_see(theirs, stored._replace(rows=rows), columns, device)
         new, old = labels[both], theirs.assigner.labels(features.rows, device)
-        now = units.apply(places, device)
-        partners = partners_of(new, old, features.weights, now, before, device)
-        yield _score(theirs, features, old, partners[new], device), partners
+        yield _paired(theirs, features, new, old, units.apply(places, device), before, device)
 
 
-def _score(theirs: Model, features: Sample, old: Array, numbers: Array, device: Device) -> float:
-    """The weight of the rows that keep their number. One that fits their model badly counts less.
+def _paired(
+    theirs: Model,
+    features: Sample,
+    new: Array,
+    old: Array,
+    places: Array,
+    before: Array,
+    device: Device,
+) -> tuple[float, Array]:
+    """The weight of the rows that keep their number, and each of our clusters' partner.
 
-    Kept numbers alone prove nothing: any three groups on a line can be stretched onto any others.
+    A row counts for less the worse it fits their model. So a new group does not take the number of
+    a smaller neighbour, and groups are not stretched onto others that they do not resemble.
     """
-    record, costs = theirs.record, theirs.assigner.costs(features.rows, old, device)
-    mean = record.baseline.cost if record.baseline else record.inertia / max(record.sizes.sum(), 1)
-    usual = max(_USUAL_COST * mean, _ROUNDING * theirs.assigner.centres.var(axis=0).sum()) or 1
-    return float((features.weights * (numbers == old) * usual / np.maximum(costs, usual)).sum())
+    record, weights = theirs.record, features.weights
+    if record.sizes.any():  # Otherwise it was made from centres, and has no usual cost.
+        mean = record.baseline.cost if record.baseline else record.inertia / record.sizes.sum()
+        usual = max(_USUAL_COST * mean, _ROUNDING * theirs.assigner.centres.var(axis=0).sum()) or 1
+        costs = theirs.assigner.costs(features.rows, old, device)
+        weights = weights * np.clip(usual / np.maximum(costs, usual), _ROUNDING, 1)
+    partners = partners_of(new, old, weights, places, before, device)
+    return float(weights[partners[new] == old].sum()), partners
 
 
 def _unit_changes(

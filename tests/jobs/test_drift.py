@@ -215,6 +215,7 @@ def test_groups_that_stay_keep_their_numbers_as_others_come_and_go(seed):
     centres[5:] *= rng.choice([1, 3])
     before = night(0, centres[:5])
     now = night(1, centres[[0, 1, 2, 5, 6]] + rng.normal(0, seed % 3, (5, 3)))
+    now = np.vstack([now, now[4::5]])  # One of the new groups is the largest.
     old = KMeans(5, init=before[:5], scale="standard").fit(before)
     new = KMeans(5, init=now[4::-1], scale="standard").fit(now)
     match_clusters(new, old, now)

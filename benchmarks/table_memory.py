@@ -135,7 +135,8 @@ def _text_table(path: str, n_short: int, n_long: int, length: int) -> None:
     else:
         group = zarr.create_group(path)
         group.create_array("points", data=_values(len(table), 2))
-        text = group.create_array("text", shape=(len(table),), chunks=(20_000,), dtype=str)
+        chunks = (20_000_000 // length,)  # A chunk is decoded whole, so these have 20 MB.
+        text = group.create_array("text", shape=(len(table),), chunks=chunks, dtype=str)
         text[...] = table["text"].to_numpy(object)
 
 

@@ -46,7 +46,7 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
         "n_features": points.n_features,
         "shape": points.shape,
         "dtype": str(points.source.dtype),
-        "blocks": math.prod(map(len, points.block_sizes)),
+        "blocks": math.prod(map(len, points.dataset.read_sizes())),
         "chunk_rows": points.chunk_rows,
         "data_bytes": points.nbytes,
         "least_memory": projected.least,

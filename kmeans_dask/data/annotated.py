@@ -135,9 +135,6 @@ class _Coded(Column):
 
         return read
 
-    def fingerprint(self, content: bool) -> str:
-        return self._codes.fingerprint(content) + repr(self._categories.to_pylist())
-
 
 class _Nullable(Column):
     def __init__(self, values: Column, mask: Column) -> None:
@@ -149,6 +146,3 @@ class _Nullable(Column):
         import pyarrow.compute as pc
 
         return lambda rows: pc.if_else(self._mask.reader()(rows), None, self._values.reader()(rows))
-
-    def fingerprint(self, content: bool) -> str:
-        return self._values.fingerprint(content) + self._mask.fingerprint(content)

@@ -49,9 +49,6 @@ class ArrayColumn(Column):
             ) from error
         return decoded.astype(str) if decoded.dtype.kind == "O" else decoded
 
-    def fingerprint(self, content: bool) -> str:
-        return self._array.fingerprint(content)
-
 
 def _encoding_of(array: Coordinate) -> dict[str, Any]:
     """Masking alone would turn whole numbers into floats, and round large ones."""

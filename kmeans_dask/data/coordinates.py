@@ -40,10 +40,6 @@ class Coordinate(ABC):
         names = self.attributes.keys() & {"scale_factor", "add_offset", "_Unsigned"}
         return Packing(self.dtype, {n: self.attributes[n] for n in names}).decode(self.whole())
 
-    def fingerprint(self, content: bool) -> str:
-        """Of its own files, if it has any."""
-        return ""
-
 
 class HeldCoordinate(Coordinate):
     def __init__(self, dims: tuple[str, ...], values: Any, attributes: dict[str, Any]) -> None:

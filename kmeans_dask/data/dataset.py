@@ -1,11 +1,13 @@
 """`Dataset`: the description of an input. It never changes, and travels to workers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kmeans_dask.data.digests import FilesDigest
+from kmeans_dask.data.manifest import digest_files
 from kmeans_dask.data.members import Column
+from kmeans_dask.data.request import MissingMarkers
 from kmeans_dask.data.source import BlockSizes, Source, StoredSource, regions
 from kmeans_dask.data.spreading import task_slices
 from kmeans_dask.errors import SettingError
@@ -49,6 +51,8 @@ class Dataset:
     keep_gaps: bool = False  #: Whether NaN stays in the rows, for a step to fill in.
     #: By name, the features whose values are codes, and the cells that those stand for.
     categories: dict[str, Column] = field(default_factory=dict)
+    markers: MissingMarkers = field(default_factory=MissingMarkers)
+    digests: tuple[Callable[[bool], str], ...] = ()  #: See `Request.digests`.
 
     @property
     def rows(self) -> Source:
@@ -97,12 +101,10 @@ class Dataset:
         )
 
     def fingerprint(self, content: bool = False) -> str:
-        stored = [source for source in self.sources.values() if isinstance(source, StoredSource)]
-        if len(stored) < len(self.sources):
+        if not self.digests or not all(isinstance(s, StoredSource) for s in self.sources.values()):
             raise SettingError("Only stored input has a fingerprint.")
-        digests = [source.fingerprint(content) for source in stored]
-        digests += [[column.fingerprint(content)] for column in (self.ids, *self.carried) if column]
-        return FilesDigest(content, (digests, self.rows.feature_names)).finish()
+        digests = [digest(content) for digest in self.digests]
+        return digest_files((), str, content, (digests, self.rows.feature_names))
 
     def preview(self) -> Array:
         """Evenly spaced rows of a few evenly spaced blocks, gaps and all, as a dense array."""

@@ -111,9 +111,5 @@ class MapsLayer(Layer):
     def probe(self) -> None:
         self._layer.probe()
 
-    def fingerprint(self, content: bool) -> str:
-        arrays: Any = (self._layer, *self.maps.coordinates.arrays.values())
-        return "".join(array.fingerprint(content) for array in arrays)
-
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
         return self._layer.coordinates(dims)

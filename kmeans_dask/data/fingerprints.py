@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
 from kmeans_dask.data.listing import list_all
 from kmeans_dask.data.manifest import Manifest, digest_files
 from kmeans_dask.errors import DataError
-from kmeans_dask.locations import absolute, filesystem
+from kmeans_dask.locations import Location, absolute, filesystem
 from kmeans_dask.locations.file_systems import is_http
 from kmeans_dask.locations.file_versions import wait_for_new_times
 
@@ -15,24 +14,9 @@ from kmeans_dask.locations.file_versions import wait_for_new_times
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
-def files_under(location: str) -> dict[str, dict[str, Any]]:
-    """Details of each file, by its path below `location`. A single file has the path ""."""
-    fs, path = filesystem(location)
-    if is_http(fs):  # Its listings give no details.
-        names = fs.find(path) if fs.isdir(path) else filter(fs.exists, [path])
-        found = {name: fs.info(name) for name in names}
-    else:
-        found = fs.find(path, detail=True)
-    linked = [name for name, details in found.items() if details.get("islink")]
-    for name in linked:  # A link's own time says nothing about what it points to.
-        del found[name]
-        real = fs.info(name)["destination"]
-        target = real if real.startswith("/") else f"{name.rpartition('/')[0]}/{real}"
-        found |= {f"{name}/{key}".rstrip("/"): d for key, d in files_under(target).items()}
-    return {name.removeprefix(path).lstrip("/"): details for name, details in found.items()}
-
-
-def fingerprint_files(locations: Iterable[str], content: bool = False, extra: object = None) -> str:
+def fingerprint_files(
+    locations: Iterable[Location], content: bool = False, extra: object = None
+) -> str:
     """A digest of `extra`, and of each file's name, size and ETag or modification time.
 
     It covers the bytes instead with `content`, and wherever a store gives neither ETag nor time.

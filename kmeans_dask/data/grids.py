@@ -120,11 +120,6 @@ class GridSource(StoredSource):
         values = values if self._taken is None else values[..., self._taken]
         return values.reshape(n_rows, self.n_features)
 
-    def fingerprint(self, content: bool) -> list[str]:
-        # Labels carry a copy of the coordinates.
-        arrays: Any = (*self.layers, *self._coordinates.arrays.values())
-        return [array.fingerprint(content) for array in arrays]
-
     def coordinates(self) -> Coordinates:
         return self._coordinates
 

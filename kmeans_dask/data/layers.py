@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.data.coordinates import Coordinates
-from kmeans_dask.data.digests import FilesDigest
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import Array
 
@@ -37,9 +36,6 @@ class Layer(ABC):
 
     @abstractmethod
     def probe(self) -> None: ...
-
-    @abstractmethod
-    def fingerprint(self, content: bool) -> str: ...
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
         return None
@@ -86,6 +82,3 @@ class StackedLayer(Layer):
     def probe(self) -> None:
         for layer in (self._layers[0], self._layers[-1]):
             layer.probe()
-
-    def fingerprint(self, content: bool) -> str:
-        return FilesDigest(content, [layer.fingerprint(content) for layer in self._layers]).finish()

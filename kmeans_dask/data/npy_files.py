@@ -1,12 +1,12 @@
 """NumPy's .npy files as layers."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask.data.layers import Layer, StackedLayer
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.packing import without_nodata
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import check_numbers
@@ -18,8 +18,10 @@ from kmeans_dask.exact.arrays import Array
 _BFLOAT16 = np.dtype("V2")
 
 
-def npy_layer(name: str, paths: Sequence[str], request: Request) -> Layer:
-    layers = [NpyLayer(path, request) for path in paths]
+def npy_layer(manifest: Manifest, request: Request) -> Layer:
+    name = manifest.name
+    files = manifest.stored_files("a .npy file of numbers", request.trusts_marks)
+    layers = [NpyLayer(file, request) for file in files]
     if any(layer.stored_dtype == _BFLOAT16 for layer in layers):
         request.listener.notice(f"{name} holds two bytes of no type, which are read as bfloat16.")
     filled = [layer for layer in layers if 0 not in layer.shape] or layers[:1]
@@ -36,8 +38,8 @@ def read_header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 class NpyLayer(Layer):
     """Mapped anew for each read, so that pages already read do not count as our memory."""
 
-    def __init__(self, path: str, request: Request) -> None:
-        self._file = file = StoredFile(path, "a .npy file of numbers", request.trusts_marks)
+    def __init__(self, file: StoredFile, request: Request) -> None:
+        self._file = file
         self._nodata = request.nodata
         with file.reading(), file.open() as stream:
             self.shape, self._is_fortran, self.stored_dtype = read_header(stream)
@@ -83,6 +85,3 @@ class NpyLayer(Layer):
 
     def probe(self) -> None:
         self._file.confirm()
-
-    def fingerprint(self, content: bool) -> str:
-        return self._file.fingerprint(content)

@@ -1,15 +1,19 @@
 """From whatever the caller passed to a `Dataset`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, get_args
+
+import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.data.dataset import Dataset, auto_chunk_rows
 from kmeans_dask.data.fingerprints import fingerprint_files
-from kmeans_dask.data.formats import format_of, manifest_of, resolve
+from kmeans_dask.data.formats import manifest_of, resolve
 from kmeans_dask.data.formats.base import Format
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.members import Column, Members
-from kmeans_dask.data.request import Request
+from kmeans_dask.data.request import MissingMarkers, Request
 from kmeans_dask.data.source import Source
 from kmeans_dask.errors import DataError, EmptyInputError, SettingError
 from kmeans_dask.exact.arrays import MOST_FEATURES
@@ -35,6 +39,7 @@ def open_dataset(
     named, separate = _companions(format_, weights, reference)
     request = Request.of(named=named, skip_missing=missing == "skip", **settings)
     format_.check_settings(data, request.given_settings())
+    _add_digest(data, request)
     data, coded = format_.coded(data, request.categories) if request.categories else (data, {})
     rows, members = format_.open(data, request)
     _check_size(rows)
@@ -46,6 +51,7 @@ def open_dataset(
         sources[role] = members.numbers(name, role, rows.shape)
     for role, value in separate.items():
         own_format, value = resolve(rows.flattened(value))
+        _add_digest(value, request)
         sources[role] = own_format.open_column(value, role, rows.shape, request.for_companion())
     for role, source in sources.items():
         if source.shape != rows.shape:
@@ -58,7 +64,28 @@ def open_dataset(
         coded = {name: members.column(name) for name in request.categories}
     categories = {column.name: column for column in coded.values()}
     chunk_rows = chunk_rows or auto_chunk_rows(rows)
-    return Dataset(sources, chunk_rows, missing == "skip", ids, carried, keep_gaps, categories)
+    return Dataset(
+        sources,
+        chunk_rows,
+        skip_missing=missing == "skip",
+        ids=ids,
+        carried=carried,
+        keep_gaps=keep_gaps,
+        categories=categories,
+        markers=MissingMarkers(np.asarray(request.nodata).item(), request.null_values),
+        digests=tuple(request.digests),
+    )
+
+
+def _add_digest(data: Any, request: Request) -> None:
+    """The function holds only the path, so that it travels lightly. Zarr's arrays add their own."""
+    if isinstance(data, Manifest) and data.files:
+        version = data.snapshot.version if data.snapshot else None
+        request.digests.append(functools.partial(_digest_now, data.name, data.format, version))
+
+
+def _digest_now(path: str, format: str, version: int | None, content: bool) -> str:
+    return manifest_of(path, format, version).digest(content)
 
 
 def exported_columns(
@@ -84,12 +111,19 @@ def fingerprint_input(
     It converts no table, and reads no rows unless `content` is set or the store gives neither
     ETags nor times.
     """
-    path = manifest_of(path, settings.get("format"), settings.get("version"))
-    if (format_ := format_of(path)).has_shards:
+    format_, manifest = resolve(path, settings.get("format"), settings.get("version"))
+    if manifest.files:
         separate = _companions(format_, weights, reference)[1].values()
-        return fingerprint_files([*others, *separate], content, path.digest(content))
+        own = [manifest_of(other) for other in separate]
+        digests = [
+            m.digest(content) if m.files else fingerprint_files([m], content)
+            for m in (manifest, *own)
+        ]
+        return fingerprint_files(others, content, digests)
+    # Only the arrays that are used count, and opening the store tells which those are.
     settings |= {"weights": weights, "reference": reference, "may_read_rows": False}
-    return fingerprint_files(others, content, open_dataset(path, **settings).fingerprint(content))
+    dataset = open_dataset(manifest, **settings)
+    return fingerprint_files(others, content, dataset.fingerprint(content))
 
 
 def likely_categories(path: Location, **settings: Any) -> dict[str, int]:

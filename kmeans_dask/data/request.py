@@ -1,9 +1,9 @@
 """What the caller wants from an input."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from kmeans_dask import defaults
 from kmeans_dask.data.spreading import Spread
@@ -11,6 +11,13 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
 
 Dimension = str | int
+
+
+class MissingMarkers(NamedTuple):
+    """The settings that say which stored values mean missing. A model keeps those of its fit."""
+
+    nodata: float | None = None
+    null_values: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,9 @@ class Request:
     named: dict[str, str] = field(default_factory=dict)
     #: Those of `defaults.DIALECT` that are given.
     dialect: dict[str, Any] = field(default_factory=dict)
+    #: Opening adds a function for each manifest that it uses. Each lists its files again, and
+    #: returns their digest. Its argument says whether that covers their content.
+    digests: list[Callable[[bool], str]] = field(default_factory=list)
 
     @classmethod
     def of(cls, columns: Sequence[str] | None = None, **settings: Any) -> "Request":

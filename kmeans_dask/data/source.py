@@ -133,10 +133,6 @@ class StoredSource(Source):
     def probe(self) -> None:
         """Raise if this process cannot see the data."""
 
-    @abstractmethod
-    def fingerprint(self, content: bool) -> list[str]:
-        """A digest of the files of each stored array, as they are now."""
-
 
 class SuppliedSource(Source):
     """An array of the caller's, whose blocks reach a task as its arguments."""

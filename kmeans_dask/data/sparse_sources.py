@@ -171,9 +171,6 @@ class SparseSource(StoredSource):
     def probe(self) -> None:
         self._layers[0].probe()
 
-    def fingerprint(self, content: bool) -> list[str]:
-        return [layer.fingerprint(content) for layer in self._layers]
-
 
 def _in_pieces(layer: Layer) -> Iterator[Array]:
     """The values of a one-dimensional array. Each stored chunk is read once."""

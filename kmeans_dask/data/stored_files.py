@@ -101,11 +101,6 @@ class StoredFile:
             file.seek(start)
             return file.read(stop - start)
 
-    def fingerprint(self, content: bool) -> str:
-        from kmeans_dask.data.fingerprints import fingerprint_files
-
-        return fingerprint_files([self.name], content)
-
 
 def library(module: str, extra: str, location: Location) -> Any:
     """A package that only some formats need."""

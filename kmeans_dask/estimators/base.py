@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 import kmeans_dask
 from kmeans_dask import defaults
+from kmeans_dask.data.formats import format_of
 from kmeans_dask.data.versions import FORMAT_VERSION, check_version
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.estimators import checks
@@ -140,6 +141,8 @@ class _Reading(NamedTuple):
     columns: tuple[str, ...] | None
     categories: tuple[str, ...]
     keep_gaps: bool
+    nodata: float | None = None
+    null_values: tuple[str, ...] = ()
 
 
 def _imputes(prepare: Prepare | None) -> bool:
@@ -157,6 +160,8 @@ def _opened(estimator: Estimator[Any], X: Any, sample_weight: Any, reading: _Rea
         points = _as_the_estimator_asks(estimator, X, sample_weight, reading)
     else:
         options: dict[str, Any] = reading._asdict() | {"missing": estimator.missing}
+        if reading.null_values and not format_of(X).is_table:
+            del options["null_values"]  # Only the text of a table can hold them.
         points = open_points(X, weights=sample_weight, positional=True, **options)
     if obstacle := estimator._needs_dense_rows():
         points.source.refuse_sparse(obstacle)
@@ -173,6 +178,11 @@ def _as_the_estimator_asks(
             f"X was opened with the categories {others}, which are no numbers. Give the "
             "estimator `prepare=Prepare(one_hot=...)` with them, or leave them out."
         )
+    if reading.nodata is not None and X.dataset.markers.nodata is None:
+        raise SettingError(
+            f"The model was fitted with nodata={reading.nodata}, and X was opened without it. Give "
+            "open_points that `nodata`, or `nodata=math.nan` if no value of X means missing."
+        )
     missing = checks.one_of("missing", estimator.missing, get_args(defaults.Missing))
     skips = missing == "skip" or X.dataset.skip_missing
     if (skips, reading.keep_gaps) == (X.dataset.skip_missing, X.dataset.keep_gaps):
@@ -186,7 +196,7 @@ def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) 
     # Edited centres change nothing here, and looking for edits takes as long as a small `predict`.
     model = getattr(estimator, "_model", None) or model_of(estimator)
     categories = model.categories if model.feature_names else ()
-    reading = _Reading(model.feature_names, categories, model.takes_gaps)
+    reading = _Reading(model.feature_names, categories, model.takes_gaps, *model.markers)
     points = _opened(estimator, X, sample_weight, reading)
     if estimator.prepare:
         points.source.refuse_sparse("A model with `prepare`")

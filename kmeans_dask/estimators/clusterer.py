@@ -188,6 +188,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         model = Model(
             n_features=points.n_features,
             feature_names=points.feature_names,
+            markers=points.dataset.markers,
             steps=view.steps,
             assigner=fitting.assigner(descent, metric),
             record=replace(record, eigengap=kernel.eigengap) if kernel else record,

@@ -68,7 +68,14 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
         with points.view() as view:
             step, _ = settings.classical_map(view, checks.seed_of(self.random_state))
         names = points.feature_names
-        self._hold(FeatureMap(n_features=points.n_features, feature_names=names, steps=(step,)))
+        self._hold(
+            FeatureMap(
+                n_features=points.n_features,
+                feature_names=names,
+                steps=(step,),
+                markers=points.dataset.markers,
+            )
+        )
         return self
 
     def transform(self, X: Any) -> Any:

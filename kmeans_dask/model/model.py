@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from kmeans_dask.data.request import MissingMarkers
 from kmeans_dask.errors import SettingError
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.model.assigners import Assigner
@@ -24,6 +25,7 @@ class FeatureMap:
     n_features: int
     feature_names: tuple[str, ...] | None = None
     steps: Steps = ()
+    markers: MissingMarkers = field(default_factory=MissingMarkers)
 
     @property
     def width(self) -> int:

@@ -6,6 +6,7 @@ The keys are those of format version 1. A key may be added only with a default f
 import dataclasses
 from typing import Any
 
+from kmeans_dask.data.request import MissingMarkers
 from kmeans_dask.model import offsets
 from kmeans_dask.model import tree as trees
 from kmeans_dask.model.assigners import Assigner, NearestCentre
@@ -22,6 +23,8 @@ _STRUCTURED: dict[str, Any] = {cls.kind: cls for cls in (trees.Tree, offsets.Off
 def to_tree(model: FeatureMap) -> Tree:
     names = model.feature_names
     tree: Tree = {"n_features": model.n_features, "feature_names": names and list(names)}
+    if model.markers != MissingMarkers():
+        tree |= model.markers._asdict()
     if not isinstance(model, Model):
         [step] = model.steps
         return tree | {"step": _step_to_tree(step)}
@@ -45,6 +48,7 @@ def from_tree(tree: Tree, metric_setting: str | None) -> FeatureMap:
     """`metric_setting` is the estimator's, which decides where the tree names no metric."""
     names = tree["feature_names"]
     inputs = {"n_features": tree["n_features"], "feature_names": names and tuple(names)}
+    inputs["markers"] = MissingMarkers(tree.get("nodata"), tuple(tree.get("null_values", ())))
     if "step" in tree:
         return FeatureMap(**inputs, steps=(_step_from_tree(tree["step"]),))
     metric = METRICS[tree["metric"]] if "metric" in tree else METRICS.get(metric_setting or "")

@@ -39,7 +39,7 @@ class Input(Section):
     array: Text | None = None
     """The array to use, in a group that holds several."""
     feature_dim: Text | int | Annotated[list[Text | int], Field(min_length=1)] | None = None
-    """The dimension that holds the features, by name or number, or several. By default the last."""
+    """The dimension that holds the features, by name or number, or several."""
     columns: Annotated[list[Text], Field(min_length=1)] | None = None
     """The features: a table's columns, a group's variables, or named bands."""
     id_column: Text | None = None

@@ -8,9 +8,10 @@ from kmeans_dask import Listener, Points
 from kmeans_dask.data.formats import manifest_of
 from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.defaults import DIALECT
+from kmeans_dask.estimators.base import model_of
 from pipeline.config.schema import Job
 from pipeline.errors import JobError
-from pipeline.runs.history import find_model
+from pipeline.runs.history import find_model, find_run
 
 
 def list_input(job: Job) -> Manifest:
@@ -26,7 +27,7 @@ def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
         content=job.input.fingerprint == "content",
         others=[find_model(model) for model in models],
         listener=listener,
-        **_settings(job),
+        **_settings(job, manifest),
     )
 
 
@@ -34,8 +35,10 @@ def open_input(
     job: Job, listener: Listener, manifest: Manifest | None = None, **options: Any
 ) -> Points:
     """`options` say where a text table's converted copy goes."""
-    data = manifest or job.input.path
-    points = kmeans_dask.open_points(data, listener=listener, **_settings(job), **options)
+    manifest = manifest or list_input(job)
+    points = kmeans_dask.open_points(
+        manifest, listener=listener, **_settings(job, manifest), **options
+    )
     if job.curate.duplicates:
         points.source.refuse_sparse("curate.duplicates")
     if job.exports_sample and (points.source.is_sparse or len(points.shape) > 1):
@@ -53,7 +56,7 @@ def open_new_files(job: Job, manifest: Manifest, model: Any, cache: str, listene
         n_nearest=job.output.n_nearest,
         random_state=job.seed,
         listener=listener,
-        **_settings(job),
+        **_settings(job, manifest),
     )
     listener.notice(
         f"Read {points.n_files_read:,} of {points.n_files:,} files. The rest are known."
@@ -72,11 +75,11 @@ def conversion_of(job: Job) -> dict[str, Any]:
     return settings | {"reference": job.evaluate.reference}
 
 
-def _settings(job: Job) -> dict[str, Any]:
+def _settings(job: Job, manifest: Manifest) -> dict[str, Any]:
     """The arguments of `open_points`."""
     given = job.input
     return given.model_dump(exclude={"path"}) | {
-        **_for_the_model(job),
+        **_for_the_model(job, kmeans_dask.format_of(manifest).is_table),
         "positional": not given.columns,
         "chunk_rows": None if given.chunk_rows == "auto" else given.chunk_rows,
         "reference": job.evaluate.reference,
@@ -84,15 +87,22 @@ def _settings(job: Job) -> dict[str, Any]:
     }
 
 
-def _for_the_model(job: Job) -> dict[str, Any]:
+def _for_the_model(job: Job, is_table: bool) -> dict[str, Any]:
     """What the job's features ask of the input, or the saved model that it labels with."""
-    columns, prepare = job.input.columns, preparation_of(job)
+    given, prepare, settings = job.input, preparation_of(job), {}
     if job.model.path:
         model = kmeans_dask.load_model(find_model(job.model.path))
-        columns = columns or list(getattr(model, "feature_names_in_", ())) or None
-        prepare = model.prepare
-    return {
-        "columns": columns,
+        prepare, (nodata, null_values) = model.prepare, model_of(model).markers
+        # Before models kept it, only the run's folder recorded it.
+        if nodata is None and (run := find_run(job.model.path)):
+            nodata = run.manifest.get("nodata")
+        settings = {
+            "columns": given.columns or list(getattr(model, "feature_names_in_", ())) or None,
+            "nodata": nodata if given.nodata is None else given.nodata,
+        }
+        if is_table and given.null_values is None:
+            settings["null_values"] = null_values
+    return settings | {
         "categories": categories_of(prepare),
         "keep_gaps": bool(prepare and prepare.impute != "none"),
     }

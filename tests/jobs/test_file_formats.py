@@ -16,7 +16,7 @@ import xarray as xr
 from file_samples import COUNTS, DENSE, FRAME, ROWS, SPARSE, band_files, cells, raster, written
 from kmeans_dask import KMeans, open_points
 from kmeans_dask.data.tables import parquet_files
-from kmeans_dask.errors import DataError, DataWarning, SettingError
+from kmeans_dask.errors import DataError, SettingError
 from support import cli, refusal, run, stored_rows, write_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Zarr V3|Zarr format 3|zarr v2|Consolidated)")
@@ -84,9 +84,9 @@ def test_files_that_disagree_are_named(tmp_path):
         with pytest.raises(DataError, match=message):
             open_points(tmp_path / "*.parquet")
     FRAME.assign(e=0.5).to_parquet(tmp_path / "2.parquet")
-    with pytest.warns(DataWarning, match="2.parquet has the column 'e'"):
+    with pytest.raises(DataError, match=r"2\.parquet has the column 'e'"):
         open_points(tmp_path / "*.parquet")
-    with pytest.raises(DataError, match=r"\['parquet', 'npy', 'geotiff'\].*`format`"):
+    with pytest.raises(DataError, match=r"B11\.tif may hold data.*glob"):
         open_points(tmp_path)
 
 
@@ -154,18 +154,6 @@ def test_a_file_beside_a_geotiff_is_part_of_the_input(tmp_path):
     scale = '<PAMRasterBand band="1"><Scale>100</Scale></PAMRasterBand>'
     (tmp_path / "x.tif.aux.xml").write_text(f"<PAMDataset>{scale}</PAMDataset>")
     assert run(job).summary["inertia"] > before
-
-
-def test_parquet_that_may_not_be_what_it_seems_gets_a_warning(tmp_path):
-    FRAME.assign(a=None).to_parquet(tmp_path / "0.parquet")
-    FRAME.assign(tags=[[1, 2]] * 240).to_parquet(tmp_path / "1.parquet")
-    with pytest.warns(DataWarning, match="'a' is left out"):
-        open_points(tmp_path)
-    with pytest.warns(DataWarning, match=r"vectors in 'tags'.*4 columns of numbers"):
-        open_points(tmp_path / "1.parquet")
-    (tmp_path / "_delta_log").mkdir()
-    with pytest.warns(DataWarning, match="Delta table"):
-        open_points(tmp_path, columns=["b"])
 
 
 @pytest.mark.parametrize("keys", ["model.metric=manhattan", "curate.duplicates.threshold=1"])

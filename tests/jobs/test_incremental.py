@@ -118,6 +118,7 @@ def test_what_needs_every_row_is_refused(setting, words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_day(tmp_path, 0)
     store(tmp_path / "x.zarr", np.eye(2))
+    np.save(tmp_path / "w.npy", np.ones(400))
     some, _ = jobs(tmp_path, KMeans.from_centers(np.eye(2), "manhattan"))
     assert words in refusal("run", some, "--set", setting, code=2)
 

@@ -277,3 +277,34 @@ def test_one_object_on_s3_needs_no_right_to_list(s3, tmp_path, monkeypatch):
         for name in ("shared", "shared/*.csv", "shared/absent.csv"):
             job = write_job(tmp_path, f"s3://bucket/{name}")
             assert "permissions" in refusal("run", job, code=3)
+
+
+def test_a_scenes_side_files_are_no_bands_but_count_in_its_fingerprint(tmp_path):
+    import rasterio
+
+    profile = {"width": 4, "height": 4, "count": 1, "dtype": "uint8"}
+    for band in ("B1", "B2"):
+        grid = rasterio.Affine(10, 0, 0, 0, -10, 0)
+        with rasterio.open(tmp_path / f"s_{band}.TIF", "w", transform=grid, **profile) as raster:
+            raster.write(np.arange(16, dtype="u1").reshape(1, 4, 4))
+    for name in ("s_MTL.txt", "s_MTL.xml", "s_stac.json", "s_thumb.jpeg"):
+        (tmp_path / name).write_text("words")
+    paths = tmp_path, tmp_path / "*.TIF", tmp_path / "s_B1.TIF"
+    assert open_points(tmp_path).feature_names == ("B1", "B2")
+    before = list(map(fingerprint_input, paths))
+    nodata = '<PAMRasterBand band="1"><NoDataValue>3</NoDataValue></PAMRasterBand>'
+    (side := tmp_path / "s_B1.TIF.aux.xml").write_text(f"<PAMDataset>{nodata}</PAMDataset>")
+    assert not set(before) & set(map(fingerprint_input, paths))
+    labels = KMeans(2).fit(tmp_path).labels_
+    side.write_text("<PAMDataset/>")
+    with pytest.raises(DataError, match=r"aux\.xml has changed"):
+        labels.compute()
+
+
+def test_a_lost_chunk_of_ids_is_an_error(tmp_path):
+    group = zarr.create_group(tmp_path / "x.zarr")
+    group.create_array("points", data=blobs(40)[0])
+    group.create_array("ids", data=np.arange(1, 41), chunks=(10,))
+    (tmp_path / "x.zarr/ids/c/1").unlink()
+    with pytest.raises(DataError, match="lacks the chunk c/1"):
+        open_points(tmp_path / "x.zarr", array="points", id_column="ids")

@@ -1,10 +1,15 @@
 """Jobs whose tables have gaps, skew and categories."""
 
+import pickle
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
 import yaml
 
+from kmeans_dask import load_model, open_points
+from kmeans_dask.errors import SettingError
 from support import cli, customers, refusal, run, write_job
 
 FEATURES = {
@@ -131,3 +136,27 @@ def test_an_exported_sample_holds_the_rows_as_they_were(table, tmp_path):
     assert sample.label.value_counts().tolist() == [20] * 3
     wanted = table[table.customer.isin(sample.customer)].fillna({"region": ""})
     pd.testing.assert_frame_equal(sample[table.columns], wanted.reset_index(drop=True))
+
+
+@pytest.mark.parametrize(
+    ("cell", "setting"), [("-999", {"nodata": -999}), ("?", {"null_values": ["?"]})]
+)
+def test_a_model_keeps_what_means_missing(cell, setting, tmp_path):
+    (table := tmp_path / "t.csv").write_text(f"x\n0.5\n1.5\n{cell}\n10.5\n11.5\n")
+    fitted = run(write_job(tmp_path, table, input=setting | {"missing": "skip"}))
+    assert fitted.labels[2] == -1
+    shutil.copytree(fitted.folder / "model.zarr", alone := tmp_path / "alone.zarr")
+    saved = {"path": str(alone), "n_clusters": None}
+    for incremental in (False, True):
+        sections = {"input": {"missing": "skip"}, "output": {"incremental": incremental}}
+        job = write_job(tmp_path, table, name=f"label-{incremental}", model=saved, **sections)
+        np.testing.assert_array_equal(run(job).labels, fitted.labels)
+    cli("predict", alone, table, tmp_path / "labels.csv")
+    assert pd.read_csv(tmp_path / "labels.csv")["label"].tolist() == fitted.labels.tolist()
+    model = pickle.loads(pickle.dumps(load_model(alone)))
+    np.testing.assert_array_equal(model.predict(table), fitted.labels)
+    assert model.predict([[0.5]]) == fitted.labels[0]
+    if "nodata" in setting:
+        with pytest.raises(SettingError, match="fitted with nodata=-999"):
+            model.predict(open_points(table))
+        assert (model.predict(open_points(table, nodata=np.nan)) >= 0).all()

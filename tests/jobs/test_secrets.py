@@ -137,6 +137,11 @@ def test_a_column_may_be_named_like_a_url():
 
 CALLS = {
     "fit": lambda url, model: KMeans(2).fit(url),
+    "fit with a setting": lambda url, model: open_points(url, separator=";", array="a"),
+    "weights": lambda url, model: KMeans(2).fit(EIGHT, sample_weight=url),
+    "reference": lambda url, model: open_points("x.csv", reference=url),
+    "check_export": lambda url, model: kmeans_dask.check_export(open_points("x.csv"), url),
+    "incremental": lambda url, model: kmeans_dask.open_incrementally(model, url, "cache"),
     "convert_in": lambda url, model: open_points("x.csv", convert_in=url),
     "save": lambda url, model: model.save(url),
     "load_model": lambda url, model: kmeans_dask.load_model(url),

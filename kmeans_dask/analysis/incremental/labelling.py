@@ -3,6 +3,7 @@
 import functools
 import json
 import operator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,10 @@ def open_incrementally(
         is_column = isinstance(name, str) and not is_path(name)
         if name is not None and not is_column:
             raise SettingError(f"With incremental, the {role} must be a column of the files.")
+    markers = model_of(model).markers._asdict()
+    if not format_of(manifest).is_table:
+        del markers["null_values"]
+    settings = markers | {key: value for key, value in settings.items() if value is not None}
     arguments = distances, n_nearest, random_state, listener or Listener()
     labeller = _Labeller(model, manifest, absolute(cache), settings, *arguments)
     points = labeller.points_of(may_reuse=True)
@@ -213,7 +218,8 @@ class _Labeller:
         ids = columns.pop(0) if layout.id_name is not None else None
         skips = "skip" in (self.estimator.missing, self.settings.get("missing"))
         chunk_rows = most_chunk_rows(1)
-        return Dataset(sources, chunk_rows, skips, ids, tuple(columns), self.model.takes_gaps)
+        dataset = Dataset(sources, chunk_rows, skips, ids, tuple(columns), self.model.takes_gaps)
+        return replace(dataset, markers=self.model.markers)
 
 
 def _keep_rows(points: Points, labels: str, folder: str) -> None:

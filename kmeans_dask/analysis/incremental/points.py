@@ -38,9 +38,6 @@ class Unread(StoredSource):
     def probe(self) -> None:
         """No worker reads it."""
 
-    def fingerprint(self, content: bool) -> list[str]:
-        raise needs_rows()
-
 
 class LabelledPoints(Points):
     """From `open_incrementally`. Of its `n_files`, it has read `n_files_read`."""

@@ -6,6 +6,7 @@ Each format is one file here, which imports its library only when it opens data.
 import contextlib
 import functools
 import glob
+import itertools
 import os
 import re
 from dataclasses import replace
@@ -148,4 +149,6 @@ def _data_files(location: str, listing: Listing, format_: Format | None) -> Mani
                 f"such as {root}/**/*{PurePosixPath(known[0]).suffix}"
             )
     data = {path: versions[path] for path in paths if path in versions} or listing.files
-    return Manifest.of_files(location, format_.name, data, root)
+    manifest = Manifest.of_files(location, format_.name, data, root)
+    side_files = (format_.side_files_of(file).items() for file in manifest.locations)
+    return replace(manifest, side_files=dict(itertools.chain.from_iterable(side_files)))

@@ -10,9 +10,11 @@ from kmeans_dask.data.formats.frame_categories import in_arrow
 from kmeans_dask.data.formats.h5ad import H5adFormat
 from kmeans_dask.data.formats.matrices import open_matrix
 from kmeans_dask.data.grids import picked_columns
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.request import Request
 from kmeans_dask.errors import DataError
+from kmeans_dask.locations import absolute
 
 
 class _Observed(Column):
@@ -70,7 +72,8 @@ def _rows_of(data: Any, path: str, request: Request) -> Any:
     if data.isbacked and path in ("X", "raw/X"):
         if data.is_view:
             raise DataError("X is a view of a backed AnnData. Pass its `.to_memory()`.")
-        return H5adFormat().members(data.filename, request).rows(path, variables)
+        manifest = Manifest.of_paths(absolute(data.filename), "h5ad", [absolute(data.filename)])
+        return H5adFormat().members(manifest, request).rows(path, variables)
     matrix, (taken, names) = _matrix_of(data, path), picked_columns(variables, request, "X")
     rows = open_matrix(
         matrix if taken is None else matrix[:, taken], replace(request, columns=None)

@@ -7,10 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source
+from kmeans_dask.data.stored_files import StoredFile
 from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.locations.file_versions import FileVersion
 
 
 class Opened(NamedTuple):
@@ -60,20 +63,6 @@ class Format(ABC):
         """For an export. Where it can, it leaves the rows alone."""
         return self.open(data, request).members if request.id_column or request.carry else None
 
-    def files(self, data: Any) -> list[str]:
-        from kmeans_dask.data.formats import manifest_of
-
-        return manifest_of(data, self.name).locations
-
-    def one_file(self, data: Any) -> str:
-        first, *others = self.files(data)
-        if others:
-            raise DataError(
-                f"{data} names {len(others) + 1} files, and the format {self.name} takes one. "
-                "Name it, or join them into one file or a Zarr store."
-            )
-        return first
-
     def check_settings(self, data: Any, given: Iterable[str]) -> None:
         for name in given:
             if name not in self.settings:
@@ -95,6 +84,19 @@ class FileFormat(Format):
 
     def is_side(self, path: str) -> bool:
         return path.lower().endswith(self.side_endings)
+
+    def side_files_of(self, location: str) -> dict[str, FileVersion]:
+        """The files beside a data file that change its values, by their full paths."""
+        return {}
+
+    def one_file(self, manifest: Manifest, kind: str, request: Request) -> StoredFile:
+        first, *others = manifest.stored_files(kind, request.trusts_marks)
+        if others:
+            raise DataError(
+                f"{manifest} names {len(others) + 1} files, and the format {self.name} takes one. "
+                "Name it, or join them into one file or a Zarr store."
+            )
+        return first
 
 
 def is_location(value: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
 from kmeans_dask.data.formats.dask_blocks import checked, frame_as_array, vectors_as_array
 from kmeans_dask.data.formats.frame_categories import coded_frame
-from kmeans_dask.data.formats.frames import as_column, column_name, nodata_of, select_features
+from kmeans_dask.data.formats.frames import as_column, column_name, select_features
 from kmeans_dask.data.packing import without_nodata
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import BlockSizes, Source, SuppliedSource, check_numbers, is_bfloat16
@@ -53,15 +53,14 @@ class DaskFormat(Format):
     def open(self, data: Any, request: Request) -> Opened:
         if _is_frame(data) and (vectors := vectors_as_array(data, request)) is not None:
             data, request = vectors, replace(request, columns=None)
-        nodata = nodata_of(data, request)
         data, selection = select_features(data, request)
         array = selection.of_array(_checked_array(data, "X"))
         check_numbers(array.dtype, "X")
         array = array.astype(np.float32) if is_bfloat16(array.dtype) else array
-        for value in nodata:
+        if (value := request.nodata) is not None:
             array = array.map_blocks(without_nodata, value)
         source = DaskSource(array, "X", selection.names)
-        source.masked = bool(nodata)
+        source.masked = request.nodata is not None
         return Opened(source)
 
     def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:

@@ -75,8 +75,3 @@ def as_column(values: Any, name: str) -> Any:
     if values.ndim != 1:
         raise DataError(f"{name} has shape {values.shape}. It needs one number per row.")
     return values[:, None]
-
-
-def nodata_of(data: Any, request: Request) -> list[Any]:
-    """The values that mean missing. Those that an xarray object declares are NaN by now."""
-    return [] if request.nodata is None else [request.nodata]

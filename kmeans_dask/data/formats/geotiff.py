@@ -6,28 +6,27 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask.data.coordinates import Coordinate, Coordinates, HeldCoordinate, matching_names
-from kmeans_dask.data.fingerprints import fingerprint_files
 from kmeans_dask.data.formats.base import FileFormat, Opened
 from kmeans_dask.data.grids import GridSource, picked_columns, source_of
 from kmeans_dask.data.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.data.layers import Layer
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.packing import without_nodata
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import check_numbers
 from kmeans_dask.data.stored_files import StoredFile, library
 from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.exact.arrays import Array
-from kmeans_dask.locations import absolute, filesystem
+from kmeans_dask.locations import filesystem, is_url
+from kmeans_dask.locations.file_versions import FileVersion
 
 _WORLD_FILE_ENDINGS = (".tfw", ".tifw", ".tiffw", ".wld")
-#: The endings of the files beside a GeoTIFF in which GDAL finds its mask, nodata, scales or grid.
-SIDE_FILE_ENDINGS = (".aux.xml", ".aux", ".msk", *_WORLD_FILE_ENDINGS)
 #: What GDAL is told that a remote file is called, before its ending.
 _REMOTE = "remote"
 #: A fourth band of bytes is sampled in 6 x 6 windows of 128 x 128 cells: under a megabyte.
@@ -50,13 +49,20 @@ def rasterio_for(location: str) -> Any:
 class _Bands(Layer):
     """A file's bands, or with `is_flat` its only one."""
 
-    def __init__(self, path: str, request: Request, is_flat: bool) -> None:
-        self._file = StoredFile(path, "a GeoTIFF", request.trusts_marks)
+    def __init__(
+        self, file: StoredFile, side_files: list[StoredFile], request: Request, is_flat: bool
+    ) -> None:
+        self._file = file
         self.name = self._file.name
         self.is_remote = self._file.is_remote
         self._nodata, self._columns = request.nodata, request.columns
-        #: By the names that GDAL has asked for: a remote file and its side files, or None.
-        self._remote_files: dict[str, StoredFile | None] = {}
+        stem = _stem_of(self.name)
+        #: The file and its side files, by the names that GDAL is given for a remote one.
+        self._files = {
+            _REMOTE + own.name.removeprefix(stem): own
+            for own in (file, *side_files)
+            if own.name.startswith(f"{stem}.")
+        }
         with self._opened() as raster:
             check_numbers(stored := np.dtype(raster.dtypes[0].replace("_int16", "64")), self.name)
             flags = {flag.name for band in raster.mask_flag_enums for flag in band}
@@ -64,16 +70,16 @@ class _Bands(Layer):
             self._alphas = _alpha_bands(raster, self.name, request)
             self._bands = np.setdiff1d(raster.indexes, self._alphas).astype(int)
             self.georeference = raster.crs and raster.crs.to_wkt(), self._transform(raster)
-            remote = [file.name for file in self._remote_files.values() if file]
-            #: Those beside it may hold its scales, its mask or its grid.
-            self._all_files = remote if self.is_remote else raster.files
             self._scales, self._offsets = np.array([raster.scales, raster.offsets])
             self._descriptions = tuple(raster.descriptions[band - 1] for band in self._bands)
             depth = raster.count if raster.profile.get("interleave") == "pixel" else 1
             self.shape = (len(self._bands), *raster.shape)
             self.unit = (depth, *raster.block_shapes[0])
-        if not self._has_mask or flags == {"nodata"}:
-            self._check_no_mask_file()
+        # GDAL passes over a mask file that it cannot read.
+        mask = f"{self.name}.msk"
+        has_mask_file = any(own.name.lower() == mask.lower() for own in side_files)
+        if has_mask_file and (not self._has_mask or flags == {"nodata"}):
+            raise DataError(f"Cannot read {mask} as the mask of {self.name}. Restore or remove it.")
         self.masked = self._has_mask or bool(self._alphas) or self._nodata is not None
         self._is_packed = bool((self._scales != 1).any() or self._offsets.any())
         self.dtype = np.result_type(stored, *[np.float32] * self.masked, *[float] * self._is_packed)
@@ -91,21 +97,18 @@ class _Bands(Layer):
         import affine
 
         if raster.transform.is_identity:
-            for path, file in self._remote_files.items():
-                if file and path.lower().endswith(_WORLD_FILE_ENDINGS):
+            for path, file in self._files.items():
+                if self.is_remote and path.lower().endswith(_WORLD_FILE_ENDINGS):
                     with file.reading():
                         return affine.loadsw(file.read(0, file.size).decode())
         return raster.transform
 
-    def _check_no_mask_file(self) -> None:
-        """GDAL passes over a mask file that it cannot read."""
-        mask = f"{self.name}.msk"
-        if mask in self._all_files or (not self.is_remote and Path(mask).exists()):
-            raise DataError(f"Cannot read {mask} as the mask of {self.name}. Restore or remove it.")
-
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
         rasterio, file = rasterio_for(self.name), self._file
+        for own in self._files.values():
+            if own is not file:
+                own.confirm()
         with file.reading(), deferred_errors() as errors:
             path, opener = file.name, None
             if file.is_remote:
@@ -117,33 +120,11 @@ class _Bands(Layer):
     def _open_remote(self, errors: list[Exception], path: str, mode: str = "rb") -> GuardedFile:
         """The remote file, or a side file that GDAL looks for by its own rules."""
         try:
-            if path not in self._remote_files:
-                self._remote_files[path] = self._find_remote(path)
-            if file := self._remote_files[path]:
+            if file := self._files.get(path):
                 return GuardedFile(file.open(), errors)
         except Exception as error:  # GDAL would take any error to mean that there is no such file.
             errors.append(error)
         raise FileNotFoundError(path)
-
-    def _find_remote(self, path: str) -> StoredFile | None:
-        ending = path.removeprefix(_REMOTE)
-        name = self.name.removesuffix(PurePosixPath(self.name).suffix) + ending
-        if name == self.name:
-            return self._file
-        if ending == path or not ending.lower().endswith(SIDE_FILE_ENDINGS):
-            return None
-        fs, inside = filesystem(name)
-        try:
-            found = fs.info(inside)
-        except (FileNotFoundError, PermissionError):
-            return None  # Without the right to list a bucket, S3 forbids keys that do not exist.
-        if found["type"] != "file" or found.get("mimetype") == "text/html":
-            return None  # Some web servers answer any request with a page.
-        file = StoredFile(name, "a GeoTIFF's side file")
-        # GDAL would open a mask of any format, also one that refers to files on this machine.
-        if ending.lower().endswith(".msk") and file.read(0, 2) not in (b"II", b"MM"):
-            raise DataError(f"{name} is not a TIFF, so it is no mask. Restore or remove it.")
-        return file
 
     def read(self, selection: tuple[Any, ...]) -> Array:
         *bands, rows, columns = selection
@@ -164,9 +145,6 @@ class _Bands(Layer):
     def probe(self) -> None:
         with self._opened():
             pass
-
-    def fingerprint(self, content: bool) -> str:
-        return fingerprint_files(self._all_files, content)
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
         """The bands' descriptions, or else their numbers. `columns` may use either."""
@@ -191,6 +169,10 @@ class _Bands(Layer):
             if dim in dims and transform.b == transform.d == 0:
                 arrays[dim] = HeldCoordinate((dim,), edge + step * (np.arange(side) + 0.5), {})
         return Coordinates(arrays, "spatial_ref")
+
+
+def _stem_of(location: str) -> str:
+    return location.removesuffix(PurePosixPath(location).suffix)
 
 
 def _alpha_bands(raster: Any, name: str, request: Request) -> list[int]:
@@ -250,20 +232,49 @@ def _band_names(paths: list[str]) -> tuple[str, ...]:
 class GeoTiffFormat(FileFormat):
     name = "geotiff"
     endings = "tiff?"
+    #: GDAL's own files, and the metadata and previews that come with satellite scenes.
+    side_endings = (
+        *_WORLD_FILE_ENDINGS,
+        *(".aux", ".msk", ".ovr", ".prj"),
+        *(".xml", ".txt", ".json", ".jpeg", ".jpg"),
+    )
 
-    def open(self, data: Any, request: Request) -> Opened:
-        paths = self.files(data)
-        if len(paths) == 1:
-            return Opened(source_of(_Bands(paths[0], request, is_flat=False), request))
+    def side_files_of(self, location: str) -> dict[str, FileVersion]:
+        """GDAL finds a raster's mask, nodata, scales or grid in these."""
+        beside = [(location, ending) for ending in (".aux.xml", ".aux", ".msk")]
+        beside += [(_stem_of(location), ending) for ending in (".aux", *_WORLD_FILE_ENDINGS)]
+        # It also tries upper case. On a remote store, that is worth asking only beside a .TIF.
+        spellings = [str.lower]
+        if not is_url(location) or PurePosixPath(location).suffix.isupper():
+            spellings.append(str.upper)
+        found = {}
+        for name in (stem + spell(ending) for stem, ending in beside for spell in spellings):
+            fs, path = filesystem(name)
+            # Without the right to list a bucket, S3 forbids keys that do not exist.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                # Some web servers answer any request with a page.
+                if fs.info(path).get("mimetype") != "text/html":
+                    found[name] = StoredFile(name, "a GeoTIFF's side file").version
+        return found
+
+    def open(self, data: Manifest, request: Request) -> Opened:
+        files, trust = data.stored_files("a GeoTIFF", request.trusts_marks), request.trusts_marks
+        sides = [StoredFile(name, "a side file", trust, v) for name, v in data.side_files.items()]
+        for mask in (side for side in sides if side.name.lower().endswith(".msk")):
+            # GDAL would open a mask of any format, also one that refers to files on this machine.
+            if mask.is_remote and mask.read(0, 2) not in (b"II", b"MM"):
+                raise DataError(f"{mask.name} is no TIFF mask. Restore or remove it.")
+        if len(files) == 1:
+            return Opened(source_of(_Bands(files[0], sides, request, is_flat=False), request))
         if request.feature_dim not in (None, "band", 0):
             raise DataError(f"Each file of {data} is one feature. Leave `feature_dim` out.")
-        taken, names = picked_columns(_band_names(paths), request, absolute(data))
-        paths = paths if taken is None else [paths[place] for place in taken]
-        layers = [_Bands(path, request, is_flat=True) for path in paths]
+        taken, names = picked_columns(_band_names(data.locations), request, data.name)
+        files = files if taken is None else [files[place] for place in taken]
+        layers = [_Bands(file, sides, request, is_flat=True) for file in files]
         for layer in layers:
             if layer.georeference != layers[0].georeference:
                 raise DataError(
                     f"{layer.name} lies on another grid than {layers[0].name}. Resample it, or "
                     "leave it out with `columns`."
                 )
-        return Opened(GridSource(absolute(data), layers, None, names))
+        return Opened(GridSource(data.name, layers, None, names))

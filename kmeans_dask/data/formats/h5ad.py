@@ -79,9 +79,6 @@ class _Dataset(Layer, Coordinate):
         with _opened(self._file):
             pass
 
-    def fingerprint(self, content: bool) -> str:
-        return self._file.fingerprint(content)
-
 
 class _Hdf5(Hierarchy):
     def __init__(self, file: StoredFile, request: Request) -> None:
@@ -112,7 +109,7 @@ class H5adFormat(FileFormat):
     settings = FileFormat.settings | {"array", "id_column"}
 
     def members(self, data: Any, request: Request) -> _Hdf5:
-        file = StoredFile(self.one_file(data), "an AnnData file", request.trusts_marks)
+        file = self.one_file(data, "an AnnData file", request)
         return _Hdf5(file, request)
 
     def open(self, data: Any, request: Request) -> Opened:

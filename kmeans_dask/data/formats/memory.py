@@ -7,7 +7,7 @@ import numpy as np
 
 from kmeans_dask.data.formats.base import Format, Opened, is_instance
 from kmeans_dask.data.formats.frame_categories import coded_frame
-from kmeans_dask.data.formats.frames import as_column, column_name, nodata_of, select_features
+from kmeans_dask.data.formats.frames import as_column, column_name, select_features
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import (
     BlockSizes,
@@ -42,12 +42,11 @@ class MemoryFormat(Format):
 
     def open(self, data: Any, request: Request) -> Opened:
         _check_array_like(data, "X")
-        nodata = nodata_of(data, request)
         data, selection = select_features(data, request)
         masked = isinstance(data, np.ma.MaskedArray)
         array = selection.of_array(data if masked else _as_matrix(data))
         check_numbers(array.dtype, "X")
-        for value in nodata:
+        if (value := request.nodata) is not None:
             with np.errstate(over="ignore"):
                 array = np.ma.array(array, mask=np.asarray(array) == value)
         source = MemorySource(array, "X", selection.names)

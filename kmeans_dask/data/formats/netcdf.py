@@ -127,9 +127,6 @@ class _Numbers(Layer):
         with self._group.opened():
             pass
 
-    def fingerprint(self, content: bool) -> str:
-        return self._group.file.fingerprint(content)
-
     def names_along(self, axis: int) -> tuple[str, ...] | None:
         dim = (self.dims or ())[axis]
         return coordinate_names(self.coordinates((dim,)).arrays.get(dim), self._columns)
@@ -170,7 +167,7 @@ class NetcdfFormat(FileFormat):
     settings = FileFormat.settings | {"array", "id_column"}
 
     def members(self, data: Any, request: Request) -> _Group:
-        file = StoredFile(self.one_file(data), "NetCDF", request.trusts_marks)
+        file = self.one_file(data, "NetCDF", request)
         return _Group(file, (request.array or "").strip("/").rpartition("/")[0] or None)
 
     def open(self, data: Any, request: Request) -> Opened:

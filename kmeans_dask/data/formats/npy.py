@@ -4,8 +4,7 @@ from typing import Any
 
 from kmeans_dask.data.formats.base import FileFormat, Opened
 from kmeans_dask.data.grids import column_source, source_of
-from kmeans_dask.data.layers import Layer, StackedLayer
-from kmeans_dask.data.manifest import Manifest
+from kmeans_dask.data.layers import StackedLayer
 from kmeans_dask.data.npy_files import npy_layer
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source
@@ -17,11 +16,8 @@ class NpyFormat(FileFormat):
     has_shards = True
     settings = FileFormat.settings | {"id_column"}
 
-    def _layer(self, data: Manifest, request: Request) -> Layer:
-        return npy_layer(data.name, data.locations, request)
-
     def open(self, data: Any, request: Request) -> Opened:
-        rows = source_of(layer := self._layer(data, request), request)
+        rows = source_of(layer := npy_layer(data, request), request)
         needs_rows_first = isinstance(layer, StackedLayer) or layer.is_remote
         if needs_rows_first and rows.feature_axis == 0:
             raise DataError(
@@ -31,4 +27,4 @@ class NpyFormat(FileFormat):
         return Opened(rows)
 
     def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
-        return column_source(self._layer(data, request), shape)
+        return column_source(npy_layer(data, request), shape)

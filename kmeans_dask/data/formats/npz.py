@@ -31,15 +31,12 @@ class _Member(Layer):
     def probe(self) -> None:
         self._file.confirm()
 
-    def fingerprint(self, content: bool) -> str:
-        return self._file.fingerprint(content) if self._member == "data" else ""
-
 
 class NpzFormat(FileFormat):
     name = endings = "npz"
 
     def open(self, data: Any, request: Request) -> Opened:
-        file = StoredFile(self.one_file(data), "a sparse .npz file", request.trusts_marks)
+        file = self.one_file(data, "a sparse .npz file", request)
         with file.reading(), file.open() as source, np.load(source) as archive:
             if "format" not in archive or "shape" not in archive:
                 raise DataError(

@@ -22,5 +22,5 @@ class TextFormat(FileFormat):
         from kmeans_dask.data.tables.columns import few_valued
         from kmeans_dask.data.tables.conversions import text_files
 
-        files = text_files(data.locations, request)
+        files = text_files(data, request)
         return next((few_valued(file) for file in files if file.first_rows), {})

@@ -3,6 +3,7 @@
 Zarr itself reads a chunk that has gone, a store that has moved and a 404 as the fill value.
 """
 
+import functools
 import io
 import json
 import math
@@ -14,6 +15,7 @@ from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 from kmeans_dask.data.packing import ENCODING
+from kmeans_dask.data.request import Request
 from kmeans_dask.data.stores.chunk_files import ChunkFiles
 from kmeans_dask.data.stores.chunk_grid import ChunkGrid, chunks_within
 from kmeans_dask.data.stores.chunk_manifest import ChunkManifest, digest_of_array
@@ -92,13 +94,16 @@ class ConfirmedArray:
         self._documents = self._stored_documents()
         self._layout = self._layout_in(self._documents)
 
+    @classmethod
+    def of_input(cls, array: Any, request: Request) -> "ConfirmedArray":
+        """Open an array that is part of the input, and so counts in its fingerprint."""
+        request.digests.append(functools.partial(digest_of_array, array))
+        return cls(array, request.trusts_marks)
+
     @property
     def reads_in_place(self) -> bool:
         """Whether chunks are plain files, whose bytes are the values."""
         return self._files is not None and not self._files.codecs
-
-    def fingerprint(self, content: bool) -> str:
-        return digest_of_array(self.array, content)
 
     def read(self, selection: tuple[Any, ...]) -> Array:
         """A slice along each axis, or along one of them sorted indices."""

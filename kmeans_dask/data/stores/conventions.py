@@ -8,6 +8,7 @@ import numpy as np
 
 from kmeans_dask.data.coordinates import Coordinate, listed_names
 from kmeans_dask.data.packing import encoding_in
+from kmeans_dask.data.request import Request
 from kmeans_dask.data.stores.chunk_grid import smallest_read
 from kmeans_dask.data.stores.confirmed import ConfirmedArray
 from kmeans_dask.exact.arrays import Array
@@ -35,8 +36,8 @@ def encoding_of(array: Any) -> dict[str, Any]:
 
 
 class ZarrCoordinate(Coordinate):
-    def __init__(self, array: Any, trust_marks: bool) -> None:
-        self._stored = ConfirmedArray(array, trust_marks)
+    def __init__(self, array: Any, request: Request) -> None:
+        self._stored = ConfirmedArray.of_input(array, request)
         self.dims, self.shape, self.dtype = dims_of(array), array.shape, array.dtype
         self.unit = smallest_read(array)
         self.first_absent = self._stored.inventory.first_absent
@@ -45,9 +46,6 @@ class ZarrCoordinate(Coordinate):
 
     def read(self, region: tuple[slice, ...]) -> Array:
         return np.asarray(self._stored.read(region))
-
-    def fingerprint(self, content: bool) -> str:
-        return self._stored.fingerprint(content)
 
 
 def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:

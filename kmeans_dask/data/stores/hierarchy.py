@@ -14,6 +14,7 @@ from kmeans_dask.data.stores.conventions import ZarrCoordinate
 from kmeans_dask.data.stores.layers import ZarrLayer
 from kmeans_dask.data.stores.nodes import IDS, ROLES, found_in, member
 from kmeans_dask.data.stores.resolving import name_of
+from kmeans_dask.errors import DataError
 
 
 class ZarrHierarchy(Hierarchy):
@@ -34,15 +35,19 @@ class ZarrHierarchy(Hierarchy):
 
     def array(self, path: str) -> Coordinate:
         array, request = member(self._node, path), self.request
-        found = ZarrCoordinate(array, request.trusts_marks)
+        found = ZarrCoordinate(array, request)
         # Zarr does not store a lone id of 0, such as the first day of a series, and anndata does
         # not store a run of the first category.
         is_usual = max(smallest_read(array), default=1) == 1 or self.is_anndata
         if (absent := found.first_absent) and request.absent_chunks != "fill" and not is_usual:
-            request.listener.warning(
-                f"{name_of(array)} lacks the chunk {absent[0]}, so all of its rows get the value "
-                f"{array.fill_value!r}. If data was lost, restore it."
+            message = (
+                f"{name_of(array)} lacks the chunk {absent[0]}, so all of its rows would get the "
+                f"value {array.fill_value!r}. If data was lost, restore it. If that value is "
+                "meant, set `absent_chunks: fill`."
             )
+            if request.absent_chunks == "error":
+                raise DataError(message)
+            request.listener.warning(message)
         return found
 
     def column(self, name: str) -> Column:

@@ -22,9 +22,10 @@ class ZarrLayer(Layer):
     def __init__(self, array: Any, request: Request) -> None:
         self.name = name_of(array)
         check_numbers(array.dtype, self.name)
-        self._trust_marks = request.trusts_marks
+        # The coordinates are opened later, and the caller's listener may not pickle.
+        self._request = Request(fingerprint=request.fingerprint, digests=request.digests)
         self.array = array
-        self._stored = ConfirmedArray(array, self._trust_marks)
+        self._stored = ConfirmedArray.of_input(array, request)
         self._columns = request.columns
         self._packing = Packing(array.dtype, {**array.attrs, **encoding_of(array)}, request.nodata)
         check_chunks(self._stored, self._packing, request)
@@ -47,19 +48,16 @@ class ZarrLayer(Layer):
     def probe(self) -> None:
         self._stored.confirm_layout()
 
-    def fingerprint(self, content: bool) -> str:
-        return self._stored.fingerprint(content)
-
     def names_along(self, axis: int) -> tuple[str, ...] | None:
         if self._group is None or not self.dims:
             return None
         labels = self._group.get(self.dims[axis])
         if getattr(labels, "shape", None) != (self.shape[axis],):
             return None
-        return coordinate_names(ZarrCoordinate(labels, self._trust_marks), self._columns)
+        return coordinate_names(ZarrCoordinate(labels, self._request), self._columns)
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
         arrays = {} if self._group is None else coordinates_of(self.array, self._group, dims)
         found: dict[str, Coordinate]
-        found = {name: ZarrCoordinate(array, self._trust_marks) for name, array in arrays.items()}
+        found = {name: ZarrCoordinate(array, self._request) for name, array in arrays.items()}
         return Coordinates(found, self.array.attrs.get("grid_mapping"))

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from kmeans_dask.data.copies import Copy
 from kmeans_dask.data.grids import GridSource
+from kmeans_dask.data.manifest import Manifest
 from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.npy_files import npy_layer
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source
 from kmeans_dask.data.spreading import attempts
-from kmeans_dask.data.stored_files import StoredFile
 from kmeans_dask.data.tables.columns import (
     ENOUGH_CELLS,
     Layout,
@@ -43,25 +43,26 @@ def kept_columns(request: Request) -> list[str]:
     return list(dict.fromkeys(clean(name) for name in names if name is not None))
 
 
-def text_files(paths: list[str], request: Request) -> Iterator[TextFile]:
+def text_files(manifest: Manifest, request: Request) -> Iterator[TextFile]:
     """The files that have rows."""
     dialect = Dialect(**request.dialect, null_values=request.null_values)
-    for path in paths:
-        stored = StoredFile(path, "a text table", request.trusts_marks)
+    for stored in manifest.stored_files("a text table", request.trusts_marks):
         with contextlib.suppress(EmptyInputError):
             if (file := TextFile(stored, dialect, request.listener)).first_rows:
                 yield file
 
 
-def convert(paths: list[str], folder: str, request: Request, limit: float = math.inf) -> Conversion:
+def convert(
+    manifest: Manifest, folder: str, request: Request, limit: float = math.inf
+) -> Conversion:
     """It stops after the piece that brings the rows to `limit`."""
-    dialect, files = Dialect(**request.dialect), text_files(paths, request)
+    dialect, files = Dialect(**request.dialect), text_files(manifest, request)
     if (first := next(files, None)) is None:
         # In the wrong encoding, a whole file can read as one line.
         doubt = "" if dialect.encoding == Dialect().encoding else f" {ENCODING_REMEDY}"
-        raise EmptyInputError(f"{paths[0]} has no rows.{doubt}")
+        raise EmptyInputError(f"{manifest} has no rows.{doubt}")
     if names := scarce_columns(first, request):
-        _sample_further(first, names, paths, request, limit)
+        _sample_further(first, names, manifest, request, limit)
     layout, n_rows, pieces = layout_of([first], request), 0, []
 
     def tasks() -> Iterator[PieceTask]:
@@ -77,13 +78,13 @@ def convert(paths: list[str], folder: str, request: Request, limit: float = math
 
 
 def _sample_further(
-    first: TextFile, names: list[str], paths: list[str], request: Request, limit: float
+    first: TextFile, names: list[str], manifest: Manifest, request: Request, limit: float
 ) -> None:
     """Read on until those columns show enough values to be judged, and give them to `first`."""
 
     def tasks() -> Iterator[PieceTask]:
         # The conversion opens the files again, and tells the caller's listener about them.
-        for file in text_files(paths, replace(request, listener=Listener())):
+        for file in text_files(manifest, replace(request, listener=Listener())):
             present = [name for name in names if name in file.places]
             yield from _tasks_of(file, Layout([], None), present, "", request)
 
@@ -150,12 +151,13 @@ def open_pieces(
     name: str, copy: Copy, conversion: Conversion, request: Request
 ) -> tuple[Source, Members | None]:
     stems = [f"{copy.location}/{piece}" for piece in conversion.pieces]
-    layer = npy_layer(name, [f"{stem}.npy" for stem in stems], request)
+    layer = npy_layer(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), request)
     title = f"{name} (counting its rows from 0)"
     rows = GridSource(title, [layer], 1, conversion.layout.feature_names)
     rows.copy = copy
     if not kept_columns(request):
         return rows, None
-    members = _KeptColumns(name, [f"{stem}.parquet" for stem in stems], request.trusts_marks)
+    kept = Manifest.of_paths(name, "parquet", [f"{stem}.parquet" for stem in stems])
+    members = _KeptColumns(kept, request.trusts_marks)
     members.copy = copy
     return rows, members

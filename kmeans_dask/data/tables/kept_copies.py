@@ -43,7 +43,7 @@ def converted(manifest: Manifest, request: Request) -> tuple[Copy, Conversion]:
             else:
                 copy = Copy.temporary()
             make_folder(copy.location, parents=True)
-            conversion = convert(manifest.locations, copy.location, request)
+            conversion = convert(manifest, copy.location, request)
         record = {"format": FORMAT_VERSION, "origin": origin, "conversion": conversion}
         fs, path = filesystem(f"{copy.location}/{_RECORD}")
         fs.pipe_file(path, json.dumps(record | {"files": _digest(copy.location)}).encode())

@@ -59,9 +59,7 @@ class Batch(NamedTuple):
 
 
 class ParquetFiles(Members):
-    def __init__(self, manifest: Any, trust_marks: Any = True, old: bool = True) -> None:
-        if isinstance(manifest, str):
-            manifest, trust_marks = Manifest.of_paths(manifest, "parquet", trust_marks), old
+    def __init__(self, manifest: Manifest, trust_marks: bool = True) -> None:
         super().__init__(manifest.name)
         self.files: list[_File] = []
         self._column_bytes: dict[str, int] = {}

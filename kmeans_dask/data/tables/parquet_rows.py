@@ -114,9 +114,6 @@ class ParquetRows(StoredSource):
         for file in (self._table.files[0], self._table.files[-1]):
             file.file.confirm()
 
-    def fingerprint(self, content: bool) -> list[str]:
-        return [file.file.fingerprint(content) for file in self._table.files]
-
 
 def _types(head: ParquetHead, layout: Layout, categories: set[str]) -> list[Any]:
     """Of the features in one file, which must be of the first file's kind."""

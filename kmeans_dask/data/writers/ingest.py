@@ -91,7 +91,7 @@ def _tables(
             rows, guess = ParquetRows(files, layout, request), likely_id(heads[0], layout)
         else:
             make_folder(folder := f"{scratch}/{number}", parents=True)
-            layout, guess, _ = conversion = convert(manifest.locations, folder, request, limit)
+            layout, guess, _ = conversion = convert(manifest, folder, request, limit)
             rows, members = open_pieces(manifest.name, Copy(folder), conversion, request)
         members = members or Members(manifest.name)
         named = {role: ColumnSource(members.column(n), role) for role, n in request.named.items()}

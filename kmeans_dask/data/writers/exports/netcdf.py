@@ -9,6 +9,7 @@ import numpy as np
 
 from kmeans_dask.data.formats.netcdf import engine_for_version_4
 from kmeans_dask.data.guarded_files import GuardedFile, deferred_errors
+from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import Source, regions, regular_blocks
 from kmeans_dask.data.stores.conventions import ZarrCoordinate
 from kmeans_dask.data.writers.exports.base import Export, Exporter, whole
@@ -25,7 +26,7 @@ class _Netcdf(Exporter):
 
     def fill(self, group: Any, export: Export, target: str, scratch: str) -> None:
         stored = {name: whole(array).array for name, array in sorted(group.arrays())}
-        arrays = {name: ZarrCoordinate(array, True) for name, array in stored.items()}
+        arrays = {name: ZarrCoordinate(array, Request()) for name, array in stored.items()}
         export.run(functools.partial(_write, arrays), [target])
 
 

@@ -81,3 +81,11 @@ def test_another_version_of_a_reader_makes_a_new_run(tmp_path, monkeypatch):
     for name, other in (("pyarrow", "1"), ("rasterio", "absent")):
         others[name] = other
         assert run(job).status == "succeeded"
+
+
+def test_a_previous_model_that_is_named_must_have_the_same_features(tmp_path):
+    KMeans(2).fit(EIGHT[:, :1]).save(tmp_path / "old.zarr")
+    job = write_job(tmp_path, store(tmp_path / "x.zarr", EIGHT), model={"previous": "old.zarr"})
+    said = refusal("run", job, code=3)
+    assert "old.zarr was fitted on other features" in said
+    assert not (tmp_path / "runs/job/latest.json").exists()

@@ -83,7 +83,7 @@ def test_an_absent_chunk_is_never_a_cluster_at_zero(tmp_path):
     assert "absent_chunks: fill" in said
     assert [0] in run(job, "--set", "input.absent_chunks=fill").centres
     with pytest.warns(DataWarning, match="c/2/0"):
-        KMeans(2).fit(path)
+        KMeans(2).fit(open_points(path, absent_chunks="warn"))
 
 
 def test_a_corrupt_chunk_is_named(tmp_path):

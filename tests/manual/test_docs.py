@@ -18,7 +18,7 @@ from pipeline.config.schema import Checked
 from reference import reference
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: [^\n]+ -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 SNIPPETS = [page for page in PAGES if re.search("```(python|sh)", page.read_text())]
 

@@ -10,7 +10,7 @@ import zarr
 
 from benchmarks.harness import COMMAND, Usage, print_header, print_row, run_sections, usage_of
 from benchmarks.limits import cases, grid, uneven
-from benchmarks.table_memory import long_export, wide_tables
+from benchmarks.table_memory import long_export, long_text, partitioned_export, wide_tables
 from kmeans_dask import write_example
 
 
@@ -78,4 +78,6 @@ if __name__ == "__main__":
         uneven,
         wide_tables,
         long_export,
+        long_text,
+        partitioned_export,
     )

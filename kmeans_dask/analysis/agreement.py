@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kmeans_dask.data.cgroups import return_freed_memory
 from kmeans_dask.errors import DataError
 from kmeans_dask.exact.arrays import Array
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.results import Labels
 from kmeans_dask.runtime.chunks import Chunk
-from kmeans_dask.runtime.memory import Load, Need, return_freed_memory
+from kmeans_dask.runtime.memory import Load, Need
 from kmeans_dask.runtime.passes import ChunkPass, Workspace
 
 #: So many pairs take 21 MB.

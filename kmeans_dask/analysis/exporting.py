@@ -71,7 +71,7 @@ def check_export(points: Points, path: Location | None) -> None:
 
     dataset = points.dataset
     if path is not None:
-        export = Export(str(path), on_workers, points.listener, dataset.ids, dataset.carried)
+        export = Export(absolute(path), on_workers, points.listener, dataset.ids, dataset.carried)
         exporter_for(export.path).check(points.source, export, points.listener)
     elif dataset.ids:
         check_ids(dataset.ids, on_workers, points.listener, are_needed=False)

@@ -129,8 +129,10 @@ class _Coded(Column):
     def reader(self) -> Callable[[slice], Any]:
         import pyarrow.compute as pc
 
+        read_codes = self._codes.reader()
+
         def read(rows: slice) -> Any:
-            codes = self._codes.reader()(rows)
+            codes = read_codes(rows)
             return self._categories.take(pc.if_else(pc.less(codes, 0), None, codes))
 
         return read
@@ -146,3 +148,5 @@ class _Nullable(Column):
         import pyarrow.compute as pc
 
         return lambda rows: pc.if_else(self._mask.reader()(rows), None, self._values.reader()(rows))
+        read_mask, read_values = self._mask.reader(), self._values.reader()
+        return lambda rows: pc.if_else(read_mask(rows), None, read_values(rows))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kmeans_dask.data.cgroups import return_freed_memory
 from kmeans_dask.data.coordinates import Coordinate, holds_times
 from kmeans_dask.data.members import Column
 from kmeans_dask.data.packing import encoding_in
@@ -21,13 +22,35 @@ class ArrayColumn(Column):
         self._decode(np.zeros(1, array.dtype))
 
     def reader(self) -> Callable[[slice], Any]:
-        return self._read
-
-    def _read(self, rows: slice) -> Any:
+        """The reader keeps the chunks that it read last, so short slices decode each only once."""
         import pyarrow as pa
 
-        region = (rows, *(slice(0, side) for side in self.shape[1:]))
-        values = self._decode(self._array.read(region).reshape(-1))
+        held, values = range(0), np.zeros(0)
+        unit, sides = self._array.unit[0], [slice(0, side) for side in self.shape[1:]]
+
+        def read(rows: slice) -> Any:
+            nonlocal held, values
+            pieces = []
+            if rows.start in held:
+                pieces.append(
+                    self._in_arrow(values[rows.start - held.start : rows.stop - held.start])
+                )
+                rows = slice(held.stop, rows.stop)
+            if rows.start < rows.stop or not pieces:
+                held = range(rows.start, min(rows.stop + -rows.stop % unit, self.shape[0]))
+                values = np.zeros(0)
+                if self._array.dtype.kind in "OT":
+                    return_freed_memory()  # Each of Zarr's threads would keep a chunk's worth.
+                values = self._array.read((slice(held.start, held.stop), *sides))
+                pieces.append(self._in_arrow(values[: rows.stop - held.start]))
+            return pa.concat_arrays(pieces)
+
+        return read
+
+    def _in_arrow(self, stored: Array) -> Any:
+        import pyarrow as pa
+
+        values = self._decode(stored.reshape(-1))
         if values.dtype.kind in "OSTU":
             return pa.array(values.astype(object), from_pandas=True).cast(pa.string())
         return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))

@@ -1,7 +1,9 @@
 """The memory limit that a container, systemd or Slurm has put on this process."""
 
 import contextlib
+import ctypes
 import functools
+import platform
 from pathlib import Path, PurePosixPath
 
 import dask
@@ -46,3 +48,9 @@ def process_limit() -> int:
     """The limit that is set, or else what is available."""
     limit = dask.config.get("kmeans-dask.memory-limit", None)
     return parse_bytes(limit) if limit else available_memory()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each thread has freed for that thread, where it would count twice."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

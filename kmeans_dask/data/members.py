@@ -16,9 +16,8 @@ from kmeans_dask.exact.arrays import Array
 _BLOCK_BYTES = 2**23
 #: Rows that are read first, to see how long the cells are.
 _PROBED_ROWS = 16
-#: The most cells in one read, since they may be far longer than those before them. A Parquet
-#: cursor goes on at little cost, whereas each read of a stored array decodes a whole chunk.
-_CURSOR_CELLS, _ARRAY_CELLS = 2**10, 2**16
+#: The most cells of varying length in one read, since they may be far longer than those before.
+_READ_CELLS = 2**10
 
 
 class Column(ABC):
@@ -32,15 +31,14 @@ class Column(ABC):
 
     @abstractmethod
     def reader(self) -> Callable[[slice], Any]:
-        """For a slice of the first dimension, it gives a flat Arrow array. It serves one thread."""
+        """For a slice of the first dimension, it gives a flat Arrow array. It serves one thread.
+
+        Reading consecutive short slices must be cheap.
+        """
 
     def task_cuts(self) -> list[int] | None:
         """See `Source.task_cuts`."""
         return None
-
-    def fingerprint(self, content: bool) -> str:
-        """Of its files, unless they are the rows' own."""
-        return ""
 
 
 def cell_blocks(
@@ -55,8 +53,7 @@ def cell_blocks(
     longest = most_rows
     for column, cells in zip(columns, probed, strict=True):
         if not pa.types.is_primitive(cells.type):
-            n_cells = _ARRAY_CELLS if column.task_cuts() is None else _CURSOR_CELLS
-            longest = min(longest, max(1, n_cells // math.prod(column.shape[1:])))
+            longest = min(longest, max(1, _READ_CELLS // math.prod(column.shape[1:])))
     row_bytes = sum(cells.nbytes for cells in probed) / max(1, first.stop - first.start)
     for whole in slices(rows, most_rows):
         start = stop = whole.start
@@ -77,6 +74,7 @@ class Members:
     """Those of an input that has none."""
 
     own_ids: str | None = None  #: The member that names the rows, unless the caller names another.
+    null_values: tuple[str, ...] = ()  #: What else means missing among weights and known labels.
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
@@ -89,14 +87,14 @@ class Members:
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
         """The "weights" or the "reference" of rows that have that shape."""
-        return ColumnSource(self.column(name), role)
+        return ColumnSource(self.column(name), role, self.null_values)
 
 
 class ColumnSource(StoredSource):
     n_features = 1
     dtype = np.dtype(np.float64)
 
-    def __init__(self, column: Column, role: str) -> None:
+    def __init__(self, column: Column, role: str, null_values: tuple[str, ...] = ()) -> None:
         self.name = f"{column.name!r} in {column.origin}"
         if len(column.shape) != 1:
             raise DataError(f"{self.name} must hold numbers, to serve as the {role} of a grid.")
@@ -104,6 +102,7 @@ class ColumnSource(StoredSource):
         self.reads_in_order = column.task_cuts() is not None
         self._column = column
         self._role = role
+        self._null_values = null_values
 
     def block_sizes(self, rows: int) -> BlockSizes:
         return regular_blocks(self.shape, (1,), rows)
@@ -112,14 +111,16 @@ class ColumnSource(StoredSource):
         return self.reader()(region)
 
     def reader(self) -> Callable[[Region], Array]:
-        from kmeans_dask.data.tables import cells
+        from kmeans_dask.data.tables import cells, dialects
 
         read_cells = self._column.reader()
-        decode = cells.as_numbers if self._role == "weights" else cells.as_classes
+        dialect = dialects.Dialect(null_values=self._null_values)
 
         def read(region: Region) -> Array:
             try:
-                return decode(read_cells(region[0]))[:, None]
+                if self._role == "weights":
+                    return cells.as_numbers(read_cells(region[0]), dialect)[:, None]
+                return cells.as_classes(read_cells(region[0]), self._null_values)[:, None]
             except cells.BadCellError as error:
                 where = f"{self.name}, row {region[0].start + error.row}"
                 raise DataError(f"{where}: {error}. Correct it, or name another.") from error
@@ -128,6 +129,3 @@ class ColumnSource(StoredSource):
 
     def probe(self) -> None:
         """The rows lie in the same place."""
-
-    def fingerprint(self, content: bool) -> list[str]:
-        return [self._column.fingerprint(content)]

@@ -46,6 +46,7 @@ def open_dataset(
     if request.nodata is not None:
         rows.refuse_sparse("nodata")
     members = members or Members(rows.name)
+    members.null_values = request.null_values
     sources = {"rows": rows}
     for role, name in named.items():
         sources[role] = members.numbers(name, role, rows.shape)

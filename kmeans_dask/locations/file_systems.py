@@ -97,6 +97,9 @@ class RetryingFileSystem(AbstractFileSystem):
         extra = transfer_seconds(Path(lpath).stat().st_size)
         self.retried(self._bound("put_file", lpath, rpath, **options), rpath, extra)
 
+    def cp_file(self, path1: str, path2: str, size: int = 0, **options: Any) -> None:
+        self._call("cp_file", path1, path2, extra=transfer_seconds(size), **options)
+
     def rm_file(self, path: str) -> None:
         self._call("rm_file", path)
 

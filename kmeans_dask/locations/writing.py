@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 from kmeans_dask.locations import absolute, filesystem, is_url
-from kmeans_dask.locations.retries import transfer_seconds
 
 #: The name of a folder for work in progress. One that a kill has left can be known by this.
 SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")
@@ -129,7 +128,7 @@ def _publish_on_object_store(draft: str, location: str) -> None:
 
     def copy(name: str) -> None:
         paths = f"{source}/{name}".rstrip("/"), f"{target}/{name}".rstrip("/")
-        fs._call("cp_file", *paths, extra=transfer_seconds(sizes[name]))
+        fs.cp_file(*paths, size=sizes[name])
 
     def delete(name: str) -> None:
         fs.rm_file(f"{target}/{name}")

@@ -1,8 +1,6 @@
 """How memory is shared between the work in hand and caches."""
 
-import ctypes
 import math
-import platform
 import threading
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -218,12 +216,6 @@ def _reading_bytes(dataset: Dataset, sizes: BlockSizes, ahead: int) -> int:
         for source in dataset.sources.values()
         if not source.in_memory
     )
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what each thread has freed for that thread, where it would count twice."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def room_for_rows(cache: int) -> int:

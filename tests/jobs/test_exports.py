@@ -178,7 +178,7 @@ def test_times_are_in_nanoseconds_only_if_they_need_them(name, last, unit, tmp_p
 @pytest.mark.parametrize("by_cluster", [False, True])
 def test_blocks_are_sized_by_bytes(by_cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(members, "_BLOCK_BYTES", 3000, raising=False)
-    monkeypatch.setattr(members, "_CURSOR_CELLS", 4, raising=False)
+    monkeypatch.setattr(members, "_READ_CELLS", 4)
     monkeypatch.setattr(tables, "_GATHERED_BYTES", 10_000, raising=False)
     keys = [f"{i:02}".ljust(2 if i < 20 else 1000, "x") for i in range(60)]
     table_job(tmp_path, {}, key=keys)

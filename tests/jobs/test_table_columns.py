@@ -155,9 +155,9 @@ def test_null_values_hold_in_categories_and_not_in_ids(saved):
     assert points.dataset.ids.reader()(slice(0, 3)).to_pylist() == ["?", "b", "c"]
 
 
-def test_null_values_hold_in_the_weights_and_known_labels_of_text(tmp_path):
-    (tmp_path / "t.csv").write_text("x,w,kind\n0.5,?,p\n1.5,2,?\n")
-    points = open_points(tmp_path / "t.csv", weights="w", reference="kind", null_values=["?"])
+def test_null_values_hold_in_the_weights_and_known_labels(saved):
+    folder = saved(pd.DataFrame({"x": [0.5, 1.5], "w": ["?", "2"], "kind": ["p", "?"]}))
+    points = open_points(folder, weights="w", reference="kind", null_values=["?"])
     for role, expected in (("weights", [True, False]), ("reference", [False, True])):
         values = points.dataset.sources[role].read((slice(0, 2),))
         assert np.isnan(values).ravel().tolist() == expected

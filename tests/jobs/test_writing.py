@@ -35,14 +35,6 @@ ROWS = blobs(60, d=2, k=3)[0]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*Zarr")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def own_clients():
-    """A cached client would keep the address of another module's server."""
-    s3fs.S3FileSystem.clear_instance_cache()
-    yield
-    s3fs.S3FileSystem.clear_instance_cache()
-
-
 class Writes:
     """Sees each change to a disk or to S3 before it is made, and can make it fail."""
 
@@ -238,6 +230,14 @@ def test_s3_holds_the_earlier_or_the_new_group_after_every_request(
             copies = {f"{tmp_path}/{number}/{name}": data for name, data in files.items()}
             fsspec.filesystem("file", auto_mkdir=True).pipe(copies)
             assert read(tmp_path / str(number)) in expected, sorted(files)
+
+
+def test_a_table_whose_replacement_was_cut_short_is_read_as_it_was(s3, writes, tmp_path):
+    save_table(0, target := "s3://bucket/half/x.zarr", tmp_path)
+    writes.fails = lambda: writes.seen[-1] == "half/x.zarr/zarr.json"
+    with pytest.raises(OSError, match="No space"):
+        save_table(1, target, tmp_path)
+    assert KMeans(1).fit(target).cluster_centers_.tolist() == [[0]]
 
 
 @pytest.mark.parametrize("save", [save_model, save_table])

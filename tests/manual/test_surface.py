@@ -1,4 +1,4 @@
-"""What was released keeps working. Lines may be added to released.txt, and never taken out."""
+"""What was released keeps working. A line of released.txt changes only with an upgrade step."""
 
 from pathlib import Path
 

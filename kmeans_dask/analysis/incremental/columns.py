@@ -5,20 +5,20 @@ They are Parquet, of which a hundred small files open ten times as fast as so ma
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from kmeans_dask.analysis.incremental import shards
 from kmeans_dask.analysis.incremental.shards import Layout
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.manifest import Manifest
-from kmeans_dask.data.members import Column
+from kmeans_dask.data.members import Column, cell_blocks
 from kmeans_dask.data.spreading import slices, wherever_possible
 from kmeans_dask.data.stores.nodes import open_node
 from kmeans_dask.locations.writing import new_file
 from kmeans_dask.runtime.spreading import on_workers
 
-#: Rows of ids or of carried text that are copied at once.
+#: The most rows that are copied at once.
 _COLUMN_ROWS = 2**17
 #: Chunks of labels that a task writes, which Zarr encodes side by side.
 _TASK_CHUNKS = 4
@@ -43,13 +43,16 @@ def layout_of(dataset: Dataset, chose_columns: bool) -> Layout:
 
 
 def copy_columns(columns: list[Column], n_rows: int, target: str) -> None:
-    _write({column.name: column.reader() for column in columns}, n_rows, target)
+    names = [column.name for column in columns]
+    blocks = cell_blocks(columns, slice(0, n_rows), _COLUMN_ROWS)
+    _write((dict(zip(names, cells, strict=True)) for _, cells in blocks), target)
 
 
 def copy_results(labels: str, n_rows: int, target: str) -> None:
     """From the group that `label_writing` has filled."""
     arrays = dict(open_node(labels).arrays())
-    _write({name: functools.partial(_cells, a) for name, a in arrays.items()}, n_rows, target)
+    blocks = slices(slice(0, n_rows), _COLUMN_ROWS)
+    _write(({name: _cells(a, rows) for name, a in arrays.items()} for rows in blocks), target)
 
 
 def _cells(array: Any, rows: slice) -> Any:
@@ -82,17 +85,17 @@ def _fill(columns: list[Column], targets: dict[str, Any], rows: slice) -> None:
         target[rows] = values.to_numpy().reshape(-1, *target.shape[1:])
 
 
-def _write(readers: dict[str, Callable[[slice], Any]], n_rows: int, target: str) -> None:
+def _write(columns: Iterator[dict[str, Any]], target: str) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    blocks = (
-        pa.table({name: read(rows) for name, read in readers.items()})
-        for rows in slices(slice(0, n_rows), _COLUMN_ROWS)
-    )
+    blocks = map(pa.table, columns)
     first = next(blocks)
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with new_file(target) as path, pq.ParquetWriter(path, first.schema, **options) as writer:
+    with (
+        new_file(target, sync=False) as path,
+        pq.ParquetWriter(path, first.schema, **options) as writer,
+    ):
         for block in itertools.chain([first], blocks):
             writer.write_table(block)
 

@@ -14,6 +14,8 @@ from kmeans_dask.data.stores.resolving import name_of, retrying
 from kmeans_dask.data.stores.suggestions import likeliest
 from kmeans_dask.errors import AmbiguousInputError, DataError, KMeansDaskError
 from kmeans_dask.locations import Location, absolute, filesystem, is_url, zarr_store
+from kmeans_dask.locations.file_systems import is_http
+from kmeans_dask.locations.writing import unfinished_members
 
 #: Where our own stores keep their rows.
 POINTS = "points"
@@ -30,7 +32,15 @@ def open_node(location: Location) -> Any:
         inside = _root_in_zip(path) if is_zipped else None
         # Consolidated metadata goes stale when an array grows.
         store = retrying(zarr_store(location))
-        return zarr.open(store, path=inside, mode="r", use_consolidated=False)
+        node = zarr.open(store, path=inside, mode="r", use_consolidated=False)
+        if (
+            "kmeans_dask" in node.attrs
+            and not is_http(fs)
+            and unfinished_members(absolute(location))
+        ):
+            # While one of our groups is being replaced, only that metadata is of one version.
+            return zarr.open(store, mode="r")
+        return node
     except KMeansDaskError:
         raise
     except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kmeans_dask.data.categories import as_codes
-from kmeans_dask.data.tables.cells import BadCellError, as_numbers, as_text, likely_values, plain
+from kmeans_dask.data.tables.cells import BadCellError, as_numbers, likely_values, plain
 from kmeans_dask.data.tables.columns import Layout
 from kmeans_dask.data.tables.dialects import ENCODING_REMEDY
 from kmeans_dask.data.tables.stray_rows import Sighting
@@ -78,14 +78,12 @@ class PieceTask:
             samples = {name: _sample(cells, null_values) for name, cells in kept.items()}
             return Converted(len(columns[0]), n_lines, tail, None, samples)
         rows = self._rows([columns[place] for place in features])
-        with new_file(f"{self.target}.npy") as path, Path(path).open("wb") as file:
+        with new_file(f"{self.target}.npy", sync=False) as path, Path(path).open("wb") as file:
             np.save(file, rows)
-        if null_values and (name := roles.get("reference")):
-            kept[name] = as_text(kept[name], null_values)
         if name := roles.get("weights"):
             kept[name] = self._numbers(kept[name], name)
         if kept:
-            with new_file(f"{self.target}.parquet") as path:
+            with new_file(f"{self.target}.parquet", sync=False) as path:
                 options = {"use_dictionary": False, "write_statistics": False}
                 pq.write_table(pa.table(kept), path, compression="none", **options)
         is_code = np.isin(layout.names, list(self.wanted.categories))

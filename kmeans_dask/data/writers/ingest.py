@@ -13,7 +13,7 @@ import pyarrow as pa
 from kmeans_dask.data.copies import Copy
 from kmeans_dask.data.dataset import most_chunk_rows
 from kmeans_dask.data.manifest import Manifest
-from kmeans_dask.data.members import Column, ColumnSource, Members
+from kmeans_dask.data.members import Column, Members
 from kmeans_dask.data.request import Request
 from kmeans_dask.data.source import StoredSource
 from kmeans_dask.data.spreading import slices, task_slices, wherever_possible
@@ -31,6 +31,8 @@ from kmeans_dask.locations.writing import make_folder, remove_folder, scratch_na
 CONVERTED_TABLE = "a converted table"
 #: Chunks that a task writes at least, to hide what it costs to begin.
 _TASK_CHUNKS = 4
+#: Ids in a chunk, which is encoded and decoded whole: 16 MB if each has a kilobyte.
+_ID_ROWS = 2**14
 
 
 class Ingested(NamedTuple):
@@ -63,11 +65,13 @@ def write_store(
                 checks.enter_context(manifest.unchanged())
             tables = list(_tables(manifests, scratch, request, limit or math.inf))
             n_rows = min(sum(table.rows.n_rows for table in tables), limit or 2**63)
-            writer = _Writer(tables, _create_arrays(group, tables, n_rows, request))
-            side = writer.arrays[POINTS].chunks[0]
+            arrays = _create_arrays(group, tables, n_rows, request)
+            least = _TASK_CHUNKS * arrays[POINTS].chunks[0]
             cuts = tables[0].rows.task_cuts() if len(tables) == 1 else None
-            tasks = task_slices(n_rows, _TASK_CHUNKS * side, cuts, side)
-            list(wherever_possible(request.spread, writer.write, tasks))
+            for side in {array.chunks[0] for array in arrays.values()}:
+                alike = {name: a for name, a in arrays.items() if a.chunks[0] == side}
+                tasks = task_slices(n_rows, least, cuts, side)
+                list(wherever_possible(request.spread, _Writer(tables, alike).write, tasks))
     finally:
         remove_folder(scratch)
     return Ingested(n_rows, tables[0].layout.names, request.id_column or tables[0].likely_id)
@@ -94,7 +98,8 @@ def _tables(
             layout, guess, _ = conversion = convert(manifest, folder, request, limit)
             rows, members = open_pieces(manifest.name, Copy(folder), conversion, request)
         members = members or Members(manifest.name)
-        named = {role: ColumnSource(members.column(n), role) for role, n in request.named.items()}
+        members.null_values = request.null_values
+        named = {role: members.numbers(n, role, rows.shape) for role, n in request.named.items()}
         ids = None if request.id_column is None else members.column(request.id_column)
         yield _Table(layout, guess, {POINTS: rows} | named, ids)
         request = replace(request, columns=tuple(layout.names))
@@ -124,7 +129,7 @@ def _create_arrays(
     if ids := tables[0].ids:
         kind = "" if ids.former_type == "" else sql_type_of(ids.reader()(slice(0, 1)).type)
         options = {"dimension_names": dims[:1], "attributes": {"type": kind}}
-        arrays[IDS] = create_array(group, IDS, (n_rows,), str, (side,), **options)
+        arrays[IDS] = create_array(group, IDS, (n_rows,), str, (min(side, _ID_ROWS),), **options)
         roles[IDS] = ids.name
     if names := layout.feature_names:
         labels = create_array(group, "feature", (width,), str, (width,), dimension_names=dims[1:])
@@ -140,10 +145,10 @@ class _Writer:
 
     def write(self, rows: slice) -> None:
         """Whole chunks."""
-        points = self.arrays[POINTS]
-        if root := getattr(points.store, "root", None):
+        first = next(iter(self.arrays.values()))
+        if root := getattr(first.store, "root", None):
             root.stat()  # If this worker cannot see the folder, Zarr would make another.
-        side = points.chunks[0]
+        side = first.chunks[0]
         # Very wide Parquet is quick only in its own, longer blocks.
         step = max(1, self.tables[0].rows.block_sizes(side)[0][0] // side) * side
         for name, array in self.arrays.items():

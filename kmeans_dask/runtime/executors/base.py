@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
+from kmeans_dask.data.cgroups import return_freed_memory
 from kmeans_dask.data.dataset import Dataset
 from kmeans_dask.data.source import SuppliedSource, regions
 from kmeans_dask.devices.interface import Device
@@ -25,7 +26,6 @@ from kmeans_dask.runtime.memory import (
     Need,
     plan_keeping,
     plan_memory,
-    return_freed_memory,
     room_for_rows,
 )
 from kmeans_dask.runtime.parts import Part

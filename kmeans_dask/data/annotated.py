@@ -147,6 +147,5 @@ class _Nullable(Column):
     def reader(self) -> Callable[[slice], Any]:
         import pyarrow.compute as pc
 
-        return lambda rows: pc.if_else(self._mask.reader()(rows), None, self._values.reader()(rows))
         read_mask, read_values = self._mask.reader(), self._values.reader()
         return lambda rows: pc.if_else(read_mask(rows), None, read_values(rows))

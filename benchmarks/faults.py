@@ -18,7 +18,7 @@ import zarr
 from click.testing import CliRunner
 
 from benchmarks.harness import print_header, print_row
-from pipeline.cli.main import main as command
+from kmeans_pipeline.cli.main import main as command
 from tests.servers import Answer, Served
 
 #: What the server does: to one read, or from that read on.

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from benchmarks.harness import timed
-from kmeans_dask.devices.cpu.vectors import F32, LANES, TILE_ROWS, Vectors
+from kmeans_dask.backends.cpu.simd import F32, LANES, TILE_ROWS, Vectors
 
 #: Independent sums: enough to hide the latency, and few enough to stay in registers.
 _CHAINS, _STEPS = 3 * TILE_ROWS // 2, 10**8

@@ -28,8 +28,8 @@ from benchmarks.harness import (
     usage_of,
 )
 from benchmarks.workloads import AWKWARD, MANY_CENTRES, WORKLOADS, gaussians, starting_rows
-from kmeans_dask.devices.cpu import codebook
-from kmeans_dask.runtime.parts import Part
+from kmeans_dask.backends.cpu import codebook
+from kmeans_dask.engine.partitions import Part
 
 ITERATIONS = 50
 LIBRARIES = ["kmeans-dask", "scikit-learn", "FAISS"]

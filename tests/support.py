@@ -10,7 +10,7 @@ import numpy as np
 import zarr
 from click.testing import CliRunner
 
-from pipeline.cli.main import main
+from kmeans_pipeline.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("kmeans-dask"))

@@ -5,32 +5,35 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.outcomes import final_sums
-from kmeans_dask.analysis.agreement import Agreement
-from kmeans_dask.analysis.curation.copies import Copies
-from kmeans_dask.analysis.curation.duplicates import DuplicateOf, copies_in
-from kmeans_dask.analysis.curation.evening import Sampled, even_sample
+from kmeans_dask.analysis.curation import Copies, DuplicateOf, Sampled, copies_in, even_sample
 from kmeans_dask.analysis.description import Description
-from kmeans_dask.analysis.input_scores import input_draw, input_scores
-from kmeans_dask.analysis.labelling import label_results, label_writing
-from kmeans_dask.analysis.sample import sample_of, score_draw
-from kmeans_dask.analysis.scores import Spreads, SumSpreads, separation
-from kmeans_dask.analysis.silhouette import sample_silhouette
-from kmeans_dask.analysis.typical import TypicalRows
-from kmeans_dask.analysis.workload import Workload, lists_centres
-from kmeans_dask.data.source import Source
+from kmeans_dask.analysis.labels import label_results, label_writing
+from kmeans_dask.analysis.memory import Workload, lists_centres
+from kmeans_dask.analysis.scores import (
+    Agreement,
+    Spreads,
+    SumSpreads,
+    TypicalRows,
+    input_draw,
+    input_scores,
+    sample_of,
+    sample_silhouette,
+    score_draw,
+    separation,
+)
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.backends.reference.sums import ClusterSums
+from kmeans_dask.engine.config import local_folder
+from kmeans_dask.engine.points import Points, View
+from kmeans_dask.engine.reductions import Pass
+from kmeans_dask.engine.row_results import PerRow
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
-from kmeans_dask.exact.arrays import Array
-from kmeans_dask.exact.cluster_sums import ClusterSums
-from kmeans_dask.locations import Location, absolute
+from kmeans_dask.io.filesystems import Location, absolute
+from kmeans_dask.io.source import Source
 from kmeans_dask.model.model import Model
-from kmeans_dask.runtime.passes import Pass
-from kmeans_dask.runtime.per_row import PerRow
-from kmeans_dask.runtime.points import Points
-from kmeans_dask.runtime.surroundings import local_folder
-from kmeans_dask.runtime.view import View
+from kmeans_dask.solvers.assignment import final_sums
 
 
 @dataclass(frozen=True, eq=False)

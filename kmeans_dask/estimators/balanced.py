@@ -3,15 +3,13 @@
 from typing import Any
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.fitting import Fitting
-from kmeans_dask.algorithms.structured import BalancedFitting
+from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.attributes import Fitted
-from kmeans_dask.estimators.clusterer import Plan
-from kmeans_dask.estimators.structured import StructuredClusterer
-from kmeans_dask.features.prepare import Prepare
-from kmeans_dask.runtime.points import Points
+from kmeans_dask.estimators.base import Fitted
+from kmeans_dask.estimators.clusterer import Plan, StructuredClusterer
+from kmeans_dask.preprocessing.prepare import Prepare
+from kmeans_dask.solvers.fit import BalancedFitting, Fitting
 
 
 class BalancedKMeans(StructuredClusterer):

@@ -1,25 +1,82 @@
-"""What every estimator shares: holding a model, matching input to it, saving and pickling."""
+"""Fitted attributes, as views of the model that an estimator holds.
+
+What every estimator shares: holding a model, matching input to it, saving and pickling.
+"""
 
 import copy
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, get_args
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 import kmeans_dask
 from kmeans_dask import defaults
-from kmeans_dask.data.formats import format_of
-from kmeans_dask.data.versions import FORMAT_VERSION, check_version
+from kmeans_dask.engine.points import Points, open_points
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.attributes import Fitted
-from kmeans_dask.features.prepare import Prepare
-from kmeans_dask.locations import Location
+from kmeans_dask.io.filesystems import Location
+from kmeans_dask.io.formats import format_of
+from kmeans_dask.io.versions import FORMAT_VERSION, check_version
 from kmeans_dask.model.model import FeatureMap
-from kmeans_dask.model.stored import Tree, from_tree, to_tree
-from kmeans_dask.runtime.points import Points, open_points
+from kmeans_dask.model.serialization import Tree, from_tree, to_tree
+from kmeans_dask.preprocessing.prepare import Prepare
+
+#: No attribute has this value, and a pickle keeps it without naming a module of ours.
+_DELETED = Ellipsis
+
+
+@dataclass
+class Fitted:
+    """`read` takes the model. `write` takes it and a value, and gives the model to hold instead.
+
+    Without `write`, or before a fit, an assigned value only hides the attribute until the next fit.
+    """
+
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], Any] | None = None
+    #: Gives the model without this attribute, if `del` should change more than what shows.
+    remove: Callable[[Any], Any] | None = None
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, estimator: Any, owner: type | None = None) -> Any:
+        if estimator is None:
+            return self
+        if vars(estimator).get(self.name) is _DELETED:
+            raise AttributeError(f"{self.name} has been deleted.")
+        if self.name in vars(estimator):
+            return vars(estimator)[self.name]
+        if not estimator.__sklearn_is_fitted__():
+            raise NotFittedError(f"{type(estimator).__name__} has no {self.name} before `fit`.")
+        return self.read(estimator._current())
+
+    def __set__(self, estimator: Any, value: Any) -> None:
+        if self.write and estimator.__sklearn_is_fitted__():
+            estimator._model = self.write(estimator._current(), value)
+            vars(estimator).pop(self.name, None)
+        else:
+            vars(estimator)[self.name] = value
+
+    def __delete__(self, estimator: Any) -> None:
+        if self.remove and estimator.__sklearn_is_fitted__():
+            estimator._model = self.remove(estimator._current())
+        else:
+            vars(estimator)[self.name] = _DELETED
+
+
+def of_record(field: str) -> Fitted:
+    """One field of the model's record of its fit."""
+
+    def write(model: Any, value: Any) -> Any:
+        return replace(model, record=replace(model.record, **{field: value}))
+
+    return Fitted(lambda model: getattr(model.record, field), write)
+
 
 M = TypeVar("M", bound=FeatureMap)
 #: The kind of Zarr group.
@@ -66,7 +123,7 @@ class Estimator(BaseEstimator, Generic[M]):
 
     def save(self, path: Location) -> None:
         """Write a Zarr group that `load_model` opens. It replaces only an earlier model."""
-        from kmeans_dask.data.writers.trees import save_tree
+        from kmeans_dask.io.zarr.writing import save_tree
 
         given = self._saved_parameters()
         prepare = given.pop("prepare", None)

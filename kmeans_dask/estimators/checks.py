@@ -1,18 +1,24 @@
-"""Checks of settings, made when a fit begins."""
+"""Checks of settings, made when a fit begins.
 
+From an estimator's `init` and `n_init` to a start.
+"""
+
+import functools
 import math
 import numbers
 import secrets
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kmeans_dask import defaults
+from kmeans_dask.backends.reference.arrays import LARGEST_VALUE, Array
+from kmeans_dask.engine.chunks import digest_of
 from kmeans_dask.errors import SettingError
-from kmeans_dask.exact.arrays import LARGEST_VALUE, Array
-from kmeans_dask.features.kernels import KernelSettings
-from kmeans_dask.features.prepare import Prepare
+from kmeans_dask.preprocessing.plan import KernelSettings
+from kmeans_dask.preprocessing.prepare import Prepare
+from kmeans_dask.solvers.initialization import STARTS, Called, Given, Start
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -45,7 +51,7 @@ def seed_of(random_state: Any) -> int:
     return whole("random_state", random_state, 0)
 
 
-def rows(name: str, value: Any, n_rows: int | None, n_features: int | None) -> Array:
+def matrix(name: str, value: Any, n_rows: int | None, n_features: int | None) -> Array:
     """A float64 copy of rows that the caller gave. None allows any number."""
     shape = f"({n_rows or 'any'}, {n_features or 'any'})"
     try:
@@ -79,7 +85,7 @@ def kernel_settings(estimator: Any, kernels: tuple[str, ...], n_features: int) -
     if isinstance(landmarks, str):
         one_of("landmarks", landmarks, ("uniform", "kmeans"))
     elif landmarks is not None:
-        landmarks = rows("landmarks", landmarks, None, n_features)
+        landmarks = matrix("landmarks", landmarks, None, n_features)
     return KernelSettings(
         kernel=one_of("kernel", estimator.kernel, kernels),
         n_components=None if n_components == "auto" else whole("n_components", n_components),
@@ -100,3 +106,35 @@ def idle_kernel_settings(estimator: Any, usual_components: int | str) -> Iterato
     are_given = landmarks is not None and not isinstance(landmarks, str)
     if are_given and n_components not in ("auto", usual_components, len(landmarks)):
         yield f"n_components={n_components} has no effect: {len(landmarks)} landmarks are given."
+
+
+#: What `n_init="auto"` means for random rows or a function, as in scikit-learn. Others get one.
+_RANDOM_STARTS = 10
+
+
+class Starting(NamedTuple):
+    start: Start
+    init: str  #: See `Fitting.init`.
+    n_init: int
+
+
+def checked_start(estimator: Any, n_features: int, effort: float) -> Starting:
+    k = whole("n_clusters", estimator.n_clusters)
+    n_init = None if estimator.n_init == "auto" else whole("n_init", estimator.n_init)
+    init = estimator.init
+    if isinstance(init, str):
+        one_of("init", init, STARTS)
+        usual = _RANDOM_STARTS if init == "random" else 1
+        return Starting(STARTS[init](k, effort), init, n_init or usual)
+    if callable(init):
+        start = Called(k, function=functools.partial(_call_init, init, k))
+        name = getattr(init, "__qualname__", "a function")
+        return Starting(start, name, n_init or _RANDOM_STARTS)
+    # Under `one_hot` the width is known only when the categories are.
+    width = None if preparation(estimator.prepare).one_hot else n_features
+    rows = matrix("init", init, k, width)
+    return Starting(Given(k, rows=rows, names=column_names(init)), digest_of(rows), 1)
+
+
+def _call_init(init: Callable[..., Any], k: int, rows: Any, random_state: Any) -> Array:
+    return matrix("What init gave", init(rows, k, random_state=random_state), k, rows.shape[1])

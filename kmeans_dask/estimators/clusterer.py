@@ -1,4 +1,7 @@
-"""What the clustering estimators share. They differ in their steps and in how they descend."""
+"""What the clustering estimators share. They differ in their steps and in how they descend.
+
+What the estimators with a tree or with offsets share.
+"""
 
 import functools
 import numbers
@@ -11,26 +14,35 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.fitting import Fitting
-from kmeans_dask.algorithms.gaps import expect_gaps, gap_shares
-from kmeans_dask.algorithms.outcomes import Outcome, SumCosts
-from kmeans_dask.algorithms.profile import profile
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.engine.chunks import apply_steps, split_encoding
+from kmeans_dask.engine.points import Points, View
+from kmeans_dask.engine.row_results import PerRow, map_rows, map_together
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.attributes import Fitted, of_record
-from kmeans_dask.estimators.base import Estimator, model_of, open_for_fit, open_like_fit
-from kmeans_dask.estimators.starting import checked_start
+from kmeans_dask.estimators.base import (
+    Estimator,
+    Fitted,
+    model_of,
+    of_record,
+    open_for_fit,
+    open_like_fit,
+)
+from kmeans_dask.estimators.checks import checked_start
 from kmeans_dask.events import Listener
-from kmeans_dask.exact.arrays import Array
-from kmeans_dask.features.plan import FeaturePlan
-from kmeans_dask.model.assigners import NearestCentre
+from kmeans_dask.model.assigners import (
+    AllDistances,
+    Labels,
+    NearestCentre,
+    NearestDistances,
+    NearestLabels,
+)
 from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model, nearest_rows
-from kmeans_dask.model.progress import FitState
-from kmeans_dask.model.results import AllDistances, Labels, NearestDistances, NearestLabels
-from kmeans_dask.runtime.per_row import PerRow, map_rows, map_together
-from kmeans_dask.runtime.points import Points
-from kmeans_dask.runtime.steps import apply_steps, split_encoding
-from kmeans_dask.runtime.view import View
+from kmeans_dask.model.state import FitState
+from kmeans_dask.preprocessing.plan import DISTANCES, FeaturePlan
+from kmeans_dask.solvers.assignment import Outcome, SumCosts
+from kmeans_dask.solvers.fit import Fitting
+from kmeans_dask.solvers.statistics import expect_gaps, gap_shares, profile
 
 
 class Plan(NamedTuple):
@@ -77,10 +89,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     @cluster_centers_.setter
     def cluster_centers_(self, value: Any) -> None:
         if self.__sklearn_is_fitted__():
-            centres = checks.rows("cluster_centers_", value, None, self._model.centres.shape[1])
+            centres = checks.matrix("cluster_centers_", value, None, self._model.centres.shape[1])
             self._model = self._model.with_centres(centres.copy())
         else:
-            centres = checks.rows("cluster_centers_", value, None, None)
+            centres = checks.matrix("cluster_centers_", value, None, None)
             self._model = self._model_from(centres.copy(), checks.column_names(value))
         self._lent = _LentCentres(centres, centres.copy())
 
@@ -290,4 +302,20 @@ def _warn_of_empty_clusters(model: Model, listener: Listener) -> None:
             cause = "the fit stopped early"
         listener.warning(
             f"Only {used} of n_clusters={model.n_clusters} clusters have rows: {cause}."
+        )
+
+
+class StructuredClusterer(Clusterer):
+    """Its labels depend on more than its centres."""
+
+    metric: defaults.Metric
+
+    def _feature_plan(self, n_features: int) -> FeaturePlan:
+        names = [name for name, distance in DISTANCES.items() if distance.metric.norm == "squared"]
+        distance = DISTANCES[checks.one_of("metric", self.metric, names)]
+        return replace(super()._feature_plan(n_features), distance=distance)
+
+    def _model_from(self, centres: Array, names: tuple[str, ...] | None) -> Model:
+        raise SettingError(
+            f"Centres alone make no {type(self).__name__}. Fit it, or use KMeans.from_centers."
         )

@@ -5,19 +5,16 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.algorithms.fitting import Fitting
-from kmeans_dask.algorithms.starts import Breathed
-from kmeans_dask.algorithms.structured import TreeFitting
-from kmeans_dask.algorithms.trees import Growth
+from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.attributes import Fitted
-from kmeans_dask.estimators.base import model_of, open_like_fit
-from kmeans_dask.estimators.structured import StructuredClusterer
-from kmeans_dask.features.prepare import Prepare
-from kmeans_dask.model.results import Grouped
-from kmeans_dask.model.tree import Tree
-from kmeans_dask.runtime.per_row import map_rows
+from kmeans_dask.estimators.base import Fitted, model_of, open_like_fit
+from kmeans_dask.estimators.clusterer import StructuredClusterer
+from kmeans_dask.model.assigners import Grouped, Tree
+from kmeans_dask.preprocessing.prepare import Prepare
+from kmeans_dask.solvers.fit import Fitting, TreeFitting
+from kmeans_dask.solvers.initialization import Breathed
+from kmeans_dask.solvers.tree import Growth
 
 
 def _parents_of(model: Any) -> list[Any]:

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from kmeans_dask.data.writers.trees import load_tree
 from kmeans_dask.errors import FormatError
 from kmeans_dask.estimators.balanced import BalancedKMeans
 from kmeans_dask.estimators.base import MODEL, Estimator, from_saved
 from kmeans_dask.estimators.hierarchical import HierarchicalKMeans
-from kmeans_dask.estimators.kernel_kmeans import KernelKMeans
-from kmeans_dask.estimators.kmeans import KMeans
-from kmeans_dask.estimators.minibatch import MiniBatchKMeans
-from kmeans_dask.estimators.nystroem import Nystroem
-from kmeans_dask.locations import Location
+from kmeans_dask.estimators.kernel import KernelKMeans, Nystroem
+from kmeans_dask.estimators.kmeans import KMeans, MiniBatchKMeans
+from kmeans_dask.io.filesystems import Location
+from kmeans_dask.io.zarr.writing import load_tree
 
 _ESTIMATORS: dict[str, type[Estimator[Any]]] = {
     cls._saved_as: cls

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.data.request import MissingMarkers
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.engine.chunks import Steps, apply_steps, split_encoding, width_after
+from kmeans_dask.engine.config import current_device
 from kmeans_dask.errors import SettingError
-from kmeans_dask.exact.arrays import Array
-from kmeans_dask.model.assigners import Assigner
-from kmeans_dask.model.metrics import COSINE
-from kmeans_dask.model.progress import Descent, Iteration
-from kmeans_dask.model.steps.encoding import Encoding
-from kmeans_dask.runtime.settings import current_device
-from kmeans_dask.runtime.steps import Steps, apply_steps, split_encoding, width_after
+from kmeans_dask.io.options import MissingMarkers
+from kmeans_dask.model.assigners import COSINE, Assigner
+from kmeans_dask.model.state import Descent, Iteration
+from kmeans_dask.model.transforms import Encoding
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

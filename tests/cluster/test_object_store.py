@@ -14,9 +14,9 @@ import zarr
 from file_samples import written
 from kmeans_dask import KMeans, load_model, open_points
 from kmeans_dask.errors import DataError
-from pipeline.errors import LockedError
-from pipeline.runs.files import Folder
-from pipeline.runs.lock import locked
+from kmeans_pipeline.errors import LockedError
+from kmeans_pipeline.runs.files import Folder
+from kmeans_pipeline.runs.lock import locked
 from processes import Command
 from servers import Answer, Relay
 from support import SECRET, blobs, cli, refusal, run, store, write_job

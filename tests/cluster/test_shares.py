@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 from kmeans_dask import KMeans, open_points
-from kmeans_dask.algorithms.tallying import Summed
-from kmeans_dask.exact.cluster_sums import ClusterSums
-from kmeans_dask.runtime.executors import cluster as cluster_executor
-from kmeans_dask.runtime.executors.placement import Placement
+from kmeans_dask.backends.reference.sums import ClusterSums
+from kmeans_dask.engine import cluster as cluster_executor
+from kmeans_dask.engine.cluster import Placement
+from kmeans_dask.solvers.assignment import Summed
 from processes import Cluster, Command, wait_for
 from support import NO_CACHE, bits_of, blobs, store, write_job
 
@@ -41,7 +41,7 @@ def rows_by_worker(client):
     """Those that each worker has in its cache."""
 
     def count():
-        from kmeans_dask.runtime.parts import Part
+        from kmeans_dask.engine.partitions import Part
 
         return sum(part.n_rows for part in Part.here() if part._cached)
 
@@ -80,7 +80,7 @@ def test_only_the_sums_that_changed_travel(tmp_path, monkeypatch):
     def forget():
         import gc
 
-        from kmeans_dask.runtime.executors.shares import Share
+        from kmeans_dask.engine.cluster import Share
 
         for share in (thing for thing in gc.get_objects() if isinstance(thing, Share)):
             share._sent.clear()
@@ -150,7 +150,7 @@ def test_a_slow_worker_gives_up_rows(path, expected, tmp_path):
     def slow_down():
         import time
 
-        from kmeans_dask.runtime.parts import Part
+        from kmeans_dask.engine.partitions import Part
 
         run = Part.run
         Part.run = lambda *arguments: time.sleep(0.1) or run(*arguments)

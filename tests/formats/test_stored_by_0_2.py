@@ -21,7 +21,7 @@ import rioxarray
 import xarray as xr
 
 from kmeans_dask import export_labels, load_model, load_state, open_points
-from pipeline.config.loader import load_job
+from kmeans_pipeline.config.loader import load_job
 from support import EIGHT, Run, cli, refusal, run
 
 ESTIMATORS, JOBS = (Path(__file__).with_name(f"v1-{name}") for name in ("estimators", "jobs"))
@@ -201,7 +201,9 @@ def test_a_raster_job_goes_on_and_its_labels_export_as_they_did(jobs):
 )
 def test_a_lease_holds_until_it_expires_or_is_released(name, late, code, monkeypatch, tmp_path):
     expires = json.loads((JOBS / "leases/held").read_text())["expires"]
-    monkeypatch.setattr("pipeline.runs.lock.time", SimpleNamespace(time=lambda: expires + late))
+    monkeypatch.setattr(
+        "kmeans_pipeline.runs.lock.time", SimpleNamespace(time=lambda: expires + late)
+    )
     output, store = f"memory://{tmp_path.name}", fsspec.filesystem("memory")
     store.pipe_file(f"{output}/raster/.leases/000000000000", (JOBS / "leases" / name).read_bytes())
     settings = "--set", f"output={{path: '{output}', export: none}}"

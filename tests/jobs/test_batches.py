@@ -10,7 +10,7 @@ import zarr
 from sklearn.datasets import make_moons
 
 from kmeans_dask import KMeans, dump_state
-from pipeline.runs.fingerprint import short_digest
+from kmeans_pipeline.runs.history import short_digest
 from processes import Command
 from support import Run, blobs, cli, column, refusal, run, store, write_job
 

@@ -10,11 +10,11 @@ import xarray as xr
 import zarr
 
 from kmeans_dask import load_model
-from pipeline.config import limits
-from pipeline.config.loader import load_job
-from pipeline.events import RunListener
-from pipeline.runner import run_job
-from pipeline.runs.result import Result
+from kmeans_pipeline import compute as limits
+from kmeans_pipeline.config.loader import load_job
+from kmeans_pipeline.events import RunListener
+from kmeans_pipeline.runner import run_job
+from kmeans_pipeline.runs.journal import Result
 from support import EIGHT, ROOT, blobs, cli, column, refusal, run, store, write_job
 
 EXPECTED = {"eight-points": 43 / 3, "eight-points-stuck": 45.8}
@@ -122,7 +122,7 @@ def test_far_more_local_workers_than_cores_are_refused_before_any_work(tmp_path,
 
 def test_help_loads_no_numeric_library():
     code = (
-        "import sys; from pipeline.cli.main import main; main(['--help'], standalone_mode=False)\n"
+        "import sys; from kmeans_pipeline.cli.main import main; main(['--help'], standalone_mode=False)\n"
         "print({'numpy', 'dask', 'numba', 'zarr', 'sklearn'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")

@@ -39,14 +39,16 @@ def test_names_paths_and_columns_need_no_utf_8_locale(tmp_path):
 
 
 def test_the_library_names_the_locale_that_cannot_spell_a_path(tmp_path):
-    code = r"from kmeans_dask.locations import absolute; absolute('caf\xe9.zarr')"
+    code = r"from kmeans_dask.io.filesystems import absolute; absolute('caf\xe9.zarr')"
     said = under_ascii(sys.executable, "-c", code, folder=tmp_path).stderr
     assert "SettingError" in said
     assert "PYTHONUTF8=1" in said
 
 
 def test_a_screen_that_cannot_show_a_name_is_named_as_the_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.cli.display.print_runs", lambda _: "вес".encode("latin-1"))
+    monkeypatch.setattr(
+        "kmeans_pipeline.cli.terminal.print_runs", lambda _: "вес".encode("latin-1")
+    )
     said = refusal("runs", write_job(tmp_path, "x.zarr"), code=1)
     assert "latin-1" in said
     assert "PYTHONUTF8=1" in said

@@ -17,8 +17,8 @@ import rasterio
 import xarray as xr
 
 from kmeans_dask import KMeans, defaults, export_labels, ingest, write_labels
-from kmeans_dask.data import members
-from kmeans_dask.data.writers.exports import ids, tables
+from kmeans_dask.io import columns as members
+from kmeans_dask.io.exports import ids, tables
 from support import blobs, cli, refusal, run, store, write_job
 
 ROWS = blobs(60, d=2, k=3)[0]
@@ -150,7 +150,7 @@ def test_the_log_counts_the_ids_that_were_escaped(by_cluster, tmp_path):
 def test_a_zoned_time_in_csv_does_not_depend_on_the_machine(tmp_path):
     program = f"""
 import pyarrow as pa
-from kmeans_dask.data.writers.exports.csv import EXPORTER
+from kmeans_dask.io.exports.tables import CSV as EXPORTER
 times = pa.table({{"t": pa.array([0], pa.timestamp("us", "Europe/Paris"))}})
 EXPORTER.write_blocks([times], {str(tmp_path / "t.csv")!r}, True)
 """

@@ -15,8 +15,8 @@ import xarray as xr
 
 from file_samples import COUNTS, DENSE, FRAME, ROWS, SPARSE, band_files, cells, raster, written
 from kmeans_dask import KMeans, open_points
-from kmeans_dask.data.tables import parquet_files
 from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.io.tables import parquet as parquet_files
 from support import cli, refusal, run, stored_rows, write_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Zarr V3|Zarr format 3|zarr v2|Consolidated)")

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from kmeans_dask import KernelKMeans, KMeans, Prepare
-from kmeans_dask.analysis.incremental import samples
+from kmeans_dask.analysis import incremental_cache as samples
 from support import blobs, customers, refusal, run, store, write_job
 
 CHECKS = {"checks": {"drift": {"max": 9}, "feature_drift": {"max": 9}}}

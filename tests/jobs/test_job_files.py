@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pipeline.config.loader import job_text, load_job
+from kmeans_pipeline.config.loader import job_text, load_job
 from support import EIGHT, cli, refusal, store
 
 CLEAN = "name: données\ninput:\n  path: x.zarr\nmodel:\n  n_clusters: 3\n  tol: 1e-3\n"

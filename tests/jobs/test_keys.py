@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from deltalake import write_deltalake
 
 from kmeans_dask import KMeans
-from pipeline.cli.main import main
-from pipeline.config.messages import keys_of
+from kmeans_pipeline.cli.main import main
+from kmeans_pipeline.config.loader import keys_of
 from support import run, store
 
 X = np.random.default_rng(0).random((120, 3)) * [1, 2, 3]

@@ -198,7 +198,7 @@ def test_an_incremental_run_of_a_random_folder_equals_a_full_one(seed, tmp_path)
 def test_lazy_labels_of_a_zarr_array_that_was_overwritten_are_an_error(
     layout, most_checksums, tmp_path, monkeypatch
 ):
-    name = "kmeans_dask.data.stores.chunk_manifest._MOST_CHECKSUMS"
+    name = "kmeans_dask.io.zarr.chunks._MOST_CHECKSUMS"
     monkeypatch.setattr(name, most_checksums, raising=False)
     rows, _ = blobs(400)
     labels = KMeans(2).fit(store(tmp_path / "x.zarr", rows, 100, **layout)).labels_

@@ -10,8 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kmeans_dask import KMeans, Prepare, load_model
-from pipeline.runs.files import Folder
-from pipeline.runs.lock import locked
+from kmeans_pipeline.runs.files import Folder
+from kmeans_pipeline.runs.lock import locked
 from processes import Command
 from support import ROOT, Run, cli, column, customers, refusal, run, store, write_job
 

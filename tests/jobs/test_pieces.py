@@ -11,8 +11,8 @@ import pyarrow.csv
 import pytest
 
 from kmeans_dask import open_points
-from kmeans_dask.data.tables import text_files
 from kmeans_dask.errors import DataError
+from kmeans_dask.io.tables import text as text_files
 from support import stored_rows
 
 NOTES = ["plain", "", "a, b", 'said "no"', "two\nlines", "1,2,3\n4,5,6\n", "é;\t", "\r\n\r\n"]

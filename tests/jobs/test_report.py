@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 from PIL import Image
 
-from pipeline.report.numbers import apart
+from kmeans_pipeline.report.charts import apart
 from processes import Command
 from support import EIGHT, blobs, cli, column, run, store, write_job
 

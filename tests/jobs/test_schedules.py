@@ -11,7 +11,7 @@ import kubernetes_validate
 import pytest
 from ruamel.yaml import YAML
 
-from pipeline.config.cron import Cron
+from kmeans_pipeline.config.cron import Cron
 from support import EIGHT, cli, refusal, store, write_job
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import kmeans_dask
 from kmeans_dask import KMeans, open_points
 from kmeans_dask.errors import SettingError
-from kmeans_dask.locations import absolute
+from kmeans_dask.io.filesystems import absolute
 from support import EIGHT, SECRET, cli, write_job
 
 WITH_SECRETS = [
@@ -57,7 +57,7 @@ def no_connections(monkeypatch, tmp_path):
 
     monkeypatch.setattr(socket, "getaddrinfo", fail)
     monkeypatch.setattr(socket.socket, "connect", fail)
-    monkeypatch.setattr("kmeans_dask.locations._remote", fail)
+    monkeypatch.setattr("kmeans_dask.io.filesystems._remote", fail)
     monkeypatch.chdir(tmp_path)
 
 

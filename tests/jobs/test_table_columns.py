@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from kmeans_dask import KMeans, Prepare, open_points
-from kmeans_dask.data.tables import text_files
 from kmeans_dask.errors import AmbiguousInputError, DataError, DataWarning
+from kmeans_dask.io.tables import text as text_files
 from support import stored_rows
 
 N = 60

@@ -194,7 +194,7 @@ def test_a_copy_serves_only_if_it_is_whole_and_of_this_table(tmp_path):
 
 @pytest.mark.parametrize("ending", ["csv", "parquet"])
 def test_a_wide_table_loads_in_bands_under_a_limit(ending, tmp_path, monkeypatch):
-    monkeypatch.setattr("kmeans_dask.data.tables.parquet_rows._FOR_PAGES", 0.02)
+    monkeypatch.setattr("kmeans_dask.io.tables.parquet._FOR_PAGES", 0.02)
     rows = np.random.default_rng(0).integers(100, size=(40, 520)) / 4
     rows[25, :300] = np.nan
     for i, part in enumerate(np.split(rows, 2)):

@@ -28,7 +28,7 @@ from pyroaring import BitMap
 
 from kmeans_dask import KMeans, ingest, open_points
 from kmeans_dask.errors import DataError, SettingError
-from pipeline import attempt
+from kmeans_pipeline import runner as attempt
 from support import cli, refusal, run, stored_rows, write_job
 
 pytestmark = pytest.mark.filterwarnings(

@@ -25,8 +25,8 @@ from moto.s3.models import s3_backends
 
 from kmeans_dask import KMeans, export_labels, ingest, load_model, write_labels
 from kmeans_dask.errors import SettingError
-from kmeans_dask.locations import writing
-from pipeline.cli.main import main
+from kmeans_dask.io import atomic as writing
+from kmeans_pipeline.cli.main import main
 from processes import wait_for
 from servers import Answer, Relay
 from support import COMMAND, blobs, cli, column, refusal, run, store, write_job

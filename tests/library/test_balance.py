@@ -11,8 +11,9 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from kmeans_dask import BalancedKMeans, KMeans, load_model, match_clusters, open_points
-from kmeans_dask.algorithms import balance, parting
 from kmeans_dask.errors import DataError, DataWarning, SettingError
+from kmeans_dask.solvers import balanced as balance
+from kmeans_dask.solvers import offsets as parting
 from support import CountingStore, bits_of, blobs, column
 
 

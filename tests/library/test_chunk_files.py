@@ -8,8 +8,8 @@ import pytest
 import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 
-from kmeans_dask.data.source import regions, regular_blocks
-from kmeans_dask.data.stores.chunk_files import ChunkFiles
+from kmeans_dask.io.source import regions, regular_blocks
+from kmeans_dask.io.zarr.chunks import ChunkFiles
 from support import store
 
 VALUES = np.random.default_rng(0).integers(1, 120, (23, 4, 5))

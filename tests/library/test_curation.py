@@ -14,10 +14,10 @@ from kmeans_dask import (
     open_points,
     sample_clusters,
 )
-from kmeans_dask.analysis.curation import copies
-from kmeans_dask.devices.cpu.device import CpuDevice
+from kmeans_dask.analysis import curation as copies
+from kmeans_dask.backends.cpu.backend import CpuDevice
+from kmeans_dask.engine import shuffle as regrouping
 from kmeans_dask.errors import DataWarning, SettingError
-from kmeans_dask.runtime import regrouping
 from support import blobs, column, store
 
 

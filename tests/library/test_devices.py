@@ -12,23 +12,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kmeans_dask.devices import DEVICES
-from kmeans_dask.devices.cpu.codebook import Codebook
-from kmeans_dask.devices.cpu.filters.float32 import Float32
-from kmeans_dask.devices.cpu.filters.int8 import Int8
-from kmeans_dask.devices.cpu.filters.int16 import Int16
-from kmeans_dask.devices.cpu.filters.leading import Leading
-from kmeans_dask.devices.cpu.layout import plan_layout
-from kmeans_dask.devices.cpu.search import BoundedTally, FilteredSearch
-from kmeans_dask.devices.cpu.strategies.hamerly import Exhaustive, Hamerly
-from kmeans_dask.devices.cpu.strategies.lanes import Lanes
-from kmeans_dask.devices.cpu.strategies.yinyang import Yinyang
-from kmeans_dask.devices.cpu.vectors import HAS_QUAD_PRODUCTS, TILE_ROWS
-from kmeans_dask.exact import distances as definition
-from kmeans_dask.exact.arrays import UNWEIGHTED, frozen
-from kmeans_dask.exact.cluster_sums import ClusterSums, plan_splitters
-from kmeans_dask.exact.histograms import Histogram
-from kmeans_dask.exact.scatter import scatter
+from kmeans_dask.backends import DEVICES
+from kmeans_dask.backends.cpu.codebook import Codebook, plan_layout
+from kmeans_dask.backends.cpu.filters import Float32, Int8, Int16, Leading
+from kmeans_dask.backends.cpu.index import BoundedTally, FilteredSearch
+from kmeans_dask.backends.cpu.simd import HAS_QUAD_PRODUCTS, TILE_ROWS
+from kmeans_dask.backends.cpu.strategies import Exhaustive, Hamerly, Lanes, Yinyang
+from kmeans_dask.backends.reference import distances as definition
+from kmeans_dask.backends.reference.arrays import UNWEIGHTED, frozen
+from kmeans_dask.backends.reference.sums import ClusterSums, Histogram, plan_splitters, scatter
 
 CPU, PLAIN = DEVICES["cpu"], DEVICES["numpy"]
 seeded = settings(max_examples=80)
@@ -314,7 +306,7 @@ def use(dtype, d, k, order):
     model.predict(X), model.predict(X[:1]), model.transform(X), model.nearest(X, 2)
 
 use("f4", 20, 20, "C")
-from kmeans_dask.devices.cpu.compiler import _SharedCache
+from kmeans_dask.backends.cpu.compiler import _SharedCache
 _SharedCache.load_overload = lambda self, signature, context: print(self, signature)
 for shape in [("f8", 2, 2, "F"), ("u1", 300, 200, "C"), ("f2", 64, 1500, "F"), ("i8", 5, 90, "C")]:
     use(*shape)
@@ -344,15 +336,15 @@ def test_portable_functions_match_numpy():
 FIT = """
 import hashlib, numpy as np
 from kmeans_dask import KMeans
-from kmeans_dask.devices import DEVICES
-from kmeans_dask.devices.cpu.filters.choice import Int16, Leading, int8
-from kmeans_dask.devices.cpu.search import Codebook, FilteredSearch, plan_layout
+from kmeans_dask.backends import DEVICES
+from kmeans_dask.backends.cpu.filters import Int8, Int16, Leading
+from kmeans_dask.backends.cpu.index import Codebook, FilteredSearch, plan_layout
 digest = hashlib.sha256()
 for d, k in [(3, 5), (21, 9), (5, 150), (49, 70)]:
     X = np.random.default_rng(0).random((3001, d), np.float32)
     model = KMeans(k, init=X[:k], max_iter=8).fit(X)
     digest.update(model.cluster_centers_.tobytes() + model.predict(X).tobytes())
-    for filter_ in (int8.Int8(d), Int16(d), Leading(d, np.eye(15, d))):
+    for filter_ in (Int8(d), Int16(d), Leading(d, np.eye(15, d))):
         layout = plan_layout(model.cluster_centers_, filter_=filter_)
         search = FilteredSearch(DEVICES["cpu"], Codebook(model.cluster_centers_, layout))
         digest.update(search.nearest(X).tobytes())

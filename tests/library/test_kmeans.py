@@ -24,8 +24,8 @@ from kmeans_dask import (
     load_state,
     open_points,
 )
-from kmeans_dask.algorithms.sampling import Draw, draw
 from kmeans_dask.errors import DataError, MemoryLimitError, SettingError
+from kmeans_dask.solvers.sampling import Draw, draw
 from support import NO_CACHE, bits_of, blobs, column, store
 
 X, _ = blobs(20_000, spread=1.5)

@@ -17,7 +17,7 @@ from kmeans_dask import (
     find_duplicates,
     sample_clusters,
 )
-from kmeans_dask.devices import DEVICES
+from kmeans_dask.backends import DEVICES
 from kmeans_dask.errors import DataError, DataWarning
 from support import EIGHT, blobs, centres, column
 

@@ -18,15 +18,14 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 from kmeans_dask import KernelKMeans, KMeans, open_points, project_memory
-from kmeans_dask.algorithms import starts
-from kmeans_dask.algorithms.borders import margin_lost
-from kmeans_dask.devices import DEVICES
+from kmeans_dask.backends import DEVICES
+from kmeans_dask.backends.reference.arrays import frozen, recycled
+from kmeans_dask.engine.memory import Need
+from kmeans_dask.engine.partitions import drop_caches
+from kmeans_dask.engine.spill import is_in_memory
 from kmeans_dask.errors import DataWarning, SettingError
-from kmeans_dask.exact.arrays import frozen
-from kmeans_dask.exact.buffers import recycled
-from kmeans_dask.runtime.memory import Need
-from kmeans_dask.runtime.parts import drop_caches
-from kmeans_dask.runtime.spill_folders import is_in_memory
+from kmeans_dask.solvers import initialization as starts
+from kmeans_dask.solvers.assignment import margin_lost
 from support import CountingStore, bits_of, blobs, store
 
 X = blobs(40_000, k=12, spread=1.5)[0].astype("f4")

@@ -14,11 +14,11 @@ from sklearn import decomposition, impute, preprocessing
 
 import kmeans_dask as kd
 from kmeans_dask import KMeans, Prepare
-from kmeans_dask.algorithms import ranks
+from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import DataError, DataWarning, SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
-from kmeans_dask.model.results import Features
-from kmeans_dask.runtime.per_row import map_rows
+from kmeans_dask.model.assigners import Features
+from kmeans_dask.solvers import statistics as ranks
 from support import STREAMED, CountingStore, bits_of, customers
 
 EVERY_STEP = Prepare("median", ["spend"], ["region"], {"spend": 2, "region": 0.5}, pca=4)

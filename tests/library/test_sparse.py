@@ -13,11 +13,12 @@ import zarr
 
 import kmeans_dask
 from kmeans_dask import KMeans, MiniBatchKMeans, open_points
-from kmeans_dask.data.sparse_sources import sparse_rows
-from kmeans_dask.devices import DEVICES, SPARSE_DEVICES
+from kmeans_dask.backends import DEVICES, SPARSE_DEVICES
+from kmeans_dask.backends.reference.sparse import dense
+from kmeans_dask.engine import chunks as reading
+from kmeans_dask.engine import partitions as parts
 from kmeans_dask.errors import DataError, MemoryLimitError, SettingError
-from kmeans_dask.exact.sparse import dense
-from kmeans_dask.runtime import parts, reading
+from kmeans_dask.io.formats.sparse import sparse_rows
 from support import STREAMED, bits_of, documents
 
 PLAIN, SPARSE = DEVICES["numpy"], SPARSE_DEVICES["cpu"]
@@ -279,8 +280,8 @@ def test_no_bit_depends_on_where_long_rows_are_cut(seed, tmp_path, monkeypatch):
     matrix, weights = sp.csr_array(rows), rng.random(300)
     settings = {"n_clusters": 3, "init": "random", "max_iter": 3, "missing": "skip"}
     expected = KMeans(**settings).fit(matrix, sample_weight=weights)
-    monkeypatch.setattr("kmeans_dask.data.dataset._CHUNK_VALUES", 1)
-    monkeypatch.setattr("kmeans_dask.data.row_sizes._BYTES_BETWEEN_MARKS", 1000)
+    monkeypatch.setattr("kmeans_dask.io.dataset._CHUNK_VALUES", 1)
+    monkeypatch.setattr("kmeans_dask.io.source._BYTES_BETWEEN_MARKS", 1000)
     data = in_source(["scipy", "npz", "dask"][seed % 3], matrix, tmp_path, 110)
     points = open_points(data, weights=weights, missing="skip", chunk_rows=40)
     assert len(points.dataset.read_sizes()[0]) > len(points.block_sizes[0])

@@ -10,8 +10,8 @@ import numpy as np
 
 import kmeans_dask
 from kmeans_dask import errors
-from pipeline.cli.main import main
-from pipeline.config.messages import keys_of
+from kmeans_pipeline.cli.main import main
+from kmeans_pipeline.config.loader import keys_of
 
 #: Members that take or give a private type, so that no program outside can have used them.
 PRIVATE = {

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import kmeans_dask
-from pipeline.cli.main import main
-from pipeline.config.messages import keys_of
-from pipeline.config.schema import Checked
+from kmeans_pipeline.cli.main import main
+from kmeans_pipeline.config.loader import keys_of
+from kmeans_pipeline.config.schema import Checked
 from reference import reference
 from support import ROOT
 

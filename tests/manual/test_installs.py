@@ -34,12 +34,12 @@ def test_a_wheel_runs_in_a_folder_with_its_own_pipeline_module(tmp_path):
     result = json.loads(call(command, "run", "job.yaml", "--json", "--set", cluster, **options))
     assert (result["status"], result["n_rows"]) == ("succeeded", 20_000)
     assert Path(result["run_dir"], "report.html").exists()
-    assert list(packages.glob("kmeans_dask/devices/cpu/**/*.nbi"))
+    assert list(packages.glob("kmeans_dask/backends/cpu/**/*.nbi"))
 
 
 def test_compiled_code_needs_no_cache_and_survives_a_damaged_one(tmp_path):
     code = (
-        "import numpy as np; from kmeans_dask.devices.cpu.checks import all_usable\n"
+        "import numpy as np; from kmeans_dask.backends.cpu.rows import all_usable\n"
         "assert all_usable(np.ones((2, 2))) and not all_usable(np.full((2, 2), np.nan))"
     )
 

@@ -1,1 +1,0 @@
-"""Choosing k: `selection` fits candidates, and the rest weigh the evidence for groups."""

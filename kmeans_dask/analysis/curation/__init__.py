@@ -1,1 +1,0 @@
-"""Curating rows with a fitted model: near-duplicates, and samples even over the clusters."""

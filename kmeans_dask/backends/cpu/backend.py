@@ -1,0 +1,98 @@
+"""`exact.draws`, compiled.
+
+The CPU's compiled functions, behind the interface of a device.
+"""
+
+import numpy as np
+
+from kmeans_dask.backends.cpu import distances as codes
+from kmeans_dask.backends.cpu import distances as direct
+from kmeans_dask.backends.cpu import distances as functions
+from kmeans_dask.backends.cpu import distances as manhattan
+from kmeans_dask.backends.cpu import neighbours as within
+from kmeans_dask.backends.cpu import rows as checks
+from kmeans_dask.backends.cpu import sums
+from kmeans_dask.backends.cpu import sums as cluster_sums
+from kmeans_dask.backends.cpu import sums as moments
+from kmeans_dask.backends.cpu import sums as samples
+from kmeans_dask.backends.cpu.codebook import usual_groups
+from kmeans_dask.backends.cpu.compiler import compiled, compiled_with
+from kmeans_dask.backends.cpu.index import FilteredSearch, PanelSample, packed_row_bytes
+from kmeans_dask.backends.cpu.neighbours import PackedFamilies
+from kmeans_dask.backends.cpu.simd import LANES
+from kmeans_dask.backends.cpu.strategies import Yinyang
+from kmeans_dask.backends.interface import Device, Families, Search, SmallSample
+from kmeans_dask.backends.reference import transport
+from kmeans_dask.backends.reference.arrays import FIRST_MIX, SECOND_MIX, STRIDE, Array, frozen
+from kmeans_dask.backends.reference.distances import Norm
+
+
+def uniforms(seed: int, indices: Array) -> Array:
+    out = np.empty(indices.shape)
+    _split_mix(np.uint64(seed), frozen(indices, np.int64).reshape(-1), out.reshape(-1))
+    return out
+
+
+@compiled
+def _split_mix(seed: np.uint64, indices: Array, out: Array) -> None:
+    for i in range(len(indices)):
+        z = seed + np.uint64(indices[i] + 1) * np.uint64(STRIDE)
+        z = (z ^ (z >> np.uint64(30))) * np.uint64(FIRST_MIX)
+        z = (z ^ (z >> np.uint64(27))) * np.uint64(SECOND_MIX)
+        out[i] = (np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+#: Pairs × features, below which packing the rows takes longer than measuring every pair.
+_WORTH_FILTERING = 2**19
+
+
+class CpuDevice(Device):
+    costs = staticmethod(direct.costs)
+    own_costs = staticmethod(direct.own_costs)
+    total = staticmethod(moments.total)
+    totals_by_label = staticmethod(sums.totals_by_label)
+    describe = staticmethod(moments.describe)
+    move_rows = staticmethod(cluster_sums.move_rows)
+    means = staticmethod(cluster_sums.means)
+    count_values = staticmethod(manhattan.count_values)
+    sample_sums = staticmethod(samples.sample_sums)
+    best_candidates = staticmethod(samples.best_candidates)
+    clear_market = staticmethod(compiled_with(transport.clear_market, transport.HELPER_FUNCTIONS))
+    scaled = staticmethod(functions.scaled)
+    products = staticmethod(functions.products)
+    decay = staticmethod(functions.decay)
+    signed_log = staticmethod(functions.signed_log)
+    shares = staticmethod(codes.shares)
+    blend = staticmethod(codes.blend)
+    all_usable = staticmethod(checks.all_usable)
+    checksum = staticmethod(checks.checksum)
+    uniforms = staticmethod(uniforms)
+
+    def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
+        bounds = Yinyang.bytes_for(usual_groups(n_clusters, n_features))
+        return bounds + packed_row_bytes(n_features // 4) * (n_features >= LANES)
+
+    def families(self, centres: Array, parents: Array, n_probe: int) -> Families:
+        return PackedFamilies(centres, parents, n_probe)
+
+    def first_within(
+        self, rows: Array, others: Array, stops: Array, most_cost: float, norm: Norm = "squared"
+    ) -> Array:
+        if norm == "absolute" or len(rows) * others.size < _WORTH_FILTERING:
+            return super().first_within(rows, others, stops, most_cost, norm)
+        return within.first_within(rows, others, stops, most_cost)
+
+    def small_sample(self, rows: Array, weights: Array, splitters: Array) -> SmallSample:
+        return PanelSample(self, rows, weights, splitters)
+
+    def search(
+        self,
+        centres: Array,
+        norm: Norm = "squared",
+        *,
+        bytes_per_row: int | None = None,
+        n_rows: int | None = None,
+    ) -> Search:
+        if norm == "absolute":
+            return manhattan.ManhattanSearch(self, centres, norm)
+        return FilteredSearch.planned(self, centres, bytes_per_row, n_rows)

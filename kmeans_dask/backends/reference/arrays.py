@@ -1,0 +1,144 @@
+"""The arrays that devices take.
+
+Memory for arrays of a chunk's size, which is used again as soon as nothing refers to it.
+
+Dask starts its workers with glibc set to give such memory back at once. Faulting it in anew for
+each chunk then costs five times as much as filling it.
+
+A quick checksum that tells whether values, or their order, have changed between two reads.
+
+Random numbers that depend on (seed, purpose, index) alone, never on chunks or order.
+"""
+
+import collections
+import functools
+import hashlib
+import math
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kmeans_dask.backends.reference.sparse import SparseRows
+
+Array = NDArray[Any]
+
+#: Above this magnitude a squared distance overflows float64.
+LARGEST_VALUE = 1e150
+#: The filters' error bounds are derived for rows up to this width.
+MOST_FEATURES = 2**20
+
+
+@functools.cache
+def working_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrowest of uint8, float32 and float64 that holds a stored type's values."""
+    for dtype in (np.uint8, np.float32):
+        if np.can_cast(stored, dtype):
+            return np.dtype(dtype)
+    return np.dtype(np.float64)
+
+
+def frozen(values: Array, dtype: Any = None) -> Array:
+    """A read-only, aligned, C-ordered view, or a copy where the layout differs.
+
+    Numba compiles once per layout and writeable flag, so all input passes through here. Sparse
+    rows stay as they are.
+    """
+    if isinstance(values, SparseRows):
+        return values
+    values = np.asarray(values, dtype or working_dtype(values.dtype), order="C")
+    view = values.view() if values.flags.aligned else values.copy()
+    view.setflags(write=False)
+    return view
+
+
+#: Stands for "every row weighs 1", without a second compiled signature.
+UNWEIGHTED = frozen(np.empty(0))
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
+def weight_by_label(labels: Array, weights: Array, n_labels: int) -> Array:
+    """Each label's total weight in a sample, or its count of rows if `weights` is empty."""
+    return np.bincount(labels, weights if len(weights) else None, n_labels).astype(float)
+
+
+#: Smaller arrays cost few faults, and larger ones are too much to leave idle. A chunk of float64
+#: takes 8 MB.
+_FEWEST_BYTES, _MOST_BYTES = 2**19, 2**23 + 2**19
+#: Sizes are rounded up to this, because chunks differ by a row.
+_GRAIN = 2**14
+#: A thread has a chunk's rows and their features in hand.
+_MOST_IDLE = 2
+
+
+class _Idle(threading.local):
+    def __init__(self) -> None:
+        self.buffers: collections.deque[Array] = collections.deque(maxlen=_MOST_IDLE)
+
+
+_idle = _Idle()
+
+
+def recycled(shape: tuple[int, ...], dtype: Any) -> Array:
+    """As `np.empty`."""
+    count, idle = math.prod(shape), _idle.buffers
+    n_bytes = _GRAIN * ceil_div(count * np.dtype(dtype).itemsize, _GRAIN)
+    if not _FEWEST_BYTES <= n_bytes <= _MOST_BYTES:
+        return np.empty(shape, dtype)
+    for _ in range(len(idle)):
+        if len(buffer := idle.popleft()) == n_bytes:
+            break
+        idle.append(buffer)
+    else:
+        buffer = np.empty(n_bytes, np.uint8)
+    # Every view of the result keeps this array alive, since what lies behind it is no array.
+    values = np.frombuffer(buffer.data, dtype, count)
+    weakref.finalize(values, idle.append, buffer).atexit = False
+    return values.reshape(shape)
+
+
+#: 2⁶⁴ over the golden ratio, which is odd, and spreads a number over all 64 bits.
+SPREAD = 0x9E3779B97F4A7C15
+#: Odd and irregular, so that no change to one word is lost and swaps do not cancel. They take 8 kB,
+#: which stays in the L1 cache.
+FACTORS = frozen(np.frombuffer(hashlib.shake_128().digest(2**13), "<u4") | 1, np.uint32)
+
+
+def as_words(values: Array) -> Array:
+    """The bytes in fours, with zeros after the last."""
+    raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    if spare := -len(raw) % 4:
+        raw = np.append(raw, np.zeros(spare, np.uint8))
+    return raw.view(np.uint32)
+
+
+def checksum(values: Array) -> int:
+    """Σ word × factor for each run of words, and a polynomial in those sums, modulo 2⁶⁴."""
+    words, total = as_words(values), 0
+    for start in range(0, len(words), len(FACTORS)):
+        run = words[start : start + len(FACTORS)].astype(np.uint64)
+        total = (total * SPREAD + int((run * FACTORS[: len(run)]).sum())) % 2**64
+    return total
+
+
+#: The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+STRIDE, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def derive(seed: int, *purpose: str | int) -> int:
+    """An independent 64-bit seed for one purpose."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:8], "little")
+
+
+def uniforms(seed: int, indices: Array) -> Array:
+    """One number in (0, 1) per index: that element of the seed's SplitMix64 stream."""
+    state = (indices + 1).astype(np.uint64) * np.uint64(STRIDE) + np.uint64(seed)
+    state = (state ^ (state >> 30)) * np.uint64(FIRST_MIX)
+    state = (state ^ (state >> 27)) * np.uint64(SECOND_MIX)
+    top_bits = (state ^ (state >> 31)) >> 12
+    return (top_bits + 0.5) * 2.0**-52

@@ -1,1 +1,0 @@
-"""Where rows come from and results go. It knows nothing of clustering."""

@@ -1,1 +1,0 @@
-"""What we write: Zarr groups, converted tables, exported labels and example data."""

@@ -1,1 +1,0 @@
-"""The CPU device: vector code that Numba compiles. Every fast path is an exact filter."""

@@ -1,0 +1,220 @@
+"""Writing files and folders, on a file system or an object store.
+
+Every result is written under a temporary name, verified by its caller, synced, and then published.
+"""
+
+import contextlib
+import ctypes
+import errno
+import json
+import math
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from kmeans_dask.io.filesystems import absolute, filesystem, is_url
+
+#: The name of a folder for work in progress. One that a kill has left can be known by this.
+SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")
+#: Copies or deletions that are in flight at once: the size of botocore's pool of connections.
+_PARALLEL_REQUESTS = 10
+#: Linux's constants for renameat2.
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def scratch_name() -> str:
+    return f".kmeans-dask-{uuid.uuid4().hex[:12]}.partial"
+
+
+@contextlib.contextmanager
+def new_file(location: str, sync: bool = True) -> Iterator[str]:
+    """Yield a local path to fill. The file appears whole, also if two tasks write it.
+
+    Its folder must exist. A cache can pass `sync=False`; a scratch folder's files are never synced.
+    """
+    if is_url(location):
+        with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder:
+            yield (local := f"{folder}/file")
+            fs, path = filesystem(location)
+            fs.put_file(local, path)
+        return
+    draft = Path(location).with_name(f".{Path(location).name}.{uuid.uuid4().hex[:8]}.partial")
+    draft.touch()
+    try:
+        yield os.fspath(draft)
+        _publish_on_disk(draft, Path(location), sync)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_output(location: str) -> Iterator[str]:
+    """Yield a location at which workers can write a file or a folder, and then publish that.
+
+    The draft's parent is a scratch folder for the caller's use. The caller must have checked that
+    whatever is at `location` may be replaced. If the block raises, that is left as it was.
+    """
+    parent, _, name = (location := absolute(location)).rpartition("/")
+    drafts = f"{parent}/.{name}.kmeans-dask"
+    make_folder(scratch := f"{drafts}/{scratch_name()}", parents=True)
+    try:
+        yield (draft := f"{scratch}/{name}")
+        if is_url(location):
+            _publish_on_object_store(draft, location)
+        else:
+            _publish_on_disk(Path(draft), Path(location), sync=True)
+    except BaseException:
+        remove_folder(scratch)
+        if not is_url(location):
+            with contextlib.suppress(OSError):
+                Path(drafts).rmdir()
+        raise
+    remove_folder(drafts)  # This includes the drafts of earlier writes that were killed.
+
+
+def _publish_on_disk(draft: Path, target: Path, sync: bool) -> None:
+    sync = sync and not SCRATCH.search(str(target))
+    if sync:
+        for path in [*draft.rglob("*"), draft]:
+            sync_to_disk(path)
+    if draft.is_dir() and target.exists():
+        _exchange(draft, target)
+    else:
+        draft.replace(target)
+    if sync:
+        sync_to_disk(target.parent)
+
+
+def _exchange(draft: Path, target: Path) -> None:
+    """Replace a folder, which a plain rename cannot do. Linux swaps the two in one step."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    if swap and swap(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+        return
+    earlier = Path(f"{draft.parent}.earlier")  # macOS and NFS need two steps.
+    try:
+        target.rename(earlier)
+        draft.rename(target)
+    finally:
+        if not target.exists():
+            earlier.rename(target)
+
+
+def sync_to_disk(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # CIFS and some FUSE mounts cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _publish_on_object_store(draft: str, location: str) -> None:
+    """Copy the draft into place, in an order that keeps an earlier Zarr group whole.
+
+    Only one object can be replaced at a time. The new chunks have other keys than the earlier ones
+    (see `new_group`), so they go first. Each array's zarr.json follows, and the group's comes last.
+    Until the earlier files are deleted, a marker says that the folder is ours and unfinished.
+    """
+    (fs, target), source = filesystem(location), filesystem(draft)[1]
+    sizes = file_sizes(draft)
+
+    def copy(name: str) -> None:
+        paths = f"{source}/{name}".rstrip("/"), f"{target}/{name}".rstrip("/")
+        fs.cp_file(*paths, size=sizes[name])
+
+    def delete(name: str) -> None:
+        fs.rm_file(f"{target}/{name}")
+
+    if not sizes:
+        raise FileNotFoundError(f"{draft} was removed before it was published. Try again.")
+    if "" in sizes:  # A single file.
+        copy("")
+        return
+    earlier, marker = file_sizes(location).keys(), _marker_of(location)
+    members = sorted({name.partition("/")[0] for name in (*sizes, *earlier, marker)})
+    metadata = {name for name in sizes if name.endswith("zarr.json")}
+    try:
+        fs.pipe_file(f"{target}/{marker}", json.dumps(members).encode())
+        _in_parallel(copy, sizes.keys() - metadata)
+    except BaseException:
+        with contextlib.suppress(OSError):  # If this fails too, the next write cleans up.
+            _in_parallel(delete, sizes.keys() - earlier)
+            _in_parallel(delete, {marker} - earlier)
+        raise
+    _in_parallel(copy, metadata - {"zarr.json"})
+    _in_parallel(copy, metadata & {"zarr.json"})
+    _in_parallel(delete, earlier - {*sizes, marker})
+    delete(marker)
+    # Azure's hierarchical stores have real folders, and would keep the marker's.
+    remove_folder(f"{location}/{marker}".rpartition("/")[0])
+
+
+def _in_parallel(request: Callable[[str], None], names: Iterable[str]) -> None:
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        list(pool.map(request, sorted(names)))
+
+
+def _marker_of(location: str) -> str:
+    """The marker looks like a broken partition, so that readers refuse an unfinished table."""
+    return f"unfinished/kmeans-dask{Path(location).suffix}"
+
+
+def unfinished_members(location: str) -> set[str]:
+    """The names that are ours in a folder whose publication was cut short. Otherwise none."""
+    fs, path = filesystem(location)
+    marker = f"{path}/{_marker_of(location)}"
+    return set(json.loads(fs.cat_file(marker))) if is_url(location) and fs.isfile(marker) else set()
+
+
+def file_sizes(location: str) -> dict[str, int]:
+    """The size of each file, by its path below `location`. A single file has the path ""."""
+    fs, path = filesystem(location)
+    found = fs.find(path, detail=True).items()
+    return {name.removeprefix(path).lstrip("/"): details["size"] for name, details in found}
+
+
+def lacks_chunks(group: str) -> bool:
+    """Whether one of our Zarr groups, which store every chunk, has lost a chunk or metadata."""
+    fs, path = filesystem(group)
+    arrays: dict[str, list[str]] = {}
+    for name in file_sizes(group):
+        array, _, key = name.partition("/")
+        if key:
+            arrays.setdefault(array, []).append(key)
+
+    def n_chunks(array: str) -> int:
+        metadata: Any = json.loads(fs.cat_file(f"{path}/{array}/zarr.json"))
+        sides = metadata["shape"], metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        return math.prod(-(-side // chunk) for side, chunk in zip(*sides, strict=True))
+
+    return any("zarr.json" not in keys or len(keys) <= n_chunks(a) for a, keys in arrays.items())
+
+
+def make_folder(location: str, parents: bool = False) -> None:
+    if not is_url(location):
+        Path(location).mkdir(parents=parents, exist_ok=True)
+
+
+def remove_folder(location: str) -> None:
+    """Remove a folder that we made, if that is possible."""
+    fs, path = filesystem(location)
+    with contextlib.suppress(OSError):
+        fs.rm(path, recursive=True)
+
+
+def prove_writable(location: str) -> None:
+    """Raise unless this process sees the same folder as the one that made it, and can write."""
+    fs, path = filesystem(location)
+    if not fs.exists(path):
+        raise FileNotFoundError(f"{location} does not exist there")
+    trial = f"{path}/.{uuid.uuid4().hex}.trial"
+    fs.pipe_file(trial, b"")
+    fs.rm_file(trial)

@@ -1,0 +1,290 @@
+"""What an input holds beside its rows: ids, weights, known labels and columns to carry.
+
+A stored array as a column. Times and packed numbers are decoded as xarray would.
+
+Categories as numbers, so that rows stay floats. A code depends on its cell alone.
+
+So workers agree without a list of the categories, and so do a fit and a later night's input. A
+number is its own code, whether a file holds it as a number or as text. Other text is hashed.
+"""
+
+import contextlib
+import hashlib
+import math
+import re
+import unicodedata
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.errors import DataError
+from kmeans_dask.io.cf import Coordinate, encoding_in, holds_times
+from kmeans_dask.io.resources import return_freed_memory, slices
+from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
+
+#: Bytes of cells in a block. Encoding a block as Parquet or CSV takes a few times as much.
+_BLOCK_BYTES = 2**23
+#: Rows that are read first, to see how long the cells are.
+_PROBED_ROWS = 16
+#: The most cells of varying length in one read, since they may be far longer than those before.
+_READ_CELLS = 2**10
+
+
+class Column(ABC):
+    """One value of any type for each row. It travels to workers."""
+
+    name: str  #: In an export.
+    origin: str  #: What messages call the input.
+    shape: tuple[int, ...]
+    #: For values that were stored as text: the SQL type that they had, or "" if nothing says.
+    former_type: str | None = None
+
+    @abstractmethod
+    def reader(self) -> Callable[[slice], Any]:
+        """For a slice of the first dimension, it gives a flat Arrow array. It serves one thread.
+
+        Reading consecutive short slices must be cheap.
+        """
+
+    def task_cuts(self) -> list[int] | None:
+        """See `Source.task_cuts`."""
+        return None
+
+
+def cell_blocks(
+    columns: Sequence[Column], rows: slice, most_rows: int
+) -> Iterator[tuple[slice, list[Any]]]:
+    """Yield ranges of rows, and each column's cells in them, in blocks of about `_BLOCK_BYTES`."""
+    import pyarrow as pa
+
+    readers = [column.reader() for column in columns]
+    first = slice(rows.start, min(rows.start + _PROBED_ROWS, rows.stop))
+    probed = [read(first) for read in readers]
+    longest = most_rows
+    for column, cells in zip(columns, probed, strict=True):
+        if not pa.types.is_primitive(cells.type):
+            longest = min(longest, max(1, _READ_CELLS // math.prod(column.shape[1:])))
+    row_bytes = sum(cells.nbytes for cells in probed) / max(1, first.stop - first.start)
+    for whole in slices(rows, most_rows):
+        start = stop = whole.start
+        held, held_bytes = [], 0
+        while stop < whole.stop:
+            step = min(math.ceil(_BLOCK_BYTES / (row_bytes or 1)), longest, whole.stop - stop)
+            held.append([read(slice(stop, stop + step)) for read in readers])
+            n_bytes = sum(cells.nbytes for cells in held[-1])
+            stop, row_bytes, held_bytes = stop + step, n_bytes / step, held_bytes + n_bytes
+            if held_bytes >= _BLOCK_BYTES or stop == whole.stop:
+                joined = [pa.concat_arrays(pieces) for pieces in zip(*held, strict=True)]
+                held, held_bytes = [], 0
+                yield slice(start, stop), joined
+                start = stop
+
+
+class Members:
+    """Those of an input that has none."""
+
+    own_ids: str | None = None  #: The member that names the rows, unless the caller names another.
+    null_values: tuple[str, ...] = ()  #: What else means missing among weights and known labels.
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+
+    def column(self, name: str) -> Column:
+        raise DataError(
+            f"{self.origin} is a single array, so it has no member {name!r}. `id_column` and "
+            "`carry` need a table or a group. Give weights and labels as a path of their own."
+        )
+
+    def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
+        """The "weights" or the "reference" of rows that have that shape."""
+        return ColumnSource(self.column(name), role, self.null_values)
+
+
+class ColumnSource(StoredSource):
+    n_features = 1
+    dtype = np.dtype(np.float64)
+
+    def __init__(self, column: Column, role: str, null_values: tuple[str, ...] = ()) -> None:
+        self.name = f"{column.name!r} in {column.origin}"
+        if len(column.shape) != 1:
+            raise DataError(f"{self.name} must hold numbers, to serve as the {role} of a grid.")
+        self.shape = column.shape
+        self.reads_in_order = column.task_cuts() is not None
+        self._column = column
+        self._role = role
+        self._null_values = null_values
+
+    def block_sizes(self, rows: int) -> BlockSizes:
+        return regular_blocks(self.shape, (1,), rows)
+
+    def read(self, region: Region) -> Array:
+        return self.reader()(region)
+
+    def reader(self) -> Callable[[Region], Array]:
+        from kmeans_dask.io.tables import cells
+        from kmeans_dask.io.tables import cells as dialects
+
+        read_cells = self._column.reader()
+        dialect = dialects.Dialect(null_values=self._null_values)
+
+        def read(region: Region) -> Array:
+            try:
+                if self._role == "weights":
+                    return cells.as_numbers(read_cells(region[0]), dialect)[:, None]
+                return cells.as_classes(read_cells(region[0]), self._null_values)[:, None]
+            except cells.BadCellError as error:
+                where = f"{self.name}, row {region[0].start + error.row}"
+                raise DataError(f"{where}: {error}. Correct it, or name another.") from error
+
+        return read
+
+    def probe(self) -> None:
+        """The rows lie in the same place."""
+
+
+class ArrayColumn(Column):
+    def __init__(self, name: str, origin: str, array: Coordinate) -> None:
+        self.name, self.origin, self.shape = name, origin, array.shape
+        self._array = array
+        self._encoding = _encoding_of(array)
+        self._decode(np.zeros(1, array.dtype))
+
+    def reader(self) -> Callable[[slice], Any]:
+        """The reader keeps the chunks that it read last, so short slices decode each only once."""
+        import pyarrow as pa
+
+        held, values = range(0), np.zeros(0)
+        unit, sides = self._array.unit[0], [slice(0, side) for side in self.shape[1:]]
+
+        def read(rows: slice) -> Any:
+            nonlocal held, values
+            pieces = []
+            if rows.start in held:
+                pieces.append(
+                    self._in_arrow(values[rows.start - held.start : rows.stop - held.start])
+                )
+                rows = slice(held.stop, rows.stop)
+            if rows.start < rows.stop or not pieces:
+                held = range(rows.start, min(rows.stop + -rows.stop % unit, self.shape[0]))
+                values = np.zeros(0)
+                if self._array.dtype.kind in "OT":
+                    return_freed_memory()  # Each of Zarr's threads would keep a chunk's worth.
+                values = self._array.read((slice(held.start, held.stop), *sides))
+                pieces.append(self._in_arrow(values[: rows.stop - held.start]))
+            return pa.concat_arrays(pieces)
+
+        return read
+
+    def _in_arrow(self, stored: Array) -> Any:
+        import pyarrow as pa
+
+        values = self._decode(stored.reshape(-1))
+        if values.dtype.kind in "OSTU":
+            return pa.array(values.astype(object), from_pandas=True).cast(pa.string())
+        return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
+
+    def _decode(self, values: Array) -> Array:
+        if not self._encoding:
+            return values
+        import xarray
+
+        packed = xarray.Dataset({"ids": ("row", values, self._encoding)})
+        try:
+            with warnings.catch_warnings(action="ignore"):  # It warns when it turns to cftime.
+                decoded = xarray.decode_cf(packed)["ids"].to_numpy()
+        except (ValueError, OverflowError, ImportError) as error:
+            raise DataError(
+                f"Cannot decode the times in {self.name!r} of {self.origin}, which has "
+                f"{self._encoding}. Other calendars and distant years need the package cftime. "
+                "Install it, or name another `id_column`."
+            ) from error
+        return decoded.astype(str) if decoded.dtype.kind == "O" else decoded
+
+
+def _encoding_of(array: Coordinate) -> dict[str, Any]:
+    """Masking alone would turn whole numbers into floats, and round large ones."""
+    if array.dtype.kind not in "iuf":
+        return {}
+    attributes, encoding = array.attributes, encoding_in(array.attributes)
+    if holds_times(attributes) or str(attributes.get("dtype")).startswith("timedelta64"):
+        names = ("units", "calendar", "dtype")
+        return encoding | {name: attributes[name] for name in names if name in attributes}
+    return encoding if encoding.keys() & {"scale_factor", "add_offset", "_Unsigned"} else {}
+
+
+#: As a number prints. "01" and "1.10" are text: they differ from "1" and "1.1".
+_NUMBER = re.compile(r"(0|-?[1-9]\d{0,14}|-0(?=\.))(\.0|\.\d*[1-9])?(e[-+]\d\d?)?")
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d[-+:.\dZ]*")
+#: Hashes lie from here to twice this: past any number above, and within what rows may hold.
+_FIRST_HASH = 2.0**452
+
+
+def as_codes(cells: Any, null_values: tuple[str, ...] = ()) -> Array:
+    """Of an Arrow array. Only empty cells and `null_values` are gaps: "NA" may name a thing."""
+    import pyarrow as pa
+
+    coded = _comparable(cells).dictionary_encode()
+    codes = np.fromiter(map(_code_of, _texts(coded.dictionary)), float)
+    codes[np.isin(codes, [_code_of(_as_usual(text)) for text in null_values])] = np.nan
+    return pa.array(codes).take(coded.indices).to_numpy(zero_copy_only=False)
+
+
+def names_of(codes: Array, rows: Array, column: Column | None) -> list[str]:
+    """`rows` says where in the column each code is. Without a column, they are plain numbers."""
+    names = [f"{code:.15g}" for code in codes]
+    if column is not None:
+        read = column.reader()
+        for i in np.argsort(rows):
+            if _FIRST_HASH <= codes[i] < np.inf:
+                [names[i]] = _texts(_comparable(read(slice(int(rows[i]), int(rows[i]) + 1))))
+    return names
+
+
+def _comparable(cells: Any) -> Any:
+    import pyarrow as pa
+
+    from kmeans_dask.io.tables.cells import BadCellError, plain
+
+    cells = plain(cells)
+    if pa.types.is_nested(cells.type) or pa.types.is_duration(cells.type):
+        raise BadCellError(
+            0, f"values of the type {cells.type} are no categories, but their text is"
+        )
+    is_floating = pa.types.is_float16(cells.type) or pa.types.is_null(cells.type)
+    return cells.cast(pa.float32()) if is_floating else cells
+
+
+def _texts(cells: Any) -> list[str]:
+    import pyarrow as pa
+
+    from kmeans_dask.io.tables.cells import BadCellError
+
+    try:
+        texts = cells.cast(pa.large_string()).to_pylist()
+    except pa.ArrowException as error:
+        raise BadCellError(0, f"its values are no text ({error})") from error
+    is_floating = pa.types.is_floating(cells.type)
+    return ["" if is_floating and text == "nan" else _as_usual(text or "") for text in texts]
+
+
+def _as_usual(text: str) -> str:
+    """Arrow, pandas and spreadsheets each write truth values and times in their own way."""
+    text = unicodedata.normalize("NFC", text.strip())
+    if _TIME.fullmatch(text):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(text).isoformat(" ").removesuffix(" 00:00:00")
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+def _code_of(text: str) -> float:
+    if not text:
+        return np.nan
+    if _NUMBER.fullmatch(text):
+        return float(text)
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+    return _FIRST_HASH * (1 + (int.from_bytes(digest) >> 12) / 2**52)

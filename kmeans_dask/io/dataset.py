@@ -1,0 +1,118 @@
+"""`Dataset`: the description of an input. It never changes, and travels to workers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import Array, ceil_div, working_dtype
+from kmeans_dask.backends.reference.sparse import dense
+from kmeans_dask.errors import SettingError
+from kmeans_dask.io.columns import Column
+from kmeans_dask.io.manifest import digest_files
+from kmeans_dask.io.options import MissingMarkers
+from kmeans_dask.io.resources import task_slices
+from kmeans_dask.io.source import BlockSizes, Source, StoredSource, regions
+
+#: Values in a chunk: enough to hide Python's cost per chunk, and few enough for the L3 cache.
+_CHUNK_VALUES = 2**20
+#: With fewer rows, the work on each of a wide chunk's columns would outweigh that on its values.
+_FEWEST_ROWS = 64
+#: Labels, costs and draws take room by the row, however narrow the rows are.
+_MOST_ROWS = 2**18
+#: A small input is still cut into so many chunks for the cores to share, but not smaller ones.
+_FEWEST_CHUNKS, _SMALL_CHUNK_ROWS = 16, 1024
+#: Each chunk of sparse rows also costs a trip through all the features.
+_FEWEST_SPARSE_CHUNKS = 4
+#: A chunk of sparse rows is cut only past this multiple of the usual bytes, so that rows of
+#: ordinary lengths keep even chunks.
+_MOST_EXCESS = 1.5
+#: A preview reads few blocks, and keeps enough rows to judge each column's spread.
+_PREVIEW_BLOCKS, _PREVIEW_ROWS_PER_BLOCK = 8, 2048
+
+
+def most_chunk_rows(n_features: int) -> int:
+    return min(max(_CHUNK_VALUES // n_features, _FEWEST_ROWS), _MOST_ROWS)
+
+
+def auto_chunk_rows(rows: Source) -> int:
+    fewest = _FEWEST_SPARSE_CHUNKS if rows.is_sparse else _FEWEST_CHUNKS
+    shared = max(_SMALL_CHUNK_ROWS, ceil_div(rows.n_rows, fewest))
+    return min(most_chunk_rows(ceil_div(rows.row_bytes(8), 8)), shared)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    sources: dict[str, Source]  #: "rows", and perhaps "weights" and "reference", on one grid.
+    chunk_rows: int
+    skip_missing: bool = False
+    ids: Column | None = None  #: What an export calls each row.
+    carried: tuple[Column, ...] = ()
+    keep_gaps: bool = False  #: Whether NaN stays in the rows, for a step to fill in.
+    #: By name, the features whose values are codes, and the cells that those stand for.
+    categories: dict[str, Column] = field(default_factory=dict)
+    markers: MissingMarkers = field(default_factory=MissingMarkers)
+    digests: tuple[Callable[[bool], str], ...] = ()  #: See `Request.digests`.
+
+    @property
+    def rows(self) -> Source:
+        return self.sources["rows"]
+
+    @property
+    def may_skip_rows(self) -> bool:
+        return self.skip_missing or any(source.masked for source in self.sources.values())
+
+    @property
+    def nbytes(self) -> int:
+        """The decoded size."""
+        return self.bytes_as(self.rows.row_bytes(working_dtype(self.rows.dtype).itemsize))
+
+    def bytes_as(self, row_bytes: int) -> int:
+        """The size with rows of so many bytes, and their weights and known labels."""
+        return self.rows.n_rows * (row_bytes + 8 * (len(self.sources) - 1))
+
+    def without(self, role: str) -> "Dataset":
+        return replace(self, sources={r: source for r, source in self.sources.items() if r != role})
+
+    def block_sizes(self) -> BlockSizes:
+        return self.rows.block_sizes(self.chunk_rows)
+
+    def read_sizes(self) -> BlockSizes:
+        """The blocks as they are read: those that hold long sparse rows are cut up by bytes."""
+        blocks = self.block_sizes()
+        if (row_sizes := self.rows.row_sizes) is None:
+            return blocks
+        chunk_bytes = max(8 * _CHUNK_VALUES, self.chunk_rows * self.rows.row_bytes(8))
+        sizes: list[int] = []
+        for (rows,) in regions(blocks):
+            size = rows.stop - rows.start
+            chunk_edges = np.linspace(rows.start, rows.stop, ceil_div(size, self.chunk_rows) + 1)
+            largest = np.diff(row_sizes.bytes_before(chunk_edges)).max()
+            is_too_large = largest > _MOST_EXCESS * chunk_bytes
+            sizes += row_sizes.split(rows, chunk_bytes) if is_too_large else [size]
+        return (tuple(sizes),)
+
+    def task_sizes(self) -> BlockSizes:
+        """Blocks for tasks that each begin a reader of their own."""
+        if (cuts := self.rows.task_cuts()) is None:
+            return self.read_sizes()
+        return (
+            tuple(s.stop - s.start for s in task_slices(self.rows.n_rows, self.chunk_rows, cuts)),
+        )
+
+    def fingerprint(self, content: bool = False) -> str:
+        if not self.digests or not all(isinstance(s, StoredSource) for s in self.sources.values()):
+            raise SettingError("Only stored input has a fingerprint.")
+        digests = [digest(content) for digest in self.digests]
+        return digest_files((), str, content, (digests, self.rows.feature_names))
+
+    def preview(self) -> Array:
+        """Evenly spaced rows of a few evenly spaced blocks, gaps and all, as a dense array."""
+        if not isinstance(self.rows, StoredSource):
+            raise SettingError("Only stored input has a preview.")
+        blocks, found = regions(self.read_sizes()), []
+        most = min(_PREVIEW_ROWS_PER_BLOCK, ceil_div(2 * _CHUNK_VALUES, self.rows.n_features))
+        for block in np.unique(np.linspace(0, len(blocks) - 1, _PREVIEW_BLOCKS).astype(int)):
+            rows = self.rows.read(blocks[block])
+            found.append(dense(rows[:: ceil_div(len(rows), most)]))
+        return np.concatenate(found)

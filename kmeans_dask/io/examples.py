@@ -1,0 +1,169 @@
+"""Example data, written chunk by chunk so that it can be of any size."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.defaults import EXAMPLES
+from kmeans_dask.errors import SettingError
+from kmeans_dask.io.filesystems import Location
+from kmeans_dask.io.source import Region, regions, regular_blocks
+from kmeans_dask.io.zarr.groups import POINTS
+from kmeans_dask.io.zarr.writing import create_array, new_group
+
+#: Chunks of 8 MB, in the range that the manual advises.
+_CHUNK_VALUES = 2**21
+
+
+class _Recipe(NamedTuple):
+    features: int
+    clusters: int
+    noise: float
+    seed: int
+
+
+def _blobs(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
+    shape = (recipe.clusters, recipe.features)
+    return np.random.default_rng(recipe.seed).uniform(-10, 10, shape).astype(np.float32)[labels]
+
+
+def _around(rng: np.random.Generator, radii: Array, turn: float = 2 * np.pi) -> Array:
+    angles = rng.uniform(0, turn, len(radii))
+    return np.stack([radii * np.cos(angles), radii * np.sin(angles)], axis=1)
+
+
+def _moons(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
+    return _around(rng, 1.0 - 2 * labels, np.pi) + labels[:, None] * np.array([1.0, 0.5])
+
+
+def _circles(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
+    return _around(rng, np.where(labels, 0.5, 1.0))
+
+
+def _disc_in_ring(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
+    return _around(rng, np.where(labels, 0.4 * np.sqrt(rng.random(len(labels))), 1.0))
+
+
+def _eight_points() -> tuple[Array, Array | None]:
+    return np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float), None
+
+
+def _digits() -> tuple[Array, Array | None]:
+    from sklearn.datasets import load_digits
+
+    rows, labels = load_digits(return_X_y=True)
+    return rows.astype(np.uint8), labels
+
+
+def _photo() -> tuple[Array, Array | None]:
+    from sklearn.datasets import load_sample_image
+
+    return load_sample_image("china.jpg").reshape(-1, 3), None
+
+
+#: Each shape, with its default noise.
+_SHAPES = {
+    "blobs": (_blobs, 1.0),
+    "moons": (_moons, 0.05),
+    "circles": (_circles, 0.05),
+    "disc-in-ring": (_disc_in_ring, 0.05),
+}
+_FIXED: dict[str, Callable[[], tuple[Array, Array | None]]] = {
+    "digits": _digits,
+    "photo": _photo,
+    "eight-points": _eight_points,
+}
+
+
+def write_example(
+    kind: str,
+    path: Location,
+    *,
+    rows: int | None = None,
+    features: int | None = None,
+    clusters: int | None = None,
+    noise: float | None = None,
+    seed: int = 0,
+) -> tuple[int, ...]:
+    """Write a Zarr group with `points` and, where known, the true `labels`. Returns the shape."""
+    if kind not in EXAMPLES:
+        raise SettingError(f"There is no example {kind!r}. Choose from {list(EXAMPLES)}.")
+    fixed = {} if kind in ("blobs", "raster") else {"features": features, "clusters": clusters}
+    fixed |= {"rows": rows, "noise": noise} if kind in _FIXED else {}  # type: ignore[dict-item]
+    if given := [name for name, value in fixed.items() if value is not None]:
+        raise SettingError(f"The example {kind!r} has a fixed number of {given[0]}: leave it out.")
+    with new_group(path, "example data") as group:
+        if kind == "raster":
+            recipe = _Recipe(features or 6, clusters or 5, 0.02 if noise is None else noise, seed)
+            points = _write_raster(group, max(2, math.isqrt(rows or 250_000)), recipe)
+        elif kind in _FIXED:
+            values, truth = _FIXED[kind]()
+            points, labels = _arrays(group, values.shape, values.dtype, truth is not None)
+            points[...] = values
+            if labels is not None:
+                labels[...] = truth
+        else:
+            shape, usual_noise = _SHAPES[kind]
+            clusters = clusters or (8 if kind == "blobs" else 2)
+            recipe = _Recipe(features or 2, clusters, usual_noise if noise is None else noise, seed)
+            points, labels = _arrays(group, (rows or 100_000, recipe.features), np.float32, True)
+            write = functools.partial(_write_chunk, shape, recipe, points, labels)
+            starts = range(0, points.shape[0], points.chunks[0])
+            dask.compute([dask.delayed(write)(start) for start in starts])
+    return tuple(points.shape)
+
+
+def _arrays(group: Any, shape: tuple[int, ...], dtype: Any, labelled: bool) -> tuple[Any, Any]:
+    side = min(shape[0], max(1, _CHUNK_VALUES // shape[1]))
+    dims = ("row", "feature")
+    points = create_array(group, POINTS, shape, dtype, (side, shape[1]), dimension_names=dims)
+    if not labelled:
+        return points, None
+    options = {"dimension_names": dims[:1], "fill_value": -1}
+    return points, create_array(group, "labels", shape[:1], np.int32, (side,), **options)
+
+
+def _write_chunk(shape: Any, recipe: _Recipe, points: Any, labels: Any, start: int) -> None:
+    rng = np.random.default_rng([recipe.seed, start + 1])
+    here = slice(start, min(start + points.chunks[0], points.shape[0]))
+    truth = rng.integers(recipe.clusters, size=here.stop - start)
+    noise = rng.standard_normal((len(truth), recipe.features), np.float32)
+    points[here], labels[here] = shape(rng, truth, recipe) + recipe.noise * noise, truth
+
+
+def _write_raster(group: Any, side: int, recipe: _Recipe) -> Any:
+    """A square scene of packed reflectances, with patches of land cover and a corner of nodata."""
+    bands, covers, noise, seed = recipe
+    rng = np.random.default_rng(seed)
+    sizes = regular_blocks((side, side), (512, 512), 1)
+    spectra, sites = rng.uniform(0.1, 0.6, (covers, bands)), rng.random((3 * covers, 2))
+    packing = {"scale_factor": 1e-4, "_FillValue": 0, "grid_mapping": "spatial_ref"}
+    shape, tile = (bands, side, side), (bands, sizes[0][0], sizes[1][0])
+    options = {"dimension_names": ("band", "y", "x"), "attributes": packing}
+    points = create_array(group, POINTS, shape, np.uint16, tile, **options)
+    options = {"dimension_names": ("y", "x"), "attributes": {"_FillValue": -1}}
+    labels = create_array(group, "labels", shape[1:], np.int32, tile[1:], **options)
+    steps = 10.0 * np.arange(side)
+    names = np.array([f"B{b + 1}" for b in range(bands)], object)
+    for name, values in (("band", names), ("y", 5e6 - steps), ("x", 5e5 + steps)):
+        dtype, size = str if name == "band" else float, values.shape
+        create_array(group, name, size, dtype, size, dimension_names=[name])[:] = values
+    reference = {"grid_mapping_name": "transverse_mercator", "spatial_ref": "EPSG:32632"}
+    create_array(group, "spatial_ref", (), np.int32, (), attributes=reference)[...] = 0
+
+    def write(number: int, region: Region) -> None:
+        y, x = (axis / side for axis in np.ogrid[region])
+        v, u = y + 0.04 * np.sin(17 * x), x + 0.04 * np.sin(13 * y)
+        truth = np.argmin([np.square(v - a) + np.square(u - b) for a, b in sites], axis=0) % covers
+        grain = np.random.default_rng([seed, number + 1]).standard_normal((*truth.shape, bands))
+        values = np.clip(1e4 * (spectra[truth] + noise * grain), 1, 1e4)
+        values[x + y < 0.25], truth[x + y < 0.25] = 0, -1
+        points[:, *region], labels[region] = np.moveaxis(values, -1, 0), truth
+
+    dask.compute([dask.delayed(write)(*pair) for pair in enumerate(regions(sizes))])
+    return points

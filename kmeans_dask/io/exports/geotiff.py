@@ -1,0 +1,200 @@
+"""Labels as a tiled, compressed GeoTIFF on the input's grid, in the report's colours."""
+
+import errno
+import functools
+import itertools
+import re
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kmeans_dask import defaults
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.errors import SettingError
+from kmeans_dask.events import Listener
+from kmeans_dask.io.atomic import new_file
+from kmeans_dask.io.cf import MAP_AXES, Coordinate, Coordinates, is_described_as, map_dims
+from kmeans_dask.io.exports import Export, Exporter, whole
+from kmeans_dask.io.formats.geotiff import rasterio_for
+from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
+from kmeans_dask.io.manifest import library
+from kmeans_dask.io.options import Request
+from kmeans_dask.io.source import Region, Source, regions, regular_blocks
+from kmeans_dask.io.zarr.arrays import ZarrLayer
+
+#: GDAL's usual tile, and the cells that are written at once.
+_TILE, _BLOCK_CELLS = 256, 2**22
+#: Coordinates may miss an even grid by this share of a cell, as those in float32 do.
+_UNEVEN = 0.02
+#: GDAL would otherwise keep written tiles in a twentieth of the machine's memory.
+_CACHE_BYTES = 2**26
+#: What GDAL is told that the file is called.
+_DRAFT = "labels.tif"
+#: How coordinates in degrees of latitude are named or described.
+_LATITUDE = "lat|latitude|degrees?_?n(orth)?"
+_NOT_EVEN = "A GeoTIFF needs evenly spaced coordinates, and these are not. Export them as netcdf."
+
+
+class _Grid(NamedTuple):
+    axes: tuple[int, ...]  #: The labels' axes in a GeoTIFF's order: any bands, then y and x.
+    crs: str | None
+    transform: tuple[float, ...] | None  #: In GDAL's order.
+
+
+def _grid(shape: tuple[int, ...], dims: Any, found: Coordinates, target: str) -> _Grid:
+    if len(shape) not in (2, 3):
+        raise SettingError(
+            f"A GeoTIFF needs rows on a grid (y, x) or (band, y, x), and these have the shape "
+            f"{shape} and the dimensions {dims}. Export them as netcdf or as a table."
+        )
+    dims = dims or tuple(range(len(shape)))
+    plane = map_dims(dims, found.arrays) or dims[-2:]
+    axes = tuple(map(dims.index, (*(dim for dim in dims if dim not in plane), *plane)))
+    mapping = found.arrays.get((found.grid_mapping or "spatial_ref").split(":")[0])
+    attributes = mapping.attributes if mapping else {}
+    crs = _reference_system(attributes, target)
+    stated = tuple(map(float, attributes.get("GeoTransform", "").split())) or None
+    (y_name, y), (_, x) = (_coordinate_along(dim, found) for dim in plane)
+    if not y or not x or (not stated and 1 in (*y.shape, *x.shape)):
+        curved = (item for item in found.arrays.items() if len(item[1].shape) > 1)
+        if not stated and any(is_described_as(_LATITUDE, n, a.attributes) for n, a in curved):
+            raise SettingError(_NOT_EVEN)
+        return _Grid(axes, crs, stated)
+    if not crs and is_described_as(_LATITUDE, y_name, y.attributes):
+        crs = "EPSG:4326"
+    left, width = _edge_and_step(x, stated and stated[1], crs, target)
+    top, height = _edge_and_step(y, stated and stated[5], crs, target)
+    derived = (left, width, 0.0, top, 0.0, height)
+    # A stated transform has every digit, but goes stale when a raster is cut.
+    error = _UNEVEN * np.abs([width, width / x.shape[0], 0, height, 0, height / y.shape[0]])
+    agrees = stated and (np.abs(np.subtract(stated, derived)) <= error).all()
+    return _Grid(axes, crs, stated if agrees else derived)
+
+
+def _coordinate_along(dim: Any, found: Coordinates) -> tuple[Any, Coordinate | None]:
+    """The name and the numbers of the coordinate that places the cells along a dimension."""
+    for name, array in sorted(found.arrays.items(), key=lambda item: item[0] != dim):
+        is_place = name == dim or is_described_as("|".join(MAP_AXES), name, array.attributes)
+        if is_place and array.dims == (dim,) and array.dtype.kind in "iuf":
+            return name, array
+    return dim, None
+
+
+def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
+    """The WKT of a CF grid mapping, which may give only the projection's parameters."""
+    wkt = mapping.get("crs_wkt") or mapping.get("spatial_ref")
+    if not wkt and "grid_mapping_name" in mapping:
+        pyproj = library("pyproj", "geo", target)
+        try:
+            wkt = pyproj.CRS.from_cf(mapping).to_wkt()
+        except (pyproj.exceptions.CRSError, KeyError) as error:
+            raise SettingError(
+                f"The input's grid mapping is incomplete or unknown ({error}). Give it the "
+                "attribute `crs_wkt`, or export the labels as netcdf."
+            ) from error
+    if wkt and not _fits_in_a_geotiff(wkt, target):
+        raise SettingError(
+            "A GeoTIFF cannot hold the input's reference system, as is the case for a rotated "
+            "pole. Export the labels as netcdf."
+        )
+    return wkt
+
+
+def _fits_in_a_geotiff(wkt: str, target: str) -> bool:
+    """GDAL puts a reference system that does not fit into a side file, which would be lost."""
+    rasterio = rasterio_for(target)
+    with rasterio.Env(GDAL_PAM_ENABLED="NO"), rasterio.MemoryFile() as trial:
+        trial.open(driver="GTiff", width=1, height=1, count=1, dtype="uint8", crs=wkt).close()
+        with trial.open() as raster:
+            return bool(raster.crs)
+
+
+def _edge_and_step(
+    coordinate: Coordinate, stated_step: Any, crs: str | None, target: str
+) -> tuple[float, float]:
+    """The outer edge of the first cell, and the size of a cell, in the reference system's units."""
+    centres = coordinate.decoded().astype(float)
+    if crs and re.fullmatch("km|kilomet(er|re)s?", str(coordinate.attributes.get("units"))):
+        centres *= 1000 / rasterio_for(target).CRS.from_user_input(crs).units_factor[1]
+    first, last = centres[[0, -1]].tolist()
+    step = (last - first) / (len(centres) - 1) if len(centres) > 1 else stated_step
+    if not np.abs(centres - np.linspace(first, last, len(centres))).max() < _UNEVEN * abs(step):
+        raise SettingError(_NOT_EVEN)
+    return first - step / 2, step
+
+
+class _GeoTiff(Exporter):
+    def check(self, rows: Source, export: Export, listener: Listener) -> None:
+        rasterio_for(export.path)
+        if None in _grid(rows.shape, rows.dims, rows.coordinates(), export.path):
+            listener.warning(
+                f"{rows.name} has no grid coordinates or no reference system, so the GeoTIFF will "
+                "have none either."
+            )
+
+    def fill(self, group: Any, export: Export, target: str, scratch: str) -> None:
+        layer = ZarrLayer(group["labels"], Request(absent_chunks="fill"))
+        grid = _grid(layer.shape, layer.dims, layer.coordinates(layer.dims or ()), target)
+        export.run(functools.partial(_write, whole(group["labels"]), grid), [target])
+
+
+def _write(labels: Any, grid: _Grid, target: str) -> None:
+    rasterio = rasterio_for(target)
+    shape = tuple(labels.array.shape[axis] for axis in grid.axes)
+    tiles = (labels.array.chunks[axis] for axis in grid.axes[-2:])
+    unit = (1, *(side + -side % _TILE for side in tiles))[-len(shape) :]
+    blocks = regions(regular_blocks(shape, unit, _BLOCK_CELLS))
+
+    def read(block: Region) -> Array:
+        return labels.read(tuple(block[i] for i in np.argsort(grid.axes))).transpose(grid.axes)
+
+    k = 1 + max(int(read(block).max()) for block in blocks)
+    # Only unsigned types take a colour table. In those, the label -1 becomes the largest value.
+    dtype = next(t for t in (np.uint8, np.uint16, np.int32) if k <= np.iinfo(t).max)
+    nodata = np.array(-1).astype(dtype).item()
+    profile = {
+        "driver": "GTiff",
+        "count": shape[0] if len(shape) == 3 else 1,
+        "height": shape[-2],
+        "width": shape[-1],
+        "dtype": dtype,
+        "nodata": nodata,
+        "crs": grid.crs,
+        "transform": grid.transform and rasterio.Affine.from_gdal(*grid.transform),
+    }
+    layout = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band"}
+    layout |= {"compress": "deflate", "bigtiff": "if_safer"}
+    has_palette = len(shape) == 2 and nodata > 0
+    layout |= {"photometric": "palette" if has_palette else "minisblack"}
+    with new_file(target) as path, rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
+        written = []
+        with deferred_errors() as errors:
+            opener = functools.partial(_open_draft, path, errors)
+            with rasterio.open(_DRAFT, "w", opener=opener, **profile, **layout) as raster:
+                if has_palette:
+                    raster.write_colormap(1, dict(enumerate(defaults.map_colours(k))))
+                for block in itertools.takewhile(lambda _: not errors, blocks):
+                    values = np.ascontiguousarray(read(block), dtype)
+                    raster.write(values, **_window(block))
+                    written.append(zlib.crc32(values.data))
+        with rasterio.open(path) as raster:
+            if [zlib.crc32(raster.read(**_window(block))) for block in blocks] != written:
+                raise OSError(errno.EIO, "The GeoTIFF does not read back as it was written", target)
+
+
+def _open_draft(path: str, errors: list[Exception], name: str, mode: str = "rb") -> GuardedFile:
+    if name != _DRAFT:  # GDAL also looks for side files.
+        raise FileNotFoundError(name)
+    return GuardedFile(Path(path).open(mode, buffering=0), errors)
+
+
+def _window(block: Region) -> dict[str, Any]:
+    """A block of (y, x) or (band, y, x), as arguments of rasterio's `read` and `write`."""
+    *bands, rows, columns = block
+    indexes = list(range(bands[0].start + 1, bands[0].stop + 1)) if bands else 1
+    return {"indexes": indexes, "window": ((rows.start, rows.stop), (columns.start, columns.stop))}
+
+
+GEOTIFF = _GeoTiff()

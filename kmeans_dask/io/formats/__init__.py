@@ -1,0 +1,195 @@
+"""Zarr arrays and groups: in a folder, a zip file or an object store, or already open.
+
+The kinds of input, and which of them a path or an object is.
+
+Each format is one file here, which imports its library only when it opens data.
+"""
+
+import contextlib
+import functools
+import glob
+import itertools
+import os
+import re
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.io.filesystems import Location, absolute, filesystem, refuse_secrets
+from kmeans_dask.io.formats.anndata import H5adFormat, Hierarchy
+from kmeans_dask.io.formats.base import FileFormat, Format, Opened, is_instance, is_location
+from kmeans_dask.io.formats.containers import MATRIX_FORMATS, AnnDataFormat, CubeFormat
+from kmeans_dask.io.formats.delta import DeltaFormat
+from kmeans_dask.io.formats.geotiff import GeoTiffFormat
+from kmeans_dask.io.formats.iceberg import IcebergFormat
+from kmeans_dask.io.formats.netcdf import NetcdfFormat
+from kmeans_dask.io.formats.numpy_files import NpyFormat, NpzFormat
+from kmeans_dask.io.formats.tables import ParquetFormat, SnapshotFormat, TextFormat
+from kmeans_dask.io.grids import column_source
+from kmeans_dask.io.listing import ZARR_MARKS, Listing, is_folder, list_input, table_format_at
+from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.io.options import Request
+from kmeans_dask.io.source import Source
+
+
+class ZarrFormat(Format):
+    name = "zarr"
+    has_members = True
+    settings = Format.settings | {"array", "id_column"}
+
+    def recognises(self, data: Any) -> bool:
+        return is_location(data) or is_instance(data, "zarr", "Array", "Group")
+
+    def open(self, data: Any, request: Request) -> Opened:
+        from kmeans_dask.io.zarr.groups import ZarrHierarchy, source_in
+
+        hierarchy = ZarrHierarchy(node := _node(data), request)
+        if request.array:
+            return Opened(hierarchy.rows(request.array), hierarchy)
+        if hierarchy.is_anndata and hierarchy.attributes("X") is not None:
+            return Opened(hierarchy.rows("X"), hierarchy)
+        if hierarchy.is_sparse(""):
+            return Opened(hierarchy.rows(""))
+        return Opened(source_in(node, request), hierarchy)
+
+    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
+        from kmeans_dask.io.zarr.arrays import ZarrLayer
+        from kmeans_dask.io.zarr.groups import only_candidate
+
+        node = _node(data)
+        array = node if is_instance(node, "zarr", "Array") else only_candidate(node)
+        return column_source(ZarrLayer(array, request), shape)
+
+    def members(self, data: Any, request: Request) -> Hierarchy:
+        from kmeans_dask.io.zarr.groups import ZarrHierarchy
+
+        return ZarrHierarchy(_node(data), request)
+
+
+def _node(data: Any) -> Any:
+    from kmeans_dask.io.zarr.arrays import resolved
+    from kmeans_dask.io.zarr.groups import open_node
+
+    return open_node(data) if is_location(data) else resolved(data)
+
+
+_ZARR = ZarrFormat()
+_IN_FILES: tuple[FileFormat, ...] = (
+    ParquetFormat(),
+    NpyFormat(),
+    NpzFormat(),
+    GeoTiffFormat(),
+    NetcdfFormat(),
+    H5adFormat(),
+    TextFormat(),
+    DeltaFormat(),
+    IcebergFormat(),
+)
+_OF_OBJECTS: tuple[Format, ...] = (_ZARR, AnnDataFormat(), CubeFormat(), *MATRIX_FORMATS)
+#: The first that recognises an input opens it. Zarr takes any other path, and memory any object.
+FORMATS: tuple[Format, ...] = (*_IN_FILES, *_OF_OBJECTS)
+_BY_NAME = {known.name: known for known in FORMATS if known.name}
+#: The names of files that lie beside data and hold no rows.
+_SIDE_FILE = re.compile(
+    r"""(?ix)
+      (readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(txt|cff))?
+    | (metadata|schema|manifest|dataset_infos?|datapackage)\.json
+    | .*\.(md|rst|pdf|html?|ya?ml|toml|log|py|ipynb|sql|sh)  # documents and scripts
+    | .*\.(crc|md5|sha\d+|asc|sig)                           # checksums and signatures
+    | .*\.(done|ok|success) | done | success | .*_\$folder\$   # marks
+    | thumbs\.db | desktop\.ini | ~\$.*                      # left by Windows and Office
+    """
+)
+
+
+def format_of(data: Any, format: str | None = None, *, may_list: bool = True) -> Format:
+    """The format that would open a path or an object, or the one with the name `format`.
+
+    No rows are read. A folder or a glob with no telling ending is listed, unless that is forbidden.
+    """
+    if isinstance(data, Manifest):
+        return _BY_NAME[data.format]
+    if is_location(data):
+        refuse_secrets(os.fspath(data))
+    if format is not None:
+        if format not in _BY_NAME or not is_location(data):
+            raise SettingError(f"format must be one of {list(_BY_NAME)}, and is only for a path.")
+        return _BY_NAME[format]
+    if type(data) is np.ndarray:  # Asking every format would slow a small `predict`.
+        return FORMATS[-1]
+    found = next(f for f in (FORMATS if is_location(data) else _OF_OBJECTS) if f.recognises(data))
+    if found is _ZARR and may_list and is_location(data):
+        return _BY_NAME[manifest_of(data).format]
+    return found
+
+
+def resolve(data: Any, format: str | None = None, version: int | None = None) -> tuple[Format, Any]:
+    """An input's format, and what that format opens: the manifest of a path, or else the object."""
+    if is_location(data):
+        data, format = manifest_of(data, format, version), None
+    return format_of(data, format), data
+
+
+def manifest_of(path: Location, format: str | None = None, version: int | None = None) -> Manifest:
+    """List an input once. Each file under it is data, is a known side file, or is an error.
+
+    `version` is that of a Delta or Iceberg table. A manifest is returned as it is.
+    """
+    if isinstance(path, Manifest):
+        return path
+    location = absolute(path)
+    named = format_of(location, format, may_list=False)
+    if format is None and named is _ZARR and _is_zarr(location):
+        format = "zarr"
+    elif format is None and is_folder(location):
+        named = _BY_NAME.get(table_format_at(location) or "", named)
+    if isinstance(named, SnapshotFormat):
+        return named.manifest(location, version)
+    if version is not None:
+        raise SettingError(f"version is only for Delta and Iceberg tables, and {location} is none.")
+    if format == "zarr":
+        return Manifest(location, format)
+    listing = list_input(location)
+    files = _data_files(location, listing, None if named is _ZARR else named)
+    return replace(files, relist=functools.partial(manifest_of, location, format))
+
+
+def _is_zarr(location: str) -> bool:
+    """Whether to open a path with no telling ending as Zarr, and not to list the files under it."""
+    if re.search(r"(?i)\.(zarr|zip)(/|$)|^https?://", location):
+        return True
+    fs, path = filesystem(location)
+    for mark in ZARR_MARKS:
+        with contextlib.suppress(PermissionError):  # S3 may answer 403 for an absent key.
+            if fs.exists(f"{path}/{mark}"):
+                return True
+    return not is_folder(location) and (not glob.has_magic(path) or fs.exists(path))
+
+
+def _data_files(location: str, listing: Listing, format_: Format | None) -> Manifest:
+    """Sort the listed files into data and side files. By default their endings give the format."""
+    root, versions = listing.root, dict(listing.files)
+    paths = [path for path in versions if not _SIDE_FILE.fullmatch(path.rpartition("/")[2])]
+    format_ = format_ or next((f for f in _IN_FILES if any(map(f.recognises, paths))), None)
+    if not isinstance(format_, FileFormat) or isinstance(format_, SnapshotFormat):
+        raise DataError(
+            f"{location} is not a Zarr store, and no ending tells the format of its files, such "
+            f"as {(paths or list(versions))[0]}. Set `format` to one of {', '.join(_BY_NAME)}."
+        )
+    known = [path for path in paths if format_.recognises(path)]
+    for path in sorted({*paths} - {*known}):
+        if versions[path].size == 0 or format_.is_side(path):  # An empty one is a mark.
+            del versions[path]
+        elif known and PurePosixPath(path).suffix:  # Hive gives its files no ending at all.
+            raise DataError(
+                f"{root}/{path} may hold data, but its ending is not that of the {format_.name} "
+                "files beside it. Move it away, rename it, or name the files to read with a glob "
+                f"such as {root}/**/*{PurePosixPath(known[0]).suffix}"
+            )
+    data = {path: versions[path] for path in paths if path in versions} or listing.files
+    manifest = Manifest.of_files(location, format_.name, data, root)
+    side_files = (format_.side_files_of(file).items() for file in manifest.locations)
+    return replace(manifest, side_files=dict(itertools.chain.from_iterable(side_files)))

@@ -1,0 +1,274 @@
+"""The caller's objects that have rows and features, and nothing else.
+
+xarray's objects, decoded as the CF conventions say. Results for a cube get its coordinates.
+
+An AnnData that the caller holds.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.io.cf import (
+    MASKING,
+    RANGES,
+    SCALING,
+    Coordinates,
+    HeldCoordinate,
+    Packing,
+    matching_names,
+    without_nodata,
+)
+from kmeans_dask.io.columns import Column, Members
+from kmeans_dask.io.filesystems import absolute
+from kmeans_dask.io.formats.anndata import H5adFormat, unique_names
+from kmeans_dask.io.formats.base import Format, Opened, is_instance
+from kmeans_dask.io.formats.dask_collections import DaskFormat, DaskSparseFormat
+from kmeans_dask.io.formats.in_memory import ArrowFormat, MemoryFormat, ScipyFormat, in_arrow
+from kmeans_dask.io.grids import FeatureMaps, check_stacking, feature_axes, picked_columns
+from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.io.options import Request
+from kmeans_dask.io.source import names_from
+
+MATRIX_FORMATS: tuple[Format, ...] = (
+    ScipyFormat(),
+    DaskSparseFormat(),
+    DaskFormat(),
+    ArrowFormat(),
+    MemoryFormat(),
+)
+
+
+def open_matrix(data: Any, request: Request) -> Any:
+    """The source of a matrix that lay inside another object."""
+    return next(f for f in MATRIX_FORMATS if f.recognises(data)).open(data, request).rows
+
+
+_STACKED = "kmeans_dask_variable"
+#: rioxarray's attributes for bands that differ in `scale_factor` or `add_offset`.
+_BY_BAND = ("scales", "offsets")
+
+
+class CubeFormat(Format):
+    settings = Format.settings | {"array"}
+
+    def recognises(self, data: Any) -> bool:
+        if not is_instance(data, "xarray", "DataArray"):
+            return is_instance(data, "xarray", "Dataset")
+        is_encoded = "dtype" in data.encoding or data.attrs.keys() & {*MASKING, *SCALING}
+        return data.ndim != 2 or bool(is_encoded)
+
+    def open(self, data: Any, request: Request) -> Opened:
+        import xarray
+
+        cube, is_masked, request = _one_array(data, request)
+        if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
+            source = open_matrix(cube, replace(request, nodata=None))
+            source.masked = is_masked
+            return Opened(source)
+        axes = feature_axes("X", cube.ndim, cube.dims, cube.coords, request)
+        dims = [cube.dims[axis] for axis in axes]
+        grid = {dim: side for dim, side in cube.sizes.items() if dim not in dims}
+        matrix = cube.transpose(*grid, *dims).data.reshape(math.prod(grid.values()), -1)
+        maps = None
+        taken: Any
+        names: tuple[str, ...] | None
+        if dims[1:]:
+            may_drop = (request.skip_missing or is_masked) and cube.dtype.kind == "f"
+            find = (lambda: np.asarray(~np.isnan(matrix).all(axis=0))) if may_drop else None
+            held = {
+                d: HeldCoordinate((d,), cube[d], cube[d].attrs) for d in dims if d in cube.coords
+            }
+            sides = {dim: cube.sizes[dim] for dim in dims}
+            maps = FeatureMaps("X", sides, Coordinates(dict(held)), request, find)
+            taken, names = maps.cells, maps.names
+        else:
+            bands = names_from(cube[dims[0]].to_numpy()) if dims else None
+            bands = matching_names(request.columns, bands, _descriptions(cube, bands))
+            taken, names = picked_columns(bands, request, "X")
+        plain = replace(request, columns=None, feature_dim=None, nodata=None)
+        source = open_matrix(matrix if taken is None else matrix[:, taken], plain)
+        source.feature_names, source.maps, source.masked = names, maps, is_masked
+        coordinates = cube.isel(dict.fromkeys(dims, 0), drop=True).coords
+        source.cube = xarray.DataArray(
+            np.broadcast_to(0, tuple(grid.values())), coordinates, tuple(grid)
+        )
+        return Opened(source)
+
+
+def _one_array(data: Any, request: Request) -> tuple[Any, bool, Request]:
+    """One decoded array, and whether it declares missing values. Variables become its features."""
+    if not is_instance(data, "xarray", "Dataset"):
+        if request.array:
+            raise DataError("X is a single array. Leave `array` out.")
+        return *_decoded(data, request.nodata), request
+    # rioxarray can give each band of a GeoTIFF as a variable, such as band_1.
+    if request.columns and all(re.fullmatch(r"band_\d+", str(name)) for name in data.data_vars):
+        own = tuple(data.data_vars)
+        described = tuple(str(data[name].attrs.get("long_name")) for name in own)
+        numbers = tuple(name.removeprefix("band_") for name in own)
+        known = matching_names(request.columns, own, described, numbers) or own
+        data = data.rename(dict(zip(own, known, strict=True)))
+    are_variables = any(name in data.data_vars for name in request.columns or ())
+    wanted = request.columns if are_variables else [n for n, v in data.data_vars.items() if v.ndim]
+    names = [request.array] if request.array else list(wanted or ())
+    if absent := [name for name in names if name not in data]:
+        raise DataError(f"X has no variable {absent[0]!r}. It has {list(data.data_vars)[:50]}.")
+    if len(names) == 1 and (request.array or not are_variables):
+        return *_decoded(data[names[0]], request.nodata), request
+    if len({frozenset(data[name].dims) for name in names}) != 1:
+        shapes = {name: data[name].dims for name in names}
+        raise AmbiguousInputError(
+            f"X holds {shapes}. Name the points with `array`, or one variable per feature with "
+            "`columns`."
+        )
+    check_stacking(request, "X", data[names[0]].dims)
+    arrays, are_masked = zip(*(_decoded(data[name], request.nodata) for name in names), strict=True)
+    cube = data[names].assign(dict(zip(names, arrays, strict=True))).to_dataarray(_STACKED)
+    return cube, any(are_masked), replace(request, feature_dim=_STACKED)
+
+
+def _descriptions(cube: Any, bands: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """The descriptions of a GeoTIFF's numbered bands, which rioxarray keeps in `long_name`."""
+    described = np.ravel(cube.attrs.get("long_name", ())).tolist()
+    by_number = {str(number): text for number, text in enumerate(described, 1)}
+    return tuple(by_number.get(band, band) for band in bands) if bands else None
+
+
+def _decoded(array: Any, nodata: float | None) -> tuple[Any, bool]:
+    """The array with the values that its file's path gives, and whether it declares missing ones.
+
+    xarray applies neither valid ranges nor netCDF's default fill values, and by default rioxarray
+    applies neither nodata nor scales. What they did apply has moved from `attrs` to `encoding`.
+    """
+    if array.dtype.kind not in "iuf":
+        return array, False
+    attributes, encoding = dict(array.attrs), array.encoding
+    # Arithmetic drops the encoding, but keeps attributes that then describe other numbers.
+    is_as_read = array.dtype.kind != "f" or bool(encoding.keys() & {"dtype", "rasterio_dtype"})
+    if not is_as_read:
+        _check_range_holds(array)
+    scaling = {name: attributes.pop(name) for name in SCALING if name in attributes}
+    is_by_band = is_as_read and attributes.keys() & _BY_BAND and "band" in array.coords
+    changes = (scaling.get("scale_factor", 1), scaling.get("add_offset", 0)) != (1, 0)
+    attributes |= scaling if is_as_read and changes and not is_by_band else {}
+
+    is_netcdf = "dtype" in encoding and not encoding.keys() & {"chunks", "rasterio_dtype"}
+    lacks_fill = encoding.get("_FillValue") is None or np.isnan(encoding["_FillValue"]).any()
+    applied = {name: encoding[name] for name in (*SCALING, "_Unsigned") if name in encoding}
+    stored = np.dtype(encoding.get("dtype", array.dtype))
+    is_unpacked = not changes and (applied or stored != array.dtype)
+    packing = Packing(
+        stored if is_unpacked else array.dtype,
+        attributes | applied,
+        is_netcdf=lacks_fill and (is_netcdf or array.dtype.kind == "f"),
+    )
+    decode = packing.mask_unpacked if is_unpacked else packing.decode
+    work = functools.partial(_decode_block, decode, nodata)
+    values = work(array.data) if array.chunks is None else array.data.map_blocks(work)
+    decoded = array.copy(deep=False, data=values)
+    if is_by_band:
+        scales, offsets = (
+            array["band"].copy(data=np.take(attributes[each], array["band"] - 1))
+            if each in attributes
+            else scaling[common]
+            for each, common in zip(_BY_BAND, SCALING, strict=True)
+        )
+        decoded = (decoded * scales + offsets).assign_attrs(attributes)
+    declares = any((attributes | encoding).get(name) is not None for name in MASKING)
+    return decoded, declares or nodata is not None or (is_netcdf and packing.masked)
+
+
+def _decode_block(decode: Any, nodata: float | None, values: Array) -> Array:
+    return without_nodata(values, nodata, decode(values))
+
+
+def _check_range_holds(array: Any) -> None:
+    """Values outside the valid range of a computed array may be invalid, or in other units."""
+    if not (limits := {name: array.attrs[name] for name in RANGES if name in array.attrs}):
+        return
+    either = limits.get("valid_min", -np.inf), limits.get("valid_max", np.inf)
+    low, high = limits.get("valid_range", either)
+    if ((array < low) | (array > high)).any():
+        raise DataError(
+            f"X has values outside its attributes {limits}. It is not as it was read from a file, "
+            "so those may be out of date. Mask the invalid values with `where` and set "
+            "`missing='skip'`, or remove the attributes with `drop_attrs`."
+        )
+
+
+class _Observed(Column):
+    """A column of `obs`. Arrow keeps whole numbers whole beside a gap, which NumPy does not."""
+
+    origin = "the AnnData"
+
+    def __init__(self, name: str, values: Any) -> None:
+        from kmeans_dask.io.tables.cells import plain
+
+        self.name, self.shape, self._cells = name, values.shape, plain(in_arrow(values))
+
+    def reader(self) -> Callable[[slice], Any]:
+        return self._cells.__getitem__
+
+
+class _Observations(Members):
+    own_ids = "id"
+
+    def __init__(self, table: Any) -> None:
+        super().__init__(_Observed.origin)
+        self._table = table
+
+    def column(self, name: str) -> Column:
+        name = name.removeprefix("obs/")
+        if name not in self._table and name != self.own_ids:
+            raise DataError(f"X.obs has no column {name!r}. It has {list(self._table)[:50]}.")
+        return _Observed(name, self._table.get(name, self._table.index.to_series()))
+
+
+class AnnDataFormat(Format):
+    has_members = True
+    settings = frozenset({"array", "id_column", "nodata"})
+
+    def recognises(self, data: Any) -> bool:
+        return is_instance(data, "anndata", "AnnData")
+
+    def open(self, data: Any, request: Request) -> Opened:
+        path = (request.array or "X").strip("/")
+        known = ["X", *["raw/X"] * (data.raw is not None)]
+        known += [
+            f"{group}/{name}" for group in ("layers", "obsm") for name in getattr(data, group)
+        ]
+        is_stored = data.isbacked and path in ("X", "raw/X")
+        if path not in known or (not is_stored and _matrix_of(data, path) is None):
+            raise DataError(f"The AnnData has no {path}. Name one of {known} with `array`.")
+        return Opened(_rows_of(data, path, request), _Observations(data.obs))
+
+
+def _rows_of(data: Any, path: str, request: Request) -> Any:
+    """Of a backed AnnData, only the matrix is in the file. The caller may have edited the rest."""
+    if path.startswith("obsm/"):
+        return open_matrix(_matrix_of(data, path), request)
+    variables = unique_names((data.raw if path == "raw/X" else data).var_names)
+    if data.isbacked and path in ("X", "raw/X"):
+        if data.is_view:
+            raise DataError("X is a view of a backed AnnData. Pass its `.to_memory()`.")
+        manifest = Manifest.of_paths(absolute(data.filename), "h5ad", [absolute(data.filename)])
+        return H5adFormat().members(manifest, request).rows(path, variables)
+    matrix, (taken, names) = _matrix_of(data, path), picked_columns(variables, request, "X")
+    rows = open_matrix(
+        matrix if taken is None else matrix[:, taken], replace(request, columns=None)
+    )
+    rows.feature_names = names
+    return rows
+
+
+def _matrix_of(data: Any, path: str) -> Any:
+    group, _, name = path.partition("/")
+    return (data.raw if name else data).X if group in ("X", "raw") else getattr(data, group)[name]

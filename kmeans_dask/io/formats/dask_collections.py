@@ -1,0 +1,327 @@
+"""Dask does not enforce what a collection says of its blocks, so each is checked as it arrives.
+
+Dask arrays and frames, also inside an xarray object. Their blocks are computed on each read.
+
+Dask arrays whose blocks are sparse matrices.
+"""
+
+import itertools
+import uuid
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
+from kmeans_dask.backends.reference.sparse import SparseRows, joined
+from kmeans_dask.errors import DataError
+from kmeans_dask.io.cf import without_nodata
+from kmeans_dask.io.formats.base import Format, Opened, is_instance
+from kmeans_dask.io.formats.in_memory import as_column, coded_frame, column_name, select_features
+from kmeans_dask.io.formats.sparse import sparse_rows
+from kmeans_dask.io.grids import is_transposed, picked_columns
+from kmeans_dask.io.options import Request
+from kmeans_dask.io.source import (
+    BlockSizes,
+    RowSizes,
+    Source,
+    SuppliedSource,
+    check_numbers,
+    is_bfloat16,
+    regions,
+)
+
+#: In which a column's vectors are sought.
+_HEAD_ROWS = 256
+
+
+class _Claim(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def confirm(self, block: Any, *_: Any) -> Any:
+        """The other arguments are blocks that must be confirmed first."""
+        block = block if hasattr(block, "dtype") else np.asarray(block)
+        if hasattr(block, "tocsr"):
+            raise DataError(
+                f"{self.name} is sparse, but its Dask array declares dense blocks. Give a sparse "
+                "matrix as `meta` where the array is made."
+            )
+        if block.shape != self.shape or not self._holds(block):
+            raise DataError(
+                f"{self.name} has shape {block.shape} and type {block.dtype}, but its Dask array "
+                f"declares {self.shape} and {self.dtype}. Give the true `chunks` and `dtype` where "
+                "the array is made, and make sure that its source does not change."
+            )
+        return block.astype(self.dtype, copy=False)
+
+    def _holds(self, block: Any) -> bool:
+        """Whether the declared type keeps every value."""
+        if block.size == 0 or block.dtype == self.dtype:
+            return True
+        if block.dtype.kind not in "biuf":
+            return False
+        with np.errstate(invalid="ignore", over="ignore"):
+            return bool(np.array_equal(block.astype(self.dtype), block, equal_nan=True))
+
+
+def checked(array: Any, name: str) -> Any:
+    """The same Dask array, whose blocks raise if they are not as it declares."""
+    import dask.array as da
+    from dask.base import tokenize
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import Task, TaskRef
+
+    label = f"kmeans-checked-{tokenize(array.name, array.chunks, array.dtype, name)}"
+    claims = {}
+    for place in np.ndindex(array.numblocks):
+        shape = tuple(int(side[i]) for side, i in zip(array.chunks, place, strict=True))
+        claims[place] = _Claim(f"Block {place} of {name}", shape, array.dtype)
+    # Nothing reads a block that is said to be empty, so the first with values waits for those.
+    empty = [TaskRef((label, *place)) for place, claim in claims.items() if 0 in claim.shape]
+    first = next((place for place, claim in claims.items() if 0 not in claim.shape), None)
+    tasks = {}
+    for place, claim in claims.items():
+        key, before = (label, *place), empty if place == first else []
+        tasks[key] = Task(key, claim.confirm, TaskRef((array.name, *place)), *before)
+    graph = HighLevelGraph.from_collections(label, tasks, dependencies=[array])
+    return da.Array(graph, label, array.chunks, dtype=array.dtype)
+
+
+def frame_as_array(frame: Any, name: str) -> Any:
+    """A Dask frame or series in one type of NumPy's, with NaN for a missing value."""
+    if frame.ndim == 1:
+        return frame_as_array(frame.to_frame(), name)[:, 0]
+    dtypes = [_numpy_type(dtype, name, column) for column, dtype in frame.dtypes.items()]
+    dtype = working_dtype(np.result_type(np.uint8, *dtypes))
+    meta = frame._meta.astype(dtype)
+    plain = frame.map_partitions(_plain_partition, meta, name, meta=meta, enforce_metadata=False)
+    return _as_array(plain)
+
+
+def _as_array(frame: Any) -> Any:
+    """One block for each partition, so that the labels can be assigned to the caller's frame."""
+    import dask
+
+    # Tuning joins the reads of small Parquet files, and so changes the number of partitions.
+    with dask.config.set({"optimization.tune.active": False}):
+        array = frame.to_dask_array()
+    return array.compute_chunk_sizes()
+
+
+def vectors_as_array(frame: Any, request: Request) -> Any:
+    """A Dask frame's column of vectors, or None. Its first rows show whether it has one."""
+    from kmeans_dask.io.formats.in_memory import may_hold_vectors, vector_column
+
+    frame = frame.to_frame() if frame.ndim == 1 else frame
+    names = [name for name, dtype in frame.dtypes.items() if may_hold_vectors(dtype)]
+    names = [name for name in names if name in (request.columns or names)]
+    head = _head(frame[names]) if names else {}
+    n_numeric = sum(dtype.kind in "iuf" for dtype in frame.dtypes)
+    if not (found := vector_column({name: head[name] for name in names}, n_numeric, request)):
+        return None
+    import pandas
+
+    name, length = found
+    meta = pandas.DataFrame(np.empty((0, length)))
+    rows = frame[name].map_partitions(_vector_partition, length, meta=meta, enforce_metadata=False)
+    return _as_array(rows)
+
+
+def _head(frame: Any) -> Any:
+    """The first rows of the first partition that a filter has not emptied."""
+    partitions = (delayed.compute() for delayed in frame.to_delayed())
+    return next(filter(len, partitions), frame._meta)[:_HEAD_ROWS]
+
+
+def _vector_partition(cells: Any, length: int) -> Any:
+    import pandas
+
+    from kmeans_dask.io.formats.in_memory import vectors_in
+
+    rows = vectors_in(cells, f"A partition of X, column {cells.name!r}", length)
+    return pandas.DataFrame(rows.astype(np.float64, copy=False), copy=False)
+
+
+def _plain_partition(partition: Any, meta: Any, name: str) -> Any:
+    import pandas
+
+    if len(partition) == 0:
+        return meta
+    if not partition.columns.equals(meta.columns):
+        if absent := [column for column in meta.columns if column not in partition.columns]:
+            raise DataError(f"A partition of {name} lacks the columns {absent}. Correct `meta`.")
+        partition = partition[meta.columns]
+    dtypes = [_numpy_type(dtype, name, column) for column, dtype in partition.dtypes.items()]
+    # A type that is wider than declared is kept, for the check of the block to find.
+    dtype = np.result_type(*meta.dtypes, *dtypes)
+    gap = {"na_value": np.nan} if dtype.kind == "f" else {}
+    return pandas.DataFrame(partition.to_numpy(dtype, **gap), columns=meta.columns, copy=False)
+
+
+def _numpy_type(dtype: Any, name: str, column: Any) -> np.dtype[Any]:
+    """A type that holds a column's values and gaps."""
+    values = dtype.categories.dtype if dtype == "category" else dtype
+    values = getattr(values, "numpy_dtype", values)
+    if not isinstance(values, np.dtype) or values.kind not in "biuf":
+        raise DataError(
+            f"{name} has the column {column!r} of type {dtype}. Only real numbers can be "
+            "clustered: convert it, or leave it out with `columns`."
+        )
+    return values if isinstance(dtype, np.dtype) else np.result_type(values, np.float32)
+
+
+class DaskSource(SuppliedSource):
+    def block_sizes(self, rows: int) -> BlockSizes:
+        """The array's own chunks, with empty and small ones joined to their neighbours."""
+        sizes: list[int] = []
+        for size in self.own_blocks():
+            if sizes and sizes[-1] + size <= rows:
+                sizes[-1] += size
+            else:
+                sizes.append(size)
+        return (tuple(sizes),)
+
+    def own_blocks(self) -> tuple[int, ...]:
+        return tuple(filter(None, self.array.chunks[0]))
+
+    def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
+        from dask.task_spec import TaskRef
+
+        array = self.array.rechunk((sizes[0], -1))
+        # Dask fuses each graph in its own way. A key that a fit and its lazy labels shared would
+        # have two meanings on a scheduler, which then never forgets some tasks.
+        name = f"kmeans-supply-{uuid.uuid4().hex}"
+        array = array.map_blocks(np.asanyarray, name=name, meta=np.empty((0, 0), self.dtype))
+        keys = [key for (key,) in array.__dask_keys__()]
+        graph = array.__dask_optimize__(array.__dask_graph__(), keys)
+        return dict(graph), [TaskRef(key) for key in keys]
+
+
+class DaskFormat(Format):
+    coded = staticmethod(coded_frame)
+
+    def recognises(self, data: Any) -> bool:
+        if is_instance(data, "xarray", "DataArray"):
+            return data.chunks is not None
+        return _is_frame(data) or is_instance(data, "dask.array", "Array")
+
+    def open(self, data: Any, request: Request) -> Opened:
+        if _is_frame(data) and (vectors := vectors_as_array(data, request)) is not None:
+            data, request = vectors, replace(request, columns=None)
+        data, selection = select_features(data, request)
+        array = selection.of_array(_checked_array(data, "X"))
+        check_numbers(array.dtype, "X")
+        array = array.astype(np.float32) if is_bfloat16(array.dtype) else array
+        if (value := request.nodata) is not None:
+            array = array.map_blocks(without_nodata, value)
+        source = DaskSource(array, "X", selection.names)
+        source.masked = request.nodata is not None
+        return Opened(source)
+
+    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
+        name = column_name(role)
+        array = _checked_array(data, name)
+        if array.ndim == 0:
+            array = np.broadcast_to(array, shape)
+        return DaskSource(as_column(array, name), name)
+
+
+def _is_frame(data: Any) -> bool:
+    return hasattr(type(data), "to_dask_array")  # A delayed object has every attribute.
+
+
+def _checked_array(data: Any, name: str) -> Any:
+    """The check comes first, because slicing and rechunking would hide a block's faults."""
+    if _is_frame(data):
+        return checked(frame_as_array(data, name), name)
+    array = data.data if is_instance(data, "xarray", "DataArray") else data
+    if np.isnan(array.shape).any():
+        array = array.copy().compute_chunk_sizes()
+    return checked(array, name)
+
+
+def _joined_blocks(number: int, shape: tuple[int, int], dtype: Any, *blocks: Any) -> Any:
+    """The blocks that share some rows, as CSR. Dask does not enforce what it declares of them."""
+    import scipy.sparse
+
+    blocks = tuple(b.tocsr() if hasattr(b, "tocsr") else scipy.sparse.csr_array(b) for b in blocks)
+    matrix = scipy.sparse.hstack(blocks, "csr") if blocks[1:] else blocks[0]
+    if matrix.shape != shape or not np.can_cast(matrix.dtype, dtype):
+        raise DataError(
+            f"Block {number} of X has shape {matrix.shape} and type {matrix.dtype}, but its Dask "
+            f"array declares {shape} and {dtype}. Give the true `chunks` and `dtype` where the "
+            "array is made."
+        )
+    return matrix
+
+
+def _band(number: int, *arguments: Any) -> SparseRows:
+    return sparse_rows(_joined_blocks(number, *arguments), f"Block {number} of X")
+
+
+def _sizes_of_band(*arguments: Any) -> RowSizes:
+    return RowSizes.of(np.diff(_joined_blocks(*arguments).indptr))
+
+
+def _cut(rows: slice, *bands: SparseRows) -> SparseRows:
+    return (joined(bands) if bands[1:] else bands[0])[rows]
+
+
+class DaskSparseSource(SuppliedSource):
+    def __init__(self, array: Any) -> None:
+        """It computes every block, to learn how long the rows are. No one block can tell that."""
+        import dask
+
+        super().__init__(array, "X")
+        self._chunks = array.chunks[0]
+        pieces = (
+            dask.delayed(_sizes_of_band)(i, (size, self.n_features), self.dtype, *blocks)
+            for i, (size, blocks) in enumerate(zip(self._chunks, array.to_delayed(), strict=True))
+        )
+        self.row_sizes = sizes = RowSizes.joined(dask.compute(*pieces))
+        self.sparse_row_bytes = ceil_div(int(sizes.totals[-1]), max(self.n_rows, 1))
+
+    def block_sizes(self, rows: int) -> BlockSizes:
+        return (self.own_blocks(),)
+
+    def own_blocks(self) -> tuple[int, ...]:
+        return tuple(filter(None, self._chunks))
+
+    def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
+        from dask.task_spec import Task, TaskRef
+
+        # See `DaskSource.supply` for why the blocks get a name of their own.
+        name, array = f"kmeans-supply-{uuid.uuid4().hex}", self.array
+        array = array.map_blocks(_same, name=f"{name}-blocks", meta=array._meta)
+        keys = array.__dask_keys__()
+        graph = dict(array.__dask_optimize__(array.__dask_graph__(), keys))
+        for i, size in enumerate(self._chunks):
+            claim = (i, (size, self.n_features), self.dtype)
+            blocks = map(TaskRef, keys[i])
+            graph[f"{name}-band", i] = Task((f"{name}-band", i), _band, *claim, *blocks)
+        edges = [0, *itertools.accumulate(self._chunks)]
+        for i, (rows,) in enumerate(regions(sizes)):
+            first, stop = np.searchsorted(edges, [rows.start + 1, rows.stop]).tolist()
+            own = slice(rows.start - edges[first - 1], rows.stop - edges[first - 1])
+            bands = (TaskRef((f"{name}-band", band)) for band in range(first - 1, stop))
+            graph[name, i] = Task((name, i), _cut, own, *bands)
+        return graph, [TaskRef((name, i)) for i in range(len(sizes[0]))]
+
+
+def _same(block: Any) -> Any:
+    return block
+
+
+class DaskSparseFormat(Format):
+    def recognises(self, data: Any) -> bool:
+        return is_instance(data, "dask.array", "Array") and hasattr(data._meta, "tocsr")
+
+    def open(self, data: Any, request: Request) -> Opened:
+        picked_columns(None, request, "X")
+        if data.ndim != 2:
+            raise DataError(f"X has shape {data.shape}. Reshape it to (rows, features).")
+        if np.isnan(data.shape).any():
+            data = data.copy().compute_chunk_sizes()
+        return Opened(DaskSparseSource(data.T if is_transposed(request, "X") else data))

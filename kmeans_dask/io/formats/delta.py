@@ -1,0 +1,106 @@
+"""Delta Lake tables. deltalake says which files and rows a version has, and workers read those."""
+
+import json
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from kmeans_dask.errors import DataError
+from kmeans_dask.io.filesystems import FileVersion, absolute, filesystem, is_url
+from kmeans_dask.io.formats.tables import SnapshotFormat
+from kmeans_dask.io.listing import natural_order
+from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn, library, pack_deletions
+
+#: The protocol's reader features that are applied here, or that do not change the rows.
+_READER_FEATURES = {
+    *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "v2Checkpoint"),
+    *("vacuumProtocolCheck", "variantType", "variantType-preview"),
+}
+
+
+class DeltaFormat(SnapshotFormat):
+    name = "delta"
+
+    def read_snapshot(
+        self, location: str, version: int | None
+    ) -> tuple[Snapshot, list[ManifestEntry]]:
+        import pyarrow as pa
+
+        deltalake = library("deltalake", "delta", location)
+        uri = location if is_url(location) else Path(location).as_uri()
+        table = deltalake.DeltaTable(uri, version, _storage_options(location))
+        if unknown := set(table.protocol().reader_features or ()) - _READER_FEATURES:
+            raise DataError(
+                f"{location} uses the Delta features {sorted(unknown)}, which kmeans-dask cannot "
+                "apply. Export the table as plain Parquet."
+            )
+        wanted = ["path", "size_bytes", "modification_time", "num_records", "partition"]
+        actions = pa.table(table.get_add_actions())
+        files = actions.select([name for name in wanted if name in actions.column_names])
+        deletions = _deletions(table)
+
+        def order(file: dict[str, Any]) -> Any:
+            """Oldest first, so that an append leaves the earlier rows in their places."""
+            return file["modification_time"], natural_order(file["path"])
+
+        entries = []
+        for file in sorted(files.to_pylist(), key=order):
+            path, size = _decoded(file["path"]), FileVersion(file["size_bytes"])
+            partition, deleted = file.get("partition") or {}, deletions.pop(path, b"")
+            entries.append(ManifestEntry(path, size, partition, file["num_records"], deleted))
+        if deletions:
+            raise ValueError(f"no data file matches the deletion vector of {min(deletions)}")
+        return Snapshot(table.version(), _columns(table)), entries
+
+
+def _decoded(uri: str) -> str:
+    """The log holds each path as a URI, which is relative unless the table is a shallow clone."""
+    path = unquote(uri)
+    return absolute(path) if path.startswith("file:") else path
+
+
+def _deletions(table: Any) -> dict[str, bytes]:
+    """The deleted rows of each file that has a deletion vector, by the file's path."""
+    import pyarrow as pa
+
+    found = {}
+    for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+        for uri, is_kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
+            path = _decoded(uri.as_py().removeprefix(table.table_uri.rstrip("/") + "/"))
+            positions = np.flatnonzero(~is_kept.values.to_numpy(zero_copy_only=False))
+            found[path] = pack_deletions(positions)
+    return found
+
+
+def _columns(table: Any) -> tuple[TableColumn, ...]:
+    import pyarrow as pa
+
+    mode = table.metadata().configuration.get("delta.columnMapping.mode", "none")
+    types = pa.schema(table.schema().to_arrow()).types
+    columns = []
+    for field, kind in zip(json.loads(table.schema().to_json())["fields"], types, strict=True):
+        name, mapping = field["name"], field["metadata"]
+        field_id = mapping["delta.columnMapping.id"] if mode == "id" else None
+        stored = name if mode == "none" else mapping["delta.columnMapping.physicalName"]
+        columns.append(TableColumn(name, kind, field_id, (stored,)))
+    return tuple(columns)
+
+
+def _storage_options(location: str) -> dict[str, str]:
+    """Settings that send deltalake's own S3 client where s3fs goes, with the same credentials."""
+    if not location.startswith(("s3://", "s3a://")):
+        return {}
+    s3fs = filesystem(location)[0].inner
+    endpoint, region = s3fs.s3.meta.endpoint_url, s3fs.s3.meta.region_name
+    options = {
+        "aws_endpoint_url": None if endpoint.endswith(".amazonaws.com") else endpoint,
+        "aws_allow_http": endpoint.startswith("http://") and "true",
+        "aws_region": None if region == "aws-global" else region,
+        "aws_access_key_id": s3fs.key,
+        "aws_secret_access_key": s3fs.secret,
+        "aws_session_token": s3fs.token,
+        "aws_skip_signature": s3fs.anon and "true",
+    }
+    return {key: value for key, value in options.items() if value}

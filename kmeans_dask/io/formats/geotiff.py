@@ -1,0 +1,282 @@
+"""GeoTIFF, through rasterio: one file with all the bands, or one file for each."""
+
+import contextlib
+import functools
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.io.cf import (
+    Coordinate,
+    Coordinates,
+    HeldCoordinate,
+    matching_names,
+    without_nodata,
+)
+from kmeans_dask.io.filesystems import FileVersion, filesystem, is_url
+from kmeans_dask.io.formats.base import FileFormat, Opened
+from kmeans_dask.io.grids import GridSource, Layer, picked_columns, source_of
+from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
+from kmeans_dask.io.manifest import Manifest, StoredFile, library
+from kmeans_dask.io.options import Request
+from kmeans_dask.io.source import check_numbers
+
+_WORLD_FILE_ENDINGS = (".tfw", ".tifw", ".tiffw", ".wld")
+#: What GDAL is told that a remote file is called, before its ending.
+_REMOTE = "remote"
+#: A fourth band of bytes is sampled in 6 x 6 windows of 128 x 128 cells: under a megabyte.
+_WINDOWS, _WINDOW = 6, 128
+#: Such a band is alpha if one value fills this fraction of its cells that are not 0. An image is
+#: mostly equally opaque, and only its edges fade.
+_SURELY_ALPHA = 0.5
+#: It holds measurements if less than this fraction is 255. A contrast stretch saturates 2 to 5%.
+_SURELY_MEASURED = 0.1
+
+
+def rasterio_for(location: str) -> Any:
+    rasterio = library("rasterio", "geo", location)
+    # A plain TIFF is a fine input. `catch_warnings` would not be safe among threads.
+    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    warnings.filterwarnings("ignore", category=rasterio.errors.NodataShadowWarning)
+    return rasterio
+
+
+class _Bands(Layer):
+    """A file's bands, or with `is_flat` its only one."""
+
+    def __init__(
+        self, file: StoredFile, side_files: list[StoredFile], request: Request, is_flat: bool
+    ) -> None:
+        self._file = file
+        self.name = self._file.name
+        self.is_remote = self._file.is_remote
+        self._nodata, self._columns = request.nodata, request.columns
+        stem = _stem_of(self.name)
+        #: The file and its side files, by the names that GDAL is given for a remote one.
+        self._files = {
+            _REMOTE + own.name.removeprefix(stem): own
+            for own in (file, *side_files)
+            if own.name.startswith(f"{stem}.")
+        }
+        with self._opened() as raster:
+            check_numbers(stored := np.dtype(raster.dtypes[0].replace("_int16", "64")), self.name)
+            flags = {flag.name for band in raster.mask_flag_enums for flag in band}
+            self._has_mask = flags != {"all_valid"} and "alpha" not in flags
+            self._alphas = _alpha_bands(raster, self.name, request)
+            self._bands = np.setdiff1d(raster.indexes, self._alphas).astype(int)
+            self.georeference = raster.crs and raster.crs.to_wkt(), self._transform(raster)
+            self._scales, self._offsets = np.array([raster.scales, raster.offsets])
+            self._descriptions = tuple(raster.descriptions[band - 1] for band in self._bands)
+            depth = raster.count if raster.profile.get("interleave") == "pixel" else 1
+            self.shape = (len(self._bands), *raster.shape)
+            self.unit = (depth, *raster.block_shapes[0])
+        # GDAL passes over a mask file that it cannot read.
+        mask = f"{self.name}.msk"
+        has_mask_file = any(own.name.lower() == mask.lower() for own in side_files)
+        if has_mask_file and (not self._has_mask or flags == {"nodata"}):
+            raise DataError(f"Cannot read {mask} as the mask of {self.name}. Restore or remove it.")
+        self.masked = self._has_mask or bool(self._alphas) or self._nodata is not None
+        self._is_packed = bool((self._scales != 1).any() or self._offsets.any())
+        self.dtype = np.result_type(stored, *[np.float32] * self.masked, *[float] * self._is_packed)
+        self.dims = ("band", "y", "x")
+        if is_flat and len(self._bands) > 1:
+            raise DataError(
+                f"{self.name} has {len(self._bands)} bands, but each of several files must hold "
+                "one band of the same grid. Name one file, or merge them first."
+            )
+        if is_flat:
+            self.shape, self.unit, self.dims = self.shape[1:], self.unit[1:], self.dims[1:]
+
+    def _transform(self, raster: Any) -> Any:
+        """GDAL finds a remote world file, but cannot read lines of text through rasterio."""
+        import affine
+
+        if raster.transform.is_identity:
+            for path, file in self._files.items():
+                if self.is_remote and path.lower().endswith(_WORLD_FILE_ENDINGS):
+                    with file.reading():
+                        return affine.loadsw(file.read(0, file.size).decode())
+        return raster.transform
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        rasterio, file = rasterio_for(self.name), self._file
+        for own in self._files.values():
+            if own is not file:
+                own.confirm()
+        with file.reading(), deferred_errors() as errors:
+            path, opener = file.name, None
+            if file.is_remote:
+                path = _REMOTE + PurePosixPath(file.name).suffix
+                opener = functools.partial(self._open_remote, errors)
+            with rasterio.open(path, driver="GTiff", opener=opener) as raster:
+                yield raster
+
+    def _open_remote(self, errors: list[Exception], path: str, mode: str = "rb") -> GuardedFile:
+        """The remote file, or a side file that GDAL looks for by its own rules."""
+        try:
+            if file := self._files.get(path):
+                return GuardedFile(file.open(), errors)
+        except Exception as error:  # GDAL would take any error to mean that there is no such file.
+            errors.append(error)
+        raise FileNotFoundError(path)
+
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        *bands, rows, columns = selection
+        numbers = self._bands[bands[0]] if bands else self._bands
+        with self._opened() as raster:
+            window = ((rows.start, rows.stop), (columns.start, columns.stop))
+            stored = raster.read(numbers.tolist(), window=window, masked=self._has_mask)
+            alphas = [raster.read(alpha, window=window) for alpha in self._alphas]
+        values = np.ma.filled(stored.astype(self.dtype, copy=False), np.nan if self.masked else 0)
+        for alpha in alphas:
+            values = np.where(alpha > 0, values, np.nan)
+        if self._is_packed:
+            along = (numbers - 1, None, None)
+            values = values * self._scales[along] + self._offsets[along]
+        values = without_nodata(np.ma.getdata(stored), self._nodata, values)
+        return values if bands else values[0]
+
+    def probe(self) -> None:
+        with self._opened():
+            pass
+
+    def names_along(self, axis: int) -> tuple[str, ...] | None:
+        """The bands' descriptions, or else their numbers. `columns` may use either."""
+        if axis != 0:
+            return None
+        are_names = all(self._descriptions) and len(set(self._descriptions)) == len(self._bands)
+        numbers = tuple(map(str, self._bands))
+        variables = tuple(f"band_{number}" for number in numbers)  # As rioxarray names them.
+        first = self._descriptions if are_names else numbers
+        return matching_names(self._columns, first, numbers, variables)
+
+    def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
+        """As rioxarray gives them."""
+        wkt, transform = self.georeference
+        if not wkt and transform.is_identity:
+            return Coordinates()
+        attributes = {"GeoTransform": " ".join(map(repr, transform.to_gdal()))}
+        attributes |= {"crs_wkt": wkt, "spatial_ref": wkt} if wkt else {}
+        arrays: dict[str, Coordinate] = {"spatial_ref": HeldCoordinate((), 0, attributes)}
+        steps = {"y": (transform.f, transform.e), "x": (transform.c, transform.a)}
+        for (dim, (edge, step)), side in zip(steps.items(), self.shape[-2:], strict=True):
+            if dim in dims and transform.b == transform.d == 0:
+                arrays[dim] = HeldCoordinate((dim,), edge + step * (np.arange(side) + 0.5), {})
+        return Coordinates(arrays, "spatial_ref")
+
+
+def _stem_of(location: str) -> str:
+    return location.removesuffix(PurePosixPath(location).suffix)
+
+
+def _alpha_bands(raster: Any, name: str, request: Request) -> list[int]:
+    """The numbers of the bands that are marked as alpha, and that `columns` does not name."""
+    alphas, wanted = [], set(request.columns or ())
+    for band, kind in enumerate(raster.colorinterp, 1):
+        is_wanted = wanted & {str(band), f"band_{band}", raster.descriptions[band - 1]}
+        if kind.name != "alpha" or is_wanted or raster.count == 1:
+            continue
+        # Unless it is told otherwise, GDAL marks the last of any four bands of bytes as alpha.
+        is_by_default = band == raster.count == 4 and raster.dtypes[3] == "uint8"
+        if is_by_default and _holds_measurements(raster, name, request):
+            request.listener.notice(f"{name}: band 4 is marked as alpha, but holds measurements.")
+            continue
+        alphas.append(band)
+        request.listener.notice(
+            f"{name}: band {band} is alpha, and is taken as a mask. To cluster it too, list the "
+            "bands in `columns`."
+        )
+    return alphas
+
+
+def _holds_measurements(raster: Any, name: str, request: Request) -> bool:
+    """Whether the fourth band of bytes does, judged in windows across the whole raster."""
+    starts = (
+        np.unique(np.linspace(0, max(0, n - _WINDOW), _WINDOWS, dtype=int)) for n in raster.shape
+    )
+    windows = (((y, y + _WINDOW), (x, x + _WINDOW)) for y, x in itertools.product(*starts))
+    sample = np.concatenate([raster.read(4, window=window).ravel() for window in windows])
+    counts = np.bincount(sample, minlength=256)[1:]
+    if counts.max() >= _SURELY_ALPHA * counts.sum():
+        return False
+    if counts[-1] < _SURELY_MEASURED * counts.sum():
+        return True
+    if request.columns:
+        return False
+    raise AmbiguousInputError(
+        f"{name}: band 4 is marked as alpha, but may hold measurements. List the bands to cluster "
+        "in `columns`. If band 4 is not among them, it is the mask.",
+        {"columns": ["1", "2", "3"]},
+    )
+
+
+def _n_shared(lists: list[list[str]]) -> int:
+    by_place = zip(*lists, strict=False)
+    return len(list(itertools.takewhile(lambda words: len(set(words)) == 1, by_place)))
+
+
+def _band_names(paths: list[str]) -> tuple[str, ...]:
+    """The words in which the files' names differ, so that another scene's files match by band."""
+    words = [re.split(r"([/_.-])", path) for path in paths]
+    before = _n_shared(words)
+    after = _n_shared([own[before:][::-1] for own in words])
+    return tuple("".join(own[before : len(own) - after]) for own in words)
+
+
+class GeoTiffFormat(FileFormat):
+    name = "geotiff"
+    endings = "tiff?"
+    #: GDAL's own files, and the metadata and previews that come with satellite scenes.
+    side_endings = (
+        *_WORLD_FILE_ENDINGS,
+        *(".aux", ".msk", ".ovr", ".prj"),
+        *(".xml", ".txt", ".json", ".jpeg", ".jpg"),
+    )
+
+    def side_files_of(self, location: str) -> dict[str, FileVersion]:
+        """GDAL finds a raster's mask, nodata, scales or grid in these."""
+        beside = [(location, ending) for ending in (".aux.xml", ".aux", ".msk")]
+        beside += [(_stem_of(location), ending) for ending in (".aux", *_WORLD_FILE_ENDINGS)]
+        # It also tries upper case. On a remote store, that is worth asking only beside a .TIF.
+        spellings = [str.lower]
+        if not is_url(location) or PurePosixPath(location).suffix.isupper():
+            spellings.append(str.upper)
+        found = {}
+        for name in (stem + spell(ending) for stem, ending in beside for spell in spellings):
+            fs, path = filesystem(name)
+            # Without the right to list a bucket, S3 forbids keys that do not exist.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                # Some web servers answer any request with a page.
+                if fs.info(path).get("mimetype") != "text/html":
+                    found[name] = StoredFile(name, "a GeoTIFF's side file").version
+        return found
+
+    def open(self, data: Manifest, request: Request) -> Opened:
+        files, trust = data.stored_files("a GeoTIFF", request.trusts_marks), request.trusts_marks
+        sides = [StoredFile(name, "a side file", trust, v) for name, v in data.side_files.items()]
+        for mask in (side for side in sides if side.name.lower().endswith(".msk")):
+            # GDAL would open a mask of any format, also one that refers to files on this machine.
+            if mask.is_remote and mask.read(0, 2) not in (b"II", b"MM"):
+                raise DataError(f"{mask.name} is no TIFF mask. Restore or remove it.")
+        if len(files) == 1:
+            return Opened(source_of(_Bands(files[0], sides, request, is_flat=False), request))
+        if request.feature_dim not in (None, "band", 0):
+            raise DataError(f"Each file of {data} is one feature. Leave `feature_dim` out.")
+        taken, names = picked_columns(_band_names(data.locations), request, data.name)
+        files = files if taken is None else [files[place] for place in taken]
+        layers = [_Bands(file, sides, request, is_flat=True) for file in files]
+        for layer in layers:
+            if layer.georeference != layers[0].georeference:
+                raise DataError(
+                    f"{layer.name} lies on another grid than {layers[0].name}. Resample it, or "
+                    "leave it out with `columns`."
+                )
+        return Opened(GridSource(data.name, layers, None, names))

@@ -1,0 +1,174 @@
+"""NetCDF, through xarray: the classic format by SciPy, and version 4 by h5netcdf."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.io.cf import Coordinate, Coordinates, HeldCoordinate, Packing, listed_names
+from kmeans_dask.io.columns import ArrayColumn, Column, Members
+from kmeans_dask.io.formats.base import FileFormat, Opened
+from kmeans_dask.io.grids import (
+    GridSource,
+    Layer,
+    check_stacking,
+    column_source,
+    coordinate_names,
+    source_of,
+)
+from kmeans_dask.io.manifest import StoredFile, library
+from kmeans_dask.io.options import Request
+from kmeans_dask.io.source import Source, check_numbers
+
+#: HDF5 lets one thread in at a time anyway, and h5netcdf opens a file in many steps.
+_LOCK = threading.RLock()
+
+
+def engine_for_version_4(location: str) -> str:
+    for module in ("h5py", "h5netcdf"):
+        library(module, "netcdf", location)
+    return "h5netcdf"
+
+
+class _Group(Members):
+    """It is opened for each read, so that no lock or stale handle outlives one."""
+
+    def __init__(self, file: StoredFile, group: str | None) -> None:
+        super().__init__(file.name)
+        self.file, self._group = file, group
+        with file.reading():
+            signature = file.read(0, 4)
+        if signature == b"CDF\x05":
+            raise DataError(
+                f"{file.name} is NetCDF in the format CDF-5 (64-bit data), which is not supported. "
+                "Convert it to NetCDF-4, such as with `nccopy -k nc4`."
+            )
+        self._is_classic = signature.startswith(b"CDF")
+        if self._is_classic and (file.is_remote or group):
+            raise DataError(
+                f"{file.name} is classic NetCDF, which has no groups, and is read only from a file "
+                "system. Copy it there, or convert it to NetCDF-4 or Zarr."
+            )
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Any]:
+        import xarray
+
+        options: dict[str, Any] = {
+            "decode_cf": False,
+            "cache": False,
+            "create_default_indexes": False,
+        }
+        if self._is_classic:
+            options["engine"] = "scipy"
+        else:
+            engine = engine_for_version_4(self.origin)
+            options |= {"engine": engine, "group": self._group, "phony_dims": "sort"}
+        with (
+            _LOCK,
+            self.file.for_library() as source,
+            xarray.open_dataset(source, **options) as found,
+        ):
+            yield found
+
+    def column(self, name: str) -> Column:
+        return ArrayColumn(name, self.origin, _Variable(self, name))
+
+    def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
+        return column_source(_Numbers(self, name, Request()), shape)
+
+
+class _Variable(Coordinate):
+    def __init__(self, group: _Group, name: str) -> None:
+        self._group, self._name = group, name
+        with group.opened() as dataset:
+            if name not in dataset.variables:
+                known = list(dataset.variables)[:50]
+                raise DataError(f"{group.origin} has no variable {name!r}. Name one of {known}.")
+            variable = dataset.variables[name]
+            self.dims, self.shape, self.dtype = variable.dims, variable.shape, variable.dtype
+            self.unit = tuple(variable.encoding.get("chunksizes") or (1,) * variable.ndim)
+            self.attributes = dict(variable.attrs)
+
+    def read(self, region: tuple[Any, ...]) -> Array:
+        with self._group.opened() as dataset:
+            values = dataset.variables[self._name][region].to_numpy()
+            return values.astype(
+                values.dtype.newbyteorder("=") if values.dtype.kind in "iuf" else values.dtype
+            )
+
+
+class _Numbers(Layer):
+    def __init__(self, group: _Group, name: str, request: Request) -> None:
+        self._group, self._stored = group, (stored := _Variable(group, name))
+        self.name, self.is_remote = f"{group.origin}/{name}", group.file.is_remote
+        check_numbers(stored.dtype, self.name)
+        self.dims, self.shape, self.unit = stored.dims, stored.shape, stored.unit
+        self._columns = request.columns
+        native = stored.dtype.newbyteorder("=")
+        self._packing = Packing(native, stored.attributes, request.nodata, is_netcdf=True)
+        self.dtype, self.masked = self._packing.dtype, self._packing.masked
+
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        return self._packing.decode(self._stored.read(selection))
+
+    def probe(self) -> None:
+        with self._group.opened():
+            pass
+
+    def names_along(self, axis: int) -> tuple[str, ...] | None:
+        dim = (self.dims or ())[axis]
+        return coordinate_names(self.coordinates((dim,)).arrays.get(dim), self._columns)
+
+    def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
+        attributes = self._stored.attributes
+        with self._group.opened() as dataset:
+            every = dataset.variables
+            names = [*dims, *listed_names(attributes, dataset.attrs)]
+            names = [name for name in names if name in every and set(every[name].dims) <= set(dims)]
+            bounds = [every[name].attrs.get("bounds") for name in names]
+            names += [name for name in bounds if name in every]
+            arrays: dict[str, Coordinate] = {
+                name: HeldCoordinate(every[name].dims, np.array(every[name]), every[name].attrs)
+                for name in names
+            }
+        return Coordinates(arrays, attributes.get("grid_mapping"))
+
+
+def _only_candidate(group: _Group) -> str:
+    from kmeans_dask.io.zarr.groups import candidates_among, likeliest
+
+    with group.opened() as dataset:
+        if len(candidates := candidates_among(dict(dataset.variables))) == 1:
+            return next(iter(candidates))
+        shapes = ", ".join(f"{name} {v.dims}" for name, v in list(dataset.variables.items())[:30])
+        raise AmbiguousInputError(
+            f"{group.origin} holds {shapes or 'no variables at its top'}. Name the points with "
+            "`array`, or one variable per feature with `columns`.",
+            *likeliest(dataset, candidates),
+        )
+
+
+class NetcdfFormat(FileFormat):
+    name = "netcdf"
+    endings = "nc4?|netcdf"
+    settings = FileFormat.settings | {"array", "id_column"}
+
+    def members(self, data: Any, request: Request) -> _Group:
+        file = self.one_file(data, "NetCDF", request)
+        return _Group(file, (request.array or "").strip("/").rpartition("/")[0] or None)
+
+    def open(self, data: Any, request: Request) -> Opened:
+        group, columns = self.members(data, request), request.columns or ()
+        with group.opened() as dataset:
+            are_variables = not request.array and any(name in dataset.variables for name in columns)
+        if are_variables:
+            layers = [_Numbers(group, name, request) for name in columns]
+            check_stacking(request, group.origin, layers[0].dims or ())
+            return Opened(GridSource(group.origin, layers, None, columns), group)
+        name = request.array.rpartition("/")[2] if request.array else _only_candidate(group)
+        return Opened(source_of(_Numbers(group, name, request), request), group)

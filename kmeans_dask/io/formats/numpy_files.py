@@ -1,0 +1,151 @@
+"""NumPy's .npy files as layers.
+
+NumPy's .npy files: one, or shards whose rows follow one another.
+
+A sparse matrix as `scipy.sparse.save_npz` writes it. Its arrays can only be read whole.
+"""
+
+import math
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.errors import DataError
+from kmeans_dask.io.cf import without_nodata
+from kmeans_dask.io.formats.base import FileFormat, Opened
+from kmeans_dask.io.formats.sparse import SparseSource
+from kmeans_dask.io.grids import Layer, StackedLayer, column_source, source_of
+from kmeans_dask.io.manifest import Manifest, StoredFile
+from kmeans_dask.io.options import Request
+from kmeans_dask.io.source import Source, check_numbers
+
+#: The format has no name for bfloat16, so NumPy saves it as two bytes of no type.
+_BFLOAT16 = np.dtype("V2")
+
+
+def npy_layer(manifest: Manifest, request: Request) -> Layer:
+    name = manifest.name
+    files = manifest.stored_files("a .npy file of numbers", request.trusts_marks)
+    layers = [NpyLayer(file, request) for file in files]
+    if any(layer.stored_dtype == _BFLOAT16 for layer in layers):
+        request.listener.notice(f"{name} holds two bytes of no type, which are read as bfloat16.")
+    filled = [layer for layer in layers if 0 not in layer.shape] or layers[:1]
+    return filled[0] if len(filled) == 1 else StackedLayer(name, filled)
+
+
+def read_header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether it is in Fortran's order, and the type."""
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
+
+
+class NpyLayer(Layer):
+    """Mapped anew for each read, so that pages already read do not count as our memory."""
+
+    def __init__(self, file: StoredFile, request: Request) -> None:
+        self._file = file
+        self._nodata = request.nodata
+        with file.reading(), file.open() as stream:
+            self.shape, self._is_fortran, self.stored_dtype = read_header(stream)
+            self._offset = stream.tell()
+            if self._offset + math.prod(self.shape) * self.stored_dtype.itemsize > file.size:
+                raise ValueError("it is shorter than its header says")
+        self.name = file.name
+        if self.stored_dtype != _BFLOAT16:
+            check_numbers(self.stored_dtype, self.name)
+        if file.is_remote and self._is_fortran:
+            raise DataError(
+                f"{self.name} is in Fortran's order, so its rows cannot be fetched by range. Copy "
+                "it to a file system, or save it in C order."
+            )
+        self.dtype = self._decoded(np.zeros(1, self.stored_dtype)).dtype
+        self.masked = self._nodata is not None
+        self.is_remote, self.lies_ready = file.is_remote, not file.is_remote
+        # A range holds all that lies behind the first axis.
+        self.unit = (1, *self.shape[1:]) if file.is_remote else (1,) * len(self.shape)
+
+    def _decoded(self, values: Array) -> Array:
+        if values.dtype == _BFLOAT16:
+            import ml_dtypes
+
+            values = values.view(ml_dtypes.bfloat16).astype(np.float32)
+        return without_nodata(values, self._nodata)
+
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        self._file.confirm()  # A map of a file that has shrunk would kill the process.
+        with self._file.reading():
+            if self.is_remote:
+                return self._decoded(self._fetched(selection[0])[(slice(None), *selection[1:])])
+            order: Any = "F" if self._is_fortran else "C"
+            mapped = np.memmap(self.name, self.stored_dtype, "r", self._offset, self.shape, order)
+            return self._decoded(np.array(mapped[selection]))
+
+    def _fetched(self, rows: slice) -> Array:
+        row_bytes = math.prod(self.shape[1:]) * self.stored_dtype.itemsize
+        data = self._file.read(*(self._offset + row * row_bytes for row in (rows.start, rows.stop)))
+        return np.frombuffer(data, self.stored_dtype).reshape(
+            rows.stop - rows.start, *self.shape[1:]
+        )
+
+    def probe(self) -> None:
+        self._file.confirm()
+
+
+class NpyFormat(FileFormat):
+    name = endings = "npy"
+    has_shards = True
+    settings = FileFormat.settings | {"id_column"}
+
+    def open(self, data: Any, request: Request) -> Opened:
+        rows = source_of(layer := npy_layer(data, request), request)
+        needs_rows_first = isinstance(layer, StackedLayer) or layer.is_remote
+        if needs_rows_first and rows.feature_axis == 0:
+            raise DataError(
+                f"{layer.name} is read by rows along its first dimension, so that cannot be "
+                "`feature_dim`. Save the rows that way, or give one file on a file system."
+            )
+        return Opened(rows)
+
+    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
+        return column_source(npy_layer(data, request), shape)
+
+
+class _Member(Layer):
+    def __init__(self, file: StoredFile, member: str) -> None:
+        self.name, self._file, self._member = file.name, file, member
+        with file.for_library() as source, zipfile.ZipFile(source) as archive:
+            self.shape, _, self.dtype = read_header(archive.open(f"{member}.npy"))
+        check_numbers(self.dtype, self.name)
+        self.unit = self.shape
+
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        with self._file.reading(), self._file.open() as source, np.load(source) as archive:
+            return archive[self._member][selection]
+
+    def probe(self) -> None:
+        self._file.confirm()
+
+
+class NpzFormat(FileFormat):
+    name = endings = "npz"
+
+    def open(self, data: Any, request: Request) -> Opened:
+        file = self.one_file(data, "a sparse .npz file", request)
+        with file.reading(), file.open() as source, np.load(source) as archive:
+            if "format" not in archive or "shape" not in archive:
+                raise DataError(
+                    f"{file.name} holds the arrays {list(archive)[:20]}, and no sparse matrix. "
+                    "Save dense rows with `numpy.save`."
+                )
+            form = archive["format"].astype(str).item()
+            shape = tuple(archive["shape"].tolist())
+        if form not in ("csr", "csc") or len(shape) != 2:
+            raise DataError(
+                f"{file.name} holds a matrix of shape {shape} in the form {form}. Save its rows "
+                "after `.tocsr()`."
+            )
+        layers: Any = tuple(_Member(file, part) for part in ("data", "indices", "indptr"))
+        return Opened(SparseSource(file.name, layers, shape, form == "csc", request))

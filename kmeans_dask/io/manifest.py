@@ -1,0 +1,330 @@
+"""A file whose every read confirms that it is as it was when it was opened.
+
+The manifest of an input: which files it consists of, and in which versions.
+
+Reading, skipping, resuming and incremental runs all use one manifest, so they agree about the
+rows. `formats.manifest_of` makes one from a path.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.errors import DataError, InputNotReadyError, KMeansDaskError, SettingError
+from kmeans_dask.io.filesystems import FileVersion, Location, absolute, filesystem, is_http, is_url
+
+#: Libraries ask a remote file for what they need, so little is fetched beyond it.
+_READ_AHEAD = 2**16
+
+
+class StoredFile:
+    def __init__(
+        self,
+        location: Location,
+        kind: str,
+        trust_marks: bool = True,
+        version: FileVersion | None = None,
+    ) -> None:
+        """`kind` is what messages call its format, and `version` what a manifest says of it.
+
+        Without `trust_marks`, its ETag and its time may change, and only its size is confirmed.
+        """
+        self.name = os.fspath(location) if version else absolute(location)
+        self.kind = kind
+        self.is_remote = is_url(self.name)
+        self._trust_marks = trust_marks
+        if (version := version or self._version_now()) is None:
+            raise DataError(f"{self.name} does not exist. Check the path.")
+        self.version = version
+        self.size: int = version.size or 0
+
+    def _version_now(self) -> FileVersion | None:
+        if not self.is_remote:
+            return FileVersion.of_path(self.name)
+        fs, path = filesystem(self.name)
+        try:
+            return FileVersion.of(fs.info(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    @property
+    def is_on_the_web(self) -> bool:
+        """There, a server may ignore ranges."""
+        return self.is_remote and is_http(filesystem(self.name)[0])
+
+    def confirm(self) -> None:
+        if (version := self._version_now()) is None:
+            raise DataError(
+                f"{self.name} has gone since it was opened: it was moved or removed, or this "
+                "process cannot see it. Restore it, or open it where it is now."
+            )
+        has_new_mark = self._trust_marks and version.mark != self.version.mark
+        if has_new_mark or version.size != self.version.size:
+            raise DataError(
+                f"{self.name} has changed since it was opened. Open it again when it is complete."
+            )
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around a library's work on the file. Its errors become ours."""
+        try:
+            yield
+        except (MemoryError, KMeansDaskError):
+            raise
+        except BlockingIOError as error:  # HDF5 locks a file that is open for writing.
+            raise InputNotReadyError(
+                f"{self.name} is locked by another process that is writing it. Try again when "
+                "that process has closed it."
+            ) from error
+        except PermissionError as error:
+            raise DataError(f"Cannot read {self.name}: {error}. Check its permissions.") from error
+        except Exception as error:  # Each library has its own.
+            self.confirm()
+            reason = str(error.__cause__ or error).strip().rstrip(".")[:300]
+            raise DataError(
+                f"Cannot read {self.name} as {self.kind}: {reason}. If it is damaged or cut short, "
+                "restore or rewrite it. If it is of another kind, set `format`."
+            ) from error
+        self.confirm()
+
+    def open(self) -> Any:
+        fs, path = filesystem(self.name)
+        return fs.open(path, block_size=_READ_AHEAD) if self.is_remote else Path(path).open("rb")
+
+    @contextlib.contextmanager
+    def for_library(self) -> Iterator[Any]:
+        """As `reading`, with a path where there is one, and otherwise an open file."""
+        with self.reading(), contextlib.ExitStack() as stack:
+            yield stack.enter_context(self.open()) if self.is_remote else self.name
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self.open() as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+
+def library(module: str, extra: str, location: Location) -> Any:
+    """A package that only some formats need."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SettingError(
+            f"{location} needs the package {module}, here and on every worker. Install it with "
+            f"`pip install 'kmeans-dask[{extra}]'`."
+        ) from error
+
+
+#: How Hive, Spark and Arrow write a null partition value in a folder's name.
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+#: An integer that fits in 64 bits and prints back unchanged. "09" is text.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class ManifestEntry(NamedTuple):
+    """One data file."""
+
+    path: str  #: Relative to the manifest's root. A file that lies elsewhere has its full path.
+    version: FileVersion
+    partition: Mapping[str, Any]  #: The value of each partition column.
+    n_rows: int | None = None  #: With deleted rows. None if only the file itself can tell.
+    deletions: bytes = b""  #: The rows that a table has deleted, from `pack_deletions`.
+
+    def deleted_rows(self) -> Array | None:
+        """A mask over the file's rows, or None if no row is deleted."""
+        if not self.deletions:
+            return None
+        bits = np.frombuffer(zlib.decompress(self.deletions), np.uint8)
+        return np.unpackbits(bits, count=self.n_rows).astype(bool)
+
+
+def pack_deletions(positions: Array) -> bytes:
+    """Compress the positions of a file's deleted rows, so that they can travel to workers."""
+    if not len(positions):
+        return b""
+    mask = np.zeros(positions.max() + 1, bool)
+    mask[positions] = True
+    return zlib.compress(np.packbits(mask).tobytes())
+
+
+class TableColumn(NamedTuple):
+    """A column of a Delta or Iceberg table, and how to find it in a data file."""
+
+    name: str
+    type: Any  #: An Arrow type.
+    field_id: int | None  #: Parquet's id of the column, if the table matches columns by id.
+    stored_names: tuple[str, ...]  #: Its names in a file, where ids do not decide.
+    default: Any = None  #: Its value in files that were written before it was added.
+
+
+class Snapshot(NamedTuple):
+    """One version of a Delta or Iceberg table. Its files never change."""
+
+    version: int
+    columns: tuple[TableColumn, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """The data files of an input, in the order of their rows. It can be used as the input's path.
+
+    A Zarr store has no files here, because its arrays list their own: see `stores.chunk_manifest`.
+    """
+
+    name: str  #: The absolute path, URL or glob that was listed.
+    format: str
+    root: str = ""
+    files: tuple[ManifestEntry, ...] = ()
+    #: The Arrow type of each partition column that comes from the names of folders.
+    partition_types: Mapping[str, str] = field(default_factory=dict)
+    #: Files that hold no rows but change their values, such as a raster's mask.
+    side_files: Mapping[str, FileVersion] = field(default_factory=dict)
+    snapshot: Snapshot | None = None
+    #: Lists the same input again. None if the list of files cannot change.
+    relist: Callable[[], "Manifest"] | None = None
+
+    @classmethod
+    def of_files(
+        cls, name: str, format: str, versions: Mapping[str, FileVersion], root: str = ""
+    ) -> Self:
+        """Describe the files with those paths, and type their partition values together."""
+        manifest = cls(name, format, root)
+        partitions = [_partition_of(manifest.location_of(path)) for path in versions]
+        types = _convert_integers(partitions)
+        files = tuple(map(ManifestEntry, versions, versions.values(), partitions))
+        return replace(manifest, files=files, partition_types=types)
+
+    @classmethod
+    def of_paths(cls, name: str, format: str, paths: Sequence[str]) -> Self:
+        """Describe files that we wrote ourselves, as they are now."""
+        files = (ManifestEntry(path, StoredFile(path, format).version, {}) for path in paths)
+        return cls(name, format, files=tuple(files))
+
+    @classmethod
+    def joined(cls, manifests: Sequence["Manifest"]) -> "Manifest":
+        """The files of several manifests of one format, one after another."""
+        first = manifests[0]
+        if len(manifests) == 1:
+            return first
+        # A file may be named twice, so the paths cannot be the keys of one mapping.
+        located = [(m.location_of(f.path), f.version) for m in manifests for f in m.files]
+        typed = cls.of_files(first.name, first.format, dict(located))
+        entries = {entry.path: entry for entry in typed.files}
+        return replace(typed, files=tuple(entries[path] for path, _ in located))
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    __str__ = __fspath__
+
+    def location_of(self, path: str) -> str:
+        is_full = not self.root or path.startswith("/") or "://" in path
+        return path if is_full else f"{self.root.rstrip('/')}/{path}"
+
+    @property
+    def locations(self) -> list[str]:
+        return [self.location_of(entry.path) for entry in self.files]
+
+    def stored_files(self, kind: str, trust_marks: bool = True) -> list[StoredFile]:
+        """The files to read. Each read confirms that its file still has the listed version."""
+        trust_marks &= self.snapshot is None  # A table's log records only sizes.
+        return [
+            StoredFile(location, kind, trust_marks, entry.version)
+            for location, entry in zip(self.locations, self.files, strict=True)
+        ]
+
+    def only(self, entry: ManifestEntry) -> "Manifest":
+        """The manifest of one file, whose columns keep the types of the whole input."""
+        return replace(self, name=self.location_of(entry.path), files=(entry,), relist=None)
+
+    def current(self) -> "Manifest":
+        """The manifest that a new listing gives. A snapshot stays as it is."""
+        return self.relist() if self.relist else self
+
+    def digest(self, content: bool = False) -> str:
+        """A digest of all that decides the rows. With `content`, it reads the files' bytes."""
+        versions = {entry.path: entry.version for entry in self.files} | dict(self.side_files)
+        if self.snapshot and not content:
+            versions = {path: own._replace(tag="immutable") for path, own in versions.items()}
+        rows = [(entry.partition, entry.deletions) for entry in self.files]
+        columns = self.partition_types, self.snapshot and self.snapshot.columns
+        return digest_files(versions.items(), self._hash_file, content, (rows, columns))
+
+    def _hash_file(self, path: str) -> str:
+        return hash_file(self.location_of(path))
+
+    @contextlib.contextmanager
+    def unchanged(self, content: bool = False) -> Iterator[str]:
+        """Yield the digest, and raise after the block if the input no longer has it."""
+        before = self.digest(content)
+
+        def confirm() -> None:
+            if self.current().digest(content) != before:
+                raise InputNotReadyError(
+                    f"{self.name} changed while it was being read. Try again when it is complete."
+                )
+
+        try:
+            yield before
+        except DataError:
+            confirm()  # A file that is being written can look damaged.
+            raise
+        confirm()
+
+
+def _partition_of(location: str) -> dict[str, Any]:
+    """The values in the names of a file's folders, as in day=2026-01-01/."""
+    return dict(_keys_in(location.rpartition("/")[0]))
+
+
+@functools.lru_cache(1)  # The files of one folder follow one another.
+def _keys_in(folder: str) -> dict[str, str | None]:
+    pairs = (name.partition("=") for name in folder.split("/") if "=" in name)
+    return {unquote(key): None if v == _NULL_PARTITION else unquote(v) for key, _, v in pairs}
+
+
+def _convert_integers(partitions: list[dict[str, Any]]) -> dict[str, str]:
+    """Convert each column that is an integer or null in every file. Returns all columns' types."""
+    types = {}
+    for key in dict.fromkeys(key for partition in partitions for key in partition):
+        with_value = [partition for partition in partitions if partition.get(key) is not None]
+        is_integer = all(_INTEGER.fullmatch(partition[key]) for partition in with_value)
+        types[key] = "int64" if is_integer else "string"
+        for partition in with_value if is_integer else ():
+            partition[key] = int(partition[key])
+    return types
+
+
+def digest_files(
+    versions: Iterable[tuple[str, FileVersion]],
+    hash_content: Callable[[str], str],
+    content: bool,
+    extra: object = None,
+) -> str:
+    """A digest of `extra`, and of each file's name, size and ETag or modification time.
+
+    It covers a file's bytes instead with `content`, or if the store gives neither ETag nor time.
+    """
+    total = hashlib.sha256(repr(extra).encode())
+    for name, version in versions:
+        by_content = content or not version.mark
+        state = hash_content(name) if by_content else (version.size, version.mark)
+        total.update(repr((name, state)).encode())
+    return total.hexdigest()
+
+
+def hash_file(location: str) -> str:
+    fs, path = filesystem(location)
+    with StoredFile(location, "a file").reading(), fs.open(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,161 @@
+"""From whatever the caller passed to a `Dataset`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from kmeans_dask import defaults
+from kmeans_dask.backends.reference.arrays import MOST_FEATURES
+from kmeans_dask.errors import DataError, EmptyInputError, SettingError
+from kmeans_dask.io.columns import Column, Members
+from kmeans_dask.io.dataset import Dataset, auto_chunk_rows
+from kmeans_dask.io.filesystems import Location, is_path
+from kmeans_dask.io.formats import manifest_of, resolve
+from kmeans_dask.io.formats.base import Format
+from kmeans_dask.io.listing import fingerprint_files
+from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.io.options import MissingMarkers, Request
+from kmeans_dask.io.source import Source
+
+
+def open_dataset(
+    data: Any,
+    *,
+    weights: Any = None,
+    reference: Any = None,
+    missing: defaults.Missing = defaults.MISSING,
+    keep_gaps: bool = False,
+    chunk_rows: int | None = None,
+    **settings: Any,
+) -> Dataset:
+    """The arguments are those of `open_points`."""
+    if missing not in get_args(defaults.Missing):
+        raise SettingError(f"missing must be 'error' or 'skip', not {missing!r}.")
+    if chunk_rows is not None and chunk_rows < 1:
+        raise SettingError(f"chunk_rows must be at least 1, not {chunk_rows}.")
+    format_, data = resolve(data, settings.get("format"), settings.get("version"))
+    named, separate = _companions(format_, weights, reference)
+    request = Request.of(named=named, skip_missing=missing == "skip", **settings)
+    format_.check_settings(data, request.given_settings())
+    _add_digest(data, request)
+    data, coded = format_.coded(data, request.categories) if request.categories else (data, {})
+    rows, members = format_.open(data, request)
+    _check_size(rows)
+    if request.nodata is not None:
+        rows.refuse_sparse("nodata")
+    members = members or Members(rows.name)
+    members.null_values = request.null_values
+    sources = {"rows": rows}
+    for role, name in named.items():
+        sources[role] = members.numbers(name, role, rows.shape)
+    for role, value in separate.items():
+        own_format, value = resolve(rows.flattened(value))
+        _add_digest(value, request)
+        sources[role] = own_format.open_column(value, role, rows.shape, request.for_companion())
+    for role, source in sources.items():
+        if source.shape != rows.shape:
+            raise DataError(
+                f"{source.name} has shape {source.shape}, but the rows of {rows.name} have shape "
+                f"{rows.shape}. The {role} need one number per row."
+            )
+    ids, carried = exported_columns(members, request)
+    if format_.is_table:
+        coded = {name: members.column(name) for name in request.categories}
+    categories = {column.name: column for column in coded.values()}
+    chunk_rows = chunk_rows or auto_chunk_rows(rows)
+    return Dataset(
+        sources,
+        chunk_rows,
+        skip_missing=missing == "skip",
+        ids=ids,
+        carried=carried,
+        keep_gaps=keep_gaps,
+        categories=categories,
+        markers=MissingMarkers(np.asarray(request.nodata).item(), request.null_values),
+        digests=tuple(request.digests),
+    )
+
+
+def _add_digest(data: Any, request: Request) -> None:
+    """The function holds only the path, so that it travels lightly. Zarr's arrays add their own."""
+    if isinstance(data, Manifest) and data.files:
+        version = data.snapshot.version if data.snapshot else None
+        request.digests.append(functools.partial(_digest_now, data.name, data.format, version))
+
+
+def _digest_now(path: str, format: str, version: int | None, content: bool) -> str:
+    return manifest_of(path, format, version).digest(content)
+
+
+def exported_columns(
+    members: Members, request: Request
+) -> tuple[Column | None, tuple[Column, ...]]:
+    """The ids, and the columns to carry."""
+    name = request.id_column or members.own_ids
+    carried = (members.column(other) for other in dict.fromkeys(request.carry) if other != name)
+    return members.column(name) if name else None, tuple(carried)
+
+
+def fingerprint_input(
+    path: Location,
+    *,
+    content: bool = False,
+    others: Sequence[str] = (),
+    weights: str | None = None,
+    reference: str | None = None,
+    **settings: Any,
+) -> str:
+    """A digest of the files that `open_points` would read with these settings, and of `others`.
+
+    It converts no table, and reads no rows unless `content` is set or the store gives neither
+    ETags nor times.
+    """
+    format_, manifest = resolve(path, settings.get("format"), settings.get("version"))
+    if manifest.files:
+        separate = _companions(format_, weights, reference)[1].values()
+        own = [manifest_of(other) for other in separate]
+        digests = [
+            m.digest(content) if m.files else fingerprint_files([m], content)
+            for m in (manifest, *own)
+        ]
+        return fingerprint_files(others, content, digests)
+    # Only the arrays that are used count, and opening the store tells which those are.
+    settings |= {"weights": weights, "reference": reference, "may_read_rows": False}
+    dataset = open_dataset(manifest, **settings)
+    return fingerprint_files(others, content, dataset.fingerprint(content))
+
+
+def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
+    """A table's columns of text that suit `one_hot`, and how many values their first rows have.
+
+    The settings are those of `open_points` that say how the file is written.
+    """
+    format_, data = resolve(path, settings.get("format"), settings.get("version"))
+    return format_.likely_categories(data, Request.of(**settings))
+
+
+def _companions(
+    format_: Format, weights: Any, reference: Any
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """By role: the names of members of the input, and the arrays or paths that stand alone."""
+    named, separate = {}, {}
+    for role, value in (("weights", weights), ("reference", reference)):
+        if isinstance(value, str) and format_.has_members and not is_path(value):
+            named[role] = value
+        elif value is not None:
+            separate[role] = value
+    return named, separate
+
+
+def _check_size(rows: Source) -> None:
+    if rows.n_rows == 0 or rows.n_features == 0:
+        raise EmptyInputError(
+            f"{rows.name} is empty: it has {rows.n_rows} rows of {rows.n_features} features."
+        )
+    if rows.n_features > MOST_FEATURES:
+        raise DataError(
+            f"{rows.name} has {rows.n_features:,} features, and the limit is "
+            f"{MOST_FEATURES:,}. If its rows are the features, set `feature_dim: 0`."
+        )

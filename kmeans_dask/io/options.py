@@ -1,0 +1,100 @@
+"""What the caller wants from an input."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, get_args
+
+from kmeans_dask import defaults
+from kmeans_dask.errors import SettingError
+from kmeans_dask.events import Listener
+from kmeans_dask.io.resources import Spread
+
+Dimension = str | int
+
+
+class MissingMarkers(NamedTuple):
+    """The settings that say which stored values mean missing. A model keeps those of its fit."""
+
+    nodata: float | None = None
+    null_values: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """The fields are arguments of `open_points`, unless they say otherwise."""
+
+    array: str | None = None
+    format: str | None = None
+    version: int | None = None
+    feature_dim: Dimension | Sequence[Dimension] | None = None
+    nodata: float | None = None
+    null_values: tuple[str, ...] = ()
+    carry: tuple[str, ...] = ()
+    columns: tuple[str, ...] | None = None
+    categories: tuple[str, ...] = ()
+    positional: bool = False
+    id_column: str | None = None
+    absent_chunks: defaults.AbsentChunks = "error"
+    convert_in: str | None = None
+    keep_copy: bool = True
+    fingerprint: defaults.Fingerprint = "files"
+    listener: Listener = field(default_factory=Listener)
+    skip_missing: bool = False
+    spread: Spread = map
+    #: False if only the files are wanted, for their fingerprint.
+    may_read_rows: bool = True
+    #: By role, the members of the input that hold one number per row.
+    named: dict[str, str] = field(default_factory=dict)
+    #: Those of `defaults.DIALECT` that are given.
+    dialect: dict[str, Any] = field(default_factory=dict)
+    #: Opening adds a function for each manifest that it uses. Each lists its files again, and
+    #: returns their digest. Its argument says whether that covers their content.
+    digests: list[Callable[[bool], str]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, columns: Sequence[str] | None = None, **settings: Any) -> "Request":
+        """A setting that is None is one that is not given."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        dialect: dict[str, Any] = {
+            name: given.pop(name) for name in defaults.DIALECT if name in given
+        }
+        null_values = given.get("null_values", ())
+        given["null_values"] = (null_values,) if isinstance(null_values, str) else (*null_values,)
+        given["carry"] = tuple(given.get("carry", ()))
+        given["categories"] = categories = tuple(given.get("categories", ()))
+        if columns:
+            columns = [*columns, *(name for name in categories if name not in columns)]
+        if isinstance(dims := given.get("feature_dim"), list | tuple):
+            given["feature_dim"] = dims[0] if len(dims) == 1 else tuple(dims)
+        return cls(columns=None if columns is None else tuple(columns), dialect=dialect, **given)
+
+    def __post_init__(self) -> None:
+        if self.absent_chunks not in get_args(defaults.AbsentChunks):
+            raise SettingError(
+                f"absent_chunks must be error, warn or fill, not {self.absent_chunks!r}."
+            )
+        if self.nodata is not None and not isinstance(self.nodata, numbers.Real):
+            raise SettingError(f"nodata must be a number, not {self.nodata!r}.")
+        if not all(isinstance(text, str) for text in self.null_values):
+            raise SettingError(
+                f"null_values must be a list of text, not {list(self.null_values)}. For a number "
+                "that means missing, set `nodata`."
+            )
+        if self.fingerprint not in get_args(defaults.Fingerprint):
+            raise SettingError(f"fingerprint must be files or content, not {self.fingerprint!r}.")
+
+    @property
+    def trusts_marks(self) -> bool:
+        """Whether a file's time or ETag changes only when the file does."""
+        return self.fingerprint != "content"
+
+    def for_companion(self) -> "Request":
+        """For weights or known labels, to which the rows' settings do not apply."""
+        return replace(self, nodata=None)
+
+    def given_settings(self) -> list[str]:
+        """Of those that only some formats have."""
+        optional = ("array", "feature_dim", "id_column", "nodata", "version")
+        given = [name for name in optional if getattr(self, name) is not None]
+        return given + list(self.dialect) + (["null_values"] if self.null_values else [])

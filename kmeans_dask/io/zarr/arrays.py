@@ -1,0 +1,409 @@
+"""Zarr objects, tied to a place that means the same in every process and at every time.
+
+A Zarr array whose every read confirms what was found when it was opened.
+
+Zarr itself reads a chunk that has gone, a store that has moved and a 404 as the fill value.
+
+Chunks that a store lacks when it is opened. Zarr reads them as its fill value.
+
+What xarray writes beside an array: dimension names, packing, nodata and coordinates.
+
+A Zarr array as a layer of a grid.
+"""
+
+import base64
+import functools
+import io
+import json
+import math
+import re
+import struct
+import zipfile
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.abc.store import RangeByteRequest
+from zarr.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
+
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.errors import DataError, KMeansDaskError, StoreUnavailableError
+from kmeans_dask.io.cf import ENCODING, Coordinate, Coordinates, Packing, encoding_in, listed_names
+from kmeans_dask.io.filesystems import FileVersion, absolute, configured_timeout
+from kmeans_dask.io.grids import Layer, coordinate_names
+from kmeans_dask.io.options import Request
+from kmeans_dask.io.source import check_numbers
+from kmeans_dask.io.zarr.chunks import (
+    MOST_NAMED,
+    ChunkFiles,
+    ChunkGrid,
+    ChunkManifest,
+    LengthCheck,
+    chunks_within,
+    digest_of_array,
+    is_rectilinear,
+    smallest_read,
+)
+from kmeans_dask.io.zarr.store import Reply, RetryingStore
+
+_NAMELESS = "the Zarr array"
+
+
+def resolved(node: Any) -> Any:
+    """The caller's array or group on a `RetryingStore`, with an absolute path and its options."""
+    node = on_store(node, retrying(node.store))
+    if isinstance(node, zarr.Array):
+        _check_current(node)
+    return node
+
+
+def _check_current(array: Any) -> None:
+    """The object may be older than what its store holds now. Only rows may have been added."""
+    try:
+        stored = zarr.Array(
+            sync(zarr.AsyncArray.open(array.store_path, array.metadata.zarr_format))
+        )
+    except StoreUnavailableError:
+        raise
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"{name_of(array)} is not there: it was moved, or opened by a relative path from "
+            "another working folder. Open it again."
+        ) from error
+    ours, theirs = ((a.dtype, ChunkGrid(a).unit, a.shape[1:]) for a in (array, stored))
+    if ours != theirs or stored.shape < array.shape:
+        raise DataError(
+            f"{name_of(array)} has been rewritten with another shape or type. Open it again."
+        )
+
+
+def retrying(store: Any) -> RetryingStore:
+    name = _NAMELESS
+    if isinstance(store, RetryingStore):
+        return store
+    if isinstance(store, LocalStore):
+        name = absolute(store.root)
+        if type(store) is LocalStore:
+            store = LocalStore(name, read_only=True)
+    elif isinstance(store, ZipStore):
+        name = absolute(store.path)
+        if zipfile.is_zipfile(name):  # One that is being written has no directory yet.
+            store = sync(ZipStore.open(name, mode="r"))
+    elif isinstance(store, FsspecStore):
+        url = store.fs.unstrip_protocol(store.path).rstrip("/")
+        name = re.sub(r"(?<=//)[^/@]*@|\?.*", "", url)
+    return RetryingStore(store, name, configured_timeout())
+
+
+def on_store(node: Any, store: Any) -> Any:
+    """Nothing is read."""
+    place = StorePath(store, node.path)
+    if isinstance(node, zarr.Array):
+        return zarr.Array(zarr.AsyncArray(node.metadata, place))
+    return zarr.Group(zarr.AsyncGroup(node.metadata, place))
+
+
+def name_of(node: Any) -> str:
+    name = node.store.name
+    return name if name == _NAMELESS else f"{name}/{node.path}".rstrip("/")
+
+
+def group_around(array: Any) -> Any:
+    """None if the array lies in no group."""
+    store = array.store if array.path else _parent(array.store)
+    if store is None:
+        return None
+    place = StorePath(store, array.path.rpartition("/")[0])
+    try:
+        return zarr.Group(sync(zarr.AsyncGroup.open(place, None, use_consolidated=False)))
+    except StoreUnavailableError:
+        raise
+    except (OSError, ValueError):
+        return None
+
+
+def _parent(store: RetryingStore) -> RetryingStore | None:
+    """The folder above, with the same options."""
+    inner = store.inner
+    if isinstance(inner, LocalStore):
+        inner = LocalStore(inner.root.parent, read_only=True)
+    elif isinstance(inner, FsspecStore) and "/" in inner.path.rpartition("//")[2].rstrip("/"):
+        inner = FsspecStore(inner.fs, True, inner.path.rstrip("/").rpartition("/")[0])
+    else:
+        return None
+    return RetryingStore(inner, store.name.rpartition("/")[0], store.timeout)
+
+
+#: What says how a chunk's bytes become values. Other attributes may change freely.
+_LAYOUT = (
+    *("shape", "data_type", "chunk_grid", "chunk_key_encoding", "codecs", "fill_value"),
+    *("dtype", "chunks", "order", "filters", "compressor", "dimension_separator"),
+)
+#: A reply that is wrong once may be a cache's or a proxy's.
+_ATTEMPTS = 2
+
+
+class _ConfirmingStore(RetryingStore):
+    """For reading the chunks of one array."""
+
+    def __init__(self, array: Any, trust_marks: bool) -> None:
+        super().__init__(array.store.inner, array.store.name, array.store.timeout)
+        self.grid = ChunkGrid(array)
+        self.value_bytes = math.prod(self.grid.unit) * array.dtype.itemsize
+        self.inventory = ChunkManifest.take(self, self.grid, trust_marks)
+        self._array_name = name_of(array)
+        self._lengths = LengthCheck.of(array, self.grid.unit)
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        name = key.removeprefix(self.grid.prefix)
+        for _ in range(_ATTEMPTS):
+            reply = await self.fetch(key, prototype, byte_range)
+            fault = await self._fault(key, self.grid.number_of(name), reply, byte_range)
+            if fault is None:
+                return reply and reply.value
+        raise DataError(f"The chunk {name} of {self._array_name} {fault}")
+
+    async def _fault(self, key: str, number: int, reply: Reply | None, part: Any) -> str | None:
+        if reply is None:
+            if self.inventory.was_absent(number):
+                return None
+            return "has gone since the store was opened. Restore it, or open the store again."
+        # A web server may have answered 404 by mistake at opening.
+        may_be_new = self.is_http and self.inventory.was_absent(number)
+        # Sizes alone are not worth a further request for each read.
+        if (self.inventory.has_marks or self.is_http) and not may_be_new:
+            version = reply.version or await self.version(key)
+            if version is None or not self.inventory.agrees(number, version):
+                return (
+                    "has changed since the store was opened. Open it again when it is complete. If "
+                    "the store's times or ETags vary by themselves, set `fingerprint: content`."
+                )
+        if part is None:
+            is_whole = self._lengths.passes(reply.value.as_numpy_array())
+        elif isinstance(part, RangeByteRequest):
+            is_whole = len(reply.value) == part.end - part.start
+        else:
+            is_whole = len(reply.value) > 0
+        return None if is_whole else "is cut short. Restore or rewrite it."
+
+
+class ConfirmedArray:
+    """The array lies on a `RetryingStore`. Without `trust_marks`, ETags and times may change."""
+
+    def __init__(self, array: Any, trust_marks: bool = True) -> None:
+        self.array = array
+        self.name = name_of(self.array)
+        self._store = _ConfirmingStore(self.array, trust_marks)
+        self.inventory = self._store.inventory
+        self._confirming = on_store(self.array, self._store)
+        self._files = ChunkFiles.of(on_store(self.array, self._store.inner))
+        inner = self._store.inner
+        self._folder = str(inner.root) if isinstance(inner, zarr.storage.LocalStore) else None
+        self._documents = self._stored_documents()
+        self._layout = self._layout_in(self._documents)
+
+    @classmethod
+    def of_input(cls, array: Any, request: Request) -> "ConfirmedArray":
+        """Open an array that is part of the input, and so counts in its fingerprint."""
+        request.digests.append(functools.partial(digest_of_array, array))
+        return cls(array, request.trusts_marks)
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether chunks are plain files, whose bytes are the values."""
+        return self._files is not None and not self._files.codecs
+
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        """A slice along each axis, or along one of them sorted indices."""
+        is_region = all(isinstance(side, slice) for side in selection)
+        values = None
+        if self._files and is_region:
+            values = self._files.read(selection, self._is_unchanged)
+        if values is None:
+            values = self._read_by_zarr(selection, is_region)
+        if self._folder or not self.inventory.has_marks:  # It spares a remote store a request.
+            self.confirm_layout()
+        return values
+
+    def _is_unchanged(self, name: str) -> bool:
+        """Whether a chunk's local file has the version that it had at opening."""
+        grid = self._store.grid
+        version = FileVersion.of_path(f"{self._folder}/{grid.prefix}{name}")
+        return version is not None and self.inventory.agrees(grid.number_of(name), version)
+
+    def _read_by_zarr(self, selection: tuple[Any, ...], is_region: bool) -> Array:
+        try:
+            return self._confirming[selection] if is_region else self._confirming.oindex[selection]
+        except DataError:
+            self.confirm_layout()  # Its message says more than that a chunk has changed.
+            raise
+        except (MemoryError, KMeansDaskError):
+            raise
+        except Exception as error:  # Each codec has its own exceptions.
+            self.confirm_layout()
+            region = tuple(s if isinstance(s, slice) else slice(s[0], s[-1] + 1) for s in selection)
+            raise DataError(
+                f"Cannot read {self._damaged_chunk(region)} of {self.name}: {error}. "
+                "Restore or rewrite it."
+            ) from error
+
+    def _damaged_chunk(self, region: tuple[slice, ...]) -> str:
+        for name, chunk in chunks_within(self.array, region):
+            try:
+                self._confirming[chunk]
+            except Exception:
+                return f"chunk {name}"
+        return "a chunk"
+
+    def confirm_layout(self) -> None:
+        documents = self._stored_documents()
+        # Parsing them for every block would slow the reading of uncompressed chunks by a third.
+        if documents != self._documents and self._layout_in(documents) != self._layout:
+            raise DataError(
+                f"{self.name} has been rewritten with another shape, type or encoding since it "
+                "was opened. Open it again."
+            )
+
+    def _layout_in(self, documents: list[bytes]) -> str:
+        first, *others = map(_parsed, documents)
+        if not first:
+            raise DataError(
+                f"{self.name} has gone since it was opened: it was moved or removed, or this "
+                "process cannot see it. Restore it, or open it where it is now."
+            )
+        attributes = others[0] if others else first.get("attributes") or {}
+        encoding = [attributes.get(name) for name in (*ENCODING, "nodata")]
+        return json.dumps([[first.get(name) for name in _LAYOUT], encoding], sort_keys=True)
+
+    def _stored_documents(self) -> list[bytes]:
+        grid = self._store.grid
+        return [self._document(grid.prefix + name) for name in grid.metadata_names]
+
+    def _document(self, key: str) -> bytes:
+        """Empty if it is absent."""
+        try:
+            if self._folder:  # Zarr's way crosses two threads.
+                with io.FileIO(f"{self._folder}/{key}") as file:
+                    return file.readall()
+            reply = sync(self._store.fetch(key, default_buffer_prototype()))
+        except (FileNotFoundError, NotADirectoryError):
+            return b""
+        return reply.value.to_bytes() if reply else b""
+
+
+def _parsed(document: bytes) -> dict[str, Any]:
+    try:
+        return json.loads(document)
+    except ValueError:
+        return {}
+
+
+def check_chunks(stored: ConfirmedArray, packing: Packing, request: Request) -> None:
+    """An absent chunk leaves no doubt where the fill value is NaN or nodata."""
+    policy, absent = request.absent_chunks, stored.inventory.first_absent
+    if policy == "fill" or not absent:
+        return
+    fill = packing.decode(np.array([stored.array.fill_value or 0], stored.array.dtype))[0]
+    if np.isnan(fill):
+        return
+    names = ", ".join(absent[:MOST_NAMED]) + (" and more" if absent[MOST_NAMED:] else "")
+    message = (
+        f"{stored.name} lacks the chunk{'s' if absent[1:] else ''} {names}. Zarr reads an absent "
+        f"chunk as {fill}, and does not store one that is all {fill}. If data was lost, restore "
+        "it. If those values are meant, set `absent_chunks: fill`."
+    )
+    if policy == "error":
+        raise DataError(message)
+    request.listener.warning(message)
+
+
+V2_DIMS = "_ARRAY_DIMENSIONS"
+
+
+def dims_of(array: Any) -> tuple[str, ...] | None:
+    if not hasattr(array, "metadata"):  # A variable of xarray's.
+        return array.dims
+    dims = getattr(array.metadata, "dimension_names", None) or array.attrs.get(V2_DIMS)
+    return tuple(dims) if dims and all(dims) and len(dims) == array.ndim else None
+
+
+def encoding_of(array: Any) -> dict[str, Any]:
+    found = encoding_in(array.attrs)
+    if V2_DIMS in array.attrs and array.metadata.zarr_format == 2 and array.fill_value is not None:
+        found["_FillValue"] = array.fill_value
+    if isinstance(text := found.get("_FillValue"), str):  # Version 3 holds a float as base64.
+        packed = text.endswith("=")
+        found["_FillValue"] = (
+            struct.unpack("<d", base64.b64decode(text))[0] if packed else float(text)
+        )
+    return found
+
+
+class ZarrCoordinate(Coordinate):
+    def __init__(self, array: Any, request: Request) -> None:
+        self._stored = ConfirmedArray.of_input(array, request)
+        self.dims, self.shape, self.dtype = dims_of(array), array.shape, array.dtype
+        self.unit = smallest_read(array)
+        self.first_absent = self._stored.inventory.first_absent
+        self.attributes = {name: value for name, value in array.attrs.items() if name != V2_DIMS}
+        self.attributes |= encoding_of(array) if array.dtype.kind in "iuf" else {}
+
+    def read(self, region: tuple[slice, ...]) -> Array:
+        return np.asarray(self._stored.read(region))
+
+
+def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:
+    """The group's arrays that place the cells of `array` along `dims`, with their bounds."""
+    names = (*dims, *listed_names(array.attrs, group.attrs))
+    found = {name: group.get(name) for name in names}
+    found = {name: node for name, node in found.items() if hasattr(node, "shape")}
+    found = {n: a for n, a in found.items() if not a.ndim or set(dims_of(a) or "?") <= set(dims)}
+    bounds = [node.attrs.get("bounds") for node in found.values()]
+    return found | {name: group[name] for name in bounds if name and name in group}
+
+
+class ZarrLayer(Layer):
+    def __init__(self, array: Any, request: Request) -> None:
+        self.name = name_of(array)
+        check_numbers(array.dtype, self.name)
+        # The coordinates are opened later, and the caller's listener may not pickle.
+        self._request = Request(fingerprint=request.fingerprint, digests=request.digests)
+        self.array = array
+        self._stored = ConfirmedArray.of_input(array, request)
+        self._columns = request.columns
+        self._packing = Packing(array.dtype, {**array.attrs, **encoding_of(array)}, request.nodata)
+        check_chunks(self._stored, self._packing, request)
+        self.shape = array.shape
+        self.unit = smallest_read(array)
+        self.is_regular = not is_rectilinear(array)
+        self.dtype = self._packing.dtype
+        self.masked = self._packing.masked
+        is_one_column_of_chunks = self.unit[1:] == self.shape[1:]
+        is_plain = self._stored.reads_in_place and self.dtype == array.dtype
+        self.decodes = self.masked or not (is_plain and is_one_column_of_chunks)
+        self.lies_ready = not self.decodes
+        self.is_remote = array.store.is_remote
+        self.dims = dims_of(array)
+        self._group = group_around(array) if self.dims else None
+
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        return np.asarray(self._packing.decode(self._stored.read(selection)))
+
+    def probe(self) -> None:
+        self._stored.confirm_layout()
+
+    def names_along(self, axis: int) -> tuple[str, ...] | None:
+        if self._group is None or not self.dims:
+            return None
+        labels = self._group.get(self.dims[axis])
+        if getattr(labels, "shape", None) != (self.shape[axis],):
+            return None
+        return coordinate_names(ZarrCoordinate(labels, self._request), self._columns)
+
+    def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
+        arrays = {} if self._group is None else coordinates_of(self.array, self._group, dims)
+        found: dict[str, Coordinate]
+        found = {name: ZarrCoordinate(array, self._request) for name, array in arrays.items()}
+        return Coordinates(found, self.array.attrs.get("grid_mapping"))

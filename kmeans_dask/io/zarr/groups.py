@@ -1,0 +1,266 @@
+"""Which of a group's arrays are likeliest to be the points.
+
+Finding the arrays that were meant in a Zarr store.
+
+A Zarr group's members.
+
+Which values of a Zarr store are the features.
+"""
+
+import difflib
+import re
+import warnings
+import zipfile
+from typing import Any, NamedTuple, get_args
+
+import zarr
+
+from kmeans_dask import defaults
+from kmeans_dask.errors import AmbiguousInputError, DataError, KMeansDaskError
+from kmeans_dask.io.atomic import unfinished_members
+from kmeans_dask.io.cf import Coordinate
+from kmeans_dask.io.columns import Column
+from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_http, is_url, zarr_store
+from kmeans_dask.io.formats.anndata import Hierarchy
+from kmeans_dask.io.grids import GridSource, Layer, check_stacking, source_of
+from kmeans_dask.io.listing import ZARR_MARKS
+from kmeans_dask.io.options import Request
+from kmeans_dask.io.zarr.arrays import ZarrCoordinate, ZarrLayer, dims_of, name_of, retrying
+from kmeans_dask.io.zarr.chunks import smallest_read
+
+#: The attributes by which the CF conventions mark classes and bit fields.
+_FLAGS = ("flag_values", "flag_masks", "flag_meanings")
+#: Words in the names of Sentinel's, Landsat's and home-made class masks.
+_MASK_WORDS = {
+    *("mask", "fmask", "scl", "qa", "qa60", "flag", "flags", "label", "labels"),
+    *("class", "classes", "classification", "landcover"),
+}
+
+
+class Suggestion(NamedTuple):
+    settings: dict[str, object]
+    reason: str
+
+
+def likeliest(group: Any, candidates: dict[str, Any]) -> Suggestion:
+    is_anndata = group.attrs.get("encoding-type") == "anndata" or any(
+        name == "X" or name.startswith("obsm/") for name in candidates
+    )
+    if not candidates:
+        return Suggestion({}, "")
+    chosen = _in_anndata(candidates) if is_anndata else _in_raster(candidates)
+    taken = chosen.settings.get("columns") or [chosen.settings.get("array")]
+    assert isinstance(taken, list)
+    others = [f"{name} {array.shape}" for name, array in candidates.items() if name not in taken]
+    listed = f" The other arrays are {', '.join(others)}." if others else ""
+    return chosen._replace(reason=chosen.reason + listed)
+
+
+def _in_anndata(candidates: dict[str, Any]) -> Suggestion:
+    if "X" in candidates:
+        return Suggestion({"array": "X"}, "X is where AnnData keeps its data.")
+    # The others have a row for each variable, or a column for each observation.
+    by_row = {n: a for n, a in candidates.items() if n.startswith(("obsm/", "layers/"))}
+    if not by_row:
+        return Suggestion({}, "")
+    name = max(by_row, key=lambda name: (name == "obsm/X_pca", by_row[name].size))
+    return Suggestion({"array": name}, f"There is no dense X, so {name} stands for it.")
+
+
+def _in_raster(candidates: dict[str, Any]) -> Suggestion:
+    measured = {n: a for n, a in candidates.items() if not _is_mask(n, a)} or candidates
+    masks = [name for name in candidates if name not in measured]
+    note = (
+        f" Left out as a class mask, by name, type or flags: {', '.join(masks)}." if masks else ""
+    )
+    largest = max(measured, key=lambda name: measured[name].size)
+    dims = dims_of(measured[largest])
+    alike = [name for name, array in measured.items() if dims and dims_of(array) == dims]
+    if alike[1:]:
+        return Suggestion({"columns": alike}, f"These variables share the dimensions {dims}.{note}")
+    return Suggestion({"array": largest}, f"{largest} is the largest array.{note}")
+
+
+def _is_mask(name: str, array: Any) -> bool:
+    is_boolean = array.dtype.kind == "b" or array.attrs.get("dtype") == "bool"
+    is_named = not _MASK_WORDS.isdisjoint(re.findall("[a-z0-9]+", name.lower()))
+    return is_boolean or is_named or any(flag in array.attrs for flag in _FLAGS)
+
+
+#: Where our own stores keep their rows.
+POINTS = "points"
+IDS = "ids"
+#: The attribute in which a converted table says which array holds each special column.
+ROLES = "kmeans_dask_columns"
+
+
+def open_node(location: Location) -> Any:
+    fs, path = filesystem(location)
+    zarr.config.set({"array.rectilinear_chunks": True})  # Without it, Zarr refuses to open them.
+    try:
+        is_zipped = path.lower().endswith(".zip") and not is_url(location)
+        inside = _root_in_zip(path) if is_zipped else None
+        # Consolidated metadata goes stale when an array grows.
+        store = retrying(zarr_store(location))
+        node = zarr.open(store, path=inside, mode="r", use_consolidated=False)
+        if (
+            "kmeans_dask" in node.attrs
+            and not is_http(fs)
+            and unfinished_members(absolute(location))
+        ):
+            # While one of our groups is being replaced, only that metadata is of one version.
+            return zarr.open(store, mode="r")
+        return node
+    except KMeansDaskError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        # Asked only now, because a web server need not answer for a folder.
+        if isinstance(error, FileNotFoundError) and not fs.exists(path):
+            raise DataError(f"{absolute(location)} does not exist. Check the path.") from error
+        raise _unreadable(str(location), error) from error
+
+
+def _unreadable(name: str, error: Exception) -> DataError:
+    if "rectilinear" in str(error):
+        return DataError(
+            f"{name} has a rectilinear `chunk_grid`, which zarr {zarr.__version__} cannot read. "
+            "Install zarr 3.2 or later, which needs Python 3.12, or store it in regular chunks."
+        )
+    return DataError(
+        f"Cannot open {name} as a Zarr store: {error}. Other inputs are known by their "
+        f"endings, or by `format`: {', '.join(get_args(defaults.Format))}."
+    )
+
+
+def _root_in_zip(path: str) -> str:
+    """Zipping a store's folder, and not its content, puts it one level down."""
+    with zipfile.ZipFile(path) as archive:
+        entries = [name.rpartition("/") for name in archive.namelist()]
+    return min((folder for folder, _, name in entries if name in ZARR_MARKS), key=len, default="")
+
+
+def arrays_in(group: Any) -> dict[str, Any]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Zarr warns of each stray file.
+            members = dict(group.members(max_depth=None))
+    except (ValueError, TypeError) as error:
+        raise _unreadable(name_of(group), error) from error
+    return {name: members[name] for name in sorted(members) if hasattr(members[name], "shape")}
+
+
+def _listing(group: Any) -> str:
+    shapes = [f"{name} {array.shape}" for name, array in arrays_in(group).items()]
+    return ", ".join(shapes[:30]) + (", …" if shapes[30:] else "") or "no arrays that can be listed"
+
+
+def found_in(group: Any, name: str) -> Any:
+    try:
+        return group.get(group.attrs.get(ROLES, {}).get(name, name).strip("/"))
+    except (ValueError, TypeError) as error:
+        raise _unreadable(f"{name_of(group)}/{name}", error) from error
+
+
+def member(group: Any, name: str) -> Any:
+    """The array of that name, or the one that `ingest` made from a column of that name."""
+    if isinstance(group, zarr.Array):
+        raise DataError(
+            f"{name_of(group)} is a single array, so it has no member {name!r}. "
+            "Give the path of a group, or leave the name out."
+        )
+    if (node := found_in(group, name)) is None:
+        close = difflib.get_close_matches(name, list(arrays_in(group)), 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It holds: {_listing(group)}."
+        raise DataError(f"{name_of(group)} has no array {name!r}. {hint}")
+    if isinstance(node, zarr.Group) and "indptr" in node:
+        raise DataError(
+            f"{name_of(node)} is a sparse matrix, which can only hold the rows. "
+            f"Name another. The store holds: {_listing(group)}."
+        )
+    return node if isinstance(node, zarr.Array) else only_candidate(node)
+
+
+def candidates_among(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Those that could be the points: numbers that are no coordinates."""
+    beside = [
+        str(a.attrs.get(key, "")) for a in arrays.values() for key in ("coordinates", "bounds")
+    ]
+    numeric = {
+        name: array
+        for name, array in arrays.items()
+        if array.dtype.kind in "biuf" and array.ndim and dims_of(array) != (name,)
+        if name not in " ".join(beside).split()
+    }
+    return {name: array for name, array in numeric.items() if array.ndim > 1} or numeric
+
+
+def only_candidate(group: Any) -> Any:
+    """The one array of a group that could be the points."""
+    if "kmeans_dask" in group.attrs and POINTS in group:
+        return group[POINTS]
+    candidates = candidates_among(arrays := arrays_in(group))
+    sparse = [name.rpartition("/")[0] for name in arrays if name.split("/")[-1] == "indptr"]
+    if len(candidates) == 1 and not sparse:
+        return next(iter(candidates.values()))
+    note = f" {sparse[0] or 'It'} is a sparse matrix." if sparse else ""
+    usable = {name: a for name, a in candidates.items() if a.ndim > 1 or not sparse}
+    raise AmbiguousInputError(
+        f"{name_of(group)} holds {_listing(group)}.{note} Name the points with `array`, or one "
+        "array per feature with `columns`.",
+        *likeliest(group, usable),
+    )
+
+
+class ZarrHierarchy(Hierarchy):
+    def __init__(self, node: Any, request: Request) -> None:
+        self._node = node
+        super().__init__(name_of(node), request)
+        roles = node.attrs.get(ROLES, {})
+        self.own_ids = next((name for name in roles if roles[name] == IDS), self.own_ids)
+
+    def attributes(self, path: str) -> dict[str, Any] | None:
+        if path and isinstance(self._node, zarr.Array):
+            return None
+        node = found_in(self._node, path) if path else self._node
+        return None if node is None else dict(node.attrs)
+
+    def layer(self, path: str, request: Request) -> Layer:
+        return ZarrLayer(member(self._node, path), request)
+
+    def array(self, path: str) -> Coordinate:
+        array, request = member(self._node, path), self.request
+        found = ZarrCoordinate(array, request)
+        # Zarr does not store a lone id of 0, such as the first day of a series, and anndata does
+        # not store a run of the first category.
+        is_usual = max(smallest_read(array), default=1) == 1 or self.is_anndata
+        if (absent := found.first_absent) and request.absent_chunks != "fill" and not is_usual:
+            message = (
+                f"{name_of(array)} lacks the chunk {absent[0]}, so all of its rows would get the "
+                f"value {array.fill_value!r}. If data was lost, restore it. If that value is "
+                "meant, set `absent_chunks: fill`."
+            )
+            if request.absent_chunks == "error":
+                raise DataError(message)
+            request.listener.warning(message)
+        return found
+
+    def column(self, name: str) -> Column:
+        column = super().column(name)
+        if self._node.attrs.get(ROLES, {}).get(name) == IDS:
+            column.former_type = member(self._node, name).attrs.get("type")
+        return column
+
+
+def source_in(node: Any, request: Request) -> GridSource:
+    columns = request.columns
+    if isinstance(node, zarr.Group):
+        if columns and "kmeans_dask" not in node.attrs and any(name in node for name in columns):
+            layers = [ZarrLayer(member(node, name), request) for name in columns]
+            check_stacking(request, name_of(node), layers[0].dims or ())
+            return GridSource(name_of(node), layers, None, columns)
+        try:
+            node = only_candidate(node)
+        except DataError:
+            if columns:
+                member(node, columns[0])  # It names what is absent.
+            raise
+    return source_of(ZarrLayer(node, request), request)

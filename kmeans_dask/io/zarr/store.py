@@ -1,0 +1,211 @@
+"""A Zarr store whose calls have a time limit, and are tried again."""
+
+import asyncio
+import copy
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, NamedTuple, Self, TypeVar
+
+from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
+
+from kmeans_dask.errors import SettingError
+from kmeans_dask.io.filesystems import TREE_WAITS, FileVersion, is_http, retried, transfer_seconds
+
+T = TypeVar("T")
+
+#: Zarr takes a 404 for a fill value or for no attributes, and proxies give stray ones.
+_ASKS_BEFORE_ABSENT = 2
+
+
+class Reply(NamedTuple):
+    value: Any  #: A Zarr buffer.
+    version: FileVersion | None = None  #: If the reply itself gives it.
+
+
+class RetryingStore(Store):
+    """It wraps another store. `name` is the path or URL of its root, without credentials.
+
+    Zarr's own `WrapperStore` would let calls that later versions add go around it.
+    """
+
+    def __init__(self, inner: Any, name: str, timeout: float) -> None:
+        super().__init__(read_only=inner.read_only)
+        self.name = name
+        self.timeout = timeout
+        self.value_bytes = 0  #: How large a value may be, which gives its read more time.
+        self.is_http = isinstance(inner, FsspecStore) and is_http(inner.fs)
+        self.is_remote = not isinstance(inner, LocalStore | MemoryStore | ZipStore)
+        self._inner = inner
+        self._process = os.getpid()
+
+    @property
+    def inner(self) -> Any:
+        """A forked child would share its parent's sockets, or its place in a zip file."""
+        if self._process != os.getpid():
+            store = self._inner
+            is_remote = isinstance(store, FsspecStore)
+            if is_remote or (isinstance(store, ZipStore) and store.read_only):
+                self._inner = copy.deepcopy(store)
+            self._process = os.getpid()
+        return self._inner
+
+    def __getstate__(self) -> dict[str, Any]:
+        if isinstance(self._inner, ZipStore) and not self._inner.read_only:
+            # Unpickling it would empty the file.
+            raise SettingError(f"{self.name} is open for writing. Close it, and pass its path.")
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _process=os.getpid())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RetryingStore) and self._inner == other._inner
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def with_read_only(self, read_only: bool = False) -> Self:
+        return type(self)(self.inner.with_read_only(read_only), self.name, self.timeout)
+
+    @property
+    def supports_writes(self) -> bool:
+        return self._inner.supports_writes
+
+    @property
+    def supports_deletes(self) -> bool:
+        return self._inner.supports_deletes
+
+    @property
+    def supports_listing(self) -> bool:
+        return self._inner.supports_listing
+
+    async def retried(self, call: Callable[[], Awaitable[T]], key: str, extra: float = 0) -> T:
+        return await retried(call, f"{self.name}/{key}".rstrip("/"), self.timeout, extra)
+
+    async def fetch(self, key: str, prototype: Any, byte_range: Any = None) -> Reply | None:
+        extra = transfer_seconds(self.value_bytes)
+        if self.is_http:
+            found = await self._ask("GET", key, byte_range, extra)
+            return found and Reply(prototype.buffer.from_bytes(found.value), found.version)
+        value = await self.retried(lambda: self.inner.get(key, prototype, byte_range), key, extra)
+        return None if value is None else Reply(value)
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        reply = await self.fetch(key, prototype, byte_range)
+        return reply and reply.value
+
+    async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> Any:
+        return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
+
+    async def version(self, key: str) -> FileVersion | None:
+        """None if there is no such key."""
+        if self.is_http:
+            found = await self._ask("HEAD", key)
+            return found and found.version
+        if isinstance(store := self.inner, LocalStore):
+            return FileVersion.of_path(f"{store.root}/{key}")
+        if not isinstance(store, FsspecStore):
+            if not await self.retried(lambda: store.exists(key), key):
+                return None
+            is_zipped = isinstance(store, ZipStore)
+            return FileVersion.of_path(str(store.path)) if is_zipped else FileVersion()
+        try:
+            details = await self.retried(lambda: store.fs._info(self.path_of(key)), key)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return FileVersion.of(details) if details["type"] != "directory" else None
+
+    def path_of(self, key: str) -> str:
+        """In the file system of an `FsspecStore`."""
+        return f"{self.inner.path.rstrip('/')}/{key}" if self.inner.path else key
+
+    async def exists(self, key: str) -> bool:
+        return await self.version(key) is not None
+
+    async def set(self, key: str, value: Any) -> None:
+        await self.retried(lambda: self.inner.set(key, value), key, transfer_seconds(len(value)))
+
+    async def delete(self, key: str) -> None:
+        await self.retried(lambda: self.inner.delete(key), key)
+
+    def list(self) -> AsyncIterator[str]:
+        return self.list_prefix("")
+
+    def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        return self._listed(self.inner.list_prefix, prefix, TREE_WAITS * self.timeout)
+
+    def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        return self._listed(self.inner.list_dir, prefix, 0)
+
+    async def _listed(self, listing: Any, prefix: str, extra: float) -> AsyncIterator[str]:
+        async def whole() -> Iterable[str]:
+            try:
+                return [key async for key in listing(prefix)]
+            except Exception as error:
+                if self.is_http and getattr(error, "status", None) == 403:  # It lists no folders.
+                    return []
+                raise
+
+        for key in await self.retried(whole, prefix, extra):
+            yield key
+
+    async def _ask(self, method: str, key: str, part: Any = None, extra: float = 0) -> Reply | None:
+        for _ in range(_ASKS_BEFORE_ABSENT):
+            if reply := await self.retried(lambda: self._request(method, key, part), key, extra):
+                return reply
+        return None
+
+    async def _request(self, method: str, key: str, part: Any) -> Reply | None:
+        """fsspec drops a reply's ETag, and takes a whole file for the range that it asked for."""
+        fs = self.inner.fs
+        # A server that compresses a reply gives it another size and ETag.
+        headers = {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+        if part is not None:
+            headers["Range"] = _range_header(part)
+        options = fs.kwargs | {"headers": headers}
+        session, url = await fs.set_session(), fs.encode_url(self.path_of(key))
+        async with session.request(method, url, **options) as response:
+            if response.status == 404:
+                return None
+            if method == "HEAD" and response.status in (403, 405, 501):  # It allows only GET.
+                return await self._request("GET", key, None)
+            if not response.ok and response.status != 416:  # A range past the end is empty.
+                raise _StatusError(response.status, f"{self.name}/{key}")
+            body = await response.read() if response.ok else b""
+        if response.status != 200:
+            size = response.headers.get("Content-Range", "").rpartition("/")[2]
+        elif method == "HEAD":
+            is_packed = response.headers.get("Content-Encoding", "identity") != "identity"
+            size = "" if is_packed else response.headers.get("Content-Length", "")
+        else:
+            size, body = str(len(body)), body[_range_slice(part)]
+        details = {name: response.headers.get(name) for name in ("ETag", "Last-Modified")}
+        return Reply(
+            body, FileVersion.of(details | {"size": int(size) if size.isdigit() else None})
+        )
+
+
+class _StatusError(OSError):
+    def __init__(self, status: int, name: str) -> None:
+        super().__init__(f"{name} answers with HTTP status {status}")
+        self.status = status
+        self._url = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _StatusError, (self.status, self._url)
+
+
+def _range_slice(part: Any) -> slice:
+    if part is None:
+        return slice(None)
+    if isinstance(part, RangeByteRequest):
+        return slice(part.start, part.end)
+    return slice(part.offset if isinstance(part, OffsetByteRequest) else -part.suffix, None)
+
+
+def _range_header(part: Any) -> str:
+    wanted = _range_slice(part)
+    if wanted.start < 0:
+        return f"bytes={wanted.start}"
+    return f"bytes={wanted.start}-{'' if wanted.stop is None else wanted.stop - 1}"

@@ -1,0 +1,214 @@
+"""Zarr groups that we write. Each carries its kind and format version, and checksums.
+
+Copying an input's coordinates beside its labels, so that xarray places them alike.
+
+Nested dicts, lists, numbers, text and arrays, as one Zarr group.
+"""
+
+import base64
+import contextlib
+import json
+import struct
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
+
+from kmeans_dask.errors import FormatError, SettingError, StoreUnavailableError
+from kmeans_dask.io.atomic import lacks_chunks, new_output, unfinished_members
+from kmeans_dask.io.cf import Coordinate, Coordinates
+from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_url, zarr_store
+from kmeans_dask.io.listing import names_in
+from kmeans_dask.io.source import regions, regular_blocks
+from kmeans_dask.io.versions import FORMAT_VERSION, check_version
+from kmeans_dask.io.zarr.arrays import ConfirmedArray, retrying
+
+_MARK = "kmeans_dask"
+#: In the mark: Zarr's name for the encoding of the chunks' keys, if it is not "default".
+_KEYS = "chunk_keys"
+#: An attribute of a group of labels: the names of its further results, with spaces between them.
+RESULTS = "kmeans_dask_results"
+
+
+def create_array(
+    group: Any,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: Any,
+    chunks: tuple[int, ...],
+    **options: Any,
+) -> Any:
+    """An array that stores every chunk, so that an absent one is always damage."""
+    codecs: list[Any] = [BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()]
+    keys = json.loads(group.attrs.get(_MARK, "{}")).get(_KEYS, "default")
+    return group.create_array(
+        name,
+        shape=shape,
+        dtype=dtype,
+        chunks=tuple(max(1, side) for side in chunks),
+        chunk_key_encoding={"name": keys, "separator": "/"},
+        compressors=codecs,
+        config={"write_empty_chunks": True},
+        **options,
+    )
+
+
+def _mark_of(fs: Any, path: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.loads(fs.cat_file(f"{path}/zarr.json"))["attributes"][_MARK]))
+    except StoreUnavailableError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def _earlier_mark(location: str, kind: str) -> dict[str, Any]:
+    """The mark of the group that would be replaced, if any. Raises if anything else is there."""
+    fs, path = filesystem(location)
+    if not fs.exists(path):
+        return {}
+    mark = _mark_of(fs, path)
+    ours = unfinished_members(location) | ({"zarr.json", *mark["members"]} if mark else set())
+    if mark.get("kind", kind) != kind or not fs.isdir(path) or names_in(fs, path) - ours:
+        raise SettingError(
+            f"{location} exists, and holds something other than {kind} written by "
+            "kmeans-dask. Choose another path, or remove it yourself."
+        )
+    return mark
+
+
+def _consolidate(location: str) -> None:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        zarr.consolidate_metadata(zarr_store(location, read_only=False), zarr_format=3)
+
+
+@contextlib.contextmanager
+def new_group(location: Location, kind: str, consolidate: bool = False) -> Iterator[Any]:
+    """Yield a group to fill. It replaces only an earlier group of its kind, and appears whole.
+
+    An object store cannot rename a folder. There, the new chunks get the key encoding that the
+    earlier group does not use, so that both sets can lie side by side. The metadata of both groups
+    is consolidated, so that replacing the one file zarr.json takes readers from one to the other.
+    """
+    location = absolute(location)
+    earlier, is_remote = _earlier_mark(location, kind), is_url(location)
+    mark: dict[str, Any] = {"kind": kind, "format": FORMAT_VERSION}
+    if is_remote and earlier and _KEYS not in earlier:
+        mark[_KEYS] = "v2"
+    with new_output(location) as draft:
+        # The mark is text, because xarray cannot write nested attributes to netCDF.
+        store = zarr_store(draft, read_only=False)
+        group = zarr.create_group(store, zarr_format=3, attributes={_MARK: json.dumps(mark)})
+        yield group
+        mark["members"] = sorted(names_in(*filesystem(draft)) - {"zarr.json"})
+        group.update_attributes({_MARK: json.dumps(mark)})
+        if lacks_chunks(draft):
+            raise OSError(
+                f"Some chunks of {location} were not stored. Check that every worker sees the "
+                "same folder, and that no other process is writing the same result."
+            )
+        if consolidate or is_remote:
+            _consolidate(draft)
+        if _earlier_mark(location, kind) != earlier and is_remote:
+            raise OSError(f"Another process has written {location} in the meantime. Try again.")
+        if is_remote and earlier and not open_group(location, kind).metadata.consolidated_metadata:
+            _consolidate(location)  # Earlier releases did not, for models and tables.
+
+
+def open_group(location: Location, kind: str) -> Any:
+    fs, path = filesystem(location)
+    mark = _mark_of(fs, path)
+    if not mark and not fs.exists(path):
+        raise FormatError(f"{absolute(location)} does not exist. Check the path.")
+    if mark.get("kind") != kind:
+        raise FormatError(f"{location} is not {kind} saved by kmeans-dask, or it is damaged.")
+    check_version(mark.get("format"), str(location))
+    store = retrying(zarr_store(location))
+    return zarr.open_group(store, mode="r", zarr_format=3)
+
+
+#: Values in a chunk of a copy: 2 MB of float64.
+_CHUNK_VALUES = 2**18
+
+
+def copy_coordinates(
+    found: Coordinates, dims: tuple[str, ...], group: Any, taken: set[str]
+) -> dict[str, str]:
+    """Returns the attributes that tie an array to them. Names that are `taken` are left out."""
+    arrays = {n: array for n, array in found.arrays.items() if n not in taken and all(array.shape)}
+    for name, array in arrays.items():
+        if name not in group:
+            _copy(array, group, name)
+    on_grid = [name for name, array in arrays.items() if set(array.dims or ()) <= set(dims)]
+    attributes = {
+        "coordinates": " ".join(name for name in on_grid if name not in dims),
+        "grid_mapping": found.grid_mapping,
+    }
+    return {name: value for name, value in attributes.items() if value}
+
+
+def _copy(array: Coordinate, group: Any, name: str) -> None:
+    attributes = dict(array.attributes)
+    if array.dtype.kind in "iuf" and (fill := attributes.get("_FillValue")) is not None:
+        as_text = base64.b64encode(struct.pack("<d", fill)).decode()
+        attributes["_FillValue"] = as_text if array.dtype.kind == "f" else int(fill)
+    text = array.dtype.kind in "OSTU"
+    sizes = regular_blocks(array.shape, array.unit, _CHUNK_VALUES)
+    with warnings.catch_warnings(action="ignore"):  # Zarr warns of types outside its standard.
+        copy = create_array(
+            group,
+            name,
+            array.shape,
+            str if text else array.dtype.newbyteorder("="),
+            tuple(side[0] for side in sizes),
+            dimension_names=array.dims or None,
+            attributes=attributes,
+        )
+        for region in regions(sizes):
+            values = array.read(region)
+            copy[region] = values.astype(str) if values.dtype.kind == "S" else values
+
+
+def save_tree(location: Location, kind: str, tree: dict[str, Any]) -> None:
+    """Arrays become members of the group, and the rest its attribute `content`."""
+    with new_group(location, kind) as group:
+
+        def store(value: Any, name: str) -> Any:
+            if isinstance(value, np.ndarray):
+                create_array(group, name, value.shape, value.dtype, value.shape)[...] = value
+                return {"$array": name}
+            if isinstance(value, dict):
+                return {key: store(v, f"{name}.{key}".lstrip(".")) for key, v in value.items()}
+            if isinstance(value, list | tuple):
+                return [store(item, f"{name}.{i}") for i, item in enumerate(value)]
+            value = value.item() if isinstance(value, np.generic) else value
+            unwritable = isinstance(value, float) and not np.isfinite(value)
+            return {"$float": repr(value)} if unwritable else value
+
+        group.update_attributes({"content": store(tree, "")})
+
+
+def load_tree(location: Location, kind: str) -> dict[str, Any]:
+    group = open_group(location, kind)
+
+    def fetch(value: Any) -> Any:
+        if isinstance(value, list):
+            return [fetch(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "$array" in value:
+            stored = ConfirmedArray(group[value["$array"]], trust_marks=False)
+            if stored.inventory.first_absent:
+                raise ValueError(f"the array {value['$array']} has lost its data")
+            return np.asarray(stored.read(tuple(slice(0, side) for side in stored.array.shape)))
+        if "$float" in value:
+            return float(value["$float"])
+        return {key: fetch(item) for key, item in value.items()}
+
+    try:
+        return fetch(group.attrs["content"])
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise FormatError(f"{location} is damaged ({error}). Restore it from a copy.") from error

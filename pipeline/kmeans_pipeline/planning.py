@@ -1,0 +1,73 @@
+"""What `--dry-run` reports."""
+
+import math
+from typing import Any
+
+from dask.utils import format_bytes
+
+import kmeans_dask
+from kmeans_dask import Listener
+from kmeans_pipeline.compute import limited, processes_of
+from kmeans_pipeline.config.loader import idle_keys
+from kmeans_pipeline.config.schema import Job
+from kmeans_pipeline.runs.history import Fingerprint, History
+from kmeans_pipeline.stages.fit import estimator_for, labelling_model
+from kmeans_pipeline.stages.load import input_digest, list_input, open_input
+
+
+def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
+    history, compute = History.of(job), job.compute
+    with limited(compute):
+        manifest = list_input(job)
+        for message in idle_keys(job, manifest):
+            listener.warning(message)
+        fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
+        reason, home = history.reason_to_run(fingerprint, force), history.folder.location
+        points = open_input(job, listener, manifest, convert_in=home, keep_copy=False)
+        if job.output.exported_name and job.output.export not in ("csv", "parquet"):
+            kmeans_dask.check_export(points, job.output.exported_name)  # A table's would read ids.
+        model = labelling_model(job, job.model.path) if job.model.path else estimator_for(job)
+        processes, threads, limit = processes_of(compute)
+        if compute.scheduler not in ("threads", "local"):
+            listener.notice(
+                f"The projection is for {processes} one-thread worker(s), as compute.workers says, "
+                "with this machine's disk. The cluster is not asked."
+            )
+        projected = kmeans_dask.project_memory(
+            model, points, threads=threads, limit=limit, processes=processes
+        )
+    return {
+        "status": "planned",
+        "action": "run" if reason else "skip",
+        "reason": reason or "nothing has changed since the latest success",
+        "n_rows": points.n_rows,
+        "n_features": points.n_features,
+        "shape": points.shape,
+        "dtype": str(points.source.dtype),
+        "blocks": math.prod(map(len, points.dataset.read_sizes())),
+        "chunk_rows": points.chunk_rows,
+        "data_bytes": points.nbytes,
+        "least_memory": projected.least,
+        "most_memory": projected.most,
+        "cached_bytes": projected.cached,
+        "spilled_bytes": projected.spilled,
+        "least_reads": round(projected.least_reads, 2),
+        "most_reads": round(projected.most_reads, 2),
+    }
+
+
+def describe_plan(facts: dict[str, Any]) -> str:
+    """As YAML comments, so that the whole output is still a job."""
+    grid = f" on a grid of shape {facts['shape']}" if len(facts["shape"]) > 1 else ""
+    least, most = format_bytes(facts["least_memory"]), format_bytes(facts["most_memory"])
+    cached, spilled = format_bytes(facts["cached_bytes"]), format_bytes(facts["spilled_bytes"])
+    reads = f"{facts['least_reads']:g} to {facts['most_reads']:g}, as the iterations need"
+    return (
+        f"# Data: {facts['n_rows']:,} rows{grid} × {facts['n_features']:,} features of "
+        f"{facts['dtype']}, {format_bytes(facts['data_bytes'])} decoded.\n"
+        f"# Chunks: up to {facts['chunk_rows']:,} rows each. Blocks to read: {facts['blocks']:,}.\n"
+        f"# Projected memory per process: {least}, and up to {most} with caches.\n"
+        f"# Projected reads of the input: {'1' if facts['most_reads'] == 1 else reads}. "
+        f"Cached: {cached}. Spilled: {spilled}.\n"
+        f"# The job would {'run' if facts['action'] == 'run' else 'be skipped'}: {facts['reason']}."
+    )

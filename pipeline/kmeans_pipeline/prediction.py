@@ -1,0 +1,106 @@
+"""Labelling new data with a model that was saved earlier."""
+
+import contextlib
+import itertools
+import shlex
+from typing import Any
+
+import kmeans_dask
+from kmeans_dask import Listener, Points, defaults
+from kmeans_dask.errors import AbsentColumnError, DataError, EmptyInputError
+from kmeans_dask.io.atomic import remove_folder, scratch_name
+from kmeans_dask.io.filesystems import absolute
+from kmeans_pipeline.compute import computing, limited
+from kmeans_pipeline.config.loader import job_from
+from kmeans_pipeline.config.schema import Compute, Job
+from kmeans_pipeline.errors import JobError
+from kmeans_pipeline.runs.files import Folder
+from kmeans_pipeline.runs.history import find_run
+from kmeans_pipeline.stages.checks import warn_of_drift
+from kmeans_pipeline.stages.fit import saved_clusterer
+from kmeans_pipeline.stages.load import is_table, open_input
+
+#: Flags that set keys of `output`.
+_EXPORT_FLAGS = ("partition_by_cluster", "escape_formulas")
+
+
+def label_with(
+    model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
+) -> int:
+    with limited(Compute()):  # The command has no flags for limits.
+        try:
+            return _label(model_path, data, out, scheduler, flags, listener)
+        except DataError as error:
+            if not (hint := _dialect_of_the_run(model_path, flags)):
+                raise
+            raise DataError(f"{error} The run read its own table with {hint}") from error
+
+
+def _dialect_of_the_run(model_path: str, flags: dict[str, Any]) -> str:
+    """As flags. They are not taken over, since another file's 1.500 could be misread by them."""
+    run = find_run(model_path)
+    dialect = run.manifest.get("dialect", {}) if run else {}
+    options = {key: value for key, value in dialect.items() if key not in flags}
+    words = ([f"--{key.replace('_', '-')}", str(value)] for key, value in options.items())
+    return shlex.join(itertools.chain(*words))
+
+
+def _label(
+    model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
+) -> int:
+    model_path, out = absolute(model_path), absolute(out)
+    model = saved_clusterer(model_path)
+    nodata = (run := find_run(model_path)) and run.manifest.get("nodata")
+    settings = {"path": absolute(data), "missing": model.missing, "nodata": nodata} | flags
+    output: dict[str, Any]
+    output = {key: settings.pop(key) for key in ("carry", *_EXPORT_FLAGS) if key in flags}
+    output["export"] = defaults.export_for(out) or "none"
+    sections = {"input": settings, "model": {"path": model_path}, "output": output}
+    job = job_from(sections | {"compute": {"scheduler": scheduler}})
+    model.set_params(missing=job.input.missing)
+    for source in (job.input.path, model_path):
+        if f"{out}/".startswith(f"{source}/"):
+            raise JobError(f"Writing {out} would change {source}. Write the labels elsewhere.")
+    # Beside the output, which workers can reach.
+    scratch = Folder(out.rpartition("/")[0]) / scratch_name()
+    try:
+        with computing(job.compute, listener):
+            if job.output.export == "none":
+                points = open_input(job, listener, convert_in=scratch.location)
+                _write_labels(model, points, out, distances=False)
+            else:
+                points, labels = _open_with_ids(job, scratch, listener), scratch.of("labels.zarr")
+                kmeans_dask.check_export(points, out)
+                _write_labels(model, points, labels, distances=True)
+                layout = job.output.model_dump(include=set(_EXPORT_FLAGS))
+                kmeans_dask.export_labels(labels, out, data=points, **layout)
+    finally:
+        remove_folder(scratch.location)
+    return points.n_rows
+
+
+def _write_labels(model: Any, points: Points, path: str, distances: bool) -> None:
+    """The same read shows whether the rows are like those of the fit."""
+    with points:
+        kmeans_dask.expect_input_drift(points, model)
+        kmeans_dask.write_labels(model, points, path, distances=distances)
+        with contextlib.suppress(EmptyInputError):  # Every row has the label -1.
+            drift = kmeans_dask.measure_input_drift(model, points)
+            warn_of_drift(drift, points.n_rows, points.listener)
+
+
+def _open_with_ids(job: Job, scratch: Folder, listener: Listener) -> Points:
+    """A table keeps the id column of the run that made the model, if it has that column."""
+    run = find_run(str(job.model.path))
+    name = run and run.manifest.get("id_column")
+    if name and is_table(job) and not job.input.id_column:
+        settings = job.input.model_copy(update={"id_column": name})
+        try:
+            with_ids = job.model_copy(update={"input": settings})
+            return open_input(with_ids, listener, convert_in=scratch.location)
+        except AbsentColumnError as error:
+            if error.name != name:
+                raise
+    if not job.input.id_column and job.output.export in ("csv", "parquet"):
+        listener.notice("Unless the data carries ids, they count rows from 0. See --id-column.")
+    return open_input(job, listener, convert_in=scratch.location)

@@ -1,0 +1,325 @@
+"""One run of a job, from its input to a published folder.
+
+One start of a job: it takes the lock, skips or makes a run, and tidies up.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import kmeans_dask
+from kmeans_dask import Points
+from kmeans_dask.errors import DataError, FormatError
+from kmeans_dask.io.copies import remove_other_copies
+from kmeans_dask.io.manifest import Manifest
+from kmeans_pipeline.compute import computing, limited
+from kmeans_pipeline.config.loader import idle_keys
+from kmeans_pipeline.config.schema import Job
+from kmeans_pipeline.errors import ChecksFailedError, InputChangedError, LockedError, describe
+from kmeans_pipeline.events import RunListener
+from kmeans_pipeline.report import page as cluster_table
+from kmeans_pipeline.report.page import restate_outcome, write_report
+from kmeans_pipeline.runs.files import Checkpoints
+from kmeans_pipeline.runs.history import (
+    FAILED_CHECKS,
+    Fingerprint,
+    History,
+    now,
+    short_digest,
+    write_job,
+)
+from kmeans_pipeline.runs.journal import Journal, Result, describe_reads, reads_of
+from kmeans_pipeline.runs.lock import locked
+from kmeans_pipeline.runs.monitoring import monitored
+from kmeans_pipeline.stages.checks import (
+    Comparison,
+    checks_of,
+    compare_with_fit,
+    compare_without_previous,
+    continue_previous,
+    failures,
+    metrics_of,
+    warn_of_drift,
+)
+from kmeans_pipeline.stages.fit import (
+    choose,
+    estimator_for,
+    fit,
+    labelling_model,
+    previous_model,
+    warm_start,
+    was_cut_short,
+)
+from kmeans_pipeline.stages.load import input_digest, list_input, open_input, open_new_files
+
+#: In the job's folder: what `output.incremental` keeps of each file.
+_LABELLED = "labelled"
+
+
+class _Clustering(NamedTuple):
+    model: Any
+    choice: dict[str, Any] | None = None  #: If k was chosen.
+    comparison: Comparison | None = None  #: With the run before, if the model was fitted here.
+
+
+class Attempt:
+    """Fills one run folder. However it ends, the manifest and the report say how."""
+
+    def __init__(
+        self,
+        job: Job,
+        manifest: Manifest,
+        history: History,
+        fingerprint: Fingerprint,
+        result: Result,
+        listener: RunListener,
+    ) -> None:
+        if manifest.snapshot:  # So that the run's job.yaml reads the same rows again.
+            pinned = job.input.model_copy(update={"version": manifest.snapshot.version})
+            job = job.model_copy(update={"input": pinned})
+        self.job = job
+        self.manifest = manifest
+        self.history = history
+        self.fingerprint = fingerprint
+        self.result = result
+        self.reads: dict[str, Any] = {}
+        self.published = history.latest()
+        self.labelled: Any = None  #: The points of an incremental run.
+        # A warm start depends on the run before it.
+        after = self.published and job.model.init == "previous" and self.published.folder.name
+        key = short_digest([str(fingerprint), after or None])
+        self.checkpoints = Checkpoints(history.folder, key)
+        self.run = history.begin(job, fingerprint)
+        self.folder, self.journal = self.run.folder, Journal(self.run.folder, listener)
+        result.run_dir = self.folder.location
+
+    def complete(self, reason: str | None, confirm_lock: Callable[[], None]) -> None:
+        """It publishes the run, or raises."""
+        with self.journal:
+            try:
+                self.journal.notice(f"Running, because {reason}.")
+                write_job(self.run, self.job, has_previous=False)
+                self._record_input()
+                self._work_on_steady_input()
+                failed = "; ".join(failures(self.result.metrics["checks"]))
+                self._conclude(failed, confirm_lock)
+            except BaseException as error:
+                self._record_failure(error)
+                raise
+        if failed:
+            raise ChecksFailedError(
+                f"A check failed: {failed}. The run is kept in {self.folder.location}, and is not "
+                "published. To accept it, use `kmeans-dask promote`."
+            )
+        if self.labelled:
+            self.labelled.forget_others()
+
+    def _record_input(self) -> None:
+        manifest, version = self.manifest, self.job.input.version
+        n_files = len(manifest.files) or None
+        self.run.record(input={"format": manifest.format, "n_files": n_files, "version": version})
+        if manifest.snapshot:
+            self.journal.notice(f"Reading version {version} of the {manifest.format} table.")
+
+    def _conclude(self, failed: str, confirm_lock: Callable[[], None]) -> None:
+        facts = self.result.facts() | self._ending() | {"reads": self.reads}
+        if failed:
+            self.run.finish(
+                status="failed", exit_code=4, error=f"{FAILED_CHECKS}{failed}.", **facts
+            )
+        else:
+            confirm_lock()
+            self.run.finish(status="succeeded", exit_code=0, **facts)
+        restate_outcome(self.run)
+        if not failed:
+            self.journal.flush()
+            self.history.publish(self.run)
+
+    def _ending(self) -> dict[str, Any]:
+        journal = self.journal
+        return {"finished": now(), "timings": journal.timings, "warnings": journal.warnings}
+
+    def _work_on_steady_input(self) -> None:
+        changed = InputChangedError(
+            f"{self.job.input.path} changed during the run, so the run is not published. "
+            "Try again when it is complete."
+        )
+        try:
+            self._work()
+        except DataError as error:  # A store that is being rewritten can look damaged.
+            if self._has_changed():
+                raise changed from error
+            raise
+        if self._has_changed():
+            raise changed
+
+    def _has_changed(self) -> bool:
+        try:
+            digest = input_digest(self.job, self.manifest.current(), self.journal)
+            return digest != self.fingerprint.input
+        except DataError:
+            return True
+
+    def _work(self) -> None:
+        job, folder, journal = self.job, self.folder, self.journal
+        for message in idle_keys(job, self.manifest):
+            journal.warning(message)
+        labels, exported = folder.of("labels.zarr"), job.output.exported_name
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(computing(job.compute, journal))
+            with journal.stage("load"):
+                saved = labelling_model(job, job.model.path) if job.model.path else None
+                points = self._loaded(saved)
+            caching = stack.enter_context(contextlib.ExitStack())
+            caching.enter_context(points).check_workers(folder.location)
+            with journal.stage("fit"):
+                clustering = self._saved_model(saved, points) if saved else self._fitted(points)
+            model = clustering.model
+            with journal.stage("label"):
+                found = self._assessed(model, points, labels)
+            with journal.stage("evaluate"):
+                self._evaluate(clustering, points, found)
+            if job.output.report:
+                scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
+            self.reads = reads_of(points)
+            caching.close()  # The export needs the memory, and not the rows.
+            journal.notice(describe_reads(self.reads))
+            if exported:
+                with journal.stage("export"):
+                    layout = job.output.model_dump(
+                        include={"partition_by_cluster", "escape_formulas"}
+                    )
+                    kmeans_dask.export_labels(labels, folder.of(exported), data=points, **layout)
+            if job.exports_sample:
+                with journal.stage("sample"):
+                    kmeans_dask.export_sample(labels, folder.of("sample.parquet"), points)
+        if job.output.report:
+            with journal.stage("report"):
+                maps = kmeans_dask.label_maps(labels) if len(points.shape) > 1 else None
+                is_cut_short = not saved and was_cut_short(model)
+                write_report(
+                    self.run, journal, job, self.result.metrics, model, scene, maps, is_cut_short
+                )
+
+    def _loaded(self, saved: Any) -> Points:
+        job, journal, home = self.job, self.journal, self.history.folder
+        if job.output.incremental:
+            cache = home.of(_LABELLED)
+            points = self.labelled = open_new_files(job, self.manifest, saved, cache, journal)
+        else:
+            points = open_input(job, journal, self.manifest, convert_in=home.location)
+        remove_other_copies(home.location, keep=points.source.copy)
+        journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
+        if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
+            journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
+        if job.output.exported_name or job.input.id_column:
+            kmeans_dask.check_export(points, job.output.exported_name)
+        if job.output.export in ("csv", "parquet") and not points.dataset.ids:
+            journal.notice("The export's ids count rows from 0. For others, set input.id_column.")
+        return points
+
+    def _saved_model(self, saved: Any, points: Points) -> _Clustering:
+        saved.save(self.folder.of("model.zarr"))
+        saved.set_params(missing=self.job.input.missing)
+        kmeans_dask.expect_assessment(points, saved, random_state=self.job.seed)
+        kmeans_dask.expect_input_drift(points, saved, with_inertia=False)
+        return _Clustering(saved)
+
+    def _fitted(self, points: Points) -> _Clustering:
+        job, journal = self.job, self.journal
+        model, previous = estimator_for(job), previous_model(job, self.history, points, journal)
+        if previous:
+            previous.save(self.folder.of("previous.zarr"))
+            write_job(self.run, job, has_previous=True)
+        choice = choose(job, model, points, journal)
+        if job.model.init == "previous":
+            warm_start(model, previous, points, journal)
+        kmeans_dask.expect_assessment(points, model, random_state=job.seed)
+        self.result.resumed_from = fit(model, points, self.checkpoints, journal)
+        if previous:
+            comparison = continue_previous(job, model, previous, points)
+        else:
+            comparison = compare_without_previous(job, self.history, model, points)
+        model.save(self.folder.of("model.zarr"))
+        return _Clustering(model, choice, comparison)
+
+    def _assessed(self, model: Any, points: Points, labels: str) -> dict[str, Any]:
+        job, duplicates, sample = self.job, self.job.curate.duplicates, self.job.curate.sample
+        return kmeans_dask.assess(
+            model,
+            points,
+            labels,
+            distances=bool(job.output.exported_name) or job.exports_sample,
+            n_nearest=job.output.n_nearest,
+            duplicates_within=duplicates.threshold if duplicates else None,
+            n_sampled=sample.n_rows if sample else None,
+            random_state=job.seed,
+        ).metrics
+
+    def _evaluate(self, clustering: _Clustering, points: Points, found: dict[str, Any]) -> None:
+        job, (model, choice, comparison) = self.job, clustering
+        if comparison is None:
+            comparison = compare_with_fit(job, model, points, found["inertia"])
+            warn_of_drift(comparison.inputs or {}, points.n_rows, self.journal)
+        metrics = metrics_of(job, model, points, found, self.journal, choice, comparison)
+        metrics["checks"] = checks_of(job, metrics, comparison, self.published)
+        self.result.metrics = metrics
+        self.folder.write_json("metrics.json", metrics)
+        self.folder.write(cluster_table.CLUSTERS_FILE, cluster_table.cluster_table(metrics))
+
+    def _record_failure(self, error: BaseException) -> None:
+        status = "failed" if isinstance(error, Exception) else "interrupted"
+        reason = str(error) or type(error).__name__
+        self.journal.record("ERROR", f"The run ended as {status}: {reason}")
+        with contextlib.suppress(OSError):  # The disk may be what failed.
+            if isinstance(error, InputChangedError):
+                self.checkpoints.clear()
+            else:
+                self.checkpoints.flush()
+        with contextlib.suppress(OSError):
+            if self.run.status == "succeeded" and self.history.published_name() == self.folder.name:
+                return  # It was stopped just after it was published.
+            self.run.record(
+                status=status, exit_code=describe(error)[0], error=reason, **self._ending()
+            )
+            restate_outcome(self.run, may_create=self.job.output.report)
+
+
+def run_job(job: Job, result: Result, listener: RunListener, force: bool = False) -> None:
+    with limited(job.compute), monitored(job, result, listener):
+        _run_or_skip(job, result, listener, force)
+
+
+def _run_or_skip(job: Job, result: Result, listener: RunListener, force: bool) -> None:
+    history, manifest = History.of(job), list_input(job)
+    fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
+    with locked(history.folder, job.compute.timeout) as confirm_lock:
+        for run in history.mark_abandoned():
+            restate_outcome(run, may_create=job.output.report)
+        reason, latest = history.reason_to_run(fingerprint, force), history.latest()
+        if reason is None and latest:
+            is_rollback = latest.manifest.get("fingerprint") != str(fingerprint)
+            since = "the rollback to " * is_rollback + latest.folder.name
+            listener.notice(f"Skipped: nothing has changed since {since}.")
+            result.status, result.run_dir = "skipped", latest.folder.location
+            result.metrics = latest.folder.read_json("metrics.json")
+            _tidy(job, history)
+            return
+        try:
+            attempt = Attempt(job, manifest, history, fingerprint, result, listener)
+            attempt.complete(reason, confirm_lock)
+        except ChecksFailedError:
+            _tidy(job, history)
+            raise
+        except Exception as error:
+            if not isinstance(error, LockedError | ConnectionError):
+                with contextlib.suppress(OSError, FormatError):  # The first error says more.
+                    history.prune(job.output.keep_last)
+            raise
+        result.status = "succeeded"
+        _tidy(job, history)
+
+
+def _tidy(job: Job, history: History) -> None:
+    Checkpoints(history.folder, "").clear()
+    history.prune(job.output.keep_last)

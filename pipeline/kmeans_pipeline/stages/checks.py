@@ -1,0 +1,259 @@
+"""What a run is compared with, for its checks on drift.
+
+`evaluate.checks`: a run's figures beside the bounds that the job sets.
+
+What goes into metrics.json.
+"""
+
+import copy
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import kmeans_dask
+from kmeans_dask import Listener, Points
+from kmeans_dask.errors import FormatError
+from kmeans_pipeline.config.schema import Job
+from kmeans_pipeline.runs.history import History, Run
+from kmeans_pipeline.stages.fit import has_same_features, saved_clusterer
+
+#: The checks on drift, and the figure that each bounds.
+DRIFTS = {
+    "drift": "largest_move",
+    "share_drift": "largest_share_change",
+    "changed_share": "changed_share",
+}
+#: The checks that compare the input with the rows of a fit.
+INPUT_DRIFTS = ("feature_drift", "inertia_ratio")
+#: Shifts past these are warned of: a column's own spread, and a cost that has doubled.
+_MUCH_DRIFT, _MUCH_COST = 1, 2
+#: A spread that falls to nothing shifts by only 1, so it is warned of from this factor.
+_MUCH_SHRINKING, _FEWEST_FOR_SPREAD = 3, 100
+#: Standard errors that a few rows may be off by chance.
+_CHANCE = 3
+_START_AFRESH = "To start afresh, promote this run"
+_NO_SHARES = "the model to compare with was made from centres, and has met no rows"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    drift: dict[str, Any] | None = None  #: For metrics.json.
+    figures: dict[str, Any] = field(default_factory=dict)  #: For the checks.
+    obstacle: str | None = None  #: Why figures are missing.
+    inputs: dict[str, Any] | None = None  #: `input_drift` for metrics.json.
+    is_first: bool = False  #: Whether there is nothing yet to compare with.
+    reasons: dict[str, str] = field(default_factory=dict)  #: What lies behind the drift's figures.
+
+
+def compare_with_fit(job: Job, saved: Any, points: Points, inertia: float) -> Comparison:
+    """For a job that labels with a saved model."""
+    inputs = kmeans_dask.measure_input_drift(saved, points, inertia=inertia)
+    if not any(name in DRIFTS for name in job.evaluate.checks):
+        return Comparison(inputs=inputs)
+    drift = kmeans_dask.measure_drift(saved, points, random_state=job.seed)
+    return Comparison(drift, drift, inputs=inputs, reasons=_reasons(drift, saved))
+
+
+def _reasons(drift: dict[str, Any], model: Any) -> dict[str, str]:
+    """For each check on drift, what it will say if it fails."""
+    clusters, reasons = drift["clusters"], dict.fromkeys(DRIFTS, _NO_SHARES)
+    reasons["drift"] = "no centre has moved"
+    if moved := [c for c in clusters if c["moved_most"] is not None]:
+        worst = max(moved, key=lambda c: c["relative_move"] or math.inf)
+        column = model.center_names_[worst["moved_most"]]
+        reasons["drift"] = f"cluster {worst['cluster']} has moved, most of all along {column}"
+        if worst["relative_move"] is None:
+            reasons["drift"] = f"{column} has changed, and has no spread to measure that by"
+    if drift["largest_share_change"] is not None:
+        worst = max(clusters, key=lambda c: abs(c["share_change"]))
+        reasons["share_drift"] = (
+            f"the share of cluster {worst['cluster']} has changed by {worst['share_change']:+.1%}"
+        )
+    if drift["changed_share"] is not None:
+        reasons["changed_share"] = "that share of the rows has changed cluster"
+    return reasons
+
+
+def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> None:
+    """`inputs` is from `measure_input_drift`."""
+    leeway = 1 + _CHANCE / math.sqrt(n_rows)
+    if not inputs["columns"]:
+        listener.notice(
+            f"feature_drift is not measured, since {inputs['reasons']['feature_drift']}."
+        )
+    elif (drift := inputs["feature_drift"]) is None:
+        listener.warning(f"The input has drifted: {inputs['reasons']['feature_drift']}.")
+    elif drift > _MUCH_DRIFT * leeway:
+        listener.warning(f"feature_drift is {drift:.3g}: {shift_of(inputs)}. Check it, or refit.")
+    if (ratio := inputs["inertia_ratio"] or 0) > _MUCH_COST * leeway:
+        listener.warning(f"inertia_ratio is {ratio:.3g}: the rows lie farther out than the fit's.")
+    for column in inputs["columns"]:
+        has_shrunk = column["spread"] * _MUCH_SHRINKING * leeway < column["fitted_spread"]
+        if has_shrunk and not column["is_share"] and n_rows >= _FEWEST_FOR_SPREAD:
+            listener.warning(
+                f"{column['name']} has lost most of its spread. Check that it is still measured."
+            )
+    for name, share in inputs["unseen"].items():
+        listener.warning(
+            f"{100 * share:.3g}% of the rows have a category of {name!r} that the model has not "
+            "seen. They are labelled by their other columns."
+        )
+
+
+def shift_of(inputs: dict[str, Any]) -> str:
+    """The largest, in words."""
+    column = inputs["columns"][0]
+    if column["is_share"]:
+        return f"{column['name']} is {column['mean']:.1%}, and was {column['fitted_mean']:.1%}"
+    return (
+        f"{column['name']} has the mean {column['mean']:.6g} and the spread "
+        f"{column['spread']:.6g}, where the fit had {column['fitted_mean']:.6g} and "
+        f"{column['fitted_spread']:.6g}"
+    )
+
+
+def continue_previous(job: Job, model: Any, previous: Any, points: Points) -> Comparison:
+    """It also gives `model` the cluster numbers of `previous`."""
+    drift = kmeans_dask.match_clusters(model, previous, points, random_state=job.seed)
+    inputs = kmeans_dask.compare_fits(model, previous)
+    return Comparison(drift, drift, inputs=inputs, reasons=_reasons(drift, model))
+
+
+def compare_without_previous(job: Job, history: History, model: Any, points: Points) -> Comparison:
+    """A run that numbers its clusters afresh is still checked against the latest success."""
+    if not any(name in (*DRIFTS, *INPUT_DRIFTS) for name in job.evaluate.checks):
+        return Comparison()
+    other_features = Comparison(obstacle=f"the previous model has other features. {_START_AFRESH}")
+    if job.model.previous not in ("latest", "none"):
+        return other_features
+    if history.latest() is None:
+        return Comparison(is_first=True)
+    try:
+        latest = saved_clusterer(history.folder.location)
+    except FormatError:
+        return Comparison(obstacle=f"the latest run's model cannot be opened. {_START_AFRESH}")
+    if not has_same_features(latest, points):
+        return other_features
+    renumbered = continue_previous(job, copy.copy(model), latest, points)
+    return replace(renumbered, drift=None)
+
+
+_TOO_FEW = "it needs two clusters that have rows, and more rows than clusters"
+_NO_REFERENCE = "no labelled row has a known label in evaluate.reference"
+#: Why each score can be undefined.
+_UNDEFINED = {
+    "silhouette": "it needs two clusters that have rows, and a sample of two rows for each cluster",
+    "calinski_harabasz": f"{_TOO_FEW}, not all of which lie on their centres",
+    "davies_bouldin": _TOO_FEW,
+    "ari": _NO_REFERENCE,
+    "nmi": _NO_REFERENCE,
+    "eigengap": "the model has no adaptive kernel",
+}
+
+
+class _Measured(NamedTuple):
+    value: float | None
+    reason: str | None = None  #: Why there is no value, or what lies behind it.
+    is_first: bool = False  #: Whether there is no value because there is no earlier run.
+
+
+def checks_of(
+    job: Job, metrics: dict[str, Any], comparison: Comparison, published: Run | None
+) -> list[dict[str, Any]]:
+    """A value that is undefined fails, but for a comparison in a job's first run."""
+    checks = []
+    for name, bounds in job.evaluate.checks.items():
+        value, reason, is_first = _measure(name, metrics, comparison, published)
+        value = None if value is None or math.isnan(value) else value
+        low = -math.inf if bounds.min is None else bounds.min
+        high = math.inf if bounds.max is None else bounds.max
+        passed = is_first if value is None else low <= value <= high
+        check = {"name": name, "value": value, **bounds.model_dump(), "passed": passed}
+        checks.append(check | ({"reason": reason} if reason and not passed else {}))
+    return checks
+
+
+def _measure(
+    name: str, metrics: dict[str, Any], comparison: Comparison, published: Run | None
+) -> _Measured:
+    n_rows, inputs = metrics["n_rows"], comparison.inputs
+    if name == "row_change":
+        if published is None:
+            return _Measured(None, is_first=True)
+        before = published.manifest["n_rows"]
+        change = f"there are {n_rows:,} rows, and the last success had {before:,}"
+        return _Measured(abs(n_rows - before) / before, change)
+    if name in INPUT_DRIFTS and inputs:
+        shift = shift_of(inputs) if name == "feature_drift" and inputs["columns"] else None
+        return _Measured(inputs[name], inputs["reasons"].get(name, shift))
+    if name in (*DRIFTS, *INPUT_DRIFTS):
+        value = comparison.figures.get(DRIFTS.get(name, name))
+        reason = comparison.reasons.get(name, comparison.obstacle)
+        return _Measured(value, reason, comparison.is_first)
+    smallest = min(metrics["clusters"], key=lambda c: c["size"])
+    values = metrics["scores"] | {
+        "n_rows": n_rows,
+        "inertia": metrics["inertia"],
+        "smallest_cluster": smallest["size"],
+        "smallest_share": smallest["share"],
+        "skipped_share": metrics["n_skipped"] / n_rows,
+    }
+    value = values.get(name)
+    return _Measured(value, _UNDEFINED.get(name) if value is None else None)
+
+
+def failures(checks: list[dict[str, Any]]) -> list[str]:
+    return [_failure(check) for check in checks if not check["passed"]]
+
+
+def _failure(check: dict[str, Any]) -> str:
+    name, value, low = check["name"], check["value"], check["min"]
+    since = f", since {check['reason']}" if "reason" in check else ""
+    if value is None:
+        return f"{name} is undefined{since}"
+    missed = (
+        f"below {low:.12g}" if low is not None and value < low else f"above {check['max']:.12g}"
+    )
+    return f"{name} is {value if isinstance(value, int) else f'{value:.6g}'}, {missed}{since}"
+
+
+FORMAT_VERSION = 1
+#: The share of skipped rows above which a run warns, unless they are declared as nodata.
+_MANY_SKIPPED = 0.25
+
+
+def metrics_of(
+    job: Job,
+    model: Any,
+    points: Points,
+    found: dict[str, Any],
+    listener: Listener,
+    choice: dict[str, Any] | None,
+    comparison: Comparison,
+) -> dict[str, Any]:
+    """`found` is the model's assessment."""
+    if getattr(model, "eigengap_", None) is not None:
+        found["scores"]["eigengap"] = model.eigengap_
+    metrics = {
+        "format": FORMAT_VERSION,
+        "n_rows": points.n_rows,
+        "n_skipped": points.n_rows - sum(cluster["size"] for cluster in found["clusters"]),
+        "n_features": points.n_features,
+        "feature_names": points.feature_names,
+        "n_clusters": len(found["clusters"]),
+        "n_iter": 0 if job.model.path else model.n_iter_,
+        **found,
+        "choice": choice,
+        "drift": comparison.drift,
+        "input_drift": comparison.inputs,
+        "history": [
+            {"iteration": e.iteration, "inertia": e.inertia, "shift": e.shift}
+            for e in model.history_
+        ],
+    }
+    for key, count in found.get("curation", {}).items():
+        listener.notice(f"{key.removeprefix('n_').capitalize()}: {count:,}.")
+    skipped = metrics["n_skipped"] / points.n_rows
+    if skipped > _MANY_SKIPPED and not points.source.masked:
+        listener.warning(f"{skipped:.0%} of the rows were skipped, and have the label -1.")
+    return metrics

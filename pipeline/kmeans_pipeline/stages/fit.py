@@ -1,0 +1,183 @@
+"""Fitting the job's model."""
+
+import dataclasses
+from typing import Any
+
+import kmeans_dask
+from kmeans_dask import FitState, Listener, Points
+from kmeans_dask.errors import DataError, FormatError, SettingError
+from kmeans_pipeline.config.schema import Job
+from kmeans_pipeline.errors import JobError
+from kmeans_pipeline.events import RunListener
+from kmeans_pipeline.runs.files import Checkpoints
+from kmeans_pipeline.runs.history import History, find_model
+from kmeans_pipeline.stages.load import categories_of, preparation_of
+
+#: A column that has shifted by so many standard deviations may be in other units. One outlier can
+#: do that too, so the previous centres are given up only if this fraction of rows changes cluster.
+_LARGE_SHIFT, _MANY_CHANGED = 0.5, 0.1
+
+
+def estimator_for(job: Job) -> Any:
+    """Where k is yet to be chosen, it has the largest candidate."""
+    model, kernel = job.model, job.features.nystroem
+    k = max(model.n_clusters) if isinstance(model.n_clusters, list) else model.n_clusters
+    settings: dict[str, Any] = model.model_dump(include={"n_init", "max_iter", "tol"}) | {
+        "n_clusters": 1 if k == "auto" else k,
+        "init": "auto" if model.init == "previous" else model.init,
+        "scale": job.features.scale,
+        "prepare": preparation_of(job),
+        "missing": job.input.missing,
+        "random_state": job.seed,
+    }
+    if kernel:
+        return kmeans_dask.KernelKMeans(**settings, **kernel.model_dump())
+    if model.algorithm == "minibatch":
+        settings["batch_size"] = model.batch_size
+        return kmeans_dask.MiniBatchKMeans(**settings, metric=model.metric)
+    if model.algorithm == "hierarchical":
+        del settings["init"]
+        settings |= model.model_dump(include={"branching", "n_probe", "metric"})
+        return kmeans_dask.HierarchicalKMeans(**settings)
+    if model.algorithm == "balanced":
+        settings |= model.model_dump(include={"size_min", "size_max", "metric"})
+        return kmeans_dask.BalancedKMeans(**settings)
+    return kmeans_dask.KMeans(**settings, metric=model.metric)
+
+
+def choose(job: Job, model: Any, points: Points, listener: Listener) -> dict[str, Any] | None:
+    """Set the model's k, if the job leaves it open."""
+    wanted = job.model.n_clusters
+    if isinstance(wanted, int):
+        return None
+    candidates = wanted if isinstance(wanted, list) else None
+    choice = kmeans_dask.choose_k(points, candidates, estimator=model)
+    # Where the choice is not clear, the library has given the reason as a warning.
+    reason = f" {choice.reason}" if choice.is_clear else ""
+    listener.notice(f"Chose {choice.n_clusters} clusters, with clarity {choice.clarity}.{reason}")
+    model.set_params(n_clusters=choice.n_clusters)
+    return dataclasses.asdict(choice)
+
+
+def saved_clusterer(location: str) -> Any:
+    """From a model's path, a run folder or a job's folder."""
+    model = kmeans_dask.load_model(find_model(location))
+    if not hasattr(model, "predict"):
+        raise JobError(f"{location} holds features, and no clusters. Give a clustering model.")
+    return model
+
+
+def labelling_model(job: Job, location: str) -> Any:
+    """A saved model, held to what the schema asks of a job's own."""
+    model = saved_clusterer(location)
+    if job.output.n_nearest > (k := len(model.cluster_centers_)):
+        raise JobError(
+            f"output.n_nearest is {job.output.n_nearest}, but {location} has only {k} clusters. "
+            "Lower it."
+        )
+    if job.curate.duplicates and isinstance(model, kmeans_dask.KernelKMeans):
+        raise JobError(
+            f"{location} has a kernel, which brings distinct rows together. "
+            "Remove curate.duplicates."
+        )
+    compares_centres = {"drift", "share_drift", "changed_share"} & set(job.evaluate.checks)
+    if job.output.incremental and compares_centres and getattr(model, "metric", 0) == "manhattan":
+        raise JobError(
+            f"The drift of the medians in {location} needs every row. Check feature_drift "
+            "instead, or remove output.incremental."
+        )
+    return model
+
+
+def has_same_features(model: Any, points: Points) -> bool:
+    if not hasattr(model, "feature_names_in_"):
+        return model.n_features_in_ == points.n_features
+    theirs = set(model.feature_names_in_)
+    has_same_categories = set(categories_of(model.prepare)) == set(points.dataset.categories)
+    return has_same_categories and theirs == set(points.feature_names or ())
+
+
+def previous_model(job: Job, history: History, points: Points, listener: Listener) -> Any:
+    """The model that this run continues, if there is one and it has the same features."""
+    latest, path = history.latest(), job.model.previous
+    if job.model.path or path == "none" or (path == "latest" and latest is None):
+        return None
+    try:
+        model = saved_clusterer(history.folder.location if path == "latest" else path)
+    except FormatError as error:
+        raise FormatError(
+            f"{error} To number the clusters afresh, set model.previous: none."
+        ) from error
+    if has_same_features(model, points):
+        return model
+    if path != "latest":
+        raise DataError(
+            f"model.previous: {path} was fitted on other features than {job.input.path} has, so "
+            "its cluster numbers cannot be kept. Select the same `columns`, or set it to none."
+        )
+    listener.warning("The previous run had other features, so cluster numbers start afresh.")
+    return None
+
+
+def warm_start(model: Any, previous: Any, points: Points, listener: Listener) -> None:
+    if previous is None or len(previous.cluster_centers_) != model.n_clusters:
+        listener.notice(f"No previous run has {model.n_clusters} clusters, so the start is `auto`.")
+        return
+    if _fits_no_longer(previous, points):
+        listener.notice(
+            "The previous centres do not fit the shifted input, so the start is `auto`."
+        )
+        return
+    centres = getattr(previous, "representatives_", previous.cluster_centers_)
+    if model.prepare and model.prepare.one_hot:  # Tonight's categories may be others.
+        import pandas
+
+        centres = pandas.DataFrame(centres, columns=previous.center_names_)
+    elif points.feature_names and hasattr(previous, "feature_names_in_"):
+        places = {name: place for place, name in enumerate(previous.feature_names_in_)}
+        centres = centres[:, [places[name] for name in points.feature_names]]
+    if model.n_init > 1:
+        listener.notice("The previous centres make one start, so n_init has no effect in this run.")
+    model.set_params(init=centres, n_init=1)
+
+
+def _fits_no_longer(previous: Any, points: Points) -> bool:
+    """As after a change of units. From such centres the fit would merge groups and split others."""
+    try:
+        # With any inertia given, it needs only the columns' moments, which the fit then reuses.
+        columns = kmeans_dask.measure_input_drift(previous, points, inertia=0)["columns"]
+        if all(c["shift"] is not None and c["shift"] < _LARGE_SHIFT for c in columns):
+            return False
+        return bool(kmeans_dask.measure_drift(previous, points)["changed_share"] > _MANY_CHANGED)
+    except (DataError, SettingError):  # It was prepared in another way, and cannot take these rows.
+        return False
+
+
+def was_cut_short(model: Any) -> bool:
+    return bool(model.n_iter_ == model.max_iter and model.history_[-1].shift > 0)
+
+
+def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: RunListener) -> int | None:
+    """Returns the iteration from which it resumed, if it did."""
+
+    def observe(state: FitState) -> None:
+        checkpoints.offer(state)
+        start = f"Start {state.start + 1}, iteration" if model.n_init > 1 else "Iteration"
+        if state.current.history:
+            entry = state.current.history[-1]
+            figures = f"inertia {entry.inertia:.8g}, shift {entry.shift:.3g}"
+            listener.progress(f"{start} {entry.iteration}: {figures}")
+
+    if resume := checkpoints.newest(listener):
+        listener.notice(f"Resuming from iteration {resume.current.iteration}.")
+        try:
+            model.fit(points, callback=observe, resume=resume)
+        except FormatError as error:
+            listener.warning(f"Passing over the checkpoint, and starting afresh. {error}")
+            checkpoints.clear()
+            resume = None
+    if resume is None:
+        model.fit(points, callback=observe)
+    if was_cut_short(model):
+        listener.notice(f"The fit stopped at max_iter, {model.max_iter} iterations.")
+    return resume.current.iteration if resume else None

@@ -1,0 +1,118 @@
+"""Opening a job's input."""
+
+import copy
+from typing import Any
+
+import kmeans_dask
+from kmeans_dask import Listener, Points
+from kmeans_dask.defaults import DIALECT
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.io.formats import manifest_of
+from kmeans_dask.io.manifest import Manifest
+from kmeans_pipeline.config.schema import Job
+from kmeans_pipeline.errors import JobError
+from kmeans_pipeline.runs.history import find_model, find_run
+
+
+def list_input(job: Job) -> Manifest:
+    return manifest_of(job.input.path, job.input.format, job.input.version)
+
+
+def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
+    """It covers all that the job reads, and reads no rows unless the job asks for `content`."""
+    models = [job.model.path] if job.model.path else []
+    models += [job.model.previous] if job.model.previous not in ("latest", "none") else []
+    return kmeans_dask.fingerprint_input(
+        manifest,
+        content=job.input.fingerprint == "content",
+        others=[find_model(model) for model in models],
+        listener=listener,
+        **_settings(job, manifest),
+    )
+
+
+def open_input(
+    job: Job, listener: Listener, manifest: Manifest | None = None, **options: Any
+) -> Points:
+    """`options` say where a text table's converted copy goes."""
+    manifest = manifest or list_input(job)
+    points = kmeans_dask.open_points(
+        manifest, listener=listener, **_settings(job, manifest), **options
+    )
+    if job.curate.duplicates:
+        points.source.refuse_sparse("curate.duplicates")
+    if job.exports_sample and (points.source.is_sparse or len(points.shape) > 1):
+        raise JobError("curate.sample.export needs dense rows, and no raster. Leave it out.")
+    return points
+
+
+def open_new_files(job: Job, manifest: Manifest, model: Any, cache: str, listener: Listener) -> Any:
+    """For `output.incremental`. It labels them, too."""
+    points = kmeans_dask.open_incrementally(
+        copy.copy(model).set_params(missing=job.input.missing),
+        manifest,
+        cache,
+        distances=bool(job.output.exported_name),
+        n_nearest=job.output.n_nearest,
+        random_state=job.seed,
+        listener=listener,
+        **_settings(job, manifest),
+    )
+    listener.notice(
+        f"Read {points.n_files_read:,} of {points.n_files:,} files. The rest are known."
+    )
+    return points
+
+
+def is_table(job: Job) -> bool:
+    return kmeans_dask.format_of(job.input.path, job.input.format).is_table
+
+
+def conversion_of(job: Job) -> dict[str, Any]:
+    """The arguments of `ingest`."""
+    keys = {*DIALECT, "id_column", "columns", "weights", "format", "null_values", "version"}
+    settings = job.input.model_dump(include=keys, exclude_none=True)
+    return settings | {"reference": job.evaluate.reference}
+
+
+def _settings(job: Job, manifest: Manifest) -> dict[str, Any]:
+    """The arguments of `open_points`."""
+    given = job.input
+    return given.model_dump(exclude={"path"}) | {
+        **_for_the_model(job, kmeans_dask.format_of(manifest).is_table),
+        "positional": not given.columns,
+        "chunk_rows": None if given.chunk_rows == "auto" else given.chunk_rows,
+        "reference": job.evaluate.reference,
+        "carry": job.output.carry,
+    }
+
+
+def _for_the_model(job: Job, is_table: bool) -> dict[str, Any]:
+    """What the job's features ask of the input, or the saved model that it labels with."""
+    given, prepare, settings = job.input, preparation_of(job), {}
+    if job.model.path:
+        model = kmeans_dask.load_model(find_model(job.model.path))
+        prepare, (nodata, null_values) = model.prepare, model_of(model).markers
+        # Before models kept it, only the run's folder recorded it.
+        if nodata is None and (run := find_run(job.model.path)):
+            nodata = run.manifest.get("nodata")
+        settings = {
+            "columns": given.columns or list(getattr(model, "feature_names_in_", ())) or None,
+            "nodata": nodata if given.nodata is None else given.nodata,
+        }
+        if is_table and given.null_values is None:
+            settings["null_values"] = null_values
+    return settings | {
+        "categories": categories_of(prepare),
+        "keep_gaps": bool(prepare and prepare.impute != "none"),
+    }
+
+
+def preparation_of(job: Job) -> Any:
+    """The estimator's `prepare`."""
+    given = job.features.model_dump(exclude={"scale", "nystroem"}, exclude_defaults=True)
+    return kmeans_dask.Prepare(**given) if given else None
+
+
+def categories_of(prepare: Any) -> list[str]:
+    return [key for key in prepare.one_hot if isinstance(key, str)] if prepare else []

@@ -1,1 +1,0 @@
-"""Files for cron, systemd and Kubernetes."""

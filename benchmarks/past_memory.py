@@ -65,7 +65,15 @@ def _warm_up() -> None:
 
 def jobs() -> None:
     _warm_up()
-    names = ["Workload", "Kept", "Iterations", "Reads", "GB read from spill", "Peak MB", "Seconds"]
+    names = [
+        "JobWorkload",
+        "Kept",
+        "Iterations",
+        "Reads",
+        "GB read from spill",
+        "Peak MB",
+        "Seconds",
+    ]
     print_header([*names, "Ratio", "Same bytes", "Inertia"])
     for name in WORKLOADS:
         with stored(name) as (folder, k):
@@ -86,7 +94,7 @@ def _report(name: str, kept: str, done: Done, fitting: Done) -> None:
 
 def latency() -> None:
     """From an HTTP server on loopback, which shares the two cores."""
-    print_header(["Workload", "From a folder, s", "With 30 ms a request, s", "Ratio", "Reads"])
+    print_header(["JobWorkload", "From a folder, s", "With 30 ms a request, s", "Ratio", "Reads"])
     for name in WORKLOADS:
         with stored(name) as (folder, k), Served(folder, mark="Last-Modified") as server:
             server.fault = lambda _, answer: Answer(**vars(answer) | {"delay": LATENCY})
@@ -98,7 +106,7 @@ def latency() -> None:
 
 def growth() -> None:
     """Both sizes are past the cache, so that they can be compared."""
-    print_header(["Workload", "Rows", "Iterations", "Seconds", "Peak MB"])
+    print_header(["JobWorkload", "Rows", "Iterations", "Seconds", "Peak MB"])
     for name in WORKLOADS:
         for share in (0.2, 2):
             with stored(name, share) as (folder, k):

@@ -32,7 +32,7 @@ FROM range({_ROWS})
 
 def long_table() -> None:
     """Nothing spills and one iteration is made, so every pass shows as a read."""
-    print_header(["Steps", "Reads of the input", "Seconds", "Peak MB"])
+    print_header(["Transforms", "Reads of the input", "Seconds", "Peak MB"])
     with tempfile.TemporaryDirectory() as folder:
         duckdb.execute("SET enable_progress_bar = false")
         duckdb.sql(_TABLE).to_parquet(f"{folder}/t.parquet")

@@ -29,7 +29,7 @@ from benchmarks.harness import (
 )
 from benchmarks.workloads import AWKWARD, MANY_CENTRES, WORKLOADS, gaussians, starting_rows
 from kmeans_dask.backends.cpu import codebook
-from kmeans_dask.engine.partitions import Part
+from kmeans_dask.engine.partitions import Partition
 
 ITERATIONS = 50
 LIBRARIES = ["kmeans-dask", "scikit-learn", "FAISS"]
@@ -169,7 +169,7 @@ def scaling() -> None:
             two = timed(fit_once)[0]
         with dask.config.set(num_workers=1):
             one = timed(fit_once)[0]
-            with _stopwatch(Part, "run") as parts, _stopwatch(codebook, "_pack") as packing:
+            with _stopwatch(Partition, "run") as parts, _stopwatch(codebook, "_pack") as packing:
                 whole = timed(fit_once, 1)[0]
         serial = 1 - (sum(parts) - sum(packing)) / whole
         gains = [1 / (serial + (1 - serial) / cores) for cores in (16, 64)]

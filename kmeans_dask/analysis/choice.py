@@ -16,7 +16,7 @@ from kmeans_dask import defaults
 from kmeans_dask.analysis.levels import Evidence, Level, finest_level, island_draw, island_level
 from kmeans_dask.analysis.scores import sample_of, score_draw, silhouettes
 from kmeans_dask.analysis.valleys import CLEAR, Repeats, Separation, Survey
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
 from kmeans_dask.engine.points import View
 from kmeans_dask.errors import SettingError
@@ -29,7 +29,7 @@ from kmeans_dask.model.assigners import EUCLIDEAN, Metric, NearestCentre
 from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.solvers.assignment import SumCosts
 from kmeans_dask.solvers.breathing import breathing_on
-from kmeans_dask.solvers.coreset import expect_summary, greedy_centres, summarise
+from kmeans_dask.solvers.coreset import build_coreset, expect_coreset, greedy_centres
 from kmeans_dask.solvers.initialization import Breathed
 from kmeans_dask.solvers.sampling import Sample, draw
 from kmeans_dask.solvers.statistics import profile
@@ -45,9 +45,11 @@ def centres_for(
     ks: list[int], sample: Sample, metric: Metric, seed: int, view: View
 ) -> dict[int, Array]:
     """In the rising order of `ks`. Each starts from the best centres of the one above."""
-    centres = greedy_centres(sample, metric.norm, ks[-1], derive(seed, "greedy"), view.device)
+    centres = greedy_centres(sample, metric.norm, ks[-1], derive(seed, "greedy"), view.backend)
     found = {}
-    with breathing_on(sample, metric, ks[-1], view.device, view.executor.memory.cache) as breathing:
+    with breathing_on(
+        sample, metric, ks[-1], view.backend, view.executor.memory.cache
+    ) as breathing:
         for k in reversed(ks):
             warm = k < len(centres) <= 2 * k
             start, _ = breathing.thin(centres, k)
@@ -56,13 +58,13 @@ def centres_for(
 
 
 def silhouettes_of(
-    centres: dict[int, Array], sample: Sample, metric: Metric, device: Device
+    centres: dict[int, Array], sample: Sample, metric: Metric, backend: Backend
 ) -> dict[int, float | None]:
     sample = sample.take(slice(max(_FEWEST_SCORED, _SCORED_PER_CLUSTER * max(centres))))
     labellings = [
-        NearestCentre(own, metric).labels(sample.rows, device) for own in centres.values()
+        NearestCentre(own, metric).labels(sample.rows, backend) for own in centres.values()
     ]
-    return dict(zip(centres, silhouettes(sample, metric, labellings, device), strict=True))
+    return dict(zip(centres, silhouettes(sample, metric, labellings, backend), strict=True))
 
 
 Table = list[dict[str, Any]]
@@ -214,7 +216,7 @@ def _checked(candidates: Iterable[int]) -> list[int]:
 
 def _without_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
     view, summary, centres, table = _fit_candidates(raw, features, ks, seed)
-    survey = Survey(summary, features.distance.metric, derive(seed, "survey"), view.device)
+    survey = Survey(summary, features.distance.metric, derive(seed, "survey"), view.backend)
     found = {k: survey.separation(centres[k]) for k in ks}
     for row in table:
         row["n_groups"] = found[row["n_clusters"]].n_groups
@@ -236,12 +238,12 @@ def _with_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> 
         criterion = "silhouette"
         table = _fit_candidates(raw, features, ks, seed).table
         view = features.before_kernel(raw, seed)
-    _, sample = draw(raw, wanted).images(view.steps, view.device)
-    rows = Repeats(sample, derive(seed, "survey"), view.device).smoothed()
+    _, sample = draw(raw, wanted).images(view.transforms, view.backend)
+    rows = Repeats(sample, derive(seed, "survey"), view.backend).smoothed()
     if rows.shape[1] <= 1:  # On a line, every group is convex.
         level = _convex_level(view, sample, ks, seed)
     else:
-        level = island_level(rows, view.device)
+        level = island_level(rows, view.backend)
         if len(rows) < _FEWEST_PLAIN_ROWS or rows.shape[1] > _MOST_PLAIN_FEATURES:
             convex = _convex_level(view, sample, ks, seed)
             if convex.n_groups > level.n_groups and (level.n_groups == 1 or not convex.parted_at):
@@ -250,11 +252,11 @@ def _with_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> 
 
 
 def _convex_level(view: View, sample: Sample, ks: list[int], seed: int) -> Level:
-    size, device = max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * ks[-1]), view.device
+    size, backend = max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * ks[-1]), view.backend
     sample = sample.take(slice(size))
     centres = centres_for(ks, sample, EUCLIDEAN, seed, view)
-    scores = silhouettes_of(centres, sample, EUCLIDEAN, device)
-    survey = Survey(sample, EUCLIDEAN, derive(seed, "survey"), device)
+    scores = silhouettes_of(centres, sample, EUCLIDEAN, backend)
+    survey = Survey(sample, EUCLIDEAN, derive(seed, "survey"), backend)
     return finest_level(survey, {k: survey.separation(centres[k]) for k in ks}, scores)
 
 
@@ -267,14 +269,14 @@ class _Fitted(NamedTuple):
 
 def _fit_candidates(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> _Fitted:
     most, metric = ks[-1], features.distance.metric
-    expect_summary(raw, most, derive(seed, "choice"))
+    expect_coreset(raw, most, derive(seed, "choice"))
     raw.expect(score_draw(raw, most, seed))
     view, _ = features.fit(raw, seed)
-    view.executor.require(Breathed(most).breathing_need(view.n_rows, view.load))
-    summary = summarise(view, metric, most, derive(seed, "choice"))
+    view.executor.require(Breathed(most).breathing_memory(view.n_rows, view.load))
+    summary = build_coreset(view, metric, most, derive(seed, "choice"))
     centres = centres_for(ks, summary, metric, seed, view)
     costs = view.run_together(*(SumCosts(NearestCentre(centres[k], metric)) for k in ks))
-    scores = silhouettes_of(centres, sample_of(view, most, seed).features, metric, view.device)
+    scores = silhouettes_of(centres, sample_of(view, most, seed).features, metric, view.backend)
     table = [
         {"n_clusters": k, "inertia": float(cost.inertia), "silhouette": scores[k]}
         for k, cost in zip(ks, costs, strict=True)

@@ -16,16 +16,15 @@ import numpy as np
 from dask.task_spec import DataNode, Task
 
 from kmeans_dask import defaults
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive, frozen, uniforms
 from kmeans_dask.backends.reference.distances import SLACK, SMALLEST_DISTANCE, Norm
-from kmeans_dask.engine import config as settings
-from kmeans_dask.engine import config as surroundings
-from kmeans_dask.engine.chunks import Chunk, Reader, Steps
+from kmeans_dask.engine import config
+from kmeans_dask.engine.chunks import Chunk, Reader, Transforms
 from kmeans_dask.engine.executor import Supply
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points, View
-from kmeans_dask.engine.reductions import ChunkPass, Workspace
+from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.engine.row_results import PerRow
 from kmeans_dask.engine.shuffle import (
     Regroup,
@@ -98,7 +97,7 @@ class _Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class BucketComparer:
-    device: Device
+    backend: Backend
     norm: Norm
     most_cost: float
     run_bytes: int
@@ -165,7 +164,7 @@ class BucketComparer:
                 head_of = self._first_within(their_rows[left], head_rows, stops)
                 is_copy = head_of >= 0
                 copies = left[is_copy]
-                costs = self.device.own_costs(
+                costs = self.backend.own_costs(
                     their_rows[copies], head_rows, head_of[is_copy], self.norm
                 )
                 block, left = np.split(left[~is_copy], [np.count_nonzero(~is_copy[:_BLOCK_ROWS])])
@@ -173,7 +172,7 @@ class BucketComparer:
                 search(places[self._may_reach(rows[places], head_rows, costs.max())], copies)
 
     def _first_within(self, rows: Array, others: Array, stops: Array) -> Array:
-        return self.device.first_within(rows, others, stops, self.most_cost, self.norm)
+        return self.backend.first_within(rows, others, stops, self.most_cost, self.norm)
 
     def _heads(self, block: Array) -> Array:
         """The places of the rows that others copy, if those copies are over half of the block."""
@@ -188,7 +187,7 @@ class BucketComparer:
         with np.errstate(over="ignore"):
             reach = float((distance * (1 + SLACK) + SMALLEST_DISTANCE) ** power)
         stops = np.full(len(rows), len(heads))
-        return self.device.first_within(rows, heads, stops, reach, self.norm) >= 0
+        return self.backend.first_within(rows, heads, stops, reach, self.norm) >= 0
 
 
 #: Buckets are uneven, so there are enough for the usual one to fill this share of a run.
@@ -207,11 +206,11 @@ def find_duplicates(
     fitted, points = model_of(model), open_like_fit(model, X)
     threshold = checks.real("threshold", threshold)
     points.source.refuse_sparse("find_duplicates")
-    parent = absolute(scratch or surroundings.local_folder())
+    parent = absolute(scratch or config.local_folder())
     if not points.in_memory:
         return points.source.placed(_lazy(points, fitted, threshold, parent))
     with points.view() as raw:
-        copies = copies_in(raw.through(*fitted.steps), fitted, threshold, parent)
+        copies = copies_in(raw.through(*fitted.transforms), fitted, threshold, parent)
     return points.source.placed(copies.originals_of(np.arange(points.n_rows)))
 
 
@@ -235,7 +234,7 @@ def _plan(
     size, metric = run_bytes(limit, threads), model.assigner.metric
     n_buckets = min(max(_BUCKETS_PER_RUN * ceil_div(n_bytes, size), threads), model.n_clusters)
     most_cost = most_cost_for(threshold, metric)
-    comparer = BucketComparer(settings.current_device(), metric.norm, most_cost, size)
+    comparer = BucketComparer(config.current_backend(), metric.norm, most_cost, size)
     return Regroup(Labels(model.assigner), n_buckets, size, ""), comparer
 
 
@@ -255,17 +254,17 @@ class _Graph:
     """The same work as `copies_in`, as the functions of a Dask graph."""
 
     reader: Reader
-    steps: Steps
+    transforms: Transforms
     roles: tuple[str, ...]
     regroup: Regroup
     comparer: BucketComparer
 
     def write(self, folder: str, blocks: list[Region], *supplied: Array) -> list[Run]:
-        workspace, values = Workspace(self.reader.device), iter(supplied)
+        workspace, values = Workspace(self.reader.backend), iter(supplied)
         writer = replace(self.regroup, folder=folder).start(workspace)
         for region in blocks:
             given = {role: next(values) for role in self.roles}
-            for chunk in self.reader.chunks(region, given, self.steps):
+            for chunk in self.reader.chunks(region, given, self.transforms):
                 writer.add(chunk)
                 workspace.shared.clear()
         return writer.result()
@@ -292,9 +291,9 @@ def _lazy(points: Points, model: Model, threshold: float, parent: str) -> Any:
     import dask.array as da
 
     dataset, sizes = points.dataset.without("reference"), points.block_sizes
-    threads = surroundings.threads()
-    n_bytes = dataset.bytes_as(8 * model.width) if model.steps else dataset.nbytes
-    limit = points.memory(threads, surroundings.least_memory_limit()).limit
+    threads = config.threads()
+    n_bytes = dataset.bytes_as(8 * model.width) if model.transforms else dataset.nbytes
+    limit = points.memory(threads, config.least_memory_limit()).limit
     regroup, comparer = _plan(model, threshold, n_bytes, limit, threads)
     (graph, supplied), blocks = Supply.of(dataset, sizes), regions(sizes)
     name = f"kmeans-duplicates-{uuid.uuid4().hex}"
@@ -303,9 +302,9 @@ def _lazy(points: Points, model: Model, threshold: float, parent: str) -> Any:
         graph[key] = Task(key, function, *arguments)
         return graph[key].ref()
 
-    reader = Reader(dataset, comparer.device)
+    reader = Reader(dataset, comparer.backend)
     work = DataNode(
-        f"model-{name}", _Graph(reader, model.steps, tuple(supplied), regroup, comparer)
+        f"model-{name}", _Graph(reader, model.transforms, tuple(supplied), regroup, comparer)
     )
     graph[work.key] = work
     folder = add(f"scratch-{name}", make_scratch, parent)
@@ -342,7 +341,7 @@ def sample_clusters(
     with points.view() as raw:
         raw.executor.expect_rereads()
         return even_sample(
-            raw.through(*fitted.steps), fitted.assigner, size, seed, Copies.joined([])
+            raw.through(*fitted.transforms), fitted.assigner, size, seed, Copies.joined([])
         )
 
 
@@ -382,7 +381,7 @@ def _even_shares(totals: Array, parents: Array, caps: Array, seed: int) -> Array
 
 
 @dataclass(frozen=True, eq=False)
-class _Eligible(ChunkPass[Array, Array]):
+class _Eligible(ChunkReduction[Array, Array]):
     """It counts each cluster's rows that may be drawn."""
 
     assigner: Assigner
@@ -402,8 +401,10 @@ class _Eligible(ChunkPass[Array, Array]):
     def finish(self, partial: Array) -> Array:
         return partial
 
-    def need(self, load: Load) -> Need:
-        return Need(2 * self.left_out.rows.nbytes, "The list of duplicates", "lower the threshold")
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return MemoryEstimate(
+            2 * self.left_out.rows.nbytes, "The list of duplicates", "lower the threshold"
+        )
 
 
 class _Drawing(LowestByGroup[Array]):
@@ -414,14 +415,14 @@ class _Drawing(LowestByGroup[Array]):
 
     def entries(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array, Array]:
         places, labels = self.eligible.rows_of(chunk, workspace)
-        return places, labels, workspace.device.uniforms(self.seed, chunk.indices_at(places))
+        return places, labels, workspace.backend.uniforms(self.seed, chunk.indices_at(places))
 
     def finish(self, partial: Entries) -> Array:
         return np.sort(partial.indices)
 
-    def need(self, load: Load) -> Need:
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
         purpose = f"A sample of {self.quotas.sum():,} rows"
-        return Need(super().need(load).n_bytes, purpose, "ask for fewer rows")
+        return MemoryEstimate(super().estimate_memory(load).n_bytes, purpose, "ask for fewer rows")
 
 
 @dataclass(frozen=True, eq=False)

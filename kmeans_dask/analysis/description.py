@@ -12,14 +12,14 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums
 from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
-from kmeans_dask.engine.reductions import ChunkPass, Pass, Workspace
+from kmeans_dask.engine.reductions import ChunkReduction, Reduction, Workspace
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import Assigner, Labels
 from kmeans_dask.model.model import Model
-from kmeans_dask.solvers.assignment import centres_need
-from kmeans_dask.solvers.statistics import Profiling, profile, splitters
+from kmeans_dask.solvers.assignment import centres_memory
+from kmeans_dask.solvers.statistics import CollectStatistics, profile, splitters
 
 #: A name has up to so many columns, each at least so many standard deviations from the whole.
 _MOST_TRAITS, _LEAST_CONTRAST = 3, 0.5
@@ -30,7 +30,7 @@ _LEAST_SHARE = 0.5
 def names_of(model: Model, means: Array, overall: Array, spreads: Array) -> list[str]:
     """Columns stand in the input's order, so that a name changes little from night to night."""
     columns = [f"column {name}" if name.isdecimal() else name for name in model.column_names]
-    is_share = model.are_shares
+    is_share = model.is_category
     contrasts = (means - overall) / np.where(spreads > 0, spreads, np.inf)
     is_mute = is_share & ((means < _LEAST_SHARE) | (contrasts < 0))
     strengths = np.where(is_mute, 0, np.abs(contrasts))
@@ -73,24 +73,26 @@ def is_describable(rows: Source, k: int) -> bool:
 
 
 class Description:
-    """Make it before a read that can take the columns' profile, and then run its `passes`."""
+    """Make it before a read that can take the columns' profile, and then run its `reductions`."""
 
     def __init__(self, view: View, model: Model) -> None:
         self._view = view
         self._model = model
         self._is_wanted = is_describable(view.dataset.rows, model.n_clusters)
         if self._is_wanted:
-            view.encoded.expect(Profiling.of(view))
+            view.encoded.expect(CollectStatistics.of(view))
 
-    def passes(self) -> list[Pass[Any, Any]]:
+    def reductions(self) -> list[Reduction[Any, Any]]:
         """Empty where the means of the features can be taken back through the steps."""
-        if not self._is_wanted or all(step.keeps_means for step in self._model.transforms):
+        if not self._is_wanted or all(
+            transform.keeps_means for transform in self._model.unit_transforms
+        ):
             return []
         encoded = self._view.encoded
-        return [SumInputs(self._model.assigner, splitters(encoded), len(encoded.steps))]
+        return [SumInputs(self._model.assigner, splitters(encoded), len(encoded.transforms))]
 
     def of(self, weights: Array, feature_means: Array, found: list[Any]) -> Described:
-        """`found` holds the results of `passes`."""
+        """`found` holds the results of `reductions`."""
         model = self._model
         overall: dict[str, Any] = {}
         if model.categories:
@@ -98,12 +100,12 @@ class Description:
         if not self._is_wanted:
             return Described(overall, [{}] * model.n_clusters)
         if found:
-            means = self._view.device.means(found[0], model.places)
+            means = self._view.backend.means(found[0], model.places)
         else:
             means = model.in_input_units(feature_means)
         moments = profile(self._view.encoded).weighted
         spreads = np.sqrt(moments.variance)
-        facts = moments.mean.tolist(), spreads.tolist(), model.are_shares.tolist()
+        facts = moments.mean.tolist(), spreads.tolist(), model.is_category.tolist()
         overall["columns"] = [
             {"name": name, "mean": mean, "spread": spread, "is_share": is_share}
             for name, mean, spread, is_share in zip(model.column_names, *facts, strict=True)
@@ -117,7 +119,7 @@ class Description:
 
 
 @dataclass(frozen=True, eq=False)
-class SumInputs(ChunkPass[ClusterSums, ClusterSums]):
+class SumInputs(ChunkReduction[ClusterSums, ClusterSums]):
     """Each cluster's rows as they were before the steps that change their units."""
 
     assigner: Assigner
@@ -128,7 +130,7 @@ class SumInputs(ChunkPass[ClusterSums, ClusterSums]):
         rows = frozen(workspace.looking_back(chunk, self.looks_back_to))
         labels = Labels(self.assigner).of(chunk, workspace)
         sums = ClusterSums.zeros(self.assigner.n_clusters, self.splitters)
-        workspace.device.move_rows(sums, rows, chunk.weights, np.full_like(labels, -1), labels)
+        workspace.backend.move_rows(sums, rows, chunk.weights, np.full_like(labels, -1), labels)
         return sums
 
     def merge(self, a: ClusterSums, b: ClusterSums) -> ClusterSums:
@@ -137,7 +139,7 @@ class SumInputs(ChunkPass[ClusterSums, ClusterSums]):
     def finish(self, partial: ClusterSums) -> ClusterSums:
         return partial
 
-    def need(self, load: Load) -> Need:
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
         n_limbs, n_columns = self.splitters.shape
         inputs = load._replace(n_features=n_columns)
-        return centres_need(self.assigner.n_clusters, inputs, n_limbs)
+        return centres_memory(self.assigner.n_clusters, inputs, n_limbs)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.analysis.scores import sample_of, score_draw
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import ClusterSums
 from kmeans_dask.engine.points import View
@@ -24,7 +24,12 @@ from kmeans_dask.model.model import Baseline, FeatureMap, Model
 from kmeans_dask.solvers.assignment import SumCosts, final_sums
 from kmeans_dask.solvers.lloyd import updater_for
 from kmeans_dask.solvers.sampling import Sample
-from kmeans_dask.solvers.statistics import Profiling, expect_gaps, gap_shares, profile
+from kmeans_dask.solvers.statistics import (
+    CollectStatistics,
+    expect_gaps,
+    missing_fractions,
+    profile,
+)
 
 #: Columns that are reported, the most shifted first.
 _MOST_LISTED = 10
@@ -49,8 +54,8 @@ def expect_input_drift(points: Any, model: Clusterer, *, with_inertia: bool = Tr
     """Inside `with points`, let the next read of the model's rows serve `measure_input_drift`."""
     fitted = model_of(model)
     with open_like_fit(model, points).view() as raw:
-        view = raw.through(*fitted.steps)
-        view.encoded.expect(Profiling.of(view))
+        view = raw.through(*fitted.transforms)
+        view.encoded.expect(CollectStatistics.of(view))
         expect_gaps(view)
         if with_inertia:
             view.expect(_SumCostsOnce(fitted.assigner))
@@ -67,13 +72,13 @@ def measure_input_drift(
     """
     fitted = model_of(model)
     with open_like_fit(model, X).view() as raw:
-        view = raw.through(*fitted.steps)
-        view.encoded.expect(Profiling.of(view))
+        view = raw.through(*fitted.transforms)
+        view.encoded.expect(CollectStatistics.of(view))
         expect_gaps(view)
         if inertia is None:
             inertia = float(view.run(_SumCostsOnce(fitted.assigner)).inertia)
         moments, n_rows = profile(view.encoded).weighted, profile(view.encoded).n_rows
-        gaps = gap_shares(view)
+        gaps = missing_fractions(view)
     now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight, gaps)
     return _compared(now, inertia / n_rows, fitted)
 
@@ -113,17 +118,17 @@ def _compared(now: Baseline, cost_per_row: float, model: Model) -> dict[str, Any
         found["reasons"]["feature_drift"] = _NO_COLUMNS
         return found
     found["unseen"] = _unseen_shares(now.means, model)
-    names, are_shares = list(model.column_names), model.are_shares
+    names, is_category = list(model.column_names), model.is_category
     if now.gaps is not None and before.gaps is not None:
         names += [f"the share of gaps in {name}" for name in model.input_names]
-        are_shares = np.append(are_shares, np.ones(model.n_features, bool))
+        is_category = np.append(is_category, np.ones(model.n_features, bool))
         now, before = _with_gaps(now, now.gaps), _with_gaps(before, before.gaps)
-    shifts = _shifts(now, before, are_shares)
+    shifts = _shifts(now, before, is_category)
     found["columns"] = [
         {
             "name": names[j],
             "shift": float(shifts[j]) if np.isfinite(shifts[j]) else None,
-            "is_share": bool(are_shares[j]),
+            "is_share": bool(is_category[j]),
             "mean": float(now.means[j]),
             "spread": float(now.spreads[j]),
             "fitted_mean": float(before.means[j]),
@@ -145,11 +150,11 @@ def _with_gaps(rows: Baseline, gaps: Array) -> Baseline:
     return rows._replace(means=np.append(rows.means, gaps), spreads=spreads)
 
 
-def _shifts(now: Baseline, before: Baseline, are_shares: Array) -> Array:
+def _shifts(now: Baseline, before: Baseline, is_category: Array) -> Array:
     """Infinite for a change in a column that was constant. A share's spread says nothing more."""
-    in_spread = np.where(are_shares, 0, np.abs(now.spreads - before.spreads))
+    in_spread = np.where(is_category, 0, np.abs(now.spreads - before.spreads))
     changes = np.maximum(np.abs(now.means - before.means), in_spread)
-    units = np.maximum(before.spreads, are_shares * LEAST_SHARE_SPREAD)
+    units = np.maximum(before.spreads, is_category * LEAST_SHARE_SPREAD)
     has_changed = changes > _ROUNDING * np.abs(before.means)
     with np.errstate(divide="ignore", over="ignore"):
         return np.divide(changes, units, out=np.zeros(len(changes)), where=has_changed)
@@ -177,25 +182,27 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
     fitted, points = model_of(model), open_like_fit(model, X)
     assigner, k = fitted.assigner, fitted.n_clusters
     with points.view() as raw:
-        view, device = raw.through(*fitted.steps), raw.device
+        view, backend = raw.through(*fitted.transforms), raw.backend
         raw.expect(score_draw(raw, k, random_state))
-        view.encoded.expect(Profiling.of(view))
+        view.encoded.expect(CollectStatistics.of(view))
         sums, _ = view.run(final_sums(view, assigner))
         updated = assigner.with_centres(_updated_centres(view, assigner, sums))
         _, inputs, features = sample_of(view, k, random_state)
         columns = profile(view.encoded).weighted
-    labels = assigner.labels(features.rows, device)
+    labels = assigner.labels(features.rows, backend)
     if not fitted.has_kernel:
         before, now = fitted.centres, fitted.in_input_units(updated.centres)
         has_rows = sums.weights() > 0
         inputs = inputs._replace(rows=fitted.comparable(inputs.rows, features.rows))
     else:
-        before = _landmark_means(fitted, device)
-        now = inputs.means(labels, before, device)
+        before = _landmark_means(fitted, backend)
+        now = inputs.means(labels, before, backend)
         has_rows = np.bincount(labels, minlength=k) > 0
-    spreads = spreads_of(fitted, inputs, np.sqrt(columns.variance), device)
+    spreads = spreads_of(fitted, inputs, np.sqrt(columns.variance), backend)
     changes = shares_of(sums.counts) - shares_of(fitted.record.sizes)
-    relabelled = np.average(updated.labels(features.rows, device) != labels, weights=inputs.weights)
+    relabelled = np.average(
+        updated.labels(features.rows, backend) != labels, weights=inputs.weights
+    )
     # Rows that have all drifted into one cluster would stay there, but its share tells of them.
     changed = np.maximum(relabelled, np.abs(changes).sum() / 2)
     now = np.where(has_rows[:, None], now, np.nan)
@@ -204,7 +211,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
     return figures | {"gone": gone, "changed_share": _figure(changed)}
 
 
-def spreads_of(model: Model, sample: Sample, of_all_rows: Array | float, device: Device) -> Array:
+def spreads_of(model: Model, sample: Sample, of_all_rows: Array | float, backend: Backend) -> Array:
     """The standard deviations in which moves are measured.
 
     The sample's are in the units of the centres, also for the cosine distance. But a column that
@@ -212,11 +219,11 @@ def spreads_of(model: Model, sample: Sample, of_all_rows: Array | float, device:
     """
     spreads = np.zeros(sample.rows.shape[1])
     if len(sample.weights):
-        moments = device.describe(sample.rows, sample.weights)[0]
+        moments = backend.describe(sample.rows, sample.weights)[0]
         spreads = np.sqrt(moments.variance)
         spreads[spreads <= _MEAN_ROUNDING * np.abs(moments.mean)] = 0
     spreads = np.where(spreads > 0, spreads, of_all_rows)
-    return np.maximum(spreads, model.are_shares * LEAST_SHARE_SPREAD)
+    return np.maximum(spreads, model.is_category * LEAST_SHARE_SPREAD)
 
 
 def drift_figures(
@@ -251,19 +258,19 @@ def _updated_centres(view: View, assigner: Assigner, sums: ClusterSums) -> Array
     """As after one of Lloyd's iterations, but that a centre without rows stays."""
     metric, centres = assigner.metric, assigner.centres
     if metric.norm == "squared":  # The sums give the means without another read.
-        updated = metric.project(view.device.means(sums, centres), centres)
+        updated = metric.project(view.backend.means(sums, centres), centres)
     else:
         updated = updater_for(view, metric).update(centres).centres
     return np.where(sums.weights()[:, None] > 0, updated, centres)
 
 
-def _landmark_means(model: Model, device: Device) -> Array:
+def _landmark_means(model: Model, backend: Backend) -> Array:
     """A kernel's centres have no place in the input, so landmarks stand for the fit's rows."""
-    kernel: Any = model.steps[-1]
-    labels = model.assigner.labels(kernel.apply(kernel.landmarks, device), device)
-    scaling = FeatureMap(n_features=model.n_features, steps=model.steps[:-1])
+    kernel: Any = model.transforms[-1]
+    labels = model.assigner.labels(kernel.apply(kernel.landmarks, backend), backend)
+    scaling = FeatureMap(n_features=model.n_features, transforms=model.transforms[:-1])
     landmarks = Sample.of(scaling.in_input_units(kernel.landmarks), np.ones(len(labels)))
-    return landmarks.means(labels, model.places, device)
+    return landmarks.means(labels, model.places, backend)
 
 
 def _relative_moves(before: Array, now: Array, spreads: Array) -> Array:
@@ -272,12 +279,12 @@ def _relative_moves(before: Array, now: Array, spreads: Array) -> Array:
     A feature that no longer varies has the centres' spread instead. If they have none either, a
     move along it is infinite.
     """
-    steps, noise = now - before, _MEAN_ROUNDING * np.abs(before).max(axis=0)
+    transforms, noise = now - before, _MEAN_ROUNDING * np.abs(before).max(axis=0)
     is_constant = spreads <= noise
     units = np.where(is_constant, before.std(axis=0), spreads)
-    counts = (steps != 0) & ~(is_constant & (np.abs(steps) <= noise))
+    counts = (transforms != 0) & ~(is_constant & (np.abs(transforms) <= noise))
     with np.errstate(divide="ignore", over="ignore"):
-        return np.divide(steps, units, out=np.zeros_like(steps), where=counts)
+        return np.divide(transforms, units, out=np.zeros_like(transforms), where=counts)
 
 
 def shares_of(sizes: Array) -> Array:

@@ -8,7 +8,7 @@ from kmeans_dask import defaults
 from kmeans_dask.analysis.curation import Copies, DuplicateOf, Sampled, copies_in, even_sample
 from kmeans_dask.analysis.description import Description
 from kmeans_dask.analysis.labels import label_results, label_writing
-from kmeans_dask.analysis.memory import Workload, lists_centres
+from kmeans_dask.analysis.memory import JobWorkload, lists_centres
 from kmeans_dask.analysis.scores import (
     Agreement,
     Spreads,
@@ -25,7 +25,7 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import ClusterSums
 from kmeans_dask.engine.config import local_folder
 from kmeans_dask.engine.points import Points, View
-from kmeans_dask.engine.reductions import Pass
+from kmeans_dask.engine.reductions import Reduction
 from kmeans_dask.engine.row_results import PerRow
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -53,10 +53,10 @@ def expect_assessment(
     aside for the fit and for `assess`, or raises `MemoryLimitError` before any row is read.
     """
     with points.view() as raw:
-        work = Workload.of(estimator, points)
+        work = JobWorkload.of(estimator, points)
         with raw.executor.stage():
-            raw.executor.require(work.need(raw.load.threads))
-        raw.executor.require(work.need(raw.load.threads, with_start=False))
+            raw.executor.require(work.estimate_memory(raw.load.threads))
+        raw.executor.require(work.estimate_memory(raw.load.threads, with_start=False))
         raw.executor.expect_rereads()
         if work.looks_back:
             raw.executor.expect_looking_back()
@@ -94,13 +94,13 @@ def assess(
     assigner, k = fitted.assigner, fitted.n_clusters
     results = label_results(fitted, distances, n_nearest)
     with points.view() as raw, contextlib.ExitStack() as stack:
-        view, device = raw.through(*fitted.steps), raw.device
+        view, backend = raw.through(*fitted.transforms), raw.backend
         raw.expect(score_draw(raw, k, random_state))
         description = Description(view, fitted)
         if fitted.has_kernel:
             raw.expect(input_draw(raw, k, random_state))
         sums, _ = view.run(final_sums(view, assigner))
-        weights, means = sums.weights(), device.means(sums, assigner.centres)
+        weights, means = sums.weights(), backend.means(sums, assigner.centres)
         sample = sample_of(view, k, random_state).features
         n_rows = int(sums.counts.sum())
         space: dict[str, Any] = {"score_space": "features"}
@@ -109,21 +109,21 @@ def assess(
             space["input_scores"] = input_scores(raw, fitted, n_rows, random_state)
         curation = _curate(view, fitted, labels, duplicates_within, n_sampled, random_state)
         results |= curation.results
-        passes: list[Pass[Any, Any]] = [
+        reductions: list[Reduction[Any, Any]] = [
             SumSpreads(assigner, means),
             TypicalRows(assigner),
             Agreement(assigner),
         ]
         if labels is not None:
-            passes.append(stack.enter_context(label_writing(fitted, results, points, labels)))
-        found = view.run_together(*passes, *description.passes())
-        spreads, typical, agreement, *overview = found[: len(passes)]
-        described = description.of(weights, means, found[len(passes) :])
+            reductions.append(stack.enter_context(label_writing(fitted, results, points, labels)))
+        found = view.run_together(*reductions, *description.reductions())
+        spreads, typical, agreement, *overview = found[: len(reductions)]
+        described = description.of(weights, means, found[len(reductions) :])
     within = float(spreads.squares_about_means)
     to_means = spreads.distances_to_means.rounded()
-    scores = separation(within, to_means, means, weights, n_rows, device)
-    labelling = assigner.labels(sample.rows, device)
-    scores |= sample_silhouette(sample, assigner.metric, labelling, k, n_rows, device) | agreement
+    scores = separation(within, to_means, means, weights, n_rows, backend)
+    labelling = assigner.labels(sample.rows, backend)
+    scores |= sample_silhouette(sample, assigner.metric, labelling, k, n_rows, backend) | agreement
     figures = _cluster_figures(fitted, points.source, sums, spreads, typical)
     clusters = [own | words for own, words in zip(figures, described.clusters, strict=True)]
     metrics = {"inertia": float(spreads.inertia), "scores": scores, **space, "clusters": clusters}

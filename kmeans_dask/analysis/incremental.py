@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask import __version__, defaults
-from kmeans_dask.analysis import incremental_cache as shards
+from kmeans_dask.analysis import incremental_cache
 from kmeans_dask.analysis.description import SumInputs
 from kmeans_dask.analysis.incremental_cache import (
     DrawFromFile,
@@ -46,11 +46,11 @@ from kmeans_dask.analysis.scores import (
 )
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import ExactSum
-from kmeans_dask.engine.chunks import Steps, begins_with, digest_of, digests
-from kmeans_dask.engine.config import current_device
+from kmeans_dask.engine.chunks import Transforms, begins_with, digest_of, digests
+from kmeans_dask.engine.config import current_backend
 from kmeans_dask.engine.executor import ThreadExecutor
 from kmeans_dask.engine.points import Points, View, on_workers, open_points
-from kmeans_dask.engine.reductions import Pass, Traffic, in_turn
+from kmeans_dask.engine.reductions import Reduction, Traffic, in_turn
 from kmeans_dask.engine.row_results import WriteRows
 from kmeans_dask.errors import DataError, EmptyInputError, InputNotReadyError, SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -66,7 +66,7 @@ from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regu
 from kmeans_dask.model.model import Model
 from kmeans_dask.solvers.assignment import Costed, SumClusters, SumCosts, Summed
 from kmeans_dask.solvers.sampling import Draw, Picked, Sample
-from kmeans_dask.solvers.statistics import CountGaps, Profiling
+from kmeans_dask.solvers.statistics import CollectStatistics, CountMissing
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,28 +91,30 @@ def needs_rows() -> SettingError:
 
 class Recall(ThreadExecutor):
     def __init__(self, dataset: Dataset, memory: Memory) -> None:
-        super().__init__(dataset, current_device(), threads=1)
+        super().__init__(dataset, current_backend(), threads=1)
         self._memory = memory
 
-    def expect(self, pass_: Pass[Any, Any], steps: Steps) -> None:
+    def expect(self, reduction: Reduction[Any, Any], transforms: Transforms) -> None:
         """There is no read to join."""
 
-    def run(self, passes: Sequence[Pass[Any, Any]], steps: Steps) -> list[Any]:
+    def run(self, reductions: Sequence[Reduction[Any, Any]], transforms: Transforms) -> list[Any]:
         model = self._memory.model
-        assigners = {getattr(pass_, "assigner", model.assigner).digest for pass_ in passes}
-        has_our_steps = begins_with(digests(model.steps), digests(steps))
-        if assigners != {model.assigner.digest} or not has_our_steps:
+        assigners = {
+            getattr(reduction, "assigner", model.assigner).digest for reduction in reductions
+        }
+        has_our_transforms = begins_with(digests(model.transforms), digests(transforms))
+        if assigners != {model.assigner.digest} or not has_our_transforms:
             raise needs_rows()
-        return [self._answer(pass_, len(steps)) for pass_ in passes]
+        return [self._answer(reduction, len(transforms)) for reduction in reductions]
 
-    def _answer(self, pass_: Pass[Any, Any], depth: int) -> Any:
+    def _answer(self, reduction: Reduction[Any, Any], depth: int) -> Any:
         memory, tallies = self._memory, self._memory.tallies
         inputs, features = tallies.stages[0], tallies.stages[-1]
-        match pass_:
-            case Profiling():
-                stage = features if depth == len(memory.model.steps) else inputs
-                return pass_.finish(stage.profile)
-            case CountGaps():
+        match reduction:
+            case CollectStatistics():
+                stage = features if depth == len(memory.model.transforms) else inputs
+                return reduction.finish(stage.profile)
+            case CountMissing():
                 return tallies.gaps
             case SumClusters():
                 return Summed(tallies.cluster_sums(features), 0)
@@ -121,15 +123,15 @@ class Recall(ThreadExecutor):
             case SumCosts(about=None):
                 return Costed(tallies.spreads.inertia, tallies.counts)
             case SumSpreads():
-                return self._spreads_about(pass_)
+                return self._spreads_about(reduction)
             case TypicalRows():
-                return pass_.finish(tallies.typical)
+                return reduction.finish(tallies.typical)
             case Agreement():
-                return pass_.finish(tallies.contingency)
+                return reduction.finish(tallies.contingency)
             case Draw(seed=memory.seed, score=None) if depth == 0:
-                return Picked(self._drawn(pass_), int(tallies.counts.sum()))
+                return Picked(self._drawn(reduction), int(tallies.counts.sum()))
             case WriteRows():
-                return self._join_labels(pass_)
+                return self._join_labels(reduction)
         raise needs_rows()
 
     def _drawn(self, draw: Draw) -> Sample:
@@ -137,24 +139,24 @@ class Recall(ThreadExecutor):
         size = draw.size if cap == math.inf else min(draw.size, len(sample.keys) - 1)
         return draw.first(size, Picked(sample, 0))
 
-    def _spreads_about(self, pass_: SumSpreads) -> Spreads:
+    def _spreads_about(self, reduction: SumSpreads) -> Spreads:
         """Every new row moves the means, so distances to them cannot be kept.
 
         Their squares follow from those to the centres. For the distances themselves, the kept rows
         show what the way from the centre to the mean adds, which is exact if they are all the rows.
         """
-        (sample, cap), tallies, device = self._memory.kept, self._memory.tallies, self.device
-        assigner, k, known = pass_.assigner, pass_.assigner.n_clusters, tallies.spreads
-        _, sample = sample.images(self._memory.model.steps, device)
-        labels, weights = assigner.labels(sample.rows, device), sample.weights
-        squares = device.own_costs(sample.rows, pass_.means, labels)
+        (sample, cap), tallies, backend = self._memory.kept, self._memory.tallies, self.backend
+        assigner, k, known = reduction.assigner, reduction.assigner.n_clusters, tallies.spreads
+        _, sample = sample.images(self._memory.model.transforms, backend)
+        labels, weights = assigner.labels(sample.rows, backend), sample.weights
+        squares = backend.own_costs(sample.rows, reduction.means, labels)
         if cap == math.inf:
-            within = device.total(weights * squares)
-            distances = device.totals_by_label(weights * np.sqrt(squares), labels, k)
+            within = backend.total(weights * squares)
+            distances = backend.totals_by_label(weights * np.sqrt(squares), labels, k)
             return known._replace(squares_about_means=within, distances_to_means=distances)
         masses = tallies.stages[-1].sums.rounded()[:, -1]
-        moves = masses * np.square(pass_.means - assigner.centres).sum(axis=1)
-        gains = np.sqrt(squares) - np.sqrt(device.own_costs(sample.rows, assigner.centres, labels))
+        moves = masses * np.square(reduction.means - assigner.centres).sum(axis=1)
+        gains = np.sqrt(squares) - np.sqrt(backend.own_costs(sample.rows, assigner.centres, labels))
         weights = weights / np.minimum(1, weights * cap)
         sampled = np.bincount(labels, weights, k)
         mean_gains = np.bincount(labels, weights * gains, k) / np.where(sampled > 0, sampled, 1)
@@ -221,7 +223,9 @@ class LabelledPoints(Points):
 
     def forget_others(self) -> None:
         """Remove from the cache what it holds of other files, models and settings."""
-        shards.remove_others(self._memory.folders[0].rpartition("/")[0], self._memory.folders)
+        incremental_cache.remove_others(
+            self._memory.folders[0].rpartition("/")[0], self._memory.folders
+        )
 
 
 def open_incrementally(
@@ -302,7 +306,7 @@ class _Labeller:
             given,
             self.seed,
             model.feature_names,
-            digests(model.steps),
+            digests(model.transforms),
             model.assigner.digest,
         )
 
@@ -316,7 +320,7 @@ class _Labeller:
             folder = self._folder_of(file)
             # As in a full run, the first file says which columns are the features.
             columns = layouts[0].feature_names if layouts else None
-            shard = shards.load_shard(folder) if may_reuse else None
+            shard = incremental_cache.load_shard(folder) if may_reuse else None
             if shard and self._has_columns(shard.layout, layouts[:1]):
                 pool.add(shard.kept.moved_by(first_row - shard.first_row, self.seed))
             elif not (shard := self._label(file, folder, first_row, pool, columns)):
@@ -375,7 +379,7 @@ class _Labeller:
             raw.executor.expect_rereads()
             raw.executor.expect_looking_back()
             raw.expect(drawing)
-            tallies = tallies_of(raw.through(*self.model.steps), self.model.assigner, writing)
+            tallies = tallies_of(raw.through(*self.model.transforms), self.model.assigner, writing)
             kept = pool.add(drawing.kept(raw.run(drawing).sample))
             self.traffic = in_turn(self.traffic, points.traffic())
         _keep_rows(points, labels, folder)
@@ -389,7 +393,7 @@ class _Labeller:
             tallies,
             kept,
         )
-        shards.save_shard(folder, shard)
+        incremental_cache.save_shard(folder, shard)
         self.n_read += 1
         return shard
 
@@ -401,15 +405,19 @@ class _Labeller:
         ids = columns.pop(0) if layout.id_name is not None else None
         skips = "skip" in (self.estimator.missing, self.settings.get("missing"))
         chunk_rows = most_chunk_rows(1)
-        dataset = Dataset(sources, chunk_rows, skips, ids, tuple(columns), self.model.takes_gaps)
+        dataset = Dataset(sources, chunk_rows, skips, ids, tuple(columns), self.model.imputes)
         return replace(dataset, markers=self.model.markers)
 
 
 def _keep_rows(points: Points, labels: str, folder: str) -> None:
     n_rows = points.n_rows
-    copies = [functools.partial(copy_results, labels, n_rows, f"{folder}/{shards.RESULTS}")]
+    copies = [
+        functools.partial(copy_results, labels, n_rows, f"{folder}/{incremental_cache.RESULTS}")
+    ]
     if columns := exported(points.dataset):
         copies.append(
-            functools.partial(copy_columns, columns, n_rows, f"{folder}/{shards.COLUMNS}")
+            functools.partial(
+                copy_columns, columns, n_rows, f"{folder}/{incremental_cache.COLUMNS}"
+            )
         )
     list(wherever_possible(on_workers, operator.call, copies))

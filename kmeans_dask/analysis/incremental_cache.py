@@ -44,9 +44,9 @@ from kmeans_dask.backends.reference.sums import (
     Moments,
 )
 from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View, on_workers
-from kmeans_dask.engine.reductions import Accumulator, Pass, Workspace
+from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.io.atomic import new_file, remove_folder
 from kmeans_dask.io.columns import Column, cell_blocks
 from kmeans_dask.io.dataset import Dataset
@@ -58,7 +58,13 @@ from kmeans_dask.io.versions import FORMAT_VERSION
 from kmeans_dask.io.zarr.groups import open_node
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.solvers.sampling import Entries, LowestRows, Sample
-from kmeans_dask.solvers.statistics import Profile, Profiling, expect_gaps, gap_counts, splitters
+from kmeans_dask.solvers.statistics import (
+    CollectStatistics,
+    Profile,
+    expect_gaps,
+    missing_counts,
+    splitters,
+)
 
 #: Up to 32 MB, which is read again each night.
 _MOST_ROWS, _MOST_VALUES = 2**17, 2**22
@@ -119,7 +125,7 @@ class DrawFromFile(LowestRows):
     reusable = True
 
     def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
-        keys = workspace.device.uniforms(self.seed, chunk.indices + self.first_row)
+        keys = workspace.backend.uniforms(self.seed, chunk.indices + self.first_row)
         with np.errstate(divide="ignore", over="ignore"):
             return keys / chunk.weights if len(chunk.weights) else keys
 
@@ -141,13 +147,13 @@ class Tallies(NamedTuple):
     spreads: Spreads  #: With the model's centres for means.
     typical: Entries
     pairs: Array  #: Rows of a cluster, a known label, and how often the two meet.
-    gaps: Array | None  #: As from `CountGaps`.
+    gaps: Array | None  #: As from `CountMissing`.
 
     def from_row(self, first: int) -> "Tallies":
         return self._replace(typical=self.typical._replace(indices=self.typical.indices + first))
 
     def plus(self, other: "Tallies", assigner: Assigner) -> "Tallies":
-        profiling = Profiling("", has_weights=True)
+        profiling = CollectStatistics("", has_weights=True)
         stages = [
             Stage(profiling.merge(ours.profile, theirs.profile), ours.sums + theirs.sums)
             for ours, theirs in zip(self.stages, other.stages, strict=True)
@@ -174,10 +180,10 @@ class Tallies(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Unfinished(Pass[Any, Any]):
+class _Unfinished(Reduction[Any, Any]):
     """Another pass's partial result. One file may lack what only the whole input must have."""
 
-    inner: Pass[Any, Any]
+    inner: Reduction[Any, Any]
     reusable = True
 
     def start(self, workspace: Workspace) -> Accumulator[Any]:
@@ -189,19 +195,19 @@ class _Unfinished(Pass[Any, Any]):
     def finish(self, partial: Any) -> Any:
         return partial
 
-    def need(self, load: Load) -> Need:
-        return self.inner.need(load)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return self.inner.estimate_memory(load)
 
 
-def tallies_of(view: View, assigner: Assigner, writing: Pass[Any, Any]) -> Tallies:
+def tallies_of(view: View, assigner: Assigner, writing: Reduction[Any, Any]) -> Tallies:
     """In two reads, of which the second also writes the labels."""
-    views = [view.encoded, view] if view.encoded.steps != view.steps else [view]
-    profiling = _Unfinished(Profiling.of(view))
+    views = [view.encoded, view] if view.encoded.transforms != view.transforms else [view]
+    profiling = _Unfinished(CollectStatistics.of(view))
     views[0].expect(profiling)
     expect_gaps(view)
     profiles = [each.run(profiling) for each in reversed(views)][::-1]
     summing = [
-        SumInputs(assigner, splitters(each, found), len(each.steps))
+        SumInputs(assigner, splitters(each, found), len(each.transforms))
         for each, found in zip(views, profiles, strict=True)
     ]
     spreads, typical, contingency, _, *sums = view.run_together(
@@ -214,7 +220,7 @@ def tallies_of(view: View, assigner: Assigner, writing: Pass[Any, Any]) -> Talli
     totals = (ExactSum.of(own.limbs.swapaxes(0, 1)) for own in sums)
     stages = list(map(Stage, profiles, totals))
     return Tallies(
-        stages, sums[0].counts, spreads, typical, _as_pairs(contingency), gap_counts(view)
+        stages, sums[0].counts, spreads, typical, _as_pairs(contingency), missing_counts(view)
     )
 
 

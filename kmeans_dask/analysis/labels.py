@@ -16,13 +16,13 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer, nearest_results
 from kmeans_dask.events import Listener
-from kmeans_dask.io.columns import Column, Members
+from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.exports import Export, exporter_for
 from kmeans_dask.io.filesystems import Location, absolute
 from kmeans_dask.io.formats import resolve
 from kmeans_dask.io.grids import FeatureMaps
 from kmeans_dask.io.opening import exported_columns
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import StoredSource
 from kmeans_dask.io.zarr.writing import RESULTS, copy_coordinates, create_array, new_group
 from kmeans_dask.model.assigners import Labels, OwnDistances
@@ -44,7 +44,7 @@ def write_labels(
     fitted, points = model_of(model), open_like_fit(model, X)
     results = label_results(fitted, distances, n_nearest)
     with points.view() as raw, label_writing(fitted, results, points, path) as writing:
-        return raw.through(*fitted.steps).run(writing)
+        return raw.through(*fitted.transforms).run(writing)
 
 
 def label_results(model: Model, distances: bool, n_nearest: int) -> dict[str, PerRow]:
@@ -123,7 +123,7 @@ def export_labels(
     makes a folder, with one of the name label=N in it for each cluster. In CSV, text that a
     spreadsheet would run as a formula gets a leading `'`, unless `escape_formulas` is false.
     """
-    ids, carried = _columns_of(data, Request(id_column=id_column, carry=tuple(carry)))
+    ids, carried = _columns_of(data, ReadOptions(id_column=id_column, carry=tuple(carry)))
     listener = data.listener if isinstance(data, Points) else Listener()
     export = Export(
         absolute(path), on_workers, listener, ids, carried, partition_by_cluster, escape_formulas
@@ -164,13 +164,13 @@ def check_export(points: Points, path: Location | None) -> None:
         check_ids(dataset.ids, on_workers, points.listener, are_needed=False)
 
 
-def _columns_of(data: Any, request: Request) -> tuple[Column | None, tuple[Column, ...]]:
+def _columns_of(data: Any, options: ReadOptions) -> tuple[Column | None, tuple[Column, ...]]:
     if data is None:
-        return exported_columns(Members(str(data)), request)
+        return exported_columns(ColumnLookup(str(data)), options)
     if not isinstance(data, Points):
         format_, listed = resolve(data)
-        members = format_.members(listed, request)
-        return exported_columns(members or Members(str(data)), request)
-    if request.id_column or request.carry:
+        members = format_.members(listed, options)
+        return exported_columns(members or ColumnLookup(str(data)), options)
+    if options.id_column or options.carry:
         raise SettingError("`data` comes from open_points: give id_column and carry there.")
     return data.dataset.ids, data.dataset.carried

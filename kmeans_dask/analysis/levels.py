@@ -24,9 +24,9 @@ from kmeans_dask.analysis.valleys import (
     coarser_levels,
     shortest_links,
 )
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
-from kmeans_dask.engine.memory import Need
+from kmeans_dask.engine.memory import MemoryEstimate
 from kmeans_dask.engine.points import View
 from kmeans_dask.solvers.sampling import Draw
 
@@ -66,7 +66,9 @@ def finest_level(
     silhouettes = {k: score for k, score in scores.items() if score is not None}
 
     def coarser(centres: Array) -> tuple[int, ...]:
-        return tuple(coarser_levels(link.length for link in shortest_links(centres, survey.device)))
+        return tuple(
+            coarser_levels(link.length for link in shortest_links(centres, survey.backend))
+        )
 
     if (rows := survey.repeats.few_rows(max(found))) is not None:
         # As for a valley without rows, beside the rarest of them.
@@ -156,17 +158,19 @@ def island_draw(raw: View, seed: int) -> Draw:
     """It first refuses a search that cannot fit in memory."""
     size = min(_MOST_ROWS, math.isqrt(_MOST_WORK // raw.n_features), raw.n_rows)
     per_row = _NEIGHBOURS * _BYTES_PER_NEIGHBOUR + _COPIES * 8 * raw.n_features
-    raw.executor.require(Need(size * per_row, "Choosing k with a kernel", "give n_clusters"))
+    raw.executor.require(
+        MemoryEstimate(size * per_row, "Choosing k with a kernel", "give n_clusters")
+    )
     return Draw.uniform(raw, size, derive(seed, "islands"))
 
 
-def island_level(rows: Array, device: Device) -> Level:
+def island_level(rows: Array, backend: Backend) -> Level:
     """The most islands that are clearly apart at any m. The rows are distinct."""
     count = min(_NEIGHBOURS, len(rows) - 1)
     scales = [m for m in _SCALES if 2 * m <= count]
     if not scales:
         return Level(1, 0.0)
-    neighbours = _Neighbours(rows, count, device)
+    neighbours = _Neighbours(rows, count, backend)
     return max(_level(neighbours.straits(m)) for m in scales)
 
 
@@ -179,16 +183,16 @@ def _level(straits: list[_Strait]) -> Level:
 
 
 class _Neighbours:
-    def __init__(self, rows: Array, count: int, device: Device) -> None:
+    def __init__(self, rows: Array, count: int, backend: Backend) -> None:
         if rows.shape[1] <= _MOST_TREE_FEATURES:
             distances, indices = scipy.spatial.KDTree(rows).query(rows, count + 1)
         else:
-            indices, costs = device.search(rows).nearest_few(rows, count + 1)
+            indices, costs = backend.search(rows).nearest_few(rows, count + 1)
             distances = np.sqrt(costs)
         self._indices, self._distances = indices[:, 1:], distances[:, 1:]
         self._shortest = minimum_spanning_tree(self._graph(count))
         n_pieces, pieces = connected_components(self._shortest, directed=False)
-        self._bridges = _bridges(rows, pieces, device) if n_pieces > 1 else []
+        self._bridges = _bridges(rows, pieces, backend) if n_pieces > 1 else []
 
     def _graph(self, count: int) -> Any:
         n_rows = len(self._indices)
@@ -242,9 +246,9 @@ class _Neighbours:
         return math.sqrt(deviance / chance)
 
 
-def _bridges(rows: Array, pieces: Array, device: Device) -> list[Link]:
+def _bridges(rows: Array, pieces: Array, backend: Backend) -> list[Link]:
     """Links between pieces whose rows have no neighbour in another, by some of those rows."""
     firsts = np.unique(pieces, return_index=True)[1]
     some = np.union1d(firsts, np.arange(min(_GAP_ROWS, len(rows))))
-    links = (Link(length, some[a], some[b]) for length, a, b in shortest_links(rows[some], device))
+    links = (Link(length, some[a], some[b]) for length, a, b in shortest_links(rows[some], backend))
     return [link for link in links if pieces[link.a] != pieces[link.b]]

@@ -14,7 +14,7 @@ import scipy.sparse
 from kmeans_dask import defaults
 from kmeans_dask.analysis.drift import drift_figures, shares_of, spreads_of
 from kmeans_dask.analysis.scores import sample_of
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sparse import SparseRows, all_in_row, in_column_order
 from kmeans_dask.errors import DataError
@@ -37,7 +37,7 @@ _CHOICES, _LEAST_PAIRED = 8, 1 / 8
 
 
 def partners_of(
-    new: Array, old: Array, weights: Array, places: Array, old_places: Array, device: Device
+    new: Array, old: Array, weights: Array, places: Array, old_places: Array, backend: Backend
 ) -> Array:
     """Each new cluster's old one, or -1, from the labels that both give to a sample.
 
@@ -45,25 +45,25 @@ def partners_of(
     """
     partners = np.full(len(places), -1)
     if len(new):
-        partners = _by_overlap(new, old, weights, places, old_places, device)
+        partners = _by_overlap(new, old, weights, places, old_places, backend)
     single = np.flatnonzero(partners < 0)
     free = np.setdiff1d(np.arange(len(old_places)), partners)
     while len(single) * len(free) > _MOST_FOR_BEST_PAIRING:
-        found, matched = _near_pairs(places[single], old_places[free], device)
+        found, matched = _near_pairs(places[single], old_places[free], backend)
         partners[single[found]] = free[matched]
         single, free = np.delete(single, found), np.delete(free, matched)
     while len(single) and len(free):
         batch, single = np.split(single, [max(1, _MOST_PAIRS // len(free))])
-        gaps = np.sqrt(device.costs(places[batch], old_places[free]))
+        gaps = np.sqrt(backend.costs(places[batch], old_places[free]))
         found, matched = scipy.optimize.linear_sum_assignment(gaps)
         partners[batch[found]] = free[matched]
         free = np.delete(free, matched)
     return partners
 
 
-def _near_pairs(places: Array, old_places: Array, device: Device) -> tuple[Array, Array]:
+def _near_pairs(places: Array, old_places: Array, backend: Backend) -> tuple[Array, Array]:
     """Each takes the first of its nearest few that is free. Nearer ones choose first."""
-    nearest, costs = device.search(old_places).nearest_few(places, min(_CHOICES, len(old_places)))
+    nearest, costs = backend.search(old_places).nearest_few(places, min(_CHOICES, len(old_places)))
     partners, is_free = np.full(len(places), -1), np.ones(len(old_places), bool)
     for wanted, gaps in zip(nearest.T, costs.T, strict=True):
         asking = np.flatnonzero((partners < 0) & is_free[wanted])
@@ -78,7 +78,7 @@ def _near_pairs(places: Array, old_places: Array, device: Device) -> tuple[Array
 
 
 def _by_overlap(
-    new: Array, old: Array, weights: Array, places: Array, old_places: Array, device: Device
+    new: Array, old: Array, weights: Array, places: Array, old_places: Array, backend: Backend
 ) -> Array:
     """The best pairing among clusters that share a row."""
     k, k_old = len(places), len(old_places)
@@ -88,7 +88,7 @@ def _by_overlap(
     gaps = np.empty(len(pairs))
     step = max(1, _MOST_PAIRS // places.shape[1])
     for here in (slice(start, start + step) for start in range(0, len(pairs), step)):
-        gaps[here] = device.own_costs(places[ours[here]], old_places, theirs[here])
+        gaps[here] = backend.own_costs(places[ours[here]], old_places, theirs[here])
     nearness = np.argsort(np.argsort(-gaps, kind="stable")) * _NEARNESS_LEVELS // len(gaps)
     # Each new cluster may also stay single, in a column of its own, for the least gain.
     gains = np.append(overlap * _NEARNESS_LEVELS + nearness, np.ones(k))
@@ -126,20 +126,20 @@ def match_clusters(
     ours, theirs, points = model_of(model), model_of(previous), open_like_fit(model, X)
     columns = _their_columns(ours, theirs)
     with points.view() as raw:
-        view, device = raw.through(*ours.steps), raw.device
+        view, backend = raw.through(*ours.transforms), raw.backend
         stored, sample, features = sample_of(view, ours.n_clusters, random_state)
-        labels = ours.assigner.labels(features.rows, device)
-        both, their_features = _as_they_see(theirs, stored, columns, device)
+        labels = ours.assigner.labels(features.rows, backend)
+        both, their_features = _as_they_see(theirs, stored, columns, backend)
         sample, new = sample.take(both), labels[both]
-        old = theirs.assigner.labels(their_features.rows, device)
+        old = theirs.assigner.labels(their_features.rows, backend)
         places, before = ours.places, _in_our_columns(ours, theirs, columns, theirs.places)
         # Representative rows jump about, so a kernel model's clusters are placed by their means.
         if ours.has_kernel:
-            places = sample.means(new, places, device)
+            places = sample.means(new, places, backend)
         if theirs.has_kernel:
-            before = sample.means(old, before, device)
-        score, partners = _paired(theirs, their_features, new, old, places, before, device)
-        converted = _pairings_in_their_units(ours, theirs, stored, labels, places, device)
+            before = sample.means(old, before, backend)
+        score, partners = _paired(theirs, their_features, new, old, places, before, backend)
+        converted = _pairings_in_their_units(ours, theirs, stored, labels, places, backend)
         _, partners = max([(_CLEAR_GAIN * score, partners), *converted], key=lambda pair: pair[0])
         order = _order(partners)
         if (order != np.arange(len(order))).any():
@@ -149,7 +149,7 @@ def match_clusters(
     kept = sample.weights[partners[new] == old].sum() / (sample.weights.sum() or 1)
     sample = sample._replace(rows=ours.comparable(sample.rows, features.rows[both]))
     baseline = ours.record.baseline
-    spreads = spreads_of(ours, sample, baseline.spreads if baseline else 0, device)
+    spreads = spreads_of(ours, sample, baseline.spreads if baseline else 0, backend)
     partners = partners[order]
     earlier_shares = np.where(partners >= 0, shares_of(theirs.record.sizes)[partners], 0)
     changes = shares_of(model_of(model).record.sizes) - earlier_shares
@@ -158,27 +158,27 @@ def match_clusters(
 
 
 def _as_they_see(
-    theirs: Model, stored: Sample, columns: list[int], device: Device
+    theirs: Model, stored: Sample, columns: list[int], backend: Backend
 ) -> tuple[Array, Sample]:
     """Which rows have features under the other model, and those features."""
     rows = in_column_order(stored.rows, np.argsort(columns))
-    both = all_in_row(rows, np.isfinite) | theirs.takes_gaps
-    usable, features = stored._replace(rows=rows).take(both).images(theirs.steps, device)
+    both = all_in_row(rows, np.isfinite) | theirs.imputes
+    usable, features = stored._replace(rows=rows).take(both).images(theirs.transforms, backend)
     both[both] = usable
     return both, features
 
 
 def _pairings_in_their_units(
-    ours: Model, theirs: Model, stored: Sample, labels: Array, places: Array, device: Device
+    ours: Model, theirs: Model, stored: Sample, labels: Array, places: Array, backend: Backend
 ) -> Iterator[tuple[float, Array]]:
     """For each likely change of units, a score and the pairing with that change undone."""
     columns = _their_columns(ours, theirs)
     before = _in_our_columns(ours, theirs, columns, theirs.places)
     for units in _unit_changes(ours, theirs, columns, isinstance(stored.rows, SparseRows)):
-        rows = _for_stored_rows(units, ours).apply(stored.rows, device)
-        both, features = _as_they_see(theirs, stored._replace(rows=rows), columns, device)
-        new, old = labels[both], theirs.assigner.labels(features.rows, device)
-        yield _paired(theirs, features, new, old, units.apply(places, device), before, device)
+        rows = _for_stored_rows(units, ours).apply(stored.rows, backend)
+        both, features = _as_they_see(theirs, stored._replace(rows=rows), columns, backend)
+        new, old = labels[both], theirs.assigner.labels(features.rows, backend)
+        yield _paired(theirs, features, new, old, units.apply(places, backend), before, backend)
 
 
 def _paired(
@@ -188,7 +188,7 @@ def _paired(
     old: Array,
     places: Array,
     before: Array,
-    device: Device,
+    backend: Backend,
 ) -> tuple[float, Array]:
     """The weight of the rows that keep their number, and each of our clusters' partner.
 
@@ -199,9 +199,9 @@ def _paired(
     if record.sizes.any():  # Otherwise it was made from centres, and has no usual cost.
         mean = record.baseline.cost if record.baseline else record.inertia / record.sizes.sum()
         usual = max(_USUAL_COST * mean, _ROUNDING * theirs.assigner.centres.var(axis=0).sum()) or 1
-        costs = theirs.assigner.costs(features.rows, old, device)
+        costs = theirs.assigner.costs(features.rows, old, backend)
         weights = weights * np.clip(usual / np.maximum(costs, usual), _ROUNDING, 1)
-    partners = partners_of(new, old, weights, places, before, device)
+    partners = partners_of(new, old, weights, places, before, backend)
     return float(weights[partners[new] == old].sum()), partners
 
 
@@ -214,7 +214,7 @@ def _unit_changes(
         if now is None or then is None:
             continue
         then = _in_our_columns(ours, theirs, columns, then)
-        varies = (now[1] > 0) & (then[1] > 0) & ~ours.are_shares
+        varies = (now[1] > 0) & (then[1] > 0) & ~ours.is_category
         now, then = (np.where(varies, values, 1) for values in (now, then))
         shifts = np.abs(now - then).max(axis=0) / np.minimum(now[1], then[1])
         scale = now[1] / then[1]
@@ -232,9 +232,9 @@ def _moments(model: Model) -> Array | None:
 
 def _scaled_by(model: Model) -> Array | None:
     """The centre and the unit of the model's scaling. Under `robust`, outliers move neither."""
-    for count, step in enumerate(model.steps, 1):
+    for count, step in enumerate(model.transforms, 1):
         if isinstance(step, Scaling):
-            scaling = FeatureMap(n_features=model.n_features, steps=model.steps[:count])
+            scaling = FeatureMap(n_features=model.n_features, transforms=model.transforms[:count])
             centre, above = scaling.in_input_units(np.outer([0, 1], np.ones(len(step.scale))))
             return np.array([centre, above - centre])
     return None

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from kmeans_dask.analysis.description import is_describable
 from kmeans_dask.analysis.scores import input_rows, score_rows
 from kmeans_dask.backends.reference.arrays import working_dtype
-from kmeans_dask.engine.config import current_device, spill
+from kmeans_dask.engine.config import current_backend, spill
 from kmeans_dask.engine.memory import (
-    Keeping,
-    Load,
+    CachePolicy,
+    MemoryEstimate,
     MemoryPlan,
-    Need,
-    plan_keeping,
+    Workload,
+    plan_cache,
     plan_memory,
     room_for_rows,
 )
@@ -28,11 +28,11 @@ from kmeans_dask.estimators.base import model_of, open_for_fit
 from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.estimators.kernel import KernelKMeans
 from kmeans_dask.io.source import Source
-from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_need, model_bytes
-from kmeans_dask.solvers.coreset import summary_rows
-from kmeans_dask.solvers.lloyd import medians_need
+from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory, model_bytes
+from kmeans_dask.solvers.coreset import coreset_rows
+from kmeans_dask.solvers.lloyd import medians_memory
 from kmeans_dask.solvers.minibatch import round_rows
-from kmeans_dask.solvers.sampling import all_count_once, draw_need, rows_bytes, sample_bytes
+from kmeans_dask.solvers.sampling import all_count_once, draw_memory, rows_bytes, sample_bytes
 
 #: A coordinate of a centre, as a Python number in two lists and as text in three forms.
 _BYTES_PER_REPORTED_VALUE = 130
@@ -52,23 +52,25 @@ def lists_centres(k: int, rows: Source) -> bool:
 
 
 @dataclass(frozen=True)
-class Workload:
+class JobWorkload:
     points: Points
     k: int
     width: int  #: Of the features.
-    has_steps: bool
+    has_transforms: bool
     fits: bool
     estimator: Clusterer
 
     @classmethod
-    def of(cls, estimator: Clusterer, points: Points) -> "Workload":
+    def of(cls, estimator: Clusterer, points: Points) -> "JobWorkload":
         if estimator.__sklearn_is_fitted__():
             model = model_of(estimator)
-            return cls(points, model.n_clusters, model.width, bool(model.steps), False, estimator)
+            return cls(
+                points, model.n_clusters, model.width, bool(model.transforms), False, estimator
+            )
         features, fitting = plan_of(estimator, points)
         width = features.likely_width(points.n_rows, points.n_features)
-        has_steps = features.depends_on_data or bool(features.distance.fixed_steps)
-        return cls(points, fitting.start.k, width, has_steps, True, estimator)
+        has_transforms = features.depends_on_data or bool(features.distance.fixed_transforms)
+        return cls(points, fitting.start.k, width, has_transforms, True, estimator)
 
     @property
     def looks_back(self) -> bool:
@@ -76,7 +78,9 @@ class Workload:
         if self.fits:
             keeps_means = plan_of(self.estimator, self.points).features.keeps_means
         else:
-            keeps_means = all(step.keeps_means for step in model_of(self.estimator).transforms)
+            keeps_means = all(
+                transform.keeps_means for transform in model_of(self.estimator).unit_transforms
+            )
         return not keeps_means and is_describable(self.points.source, self.k)
 
     @property
@@ -84,23 +88,23 @@ class Workload:
         return isinstance(self.estimator, KernelKMeans)
 
     @property
-    def summary_rows(self) -> int:
-        return min(summary_rows(self.k, self.width), self.points.n_rows)
+    def coreset_rows(self) -> int:
+        return min(coreset_rows(self.k, self.width), self.points.n_rows)
 
     @property
     def most_iterations(self) -> int:
         fitting = plan_of(self.estimator, self.points).fitting if self.fits else None
         return fitting.n_init * fitting.max_iter if fitting else 0
 
-    def feature_load(self, threads: int) -> Load:
+    def feature_load(self, threads: int) -> Workload:
         rows = self.points.source
-        itemsize = 8 if self.has_steps else working_dtype(rows.dtype).itemsize
-        return Load.of(self.points.dataset, self.width, itemsize, threads)
+        itemsize = 8 if self.has_transforms else working_dtype(rows.dtype).itemsize
+        return Workload.of(self.points.dataset, self.width, itemsize, threads)
 
-    def need(self, threads: int, with_start: bool = True) -> Need:
+    def estimate_memory(self, threads: int, with_start: bool = True) -> MemoryEstimate:
         points, k, d = self.points, self.k, self.points.n_features
         rows, n_scored = points.source, min(score_rows(k, d), points.n_rows)
-        stored = Load.of(points.dataset, d, working_dtype(rows.dtype).itemsize, threads)
+        stored = Workload.of(points.dataset, d, working_dtype(rows.dtype).itemsize, threads)
         load = self.feature_load(threads)
         scored_bytes = max(
             rows_bytes(n_scored, each) for each in (stored._replace(itemsize=8), load)
@@ -109,31 +113,35 @@ class Workload:
         n_values = d * (lists_centres(k, rows) + is_describable(rows, k))
         reported = k * (n_values * _BYTES_PER_REPORTED_VALUE + _BYTES_PER_REPORTED_CLUSTER)
         stages = [
-            draw_need(n_scored, stored, is_capped=all_count_once(points.dataset)),
-            centres_need(k, load, USUAL_LIMBS),
-            Need(_COPIES_OF_SAMPLE * scored_bytes, "The sample for scores"),
-            Need(reported, f"Reporting {k:,} centres of {d:,} features", "ask for fewer clusters"),
-            *(self._fitting_needs(stored, load) if self.fits else ()),
+            draw_memory(n_scored, stored, is_capped=all_count_once(points.dataset)),
+            centres_memory(k, load, USUAL_LIMBS),
+            MemoryEstimate(_COPIES_OF_SAMPLE * scored_bytes, "The sample for scores"),
+            MemoryEstimate(
+                reported, f"Reporting {k:,} centres of {d:,} features", "ask for fewer clusters"
+            ),
+            *(self._fitting_memory(stored, load) if self.fits else ()),
         ]
         if self.fits and with_start:
-            stages.append(plan_of(self.estimator, points).fitting.start_need(points.n_rows, load))
+            stages.append(plan_of(self.estimator, points).fitting.init_memory(points.n_rows, load))
         # The model, the one before it and the sample for scores stay from stage to stage.
         held = 2 * model_bytes(k, self.width) + sample_bytes(n_scored, stored)
         if self.has_kernel:
             n_inputs = min(input_rows(k, d), points.n_rows)
-            stages.append(draw_need(n_inputs, stored, all_count_once(points.dataset)))
+            stages.append(draw_memory(n_inputs, stored, all_count_once(points.dataset)))
             held += sample_bytes(n_inputs, stored)
         return max(stages).plus(held)
 
-    def _fitting_needs(self, stored: Load, load: Load) -> list[Need]:
+    def _fitting_memory(self, stored: Workload, load: Workload) -> list[MemoryEstimate]:
         features, fitting = plan_of(self.estimator, self.points)
-        needs = features.needs(self.points.n_rows, stored) + fitting.needs(self.points.n_rows, load)
+        estimates = features.memory_estimates(
+            self.points.n_rows, stored
+        ) + fitting.memory_estimates(self.points.n_rows, load)
         if fitting.batch_size:
             size = min(round_rows(self.k, self.width, fitting.batch_size), self.points.n_rows)
-            needs.append(draw_need(size, load, all_count_once(self.points.dataset)))
+            estimates.append(draw_memory(size, load, all_count_once(self.points.dataset)))
         if features.distance.metric.norm == "absolute":
-            needs.append(medians_need(self.k, load))
-        return needs
+            estimates.append(medians_memory(self.k, load))
+        return estimates
 
 
 #: Of a default fit and its assessment, besides the iterations; and of a fitted model's assessment.
@@ -168,17 +176,17 @@ def project_memory(
     """
     points = open_for_fit(estimator, points)
     dataset = points.dataset
-    work = Workload.of(estimator, points)
+    work = JobWorkload.of(estimator, points)
     plan = plan_memory(dataset, threads, limit)
-    at_start = plan.reserving(work.need(threads))
-    later = plan.reserving(work.need(threads, with_start=False))
-    feature_row_bytes = work.feature_load(threads).row_bytes if work.has_steps else None
-    keeping = plan_keeping(
+    at_start = plan.reserving(work.estimate_memory(threads))
+    later = plan.reserving(work.estimate_memory(threads, with_start=False))
+    feature_row_bytes = work.feature_load(threads).row_bytes if work.has_transforms else None
+    cache_policy = plan_cache(
         dataset, later.cache, processes, points.in_memory, feature_row_bytes, work.looks_back
     )
-    kept = _kept(points, keeping, processes)
-    most = _most_bytes(work, keeping, kept.cached, at_start, later, threads, processes)
-    least_reads, most_reads = _reads(work, keeping, kept.reread)
+    kept = _kept(points, cache_policy, processes)
+    most = _most_bytes(work, cache_policy, kept.cached, at_start, later, threads, processes)
+    least_reads, most_reads = _reads(work, cache_policy, kept.reread)
     return Projection(at_start.least, most, kept.cached, kept.spilled, least_reads, most_reads)
 
 
@@ -188,20 +196,20 @@ class _Kept(NamedTuple):
     reread: float  #: The share of the input that neither of those holds.
 
 
-def _kept(points: Points, keeping: Keeping, processes: int) -> _Kept:
+def _kept(points: Points, cache_policy: CachePolicy, processes: int) -> _Kept:
     stored = 0 if points.in_memory else points.nbytes
-    spilled = _spilled_bytes(points, processes) if keeping.form == "none" else 0
+    spilled = _spilled_bytes(points, processes) if cache_policy.form == "none" else 0
     unspilled = stored * (1 - spilled / _stored_bytes(points))
-    if keeping.form == "features":
-        cached = keeping.all_rows_bytes
+    if cache_policy.form == "features":
+        cached = cache_policy.all_rows_bytes
     else:
-        cached = int(min(unspilled, processes * room_for_rows(keeping.cache_bytes)))
+        cached = int(min(unspilled, processes * room_for_rows(cache_policy.cache_bytes)))
     return _Kept(cached, spilled, max(0, unspilled - cached) / points.nbytes)
 
 
 def _most_bytes(
-    work: Workload,
-    keeping: Keeping,
+    work: JobWorkload,
+    cache_policy: CachePolicy,
     cached: int,
     at_start: MemoryPlan,
     later: MemoryPlan,
@@ -211,25 +219,25 @@ def _most_bytes(
     """In each process: while the start is sought, or after that."""
     points = work.points
     own_cached = cached / processes
-    device = current_device(points.source.is_sparse)
-    bounded_rows = max(points.n_rows / processes, work.summary_rows) if work.fits else 0
-    bounds = bounded_rows * device.most_tally_bytes_per_row(work.k, work.width)
+    backend = current_backend(points.source.is_sparse)
+    bounded_rows = max(points.n_rows / processes, work.coreset_rows) if work.fits else 0
+    bounds = bounded_rows * backend.most_accumulator_bytes_per_row(work.k, work.width)
     # Border rows take whatever room there is.
-    states = later.cache if work.fits and keeping.form != "features" else bounds
+    states = later.cache if work.fits and cache_policy.form != "features" else bounds
     most = max(
         at_start.least + min(own_cached, at_start.cache),
         later.least + min(own_cached + states, later.cache),
     )
     n_blocks = math.prod(map(len, points.block_sizes))
-    if keeping.form == "features" and n_blocks <= threads * processes:
+    if cache_policy.form == "features" and n_blocks <= threads * processes:
         # Every block is decoded before the cache fills, which then takes the room that this freed.
         most = max(at_start.least, most - min(own_cached, later.working))
     return int(most)
 
 
-def _reads(work: Workload, keeping: Keeping, reread: float) -> tuple[float, float]:
+def _reads(work: JobWorkload, cache_policy: CachePolicy, reread: float) -> tuple[float, float]:
     """The fewest and the most."""
-    keeps_only_features = keeping.form == "features" and not keeping.keeps_both
+    keeps_only_features = cache_policy.form == "features" and not cache_policy.keeps_both
     reads_to_look_back = work.looks_back and keeps_only_features and not work.points.in_memory
     whole = 2 if reads_to_look_back else 1
     further = (_READS_OF_A_FIT if work.fits else _READS_OF_A_MODEL) - 1

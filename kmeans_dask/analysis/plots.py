@@ -18,13 +18,13 @@ from kmeans_dask.analysis.scores import sample_of
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.sparse import SparseRows, dense
 from kmeans_dask.defaults import COLOURS
-from kmeans_dask.engine.chunks import apply_steps
+from kmeans_dask.engine.chunks import apply_transforms
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.io.cf import HeldCoordinate, map_dims
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.model.assigners import COSINE
-from kmeans_dask.model.state import Descent
+from kmeans_dask.model.state import SolverState
 
 #: More points overlap on a page, and more frames would take a report past a few MB.
 _MOST_POINTS, _MOST_FRAMES = 2000, 30
@@ -68,25 +68,27 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     fitted = model_of(model)
     assigner = fitted.assigner
     with open_like_fit(model, X).view() as raw:
-        device = raw.device
-        _, sample, features = sample_of(raw.through(*fitted.steps), fitted.n_clusters, random_state)
-    means = sample.means(assigner.labels(features.rows, device), fitted.places, device)
-    moments, _ = device.describe(sample.rows, sample.weights)
+        backend = raw.backend
+        _, sample, features = sample_of(
+            raw.through(*fitted.transforms), fitted.n_clusters, random_state
+        )
+    means = sample.means(assigner.labels(features.rows, backend), fitted.places, backend)
+    moments, _ = backend.describe(sample.rows, sample.weights)
     spreads = np.where(moments.squares, np.sqrt(moments.variance), np.inf)
     contrasts = (means - moments.mean) / spreads
 
     rows, mapped = sample.rows[:_MOST_POINTS], features.rows[:_MOST_POINTS]
-    frames = _frames(fitted.record.descent)
+    frames = _frames(fitted.record.solver_state)
     centres = np.array(list(frames.values()))
-    labels = np.array([assigner.with_centres(c).labels(mapped, device) for c in centres])
+    labels = np.array([assigner.with_centres(c).labels(mapped, backend) for c in centres])
 
     names = list(fitted.column_names)
     in_features = None
     if fitted.has_kernel:
-        scaling = fitted.transforms[:-1] if len(names) > 2 else ()
-        places = apply_steps(scaling, fitted.places, device)
+        scaling = fitted.unit_transforms[:-1] if len(names) > 2 else ()
+        places = apply_transforms(scaling, fitted.places, backend)
         axes = names if places.shape[1] == len(names) else _COMPONENTS
-        inputs = _project(axes, apply_steps(scaling, rows, device), places[None])
+        inputs = _project(axes, apply_transforms(scaling, rows, backend), places[None])
         in_features = _project(["feature 0", "feature 1"], mapped, centres)
     elif len(names) > 2 or fitted.width < len(names) or assigner.metric.name == COSINE.name:
         inputs = _project(names if fitted.width == len(names) else _COMPONENTS, mapped, centres)
@@ -95,12 +97,14 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     return Scene(list(frames), labels, inputs, in_features, means, contrasts)
 
 
-def _frames(descent: Descent) -> dict[int, Array]:
+def _frames(solver_state: SolverState) -> dict[int, Array]:
     """Centres by iteration. They move most at first, so the frames are closest there."""
     path = {
-        entry.iteration: entry.centres for entry in descent.history if entry.centres is not None
+        entry.iteration: entry.centres
+        for entry in solver_state.history
+        if entry.centres is not None
     }
-    path = {0: descent.initial, **path, descent.iteration: descent.centres}
+    path = {0: solver_state.initial, **path, solver_state.iteration: solver_state.centres}
     if len(path) <= _MOST_FRAMES:
         return path
     shown = set(np.geomspace(1, len(path), _MOST_FRAMES).round())
@@ -220,20 +224,22 @@ def label_maps(labels: Location) -> LabelMaps:
     down, across = plane or cube.dims[-2:]
     others = [dim for dim in cube.dims if dim not in (down, across)]
     n_maps = math.prod(cube.sizes[dim] for dim in others)
-    steps = {}
+    transforms = {}
     left = _MOST_MAPS
     for dim in others:
-        steps[dim] = ceil_div(cube.sizes[dim], left)
-        left //= ceil_div(cube.sizes[dim], steps[dim])
-    n_shown = math.prod(ceil_div(cube.sizes[dim], step) for dim, step in steps.items())
+        transforms[dim] = ceil_div(cube.sizes[dim], left)
+        left //= ceil_div(cube.sizes[dim], transforms[dim])
+    n_shown = math.prod(ceil_div(cube.sizes[dim], step) for dim, step in transforms.items())
     side = min(_SIDE, math.isqrt(_MOST_CELLS // n_shown))
-    steps[down] = steps[across] = ceil_div(max(cube.sizes[down], cube.sizes[across]), side)
-    cube = cube.isel({dim: slice(None, None, step) for dim, step in steps.items()})
+    transforms[down] = transforms[across] = ceil_div(
+        max(cube.sizes[down], cube.sizes[across]), side
+    )
+    cube = cube.isel({dim: slice(None, None, step) for dim, step in transforms.items()})
     planes = cube.load().transpose(*others, down, across).to_numpy()
     planes = planes.reshape(-1, *planes.shape[-2:])
     planes = planes[:, ::-1] if plane and _direction(cube, down) > 0 else planes
     planes = planes[:, :, ::-1] if plane and _direction(cube, across) < 0 else planes
-    parts = (_titles(cube, dim, steps[dim]) for dim in others)
+    parts = (_titles(cube, dim, transforms[dim]) for dim in others)
     return LabelMaps(planes, list(map(", ".join, itertools.product(*parts))), n_maps)
 
 

@@ -21,13 +21,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive
 from kmeans_dask.backends.reference.sums import ExactSum
-from kmeans_dask.engine.chunks import Chunk, apply_steps
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.chunks import Chunk, apply_transforms
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
-from kmeans_dask.engine.reductions import ChunkPass, Workspace
+from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.resources import return_freed_memory
 from kmeans_dask.model.assigners import (
@@ -40,7 +40,7 @@ from kmeans_dask.model.assigners import (
     OwnDistances,
 )
 from kmeans_dask.model.model import Model
-from kmeans_dask.solvers.assignment import centres_need
+from kmeans_dask.solvers.assignment import centres_memory
 from kmeans_dask.solvers.sampling import Draw, Entries, LowestByGroup, Sample, draw
 
 #: A mean silhouette of 4,096 rows is good to about 0.01. Its cost grows with their square.
@@ -74,9 +74,11 @@ def score_draw(raw: View, k: int, seed: int) -> Draw:
 def sample_of(view: View, k: int, seed: int) -> PairedSample:
     """Open points draw it only once."""
     stored = draw(view.raw, score_draw(view.raw, k, seed))
-    usable, features = stored.images(view.steps, view.device)
+    usable, features = stored.images(view.transforms, view.backend)
     stored = stored if usable.all() else stored.take(usable)
-    inputs = stored._replace(rows=apply_steps(view.encoded.steps, stored.rows, view.device))
+    inputs = stored._replace(
+        rows=apply_transforms(view.encoded.transforms, stored.rows, view.backend)
+    )
     return PairedSample(stored, inputs, features)
 
 
@@ -87,7 +89,7 @@ _BLOCK = 64
 
 
 def silhouettes(
-    sample: Sample, metric: Metric, labellings: list[Array], device: Device
+    sample: Sample, metric: Metric, labellings: list[Array], backend: Backend
 ) -> list[float | None]:
     """One score for each labelling of the sample. They share its distances."""
     (n, d), weights = sample.rows.shape, sample.weights
@@ -97,9 +99,9 @@ def silhouettes(
     for start in range(0, scored, _BLOCK):
         here = slice(start, min(start + _BLOCK, scored))
         scored_rows = NearestCentre(sample.rows[here], metric)
-        distances = scored_rows.distances(sample.rows, device)
+        distances = scored_rows.distances(sample.rows, backend)
         for i, (labels, mass) in enumerate(zip(labellings, masses, strict=True)):
-            sums = device.sample_sums(distances, weights, labels, len(mass))
+            sums = backend.sample_sums(distances, weights, labels, len(mass))
             totals[i] += (_scores(sums, mass, labels[here], weights[here]) * weights[here]).sum()
     means = totals / weights[:scored].sum()
     return [
@@ -109,13 +111,13 @@ def silhouettes(
 
 
 def sample_silhouette(
-    sample: Sample, metric: Metric, labels: Array, k: int, n_rows: int, device: Device
+    sample: Sample, metric: Metric, labels: Array, k: int, n_rows: int, backend: Backend
 ) -> dict[str, float | None]:
     """As metrics.json holds it. The sample is from `n_rows` rows."""
     silhouette = None
     # In a sample with too few rows for each cluster, most are alone and would score 0.
     if len(labels) >= min(2 * k, n_rows):
-        [silhouette] = silhouettes(sample, metric, [labels], device)
+        [silhouette] = silhouettes(sample, metric, [labels], backend)
     return {"silhouette": silhouette, "silhouette_sample_rows": len(labels)}
 
 
@@ -146,20 +148,20 @@ class Spreads(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class SumSpreads(ChunkPass[Spreads, Spreads]):
+class SumSpreads(ChunkReduction[Spreads, Spreads]):
     assigner: Assigner
     means: Array
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> Spreads:
-        device, k = workspace.device, self.assigner.n_clusters
+        backend, k = workspace.backend, self.assigner.n_clusters
         labels = Labels(self.assigner).of(chunk, workspace)
         distances = OwnDistances(self.assigner).of(chunk, workspace)
-        squares = device.own_costs(chunk.rows, self.means, labels)
+        squares = backend.own_costs(chunk.rows, self.means, labels)
         return Spreads(
-            device.total(chunk.weighted(Costs(self.assigner).of(chunk, workspace))),
-            device.totals_by_label(chunk.weighted(distances), labels, k),
-            device.total(chunk.weighted(squares)),
-            device.totals_by_label(chunk.weighted(np.sqrt(squares)), labels, k),
+            backend.total(chunk.weighted(Costs(self.assigner).of(chunk, workspace))),
+            backend.totals_by_label(chunk.weighted(distances), labels, k),
+            backend.total(chunk.weighted(squares)),
+            backend.totals_by_label(chunk.weighted(np.sqrt(squares)), labels, k),
         )
 
     def merge(self, a: Spreads, b: Spreads) -> Spreads:
@@ -168,12 +170,12 @@ class SumSpreads(ChunkPass[Spreads, Spreads]):
     def finish(self, partial: Spreads) -> Spreads:
         return partial
 
-    def need(self, load: Load) -> Need:
-        return centres_need(self.assigner.n_clusters, load)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, load)
 
 
 def separation(
-    within: float, distances: Array, means: Array, weights: Array, n_rows: int, device: Device
+    within: float, distances: Array, means: Array, weights: Array, n_rows: int, backend: Backend
 ) -> dict[str, float | None]:
     """Calinski-Harabasz and Davies-Bouldin.
 
@@ -184,7 +186,7 @@ def separation(
     if not 1 < k < n_rows:
         return {"calinski_harabasz": None, "davies_bouldin": None}
     middle = np.average(means, axis=0, weights=weights)
-    between = (weights * device.costs(means, middle[None])[:, 0]).sum()
+    between = (weights * backend.costs(means, middle[None])[:, 0]).sum()
     variance_ratio = float(between * (n_rows - k) / (within * (k - 1))) if within else None
     radii = distances[used] / weights
     worst, step = [], max(_FEWEST_AT_ONCE, _MOST_PAIRS // k)
@@ -192,7 +194,7 @@ def separation(
     scored = np.arange(0, k, stride)
     for start in range(0, len(scored), step):
         here = scored[start : start + step]
-        gaps = np.sqrt(device.costs(means, means[here]).T)
+        gaps = np.sqrt(backend.costs(means, means[here]).T)
         ratios = (radii[here, None] + radii) / np.where(gaps > 0, gaps, np.inf)
         worst.append(ratios.max(axis=1))
     return {
@@ -223,7 +225,7 @@ class Contingency(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Agreement(ChunkPass[Contingency, dict[str, float]]):
+class Agreement(ChunkReduction[Contingency, dict[str, float]]):
     """The adjusted Rand index, and mutual information over the mean of the two entropies.
 
     Rows whose known label is NaN are left out. With none left, there are no scores.
@@ -264,9 +266,9 @@ class Agreement(ChunkPass[Contingency, dict[str, float]]):
             "nmi": max(0.0, 2 - 2 * _entropy(cells) / apart) if apart else 1.0,
         }
 
-    def need(self, load: Load) -> Need:
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
         n_pairs = _CLASSES_PER_CLUSTER * self.assigner.n_clusters
-        return Need(load.threads * n_pairs * _BYTES_PER_PAIR)
+        return MemoryEstimate(load.threads * n_pairs * _BYTES_PER_PAIR)
 
 
 def _added(a: Contingency, b: Contingency) -> Contingency:
@@ -336,31 +338,31 @@ def input_draw(raw: View, k: int, seed: int) -> Draw:
 
 def input_scores(raw: View, model: Model, n_rows: int, seed: int) -> dict[str, Any]:
     """`n_rows` counts all the usable rows, with which Calinski-Harabasz grows."""
-    k, device = model.n_clusters, raw.device
-    _, sample = draw(raw, input_draw(raw, k, seed)).images(model.steps[:-1], device)
-    labels = _labels(sample, model, device)
+    k, backend = model.n_clusters, raw.backend
+    _, sample = draw(raw, input_draw(raw, k, seed)).images(model.transforms[:-1], backend)
+    labels = _labels(sample, model, backend)
     sample, labels = sample.take(labels >= 0), labels[labels >= 0]
-    means = sample.means(labels, np.zeros((k, sample.rows.shape[1])), device)
-    squares = device.own_costs(sample.rows, means, labels)
+    means = sample.means(labels, np.zeros((k, sample.rows.shape[1])), backend)
+    squares = backend.own_costs(sample.rows, means, labels)
     scores = separation(
-        float(device.total(sample.weights * squares)),
+        float(backend.total(sample.weights * squares)),
         np.bincount(labels, sample.weights * np.sqrt(squares), k),
         means,
         np.bincount(labels, sample.weights, k),
         n_rows,
-        device,
+        backend,
     )
     few = slice(score_rows(k, raw.n_features))
-    silhouette = sample_silhouette(sample.take(few), EUCLIDEAN, labels[few], k, n_rows, device)
+    silhouette = sample_silhouette(sample.take(few), EUCLIDEAN, labels[few], k, n_rows, backend)
     return scores | silhouette | {"sample_rows": len(labels)}
 
 
-def _labels(sample: Sample, model: Model, device: Device) -> Array:
+def _labels(sample: Sample, model: Model, backend: Backend) -> Array:
     """-1 for a row that the kernel cannot map."""
     labels = np.full(len(sample.rows), -1, np.int32)
     step = max(1, _BLOCK_VALUES // model.width)
     for start in range(0, len(labels), step):
         here = slice(start, start + step)
-        usable, features = sample.take(here).images(model.steps[-1:], device)
-        labels[here][usable] = model.assigner.labels(features.rows, device)
+        usable, features = sample.take(here).images(model.transforms[-1:], backend)
+        labels[here][usable] = model.assigner.labels(features.rows, backend)
     return labels

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import xlogy
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
 from kmeans_dask.backends.reference.sparse import SparseRows, dense
 from kmeans_dask.model.assigners import COSINE, Metric
@@ -41,13 +41,13 @@ class Link(NamedTuple):
     b: int
 
 
-def shortest_links(points: Array, device: Device) -> list[Link]:
+def shortest_links(points: Array, backend: Backend) -> list[Link]:
     """The minimum spanning tree, shortest link first. Prim's algorithm needs no full matrix."""
     reach, via = np.full(len(points), np.inf), np.zeros(len(points), int)
     outside, new, links = np.ones(len(points), bool), 0, []
     for _ in range(len(points) - 1):
         outside[new] = False
-        squares = device.costs(points, points[[new]].astype(np.float64))[:, 0]
+        squares = backend.costs(points, points[[new]].astype(np.float64))[:, 0]
         via[squares < reach] = new
         np.minimum(reach, squares, out=reach)
         new = int(np.where(outside, reach, np.inf).argmin())
@@ -88,8 +88,8 @@ class _Column(NamedTuple):
 class Repeats:
     """What repeats in a sample: whole rows, and the values of a column."""
 
-    def __init__(self, sample: Sample, seed: int, device: Device) -> None:
-        self._sample, self._seed, self._device = sample, seed, device
+    def __init__(self, sample: Sample, seed: int, backend: Backend) -> None:
+        self._sample, self._seed, self._backend = sample, seed, backend
         self._columns: dict[int, _Column] = {}
         _, self._firsts, kinds, counts = np.unique(
             self._probe(), return_index=True, return_inverse=True, return_counts=True
@@ -104,7 +104,7 @@ class Repeats:
 
     def _probe(self) -> Array:
         """Only equal rows are equally far from a point that is drawn at random."""
-        rows, costs = self._sample.rows, self._device.costs
+        rows, costs = self._sample.rows, self._backend.costs
         first = dense(rows[:1]).astype(np.float64)
         reach = np.sqrt(costs(rows, first).mean() / first.size)
         offset = uniforms(derive(self._seed, "probe"), np.arange(first.size))
@@ -145,7 +145,7 @@ class Repeats:
         if is_flag.all():
             return rows[:1, ~is_flag]
         kept = self._sample._replace(rows=np.ascontiguousarray(rows[:, ~is_flag]))
-        return Repeats(kept, self._seed, self._device)._distinct()
+        return Repeats(kept, self._seed, self._backend)._distinct()
 
     def _distinct(self) -> Array:
         """One of each row's usual copies. A heap keeps all of its rows, moved slightly apart."""
@@ -179,9 +179,9 @@ class Repeats:
     @functools.cached_property
     def _variance(self) -> float:
         """Of all columns together."""
-        rows, device = self._sample.rows, self._device
-        total = device.sample_sums(rows, np.ones(len(rows)), np.zeros(len(rows), np.int32), 1)
-        return float(device.costs(rows, total / len(rows)).mean())
+        rows, backend = self._sample.rows, self._backend
+        total = backend.sample_sums(rows, np.ones(len(rows)), np.zeros(len(rows), np.int32), 1)
+        return float(backend.costs(rows, total / len(rows)).mean())
 
 
 #: A Gaussian's median, and one standard deviation to each side.
@@ -317,16 +317,16 @@ class Separation(NamedTuple):
 class Survey:
     """A sample, on which any centres can be judged."""
 
-    def __init__(self, sample: Sample, metric: Metric, seed: int, device: Device) -> None:
+    def __init__(self, sample: Sample, metric: Metric, seed: int, backend: Backend) -> None:
         self.sample = sample._replace(weights=sample.weights / sample.weights.max())
         self.is_spherical = metric is COSINE
-        self.device = device
-        self.repeats = Repeats(self.sample, seed, device)
+        self.backend = backend
+        self.repeats = Repeats(self.sample, seed, backend)
 
     def separation(self, centres: Array) -> Separation:
         cells = _Cells(self, centres)
         groups = np.arange(len(cells.centres))
-        tree = shortest_links(cells.centres, self.device)
+        tree = shortest_links(cells.centres, self.backend)
         found = {(a, b): cells.valley(a, b, 0) or NO_VALLEY for _, a, b in tree}
         valleys = sorted(found.values())
         for a, b in [*found, *cells.near_pairs()]:
@@ -339,7 +339,7 @@ class Survey:
         depths = [valley.depth for (a, b), valley in found.items() if groups[a] != groups[b]]
         firsts, groups = np.unique(groups, return_inverse=True)
         joined = Sample.of(cells.centres, cells.masses)
-        means = joined.means(groups, cells.centres[firsts], self.device)
+        means = joined.means(groups, cells.centres[firsts], self.backend)
         stray_share = 1 - cells.masses.sum() / self.sample.weights.sum()
         return Separation(valleys, cells.centres, stray_share, means, min(depths, default=0.0))
 
@@ -349,8 +349,8 @@ class _Cells:
 
     def __init__(self, survey: Survey, centres: Array) -> None:
         self._survey = survey
-        sample, device = survey.sample, survey.device
-        labels = device.search(centres).nearest(sample.rows)
+        sample, backend = survey.sample, survey.backend
+        labels = backend.search(centres).nearest(sample.rows)
         sizes = np.bincount(labels, minlength=len(centres))
         fewest = min(_FEWEST_ROWS, max(2, _AMPLE_SHARE * len(labels)), sizes.max())
         kept = np.flatnonzero(sizes >= fewest)
@@ -359,7 +359,7 @@ class _Cells:
         self.masses = np.bincount(labels, sample.weights, len(centres))[kept]
         self.centres = centres[kept]
         self._squares = functools.lru_cache(_REMEMBERED)(
-            functools.partial(_squares_from, self.centres, device)
+            functools.partial(_squares_from, self.centres, backend)
         )
 
     def near_pairs(self) -> list[tuple[int, int]]:
@@ -416,15 +416,15 @@ class _Cells:
 
     def _is_bend(self, a: int, b: int, middle: Array) -> bool:
         """Whether the rows halfway pass beside the line, by more than their own scatter."""
-        sample, device = self._survey.sample, self._survey.device
+        sample, backend = self._survey.sample, self._survey.backend
         share = sample.weights[middle].sum() / (self.masses[a] + self.masses[b])
         if len(middle) < _FEWEST_IN_BEND or share < _LEAST_BEND_SHARE:
             return False
         rows = sample.take(middle)
         halfway = (self.centres[[a]] + self.centres[[b]]) / 2
-        mean = rows.means(np.zeros(len(middle), np.int32), halfway, device)
-        scatter = np.average(device.costs(rows.rows, mean)[:, 0], weights=rows.weights)
-        return bool(device.costs(mean, halfway)[0, 0] > scatter)
+        mean = rows.means(np.zeros(len(middle), np.int32), halfway, backend)
+        scatter = np.average(backend.costs(rows.rows, mean)[:, 0], weights=rows.weights)
+        return bool(backend.costs(mean, halfway)[0, 0] > scatter)
 
     def _project(self, a: int, b: int, members: Array, is_b: Array) -> tuple[Array, Array, Array]:
         """Places from -1/2 at a to 1/2 at b, the rows' own costs, and which lie over the face."""
@@ -434,7 +434,7 @@ class _Cells:
         nearest = np.argsort(from_a + from_b, kind="stable")[: count + 2]
         others = nearest[(nearest != a) & (nearest != b)]
         rows = self._survey.sample.rows[members]
-        costs = self._survey.device.costs(rows, self.centres[[a, b, *others]])
+        costs = self._survey.backend.costs(rows, self.centres[[a, b, *others]])
         along = (costs[:, 0] - costs[:, 1]) / (2 * square)
         # How much farther than a each other centre is from a row's foot on the bisector.
         slopes = from_a[others] - from_b[others] + square
@@ -442,5 +442,5 @@ class _Cells:
         return along, np.where(is_b, costs[:, 1], costs[:, 0]), (leads >= 0).all(axis=1)
 
 
-def _squares_from(centres: Array, device: Device, place: int) -> Array:
-    return device.costs(centres, centres[[place]])[:, 0]
+def _squares_from(centres: Array, backend: Backend, place: int) -> Array:
+    return backend.costs(centres, centres[[place]])[:, 0]

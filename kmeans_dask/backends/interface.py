@@ -6,11 +6,7 @@ arrays, and empty `weights` mean that every row weighs 1.
 
 import numpy as np
 
-from kmeans_dask.backends.reference import arrays as checksums
-from kmeans_dask.backends.reference import arrays as draws
-from kmeans_dask.backends.reference import distances, transport
-from kmeans_dask.backends.reference import distances as codes
-from kmeans_dask.backends.reference import distances as functions
+from kmeans_dask.backends.reference import arrays, distances, transport
 from kmeans_dask.backends.reference import sums as cluster_sums
 from kmeans_dask.backends.reference import sums as histograms
 from kmeans_dask.backends.reference.arrays import LARGEST_VALUE, Array, frozen
@@ -22,13 +18,13 @@ from kmeans_dask.backends.reference.sums import (
     Magnitudes,
     Moments,
 )
-from kmeans_dask.backends.reference.transport import Market
+from kmeans_dask.backends.reference.transport import FlowProblem
 
 #: Costs held at once, so that no rows × centres matrix is whole, and they stay in the L2 cache.
 _MOST_COSTS = 2**16
 
 
-class Device:
+class Backend:
     # Distances
 
     def search(
@@ -38,16 +34,16 @@ class Device:
         *,
         bytes_per_row: int | None = None,
         n_rows: int | None = None,
-    ) -> "Search":
+    ) -> "CentreIndex":
         """Prepare centres. The hints change only the speed.
 
         A tally may keep `bytes_per_row`. `n_rows` is how many rows there are to search.
         """
-        return Search(self, centres, norm)
+        return CentreIndex(self, centres, norm)
 
-    def families(self, centres: Array, parents: Array, n_probe: int) -> "Families":
+    def inverted_lists(self, centres: Array, parents: Array, n_probe: int) -> "InvertedLists":
         """Prepare one level of a tree. Every parent up to the largest has a child."""
-        return Families(centres, parents, n_probe)
+        return InvertedLists(centres, parents, n_probe)
 
     def first_within(
         self, rows: Array, others: Array, stops: Array, most_cost: float, norm: Norm = "squared"
@@ -61,7 +57,7 @@ class Device:
             found[here] = np.where(near.any(axis=1), near.argmax(axis=1), -1)
         return found
 
-    def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
+    def most_accumulator_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
         """About what a tally keeps if memory is no object."""
         return 0
 
@@ -136,8 +132,8 @@ class Device:
                 break
         return chosen
 
-    def clear_market(self, market: Market) -> bool:
-        return transport.clear_market(market)
+    def solve_flow(self, market: FlowProblem) -> bool:
+        return transport.solve_flow(market)
 
     # Features
 
@@ -146,22 +142,22 @@ class Device:
             return (rows - mean) / scale
 
     def unit_rows(self, rows: Array) -> Array:
-        return functions.unit_rows(rows)
+        return distances.unit_rows(rows)
 
     def products(self, rows: Array, others: Array) -> Array:
-        return functions.products(rows, others)
+        return distances.products(rows, others)
 
     def decay(self, values: Array) -> Array:
-        return functions.decay(values)
+        return distances.decay(values)
 
     def signed_log(self, values: Array) -> Array:
-        return functions.signed_log(values)
+        return distances.signed_log(values)
 
     def shares(self, costs: Array, bandwidth: float) -> Array:
-        return codes.shares(costs, bandwidth)
+        return distances.shares(costs, bandwidth)
 
     def blend(self, indices: Array, shares: Array, vectors: Array) -> Array:
-        return codes.blend(indices, shares, vectors)
+        return distances.blend(indices, shares, vectors)
 
     # Reading and drawing rows
 
@@ -170,17 +166,17 @@ class Device:
         return bool((np.abs(values) <= np.float64(LARGEST_VALUE)).all())
 
     def checksum(self, values: Array) -> int:
-        return checksums.checksum(values)
+        return arrays.checksum(values)
 
     def uniforms(self, seed: int, indices: Array) -> Array:
-        return draws.uniforms(seed, indices)
+        return arrays.uniforms(seed, indices)
 
 
-class Search:
+class CentreIndex:
     """Centres that are prepared for finding rows' nearest ones. It travels to workers."""
 
-    def __init__(self, device: Device, centres: Array, norm: Norm) -> None:
-        self.device = device
+    def __init__(self, backend: Backend, centres: Array, norm: Norm) -> None:
+        self.backend = backend
         self.centres = frozen(centres, np.float64)
         self.norm: Norm = norm
 
@@ -217,19 +213,19 @@ class Search:
         own, other = np.sqrt(least).T
         return indices[:, 0], other * (1 - distances.SLACK) - own * (1 + distances.SLACK)
 
-    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "Search":
+    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "CentreIndex":
         """The search for a later iteration's centres. `work_per_row` is the last tallies'."""
-        return type(self)(self.device, centres, self.norm)
+        return type(self)(self.backend, centres, self.norm)
 
-    def tally(self, splitters: Array, keep: bool) -> "Tally":
-        """With `keep`, it may hold `tally_bytes` to speed up later iterations."""
-        return Tally(self, splitters)
+    def accumulator(self, splitters: Array, keep: bool) -> "ClusterAccumulator":
+        """With `keep`, it may hold `accumulator_bytes` to speed up later iterations."""
+        return ClusterAccumulator(self, splitters)
 
-    def tally_bytes(self, n_rows: int) -> int:
+    def accumulator_bytes(self, n_rows: int) -> int:
         return 0
 
 
-class Families:
+class InvertedLists:
     """Centres that each have a parent, prepared for searches among a few parents' children."""
 
     def __init__(self, centres: Array, parents: Array, n_probe: int) -> None:
@@ -254,15 +250,15 @@ class Families:
             found[here] = np.where(np.take_along_axis(is_seen, nearest, axis=1), nearest, -1)
         return found
 
-    def moved_to(self, centres: Array) -> "Families":
-        return Families(centres, self.parents, self.n_probe)
+    def moved_to(self, centres: Array) -> "InvertedLists":
+        return InvertedLists(centres, self.parents, self.n_probe)
 
 
 class SmallSample:
     """Few rows that meet many sets of centres, by squared distance."""
 
-    def __init__(self, device: Device, rows: Array, weights: Array, splitters: Array) -> None:
-        self.device = device
+    def __init__(self, backend: Backend, rows: Array, weights: Array, splitters: Array) -> None:
+        self.backend = backend
         self.rows = frozen(rows)
         self.weights = frozen(weights, np.float64)
         self.splitters = splitters
@@ -283,21 +279,21 @@ class SmallSample:
         return means, masses, float(np.cumsum(np.append(terms, -gains))[-1])
 
 
-class Tally:
+class ClusterAccumulator:
     """Labels and sums for a run of chunks. Its results never depend on earlier iterations."""
 
     #: How much searching the last iteration took, in the device's own units.
     work = 0
 
-    def __init__(self, search: Search, splitters: Array) -> None:
+    def __init__(self, search: CentreIndex, splitters: Array) -> None:
         self.search = search
         self.sums = ClusterSums.zeros(len(search.centres), splitters)
 
-    def can_follow(self, search: Search) -> bool:
+    def can_follow(self, search: CentreIndex) -> bool:
         """Whether `restart` takes this search."""
         return True
 
-    def restart(self, search: Search) -> None:
+    def restart(self, search: CentreIndex) -> None:
         """Begin another iteration. The same chunks follow, in the same order."""
         self.search = search
         self.sums = ClusterSums.zeros(len(search.centres), self.sums.splitters)
@@ -305,5 +301,5 @@ class Tally:
     def assign(self, rows: Array, weights: Array) -> Array:
         """The next chunk's labels. After the last chunk, `sums` is up to date."""
         labels = self.search.nearest(rows)
-        self.search.device.move_rows(self.sums, rows, weights, np.full(len(rows), -1), labels)
+        self.search.backend.move_rows(self.sums, rows, weights, np.full(len(rows), -1), labels)
         return labels

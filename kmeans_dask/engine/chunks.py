@@ -19,7 +19,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import LARGEST_VALUE, UNWEIGHTED, Array, ceil_div, frozen
 from kmeans_dask.backends.reference.sparse import SparseRows, all_in_row, arrays_of, dense
 from kmeans_dask.errors import DataError
@@ -27,7 +27,7 @@ from kmeans_dask.io.dataset import Dataset, most_chunk_rows
 from kmeans_dask.io.source import Region, RowSizes, Source, StoredSource, region_shape, row_indices
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """Where a chunk lies: rows `start` to `stop` of a block, in C order."""
 
     block: int
@@ -40,12 +40,12 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
-def spans_of(block: int, region: Region, chunk_rows: int) -> Iterator[Span]:
+def spans_of(block: int, region: Region, chunk_rows: int) -> Iterator[RowRange]:
     """As few as hold the block, of nearly equal size."""
     n_rows = math.prod(region_shape(region))
     count = ceil_div(n_rows, chunk_rows)
     for i in range(count):
-        yield Span(block, region, n_rows * i // count, n_rows * (i + 1) // count)
+        yield RowRange(block, region, n_rows * i // count, n_rows * (i + 1) // count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Chunk:
     """A span's usable rows, or some of them."""
 
     source: Source
-    span: Span
+    span: RowRange
     rows: Array
     weights: Array  #: Empty if every row weighs 1.
     reference: Array | None = None  #: Known labels.
@@ -88,10 +88,10 @@ class Chunk:
         return Chunk(self.source, self.span, rows, weights, reference, kept)
 
 
-def divide(spans: list[Span], count: int, row_sizes: RowSizes | None) -> list[list[Span]]:
+def divide(spans: list[RowRange], count: int, row_sizes: RowSizes | None) -> list[list[RowRange]]:
     """Up to `count` runs of about equal bytes. A block is shared only if blocks are few."""
 
-    def size_of(span: Span) -> int:
+    def size_of(span: RowRange) -> int:
         if row_sizes is None:
             return span.n_rows
         first = span.region[0].start
@@ -102,7 +102,7 @@ def divide(spans: list[Span], count: int, row_sizes: RowSizes | None) -> list[li
     groups = itertools.groupby(spans, lambda span: span.block if by_block else span)
     units = [list(group) for _, group in groups]
     sizes = [sum(map(size_of, unit)) for unit in units]
-    runs: dict[int, list[Span]] = {}
+    runs: dict[int, list[RowRange]] = {}
     before, total = 0, sum(sizes)
     for unit, size in zip(units, sizes, strict=True):
         twice_the_middle = 2 * before + size
@@ -112,7 +112,7 @@ def divide(spans: list[Span], count: int, row_sizes: RowSizes | None) -> list[li
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step(ABC):
+class Transform(ABC):
     """A fitted map from rows to float64 rows. A row's image depends on that row alone."""
 
     #: Why a row might have no image. The step then gives it NaN.
@@ -125,12 +125,12 @@ class Step(ABC):
     keeps_means: ClassVar[bool] = False
 
     @abstractmethod
-    def apply(self, rows: Array, device: Device) -> Array: ...
+    def apply(self, rows: Array, backend: Backend) -> Array: ...
 
     def width(self, n_features: int) -> int:
         return n_features
 
-    def invert(self, rows: Array, device: Device) -> Array | None:
+    def invert(self, rows: Array, backend: Backend) -> Array | None:
         """Rows with these images, if the step can tell."""
         return None
 
@@ -141,7 +141,7 @@ class Step(ABC):
         return digest_of(type(self).__name__, *fields)
 
 
-Steps = tuple[Step, ...]
+Transforms = tuple[Transform, ...]
 
 
 def digest_of(*values: object) -> str:
@@ -155,29 +155,29 @@ def digest_of(*values: object) -> str:
     return total.hexdigest()
 
 
-def digests(steps: Steps) -> tuple[str, ...]:
-    return tuple(step.digest for step in steps)
+def digests(transforms: Transforms) -> tuple[str, ...]:
+    return tuple(transform.digest for transform in transforms)
 
 
 def begins_with(chain: tuple[str, ...], start: tuple[str, ...]) -> bool:
     return chain[: len(start)] == start
 
 
-def split_encoding(steps: Steps) -> tuple[Steps, Steps]:
+def split_encoding(transforms: Transforms) -> tuple[Transforms, Transforms]:
     """Those that keep the input's units, which come first, and the rest."""
-    count = sum(step.encodes for step in steps)
-    return steps[:count], steps[count:]
+    count = sum(transform.encodes for transform in transforms)
+    return transforms[:count], transforms[count:]
 
 
-def apply_steps(steps: Steps, rows: Array, device: Device) -> Array:
-    for step in steps:
-        rows = step.apply(rows, device)
+def apply_transforms(transforms: Transforms, rows: Array, backend: Backend) -> Array:
+    for transform in transforms:
+        rows = transform.apply(rows, backend)
     return rows
 
 
-def width_after(steps: Steps, n_features: int) -> int:
-    for step in steps:
-        n_features = step.width(n_features)
+def width_after(transforms: Transforms, n_features: int) -> int:
+    for transform in transforms:
+        n_features = transform.width(n_features)
     return n_features
 
 
@@ -190,7 +190,7 @@ Supplied = dict[int, Block]
 @dataclass(frozen=True)
 class Reader:
     dataset: Dataset
-    device: Device
+    backend: Backend
 
     def _begin(self) -> Callable[[Region, Block], Block]:
         """For regions in their order, each with the values that came as a task's arguments."""
@@ -206,22 +206,22 @@ class Reader:
             yield from itertools.starmap(read, requests)
             return
         with ThreadPoolExecutor(ahead, "kmeans-dask-read") as pool:
-            begun = (pool.submit(read, *request) for request in requests)
+            begun = (pool.submit(read, *options) for options in requests)
             coming = collections.deque(itertools.islice(begun, ahead))
             while coming:
                 block = coming.popleft().result()
                 coming.extend(itertools.islice(begun, 1))
                 yield block
 
-    def decode(self, span: Span, values: Block) -> Chunk:
+    def decode(self, span: RowRange, values: Block) -> Chunk:
         """`values` are the span's own."""
         sources = self.dataset.sources
         weights = frozen(values.get("weights", UNWEIGHTED).reshape(-1), np.float64)
         reference = values["reference"].reshape(-1) if "reference" in values else None
         chunk = Chunk(sources["rows"], span, frozen(values["rows"]), weights, reference)
-        if not self.device.all_usable(chunk.rows):
+        if not self.backend.all_usable(chunk.rows):
             chunk = self._checked(chunk)
-        if len(chunk.weights) and not self.device.all_usable(chunk.weights):
+        if len(chunk.weights) and not self.backend.all_usable(chunk.weights):
             chunk = self._without_gaps(chunk, chunk.weights[:, None], sources["weights"])
         if len(chunk.weights) and chunk.weights.min() < 0:
             row = chunk.weights.argmin()
@@ -236,10 +236,10 @@ class Reader:
         if all(source.in_memory for source in self.dataset.sources.values()):
             return 0
         arrays = (*arrays_of(chunk.rows), chunk.weights, chunk.reference, chunk.kept)
-        sums = (self.device.checksum(a) for a in arrays if a is not None and a.size)
+        sums = (self.backend.checksum(a) for a in arrays if a is not None and a.size)
         return hash((chunk.span.block, chunk.span.start, *sums))
 
-    def changed(self, first: Span, last: Span) -> DataError:
+    def changed(self, first: RowRange, last: RowRange) -> DataError:
         """The error for rows in these spans that differ from an earlier read."""
         rows = self.dataset.rows
         start = row_indices(rows.shape, first.region, np.array([first.start]))[0]
@@ -263,7 +263,7 @@ class Reader:
         if self.dataset.skip_missing or chunk.source.masked:
             gaps &= ~gaps.all(axis=1, keepdims=True)
         filled = np.where(gaps, 0, chunk.rows)
-        if self.device.all_usable(filled):
+        if self.backend.all_usable(filled):
             return chunk
         return self._without_gaps(chunk, filled, chunk.source)
 
@@ -271,7 +271,7 @@ class Reader:
         if self.dataset.skip_missing or source.masked:
             present = all_in_row(values, lambda some: ~np.isnan(some))
             chunk, values = chunk.select(present), values[present]
-        if self.device.all_usable(values):
+        if self.backend.all_usable(values):
             return chunk
         row = all_in_row(values, _are_usable).argmin()
         [spoilt] = dense(values[[row]])
@@ -288,21 +288,23 @@ class Reader:
             f"Values must be finite and at most {LARGEST_VALUE:g} in size: correct or rescale it."
         )
 
-    def apply(self, step: Step, chunk: Chunk, has_passed: bool = False) -> Iterator[Chunk]:
+    def apply(
+        self, transform: Transform, chunk: Chunk, has_passed: bool = False
+    ) -> Iterator[Chunk]:
         """A step that widens the rows does so in slices, to bound its memory.
 
         `has_passed` says that each of these very rows has had an image before.
         """
         n_rows, n_features = chunk.rows.shape
-        width = step.width(n_features)
+        width = transform.width(n_features)
         size = most_chunk_rows(width) if width > n_features else n_rows
         if size >= n_rows:
-            yield self._mapped(step, chunk, has_passed)
+            yield self._mapped(transform, chunk, has_passed)
             return
         for start in range(0, n_rows, size):
-            yield self._mapped(step, chunk.select(slice(start, start + size)), has_passed)
+            yield self._mapped(transform, chunk.select(slice(start, start + size)), has_passed)
 
-    def chunks(self, region: Region, supplied: Block, steps: Steps) -> Iterator[Chunk]:
+    def chunks(self, region: Region, supplied: Block, transforms: Transforms) -> Iterator[Chunk]:
         """Of one block, for work that keeps nothing."""
         read = self._begin()
         block = supplied if self.dataset.rows.reads_in_order else read(region, supplied)
@@ -311,24 +313,24 @@ class Reader:
             if self.dataset.rows.reads_in_order:  # Its regions can be far longer than a chunk.
                 first = region[0].start
                 values = read((slice(first + span.start, first + span.stop),), values)
-            yield from self.apply_all(steps, self.decode(span, values))
+            yield from self.apply_all(transforms, self.decode(span, values))
 
-    def apply_all(self, steps: Steps, chunk: Chunk) -> Iterator[Chunk]:
-        if not steps:
+    def apply_all(self, transforms: Transforms, chunk: Chunk) -> Iterator[Chunk]:
+        if not transforms:
             yield chunk
             return
-        for piece in self.apply(steps[0], chunk):
-            yield from self.apply_all(steps[1:], piece)
+        for piece in self.apply(transforms[0], chunk):
+            yield from self.apply_all(transforms[1:], piece)
 
-    def _mapped(self, step: Step, chunk: Chunk, has_passed: bool) -> Chunk:
-        chunk = replace(chunk, rows=frozen(step.apply(chunk.rows, self.device)))
-        if has_passed or self.device.all_usable(chunk.rows):
+    def _mapped(self, transform: Transform, chunk: Chunk, has_passed: bool) -> Chunk:
+        chunk = replace(chunk, rows=frozen(transform.apply(chunk.rows, self.backend)))
+        if has_passed or self.backend.all_usable(chunk.rows):
             return chunk
         usable = all_in_row(chunk.rows, _are_usable)
         if not self.dataset.skip_missing:
             where = chunk.source.locate(chunk.indices[usable.argmin()])
             raise DataError(
-                f"{chunk.source.name}: {where} {step.complaint}. "
+                f"{chunk.source.name}: {where} {transform.complaint}. "
                 "Remove it, or set `missing: skip` to label it -1."
             )
         return chunk.select(usable)
@@ -338,7 +340,7 @@ def _are_usable(values: Array) -> Array:
     return np.abs(values) <= np.float64(LARGEST_VALUE)
 
 
-def cut(block: Block, span: Span) -> Block:
+def cut(block: Block, span: RowRange) -> Block:
     return {role: _unmasked(array[span.start : span.stop]) for role, array in block.items()}
 
 

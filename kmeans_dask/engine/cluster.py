@@ -25,12 +25,18 @@ from dask.task_spec import Task, TaskRef
 from distributed import get_worker
 from distributed.protocol.pickle import dumps, loads
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.engine.chunks import Supplied
 from kmeans_dask.engine.executor import Executor, Graph, map_reduce
-from kmeans_dask.engine.memory import Lease, MemoryPlan, Need, plan_memory, room_for_rows
-from kmeans_dask.engine.partitions import Part
-from kmeans_dask.engine.reductions import Findings, Read
+from kmeans_dask.engine.memory import (
+    MemoryEstimate,
+    MemoryPlan,
+    Reservation,
+    plan_memory,
+    room_for_rows,
+)
+from kmeans_dask.engine.partitions import Partition
+from kmeans_dask.engine.reductions import Scan, ScanResult
 from kmeans_dask.engine.spill import close_family
 from kmeans_dask.engine.workers import POLL_SECONDS, Workers
 from kmeans_dask.errors import ClusterUnavailableError, MemoryLimitError
@@ -44,24 +50,24 @@ _pools: weakref.WeakValueDictionary[str, ThreadPoolExecutor] = weakref.WeakValue
 class Order:
     """A read as it travels. It is pickled once, and the scheduler never opens it."""
 
-    def __init__(self, read: Read, number: int, base: int | None) -> None:
+    def __init__(self, read: Scan, number: int, base: int | None) -> None:
         self.pickled = dumps(read)
         self.number = number
         #: The number of the series' last read, if only the changes since then are wanted.
         self.base = base
 
-    def open(self) -> Read:
+    def open(self) -> Scan:
         return loads(self.pickled)
 
 
 class Reply(NamedTuple):
     """Of some shares."""
 
-    findings: Findings | None
+    findings: ScanResult | None
     seconds: dict[str, float]  #: By worker.
     can_be_base: bool
 
-    def plus(self, other: "Reply", read: Read) -> "Reply":
+    def plus(self, other: "Reply", read: Scan) -> "Reply":
         both = {w: s + self.seconds.get(w, 0) for w, s in other.seconds.items()}
         findings = read.merge(self.findings, other.findings)
         return Reply(findings, self.seconds | both, self.can_be_base and other.can_be_base)
@@ -75,13 +81,13 @@ def merge_replies(order: Order, *replies: Reply) -> Reply:
 class _Sent(NamedTuple):
     number: int
     partial: Any
-    lease: Lease
+    reservation: Reservation
 
 
 class Share:
     """It lives in a future, so Dask runs tasks beside it and frees it with the client."""
 
-    def __init__(self, parts: list[Part], expected_bytes: int) -> None:
+    def __init__(self, parts: list[Partition], expected_bytes: int) -> None:
         self._parts = parts
         self._expected_bytes = expected_bytes
         self._sent: dict[str, _Sent] = {}  #: By series, its latest result.
@@ -101,21 +107,25 @@ class Share:
         last = self._sent.pop(read.series or "", None)
         if order.base is not None and (last is None or last.number != order.base):
             return Reply(None, {}, can_be_base=False)
-        if read.keeping.may_spill:  # Only the task's own thread knows the worker's folder.
+        if read.cache_policy.may_spill:  # Only the task's own thread knows the worker's folder.
             self._parts[0].spill_folder.prepare()
         findings = self._run_parts(read, supplied, worker)
         is_kept = False
         if findings and read.series:
-            [pass_], [partial] = read.passes, findings.partials
+            [reduction], [partial] = read.reductions, findings.partials
             if last and order.base is not None:
-                findings = findings._replace(partials=[pass_.minus(partial, last.partial)])
-            lease = last.lease if last else Lease.take(sizeof(partial), read.keeping.cache_bytes)
-            if lease:
-                self._sent[read.series], is_kept = _Sent(order.number, partial, lease), True
+                findings = findings._replace(partials=[reduction.minus(partial, last.partial)])
+            reservation = (
+                last.reservation
+                if last
+                else Reservation.take(sizeof(partial), read.cache_policy.cache_bytes)
+            )
+            if reservation:
+                self._sent[read.series], is_kept = _Sent(order.number, partial, reservation), True
         return Reply(findings, {worker.address: time.perf_counter() - began}, is_kept)
 
-    def _run_parts(self, read: Read, supplied: Supplied | None, worker: Any) -> Findings | None:
-        def run(part: Part) -> Findings | None:
+    def _run_parts(self, read: Scan, supplied: Supplied | None, worker: Any) -> ScanResult | None:
+        def run(part: Partition) -> ScanResult | None:
             return part.run(read, supplied)
 
         if len(self._parts) == 1 or worker.state.nthreads == 1:
@@ -294,11 +304,11 @@ class ClusterExecutor(Executor):
     #: A cluster can then double without a new division, and a slow worker can give up a quarter.
     _movable_parts = 4
 
-    def __init__(self, dataset: Dataset, device: Device, client: Any) -> None:
+    def __init__(self, dataset: Dataset, backend: Backend, client: Any) -> None:
         self._client = client
         self._workers = Workers(client)
         self._ready = self._threads = self._workers.ready()
-        super().__init__(dataset, device, self._workers.resources(self._threads))
+        super().__init__(dataset, backend, self._workers.resources(self._threads))
         for source in dataset.sources.values():
             if isinstance(source, StoredSource):
                 self.check(source.probe, f"cannot read {source.name}")
@@ -324,7 +334,7 @@ class ClusterExecutor(Executor):
         with self._lock:
             self._workers.check(probe, failure)
 
-    def _execute(self, read: Read, with_supply: bool) -> Findings | None:
+    def _execute(self, read: Scan, with_supply: bool) -> ScanResult | None:
         self._n_unfinished += 1
         for _ in range(_MOST_ATTEMPTS):
             with contextlib.suppress(_StrandedError):
@@ -355,7 +365,9 @@ class ClusterExecutor(Executor):
             "pass. Read their logs: they may have run out of memory."
         )
 
-    def _attempt(self, read: Read, with_supply: bool, may_use_base: bool = True) -> Findings | None:
+    def _attempt(
+        self, read: Scan, with_supply: bool, may_use_base: bool = True
+    ) -> ScanResult | None:
         with self._lock:
             # Until their successors have arrived, the old shares keep the parts that stay alive.
             outgoing, shares = self._shares, self._place()
@@ -363,7 +375,9 @@ class ClusterExecutor(Executor):
         base = base if may_use_base else None
         # A worker that has just joined may have changed the plan.
         read = replace(
-            read, keeping=self.keeping(read.steps), blocks_ahead=self.memory.blocks_ahead
+            read,
+            cache_policy=self.cache_policy(read.transforms),
+            blocks_ahead=self.memory.blocks_ahead,
         )
         order = Order(read, next(self._numbers), base.number if base else None)
         reply = self._send(order, shares, with_supply)
@@ -371,7 +385,7 @@ class ClusterExecutor(Executor):
         if (findings := reply.findings) is None:
             return None
         if base:
-            total = read.passes[0].merge(base.partial, findings.partials[0])
+            total = read.reductions[0].merge(base.partial, findings.partials[0])
             findings = findings._replace(partials=[total])
         with self._lock:
             if read.series and reply.can_be_base:
@@ -380,7 +394,7 @@ class ClusterExecutor(Executor):
                 placement.observe(reply.seconds)
         return findings
 
-    def _take_base(self, read: Read, shares: dict[_Place, Any]) -> _Base | None:
+    def _take_base(self, read: Scan, shares: dict[_Place, Any]) -> _Base | None:
         self._bases = {
             series: base
             for series, base in self._bases.items()
@@ -446,7 +460,7 @@ class ClusterExecutor(Executor):
     def _plan(self, threads: dict[str, int]) -> MemoryPlan:
         resources = self._workers.resources(threads)
         plan = plan_memory(self.dataset, resources.threads_each, resources.memory_limit)
-        plan.require(*Need(self.memory.reserved))
+        plan.require(*MemoryEstimate(self.memory.reserved))
         return plan
 
     def _has_room(self, worker: dict[str, int]) -> bool:

@@ -18,20 +18,20 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from kmeans_dask import defaults
-from kmeans_dask.backends import DEVICES, SPARSE_DEVICES
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends import BACKENDS, SPARSE_BACKENDS
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.filesystems import is_url, refuse_secrets
 
 
-def current_device(is_sparse: bool = False) -> Device:
-    name = dask.config.get("kmeans-dask.device", next(iter(DEVICES)))
-    devices, rows = (SPARSE_DEVICES, " for sparse rows") if is_sparse else (DEVICES, "")
-    if name not in devices:
+def current_backend(is_sparse: bool = False) -> Backend:
+    name = dask.config.get("kmeans-dask.device", next(iter(BACKENDS)))
+    backends, rows = (SPARSE_BACKENDS, " for sparse rows") if is_sparse else (BACKENDS, "")
+    if name not in backends:
         raise SettingError(
-            f"kmeans-dask.device must be one of {list(devices)}{rows}, not {name!r}."
+            f"kmeans-dask.device must be one of {list(backends)}{rows}, not {name!r}."
         )
-    return devices[name]
+    return backends[name]
 
 
 def configured_memory_limit() -> int | None:

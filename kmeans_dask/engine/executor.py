@@ -22,28 +22,35 @@ import dask.local
 import dask.threaded
 from dask.task_spec import Task
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
-from kmeans_dask.engine import config as settings
-from kmeans_dask.engine import config as surroundings
-from kmeans_dask.engine.chunks import Reader, Span, Steps, Supplied, divide, spans_of, width_after
+from kmeans_dask.engine import config
+from kmeans_dask.engine.chunks import (
+    Reader,
+    RowRange,
+    Supplied,
+    Transforms,
+    divide,
+    spans_of,
+    width_after,
+)
 from kmeans_dask.engine.memory import (
-    Keeping,
-    Load,
+    CachePolicy,
+    MemoryEstimate,
     MemoryPlan,
-    Need,
-    plan_keeping,
+    Workload,
+    plan_cache,
     plan_memory,
     room_for_rows,
 )
-from kmeans_dask.engine.partitions import Part
+from kmeans_dask.engine.partitions import Partition
 from kmeans_dask.engine.reductions import (
-    Agenda,
     Entry,
     Extent,
-    Findings,
-    Pass,
-    Read,
+    Reduction,
+    Scan,
+    ScanPlan,
+    ScanResult,
     StateKey,
     Traffic,
     in_turn,
@@ -73,7 +80,7 @@ class Supply(NamedTuple):
                 supply.graph.update(graph)
         return supply
 
-    def tasks(self, parts: list[Part]) -> list[Task]:
+    def tasks(self, parts: list[Partition]) -> list[Task]:
         """For each part, one that collects its blocks."""
         name, tasks = f"kmeans-input-{uuid.uuid4().hex}", []
         for i, part in enumerate(parts):
@@ -91,7 +98,7 @@ def _collect(places: list[tuple[int, str]], *values: Any) -> Supplied:
     return supplied
 
 
-def merge_all(read: Read, *findings: Findings | None) -> Findings | None:
+def merge_all(read: Scan, *findings: ScanResult | None) -> ScanResult | None:
     return functools.reduce(read.merge, findings)
 
 
@@ -155,9 +162,9 @@ class Executor(ABC):
     #: The parts that each thread should have at least, if they can move between processes.
     _movable_parts = 1
 
-    def __init__(self, dataset: Dataset, device: Device, resources: Resources) -> None:
+    def __init__(self, dataset: Dataset, backend: Backend, resources: Resources) -> None:
         self.dataset = dataset
-        self.device = device
+        self.backend = backend
         self.resources = resources
         #: Before any room is made for passes, and after.
         self._base_plan = plan_memory(dataset, resources.threads_each, resources.memory_limit)
@@ -167,12 +174,12 @@ class Executor(ABC):
         self.traffic = Traffic()
         #: What the parts had to say about spilling, for the user.
         self.complaint: str | None = None
-        self._agenda = Agenda()
+        self._agenda = ScanPlan()
         self._checksums: dict[Extent, int] = {}
         self._states: weakref.WeakSet[StateKey] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._supply = Supply.of(dataset)
-        self._spill = SpillFolder(Name.new(uuid.uuid4().hex), settings.spill())
+        self._spill = SpillFolder(Name.new(uuid.uuid4().hex), config.spill())
         self._expects_rereads = self._expects_looking_back = self._parts_hold_all_rows = False
         room = resources.processes * room_for_rows(self.memory.cache)
         #: Whether a Dask array is computed once and held, and not computed again for each read.
@@ -180,7 +187,7 @@ class Executor(ABC):
         self._is_in_memory = self._holds_supply and isinstance(dataset.rows, SuppliedSource)
         self.parts = self._parts_of(self._divide())
 
-    def _divide(self) -> list[list[Span]]:
+    def _divide(self) -> list[list[RowRange]]:
         dataset, threads = self.dataset, self.resources.threads
         blocks = regions(dataset.read_sizes())
         part_bytes = _PART_BYTES if self._holds_supply else _STREAMED_PART_BYTES
@@ -192,10 +199,11 @@ class Executor(ABC):
         spans = [s for block in enumerate(blocks) for s in spans_of(*block, dataset.chunk_rows)]
         return divide(spans, threads * per_thread, dataset.rows.row_sizes)
 
-    def _parts_of(self, runs: list[list[Span]]) -> list[Part]:
-        reader, family = Reader(self.dataset, self.device), self._spill.name.family
+    def _parts_of(self, runs: list[list[RowRange]]) -> list[Partition]:
+        reader, family = Reader(self.dataset, self.backend), self._spill.name.family
         return [
-            Part(Name.new(family), reader, run, self._spill, self._is_in_memory) for run in runs
+            Partition(Name.new(family), reader, run, self._spill, self._is_in_memory)
+            for run in runs
         ]
 
     def __enter__(self) -> Self:
@@ -210,7 +218,7 @@ class Executor(ABC):
         self._spill.close()
 
     @abstractmethod
-    def _execute(self, read: Read, with_supply: bool) -> Findings | None:
+    def _execute(self, read: Scan, with_supply: bool) -> ScanResult | None:
         """Run the read on every part, and merge the results. None if it needs the supply."""
 
     @abstractmethod
@@ -227,14 +235,19 @@ class Executor(ABC):
     def check(self, probe: Callable[[], None], failure: str) -> None:
         """Raise, with `failure` in the message, unless `probe` passes in every other process."""
 
-    def run(self, passes: Sequence[Pass[Any, Any]], steps: Steps) -> list[Any]:
-        """The passes' results on the rows after `steps`, from one read at most."""
-        partials = self._agenda.results([Entry(pass_, steps) for pass_ in passes], self._read)
-        return [pass_.finish(partial) for pass_, partial in zip(passes, partials, strict=True)]
+    def run(self, reductions: Sequence[Reduction[Any, Any]], transforms: Transforms) -> list[Any]:
+        """The passes' results on the rows after `transforms`, from one read at most."""
+        partials = self._agenda.results(
+            [Entry(reduction, transforms) for reduction in reductions], self._read
+        )
+        return [
+            reduction.finish(partial)
+            for reduction, partial in zip(reductions, partials, strict=True)
+        ]
 
-    def expect(self, pass_: Pass[Any, Any], steps: Steps) -> None:
+    def expect(self, reduction: Reduction[Any, Any], transforms: Transforms) -> None:
         """This pass will be run later, so let it join the next read that suits it."""
-        self._agenda.expect(Entry(pass_, steps))
+        self._agenda.expect(Entry(reduction, transforms))
 
     def expect_rereads(self) -> None:
         """The rows will be read several times, so those that memory cannot hold may spill."""
@@ -245,18 +258,20 @@ class Executor(ABC):
         self._expects_looking_back = True
 
     def _read(self, entries: list[Entry]) -> list[Any]:
-        needs = [entry.pass_.need(self.load(entry.steps)) for entry in entries]
-        need = max(needs)._replace(n_bytes=sum(need.n_bytes for need in needs))
-        self.require(need)
+        estimates = [
+            entry.reduction.estimate_memory(self.load(entry.transforms)) for entry in entries
+        ]
+        estimate = max(estimates)._replace(n_bytes=sum(estimate.n_bytes for estimate in estimates))
+        self.require(estimate)
         with self._lock:
             live_states = frozenset(key.name for key in self._states)
-        steps = max((entry.steps for entry in entries), key=len)
-        read = Read(
-            passes=tuple(entry.pass_ for entry in entries),
-            steps=steps,
-            depths=tuple(len(entry.steps) for entry in entries),
+        transforms = max((entry.transforms for entry in entries), key=len)
+        read = Scan(
+            reductions=tuple(entry.reduction for entry in entries),
+            transforms=transforms,
+            depths=tuple(len(entry.transforms) for entry in entries),
             live_states=live_states,
-            keeping=self.keeping(steps),
+            cache_policy=self.cache_policy(transforms),
             blocks_ahead=self.memory.blocks_ahead,
         )
         # A Dask array need not be computed for parts that have kept its rows.
@@ -269,19 +284,19 @@ class Executor(ABC):
                 traffic = findings.traffic._replace(rows_read=self.dataset.rows.n_rows)
                 findings = findings._replace(traffic=traffic)
         self._take_in(findings)
-        self._settle(need)
+        self._settle(estimate)
         return findings.partials
 
-    def _take_in(self, findings: Findings) -> None:
+    def _take_in(self, findings: ScanResult) -> None:
         with self._lock:
             self._confirm(findings.checksums)
             self._parts_hold_all_rows = findings.hold_all_rows and self.keeps_parts
             self.traffic = in_turn(self.traffic, findings.traffic)
             self.complaint = self.complaint or min(findings.complaints, default=None)
 
-    def _settle(self, need: Need) -> None:
+    def _settle(self, estimate: MemoryEstimate) -> None:
         """Around work that is large beside the limit."""
-        if need.n_bytes > _LARGE_SHARE * self.memory.limit:
+        if estimate.n_bytes > _LARGE_SHARE * self.memory.limit:
             return_freed_memory()
 
     def _confirm(self, checksums: dict[Extent, int]) -> None:
@@ -297,14 +312,14 @@ class Executor(ABC):
             self._states.add(key := StateKey())
         return key
 
-    def require(self, need: Need) -> None:
+    def require(self, estimate: MemoryEstimate) -> None:
         """Make room for this in each process, at the cost of the caches, or raise."""
         with self._lock:
-            self._base_plan.require(*need)
+            self._base_plan.require(*estimate)
             owner = threading.get_ident() if threading.get_ident() in self._reserved else None
-            self._reserved[owner] = max(self._reserved[owner], need.n_bytes)
+            self._reserved[owner] = max(self._reserved[owner], estimate.n_bytes)
             self._plan_from(self._base_plan)
-        self._settle(need)
+        self._settle(estimate)
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[None]:
@@ -317,7 +332,7 @@ class Executor(ABC):
             with self._lock:
                 n_bytes = self._reserved.pop(threading.get_ident())
                 self._plan_from(self._base_plan)
-            self._settle(Need(n_bytes))
+            self._settle(MemoryEstimate(n_bytes))
 
     def set_cache(self, n_bytes: int) -> None:
         with self._lock:
@@ -327,35 +342,38 @@ class Executor(ABC):
         # Once the parts have all their rows, no reader is open.
         idle = self._parts_hold_all_rows * self.dataset.rows.reader_bytes
         plan = base.releasing(idle * self.resources.threads_each)
-        before, self.memory = self.memory, plan.reserving(Need(max(self._reserved.values())))
+        before, self.memory = (
+            self.memory,
+            plan.reserving(MemoryEstimate(max(self._reserved.values()))),
+        )
         self._base_plan = base
         for part in self.parts if self.memory.cache < before.cache else ():
             part.trim(self.memory.cache)
 
-    def load(self, steps: Steps) -> Load:
+    def load(self, transforms: Transforms) -> Workload:
         rows = self.dataset.rows
-        itemsize = 8 if steps else working_dtype(rows.dtype).itemsize
-        width = width_after(steps, rows.n_features)
-        return Load.of(self.dataset, width, itemsize, self.resources.threads_each)
+        itemsize = 8 if transforms else working_dtype(rows.dtype).itemsize
+        width = width_after(transforms, rows.n_features)
+        return Workload.of(self.dataset, width, itemsize, self.resources.threads_each)
 
-    def keeping(self, steps: Steps) -> Keeping:
-        """What the parts keep from a read of the rows after `steps`."""
+    def cache_policy(self, transforms: Transforms) -> CachePolicy:
+        """What the parts keep from a read of the rows after `transforms`."""
         dataset = self.dataset
-        keeping = plan_keeping(
+        cache_policy = plan_cache(
             dataset,
             self.memory.cache,
             self.resources.processes,
             self._is_in_memory,
-            self.load(steps).row_bytes if steps else None,
+            self.load(transforms).row_bytes if transforms else None,
             self._expects_looking_back,
         )
         is_worth_it = self._expects_rereads and self.keeps_parts and not self._is_in_memory
         may_spill = is_worth_it and self._spill.settings.is_allowed and not dataset.rows.lies_ready
-        return keeping._replace(may_spill=may_spill)
+        return cache_policy._replace(may_spill=may_spill)
 
 
 def _run_and_merge(
-    read: Read, finished: collections.deque[Findings | None], part: Part, supplied: Any
+    read: Scan, finished: collections.deque[ScanResult | None], part: Partition, supplied: Any
 ) -> None:
     """Threads merge as they finish, so that no one thread has every part's result to merge."""
     findings = part.run(read, supplied)
@@ -369,9 +387,13 @@ def _run_and_merge(
 
 class ThreadExecutor(Executor):
     def __init__(
-        self, dataset: Dataset, device: Device, threads: int, get: Callable[..., Any] | None = None
+        self,
+        dataset: Dataset,
+        backend: Backend,
+        threads: int,
+        get: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__(dataset, device, Resources(1, threads, surroundings.memory_limit()))
+        super().__init__(dataset, backend, Resources(1, threads, config.memory_limit()))
         self._pool = ThreadPoolExecutor(threads, "kmeans-dask")
         self.shares_memory = get in (None, dask.threaded.get)
         # Another scheduler may send each task to a new process, where nothing would be kept.
@@ -389,16 +411,16 @@ class ThreadExecutor(Executor):
             self._supplied = list(self._get(graph, [task.key for task in tasks]))
             self._graph = {}
 
-    def _execute(self, read: Read, with_supply: bool) -> Findings | None:
+    def _execute(self, read: Scan, with_supply: bool) -> ScanResult | None:
         supplied = self._supplied if with_supply else [None] * len(self.parts)
         if (self._graph and with_supply) or not self.shares_memory:
             graph = dict(self._graph) if with_supply else {}
-            keys = map_reduce(graph, (Part.run, merge_all), read, self.parts, supplied)
+            keys = map_reduce(graph, (Partition.run, merge_all), read, self.parts, supplied)
             return merge_all(read, *self._get(graph, keys))
         if len(self.parts) == 1 or self.resources.threads == 1:
-            partials = map(Part.run, self.parts, [read] * len(self.parts), supplied)
+            partials = map(Partition.run, self.parts, [read] * len(self.parts), supplied)
             return functools.reduce(read.merge, partials)
-        finished: collections.deque[Findings | None] = collections.deque()
+        finished: collections.deque[ScanResult | None] = collections.deque()
         run = functools.partial(_run_and_merge, read, finished)
         list(self._pool.map(run, self.parts, supplied))
         return functools.reduce(read.merge, finished)

@@ -35,7 +35,7 @@ _FOR_BOUNDS = 2**25
 _BYTES_PER_CHUNK = 2000
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     """What one process works on."""
 
     n_features: int
@@ -46,7 +46,7 @@ class Load(NamedTuple):
     has_weights: bool = False
 
     @classmethod
-    def of(cls, dataset: Dataset, n_features: int, itemsize: int, threads: int) -> "Load":
+    def of(cls, dataset: Dataset, n_features: int, itemsize: int, threads: int) -> "Workload":
         rows, weighted = dataset.rows, "weights" in dataset.sources
         return cls(n_features, itemsize, threads, rows.sparse_row_bytes, rows.row_sizes, weighted)
 
@@ -55,14 +55,14 @@ class Load(NamedTuple):
         return self.sparse_row_bytes or self.n_features * self.itemsize
 
 
-class Need(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """Memory that some work takes in a process, with the words for a refusal."""
 
     n_bytes: int
     purpose: str = "This work"
     remedy: str = "use fewer threads"
 
-    def plus(self, n_bytes: int) -> "Need":
+    def plus(self, n_bytes: int) -> "MemoryEstimate":
         return self._replace(n_bytes=self.n_bytes + n_bytes)
 
 
@@ -101,10 +101,10 @@ class MemoryPlan:
         cache = max(self.cache, min(self.cache + n_bytes, spare))
         return replace(self, working=working, cache=cache)
 
-    def reserving(self, need: Need) -> "MemoryPlan":
+    def reserving(self, estimate: MemoryEstimate) -> "MemoryPlan":
         """The plan in which caches leave room for this need too."""
-        self.require(*need)
-        plan = replace(self, reserved=max(self.reserved, need.n_bytes))
+        self.require(*estimate)
+        plan = replace(self, reserved=max(self.reserved, estimate.n_bytes))
         return replace(plan, cache=max(0, min(self.cache, int(_SPILLS * self.limit) - plan.least)))
 
 
@@ -112,7 +112,7 @@ class MemoryPlan:
 Form = Literal["features", "stored", "none"]
 
 
-class Keeping(NamedTuple):
+class CachePolicy(NamedTuple):
     """What the parts keep from a read."""
 
     form: Form
@@ -124,14 +124,14 @@ class Keeping(NamedTuple):
     all_rows_bytes: int = 0  #: What keeping every row in that form takes, over all processes.
 
 
-def plan_keeping(
+def plan_cache(
     dataset: Dataset,
     cache: int,
     processes: int,
     is_in_memory: bool,
     feature_row_bytes: int | None,
     looks_back: bool,
-) -> Keeping:
+) -> CachePolicy:
     """`feature_row_bytes` is None without steps. `looks_back` asks for the rows before them too."""
     # What caching every row would add, before the steps and after them.
     stored_bytes = feature_bytes = 0 if is_in_memory else dataset.nbytes
@@ -148,7 +148,9 @@ def plan_keeping(
     else:
         form, taken = "none", 0
     state_bytes_per_row = (processes * cache - taken) / dataset.rows.n_rows
-    return Keeping(form, cache, state_bytes_per_row, keeps_both=keeps_both, all_rows_bytes=taken)
+    return CachePolicy(
+        form, cache, state_bytes_per_row, keeps_both=keeps_both, all_rows_bytes=taken
+    )
 
 
 def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan:
@@ -179,7 +181,7 @@ def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan
     spare = int(_USABLE * limit) - _BASELINE - working
     cache = int(min(max(spare, _FOR_BOUNDS), modest_cache))
     plan = MemoryPlan(limit, working, cache, blocks_ahead=ahead)
-    return plan.reserving(Need(0, "Reading this input", "store it in smaller chunks"))
+    return plan.reserving(MemoryEstimate(0, "Reading this input", "store it in smaller chunks"))
 
 
 def _useful_blocks_ahead(dataset: Dataset, sizes: BlockSizes) -> int:
@@ -221,7 +223,7 @@ def room_for_rows(cache: int) -> int:
     return max(0, cache - max(cache // 4, _FOR_BOUNDS))
 
 
-class Lease:
+class Reservation:
     """A share of this process's cache, which all running fits draw on. It ends when dropped."""
 
     _lock = threading.RLock()
@@ -229,14 +231,14 @@ class Lease:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        Lease._leased += size
+        Reservation._leased += size
 
     @classmethod
     def total(cls) -> int:
         return cls._leased
 
     @classmethod
-    def take(cls, size: int, ceiling: float) -> "Lease | None":
+    def take(cls, size: int, ceiling: float) -> "Reservation | None":
         with cls._lock:
             return cls(size) if size == 0 or cls._leased + size <= ceiling else None
 

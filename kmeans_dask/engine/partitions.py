@@ -21,21 +21,21 @@ from kmeans_dask.engine.chunks import (
     Block,
     Chunk,
     Reader,
-    Span,
-    Steps,
+    RowRange,
     Supplied,
+    Transforms,
     begins_with,
     cut,
     digests,
     width_after,
 )
-from kmeans_dask.engine.memory import Keeping, Lease, room_for_rows
+from kmeans_dask.engine.memory import CachePolicy, Reservation, room_for_rows
 from kmeans_dask.engine.reductions import (
     Extent,
     Feeder,
-    Findings,
-    Read,
     RowOrigin,
+    Scan,
+    ScanResult,
     Traffic,
     Workspace,
     together,
@@ -48,9 +48,9 @@ from kmeans_dask.io.source import region_shape
 class _Cached(NamedTuple):
     """A span's rows after some steps."""
 
-    steps: tuple[str, ...]
+    transforms: tuple[str, ...]
     chunks: list[Chunk]
-    lease: Lease
+    reservation: Reservation
 
 
 class _ReadBack(NamedTuple):
@@ -64,13 +64,18 @@ class _NotSuppliedError(Exception):
 
 def drop_caches() -> None:
     """Those in this process's memory."""
-    for part in Part.here():
+    for part in Partition.here():
         part.trim(0)
 
 
-class Part(Resident):
+class Partition(Resident):
     def __init__(
-        self, name: Name, reader: Reader, spans: list[Span], spill: SpillFolder, is_in_memory: bool
+        self,
+        name: Name,
+        reader: Reader,
+        spans: list[RowRange],
+        spill: SpillFolder,
+        is_in_memory: bool,
     ) -> None:
         """`is_in_memory` says that the input stays in memory anyway."""
         self.reader = reader
@@ -80,7 +85,7 @@ class Part(Resident):
         self.spill_folder = spill
         self._is_in_memory = is_in_memory
         self._states: dict[str, Any] = {}
-        self._state_leases: weakref.WeakValueDictionary[int, Lease]
+        self._state_leases: weakref.WeakValueDictionary[int, Reservation]
         self._state_leases = weakref.WeakValueDictionary()
         self._cached: dict[int, _Cached] = {}
         #: Spans as they were before the steps, where `_cached` has them after.
@@ -100,40 +105,40 @@ class Part(Resident):
     def trim(self, cache_bytes: int) -> None:
         """Give up rows, and then states, until this process's caches fit in so many bytes."""
         self._drop_rows(cache_bytes)
-        if not cache_bytes or Lease.total() > cache_bytes:
+        if not cache_bytes or Reservation.total() > cache_bytes:
             self._states.clear()
 
     def _drop_rows(self, cache_bytes: int) -> None:
         for cache in (self._stored, self._cached):
             for number in list(cache):
-                if cache_bytes and Lease.total() <= cache_bytes:
+                if cache_bytes and Reservation.total() <= cache_bytes:
                     return
                 cache.pop(number, None)
 
-    def _lease_for_state(self, keeping: Keeping, n_bytes: int) -> Lease | None:
+    def _reserve_for_state(self, cache_policy: CachePolicy, n_bytes: int) -> Reservation | None:
         """Where the rows cannot all be held, a state saves more than the rows in its place."""
-        if keeping.form == "none" and n_bytes <= keeping.cache_bytes:
-            for part in Part.here(self.name.family):
-                part._drop_rows(keeping.cache_bytes - n_bytes)
-        if lease := Lease.take(n_bytes, keeping.cache_bytes):
-            self._state_leases[id(lease)] = lease
-        return lease
+        if cache_policy.form == "none" and n_bytes <= cache_policy.cache_bytes:
+            for part in Partition.here(self.name.family):
+                part._drop_rows(cache_policy.cache_bytes - n_bytes)
+        if reservation := Reservation.take(n_bytes, cache_policy.cache_bytes):
+            self._state_leases[id(reservation)] = reservation
+        return reservation
 
-    def run(self, read: Read, supplied: Supplied | None) -> Findings | None:
+    def run(self, read: Scan, supplied: Supplied | None) -> ScanResult | None:
         """With None for `supplied`, it returns None if it needs a block that is not at hand."""
-        keeping = read.keeping
-        self.trim(keeping.cache_bytes)
+        cache_policy = read.cache_policy
+        self.trim(cache_policy.cache_bytes)
         for key in set(self._states) - read.live_states:
             self._states.pop(key, None)
-        if keeping.may_spill:
+        if cache_policy.may_spill:
             self.spill_folder.prepare()
-        chain = digests(read.steps[: read.least_depth])
+        chain = digests(read.transforms[: read.least_depth])
         workspace = Workspace(
-            self.reader.device,
+            self.reader.backend,
             self.n_rows,
-            state_bytes=int(keeping.state_bytes_per_row * self.n_rows),
-            rows_come_from=self._origin_of_rows(keeping),
-            lease=functools.partial(self._lease_for_state, keeping),
+            state_bytes=int(cache_policy.state_bytes_per_row * self.n_rows),
+            rows_come_from=self._origin_of_rows(cache_policy),
+            reserve=functools.partial(self._reserve_for_state, cache_policy),
             states=self._states,
         )
         feeder = Feeder(self.reader, read, workspace)
@@ -146,32 +151,32 @@ class Part(Resident):
         complaints = frozenset(filter(None, [self.spill_folder.complaint]))
         holds_all = not self._absent(self._usable_for(chain))
         traffic = together(traffic, self._kept())
-        return Findings(partials, {self.extent: checksum}, traffic, holds_all, complaints)
+        return ScanResult(partials, {self.extent: checksum}, traffic, holds_all, complaints)
 
-    def _origin_of_rows(self, keeping: Keeping) -> RowOrigin:
-        if keeping.form == "features":
+    def _origin_of_rows(self, cache_policy: CachePolicy) -> RowOrigin:
+        if cache_policy.form == "features":
             return "cache"
-        is_near = keeping.form == "stored" or self.reader.dataset.rows.lies_ready
+        is_near = cache_policy.form == "stored" or self.reader.dataset.rows.lies_ready
         return "near" if is_near or not self._absent({}) else "far"
 
     def _kept(self) -> Traffic:
         leases = (reference() for reference in self._state_leases.valuerefs())
         rows = [*dict(self._cached).values(), *dict(self._stored).values()]
         return Traffic(
-            cached_bytes=sum(cached.lease.size for cached in rows),
-            state_bytes=sum(lease.size for lease in leases if lease),
+            cached_bytes=sum(cached.reservation.size for cached in rows),
+            state_bytes=sum(reservation.size for reservation in leases if reservation),
             spilled_bytes=self._spilled.n_bytes,
         )
 
     def _usable_for(self, chain: tuple[str, ...]) -> dict[int, tuple[list[Chunk], int]]:
         """By span, cached chunks that are on their way through those steps, and how far."""
         return {
-            number: (cached.chunks, len(cached.steps))
+            number: (cached.chunks, len(cached.transforms))
             for number, cached in [*dict(self._stored).items(), *dict(self._cached).items()]
-            if begins_with(chain, cached.steps)
+            if begins_with(chain, cached.transforms)
         }
 
-    def _absent(self, usable: dict[int, Any]) -> dict[int, Span]:
+    def _absent(self, usable: dict[int, Any]) -> dict[int, RowRange]:
         spans = enumerate(self.spans)
         return {n: span for n, span in spans if n not in usable and not self._spilled.holds(n)}
 
@@ -203,13 +208,15 @@ class Part(Resident):
             self._work_on_fresh(number, cut(block, span), feeder)
         return Traffic(rows_read, spill_bytes)
 
-    def _blocks(self, spans: list[Span], supplied: Supplied | None, ahead: int) -> Iterator[Block]:
+    def _blocks(
+        self, spans: list[RowRange], supplied: Supplied | None, ahead: int
+    ) -> Iterator[Block]:
         if supplied is None:
             raise _NotSuppliedError
         yield from self.reader.blocks({span.block: span.region for span in spans}, supplied, ahead)
 
     def _work_on_fresh(self, number: int, values: Block, feeder: Feeder) -> None:
-        keeping = feeder.read.keeping
+        cache_policy = feeder.read.cache_policy
         chunk = self.reader.decode(self.spans[number], values)
         checksum = self.reader.checksum(chunk)
         # Labels, bounds and running sums hold only for the very rows that they came from.
@@ -217,11 +224,11 @@ class Part(Resident):
             raise self.reader.changed(chunk.span, chunk.span)
         self._checksums[number] = checksum
         # If the rows cannot all stay in memory, the disk comes first, and memory is for states.
-        if keeping.form == "none" and keeping.may_spill:
+        if cache_policy.form == "none" and cache_policy.may_spill:
             self._spilled.put(number, values)
         is_free = self._is_in_memory and _shares_memory(chunk.rows, values["rows"])
         self._work_on(number, [chunk], 0, feeder, is_free)
-        if keeping.form != "none" and keeping.may_spill and number not in self._cached:
+        if cache_policy.form != "none" and cache_policy.may_spill and number not in self._cached:
             self._spilled.put(number, values)
 
     def _read_back(self, number: int) -> _ReadBack | None:
@@ -238,50 +245,52 @@ class Part(Resident):
         self, number: int, chunks: list[Chunk], depth: int, feeder: Feeder, is_free: bool = False
     ) -> None:
         """Feed a span's chunks to the passes, and cache them in the form that there is room for."""
-        keeping = feeder.read.keeping
-        steps = feeder.read.steps[depth:] if keeping.form == "features" else ()
-        chain, lease = feeder.chain[: depth + len(steps)], None
-        is_wanted = keeping.form != "none" or not self._spilled.holds(number)
-        if keeping.keeps_both and depth == 0 and number not in self._stored:
-            self._keep_stored(number, chunks, keeping)
+        cache_policy = feeder.read.cache_policy
+        transforms = feeder.read.transforms[depth:] if cache_policy.form == "features" else ()
+        chain, reservation = feeder.chain[: depth + len(transforms)], None
+        is_wanted = cache_policy.form != "none" or not self._spilled.holds(number)
+        if cache_policy.keeps_both and depth == 0 and number not in self._stored:
+            self._keep_stored(number, chunks, cache_policy)
         if is_wanted and not self._holds(number, chain):
             self._cached.pop(number, None)
-            n_bytes = 0 if is_free and not steps else _bytes_after(steps, chunks)
-            lease = Lease.take(n_bytes, room_for_rows(keeping.cache_bytes))
+            n_bytes = 0 if is_free and not transforms else _bytes_after(transforms, chunks)
+            reservation = Reservation.take(n_bytes, room_for_rows(cache_policy.cache_bytes))
         kept, n_images, has_passed = [], 0, self._passed.get(number) == feeder.chain
         for chunk in chunks:
             for piece in feeder.feed(chunk, depth, has_passed):
                 n_images += len(piece.rows)
-                if lease and steps:
+                if reservation and transforms:
                     kept.append(piece)
         if n_images == self.spans[number].n_rows and not self.reader.dataset.rows.in_memory:
             self._passed[number] = feeder.chain
-        if lease and not steps:
+        if reservation and not transforms:
             kept = chunks if is_free else list(map(_detached, chunks))
-        if lease:
-            self._cached[number] = _Cached(chain, kept, lease)
+        if reservation:
+            self._cached[number] = _Cached(chain, kept, reservation)
 
-    def _keep_stored(self, number: int, chunks: list[Chunk], keeping: Keeping) -> None:
-        if (cached := self._cached.get(number)) and not cached.steps:
+    def _keep_stored(self, number: int, chunks: list[Chunk], cache_policy: CachePolicy) -> None:
+        if (cached := self._cached.get(number)) and not cached.transforms:
             self._stored[number] = cached
-        elif lease := Lease.take(_bytes_after((), chunks), room_for_rows(keeping.cache_bytes)):
-            self._stored[number] = _Cached((), list(map(_detached, chunks)), lease)
+        elif reservation := Reservation.take(
+            _bytes_after((), chunks), room_for_rows(cache_policy.cache_bytes)
+        ):
+            self._stored[number] = _Cached((), list(map(_detached, chunks)), reservation)
 
     def _holds(self, number: int, chain: tuple[str, ...]) -> bool:
         """Whether the span is cached after those steps, or after more: that is the dearer form."""
         cached = self._cached.get(number)
-        return cached is not None and begins_with(cached.steps, chain)
+        return cached is not None and begins_with(cached.transforms, chain)
 
 
-def _bytes_after(steps: Steps, chunks: list[Chunk]) -> int:
+def _bytes_after(transforms: Transforms, chunks: list[Chunk]) -> int:
     first = chunks[0]
-    width = width_after(steps, first.rows.shape[1])
+    width = width_after(transforms, first.rows.shape[1])
     has_places = first.kept is not None or width > first.rows.shape[1]
     numbers = bool(len(first.weights)) + has_places + (first.reference is not None)
     n_rows = sum(len(chunk.rows) for chunk in chunks)
     if isinstance(first.rows, SparseRows):
         return sum(chunk.rows.nbytes for chunk in chunks) + n_rows * 8 * numbers
-    return n_rows * (width * (8 if steps else first.rows.itemsize) + 8 * numbers)
+    return n_rows * (width * (8 if transforms else first.rows.itemsize) + 8 * numbers)
 
 
 def _shares_memory(rows: Array, others: Array) -> bool:

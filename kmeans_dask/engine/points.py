@@ -20,14 +20,13 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
-from kmeans_dask.engine import config as settings
-from kmeans_dask.engine import config as surroundings
-from kmeans_dask.engine.chunks import Step, Steps, split_encoding, width_after
+from kmeans_dask.engine import config
+from kmeans_dask.engine.chunks import Transform, Transforms, split_encoding, width_after
 from kmeans_dask.engine.executor import Executor, ThreadExecutor
-from kmeans_dask.engine.memory import Load, MemoryPlan, plan_memory
-from kmeans_dask.engine.reductions import Pass, Traffic
+from kmeans_dask.engine.memory import MemoryPlan, Workload, plan_memory
+from kmeans_dask.engine.reductions import Reduction, Traffic
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import prove_writable
@@ -38,19 +37,19 @@ from kmeans_dask.io.formats.in_memory import MemorySource
 from kmeans_dask.io.formats.tables import ParquetFormat
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.opening import open_dataset
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import BlockSizes, Source
 from kmeans_dask.io.tables.ingest import Ingested, write_store
 
 
 def executor_for(dataset: Dataset) -> Executor:
     """On Dask's current scheduler, unless waiting for that could never end."""
-    device = settings.current_device(dataset.rows.is_sparse)
-    if client := surroundings.usable_client():
+    backend = config.current_backend(dataset.rows.is_sparse)
+    if client := config.usable_client():
         from kmeans_dask.engine.cluster import ClusterExecutor
 
-        return ClusterExecutor(dataset, device, client)
-    return ThreadExecutor(dataset, device, surroundings.threads(), surroundings.local_scheduler())
+        return ClusterExecutor(dataset, backend, client)
+    return ThreadExecutor(dataset, backend, config.threads(), config.local_scheduler())
 
 
 Result = TypeVar("Result")
@@ -66,15 +65,15 @@ class View:
 
     executor: Executor
     listener: Listener = field(default_factory=Listener)
-    steps: Steps = ()
+    transforms: Transforms = ()
 
     @property
     def dataset(self) -> Dataset:
         return self.executor.dataset
 
     @property
-    def device(self) -> Device:
-        return self.executor.device
+    def backend(self) -> Backend:
+        return self.executor.backend
 
     @property
     def n_rows(self) -> int:
@@ -83,43 +82,43 @@ class View:
 
     @property
     def n_features(self) -> int:
-        return width_after(self.steps, self.dataset.rows.n_features)
+        return width_after(self.transforms, self.dataset.rows.n_features)
 
     @property
-    def load(self) -> Load:
-        return self.executor.load(self.steps)
+    def load(self) -> Workload:
+        return self.executor.load(self.transforms)
 
     @property
     def raw(self) -> "View":
-        return replace(self, steps=())
+        return replace(self, transforms=())
 
     @property
     def encoded(self) -> "View":
         """In the input's units, with gaps filled in and a column for each category."""
-        return replace(self, steps=split_encoding(self.steps)[0])
+        return replace(self, transforms=split_encoding(self.transforms)[0])
 
-    def through(self, *steps: Step) -> "View":
-        return replace(self, steps=(*self.steps, *steps))
+    def through(self, *transforms: Transform) -> "View":
+        return replace(self, transforms=(*self.transforms, *transforms))
 
-    def run(self, pass_: Pass[Any, Result]) -> Result:
-        return self.run_together(pass_)[0]
+    def run(self, reduction: Reduction[Any, Result]) -> Result:
+        return self.run_together(reduction)[0]
 
-    def run_together(self, *passes: Pass[Any, Any]) -> list[Any]:
+    def run_together(self, *reductions: Reduction[Any, Any]) -> list[Any]:
         """In one read. On each chunk, the passes take their turns in this order."""
         had_complaint = self.executor.complaint
-        results = self.executor.run(passes, self.steps)
+        results = self.executor.run(reductions, self.transforms)
         if self.executor.complaint and not had_complaint:
             self.listener.warning(self.executor.complaint)
         return results
 
-    def expect(self, pass_: Pass[Any, Any]) -> None:
+    def expect(self, reduction: Reduction[Any, Any]) -> None:
         """Let a pass that will be run later join the next read."""
-        self.executor.expect(pass_, self.steps)
+        self.executor.expect(reduction, self.transforms)
 
 
 @contextlib.contextmanager
 def sample_view(
-    rows: Array, weights: Array, n_clusters: int, device: Device, cache_bytes: int | None = None
+    rows: Array, weights: Array, n_clusters: int, backend: Backend, cache_bytes: int | None = None
 ) -> Iterator[View]:
     """A sample that is in this process, and is worked on here even if a cluster is open.
 
@@ -133,9 +132,9 @@ def sample_view(
     if work < _WORK_FOR_THREADS:
         threads, chunk_rows = 1, len(rows)
     else:
-        threads = surroundings.threads()
+        threads = config.threads()
         chunk_rows = max(_FEWEST_ROWS, ceil_div(len(rows), _SAMPLE_CHUNKS))
-    with ThreadExecutor(Dataset(sources, chunk_rows), device, threads) as executor:
+    with ThreadExecutor(Dataset(sources, chunk_rows), backend, threads) as executor:
         if cache_bytes is not None:
             executor.set_cache(cache_bytes)
         yield View(executor)
@@ -327,7 +326,7 @@ def ingest(
     if not patterns or (limit is not None and limit < 1):
         raise SettingError("There is nothing to convert. Give a table, and a limit of 1 or more.")
     special = {"weights": weights, "reference": reference}
-    request = Request.of(
+    options = ReadOptions.of(
         columns,
         id_column=id_column,
         named={role: name for role, name in special.items() if name is not None},
@@ -338,8 +337,8 @@ def ingest(
     )
     manifests = [_manifest_of_table(pattern, format, version) for pattern in patterns]
     if all(manifest.format != "csv" for manifest in manifests):
-        ParquetFormat.warn_of_dialect(request)
-    return write_store(manifests, absolute(path), request, limit)
+        ParquetFormat.warn_of_dialect(options)
+    return write_store(manifests, absolute(path), options, limit)
 
 
 def _manifest_of_table(pattern: Location, format: str | None, version: int | None) -> Manifest:

@@ -17,10 +17,10 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.engine.chunks import Chunk, Reader, Span, Steps, begins_with, digests
-from kmeans_dask.engine.memory import Keeping, Lease, Load, Need
+from kmeans_dask.engine.chunks import Chunk, Reader, RowRange, Transforms, begins_with, digests
+from kmeans_dask.engine.memory import CachePolicy, MemoryEstimate, Reservation, Workload
 
 Partial = TypeVar("Partial")
 Result = TypeVar("Result")
@@ -41,33 +41,33 @@ class StateKey:
 class Workspace:
     """What passes may use while they work on one part."""
 
-    device: Device
+    backend: Backend
     n_rows: int = 0
     #: The part's fair share of the memory for states.
     state_bytes: int = 0
     rows_come_from: RowOrigin = "cache"
     #: Gives so many bytes for a state, if there is room.
-    lease: Callable[[int], Lease | None] = lambda _: None
+    reserve: Callable[[int], Reservation | None] = lambda _: None
     #: A cache from one read to the next, by a `StateKey`'s name. Take an entry out while it is in
     #: use, so that a pass that fails leaves nothing half-updated, and hold a lease for its size.
     states: dict[str, Any] = field(default_factory=dict)
     #: Emptied for each chunk.
     shared: dict[Hashable, Any] = field(default_factory=dict)
     #: The current chunk as it came, and the steps that it then went through.
-    origin: tuple[Chunk, Steps] | None = None
+    origin: tuple[Chunk, Transforms] | None = None
     #: The current chunk on its way here, by the number of steps that it had been through.
     trail: dict[int, Chunk] = field(default_factory=dict)
 
-    def compact(self, chunk: Chunk) -> tuple[Array, Steps]:
+    def compact(self, chunk: Chunk) -> tuple[Array, Transforms]:
         """The current chunk's rows in the best form to keep, and the steps that restore them."""
-        earlier, steps = self.origin or (chunk, ())
+        earlier, transforms = self.origin or (chunk, ())
         is_smaller = earlier.rows.itemsize < chunk.rows.itemsize
-        if not is_smaller or not all(step.is_quick for step in steps):
+        if not is_smaller or not all(transform.is_quick for transform in transforms):
             return chunk.rows, ()
-        return _same_rows(earlier, chunk), steps
+        return _same_rows(earlier, chunk), transforms
 
     def looking_back(self, chunk: Chunk, depth: int) -> Array:
-        """The current chunk's rows after so many steps. See `Pass.looks_back_to`."""
+        """The current chunk's rows after so many steps. See `Reduction.looks_back_to`."""
         return _same_rows(self.trail[depth], chunk)
 
     def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
@@ -96,7 +96,7 @@ class Accumulator(ABC, Generic[Partial]):
     def result(self) -> Partial: ...
 
 
-class Pass(ABC, Generic[Partial, Result]):
+class Reduction(ABC, Generic[Partial, Result]):
     #: Whether the executor remembers its result, by `key`, for as long as the input is open.
     reusable = False
     #: If it also needs its rows as they were after fewer steps, how many.
@@ -113,7 +113,7 @@ class Pass(ABC, Generic[Partial, Result]):
     def finish(self, partial: Partial) -> Result: ...
 
     @abstractmethod
-    def need(self, load: Load) -> Need:
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
         """The memory of a process that runs it, besides the chunks in hand."""
 
     @property
@@ -134,7 +134,7 @@ class Pass(ABC, Generic[Partial, Result]):
         return self
 
 
-class ChunkPass(Pass[Partial, Result]):
+class ChunkReduction(Reduction[Partial, Result]):
     """A pass that carries nothing from one chunk to the next."""
 
     @abstractmethod
@@ -145,14 +145,16 @@ class ChunkPass(Pass[Partial, Result]):
 
 
 class _Merging(Accumulator[Partial]):
-    def __init__(self, pass_: ChunkPass[Partial, Any], workspace: Workspace) -> None:
-        self._pass = pass_
+    def __init__(self, reduction: ChunkReduction[Partial, Any], workspace: Workspace) -> None:
+        self._reduction = reduction
         self._workspace = workspace
         self._total: Partial | None = None
 
     def add(self, chunk: Chunk) -> None:
-        partial = self._pass.compute(chunk, self._workspace)
-        self._total = partial if self._total is None else self._pass.merge(self._total, partial)
+        partial = self._reduction.compute(chunk, self._workspace)
+        self._total = (
+            partial if self._total is None else self._reduction.merge(self._total, partial)
+        )
 
     def result(self) -> Partial:
         assert self._total is not None
@@ -196,11 +198,11 @@ class Extent(NamedTuple):
     n_rows: int
 
     @classmethod
-    def of(cls, spans: list[Span]) -> "Extent":
+    def of(cls, spans: list[RowRange]) -> "Extent":
         return cls(spans[0].block, spans[0].start, sum(span.n_rows for span in spans))
 
 
-class Findings(NamedTuple):
+class ScanResult(NamedTuple):
     """Of one read, over some parts."""
 
     partials: list[Any]  #: By pass.
@@ -211,33 +213,33 @@ class Findings(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Read:
+class Scan:
     """Passes that are fused: they all work on a chunk while it is in hand."""
 
-    passes: tuple[Pass[Any, Any], ...]
-    steps: Steps
+    reductions: tuple[Reduction[Any, Any], ...]
+    transforms: Transforms
     depths: tuple[int, ...]  #: For each pass, how many of the steps its rows go through.
     live_states: frozenset[str]
-    keeping: Keeping
+    cache_policy: CachePolicy
     blocks_ahead: int
 
     @property
     def series(self) -> str | None:
-        return self.passes[0].series if len(self.passes) == 1 else None
+        return self.reductions[0].series if len(self.reductions) == 1 else None
 
     @property
     def least_depth(self) -> int:
         """Rows that were kept after more steps than this cannot serve."""
-        earlier = (pass_.looks_back_to for pass_ in self.passes)
+        earlier = (reduction.looks_back_to for reduction in self.reductions)
         return min([*self.depths, *(depth for depth in earlier if depth is not None)])
 
-    def merge(self, a: Findings | None, b: Findings | None) -> Findings | None:
+    def merge(self, a: ScanResult | None, b: ScanResult | None) -> ScanResult | None:
         """None stands for a part that lacked something, so that the read must be made again."""
         if a is None or b is None:
             return None
-        pairs = zip(self.passes, a.partials, b.partials, strict=True)
-        return Findings(
-            [pass_.merge(x, y) for pass_, x, y in pairs],
+        pairs = zip(self.reductions, a.partials, b.partials, strict=True)
+        return ScanResult(
+            [reduction.merge(x, y) for reduction, x, y in pairs],
             a.checksums | b.checksums,
             together(a.traffic, b.traffic),
             a.hold_all_rows and b.hold_all_rows,
@@ -248,17 +250,17 @@ class Read:
 class Feeder:
     """Takes chunks through a read's steps, and gives each pass the form that it asked for."""
 
-    def __init__(self, reader: Reader, read: Read, workspace: Workspace) -> None:
+    def __init__(self, reader: Reader, read: Scan, workspace: Workspace) -> None:
         self.read = read
-        self.chain = digests(read.steps)
-        self.accumulators = [pass_.start(workspace) for pass_ in read.passes]
+        self.chain = digests(read.transforms)
+        self.accumulators = [reduction.start(workspace) for reduction in read.reductions]
         self._reader = reader
         self._workspace = workspace
         self._by_depth: dict[int, list[Accumulator[Any]]] = defaultdict(list)
         for depth, accumulator in zip(read.depths, self.accumulators, strict=True):
             if accumulator.needs_rows:
                 self._by_depth[depth].append(accumulator)
-        self._looked_back_to = {pass_.looks_back_to for pass_ in read.passes}
+        self._looked_back_to = {reduction.looks_back_to for reduction in read.reductions}
         self.needs_rows = bool(self._by_depth)
 
     def feed(self, chunk: Chunk, depth: int, has_passed: bool) -> Iterator[Chunk]:
@@ -269,7 +271,7 @@ class Feeder:
         return self._onward(chunk, depth, (chunk, ()), has_passed)
 
     def _onward(
-        self, chunk: Chunk, depth: int, origin: tuple[Chunk, Steps], has_passed: bool
+        self, chunk: Chunk, depth: int, origin: tuple[Chunk, Transforms], has_passed: bool
     ) -> Iterator[Chunk]:
         self._workspace.origin = origin
         if depth in self._looked_back_to:
@@ -281,9 +283,9 @@ class Feeder:
         if depth == len(self.chain):
             yield chunk
             return
-        (first, steps), step = origin, self.read.steps[depth]
-        for piece in self._reader.apply(step, chunk, has_passed):
-            yield from self._onward(piece, depth + 1, (first, (*steps, step)), has_passed)
+        (first, transforms), transform = origin, self.read.transforms[depth]
+        for piece in self._reader.apply(transform, chunk, has_passed):
+            yield from self._onward(piece, depth + 1, (first, (*transforms, transform)), has_passed)
 
 
 #: A job needs five results at a time. The bound keeps a long series of fits from piling them up.
@@ -293,15 +295,15 @@ _MOST_KNOWN = 16
 class Entry(NamedTuple):
     """A pass over the rows after some steps."""
 
-    pass_: Pass[Any, Any]
-    steps: Steps
+    reduction: Reduction[Any, Any]
+    transforms: Transforms
 
     @property
     def key(self) -> Hashable:
-        return type(self.pass_), self.pass_.key, digests(self.steps)
+        return type(self.reduction), self.reduction.key, digests(self.transforms)
 
 
-class Agenda:
+class ScanPlan:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._expected: dict[Hashable, Entry] = {}
@@ -319,19 +321,21 @@ class Agenda:
             entries = [entry for entry in wanted if entry.key not in found]
             for entry in entries:
                 self._expected.pop(entry.key, None)
-            joining = self._take_expected(wanted[0].steps) if entries else []
+            joining = self._take_expected(wanted[0].transforms) if entries else []
         if entries:
             fused = [*entries, *joining]
             found |= zip((entry.key for entry in fused), read(fused), strict=True)
         with self._lock:
-            for entry in [*(entry for entry in wanted if entry.pass_.reusable), *joining]:
+            for entry in [*(entry for entry in wanted if entry.reduction.reusable), *joining]:
                 self._known[entry.key] = found[entry.key]
             for key in list(self._known)[:-_MOST_KNOWN]:
                 del self._known[key]
         return [found[entry.key] for entry in wanted]
 
-    def _take_expected(self, steps: Steps) -> list[Entry]:
+    def _take_expected(self, transforms: Transforms) -> list[Entry]:
         """Those whose rows this read makes anyway. Further steps might fail where these do not."""
-        chain = digests(steps)
-        keys = [key for key, e in self._expected.items() if begins_with(chain, digests(e.steps))]
+        chain = digests(transforms)
+        keys = [
+            key for key, e in self._expected.items() if begins_with(chain, digests(e.transforms))
+        ]
         return [self._expected.pop(key) for key in keys]

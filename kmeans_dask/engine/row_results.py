@@ -15,12 +15,12 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
-from kmeans_dask.engine import config as settings
-from kmeans_dask.engine.chunks import Chunk, Reader, Span, Steps
+from kmeans_dask.engine import config
+from kmeans_dask.engine.chunks import Chunk, Reader, RowRange, Transforms
 from kmeans_dask.engine.executor import Supply
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points, View
-from kmeans_dask.engine.reductions import Accumulator, ChunkPass, Pass, Workspace
+from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
 from kmeans_dask.io.source import BlockSizes, Region, SuppliedSource, region_shape, regions
 
 #: Values in a block of a wide lazy result: 128 MB, which is Dask's own default.
@@ -48,27 +48,27 @@ class PerRow(ABC):
         return np.full((n_rows, *self.shape), self.gap, self.dtype)
 
 
-def map_rows(points: Points, steps: Steps, result: PerRow) -> Any:
+def map_rows(points: Points, transforms: Transforms, result: PerRow) -> Any:
     """A NumPy array for points in memory, or else a lazy one. Those of a cube have coordinates."""
-    return map_together(points, steps, (result,))[0]
+    return map_together(points, transforms, (result,))[0]
 
 
-def map_together(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> list[Any]:
+def map_together(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -> list[Any]:
     """As `map_rows`, for results that share their work."""
-    return list(map(points.source.placed, _mapped(points, steps, results)))
+    return list(map(points.source.placed, _mapped(points, transforms, results)))
 
 
-def _mapped(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> list[Any]:
+def _mapped(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -> list[Any]:
     if not points.in_memory:
-        return _lazy(points, steps, results)
+        return _lazy(points, transforms, results)
     source, is_alone = points.source, len(points.dataset.sources) == 1
     if points.n_rows <= points.chunk_rows and is_alone and isinstance(source, SuppliedSource):
         # One chunk has nothing to share out, and planning would take longer than the work.
-        reader = Reader(points.dataset, settings.current_device(source.is_sparse))
-        function = _BlockFunction(reader, steps, results, ("rows",))
+        reader = Reader(points.dataset, config.current_backend(source.is_sparse))
+        function = _BlockFunction(reader, transforms, results, ("rows",))
         return function.apply((slice(0, points.n_rows),), source.array)
     with points.view() as raw:
-        view = raw.through(*steps)
+        view = raw.through(*transforms)
         return view.run_together(*(RowValues(view, result) for result in results))
 
 
@@ -77,7 +77,7 @@ class _Piece(NamedTuple):
     values: Array
 
 
-class RowValues(ChunkPass[list[_Piece], Array]):
+class RowValues(ChunkReduction[list[_Piece], Array]):
     """A result for each row of an input in memory. Threads write it in place."""
 
     def __init__(self, view: View, result: PerRow) -> None:
@@ -112,14 +112,14 @@ class RowValues(ChunkPass[list[_Piece], Array]):
             self._out[piece.where] = piece.values
         return self._out
 
-    def need(self, load: Load) -> Need:
-        return Need(0)  # The result is the caller's, as the input is.
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return MemoryEstimate(0)  # The result is the caller's, as the input is.
 
 
 @dataclass(frozen=True)
 class _BlockFunction:
     reader: Reader
-    steps: Steps
+    transforms: Transforms
     results: tuple[PerRow, ...]
     roles: tuple[str, ...]
 
@@ -127,24 +127,24 @@ class _BlockFunction:
         shape = region_shape(region)
         given = dict(zip(self.roles, supplied, strict=True))
         outs = [result.gaps(math.prod(shape)) for result in self.results]
-        for chunk in self.reader.chunks(region, given, self.steps):
-            workspace = Workspace(self.reader.device)
+        for chunk in self.reader.chunks(region, given, self.transforms):
+            workspace = Workspace(self.reader.backend)
             for result, out in zip(self.results, outs, strict=True):
                 out[chunk.within_block] = result.of(chunk, workspace)
         return [out.reshape(*shape, *out.shape[1:]) for out in outs]
 
 
-def _lazy(points: Points, steps: Steps, results: tuple[PerRow, ...]) -> list[Any]:
+def _lazy(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -> list[Any]:
     import dask.array as da
 
     # A missing weight skips its row, but known labels change nothing.
     dataset = points.dataset.without("reference")
     sizes = _lazy_blocks(dataset.task_sizes(), results[0])
     graph, blocks = Supply.of(dataset, sizes)
-    reader = Reader(dataset, settings.current_device(dataset.rows.is_sparse))
+    reader = Reader(dataset, config.current_backend(dataset.rows.is_sparse))
     # A new name each time: a cluster must not answer from a store that has since been rewritten.
     name = f"kmeans-rows-{uuid.uuid4().hex}"
-    function = DataNode(f"model-{name}", _BlockFunction(reader, steps, results, tuple(blocks)))
+    function = DataNode(f"model-{name}", _BlockFunction(reader, transforms, results, tuple(blocks)))
     graph[function.key] = function
     for i, region in enumerate(regions(sizes)):
         supplied = (values[i] for values in blocks.values())
@@ -184,7 +184,7 @@ class Output(NamedTuple):
 class _Stretch(NamedTuple):
     """Each output's values for a run of one block's rows."""
 
-    span: Span
+    span: RowRange
     values: list[Array]
 
 
@@ -194,7 +194,7 @@ class _Written(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class WriteRows(Pass[_Written, Array | None]):
+class WriteRows(Reduction[_Written, Array | None]):
     """For a raster, its result is the first output at evenly spaced cells of the first plane.
 
     A block that parts share is written by the merge that completes it.
@@ -210,14 +210,14 @@ class WriteRows(Pass[_Written, Array | None]):
     def _stride(self) -> int:
         return ceil_div(max(self._shape[-2:]), _OVERVIEW_SIDE)
 
-    def placed(self, span: Span) -> Span:
+    def placed(self, span: RowRange) -> RowRange:
         """A span's place in the target's chunks. A table's chunk may hold several blocks."""
         if len(span.region) > 1:
             return span
         side = self.outputs[0].target.chunks[0]
         block, offset = divmod(span.region[0].start, side)
         rows = slice(block * side, min((block + 1) * side, self._shape[0]))
-        return Span(block, (rows,), offset + span.start, offset + span.stop)
+        return RowRange(block, (rows,), offset + span.start, offset + span.stop)
 
     def start(self, workspace: Workspace) -> Accumulator[_Written]:
         return _BlockWriter(self, workspace)
@@ -257,18 +257,18 @@ class WriteRows(Pass[_Written, Array | None]):
             overview[place] = values
         return overview
 
-    def need(self, load: Load) -> Need:
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
         block_rows = math.prod(self.outputs[0].target.chunks)
         row_bytes = sum(output.result.gaps(1).nbytes for output in self.outputs)
         # The block, and the two copies through which Zarr encodes it.
-        return Need(
+        return MemoryEstimate(
             3 * load.threads * block_rows * row_bytes,
             "Writing labels",
             "store the input in smaller chunks",
         )
 
 
-def _adjoin(before: Span, after: Span) -> bool:
+def _adjoin(before: RowRange, after: RowRange) -> bool:
     return before.block == after.block and before.stop == after.start
 
 
@@ -278,15 +278,18 @@ def _joined(before: _Stretch, after: _Stretch) -> _Stretch:
 
 
 class _BlockWriter(Accumulator[_Written]):
-    def __init__(self, pass_: WriteRows, workspace: Workspace) -> None:
-        self._pass = pass_
+    def __init__(self, reduction: WriteRows, workspace: Workspace) -> None:
+        self._reduction = reduction
         self._workspace = workspace
         self._written = _Written([], [])
-        self._covered: Span | None = None
+        self._covered: RowRange | None = None
         self._blocks: list[Array] = []
 
     def add(self, chunk: Chunk) -> None:
-        span, results = self._pass.placed(chunk.span), [out.result for out in self._pass.outputs]
+        span, results = (
+            self._reduction.placed(chunk.span),
+            [out.result for out in self._reduction.outputs],
+        )
         if self._covered is None or self._covered.block != span.block:
             self._flush()
             self._covered = span
@@ -300,7 +303,7 @@ class _BlockWriter(Accumulator[_Written]):
     def _flush(self) -> None:
         if span := self._covered:
             values = [block[span.start : span.stop] for block in self._blocks]
-            self._pass.write_if_whole(_Stretch(span, values), self._written)
+            self._reduction.write_if_whole(_Stretch(span, values), self._written)
 
     def result(self) -> _Written:
         self._flush()

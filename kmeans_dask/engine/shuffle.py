@@ -15,8 +15,8 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import Load, Need
-from kmeans_dask.engine.reductions import Accumulator, Pass, Workspace
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
+from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.engine.row_results import PerRow
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.atomic import scratch_name
@@ -34,8 +34,8 @@ def run_bytes(limit: int, threads: int) -> int:
     return min(max(fitting, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
 
 
-def regrouping_need(n_bytes: int, threads: int) -> Need:
-    return Need(threads * _COPIES_OF_RUN * n_bytes, "Regrouping the rows by cluster")
+def shuffle_memory(n_bytes: int, threads: int) -> MemoryEstimate:
+    return MemoryEstimate(threads * _COPIES_OF_RUN * n_bytes, "Regrouping the rows by cluster")
 
 
 class Stretch(NamedTuple):
@@ -101,7 +101,7 @@ def scratch_in(parent: str) -> Iterator[str]:
 
 
 @dataclass(frozen=True, eq=False)
-class Regroup(Pass[list[Run], list[Run]]):
+class Regroup(Reduction[list[Run], list[Run]]):
     groups: PerRow
     n_buckets: int
     run_bytes: int
@@ -122,13 +122,13 @@ class Regroup(Pass[list[Run], list[Run]]):
     def finish(self, partial: list[Run]) -> list[Run]:
         return partial
 
-    def need(self, load: Load) -> Need:
-        return regrouping_need(self.run_bytes, load.threads)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return shuffle_memory(self.run_bytes, load.threads)
 
 
 class _RunWriter(Accumulator[list[Run]]):
-    def __init__(self, pass_: Regroup, workspace: Workspace) -> None:
-        self._pass = pass_
+    def __init__(self, reduction: Regroup, workspace: Workspace) -> None:
+        self._reduction = reduction
         self._workspace = workspace
         self._waiting: list[Array] = []
         self._runs: list[Run] = []
@@ -138,19 +138,19 @@ class _RunWriter(Accumulator[list[Run]]):
         fields = [("index", np.int64), ("group", np.int64), ("row", rows.dtype, rows.shape[1:])]
         records = np.empty(len(rows), fields)
         records["index"], records["row"] = chunk.indices, rows
-        records["group"] = self._pass.groups.of(chunk, self._workspace)
+        records["group"] = self._reduction.groups.of(chunk, self._workspace)
         self._waiting.append(records)
         # So a bucket that fills several runs can still be read a run's worth at a time.
-        if sum(waiting.nbytes for waiting in self._waiting) >= self._pass.run_bytes:
+        if sum(waiting.nbytes for waiting in self._waiting) >= self._reduction.run_bytes:
             self._write()
 
     def _write(self) -> None:
         records, self._waiting = np.concatenate(self._waiting), []
-        buckets = records["group"] % self._pass.n_buckets
+        buckets = records["group"] % self._reduction.n_buckets
         records = records.take(np.argsort(buckets, kind="stable"))
-        edges = np.append(0, np.bincount(buckets, minlength=self._pass.n_buckets).cumsum())
+        edges = np.append(0, np.bincount(buckets, minlength=self._reduction.n_buckets).cumsum())
         checksums = [zlib.crc32(part.tobytes()) for part in np.split(records, edges[1:-1])]
-        location = f"{self._pass.folder}/{uuid.uuid4().hex}"  # A task may run twice.
+        location = f"{self._reduction.folder}/{uuid.uuid4().hex}"  # A task may run twice.
         fs, path = filesystem(location)
         fs.pipe_file(path, records.tobytes())
         self._runs.append(Run(location, records.dtype, edges, np.array(checksums, np.uint32)))

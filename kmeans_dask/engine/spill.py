@@ -28,7 +28,7 @@ from filelock import FileLock
 
 from kmeans_dask.backends.reference.arrays import recycled
 from kmeans_dask.backends.reference.sparse import SparseRows, arrays_of
-from kmeans_dask.engine import config as surroundings
+from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Block
 from kmeans_dask.engine.config import SpillSettings
 from kmeans_dask.io.copies import finalize_here
@@ -120,7 +120,7 @@ def room_for(settings: SpillSettings, processes: int = 1) -> Room:
 
 
 def _parent_for(settings: SpillSettings) -> Path:
-    return Path(settings.folder or surroundings.local_folder())
+    return Path(settings.folder or config.local_folder())
 
 
 def _bytes_spilled_in(parent: Path) -> int:

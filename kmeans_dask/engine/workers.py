@@ -15,7 +15,7 @@ from distributed import KilledWorker
 from distributed.comm import CommClosedError
 
 from kmeans_dask.defaults import PACKAGES, READERS
-from kmeans_dask.engine import config as settings
+from kmeans_dask.engine import config
 from kmeans_dask.engine.executor import Resources
 from kmeans_dask.engine.partitions import drop_caches
 from kmeans_dask.errors import ClusterUnavailableError, WorkerError
@@ -59,7 +59,7 @@ class Workers:
     def resources(self, threads: dict[str, int]) -> Resources:
         """Of workers that `ready` has just given."""
         limits = [self._listed[worker]["memory_limit"] for worker in threads]
-        limit = min(filter(None, [*limits, settings.configured_memory_limit()]), default=None)
+        limit = min(filter(None, [*limits, config.configured_memory_limit()]), default=None)
         return Resources(len(threads), sum(threads.values()), limit)
 
     def ready(self) -> dict[str, int]:

@@ -253,7 +253,7 @@ def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) 
     # Edited centres change nothing here, and looking for edits takes as long as a small `predict`.
     model = getattr(estimator, "_model", None) or model_of(estimator)
     categories = model.categories if model.feature_names else ()
-    reading = _Reading(model.feature_names, categories, model.takes_gaps, *model.markers)
+    reading = _Reading(model.feature_names, categories, model.imputes, *model.markers)
     points = _opened(estimator, X, sample_weight, reading)
     if estimator.prepare:
         points.source.refuse_sparse("A model with `prepare`")

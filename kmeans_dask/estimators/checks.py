@@ -18,7 +18,7 @@ from kmeans_dask.engine.chunks import digest_of
 from kmeans_dask.errors import SettingError
 from kmeans_dask.preprocessing.plan import KernelSettings
 from kmeans_dask.preprocessing.prepare import Prepare
-from kmeans_dask.solvers.initialization import STARTS, Called, Given, Start
+from kmeans_dask.solvers.initialization import INITIALIZERS, Called, Given, Initializer
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -113,7 +113,7 @@ _RANDOM_STARTS = 10
 
 
 class Starting(NamedTuple):
-    start: Start
+    start: Initializer
     init: str  #: See `Fitting.init`.
     n_init: int
 
@@ -123,9 +123,9 @@ def checked_start(estimator: Any, n_features: int, effort: float) -> Starting:
     n_init = None if estimator.n_init == "auto" else whole("n_init", estimator.n_init)
     init = estimator.init
     if isinstance(init, str):
-        one_of("init", init, STARTS)
+        one_of("init", init, INITIALIZERS)
         usual = _RANDOM_STARTS if init == "random" else 1
-        return Starting(STARTS[init](k, effort), init, n_init or usual)
+        return Starting(INITIALIZERS[init](k, effort), init, n_init or usual)
     if callable(init):
         start = Called(k, function=functools.partial(_call_init, init, k))
         name = getattr(init, "__qualname__", "a function")

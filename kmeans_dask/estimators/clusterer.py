@@ -15,7 +15,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.engine.chunks import apply_steps, split_encoding
+from kmeans_dask.engine.chunks import apply_transforms, split_encoding
 from kmeans_dask.engine.points import Points, View
 from kmeans_dask.engine.row_results import PerRow, map_rows, map_together
 from kmeans_dask.errors import SettingError
@@ -42,7 +42,7 @@ from kmeans_dask.model.state import FitState
 from kmeans_dask.preprocessing.plan import DISTANCES, FeaturePlan
 from kmeans_dask.solvers.assignment import Outcome, SumCosts
 from kmeans_dask.solvers.fit import Fitting
-from kmeans_dask.solvers.statistics import expect_gaps, gap_shares, profile
+from kmeans_dask.solvers.statistics import expect_gaps, missing_fractions, profile
 
 
 class Plan(NamedTuple):
@@ -73,9 +73,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
     inertia_ = of_record("inertia")
     cluster_sizes_ = of_record("sizes")
-    n_iter_ = Fitted(lambda model: model.record.descent.iteration)
+    n_iter_ = Fitted(lambda model: model.record.solver_state.iteration)
     history_ = Fitted(lambda model: list(model.history))
-    initial_centers_ = Fitted(lambda m: m.in_input_units(m.record.descent.initial).copy())
+    initial_centers_ = Fitted(lambda m: m.in_input_units(m.record.solver_state.initial).copy())
     center_names_ = Fitted(lambda model: np.array(model.column_names, object))
     _n_features_out = Fitted(lambda model: model.n_clusters)
 
@@ -120,13 +120,13 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 "Centres alone make no model with scaling, `prepare`, the Mahalanobis distance or "
                 "a kernel, which are learnt from data. Fit first, and then assign cluster_centers_."
             )
-        steps = plan.distance.fixed_steps
-        mapping = FeatureMap(n_features=centres.shape[1], steps=steps)
+        transforms = plan.distance.fixed_transforms
+        mapping = FeatureMap(n_features=centres.shape[1], transforms=transforms)
         features = mapping.features_of(centres, "cluster_centers_")
         return Model(
             n_features=centres.shape[1],
             feature_names=names,
-            steps=steps,
+            transforms=transforms,
             assigner=NearestCentre(features, plan.distance.metric),
             record=FitRecord.blank(features),
         )
@@ -188,12 +188,12 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             fitting.expect(raw, seed, callback, resume)
             expect_gaps(raw)
             view, kernel = features.fit(raw, seed)
-            descent, outcome = fitting.run(view, metric, seed, callback, resume)
+            solver_state, outcome = fitting.run(view, metric, seed, callback, resume)
             found, columns = profile(view), profile(view.encoded).weighted
-            gaps = gap_shares(raw)
+            gaps = missing_fractions(raw)
         cost = outcome.inertia / found.weighted.weight
         baseline = Baseline(columns.mean, np.sqrt(columns.variance), cost, gaps)
-        descent_alone = replace(descent, structure={})
+        descent_alone = replace(solver_state, structure={})
         record = FitRecord(descent_alone, outcome.inertia, outcome.sizes, baseline=baseline)
         if fitting.batch_size:
             record = replace(record, masses=outcome.sizes * (found.weighted.weight / found.n_rows))
@@ -201,10 +201,11 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             n_features=points.n_features,
             feature_names=points.feature_names,
             markers=points.dataset.markers,
-            steps=view.steps,
-            assigner=fitting.assigner(descent, metric),
+            transforms=view.transforms,
+            assigner=fitting.assigner(solver_state, metric),
             record=replace(record, eigengap=kernel.eigengap) if kernel else record,
-            representatives=kernel and _representatives(kernel.candidates, view, descent.centres),
+            representatives=kernel
+            and _representatives(kernel.candidates, view, solver_state.centres),
         )
         adopt(self, model, points, outcome)
         _warn_of_empty_clusters(model, points.listener)
@@ -213,12 +214,12 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def predict(self, X: Any) -> Any:
         """Each row's cluster, or -1 where a row is skipped."""
         model = model_of(self)
-        return map_rows(open_like_fit(self, X), model.steps, Labels(model.assigner))
+        return map_rows(open_like_fit(self, X), model.transforms, Labels(model.assigner))
 
     def transform(self, X: Any) -> Any:
         """Each row's distance to every centre."""
         model = model_of(self)
-        return map_rows(open_like_fit(self, X), model.steps, AllDistances(model.assigner))
+        return map_rows(open_like_fit(self, X), model.transforms, AllDistances(model.assigner))
 
     def nearest(self, X: Any, n: int = 1) -> tuple[Any, Any]:
         """Each row's `n` nearest centres and its distances from them, nearest first.
@@ -227,14 +228,14 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         """
         model = model_of(self)
         results = nearest_results(model, "n", n)
-        labels, distances = map_together(open_like_fit(self, X), model.steps, results)
+        labels, distances = map_together(open_like_fit(self, X), model.transforms, results)
         return labels, distances
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of `X`."""
         model = model_of(self)
         with open_like_fit(self, X, sample_weight).view() as raw:
-            return -float(raw.through(*model.steps).run(SumCosts(model.assigner)).inertia)
+            return -float(raw.through(*model.transforms).run(SumCosts(model.assigner)).inertia)
 
 
 def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow]:
@@ -263,12 +264,14 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) 
     elif points.in_memory:
         estimator.labels_ = points.source.placed(outcome.labels)
     else:
-        estimator.labels_ = map_rows(points, model.steps, Labels(model.assigner))
+        estimator.labels_ = map_rows(points, model.transforms, Labels(model.assigner))
 
 
 def _representatives(candidates: Array, view: View, centres: Array) -> Array:
-    encoding, transforms = split_encoding(view.steps)
-    return nearest_rows(apply_steps(encoding, candidates, view.device), transforms, centres)
+    encoding, unit_transforms = split_encoding(view.transforms)
+    return nearest_rows(
+        apply_transforms(encoding, candidates, view.backend), unit_transforms, centres
+    )
 
 
 def _print_progress(callback: Callable[[FitState], None] | None, state: FitState) -> None:
@@ -298,7 +301,7 @@ def _warn_of_empty_clusters(model: Model, listener: Listener) -> None:
         cause = f"there are only {used} distinct points"
         if record.inertia > 0 and model.assigner.structure:
             cause = "this algorithm does not move a cluster that is empty"
-        elif record.inertia > 0 and record.descent.history[-1].shift > 0:
+        elif record.inertia > 0 and record.solver_state.history[-1].shift > 0:
             cause = "the fit stopped early"
         listener.warning(
             f"Only {used} of n_clusters={model.n_clusters} clusters have rows: {cause}."

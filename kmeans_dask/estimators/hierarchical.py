@@ -101,4 +101,4 @@ class HierarchicalKMeans(StructuredClusterer):
         if level % depth == depth - 1:
             return super().predict(X)
         result = Grouped(model.assigner, model.assigner.ancestors(level % depth))
-        return map_rows(open_like_fit(self, X), model.steps, result)
+        return map_rows(open_like_fit(self, X), model.transforms, result)

@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from kmeans_dask import defaults
-from kmeans_dask.engine.chunks import Step
+from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
@@ -31,10 +31,10 @@ from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.preprocessing.prepare import Prepare
 
 
-def _kernel_name(step: Step) -> str:
-    if isinstance(step, KernelMap):
-        return step.kernel
-    return "linear" if isinstance(step, Linear) else "adaptive"
+def _kernel_name(transform: Transform) -> str:
+    if isinstance(transform, KernelMap):
+        return transform.kernel
+    return "linear" if isinstance(transform, Linear) else "adaptive"
 
 
 class KernelKMeans(Clusterer):
@@ -60,7 +60,7 @@ class KernelKMeans(Clusterer):
 
     _saved_as = "KernelKMeans"
 
-    kernel_ = Fitted(lambda model: _kernel_name(model.steps[-1]))
+    kernel_ = Fitted(lambda model: _kernel_name(model.transforms[-1]))
     eigengap_ = of_record("eigengap")
     representatives_ = Fitted(
         lambda model: model.representatives.copy(),
@@ -122,13 +122,13 @@ class KernelKMeans(Clusterer):
     def embed(self, X: Any) -> Any:
         """Each row's features."""
         model = model_of(self)
-        return map_rows(open_like_fit(self, X), model.steps, Features(model.width))
+        return map_rows(open_like_fit(self, X), model.transforms, Features(model.width))
 
     def landmark_distances(self, X: Any) -> Any:
         """Each row's distance to its nearest landmark. A far row's label is only a guess."""
-        steps: Any = model_of(self).steps
-        landmarks = NearestCentre(steps[-1].landmarks, EUCLIDEAN)
-        return map_rows(open_like_fit(self, X), steps[:-1], OwnDistances(landmarks))
+        transforms: Any = model_of(self).transforms
+        landmarks = NearestCentre(transforms[-1].landmarks, EUCLIDEAN)
+        return map_rows(open_like_fit(self, X), transforms[:-1], OwnDistances(landmarks))
 
 
 class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[FeatureMap]):
@@ -151,8 +151,8 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
 
     _saved_as = "Nystroem"
 
-    components_ = Fitted(lambda model: model.steps[0].landmarks.copy())
-    gamma_ = Fitted(lambda model: model.steps[0].gamma)
+    components_ = Fitted(lambda model: model.transforms[0].landmarks.copy())
+    gamma_ = Fitted(lambda model: model.transforms[0].gamma)
     _n_features_out = Fitted(lambda model: model.width)
 
     def __init__(
@@ -183,13 +183,13 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
         for message in checks.idle_kernel_settings(self, defaults.CLASSICAL_LANDMARKS):
             points.listener.warning(message)
         with points.view() as view:
-            step, _ = settings.classical_map(view, checks.seed_of(self.random_state))
+            transform, _ = settings.classical_map(view, checks.seed_of(self.random_state))
         names = points.feature_names
         self._hold(
             FeatureMap(
                 n_features=points.n_features,
                 feature_names=names,
-                steps=(step,),
+                transforms=(transform,),
                 markers=points.dataset.markers,
             )
         )
@@ -198,4 +198,4 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
     def transform(self, X: Any) -> Any:
         """Each row's features."""
         model = model_of(self)
-        return map_rows(open_like_fit(self, X), model.steps, Features(model.width))
+        return map_rows(open_like_fit(self, X), model.transforms, Features(model.width))

@@ -236,7 +236,7 @@ class MiniBatchKMeans(KMeans):
     def _changed_since_fit(self, model: Model) -> list[str]:
         """Of the settings that shape the model."""
         plan = self._feature_plan(model.n_features)
-        kinds = set(map(type, model.steps))
+        kinds = set(map(type, model.transforms))
         scales = plan.scale != "none" or bool(plan.prepare.column_weights)
         same_metric = plan.distance.metric.name == model.assigner.metric.name
         same = {
@@ -258,18 +258,18 @@ class MiniBatchKMeans(KMeans):
         self._fitting(points.n_features)
         for name in self._changed_since_fit(model):
             points.listener.warning(f"A change of {name} has no effect on partial_fit. Call fit.")
-        descent, masses = model.record.descent, model.record.masses
+        solver_state, masses = model.record.solver_state, model.record.masses
         masses = np.zeros(model.n_clusters) if masses is None else masses
-        seed = derive(checks.seed_of(self.random_state), "absorb", descent.iteration)
+        seed = derive(checks.seed_of(self.random_state), "absorb", solver_state.iteration)
         with points.view() as raw:
-            view = raw.through(*model.steps)
+            view = raw.through(*model.transforms)
             centres, masses = absorb(view, model.assigner, masses, seed)
             assigner = NearestCentre(centres, model.assigner.metric)
             outcome = outcome_of(view, assigner)
         shift = float(np.square(centres - model.assigner.centres).sum())
-        descent = descent.advance(centres, outcome.inertia, shift, finished=True)
-        descent = replace(descent, history=descent.history[-_MOST_HISTORY:])
-        record = replace(model.record, descent=descent, masses=masses)
+        solver_state = solver_state.advance(centres, outcome.inertia, shift, finished=True)
+        solver_state = replace(solver_state, history=solver_state.history[-_MOST_HISTORY:])
+        record = replace(model.record, solver_state=solver_state, masses=masses)
         adopt(self, replace(model, assigner=assigner, record=record), points, outcome)
         return self
 

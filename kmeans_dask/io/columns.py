@@ -85,7 +85,7 @@ def cell_blocks(
                 start = stop
 
 
-class Members:
+class ColumnLookup:
     """Those of an input that has none."""
 
     own_ids: str | None = None  #: The member that names the rows, unless the caller names another.

@@ -52,7 +52,7 @@ class Dataset:
     #: By name, the features whose values are codes, and the cells that those stand for.
     categories: dict[str, Column] = field(default_factory=dict)
     markers: MissingMarkers = field(default_factory=MissingMarkers)
-    digests: tuple[Callable[[bool], str], ...] = ()  #: See `Request.digests`.
+    digests: tuple[Callable[[bool], str], ...] = ()  #: See `ReadOptions.digests`.
 
     @property
     def rows(self) -> Source:

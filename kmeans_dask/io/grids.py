@@ -18,7 +18,7 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import MOST_FEATURES, Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError, SettingError
 from kmeans_dask.io.cf import Coordinate, Coordinates, holds_times, map_dims, matching_names
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import wherever_possible
 from kmeans_dask.io.source import (
     BlockSizes,
@@ -33,7 +33,7 @@ from kmeans_dask.io.source import (
 )
 
 
-class Layer(ABC):
+class ArrayReader(ABC):
     """One stored array. It must pickle without its values."""
 
     name: str
@@ -64,10 +64,10 @@ class Layer(ABC):
         return Coordinates()
 
 
-class StackedLayer(Layer):
+class StackedLayer(ArrayReader):
     """Along the first axis, which cannot hold the features."""
 
-    def __init__(self, name: str, layers: Sequence[Layer]) -> None:
+    def __init__(self, name: str, layers: Sequence[ArrayReader]) -> None:
         first = layers[0]
         for layer in layers:
             if layer.shape[1:] != first.shape[1:] or not layer.shape:
@@ -114,7 +114,7 @@ class FeatureMaps:
         name: str,
         sides: dict[str, int],
         coordinates: Coordinates,
-        request: Request,
+        options: ReadOptions,
         find_present: Callable[[], Array] | None,
     ) -> None:
         """`find_present` says which cells have a value in some row, if the others are to go."""
@@ -127,14 +127,14 @@ class FeatureMaps:
             )
         self.cells = np.arange(size)  #: Each feature's place in the flat map.
         names = self._names(unpack=True)
-        if request.columns:
+        if options.columns:
             # A saved model may know the values of packed coordinates as they are stored.
-            names = matching_names(request.columns, names, self._names(unpack=False)) or names
-            self.cells = places_of(request.columns, names, name)
-        elif find_present and request.may_read_rows:
+            names = matching_names(options.columns, names, self._names(unpack=False)) or names
+            self.cells = places_of(options.columns, names, name)
+        elif find_present and options.may_read_rows:
             self.cells = np.flatnonzero(find_present())
             if n_dropped := size - len(self.cells):
-                request.listener.notice(
+                options.listener.notice(
                     f"Left out: {n_dropped:,} cells that no row has a value in."
                 )
         #: By their coordinates, so that other data is matched cell by cell.
@@ -157,10 +157,10 @@ class FeatureMaps:
         return maps.reshape(len(rows), *self.shape)
 
 
-class MapsLayer(Layer):
+class MapsLayer(ArrayReader):
     """A layer with some of its axes as one, which comes last."""
 
-    def __init__(self, layer: Layer, axes: tuple[int, ...], request: Request) -> None:
+    def __init__(self, layer: ArrayReader, axes: tuple[int, ...], options: ReadOptions) -> None:
         self._layer = layer
         self._axes = axes
         self._others = [axis for axis in range(len(layer.shape)) if axis not in axes]
@@ -170,16 +170,16 @@ class MapsLayer(Layer):
         dims = layer.dims or tuple(f"dim_{axis}" for axis in range(len(layer.shape)))
         sides = {dims[axis]: layer.shape[axis] for axis in axes}
         self.unit = (*(layer.unit[axis] for axis in self._others), math.prod(sides.values()))
-        may_drop = (request.skip_missing or layer.masked) and layer.dtype.kind == "f"
-        find = functools.partial(self._find_present, request) if may_drop else None
+        may_drop = (options.skip_missing or layer.masked) and layer.dtype.kind == "f"
+        find = functools.partial(self._find_present, options) if may_drop else None
         coordinates = layer.coordinates(tuple(sides)) if layer.dims else Coordinates()
-        self.maps = FeatureMaps(self.name, sides, coordinates, request, find)
+        self.maps = FeatureMaps(self.name, sides, coordinates, options, find)
         self.shape = (*self._grid, len(self.maps.cells))
         self.dims = layer.dims and (*(dims[axis] for axis in self._others), "cell")
 
-    def _find_present(self, request: Request) -> Array:
+    def _find_present(self, options: ReadOptions) -> Array:
         blocks = regions(regular_blocks(self._grid, self.unit[:-1], _BLOCK_VALUES // self.unit[-1]))
-        found = wherever_possible(request.spread, self._present_in, blocks)
+        found = wherever_possible(options.spread, self._present_in, blocks)
         return functools.reduce(np.logical_or, found, np.zeros(self.unit[-1], bool))
 
     def _present_in(self, region: Region) -> Array:
@@ -208,7 +208,7 @@ class GridSource(StoredSource):
     def __init__(
         self,
         name: str,
-        layers: Sequence[Layer],
+        layers: Sequence[ArrayReader],
         feature_axis: int | None,
         feature_names: tuple[str, ...] | None = None,
     ) -> None:
@@ -270,7 +270,7 @@ class GridSource(StoredSource):
         decoded = ceil_div(largest * self._bands_decoded, math.prod(block))
         return max(decoded, super().bytes_read_per_row)
 
-    def _cells_decoded(self, layer: Layer, block: tuple[int, ...]) -> int:
+    def _cells_decoded(self, layer: ArrayReader, block: tuple[int, ...]) -> int:
         """The most that lie in the chunks which such a block touches."""
         cells = 1
         for side, chunk, length in zip(block, self._on_grid(layer.unit), self.shape, strict=True):
@@ -302,13 +302,15 @@ class GridSource(StoredSource):
             layer.probe()
 
 
-def source_of(layer: Layer, request: Request, names: tuple[str, ...] | None = None) -> GridSource:
+def source_of(
+    layer: ArrayReader, options: ReadOptions, names: tuple[str, ...] | None = None
+) -> GridSource:
     """The rows of one array, with the requested features. `names` come from beside the array."""
     dims = layer.dims or ()
-    coordinates = layer.coordinates(dims).arrays if dims and request.feature_dim is None else {}
-    axes = feature_axes(layer.name, len(layer.shape), dims, coordinates, request)
+    coordinates = layer.coordinates(dims).arrays if dims and options.feature_dim is None else {}
+    axes = feature_axes(layer.name, len(layer.shape), dims, coordinates, options)
     if axes[1:]:
-        flat = MapsLayer(layer, axes, request)
+        flat = MapsLayer(layer, axes, options)
         source = GridSource(layer.name, [flat], len(flat.shape) - 1, flat.maps.names)
         source.maps = flat.maps
         return source
@@ -316,7 +318,7 @@ def source_of(layer: Layer, request: Request, names: tuple[str, ...] | None = No
     if axis != len(layer.shape) - 1 or names is None:
         names = None if axis is None else layer.names_along(axis)
     source = GridSource(layer.name, [layer], axis, names)
-    places, picked = picked_columns(names, request, layer.name)
+    places, picked = picked_columns(names, options, layer.name)
     if places is not None:
         source.take(places, picked)
     return source
@@ -335,19 +337,19 @@ def coordinate_names(
 
 
 def picked_columns(
-    names: tuple[str, ...] | None, request: Request, name: str
+    names: tuple[str, ...] | None, options: ReadOptions, name: str
 ) -> tuple[Array | None, tuple[str, ...] | None]:
     """The features' places, unless all are taken, and their names."""
-    if request.columns and not names and not request.positional:
+    if options.columns and not names and not options.positional:
         raise DataError(f"The features of {name} have no names. Leave `columns` out.")
-    if not names or not request.columns or request.columns == names:
+    if not names or not options.columns or options.columns == names:
         return None, names
-    return places_of(request.columns, names, name), request.columns
+    return places_of(options.columns, names, name), options.columns
 
 
-def is_transposed(request: Request, name: str, dims: tuple[Any, ...] = ()) -> bool:
+def is_transposed(options: ReadOptions, name: str, dims: tuple[Any, ...] = ()) -> bool:
     """Whether each row of a matrix is a feature."""
-    if (wanted := request.feature_dim) is None:
+    if (wanted := options.feature_dim) is None:
         return False
     if wanted in dims:
         return dims.index(wanted) == 0
@@ -357,12 +359,12 @@ def is_transposed(request: Request, name: str, dims: tuple[Any, ...] = ()) -> bo
     raise SettingError(f"feature_dim is {wanted!r}, but {name} has {has}.")
 
 
-def column_source(layer: Layer, shape: tuple[int, ...]) -> GridSource:
+def column_source(layer: ArrayReader, shape: tuple[int, ...]) -> GridSource:
     """One number for each row of a grid, with or without a last axis of length 1."""
     return GridSource(layer.name, [layer], len(shape) if layer.shape == (*shape, 1) else None)
 
 
-def _check_alike(first: Layer, layer: Layer) -> None:
+def _check_alike(first: ArrayReader, layer: ArrayReader) -> None:
     check_numbers(layer.dtype, layer.name)
     if layer.dims and first.dims and layer.dims != first.dims:
         raise DataError(
@@ -377,10 +379,14 @@ def _check_alike(first: Layer, layer: Layer) -> None:
 
 
 def feature_axes(
-    name: str, rank: int, dims: tuple[Any, ...], coordinates: Mapping[Any, Any], request: Request
+    name: str,
+    rank: int,
+    dims: tuple[Any, ...],
+    coordinates: Mapping[Any, Any],
+    options: ReadOptions,
 ) -> tuple[int, ...]:
     """The axes that hold the features. With none, the array holds a single feature."""
-    wanted = request.feature_dim
+    wanted = options.feature_dim
     if rank == 0:
         raise DataError(f"{name} is a single number, not an array of points.")
     if wanted is None and (plane := map_dims(dims, coordinates)) and dims[-1] in plane:
@@ -391,11 +397,11 @@ def feature_axes(
                 {"feature_dim": others[-1]},
             )
         features = f"features along {others[0]!r}" if others else "one band"
-        request.listener.notice(f"{name} is a map, with {features}.")
+        options.listener.notice(f"{name} is a map, with {features}.")
         return tuple(map(dims.index, others))
     if wanted is None:
         if rank > 2 or (rank == 2 and dims not in ((), ("row", "feature"))):
-            request.listener.notice(
+            options.listener.notice(
                 f"The features of {name} are taken along its last dimension, "
                 f"{dims[-1] if dims else rank - 1!r}. To choose another, set `feature_dim`."
             )
@@ -412,9 +418,9 @@ def feature_axes(
     )
 
 
-def check_stacking(request: Request, name: str, dims: tuple[Any, ...]) -> None:
+def check_stacking(options: ReadOptions, name: str, dims: tuple[Any, ...]) -> None:
     """Where each variable is a feature, `feature_dim` can only be a usual name for their stack."""
-    wanted = request.feature_dim
+    wanted = options.feature_dim
     if wanted is None:
         return
     if wanted not in ("band", "variable") or wanted in dims:
@@ -423,7 +429,7 @@ def check_stacking(request: Request, name: str, dims: tuple[Any, ...]) -> None:
             f"cannot be {wanted!r}. Leave it out, or name one variable with `array` to take the "
             "features along one of its dimensions."
         )
-    request.listener.warning(
+    options.listener.warning(
         f"The variables of {name} have no dimension {wanted!r}, so `feature_dim` is taken to be "
         "the one that they are stacked along. Leave it out."
     )

@@ -9,14 +9,14 @@ import numpy as np
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import MOST_FEATURES
 from kmeans_dask.errors import DataError, EmptyInputError, SettingError
-from kmeans_dask.io.columns import Column, Members
+from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.dataset import Dataset, auto_chunk_rows
 from kmeans_dask.io.filesystems import Location, is_path
 from kmeans_dask.io.formats import manifest_of, resolve
 from kmeans_dask.io.formats.base import Format
 from kmeans_dask.io.listing import fingerprint_files
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.options import MissingMarkers, Request
+from kmeans_dask.io.options import MissingMarkers, ReadOptions
 from kmeans_dask.io.source import Source
 
 
@@ -37,32 +37,32 @@ def open_dataset(
         raise SettingError(f"chunk_rows must be at least 1, not {chunk_rows}.")
     format_, data = resolve(data, settings.get("format"), settings.get("version"))
     named, separate = _companions(format_, weights, reference)
-    request = Request.of(named=named, skip_missing=missing == "skip", **settings)
-    format_.check_settings(data, request.given_settings())
-    _add_digest(data, request)
-    data, coded = format_.coded(data, request.categories) if request.categories else (data, {})
-    rows, members = format_.open(data, request)
+    options = ReadOptions.of(named=named, skip_missing=missing == "skip", **settings)
+    format_.check_settings(data, options.given_settings())
+    _add_digest(data, options)
+    data, coded = format_.coded(data, options.categories) if options.categories else (data, {})
+    rows, members = format_.open(data, options)
     _check_size(rows)
-    if request.nodata is not None:
+    if options.nodata is not None:
         rows.refuse_sparse("nodata")
-    members = members or Members(rows.name)
-    members.null_values = request.null_values
+    members = members or ColumnLookup(rows.name)
+    members.null_values = options.null_values
     sources = {"rows": rows}
     for role, name in named.items():
         sources[role] = members.numbers(name, role, rows.shape)
     for role, value in separate.items():
         own_format, value = resolve(rows.flattened(value))
-        _add_digest(value, request)
-        sources[role] = own_format.open_column(value, role, rows.shape, request.for_companion())
+        _add_digest(value, options)
+        sources[role] = own_format.open_column(value, role, rows.shape, options.for_companion())
     for role, source in sources.items():
         if source.shape != rows.shape:
             raise DataError(
                 f"{source.name} has shape {source.shape}, but the rows of {rows.name} have shape "
                 f"{rows.shape}. The {role} need one number per row."
             )
-    ids, carried = exported_columns(members, request)
+    ids, carried = exported_columns(members, options)
     if format_.is_table:
-        coded = {name: members.column(name) for name in request.categories}
+        coded = {name: members.column(name) for name in options.categories}
     categories = {column.name: column for column in coded.values()}
     chunk_rows = chunk_rows or auto_chunk_rows(rows)
     return Dataset(
@@ -73,16 +73,16 @@ def open_dataset(
         carried=carried,
         keep_gaps=keep_gaps,
         categories=categories,
-        markers=MissingMarkers(np.asarray(request.nodata).item(), request.null_values),
-        digests=tuple(request.digests),
+        markers=MissingMarkers(np.asarray(options.nodata).item(), options.null_values),
+        digests=tuple(options.digests),
     )
 
 
-def _add_digest(data: Any, request: Request) -> None:
+def _add_digest(data: Any, options: ReadOptions) -> None:
     """The function holds only the path, so that it travels lightly. Zarr's arrays add their own."""
     if isinstance(data, Manifest) and data.files:
         version = data.snapshot.version if data.snapshot else None
-        request.digests.append(functools.partial(_digest_now, data.name, data.format, version))
+        options.digests.append(functools.partial(_digest_now, data.name, data.format, version))
 
 
 def _digest_now(path: str, format: str, version: int | None, content: bool) -> str:
@@ -90,11 +90,11 @@ def _digest_now(path: str, format: str, version: int | None, content: bool) -> s
 
 
 def exported_columns(
-    members: Members, request: Request
+    members: ColumnLookup, options: ReadOptions
 ) -> tuple[Column | None, tuple[Column, ...]]:
     """The ids, and the columns to carry."""
-    name = request.id_column or members.own_ids
-    carried = (members.column(other) for other in dict.fromkeys(request.carry) if other != name)
+    name = options.id_column or members.own_ids
+    carried = (members.column(other) for other in dict.fromkeys(options.carry) if other != name)
     return members.column(name) if name else None, tuple(carried)
 
 
@@ -133,7 +133,7 @@ def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
     The settings are those of `open_points` that say how the file is written.
     """
     format_, data = resolve(path, settings.get("format"), settings.get("version"))
-    return format_.likely_categories(data, Request.of(**settings))
+    return format_.likely_categories(data, ReadOptions.of(**settings))
 
 
 def _companions(

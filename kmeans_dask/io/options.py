@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
-from kmeans_dask.io.resources import Spread
+from kmeans_dask.io.resources import MapFunction
 
 Dimension = str | int
 
@@ -21,7 +21,7 @@ class MissingMarkers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """The fields are arguments of `open_points`, unless they say otherwise."""
 
     array: str | None = None
@@ -41,7 +41,7 @@ class Request:
     fingerprint: defaults.Fingerprint = "files"
     listener: Listener = field(default_factory=Listener)
     skip_missing: bool = False
-    spread: Spread = map
+    spread: MapFunction = map
     #: False if only the files are wanted, for their fingerprint.
     may_read_rows: bool = True
     #: By role, the members of the input that hold one number per row.
@@ -53,7 +53,7 @@ class Request:
     digests: list[Callable[[bool], str]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, columns: Sequence[str] | None = None, **settings: Any) -> "Request":
+    def of(cls, columns: Sequence[str] | None = None, **settings: Any) -> "ReadOptions":
         """A setting that is None is one that is not given."""
         given = {name: value for name, value in settings.items() if value is not None}
         dialect: dict[str, Any] = {
@@ -89,7 +89,7 @@ class Request:
         """Whether a file's time or ETag changes only when the file does."""
         return self.fingerprint != "content"
 
-    def for_companion(self) -> "Request":
+    def for_companion(self) -> "ReadOptions":
         """For weights or known labels, to which the rows' settings do not apply."""
         return replace(self, nodata=None)
 

@@ -69,7 +69,7 @@ def return_freed_memory() -> None:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 #: As `map`. The runtime gives one whose calls run on its workers, perhaps twice.
-Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+MapFunction = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 
 def _attempt(function: Callable[[Item], Result], item: Item) -> tuple[Result] | None:
@@ -82,7 +82,7 @@ def _attempt(function: Callable[[Item], Result], item: Item) -> tuple[Result] | 
 
 
 def attempts(
-    spread: Spread, function: Callable[[Item], Result], items: Iterable[Item]
+    spread: MapFunction, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[tuple[Item, tuple[Result] | None]]:
     """Each item, with None if its worker met bad data, or could not reach the files."""
     sent: collections.deque[Item] = collections.deque()
@@ -97,7 +97,7 @@ def attempts(
 
 
 def wherever_possible(
-    spread: Spread, function: Callable[[Item], Result], items: Iterable[Item]
+    spread: MapFunction, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Result]:
     """What a worker cannot do is done here, where it succeeds or raises."""
     for item, found in attempts(spread, function, items):

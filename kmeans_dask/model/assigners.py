@@ -26,10 +26,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Device, Families, Search, Tally
+from kmeans_dask.backends.interface import Backend, CentreIndex, ClusterAccumulator, InvertedLists
 from kmeans_dask.backends.reference.arrays import Array, frozen
 from kmeans_dask.backends.reference.distances import Norm, unit_rows
-from kmeans_dask.engine.chunks import Chunk, Step, digest_of
+from kmeans_dask.engine.chunks import Chunk, Transform, digest_of
 from kmeans_dask.engine.reductions import Workspace
 from kmeans_dask.engine.row_results import PerRow
 
@@ -41,8 +41,8 @@ class Metric:
     norm: Norm
     cost_factor = 1.0
 
-    def scaled(self, device_costs: Array) -> Array:
-        return device_costs if self.cost_factor == 1 else device_costs * self.cost_factor
+    def scaled(self, backend_costs: Array) -> Array:
+        return backend_costs if self.cost_factor == 1 else backend_costs * self.cost_factor
 
     def as_distance(self, costs: Array) -> Array:
         return costs
@@ -94,7 +94,7 @@ class Assigner(ABC):
     structure: dict[str, Array]
     digest: Any  #: Equal for assigners that give equal labels.
 
-    def __init__(self, centres: Array, metric: Metric, search: Search | None = None) -> None:
+    def __init__(self, centres: Array, metric: Metric, search: CentreIndex | None = None) -> None:
         """`search` has these centres prepared already."""
         # One array, so that it is pickled once.
         self.centres = frozen(centres, np.float64) if search is None else search.centres
@@ -109,43 +109,43 @@ class Assigner(ABC):
         return len(self.centres)
 
     @abstractmethod
-    def labeller(self, device: Device) -> Search:
+    def labeller(self, backend: Backend) -> CentreIndex:
         """The search whose `nearest` gives the labels."""
 
     @abstractmethod
     def with_centres(self, centres: Array) -> "Assigner":
         """The same, but that the centres have moved."""
 
-    def labels(self, rows: Array, device: Device) -> Array:
-        return self.labeller(device).nearest(rows)
+    def labels(self, rows: Array, backend: Backend) -> Array:
+        return self.labeller(backend).nearest(rows)
 
     @abstractmethod
     def renumbered(self, order: Array) -> "Assigner":
         """The same, but that cluster `order[i]` has the number i."""
 
-    def search(self, device: Device) -> Search:
+    def search(self, backend: Backend) -> CentreIndex:
         """The centres are prepared once, for every later call."""
         search = self._search
-        if search is None or type(search.device) is not type(device):
-            search = self._search = device.search(self.centres, self.metric.norm)
+        if search is None or type(search.backend) is not type(backend):
+            search = self._search = backend.search(self.centres, self.metric.norm)
         return search
 
-    def costs(self, rows: Array, labels: Array, device: Device) -> Array:
+    def costs(self, rows: Array, labels: Array, backend: Backend) -> Array:
         """What each row adds to the inertia."""
-        return self.metric.scaled(device.own_costs(rows, self.centres, labels, self.metric.norm))
+        return self.metric.scaled(backend.own_costs(rows, self.centres, labels, self.metric.norm))
 
-    def distances(self, rows: Array, device: Device, out: Array | None = None) -> Array:
+    def distances(self, rows: Array, backend: Backend, out: Array | None = None) -> Array:
         """From each row to every centre."""
         out = np.empty((len(rows), self.n_clusters)) if out is None else out
         step = max(_FEWEST_ROWS, _MOST_DISTANCES // self.n_clusters)
         for start in range(0, len(rows), step):
-            costs = self.search(device).costs(rows[start : start + step])
+            costs = self.search(backend).costs(rows[start : start + step])
             out[start : start + step] = self.metric.as_distance(self.metric.scaled(costs))
         return out
 
-    def nearest(self, rows: Array, count: int, device: Device) -> tuple[Array, Array]:
+    def nearest(self, rows: Array, count: int, backend: Backend) -> tuple[Array, Array]:
         """Each row's nearest centres and its distances from them."""
-        labels, costs = self.search(device).nearest_few(rows, count)
+        labels, costs = self.search(backend).nearest_few(rows, count)
         return labels, self.metric.as_distance(self.metric.scaled(costs))
 
 
@@ -158,14 +158,14 @@ class NearestCentre(Assigner):
     def digest(self) -> str:
         return digest_of(self.centres, self.metric.name)
 
-    def labeller(self, device: Device) -> Search:
-        return self.search(device)
+    def labeller(self, backend: Backend) -> CentreIndex:
+        return self.search(backend)
 
     def with_centres(self, centres: Array) -> "NearestCentre":
         return NearestCentre(centres, self.metric)
 
-    def least_costs(self, rows: Array, device: Device) -> Array:
-        return self.costs(rows, self.labels(rows, device), device)
+    def least_costs(self, rows: Array, backend: Backend) -> Array:
+        return self.costs(rows, self.labels(rows, backend), backend)
 
     def renumbered(self, order: Array) -> "NearestCentre":
         return NearestCentre(self.centres[order], self.metric)
@@ -179,7 +179,7 @@ class Tree(Assigner):
         centres: Array,
         metric: Metric,
         structure: Mapping[str, Any],
-        descender: "_TreeSearch | None" = None,
+        descender: "_TreeIndex | None" = None,
     ) -> None:
         """`structure` is as from `structure_of`."""
         super().__init__(centres, metric)
@@ -205,12 +205,12 @@ class Tree(Assigner):
     def digest(self) -> str:
         return digest_of(self.centres, self.metric.name, *self.nodes, *self.parents, self.n_probe)
 
-    def labeller(self, device: Device) -> "_TreeSearch":
+    def labeller(self, backend: Backend) -> "_TreeIndex":
         found = self._descender
-        if found is None or type(found.device) is not type(device):
+        if found is None or type(found.backend) is not type(backend):
             levels = zip([*self.nodes, self.centres], self.parents, strict=True)
-            families = [device.families(*level, self.n_probe) for level in levels]
-            found = self._descender = _TreeSearch(device, families, self.n_probe)
+            inverted_lists = [backend.inverted_lists(*level, self.n_probe) for level in levels]
+            found = self._descender = _TreeIndex(backend, inverted_lists, self.n_probe)
         return found
 
     def with_centres(self, centres: Array) -> "Tree":
@@ -220,7 +220,7 @@ class Tree(Assigner):
     def probing(self, n_probe: int) -> "Tree":
         found = self._descender
         structure = self.structure_of(self.nodes, self.parents, n_probe)
-        found = found and _TreeSearch(found.device, found.levels, n_probe)
+        found = found and _TreeIndex(found.backend, found.levels, n_probe)
         return Tree(self.centres, self.metric, structure, found)
 
     def renumbered(self, order: Array) -> "Tree":
@@ -236,9 +236,9 @@ class Tree(Assigner):
         return nodes
 
 
-class _TreeSearch(Search):
-    def __init__(self, device: Device, levels: list[Families], n_probe: int) -> None:
-        super().__init__(device, levels[-1].centres, "squared")
+class _TreeIndex(CentreIndex):
+    def __init__(self, backend: Backend, levels: list[InvertedLists], n_probe: int) -> None:
+        super().__init__(backend, levels[-1].centres, "squared")
         self.centres = levels[-1].centres
         self.levels = levels
         self.n_probe = n_probe
@@ -256,30 +256,30 @@ class _TreeSearch(Search):
     def margins(self, rows: Array) -> tuple[Array, Array]:
         return self.nearest(rows), np.zeros(len(rows))
 
-    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "_TreeSearch":
-        return _TreeSearch(
-            self.device, [*self.levels[:-1], self.levels[-1].moved_to(centres)], self.n_probe
+    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "_TreeIndex":
+        return _TreeIndex(
+            self.backend, [*self.levels[:-1], self.levels[-1].moved_to(centres)], self.n_probe
         )
 
-    def tally(self, splitters: Array, keep: bool) -> Tally:
-        return _TreeTally(self, splitters) if keep else Tally(self, splitters)
+    def accumulator(self, splitters: Array, keep: bool) -> ClusterAccumulator:
+        return _TreeAccumulator(self, splitters) if keep else ClusterAccumulator(self, splitters)
 
-    def tally_bytes(self, n_rows: int) -> int:
+    def accumulator_bytes(self, n_rows: int) -> int:
         return 4 * n_rows * (1 + min(self.n_probe, len(self.centres)))
 
 
-class _TreeTally(Tally):
+class _TreeAccumulator(ClusterAccumulator):
     """Only leaves move, so a row keeps its probes. It moves between sums if its label changes."""
 
-    search: _TreeSearch
+    search: _TreeIndex
 
-    def __init__(self, search: _TreeSearch, splitters: Array) -> None:
+    def __init__(self, search: _TreeIndex, splitters: Array) -> None:
         super().__init__(search, splitters)
         self._by_chunk: list[tuple[Array, Array]] = []
         self._next_chunk = 0
 
-    def restart(self, search: Search) -> None:
-        assert isinstance(search, _TreeSearch)
+    def restart(self, search: CentreIndex) -> None:
+        assert isinstance(search, _TreeIndex)
         self.search, self._next_chunk = search, 0
 
     def assign(self, rows: Array, weights: Array) -> Array:
@@ -287,7 +287,7 @@ class _TreeTally(Tally):
             self._by_chunk.append((self.search.probes(rows), np.full(len(rows), -1, np.int32)))
         probes, before = self._by_chunk[self._next_chunk]
         labels = self.search.levels[-1].nearest_among(rows, probes, 1)[:, 0]
-        self.search.device.move_rows(self.sums, rows, weights, before, labels)
+        self.search.backend.move_rows(self.sums, rows, weights, before, labels)
         self._by_chunk[self._next_chunk] = probes, labels
         self._next_chunk += 1
         return labels
@@ -300,10 +300,10 @@ def padded(rows: Array, dtype: Any = None) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Padding(Step):
+class Padding(Transform):
     is_quick = True
 
-    def apply(self, rows: Array, device: Device) -> Array:
+    def apply(self, rows: Array, backend: Backend) -> Array:
         return padded(rows, np.float64)
 
     def width(self, n_features: int) -> int:
@@ -331,8 +331,8 @@ class Offsets(Assigner):
     def digest(self) -> str:
         return digest_of(self.kind, self.lifted.digest, self.precedence)
 
-    def labeller(self, device: Device) -> Search:
-        return _LiftedSearch(self.centres, self.lifted.search(device), self.precedence)
+    def labeller(self, backend: Backend) -> CentreIndex:
+        return _OffsetIndex(self.centres, self.lifted.search(backend), self.precedence)
 
     def with_centres(self, centres: Array) -> "Offsets":
         return Offsets(centres, self.metric, self.structure)
@@ -345,9 +345,9 @@ class Offsets(Assigner):
         )
 
 
-class _LiftedSearch(Search):
-    def __init__(self, centres: Array, lifted: Search, numbers: Array) -> None:
-        super().__init__(lifted.device, centres, "squared")
+class _OffsetIndex(CentreIndex):
+    def __init__(self, centres: Array, lifted: CentreIndex, numbers: Array) -> None:
+        super().__init__(lifted.backend, centres, "squared")
         self._lifted = lifted
         self._numbers = numbers
 
@@ -361,7 +361,7 @@ class Labels(PerRow):
     dtype = np.int32
 
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        return workspace.once(self, lambda: self.assigner.labels(chunk.rows, workspace.device))
+        return workspace.once(self, lambda: self.assigner.labels(chunk.rows, workspace.backend))
 
 
 @dataclass(frozen=True, eq=False)
@@ -385,7 +385,7 @@ class Costs(PerRow):
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
         labels = Labels(self.assigner).of(chunk, workspace)
         return workspace.once(
-            self, lambda: self.assigner.costs(chunk.rows, labels, workspace.device)
+            self, lambda: self.assigner.costs(chunk.rows, labels, workspace.backend)
         )
 
 
@@ -403,10 +403,10 @@ class AllDistances(PerRow):
         self.shape = (assigner.n_clusters,)
 
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        return self.assigner.distances(chunk.rows, workspace.device)
+        return self.assigner.distances(chunk.rows, workspace.backend)
 
     def fill(self, chunk: Chunk, workspace: Workspace, out: Array) -> None:
-        self.assigner.distances(chunk.rows, workspace.device, out)
+        self.assigner.distances(chunk.rows, workspace.backend, out)
 
 
 class _OfNearest(PerRow):
@@ -417,7 +417,7 @@ class _OfNearest(PerRow):
     def _found(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array]:
         return workspace.once(
             (self.assigner, self.shape),
-            lambda: self.assigner.nearest(chunk.rows, self.shape[0], workspace.device),
+            lambda: self.assigner.nearest(chunk.rows, self.shape[0], workspace.backend),
         )
 
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.engine.chunks import Steps, apply_steps, split_encoding, width_after
-from kmeans_dask.engine.config import current_device
+from kmeans_dask.engine.chunks import Transforms, apply_transforms, split_encoding, width_after
+from kmeans_dask.engine.config import current_backend
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.options import MissingMarkers
 from kmeans_dask.model.assigners import COSINE, Assigner
-from kmeans_dask.model.state import Descent, Iteration
+from kmeans_dask.model.state import Iteration, SolverState
 from kmeans_dask.model.transforms import Encoding
 
 
@@ -23,21 +23,23 @@ class FeatureMap:
 
     n_features: int
     feature_names: tuple[str, ...] | None = None
-    steps: Steps = ()
+    transforms: Transforms = ()
     markers: MissingMarkers = field(default_factory=MissingMarkers)
 
     @property
     def width(self) -> int:
-        return width_after(self.steps, self.n_features)
+        return width_after(self.transforms, self.n_features)
 
     @property
     def encoding(self) -> Encoding | None:
-        return next((step for step in self.steps if isinstance(step, Encoding)), None)
+        return next(
+            (transform for transform in self.transforms if isinstance(transform, Encoding)), None
+        )
 
     @property
-    def transforms(self) -> Steps:
+    def unit_transforms(self) -> Transforms:
         """The steps from the input's units to the features."""
-        return split_encoding(self.steps)[1]
+        return split_encoding(self.transforms)[1]
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -56,14 +58,14 @@ class FeatureMap:
         )
 
     @property
-    def are_shares(self) -> Array:
+    def is_category(self) -> Array:
         """Which of `column_names` are those of categories."""
         if self.encoding is None:
             return np.zeros(self.n_features, bool)
         return np.isin(self.encoding.origins, self.encoding.categorical)
 
     @property
-    def takes_gaps(self) -> bool:
+    def imputes(self) -> bool:
         return self.encoding is not None and self.encoding.fills is not None
 
     def in_columns(self, rows: Array, names: Sequence[str]) -> Array:
@@ -74,18 +76,18 @@ class FeatureMap:
 
     def features_of(self, rows: Array, what: str) -> Array:
         """For a few rows in the input's units that the caller gave, which messages call `what`."""
-        device = current_device()
-        for step in self.transforms:
-            rows = step.apply(rows, device)
-            if not device.all_usable(rows):
-                raise SettingError(f"A centre in {what} {step.complaint}.")
+        backend = current_backend()
+        for transform in self.unit_transforms:
+            rows = transform.apply(rows, backend)
+            if not backend.all_usable(rows):
+                raise SettingError(f"A centre in {what} {transform.complaint}.")
         return rows
 
     def in_input_units(self, features: Array) -> Array:
         """Features as the input would show them, or as they are if a step cannot be undone."""
         rows = features
-        for step in reversed(self.steps):
-            inverted = step.invert(rows, current_device())
+        for transform in reversed(self.transforms):
+            inverted = transform.invert(rows, current_backend())
             if inverted is None:
                 return features
             rows = inverted
@@ -105,7 +107,7 @@ class Baseline(NamedTuple):
 class FitRecord:
     """What the fit saw. No label depends on it."""
 
-    descent: Descent  #: In the space of the features.
+    solver_state: SolverState  #: In the space of the features.
     inertia: float
     sizes: Array
     masses: Array | None = None  #: The weight that each centre has met, for `partial_fit`.
@@ -116,12 +118,12 @@ class FitRecord:
     def blank(cls, centres: Array) -> "FitRecord":
         """For centres that were given, and have met no rows."""
         sizes = np.zeros(len(centres), np.int64)
-        return cls(Descent(centres, centres, finished=True), float("nan"), sizes)
+        return cls(SolverState(centres, centres, finished=True), float("nan"), sizes)
 
     def renumbered(self, order: Array) -> "FitRecord":
         masses = None if self.masses is None else self.masses[order]
-        descent = self.descent.reordered(order)
-        return replace(self, descent=descent, sizes=self.sizes[order], masses=masses)
+        solver_state = self.solver_state.reordered(order)
+        return replace(self, solver_state=solver_state, sizes=self.sizes[order], masses=masses)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -160,7 +162,7 @@ class Model(FeatureMap):
         """In the units of `centres`."""
         return tuple(
             e if e.centres is None else replace(e, centres=self.in_input_units(e.centres))
-            for e in self.record.descent.history
+            for e in self.record.solver_state.history
         )
 
     def renumbered(self, order: Array) -> "Model":
@@ -188,16 +190,18 @@ class Model(FeatureMap):
             if centre.tobytes() in old:
                 features[c] = self.assigner.centres[old[centre.tobytes()]]
         if representatives is not None:
-            representatives = nearest_rows(representatives, self.transforms, features)
+            representatives = nearest_rows(representatives, self.unit_transforms, features)
         record = FitRecord.blank(features)
         if len(centres) == self.n_clusters:
-            record = replace(self.record, descent=replace(self.record.descent, centres=features))
+            record = replace(
+                self.record, solver_state=replace(self.record.solver_state, centres=features)
+            )
         assigner = self.assigner.with_centres(features)
         return replace(self, assigner=assigner, record=record, representatives=representatives)
 
 
-def nearest_rows(rows: Array, steps: Steps, centres: Array) -> Array:
+def nearest_rows(rows: Array, transforms: Transforms, centres: Array) -> Array:
     """For each centre, the one of `rows` whose features are nearest."""
-    device = current_device()
-    search = device.search(apply_steps(steps, rows, device))
+    backend = current_backend()
+    search = backend.search(apply_transforms(transforms, rows, backend))
     return rows[search.nearest_few(centres, 1)[0][:, 0]]

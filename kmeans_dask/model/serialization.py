@@ -6,17 +6,16 @@ The keys are those of format version 1. A key may be added only with a default f
 import dataclasses
 from typing import Any
 
-from kmeans_dask.engine.chunks import Step
+from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.io.options import MissingMarkers
-from kmeans_dask.model import assigners as offsets
-from kmeans_dask.model import assigners as trees
+from kmeans_dask.model import assigners
 from kmeans_dask.model.assigners import EUCLIDEAN, METRICS, Assigner, Metric, NearestCentre
 from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model
-from kmeans_dask.model.state import Descent
-from kmeans_dask.model.transforms import STEPS
+from kmeans_dask.model.state import SolverState
+from kmeans_dask.model.transforms import TRANSFORMS
 
 Tree = dict[str, Any]
-_STRUCTURED: dict[str, Any] = {cls.kind: cls for cls in (trees.Tree, offsets.Offsets)}
+_STRUCTURED: dict[str, Any] = {cls.kind: cls for cls in (assigners.Tree, assigners.Offsets)}
 
 
 def to_tree(model: FeatureMap) -> Tree:
@@ -25,12 +24,12 @@ def to_tree(model: FeatureMap) -> Tree:
     if model.markers != MissingMarkers():
         tree |= model.markers._asdict()
     if not isinstance(model, Model):
-        [step] = model.steps
-        return tree | {"step": _step_to_tree(step)}
+        [transform] = model.transforms
+        return tree | {"step": _transform_to_tree(transform)}
     record = model.record
-    tree |= record.descent.to_arrays()
+    tree |= record.solver_state.to_arrays()
     del tree["finished"]
-    tree["steps"] = [_step_to_tree(step) for step in model.steps]
+    tree["steps"] = [_transform_to_tree(transform) for transform in model.transforms]
     tree |= {"metric": model.assigner.metric.name, "inertia": record.inertia, "sizes": record.sizes}
     if model.assigner.structure:
         tree |= {"assigner": model.assigner.kind, "structure": model.assigner.structure}
@@ -49,16 +48,16 @@ def from_tree(tree: Tree, metric_setting: str | None) -> FeatureMap:
     inputs = {"n_features": tree["n_features"], "feature_names": names and tuple(names)}
     inputs["markers"] = MissingMarkers(tree.get("nodata"), tuple(tree.get("null_values", ())))
     if "step" in tree:
-        return FeatureMap(**inputs, steps=(_step_from_tree(tree["step"]),))
+        return FeatureMap(**inputs, transforms=(_transform_from_tree(tree["step"]),))
     metric = METRICS[tree["metric"]] if "metric" in tree else METRICS.get(metric_setting or "")
-    descent = Descent.from_arrays(tree)
+    solver_state = SolverState.from_arrays(tree)
     baseline = Baseline(**tree["baseline"]) if "baseline" in tree else None
     return Model(
         **inputs,
-        steps=tuple(map(_step_from_tree, tree["steps"])),
+        transforms=tuple(map(_transform_from_tree, tree["steps"])),
         assigner=_assigner_from(tree, metric or EUCLIDEAN),
         record=FitRecord(
-            descent,
+            solver_state,
             tree["inertia"],
             tree["sizes"],
             tree.get("masses"),
@@ -75,10 +74,12 @@ def _assigner_from(tree: Tree, metric: Metric) -> Assigner:
     return _STRUCTURED[tree["assigner"]](tree["centres"], metric, tree["structure"])
 
 
-def _step_to_tree(step: Step) -> Tree:
-    kind = next(name for name, cls in STEPS.items() if type(step) is cls)
-    return {"kind": kind} | {f.name: getattr(step, f.name) for f in dataclasses.fields(step)}
+def _transform_to_tree(transform: Transform) -> Tree:
+    kind = next(name for name, cls in TRANSFORMS.items() if type(transform) is cls)
+    return {"kind": kind} | {
+        f.name: getattr(transform, f.name) for f in dataclasses.fields(transform)
+    }
 
 
-def _step_from_tree(tree: Tree) -> Step:
-    return STEPS[tree["kind"]](**{key: value for key, value in tree.items() if key != "kind"})
+def _transform_from_tree(tree: Tree) -> Transform:
+    return TRANSFORMS[tree["kind"]](**{key: value for key, value in tree.items() if key != "kind"})

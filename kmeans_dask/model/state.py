@@ -33,7 +33,7 @@ class Iteration:
 
 
 @dataclass(frozen=True, eq=False)
-class Descent:
+class SolverState:
     """One start's path so far."""
 
     initial: Array
@@ -47,17 +47,19 @@ class Descent:
     def iteration(self) -> int:
         return self.history[-1].iteration if self.history else 0
 
-    def advance(self, centres: Array, inertia: float, shift: float, finished: bool) -> "Descent":
+    def advance(
+        self, centres: Array, inertia: float, shift: float, finished: bool
+    ) -> "SolverState":
         kept = centres if centres.size <= _MOST_VALUES_IN_HISTORY else None
         entry = Iteration(self.iteration + 1, inertia, shift, kept)
-        return Descent(self.initial, centres, (*self.history, entry), finished, self.structure)
+        return SolverState(self.initial, centres, (*self.history, entry), finished, self.structure)
 
-    def reordered(self, order: Array) -> "Descent":
+    def reordered(self, order: Array) -> "SolverState":
         history = tuple(
             entry if entry.centres is None else replace(entry, centres=entry.centres[order])
             for entry in self.history
         )
-        return Descent(self.initial[order], self.centres[order], history, self.finished)
+        return SolverState(self.initial[order], self.centres[order], history, self.finished)
 
     def to_arrays(self) -> dict[str, Array]:
         path = [entry.centres for entry in self.history if entry.centres is not None]
@@ -73,7 +75,7 @@ class Descent:
         return arrays
 
     @classmethod
-    def from_arrays(cls, arrays: dict[str, Array]) -> "Descent":
+    def from_arrays(cls, arrays: dict[str, Array]) -> "SolverState":
         path = arrays["path"]
         numbers = arrays.get("iterations", range(1, len(arrays["history"]) + 1))
         history = tuple(
@@ -103,8 +105,8 @@ class FitState:
     """All that a fit needs to go on. `fit(callback=)` receives these; `fit(resume=)` takes one."""
 
     start: int  #: Which of the `n_init` starts is running, from 0.
-    current: Descent
-    best: Descent | None = None  #: The best of the earlier starts.
+    current: SolverState
+    best: SolverState | None = None  #: The best of the earlier starts.
     best_inertia: float = float("inf")
     origin: Origin | None = None  #: States of release 0.1.0 have none.
 
@@ -118,9 +120,9 @@ def dump_state(state: FitState) -> bytes:
     arrays["best_inertia"] = state.best_inertia
     if state.origin:
         arrays["origin"] = json.dumps(dataclasses.asdict(state.origin))
-    for name, descent in (("current", state.current), ("best", state.best)):
-        if descent is not None:
-            arrays |= {f"{name}.{key}": value for key, value in descent.to_arrays().items()}
+    for name, solver_state in (("current", state.current), ("best", state.best)):
+        if solver_state is not None:
+            arrays |= {f"{name}.{key}": value for key, value in solver_state.to_arrays().items()}
     buffer = io.BytesIO()
     np.savez(buffer, **arrays)
     return buffer.getvalue()
@@ -138,8 +140,8 @@ def load_state(data: bytes) -> FitState:
             owner, _, key = name.rpartition(".")
             parts.setdefault(owner, {})[key] = array
         start = int(arrays["start"])
-        best = Descent.from_arrays(parts["best"]) if start else None
-        current = Descent.from_arrays(parts["current"])
+        best = SolverState.from_arrays(parts["best"]) if start else None
+        current = SolverState.from_arrays(parts["current"])
         origin = Origin(**json.loads(str(arrays["origin"]))) if "origin" in arrays else None
         return FitState(start, current, best, float(arrays["best_inertia"]), origin)
     except FormatError:

@@ -23,32 +23,32 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Device, Search
+from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.distances import Norm
 from kmeans_dask.backends.reference.sparse import SparseRows
-from kmeans_dask.engine.chunks import Step
+from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.errors import SettingError
 
 
 @dataclass(frozen=True, eq=False)
-class UnitLength(Step):
+class UnitLength(Transform):
     complaint = "is all zeros, and so has no direction for the cosine distance"
     is_quick = True
 
-    def apply(self, rows: Array, device: Device) -> Array:
-        return device.unit_rows(rows)
+    def apply(self, rows: Array, backend: Backend) -> Array:
+        return backend.unit_rows(rows)
 
-    def invert(self, rows: Array, device: Device) -> Array:
+    def invert(self, rows: Array, backend: Backend) -> Array:
         return rows
 
 
 #: A gap among categories is one more of them.
-GAP_CODE, GAP_NAME = np.inf, "(missing)"
+MISSING_CODE, MISSING_NAME = np.inf, "(missing)"
 
 
 @dataclass(frozen=True, eq=False)
-class Encoding(Step):
+class Encoding(Transform):
     """A column of categories gives way to its own columns. One that is unknown has 0 in all."""
 
     fills: Array | None  #: What stands for a gap in each column.
@@ -66,7 +66,7 @@ class Encoding(Step):
     def categorical(self) -> list[int]:
         return [column for column, own in enumerate(self.codes) if own]
 
-    def apply(self, rows: Array, device: Device) -> Array:
+    def apply(self, rows: Array, backend: Backend) -> Array:
         rows = np.asarray(rows, np.float64)
         if self.fills is not None:
             rows = np.where(np.isnan(rows), self.fills, rows)
@@ -81,7 +81,7 @@ class Encoding(Step):
     def width(self, n_features: int) -> int:
         return len(self.origins)
 
-    def invert(self, rows: Array, device: Device) -> Array:
+    def invert(self, rows: Array, backend: Backend) -> Array:
         return rows
 
     def column_names(self, inputs: Sequence[str]) -> tuple[str, ...]:
@@ -93,32 +93,32 @@ class Encoding(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Logarithm(Step):
+class Logarithm(Transform):
     """A negative x gives -log(1 - x), so a refund in a later input is no error."""
 
     columns: Array
 
-    def apply(self, rows: Array, device: Device) -> Array:
+    def apply(self, rows: Array, backend: Backend) -> Array:
         images = np.array(rows, np.float64)
         values = images[:, self.columns]
-        images[:, self.columns] = np.where(np.isfinite(values), device.signed_log(values), values)
+        images[:, self.columns] = np.where(np.isfinite(values), backend.signed_log(values), values)
         return images
 
-    def invert(self, rows: Array, device: Device) -> Array:
+    def invert(self, rows: Array, backend: Backend) -> Array:
         inverted, images = np.array(rows, np.float64), rows[:, self.columns]
         inverted[:, self.columns] = np.copysign(np.expm1(np.abs(images)), images)
         return inverted
 
 
 @dataclass(frozen=True, eq=False)
-class Scaling(Step):
+class Scaling(Transform):
     mean: Array
     scale: Array
     is_quick = keeps_means = True
 
-    def apply(self, rows: Array, device: Device) -> Array:
+    def apply(self, rows: Array, backend: Backend) -> Array:
         if not isinstance(rows, SparseRows):
-            return device.scaled(rows, self.mean, self.scale)
+            return backend.scaled(rows, self.mean, self.scale)
         if self.mean.any():
             raise SettingError(
                 "A model that was scaled on dense rows centres them, which would make sparse rows "
@@ -127,14 +127,14 @@ class Scaling(Step):
         with np.errstate(over="ignore"):
             return rows.with_values(rows.values / self.scale[rows.columns])
 
-    def invert(self, rows: Array, device: Device) -> Array:
+    def invert(self, rows: Array, backend: Backend) -> Array:
         if isinstance(rows, SparseRows):
             return rows.with_values(rows.values * self.scale[rows.columns])
         return rows * self.scale + self.mean
 
 
 @dataclass(frozen=True, eq=False)
-class Whitening(Step):
+class Whitening(Transform):
     """After it, Euclidean distance is Mahalanobis distance."""
 
     mean: Array
@@ -142,14 +142,14 @@ class Whitening(Step):
     backward: Array  #: (features, rank)
     keeps_means = True
 
-    def apply(self, rows: Array, device: Device) -> Array:
-        return device.products(rows - self.mean, self.forward)
+    def apply(self, rows: Array, backend: Backend) -> Array:
+        return backend.products(rows - self.mean, self.forward)
 
     def width(self, n_features: int) -> int:
         return len(self.forward)
 
-    def invert(self, rows: Array, device: Device) -> Array:
-        return device.products(rows, self.backward) + self.mean
+    def invert(self, rows: Array, backend: Backend) -> Array:
+        return backend.products(rows, self.backward) + self.mean
 
 
 class Components(Whitening):
@@ -173,61 +173,61 @@ class Kernel:
     coef0: float
     landmarks: Array
 
-    def against_landmarks(self, rows: Array, device: Device) -> Array:
+    def against_landmarks(self, rows: Array, backend: Backend) -> Array:
         with np.errstate(over="ignore"):
             if self.kernel != "polynomial":
-                costs = device.costs(rows, self.landmarks, norm_of(self.kernel))
-                return device.decay(self.gamma * costs)
-            power = base = self.gamma * device.products(rows, self.landmarks) + self.coef0
+                costs = backend.costs(rows, self.landmarks, norm_of(self.kernel))
+                return backend.decay(self.gamma * costs)
+            power = base = self.gamma * backend.products(rows, self.landmarks) + self.coef0
             for _ in range(self.degree - 1):  # `pow` rounds differently from one CPU to another.
                 power = power * base
             return power
 
 
 @dataclass(frozen=True, eq=False)
-class KernelMap(Kernel, Step):
+class KernelMap(Kernel, Transform):
     normalisation: Array
 
-    def apply(self, rows: Array, device: Device) -> Array:
-        return device.products(self.against_landmarks(rows, device), self.normalisation)
+    def apply(self, rows: Array, backend: Backend) -> Array:
+        return backend.products(self.against_landmarks(rows, backend), self.normalisation)
 
     def width(self, n_features: int) -> int:
         return len(self.landmarks)
 
 
 @dataclass(frozen=True, eq=False)
-class Embedding(Step):
+class Embedding(Transform):
     landmarks: Array
     neighbours: int
     bandwidth: float
     vectors: Array  #: One row per landmark.
 
     @functools.cached_property
-    def _searches(self) -> dict[type[Device], Search]:
+    def _searches(self) -> dict[type[Backend], CentreIndex]:
         return {}
 
-    def apply(self, rows: Array, device: Device) -> Array:
-        if type(device) not in self._searches:
-            self._searches[type(device)] = device.search(self.landmarks)
-        indices, costs = self._searches[type(device)].nearest_few(rows, self.neighbours)
-        return device.blend(indices, device.shares(costs, self.bandwidth), self.vectors)
+    def apply(self, rows: Array, backend: Backend) -> Array:
+        if type(backend) not in self._searches:
+            self._searches[type(backend)] = backend.search(self.landmarks)
+        indices, costs = self._searches[type(backend)].nearest_few(rows, self.neighbours)
+        return backend.blend(indices, backend.shares(costs, self.bandwidth), self.vectors)
 
     def width(self, n_features: int) -> int:
         return self.vectors.shape[1]
 
 
 @dataclass(frozen=True, eq=False)
-class Linear(Step):
+class Linear(Transform):
     landmarks: Array  #: No label depends on them. They tell where the fit's rows lay.
 
     is_quick = True
 
-    def apply(self, rows: Array, device: Device) -> Array:
+    def apply(self, rows: Array, backend: Backend) -> Array:
         return rows.astype(np.float64)
 
 
 #: By the names under which they are saved.
-STEPS: dict[str, type[Step]] = {
+TRANSFORMS: dict[str, type[Transform]] = {
     "encoding": Encoding,
     "logarithm": Logarithm,
     "components": Components,

@@ -27,7 +27,7 @@ import scipy.linalg
 import scipy.sparse
 import scipy.special
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, uniforms
 from kmeans_dask.model.assigners import EUCLIDEAN
 from kmeans_dask.model.transforms import Embedding, Linear
@@ -80,11 +80,11 @@ _HALF_WALK = 32
 
 
 class RowGraph:
-    def __init__(self, sample: Sample, least_share: float, device: Device) -> None:
+    def __init__(self, sample: Sample, least_share: float, backend: Backend) -> None:
         """The rows are distinct, and at least two. Smaller pieces than `least_share` are strays."""
         self.sample = sample
         n, count = len(sample.rows), min(_ROW_NEIGHBOURS, len(sample.rows) - 1)
-        search = device.search(sample.rows.astype(np.float64))
+        search = backend.search(sample.rows.astype(np.float64))
         # Each row's nearest is itself.
         others, costs = (found[:, 1:] for found in search.nearest_few(sample.rows, count + 1))
         # By the lighter end, so that a row that repeats counts only where its neighbours do too.
@@ -93,7 +93,7 @@ class RowGraph:
         # Local scaling (Zelnik-Manor and Perona, 2004) treats dense and sparse regions alike.
         reach = np.sqrt(costs.mean(axis=1))
         usual = np.maximum(reach[:, None] * reach[others], np.finfo(float).tiny)
-        nearness = device.decay(_SHARPNESS * costs / usual)
+        nearness = backend.decay(_SHARPNESS * costs / usual)
 
         def both_ways(values: Array) -> Any:
             starts = np.arange(0, values.size + 1, count)
@@ -217,13 +217,13 @@ class _Labelling:
         masses = np.bincount(self.labels, weights * ~self.graph.is_stray, self.k)
         return masses < _odd_share(self.k) * weights.sum()
 
-    def convexity(self, device: Device) -> float:
+    def convexity(self, backend: Backend) -> float:
         """The share of the rows, but for odd ones, that lie nearest to their own cluster's mean."""
         usual = ~self.are_odd[self.labels]
         sample = self.graph.sample.take(usual)
         clusters, labels = np.unique(self.labels[usual], return_inverse=True)
-        means = sample.means(labels, np.zeros((len(clusters), sample.rows.shape[1])), device)
-        is_nearest = device.search(means).nearest(sample.rows) == labels
+        means = sample.means(labels, np.zeros((len(clusters), sample.rows.shape[1])), backend)
+        is_nearest = backend.search(means).nearest(sample.rows) == labels
         return float(np.average(is_nearest, weights=sample.weights))
 
     def agrees_with(self, other: "_Labelling") -> bool:
@@ -233,10 +233,10 @@ class _Labelling:
 
 
 class Judge:
-    def __init__(self, sample: Sample, plain_labels: Array, k: int, device: Device) -> None:
+    def __init__(self, sample: Sample, plain_labels: Array, k: int, backend: Backend) -> None:
         """The sample's rows are distinct, and more than k."""
-        self._rows, self._device = sample.rows, device
-        self._plain = _Labelling(None, plain_labels, k, RowGraph(sample, _odd_share(k), device))
+        self._rows, self._backend = sample.rows, backend
+        self._plain = _Labelling(None, plain_labels, k, RowGraph(sample, _odd_share(k), backend))
         self._is_line = np.count_nonzero(np.ptp(sample.rows, axis=0)) == 1
         self.takes_walks = k <= _MOST_WALKED and not self._is_line
         self.plain_is_flawless = self._plain.cut < _NO_CUT and not self._plain.are_odd.any()
@@ -253,7 +253,7 @@ class Judge:
 
     def _arms(self, smooth: list[Candidate], best: _Labelling) -> _Labelling | None:
         """Arms that meet have no gap between them, but a walk seldom leaves its own."""
-        is_convex = best.convexity(self._device) > _CONVEX
+        is_convex = best.convexity(self._backend) > _CONVEX
         share = _MOST_ESCAPE_OF_ARMS if is_convex else _MOST_ESCAPE_OVER_SHAPES
         most = self._plain.escape * share
         sound = (a for a in map(self._labelling, smooth) if a.escape < most and not a.are_odd.any())
@@ -262,10 +262,10 @@ class Judge:
         return arms if arms and arms.looseness < to_beat else None
 
     def _labelling(self, candidate: Candidate) -> _Labelling:
-        rows, device = self._rows, self._device
-        search, step = device.search(candidate.centres), max(1, _BLOCK_VALUES // self._plain.k)
+        rows, backend = self._rows, self._backend
+        search, step = backend.search(candidate.centres), max(1, _BLOCK_VALUES // self._plain.k)
         blocks = (rows[start : start + step] for start in range(0, len(rows), step))
-        labels = [search.nearest(candidate.step.apply(block, device)) for block in blocks]
+        labels = [search.nearest(candidate.step.apply(block, backend)) for block in blocks]
         return replace(self._plain, candidate=candidate, labels=np.concatenate(labels))
 
     def _beats_plain(self, ours: _Labelling) -> bool:
@@ -275,7 +275,7 @@ class Judge:
             return True  # K-means spends a cluster on outliers, for which a real gap has use.
         if ours.cut >= most:
             return False
-        convexity = ours.convexity(self._device)
+        convexity = ours.convexity(self._backend)
         if ours.are_odd.any() and convexity > _CONVEX:
             return False  # It spends clusters on odd rows, and finds no shape among the others.
         if ours.cut < _CLEAN_CUT * plain.cut:
@@ -312,11 +312,11 @@ _EFFORT = 1 / 16
 
 
 class LandmarkGraph:
-    def __init__(self, sample: Sample, landmarks: Array, device: Device) -> None:
+    def __init__(self, sample: Sample, landmarks: Array, backend: Backend) -> None:
         self.landmarks = landmarks
-        self._sample, self._device = sample, device
+        self._sample, self._backend = sample, backend
         self._neighbours = min(_LANDMARK_NEIGHBOURS, len(landmarks))
-        search = device.search(landmarks)
+        search = backend.search(landmarks)
         self.indices, self.costs = search.nearest_few(sample.rows, self._neighbours)
         weights = sample.weights / sample.weights.max()
         self.masses = np.bincount(self.indices[:, 0], weights, len(landmarks)) + 1e-9
@@ -325,7 +325,7 @@ class LandmarkGraph:
 
     def _sharing(self, bandwidth: float, weights: Array) -> Any:
         """Σ w z zᵀ over the rows' codes z, with nothing on the diagonal."""
-        codes = self._device.shares(self.costs, bandwidth) * np.sqrt(weights)[:, None]
+        codes = self._backend.shares(self.costs, bandwidth) * np.sqrt(weights)[:, None]
         starts = np.arange(0, codes.size + 1, self._neighbours)
         shape = (len(codes), len(self.landmarks))
         matrix = scipy.sparse.csr_array((codes.ravel(), self.indices.ravel(), starts), shape)
@@ -350,7 +350,7 @@ class LandmarkGraph:
 
     def gaps(self) -> Array:
         """Between two landmarks, the mean of how near each one's rows come to the other."""
-        squares = self._device.costs(self.landmarks, self.landmarks).copy()
+        squares = self._backend.costs(self.landmarks, self.landmarks).copy()
         owners = np.broadcast_to(self.indices[:, :1], self.indices.shape)
         np.minimum.at(squares, (owners.ravel(), self.indices.ravel()), self.costs.ravel())
         return np.sqrt(squares) + np.sqrt(squares.T)
@@ -361,7 +361,7 @@ class LandmarkGraph:
         rows = distinct(self._sample.take(slice(size)), size)
         if not 1 < k < len(rows.rows) or k > len(self.landmarks):
             return Linear(self.landmarks)
-        judge = Judge(rows, self._k_means(rows, k, seed), k, self._device)
+        judge = Judge(rows, self._k_means(rows, k, seed), k, self._backend)
         best = None if judge.plain_is_flawless else self._best(judge, k, seed)
         return best.step if best else Linear(self.landmarks)
 
@@ -399,21 +399,21 @@ class LandmarkGraph:
         """`groups` gives each landmark's cluster."""
         k, links = vectors.shape[1], self.shared[_BANDWIDTHS[-1]].tocoo(copy=True)
         links.data *= np.square(links.data)  # Cubes stress the strongest links.
-        centres = self._places(vectors).means(groups, np.zeros((k, k)), self._device)
+        centres = self._places(vectors).means(groups, np.zeros((k, k)), self._backend)
         step = Embedding(self.landmarks, self._neighbours, bandwidth, vectors)
         return Candidate(step, centres, normalised_cut(links, groups, k))
 
     def _places(self, vectors: Array) -> Sample:
         """The landmarks among the features."""
         themselves = np.arange(len(vectors))[:, None]
-        places = self._device.blend(themselves, np.ones(themselves.shape), vectors)
+        places = self._backend.blend(themselves, np.ones(themselves.shape), vectors)
         return Sample.of(places, self.masses)
 
     def _k_means(self, sample: Sample, k: int, seed: int) -> Array:
-        centres = greedy_centres(sample, "squared", k, seed, self._device)
-        with breathing_on(sample, EUCLIDEAN, len(centres), self._device) as breathing:
+        centres = greedy_centres(sample, "squared", k, seed, self._backend)
+        with breathing_on(sample, EUCLIDEAN, len(centres), self._backend) as breathing:
             centres = breathing.improve(centres, seed, _EFFORT)
-        return self._device.search(centres).nearest(sample.rows)
+        return self._backend.search(centres).nearest(sample.rows)
 
 
 def _spectrum(links: Array, leak: float, count: int) -> tuple[Array, Array]:

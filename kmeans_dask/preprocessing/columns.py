@@ -20,17 +20,17 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array
 from kmeans_dask.backends.reference.sums import Moments
-from kmeans_dask.engine.chunks import Chunk, apply_steps
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.chunks import Chunk, apply_transforms
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
-from kmeans_dask.engine.reductions import ChunkPass, Workspace
+from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.columns import names_of
-from kmeans_dask.model.transforms import GAP_CODE, GAP_NAME, Encoding, Logarithm, Scaling
+from kmeans_dask.model.transforms import MISSING_CODE, MISSING_NAME, Encoding, Logarithm, Scaling
 from kmeans_dask.preprocessing.decomposition import SumOuterProducts, fit_components
 from kmeans_dask.preprocessing.prepare import Places, Prepare, column_called, too_many_components
 from kmeans_dask.solvers.statistics import (
-    Profiling,
+    CollectStatistics,
     Rank,
     Survey,
     first_survey,
@@ -44,19 +44,19 @@ MOST_CATEGORIES = 500
 _BYTES_PER_FEATURE, _BYTES_PER_THREAD = 800, 2**24
 
 
-class Tally(NamedTuple):
+class ValueCounts(NamedTuple):
     """One column's categories, by ascending code."""
 
     codes: Array
     counts: Array
     first_rows: Array
 
-    def plus(self, other: "Tally") -> "Tally":
+    def plus(self, other: "ValueCounts") -> "ValueCounts":
         codes, counts, rows = map(np.concatenate, zip(self, other, strict=True))
         order = np.lexsort((rows, codes))
         distinct, starts = np.unique(codes[order], return_index=True)
         totals = np.add.reduceat(counts[order], starts) if len(starts) else counts
-        return Tally(distinct, totals, rows[order][starts])
+        return ValueCounts(distinct, totals, rows[order][starts])
 
 
 class Census(NamedTuple):
@@ -67,7 +67,7 @@ class Census(NamedTuple):
     least: Array
     most: Array
     heaviest: float
-    categories: dict[int, Tally]
+    categories: dict[int, ValueCounts]
 
     @property
     def n_rows(self) -> int:
@@ -81,7 +81,7 @@ class Census(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class TakeCensus(ChunkPass[Census, Census]):
+class TakeCensus(ChunkReduction[Census, Census]):
     name: str  #: Of the input.
     categorical: dict[int, str]  #: What messages call those columns.
 
@@ -89,14 +89,16 @@ class TakeCensus(ChunkPass[Census, Census]):
         columns = np.array(chunk.rows.T, np.float64, order="C")
         gaps, categories = np.isnan(columns), {}
         for j in self.categorical:
-            values = np.where(gaps[j], GAP_CODE, columns[j] + 0.0)  # No zero is negative.
+            values = np.where(gaps[j], MISSING_CODE, columns[j] + 0.0)  # No zero is negative.
             codes, firsts, counts = np.unique(values, return_index=True, return_counts=True)
-            categories[j] = self._within_limit(j, Tally(codes, counts, chunk.indices_at(firsts)))
+            categories[j] = self._within_limit(
+                j, ValueCounts(codes, counts, chunk.indices_at(firsts))
+            )
             columns[j] = 0
         least = np.fmin.reduce(columns, axis=1, initial=np.inf)
         most = np.fmax.reduce(columns, axis=1, initial=-np.inf)
         columns[gaps] = 0
-        moments, _ = workspace.device.describe(columns.T, UNWEIGHTED)
+        moments, _ = workspace.backend.describe(columns.T, UNWEIGHTED)
         heaviest = float(chunk.weighted(np.ones(len(chunk.rows))).max(initial=0))
         return Census(moments, gaps.sum(axis=1), least, most, heaviest, categories)
 
@@ -115,11 +117,13 @@ class TakeCensus(ChunkPass[Census, Census]):
             raise DataError(f"Every row of {self.name} has a missing value: none is left.")
         return partial
 
-    def need(self, load: Load) -> Need:
-        return Need((_BYTES_PER_FEATURE * load.n_features + _BYTES_PER_THREAD) * load.threads)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return MemoryEstimate(
+            (_BYTES_PER_FEATURE * load.n_features + _BYTES_PER_THREAD) * load.threads
+        )
 
-    def _within_limit(self, column: int, tally: Tally) -> Tally:
-        if np.count_nonzero(tally.codes != GAP_CODE) > MOST_CATEGORIES:
+    def _within_limit(self, column: int, tally: ValueCounts) -> ValueCounts:
+        if np.count_nonzero(tally.codes != MISSING_CODE) > MOST_CATEGORIES:
             raise DataError(
                 f"{self.categorical[column]} of {self.name} has more than {MOST_CATEGORIES} "
                 "categories, which is the limit for one_hot. Group the rare ones, or leave it out."
@@ -218,21 +222,21 @@ class _Preparing:
 
     def fit(self) -> View:
         view = self.raw.through(*filter(None, [self.encoding]))
-        view.expect(Profiling.of(view))
+        view.expect(CollectStatistics.of(view))
         if self.places.log:
             self._warn_of_negatives()
             view = view.through(Logarithm(np.searchsorted(self.origins, self.places.log)))
         if scatter := self.prepare.pca and self._outer_products(view):
             view.expect(scatter)
         scaling = self._scaling(view)
-        steps = [scaling] if scaling else []
+        transforms = [scaling] if scaling else []
         if not (scatter and self.prepare.pca):
-            return view.through(*steps)
-        moments, products = view.run_together(Profiling.of(view), scatter)
+            return view.through(*transforms)
+        moments, products = view.run_together(CollectStatistics.of(view), scatter)
         offset = moments.weighted.mean - scatter.mean
         covariance = products / moments.weighted.weight - np.outer(offset, offset)
         components = fit_components(moments.weighted.mean, covariance, scaling, self.prepare.pca)
-        return view.through(*steps, components)
+        return view.through(*transforms, components)
 
     @functools.cached_property
     def _first_read(self) -> tuple[Census, Ranked]:
@@ -262,7 +266,7 @@ class _Preparing:
         fills = census.means
         if self.prepare.impute == "median":
             fills[self.numeric] = [ranked.median(j) for j in self.numeric]
-        fills[self.places.one_hot] = GAP_CODE
+        fills[self.places.one_hot] = MISSING_CODE
         return fills
 
     @functools.cached_property
@@ -278,7 +282,7 @@ class _Preparing:
             named = zip(tally.codes.tolist(), found, strict=True)
             pairs = sorted(named, key=_reading_order)
             codes[j] = [code for code, _ in pairs]
-            names[j] = [GAP_NAME if code == GAP_CODE else name for code, name in pairs]
+            names[j] = [MISSING_NAME if code == MISSING_CODE else name for code, name in pairs]
         return Encoding(self.fills if imputes else None, codes, names)
 
     @property
@@ -298,7 +302,7 @@ class _Preparing:
         """Rows of the view, from values in the input's columns and in those of the categories."""
         is_indicator = np.isin(self.origins, self.places.one_hot)
         rows = np.where(is_indicator, indicators, numbers[:, self.origins])
-        return apply_steps(view.steps[len(view.encoded.steps) :], rows, view.device)
+        return apply_transforms(view.transforms[len(view.encoded.transforms) :], rows, view.backend)
 
     def _scaling(self, view: View) -> Scaling | None:
         """The column weights are part of it."""
@@ -342,6 +346,6 @@ class _Preparing:
 def _reading_order(category: tuple[float, str]) -> tuple[int, float, str]:
     """Numbers by size, then text, then the gap."""
     code, name = category
-    if code == GAP_CODE:
+    if code == MISSING_CODE:
         return 2, 0, ""
     return (0, code, "") if name == f"{code:.15g}" else (1, 0, name)

@@ -17,9 +17,9 @@ from threadpoolctl import threadpool_limits
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import ExactSum, scatter
 from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
-from kmeans_dask.engine.reductions import ChunkPass, Workspace
+from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.model.transforms import Components, Scaling, Whitening
 from kmeans_dask.solvers.statistics import profile
 
@@ -58,7 +58,7 @@ _MATRICES = 40
 
 
 @dataclass(frozen=True, eq=False)
-class SumOuterProducts(ChunkPass[ExactSum, Array]):
+class SumOuterProducts(ChunkReduction[ExactSum, Array]):
     """Σ w (x - mean)(x - mean)ᵀ."""
 
     mean: Array
@@ -78,13 +78,13 @@ class SumOuterProducts(ChunkPass[ExactSum, Array]):
         with np.errstate(under="ignore", over="ignore"):
             return np.ldexp(partial.rounded(), self.exponents + self.exponents[:, None])
 
-    def need(self, load: Load) -> Need:
-        return covariance_need(load)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return covariance_memory(load)
 
 
-def covariance_need(load: Load) -> Need:
+def covariance_memory(load: Workload) -> MemoryEstimate:
     n_bytes = 8 * _MATRICES * load.n_features**2 * load.threads
-    return Need(n_bytes, f"A covariance of {load.n_features:,} features", "use fewer")
+    return MemoryEstimate(n_bytes, f"A covariance of {load.n_features:,} features", "use fewer")
 
 
 def covariance_of(view: View) -> Array:

@@ -6,9 +6,9 @@ Fitting the classical Nyström map.
 import numpy as np
 import scipy.linalg
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
 from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import EUCLIDEAN
@@ -28,12 +28,12 @@ _MATRICES = 8
 _BYTES_PER_CODE = 600
 
 
-def landmarks_need(n_landmarks: int, n_rows: int, load: Load) -> Need:
+def landmarks_memory(n_landmarks: int, n_rows: int, load: Workload) -> MemoryEstimate:
     size = min(_sample_rows(n_landmarks, load.n_features), n_rows)
     # The sample as drawn and as scaled, and its rows' neighbours in several forms.
     sample = size * (3 * 8 * load.n_features + _BYTES_PER_CODE)
     purpose = f"A kernel on {n_landmarks:,} landmarks"
-    return Need(8 * _MATRICES * n_landmarks**2 + sample, purpose, "lower n_components")
+    return MemoryEstimate(8 * _MATRICES * n_landmarks**2 + sample, purpose, "lower n_components")
 
 
 def _sample_rows(n_landmarks: int, n_features: int) -> int:
@@ -55,32 +55,32 @@ def distinct(sample: Sample, n_landmarks: int) -> Sample:
     return Sample.of(rows[first[order]], np.bincount(inverse, sample.weights)[order])
 
 
-def spread_over(sample: Sample, count: int, seed: int, device: Device) -> Array:
+def spread_over(sample: Sample, count: int, seed: int, backend: Backend) -> Array:
     """Landmarks from a short k-means, which cover the rows more evenly than a draw does."""
     if count >= len(sample.rows):
         return sample.rows.astype(np.float64)
-    seeds = greedy_rows(sample, "squared", count, derive(seed, "spread"), device, _SEEDS_PER_ROUND)
-    with rough_fitter(sample, EUCLIDEAN, count, device) as fitter:
+    seeds = greedy_rows(sample, "squared", count, derive(seed, "spread"), backend, _SEEDS_PER_ROUND)
+    with rough_fitter(sample, EUCLIDEAN, count, backend) as fitter:
         start = sample.rows[seeds].astype(np.float64)
         return fitter.descend(start, _ITERATIONS).centres
 
 
-def typical_gamma(kernel: str, landmarks: Array, device: Device) -> float:
+def typical_gamma(kernel: str, landmarks: Array, backend: Backend) -> float:
     """One over the median distance between landmarks or, for a polynomial, their squared length."""
     if kernel == "polynomial":
         sizes = np.square(landmarks).sum(axis=1)
     else:
-        sizes = device.costs(landmarks, landmarks, norm_of(kernel))
+        sizes = backend.costs(landmarks, landmarks, norm_of(kernel))
     return 1 / float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
 
 
-def fit_map(kernel: Kernel, device: Device) -> KernelMap:
+def fit_map(kernel: Kernel, backend: Backend) -> KernelMap:
     """Eigenvalues within rounding of zero are dropped, so a repeated landmark changes nothing."""
-    matrix = kernel.against_landmarks(kernel.landmarks, device)
+    matrix = kernel.against_landmarks(kernel.landmarks, backend)
     if not np.isfinite(matrix).all():
         raise SettingError("The polynomial kernel overflows. Lower gamma or degree.")
     with one_thread():
         values, vectors = scipy.linalg.eigh(matrix)
     kept = values > len(values) * np.finfo(float).eps * max(values[-1], 0)
-    root = device.products(vectors[:, kept] / np.sqrt(values[kept]), vectors[:, kept])
+    root = backend.products(vectors[:, kept] / np.sqrt(values[kept]), vectors[:, kept])
     return KernelMap(**vars(kernel), normalisation=np.ascontiguousarray(root))

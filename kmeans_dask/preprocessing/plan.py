@@ -11,8 +11,8 @@ import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array
-from kmeans_dask.engine.chunks import Step, Steps, apply_steps
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.chunks import Transform, Transforms, apply_transforms
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.source import Source
@@ -21,12 +21,12 @@ from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.model.transforms import Components, Kernel, KernelMap, Linear, UnitLength
 from kmeans_dask.preprocessing.adaptive import LandmarkGraph
 from kmeans_dask.preprocessing.columns import prepared
-from kmeans_dask.preprocessing.decomposition import covariance_need, fit_whitening
+from kmeans_dask.preprocessing.decomposition import covariance_memory, fit_whitening
 from kmeans_dask.preprocessing.nystroem import (
     distinct,
     fit_map,
     landmark_draw,
-    landmarks_need,
+    landmarks_memory,
     spread_over,
     typical_gamma,
 )
@@ -42,7 +42,7 @@ _SWAMPING = 10
 
 
 class FittedKernel(NamedTuple):
-    step: Step
+    transform: Transform
     candidates: Array  #: Rows of the input, to represent the clusters.
     eigengap: float | None = None
 
@@ -75,21 +75,21 @@ class KernelSettings:
             return max(self.n_clusters, n_features)
         return min(self._most_landmarks, n_rows)
 
-    def need(self, n_rows: int, load: Load) -> Need:
-        return landmarks_need(min(self._most_landmarks, n_rows), n_rows, load)
+    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        return landmarks_memory(min(self._most_landmarks, n_rows), n_rows, load)
 
     def sample_draw(self, raw: View, seed: int) -> Draw:
         """It first refuses a number of landmarks that cannot fit in memory."""
-        raw.executor.require(self.need(raw.n_rows, raw.load))
+        raw.executor.require(self.estimate_memory(raw.n_rows, raw.load))
         return landmark_draw(raw, min(self._most_landmarks, raw.n_rows), seed)
 
     def fit(self, view: View, seed: int) -> FittedKernel:
         """For clustering."""
         if not self.is_adaptive:
-            step, sample = self.classical_map(view, seed)
+            transform, sample = self.classical_map(view, seed)
             candidates = sample.rows[:_CANDIDATES].copy()
-            _warn_of_swamping(view, apply_steps(view.steps, candidates, view.device))
-            return FittedKernel(step, candidates)
+            _warn_of_swamping(view, apply_transforms(view.transforms, candidates, view.backend))
+            return FittedKernel(transform, candidates)
         graph, sample = self.graph(view, seed)
         k = self.n_clusters
         candidates = sample.rows[: max(_CANDIDATES, 2 * self._most_landmarks)].copy()
@@ -105,39 +105,39 @@ class KernelSettings:
 
     def classical_map(self, view: View, seed: int) -> tuple[KernelMap, Sample]:
         landmarks, sample = self._place_landmarks(view, seed)
-        gamma = self.gamma or typical_gamma(self.kernel, landmarks, view.device)
+        gamma = self.gamma or typical_gamma(self.kernel, landmarks, view.backend)
         kernel = Kernel(self.kernel, gamma, self.degree, self.coef0, landmarks)
-        return fit_map(kernel, view.device), sample
+        return fit_map(kernel, view.backend), sample
 
     def graph(self, view: View, seed: int) -> tuple[LandmarkGraph, Sample]:
         landmarks, sample = self._place_landmarks(view, seed)
-        _, mapped = sample.images(view.steps, view.device)
+        _, mapped = sample.images(view.transforms, view.backend)
         _warn_of_swamping(view, mapped.rows)
-        return LandmarkGraph(mapped, landmarks, view.device), sample
+        return LandmarkGraph(mapped, landmarks, view.backend), sample
 
     def _place_landmarks(self, view: View, seed: int) -> tuple[Array, Sample]:
         """Landmarks in the units of `view`, and the sample that they came from, in the input's."""
         sample = draw(view.raw, self.sample_draw(view.raw, seed))
         if isinstance(self.landmarks, np.ndarray):
-            return apply_steps(view.steps, self.landmarks, view.device), sample
+            return apply_transforms(view.transforms, self.landmarks, view.backend), sample
         count = self._most_landmarks
-        _, pool = distinct(sample, count).images(view.steps, view.device)
+        _, pool = distinct(sample, count).images(view.transforms, view.backend)
         if self.is_adaptive and self.n_components is None:
             # A landmark that has only itself to go by says nothing about its neighbours.
             count = min(count, max(_LANDMARKS_PER_CLUSTER * self.n_clusters, len(pool.rows) // 2))
         usual_method = "kmeans" if self.is_adaptive else "uniform"
         if (self.landmarks or usual_method) == "uniform":
             return pool.rows[:count].astype(np.float64), sample
-        return spread_over(pool, count, seed, view.device), sample
+        return spread_over(pool, count, seed, view.backend), sample
 
 
 def _warn_of_swamping(view: View, rows: Array) -> None:
-    variances = view.device.describe(rows, UNWEIGHTED)[0].variance
-    if any(isinstance(step, Components) for step in view.steps):
+    variances = view.backend.describe(rows, UNWEIGHTED)[0].variance
+    if any(isinstance(transform, Components) for transform in view.transforms):
         return  # They are meant to differ, and have no names.
     widest, names = int(variances.argmax()), view.dataset.rows.feature_names
     if names:
-        mapping = FeatureMap(n_features=len(names), feature_names=names, steps=view.steps)
+        mapping = FeatureMap(n_features=len(names), feature_names=names, transforms=view.transforms)
         names = mapping.column_names
     others = np.delete(variances, widest).sum()
     if variances[widest] > _SWAMPING**2 * others > 0:
@@ -156,17 +156,17 @@ class Distance(NamedTuple):
     """A metric, perhaps after steps."""
 
     metric: Metric
-    fixed_steps: Steps = ()
-    fit_step: Callable[[View], Step] | None = None
-    need: Callable[[Load], Need] | None = None  #: Of `fit_step`.
+    fixed_transforms: Transforms = ()
+    fit_step: Callable[[View], Transform] | None = None
+    estimate: Callable[[Workload], MemoryEstimate] | None = None  #: Of `fit_step`.
 
 
 #: By the values of `metric`.
 DISTANCES = {
     "euclidean": Distance(EUCLIDEAN),
-    "cosine": Distance(COSINE, fixed_steps=(UnitLength(),)),
+    "cosine": Distance(COSINE, fixed_transforms=(UnitLength(),)),
     "manhattan": Distance(MANHATTAN),
-    "mahalanobis": Distance(EUCLIDEAN, fit_step=fit_whitening, need=covariance_need),
+    "mahalanobis": Distance(EUCLIDEAN, fit_step=fit_whitening, estimate=covariance_memory),
 }
 
 
@@ -184,9 +184,9 @@ class FeaturePlan:
 
     @property
     def keeps_means(self) -> bool:
-        """Whether all its steps will. See `Step.keeps_means`."""
+        """Whether all its steps will. See `Transform.keeps_means`."""
         return not (
-            self.prepare.log or self.prepare.pca or self.kernel or self.distance.fixed_steps
+            self.prepare.log or self.prepare.pca or self.kernel or self.distance.fixed_transforms
         )
 
     def check(self, source: Source) -> None:
@@ -204,16 +204,16 @@ class FeaturePlan:
         width = self.prepare.pca or encoded
         return self.kernel.most_features(n_rows, width) if self.kernel else width
 
-    def needs(self, n_rows: int, load: Load) -> list[Need]:
+    def memory_estimates(self, n_rows: int, load: Workload) -> list[MemoryEstimate]:
         """Of the stages of `fit`."""
-        needs = [self.distance.need(load)] if self.distance.need else []
-        needs += [covariance_need(load)] if self.prepare.pca else []
-        return needs + ([self.kernel.need(n_rows, load)] if self.kernel else [])
+        estimates = [self.distance.estimate(load)] if self.distance.estimate else []
+        estimates += [covariance_memory(load)] if self.prepare.pca else []
+        return estimates + ([self.kernel.estimate_memory(n_rows, load)] if self.kernel else [])
 
     def before_kernel(self, raw: View, seed: int) -> View:
         if self.kernel:
             raw.expect(self.kernel.sample_draw(raw, seed))
-        view = prepared(raw, self.prepare, self.scale).through(*self.distance.fixed_steps)
+        view = prepared(raw, self.prepare, self.scale).through(*self.distance.fixed_transforms)
         return view.through(self.distance.fit_step(view)) if self.distance.fit_step else view
 
     def fit(self, raw: View, seed: int) -> tuple[View, FittedKernel | None]:
@@ -222,4 +222,4 @@ class FeaturePlan:
         if self.kernel is None:
             return view, None
         fitted = self.kernel.fit(view, seed)
-        return view.through(fitted.step), fitted
+        return view.through(fitted.transform), fitted

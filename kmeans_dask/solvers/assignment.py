@@ -21,14 +21,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Search, Tally
+from kmeans_dask.backends.interface import CentreIndex, ClusterAccumulator
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, frozen
 from kmeans_dask.backends.reference.distances import SLACK, SMALLEST_DISTANCE
 from kmeans_dask.backends.reference.sums import ClusterSums, ExactSum
-from kmeans_dask.engine.chunks import Chunk, Steps, apply_steps
-from kmeans_dask.engine.memory import Lease, Load, Need
+from kmeans_dask.engine.chunks import Chunk, Transforms, apply_transforms
+from kmeans_dask.engine.memory import MemoryEstimate, Reservation, Workload
 from kmeans_dask.engine.points import View
-from kmeans_dask.engine.reductions import Accumulator, ChunkPass, Pass, Workspace
+from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
 from kmeans_dask.engine.row_results import RowValues
 from kmeans_dask.io.dataset import most_chunk_rows
 from kmeans_dask.model.assigners import Assigner, Labels
@@ -43,11 +43,13 @@ _COPIES_IN_MODEL = 3
 USUAL_LIMBS = 3
 
 
-def centres_need(n_clusters: int, load: Load, n_limbs: int = 0) -> Need:
+def centres_memory(n_clusters: int, load: Workload, n_limbs: int = 0) -> MemoryEstimate:
     """Each thread holds sums in its tally and as its result, and they merge into one more."""
     copies = _COPIES_OF_CENTRES + n_limbs * (2 * load.threads + 1)
     purpose = f"Working with {n_clusters:,} centres of {load.n_features:,} features"
-    return Need(8 * n_clusters * (load.n_features + 1) * copies, purpose, "ask for fewer clusters")
+    return MemoryEstimate(
+        8 * n_clusters * (load.n_features + 1) * copies, purpose, "ask for fewer clusters"
+    )
 
 
 def model_bytes(n_clusters: int, n_features: int) -> int:
@@ -62,24 +64,24 @@ _PROBES = 2048
 _LEAST_STRIDE = 31
 
 
-def margin_lost(search: Search, earlier: Array) -> float:
+def margin_lost(search: CentreIndex, earlier: Array) -> float:
     """The most that any margin can have shrunk since the centres were `earlier`."""
-    squares = search.device.own_costs(search.centres, earlier, np.arange(len(earlier)))
+    squares = search.backend.own_costs(search.centres, earlier, np.arange(len(earlier)))
     drifts = np.sqrt(np.sort(squares)[-2:])
     return float(drifts.sum()) * (1 + SLACK) + SMALLEST_DISTANCE
 
 
-def border_capacity(search: Search, splitters: Array, n_bytes: int, row_bytes: int) -> int:
+def border_capacity(search: CentreIndex, splitters: Array, n_bytes: int, row_bytes: int) -> int:
     """How many rows a border of so many bytes holds."""
     sums_bytes = 2 * len(search.centres) * splitters.nbytes
     # A row has its margin while the border is gathered, and its bounds after that.
-    return max(0, n_bytes - sums_bytes) // (row_bytes + max(8, search.tally_bytes(1)))
+    return max(0, n_bytes - sums_bytes) // (row_bytes + max(8, search.accumulator_bytes(1)))
 
 
 class ReachProbe:
     """It estimates how far a border would reach, from rows all over a part."""
 
-    def __init__(self, search: Search, n_rows: int) -> None:
+    def __init__(self, search: CentreIndex, n_rows: int) -> None:
         self._search = search
         self._n_rows = n_rows
         self._stride = max(_LEAST_STRIDE, n_rows // _PROBES) | 1  # Odd, unlike a raster's width.
@@ -109,11 +111,11 @@ class _Run(NamedTuple):
 
     rows: Array
     weights: Array
-    steps: Steps
+    transforms: Transforms
 
     def take(self, which: Array) -> "_Run":
         weights = self.weights[which] if len(self.weights) else UNWEIGHTED
-        return _Run(self.rows.take(which, axis=0), weights, self.steps)
+        return _Run(self.rows.take(which, axis=0), weights, self.transforms)
 
 
 class _Piece(NamedTuple):
@@ -128,7 +130,7 @@ class _Piece(NamedTuple):
 class Gathering:
     """It picks a part's border rows from its chunks, and adds up all the rows meanwhile."""
 
-    def __init__(self, search: Search, splitters: Array, reach: float) -> None:
+    def __init__(self, search: CentreIndex, splitters: Array, reach: float) -> None:
         """`reach` is the most to try for."""
         self.sums = ClusterSums.zeros(len(search.centres), splitters)
         self._search = search
@@ -136,14 +138,16 @@ class Gathering:
         self._pieces: list[_Piece] = []
         self._size = 0
 
-    def add(self, chunk: Chunk, compact: tuple[Array, Steps], capacity: int) -> Array:
+    def add(self, chunk: Chunk, compact: tuple[Array, Transforms], capacity: int) -> Array:
         """Returns the chunk's labels. `compact` is as from `Workspace.compact`."""
         labels, margins = self._search.margins(chunk.rows)
         margins = np.fmax(margins, 0)  # Bounds that prove nothing may give NaN.
         nowhere = np.full(len(labels), -1, np.int32)
-        self._search.device.move_rows(self.sums, chunk.rows, chunk.weights, nowhere, labels)
-        rows, steps = compact
-        self._pieces.append(_Piece(_Run(rows, chunk.weights, steps), margins).below(self._reach))
+        self._search.backend.move_rows(self.sums, chunk.rows, chunk.weights, nowhere, labels)
+        rows, transforms = compact
+        self._pieces.append(
+            _Piece(_Run(rows, chunk.weights, transforms), margins).below(self._reach)
+        )
         self._size += len(self._pieces[-1].margins)
         if self._size > capacity:
             self._thin_out(int(_AFTER_THINNING * capacity))
@@ -161,43 +165,45 @@ class Gathering:
         short, runs = [piece.run for piece in self._pieces], []
         self._pieces = []
         while short:
-            steps = short[-1].steps
+            transforms = short[-1].transforms
             room = most_chunk_rows(short[-1].rows.shape[1]) // 2
             joined: list[_Run] = []
-            while short and room > 0 and short[-1].steps == steps:
+            while short and room > 0 and short[-1].transforms == transforms:
                 joined.append(short.pop())
                 room -= len(joined[-1].rows)
             rows = np.concatenate([run.rows for run in joined])
             weights = np.concatenate([run.weights for run in joined])
-            runs.append(_Run(frozen(rows), frozen(weights), steps))
+            runs.append(_Run(frozen(rows), frozen(weights), transforms))
         return Border(self._search, self.sums, self._reach, runs)
 
 
 class Border:
-    def __init__(self, search: Search, total: ClusterSums, reach: float, runs: list[_Run]) -> None:
+    def __init__(
+        self, search: CentreIndex, total: ClusterSums, reach: float, runs: list[_Run]
+    ) -> None:
         """`total` is of all the part's rows."""
         self._anchor = search.centres
         self._reach = reach
         self._runs = runs
-        self._tally = search.tally(total.splitters, keep=True)
+        self._accumulator = search.accumulator(total.splitters, keep=True)
         self._inner = total.minus(self._own_sums())
 
-    def holds_for(self, search: Search) -> bool:
+    def holds_for(self, search: CentreIndex) -> bool:
         return margin_lost(search, self._anchor) < self._reach
 
-    def sums(self, search: Search) -> ClusterSums:
+    def sums(self, search: CentreIndex) -> ClusterSums:
         """Of all the part's rows, for centres for which it holds."""
-        if self._tally.can_follow(search):
-            self._tally.restart(search)
+        if self._accumulator.can_follow(search):
+            self._accumulator.restart(search)
         else:
-            self._tally = search.tally(self._inner.splitters, keep=True)
+            self._accumulator = search.accumulator(self._inner.splitters, keep=True)
         return self._inner.plus(self._own_sums())
 
     def _own_sums(self) -> ClusterSums:
-        device = self._tally.search.device
-        for rows, weights, steps in self._runs:
-            self._tally.assign(frozen(apply_steps(steps, rows, device)), weights)
-        return self._tally.sums
+        backend = self._accumulator.search.backend
+        for rows, weights, transforms in self._runs:
+            self._accumulator.assign(frozen(apply_transforms(transforms, rows, backend)), weights)
+        return self._accumulator.sums
 
 
 #: A border is gathered if it reaches so many times the centres' last step. Gathering takes three
@@ -212,7 +218,7 @@ _PROBE_DOUBT = 1.25
 
 class Summed(NamedTuple):
     sums: ClusterSums
-    work: int  #: See `Tally.work`.
+    work: int  #: See `ClusterAccumulator.work`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only clusters that have something travel."""
@@ -233,12 +239,12 @@ class _Past(NamedTuple):
 
     centres: Array
     reach: float  #: That a border would have.
-    kept: Tally | Border | None
-    lease: Lease | None
+    kept: ClusterAccumulator | Border | None
+    reservation: Reservation | None
 
 
 @dataclass(frozen=True, eq=False)
-class SumClusters(Pass[Summed, Summed]):
+class SumClusters(Reduction[Summed, Summed]):
     """The passes that follow it in a read use its labels."""
 
     assigner: Assigner
@@ -256,24 +262,26 @@ class SumClusters(Pass[Summed, Summed]):
         return None if self.reusable else self.state
 
     def start(self, workspace: Workspace) -> Accumulator[Summed]:
-        search = self.assigner.labeller(workspace.device)
+        search = self.assigner.labeller(workspace.backend)
         past = workspace.states.pop(self.state or "", None)
         if past and isinstance(past.kept, Border) and past.kept.holds_for(search):
             return _FromBorder(self, workspace, search, past)
-        if past and isinstance(past.kept, Tally) and not past.kept.can_follow(search):
-            past = past._replace(kept=None, lease=None)
+        if past and isinstance(past.kept, ClusterAccumulator) and not past.kept.can_follow(search):
+            past = past._replace(kept=None, reservation=None)
         if past and self.series and _is_worth_gathering(past, search, workspace):
-            past = past._replace(kept=None, lease=None)  # Free it first.
-            if lease := workspace.lease(_border_bytes(workspace)):
-                return _Gathering(self, workspace, search, past.reach, lease)
-        if past and isinstance(past.kept, Tally):
+            past = past._replace(kept=None, reservation=None)  # Free it first.
+            if reservation := workspace.reserve(_border_bytes(workspace)):
+                return _Gathering(self, workspace, search, past.reach, reservation)
+        if past and isinstance(past.kept, ClusterAccumulator):
             past.kept.restart(search)
-            return _Tallying(self, workspace, search, past.kept, past.lease)
+            return _Tallying(self, workspace, search, past.kept, past.reservation)
         past = None
-        n_bytes = search.tally_bytes(workspace.n_rows) + len(search.centres) * self.splitters.nbytes
-        lease = workspace.lease(n_bytes) if self.series else None
-        tally = search.tally(self.splitters, keep=lease is not None)
-        return _Tallying(self, workspace, search, tally, lease)
+        n_bytes = (
+            search.accumulator_bytes(workspace.n_rows) + len(search.centres) * self.splitters.nbytes
+        )
+        reservation = workspace.reserve(n_bytes) if self.series else None
+        accumulator = search.accumulator(self.splitters, keep=reservation is not None)
+        return _Tallying(self, workspace, search, accumulator, reservation)
 
     def merge(self, a: Summed, b: Summed) -> Summed:
         return Summed(a.sums.plus(b.sums), a.work + b.work)
@@ -284,25 +292,25 @@ class SumClusters(Pass[Summed, Summed]):
     def finish(self, partial: Summed) -> Summed:
         return partial
 
-    def need(self, load: Load) -> Need:
-        return centres_need(self.assigner.n_clusters, load, len(self.splitters))
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, load, len(self.splitters))
 
 
 def _border_bytes(workspace: Workspace) -> int:
     return int(_FOR_BORDERS * workspace.state_bytes)
 
 
-def _is_worth_gathering(past: _Past, search: Search, workspace: Workspace) -> bool:
+def _is_worth_gathering(past: _Past, search: CentreIndex, workspace: Workspace) -> bool:
     if workspace.rows_come_from == "cache":
         return False
-    has_bounds = search.tally_bytes(workspace.n_rows) <= workspace.state_bytes
-    steps = _WORTH_GATHERING[workspace.rows_come_from if has_bounds else "far"]
-    return past.reach > steps * margin_lost(search, past.centres)
+    has_bounds = search.accumulator_bytes(workspace.n_rows) <= workspace.state_bytes
+    transforms = _WORTH_GATHERING[workspace.rows_come_from if has_bounds else "far"]
+    return past.reach > transforms * margin_lost(search, past.centres)
 
 
 class _Answer(Accumulator[Summed]):
-    def __init__(self, pass_: SumClusters, workspace: Workspace, search: Search) -> None:
-        self._pass = pass_
+    def __init__(self, reduction: SumClusters, workspace: Workspace, search: CentreIndex) -> None:
+        self._reduction = reduction
         self._workspace = workspace
         self._search = search
         self._probe = ReachProbe(search, workspace.n_rows)
@@ -312,60 +320,72 @@ class _Answer(Accumulator[Summed]):
         """Learn how many of these rows a border would hold, and how far it would reach."""
         row_bytes = compact_rows.shape[1] * compact_rows.itemsize + 8 * bool(len(chunk.weights))
         n_bytes = _border_bytes(self._workspace)
-        self._capacity = border_capacity(self._search, self._pass.splitters, n_bytes, row_bytes)
+        self._capacity = border_capacity(
+            self._search, self._reduction.splitters, n_bytes, row_bytes
+        )
         self._probe.add(chunk.rows)
 
     def _share(self, labels: Array) -> None:
-        self._workspace.shared[Labels(self._pass.assigner)] = labels
+        self._workspace.shared[Labels(self._reduction.assigner)] = labels
 
-    def _keep(self, reach: float, kept: Tally | Border | None, lease: Lease | None) -> None:
-        if self._pass.series:
-            self._workspace.states[self._pass.series] = _Past(
-                self._search.centres, reach, kept, lease
+    def _keep(
+        self,
+        reach: float,
+        kept: ClusterAccumulator | Border | None,
+        reservation: Reservation | None,
+    ) -> None:
+        if self._reduction.series:
+            self._workspace.states[self._reduction.series] = _Past(
+                self._search.centres, reach, kept, reservation
             )
 
 
 class _Tallying(_Answer):
     def __init__(
         self,
-        pass_: SumClusters,
+        reduction: SumClusters,
         workspace: Workspace,
-        search: Search,
-        tally: Tally,
-        lease: Lease | None,
+        search: CentreIndex,
+        accumulator: ClusterAccumulator,
+        reservation: Reservation | None,
     ) -> None:
-        super().__init__(pass_, workspace, search)
-        self._tally = tally
-        self._lease = lease
-        self._may_gather = pass_.series and workspace.rows_come_from != "cache"
+        super().__init__(reduction, workspace, search)
+        self._accumulator = accumulator
+        self._reservation = reservation
+        self._may_gather = reduction.series and workspace.rows_come_from != "cache"
 
     def add(self, chunk: Chunk) -> None:
-        self._share(self._tally.assign(chunk.rows, chunk.weights))
+        self._share(self._accumulator.assign(chunk.rows, chunk.weights))
         if self._may_gather:
             self._size_up(chunk, self._workspace.compact(chunk)[0])
 
     def result(self) -> Summed:
         reach = self._probe.reach(self._capacity) if self._may_gather else 0
-        self._keep(reach, self._tally if self._lease else None, self._lease)
-        sums = self._tally.sums
-        return Summed(sums.copy() if self._lease else sums, self._tally.work)
+        self._keep(reach, self._accumulator if self._reservation else None, self._reservation)
+        sums = self._accumulator.sums
+        return Summed(sums.copy() if self._reservation else sums, self._accumulator.work)
 
 
 class _Gathering(_Answer):
     def __init__(
-        self, pass_: SumClusters, workspace: Workspace, search: Search, reach: float, lease: Lease
+        self,
+        reduction: SumClusters,
+        workspace: Workspace,
+        search: CentreIndex,
+        reach: float,
+        reservation: Reservation,
     ) -> None:
-        super().__init__(pass_, workspace, search)
-        self._gathering = Gathering(search, pass_.splitters, _PROBE_DOUBT * reach)
-        self._lease = lease
+        super().__init__(reduction, workspace, search)
+        self._gathering = Gathering(search, reduction.splitters, _PROBE_DOUBT * reach)
+        self._reservation = reservation
 
     def add(self, chunk: Chunk) -> None:
-        rows, steps = self._workspace.compact(chunk)
+        rows, transforms = self._workspace.compact(chunk)
         self._size_up(chunk, rows)
-        self._share(self._gathering.add(chunk, (rows, steps), self._capacity))
+        self._share(self._gathering.add(chunk, (rows, transforms), self._capacity))
 
     def result(self) -> Summed:
-        self._keep(self._probe.reach(self._capacity), self._gathering.border(), self._lease)
+        self._keep(self._probe.reach(self._capacity), self._gathering.border(), self._reservation)
         return Summed(self._gathering.sums, 0)
 
 
@@ -373,19 +393,19 @@ class _FromBorder(_Answer):
     needs_rows = False
 
     def __init__(
-        self, pass_: SumClusters, workspace: Workspace, search: Search, past: _Past
+        self, reduction: SumClusters, workspace: Workspace, search: CentreIndex, past: _Past
     ) -> None:
-        super().__init__(pass_, workspace, search)
+        super().__init__(reduction, workspace, search)
         self._past = past
 
     def add(self, chunk: Chunk) -> None:
         """It gets none."""
 
     def result(self) -> Summed:
-        _, reach, border, lease = self._past
+        _, reach, border, reservation = self._past
         assert isinstance(border, Border)
         sums = border.sums(self._search)
-        self._keep(reach, border, lease)
+        self._keep(reach, border, reservation)
         return Summed(sums, 0)
 
 
@@ -395,7 +415,7 @@ class Costed(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class SumCosts(ChunkPass[Costed, Costed]):
+class SumCosts(ChunkReduction[Costed, Costed]):
     assigner: Assigner
     #: Centres to measure from, if not those that assign the rows.
     about: Assigner | None = None
@@ -404,10 +424,10 @@ class SumCosts(ChunkPass[Costed, Costed]):
         # It only borrows labels: with many candidates in one read, keeping each's would add up.
         labels = workspace.shared.get(Labels(self.assigner))
         if labels is None:
-            labels = self.assigner.labels(chunk.rows, workspace.device)
-        costs = (self.about or self.assigner).costs(chunk.rows, labels, workspace.device)
+            labels = self.assigner.labels(chunk.rows, workspace.backend)
+        costs = (self.about or self.assigner).costs(chunk.rows, labels, workspace.backend)
         sizes = np.bincount(labels, minlength=self.assigner.n_clusters)
-        return Costed(workspace.device.total(chunk.weighted(costs)), sizes)
+        return Costed(workspace.backend.total(chunk.weighted(costs)), sizes)
 
     def merge(self, a: Costed, b: Costed) -> Costed:
         return Costed(a.inertia + b.inertia, a.sizes + b.sizes)
@@ -415,8 +435,8 @@ class SumCosts(ChunkPass[Costed, Costed]):
     def finish(self, partial: Costed) -> Costed:
         return partial
 
-    def need(self, load: Load) -> Need:
-        return centres_need(self.assigner.n_clusters, load)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, load)
 
 
 class Outcome(NamedTuple):

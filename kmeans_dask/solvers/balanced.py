@@ -23,12 +23,12 @@ from kmeans_dask.backends.reference.arrays import (
     uniforms,
 )
 from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View, sample_view
 from kmeans_dask.engine.reductions import Workspace
 from kmeans_dask.errors import DataError
 from kmeans_dask.model.assigners import Metric, Offsets, Padding, padded
-from kmeans_dask.model.state import Descent
+from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.assignment import Outcome, outcome_of
 from kmeans_dask.solvers.lloyd import MeanUpdater
 from kmeans_dask.solvers.offsets import Sizes, most_even, price, with_groups_whole
@@ -38,7 +38,7 @@ from kmeans_dask.solvers.sampling import (
     LowestByGroup,
     Sample,
     draw,
-    draw_need,
+    draw_memory,
     ranks_within,
 )
 from kmeans_dask.solvers.statistics import profile
@@ -120,11 +120,11 @@ def _border_rows(k: int) -> int:
     return max(_SAMPLE_ROWS // k, _FEWEST_BORDER_ROWS)
 
 
-def balance_need(k: int, n_rows: int, load: Load) -> Need:
+def balance_memory(k: int, n_rows: int, load: Workload) -> MemoryEstimate:
     size, wide = min(_sample_rows(k), n_rows), load._replace(itemsize=8)
     border = min(k * (_border_rows(k) + _LISTS * _ROWS_PER_LIST), n_rows) * (size < n_rows)
-    need = draw_need(size + border * load.threads, wide, is_capped=True)
-    return need.plus(_SOLVER_BYTES * max(size, border))
+    estimate = draw_memory(size + border * load.threads, wide, is_capped=True)
+    return estimate.plus(_SOLVER_BYTES * max(size, border))
 
 
 class _LiftedUpdater(MeanUpdater):
@@ -152,7 +152,7 @@ class Balancer:
         """The sample, in which a group of equal rows is cut down to the size of one cluster."""
         rows, stride = self._sample, profile(self.view).n_rows / len(self._sample)
         direction = uniforms(self.seed, np.arange(rows.shape[1]))[None]
-        marks = self.view.device.costs(rows, direction)[:, 0]
+        marks = self.view.backend.costs(rows, direction)[:, 0]
         values, counts = np.unique(marks, return_counts=True)
         same = rows[marks == values[counts.argmax()]]
         count = np.count_nonzero((same == same[0]).all(axis=1))
@@ -180,19 +180,19 @@ class Balancer:
     def _stride(self) -> float:
         return profile(self.view).n_rows / len(self._rows)
 
-    def begin(self, centres: Array) -> Descent:
+    def begin(self, centres: Array) -> SolverState:
         assigner = Offsets(centres, self.metric, {"prices": np.zeros(self.k + 1)})
         for rows in (self._rows[: ceil_div(len(self._rows), _FIRST_SHARE)], self._rows):
-            assigner = price(assigner, rows, self._sizes_for(rows), self.view.device).assigner
-        descent = Descent(centres, centres, structure=assigner.structure)
+            assigner = price(assigner, rows, self._sizes_for(rows), self.view.backend).assigner
+        solver_state = SolverState(centres, centres, structure=assigner.structure)
         if self._stride > 1:
             rows, cache = self._rows[:, :-1], self.view.executor.memory.cache
-            with sample_view(rows, np.ones(1), self.k, self.view.device, cache) as view:
+            with sample_view(rows, np.ones(1), self.k, self.view.backend, cache) as view:
                 bounds = self._bounds_for(len(rows))
                 on_sample = replace(self, view=view, bounds=bounds, is_on_sample=True)
-                *_, last = on_sample.descend(descent, _SAMPLE_ITERATIONS, 0, 0)
-            descent = Descent(last.centres, last.centres, structure=last.structure)
-        return descent
+                *_, last = on_sample.descend(solver_state, _SAMPLE_ITERATIONS, 0, 0)
+            solver_state = SolverState(last.centres, last.centres, structure=last.structure)
+        return solver_state
 
     def _bounds_for(self, n_rows: int) -> Bounds:
         whole = profile(self.view).n_rows
@@ -212,37 +212,41 @@ class Balancer:
         )
 
     def descend(
-        self, descent: Descent, max_iter: int, least_shift: float, tol: float
-    ) -> Iterator[Descent]:
+        self, solver_state: SolverState, max_iter: int, least_shift: float, tol: float
+    ) -> Iterator[SolverState]:
         updater = _LiftedUpdater(self.view.through(Padding()), self.metric)
-        while not descent.finished:
-            before = Offsets(descent.centres, self.metric, descent.structure)
+        while not solver_state.finished:
+            before = Offsets(solver_state.centres, self.metric, solver_state.structure)
             means, inertia = updater.update(before.lifted.centres)
             moved = before.with_centres(np.ascontiguousarray(means[:, :-1]))
             targets = self._targets(before, updater.sizes, self._rows, self._stride)
-            assigner = price(moved, self._rows, targets, self.view.device).assigner
-            shift = float(np.square(assigner.centres - descent.centres).sum())
-            finished = shift <= least_shift or descent.iteration + 1 >= max_iter
-            if self._stride > 1 and descent.history:  # The sample's noise never lets centres rest.
-                finished |= abs(descent.history[-1].inertia - inertia) <= tol * inertia
-            descent = descent.advance(assigner.centres, inertia, shift, finished)
-            descent = replace(descent, structure=assigner.structure)
-            yield descent
+            assigner = price(moved, self._rows, targets, self.view.backend).assigner
+            shift = float(np.square(assigner.centres - solver_state.centres).sum())
+            finished = shift <= least_shift or solver_state.iteration + 1 >= max_iter
+            if (
+                self._stride > 1 and solver_state.history
+            ):  # The sample's noise never lets centres rest.
+                finished |= abs(solver_state.history[-1].inertia - inertia) <= tol * inertia
+            solver_state = solver_state.advance(assigner.centres, inertia, shift, finished)
+            solver_state = replace(solver_state, structure=assigner.structure)
+            yield solver_state
 
     def _targets(self, counted: Offsets, sizes: Array, rows: Array, stride: float) -> Sizes:
         """For some of the rows. `sizes` are those of all the rows under `counted`."""
         if self._has_oversized_group:  # The bounds cannot hold, so exact sizes correct nothing.
             return self._sizes_for(rows)
-        search = self.view.device.search(counted.lifted.centres, n_rows=len(rows))
+        search = self.view.backend.search(counted.lifted.centres, n_rows=len(rows))
         sampled = np.bincount(search.nearest(rows), minlength=self.k)
         return self.bounds.for_sample(sampled, sizes, stride)
 
-    def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
+    def conclude(self, solver_state: SolverState) -> tuple[SolverState, Outcome]:
         """With offsets that meet the bounds or, unless those are strict, come nearest to them."""
-        start = Offsets(descent.centres, self.metric, descent.structure)
+        start = Offsets(solver_state.centres, self.metric, solver_state.structure)
         found = None if self._has_oversized_group else self._within_bounds(start)
         assigner, outcome = found or self._most_even(start)
-        return replace(descent, centres=assigner.centres, structure=assigner.structure), outcome
+        return replace(
+            solver_state, centres=assigner.centres, structure=assigner.structure
+        ), outcome
 
     def _within_bounds(self, assigner: Offsets) -> tuple[Offsets, Outcome] | None:
         n_failures, excesses = 0, []
@@ -258,7 +262,7 @@ class Balancer:
                 stride = ceil_div(_BORDER_COVER * excess, _border_rows(self.k))
                 rows = self.view.run(_BorderRows(assigner, stride, seed))
             targets = self._targets(assigner, outcome.sizes, rows, stride)
-            assigner, has_ties = price(assigner, rows, targets, self.view.device)
+            assigner, has_ties = price(assigner, rows, targets, self.view.backend)
             # With a stride, the targets are too rough for one group to matter.
             if has_ties and stride == 1:
                 whole = self._without_ties(assigner, rows, targets, seed)
@@ -271,7 +275,7 @@ class Balancer:
         assigner = most_even(self.view, start, self.bounds.errors, derive(self.seed, "even"))
         outcome = outcome_of(self.view, assigner)
         if self.bounds.excess(outcome.sizes):
-            squares = self.view.device.costs(self._rows, np.median(self._rows, axis=0)[None])
+            squares = self.view.backend.costs(self._rows, np.median(self._rows, axis=0)[None])
             if 0 < _LARGEST_OFFSET * np.median(np.unique(squares)) < np.ptp(start.prices[:-1]):
                 raise DataError(
                     f"{self.view.dataset.rows.name} has an outlier so far from the other rows that "
@@ -286,23 +290,23 @@ class Balancer:
 
     def _without_ties(self, tied: Offsets, rows: Array, sizes: Sizes, seed: int) -> Offsets | None:
         """If `rows` are all the rows, each search starts from the last one's means."""
-        device, best, least = self.view.device, None, math.inf
-        spread = np.sqrt(device.describe(self._rows, UNWEIGHTED)[0].variance[:-1])
+        backend, best, least = self.view.backend, None, math.inf
+        spread = np.sqrt(backend.describe(self._rows, UNWEIGHTED)[0].variance[:-1])
         sample = Sample.of(frozen(rows[:, :-1]), np.ones(len(rows)))
         for search in range(_MOST_SEARCHES):
             centres, own_seed = tied.centres, derive(seed, "whole", search)
             draws = uniforms(own_seed, np.arange(centres.size)).reshape(centres.shape)
             jostled = self.metric.project(centres + _JOSTLE * spread * (2 * draws - 1), centres)
-            found = with_groups_whole(tied.with_centres(jostled), rows, sizes, own_seed, device)
+            found = with_groups_whole(tied.with_centres(jostled), rows, sizes, own_seed, backend)
             if found is None:
                 break
             if self._stride > 1:
                 return found
-            labels = found.labels(sample.rows, device)
-            if (inertia := float(device.total(found.costs(sample.rows, labels, device)))) < least:
+            labels = found.labels(sample.rows, backend)
+            if (inertia := float(backend.total(found.costs(sample.rows, labels, backend)))) < least:
                 best, least = found, inertia
-            means = self.metric.project(sample.means(labels, centres, device), centres)
-            tied = price(found.with_centres(means), rows, sizes, device).assigner
+            means = self.metric.project(sample.means(labels, centres, backend), centres)
+            tied = price(found.with_centres(means), rows, sizes, backend).assigner
         return best
 
 
@@ -320,10 +324,10 @@ class _BorderRows(LowestByGroup[Array]):
         self._list_of = 1 + (uniforms(seed, np.arange(k)).argsort().argsort() % _LISTS)
 
     def entries(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array, Array]:
-        device = workspace.device
+        backend = workspace.backend
         count = min(_NEXT_CLUSTERS + 1, self.assigner.n_clusters)
-        places = np.flatnonzero(device.uniforms(self.seed, chunk.indices) * self.stride < 1)
-        search = self.assigner.lifted.search(device)
+        places = np.flatnonzero(backend.uniforms(self.seed, chunk.indices) * self.stride < 1)
+        search = self.assigner.lifted.search(backend)
         nearest, costs = search.nearest_few(padded(chunk.rows[places]), count)
         lists = np.column_stack([np.zeros(len(places), int), self._list_of[nearest[:, 1:]]])
         margins = np.column_stack([costs[:, 1], costs[:, 1:]]) - costs[:, :1]

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, derive
 from kmeans_dask.backends.reference.sparse import SparseRows, dense
 from kmeans_dask.backends.reference.sums import Magnitudes
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View, sample_view
 from kmeans_dask.model.assigners import Metric
-from kmeans_dask.model.state import Descent
-from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_need
+from kmeans_dask.model.state import SolverState
+from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory
 from kmeans_dask.solvers.coreset import greedy_centres
 from kmeans_dask.solvers.lloyd import lloyd, updater_for
 from kmeans_dask.solvers.sampling import Sample, sample_bytes
@@ -44,17 +44,17 @@ class RoughFit(NamedTuple):
 
 @contextlib.contextmanager
 def rough_fitter(
-    sample: Sample, metric: Metric, k: int, device: Device, cache_bytes: int | None = None
+    sample: Sample, metric: Metric, k: int, backend: Backend, cache_bytes: int | None = None
 ) -> Iterator["RoughFitter"]:
     """For about k centres. For `cache_bytes`, see `sample_view`."""
     is_small = metric.norm == "squared" and sample.rows.size * k <= _SMALL_WORK
     with contextlib.ExitStack() as stack:
         view = functools.cache(
             lambda: stack.enter_context(
-                sample_view(sample.rows, sample.weights, k, device, cache_bytes)
+                sample_view(sample.rows, sample.weights, k, backend, cache_bytes)
             )
         )
-        yield (_SmallFitter if is_small else RoughFitter)(view, sample, metric, device)
+        yield (_SmallFitter if is_small else RoughFitter)(view, sample, metric, backend)
 
 
 def _gains_little(inertia: float, before: float, k: int) -> bool:
@@ -63,21 +63,21 @@ def _gains_little(inertia: float, before: float, k: int) -> bool:
 
 class RoughFitter:
     def __init__(
-        self, view: Callable[[], View], sample: Sample, metric: Metric, device: Device
+        self, view: Callable[[], View], sample: Sample, metric: Metric, backend: Backend
     ) -> None:
         self.view = view
         self.sample = sample
         self.metric = metric
-        self.device = device
+        self.backend = backend
 
     def descend(self, centres: Array, max_iter: int = _MOST_ITERATIONS) -> RoughFit:
         updater, inertia = updater_for(self.view(), self.metric), math.inf
-        for descent in lloyd(updater, Descent(centres, centres), max_iter, 0):
-            before, inertia = inertia, descent.history[-1].inertia
+        for solver_state in lloyd(updater, SolverState(centres, centres), max_iter, 0):
+            before, inertia = inertia, solver_state.history[-1].inertia
             if _gains_little(inertia, before, len(centres)):
                 break
-        outcome = updater.outcome(descent.centres, with_labels=False)
-        return RoughFit(descent.centres, outcome.inertia, descent.iteration)
+        outcome = updater.outcome(solver_state.centres, with_labels=False)
+        return RoughFit(solver_state.centres, outcome.inertia, solver_state.iteration)
 
     def polish(self, centres: Array) -> Array:
         """The last small moves, if they cost less here than in the passes that follow."""
@@ -85,29 +85,29 @@ class RoughFitter:
 
     def least_costs(self, centres: Array, count: int) -> tuple[Array, Array]:
         """Each row's label, and its one or two least costs in the device's units."""
-        search, rows = self.device.search(centres, self.metric.norm), self.sample.rows
+        search, rows = self.backend.search(centres, self.metric.norm), self.sample.rows
         if count == 2:
             nearest, costs = search.nearest_few(rows, 2)
             return nearest[:, 0], costs
         labels = search.nearest(rows)
-        return labels, self.device.own_costs(rows, centres, labels, self.metric.norm)[:, None]
+        return labels, self.backend.own_costs(rows, centres, labels, self.metric.norm)[:, None]
 
 
 class _SmallFitter(RoughFitter):
     """The same descents, without the runtime."""
 
     def __init__(
-        self, view: Callable[[], View], sample: Sample, metric: Metric, device: Device
+        self, view: Callable[[], View], sample: Sample, metric: Metric, backend: Backend
     ) -> None:
-        super().__init__(view, sample, metric, device)
+        super().__init__(view, sample, metric, backend)
         weights = sample.weights if (sample.weights != sample.weights[0]).any() else UNWEIGHTED
         of_weights = Magnitudes.of(weights[:, None]) if len(weights) else None
         rows = dense(sample.rows) if isinstance(sample.rows, SparseRows) else sample.rows
         splitters = splitters_for(Magnitudes.of(rows), of_weights, rows.dtype, len(rows))
-        self._small = device.small_sample(rows, weights, splitters)
+        self._small = backend.small_sample(rows, weights, splitters)
 
     def descend(self, centres: Array, max_iter: int = _MOST_ITERATIONS) -> RoughFit:
-        start, inertia, device, iterations = centres, math.inf, self.device, 0
+        start, inertia, backend, iterations = centres, math.inf, self.backend, 0
         while iterations < max_iter:
             before, earlier, iterations = inertia, centres, iterations + 1
             means, masses, inertia = self._small.step(centres)
@@ -115,12 +115,12 @@ class _SmallFitter(RoughFitter):
                 return super().descend(start, max_iter)
             centres = self.metric.project(means, earlier)
             if centres is not means:
-                inertia += (masses * device.own_costs(means, centres, np.arange(len(means)))).sum()
+                inertia += (masses * backend.own_costs(means, centres, np.arange(len(means)))).sum()
             if _gains_little(inertia, before, len(centres)) or (centres == earlier).all():
                 break
         costs = self.metric.scaled(self.least_costs(centres, 1)[1][:, 0])
         weights = self._small.weights
-        total = device.total(costs * weights if len(weights) else costs)
+        total = backend.total(costs * weights if len(weights) else costs)
         return RoughFit(centres, float(total), iterations)
 
     def polish(self, centres: Array) -> Array:
@@ -152,26 +152,26 @@ _RESTART_ROWS, _MOST_RESTARTS = 512, 16
 _NUMBERS_PER_ROW = 8
 
 
-def breathing_need(k: int, n_rows: int, load: Load) -> Need:
+def breathing_memory(k: int, n_rows: int, load: Workload) -> MemoryEstimate:
     most_centres = k + 2 * max(_DEPTH, k // 8)
     per_row = sample_bytes(n_rows, load, is_scored=True) + 8 * _NUMBERS_PER_ROW * n_rows
-    return centres_need(most_centres, load, USUAL_LIMBS).plus(per_row)
+    return centres_memory(most_centres, load, USUAL_LIMBS).plus(per_row)
 
 
 @contextlib.contextmanager
 def breathing_on(
-    sample: Sample, metric: Metric, k: int, device: Device, cache_bytes: int | None = None
+    sample: Sample, metric: Metric, k: int, backend: Backend, cache_bytes: int | None = None
 ) -> Iterator["Breathing"]:
     """For about k centres. For `cache_bytes`, see `sample_view`."""
-    with rough_fitter(sample, metric, k, device, cache_bytes) as fitter:
-        yield Breathing(sample, metric, device, fitter)
+    with rough_fitter(sample, metric, k, backend, cache_bytes) as fitter:
+        yield Breathing(sample, metric, backend, fitter)
 
 
 @dataclass(frozen=True, eq=False)
 class Breathing:
     sample: Sample
     metric: Metric
-    device: Device
+    backend: Backend
     fitter: RoughFitter
 
     def improve(self, centres: Array, seed: int, effort: float, warm: bool = False) -> Array:
@@ -207,7 +207,7 @@ class Breathing:
         n, k = len(self.sample.rows), len(best.centres)
         for again in range(min(_MOST_RESTARTS, _RESTART_ROWS // n) if 1 < k < n else 0):
             own_seed = derive(seed, "again", again)
-            start = greedy_centres(self.sample, self.metric.norm, k, own_seed, self.device)
+            start = greedy_centres(self.sample, self.metric.norm, k, own_seed, self.backend)
             best = min(best, self.fitter.descend(start), key=lambda fit: fit.inertia)
         return best
 
@@ -226,7 +226,7 @@ class Breathing:
         sample, (labels, least) = self.sample, self.fitter.least_costs(centres, 1)
         costs = self.metric.scaled(least[:, 0])
         errors = np.bincount(labels, costs * sample.weights, len(centres))
-        chances = costs * sample.weights / self.device.uniforms(seed, sample.indices)
+        chances = costs * sample.weights / self.backend.uniforms(seed, sample.indices)
         worst = np.argsort(-errors, kind="stable")[: min(count, np.count_nonzero(errors))]
         drawn = [np.where(labels == cluster, chances, -1).argmax() for cluster in worst.tolist()]
         room = min(len(centres), len(costs) - len(centres)) - count
@@ -271,7 +271,7 @@ class Breathing:
         """From the row at that place."""
         own, metric = np.zeros(len(rows), np.int32), self.metric
         return metric.as_distance(
-            metric.scaled(self.device.own_costs(rows, rows[[place]], own, metric.norm))
+            metric.scaled(self.backend.own_costs(rows, rows[[place]], own, metric.norm))
         )
 
 

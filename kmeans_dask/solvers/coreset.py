@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import (
     Array,
     ceil_div,
@@ -37,16 +37,16 @@ CANDIDATES = 16
 _WORK = 2**29
 
 
-def greedy_centres(sample: Sample, norm: Norm, k: int, seed: int, device: Device) -> Array:
+def greedy_centres(sample: Sample, norm: Norm, k: int, seed: int, backend: Backend) -> Array:
     """With bounded effort. Any first part of a sample is itself a sample."""
     d = sample.rows.shape[1]
     sample = sample.take(slice(max(4 * k, 2 * _WORK // (k * d))))
     per_round = min(CANDIDATES // 2, ceil_div(len(sample.rows) * d * k, _WORK))
-    return dense(sample.rows[greedy_rows(sample, norm, k, seed, device, per_round)])
+    return dense(sample.rows[greedy_rows(sample, norm, k, seed, backend, per_round)])
 
 
 def greedy_rows(
-    sample: Sample, norm: Norm, k: int, seed: int, device: Device, per_round: int
+    sample: Sample, norm: Norm, k: int, seed: int, backend: Backend, per_round: int
 ) -> Array:
     """The places of k rows. They repeat only if fewer than k rows are distinct.
 
@@ -56,12 +56,12 @@ def greedy_rows(
     rows, weights = sample.rows, frozen(sample.weights, np.float64)
     draws = uniforms(seed, np.arange(k * CANDIDATES).reshape(k, CANDIDATES))
     chosen = [int(_pick(weights, draws[0, :1])[0])]
-    least = device.costs(rows, rows[chosen], norm)[:, 0].copy()
+    least = backend.costs(rows, rows[chosen], norm)[:, 0].copy()
     while len(chosen) < k and (chances := weights * least).any():
         candidates = _pick(chances, draws[len(chosen)])
-        costs = device.costs(rows, rows[candidates], norm)
+        costs = backend.costs(rows, rows[candidates], norm)
         count = min(per_round, k - len(chosen))
-        chosen += device.best_candidates(candidates, costs, least, weights, count)
+        chosen += backend.best_candidates(candidates, costs, least, weights, count)
     return np.array(chosen + chosen[:1] * (k - len(chosen)))
 
 
@@ -90,19 +90,19 @@ _GROWTH, _LEAST_LAST_GROWTH = 4, 32
 _TINY_COST = 2.0**-500
 
 
-def summary_rows(k: int, n_features: int) -> int:
+def coreset_rows(k: int, n_features: int) -> int:
     wanted = max(min(_LEAST_ROWS, _MOST_SPARE_VALUES // n_features), _ROWS_PER_CLUSTER * k)
     return max(min(wanted, _MOST_VALUES // n_features), _FEWEST_PER_CLUSTER * k)
 
 
 def _rough_draw(raw: View, k: int, seed: int) -> Draw:
     size = _ROUGH_ROWS_PER_CENTRE * min(k, _MOST_ROUGH_CENTRES) + _EXTRA_ROUGH_ROWS
-    return Draw.uniform(raw, min(size, summary_rows(k, raw.n_features)), derive(seed, "uniform"))
+    return Draw.uniform(raw, min(size, coreset_rows(k, raw.n_features)), derive(seed, "uniform"))
 
 
-def expect_summary(raw: View, k: int, seed: int) -> None:
+def expect_coreset(raw: View, k: int, seed: int) -> None:
     """Call it before the steps are fitted."""
-    if raw.n_rows > summary_rows(k, raw.n_features):
+    if raw.n_rows > coreset_rows(k, raw.n_features):
         raw.expect(_rough_draw(raw, k, seed))
 
 
@@ -110,15 +110,15 @@ def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
     """Of the samples between the summary and all the rows, if any are worth having."""
     size = min(_MOST_GROWN_VALUES // (n_features + 3), n_rows // _LEAST_LAST_GROWTH)
     sizes: list[int] = []
-    while size >= 2 * summary_rows(k, n_features):
+    while size >= 2 * coreset_rows(k, n_features):
         sizes.insert(0, size)
         size //= _GROWTH
     return sizes
 
 
-def summarise(view: View, metric: Metric, k: int, seed: int) -> Sample:
+def build_coreset(view: View, metric: Metric, k: int, seed: int) -> Sample:
     """All the rows, if they are few."""
-    return summaries(view, metric, k, seed, [summary_rows(k, view.n_features)])[0]
+    return summaries(view, metric, k, seed, [coreset_rows(k, view.n_features)])[0]
 
 
 def summaries(view: View, metric: Metric, k: int, seed: int, sizes: list[int]) -> list[Sample]:
@@ -136,10 +136,10 @@ def summaries(view: View, metric: Metric, k: int, seed: int, sizes: list[int]) -
 def _sensitivity(view: View, metric: Metric, k: int, seed: int, size: int) -> "_Sensitivity | None":
     """None if so many rows are skipped that the summary can hold the rest."""
     stored, n_usable = view.raw.run(_rough_draw(view.raw, k, seed))
-    _, rough = stored.images(view.steps, view.device)
+    _, rough = stored.images(view.transforms, view.backend)
     if n_usable <= size or not len(rough.rows):
         return None
-    return _Sensitivity.of(rough, metric, min(k, _MOST_ROUGH_CENTRES), seed, view.device)
+    return _Sensitivity.of(rough, metric, min(k, _MOST_ROUGH_CENTRES), seed, view.backend)
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,16 +150,16 @@ class _Sensitivity:
 
     @classmethod
     def of(
-        cls, sample: Sample, metric: Metric, k: int, seed: int, device: Device
+        cls, sample: Sample, metric: Metric, k: int, seed: int, backend: Backend
     ) -> "_Sensitivity":
-        centres = greedy_centres(sample, metric.norm, k, derive(seed, "rough"), device)
+        centres = greedy_centres(sample, metric.norm, k, derive(seed, "rough"), backend)
         rough = NearestCentre(centres, metric)
-        labels = rough.labels(sample.rows, device)
-        cost = float((rough.costs(sample.rows, labels, device) * sample.weights).sum())
+        labels = rough.labels(sample.rows, backend)
+        cost = float((rough.costs(sample.rows, labels, backend) * sample.weights).sum())
         masses = weight_by_label(labels, sample.weights, k)
         shares = 1 / (np.count_nonzero(masses) * np.where(masses > 0, masses, masses.max()))
         return cls(rough, cost or _TINY_COST, shares)
 
-    def __call__(self, rows: Array, device: Device) -> Array:
-        labels = self.rough.labels(rows, device)
-        return self.rough.costs(rows, labels, device) / self.cost + self.shares[labels]
+    def __call__(self, rows: Array, backend: Backend) -> Array:
+        labels = self.rough.labels(rows, backend)
+        return self.rough.costs(rows, labels, backend) / self.cost + self.shares[labels]

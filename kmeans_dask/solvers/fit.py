@@ -17,19 +17,19 @@ from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import derive
 from kmeans_dask.backends.reference.sparse import arrays_of
 from kmeans_dask.engine.chunks import digest_of, digests
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
 from kmeans_dask.errors import DataError, FormatError
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre, Offsets, Tree
-from kmeans_dask.model.state import Descent, FitState, Origin
+from kmeans_dask.model.state import FitState, Origin, SolverState
 from kmeans_dask.solvers.assignment import Outcome, outcome_of
-from kmeans_dask.solvers.balanced import Balancer, Bounds, balance_need
-from kmeans_dask.solvers.initialization import Start
+from kmeans_dask.solvers.balanced import Balancer, Bounds, balance_memory
+from kmeans_dask.solvers.initialization import Initializer
 from kmeans_dask.solvers.lloyd import Updater, lloyd, tolerance, updater_for
 from kmeans_dask.solvers.minibatch import minibatch
 from kmeans_dask.solvers.sampling import Draw, draw
-from kmeans_dask.solvers.statistics import Profiling, profile
+from kmeans_dask.solvers.statistics import CollectStatistics, profile
 from kmeans_dask.solvers.tree import Growth, TreeUpdater, refine
 
 #: Moments notice a changed value, but not values that have changed places. A few rows do.
@@ -54,7 +54,7 @@ def data_facts(view: View) -> dict[str, str]:
     values = (array.astype(np.float64) for array in arrays_of(witnesses.rows))
     return {
         "rows": digest_of(witnesses.indices.tolist(), *values),
-        "steps": digest_of(*digests(view.steps)),
+        "steps": digest_of(*digests(view.transforms)),
         "moments": digest_of(view.n_rows, moments.weight, moments.mean, moments.squares),
     }
 
@@ -68,8 +68,8 @@ def check_facts(theirs: dict[str, str], ours: dict[str, str]) -> None:
 
 def check_centres(state: FitState, k: int, width: int) -> None:
     """This is all that can be asked of a state that has no origin."""
-    for descent in filter(None, (state.current, state.best)):
-        for centres in (descent.initial, descent.centres):
+    for solver_state in filter(None, (state.current, state.best)):
+        for centres in (solver_state.initial, solver_state.centres):
             if centres.shape != (k, width):
                 raise foreign_state(f"a fit with centres of shape {centres.shape}, not {k, width}")
             if not np.isfinite(centres).all():
@@ -88,7 +88,7 @@ Report = Callable[[FitState], None]
 
 @dataclass(frozen=True, eq=False)
 class Fitting:
-    start: Start
+    start: Initializer
     init: str  #: The start's name, or a digest of the centres that were given.
     n_init: int
     max_iter: int
@@ -115,9 +115,9 @@ class Fitting:
 
     def run(
         self, view: View, metric: Metric, seed: int, report: Report | None, resume: FitState | None
-    ) -> tuple[Descent, Outcome]:
+    ) -> tuple[SolverState, Outcome]:
         """Every state that is reported can be given back as `resume`, for the same result."""
-        view.expect(Profiling.of(view))
+        view.expect(CollectStatistics.of(view))
         # Only on demand, and so after the first start, whose reads it shares.
         origin = functools.cache(lambda: self._origin(view, metric, seed))
         if resume:
@@ -140,8 +140,8 @@ class Fitting:
                     first = course.begin()
                 self.require_rows(view.dataset.rows, profile(view).n_rows)
                 state = announce(FitState(number, first, best, inertia))
-            for descent in course.descend(state.current):
-                state = announce(FitState(number, descent, best, inertia))
+            for solver_state in course.descend(state.current):
+                state = announce(FitState(number, solver_state, best, inertia))
             last, found = course.conclude(state.current)
             if best is None or found.inertia < inertia:
                 best, inertia, outcome = last, found.inertia, found
@@ -153,13 +153,13 @@ class Fitting:
     def course(self, view: View, metric: Metric, seed: int, number: int) -> "Course":
         return Course(self, view, metric, seed, number)
 
-    def assigner(self, descent: Descent, metric: Metric) -> Assigner:
-        return NearestCentre(descent.centres, metric)
+    def assigner(self, solver_state: SolverState, metric: Metric) -> Assigner:
+        return NearestCentre(solver_state.centres, metric)
 
-    def start_need(self, n_rows: int, load: Load) -> Need:
-        return self.start.need(n_rows, load)
+    def init_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        return self.start.estimate_memory(n_rows, load)
 
-    def needs(self, n_rows: int, load: Load) -> list[Need]:
+    def memory_estimates(self, n_rows: int, load: Workload) -> list[MemoryEstimate]:
         """Of the descent, beyond those of Lloyd's pass."""
         return []
 
@@ -198,16 +198,18 @@ class Fitting:
         if (reached := state.current.iteration) > self.max_iter:
             raise foreign_state(f"iteration {reached} of a fit, past max_iter={self.max_iter}")
 
-    def _under_our_limits(self, state: FitState, view: View) -> Descent:
+    def _under_our_limits(self, state: FitState, view: View) -> SolverState:
         """A descent that `max_iter` or `tol` ended goes on if they have since been eased."""
-        descent = state.current
-        if not descent.history:
-            return descent
-        has_settled = descent.history[-1].shift <= tolerance(view, self.tol)
-        if self.may_end_early(view) and descent.finished:
-            was_cut_short = state.origin and descent.iteration == state.origin.max_iter
+        solver_state = state.current
+        if not solver_state.history:
+            return solver_state
+        has_settled = solver_state.history[-1].shift <= tolerance(view, self.tol)
+        if self.may_end_early(view) and solver_state.finished:
+            was_cut_short = state.origin and solver_state.iteration == state.origin.max_iter
             has_settled = has_settled or not was_cut_short
-        return replace(descent, finished=has_settled or descent.iteration >= self.max_iter)
+        return replace(
+            solver_state, finished=has_settled or solver_state.iteration >= self.max_iter
+        )
 
 
 @dataclass(eq=False)
@@ -227,33 +229,33 @@ class Course:
     def start_seed(self) -> int:
         return derive(self.seed, "start", self.number)
 
-    def begin(self) -> Descent:
+    def begin(self) -> SolverState:
         initial = self.fitting.start.centres(self.view, self.metric, self.start_seed)
-        return Descent(initial, initial)
+        return SolverState(initial, initial)
 
-    def descend(self, descent: Descent) -> Iterator[Descent]:
+    def descend(self, solver_state: SolverState) -> Iterator[SolverState]:
         fitting, updater = self.fitting, updater_for(self.view, self.metric)
         self.updater, least_shift = updater, tolerance(self.view, fitting.tol)
         if fitting.batch_size is None or not fitting.takes_batches(self.view):
-            return lloyd(updater, descent, fitting.max_iter, least_shift)
+            return lloyd(updater, solver_state, fitting.max_iter, least_shift)
         seed = derive(self.seed, "batches", self.number)
         size, idle = fitting.batch_size, fitting.idle_batches
-        return minibatch(updater, descent, fitting.max_iter, least_shift, size, seed, idle)
+        return minibatch(updater, solver_state, fitting.max_iter, least_shift, size, seed, idle)
 
-    def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
+    def conclude(self, solver_state: SolverState) -> tuple[SolverState, Outcome]:
         assert self.updater is not None
-        return descent, self.updater.outcome(descent.centres)
+        return solver_state, self.updater.outcome(solver_state.centres)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TreeFitting(Fitting):
     growth: Growth
 
-    def start_need(self, n_rows: int, load: Load) -> Need:
-        return self.growth.need(n_rows, load)
+    def init_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        return self.growth.estimate_memory(n_rows, load)
 
-    def assigner(self, descent: Descent, metric: Metric) -> Assigner:
-        return Tree(descent.centres, metric, descent.structure)
+    def assigner(self, solver_state: SolverState, metric: Metric) -> Assigner:
+        return Tree(solver_state.centres, metric, solver_state.structure)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -271,13 +273,15 @@ class TreeFitting(Fitting):
 class _TreeCourse(Course):
     fitting: TreeFitting
 
-    def begin(self) -> Descent:
+    def begin(self) -> SolverState:
         tree = self.fitting.growth.tree(self.view, self.metric, self.start_seed)
-        return Descent(tree.centres, tree.centres, structure=tree.structure)
+        return SolverState(tree.centres, tree.centres, structure=tree.structure)
 
-    def descend(self, descent: Descent) -> Iterator[Descent]:
-        self.updater = TreeUpdater(self.view, Tree(descent.centres, self.metric, descent.structure))
-        return refine(self.updater, descent, self.fitting.max_iter, self.fitting.tol)
+    def descend(self, solver_state: SolverState) -> Iterator[SolverState]:
+        self.updater = TreeUpdater(
+            self.view, Tree(solver_state.centres, self.metric, solver_state.structure)
+        )
+        return refine(self.updater, solver_state, self.fitting.max_iter, self.fitting.tol)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -297,21 +301,21 @@ class BalancedFitting(Fitting):
 
     def run(
         self, view: View, metric: Metric, seed: int, report: Report | None, resume: FitState | None
-    ) -> tuple[Descent, Outcome]:
-        descent, outcome = super().run(view, metric, seed, report, resume)
+    ) -> tuple[SolverState, Outcome]:
+        solver_state, outcome = super().run(view, metric, seed, report, resume)
         if self.bounds(profile(view).n_rows).excess(outcome.sizes):
             view.listener.warning(
                 f"The clusters have {outcome.sizes.min():,} to {outcome.sizes.max():,} rows. "
                 "Equal rows share a label, so no more even sizes were found. For sizes within "
                 "one row, remove the duplicates or add a little noise to the values."
             )
-        return descent, outcome
+        return solver_state, outcome
 
-    def needs(self, n_rows: int, load: Load) -> list[Need]:
-        return [balance_need(self.start.k, n_rows, load)]
+    def memory_estimates(self, n_rows: int, load: Workload) -> list[MemoryEstimate]:
+        return [balance_memory(self.start.k, n_rows, load)]
 
-    def assigner(self, descent: Descent, metric: Metric) -> Assigner:
-        return Offsets(descent.centres, metric, descent.structure)
+    def assigner(self, solver_state: SolverState, metric: Metric) -> Assigner:
+        return Offsets(solver_state.centres, metric, solver_state.structure)
 
     def settings(self) -> dict[str, Any]:
         return {"size_min": self.size_min, "size_max": self.size_max}
@@ -329,19 +333,19 @@ class _BalancedCourse(Course):
     def __post_init__(self) -> None:
         view, k, n_rows = self.view, self.fitting.start.k, profile(self.view).n_rows
         self.fitting.require_rows(view.dataset.rows, n_rows)
-        view.executor.require(balance_need(k, n_rows, view.load))
+        view.executor.require(balance_memory(k, n_rows, view.load))
         seed = derive(self.seed, "sizes", self.number)
         is_strict = (self.fitting.size_min, self.fitting.size_max) != (None, None)
         bounds = self.fitting.bounds(n_rows)
         self._balancer = Balancer(view, self.metric, bounds, k, seed, is_strict)
 
-    def begin(self) -> Descent:
+    def begin(self) -> SolverState:
         return self._balancer.begin(super().begin().centres)
 
-    def descend(self, descent: Descent) -> Iterator[Descent]:
+    def descend(self, solver_state: SolverState) -> Iterator[SolverState]:
         fitting = self.fitting
         least_shift = tolerance(self.view, fitting.tol)
-        return self._balancer.descend(descent, fitting.max_iter, least_shift, fitting.tol)
+        return self._balancer.descend(solver_state, fitting.max_iter, least_shift, fitting.tol)
 
-    def conclude(self, descent: Descent) -> tuple[Descent, Outcome]:
-        return self._balancer.conclude(descent)
+    def conclude(self, solver_state: SolverState) -> tuple[SolverState, Outcome]:
+        return self._balancer.conclude(solver_state)

@@ -12,24 +12,24 @@ from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array, derive
 from kmeans_dask.backends.reference.sparse import SparseRows, dense
 from kmeans_dask.backends.reference.sums import ExactSum
-from kmeans_dask.engine.chunks import Chunk, apply_steps
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.chunks import Chunk, apply_transforms
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View, sample_view
-from kmeans_dask.engine.reductions import ChunkPass, Workspace
+from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.model.model import FeatureMap
-from kmeans_dask.solvers.assignment import centres_need
-from kmeans_dask.solvers.breathing import breathing_need, breathing_on, rough_fitter
+from kmeans_dask.solvers.assignment import centres_memory
+from kmeans_dask.solvers.breathing import breathing_memory, breathing_on, rough_fitter
 from kmeans_dask.solvers.coreset import (
-    expect_summary,
+    coreset_rows,
+    expect_coreset,
     greedy_centres,
     growing_sizes,
     summaries,
-    summary_rows,
 )
 from kmeans_dask.solvers.lloyd import settle_on_sample
-from kmeans_dask.solvers.sampling import Draw, Sample, draw, draw_need
+from kmeans_dask.solvers.sampling import Draw, Sample, draw, draw_memory
 from kmeans_dask.solvers.tree import Growth
 
 #: The caller's own start gets all the rows if they have so few values: 128 MB.
@@ -39,7 +39,7 @@ _MOST_BREATHED = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Start(ABC):
+class Initializer(ABC):
     k: int
     #: The share of the usual work that a search for a good optimum may spend.
     effort: float = 1.0
@@ -49,25 +49,27 @@ class Start(ABC):
     @abstractmethod
     def centres(self, view: View, metric: Metric, seed: int) -> Array: ...
 
-    def need(self, n_rows: int, load: Load) -> Need:
-        return draw_need(self.k, load, is_capped=False)
+    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        return draw_memory(self.k, load, is_capped=False)
 
     def summary_size(self, n_features: int) -> int:
-        return self.sample_rows or summary_rows(self.k, n_features)
+        return self.sample_rows or coreset_rows(self.k, n_features)
 
     def expect(self, raw: View, seed: int) -> None:  # noqa: B027  Most have nothing to say.
         """Name the passes that could join the read that fits the steps."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Given(Start):
+class Given(Initializer):
     rows: Array  #: In the input's units.
     names: tuple[str, ...] | None = None  #: Of their columns. Categories are matched by them.
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
         source, rows = view.dataset.rows, self.rows
         features = FeatureMap(
-            n_features=source.n_features, feature_names=source.feature_names, steps=view.steps
+            n_features=source.n_features,
+            feature_names=source.feature_names,
+            transforms=view.transforms,
         )
         if features.categories and self.names:
             if absent := set(features.input_names) - {*features.categories, *self.names}:
@@ -82,45 +84,45 @@ class Given(Start):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Called(Start):
+class Called(Initializer):
     """The caller's function gets rows in their order and units: all, or a uniform sample."""
 
     function: Callable[[Any, np.random.RandomState], Array]
 
-    def _size(self, load: Load) -> int:
+    def _size(self, load: Workload) -> int:
         return self.sample_rows or max(_MOST_LENT_VALUES * 8 // load.row_bytes, 8 * self.k)
 
-    def need(self, n_rows: int, load: Load) -> Need:
-        return draw_need(min(self._size(load), n_rows), load, is_capped=True)
+    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        return draw_memory(min(self._size(load), n_rows), load, is_capped=True)
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
         takes_all = view.dataset.rows.in_memory and not self.sample_rows
         size = view.n_rows if takes_all else self._size(view.load._replace(itemsize=8))
         sample = draw(view.raw, Draw.uniform(view.raw, size, derive(seed, "lent")))
         rows: Any = sample.rows[np.argsort(sample.indices)]
-        rows = apply_steps(view.encoded.steps, rows, view.device)
+        rows = apply_transforms(view.encoded.transforms, rows, view.backend)
         rows = rows.to_scipy() if isinstance(rows, SparseRows) else rows
         found = self.function(rows, np.random.RandomState(seed % 2**32))
         return Given(self.k, rows=found).centres(view, metric, seed)
 
 
-class RandomRows(Start):
+class RandomRows(Initializer):
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
         rows = draw(view, Draw.uniform(view, self.k, derive(seed, "random"))).rows
         return dense(rows[np.arange(self.k) % len(rows)])
 
 
-class PlusPlus(Start):
-    def need(self, n_rows: int, load: Load) -> Need:
+class PlusPlus(Initializer):
+    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
         size = min(self.summary_size(load.n_features), n_rows)
-        return draw_need(size, load, is_capped=True, is_scored=True)
+        return draw_memory(size, load, is_capped=True, is_scored=True)
 
     def expect(self, raw: View, seed: int) -> None:
-        expect_summary(raw, self.k, seed)
+        expect_coreset(raw, self.k, seed)
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
         [summary] = summaries(view, metric, self.k, seed, [self.summary_size(view.n_features)])
-        return greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), view.device)
+        return greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), view.backend)
 
 
 class Breathed(PlusPlus):
@@ -129,48 +131,52 @@ class Breathed(PlusPlus):
     Many clusters start as the leaves of a tree instead.
     """
 
-    def need(self, n_rows: int, load: Load) -> Need:
+    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
         if self._grows_a_tree(load):
-            return Growth(self.k).need(n_rows, load)
-        return self.breathing_need(n_rows, load)
+            return Growth(self.k).estimate_memory(n_rows, load)
+        return self.breathing_memory(n_rows, load)
 
-    def _grows_a_tree(self, load: Load) -> bool:
+    def _grows_a_tree(self, load: Workload) -> bool:
         return self.k > _MOST_BREATHED and not (self.sample_rows or load.sparse_row_bytes)
 
-    def breathing_need(self, n_rows: int, load: Load) -> Need:
+    def breathing_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
         size = min(self.summary_size(load.n_features), n_rows)
         largest = max(growing_sizes(self.k, n_rows, load.n_features), default=0)
-        grown = draw_need(largest, load, is_capped=True, is_scored=True)
+        grown = draw_memory(largest, load, is_capped=True, is_scored=True)
         grown = grown._replace(remedy="set init: k-means++")
-        return max(super().need(n_rows, load), breathing_need(self.k, size, load), grown)
+        return max(
+            super().estimate_memory(n_rows, load), breathing_memory(self.k, size, load), grown
+        )
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
         if self._grows_a_tree(view.load) and metric.norm == "squared":
             return Growth(self.k).leaves(view, metric, seed)
-        view.executor.require(self.breathing_need(view.n_rows, view.load))
+        view.executor.require(self.breathing_memory(view.n_rows, view.load))
         sizes = [self.summary_size(view.n_features)]
         sizes += [] if self.sample_rows else growing_sizes(self.k, view.n_rows, view.n_features)
         summary, *larger = summaries(view, metric, self.k, seed, sizes)
-        device, cache_bytes = view.device, view.executor.memory.cache
-        centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), device)
-        with breathing_on(summary, metric, self.k, device, cache_bytes) as breathing:
+        backend, cache_bytes = view.backend, view.executor.memory.cache
+        centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), backend)
+        with breathing_on(summary, metric, self.k, backend, cache_bytes) as breathing:
             centres = breathing.improve(centres, derive(seed, "breathe"), self.effort)
             centres = breathing.fitter.polish(centres)
         for sample in larger:
-            with sample_view(sample.rows, sample.weights, self.k, device, cache_bytes) as grown:
+            with sample_view(sample.rows, sample.weights, self.k, backend, cache_bytes) as grown:
                 centres = settle_on_sample(grown, metric, centres, self.effort)
         return centres
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Parallel(Start):
+class Parallel(Initializer):
     """k-means||: draw candidates by their cost, weigh them by their rows, and cluster them."""
 
     rounds: int = defaults.PARALLEL_ROUNDS
     oversampling: float = defaults.OVERSAMPLING  #: Candidates in a round, for each cluster.
 
-    def need(self, n_rows: int, load: Load) -> Need:
-        return centres_need(min(math.ceil(self.rounds * self.oversampling * self.k), n_rows), load)
+    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        return centres_memory(
+            min(math.ceil(self.rounds * self.oversampling * self.k), n_rows), load
+        )
 
     def centres(self, view: View, metric: Metric, seed: int) -> Array:
         rows = dense(draw(view, Draw.uniform(view, 1, derive(seed, "first"))).rows)
@@ -181,20 +187,20 @@ class Parallel(Start):
             rows = np.concatenate([rows, dense(drawn.rows)])
         masses = view.run(_WeighClusters(NearestCentre(rows, metric)))
         order = np.argsort(-masses, kind="stable")[: np.count_nonzero(masses)]
-        candidates, device = Sample.of(rows[order], masses[order]), view.device
-        centres = greedy_centres(candidates, metric.norm, self.k, derive(seed, "greedy"), device)
-        with rough_fitter(candidates, metric, self.k, device) as fitter:
+        candidates, backend = Sample.of(rows[order], masses[order]), view.backend
+        centres = greedy_centres(candidates, metric.norm, self.k, derive(seed, "greedy"), backend)
+        with rough_fitter(candidates, metric, self.k, backend) as fitter:
             return fitter.descend(centres).centres
 
 
 @dataclass(frozen=True, eq=False)
-class _WeighClusters(ChunkPass[ExactSum, Array]):
+class _WeighClusters(ChunkReduction[ExactSum, Array]):
     assigner: NearestCentre
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> ExactSum:
-        labels = self.assigner.labels(chunk.rows, workspace.device)
+        labels = self.assigner.labels(chunk.rows, workspace.backend)
         weights = chunk.weighted(np.ones(len(labels)))
-        return workspace.device.totals_by_label(weights, labels, self.assigner.n_clusters)
+        return workspace.backend.totals_by_label(weights, labels, self.assigner.n_clusters)
 
     def merge(self, a: ExactSum, b: ExactSum) -> ExactSum:
         return a + b
@@ -202,12 +208,12 @@ class _WeighClusters(ChunkPass[ExactSum, Array]):
     def finish(self, partial: ExactSum) -> Array:
         return partial.rounded()
 
-    def need(self, load: Load) -> Need:
-        return centres_need(self.assigner.n_clusters, load)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, load)
 
 
 #: By the values of `init`.
-STARTS: dict[str, type[Start]] = {
+INITIALIZERS: dict[str, type[Initializer]] = {
     "auto": Breathed,
     "k-means++": PlusPlus,
     "k-means||": Parallel,

@@ -25,17 +25,23 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.backends.interface import Device, Search
+from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.distances import Norm
 from kmeans_dask.backends.reference.sums import ClusterSums, Histogram
 from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import Lease, Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Reservation, Workload
 from kmeans_dask.engine.points import View
-from kmeans_dask.engine.reductions import Accumulator, Pass, Workspace
+from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.model.assigners import Assigner, Labels, Metric, NearestCentre
-from kmeans_dask.model.state import Descent
-from kmeans_dask.solvers.assignment import Outcome, SumClusters, SumCosts, centres_need, outcome_of
+from kmeans_dask.model.state import SolverState
+from kmeans_dask.solvers.assignment import (
+    Outcome,
+    SumClusters,
+    SumCosts,
+    centres_memory,
+    outcome_of,
+)
 from kmeans_dask.solvers.sampling import FarthestRows, Sample
 from kmeans_dask.solvers.statistics import profile, splitters
 
@@ -78,7 +84,7 @@ class MeanUpdater(Updater):
         self._moments = profile(view).weighted
         self._splitters = splitters(view)
         self._state = view.executor.new_state_key()
-        self._search: Search | None = None
+        self._search: CentreIndex | None = None
         self._work_per_row: float | None = None
         self.sizes = np.empty(0, np.int64)  #: Of the last update's clusters.
 
@@ -86,8 +92,8 @@ class MeanUpdater(Updater):
         """Prepared so that the parts can follow it from the one before."""
         view = self.view
         if self._search is None:
-            spare = int(view.executor.keeping(view.steps).state_bytes_per_row)
-            self._search = view.device.search(centres, bytes_per_row=spare, n_rows=view.n_rows)
+            spare = int(view.executor.cache_policy(view.transforms).state_bytes_per_row)
+            self._search = view.backend.search(centres, bytes_per_row=spare, n_rows=view.n_rows)
         else:
             self._search = self._search.moved_to(centres, work_per_row)
         return NearestCentre(centres, self.metric, self._search)
@@ -99,7 +105,7 @@ class MeanUpdater(Updater):
         if self.relocates and not sums.weights().all():
             sums = sums.copy()
             relocation = self._relocate(sums, assigner)
-        means = view.device.means(sums, centres)
+        means = view.backend.means(sums, centres)
         moved = self.metric.project(means, centres)
         inertia = self._inertia_by_difference(sums.weights(), means, moved)
         if inertia is None:
@@ -118,19 +124,19 @@ class MeanUpdater(Updater):
 
     def _relocate(self, sums: ClusterSums, assigner: Assigner) -> _Relocation:
         """Move the farthest rows into the empty clusters of `sums`, in place."""
-        device, empty = self.view.device, np.flatnonzero(sums.weights() == 0)
+        backend, empty = self.view.backend, np.flatnonzero(sums.weights() == 0)
         far = self.view.run(FarthestRows(assigner, len(empty))).sample
-        homes = assigner.labels(far.rows, device)
-        device.move_rows(sums, far.rows, far.weights, homes, empty[: len(far.rows)])
+        homes = assigner.labels(far.rows, backend)
+        backend.move_rows(sums, far.rows, far.weights, homes, empty[: len(far.rows)])
         return _Relocation(far, homes)
 
     def _inertia_by_difference(self, weights: Array, means: Array, centres: Array) -> float | None:
         """The total sum of squares less that between clusters, unless rounding would swamp that."""
-        device, moments, k = self.view.device, self._moments, len(means)
+        backend, moments, k = self.view.backend, self._moments, len(means)
         with np.errstate(over="ignore", invalid="ignore"):
-            between = device.own_costs(means, moments.mean[None], np.zeros(k, np.int32))
+            between = backend.own_costs(means, moments.mean[None], np.zeros(k, np.int32))
             if centres is not means:
-                between -= device.own_costs(means, centres, np.arange(k))
+                between -= backend.own_costs(means, centres, np.arange(k))
             total = moments.squares.sum()
             within = total - (weights * between).sum()
             # Both terms round, and so do the means, in proportion to their distance from zero.
@@ -150,7 +156,7 @@ class MeanUpdater(Updater):
         inertia = view.run_together(*again, SumCosts(assigner, about))[-1].inertia
         if relocation:  # Each of those rows is now its cluster's centre, and costs nothing.
             far, homes = relocation
-            inertia += view.device.total(-far.weights * about.costs(far.rows, homes, view.device))
+            inertia += view.backend.total(-far.weights * about.costs(far.rows, homes, view.backend))
         return float(inertia)
 
     def outcome(self, centres: Array, with_labels: bool = True) -> Outcome:
@@ -168,28 +174,28 @@ class _Changes(NamedTuple):
     moves: list[_Moved]
     folded: ClusterSums | None = None  #: Moves that would have taken more room than their sums.
 
-    def applied_to(self, sums: ClusterSums, device: Device) -> ClusterSums:
+    def applied_to(self, sums: ClusterSums, backend: Backend) -> ClusterSums:
         """It may change `sums` in place."""
         sums = sums if self.folded is None else sums.plus(self.folded)
         for moved in self.moves:
-            device.move_rows(sums, *moved)
+            backend.move_rows(sums, *moved)
         return sums
 
 
 class _Kept(NamedTuple):
     turn: int
     labels: list[Array]  #: By chunk.
-    lease: Lease
+    reservation: Reservation
 
 
 @dataclass(frozen=True, eq=False)
-class _FindChanges(Pass[_Changes, _Changes]):
+class _FindChanges(Reduction[_Changes, _Changes]):
     """A part that has lost the last turn's labels finds them again, by `before`."""
 
     assigner: Assigner
     before: Assigner | None
     splitters: Array
-    device: Device
+    backend: Backend
     state: str
     turn: int
 
@@ -203,44 +209,44 @@ class _FindChanges(Pass[_Changes, _Changes]):
         both = _Changes(moves, a.folded or b.folded)
         if sum(moved.rows.nbytes for moved in moves) <= k * self.splitters.nbytes:
             return both
-        return _Changes([], both.applied_to(ClusterSums.zeros(k, self.splitters), self.device))
+        return _Changes([], both.applied_to(ClusterSums.zeros(k, self.splitters), self.backend))
 
     def finish(self, partial: _Changes) -> _Changes:
         return partial
 
-    def need(self, load: Load) -> Need:
-        return centres_need(self.assigner.n_clusters, load, len(self.splitters))
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, load, len(self.splitters))
 
 
 class _Comparing(Accumulator[_Changes]):
-    def __init__(self, pass_: _FindChanges, workspace: Workspace) -> None:
-        self._pass = pass_
+    def __init__(self, reduction: _FindChanges, workspace: Workspace) -> None:
+        self._reduction = reduction
         self._workspace = workspace
-        kept = workspace.states.pop(pass_.state, None)
-        self._earlier = iter(kept.labels if kept and kept.turn == pass_.turn - 1 else ())
-        self._lease = kept.lease if kept else workspace.lease(4 * workspace.n_rows)
+        kept = workspace.states.pop(reduction.state, None)
+        self._earlier = iter(kept.labels if kept and kept.turn == reduction.turn - 1 else ())
+        self._reservation = kept.reservation if kept else workspace.reserve(4 * workspace.n_rows)
         self._labels: list[Array] = []
         self._changes = _Changes([])
 
     def add(self, chunk: Chunk) -> None:
-        pass_, device = self._pass, self._workspace.device
-        labels = pass_.assigner.labels(chunk.rows, device)
-        if pass_.before is None:
+        reduction, backend = self._reduction, self._workspace.backend
+        labels = reduction.assigner.labels(chunk.rows, backend)
+        if reduction.before is None:
             moved = _Moved(chunk.rows, chunk.weights, np.full(len(labels), -1), labels)
         else:
             if (earlier := next(self._earlier, None)) is None:
-                earlier = pass_.before.labels(chunk.rows, device)
+                earlier = reduction.before.labels(chunk.rows, backend)
             places = np.flatnonzero(earlier != labels)
             movers = chunk.select(places)
             moved = _Moved(movers.rows, movers.weights, earlier[places], labels[places])
-        self._changes = pass_.merge(self._changes, _Changes([moved]))
-        if self._lease:
+        self._changes = reduction.merge(self._changes, _Changes([moved]))
+        if self._reservation:
             self._labels.append(labels)
 
     def result(self) -> _Changes:
-        if self._lease:
-            kept = _Kept(self._pass.turn, self._labels, self._lease)
-            self._workspace.states[self._pass.state] = kept
+        if self._reservation:
+            kept = _Kept(self._reduction.turn, self._labels, self._reservation)
+            self._workspace.states[self._reduction.state] = kept
         return self._changes
 
 
@@ -251,12 +257,12 @@ class SparseMeanUpdater(MeanUpdater):
         self._last: tuple[Assigner, ClusterSums] | None = None
 
     def _sums_by(self, assigner: Assigner) -> ClusterSums:
-        device, self._turn = self.view.device, self._turn + 1
+        backend, self._turn = self.view.backend, self._turn + 1
         before, sums = self._last or (None, ClusterSums.zeros(assigner.n_clusters, self._splitters))
-        pass_ = _FindChanges(
-            assigner, before, self._splitters, device, self._state.name, self._turn
+        reduction = _FindChanges(
+            assigner, before, self._splitters, backend, self._state.name, self._turn
         )
-        sums = self.view.run(pass_).applied_to(sums, device)
+        sums = self.view.run(reduction).applied_to(sums, backend)
         self._last = NearestCentre(assigner.centres, self.metric), sums
         return sums
 
@@ -270,7 +276,7 @@ _MASS_BITS = 61
 
 
 @dataclass(frozen=True, eq=False)
-class _CountValues(Pass[Histogram, Histogram]):
+class _CountValues(Reduction[Histogram, Histogram]):
     assigner: NearestCentre
     state: str  #: Under this name, parts keep the rows' labels for the passes that follow.
     weight_shift: int  #: The power of two by which weights become integers.
@@ -287,40 +293,40 @@ class _CountValues(Pass[Histogram, Histogram]):
     def finish(self, partial: Histogram) -> Histogram:
         return partial
 
-    def need(self, load: Load) -> Need:
-        return medians_need(self.assigner.n_clusters, load)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return medians_memory(self.assigner.n_clusters, load)
 
 
-def medians_need(n_clusters: int, load: Load) -> Need:
+def medians_memory(n_clusters: int, load: Workload) -> MemoryEstimate:
     cells = max(_CELLS, _FEWEST_BINS * n_clusters * load.n_features)
     # A histogram's three arrays: on each thread, merged, from the last pass, and being searched.
     n_bytes = 3 * 8 * cells * (load.threads + 3)
-    return Need(n_bytes, f"The medians of {n_clusters:,} clusters", "ask for fewer")
+    return MemoryEstimate(n_bytes, f"The medians of {n_clusters:,} clusters", "ask for fewer")
 
 
 class _Counter(Accumulator[Histogram]):
-    def __init__(self, pass_: _CountValues, workspace: Workspace) -> None:
-        self._pass = pass_
+    def __init__(self, reduction: _CountValues, workspace: Workspace) -> None:
+        self._reduction = reduction
         self._workspace = workspace
-        self._histogram = Histogram.empty((*pass_.assigner.centres.shape, pass_.n_bins))
-        self._labels, lease = workspace.states.pop(pass_.state, ([], None))
-        self._lease = lease or workspace.lease(4 * workspace.n_rows)
+        self._histogram = Histogram.empty((*reduction.assigner.centres.shape, reduction.n_bins))
+        self._labels, reservation = workspace.states.pop(reduction.state, ([], None))
+        self._reservation = reservation or workspace.reserve(4 * workspace.n_rows)
         self._chunk_numbers = itertools.count()
 
     def add(self, chunk: Chunk) -> None:
-        pass_, number = self._pass, next(self._chunk_numbers)
+        reduction, number = self._reduction, next(self._chunk_numbers)
         if number < len(self._labels):
             labels = self._labels[number]
         else:
-            labels = Labels(pass_.assigner).of(chunk, self._workspace)
-            self._labels += [labels] if self._lease else []
-        masses = np.ceil(np.ldexp(chunk.weights, pass_.weight_shift)).astype(np.int64)
-        self._workspace.device.count_values(
-            self._histogram, chunk.rows, masses, labels, pass_.bounds, pass_.by_rank
+            labels = Labels(reduction.assigner).of(chunk, self._workspace)
+            self._labels += [labels] if self._reservation else []
+        masses = np.ceil(np.ldexp(chunk.weights, reduction.weight_shift)).astype(np.int64)
+        self._workspace.backend.count_values(
+            self._histogram, chunk.rows, masses, labels, reduction.bounds, reduction.by_rank
         )
 
     def result(self) -> Histogram:
-        self._workspace.states[self._pass.state] = self._labels, self._lease
+        self._workspace.states[self._reduction.state] = self._labels, self._reservation
         return self._histogram
 
 
@@ -395,19 +401,19 @@ _SETTLED, _MOST_SETTLING = defaults.TOL / 10, 100
 
 
 def lloyd(
-    updater: Updater, descent: Descent, max_iter: int, least_shift: float
-) -> Iterator[Descent]:
+    updater: Updater, solver_state: SolverState, max_iter: int, least_shift: float
+) -> Iterator[SolverState]:
     """Yield the descent after each iteration.
 
     Sums are exact, so unchanged labels give a shift of exactly zero and need no test of their own.
     """
-    while not descent.finished:
-        centres, inertia = updater.update(descent.centres)
-        moves = centres - descent.centres
+    while not solver_state.finished:
+        centres, inertia = updater.update(solver_state.centres)
+        moves = centres - solver_state.centres
         shift = float(np.square(moves, out=moves).sum())
-        finished = shift <= least_shift or descent.iteration + 1 >= max_iter
-        descent = descent.advance(centres, inertia, shift, finished)
-        yield descent
+        finished = shift <= least_shift or solver_state.iteration + 1 >= max_iter
+        solver_state = solver_state.advance(centres, inertia, shift, finished)
+        yield solver_state
 
 
 def updater_for(view: View, metric: Metric) -> Updater:
@@ -422,7 +428,9 @@ def tolerance(view: View, tol: float) -> float:
 
 def settle_on_sample(view: View, metric: Metric, centres: Array, effort: float) -> Array:
     """A descent that leaves the full passes little to do."""
-    descent, max_iter = Descent(centres, centres), math.ceil(effort * _MOST_SETTLING)
-    for state in lloyd(updater_for(view, metric), descent, max_iter, tolerance(view, _SETTLED)):
+    solver_state, max_iter = SolverState(centres, centres), math.ceil(effort * _MOST_SETTLING)
+    for state in lloyd(
+        updater_for(view, metric), solver_state, max_iter, tolerance(view, _SETTLED)
+    ):
         centres = state.centres
     return centres

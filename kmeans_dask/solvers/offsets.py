@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
 from kmeans_dask.backends.reference.distances import paired_costs
-from kmeans_dask.backends.reference.transport import Market
+from kmeans_dask.backends.reference.transport import FlowProblem
 from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
-from kmeans_dask.engine.reductions import ChunkPass, Workspace
+from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.model.assigners import Offsets, padded
 from kmeans_dask.solvers.sampling import ranks_within
 
@@ -45,16 +45,18 @@ class Priced(NamedTuple):
     has_ties: bool  #: Whether rows that no offsets can part would have to go separate ways.
 
 
-def price(assigner: Offsets, rows: Array, sizes: Sizes, device: Device) -> Priced:
+def price(assigner: Offsets, rows: Array, sizes: Sizes, backend: Backend) -> Priced:
     """`rows` are padded. It starts from the assigner's own prices, and keeps its centres."""
     k, count = assigner.n_clusters, CANDIDATES
     for _ in range(_MOST_ROUNDS):
-        search = device.search(assigner.lifted.centres, n_rows=len(rows))
+        search = backend.search(assigner.lifted.centres, n_rows=len(rows))
         candidates, totals = search.nearest_few(rows, min(count, k))
         prices = assigner.prices - assigner.prices[:k].min()
-        market = Market.of(candidates, totals - prices[candidates], prices, *sizes)
-        is_cleared = device.clear_market(market)
-        prices = _cleared_of_ties(market) if is_cleared else _raised(assigner, market, rows, device)
+        market = FlowProblem.of(candidates, totals - prices[candidates], prices, *sizes)
+        is_cleared = backend.solve_flow(market)
+        prices = (
+            _cleared_of_ties(market) if is_cleared else _raised(assigner, market, rows, backend)
+        )
         assigner = _priced_at(assigner, market.prices if prices is None else prices)
         if is_cleared:
             chosen = candidates[np.arange(len(rows)), market.choices]
@@ -72,7 +74,7 @@ def _priced_at(assigner: Offsets, prices: Array) -> Offsets:
     return Offsets(assigner.centres, assigner.metric, {"prices": prices})
 
 
-def _cleared_of_ties(market: Market) -> Array | None:
+def _cleared_of_ties(market: FlowProblem) -> Array | None:
     """The solver leaves a row on each border that it moved. Nudge the prices until none is."""
     rows, k = np.arange(len(market.costs)), len(market.flow)
     homes = market.candidates[rows, market.choices]
@@ -93,7 +95,7 @@ def _cleared_of_ties(market: Market) -> Array | None:
     return None
 
 
-def _raised(assigner: Offsets, market: Market, rows: Array, device: Device) -> Array:
+def _raised(assigner: Offsets, market: FlowProblem, rows: Array, backend: Backend) -> Array:
     """No candidate leads out of the clusters that were reached. Make enough rows prefer another."""
     inside = market.reached[:-1]
     now = _priced_at(assigner, market.prices).lifted.centres
@@ -101,8 +103,8 @@ def _raised(assigner: Offsets, market: Market, rows: Array, device: Device) -> A
     if inside.all() or not inside[homes].any():
         return market.prices
     own = rows[inside[homes]]
-    outside = device.search(now[~inside], n_rows=len(own)).nearest_few(own, 1)[1][:, 0]
-    gaps = np.sort(outside - device.own_costs(own, now, homes[inside[homes]]))
+    outside = backend.search(now[~inside], n_rows=len(own)).nearest_few(own, 1)[1][:, 0]
+    gaps = np.sort(outside - backend.own_costs(own, now, homes[inside[homes]]))
     leaving = min(market.excess[market.reached].sum(), len(gaps))
     return market.prices + market.reached * max(gaps[leaving - 1], 0)
 
@@ -130,14 +132,14 @@ _FREE_MOVE = 0.03
 
 
 def with_groups_whole(
-    assigner: Offsets, rows: Array, sizes: Sizes, seed: int, device: Device
+    assigner: Offsets, rows: Array, sizes: Sizes, seed: int, backend: Backend
 ) -> Offsets | None:
     """`rows` are padded. None if the search finds no offsets that meet the sizes."""
     k = assigner.n_clusters
-    search = device.search(assigner.lifted.centres, n_rows=len(rows))
+    search = backend.search(assigner.lifted.centres, n_rows=len(rows))
     candidates, totals = search.nearest_few(rows, min(CANDIDATES, k))
     draws = uniforms(seed, np.arange(2 * k * (1 + _BIDS_PER_CLUSTER))).reshape(-1, 2)
-    rises = draws[:k, 0] * _NOISE * float(device.total(totals[:, -1])) / len(rows)
+    rises = draws[:k, 0] * _NOISE * float(backend.total(totals[:, -1])) / len(rows)
     listing = _rows_by_candidate(candidates, k)
 
     def homes_of(which: Array) -> Array:
@@ -165,12 +167,12 @@ def with_groups_whole(
 
 def _bid(limits: Array, wanted: int, is_growing: bool, share: float) -> float | None:
     """A rise that gives the wanted size or the next beyond. Below its limit, a row stays."""
-    steps, counts = np.unique(limits, return_counts=True)
-    if len(steps) < 2:
+    transforms, counts = np.unique(limits, return_counts=True)
+    if len(transforms) < 2:
         return None
     sizes = (len(limits) - counts.cumsum())[:-1]  # In each gap between two steps.
     gap = np.count_nonzero(sizes >= wanted) - 1 if is_growing else np.count_nonzero(sizes > wanted)
-    low, high = steps[np.clip(gap, 0, len(sizes) - 1) :][:2]
+    low, high = transforms[np.clip(gap, 0, len(sizes) - 1) :][:2]
     return float(low + (high - low) * share)
 
 
@@ -193,7 +195,7 @@ class _Groups(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _SampleGroups(ChunkPass[tuple[_Groups, Array], tuple[_Groups, Array]]):
+class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]):
     """A priority sample of each cluster's groups, and the exact sizes of the clusters.
 
     It keeps all groups near a border, and fewer the farther they are. Each count is scaled up to
@@ -205,12 +207,12 @@ class _SampleGroups(ChunkPass[tuple[_Groups, Array], tuple[_Groups, Array]]):
     seed: int
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> tuple[_Groups, Array]:
-        k, device, rows = self.assigner.n_clusters, workspace.device, chunk.rows
-        search = self.assigner.lifted.search(device)
+        k, backend, rows = self.assigner.n_clusters, workspace.backend, chunk.rows
+        search = self.assigner.lifted.search(backend)
         candidates, totals = search.nearest_few(padded(rows), min(CANDIDATES, k))
         # Only equal rows are equally far from a random point, and from their centre.
         point = uniforms(self.seed, np.arange(rows.shape[1]))[None]
-        marks = device.costs(rows, point)[:, 0].view(np.int64) + totals[:, 0].view(np.int64)
+        marks = backend.costs(rows, point)[:, 0].view(np.int64) + totals[:, 0].view(np.int64)
         margins, draws = totals[:, 1] - totals[:, 0], uniforms(self.seed, marks)
         groups = _Groups(rows, np.ones(len(rows)), candidates, margins, draws)
         return self._lowest(groups), np.bincount(candidates[:, 0], minlength=k)
@@ -237,10 +239,10 @@ class _SampleGroups(ChunkPass[tuple[_Groups, Array], tuple[_Groups, Array]]):
         factors = np.maximum(groups.margins / cutoffs[homes], 1)
         return groups._replace(counts=np.rint(groups.counts * factors)), sizes
 
-    def need(self, load: Load) -> Need:
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
         # A merge holds two samples, both of them joined, and its result.
         n_groups = load.threads * self.assigner.n_clusters * _GROUPS_PER_CLUSTER
-        return Need(5 * min(n_groups, self.n_rows) * (load.row_bytes + 8 * CANDIDATES))
+        return MemoryEstimate(5 * min(n_groups, self.n_rows) * (load.row_bytes + 8 * CANDIDATES))
 
 
 def most_even(view: View, assigner: Offsets, errors_of: Errors, seed: int) -> Offsets:
@@ -257,7 +259,7 @@ def most_even(view: View, assigner: Offsets, errors_of: Errors, seed: int) -> Of
             start, assigner, best_scan = filled.centres, filled, scan
         else:
             own_seed = derive(seed, "steps", scan)
-            assigner = _improved(assigner, start, groups, sizes, errors_of, own_seed, view.device)
+            assigner = _improved(assigner, start, groups, sizes, errors_of, own_seed, view.backend)
     return best
 
 
@@ -284,7 +286,7 @@ def _improved(
     sizes: Array,
     errors_of: Errors,
     seed: int,
-    device: Device,
+    backend: Backend,
 ) -> Offsets:
     """Each step moves one centre a little, and then finds the best price for it.
 
@@ -293,7 +295,7 @@ def _improved(
     (k, d), (rows, counts, candidates, margins, _) = start.shape, groups
     centres, prices = assigner.centres.copy(), assigner.prices - assigner.prices[:k].min()
     listing, homes = _rows_by_candidate(candidates, k), candidates[:, 0].copy()
-    costs = np.column_stack([device.own_costs(rows, centres, own) for own in candidates.T])
+    costs = np.column_stack([backend.own_costs(rows, centres, own) for own in candidates.T])
     radius = math.sqrt(np.average(costs[:, 0], weights=counts))
     margin = np.sort(margins)[: _GROUPS_PER_STEP * k][-1]
     longest_step = min(margin / (radius or 1), _LARGEST_MOVE * radius / 3) * math.sqrt(3 / d)
@@ -302,10 +304,10 @@ def _improved(
         before, near = centres[cluster, None], listing[cluster]
         shift = longest_step * draws[0] ** 2 * (2 * draws[3:] - 1)
         centre = assigner.metric.project(before + shift, before)
-        away, away_before = device.costs(np.vstack([centre, before]), start[cluster, None])[:, 0]
+        away, away_before = backend.costs(np.vstack([centre, before]), start[cluster, None])[:, 0]
         if not len(near) or away > max((_LARGEST_MOVE * radius) ** 2, away_before):
             continue
-        own_costs, is_own = device.costs(rows[near], centre)[:, 0], candidates[near] == cluster
+        own_costs, is_own = backend.costs(rows[near], centre)[:, 0], candidates[near] == cluster
         totals = np.where(is_own, np.inf, costs[near] + prices[candidates[near]])
         # At a price below its limit a group is in the cluster, and else in its best other one.
         limits = totals.min(axis=1) - own_costs

@@ -13,19 +13,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, uniforms
 from kmeans_dask.backends.reference.sparse import SparseRows, all_in_row, joined
-from kmeans_dask.engine.chunks import Chunk, Steps, apply_steps
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.chunks import Chunk, Transforms, apply_transforms
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
-from kmeans_dask.engine.reductions import Accumulator, Pass, Workspace
+from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.model.assigners import Assigner, Costs, Labels
 from kmeans_dask.solvers.statistics import profile
 
 #: A positive number for each row, by which its chance is multiplied.
-Score = Callable[[Array, Device], Array]
+Score = Callable[[Array, Backend], Array]
 #: Rows pile up to this many times the wanted number before the best are sorted out.
 _SURPLUS = 1.5
 
@@ -45,15 +45,15 @@ class Sample(NamedTuple):
     def take(self, which: Array | slice) -> "Sample":
         return Sample(*(values[which] for values in self))
 
-    def means(self, labels: Array, fallback: Array, device: Device) -> Array:
+    def means(self, labels: Array, fallback: Array, backend: Backend) -> Array:
         """Each cluster's mean, or its row of `fallback` if it has no rows here."""
         masses = np.bincount(labels, self.weights, len(fallback))[:, None]
-        sums = device.sample_sums(self.rows, self.weights, labels, len(fallback))
+        sums = backend.sample_sums(self.rows, self.weights, labels, len(fallback))
         return np.divide(sums, masses, out=fallback.astype(float), where=masses > 0)
 
-    def images(self, steps: Steps, device: Device) -> tuple[Array, "Sample"]:
+    def images(self, transforms: Transforms, backend: Backend) -> tuple[Array, "Sample"]:
         """Which rows have an image under the steps, and the sample of those images."""
-        mapped = self._replace(rows=apply_steps(steps, self.rows, device))
+        mapped = self._replace(rows=apply_transforms(transforms, self.rows, backend))
         usable = all_in_row(mapped.rows, np.isfinite)
         return usable, mapped if usable.all() else mapped.take(usable)
 
@@ -86,7 +86,7 @@ class _Pile(NamedTuple):
         return float(keys[last])
 
 
-class LowestRows(Pass[_Pile, Picked]):
+class LowestRows(Reduction[_Pile, Picked]):
     """The `count` rows with the lowest keys, or fewer if fewer have a key below `cap`."""
 
     count: int
@@ -107,27 +107,29 @@ class LowestRows(Pass[_Pile, Picked]):
     def finish(self, partial: _Pile) -> Picked:
         return Picked(_lowest_of(self.count, partial.pieces), partial.n_rows)
 
-    def need(self, load: Load) -> Need:
-        return draw_need(self.count, load, self.cap < math.inf)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return draw_memory(self.count, load, self.cap < math.inf)
 
 
-def rows_bytes(n_rows: int, load: Load, is_scored: bool = False) -> int:
+def rows_bytes(n_rows: int, load: Workload, is_scored: bool = False) -> int:
     """The bytes of a sample's rows. Scores and weights may favour the longest sparse rows."""
     if load.row_sizes and (is_scored or load.has_weights):
         return load.row_sizes.longest_rows(n_rows)
     return n_rows * load.row_bytes
 
 
-def sample_bytes(n_rows: int, load: Load, is_scored: bool = False) -> int:
+def sample_bytes(n_rows: int, load: Workload, is_scored: bool = False) -> int:
     return rows_bytes(n_rows, load, is_scored) + n_rows * 3 * 8
 
 
-def draw_need(n_rows: int, load: Load, is_capped: bool, is_scored: bool = False) -> Need:
+def draw_memory(
+    n_rows: int, load: Workload, is_capped: bool, is_scored: bool = False
+) -> MemoryEstimate:
     """Under a cap the threads find the rows between them. Without, each finds a whole sample."""
     copies = 3 if is_capped else load.threads * _SURPLUS + 1
     n_bytes = int(copies * sample_bytes(n_rows, load, is_scored))
     purpose = f"A sample of {n_rows:,} rows of {load.n_features:,} features"
-    return Need(n_bytes, purpose, "ask for fewer clusters")
+    return MemoryEstimate(n_bytes, purpose, "ask for fewer clusters")
 
 
 def all_count_once(dataset: Dataset) -> bool:
@@ -158,15 +160,15 @@ def _taken(order: Array, pieces: list[Any]) -> Any:
 
 
 class _Picker(Accumulator[_Pile]):
-    def __init__(self, pass_: LowestRows, workspace: Workspace) -> None:
-        self._pass = pass_
+    def __init__(self, reduction: LowestRows, workspace: Workspace) -> None:
+        self._reduction = reduction
         self._workspace = workspace
-        self._cap = pass_.cap
+        self._cap = reduction.cap
         self._pile = _Pile([], 0)
         self._size = 0
 
     def add(self, chunk: Chunk) -> None:
-        count, keys = self._pass.count, self._pass.keys(chunk, self._workspace)
+        count, keys = self._reduction.count, self._reduction.keys(chunk, self._workspace)
         places = np.flatnonzero(keys < self._cap)
         if len(places) > count:
             passed = keys[places]
@@ -220,16 +222,16 @@ class Draw(LowestRows):
         return ample / self.least_total if self.least_total else math.inf
 
     def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
-        keys = workspace.device.uniforms(self.seed, chunk.indices)
+        keys = workspace.backend.uniforms(self.seed, chunk.indices)
         if self.score is None and not len(chunk.weights):
             return keys
         with np.errstate(divide="ignore", over="ignore"):
             if self.score is None:
                 return keys / chunk.weights
-            return keys / chunk.weighted(self.score(chunk.rows, workspace.device))
+            return keys / chunk.weighted(self.score(chunk.rows, workspace.backend))
 
-    def need(self, load: Load) -> Need:
-        return draw_need(self.count, load, self.cap < math.inf, is_scored=self.score is not None)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return draw_memory(self.count, load, self.cap < math.inf, is_scored=self.score is not None)
 
     def finish(self, partial: _Pile) -> Picked:
         lowest = super().finish(partial)
@@ -244,8 +246,8 @@ class Draw(LowestRows):
         return sample._replace(weights=sample.weights / chances)
 
 
-def draw(view: View, pass_: Draw) -> Sample:
-    sample = view.run(pass_).sample
+def draw(view: View, reduction: Draw) -> Sample:
+    sample = view.run(reduction).sample
     if not len(sample.rows):
         profile(view)  # It says why, if no row could be drawn at all.
     return sample
@@ -271,7 +273,7 @@ class Entries(NamedTuple):
         return Entries(*(values[which] for values in self))
 
 
-class LowestByGroup(Pass[Entries, Result]):
+class LowestByGroup(Reduction[Entries, Result]):
     """Its partial result is ordered by group, then key, then the row's index."""
 
     quotas: Array  #: By group.
@@ -293,35 +295,37 @@ class LowestByGroup(Pass[Entries, Result]):
         groups = every.groups[order]
         return every.take(order[ranks_within(groups) < self.quotas[groups]])
 
-    def need(self, load: Load) -> Need:
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
         row_bytes = 4 * load.n_features * load.itemsize * self.keeps_rows
-        return Need(load.threads * int(self.quotas.sum()) * (_BYTES_PER_ENTRY + row_bytes))
+        return MemoryEstimate(
+            load.threads * int(self.quotas.sum()) * (_BYTES_PER_ENTRY + row_bytes)
+        )
 
 
 class _Keeper(Accumulator[Entries]):
-    def __init__(self, pass_: LowestByGroup[Result], workspace: Workspace) -> None:
-        self._pass = pass_
+    def __init__(self, reduction: LowestByGroup[Result], workspace: Workspace) -> None:
+        self._reduction = reduction
         self._workspace = workspace
         self._found: list[Entries] = []
         self._n_unsorted = 0
-        self._room = int(pass_.quotas.sum())
+        self._room = int(reduction.quotas.sum())
         #: What a key must not exceed, in each group that has its quota.
-        self._worst = np.where(pass_.quotas > 0, np.inf, -np.inf)
+        self._worst = np.where(reduction.quotas > 0, np.inf, -np.inf)
 
     def add(self, chunk: Chunk) -> None:
-        places, groups, keys = self._pass.entries(chunk, self._workspace)
+        places, groups, keys = self._reduction.entries(chunk, self._workspace)
         near = np.flatnonzero(keys <= self._worst[groups])
         places = places[near]
-        rows = chunk.rows[places] if self._pass.keeps_rows else np.empty((len(near), 0))
+        rows = chunk.rows[places] if self._reduction.keeps_rows else np.empty((len(near), 0))
         self._found.append(Entries(groups[near], keys[near], chunk.indices_at(places), rows))
         self._n_unsorted += len(near)
         if self._n_unsorted > self._room:
             self.result()
 
     def result(self) -> Entries:
-        best = self._pass.lowest_of(self._found)
+        best = self._reduction.lowest_of(self._found)
         self._found, self._n_unsorted = [best], 0
-        last = ranks_within(best.groups) == self._pass.quotas[best.groups] - 1
+        last = ranks_within(best.groups) == self._reduction.quotas[best.groups] - 1
         self._worst[best.groups[last]] = best.keys[last]
         return best
 
@@ -341,7 +345,7 @@ class FarthestRows(LowestRows):
         centres = self.assigner.centres
         labels = Labels(self.assigner).of(chunk, workspace)
         lengths = np.square(centres).sum(axis=1)[labels]
-        apart = workspace.device.own_costs(chunk.rows, centres, labels) > _ROUNDING * lengths
+        apart = workspace.backend.own_costs(chunk.rows, centres, labels) > _ROUNDING * lengths
         if len(chunk.weights):
             apart &= chunk.weights > 0
         return np.where(apart, -Costs(self.assigner).of(chunk, workspace), np.inf)

@@ -21,9 +21,9 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, working_dtype
 from kmeans_dask.backends.reference.sums import Magnitudes, Moments, plan_splitters
 from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
-from kmeans_dask.engine.reductions import Accumulator, ChunkPass, Pass, Workspace
+from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
 from kmeans_dask.errors import DataError, EmptyInputError
 
 #: Five sums of about ten limbs each, held twice while they merge.
@@ -43,20 +43,20 @@ class Profile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Profiling(ChunkPass[Profile, Profile]):
+class CollectStatistics(ChunkReduction[Profile, Profile]):
     name: str = field(compare=False)  #: Of the input.
     has_weights: bool
     reusable = True
 
     @classmethod
-    def of(cls, view: View) -> "Profiling":
+    def of(cls, view: View) -> "CollectStatistics":
         return cls(view.dataset.rows.name, "weights" in view.dataset.sources)
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> Profile:
-        plain, magnitudes = workspace.device.describe(chunk.rows, UNWEIGHTED)
+        plain, magnitudes = workspace.backend.describe(chunk.rows, UNWEIGHTED)
         if not self.has_weights:
             return Profile(plain, plain, magnitudes, None)
-        weighted, _ = workspace.device.describe(chunk.rows, chunk.weights)
+        weighted, _ = workspace.backend.describe(chunk.rows, chunk.weights)
         return Profile(plain, weighted, magnitudes, Magnitudes.of(chunk.weights[:, None]))
 
     def merge(self, a: Profile, b: Profile) -> Profile:
@@ -73,12 +73,12 @@ class Profiling(ChunkPass[Profile, Profile]):
             raise DataError("Every weight is zero. At least one row needs a weight above zero.")
         return partial
 
-    def need(self, load: Load) -> Need:
-        return Need(_BYTES_PER_FEATURE * load.n_features * load.threads)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return MemoryEstimate(_BYTES_PER_FEATURE * load.n_features * load.threads)
 
 
 def profile(view: View) -> Profile:
-    return view.run(Profiling.of(view))
+    return view.run(CollectStatistics.of(view))
 
 
 def splitters(view: View, found: Profile | None = None) -> Array:
@@ -87,7 +87,7 @@ def splitters(view: View, found: Profile | None = None) -> Array:
     `found` is the view's profile, if the caller has it.
     """
     found = found or profile(view)
-    dtype = np.dtype(np.float64) if view.steps else view.dataset.rows.dtype
+    dtype = np.dtype(np.float64) if view.transforms else view.dataset.rows.dtype
     return splitters_for(found.magnitudes, found.weight_magnitudes, dtype, view.n_rows)
 
 
@@ -106,7 +106,7 @@ def splitters_for(
 
 
 @dataclass(frozen=True)
-class CountGaps(ChunkPass[Array, Array]):
+class CountMissing(ChunkReduction[Array, Array]):
     """By column, and then the rows themselves."""
 
     reusable = True
@@ -120,22 +120,22 @@ class CountGaps(ChunkPass[Array, Array]):
     def finish(self, partial: Array) -> Array:
         return partial
 
-    def need(self, load: Load) -> Need:
-        return Need(16 * load.n_features * load.threads)
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        return MemoryEstimate(16 * load.n_features * load.threads)
 
 
 def expect_gaps(view: View) -> None:
     if view.dataset.keep_gaps:
-        view.raw.expect(CountGaps())
+        view.raw.expect(CountMissing())
 
 
-def gap_counts(view: View) -> Array | None:
+def missing_counts(view: View) -> Array | None:
     """None unless gaps are filled in."""
-    return view.raw.run(CountGaps()) if view.dataset.keep_gaps else None
+    return view.raw.run(CountMissing()) if view.dataset.keep_gaps else None
 
 
-def gap_shares(view: View) -> Array | None:
-    counts = gap_counts(view)
+def missing_fractions(view: View) -> Array | None:
+    counts = missing_counts(view)
     return None if counts is None else counts[:-1] / counts[-1]
 
 
@@ -171,7 +171,7 @@ Survey = list[tuple[_Bracket, _Contents]]
 
 
 @dataclass(frozen=True, eq=False)
-class _Narrowing(Pass[list[_Contents], Survey]):
+class _Narrowing(Reduction[list[_Contents], Survey]):
     brackets: list[_Bracket]  #: By column.
     chance: float
     seed: int
@@ -192,21 +192,23 @@ class _Narrowing(Pass[list[_Contents], Survey]):
         ordered = (contents._replace(values=np.sort(contents.values)) for contents in partial)
         return list(zip(self.brackets, ordered, strict=True))
 
-    def need(self, load: Load) -> Need:
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
         n_values = sum(b.expected * min(1, self.chance_in(b)) for b in self.brackets)
-        return Need(int(_BYTES_PER_VALUE * n_values), "Finding medians", "use fewer columns")
+        return MemoryEstimate(
+            int(_BYTES_PER_VALUE * n_values), "Finding medians", "use fewer columns"
+        )
 
 
 class _Collector(Accumulator[list[_Contents]]):
-    def __init__(self, pass_: _Narrowing, workspace: Workspace) -> None:
-        self._pass = pass_
-        self._device = workspace.device
-        self._counts = np.zeros((len(pass_.brackets), 5), np.int64)
-        self._values = [array.array("d") for _ in pass_.brackets]
+    def __init__(self, reduction: _Narrowing, workspace: Workspace) -> None:
+        self._reduction = reduction
+        self._backend = workspace.backend
+        self._counts = np.zeros((len(reduction.brackets), 5), np.int64)
+        self._values = [array.array("d") for _ in reduction.brackets]
 
     def add(self, chunk: Chunk) -> None:
-        draws = self._device.uniforms(self._pass.seed, chunk.indices)
-        brackets = enumerate(self._pass.brackets)
+        draws = self._backend.uniforms(self._reduction.seed, chunk.indices)
+        brackets = enumerate(self._reduction.brackets)
         for column, own in itertools.groupby(brackets, lambda pair: pair[1].column):
             values = chunk.rows[:, column].astype(np.float64)
             n_present = len(values) - np.count_nonzero(np.isnan(values))
@@ -219,7 +221,7 @@ class _Collector(Accumulator[list[_Contents]]):
                 n_inside = np.count_nonzero(inside)
                 at_high, above = len(rows) - at_low - n_inside, n_from_low - len(rows)
                 self._counts[i] += n_present - n_from_low, at_low, n_inside, at_high, above
-                taken = inside & (draws[rows] < self._pass.chance_in(bracket))
+                taken = inside & (draws[rows] < self._reduction.chance_in(bracket))
                 self._values[i].frombytes(within[taken].tobytes())
 
     def result(self) -> list[_Contents]:
@@ -227,7 +229,7 @@ class _Collector(Accumulator[list[_Contents]]):
         return [_Contents(counts, np.array(values)) for counts, values in pairs]
 
 
-def first_survey(view: View, columns: Iterable[int]) -> Pass[list[_Contents], Survey]:
+def first_survey(view: View, columns: Iterable[int]) -> Reduction[list[_Contents], Survey]:
     """It needs no ranks yet, so it can share the read that counts the values."""
     brackets = [_Bracket(column, -math.inf, math.inf, view.n_rows) for column in sorted(columns)]
     per_column = min(_room(view) / max(len(brackets), 1), _MOST_FIRST_VALUES)

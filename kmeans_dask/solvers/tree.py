@@ -17,16 +17,16 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.backends.interface import Device
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive, uniforms
-from kmeans_dask.engine.memory import Load, Need
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import View
 from kmeans_dask.model.assigners import Assigner, Metric, Tree
-from kmeans_dask.model.state import Descent
-from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_need
+from kmeans_dask.model.state import SolverState
+from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory
 from kmeans_dask.solvers.coreset import CANDIDATES, greedy_rows, summaries
 from kmeans_dask.solvers.lloyd import MeanUpdater, Updater, lloyd, tolerance
-from kmeans_dask.solvers.sampling import Draw, Sample, draw, draw_need
+from kmeans_dask.solvers.sampling import Draw, Sample, draw, draw_memory
 
 #: With `branching="auto"`, levels are added until nodes have at most about so many children.
 _MOST_CHILDREN = 160
@@ -99,13 +99,13 @@ def grow(
     shape, grown = _Shape(k, branching), Grown([], [])
     # Equal rows have equal marks, and others almost never.
     direction = uniforms(seed, np.arange(view.n_features))[None]
-    marks = view.device.own_costs(sample.rows, direction, np.zeros(len(sample.rows), np.int32))
+    marks = view.backend.own_costs(sample.rows, direction, np.zeros(len(sample.rows), np.int32))
     level = [_Node(sample.rows[0].astype(np.float64), np.arange(len(sample.rows)), k)]
     while len(grown.nodes) == 0 or len(grown.nodes[-1]) < k:
         depth, below = len(grown.nodes), []
         counts = [shape.n_children(node.quota, depth) for node in level]
         tasks = _tasks(level, counts, sample, derive(seed, depth))
-        results = view.executor.map(_Splitter(metric, view.device), tasks)
+        results = view.executor.map(_Splitter(metric, view.backend), tasks)
         found = list(itertools.chain.from_iterable(results))
         grown.nodes.append(np.concatenate([children.centres for children in found]))
         grown.parents.append(np.repeat(np.arange(len(level), dtype=np.int32), counts))
@@ -135,7 +135,7 @@ def _tasks(
 @dataclass(frozen=True)
 class _Splitter:
     metric: Metric
-    device: Device
+    backend: Backend
 
     def __call__(self, task: list[_Split]) -> list[_Children]:
         return [self._split(*split) for split in task]
@@ -143,7 +143,7 @@ class _Splitter:
     def _split(
         self, centre: Array, sample: Sample, count: int, makes_leaves: bool, seed: int
     ) -> _Children:
-        device = self.device
+        backend = self.backend
         if not len(sample.rows):
             centres = np.tile(centre, (count, 1))
             if makes_leaves:
@@ -152,20 +152,20 @@ class _Splitter:
         # Any first part of a sample is itself a sample.
         few = sample.take(slice(max(_SEEDING_ROWS * count, _FEWEST_SPLIT_ROWS)))
         per_round = min(CANDIDATES // 2, ceil_div(count, CANDIDATES // 2))
-        seeds = greedy_rows(few, "squared", count, seed, device, per_round)
+        seeds = greedy_rows(few, "squared", count, seed, backend, per_round)
         centres = few.rows[seeds].astype(float)
         some = sample.take(slice(max(_FITTING_ROWS * count, _FEWEST_SPLIT_ROWS)))
-        search = device.search(centres, n_rows=len(sample.rows))
+        search = backend.search(centres, n_rows=len(sample.rows))
         for _ in range(_LEAF_ITERATIONS if makes_leaves and count > 2 else _NODE_ITERATIONS):
             labels, before = search.nearest(some.rows), centres
-            centres = self.metric.project(some.means(labels, centres, device), centres)
+            centres = self.metric.project(some.means(labels, centres, backend), centres)
             if (centres == before).all():
                 break
             search = search.moved_to(centres)
         if makes_leaves:
             return _Children(centres)
         labels = search.nearest(sample.rows)
-        costs = device.own_costs(sample.rows, centres, labels)
+        costs = backend.own_costs(sample.rows, centres, labels)
         return _Children(centres, labels, np.bincount(labels, costs * sample.weights, count))
 
 
@@ -179,18 +179,18 @@ def _share_out(node: _Node, children: _Children, marks: Array) -> list[_Node]:
     # This is 7 / 8, by roots, which have the same bits on every CPU.
     errors = np.minimum(children.errors, np.finfo(float).max)
     eighth_roots = np.sqrt(np.sqrt(np.sqrt(errors)))
-    needs = np.divide(errors, eighth_roots, np.zeros(len(rows)), where=errors > 0)
+    estimates = np.divide(errors, eighth_roots, np.zeros(len(rows)), where=errors > 0)
     quotas = np.ones(len(rows), int)
     # Only leaves that no distinct row calls for are left for the second round.
     for caps in (np.maximum(distinct, 1), np.full(len(rows), node.quota)):
-        _apportion(quotas, node.quota, needs / (needs.max() or 1), caps)
+        _apportion(quotas, node.quota, estimates / (estimates.max() or 1), caps)
     return list(map(_Node, children.centres, rows, quotas.tolist()))
 
 
-def _apportion(quotas: Array, total: int, needs: Array, caps: Array) -> None:
+def _apportion(quotas: Array, total: int, estimates: Array, caps: Array) -> None:
     """Raise the quotas towards `total`, in proportion to their needs and within their caps."""
     while (left := total - quotas.sum()) and (is_open := quotas < caps).any():
-        shares = np.where(is_open, needs if needs[is_open].any() else 1.0, 0)
+        shares = np.where(is_open, estimates if estimates[is_open].any() else 1.0, 0)
         short = np.maximum(shares / math.fsum(shares) * (left + quotas[is_open].sum()) - quotas, 0)
         gains = np.minimum((short / math.fsum(short) * left).astype(int), caps - quotas)
         if not gains.any():
@@ -225,13 +225,15 @@ class TreeUpdater(MeanUpdater):
 
     def assigner_for(self, centres: Array, work_per_row: float | None = None) -> Assigner:
         self._tree = self._tree.with_centres(centres)
-        self._tree.labeller(self.view.device)
+        self._tree.labeller(self.view.backend)
         return self._tree
 
 
-def refine(updater: Updater, descent: Descent, max_iter: int, tol: float) -> Iterator[Descent]:
+def refine(
+    updater: Updater, solver_state: SolverState, max_iter: int, tol: float
+) -> Iterator[SolverState]:
     """Lloyd's iterations, which also end when one gains little."""
-    for state in lloyd(updater, descent, max_iter, tolerance(updater.view, tol)):
+    for state in lloyd(updater, solver_state, max_iter, tolerance(updater.view, tol)):
         *earlier, last = (entry.inertia for entry in state.history[-2:])
         if earlier and earlier[0] - last <= _LEAST_GAIN_PER_TOL * tol * last and tol:
             yield replace(state, finished=True)
@@ -245,12 +247,14 @@ class Growth:
     branching: int | None = None  #: None to choose, as for the next.
     n_probe: int | None = None
 
-    def need(self, n_rows: int, load: Load) -> Need:
+    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
         size = min(sample_rows(self.k, load.n_features), n_rows)
-        return max(draw_need(size, load, is_capped=True), centres_need(self.k, load, USUAL_LIMBS))
+        return max(
+            draw_memory(size, load, is_capped=True), centres_memory(self.k, load, USUAL_LIMBS)
+        )
 
     def tree(self, view: View, metric: Metric, seed: int) -> Tree:
-        view.executor.require(self.need(view.n_rows, view.load))
+        view.executor.require(self.estimate_memory(view.n_rows, view.load))
         trial = Draw.uniform(view, _TRIAL_ROWS, derive(seed, "probes"))
         if self.n_probe is None:
             view.expect(trial)
@@ -258,23 +262,23 @@ class Growth:
         nodes, parents = grow(view, sample, metric, self.k, self.branching, derive(seed, "grow"))
         structure = Tree.structure_of(nodes[:-1], parents, self.n_probe or _USUAL_PROBES)
         tree = Tree(nodes[-1], metric, structure)
-        return tree if self.n_probe else _with_enough_probes(tree, draw(view, trial), view.device)
+        return tree if self.n_probe else _with_enough_probes(tree, draw(view, trial), view.backend)
 
     def leaves(self, view: View, metric: Metric, seed: int) -> Array:
         """A start for a flat fit."""
         tree = self.tree(view, metric, seed)
-        descent = Descent(tree.centres, tree.centres)
-        for state in refine(TreeUpdater(view, tree), descent, defaults.MAX_ITER, defaults.TOL):
-            descent = state
+        solver_state = SolverState(tree.centres, tree.centres)
+        for state in refine(TreeUpdater(view, tree), solver_state, defaults.MAX_ITER, defaults.TOL):
+            solver_state = state
             view.listener.notice(f"The start has the inertia {state.history[-1].inertia:.8g}.")
-        return descent.centres
+        return solver_state.centres
 
 
-def _with_enough_probes(tree: Tree, sample: Sample, device: Device) -> Tree:
+def _with_enough_probes(tree: Tree, sample: Sample, backend: Backend) -> Tree:
     def inertia(trial: Tree) -> float:
-        costs = trial.costs(sample.rows, trial.labels(sample.rows, device), device)
-        return float(device.total(costs * sample.weights))
+        costs = trial.costs(sample.rows, trial.labels(sample.rows, backend), backend)
+        return float(backend.total(costs * sample.weights))
 
-    tree.labeller(device)  # Every trial shares what this prepares.
+    tree.labeller(backend)  # Every trial shares what this prepares.
     enough = inertia(tree.probing(_PROBES[-1])) * (1 + _PROBE_LOSS)
     return next(trial for trial in map(tree.probing, _PROBES) if inertia(trial) <= enough)

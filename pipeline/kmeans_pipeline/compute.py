@@ -15,7 +15,7 @@ from dask.utils import parse_bytes
 
 from kmeans_dask import Listener, available_memory
 from kmeans_dask.errors import ClusterUnavailableError
-from kmeans_pipeline.config.schema import Compute
+from kmeans_pipeline.config.schema import ComputeSection
 from kmeans_pipeline.errors import JobError
 
 #: Workers that wait for a remote store gain from sharing a core. Past this they only queue for it.
@@ -25,7 +25,7 @@ _ALWAYS_ALLOWED = 16
 
 
 @contextlib.contextmanager
-def limited(settings: Compute) -> Iterator[None]:
+def limited(settings: ComputeSection) -> Iterator[None]:
     """All that the library does inside the block keeps to them."""
     _check_local_workers(settings)
     limits: dict[str, object] = {"kmeans-dask.timeout": settings.timeout}
@@ -39,7 +39,7 @@ def limited(settings: Compute) -> Iterator[None]:
         yield
 
 
-def _check_local_workers(settings: Compute) -> None:
+def _check_local_workers(settings: ComputeSection) -> None:
     """The schema cannot, since a job may be read on one machine and run on another."""
     most = max(_ALWAYS_ALLOWED, _WORKERS_PER_CORE * CPU_COUNT)
     if settings.scheduler == "local" and (settings.workers or 0) > most:
@@ -55,7 +55,7 @@ _LEAST_START_SECONDS = 30
 
 
 @contextlib.contextmanager
-def computing(settings: Compute, listener: Listener) -> Iterator[None]:
+def computing(settings: ComputeSection, listener: Listener) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if settings.scheduler == "threads":
             options = {"scheduler": "threads", "num_workers": settings.workers or CPU_COUNT}
@@ -102,7 +102,7 @@ class Processes(NamedTuple):
     memory_limit: int | None  #: Of each.
 
 
-def processes_of(settings: Compute) -> Processes:
+def processes_of(settings: ComputeSection) -> Processes:
     """As far as the job says. A cluster elsewhere is taken to have one thread in each."""
     limit = parse_bytes(settings.memory_limit) if settings.memory_limit else None
     if settings.scheduler == "threads":
@@ -114,7 +114,7 @@ def processes_of(settings: Compute) -> Processes:
 
 
 @contextlib.contextmanager
-def _local_cluster(settings: Compute) -> Iterator[Any]:
+def _local_cluster(settings: ComputeSection) -> Iterator[Any]:
     others = set(multiprocessing.active_children())
     try:
         try:
@@ -131,7 +131,7 @@ def _local_cluster(settings: Compute) -> Iterator[Any]:
             worker.kill()
 
 
-def _start_local_cluster(settings: Compute) -> Any:
+def _start_local_cluster(settings: ComputeSection) -> Any:
     from distributed import LocalCluster
 
     n_workers, threads, memory_limit = processes_of(settings)
@@ -148,7 +148,7 @@ def _start_local_cluster(settings: Compute) -> Any:
     )
 
 
-def _connect(stack: contextlib.ExitStack, address: Any, settings: Compute) -> Any:
+def _connect(stack: contextlib.ExitStack, address: Any, settings: ComputeSection) -> Any:
     from distributed import Client
 
     try:

@@ -12,7 +12,7 @@ from kmeans_dask.io.atomic import remove_folder, scratch_name
 from kmeans_dask.io.filesystems import absolute
 from kmeans_pipeline.compute import computing, limited
 from kmeans_pipeline.config.loader import job_from
-from kmeans_pipeline.config.schema import Compute, Job
+from kmeans_pipeline.config.schema import ComputeSection, Job
 from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.runs.files import Folder
 from kmeans_pipeline.runs.history import find_run
@@ -27,7 +27,7 @@ _EXPORT_FLAGS = ("partition_by_cluster", "escape_formulas")
 def label_with(
     model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
 ) -> int:
-    with limited(Compute()):  # The command has no flags for limits.
+    with limited(ComputeSection()):  # The command has no flags for limits.
         try:
             return _label(model_path, data, out, scheduler, flags, listener)
         except DataError as error:

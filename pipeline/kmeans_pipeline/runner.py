@@ -17,7 +17,7 @@ from kmeans_pipeline.config.loader import idle_keys
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import ChecksFailedError, InputChangedError, LockedError, describe
 from kmeans_pipeline.events import RunListener
-from kmeans_pipeline.report import page as cluster_table
+from kmeans_pipeline.report import page
 from kmeans_pipeline.report.page import restate_outcome, write_report
 from kmeans_pipeline.runs.files import Checkpoints
 from kmeans_pipeline.runs.history import (
@@ -265,7 +265,7 @@ class Attempt:
         metrics["checks"] = checks_of(job, metrics, comparison, self.published)
         self.result.metrics = metrics
         self.folder.write_json("metrics.json", metrics)
-        self.folder.write(cluster_table.CLUSTERS_FILE, cluster_table.cluster_table(metrics))
+        self.folder.write(page.CLUSTERS_FILE, page.cluster_table(metrics))
 
     def _record_failure(self, error: BaseException) -> None:
         status = "failed" if isinstance(error, Exception) else "interrupted"

@@ -41,9 +41,9 @@ def rows_by_worker(client):
     """Those that each worker has in its cache."""
 
     def count():
-        from kmeans_dask.engine.partitions import Part
+        from kmeans_dask.engine.partitions import Partition
 
-        return sum(part.n_rows for part in Part.here() if part._cached)
+        return sum(part.n_rows for part in Partition.here() if part._cached)
 
     return sorted(client.run(count).values())
 
@@ -150,10 +150,10 @@ def test_a_slow_worker_gives_up_rows(path, expected, tmp_path):
     def slow_down():
         import time
 
-        from kmeans_dask.engine.partitions import Part
+        from kmeans_dask.engine.partitions import Partition
 
-        run = Part.run
-        Part.run = lambda *arguments: time.sleep(0.1) or run(*arguments)
+        run = Partition.run
+        Partition.run = lambda *arguments: time.sleep(0.1) or run(*arguments)
 
     seen = []
     with Cluster(tmp_path) as cluster, Client(cluster.address) as client:

@@ -16,7 +16,7 @@ import xarray as xr
 from file_samples import COUNTS, DENSE, FRAME, ROWS, SPARSE, band_files, cells, raster, written
 from kmeans_dask import KMeans, open_points
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.io.tables import parquet as parquet_files
+from kmeans_dask.io.tables import parquet
 from support import cli, refusal, run, stored_rows, write_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Zarr V3|Zarr format 3|zarr v2|Consolidated)")
@@ -102,14 +102,14 @@ def test_keys_in_folder_names_can_be_picked_or_carried(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """The sizes of the batches that are decoded from Parquet."""
-    sizes, batches_of = [], parquet_files._batches_of
+    sizes, batches_of = [], parquet._batches_of
 
     def counting(*arguments):
         for batch in batches_of(*arguments):
             sizes.append(len(batch[0]))
             yield batch
 
-    monkeypatch.setattr(parquet_files, "_batches_of", counting)
+    monkeypatch.setattr(parquet, "_batches_of", counting)
     return sizes
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from kmeans_dask import KernelKMeans, KMeans, Prepare
-from kmeans_dask.analysis import incremental_cache as samples
+from kmeans_dask.analysis import incremental_cache
 from support import blobs, customers, refusal, run, store, write_job
 
 CHECKS = {"checks": {"drift": {"max": 9}, "feature_drift": {"max": 9}}}
@@ -72,7 +72,7 @@ def test_new_changed_and_lost_files(ending, kind, tmp_path):
 
 
 def test_past_the_rows_that_are_kept_one_score_is_an_estimate(tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "_MOST_ROWS", 0)
+    monkeypatch.setattr(incremental_cache, "_MOST_ROWS", 0)
     rows, _ = blobs(60_000, 3, spread=3)
     rows[:6000] = np.nan
     some, every = jobs(tmp_path, KMeans(5).fit(rows[-2000:]), input={"missing": "skip"})

@@ -33,8 +33,8 @@ def write_day(folder, day, unit=1):
 
 
 def exposed(path):
-    families = text_string_to_metric_families(path.read_text())
-    samples = (sample for family in families for sample in family.samples)
+    inverted_lists = text_string_to_metric_families(path.read_text())
+    samples = (sample for family in inverted_lists for sample in family.samples)
     return {
         " ".join(
             [

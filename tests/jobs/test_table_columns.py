@@ -6,7 +6,7 @@ import pytest
 
 from kmeans_dask import KMeans, Prepare, open_points
 from kmeans_dask.errors import AmbiguousInputError, DataError, DataWarning
-from kmeans_dask.io.tables import text as text_files
+from kmeans_dask.io.tables import text
 from support import stored_rows
 
 N = 60
@@ -28,7 +28,7 @@ def saved(request, tmp_path):
 
 
 def test_a_column_that_starts_empty_is_a_feature(saved, monkeypatch):
-    monkeypatch.setattr(text_files, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(text, "PIECE_BYTES", 20_000)
     frame = pd.DataFrame({"a": np.arange(4200) / 8, "late": np.nan, "note": None, "never": None})
     frame.loc[4150:, ["late", "note"]] = 2.5, "hello"
     with pytest.warns(DataWarning, match="is left out .empty"):

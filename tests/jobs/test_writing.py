@@ -25,7 +25,7 @@ from moto.s3.models import s3_backends
 
 from kmeans_dask import KMeans, export_labels, ingest, load_model, write_labels
 from kmeans_dask.errors import SettingError
-from kmeans_dask.io import atomic as writing
+from kmeans_dask.io import atomic
 from kmeans_pipeline.cli.main import main
 from processes import wait_for
 from servers import Answer, Relay
@@ -216,7 +216,7 @@ def read_group(folder):
 def test_s3_holds_the_earlier_or_the_new_group_after_every_request(
     save, read, s3, writes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(writing, "_PARALLEL_REQUESTS", 1)
+    monkeypatch.setattr(atomic, "_PARALLEL_REQUESTS", 1)
     target, states = f"s3://bucket/{tmp_path.name}/x.zarr", []
     save(0, tmp_path / "first.zarr", tmp_path)  # As 0.2.0 wrote it, without consolidating.
     s3.put(f"{tmp_path}/first.zarr/", target, recursive=True)
@@ -320,7 +320,7 @@ def test_a_folder_is_put_back_if_its_replacement_cannot_be_renamed(
     save_labels(0, target := tmp_path / "out/labels.zarr", tmp_path)
     earlier, absences = labels_in(target), []
     if not can_swap:
-        monkeypatch.setattr(writing, "_RENAME_EXCHANGE", -1)
+        monkeypatch.setattr(atomic, "_RENAME_EXCHANGE", -1)
     writes.fails = lambda: not target.exists() and (absences.append(1) or len(absences) == 1)
     with contextlib.nullcontext() if can_swap else pytest.raises(OSError, match="No space"):
         save_labels(1, target, tmp_path)

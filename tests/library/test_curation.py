@@ -14,9 +14,9 @@ from kmeans_dask import (
     open_points,
     sample_clusters,
 )
-from kmeans_dask.analysis import curation as copies
-from kmeans_dask.backends.cpu.backend import CpuDevice
-from kmeans_dask.engine import shuffle as regrouping
+from kmeans_dask.analysis import curation
+from kmeans_dask.backends.cpu.backend import CpuBackend
+from kmeans_dask.engine import shuffle
 from kmeans_dask.errors import DataWarning, SettingError
 from support import blobs, column, store
 
@@ -67,10 +67,10 @@ def test_duplicates_are_those_of_a_brute_force_search(metric, threshold, tmp_pat
 
 @pytest.mark.parametrize("is_lazy", [False, True])
 def test_one_huge_cluster_is_compared_a_run_at_a_time(is_lazy, monkeypatch):
-    X, sizes, read = with_copies(), [], copies._Piece.read
-    monkeypatch.setattr(regrouping, "_MOST_RUN_BYTES", 8000)
+    X, sizes, read = with_copies(), [], curation._Piece.read
+    monkeypatch.setattr(shuffle, "_MOST_RUN_BYTES", 8000)
     monkeypatch.setattr(
-        copies._Piece, "read", lambda own: sizes.append(sum(s.n_bytes for s in own)) or read(own)
+        curation._Piece, "read", lambda own: sizes.append(sum(s.n_bytes for s in own)) or read(own)
     )
     data = open_points(da.from_array(X, chunks=(50, -1)) if is_lazy else X, chunk_rows=50)
     found = np.asarray(find_duplicates(KMeans(1).fit(X), data, 0.07))
@@ -128,13 +128,13 @@ def test_a_kernel_has_no_duplicates():
 @pytest.mark.parametrize("noise", [0, 0.005])
 @pytest.mark.parametrize("n_groups", [1, 5])
 def test_the_work_on_large_groups_of_copies_grows_with_the_rows(n_groups, noise, monkeypatch):
-    pairs, first_within = [], CpuDevice.first_within
+    pairs, first_within = [], CpuBackend.first_within
 
-    def counted(device, rows, others, stops, *rest):
+    def counted(backend, rows, others, stops, *rest):
         pairs[-1] += stops.sum()
-        return first_within(device, rows, others, stops, *rest)
+        return first_within(backend, rows, others, stops, *rest)
 
-    monkeypatch.setattr(CpuDevice, "first_within", counted)
+    monkeypatch.setattr(CpuBackend, "first_within", counted)
     for size in (3000, 15_000):
         X = np.repeat(np.eye(5)[:n_groups], size, axis=0)
         X += np.random.default_rng(0).uniform(0, noise, X.shape)
@@ -146,9 +146,9 @@ def test_the_work_on_large_groups_of_copies_grows_with_the_rows(n_groups, noise,
 
 
 def test_copies_that_fill_many_runs_are_read_a_few_times(monkeypatch):
-    X, reads, read = np.ones((4000, 2)), [], copies._Piece.read
-    monkeypatch.setattr(regrouping, "_MOST_RUN_BYTES", 3200)
-    monkeypatch.setattr(copies._Piece, "read", lambda own: reads.append(own) or read(own))
+    X, reads, read = np.ones((4000, 2)), [], curation._Piece.read
+    monkeypatch.setattr(shuffle, "_MOST_RUN_BYTES", 3200)
+    monkeypatch.setattr(curation._Piece, "read", lambda own: reads.append(own) or read(own))
     found = find_duplicates(KMeans.from_centers(X[:1]), open_points(X, chunk_rows=100))
     assert found.tolist() == [-1] + [0] * 3999
     assert len(reads) <= 3 * 40
@@ -158,9 +158,9 @@ def test_copies_that_fill_many_runs_are_read_a_few_times(monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_groups_that_touch_give_the_duplicates_of_a_brute_force_search(metric, seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(copies, "_BLOCK_ROWS", 16)
-    monkeypatch.setattr(copies, "_FEWEST_FOR_GROUPING", 1)
-    monkeypatch.setattr(regrouping, "_MOST_RUN_BYTES", 6000)
+    monkeypatch.setattr(curation, "_BLOCK_ROWS", 16)
+    monkeypatch.setattr(curation, "_FEWEST_FOR_GROUPING", 1)
+    monkeypatch.setattr(shuffle, "_MOST_RUN_BYTES", 6000)
     groups = np.argsort(np.arange(600) + rng.normal(0, 10 * seed, 600)) // 50
     noise = rng.choice([0, 0.1, 0.4], 12)[groups, None] * rng.normal(size=(600, 2))
     X = rng.uniform(0, 5, (12, 2))[groups] + noise

@@ -12,17 +12,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kmeans_dask.backends import DEVICES
+from kmeans_dask.backends import BACKENDS
 from kmeans_dask.backends.cpu.codebook import Codebook, plan_layout
 from kmeans_dask.backends.cpu.filters import Float32, Int8, Int16, Leading
-from kmeans_dask.backends.cpu.index import BoundedTally, FilteredSearch
+from kmeans_dask.backends.cpu.index import BoundedAccumulator, FilteredIndex
 from kmeans_dask.backends.cpu.simd import HAS_QUAD_PRODUCTS, TILE_ROWS
 from kmeans_dask.backends.cpu.strategies import Exhaustive, Hamerly, Lanes, Yinyang
-from kmeans_dask.backends.reference import distances as definition
+from kmeans_dask.backends.reference import distances
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums, Histogram, plan_splitters, scatter
 
-CPU, PLAIN = DEVICES["cpu"], DEVICES["numpy"]
+CPU, PLAIN = BACKENDS["cpu"], BACKENDS["numpy"]
 seeded = settings(max_examples=80)
 
 
@@ -86,19 +86,19 @@ def layout_with(name, centres, rng):
 def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, name, problem):
     rows, centres, rng = problem
     layout = layout_with(name, centres, rng)
-    splitters, tally = splitters_for(rows), None
+    splitters, accumulator = splitters_for(rows), None
     for _ in range(5):
-        search = FilteredSearch(CPU, Codebook(centres, layout))
-        if tally is None or rng.random() < 0.2:
+        search = FilteredIndex(CPU, Codebook(centres, layout))
+        if accumulator is None or rng.random() < 0.2:
             keeps_rows = strategy.can_keep_rows and rng.random() < 0.5
-            tally = BoundedTally(search, splitters, strategy, keeps_rows)
+            accumulator = BoundedAccumulator(search, splitters, strategy, keeps_rows)
         else:
-            tally.restart(search)
-        plain = PLAIN.search(centres).tally(splitters, keep=False)
-        labels = tally.assign(rows, UNWEIGHTED)
+            accumulator.restart(search)
+        plain = PLAIN.search(centres).accumulator(splitters, keep=False)
+        labels = accumulator.assign(rows, UNWEIGHTED)
         np.testing.assert_array_equal(labels, plain.assign(rows, UNWEIGHTED))
-        np.testing.assert_array_equal(tally.sums.limbs, plain.sums.limbs)
-        centres = CPU.means(tally.sums, centres)
+        np.testing.assert_array_equal(accumulator.sums.limbs, plain.sums.limbs)
+        centres = CPU.means(accumulator.sums, centres)
 
 
 @pytest.mark.parametrize("name", FILTERS)
@@ -106,11 +106,11 @@ def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, name
 @given(problem=problems(), count=st.integers(1, 40))
 def test_a_filter_gives_the_nearest_few_and_true_margins(name, problem, count):
     rows, centres, rng = problem
-    search = FilteredSearch(CPU, Codebook(centres, layout_with(name, centres, rng)))
+    search = FilteredIndex(CPU, Codebook(centres, layout_with(name, centres, rng)))
     plain, count = PLAIN.search(centres), min(count, len(centres))
     np.testing.assert_equal(search.nearest_few(rows, count), plain.nearest_few(rows, count))
     labels, margins = search.margins(rows)
-    np.testing.assert_array_equal(labels, definition.nearest(rows, centres))
+    np.testing.assert_array_equal(labels, distances.nearest(rows, centres))
     np.testing.assert_array_equal(search.nearest(rows), labels)
     if len(centres) > 1:
         own, other = np.sqrt(plain.nearest_few(rows, 2)[1]).T
@@ -125,11 +125,11 @@ def assert_same(work):
 @given(problem=problems(), count=st.integers(1, 10), norm=st.sampled_from(["squared", "absolute"]))
 def test_distances_have_the_bits_of_the_definition(problem, count, norm):
     rows, centres, _ = problem
-    labels, count = definition.nearest(rows, centres, norm), min(count, len(centres))
+    labels, count = distances.nearest(rows, centres, norm), min(count, len(centres))
     np.testing.assert_array_equal(CPU.search(centres, norm).nearest(rows), labels)
-    assert_same(lambda device: device.costs(rows, centres, norm))
-    assert_same(lambda device: device.own_costs(rows, centres, labels, norm))
-    assert_same(lambda device: device.search(centres, norm).nearest_few(rows, count))
+    assert_same(lambda backend: backend.costs(rows, centres, norm))
+    assert_same(lambda backend: backend.own_costs(rows, centres, labels, norm))
+    assert_same(lambda backend: backend.search(centres, norm).nearest_few(rows, count))
 
 
 @seeded
@@ -141,30 +141,30 @@ def test_sums_have_the_bits_of_the_definition(problem, weighted):
     )
     labels, terms = rng.integers(len(centres), size=len(rows)), rows.astype(float).ravel()
 
-    def moments(device):
-        found, magnitudes = device.describe(rows, weights)
+    def moments(backend):
+        found, magnitudes = backend.describe(rows, weights)
         return [s.in_units_of(-40).tolist() for s in vars(found).values()], magnitudes
 
-    def means(device):
+    def means(backend):
         sums = ClusterSums.zeros(len(centres), splitters_for(rows) * 2**20)
-        device.move_rows(sums, rows, weights, np.full(len(rows), -1), labels)
-        device.move_rows(sums, rows[:9], weights[:9], labels[:9], labels[:9] // 2)
-        return sums.limbs, sums.counts, device.means(sums, centres)
+        backend.move_rows(sums, rows, weights, np.full(len(rows), -1), labels)
+        backend.move_rows(sums, rows[:9], weights[:9], labels[:9], labels[:9] // 2)
+        return sums.limbs, sums.counts, backend.means(sums, centres)
 
-    def histogram(device):
+    def histogram(backend):
         found, ends = (
             Histogram.empty((*centres.shape, 5)),
             np.sort([centres, centres[::-1]], axis=0),
         )
         bounds = frozen(np.moveaxis(ends, 0, -1))
-        device.count_values(found, rows, weights.astype(int), labels, bounds, len(rows) % 2 == 0)
+        backend.count_values(found, rows, weights.astype(int), labels, bounds, len(rows) % 2 == 0)
         return tuple(found)
 
     for work in (moments, means, histogram):
         assert_same(work)
-    for device in (CPU, PLAIN):
-        assert float(device.total(terms)) == math.fsum(terms)
-        by_label = device.totals_by_label(terms[: len(rows)], labels, len(centres)).rounded()
+    for backend in (CPU, PLAIN):
+        assert float(backend.total(terms)) == math.fsum(terms)
+        by_label = backend.totals_by_label(terms[: len(rows)], labels, len(centres)).rounded()
         assert by_label.tolist() == [
             math.fsum(terms[: len(rows)][labels == c]) for c in range(len(centres))
         ]
@@ -175,34 +175,34 @@ def test_features_and_draws_have_the_bits_of_the_definition(seed):
     rng = np.random.default_rng(seed)
     rows, others, weights = rng.normal(size=(70, 9)), rng.normal(size=(21, 9)), rng.random(70)
     costs, indices = np.sort(rng.random((70, 6)) ** 9), rng.integers(21, size=(70, 6))
-    assert_same(lambda device: device.products(rows, others))
-    assert_same(lambda device: device.decay(800 * costs))
-    assert_same(lambda device: device.signed_log(rows**9))
-    assert_same(lambda device: device.blend(indices, device.shares(costs, 0.25), others))
-    assert_same(lambda device: device.sample_sums(rows, weights, indices[:, 0], 21))
+    assert_same(lambda backend: backend.products(rows, others))
+    assert_same(lambda backend: backend.decay(800 * costs))
+    assert_same(lambda backend: backend.signed_log(rows**9))
+    assert_same(lambda backend: backend.blend(indices, backend.shares(costs, 0.25), others))
+    assert_same(lambda backend: backend.sample_sums(rows, weights, indices[:, 0], 21))
 
-    def greedy(device, scale):
+    def greedy(backend, scale):
         gaps = PLAIN.costs(rows, rows[indices[0]])
         least = PLAIN.costs(rows, rows[indices[0, :1]])[:, 0]
-        return device.best_candidates(indices[0], gaps, least, weights * scale, 7), least
+        return backend.best_candidates(indices[0], gaps, least, weights * scale, 7), least
 
     for scale in (1, 0):  # With no weight, no gain shows.
-        assert_same(lambda device, scale=scale: greedy(device, scale))
-    assert_same(lambda device: device.uniforms(2**64 - 1 - seed, indices * 2**40))
+        assert_same(lambda backend, scale=scale: greedy(backend, scale))
+    assert_same(lambda backend: backend.uniforms(2**64 - 1 - seed, indices * 2**40))
     for values in (rows, rows.astype("f4"), indices[:7, :5].astype("u1")):
-        assert_same(lambda device, values=values: device.checksum(values))
+        assert_same(lambda backend, values=values: backend.checksum(values))
     for value in (np.nan, -np.inf, 2e150, 1e150):
         assert CPU.all_usable(np.array([[0, value]])) == (value == 1e150)
-        assert_same(lambda device, value=value: device.all_usable(np.array([[0, value]])))
+        assert_same(lambda backend, value=value: backend.all_usable(np.array([[0, value]])))
 
 
-@pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e9, 1e-3), (0, 1e149), (1e-100, 1e-110)])
-def test_moments_are_those_of_exact_fractions(device, offset, scale):
+def test_moments_are_those_of_exact_fractions(backend, offset, scale):
     rng = np.random.default_rng(0)
     values, weights = offset + scale * rng.normal(size=(500, 1)), rng.integers(0, 9, 500) / 4
     first, second = (
-        device.describe(frozen(values[half]), frozen(weights[half]))[0]
+        backend.describe(frozen(values[half]), frozen(weights[half]))[0]
         for half in (slice(77), slice(77, None))
     )
     pairs = [(Fraction(w), Fraction(x)) for w, [x] in zip(weights, values, strict=True)]
@@ -229,7 +229,7 @@ def test_distant_groups_are_ruled_out_without_changing_a_label(d, seed):
     rows = (rng.integers(0, 60, (4000, 2)) @ rng.integers(1, 30, (2, d)) + 10**seed).astype("f4")
     rows[::500] *= 50
     search = CPU.search(rows[rng.choice(len(rows), 1800, replace=False)])
-    np.testing.assert_array_equal(search.nearest(rows), definition.nearest(rows, search.centres))
+    np.testing.assert_array_equal(search.nearest(rows), distances.nearest(rows, search.centres))
     assert search._gaps is not None
 
 
@@ -238,16 +238,18 @@ def test_regrouping_the_centres_that_stand_still_changes_no_result():
     rows = (
         rng.normal(size=(3000, 400)) + rng.normal(0, 0.25, (200, 400))[rng.integers(200, size=3000)]
     )
-    search, tally, layouts = CPU.search(rows[:128]), None, set()
+    search, accumulator, layouts = CPU.search(rows[:128]), None, set()
     for _ in range(8):
-        if tally and tally.can_follow(search):
-            tally.restart(search)
+        if accumulator and accumulator.can_follow(search):
+            accumulator.restart(search)
         else:
-            tally = search.tally(splitters_for(rows), keep=True)
-        labels = tally.assign(frozen(rows), UNWEIGHTED)
-        np.testing.assert_array_equal(labels, definition.nearest(rows, search.centres))
+            accumulator = search.accumulator(splitters_for(rows), keep=True)
+        labels = accumulator.assign(frozen(rows), UNWEIGHTED)
+        np.testing.assert_array_equal(labels, distances.nearest(rows, search.centres))
         layouts.add(search.book.layout.members.tobytes())
-        search = search.moved_to(CPU.means(tally.sums, search.centres), tally.work / len(rows))
+        search = search.moved_to(
+            CPU.means(accumulator.sums, search.centres), accumulator.work / len(rows)
+        )
     assert len(layouts) > 1
 
 
@@ -268,7 +270,7 @@ def test_a_level_of_a_tree_follows_the_definition(problem, width, count):
     probes = rng.random((len(rows), parents.max() + 1)).argsort()[:, :width].astype("i4")
     probes[::4, 1:] = -1
     for wanted in (1, min(count, len(centres))):
-        levels = (device.families(centres, parents, width) for device in (CPU, PLAIN))
+        levels = (backend.inverted_lists(centres, parents, width) for backend in (CPU, PLAIN))
         np.testing.assert_array_equal(
             *(np.sort(level.nearest_among(rows, probes, wanted)) for level in levels)
         )
@@ -280,7 +282,7 @@ def test_the_first_row_within_a_cost_is_the_definitions(problem):
     rows, others, rng = problem
     stops, costs = rng.integers(len(others) + 1, size=len(rows)), PLAIN.costs(rows, others)
     for most in (0.0, float(rng.choice(costs.ravel())), float(costs.min(axis=1).max())):
-        assert_same(lambda device, most=most: device.first_within(rows, others, stops, most))
+        assert_same(lambda backend, most=most: backend.first_within(rows, others, stops, most))
 
 
 @seeded
@@ -289,8 +291,8 @@ def test_a_small_sample_steps_as_the_definition_does(problem, weighted):
     rows, centres, rng = problem
     weights = rng.random(len(rows)) if weighted else UNWEIGHTED
 
-    def steps(device):
-        sample = device.small_sample(rows, weights, splitters_for(rows))
+    def steps(backend):
+        sample = backend.small_sample(rows, weights, splitters_for(rows))
         return [(sample.step(some), sample.two_least(some)) for some in (centres, centres[::-1])]
 
     assert_same(steps)

@@ -17,13 +17,13 @@ from kmeans_dask import (
     find_duplicates,
     sample_clusters,
 )
-from kmeans_dask.backends import DEVICES
+from kmeans_dask.backends import BACKENDS
 from kmeans_dask.errors import DataError, DataWarning
 from support import EIGHT, blobs, centres, column
 
 
-@pytest.fixture(autouse=True, params=DEVICES)
-def device(request):
+@pytest.fixture(autouse=True, params=BACKENDS)
+def backend(request):
     with dask.config.set({"kmeans-dask.device": request.param}):
         yield
 

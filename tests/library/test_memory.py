@@ -21,7 +21,7 @@ from kmeans_dask import (
 )
 from kmeans_dask.analysis.scores import Agreement
 from kmeans_dask.errors import MemoryLimitError
-from kmeans_dask.io import resources as cgroups
+from kmeans_dask.io import resources
 from support import CountingStore, cli, refusal, store, write_job
 
 
@@ -150,14 +150,14 @@ def test_a_cgroups_limit_is_found(membership, files, expected, tmp_path):
     for name, text in (texts | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cgroups.cgroup_memory_limit(tmp_path) == expected
+    assert resources.cgroup_memory_limit(tmp_path) == expected
 
 
 def test_the_cgroups_limit_is_the_default(monkeypatch):
-    monkeypatch.setattr(cgroups, "cgroup_memory_limit", lambda: 100 * 2**20)
-    cgroups.available_memory.cache_clear()
+    monkeypatch.setattr(resources, "cgroup_memory_limit", lambda: 100 * 2**20)
+    resources.available_memory.cache_clear()
     try:
         with pytest.raises(MemoryLimitError, match=r"limit is 100\.00 MiB"):
             KMeans(2).fit(np.eye(3))
     finally:
-        cgroups.available_memory.cache_clear()
+        resources.available_memory.cache_clear()

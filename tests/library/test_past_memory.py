@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 from kmeans_dask import KernelKMeans, KMeans, open_points, project_memory
-from kmeans_dask.backends import DEVICES
+from kmeans_dask.backends import BACKENDS
 from kmeans_dask.backends.reference.arrays import frozen, recycled
-from kmeans_dask.engine.memory import Need
+from kmeans_dask.engine.memory import MemoryEstimate
 from kmeans_dask.engine.partitions import drop_caches
 from kmeans_dask.engine.spill import is_in_memory
 from kmeans_dask.errors import DataWarning, SettingError
-from kmeans_dask.solvers import initialization as starts
+from kmeans_dask.solvers import initialization
 from kmeans_dask.solvers.assignment import margin_lost
 from support import CountingStore, bits_of, blobs, store
 
@@ -112,29 +112,29 @@ def test_no_bit_depends_on_what_is_kept_or_dropped(seed, tmp_path_factory):
                 assert result(points, callback) == roomy
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", BACKENDS)
 @settings(max_examples=40)
 @given(seed=st.integers(0, 9999), exponent=st.sampled_from([-165, -30, 0, 0, 140]))
-def test_a_row_whose_margin_outlasts_the_drift_keeps_its_label(device, seed, exponent):
+def test_a_row_whose_margin_outlasts_the_drift_keeps_its_label(backend, seed, exponent):
     """On a line, the triangle inequality has no slack to hide a fault in."""
-    rng, device = np.random.default_rng(seed), DEVICES[device]
+    rng, backend = np.random.default_rng(seed), BACKENDS[backend]
     line = rng.normal(size=int(rng.choice([1, 3, 40]))) * 10.0**exponent
     rows, before = (
         rng.normal(size=(3000, 1)) * line,
         rng.normal(size=(rng.choice([2, 60]), 1)) * line,
     )
     after = before + rng.choice([-1, 1], (len(before), 1)) * 10.0 ** rng.uniform(-4, -1) * line
-    labels, margins = device.search(before).margins(rows)
-    np.testing.assert_array_equal(labels, device.costs(rows, before).argmin(axis=1))
-    safe = margins > margin_lost(device.search(after), before)
-    np.testing.assert_array_equal(labels[safe], device.costs(rows, after).argmin(axis=1)[safe])
+    labels, margins = backend.search(before).margins(rows)
+    np.testing.assert_array_equal(labels, backend.costs(rows, before).argmin(axis=1))
+    safe = margins > margin_lost(backend.search(after), before)
+    np.testing.assert_array_equal(labels[safe], backend.costs(rows, after).argmin(axis=1)[safe])
     assert safe.any() or exponent < -150
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_border_rows_spare_most_reads(device, expected):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_border_rows_spare_most_reads(backend, expected):
     counted = CountingStore(X, 2000)
-    with cramped(counted.array, "none", X.nbytes // 4, {"kmeans-dask.device": device}) as points:
+    with cramped(counted.array, "none", X.nbytes // 4, {"kmeans-dask.device": backend}) as points:
         model = clone(MODEL).fit(points)
         assert reads_of(points) < 0.6 * model.n_iter_
         assert 0 < points.traffic().state_bytes <= X.nbytes // 4
@@ -239,8 +239,8 @@ def test_a_stage_gives_back_only_its_own_room():
     with dask.config.set({"kmeans-dask.memory-limit": "2GB"}), open_points(X).view() as view:
         executor = view.executor
         with executor.stage(), ThreadPoolExecutor(1) as other:
-            executor.require(Need(10**9))
-            other.submit(executor.require, Need(9 * 10**8)).result()
+            executor.require(MemoryEstimate(10**9))
+            other.submit(executor.require, MemoryEstimate(9 * 10**8)).result()
             least = executor.memory.cache
         assert executor.memory.reserved == 9 * 10**8
         assert executor.memory.cache == least + 10**8
@@ -330,7 +330,7 @@ def test_samples_spare_full_passes_and_keep_a_small_far_group(monkeypatch):
     assert sorted(model.cluster_sizes_)[0] == 5
     with dask.config.set(num_workers=1):
         assert bits_of(KMeans(12).fit(open_points(rows, chunk_rows=77_777))) == bits_of(model)
-    monkeypatch.setattr(starts, "growing_sizes", lambda *_: [])
+    monkeypatch.setattr(initialization, "growing_sizes", lambda *_: [])
     without = KMeans(12).fit(rows)
     assert model.inertia_ < 1.001 * without.inertia_
     assert len(model.history_) == model.n_iter_ < without.n_iter_

@@ -18,7 +18,7 @@ from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import DataError, DataWarning, SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.model.assigners import Features
-from kmeans_dask.solvers import statistics as ranks
+from kmeans_dask.solvers import statistics
 from support import STREAMED, CountingStore, bits_of, customers
 
 EVERY_STEP = Prepare("median", ["spend"], ["region"], {"spend": 2, "region": 0.5}, pca=4)
@@ -27,7 +27,7 @@ NUMBERS = ["spend", "visits", "age"]
 
 def features_of(model, X):
     fitted = model_of(model)
-    return np.asarray(map_rows(open_like_fit(model, X), fitted.steps, Features(fitted.width)))
+    return np.asarray(map_rows(open_like_fit(model, X), fitted.transforms, Features(fitted.width)))
 
 
 def by_scikit_learn(table, prepare, scale):
@@ -63,14 +63,14 @@ def test_weights_count_in_the_components_and_an_offset_costs_nothing():
 
 @pytest.mark.parametrize("reach", [4, 0.1])
 def test_quartiles_are_exact_however_little_is_held_and_when_brackets_miss(reach, monkeypatch):
-    monkeypatch.setattr(ranks, "_room", lambda view: 0)
-    monkeypatch.setattr(ranks, "_REACH", reach)
+    monkeypatch.setattr(statistics, "_room", lambda view: 0)
+    monkeypatch.setattr(statistics, "_REACH", reach)
     rng, n = np.random.default_rng(1), 60_001
     ties, sorted_ = rng.integers(3, size=n), np.sort(rng.random(n)) + 1.7e9
     rows = np.column_stack([ties, sorted_, rng.standard_cauchy(n), rng.poisson(300, n)])
     rows[rng.random(rows.shape) < 0.3] = np.nan
     model = KMeans(2, prepare=Prepare("median"), scale="robust", max_iter=1).fit(rows)
-    encoding, scaling = model_of(model).steps
+    encoding, scaling = model_of(model).transforms
     assert encoding.fills.tolist() == np.nanmedian(rows, axis=0).tolist()
     lower, upper = np.percentile(np.where(np.isnan(rows), encoding.fills, rows), [25, 75], axis=0)
     np.testing.assert_allclose(scaling.scale, np.where(upper > lower, upper - lower, 1), 1e-12)

@@ -46,7 +46,11 @@ OTHER = {
     "max_no_improvement": None,
 }
 #: The start under which a parameter has a use, where that is not the usual one.
-STARTS = {"oversampling_factor": "k-means||", "init_max_iter": "k-means||", "init_size": "auto"}
+INITIALIZERS = {
+    "oversampling_factor": "k-means||",
+    "init_max_iter": "k-means||",
+    "init_size": "auto",
+}
 #: Those that change no centre, which test_drop_in.py covers, and those that the manual lists as
 #: ignored.
 ELSEWHERE = {"verbose", "compute_labels"}
@@ -66,7 +70,7 @@ def test_every_parameter_changes_the_result(kind, as_points):
     names = kind().get_params()
     for name in set(names) - ELSEWHERE - IGNORED:
         usual = {name: value for name, value in USUAL.items() if name in names}
-        usual |= {"init": STARTS[name]} if name in STARTS else {}
+        usual |= {"init": INITIALIZERS[name]} if name in INITIALIZERS else {}
         usual |= {"tol": 0, "max_iter": 30} if name == "max_no_improvement" else {}
         rows = GAPPY if name == "missing" else X
         data = open_points(rows) if as_points else rows

@@ -13,7 +13,7 @@ import zarr
 
 import kmeans_dask
 from kmeans_dask import KMeans, MiniBatchKMeans, open_points
-from kmeans_dask.backends import DEVICES, SPARSE_DEVICES
+from kmeans_dask.backends import BACKENDS, SPARSE_BACKENDS
 from kmeans_dask.backends.reference.sparse import dense
 from kmeans_dask.engine import chunks as reading
 from kmeans_dask.engine import partitions as parts
@@ -21,7 +21,7 @@ from kmeans_dask.errors import DataError, MemoryLimitError, SettingError
 from kmeans_dask.io.formats.sparse import sparse_rows
 from support import STREAMED, bits_of, documents
 
-PLAIN, SPARSE = DEVICES["numpy"], SPARSE_DEVICES["cpu"]
+PLAIN, SPARSE = BACKENDS["numpy"], SPARSE_BACKENDS["cpu"]
 X = documents()
 
 

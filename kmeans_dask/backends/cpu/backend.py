@@ -5,23 +5,15 @@ The CPU's compiled functions, behind the interface of a device.
 
 import numpy as np
 
-from kmeans_dask.backends.cpu import distances as codes
-from kmeans_dask.backends.cpu import distances as direct
-from kmeans_dask.backends.cpu import distances as functions
-from kmeans_dask.backends.cpu import distances as manhattan
-from kmeans_dask.backends.cpu import neighbours as within
+from kmeans_dask.backends.cpu import distances, neighbours, sums
 from kmeans_dask.backends.cpu import rows as checks
-from kmeans_dask.backends.cpu import sums
-from kmeans_dask.backends.cpu import sums as cluster_sums
-from kmeans_dask.backends.cpu import sums as moments
-from kmeans_dask.backends.cpu import sums as samples
 from kmeans_dask.backends.cpu.codebook import usual_groups
 from kmeans_dask.backends.cpu.compiler import compiled, compiled_with
-from kmeans_dask.backends.cpu.index import FilteredSearch, PanelSample, packed_row_bytes
-from kmeans_dask.backends.cpu.neighbours import PackedFamilies
+from kmeans_dask.backends.cpu.index import FilteredIndex, PanelSample, packed_row_bytes
+from kmeans_dask.backends.cpu.neighbours import PackedInvertedLists
 from kmeans_dask.backends.cpu.simd import LANES
 from kmeans_dask.backends.cpu.strategies import Yinyang
-from kmeans_dask.backends.interface import Device, Families, Search, SmallSample
+from kmeans_dask.backends.interface import Backend, CentreIndex, InvertedLists, SmallSample
 from kmeans_dask.backends.reference import transport
 from kmeans_dask.backends.reference.arrays import FIRST_MIX, SECOND_MIX, STRIDE, Array, frozen
 from kmeans_dask.backends.reference.distances import Norm
@@ -46,41 +38,41 @@ def _split_mix(seed: np.uint64, indices: Array, out: Array) -> None:
 _WORTH_FILTERING = 2**19
 
 
-class CpuDevice(Device):
-    costs = staticmethod(direct.costs)
-    own_costs = staticmethod(direct.own_costs)
-    total = staticmethod(moments.total)
+class CpuBackend(Backend):
+    costs = staticmethod(distances.costs)
+    own_costs = staticmethod(distances.own_costs)
+    total = staticmethod(sums.total)
     totals_by_label = staticmethod(sums.totals_by_label)
-    describe = staticmethod(moments.describe)
-    move_rows = staticmethod(cluster_sums.move_rows)
-    means = staticmethod(cluster_sums.means)
-    count_values = staticmethod(manhattan.count_values)
-    sample_sums = staticmethod(samples.sample_sums)
-    best_candidates = staticmethod(samples.best_candidates)
-    clear_market = staticmethod(compiled_with(transport.clear_market, transport.HELPER_FUNCTIONS))
-    scaled = staticmethod(functions.scaled)
-    products = staticmethod(functions.products)
-    decay = staticmethod(functions.decay)
-    signed_log = staticmethod(functions.signed_log)
-    shares = staticmethod(codes.shares)
-    blend = staticmethod(codes.blend)
+    describe = staticmethod(sums.describe)
+    move_rows = staticmethod(sums.move_rows)
+    means = staticmethod(sums.means)
+    count_values = staticmethod(distances.count_values)
+    sample_sums = staticmethod(sums.sample_sums)
+    best_candidates = staticmethod(sums.best_candidates)
+    solve_flow = staticmethod(compiled_with(transport.solve_flow, transport.HELPER_FUNCTIONS))
+    scaled = staticmethod(distances.scaled)
+    products = staticmethod(distances.products)
+    decay = staticmethod(distances.decay)
+    signed_log = staticmethod(distances.signed_log)
+    shares = staticmethod(distances.shares)
+    blend = staticmethod(distances.blend)
     all_usable = staticmethod(checks.all_usable)
     checksum = staticmethod(checks.checksum)
     uniforms = staticmethod(uniforms)
 
-    def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
+    def most_accumulator_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
         bounds = Yinyang.bytes_for(usual_groups(n_clusters, n_features))
         return bounds + packed_row_bytes(n_features // 4) * (n_features >= LANES)
 
-    def families(self, centres: Array, parents: Array, n_probe: int) -> Families:
-        return PackedFamilies(centres, parents, n_probe)
+    def inverted_lists(self, centres: Array, parents: Array, n_probe: int) -> InvertedLists:
+        return PackedInvertedLists(centres, parents, n_probe)
 
     def first_within(
         self, rows: Array, others: Array, stops: Array, most_cost: float, norm: Norm = "squared"
     ) -> Array:
         if norm == "absolute" or len(rows) * others.size < _WORTH_FILTERING:
             return super().first_within(rows, others, stops, most_cost, norm)
-        return within.first_within(rows, others, stops, most_cost)
+        return neighbours.first_within(rows, others, stops, most_cost)
 
     def small_sample(self, rows: Array, weights: Array, splitters: Array) -> SmallSample:
         return PanelSample(self, rows, weights, splitters)
@@ -92,7 +84,7 @@ class CpuDevice(Device):
         *,
         bytes_per_row: int | None = None,
         n_rows: int | None = None,
-    ) -> Search:
+    ) -> CentreIndex:
         if norm == "absolute":
-            return manhattan.ManhattanSearch(self, centres, norm)
-        return FilteredSearch.planned(self, centres, bytes_per_row, n_rows)
+            return distances.ManhattanIndex(self, centres, norm)
+        return FilteredIndex.planned(self, centres, bytes_per_row, n_rows)

@@ -24,7 +24,7 @@ from numba.extending import intrinsic
 from kmeans_dask.backends.cpu.compiler import Index, compiled, inlined, inner
 from kmeans_dask.backends.cpu.rows import WIDE, RowReader, Rows, as_rows, widen
 from kmeans_dask.backends.cpu.simd import F64, I64, LANES, TILE_ROWS, Vectors
-from kmeans_dask.backends.interface import Search
+from kmeans_dask.backends.interface import CentreIndex
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen, recycled
 from kmeans_dask.backends.reference.distances import (
     ATANH,
@@ -131,7 +131,7 @@ def costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
     return all_sums(rows, as_panels(centres), len(centres), TERMS[norm])
 
 
-class DirectSearch(Search):
+class DirectIndex(CentreIndex):
     @functools.cached_property
     def _panels(self) -> Array:
         return as_panels(self.centres)
@@ -359,7 +359,7 @@ def _blend(indices: Array, shares: Array, vectors: Array, out: Array) -> None:
             out[i, j] = np.rint(out[i, j] / math.sqrt(square) * (1 / GRID)) * GRID
 
 
-class ManhattanSearch(DirectSearch):
+class ManhattanIndex(DirectIndex):
     def least_of(self, costs: Array, count: int) -> Array:
         if count > 2:
             return super().least_of(costs, count)

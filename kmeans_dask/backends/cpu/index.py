@@ -10,7 +10,7 @@ import numpy as np
 from kmeans_dask.backends.cpu.batch import new_batch
 from kmeans_dask.backends.cpu.codebook import Codebook, Layout, plan_layout, regrouped
 from kmeans_dask.backends.cpu.compiler import compiled
-from kmeans_dask.backends.cpu.distances import ABREAST, DirectSearch, as_panels, squared_tile
+from kmeans_dask.backends.cpu.distances import ABREAST, DirectIndex, as_panels, squared_tile
 from kmeans_dask.backends.cpu.filters import Float32
 from kmeans_dask.backends.cpu.neighbours import nearest_few
 from kmeans_dask.backends.cpu.rows import FLOAT32, WORDS, Rows, as_rows
@@ -27,7 +27,7 @@ from kmeans_dask.backends.cpu.strategies import (
     label_rows,
 )
 from kmeans_dask.backends.cpu.sums import NO_SUMS, divide, move_row
-from kmeans_dask.backends.interface import Device, Search, SmallSample, Tally
+from kmeans_dask.backends.interface import Backend, CentreIndex, ClusterAccumulator, SmallSample
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums
 
@@ -60,16 +60,16 @@ def packed_row_bytes(n_words: int) -> int:
     return 4 * (WORDS + n_words)
 
 
-class FilteredSearch(DirectSearch):
+class FilteredIndex(DirectIndex):
     def __init__(
         self,
-        device: Device,
+        backend: Backend,
         book: Codebook,
         bytes_per_row: int = 0,
         iteration: int = 0,
         regroup_at: int = _FIRST_REGROUPING,
     ) -> None:
-        super().__init__(device, book.centres, "squared")
+        super().__init__(backend, book.centres, "squared")
         self.book = book
         self.centres = book.centres  # One array, so that it is pickled once.
         self._bytes_per_row = bytes_per_row
@@ -83,8 +83,8 @@ class FilteredSearch(DirectSearch):
 
     @classmethod
     def planned(
-        cls, device: Device, centres: Array, bytes_per_row: int | None, n_rows: int | None
-    ) -> "FilteredSearch":
+        cls, backend: Backend, centres: Array, bytes_per_row: int | None, n_rows: int | None
+    ) -> "FilteredIndex":
         centres = frozen(centres, np.float64)
         most_groups = None if bytes_per_row is None else Yinyang.most_groups(bytes_per_row)
         keeps_rows = (bytes_per_row or 0) > 2 * packed_row_bytes(centres.shape[1] // 4)
@@ -93,7 +93,7 @@ class FilteredSearch(DirectSearch):
         if is_small and bytes_per_row is None:  # Nor would ruling out groups repay forming them.
             most_groups = 1
         layout = plan_layout(centres, most_groups, keeps_rows, filter_)
-        return cls(device, Codebook(centres, layout), bytes_per_row or 0)
+        return cls(backend, Codebook(centres, layout), bytes_per_row or 0)
 
     def nearest(self, rows: Array) -> Array:
         return self.label_once(rows, strategy_for(self.book.layout, bounded=False)).labels
@@ -134,7 +134,7 @@ class FilteredSearch(DirectSearch):
         kept = self.label_once(rows, Hamerly)
         return kept.labels, kept.bounds / np.float64(self.book.layout.scale)
 
-    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "FilteredSearch":
+    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "FilteredIndex":
         layout, regroup_at = self.book.layout, self._regroup_at
         iteration = self._iteration + (work_per_row is not None)
         if work_per_row is not None and iteration >= regroup_at:
@@ -143,15 +143,15 @@ class FilteredSearch(DirectSearch):
             # A new layout costs a pass without bounds, so the wait for the next one doubles.
             regroup_at = 2 * iteration + 1
         book = Codebook(centres, layout)
-        return FilteredSearch(self.device, book, self._bytes_per_row, iteration, regroup_at)
+        return FilteredIndex(self.backend, book, self._bytes_per_row, iteration, regroup_at)
 
-    def tally(self, splitters: Array, keep: bool) -> Tally:
+    def accumulator(self, splitters: Array, keep: bool) -> ClusterAccumulator:
         strategy = strategy_for(self.book.layout, keep)
         if not keep:
-            return _FreshTally(self, splitters, strategy)
-        return BoundedTally(self, splitters, strategy, self._packed_bytes(strategy) > 0)
+            return _UnboundedAccumulator(self, splitters, strategy)
+        return BoundedAccumulator(self, splitters, strategy, self._packed_bytes(strategy) > 0)
 
-    def tally_bytes(self, n_rows: int) -> int:
+    def accumulator_bytes(self, n_rows: int) -> int:
         strategy = strategy_for(self.book.layout, bounded=True)
         return n_rows * (strategy.row_bytes(self.book.layout) + self._packed_bytes(strategy))
 
@@ -164,27 +164,27 @@ class FilteredSearch(DirectSearch):
         return n_bytes if is_kept else 0
 
 
-class _FreshTally(Tally):
-    search: FilteredSearch
+class _UnboundedAccumulator(ClusterAccumulator):
+    search: FilteredIndex
 
-    def __init__(self, search: FilteredSearch, splitters: Array, strategy: type[Strategy]) -> None:
+    def __init__(self, search: FilteredIndex, splitters: Array, strategy: type[Strategy]) -> None:
         super().__init__(search, splitters)
         self._strategy = strategy
 
-    def can_follow(self, search: Search) -> bool:
+    def can_follow(self, search: CentreIndex) -> bool:
         return False
 
     def assign(self, rows: Array, weights: Array) -> Array:
         return self.search.label_once(rows, self._strategy, weights, self.sums).labels
 
 
-class BoundedTally(Tally):
+class BoundedAccumulator(ClusterAccumulator):
     """It moves only the rows that change cluster."""
 
-    search: FilteredSearch
+    search: FilteredIndex
 
     def __init__(
-        self, search: FilteredSearch, splitters: Array, strategy: type[Strategy], keeps_rows: bool
+        self, search: FilteredIndex, splitters: Array, strategy: type[Strategy], keeps_rows: bool
     ) -> None:
         super().__init__(search, splitters)
         self._strategy = strategy
@@ -194,12 +194,12 @@ class BoundedTally(Tally):
         self._batch = new_batch(search.book.packed)
         self._hints = strategy.hints(search.book.packed, np.zeros(len(search.centres), np.float32))
 
-    def can_follow(self, search: Search) -> bool:
+    def can_follow(self, search: CentreIndex) -> bool:
         ours = self.search.book.layout.token
-        return isinstance(search, FilteredSearch) and search.book.layout.token == ours
+        return isinstance(search, FilteredIndex) and search.book.layout.token == ours
 
-    def restart(self, search: Search) -> None:
-        assert isinstance(search, FilteredSearch)
+    def restart(self, search: CentreIndex) -> None:
+        assert isinstance(search, FilteredIndex)
         drift = search.book.drift_from(self.search.centres)
         self._hints = self._strategy.hints(search.book.packed, drift)
         if not np.array_equal(search.book.layout.members, self.search.book.layout.members):
@@ -224,8 +224,8 @@ class BoundedTally(Tally):
 
 
 class PanelSample(SmallSample):
-    def __init__(self, device: Device, rows: Array, weights: Array, splitters: Array) -> None:
-        super().__init__(device, rows, weights, splitters)
+    def __init__(self, backend: Backend, rows: Array, weights: Array, splitters: Array) -> None:
+        super().__init__(backend, rows, weights, splitters)
         self._rows, self._panels = as_rows(rows), as_panels(rows)
         width = len(self._panels) * LANES
         self._padded = np.empty((0, 0))  #: The centres, and more to fill the last tile.

@@ -48,7 +48,7 @@ from kmeans_dask.backends.cpu.simd import (
     lowest_bit,
 )
 from kmeans_dask.backends.cpu.tiles import bounds_of_row, bounds_of_tile
-from kmeans_dask.backends.interface import Families
+from kmeans_dask.backends.interface import InvertedLists
 from kmeans_dask.backends.reference.arrays import Array, frozen
 
 
@@ -220,7 +220,7 @@ class _Scratch(NamedTuple):
     costs: Array  #: Of the centres that the row has kept.
 
 
-class PackedFamilies(Families):
+class PackedInvertedLists(InvertedLists):
     def __init__(
         self, centres: Array, parents: Array, n_probe: int, book: Codebook | None = None
     ) -> None:
@@ -228,9 +228,9 @@ class PackedFamilies(Families):
         self._book = book or Codebook(self.centres, family_layout(self.centres, parents, n_probe))
         self.centres = self._book.centres  # One array, so that it is pickled once.
 
-    def moved_to(self, centres: Array) -> "PackedFamilies":
+    def moved_to(self, centres: Array) -> "PackedInvertedLists":
         book = Codebook(centres, self._book.layout)
-        return PackedFamilies(book.centres, self.parents, self.n_probe, book)
+        return PackedInvertedLists(book.centres, self.parents, self.n_probe, book)
 
     def nearest_among(self, rows: Array, probes: Array, count: int) -> Array:
         book, width = self._book.packed, probes.shape[1]
@@ -266,9 +266,11 @@ def _sort_pairs(probes: Array, ends: Array, pairs: Array) -> None:
 
 
 @inlined
-def _gather_bounds(book: Packed, batch: Batch, i: int, families: Array, scratch: _Scratch) -> int:
+def _gather_bounds(
+    book: Packed, batch: Batch, i: int, inverted_lists: Array, scratch: _Scratch
+) -> int:
     n_slots = 0
-    for family in families:
+    for family in inverted_lists:
         if family < 0:
             continue
         start, stop = book.starts[family], book.starts[family + 1]

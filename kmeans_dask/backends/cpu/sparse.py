@@ -32,11 +32,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kmeans_dask.backends.cpu.backend import CpuDevice
+from kmeans_dask.backends.cpu.backend import CpuBackend
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
 from kmeans_dask.backends.cpu.simd import F64, I64, Vectors
 from kmeans_dask.backends.cpu.sums import totals_by_label
-from kmeans_dask.backends.interface import Device, Search
+from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
 from kmeans_dask.backends.reference.distances import (
     SMALLEST_DISTANCE,
@@ -308,24 +308,24 @@ class _Panels(NamedTuple):
     squares: Array  #: By centre.
 
 
-class SparseSearch(Search):
+class SparseIndex(CentreIndex):
     """It is prepared where it is first used, so that only the centres travel."""
 
-    def __init__(self, device: Device, centres: Array, norm: Norm) -> None:
-        super().__init__(device, centres, norm)
+    def __init__(self, backend: Backend, centres: Array, norm: Norm) -> None:
+        super().__init__(backend, centres, norm)
         self._lock = threading.Lock()
         self._panels: _Panels | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SparseSearch, (self.device, self.centres, self.norm)
+        return SparseIndex, (self.backend, self.centres, self.norm)
 
     @functools.cached_property
     def _measured(self) -> Centres:
         return Centres.of(self.centres)
 
     @functools.cached_property
-    def _for_dense_rows(self) -> Search:
-        return CpuDevice().search(self._whole(), self.norm)
+    def _for_dense_rows(self) -> CentreIndex:
+        return CpuBackend().search(self._whole(), self.norm)
 
     def _whole(self) -> Array:
         return frozen(dense(self.centres)) if isinstance(self.centres, SparseRows) else self.centres
@@ -450,7 +450,7 @@ def _rank(
             _least(upper, k, best)
 
 
-_DENSE = CpuDevice()
+_DENSE = CpuBackend()
 
 
 def _either(for_sparse: Callable[..., Any], for_dense: Callable[..., Any]) -> Any:
@@ -477,7 +477,7 @@ def _all_usable(rows: SparseRows) -> bool:
     return _DENSE.all_usable(rows.values)
 
 
-class SparseDevice(CpuDevice):
+class SparseBackend(CpuBackend):
     costs = _either(_costs, _DENSE.costs)
     own_costs = _either(_checked_own_costs, _DENSE.own_costs)
     describe = _either(describe, _DENSE.describe)
@@ -486,7 +486,7 @@ class SparseDevice(CpuDevice):
     unit_rows = _either(unit_rows, _DENSE.unit_rows)
     all_usable = _either(_all_usable, _DENSE.all_usable)
 
-    def most_tally_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
+    def most_accumulator_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
         return 0
 
     def search(
@@ -496,5 +496,5 @@ class SparseDevice(CpuDevice):
         *,
         bytes_per_row: int | None = None,
         n_rows: int | None = None,
-    ) -> Search:
-        return SparseSearch(self, centres, norm)
+    ) -> CentreIndex:
+        return SparseIndex(self, centres, norm)

@@ -98,7 +98,7 @@ _HEAP_FUNCTIONS = (_heap_clear, _heap_add, _heap_drop_cheapest, _meld)
 _NO_ROW = -1
 
 
-class Market(NamedTuple):
+class FlowProblem(NamedTuple):
     candidates: Array  #: (rows, m) clusters. An option is a place in this table, taken flat.
     costs: Array  #: (rows, m)
     choices: Array  #: By row, its place among its candidates.
@@ -116,7 +116,7 @@ class Market(NamedTuple):
     @classmethod
     def of(
         cls, candidates: Array, costs: Array, prices: Array, least: Array, most: Array
-    ) -> "Market":
+    ) -> "FlowProblem":
         """Each row's first candidate must be its best at these prices."""
         n, k = len(candidates), len(least)
         sizes = np.bincount(candidates[:, 0], minlength=k)
@@ -140,7 +140,7 @@ class Market(NamedTuple):
         )
 
 
-def clear_market(market: Market) -> bool:
+def solve_flow(market: FlowProblem) -> bool:
     """False if no path is left from some node. `reached` then marks the nodes that it can reach."""
     known, (n_rows, m), k = market.moves, market.candidates.shape, len(market.flow)
     known.n_added[0] = len(known.keys)
@@ -160,7 +160,7 @@ def clear_market(market: Market) -> bool:
     return True
 
 
-def _offer(market: Market, row: int) -> None:
+def _offer(market: FlowProblem, row: int) -> None:
     """Add the moves that a row has from where it is now."""
     candidates, costs, own = market.candidates[row], market.costs[row], market.choices[row]
     for choice in range(len(candidates)):
@@ -169,7 +169,7 @@ def _offer(market: Market, row: int) -> None:
             _heap_add(market.moves, candidates[own], candidates[choice], option, key)
 
 
-def _shortest_path(market: Market, source: int) -> int:
+def _shortest_path(market: FlowProblem, source: int) -> int:
     """By Dijkstra's search. It returns the nearest node that lacks rows, or -1."""
     distances, reached, prices, flow = market.distances, market.reached, market.prices, market.flow
     sink = len(flow)
@@ -197,7 +197,7 @@ def _shortest_path(market: Market, source: int) -> int:
     return node
 
 
-def _try_moves(market: Market, home: int) -> None:
+def _try_moves(market: FlowProblem, home: int) -> None:
     """Shorten the paths to other clusters by the cheapest move to each."""
     known, distances, prices = market.moves, market.distances, market.prices
     pair = int(known.first_pair[home])
@@ -215,7 +215,7 @@ def _try_moves(market: Market, home: int) -> None:
         pair = int(known.next_pair[pair])
 
 
-def _send(market: Market, source: int, end: int) -> None:
+def _send(market: FlowProblem, source: int, end: int) -> None:
     """As many rows as the path can carry. An edge between clusters carries one."""
     flow, excess, sink = market.flow, market.excess, len(market.flow)
     node, amount = end, min(excess[source], -excess[end])
@@ -242,5 +242,5 @@ def _send(market: Market, source: int, end: int) -> None:
         node = before
 
 
-#: What a device must compile along with `clear_market`.
+#: What a device must compile along with `solve_flow`.
 HELPER_FUNCTIONS = (*_HEAP_FUNCTIONS, _offer, _shortest_path, _try_moves, _send)

@@ -14,13 +14,13 @@ from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import file_sizes, new_output, unfinished_members
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, filesystem
-from kmeans_dask.io.resources import Spread, wherever_possible
+from kmeans_dask.io.resources import MapFunction, wherever_possible
 from kmeans_dask.io.source import Source, StoredSource
 
 
 class Export(NamedTuple):
     path: str
-    spread: Spread
+    spread: MapFunction
     listener: Listener
     ids: Column | None = None
     carried: tuple[Column, ...] = ()

@@ -20,7 +20,7 @@ from kmeans_dask.io.exports import Export, Exporter, whole
 from kmeans_dask.io.formats.geotiff import rasterio_for
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.io.manifest import library
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Region, Source, regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ZarrLayer
 
@@ -135,7 +135,7 @@ class _GeoTiff(Exporter):
             )
 
     def fill(self, group: Any, export: Export, target: str, scratch: str) -> None:
-        layer = ZarrLayer(group["labels"], Request(absent_chunks="fill"))
+        layer = ZarrLayer(group["labels"], ReadOptions(absent_chunks="fill"))
         grid = _grid(layer.shape, layer.dims, layer.coordinates(layer.dims or ()), target)
         export.run(functools.partial(_write, whole(group["labels"]), grid), [target])
 

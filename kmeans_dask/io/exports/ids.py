@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.columns import Column, cell_blocks
-from kmeans_dask.io.resources import Spread, task_slices, wherever_possible
+from kmeans_dask.io.resources import MapFunction, task_slices, wherever_possible
 from kmeans_dask.io.tables.cells import is_text, plain, plain_type
 from kmeans_dask.io.tables.database import connect, for_duckdb
 from kmeans_dask.io.tables.ingest import SQL_TYPES
@@ -36,7 +36,7 @@ def _blocks(column: Column, rows: slice) -> Iterator[Any]:
     return (plain(cells) for _, [cells] in cell_blocks([column], rows, most_rows))
 
 
-def check_ids(ids: Column, spread: Spread, listener: Listener, are_needed: bool) -> None:
+def check_ids(ids: Column, spread: MapFunction, listener: Listener, are_needed: bool) -> None:
     if _only_rise(ids, spread):
         return
     where, n_rows, first_gap = f"{ids.origin}: {ids.name!r}", 0, None
@@ -68,7 +68,7 @@ def check_ids(ids: Column, spread: Spread, listener: Listener, are_needed: bool)
             return
 
 
-def _only_rise(ids: Column, spread: Spread) -> bool:
+def _only_rise(ids: Column, spread: MapFunction) -> bool:
     """Ids often do, and then none repeats. Others mostly show it in their first rows."""
     if _ends_if_rising(ids, slice(0, min(ids.shape[0], _FIRST_ROWS))) is None:
         return False
@@ -109,7 +109,7 @@ def _id_at(ids: Column, row: int) -> Any:
     return ids.reader()(slice(line, line + 1))[place]
 
 
-def exported_type(column: Column, spread: Spread) -> Any:
+def exported_type(column: Column, spread: MapFunction) -> Any:
     """The type to which a column is converted for export, or None. No value is ever changed.
 
     Text gets back the type that it had. Times in nanoseconds, which Spark cannot read from Parquet,

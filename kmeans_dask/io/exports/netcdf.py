@@ -12,7 +12,7 @@ from kmeans_dask.io.atomic import new_file
 from kmeans_dask.io.exports import Export, Exporter, whole
 from kmeans_dask.io.formats.netcdf import engine_for_version_4
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ZarrCoordinate
 
@@ -26,7 +26,7 @@ class _Netcdf(Exporter):
 
     def fill(self, group: Any, export: Export, target: str, scratch: str) -> None:
         stored = {name: whole(array).array for name, array in sorted(group.arrays())}
-        arrays = {name: ZarrCoordinate(array, Request()) for name, array in stored.items()}
+        arrays = {name: ZarrCoordinate(array, ReadOptions()) for name, array in stored.items()}
         export.run(functools.partial(_write, arrays), [target])
 
 

@@ -31,7 +31,7 @@ from kmeans_dask.io.formats.tables import ParquetFormat, SnapshotFormat, TextFor
 from kmeans_dask.io.grids import column_source
 from kmeans_dask.io.listing import ZARR_MARKS, Listing, is_folder, list_input, table_format_at
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
 
 
@@ -43,30 +43,32 @@ class ZarrFormat(Format):
     def recognises(self, data: Any) -> bool:
         return is_location(data) or is_instance(data, "zarr", "Array", "Group")
 
-    def open(self, data: Any, request: Request) -> Opened:
+    def open(self, data: Any, options: ReadOptions) -> Opened:
         from kmeans_dask.io.zarr.groups import ZarrHierarchy, source_in
 
-        hierarchy = ZarrHierarchy(node := _node(data), request)
-        if request.array:
-            return Opened(hierarchy.rows(request.array), hierarchy)
+        hierarchy = ZarrHierarchy(node := _node(data), options)
+        if options.array:
+            return Opened(hierarchy.rows(options.array), hierarchy)
         if hierarchy.is_anndata and hierarchy.attributes("X") is not None:
             return Opened(hierarchy.rows("X"), hierarchy)
         if hierarchy.is_sparse(""):
             return Opened(hierarchy.rows(""))
-        return Opened(source_in(node, request), hierarchy)
+        return Opened(source_in(node, options), hierarchy)
 
-    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
+    def open_column(
+        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
+    ) -> Source:
         from kmeans_dask.io.zarr.arrays import ZarrLayer
         from kmeans_dask.io.zarr.groups import only_candidate
 
         node = _node(data)
         array = node if is_instance(node, "zarr", "Array") else only_candidate(node)
-        return column_source(ZarrLayer(array, request), shape)
+        return column_source(ZarrLayer(array, options), shape)
 
-    def members(self, data: Any, request: Request) -> Hierarchy:
+    def members(self, data: Any, options: ReadOptions) -> Hierarchy:
         from kmeans_dask.io.zarr.groups import ZarrHierarchy
 
-        return ZarrHierarchy(_node(data), request)
+        return ZarrHierarchy(_node(data), options)
 
 
 def _node(data: Any) -> Any:

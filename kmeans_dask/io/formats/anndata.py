@@ -15,23 +15,23 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import Coordinate, without_nodata
-from kmeans_dask.io.columns import ArrayColumn, Column, Members
+from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import FileFormat, Opened
 from kmeans_dask.io.formats.sparse import SparseSource
-from kmeans_dask.io.grids import Layer, column_source, source_of
+from kmeans_dask.io.grids import ArrayReader, column_source, source_of
 from kmeans_dask.io.manifest import StoredFile, library
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
-class Hierarchy(Members):
+class Hierarchy(ColumnLookup):
     """Groups and arrays, by their paths. Those of an AnnData's `obs` also go by their names."""
 
-    def __init__(self, origin: str, request: Request) -> None:
+    def __init__(self, origin: str, options: ReadOptions) -> None:
         super().__init__(origin)
-        self.request = request
+        self.options = options
         self.is_anndata = (self.attributes("") or {}).get("encoding-type") == "anndata"
         if index := (self.attributes("obs") or {}).get("_index"):
             self.is_anndata, self.own_ids = True, f"obs/{index}"
@@ -45,7 +45,7 @@ class Hierarchy(Members):
         """With values of any type. It raises if there is none."""
 
     @abstractmethod
-    def layer(self, path: str, request: Request) -> Layer: ...
+    def layer(self, path: str, options: ReadOptions) -> ArrayReader: ...
 
     def is_sparse(self, path: str) -> bool:
         return self.attributes(f"{path}/indptr".lstrip("/")) is not None
@@ -57,7 +57,7 @@ class Hierarchy(Members):
         if self._encoding_of(path) == "dataframe":
             raise DataError(f"{path} in {self.origin} is a table. Store it as an array of numbers.")
         if not self.is_sparse(path):
-            return source_of(self.layer(path, self.request), self.request, names)
+            return source_of(self.layer(path, self.options), self.options, names)
         name = f"{self.origin}/{path}".rstrip("/")
         attributes = self.attributes(path) or {}
         form = attributes.get("encoding-type") or attributes.get("h5sparse_format") or ""
@@ -67,10 +67,10 @@ class Hierarchy(Members):
                 f"{name} is a sparse matrix, but lacks AnnData's attributes `encoding-type` and "
                 "`shape`. Write it with anndata, or name another with `array`."
             )
-        own = self.request.for_companion()
+        own = self.options.for_companion()
         layers: Any = tuple(self.layer(f"{path}/{part}".lstrip("/"), own) for part in _SPARSE_PARTS)
         by_column = form.startswith("csc")
-        return SparseSource(name, layers, tuple(map(int, shape)), by_column, self.request, names)
+        return SparseSource(name, layers, tuple(map(int, shape)), by_column, self.options, names)
 
     def _variable_names(self, path: str) -> tuple[str, ...] | None:
         table = {"X": "var", "layers": "var", "raw": "raw/var"}.get(path.partition("/")[0])
@@ -108,7 +108,7 @@ class Hierarchy(Members):
         is_coded = self._encoding_of(path).startswith(("categorical", "nullable", "string"))
         if is_coded:
             return super().numbers(name, role, shape)
-        return column_source(self.layer(path, self.request.for_companion()), shape)
+        return column_source(self.layer(path, self.options.for_companion()), shape)
 
 
 def unique_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -191,7 +191,7 @@ def _listing(root: Any) -> list[str]:
     return ["X", *paths] if "X" in root else paths
 
 
-class _Dataset(Layer, Coordinate):
+class _Dataset(ArrayReader, Coordinate):
     def __init__(self, file: StoredFile, path: str, nodata: float | None = None) -> None:
         self.name, self._file, self._path, self._nodata = f"{file.name}/{path}", file, path, nodata
         with _opened(file) as root:
@@ -221,9 +221,9 @@ class _Dataset(Layer, Coordinate):
 
 
 class _Hdf5(Hierarchy):
-    def __init__(self, file: StoredFile, request: Request) -> None:
+    def __init__(self, file: StoredFile, options: ReadOptions) -> None:
         self._file = file
-        super().__init__(file.name, request)
+        super().__init__(file.name, options)
 
     def attributes(self, path: str) -> dict[str, Any] | None:
         with _opened(self._file) as root:
@@ -238,8 +238,8 @@ class _Hdf5(Hierarchy):
     def array(self, path: str) -> Coordinate:
         return _Dataset(self._file, path)
 
-    def layer(self, path: str, request: Request) -> Layer:
-        layer = _Dataset(self._file, path, request.nodata)
+    def layer(self, path: str, options: ReadOptions) -> ArrayReader:
+        layer = _Dataset(self._file, path, options.nodata)
         check_numbers(layer.dtype, layer.name)
         return layer
 
@@ -248,10 +248,10 @@ class H5adFormat(FileFormat):
     name = endings = "h5ad"
     settings = FileFormat.settings | {"array", "id_column"}
 
-    def members(self, data: Any, request: Request) -> _Hdf5:
-        file = self.one_file(data, "an AnnData file", request)
-        return _Hdf5(file, request)
+    def members(self, data: Any, options: ReadOptions) -> _Hdf5:
+        file = self.one_file(data, "an AnnData file", options)
+        return _Hdf5(file, options)
 
-    def open(self, data: Any, request: Request) -> Opened:
-        hierarchy = self.members(data, request)
-        return Opened(hierarchy.rows(request.array or "X"), hierarchy)
+    def open(self, data: Any, options: ReadOptions) -> Opened:
+        hierarchy = self.members(data, options)
+        return Opened(hierarchy.rows(options.array or "X"), hierarchy)

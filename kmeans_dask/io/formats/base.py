@@ -8,16 +8,16 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.io.columns import Column, Members
+from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.filesystems import FileVersion
 from kmeans_dask.io.manifest import Manifest, StoredFile
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
 
 
 class Opened(NamedTuple):
     rows: Source
-    members: Members | None = None
+    members: ColumnLookup | None = None
 
 
 class Format(ABC):
@@ -29,7 +29,7 @@ class Format(ABC):
     is_table: ClassVar[bool] = False
     #: Whether it may be many files whose rows follow one another.
     has_shards: ClassVar[bool] = False
-    #: Those of `Request.given_settings` that have a meaning here.
+    #: Those of `ReadOptions.given_settings` that have a meaning here.
     settings: ClassVar[frozenset[str]] = frozenset({"feature_dim", "nodata"})
 
     @property
@@ -41,7 +41,7 @@ class Format(ABC):
         """Whether this format should open a path or an object, judged without reading it."""
 
     @abstractmethod
-    def open(self, data: Any, request: Request) -> Opened:
+    def open(self, data: Any, options: ReadOptions) -> Opened:
         """Describe the rows. A format that is stored gets the manifest of its path as `data`."""
 
     def coded(self, data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Column]]:
@@ -51,16 +51,18 @@ class Format(ABC):
         """
         return data, {}
 
-    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
+    def open_column(
+        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
+    ) -> Source:
         """One number for each row of another input, whose rows have that shape."""
         raise DataError(f"{data} cannot hold the {role}. Give a Zarr array or a .npy file.")
 
-    def likely_categories(self, data: Any, request: Request) -> dict[str, int]:
+    def likely_categories(self, data: Any, options: ReadOptions) -> dict[str, int]:
         return {}
 
-    def members(self, data: Any, request: Request) -> Members | None:
+    def members(self, data: Any, options: ReadOptions) -> ColumnLookup | None:
         """For an export. Where it can, it leaves the rows alone."""
-        return self.open(data, request).members if request.id_column or request.carry else None
+        return self.open(data, options).members if options.id_column or options.carry else None
 
     def check_settings(self, data: Any, given: Iterable[str]) -> None:
         for name in given:
@@ -88,8 +90,8 @@ class FileFormat(Format):
         """The files beside a data file that change its values, by their full paths."""
         return {}
 
-    def one_file(self, manifest: Manifest, kind: str, request: Request) -> StoredFile:
-        first, *others = manifest.stored_files(kind, request.trusts_marks)
+    def one_file(self, manifest: Manifest, kind: str, options: ReadOptions) -> StoredFile:
+        first, *others = manifest.stored_files(kind, options.trusts_marks)
         if others:
             raise DataError(
                 f"{manifest} names {len(others) + 1} files, and the format {self.name} takes one. "

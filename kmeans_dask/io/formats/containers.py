@@ -26,7 +26,7 @@ from kmeans_dask.io.cf import (
     matching_names,
     without_nodata,
 )
-from kmeans_dask.io.columns import Column, Members
+from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.filesystems import absolute
 from kmeans_dask.io.formats.anndata import H5adFormat, unique_names
 from kmeans_dask.io.formats.base import Format, Opened, is_instance
@@ -34,7 +34,7 @@ from kmeans_dask.io.formats.dask_collections import DaskFormat, DaskSparseFormat
 from kmeans_dask.io.formats.in_memory import ArrowFormat, MemoryFormat, ScipyFormat, in_arrow
 from kmeans_dask.io.grids import FeatureMaps, check_stacking, feature_axes, picked_columns
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import names_from
 
 MATRIX_FORMATS: tuple[Format, ...] = (
@@ -46,9 +46,9 @@ MATRIX_FORMATS: tuple[Format, ...] = (
 )
 
 
-def open_matrix(data: Any, request: Request) -> Any:
+def open_matrix(data: Any, options: ReadOptions) -> Any:
     """The source of a matrix that lay inside another object."""
-    return next(f for f in MATRIX_FORMATS if f.recognises(data)).open(data, request).rows
+    return next(f for f in MATRIX_FORMATS if f.recognises(data)).open(data, options).rows
 
 
 _STACKED = "kmeans_dask_variable"
@@ -65,15 +65,15 @@ class CubeFormat(Format):
         is_encoded = "dtype" in data.encoding or data.attrs.keys() & {*MASKING, *SCALING}
         return data.ndim != 2 or bool(is_encoded)
 
-    def open(self, data: Any, request: Request) -> Opened:
+    def open(self, data: Any, options: ReadOptions) -> Opened:
         import xarray
 
-        cube, is_masked, request = _one_array(data, request)
+        cube, is_masked, options = _one_array(data, options)
         if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
-            source = open_matrix(cube, replace(request, nodata=None))
+            source = open_matrix(cube, replace(options, nodata=None))
             source.masked = is_masked
             return Opened(source)
-        axes = feature_axes("X", cube.ndim, cube.dims, cube.coords, request)
+        axes = feature_axes("X", cube.ndim, cube.dims, cube.coords, options)
         dims = [cube.dims[axis] for axis in axes]
         grid = {dim: side for dim, side in cube.sizes.items() if dim not in dims}
         matrix = cube.transpose(*grid, *dims).data.reshape(math.prod(grid.values()), -1)
@@ -81,19 +81,19 @@ class CubeFormat(Format):
         taken: Any
         names: tuple[str, ...] | None
         if dims[1:]:
-            may_drop = (request.skip_missing or is_masked) and cube.dtype.kind == "f"
+            may_drop = (options.skip_missing or is_masked) and cube.dtype.kind == "f"
             find = (lambda: np.asarray(~np.isnan(matrix).all(axis=0))) if may_drop else None
             held = {
                 d: HeldCoordinate((d,), cube[d], cube[d].attrs) for d in dims if d in cube.coords
             }
             sides = {dim: cube.sizes[dim] for dim in dims}
-            maps = FeatureMaps("X", sides, Coordinates(dict(held)), request, find)
+            maps = FeatureMaps("X", sides, Coordinates(dict(held)), options, find)
             taken, names = maps.cells, maps.names
         else:
             bands = names_from(cube[dims[0]].to_numpy()) if dims else None
-            bands = matching_names(request.columns, bands, _descriptions(cube, bands))
-            taken, names = picked_columns(bands, request, "X")
-        plain = replace(request, columns=None, feature_dim=None, nodata=None)
+            bands = matching_names(options.columns, bands, _descriptions(cube, bands))
+            taken, names = picked_columns(bands, options, "X")
+        plain = replace(options, columns=None, feature_dim=None, nodata=None)
         source = open_matrix(matrix if taken is None else matrix[:, taken], plain)
         source.feature_names, source.maps, source.masked = names, maps, is_masked
         coordinates = cube.isel(dict.fromkeys(dims, 0), drop=True).coords
@@ -103,36 +103,36 @@ class CubeFormat(Format):
         return Opened(source)
 
 
-def _one_array(data: Any, request: Request) -> tuple[Any, bool, Request]:
+def _one_array(data: Any, options: ReadOptions) -> tuple[Any, bool, ReadOptions]:
     """One decoded array, and whether it declares missing values. Variables become its features."""
     if not is_instance(data, "xarray", "Dataset"):
-        if request.array:
+        if options.array:
             raise DataError("X is a single array. Leave `array` out.")
-        return *_decoded(data, request.nodata), request
+        return *_decoded(data, options.nodata), options
     # rioxarray can give each band of a GeoTIFF as a variable, such as band_1.
-    if request.columns and all(re.fullmatch(r"band_\d+", str(name)) for name in data.data_vars):
+    if options.columns and all(re.fullmatch(r"band_\d+", str(name)) for name in data.data_vars):
         own = tuple(data.data_vars)
         described = tuple(str(data[name].attrs.get("long_name")) for name in own)
         numbers = tuple(name.removeprefix("band_") for name in own)
-        known = matching_names(request.columns, own, described, numbers) or own
+        known = matching_names(options.columns, own, described, numbers) or own
         data = data.rename(dict(zip(own, known, strict=True)))
-    are_variables = any(name in data.data_vars for name in request.columns or ())
-    wanted = request.columns if are_variables else [n for n, v in data.data_vars.items() if v.ndim]
-    names = [request.array] if request.array else list(wanted or ())
+    are_variables = any(name in data.data_vars for name in options.columns or ())
+    wanted = options.columns if are_variables else [n for n, v in data.data_vars.items() if v.ndim]
+    names = [options.array] if options.array else list(wanted or ())
     if absent := [name for name in names if name not in data]:
         raise DataError(f"X has no variable {absent[0]!r}. It has {list(data.data_vars)[:50]}.")
-    if len(names) == 1 and (request.array or not are_variables):
-        return *_decoded(data[names[0]], request.nodata), request
+    if len(names) == 1 and (options.array or not are_variables):
+        return *_decoded(data[names[0]], options.nodata), options
     if len({frozenset(data[name].dims) for name in names}) != 1:
         shapes = {name: data[name].dims for name in names}
         raise AmbiguousInputError(
             f"X holds {shapes}. Name the points with `array`, or one variable per feature with "
             "`columns`."
         )
-    check_stacking(request, "X", data[names[0]].dims)
-    arrays, are_masked = zip(*(_decoded(data[name], request.nodata) for name in names), strict=True)
+    check_stacking(options, "X", data[names[0]].dims)
+    arrays, are_masked = zip(*(_decoded(data[name], options.nodata) for name in names), strict=True)
     cube = data[names].assign(dict(zip(names, arrays, strict=True))).to_dataarray(_STACKED)
-    return cube, any(are_masked), replace(request, feature_dim=_STACKED)
+    return cube, any(are_masked), replace(options, feature_dim=_STACKED)
 
 
 def _descriptions(cube: Any, bands: tuple[str, ...] | None) -> tuple[str, ...] | None:
@@ -218,7 +218,7 @@ class _Observed(Column):
         return self._cells.__getitem__
 
 
-class _Observations(Members):
+class _Observations(ColumnLookup):
     own_ids = "id"
 
     def __init__(self, table: Any) -> None:
@@ -239,8 +239,8 @@ class AnnDataFormat(Format):
     def recognises(self, data: Any) -> bool:
         return is_instance(data, "anndata", "AnnData")
 
-    def open(self, data: Any, request: Request) -> Opened:
-        path = (request.array or "X").strip("/")
+    def open(self, data: Any, options: ReadOptions) -> Opened:
+        path = (options.array or "X").strip("/")
         known = ["X", *["raw/X"] * (data.raw is not None)]
         known += [
             f"{group}/{name}" for group in ("layers", "obsm") for name in getattr(data, group)
@@ -248,22 +248,22 @@ class AnnDataFormat(Format):
         is_stored = data.isbacked and path in ("X", "raw/X")
         if path not in known or (not is_stored and _matrix_of(data, path) is None):
             raise DataError(f"The AnnData has no {path}. Name one of {known} with `array`.")
-        return Opened(_rows_of(data, path, request), _Observations(data.obs))
+        return Opened(_rows_of(data, path, options), _Observations(data.obs))
 
 
-def _rows_of(data: Any, path: str, request: Request) -> Any:
+def _rows_of(data: Any, path: str, options: ReadOptions) -> Any:
     """Of a backed AnnData, only the matrix is in the file. The caller may have edited the rest."""
     if path.startswith("obsm/"):
-        return open_matrix(_matrix_of(data, path), request)
+        return open_matrix(_matrix_of(data, path), options)
     variables = unique_names((data.raw if path == "raw/X" else data).var_names)
     if data.isbacked and path in ("X", "raw/X"):
         if data.is_view:
             raise DataError("X is a view of a backed AnnData. Pass its `.to_memory()`.")
         manifest = Manifest.of_paths(absolute(data.filename), "h5ad", [absolute(data.filename)])
-        return H5adFormat().members(manifest, request).rows(path, variables)
-    matrix, (taken, names) = _matrix_of(data, path), picked_columns(variables, request, "X")
+        return H5adFormat().members(manifest, options).rows(path, variables)
+    matrix, (taken, names) = _matrix_of(data, path), picked_columns(variables, options, "X")
     rows = open_matrix(
-        matrix if taken is None else matrix[:, taken], replace(request, columns=None)
+        matrix if taken is None else matrix[:, taken], replace(options, columns=None)
     )
     rows.feature_names = names
     return rows

@@ -20,7 +20,7 @@ from kmeans_dask.io.formats.base import Format, Opened, is_instance
 from kmeans_dask.io.formats.in_memory import as_column, coded_frame, column_name, select_features
 from kmeans_dask.io.formats.sparse import sparse_rows
 from kmeans_dask.io.grids import is_transposed, picked_columns
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import (
     BlockSizes,
     RowSizes,
@@ -110,16 +110,16 @@ def _as_array(frame: Any) -> Any:
     return array.compute_chunk_sizes()
 
 
-def vectors_as_array(frame: Any, request: Request) -> Any:
+def vectors_as_array(frame: Any, options: ReadOptions) -> Any:
     """A Dask frame's column of vectors, or None. Its first rows show whether it has one."""
     from kmeans_dask.io.formats.in_memory import may_hold_vectors, vector_column
 
     frame = frame.to_frame() if frame.ndim == 1 else frame
     names = [name for name, dtype in frame.dtypes.items() if may_hold_vectors(dtype)]
-    names = [name for name in names if name in (request.columns or names)]
+    names = [name for name in names if name in (options.columns or names)]
     head = _head(frame[names]) if names else {}
     n_numeric = sum(dtype.kind in "iuf" for dtype in frame.dtypes)
-    if not (found := vector_column({name: head[name] for name in names}, n_numeric, request)):
+    if not (found := vector_column({name: head[name] for name in names}, n_numeric, options)):
         return None
     import pandas
 
@@ -207,20 +207,22 @@ class DaskFormat(Format):
             return data.chunks is not None
         return _is_frame(data) or is_instance(data, "dask.array", "Array")
 
-    def open(self, data: Any, request: Request) -> Opened:
-        if _is_frame(data) and (vectors := vectors_as_array(data, request)) is not None:
-            data, request = vectors, replace(request, columns=None)
-        data, selection = select_features(data, request)
+    def open(self, data: Any, options: ReadOptions) -> Opened:
+        if _is_frame(data) and (vectors := vectors_as_array(data, options)) is not None:
+            data, options = vectors, replace(options, columns=None)
+        data, selection = select_features(data, options)
         array = selection.of_array(_checked_array(data, "X"))
         check_numbers(array.dtype, "X")
         array = array.astype(np.float32) if is_bfloat16(array.dtype) else array
-        if (value := request.nodata) is not None:
+        if (value := options.nodata) is not None:
             array = array.map_blocks(without_nodata, value)
         source = DaskSource(array, "X", selection.names)
-        source.masked = request.nodata is not None
+        source.masked = options.nodata is not None
         return Opened(source)
 
-    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
+    def open_column(
+        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
+    ) -> Source:
         name = column_name(role)
         array = _checked_array(data, name)
         if array.ndim == 0:
@@ -318,10 +320,10 @@ class DaskSparseFormat(Format):
     def recognises(self, data: Any) -> bool:
         return is_instance(data, "dask.array", "Array") and hasattr(data._meta, "tocsr")
 
-    def open(self, data: Any, request: Request) -> Opened:
-        picked_columns(None, request, "X")
+    def open(self, data: Any, options: ReadOptions) -> Opened:
+        picked_columns(None, options, "X")
         if data.ndim != 2:
             raise DataError(f"X has shape {data.shape}. Reshape it to (rows, features).")
         if np.isnan(data.shape).any():
             data = data.copy().compute_chunk_sizes()
-        return Opened(DaskSparseSource(data.T if is_transposed(request, "X") else data))
+        return Opened(DaskSparseSource(data.T if is_transposed(options, "X") else data))

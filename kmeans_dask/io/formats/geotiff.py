@@ -22,10 +22,10 @@ from kmeans_dask.io.cf import (
 )
 from kmeans_dask.io.filesystems import FileVersion, filesystem, is_url
 from kmeans_dask.io.formats.base import FileFormat, Opened
-from kmeans_dask.io.grids import GridSource, Layer, picked_columns, source_of
+from kmeans_dask.io.grids import ArrayReader, GridSource, picked_columns, source_of
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.io.manifest import Manifest, StoredFile, library
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import check_numbers
 
 _WORLD_FILE_ENDINGS = (".tfw", ".tifw", ".tiffw", ".wld")
@@ -48,16 +48,16 @@ def rasterio_for(location: str) -> Any:
     return rasterio
 
 
-class _Bands(Layer):
+class _Bands(ArrayReader):
     """A file's bands, or with `is_flat` its only one."""
 
     def __init__(
-        self, file: StoredFile, side_files: list[StoredFile], request: Request, is_flat: bool
+        self, file: StoredFile, side_files: list[StoredFile], options: ReadOptions, is_flat: bool
     ) -> None:
         self._file = file
         self.name = self._file.name
         self.is_remote = self._file.is_remote
-        self._nodata, self._columns = request.nodata, request.columns
+        self._nodata, self._columns = options.nodata, options.columns
         stem = _stem_of(self.name)
         #: The file and its side files, by the names that GDAL is given for a remote one.
         self._files = {
@@ -69,7 +69,7 @@ class _Bands(Layer):
             check_numbers(stored := np.dtype(raster.dtypes[0].replace("_int16", "64")), self.name)
             flags = {flag.name for band in raster.mask_flag_enums for flag in band}
             self._has_mask = flags != {"all_valid"} and "alpha" not in flags
-            self._alphas = _alpha_bands(raster, self.name, request)
+            self._alphas = _alpha_bands(raster, self.name, options)
             self._bands = np.setdiff1d(raster.indexes, self._alphas).astype(int)
             self.georeference = raster.crs and raster.crs.to_wkt(), self._transform(raster)
             self._scales, self._offsets = np.array([raster.scales, raster.offsets])
@@ -177,27 +177,27 @@ def _stem_of(location: str) -> str:
     return location.removesuffix(PurePosixPath(location).suffix)
 
 
-def _alpha_bands(raster: Any, name: str, request: Request) -> list[int]:
+def _alpha_bands(raster: Any, name: str, options: ReadOptions) -> list[int]:
     """The numbers of the bands that are marked as alpha, and that `columns` does not name."""
-    alphas, wanted = [], set(request.columns or ())
+    alphas, wanted = [], set(options.columns or ())
     for band, kind in enumerate(raster.colorinterp, 1):
         is_wanted = wanted & {str(band), f"band_{band}", raster.descriptions[band - 1]}
         if kind.name != "alpha" or is_wanted or raster.count == 1:
             continue
         # Unless it is told otherwise, GDAL marks the last of any four bands of bytes as alpha.
         is_by_default = band == raster.count == 4 and raster.dtypes[3] == "uint8"
-        if is_by_default and _holds_measurements(raster, name, request):
-            request.listener.notice(f"{name}: band 4 is marked as alpha, but holds measurements.")
+        if is_by_default and _holds_measurements(raster, name, options):
+            options.listener.notice(f"{name}: band 4 is marked as alpha, but holds measurements.")
             continue
         alphas.append(band)
-        request.listener.notice(
+        options.listener.notice(
             f"{name}: band {band} is alpha, and is taken as a mask. To cluster it too, list the "
             "bands in `columns`."
         )
     return alphas
 
 
-def _holds_measurements(raster: Any, name: str, request: Request) -> bool:
+def _holds_measurements(raster: Any, name: str, options: ReadOptions) -> bool:
     """Whether the fourth band of bytes does, judged in windows across the whole raster."""
     starts = (
         np.unique(np.linspace(0, max(0, n - _WINDOW), _WINDOWS, dtype=int)) for n in raster.shape
@@ -209,7 +209,7 @@ def _holds_measurements(raster: Any, name: str, request: Request) -> bool:
         return False
     if counts[-1] < _SURELY_MEASURED * counts.sum():
         return True
-    if request.columns:
+    if options.columns:
         return False
     raise AmbiguousInputError(
         f"{name}: band 4 is marked as alpha, but may hold measurements. List the bands to cluster "
@@ -259,20 +259,20 @@ class GeoTiffFormat(FileFormat):
                     found[name] = StoredFile(name, "a GeoTIFF's side file").version
         return found
 
-    def open(self, data: Manifest, request: Request) -> Opened:
-        files, trust = data.stored_files("a GeoTIFF", request.trusts_marks), request.trusts_marks
+    def open(self, data: Manifest, options: ReadOptions) -> Opened:
+        files, trust = data.stored_files("a GeoTIFF", options.trusts_marks), options.trusts_marks
         sides = [StoredFile(name, "a side file", trust, v) for name, v in data.side_files.items()]
         for mask in (side for side in sides if side.name.lower().endswith(".msk")):
             # GDAL would open a mask of any format, also one that refers to files on this machine.
             if mask.is_remote and mask.read(0, 2) not in (b"II", b"MM"):
                 raise DataError(f"{mask.name} is no TIFF mask. Restore or remove it.")
         if len(files) == 1:
-            return Opened(source_of(_Bands(files[0], sides, request, is_flat=False), request))
-        if request.feature_dim not in (None, "band", 0):
+            return Opened(source_of(_Bands(files[0], sides, options, is_flat=False), options))
+        if options.feature_dim not in (None, "band", 0):
             raise DataError(f"Each file of {data} is one feature. Leave `feature_dim` out.")
-        taken, names = picked_columns(_band_names(data.locations), request, data.name)
+        taken, names = picked_columns(_band_names(data.locations), options, data.name)
         files = files if taken is None else [files[place] for place in taken]
-        layers = [_Bands(file, sides, request, is_flat=True) for file in files]
+        layers = [_Bands(file, sides, options, is_flat=True) for file in files]
         for layer in layers:
             if layer.georeference != layers[0].georeference:
                 raise DataError(

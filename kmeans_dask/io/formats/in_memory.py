@@ -25,7 +25,7 @@ from kmeans_dask.io.columns import Column, as_codes
 from kmeans_dask.io.formats.base import Format, Opened, is_instance
 from kmeans_dask.io.formats.sparse import sparse_rows
 from kmeans_dask.io.grids import is_transposed, picked_columns
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import (
     BlockSizes,
     Source,
@@ -52,16 +52,16 @@ class Selection(NamedTuple):
         return array if self.places is None else array[:, self.places]
 
 
-def select_features(data: Any, request: Request) -> tuple[Any, Selection]:
+def select_features(data: Any, options: ReadOptions) -> tuple[Any, Selection]:
     """The data, and what is left to select once it is an array.
 
     A frame loses its other columns here, because they may not be numbers.
     """
     is_xarray = is_instance(data, "xarray", "DataArray")
-    transposed = is_transposed(request, "X", data.dims if is_xarray else ())
+    transposed = is_transposed(options, "X", data.dims if is_xarray else ())
     labels = _feature_labels(data, transposed)
-    wanted = request.columns
-    if not wanted or (request.positional and _as_names(labels) is None):
+    wanted = options.columns
+    if not wanted or (options.positional and _as_names(labels) is None):
         return data, Selection(transposed, names=_as_names(labels))
     places = places_among(labels, wanted)
     if is_xarray or transposed:
@@ -210,20 +210,22 @@ class MemoryFormat(Format):
     def recognises(self, data: Any) -> bool:
         return True
 
-    def open(self, data: Any, request: Request) -> Opened:
+    def open(self, data: Any, options: ReadOptions) -> Opened:
         _check_array_like(data, "X")
-        data, selection = select_features(data, request)
+        data, selection = select_features(data, options)
         masked = isinstance(data, np.ma.MaskedArray)
         array = selection.of_array(data if masked else _as_matrix(data))
         check_numbers(array.dtype, "X")
-        if (value := request.nodata) is not None:
+        if (value := options.nodata) is not None:
             with np.errstate(over="ignore"):
                 array = np.ma.array(array, mask=np.asarray(array) == value)
         source = MemorySource(array, "X", selection.names)
         source.masked = isinstance(array, np.ma.MaskedArray)
         return Opened(source)
 
-    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
+    def open_column(
+        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
+    ) -> Source:
         name = column_name(role)
         _check_array_like(data, name)
         if role == "reference" and np.asarray(data).dtype.kind in "OSU":
@@ -341,7 +343,7 @@ def _vector_length(cells: Any) -> int | None:
 
 
 def vector_column(
-    columns: Mapping[Any, Any], n_columns: int, request: Request
+    columns: Mapping[Any, Any], n_columns: int, options: ReadOptions
 ) -> tuple[Any, int] | None:
     """The one that holds the features, with its vectors' length. `n_columns` hold numbers."""
     lengths = {name: _vector_length(cells) for name, cells in columns.items()}
@@ -351,8 +353,8 @@ def vector_column(
 
     if (
         found[1:]
-        or len(request.columns or ()) > 1
-        or (not request.columns and is_short(found[0][1], n_columns))
+        or len(options.columns or ()) > 1
+        or (not options.columns and is_short(found[0][1], n_columns))
     ):
         raise AmbiguousInputError(
             f"X has vectors in the columns {[name for name, _ in found]}, beside other features. "
@@ -404,23 +406,23 @@ class ArrowFormat(MemoryFormat):
         is_arrow = is_instance(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
         return is_arrow or is_instance(data, "polars", "DataFrame", "Series")
 
-    def open(self, data: Any, request: Request) -> Opened:
-        columns, plain = _columns_of(data), replace(request, columns=None)
+    def open(self, data: Any, options: ReadOptions) -> Opened:
+        columns, plain = _columns_of(data), replace(options, columns=None)
         labels = tuple(name for name, _ in columns)
-        is_by_name = all(isinstance(name, str) for name in labels) or not request.positional
-        if request.columns and is_by_name and request.feature_dim not in (0, -2):
-            columns = [columns[place] for place in places_among(labels, request.columns)]
-        elif not request.columns:
+        is_by_name = all(isinstance(name, str) for name in labels) or not options.positional
+        if options.columns and is_by_name and options.feature_dim not in (0, -2):
+            columns = [columns[place] for place in places_among(labels, options.columns)]
+        elif not options.columns:
             columns = [(name, cells) for name, cells in columns if not _is_index(name, data)]
         n_numeric = sum(_holds_numbers(cells) for _, cells in columns)
-        if found := vector_column(dict(columns), n_numeric, request):
+        if found := vector_column(dict(columns), n_numeric, options):
             name, length = found
             rows = vectors_in(dict(columns)[name], f"X, column {name!r}", length)
             return super().open(rows, plain)
         if is_instance(data, "pandas", "DataFrame", "Series") or not columns or None in labels:
-            return super().open(data, request)
+            return super().open(data, options)
         opened = super().open(_numbers_in(columns), plain)
-        if request.feature_dim not in (0, -2):
+        if options.feature_dim not in (0, -2):
             opened.rows.feature_names = tuple(name for name, _ in columns)
         return opened
 
@@ -435,14 +437,14 @@ class ScipyFormat(Format):
     def recognises(self, data: Any) -> bool:
         return is_instance(data, "scipy.sparse", "spmatrix", "sparray") or _is_sparse_frame(data)
 
-    def open(self, data: Any, request: Request) -> Opened:
+    def open(self, data: Any, options: ReadOptions) -> Opened:
         names = None
         if _is_sparse_frame(data):
-            data, selection = select_features(data, request)
+            data, selection = select_features(data, options)
             data, names = data.sparse.to_coo(), selection.names
         else:
-            picked_columns(None, request, "X")
-        rows = sparse_rows(data.T if is_transposed(request, "X") else data, "X")
+            picked_columns(None, options, "X")
+        rows = sparse_rows(data.T if is_transposed(options, "X") else data, "X")
         source = MemorySource(rows, "X", names)
         source.dtype = data.dtype  # Narrower values take fewer limbs to add exactly.
         return Opened(source)

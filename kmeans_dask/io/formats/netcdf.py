@@ -10,18 +10,18 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.io.cf import Coordinate, Coordinates, HeldCoordinate, Packing, listed_names
-from kmeans_dask.io.columns import ArrayColumn, Column, Members
+from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import FileFormat, Opened
 from kmeans_dask.io.grids import (
+    ArrayReader,
     GridSource,
-    Layer,
     check_stacking,
     column_source,
     coordinate_names,
     source_of,
 )
 from kmeans_dask.io.manifest import StoredFile, library
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
 #: HDF5 lets one thread in at a time anyway, and h5netcdf opens a file in many steps.
@@ -34,7 +34,7 @@ def engine_for_version_4(location: str) -> str:
     return "h5netcdf"
 
 
-class _Group(Members):
+class _Group(ColumnLookup):
     """It is opened for each read, so that no lock or stale handle outlives one."""
 
     def __init__(self, file: StoredFile, group: str | None) -> None:
@@ -79,7 +79,7 @@ class _Group(Members):
         return ArrayColumn(name, self.origin, _Variable(self, name))
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
-        return column_source(_Numbers(self, name, Request()), shape)
+        return column_source(_Numbers(self, name, ReadOptions()), shape)
 
 
 class _Variable(Coordinate):
@@ -102,15 +102,15 @@ class _Variable(Coordinate):
             )
 
 
-class _Numbers(Layer):
-    def __init__(self, group: _Group, name: str, request: Request) -> None:
+class _Numbers(ArrayReader):
+    def __init__(self, group: _Group, name: str, options: ReadOptions) -> None:
         self._group, self._stored = group, (stored := _Variable(group, name))
         self.name, self.is_remote = f"{group.origin}/{name}", group.file.is_remote
         check_numbers(stored.dtype, self.name)
         self.dims, self.shape, self.unit = stored.dims, stored.shape, stored.unit
-        self._columns = request.columns
+        self._columns = options.columns
         native = stored.dtype.newbyteorder("=")
-        self._packing = Packing(native, stored.attributes, request.nodata, is_netcdf=True)
+        self._packing = Packing(native, stored.attributes, options.nodata, is_netcdf=True)
         self.dtype, self.masked = self._packing.dtype, self._packing.masked
 
     def read(self, selection: tuple[Any, ...]) -> Array:
@@ -158,17 +158,17 @@ class NetcdfFormat(FileFormat):
     endings = "nc4?|netcdf"
     settings = FileFormat.settings | {"array", "id_column"}
 
-    def members(self, data: Any, request: Request) -> _Group:
-        file = self.one_file(data, "NetCDF", request)
-        return _Group(file, (request.array or "").strip("/").rpartition("/")[0] or None)
+    def members(self, data: Any, options: ReadOptions) -> _Group:
+        file = self.one_file(data, "NetCDF", options)
+        return _Group(file, (options.array or "").strip("/").rpartition("/")[0] or None)
 
-    def open(self, data: Any, request: Request) -> Opened:
-        group, columns = self.members(data, request), request.columns or ()
+    def open(self, data: Any, options: ReadOptions) -> Opened:
+        group, columns = self.members(data, options), options.columns or ()
         with group.opened() as dataset:
-            are_variables = not request.array and any(name in dataset.variables for name in columns)
+            are_variables = not options.array and any(name in dataset.variables for name in columns)
         if are_variables:
-            layers = [_Numbers(group, name, request) for name in columns]
-            check_stacking(request, group.origin, layers[0].dims or ())
+            layers = [_Numbers(group, name, options) for name in columns]
+            check_stacking(options, group.origin, layers[0].dims or ())
             return Opened(GridSource(group.origin, layers, None, columns), group)
-        name = request.array.rpartition("/")[2] if request.array else _only_candidate(group)
-        return Opened(source_of(_Numbers(group, name, request), request), group)
+        name = options.array.rpartition("/")[2] if options.array else _only_candidate(group)
+        return Opened(source_of(_Numbers(group, name, options), options), group)

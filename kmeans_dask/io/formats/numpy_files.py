@@ -16,21 +16,21 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import without_nodata
 from kmeans_dask.io.formats.base import FileFormat, Opened
 from kmeans_dask.io.formats.sparse import SparseSource
-from kmeans_dask.io.grids import Layer, StackedLayer, column_source, source_of
+from kmeans_dask.io.grids import ArrayReader, StackedLayer, column_source, source_of
 from kmeans_dask.io.manifest import Manifest, StoredFile
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
 #: The format has no name for bfloat16, so NumPy saves it as two bytes of no type.
 _BFLOAT16 = np.dtype("V2")
 
 
-def npy_layer(manifest: Manifest, request: Request) -> Layer:
+def npy_layer(manifest: Manifest, options: ReadOptions) -> ArrayReader:
     name = manifest.name
-    files = manifest.stored_files("a .npy file of numbers", request.trusts_marks)
-    layers = [NpyLayer(file, request) for file in files]
+    files = manifest.stored_files("a .npy file of numbers", options.trusts_marks)
+    layers = [NpyLayer(file, options) for file in files]
     if any(layer.stored_dtype == _BFLOAT16 for layer in layers):
-        request.listener.notice(f"{name} holds two bytes of no type, which are read as bfloat16.")
+        options.listener.notice(f"{name} holds two bytes of no type, which are read as bfloat16.")
     filled = [layer for layer in layers if 0 not in layer.shape] or layers[:1]
     return filled[0] if len(filled) == 1 else StackedLayer(name, filled)
 
@@ -42,12 +42,12 @@ def read_header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return np.lib.format.read_array_header_2_0(stream)
 
 
-class NpyLayer(Layer):
+class NpyLayer(ArrayReader):
     """Mapped anew for each read, so that pages already read do not count as our memory."""
 
-    def __init__(self, file: StoredFile, request: Request) -> None:
+    def __init__(self, file: StoredFile, options: ReadOptions) -> None:
         self._file = file
-        self._nodata = request.nodata
+        self._nodata = options.nodata
         with file.reading(), file.open() as stream:
             self.shape, self._is_fortran, self.stored_dtype = read_header(stream)
             self._offset = stream.tell()
@@ -99,8 +99,8 @@ class NpyFormat(FileFormat):
     has_shards = True
     settings = FileFormat.settings | {"id_column"}
 
-    def open(self, data: Any, request: Request) -> Opened:
-        rows = source_of(layer := npy_layer(data, request), request)
+    def open(self, data: Any, options: ReadOptions) -> Opened:
+        rows = source_of(layer := npy_layer(data, options), options)
         needs_rows_first = isinstance(layer, StackedLayer) or layer.is_remote
         if needs_rows_first and rows.feature_axis == 0:
             raise DataError(
@@ -109,11 +109,13 @@ class NpyFormat(FileFormat):
             )
         return Opened(rows)
 
-    def open_column(self, data: Any, role: str, shape: tuple[int, ...], request: Request) -> Source:
-        return column_source(npy_layer(data, request), shape)
+    def open_column(
+        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
+    ) -> Source:
+        return column_source(npy_layer(data, options), shape)
 
 
-class _Member(Layer):
+class _Member(ArrayReader):
     def __init__(self, file: StoredFile, member: str) -> None:
         self.name, self._file, self._member = file.name, file, member
         with file.for_library() as source, zipfile.ZipFile(source) as archive:
@@ -132,8 +134,8 @@ class _Member(Layer):
 class NpzFormat(FileFormat):
     name = endings = "npz"
 
-    def open(self, data: Any, request: Request) -> Opened:
-        file = self.one_file(data, "a sparse .npz file", request)
+    def open(self, data: Any, options: ReadOptions) -> Opened:
+        file = self.one_file(data, "a sparse .npz file", options)
         with file.reading(), file.open() as source, np.load(source) as archive:
             if "format" not in archive or "shape" not in archive:
                 raise DataError(
@@ -148,4 +150,4 @@ class NpzFormat(FileFormat):
                 "after `.tocsr()`."
             )
         layers: Any = tuple(_Member(file, part) for part in ("data", "indices", "indptr"))
-        return Opened(SparseSource(file.name, layers, shape, form == "csc", request))
+        return Opened(SparseSource(file.name, layers, shape, form == "csc", options))

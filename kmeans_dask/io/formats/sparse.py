@@ -11,8 +11,8 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, working_dtype
 from kmeans_dask.backends.reference.sparse import SparseRows
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.grids import Layer, is_transposed, picked_columns
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.grids import ArrayReader, is_transposed, picked_columns
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import (
     LENGTHS_AT_ONCE,
     BlockSizes,
@@ -95,19 +95,19 @@ class SparseSource(StoredSource):
     def __init__(
         self,
         name: str,
-        layers: tuple[Layer, Layer, Layer],
+        layers: tuple[ArrayReader, ArrayReader, ArrayReader],
         shape: tuple[int, ...],
         by_column: bool,
-        request: Request,
+        options: ReadOptions,
         names: tuple[str, ...] | None = None,
     ) -> None:
         self.name = name
         self._layers = layers
         self._stored_shape = shape[::-1] if by_column else shape
-        if is_transposed(request, name):
+        if is_transposed(options, name):
             shape, by_column, names = shape[::-1], not by_column, None
         self._by_column = by_column
-        self._taken, self.feature_names = picked_columns(names, request, name)
+        self._taken, self.feature_names = picked_columns(names, options, name)
         self.shape = shape[:1]
         self.n_features = shape[1] if self._taken is None else len(self._taken)
         self.dtype = layers[0].dtype
@@ -171,7 +171,7 @@ class SparseSource(StoredSource):
         self._layers[0].probe()
 
 
-def _in_pieces(layer: Layer) -> Iterator[Array]:
+def _in_pieces(layer: ArrayReader) -> Iterator[Array]:
     """The values of a one-dimensional array. Each stored chunk is read once."""
     if layer.shape[0]:
         yield from map(

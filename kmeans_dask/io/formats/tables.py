@@ -13,7 +13,7 @@ from kmeans_dask.io.filesystems import TREE_WAITS, configured_timeout, in_time, 
 from kmeans_dask.io.formats.base import FileFormat, Opened
 from kmeans_dask.io.listing import table_format_at
 from kmeans_dask.io.manifest import Manifest, ManifestEntry, Snapshot
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 
 
 class TextFormat(FileFormat):
@@ -22,16 +22,16 @@ class TextFormat(FileFormat):
     is_table = has_shards = True
     settings = frozenset({"id_column", "nodata", "null_values", *defaults.DIALECT})
 
-    def open(self, data: Manifest, request: Request) -> Opened:
+    def open(self, data: Manifest, options: ReadOptions) -> Opened:
         from kmeans_dask.io.tables.conversion import converted, open_pieces
 
-        return Opened(*open_pieces(data.name, *converted(data, request), request))
+        return Opened(*open_pieces(data.name, *converted(data, options), options))
 
-    def likely_categories(self, data: Manifest, request: Request) -> dict[str, int]:
+    def likely_categories(self, data: Manifest, options: ReadOptions) -> dict[str, int]:
         from kmeans_dask.io.tables.conversion import text_files
         from kmeans_dask.io.tables.features import few_valued
 
-        files = text_files(data, request)
+        files = text_files(data, options)
         return next((few_valued(file) for file in files if file.first_rows), {})
 
 
@@ -41,28 +41,28 @@ class ParquetFormat(FileFormat):
     is_table = has_shards = True
     settings = TextFormat.settings  # Saved jobs may have those of text, and get a warning.
 
-    def members(self, data: Manifest, request: Request) -> Any:
+    def members(self, data: Manifest, options: ReadOptions) -> Any:
         from kmeans_dask.io.tables.parquet import ParquetFiles
 
-        return ParquetFiles(data, request.trusts_marks)
+        return ParquetFiles(data, options.trusts_marks)
 
-    def open(self, data: Manifest, request: Request) -> Opened:
+    def open(self, data: Manifest, options: ReadOptions) -> Opened:
         from kmeans_dask.io.tables.features import layout_of
         from kmeans_dask.io.tables.parquet import ParquetRows
 
-        self.warn_of_dialect(request)
-        files = self.members(data, request)
-        return Opened(ParquetRows(files, layout_of(files.heads(), request), request), files)
+        self.warn_of_dialect(options)
+        files = self.members(data, options)
+        return Opened(ParquetRows(files, layout_of(files.heads(), options), options), files)
 
-    def likely_categories(self, data: Manifest, request: Request) -> dict[str, int]:
+    def likely_categories(self, data: Manifest, options: ReadOptions) -> dict[str, int]:
         from kmeans_dask.io.tables.features import few_valued
 
-        return few_valued(self.members(data, request).heads()[0])
+        return few_valued(self.members(data, options).heads()[0])
 
     @staticmethod
-    def warn_of_dialect(request: Request) -> None:
-        for key in request.dialect:
-            request.listener.warning(f"{key} has no meaning for Parquet. Leave it out.")
+    def warn_of_dialect(options: ReadOptions) -> None:
+        for key in options.dialect:
+            options.listener.warning(f"{key} has no meaning for Parquet. Leave it out.")
 
 
 class SnapshotFormat(ParquetFormat):

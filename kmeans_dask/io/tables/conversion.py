@@ -31,14 +31,14 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import make_folder, new_file, remove_folder
-from kmeans_dask.io.columns import Column, Members, as_codes
+from kmeans_dask.io.columns import Column, ColumnLookup, as_codes
 from kmeans_dask.io.copies import Copy, copies_in
 from kmeans_dask.io.filesystems import absolute, filesystem
 from kmeans_dask.io.formats.numpy_files import npy_layer
 from kmeans_dask.io.grids import GridSource
 from kmeans_dask.io.listing import list_all
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import attempts
 from kmeans_dask.io.source import Source
 from kmeans_dask.io.tables.cells import (
@@ -297,39 +297,39 @@ class Conversion(NamedTuple):
     pieces: list[str]  #: Their files' names, without the endings.
 
 
-def kept_columns(request: Request) -> list[str]:
-    names = (request.id_column, *request.named.values(), *request.carry, *request.categories)
+def kept_columns(options: ReadOptions) -> list[str]:
+    names = (options.id_column, *options.named.values(), *options.carry, *options.categories)
     return list(dict.fromkeys(clean(name) for name in names if name is not None))
 
 
-def text_files(manifest: Manifest, request: Request) -> Iterator[TextFile]:
+def text_files(manifest: Manifest, options: ReadOptions) -> Iterator[TextFile]:
     """The files that have rows."""
-    dialect = Dialect(**request.dialect, null_values=request.null_values)
-    for stored in manifest.stored_files("a text table", request.trusts_marks):
+    dialect = Dialect(**options.dialect, null_values=options.null_values)
+    for stored in manifest.stored_files("a text table", options.trusts_marks):
         with contextlib.suppress(EmptyInputError):
-            if (file := TextFile(stored, dialect, request.listener)).first_rows:
+            if (file := TextFile(stored, dialect, options.listener)).first_rows:
                 yield file
 
 
 def convert(
-    manifest: Manifest, folder: str, request: Request, limit: float = math.inf
+    manifest: Manifest, folder: str, options: ReadOptions, limit: float = math.inf
 ) -> Conversion:
     """It stops after the piece that brings the rows to `limit`."""
-    dialect, files = Dialect(**request.dialect), text_files(manifest, request)
+    dialect, files = Dialect(**options.dialect), text_files(manifest, options)
     if (first := next(files, None)) is None:
         # In the wrong encoding, a whole file can read as one line.
         doubt = "" if dialect.encoding == Dialect().encoding else f" {ENCODING_REMEDY}"
         raise EmptyInputError(f"{manifest} has no rows.{doubt}")
-    if names := scarce_columns(first, request):
-        _sample_further(first, names, manifest, request, limit)
-    layout, n_rows, pieces = layout_of([first], request), 0, []
+    if names := scarce_columns(first, options):
+        _sample_further(first, names, manifest, options, limit)
+    layout, n_rows, pieces = layout_of([first], options), 0, []
 
     def tasks() -> Iterator[PieceTask]:
         for number, file in enumerate(itertools.chain([first], files)):
-            check_further_columns(first, file, layout, request)
-            yield from _tasks_of(file, layout, kept_columns(request), f"{folder}/{number}", request)
+            check_further_columns(first, file, layout, options)
+            yield from _tasks_of(file, layout, kept_columns(options), f"{folder}/{number}", options)
 
-    for task, converted in _in_order(tasks(), request):
+    for task, converted in _in_order(tasks(), options):
         pieces += [task.target.rpartition("/")[2]] * bool(converted.n_rows)
         if (n_rows := n_rows + converted.n_rows) >= limit:
             break
@@ -337,19 +337,19 @@ def convert(
 
 
 def _sample_further(
-    first: TextFile, names: list[str], manifest: Manifest, request: Request, limit: float
+    first: TextFile, names: list[str], manifest: Manifest, options: ReadOptions, limit: float
 ) -> None:
     """Read on until those columns show enough values to be judged, and give them to `first`."""
 
     def tasks() -> Iterator[PieceTask]:
         # The conversion opens the files again, and tells the caller's listener about them.
-        for file in text_files(manifest, replace(request, listener=Listener())):
+        for file in text_files(manifest, replace(options, listener=Listener())):
             present = [name for name in names if name in file.places]
-            yield from _tasks_of(file, Layout([], None), present, "", request)
+            yield from _tasks_of(file, Layout([], None), present, "", options)
 
     samples: dict[str, list[str | None]] = {name: [] for name in names}
     n_rows = 0
-    for _, converted in _in_order(tasks(), request):
+    for _, converted in _in_order(tasks(), options):
         for name, cells in (converted.samples or {}).items():
             if name in samples:
                 samples[name] += cells
@@ -360,13 +360,13 @@ def _sample_further(
 
 
 def _tasks_of(
-    file: TextFile, layout: Layout, kept: list[str], stem: str, request: Request
+    file: TextFile, layout: Layout, kept: list[str], stem: str, options: ReadOptions
 ) -> Iterator[PieceTask]:
     """The last has no text of its own. It ends the file, and any row that is still open."""
     others = {name: file.place_of(name) for name in kept}
-    roles = {role: clean(name) for role, name in request.named.items()}
+    roles = {role: clean(name) for role, name in options.named.items()}
     features = list(map(file.place_of, layout.names))
-    categories = set(map(clean, request.categories))
+    categories = set(map(clean, options.categories))
     wanted = Wanted(file.syntax, layout, features, others, roles, categories)
     first_line = file.lines_above + 1
     for number, piece in enumerate(file.pieces()):
@@ -375,14 +375,14 @@ def _tasks_of(
 
 
 def _in_order(
-    tasks: Iterator[PieceTask], request: Request
+    tasks: Iterator[PieceTask], options: ReadOptions
 ) -> Iterator[tuple[PieceTask, Converted]]:
     """Workers take each piece to begin with a row. Where it does not, or they fail, it is redone.
 
     Only here is its first line known, which a message needs.
     """
     tail, lines_before, strays = b"", 0, StrayRows()
-    for task, found in attempts(request.spread, PieceTask.run, tasks):
+    for task, found in attempts(options.spread, PieceTask.run, tasks):
         task = replace(task, first_line=task.first_line + lines_before)
         if tail or not found:
             task = replace(task, head=tail, target=f"{task.target}-again")
@@ -392,7 +392,7 @@ def _in_order(
         if converted.sighting:
             strays.see(converted.sighting, converted.n_rows, task.place)
         if task.is_last:
-            strays.report(task.wanted.syntax.dialect.units_rows, request.listener)
+            strays.report(task.wanted.syntax.dialect.units_rows, options.listener)
             lines_before, strays = 0, StrayRows()
         yield task, converted
 
@@ -407,17 +407,17 @@ class _KeptColumns(ParquetFiles):
 
 
 def open_pieces(
-    name: str, copy: Copy, conversion: Conversion, request: Request
-) -> tuple[Source, Members | None]:
+    name: str, copy: Copy, conversion: Conversion, options: ReadOptions
+) -> tuple[Source, ColumnLookup | None]:
     stems = [f"{copy.location}/{piece}" for piece in conversion.pieces]
-    layer = npy_layer(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), request)
+    layer = npy_layer(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), options)
     title = f"{name} (counting its rows from 0)"
     rows = GridSource(title, [layer], 1, conversion.layout.feature_names)
     rows.copy = copy
-    if not kept_columns(request):
+    if not kept_columns(options):
         return rows, None
     kept = Manifest.of_paths(name, "parquet", [f"{stem}.parquet" for stem in stems])
-    members = _KeptColumns(kept, request.trusts_marks)
+    members = _KeptColumns(kept, options.trusts_marks)
     members.copy = copy
     return rows, members
 
@@ -426,22 +426,22 @@ def open_pieces(
 _RECORD = "copy.json"
 
 
-def converted(manifest: Manifest, request: Request) -> tuple[Copy, Conversion]:
+def converted(manifest: Manifest, options: ReadOptions) -> tuple[Copy, Conversion]:
     """Find or make a copy. It replaces outdated copies of the same table with the same settings."""
-    prefix = f"input-{_settings_digest(manifest, request)}-"
-    folder = None if request.convert_in is None else absolute(request.convert_in)
+    prefix = f"input-{_settings_digest(manifest, options)}-"
+    folder = None if options.convert_in is None else absolute(options.convert_in)
     earlier = [f"{folder}/{name}" for name in copies_in(folder) if name.startswith(prefix)]
     copy = None
     try:
-        with manifest.unchanged(content=not request.trusts_marks) as digest:
+        with manifest.unchanged(content=not options.trusts_marks) as digest:
             origin = f"{digest} {__version__}"
             records = {location: _record_of(location) for location in earlier}
             for location, record in records.items():
                 if record and [record["origin"], record["files"]] == [origin, _digest(location)]:
-                    request.listener.notice("The table has not changed since it was converted.")
+                    options.listener.notice("The table has not changed since it was converted.")
                     layout, likely_id, pieces = record["conversion"]
                     return Copy(location), Conversion(Layout(*layout), likely_id, pieces)
-            if folder is not None and request.keep_copy:
+            if folder is not None and options.keep_copy:
                 # A copy without a record may be one that another process is still writing.
                 for location in filter(records.get, earlier):
                     remove_folder(location)
@@ -449,7 +449,7 @@ def converted(manifest: Manifest, request: Request) -> tuple[Copy, Conversion]:
             else:
                 copy = Copy.temporary()
             make_folder(copy.location, parents=True)
-            conversion = convert(manifest, copy.location, request)
+            conversion = convert(manifest, copy.location, options)
         record = {"format": FORMAT_VERSION, "origin": origin, "conversion": conversion}
         fs, path = filesystem(f"{copy.location}/{_RECORD}")
         fs.pipe_file(path, json.dumps(record | {"files": _digest(copy.location)}).encode())
@@ -460,9 +460,9 @@ def converted(manifest: Manifest, request: Request) -> tuple[Copy, Conversion]:
     return copy, conversion
 
 
-def _settings_digest(manifest: Manifest, request: Request) -> str:
-    settings = [manifest.name, request.columns, request.id_column, request.named, request.carry]
-    settings += [request.dialect, request.categories, request.null_values]
+def _settings_digest(manifest: Manifest, options: ReadOptions) -> str:
+    settings = [manifest.name, options.columns, options.id_column, options.named, options.carry]
+    settings += [options.dialect, options.categories, options.null_values]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 

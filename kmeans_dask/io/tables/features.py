@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from kmeans_dask.backends.reference.arrays import ceil_div
 from kmeans_dask.errors import AbsentColumnError, AmbiguousInputError, DataError, SettingError
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.tables import cells as vectors
 from kmeans_dask.io.tables.cells import clean, is_number, is_text, likely_values
 
@@ -125,13 +125,13 @@ class Layout(NamedTuple):
         return None if self.vector_length else tuple(self.names)
 
 
-def layout_of(heads: Sequence[Head], request: Request) -> Layout:
+def layout_of(heads: Sequence[Head], options: ReadOptions) -> Layout:
     """The layout of a table, from the head of its first file and of each file with other types."""
     first, *others = heads
     for head in heads:
-        head.null_values = request.null_values
-    features = _features(heads, request)
-    categories = set(map(first.place_of, request.categories))
+        head.null_values = options.null_values
+    features = _features(heads, options)
+    categories = set(map(first.place_of, options.categories))
     numeric = [i for i in features if i not in categories]
     first.check_features(numeric)
     names, length = [first.names[i] for i in features], None
@@ -146,14 +146,14 @@ def layout_of(heads: Sequence[Head], request: Request) -> Layout:
             )
     layout = Layout(names, length)
     for head in others:
-        check_further_columns(first, head, layout, request)
-    request.listener.notice(f"Features: {_listed(names)}.")
+        check_further_columns(first, head, layout, options)
+    options.listener.notice(f"Features: {_listed(names)}.")
     return layout
 
 
-def check_further_columns(first: Head, later: Head, layout: Layout, request: Request) -> None:
+def check_further_columns(first: Head, later: Head, layout: Layout, options: ReadOptions) -> None:
     """Refuse a later file with a column that would be a feature if the first file had it."""
-    if request.columns or layout.vector_length:
+    if options.columns or layout.vector_length:
         return
     for i, name in enumerate(later.names):
         if name not in first.places and _why_not(later, i) is None:
@@ -166,11 +166,11 @@ def check_further_columns(first: Head, later: Head, layout: Layout, request: Req
             )
 
 
-def scarce_columns(head: Head, request: Request) -> list[str]:
+def scarce_columns(head: Head, options: ReadOptions) -> list[str]:
     """The columns that must be judged, and whose sample holds too few values for that."""
-    if request.columns:
+    if options.columns:
         return []
-    names = (head.names[i] for i in _free(head, request) if len(head.cells(i)) < ENOUGH_CELLS)
+    names = (head.names[i] for i in _free(head, options) if len(head.cells(i)) < ENOUGH_CELLS)
     return [name for name in names if not _UNNAMED.fullmatch(name) and not head.places[name][1:]]
 
 
@@ -178,20 +178,20 @@ def _listed(names: list[str]) -> str:
     return ", ".join(map(repr, names[:50])) + (", …" if names[50:] else "")
 
 
-def _free(head: Head, request: Request) -> list[int]:
+def _free(head: Head, options: ReadOptions) -> list[int]:
     """The places of the columns that no setting names."""
-    named = (request.id_column, *request.named.values(), *request.categories)
+    named = (options.id_column, *options.named.values(), *options.categories)
     taken = {head.place_of(name) for name in named if name is not None}
     return [i for i in range(len(head.names)) if i not in taken]
 
 
-def _features(heads: Sequence[Head], request: Request) -> list[int]:
+def _features(heads: Sequence[Head], options: ReadOptions) -> list[int]:
     head = heads[0]
-    if not request.columns:
-        return _guess_features(heads, request)
-    features = list(map(head.place_of, request.columns))
-    if request.id_column is not None and head.place_of(request.id_column) in features:
-        raise SettingError(f"{request.id_column!r} is both `id_column` and in `columns`. Keep one.")
+    if not options.columns:
+        return _guess_features(heads, options)
+    features = list(map(head.place_of, options.columns))
+    if options.id_column is not None and head.place_of(options.id_column) in features:
+        raise SettingError(f"{options.id_column!r} is both `id_column` and in `columns`. Keep one.")
     return features
 
 
@@ -296,10 +296,10 @@ def _are_mostly(pattern: re.Pattern[str], cells: list[str]) -> bool:
     return sum(map(bool, map(pattern.fullmatch, cells))) > 0.9 * len(cells)
 
 
-def _guess_features(heads: Sequence[Head], request: Request) -> list[int]:
+def _guess_features(heads: Sequence[Head], options: ReadOptions) -> list[int]:
     first, names = heads[0], heads[0].names
-    columns = {i: _filled(heads, i) for i in _free(first, request)}
-    categories = list(map(first.place_of, request.categories))
+    columns = {i: _filled(heads, i) for i in _free(first, options)}
+    categories = list(map(first.place_of, options.categories))
     reasons = {i: why for i, column in columns.items() if (why := _why_not(*column))}
     features = [i for i in columns if i not in reasons]
     first.check_features(features)  # A row of data may stand where the header should.
@@ -324,7 +324,7 @@ def _guess_features(heads: Sequence[Head], request: Request) -> list[int]:
         features = lists
         reasons = {i: "the vectors are the features" for i in columns if i not in lists}
     elif doubts:
-        raise _in_doubt(first, features, doubts, request)
+        raise _in_doubt(first, features, doubts, options)
     left_out = ", ".join(f"{names[i]!r} ({why})" for i, why in reasons.items())
     if not features and not categories:
         raise DataError(
@@ -334,18 +334,18 @@ def _guess_features(heads: Sequence[Head], request: Request) -> list[int]:
     for i, why in reasons.items():
         if why.startswith(_SURPRISING) and names[i]:
             message = f"Column {names[i]!r} is left out ({why}). To use it, set `columns`."
-            request.listener.warning(message)
+            options.listener.warning(message)
     if left_out:
-        request.listener.notice(f"Left out: {left_out}.")
+        options.listener.notice(f"Left out: {left_out}.")
     return sorted({*features, *categories})
 
 
 def _in_doubt(
-    head: Head, features: list[int], doubts: dict[int, str], request: Request
+    head: Head, features: list[int], doubts: dict[int, str], options: ReadOptions
 ) -> AmbiguousInputError:
     listed = ", ".join(f"{head.names[i]!r} may hold {what}" for i, what in doubts.items())
     rest = [head.names[i] for i in features if i not in doubts]
-    has_ids = "ids" in doubts.values() and request.id_column is None
+    has_ids = "ids" in doubts.values() and options.id_column is None
     return AmbiguousInputError(
         f"{head.path}: not every column of numbers looks like a feature: {listed[:500]}. List the "
         f"features in `columns`{', or name the ids as `id_column`' if has_ids else ''}. "

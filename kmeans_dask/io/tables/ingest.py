@@ -20,11 +20,11 @@ from zarr.core.sync import sync
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.atomic import make_folder, remove_folder, scratch_name
-from kmeans_dask.io.columns import Column, Members
+from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.copies import Copy
 from kmeans_dask.io.dataset import most_chunk_rows
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import slices, task_slices, wherever_possible
 from kmeans_dask.io.source import StoredSource
 from kmeans_dask.io.tables.cells import plain
@@ -100,7 +100,7 @@ class _Table(NamedTuple):
 
 
 def write_store(
-    manifests: list[Manifest], path: str, request: Request, limit: int | None
+    manifests: list[Manifest], path: str, options: ReadOptions, limit: int | None
 ) -> Ingested:
     """Text is converted beside the group first, where workers can reach it."""
     scratch = f"{path.rpartition('/')[0]}/{scratch_name()}"
@@ -108,18 +108,18 @@ def write_store(
         with new_group(path, CONVERTED_TABLE) as group, contextlib.ExitStack() as checks:
             for manifest in manifests:
                 checks.enter_context(manifest.unchanged())
-            tables = list(_tables(manifests, scratch, request, limit or math.inf))
+            tables = list(_tables(manifests, scratch, options, limit or math.inf))
             n_rows = min(sum(table.rows.n_rows for table in tables), limit or 2**63)
-            arrays = _create_arrays(group, tables, n_rows, request)
+            arrays = _create_arrays(group, tables, n_rows, options)
             least = _TASK_CHUNKS * arrays[POINTS].chunks[0]
             cuts = tables[0].rows.task_cuts() if len(tables) == 1 else None
             for side in {array.chunks[0] for array in arrays.values()}:
                 alike = {name: a for name, a in arrays.items() if a.chunks[0] == side}
                 tasks = task_slices(n_rows, least, cuts, side)
-                list(wherever_possible(request.spread, _Writer(tables, alike).write, tasks))
+                list(wherever_possible(options.spread, _Writer(tables, alike).write, tasks))
     finally:
         remove_folder(scratch)
-    return Ingested(n_rows, tables[0].layout.names, request.id_column or tables[0].likely_id)
+    return Ingested(n_rows, tables[0].layout.names, options.id_column or tables[0].likely_id)
 
 
 def _by_format(manifests: list[Manifest]) -> Iterator[Manifest]:
@@ -129,31 +129,31 @@ def _by_format(manifests: list[Manifest]) -> Iterator[Manifest]:
 
 
 def _tables(
-    manifests: list[Manifest], scratch: str, request: Request, limit: float
+    manifests: list[Manifest], scratch: str, options: ReadOptions, limit: float
 ) -> Iterator[_Table]:
     rows: Any
-    members: Members | None
+    members: ColumnLookup | None
     for number, manifest in enumerate(_by_format(manifests)):
         if manifest.format != "csv":
             members = files = ParquetFiles(manifest)
-            layout = layout_of(heads := files.heads(), request)
-            rows, guess = ParquetRows(files, layout, request), likely_id(heads[0], layout)
+            layout = layout_of(heads := files.heads(), options)
+            rows, guess = ParquetRows(files, layout, options), likely_id(heads[0], layout)
         else:
             make_folder(folder := f"{scratch}/{number}", parents=True)
-            layout, guess, _ = conversion = convert(manifest, folder, request, limit)
-            rows, members = open_pieces(manifest.name, Copy(folder), conversion, request)
-        members = members or Members(manifest.name)
-        members.null_values = request.null_values
-        named = {role: members.numbers(n, role, rows.shape) for role, n in request.named.items()}
-        ids = None if request.id_column is None else members.column(request.id_column)
+            layout, guess, _ = conversion = convert(manifest, folder, options, limit)
+            rows, members = open_pieces(manifest.name, Copy(folder), conversion, options)
+        members = members or ColumnLookup(manifest.name)
+        members.null_values = options.null_values
+        named = {role: members.numbers(n, role, rows.shape) for role, n in options.named.items()}
+        ids = None if options.id_column is None else members.column(options.id_column)
         yield _Table(layout, guess, {POINTS: rows} | named, ids)
-        request = replace(request, columns=tuple(layout.names))
+        options = replace(options, columns=tuple(layout.names))
         if (limit := limit - rows.n_rows) <= 0:
             return
 
 
 def _create_arrays(
-    group: Any, tables: list[_Table], n_rows: int, request: Request
+    group: Any, tables: list[_Table], n_rows: int, options: ReadOptions
 ) -> dict[str, Any]:
     layout, width = tables[0].layout, tables[0].layout.n_features
     if any(table.layout != layout for table in tables):
@@ -166,15 +166,17 @@ def _create_arrays(
             group, POINTS, (n_rows, width), dtype, (side, width), dimension_names=dims
         )
     }
-    for role in request.named:
+    for role in options.named:
         arrays[role] = create_array(
             group, role, (n_rows,), float, (side,), dimension_names=dims[:1]
         )
-    roles = dict(request.named)
+    roles = dict(options.named)
     if ids := tables[0].ids:
         kind = "" if ids.former_type == "" else sql_type_of(ids.reader()(slice(0, 1)).type)
-        options = {"dimension_names": dims[:1], "attributes": {"type": kind}}
-        arrays[IDS] = create_array(group, IDS, (n_rows,), str, (min(side, _ID_ROWS),), **options)
+        array_options = {"dimension_names": dims[:1], "attributes": {"type": kind}}
+        arrays[IDS] = create_array(
+            group, IDS, (n_rows,), str, (min(side, _ID_ROWS),), **array_options
+        )
         roles[IDS] = ids.name
     if names := layout.feature_names:
         labels = create_array(group, "feature", (width,), str, (width,), dimension_names=dims[1:])

@@ -17,9 +17,9 @@ from dask.system import CPU_COUNT
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
 from kmeans_dask.io.cf import without_nodata
-from kmeans_dask.io.columns import Column, Members, as_codes
+from kmeans_dask.io.columns import Column, ColumnLookup, as_codes
 from kmeans_dask.io.manifest import Manifest, ManifestEntry, StoredFile
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import process_limit
 from kmeans_dask.io.source import BlockSizes, Region, StoredSource, regular_blocks
 from kmeans_dask.io.tables import cells as vectors
@@ -75,7 +75,7 @@ class Batch(NamedTuple):
         return self.start + len(self.columns[0])
 
 
-class ParquetFiles(Members):
+class ParquetFiles(ColumnLookup):
     def __init__(self, manifest: Manifest, trust_marks: bool = True) -> None:
         super().__init__(manifest.name)
         self.files: list[_File] = []
@@ -360,21 +360,21 @@ class ParquetRows(StoredSource):
 
     reads_in_order = True
 
-    def __init__(self, table: ParquetFiles, layout: Layout, request: Request) -> None:
+    def __init__(self, table: ParquetFiles, layout: Layout, options: ReadOptions) -> None:
         self.name = f"{table.origin} (counting its rows from 0)"
         self.shape = (table.n_rows,)
         self.n_features = layout.n_features
         self.feature_names = layout.feature_names
         self.is_remote = table.is_remote
-        self.masked = request.nodata is not None
-        self._categories = set(map(clean, request.categories))
+        self.masked = options.nodata is not None
+        self._categories = set(map(clean, options.categories))
         types = (kind for head in table.heads() for kind in _types(head, layout, self._categories))
         kinds = set(map(vectors.value_type, types))
         self.dtype = np.result_type(*kinds, *[np.float32] * self.masked)
         self._table = table
         self._layout = layout
-        self._nodata = request.nodata
-        self._dialect = Dialect(null_values=request.null_values)
+        self._nodata = options.nodata
+        self._dialect = Dialect(null_values=options.null_values)
         pages = sum(map(table.reader_bytes, layout.names))
         n_bands = ceil_div(pages, int(_FOR_PAGES * process_limit() / CPU_COUNT))
         self._band = ceil_div(len(layout.names), n_bands)

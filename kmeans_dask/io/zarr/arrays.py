@@ -32,8 +32,8 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError, KMeansDaskError, StoreUnavailableError
 from kmeans_dask.io.cf import ENCODING, Coordinate, Coordinates, Packing, encoding_in, listed_names
 from kmeans_dask.io.filesystems import FileVersion, absolute, configured_timeout
-from kmeans_dask.io.grids import Layer, coordinate_names
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.grids import ArrayReader, coordinate_names
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import check_numbers
 from kmeans_dask.io.zarr.chunks import (
     MOST_NAMED,
@@ -205,10 +205,10 @@ class ConfirmedArray:
         self._layout = self._layout_in(self._documents)
 
     @classmethod
-    def of_input(cls, array: Any, request: Request) -> "ConfirmedArray":
+    def of_input(cls, array: Any, options: ReadOptions) -> "ConfirmedArray":
         """Open an array that is part of the input, and so counts in its fingerprint."""
-        request.digests.append(functools.partial(digest_of_array, array))
-        return cls(array, request.trusts_marks)
+        options.digests.append(functools.partial(digest_of_array, array))
+        return cls(array, options.trusts_marks)
 
     @property
     def reads_in_place(self) -> bool:
@@ -300,9 +300,9 @@ def _parsed(document: bytes) -> dict[str, Any]:
         return {}
 
 
-def check_chunks(stored: ConfirmedArray, packing: Packing, request: Request) -> None:
+def check_chunks(stored: ConfirmedArray, packing: Packing, options: ReadOptions) -> None:
     """An absent chunk leaves no doubt where the fill value is NaN or nodata."""
-    policy, absent = request.absent_chunks, stored.inventory.first_absent
+    policy, absent = options.absent_chunks, stored.inventory.first_absent
     if policy == "fill" or not absent:
         return
     fill = packing.decode(np.array([stored.array.fill_value or 0], stored.array.dtype))[0]
@@ -316,7 +316,7 @@ def check_chunks(stored: ConfirmedArray, packing: Packing, request: Request) -> 
     )
     if policy == "error":
         raise DataError(message)
-    request.listener.warning(message)
+    options.listener.warning(message)
 
 
 V2_DIMS = "_ARRAY_DIMENSIONS"
@@ -342,8 +342,8 @@ def encoding_of(array: Any) -> dict[str, Any]:
 
 
 class ZarrCoordinate(Coordinate):
-    def __init__(self, array: Any, request: Request) -> None:
-        self._stored = ConfirmedArray.of_input(array, request)
+    def __init__(self, array: Any, options: ReadOptions) -> None:
+        self._stored = ConfirmedArray.of_input(array, options)
         self.dims, self.shape, self.dtype = dims_of(array), array.shape, array.dtype
         self.unit = smallest_read(array)
         self.first_absent = self._stored.inventory.first_absent
@@ -364,17 +364,17 @@ def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, A
     return found | {name: group[name] for name in bounds if name and name in group}
 
 
-class ZarrLayer(Layer):
-    def __init__(self, array: Any, request: Request) -> None:
+class ZarrLayer(ArrayReader):
+    def __init__(self, array: Any, options: ReadOptions) -> None:
         self.name = name_of(array)
         check_numbers(array.dtype, self.name)
         # The coordinates are opened later, and the caller's listener may not pickle.
-        self._request = Request(fingerprint=request.fingerprint, digests=request.digests)
+        self._request = ReadOptions(fingerprint=options.fingerprint, digests=options.digests)
         self.array = array
-        self._stored = ConfirmedArray.of_input(array, request)
-        self._columns = request.columns
-        self._packing = Packing(array.dtype, {**array.attrs, **encoding_of(array)}, request.nodata)
-        check_chunks(self._stored, self._packing, request)
+        self._stored = ConfirmedArray.of_input(array, options)
+        self._columns = options.columns
+        self._packing = Packing(array.dtype, {**array.attrs, **encoding_of(array)}, options.nodata)
+        check_chunks(self._stored, self._packing, options)
         self.shape = array.shape
         self.unit = smallest_read(array)
         self.is_regular = not is_rectilinear(array)

@@ -22,9 +22,9 @@ from kmeans_dask.io.cf import Coordinate
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_http, is_url, zarr_store
 from kmeans_dask.io.formats.anndata import Hierarchy
-from kmeans_dask.io.grids import GridSource, Layer, check_stacking, source_of
+from kmeans_dask.io.grids import ArrayReader, GridSource, check_stacking, source_of
 from kmeans_dask.io.listing import ZARR_MARKS
-from kmeans_dask.io.options import Request
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.zarr.arrays import ZarrCoordinate, ZarrLayer, dims_of, name_of, retrying
 from kmeans_dask.io.zarr.chunks import smallest_read
 
@@ -211,9 +211,9 @@ def only_candidate(group: Any) -> Any:
 
 
 class ZarrHierarchy(Hierarchy):
-    def __init__(self, node: Any, request: Request) -> None:
+    def __init__(self, node: Any, options: ReadOptions) -> None:
         self._node = node
-        super().__init__(name_of(node), request)
+        super().__init__(name_of(node), options)
         roles = node.attrs.get(ROLES, {})
         self.own_ids = next((name for name in roles if roles[name] == IDS), self.own_ids)
 
@@ -223,24 +223,24 @@ class ZarrHierarchy(Hierarchy):
         node = found_in(self._node, path) if path else self._node
         return None if node is None else dict(node.attrs)
 
-    def layer(self, path: str, request: Request) -> Layer:
-        return ZarrLayer(member(self._node, path), request)
+    def layer(self, path: str, options: ReadOptions) -> ArrayReader:
+        return ZarrLayer(member(self._node, path), options)
 
     def array(self, path: str) -> Coordinate:
-        array, request = member(self._node, path), self.request
-        found = ZarrCoordinate(array, request)
+        array, options = member(self._node, path), self.options
+        found = ZarrCoordinate(array, options)
         # Zarr does not store a lone id of 0, such as the first day of a series, and anndata does
         # not store a run of the first category.
         is_usual = max(smallest_read(array), default=1) == 1 or self.is_anndata
-        if (absent := found.first_absent) and request.absent_chunks != "fill" and not is_usual:
+        if (absent := found.first_absent) and options.absent_chunks != "fill" and not is_usual:
             message = (
                 f"{name_of(array)} lacks the chunk {absent[0]}, so all of its rows would get the "
                 f"value {array.fill_value!r}. If data was lost, restore it. If that value is "
                 "meant, set `absent_chunks: fill`."
             )
-            if request.absent_chunks == "error":
+            if options.absent_chunks == "error":
                 raise DataError(message)
-            request.listener.warning(message)
+            options.listener.warning(message)
         return found
 
     def column(self, name: str) -> Column:
@@ -250,12 +250,12 @@ class ZarrHierarchy(Hierarchy):
         return column
 
 
-def source_in(node: Any, request: Request) -> GridSource:
-    columns = request.columns
+def source_in(node: Any, options: ReadOptions) -> GridSource:
+    columns = options.columns
     if isinstance(node, zarr.Group):
         if columns and "kmeans_dask" not in node.attrs and any(name in node for name in columns):
-            layers = [ZarrLayer(member(node, name), request) for name in columns]
-            check_stacking(request, name_of(node), layers[0].dims or ())
+            layers = [ZarrLayer(member(node, name), options) for name in columns]
+            check_stacking(options, name_of(node), layers[0].dims or ())
             return GridSource(name_of(node), layers, None, columns)
         try:
             node = only_candidate(node)
@@ -263,4 +263,4 @@ def source_in(node: Any, request: Request) -> GridSource:
             if columns:
                 member(node, columns[0])  # It names what is absent.
             raise
-    return source_of(ZarrLayer(node, request), request)
+    return source_of(ZarrLayer(node, options), options)

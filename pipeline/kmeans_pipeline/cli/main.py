@@ -191,10 +191,10 @@ def runs(files: tuple[Path, ...], settings: tuple[str, ...], as_json: bool) -> N
 @guarded
 def promote(files: tuple[Path, ...], name: str, settings: tuple[str, ...]) -> None:
     """Publish a complete run: roll back, or accept one that failed a check."""
-    from kmeans_pipeline import management as promotion
+    from kmeans_pipeline import management
     from kmeans_pipeline.config.loader import load_job
 
-    click.echo(promotion.promote(load_job(files, settings), name))
+    click.echo(management.promote(load_job(files, settings), name))
 
 
 @click.command()
@@ -204,10 +204,10 @@ def promote(files: tuple[Path, ...], name: str, settings: tuple[str, ...]) -> No
 @guarded
 def pin(files: tuple[Path, ...], name: str, settings: tuple[str, ...]) -> None:
     """Keep a run from output.keep_last."""
-    from kmeans_pipeline import management as promotion
+    from kmeans_pipeline import management
     from kmeans_pipeline.config.loader import load_job
 
-    click.echo(promotion.pin(load_job(files, settings), name, is_pinned=True))
+    click.echo(management.pin(load_job(files, settings), name, is_pinned=True))
 
 
 @click.command()
@@ -217,10 +217,10 @@ def pin(files: tuple[Path, ...], name: str, settings: tuple[str, ...]) -> None:
 @guarded
 def unpin(files: tuple[Path, ...], name: str, settings: tuple[str, ...]) -> None:
     """Let output.keep_last remove a run again."""
-    from kmeans_pipeline import management as promotion
+    from kmeans_pipeline import management
     from kmeans_pipeline.config.loader import load_job
 
-    click.echo(promotion.pin(load_job(files, settings), name, is_pinned=False))
+    click.echo(management.pin(load_job(files, settings), name, is_pinned=False))
 
 
 @click.command()
@@ -230,11 +230,11 @@ def unpin(files: tuple[Path, ...], name: str, settings: tuple[str, ...]) -> None
 @guarded
 def compare(first: str, second: str, as_json: bool) -> None:
     """Say what differs between two runs' folders. A job's folder stands for its published run."""
-    from kmeans_pipeline import management as comparison
+    from kmeans_pipeline import management
     from kmeans_pipeline.cli.terminal import print_comparison
     from kmeans_pipeline.runs.files import to_json
 
-    found = comparison.compare(first, second)
+    found = management.compare(first, second)
     if as_json:
         click.echo(to_json(found))
     else:

@@ -27,7 +27,7 @@ _TEXT = {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "value", "
 
 
 @dataclass(frozen=True)
-class Origin:
+class KeyLocation:
     where: str  #: For messages.
     folder: Path  #: Where a relative path starts.
     text: str | None = None  #: A scalar as it was typed, for keys that want `007` as text.
@@ -36,7 +36,7 @@ class Origin:
 @dataclass
 class Document:
     values: dict[str, Any] = field(default_factory=dict)
-    origins: dict[Key, Origin] = field(default_factory=dict)
+    origins: dict[Key, KeyLocation] = field(default_factory=dict)
 
     def overlay(self, other: "Document") -> None:
         """Mappings merge key by key. Anything else is replaced whole."""
@@ -96,7 +96,7 @@ def read_setting(setting: str) -> Document:
 class _Builder:
     def __init__(self, name: str, folder: Path, size: int, numbered: bool) -> None:
         self.name, self.folder, self.numbered = name, folder, numbered
-        self.origins: dict[Key, Origin] = {}
+        self.origins: dict[Key, KeyLocation] = {}
         self.budget = 10_000 + size  # Without aliases, each value takes a byte or more.
         self.yaml = YAML(typ="safe", pure=True)
 
@@ -113,7 +113,7 @@ class _Builder:
             raise JobError(f"{where}: not valid YAML: {problem}.") from error
         except RecursionError as error:
             raise JobError(f"{self.name} is nested too deeply to be a job.") from error
-        self.origins[key] = Origin(self.name, self.folder)
+        self.origins[key] = KeyLocation(self.name, self.folder)
         return None if node is None else self.value(node, key, 0)
 
     def value(self, node: Any, key: Key, depth: int) -> Any:
@@ -146,7 +146,7 @@ class _Builder:
             if name == "<<" and isinstance(item, MappingNode):
                 values |= self.value(item, key, depth + 1)
             else:
-                self.origins[*key, name] = Origin(where, self.folder)
+                self.origins[*key, name] = KeyLocation(where, self.folder)
                 values[name] = self.value(item, (*key, name), depth + 1)
         return values
 
@@ -154,7 +154,7 @@ class _Builder:
         where = self.at(node.start_mark)
         text = _REFERENCE.sub(lambda match: _from_environment(match, where), node.value)
         _check_for_secrets(text, key, where)
-        self.origins[key] = Origin(where, self.folder, text)
+        self.origins[key] = KeyLocation(where, self.folder, text)
         tag = str(node.tag)
         if text != node.value and not node.style:
             tag = str(self.yaml.resolver.resolve(ScalarNode, text, (True, False)))

@@ -22,7 +22,7 @@ from kmeans_dask.io.manifest import Manifest
 from kmeans_pipeline.config.documents import (
     Document,
     Key,
-    Origin,
+    KeyLocation,
     dotted,
     read_file,
     read_setting,
@@ -122,7 +122,7 @@ _PATHS: dict[tuple[str, str], Callable[[str], bool]] = {
 
 
 def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
-    start = Origin(str(files[0]), files[0].absolute().parent)
+    start = KeyLocation(str(files[0]), files[0].absolute().parent)
     document = Document(
         {"name": files[0].stem, "input": {}, "model": {}, "output": {"path": "runs"}},
         {("output", "path"): start},
@@ -153,7 +153,7 @@ def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
 
 def job_from(values: dict[str, Any]) -> Job:
     """A job that a command's flags describe, for commands that fit nothing."""
-    origin = Origin("The command line", Path.cwd())
+    origin = KeyLocation("The command line", Path.cwd())
     return _validated(Document({"model": {"n_clusters": 1}} | values, {(): origin}))
 
 

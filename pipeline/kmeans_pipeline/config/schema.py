@@ -29,7 +29,7 @@ class Section(BaseModel):
     )
 
 
-class Input(Section):
+class InputSection(Section):
     path: Text
     """A file, a folder or a glob, as a path or a URL."""
     format: defaults.Format | None = None
@@ -99,7 +99,7 @@ class Input(Section):
         return self
 
 
-class Nystroem(Section):
+class NystroemSection(Section):
     kernel: defaults.Kernel = defaults.KERNEL
     """`adaptive`, `rbf`, `laplacian` or `polynomial`."""
     n_components: Literal["auto"] | Count = "auto"
@@ -120,7 +120,7 @@ class Nystroem(Section):
         return self
 
 
-class Features(Section):
+class FeaturesSection(Section):
     impute: defaults.Impute = "none"
     """`none`, or `mean` or `median` to fill in gaps. A gap among categories is then a category."""
     log: list[ColumnKey] = []
@@ -133,7 +133,7 @@ class Features(Section):
     """Factors for the scaled columns, such as `{spend: 2}`."""
     pca: Count | None = None
     """Principal components to keep."""
-    nystroem: Nystroem | None = None
+    nystroem: NystroemSection | None = None
     """Kernel features, for clusters that are not convex."""
 
     @model_validator(mode="after")
@@ -151,7 +151,7 @@ _KEYS_OF_ONE_ALGORITHM = {
 }
 
 
-class Model(Section):
+class ModelSection(Section):
     n_clusters: Count | Candidates | Literal["auto"] | None = None
     """The number of clusters, a list to choose from, or `auto` to choose from 2 to 20."""
     algorithm: Literal["lloyd", "minibatch", "hierarchical", "balanced"] = "lloyd"
@@ -227,14 +227,14 @@ class EvenSample(Section):
     """Whether to write those rows, with their features, to sample.parquet. It takes a read."""
 
 
-class Curate(Section):
+class CurateSection(Section):
     duplicates: Duplicates | None = None
     """Adds `duplicate_of` to the labels and the export."""
     sample: EvenSample | None = None
     """Adds `sampled` to the labels and the export."""
 
 
-class Bounds(Section):
+class CheckLimits(Section):
     min: float | None = None
     max: float | None = None
 
@@ -247,10 +247,10 @@ class Bounds(Section):
         return self
 
 
-class Evaluate(Section):
+class EvaluateSection(Section):
     reference: Text | None = None
     """An array or a column of known labels, for `ari` and `nmi`."""
-    checks: dict[Checked, Bounds] = {}
+    checks: dict[Checked, CheckLimits] = {}
     """Bounds such as `silhouette: {min: 0.3}`. A run outside them exits 4 and is not published."""
 
     @model_validator(mode="after")
@@ -260,7 +260,7 @@ class Evaluate(Section):
         return self
 
 
-class Output(Section):
+class OutputSection(Section):
     path: Text = "runs"
     """A folder or URL. Runs go into a folder there with the job's name."""
     report: bool = True
@@ -294,7 +294,7 @@ class Output(Section):
         return None if self.export == "none" else f"labels.{defaults.EXPORTS[self.export]}"
 
 
-class Schedule(Section):
+class ScheduleSection(Section):
     cron: Text
     """Five fields, such as `0 2 * * *`."""
     timezone: Text = "UTC"
@@ -321,7 +321,7 @@ class Schedule(Section):
 _SWITCH_WORDS = ("auto", "none", "null", "on", "off", "yes", "no", "true", "false", "0", "1")
 
 
-class Compute(Section):
+class ComputeSection(Section):
     scheduler: Text = "threads"
     """`threads`, `local` for a Dask cluster on this machine, or a scheduler's address."""
     workers: Count | None = None
@@ -370,20 +370,20 @@ class Job(Section):
     """The folder for this job's runs. By default, the first job file's stem."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = defaults.SEED
     """Every random draw derives from it."""
-    input: Input
-    features: Features = Features()
-    model: Model
-    curate: Curate = Curate()
-    evaluate: Evaluate = Evaluate()
-    output: Output = Output()
-    compute: Compute = Compute()
-    schedule: Schedule | None = None
+    input: InputSection
+    features: FeaturesSection = FeaturesSection()
+    model: ModelSection
+    curate: CurateSection = CurateSection()
+    evaluate: EvaluateSection = EvaluateSection()
+    output: OutputSection = OutputSection()
+    compute: ComputeSection = ComputeSection()
+    schedule: ScheduleSection | None = None
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         model, kernel = self.model, self.features.nystroem
         if model.path:
-            if model != Model(path=model.path) or self.features != Features():
+            if model != ModelSection(path=model.path) or self.features != FeaturesSection():
                 raise ValueError(
                     "model.path labels with a saved model, which brings its own settings. "
                     "Remove `features` and the other keys of `model`"
@@ -423,7 +423,7 @@ class Job(Section):
             raise ValueError(
                 "a fit needs every row, so output.incremental needs model.path. Set it"
             )
-        if self.curate != Curate():
+        if self.curate != CurateSection():
             raise ValueError("curate compares rows across files. Remove it, or output.incremental")
         if (known := self.input.certain_format) and not known.has_shards:
             raise ValueError("output.incremental needs a table or .npy files. Remove it")

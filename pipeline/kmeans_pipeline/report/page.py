@@ -24,7 +24,6 @@ from kmeans_dask import Scene
 from kmeans_dask.defaults import FORMULA
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.report import charts
-from kmeans_pipeline.report import charts as numbers
 from kmeans_pipeline.report.charts import aligned, digits_for, levels_of, share, short
 from kmeans_pipeline.runs.history import Run
 from kmeans_pipeline.runs.journal import Journal
@@ -42,7 +41,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"short": numbers.short, "share": numbers.share, "apart": numbers.apart}
+    environment.filters |= {"short": charts.short, "share": charts.share, "apart": charts.apart}
     environment.filters["count"] = "{:,}".format
     colours = [f"#{bytes(shade).hex()}" for shade in charts.SHADES]
     environment.globals |= {"charts": charts, "colours": colours}

@@ -122,7 +122,8 @@ def test_far_more_local_workers_than_cores_are_refused_before_any_work(tmp_path,
 
 def test_help_loads_no_numeric_library():
     code = (
-        "import sys; from kmeans_pipeline.cli.main import main; main(['--help'], standalone_mode=False)\n"
+        "import sys; from kmeans_pipeline.cli.main import main\n"
+        "main(['--help'], standalone_mode=False)\n"
         "print({'numpy', 'dask', 'numba', 'zarr', 'sklearn'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")

@@ -286,8 +286,8 @@ def _added(a: Contingency, b: Contingency) -> Contingency:
 def _checked(pairs: Contingency) -> Contingency:
     if len(pairs.counts) > _MOST_CLASS_PAIRS:
         raise DataError(
-            f"The reference labels and the clusters form over {_MOST_CLASS_PAIRS:,} different pairs. "
-            "Name labels of classes as `reference`, and not ids or measurements."
+            f"The reference labels and the clusters form over {_MOST_CLASS_PAIRS:,} different "
+            "pairs. Name labels of classes as `reference`, and not ids or measurements."
         )
     return pairs
 

@@ -1,20 +1,19 @@
-"""Listing the files under a path, a folder or a glob.
+"""List the files under a path, a folder or a glob, and fingerprint them.
 
-fsspec's own walk does not follow linked folders, and passes over those that it cannot read.
-Here a link is followed, and whatever cannot be listed is an error.
-
-A digest of all the files under some paths, such as those of a saved model.
+fsspec's own walk does not follow links to folders, and silently skips folders that it cannot read.
+Both would lose rows. Here links are followed, and whatever cannot be listed is an error.
 """
 
 import contextlib
 import fnmatch
+import functools
 import glob
 import itertools
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from kmeans_dask.errors import DataError, InputNotReadyError
@@ -29,73 +28,117 @@ from kmeans_dask.io.filesystems import (
 )
 from kmeans_dask.io.manifest import Manifest, digest_files
 
-#: What Spark, Hadoop and Arrow pass over. A name with = is a partition's folder.
-_HIDDEN = re.compile(r"\..*|_[^=]*")
+#: The files that mark a folder as a Zarr array or group.
+ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 #: The name of one version of an Iceberg table's metadata.
 ICEBERG_METADATA = re.compile(r"(?:v?(\d+))?.*\.metadata\.json")
+#: The names that Spark, Hadoop and Arrow skip. A name with = is the folder of a Hive partition.
+_HIDDEN = re.compile(r"\..*|_[^=]*")
+#: The names of side files: files that lie beside data, and hold no rows in any format.
+_SIDE_FILE = re.compile(
+    r"""(?ix)
+      (readme|licen[cs]e|copying|(md5|sha\d+|check)sums?)(\.txt)? | makefile | dockerfile
+    | (?-i: NOTICE | CHANGELOG | CITATION | AUTHORS | VERSION | LICEN[CS]E-[A-Z]+(-[\d.]+)? )
+    | (meta|metadata|schema|manifest|dataset_infos?|datapackage)\.json
+    | .*\.(md|rst|pdf|html?|docx?|odt|rtf|pptx?|cff)         # documents
+    | .*\.(png|jpe?g|gif|svg|qml)                            # pictures, and QGIS's styles
+    | .*\.(py|ipynb|r|rmd|jl|sql|sh|ya?ml|toml|dvc)          # scripts and settings
+    | .*\.(crc|md5|sha\d+)                                   # checksums
+    | .*\.(done|ok|success) | done | success | .*_\$folder\$  # markers
+    | thumbs\.db | desktop\.ini | ~\$.*                      # left by Windows and Office
+    """
+)
+#: The URLs of stores that list a whole tree in one call.
+_OBJECT_STORES = re.compile(r"(s3a?|gs|gcs|az|abfss?)://")
 
-#: By name, whether each entry of a folder is itself a folder.
+#: For each name in a folder, whether that entry is itself a folder.
 _Entries = dict[str, bool]
 
 
 class Listing(NamedTuple):
+    """The files found under a path, with the version of each."""
+
     root: str  #: The folder itself, the folder of a single file, or the fixed part of a glob.
-    files: dict[str, FileVersion]  #: By their paths below the root, in natural order.
+    files: dict[str, FileVersion]  #: By path relative to `root`, in natural order.
 
 
 def list_input(location: str) -> Listing:
-    """List the files that may hold an input's rows. Hidden ones are left out.
+    """List the files that may hold an input's rows, without hidden files and side files.
 
-    It raises if they are part of a table format, or if their writer has not finished.
+    Raise if the files belong to a Delta, Iceberg or Hudi table, or their writer has not finished.
     """
-    fs, path = filesystem(location)
-    pattern = []
-    if (details := _details(fs, path)) is None:
+    root, pattern, files = location, [], {}
+    if (details := _details(location)) is None:
         parts = location.split("/")
         fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
         root, pattern = "/".join(fixed) or "/", parts[len(fixed) :]
-    elif details["type"] != "directory":
+    if details and details["type"] != "directory":
         root, _, name = location.rpartition("/")
         _check_folders_above(location)
-        return _listing(root or "/", {name: FileVersion.of(details)})
-    else:
-        root = location
-    files = {}
-    if details or (pattern and _details(*filesystem(root))):
+        files = {name: FileVersion.of(details)}
+    elif details or (pattern and _details(root)):
         _check_folders_above(root)
-        files = dict(_InputWalk(root, pattern).files())
+        files = _Walk(root, pattern).files()
     if not files:
         raise DataError(
             f"{location} does not exist, or matches no file. Check the path. Names that start "
-            "with _ or . are passed over."
+            "with _ or . are passed over, and so are side files such as README.md. To read those, "
+            "spell out their first character or their ending in a glob."
         )
-    return _listing(root, files)
+    wait_for_new_times(files.values())
+    return Listing(root or "/", files)
+
+
+def names_explicitly(location: str, path: str) -> bool:
+    """Return whether a path or glob spells out a file's name or ending, as *.log does for a.log."""
+    pattern, file = location.rpartition("/")[2], PurePosixPath(path)
+    spells_ending = bool(file.suffix) and file.suffix in pattern
+    return file.name == pattern or (spells_ending and fnmatch.fnmatchcase(file.name, pattern))
+
+
+def refuse_repeats(locations: Iterable[str]) -> None:
+    """Raise if links make two local paths lead to one file, whose rows would then count twice."""
+    real_folder = functools.cache(os.path.realpath)  # Resolving every file's whole path is slow.
+    seen: dict[str, str] = {}
+    for location in itertools.filterfalse(is_url, locations):
+        folder, _, name = location.rpartition("/")
+        real = f"{real_folder(folder or '/')}/{name}"
+        if os.path.islink(real):  # noqa: PTH114  A Path costs more than the call.
+            real = os.path.realpath(real)
+        if (first := seen.setdefault(real, location)) != location:
+            raise DataError(
+                f"{first} and {location} are the same file, reached through a link, so its rows "
+                "would count twice. Remove the link, or name the files to read with a glob."
+            )
 
 
 def list_all(location: str) -> Listing:
-    """List every file under a path, hidden ones too. A path that does not exist has none."""
+    """List every file under a path, hidden ones too. A path that does not exist has no files."""
     root, _, name = location.rpartition("/")
-    if (details := _details(*filesystem(location))) is None:
+    if (details := _details(location)) is None:
         return Listing(location, {})
     if details["type"] != "directory":
         return Listing(root, {name: FileVersion.of(details)})
-    return Listing(location, _in_order(dict(_Walk(location).files())))
+    return Listing(location, _Walk(location, None).files())
 
 
 def is_folder(location: str) -> bool:
-    return (_details(*filesystem(location)) or {}).get("type") == "directory"
+    """Return whether a path or URL is a folder, or a link to one."""
+    return (_details(location) or {}).get("type") == "directory"
 
 
 def names_in(fs: Any, path: str) -> set[str]:
+    """Return the names of the files and folders directly inside a folder."""
     return {entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(path, detail=False)}
 
 
-def _details(fs: Any, path: str) -> dict[str, Any] | None:
-    """fsspec's details of a file or a folder, after any links. None if nothing is there."""
+def _details(location: str) -> dict[str, Any] | None:
+    """Return fsspec's details of a file or folder, following links, or None if it is absent."""
+    fs, path = filesystem(location)
     try:
         if is_http(fs):  # To fsspec, a page that lists a folder is a file.
             return {"type": "directory"} if fs.isdir(path) else fs.info(path)
-        if hasattr(fs, "inner"):
+        if is_url(location):
             return fs.info(path)
         status = Path(path).stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -108,25 +151,17 @@ def _details(fs: Any, path: str) -> dict[str, Any] | None:
     return {"type": kind, "size": status.st_size, "mtime": status.st_mtime}
 
 
-def _listing(root: str, files: dict[str, FileVersion]) -> Listing:
-    wait_for_new_times(files.values())
-    return Listing(root, _in_order(files))
-
-
-def _in_order(files: dict[str, FileVersion]) -> dict[str, FileVersion]:
-    return {path: files[path] for path in sorted(files, key=natural_order)}
-
-
 def natural_order(path: str) -> tuple[list[Any], str]:
-    """A key that sorts paths as text, except that a run of digits is one number."""
+    """Return a key that sorts paths as text, except that a run of digits sorts as one number."""
     pieces = re.split(r"([0-9]+)", path)
-    # A text keeps a digit at its end, so that it compares with a longer one as the names do.
+    # Each piece of text keeps a digit at its end, so that "a1" and "a-1" sort as they do as text.
     key: list[Any] = [int(piece) if i % 2 else f"{piece}0" for i, piece in enumerate(pieces)]
     key[-1] = pieces[-1]
     return key, path
 
 
 def _unreadable(location: str, error: OSError) -> DataError:
+    """Return the error for a file or folder that cannot be read or listed."""
     return DataError(
         f"Cannot read or list {location}: {error.strerror or error}. Check the path, its "
         "permissions and any links in it. To leave it out, name the other files with a glob."
@@ -134,48 +169,84 @@ def _unreadable(location: str, error: OSError) -> DataError:
 
 
 class _Walk:
-    """A walk through all the files below a folder."""
+    """A walk through the files that a glob matches, and all files below a folder that it matches.
 
-    def __init__(self, root: str) -> None:
+    `pattern` is the glob below `root`, split at each slash. If it is None, the walk takes every
+    file, also hidden ones and side files, and checks no folder. A *state* is the number of the
+    glob's parts that a path has matched so far. Because of **, a path can be in several states.
+    """
+
+    def __init__(self, root: str, pattern: list[str] | None) -> None:
         self.root = root.rstrip("/")
         self.fs, path = filesystem(root)
         self._path = path.rstrip("/")
         self._is_local = not is_url(root)
-        #: What a remote store has listed so far, by paths below the root. Folders end with /.
+        self._is_input = pattern is not None
+        self._pattern = [*(pattern or ()), "**"]
+        self._glob = "/".join(pattern or ())
+        #: What a remote store has listed so far, by path below the root. Folders end with /.
         self._remote_folders: dict[str, _Entries] = {}
         self._remote_files: dict[str, FileVersion] = {}
 
-    def files(self) -> Iterator[tuple[str, FileVersion]]:
-        return self._below("", {0}, ())
+    def files(self) -> dict[str, FileVersion]:
+        """Return the version of each file, by path below the root, in natural order."""
+        found = self._below("", {0}, ())
+        return dict(sorted(found, key=lambda file: natural_order(file[0])))
 
-    def advance(self, places: set[int], name: str) -> set[int]:
-        """The places in the glob that a name leads to. Without any, the name is left out."""
-        return places
+    def _with_skips(self, states: set[int]) -> set[int]:
+        """Add the states that are reached when ** matches no name at all."""
+        for state, part in enumerate(self._pattern):
+            if state in states and part == "**":
+                states = states | {state + 1}
+        return states
 
-    def is_match(self, places: set[int]) -> bool:
+    def _advance(self, states: set[int], name: str) -> set[int]:
+        """Return the glob's states after one more name. If there are none, the name is skipped."""
+        onward, is_hidden = set(), self._is_input and _HIDDEN.fullmatch(name)
+        for state in self._with_skips(states) - {len(self._pattern)}:
+            part = self._pattern[state]
+            # A glob can still ask for a hidden name, by spelling out its first character.
+            if not is_hidden or part.startswith(("_", ".")):
+                if part == "**":
+                    onward.add(state)
+                elif fnmatch.fnmatchcase(name, part):
+                    onward.add(state + 1)
+        return onward
+
+    def _takes(self, name: str, states: set[int], entries: _Entries) -> bool:
+        """Return whether a file matches the whole glob, and is not skipped as a side file."""
+        if len(self._pattern) not in self._with_skips(states):
+            return False
+        # Text data also ends in .asc or .sig, so a signature must have its signed file beside it.
+        signed, _, ending = name.rpartition(".")
+        is_signature = ending.lower() in ("asc", "sig") and entries.get(signed) is False
+        if self._is_input and (is_signature or _SIDE_FILE.fullmatch(name)):
+            return names_explicitly(self._glob, name)
         return True
 
-    def check(self, folder: str, entries: _Entries, places: set[int]) -> None:
-        """Raise if a folder's files must not be read."""
-
-    def takes_all_below(self, places: set[int]) -> bool:
-        """Whether the walk will enter every folder below this one."""
-        return True
+    def _check(self, folder: str, entries: _Entries, states: set[int]) -> None:
+        """Raise if a folder belongs to a table format, or its writer has not finished."""
+        _refuse_table(folder, entries.__contains__)
+        if not self._advance(states, "_temporary"):
+            _refuse_unfinished(folder, entries.__contains__)
+        if self._is_local and Path(folder).is_symlink():
+            _check_folders_above(folder)
 
     def _below(
-        self, folder: str, places: set[int], above: tuple[str, ...]
+        self, folder: str, states: set[int], above: tuple[str, ...]
     ) -> Iterator[tuple[str, FileVersion]]:
-        """`above` holds the real paths of the folders on the way here."""
+        """Yield the files below a folder. `above` holds the real paths of its parent folders."""
         location = f"{self.root}/{folder}"
         real = os.path.realpath(location) if self._is_local else location
         if real in above:
             raise DataError(f"{location} is a link back to {real}, which makes a loop. Remove it.")
         try:
-            entries = self._entries(folder, self.takes_all_below(places))
-            self.check(location.rstrip("/"), entries, places)
-            onward = {name: self.advance(places, name) for name in entries}
+            entries = self._entries(folder, any(self._pattern[state] == "**" for state in states))
+            if self._is_input:
+                self._check(location.rstrip("/"), entries, states)
+            onward = {name: self._advance(states, name) for name in entries}
             for name, is_folder in entries.items():
-                if not is_folder and onward[name] and self.is_match(onward[name]):
+                if not is_folder and self._takes(name, onward[name], entries):
                     yield folder + name, self._version(folder + name)
         except ConnectionError:
             raise
@@ -186,6 +257,7 @@ class _Walk:
                 yield from self._below(f"{folder}{name}/", onward[name], (*above, real))
 
     def _entries(self, folder: str, recursive: bool) -> _Entries:
+        """Return a folder's entries. `recursive` says that all its subfolders will be needed."""
         if self._is_local:
             with os.scandir(f"{self._path}/{folder}") as entries:
                 return {entry.name: entry.is_dir() for entry in entries}
@@ -194,7 +266,7 @@ class _Walk:
         return self._remote_folders[folder]
 
     def _fetch(self, folder: str, recursive: bool) -> None:
-        """An object store lists a whole tree at once, and any other store one folder."""
+        """List a remote folder and keep the result. An object store lists its whole tree at once."""
         path = f"{self._path}/{folder}"
         if recursive and _OBJECT_STORES.match(self.root):
             found = list(self.fs.find(path, detail=True).values())
@@ -219,61 +291,15 @@ class _Walk:
     def _version(self, path: str) -> FileVersion:
         if self._is_local:
             return FileVersion.of_status(os.stat(f"{self._path}/{path}"))  # noqa: PTH116
-        if is_http(self.fs):  # Its listings give no details.
+        if is_http(self.fs):  # A web server's listing gives no sizes or times.
             return FileVersion.of(self.fs.info(f"{self._path}/{path}"))
         return self._remote_files[path]
 
 
-_OBJECT_STORES = re.compile(r"(s3a?|gs|gcs|az|abfss?)://")
-
-
-class _InputWalk(_Walk):
-    """A walk through the files that a glob matches, and through all below a folder that it matches.
-
-    A place is the number of the glob's parts that the names so far have matched.
-    """
-
-    def __init__(self, root: str, pattern: list[str]) -> None:
-        super().__init__(root)
-        self._pattern = [*pattern, "**"]
-
-    def _with_skips(self, places: set[int]) -> set[int]:
-        """** also matches no name at all."""
-        for place, part in enumerate(self._pattern):
-            if place in places and part == "**":
-                places = places | {place + 1}
-        return places
-
-    def advance(self, places: set[int], name: str) -> set[int]:
-        onward, is_hidden = set(), _HIDDEN.fullmatch(name)
-        for place in self._with_skips(places) - {len(self._pattern)}:
-            part = self._pattern[place]
-            # A glob can still ask for a hidden name, by spelling out its first character.
-            if not is_hidden or part.startswith(("_", ".")):
-                if part == "**":
-                    onward.add(place)
-                elif fnmatch.fnmatchcase(name, part):
-                    onward.add(place + 1)
-        return onward
-
-    def is_match(self, places: set[int]) -> bool:
-        return len(self._pattern) in self._with_skips(places)
-
-    def takes_all_below(self, places: set[int]) -> bool:
-        return any(self._pattern[place] == "**" for place in places)
-
-    def check(self, folder: str, entries: _Entries, places: set[int]) -> None:
-        _refuse_table(folder, entries.__contains__)
-        if not self.advance(places, "_temporary"):
-            _refuse_unfinished(folder, entries.__contains__)
-        if not is_url(folder) and Path(folder).is_symlink():
-            _check_folders_above(folder)
-
-
 def table_format_at(folder: str, has: Callable[[str], bool] | None = None) -> str | None:
-    """The table format whose root this folder is: delta, iceberg, hudi or None.
+    """Return "delta", "iceberg" or "hudi" if the folder is the root of such a table, else None.
 
-    `has` says whether the folder has an entry of some name. By default the store is asked.
+    `has` says whether the folder has an entry of a given name. By default the file system is asked.
     """
     fs, path = filesystem(folder)
     has = has or (lambda name: fs.exists(f"{path}/{name}"))
@@ -287,6 +313,7 @@ def table_format_at(folder: str, has: Callable[[str], bool] | None = None) -> st
 
 
 def _refuse_table(folder: str, has: Callable[[str], bool]) -> None:
+    """Raise if a folder is the root of a Delta, Iceberg or Hudi table."""
     if not any(map(has, ("_delta_log", ".hoodie", "metadata"))):
         return
     if (kind := table_format_at(folder, has)) == "hudi":
@@ -303,6 +330,7 @@ def _refuse_table(folder: str, has: Callable[[str], bool]) -> None:
 
 
 def _refuse_unfinished(folder: str, has: Callable[[str], bool]) -> None:
+    """Raise if Spark or Hadoop has begun to write a folder, and has not finished."""
     if has("_temporary") and not has("_SUCCESS") and list_all(f"{folder}/_temporary").files:
         raise InputNotReadyError(
             f"{folder} has files in _temporary/ and no _SUCCESS, so its writer has not finished. "
@@ -311,7 +339,7 @@ def _refuse_unfinished(folder: str, has: Callable[[str], bool]) -> None:
 
 
 def _check_folders_above(location: str) -> None:
-    """Raise if a path lies inside a table, or is a partition of unfinished output."""
+    """Raise if a path lies inside a table format, or is a Hive partition of unfinished output."""
     if is_http(filesystem(location)[0]):
         return  # A web server need not list its folders, and may answer any path with a page.
     location = location if is_url(location) else os.path.realpath(location)
@@ -333,22 +361,42 @@ def _check_folders_above(location: str) -> None:
                 _refuse_unfinished(location, has)
 
 
-#: The files by which a Zarr array or group is known.
-ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
-
-
 def fingerprint_files(
     locations: Iterable[Location], content: bool = False, extra: object = None
 ) -> str:
-    """A digest of `extra`, and of each file's name, size and ETag or modification time.
+    """Return a digest that changes when any file under the given paths changes.
 
-    It covers the bytes instead with `content`, and wherever a store gives neither ETag nor time.
+    Parameters
+    ----------
+    locations : iterable of str or path-like
+        Files or folders, as paths or URLs. A path that does not exist counts as having no files.
+    content : bool, default=False
+        If True, hash the bytes of every file. If False, use each file's name, size, and ETag or
+        modification time, and hash its bytes only if the store gives neither an ETag nor a time.
+    extra : object, default=None
+        Any further value to include in the digest, through its ``repr``.
+
+    Returns
+    -------
+    str
+        A SHA-256 digest, as 64 hexadecimal digits.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from kmeans_dask import fingerprint_files
+    >>> _ = Path("a.csv").write_text("1,2")
+    >>> before = fingerprint_files(["a.csv"], content=True)
+    >>> _ = Path("a.csv").write_text("3,4")
+    >>> fingerprint_files(["a.csv"], content=True) == before
+    False
     """
     digests = [_digest_of(absolute(location), content) for location in locations]
     return digest_files((), str, content, (extra, digests))
 
 
 def _digest_of(location: str, content: bool) -> str:
+    """Return the digest of all files under one path or URL."""
     fs, path = filesystem(location)
     if is_http(fs) and any(fs.exists(f"{path}/{mark}") for mark in ZARR_MARKS):
         return _fingerprint_zarr(location, content)
@@ -358,14 +406,14 @@ def _digest_of(location: str, content: bool) -> str:
 
 
 def _fingerprint_zarr(location: str, content: bool) -> str:
-    """A web server need not list a store's files, but its metadata names them."""
+    """Return the digest of a Zarr store on a web server, whose metadata must name its files."""
     from kmeans_dask.io.zarr.chunks import digest_of_array
     from kmeans_dask.io.zarr.groups import arrays_in, open_node
 
     node = open_node(location)
     if hasattr(node, "shape"):
         return digest_of_array(node, content)
-    if "kmeans_dask" in node.attrs:  # Our own groups name their members.
+    if "kmeans_dask" in node.attrs:  # A group that kmeans-dask wrote lists its arrays.
         arrays = [node[name] for name in json.loads(node.attrs["kmeans_dask"])["members"]]
     elif not (arrays := list(arrays_in(node).values())):
         raise DataError(f"Cannot list the arrays in {location}. Name each by its own path.")

@@ -93,9 +93,15 @@ class StoredFile:
         except Exception as error:  # Each library has its own.
             self.confirm()
             reason = str(error.__cause__ or error).strip().rstrip(".")[:300]
+            advice = (
+                "If it is damaged or cut short, restore or rewrite it. If it is of another kind, "
+                "set `format`."
+                if Path(self.name).suffix
+                else "Its name has no ending, so it was taken to be data. If it is not, move it "
+                "away, or name the files to read with a glob. If it is, restore or rewrite it."
+            )
             raise DataError(
-                f"Cannot read {self.name} as {self.kind}: {reason}. If it is damaged or cut short, "
-                "restore or rewrite it. If it is of another kind, set `format`."
+                f"Cannot read {self.name} as {self.kind}: {reason}. {advice}"
             ) from error
         self.confirm()
 

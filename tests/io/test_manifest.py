@@ -100,6 +100,84 @@ def test_a_file_that_may_hold_data_is_never_left_out(other, format, tmp_path):
     assert values_of(tmp_path / "**/*.parquet") == [1.5]
 
 
+def text_files(folder, *names):
+    """Write one CSV row for each name."""
+    for number, name in enumerate(names):
+        (folder / name).write_text(f"x\n{number}.5\n")
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        (["app.log", "app.log.1", "app.log.2"], ""),
+        (["app.log", "app.log.1", "app.log.2"], "app.log*"),
+        (["a.asc", "b.dat"], ""),
+        (["a.sig", "b.dat"], "*"),
+        (["x.asc", "y.asc"], ""),
+        (["notice.txt", "site1.txt", "site2.txt"], ""),
+        (["notice.txt", "site1.txt", "site2.txt"], "*.txt"),
+        (["license.txt", "site1.txt"], "*.txt"),
+        (["citation", "patent"], ""),
+    ],
+)
+def test_data_with_the_name_of_a_side_file_is_read(names, pattern, tmp_path):
+    text_files(tmp_path, *names)
+    (tmp_path / "README.md").write_text("# Words\nand more words\n")
+    (tmp_path / f"{names[0]}.asc").write_text("-----BEGIN PGP SIGNATURE-----")
+    assert values_of(tmp_path / pattern, format="csv") == [n + 0.5 for n in range(len(names))]
+
+
+@pytest.mark.parametrize("other", ["b.log", "b.asc"])
+def test_text_that_may_be_a_table_is_not_passed_over_beside_csv(other, tmp_path):
+    text_files(tmp_path, "a.csv", other)
+    with pytest.raises(DataError, match=f"{other} may hold data.*glob"):
+        open_points(tmp_path)
+
+
+def test_side_files_alone_are_read_only_if_the_path_names_them(tmp_path):
+    text_files(tmp_path, "a.md")
+    with pytest.raises(DataError, match=r"side files.*glob"):
+        open_points(tmp_path, format="csv")
+    for name in ("a.md", "*.md"):
+        assert values_of(tmp_path / name, format="csv") == [0.5]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.parquet"])
+@pytest.mark.parametrize("target", ["day=2", "day=2/a.parquet"])
+def test_a_file_that_is_reached_twice_is_an_error(target, pattern, tmp_path):
+    for day in (1, 2):
+        parquet(tmp_path / f"day={day}/a.parquet", day + 0.5)
+    (tmp_path / f"latest{Path(target).suffix}").symlink_to(target)
+    with pytest.raises(DataError, match=r"day=2/a\.parquet and .*latest.* same file"):
+        open_points(tmp_path / pattern)
+    assert values_of(tmp_path / "day=*") == [1.5, 2.5]
+
+
+@pytest.mark.parametrize("format", ["parquet", "csv", "npy"])
+def test_harmless_files_are_passed_over(format, tmp_path):
+    names = ["plot.png", f"a.{format}.dvc", "x.R", "codebook.docx", "meta.json", "style.qml"]
+    names += ["Makefile", "VERSION", "LICENSE-MIT", "NOTICE"]
+    if format == "csv":
+        text_files(tmp_path, "a.csv")
+    elif format == "npy":
+        np.save(tmp_path / "a.npy", [[0.5]])
+        names += ["config.json", "run.log"]
+    else:
+        parquet(tmp_path / "a.parquet", 0.5)
+        names += ["README_data.txt", "notice.txt", "run.log"]
+    for name in names:
+        (tmp_path / name).write_text("words")
+    (tmp_path / "README.md").symlink_to("gone")
+    assert stored_rows(open_points(tmp_path)).tolist() == [[0.5]]
+
+
+def test_a_file_without_an_ending_that_is_not_data_gets_the_advice_of_a_glob(tmp_path):
+    parquet(tmp_path / "a.parquet", 0.5)
+    (tmp_path / "notes").write_text("Some words about the data")
+    with pytest.raises(DataError, match=r"notes.*no ending.*glob"):
+        open_points(tmp_path)
+
+
 def test_output_whose_writer_has_not_finished_exits_75(tmp_path):
     parquet(tmp_path / "t/day=1/a.parquet", 0.5, 1.5)
     (tmp_path / "t/_temporary/0").mkdir(parents=True)
@@ -287,7 +365,7 @@ def test_a_scenes_side_files_are_no_bands_but_count_in_its_fingerprint(tmp_path)
         grid = rasterio.Affine(10, 0, 0, 0, -10, 0)
         with rasterio.open(tmp_path / f"s_{band}.TIF", "w", transform=grid, **profile) as raster:
             raster.write(np.arange(16, dtype="u1").reshape(1, 4, 4))
-    for name in ("s_MTL.txt", "s_MTL.xml", "s_stac.json", "s_thumb.jpeg"):
+    for name in ("s_MTL.txt", "s_MTL.xml", "s_stac.json", "s_thumb.jpeg", "s.png", "s.qml"):
         (tmp_path / name).write_text("words")
     paths = tmp_path, tmp_path / "*.TIF", tmp_path / "s_B1.TIF"
     assert open_points(tmp_path).feature_names == ("B1", "B2")

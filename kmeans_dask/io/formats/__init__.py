@@ -29,7 +29,15 @@ from kmeans_dask.io.formats.netcdf import NetcdfFormat
 from kmeans_dask.io.formats.numpy_files import NpyFormat, NpzFormat
 from kmeans_dask.io.formats.tables import ParquetFormat, SnapshotFormat, TextFormat
 from kmeans_dask.io.grids import column_source
-from kmeans_dask.io.listing import ZARR_MARKS, Listing, is_folder, list_input, table_format_at
+from kmeans_dask.io.listing import (
+    ZARR_MARKS,
+    Listing,
+    is_folder,
+    list_input,
+    names_explicitly,
+    refuse_repeats,
+    table_format_at,
+)
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
@@ -94,17 +102,8 @@ _OF_OBJECTS: tuple[Format, ...] = (_ZARR, AnnDataFormat(), CubeFormat(), *MATRIX
 #: The first that recognises an input opens it. Zarr takes any other path, and memory any object.
 FORMATS: tuple[Format, ...] = (*_IN_FILES, *_OF_OBJECTS)
 _BY_NAME = {known.name: known for known in FORMATS if known.name}
-#: The names of files that lie beside data and hold no rows.
-_SIDE_FILE = re.compile(
-    r"""(?ix)
-      (readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(txt|cff))?
-    | (metadata|schema|manifest|dataset_infos?|datapackage)\.json
-    | .*\.(md|rst|pdf|html?|ya?ml|toml|log|py|ipynb|sql|sh)  # documents and scripts
-    | .*\.(crc|md5|sha\d+|asc|sig)                           # checksums and signatures
-    | .*\.(done|ok|success) | done | success | .*_\$folder\$   # marks
-    | thumbs\.db | desktop\.ini | ~\$.*                      # left by Windows and Office
-    """
-)
+#: Names that are side files beside binary data. Beside text tables, such a file may be a table.
+_NOTES = re.compile(r"(?i).*\.log|(readme|licen[cs]e|notice|changelog|citation)([-_.].*)?\.txt")
 
 
 def format_of(data: Any, format: str | None = None, *, may_list: bool = True) -> Format:
@@ -172,26 +171,37 @@ def _is_zarr(location: str) -> bool:
 
 
 def _data_files(location: str, listing: Listing, format_: Format | None) -> Manifest:
-    """Sort the listed files into data and side files. By default their endings give the format."""
-    root, versions = listing.root, dict(listing.files)
-    paths = [path for path in versions if not _SIDE_FILE.fullmatch(path.rpartition("/")[2])]
+    """Return the manifest of the listed data files. Raise if another file may hold data too.
+
+    If `format_` is None, the files' endings decide the format.
+    """
+    root, versions = listing
+    notes = {path for path in versions if _NOTES.fullmatch(path.rpartition("/")[2])}
+    notes = {path for path in notes if not names_explicitly(location, path)}
+    paths = [path for path in versions if path not in notes]
     format_ = format_ or next((f for f in _IN_FILES if any(map(f.recognises, paths))), None)
     if not isinstance(format_, FileFormat) or isinstance(format_, SnapshotFormat):
         raise DataError(
             f"{location} is not a Zarr store, and no ending tells the format of its files, such "
             f"as {(paths or list(versions))[0]}. Set `format` to one of {', '.join(_BY_NAME)}."
         )
-    known = [path for path in paths if format_.recognises(path)]
-    for path in sorted({*paths} - {*known}):
-        if versions[path].size == 0 or format_.is_side(path):  # An empty one is a mark.
-            del versions[path]
-        elif known and PurePosixPath(path).suffix:  # Hive gives its files no ending at all.
-            raise DataError(
-                f"{root}/{path} may hold data, but its ending is not that of the {format_.name} "
-                "files beside it. Move it away, rename it, or name the files to read with a glob "
-                f"such as {root}/**/*{PurePosixPath(known[0]).suffix}"
-            )
-    data = {path: versions[path] for path in paths if path in versions} or listing.files
-    manifest = Manifest.of_files(location, format_.name, data, root)
-    side_files = (format_.side_files_of(file).items() for file in manifest.locations)
+    known = next(filter(format_.recognises, versions), None)
+    data = {}
+    for path, version in versions.items():
+        if not format_.recognises(path):
+            is_side = format_.is_side(path) and not names_explicitly(location, path)
+            is_marker = version.size == 0
+            if is_side or is_marker or (path in notes and format_.name != "csv"):
+                continue
+            if known and PurePosixPath(path).suffix:  # Hive gives its files no ending at all.
+                raise DataError(
+                    f"{root}/{path} may hold data, but its ending is not that of the "
+                    f"{format_.name} files beside it. Move it away, rename it, or name the files "
+                    f"to read with a glob such as {root}/**/*{PurePosixPath(known).suffix}"
+                )
+        data[path] = version
+    # With no data file at all, the format's own reader says what is wrong with the others.
+    manifest = Manifest.of_files(location, format_.name, data or versions, root)
+    refuse_repeats(locations := manifest.locations)
+    side_files = (format_.side_files_of(file).items() for file in locations)
     return replace(manifest, side_files=dict(itertools.chain.from_iterable(side_files)))

@@ -246,6 +246,7 @@ class _Hdf5(Hierarchy):
 
 class H5adFormat(FileFormat):
     name = endings = "h5ad"
+    side_endings = (".json",)
     settings = FileFormat.settings | {"array", "id_column"}
 
     def members(self, data: Any, options: ReadOptions) -> _Hdf5:

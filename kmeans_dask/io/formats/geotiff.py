@@ -234,11 +234,11 @@ def _band_names(paths: list[str]) -> tuple[str, ...]:
 class GeoTiffFormat(FileFormat):
     name = "geotiff"
     endings = "tiff?"
-    #: GDAL's own files, and the metadata and previews that come with satellite scenes.
+    #: GDAL's own files, and the metadata that comes with satellite scenes.
     side_endings = (
         *_WORLD_FILE_ENDINGS,
         *(".aux", ".msk", ".ovr", ".prj"),
-        *(".xml", ".txt", ".json", ".jpeg", ".jpg"),
+        *(".xml", ".txt", ".json"),
     )
 
     def side_files_of(self, location: str) -> dict[str, FileVersion]:

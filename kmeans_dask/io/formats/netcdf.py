@@ -156,6 +156,7 @@ def _only_candidate(group: _Group) -> str:
 class NetcdfFormat(FileFormat):
     name = "netcdf"
     endings = "nc4?|netcdf"
+    side_endings = (".json",)
     settings = FileFormat.settings | {"array", "id_column"}
 
     def members(self, data: Any, options: ReadOptions) -> _Group:

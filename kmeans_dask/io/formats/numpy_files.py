@@ -96,6 +96,7 @@ class NpyLayer(ArrayReader):
 
 class NpyFormat(FileFormat):
     name = endings = "npy"
+    side_endings = (".json",)
     has_shards = True
     settings = FileFormat.settings | {"id_column"}
 
@@ -133,6 +134,7 @@ class _Member(ArrayReader):
 
 class NpzFormat(FileFormat):
     name = endings = "npz"
+    side_endings = (".json",)
 
     def open(self, data: Any, options: ReadOptions) -> Opened:
         file = self.one_file(data, "a sparse .npz file", options)

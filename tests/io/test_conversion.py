@@ -3,6 +3,8 @@
 import csv
 import gzip
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -10,8 +12,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
-from kmeans_dask import open_points
-from kmeans_dask.errors import DataError
+from kmeans_dask import KMeans, open_points, write_labels
+from kmeans_dask.errors import DataError, DataWarning, EmptyInputError
 from kmeans_dask.io.tables import text as text_files
 from support import stored_rows
 
@@ -131,3 +133,67 @@ def test_prose_of_two_lines_with_a_comma_is_one_cell(tmp_path):
     frame = pd.DataFrame({"text": ["Hello,\nthanks", "Good, cheap\nand quick"], "x": [0.5, 1.5]})
     frame.to_csv(tmp_path / "t.csv", index=False)
     assert stored_rows(open_points(tmp_path / "t.csv")).tolist() == [[0.5], [1.5]]
+
+
+@pytest.mark.parametrize("name", ["0.csv", "2.csv"])
+@pytest.mark.parametrize("skip_rows", [0, 1])
+@pytest.mark.parametrize("line", ["<Error>AccessDenied</Error>", '{"a":1,"b":2}\n', "1.5,2.5\n"])
+def test_a_file_of_one_line_must_be_a_header(line, skip_rows, name, tmp_path):
+    (tmp_path / "1.csv").write_text("title\n" * skip_rows + "a,b\n0.5,1\n")
+    (tmp_path / name).write_text("title\n" * skip_rows + "b,note,a\n")
+    assert open_points(tmp_path, skip_rows=skip_rows).n_rows == 1
+    (tmp_path / name).write_text(line)
+    for path in (tmp_path, tmp_path / name):  # An incremental run opens each file alone.
+        with pytest.raises(DataError, match=name) as caught:
+            open_points(path, columns=["a", "b"], skip_rows=skip_rows)
+        assert not isinstance(caught.value, EmptyInputError)
+
+
+@pytest.mark.parametrize("size", [9, 10_000])
+@pytest.mark.parametrize("top", ["title\r\r\nx\r\r\nkg\r\r\n", "title\r\nx\r\nkg\r\n"])
+def test_a_doubled_carriage_return_ends_one_line(top, size, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "PIECE_BYTES", size)
+    (tmp_path / "t.csv").write_bytes(f"{top}0.5\r\r\n1.5\r\r\n\r\r\n2.5\r\r\n".encode())
+    found = stored_rows(open_points(tmp_path / "t.csv", skip_rows=1, units_rows=1))
+    np.testing.assert_array_equal(found, [[0.5], [1.5], [np.nan], [2.5]])
+
+
+@pytest.mark.filterwarnings("error::kmeans_dask.errors.DataWarning")
+@pytest.mark.parametrize("names", [("Total", "Shell"), ("Total knee", "Hip"), ("All", "Adults")])
+def test_half_the_rows_of_a_balanced_table_are_no_totals(names, tmp_path):
+    frame = pd.DataFrame({"name": names * 20, "year": np.repeat([2025, 2026], 20), "dose": 0.5})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    assert open_points(tmp_path / "t.csv").n_rows == 40
+
+
+def test_a_labelled_row_in_which_few_columns_add_up_is_a_warning(tmp_path):
+    (tmp_path / "t.csv").write_text("who,x,y,z\nTotal,2.5,3,4\n" + "a,0.5,1,2\n" * 5)
+    with pytest.warns(DataWarning, match="line 2 looks like a total"):
+        open_points(tmp_path / "t.csv")
+
+
+FULL_DISK = """
+import resource, sys
+from kmeans_dask import export_labels, open_points
+from kmeans_pipeline.errors import describe
+
+folder = sys.argv[1]
+convert = lambda: open_points(f"{folder}/t.csv", id_column="who", convert_in=folder)
+export = lambda: export_labels(f"{folder}/labels.zarr", f"{folder}/labels.csv")
+for limit, write in ((10_000, convert), (100_000, convert), (10_000, export)):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+    try:
+        write()
+    except OSError as error:
+        print(describe(error)[1])
+"""
+
+
+def test_a_full_disk_is_named_with_its_folder(tmp_path):
+    """The three limits stop the features, the ids and a CSV export."""
+    rows = np.arange(4000)[:, None] / 8
+    pd.DataFrame({"who": "w" * 100, "x": rows[:, 0]}).to_csv(tmp_path / "t.csv", index=False)
+    write_labels(KMeans.from_centers([[0]]), rows, tmp_path / "labels.zarr", distances=True)
+    # Without -B, the limit would cut Python's own cached bytecode short.
+    said = subprocess.check_output([sys.executable, "-B", "-c", FULL_DISK, tmp_path], text=True)
+    assert said.count(f"The disk is full: File too large ({tmp_path}") == 3

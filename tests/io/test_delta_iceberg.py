@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
+from pyarrow import orc
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.manifest import (
     DataFile,
@@ -255,17 +256,34 @@ def test_icebergs_columns_go_by_their_ids(tmp_path):
     assert_rows(table.metadata_location, iceberg.state()[1], ["x", "y"])
 
 
-@pytest.mark.parametrize("content", ["POSITION_DELETES", "EQUALITY_DELETES"])
-def test_icebergs_delete_files_are_applied_or_refused(content, tmp_path, monkeypatch):
+def write_puffin(deletes, path):
+    """Write the positions as one deletion vector."""
+    bitmap = struct.pack("<iqi", 1681511377, 1, 0) + BitMap(deletes["pos"].to_pylist()).serialize()
+    blob = struct.pack(">i", len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
+    entry = {"type": "deletion-vector-v1", "fields": [], "snapshot-id": -1, "sequence-number": -1}
+    entry |= {"offset": 4, "length": len(blob)}
+    entry["properties"] = {"referenced-data-file": deletes["file_path"][0].as_py()}
+    footer = json.dumps({"blobs": [entry]}).encode()
+    path.write_bytes(b"PFA1".join([b"", blob, footer + struct.pack("<ii", len(footer), 0), b""]))
+
+
+DELETE_WRITERS = {"PARQUET": pq.write_table, "ORC": orc.write_table, "PUFFIN": write_puffin}
+
+
+@pytest.mark.parametrize(
+    ("content", "form"),
+    [*(("POSITION_DELETES", form) for form in DELETE_WRITERS), ("EQUALITY_DELETES", "PARQUET")],
+)
+def test_icebergs_delete_files_are_applied_or_refused(content, form, tmp_path, monkeypatch):
     """pyiceberg's own deletes rewrite files, so this commits a delete file as Spark does."""
     iceberg = Iceberg(str(tmp_path / "t"), tmp_path)
     [task] = iceberg.table.scan().plan_files()
     deletes = pa.table({"file_path": [task.file.file_path] * 2, "pos": [1, 6]})
-    pq.write_table(deletes, path := tmp_path / "t/data/deletes.parquet")
+    DELETE_WRITERS[form](deletes, path := tmp_path / "t/data/deletes")
     file = DataFile.from_args(
         content=DataFileContent[content],
         file_path=str(path),
-        file_format=FileFormat.PARQUET,
+        file_format=FileFormat[form],
         partition=Record(),
         record_count=2,
         file_size_in_bytes=path.stat().st_size,
@@ -290,3 +308,34 @@ def test_an_iceberg_table_that_was_made_again_in_its_folder_needs_its_metadata_f
     with pytest.raises(DataError, match="metadata_location"):
         open_points(old.location)
     assert_rows(new.metadata_location, rows(20, 4))
+
+
+def test_a_dropped_iceberg_tables_rows_are_never_read(tmp_path):
+    """With old metadata files pruned, the two tables have no number in common."""
+    old = Iceberg(str(tmp_path / "t"), tmp_path)
+    for number in range(5):
+        old.table.transaction().set_properties(n=str(number)).commit_transaction()
+    for file in tmp_path.glob("t/metadata/0000[01]-*.json"):
+        file.unlink()
+    old.catalog.drop_table("n.t")
+    new = old.catalog.create_table("n.t", rows(0, 0).schema, old.location)
+    new.append(rows(20, 4))
+    with pytest.raises(DataError, match="metadata_location"):
+        open_points(old.location)
+
+
+def test_icebergs_current_snapshot_has_the_current_schema_also_by_its_id(tmp_path):
+    iceberg = Iceberg(str(tmp_path / "t"), tmp_path)
+    earlier, _ = iceberg.state()
+    iceberg.append(rows(10, 4))
+    iceberg.table.update_schema().rename_column("x", "y").commit()
+    for version, names in ((None, ("y",)), (iceberg.state()[0], ("y",)), (earlier, ("x",))):
+        assert open_points(iceberg.location, version=version).feature_names == names
+
+
+def test_a_vacuumed_version_is_named(tmp_path):
+    delta = Delta(str(tmp_path / "t"), tmp_path)
+    delta.overwrite(rows(10, 4))
+    delta.table.vacuum(0, dry_run=False, enforce_retention_duration=False)
+    with pytest.raises(DataError, match=r"version 0 .*vacuum.*`version`"):
+        open_points(delta.location, version=0)

@@ -67,6 +67,11 @@ def test_fractions_are_features_under_any_name(name, saved):
         ("days_since_date", SHUFFLED % 30),
         ("room_number", SHUFFLED % 4),
         ("income", RANDOM.integers(20_000, 60_000, N)),
+        ("lifetime_value", 10_000.5 + SHUFFLED * 800),
+        ("OvertimePay", 10_000 + SHUFFLED % 9 * 5000),
+        ("runtime_ms", 10_000 + SHUFFLED % 9 * 5000),
+        ("candidate_votes", 10_000 + SHUFFLED % 9 * 5000),
+        ("students_per_class", 20.25 + SHUFFLED % 9),
     ],
 )
 def test_counts_are_features(name, values, saved):
@@ -97,6 +102,9 @@ def test_ids_and_codes_are_left_out(name, values, saved):
         ("date", 45_000 + SHUFFLED % 9),
         ("OrderDate", 45_000.25 + SHUFFLED % 9),
         ("created_at", 1_700_000_000 + SHUFFLED % 9),
+        ("eventTimestamp", 1_700_000_000 + SHUFFLED % 9),
+        ("datetime", 45_000 + SHUFFLED % 9),
+        ("BIRTHDATE", 35_000 + SHUFFLED % 9),
         ("key", SHUFFLED % 12),
         ("InvoiceNo", 536_365 + SHUFFLED % 9),
         ("age", SHUFFLED + 18),
@@ -110,6 +118,7 @@ def test_a_column_that_may_be_no_feature_is_asked_about(name, values, saved):
     folder = saved(FRAME.assign(**{name: values}))
     with pytest.raises(AmbiguousInputError, match=f"'{name}'.*`columns`") as caught:
         open_points(folder)
+    assert f"'{name}'" in caught.value.reason  # `init` writes it as a comment.
     assert open_points(folder, **caught.value.suggestion).feature_names == ("a", "b", "c")
 
 

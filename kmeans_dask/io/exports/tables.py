@@ -26,7 +26,7 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.defaults import FORMULA
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import file_sizes, make_folder, new_file
+from kmeans_dask.io.atomic import file_sizes, make_folder
 from kmeans_dask.io.columns import Column, cell_blocks
 from kmeans_dask.io.dataset import most_chunk_rows
 from kmeans_dask.io.exports import Export, Exporter, whole
@@ -34,6 +34,7 @@ from kmeans_dask.io.exports.ids import check_ids, converted, exported_type
 from kmeans_dask.io.manifest import StoredFile
 from kmeans_dask.io.resources import process_limit, task_slices
 from kmeans_dask.io.source import Source
+from kmeans_dask.io.tables import new_table_file
 from kmeans_dask.io.tables.cells import is_text, plain
 from kmeans_dask.io.tables.database import connect, for_duckdb
 from kmeans_dask.io.zarr.groups import member
@@ -202,7 +203,7 @@ class TableExporter(Exporter):
                 labels = [block["label"].to_numpy() for block in held]
                 for label in functools.reduce(np.union1d, labels, labels[0][:0]):
                     make_folder(folder := f"{target}/label={label}")
-                    with new_file(f"{folder}/{name}") as path:
+                    with new_table_file(f"{folder}/{name}") as path:
                         blocks = _rows_of(label, held, labels)
                         escaped += self.write_blocks(blocks, path, rows.escape_formulas)
                     n_files += 1
@@ -251,7 +252,7 @@ class _Parquet(TableExporter):
         return export.run(functools.partial(self._write_all, rows), [target])[0]
 
     def _write_all(self, rows: Rows, target: str) -> Counter[str]:
-        with new_file(target) as path:
+        with new_table_file(target) as path:
             return self.write_blocks(rows.blocks(slice(0, rows.shape[0])), path, escape=False)
 
 
@@ -288,13 +289,13 @@ class _Csv(TableExporter):
         return sum(counts, Counter[str]())
 
     def _write_part(self, rows: Rows, scratch: str, own: slice) -> tuple[str, Counter[str]]:
-        with memory_for_a_task(), new_file(part := f"{scratch}/{own.start}.part") as path:
+        with memory_for_a_task(), new_table_file(part := f"{scratch}/{own.start}.part") as path:
             blocks = rows.blocks(own)
             return part, self.write_blocks(blocks, path, rows.escape_formulas, own.start == 0)
 
 
 def _join(parts: Iterable[str], target: str) -> None:
-    with new_file(target) as path, Path(path).open("wb") as file:
+    with new_table_file(target) as path, Path(path).open("wb") as file:
         for part in parts:
             with StoredFile(part, "a part of an export").open() as source:
                 shutil.copyfileobj(source, file, _COPIED_BYTES)

@@ -11,7 +11,7 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.filesystems import FileVersion, absolute, filesystem
 from kmeans_dask.io.formats.base import is_location
 from kmeans_dask.io.formats.tables import SnapshotFormat
-from kmeans_dask.io.listing import ICEBERG_METADATA, names_in, natural_order
+from kmeans_dask.io.listing import ICEBERG_METADATA, natural_order
 from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn, library, pack_deletions
 
 
@@ -28,7 +28,10 @@ class IcebergFormat(SnapshotFormat):
     ) -> tuple[Snapshot, list[ManifestEntry]]:
         library("pyiceberg", "iceberg", location)
         table = _table_at(location) if self.recognises(location) else _newest_table(location)
-        scan = table.scan(snapshot_id=version)
+        # pyiceberg gives a snapshot id the schema with which that snapshot was written. A run pins
+        # the current snapshot by its id, and must get the current schema again when it is repeated.
+        is_current = version == table.metadata.current_snapshot_id
+        scan = table.scan(snapshot_id=None if is_current else version)
         schema, snapshot = scan.projection(), scan.snapshot()
         if snapshot is None:  # Nothing was ever written to it.
             return Snapshot(0, ()), []
@@ -84,20 +87,24 @@ def _table_at(metadata_file: str) -> Any:
 def _newest_table(location: str) -> Any:
     """Without a catalog to ask, the current metadata file is the one with the highest number."""
     fs, path = filesystem(folder := f"{location}/metadata")
-    names, by_number = names_in(fs, path), defaultdict(list)
-    for name in sorted(names):
-        if found := ICEBERG_METADATA.fullmatch(name):
-            by_number[int(found[1] or 0)].append(f"{folder}/{name}")
+    by_number, written_at = defaultdict(list), {}
+    for details in fs.ls(path, detail=True):
+        if found := ICEBERG_METADATA.fullmatch(name := details["name"].rpartition("/")[2]):
+            by_number[int(found[1] or 0)].append(file := f"{folder}/{name}")
+            written_at[file] = FileVersion.of(details).seconds
     newest, *rivals = by_number[max(by_number)]
     table = _table_at(newest)
-    # A commit that lost a race leaves a number twice. So does a table that was dropped and made
-    # again in the same folder, whose numbers start over and may now be the lower ones.
+    # A commit that lost a race leaves a number twice. A table that was dropped and made again in
+    # the same folder starts its numbers over, so it may have the lowest or repeated numbers, and
+    # it has the file that was written last. Such a table has another UUID.
     repeated = min((n for n, files in by_number.items() if len(files) > 1), default=-1)
-    others = (_table_at(file).metadata.table_uuid for file in by_number.get(repeated, ()))
-    if rivals or any(uuid != table.metadata.table_uuid for uuid in others):
+    suspects = {*by_number[min(by_number)], *by_number.get(repeated, ())}
+    suspects.add(max(written_at, key=written_at.__getitem__))
+    uuids = (_table_at(file).metadata.table_uuid for file in suspects - {newest})
+    if rivals or any(uuid != table.metadata.table_uuid for uuid in uuids):
         raise DataError(
-            f"{folder} holds metadata files with the same number, from a failed commit or from "
-            "an earlier table, so only the catalog knows which one is current. Give the table's "
+            f"{folder} also holds metadata files from a failed commit or from an earlier table, "
+            "so only the catalog knows which file is current. Give the table's "
             "`metadata_location` as the path."
         )
     return table
@@ -127,10 +134,8 @@ def _identity_values(spec: Any, values: Any, columns: tuple[TableColumn, ...]) -
 
 def _deletions(files: Any, tasks: list[Any]) -> dict[str, bytes]:
     """The rows that position delete files remove, by data file. Planning refuses other deletes."""
-    from pyiceberg.io.pyarrow import _read_deletes
-
     # The data files of one partition follow one another, and share their delete files.
-    read = functools.lru_cache(16)(functools.partial(_read_deletes, files))
+    read = functools.lru_cache(16)(functools.partial(_read_delete_file, files))
     found = {}
     for task in tasks:
         path = task.file.file_path
@@ -138,3 +143,24 @@ def _deletions(files: Any, tasks: list[Any]) -> dict[str, bytes]:
         if positions:
             found[path] = pack_deletions(np.concatenate(positions))
     return found
+
+
+def _read_delete_file(files: Any, delete_file: Any) -> dict[str, Any]:
+    """Return the positions of the rows that one delete file removes, by the data file's path."""
+    import pyarrow as pa
+    import pyarrow.dataset as ds
+
+    with files.new_input(delete_file.file_path).open() as stream:
+        content = stream.read()
+    if delete_file.file_format.name == "PUFFIN":
+        from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
+        from pyiceberg.table.puffin import PuffinFile
+
+        vectors = deletion_vectors_from_puffin_file(PuffinFile(content))
+        return {vector.referenced_data_file: vector.to_vector() for vector in vectors}
+    # As a dictionary, a long path is held once instead of once for each deleted row.
+    parquet = ds.ParquetFileFormat(dictionary_columns=["file_path"])
+    reader = ds.OrcFileFormat() if delete_file.file_format.name == "ORC" else parquet
+    rows = reader.make_fragment(pa.py_buffer(content)).to_table(columns=["file_path", "pos"])
+    paths = rows["file_path"].unique().to_pylist()
+    return {path: rows.filter(ds.field("file_path") == path)["pos"] for path in paths}

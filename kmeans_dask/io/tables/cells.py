@@ -57,6 +57,11 @@ class Dialect:
                 f"separator must be one character or {defaults.WHITESPACE}, not {self.separator!r}."
             )
 
+    @property
+    def encoding_hint(self) -> str:
+        """Advice for a file without rows: in the wrong encoding, a file can read as one line."""
+        return "" if self.encoding == Dialect.encoding else f" {ENCODING_REMEDY}"
+
 
 def clean(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())

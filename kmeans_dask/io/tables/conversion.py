@@ -25,12 +25,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 
 from kmeans_dask import __version__
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
 from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import make_folder, new_file, remove_folder
+from kmeans_dask.io.atomic import make_folder, remove_folder
 from kmeans_dask.io.columns import Column, ColumnLookup, as_codes
 from kmeans_dask.io.copies import Copy, copies_in
 from kmeans_dask.io.filesystems import absolute, filesystem
@@ -41,6 +42,7 @@ from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import attempts
 from kmeans_dask.io.source import Source
+from kmeans_dask.io.tables import new_table_file
 from kmeans_dask.io.tables.cells import (
     ENCODING_REMEDY,
     BadCellError,
@@ -72,6 +74,9 @@ _ROUNDING = 1e-3
 _FEWEST_TERMS = 3
 #: Terms, over all columns, that prove a total without a label. 1, 2, 3 and 6 do not.
 _CONVINCING_TERMS = 5
+#: The most rows of totals for each other row: two groups of two rows have three totals. In a
+#: balanced table, the rows of a brand called "Total" are as many as the others, with equal sums.
+_TOTALS_PER_ROW = 3 / 4
 
 
 class Sighting(NamedTuple):
@@ -82,6 +87,7 @@ class Sighting(NamedTuple):
     first: Array
     last: Array
     labelled: list[int]  #: The first row that is labelled as a total, if there is one.
+    n_labelled: int
     certain: list[int]  #: The first row whose label can mean nothing else, if there is one.
 
     @classmethod
@@ -93,7 +99,14 @@ class Sighting(NamedTuple):
             totals = terms[labelled]
             n_terms = np.count_nonzero(terms, axis=0) - np.count_nonzero(totals, axis=0)
             sums = np.einsum("ij->j", terms), n_terms, totals.sum(axis=0)
-        return cls(np.array(sums), rows[0].copy(), rows[-1].copy(), labelled[:1], certain[:1])
+        return cls(
+            np.array(sums),
+            rows[0].copy(),
+            rows[-1].copy(),
+            labelled[:1],
+            len(labelled),
+            certain[:1],
+        )
 
 
 def _matching(cells: Any, pattern: str) -> list[int]:
@@ -111,7 +124,7 @@ class StrayRows:
     """Watches one file's pieces go by."""
 
     def __init__(self) -> None:
-        self._n_rows = 0
+        self._n_rows = self._n_labelled = 0
         self._sums: Array = np.zeros(())
         self._first: _Row | None = None
         self._last: _Row | None = None
@@ -127,6 +140,7 @@ class StrayRows:
         with np.errstate(all="ignore"):
             self._sums = self._sums + sighting.sums
         self._n_rows += n_rows
+        self._n_labelled += sighting.n_labelled
 
     def report(self, units_rows: int, listener: Listener) -> None:
         if not (self._first and self._last) or self._n_rows == 1:
@@ -141,8 +155,11 @@ class StrayRows:
         is_sum = _is_sum(of_labelled, sums) | _is_sum(of_labelled / 2, sums - of_labelled / 2)
         # A total may also hold averages and rates. Then the columns that do add up need more terms.
         fewest = 2 if is_sum[of_labelled != 0].all() else _CONVINCING_TERMS
-        if self._labelled and (n_terms[is_sum] >= fewest).any():
-            raise _holds_totals(self._labelled())
+        are_few = self._n_labelled <= _TOTALS_PER_ROW * (self._n_rows - self._n_labelled)
+        if self._labelled and are_few and (n_terms[is_sum] >= fewest).any():
+            if 2 * is_sum.sum() >= np.count_nonzero(of_labelled):
+                raise _holds_totals(self._labelled())
+            listener.warning(f"{self._labelled()} looks like a total. Remove it if it is one.")
         last = self._last.values
         is_sum = _is_sum(last, sums) & (n_terms > _FEWEST_TERMS)
         if 2 * is_sum.sum() > np.count_nonzero(np.nan_to_num(last)):
@@ -200,7 +217,7 @@ class PieceTask:
 
     def run(self) -> Converted:
         syntax, layout, features, others, roles, _ = self.wanted
-        data = self.head + self.piece.read()
+        data = self._text()
         types = {0: pa.string()}  # It may say that the row is a total.
         types |= dict.fromkeys(features, pa.string() if layout.vector_length else pa.float64())
         types |= dict.fromkeys(others.values(), pa.string())
@@ -219,17 +236,26 @@ class PieceTask:
             samples = {name: _sample(cells, null_values) for name, cells in kept.items()}
             return Converted(len(columns[0]), n_lines, tail, None, samples)
         rows = self._rows([columns[place] for place in features])
-        with new_file(f"{self.target}.npy", sync=False) as path, Path(path).open("wb") as file:
-            np.save(file, rows)
+        with (
+            new_table_file(f"{self.target}.npy", sync=False) as path,
+            Path(path).open("wb") as file,
+        ):
+            # If the disk is full, `np.save` raises an error that does not say so.
+            write_array_header_1_0(file, header_data_from_array_1_0(rows))
+            file.write(rows.data)
         if name := roles.get("weights"):
             kept[name] = self._numbers(kept[name], name)
         if kept:
-            with new_file(f"{self.target}.parquet", sync=False) as path:
+            with new_table_file(f"{self.target}.parquet", sync=False) as path:
                 options = {"use_dictionary": False, "write_statistics": False}
                 pq.write_table(pa.table(kept), path, compression="none", **options)
         is_code = np.isin(layout.names, list(self.wanted.categories))
         amounts = np.where(is_code, np.nan, rows) if is_code.any() and not is_code.all() else rows
         return Converted(len(rows), n_lines, tail, Sighting.of(amounts, plain(columns[0])))
+
+    def _text(self) -> bytes:
+        data = self.head + self.piece.read()
+        return data.replace(b"\r\r\n", b"\r\n") if self.wanted.syntax.doubles_returns else data
 
     def _rows(self, columns: list[Any]) -> Array:
         names, length = self.wanted.layout
@@ -257,7 +283,7 @@ class PieceTask:
 
     def place(self, row: int) -> str:
         """Blank lines are no rows, and a quoted cell may span lines, so the piece is read again."""
-        text = (self.head + self.piece.read()).decode(errors="replace")
+        text = self._text().decode(errors="replace")
         rows = self.wanted.syntax.rows(io.StringIO(text, newline="").readlines(), self.first_line)
         return f"{self.wanted.syntax.path}, line {next(itertools.islice(rows, row, None))[0]}"
 
@@ -303,29 +329,35 @@ def kept_columns(options: ReadOptions) -> list[str]:
 
 
 def text_files(manifest: Manifest, options: ReadOptions) -> Iterator[TextFile]:
-    """The files that have rows."""
+    """The files that are not blank."""
     dialect = Dialect(**options.dialect, null_values=options.null_values)
     for stored in manifest.stored_files("a text table", options.trusts_marks):
         with contextlib.suppress(EmptyInputError):
-            if (file := TextFile(stored, dialect, options.listener)).first_rows:
-                yield file
+            yield TextFile(stored, dialect, options.listener)
 
 
 def convert(
     manifest: Manifest, folder: str, options: ReadOptions, limit: float = math.inf
 ) -> Conversion:
     """It stops after the piece that brings the rows to `limit`."""
-    dialect, files = Dialect(**options.dialect), text_files(manifest, options)
-    if (first := next(files, None)) is None:
-        # In the wrong encoding, a whole file can read as one line.
-        doubt = "" if dialect.encoding == Dialect().encoding else f" {ENCODING_REMEDY}"
-        raise EmptyInputError(f"{manifest} has no rows.{doubt}")
+    files, without_rows = text_files(manifest, options), []
+    for first in files:
+        if first.first_rows:
+            break
+        without_rows.append(first)
+    else:
+        for file in without_rows:
+            file.check_lone_header(options.columns or ())
+        raise EmptyInputError(f"{manifest} has no rows.{Dialect(**options.dialect).encoding_hint}")
     if names := scarce_columns(first, options):
         _sample_further(first, names, manifest, options, limit)
     layout, n_rows, pieces = layout_of([first], options), 0, []
 
     def tasks() -> Iterator[PieceTask]:
-        for number, file in enumerate(itertools.chain([first], files)):
+        for number, file in enumerate(itertools.chain(without_rows, [first], files)):
+            if not file.first_rows:
+                file.check_lone_header(layout.names)
+                continue
             check_further_columns(first, file, layout, options)
             yield from _tasks_of(file, layout, kept_columns(options), f"{folder}/{number}", options)
 
@@ -343,7 +375,8 @@ def _sample_further(
 
     def tasks() -> Iterator[PieceTask]:
         # The conversion opens the files again, and tells the caller's listener about them.
-        for file in text_files(manifest, replace(options, listener=Listener())):
+        files = text_files(manifest, replace(options, listener=Listener()))
+        for file in (file for file in files if file.first_rows):
             present = [name for name in names if name in file.places]
             yield from _tasks_of(file, Layout([], None), present, "", options)
 

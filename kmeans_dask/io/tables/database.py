@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import os
+import re
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +12,7 @@ import duckdb
 import pyarrow as pa
 
 from kmeans_dask.io.resources import process_limit
+from kmeans_dask.io.tables import DISK_FULL
 from kmeans_dask.io.tables.cells import is_list
 
 #: Of the limit. DuckDB does not count all that it takes.
@@ -33,9 +36,12 @@ def connect() -> Iterator[Any]:
             connection.execute("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")
             yield connection.execute("SET enable_progress_bar = false")
         except duckdb.IOException as error:
-            raise OSError(
-                errno.ENOSPC if "space" in str(error) else errno.EIO, str(error)
-            ) from error
+            # DuckDB gives the system's error and the file's name only within its message.
+            code = next((own for own in DISK_FULL if os.strerror(own) in str(error)), None)
+            if code is None:
+                raise OSError(errno.EIO, str(error)) from error
+            path = re.search(r'file \\?"([^"\\]+)', str(error))
+            raise OSError(code, os.strerror(code), path[1] if path else folder) from error
 
 
 def for_duckdb(table: Any) -> Any:

@@ -90,7 +90,13 @@ _KEY_NAME = re.compile(r"(.* )?key|index|idx")
 _COUNTER_NAME = re.compile(r"(.* )?(no|nr|num|number|row|line|serial|index|#)")
 _CODE_NAME = re.compile(r"(.* )?(zip5?|zipcode|postcode|postalcode|(?<!of )code|phone|fips)")
 _LABEL_NAME = re.compile(r"(.* )?(labels?|class|cluster)|target|category")
-_DATE_NAME = re.compile(r".*(date|time|datum|fecha|\b(dob|day|dt|ts|created|updated|joined)\b).*")
+#: Whole words only, since "lifetime" and "candidate" name amounts. The prefixes are those of usual
+#: names that are written without a break, such as BIRTHDATE.
+_DATE_NAME = re.compile(
+    r"(.* )?((birth|order|ship|due|invoice|start|end|event|create|update|unix|utc)?"
+    r"(date|time|datetime|timestamp)s?|\w*datum|fecha|dob|day|dt|ts|created|updated|joined)"
+    r"\d*( .*)?"
+)
 #: A number in any notation, so that a column of them is refused and not left out.
 _AMOUNT = re.compile(
     r"(?i)[-+−('$€£¥<>~ ]*(\d[\d.,' \xa0\u202f]*|[.,]\d+|inf)(e[-+]?\d+)?"
@@ -163,6 +169,7 @@ def check_further_columns(first: Head, later: Head, layout: Layout, options: Rea
                 f"{later.path} has the column {name!r}, which {first.path} lacks. Correct the "
                 "files, or list the features in `columns`.",
                 {"columns": layout.names},
+                f"Left out: {name!r} is not in every file.",
             )
 
 
@@ -276,13 +283,14 @@ def _looks_like_ids(cells: list[str]) -> bool:
 def _doubt(head: Head, i: int) -> str | None:
     """What a column of numbers may hold instead of a feature, or None if nothing suggests that."""
     cells, words = head.cells(i), _words(head.names[i])
-    if _LABEL_NAME.fullmatch(words):
+    has_fractions = any(map(_FRACTION.fullmatch, cells))
+    if _LABEL_NAME.fullmatch(words) and not has_fractions:
         return "known labels"
     if _DATE_NAME.fullmatch(words) and _are_mostly(_SERIAL_DATE, cells):
         return "dates"
     if _ID_NAME.fullmatch(words) or _looks_like_ids(cells):
         return "ids"
-    if _KEY_NAME.fullmatch(words) and not any(map(_FRACTION.fullmatch, cells)):
+    if _KEY_NAME.fullmatch(words) and not has_fractions:
         return "ids"
     if _COUNTER_NAME.fullmatch(words) and _are_mostly(re.compile(r"\d{5,}(\.0)?"), cells):
         return "ids"
@@ -319,6 +327,8 @@ def _guess_features(heads: Sequence[Head], options: ReadOptions) -> list[int]:
             f"{len(features)} columns of numbers. List the features in `columns`: one column of "
             "vectors, or columns of numbers.",
             {"columns": [names[i] for i in likeliest]},
+            f"Left out: {_listed([names[i] for i in (*lists, *features) if i not in likeliest])}. "
+            "The features are either one column of vectors, or columns of numbers.",
         )
     if lists:
         features = lists
@@ -351,6 +361,7 @@ def _in_doubt(
         f"features in `columns`{', or name the ids as `id_column`' if has_ids else ''}. "
         "`kmeans-dask init` writes a job that does.",
         {"columns": rest or [head.names[i] for i in features]},
+        f"{'Left out' if rest else 'Check these'}: {listed[:500]}.",
     )
 
 

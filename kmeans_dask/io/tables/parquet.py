@@ -18,6 +18,7 @@ from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
 from kmeans_dask.io.cf import without_nodata
 from kmeans_dask.io.columns import Column, ColumnLookup, as_codes
+from kmeans_dask.io.filesystems import filesystem
 from kmeans_dask.io.manifest import Manifest, ManifestEntry, StoredFile
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import process_limit
@@ -83,7 +84,8 @@ class ParquetFiles(ColumnLookup):
         known: list[tuple[Any, _Columns]] = []
         largest = None
         stored = manifest.stored_files("Parquet", trust_marks)
-        for entry, file, parquet in zip(manifest.files, stored, _footers(stored), strict=True):
+        footers = _footers(stored, manifest)
+        for entry, file, parquet in zip(manifest.files, stored, footers, strict=True):
             footer = parquet.metadata
             if entry.n_rows not in (None, footer.num_rows):
                 raise DataError(
@@ -153,12 +155,22 @@ class ParquetFiles(ColumnLookup):
                 start = batch.stop
 
 
-def _footers(files: list[StoredFile]) -> Iterator[Any]:
+def _footers(files: list[StoredFile], manifest: Manifest) -> Iterator[Any]:
     """Each file as pyarrow describes it. The files are closed again."""
 
     def footer_of(file: StoredFile) -> Any:
-        with file.reading(), _opened(file) as source:
-            return pq.ParquetFile(source, **_READ_OPTIONS)
+        try:
+            with file.reading(), _opened(file) as source:
+                return pq.ParquetFile(source, **_READ_OPTIONS)
+        except DataError as error:
+            fs, path = filesystem(file.name)
+            if manifest.snapshot is None or fs.exists(path):
+                raise
+            raise DataError(
+                f"Cannot read version {manifest.snapshot.version} of {manifest}: its data file "
+                f"{file.name} does not exist. A vacuum or other clean-up removes the files of old "
+                "versions. Set a later `version`, or restore the file."
+            ) from error
 
     with ThreadPoolExecutor(_REMOTE_FOOTERS) as pool:
         yield from (pool.map if files[0].is_remote else map)(footer_of, files)

@@ -103,6 +103,7 @@ class Syntax:
     separator: str
     n_columns: int
     dialect: Dialect
+    doubles_returns: bool
 
     def cut(self, data: bytes, types: dict[int, Any], first_line: int, is_last: bool) -> Cut:
         """The wanted columns of whole lines in UTF-8.
@@ -315,7 +316,11 @@ class TextFile(Head):
         self.file, self.dialect, self._encoding = file, dialect, dialect.encoding.lower()
         self._compression = _COMPRESSIONS.get(file.name.lower().rpartition(".")[2])
         first = dialect.skip_rows or 0
+        self._doubles_returns = False
         lines = self._lines(first, _HEAD_LINES)
+        if "\r\r\n" in re.sub('"[^"]*"', "", "".join(lines)):
+            self._doubles_returns = True
+            lines = self._lines(first, _HEAD_LINES)
         if _MISREAD.search("".join(lines[:1])):
             raise _misread(file)
         separator, width = separator_of(lines, dialect)
@@ -333,7 +338,7 @@ class TextFile(Head):
         self.null_values = dialect.null_values
         self._resampled: dict[int, Any] = {}
         self.lines_above = first + top + (0 if is_data else n_lines) + dialect.units_rows
-        self.syntax = Syntax(file.name, separator, len(names), dialect)
+        self.syntax = Syntax(file.name, separator, len(names), dialect, self._doubles_returns)
 
     def _first_row(
         self, lines: list[str], separator: str, width: int
@@ -355,7 +360,7 @@ class TextFile(Head):
             is_title = may_have_title and len(cells) < width
             if sum(map(bool, cells)) > most_in_a_title and not is_title:
                 return top, cells, reader.line_num
-        is_empty = not self._lines(self.dialect.skip_rows or 0, 1, only_filled=True)
+        is_empty = not self._lines(0, 1, only_filled=True)
         raise (EmptyInputError if is_empty else DataError)(
             f"{self.file.name} has no rows. Check the file, `separator` and `skip_rows`."
         )
@@ -365,7 +370,9 @@ class TextFile(Head):
         with self.file.reading(), _decoding(self.file), self.file.open() as stream:
             if self._compression:
                 stream = pa.CompressedInputStream(stream, self._compression)
-            yield io.TextIOWrapper(stream, self._encoding, newline="")
+            yield io.TextIOWrapper(
+                stream, self._encoding, newline="\n" if self._doubles_returns else ""
+            )
 
     def _line_of(self, text: Any) -> str:
         if len(line := text.readline(LONGEST_LINE)) == LONGEST_LINE:
@@ -414,6 +421,15 @@ class TextFile(Head):
                 return
         for start in range(len(above.encode(self._encoding)), size, PIECE_BYTES):
             yield Range(self.file, start, start + PIECE_BYTES, self._newline, self._encoding)
+
+    def check_lone_header(self, features: Iterable[str]) -> None:
+        """Raise unless the last line of a file without rows is a header that names the features."""
+        if absent := [name for name in features if clean(name) not in self.places]:
+            raise DataError(
+                f"{self.path} has no rows, and line {self._top_line} is not a header with the "
+                f"column {absent[0]!r}: it holds {str(self.names)[:200]}. Correct or remove the "
+                f"file.{self.dialect.encoding_hint}"
+            )
 
     def check_features(self, features: list[int]) -> None:
         self._check_header(features)

@@ -12,13 +12,11 @@ if TYPE_CHECKING:
     from kmeans_dask.analysis.curation import find_duplicates as find_duplicates
     from kmeans_dask.analysis.curation import sample_clusters as sample_clusters
     from kmeans_dask.analysis.drift import compare_fits as compare_fits
-    from kmeans_dask.analysis.drift import expect_input_drift as expect_input_drift
     from kmeans_dask.analysis.drift import measure_drift as measure_drift
     from kmeans_dask.analysis.drift import measure_input_drift as measure_input_drift
     from kmeans_dask.analysis.evaluation import Assessment as Assessment
     from kmeans_dask.analysis.evaluation import assess as assess
     from kmeans_dask.analysis.evaluation import evaluate as evaluate
-    from kmeans_dask.analysis.evaluation import expect_assessment as expect_assessment
     from kmeans_dask.analysis.incremental import open_incrementally as open_incrementally
     from kmeans_dask.analysis.labels import check_export as check_export
     from kmeans_dask.analysis.labels import export_labels as export_labels
@@ -82,8 +80,6 @@ _HOMES = {
     "compare_fits": "analysis.drift",
     "dump_state": "model.state",
     "evaluate": "analysis.evaluation",
-    "expect_assessment": "analysis.evaluation",
-    "expect_input_drift": "analysis.drift",
     "export_labels": "analysis.labels",
     "export_sample": "analysis.labels",
     "find_duplicates": "analysis.curation",

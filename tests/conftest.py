@@ -1,11 +1,8 @@
-import os
-
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-os.environ["MPLBACKEND"] = "agg"
 
 
 def pytest_collection_modifyitems(items):

@@ -14,11 +14,11 @@ from sklearn.base import clone
 
 from kmeans_dask import defaults
 from kmeans_dask.analysis.levels import Evidence, Level, finest_level, island_draw, island_level
-from kmeans_dask.analysis.scores import sample_of, score_draw, silhouettes
+from kmeans_dask.analysis.scores import sample_of, silhouettes
 from kmeans_dask.analysis.valleys import CLEAR, Repeats, Separation, Survey
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import open_for_fit
@@ -29,9 +29,9 @@ from kmeans_dask.model.assigners import EUCLIDEAN, Metric, NearestCentre
 from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.solvers.assignment import SumCosts
 from kmeans_dask.solvers.breathing import breathing_on
-from kmeans_dask.solvers.coreset import build_coreset, expect_coreset, greedy_centres
+from kmeans_dask.solvers.coreset import build_coreset, coreset_draws, greedy_centres
 from kmeans_dask.solvers.initialization import Breathed
-from kmeans_dask.solvers.sampling import Sample, draw
+from kmeans_dask.solvers.sampling import Sample, draw, score_draw
 from kmeans_dask.solvers.statistics import profile
 
 #: Each candidate's share of the work that one fit spends on its start.
@@ -42,7 +42,7 @@ _FEWEST_SCORED, _SCORED_PER_CLUSTER = 2048, 40
 
 
 def centres_for(
-    ks: list[int], sample: Sample, metric: Metric, seed: int, view: View
+    ks: list[int], sample: Sample, metric: Metric, seed: int, view: Points
 ) -> dict[int, Array]:
     """In the rising order of `ks`. Each starts from the best centres of the one above."""
     centres = greedy_centres(sample, metric.norm, ks[-1], derive(seed, "greedy"), view.backend)
@@ -190,11 +190,12 @@ def choose_k(
     points = open_for_fit(model, X, sample_weight)
     for name in sorted({"n_clusters", "init", "n_init", "max_iter", "tol"} & set(settings)):
         points.listener.warning(f"{name} has no effect on the choice of k. Leave it out.")
-    with points.view() as raw:
-        raw.executor.expect_rereads()
+    with points as raw:
+        raw.plan(rescans=True)
         ks = _checked(_usual_candidates(raw) if candidates is None else candidates)
         features, _ = plan_of(model.set_params(n_clusters=ks[-1], init="auto"), points)
         seed = checks.seed_of(model.random_state)
+        raw.plan(*features.raw_reductions(raw, seed))
         judge = _with_kernel if features.kernel else _without_kernel
         choice = judge(raw, features, ks, seed)
     if not choice.is_clear:
@@ -202,7 +203,7 @@ def choose_k(
     return choice
 
 
-def _usual_candidates(raw: View) -> Iterable[int]:
+def _usual_candidates(raw: Points) -> Iterable[int]:
     n_rows = profile(raw).n_rows if raw.dataset.may_skip_rows else raw.n_rows
     return range(2, min(defaults.MOST_AUTO_CLUSTERS, n_rows // 2) + 1) or [1]
 
@@ -214,7 +215,7 @@ def _checked(candidates: Iterable[int]) -> list[int]:
     return ks
 
 
-def _without_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
+def _without_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
     view, summary, centres, table = _fit_candidates(raw, features, ks, seed)
     survey = Survey(summary, features.distance.metric, derive(seed, "survey"), view.backend)
     found = {k: survey.separation(centres[k]) for k in ks}
@@ -224,20 +225,20 @@ def _without_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) 
     return verdict(finest_level(survey, found, scores), "silhouette", table, found)
 
 
-def _with_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
+def _with_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
     """Groups are sought before the kernel, whose features show clusters even in noise."""
     assert features.kernel
-    raw.expect(wanted := island_draw(raw, seed))
+    raw.plan(wanted := island_draw(raw, seed))
     if features.kernel.is_adaptive:
         # Each k has features of its own, so scores in them cannot be compared.
-        view = features.before_kernel(raw, seed)
+        view = features.before_kernel(raw)
         gaps = features.kernel.graph(view, seed)[0].eigengaps(ks[-1])
         criterion = "eigengap"
         table = [{"n_clusters": k, "eigengap": float(gaps[k - 1])} for k in ks]
     else:
         criterion = "silhouette"
         table = _fit_candidates(raw, features, ks, seed).table
-        view = features.before_kernel(raw, seed)
+        view = features.before_kernel(raw)
     _, sample = draw(raw, wanted).images(view.transforms, view.backend)
     rows = Repeats(sample, derive(seed, "survey"), view.backend).smoothed()
     if rows.shape[1] <= 1:  # On a line, every group is convex.
@@ -251,7 +252,7 @@ def _with_kernel(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> 
     return verdict(level._replace(parted_at=None), criterion, table, {})
 
 
-def _convex_level(view: View, sample: Sample, ks: list[int], seed: int) -> Level:
+def _convex_level(view: Points, sample: Sample, ks: list[int], seed: int) -> Level:
     size, backend = max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * ks[-1]), view.backend
     sample = sample.take(slice(size))
     centres = centres_for(ks, sample, EUCLIDEAN, seed, view)
@@ -261,16 +262,15 @@ def _convex_level(view: View, sample: Sample, ks: list[int], seed: int) -> Level
 
 
 class _Fitted(NamedTuple):
-    view: View
+    view: Points
     summary: Sample
     centres: dict[int, Array]
     table: Table
 
 
-def _fit_candidates(raw: View, features: FeaturePlan, ks: list[int], seed: int) -> _Fitted:
+def _fit_candidates(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> _Fitted:
     most, metric = ks[-1], features.distance.metric
-    expect_coreset(raw, most, derive(seed, "choice"))
-    raw.expect(score_draw(raw, most, seed))
+    raw.plan(*coreset_draws(raw, most, derive(seed, "choice")), score_draw(raw, most, seed))
     view, _ = features.fit(raw, seed)
     view.executor.require(Breathed(most).breathing_memory(view.n_rows, view.load))
     summary = build_coreset(view, metric, most, derive(seed, "choice"))

@@ -23,7 +23,7 @@ from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Chunk, Reader, Transforms
 from kmeans_dask.engine.executor import Supply
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import Points, View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.engine.row_results import PerRow
 from kmeans_dask.engine.shuffle import (
@@ -209,7 +209,7 @@ def find_duplicates(
     parent = absolute(scratch or config.local_folder())
     if not points.in_memory:
         return points.source.placed(_lazy(points, fitted, threshold, parent))
-    with points.view() as raw:
+    with points as raw:
         copies = copies_in(raw.through(*fitted.transforms), fitted, threshold, parent)
     return points.source.placed(copies.originals_of(np.arange(points.n_rows)))
 
@@ -238,7 +238,7 @@ def _plan(
     return Regroup(Labels(model.assigner), n_buckets, size, ""), comparer
 
 
-def copies_in(view: View, model: Model, threshold: float, parent: str) -> Copies:
+def copies_in(view: Points, model: Model, threshold: float, parent: str) -> Copies:
     """In one read. `parent` is where the scratch folder goes."""
     load, executor = view.load, view.executor
     n_bytes = view.n_rows * load.n_features * load.itemsize
@@ -338,14 +338,14 @@ def sample_clusters(
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     size, seed = checks.whole("n_rows", n_rows), checks.seed_of(random_state)
-    with points.view() as raw:
-        raw.executor.expect_rereads()
+    with points as raw:
+        raw.plan(rescans=True)
         return even_sample(
             raw.through(*fitted.transforms), fitted.assigner, size, seed, Copies.joined([])
         )
 
 
-def even_sample(view: View, assigner: Assigner, size: int, seed: int, left_out: Copies) -> Array:
+def even_sample(view: Points, assigner: Assigner, size: int, seed: int, left_out: Copies) -> Array:
     eligible = _Eligible(assigner, left_out)
     sizes = view.run(eligible)
     if sizes.sum() < size:

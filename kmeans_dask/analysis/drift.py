@@ -3,30 +3,29 @@
 How far new rows have drifted from those that a model was fitted on.
 """
 
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.analysis.scores import sample_of, score_draw
+from kmeans_dask.analysis.scores import SumDistances, sample_of
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import ClusterSums
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.io.source import places_of
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.model import Baseline, FeatureMap, Model
-from kmeans_dask.solvers.assignment import SumCosts, final_sums
+from kmeans_dask.solvers.assignment import final_sums
 from kmeans_dask.solvers.lloyd import updater_for
-from kmeans_dask.solvers.sampling import Sample
+from kmeans_dask.solvers.sampling import Sample, score_draw
 from kmeans_dask.solvers.statistics import (
     CollectStatistics,
-    expect_gaps,
+    missing_counters,
     missing_fractions,
     profile,
 )
@@ -42,23 +41,10 @@ _NO_COLUMNS = "the model holds no means and spreads of its fit, as one of 0.1.0 
 _NO_COST = "the model has met no rows, or they had no cost"
 
 
-class _SumCostsOnce(SumCosts):
-    reusable = True
-
-    @property
-    def key(self) -> Hashable:
-        return self.assigner.digest
-
-
-def expect_input_drift(points: Any, model: Clusterer, *, with_inertia: bool = True) -> None:
-    """Inside `with points`, let the next read of the model's rows serve `measure_input_drift`."""
-    fitted = model_of(model)
-    with open_like_fit(model, points).view() as raw:
-        view = raw.through(*fitted.transforms)
-        view.encoded.expect(CollectStatistics.of(view))
-        expect_gaps(view)
-        if with_inertia:
-            view.expect(_SumCostsOnce(fitted.assigner))
+def plan_column_statistics(view: Points) -> None:
+    """Let the next scan of `view` collect the statistics that `measure_input_drift` compares."""
+    view.encoded.plan(CollectStatistics.of(view))
+    view.raw.plan(*missing_counters(view))
 
 
 def measure_input_drift(
@@ -71,12 +57,11 @@ def measure_input_drift(
     measured is None, with its reason in `reasons`. `inertia` is that of X, if it is known.
     """
     fitted = model_of(model)
-    with open_like_fit(model, X).view() as raw:
+    with open_like_fit(model, X) as raw:
         view = raw.through(*fitted.transforms)
-        view.encoded.expect(CollectStatistics.of(view))
-        expect_gaps(view)
+        plan_column_statistics(view)
         if inertia is None:
-            inertia = float(view.run(_SumCostsOnce(fitted.assigner)).inertia)
+            inertia = float(view.run(SumDistances(fitted.assigner)).cost)
         moments, n_rows = profile(view.encoded).weighted, profile(view.encoded).n_rows
         gaps = missing_fractions(view)
     now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight, gaps)
@@ -181,10 +166,10 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     assigner, k = fitted.assigner, fitted.n_clusters
-    with points.view() as raw:
+    with points as raw:
         view, backend = raw.through(*fitted.transforms), raw.backend
-        raw.expect(score_draw(raw, k, random_state))
-        view.encoded.expect(CollectStatistics.of(view))
+        raw.plan(score_draw(raw, k, random_state))
+        view.encoded.plan(CollectStatistics.of(view))
         sums, _ = view.run(final_sums(view, assigner))
         updated = assigner.with_centres(_updated_centres(view, assigner, sums))
         _, inputs, features = sample_of(view, k, random_state)
@@ -254,7 +239,7 @@ def drift_figures(
     }
 
 
-def _updated_centres(view: View, assigner: Assigner, sums: ClusterSums) -> Array:
+def _updated_centres(view: Points, assigner: Assigner, sums: ClusterSums) -> Array:
     """As after one of Lloyd's iterations, but that a centre without rows stays."""
     metric, centres = assigner.metric, assigner.centres
     if metric.norm == "squared":  # The sums give the means without another read.
@@ -279,12 +264,12 @@ def _relative_moves(before: Array, now: Array, spreads: Array) -> Array:
     A feature that no longer varies has the centres' spread instead. If they have none either, a
     move along it is infinite.
     """
-    transforms, noise = now - before, _MEAN_ROUNDING * np.abs(before).max(axis=0)
+    moves, noise = now - before, _MEAN_ROUNDING * np.abs(before).max(axis=0)
     is_constant = spreads <= noise
     units = np.where(is_constant, before.std(axis=0), spreads)
-    counts = (transforms != 0) & ~(is_constant & (np.abs(transforms) <= noise))
+    counts = (moves != 0) & ~(is_constant & (np.abs(moves) <= noise))
     with np.errstate(divide="ignore", over="ignore"):
-        return np.divide(transforms, units, out=np.zeros_like(transforms), where=counts)
+        return np.divide(moves, units, out=np.zeros_like(moves), where=counts)
 
 
 def shares_of(sizes: Array) -> Array:

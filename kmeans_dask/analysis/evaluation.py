@@ -1,30 +1,28 @@
-"""A fitted model's scores on some data, in the read that also writes its labels."""
+"""A fitted model's metrics on some data, from the scan that also writes its labels."""
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from kmeans_dask import defaults
 from kmeans_dask.analysis.curation import Copies, DuplicateOf, Sampled, copies_in, even_sample
-from kmeans_dask.analysis.description import Description
+from kmeans_dask.analysis.description import SumInputs, describe_clusters, describe_columns
+from kmeans_dask.analysis.drift import plan_column_statistics
 from kmeans_dask.analysis.labels import label_results, label_writing
-from kmeans_dask.analysis.memory import JobWorkload, lists_centres
+from kmeans_dask.analysis.memory import lists_centres
 from kmeans_dask.analysis.scores import (
-    Agreement,
-    Spreads,
-    SumSpreads,
-    TypicalRows,
-    input_draw,
+    Distances,
+    SumDistances,
     input_scores,
     sample_of,
     sample_silhouette,
-    score_draw,
     separation,
+    statistics_of,
 )
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import ClusterSums
 from kmeans_dask.engine.config import local_folder
-from kmeans_dask.engine.points import Points, View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Reduction
 from kmeans_dask.engine.row_results import PerRow
 from kmeans_dask.estimators import checks
@@ -32,44 +30,59 @@ from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.io.filesystems import Location, absolute
 from kmeans_dask.io.source import Source
-from kmeans_dask.model.model import Model
+from kmeans_dask.model.model import Model, is_describable
 from kmeans_dask.solvers.assignment import final_sums
+from kmeans_dask.solvers.sampling import evaluation_draws
+from kmeans_dask.solvers.statistics import profile, splitters
 
 
 @dataclass(frozen=True, eq=False)
 class Assessment:
-    """What `assess` found: `metrics` as from `evaluate`, and `overview` as from `write_labels`."""
+    """The result of `assess`.
+
+    Attributes
+    ----------
+    metrics : dict
+        The metrics, as `evaluate` returns them.
+    overview : ndarray or None
+        For a raster whose labels were written, a small copy of the labels, as from `write_labels`.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, assess
+    >>> X = [[0.0], [2.0], [10.0], [12.0]]
+    >>> assess(KMeans(2).fit(X), X).metrics["inertia"]
+    4.0
+    """
 
     metrics: dict[str, Any]
     overview: Array | None
 
 
-def expect_assessment(
-    points: Points, estimator: Clusterer, *, random_state: int = defaults.SEED
-) -> None:
-    """Inside `with points`, let the next read draw the sample for scores, matching and plots.
-
-    Call it before fitting the estimator, and they need no read of their own. It also sets memory
-    aside for the fit and for `assess`, or raises `MemoryLimitError` before any row is read.
-    """
-    with points.view() as raw:
-        work = JobWorkload.of(estimator, points)
-        with raw.executor.stage():
-            raw.executor.require(work.estimate_memory(raw.load.threads))
-        raw.executor.require(work.estimate_memory(raw.load.threads, with_start=False))
-        raw.executor.expect_rereads()
-        if work.looks_back:
-            raw.executor.expect_looking_back()
-        raw.expect(score_draw(raw, work.k, random_state))
-        if work.has_kernel:
-            raw.expect(input_draw(raw, work.k, random_state))
-
-
 def evaluate(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> dict[str, Any]:
-    """`inertia`, `scores`, `score_space` and `clusters`, as metrics.json holds them.
+    """Score a fitted model on some rows, and describe its clusters.
 
-    A kernel model also gets `input_scores`, which are measured on the rows before its kernel.
-    For weights, or known labels to compare with, pass X through `open_points`.
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    X : array-like, path or Points
+        The rows. To give weights, or known labels to compare with, pass them through `open_points`.
+    random_state : int, default=0
+        The seed of the sample on which the silhouette is computed.
+
+    Returns
+    -------
+    dict
+        `inertia`, `scores`, `score_space` and `clusters`, as metrics.json holds them. A kernel
+        model also gets `input_scores`, which are measured on the rows before its kernel.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, evaluate
+    >>> X = [[0.0], [2.0], [10.0], [12.0]]
+    >>> [cluster["size"] for cluster in evaluate(KMeans(2).fit(X), X)["clusters"]]
+    [2, 2]
     """
     return assess(model, X, random_state=random_state).metrics
 
@@ -85,92 +98,134 @@ def assess(
     n_sampled: int | None = None,
     random_state: int = defaults.SEED,
 ) -> Assessment:
-    """`evaluate`, and `write_labels` to the path `labels`, in one read after a fit's own.
+    """Do the work of `evaluate` and of `write_labels` together.
 
-    `duplicates_within` adds `duplicate_of` to the labels, as from `find_duplicates`, in one more
-    read. `n_sampled` adds `sampled`, as from `sample_clusters` but without duplicates, in two more.
+    After a fit on the same open `Points`, this takes one scan.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    X : array-like, path or Points
+        The rows.
+    labels : path or None, default=None
+        Where to write the labels as a Zarr group. With None, nothing is written.
+    distances : bool, default=False
+        Whether to write each row's `distance` to its centre too.
+    n_nearest : int, default=1
+        Above 1, also write each row's `nearest` centres and their `nearest_distance`.
+    duplicates_within : float or None, default=None
+        If given, also write `duplicate_of`, as from `find_duplicates` with this threshold. It
+        takes one more scan.
+    n_sampled : int or None, default=None
+        If given, also write `sampled`, which marks this many rows as `sample_clusters` does but
+        leaves duplicates out. It takes two more scans.
+    random_state : int, default=0
+        The seed of the samples.
+
+    Returns
+    -------
+    Assessment
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, assess
+    >>> X = [[0.0], [2.0], [10.0], [12.0]]
+    >>> found = assess(KMeans(2).fit(X), X, "labels.zarr", distances=True)
+    >>> found.metrics["scores"]["calinski_harabasz"]
+    50.0
     """
-    fitted, points = model_of(model), open_like_fit(model, X)
+    fitted = model_of(model)
     assigner, k = fitted.assigner, fitted.n_clusters
-    results = label_results(fitted, distances, n_nearest)
-    with points.view() as raw, contextlib.ExitStack() as stack:
-        view, backend = raw.through(*fitted.transforms), raw.backend
-        raw.expect(score_draw(raw, k, random_state))
-        description = Description(view, fitted)
-        if fitted.has_kernel:
-            raw.expect(input_draw(raw, k, random_state))
-        sums, _ = view.run(final_sums(view, assigner))
+    with open_like_fit(model, X) as raw, contextlib.ExitStack() as stack:
+        results = label_results(fitted, distances, n_nearest)
+        points, backend = raw.through(*fitted.transforms), raw.backend
+        is_described = is_describable(raw.source, k)
+        sums_inputs = is_described and not fitted.keeps_means
+        draws = evaluation_draws(raw, k, random_state, fitted.has_kernel)
+        is_reused = raw.will_be_reused
+        raw.plan(*draws, rescans=is_reused, keep_inputs=is_reused and sums_inputs)
+        if is_described or is_reused:
+            plan_column_statistics(points)
+
+        # The first scans give the means and the samples. A fit on open points has left them.
+        sums, _ = points.run(final_sums(points, assigner))
         weights, means = sums.weights(), backend.means(sums, assigner.centres)
-        sample = sample_of(view, k, random_state).features
-        n_rows = int(sums.counts.sum())
-        space: dict[str, Any] = {"score_space": "features"}
+        sample, n_rows = sample_of(points, k, random_state).features, int(sums.counts.sum())
+        space: dict[str, Any] = {"score_space": "kernel" if fitted.has_kernel else "features"}
         if fitted.has_kernel:
-            space["score_space"] = "kernel"
             space["input_scores"] = input_scores(raw, fitted, n_rows, random_state)
-        curation = _curate(view, fitted, labels, duplicates_within, n_sampled, random_state)
-        results |= curation.results
-        reductions: list[Reduction[Any, Any]] = [
-            SumSpreads(assigner, means),
-            TypicalRows(assigner),
-            Agreement(assigner),
-        ]
+        marks, counts = _curate(points, fitted, labels, duplicates_within, n_sampled, random_state)
+
+        # The last scan gives the rest.
+        statistics = statistics_of(assigner)
+        others: dict[str, Reduction[Any, Any]] = {"to_means": SumDistances(assigner, means)}
         if labels is not None:
-            reductions.append(stack.enter_context(label_writing(fitted, results, points, labels)))
-        found = view.run_together(*reductions, *description.reductions())
-        spreads, typical, agreement, *overview = found[: len(reductions)]
-        described = description.of(weights, means, found[len(reductions) :])
-    within = float(spreads.squares_about_means)
-    to_means = spreads.distances_to_means.rounded()
+            writing = label_writing(fitted, results | marks, raw, labels)
+            others["overview"] = stack.enter_context(writing)
+        if sums_inputs:
+            depth = len(points.encoded.transforms)
+            others["input_sums"] = SumInputs(assigner, splitters(points.encoded), depth)
+        outcomes = points.run_together(*statistics, *others.values())
+        to_centres, typical, *listed_scores = outcomes[: len(statistics)]
+        found = dict(zip(others, outcomes[len(statistics) :], strict=True))
+        moments = profile(points.encoded).weighted if is_described else None
+
+    within, to_means = float(found["to_means"].cost), found["to_means"].by_cluster.rounded()
     scores = separation(within, to_means, means, weights, n_rows, backend)
-    labelling = assigner.labels(sample.rows, backend)
-    scores |= sample_silhouette(sample, assigner.metric, labelling, k, n_rows, backend) | agreement
-    figures = _cluster_figures(fitted, points.source, sums, spreads, typical)
-    clusters = [own | words for own, words in zip(figures, described.clusters, strict=True)]
-    metrics = {"inertia": float(spreads.inertia), "scores": scores, **space, "clusters": clusters}
-    metrics |= described.overall
-    if curation.counts:
-        metrics["curation"] = curation.counts
-    return Assessment(metrics, overview[0] if overview else None)
-
-
-class _Curation(NamedTuple):
-    results: dict[str, PerRow]  #: Further arrays for the group of labels.
-    counts: dict[str, int]  #: For metrics.json.
+    sample_labels = assigner.labels(sample.rows, backend)
+    scores |= sample_silhouette(sample, assigner.metric, sample_labels, k, n_rows, backend)
+    for entries in listed_scores:
+        scores |= entries
+    clusters = _cluster_figures(fitted, raw.source, sums, to_centres, typical)
+    metrics = {"inertia": float(to_centres.cost), "scores": scores, **space, "clusters": clusters}
+    if fitted.categories:
+        metrics["centre_names"] = list(fitted.column_names)
+    if moments:
+        if sums_inputs:
+            input_means = backend.means(found["input_sums"], fitted.places)
+        else:
+            input_means = fitted.in_input_units(means)
+        descriptions = describe_clusters(fitted, input_means, weights, moments)
+        for cluster, description in zip(clusters, descriptions, strict=True):
+            cluster |= description
+        metrics["columns"] = describe_columns(fitted, moments)
+    if counts:
+        metrics["curation"] = counts
+    return Assessment(metrics, found.get("overview"))
 
 
 def _curate(
-    view: View,
+    points: Points,
     model: Model,
     labels: Location | None,
     duplicates_within: float | None,
     n_sampled: int | None,
     seed: int,
-) -> _Curation:
-    """Scratch files go beside the labels, where all the workers can reach them."""
-    curation = _Curation({}, {})
-    copies = Copies.joined([])
+) -> tuple[dict[str, PerRow], dict[str, int]]:
+    """Return the arrays that mark duplicates and sampled rows, and their counts for the metrics."""
+    marks: dict[str, PerRow] = {}
+    counts, copies = {}, Copies.joined([])
     if duplicates_within is not None:
-        view.dataset.rows.refuse_sparse("The search for duplicates")
+        points.source.refuse_sparse("The search for duplicates")
+        # Scratch files go beside the labels, where all the workers can reach them.
         parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
         threshold = checks.real("duplicates_within", duplicates_within)
-        copies = copies_in(view, model, threshold, parent)
-        curation.results["duplicate_of"] = DuplicateOf(copies)
-        curation.counts["n_duplicates"] = len(copies.rows)
+        copies = copies_in(points, model, threshold, parent)
+        marks["duplicate_of"], counts["n_duplicates"] = DuplicateOf(copies), len(copies.rows)
     if n_sampled is not None:
         size = checks.whole("n_sampled", n_sampled)
-        drawn = even_sample(view, model.assigner, size, seed, copies)
-        curation.results["sampled"] = Sampled(drawn)
-        curation.counts["n_sampled"] = len(drawn)
-    return curation
+        drawn = even_sample(points, model.assigner, size, seed, copies)
+        marks["sampled"], counts["n_sampled"] = Sampled(drawn), len(drawn)
+    return marks, counts
 
 
 def _cluster_figures(
-    model: Model, rows: Source, sums: ClusterSums, spreads: Spreads, typical: list[Array]
+    model: Model, source: Source, sums: ClusterSums, to_centres: Distances, typical: list[Array]
 ) -> list[dict[str, Any]]:
-    n_rows = int(sums.counts.sum())
-    weights = sums.weights()
-    distances = spreads.distances.rounded()
-    with_centres = lists_centres(model.n_clusters, rows)
+    n_rows, weights = int(sums.counts.sum()), sums.weights()
+    distances = to_centres.by_cluster.rounded()
+    with_centres = lists_centres(model.n_clusters, source)
     return [
         {
             "cluster": c,

@@ -1,56 +1,28 @@
-"""An executor that answers an assessment's passes from the shards, and reads no rows.
+"""Incremental labelling: only new files are read, and metrics still cover all the files.
 
-Points that stand for files which have been labelled, and are not read again.
-
-`open_incrementally`: labelling the files that are new, and joining them with the rest.
+Each file's statistics are cached. Their merge gives the results that a scan of all the files would
+give, and `LabelledPoints` returns those results in place of scanning.
 """
 
-import contextlib
-import functools
 import json
 import math
-import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask import __version__, defaults
-from kmeans_dask.analysis import incremental_cache
+from kmeans_dask.analysis import incremental_cache as shards
 from kmeans_dask.analysis.description import SumInputs
-from kmeans_dask.analysis.incremental_cache import (
-    DrawFromFile,
-    Kept,
-    Layout,
-    Pool,
-    Shard,
-    Tallies,
-    copy_columns,
-    copy_results,
-    exported,
-    join_results,
-    kept_columns,
-    kept_rows,
-    layout_of,
-    tallies_of,
-)
+from kmeans_dask.analysis.incremental_cache import CappedSample, FileSchema, SamplePool, Shard
 from kmeans_dask.analysis.labels import label_results, label_writing
-from kmeans_dask.analysis.scores import (
-    Agreement,
-    Spreads,
-    SumSpreads,
-    TypicalRows,
-    sample_seed,
-    score_rows,
-)
+from kmeans_dask.analysis.scores import Distances, Statistic, SumDistances, statistics_of
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.backends.reference.sums import ExactSum
-from kmeans_dask.engine.chunks import Transforms, begins_with, digest_of, digests
-from kmeans_dask.engine.config import current_backend
-from kmeans_dask.engine.executor import ThreadExecutor
-from kmeans_dask.engine.points import Points, View, on_workers, open_points
-from kmeans_dask.engine.reductions import Reduction, Traffic, in_turn
+from kmeans_dask.backends.reference.sums import LIMB_BITS, ClusterSums, ExactSum
+from kmeans_dask.engine.chunks import Transforms, digest_of, digests, split_encoding
+from kmeans_dask.engine.points import Points, open_points
+from kmeans_dask.engine.reductions import Query, Reduction, Traffic, in_turn
 from kmeans_dask.engine.row_results import WriteRows
 from kmeans_dask.errors import DataError, EmptyInputError, InputNotReadyError, SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -61,171 +33,11 @@ from kmeans_dask.io.dataset import Dataset, most_chunk_rows
 from kmeans_dask.io.filesystems import Location, absolute, is_path
 from kmeans_dask.io.formats import format_of, manifest_of
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.resources import wherever_possible
 from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
 from kmeans_dask.model.model import Model
-from kmeans_dask.solvers.assignment import Costed, SumClusters, SumCosts, Summed
-from kmeans_dask.solvers.sampling import Draw, Picked, Sample
-from kmeans_dask.solvers.statistics import CollectStatistics, CountMissing
-
-
-@dataclass(frozen=True, eq=False)
-class Memory:
-    """Of all the files together."""
-
-    model: Model
-    seed: int  #: Of the sample.
-    tallies: Tallies
-    kept: Kept
-    folders: list[str]
-    sizes: list[int]  #: Each file's rows.
-    results: dict[str, tuple[int, ...]]  #: The arrays of labels, and the shape of a row in each.
-
-
-def needs_rows() -> SettingError:
-    return SettingError(
-        "This needs every row, or another model or settings than the files were labelled with. "
-        "Use open_points, or leave output.incremental out."
-    )
-
-
-class Recall(ThreadExecutor):
-    def __init__(self, dataset: Dataset, memory: Memory) -> None:
-        super().__init__(dataset, current_backend(), threads=1)
-        self._memory = memory
-
-    def expect(self, reduction: Reduction[Any, Any], transforms: Transforms) -> None:
-        """There is no read to join."""
-
-    def run(self, reductions: Sequence[Reduction[Any, Any]], transforms: Transforms) -> list[Any]:
-        model = self._memory.model
-        assigners = {
-            getattr(reduction, "assigner", model.assigner).digest for reduction in reductions
-        }
-        has_our_transforms = begins_with(digests(model.transforms), digests(transforms))
-        if assigners != {model.assigner.digest} or not has_our_transforms:
-            raise needs_rows()
-        return [self._answer(reduction, len(transforms)) for reduction in reductions]
-
-    def _answer(self, reduction: Reduction[Any, Any], depth: int) -> Any:
-        memory, tallies = self._memory, self._memory.tallies
-        inputs, features = tallies.stages[0], tallies.stages[-1]
-        match reduction:
-            case CollectStatistics():
-                stage = features if depth == len(memory.model.transforms) else inputs
-                return reduction.finish(stage.profile)
-            case CountMissing():
-                return tallies.gaps
-            case SumClusters():
-                return Summed(tallies.cluster_sums(features), 0)
-            case SumInputs():
-                return tallies.cluster_sums(inputs)
-            case SumCosts(about=None):
-                return Costed(tallies.spreads.inertia, tallies.counts)
-            case SumSpreads():
-                return self._spreads_about(reduction)
-            case TypicalRows():
-                return reduction.finish(tallies.typical)
-            case Agreement():
-                return reduction.finish(tallies.contingency)
-            case Draw(seed=memory.seed, score=None) if depth == 0:
-                return Picked(self._drawn(reduction), int(tallies.counts.sum()))
-            case WriteRows():
-                return self._join_labels(reduction)
-        raise needs_rows()
-
-    def _drawn(self, draw: Draw) -> Sample:
-        sample, cap = self._memory.kept
-        size = draw.size if cap == math.inf else min(draw.size, len(sample.keys) - 1)
-        return draw.first(size, Picked(sample, 0))
-
-    def _spreads_about(self, reduction: SumSpreads) -> Spreads:
-        """Every new row moves the means, so distances to them cannot be kept.
-
-        Their squares follow from those to the centres. For the distances themselves, the kept rows
-        show what the way from the centre to the mean adds, which is exact if they are all the rows.
-        """
-        (sample, cap), tallies, backend = self._memory.kept, self._memory.tallies, self.backend
-        assigner, k, known = reduction.assigner, reduction.assigner.n_clusters, tallies.spreads
-        _, sample = sample.images(self._memory.model.transforms, backend)
-        labels, weights = assigner.labels(sample.rows, backend), sample.weights
-        squares = backend.own_costs(sample.rows, reduction.means, labels)
-        if cap == math.inf:
-            within = backend.total(weights * squares)
-            distances = backend.totals_by_label(weights * np.sqrt(squares), labels, k)
-            return known._replace(squares_about_means=within, distances_to_means=distances)
-        masses = tallies.stages[-1].sums.rounded()[:, -1]
-        moves = masses * np.square(reduction.means - assigner.centres).sum(axis=1)
-        gains = np.sqrt(squares) - np.sqrt(backend.own_costs(sample.rows, assigner.centres, labels))
-        weights = weights / np.minimum(1, weights * cap)
-        sampled = np.bincount(labels, weights, k)
-        mean_gains = np.bincount(labels, weights * gains, k) / np.where(sampled > 0, sampled, 1)
-        return known._replace(
-            squares_about_means=known.squares_about_means + ExactSum.of(-moves),
-            distances_to_means=known.distances_to_means + ExactSum.of((masses * mean_gains)[None]),
-        )
-
-    def _join_labels(self, writing: WriteRows) -> None:
-        memory = self._memory
-        targets = {output.target.basename: output.target for output in writing.outputs}
-        if any(memory.results.get(name) != array.shape[1:] for name, array in targets.items()):
-            raise needs_rows()
-        join_results(memory.folders, targets)
-
-
-class Unread(StoredSource):
-    def __init__(self, name: str, n_rows: int, n_features: int, layout: Layout) -> None:
-        self.name = name
-        self.shape = (n_rows,)
-        self.n_features = n_features
-        self.dtype = np.dtype(layout.dtype)
-        self.feature_names = tuple(layout.feature_names) if layout.feature_names else None
-        self.masked = layout.masked
-
-    def block_sizes(self, rows: int) -> BlockSizes:
-        """Only labels are cut by them, which have one value a row."""
-        return regular_blocks(self.shape, (1,), most_chunk_rows(1))
-
-    def read(self, region: Region) -> Array:
-        raise needs_rows()
-
-    def probe(self) -> None:
-        """No worker reads it."""
-
-
-class LabelledPoints(Points):
-    """From `open_incrementally`. Of its `n_files`, it has read `n_files_read`."""
-
-    n_files: int
-    n_files_read: int
-
-    def __init__(
-        self, dataset: Dataset, listener: Listener, memory: Memory, traffic: Traffic
-    ) -> None:
-        super().__init__(dataset, listener)
-        self._memory = memory
-        self._traffic = traffic
-
-    @property
-    def has_enough_rows(self) -> bool:
-        """For the scores' sample. Where most files have gone, the rest may have kept too few."""
-        sample, cap = self._memory.kept
-        wanted = score_rows(self._memory.model.n_clusters, self.n_features)
-        return cap == math.inf or len(sample.keys) > wanted
-
-    @contextlib.contextmanager
-    def view(self) -> Iterator[View]:
-        with Recall(self.dataset, self._memory) as executor:
-            yield View(executor, self.listener)
-
-    def traffic(self) -> Traffic:
-        return self._traffic
-
-    def forget_others(self) -> None:
-        """Remove from the cache what it holds of other files, models and settings."""
-        incremental_cache.remove_others(
-            self._memory.folders[0].rpartition("/")[0], self._memory.folders
-        )
+from kmeans_dask.solvers.assignment import Summed, final_sums
+from kmeans_dask.solvers.sampling import Picked, evaluation_draws, sample_seed, score_rows
+from kmeans_dask.solvers.statistics import CollectStatistics, CountMissing, splitters
 
 
 def open_incrementally(
@@ -238,11 +50,47 @@ def open_incrementally(
     random_state: int = defaults.SEED,
     listener: Listener | None = None,
     **settings: Any,
-) -> LabelledPoints:
-    """Label those files of an input that the folder `cache` does not hold yet, and keep them there.
+) -> "LabelledPoints":
+    """Label the files of an input that a cache does not hold yet, and add them to the cache.
 
-    The points stand for all the files in `assess`, `write_labels`, `export_labels`, `scene_of` and
-    the measures of drift, with this model and these arguments. `settings` are `open_points`'s.
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    path : path
+        A folder or glob of table files or .npy files.
+    cache : path
+        The folder in which each file's labels and statistics are kept.
+    distances : bool, default=False
+        Whether to keep each row's distance to its centre too.
+    n_nearest : int, default=1
+        How many nearest centres to keep for each row.
+    random_state : int, default=0
+        The seed of the sample for scores.
+    listener : Listener or None, default=None
+        Receives notices and warnings.
+    **settings
+        Arguments of `open_points`.
+
+    Returns
+    -------
+    Points
+        They stand for all the files in `assess`, `write_labels`, `export_labels`, `scene_of` and
+        the measures of drift, when those are given this model and these arguments. Of their
+        `n_files`, `n_files_read` were read now.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from kmeans_dask import KMeans, open_incrementally
+    >>> model = KMeans.from_centers([[0.0], [10.0]])
+    >>> np.save("day1.npy", [[0.0], [9.0]])
+    >>> open_incrementally(model, "day*.npy", "cache").n_files_read
+    1
+    >>> np.save("day2.npy", [[1.0], [8.0]])
+    >>> points = open_incrementally(model, "day*.npy", "cache")
+    >>> points.n_files_read, points.n_rows
+    (1, 4)
     """
     manifest = manifest_of(path, settings.pop("format", None), settings.pop("version", None))
     if not format_of(manifest).has_shards:
@@ -258,12 +106,87 @@ def open_incrementally(
     settings = markers | {key: value for key, value in settings.items() if value is not None}
     arguments = distances, n_nearest, random_state, listener or Listener()
     labeller = _Labeller(model, manifest, absolute(cache), settings, *arguments)
-    points = labeller.points_of(may_reuse=True)
-    return points if points.has_enough_rows else labeller.points_of(may_reuse=False)
+    # If most files have gone, the cached samples of the rest may be too small for the scores.
+    points = labeller.label_all(may_reuse=True) or labeller.label_all(may_reuse=False)
+    assert points is not None
+    return points
+
+
+def _needs_rows() -> SettingError:
+    return SettingError(
+        "This needs every row, or another model or settings than the files were labelled with. "
+        "Use open_points, or leave output.incremental out."
+    )
+
+
+class _UnreadFiles(StoredSource):
+    """The shape and the column names of labelled files whose rows are not read again."""
+
+    def __init__(self, name: str, n_rows: int, n_features: int, schema: FileSchema) -> None:
+        self.name = name
+        self.shape = (n_rows,)
+        self.n_features = n_features
+        self.dtype = np.dtype(schema.dtype)
+        self.feature_names = tuple(schema.feature_names) if schema.feature_names else None
+        self.masked = schema.masked
+
+    def block_sizes(self, rows: int) -> BlockSizes:
+        """Return blocks that suit labels, which have one value for each row."""
+        return regular_blocks(self.shape, (1,), most_chunk_rows(1))
+
+    def read(self, region: Region) -> Array:
+        raise _needs_rows()
+
+    def probe(self) -> None:
+        """Do nothing, since no worker reads these files."""
+
+
+class LabelledPoints(Points):
+    """Points that return stored results of reductions, and never scan their files."""
+
+    n_files: int
+    n_files_read: int
+    _folders: list[str]  #: Of the shards, in the order of the files.
+    _row_shapes: dict[str, tuple[int, ...]]  #: By cached array of labels, the shape of one row.
+    _traffic: Traffic
+    _results: dict[Hashable, Any]
+
+    def remember(self, reduction: Reduction[Any, Any], result: Any) -> None:
+        """Store what running `reduction` on these points is to return."""
+        self._results[Query(reduction, self.transforms).key] = result
+
+    def plan(self, *reductions: Any, **hints: Any) -> None:
+        """Do nothing, since there is no scan to join."""
+
+    def run_together(self, *reductions: Reduction[Any, Any]) -> list[Any]:
+        return list(map(self._result_of, reductions))
+
+    def _result_of(self, reduction: Reduction[Any, Any]) -> Any:
+        if isinstance(reduction, WriteRows):
+            return self._copy_labels(reduction)
+        key = Query(reduction, self.transforms).key
+        if key not in self._results:
+            raise _needs_rows()
+        return self._results[key]
+
+    def _copy_labels(self, writing: WriteRows) -> None:
+        labels: Any = writing.outputs[0].result
+        self.run(SumDistances(labels.assigner))  # It raises unless this model labelled the files.
+        targets = {output.target.basename: output.target for output in writing.outputs}
+        if any(self._row_shapes.get(name) != array.shape[1:] for name, array in targets.items()):
+            raise _needs_rows()
+        shards.join_results(self._folders, targets)
+
+    def traffic(self) -> Traffic:
+        return self._traffic
+
+    def forget_others(self) -> None:
+        """Remove from the cache what it holds of other files, models and settings."""
+        shards.remove_other_shards(self._folders)
 
 
 class _WarningsOnly(Listener):
-    """Each file would repeat the first one's notices."""
+    """A listener for the files after the first, whose notices would repeat the first one's."""
 
     def __init__(self, onward: Listener) -> None:
         self._onward = onward
@@ -276,6 +199,12 @@ class _WarningsOnly(Listener):
 
 
 class _Labeller:
+    """Labels the new files of one input, and merges the statistics of all its files.
+
+    A file's statistics are the partial results of `column_queries` and of `label_statistics`. After
+    those come its clusters' sizes, and their exact sums for each of `stages`.
+    """
+
     def __init__(
         self,
         estimator: Clusterer,
@@ -290,71 +219,91 @@ class _Labeller:
         self.estimator = estimator
         self.model = model = model_of(estimator)
         self.manifest = manifest
-        self.name = manifest.name
         self.cache = cache
         self.settings = settings
         self.results = label_results(model, distances, n_nearest)
-        self.seed = sample_seed(random_state)
+        self.random_state = random_state
         self.listener = listener
         self.traffic = Traffic()
         self.n_read = 0
-        given = json.dumps(
-            [settings, estimator.missing, list(self.results), n_nearest], sort_keys=True
-        )
+        #: The transforms to the input's units and then, if those differ, to the features.
+        self.stages: list[Transforms] = [
+            *dict.fromkeys([split_encoding(model.transforms)[0], model.transforms])
+        ]
+        columns = CollectStatistics(manifest.name, has_weights="weights" in settings)
+        self.column_queries = [Query(columns, transforms) for transforms in self.stages]
+        self.column_queries += [Query(CountMissing(), ())] if model.imputes else []
+        self.to_centres = SumDistances(model.assigner, model.assigner.centres)
+        self.label_statistics = [self.to_centres, *statistics_of(model.assigner)]
+        self.queries = [
+            *self.column_queries,
+            *(Query(statistic, model.transforms) for statistic in self.label_statistics),
+        ]
+        kinds = [type(query.reduction).__name__ for query in self.queries]
+        given = [settings, estimator.missing, list(self.results), n_nearest, random_state, kinds]
         self.digest = digest_of(
             __version__,
-            given,
-            self.seed,
+            json.dumps(given, sort_keys=True, default=int),
             model.feature_names,
             digests(model.transforms),
             model.assigner.digest,
         )
 
-    def points_of(self, may_reuse: bool) -> LabelledPoints:
-        pool = Pool(kept_rows(self.model.n_clusters, self.model.n_features))
-        total: Tallies | None = None
-        layouts: list[Layout] = []
-        folders, sizes = [], []
+    def label_all(self, may_reuse: bool) -> LabelledPoints | None:
+        """Return points for all the files, or None if their cached samples are too small."""
+        k, n_features = self.model.n_clusters, self.model.n_features
+        pool = SamplePool(shards.kept_rows(k, n_features))
+        totals: list[Any] = []
+        schemas: list[FileSchema] = []
+        folders = []
         first_row = self.n_read = 0
         for file in map(self.manifest.only, self.manifest.files):
             folder = self._folder_of(file)
             # As in a full run, the first file says which columns are the features.
-            columns = layouts[0].feature_names if layouts else None
-            shard = incremental_cache.load_shard(folder) if may_reuse else None
-            if shard and self._has_columns(shard.layout, layouts[:1]):
-                pool.add(shard.kept.moved_by(first_row - shard.first_row, self.seed))
+            columns = schemas[0].feature_names if schemas else None
+            shard = shards.load_shard(folder) if may_reuse else None
+            if shard and self._has_current_columns(shard.schema, schemas[:1]):
+                seed = sample_seed(self.random_state)
+                pool.add(shard.kept.moved_by(first_row - shard.first_row, seed))
             elif not (shard := self._label(file, folder, first_row, pool, columns)):
                 continue
-            if layouts and shard.layout.feature_names != columns:
+            if schemas and shard.schema.feature_names != columns:
                 raise DataError(f"{file} has other columns than the files before it. Correct it.")
-            tallies = shard.tallies.from_row(first_row)
-            total = tallies if total is None else total.plus(tallies, self.model.assigner)
+            totals = self._merge(totals, shard.statistics, first_row)
             folders.append(folder)
-            sizes.append(shard.n_rows)
-            layouts.append(shard.layout)
+            schemas.append(shard.schema)
             first_row += shard.n_rows
-        if total is None:
-            raise EmptyInputError(f"{self.name} has no rows.")
-        shapes = {name: result.shape for name, result in self.results.items()}
-        memory = Memory(self.model, self.seed, total, pool.joined(), folders, sizes, shapes)
-        points = LabelledPoints(self._dataset(memory, layouts), self.listener, memory, self.traffic)
+        if not folders:
+            raise EmptyInputError(f"{self.manifest.name} has no rows.")
+        kept = pool.joined()
+        if may_reuse and kept.cap < math.inf and len(kept.sample.keys) <= score_rows(k, n_features):
+            return None
+        points = LabelledPoints(self._dataset(folders, first_row, schemas), self.listener)
         points.n_files, points.n_files_read = len(self.manifest.files), self.n_read
+        points._folders, points._traffic, points._results = folders, self.traffic, {}
+        points._row_shapes = {name: result.shape for name, result in self.results.items()}
+        self._finalize(points, totals, kept)
         return points
 
-    def _has_columns(self, layout: Layout, first: list[Layout]) -> bool:
-        """Whether a shard was read as it would be now."""
+    def _has_current_columns(self, schema: FileSchema, first: list[FileSchema]) -> bool:
+        """Return whether a cached file was read with the features that it would have now."""
         if first:
-            return layout.feature_names == first[0].feature_names
-        return layout.chose_columns or bool(self.settings.get("columns"))
+            return schema.feature_names == first[0].feature_names
+        return schema.chose_columns or bool(self.settings.get("columns"))
 
     def _folder_of(self, file: Manifest) -> str:
         state = file.digest(content=self.settings.get("fingerprint") == "content")
         return f"{self.cache}/file-{digest_of(self.digest, file.format, file.name, state)[:24]}"
 
     def _label(
-        self, file: Manifest, folder: str, first_row: int, pool: Pool, columns: list[str] | None
+        self,
+        file: Manifest,
+        folder: str,
+        first_row: int,
+        pool: SamplePool,
+        columns: list[str] | None,
     ) -> Shard | None:
-        """None if the file has no rows."""
+        """Label one file and write its shard. Return None if the file has no rows."""
         remove_folder(folder)
         make_folder(scratch := f"{folder}/scratch", parents=True)
         listener = _WarningsOnly(self.listener) if self.n_read else self.listener
@@ -364,60 +313,122 @@ class _Labeller:
         except EmptyInputError:
             remove_folder(folder)
             return None
-        points = open_like_fit(self.estimator, opened)
-        if len(points.shape) > 1:
+        raw = open_like_fit(self.estimator, opened)
+        if len(raw.shape) > 1:
             raise SettingError(f"incremental needs files of rows, and {file} holds a grid.")
-        count = min(pool.size, points.n_rows) + 1
-        drawing = DrawFromFile(count=count, cap=pool.cap, seed=self.seed, first_row=first_row)
+        count, seed = min(pool.size, raw.n_rows) + 1, sample_seed(self.random_state)
+        drawing = shards.DrawFromFile(count=count, cap=pool.cap, seed=seed, first_row=first_row)
         labels = f"{scratch}/labels.zarr"
-        with (
-            points.view() as raw,
-            label_writing(self.model, self.results, points, labels) as writing,
-        ):
+        with raw, label_writing(self.model, self.results, raw, labels) as writing:
             if not self.n_read:
-                points.check_workers(folder)
-            raw.executor.expect_rereads()
-            raw.executor.expect_looking_back()
-            raw.expect(drawing)
-            tallies = tallies_of(raw.through(*self.model.transforms), self.model.assigner, writing)
-            kept = pool.add(drawing.kept(raw.run(drawing).sample))
-            self.traffic = in_turn(self.traffic, points.traffic())
-        _keep_rows(points, labels, folder)
+                raw.check_workers(folder)
+            raw.plan(drawing, rescans=True, keep_inputs=True)
+            statistics = self._scan(raw, writing)
+            kept = pool.add(drawing.capped(raw.run(drawing).sample))
+            self.traffic = in_turn(self.traffic, raw.traffic())
+        shards.save_rows(raw.dataset, labels, folder)
         remove_folder(scratch)
         if self._folder_of(file) != folder:  # Reads confirm only the size and the time.
             raise InputNotReadyError(f"{file} changed while it was read. Try again later.")
-        shard = Shard(
-            points.n_rows,
-            first_row,
-            layout_of(points.dataset, chose_columns=not columns),
-            tallies,
-            kept,
-        )
-        incremental_cache.save_shard(folder, shard)
+        schema = FileSchema.of(raw.dataset, chose_columns=not columns)
+        shards.save_shard(folder, shard := Shard(raw.n_rows, first_row, schema, statistics, kept))
         self.n_read += 1
         return shard
 
-    def _dataset(self, memory: Memory, layouts: list[Layout]) -> Dataset:
-        layout = layouts[0]._replace(dtype=np.result_type(*(own.dtype for own in layouts)).str)
-        rows = Unread(self.name, sum(memory.sizes), self.model.n_features, layout)
-        sources: dict[str, Source] = dict.fromkeys(layout.roles, rows)
-        columns = kept_columns(self.name, memory.folders, layout)
-        ids = columns.pop(0) if layout.id_name is not None else None
+    def _scan(self, raw: Points, writing: WriteRows) -> list[Any]:
+        """Return one file's statistics, from two scans of which the second writes its labels."""
+        of_columns = raw.executor.partials(self.column_queries, raw.listener)
+        summing = [
+            SumInputs(self.model.assigner, splitters(raw.through(*stage), found), len(stage))
+            for stage, found in zip(self.stages, of_columns, strict=False)
+        ]
+        reductions = [*self.label_statistics, *summing, writing]
+        queries = [Query(reduction, self.model.transforms) for reduction in reductions]
+        *partials, written = raw.executor.partials(queries, raw.listener)
+        writing.finish(written)
+        of_labels, sums = partials[: -len(summing)], partials[-len(summing) :]
+        # Each file's limbs have their own scale, so the sums are stored in a form without one.
+        exact_sums = (ExactSum.of(own.limbs.swapaxes(0, 1)) for own in sums)
+        return [*of_columns, *of_labels, sums[0].counts, *exact_sums]
+
+    def _merge(self, totals: list[Any], statistics: list[Any], first_row: int) -> list[Any]:
+        """Return the statistics of the files so far, with those of one more file."""
+        if not totals:
+            return statistics
+        merged = []
+        for (reduction, _), total, partial in zip(self.queries, totals, statistics, strict=False):
+            if isinstance(reduction, Statistic):
+                partial = reduction.renumbered(partial, first_row)
+            merged.append(reduction.merge(total, partial))
+        sums = zip(totals[len(merged) :], statistics[len(merged) :], strict=True)
+        return merged + [total + own for total, own in sums]
+
+    def _finalize(self, raw: LabelledPoints, totals: list[Any], kept: CappedSample) -> None:
+        """Give the points the result of each reduction that an assessment runs."""
+        model, assigner = self.model, self.model.assigner
+        for (reduction, transforms), total in zip(self.queries, totals, strict=False):
+            raw.through(*transforms).remember(reduction, reduction.finish(total))
+        counts, *exact_sums = totals[len(self.queries) :]
+        points, all_sums = raw.through(*model.transforms), [_limbs(s, counts) for s in exact_sums]
+        for stage, sums in zip(self.stages, all_sums, strict=True):
+            points.remember(SumInputs(assigner, sums.splitters, len(stage)), sums)
+        points.remember(final_sums(points, assigner), Summed(all_sums[-1], 0))
+        means = raw.backend.means(all_sums[-1], assigner.centres)
+        weights, to_centres = exact_sums[-1].rounded()[:, -1], points.run(self.to_centres)
+        to_means = _distances_to_means(points, model, means, weights, to_centres, kept)
+        points.remember(SumDistances(assigner, means), to_means)
+        for draw in evaluation_draws(raw, model.n_clusters, self.random_state, model.has_kernel):
+            is_whole = kept.cap == math.inf
+            size = draw.size if is_whole else min(draw.size, len(kept.sample.keys) - 1)
+            raw.remember(draw, Picked(draw.first(size, Picked(kept.sample, 0)), int(counts.sum())))
+
+    def _dataset(self, folders: list[str], n_rows: int, schemas: list[FileSchema]) -> Dataset:
+        name, model = self.manifest.name, self.model
+        schema = schemas[0]._replace(dtype=np.result_type(*(own.dtype for own in schemas)).str)
+        rows = _UnreadFiles(name, n_rows, model.n_features, schema)
+        sources: dict[str, Source] = dict.fromkeys(schema.roles, rows)
+        columns = shards.cached_columns(name, folders, schema)
+        ids = columns.pop(0) if schema.id_name is not None else None
         skips = "skip" in (self.estimator.missing, self.settings.get("missing"))
-        chunk_rows = most_chunk_rows(1)
-        dataset = Dataset(sources, chunk_rows, skips, ids, tuple(columns), self.model.imputes)
-        return replace(dataset, markers=self.model.markers)
+        dataset = Dataset(sources, most_chunk_rows(1), skips, ids, tuple(columns), model.imputes)
+        return replace(dataset, markers=model.markers)
 
 
-def _keep_rows(points: Points, labels: str, folder: str) -> None:
-    n_rows = points.n_rows
-    copies = [
-        functools.partial(copy_results, labels, n_rows, f"{folder}/{incremental_cache.RESULTS}")
-    ]
-    if columns := exported(points.dataset):
-        copies.append(
-            functools.partial(
-                copy_columns, columns, n_rows, f"{folder}/{incremental_cache.COLUMNS}"
-            )
-        )
-    list(wherever_possible(on_workers, operator.call, copies))
+def _limbs(sums: ExactSum, counts: Array) -> ClusterSums:
+    """Return exact sums as float64 limbs, none of which is rounded. The largest come first."""
+    places = sums.lowest + np.arange(len(sums.limbs))
+    limbs = np.ldexp(sums.limbs, LIMB_BITS * places[:, None, None])
+    limbs = np.ascontiguousarray(limbs[::-1].swapaxes(0, 1))
+    return ClusterSums(limbs, counts, np.empty((0, limbs.shape[2])))
+
+
+def _distances_to_means(
+    points: Points,
+    model: Model,
+    means: Array,
+    cluster_weights: Array,
+    to_centres: Distances,
+    kept: CappedSample,
+) -> Distances:
+    """Return the rows' total distances to their clusters' means, without reading the rows.
+
+    Every new row moves the means, so these totals cannot be cached. If the sample has all the rows,
+    it gives them exactly. Otherwise the squared distances follow from those to the centres, and the
+    sample estimates how much the distances themselves change between the centre and the mean.
+    """
+    backend, assigner, k = points.backend, model.assigner, model.n_clusters
+    _, sample = kept.sample.images(model.transforms, backend)
+    labels, weights = assigner.labels(sample.rows, backend), sample.weights
+    squares = backend.own_costs(sample.rows, means, labels)
+    if kept.cap == math.inf:
+        by_cluster = backend.totals_by_label(weights * np.sqrt(squares), labels, k)
+        return Distances(backend.total(weights * squares), by_cluster)
+    savings = cluster_weights * np.square(means - assigner.centres).sum(axis=1)
+    changes = np.sqrt(squares) - np.sqrt(backend.own_costs(sample.rows, assigner.centres, labels))
+    weights = weights / np.minimum(1, weights * kept.cap)
+    sampled = np.bincount(labels, weights, k)
+    mean_changes = np.bincount(labels, weights * changes, k) / np.where(sampled > 0, sampled, 1)
+    return Distances(
+        to_centres.cost + ExactSum.of(-savings),
+        to_centres.by_cluster + ExactSum.of((cluster_weights * mean_changes)[None]),
+    )

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from kmeans_dask.analysis.drift import plan_column_statistics
+from kmeans_dask.analysis.scores import SumDistances
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.points import Points, on_workers
 from kmeans_dask.engine.row_results import Output, PerRow, WriteRows
@@ -43,8 +45,12 @@ def write_labels(
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     results = label_results(fitted, distances, n_nearest)
-    with points.view() as raw, label_writing(fitted, results, points, path) as writing:
-        return raw.through(*fitted.transforms).run(writing)
+    with points as raw, label_writing(fitted, results, points, path) as writing:
+        features = raw.through(*fitted.transforms)
+        if raw.will_be_reused:  # A check for drift usually follows, and then needs no scan.
+            plan_column_statistics(features)
+            features.plan(SumDistances(fitted.assigner))
+        return features.run(writing)
 
 
 def label_results(model: Model, distances: bool, n_nearest: int) -> dict[str, PerRow]:

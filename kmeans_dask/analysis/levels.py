@@ -27,7 +27,7 @@ from kmeans_dask.analysis.valleys import (
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
 from kmeans_dask.engine.memory import MemoryEstimate
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.solvers.sampling import Draw
 
 #: Groups that show only by joining clusters are the best of many tries. So a second candidate must
@@ -154,7 +154,7 @@ class _Strait(NamedTuple):
     radius: float
 
 
-def island_draw(raw: View, seed: int) -> Draw:
+def island_draw(raw: Points, seed: int) -> Draw:
     """It first refuses a search that cannot fit in memory."""
     size = min(_MOST_ROWS, math.isqrt(_MOST_WORK // raw.n_features), raw.n_rows)
     per_row = _NEIGHBOURS * _BYTES_PER_NEIGHBOUR + _COPIES * 8 * raw.n_features

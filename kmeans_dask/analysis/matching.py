@@ -16,7 +16,7 @@ from kmeans_dask.analysis.drift import drift_figures, shares_of, spreads_of
 from kmeans_dask.analysis.scores import sample_of
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.backends.reference.sparse import SparseRows, all_in_row, in_column_order
+from kmeans_dask.backends.reference.sparse import all_in_row, in_column_order, shiftable
 from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer, adopt
@@ -125,7 +125,7 @@ def match_clusters(
     """
     ours, theirs, points = model_of(model), model_of(previous), open_like_fit(model, X)
     columns = _their_columns(ours, theirs)
-    with points.view() as raw:
+    with points as raw:
         view, backend = raw.through(*ours.transforms), raw.backend
         stored, sample, features = sample_of(view, ours.n_clusters, random_state)
         labels = ours.assigner.labels(features.rows, backend)
@@ -174,7 +174,7 @@ def _pairings_in_their_units(
     """For each likely change of units, a score and the pairing with that change undone."""
     columns = _their_columns(ours, theirs)
     before = _in_our_columns(ours, theirs, columns, theirs.places)
-    for units in _unit_changes(ours, theirs, columns, isinstance(stored.rows, SparseRows)):
+    for units in _unit_changes(ours, theirs, columns, stored.rows):
         rows = _for_stored_rows(units, ours).apply(stored.rows, backend)
         both, features = _as_they_see(theirs, stored._replace(rows=rows), columns, backend)
         new, old = labels[both], theirs.assigner.labels(features.rows, backend)
@@ -205,9 +205,7 @@ def _paired(
     return float(weights[partners[new] == old].sum()), partners
 
 
-def _unit_changes(
-    ours: Model, theirs: Model, columns: list[int], is_sparse: bool
-) -> Iterator[Scaling]:
+def _unit_changes(ours: Model, theirs: Model, columns: list[int], rows: Array) -> Iterator[Scaling]:
     """Maps that may take our encoded rows to their units. There are none if no column shifted."""
     for summary in (_moments, _scaled_by):
         now, then = summary(ours), summary(theirs)
@@ -218,7 +216,7 @@ def _unit_changes(
         now, then = (np.where(varies, values, 1) for values in (now, then))
         shifts = np.abs(now - then).max(axis=0) / np.minimum(now[1], then[1])
         scale = now[1] / then[1]
-        origin = np.zeros(len(scale)) if is_sparse else now[0] - then[0] * scale
+        origin = shiftable(rows, now[0] - then[0] * scale)
         for least in sorted({_LEAST_SHIFT, max(_MAIN_SHIFT * shifts.max(), _LEAST_SHIFT)})[::-1]:
             if (has_shifted := shifts > least).any():
                 yield Scaling(np.where(has_shifted, origin, 0), np.where(has_shifted, scale, 1))

@@ -9,8 +9,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kmeans_dask.analysis.description import is_describable
-from kmeans_dask.analysis.scores import input_rows, score_rows
 from kmeans_dask.backends.reference.arrays import working_dtype
 from kmeans_dask.engine.config import current_backend, spill
 from kmeans_dask.engine.memory import (
@@ -28,11 +26,19 @@ from kmeans_dask.estimators.base import model_of, open_for_fit
 from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.estimators.kernel import KernelKMeans
 from kmeans_dask.io.source import Source
+from kmeans_dask.model.model import is_describable
 from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory, model_bytes
 from kmeans_dask.solvers.coreset import coreset_rows
 from kmeans_dask.solvers.lloyd import medians_memory
 from kmeans_dask.solvers.minibatch import round_rows
-from kmeans_dask.solvers.sampling import all_count_once, draw_memory, rows_bytes, sample_bytes
+from kmeans_dask.solvers.sampling import (
+    all_count_once,
+    draw_memory,
+    input_rows,
+    rows_bytes,
+    sample_bytes,
+    score_rows,
+)
 
 #: A coordinate of a centre, as a Python number in two lists and as text in three forms.
 _BYTES_PER_REPORTED_VALUE = 130
@@ -144,6 +150,17 @@ class JobWorkload:
         return estimates
 
 
+def reserve_memory(estimator: Clusterer, points: Points) -> None:
+    """Reserve memory in open points for a fit, unless the estimator is fitted, and for `assess`.
+
+    Raise `MemoryLimitError`, before any row is read, if that work cannot fit.
+    """
+    work, threads = JobWorkload.of(estimator, points), points.load.threads
+    with points.executor.stage():
+        points.executor.require(work.estimate_memory(threads))
+    points.executor.require(work.estimate_memory(threads, with_start=False))
+
+
 #: Of a default fit and its assessment, besides the iterations; and of a fitted model's assessment.
 _READS_OF_A_FIT, _READS_OF_A_MODEL = 4, 2
 
@@ -219,7 +236,7 @@ def _most_bytes(
     """In each process: while the start is sought, or after that."""
     points = work.points
     own_cached = cached / processes
-    backend = current_backend(points.source.is_sparse)
+    backend = current_backend(points.source)
     bounded_rows = max(points.n_rows / processes, work.coreset_rows) if work.fits else 0
     bounds = bounded_rows * backend.most_accumulator_bytes_per_row(work.k, work.width)
     # Border rows take whatever room there is.

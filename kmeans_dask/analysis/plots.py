@@ -67,7 +67,7 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     """Sample X, and project it on its first two principal components if it is wider."""
     fitted = model_of(model)
     assigner = fitted.assigner
-    with open_like_fit(model, X).view() as raw:
+    with open_like_fit(model, X) as raw:
         backend = raw.backend
         _, sample, features = sample_of(
             raw.through(*fitted.transforms), fitted.n_clusters, random_state
@@ -224,22 +224,20 @@ def label_maps(labels: Location) -> LabelMaps:
     down, across = plane or cube.dims[-2:]
     others = [dim for dim in cube.dims if dim not in (down, across)]
     n_maps = math.prod(cube.sizes[dim] for dim in others)
-    transforms = {}
+    strides = {}
     left = _MOST_MAPS
     for dim in others:
-        transforms[dim] = ceil_div(cube.sizes[dim], left)
-        left //= ceil_div(cube.sizes[dim], transforms[dim])
-    n_shown = math.prod(ceil_div(cube.sizes[dim], step) for dim, step in transforms.items())
+        strides[dim] = ceil_div(cube.sizes[dim], left)
+        left //= ceil_div(cube.sizes[dim], strides[dim])
+    n_shown = math.prod(ceil_div(cube.sizes[dim], step) for dim, step in strides.items())
     side = min(_SIDE, math.isqrt(_MOST_CELLS // n_shown))
-    transforms[down] = transforms[across] = ceil_div(
-        max(cube.sizes[down], cube.sizes[across]), side
-    )
-    cube = cube.isel({dim: slice(None, None, step) for dim, step in transforms.items()})
+    strides[down] = strides[across] = ceil_div(max(cube.sizes[down], cube.sizes[across]), side)
+    cube = cube.isel({dim: slice(None, None, step) for dim, step in strides.items()})
     planes = cube.load().transpose(*others, down, across).to_numpy()
     planes = planes.reshape(-1, *planes.shape[-2:])
     planes = planes[:, ::-1] if plane and _direction(cube, down) > 0 else planes
     planes = planes[:, :, ::-1] if plane and _direction(cube, across) < 0 else planes
-    parts = (_titles(cube, dim, transforms[dim]) for dim in others)
+    parts = (_titles(cube, dim, strides[dim]) for dim in others)
     return LabelMaps(planes, list(map(", ".join, itertools.product(*parts))), n_maps)
 
 

@@ -26,7 +26,7 @@ from scipy.special import xlogy
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
-from kmeans_dask.backends.reference.sparse import SparseRows, dense
+from kmeans_dask.backends.reference.sparse import column_of, dense
 from kmeans_dask.model.assigners import COSINE, Metric
 from kmeans_dask.solvers.sampling import Sample
 
@@ -156,16 +156,10 @@ class Repeats:
 
     def _column(self, place: int) -> _Column:
         if place not in self._columns:
-            cells = self._cells(place).astype(np.float64)
+            cells = column_of(self._sample.rows, place).astype(np.float64)
             values = np.unique(cells)
             self._columns[place] = _Column(values, self._spacings(cells, np.diff(values)))
         return self._columns[place]
-
-    def _cells(self, place: int) -> Array:
-        rows = self._sample.rows
-        if isinstance(rows, SparseRows):
-            return rows.to_scipy()[:, [place]].toarray()[:, 0]
-        return rows[:, place]
 
     def _spacings(self, cells: Array, gaps: Array) -> Array:
         if not 0 < len(gaps) < len(cells) / 2:

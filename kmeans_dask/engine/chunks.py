@@ -21,7 +21,7 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import LARGEST_VALUE, UNWEIGHTED, Array, ceil_div, frozen
-from kmeans_dask.backends.reference.sparse import SparseRows, all_in_row, arrays_of, dense
+from kmeans_dask.backends.reference.sparse import all_in_row, arrays_of, as_rows, dense
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.dataset import Dataset, most_chunk_rows
 from kmeans_dask.io.source import Region, RowSizes, Source, StoredSource, region_shape, row_indices
@@ -347,4 +347,4 @@ def cut(block: Block, span: RowRange) -> Block:
 def _unmasked(values: Array) -> Array:
     if isinstance(values, np.ma.MaskedArray):
         return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
-    return values if isinstance(values, SparseRows) else np.asarray(values)
+    return as_rows(values)

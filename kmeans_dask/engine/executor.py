@@ -13,7 +13,7 @@ import threading
 import uuid
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
@@ -45,9 +45,8 @@ from kmeans_dask.engine.memory import (
 )
 from kmeans_dask.engine.partitions import Partition
 from kmeans_dask.engine.reductions import (
-    Entry,
     Extent,
-    Reduction,
+    Query,
     Scan,
     ScanPlan,
     ScanResult,
@@ -56,6 +55,7 @@ from kmeans_dask.engine.reductions import (
     in_turn,
 )
 from kmeans_dask.engine.spill import Name, SpillFolder
+from kmeans_dask.events import Listener
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.resources import return_freed_memory
 from kmeans_dask.io.source import BlockSizes, SuppliedSource, regions
@@ -174,13 +174,13 @@ class Executor(ABC):
         self.traffic = Traffic()
         #: What the parts had to say about spilling, for the user.
         self.complaint: str | None = None
-        self._agenda = ScanPlan()
+        self.scan_plan = ScanPlan()
         self._checksums: dict[Extent, int] = {}
         self._states: weakref.WeakSet[StateKey] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._supply = Supply.of(dataset)
         self._spill = SpillFolder(Name.new(uuid.uuid4().hex), config.spill())
-        self._expects_rereads = self._expects_looking_back = self._parts_hold_all_rows = False
+        self._parts_hold_all_rows = False
         room = resources.processes * room_for_rows(self.memory.cache)
         #: Whether a Dask array is computed once and held, and not computed again for each read.
         self._holds_supply = not self._supply.graph or dataset.nbytes <= room
@@ -235,29 +235,15 @@ class Executor(ABC):
     def check(self, probe: Callable[[], None], failure: str) -> None:
         """Raise, with `failure` in the message, unless `probe` passes in every other process."""
 
-    def run(self, reductions: Sequence[Reduction[Any, Any]], transforms: Transforms) -> list[Any]:
-        """The passes' results on the rows after `transforms`, from one read at most."""
-        partials = self._agenda.results(
-            [Entry(reduction, transforms) for reduction in reductions], self._read
-        )
-        return [
-            reduction.finish(partial)
-            for reduction, partial in zip(reductions, partials, strict=True)
-        ]
+    def partials(self, queries: list[Query], listener: Listener) -> list[Any]:
+        """Return each query's partial result over all the rows, from one scan at most."""
+        had_complaint = self.complaint
+        partials = self.scan_plan.results(queries, self._read)
+        if self.complaint and not had_complaint:
+            listener.warning(self.complaint)
+        return partials
 
-    def expect(self, reduction: Reduction[Any, Any], transforms: Transforms) -> None:
-        """This pass will be run later, so let it join the next read that suits it."""
-        self._agenda.expect(Entry(reduction, transforms))
-
-    def expect_rereads(self) -> None:
-        """The rows will be read several times, so those that memory cannot hold may spill."""
-        self._expects_rereads = True
-
-    def expect_looking_back(self) -> None:
-        """A later pass needs the rows before their steps, so keep those too if there is room."""
-        self._expects_looking_back = True
-
-    def _read(self, entries: list[Entry]) -> list[Any]:
+    def _read(self, entries: list[Query]) -> list[Any]:
         estimates = [
             entry.reduction.estimate_memory(self.load(entry.transforms)) for entry in entries
         ]
@@ -365,9 +351,9 @@ class Executor(ABC):
             self.resources.processes,
             self._is_in_memory,
             self.load(transforms).row_bytes if transforms else None,
-            self._expects_looking_back,
+            self.scan_plan.keep_inputs,
         )
-        is_worth_it = self._expects_rereads and self.keeps_parts and not self._is_in_memory
+        is_worth_it = self.scan_plan.rescans and self.keeps_parts and not self._is_in_memory
         may_spill = is_worth_it and self._spill.settings.is_allowed and not dataset.rows.lies_ready
         return cache_policy._replace(may_spill=may_spill)
 

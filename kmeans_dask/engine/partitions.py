@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array, frozen
-from kmeans_dask.backends.reference.sparse import SparseRows, arrays_of
+from kmeans_dask.backends.reference.sparse import arrays_of, bytes_with
 from kmeans_dask.engine.chunks import (
     Block,
     Chunk,
@@ -287,10 +287,8 @@ def _bytes_after(transforms: Transforms, chunks: list[Chunk]) -> int:
     width = width_after(transforms, first.rows.shape[1])
     has_places = first.kept is not None or width > first.rows.shape[1]
     numbers = bool(len(first.weights)) + has_places + (first.reference is not None)
-    n_rows = sum(len(chunk.rows) for chunk in chunks)
-    if isinstance(first.rows, SparseRows):
-        return sum(chunk.rows.nbytes for chunk in chunks) + n_rows * 8 * numbers
-    return n_rows * (width * (8 if transforms else first.rows.itemsize) + 8 * numbers)
+    itemsize = 8 if transforms else first.rows.itemsize
+    return sum(bytes_with(c.rows, width, itemsize) + len(c.rows) * 8 * numbers for c in chunks)
 
 
 def _shares_memory(rows: Array, others: Array) -> bool:

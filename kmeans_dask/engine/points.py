@@ -1,20 +1,10 @@
-"""Executors run passes over one input, and own its caches.
-
-`View`: what algorithms work on.
-
-Work that needs no input's executor, on Dask's current scheduler.
-
-`Points`: the caller's handle on an input. It lends one executor to all calls in its `with`.
-
-`ingest`: tables to Zarr, on Dask's current scheduler.
-"""
+"""`Points`, the one open handle on an input, and the functions that make one."""
 
 import contextlib
 import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -26,7 +16,7 @@ from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Transform, Transforms, split_encoding, width_after
 from kmeans_dask.engine.executor import Executor, ThreadExecutor
 from kmeans_dask.engine.memory import MemoryPlan, Workload, plan_memory
-from kmeans_dask.engine.reductions import Reduction, Traffic
+from kmeans_dask.engine.reductions import Query, Reduction, Traffic
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import prove_writable
@@ -44,7 +34,7 @@ from kmeans_dask.io.tables.ingest import Ingested, write_store
 
 def executor_for(dataset: Dataset) -> Executor:
     """On Dask's current scheduler, unless waiting for that could never end."""
-    backend = config.current_backend(dataset.rows.is_sparse)
+    backend = config.current_backend(dataset.rows)
     if client := config.usable_client():
         from kmeans_dask.engine.cluster import ClusterExecutor
 
@@ -59,67 +49,173 @@ _WORK_FOR_THREADS = 2**25
 _SAMPLE_CHUNKS, _FEWEST_ROWS = 8, 256
 
 
-@dataclass(frozen=True)
-class View:
-    """An executor's rows, seen through zero or more fitted steps."""
+class _Session:
+    """The executor that a `Points` shares with those derived from it, and the count of its users."""
 
-    executor: Executor
-    listener: Listener = field(default_factory=Listener)
-    transforms: Transforms = ()
+    def __init__(self, make_executor: Callable[[], Executor]) -> None:
+        self.make_executor = make_executor
+        self.lock = threading.Lock()
+        self.users = 0
+        #: By process id, because a fork copies an executor but not its threads.
+        self.executors: dict[int, Executor] = {}
+
+
+class Points:
+    """Rows to cluster, from `open_points`.
+
+    Inside a `with` block, decoded chunks are kept from one pass or fit to the next, as far as
+    memory allows. Leaving the block frees them. Threads may share the points.
+    """
+
+    def __init__(
+        self, dataset: Dataset, listener: Listener, session: _Session | None = None
+    ) -> None:
+        self.dataset = dataset
+        self.listener = listener
+        self.source = dataset.rows
+        self.shape = self.source.shape
+        self.n_rows = self.source.n_rows
+        self.n_features = self.source.n_features
+        self.feature_names = self.source.feature_names
+        self.in_memory = self.source.in_memory
+        self.chunk_rows = dataset.chunk_rows
+        self.nbytes = dataset.nbytes
+        #: The fitted transforms that each row goes through before a reduction sees it.
+        self.transforms: Transforms = ()
+        self._session = session or _Session(functools.partial(executor_for, dataset))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Points, (self.dataset, Listener())
+
+    def __enter__(self) -> Self:
+        with self._session.lock:
+            self._session.users += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        session = self._session
+        with session.lock:
+            session.users -= 1
+            if session.users == 0 and (executor := session.executors.pop(os.getpid(), None)):
+                executor.close()
+
+    @functools.cached_property
+    def block_sizes(self) -> BlockSizes:
+        return self.dataset.block_sizes()
+
+    def traffic(self) -> Traffic:
+        """How much has been read and kept, since the outermost `with` block began."""
+        executor = self._session.executors.get(os.getpid())
+        return executor.traffic if executor else Traffic()
+
+    def memory(self, threads: int, limit: int | None) -> MemoryPlan:
+        """What a process with so many threads and such a limit would use."""
+        return plan_memory(self.dataset, threads, limit)
+
+    def fingerprint(self, content: bool = False) -> str:
+        """A digest that changes when the stored files do. Only `content` reads them."""
+        return self.dataset.fingerprint(content)
+
+    def preview(self) -> Array:
+        """A few thousand stored rows from across the input, NaN and all."""
+        return self.dataset.preview()
+
+    def as_maps(self, rows: Array) -> Any:
+        """Rows of features, such as `cluster_centers_`, on the grid of several `feature_dim`.
+
+        It gives an xarray object, with NaN in the cells that were left out.
+        """
+        import xarray
+
+        if (maps := self.source.maps) is None:
+            raise SettingError("These rows are no maps. Give several dimensions as `feature_dim`.")
+        arrays = maps.coordinates.arrays.items()
+        on_maps = {n: a for n, a in arrays if set(a.dims or ()) <= set(maps.dims)}
+        coordinates = {name: (a.dims or (), a.whole(), a.attributes) for name, a in on_maps.items()}
+        found = xarray.Dataset({"centres": (("cluster", *maps.dims), maps.of(rows))}, coordinates)
+        return xarray.decode_cf(found)["centres"]
+
+    def check_workers(self, output: str) -> None:
+        """Raise unless every worker has our versions, reads the input and writes to a folder."""
+        with self:
+            probe = functools.partial(prove_writable, output)
+            self.executor.check(probe, f"cannot write to {output}")
+
+    # The members below are for the library's own code, which uses them inside a `with` block.
 
     @property
-    def dataset(self) -> Dataset:
-        return self.executor.dataset
+    def executor(self) -> Executor:
+        """The executor that scans these rows. It starts on first use, on the current scheduler."""
+        session = self._session
+        with session.lock:
+            assert session.users, "Points are scanned only inside a `with` block."
+            if os.getpid() not in session.executors:
+                session.executors[os.getpid()] = session.make_executor()
+            return session.executors[os.getpid()]
 
     @property
     def backend(self) -> Backend:
-        return self.executor.backend
-
-    @property
-    def n_rows(self) -> int:
-        """With those that will be skipped."""
-        return self.dataset.rows.n_rows
-
-    @property
-    def n_features(self) -> int:
-        return width_after(self.transforms, self.dataset.rows.n_features)
+        executor = self._session.executors.get(os.getpid())
+        return executor.backend if executor else config.current_backend(self.source)
 
     @property
     def load(self) -> Workload:
         return self.executor.load(self.transforms)
 
     @property
-    def raw(self) -> "View":
-        return replace(self, transforms=())
+    def will_be_reused(self) -> bool:
+        """Whether the rows are stored, and the caller holds them open for calls after this one."""
+        return self._session.users > 1 and not self.in_memory
 
     @property
-    def encoded(self) -> "View":
-        """In the input's units, with gaps filled in and a column for each category."""
-        return replace(self, transforms=split_encoding(self.transforms)[0])
+    def raw(self) -> Self:
+        """The same rows as they are stored, without transforms."""
+        return self._with_transforms(())
 
-    def through(self, *transforms: Transform) -> "View":
-        return replace(self, transforms=(*self.transforms, *transforms))
+    @property
+    def encoded(self) -> Self:
+        """The same rows in the input's units, after imputation and one-hot encoding."""
+        return self._with_transforms(split_encoding(self.transforms)[0])
+
+    def through(self, *transforms: Transform) -> Self:
+        """Return the same rows after further transforms. They share the executor and its caches."""
+        return self._with_transforms((*self.transforms, *transforms))
+
+    def _with_transforms(self, transforms: Transforms) -> Self:
+        derived = object.__new__(type(self))
+        vars(derived).update(vars(self))
+        derived.transforms = transforms
+        derived.n_features = width_after(transforms, self.source.n_features)
+        return derived
+
+    def plan(
+        self, *reductions: Reduction[Any, Any], rescans: bool = False, keep_inputs: bool = False
+    ) -> None:
+        """Declare what a later stage will ask of these rows.
+
+        The `reductions` are fused into the next scan that computes these rows anyway, so running
+        them later takes no scan. `rescans` says that the rows will be scanned several times, so
+        those that memory cannot hold may spill. `keep_inputs` says that a later reduction needs the
+        rows before their transforms, so the cache keeps both forms if it has room.
+        """
+        queries = [Query(reduction, self.transforms) for reduction in reductions]
+        self.executor.scan_plan.declare(queries, rescans, keep_inputs)
 
     def run(self, reduction: Reduction[Any, Result]) -> Result:
+        """Return the result of one reduction over these rows."""
         return self.run_together(reduction)[0]
 
     def run_together(self, *reductions: Reduction[Any, Any]) -> list[Any]:
-        """In one read. On each chunk, the passes take their turns in this order."""
-        had_complaint = self.executor.complaint
-        results = self.executor.run(reductions, self.transforms)
-        if self.executor.complaint and not had_complaint:
-            self.listener.warning(self.executor.complaint)
-        return results
-
-    def expect(self, reduction: Reduction[Any, Any]) -> None:
-        """Let a pass that will be run later join the next read."""
-        self.executor.expect(reduction, self.transforms)
+        """Return the results of reductions from one scan. They see each chunk in this order."""
+        queries = [Query(reduction, self.transforms) for reduction in reductions]
+        partials = self.executor.partials(queries, self.listener)
+        return [r.finish(partial) for r, partial in zip(reductions, partials, strict=True)]
 
 
 @contextlib.contextmanager
 def sample_view(
     rows: Array, weights: Array, n_clusters: int, backend: Backend, cache_bytes: int | None = None
-) -> Iterator[View]:
+) -> Iterator[Points]:
     """A sample that is in this process, and is worked on here even if a cluster is open.
 
     `cache_bytes` is what the plan of the whole input allows to caches.
@@ -134,10 +230,12 @@ def sample_view(
     else:
         threads = config.threads()
         chunk_rows = max(_FEWEST_ROWS, ceil_div(len(rows), _SAMPLE_CHUNKS))
-    with ThreadExecutor(Dataset(sources, chunk_rows), backend, threads) as executor:
+    dataset = Dataset(sources, chunk_rows)
+    session = _Session(lambda: ThreadExecutor(dataset, backend, threads))
+    with Points(dataset, Listener(), session) as points:
         if cache_bytes is not None:
-            executor.set_cache(cache_bytes)
-        yield View(executor)
+            points.executor.set_cache(cache_bytes)
+        yield points
 
 
 def on_workers(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
@@ -184,123 +282,10 @@ def open_points(
     until the table's `fingerprint` changes. Without `keep_copy`, that folder is only searched for a
     copy, and never written to. Maps are read once if cells may be missing. Nothing else is read.
     """
-    listener = listener or Listener()
-    dataset = open_dataset(
-        X,
-        weights=weights,
-        reference=reference,
-        array=array,
-        feature_dim=feature_dim,
-        columns=columns,
-        missing=missing,
-        absent_chunks=absent_chunks,
-        chunk_rows=chunk_rows,
-        positional=positional,
-        id_column=id_column,
-        convert_in=convert_in,
-        keep_copy=keep_copy,
-        fingerprint=fingerprint,
-        listener=listener,
-        format=format,
-        nodata=nodata,
-        carry=carry,
-        categories=categories,
-        keep_gaps=keep_gaps,
-        null_values=null_values,
-        version=version,
-        spread=on_workers,
-        **dialect,
-    )
-    return Points(dataset, listener)
-
-
-class Points:
-    """Rows to cluster, from `open_points`.
-
-    Inside a `with` block, decoded chunks are kept from one pass or fit to the next, as far as
-    memory allows. Leaving the block frees them. Threads may share the points.
-    """
-
-    def __init__(self, dataset: Dataset, listener: Listener) -> None:
-        self.dataset = dataset
-        self.listener = listener
-        self.source = dataset.rows
-        self.shape = self.source.shape
-        self.n_rows = self.source.n_rows
-        self.n_features = self.source.n_features
-        self.feature_names = self.source.feature_names
-        self.in_memory = self.source.in_memory
-        self.chunk_rows = dataset.chunk_rows
-        self.nbytes = dataset.nbytes
-        self._lock = threading.Lock()
-        self._users = 0
-        #: By process: a fork copies an executor, but not its threads.
-        self._executors: dict[int, Executor] = {}
-
-    @functools.cached_property
-    def block_sizes(self) -> BlockSizes:
-        return self.dataset.block_sizes()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Points, (self.dataset, Listener())
-
-    def __enter__(self) -> Self:
-        with self._lock:
-            self._users += 1
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0 and (executor := self._executors.pop(os.getpid(), None)):
-                executor.close()
-
-    @contextlib.contextmanager
-    def view(self) -> Iterator[View]:
-        """The rows as they are stored, on Dask's current scheduler."""
-        with self:
-            with self._lock:
-                executor = self._executors.get(os.getpid()) or executor_for(self.dataset)
-                self._executors[os.getpid()] = executor
-            yield View(executor, self.listener)
-
-    def traffic(self) -> Traffic:
-        """How much has been read and kept, since the outermost `with` block began."""
-        executor = self._executors.get(os.getpid())
-        return executor.traffic if executor else Traffic()
-
-    def memory(self, threads: int, limit: int | None) -> MemoryPlan:
-        """What a process with so many threads and such a limit would use."""
-        return plan_memory(self.dataset, threads, limit)
-
-    def fingerprint(self, content: bool = False) -> str:
-        """A digest that changes when the stored files do. Only `content` reads them."""
-        return self.dataset.fingerprint(content)
-
-    def preview(self) -> Array:
-        """A few thousand stored rows from across the input, NaN and all."""
-        return self.dataset.preview()
-
-    def as_maps(self, rows: Array) -> Any:
-        """Rows of features, such as `cluster_centers_`, on the grid of several `feature_dim`.
-
-        It gives an xarray object, with NaN in the cells that were left out.
-        """
-        import xarray
-
-        if (maps := self.source.maps) is None:
-            raise SettingError("These rows are no maps. Give several dimensions as `feature_dim`.")
-        arrays = maps.coordinates.arrays.items()
-        on_maps = {n: a for n, a in arrays if set(a.dims or ()) <= set(maps.dims)}
-        coordinates = {name: (a.dims or (), a.whole(), a.attributes) for name, a in on_maps.items()}
-        found = xarray.Dataset({"centres": (("cluster", *maps.dims), maps.of(rows))}, coordinates)
-        return xarray.decode_cf(found)["centres"]
-
-    def check_workers(self, output: str) -> None:
-        """Raise unless every worker has our versions, reads the input and writes to a folder."""
-        with self.view() as view:
-            probe = functools.partial(prove_writable, output)
-            view.executor.check(probe, f"cannot write to {output}")
+    arguments = dict(locals())
+    data, dialect = arguments.pop("X"), arguments.pop("dialect")
+    arguments["listener"] = listener = listener or Listener()
+    return Points(open_dataset(data, spread=on_workers, **arguments, **dialect), listener)
 
 
 def ingest(

@@ -292,7 +292,7 @@ class Feeder:
 _MOST_KNOWN = 16
 
 
-class Entry(NamedTuple):
+class Query(NamedTuple):
     """A pass over the rows after some steps."""
 
     reduction: Reduction[Any, Any]
@@ -306,22 +306,26 @@ class Entry(NamedTuple):
 class ScanPlan:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._expected: dict[Hashable, Entry] = {}
+        self._expected: dict[Hashable, Query] = {}
         self._known: dict[Hashable, Any] = {}  #: Partial results, the least recently used first.
+        self.rescans = self.keep_inputs = False
 
-    def expect(self, entry: Entry) -> None:
+    def declare(self, queries: list[Query], rescans: bool, keep_inputs: bool) -> None:
+        """Record what later stages want. `Points.plan` describes the arguments."""
         with self._lock:
-            if entry.key not in self._known:
-                self._expected[entry.key] = entry
+            self._expected |= {q.key: q for q in queries if q.key not in self._known}
+            self.rescans |= rescans
+            self.keep_inputs |= keep_inputs
 
-    def results(self, wanted: list[Entry], read: Callable[[list[Entry]], list[Any]]) -> list[Any]:
+    def results(self, wanted: list[Query], read: Callable[[list[Query]], list[Any]]) -> list[Any]:
         """The partial results of passes with the same steps. `read` is called at most once."""
+        longest = max((query.transforms for query in wanted), key=len)
         with self._lock:
             found = {e.key: self._known.pop(e.key) for e in wanted if e.key in self._known}
             entries = [entry for entry in wanted if entry.key not in found]
             for entry in entries:
                 self._expected.pop(entry.key, None)
-            joining = self._take_expected(wanted[0].transforms) if entries else []
+            joining = self._take_expected(longest) if entries else []
         if entries:
             fused = [*entries, *joining]
             found |= zip((entry.key for entry in fused), read(fused), strict=True)
@@ -332,7 +336,7 @@ class ScanPlan:
                 del self._known[key]
         return [found[entry.key] for entry in wanted]
 
-    def _take_expected(self, transforms: Transforms) -> list[Entry]:
+    def _take_expected(self, transforms: Transforms) -> list[Query]:
         """Those whose rows this read makes anyway. Further steps might fail where these do not."""
         chain = digests(transforms)
         keys = [

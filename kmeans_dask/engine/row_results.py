@@ -19,7 +19,7 @@ from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Chunk, Reader, RowRange, Transforms
 from kmeans_dask.engine.executor import Supply
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import Points, View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
 from kmeans_dask.io.source import BlockSizes, Region, SuppliedSource, region_shape, regions
 
@@ -64,10 +64,10 @@ def _mapped(points: Points, transforms: Transforms, results: tuple[PerRow, ...])
     source, is_alone = points.source, len(points.dataset.sources) == 1
     if points.n_rows <= points.chunk_rows and is_alone and isinstance(source, SuppliedSource):
         # One chunk has nothing to share out, and planning would take longer than the work.
-        reader = Reader(points.dataset, config.current_backend(source.is_sparse))
+        reader = Reader(points.dataset, config.current_backend(source))
         function = _BlockFunction(reader, transforms, results, ("rows",))
         return function.apply((slice(0, points.n_rows),), source.array)
-    with points.view() as raw:
+    with points as raw:
         view = raw.through(*transforms)
         return view.run_together(*(RowValues(view, result) for result in results))
 
@@ -80,7 +80,7 @@ class _Piece(NamedTuple):
 class RowValues(ChunkReduction[list[_Piece], Array]):
     """A result for each row of an input in memory. Threads write it in place."""
 
-    def __init__(self, view: View, result: PerRow) -> None:
+    def __init__(self, view: Points, result: PerRow) -> None:
         self._result = result
         self._in_place = view.executor.shares_memory
         if view.dataset.may_skip_rows:
@@ -141,7 +141,7 @@ def _lazy(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -
     dataset = points.dataset.without("reference")
     sizes = _lazy_blocks(dataset.task_sizes(), results[0])
     graph, blocks = Supply.of(dataset, sizes)
-    reader = Reader(dataset, config.current_backend(dataset.rows.is_sparse))
+    reader = Reader(dataset, config.current_backend(dataset.rows))
     # A new name each time: a cluster must not answer from a store that has since been rewritten.
     name = f"kmeans-rows-{uuid.uuid4().hex}"
     function = DataNode(f"model-{name}", _BlockFunction(reader, transforms, results, tuple(blocks)))

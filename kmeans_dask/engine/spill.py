@@ -27,7 +27,7 @@ import psutil
 from filelock import FileLock
 
 from kmeans_dask.backends.reference.arrays import recycled
-from kmeans_dask.backends.reference.sparse import SparseRows, arrays_of
+from kmeans_dask.backends.reference.sparse import arrays_of, from_arrays
 from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Block
 from kmeans_dask.engine.config import SpillSettings
@@ -236,7 +236,7 @@ def _sweep(parent: Path) -> None:
 
 class _Entry(NamedTuple):
     offset: int
-    #: By role and in the file's order, each array's shape and type. Sparse rows have several.
+    #: By role and in the file's order, each array's shape and type.
     forms: dict[str, list[tuple[tuple[int, ...], np.dtype[Any]]]]
     n_features: int
 
@@ -294,11 +294,7 @@ class SpillFile:
                 arrays: Any = [recycled(*form) for form in forms]
                 if any(file.readinto(array.data) != array.nbytes for array in arrays):
                     return None
-                values[role], *indices = arrays
-                if indices:
-                    values[role] = SparseRows(
-                        values[role], indices[0], indices[1], entry.n_features
-                    )
+                values[role] = from_arrays(arrays, entry.n_features)
             return values
         return None
 

@@ -16,7 +16,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.chunks import apply_transforms, split_encoding
-from kmeans_dask.engine.points import Points, View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.row_results import PerRow, map_rows, map_together
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
@@ -37,12 +37,20 @@ from kmeans_dask.model.assigners import (
     NearestDistances,
     NearestLabels,
 )
-from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model, nearest_rows
+from kmeans_dask.model.model import (
+    Baseline,
+    FeatureMap,
+    FitRecord,
+    Model,
+    is_describable,
+    nearest_rows,
+)
 from kmeans_dask.model.state import FitState
 from kmeans_dask.preprocessing.plan import DISTANCES, FeaturePlan
 from kmeans_dask.solvers.assignment import Outcome, SumCosts
 from kmeans_dask.solvers.fit import Fitting
-from kmeans_dask.solvers.statistics import expect_gaps, missing_fractions, profile
+from kmeans_dask.solvers.sampling import evaluation_draws
+from kmeans_dask.solvers.statistics import missing_counters, missing_fractions, profile
 
 
 class Plan(NamedTuple):
@@ -184,9 +192,17 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         seed, metric = _seed_for(self.random_state, resume), features.distance.metric
         if getattr(self, "verbose", 0):
             callback = functools.partial(_print_progress, callback)
-        with points.view() as raw:
-            fitting.expect(raw, seed, callback, resume)
-            expect_gaps(raw)
+        with points as raw:
+            raw.plan(
+                *fitting.raw_reductions(raw, seed, callback, resume),
+                *features.raw_reductions(raw, seed),
+                *missing_counters(raw),
+                rescans=True,
+            )
+            if raw.will_be_reused:  # Scores and plots usually follow, and then need no scan.
+                k, has_kernel = fitting.start.k, features.kernel is not None
+                keep_inputs = not features.keeps_means and is_describable(raw.source, k)
+                raw.plan(*evaluation_draws(raw, k, seed, has_kernel), keep_inputs=keep_inputs)
             view, kernel = features.fit(raw, seed)
             solver_state, outcome = fitting.run(view, metric, seed, callback, resume)
             found, columns = profile(view), profile(view.encoded).weighted
@@ -234,7 +250,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of `X`."""
         model = model_of(self)
-        with open_like_fit(self, X, sample_weight).view() as raw:
+        with open_like_fit(self, X, sample_weight) as raw:
             return -float(raw.through(*model.transforms).run(SumCosts(model.assigner)).inertia)
 
 
@@ -267,7 +283,7 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) 
         estimator.labels_ = map_rows(points, model.transforms, Labels(model.assigner))
 
 
-def _representatives(candidates: Array, view: View, centres: Array) -> Array:
+def _representatives(candidates: Array, view: Points, centres: Array) -> Array:
     encoding, unit_transforms = split_encoding(view.transforms)
     return nearest_rows(
         apply_transforms(encoding, candidates, view.backend), unit_transforms, centres

@@ -182,7 +182,7 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
         settings = checks.kernel_settings(self, KERNELS, points.n_features)
         for message in checks.idle_kernel_settings(self, defaults.CLASSICAL_LANDMARKS):
             points.listener.warning(message)
-        with points.view() as view:
+        with points as view:
             transform, _ = settings.classical_map(view, checks.seed_of(self.random_state))
         names = points.feature_names
         self._hold(

@@ -261,7 +261,7 @@ class MiniBatchKMeans(KMeans):
         solver_state, masses = model.record.solver_state, model.record.masses
         masses = np.zeros(model.n_clusters) if masses is None else masses
         seed = derive(checks.seed_of(self.random_state), "absorb", solver_state.iteration)
-        with points.view() as raw:
+        with points as raw:
             view = raw.through(*model.transforms)
             centres, masses = absorb(view, model.assigner, masses, seed)
             assigner = NearestCentre(centres, model.assigner.metric)

@@ -59,6 +59,11 @@ class Dataset:
         return self.sources["rows"]
 
     @property
+    def exported_columns(self) -> list[Column]:
+        """The ids, if there are any, and then the carried columns."""
+        return list(filter(None, (self.ids, *self.carried)))
+
+    @property
     def may_skip_rows(self) -> bool:
         return self.skip_missing or any(source.masked for source in self.sources.values())
 

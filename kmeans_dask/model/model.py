@@ -12,6 +12,7 @@ from kmeans_dask.engine.chunks import Transforms, apply_transforms, split_encodi
 from kmeans_dask.engine.config import current_backend
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.options import MissingMarkers
+from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import COSINE, Assigner
 from kmeans_dask.model.state import Iteration, SolverState
 from kmeans_dask.model.transforms import Encoding
@@ -40,6 +41,11 @@ class FeatureMap:
     def unit_transforms(self) -> Transforms:
         """The steps from the input's units to the features."""
         return split_encoding(self.transforms)[1]
+
+    @property
+    def keeps_means(self) -> bool:
+        """Whether the mean of some features, taken back to the input's units, is the rows' mean."""
+        return all(transform.keeps_means for transform in self.unit_transforms)
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -205,3 +211,15 @@ def nearest_rows(rows: Array, transforms: Transforms, centres: Array) -> Array:
     backend = current_backend()
     search = backend.search(apply_transforms(transforms, rows, backend))
     return rows[search.nearest_few(centres, 1)[0][:, 0]]
+
+
+#: More columns than this without names are those of an embedding, and mean nothing one by one.
+_MOST_UNNAMED_COLUMNS = 64
+#: The most means that metrics.json lists, which take about 20 MB of text.
+_MOST_LISTED_MEANS = 2**20
+
+
+def is_describable(source: Source, k: int) -> bool:
+    """Return whether `k` clusters of these rows get names and column means in their metrics."""
+    has_meaning = bool(source.feature_names) or source.n_features <= _MOST_UNNAMED_COLUMNS
+    return has_meaning and k * source.n_features <= _MOST_LISTED_MEANS

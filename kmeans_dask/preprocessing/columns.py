@@ -22,7 +22,7 @@ from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array
 from kmeans_dask.backends.reference.sums import Moments
 from kmeans_dask.engine.chunks import Chunk, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.columns import names_of
@@ -149,7 +149,7 @@ class Ranked:
     """The values at all the ranks that are wanted, which are found together."""
 
     def __init__(
-        self, raw: View, census: Census, survey: Survey, medians: list[int], quartiles: list[int]
+        self, raw: Points, census: Census, survey: Survey, medians: list[int], quartiles: list[int]
     ) -> None:
         self._n_rows, self._n_gaps = census.n_rows, census.n_gaps.tolist()
         ranks = {(j, place) for j in medians for place in self._middle(j)}
@@ -180,13 +180,13 @@ class Ranked:
             )
 
 
-def fit_scaling(view: View) -> Scaling:
+def fit_scaling(view: Points) -> Scaling:
     """Zero mean and unit variance, with weights. A column that is constant is only centred.
 
     Sparse rows are only divided: centring would make them dense.
     """
     moments = profile(view).weighted
-    mean = np.zeros(view.n_features) if view.dataset.rows.is_sparse else moments.mean
+    mean = np.zeros(view.n_features) if view.source.is_sparse else moments.mean
     return Scaling(mean, _divisors(np.sqrt(moments.variance), moments.mean))
 
 
@@ -206,28 +206,28 @@ def _divisors(spreads: Array, middles: Array) -> Array:
 _LEAST_CATEGORY_SCALE = 0.0316
 
 
-def prepared(raw: View, prepare: Prepare, scale: str) -> View:
+def prepared(raw: Points, prepare: Prepare, scale: str) -> Points:
     """The rows after those steps. The profile of the encoded rows is left expected."""
     return _Preparing(raw, prepare, scale).fit()
 
 
 class _Preparing:
-    def __init__(self, raw: View, prepare: Prepare, scale: str) -> None:
+    def __init__(self, raw: Points, prepare: Prepare, scale: str) -> None:
         self.raw = raw
         self.prepare = prepare
         self.scale = scale
-        self.source = raw.dataset.rows
+        self.source = raw.source
         self.places = Places.of(prepare, self.source)
         self.numeric = [j for j in range(raw.n_features) if j not in self.places.one_hot]
 
-    def fit(self) -> View:
+    def fit(self) -> Points:
         view = self.raw.through(*filter(None, [self.encoding]))
-        view.expect(CollectStatistics.of(view))
+        view.plan(CollectStatistics.of(view))
         if self.places.log:
             self._warn_of_negatives()
             view = view.through(Logarithm(np.searchsorted(self.origins, self.places.log)))
         if scatter := self.prepare.pca and self._outer_products(view):
-            view.expect(scatter)
+            view.plan(scatter)
         scaling = self._scaling(view)
         transforms = [scaling] if scaling else []
         if not (scatter and self.prepare.pca):
@@ -298,13 +298,13 @@ class _Preparing:
                     "Under log they become -log(1 - x). If they stand for gaps, set `nodata`."
                 )
 
-    def _logged(self, view: View, numbers: Array, indicators: Array | float) -> Array:
+    def _logged(self, view: Points, numbers: Array, indicators: Array | float) -> Array:
         """Rows of the view, from values in the input's columns and in those of the categories."""
         is_indicator = np.isin(self.origins, self.places.one_hot)
         rows = np.where(is_indicator, indicators, numbers[:, self.origins])
         return apply_transforms(view.transforms[len(view.encoded.transforms) :], rows, view.backend)
 
-    def _scaling(self, view: View) -> Scaling | None:
+    def _scaling(self, view: Points) -> Scaling | None:
         """The column weights are part of it."""
         width = view.n_features
         if self.scale == "none" and not self.places.weights:
@@ -317,7 +317,7 @@ class _Preparing:
         weights = [self.places.weights.get(j, 1.0) for j in self.origins]
         return Scaling(scaling.mean, np.maximum(scaling.scale, least) / weights)
 
-    def _quartiles(self, view: View) -> Array:
+    def _quartiles(self, view: Points) -> Array:
         """The logarithm keeps the order, so it is applied to the values beside each quartile."""
         census, ranked = self._first_read
         places = np.array(neighbours(census.n_rows, QUARTILES))
@@ -332,7 +332,7 @@ class _Preparing:
         values = self._logged(view, numbers, places[:, None] >= census.n_rows - n_ones)
         return interpolated(values, census.n_rows, QUARTILES)
 
-    def _outer_products(self, view: View) -> SumOuterProducts:
+    def _outer_products(self, view: Points) -> SumOuterProducts:
         """About a point that the census gives, so that they need not wait for the mean."""
         if (self.prepare.pca or 0) > view.n_features:
             raise too_many_components(self.prepare, view.n_features)

@@ -18,7 +18,7 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import ExactSum, scatter
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.model.transforms import Components, Scaling, Whitening
 from kmeans_dask.solvers.statistics import profile
@@ -87,7 +87,7 @@ def covariance_memory(load: Workload) -> MemoryEstimate:
     return MemoryEstimate(n_bytes, f"A covariance of {load.n_features:,} features", "use fewer")
 
 
-def covariance_of(view: View) -> Array:
+def covariance_of(view: Points) -> Array:
     found = profile(view)
     moments, weights = found.weighted, found.weight_magnitudes
     # No term exceeds the sum of squares, which is the tighter bound under a large offset.
@@ -98,9 +98,9 @@ def covariance_of(view: View) -> Array:
     return view.run(SumOuterProducts(moments.mean, exponents)) / moments.weight
 
 
-def fit_whitening(view: View) -> Whitening:
+def fit_whitening(view: Points) -> Whitening:
     """By a pivoted Cholesky factorisation that leaves out dependent columns."""
-    d, found, dtype = view.n_features, profile(view), view.dataset.rows.dtype
+    d, found, dtype = view.n_features, profile(view), view.source.dtype
     left = covariance_of(view)
     # What the stored type's rounding leaves unexplained is no independent direction either.
     stored_precision = float(np.finfo(dtype if dtype.kind == "f" else float).eps)

@@ -9,7 +9,7 @@ import scipy.linalg
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import EUCLIDEAN
 from kmeans_dask.model.transforms import Kernel, KernelMap, norm_of
@@ -40,7 +40,7 @@ def _sample_rows(n_landmarks: int, n_features: int) -> int:
     return max(min(_MOST_ROWS, _MOST_VALUES // n_features), _FEWEST_PER_LANDMARK * n_landmarks)
 
 
-def landmark_draw(raw: View, n_landmarks: int, seed: int) -> Draw:
+def landmark_draw(raw: Points, n_landmarks: int, seed: int) -> Draw:
     """Of the rows to place landmarks on."""
     return Draw.uniform(raw, _sample_rows(n_landmarks, raw.n_features), derive(seed, "landmarks"))
 

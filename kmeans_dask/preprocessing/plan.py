@@ -13,7 +13,7 @@ from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array
 from kmeans_dask.engine.chunks import Transform, Transforms, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import COSINE, EUCLIDEAN, MANHATTAN, Metric
@@ -78,12 +78,12 @@ class KernelSettings:
     def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
         return landmarks_memory(min(self._most_landmarks, n_rows), n_rows, load)
 
-    def sample_draw(self, raw: View, seed: int) -> Draw:
+    def sample_draw(self, raw: Points, seed: int) -> Draw:
         """It first refuses a number of landmarks that cannot fit in memory."""
         raw.executor.require(self.estimate_memory(raw.n_rows, raw.load))
         return landmark_draw(raw, min(self._most_landmarks, raw.n_rows), seed)
 
-    def fit(self, view: View, seed: int) -> FittedKernel:
+    def fit(self, view: Points, seed: int) -> FittedKernel:
         """For clustering."""
         if not self.is_adaptive:
             transform, sample = self.classical_map(view, seed)
@@ -103,19 +103,19 @@ class KernelSettings:
             )
         return FittedKernel(embedding, candidates, float(graph.eigengaps(k)[-1]))
 
-    def classical_map(self, view: View, seed: int) -> tuple[KernelMap, Sample]:
+    def classical_map(self, view: Points, seed: int) -> tuple[KernelMap, Sample]:
         landmarks, sample = self._place_landmarks(view, seed)
         gamma = self.gamma or typical_gamma(self.kernel, landmarks, view.backend)
         kernel = Kernel(self.kernel, gamma, self.degree, self.coef0, landmarks)
         return fit_map(kernel, view.backend), sample
 
-    def graph(self, view: View, seed: int) -> tuple[LandmarkGraph, Sample]:
+    def graph(self, view: Points, seed: int) -> tuple[LandmarkGraph, Sample]:
         landmarks, sample = self._place_landmarks(view, seed)
         _, mapped = sample.images(view.transforms, view.backend)
         _warn_of_swamping(view, mapped.rows)
         return LandmarkGraph(mapped, landmarks, view.backend), sample
 
-    def _place_landmarks(self, view: View, seed: int) -> tuple[Array, Sample]:
+    def _place_landmarks(self, view: Points, seed: int) -> tuple[Array, Sample]:
         """Landmarks in the units of `view`, and the sample that they came from, in the input's."""
         sample = draw(view.raw, self.sample_draw(view.raw, seed))
         if isinstance(self.landmarks, np.ndarray):
@@ -131,11 +131,11 @@ class KernelSettings:
         return spread_over(pool, count, seed, view.backend), sample
 
 
-def _warn_of_swamping(view: View, rows: Array) -> None:
+def _warn_of_swamping(view: Points, rows: Array) -> None:
     variances = view.backend.describe(rows, UNWEIGHTED)[0].variance
     if any(isinstance(transform, Components) for transform in view.transforms):
         return  # They are meant to differ, and have no names.
-    widest, names = int(variances.argmax()), view.dataset.rows.feature_names
+    widest, names = int(variances.argmax()), view.source.feature_names
     if names:
         mapping = FeatureMap(n_features=len(names), feature_names=names, transforms=view.transforms)
         names = mapping.column_names
@@ -157,7 +157,7 @@ class Distance(NamedTuple):
 
     metric: Metric
     fixed_transforms: Transforms = ()
-    fit_step: Callable[[View], Transform] | None = None
+    fit_step: Callable[[Points], Transform] | None = None
     estimate: Callable[[Workload], MemoryEstimate] | None = None  #: Of `fit_step`.
 
 
@@ -210,15 +210,17 @@ class FeaturePlan:
         estimates += [covariance_memory(load)] if self.prepare.pca else []
         return estimates + ([self.kernel.estimate_memory(n_rows, load)] if self.kernel else [])
 
-    def before_kernel(self, raw: View, seed: int) -> View:
-        if self.kernel:
-            raw.expect(self.kernel.sample_draw(raw, seed))
+    def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
+        """Return the reductions that `fit` will run on the raw rows after its first scan."""
+        return [self.kernel.sample_draw(raw, seed)] if self.kernel else []
+
+    def before_kernel(self, raw: Points) -> Points:
         view = prepared(raw, self.prepare, self.scale).through(*self.distance.fixed_transforms)
         return view.through(self.distance.fit_step(view)) if self.distance.fit_step else view
 
-    def fit(self, raw: View, seed: int) -> tuple[View, FittedKernel | None]:
+    def fit(self, raw: Points, seed: int) -> tuple[Points, FittedKernel | None]:
         """The view of the features."""
-        view = self.before_kernel(raw, seed)
+        view = self.before_kernel(raw)
         if self.kernel is None:
             return view, None
         fitted = self.kernel.fit(view, seed)

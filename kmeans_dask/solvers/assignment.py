@@ -27,7 +27,7 @@ from kmeans_dask.backends.reference.distances import SLACK, SMALLEST_DISTANCE
 from kmeans_dask.backends.reference.sums import ClusterSums, ExactSum
 from kmeans_dask.engine.chunks import Chunk, Transforms, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Reservation, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
 from kmeans_dask.engine.row_results import RowValues
 from kmeans_dask.io.dataset import most_chunk_rows
@@ -304,8 +304,8 @@ def _is_worth_gathering(past: _Past, search: CentreIndex, workspace: Workspace) 
     if workspace.rows_come_from == "cache":
         return False
     has_bounds = search.accumulator_bytes(workspace.n_rows) <= workspace.state_bytes
-    transforms = _WORTH_GATHERING[workspace.rows_come_from if has_bounds else "far"]
-    return past.reach > transforms * margin_lost(search, past.centres)
+    steps = _WORTH_GATHERING[workspace.rows_come_from if has_bounds else "far"]
+    return past.reach > steps * margin_lost(search, past.centres)
 
 
 class _Answer(Accumulator[Summed]):
@@ -445,15 +445,15 @@ class Outcome(NamedTuple):
     labels: Array | None  #: Only for an input in memory.
 
 
-def final_sums(view: View, assigner: Assigner, state: str | None = None) -> SumClusters:
+def final_sums(view: Points, assigner: Assigner, state: str | None = None) -> SumClusters:
     return SumClusters(assigner, splitters(view), state, reusable=True)
 
 
 def outcome_of(
-    view: View, assigner: Assigner, state: str | None = None, with_labels: bool = True
+    view: Points, assigner: Assigner, state: str | None = None, with_labels: bool = True
 ) -> Outcome:
     """A fit's last read. It takes the sums too where they come free, or would cost another read."""
-    in_memory = view.dataset.rows.in_memory
+    in_memory = view.source.in_memory
     sums = [final_sums(view, assigner, state)] if state or not in_memory else []
     labels = [RowValues(view, Labels(assigner))] if with_labels and in_memory else []
     results: list[Any] = view.run_together(*sums, *labels, SumCosts(assigner))

@@ -24,7 +24,7 @@ from kmeans_dask.backends.reference.arrays import (
 )
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View, sample_view
+from kmeans_dask.engine.points import Points, sample_view
 from kmeans_dask.engine.reductions import Workspace
 from kmeans_dask.errors import DataError
 from kmeans_dask.model.assigners import Metric, Offsets, Padding, padded
@@ -133,7 +133,7 @@ class _LiftedUpdater(MeanUpdater):
 
 @dataclass(frozen=True, eq=False)
 class Balancer:
-    view: View
+    view: Points
     metric: Metric
     bounds: Bounds
     k: int
@@ -206,7 +206,7 @@ class Balancer:
     def _cannot_part(self, cause: str) -> DataError:
         remedy = "Widen size_min and size_max" if self.is_strict else "Ask for fewer clusters"
         return DataError(
-            f"No {self.k:,} clusters of {self.view.dataset.rows.name} were found with "
+            f"No {self.k:,} clusters of {self.view.source.name} were found with "
             f"{self.bounds.least:,} to {self.bounds.most:,} rows each: {cause}, and equal rows "
             f"cannot be parted. {remedy}, or remove the duplicates."
         )
@@ -278,7 +278,7 @@ class Balancer:
             squares = self.view.backend.costs(self._rows, np.median(self._rows, axis=0)[None])
             if 0 < _LARGEST_OFFSET * np.median(np.unique(squares)) < np.ptp(start.prices[:-1]):
                 raise DataError(
-                    f"{self.view.dataset.rows.name} has an outlier so far from the other rows that "
+                    f"{self.view.source.name} has an outlier so far from the other rows that "
                     "float64 cannot balance the cluster that holds it. Remove the outlier, or "
                     "take the logarithm of its column with `log`."
                 )

@@ -17,10 +17,10 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, derive
-from kmeans_dask.backends.reference.sparse import SparseRows, dense
+from kmeans_dask.backends.reference.sparse import as_array, dense
 from kmeans_dask.backends.reference.sums import Magnitudes
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View, sample_view
+from kmeans_dask.engine.points import Points, sample_view
 from kmeans_dask.model.assigners import Metric
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory
@@ -63,7 +63,7 @@ def _gains_little(inertia: float, before: float, k: int) -> bool:
 
 class RoughFitter:
     def __init__(
-        self, view: Callable[[], View], sample: Sample, metric: Metric, backend: Backend
+        self, view: Callable[[], Points], sample: Sample, metric: Metric, backend: Backend
     ) -> None:
         self.view = view
         self.sample = sample
@@ -97,12 +97,12 @@ class _SmallFitter(RoughFitter):
     """The same descents, without the runtime."""
 
     def __init__(
-        self, view: Callable[[], View], sample: Sample, metric: Metric, backend: Backend
+        self, view: Callable[[], Points], sample: Sample, metric: Metric, backend: Backend
     ) -> None:
         super().__init__(view, sample, metric, backend)
         weights = sample.weights if (sample.weights != sample.weights[0]).any() else UNWEIGHTED
         of_weights = Magnitudes.of(weights[:, None]) if len(weights) else None
-        rows = dense(sample.rows) if isinstance(sample.rows, SparseRows) else sample.rows
+        rows = as_array(sample.rows)
         splitters = splitters_for(Magnitudes.of(rows), of_weights, rows.dtype, len(rows))
         self._small = backend.small_sample(rows, weights, splitters)
 

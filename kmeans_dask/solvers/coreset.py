@@ -27,7 +27,7 @@ from kmeans_dask.backends.reference.arrays import (
 )
 from kmeans_dask.backends.reference.distances import Norm
 from kmeans_dask.backends.reference.sparse import dense
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.solvers.sampling import Draw, Sample, draw
 
@@ -95,15 +95,14 @@ def coreset_rows(k: int, n_features: int) -> int:
     return max(min(wanted, _MOST_VALUES // n_features), _FEWEST_PER_CLUSTER * k)
 
 
-def _rough_draw(raw: View, k: int, seed: int) -> Draw:
+def _rough_draw(raw: Points, k: int, seed: int) -> Draw:
     size = _ROUGH_ROWS_PER_CENTRE * min(k, _MOST_ROUGH_CENTRES) + _EXTRA_ROUGH_ROWS
     return Draw.uniform(raw, min(size, coreset_rows(k, raw.n_features)), derive(seed, "uniform"))
 
 
-def expect_coreset(raw: View, k: int, seed: int) -> None:
-    """Call it before the steps are fitted."""
-    if raw.n_rows > coreset_rows(k, raw.n_features):
-        raw.expect(_rough_draw(raw, k, seed))
+def coreset_draws(raw: Points, k: int, seed: int) -> list[Draw]:
+    """Return the reductions that building a coreset will run on the raw rows."""
+    return [_rough_draw(raw, k, seed)] if raw.n_rows > coreset_rows(k, raw.n_features) else []
 
 
 def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
@@ -116,12 +115,12 @@ def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
     return sizes
 
 
-def build_coreset(view: View, metric: Metric, k: int, seed: int) -> Sample:
+def build_coreset(view: Points, metric: Metric, k: int, seed: int) -> Sample:
     """All the rows, if they are few."""
     return summaries(view, metric, k, seed, [coreset_rows(k, view.n_features)])[0]
 
 
-def summaries(view: View, metric: Metric, k: int, seed: int, sizes: list[int]) -> list[Sample]:
+def summaries(view: Points, metric: Metric, k: int, seed: int, sizes: list[int]) -> list[Sample]:
     """Of rising sizes, each within the next, from one read."""
     size = sizes[0]
     score = _sensitivity(view, metric, k, seed, size) if view.n_rows > size else None
@@ -133,7 +132,9 @@ def summaries(view: View, metric: Metric, k: int, seed: int, sizes: list[int]) -
     return [nested.first(size, lowest) for size in sizes]
 
 
-def _sensitivity(view: View, metric: Metric, k: int, seed: int, size: int) -> "_Sensitivity | None":
+def _sensitivity(
+    view: Points, metric: Metric, k: int, seed: int, size: int
+) -> "_Sensitivity | None":
     """None if so many rows are skipped that the summary can hold the rest."""
     stored, n_usable = view.raw.run(_rough_draw(view.raw, k, seed))
     _, rough = stored.images(view.transforms, view.backend)

@@ -18,7 +18,7 @@ from kmeans_dask.backends.reference.arrays import derive
 from kmeans_dask.backends.reference.sparse import arrays_of
 from kmeans_dask.engine.chunks import digest_of, digests
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import DataError, FormatError
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre, Offsets, Tree
@@ -43,12 +43,12 @@ _DIFFERENCES = {
 }
 
 
-def witness_draw(raw: View) -> Draw:
+def witness_draw(raw: Points) -> Draw:
     """Expect it before the first read, and it needs none of its own."""
     return Draw.uniform(raw, _WITNESS_ROWS, seed=0, reusable=True)
 
 
-def data_facts(view: View) -> dict[str, str]:
+def data_facts(view: Points) -> dict[str, str]:
     """Digests of the rows and their steps. Neither the chunks nor the rows' type changes them."""
     moments, witnesses = profile(view).weighted, draw(view.raw, witness_draw(view.raw))
     values = (array.astype(np.float64) for array in arrays_of(witnesses.rows))
@@ -105,19 +105,23 @@ class Fitting:
                 f"n_clusters={self.start.k}. Ask for at most {n_usable} clusters."
             )
 
-    def expect(self, raw: View, seed: int, report: Report | None, resume: FitState | None) -> None:
-        """Call it before the steps are fitted, so that what `run` draws can share their read."""
-        raw.executor.expect_rereads()
-        if resume is None:
-            self.start.expect(raw, derive(seed, "start", 0))
-        if report or resume:
-            raw.expect(witness_draw(raw))
+    def raw_reductions(
+        self, raw: Points, seed: int, report: Report | None, resume: FitState | None
+    ) -> list[Draw]:
+        """Return the reductions that `run` will run on the raw rows."""
+        draws = [] if resume else self.start.raw_reductions(raw, derive(seed, "start", 0))
+        return [*draws, witness_draw(raw)] if report or resume else draws
 
     def run(
-        self, view: View, metric: Metric, seed: int, report: Report | None, resume: FitState | None
+        self,
+        view: Points,
+        metric: Metric,
+        seed: int,
+        report: Report | None,
+        resume: FitState | None,
     ) -> tuple[SolverState, Outcome]:
         """Every state that is reported can be given back as `resume`, for the same result."""
-        view.expect(CollectStatistics.of(view))
+        view.plan(CollectStatistics.of(view))
         # Only on demand, and so after the first start, whose reads it shares.
         origin = functools.cache(lambda: self._origin(view, metric, seed))
         if resume:
@@ -138,7 +142,7 @@ class Fitting:
             else:
                 with view.executor.stage():
                     first = course.begin()
-                self.require_rows(view.dataset.rows, profile(view).n_rows)
+                self.require_rows(view.source, profile(view).n_rows)
                 state = announce(FitState(number, first, best, inertia))
             for solver_state in course.descend(state.current):
                 state = announce(FitState(number, solver_state, best, inertia))
@@ -150,7 +154,7 @@ class Fitting:
             outcome = outcome_of(view, self.assigner(best, metric))
         return best, outcome
 
-    def course(self, view: View, metric: Metric, seed: int, number: int) -> "Course":
+    def course(self, view: Points, metric: Metric, seed: int, number: int) -> "Course":
         return Course(self, view, metric, seed, number)
 
     def assigner(self, solver_state: SolverState, metric: Metric) -> Assigner:
@@ -167,18 +171,18 @@ class Fitting:
         """Those of a subclass, which a state must share."""
         return {}
 
-    def takes_batches(self, view: View) -> bool:
+    def takes_batches(self, view: Points) -> bool:
         return self.batch_size is not None and profile(view).n_rows > 2 * self.batch_size
 
-    def may_end_early(self, view: View) -> bool:
+    def may_end_early(self, view: Points) -> bool:
         """Whether a descent also ends when it gains little, which its history does not show."""
         return self.takes_batches(view)
 
-    def _origin(self, view: View, metric: Metric, seed: int) -> Origin:
+    def _origin(self, view: Points, metric: Metric, seed: int) -> Origin:
         """`n_init`, `max_iter` and `tol` are no facts: they only say where the path ends."""
         settings = {
             "n_clusters": self.start.k,
-            "n_features": view.dataset.rows.n_features,
+            "n_features": view.source.n_features,
             "metric": metric.name,
             "batch_size": self.batch_size,
             "init": self.init,
@@ -187,7 +191,7 @@ class Fitting:
         facts = {name: str(value) for name, value in (settings | self.settings()).items()}
         return Origin(seed, self.max_iter, facts | data_facts(view))
 
-    def _check_belongs(self, state: FitState, origin: Origin, view: View) -> None:
+    def _check_belongs(self, state: FitState, origin: Origin, view: Points) -> None:
         if state.origin:
             check_facts(state.origin.facts, origin.facts)
         if bool(state.current.structure) != bool(self.settings()):
@@ -198,7 +202,7 @@ class Fitting:
         if (reached := state.current.iteration) > self.max_iter:
             raise foreign_state(f"iteration {reached} of a fit, past max_iter={self.max_iter}")
 
-    def _under_our_limits(self, state: FitState, view: View) -> SolverState:
+    def _under_our_limits(self, state: FitState, view: Points) -> SolverState:
         """A descent that `max_iter` or `tol` ended goes on if they have since been eased."""
         solver_state = state.current
         if not solver_state.history:
@@ -217,7 +221,7 @@ class Course:
     """One start's way: its first centres, its descent, and its outcome."""
 
     fitting: Fitting
-    view: View
+    view: Points
     metric: Metric
     seed: int
     number: int
@@ -263,10 +267,10 @@ class TreeFitting(Fitting):
             "n_probe": self.growth.n_probe or "auto",
         }
 
-    def may_end_early(self, view: View) -> bool:
+    def may_end_early(self, view: Points) -> bool:
         return True
 
-    def course(self, view: View, metric: Metric, seed: int, number: int) -> Course:
+    def course(self, view: Points, metric: Metric, seed: int, number: int) -> Course:
         return _TreeCourse(self, view, metric, seed, number)
 
 
@@ -300,7 +304,12 @@ class BalancedFitting(Fitting):
         bounds.check(self.start.k, n_usable, source.name)
 
     def run(
-        self, view: View, metric: Metric, seed: int, report: Report | None, resume: FitState | None
+        self,
+        view: Points,
+        metric: Metric,
+        seed: int,
+        report: Report | None,
+        resume: FitState | None,
     ) -> tuple[SolverState, Outcome]:
         solver_state, outcome = super().run(view, metric, seed, report, resume)
         if self.bounds(profile(view).n_rows).excess(outcome.sizes):
@@ -320,10 +329,10 @@ class BalancedFitting(Fitting):
     def settings(self) -> dict[str, Any]:
         return {"size_min": self.size_min, "size_max": self.size_max}
 
-    def may_end_early(self, view: View) -> bool:
+    def may_end_early(self, view: Points) -> bool:
         return True
 
-    def course(self, view: View, metric: Metric, seed: int, number: int) -> Course:
+    def course(self, view: Points, metric: Metric, seed: int, number: int) -> Course:
         return _BalancedCourse(self, view, metric, seed, number)
 
 
@@ -332,7 +341,7 @@ class _BalancedCourse(Course):
 
     def __post_init__(self) -> None:
         view, k, n_rows = self.view, self.fitting.start.k, profile(self.view).n_rows
-        self.fitting.require_rows(view.dataset.rows, n_rows)
+        self.fitting.require_rows(view.source, n_rows)
         view.executor.require(balance_memory(k, n_rows, view.load))
         seed = derive(self.seed, "sizes", self.number)
         is_strict = (self.fitting.size_min, self.fitting.size_max) != (None, None)

@@ -10,11 +10,11 @@ import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array, derive
-from kmeans_dask.backends.reference.sparse import SparseRows, dense
+from kmeans_dask.backends.reference.sparse import as_matrix, dense
 from kmeans_dask.backends.reference.sums import ExactSum
 from kmeans_dask.engine.chunks import Chunk, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View, sample_view
+from kmeans_dask.engine.points import Points, sample_view
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import Metric, NearestCentre
@@ -22,8 +22,8 @@ from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.solvers.assignment import centres_memory
 from kmeans_dask.solvers.breathing import breathing_memory, breathing_on, rough_fitter
 from kmeans_dask.solvers.coreset import (
+    coreset_draws,
     coreset_rows,
-    expect_coreset,
     greedy_centres,
     growing_sizes,
     summaries,
@@ -47,7 +47,7 @@ class Initializer(ABC):
     sample_rows: int | None = None
 
     @abstractmethod
-    def centres(self, view: View, metric: Metric, seed: int) -> Array: ...
+    def centres(self, view: Points, metric: Metric, seed: int) -> Array: ...
 
     def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
         return draw_memory(self.k, load, is_capped=False)
@@ -55,8 +55,9 @@ class Initializer(ABC):
     def summary_size(self, n_features: int) -> int:
         return self.sample_rows or coreset_rows(self.k, n_features)
 
-    def expect(self, raw: View, seed: int) -> None:  # noqa: B027  Most have nothing to say.
-        """Name the passes that could join the read that fits the steps."""
+    def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
+        """Return the reductions that `centres` will run on the raw rows."""
+        return []
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -64,8 +65,8 @@ class Given(Initializer):
     rows: Array  #: In the input's units.
     names: tuple[str, ...] | None = None  #: Of their columns. Categories are matched by them.
 
-    def centres(self, view: View, metric: Metric, seed: int) -> Array:
-        source, rows = view.dataset.rows, self.rows
+    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
+        source, rows = view.source, self.rows
         features = FeatureMap(
             n_features=source.n_features,
             feature_names=source.feature_names,
@@ -95,19 +96,19 @@ class Called(Initializer):
     def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
         return draw_memory(min(self._size(load), n_rows), load, is_capped=True)
 
-    def centres(self, view: View, metric: Metric, seed: int) -> Array:
-        takes_all = view.dataset.rows.in_memory and not self.sample_rows
+    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
+        takes_all = view.source.in_memory and not self.sample_rows
         size = view.n_rows if takes_all else self._size(view.load._replace(itemsize=8))
         sample = draw(view.raw, Draw.uniform(view.raw, size, derive(seed, "lent")))
         rows: Any = sample.rows[np.argsort(sample.indices)]
         rows = apply_transforms(view.encoded.transforms, rows, view.backend)
-        rows = rows.to_scipy() if isinstance(rows, SparseRows) else rows
+        rows = as_matrix(rows)
         found = self.function(rows, np.random.RandomState(seed % 2**32))
         return Given(self.k, rows=found).centres(view, metric, seed)
 
 
 class RandomRows(Initializer):
-    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
         rows = draw(view, Draw.uniform(view, self.k, derive(seed, "random"))).rows
         return dense(rows[np.arange(self.k) % len(rows)])
 
@@ -117,10 +118,10 @@ class PlusPlus(Initializer):
         size = min(self.summary_size(load.n_features), n_rows)
         return draw_memory(size, load, is_capped=True, is_scored=True)
 
-    def expect(self, raw: View, seed: int) -> None:
-        expect_coreset(raw, self.k, seed)
+    def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
+        return coreset_draws(raw, self.k, seed)
 
-    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
         [summary] = summaries(view, metric, self.k, seed, [self.summary_size(view.n_features)])
         return greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), view.backend)
 
@@ -148,7 +149,7 @@ class Breathed(PlusPlus):
             super().estimate_memory(n_rows, load), breathing_memory(self.k, size, load), grown
         )
 
-    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
         if self._grows_a_tree(view.load) and metric.norm == "squared":
             return Growth(self.k).leaves(view, metric, seed)
         view.executor.require(self.breathing_memory(view.n_rows, view.load))
@@ -178,7 +179,7 @@ class Parallel(Initializer):
             min(math.ceil(self.rounds * self.oversampling * self.k), n_rows), load
         )
 
-    def centres(self, view: View, metric: Metric, seed: int) -> Array:
+    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
         rows = dense(draw(view, Draw.uniform(view, 1, derive(seed, "first"))).rows)
         for turn in range(self.rounds):
             costs = NearestCentre(rows, metric).least_costs

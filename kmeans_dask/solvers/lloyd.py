@@ -31,7 +31,7 @@ from kmeans_dask.backends.reference.distances import Norm
 from kmeans_dask.backends.reference.sums import ClusterSums, Histogram
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Reservation, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.model.assigners import Assigner, Labels, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
@@ -54,7 +54,7 @@ class Update(NamedTuple):
 class Updater(ABC):
     """It serves one descent. What it keeps between calls changes only the speed."""
 
-    def __init__(self, view: View, metric: Metric) -> None:
+    def __init__(self, view: Points, metric: Metric) -> None:
         self.view = view
         self.metric = metric
 
@@ -79,7 +79,7 @@ class MeanUpdater(Updater):
     #: Whether a cluster without rows takes the farthest row.
     relocates = True
 
-    def __init__(self, view: View, metric: Metric) -> None:
+    def __init__(self, view: Points, metric: Metric) -> None:
         super().__init__(view, metric)
         self._moments = profile(view).weighted
         self._splitters = splitters(view)
@@ -251,7 +251,7 @@ class _Comparing(Accumulator[_Changes]):
 
 
 class SparseMeanUpdater(MeanUpdater):
-    def __init__(self, view: View, metric: Metric) -> None:
+    def __init__(self, view: Points, metric: Metric) -> None:
         super().__init__(view, metric)
         self._turn = 0
         self._last: tuple[Assigner, ClusterSums] | None = None
@@ -416,17 +416,17 @@ def lloyd(
         yield solver_state
 
 
-def updater_for(view: View, metric: Metric) -> Updater:
-    kind = SparseMeanUpdater if view.dataset.rows.is_sparse else _UPDATERS[metric.norm]
+def updater_for(view: Points, metric: Metric) -> Updater:
+    kind = SparseMeanUpdater if view.source.is_sparse else _UPDATERS[metric.norm]
     return kind(view, metric)
 
 
-def tolerance(view: View, tol: float) -> float:
+def tolerance(view: Points, tol: float) -> float:
     """`tol` is relative to the mean variance of the features, as in scikit-learn."""
     return tol and tol * float(profile(view).plain.variance.mean())
 
 
-def settle_on_sample(view: View, metric: Metric, centres: Array, effort: float) -> Array:
+def settle_on_sample(view: Points, metric: Metric, centres: Array, effort: float) -> Array:
     """A descent that leaves the full passes little to do."""
     solver_state, max_iter = SolverState(centres, centres), math.ceil(effort * _MOST_SETTLING)
     for state in lloyd(

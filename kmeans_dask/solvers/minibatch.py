@@ -8,7 +8,7 @@ from kmeans_dask import defaults
 from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive, weight_by_label
 from kmeans_dask.backends.reference.sparse import dense
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.assignment import SumClusters
@@ -101,10 +101,10 @@ def _blend(
     return metric.project(centres + pull, centres), masses
 
 
-def absorb(view: View, assigner: Assigner, masses: Array, seed: int) -> tuple[Array, Array]:
+def absorb(view: Points, assigner: Assigner, masses: Array, seed: int) -> tuple[Array, Array]:
     """One step with all of `view` as the batch. `masses` is what each centre has met so far."""
     metric = assigner.metric
-    view.expect(CollectStatistics.of(view))
+    view.plan(CollectStatistics.of(view))
     summary = build_coreset(view, metric, assigner.n_clusters, seed)
     centres, masses = _make_room(summary, assigner, masses, seed, view.backend)
     sums, _ = view.run(SumClusters(NearestCentre(centres, metric), splitters(view)))

@@ -21,7 +21,7 @@ from kmeans_dask.backends.reference.distances import paired_costs
 from kmeans_dask.backends.reference.transport import FlowProblem
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.model.assigners import Offsets, padded
 from kmeans_dask.solvers.sampling import ranks_within
@@ -167,12 +167,12 @@ def with_groups_whole(
 
 def _bid(limits: Array, wanted: int, is_growing: bool, share: float) -> float | None:
     """A rise that gives the wanted size or the next beyond. Below its limit, a row stays."""
-    transforms, counts = np.unique(limits, return_counts=True)
-    if len(transforms) < 2:
+    distinct, counts = np.unique(limits, return_counts=True)
+    if len(distinct) < 2:
         return None
     sizes = (len(limits) - counts.cumsum())[:-1]  # In each gap between two steps.
     gap = np.count_nonzero(sizes >= wanted) - 1 if is_growing else np.count_nonzero(sizes > wanted)
-    low, high = transforms[np.clip(gap, 0, len(sizes) - 1) :][:2]
+    low, high = distinct[np.clip(gap, 0, len(sizes) - 1) :][:2]
     return float(low + (high - low) * share)
 
 
@@ -245,7 +245,7 @@ class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]
         return MemoryEstimate(5 * min(n_groups, self.n_rows) * (load.row_bytes + 8 * CANDIDATES))
 
 
-def most_even(view: View, assigner: Offsets, errors_of: Errors, seed: int) -> Offsets:
+def most_even(view: Points, assigner: Offsets, errors_of: Errors, seed: int) -> Offsets:
     """The centres and offsets under which the sizes came nearest to the bounds."""
     start = assigner.centres
     best, lowest, best_scan = assigner, math.inf, 0

@@ -9,16 +9,16 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, uniforms
-from kmeans_dask.backends.reference.sparse import SparseRows, all_in_row, joined
+from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
+from kmeans_dask.backends.reference.sparse import all_in_row, take_from_all
 from kmeans_dask.engine.chunks import Chunk, Transforms, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.model.assigners import Assigner, Costs, Labels
@@ -112,7 +112,7 @@ class LowestRows(Reduction[_Pile, Picked]):
 
 
 def rows_bytes(n_rows: int, load: Workload, is_scored: bool = False) -> int:
-    """The bytes of a sample's rows. Scores and weights may favour the longest sparse rows."""
+    """The bytes of a sample's rows. Scores and weights may favour the rows with the most values."""
     if load.row_sizes and (is_scored or load.has_weights):
         return load.row_sizes.longest_rows(n_rows)
     return n_rows * load.row_bytes
@@ -141,22 +141,8 @@ def _lowest_of(count: int, samples: list[Sample]) -> Sample:
     indices = np.concatenate([sample.indices for sample in samples])
     weights = np.concatenate([sample.weights for sample in samples])
     order = np.lexsort((indices, keys))[:count]
-    rows = _taken(order, [sample.rows for sample in samples])
+    rows = take_from_all([sample.rows for sample in samples], order)
     return Sample(keys[order], indices[order], rows, weights[order])
-
-
-def _taken(order: Array, pieces: list[Any]) -> Any:
-    """Dense rows go straight to their places: joining them first would take one more copy."""
-    if isinstance(pieces[0], SparseRows):
-        return joined(pieces)[order]
-    places = np.full(sum(map(len, pieces)), -1)
-    places[order] = np.arange(len(order))
-    rows, start = np.empty((len(order), pieces[0].shape[1]), pieces[0].dtype), 0
-    for piece in pieces:
-        own = places[start : start + len(piece)]
-        rows[own[own >= 0]] = piece if (own >= 0).all() else piece[own >= 0]
-        start += len(own)
-    return rows
 
 
 class _Picker(Accumulator[_Pile]):
@@ -206,7 +192,7 @@ class Draw(LowestRows):
     is_nested: bool = False
 
     @classmethod
-    def uniform(cls, view: View, size: int, seed: int, reusable: bool = False) -> "Draw":
+    def uniform(cls, view: Points, size: int, seed: int, reusable: bool = False) -> "Draw":
         """With chances in proportion to the weights alone."""
         least_total = view.n_rows if all_count_once(view.dataset) else 0
         return cls(min(size, view.n_rows), seed, None, least_total, reusable)
@@ -246,7 +232,7 @@ class Draw(LowestRows):
         return sample._replace(weights=sample.weights / chances)
 
 
-def draw(view: View, reduction: Draw) -> Sample:
+def draw(view: Points, reduction: Draw) -> Sample:
     sample = view.run(reduction).sample
     if not len(sample.rows):
         profile(view)  # It says why, if no row could be drawn at all.
@@ -349,3 +335,43 @@ class FarthestRows(LowestRows):
         if len(chunk.weights):
             apart &= chunk.weights > 0
         return np.where(apart, -Costs(self.assigner).of(chunk, workspace), np.inf)
+
+
+#: The mean silhouette of 4,096 rows is accurate to about 0.01, and its time grows with the square
+#: of the rows. The sample for scores has 20 rows for each cluster, within these bounds.
+_FEWEST_SCORE_ROWS, _MOST_SCORE_ROWS, _SCORE_ROWS_PER_CLUSTER = 4096, 20_000, 20
+#: Wide rows get a smaller sample, which stays within 64 MB but still meets every cluster.
+_MOST_SCORE_VALUES, _FEWEST_WIDE_ROWS = 2**23, 256
+#: This many rows give a mean square to within 1%. Wide rows get fewer, to stay within 8 MB.
+_MOST_INPUT_ROWS, _MOST_INPUT_VALUES = 2**16, 2**20
+
+
+def score_rows(k: int, n_features: int) -> int:
+    """Return the size of the sample for the silhouette, for matching clusters and for plots."""
+    wanted = min(max(_FEWEST_SCORE_ROWS, _SCORE_ROWS_PER_CLUSTER * k), _MOST_SCORE_ROWS)
+    return min(wanted, max(_MOST_SCORE_VALUES // n_features, _FEWEST_WIDE_ROWS, 2 * k))
+
+
+def input_rows(k: int, n_features: int) -> int:
+    """Return the size of the sample on which a kernel model is scored in the input's space."""
+    return max(score_rows(k, n_features), min(_MOST_INPUT_ROWS, _MOST_INPUT_VALUES // n_features))
+
+
+def sample_seed(seed: int) -> int:
+    """Return the seed of the samples for scores, given the user's seed."""
+    return derive(seed, "scores")
+
+
+def score_draw(raw: Points, k: int, seed: int) -> Draw:
+    """Return the reduction that draws the sample of `score_rows` rows."""
+    return Draw.uniform(raw, score_rows(k, raw.n_features), sample_seed(seed), reusable=True)
+
+
+def input_draw(raw: Points, k: int, seed: int) -> Draw:
+    """Return the reduction that draws `input_rows` rows. The first are those of `score_draw`."""
+    return Draw.uniform(raw, input_rows(k, raw.n_features), sample_seed(seed), reusable=True)
+
+
+def evaluation_draws(raw: Points, k: int, seed: int, has_kernel: bool) -> list[Draw]:
+    """Return the reductions that scoring a model will run on the raw rows."""
+    return [score_draw(raw, k, seed), *([input_draw(raw, k, seed)] if has_kernel else [])]

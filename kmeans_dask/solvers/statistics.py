@@ -22,7 +22,7 @@ from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, working_dty
 from kmeans_dask.backends.reference.sums import Magnitudes, Moments, plan_splitters
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
 from kmeans_dask.errors import DataError, EmptyInputError
 
@@ -49,8 +49,8 @@ class CollectStatistics(ChunkReduction[Profile, Profile]):
     reusable = True
 
     @classmethod
-    def of(cls, view: View) -> "CollectStatistics":
-        return cls(view.dataset.rows.name, "weights" in view.dataset.sources)
+    def of(cls, view: Points) -> "CollectStatistics":
+        return cls(view.source.name, "weights" in view.dataset.sources)
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> Profile:
         plain, magnitudes = workspace.backend.describe(chunk.rows, UNWEIGHTED)
@@ -77,17 +77,17 @@ class CollectStatistics(ChunkReduction[Profile, Profile]):
         return MemoryEstimate(_BYTES_PER_FEATURE * load.n_features * load.threads)
 
 
-def profile(view: View) -> Profile:
+def profile(view: Points) -> Profile:
     return view.run(CollectStatistics.of(view))
 
 
-def splitters(view: View, found: Profile | None = None) -> Array:
+def splitters(view: Points, found: Profile | None = None) -> Array:
     """How to cut weight × value, and the weight, into limbs that add exactly.
 
     `found` is the view's profile, if the caller has it.
     """
     found = found or profile(view)
-    dtype = np.dtype(np.float64) if view.transforms else view.dataset.rows.dtype
+    dtype = np.dtype(np.float64) if view.transforms else view.source.dtype
     return splitters_for(found.magnitudes, found.weight_magnitudes, dtype, view.n_rows)
 
 
@@ -124,17 +124,17 @@ class CountMissing(ChunkReduction[Array, Array]):
         return MemoryEstimate(16 * load.n_features * load.threads)
 
 
-def expect_gaps(view: View) -> None:
-    if view.dataset.keep_gaps:
-        view.raw.expect(CountMissing())
+def missing_counters(points: Points) -> list[CountMissing]:
+    """Return the reductions that `missing_counts` will run on the raw rows."""
+    return [CountMissing()] if points.dataset.keep_gaps else []
 
 
-def missing_counts(view: View) -> Array | None:
+def missing_counts(view: Points) -> Array | None:
     """None unless gaps are filled in."""
     return view.raw.run(CountMissing()) if view.dataset.keep_gaps else None
 
 
-def missing_fractions(view: View) -> Array | None:
+def missing_fractions(view: Points) -> Array | None:
     counts = missing_counts(view)
     return None if counts is None else counts[:-1] / counts[-1]
 
@@ -229,14 +229,14 @@ class _Collector(Accumulator[list[_Contents]]):
         return [_Contents(counts, np.array(values)) for counts, values in pairs]
 
 
-def first_survey(view: View, columns: Iterable[int]) -> Reduction[list[_Contents], Survey]:
+def first_survey(view: Points, columns: Iterable[int]) -> Reduction[list[_Contents], Survey]:
     """It needs no ranks yet, so it can share the read that counts the values."""
     brackets = [_Bracket(column, -math.inf, math.inf, view.n_rows) for column in sorted(columns)]
     per_column = min(_room(view) / max(len(brackets), 1), _MOST_FIRST_VALUES)
     return _Narrowing(brackets, per_column / view.n_rows, seed=0)
 
 
-def order_statistics(view: View, ranks: Iterable[Rank], first: Survey) -> dict[Rank, float]:
+def order_statistics(view: Points, ranks: Iterable[Rank], first: Survey) -> dict[Rank, float]:
     surveyed = {bracket.column: (bracket, contents) for bracket, contents in first}
     found = {rank: _sought(rank[1], *surveyed[rank[0]]) for rank in ranks}
     for seed in itertools.count(1):
@@ -253,7 +253,7 @@ def order_statistics(view: View, ranks: Iterable[Rank], first: Survey) -> dict[R
     return {rank: value + 0.0 for rank, value in found.items() if not isinstance(value, _Bracket)}
 
 
-def _room(view: View) -> float:
+def _room(view: Points) -> float:
     """In values."""
     return min(_MEMORY_SHARE * view.executor.memory.spare / _BYTES_PER_VALUE, _MOST_VALUES)
 

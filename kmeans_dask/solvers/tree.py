@@ -20,7 +20,7 @@ from kmeans_dask import defaults
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive, uniforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import View
+from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Assigner, Metric, Tree
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory
@@ -94,7 +94,7 @@ class _Shape:
 
 
 def grow(
-    view: View, sample: Sample, metric: Metric, k: int, branching: int | None, seed: int
+    view: Points, sample: Sample, metric: Metric, k: int, branching: int | None, seed: int
 ) -> Grown:
     shape, grown = _Shape(k, branching), Grown([], [])
     # Equal rows have equal marks, and others almost never.
@@ -219,7 +219,7 @@ class TreeUpdater(MeanUpdater):
     #: A leaf that went to a far row would lie outside the nodes that the row probes.
     relocates = False
 
-    def __init__(self, view: View, tree: Tree) -> None:
+    def __init__(self, view: Points, tree: Tree) -> None:
         super().__init__(view, tree.metric)
         self._tree = tree
 
@@ -253,18 +253,18 @@ class Growth:
             draw_memory(size, load, is_capped=True), centres_memory(self.k, load, USUAL_LIMBS)
         )
 
-    def tree(self, view: View, metric: Metric, seed: int) -> Tree:
+    def tree(self, view: Points, metric: Metric, seed: int) -> Tree:
         view.executor.require(self.estimate_memory(view.n_rows, view.load))
         trial = Draw.uniform(view, _TRIAL_ROWS, derive(seed, "probes"))
         if self.n_probe is None:
-            view.expect(trial)
+            view.plan(trial)
         [sample] = summaries(view, metric, self.k, seed, [sample_rows(self.k, view.n_features)])
         nodes, parents = grow(view, sample, metric, self.k, self.branching, derive(seed, "grow"))
         structure = Tree.structure_of(nodes[:-1], parents, self.n_probe or _USUAL_PROBES)
         tree = Tree(nodes[-1], metric, structure)
         return tree if self.n_probe else _with_enough_probes(tree, draw(view, trial), view.backend)
 
-    def leaves(self, view: View, metric: Metric, seed: int) -> Array:
+    def leaves(self, view: Points, metric: Metric, seed: int) -> Array:
         """A start for a flat fit."""
         tree = self.tree(view, metric, seed)
         solver_state = SolverState(tree.centres, tree.centres)

@@ -82,7 +82,6 @@ def _label(
 def _write_labels(model: Any, points: Points, path: str, distances: bool) -> None:
     """The same read shows whether the rows are like those of the fit."""
     with points:
-        kmeans_dask.expect_input_drift(points, model)
         kmeans_dask.write_labels(model, points, path, distances=distances)
         with contextlib.suppress(EmptyInputError):  # Every row has the label -1.
             drift = kmeans_dask.measure_input_drift(model, points)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import kmeans_dask
 from kmeans_dask import Points
+from kmeans_dask.analysis.memory import reserve_memory
 from kmeans_dask.errors import DataError, FormatError
 from kmeans_dask.io.copies import remove_other_copies
 from kmeans_dask.io.manifest import Manifest
@@ -221,8 +222,7 @@ class Attempt:
     def _saved_model(self, saved: Any, points: Points) -> _Clustering:
         saved.save(self.folder.of("model.zarr"))
         saved.set_params(missing=self.job.input.missing)
-        kmeans_dask.expect_assessment(points, saved, random_state=self.job.seed)
-        kmeans_dask.expect_input_drift(points, saved, with_inertia=False)
+        reserve_memory(saved, points)
         return _Clustering(saved)
 
     def _fitted(self, points: Points) -> _Clustering:
@@ -234,7 +234,7 @@ class Attempt:
         choice = choose(job, model, points, journal)
         if job.model.init == "previous":
             warm_start(model, previous, points, journal)
-        kmeans_dask.expect_assessment(points, model, random_state=job.seed)
+        reserve_memory(model, points)
         self.result.resumed_from = fit(model, points, self.checkpoints, journal)
         if previous:
             comparison = continue_previous(job, model, previous, points)

@@ -67,7 +67,7 @@ def test_library_use_on_a_long_lived_cluster(tmp_path):
     rows, _ = blobs(30_000)
     expected = KMeans(5).fit(rows)
     with Cluster(tmp_path) as cluster, Client(cluster.address) as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=120)
         for data in (rows, da.from_array(rows, chunks=4000), store(tmp_path / "x.zarr", rows, 999)):
             model = KMeans(5).fit(data)
             assert model.cluster_centers_.tobytes() == expected.cluster_centers_.tobytes()

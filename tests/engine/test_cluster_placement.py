@@ -58,7 +58,7 @@ def test_a_worker_has_one_task_a_pass_for_all_its_threads(path, expected, tmp_pa
 
     threads = []
     with Cluster(tmp_path, threads=3) as cluster, Client(cluster.address) as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=120)
         with get_task_stream(client) as stream:
             look = at(5, lambda: threads.extend(client.run(our_threads).values()))
             model = clone(MODEL).fit(path, callback=look)
@@ -88,7 +88,7 @@ def test_only_the_sums_that_changed_travel(tmp_path, monkeypatch):
     alone = bits_of(clone(model).fit(rows))
     monkeypatch.setattr(cluster_executor, "merge_replies", measuring)
     with Cluster(tmp_path) as cluster, Client(cluster.address) as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=120)
         one = list(client.nthreads())[:1]
         path = store(tmp_path / "x.zarr", rows, 1250)
         model.fit(path, callback=at(3, lambda: client.run(forget, workers=one)))
@@ -114,7 +114,11 @@ def test_workers_that_join_take_a_share_and_one_that_retires_gives_it_back(
         def grow_to(count, *options):
             while len(cluster.workers) < count:
                 cluster.add_worker(options=options)
-            client.wait_for_workers(count)
+            # Not `wait_for_workers`, which omits a worker that has paused for lack of memory.
+            deadline = time.monotonic() + 120
+            while len(client.nthreads()) < count:
+                assert time.monotonic() < deadline
+                time.sleep(0.1)
             threading.Event().wait(1)  # The fit asks for the workers twice a second.
 
         def retire():
@@ -132,7 +136,7 @@ def test_workers_that_join_take_a_share_and_one_that_retires_gives_it_back(
             seen[state.current.iteration] = rows_by_worker(client)
             actions.get(state.current.iteration, int)()
 
-        client.wait_for_workers(1)
+        client.wait_for_workers(1, timeout=120)
         with open_points(path) as points:
             model = clone(MODEL).fit(points, callback=callback)
             reads = points.traffic().rows_read / len(X)
@@ -157,7 +161,7 @@ def test_a_slow_worker_gives_up_rows(path, expected, tmp_path):
 
     seen = []
     with Cluster(tmp_path) as cluster, Client(cluster.address) as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=120)
         clone(MODEL).fit(path)  # Loading compiled code would count as the cost of a move.
         client.run(slow_down, workers=list(client.nthreads())[:1])
         model = clone(MODEL).fit(path, callback=at(25, lambda: seen.extend(rows_by_worker(client))))
@@ -202,7 +206,7 @@ def test_workers_spill_to_their_own_folders_and_leave_nothing(path, expected, tm
         Client(cluster.address) as client,
         dask.config.set({"kmeans-dask.memory-limit": NO_CACHE}),
     ):
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=120)
         with open_points(path) as points:
             clone(MODEL).fit(points)
             assert points.traffic().rows_read == len(X)

@@ -21,7 +21,6 @@ from kmeans_dask import (
     assess,
     choose_k,
     evaluate,
-    expect_assessment,
     open_points,
     scene_of,
     write_labels,
@@ -110,8 +109,7 @@ def test_labels_scores_and_plots_take_one_read_after_a_fit(tmp_path):
         dask.config.set(STREAMED),
         open_points(counted.array, reference=TRUTH) as points,
     ):
-        expect_assessment(points, model := KMeans(6, scale="standard"))
-        model.fit(points)
+        model = KMeans(6, scale="standard").fit(points)
         before = counted.reads
         found = assess(model, points, tmp_path / "labels.zarr", distances=True)
         scene_of(model, points)
@@ -181,7 +179,7 @@ def test_the_tasks_of_a_pass_stop_growing_with_the_store():
         array = zarr.create_array(
             {}, shape=(n, 64), chunks=(10**6, 64), dtype="f4", fill_value=np.nan
         )
-        with open_points(array).view() as view:
+        with open_points(array) as view:
             assert sum(part.n_rows for part in view.executor.parts) == n
             counts.add(len(view.executor.parts))
     assert len(counts) == 1

@@ -70,7 +70,7 @@ def test_many_known_classes_are_counted_in_arrays():
             return super().finish(partial)
 
     points = open_points(rows, reference=zarr.array(known), chunk_rows=4000)
-    with points.view() as view:
+    with points as view:
         scores = view.run(Watched(model._model.assigner))
     labels = model.predict(rows)
     assert scores["ari"] == pytest.approx(metrics.adjusted_rand_score(known, labels))

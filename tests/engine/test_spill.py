@@ -45,7 +45,7 @@ def cramped(data, spill, cache=0, config=None, **options):
         dask.config.set({"kmeans-dask.spill": spill} | (config or {})),
         open_points(data, **options) as points,
     ):
-        with points.view() as view:
+        with points as view:
             view.executor.set_cache(cache)
         yield points
 
@@ -236,7 +236,7 @@ def test_open_inputs_share_the_limit(tmp_path):
 
 
 def test_a_stage_gives_back_only_its_own_room():
-    with dask.config.set({"kmeans-dask.memory-limit": "2GB"}), open_points(X).view() as view:
+    with dask.config.set({"kmeans-dask.memory-limit": "2GB"}), open_points(X) as view:
         executor = view.executor
         with executor.stage(), ThreadPoolExecutor(1) as other:
             executor.require(MemoryEstimate(10**9))

@@ -32,7 +32,7 @@ def expected():
 @pytest.fixture
 def client(tmp_path):
     with Cluster(tmp_path) as cluster, Client(cluster.address) as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=120)
         client.processes = cluster
         yield client
 

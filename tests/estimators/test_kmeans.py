@@ -164,7 +164,7 @@ def test_row_indices_pass_two_to_the_31():
 
 def test_a_weighted_draw_is_unbiased():
     weights = np.random.default_rng(0).pareto(1.5, len(X))
-    with open_points(X, weights=weights).view() as view:
+    with open_points(X, weights=weights) as view:
         totals = [draw(view, Draw.uniform(view, 500, seed)).weights.sum() for seed in range(50)]
     assert np.mean(totals) == pytest.approx(weights.sum(), rel=0.02)
 

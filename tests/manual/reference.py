@@ -3,6 +3,7 @@
 import inspect
 
 import kmeans_dask
+from surface import INTERNAL
 
 INTRODUCTION = """\
 # Reference
@@ -10,8 +11,6 @@ INTRODUCTION = """\
 Every name that `kmeans_dask` exports, from its docstring. `make docs` writes this page.
 [The library](library.md) says how they work together.
 """
-#: They give a private type.
-HIDDEN = {"view"}
 
 
 def call_of(name, function):
@@ -23,7 +22,8 @@ def call_of(name, function):
 def methods_of(kind):
     """Those that we define."""
     ours = [base for base in kind.__mro__ if base.__module__.startswith("kmeans_dask")]
-    names = {name for base in ours for name in vars(base) if name[0] != "_"} - HIDDEN
+    hidden = INTERNAL if kind is kmeans_dask.Points else set()
+    names = {name for base in ours for name in vars(base) if name[0] != "_"} - hidden
     found = {name: getattr(kind, name) for name in sorted(names) if not name.endswith("_")}
     return {
         name: method

@@ -13,14 +13,12 @@ from kmeans_dask import errors
 from kmeans_pipeline.cli.main import main
 from kmeans_pipeline.config.loader import keys_of
 
-#: Members that take or give a private type, so that no program outside can have used them.
-PRIVATE = {
-    f"Points.{name}"
-    for name in (
-        *("__init__", "by_part", "engine", "map_reduce", "raw", "reader"),
-        *("remember", "spare_bytes", "steps", "through", "dataset", "view"),
-    )
+#: Members of `Points` that are for the library's own code, and that no doc shows.
+INTERNAL = {
+    *("__init__", "backend", "dataset", "encoded", "executor", "load", "plan", "raw", "run"),
+    *("run_together", "through", "transforms", "will_be_reused"),
 }
+PRIVATE = {f"Points.{name}" for name in INTERNAL}
 ROWS = np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float)
 
 

@@ -1,4 +1,8 @@
-"""Rows that hold only their nonzero values. They stand for the dense rows, in every definition."""
+"""Sparse rows, and the operations that work alike on sparse and on dense rows.
+
+Sparse rows stand for their dense rows in every definition. Code outside the readers and the backends
+uses the functions here, and so need not know which kind of rows it has.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,17 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-#: A value with its column, and a row's place among the values.
+#: A stored value takes 8 bytes and its column 4. A row's offset into the values takes 8.
 BYTES_PER_VALUE, BYTES_PER_ROW = 12, 8
 
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
-    """Compressed sparse rows, which are counted and picked as an array's are."""
+    """Rows in CSR form, which can be counted and indexed as the rows of a NumPy array can."""
 
     values: Array  #: float64
     columns: Array  #: int32, rising within each row.
-    starts: Array  #: int64, from 0, with one more than there are rows.
+    starts: Array  #: int64: each row's offset into `values`, and then their length.
     n_features: int
     dtype = np.dtype(np.float64)
     itemsize = 8
@@ -39,7 +43,7 @@ class SparseRows:
 
     @property
     def size(self) -> int:
-        """Of the dense rows."""
+        """The number of values that the dense rows would have."""
         return len(self) * self.n_features
 
     @property
@@ -50,7 +54,7 @@ class SparseRows:
         raise TypeError("Sparse rows must not be made dense by accident.")
 
     def __getitem__(self, which: Any) -> "SparseRows":
-        """By a slice, indices or a mask."""
+        """Return the rows that a slice, an array of indices or a mask selects."""
         if isinstance(which, slice) and which.step is None:
             first, stop, _ = which.indices(len(self))
             starts = self.starts[first : max(first, stop) + 1]
@@ -69,6 +73,7 @@ class SparseRows:
         return replace(self, values=values)
 
     def for_each_value(self, by_row: Array) -> Array:
+        """Repeat each row's entry of `by_row` once for each of the row's stored values."""
         return np.repeat(by_row, np.diff(self.starts))
 
     def to_scipy(self) -> Any:
@@ -78,7 +83,7 @@ class SparseRows:
 
 
 def dense(rows: Array | SparseRows) -> Array:
-    """A few rows as a new float64 array, such as those that become centres."""
+    """Return a few rows as a new float64 array, such as those that become centres."""
     if not isinstance(rows, SparseRows):
         return rows.astype(np.float64)
     found = np.zeros(rows.shape)
@@ -86,12 +91,39 @@ def dense(rows: Array | SparseRows) -> Array:
     return found
 
 
+def as_array(rows: Array | SparseRows) -> Array:
+    """Return a few rows as a NumPy array. Dense rows keep their type, and are not copied."""
+    return dense(rows) if isinstance(rows, SparseRows) else rows
+
+
+def as_matrix(rows: Any) -> Any:
+    """Return the rows as a type that users and SciPy know: a NumPy array or a CSR array."""
+    return rows.to_scipy() if isinstance(rows, SparseRows) else rows
+
+
+def as_rows(values: Any) -> Any:
+    """Return any array-like, such as a memory map or a list, as plain rows of its own kind."""
+    return values if isinstance(values, SparseRows) else np.asarray(values)
+
+
 def arrays_of(rows: Array | SparseRows) -> tuple[Array, ...]:
-    """The values come first."""
+    """Return the arrays that hold the rows, with the values first."""
     return (rows.values, rows.columns, rows.starts) if isinstance(rows, SparseRows) else (rows,)
 
 
+def from_arrays(arrays: Sequence[Array], n_features: int) -> Any:
+    """Return the rows that `arrays_of` took apart."""
+    values, *indices = arrays
+    return SparseRows(values, indices[0], indices[1], n_features) if indices else values
+
+
+def bytes_with(rows: Array | SparseRows, width: int, itemsize: int) -> int:
+    """Return the bytes that the rows take after transforms that give this width and item size."""
+    return rows.nbytes if isinstance(rows, SparseRows) else len(rows) * width * itemsize
+
+
 def joined(pieces: Sequence[SparseRows]) -> SparseRows:
+    """Concatenate sparse rows."""
     lengths = np.concatenate([np.diff(piece.starts) for piece in pieces])
     return SparseRows(
         np.concatenate([piece.values for piece in pieces]),
@@ -101,8 +133,23 @@ def joined(pieces: Sequence[SparseRows]) -> SparseRows:
     )
 
 
+def take_from_all(pieces: Sequence[Any], order: Array) -> Any:
+    """Return `concatenate(pieces)[order]`, where `order` names no row twice."""
+    if isinstance(pieces[0], SparseRows):
+        return joined(pieces)[order]
+    # Dense rows go straight to their places, since joining them first would take one more copy.
+    places = np.full(sum(map(len, pieces)), -1)
+    places[order] = np.arange(len(order))
+    rows, start = np.empty((len(order), pieces[0].shape[1]), pieces[0].dtype), 0
+    for piece in pieces:
+        own = places[start : start + len(piece)]
+        rows[own[own >= 0]] = piece if (own >= 0).all() else piece[own >= 0]
+        start += len(own)
+    return rows
+
+
 def all_in_row(rows: Array | SparseRows, test: Callable[[Array], Array]) -> Array:
-    """Which rows pass in every value. Zero must pass."""
+    """Return a mask of the rows in which every value passes `test`. Zero must pass it."""
     if not isinstance(rows, SparseRows):
         return np.asarray(test(rows).all(axis=1))
     passes = np.ones(len(rows), bool)
@@ -110,10 +157,22 @@ def all_in_row(rows: Array | SparseRows, test: Callable[[Array], Array]) -> Arra
     return passes
 
 
+def column_of(rows: Array | SparseRows, column: int) -> Array:
+    """Return `rows[:, column]` as a NumPy array."""
+    if isinstance(rows, SparseRows):
+        return rows.to_scipy()[:, [column]].toarray()[:, 0]
+    return rows[:, column]
+
+
 def in_column_order(rows: Any, order: Array) -> Any:
-    """`rows[:, order]`, for a permutation."""
+    """Return `rows[:, order]`, where `order` is a permutation of the columns."""
     if not isinstance(rows, SparseRows):
         return rows[:, order]
     columns = np.argsort(order).astype(np.int32)[rows.columns]
     rising = np.lexsort((columns, rows.for_each_value(np.arange(len(rows)))))
     return replace(rows, values=rows.values[rising], columns=columns[rising])
+
+
+def shiftable(rows: Array | SparseRows, offset: Array) -> Array:
+    """Return `offset`, or zeros for sparse rows, which subtracting it would make dense."""
+    return np.zeros(len(offset)) if isinstance(rows, SparseRows) else offset

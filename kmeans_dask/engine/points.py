@@ -50,7 +50,7 @@ _SAMPLE_CHUNKS, _FEWEST_ROWS = 8, 256
 
 
 class _Session:
-    """The executor that a `Points` shares with those derived from it, and the count of its users."""
+    """The executor that a `Points` shares with those derived from it, and its count of users."""
 
     def __init__(self, make_executor: Callable[[], Executor]) -> None:
         self.make_executor = make_executor

@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -109,8 +109,9 @@ class Reduction(ABC, Generic[Partial, Result]):
     def merge(self, a: Partial, b: Partial) -> Partial:
         """It must be exact, because the chunks and their grouping vary. It changes neither."""
 
-    @abstractmethod
-    def finish(self, partial: Partial) -> Result: ...
+    def finish(self, partial: Partial) -> Result:
+        """Return the result from the partial result of all rows. By default the two are equal."""
+        return cast(Result, partial)
 
     @abstractmethod
     def estimate_memory(self, load: Workload) -> MemoryEstimate:

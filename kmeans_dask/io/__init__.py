@@ -1,4 +1,5 @@
-"""Where rows come from and results go. It knows nothing of clustering.
+"""Reading inputs and writing results. This package knows nothing of clustering.
 
-What we write: Zarr groups, converted tables, exported labels and example data.
+To open an input, `listing` finds its files, `manifest` records them, a module in `formats`
+describes its rows as a `Source`, and `opening` returns a `Dataset`. `atomic` writes every result.
 """

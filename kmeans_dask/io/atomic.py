@@ -1,6 +1,7 @@
-"""Writing files and folders, on a file system or an object store.
+"""Atomic writing of files and folders, on a file system or an object store.
 
-Every result is written under a temporary name, verified by its caller, synced, and then published.
+Every result is written as a draft under a temporary name, verified by its caller, synced to disk,
+and then published under its real name. So a reader never sees half a result.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from typing import Any
 
 from kmeans_dask.io.filesystems import absolute, filesystem, is_url
 
-#: The name of a folder for work in progress. One that a kill has left can be known by this.
+#: The name of a scratch folder. It identifies those that a killed process has left behind.
 SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")
 #: Copies or deletions that are in flight at once: the size of botocore's pool of connections.
 _PARALLEL_REQUESTS = 10
@@ -28,14 +29,16 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def scratch_name() -> str:
+    """Return a new random name for a scratch folder."""
     return f".kmeans-dask-{uuid.uuid4().hex[:12]}.partial"
 
 
 @contextlib.contextmanager
 def new_file(location: str, sync: bool = True) -> Iterator[str]:
-    """Yield a local path to fill. The file appears whole, also if two tasks write it.
+    """Yield a local path to write, and then publish that file atomically at `location`.
 
-    Its folder must exist. A cache can pass `sync=False`; a scratch folder's files are never synced.
+    The parent folder must exist. Two tasks may safely write the same file. A cache can pass
+    `sync=False` to skip the sync to disk. Files in a scratch folder are never synced.
     """
     if is_url(location):
         with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder:
@@ -78,6 +81,7 @@ def new_output(location: str) -> Iterator[str]:
 
 
 def _publish_on_disk(draft: Path, target: Path, sync: bool) -> None:
+    """Rename a draft file or folder to its target, and with `sync` make that durable."""
     sync = sync and not SCRATCH.search(str(target))
     if sync:
         for path in [*draft.rglob("*"), draft]:
@@ -91,7 +95,7 @@ def _publish_on_disk(draft: Path, target: Path, sync: bool) -> None:
 
 
 def _exchange(draft: Path, target: Path) -> None:
-    """Replace a folder, which a plain rename cannot do. Linux swaps the two in one step."""
+    """Replace a folder by a draft, which a plain rename cannot do. Linux swaps them in one step."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
     if swap and swap(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
         return
@@ -158,31 +162,38 @@ def _publish_on_object_store(draft: str, location: str) -> None:
 
 
 def _in_parallel(request: Callable[[str], None], names: Iterable[str]) -> None:
+    """Call `request` on each name in a pool of threads, and wait for all of them."""
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         list(pool.map(request, sorted(names)))
 
 
 def _marker_of(location: str) -> str:
-    """The marker looks like a broken partition, so that readers refuse an unfinished table."""
+    """Return the relative path of the marker that says a folder's publication is unfinished.
+
+    It looks like a damaged partition file, so that other programs refuse an unfinished table.
+    """
     return f"unfinished/kmeans-dask{Path(location).suffix}"
 
 
 def unfinished_members(location: str) -> set[str]:
-    """The names that are ours in a folder whose publication was cut short. Otherwise none."""
+    """Return the names that an interrupted publication owns in a remote folder, if any."""
     fs, path = filesystem(location)
     marker = f"{path}/{_marker_of(location)}"
     return set(json.loads(fs.cat_file(marker))) if is_url(location) and fs.isfile(marker) else set()
 
 
 def file_sizes(location: str) -> dict[str, int]:
-    """The size of each file, by its path below `location`. A single file has the path ""."""
+    """Return the size of each file, by its path below `location`. A single file has the path ""."""
     fs, path = filesystem(location)
     found = fs.find(path, detail=True).items()
     return {name.removeprefix(path).lstrip("/"): details["size"] for name, details in found}
 
 
 def lacks_chunks(group: str) -> bool:
-    """Whether one of our Zarr groups, which store every chunk, has lost a chunk or metadata."""
+    """Return whether a Zarr group that kmeans-dask wrote has lost a chunk or array metadata.
+
+    Such groups store every chunk, so it is enough to count the files.
+    """
     fs, path = filesystem(group)
     arrays: dict[str, list[str]] = {}
     for name in file_sizes(group):
@@ -199,19 +210,20 @@ def lacks_chunks(group: str) -> bool:
 
 
 def make_folder(location: str, parents: bool = False) -> None:
+    """Create a local folder if it is absent. An object store needs no folders."""
     if not is_url(location):
         Path(location).mkdir(parents=parents, exist_ok=True)
 
 
 def remove_folder(location: str) -> None:
-    """Remove a folder that we made, if that is possible."""
+    """Remove a folder that kmeans-dask made, with all its content. Errors are ignored."""
     fs, path = filesystem(location)
     with contextlib.suppress(OSError):
         fs.rm(path, recursive=True)
 
 
 def prove_writable(location: str) -> None:
-    """Raise unless this process sees the same folder as the one that made it, and can write."""
+    """Raise unless this process can see an existing folder, and can write in it."""
     fs, path = filesystem(location)
     if not fs.exists(path):
         raise FileNotFoundError(f"{location} does not exist there")

@@ -1,6 +1,7 @@
-"""What places a grid's cells, as the CF conventions store it.
+"""The CF (Climate and Forecast) conventions, which NetCDF files and xarray's Zarr stores follow.
 
-Stored numbers that are scaled, or that stand for a missing value, as the CF conventions say.
+They say which coordinates place a grid's cells, how numbers are packed with a scale and an offset,
+and which stored values mean missing.
 """
 
 import re
@@ -13,7 +14,7 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 
-#: For a map's y and x: what the name, `axis`, `standard_name` or `units` of a coordinate may be.
+#: Patterns for the name, `axis`, `standard_name` or `units` of a map's y and x coordinates.
 MAP_AXES = (
     "y|r?lat|(grid_)?latitude|northing|projection_y_(angular_)?coordinate|degrees?_?n(orth)?",
     "x|r?lon|(grid_)?longitude|easting|projection_x_(angular_)?coordinate|degrees?_?e(ast)?",
@@ -21,29 +22,36 @@ MAP_AXES = (
 
 
 class Coordinate(ABC):
-    """Its values are as they are stored, and its attributes say how to decode them."""
+    """An array that lies beside the rows, such as a coordinate or the ids, read undecoded.
+
+    Its values are as stored, and may be of any type. Its CF attributes say how to decode them.
+    """
 
     dims: tuple[str, ...] | None
     shape: tuple[int, ...]
-    unit: tuple[int, ...]  #: The shape of the smallest read.
+    unit: tuple[int, ...]  #: The shape of a stored chunk, which is the smallest read.
     dtype: np.dtype[Any]
     attributes: dict[str, Any]
 
     @abstractmethod
-    def read(self, region: tuple[slice, ...]) -> Array: ...
+    def read(self, region: tuple[slice, ...]) -> Array:
+        """Return the stored values of a block."""
 
     def whole(self) -> Array:
+        """Return all the stored values."""
         return self.read(tuple(slice(0, side) for side in self.shape))
 
     def decoded(self) -> Array:
-        """All its values, unpacked if they are packed."""
+        """Return all the values, with any scale and offset applied. Nothing is masked."""
         if self.dtype.kind not in "iuf":
             return self.whole()
-        names = self.attributes.keys() & {"scale_factor", "add_offset", "_Unsigned"}
+        names = self.attributes.keys() & PACKING
         return Packing(self.dtype, {n: self.attributes[n] for n in names}).decode(self.whole())
 
 
 class HeldCoordinate(Coordinate):
+    """A coordinate whose values are in memory."""
+
     def __init__(self, dims: tuple[str, ...], values: Any, attributes: dict[str, Any]) -> None:
         self._values = np.asarray(values)
         self.dims = dims
@@ -57,7 +65,7 @@ class HeldCoordinate(Coordinate):
 
 
 def listed_names(attributes: Mapping[str, Any], of_group: Mapping[str, Any]) -> list[str]:
-    """The coordinates and the grid mapping that an array's attributes or its group's name."""
+    """Return the names of the coordinates and grid mapping in an array's or group's attributes."""
     listed = (
         attributes.get("coordinates"),
         attributes.get("grid_mapping"),
@@ -67,16 +75,16 @@ def listed_names(attributes: Mapping[str, Any], of_group: Mapping[str, Any]) -> 
 
 
 def is_described_as(pattern: str, name: Any, attributes: Mapping[str, Any]) -> bool:
-    """Whether a coordinate's name, `axis`, `standard_name` or `units` matches a pattern."""
+    """Return whether a coordinate's name, `axis`, `standard_name` or `units` matches a pattern."""
     words = (name, *map(attributes.get, ("axis", "standard_name", "units")))
     return any(re.fullmatch(pattern, str(word), re.IGNORECASE) for word in words)
 
 
 def map_dims(dims: Sequence[Any], coordinates: Mapping[Any, Any]) -> tuple[Any, Any] | None:
-    """The dimensions (y, x) of a map, if names or CF attributes mark two of `dims` as such.
+    """Return the two of `dims` that are a map's (y, x), judged by names and attributes, or None.
 
-    The coordinates are ours or xarray's. Where latitude and longitude each span two dimensions,
-    as on a curvilinear grid, those are the map's.
+    The values of `coordinates` are `Coordinate` objects or xarray's. If latitude and longitude each
+    span two dimensions, as on a curvilinear grid, those two are returned.
     """
     described: list[tuple[Any, Any, Any]] = [(dim, (dim,), {}) for dim in dims]
     for name, array in coordinates.items():
@@ -98,31 +106,40 @@ def map_dims(dims: Sequence[Any], coordinates: Mapping[Any, Any]) -> tuple[Any, 
 def matching_names(
     wanted: tuple[str, ...] | None, *choices: tuple[str, ...] | None
 ) -> tuple[str, ...] | None:
-    """Of several ways to name the same features, the first that has all the wanted names."""
+    """Return the first of several namings of the features that has all the wanted names.
+
+    If none has, or no names are wanted, return the first naming.
+    """
     return next((c for c in choices if wanted and set(wanted) <= set(c or ())), choices[0])
 
 
 def holds_times(attributes: Mapping[str, Any]) -> bool:
+    """Return whether an array's units are those of CF times, such as "days since 2000-01-01"."""
     return " since " in str(attributes.get("units"))
 
 
 def _plain(value: Any) -> Any:
-    """As JSON takes it."""
+    """Convert an attribute's value to plain Python values, which JSON can store."""
     value = np.asarray(value).tolist()
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 @dataclass(frozen=True)
 class Coordinates:
+    """The coordinates of a grid, by name."""
+
     arrays: dict[str, Coordinate] = field(default_factory=dict)
-    grid_mapping: str | None = None  #: The array that holds the reference system.
+    grid_mapping: str | None = None  #: The name of the array with the coordinate reference system.
 
 
 SCALING = ("scale_factor", "add_offset")
+#: The attributes that make a stored number stand for another number.
+PACKING = (*SCALING, "_Unsigned")
 RANGES = ("valid_range", "valid_min", "valid_max")
 #: The attributes that declare missing values. `nodata` is the Open Data Cube's.
 MASKING = ("_FillValue", "missing_value", "nodata", *RANGES)
-ENCODING = ("_FillValue", "missing_value", *SCALING, "_Unsigned")
+#: The attributes that xarray applies when it decodes numbers.
+ENCODING = ("_FillValue", "missing_value", *PACKING)
 #: What netCDF stores in a cell that was never written, by type. Readers assume none for bytes.
 _DEFAULT_FILLS = {
     "int16": -32767,
@@ -137,21 +154,30 @@ _DEFAULT_FILLS = {
 
 
 def encoding_in(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the attributes that say how an array's numbers are packed or marked missing."""
     return {name: attributes[name] for name in ENCODING if attributes.get(name) is not None}
 
 
 def without_nodata(values: Array, nodata: float | None, decoded: Array | None = None) -> Array:
-    """`values`, or what they decode to, with NaN where they are `nodata` in their own type."""
+    """Return `values` with NaN where they equal `nodata`, compared in their stored type.
+
+    If `decoded` is given, the result is that array instead, with NaN in the same positions.
+    """
     decoded = values if decoded is None else decoded
     if nodata is None:
         return decoded
     with np.errstate(over="ignore"):
-        is_gap = values == (float(nodata) if values.dtype.kind == "f" else nodata)
-    return np.where(is_gap, np.float32(np.nan), decoded)
+        is_missing = values == (float(nodata) if values.dtype.kind == "f" else nodata)
+    return np.where(is_missing, np.float32(np.nan), decoded)
 
 
 class Packing:
-    """Decodes an array's blocks: xarray unpacks them, and they are masked as netCDF4 masks them."""
+    """A decoder of one array's stored numbers, as its CF attributes prescribe.
+
+    xarray applies the scale and offset. Missing values become NaN, by the rules of netCDF4-python,
+    which also applies valid ranges. `nodata` is one more stored value that means missing. With
+    `is_netcdf`, netCDF's default fill value means missing too.
+    """
 
     def __init__(
         self,
@@ -160,7 +186,7 @@ class Packing:
         nodata: float | None = None,
         is_netcdf: bool = False,
     ) -> None:
-        """`nodata` is one more stored value that means missing."""
+
         encoding = encoding_in(attributes)
         self._scaling = {name: encoding[name] for name in SCALING if name in encoding}
         self._stored = self._type = stored.newbyteorder("=")
@@ -178,7 +204,7 @@ class Packing:
         self.dtype = self.decode(np.zeros(1, stored)).dtype
 
     def _numbers(self, attribute: Any) -> Array:
-        """An attribute's numbers in the array's type. There are none if that cannot hold them."""
+        """Return an attribute's numbers in the array's type, or none if they do not fit it."""
         given = np.ravel(attribute)
         if given.dtype.kind in "iuf":
             with np.errstate(over="ignore", invalid="ignore"):
@@ -189,28 +215,29 @@ class Packing:
         return np.empty(0, self._type)
 
     def _valid_range(self, attributes: Mapping[str, Any]) -> tuple[Array, Array]:
-        """The lowest and the highest valid stored value. Each is an array of one number or none."""
+        """Return the lowest and highest valid stored value, each as an array of 0 or 1 items."""
         limits = np.ravel(attributes.get("valid_range", ()))
         low, high = limits if len(limits) == 2 else map(attributes.get, RANGES[1:])
         are_floats = any(isinstance(limit, float | np.floating) for limit in (low, high))
         if are_floats and self._scaling and self._type.kind in "iu":
-            # Such limits of packed integers are in unpacked units, as Unidata's Java library says.
+            # Floating limits on packed integers are in unpacked units, as in Unidata's netCDF-Java.
             low, high = (None if limit is None else self._pack(limit) for limit in (low, high))
             if self._scaling.get("scale_factor", 1) < 0:
                 low, high = high, low
         return self._numbers(low)[:1], self._numbers(high)[:1]
 
     def decode(self, values: Array) -> Array:
-        """Stored values, unpacked and with NaN for the missing ones."""
+        """Unpack stored values, and replace the missing ones by NaN."""
         if self._type != self._stored:
             values = values.astype(self._type)
         return self._mask(values, self._unpack(values))
 
     def mask_unpacked(self, values: Array) -> Array:
-        """Values that xarray has unpacked already, with NaN for the missing ones."""
+        """Replace missing values by NaN, in values that xarray has already unpacked."""
         return self._mask(self._pack(values), values)
 
     def _mask(self, stored: Array, unpacked: Array) -> Array:
+        """Return `unpacked`, with NaN wherever the `stored` value means missing."""
         if not self.masked:
             return unpacked
         is_missing = np.zeros(stored.shape, bool)
@@ -224,6 +251,7 @@ class Packing:
         return np.where(is_missing, np.nan, unpacked) if is_missing.any() else unpacked
 
     def _unpack(self, values: Array) -> Array:
+        """Apply the scale and offset through xarray, so that the bits equal xarray's own."""
         if not self._scaling:
             return values
         import xarray
@@ -232,7 +260,7 @@ class Packing:
         return xarray.decode_cf(packed)["values"].to_numpy().reshape(values.shape)
 
     def _pack(self, values: Any) -> Array:
-        """The stored values from which these were unpacked."""
+        """Undo the scale and offset, and return the values as they were stored."""
         if not self._scaling:
             return np.asarray(values)
         scale, offset = self._scaling.get("scale_factor", 1), self._scaling.get("add_offset", 0)

@@ -1,11 +1,8 @@
-"""What an input holds beside its rows: ids, weights, known labels and columns to carry.
+"""Columns beside an input's rows: ids, weights, reference labels, and columns to export.
 
-A stored array as a column. Times and packed numbers are decoded as xarray would.
-
-Categories as numbers, so that rows stay floats. A code depends on its cell alone.
-
-So workers agree without a list of the categories, and so do a fit and a later night's input. A
-number is its own code, whether a file holds it as a number or as text. Other text is hashed.
+This module also turns categories into numeric codes, so that rows stay floats. A code depends only
+on its own cell. So workers agree without a list of the categories, and so do a fit and later input.
+A number is its own code, whether it is stored as a number or as text. Other text is hashed.
 """
 
 import contextlib
@@ -23,43 +20,43 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.cf import Coordinate, encoding_in, holds_times
+from kmeans_dask.io.cf import PACKING, Coordinate, encoding_in, holds_times
 from kmeans_dask.io.resources import return_freed_memory, slices
 from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
 
 #: Bytes of cells in a block. Encoding a block as Parquet or CSV takes a few times as much.
 _BLOCK_BYTES = 2**23
-#: Rows that are read first, to see how long the cells are.
+#: Rows that are read first, to estimate the size of the cells.
 _PROBED_ROWS = 16
-#: The most cells of varying length in one read, since they may be far longer than those before.
+#: The most variable-length cells in one read, because later cells may be far longer.
 _READ_CELLS = 2**10
 
 
 class Column(ABC):
-    """One value of any type for each row. It travels to workers."""
+    """One value of any type for each row, read as Arrow arrays. It can be pickled for workers."""
 
-    name: str  #: In an export.
-    origin: str  #: What messages call the input.
+    name: str  #: The column's name in an export.
+    origin: str  #: The input's name in messages.
     shape: tuple[int, ...]
-    #: For values that were stored as text: the SQL type that they had, or "" if nothing says.
+    #: For values that are stored as text: their original SQL type, or "" if it is unknown.
     former_type: str | None = None
 
     @abstractmethod
     def reader(self) -> Callable[[slice], Any]:
-        """For a slice of the first dimension, it gives a flat Arrow array. It serves one thread.
+        """Return a function that reads a row range as a flat Arrow array, for one thread.
 
-        Reading consecutive short slices must be cheap.
+        The range is a slice of the first dimension. Reading consecutive short ranges must be cheap.
         """
 
     def task_cuts(self) -> list[int] | None:
-        """See `Source.task_cuts`."""
+        """Return the rows at which a sequential reader can start quickly, or None if at any."""
         return None
 
 
 def cell_blocks(
     columns: Sequence[Column], rows: slice, most_rows: int
 ) -> Iterator[tuple[slice, list[Any]]]:
-    """Yield ranges of rows, and each column's cells in them, in blocks of about `_BLOCK_BYTES`."""
+    """Yield row ranges, and each column's cells in them, in blocks of about `_BLOCK_BYTES`."""
     import pyarrow as pa
 
     readers = [column.reader() for column in columns]
@@ -86,26 +83,33 @@ def cell_blocks(
 
 
 class ColumnLookup:
-    """Those of an input that has none."""
+    """An input's columns, by name. This base class is for a single array, which has none."""
 
-    own_ids: str | None = None  #: The member that names the rows, unless the caller names another.
-    null_values: tuple[str, ...] = ()  #: What else means missing among weights and known labels.
+    own_ids: str | None = None  #: The column of row ids, unless the caller names another.
+    #: Further text that means missing in weights and reference labels.
+    null_values: tuple[str, ...] = ()
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
 
     def column(self, name: str) -> Column:
+        """Return the column of that name, or raise if the input has none."""
         raise DataError(
             f"{self.origin} is a single array, so it has no member {name!r}. `id_column` and "
             "`carry` need a table or a group. Give weights and labels as a path of their own."
         )
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
-        """The "weights" or the "reference" of rows that have that shape."""
+        """Return a column as the source of "weights" or "reference" labels, as `role` says.
+
+        `shape` is that of the input's grid of rows.
+        """
         return ColumnSource(self.column(name), role, self.null_values)
 
 
 class ColumnSource(StoredSource):
+    """A column read as one float64 per row, to serve as weights or reference labels."""
+
     n_features = 1
     dtype = np.dtype(np.float64)
 
@@ -127,10 +131,9 @@ class ColumnSource(StoredSource):
 
     def reader(self) -> Callable[[Region], Array]:
         from kmeans_dask.io.tables import cells
-        from kmeans_dask.io.tables import cells as dialects
 
         read_cells = self._column.reader()
-        dialect = dialects.Dialect(null_values=self._null_values)
+        dialect = cells.Dialect(null_values=self._null_values)
 
         def read(region: Region) -> Array:
             try:
@@ -144,18 +147,20 @@ class ColumnSource(StoredSource):
         return read
 
     def probe(self) -> None:
-        """The rows lie in the same place."""
+        """Check nothing: the column is in the same files as the rows, which are probed."""
 
 
 class ArrayColumn(Column):
+    """A stored array as a column. Times and packed numbers are decoded as xarray would."""
+
     def __init__(self, name: str, origin: str, array: Coordinate) -> None:
         self.name, self.origin, self.shape = name, origin, array.shape
         self._array = array
         self._encoding = _encoding_of(array)
-        self._decode(np.zeros(1, array.dtype))
+        self._decode(np.zeros(1, array.dtype))  # Fail now if the times cannot be decoded.
 
     def reader(self) -> Callable[[slice], Any]:
-        """The reader keeps the chunks that it read last, so short slices decode each only once."""
+        """Return a reader that keeps its last chunks, so that each chunk is decoded once."""
         import pyarrow as pa
 
         held, values = range(0), np.zeros(0)
@@ -181,6 +186,7 @@ class ArrayColumn(Column):
         return read
 
     def _in_arrow(self, stored: Array) -> Any:
+        """Decode stored values, and return them as a flat Arrow array."""
         import pyarrow as pa
 
         values = self._decode(stored.reshape(-1))
@@ -189,6 +195,7 @@ class ArrayColumn(Column):
         return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
 
     def _decode(self, values: Array) -> Array:
+        """Decode CF times and packed numbers through xarray."""
         if not self._encoding:
             return values
         import xarray
@@ -207,35 +214,47 @@ class ArrayColumn(Column):
 
 
 def _encoding_of(array: Coordinate) -> dict[str, Any]:
-    """Masking alone would turn whole numbers into floats, and round large ones."""
+    """Return the CF attributes to decode a column with, or {} if it needs no decoding.
+
+    A fill value alone is ignored: masking would turn integer ids into floats, and round large ones.
+    """
     if array.dtype.kind not in "iuf":
         return {}
     attributes, encoding = array.attributes, encoding_in(array.attributes)
     if holds_times(attributes) or str(attributes.get("dtype")).startswith("timedelta64"):
         names = ("units", "calendar", "dtype")
         return encoding | {name: attributes[name] for name in names if name in attributes}
-    return encoding if encoding.keys() & {"scale_factor", "add_offset", "_Unsigned"} else {}
+    return encoding if encoding.keys() & PACKING else {}
 
 
-#: As a number prints. "01" and "1.10" are text: they differ from "1" and "1.1".
+#: Text that is a number in its usual form. "01" and "1.10" are not: as categories they differ from
+#: "1" and "1.1".
 _NUMBER = re.compile(r"(0|-?[1-9]\d{0,14}|-0(?=\.))(\.0|\.\d*[1-9])?(e[-+]\d\d?)?")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d[-+:.\dZ]*")
-#: Hashes lie from here to twice this: past any number above, and within what rows may hold.
+#: The codes of hashed text lie from this value to twice it. That is above any number that `_NUMBER`
+#: matches, and below the largest value that rows may hold.
 _FIRST_HASH = 2.0**452
 
 
 def as_codes(cells: Any, null_values: tuple[str, ...] = ()) -> Array:
-    """Of an Arrow array. Only empty cells and `null_values` are gaps: "NA" may name a thing."""
+    """Return the code of each category in an Arrow array, with NaN for a missing value.
+
+    Only empty cells and `null_values` are missing, because "NA" may be a real category.
+    """
     import pyarrow as pa
 
     coded = _comparable(cells).dictionary_encode()
     codes = np.fromiter(map(_code_of, _texts(coded.dictionary)), float)
-    codes[np.isin(codes, [_code_of(_as_usual(text)) for text in null_values])] = np.nan
+    codes[np.isin(codes, [_code_of(_normalised(text)) for text in null_values])] = np.nan
     return pa.array(codes).take(coded.indices).to_numpy(zero_copy_only=False)
 
 
 def names_of(codes: Array, rows: Array, column: Column | None) -> list[str]:
-    """`rows` says where in the column each code is. Without a column, they are plain numbers."""
+    """Return the name of the category that each code stands for.
+
+    A hash cannot be reversed, so its text is read from `column`, in the row that `rows` gives for
+    that code. Without a column, the codes are plain numbers.
+    """
     names = [f"{code:.15g}" for code in codes]
     if column is not None:
         read = column.reader()
@@ -246,6 +265,7 @@ def names_of(codes: Array, rows: Array, column: Column | None) -> list[str]:
 
 
 def _comparable(cells: Any) -> Any:
+    """Return Arrow cells in a type that can be dictionary encoded, or raise if there is none."""
     import pyarrow as pa
 
     from kmeans_dask.io.tables.cells import BadCellError, plain
@@ -253,13 +273,14 @@ def _comparable(cells: Any) -> Any:
     cells = plain(cells)
     if pa.types.is_nested(cells.type) or pa.types.is_duration(cells.type):
         raise BadCellError(
-            0, f"values of the type {cells.type} are no categories, but their text is"
+            0, f"values of the type {cells.type} are no categories. Convert them to text"
         )
     is_floating = pa.types.is_float16(cells.type) or pa.types.is_null(cells.type)
     return cells.cast(pa.float32()) if is_floating else cells
 
 
 def _texts(cells: Any) -> list[str]:
+    """Return each Arrow cell as normalised text, with "" for a missing value."""
     import pyarrow as pa
 
     from kmeans_dask.io.tables.cells import BadCellError
@@ -269,11 +290,11 @@ def _texts(cells: Any) -> list[str]:
     except pa.ArrowException as error:
         raise BadCellError(0, f"its values are no text ({error})") from error
     is_floating = pa.types.is_floating(cells.type)
-    return ["" if is_floating and text == "nan" else _as_usual(text or "") for text in texts]
+    return ["" if is_floating and text == "nan" else _normalised(text or "") for text in texts]
 
 
-def _as_usual(text: str) -> str:
-    """Arrow, pandas and spreadsheets each write truth values and times in their own way."""
+def _normalised(text: str) -> str:
+    """Normalise a category's text: Arrow, pandas and spreadsheets differ on booleans and times."""
     text = unicodedata.normalize("NFC", text.strip())
     if _TIME.fullmatch(text):
         with contextlib.suppress(ValueError):
@@ -282,6 +303,7 @@ def _as_usual(text: str) -> str:
 
 
 def _code_of(text: str) -> float:
+    """Return a category's code: NaN for "", the value of a number, or else a hash of the text."""
     if not text:
         return np.nan
     if _NUMBER.fullmatch(text):

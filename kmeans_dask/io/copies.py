@@ -1,7 +1,4 @@
-"""Removing files with their owner. A forked child shares them, and must leave them alone.
-
-A folder that is read in place of the input.
-"""
+"""Converted copies of text tables, and the removal of temporary files."""
 
 import functools
 import os
@@ -21,26 +18,32 @@ from kmeans_dask.io.listing import names_in
 def finalize_here(
     owner: object, function: Callable[..., Any], *arguments: Any
 ) -> Callable[[], Any]:
-    """As `weakref.finalize`, but the function runs only in this process."""
+    """Call a function when `owner` is garbage collected, but never in a forked child.
+
+    It is `weakref.finalize` for temporary files, which a child shares and must not remove.
+    """
     return weakref.finalize(owner, _call_in, os.getpid(), function, *arguments)
 
 
 def _call_in(process: int, function: Callable[..., Any], *arguments: Any) -> None:
+    """Call a function only if this process has the id `process`."""
     if os.getpid() == process:
         function(*arguments)
 
 
-#: The name of a copy. Those of 0.1.0 are Zarr groups, of which a kill may have left drafts.
+#: The name of a converted copy. Version 0.1.0 wrote Zarr groups, and may have left partial ones.
 _COPIES = re.compile(r"\.?input-[0-9a-f]{12}(-[0-9a-f]{8}|\.zarr(\.[0-9a-f]{8}\.partial(\.old)?)?)")
 
 
 @dataclass(frozen=True, eq=False)
 class Copy:
+    """The folder of a converted text table, which is read instead of the table."""
+
     location: str
 
     @classmethod
     def temporary(cls) -> "Copy":
-        """A place that is removed when nothing in this process refers to it any longer."""
+        """Return a temporary copy, whose folder is removed when this object is collected."""
         folder = tempfile.mkdtemp(prefix="kmeans-dask-")
         copy = cls(f"{folder}/input")
         finalize_here(copy, functools.partial(shutil.rmtree, folder, ignore_errors=True))
@@ -48,6 +51,7 @@ class Copy:
 
 
 def copies_in(folder: str | None) -> list[str]:
+    """Return the names of the converted copies in a folder."""
     if folder is None:
         return []
     fs, path = filesystem(folder)
@@ -55,7 +59,7 @@ def copies_in(folder: str | None) -> list[str]:
 
 
 def remove_other_copies(folder: str, keep: Copy | None) -> None:
-    """Remove every copy but one from a folder that only the caller is using."""
+    """Remove every converted copy but `keep` from a folder that only the caller is using."""
     for location in (f"{folder}/{name}" for name in copies_in(folder)):
         if keep is None or location != keep.location:
             remove_folder(location)

@@ -16,11 +16,13 @@ from kmeans_dask.io.source import Region, regions, regular_blocks
 from kmeans_dask.io.zarr.groups import POINTS
 from kmeans_dask.io.zarr.writing import create_array, new_group
 
-#: Chunks of 8 MB, in the range that the manual advises.
+#: Values in a chunk: 8 MB of float32, in the range that the manual advises.
 _CHUNK_VALUES = 2**21
 
 
 class _Recipe(NamedTuple):
+    """The settings of a random example. `noise` is the standard deviation of Gaussian noise."""
+
     features: int
     clusters: int
     noise: float
@@ -28,32 +30,39 @@ class _Recipe(NamedTuple):
 
 
 def _blobs(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
+    """Return each row's centre. The centres depend only on the seed, so all chunks agree."""
     shape = (recipe.clusters, recipe.features)
     return np.random.default_rng(recipe.seed).uniform(-10, 10, shape).astype(np.float32)[labels]
 
 
 def _around(rng: np.random.Generator, radii: Array, turn: float = 2 * np.pi) -> Array:
+    """Return a 2-D point at each radius from the origin, at a random angle from 0 to `turn`."""
     angles = rng.uniform(0, turn, len(radii))
     return np.stack([radii * np.cos(angles), radii * np.sin(angles)], axis=1)
 
 
 def _moons(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
+    """Return points on two interleaved half circles, one for each label."""
     return _around(rng, 1.0 - 2 * labels, np.pi) + labels[:, None] * np.array([1.0, 0.5])
 
 
 def _circles(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
+    """Return points on a circle of radius 1 for label 0, and of radius 0.5 for label 1."""
     return _around(rng, np.where(labels, 0.5, 1.0))
 
 
 def _disc_in_ring(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
+    """Return points on the unit circle for label 0, and inside a small disc for label 1."""
     return _around(rng, np.where(labels, 0.4 * np.sqrt(rng.random(len(labels))), 1.0))
 
 
 def _eight_points() -> tuple[Array, Array | None]:
+    """Return eight 2-D points that can be clustered by hand, with no labels."""
     return np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float), None
 
 
 def _digits() -> tuple[Array, Array | None]:
+    """Return scikit-learn's 8 x 8 images of digits, and their labels."""
     from sklearn.datasets import load_digits
 
     rows, labels = load_digits(return_X_y=True)
@@ -61,18 +70,20 @@ def _digits() -> tuple[Array, Array | None]:
 
 
 def _photo() -> tuple[Array, Array | None]:
+    """Return the RGB pixels of scikit-learn's sample photo, with no labels."""
     from sklearn.datasets import load_sample_image
 
     return load_sample_image("china.jpg").reshape(-1, 3), None
 
 
-#: Each shape, with its default noise.
+#: For each random example: the function that places its points, and its default noise.
 _SHAPES = {
     "blobs": (_blobs, 1.0),
     "moons": (_moons, 0.05),
     "circles": (_circles, 0.05),
     "disc-in-ring": (_disc_in_ring, 0.05),
 }
+#: For each example with fixed data: the function that returns its rows and labels.
 _FIXED: dict[str, Callable[[], tuple[Array, Array | None]]] = {
     "digits": _digits,
     "photo": _photo,
@@ -90,7 +101,42 @@ def write_example(
     noise: float | None = None,
     seed: int = 0,
 ) -> tuple[int, ...]:
-    """Write a Zarr group with `points` and, where known, the true `labels`. Returns the shape."""
+    """Write example data as a Zarr group.
+
+    The group holds the array ``points`` and, where they are known, the true ``labels``. Random
+    examples are written chunk by chunk, so they can be larger than memory.
+
+    Parameters
+    ----------
+    kind : str
+        A random example ("blobs", "moons", "circles", "disc-in-ring" or "raster"), or one with
+        fixed data ("digits", "photo" or "eight-points").
+    path : str or path-like
+        The path or URL of the group. An earlier example there is replaced.
+    rows : int, default=None
+        The number of rows of a random example. None means 100,000, or 250,000 cells for "raster",
+        which rounds the number down to a square.
+    features : int, default=None
+        The number of features of "blobs" (None means 2) or bands of "raster" (None means 6).
+    clusters : int, default=None
+        The number of true clusters of "blobs" (None means 8) or "raster" (None means 5).
+    noise : float, default=None
+        The standard deviation of the noise in a random example. None means 1 for "blobs", 0.02
+        for "raster", and 0.05 for the others.
+    seed : int, default=0
+        The seed of a random example.
+
+    Returns
+    -------
+    tuple of int
+        The shape of ``points``.
+
+    Examples
+    --------
+    >>> from kmeans_dask import write_example
+    >>> write_example("blobs", "blobs.zarr", rows=100, features=3)
+    (100, 3)
+    """
     if kind not in EXAMPLES:
         raise SettingError(f"There is no example {kind!r}. Choose from {list(EXAMPLES)}.")
     fixed = {} if kind in ("blobs", "raster") else {"features": features, "clusters": clusters}
@@ -119,6 +165,7 @@ def write_example(
 
 
 def _arrays(group: Any, shape: tuple[int, ...], dtype: Any, labelled: bool) -> tuple[Any, Any]:
+    """Create the empty arrays `points` and `labels`. The second is None unless `labelled`."""
     side = min(shape[0], max(1, _CHUNK_VALUES // shape[1]))
     dims = ("row", "feature")
     points = create_array(group, POINTS, shape, dtype, (side, shape[1]), dimension_names=dims)
@@ -129,6 +176,7 @@ def _arrays(group: Any, shape: tuple[int, ...], dtype: Any, labelled: bool) -> t
 
 
 def _write_chunk(shape: Any, recipe: _Recipe, points: Any, labels: Any, start: int) -> None:
+    """Generate and write the chunk of a random example that begins at row `start`."""
     rng = np.random.default_rng([recipe.seed, start + 1])
     here = slice(start, min(start + points.chunks[0], points.shape[0]))
     truth = rng.integers(recipe.clusters, size=here.stop - start)
@@ -137,7 +185,7 @@ def _write_chunk(shape: Any, recipe: _Recipe, points: Any, labels: Any, start: i
 
 
 def _write_raster(group: Any, side: int, recipe: _Recipe) -> Any:
-    """A square scene of packed reflectances, with patches of land cover and a corner of nodata."""
+    """Write a square scene of packed reflectances, with patches of land cover and some nodata."""
     bands, covers, noise, seed = recipe
     rng = np.random.default_rng(seed)
     sizes = regular_blocks((side, side), (512, 512), 1)

@@ -1,24 +1,21 @@
-"""A limit on each wait for a store, and further attempts after failures that may pass.
+"""Paths and URLs, opened through fsspec with time limits and retries.
 
-What a store says of a file, by which a change shows without reading it.
-
-A remote file system whose calls have a time limit, and are tried again.
-
-Paths and URLs, through fsspec.
+`filesystem` and `zarr_store` open a location. Every call to a remote store goes through `retried`.
+`FileVersion` shows that a file has changed without reading it. URLs that may hold a secret are
+refused, because paths reach logs and saved files.
 """
 
 import asyncio
 import contextlib
 import errno
 import functools
-import glob
 import os
 import random
 import re
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import Future
 from datetime import datetime
 from email.utils import parsedate_to_datetime
@@ -35,27 +32,33 @@ from kmeans_dask.errors import SettingError, StoreUnavailableError
 
 T = TypeVar("T")
 
-#: Seconds between attempts. They double, from about one round trip to what S3's clients use.
+#: Seconds between attempts. The pause doubles, from about one round trip up to the longest pause
+#: that S3's clients use.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
-#: Bytes a second. A transfer gets time for its size at this rate, which any sound link exceeds.
+#: Bytes per second. A transfer gets extra time for its size at this rate, which any working link
+#: exceeds.
 _SLOWEST_RATE = 2**20
-#: A call that walks a whole tree sends many requests: at 60 s, this lists millions of keys on S3.
+#: A call that walks a whole tree sends many requests, so it gets this many extra timeouts. With a
+#: timeout of 60 s, that is enough to list millions of keys on S3.
 TREE_WAITS = 10
-#: Request Timeout, Too Many Requests, and the server's own errors but for Not Implemented.
-_PASSING_STATUSES = {408, 429, 500, *range(502, 600)}
-_PASSING_ERRNOS = {errno.EBUSY, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
-#: By module, the errors of broken connections and cut replies that are no built-in ones.
-_PASSING_ERRORS = {
+#: HTTP statuses to retry: Request Timeout, Too Many Requests, and server errors other than Not
+#: Implemented.
+_TRANSIENT_STATUSES = {408, 429, 500, *range(502, 600)}
+_TRANSIENT_ERRNOS = {errno.EBUSY, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
+#: The exceptions that client libraries raise for broken connections and truncated replies, by
+#: module.
+_TRANSIENT_ERRORS = {
     "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
     "botocore.exceptions": ("ConnectionError", "HTTPClientError", "IncompleteReadError"),
     "botocore.parsers": ("ResponseParserError",),
     "http.client": ("IncompleteRead",),
 }
-#: A certificate that is refused stays refused.
-_LASTING_ERRORS = {"ssl": ("SSLCertVerificationError",), "botocore.exceptions": ("SSLError",)}
+#: Exceptions that are never retried, by module. A refused certificate stays refused.
+_PERMANENT_ERRORS = {"ssl": ("SSLCertVerificationError",), "botocore.exceptions": ("SSLError",)}
 
 
 def configured_timeout() -> float:
+    """Return the seconds to wait for a remote store: Dask's setting `kmeans-dask.timeout`."""
     import dask.config
     from dask.utils import parse_timedelta
 
@@ -63,23 +66,29 @@ def configured_timeout() -> float:
 
 
 def transfer_seconds(n_bytes: int) -> float:
+    """Return the extra seconds that a transfer of `n_bytes` may take."""
     return n_bytes / _SLOWEST_RATE
 
 
 async def retried(
     call: Callable[[], Awaitable[T]], name: str, timeout: float, extra_seconds: float = 0
 ) -> T:
-    """Try until failures have lasted `timeout`. One attempt may take that, and `extra_seconds`."""
+    """Await `call()`, and repeat it after transient errors until they have lasted `timeout`.
+
+    One attempt may take `timeout + extra_seconds`. When the time is up, raise
+    `StoreUnavailableError`, whose message calls the store `name`.
+    """
     limit, pause, deadline = timeout + extra_seconds, _FIRST_PAUSE, None
     while True:
         try:
             async with asyncio.timeout(limit):
                 return await call()
         except Exception as error:
-            if (cause := _passing_cause(error)) is None:
+            if (cause := _transient_cause(error)) is None:
                 raise
-            reason = _in_words(cause)
-        # Raised apart from the client's error, which may not pickle on its way from a worker.
+            reason = _describe(cause)
+        # This is raised outside the `except` block, because the client library's exception may fail
+        # to pickle on its way from a worker.
         deadline = deadline or time.monotonic() + timeout
         if (left := deadline - time.monotonic()) <= 0:
             raise StoreUnavailableError(
@@ -87,48 +96,50 @@ async def retried(
                 "a slow store, raise `compute.timeout`, or in a program `kmeans-dask.timeout` in "
                 "Dask's configuration."
             )
-        # Workers that failed together should not return together.
+        # Random jitter keeps workers that failed together from retrying together.
         await asyncio.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and those that it was raised from."""
+def _transient_cause(error: BaseException | None) -> BaseException | None:
+    """Return the transient error in an exception's chain of causes, or None if there is none.
+
+    The causes matter because fsspec turns a client's errors into built-in ones, and even turns an
+    HTTP 503 into FileNotFoundError.
+    """
+    transient = None
     while error is not None:
-        yield error
+        if isinstance(error, _loaded(_PERMANENT_ERRORS)):
+            return None
+        if transient is None and (
+            isinstance(error, (ConnectionError, TimeoutError, *_loaded(_TRANSIENT_ERRORS)))
+            or _status(error) in _TRANSIENT_STATUSES
+            or getattr(error, "errno", 0) in _TRANSIENT_ERRNOS
+        ):
+            transient = error
         error = error.__cause__
-
-
-def _passing_cause(error: Exception) -> BaseException | None:
-    """fsspec turns a client's errors into built-in ones, even a 503 into FileNotFoundError."""
-    chain = list(_causes(error))
-    if any(isinstance(cause, _loaded(_LASTING_ERRORS)) for cause in chain):
-        return None
-    return next(filter(_may_pass, chain), None)
-
-
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, (ConnectionError, TimeoutError, *_loaded(_PASSING_ERRORS))):
-        return True
-    return _status(error) in _PASSING_STATUSES or getattr(error, "errno", 0) in _PASSING_ERRNOS
+    return transient
 
 
 def _loaded(names: Mapping[str, tuple[str, ...]]) -> tuple[type, ...]:
-    """A module that nobody has imported has raised nothing."""
+    """Return the named exception classes, from those modules that are already imported.
+
+    A module that is not imported cannot have raised an error, so nothing is imported here.
+    """
     modules = names.keys() & sys.modules.keys()
     return tuple(getattr(sys.modules[module], name) for module in modules for name in names[module])
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status, where botocore, aiohttp, Google's and Azure's clients keep it."""
+    """Return the HTTP status of an error of botocore, aiohttp, or Google's or Azure's client."""
     if isinstance(response := getattr(error, "response", None), dict):
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
     return next((status for status in found if isinstance(status, int)), None)
 
 
-def _in_words(error: BaseException) -> str:
-    """A client's own text can hold a signed URL."""
+def _describe(error: BaseException) -> str:
+    """Describe a transient error briefly. Its own message is not used: it may hold a signed URL."""
     if isinstance(error, TimeoutError):
         return "no answer in time"
     if status := _status(error):
@@ -136,25 +147,32 @@ def _in_words(error: BaseException) -> str:
     return getattr(error, "strerror", None) or type(error).__name__
 
 
+#: The keys under which fsspec's file systems give a file's ETag and its modification time.
 _TAGS = ("ETag", "etag")
 _TIMES = ("mtime", "LastModified", "Last-Modified", "updated", "last_modified")
-#: A store's clock is taken to be within so many seconds of ours.
+#: The most seconds by which a store's clock is assumed to differ from this machine's.
 _CLOCK_SKEW = 600
-#: A little over the tick of a clock that counts whole seconds.
+#: Seconds to wait until a clock that counts whole seconds has surely advanced.
 _TICK_SECONDS = 1.05
 
 
 class FileVersion(NamedTuple):
+    """A file's size, ETag and modification time, which show a change without a read."""
+
     size: int | None = None
-    tag: str = ""  #: Its ETag.
-    time: str = ""  #: When it was last written.
-    #: Whether its time is in whole seconds, and so recent that a new write might get the same.
+    tag: str = ""  #: The ETag, or "" if the store gives none.
+    time: str = ""  #: The modification time as the store gives it, or "".
+    #: Whether the time is in whole seconds, and so recent that a new write might get the same time.
     is_fresh: bool = False
-    seconds: float = 0  #: That time as a timestamp, or 0 if it is not known.
+    seconds: float = 0  #: The modification time as a Unix timestamp, or 0 if unknown.
 
     @classmethod
     def of(cls, details: Any) -> "FileVersion":
-        """From fsspec's details of a file. An ETag may be made of the time, as nginx's is."""
+        """Return the version in fsspec's details of a file.
+
+        A version with an ETag can be fresh too, because some servers, such as nginx, make the ETag
+        from the time.
+        """
         tag = next(filter(None, map(details.get, _TAGS)), "")
         written = next(filter(None, map(details.get, _TIMES)), "")
         seconds = _seconds(written)
@@ -164,11 +182,12 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def of_status(cls, status: os.stat_result) -> "FileVersion":
+        """Return the version in the result of `os.stat`."""
         return cls.of({"size": status.st_size, "mtime": status.st_mtime})
 
     @classmethod
     def of_path(cls, path: str) -> "FileVersion | None":
-        """The version of a local file, or None if there is no such file."""
+        """Return the version of a local file, or None if there is no such file."""
         try:
             return cls.of_status(os.stat(path))  # noqa: PTH116  A Path costs more than the call.
         except (FileNotFoundError, NotADirectoryError):
@@ -176,7 +195,7 @@ class FileVersion(NamedTuple):
 
     @property
     def mark(self) -> str:
-        """Empty if only the content can tell."""
+        """The ETag, or else the modification time. It is "" if the store gives neither."""
         return self.tag or self.time
 
 
@@ -191,6 +210,7 @@ def wait_for_new_times(versions: Iterable[FileVersion]) -> None:
 
 
 def _seconds(written: Any) -> float:
+    """Convert an HTTP date, a datetime or a number to a Unix timestamp, or to 0 if unknown."""
     if isinstance(written, str):
         try:
             written = parsedate_to_datetime(written)
@@ -200,12 +220,17 @@ def _seconds(written: Any) -> float:
 
 
 def is_http(fs: Any) -> bool:
+    """Return whether a file system, wrapped or not, is fsspec's file system for web servers."""
     module = sys.modules.get("fsspec.implementations.http")  # Importing it needs aiohttp.
     return module is not None and isinstance(getattr(fs, "inner", fs), module.HTTPFileSystem)
 
 
 class RetryingFileSystem(AbstractFileSystem):
-    """It wraps the file system of `url`. Files open only for reading."""
+    """A wrapper that gives a remote fsspec file system time limits and retries.
+
+    `inner` is the file system of `url`. Files open only for reading: write with `put_file` or
+    `pipe_file`.
+    """
 
     cachable = False
 
@@ -217,7 +242,8 @@ class RetryingFileSystem(AbstractFileSystem):
         self.timeout = timeout
         self._strip_protocol = inner._strip_protocol
         path = inner._strip_protocol(url)
-        # Where the host and port are options of the file system, its paths lack them.
+        # The part of the URL that fsspec strips from paths, such as sftp://host:22. Messages need
+        # it back.
         self._prefix = url.removesuffix(path) if url.endswith(path) else None
 
     def unstrip_protocol(self, name: str) -> str:
@@ -231,7 +257,7 @@ class RetryingFileSystem(AbstractFileSystem):
     def info(self, path: str, **options: Any) -> Any:
         return self._call("info", path, **options)
 
-    # fsspec's own forms of the next three answer False after any error.
+    # fsspec's own exists, isfile and isdir return False after any error, even an outage.
     def exists(self, path: str, **_: Any) -> bool:
         return self._type_of(path) is not None
 
@@ -246,25 +272,17 @@ class RetryingFileSystem(AbstractFileSystem):
         return False
 
     def _type_of(self, path: str) -> str | None:
+        """Return "file" or "directory", or None if nothing is at the path."""
         try:
             return self.info(path)["type"]
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def find(self, path: str, **options: Any) -> Any:
-        return self._walking("find", path, options)
-
-    def glob(self, path: str, **options: Any) -> Any:
-        if glob.has_magic(path):
-            return self._walking("glob", path, options)
-        found = {self._strip_protocol(path): self.info(path)} if self.exists(path) else {}
-        return found if options.get("detail") else list(found)
-
-    def _walking(self, method: str, path: str, options: dict[str, Any]) -> Any:
-        if is_http(self):  # Its walk would pass over a folder whose connection breaks.
+        if is_http(self):  # By default, the walk skips a folder whose connection breaks.
             options |= {"on_error": "raise"}
         try:
-            return self._call(method, path, extra=self._tree_seconds, **options)
+            return self._call("find", path, extra=TREE_WAITS * self.timeout, **options)
         except FileNotFoundError:
             return {} if options.get("detail") else []
 
@@ -286,7 +304,7 @@ class RetryingFileSystem(AbstractFileSystem):
         self._call("rm_file", path)
 
     def rm(self, path: str, recursive: bool = False, **options: Any) -> None:
-        self._call("rm", path, recursive=recursive, extra=self._tree_seconds, **options)
+        self._call("rm", path, recursive=recursive, extra=TREE_WAITS * self.timeout, **options)
 
     def _open(self, path: str, mode: str = "rb", block_size: Any = None, **_: Any) -> Any:
         if mode != "rb":
@@ -294,30 +312,35 @@ class RetryingFileSystem(AbstractFileSystem):
         if not is_http(self):
             return AbstractBufferedFile(self, path, mode, block_size or self.inner.blocksize)
         file = in_time(functools.partial(self.inner.open, path), path, self.timeout)
-        # Without a size there is only a stream, which aiohttp ends after five minutes.
+        # A file of unknown size can only be streamed, and aiohttp ends that after five minutes.
         return _HttpFile(self, file) if file.size else file
 
-    @property
-    def _tree_seconds(self) -> float:
-        return TREE_WAITS * self.timeout
-
     def _call(self, method: str, path: str, *more: Any, extra: float = 0, **options: Any) -> Any:
+        """Call a method of the wrapped file system with retries, and `extra` more seconds."""
         return self.retried(self._bound(method, path, *more, **options), path, extra)
 
     def _bound(self, method: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
-        """The call as one to await. A coroutine can be cancelled, and a thread only left behind."""
-        self.inner.invalidate_cache()  # Other processes write too.
+        """Return a call of the wrapped file system's method, as an async function.
+
+        The method's coroutine is preferred, because it can be cancelled when the time is up. A
+        blocking call can only be left running in its thread.
+        """
+        self.inner.invalidate_cache()  # Other processes may have changed the store.
         if self.inner.async_impl and (coroutine := getattr(self.inner, f"_{method}", None)):
             return functools.partial(coroutine, *arguments, **options)
         blocking = functools.partial(getattr(self.inner, method), *arguments, **options)
         return functools.partial(_in_daemon_thread, blocking)
 
     def retried(self, call: Callable[[], Any], path: str, extra: float) -> Any:
+        """Run an async call about `path` with retries, and wait for its result."""
         return sync(get_loop(), retried, call, self.unstrip_protocol(path), self.timeout, extra)
 
 
 class _HttpFile(AbstractBufferedFile):
-    """It reads through fsspec's own file, which notices a server that ignores ranges."""
+    """A file on a web server, each byte range of which is fetched with retries.
+
+    It reads through fsspec's own HTTP file, which notices a server that ignores ranges.
+    """
 
     def __init__(self, fs: RetryingFileSystem, file: Any) -> None:
         self._file = file
@@ -329,12 +352,16 @@ class _HttpFile(AbstractBufferedFile):
 
 
 def in_time(call: Callable[[], Any], name: str, timeout: float) -> Any:
-    """The result of a blocking call to a store."""
+    """Return the result of a blocking call to a remote store, with a time limit and retries."""
     return sync(get_loop(), retried, functools.partial(_in_daemon_thread, call), name, timeout)
 
 
 async def _in_daemon_thread(call: Callable[[], Any]) -> Any:
-    """The process would wait at its exit for a stuck thread of asyncio's own pool."""
+    """Await a blocking call that runs in a new daemon thread.
+
+    asyncio's own thread pool is not used, because the process would wait at exit for a stuck
+    thread.
+    """
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
 
@@ -350,7 +377,8 @@ async def _in_daemon_thread(call: Callable[[], Any]) -> Any:
 
 Location = str | os.PathLike[str]
 
-#: Each URL of a chain such as zip://a.csv::s3://bucket/a.zip. pathlib leaves only one slash.
+#: The scheme and the rest of each URL in a chain such as zip://a.csv::s3://bucket/a.zip. One slash
+#: is enough, because pathlib drops the second.
 _URL = re.compile(r"(?<![\w+])([\w+]{2,})://?(.*?)(?=::\w+:/|\Z)", re.DOTALL)
 #: Schemes that name no host, so that all of the URL is a file's name.
 _ARCHIVES = ("zip", "tar", "memory")
@@ -363,17 +391,21 @@ _QUERY = r"\?([^?]*&)?[A-Za-z][\w.%-]*="
 
 
 def is_url(location: Location) -> bool:
+    """Return whether a location is a URL other than file://."""
     return "://" in os.fspath(location) and not os.fspath(location).startswith("file://")
 
 
 def is_path(text: str) -> bool:
-    """Whether text that may name a member of a store is the path of another store."""
+    """Return whether a setting such as `weights` is a path, and not the name of a column."""
     stored = re.search(r"\.(zarr|npy|zip)(/|$)", text)
     return bool(stored) or "://" in text or text.startswith(("/", "./", "../", "~/"))
 
 
 def absolute(location: Location) -> str:
-    """A form that means the same on a worker with another working folder."""
+    """Return an absolute path or URL, which means the same on a worker in another working folder.
+
+    Raise if the location may hold a secret, or cannot be encoded in this locale.
+    """
     text = os.fspath(location)
     refuse_secrets(text)
     if is_url(text):
@@ -398,6 +430,7 @@ def refuse_secrets(text: str) -> None:
 
 
 def _may_hold_secret(scheme: str, rest: str) -> bool:
+    """Return whether the URL scheme://rest has a password, a token or a query."""
     if scheme in _ARCHIVES:
         return False
     authority, _, path = rest.partition("/")
@@ -412,7 +445,7 @@ def _may_hold_secret(scheme: str, rest: str) -> bool:
 
 
 def filesystem(location: Location, timeout: float | None = None) -> tuple[Any, str]:
-    """The file system and the path in it. A remote one limits its waits, and tries again."""
+    """Return a location's fsspec file system, and its path there. A remote one retries calls."""
     text = absolute(location)
     if not is_url(text):
         return LocalFileSystem(), text
@@ -421,18 +454,22 @@ def filesystem(location: Location, timeout: float | None = None) -> tuple[Any, s
 
 
 def _remote(url: str, **async_options: Any) -> tuple[Any, str]:
-    """Listings are never cached: other processes write too."""
+    """Return fsspec's own file system for a URL, and the path there.
+
+    Listings are never cached, because other processes may change the store.
+    """
     try:
         kind = fsspec.get_filesystem_class(re.split("::|://", url)[0])
         if kind.async_impl:
             return fsspec.core.url_to_fs(url, use_listings_cache=False, **async_options)
-        # The others hand unknown options on to their clients, and connect at once.
+        # Blocking file systems pass unknown options on to their clients, and connect at once.
         return in_time(functools.partial(fsspec.core.url_to_fs, url), url, configured_timeout())
     except (ImportError, ValueError) as error:
         raise SettingError(f"Cannot open {url}: {error}") from error
 
 
 def zarr_store(location: Location, read_only: bool = True) -> Any:
+    """Return the Zarr store at a folder, a zip file or a URL. A remote one retries calls."""
     import zarr.storage
     from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 

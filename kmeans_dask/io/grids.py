@@ -1,8 +1,8 @@
-"""The interface of a stored array, and several that follow one another as one.
+"""Stored arrays of any rank as sources of rows.
 
-Several feature dimensions: each row is a map, and each of its cells a feature.
-
-Stored arrays of any rank, with the features along one axis or in one array each.
+A format implements `ArrayReader` for one stored array. `GridSource` then takes the features along
+one axis of an array, or from one array each. If several dimensions hold features, each row is a
+map, and each cell of the map is a feature.
 """
 
 import bisect
@@ -34,54 +34,59 @@ from kmeans_dask.io.source import (
 
 
 class ArrayReader(ABC):
-    """One stored array. It must pickle without its values."""
+    """The interface of one stored array of numbers. It must pickle without its values."""
 
     name: str
     shape: tuple[int, ...]
-    unit: tuple[int, ...]  #: The shape of the smallest read.
-    is_regular: bool = True  #: Whether reads begin at multiples of `unit`.
+    unit: tuple[int, ...]  #: The shape of a stored chunk, which is the smallest read.
+    is_regular: bool = True  #: Whether all chunks have the shape `unit`.
     dtype: np.dtype[Any]
     dims: tuple[str, ...] | None = None
+    # These four mean the same as in `Source`.
     masked: bool = False
-    decodes: bool = True  #: See `Source`, as for the next two.
+    decodes: bool = True
     is_remote: bool = False
     lies_ready: bool = False
 
     @abstractmethod
     def read(self, selection: tuple[Any, ...]) -> Array:
-        """A slice along each axis, or along one of them sorted indices.
+        """Return decoded values. `selection` has a slice for each axis, or for one axis indices.
 
-        It raises unless what is stored is whole, and still has the shape and type above.
+        The indices are sorted. Raise if the stored array is damaged, or its shape or type has
+        changed.
         """
 
     @abstractmethod
-    def probe(self) -> None: ...
+    def probe(self) -> None:
+        """Raise if this process cannot see the array."""
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
+        """Return the feature names along an axis, or None if it has none."""
         return None
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
+        """Return the coordinates that lie along the given dimensions."""
         return Coordinates()
 
 
-class StackedLayer(ArrayReader):
-    """Along the first axis, which cannot hold the features."""
+class JoinedArrays(ArrayReader):
+    """Several arrays joined along their first axis, which therefore cannot hold the features."""
 
-    def __init__(self, name: str, layers: Sequence[ArrayReader]) -> None:
-        first = layers[0]
-        for layer in layers:
-            if layer.shape[1:] != first.shape[1:] or not layer.shape:
+    def __init__(self, name: str, arrays: Sequence[ArrayReader]) -> None:
+        first = arrays[0]
+        for array in arrays:
+            if array.shape[1:] != first.shape[1:] or not array.shape:
                 raise DataError(
-                    f"{layer.name} has shape {layer.shape}, and {first.name} has {first.shape}. "
+                    f"{array.name} has shape {array.shape}, and {first.name} has {first.shape}. "
                     "Files of one input may differ only in their rows. Correct it, or leave it out."
                 )
         self.name = name
-        self._layers = layers
-        self._starts = [0, *itertools.accumulate(layer.shape[0] for layer in layers)]
+        self._arrays = arrays
+        self._starts = [0, *itertools.accumulate(array.shape[0] for array in arrays)]
         self.shape = (self._starts[-1], *first.shape[1:])
         self.unit = first.unit
-        self.dtype = np.result_type(*{layer.dtype for layer in layers})
-        self.masked = any(layer.masked for layer in layers)
+        self.dtype = np.result_type(*{array.dtype for array in arrays})
+        self.masked = any(array.masked for array in arrays)
         self.is_remote = first.is_remote
         self.lies_ready = first.lies_ready
 
@@ -93,22 +98,28 @@ class StackedLayer(ArrayReader):
             first = self._starts[number]
             end = min(stop, self._starts[number + 1])
             own = (slice(at - first, end - first), *selection[1:])
-            pieces.append(self._layers[number].read(own))
+            pieces.append(self._arrays[number].read(own))
             at = end
         if len(pieces) > 1:
             return np.concatenate(pieces, dtype=self.dtype)
         return pieces[0].astype(self.dtype, copy=False)
 
     def probe(self) -> None:
-        for layer in (self._layers[0], self._layers[-1]):
-            layer.probe()
+        for array in (self._arrays[0], self._arrays[-1]):
+            array.probe()
 
 
-#: Values in a block, while the cells that are never present are sought: 32 MB of float64.
+#: Values to read at once in the search for cells that are always missing: 32 MB of float64.
 _BLOCK_VALUES = 2**22
 
 
 class FeatureMaps:
+    """The layout of rows that are flattened maps: which cells are features, and their names.
+
+    `sides` gives the length of each of the map's dimensions. If `find_present` is given, it returns
+    a mask of the cells that have a value in some row, and the other cells are left out.
+    """
+
     def __init__(
         self,
         name: str,
@@ -117,7 +128,7 @@ class FeatureMaps:
         options: ReadOptions,
         find_present: Callable[[], Array] | None,
     ) -> None:
-        """`find_present` says which cells have a value in some row, if the others are to go."""
+
         self.dims, self.shape = tuple(sides), tuple(sides.values())
         self.coordinates = coordinates
         if (size := math.prod(self.shape)) > MOST_FEATURES:
@@ -125,7 +136,7 @@ class FeatureMaps:
                 f"{name} has maps of {size:,} cells, and the limit is {MOST_FEATURES:,} features. "
                 "Coarsen them, or cut out a region."
             )
-        self.cells = np.arange(size)  #: Each feature's place in the flat map.
+        self.cells = np.arange(size)  #: Each feature's index in the flattened map.
         names = self._names(unpack=True)
         if options.columns:
             # A saved model may know the values of packed coordinates as they are stored.
@@ -137,10 +148,11 @@ class FeatureMaps:
                 options.listener.notice(
                     f"Left out: {n_dropped:,} cells that no row has a value in."
                 )
-        #: By their coordinates, so that other data is matched cell by cell.
+        #: Features are named by their coordinates, so that other data is matched cell by cell.
         self.names = tuple(names[cell] for cell in self.cells.tolist())
 
     def _names(self, unpack: bool) -> tuple[str, ...]:
+        """Return each cell's name, such as "lat=50 lon=8". `unpack` decodes the coordinates."""
         sides = []
         for dim, places in zip(self.dims, np.unravel_index(self.cells, self.shape), strict=True):
             coordinate, labels = self.coordinates.arrays.get(dim), None
@@ -151,136 +163,146 @@ class FeatureMaps:
         return tuple(map(" ".join, zip(*sides, strict=True)))
 
     def of(self, rows: Array) -> Array:
-        """With NaN in the cells that are no features."""
+        """Reshape rows to maps, with NaN in the cells that are not features."""
         maps = np.full((len(rows), math.prod(self.shape)), np.nan)
         maps[:, self.cells] = rows
         return maps.reshape(len(rows), *self.shape)
 
 
-class MapsLayer(ArrayReader):
-    """A layer with some of its axes as one, which comes last."""
+class FlattenedMaps(ArrayReader):
+    """A view of an array in which the feature `axes` are flattened into one last axis."""
 
-    def __init__(self, layer: ArrayReader, axes: tuple[int, ...], options: ReadOptions) -> None:
-        self._layer = layer
+    def __init__(self, array: ArrayReader, axes: tuple[int, ...], options: ReadOptions) -> None:
+        self._array = array
         self._axes = axes
-        self._others = [axis for axis in range(len(layer.shape)) if axis not in axes]
-        self._grid = tuple(layer.shape[axis] for axis in self._others)
-        self.name, self.dtype, self.masked = layer.name, layer.dtype, layer.masked
-        self.is_remote, self.is_regular = layer.is_remote, layer.is_regular
-        dims = layer.dims or tuple(f"dim_{axis}" for axis in range(len(layer.shape)))
-        sides = {dims[axis]: layer.shape[axis] for axis in axes}
-        self.unit = (*(layer.unit[axis] for axis in self._others), math.prod(sides.values()))
-        may_drop = (options.skip_missing or layer.masked) and layer.dtype.kind == "f"
+        self._others = [axis for axis in range(len(array.shape)) if axis not in axes]
+        self._grid = tuple(array.shape[axis] for axis in self._others)
+        self.name, self.dtype, self.masked = array.name, array.dtype, array.masked
+        self.is_remote, self.is_regular = array.is_remote, array.is_regular
+        dims = array.dims or tuple(f"dim_{axis}" for axis in range(len(array.shape)))
+        sides = {dims[axis]: array.shape[axis] for axis in axes}
+        self.unit = (*(array.unit[axis] for axis in self._others), math.prod(sides.values()))
+        may_drop = (options.skip_missing or array.masked) and array.dtype.kind == "f"
         find = functools.partial(self._find_present, options) if may_drop else None
-        coordinates = layer.coordinates(tuple(sides)) if layer.dims else Coordinates()
+        coordinates = array.coordinates(tuple(sides)) if array.dims else Coordinates()
         self.maps = FeatureMaps(self.name, sides, coordinates, options, find)
         self.shape = (*self._grid, len(self.maps.cells))
-        self.dims = layer.dims and (*(dims[axis] for axis in self._others), "cell")
+        self.dims = array.dims and (*(dims[axis] for axis in self._others), "cell")
 
     def _find_present(self, options: ReadOptions) -> Array:
+        """Scan the array, and return a mask of the cells that have a value in some row."""
         blocks = regions(regular_blocks(self._grid, self.unit[:-1], _BLOCK_VALUES // self.unit[-1]))
         found = wherever_possible(options.spread, self._present_in, blocks)
         return functools.reduce(np.logical_or, found, np.zeros(self.unit[-1], bool))
 
     def _present_in(self, region: Region) -> Array:
+        """Return a mask of the cells that have a value in some row of one block."""
         return np.asarray(
             ~np.isnan(self._whole_maps(region).reshape(-1, self.unit[-1])).all(axis=0)
         )
 
     def _whole_maps(self, region: Region) -> Array:
-        selection = [slice(0, side) for side in self._layer.shape]
+        """Read a block of rows, each with all the cells of its map, flattened."""
+        selection = [slice(0, side) for side in self._array.shape]
         for axis, side in zip(self._others, region, strict=True):
             selection[axis] = side
-        values = self._layer.read(tuple(selection)).transpose(*self._others, *self._axes)
+        values = self._array.read(tuple(selection)).transpose(*self._others, *self._axes)
         return values.reshape(*values.shape[: len(region)], -1)
 
     def read(self, selection: tuple[Any, ...]) -> Array:
         return self._whole_maps(selection[:-1]).take(self.maps.cells[selection[-1]], axis=-1)
 
     def probe(self) -> None:
-        self._layer.probe()
+        self._array.probe()
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
-        return self._layer.coordinates(dims)
+        return self._array.coordinates(dims)
 
 
 class GridSource(StoredSource):
+    """The rows of one or more stored arrays of the same shape.
+
+    With a `feature_axis`, there is one array, and its features lie along that axis. If it is None,
+    each array is one feature.
+    """
+
     def __init__(
         self,
         name: str,
-        layers: Sequence[ArrayReader],
+        arrays: Sequence[ArrayReader],
         feature_axis: int | None,
         feature_names: tuple[str, ...] | None = None,
     ) -> None:
-        first = layers[0]
-        for layer in layers:
-            _check_alike(first, layer)
+        first = arrays[0]
+        for array in arrays:
+            _check_alike(first, array)
         self.name = name
-        self.layers = layers
+        self.arrays = arrays
         self.feature_axis = feature_axis
         self.feature_names = feature_names
         self.shape = self._on_grid(first.shape)
         self.dims = self._on_grid(first.dims) if first.dims else None
-        self.n_features = len(layers) if feature_axis is None else first.shape[feature_axis]
-        self.dtype = np.result_type(*(layer.dtype for layer in layers))
-        self.decodes = len(layers) > 1 or first.decodes
-        self.is_remote = any(layer.is_remote for layer in layers)
-        self.lies_ready = all(layer.lies_ready for layer in layers)
-        self.masked = any(layer.masked for layer in layers)
+        self.n_features = len(arrays) if feature_axis is None else first.shape[feature_axis]
+        self.dtype = np.result_type(*(array.dtype for array in arrays))
+        self.decodes = len(arrays) > 1 or first.decodes
+        self.is_remote = any(array.is_remote for array in arrays)
+        self.lies_ready = all(array.lies_ready for array in arrays)
+        self.masked = any(array.masked for array in arrays)
         self._coordinates = first.coordinates(self.dims) if self.dims else Coordinates()
-        #: What is read along the feature axis, and the features' places in that.
+        #: The bands to read along the feature axis, and the features' positions among those bands.
         self._bands: slice | Array = slice(0, self.n_features)
         self._taken: Array | None = None
 
     def take(self, places: Array, names: tuple[str, ...] | None) -> None:
-        """Keep these of the named features along the feature axis, in this order."""
+        """Keep only the features at these positions on the feature axis, in this order."""
         self._taken = places
-        # Picking by index is the slower way, so it must spare most of the bands.
+        # Reading by index is slower than a slice, so it must skip at least half of the bands.
         if 2 * len(places) <= self.n_features:
             self._bands, self._taken = np.unique(self._taken, return_inverse=True)
             self.lies_ready = False
         self.feature_names, self.n_features = names, len(places)
 
     def _on_grid(self, by_axis: Sequence[Any]) -> tuple[Any, ...]:
+        """Drop the feature axis from a tuple that has one item for each axis."""
         return tuple(value for axis, value in enumerate(by_axis) if axis != self.feature_axis)
 
     @property
     def _unit(self) -> tuple[int, ...]:
-        """The smallest block that no layer's chunks exceed."""
-        units = (self._on_grid(layer.unit) for layer in self.layers)
+        """The shape of the smallest block that is as large as every array's chunks."""
+        units = (self._on_grid(array.unit) for array in self.arrays)
         return tuple(map(max, zip(*units, strict=True)))
 
     @property
     def _bands_decoded(self) -> int:
-        """Those that are read from a layer, and the others in their chunks."""
+        """The number of bands that a read decodes, with unused ones in the same chunks."""
         if self.feature_axis is None:
             return 1
-        layer = self.layers[0]
-        depth, length = layer.unit[self.feature_axis], layer.shape[self.feature_axis]
+        array = self.arrays[0]
+        depth, length = array.unit[self.feature_axis], array.shape[self.feature_axis]
         bands = np.arange(length)[self._bands]
-        if not layer.is_regular:
+        if not array.is_regular:
             return min(length, len(bands) * depth)
         return depth * len(np.unique(bands // depth))
 
     @property
     def bytes_read_per_row(self) -> int:
         block = tuple(map(min, self._unit, self.shape))
-        # Layers are read one after another.
-        largest = max(self._cells_decoded(x, block) * x.dtype.itemsize for x in self.layers)
+        # The arrays are read one after another, so only the largest counts.
+        largest = max(self._cells_decoded(x, block) * x.dtype.itemsize for x in self.arrays)
         decoded = ceil_div(largest * self._bands_decoded, math.prod(block))
         return max(decoded, super().bytes_read_per_row)
 
-    def _cells_decoded(self, layer: ArrayReader, block: tuple[int, ...]) -> int:
-        """The most that lie in the chunks which such a block touches."""
+    def _cells_decoded(self, array: ArrayReader, block: tuple[int, ...]) -> int:
+        """Return the most cells in all the chunks that a block of this shape can touch."""
         cells = 1
-        for side, chunk, length in zip(block, self._on_grid(layer.unit), self.shape, strict=True):
-            is_aligned = side == length or (layer.is_regular and side % chunk == 0)
+        for side, chunk, length in zip(block, self._on_grid(array.unit), self.shape, strict=True):
+            is_aligned = side == length or (array.is_regular and side % chunk == 0)
             count = min(ceil_div(side, chunk) + (not is_aligned), ceil_div(length, chunk))
             cells *= count * chunk
         return cells
 
     def block_sizes(self, rows: int) -> BlockSizes:
-        """Bands that are decoded only to be dropped count towards a block's size."""
+        """Return block sizes, which are smaller if unused bands must be decoded too."""
         if self._taken is not None:
             rows //= max(1, self._bands_decoded // self.n_features)
         return regular_blocks(self.shape, self._unit, rows)
@@ -288,9 +310,9 @@ class GridSource(StoredSource):
     def read(self, region: Region) -> Array:
         n_rows = math.prod(region_shape(region))
         if self.feature_axis is None:
-            return np.stack([layer.read(region).reshape(n_rows) for layer in self.layers], axis=1)
-        axis, layer = self.feature_axis, self.layers[0]
-        values = np.moveaxis(layer.read((*region[:axis], self._bands, *region[axis:])), axis, -1)
+            return np.stack([array.read(region).reshape(n_rows) for array in self.arrays], axis=1)
+        axis, array = self.feature_axis, self.arrays[0]
+        values = np.moveaxis(array.read((*region[:axis], self._bands, *region[axis:])), axis, -1)
         values = values if self._taken is None else values[..., self._taken]
         return values.reshape(n_rows, self.n_features)
 
@@ -298,27 +320,30 @@ class GridSource(StoredSource):
         return self._coordinates
 
     def probe(self) -> None:
-        for layer in self.layers:
-            layer.probe()
+        for array in self.arrays:
+            array.probe()
 
 
 def source_of(
-    layer: ArrayReader, options: ReadOptions, names: tuple[str, ...] | None = None
+    array: ArrayReader, options: ReadOptions, names: tuple[str, ...] | None = None
 ) -> GridSource:
-    """The rows of one array, with the requested features. `names` come from beside the array."""
-    dims = layer.dims or ()
-    coordinates = layer.coordinates(dims).arrays if dims and options.feature_dim is None else {}
-    axes = feature_axes(layer.name, len(layer.shape), dims, coordinates, options)
+    """Return the rows of one array, with the features that `options` selects.
+
+    `names` are the names along its last axis, if they are stored apart from the array.
+    """
+    dims = array.dims or ()
+    coordinates = array.coordinates(dims).arrays if dims and options.feature_dim is None else {}
+    axes = feature_axes(array.name, len(array.shape), dims, coordinates, options)
     if axes[1:]:
-        flat = MapsLayer(layer, axes, options)
-        source = GridSource(layer.name, [flat], len(flat.shape) - 1, flat.maps.names)
+        flat = FlattenedMaps(array, axes, options)
+        source = GridSource(array.name, [flat], len(flat.shape) - 1, flat.maps.names)
         source.maps = flat.maps
         return source
     axis = axes[0] if axes else None
-    if axis != len(layer.shape) - 1 or names is None:
-        names = None if axis is None else layer.names_along(axis)
-    source = GridSource(layer.name, [layer], axis, names)
-    places, picked = picked_columns(names, options, layer.name)
+    if axis != len(array.shape) - 1 or names is None:
+        names = None if axis is None else array.names_along(axis)
+    source = GridSource(array.name, [array], axis, names)
+    places, picked = picked_columns(names, options, array.name)
     if places is not None:
         source.take(places, picked)
     return source
@@ -327,9 +352,10 @@ def source_of(
 def coordinate_names(
     coordinate: Coordinate | None, wanted: tuple[str, ...] | None
 ) -> tuple[str, ...] | None:
-    """Names of features from their coordinate, unless it holds times: later data has other ones.
+    """Return feature names from a coordinate, or None if it has no usable names.
 
-    A saved model may know the values of a packed coordinate as they are stored.
+    Times are not used, because later data has other times. If `wanted` has the undecoded values of
+    a packed coordinate, as a saved model may, the names are those.
     """
     if coordinate is None or holds_times(coordinate.attributes):
         return None
@@ -339,7 +365,10 @@ def coordinate_names(
 def picked_columns(
     names: tuple[str, ...] | None, options: ReadOptions, name: str
 ) -> tuple[Array | None, tuple[str, ...] | None]:
-    """The features' places, unless all are taken, and their names."""
+    """Return the positions of the features that `columns` selects, and their names.
+
+    The positions are None if all features are taken. `name` is the input's name in messages.
+    """
     if options.columns and not names and not options.positional:
         raise DataError(f"The features of {name} have no names. Leave `columns` out.")
     if not names or not options.columns or options.columns == names:
@@ -348,7 +377,7 @@ def picked_columns(
 
 
 def is_transposed(options: ReadOptions, name: str, dims: tuple[Any, ...] = ()) -> bool:
-    """Whether each row of a matrix is a feature."""
+    """Return whether `feature_dim` says that each row of a matrix is a feature."""
     if (wanted := options.feature_dim) is None:
         return False
     if wanted in dims:
@@ -359,22 +388,23 @@ def is_transposed(options: ReadOptions, name: str, dims: tuple[Any, ...] = ()) -
     raise SettingError(f"feature_dim is {wanted!r}, but {name} has {has}.")
 
 
-def column_source(layer: ArrayReader, shape: tuple[int, ...]) -> GridSource:
-    """One number for each row of a grid, with or without a last axis of length 1."""
-    return GridSource(layer.name, [layer], len(shape) if layer.shape == (*shape, 1) else None)
+def column_source(array: ArrayReader, shape: tuple[int, ...]) -> GridSource:
+    """Return an array as one number per row of a grid. It may have a last axis of length 1."""
+    return GridSource(array.name, [array], len(shape) if array.shape == (*shape, 1) else None)
 
 
-def _check_alike(first: ArrayReader, layer: ArrayReader) -> None:
-    check_numbers(layer.dtype, layer.name)
-    if layer.dims and first.dims and layer.dims != first.dims:
+def _check_alike(first: ArrayReader, array: ArrayReader) -> None:
+    """Raise unless an array holds numbers, and has the first array's shape and dimensions."""
+    check_numbers(array.dtype, array.name)
+    if array.dims and first.dims and array.dims != first.dims:
         raise DataError(
-            f"{first.name} has the dimensions {first.dims} and {layer.name} has "
-            f"{layer.dims}. Arrays that are used together need the same, in one order."
+            f"{first.name} has the dimensions {first.dims} and {array.name} has "
+            f"{array.dims}. Arrays that are used together need the same, in one order."
         )
-    if layer.shape != first.shape:
+    if array.shape != first.shape:
         raise DataError(
-            f"{first.name} has shape {first.shape} and {layer.name} has shape "
-            f"{layer.shape}. Arrays that are used together need one shape."
+            f"{first.name} has shape {first.shape} and {array.name} has shape "
+            f"{array.shape}. Arrays that are used together need one shape."
         )
 
 
@@ -385,7 +415,11 @@ def feature_axes(
     coordinates: Mapping[Any, Any],
     options: ReadOptions,
 ) -> tuple[int, ...]:
-    """The axes that hold the features. With none, the array holds a single feature."""
+    """Return the axes that hold an array's features, or () if it is a single feature.
+
+    `feature_dim` decides if it is set. Otherwise a map's features lie along the dimension that is
+    neither x nor y, and any other array's along its last.
+    """
     wanted = options.feature_dim
     if rank == 0:
         raise DataError(f"{name} is a single number, not an array of points.")
@@ -419,7 +453,10 @@ def feature_axes(
 
 
 def check_stacking(options: ReadOptions, name: str, dims: tuple[Any, ...]) -> None:
-    """Where each variable is a feature, `feature_dim` can only be a usual name for their stack."""
+    """Raise if `feature_dim` is set although each variable is one feature.
+
+    "band" and "variable", the usual names for a stack of variables, get only a warning.
+    """
     wanted = options.feature_dim
     if wanted is None:
         return

@@ -13,7 +13,10 @@ from typing import Any
 
 @contextlib.contextmanager
 def deferred_errors() -> Iterator[list[Exception]]:
-    """A list for errors. The first is raised at the end, in place of any that it led to."""
+    """Yield a list for errors, and raise its first error at the end of the block.
+
+    That error replaces any exception from the block, which it probably caused.
+    """
     errors: list[Exception] = []
     try:
         yield errors
@@ -23,19 +26,20 @@ def deferred_errors() -> Iterator[list[Exception]]:
 
 
 class GuardedFile(io.RawIOBase):
-    """An open file that adds its errors to a list. It must not buffer its writes.
+    """A wrapper of an open, unbuffered file that appends errors to a list and raises none.
 
-    It also equals only itself. rasterio keeps its open files in a dictionary, and crashes if two
-    are equal, as fsspec's files of one path are.
+    It equals only itself. rasterio keeps its open files in a dictionary, and crashes if two are
+    equal, as two fsspec files of one path are.
     """
 
     def __init__(self, file: Any, errors: list[Exception]) -> None:
         self._file, self._errors = file, errors
 
     def _call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the wrapped file. If it fails, record the error and return 0."""
         try:
             return getattr(self._file, method)(*arguments)
-        except Exception as error:  # Each file system has its own.
+        except Exception as error:  # Each file system has its own exception classes.
             self._errors.append(error)
             return 0
 
@@ -43,6 +47,7 @@ class GuardedFile(io.RawIOBase):
         return self._call("readinto", buffer)
 
     def write(self, data: Any) -> int:
+        """Write all the bytes. After an error, only seek past them, and still report success."""
         left = whole = memoryview(data).cast("B")
         while left and not self._errors:
             left = left[self._call("write", left) :]

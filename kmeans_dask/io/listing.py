@@ -266,7 +266,7 @@ class _Walk:
         return self._remote_folders[folder]
 
     def _fetch(self, folder: str, recursive: bool) -> None:
-        """List a remote folder and keep the result. An object store lists its whole tree at once."""
+        """List a remote folder and keep the result. An object store lists a whole tree at once."""
         path = f"{self._path}/{folder}"
         if recursive and _OBJECT_STORES.match(self.root):
             found = list(self.fs.find(path, detail=True).values())
@@ -289,6 +289,7 @@ class _Walk:
                 self._remote_files[inside + name] = FileVersion.of(details)
 
     def _version(self, path: str) -> FileVersion:
+        """Return the version of a listed file, by its path below the root."""
         if self._is_local:
             return FileVersion.of_status(os.stat(f"{self._path}/{path}"))  # noqa: PTH116
         if is_http(self.fs):  # A web server's listing gives no sizes or times.

@@ -1,9 +1,8 @@
-"""A file whose every read confirms that it is as it was when it was opened.
+"""The manifest of an input: the files that it consists of, and the version of each.
 
-The manifest of an input: which files it consists of, and in which versions.
-
-Reading, skipping, resuming and incremental runs all use one manifest, so they agree about the
-rows. `formats.manifest_of` makes one from a path.
+An input is listed once, by `formats.manifest_of`. Reading, skipping an unchanged run, resuming and
+incremental runs all use that manifest, so they agree about the rows. `StoredFile` checks at each
+read that a file still has its listed version.
 """
 
 import contextlib
@@ -25,11 +24,19 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError, InputNotReadyError, KMeansDaskError, SettingError
 from kmeans_dask.io.filesystems import FileVersion, Location, absolute, filesystem, is_http, is_url
 
-#: Libraries ask a remote file for what they need, so little is fetched beyond it.
+#: Bytes to fetch beyond each read of a remote file. It is small, because the readers of Parquet,
+#: HDF5 and TIFF ask for the ranges that they need.
 _READ_AHEAD = 2**16
 
 
 class StoredFile:
+    """An input file that raises if it is read after it has changed or gone.
+
+    `kind` is the name of its format in error messages. `version` is its version in a manifest, and
+    by default is looked up now. If `trust_marks` is False, the file's ETag and modification time
+    may change, and only its size is checked.
+    """
+
     def __init__(
         self,
         location: Location,
@@ -37,10 +44,7 @@ class StoredFile:
         trust_marks: bool = True,
         version: FileVersion | None = None,
     ) -> None:
-        """`kind` is what messages call its format, and `version` what a manifest says of it.
 
-        Without `trust_marks`, its ETag and its time may change, and only its size is confirmed.
-        """
         self.name = os.fspath(location) if version else absolute(location)
         self.kind = kind
         self.is_remote = is_url(self.name)
@@ -51,6 +55,7 @@ class StoredFile:
         self.size: int = version.size or 0
 
     def _version_now(self) -> FileVersion | None:
+        """Return the file's current version, or None if the file does not exist."""
         if not self.is_remote:
             return FileVersion.of_path(self.name)
         fs, path = filesystem(self.name)
@@ -61,10 +66,11 @@ class StoredFile:
 
     @property
     def is_on_the_web(self) -> bool:
-        """There, a server may ignore ranges."""
+        """Whether the file is on a web server, which may ignore requests for byte ranges."""
         return self.is_remote and is_http(filesystem(self.name)[0])
 
     def confirm(self) -> None:
+        """Raise if the file has changed or gone since it was opened."""
         if (version := self._version_now()) is None:
             raise DataError(
                 f"{self.name} has gone since it was opened: it was moved or removed, or this "
@@ -78,7 +84,11 @@ class StoredFile:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Around a library's work on the file. Its errors become ours."""
+        """Wrap a library's read of the file, and check afterwards that the file has not changed.
+
+        Any error of the library becomes a `DataError` or an `InputNotReadyError` that names the
+        file.
+        """
         try:
             yield
         except (MemoryError, KMeansDaskError):
@@ -90,7 +100,7 @@ class StoredFile:
             ) from error
         except PermissionError as error:
             raise DataError(f"Cannot read {self.name}: {error}. Check its permissions.") from error
-        except Exception as error:  # Each library has its own.
+        except Exception as error:  # Each library has its own exception classes.
             self.confirm()
             reason = str(error.__cause__ or error).strip().rstrip(".")[:300]
             advice = (
@@ -106,23 +116,25 @@ class StoredFile:
         self.confirm()
 
     def open(self) -> Any:
+        """Open the file for reading bytes."""
         fs, path = filesystem(self.name)
         return fs.open(path, block_size=_READ_AHEAD) if self.is_remote else Path(path).open("rb")
 
     @contextlib.contextmanager
     def for_library(self) -> Iterator[Any]:
-        """As `reading`, with a path where there is one, and otherwise an open file."""
+        """Yield a local file's path, or a remote file opened, with the checks of `reading`."""
         with self.reading(), contextlib.ExitStack() as stack:
             yield stack.enter_context(self.open()) if self.is_remote else self.name
 
     def read(self, start: int, stop: int) -> bytes:
+        """Return the file's bytes from offset `start` up to `stop`."""
         with self.open() as file:
             file.seek(start)
             return file.read(stop - start)
 
 
 def library(module: str, extra: str, location: Location) -> Any:
-    """A package that only some formats need."""
+    """Import an optional package. If it is missing, raise an error that names the pip extra."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -134,21 +146,22 @@ def library(module: str, extra: str, location: Location) -> Any:
 
 #: How Hive, Spark and Arrow write a null partition value in a folder's name.
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-#: An integer that fits in 64 bits and prints back unchanged. "09" is text.
+#: A partition value that is read as an integer: it fits in 64 bits, and prints back unchanged. So
+#: "09" stays text.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 class ManifestEntry(NamedTuple):
-    """One data file."""
+    """One data file of an input."""
 
     path: str  #: Relative to the manifest's root. A file that lies elsewhere has its full path.
     version: FileVersion
     partition: Mapping[str, Any]  #: The value of each partition column.
-    n_rows: int | None = None  #: With deleted rows. None if only the file itself can tell.
+    n_rows: int | None = None  #: Deleted rows included. None if only the file can tell.
     deletions: bytes = b""  #: The rows that a table has deleted, from `pack_deletions`.
 
     def deleted_rows(self) -> Array | None:
-        """A mask over the file's rows, or None if no row is deleted."""
+        """Return a boolean mask of the file's deleted rows, or None if no row is deleted."""
         if not self.deletions:
             return None
         bits = np.frombuffer(zlib.decompress(self.deletions), np.uint8)
@@ -156,7 +169,7 @@ class ManifestEntry(NamedTuple):
 
 
 def pack_deletions(positions: Array) -> bytes:
-    """Compress the positions of a file's deleted rows, so that they can travel to workers."""
+    """Return the positions of a file's deleted rows as a compressed bitmap, to send to workers."""
     if not len(positions):
         return b""
     mask = np.zeros(positions.max() + 1, bool)
@@ -170,12 +183,12 @@ class TableColumn(NamedTuple):
     name: str
     type: Any  #: An Arrow type.
     field_id: int | None  #: Parquet's id of the column, if the table matches columns by id.
-    stored_names: tuple[str, ...]  #: Its names in a file, where ids do not decide.
+    stored_names: tuple[str, ...]  #: Its possible names in a file, if ids do not decide.
     default: Any = None  #: Its value in files that were written before it was added.
 
 
 class Snapshot(NamedTuple):
-    """One version of a Delta or Iceberg table. Its files never change."""
+    """One version of a Delta or Iceberg table, with its schema. Its data files never change."""
 
     version: int
     columns: tuple[TableColumn, ...]
@@ -183,9 +196,9 @@ class Snapshot(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    """The data files of an input, in the order of their rows. It can be used as the input's path.
+    """The data files of an input, in the order of their rows. It also serves as the input's path.
 
-    A Zarr store has no files here, because its arrays list their own: see `stores.chunk_manifest`.
+    The manifest of a Zarr store has no files, because each array has its own `ChunkManifest`.
     """
 
     name: str  #: The absolute path, URL or glob that was listed.
@@ -197,29 +210,30 @@ class Manifest:
     #: Files that hold no rows but change their values, such as a raster's mask.
     side_files: Mapping[str, FileVersion] = field(default_factory=dict)
     snapshot: Snapshot | None = None
-    #: Lists the same input again. None if the list of files cannot change.
+    #: A function that lists the same input again, or None if the list of files cannot change.
     relist: Callable[[], "Manifest"] | None = None
 
     @classmethod
     def of_files(
         cls, name: str, format: str, versions: Mapping[str, FileVersion], root: str = ""
     ) -> Self:
-        """Describe the files with those paths, and type their partition values together."""
+        """Return the manifest of listed files, with Hive partition values from their paths."""
         manifest = cls(name, format, root)
-        partitions = [_partition_of(manifest.location_of(path)) for path in versions]
+        folders = (manifest.location_of(path).rpartition("/")[0] for path in versions)
+        partitions = [dict(_partition_values(folder)) for folder in folders]
         types = _convert_integers(partitions)
         files = tuple(map(ManifestEntry, versions, versions.values(), partitions))
         return replace(manifest, files=files, partition_types=types)
 
     @classmethod
     def of_paths(cls, name: str, format: str, paths: Sequence[str]) -> Self:
-        """Describe files that we wrote ourselves, as they are now."""
+        """Return the manifest of the given files in their current versions, with no partitions."""
         files = (ManifestEntry(path, StoredFile(path, format).version, {}) for path in paths)
         return cls(name, format, files=tuple(files))
 
     @classmethod
     def joined(cls, manifests: Sequence["Manifest"]) -> "Manifest":
-        """The files of several manifests of one format, one after another."""
+        """Return one manifest with the files of several manifests of one format, in order."""
         first = manifests[0]
         if len(manifests) == 1:
             return first
@@ -235,15 +249,17 @@ class Manifest:
     __str__ = __fspath__
 
     def location_of(self, path: str) -> str:
+        """Return the full path or URL of a file that the manifest lists as `path`."""
         is_full = not self.root or path.startswith("/") or "://" in path
         return path if is_full else f"{self.root.rstrip('/')}/{path}"
 
     @property
     def locations(self) -> list[str]:
+        """The full path or URL of each data file."""
         return [self.location_of(entry.path) for entry in self.files]
 
     def stored_files(self, kind: str, trust_marks: bool = True) -> list[StoredFile]:
-        """The files to read. Each read confirms that its file still has the listed version."""
+        """Return the data files for reading. Each read checks the file's listed version."""
         trust_marks &= self.snapshot is None  # A table's log records only sizes.
         return [
             StoredFile(location, kind, trust_marks, entry.version)
@@ -251,15 +267,18 @@ class Manifest:
         ]
 
     def only(self, entry: ManifestEntry) -> "Manifest":
-        """The manifest of one file, whose columns keep the types of the whole input."""
+        """Return the manifest of one file. Its columns keep the types of the whole input."""
         return replace(self, name=self.location_of(entry.path), files=(entry,), relist=None)
 
     def current(self) -> "Manifest":
-        """The manifest that a new listing gives. A snapshot stays as it is."""
+        """List the input again and return the new manifest. A table's snapshot stays the same."""
         return self.relist() if self.relist else self
 
     def digest(self, content: bool = False) -> str:
-        """A digest of all that decides the rows. With `content`, it reads the files' bytes."""
+        """Return a digest of everything that decides the input's rows.
+
+        With `content`, it covers the files' bytes instead of their sizes and ETags or times.
+        """
         versions = {entry.path: entry.version for entry in self.files} | dict(self.side_files)
         if self.snapshot and not content:
             versions = {path: own._replace(tag="immutable") for path, own in versions.items()}
@@ -268,11 +287,14 @@ class Manifest:
         return digest_files(versions.items(), self._hash_file, content, (rows, columns))
 
     def _hash_file(self, path: str) -> str:
-        return hash_file(self.location_of(path))
+        """Return the SHA-256 digest of a listed file's bytes."""
+        fs, inner_path = filesystem(location := self.location_of(path))
+        with StoredFile(location, "a file").reading(), fs.open(inner_path) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     @contextlib.contextmanager
     def unchanged(self, content: bool = False) -> Iterator[str]:
-        """Yield the digest, and raise after the block if the input no longer has it."""
+        """Yield the input's digest, and raise at the end of the block if the input has changed."""
         before = self.digest(content)
 
         def confirm() -> None:
@@ -289,19 +311,18 @@ class Manifest:
         confirm()
 
 
-def _partition_of(location: str) -> dict[str, Any]:
-    """The values in the names of a file's folders, as in day=2026-01-01/."""
-    return dict(_keys_in(location.rpartition("/")[0]))
-
-
 @functools.lru_cache(1)  # The files of one folder follow one another.
-def _keys_in(folder: str) -> dict[str, str | None]:
+def _partition_values(folder: str) -> dict[str, str | None]:
+    """Return the Hive partition values in a folder's path, such as day=2026-01-01/."""
     pairs = (name.partition("=") for name in folder.split("/") if "=" in name)
     return {unquote(key): None if v == _NULL_PARTITION else unquote(v) for key, _, v in pairs}
 
 
 def _convert_integers(partitions: list[dict[str, Any]]) -> dict[str, str]:
-    """Convert each column that is an integer or null in every file. Returns all columns' types."""
+    """Return the Arrow type of each partition column, and convert integer columns in place.
+
+    A column is of integers if its value is an integer or null for every file.
+    """
     types = {}
     for key in dict.fromkeys(key for partition in partitions for key in partition):
         with_value = [partition for partition in partitions if partition.get(key) is not None]
@@ -318,9 +339,10 @@ def digest_files(
     content: bool,
     extra: object = None,
 ) -> str:
-    """A digest of `extra`, and of each file's name, size and ETag or modification time.
+    """Return a digest of `extra`, and of each file's name, size, and ETag or modification time.
 
-    It covers a file's bytes instead with `content`, or if the store gives neither ETag nor time.
+    A file's bytes are hashed instead, by `hash_content(name)`, if `content` is True or the store
+    gives neither an ETag nor a time.
     """
     total = hashlib.sha256(repr(extra).encode())
     for name, version in versions:
@@ -328,9 +350,3 @@ def digest_files(
         state = hash_content(name) if by_content else (version.size, version.mark)
         total.update(repr((name, state)).encode())
     return total.hexdigest()
-
-
-def hash_file(location: str) -> str:
-    fs, path = filesystem(location)
-    with StoredFile(location, "a file").reading(), fs.open(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

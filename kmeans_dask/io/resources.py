@@ -1,7 +1,4 @@
-"""The memory limit that a container, systemd or Slurm has put on this process.
-
-Work on files that is shared among the workers, such as converting and exporting.
-"""
+"""This process's memory limit, and helpers that spread work on files over the workers."""
 
 import bisect
 import collections
@@ -23,15 +20,31 @@ from kmeans_dask.errors import DataError, StoreUnavailableError
 
 @functools.cache
 def available_memory() -> int:
-    """The memory limit in bytes where none is set: the machine's, or the cgroup's if lower."""
+    """Return the bytes of memory that this process may use.
+
+    It is the default memory limit: the machine's memory, or the limit that a container, systemd or
+    Slurm has set through a control group, if that is lower. It is measured once per process.
+
+    Returns
+    -------
+    int
+        The limit in bytes.
+
+    Examples
+    --------
+    >>> from kmeans_dask import available_memory
+    >>> available_memory() > 2**20
+    True
+    """
     machine = psutil.virtual_memory().total
     return min(machine, cgroup_memory_limit() or machine)
 
 
 def cgroup_memory_limit(root: Path = Path("/")) -> int | None:
-    """The tightest limit of the process's control group and of those above it.
+    """Return the lowest memory limit of the process's cgroup and its parents, or None.
 
-    Dask reads only the top group's, which is right in a container but not under Slurm or systemd.
+    Dask reads only the top cgroup's limit, which is right in a container but not under Slurm or
+    systemd.
     """
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
@@ -55,24 +68,29 @@ def cgroup_memory_limit(root: Path = Path("/")) -> int | None:
 
 
 def process_limit() -> int:
-    """The limit that is set, or else what is available."""
+    """Return the setting `kmeans-dask.memory-limit` in bytes, or else the available memory."""
     limit = dask.config.get("kmeans-dask.memory-limit", None)
     return parse_bytes(limit) if limit else available_memory()
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what each thread has freed for that thread, where it would count twice."""
+    """Return freed memory to the operating system.
+
+    Otherwise glibc keeps what a thread has freed for that thread, while other threads allocate
+    more.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-#: As `map`. The runtime gives one whose calls run on its workers, perhaps twice.
+#: A function like `map`. The engine supplies one that runs the calls on workers, perhaps twice.
 MapFunction = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 
 def _attempt(function: Callable[[Item], Result], item: Item) -> tuple[Result] | None:
+    """Return `(function(item),)`, or None if the data is bad or this worker cannot reach it."""
     try:
         return (function(item),)
     except StoreUnavailableError:
@@ -84,7 +102,10 @@ def _attempt(function: Callable[[Item], Result], item: Item) -> tuple[Result] | 
 def attempts(
     spread: MapFunction, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[tuple[Item, tuple[Result] | None]]:
-    """Each item, with None if its worker met bad data, or could not reach the files."""
+    """Run `function` on the workers, and yield each item with its result in a 1-tuple.
+
+    In place of the tuple comes None if the worker met bad data, or could not reach the files.
+    """
     sent: collections.deque[Item] = collections.deque()
 
     def noted() -> Iterator[Item]:
@@ -99,17 +120,25 @@ def attempts(
 def wherever_possible(
     spread: MapFunction, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Result]:
-    """What a worker cannot do is done here, where it succeeds or raises."""
+    """Yield `function(item)` for each item, computed on a worker where that is possible.
+
+    An item that fails on a worker runs again in this process, where it succeeds or raises.
+    """
     for item, found in attempts(spread, function, items):
         yield found[0] if found else function(item)
 
 
 def slices(rows: slice, step: int) -> Iterator[slice]:
+    """Cut a row range into consecutive ranges of at most `step` rows."""
     return (slice(at, min(at + step, rows.stop)) for at in range(rows.start, rows.stop, step))
 
 
 def task_slices(n_rows: int, least: int, cuts: Sequence[int] | None, unit: int = 1) -> list[slice]:
-    """Runs of about `least` rows or more. They begin at multiples of `unit`, just after `cuts`."""
+    """Cut the rows into ranges of about `least` rows or more, one for each task.
+
+    Each range starts at a multiple of `unit`. If `cuts` is given, that is the first multiple at or
+    after one of those row numbers.
+    """
     edges = [0]
     while edges[-1] < n_rows:
         edge = edges[-1] + least

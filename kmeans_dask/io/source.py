@@ -1,15 +1,15 @@
-"""The sizes of sparse rows, by which blocks are cut and memory is planned.
+"""`Source`, the interface through which the engine reads an input's rows.
 
-The interface of an input: a grid of rows, read in rectangular blocks.
-
-A table's grid has one dimension and a raster's has several. A row's index is its place in the
-whole grid, in C order, whatever the blocks are.
+A source's rows lie on a grid, which has one dimension for a table and several for a raster. They
+are read in rectangular blocks. A row's index is its position in the whole grid, in C order,
+whatever the blocks are.
 """
 
 import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,25 +25,29 @@ if TYPE_CHECKING:
     from kmeans_dask.io.grids import FeatureMaps
 
 
-#: A quarter of a chunk. The summary then takes 16 kB for each GB of rows.
+#: `RowSizes` has a mark after this many bytes of rows, a quarter of a chunk. It then takes 16 kB
+#: for each GB of rows.
 _BYTES_BETWEEN_MARKS = 2**21
-#: Summarising so many lengths takes about 12 MB.
+#: Row lengths to summarise at once. This many take about 12 MB.
 LENGTHS_AT_ONCE = 2**18
-#: Rows are also counted by their size, in a bin for each power of two.
+#: The bins of the histogram of row sizes: one for each power of two.
 _BINS = 64
 
 
 class RowSizes(NamedTuple):
-    """A summary of each row's bytes, small enough to travel with a task."""
+    """A summary of the sizes of sparse rows in bytes, small enough to send with each task.
+
+    It is used to cut blocks of equal size, and to estimate memory.
+    """
 
     marks: Array  #: Rising row numbers, from 0 to the number of rows.
     totals: Array  #: The bytes before each mark. Between two marks they are interpolated.
-    bin_rows: Array
-    bin_bytes: Array
+    bin_rows: Array  #: A histogram of the rows' sizes, with a bin for each power of two.
+    bin_bytes: Array  #: The total bytes of the rows in each bin.
 
     @classmethod
     def of(cls, lengths: Array) -> "RowSizes":
-        """`lengths` is each row's number of values."""
+        """Summarise rows, given the number of stored values in each."""
         sizes = BYTES_PER_ROW + BYTES_PER_VALUE * lengths.astype(np.int64)
         totals = np.append(0, np.cumsum(sizes))
         crossing = np.flatnonzero(np.diff(totals // _BYTES_BETWEEN_MARKS))
@@ -55,9 +59,9 @@ class RowSizes(NamedTuple):
 
     @classmethod
     def joined(cls, pieces: Iterable["RowSizes"]) -> "RowSizes":
-        """The summary of consecutive runs of rows."""
+        """Join the summaries of consecutive row ranges into one."""
         marks, totals, bin_rows, bin_bytes = zip(*pieces, strict=True)
-        # As floats, which `np.interp` need not convert on each call.
+        # The sums are floats, so that `np.interp` need not convert them on each call.
         return cls(
             np.cumsum(np.concatenate([[0.0], *map(np.diff, marks)])),
             np.cumsum(np.concatenate([[0.0], *map(np.diff, totals)])),
@@ -66,60 +70,73 @@ class RowSizes(NamedTuple):
         )
 
     def bytes_before(self, rows: Any) -> Array:
+        """Estimate the total bytes of all rows before each given row number."""
         return np.interp(rows, self.marks, self.totals)
 
     def largest_block(self, sizes: Any) -> int:
-        """The bytes of the largest block, if the rows are cut into blocks of these sizes."""
+        """Estimate the bytes of the largest block, given the number of rows in each block."""
         return int(np.diff(self.bytes_before(np.cumsum([0, *sizes]))).max())
 
     def split(self, rows: slice, n_bytes: int) -> list[int]:
-        """The sizes of blocks that divide these rows, with about `n_bytes` or less in each."""
+        """Cut a row range into blocks of about `n_bytes` or less, and return their row counts."""
         first, last = self.bytes_before([rows.start, rows.stop])
         cuts = np.interp(np.arange(first, last, n_bytes)[1:], self.totals, self.marks)
         return np.diff(np.unique([rows.start, *cuts.astype(int), rows.stop])).tolist()
 
     def longest_rows(self, count: int) -> int:
-        """The bytes of the `count` longest rows."""
+        """Estimate the total bytes of the `count` longest rows."""
         rows, totals = (np.cumsum([0, *bins[::-1]]) for bins in (self.bin_rows, self.bin_bytes))
         return int(np.interp(count, rows, totals))
 
 
+#: A rectangular block of a grid: one slice for each dimension.
 Region = tuple[slice, ...]
 #: The blocks' lengths along each dimension, as Dask writes chunks.
 BlockSizes = tuple[tuple[int, ...], ...]
 
 
 class Source(ABC):
-    name: str  #: What messages call it.
-    shape: tuple[int, ...]  #: Of the grid, without the features.
+    """A description of an input's rows, or of their weights or reference labels.
+
+    A `StoredSource` is read by each worker, and a `SuppliedSource` is an array in the caller's
+    process. Both pickle without their values.
+    """
+
+    name: str  #: The input's name in messages.
+    shape: tuple[int, ...]  #: The shape of the grid of rows, without the feature axis.
     n_features: int
     dtype: np.dtype[Any]
     feature_names: tuple[str, ...] | None = None
-    #: Whether it declares a nodata value. That is read as NaN, and such rows are always skipped.
+    #: Whether the input declares a nodata value. That value is read as NaN, and rows that have it
+    #: are always skipped.
     masked: bool = False
     dims: tuple[str, ...] | None = None  #: The names of the grid's dimensions.
-    in_memory: bool = False  #: Whether the caller holds it whole, and so can take whole results.
-    #: Whether a read holds the block in a second form for a while, such as compressed.
+    #: Whether the caller holds all rows in memory, and so has room for all their labels.
+    in_memory: bool = False
+    #: Whether a read briefly holds a second form of the block, such as its compressed bytes.
     decodes: bool = True
     is_remote: bool = False  #: Whether each read waits for another machine.
-    #: Whether it lies uncompressed in memory or in files, so that a copy would be no quicker.
+    #: Whether the rows lie uncompressed in memory or in local files, so that a cached copy would be
+    #: no faster to read.
     lies_ready: bool = False
-    copy: Copy | None = None  #: The folder that is read in its place, if it was converted.
-    sparse_row_bytes: int | None = None  #: On average, if its blocks are `SparseRows`.
-    maps: "FeatureMaps | None" = None  #: If each row is a map.
-    cube: Any = None  #: An xarray object with the rows' coordinates, if the caller's had any.
-    #: Whether a reader goes on from where it stopped, and takes longer to begin elsewhere.
+    copy: Copy | None = None  #: The converted copy that is read instead of a text table.
+    sparse_row_bytes: int | None = None  #: The mean bytes of a sparse row. None for dense rows.
+    maps: "FeatureMaps | None" = None  #: The map's layout, if each row is a flattened map.
+    #: An xarray object with the rows' coordinates, if the caller passed xarray data.
+    cube: Any = None
+    #: Whether a reader continues fast from where it stopped, and is slow to seek elsewhere.
     reads_in_order: bool = False
-    reader_bytes: int = 0  #: What each reader holds, besides the blocks that it gives.
-    resident_bytes: int = 0  #: What each process holds.
+    reader_bytes: int = 0  #: The bytes that each reader holds, besides its blocks.
+    resident_bytes: int = 0  #: The bytes that the source holds once in each process.
 
     @property
     def n_rows(self) -> int:
+        """The number of rows, which for a raster is the number of cells."""
         return math.prod(self.shape)
 
     @property
     def bytes_read_per_row(self) -> int:
-        """What a read holds for each row that it gives, with all that shares its stored chunks."""
+        """The bytes that a read holds per row, including unused values in the same chunks."""
         return self.row_bytes(self.dtype.itemsize)
 
     @property
@@ -132,45 +149,49 @@ class Source(ABC):
         return RowSizes.joined(map(RowSizes.of, self._row_lengths())) if self.is_sparse else None
 
     def _row_lengths(self) -> Iterable[Array]:
-        """The number of values in each sparse row, some rows at a time."""
+        """Yield the number of stored values in each sparse row, for one row range at a time."""
         raise NotImplementedError
 
     def row_bytes(self, itemsize: int) -> int:
+        """Return the mean bytes of a row. `itemsize` is the size of a value in a dense row."""
         return self.sparse_row_bytes or self.n_features * itemsize
 
     def refuse_sparse(self, what: str) -> None:
+        """Raise if the rows are sparse. `what` names the setting that needs dense rows."""
         if self.is_sparse:
             raise SettingError(
-                f"{what} cannot work on sparse rows, and {self.name} is sparse. Those take Lloyd's "
-                "algorithm or mini-batches, with the Euclidean or the cosine distance. For the "
-                "rest, reduce them to dense rows first, such as by truncated SVD."
+                f"{what} cannot work on sparse rows, and {self.name} is sparse. Sparse rows "
+                "work with Lloyd's algorithm or mini-batches, and the Euclidean or cosine "
+                "distance. For anything else, reduce them to dense rows first, such as by "
+                "truncated SVD."
             )
 
     @abstractmethod
     def block_sizes(self, rows: int) -> BlockSizes:
-        """Blocks that are cheap to read, of about `rows` rows where there is a choice."""
+        """Return block sizes that are cheap to read, with about `rows` rows if possible."""
 
     def own_blocks(self) -> tuple[int, ...] | None:
-        """The caller's blocks along the rows, if a lazy result should have the same."""
+        """Return the row chunks of the caller's Dask array, for lazy results to match, or None."""
         return None
 
     def task_cuts(self) -> list[int] | None:
-        """The rows at which a reader begins quickly, if it `reads_in_order`."""
+        """Return the rows at which a sequential reader can start quickly, or None if at any."""
         return None
 
     def placed(self, result: Any) -> Any:
-        """A result for each row, in the form in which the caller gave the rows."""
+        """Give a per-row result the shape and coordinates of the caller's xarray input, if any."""
         return result
 
     def flattened(self, numbers: Any) -> Any:
-        """The caller's number for each row, from that form."""
+        """Flatten weights or labels that are shaped like the caller's xarray input, if any."""
         return numbers
 
     def coordinates(self) -> Coordinates:
+        """Return the coordinates of the grid, such as a raster's x and y."""
         return Coordinates()
 
     def locate(self, row: int, column: int | None = None) -> str:
-        """A row or a value, in the words of a message."""
+        """Describe a row or one of its values for a message, as in "row 7, column 'age'"."""
         place = f"row {row}"
         if len(self.shape) > 1:
             place = f"cell {tuple(int(i) for i in np.unravel_index(row, self.shape))}"
@@ -180,14 +201,14 @@ class Source(ABC):
 
 
 class StoredSource(Source):
-    """A source that each worker reads for itself."""
+    """A source in files or an object store, which each worker reads for itself."""
 
     @abstractmethod
     def read(self, region: Region) -> Array:
-        """The region's values, as (rows, features)."""
+        """Return the values of a block, with shape (rows, features)."""
 
     def reader(self) -> Callable[[Region], Array]:
-        """As `read`, for one thread and regions that mostly follow one another."""
+        """Return a function like `read`, for one thread that mostly reads consecutive blocks."""
         return self.read
 
     @abstractmethod
@@ -196,7 +217,7 @@ class StoredSource(Source):
 
 
 class SuppliedSource(Source):
-    """An array of the caller's, whose blocks reach a task as its arguments."""
+    """A source that is the caller's own array. Tasks receive its blocks as arguments."""
 
     def __init__(self, array: Any, name: str, feature_names: tuple[str, ...] | None = None) -> None:
         self.array = array
@@ -209,7 +230,7 @@ class SuppliedSource(Source):
             self.sparse_row_bytes = sparse_row_bytes(len(array.values), len(array))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the description travels with a task."""
+        """Leave the array's values out when the source is pickled for a worker."""
         return {**vars(self), "array": None, "cube": None}
 
     def _row_lengths(self) -> Iterable[Array]:
@@ -235,24 +256,31 @@ class SuppliedSource(Source):
 
     @abstractmethod
     def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
-        """A Dask graph, and per block its values or a reference into that graph."""
+        """Return a Dask graph, and for each block its values or a reference into that graph."""
 
 
 def sparse_row_bytes(n_values: int, n_rows: int) -> int:
+    """Return the mean bytes of a sparse row, rounded up."""
     return BYTES_PER_ROW + ceil_div(n_values * BYTES_PER_VALUE, max(n_rows, 1))
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    """Return whether a dtype is the bfloat16 of ml_dtypes, without importing that package."""
     return dtype.kind == "V" and dtype.name == "bfloat16"
 
 
 def check_numbers(dtype: Any, name: str) -> None:
+    """Raise unless the dtype is boolean, integer or floating. `name` is the array's name."""
     if np.dtype(dtype).kind not in "biuf" and not is_bfloat16(dtype):
         raise DataError(f"{name} holds {dtype} values. Only real numbers can be clustered.")
 
 
 def regular_blocks(shape: tuple[int, ...], unit: tuple[int, ...], rows: int) -> BlockSizes:
-    """Blocks of whole `unit`s, grown from the last dimension until they hold about `rows`."""
+    """Return the sizes of blocks of about `rows` rows that cover a grid.
+
+    Each block is a whole multiple of `unit`, the shape of a stored chunk. Blocks grow along the
+    last dimension first.
+    """
     block = [min(side, length) for side, length in zip(unit, shape, strict=True)]
     for axis in reversed(range(len(shape))):
         block[axis] = min(shape[axis], block[axis] * max(1, rows // math.prod(block)))
@@ -263,16 +291,18 @@ def regular_blocks(shape: tuple[int, ...], unit: tuple[int, ...], rows: int) -> 
 
 
 def regions(sizes: BlockSizes) -> list[Region]:
+    """Return the slices of every block, in C order."""
     edges = (itertools.pairwise((0, *itertools.accumulate(side))) for side in sizes)
     return list(itertools.product(*([slice(*ends) for ends in side] for side in edges)))
 
 
 def region_shape(region: Region) -> tuple[int, ...]:
+    """Return the length of a block along each dimension."""
     return tuple(side.stop - side.start for side in region)
 
 
 def row_indices(shape: tuple[int, ...], region: Region, places: Array) -> Array:
-    """The indices in the whole grid of a region's rows at `places`."""
+    """Convert positions within a block to row indices in the whole grid of that `shape`."""
     if len(shape) == 1:
         return places + region[0].start
     within = np.unravel_index(places, region_shape(region))
@@ -281,7 +311,7 @@ def row_indices(shape: tuple[int, ...], region: Region, places: Array) -> Array:
 
 
 def names_from(coordinate: Array) -> tuple[str, ...] | None:
-    """A coordinate's values as names of features, unless they repeat or only count from 0."""
+    """Return a coordinate's values as feature names, or None if they repeat or are 0, 1, 2 ..."""
     values = coordinate.tolist()
     if coordinate.dtype.kind not in "OSTUiuf" or values == list(range(len(values))):
         return None
@@ -291,8 +321,14 @@ def names_from(coordinate: Array) -> tuple[str, ...] | None:
     return names if len(set(names)) == len(names) else None
 
 
-def places_of(wanted: tuple[str, ...], names: tuple[str, ...] | None, source: str) -> Array:
-    places = {name: i for i, name in enumerate(names or ())}
+def places_of(wanted: tuple[Any, ...], names: tuple[Any, ...] | None, source: str) -> Array:
+    """Return each wanted column's position in `names`. Raise if one is absent or occurs twice.
+
+    `source` is the input's name in messages.
+    """
+    places, counts = {name: i for i, name in enumerate(names or ())}, Counter(names or ())
     if absent := [name for name in wanted if name not in places]:
         raise DataError(f"{source} lacks the columns {absent[:50]}. It has {list(places)[:50]}.")
+    if repeated := [name for name in wanted if counts[name] > 1]:
+        raise DataError(f"{source} has several columns named {repeated[0]!r}. Rename all but one.")
     return np.array([places[name] for name in wanted])

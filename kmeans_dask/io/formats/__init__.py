@@ -1,8 +1,7 @@
-"""Zarr arrays and groups: in a folder, a zip file or an object store, or already open.
+"""The list of input formats, and the choice of one for a path or an object.
 
-The kinds of input, and which of them a path or an object is.
-
-Each format is one file here, which imports its library only when it opens data.
+Each format imports its library only when it opens data. That is why Zarr's format is declared here,
+apart from its code in `kmeans_dask.io.zarr`.
 """
 
 import contextlib
@@ -21,7 +20,7 @@ from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, refuse_secrets
 from kmeans_dask.io.formats.anndata import H5adFormat, Hierarchy
 from kmeans_dask.io.formats.base import FileFormat, Format, Opened, is_instance, is_location
-from kmeans_dask.io.formats.containers import MATRIX_FORMATS, AnnDataFormat, CubeFormat
+from kmeans_dask.io.formats.containers import AnnDataFormat, CubeFormat, MatrixFormat
 from kmeans_dask.io.formats.delta import DeltaFormat
 from kmeans_dask.io.formats.geotiff import GeoTiffFormat
 from kmeans_dask.io.formats.iceberg import IcebergFormat
@@ -44,6 +43,8 @@ from kmeans_dask.io.source import Source
 
 
 class ZarrFormat(Format):
+    """A Zarr array or group: in a folder, a zip file or an object store, or already open."""
+
     name = "zarr"
     has_members = True
     settings = Format.settings | {"array", "id_column"}
@@ -80,6 +81,7 @@ class ZarrFormat(Format):
 
 
 def _node(data: Any) -> Any:
+    """Return the Zarr array or group at a path, or the caller's open one with retries added."""
     from kmeans_dask.io.zarr.arrays import resolved
     from kmeans_dask.io.zarr.groups import open_node
 
@@ -87,6 +89,7 @@ def _node(data: Any) -> Any:
 
 
 _ZARR = ZarrFormat()
+#: In a folder with several kinds of file, the first of these that recognises one is chosen.
 _IN_FILES: tuple[FileFormat, ...] = (
     ParquetFormat(),
     NpyFormat(),
@@ -98,18 +101,42 @@ _IN_FILES: tuple[FileFormat, ...] = (
     DeltaFormat(),
     IcebergFormat(),
 )
-_OF_OBJECTS: tuple[Format, ...] = (_ZARR, AnnDataFormat(), CubeFormat(), *MATRIX_FORMATS)
-#: The first that recognises an input opens it. Zarr takes any other path, and memory any object.
-FORMATS: tuple[Format, ...] = (*_IN_FILES, *_OF_OBJECTS)
-_BY_NAME = {known.name: known for known in FORMATS if known.name}
+#: The first of these that recognises an object opens it. The last takes any object.
+_OF_OBJECTS: tuple[Format, ...] = (_ZARR, AnnDataFormat(), CubeFormat(), MatrixFormat())
+_BY_NAME: dict[str, Format] = {known.name: known for known in _IN_FILES} | {"zarr": _ZARR}
 #: Names that are side files beside binary data. Beside text tables, such a file may be a table.
 _NOTES = re.compile(r"(?i).*\.log|(readme|licen[cs]e|notice|changelog|citation)([-_.].*)?\.txt")
 
 
 def format_of(data: Any, format: str | None = None, *, may_list: bool = True) -> Format:
-    """The format that would open a path or an object, or the one with the name `format`.
+    """Return the format that would open a path or an object. No rows are read.
 
-    No rows are read. A folder or a glob with no telling ending is listed, unless that is forbidden.
+    Parameters
+    ----------
+    data : str, path-like or array-like
+        Any input that `open_points` takes.
+    format : str, default=None
+        The name of a format, such as "parquet" or "csv", to use whatever the path's ending is.
+        It is only for paths.
+    may_list : bool, default=True
+        Whether to list a folder or glob whose ending does not tell its format. If False, such a
+        path is taken to be Zarr, and no file is touched.
+
+    Returns
+    -------
+    Format
+        Its ``name`` is the value of `format` that selects it, or None for an object in memory.
+        ``is_stored`` says whether the data lies in files, ``is_table`` whether it has typed
+        columns, and ``settings`` which format-specific arguments of `open_points` it accepts.
+
+    Examples
+    --------
+    >>> from kmeans_dask import format_of
+    >>> found = format_of("sales.parquet")
+    >>> found.name, found.is_table
+    ('parquet', True)
+    >>> format_of([[0.0, 1.0]]).is_stored
+    False
     """
     if isinstance(data, Manifest):
         return _BY_NAME[data.format]
@@ -120,24 +147,25 @@ def format_of(data: Any, format: str | None = None, *, may_list: bool = True) ->
             raise SettingError(f"format must be one of {list(_BY_NAME)}, and is only for a path.")
         return _BY_NAME[format]
     if type(data) is np.ndarray:  # Asking every format would slow a small `predict`.
-        return FORMATS[-1]
-    found = next(f for f in (FORMATS if is_location(data) else _OF_OBJECTS) if f.recognises(data))
-    if found is _ZARR and may_list and is_location(data):
-        return _BY_NAME[manifest_of(data).format]
-    return found
+        return _OF_OBJECTS[-1]
+    if not is_location(data):
+        return next(known for known in _OF_OBJECTS if known.recognises(data))
+    if by_ending := next((known for known in _IN_FILES if known.recognises(data)), None):
+        return by_ending
+    return _BY_NAME[manifest_of(data).format] if may_list else _ZARR
 
 
 def resolve(data: Any, format: str | None = None, version: int | None = None) -> tuple[Format, Any]:
-    """An input's format, and what that format opens: the manifest of a path, or else the object."""
+    """Return an input's format, and what that format opens: a path's manifest, or the object."""
     if is_location(data):
         data, format = manifest_of(data, format, version), None
     return format_of(data, format), data
 
 
 def manifest_of(path: Location, format: str | None = None, version: int | None = None) -> Manifest:
-    """List an input once. Each file under it is data, is a known side file, or is an error.
+    """List an input's files. Every file under the path is data, a known side file, or an error.
 
-    `version` is that of a Delta or Iceberg table. A manifest is returned as it is.
+    `version` selects a version of a Delta or Iceberg table. A manifest is returned unchanged.
     """
     if isinstance(path, Manifest):
         return path
@@ -159,7 +187,7 @@ def manifest_of(path: Location, format: str | None = None, version: int | None =
 
 
 def _is_zarr(location: str) -> bool:
-    """Whether to open a path with no telling ending as Zarr, and not to list the files under it."""
+    """Return whether to open a path with no known ending as Zarr, instead of listing its files."""
     if re.search(r"(?i)\.(zarr|zip)(/|$)|^https?://", location):
         return True
     fs, path = filesystem(location)

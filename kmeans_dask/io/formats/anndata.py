@@ -1,9 +1,7 @@
-"""AnnData's layout, which is the same in Zarr and in HDF5: matrices, and tables beside them.
-
-AnnData's HDF5 files, through h5py.
-"""
+"""AnnData's layout of matrices and tables, which is the same in Zarr and HDF5, and .h5ad files."""
 
 import contextlib
+import functools
 import re
 from abc import abstractmethod
 from collections import Counter
@@ -23,11 +21,16 @@ from kmeans_dask.io.manifest import StoredFile, library
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
+#: The three arrays of a CSR or CSC matrix.
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
 class Hierarchy(ColumnLookup):
-    """Groups and arrays, by their paths. Those of an AnnData's `obs` also go by their names."""
+    """A tree of groups and arrays in Zarr or HDF5, read as rows or as columns by their paths.
+
+    It understands AnnData's sparse matrices and encoded columns. A column of an AnnData's `obs` can
+    also be given by its bare name.
+    """
 
     def __init__(self, origin: str, options: ReadOptions) -> None:
         super().__init__(origin)
@@ -38,26 +41,28 @@ class Hierarchy(ColumnLookup):
 
     @abstractmethod
     def attributes(self, path: str) -> dict[str, Any] | None:
-        """None if nothing is there."""
+        """Return the attributes of the group or array at a path, or None if there is none."""
 
     @abstractmethod
     def array(self, path: str) -> Coordinate:
-        """With values of any type. It raises if there is none."""
+        """Return the undecoded array of any type at a path, or raise if there is none."""
 
     @abstractmethod
-    def layer(self, path: str, options: ReadOptions) -> ArrayReader: ...
+    def array_reader(self, path: str, options: ReadOptions) -> ArrayReader:
+        """Return a reader of the numbers at a path, or raise if there are none."""
 
     def is_sparse(self, path: str) -> bool:
+        """Return whether the group at a path holds a CSR or CSC matrix."""
         return self.attributes(f"{path}/indptr".lstrip("/")) is not None
 
     def rows(self, path: str, names: tuple[str, ...] | None = None) -> Source:
-        """`names` take the place of the stored names of the variables."""
+        """Return the matrix at a path as rows. `names` replace the stored names of its features."""
         path = path.strip("/")
         names = names or self._variable_names(path)
         if self._encoding_of(path) == "dataframe":
             raise DataError(f"{path} in {self.origin} is a table. Store it as an array of numbers.")
         if not self.is_sparse(path):
-            return source_of(self.layer(path, self.options), self.options, names)
+            return source_of(self.array_reader(path, self.options), self.options, names)
         name = f"{self.origin}/{path}".rstrip("/")
         attributes = self.attributes(path) or {}
         form = attributes.get("encoding-type") or attributes.get("h5sparse_format") or ""
@@ -68,17 +73,21 @@ class Hierarchy(ColumnLookup):
                 "`shape`. Write it with anndata, or name another with `array`."
             )
         own = self.options.for_companion()
-        layers: Any = tuple(self.layer(f"{path}/{part}".lstrip("/"), own) for part in _SPARSE_PARTS)
+        arrays: Any = tuple(
+            self.array_reader(f"{path}/{part}".lstrip("/"), own) for part in _SPARSE_PARTS
+        )
         by_column = form.startswith("csc")
-        return SparseSource(name, layers, tuple(map(int, shape)), by_column, self.options, names)
+        return SparseSource(name, arrays, tuple(map(int, shape)), by_column, self.options, names)
 
     def _variable_names(self, path: str) -> tuple[str, ...] | None:
+        """Return the `var_names` that belong to the matrix at a path, or None if none do."""
         table = {"X": "var", "layers": "var", "raw": "raw/var"}.get(path.partition("/")[0])
         if not table or not (index := (self.attributes(table) or {}).get("_index")):
             return None
         return unique_names(_whole(self._decoded(f"{table}/{index}")).cast("string").to_pylist())
 
     def _path_of(self, name: str) -> str:
+        """Return the path of a column: in `obs` if an AnnData has it there, or else `name`."""
         is_observed = self.is_anndata and self.attributes(f"obs/{name}") is not None
         return f"obs/{name}" if is_observed else name
 
@@ -88,11 +97,16 @@ class Hierarchy(ColumnLookup):
         return column
 
     def _decoded(self, path: str) -> Column:
+        """Return the column at a path, with AnnData's categorical or nullable encoding undone."""
         if (kind := self._encoding_of(path)) == "categorical":
             categories = _whole(self._decoded(f"{path}/categories"))
-            return _Coded(self._decoded(f"{path}/codes"), categories)
+            return _EncodedColumn(
+                functools.partial(_take, categories), self._decoded(f"{path}/codes")
+            )
         if kind.startswith("nullable"):
-            return _Nullable(self._decoded(f"{path}/values"), self._decoded(f"{path}/mask"))
+            return _EncodedColumn(
+                _apply_mask, self._decoded(f"{path}/values"), self._decoded(f"{path}/mask")
+            )
         if "categories" in (self.attributes(path) or {}):
             raise DataError(
                 f"{path} in {self.origin} holds categories as anndata did before 0.8. Read and "
@@ -101,6 +115,7 @@ class Hierarchy(ColumnLookup):
         return ArrayColumn(path, self.origin, self.array(path))
 
     def _encoding_of(self, path: str) -> str:
+        """Return AnnData's `encoding-type` of a path, or "None" if it has none."""
         return str((self.attributes(path) or {}).get("encoding-type"))
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
@@ -108,11 +123,14 @@ class Hierarchy(ColumnLookup):
         is_coded = self._encoding_of(path).startswith(("categorical", "nullable", "string"))
         if is_coded:
             return super().numbers(name, role, shape)
-        return column_source(self.layer(path, self.options.for_companion()), shape)
+        return column_source(self.array_reader(path, self.options.for_companion()), shape)
 
 
 def unique_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Gene symbols repeat. As in anndata, the second gets -1 after it."""
+    """Make repeated names unique as anndata does, by adding -1, -2 and so on.
+
+    Gene symbols often repeat.
+    """
     found: dict[str, None] = {}
     repeats = Counter[str]()
     for first in names:
@@ -125,50 +143,49 @@ def unique_names(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _whole(column: Column) -> Any:
+    """Read all of a column as one Arrow array."""
     return column.reader()(slice(0, column.shape[0]))
 
 
-class _Coded(Column):
-    def __init__(self, codes: Column, categories: Any) -> None:
-        self.name, self.origin, self.shape = codes.name, codes.origin, codes.shape
-        self._codes = codes
-        self._categories = categories
+class _EncodedColumn(Column):
+    """A column that is stored in `parts`. `decode` takes the cells of each, and gives its own."""
+
+    def __init__(self, decode: Callable[..., Any], *parts: Column) -> None:
+        self.name, self.origin, self.shape = parts[0].name, parts[0].origin, parts[0].shape
+        self._decode, self._parts = decode, parts
 
     def reader(self) -> Callable[[slice], Any]:
-        import pyarrow.compute as pc
-
-        read_codes = self._codes.reader()
-
-        def read(rows: slice) -> Any:
-            codes = read_codes(rows)
-            return self._categories.take(pc.if_else(pc.less(codes, 0), None, codes))
-
-        return read
+        readers = [part.reader() for part in self._parts]
+        return lambda rows: self._decode(*(read(rows) for read in readers))
 
 
-class _Nullable(Column):
-    def __init__(self, values: Column, mask: Column) -> None:
-        self.name, self.origin, self.shape = values.name, values.origin, values.shape
-        self._values = values
-        self._mask = mask
+def _take(categories: Any, codes: Any) -> Any:
+    """Return the category of each code. A negative code means a missing value."""
+    import pyarrow.compute as pc
 
-    def reader(self) -> Callable[[slice], Any]:
-        import pyarrow.compute as pc
+    return categories.take(pc.if_else(pc.less(codes, 0), None, codes))
 
-        read_mask, read_values = self._mask.reader(), self._values.reader()
-        return lambda rows: pc.if_else(read_mask(rows), None, read_values(rows))
+
+def _apply_mask(values: Any, is_missing: Any) -> Any:
+    """Return Arrow values with null wherever the mask is true."""
+    import pyarrow.compute as pc
+
+    return pc.if_else(is_missing, None, values)
 
 
 @contextlib.contextmanager
 def _opened(file: StoredFile) -> Iterator[Any]:
-    """For one read, so that no lock or stale handle outlives it."""
+    """Yield an HDF5 file's root group for one read, so that no lock or handle outlives the read."""
     h5py = library("h5py", "anndata", file.name)
     with file.for_library() as source, h5py.File(source, "r") as root:
         yield root
 
 
 def _located(root: Any, path: str) -> tuple[Any, str | None]:
-    """The node at a path, or None. Before anndata 0.7, a table's members were an array's fields."""
+    """Return the HDF5 node at a path or None, and the name of its field if the path means one.
+
+    Before anndata 0.7, the columns of a table were the fields of one structured array.
+    """
     path = re.sub("^raw/", "raw.", path) if "raw.X" in root else path
     table, _, field = path.partition("/")
     if not field or not _fields_of(root.get(table)):
@@ -181,10 +198,12 @@ def _located(root: Any, path: str) -> tuple[Any, str | None]:
 
 
 def _fields_of(node: Any) -> tuple[str, ...]:
+    """Return the field names of a structured HDF5 dataset, or () for any other node."""
     return getattr(getattr(node, "dtype", None), "names", None) or ()
 
 
 def _listing(root: Any) -> list[str]:
+    """Return the paths of an .h5ad file's matrices and `obs` columns, for a message."""
     groups = {name: root[name] for name in ("obsm", "layers", "obs") if name in root}
     members = {name: _fields_of(node) or list(node) for name, node in groups.items()}
     paths = [f"{group}/{name}" for group in members for name in members[group]]
@@ -192,6 +211,8 @@ def _listing(root: Any) -> list[str]:
 
 
 class _Dataset(ArrayReader, Coordinate):
+    """An HDF5 dataset, or one field of a structured one, read with NaN for `nodata`."""
+
     def __init__(self, file: StoredFile, path: str, nodata: float | None = None) -> None:
         self.name, self._file, self._path, self._nodata = f"{file.name}/{path}", file, path, nodata
         with _opened(file) as root:
@@ -221,6 +242,8 @@ class _Dataset(ArrayReader, Coordinate):
 
 
 class _Hdf5(Hierarchy):
+    """The groups and arrays of an .h5ad file, also in the layout from before anndata 0.7."""
+
     def __init__(self, file: StoredFile, options: ReadOptions) -> None:
         self._file = file
         super().__init__(file.name, options)
@@ -238,20 +261,21 @@ class _Hdf5(Hierarchy):
     def array(self, path: str) -> Coordinate:
         return _Dataset(self._file, path)
 
-    def layer(self, path: str, options: ReadOptions) -> ArrayReader:
-        layer = _Dataset(self._file, path, options.nodata)
-        check_numbers(layer.dtype, layer.name)
-        return layer
+    def array_reader(self, path: str, options: ReadOptions) -> ArrayReader:
+        array = _Dataset(self._file, path, options.nodata)
+        check_numbers(array.dtype, array.name)
+        return array
 
 
 class H5adFormat(FileFormat):
+    """One AnnData file. By default its rows are the matrix `X`."""
+
     name = endings = "h5ad"
     side_endings = (".json",)
     settings = FileFormat.settings | {"array", "id_column"}
 
     def members(self, data: Any, options: ReadOptions) -> _Hdf5:
-        file = self.one_file(data, "an AnnData file", options)
-        return _Hdf5(file, options)
+        return _Hdf5(self.one_file(data, "an AnnData file", options), options)
 
     def open(self, data: Any, options: ReadOptions) -> Opened:
         hierarchy = self.members(data, options)

@@ -1,8 +1,7 @@
-"""The caller's objects that have rows and features, and nothing else.
+"""The formats of the caller's own objects: plain matrices, xarray objects and AnnData.
 
-xarray's objects, decoded as the CF conventions say. Results for a cube get its coordinates.
-
-An AnnData that the caller holds.
+An xarray object or an AnnData is reduced to a plain matrix, which `in_memory` or `dask_collections`
+then opens. It gives the same values as its file does when opened by path.
 """
 
 import functools
@@ -28,35 +27,63 @@ from kmeans_dask.io.cf import (
 )
 from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.filesystems import absolute
+from kmeans_dask.io.formats import dask_collections, in_memory
 from kmeans_dask.io.formats.anndata import H5adFormat, unique_names
 from kmeans_dask.io.formats.base import Format, Opened, is_instance
-from kmeans_dask.io.formats.dask_collections import DaskFormat, DaskSparseFormat
-from kmeans_dask.io.formats.in_memory import ArrowFormat, MemoryFormat, ScipyFormat, in_arrow
 from kmeans_dask.io.grids import FeatureMaps, check_stacking, feature_axes, picked_columns
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import names_from
-
-MATRIX_FORMATS: tuple[Format, ...] = (
-    ScipyFormat(),
-    DaskSparseFormat(),
-    DaskFormat(),
-    ArrowFormat(),
-    MemoryFormat(),
-)
+from kmeans_dask.io.source import Source, names_from
 
 
-def open_matrix(data: Any, options: ReadOptions) -> Any:
-    """The source of a matrix that lay inside another object."""
-    return next(f for f in MATRIX_FORMATS if f.recognises(data)).open(data, options).rows
+class MatrixFormat(Format):
+    """An array or a frame of rows and features: dense or sparse, in memory or in Dask."""
+
+    coded = staticmethod(in_memory.coded_frame)
+
+    def recognises(self, data: Any) -> bool:
+        return True
+
+    def open(self, data: Any, options: ReadOptions) -> Opened:
+        return Opened(open_matrix(data, options))
+
+    def open_column(
+        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
+    ) -> Source:
+        if in_memory.is_scipy_sparse(data) or dask_collections.is_dask_sparse(data):
+            return super().open_column(data, role, shape, options)
+        name = "sample_weight" if role == "weights" else role
+        if dask_collections.is_dask(data):
+            return dask_collections.open_dask_column(data, name, shape)
+        return in_memory.open_array_column(data, name, shape)
 
 
+def open_matrix(data: Any, options: ReadOptions) -> Source:
+    """Return the rows of any array or frame."""
+    if type(data) is not np.ndarray:  # These checks would slow a small `predict`.
+        if in_memory.is_scipy_sparse(data):
+            return in_memory.open_scipy_sparse(data, options)
+        if dask_collections.is_dask_sparse(data):
+            return dask_collections.open_dask_sparse(data, options)
+        if dask_collections.is_dask(data):
+            return dask_collections.open_dask(data, options)
+        if in_memory.needs_arrow(data):
+            return in_memory.open_through_arrow(data, options)
+    return in_memory.open_array(data, options)
+
+
+#: The name of the dimension along which a dataset's variables are stacked as features.
 _STACKED = "kmeans_dask_variable"
 #: rioxarray's attributes for bands that differ in `scale_factor` or `add_offset`.
 _BY_BAND = ("scales", "offsets")
 
 
 class CubeFormat(Format):
+    """An xarray dataset or array, decoded by the CF conventions. Results get its coordinates.
+
+    An array of two dimensions that needs no decoding is left to `MatrixFormat`.
+    """
+
     settings = Format.settings | {"array"}
 
     def recognises(self, data: Any) -> bool:
@@ -104,7 +131,10 @@ class CubeFormat(Format):
 
 
 def _one_array(data: Any, options: ReadOptions) -> tuple[Any, bool, ReadOptions]:
-    """One decoded array, and whether it declares missing values. Variables become its features."""
+    """Reduce an xarray object to one decoded array. Several variables are stacked as features.
+
+    Return that array, whether it declares missing values, and the options with which to read it.
+    """
     if not is_instance(data, "xarray", "Dataset"):
         if options.array:
             raise DataError("X is a single array. Leave `array` out.")
@@ -136,17 +166,18 @@ def _one_array(data: Any, options: ReadOptions) -> tuple[Any, bool, ReadOptions]
 
 
 def _descriptions(cube: Any, bands: tuple[str, ...] | None) -> tuple[str, ...] | None:
-    """The descriptions of a GeoTIFF's numbered bands, which rioxarray keeps in `long_name`."""
+    """Return the descriptions of a GeoTIFF's numbered bands, from rioxarray's `long_name`."""
     described = np.ravel(cube.attrs.get("long_name", ())).tolist()
     by_number = {str(number): text for number, text in enumerate(described, 1)}
     return tuple(by_number.get(band, band) for band in bands) if bands else None
 
 
 def _decoded(array: Any, nodata: float | None) -> tuple[Any, bool]:
-    """The array with the values that its file's path gives, and whether it declares missing ones.
+    """Finish decoding an xarray array. Return it, and whether it declares missing values.
 
-    xarray applies neither valid ranges nor netCDF's default fill values, and by default rioxarray
-    applies neither nodata nor scales. What they did apply has moved from `attrs` to `encoding`.
+    The result has the values that its file gives when opened by path. xarray applies neither valid
+    ranges nor netCDF's default fill values, and by default rioxarray applies neither nodata nor
+    scales. Whatever they did apply has moved from `attrs` to `encoding`.
     """
     if array.dtype.kind not in "iuf":
         return array, False
@@ -187,11 +218,15 @@ def _decoded(array: Any, nodata: float | None) -> tuple[Any, bool]:
 
 
 def _decode_block(decode: Any, nodata: float | None, values: Array) -> Array:
+    """Decode one block of values, and put NaN where the stored value is `nodata`."""
     return without_nodata(values, nodata, decode(values))
 
 
 def _check_range_holds(array: Any) -> None:
-    """Values outside the valid range of a computed array may be invalid, or in other units."""
+    """Raise if a computed array has values outside the valid range in its attributes.
+
+    Such values may be invalid, or arithmetic may have changed their units. There is no way to tell.
+    """
     if not (limits := {name: array.attrs[name] for name in RANGES if name in array.attrs}):
         return
     either = limits.get("valid_min", -np.inf), limits.get("valid_max", np.inf)
@@ -204,35 +239,39 @@ def _check_range_holds(array: Any) -> None:
         )
 
 
-class _Observed(Column):
-    """A column of `obs`. Arrow keeps whole numbers whole beside a gap, which NumPy does not."""
+class _ObsColumn(Column):
+    """A column of an AnnData's `obs`, held as Arrow so that integers can have missing values."""
 
     origin = "the AnnData"
 
     def __init__(self, name: str, values: Any) -> None:
         from kmeans_dask.io.tables.cells import plain
 
-        self.name, self.shape, self._cells = name, values.shape, plain(in_arrow(values))
+        self.name, self.shape, self._cells = name, values.shape, plain(in_memory.in_arrow(values))
 
     def reader(self) -> Callable[[slice], Any]:
         return self._cells.__getitem__
 
 
-class _Observations(ColumnLookup):
+class _ObsTable(ColumnLookup):
+    """The columns of an AnnData's `obs` table. Its index is the column "id"."""
+
     own_ids = "id"
 
     def __init__(self, table: Any) -> None:
-        super().__init__(_Observed.origin)
+        super().__init__(_ObsColumn.origin)
         self._table = table
 
     def column(self, name: str) -> Column:
         name = name.removeprefix("obs/")
         if name not in self._table and name != self.own_ids:
             raise DataError(f"X.obs has no column {name!r}. It has {list(self._table)[:50]}.")
-        return _Observed(name, self._table.get(name, self._table.index.to_series()))
+        return _ObsColumn(name, self._table.get(name, self._table.index.to_series()))
 
 
 class AnnDataFormat(Format):
+    """An AnnData object, in memory or backed by a file. By default its rows are `X`."""
+
     has_members = True
     settings = frozenset({"array", "id_column", "nodata"})
 
@@ -248,11 +287,14 @@ class AnnDataFormat(Format):
         is_stored = data.isbacked and path in ("X", "raw/X")
         if path not in known or (not is_stored and _matrix_of(data, path) is None):
             raise DataError(f"The AnnData has no {path}. Name one of {known} with `array`.")
-        return Opened(_rows_of(data, path, options), _Observations(data.obs))
+        return Opened(_rows_of(data, path, options), _ObsTable(data.obs))
 
 
-def _rows_of(data: Any, path: str, options: ReadOptions) -> Any:
-    """Of a backed AnnData, only the matrix is in the file. The caller may have edited the rest."""
+def _rows_of(data: Any, path: str, options: ReadOptions) -> Source:
+    """Return the rows of the AnnData's matrix at a path such as "X" or "obsm/X_pca".
+
+    Only the matrix of a backed AnnData is read from its file: the caller may have edited the rest.
+    """
     if path.startswith("obsm/"):
         return open_matrix(_matrix_of(data, path), options)
     variables = unique_names((data.raw if path == "raw/X" else data).var_names)
@@ -270,5 +312,6 @@ def _rows_of(data: Any, path: str, options: ReadOptions) -> Any:
 
 
 def _matrix_of(data: Any, path: str) -> Any:
+    """Return an AnnData's matrix at a path such as "X", "raw/X" or "layers/counts"."""
     group, _, name = path.partition("/")
     return (data.raw if name else data).X if group in ("X", "raw") else getattr(data, group)[name]

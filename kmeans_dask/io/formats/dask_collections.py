@@ -1,14 +1,14 @@
-"""Dask does not enforce what a collection says of its blocks, so each is checked as it arrives.
+"""Dask arrays and frames, dense or sparse. Their blocks are computed again on each scan.
 
-Dask arrays and frames, also inside an xarray object. Their blocks are computed on each read.
-
-Dask arrays whose blocks are sparse matrices.
+Dask does not enforce the shape and dtype that a collection declares for its blocks, so each block
+is checked as it arrives.
 """
 
+import functools
 import itertools
 import uuid
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,15 @@ from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
 from kmeans_dask.backends.reference.sparse import SparseRows, joined
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import without_nodata
-from kmeans_dask.io.formats.base import Format, Opened, is_instance
-from kmeans_dask.io.formats.in_memory import as_column, coded_frame, column_name, select_features
+from kmeans_dask.io.formats.base import is_instance
+from kmeans_dask.io.formats.in_memory import (
+    SAMPLE_ROWS,
+    as_column,
+    may_hold_vectors,
+    select_features,
+    vector_column,
+    vectors_in,
+)
 from kmeans_dask.io.formats.sparse import sparse_rows
 from kmeans_dask.io.grids import is_transposed, picked_columns
 from kmeans_dask.io.options import ReadOptions
@@ -31,66 +38,65 @@ from kmeans_dask.io.source import (
     regions,
 )
 
-#: In which a column's vectors are sought.
-_HEAD_ROWS = 256
+
+def _checked_block(
+    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], block: Any, *_: Any
+) -> Any:
+    """Return a block in its declared dtype. Raise if its shape differs, or a value would change.
+
+    Further arguments are blocks that the Dask graph must check first.
+    """
+    block = block if hasattr(block, "dtype") else np.asarray(block)
+    if hasattr(block, "tocsr"):
+        raise DataError(
+            f"{name} is sparse, but its Dask array declares dense blocks. Give a sparse matrix as "
+            "`meta` where the array is made."
+        )
+    if block.shape != shape or not _keeps_values(dtype, block):
+        raise DataError(
+            f"{name} has shape {block.shape} and type {block.dtype}, but its Dask array declares "
+            f"{shape} and {dtype}. Give the true `chunks` and `dtype` where the array is made, and "
+            "make sure that its source does not change."
+        )
+    return block.astype(dtype, copy=False)
 
 
-class _Claim(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    def confirm(self, block: Any, *_: Any) -> Any:
-        """The other arguments are blocks that must be confirmed first."""
-        block = block if hasattr(block, "dtype") else np.asarray(block)
-        if hasattr(block, "tocsr"):
-            raise DataError(
-                f"{self.name} is sparse, but its Dask array declares dense blocks. Give a sparse "
-                "matrix as `meta` where the array is made."
-            )
-        if block.shape != self.shape or not self._holds(block):
-            raise DataError(
-                f"{self.name} has shape {block.shape} and type {block.dtype}, but its Dask array "
-                f"declares {self.shape} and {self.dtype}. Give the true `chunks` and `dtype` where "
-                "the array is made, and make sure that its source does not change."
-            )
-        return block.astype(self.dtype, copy=False)
-
-    def _holds(self, block: Any) -> bool:
-        """Whether the declared type keeps every value."""
-        if block.size == 0 or block.dtype == self.dtype:
-            return True
-        if block.dtype.kind not in "biuf":
-            return False
-        with np.errstate(invalid="ignore", over="ignore"):
-            return bool(np.array_equal(block.astype(self.dtype), block, equal_nan=True))
+def _keeps_values(dtype: np.dtype[Any], block: Any) -> bool:
+    """Return whether a block can be cast to a dtype without changing any value."""
+    if block.size == 0 or block.dtype == dtype:
+        return True
+    if block.dtype.kind not in "biuf":
+        return False
+    with np.errstate(invalid="ignore", over="ignore"):
+        return bool(np.array_equal(block.astype(dtype), block, equal_nan=True))
 
 
 def checked(array: Any, name: str) -> Any:
-    """The same Dask array, whose blocks raise if they are not as it declares."""
+    """Return the same Dask array, with each block checked against its declared shape and dtype."""
     import dask.array as da
     from dask.base import tokenize
     from dask.highlevelgraph import HighLevelGraph
     from dask.task_spec import Task, TaskRef
 
     label = f"kmeans-checked-{tokenize(array.name, array.chunks, array.dtype, name)}"
-    claims = {}
-    for place in np.ndindex(array.numblocks):
-        shape = tuple(int(side[i]) for side, i in zip(array.chunks, place, strict=True))
-        claims[place] = _Claim(f"Block {place} of {name}", shape, array.dtype)
-    # Nothing reads a block that is said to be empty, so the first with values waits for those.
-    empty = [TaskRef((label, *place)) for place, claim in claims.items() if 0 in claim.shape]
-    first = next((place for place, claim in claims.items() if 0 not in claim.shape), None)
+    shapes = {
+        place: tuple(int(side[i]) for side, i in zip(array.chunks, place, strict=True))
+        for place in np.ndindex(array.numblocks)
+    }
+    # Nothing reads a block that is declared empty, so the first block with values depends on those.
+    empty = [TaskRef((label, *place)) for place, shape in shapes.items() if 0 in shape]
+    first = next((place for place, shape in shapes.items() if 0 not in shape), None)
     tasks = {}
-    for place, claim in claims.items():
+    for place, shape in shapes.items():
+        check = functools.partial(_checked_block, f"Block {place} of {name}", shape, array.dtype)
         key, before = (label, *place), empty if place == first else []
-        tasks[key] = Task(key, claim.confirm, TaskRef((array.name, *place)), *before)
+        tasks[key] = Task(key, check, TaskRef((array.name, *place)), *before)
     graph = HighLevelGraph.from_collections(label, tasks, dependencies=[array])
     return da.Array(graph, label, array.chunks, dtype=array.dtype)
 
 
 def frame_as_array(frame: Any, name: str) -> Any:
-    """A Dask frame or series in one type of NumPy's, with NaN for a missing value."""
+    """Convert a Dask frame or series to a Dask array of floats, with NaN for missing values."""
     if frame.ndim == 1:
         return frame_as_array(frame.to_frame(), name)[:, 0]
     dtypes = [_numpy_type(dtype, name, column) for column, dtype in frame.dtypes.items()]
@@ -101,7 +107,10 @@ def frame_as_array(frame: Any, name: str) -> Any:
 
 
 def _as_array(frame: Any) -> Any:
-    """One block for each partition, so that the labels can be assigned to the caller's frame."""
+    """Convert a Dask frame to an array with one block per partition.
+
+    The labels then have the frame's partitions, so the caller can assign them to a column.
+    """
     import dask
 
     # Tuning joins the reads of small Parquet files, and so changes the number of partitions.
@@ -111,8 +120,7 @@ def _as_array(frame: Any) -> Any:
 
 
 def vectors_as_array(frame: Any, options: ReadOptions) -> Any:
-    """A Dask frame's column of vectors, or None. Its first rows show whether it has one."""
-    from kmeans_dask.io.formats.in_memory import may_hold_vectors, vector_column
+    """Return a Dask frame's column of vectors as an array, or None if its first rows have none."""
 
     frame = frame.to_frame() if frame.ndim == 1 else frame
     names = [name for name, dtype in frame.dtypes.items() if may_hold_vectors(dtype)]
@@ -130,21 +138,21 @@ def vectors_as_array(frame: Any, options: ReadOptions) -> Any:
 
 
 def _head(frame: Any) -> Any:
-    """The first rows of the first partition that a filter has not emptied."""
+    """Compute the first rows of a Dask frame, from its first partition that is not empty."""
     partitions = (delayed.compute() for delayed in frame.to_delayed())
-    return next(filter(len, partitions), frame._meta)[:_HEAD_ROWS]
+    return next(filter(len, partitions), frame._meta)[:SAMPLE_ROWS]
 
 
 def _vector_partition(cells: Any, length: int) -> Any:
+    """Convert one partition of a column of vectors to a pandas frame of float64."""
     import pandas
-
-    from kmeans_dask.io.formats.in_memory import vectors_in
 
     rows = vectors_in(cells, f"A partition of X, column {cells.name!r}", length)
     return pandas.DataFrame(rows.astype(np.float64, copy=False), copy=False)
 
 
 def _plain_partition(partition: Any, meta: Any, name: str) -> Any:
+    """Convert one partition to a frame with the columns of `meta`, all of one NumPy dtype."""
     import pandas
 
     if len(partition) == 0:
@@ -154,14 +162,14 @@ def _plain_partition(partition: Any, meta: Any, name: str) -> Any:
             raise DataError(f"A partition of {name} lacks the columns {absent}. Correct `meta`.")
         partition = partition[meta.columns]
     dtypes = [_numpy_type(dtype, name, column) for column, dtype in partition.dtypes.items()]
-    # A type that is wider than declared is kept, for the check of the block to find.
+    # A type that is wider than declared is kept, so that `_checked_block` sees any lost value.
     dtype = np.result_type(*meta.dtypes, *dtypes)
-    gap = {"na_value": np.nan} if dtype.kind == "f" else {}
-    return pandas.DataFrame(partition.to_numpy(dtype, **gap), columns=meta.columns, copy=False)
+    missing = {"na_value": np.nan} if dtype.kind == "f" else {}
+    return pandas.DataFrame(partition.to_numpy(dtype, **missing), columns=meta.columns, copy=False)
 
 
 def _numpy_type(dtype: Any, name: str, column: Any) -> np.dtype[Any]:
-    """A type that holds a column's values and gaps."""
+    """Return a NumPy dtype that holds a pandas column's numbers and missing values, or raise."""
     values = dtype.categories.dtype if dtype == "category" else dtype
     values = getattr(values, "numpy_dtype", values)
     if not isinstance(values, np.dtype) or values.kind not in "biuf":
@@ -173,8 +181,10 @@ def _numpy_type(dtype: Any, name: str, column: Any) -> np.dtype[Any]:
 
 
 class DaskSource(SuppliedSource):
+    """The rows of a dense Dask array."""
+
     def block_sizes(self, rows: int) -> BlockSizes:
-        """The array's own chunks, with empty and small ones joined to their neighbours."""
+        """Return the array's own chunks, with empty and small ones joined to their neighbours."""
         sizes: list[int] = []
         for size in self.own_blocks():
             if sizes and sizes[-1] + size <= rows:
@@ -190,8 +200,9 @@ class DaskSource(SuppliedSource):
         from dask.task_spec import TaskRef
 
         array = self.array.rechunk((sizes[0], -1))
-        # Dask fuses each graph in its own way. A key that a fit and its lazy labels shared would
-        # have two meanings on a scheduler, which then never forgets some tasks.
+        # The blocks get new keys, because Dask fuses each graph differently. A key that a fit and
+        # its lazy labels shared would have two meanings on a scheduler, which then never frees some
+        # tasks.
         name = f"kmeans-supply-{uuid.uuid4().hex}"
         array = array.map_blocks(np.asanyarray, name=name, meta=np.empty((0, 0), self.dtype))
         keys = [key for (key,) in array.__dask_keys__()]
@@ -199,43 +210,46 @@ class DaskSource(SuppliedSource):
         return dict(graph), [TaskRef(key) for key in keys]
 
 
-class DaskFormat(Format):
-    coded = staticmethod(coded_frame)
+def is_dask(data: Any) -> bool:
+    """Return whether data is a Dask array or frame, or an xarray array that holds a Dask array."""
+    if is_instance(data, "xarray", "DataArray"):
+        return data.chunks is not None
+    return _is_frame(data) or is_instance(data, "dask.array", "Array")
 
-    def recognises(self, data: Any) -> bool:
-        if is_instance(data, "xarray", "DataArray"):
-            return data.chunks is not None
-        return _is_frame(data) or is_instance(data, "dask.array", "Array")
 
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        if _is_frame(data) and (vectors := vectors_as_array(data, options)) is not None:
-            data, options = vectors, replace(options, columns=None)
-        data, selection = select_features(data, options)
-        array = selection.of_array(_checked_array(data, "X"))
-        check_numbers(array.dtype, "X")
-        array = array.astype(np.float32) if is_bfloat16(array.dtype) else array
-        if (value := options.nodata) is not None:
-            array = array.map_blocks(without_nodata, value)
-        source = DaskSource(array, "X", selection.names)
-        source.masked = options.nodata is not None
-        return Opened(source)
+def open_dask(data: Any, options: ReadOptions) -> Source:
+    """Return the rows of a dense Dask array or frame."""
+    if _is_frame(data) and (vectors := vectors_as_array(data, options)) is not None:
+        data, options = vectors, replace(options, columns=None)
+    array, names = select_features(data, options, functools.partial(_checked_array, name="X"))
+    check_numbers(array.dtype, "X")
+    array = array.astype(np.float32) if is_bfloat16(array.dtype) else array
+    if (value := options.nodata) is not None:
+        array = array.map_blocks(without_nodata, value)
+    source = DaskSource(array, "X", names)
+    source.masked = options.nodata is not None
+    return source
 
-    def open_column(
-        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
-    ) -> Source:
-        name = column_name(role)
-        array = _checked_array(data, name)
-        if array.ndim == 0:
-            array = np.broadcast_to(array, shape)
-        return DaskSource(as_column(array, name), name)
+
+def open_dask_column(data: Any, name: str, shape: tuple[int, ...]) -> Source:
+    """Return a Dask array or series of weights or reference labels as a source."""
+    array = _checked_array(data, name)
+    if array.ndim == 0:
+        array = np.broadcast_to(array, shape)
+    return DaskSource(as_column(array, name), name)
 
 
 def _is_frame(data: Any) -> bool:
-    return hasattr(type(data), "to_dask_array")  # A delayed object has every attribute.
+    """Return whether data is a Dask frame or series."""
+    # Ask the class: a delayed object has every attribute.
+    return hasattr(type(data), "to_dask_array")
 
 
 def _checked_array(data: Any, name: str) -> Any:
-    """The check comes first, because slicing and rechunking would hide a block's faults."""
+    """Convert a Dask collection to an array with known chunks, whose blocks are checked.
+
+    This must come before any slicing or rechunking, which would hide a block's faults.
+    """
     if _is_frame(data):
         return checked(frame_as_array(data, name), name)
     array = data.data if is_instance(data, "xarray", "DataArray") else data
@@ -245,7 +259,10 @@ def _checked_array(data: Any, name: str) -> Any:
 
 
 def _joined_blocks(number: int, shape: tuple[int, int], dtype: Any, *blocks: Any) -> Any:
-    """The blocks that share some rows, as CSR. Dask does not enforce what it declares of them."""
+    """Join the sparse blocks of one row range as CSR, and check their shape and dtype.
+
+    `number` is the row range's position in the Dask array, for messages.
+    """
     import scipy.sparse
 
     blocks = tuple(b.tocsr() if hasattr(b, "tocsr") else scipy.sparse.csr_array(b) for b in blocks)
@@ -259,27 +276,35 @@ def _joined_blocks(number: int, shape: tuple[int, int], dtype: Any, *blocks: Any
     return matrix
 
 
-def _band(number: int, *arguments: Any) -> SparseRows:
+def _row_block(number: int, *arguments: Any) -> SparseRows:
+    """Return the sparse blocks of one row range as `SparseRows`. See `_joined_blocks`."""
     return sparse_rows(_joined_blocks(number, *arguments), f"Block {number} of X")
 
 
-def _sizes_of_band(*arguments: Any) -> RowSizes:
+def _row_sizes(*arguments: Any) -> RowSizes:
+    """Summarise the sizes of the sparse rows in one row range. See `_joined_blocks`."""
     return RowSizes.of(np.diff(_joined_blocks(*arguments).indptr))
 
 
 def _cut(rows: slice, *bands: SparseRows) -> SparseRows:
+    """Join consecutive blocks of sparse rows, and return a row range of the result."""
     return (joined(bands) if bands[1:] else bands[0])[rows]
 
 
 class DaskSparseSource(SuppliedSource):
+    """The rows of a Dask array whose blocks are SciPy sparse matrices.
+
+    Creating it computes every block once, because the memory plan needs the sizes of all the rows.
+    """
+
     def __init__(self, array: Any) -> None:
-        """It computes every block, to learn how long the rows are. No one block can tell that."""
+
         import dask
 
         super().__init__(array, "X")
         self._chunks = array.chunks[0]
         pieces = (
-            dask.delayed(_sizes_of_band)(i, (size, self.n_features), self.dtype, *blocks)
+            dask.delayed(_row_sizes)(i, (size, self.n_features), self.dtype, *blocks)
             for i, (size, blocks) in enumerate(zip(self._chunks, array.to_delayed(), strict=True))
         )
         self.row_sizes = sizes = RowSizes.joined(dask.compute(*pieces))
@@ -302,7 +327,7 @@ class DaskSparseSource(SuppliedSource):
         for i, size in enumerate(self._chunks):
             claim = (i, (size, self.n_features), self.dtype)
             blocks = map(TaskRef, keys[i])
-            graph[f"{name}-band", i] = Task((f"{name}-band", i), _band, *claim, *blocks)
+            graph[f"{name}-band", i] = Task((f"{name}-band", i), _row_block, *claim, *blocks)
         edges = [0, *itertools.accumulate(self._chunks)]
         for i, (rows,) in enumerate(regions(sizes)):
             first, stop = np.searchsorted(edges, [rows.start + 1, rows.stop]).tolist()
@@ -313,17 +338,20 @@ class DaskSparseSource(SuppliedSource):
 
 
 def _same(block: Any) -> Any:
+    """Return a block unchanged. Mapping this over an array gives its blocks new keys."""
     return block
 
 
-class DaskSparseFormat(Format):
-    def recognises(self, data: Any) -> bool:
-        return is_instance(data, "dask.array", "Array") and hasattr(data._meta, "tocsr")
+def is_dask_sparse(data: Any) -> bool:
+    """Return whether data is a Dask array that declares SciPy sparse blocks."""
+    return is_instance(data, "dask.array", "Array") and hasattr(data._meta, "tocsr")
 
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        picked_columns(None, options, "X")
-        if data.ndim != 2:
-            raise DataError(f"X has shape {data.shape}. Reshape it to (rows, features).")
-        if np.isnan(data.shape).any():
-            data = data.copy().compute_chunk_sizes()
-        return Opened(DaskSparseSource(data.T if is_transposed(options, "X") else data))
+
+def open_dask_sparse(data: Any, options: ReadOptions) -> Source:
+    """Return the sparse rows of a Dask array whose blocks are SciPy sparse matrices."""
+    picked_columns(None, options, "X")  # It raises for `columns`: the features have no names.
+    if data.ndim != 2:
+        raise DataError(f"X has shape {data.shape}. Reshape it to (rows, features).")
+    if np.isnan(data.shape).any():
+        data = data.copy().compute_chunk_sizes()
+    return DaskSparseSource(data.T if is_transposed(options, "X") else data)

@@ -1,4 +1,4 @@
-"""GeoTIFF, through rasterio: one file with all the bands, or one file for each."""
+"""GeoTIFF rasters, read through rasterio: one file with all the bands, or one file per band."""
 
 import contextlib
 import functools
@@ -29,18 +29,21 @@ from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import check_numbers
 
 _WORLD_FILE_ENDINGS = (".tfw", ".tifw", ".tiffw", ".wld")
-#: What GDAL is told that a remote file is called, before its ending.
+#: The name, without its ending, under which GDAL opens a remote file through fsspec.
 _REMOTE = "remote"
-#: A fourth band of bytes is sampled in 6 x 6 windows of 128 x 128 cells: under a megabyte.
+#: To judge whether a fourth 8-bit band is alpha, sample 6 x 6 windows of 128 x 128 cells, which is
+#: under a megabyte.
 _WINDOWS, _WINDOW = 6, 128
-#: Such a band is alpha if one value fills this fraction of its cells that are not 0. An image is
-#: mostly equally opaque, and only its edges fade.
+#: The band is alpha if one value fills this fraction of its nonzero cells. Most of an image is
+#: equally opaque, and only its edges fade.
 _SURELY_ALPHA = 0.5
-#: It holds measurements if less than this fraction is 255. A contrast stretch saturates 2 to 5%.
+#: The band holds measurements if less than this fraction of its nonzero cells is 255. A contrast
+#: stretch saturates 2 to 5% of them.
 _SURELY_MEASURED = 0.1
 
 
 def rasterio_for(location: str) -> Any:
+    """Import rasterio with its harmless warnings off. If it is missing, name `location`."""
     rasterio = library("rasterio", "geo", location)
     # A plain TIFF is a fine input. `catch_warnings` would not be safe among threads.
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
@@ -49,7 +52,10 @@ def rasterio_for(location: str) -> Any:
 
 
 class _Bands(ArrayReader):
-    """A file's bands, or with `is_flat` its only one."""
+    """The bands of one GeoTIFF as a (band, y, x) array, scaled and with NaN where masked.
+
+    With `is_flat`, the file must have one band, and the array is (y, x).
+    """
 
     def __init__(
         self, file: StoredFile, side_files: list[StoredFile], options: ReadOptions, is_flat: bool
@@ -77,7 +83,7 @@ class _Bands(ArrayReader):
             depth = raster.count if raster.profile.get("interleave") == "pixel" else 1
             self.shape = (len(self._bands), *raster.shape)
             self.unit = (depth, *raster.block_shapes[0])
-        # GDAL passes over a mask file that it cannot read.
+        # GDAL silently ignores a mask file that it cannot read.
         mask = f"{self.name}.msk"
         has_mask_file = any(own.name.lower() == mask.lower() for own in side_files)
         if has_mask_file and (not self._has_mask or flags == {"nodata"}):
@@ -95,7 +101,10 @@ class _Bands(ArrayReader):
             self.shape, self.unit, self.dims = self.shape[1:], self.unit[1:], self.dims[1:]
 
     def _transform(self, raster: Any) -> Any:
-        """GDAL finds a remote world file, but cannot read lines of text through rasterio."""
+        """Return the raster's affine transform, if need be from a remote world file.
+
+        GDAL finds a remote world file, but cannot read lines of text through rasterio.
+        """
         import affine
 
         if raster.transform.is_identity:
@@ -107,6 +116,7 @@ class _Bands(ArrayReader):
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
+        """Yield the open rasterio dataset, and check that no file of it has changed."""
         rasterio, file = rasterio_for(self.name), self._file
         for own in self._files.values():
             if own is not file:
@@ -120,7 +130,7 @@ class _Bands(ArrayReader):
                 yield raster
 
     def _open_remote(self, errors: list[Exception], path: str, mode: str = "rb") -> GuardedFile:
-        """The remote file, or a side file that GDAL looks for by its own rules."""
+        """Open the remote file or side file that GDAL asks for by its `_REMOTE` name."""
         try:
             if file := self._files.get(path):
                 return GuardedFile(file.open(), errors)
@@ -149,7 +159,7 @@ class _Bands(ArrayReader):
             pass
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
-        """The bands' descriptions, or else their numbers. `columns` may use either."""
+        """Return the bands' descriptions, or else their numbers. `columns` may use either."""
         if axis != 0:
             return None
         are_names = all(self._descriptions) and len(set(self._descriptions)) == len(self._bands)
@@ -159,7 +169,7 @@ class _Bands(ArrayReader):
         return matching_names(self._columns, first, numbers, variables)
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
-        """As rioxarray gives them."""
+        """Return the x and y of the cells' centres and the CRS, in rioxarray's form."""
         wkt, transform = self.georeference
         if not wkt and transform.is_identity:
             return Coordinates()
@@ -174,11 +184,12 @@ class _Bands(ArrayReader):
 
 
 def _stem_of(location: str) -> str:
+    """Return a path or URL without its ending."""
     return location.removesuffix(PurePosixPath(location).suffix)
 
 
 def _alpha_bands(raster: Any, name: str, options: ReadOptions) -> list[int]:
-    """The numbers of the bands that are marked as alpha, and that `columns` does not name."""
+    """Return the numbers of the alpha bands that serve as masks: those not named in `columns`."""
     alphas, wanted = [], set(options.columns or ())
     for band, kind in enumerate(raster.colorinterp, 1):
         is_wanted = wanted & {str(band), f"band_{band}", raster.descriptions[band - 1]}
@@ -198,7 +209,11 @@ def _alpha_bands(raster: Any, name: str, options: ReadOptions) -> list[int]:
 
 
 def _holds_measurements(raster: Any, name: str, options: ReadOptions) -> bool:
-    """Whether the fourth band of bytes does, judged in windows across the whole raster."""
+    """Return whether a fourth 8-bit band holds measurements rather than alpha.
+
+    It is judged from windows across the whole raster. Raise if that is unclear and `columns` is
+    unset.
+    """
     starts = (
         np.unique(np.linspace(0, max(0, n - _WINDOW), _WINDOWS, dtype=int)) for n in raster.shape
     )
@@ -219,12 +234,16 @@ def _holds_measurements(raster: Any, name: str, options: ReadOptions) -> bool:
 
 
 def _n_shared(lists: list[list[str]]) -> int:
+    """Return the length of the longest prefix that all the lists share."""
     by_place = zip(*lists, strict=False)
     return len(list(itertools.takewhile(lambda words: len(set(words)) == 1, by_place)))
 
 
 def _band_names(paths: list[str]) -> tuple[str, ...]:
-    """The words in which the files' names differ, so that another scene's files match by band."""
+    """Name each band by the part of its file's path that differs from the others, as in "B04".
+
+    So another scene's files match a model by band.
+    """
     words = [re.split(r"([/_.-])", path) for path in paths]
     before = _n_shared(words)
     after = _n_shared([own[before:][::-1] for own in words])
@@ -232,6 +251,8 @@ def _band_names(paths: list[str]) -> tuple[str, ...]:
 
 
 class GeoTiffFormat(FileFormat):
+    """One GeoTIFF with all the bands, or several on one grid with one band each."""
+
     name = "geotiff"
     endings = "tiff?"
     #: GDAL's own files, and the metadata that comes with satellite scenes.
@@ -242,10 +263,10 @@ class GeoTiffFormat(FileFormat):
     )
 
     def side_files_of(self, location: str) -> dict[str, FileVersion]:
-        """GDAL finds a raster's mask, nodata, scales or grid in these."""
+        """Return the files beside a raster from which GDAL takes a mask, nodata, scale or grid."""
         beside = [(location, ending) for ending in (".aux.xml", ".aux", ".msk")]
         beside += [(_stem_of(location), ending) for ending in (".aux", *_WORLD_FILE_ENDINGS)]
-        # It also tries upper case. On a remote store, that is worth asking only beside a .TIF.
+        # GDAL also tries upper case. On a remote store, that is worth a request only beside a .TIF.
         spellings = [str.lower]
         if not is_url(location) or PurePosixPath(location).suffix.isupper():
             spellings.append(str.upper)
@@ -272,11 +293,11 @@ class GeoTiffFormat(FileFormat):
             raise DataError(f"Each file of {data} is one feature. Leave `feature_dim` out.")
         taken, names = picked_columns(_band_names(data.locations), options, data.name)
         files = files if taken is None else [files[place] for place in taken]
-        layers = [_Bands(file, sides, options, is_flat=True) for file in files]
-        for layer in layers:
-            if layer.georeference != layers[0].georeference:
+        arrays = [_Bands(file, sides, options, is_flat=True) for file in files]
+        for array in arrays:
+            if array.georeference != arrays[0].georeference:
                 raise DataError(
-                    f"{layer.name} lies on another grid than {layers[0].name}. Resample it, or "
+                    f"{array.name} lies on another grid than {arrays[0].name}. Resample it, or "
                     "leave it out with `columns`."
                 )
-        return Opened(GridSource(data.name, layers, None, names))
+        return Opened(GridSource(data.name, arrays, None, names))

@@ -1,28 +1,22 @@
-"""What arrays and frames that the caller passes have in common, lazy or not.
+"""Matrices in the caller's memory: NumPy and SciPy arrays, and pandas, Polars and Arrow frames.
 
-The columns of categories in a frame of pandas, Polars, Arrow or Dask.
-
-NumPy arrays, data frames, and whatever else scikit-learn turns into an array.
-
-Frames and series of Arrow and Polars, and those of pandas that hold vectors.
-
-SciPy's sparse matrices and arrays, in any of their forms, and pandas' sparse frames.
+Anything else that scikit-learn can turn into an array works too. A frame's features are its numeric
+columns, or one column of vectors. The helpers for frames also serve `dask_collections`.
 """
 
 import contextlib
 import functools
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.io.columns import Column, as_codes
-from kmeans_dask.io.formats.base import Format, Opened, is_instance
+from kmeans_dask.io.formats.base import is_instance
 from kmeans_dask.io.formats.sparse import sparse_rows
 from kmeans_dask.io.grids import is_transposed, picked_columns
 from kmeans_dask.io.options import ReadOptions
@@ -33,43 +27,38 @@ from kmeans_dask.io.source import (
     check_numbers,
     is_bfloat16,
     names_from,
+    places_of,
     regions,
     regular_blocks,
 )
 
 
-class Selection(NamedTuple):
-    """Which values of a matrix are the features."""
+def select_features(
+    data: Any, options: ReadOptions, to_array: Callable[[Any], Any]
+) -> tuple[Any, tuple[str, ...] | None]:
+    """Return the (rows, features) array that `columns` and `feature_dim` select, and its names.
 
-    transposed: bool  #: Whether each of its rows is a feature.
-    places: list[int] | None = None  #: Along the features, unless all are taken.
-    names: tuple[str, ...] | None = None
-
-    def of_array(self, array: Any) -> Any:
-        if array.ndim != 2:
-            raise DataError(f"X has shape {array.shape}. Reshape it to (rows, features).")
-        array = array.T if self.transposed else array
-        return array if self.places is None else array[:, self.places]
-
-
-def select_features(data: Any, options: ReadOptions) -> tuple[Any, Selection]:
-    """The data, and what is left to select once it is an array.
-
-    A frame loses its other columns here, because they may not be numbers.
+    `to_array` converts the data to an array. A frame loses its other columns before that, because
+    they may not hold numbers.
     """
     is_xarray = is_instance(data, "xarray", "DataArray")
     transposed = is_transposed(options, "X", data.dims if is_xarray else ())
-    labels = _feature_labels(data, transposed)
-    wanted = options.columns
-    if not wanted or (options.positional and _as_names(labels) is None):
-        return data, Selection(transposed, names=_as_names(labels))
-    places = places_among(labels, wanted)
-    if is_xarray or transposed:
-        return data, Selection(transposed, places, _as_names(wanted))
-    return data[list(wanted)], Selection(transposed, names=_as_names(wanted))
+    labels, places = _feature_labels(data, transposed), None
+    if options.columns and (_as_names(labels) or not options.positional):
+        if not labels:
+            raise DataError("The features of X have no names. Leave `columns` out.")
+        places, labels = places_of(options.columns, labels, "X"), options.columns
+        if not is_xarray and not transposed:
+            data, places = data[list(labels)], None
+    array = to_array(data)
+    if array.ndim != 2:
+        raise DataError(f"X has shape {array.shape}. Reshape it to (rows, features).")
+    array = array.T if transposed else array
+    return array if places is None else array[:, places], _as_names(labels)
 
 
 def _feature_labels(data: Any, transposed: bool) -> tuple[Any, ...]:
+    """Return a frame's or xarray matrix's labels along its features, or () if it has none."""
     if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
         return names_from(data[data.dims[0 if transposed else 1]].to_numpy()) or ()
     if transposed:
@@ -78,34 +67,20 @@ def _feature_labels(data: Any, transposed: bool) -> tuple[Any, ...]:
 
 
 def _as_names(labels: tuple[Any, ...]) -> tuple[str, ...] | None:
+    """Return column labels as feature names if they are all text, or else None."""
     return labels if labels and all(isinstance(label, str) for label in labels) else None
 
 
-def places_among(labels: tuple[Any, ...], wanted: tuple[Any, ...]) -> list[int]:
-    if not labels:
-        raise DataError("The features of X have no names. Leave `columns` out.")
-    counts = Counter(labels)
-    if absent := [name for name in wanted if not counts[name]]:
-        raise DataError(f"X lacks the columns {absent}. It has {list(labels[:50])}.")
-    if repeated := [name for name in wanted if counts[name] > 1]:
-        raise DataError(f"X has several columns named {repeated[0]!r}. Rename all but one.")
-    places = {label: i for i, label in enumerate(labels)}
-    return [places[name] for name in wanted]
-
-
-def column_name(role: str) -> str:
-    """What messages call the numbers of that role."""
-    return "sample_weight" if role == "weights" else role
-
-
 def as_column(values: Any, name: str) -> Any:
-    """One number per row as a matrix."""
+    """Return one number per row as a matrix of one column. Raise unless the array is 1-D."""
     if values.ndim != 1:
         raise DataError(f"{name} has shape {values.shape}. It needs one number per row.")
     return values[:, None]
 
 
 class _FrameColumn(Column):
+    """A column of the caller's pandas, Arrow or Dask frame. Only the caller's process reads it."""
+
     origin = "X"
 
     def __init__(self, name: str, cells: Any) -> None:
@@ -113,19 +88,16 @@ class _FrameColumn(Column):
         self._cells = cells
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the caller's process reads it."""
+        """Leave the cells out when the column is pickled for a worker."""
         return {"name": self.name}
 
     def reader(self) -> Callable[[slice], Any]:
-        return lambda rows: in_arrow(getattr(self._cells, "iloc", self._cells)[rows])
-
-
-class _DaskColumn(_FrameColumn):
-    def reader(self) -> Callable[[slice], Any]:
-        """For rows of one partition."""
+        """Return a reader of row ranges. In a Dask frame, a range must lie in one partition."""
+        if not hasattr(type(self._cells), "to_delayed"):
+            return lambda rows: in_arrow(_rows(self._cells, rows))
         import dask
 
-        # Each query of a frame may be partitioned in its own way, so both come from one graph.
+        # Each query of a frame may be partitioned differently, so lengths and cells use one graph.
         partitions = self._cells.to_delayed()
         starts = np.cumsum([0, *dask.compute(*map(dask.delayed(len), partitions))])
         partition = functools.lru_cache(1)(lambda i: partitions[i].compute())
@@ -138,18 +110,21 @@ class _DaskColumn(_FrameColumn):
 
 
 def coded_frame(data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Column]]:
-    """The frame with codes in those columns, and the columns as they were. Arrays stay as is."""
+    """Return a frame with numeric codes in the named category columns, and the originals.
+
+    An array or a sparse frame is returned unchanged, because its numbers are their own codes.
+    """
     if is_instance(data, "polars", "DataFrame"):
         data = data.to_arrow()
     is_arrow = is_instance(data, "pyarrow", "Table", "RecordBatch")
     labels = tuple(data.column_names if is_arrow else getattr(data, "columns", ()))
-    if not any(isinstance(label, str) for label in labels):
+    if not any(isinstance(label, str) for label in labels) or is_scipy_sparse(data):
         return data, {}
-    places = places_among(labels, names)
-    if hasattr(data, "map_partitions"):
-        coded = data.map_partitions(_coded_pandas, names, meta=_coded_pandas(data._meta, names))
-        return coded, {name: _DaskColumn(name, data[name]) for name in names}
+    places = places_of(names, labels, "X").tolist()
     columns: dict[str, Column] = {name: _FrameColumn(name, data[name]) for name in names}
+    if hasattr(data, "map_partitions"):
+        meta = _coded_pandas(data._meta, names)
+        return data.map_partitions(_coded_pandas, names, meta=meta), columns
     if not is_arrow:
         return _coded_pandas(data, names), columns
     import pyarrow as pa
@@ -160,6 +135,7 @@ def coded_frame(data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Colum
 
 
 def _coded_pandas(frame: Any, names: tuple[str, ...]) -> Any:
+    """Return a shallow copy of a pandas frame, with codes in the named columns."""
     frame = frame.copy(deep=False)
     for name in names:
         frame[name] = _codes(frame[name], name)
@@ -167,6 +143,7 @@ def _coded_pandas(frame: Any, names: tuple[str, ...]) -> Any:
 
 
 def _codes(cells: Any, name: str) -> Array:
+    """Return the category codes of a pandas or Arrow column, whose name is `name`."""
     from kmeans_dask.io.tables.cells import BadCellError
 
     try:
@@ -176,17 +153,17 @@ def _codes(cells: Any, name: str) -> Array:
 
 
 def in_arrow(cells: Any) -> Any:
-    """A pandas series as an Arrow array. Arrow's own arrays stay as they are."""
+    """Convert a pandas series to an Arrow array. An Arrow array is returned unchanged."""
     import pyarrow as pa
 
     if not hasattr(cells, "iloc"):
         return cells
-    with contextlib.suppress(pa.ArrowException):  # Objects of several kinds.
+    with contextlib.suppress(pa.ArrowException):  # The column mixes objects of several types.
         found = pa.array(cells, from_pandas=True)
         kind = getattr(found.type, "value_type", found.type)
         if not (isinstance(kind, pa.BaseExtensionType) or pa.types.is_duration(kind)):
             return found
-    # Periods, intervals and durations go by the text that `to_csv` gives them.
+    # Mixed objects, periods, intervals and durations become the text that `to_csv` gives them.
     return pa.array(cells.astype(str).where(cells.notna()), from_pandas=True)
 
 
@@ -194,6 +171,8 @@ _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 
 
 class MemorySource(SuppliedSource):
+    """A NumPy array or `SparseRows` in the caller's memory."""
+
     in_memory = True
     lies_ready = True
 
@@ -204,46 +183,44 @@ class MemorySource(SuppliedSource):
         return {}, [self.array[region] for region in regions(sizes)]
 
 
-class MemoryFormat(Format):
-    coded = staticmethod(coded_frame)
+def open_array(data: Any, options: ReadOptions) -> Source:
+    """Return the rows of a NumPy array, or of anything that scikit-learn converts to one."""
+    _check_array_like(data, "X")
+    array, names = select_features(data, options, _as_matrix)
+    check_numbers(array.dtype, "X")
+    if (value := options.nodata) is not None:
+        with np.errstate(over="ignore"):
+            array = np.ma.array(array, mask=np.asarray(array) == value)
+    source = MemorySource(array, "X", names)
+    source.masked = isinstance(array, np.ma.MaskedArray)
+    return source
 
-    def recognises(self, data: Any) -> bool:
-        return True
 
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        _check_array_like(data, "X")
-        data, selection = select_features(data, options)
-        masked = isinstance(data, np.ma.MaskedArray)
-        array = selection.of_array(data if masked else _as_matrix(data))
-        check_numbers(array.dtype, "X")
-        if (value := options.nodata) is not None:
-            with np.errstate(over="ignore"):
-                array = np.ma.array(array, mask=np.asarray(array) == value)
-        source = MemorySource(array, "X", selection.names)
-        source.masked = isinstance(array, np.ma.MaskedArray)
-        return Opened(source)
+def open_array_column(data: Any, name: str, shape: tuple[int, ...]) -> Source:
+    """Return weights or reference labels in memory as a source. One number stands for all rows.
 
-    def open_column(
-        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
-    ) -> Source:
-        name = column_name(role)
-        _check_array_like(data, name)
-        if role == "reference" and np.asarray(data).dtype.kind in "OSU":
-            import pandas
+    `name` is "sample_weight" or "reference". Reference labels may be text, and are then numbered.
+    """
+    _check_array_like(data, name)
+    if name == "reference" and np.asarray(data).dtype.kind in "OSU":
+        import pandas
 
-            labels = np.asarray(data)
-            classes = np.unique(labels.astype(str), return_inverse=True)[1]
-            data = np.where(pandas.isna(labels), np.nan, classes)
-        values = np.asarray(data, float)
-        if values.ndim == 0:
-            values = np.broadcast_to(values, shape)
-        return MemorySource(as_column(values, name), name)
+        labels = np.asarray(data)
+        classes = np.unique(labels.astype(str), return_inverse=True)[1]
+        data = np.where(pandas.isna(labels), np.nan, classes)
+    values = np.asarray(data, float)
+    if values.ndim == 0:
+        values = np.broadcast_to(values, shape)
+    return MemorySource(as_column(values, name), name)
 
 
 def _as_matrix(data: Any) -> Any:
+    """Convert data to a NumPy array through scikit-learn's checks, unless it needs none."""
     if type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind == "f" and data.size:
         return data
-    if isinstance(data, np.ndarray) and is_bfloat16(data.dtype):
+    if isinstance(data, np.ma.MaskedArray) or (
+        isinstance(data, np.ndarray) and is_bfloat16(data.dtype)
+    ):
         return data
     from sklearn.utils import check_array
 
@@ -260,6 +237,7 @@ def _as_matrix(data: Any) -> Any:
 
 
 def _check_array_like(data: Any, name: str) -> None:
+    """Raise unless the data is an array, a frame, or a list of rows of numbers."""
     if not _is_array_like(data, depth=2):
         raise DataError(
             f"{name}, of type {type(data).__name__}, is not an array, a frame or a list of rows of "
@@ -268,7 +246,10 @@ def _check_array_like(data: Any, name: str) -> None:
 
 
 def _is_array_like(data: Any, depth: int) -> bool:
-    """Whether numbers lie within so many levels. NumPy would walk any sequence, even endlessly."""
+    """Return whether scalars or arrays lie within `depth` levels of nested sequences.
+
+    This is checked first, because NumPy would walk any sequence, even an endless one.
+    """
     if np.isscalar(data) or any(hasattr(data, protocol) for protocol in _ARRAY_PROTOCOLS):
         return True
     if isinstance(data, memoryview):
@@ -281,18 +262,19 @@ def _is_array_like(data: Any, depth: int) -> bool:
         return False
 
 
-#: Cells in which a column's kind and its vectors' length are sought.
-_SAMPLE_ROWS = 256
+#: The first cells of a column, which show whether it holds vectors and how long they are.
+SAMPLE_ROWS = 256
 #: Values that are converted at once, so that the only whole copy is the result.
 _BATCH_VALUES = 2**22
 
 
 def may_hold_vectors(dtype: Any) -> bool:
-    """For a type of pandas. Dask turns objects into text."""
+    """Return whether a pandas dtype can hold vectors. Text can: Dask turns objects into text."""
     return dtype.kind in "OU" and dtype != "category"
 
 
 def _columns_of(data: Any) -> list[tuple[Any, Any]]:
+    """Return the label and the cells of each column of a frame. A series has the label None."""
     if is_instance(data, "polars", "DataFrame", "Series"):
         data = data.to_arrow()
     if is_instance(data, "pyarrow", "Table", "RecordBatch"):
@@ -301,7 +283,7 @@ def _columns_of(data: Any) -> list[tuple[Any, Any]]:
 
 
 def _is_index(name: Any, data: Any) -> bool:
-    """Whether a column was the index of a frame of pandas."""
+    """Return whether a column was the index of a pandas frame, and so is no feature."""
     is_arrow = is_instance(data, "pyarrow", "Table")
     notes = getattr(data.schema, "pandas_metadata", None) if is_arrow else None
     levels = (notes or {}).get("index_columns", [])
@@ -309,12 +291,14 @@ def _is_index(name: Any, data: Any) -> bool:
 
 
 def _holds_numbers(cells: Any) -> bool:
+    """Return whether a pandas or Arrow column has a numeric type."""
     from kmeans_dask.io.tables.cells import is_number
 
     return cells.dtype.kind in "iuf" if hasattr(cells, "iloc") else is_number(cells.type)
 
 
-def _in_arrow(cells: Any) -> Any:
+def _plain_arrow(cells: Any) -> Any:
+    """Convert a column to a plain Arrow array. Unlike `in_arrow`, never fall back to text."""
     import pyarrow as pa
 
     from kmeans_dask.io.tables.cells import plain
@@ -324,28 +308,32 @@ def _in_arrow(cells: Any) -> Any:
 
 
 def _rows(cells: Any, rows: slice) -> Any:
+    """Return a row range of a pandas or Arrow column."""
     return getattr(cells, "iloc", cells)[rows]
 
 
-def _vector_length(cells: Any) -> int | None:
+def _vector_length(column: Any) -> int | None:
+    """Return the length of the vectors in a column's first rows, or None if it holds none."""
     import pyarrow as pa
 
-    from kmeans_dask.io.tables import cells as vectors
-    from kmeans_dask.io.tables.cells import is_text
+    from kmeans_dask.io.tables.cells import holds_vectors, is_text, lengths_of
 
     try:
-        sample = _in_arrow(_rows(cells, slice(_SAMPLE_ROWS)))
-    except pa.ArrowException:  # Objects of several kinds.
+        sample = _plain_arrow(_rows(column, slice(SAMPLE_ROWS)))
+    except pa.ArrowException:  # The column mixes objects of several types.
         return None
     texts = [cell[:64] for cell in sample.drop_null().to_pylist()] if is_text(sample.type) else []
-    is_vectors = vectors.holds_vectors(sample.type, texts)
-    return next(iter(vectors.lengths_of(sample)), None) if is_vectors else None
+    return next(iter(lengths_of(sample)), None) if holds_vectors(sample.type, texts) else None
 
 
 def vector_column(
     columns: Mapping[Any, Any], n_columns: int, options: ReadOptions
 ) -> tuple[Any, int] | None:
-    """The one that holds the features, with its vectors' length. `n_columns` hold numbers."""
+    """Return the label of the column whose vectors are the features, and their length.
+
+    Return None if no column holds vectors. Raise if other columns may be the features too.
+    `n_columns` counts the frame's numeric columns.
+    """
     lengths = {name: _vector_length(cells) for name, cells in columns.items()}
     if not (found := [(name, length) for name, length in lengths.items() if length]):
         return None
@@ -364,18 +352,18 @@ def vector_column(
 
 
 def vectors_in(cells: Any, where: str, length: int) -> Array:
+    """Convert a column of vectors of one length to a matrix. `where` names it in messages."""
     import pyarrow as pa
 
-    from kmeans_dask.io.tables import cells as vectors
-    from kmeans_dask.io.tables.cells import BadCellError
+    from kmeans_dask.io.tables.cells import BadCellError, as_matrix, value_type
 
     rows = np.empty((len(cells), length), np.float16)
     step = max(1, _BATCH_VALUES // length)
     for start in range(0, len(cells), step):
         try:
-            batch = _in_arrow(_rows(cells, slice(start, start + step)))
-            rows = rows.astype(np.result_type(rows, vectors.value_type(batch.type)), copy=False)
-            rows[start : start + step] = vectors.as_matrix(batch, length, rows.dtype)
+            batch = _plain_arrow(_rows(cells, slice(start, start + step)))
+            rows = rows.astype(np.result_type(rows, value_type(batch.type)), copy=False)
+            rows[start : start + step] = as_matrix(batch, length, rows.dtype)
         except (BadCellError, pa.ArrowException) as error:
             row = f", row {start + error.row}" if isinstance(error, BadCellError) else ""
             raise DataError(f"{where}{row}: {error}. Give each row a vector of numbers.") from error
@@ -383,6 +371,7 @@ def vectors_in(cells: Any, where: str, length: int) -> Array:
 
 
 def _numbers_in(columns: list[tuple[Any, Any]]) -> Array:
+    """Convert labelled Arrow columns to one matrix of floats, with NaN for missing values."""
     from kmeans_dask.io.tables.cells import BadCellError, as_numbers, float_type, plain_type
 
     types = (float_type(plain_type(cells.type)) for _, cells in columns)
@@ -398,53 +387,50 @@ def _numbers_in(columns: list[tuple[Any, Any]]) -> Array:
     return rows
 
 
-class ArrowFormat(MemoryFormat):
-    def recognises(self, data: Any) -> bool:
-        if is_instance(data, "pandas", "DataFrame", "Series"):
-            dtypes = data.dtypes if data.ndim == 2 else [data.dtype]
-            return any(map(may_hold_vectors, dtypes))
-        is_arrow = is_instance(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
-        return is_arrow or is_instance(data, "polars", "DataFrame", "Series")
-
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        columns, plain = _columns_of(data), replace(options, columns=None)
-        labels = tuple(name for name, _ in columns)
-        is_by_name = all(isinstance(name, str) for name in labels) or not options.positional
-        if options.columns and is_by_name and options.feature_dim not in (0, -2):
-            columns = [columns[place] for place in places_among(labels, options.columns)]
-        elif not options.columns:
-            columns = [(name, cells) for name, cells in columns if not _is_index(name, data)]
-        n_numeric = sum(_holds_numbers(cells) for _, cells in columns)
-        if found := vector_column(dict(columns), n_numeric, options):
-            name, length = found
-            rows = vectors_in(dict(columns)[name], f"X, column {name!r}", length)
-            return super().open(rows, plain)
-        if is_instance(data, "pandas", "DataFrame", "Series") or not columns or None in labels:
-            return super().open(data, options)
-        opened = super().open(_numbers_in(columns), plain)
-        if options.feature_dim not in (0, -2):
-            opened.rows.feature_names = tuple(name for name, _ in columns)
-        return opened
+def needs_arrow(data: Any) -> bool:
+    """Return whether data is from Arrow or Polars, or is pandas data that may hold vectors."""
+    if is_instance(data, "pandas", "DataFrame", "Series"):
+        return any(map(may_hold_vectors, data.dtypes if data.ndim == 2 else [data.dtype]))
+    is_arrow = is_instance(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
+    return is_arrow or is_instance(data, "polars", "DataFrame", "Series")
 
 
-def _is_sparse_frame(data: Any) -> bool:
-    """Of pandas, with zero for what is not stored."""
-    dtypes = data.dtypes if is_instance(data, "pandas", "DataFrame") else ()
-    return len(dtypes) > 0 and all(getattr(dtype, "fill_value", None) == 0 for dtype in dtypes)
+def open_through_arrow(data: Any, options: ReadOptions) -> Source:
+    """Return the rows of a frame or series: its column of vectors, or else its numeric columns."""
+    columns, plain = _columns_of(data), replace(options, columns=None)
+    labels = tuple(name for name, _ in columns)
+    is_by_name = all(isinstance(name, str) for name in labels) or not options.positional
+    if options.columns and is_by_name and options.feature_dim not in (0, -2):
+        columns = [columns[place] for place in places_of(options.columns, labels, "X")]
+    elif not options.columns:
+        columns = [(name, cells) for name, cells in columns if not _is_index(name, data)]
+    n_numeric = sum(_holds_numbers(cells) for _, cells in columns)
+    if found := vector_column(dict(columns), n_numeric, options):
+        name, length = found
+        return open_array(vectors_in(dict(columns)[name], f"X, column {name!r}", length), plain)
+    if is_instance(data, "pandas", "DataFrame", "Series") or not columns or None in labels:
+        return open_array(data, options)
+    rows = open_array(_numbers_in(columns), plain)
+    if options.feature_dim not in (0, -2):
+        rows.feature_names = tuple(name for name, _ in columns)
+    return rows
 
 
-class ScipyFormat(Format):
-    def recognises(self, data: Any) -> bool:
-        return is_instance(data, "scipy.sparse", "spmatrix", "sparray") or _is_sparse_frame(data)
+def is_scipy_sparse(data: Any) -> bool:
+    """Return whether data is a SciPy sparse matrix, or a pandas frame that leaves out its zeros."""
+    if is_instance(data, "pandas", "DataFrame"):
+        fills = (getattr(dtype, "fill_value", None) for dtype in data.dtypes)
+        return data.shape[1] > 0 and all(fill == 0 for fill in fills)
+    return is_instance(data, "scipy.sparse", "spmatrix", "sparray")
 
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        names = None
-        if _is_sparse_frame(data):
-            data, selection = select_features(data, options)
-            data, names = data.sparse.to_coo(), selection.names
-        else:
-            picked_columns(None, options, "X")
-        rows = sparse_rows(data.T if is_transposed(options, "X") else data, "X")
-        source = MemorySource(rows, "X", names)
-        source.dtype = data.dtype  # Narrower values take fewer limbs to add exactly.
-        return Opened(source)
+
+def open_scipy_sparse(data: Any, options: ReadOptions) -> Source:
+    """Return the sparse rows of a SciPy matrix in any format, or of a sparse pandas frame."""
+    if is_instance(data, "pandas", "DataFrame"):
+        matrix, names = select_features(data, options, lambda frame: frame.sparse.to_coo().tocsr())
+    else:
+        names = picked_columns(None, options, "X")[1]
+        matrix = data.T if is_transposed(options, "X") else data
+    source = MemorySource(sparse_rows(matrix, "X"), "X", names)
+    source.dtype = matrix.dtype  # Exact sums of a narrower type are faster.
+    return source

@@ -1,4 +1,4 @@
-"""NetCDF, through xarray: the classic format by SciPy, and version 4 by h5netcdf."""
+"""NetCDF files, read through xarray: the classic format by SciPy, and version 4 by h5netcdf."""
 
 import contextlib
 import threading
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import Coordinate, Coordinates, HeldCoordinate, Packing, listed_names
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import FileFormat, Opened
@@ -24,18 +24,20 @@ from kmeans_dask.io.manifest import StoredFile, library
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
-#: HDF5 lets one thread in at a time anyway, and h5netcdf opens a file in many steps.
+#: One thread reads NetCDF at a time. HDF5 allows no more anyway, and h5netcdf opens a file in many
+#: steps that must not interleave.
 _LOCK = threading.RLock()
 
 
 def engine_for_version_4(location: str) -> str:
+    """Return the name of xarray's engine for NetCDF-4. Raise if its packages are missing."""
     for module in ("h5py", "h5netcdf"):
         library(module, "netcdf", location)
     return "h5netcdf"
 
 
 class _Group(ColumnLookup):
-    """It is opened for each read, so that no lock or stale handle outlives one."""
+    """One group of a NetCDF file, whose variables can serve as columns."""
 
     def __init__(self, file: StoredFile, group: str | None) -> None:
         super().__init__(file.name)
@@ -56,6 +58,11 @@ class _Group(ColumnLookup):
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
+        """Yield the group as an undecoded xarray dataset.
+
+        The file is opened anew for each read, so that no file lock or stale handle outlives the
+        read.
+        """
         import xarray
 
         options: dict[str, Any] = {
@@ -79,10 +86,12 @@ class _Group(ColumnLookup):
         return ArrayColumn(name, self.origin, _Variable(self, name))
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
-        return column_source(_Numbers(self, name, ReadOptions()), shape)
+        return column_source(_NumericVariable(self, name, ReadOptions()), shape)
 
 
 class _Variable(Coordinate):
+    """A NetCDF variable of any type, read as it is stored."""
+
     def __init__(self, group: _Group, name: str) -> None:
         self._group, self._name = group, name
         with group.opened() as dataset:
@@ -102,7 +111,9 @@ class _Variable(Coordinate):
             )
 
 
-class _Numbers(ArrayReader):
+class _NumericVariable(ArrayReader):
+    """A NetCDF variable of numbers, unpacked and with NaN for missing values."""
+
     def __init__(self, group: _Group, name: str, options: ReadOptions) -> None:
         self._group, self._stored = group, (stored := _Variable(group, name))
         self.name, self.is_remote = f"{group.origin}/{name}", group.file.is_remote
@@ -140,20 +151,20 @@ class _Numbers(ArrayReader):
 
 
 def _only_candidate(group: _Group) -> str:
-    from kmeans_dask.io.zarr.groups import candidates_among, likeliest
+    """Return the name of the one variable that could hold the rows, or raise if unclear."""
+    from kmeans_dask.io.zarr.groups import ambiguity, candidates_among
 
     with group.opened() as dataset:
         if len(candidates := candidates_among(dict(dataset.variables))) == 1:
             return next(iter(candidates))
         shapes = ", ".join(f"{name} {v.dims}" for name, v in list(dataset.variables.items())[:30])
-        raise AmbiguousInputError(
-            f"{group.origin} holds {shapes or 'no variables at its top'}. Name the points with "
-            "`array`, or one variable per feature with `columns`.",
-            *likeliest(dataset, candidates),
-        )
+        holds = f"{group.origin} holds {shapes or 'no variables at its top'}."
+        raise ambiguity(holds, dataset, candidates)
 
 
 class NetcdfFormat(FileFormat):
+    """One NetCDF file. The features lie in one variable, or in one variable each."""
+
     name = "netcdf"
     endings = "nc4?|netcdf"
     side_endings = (".json",)
@@ -168,8 +179,8 @@ class NetcdfFormat(FileFormat):
         with group.opened() as dataset:
             are_variables = not options.array and any(name in dataset.variables for name in columns)
         if are_variables:
-            layers = [_Numbers(group, name, options) for name in columns]
-            check_stacking(options, group.origin, layers[0].dims or ())
-            return Opened(GridSource(group.origin, layers, None, columns), group)
+            arrays = [_NumericVariable(group, name, options) for name in columns]
+            check_stacking(options, group.origin, arrays[0].dims or ())
+            return Opened(GridSource(group.origin, arrays, None, columns), group)
         name = options.array.rpartition("/")[2] if options.array else _only_candidate(group)
-        return Opened(source_of(_Numbers(group, name, options), options), group)
+        return Opened(source_of(_NumericVariable(group, name, options), options), group)

@@ -1,9 +1,4 @@
-"""NumPy's .npy files as layers.
-
-NumPy's .npy files: one, or shards whose rows follow one another.
-
-A sparse matrix as `scipy.sparse.save_npz` writes it. Its arrays can only be read whole.
-"""
+"""NumPy's .npy files, alone or as shards, and sparse .npz files from `scipy.sparse.save_npz`."""
 
 import math
 import zipfile
@@ -16,34 +11,39 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import without_nodata
 from kmeans_dask.io.formats.base import FileFormat, Opened
 from kmeans_dask.io.formats.sparse import SparseSource
-from kmeans_dask.io.grids import ArrayReader, StackedLayer, column_source, source_of
+from kmeans_dask.io.grids import ArrayReader, JoinedArrays, column_source, source_of
 from kmeans_dask.io.manifest import Manifest, StoredFile
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
-#: The format has no name for bfloat16, so NumPy saves it as two bytes of no type.
+#: The .npy format has no name for bfloat16, so NumPy saves it as two bytes of no type.
 _BFLOAT16 = np.dtype("V2")
 
 
 def npy_layer(manifest: Manifest, options: ReadOptions) -> ArrayReader:
+    """Return a reader of a manifest's .npy files, joined along their first axis."""
     name = manifest.name
     files = manifest.stored_files("a .npy file of numbers", options.trusts_marks)
-    layers = [NpyLayer(file, options) for file in files]
-    if any(layer.stored_dtype == _BFLOAT16 for layer in layers):
+    arrays = [NpyReader(file, options) for file in files]
+    if any(array.stored_dtype == _BFLOAT16 for array in arrays):
         options.listener.notice(f"{name} holds two bytes of no type, which are read as bfloat16.")
-    filled = [layer for layer in layers if 0 not in layer.shape] or layers[:1]
-    return filled[0] if len(filled) == 1 else StackedLayer(name, filled)
+    filled = [array for array in arrays if 0 not in array.shape] or arrays[:1]
+    return filled[0] if len(filled) == 1 else JoinedArrays(name, filled)
 
 
 def read_header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """The shape, whether it is in Fortran's order, and the type."""
+    """Read a .npy header, and return the shape, whether it is in Fortran order, and the dtype."""
     if np.lib.format.read_magic(stream) == (1, 0):
         return np.lib.format.read_array_header_1_0(stream)
     return np.lib.format.read_array_header_2_0(stream)
 
 
-class NpyLayer(ArrayReader):
-    """Mapped anew for each read, so that pages already read do not count as our memory."""
+class NpyReader(ArrayReader):
+    """One .npy file. A local file is memory-mapped, and a remote one is read by byte ranges.
+
+    The file is mapped anew for each read, so that pages already read do not count as the process's
+    memory.
+    """
 
     def __init__(self, file: StoredFile, options: ReadOptions) -> None:
         self._file = file
@@ -64,10 +64,11 @@ class NpyLayer(ArrayReader):
         self.dtype = self._decoded(np.zeros(1, self.stored_dtype)).dtype
         self.masked = self._nodata is not None
         self.is_remote, self.lies_ready = file.is_remote, not file.is_remote
-        # A range holds all that lies behind the first axis.
+        # A byte range can only select along the first axis.
         self.unit = (1, *self.shape[1:]) if file.is_remote else (1,) * len(self.shape)
 
     def _decoded(self, values: Array) -> Array:
+        """Convert bfloat16 to float32, and replace the `nodata` value by NaN."""
         if values.dtype == _BFLOAT16:
             import ml_dtypes
 
@@ -75,7 +76,7 @@ class NpyLayer(ArrayReader):
         return without_nodata(values, self._nodata)
 
     def read(self, selection: tuple[Any, ...]) -> Array:
-        self._file.confirm()  # A map of a file that has shrunk would kill the process.
+        self._file.confirm()  # Reading the memory map of a truncated file would kill the process.
         with self._file.reading():
             if self.is_remote:
                 return self._decoded(self._fetched(selection[0])[(slice(None), *selection[1:])])
@@ -84,6 +85,7 @@ class NpyLayer(ArrayReader):
             return self._decoded(np.array(mapped[selection]))
 
     def _fetched(self, rows: slice) -> Array:
+        """Fetch a range of the first axis from a remote file."""
         row_bytes = math.prod(self.shape[1:]) * self.stored_dtype.itemsize
         data = self._file.read(*(self._offset + row * row_bytes for row in (rows.start, rows.stop)))
         return np.frombuffer(data, self.stored_dtype).reshape(
@@ -95,17 +97,19 @@ class NpyLayer(ArrayReader):
 
 
 class NpyFormat(FileFormat):
+    """One .npy file, or several whose rows follow one another."""
+
     name = endings = "npy"
     side_endings = (".json",)
     has_shards = True
     settings = FileFormat.settings | {"id_column"}
 
     def open(self, data: Any, options: ReadOptions) -> Opened:
-        rows = source_of(layer := npy_layer(data, options), options)
-        needs_rows_first = isinstance(layer, StackedLayer) or layer.is_remote
+        rows = source_of(array := npy_layer(data, options), options)
+        needs_rows_first = isinstance(array, JoinedArrays) or array.is_remote
         if needs_rows_first and rows.feature_axis == 0:
             raise DataError(
-                f"{layer.name} is read by rows along its first dimension, so that cannot be "
+                f"{array.name} is read by rows along its first dimension, so that cannot be "
                 "`feature_dim`. Save the rows that way, or give one file on a file system."
             )
         return Opened(rows)
@@ -116,7 +120,9 @@ class NpyFormat(FileFormat):
         return column_source(npy_layer(data, options), shape)
 
 
-class _Member(ArrayReader):
+class _NpzArray(ArrayReader):
+    """One array inside a .npz file. It can only be read whole."""
+
     def __init__(self, file: StoredFile, member: str) -> None:
         self.name, self._file, self._member = file.name, file, member
         with file.for_library() as source, zipfile.ZipFile(source) as archive:
@@ -133,6 +139,8 @@ class _Member(ArrayReader):
 
 
 class NpzFormat(FileFormat):
+    """A CSR or CSC matrix in a .npz file, as `scipy.sparse.save_npz` writes it."""
+
     name = endings = "npz"
     side_endings = (".json",)
 
@@ -151,5 +159,5 @@ class NpzFormat(FileFormat):
                 f"{file.name} holds a matrix of shape {shape} in the form {form}. Save its rows "
                 "after `.tocsr()`."
             )
-        layers: Any = tuple(_Member(file, part) for part in ("data", "indices", "indptr"))
-        return Opened(SparseSource(file.name, layers, shape, form == "csc", options))
+        arrays: Any = tuple(_NpzArray(file, part) for part in ("data", "indices", "indptr"))
+        return Opened(SparseSource(file.name, arrays, shape, form == "csc", options))

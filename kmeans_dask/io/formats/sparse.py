@@ -1,4 +1,7 @@
-"""Sparse matrices as sources. Their indices are checked, because devices trust them."""
+"""CSR and CSC matrices as sparse rows.
+
+Their indices are checked here, because the backends use them without bounds checks.
+"""
 
 import threading
 import uuid
@@ -24,12 +27,12 @@ from kmeans_dask.io.source import (
     sparse_row_bytes,
 )
 
-#: A matrix that is read whole is held as stored, as compressed rows, and with our types.
+#: While a whole matrix loads, it is held three times: as stored, as CSR, and as `SparseRows`.
 _COPIES_WHILE_LOADING = 3
 
 
 def checked_matrix(values: Array, indices: Array, starts: Array, shape: Any, name: str) -> Any:
-    """SciPy's compressed rows, of arrays that may be damaged."""
+    """Return a SciPy CSR array made of its three arrays. Raise if they are inconsistent."""
     from scipy.sparse import csr_array
 
     is_sound = (
@@ -48,6 +51,7 @@ def checked_matrix(values: Array, indices: Array, starts: Array, shape: Any, nam
 
 
 def _damaged(name: str) -> DataError:
+    """Return the error for a sparse matrix whose indices are inconsistent."""
     return DataError(
         f"{name} is a damaged sparse matrix: its indices do not fit its values or its shape. "
         "Restore or rewrite it."
@@ -55,7 +59,7 @@ def _damaged(name: str) -> DataError:
 
 
 def sparse_rows(matrix: Any, name: str) -> SparseRows:
-    """From any of SciPy's forms. The matrix is never changed.
+    """Convert a SciPy sparse matrix of any format to `SparseRows`, without changing it.
 
     Repeated entries are added as `toarray` adds them: in their own type and in their stored order.
     SciPy's own sort may change that order, so the entries are first sorted stably by column.
@@ -81,28 +85,29 @@ def sparse_rows(matrix: Any, name: str) -> SparseRows:
 
 
 def _checked(rows: Any, name: str) -> Any:
+    """Return a CSR matrix without its unused capacity. Raise if its indices are inconsistent."""
     used = slice(rows.indptr[-1])
     return checked_matrix(rows.data[used], rows.indices[used], rows.indptr, rows.shape, name)
 
 
 class SparseSource(StoredSource):
-    """Values, their indices and where each line of them starts, as three stored arrays.
+    """A CSR or CSC matrix that is stored as the three arrays data, indices and indptr.
 
-    If the lines are the rows, those are read a block at a time. If not, or if the arrays cannot be
-    read in part, each process loads the matrix once.
+    CSR is read a block of rows at a time. CSC, or a matrix whose arrays can only be read whole, is
+    loaded once in each process. A *line* is a row of CSR or a column of CSC.
     """
 
     def __init__(
         self,
         name: str,
-        layers: tuple[ArrayReader, ArrayReader, ArrayReader],
+        arrays: tuple[ArrayReader, ArrayReader, ArrayReader],
         shape: tuple[int, ...],
         by_column: bool,
         options: ReadOptions,
         names: tuple[str, ...] | None = None,
     ) -> None:
         self.name = name
-        self._layers = layers
+        self._arrays = arrays
         self._stored_shape = shape[::-1] if by_column else shape
         if is_transposed(options, name):
             shape, by_column, names = shape[::-1], not by_column, None
@@ -110,22 +115,22 @@ class SparseSource(StoredSource):
         self._taken, self.feature_names = picked_columns(names, options, name)
         self.shape = shape[:1]
         self.n_features = shape[1] if self._taken is None else len(self._taken)
-        self.dtype = layers[0].dtype
-        self.is_remote = layers[0].is_remote
-        self.sparse_row_bytes = sparse_row_bytes(layers[0].shape[0], shape[0])
-        self._is_loaded_whole = by_column or layers[0].unit == layers[0].shape
+        self.dtype = arrays[0].dtype
+        self.is_remote = arrays[0].is_remote
+        self.sparse_row_bytes = sparse_row_bytes(arrays[0].shape[0], shape[0])
+        self._is_loaded_whole = by_column or arrays[0].unit == arrays[0].shape
         if self._is_loaded_whole:
             self.resident_bytes = _COPIES_WHILE_LOADING * self.sparse_row_bytes * shape[0]
             self.lies_ready = True
         else:
-            self.reader_bytes = sum(2 * layer.unit[0] * layer.dtype.itemsize for layer in layers)
-        self._loaded = _Shared()
+            self.reader_bytes = sum(2 * array.unit[0] * array.dtype.itemsize for array in arrays)
+        self._loaded = _SharedMatrix()
 
     def block_sizes(self, rows: int) -> BlockSizes:
         return regular_blocks(self.shape, (1,), rows)
 
     def _row_lengths(self) -> Iterator[Array]:
-        values, indices, starts = self._layers
+        values, indices, starts = self._arrays
         if self._by_column:
             lengths = np.zeros(self.n_rows, np.int32)
             for owners in _in_pieces(indices):
@@ -150,39 +155,47 @@ class SparseSource(StoredSource):
         return self._loaded.get(self._load)[region[0]]
 
     def _load(self) -> SparseRows:
+        """Read the whole matrix as sparse rows."""
         lines = self._lines(slice(0, self._stored_shape[0]))
         return self._rows_of(lines.T if self._by_column else lines)
 
     def _rows_of(self, matrix: Any) -> SparseRows:
+        """Return the selected features of a SciPy matrix as sparse rows."""
         return sparse_rows(matrix if self._taken is None else matrix[:, self._taken], self.name)
 
     def _lines(self, which: slice) -> Any:
-        values, indices, starts = self._layers
+        """Read a range of the stored lines, as the rows of a SciPy CSR array."""
+        values, indices, starts = self._arrays
         edges = starts.read((slice(which.start, min(which.stop + 1, starts.shape[0])),))
         first, stop = np.clip(edges[[0, -1]], 0, values.shape[0]).tolist() if len(edges) else (0, 0)
         found = (
-            layer.read((slice(first, stop),)) if first < stop else np.empty(0, layer.dtype)
-            for layer in (values, indices)
+            array.read((slice(first, stop),)) if first < stop else np.empty(0, array.dtype)
+            for array in (values, indices)
         )
         shape = (which.stop - which.start, self._stored_shape[1])
         return checked_matrix(next(found), next(found), edges - first, shape, self.name)
 
     def probe(self) -> None:
-        self._layers[0].probe()
+        self._arrays[0].probe()
 
 
-def _in_pieces(layer: ArrayReader) -> Iterator[Array]:
-    """The values of a one-dimensional array. Each stored chunk is read once."""
-    if layer.shape[0]:
+def _in_pieces(array: ArrayReader) -> Iterator[Array]:
+    """Yield the values of a one-dimensional array in blocks, reading each stored chunk once."""
+    if array.shape[0]:
         yield from map(
-            layer.read, regions(regular_blocks(layer.shape, layer.unit, LENGTHS_AT_ONCE))
+            array.read, regions(regular_blocks(array.shape, array.unit, LENGTHS_AT_ONCE))
         )
 
 
-class _Shared:
-    """A value of which a process has one, for as long as any copy of its holder lives there."""
+class _SharedMatrix:
+    """A cache of one loaded matrix, which all unpickled copies of a source in a process share.
 
-    _here: ClassVar[weakref.WeakValueDictionary[str, "_Shared"]] = weakref.WeakValueDictionary()
+    The matrix is freed when the last of those copies is.
+    """
+
+    _here: ClassVar[weakref.WeakValueDictionary[str, "_SharedMatrix"]] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __init__(self, key: str | None = None) -> None:
         self._key = key or uuid.uuid4().hex
@@ -191,13 +204,15 @@ class _Shared:
         self._here[self._key] = self
 
     @classmethod
-    def _named(cls, key: str) -> "_Shared":
+    def _named(cls, key: str) -> "_SharedMatrix":
+        """Return this process's cache with that key, and create it if there is none."""
         return cls._here.get(key) or cls(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Shared._named, (self._key,)
+        return _SharedMatrix._named, (self._key,)
 
     def get(self, load: Callable[[], SparseRows]) -> SparseRows:
+        """Return the cached matrix, calling `load` first if this process has not loaded it."""
         with self._lock:
             if self._value is None:
                 self._value = load()

@@ -1,1 +1,1 @@
-"""Reading Zarr stores, with the conventions that xarray adds to them."""
+"""Reading and writing Zarr stores, with the conventions that xarray adds to them."""

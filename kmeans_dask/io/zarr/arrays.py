@@ -1,14 +1,8 @@
-"""Zarr objects, tied to a place that means the same in every process and at every time.
+"""Zarr arrays that are checked at every read, and decoded as xarray would decode them.
 
-A Zarr array whose every read confirms what was found when it was opened.
-
-Zarr itself reads a chunk that has gone, a store that has moved and a 404 as the fill value.
-
-Chunks that a store lacks when it is opened. Zarr reads them as its fill value.
-
-What xarray writes beside an array: dimension names, packing, nodata and coordinates.
-
-A Zarr array as a layer of a grid.
+Zarr itself silently returns the fill value for a chunk that has gone, a store that has moved, and
+an HTTP 404. `ConfirmedArray` raises instead. `ZarrLayer` adds xarray's dimension names, packing,
+nodata and coordinates.
 """
 
 import base64
@@ -40,19 +34,23 @@ from kmeans_dask.io.zarr.chunks import (
     ChunkFiles,
     ChunkGrid,
     ChunkManifest,
-    LengthCheck,
     chunks_within,
     digest_of_array,
     is_rectilinear,
+    length_check,
     smallest_read,
 )
 from kmeans_dask.io.zarr.store import Reply, RetryingStore
 
+#: The name in messages of an array whose store has no path, such as one in memory.
 _NAMELESS = "the Zarr array"
 
 
 def resolved(node: Any) -> Any:
-    """The caller's array or group on a `RetryingStore`, with an absolute path and its options."""
+    """Return the caller's open array or group on a `RetryingStore` with an absolute path.
+
+    It then means the same in every process, whatever that process's working folder is.
+    """
     node = on_store(node, retrying(node.store))
     if isinstance(node, zarr.Array):
         _check_current(node)
@@ -60,7 +58,7 @@ def resolved(node: Any) -> Any:
 
 
 def _check_current(array: Any) -> None:
-    """The object may be older than what its store holds now. Only rows may have been added."""
+    """Raise if an open array no longer matches its store. Appended rows are allowed."""
     try:
         stored = zarr.Array(
             sync(zarr.AsyncArray.open(array.store_path, array.metadata.zarr_format))
@@ -80,6 +78,7 @@ def _check_current(array: Any) -> None:
 
 
 def retrying(store: Any) -> RetryingStore:
+    """Wrap a store in a `RetryingStore`. A local folder or zip file gets an absolute path."""
     name = _NAMELESS
     if isinstance(store, RetryingStore):
         return store
@@ -98,7 +97,7 @@ def retrying(store: Any) -> RetryingStore:
 
 
 def on_store(node: Any, store: Any) -> Any:
-    """Nothing is read."""
+    """Return the same array or group on another store, without reading anything."""
     place = StorePath(store, node.path)
     if isinstance(node, zarr.Array):
         return zarr.Array(zarr.AsyncArray(node.metadata, place))
@@ -106,12 +105,13 @@ def on_store(node: Any, store: Any) -> Any:
 
 
 def name_of(node: Any) -> str:
+    """Return the path or URL of an array or group, for messages."""
     name = node.store.name
     return name if name == _NAMELESS else f"{name}/{node.path}".rstrip("/")
 
 
 def group_around(array: Any) -> Any:
-    """None if the array lies in no group."""
+    """Return the group that contains an array, or None if there is none."""
     store = array.store if array.path else _parent(array.store)
     if store is None:
         return None
@@ -125,7 +125,7 @@ def group_around(array: Any) -> Any:
 
 
 def _parent(store: RetryingStore) -> RetryingStore | None:
-    """The folder above, with the same options."""
+    """Return a store for the parent folder, with the same options, or None if there is none."""
     inner = store.inner
     if isinstance(inner, LocalStore):
         inner = LocalStore(inner.root.parent, read_only=True)
@@ -136,17 +136,17 @@ def _parent(store: RetryingStore) -> RetryingStore | None:
     return RetryingStore(inner, store.name.rpartition("/")[0], store.timeout)
 
 
-#: What says how a chunk's bytes become values. Other attributes may change freely.
+#: The metadata keys that say how a chunk's bytes become values. Other keys may change freely.
 _LAYOUT = (
     *("shape", "data_type", "chunk_grid", "chunk_key_encoding", "codecs", "fill_value"),
     *("dtype", "chunks", "order", "filters", "compressor", "dimension_separator"),
 )
-#: A reply that is wrong once may be a cache's or a proxy's.
+#: Reads of a chunk before a fault is believed. One wrong reply may come from a cache or a proxy.
 _ATTEMPTS = 2
 
 
 class _ConfirmingStore(RetryingStore):
-    """For reading the chunks of one array."""
+    """A store for one array's chunks, which raises for a lost, changed or truncated chunk."""
 
     def __init__(self, array: Any, trust_marks: bool) -> None:
         super().__init__(array.store.inner, array.store.name, array.store.timeout)
@@ -154,7 +154,7 @@ class _ConfirmingStore(RetryingStore):
         self.value_bytes = math.prod(self.grid.unit) * array.dtype.itemsize
         self.inventory = ChunkManifest.take(self, self.grid, trust_marks)
         self._array_name = name_of(array)
-        self._lengths = LengthCheck.of(array, self.grid.unit)
+        self._is_whole = length_check(array, self.grid.unit)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         name = key.removeprefix(self.grid.prefix)
@@ -166,11 +166,12 @@ class _ConfirmingStore(RetryingStore):
         raise DataError(f"The chunk {name} of {self._array_name} {fault}")
 
     async def _fault(self, key: str, number: int, reply: Reply | None, part: Any) -> str | None:
+        """Return what is wrong with a chunk, as the end of a sentence, or None if nothing is."""
         if reply is None:
             if self.inventory.was_absent(number):
                 return None
             return "has gone since the store was opened. Restore it, or open the store again."
-        # A web server may have answered 404 by mistake at opening.
+        # A web server may have answered 404 by mistake when the array was opened.
         may_be_new = self.is_http and self.inventory.was_absent(number)
         # Sizes alone are not worth a further request for each read.
         if (self.inventory.has_marks or self.is_http) and not may_be_new:
@@ -181,7 +182,7 @@ class _ConfirmingStore(RetryingStore):
                     "the store's times or ETags vary by themselves, set `fingerprint: content`."
                 )
         if part is None:
-            is_whole = self._lengths.passes(reply.value.as_numpy_array())
+            is_whole = self._is_whole(reply.value.as_numpy_array())
         elif isinstance(part, RangeByteRequest):
             is_whole = len(reply.value) == part.end - part.start
         else:
@@ -189,55 +190,61 @@ class _ConfirmingStore(RetryingStore):
         return None if is_whole else "is cut short. Restore or rewrite it."
 
 
-class ConfirmedArray:
-    """The array lies on a `RetryingStore`. Without `trust_marks`, ETags and times may change."""
+class ConfirmedArray(Coordinate):
+    """A Zarr array that raises if a chunk or its layout has changed since it was opened.
 
-    def __init__(self, array: Any, trust_marks: bool = True) -> None:
-        self.array = array
-        self.name = name_of(self.array)
-        self._store = _ConfirmingStore(self.array, trust_marks)
+    The array must lie on a `RetryingStore`. If it is part of an input, pass that input's `options`,
+    so that it counts in the input's fingerprint. With `fingerprint="content"`, the chunks' ETags
+    and times may change.
+    """
+
+    def __init__(self, array: Any, options: ReadOptions | None = None) -> None:
+        if options:
+            options.digests.append(functools.partial(digest_of_array, array))
+        self.array, self.name = array, name_of(array)
+        self.dims, self.shape, self.dtype = dims_of(array), array.shape, array.dtype
+        self.unit = smallest_read(array)
+        self.attributes = {name: value for name, value in array.attrs.items() if name != V2_DIMS}
+        self.attributes |= encoding_of(array) if array.dtype.kind in "iuf" else {}
+        self._store = _ConfirmingStore(array, not options or options.trusts_marks)
         self.inventory = self._store.inventory
         self._confirming = on_store(self.array, self._store)
         self._files = ChunkFiles.of(on_store(self.array, self._store.inner))
         inner = self._store.inner
-        self._folder = str(inner.root) if isinstance(inner, zarr.storage.LocalStore) else None
+        self._folder = str(inner.root) if isinstance(inner, LocalStore) else None
         self._documents = self._stored_documents()
         self._layout = self._layout_in(self._documents)
 
-    @classmethod
-    def of_input(cls, array: Any, options: ReadOptions) -> "ConfirmedArray":
-        """Open an array that is part of the input, and so counts in its fingerprint."""
-        options.digests.append(functools.partial(digest_of_array, array))
-        return cls(array, options.trusts_marks)
-
     @property
     def reads_in_place(self) -> bool:
-        """Whether chunks are plain files, whose bytes are the values."""
+        """Whether the chunks are uncompressed local files, which need no decoding."""
         return self._files is not None and not self._files.codecs
 
     def read(self, selection: tuple[Any, ...]) -> Array:
-        """A slice along each axis, or along one of them sorted indices."""
+        """Return stored values. `selection` has a slice for each axis, or for one axis indices."""
         is_region = all(isinstance(side, slice) for side in selection)
         values = None
         if self._files and is_region:
             values = self._files.read(selection, self._is_unchanged)
         if values is None:
             values = self._read_by_zarr(selection, is_region)
-        if self._folder or not self.inventory.has_marks:  # It spares a remote store a request.
+        # Where remote chunks have ETags or times, those show a rewrite, which saves a request.
+        if self._folder or not self.inventory.has_marks:
             self.confirm_layout()
-        return values
+        return np.asarray(values)
 
     def _is_unchanged(self, name: str) -> bool:
-        """Whether a chunk's local file has the version that it had at opening."""
+        """Return whether a chunk's local file is as it was when the array was opened."""
         grid = self._store.grid
         version = FileVersion.of_path(f"{self._folder}/{grid.prefix}{name}")
         return version is not None and self.inventory.agrees(grid.number_of(name), version)
 
     def _read_by_zarr(self, selection: tuple[Any, ...], is_region: bool) -> Array:
+        """Read through Zarr, and turn any failure into an error that names the chunk."""
         try:
             return self._confirming[selection] if is_region else self._confirming.oindex[selection]
         except DataError:
-            self.confirm_layout()  # Its message says more than that a chunk has changed.
+            self.confirm_layout()  # A rewritten array is the better message than a changed chunk.
             raise
         except (MemoryError, KMeansDaskError):
             raise
@@ -250,6 +257,7 @@ class ConfirmedArray:
             ) from error
 
     def _damaged_chunk(self, region: tuple[slice, ...]) -> str:
+        """Find the first chunk in a block that cannot be read, and name it for a message."""
         for name, chunk in chunks_within(self.array, region):
             try:
                 self._confirming[chunk]
@@ -258,6 +266,7 @@ class ConfirmedArray:
         return "a chunk"
 
     def confirm_layout(self) -> None:
+        """Raise if the array has gone, or its shape, type or encoding has changed."""
         documents = self._stored_documents()
         # Parsing them for every block would slow the reading of uncompressed chunks by a third.
         if documents != self._documents and self._layout_in(documents) != self._layout:
@@ -267,6 +276,7 @@ class ConfirmedArray:
             )
 
     def _layout_in(self, documents: list[bytes]) -> str:
+        """Return the parts of the metadata files that decide the values, as JSON text."""
         first, *others = map(_parsed, documents)
         if not first:
             raise DataError(
@@ -278,13 +288,14 @@ class ConfirmedArray:
         return json.dumps([[first.get(name) for name in _LAYOUT], encoding], sort_keys=True)
 
     def _stored_documents(self) -> list[bytes]:
+        """Read the array's metadata files as they are now."""
         grid = self._store.grid
         return [self._document(grid.prefix + name) for name in grid.metadata_names]
 
     def _document(self, key: str) -> bytes:
-        """Empty if it is absent."""
+        """Read one metadata file. Return b"" if it is absent."""
         try:
-            if self._folder:  # Zarr's way crosses two threads.
+            if self._folder:  # A read through Zarr is slower, because it crosses two threads.
                 with io.FileIO(f"{self._folder}/{key}") as file:
                     return file.readall()
             reply = sync(self._store.fetch(key, default_buffer_prototype()))
@@ -294,6 +305,7 @@ class ConfirmedArray:
 
 
 def _parsed(document: bytes) -> dict[str, Any]:
+    """Parse a JSON metadata file. Return {} if it is empty or damaged."""
     try:
         return json.loads(document)
     except ValueError:
@@ -301,9 +313,11 @@ def _parsed(document: bytes) -> dict[str, Any]:
 
 
 def check_chunks(stored: ConfirmedArray, packing: Packing, options: ReadOptions) -> None:
-    """An absent chunk leaves no doubt where the fill value is NaN or nodata."""
-    policy, absent = options.absent_chunks, stored.inventory.first_absent
-    if policy == "fill" or not absent:
+    """Raise or warn about absent chunks, as `absent_chunks` says, unless they read as missing.
+
+    If the fill value is NaN or nodata, absent chunks are simply missing values.
+    """
+    if not (absent := stored.inventory.first_absent) or options.absent_chunks == "fill":
         return
     fill = packing.decode(np.array([stored.array.fill_value or 0], stored.array.dtype))[0]
     if np.isnan(fill):
@@ -314,22 +328,31 @@ def check_chunks(stored: ConfirmedArray, packing: Packing, options: ReadOptions)
         f"chunk as {fill}, and does not store one that is all {fill}. If data was lost, restore "
         "it. If those values are meant, set `absent_chunks: fill`."
     )
-    if policy == "error":
+    report_absent_chunks(message, options)
+
+
+def report_absent_chunks(message: str, options: ReadOptions) -> None:
+    """Raise the message, give it as a warning, or ignore it, as `absent_chunks` says."""
+    if options.absent_chunks == "error":
         raise DataError(message)
-    options.listener.warning(message)
+    if options.absent_chunks == "warn":
+        options.listener.warning(message)
 
 
+#: The attribute in which xarray stores dimension names in version 2 of Zarr.
 V2_DIMS = "_ARRAY_DIMENSIONS"
 
 
 def dims_of(array: Any) -> tuple[str, ...] | None:
-    if not hasattr(array, "metadata"):  # A variable of xarray's.
+    """Return the dimension names of a Zarr array or xarray variable, or None if one is missing."""
+    if not hasattr(array, "metadata"):  # An xarray variable.
         return array.dims
     dims = getattr(array.metadata, "dimension_names", None) or array.attrs.get(V2_DIMS)
     return tuple(dims) if dims and all(dims) and len(dims) == array.ndim else None
 
 
 def encoding_of(array: Any) -> dict[str, Any]:
+    """Return an array's packing and fill value, from wherever xarray stores them in Zarr."""
     found = encoding_in(array.attrs)
     if V2_DIMS in array.attrs and array.metadata.zarr_format == 2 and array.fill_value is not None:
         found["_FillValue"] = array.fill_value
@@ -341,21 +364,11 @@ def encoding_of(array: Any) -> dict[str, Any]:
     return found
 
 
-class ZarrCoordinate(Coordinate):
-    def __init__(self, array: Any, options: ReadOptions) -> None:
-        self._stored = ConfirmedArray.of_input(array, options)
-        self.dims, self.shape, self.dtype = dims_of(array), array.shape, array.dtype
-        self.unit = smallest_read(array)
-        self.first_absent = self._stored.inventory.first_absent
-        self.attributes = {name: value for name, value in array.attrs.items() if name != V2_DIMS}
-        self.attributes |= encoding_of(array) if array.dtype.kind in "iuf" else {}
-
-    def read(self, region: tuple[slice, ...]) -> Array:
-        return np.asarray(self._stored.read(region))
+ZarrCoordinate = ConfirmedArray
 
 
 def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:
-    """The group's arrays that place the cells of `array` along `dims`, with their bounds."""
+    """Return the group's arrays that are coordinates of `array` along `dims`, and their bounds."""
     names = (*dims, *listed_names(array.attrs, group.attrs))
     found = {name: group.get(name) for name in names}
     found = {name: node for name, node in found.items() if hasattr(node, "shape")}
@@ -365,18 +378,18 @@ def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, A
 
 
 class ZarrLayer(ArrayReader):
+    """A Zarr array of numbers, unpacked and with NaN for nodata."""
+
     def __init__(self, array: Any, options: ReadOptions) -> None:
         self.name = name_of(array)
         check_numbers(array.dtype, self.name)
-        # The coordinates are opened later, and the caller's listener may not pickle.
-        self._request = ReadOptions(fingerprint=options.fingerprint, digests=options.digests)
-        self.array = array
-        self._stored = ConfirmedArray.of_input(array, options)
+        # Coordinates are opened later with these options. The caller's listener may not pickle.
+        self._options = ReadOptions(fingerprint=options.fingerprint, digests=options.digests)
+        self._stored = ConfirmedArray(array, options)
         self._columns = options.columns
         self._packing = Packing(array.dtype, {**array.attrs, **encoding_of(array)}, options.nodata)
         check_chunks(self._stored, self._packing, options)
-        self.shape = array.shape
-        self.unit = smallest_read(array)
+        self.dims, self.shape, self.unit = self._stored.dims, array.shape, self._stored.unit
         self.is_regular = not is_rectilinear(array)
         self.dtype = self._packing.dtype
         self.masked = self._packing.masked
@@ -385,7 +398,6 @@ class ZarrLayer(ArrayReader):
         self.decodes = self.masked or not (is_plain and is_one_column_of_chunks)
         self.lies_ready = not self.decodes
         self.is_remote = array.store.is_remote
-        self.dims = dims_of(array)
         self._group = group_around(array) if self.dims else None
 
     def read(self, selection: tuple[Any, ...]) -> Array:
@@ -400,10 +412,10 @@ class ZarrLayer(ArrayReader):
         labels = self._group.get(self.dims[axis])
         if getattr(labels, "shape", None) != (self.shape[axis],):
             return None
-        return coordinate_names(ZarrCoordinate(labels, self._request), self._columns)
+        return coordinate_names(ConfirmedArray(labels, self._options), self._columns)
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
-        arrays = {} if self._group is None else coordinates_of(self.array, self._group, dims)
-        found: dict[str, Coordinate]
-        found = {name: ZarrCoordinate(array, self._request) for name, array in arrays.items()}
-        return Coordinates(found, self.array.attrs.get("grid_mapping"))
+        array = self._stored.array
+        arrays = {} if self._group is None else coordinates_of(array, self._group, dims)
+        found = {name: ConfirmedArray(each, self._options) for name, each in arrays.items()}
+        return Coordinates(dict(found), array.attrs.get("grid_mapping"))

@@ -1,18 +1,10 @@
-"""Where a Zarr array's chunks lie, and what their keys are.
+"""The chunk files of a Zarr array: their keys, their versions, and a fast way to read them.
 
-Whether stored bytes are whole, where their decoder would not notice that they are not.
-
-Whole chunks of a Zarr array on disk, decoded straight into their place.
-
-A streamed fit spends most of its time reading. Zarr takes each chunk through two `bytes` objects,
-and on a Dask worker their page faults cost more than the decompression does.
-
-The manifest of a Zarr array: which of its files a store holds, and in which versions.
-
-The array's metadata names the files, because not every store can list them.
+The keys come from the array's metadata, because not every store can list its files.
 """
 
 import asyncio
+import functools
 import hashlib
 import itertools
 import math
@@ -38,19 +30,23 @@ from kmeans_dask.io.zarr.store import RetryingStore
 
 
 def is_rectilinear(array: Any) -> bool:
-    """Whether its chunks may differ in size."""
+    """Return whether an array has a rectilinear chunk grid, whose chunks may differ in size."""
     return array.metadata.to_dict().get("chunk_grid", {}).get("name") == "rectilinear"
 
 
 def smallest_read(array: Any) -> tuple[int, ...]:
-    """The shape of a chunk, or of the largest. In a shard, chunks are read one by one."""
+    """Return the shape of an array's largest chunk. A shard's chunks can be read one by one."""
     if is_rectilinear(array):
         return tuple(max(side, default=1) for side in array.read_chunk_sizes)
     return tuple(array.chunks)
 
 
 class ChunkGrid:
-    """Of the stored files: a sharded array's are its shards. They are numbered in C order."""
+    """The grid of a Zarr array's stored files, which are its shards if it is sharded.
+
+    `shape` counts the files along each axis, and `unit` is the shape of the largest file. Files are
+    numbered in C order.
+    """
 
     def __init__(self, array: Any) -> None:
         self._metadata = array.metadata
@@ -65,16 +61,17 @@ class ChunkGrid:
         self.metadata_names = (".zarray", ".zattrs") if is_v2 else ("zarr.json",)
 
     def names(self) -> Iterator[str]:
-        """The chunks' keys below `prefix`."""
+        """Yield the key of every file, relative to `prefix`, in C order."""
         return map(self._metadata.encode_chunk_key, itertools.product(*map(range, self.shape)))
 
     def number_of(self, name: str) -> int:
+        """Return the number of the file with this key, relative to `prefix`."""
         place = tuple(map(int, re.findall(r"\d+", name)))
         return int(np.ravel_multi_index(place, self.shape)) if self.shape else 0
 
 
 def chunks_within(array: Any, region: Region) -> Iterator[tuple[str, Region]]:
-    """The name and the region of each stored file that a region touches."""
+    """Yield the key and the slices of each stored file that a block of the array touches."""
     grid = ChunkGrid(array)
     if is_rectilinear(array):
         sizes = array.write_chunk_sizes
@@ -90,68 +87,77 @@ def chunks_within(array: Any, region: Region) -> Iterator[tuple[str, Region]]:
 
 
 def _overlap(a: slice, b: slice) -> bool:
+    """Return whether two slices share an index."""
     return a.start < b.stop and b.start < a.stop
 
 
-#: Where Blosc's header gives the length of the whole.
+#: The bytes of a Blosc header that give the compressed length.
 _BLOSC_LENGTH = slice(12, 16)
 #: In a shard's index, the offset of a chunk that is not stored.
 _NOT_STORED = 2**64 - 1
 
 
 def is_whole_blosc(data: Array) -> bool:
-    """Blosc trusts its header, and reads past the end of what it is given."""
+    """Return whether Blosc data is as long as its header says. Blosc itself reads past the end."""
     length = int.from_bytes(data[_BLOSC_LENGTH].tobytes(), "little")
     return _BLOSC_LENGTH.stop <= length <= len(data)
 
 
-@dataclass(frozen=True)
-class LengthCheck:
-    """For the files of one array."""
+def length_check(array: Any, file_shape: tuple[int, ...]) -> Callable[[Array], bool]:
+    """Return a function that says whether the bytes of one of the array's files are complete.
 
-    is_blosc: bool = False
-    #: Entries of a shard's index, if it comes first. One that comes last is lost with the end.
-    index_entries: int = 0
-
-    @classmethod
-    def of(cls, array: Any, file_shape: tuple[int, ...]) -> "LengthCheck":
-        metadata = array.metadata.to_dict()
-        if metadata["zarr_format"] == 2:
-            return cls(any(codec.codec_id == "blosc" for codec in array.compressors))
+    It catches the truncations that the codecs miss: of Blosc data, and of a shard whose index comes
+    first. An index that comes last is lost with the end of its file, which Zarr notices.
+    """
+    metadata, index_entries = array.metadata.to_dict(), 0
+    if metadata["zarr_format"] == 2:
+        is_blosc = any(codec.codec_id == "blosc" for codec in array.compressors)
+    else:
         last = metadata["codecs"][-1]
+        is_blosc = last["name"] in ("blosc", "numcodecs.blosc")
         settings = last.get("configuration", {})
-        if settings.get("index_location") != "start":
-            return cls(last["name"] in ("blosc", "numcodecs.blosc"))
-        is_regular = metadata["chunk_grid"]["name"] == "regular"
-        counts = map(ceil_div, file_shape, settings["chunk_shape"])
-        return cls(index_entries=math.prod(counts) if is_regular else 0)
-
-    def passes(self, data: Array) -> bool:
-        """Zarr takes an empty shard, or one's empty tail, for fill values."""
-        if self.is_blosc:
-            return is_whole_blosc(data)
-        index_bytes = 16 * self.index_entries
-        if len(data) <= index_bytes:
-            return False
-        index = np.frombuffer(data[:index_bytes].tobytes(), "<u8").reshape(-1, 2)
-        stored = index[index[:, 0] != _NOT_STORED]
-        return bool((stored.sum(axis=1) <= len(data)).all())
+        if settings.get("index_location") == "start" and not is_rectilinear(array):
+            index_entries = math.prod(map(ceil_div, file_shape, settings["chunk_shape"]))
+    return is_whole_blosc if is_blosc else functools.partial(_is_whole_file, index_entries)
 
 
-#: The chains of codecs that Zarr, xarray and we write by default.
+def _is_whole_file(index_entries: int, data: Array) -> bool:
+    """Return whether a file is not empty, and holds every chunk that its leading index names.
+
+    Zarr would read an empty shard, or the lost end of one, as fill values.
+    """
+    index_bytes = 16 * index_entries
+    if len(data) <= index_bytes:
+        return False
+    index = np.frombuffer(data[:index_bytes].tobytes(), "<u8").reshape(-1, 2)
+    stored = index[index[:, 0] != _NOT_STORED]
+    return bool((stored.sum(axis=1) <= len(data)).all())
+
+
+#: The chains of codecs that Zarr, xarray and kmeans-dask write by default.
 _CHAINS = {(*first, *last) for first in ((), ("zstd",), ("blosc",)) for last in ((), ("crc32c",))}
-#: A codec does not say how much it wrote. It wrote too little if this is still at the end.
+#: A sentinel for the end of the output. A codec does not say how much it wrote, so it wrote too
+#: little if the sentinel is still there.
 _UNWRITTEN = np.frombuffer(bytes.fromhex("9b1fe7c35a0d48b6"), np.uint8)
 
 
 @dataclass(frozen=True)
 class ChunkFiles:
+    """A fast reader of a local Zarr array, which decodes whole chunks straight into the result.
+
+    A streamed fit spends most of its time reading. Zarr copies each chunk through two `bytes`
+    objects, and on a Dask worker their page faults cost more than the decompression does.
+    """
+
     array: Any
     codecs: list[Any]
 
     @classmethod
     def of(cls, array: Any) -> "ChunkFiles | None":
-        """None unless the array is in a folder, with native numbers in C order."""
+        """Return a fast reader, or None unless the array is local, native-endian and in C order.
+
+        The array must also use one of the default chains of codecs, and have no shards.
+        """
         metadata, store = array.metadata.to_dict(), array.store
         if type(store) is not zarr.storage.LocalStore or array.dtype.kind not in "iuf":
             return None
@@ -170,7 +176,12 @@ class ChunkFiles:
         return cls(array, [numcodecs.get_codec({"id": name}) for name in names])
 
     def read(self, region: Region, is_unchanged: Callable[[str], bool] = bool) -> Array | None:
-        """None unless the region is a sound run of chunks along the first axis. Zarr then knows."""
+        """Read a block of consecutive chunks along the first axis, or return None.
+
+        None means that the block has another shape, or that a chunk is absent, damaged or changed,
+        as `is_unchanged(key)` says. The caller then reads through Zarr, which gives the values or
+        the error.
+        """
         unit, shape = self.array.chunks, region_shape(region)
         corner, offsets = np.divmod([side.start for side in region], unit)
         if offsets.any() or np.greater(shape, unit)[1:].any():
@@ -187,6 +198,7 @@ class ChunkFiles:
         return out.reshape(-1, *unit[1:])[tuple(map(slice, shape))]
 
     def _decode(self, file: Path, chunk: Array) -> None:
+        """Decode a file into `chunk`. Raise ValueError unless it holds exactly one chunk."""
         raw = chunk.reshape(-1).view(np.uint8)
         if not self.codecs:
             with file.open("rb", buffering=0) as stream:
@@ -204,18 +216,18 @@ class ChunkFiles:
             raise ValueError(f"{file} does not hold one whole chunk.")
 
 
-#: Requests in flight where a store is asked for each key: as many as Zarr sends when it reads.
+#: Concurrent requests when a store is asked for each key's version: as many as Zarr sends.
 _AT_ONCE = 10
-#: A manifest travels with every task, so it has checksums only while they take at most 128 kB.
+#: A `ChunkManifest` is sent with every task, so it has checksums only while they fit in 128 kB.
 _MOST_CHECKSUMS = 2**15
-#: Enough to show a pattern, in a message of one line.
+#: The most absent chunks that a message names: enough to show a pattern in one line.
 MOST_NAMED = 5
 
 Versions = Iterator[tuple[str, FileVersion | None]]
 
 
 def versions_of(store: RetryingStore, prefix: str, names: Iterable[str]) -> Versions:
-    """Each name, with the version of that key below `prefix`, or None if it is absent."""
+    """Yield each name with the version of that key below `prefix`, or None if it is absent."""
     if isinstance(store.inner, LocalStore):
         folder = store.inner.root / prefix
         return ((name, FileVersion.of_path(f"{folder}/{name}")) for name in names)
@@ -226,7 +238,11 @@ def versions_of(store: RetryingStore, prefix: str, names: Iterable[str]) -> Vers
 
 
 def _listing(store: RetryingStore, prefix: str) -> dict[str, FileVersion] | None:
-    """None unless it is complete. A web server's may be partial, and links are not followed."""
+    """Return the version of every key below `prefix` from one listing, or None if unsure.
+
+    Only an object store's listing is surely complete. A web server's may be partial, and other file
+    systems do not follow links.
+    """
     if store.is_http or not isinstance(store.inner, FsspecStore):
         return None
     fs = store.inner.fs
@@ -240,12 +256,14 @@ def _listing(store: RetryingStore, prefix: str) -> dict[str, FileVersion] | None
         found = sync(store.retried(find, prefix, TREE_WAITS * store.timeout))
     except (PermissionError, NotImplementedError):
         return None
-    # A walk passes over a folder that it fails to list, so only ETags mark one flat listing.
+    # A walk skips folders that it fails to list. ETags show that this was one flat listing instead.
     listed = {key.removeprefix(folder).lstrip("/"): FileVersion.of(d) for key, d in found.items()}
     return listed if listed and all(version.tag for version in listed.values()) else None
 
 
 def _asked(store: RetryingStore, prefix: str, names: Iterable[str]) -> Versions:
+    """Yield each name with its version, asking the store about several keys at a time."""
+
     async def ask(batch: list[str]) -> list[FileVersion | None]:
         return await asyncio.gather(*(store.version(prefix + name) for name in batch))
 
@@ -255,7 +273,7 @@ def _asked(store: RetryingStore, prefix: str, names: Iterable[str]) -> Versions:
 
 
 def digest_of_array(array: Any, content: bool) -> str:
-    """A digest of an array's metadata and chunks, as they are now."""
+    """Return a digest of an array's current metadata and chunks, as `digest_files` does."""
     store, grid = array.store, ChunkGrid(array)
 
     def hash_content(name: str) -> str:
@@ -276,16 +294,19 @@ def digest_of_array(array: Any, content: bool) -> str:
 
 @dataclass(frozen=True, eq=False)
 class ChunkManifest:
-    """An array's chunks as they were at opening, in a form that is small enough to travel."""
+    """The versions of an array's chunks when it was opened, small enough to send with tasks."""
 
-    first_absent: tuple[str, ...]  #: One more than are named in a message, if there are so many.
-    absent_bits: bytes  #: A bit for each chunk, compressed.
-    checksums: Array | None  #: Of each chunk's size and ETag or time, unless there are too many.
-    newest: float  #: The latest modification time, to which chunks are held without checksums.
+    first_absent: tuple[str, ...]  #: The keys of the first absent chunks, at most `MOST_NAMED` + 1.
+    absent_bits: bytes  #: A compressed bitmap of the absent chunks.
+    #: A CRC of each chunk's size and ETag or time. None if there are too many chunks.
+    checksums: Array | None
+    #: The latest modification time. Without checksums, a later chunk counts as changed.
+    newest: float
     has_marks: bool  #: Whether every chunk has an ETag or a time that can be trusted.
 
     @classmethod
     def take(cls, store: RetryingStore, grid: ChunkGrid, trust_marks: bool) -> "ChunkManifest":
+        """Look up every chunk's version now. Without `trust_marks`, only sizes are kept."""
         checksums = np.zeros(math.prod(grid.shape), np.uint32)
         named, newest, has_marks = list[str](), 0.0, trust_marks
         for number, (name, version) in enumerate(versions_of(store, grid.prefix, grid.names())):
@@ -299,11 +320,12 @@ class ChunkManifest:
         return cls(tuple(named), bits, kept, newest if trust_marks else math.inf, has_marks)
 
     def was_absent(self, number: int) -> bool:
+        """Return whether the chunk of that number was absent when the array was opened."""
         byte, bit = divmod(number, 8)
         return bool(self.first_absent and zlib.decompress(self.absent_bits)[byte] & (128 >> bit))
 
     def agrees(self, number: int, version: FileVersion) -> bool:
-        """Whether a version has all that was known of the chunk at opening."""
+        """Return whether a chunk's version matches what was recorded when the array was opened."""
         if self.checksums is None:
             return version.seconds <= self.newest
         known = itertools.product((version.size, None), (version.mark, ""))
@@ -311,5 +333,5 @@ class ChunkManifest:
 
 
 def _checksum(size: int | None, mark: str) -> int:
-    """It is never 0, which stands for an absent chunk."""
+    """Return a CRC of a chunk's size and ETag or time. It is never 0, which means absent."""
     return zlib.crc32(f"{size} {mark}".encode()) or 1

@@ -1,17 +1,14 @@
-"""Which of a group's arrays are likeliest to be the points.
+"""Opening Zarr groups, and finding the arrays in them that hold the rows.
 
-Finding the arrays that were meant in a Zarr store.
-
-A Zarr group's members.
-
-Which values of a Zarr store are the features.
+If several arrays could be meant, the error suggests settings. NetCDF files get the same
+suggestions.
 """
 
 import difflib
 import re
 import warnings
 import zipfile
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import zarr
 
@@ -25,8 +22,14 @@ from kmeans_dask.io.formats.anndata import Hierarchy
 from kmeans_dask.io.grids import ArrayReader, GridSource, check_stacking, source_of
 from kmeans_dask.io.listing import ZARR_MARKS
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.zarr.arrays import ZarrCoordinate, ZarrLayer, dims_of, name_of, retrying
-from kmeans_dask.io.zarr.chunks import smallest_read
+from kmeans_dask.io.zarr.arrays import (
+    ConfirmedArray,
+    ZarrLayer,
+    dims_of,
+    name_of,
+    report_absent_chunks,
+    retrying,
+)
 
 #: The attributes by which the CF conventions mark classes and bit fields.
 _FLAGS = ("flag_values", "flag_masks", "flag_meanings")
@@ -37,37 +40,37 @@ _MASK_WORDS = {
 }
 
 
-class Suggestion(NamedTuple):
-    settings: dict[str, object]
-    reason: str
-
-
-def likeliest(group: Any, candidates: dict[str, Any]) -> Suggestion:
+def ambiguity(message: str, group: Any, candidates: dict[str, Any]) -> AmbiguousInputError:
+    """Return the error for a group of several arrays, with settings that pick the likeliest."""
+    message += " Name the points with `array`, or one array per feature with `columns`."
     is_anndata = group.attrs.get("encoding-type") == "anndata" or any(
         name == "X" or name.startswith("obsm/") for name in candidates
     )
     if not candidates:
-        return Suggestion({}, "")
-    chosen = _in_anndata(candidates) if is_anndata else _in_raster(candidates)
-    taken = chosen.settings.get("columns") or [chosen.settings.get("array")]
-    assert isinstance(taken, list)
-    others = [f"{name} {array.shape}" for name, array in candidates.items() if name not in taken]
-    listed = f" The other arrays are {', '.join(others)}." if others else ""
-    return chosen._replace(reason=chosen.reason + listed)
+        return AmbiguousInputError(message)
+    names, reason = _in_anndata(candidates) if is_anndata else _in_raster(candidates)
+    if others := [f"{name} {a.shape}" for name, a in candidates.items() if name not in names]:
+        reason += f" The other arrays are {', '.join(others)}."
+    if not names:
+        return AmbiguousInputError(message, {}, reason)
+    settings: dict[str, object] = {"columns": names} if names[1:] else {"array": names[0]}
+    return AmbiguousInputError(message, settings, reason)
 
 
-def _in_anndata(candidates: dict[str, Any]) -> Suggestion:
+def _in_anndata(candidates: dict[str, Any]) -> tuple[list[str], str]:
+    """Return the name of an AnnData's likeliest matrix in a list, and the reason for it."""
     if "X" in candidates:
-        return Suggestion({"array": "X"}, "X is where AnnData keeps its data.")
-    # The others have a row for each variable, or a column for each observation.
+        return ["X"], "X is where AnnData keeps its data."
+    # Only obsm and layers have a row for each observation, and features as columns.
     by_row = {n: a for n, a in candidates.items() if n.startswith(("obsm/", "layers/"))}
     if not by_row:
-        return Suggestion({}, "")
+        return [], ""
     name = max(by_row, key=lambda name: (name == "obsm/X_pca", by_row[name].size))
-    return Suggestion({"array": name}, f"There is no dense X, so {name} stands for it.")
+    return [name], f"There is no dense X, so {name} stands for it."
 
 
-def _in_raster(candidates: dict[str, Any]) -> Suggestion:
+def _in_raster(candidates: dict[str, Any]) -> tuple[list[str], str]:
+    """Return the names of a raster's likeliest arrays of measurements, and the reason for them."""
     measured = {n: a for n, a in candidates.items() if not _is_mask(n, a)} or candidates
     masks = [name for name in candidates if name not in measured]
     note = (
@@ -77,24 +80,26 @@ def _in_raster(candidates: dict[str, Any]) -> Suggestion:
     dims = dims_of(measured[largest])
     alike = [name for name, array in measured.items() if dims and dims_of(array) == dims]
     if alike[1:]:
-        return Suggestion({"columns": alike}, f"These variables share the dimensions {dims}.{note}")
-    return Suggestion({"array": largest}, f"{largest} is the largest array.{note}")
+        return alike, f"These variables share the dimensions {dims}.{note}"
+    return [largest], f"{largest} is the largest array.{note}"
 
 
 def _is_mask(name: str, array: Any) -> bool:
+    """Return whether an array looks like a class mask, by its type, its name or its CF flags."""
     is_boolean = array.dtype.kind == "b" or array.attrs.get("dtype") == "bool"
     is_named = not _MASK_WORDS.isdisjoint(re.findall("[a-z0-9]+", name.lower()))
     return is_boolean or is_named or any(flag in array.attrs for flag in _FLAGS)
 
 
-#: Where our own stores keep their rows.
+#: The names of the arrays of rows and of ids, in the groups that kmeans-dask writes.
 POINTS = "points"
 IDS = "ids"
-#: The attribute in which a converted table says which array holds each special column.
+#: The attribute of an ingested table that maps its id, weight and label columns to arrays.
 ROLES = "kmeans_dask_columns"
 
 
 def open_node(location: Location) -> Any:
+    """Open the Zarr array or group at a path or URL, for reading."""
     fs, path = filesystem(location)
     zarr.config.set({"array.rectilinear_chunks": True})  # Without it, Zarr refuses to open them.
     try:
@@ -108,19 +113,20 @@ def open_node(location: Location) -> Any:
             and not is_http(fs)
             and unfinished_members(absolute(location))
         ):
-            # While one of our groups is being replaced, only that metadata is of one version.
+            # While kmeans-dask replaces a group, only its consolidated metadata is consistent.
             return zarr.open(store, mode="r")
         return node
     except KMeansDaskError:
         raise
     except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        # Asked only now, because a web server need not answer for a folder.
+        # This is asked only after a failure, because a web server need not answer for a folder.
         if isinstance(error, FileNotFoundError) and not fs.exists(path):
             raise DataError(f"{absolute(location)} does not exist. Check the path.") from error
         raise _unreadable(str(location), error) from error
 
 
 def _unreadable(name: str, error: Exception) -> DataError:
+    """Return the error for a store that Zarr cannot open."""
     if "rectilinear" in str(error):
         return DataError(
             f"{name} has a rectilinear `chunk_grid`, which zarr {zarr.__version__} cannot read. "
@@ -133,13 +139,14 @@ def _unreadable(name: str, error: Exception) -> DataError:
 
 
 def _root_in_zip(path: str) -> str:
-    """Zipping a store's folder, and not its content, puts it one level down."""
+    """Return the path of the Zarr root in a zip file. Zipping a folder puts it one level down."""
     with zipfile.ZipFile(path) as archive:
         entries = [name.rpartition("/") for name in archive.namelist()]
     return min((folder for folder, _, name in entries if name in ZARR_MARKS), key=len, default="")
 
 
 def arrays_in(group: Any) -> dict[str, Any]:
+    """Return all the arrays in a group and its subgroups, by path, in sorted order."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Zarr warns of each stray file.
             members = dict(group.members(max_depth=None))
@@ -149,11 +156,13 @@ def arrays_in(group: Any) -> dict[str, Any]:
 
 
 def _listing(group: Any) -> str:
+    """Describe a group's arrays and their shapes, for a message."""
     shapes = [f"{name} {array.shape}" for name, array in arrays_in(group).items()]
     return ", ".join(shapes[:30]) + (", …" if shapes[30:] else "") or "no arrays that can be listed"
 
 
 def found_in(group: Any, name: str) -> Any:
+    """Return a group's array or subgroup by its path or its ingested column's name, or None."""
     try:
         return group.get(group.attrs.get(ROLES, {}).get(name, name).strip("/"))
     except (ValueError, TypeError) as error:
@@ -161,7 +170,10 @@ def found_in(group: Any, name: str) -> Any:
 
 
 def member(group: Any, name: str) -> Any:
-    """The array of that name, or the one that `ingest` made from a column of that name."""
+    """Return a group's array of that name, or raise an error that says what the group holds.
+
+    The name may also be that of an ingested table's column, or of a subgroup with one likely array.
+    """
     if isinstance(group, zarr.Array):
         raise DataError(
             f"{name_of(group)} is a single array, so it has no member {name!r}. "
@@ -180,7 +192,10 @@ def member(group: Any, name: str) -> Any:
 
 
 def candidates_among(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Those that could be the points: numbers that are no coordinates."""
+    """Return the arrays that could hold the rows: numeric ones that are not coordinates.
+
+    Arrays of one dimension count only if there are no others.
+    """
     beside = [
         str(a.attrs.get(key, "")) for a in arrays.values() for key in ("coordinates", "bounds")
     ]
@@ -194,7 +209,7 @@ def candidates_among(arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def only_candidate(group: Any) -> Any:
-    """The one array of a group that could be the points."""
+    """Return the one array of a group that could hold the rows, or raise if that is unclear."""
     if "kmeans_dask" in group.attrs and POINTS in group:
         return group[POINTS]
     candidates = candidates_among(arrays := arrays_in(group))
@@ -203,14 +218,12 @@ def only_candidate(group: Any) -> Any:
         return next(iter(candidates.values()))
     note = f" {sparse[0] or 'It'} is a sparse matrix." if sparse else ""
     usable = {name: a for name, a in candidates.items() if a.ndim > 1 or not sparse}
-    raise AmbiguousInputError(
-        f"{name_of(group)} holds {_listing(group)}.{note} Name the points with `array`, or one "
-        "array per feature with `columns`.",
-        *likeliest(group, usable),
-    )
+    raise ambiguity(f"{name_of(group)} holds {_listing(group)}.{note}", group, usable)
 
 
 class ZarrHierarchy(Hierarchy):
+    """The arrays of a Zarr store, by path, as rows or as columns."""
+
     def __init__(self, node: Any, options: ReadOptions) -> None:
         self._node = node
         super().__init__(name_of(node), options)
@@ -223,24 +236,22 @@ class ZarrHierarchy(Hierarchy):
         node = found_in(self._node, path) if path else self._node
         return None if node is None else dict(node.attrs)
 
-    def layer(self, path: str, options: ReadOptions) -> ArrayReader:
+    def array_reader(self, path: str, options: ReadOptions) -> ArrayReader:
         return ZarrLayer(member(self._node, path), options)
 
     def array(self, path: str) -> Coordinate:
         array, options = member(self._node, path), self.options
-        found = ZarrCoordinate(array, options)
-        # Zarr does not store a lone id of 0, such as the first day of a series, and anndata does
-        # not store a run of the first category.
-        is_usual = max(smallest_read(array), default=1) == 1 or self.is_anndata
-        if (absent := found.first_absent) and options.absent_chunks != "fill" and not is_usual:
-            message = (
-                f"{name_of(array)} lacks the chunk {absent[0]}, so all of its rows would get the "
+        found = ConfirmedArray(array, options)
+        # Some absent chunks are normal. Zarr does not store a chunk that is one id of 0, such as
+        # the first day of a series, and anndata does not store a chunk of only the first category.
+        is_usual = max(found.unit, default=1) == 1 or self.is_anndata
+        if (absent := found.inventory.first_absent) and not is_usual:
+            report_absent_chunks(
+                f"{found.name} lacks the chunk {absent[0]}, so all of its rows would get the "
                 f"value {array.fill_value!r}. If data was lost, restore it. If that value is "
-                "meant, set `absent_chunks: fill`."
+                "meant, set `absent_chunks: fill`.",
+                options,
             )
-            if options.absent_chunks == "error":
-                raise DataError(message)
-            options.listener.warning(message)
         return found
 
     def column(self, name: str) -> Column:
@@ -251,16 +262,17 @@ class ZarrHierarchy(Hierarchy):
 
 
 def source_in(node: Any, options: ReadOptions) -> GridSource:
+    """Return the rows of a Zarr array, or of a group's only candidate or arrays in `columns`."""
     columns = options.columns
     if isinstance(node, zarr.Group):
         if columns and "kmeans_dask" not in node.attrs and any(name in node for name in columns):
-            layers = [ZarrLayer(member(node, name), options) for name in columns]
-            check_stacking(options, name_of(node), layers[0].dims or ())
-            return GridSource(name_of(node), layers, None, columns)
+            arrays = [ZarrLayer(member(node, name), options) for name in columns]
+            check_stacking(options, name_of(node), arrays[0].dims or ())
+            return GridSource(name_of(node), arrays, None, columns)
         try:
             node = only_candidate(node)
         except DataError:
             if columns:
-                member(node, columns[0])  # It names what is absent.
+                member(node, columns[0])  # This raises a clearer error if the column is absent.
             raise
     return source_of(ZarrLayer(node, options), options)

@@ -1,4 +1,4 @@
-"""A Zarr store whose calls have a time limit, and are tried again."""
+"""`RetryingStore`: a Zarr store with time limits and retries, which also reports ETags."""
 
 import asyncio
 import copy
@@ -14,26 +14,30 @@ from kmeans_dask.io.filesystems import TREE_WAITS, FileVersion, is_http, retried
 
 T = TypeVar("T")
 
-#: Zarr takes a 404 for a fill value or for no attributes, and proxies give stray ones.
+#: Requests to a web server before a 404 is believed. Proxies give stray ones, and Zarr would read
+#: those as fill values or as absent attributes.
 _ASKS_BEFORE_ABSENT = 2
 
 
 class Reply(NamedTuple):
+    """The value of one key of a store, and its version if that came with it."""
+
     value: Any  #: A Zarr buffer.
-    version: FileVersion | None = None  #: If the reply itself gives it.
+    version: FileVersion | None = None  #: Only a web server's reply gives it.
 
 
 class RetryingStore(Store):
-    """It wraps another store. `name` is the path or URL of its root, without credentials.
+    """A wrapper that gives another Zarr store time limits and retries.
 
-    Zarr's own `WrapperStore` would let calls that later versions add go around it.
+    `name` is the path or URL of the store's root, without credentials. This is not a subclass of
+    Zarr's `WrapperStore`, which would forward methods that later versions add without any retry.
     """
 
     def __init__(self, inner: Any, name: str, timeout: float) -> None:
         super().__init__(read_only=inner.read_only)
         self.name = name
         self.timeout = timeout
-        self.value_bytes = 0  #: How large a value may be, which gives its read more time.
+        self.value_bytes = 0  #: The expected bytes of a value. Larger reads get more time.
         self.is_http = isinstance(inner, FsspecStore) and is_http(inner.fs)
         self.is_remote = not isinstance(inner, LocalStore | MemoryStore | ZipStore)
         self._inner = inner
@@ -41,7 +45,7 @@ class RetryingStore(Store):
 
     @property
     def inner(self) -> Any:
-        """A forked child would share its parent's sockets, or its place in a zip file."""
+        """The wrapped store. A forked child gets a copy, so as not to share sockets or files."""
         if self._process != os.getpid():
             store = self._inner
             is_remote = isinstance(store, FsspecStore)
@@ -81,9 +85,11 @@ class RetryingStore(Store):
         return self._inner.supports_listing
 
     async def retried(self, call: Callable[[], Awaitable[T]], key: str, extra: float = 0) -> T:
+        """Await a call about `key` with retries, and allow it `extra` more seconds."""
         return await retried(call, f"{self.name}/{key}".rstrip("/"), self.timeout, extra)
 
     async def fetch(self, key: str, prototype: Any, byte_range: Any = None) -> Reply | None:
+        """Return a key's value with its version, or None if there is no such key."""
         extra = transfer_seconds(self.value_bytes)
         if self.is_http:
             found = await self._ask("GET", key, byte_range, extra)
@@ -99,7 +105,7 @@ class RetryingStore(Store):
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def version(self, key: str) -> FileVersion | None:
-        """None if there is no such key."""
+        """Return a key's size and ETag or modification time, or None if there is no such key."""
         if self.is_http:
             found = await self._ask("HEAD", key)
             return found and found.version
@@ -117,7 +123,7 @@ class RetryingStore(Store):
         return FileVersion.of(details) if details["type"] != "directory" else None
 
     def path_of(self, key: str) -> str:
-        """In the file system of an `FsspecStore`."""
+        """Return a key's path in the file system of a wrapped `FsspecStore`."""
         return f"{self.inner.path.rstrip('/')}/{key}" if self.inner.path else key
 
     async def exists(self, key: str) -> bool:
@@ -139,11 +145,14 @@ class RetryingStore(Store):
         return self._listed(self.inner.list_dir, prefix, 0)
 
     async def _listed(self, listing: Any, prefix: str, extra: float) -> AsyncIterator[str]:
+        """Yield the keys of a listing. The whole listing is retried, so no key repeats."""
+
         async def whole() -> Iterable[str]:
             try:
                 return [key async for key in listing(prefix)]
             except Exception as error:
-                if self.is_http and getattr(error, "status", None) == 403:  # It lists no folders.
+                # The server forbids listings.
+                if self.is_http and getattr(error, "status", None) == 403:
                     return []
                 raise
 
@@ -151,13 +160,18 @@ class RetryingStore(Store):
             yield key
 
     async def _ask(self, method: str, key: str, part: Any = None, extra: float = 0) -> Reply | None:
+        """Send an HTTP request with retries. Return None if it repeatedly gets a 404."""
         for _ in range(_ASKS_BEFORE_ABSENT):
             if reply := await self.retried(lambda: self._request(method, key, part), key, extra):
                 return reply
         return None
 
     async def _request(self, method: str, key: str, part: Any) -> Reply | None:
-        """fsspec drops a reply's ETag, and takes a whole file for the range that it asked for."""
+        """Send one HTTP request for a key or a byte range of it. Return None for a 404.
+
+        fsspec's own read is not used, because it drops the ETag, and mistakes a whole file for the
+        range that it asked for.
+        """
         fs = self.inner.fs
         # A server that compresses a reply gives it another size and ETag.
         headers = {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
@@ -171,7 +185,9 @@ class RetryingStore(Store):
             if method == "HEAD" and response.status in (403, 405, 501):  # It allows only GET.
                 return await self._request("GET", key, None)
             if not response.ok and response.status != 416:  # A range past the end is empty.
-                raise _StatusError(response.status, f"{self.name}/{key}")
+                error = OSError(f"{self.name}/{key} answers with HTTP status {response.status}")
+                vars(error)["status"] = response.status  # `retried` decides by this attribute.
+                raise error
             body = await response.read() if response.ok else b""
         if response.status != 200:
             size = response.headers.get("Content-Range", "").rpartition("/")[2]
@@ -186,17 +202,8 @@ class RetryingStore(Store):
         )
 
 
-class _StatusError(OSError):
-    def __init__(self, status: int, name: str) -> None:
-        super().__init__(f"{name} answers with HTTP status {status}")
-        self.status = status
-        self._url = name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _StatusError, (self.status, self._url)
-
-
 def _range_slice(part: Any) -> slice:
+    """Convert one of Zarr's byte range requests, or None, to a slice."""
     if part is None:
         return slice(None)
     if isinstance(part, RangeByteRequest):
@@ -205,6 +212,7 @@ def _range_slice(part: Any) -> slice:
 
 
 def _range_header(part: Any) -> str:
+    """Convert one of Zarr's byte range requests to the value of an HTTP Range header."""
     wanted = _range_slice(part)
     if wanted.start < 0:
         return f"bytes={wanted.start}"

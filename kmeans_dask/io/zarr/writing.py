@@ -1,8 +1,7 @@
-"""Zarr groups that we write. Each carries its kind and format version, and checksums.
+"""Writing and reopening kmeans-dask's own Zarr groups: models, labels and ingested tables.
 
-Copying an input's coordinates beside its labels, so that xarray places them alike.
-
-Nested dicts, lists, numbers, text and arrays, as one Zarr group.
+Each group has a *mark*: an attribute with its kind, its format version and the names of its arrays.
+Every chunk is stored, and has a checksum.
 """
 
 import base64
@@ -22,14 +21,16 @@ from kmeans_dask.io.atomic import lacks_chunks, new_output, unfinished_members
 from kmeans_dask.io.cf import Coordinate, Coordinates
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_url, zarr_store
 from kmeans_dask.io.listing import names_in
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import regions, regular_blocks
 from kmeans_dask.io.versions import FORMAT_VERSION, check_version
 from kmeans_dask.io.zarr.arrays import ConfirmedArray, retrying
 
+#: The attribute that holds a group's mark, as JSON text.
 _MARK = "kmeans_dask"
-#: In the mark: Zarr's name for the encoding of the chunks' keys, if it is not "default".
+#: The mark's key for the name of Zarr's chunk key encoding, if that is not "default".
 _KEYS = "chunk_keys"
-#: An attribute of a group of labels: the names of its further results, with spaces between them.
+#: The attribute of a group of labels that names its other result arrays, separated by spaces.
 RESULTS = "kmeans_dask_results"
 
 
@@ -41,7 +42,7 @@ def create_array(
     chunks: tuple[int, ...],
     **options: Any,
 ) -> Any:
-    """An array that stores every chunk, so that an absent one is always damage."""
+    """Create an array that stores every chunk, so that an absent chunk always means damage."""
     codecs: list[Any] = [BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()]
     keys = json.loads(group.attrs.get(_MARK, "{}")).get(_KEYS, "default")
     return group.create_array(
@@ -57,6 +58,7 @@ def create_array(
 
 
 def _mark_of(fs: Any, path: str) -> dict[str, Any]:
+    """Return the mark of the group at a path, or {} if kmeans-dask did not write one there."""
     try:
         return dict(json.loads(json.loads(fs.cat_file(f"{path}/zarr.json"))["attributes"][_MARK]))
     except StoreUnavailableError:
@@ -66,7 +68,10 @@ def _mark_of(fs: Any, path: str) -> dict[str, Any]:
 
 
 def _earlier_mark(location: str, kind: str) -> dict[str, Any]:
-    """The mark of the group that would be replaced, if any. Raises if anything else is there."""
+    """Return the mark of the group that a write would replace, or {} if there is none.
+
+    Raise if the location holds anything but a group of this kind, so that no user's file is lost.
+    """
     fs, path = filesystem(location)
     if not fs.exists(path):
         return {}
@@ -81,6 +86,7 @@ def _earlier_mark(location: str, kind: str) -> dict[str, Any]:
 
 
 def _consolidate(location: str) -> None:
+    """Copy the metadata of a group's arrays into the group's own zarr.json."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         zarr.consolidate_metadata(zarr_store(location, read_only=False), zarr_format=3)
 
@@ -115,10 +121,11 @@ def new_group(location: Location, kind: str, consolidate: bool = False) -> Itera
         if _earlier_mark(location, kind) != earlier and is_remote:
             raise OSError(f"Another process has written {location} in the meantime. Try again.")
         if is_remote and earlier and not open_group(location, kind).metadata.consolidated_metadata:
-            _consolidate(location)  # Earlier releases did not, for models and tables.
+            _consolidate(location)  # Earlier releases did not consolidate models or tables.
 
 
 def open_group(location: Location, kind: str) -> Any:
+    """Open a group that kmeans-dask wrote. Raise unless it has this kind and a known version."""
     fs, path = filesystem(location)
     mark = _mark_of(fs, path)
     if not mark and not fs.exists(path):
@@ -130,14 +137,18 @@ def open_group(location: Location, kind: str) -> Any:
     return zarr.open_group(store, mode="r", zarr_format=3)
 
 
-#: Values in a chunk of a copy: 2 MB of float64.
+#: Values in a chunk of a copied coordinate: 2 MB of float64.
 _CHUNK_VALUES = 2**18
 
 
 def copy_coordinates(
     found: Coordinates, dims: tuple[str, ...], group: Any, taken: set[str]
 ) -> dict[str, str]:
-    """Returns the attributes that tie an array to them. Names that are `taken` are left out."""
+    """Copy an input's coordinates into a group of labels, so that xarray aligns the two.
+
+    Names in `taken` are left out. Return the attributes that link an array with `dims` to the
+    copies.
+    """
     arrays = {n: array for n, array in found.arrays.items() if n not in taken and all(array.shape)}
     for name, array in arrays.items():
         if name not in group:
@@ -151,6 +162,7 @@ def copy_coordinates(
 
 
 def _copy(array: Coordinate, group: Any, name: str) -> None:
+    """Copy one coordinate into a group, block by block, with its attributes."""
     attributes = dict(array.attributes)
     if array.dtype.kind in "iuf" and (fill := attributes.get("_FillValue")) is not None:
         as_text = base64.b64encode(struct.pack("<d", fill)).decode()
@@ -173,7 +185,10 @@ def _copy(array: Coordinate, group: Any, name: str) -> None:
 
 
 def save_tree(location: Location, kind: str, tree: dict[str, Any]) -> None:
-    """Arrays become members of the group, and the rest its attribute `content`."""
+    """Save nested dicts, lists, numbers, text and arrays as one Zarr group.
+
+    NumPy arrays become arrays of the group. The rest goes into its attribute `content`.
+    """
     with new_group(location, kind) as group:
 
         def store(value: Any, name: str) -> Any:
@@ -192,6 +207,7 @@ def save_tree(location: Location, kind: str, tree: dict[str, Any]) -> None:
 
 
 def load_tree(location: Location, kind: str) -> dict[str, Any]:
+    """Load what `save_tree` saved. Raise `FormatError` if the group is damaged."""
     group = open_group(location, kind)
 
     def fetch(value: Any) -> Any:
@@ -200,10 +216,10 @@ def load_tree(location: Location, kind: str) -> dict[str, Any]:
         if not isinstance(value, dict):
             return value
         if "$array" in value:
-            stored = ConfirmedArray(group[value["$array"]], trust_marks=False)
+            stored = ConfirmedArray(group[value["$array"]], ReadOptions(fingerprint="content"))
             if stored.inventory.first_absent:
                 raise ValueError(f"the array {value['$array']} has lost its data")
-            return np.asarray(stored.read(tuple(slice(0, side) for side in stored.array.shape)))
+            return stored.whole()
         if "$float" in value:
             return float(value["$float"])
         return {key: fetch(item) for key, item in value.items()}

@@ -1,8 +1,8 @@
 """The cache of an incremental run: one folder, called a shard, for each file that was labelled.
 
 A shard holds the file's labels, its ids and carried columns, its statistics, and its part of the
-sample for scores. The labels and columns are Parquet, because a hundred small Parquet files open ten
-times as fast as so many Zarr arrays. A cache serves only the release that wrote it.
+sample for scores. The labels and columns are Parquet, because a hundred small Parquet files open
+ten times as fast as so many Zarr arrays. A cache serves only the release that wrote it.
 """
 
 import functools

@@ -1,7 +1,4 @@
-"""Labels as a Zarr group that xarray opens.
-
-Labels as a table, a GeoTIFF or a NetCDF file. Workers write them.
-"""
+"""Writing labels as a Zarr group, and exporting that as a table, a GeoTIFF or a NetCDF file."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -30,18 +27,40 @@ from kmeans_dask.io.zarr.writing import RESULTS, copy_coordinates, create_array,
 from kmeans_dask.model.assigners import Labels, OwnDistances
 from kmeans_dask.model.model import Model
 
-#: The kind of Zarr group.
+#: The mark of a Zarr group of labels, by which a later write knows that it may replace the group.
 LABELS = "labels"
 
 
 def write_labels(
     model: Clusterer, X: Any, path: Location, *, distances: bool = False, n_nearest: int = 1
 ) -> Array | None:
-    """Write `labels` in the shape of X's rows, and on request each row's `distance` to its centre.
+    """Write each row's label to a Zarr group that xarray opens. Workers write their own blocks.
 
-    `n_nearest` above 1 adds `nearest` and `nearest_distance`, as from `model.nearest`. Each worker
-    writes its own blocks. Only labels written by this function are ever replaced. For a raster, it
-    returns a small overview of the labels.
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    X : array-like, path or Points
+        The rows. The array `labels` gets their shape, and a raster's coordinates.
+    path : path
+        Where to write. Only a group that this function wrote is ever replaced.
+    distances : bool, default=False
+        Whether to add `distance`, which is each row's distance to its centre.
+    n_nearest : int, default=1
+        Above 1, add `nearest` and `nearest_distance`, as from `model.nearest`.
+
+    Returns
+    -------
+    ndarray or None
+        For a raster, a small overview of the labels.
+
+    Examples
+    --------
+    >>> import zarr
+    >>> from kmeans_dask import KMeans, write_labels
+    >>> write_labels(KMeans.from_centers([[0.0], [10.0]]), [[1.0], [9.0]], "labels.zarr")
+    >>> zarr.open_group("labels.zarr")["labels"][:].tolist()
+    [0, 1]
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     results = label_results(fitted, distances, n_nearest)
@@ -54,7 +73,7 @@ def write_labels(
 
 
 def label_results(model: Model, distances: bool, n_nearest: int) -> dict[str, PerRow]:
-    """By the names of their arrays."""
+    """Return what is to be written for each row, by the name of its array."""
     results: dict[str, PerRow] = {"labels": Labels(model.assigner)}
     if distances:
         results["distance"] = OwnDistances(model.assigner)
@@ -68,7 +87,7 @@ def label_results(model: Model, distances: bool, n_nearest: int) -> dict[str, Pe
 def label_writing(
     model: Model, results: dict[str, PerRow], points: Points, path: Location
 ) -> Iterator[WriteRows]:
-    """The pass that fills a new group. The group appears when the `with` block ends."""
+    """Yield the reduction that fills a new group, which is published when the block ends."""
     if points.source.cube is not None:
         raise SettingError("X has coordinates, which `predict(X)` keeps. Store that with xarray.")
     if any(len({*side[:-1], max(side)}) > 1 for side in points.block_sizes):
@@ -102,6 +121,7 @@ def _default_dims(rank: int) -> tuple[str, ...]:
 
 
 def _write_centres(model: Model, maps: FeatureMaps, group: Any) -> None:
+    """Add each centre to the group as a map, for an input whose rows are maps."""
     attributes = copy_coordinates(maps.coordinates, maps.dims, group, {"centres"})
     shape, dims = (model.n_clusters, *maps.shape), ("cluster", *maps.dims)
     options = {"fill_value": np.nan, "dimension_names": dims, "attributes": attributes}
@@ -120,14 +140,36 @@ def export_labels(
     partition_by_cluster: bool = False,
     escape_formulas: bool = True,
 ) -> None:
-    """Write what `write_labels` wrote to a new .parquet, .csv, .tif or .nc file.
+    """Export what `write_labels` wrote as a table, a GeoTIFF or a NetCDF file.
 
-    A table has id, label, distance and any other results, in the input's order, and needs
-    `write_labels(distances=True)`. Its ids are the array or column `id_column` of `data`, or the
-    ids that the data brings. Otherwise they count rows. `carry` names further columns of `data`,
-    which is a path, or points that were opened with those two settings. `partition_by_cluster`
-    makes a folder, with one of the name label=N in it for each cluster. In CSV, text that a
-    spreadsheet would run as a formula gets a leading `'`, unless `escape_formulas` is false.
+    A table has the columns id, label and distance, and any other results, in the input's order.
+
+    Parameters
+    ----------
+    labels : path
+        The group of labels. For a table, it must have been written with `distances=True`.
+    path : path
+        The new file, ending in .parquet, .csv, .tif or .nc. It must not exist yet.
+    data : path, Points or None, default=None
+        The input, from which ids and carried columns are read. Without ids, rows count from 0.
+    id_column : str or None, default=None
+        The column or array of `data` that holds the ids. For `Points`, give it to `open_points`.
+    carry : sequence of str, default=()
+        Further columns of `data` to copy. For `Points`, give them to `open_points`.
+    partition_by_cluster : bool, default=False
+        Whether to write a folder with one subfolder, label=N, for each cluster.
+    escape_formulas : bool, default=True
+        Whether text that a spreadsheet would run as a formula gets a leading `'` in CSV.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from kmeans_dask import KMeans, export_labels, write_labels
+    >>> model = KMeans.from_centers([[0.0], [10.0]])
+    >>> write_labels(model, [[1.0], [9.0]], "labels.zarr", distances=True)
+    >>> export_labels("labels.zarr", "labels.parquet")
+    >>> pd.read_parquet("labels.parquet")["label"].tolist()
+    [0, 1]
     """
     ids, carried = _columns_of(data, ReadOptions(id_column=id_column, carry=tuple(carry)))
     listener = data.listener if isinstance(data, Points) else Listener()
@@ -138,17 +180,36 @@ def export_labels(
 
 
 def export_sample(labels: Location, path: Location, points: Points) -> None:
-    """Write the rows that `assess` sampled, with their features as stored, to a new Parquet file.
+    """Write the rows that `assess` sampled, with their features as stored, to a Parquet file.
 
-    The labels need `distances` and `n_sampled`. It reads the points once more.
+    Parameters
+    ----------
+    labels : path
+        A group that `assess` wrote with `distances=True` and `n_sampled`.
+    path : path
+        The new file. It must not exist yet.
+    points : Points
+        The stored, dense input of those labels. It is scanned once more.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd
+    >>> from kmeans_dask import KMeans, assess, export_sample, open_points
+    >>> np.save("rows.npy", [[0.0], [1.0], [9.0], [10.0]])
+    >>> points = open_points("rows.npy")
+    >>> found = assess(KMeans(2).fit(points), points, "labels.zarr", distances=True, n_sampled=2)
+    >>> export_sample("labels.zarr", "sample.parquet", points)
+    >>> len(pd.read_parquet("sample.parquet"))
+    2
     """
     dataset, rows = points.dataset, points.source
-    if not isinstance(rows, StoredSource) or len(rows.shape) > 1 or rows.is_sparse:
+    rows.refuse_sparse("export_sample")
+    if not isinstance(rows, StoredSource) or len(rows.shape) > 1:
         raise SettingError(
             f"A sample is exported from stored, dense rows, and {rows.name} is not such. Use the "
             "labels' `sampled` instead."
         )
-    # A category's code would mean nothing to a reader.
+    # Categories are exported as their text, since their codes would mean nothing to a reader.
     carried = {column.name: column for column in dataset.carried} | dataset.categories
     columns = dataset.ids, tuple(carried.values())
     export = Export(absolute(path), on_workers, points.listener, *columns, sampled_from=rows)
@@ -156,9 +217,21 @@ def export_sample(labels: Location, path: Location, points: Points) -> None:
 
 
 def check_export(points: Points, path: Location | None) -> None:
-    """Raise what an export of these points would, before they are fitted. Only the ending counts.
+    """Raise now the errors that exporting the labels of these points would raise after a fit.
 
-    A repeated id gets a warning. So does a missing one, if `path` is None and nothing is exported.
+    A repeated id gets a warning. So does a missing id, if nothing is to be exported.
+
+    Parameters
+    ----------
+    points : Points
+        The input.
+    path : path or None
+        The export, of which only the ending counts. With None, only the ids are checked.
+
+    Examples
+    --------
+    >>> from kmeans_dask import check_export, open_points
+    >>> check_export(open_points([[0.0], [1.0]]), "labels.csv")
     """
     from kmeans_dask.io.exports.ids import check_ids
 
@@ -171,6 +244,7 @@ def check_export(points: Points, path: Location | None) -> None:
 
 
 def _columns_of(data: Any, options: ReadOptions) -> tuple[Column | None, tuple[Column, ...]]:
+    """Return the ids and the carried columns of an export's `data`."""
     if data is None:
         return exported_columns(ColumnLookup(str(data)), options)
     if not isinstance(data, Points):

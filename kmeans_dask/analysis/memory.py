@@ -1,8 +1,7 @@
-"""What a whole job needs: a fit, the matching of its clusters, and its assessment.
+"""The memory and the scans of a whole job, as far as they are known before any row is read.
 
-Each stage states its own need beside its code. Stages follow one another, so the largest counts.
-
-The memory that a whole job will use and the reads that it will make, known before any read.
+Each stage states its own memory estimate beside its code. Stages follow one another, so the largest
+counts. A run and its `--dry-run` use the same estimate.
 """
 
 import math
@@ -40,11 +39,11 @@ from kmeans_dask.solvers.sampling import (
     score_rows,
 )
 
-#: A coordinate of a centre, as a Python number in two lists and as text in three forms.
+#: A reported coordinate is held as a Python number in two lists, and as text in three forms.
 _BYTES_PER_REPORTED_VALUE = 130
-#: The other figures of a cluster, and its drift, in the same forms.
+#: A cluster's other figures and its drift take this much, in the same five forms.
 _BYTES_PER_REPORTED_CLUSTER = 3000
-#: The sample for scores in float64: as features, and twice more while it is projected or matched.
+#: The sample for scores is held as float64 features, and twice more while it is plotted or matched.
 _COPIES_OF_SAMPLE = 3
 #: More centres are of no use as text, and would make metrics.json far larger than the model.
 _MOST_LISTED_CENTRES = 20_000
@@ -53,15 +52,18 @@ _MOST_LISTED_OF_SPARSE = 2**20
 
 
 def lists_centres(k: int, rows: Source) -> bool:
+    """Return whether metrics.json lists the centres of `k` clusters of these rows."""
     is_too_wide = rows.is_sparse and k * rows.n_features > _MOST_LISTED_OF_SPARSE
     return k <= _MOST_LISTED_CENTRES and not is_too_wide
 
 
 @dataclass(frozen=True)
 class JobWorkload:
+    """The sizes that decide the memory of a fit, unless the model is fitted, and of `assess`."""
+
     points: Points
     k: int
-    width: int  #: Of the features.
+    width: int  #: The number of features after the transforms.
     has_transforms: bool
     fits: bool
     estimator: Clusterer
@@ -80,14 +82,10 @@ class JobWorkload:
 
     @property
     def looks_back(self) -> bool:
-        """Whether describing the clusters needs the rows as they were before the steps."""
-        if self.fits:
-            keeps_means = plan_of(self.estimator, self.points).features.keeps_means
-        else:
-            keeps_means = all(
-                transform.keeps_means for transform in model_of(self.estimator).unit_transforms
-            )
-        return not keeps_means and is_describable(self.points.source, self.k)
+        """Whether describing the clusters needs the rows as they were before the transforms."""
+        estimator = self.estimator
+        features = plan_of(estimator, self.points).features if self.fits else model_of(estimator)
+        return not features.keeps_means and is_describable(self.points.source, self.k)
 
     @property
     def has_kernel(self) -> bool:
@@ -108,6 +106,10 @@ class JobWorkload:
         return Workload.of(self.points.dataset, self.width, itemsize, threads)
 
     def estimate_memory(self, threads: int, with_start: bool = True) -> MemoryEstimate:
+        """Return the memory of the largest stage, with what is held from one stage to the next.
+
+        `with_start` says whether the initialisation counts, which is over once iterations begin.
+        """
         points, k, d = self.points, self.k, self.points.n_features
         rows, n_scored = points.source, min(score_rows(k, d), points.n_rows)
         stored = Workload.of(points.dataset, d, working_dtype(rows.dtype).itemsize, threads)
@@ -161,18 +163,36 @@ def reserve_memory(estimator: Clusterer, points: Points) -> None:
     points.executor.require(work.estimate_memory(threads, with_start=False))
 
 
-#: Of a default fit and its assessment, besides the iterations; and of a fitted model's assessment.
+#: A default fit and its assessment take four scans besides the iterations. A saved model takes two.
 _READS_OF_A_FIT, _READS_OF_A_MODEL = 4, 2
 
 
 @dataclass(frozen=True)
 class Projection:
-    """What `project_memory` found.
+    """The result of `project_memory`.
 
-    `least` and `most` are bytes in each process: without caches, and with them as full as the job
-    makes them. `cached` and `spilled` are the bytes of rows in memory and on disk, over all
-    processes. `least_reads` and `most_reads` say how often the input is read: with one iteration,
-    and with as many as the settings allow. Other starts and metrics take a few more passes.
+    Attributes
+    ----------
+    least : int
+        The bytes that each process needs without caches.
+    most : int
+        The bytes of each process when its caches are as full as the job makes them.
+    cached : int
+        The bytes of rows that are kept in memory, over all processes.
+    spilled : int
+        The bytes of rows that are kept on disk, over all processes.
+    least_reads : float
+        How often the input is read if the fit takes one iteration.
+    most_reads : float
+        How often it is read with as many iterations as the settings allow. Other initialisations
+        and metrics than the defaults take a few more scans.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, open_points, project_memory
+    >>> found = project_memory(KMeans(2), open_points([[0.0], [1.0]]), threads=1, limit=2**30)
+    >>> found.least <= found.most <= 2**30
+    True
     """
 
     least: int
@@ -186,10 +206,36 @@ class Projection:
 def project_memory(
     estimator: Clusterer, points: Points, *, threads: int, limit: int | None, processes: int = 1
 ) -> Projection:
-    """The memory and the reads of fitting the estimator, unless it is fitted, and then `assess`.
+    """Project the memory and the scans of a fit and of `assess`, without reading any rows.
 
-    It reads no rows, and raises `MemoryLimitError` if the work cannot fit in the limit. `threads`
-    and `limit` are those of each process, and all are taken to spill to this machine's disk.
+    Parameters
+    ----------
+    estimator : estimator
+        A clustering estimator. If it is fitted, only `assess` is projected.
+    points : Points
+        The input.
+    threads : int
+        The threads of each process.
+    limit : int or None
+        The memory limit of each process, in bytes. None means this machine's memory.
+    processes : int, default=1
+        The number of processes. All are taken to spill to this machine's disk.
+
+    Returns
+    -------
+    Projection
+
+    Raises
+    ------
+    MemoryLimitError
+        If the work cannot fit in the limit.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, open_points, project_memory, write_example
+    >>> _ = write_example("blobs", "blobs.zarr", rows=1000)
+    >>> project_memory(KMeans(8), open_points("blobs.zarr"), threads=2, limit=2**31).most_reads
+    1.0
     """
     points = open_for_fit(estimator, points)
     dataset = points.dataset
@@ -208,9 +254,11 @@ def project_memory(
 
 
 class _Kept(NamedTuple):
+    """Where the input's rows stay between scans."""
+
     cached: int
     spilled: int
-    reread: float  #: The share of the input that neither of those holds.
+    reread: float  #: The fraction of the input that is neither cached nor spilled.
 
 
 def _kept(points: Points, cache_policy: CachePolicy, processes: int) -> _Kept:
@@ -233,7 +281,7 @@ def _most_bytes(
     threads: int,
     processes: int,
 ) -> int:
-    """In each process: while the start is sought, or after that."""
+    """Return the peak bytes of each process, during the initialisation or after it."""
     points = work.points
     own_cached = cached / processes
     backend = current_backend(points.source)
@@ -253,7 +301,7 @@ def _most_bytes(
 
 
 def _reads(work: JobWorkload, cache_policy: CachePolicy, reread: float) -> tuple[float, float]:
-    """The fewest and the most."""
+    """Return the fewest and the most times that the input is read."""
     keeps_only_features = cache_policy.form == "features" and not cache_policy.keeps_both
     reads_to_look_back = work.looks_back and keeps_only_features and not work.points.in_memory
     whole = 2 if reads_to_look_back else 1

@@ -1,9 +1,9 @@
 """Scores of a clustering.
 
-A score over all the rows is a mergeable statistic: a reduction whose partial results, from chunks or
-from whole files, add up to the exact result. To add one, write a `Statistic` whose `finish` returns
-its entries for metrics.json, and list it in `SCORES`. The silhouette has no such form, so it is
-computed on a sample.
+A score over all the rows is a mergeable statistic: a reduction whose partial results, from chunks
+or from whole files, add up to the exact result. To add one, write a `Statistic` whose `finish`
+returns its entries for metrics.json, and list it in `SCORES`. The silhouette has no such form, so
+it is computed on a sample.
 """
 
 import math

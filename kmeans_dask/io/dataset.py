@@ -1,4 +1,4 @@
-"""`Dataset`: the description of an input. It never changes, and travels to workers."""
+"""`Dataset`, the immutable description of an input, and the size of its chunks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -18,24 +18,26 @@ from kmeans_dask.io.source import BlockSizes, Source, StoredSource, regions
 _CHUNK_VALUES = 2**20
 #: With fewer rows, the work on each of a wide chunk's columns would outweigh that on its values.
 _FEWEST_ROWS = 64
-#: Labels, costs and draws take room by the row, however narrow the rows are.
+#: Labels, distances and random keys take memory for each row, however few features it has.
 _MOST_ROWS = 2**18
-#: A small input is still cut into so many chunks for the cores to share, but not smaller ones.
+#: A small input is still cut into 16 chunks for the cores to share, but none under 1,024 rows.
 _FEWEST_CHUNKS, _SMALL_CHUNK_ROWS = 16, 1024
-#: Each chunk of sparse rows also costs a trip through all the features.
+#: Sparse rows get fewer chunks, since the work on each also loops over all the features.
 _FEWEST_SPARSE_CHUNKS = 4
 #: A chunk of sparse rows is cut only past this multiple of the usual bytes, so that rows of
 #: ordinary lengths keep even chunks.
 _MOST_EXCESS = 1.5
-#: A preview reads few blocks, and keeps enough rows to judge each column's spread.
+#: A preview reads few blocks, and keeps enough rows to judge each column's standard deviation.
 _PREVIEW_BLOCKS, _PREVIEW_ROWS_PER_BLOCK = 8, 2048
 
 
 def most_chunk_rows(n_features: int) -> int:
+    """Return the number of rows in a full chunk of dense rows with this many features."""
     return min(max(_CHUNK_VALUES // n_features, _FEWEST_ROWS), _MOST_ROWS)
 
 
 def auto_chunk_rows(rows: Source) -> int:
+    """Return the default number of rows in a chunk of this source."""
     fewest = _FEWEST_SPARSE_CHUNKS if rows.is_sparse else _FEWEST_CHUNKS
     shared = max(_SMALL_CHUNK_ROWS, ceil_div(rows.n_rows, fewest))
     return min(most_chunk_rows(ceil_div(rows.row_bytes(8), 8)), shared)
@@ -43,13 +45,15 @@ def auto_chunk_rows(rows: Source) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """An input's sources and the settings for reading them. Workers get a copy of it."""
+
     sources: dict[str, Source]  #: "rows", and perhaps "weights" and "reference", on one grid.
     chunk_rows: int
     skip_missing: bool = False
-    ids: Column | None = None  #: What an export calls each row.
+    ids: Column | None = None  #: The column that identifies each row in an export.
     carried: tuple[Column, ...] = ()
-    keep_gaps: bool = False  #: Whether NaN stays in the rows, for a step to fill in.
-    #: By name, the features whose values are codes, and the cells that those stand for.
+    keep_gaps: bool = False  #: Whether NaN stays in the rows, for imputation to fill in.
+    #: By name, the original column of each feature whose values are category codes.
     categories: dict[str, Column] = field(default_factory=dict)
     markers: MissingMarkers = field(default_factory=MissingMarkers)
     digests: tuple[Callable[[bool], str], ...] = ()  #: See `ReadOptions.digests`.
@@ -69,21 +73,22 @@ class Dataset:
 
     @property
     def nbytes(self) -> int:
-        """The decoded size."""
+        """The bytes of all the rows once they are decoded."""
         return self.bytes_as(self.rows.row_bytes(working_dtype(self.rows.dtype).itemsize))
 
     def bytes_as(self, row_bytes: int) -> int:
-        """The size with rows of so many bytes, and their weights and known labels."""
+        """Return the input's bytes, with weights and known labels, if a row takes `row_bytes`."""
         return self.rows.n_rows * (row_bytes + 8 * (len(self.sources) - 1))
 
     def without(self, role: str) -> "Dataset":
+        """Return the dataset without the source of one role, such as the weights."""
         return replace(self, sources={r: source for r, source in self.sources.items() if r != role})
 
     def block_sizes(self) -> BlockSizes:
         return self.rows.block_sizes(self.chunk_rows)
 
     def read_sizes(self) -> BlockSizes:
-        """The blocks as they are read: those that hold long sparse rows are cut up by bytes."""
+        """Return the sizes of the blocks as they are read. Long sparse rows split a block."""
         blocks = self.block_sizes()
         if (row_sizes := self.rows.row_sizes) is None:
             return blocks
@@ -98,7 +103,7 @@ class Dataset:
         return (tuple(sizes),)
 
     def task_sizes(self) -> BlockSizes:
-        """Blocks for tasks that each begin a reader of their own."""
+        """Return the block sizes for Dask tasks that each open a reader of their own."""
         if (cuts := self.rows.task_cuts()) is None:
             return self.read_sizes()
         return (
@@ -106,13 +111,14 @@ class Dataset:
         )
 
     def fingerprint(self, content: bool = False) -> str:
+        """Return a digest of the input's files, which covers their bytes if `content` is set."""
         if not self.digests or not all(isinstance(s, StoredSource) for s in self.sources.values()):
             raise SettingError("Only stored input has a fingerprint.")
         digests = [digest(content) for digest in self.digests]
         return digest_files((), str, content, (digests, self.rows.feature_names))
 
     def preview(self) -> Array:
-        """Evenly spaced rows of a few evenly spaced blocks, gaps and all, as a dense array."""
+        """Return evenly spaced rows of a few evenly spaced blocks, dense and with any NaN."""
         if not isinstance(self.rows, StoredSource):
             raise SettingError("Only stored input has a preview.")
         blocks, found = regions(self.read_sizes()), []

@@ -1,4 +1,4 @@
-"""From whatever the caller passed to a `Dataset`."""
+"""Opening an input: from a path or an object, and its settings, to a `Dataset`."""
 
 import functools
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def open_dataset(
     chunk_rows: int | None = None,
     **settings: Any,
 ) -> Dataset:
-    """The arguments are those of `open_points`."""
+    """Return the description of an input. The arguments are those of `open_points`."""
     if missing not in get_args(defaults.Missing):
         raise SettingError(f"missing must be 'error' or 'skip', not {missing!r}.")
     if chunk_rows is not None and chunk_rows < 1:
@@ -79,7 +79,10 @@ def open_dataset(
 
 
 def _add_digest(data: Any, options: ReadOptions) -> None:
-    """The function holds only the path, so that it travels lightly. Zarr's arrays add their own."""
+    """Record how to fingerprint a manifest's files later. Zarr's arrays record that themselves.
+
+    The recorded function holds only the path, so that it is small to send to workers.
+    """
     if isinstance(data, Manifest) and data.files:
         version = data.snapshot.version if data.snapshot else None
         options.digests.append(functools.partial(_digest_now, data.name, data.format, version))
@@ -92,7 +95,7 @@ def _digest_now(path: str, format: str, version: int | None, content: bool) -> s
 def exported_columns(
     members: ColumnLookup, options: ReadOptions
 ) -> tuple[Column | None, tuple[Column, ...]]:
-    """The ids, and the columns to carry."""
+    """Return the column of ids, if there is one, and the columns to carry into an export."""
     name = options.id_column or members.own_ids
     carried = (members.column(other) for other in dict.fromkeys(options.carry) if other != name)
     return members.column(name) if name else None, tuple(carried)
@@ -107,10 +110,37 @@ def fingerprint_input(
     reference: str | None = None,
     **settings: Any,
 ) -> str:
-    """A digest of the files that `open_points` would read with these settings, and of `others`.
+    """Return a digest that changes when the files that `open_points` would read change.
 
-    It converts no table, and reads no rows unless `content` is set or the store gives neither
-    ETags nor times.
+    It converts no table. It reads no rows, unless `content` is set or the store gives neither ETags
+    nor modification times.
+
+    Parameters
+    ----------
+    path : path
+        The input.
+    content : bool, default=False
+        Whether to hash the files' bytes, in place of their sizes and times.
+    others : sequence of str, default=()
+        Further paths whose files the digest covers, such as a saved model.
+    weights, reference : str or None, default=None
+        As in `open_points`. If they are paths, the digest covers their files.
+    **settings
+        Other arguments of `open_points`.
+
+    Returns
+    -------
+    str
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from kmeans_dask import fingerprint_input
+    >>> np.save("rows.npy", [[0.0]])
+    >>> before = fingerprint_input("rows.npy")
+    >>> np.save("rows.npy", [[0.0], [1.0]])
+    >>> fingerprint_input("rows.npy") == before
+    False
     """
     format_, manifest = resolve(path, settings.get("format"), settings.get("version"))
     if manifest.files:
@@ -128,9 +158,27 @@ def fingerprint_input(
 
 
 def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
-    """A table's columns of text that suit `one_hot`, and how many values their first rows have.
+    """Find the text columns of a table that suit one-hot encoding.
 
-    The settings are those of `open_points` that say how the file is written.
+    Parameters
+    ----------
+    path : path
+        The table.
+    **settings
+        The arguments of `open_points` that say how the file is written.
+
+    Returns
+    -------
+    dict of str to int
+        For each such column, the number of different values in its first rows.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from kmeans_dask import likely_categories
+    >>> pd.DataFrame({"x": range(40), "region": ["north", "south"] * 20}).to_parquet("t.parquet")
+    >>> likely_categories("t.parquet")
+    {'region': 2}
     """
     format_, data = resolve(path, settings.get("format"), settings.get("version"))
     return format_.likely_categories(data, ReadOptions.of(**settings))
@@ -139,7 +187,7 @@ def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
 def _companions(
     format_: Format, weights: Any, reference: Any
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    """By role: the names of members of the input, and the arrays or paths that stand alone."""
+    """Split the weights and known labels, by role, into named columns and separate inputs."""
     named, separate = {}, {}
     for role, value in (("weights", weights), ("reference", reference)):
         if isinstance(value, str) and format_.has_members and not is_path(value):

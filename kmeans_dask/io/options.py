@@ -1,4 +1,4 @@
-"""What the caller wants from an input."""
+"""`ReadOptions`: the settings that say how an input is read."""
 
 import numbers
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ class MissingMarkers(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The fields are arguments of `open_points`, unless they say otherwise."""
+    """The settings for reading one input. Fields without a comment are those of `open_points`."""
 
     array: str | None = None
     format: str | None = None
@@ -40,13 +40,13 @@ class ReadOptions:
     keep_copy: bool = True
     fingerprint: defaults.Fingerprint = "files"
     listener: Listener = field(default_factory=Listener)
-    skip_missing: bool = False
-    spread: MapFunction = map
+    skip_missing: bool = False  #: Whether `missing` is "skip".
+    spread: MapFunction = map  #: Runs work, such as converting text, on the current workers.
     #: False if only the files are wanted, for their fingerprint.
     may_read_rows: bool = True
-    #: By role, the members of the input that hold one number per row.
+    #: By role (weights or reference), the name of the input's own column or array that holds it.
     named: dict[str, str] = field(default_factory=dict)
-    #: Those of `defaults.DIALECT` that are given.
+    #: The given settings for text tables, which `defaults.DIALECT` lists.
     dialect: dict[str, Any] = field(default_factory=dict)
     #: Opening adds a function for each manifest that it uses. Each lists its files again, and
     #: returns their digest. Its argument says whether that covers their content.
@@ -54,7 +54,7 @@ class ReadOptions:
 
     @classmethod
     def of(cls, columns: Sequence[str] | None = None, **settings: Any) -> "ReadOptions":
-        """A setting that is None is one that is not given."""
+        """Return the options for these keyword arguments, where None means not given."""
         given = {name: value for name, value in settings.items() if value is not None}
         dialect: dict[str, Any] = {
             name: given.pop(name) for name in defaults.DIALECT if name in given
@@ -86,15 +86,15 @@ class ReadOptions:
 
     @property
     def trusts_marks(self) -> bool:
-        """Whether a file's time or ETag changes only when the file does."""
+        """Whether a file's modification time or ETag is taken to change whenever the file does."""
         return self.fingerprint != "content"
 
     def for_companion(self) -> "ReadOptions":
-        """For weights or known labels, to which the rows' settings do not apply."""
+        """Return the options for a file of weights or known labels, which has no `nodata`."""
         return replace(self, nodata=None)
 
     def given_settings(self) -> list[str]:
-        """Of those that only some formats have."""
+        """Return the names of the given settings that only some formats take."""
         optional = ("array", "feature_dim", "id_column", "nodata", "version")
         given = [name for name in optional if getattr(self, name) is not None]
         return given + list(self.dialect) + (["null_values"] if self.null_values else [])

@@ -1,4 +1,4 @@
-"""What `--dry-run` reports."""
+"""The `--dry-run` of a job: whether it would run, and its projected memory and scans."""
 
 import math
 from typing import Any
@@ -16,6 +16,7 @@ from kmeans_pipeline.stages.load import input_digest, list_input, open_input
 
 
 def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
+    """Return the facts that `--dry-run` reports. No rows are fitted, and nothing is kept."""
     history, compute = History.of(job), job.compute
     with limited(compute):
         manifest = list_input(job)
@@ -25,7 +26,8 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
         reason, home = history.reason_to_run(fingerprint, force), history.folder.location
         points = open_input(job, listener, manifest, convert_in=home, keep_copy=False)
         if job.output.exported_name and job.output.export not in ("csv", "parquet"):
-            kmeans_dask.check_export(points, job.output.exported_name)  # A table's would read ids.
+            # The check of a table's export is left out, because it would read all the ids.
+            kmeans_dask.check_export(points, job.output.exported_name)
         model = labelling_model(job, job.model.path) if job.model.path else estimator_for(job)
         processes, threads, limit = processes_of(compute)
         if compute.scheduler not in ("threads", "local"):
@@ -57,7 +59,7 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
 
 
 def describe_plan(facts: dict[str, Any]) -> str:
-    """As YAML comments, so that the whole output is still a job."""
+    """Return the facts of `plan` as YAML comments, so that the whole output is still a job."""
     grid = f" on a grid of shape {facts['shape']}" if len(facts["shape"]) > 1 else ""
     least, most = format_bytes(facts["least_memory"]), format_bytes(facts["most_memory"])
     cached, spilled = format_bytes(facts["cached_bytes"]), format_bytes(facts["spilled_bytes"])

@@ -1,4 +1,4 @@
-"""Labelling new data with a model that was saved earlier."""
+"""The `predict` command: labelling new data with a saved model."""
 
 import contextlib
 import itertools
@@ -20,13 +20,14 @@ from kmeans_pipeline.stages.checks import warn_of_drift
 from kmeans_pipeline.stages.fit import saved_clusterer
 from kmeans_pipeline.stages.load import is_table, open_input
 
-#: Flags that set keys of `output`.
+#: The command's flags that set keys of a job's `output` section.
 _EXPORT_FLAGS = ("partition_by_cluster", "escape_formulas")
 
 
 def label_with(
     model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
 ) -> int:
+    """Label `data` with a saved model, write the labels to `out`, and return the rows' number."""
     with limited(ComputeSection()):  # The command has no flags for limits.
         try:
             return _label(model_path, data, out, scheduler, flags, listener)
@@ -37,7 +38,10 @@ def label_with(
 
 
 def _dialect_of_the_run(model_path: str, flags: dict[str, Any]) -> str:
-    """As flags. They are not taken over, since another file's 1.500 could be misread by them."""
+    """Return the text settings of the run that made the model, as flags that were not given.
+
+    They are only suggested, since they could misread a number such as 1.500 in another file.
+    """
     run = find_run(model_path)
     dialect = run.manifest.get("dialect", {}) if run else {}
     options = {key: value for key, value in dialect.items() if key not in flags}
@@ -61,7 +65,7 @@ def _label(
     for source in (job.input.path, model_path):
         if f"{out}/".startswith(f"{source}/"):
             raise JobError(f"Writing {out} would change {source}. Write the labels elsewhere.")
-    # Beside the output, which workers can reach.
+    # Scratch files go beside the output, where the workers can reach them.
     scratch = Folder(out.rpartition("/")[0]) / scratch_name()
     try:
         with computing(job.compute, listener):
@@ -80,7 +84,7 @@ def _label(
 
 
 def _write_labels(model: Any, points: Points, path: str, distances: bool) -> None:
-    """The same read shows whether the rows are like those of the fit."""
+    """Write the labels, and warn if the rows differ from those of the fit. It takes one scan."""
     with points:
         kmeans_dask.write_labels(model, points, path, distances=distances)
         with contextlib.suppress(EmptyInputError):  # Every row has the label -1.
@@ -89,7 +93,7 @@ def _write_labels(model: Any, points: Points, path: str, distances: bool) -> Non
 
 
 def _open_with_ids(job: Job, scratch: Folder, listener: Listener) -> Points:
-    """A table keeps the id column of the run that made the model, if it has that column."""
+    """Open the input, with the id column of the run that made the model if the table has it."""
     run = find_run(str(job.model.path))
     name = run and run.manifest.get("id_column")
     if name and is_table(job) and not job.input.id_column:

@@ -1,11 +1,8 @@
-"""One run of a job, from its input to a published folder.
-
-One start of a job: it takes the lock, skips or makes a run, and tidies up.
-"""
+"""Running a job: take the lock, skip or fill a run folder, publish it, and prune older runs."""
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import kmeans_dask
 from kmeans_dask import Points
@@ -53,18 +50,53 @@ from kmeans_pipeline.stages.fit import (
 )
 from kmeans_pipeline.stages.load import input_digest, list_input, open_input, open_new_files
 
-#: In the job's folder: what `output.incremental` keeps of each file.
+#: The folder, inside the job's, in which `output.incremental` caches each file's labels.
 _LABELLED = "labelled"
 
 
-class _Clustering(NamedTuple):
-    model: Any
-    choice: dict[str, Any] | None = None  #: If k was chosen.
-    comparison: Comparison | None = None  #: With the run before, if the model was fitted here.
+def run_job(job: Job, result: Result, listener: RunListener, force: bool = False) -> None:
+    """Run the job, unless nothing has changed since its latest success and `force` is off.
+
+    `result` is filled in as the run proceeds, so that the caller has it after an error too.
+    """
+    with limited(job.compute), monitored(job, result, listener):
+        history, manifest = History.of(job), list_input(job)
+        fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
+        with locked(history.folder, job.compute.timeout) as confirm_lock:
+            for run in history.mark_abandoned():
+                restate_outcome(run, may_create=job.output.report)
+            reason, latest = history.reason_to_run(fingerprint, force), history.latest()
+            if reason is None and latest:
+                is_rollback = latest.manifest.get("fingerprint") != str(fingerprint)
+                since = "the rollback to " * is_rollback + latest.folder.name
+                listener.notice(f"Skipped: nothing has changed since {since}.")
+                result.status, result.run_dir = "skipped", latest.folder.location
+                result.metrics = latest.folder.read_json("metrics.json")
+                _tidy(job, history)
+                return
+            try:
+                attempt = Attempt(job, manifest, history, fingerprint, result, listener)
+                attempt.complete(reason, confirm_lock)
+            except ChecksFailedError:
+                _tidy(job, history)
+                raise
+            except Exception as error:
+                if not isinstance(error, LockedError | ConnectionError):
+                    with contextlib.suppress(OSError, FormatError):  # The first error says more.
+                        history.prune(job.output.keep_last)
+                raise
+            result.status = "succeeded"
+            _tidy(job, history)
+
+
+def _tidy(job: Job, history: History) -> None:
+    """Remove the job's checkpoints, and the runs that `output.keep_last` no longer keeps."""
+    Checkpoints(history.folder, "").clear()
+    history.prune(job.output.keep_last)
 
 
 class Attempt:
-    """Fills one run folder. However it ends, the manifest and the report say how."""
+    """One run of a job. However it ends, its folder's manifest and report say how."""
 
     def __init__(
         self,
@@ -75,7 +107,7 @@ class Attempt:
         result: Result,
         listener: RunListener,
     ) -> None:
-        if manifest.snapshot:  # So that the run's job.yaml reads the same rows again.
+        if manifest.snapshot:  # The version is pinned, so that the saved job reads the same rows.
             pinned = job.input.model_copy(update={"version": manifest.snapshot.version})
             job = job.model_copy(update={"input": pinned})
         self.job = job
@@ -85,8 +117,10 @@ class Attempt:
         self.result = result
         self.reads: dict[str, Any] = {}
         self.published = history.latest()
-        self.labelled: Any = None  #: The points of an incremental run.
-        # A warm start depends on the run before it.
+        self.labelled: Any = None  #: The points, if the run is incremental.
+        self.choice: dict[str, Any] | None = None  #: How k was chosen, if it was.
+        self.comparison: Comparison | None = None  #: With the previous run, after a fit.
+        # Checkpoints of a warm start are valid only after the same previous run.
         after = self.published and job.model.init == "previous" and self.published.folder.name
         key = short_digest([str(fingerprint), after or None])
         self.checkpoints = Checkpoints(history.folder, key)
@@ -95,13 +129,13 @@ class Attempt:
         result.run_dir = self.folder.location
 
     def complete(self, reason: str | None, confirm_lock: Callable[[], None]) -> None:
-        """It publishes the run, or raises."""
+        """Do the run's work and publish it, or record why that failed and raise."""
         with self.journal:
             try:
                 self.journal.notice(f"Running, because {reason}.")
                 write_job(self.run, self.job, has_previous=False)
                 self._record_input()
-                self._work_on_steady_input()
+                self._work_on_unchanged_input()
                 failed = "; ".join(failures(self.result.metrics["checks"]))
                 self._conclude(failed, confirm_lock)
             except BaseException as error:
@@ -123,11 +157,11 @@ class Attempt:
             self.journal.notice(f"Reading version {version} of the {manifest.format} table.")
 
     def _conclude(self, failed: str, confirm_lock: Callable[[], None]) -> None:
-        facts = self.result.facts() | self._ending() | {"reads": self.reads}
+        """Finish the run's manifest and report, and publish the run unless a check `failed`."""
+        facts = self.result.facts() | self._closing_facts() | {"reads": self.reads}
         if failed:
-            self.run.finish(
-                status="failed", exit_code=4, error=f"{FAILED_CHECKS}{failed}.", **facts
-            )
+            error = f"{FAILED_CHECKS}{failed}."
+            self.run.finish(status="failed", exit_code=4, error=error, **facts)
         else:
             confirm_lock()
             self.run.finish(status="succeeded", exit_code=0, **facts)
@@ -136,11 +170,12 @@ class Attempt:
             self.journal.flush()
             self.history.publish(self.run)
 
-    def _ending(self) -> dict[str, Any]:
+    def _closing_facts(self) -> dict[str, Any]:
         journal = self.journal
         return {"finished": now(), "timings": journal.timings, "warnings": journal.warnings}
 
-    def _work_on_steady_input(self) -> None:
+    def _work_on_unchanged_input(self) -> None:
+        """Do the run's work, and raise `InputChangedError` if the input changed meanwhile."""
         changed = InputChangedError(
             f"{self.job.input.path} changed during the run, so the run is not published. "
             "Try again when it is complete."
@@ -148,13 +183,13 @@ class Attempt:
         try:
             self._work()
         except DataError as error:  # A store that is being rewritten can look damaged.
-            if self._has_changed():
+            if self._input_has_changed():
                 raise changed from error
             raise
-        if self._has_changed():
+        if self._input_has_changed():
             raise changed
 
-    def _has_changed(self) -> bool:
+    def _input_has_changed(self) -> bool:
         try:
             digest = input_digest(self.job, self.manifest.current(), self.journal)
             return digest != self.fingerprint.input
@@ -162,34 +197,30 @@ class Attempt:
             return True
 
     def _work(self) -> None:
+        """Run the stages: load, fit, label, evaluate, export, sample and report."""
         job, folder, journal = self.job, self.folder, self.journal
         for message in idle_keys(job, self.manifest):
             journal.warning(message)
         labels, exported = folder.of("labels.zarr"), job.output.exported_name
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(computing(job.compute, journal))
+        with computing(job.compute, journal):
             with journal.stage("load"):
                 saved = labelling_model(job, job.model.path) if job.model.path else None
-                points = self._loaded(saved)
-            caching = stack.enter_context(contextlib.ExitStack())
-            caching.enter_context(points).check_workers(folder.location)
-            with journal.stage("fit"):
-                clustering = self._saved_model(saved, points) if saved else self._fitted(points)
-            model = clustering.model
-            with journal.stage("label"):
-                found = self._assessed(model, points, labels)
-            with journal.stage("evaluate"):
-                self._evaluate(clustering, points, found)
-            if job.output.report:
-                scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
-            self.reads = reads_of(points)
-            caching.close()  # The export needs the memory, and not the rows.
+                points = self._load(saved)
+            with points:  # The cache is freed before the export, which needs the memory.
+                points.check_workers(folder.location)
+                with journal.stage("fit"):
+                    model = self._adopt(saved, points) if saved else self._fit(points)
+                with journal.stage("label"):
+                    found = self._label(model, points, labels)
+                with journal.stage("evaluate"):
+                    self._evaluate(model, points, found)
+                if job.output.report:
+                    scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
+                self.reads = reads_of(points)
             journal.notice(describe_reads(self.reads))
             if exported:
+                layout = job.output.model_dump(include={"partition_by_cluster", "escape_formulas"})
                 with journal.stage("export"):
-                    layout = job.output.model_dump(
-                        include={"partition_by_cluster", "escape_formulas"}
-                    )
                     kmeans_dask.export_labels(labels, folder.of(exported), data=points, **layout)
             if job.exports_sample:
                 with journal.stage("sample"):
@@ -197,12 +228,11 @@ class Attempt:
         if job.output.report:
             with journal.stage("report"):
                 maps = kmeans_dask.label_maps(labels) if len(points.shape) > 1 else None
-                is_cut_short = not saved and was_cut_short(model)
-                write_report(
-                    self.run, journal, job, self.result.metrics, model, scene, maps, is_cut_short
-                )
+                is_cut_short, metrics = not saved and was_cut_short(model), self.result.metrics
+                write_report(self.run, journal, job, metrics, model, scene, maps, is_cut_short)
 
-    def _loaded(self, saved: Any) -> Points:
+    def _load(self, saved: Any) -> Points:
+        """Open the input, and check that its labels can be exported."""
         job, journal, home = self.job, self.journal, self.history.folder
         if job.output.incremental:
             cache = home.of(_LABELLED)
@@ -219,31 +249,34 @@ class Attempt:
             journal.notice("The export's ids count rows from 0. For others, set input.id_column.")
         return points
 
-    def _saved_model(self, saved: Any, points: Points) -> _Clustering:
+    def _adopt(self, saved: Any, points: Points) -> Any:
+        """Make a saved model this run's own, in place of a fit."""
         saved.save(self.folder.of("model.zarr"))
         saved.set_params(missing=self.job.input.missing)
         reserve_memory(saved, points)
-        return _Clustering(saved)
+        return saved
 
-    def _fitted(self, points: Points) -> _Clustering:
+    def _fit(self, points: Points) -> Any:
+        """Fit the job's model, give it the previous run's cluster numbers, and save it."""
         job, journal = self.job, self.journal
         model, previous = estimator_for(job), previous_model(job, self.history, points, journal)
         if previous:
             previous.save(self.folder.of("previous.zarr"))
             write_job(self.run, job, has_previous=True)
-        choice = choose(job, model, points, journal)
+        self.choice = choose(job, model, points, journal)
         if job.model.init == "previous":
             warm_start(model, previous, points, journal)
         reserve_memory(model, points)
         self.result.resumed_from = fit(model, points, self.checkpoints, journal)
         if previous:
-            comparison = continue_previous(job, model, previous, points)
+            self.comparison = continue_previous(job, model, previous, points)
         else:
-            comparison = compare_without_previous(job, self.history, model, points)
+            self.comparison = compare_without_previous(job, self.history, model, points)
         model.save(self.folder.of("model.zarr"))
-        return _Clustering(model, choice, comparison)
+        return model
 
-    def _assessed(self, model: Any, points: Points, labels: str) -> dict[str, Any]:
+    def _label(self, model: Any, points: Points, labels: str) -> dict[str, Any]:
+        """Write the labels, and return the metrics that the same scan gives."""
         job, duplicates, sample = self.job, self.job.curate.duplicates, self.job.curate.sample
         return kmeans_dask.assess(
             model,
@@ -256,12 +289,13 @@ class Attempt:
             random_state=job.seed,
         ).metrics
 
-    def _evaluate(self, clustering: _Clustering, points: Points, found: dict[str, Any]) -> None:
-        job, (model, choice, comparison) = self.job, clustering
+    def _evaluate(self, model: Any, points: Points, found: dict[str, Any]) -> None:
+        """Apply the job's checks, and write metrics.json and the table of clusters."""
+        job, comparison = self.job, self.comparison
         if comparison is None:
-            comparison = compare_with_fit(job, model, points, found["inertia"])
+            comparison = compare_with_fit(job, model, points)
             warn_of_drift(comparison.inputs or {}, points.n_rows, self.journal)
-        metrics = metrics_of(job, model, points, found, self.journal, choice, comparison)
+        metrics = metrics_of(job, model, points, found, self.journal, self.choice, comparison)
         metrics["checks"] = checks_of(job, metrics, comparison, self.published)
         self.result.metrics = metrics
         self.folder.write_json("metrics.json", metrics)
@@ -278,48 +312,7 @@ class Attempt:
                 self.checkpoints.flush()
         with contextlib.suppress(OSError):
             if self.run.status == "succeeded" and self.history.published_name() == self.folder.name:
-                return  # It was stopped just after it was published.
-            self.run.record(
-                status=status, exit_code=describe(error)[0], error=reason, **self._ending()
-            )
+                return  # The run was stopped just after it was published.
+            facts = self._closing_facts()
+            self.run.record(status=status, exit_code=describe(error)[0], error=reason, **facts)
             restate_outcome(self.run, may_create=self.job.output.report)
-
-
-def run_job(job: Job, result: Result, listener: RunListener, force: bool = False) -> None:
-    with limited(job.compute), monitored(job, result, listener):
-        _run_or_skip(job, result, listener, force)
-
-
-def _run_or_skip(job: Job, result: Result, listener: RunListener, force: bool) -> None:
-    history, manifest = History.of(job), list_input(job)
-    fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
-    with locked(history.folder, job.compute.timeout) as confirm_lock:
-        for run in history.mark_abandoned():
-            restate_outcome(run, may_create=job.output.report)
-        reason, latest = history.reason_to_run(fingerprint, force), history.latest()
-        if reason is None and latest:
-            is_rollback = latest.manifest.get("fingerprint") != str(fingerprint)
-            since = "the rollback to " * is_rollback + latest.folder.name
-            listener.notice(f"Skipped: nothing has changed since {since}.")
-            result.status, result.run_dir = "skipped", latest.folder.location
-            result.metrics = latest.folder.read_json("metrics.json")
-            _tidy(job, history)
-            return
-        try:
-            attempt = Attempt(job, manifest, history, fingerprint, result, listener)
-            attempt.complete(reason, confirm_lock)
-        except ChecksFailedError:
-            _tidy(job, history)
-            raise
-        except Exception as error:
-            if not isinstance(error, LockedError | ConnectionError):
-                with contextlib.suppress(OSError, FormatError):  # The first error says more.
-                    history.prune(job.output.keep_last)
-            raise
-        result.status = "succeeded"
-        _tidy(job, history)
-
-
-def _tidy(job: Job, history: History) -> None:
-    Checkpoints(history.folder, "").clear()
-    history.prune(job.output.keep_last)

@@ -94,13 +94,20 @@ def test_clusters_that_are_numbered_afresh_are_still_checked(tmp_path):
     assert "drift is 0.99" in refusal("run", job, code=4)
 
 
-@pytest.mark.parametrize("previous", ["latest", "none", "runs/job"])
-def test_a_previous_run_with_other_features_fails_the_check(previous, tmp_path):
+@pytest.mark.parametrize(
+    ("previous", "code", "words", "count"),
+    [
+        ("latest", 4, "has other features", 3),
+        ("none", 4, "has other features", 3),
+        ("runs/job", 3, "was fitted on other features", 1),  # A named model is refused outright.
+    ],
+)
+def test_a_previous_run_with_other_features_fails(previous, code, words, count, tmp_path):
     job = write_job(tmp_path, store(tmp_path / "x.zarr", X), evaluate=checks("changed_share"))
     run(job)
     store(tmp_path / "x.zarr", X[:, :2])
     job = write_job(tmp_path, "x.zarr", model={"previous": previous}, evaluate=checks(*DRIFTS))
-    assert refusal("run", job, code=4).count("has other features") == 3
+    assert refusal("run", job, code=code).count(words) == count
 
 
 def test_measuring_costs_no_read_and_the_job_decides_about_missing_values(tmp_path):

@@ -1,1 +1,1 @@
-"""The steps of a run, each a thin layer over the library."""
+"""The stages of a run: opening the input, fitting the model, and checking the result."""

@@ -1,9 +1,4 @@
-"""What a run is compared with, for its checks on drift.
-
-`evaluate.checks`: a run's figures beside the bounds that the job sets.
-
-What goes into metrics.json.
-"""
+"""A run's metrics.json, its comparison with an earlier model, and the job's checks."""
 
 import copy
 import math
@@ -17,7 +12,7 @@ from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.runs.history import History, Run
 from kmeans_pipeline.stages.fit import has_same_features, saved_clusterer
 
-#: The checks on drift, and the figure that each bounds.
+#: The name of each check on the drift of clusters, and the key of the figure that it tests.
 DRIFTS = {
     "drift": "largest_move",
     "share_drift": "largest_share_change",
@@ -25,11 +20,12 @@ DRIFTS = {
 }
 #: The checks that compare the input with the rows of a fit.
 INPUT_DRIFTS = ("feature_drift", "inertia_ratio")
-#: Shifts past these are warned of: a column's own spread, and a cost that has doubled.
+#: A run warns if a column shifts by a standard deviation, or if the inertia per row doubles.
 _MUCH_DRIFT, _MUCH_COST = 1, 2
-#: A spread that falls to nothing shifts by only 1, so it is warned of from this factor.
-_MUCH_SHRINKING, _FEWEST_FOR_SPREAD = 3, 100
-#: Standard errors that a few rows may be off by chance.
+#: A column that becomes constant has a shift of only 1. So a run also warns if a standard deviation
+#: falls to a third, provided that there are 100 rows to measure it on.
+_MUCH_SHRINKING, _FEWEST_ROWS_TO_JUDGE = 3, 100
+#: With few rows, those limits are widened by this many standard errors, to allow for chance.
 _CHANCE = 3
 _START_AFRESH = "To start afresh, promote this run"
 _NO_SHARES = "the model to compare with was made from centres, and has met no rows"
@@ -37,17 +33,19 @@ _NO_SHARES = "the model to compare with was made from centres, and has met no ro
 
 @dataclass(frozen=True)
 class Comparison:
-    drift: dict[str, Any] | None = None  #: For metrics.json.
-    figures: dict[str, Any] = field(default_factory=dict)  #: For the checks.
+    """How a run's model and input differ from those of an earlier fit."""
+
+    drift: dict[str, Any] | None = None  #: `drift` for metrics.json.
+    figures: dict[str, Any] = field(default_factory=dict)  #: The values that the checks test.
     obstacle: str | None = None  #: Why figures are missing.
     inputs: dict[str, Any] | None = None  #: `input_drift` for metrics.json.
     is_first: bool = False  #: Whether there is nothing yet to compare with.
-    reasons: dict[str, str] = field(default_factory=dict)  #: What lies behind the drift's figures.
+    reasons: dict[str, str] = field(default_factory=dict)  #: By check, the cause to report.
 
 
-def compare_with_fit(job: Job, saved: Any, points: Points, inertia: float) -> Comparison:
-    """For a job that labels with a saved model."""
-    inputs = kmeans_dask.measure_input_drift(saved, points, inertia=inertia)
+def compare_with_fit(job: Job, saved: Any, points: Points) -> Comparison:
+    """Compare the input with the rows on which a saved model was fitted."""
+    inputs = kmeans_dask.measure_input_drift(saved, points)
     if not any(name in DRIFTS for name in job.evaluate.checks):
         return Comparison(inputs=inputs)
     drift = kmeans_dask.measure_drift(saved, points, random_state=job.seed)
@@ -55,7 +53,7 @@ def compare_with_fit(job: Job, saved: Any, points: Points, inertia: float) -> Co
 
 
 def _reasons(drift: dict[str, Any], model: Any) -> dict[str, str]:
-    """For each check on drift, what it will say if it fails."""
+    """Return, for each check on drift, the cause that its message gives if it fails."""
     clusters, reasons = drift["clusters"], dict.fromkeys(DRIFTS, _NO_SHARES)
     reasons["drift"] = "no centre has moved"
     if moved := [c for c in clusters if c["moved_most"] is not None]:
@@ -75,7 +73,7 @@ def _reasons(drift: dict[str, Any], model: Any) -> dict[str, str]:
 
 
 def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> None:
-    """`inputs` is from `measure_input_drift`."""
+    """Warn of each large change in `inputs`, which is a result of `measure_input_drift`."""
     leeway = 1 + _CHANCE / math.sqrt(n_rows)
     if not inputs["columns"]:
         listener.notice(
@@ -89,7 +87,7 @@ def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> No
         listener.warning(f"inertia_ratio is {ratio:.3g}: the rows lie farther out than the fit's.")
     for column in inputs["columns"]:
         has_shrunk = column["spread"] * _MUCH_SHRINKING * leeway < column["fitted_spread"]
-        if has_shrunk and not column["is_share"] and n_rows >= _FEWEST_FOR_SPREAD:
+        if has_shrunk and not column["is_share"] and n_rows >= _FEWEST_ROWS_TO_JUDGE:
             listener.warning(
                 f"{column['name']} has lost most of its spread. Check that it is still measured."
             )
@@ -101,7 +99,7 @@ def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> No
 
 
 def shift_of(inputs: dict[str, Any]) -> str:
-    """The largest, in words."""
+    """Describe the column that has shifted most, given a result of `measure_input_drift`."""
     column = inputs["columns"][0]
     if column["is_share"]:
         return f"{column['name']} is {column['mean']:.1%}, and was {column['fitted_mean']:.1%}"
@@ -113,19 +111,16 @@ def shift_of(inputs: dict[str, Any]) -> str:
 
 
 def continue_previous(job: Job, model: Any, previous: Any, points: Points) -> Comparison:
-    """It also gives `model` the cluster numbers of `previous`."""
+    """Give `model` the cluster numbers of `previous`, and compare the two models."""
     drift = kmeans_dask.match_clusters(model, previous, points, random_state=job.seed)
     inputs = kmeans_dask.compare_fits(model, previous)
     return Comparison(drift, drift, inputs=inputs, reasons=_reasons(drift, model))
 
 
 def compare_without_previous(job: Job, history: History, model: Any, points: Points) -> Comparison:
-    """A run that numbers its clusters afresh is still checked against the latest success."""
+    """Compare a model that numbers its clusters afresh with that of the latest success."""
     if not any(name in (*DRIFTS, *INPUT_DRIFTS) for name in job.evaluate.checks):
         return Comparison()
-    other_features = Comparison(obstacle=f"the previous model has other features. {_START_AFRESH}")
-    if job.model.previous not in ("latest", "none"):
-        return other_features
     if history.latest() is None:
         return Comparison(is_first=True)
     try:
@@ -133,7 +128,7 @@ def compare_without_previous(job: Job, history: History, model: Any, points: Poi
     except FormatError:
         return Comparison(obstacle=f"the latest run's model cannot be opened. {_START_AFRESH}")
     if not has_same_features(latest, points):
-        return other_features
+        return Comparison(obstacle=f"the previous model has other features. {_START_AFRESH}")
     renumbered = continue_previous(job, copy.copy(model), latest, points)
     return replace(renumbered, drift=None)
 
@@ -152,15 +147,21 @@ _UNDEFINED = {
 
 
 class _Measured(NamedTuple):
+    """The value that one check tests."""
+
     value: float | None
-    reason: str | None = None  #: Why there is no value, or what lies behind it.
+    reason: str | None = None  #: Why there is no value, or the cause to report if the check fails.
     is_first: bool = False  #: Whether there is no value because there is no earlier run.
 
 
 def checks_of(
     job: Job, metrics: dict[str, Any], comparison: Comparison, published: Run | None
 ) -> list[dict[str, Any]]:
-    """A value that is undefined fails, but for a comparison in a job's first run."""
+    """Return the outcome of each of the job's checks, for metrics.json.
+
+    A check whose value is undefined fails, unless it compares with an earlier run and there is none
+    yet.
+    """
     checks = []
     for name, bounds in job.evaluate.checks.items():
         value, reason, is_first = _measure(name, metrics, comparison, published)
@@ -203,6 +204,7 @@ def _measure(
 
 
 def failures(checks: list[dict[str, Any]]) -> list[str]:
+    """Return a description of each check that has failed."""
     return [_failure(check) for check in checks if not check["passed"]]
 
 
@@ -218,7 +220,7 @@ def _failure(check: dict[str, Any]) -> str:
 
 
 FORMAT_VERSION = 1
-#: The share of skipped rows above which a run warns, unless they are declared as nodata.
+#: A run warns if it skips over a quarter of its rows, unless the input declares them as nodata.
 _MANY_SKIPPED = 0.25
 
 
@@ -231,7 +233,7 @@ def metrics_of(
     choice: dict[str, Any] | None,
     comparison: Comparison,
 ) -> dict[str, Any]:
-    """`found` is the model's assessment."""
+    """Return the content of metrics.json without its checks. `found` is from `assess`."""
     if getattr(model, "eigengap_", None) is not None:
         found["scores"]["eigengap"] = model.eigengap_
     metrics = {

@@ -1,4 +1,4 @@
-"""Fitting the job's model."""
+"""Making a job's estimator, or loading its saved model, and fitting it with checkpoints."""
 
 import dataclasses
 from typing import Any
@@ -19,7 +19,7 @@ _LARGE_SHIFT, _MANY_CHANGED = 0.5, 0.1
 
 
 def estimator_for(job: Job) -> Any:
-    """Where k is yet to be chosen, it has the largest candidate."""
+    """Return the job's unfitted estimator, with the largest candidate if k is to be chosen."""
     model, kernel = job.model, job.features.nystroem
     k = max(model.n_clusters) if isinstance(model.n_clusters, list) else model.n_clusters
     settings: dict[str, Any] = model.model_dump(include={"n_init", "max_iter", "tol"}) | {
@@ -46,7 +46,7 @@ def estimator_for(job: Job) -> Any:
 
 
 def choose(job: Job, model: Any, points: Points, listener: Listener) -> dict[str, Any] | None:
-    """Set the model's k, if the job leaves it open."""
+    """Choose and set the model's k if the job leaves it open, and return how it was chosen."""
     wanted = job.model.n_clusters
     if isinstance(wanted, int):
         return None
@@ -60,7 +60,7 @@ def choose(job: Job, model: Any, points: Points, listener: Listener) -> dict[str
 
 
 def saved_clusterer(location: str) -> Any:
-    """From a model's path, a run folder or a job's folder."""
+    """Load a clustering model from its own path, from a run folder or from a job's folder."""
     model = kmeans_dask.load_model(find_model(location))
     if not hasattr(model, "predict"):
         raise JobError(f"{location} holds features, and no clusters. Give a clustering model.")
@@ -68,7 +68,7 @@ def saved_clusterer(location: str) -> Any:
 
 
 def labelling_model(job: Job, location: str) -> Any:
-    """A saved model, held to what the schema asks of a job's own."""
+    """Load the model of `model.path`, and raise if the job asks for what it cannot do."""
     model = saved_clusterer(location)
     if job.output.n_nearest > (k := len(model.cluster_centers_)):
         raise JobError(
@@ -90,6 +90,7 @@ def labelling_model(job: Job, location: str) -> Any:
 
 
 def has_same_features(model: Any, points: Points) -> bool:
+    """Return whether a fitted model takes the columns of `points`, in whatever order."""
     if not hasattr(model, "feature_names_in_"):
         return model.n_features_in_ == points.n_features
     theirs = set(model.feature_names_in_)
@@ -98,7 +99,7 @@ def has_same_features(model: Any, points: Points) -> bool:
 
 
 def previous_model(job: Job, history: History, points: Points, listener: Listener) -> Any:
-    """The model that this run continues, if there is one and it has the same features."""
+    """Return the model whose cluster numbers this run keeps, or None if there is none to use."""
     latest, path = history.latest(), job.model.previous
     if job.model.path or path == "none" or (path == "latest" and latest is None):
         return None
@@ -120,6 +121,7 @@ def previous_model(job: Job, history: History, points: Points, listener: Listene
 
 
 def warm_start(model: Any, previous: Any, points: Points, listener: Listener) -> None:
+    """Initialise `model` from the centres of `previous`, if those still suit the input."""
     if previous is None or len(previous.cluster_centers_) != model.n_clusters:
         listener.notice(f"No previous run has {model.n_clusters} clusters, so the start is `auto`.")
         return
@@ -129,7 +131,7 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
         )
         return
     centres = getattr(previous, "representatives_", previous.cluster_centers_)
-    if model.prepare and model.prepare.one_hot:  # Tonight's categories may be others.
+    if model.prepare and model.prepare.one_hot:  # This input may have other categories.
         import pandas
 
         centres = pandas.DataFrame(centres, columns=previous.center_names_)
@@ -142,23 +144,27 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
 
 
 def _fits_no_longer(previous: Any, points: Points) -> bool:
-    """As after a change of units. From such centres the fit would merge groups and split others."""
+    """Return whether the input has moved far from the previous centres, as when units change.
+
+    A fit from such centres would merge some groups and split others.
+    """
     try:
         # With any inertia given, it needs only the columns' moments, which the fit then reuses.
         columns = kmeans_dask.measure_input_drift(previous, points, inertia=0)["columns"]
         if all(c["shift"] is not None and c["shift"] < _LARGE_SHIFT for c in columns):
             return False
         return bool(kmeans_dask.measure_drift(previous, points)["changed_share"] > _MANY_CHANGED)
-    except (DataError, SettingError):  # It was prepared in another way, and cannot take these rows.
+    except (DataError, SettingError):  # The previous model's `prepare` cannot take these rows.
         return False
 
 
 def was_cut_short(model: Any) -> bool:
+    """Return whether `max_iter` ended the fit while its centres were still moving."""
     return bool(model.n_iter_ == model.max_iter and model.history_[-1].shift > 0)
 
 
 def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: RunListener) -> int | None:
-    """Returns the iteration from which it resumed, if it did."""
+    """Fit the model, from the newest checkpoint if there is one, and return its iteration."""
 
     def observe(state: FitState) -> None:
         checkpoints.offer(state)

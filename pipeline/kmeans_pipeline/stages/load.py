@@ -1,4 +1,4 @@
-"""Opening a job's input."""
+"""Listing, fingerprinting and opening a job's input."""
 
 import copy
 from typing import Any
@@ -15,11 +15,15 @@ from kmeans_pipeline.runs.history import find_model, find_run
 
 
 def list_input(job: Job) -> Manifest:
+    """Return the manifest of the job's input files."""
     return manifest_of(job.input.path, job.input.format, job.input.version)
 
 
 def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
-    """It covers all that the job reads, and reads no rows unless the job asks for `content`."""
+    """Return a digest of all the files that the job reads, saved models included.
+
+    No rows are read, unless the job sets `input.fingerprint: content`.
+    """
     models = [job.model.path] if job.model.path else []
     models += [job.model.previous] if job.model.previous not in ("latest", "none") else []
     return kmeans_dask.fingerprint_input(
@@ -34,20 +38,22 @@ def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
 def open_input(
     job: Job, listener: Listener, manifest: Manifest | None = None, **options: Any
 ) -> Points:
-    """`options` say where a text table's converted copy goes."""
+    """Open the job's input. `options` say where the converted copy of a text table goes."""
     manifest = manifest or list_input(job)
     points = kmeans_dask.open_points(
         manifest, listener=listener, **_settings(job, manifest), **options
     )
     if job.curate.duplicates:
         points.source.refuse_sparse("curate.duplicates")
-    if job.exports_sample and (points.source.is_sparse or len(points.shape) > 1):
-        raise JobError("curate.sample.export needs dense rows, and no raster. Leave it out.")
+    if job.exports_sample:
+        points.source.refuse_sparse("curate.sample.export")
+        if len(points.shape) > 1:
+            raise JobError("curate.sample.export needs dense rows, and no raster. Leave it out.")
     return points
 
 
 def open_new_files(job: Job, manifest: Manifest, model: Any, cache: str, listener: Listener) -> Any:
-    """For `output.incremental`. It labels them, too."""
+    """Open the input of a job with `output.incremental`, and label the files that are new."""
     points = kmeans_dask.open_incrementally(
         copy.copy(model).set_params(missing=job.input.missing),
         manifest,
@@ -69,14 +75,14 @@ def is_table(job: Job) -> bool:
 
 
 def conversion_of(job: Job) -> dict[str, Any]:
-    """The arguments of `ingest`."""
+    """Return the arguments with which `ingest` converts the job's table."""
     keys = {*DIALECT, "id_column", "columns", "weights", "format", "null_values", "version"}
     settings = job.input.model_dump(include=keys, exclude_none=True)
     return settings | {"reference": job.evaluate.reference}
 
 
 def _settings(job: Job, manifest: Manifest) -> dict[str, Any]:
-    """The arguments of `open_points`."""
+    """Return the arguments with which `open_points` opens the job's input."""
     given = job.input
     return given.model_dump(exclude={"path"}) | {
         **_for_the_model(job, kmeans_dask.format_of(manifest).is_table),
@@ -88,7 +94,7 @@ def _settings(job: Job, manifest: Manifest) -> dict[str, Any]:
 
 
 def _for_the_model(job: Job, is_table: bool) -> dict[str, Any]:
-    """What the job's features ask of the input, or the saved model that it labels with."""
+    """Return the arguments of `open_points` that the job's features or saved model require."""
     given, prepare, settings = job.input, preparation_of(job), {}
     if job.model.path:
         model = kmeans_dask.load_model(find_model(job.model.path))
@@ -109,10 +115,11 @@ def _for_the_model(job: Job, is_table: bool) -> dict[str, Any]:
 
 
 def preparation_of(job: Job) -> Any:
-    """The estimator's `prepare`."""
+    """Return the job's `features` section as the estimator's `prepare` argument."""
     given = job.features.model_dump(exclude={"scale", "nystroem"}, exclude_defaults=True)
     return kmeans_dask.Prepare(**given) if given else None
 
 
 def categories_of(prepare: Any) -> list[str]:
+    """Return the names of the columns that `prepare` one-hot encodes."""
     return [key for key in prepare.one_hot if isinstance(key, str)] if prepare else []

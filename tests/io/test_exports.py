@@ -150,9 +150,9 @@ def test_the_log_counts_the_ids_that_were_escaped(by_cluster, tmp_path):
 def test_a_zoned_time_in_csv_does_not_depend_on_the_machine(tmp_path):
     program = f"""
 import pyarrow as pa
-from kmeans_dask.io.exports.tables import CSV as EXPORTER
+from kmeans_dask.io.exports.tables import write_csv
 times = pa.table({{"t": pa.array([0], pa.timestamp("us", "Europe/Paris"))}})
-EXPORTER.write_blocks([times], {str(tmp_path / "t.csv")!r}, True)
+write_csv([times], {str(tmp_path / "t.csv")!r}, True)
 """
     machine = {"TZ": "Asia/Bangkok", "LC_ALL": "th_TH.UTF-8"}
     subprocess.run([sys.executable, "-c", program], env=os.environ | machine, check=True)

@@ -1,11 +1,14 @@
-"""The interface of an export.
+"""Exports: writing labels.zarr in a form that other programs read.
 
-The kinds of export. Each is one file here, which is imported when it is wanted.
+Each kind of export is a module of this package, which has two functions:
+
+- `check(rows, export, listener)` raises, before the fit, if the rows' labels could not be exported.
+- `write(labels, export)` writes the export within `new_export`.
 """
 
+import contextlib
 import importlib
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from kmeans_dask.defaults import export_for
@@ -15,51 +18,58 @@ from kmeans_dask.io.atomic import file_sizes, new_output, unfinished_members
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, filesystem
 from kmeans_dask.io.resources import MapFunction, wherever_possible
-from kmeans_dask.io.source import Source, StoredSource
+from kmeans_dask.io.source import StoredSource
 
 
 class Export(NamedTuple):
+    """The settings of one export."""
+
     path: str
-    spread: MapFunction
+    spread: MapFunction  #: The `map` that runs tasks on the workers.
     listener: Listener
-    ids: Column | None = None
-    carried: tuple[Column, ...] = ()
+    ids: Column | None = None  #: Without ids, a table numbers its rows from 0.
+    carried: tuple[Column, ...] = ()  #: The input's columns that are copied into a table.
     partition_by_cluster: bool = False
     escape_formulas: bool = True
-    #: If only the sampled rows are wanted, the source of their features.
+    #: For the export of a sample: the input's rows, from which the sample's features are read.
     sampled_from: StoredSource | None = None
 
     def run(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """Return the function's result for each item. Workers compute them where they can."""
         return list(wherever_possible(self.spread, function, items))
 
 
-class Exporter(ABC):
-    #: Whether it has a row for each of the input's, which can be carried and partitioned.
-    is_table = False
-
-    @abstractmethod
-    def check(self, rows: Source, export: Export, listener: Listener) -> None:
-        """Raise if the labels of these rows could not be exported."""
-
-    @abstractmethod
-    def fill(self, group: Any, export: Export, target: str, scratch: str) -> None:
-        """Write the group of labels to `target`. Workers can reach the folder `scratch`."""
-
-    def write(self, labels: Location, export: Export) -> None:
-        """Write the export to a path that does not exist yet, and publish it when it is whole."""
-        from kmeans_dask.io.zarr.groups import open_node
-
-        if not self.is_table and (export.carried or export.partition_by_cluster):
-            raise SettingError("carry and partition_by_cluster need a .parquet or .csv export.")
-        group = open_node(labels)
-        check_is_free(export.path)
-        with new_output(export.path) as draft:
-            self.fill(group, export, draft, draft.rpartition("/")[0])
-            check_is_free(export.path)
+def exporter_for(path: str) -> Any:
+    """Import and return the module that writes an export to `path`. The default is Parquet."""
+    kind = export_for(path) or "parquet"
+    module = "tables" if kind in ("parquet", "csv") else kind
+    return importlib.import_module(f"{__name__}.{module}")
 
 
-def check_is_free(path: str) -> None:
-    """An export has no mark by which we would know it as ours, so it never replaces anything."""
+@contextlib.contextmanager
+def new_export(
+    labels: Location, export: Export, is_table: bool = False
+) -> Iterator[tuple[Any, str]]:
+    """Yield the opened group of labels and a draft location to write, and then publish the draft.
+
+    The draft's parent is a scratch folder that workers can reach.
+    """
+    from kmeans_dask.io.zarr.groups import open_node
+
+    if not is_table and (export.carried or export.partition_by_cluster):
+        raise SettingError("carry and partition_by_cluster need a .parquet or .csv export.")
+    group = open_node(labels)
+    _check_is_free(export.path)
+    with new_output(export.path) as draft:
+        yield group, draft
+        _check_is_free(export.path)
+
+
+def _check_is_free(path: str) -> None:
+    """Raise if `path` exists, unless it is what an interrupted export left on an object store.
+
+    A finished export has no mark that identifies it as ours, so an export never replaces anything.
+    """
     fs, inside = filesystem(path)
     if not fs.exists(inside):
         return
@@ -68,18 +78,14 @@ def check_is_free(path: str) -> None:
         raise SettingError(f"{path} exists. Choose another path, or remove it yourself.")
 
 
-def whole(array: Any) -> Any:
-    """We store every chunk, so an absent one is lost, and must not be exported as skipped rows."""
+def with_all_chunks(array: Any) -> Any:
+    """Return a reader of one array of labels.zarr. Raise if the array lacks a chunk.
+
+    We store every chunk, so an absent one is lost data. Zarr would read it as skipped rows.
+    """
     from kmeans_dask.io.zarr.arrays import ConfirmedArray
 
     confirmed = ConfirmedArray(array)
     if absent := confirmed.inventory.first_absent:
         raise DataError(f"{confirmed.name} lacks the chunk {absent[0]}. Write the labels again.")
     return confirmed
-
-
-def exporter_for(path: str) -> Exporter:
-    """Return the exporter for the path's ending. Its module is imported only now."""
-    kind = export_for(path) or "parquet"
-    module = "tables" if kind in ("parquet", "csv") else kind
-    return getattr(importlib.import_module(f"{__name__}.{module}"), kind.upper())

@@ -1,4 +1,4 @@
-"""Labels as a tiled, compressed GeoTIFF on the input's grid, in the report's colours."""
+"""Exporting labels as a compressed GeoTIFF, on the input's grid and in the report's colours."""
 
 import errno
 import functools
@@ -16,7 +16,8 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import new_file
 from kmeans_dask.io.cf import MAP_AXES, Coordinate, Coordinates, is_described_as, map_dims
-from kmeans_dask.io.exports import Export, Exporter, whole
+from kmeans_dask.io.exports import Export, new_export, with_all_chunks
+from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats.geotiff import rasterio_for
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.io.manifest import library
@@ -24,41 +25,47 @@ from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Region, Source, regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ZarrLayer
 
-#: GDAL's usual tile, and the cells that are written at once.
+#: The side of GDAL's usual tile, and the number of cells that are written at once.
 _TILE, _BLOCK_CELLS = 256, 2**22
-#: Coordinates may miss an even grid by this share of a cell, as those in float32 do.
+#: Coordinates may miss an even grid by this fraction of a cell, as float32 coordinates do.
 _UNEVEN = 0.02
-#: GDAL would otherwise keep written tiles in a twentieth of the machine's memory.
+#: The size of GDAL's cache of written tiles. Its default is a twentieth of the machine's memory.
 _CACHE_BYTES = 2**26
-#: What GDAL is told that the file is called.
+#: The file name that GDAL sees. `_open_draft` maps it to the real path.
 _DRAFT = "labels.tif"
 #: How coordinates in degrees of latitude are named or described.
 _LATITUDE = "lat|latitude|degrees?_?n(orth)?"
-_NOT_EVEN = "A GeoTIFF needs evenly spaced coordinates, and these are not. Export them as netcdf."
+_NOT_EVEN = (
+    "A GeoTIFF needs evenly spaced coordinates, and the input's are not. Export the labels as "
+    "netcdf."
+)
 
 
 class _Grid(NamedTuple):
+    """The layout and the location on Earth of a GeoTIFF. None stands for what is not known."""
+
     axes: tuple[int, ...]  #: The labels' axes in a GeoTIFF's order: any bands, then y and x.
-    crs: str | None
-    transform: tuple[float, ...] | None  #: In GDAL's order.
+    crs: str | None  #: The coordinate reference system.
+    transform: tuple[float, ...] | None  #: The six numbers of GDAL's geotransform.
 
 
-def _grid(shape: tuple[int, ...], dims: Any, found: Coordinates, target: str) -> _Grid:
+def _grid_of(shape: tuple[int, ...], dims: Any, coordinates: Coordinates, target: str) -> _Grid:
+    """Return the GeoTIFF grid for rows with that shape and coordinates. Raise if there is none."""
     if len(shape) not in (2, 3):
         raise SettingError(
             f"A GeoTIFF needs rows on a grid (y, x) or (band, y, x), and these have the shape "
             f"{shape} and the dimensions {dims}. Export them as netcdf or as a table."
         )
     dims = dims or tuple(range(len(shape)))
-    plane = map_dims(dims, found.arrays) or dims[-2:]
+    plane = map_dims(dims, coordinates.arrays) or dims[-2:]
     axes = tuple(map(dims.index, (*(dim for dim in dims if dim not in plane), *plane)))
-    mapping = found.arrays.get((found.grid_mapping or "spatial_ref").split(":")[0])
+    mapping = coordinates.arrays.get((coordinates.grid_mapping or "spatial_ref").split(":")[0])
     attributes = mapping.attributes if mapping else {}
     crs = _reference_system(attributes, target)
     stated = tuple(map(float, attributes.get("GeoTransform", "").split())) or None
-    (y_name, y), (_, x) = (_coordinate_along(dim, found) for dim in plane)
+    (y_name, y), (_, x) = (_coordinate_along(dim, coordinates) for dim in plane)
     if not y or not x or (not stated and 1 in (*y.shape, *x.shape)):
-        curved = (item for item in found.arrays.items() if len(item[1].shape) > 1)
+        curved = (item for item in coordinates.arrays.items() if len(item[1].shape) > 1)
         if not stated and any(is_described_as(_LATITUDE, n, a.attributes) for n, a in curved):
             raise SettingError(_NOT_EVEN)
         return _Grid(axes, crs, stated)
@@ -67,15 +74,16 @@ def _grid(shape: tuple[int, ...], dims: Any, found: Coordinates, target: str) ->
     left, width = _edge_and_step(x, stated and stated[1], crs, target)
     top, height = _edge_and_step(y, stated and stated[5], crs, target)
     derived = (left, width, 0.0, top, 0.0, height)
-    # A stated transform has every digit, but goes stale when a raster is cut.
+    # The stored GeoTransform is more precise than one derived from the coordinates, but it is wrong
+    # after a raster has been cropped. So it is used only if the two agree.
     error = _UNEVEN * np.abs([width, width / x.shape[0], 0, height, 0, height / y.shape[0]])
     agrees = stated and (np.abs(np.subtract(stated, derived)) <= error).all()
     return _Grid(axes, crs, stated if agrees else derived)
 
 
-def _coordinate_along(dim: Any, found: Coordinates) -> tuple[Any, Coordinate | None]:
-    """The name and the numbers of the coordinate that places the cells along a dimension."""
-    for name, array in sorted(found.arrays.items(), key=lambda item: item[0] != dim):
+def _coordinate_along(dim: Any, coordinates: Coordinates) -> tuple[Any, Coordinate | None]:
+    """Return the name and the array of the coordinate that locates cells along a dimension."""
+    for name, array in sorted(coordinates.arrays.items(), key=lambda item: item[0] != dim):
         is_place = name == dim or is_described_as("|".join(MAP_AXES), name, array.attributes)
         if is_place and array.dims == (dim,) and array.dtype.kind in "iuf":
             return name, array
@@ -83,7 +91,7 @@ def _coordinate_along(dim: Any, found: Coordinates) -> tuple[Any, Coordinate | N
 
 
 def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
-    """The WKT of a CF grid mapping, which may give only the projection's parameters."""
+    """Return the WKT of a CF grid mapping, which may give only the projection's parameters."""
     wkt = mapping.get("crs_wkt") or mapping.get("spatial_ref")
     if not wkt and "grid_mapping_name" in mapping:
         pyproj = library("pyproj", "geo", target)
@@ -103,7 +111,10 @@ def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
 
 
 def _fits_in_a_geotiff(wkt: str, target: str) -> bool:
-    """GDAL puts a reference system that does not fit into a side file, which would be lost."""
+    """Return whether a GeoTIFF can hold a reference system.
+
+    GDAL puts one that does not fit into a side file, which the export would lose.
+    """
     rasterio = rasterio_for(target)
     with rasterio.Env(GDAL_PAM_ENABLED="NO"), rasterio.MemoryFile() as trial:
         trial.open(driver="GTiff", width=1, height=1, count=1, dtype="uint8", crs=wkt).close()
@@ -114,7 +125,7 @@ def _fits_in_a_geotiff(wkt: str, target: str) -> bool:
 def _edge_and_step(
     coordinate: Coordinate, stated_step: Any, crs: str | None, target: str
 ) -> tuple[float, float]:
-    """The outer edge of the first cell, and the size of a cell, in the reference system's units."""
+    """Return the first cell's outer edge and the cell size, in the reference system's units."""
     centres = coordinate.decoded().astype(float)
     if crs and re.fullmatch("km|kilomet(er|re)s?", str(coordinate.attributes.get("units"))):
         centres *= 1000 / rasterio_for(target).CRS.from_user_input(crs).units_factor[1]
@@ -125,22 +136,26 @@ def _edge_and_step(
     return first - step / 2, step
 
 
-class _GeoTiff(Exporter):
-    def check(self, rows: Source, export: Export, listener: Listener) -> None:
-        rasterio_for(export.path)
-        if None in _grid(rows.shape, rows.dims, rows.coordinates(), export.path):
-            listener.warning(
-                f"{rows.name} has no grid coordinates or no reference system, so the GeoTIFF will "
-                "have none either."
-            )
+def check(rows: Source, export: Export, listener: Listener) -> None:
+    """Raise unless the rows lie on a grid that a GeoTIFF can hold. Warn if it has no location."""
+    rasterio_for(export.path)
+    if None in _grid_of(rows.shape, rows.dims, rows.coordinates(), export.path):
+        listener.warning(
+            f"{rows.name} has no grid coordinates or no reference system, so the GeoTIFF will "
+            "have none either."
+        )
 
-    def fill(self, group: Any, export: Export, target: str, scratch: str) -> None:
+
+def write(labels: Location, export: Export) -> None:
+    """Write the array `labels` of the group of labels as a GeoTIFF, in one task."""
+    with new_export(labels, export) as (group, target):
         layer = ZarrLayer(group["labels"], ReadOptions(absent_chunks="fill"))
-        grid = _grid(layer.shape, layer.dims, layer.coordinates(layer.dims or ()), target)
-        export.run(functools.partial(_write, whole(group["labels"]), grid), [target])
+        grid = _grid_of(layer.shape, layer.dims, layer.coordinates(layer.dims or ()), target)
+        export.run(functools.partial(_write_file, with_all_chunks(group["labels"]), grid), [target])
 
 
-def _write(labels: Any, grid: _Grid, target: str) -> None:
+def _write_file(labels: Any, grid: _Grid, target: str) -> None:
+    """Write the labels to a new GeoTIFF, and verify it by reading it back."""
     rasterio = rasterio_for(target)
     shape = tuple(labels.array.shape[axis] for axis in grid.axes)
     tiles = (labels.array.chunks[axis] for axis in grid.axes[-2:])
@@ -185,16 +200,14 @@ def _write(labels: Any, grid: _Grid, target: str) -> None:
 
 
 def _open_draft(path: str, errors: list[Exception], name: str, mode: str = "rb") -> GuardedFile:
+    """Open the draft for GDAL, as a file that collects its write errors in `errors`."""
     if name != _DRAFT:  # GDAL also looks for side files.
         raise FileNotFoundError(name)
     return GuardedFile(Path(path).open(mode, buffering=0), errors)
 
 
 def _window(block: Region) -> dict[str, Any]:
-    """A block of (y, x) or (band, y, x), as arguments of rasterio's `read` and `write`."""
+    """Return the arguments of rasterio's `read` and `write` for a block (y, x) or (band, y, x)."""
     *bands, rows, columns = block
     indexes = list(range(bands[0].start + 1, bands[0].stop + 1)) if bands else 1
     return {"indexes": indexes, "window": ((rows.start, rows.stop), (columns.start, columns.stop))}
-
-
-GEOTIFF = _GeoTiff()

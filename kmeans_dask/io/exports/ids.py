@@ -1,4 +1,4 @@
-"""Finding ids that are missing or repeated, and the type in which a column is exported."""
+"""Checking ids for missing and repeated values, and choosing the type of an exported column."""
 
 import functools
 import itertools
@@ -15,44 +15,49 @@ from kmeans_dask.events import Listener
 from kmeans_dask.io.columns import Column, cell_blocks
 from kmeans_dask.io.resources import MapFunction, task_slices, wherever_possible
 from kmeans_dask.io.tables.cells import is_text, plain, plain_type
-from kmeans_dask.io.tables.database import connect, for_duckdb
-from kmeans_dask.io.tables.ingest import SQL_TYPES
+from kmeans_dask.io.tables.database import SQL_TYPES, connect, for_duckdb
 
-#: Rows in a task, whose hashes take 8 MB.
+#: Rows in one task. Their hashes take 8 MB.
 _TASK_ROWS = 2**20
-#: Equal hashes of unequal ids are rare, so a few pairs are enough to look at.
+#: Pairs of equal hashes whose ids are compared. Unequal ids rarely collide, so a few are enough.
 _PAIRS = 8
-#: Ids in no order do not rise for so long by chance.
+#: Rows that are tested first for increasing ids. Unsorted ids never rise this long by chance.
 _FIRST_ROWS = 64
 
 
 def _tasks(column: Column) -> list[slice]:
+    """Split a column into row ranges, one for each task."""
     least = max(1, _TASK_ROWS // math.prod(column.shape[1:]))
     return task_slices(column.shape[0], least, column.task_cuts())
 
 
 def _blocks(column: Column, rows: slice) -> Iterator[Any]:
+    """Yield a row range of a column as Arrow arrays of bounded size."""
     most_rows = max(1, _TASK_ROWS // math.prod(column.shape[1:]))
     return (plain(cells) for _, [cells] in cell_blocks([column], rows, most_rows))
 
 
 def check_ids(ids: Column, spread: MapFunction, listener: Listener, are_needed: bool) -> None:
-    if _only_rise(ids, spread):
+    """Warn of a repeated id. A missing id is an error if `are_needed`, and otherwise a warning.
+
+    Workers hash the ids. DuckDB then looks for equal hashes, on disk if they outgrow its memory.
+    """
+    if _are_increasing(ids, spread):
         return
-    where, n_rows, first_gap = f"{ids.origin}: {ids.name!r}", 0, None
+    where, n_rows, first_missing = f"{ids.origin}: {ids.name!r}", 0, None
     with connect() as database:
         database.execute("CREATE TABLE seen (code UBIGINT, place BIGINT)")
         for codes in wherever_possible(spread, functools.partial(_hashes, ids), _tasks(ids)):
-            if codes.null_count and first_gap is None:
-                first_gap = n_rows + pc.index(codes.is_null(), True).as_py()
+            if codes.null_count and first_missing is None:
+                first_missing = n_rows + pc.index(codes.is_null(), True).as_py()
             places = np.arange(n_rows, n_rows + len(codes))
             n_rows += len(codes)
             present = pa.table({"code": codes, "place": places}).drop_null()
             database.from_arrow(present).insert_into("seen")
-        if first_gap is not None:
+        if first_missing is not None:
             complaint = (
-                f"{where} has a missing id at row {first_gap} (counting from 0). Fill it in, or "
-                "name another `id_column`."
+                f"{where} has a missing id at row {first_missing} (counting from 0). Fill it in, "
+                "or name another `id_column`."
             )
             if are_needed:
                 raise DataError(complaint)
@@ -68,16 +73,17 @@ def check_ids(ids: Column, spread: MapFunction, listener: Listener, are_needed: 
             return
 
 
-def _only_rise(ids: Column, spread: MapFunction) -> bool:
-    """Ids often do, and then none repeats. Others mostly show it in their first rows."""
-    if _ends_if_rising(ids, slice(0, min(ids.shape[0], _FIRST_ROWS))) is None:
+def _are_increasing(ids: Column, spread: MapFunction) -> bool:
+    """Return whether the ids are strictly increasing integers, which proves that none repeats."""
+    if _ends_if_increasing(ids, slice(0, min(ids.shape[0], _FIRST_ROWS))) is None:
         return False
-    ends = list(wherever_possible(spread, functools.partial(_ends_if_rising, ids), _tasks(ids)))
+    ends = list(wherever_possible(spread, functools.partial(_ends_if_increasing, ids), _tasks(ids)))
     rising = [pair for pair in ends if pair]
     return rising == ends and all(a[1] < b[0] for a, b in itertools.pairwise(rising))
 
 
-def _ends_if_rising(ids: Column, rows: slice) -> tuple[int, int] | None:
+def _ends_if_increasing(ids: Column, rows: slice) -> tuple[int, int] | None:
+    """Return the first and last id of a row range if its ids are increasing integers, or None."""
     ends = None
     for block in _blocks(ids, rows):
         if not pa.types.is_integer(block.type) or block.null_count:
@@ -90,30 +96,31 @@ def _ends_if_rising(ids: Column, rows: slice) -> tuple[int, int] | None:
 
 
 def _hashes(ids: Column, rows: slice) -> Any:
-    """Null for a missing id."""
+    """Return a 64-bit hash of each id in a row range, with null for a missing id."""
     found = []
     with connect() as database:
         for block in _blocks(ids, rows):
             if is_text(block.type):
-                is_gap = pc.equal(block, "").fill_null(True)
+                is_missing = pc.equal(block, "").fill_null(True)
             else:
-                is_gap = block.is_null(nan_is_null=True)
+                is_missing = block.is_null(nan_is_null=True)
             relation = database.from_arrow(for_duckdb(pa.table({"id": block})))
             codes = pa.table(relation.select("hash(id)"))[0]
-            found.append(pc.if_else(is_gap, None, plain(codes)))
+            found.append(pc.if_else(is_missing, None, plain(codes)))
     return pa.concat_arrays(found)
 
 
 def _id_at(ids: Column, row: int) -> Any:
-    line, place = divmod(row, math.prod(ids.shape[1:]))
-    return ids.reader()(slice(line, line + 1))[place]
+    line, position = divmod(row, math.prod(ids.shape[1:]))
+    return ids.reader()(slice(line, line + 1))[position]
 
 
 def exported_type(column: Column, spread: MapFunction) -> Any:
-    """The type to which a column is converted for export, or None. No value is ever changed.
+    """Return the Arrow type to which a column is cast for export, or None to leave it as it is.
 
-    Text gets back the type that it had. Times in nanoseconds, which Spark cannot read from Parquet,
-    become microseconds.
+    Ids that were stored as text get back their former type. Times in nanoseconds, which Spark
+    cannot read from Parquet, become microseconds. A type is chosen only if the cast changes no
+    value.
     """
     kind = column.reader()(slice(0, 1)).type
     candidates = []
@@ -129,7 +136,8 @@ def exported_type(column: Column, spread: MapFunction) -> Any:
     return None
 
 
-def converted(cells: Any, kind: Any) -> Any:
+def cast_for_export(cells: Any, kind: Any) -> Any:
+    """Cast cells to the type that `exported_type` chose. Empty text becomes null."""
     if not is_text(cells.type):
         return cells.cast(kind)
     cells = pc.if_else(pc.equal(cells, ""), None, cells)
@@ -139,12 +147,13 @@ def converted(cells: Any, kind: Any) -> Any:
 
 
 def _keeps_its_values(column: Column, kind: Any, rows: slice) -> bool:
+    """Return whether a row range of a column can be cast to a type without any change of value."""
     for cells in _blocks(column, rows):
         try:
-            again = converted(cells, kind).cast(cells.type)
+            again = cast_for_export(cells, kind).cast(cells.type)
         except pa.ArrowInvalid:
             return False
-        # Text that never was a number may have leading zeros.
+        # The ids of a text table may have leading zeros, which a number would lose.
         if column.former_type == "" and not again.fill_null("").equals(cells):
             return False
     return True

@@ -1,4 +1,4 @@
-"""The group of labels as one compressed NetCDF-4 file, with its coordinates."""
+"""Exporting labels.zarr as one compressed NetCDF-4 file, with its coordinates."""
 
 import functools
 import itertools
@@ -9,28 +9,33 @@ import numpy as np
 
 from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import new_file
-from kmeans_dask.io.exports import Export, Exporter, whole
+from kmeans_dask.io.exports import Export, new_export, with_all_chunks
+from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats.netcdf import engine_for_version_4
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ZarrCoordinate
 
-#: Values that are copied at once.
+#: Values that are copied at once: at most 32 MB.
 _BLOCK_VALUES = 2**22
 
 
-class _Netcdf(Exporter):
-    def check(self, rows: Source, export: Export, listener: Listener) -> None:
-        engine_for_version_4(export.path)
+def check(rows: Source, export: Export, listener: Listener) -> None:
+    """Raise if the package that writes NetCDF-4 is not installed."""
+    engine_for_version_4(export.path)
 
-    def fill(self, group: Any, export: Export, target: str, scratch: str) -> None:
-        stored = {name: whole(array).array for name, array in sorted(group.arrays())}
+
+def write(labels: Location, export: Export) -> None:
+    """Write all arrays of the group of labels to one NetCDF file, in one task."""
+    with new_export(labels, export) as (group, target):
+        stored = {name: with_all_chunks(array).array for name, array in sorted(group.arrays())}
         arrays = {name: ZarrCoordinate(array, ReadOptions()) for name, array in stored.items()}
-        export.run(functools.partial(_write, arrays), [target])
+        export.run(functools.partial(_write_file, arrays), [target])
 
 
-def _write(arrays: dict[str, ZarrCoordinate], target: str) -> None:
+def _write_file(arrays: dict[str, ZarrCoordinate], target: str) -> None:
+    """Copy the arrays to a new NetCDF file, a block at a time."""
     engine_for_version_4(target)
     import h5netcdf
 
@@ -46,14 +51,14 @@ def _write(arrays: dict[str, ZarrCoordinate], target: str) -> None:
                 if dim not in file.dimensions:
                     file.dimensions[dim] = side
         for name, array in arrays.items():
-            variable, dtype = _create(array, name, file)
+            variable, dtype = _create_variable(array, name, file)
             blocks = regions(regular_blocks(array.shape, array.unit, _BLOCK_VALUES))
             for block in itertools.takewhile(lambda _: not errors, blocks):
                 variable[block] = array.read(block).astype(dtype)
 
 
-def _create(array: ZarrCoordinate, name: str, file: Any) -> tuple[Any, Any]:
-    """An empty variable for the array, and the type of its values."""
+def _create_variable(array: ZarrCoordinate, name: str, file: Any) -> tuple[Any, Any]:
+    """Create an empty NetCDF variable for a Zarr array. Return it and the type of its values."""
     import h5py
 
     attributes, kind = dict(array.attributes), array.dtype.kind
@@ -64,12 +69,9 @@ def _create(array: ZarrCoordinate, name: str, file: Any) -> tuple[Any, Any]:
     elif array.shape:
         chunks = tuple(map(min, array.unit, array.shape))
         options |= {"chunks": chunks, "compression": "gzip", "shuffle": True}
-    if kind == "b":  # NetCDF has no such type, and this is how xarray marks one.
+    if kind == "b":  # NetCDF has no boolean type. xarray stores int8 with this attribute.
         dtype, attributes["dtype"] = np.dtype(np.int8), "bool"
     variable = file.create_variable(name, array.dims or (), dtype, **options)
     for key, value in attributes.items():
         variable.attrs[key] = value if np.asarray(value).dtype.kind in "iufU" else str(value)
     return variable, dtype
-
-
-NETCDF = _Netcdf()

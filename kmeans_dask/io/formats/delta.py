@@ -1,4 +1,4 @@
-"""Delta Lake tables. deltalake says which files and rows a version has, and workers read those."""
+"""Delta Lake tables. deltalake lists the files and rows of a version, and workers read those."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ from kmeans_dask.io.formats.tables import SnapshotFormat
 from kmeans_dask.io.listing import natural_order
 from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn, library, pack_deletions
 
-#: The protocol's reader features that are applied here, or that do not change the rows.
+#: The reader features of the Delta protocol that this module applies, or that change no rows.
 _READER_FEATURES = {
     *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "v2Checkpoint"),
     *("vacuumProtocolCheck", "variantType", "variantType-preview"),
@@ -21,6 +21,8 @@ _READER_FEATURES = {
 
 
 class DeltaFormat(SnapshotFormat):
+    """The Delta Lake format. The path is the folder that holds `_delta_log`."""
+
     name = "delta"
 
     def read_snapshot(
@@ -42,7 +44,7 @@ class DeltaFormat(SnapshotFormat):
         deletions = _deletions(table)
 
         def order(file: dict[str, Any]) -> Any:
-            """Oldest first, so that an append leaves the earlier rows in their places."""
+            """Sort the oldest file first, so that an append keeps the numbers of earlier rows."""
             return file["modification_time"], natural_order(file["path"])
 
         entries = []
@@ -56,13 +58,13 @@ class DeltaFormat(SnapshotFormat):
 
 
 def _decoded(uri: str) -> str:
-    """The log holds each path as a URI, which is relative unless the table is a shallow clone."""
+    """Return the path for a URI in the Delta log. It is relative, except in a shallow clone."""
     path = unquote(uri)
     return absolute(path) if path.startswith("file:") else path
 
 
 def _deletions(table: Any) -> dict[str, bytes]:
-    """The deleted rows of each file that has a deletion vector, by the file's path."""
+    """Return the deleted rows of each file that has a deletion vector, by the file's path."""
     import pyarrow as pa
 
     found = {}
@@ -75,6 +77,7 @@ def _deletions(table: Any) -> dict[str, bytes]:
 
 
 def _columns(table: Any) -> tuple[TableColumn, ...]:
+    """Return the table's columns, with the ids or names that find them under column mapping."""
     import pyarrow as pa
 
     mode = table.metadata().configuration.get("delta.columnMapping.mode", "none")
@@ -89,7 +92,7 @@ def _columns(table: Any) -> tuple[TableColumn, ...]:
 
 
 def _storage_options(location: str) -> dict[str, str]:
-    """Settings that send deltalake's own S3 client where s3fs goes, with the same credentials."""
+    """Return options that give deltalake's own S3 client the endpoint and credentials of s3fs."""
     if not location.startswith(("s3://", "s3a://")):
         return {}
     s3fs = filesystem(location)[0].inner

@@ -1,4 +1,4 @@
-"""Iceberg tables. pyiceberg says which files and rows a snapshot has, and workers read those."""
+"""Iceberg tables. pyiceberg lists the files and rows of a snapshot, and workers read those."""
 
 import functools
 import re
@@ -16,7 +16,7 @@ from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn, librar
 
 
 class IcebergFormat(SnapshotFormat):
-    """The path is the table's folder, or the metadata file that its catalog names."""
+    """The Iceberg format. The path is the table's folder, or one of its metadata files."""
 
     name = "iceberg"
 
@@ -43,7 +43,7 @@ class IcebergFormat(SnapshotFormat):
         }
 
         def order(task: Any) -> Any:
-            """Oldest first, so that an append leaves the earlier rows in their places."""
+            """Sort the oldest file first, so that an append keeps the numbers of earlier rows."""
             return added_in[task.file.file_path], natural_order(task.file.file_path)
 
         tasks = sorted(scan.plan_files(), key=order)
@@ -63,18 +63,23 @@ class IcebergFormat(SnapshotFormat):
 
 
 def _located(uri: str) -> str:
-    """Spark writes s3a:// where others write s3://."""
+    """Return the absolute path or URL for a URI in Iceberg's metadata. Spark writes s3a://."""
     return absolute(re.sub("^s3[an]://", "s3://", uri))
 
 
 def _table_at(metadata_file: str) -> Any:
-    """The table is read through our own file systems, with their credentials and time limits."""
+    """Return the pyiceberg table that a metadata file describes.
+
+    The table reads its files through `filesystem`, so our credentials and time limits apply.
+    """
     from pyiceberg.catalog.noop import NoopCatalog
     from pyiceberg.io.fsspec import FsspecFileIO, FsspecInputFile
     from pyiceberg.serializers import FromInputFile
     from pyiceberg.table import StaticTable
 
     class ReadOnlyFiles(FsspecFileIO):
+        """pyiceberg's access to files, redirected to our file systems."""
+
         def new_input(self, location: str) -> FsspecInputFile:
             fs, path = filesystem(_located(location))
             return FsspecInputFile(path, fs)
@@ -85,7 +90,10 @@ def _table_at(metadata_file: str) -> Any:
 
 
 def _newest_table(location: str) -> Any:
-    """Without a catalog to ask, the current metadata file is the one with the highest number."""
+    """Return the table in a folder, from the metadata file that has the highest number.
+
+    No catalog is asked, so this raises if the folder suggests that another file may be current.
+    """
     fs, path = filesystem(folder := f"{location}/metadata")
     by_number, written_at = defaultdict(list), {}
     for details in fs.ls(path, detail=True):
@@ -111,7 +119,7 @@ def _newest_table(location: str) -> Any:
 
 
 def _columns(schema: Any, name_mapping: Any) -> tuple[TableColumn, ...]:
-    """The name mapping serves files that were written without Iceberg's field ids."""
+    """Return the table's columns. The name mapping finds them in files without field ids."""
     from pyiceberg.io.pyarrow import schema_to_pyarrow
 
     names = {field.field_id: tuple(field.names) for field in name_mapping or ()}
@@ -123,7 +131,7 @@ def _columns(schema: Any, name_mapping: Any) -> tuple[TableColumn, ...]:
 
 
 def _identity_values(spec: Any, values: Any, columns: tuple[TableColumn, ...]) -> dict[str, Any]:
-    """A file's values of the columns by which it is partitioned without a transform."""
+    """Return a file's values of the columns by which it is partitioned without a transform."""
     names = {column.field_id: column.name for column in columns}
     return {
         names[field.source_id]: values[place]
@@ -133,7 +141,7 @@ def _identity_values(spec: Any, values: Any, columns: tuple[TableColumn, ...]) -
 
 
 def _deletions(files: Any, tasks: list[Any]) -> dict[str, bytes]:
-    """The rows that position delete files remove, by data file. Planning refuses other deletes."""
+    """Return the deleted rows of each data file, by path. pyiceberg refuses equality deletes."""
     # The data files of one partition follow one another, and share their delete files.
     read = functools.lru_cache(16)(functools.partial(_read_delete_file, files))
     found = {}

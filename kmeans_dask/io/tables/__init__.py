@@ -1,4 +1,4 @@
-"""CSV and Parquet, through Arrow. DuckDB serves for exports and ids."""
+"""Tables: text files and Parquet through Arrow, and the choice of their feature columns."""
 
 import contextlib
 import errno

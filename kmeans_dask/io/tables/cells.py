@@ -1,8 +1,7 @@
-"""How a text table is written.
+"""Converting the cells of an Arrow column to numbers, class labels or vectors.
 
-A column's cells, in Arrow, as numbers.
-
-A column with a whole row in each cell: a list, Spark's struct, or text such as [0.1, 0.2].
+Text files, Parquet and data frames all use these functions, so they agree on what is missing. A
+vector is a whole row of features in one cell: a list, Spark's struct, or text such as [0.1, 0.2].
 """
 
 import contextlib
@@ -23,9 +22,10 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.cf import without_nodata
 
+#: The text that always means a missing value.
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "NULL", "null", "None", "NaN", "nan", "-", r"\N")
-#: What else often stands for a missing value. It counts as one only if `null_values` lists it.
-LIKELY_NULL = re.compile(
+#: Other text that often means a missing value. It is read as one only if `null_values` lists it.
+_LIKELY_NULL = re.compile(
     r"(?i)[-?*._/–—]+|[$(<]?(null|nil|none|nan|n[./]?[ad]\.?|missing|unknown)[$)>]?|#[A-Z/0]+[!?]"
 )
 ENCODING_REMEDY = (
@@ -36,7 +36,7 @@ ENCODING_REMEDY = (
 
 @dataclass(frozen=True)
 class Dialect:
-    """None means: tell from the file."""
+    """The settings that say how a text table is written. None means that none was given."""
 
     separator: str | None = None
     decimal: str | None = None
@@ -63,15 +63,19 @@ class Dialect:
         return "" if self.encoding == Dialect.encoding else f" {ENCODING_REMEDY}"
 
 
-def clean(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip())
-
-
 _PLAIN = Dialect()
 
 
+def clean(name: str) -> str:
+    """Return a column's name without surrounding spaces, and with accents in one Unicode form."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
 class BadCellError(Exception):
-    """Whoever catches it knows the file, the column and the first row."""
+    """A cell that cannot be converted. The caller turns this into a `DataError` with its location.
+
+    `row` counts from the start of the array that was converted. `text` is the cell, if it is text.
+    """
 
     def __init__(self, row: int, complaint: str, text: str = "") -> None:
         super().__init__(complaint)
@@ -79,18 +83,18 @@ class BadCellError(Exception):
         self.text = text
 
     def remedy(self, null_values: Sequence[str]) -> tuple[str, dict[str, object]]:
-        """How to read the cell as missing: in words, and as a setting if that is likely right."""
+        """Return advice on reading the cell as missing, and the setting if it likely is missing."""
         if not self.text:
             return "", {}
         wanted = [*null_values, self.text]
         words = (
             f" If it means missing, set `null_values: {json.dumps(wanted, ensure_ascii=False)}`."
         )
-        return words, {"null_values": wanted} if LIKELY_NULL.fullmatch(self.text) else {}
+        return words, {"null_values": wanted} if _LIKELY_NULL.fullmatch(self.text) else {}
 
 
 def plain_type(kind: Any) -> Any:
-    """Of the values, however they are encoded."""
+    """Return the type of a column's values, without dictionary, view or extension encoding."""
     if isinstance(kind, pa.BaseExtensionType):
         return plain_type(kind.storage_type)
     if pa.types.is_dictionary(kind):
@@ -99,6 +103,7 @@ def plain_type(kind: Any) -> Any:
 
 
 def plain(cells: Any) -> Any:
+    """Return a column as one Arrow array, without dictionary, view or extension encoding."""
     cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     if isinstance(cells, pa.ExtensionArray):
         return plain(cells.storage)
@@ -116,14 +121,14 @@ def is_number(kind: Any) -> bool:
 
 
 def float_type(kind: Any) -> np.dtype[Any]:
-    """The narrowest that holds a column's values and gaps."""
+    """Return the narrowest float type that holds the values of an Arrow type, and NaN."""
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return np.result_type(np.float16, kind.to_pandas_dtype())
     return np.dtype(np.float16 if pa.types.is_null(kind) else np.float64)
 
 
 def as_text(cells: Any, null_values: Sequence[str] = ()) -> Any:
-    """Trimmed, with null for whatever means that a value is missing."""
+    """Return the cells as trimmed text, with null for each missing value."""
     cells = plain(cells)
     text = pc.utf8_trim_whitespace(cells if is_text(cells.type) else cells.cast(pa.string()))
     missing = pa.array([*MISSING, *map(str.strip, null_values)], text.type)
@@ -131,13 +136,13 @@ def as_text(cells: Any, null_values: Sequence[str] = ()) -> Any:
 
 
 def likely_values(cells: Any, null_values: Sequence[str]) -> Any:
-    """The cells as text, without those that are missing or seem to be."""
+    """Return the cells as text, leaving out those that are missing or seem to be, such as "?"."""
     text = as_text(cells, null_values)
-    return text.filter(pc.invert(pc.match_substring_regex(text, f"^({LIKELY_NULL.pattern})$")))
+    return text.filter(pc.invert(pc.match_substring_regex(text, f"^({_LIKELY_NULL.pattern})$")))
 
 
-def without_null_numbers(values: Array, null_values: Sequence[str]) -> Array:
-    """The values, with NaN for each null value that is a number. So "-9" also matches -9.0."""
+def _without_null_numbers(values: Array, null_values: Sequence[str]) -> Array:
+    """Return the values with NaN for each number in `null_values`. So "-9" also matches -9.0."""
     for text in null_values:
         with contextlib.suppress(ValueError):
             values = without_nodata(values, float(text))
@@ -145,73 +150,83 @@ def without_null_numbers(values: Array, null_values: Sequence[str]) -> Array:
 
 
 def as_numbers(cells: Any, dialect: Dialect = _PLAIN) -> Array:
-    """With NaN for a missing value."""
+    """Return the cells as NumPy numbers, with NaN for a missing value. Raise `BadCellError`."""
     cells = plain(cells)
-    if pa.types.is_decimal(cells.type):  # Arrow's own cast does not give the nearest float.
+    if pa.types.is_decimal(cells.type):  # Arrow's direct cast does not give the nearest float.
         cells = cells.cast(pa.string())
     if is_text(cells.type):
         text = as_text(cells, dialect.null_values)
-        cells = pa.array(parsed(_in_plain_marks(text, dialect), text))
+        cells = pa.array(_parse_floats(_in_standard_notation(text, dialect), text))
     if pa.types.is_boolean(cells.type) or pa.types.is_null(cells.type):
         cells = cells.cast(pa.float32())
     if not is_number(cells.type):
         raise BadCellError(0, f"values of the type {cells.type} are not numbers")
-    return without_null_numbers(cells.to_numpy(zero_copy_only=False), dialect.null_values)
+    return _without_null_numbers(cells.to_numpy(zero_copy_only=False), dialect.null_values)
 
 
-def _in_plain_marks(text: Any, dialect: Dialect) -> Any:
+def _in_standard_notation(text: Any, dialect: Dialect) -> Any:
+    """Return numbers as text without thousands marks, and with a dot as the decimal mark.
+
+    If the decimal mark is a comma, any other dot becomes "?", so that the cell is refused.
+    """
     if mark := dialect.thousands:
-        for _ in range(2):  # Matches cannot overlap, so a round takes every other mark.
+        for _ in range(2):  # Matches cannot overlap, so one round removes only every other mark.
             text = pc.replace_substring_regex(text, rf"(\d)\Q{mark}\E(\d\d\d)\b", r"\1\2")
     if dialect.decimal == ",":
         text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
     return text
 
 
-def parsed(text: Any, as_written: Any) -> Array:
-    try:
-        return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
-    except pa.ArrowInvalid:
-        text = pc.replace_substring_regex(text, r"^\+([\d.])", r"\1")
-    good, bad = 0, len(text)  # Arrow does not say where it failed, so that is found by halving.
-    if _is_numbers(text):
-        return parsed(text, as_written)
+def _parse_floats(text: Any, as_written: Any) -> Array:
+    """Return text as float64. The error for a bad cell quotes that cell from `as_written`."""
+    if (numbers := _try_floats(text)) is None:
+        text = pc.replace_substring_regex(text, r"^\+([\d.])", r"\1")  # Drop a leading plus sign.
+        numbers = _try_floats(text)
+    if numbers is not None:
+        return numbers
+    good, bad = 0, len(text)  # Arrow does not say which cell failed, so bisection finds it.
     while bad - good > 1:
         middle = (good + bad) // 2
-        good, bad = (middle, bad) if _is_numbers(text[good:middle]) else (good, middle)
+        good, bad = (good, middle) if _try_floats(text[good:middle]) is None else (middle, bad)
     value = as_written[good].as_py()[:60]
     raise BadCellError(good, f"{value!r} is not a number", value)
 
 
-def _is_numbers(text: Any) -> bool:
+def _try_floats(text: Any) -> Array | None:
+    """Return text as float64, or None if any cell is not a number."""
     try:
-        text.cast(pa.float64())
+        return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
-        return False
-    return True
+        return None
 
 
 def as_classes(cells: Any, null_values: Sequence[str] = ()) -> Array:
-    """Any labels will do for comparing partitions, so each is hashed to a number, or NaN."""
+    """Return known labels of any type as numbers, with NaN for a missing label.
+
+    Scores only ask whether two labels are equal, so each label is hashed to 52 bits.
+    """
     from pandas.util import hash_array
 
     coded = as_text(cells, null_values).dictionary_encode()
-    # One file may hold as integers what another holds as floats.
+    # One file may hold a label as the integer 1, and another as the float 1.0.
     names = [re.sub(r"^(-?\d+)\.0$", r"\1", name) for name in coded.dictionary.to_pylist()]
     hashes = (hash_array(np.array(names, object)) >> 12).astype(float)
     numbers = pa.array(hashes, mask=np.array([name in null_values for name in names], bool))
     return numbers.take(coded.indices).to_numpy(zero_copy_only=False)
 
 
+#: The fields of the struct in which Spark stores a vector, and the `type` of a dense vector.
 _SPARK_FIELDS = ["type", "size", "indices", "values"]
 _SPARK_DENSE = 1
-#: How printed numbers begin, also in forms that cannot be read and must be refused.
-#: In round brackets it takes two, for (5) is an accountant's -5 and (555) 1234 a phone number.
+#: The start of a vector that is printed as text. It also matches forms that cannot be read, so that
+#: those get an error. Round brackets need two numbers, because (5) is an accountant's -5 and
+#: (555) 1234 is a phone number.
 _PRINTED = re.compile(
     r"(\w+\()?(\[+|\{)\s*(np\.\w+\()?([-+]?\.?\d[\d.eE+-]*|nan)([\s,;)\]}].*)?"
     r"|\(\s*[-+]?\.?\d[\d.eE+-]*\s*,(\s+[-+.\d]|\[|[-+]?\d*\.\d+\s*,).*",
     re.DOTALL,
 )
+#: The characters that are trimmed from both ends of a printed vector.
 _AROUND = "[](){}, \t\r\n"
 
 
@@ -220,68 +235,67 @@ def is_list(kind: Any) -> bool:
 
 
 def is_vector_type(kind: Any) -> bool:
+    """Return whether an Arrow type is a list of numbers, or Spark's struct for a vector."""
     if pa.types.is_struct(kind):
         return {field.name for field in kind} == set(_SPARK_FIELDS)
     return is_list(kind) and is_number(kind.value_type)
 
 
 def holds_vectors(kind: Any, cells: list[str]) -> bool:
-    """`cells` are the beginnings of some of the column's cells."""
+    """Return whether a column holds vectors. Text is judged from `cells`, a sample of it."""
     if is_text(kind):
         return 2 * sum(bool(_PRINTED.fullmatch(cell)) for cell in cells) > len(cells)
     return is_vector_type(kind)
 
 
 def value_type(kind: Any) -> np.dtype[Any]:
-    """As `float_type`, for a column of numbers or of vectors."""
+    """Return the narrowest float type for a column of numbers, or for its vectors' elements."""
     return float_type(kind.value_type if is_list(kind) else kind)
 
 
 def lengths_of(cells: Any) -> list[int]:
-    """Of those that are not missing."""
-    return _lengths(_unpacked(cells)).drop_null().to_pylist()
+    """Return the length of each vector in a column that is not missing."""
+    return _lengths(_as_lists(cells)).drop_null().to_pylist()
 
 
 def usual_length(cells: Any) -> int | None:
-    """The length of most of the vectors: 0 if all are missing, and None if their lengths vary."""
+    """Return the length that most vectors have: 0 if all are missing, and None if lengths vary."""
     counts = Counter(lengths_of(cells) or [0])
     return next((length for length, count in counts.items() if 2 * count > counts.total()), None)
 
 
 def is_short(length: int, n_numeric: int) -> bool:
-    """Whether lists may be a detail, such as coordinates, beside that many numeric features.
+    """Return whether vectors are too short to replace `n_numeric` columns as the features.
 
-    An embedding is many times as long as the few columns that describe its row.
+    An embedding is many times as long as the few numeric columns beside it. A short vector may be
+    just one more attribute, such as a pair of coordinates.
     """
     return length < 2 * n_numeric
 
 
-def _unpacked(cells: Any, null_values: tuple[str, ...] = ()) -> Any:
-    """Text becomes lists of text."""
+def _as_lists(cells: Any, null_values: tuple[str, ...] = ()) -> Any:
+    """Return a column of printed vectors as lists of text. Any other column stays as it is."""
     if not is_text((cells := plain(cells)).type):
         return cells
     inside = pc.ascii_trim(as_text(cells, null_values), _AROUND)
     return pc.ascii_split_whitespace(pc.replace_substring(inside, ",", " "))
 
 
-def _spark_fields(cells: Any) -> list[Any]:
-    return [pc.struct_field(cells, name) for name in _SPARK_FIELDS]
-
-
 def _lengths(cells: Any) -> Any:
+    """Return the length of each vector as an Arrow array, with null for a missing vector."""
     if pa.types.is_null(cells.type):
         return cells.cast(pa.int64())
     if is_list(cells.type):
         return pc.list_value_length(cells)
     if not is_vector_type(cells.type):
         raise BadCellError(0, f"values of the type {cells.type} are not vectors")
-    kinds, sizes, _, values = _spark_fields(cells)
+    kinds, sizes, _, values = (pc.struct_field(cells, name) for name in _SPARK_FIELDS)
     return pc.if_else(pc.equal(kinds, _SPARK_DENSE), pc.list_value_length(values), sizes)
 
 
 def as_matrix(cells: Any, width: int, dtype: Any, null_values: tuple[str, ...] = ()) -> Array:
-    """A missing cell gives a row of NaN."""
-    cells, dialect = _unpacked(cells, null_values), Dialect(null_values=null_values)
+    """Return a column of vectors as a matrix with `width` columns. A missing vector gives NaNs."""
+    cells, dialect = _as_lists(cells, null_values), Dialect(null_values=null_values)
     lengths = _lengths(cells).fill_null(-1).to_numpy()
     if len(wrong := np.flatnonzero((lengths != width) & (lengths >= 0))):
         raise BadCellError(wrong[0], f"the vector has length {lengths[wrong[0]]}, not {width}")
@@ -293,31 +307,37 @@ def as_matrix(cells: Any, width: int, dtype: Any, null_values: tuple[str, ...] =
     return rows
 
 
-def _whole_vectors(cells: Any, width: int, places: Array, dialect: Dialect) -> Array:
+def _whole_vectors(cells: Any, width: int, row_numbers: Array, dialect: Dialect) -> Array:
+    """Return vectors, of which none is missing, as a matrix. `row_numbers` is for errors."""
     if pa.types.is_struct(cells.type):
-        return without_null_numbers(_from_spark(cells, width, places), dialect.null_values)
+        return _without_null_numbers(_from_spark(cells, width, row_numbers), dialect.null_values)
     values = cells.flatten()
-    is_plain_text = is_text(values.type) and not dialect.null_values  # It needs no trimming.
+    is_plain_text = is_text(values.type) and not dialect.null_values  # Splitting has trimmed it.
     try:
-        numbers = parsed(values, values) if is_plain_text else as_numbers(values, dialect)
+        numbers = _parse_floats(values, values) if is_plain_text else as_numbers(values, dialect)
     except BadCellError as error:
-        raise BadCellError(places[error.row // width], str(error), error.text) from error
+        raise BadCellError(row_numbers[error.row // width], str(error), error.text) from error
     return numbers.reshape(len(cells), width)
 
 
-def _from_spark(cells: Any, width: int, places: Array) -> Array:
-    kinds, _, indices, values = _spark_fields(cells)
+def _from_spark(cells: Any, width: int, row_numbers: Array) -> Array:
+    """Return Spark's dense and sparse vectors as a dense matrix. `row_numbers` is for errors."""
+    kinds, _, indices, values = (pc.struct_field(cells, name) for name in _SPARK_FIELDS)
     rows = np.zeros((len(cells), width))
     is_dense = kinds.to_numpy() == _SPARK_DENSE
     rows[is_dense] = as_numbers(values.filter(is_dense).flatten()).reshape(-1, width)
     indices, values = indices.filter(~is_dense), values.filter(~is_dense)
-    counts, theirs = (pc.list_value_length(a).fill_null(0).to_numpy() for a in (indices, values))
+    n_indices, n_values = (
+        pc.list_value_length(a).fill_null(0).to_numpy() for a in (indices, values)
+    )
     sparse = np.flatnonzero(~is_dense)
     columns = indices.flatten().fill_null(-1).to_numpy()
-    owners = np.repeat(sparse, counts)
+    owners = np.repeat(sparse, n_indices)
     is_outside = (columns < 0) | (columns >= width)
-    wrong = np.append(sparse[counts != theirs], owners[is_outside])
+    wrong = np.append(sparse[n_indices != n_values], owners[is_outside])
     if len(wrong):
-        raise BadCellError(places[wrong[0]], f"the sparse vector of size {width} has wrong indices")
+        raise BadCellError(
+            row_numbers[wrong[0]], f"the sparse vector of size {width} has wrong indices"
+        )
     rows[owners, columns] = as_numbers(values.flatten())
     return rows

@@ -1,25 +1,24 @@
-"""Rows that read as data and are none: units under the header, and totals.
+"""Converting a text table once, into a copy that workers can read quickly and in any order.
 
-Converting one piece of a text table: its features to a .npy file, and the rest to Parquet.
+Each piece of text becomes a .npy file with its features, and a Parquet file with the other columns
+that the job needs. Workers convert the pieces in parallel. The copy is used again for as long as it
+is whole and the table and the settings are unchanged.
 
-Converting text tables on the workers, into a folder of pieces that is read in their place.
-
-The converted copy of a text table, which serves again while it is whole and up to date.
+The conversion also looks for lines that parse as rows but are not data: units and totals.
 """
 
 import contextlib
 import functools
 import hashlib
-import io
 import itertools
 import json
 import math
 import re
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +31,7 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import make_folder, remove_folder
-from kmeans_dask.io.columns import Column, ColumnLookup, as_codes
+from kmeans_dask.io.columns import ColumnLookup, as_codes
 from kmeans_dask.io.copies import Copy, copies_in
 from kmeans_dask.io.filesystems import absolute, filesystem
 from kmeans_dask.io.formats.numpy_files import npy_layer
@@ -44,7 +43,6 @@ from kmeans_dask.io.resources import attempts
 from kmeans_dask.io.source import Source
 from kmeans_dask.io.tables import new_table_file
 from kmeans_dask.io.tables.cells import (
-    ENCODING_REMEDY,
     BadCellError,
     Dialect,
     as_matrix,
@@ -54,282 +52,127 @@ from kmeans_dask.io.tables.cells import (
     plain,
 )
 from kmeans_dask.io.tables.features import (
-    ENOUGH_CELLS,
-    Layout,
-    check_further_columns,
-    layout_of,
+    ENOUGH_VALUES,
+    FeatureColumns,
+    check_later_columns,
+    choose_features,
     likely_id,
-    scarce_columns,
+    undersampled_columns,
 )
 from kmeans_dask.io.tables.parquet import ParquetFiles
-from kmeans_dask.io.tables.text import Held, Piece, Syntax, TextFile
+from kmeans_dask.io.tables.text import Piece, RowParser, TextFile, split_lines
 from kmeans_dask.io.versions import FORMAT_VERSION
 
-#: Labels that may also be a name, so the row's values must confirm them.
+#: The file that says what a copy was made from, and what it holds. It is written last.
+_RECORD = "copy.json"
+#: The most values that one piece adds to a column's sample. Very wide tables have samples this big.
+_SAMPLED_VALUES = 256
+
+#: Labels of totals that may also be ordinary names, so the row's values must confirm them.
 _TOTAL = r"(?i)\b(sub)?totals?\b|^\s*(all|overall|sum|summe|gesamt):?\s*$"
 _SURELY_TOTAL = r"(?i)^\s*(grand |sub[- ]?)totals?:?\s*$"
-#: A printed total is rounded, and so are its terms.
+#: The relative tolerance for a total, since it and its terms are rounded when they are printed.
 _ROUNDING = 1e-3
-#: Small examples hold sums of two values by chance, as 0, 1, 10 and 11 do.
+#: The fewest terms of a sum without a label. Sums of two occur by chance, as in 0, 1, 10 and 11.
 _FEWEST_TERMS = 3
-#: Terms, over all columns, that prove a total without a label. 1, 2, 3 and 6 do not.
+#: The terms, over all columns, that prove a total without a label. The rows 1, 2, 3 and 6 do not.
 _CONVINCING_TERMS = 5
 #: The most rows of totals for each other row: two groups of two rows have three totals. In a
 #: balanced table, the rows of a brand called "Total" are as many as the others, with equal sums.
 _TOTALS_PER_ROW = 3 / 4
 
 
-class Sighting(NamedTuple):
-    """What one piece of a file shows."""
-
-    #: For each column: its sum, its nonzero values in unlabelled rows, and its labelled rows' sum.
-    sums: Array
-    first: Array
-    last: Array
-    labelled: list[int]  #: The first row that is labelled as a total, if there is one.
-    n_labelled: int
-    certain: list[int]  #: The first row whose label can mean nothing else, if there is one.
-
-    @classmethod
-    def of(cls, rows: Array, first_column: Any) -> "Sighting":
-        labelled = _matching(first_column, _TOTAL)
-        certain = _matching(first_column, _SURELY_TOTAL) if labelled else []
-        with np.errstate(all="ignore"):
-            terms = np.where(np.isnan(rows), 0, rows)
-            totals = terms[labelled]
-            n_terms = np.count_nonzero(terms, axis=0) - np.count_nonzero(totals, axis=0)
-            sums = np.einsum("ij->j", terms), n_terms, totals.sum(axis=0)
-        return cls(
-            np.array(sums),
-            rows[0].copy(),
-            rows[-1].copy(),
-            labelled[:1],
-            len(labelled),
-            certain[:1],
-        )
-
-
-def _matching(cells: Any, pattern: str) -> list[int]:
-    if cells.type != pa.string():
-        return []
-    return pc.indices_nonzero(pc.match_substring_regex(cells, pattern)).to_pylist()
-
-
-class _Row(NamedTuple):
-    values: Array
-    place: Callable[[], str]
-
-
-class StrayRows:
-    """Watches one file's pieces go by."""
-
-    def __init__(self) -> None:
-        self._n_rows = self._n_labelled = 0
-        self._sums: Array = np.zeros(())
-        self._first: _Row | None = None
-        self._last: _Row | None = None
-        self._labelled: Callable[[], str] | None = None
-
-    def see(self, sighting: Sighting, n_rows: int, place: Callable[[int], str]) -> None:
-        if sighting.certain:
-            raise _holds_totals(place(*sighting.certain))
-        self._first = self._first or _Row(sighting.first, functools.partial(place, 0))
-        self._last = _Row(sighting.last, functools.partial(place, n_rows - 1))
-        if sighting.labelled and not self._labelled:
-            self._labelled = functools.partial(place, *sighting.labelled)
-        with np.errstate(all="ignore"):
-            self._sums = self._sums + sighting.sums
-        self._n_rows += n_rows
-        self._n_labelled += sighting.n_labelled
-
-    def report(self, units_rows: int, listener: Listener) -> None:
-        if not (self._first and self._last) or self._n_rows == 1:
-            return
-        if np.isnan(self._first.values).all():
-            listener.warning(
-                f"{self._first.place()} holds no numbers. If it gives the columns' units, "
-                f"set `units_rows: {units_rows + 1}`."
-            )
-        sums, n_terms, of_labelled = self._sums
-        # Subtotals and their grand total add up to twice the other rows.
-        is_sum = _is_sum(of_labelled, sums) | _is_sum(of_labelled / 2, sums - of_labelled / 2)
-        # A total may also hold averages and rates. Then the columns that do add up need more terms.
-        fewest = 2 if is_sum[of_labelled != 0].all() else _CONVINCING_TERMS
-        are_few = self._n_labelled <= _TOTALS_PER_ROW * (self._n_rows - self._n_labelled)
-        if self._labelled and are_few and (n_terms[is_sum] >= fewest).any():
-            if 2 * is_sum.sum() >= np.count_nonzero(of_labelled):
-                raise _holds_totals(self._labelled())
-            listener.warning(f"{self._labelled()} looks like a total. Remove it if it is one.")
-        last = self._last.values
-        is_sum = _is_sum(last, sums) & (n_terms > _FEWEST_TERMS)
-        if 2 * is_sum.sum() > np.count_nonzero(np.nan_to_num(last)):
-            if (n_terms[is_sum] - 1).sum() >= _CONVINCING_TERMS:
-                raise _holds_totals(self._last.place())
-            listener.warning(f"{self._last.place()} looks like a total. Remove it if it is one.")
-
-
-def _is_sum(values: Array, sums: Array) -> Array:
-    """For each column, whether the value equals the rest of a sum that includes it."""
-    with np.errstate(all="ignore"):
-        return (values != 0) & np.isclose(values, sums - values, rtol=_ROUNDING, atol=0)
-
-
-def _holds_totals(place: str) -> DataError:
-    return DataError(
-        f"{place} holds the totals of other rows, and would be clustered as one of them. Remove "
-        "it. If it is a real row, give it another name and move it from the end of the file."
-    )
-
-
-#: Values of a column that a piece adds to its sample: as many as the widest tables' heads have.
-_SAMPLED_VALUES = 256
-
-
-class Wanted(NamedTuple):
-    """What is taken from one file."""
-
-    syntax: Syntax
-    layout: Layout
-    features: list[int]  #: With none, the other columns are only sampled.
-    others: dict[str, int]  #: The places of the columns that are kept, by name.
-    roles: dict[str, str]  #: The names of those that hold the "weights" and the "reference".
-    categories: set[str]  #: Features that become codes. They are kept too.
-
-
-class Converted(NamedTuple):
-    n_rows: int
-    n_lines: int
-    tail: bytes
-    sighting: Sighting | None  #: Unless it has no rows.
-    samples: dict[str, list[str | None]] | None = None
-
-
-@dataclass(frozen=True)
-class PieceTask:
-    """Its first row may have begun in the piece before, which shows only when that one is done."""
-
-    wanted: Wanted
-    piece: Piece
-    target: str  #: The path of its two files, without their endings.
-    head: bytes = b""  #: The tail of the piece before.
-    first_line: int = 1
-    is_last: bool = False
-
-    def run(self) -> Converted:
-        syntax, layout, features, others, roles, _ = self.wanted
-        data = self._text()
-        types = {0: pa.string()}  # It may say that the row is a total.
-        types |= dict.fromkeys(features, pa.string() if layout.vector_length else pa.float64())
-        types |= dict.fromkeys(others.values(), pa.string())
-        try:
-            columns, tail = syntax.cut(data, types, self.first_line, self.is_last)
-        except UnicodeError as error:
-            raise DataError(
-                f"{syntax.path} is not in the expected encoding. {ENCODING_REMEDY}"
-            ) from error
-        n_lines = _count_lines(data) - _count_lines(tail)
-        if not len(columns[0]):
-            return Converted(0, n_lines, tail, None)
-        kept = {name: columns[place] for name, place in others.items()}
-        null_values = syntax.dialect.null_values
-        if not features:
-            samples = {name: _sample(cells, null_values) for name, cells in kept.items()}
-            return Converted(len(columns[0]), n_lines, tail, None, samples)
-        rows = self._rows([columns[place] for place in features])
-        with (
-            new_table_file(f"{self.target}.npy", sync=False) as path,
-            Path(path).open("wb") as file,
-        ):
-            # If the disk is full, `np.save` raises an error that does not say so.
-            write_array_header_1_0(file, header_data_from_array_1_0(rows))
-            file.write(rows.data)
-        if name := roles.get("weights"):
-            kept[name] = self._numbers(kept[name], name)
-        if kept:
-            with new_table_file(f"{self.target}.parquet", sync=False) as path:
-                options = {"use_dictionary": False, "write_statistics": False}
-                pq.write_table(pa.table(kept), path, compression="none", **options)
-        is_code = np.isin(layout.names, list(self.wanted.categories))
-        amounts = np.where(is_code, np.nan, rows) if is_code.any() and not is_code.all() else rows
-        return Converted(len(rows), n_lines, tail, Sighting.of(amounts, plain(columns[0])))
-
-    def _text(self) -> bytes:
-        data = self.head + self.piece.read()
-        return data.replace(b"\r\r\n", b"\r\n") if self.wanted.syntax.doubles_returns else data
-
-    def _rows(self, columns: list[Any]) -> Array:
-        names, length = self.wanted.layout
-        if not length:
-            return np.ascontiguousarray(np.array(list(map(self._numbers, columns, names))).T)
-        null_values = self.wanted.syntax.dialect.null_values
-        try:
-            return as_matrix(columns[0], length, np.float64, null_values)
-        except BadCellError as error:
-            raise DataError(
-                f"{self.place(error.row)}, column {names[0]!r}: {error}. Each cell needs all of "
-                "its numbers, and as many as the others. Correct it, or choose other `columns`."
-                + error.remedy(null_values)[0]
-            ) from error
-
-    def _numbers(self, cells: Any, name: str) -> Array:
-        dialect = self.wanted.syntax.dialect
-        if name in self.wanted.categories:
-            return as_codes(cells, dialect.null_values)
-        try:
-            return as_numbers(cells, dialect)
-        except BadCellError as error:
-            where = f"{self.place(error.row)}, column {name!r}"
-            raise _no_number(where, error, dialect.null_values) from error
-
-    def place(self, row: int) -> str:
-        """Blank lines are no rows, and a quoted cell may span lines, so the piece is read again."""
-        text = self._text().decode(errors="replace")
-        rows = self.wanted.syntax.rows(io.StringIO(text, newline="").readlines(), self.first_line)
-        return f"{self.wanted.syntax.path}, line {next(itertools.islice(rows, row, None))[0]}"
-
-
-def _sample(cells: Any, null_values: tuple[str, ...]) -> list[str | None]:
-    """The first values of a column, and one None if it has gaps."""
-    values = likely_values(cells, null_values)
-    return values[:_SAMPLED_VALUES].to_pylist() + [None] * (len(values) < len(cells))
-
-
-def _count_lines(data: bytes) -> int:
-    alone = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) + alone
-
-
-def _no_number(where: str, error: BadCellError, null_values: tuple[str, ...]) -> DataError:
-    value, (if_missing, marks) = error.text, error.remedy(null_values)
-    if re.fullmatch(r"(?i)\s*[-+]?\d[\d.,' \xa0\u202f]*(e[-+]?\d+)?\s*", value):
-        remedy = 'If that is how numbers are written, set `decimal: ","` or `thousands`.'
-        remedy += " If it is several, set `separator`." * (" " in value)
-    else:
-        remedy = (
-            "Correct or empty the cell, or leave the column out with `columns`. For a line of "
-            "units under the header set `units_rows: 1`, and for lines above it `skip_rows`."
-        ) + if_missing
-    if re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", value):
-        marks = {"decimal": ","}
-    elif re.fullmatch(r"-?\d{1,3}(\.\d{3})+,\d+", value):
-        marks = {"decimal": ",", "thousands": "."}
-        remedy = 'If that is how numbers are written, set `decimal: ","` and `thousands: "."`.'
-    return AmbiguousInputError(f"{where}: {error}. {remedy}", marks)
-
-
 class Conversion(NamedTuple):
-    layout: Layout
-    likely_id: str | None
-    pieces: list[str]  #: Their files' names, without the endings.
+    """The description of a converted copy, as copy.json stores it."""
+
+    features: FeatureColumns
+    likely_id: str | None  #: A column that could serve as `id_column`.
+    pieces: list[str]  #: The names of the pieces' files, in row order and without endings.
 
 
-def kept_columns(options: ReadOptions) -> list[str]:
+def find_or_convert(manifest: Manifest, options: ReadOptions) -> tuple[Copy, Conversion]:
+    """Return an up-to-date copy of a text table, converting the table if there is none.
+
+    A new copy replaces outdated copies of the same table that have the same settings.
+    """
+    prefix = f"input-{_settings_digest(manifest, options)}-"
+    folder = None if options.convert_in is None else absolute(options.convert_in)
+    earlier = [f"{folder}/{name}" for name in copies_in(folder) if name.startswith(prefix)]
+    copy = None
+    try:
+        with manifest.unchanged(content=not options.trusts_marks) as digest:
+            origin = f"{digest} {__version__}"
+            records = {location: _read_record(location) for location in earlier}
+            for location, record in records.items():
+                if record and [record["origin"], record["files"]] == [origin, _digest(location)]:
+                    options.listener.notice("The table has not changed since it was converted.")
+                    features, id_column, pieces = record["conversion"]
+                    return Copy(location), Conversion(FeatureColumns(*features), id_column, pieces)
+            if folder is not None and options.keep_copy:
+                # A copy without a record may be one that another process is still writing.
+                for location in filter(records.get, earlier):
+                    remove_folder(location)
+                copy = Copy(f"{folder}/{prefix}{uuid.uuid4().hex[:8]}")
+            else:
+                copy = Copy.temporary()
+            conversion = convert(manifest, copy.location, options)
+        record = {"format": FORMAT_VERSION, "origin": origin, "conversion": conversion}
+        record["files"] = _digest(copy.location)
+        with new_table_file(f"{copy.location}/{_RECORD}", sync=False) as path:
+            Path(path).write_bytes(json.dumps(record).encode())
+    except BaseException:
+        if copy is not None:
+            remove_folder(copy.location)
+        raise
+    return copy, conversion
+
+
+def _settings_digest(manifest: Manifest, options: ReadOptions) -> str:
+    """Return a digest of the table's path and of every setting that affects its copy."""
+    settings = [manifest.name, options.columns, options.id_column, options.named, options.carry]
+    settings += [options.dialect, options.categories, options.null_values]
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _digest(location: str) -> str:
+    """Return a digest of the names and versions of a copy's data files, to detect damage."""
+    root, versions = list_all(location)
+    versions.pop(_RECORD, None)
+    return Manifest(location, "", root, side_files=versions).digest()
+
+
+def _read_record(location: str) -> dict[str, Any] | None:
+    """Return the content of a copy's copy.json, or None if the copy is unfinished or damaged."""
+    fs, path = filesystem(f"{location}/{_RECORD}")
+    try:
+        return json.loads(fs.cat_file(path))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def open_copy(
+    name: str, copy: Copy, conversion: Conversion, options: ReadOptions
+) -> tuple[Source, ColumnLookup | None]:
+    """Open a converted copy. Return its features, and its other columns if it has any."""
+    stems = [f"{copy.location}/{piece}" for piece in conversion.pieces]
+    layer = npy_layer(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), options)
+    title = f"{name} (counting its rows from 0)"
+    rows = GridSource(title, [layer], 1, conversion.features.feature_names)
+    rows.copy = copy
+    if not _kept_columns(options):
+        return rows, None
+    kept = Manifest.of_paths(name, "parquet", [f"{stem}.parquet" for stem in stems])
+    return rows, ParquetFiles(kept, options.trusts_marks, copy=copy)
+
+
+def _kept_columns(options: ReadOptions) -> list[str]:
+    """Return the columns that a copy keeps beside the features, such as ids and weights."""
     names = (options.id_column, *options.named.values(), *options.carry, *options.categories)
     return list(dict.fromkeys(clean(name) for name in names if name is not None))
 
 
 def text_files(manifest: Manifest, options: ReadOptions) -> Iterator[TextFile]:
-    """The files that are not blank."""
+    """Yield the files of a text table that are not blank. Some may hold only a header."""
     dialect = Dialect(**options.dialect, null_values=options.null_values)
     for stored in manifest.stored_files("a text table", options.trusts_marks):
         with contextlib.suppress(EmptyInputError):
@@ -339,7 +182,7 @@ def text_files(manifest: Manifest, options: ReadOptions) -> Iterator[TextFile]:
 def convert(
     manifest: Manifest, folder: str, options: ReadOptions, limit: float = math.inf
 ) -> Conversion:
-    """It stops after the piece that brings the rows to `limit`."""
+    """Convert a text table into `folder`. Stop after the piece that brings the rows to `limit`."""
     files, without_rows = text_files(manifest, options), []
     for first in files:
         if first.first_rows:
@@ -349,165 +192,323 @@ def convert(
         for file in without_rows:
             file.check_lone_header(options.columns or ())
         raise EmptyInputError(f"{manifest} has no rows.{Dialect(**options.dialect).encoding_hint}")
-    if names := scarce_columns(first, options):
-        _sample_further(first, names, manifest, options, limit)
-    layout, n_rows, pieces = layout_of([first], options), 0, []
+    if names := undersampled_columns(first, options):
+        _extend_samples(first, names, manifest, options, limit)
+    features, kept = choose_features([first], options), _kept_columns(options)
 
-    def tasks() -> Iterator[PieceTask]:
+    def tasks() -> Iterator[_PieceTask]:
         for number, file in enumerate(itertools.chain(without_rows, [first], files)):
-            if not file.first_rows:
-                file.check_lone_header(layout.names)
-                continue
-            check_further_columns(first, file, layout, options)
-            yield from _tasks_of(file, layout, kept_columns(options), f"{folder}/{number}", options)
+            if file.first_rows:
+                check_later_columns(first, file, features, options)
+                yield from _tasks_of(file, features, kept, f"{folder}/{number}", options)
+            else:
+                file.check_lone_header(features.names)
 
-    for task, converted in _in_order(tasks(), options):
-        pieces += [task.target.rpartition("/")[2]] * bool(converted.n_rows)
-        if (n_rows := n_rows + converted.n_rows) >= limit:
+    make_folder(folder, parents=True)
+    n_rows, pieces = 0, []
+    for task, result in _run_in_order(tasks(), options):
+        if result.n_rows:
+            pieces.append(task.target.rpartition("/")[2])
+        if (n_rows := n_rows + result.n_rows) >= limit:
             break
-    return Conversion(layout, likely_id(first, layout), pieces)
+    return Conversion(features, likely_id(first, features), pieces)
 
 
-def _sample_further(
+def _extend_samples(
     first: TextFile, names: list[str], manifest: Manifest, options: ReadOptions, limit: float
 ) -> None:
-    """Read on until those columns show enough values to be judged, and give them to `first`."""
+    """Scan the table until the named columns have enough values, and make those their samples."""
 
-    def tasks() -> Iterator[PieceTask]:
-        # The conversion opens the files again, and tells the caller's listener about them.
-        files = text_files(manifest, replace(options, listener=Listener()))
-        for file in (file for file in files if file.first_rows):
-            present = [name for name in names if name in file.places]
-            yield from _tasks_of(file, Layout([], None), present, "", options)
+    def tasks() -> Iterator[_PieceTask]:
+        # The conversion opens the files again, and gives the notices about them then.
+        for file in text_files(manifest, replace(options, listener=Listener())):
+            if file.first_rows:
+                present = [name for name in names if name in file.positions]
+                yield from _tasks_of(file, FeatureColumns([], None), present, "", options)
 
     samples: dict[str, list[str | None]] = {name: [] for name in names}
     n_rows = 0
-    for _, converted in _in_order(tasks(), options):
-        for name, cells in (converted.samples or {}).items():
+    for _, result in _run_in_order(tasks(), options):
+        for name, cells in result.samples.items():
             if name in samples:
                 samples[name] += cells
-                if any(cells) and len(first.resample(name, samples[name])) >= ENOUGH_CELLS:
+                if any(cells) and len(first.replace_sample(name, samples[name])) >= ENOUGH_VALUES:
                     del samples[name]
-        if not samples or (n_rows := n_rows + converted.n_rows) >= limit:
+        if not samples or (n_rows := n_rows + result.n_rows) >= limit:
             break
 
 
+@dataclass
+class _PieceResult:
+    """What the task for one piece of text reports to the client."""
+
+    n_rows: int
+    n_lines: int  #: The lines that were parsed. This leaves out `leftover`.
+    leftover: bytes  #: The last lines, which can be parsed only together with the next piece.
+    sums: "_PieceSums | None" = None  #: None if no features were converted.
+    samples: dict[str, list[str | None]] = field(default_factory=dict)  #: By column name.
+
+
+@dataclass(frozen=True)
+class _PieceTask:
+    """The task that converts one piece of text. Without features, it only samples `kept`."""
+
+    parser: RowParser
+    features: FeatureColumns
+    feature_positions: list[int]
+    kept: dict[str, int]  #: The positions of the other columns that the copy keeps, by name.
+    weights: str | None  #: The kept column that holds the weights, which must be numbers.
+    categories: set[str]  #: The features that are converted to category codes.
+    first_line: int  #: The number in its file of the first line, which error messages need.
+    piece: Piece = bytes
+    target: str = ""  #: The path of the two files to write, without their endings.
+    prefix: bytes = b""  #: The leftover lines of the previous piece.
+    is_last: bool = False
+
+    def run(self) -> _PieceResult:
+        """Parse the piece, and write its .npy and Parquet files."""
+        data, positions = self._read(), self.feature_positions
+        feature_type = pa.string() if self.features.vector_length else pa.float64()
+        types = {0: pa.string()}  # The first column may label a row as a total.
+        types |= dict.fromkeys(positions, feature_type)
+        types |= dict.fromkeys(self.kept.values(), pa.string())
+        columns, leftover = self.parser.parse(data, types, self.first_line, self.is_last)
+        kept = {name: columns[position] for name, position in self.kept.items()}
+        n_lines = _count_lines(data) - _count_lines(leftover)
+        result = _PieceResult(len(columns[0]), n_lines, leftover)
+        if not positions:
+            result.samples = {name: self._sample(cells) for name, cells in kept.items()}
+        elif result.n_rows:
+            rows = self._feature_rows([columns[position] for position in positions])
+            self._write(rows, kept)
+            # The sum of a category's codes means nothing.
+            is_code = np.isin(self.features.names, list(self.categories))
+            if is_code.any() and not is_code.all():
+                rows = np.where(is_code, np.nan, rows)
+            result.sums = _PieceSums.of(rows, plain(columns[0]))
+        return result
+
+    def _read(self) -> bytes:
+        data = self.prefix + self.piece()
+        return data.replace(b"\r\r\n", b"\r\n") if self.parser.doubles_returns else data
+
+    def _write(self, rows: Array, kept: dict[str, Any]) -> None:
+        with new_table_file(f"{self.target}.npy", sync=False) as path, Path(path).open("wb") as npy:
+            # If the disk is full, `np.save` raises an error that does not say so.
+            write_array_header_1_0(npy, header_data_from_array_1_0(rows))
+            npy.write(rows.data)
+        if self.weights:
+            kept[self.weights] = self._numbers(kept[self.weights], self.weights)
+        if kept:
+            with new_table_file(f"{self.target}.parquet", sync=False) as path:
+                options = {"use_dictionary": False, "write_statistics": False}
+                pq.write_table(pa.table(kept), path, compression="none", **options)
+
+    def _sample(self, cells: Any) -> list[str | None]:
+        """Return the first values of a column, followed by one None if it has missing values."""
+        values = likely_values(cells, self.parser.dialect.null_values)
+        return values[:_SAMPLED_VALUES].to_pylist() + [None] * (len(values) < len(cells))
+
+    def _feature_rows(self, columns: list[Any]) -> Array:
+        """Return the feature columns as one float64 matrix in C order."""
+        names, length = self.features
+        if not length:
+            return np.ascontiguousarray(np.array(list(map(self._numbers, columns, names))).T)
+        null_values = self.parser.dialect.null_values
+        try:
+            return as_matrix(columns[0], length, np.float64, null_values)
+        except BadCellError as error:
+            raise DataError(
+                f"{self.locate(error.row)}, column {names[0]!r}: {error}. Each cell needs all of "
+                "its numbers, and as many as the others. Correct it, or choose other `columns`."
+                + error.remedy(null_values)[0]
+            ) from error
+
+    def _numbers(self, cells: Any, name: str) -> Array:
+        """Return one column as numbers, or as codes if it holds categories."""
+        dialect = self.parser.dialect
+        if name in self.categories:
+            return as_codes(cells, dialect.null_values)
+        try:
+            return as_numbers(cells, dialect)
+        except BadCellError as error:
+            where = f"{self.locate(error.row)}, column {name!r}"
+            raise _not_a_number_error(where, error, dialect.null_values) from error
+
+    def locate(self, row: int) -> str:
+        """Return the file and line of one of the piece's rows, for a message.
+
+        This parses the piece again, because blank lines are not rows and a row may span lines.
+        """
+        rows = self.parser.rows(split_lines(self._read()), self.first_line)
+        return f"{self.parser.path}, line {next(itertools.islice(rows, row, None))[0]}"
+
+
+def _count_lines(data: bytes) -> int:
+    """Count the line ends in `data`. NumPy counts a frequent byte faster than `bytes.count`."""
+    lone_returns = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) + lone_returns
+
+
+def _not_a_number_error(where: str, error: BadCellError, null_values: tuple[str, ...]) -> DataError:
+    """Return the error for a cell that is not a number, with the settings that would read it."""
+    value, (if_missing, settings) = error.text, error.remedy(null_values)
+    if re.fullmatch(r"(?i)\s*[-+]?\d[\d.,' \xa0\u202f]*(e[-+]?\d+)?\s*", value):
+        remedy = 'If that is how numbers are written, set `decimal: ","` or `thousands`.'
+        remedy += " If it is several, set `separator`." * (" " in value)
+    else:
+        remedy = (
+            "Correct or empty the cell, or leave the column out with `columns`. For a line of "
+            "units under the header set `units_rows: 1`, and for lines above it `skip_rows`."
+        ) + if_missing
+    if re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", value):
+        settings = {"decimal": ","}
+    elif re.fullmatch(r"-?\d{1,3}(\.\d{3})+,\d+", value):
+        settings = {"decimal": ",", "thousands": "."}
+        remedy = 'If that is how numbers are written, set `decimal: ","` and `thousands: "."`.'
+    return AmbiguousInputError(f"{where}: {error}. {remedy}", settings)
+
+
 def _tasks_of(
-    file: TextFile, layout: Layout, kept: list[str], stem: str, options: ReadOptions
-) -> Iterator[PieceTask]:
-    """The last has no text of its own. It ends the file, and any row that is still open."""
-    others = {name: file.place_of(name) for name in kept}
-    roles = {role: clean(name) for role, name in options.named.items()}
-    features = list(map(file.place_of, layout.names))
-    categories = set(map(clean, options.categories))
-    wanted = Wanted(file.syntax, layout, features, others, roles, categories)
-    first_line = file.lines_above + 1
+    file: TextFile, features: FeatureColumns, kept: list[str], stem: str, options: ReadOptions
+) -> Iterator[_PieceTask]:
+    """Yield a task for each piece of a file, and a last one that settles any leftover lines."""
+    weights = options.named.get("weights")
+    task = _PieceTask(
+        file.parser,
+        features,
+        kept={name: file.position_of(name) for name in kept},
+        feature_positions=list(map(file.position_of, features.names)),
+        weights=weights and clean(weights),
+        categories=set(map(clean, options.categories)),
+        first_line=file.lines_above + 1,
+    )
     for number, piece in enumerate(file.pieces()):
-        yield PieceTask(wanted, piece, f"{stem}-{number}", first_line=first_line)
-    yield PieceTask(wanted, Held(b""), f"{stem}-end", first_line=first_line, is_last=True)
+        yield replace(task, piece=piece, target=f"{stem}-{number}")
+    yield replace(task, target=f"{stem}-end", is_last=True)
 
 
-def _in_order(
-    tasks: Iterator[PieceTask], options: ReadOptions
-) -> Iterator[tuple[PieceTask, Converted]]:
-    """Workers take each piece to begin with a row. Where it does not, or they fail, it is redone.
+def _run_in_order(
+    tasks: Iterator[_PieceTask], options: ReadOptions
+) -> Iterator[tuple[_PieceTask, _PieceResult]]:
+    """Run the tasks on the workers, and yield each one with its result, in order.
 
-    Only here is its first line known, which a message needs.
+    A worker assumes that its piece begins with a new row. If the previous piece has leftover lines,
+    that was wrong, and the client runs the task again. The client also repeats a task that failed,
+    because only the client knows the line number that the error message needs.
     """
-    tail, lines_before, strays = b"", 0, StrayRows()
-    for task, found in attempts(options.spread, PieceTask.run, tasks):
+    leftover, lines_before, totals = b"", 0, _TotalsCheck()
+    for task, attempt in attempts(options.spread, _PieceTask.run, tasks):
         task = replace(task, first_line=task.first_line + lines_before)
-        if tail or not found:
-            task = replace(task, head=tail, target=f"{task.target}-again")
-            found = (task.run(),)
-        [converted] = found
-        tail, lines_before = converted.tail, lines_before + converted.n_lines
-        if converted.sighting:
-            strays.see(converted.sighting, converted.n_rows, task.place)
+        if leftover or not attempt:
+            task = replace(task, prefix=leftover, target=f"{task.target}-again")
+            attempt = (task.run(),)
+        [result] = attempt
+        leftover, lines_before = result.leftover, lines_before + result.n_lines
+        if result.sums:
+            totals.add(result.sums, result.n_rows, task.locate)
         if task.is_last:
-            strays.report(task.wanted.syntax.dialect.units_rows, options.listener)
-            lines_before, strays = 0, StrayRows()
-        yield task, converted
+            totals.finish(task.parser.dialect.units_rows, options.listener)
+            lines_before, totals = 0, _TotalsCheck()
+        yield task, result
 
 
-class _KeptColumns(ParquetFiles):
-    copy: Copy  #: Held for as long as a column is.
+class _PieceSums(NamedTuple):
+    """The statistics of one piece that `_TotalsCheck` needs.
 
-    def column(self, name: str) -> Column:
-        column = super().column(name)
-        column.former_type = ""
-        return column
+    A row is "labelled" if its first cell has a word such as "Total".
+    """
 
+    #: For each feature: its sum, its count of nonzero values in rows that are not labelled, and its
+    #: sum over the labelled rows.
+    by_column: Array
+    first_row: Array
+    last_row: Array
+    n_labelled: int
+    first_labelled: int | None
+    first_certain: int | None  #: The first row with a label that can only mean a total.
 
-def open_pieces(
-    name: str, copy: Copy, conversion: Conversion, options: ReadOptions
-) -> tuple[Source, ColumnLookup | None]:
-    stems = [f"{copy.location}/{piece}" for piece in conversion.pieces]
-    layer = npy_layer(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), options)
-    title = f"{name} (counting its rows from 0)"
-    rows = GridSource(title, [layer], 1, conversion.layout.feature_names)
-    rows.copy = copy
-    if not kept_columns(options):
-        return rows, None
-    kept = Manifest.of_paths(name, "parquet", [f"{stem}.parquet" for stem in stems])
-    members = _KeptColumns(kept, options.trusts_marks)
-    members.copy = copy
-    return rows, members
-
-
-#: The file that says what a copy was made from, and what it holds. It is written last.
-_RECORD = "copy.json"
-
-
-def converted(manifest: Manifest, options: ReadOptions) -> tuple[Copy, Conversion]:
-    """Find or make a copy. It replaces outdated copies of the same table with the same settings."""
-    prefix = f"input-{_settings_digest(manifest, options)}-"
-    folder = None if options.convert_in is None else absolute(options.convert_in)
-    earlier = [f"{folder}/{name}" for name in copies_in(folder) if name.startswith(prefix)]
-    copy = None
-    try:
-        with manifest.unchanged(content=not options.trusts_marks) as digest:
-            origin = f"{digest} {__version__}"
-            records = {location: _record_of(location) for location in earlier}
-            for location, record in records.items():
-                if record and [record["origin"], record["files"]] == [origin, _digest(location)]:
-                    options.listener.notice("The table has not changed since it was converted.")
-                    layout, likely_id, pieces = record["conversion"]
-                    return Copy(location), Conversion(Layout(*layout), likely_id, pieces)
-            if folder is not None and options.keep_copy:
-                # A copy without a record may be one that another process is still writing.
-                for location in filter(records.get, earlier):
-                    remove_folder(location)
-                copy = Copy(f"{folder}/{prefix}{uuid.uuid4().hex[:8]}")
-            else:
-                copy = Copy.temporary()
-            make_folder(copy.location, parents=True)
-            conversion = convert(manifest, copy.location, options)
-        record = {"format": FORMAT_VERSION, "origin": origin, "conversion": conversion}
-        fs, path = filesystem(f"{copy.location}/{_RECORD}")
-        fs.pipe_file(path, json.dumps(record | {"files": _digest(copy.location)}).encode())
-    except BaseException:
-        if copy is not None:
-            remove_folder(copy.location)
-        raise
-    return copy, conversion
+    @classmethod
+    def of(cls, rows: Array, first_column: Any) -> Self:
+        labelled = _matching_rows(first_column, _TOTAL)
+        certain = _matching_rows(first_column, _SURELY_TOTAL) if labelled else []
+        with np.errstate(all="ignore"):
+            terms = np.where(np.isnan(rows), 0, rows)
+            totals = terms[labelled]
+            n_terms = np.count_nonzero(terms, axis=0) - np.count_nonzero(totals, axis=0)
+            by_column = np.array([np.einsum("ij->j", terms), n_terms, totals.sum(axis=0)])
+        firsts = min(labelled, default=None), min(certain, default=None)
+        return cls(by_column, rows[0].copy(), rows[-1].copy(), len(labelled), *firsts)
 
 
-def _settings_digest(manifest: Manifest, options: ReadOptions) -> str:
-    settings = [manifest.name, options.columns, options.id_column, options.named, options.carry]
-    settings += [options.dialect, options.categories, options.null_values]
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+def _matching_rows(cells: Any, pattern: str) -> list[int]:
+    if cells.type != pa.string():
+        return []
+    return pc.indices_nonzero(pc.match_substring_regex(cells, pattern)).to_pylist()
 
 
-def _digest(location: str) -> str:
-    root, versions = list_all(location)
-    versions.pop(_RECORD, None)
-    return Manifest(location, "", root, side_files=versions).digest()
+class _TotalsCheck:
+    """The check of one text file for rows that hold totals or units instead of data."""
+
+    def __init__(self) -> None:
+        self._n_rows = self._n_labelled = 0
+        self._by_column: Array = np.zeros(())
+        # Finding a row's line parses its piece again, so these functions put that off until a
+        # message needs it.
+        self._locate_labelled: Callable[[], str] | None = None
+
+    def add(self, sums: _PieceSums, n_rows: int, locate: Callable[[int], str]) -> None:
+        """Add the statistics of the file's next piece. `locate` gives the line of a row in it."""
+        if sums.first_certain is not None:
+            raise _totals_error(locate(sums.first_certain))
+        if not self._n_rows:
+            self._first_row, self._locate_first = sums.first_row, functools.partial(locate, 0)
+        self._last_row, self._locate_last = sums.last_row, functools.partial(locate, n_rows - 1)
+        if sums.first_labelled is not None and not self._locate_labelled:
+            self._locate_labelled = functools.partial(locate, sums.first_labelled)
+        with np.errstate(all="ignore"):
+            self._by_column = self._by_column + sums.by_column
+        self._n_rows += n_rows
+        self._n_labelled += sums.n_labelled
+
+    def finish(self, units_rows: int, listener: Listener) -> None:
+        """Raise if the file holds totals. Warn if it may, or if its first row may hold units."""
+        if self._n_rows <= 1:
+            return
+        if np.isnan(self._first_row).all():
+            listener.warning(
+                f"{self._locate_first()} holds no numbers. If it gives the columns' units, "
+                f"set `units_rows: {units_rows + 1}`."
+            )
+        sums, n_terms, labelled = self._by_column
+        # Subtotals and their grand total add up to twice the other rows.
+        is_sum = _is_sum(labelled, sums) | _is_sum(labelled / 2, sums - labelled / 2)
+        # A total may also hold averages and rates. Then the columns that do add up need more terms.
+        fewest = 2 if is_sum[labelled != 0].all() else _CONVINCING_TERMS
+        are_few = self._n_labelled <= _TOTALS_PER_ROW * (self._n_rows - self._n_labelled)
+        if self._locate_labelled and are_few and (n_terms[is_sum] >= fewest).any():
+            is_certain = 2 * is_sum.sum() >= np.count_nonzero(labelled)
+            _report_total(self._locate_labelled(), is_certain, listener)
+        is_sum = _is_sum(self._last_row, sums) & (n_terms > _FEWEST_TERMS)
+        if 2 * is_sum.sum() > np.count_nonzero(np.nan_to_num(self._last_row)):
+            is_certain = (n_terms[is_sum] - 1).sum() >= _CONVINCING_TERMS
+            _report_total(self._locate_last(), is_certain, listener)
 
 
-def _record_of(location: str) -> dict[str, Any] | None:
-    fs, path = filesystem(f"{location}/{_RECORD}")
-    try:
-        return json.loads(fs.cat_file(path))
-    except (FileNotFoundError, ValueError):
-        return None
+def _is_sum(values: Array, sums: Array) -> Array:
+    """Return, for each column, whether its value equals the rest of a sum that includes it."""
+    with np.errstate(all="ignore"):
+        return (values != 0) & np.isclose(values, sums - values, rtol=_ROUNDING, atol=0)
+
+
+def _report_total(line: str, is_certain: bool, listener: Listener) -> None:
+    if is_certain:
+        raise _totals_error(line)
+    listener.warning(f"{line} looks like a total. Remove it if it is one.")
+
+
+def _totals_error(line: str) -> DataError:
+    return DataError(
+        f"{line} holds the totals of other rows, and would be clustered as one of them. Remove "
+        "it. If it is a real row, give it another name and move it from the end of the file."
+    )

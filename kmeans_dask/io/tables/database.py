@@ -1,4 +1,4 @@
-"""A DuckDB connection that keeps to the memory limit."""
+"""DuckDB within the memory limit, and its types. It writes CSV, and prints and compares ids."""
 
 import contextlib
 import errno
@@ -8,23 +8,34 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-import duckdb
 import pyarrow as pa
 
 from kmeans_dask.io.resources import process_limit
 from kmeans_dask.io.tables import DISK_FULL
-from kmeans_dask.io.tables.cells import is_list
+from kmeans_dask.io.tables.cells import is_list, plain
 
-#: Of the limit. DuckDB does not count all that it takes.
-_SHARE = 0.15
-#: A small table needs the least. More than the most makes no query quicker.
+#: DuckDB's fraction of the memory limit. It is low, since DuckDB does not count all that it takes.
+_MEMORY_FRACTION = 0.15
+#: Bounds on DuckDB's memory. A small table needs the lower one, and no query gains past the upper.
 _LEAST_MEMORY, _MOST_MEMORY = 2**27, 2**31
+
+#: Arrow's types by their SQL names. `ingest` stores ids as text, with one of these names beside it.
+SQL_TYPES = {"TINYINT": pa.int8(), "SMALLINT": pa.int16()}
+SQL_TYPES |= {"INTEGER": pa.int32(), "BIGINT": pa.int64()}
+SQL_TYPES |= {f"U{name}": pa.type_for_alias(f"u{kind}") for name, kind in SQL_TYPES.items()}
+SQL_TYPES |= {"DATE": pa.date32(), "TIMESTAMP": pa.timestamp("us"), "DOUBLE": pa.float64()}
+SQL_TYPES |= {"TIMESTAMP_NS": pa.timestamp("ns"), "TIMESTAMP_MS": pa.timestamp("ms")}
 
 
 @contextlib.contextmanager
 def connect() -> Iterator[Any]:
-    """With one thread. What outgrows its memory goes to a temporary folder."""
-    memory = min(max(int(_SHARE * process_limit()), _LEAST_MEMORY), _MOST_MEMORY)
+    """Yield a DuckDB connection with one thread, which spills to a temporary folder.
+
+    DuckDB's input and output errors are raised as `OSError`.
+    """
+    import duckdb  # It is slow to import, and most jobs do not need it.
+
+    memory = min(max(int(_MEMORY_FRACTION * process_limit()), _LEAST_MEMORY), _MOST_MEMORY)
     settings: dict[str, Any] = {"memory_limit": f"{memory}B", "threads": 1}
     settings |= {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     with (
@@ -32,7 +43,7 @@ def connect() -> Iterator[Any]:
         duckdb.connect(config=settings | {"temp_directory": folder}) as connection,
     ):
         try:
-            # DuckDB would take the time zone and the calendar from the machine.
+            # Otherwise exported times would depend on the machine's time zone and locale.
             connection.execute("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")
             yield connection.execute("SET enable_progress_bar = false")
         except duckdb.IOException as error:
@@ -45,13 +56,23 @@ def connect() -> Iterator[Any]:
 
 
 def for_duckdb(table: Any) -> Any:
-    """An Arrow table without the types that DuckDB lacks."""
-    return table.cast(pa.schema(field.with_type(_known(field.type)) for field in table.schema))
+    """Cast an Arrow table's columns of float16 and decimal256 to types that DuckDB has."""
+    return table.cast(
+        pa.schema(field.with_type(_duckdb_type(field.type)) for field in table.schema)
+    )
 
 
-def _known(kind: Any) -> Any:
-    if is_list(kind) and _known(kind.value_type) != kind.value_type:
-        return pa.list_(_known(kind.value_type))
+def _duckdb_type(kind: Any) -> Any:
+    if is_list(kind) and _duckdb_type(kind.value_type) != kind.value_type:
+        return pa.list_(_duckdb_type(kind.value_type))
     if pa.types.is_float16(kind):
         return pa.float32()
     return pa.string() if pa.types.is_decimal256(kind) else kind
+
+
+def ids_as_text(ids: Any) -> Any:
+    """Return ids of any type as the text that `ingest` stores. A missing id becomes empty text."""
+    if pa.types.is_nested(ids.type) or "binary" in str(plain(ids).type):
+        with connect() as database:  # Unlike Arrow, DuckDB prints lists, structs and UUIDs.
+            ids = pa.table(database.from_arrow(pa.table({"id": ids})).select("id::VARCHAR"))[0]
+    return plain(ids).cast(pa.string()).fill_null("")

@@ -1,6 +1,7 @@
-"""What the start of a table's file says: its columns, their types and their first cells.
+"""Choosing the feature columns of a table, from the columns' types, names and first values.
 
-Which of a table's columns are features, judged from their types, names and first values.
+docs/tables.md lists the rules. A column that is certainly no feature is left out. A column that may
+or may not be one raises `AmbiguousInputError`, whose suggestion `kmeans-dask init` follows.
 """
 
 import difflib
@@ -16,70 +17,91 @@ import pyarrow.compute as pc
 from kmeans_dask.backends.reference.arrays import ceil_div
 from kmeans_dask.errors import AbsentColumnError, AmbiguousInputError, DataError, SettingError
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.tables import cells as vectors
-from kmeans_dask.io.tables.cells import clean, is_number, is_text, likely_values
+from kmeans_dask.io.tables.cells import (
+    clean,
+    holds_vectors,
+    is_list,
+    is_number,
+    is_short,
+    is_text,
+    lengths_of,
+    likely_values,
+    usual_length,
+)
 
-#: Columns are judged from this many cells, within these bounds on rows: a fraction of a second.
+#: A file's sample has about this many cells, within these bounds on its rows. Judging a sample of
+#: that size takes a fraction of a second.
 _SAMPLE_CELLS, _FEWEST_ROWS, _MOST_ROWS = 2**19, 256, 4096
-#: As Python strings these take about 60 MB, so a very wide table is judged from still fewer rows.
+#: This many cells take about 60 MB as Python strings, so a very wide table gets still fewer rows.
 _MOST_CELLS = 2**20
-#: Characters of a cell that show what kind it is.
-_BEGINNING = 64
+#: The first characters of a cell, which are enough to show what kind of value it holds.
+_PREFIX_LENGTH = 64
 
 
-class Head(ABC):
-    def __init__(self, path: str, names: list[str], types: list[Any]) -> None:
+class TableSample(ABC):
+    """The columns of one file of a table: their names, their types and their first cells."""
+
+    def __init__(
+        self, path: str, names: list[str], types: list[Any], null_values: tuple[str, ...]
+    ) -> None:
         self.path = path
         self.names = names
-        self.types = types  #: Arrow's.
-        #: By name, why a column is no feature, where the file says so.
-        self.asides: dict[str, str] = {}
-        self.null_values: tuple[str, ...] = ()
-        self._cells: dict[int, list[str]] = {}
+        self.types = types  #: The Arrow type of each column.
+        #: The columns that the file's metadata rules out as features, each with the reason.
+        self.excluded: dict[str, str] = {}
+        self._null_values = null_values
+        self._values: dict[int, list[str]] = {}
 
     @property
     def sample_rows(self) -> int:
+        """The number of rows to sample. A wide table gets fewer than a narrow one."""
         size = min(max(_SAMPLE_CELLS // len(self.names), _FEWEST_ROWS), _MOST_ROWS)
         return min(size, ceil_div(_MOST_CELLS, len(self.names)))
 
     @abstractmethod
     def sample(self, i: int) -> Any:
-        """A column's first cells, in Arrow."""
+        """Return the first cells of column `i`, as an Arrow array."""
 
-    def cells(self, i: int) -> list[str]:
-        """How those begin. Nested ones are left out, and so are those that seem to be missing."""
+    def values(self, i: int) -> list[str]:
+        """Return the sample of column `i` as short strings, without cells that seem to be missing.
+
+        The list is empty for a column that does not hold text, numbers or times.
+        """
         kind = self.types[i]
         is_printable = is_text(kind) or is_number(kind) or pa.types.is_temporal(kind)
-        if is_printable and i not in self._cells:
+        if is_printable and i not in self._values:
             sample = self.sample(i)
             sample = sample.cast(pa.float32()) if pa.types.is_float16(kind) else sample
-            text = likely_values(sample, self.null_values)
-            cells = pc.utf8_slice_codeunits(text, 0, _BEGINNING).to_pylist()
-            # Whole numbers that are stored as floats are measurements, unless named as codes.
-            self._cells[i] = [str(float(c)) for c in cells] if pa.types.is_floating(kind) else cells
-        return self._cells.get(i, [])
+            text = likely_values(sample, self._null_values)
+            cells = pc.utf8_slice_codeunits(text, 0, _PREFIX_LENGTH).to_pylist()
+            if pa.types.is_floating(kind):
+                # Arrow prints 7.0 as "7", which would make measurements look like ids or codes.
+                cells = [str(float(cell)) for cell in cells]
+            self._values[i] = cells
+        return self._values.get(i, [])
 
-    def check_features(self, features: list[int]) -> None:  # noqa: B027  Most have nothing to say.
-        """Refuse numbers that would be read, and might be read wrongly."""
+    def check_features(self, features: list[int]) -> None:  # noqa: B027  Optional to override.
+        """Raise if the columns at these positions could be read, but perhaps with wrong values."""
 
     @functools.cached_property
-    def places(self) -> dict[str, list[int]]:
-        """By name. A file may use one twice."""
-        places: dict[str, list[int]] = {}
+    def positions(self) -> dict[str, list[int]]:
+        """The positions of the columns, by name. A file may have two columns of one name."""
+        positions: dict[str, list[int]] = {}
         for i, name in enumerate(self.names):
-            places.setdefault(name, []).append(i)
-        return places
+            positions.setdefault(name, []).append(i)
+        return positions
 
-    def place_of(self, name: str) -> int:
-        places = self.places.get(clean(name), [])
-        if len(places) > 1:
-            raise DataError(f"{self.path} has {len(places)} columns named {name!r}. Rename one.")
-        if not places:
+    def position_of(self, name: str) -> int:
+        """Return the position of a column. Raise unless exactly one column has that name."""
+        positions = self.positions.get(clean(name), [])
+        if len(positions) > 1:
+            raise DataError(f"{self.path} has {len(positions)} columns named {name!r}. Rename one.")
+        if not positions:
             close = difflib.get_close_matches(name, self.names, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"It has {self.names[:50]}."
             remedy = "Correct the name or the file, or choose other `columns`."
             raise AbsentColumnError(f"{self.path} has no column {name!r}. {hint} {remedy}", name)
-        return places[0]
+        return positions[0]
 
 
 #: What pandas and Dask call an index that has no name.
@@ -97,7 +119,8 @@ _DATE_NAME = re.compile(
     r"(date|time|datetime|timestamp)s?|\w*datum|fecha|dob|day|dt|ts|created|updated|joined)"
     r"\d*( .*)?"
 )
-#: A number in any notation, so that a column of them is refused and not left out.
+#: A number in any notation, such as "(1,234)" or "5 €". A column of these counts as a feature, so
+#: that the user gets an error about the notation and the column is not silently left out.
 _AMOUNT = re.compile(
     r"(?i)[-+−('$€£¥<>~ ]*(\d[\d.,' \xa0\u202f]*|[.,]\d+|inf)(e[-+]?\d+)?"
     r"[-)%$€£ \xa0]*( [^\d\s]{1,4})?"
@@ -105,22 +128,22 @@ _AMOUNT = re.compile(
 _FRACTION = re.compile(r"(?i)[-+]?(\d*[.,]\d*[1-9]\d*|[\d.,]+e-\d+)")
 _DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2,4}")
 _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\.0)?")
-#: A spreadsheet's days from 1927 to 2064, or 9 digits and more: a Unix time after 1973.
+#: A date as a number: a spreadsheet's day count from 1927 to 2064, or a Unix time after 1973.
 _SERIAL_DATE = re.compile(r"([1-5]\d{4}|\d{9,})([.,]\d+)?|\d\.\d+e\+\d+")
-#: Fewer cells than this are too often distinct, or all numbers, by chance.
-ENOUGH_CELLS = 20
-#: Text with more values than this would swamp a table's numbers as columns of 0 and 1.
+#: The values that are needed to judge a column. Fewer are too often all distinct, or all numbers.
+ENOUGH_VALUES = 20
+#: The most categories for which `one_hot` is suggested. More would outweigh the numeric features.
 _FEW_CATEGORIES = 20
 _EMPTY = "empty"
-#: Reasons to leave a column out that get a warning, since the column may look like a feature.
+#: Leaving a column out for one of these reasons gets a warning, since it may look like a feature.
 _SURPRISING = ("codes", "lists", _EMPTY)
 
 
-class Layout(NamedTuple):
-    """Where the features are, in every file of a table."""
+class FeatureColumns(NamedTuple):
+    """The columns that hold a table's features: several of numbers, or one of vectors."""
 
-    names: list[str]  #: The columns that hold the features.
-    vector_length: int | None  #: If there is one, with a whole row in each cell.
+    names: list[str]
+    vector_length: int | None  #: The number of features, if they are one column of vectors.
 
     @property
     def n_features(self) -> int:
@@ -131,128 +154,128 @@ class Layout(NamedTuple):
         return None if self.vector_length else tuple(self.names)
 
 
-def layout_of(heads: Sequence[Head], options: ReadOptions) -> Layout:
-    """The layout of a table, from the head of its first file and of each file with other types."""
-    first, *others = heads
-    for head in heads:
-        head.null_values = options.null_values
-    features = _features(heads, options)
-    categories = set(map(first.place_of, options.categories))
+def choose_features(files: Sequence[TableSample], options: ReadOptions) -> FeatureColumns:
+    """Return the table's feature columns: those in `options.columns`, or else a guess.
+
+    `files` holds the table's first file, and any later files that have other columns or types.
+    """
+    first, *others = files
+    if options.columns:
+        features = list(map(first.position_of, options.columns))
+        if (ids := options.id_column) is not None and first.position_of(ids) in features:
+            raise SettingError(f"{ids!r} is both `id_column` and in `columns`. Keep one.")
+    else:
+        features = _guess_features(files, options)
+    categories = set(map(first.position_of, options.categories))
     numeric = [i for i in features if i not in categories]
     first.check_features(numeric)
     names, length = [first.names[i] for i in features], None
-    if any(_holds_vectors(*_filled(heads, i)) for i in numeric):
+    if any(_holds_vectors(*_first_filled(files, i)) for i in numeric):
         if names[1:]:
             raise DataError(f"{first.path}: a column of vectors must be the only one in `columns`.")
-        head, i = _filled(heads, features[0])
-        if not (length := next(iter(vectors.lengths_of(head.sample(i))), 0)):
+        file, i = _first_filled(files, features[0])
+        if not (length := next(iter(lengths_of(file.sample(i))), 0)):
             raise DataError(
-                f"{head.path}: column {names[0]!r} holds no vectors in its first "
-                f"{len(head.sample(i)):,} rows. Remove those, or choose other `columns`."
+                f"{file.path}: column {names[0]!r} holds no vectors in its first "
+                f"{len(file.sample(i)):,} rows. Remove those, or choose other `columns`."
             )
-    layout = Layout(names, length)
-    for head in others:
-        check_further_columns(first, head, layout, options)
+    chosen = FeatureColumns(names, length)
+    for file in others:
+        check_later_columns(first, file, chosen, options)
     options.listener.notice(f"Features: {_listed(names)}.")
-    return layout
+    return chosen
 
 
-def check_further_columns(first: Head, later: Head, layout: Layout, options: ReadOptions) -> None:
-    """Refuse a later file with a column that would be a feature if the first file had it."""
-    if options.columns or layout.vector_length:
+def check_later_columns(
+    first: TableSample, later: TableSample, chosen: FeatureColumns, options: ReadOptions
+) -> None:
+    """Raise if a later file has a column that would be a feature if the first file had it."""
+    if options.columns or chosen.vector_length:
         return
     for i, name in enumerate(later.names):
-        if name not in first.places and _why_not(later, i) is None:
-            for feature in layout.names:  # If one was renamed, its absence is the clearer error.
-                later.place_of(feature)
+        if name not in first.positions and _reason_to_leave_out(later, i) is None:
+            for feature in chosen.names:  # If one was renamed, its absence is the clearer error.
+                later.position_of(feature)
             raise AmbiguousInputError(
                 f"{later.path} has the column {name!r}, which {first.path} lacks. Correct the "
                 "files, or list the features in `columns`.",
-                {"columns": layout.names},
+                {"columns": chosen.names},
                 f"Left out: {name!r} is not in every file.",
             )
 
 
-def scarce_columns(head: Head, options: ReadOptions) -> list[str]:
-    """The columns that must be judged, and whose sample holds too few values for that."""
+def undersampled_columns(file: TableSample, options: ReadOptions) -> list[str]:
+    """Return the possible features whose samples have too few values to be judged."""
     if options.columns:
         return []
-    names = (head.names[i] for i in _free(head, options) if len(head.cells(i)) < ENOUGH_CELLS)
-    return [name for name in names if not _UNNAMED.fullmatch(name) and not head.places[name][1:]]
+    names = (
+        file.names[i] for i in _unassigned(file, options) if len(file.values(i)) < ENOUGH_VALUES
+    )
+    return [name for name in names if not _UNNAMED.fullmatch(name) and not file.positions[name][1:]]
 
 
 def _listed(names: list[str]) -> str:
     return ", ".join(map(repr, names[:50])) + (", …" if names[50:] else "")
 
 
-def _free(head: Head, options: ReadOptions) -> list[int]:
-    """The places of the columns that no setting names."""
+def _unassigned(file: TableSample, options: ReadOptions) -> list[int]:
+    """Return the positions of the columns that are not ids, weights, known labels or categories."""
     named = (options.id_column, *options.named.values(), *options.categories)
-    taken = {head.place_of(name) for name in named if name is not None}
-    return [i for i in range(len(head.names)) if i not in taken]
+    taken = {file.position_of(name) for name in named if name is not None}
+    return [i for i in range(len(file.names)) if i not in taken]
 
 
-def _features(heads: Sequence[Head], options: ReadOptions) -> list[int]:
-    head = heads[0]
-    if not options.columns:
-        return _guess_features(heads, options)
-    features = list(map(head.place_of, options.columns))
-    if options.id_column is not None and head.place_of(options.id_column) in features:
-        raise SettingError(f"{options.id_column!r} is both `id_column` and in `columns`. Keep one.")
-    return features
+def _is_empty(file: TableSample, i: int) -> bool:
+    """Return whether neither a column's type nor its sample shows what it holds."""
+    return pa.types.is_null(file.types[i]) or (is_text(file.types[i]) and not file.values(i))
 
 
-def _is_empty(head: Head, i: int) -> bool:
-    """Whether neither a column's type nor its first cells show what it holds."""
-    return pa.types.is_null(head.types[i]) or (is_text(head.types[i]) and not head.cells(i))
+def _first_filled(files: Sequence[TableSample], i: int) -> tuple[TableSample, int]:
+    """Return the first file in which column `i` is not empty, and the column's position there."""
+    name = files[0].names[i]
+    later = ((file, file.position_of(name)) for file in files[1:] if name in file.positions)
+    if _is_empty(files[0], i):
+        return next((column for column in later if not _is_empty(*column)), (files[0], i))
+    return files[0], i
 
 
-def _filled(heads: Sequence[Head], i: int) -> tuple[Head, int]:
-    """The first file's column i or, if that is empty, the same column in a later file."""
-    name = heads[0].names[i]
-    later = ((head, head.place_of(name)) for head in heads[1:] if name in head.places)
-    if _is_empty(heads[0], i):
-        return next((column for column in later if not _is_empty(*column)), (heads[0], i))
-    return heads[0], i
-
-
-def _holds_vectors(head: Head, i: int) -> bool:
-    return vectors.holds_vectors(head.types[i], head.cells(i) if is_text(head.types[i]) else [])
+def _holds_vectors(file: TableSample, i: int) -> bool:
+    return holds_vectors(file.types[i], file.values(i) if is_text(file.types[i]) else [])
 
 
 def _words(name: str) -> str:
-    """A name in lower case with spaces between its words, such as "order id" for "OrderID"."""
+    """Return a name in lower case with spaces between its words: "order id" for "OrderID"."""
     return " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
 def _is_prose(cells: list[str]) -> bool:
-    """Whether cells are text. A word or two among many different numbers stand for gaps."""
+    """Return whether a column holds text, and not numbers with a few words for missing values."""
     amounts = [cell for cell in cells if _AMOUNT.fullmatch(cell) and not _DATE.fullmatch(cell)]
     n_numbers = len(set(amounts))
     return 2 * len(amounts) < len(cells) and n_numbers < 4 * (len(set(cells)) - n_numbers)
 
 
 def _density(cells: list[str]) -> float:
-    """The fraction of their range that distinct integers fill. It is 0 for any other cells."""
+    """Return the fraction of their range that distinct integers fill, or 0 for any other cells."""
     if not cells or not all(map(str.isdecimal, cells)) or len(set(cells)) < len(cells):
         return 0
     values = list(map(int, cells))
     return len(values) / (max(values) - min(values) + 1)
 
 
-def _why_not(head: Head, i: int) -> str | None:
-    """Why a column is certainly no numeric feature, or None if it may be one."""
-    name, kind = head.names[i], head.types[i]
-    if name in head.asides:
-        return head.asides[name]
-    if _holds_vectors(head, i):
+def _reason_to_leave_out(file: TableSample, i: int) -> str | None:
+    """Return why a column is certainly not a numeric feature, or None if it may be one."""
+    name, kind = file.names[i], file.types[i]
+    if name in file.excluded:
+        return file.excluded[name]
+    if _holds_vectors(file, i):
         return "lists of numbers"
-    if _is_empty(head, i):
+    if _is_empty(file, i):
         return _EMPTY
     if not (is_text(kind) or is_number(kind)):
-        has_floats = vectors.is_list(kind) and re.search("float|double", str(kind))
+        has_floats = is_list(kind) and re.search("float|double", str(kind))
         return f"lists in the type {kind}" if has_floats else f"of type {kind}"
-    cells, words = head.cells(i), _words(name)
+    cells, words = file.values(i), _words(name)
     if _UNNAMED.fullmatch(name):
         return "an id"
     if is_text(kind) and _is_prose(cells):
@@ -271,18 +294,20 @@ def _why_not(head: Head, i: int) -> str | None:
 
 
 def _looks_like_ids(cells: list[str]) -> bool:
+    """Return whether cells are distinct integers that are dense, sorted or of one long width."""
     density = _density(cells)
-    if not density or len(cells) < ENOUGH_CELLS:
+    if not density or len(cells) < ENOUGH_VALUES:
         return density == 1 and len(cells) >= 4
-    # Measurements this dense would have n * density / 2 repeats, and none once in e**10 samples.
+    # n measurements of this density would have about n * density / 2 repeats. The chance of no
+    # repeat is then at most e**-10.
     is_too_dense = len(cells) * density >= 20
     is_long = min(map(len, cells)) == max(6, *map(len, cells))
     return is_too_dense or is_long or cells == sorted(cells, key=int)
 
 
-def _doubt(head: Head, i: int) -> str | None:
-    """What a column of numbers may hold instead of a feature, or None if nothing suggests that."""
-    cells, words = head.cells(i), _words(head.names[i])
+def _suspected_content(file: TableSample, i: int) -> str | None:
+    """Return what a numeric column may hold instead of a feature, such as "dates", or None."""
+    cells, words = file.values(i), _words(file.names[i])
     has_fractions = any(map(_FRACTION.fullmatch, cells))
     if _LABEL_NAME.fullmatch(words) and not has_fractions:
         return "known labels"
@@ -300,27 +325,30 @@ def _doubt(head: Head, i: int) -> str | None:
 
 
 def _are_mostly(pattern: re.Pattern[str], cells: list[str]) -> bool:
-    """Whether nine cells in ten match. The others may be placeholders, such as 0."""
+    """Return whether over nine cells in ten match. The others may be placeholders, such as 0."""
     return sum(map(bool, map(pattern.fullmatch, cells))) > 0.9 * len(cells)
 
 
-def _guess_features(heads: Sequence[Head], options: ReadOptions) -> list[int]:
-    first, names = heads[0], heads[0].names
-    columns = {i: _filled(heads, i) for i in _free(first, options)}
-    categories = list(map(first.place_of, options.categories))
-    reasons = {i: why for i, column in columns.items() if (why := _why_not(*column))}
+def _guess_features(files: Sequence[TableSample], options: ReadOptions) -> list[int]:
+    """Return the positions of the feature columns, and tell the listener which are left out."""
+    first, names = files[0], files[0].names
+    columns = {i: _first_filled(files, i) for i in _unassigned(first, options)}
+    categories = list(map(first.position_of, options.categories))
+    reasons = {i: why for i, column in columns.items() if (why := _reason_to_leave_out(*column))}
     features = [i for i in columns if i not in reasons]
-    first.check_features(features)  # A row of data may stand where the header should.
-    doubts = {i: what for i in features if len(columns) > 1 and (what := _doubt(*columns[i]))}
+    first.check_features(features)  # Before the names are judged, since they may be data.
+    doubts = {
+        i: what for i in features if len(columns) > 1 and (what := _suspected_content(*columns[i]))
+    }
     lists = [i for i in reasons if _holds_vectors(*columns[i])]
-    lengths = {i: vectors.usual_length(columns[i][0].sample(columns[i][1])) for i in lists}
-    # Lists of many lengths, such as tags, can be no features.
+    lengths = {i: usual_length(columns[i][0].sample(columns[i][1])) for i in lists}
+    # Lists of varying length, such as tags, cannot be features.
     lists = [i for i in lists if lengths[i] is not None or not features]
-    if lists[1:] or (lists and vectors.is_short(lengths[lists[0]] or 0, len(features))):
+    if lists[1:] or (lists and is_short(lengths[lists[0]] or 0, len(features))):
         longest = max(lists, key=lambda i: lengths[i] or 0)
-        is_short = vectors.is_short(lengths[longest] or 0, len(features))
+        are_short = is_short(lengths[longest] or 0, len(features))
         likeliest = (
-            ([i for i in features if i not in doubts] or features) if is_short else [longest]
+            ([i for i in features if i not in doubts] or features) if are_short else [longest]
         )
         raise AmbiguousInputError(
             f"{first.path} has vectors in {_listed([names[i] for i in lists])}, and "
@@ -334,7 +362,7 @@ def _guess_features(heads: Sequence[Head], options: ReadOptions) -> list[int]:
         features = lists
         reasons = {i: "the vectors are the features" for i in columns if i not in lists}
     elif doubts:
-        raise _in_doubt(first, features, doubts, options)
+        raise _ambiguous_columns_error(first, features, doubts, options)
     left_out = ", ".join(f"{names[i]!r} ({why})" for i, why in reasons.items())
     if not features and not categories:
         raise DataError(
@@ -350,42 +378,45 @@ def _guess_features(heads: Sequence[Head], options: ReadOptions) -> list[int]:
     return sorted({*features, *categories})
 
 
-def _in_doubt(
-    head: Head, features: list[int], doubts: dict[int, str], options: ReadOptions
+def _ambiguous_columns_error(
+    file: TableSample, features: list[int], doubts: dict[int, str], options: ReadOptions
 ) -> AmbiguousInputError:
-    listed = ", ".join(f"{head.names[i]!r} may hold {what}" for i, what in doubts.items())
-    rest = [head.names[i] for i in features if i not in doubts]
+    """Return the error that asks for `columns`, and suggests the columns that are beyond doubt."""
+    listed = ", ".join(f"{file.names[i]!r} may hold {what}" for i, what in doubts.items())
+    rest = [file.names[i] for i in features if i not in doubts]
     has_ids = "ids" in doubts.values() and options.id_column is None
     return AmbiguousInputError(
-        f"{head.path}: not every column of numbers looks like a feature: {listed[:500]}. List the "
+        f"{file.path}: not every column of numbers looks like a feature: {listed[:500]}. List the "
         f"features in `columns`{', or name the ids as `id_column`' if has_ids else ''}. "
         "`kmeans-dask init` writes a job that does.",
-        {"columns": rest or [head.names[i] for i in features]},
+        {"columns": rest or [file.names[i] for i in features]},
         f"{'Left out' if rest else 'Check these'}: {listed[:500]}.",
     )
 
 
-def likely_id(head: Head, layout: Layout) -> str | None:
-    """The first column, of those that are not features, with a different value in every row."""
-    features = set(layout.names)
-    for i, name in enumerate(head.names):
-        if name in features or _UNNAMED.fullmatch(name) or _holds_vectors(head, i):
+def likely_id(file: TableSample, chosen: FeatureColumns) -> str | None:
+    """Return the first column that is not a feature and differs in every sampled row."""
+    features = set(chosen.names)
+    for i, name in enumerate(file.names):
+        if name in features or _UNNAMED.fullmatch(name) or _holds_vectors(file, i):
             continue
-        cells = head.cells(i)
-        is_unique = cells and len(set(cells)) == len(head.sample(i))
+        cells = file.values(i)
+        is_unique = cells and len(set(cells)) == len(file.sample(i))
         if is_unique and not _are_mostly(_FRACTION, cells):
             return name
     return None
 
 
-def few_valued(head: Head) -> dict[str, int]:
-    """The columns of text in which a few values repeat, with how many those are."""
+def likely_categories(file: TableSample) -> dict[str, int]:
+    """Return the text columns in which a few values repeat, each with its number of values."""
     texts = (
-        i for i, kind in enumerate(head.types) if is_text(kind) and _why_not(head, i) == "text"
+        i
+        for i, kind in enumerate(file.types)
+        if is_text(kind) and _reason_to_leave_out(file, i) == "text"
     )
-    counts = {i: len(set(head.cells(i))) for i in texts}
+    counts = {i: len(set(file.values(i))) for i in texts}
     return {
-        head.names[i]: count
+        file.names[i]: count
         for i, count in counts.items()
-        if 1 < count <= min(_FEW_CATEGORIES, len(head.cells(i)) // 2)
+        if 1 < count <= min(_FEW_CATEGORIES, len(file.values(i)) // 2)
     }

@@ -1,6 +1,7 @@
-"""Parquet files as one table. Opening reads their footers, and a cursor streams their pages.
+"""Reading Parquet files in place, as one table. Delta and Iceberg tables are read this way too.
 
-The features of Parquet files, which each worker decodes for itself.
+Opening a table reads only the files' footers. Each worker then decodes the rows that it needs, a
+page at a time, so a large row group never has to fit in memory.
 """
 
 import bisect
@@ -18,57 +19,71 @@ from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
 from kmeans_dask.io.cf import without_nodata
 from kmeans_dask.io.columns import Column, ColumnLookup, as_codes
+from kmeans_dask.io.copies import Copy
 from kmeans_dask.io.filesystems import filesystem
 from kmeans_dask.io.manifest import Manifest, ManifestEntry, StoredFile
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import process_limit
 from kmeans_dask.io.source import BlockSizes, Region, StoredSource, regular_blocks
-from kmeans_dask.io.tables import cells as vectors
 from kmeans_dask.io.tables.cells import (
     BadCellError,
     Dialect,
+    as_matrix,
     as_numbers,
     clean,
     is_number,
     is_text,
+    is_vector_type,
     plain_type,
+    value_type,
 )
-from kmeans_dask.io.tables.features import Head, Layout
+from kmeans_dask.io.tables.features import FeatureColumns, TableSample
 
-#: Bytes of a column that are read at once: from a disk, and from another machine.
+#: Bytes of a column that are read at once, from a local disk and from a remote store.
 _BUFFER, _REMOTE_BUFFER = 2**16, 2**20
-#: A column's reader holds a dictionary and a page, of a megabyte each and once more as stored.
-#: DuckDB writes pages of up to 100 MB.
+#: Bytes that the reader of one column holds: a dictionary and a page of a megabyte each, and one of
+#: them again in compressed form. DuckDB writes pages of up to 100 MB.
 _USUAL_PAGES, _LARGE_PAGES = 3 * 2**20, 200 * 2**20
-#: Rows in a batch of ids or of carried text, which may be long.
+#: The fraction of the memory limit that the readers of all threads may take for pages.
+_FOR_PAGES = 1 / 4
+#: Values in a batch of features, few enough to stay in the L2 cache. A batch of very many columns
+#: still gets enough rows to make Python's cost for each column small.
+_BATCH_VALUES, _FEWEST_BATCH_ROWS = 2**18, 2048
+#: Rows in a batch of ids or of carried text. They are few, because such cells may be long.
 _COLUMN_ROWS = 2**14
-#: Footers that are fetched at once. Each waits for another machine.
-_REMOTE_FOOTERS = 16
-#: Columns whose first cells are read at once, and the rows in which a vector's length is sought.
-_SAMPLED_TOGETHER, _SAMPLED_VECTORS = 32, 2048
-#: Decoded bytes in a batch of one column, whose cells may be long text.
+#: The most decoded bytes in a batch of a single column, in case its cells are very long text.
 _BATCH_BYTES = 2**24
+#: Footers that are fetched in parallel from a remote store, to hide its latency.
+_REMOTE_FOOTERS = 16
+#: Columns that are sampled in one read, and the rows in which the vectors' length is sought.
+_SAMPLED_TOGETHER, _SAMPLED_VECTORS = 32, 2048
 #: Spark's INT96 times would be read as nanoseconds, which wrap outside the years 1677 to 2262.
 _READ_OPTIONS = {"coerce_int96_timestamp_unit": "us", "pre_buffer": False}
 
 
-class _Columns(NamedTuple):
-    """The columns that a file gives. Files with the same schema share one of these."""
+class _FileSchema(NamedTuple):
+    """How a file's columns map to those of its table. Files with equal schemas share one."""
 
-    schema: Any  #: In Arrow, with the table's names and types, and partition columns last.
-    stored_names: dict[str, str]  #: By name, what each column is called in the file.
-    defaults: dict[str, Any]  #: By name, the value of a column that the file lacks.
+    schema: Any  #: The Arrow schema, with the table's names and types, and partition columns last.
+    stored_names: dict[str, str]  #: The name in the file of each column of the table.
+    defaults: dict[
+        str, Any
+    ]  #: The value of each column of the table, if the file lacks that column.
 
 
 class _File(NamedTuple):
+    """One Parquet file of a table, with what its footer says."""
+
     file: StoredFile
     entry: ManifestEntry
-    columns: _Columns
+    columns: _FileSchema
     group_rows: list[int]  #: The rows of each row group, without the deleted ones.
 
 
-class Batch(NamedTuple):
-    start: int  #: In the whole table.
+class _Batch(NamedTuple):
+    """Consecutive rows of some columns, as Arrow arrays."""
+
+    start: int  #: The number of the first row, counted over the whole table.
     columns: list[Any]
 
     @property
@@ -77,11 +92,18 @@ class Batch(NamedTuple):
 
 
 class ParquetFiles(ColumnLookup):
-    def __init__(self, manifest: Manifest, trust_marks: bool = True) -> None:
+    """The Parquet files of one table, except those without rows. It can be sent to workers."""
+
+    def __init__(
+        self, manifest: Manifest, trust_marks: bool = True, copy: Copy | None = None
+    ) -> None:
         super().__init__(manifest.name)
+        #: The converted text table that these files belong to, if any. This reference keeps a
+        #: temporary copy from being removed.
+        self.copy = copy
         self.files: list[_File] = []
         self._column_bytes: dict[str, int] = {}
-        known: list[tuple[Any, _Columns]] = []
+        known: list[tuple[Any, _FileSchema]] = []
         largest = None
         stored = manifest.stored_files("Parquet", trust_marks)
         footers = _footers(stored, manifest)
@@ -107,14 +129,15 @@ class ParquetFiles(ColumnLookup):
                     largest = group, footer.created_by, columns
         if largest is None:
             raise EmptyInputError(f"{manifest.name} has no rows.")
-        self._size_up(*largest)
+        self._estimate_reader_bytes(*largest)
         self._starts = [0, *itertools.accumulate(sum(f.group_rows) for f in self.files)]
-        #: Where each row group begins.
+        #: The first row of each row group, and then the number of rows.
         self.cuts = [0, *itertools.accumulate(n for f in self.files for n in f.group_rows)]
         self.n_rows = self.cuts[-1]
         self.is_remote = self.files[0].file.is_remote
 
-    def _size_up(self, group: Any, writer: str | None, columns: _Columns) -> None:
+    def _estimate_reader_bytes(self, group: Any, writer: str | None, columns: _FileSchema) -> None:
+        """Estimate the memory of each column's reader, from the table's largest row group."""
         most = _LARGE_PAGES if "DuckDB" in (writer or "") else _USUAL_PAGES
         names = {stored: name for name, stored in columns.stored_names.items()}
         for chunk in map(group.column, range(group.num_columns)):
@@ -124,39 +147,41 @@ class ParquetFiles(ColumnLookup):
             self._column_bytes[name] = self._column_bytes.get(name, 0) + size
 
     def reader_bytes(self, name: str) -> int:
-        """What a cursor holds for one column."""
+        """Return the bytes that a reader holds for the pages of one column."""
         return self._column_bytes.get(name, _USUAL_PAGES)
 
-    def heads(self) -> list["ParquetHead"]:
-        """Of the first file, and of each other that is the first with its columns."""
+    def samples(self, null_values: tuple[str, ...] = ()) -> list["ParquetSample"]:
+        """Return a sample of the first file, and of each later file that has a new schema."""
         first: dict[Any, _File] = {}
         for file in self.files:
             first.setdefault((id(file.columns), *file.entry.partition), file)
-        return list(map(ParquetHead, first.values()))
+        return [ParquetSample(file, null_values) for file in first.values()]
 
     def column(self, name: str) -> Column:
         return _ParquetColumn(self, name)
 
     def locate(self, row: int) -> str:
+        """Return the file that holds a row of the table and the row's number there, as text."""
         number = bisect.bisect_right(self._starts, row) - 1
         return f"{self.files[number].file.name}, row {row - self._starts[number]}"
 
     def group_start(self, row: int) -> int:
+        """Return the first row of the row group that holds `row`."""
         return self.cuts[bisect.bisect_right(self.cuts, row) - 1]
 
-    def batches(self, names: list[str], batch_rows: int, row: int) -> Iterator[Batch]:
-        """From the start of that row's group to the end of the table."""
+    def batches(self, names: list[str], batch_rows: int, row: int) -> Iterator[_Batch]:
+        """Yield the named columns, from the start of the row group of `row` to the table's end."""
         start = self.group_start(row)
         number = bisect.bisect_right(self._starts, row) - 1
         for file, first in zip(self.files[number:], self._starts[number:], strict=False):
             before = list(itertools.accumulate(file.group_rows, initial=first))
             for columns in _batches_of(file, names, batch_rows, before.index(start)):
-                yield (batch := Batch(start, columns))
+                yield (batch := _Batch(start, columns))
                 start = batch.stop
 
 
 def _footers(files: list[StoredFile], manifest: Manifest) -> Iterator[Any]:
-    """Each file as pyarrow describes it. The files are closed again."""
+    """Yield a closed `pq.ParquetFile` for each file, which gives its metadata and schema."""
 
     def footer_of(file: StoredFile) -> Any:
         try:
@@ -181,20 +206,25 @@ def _opened(file: StoredFile) -> Any:
 
 
 def _live_rows(entry: ManifestEntry, group_rows: list[int]) -> list[int]:
+    """Return the number of rows in each row group that Delta or Iceberg has not deleted."""
     if (deleted := entry.deleted_rows()) is None:
         return group_rows
     ends = itertools.pairwise(itertools.accumulate(group_rows, initial=0))
     return [stop - start - int(deleted[start:stop].sum()) for start, stop in ends]
 
 
-def _columns_of(stored: Any, manifest: Manifest) -> _Columns:
-    """Match a file's columns with those of its table, or else add its partition columns."""
+def _columns_of(stored: Any, manifest: Manifest) -> _FileSchema:
+    """Match a file's Arrow schema to its table's columns.
+
+    Delta and Iceberg columns are matched by field id or by name. Plain Parquet keeps the file's own
+    columns, and gains those that the names of its folders give.
+    """
     if manifest.snapshot is None:
         names = {clean(name): name for name in stored.names}
         fields = [field.with_name(clean(field.name)) for field in stored]
         keys = manifest.partition_types.items()
         fields += [pa.field(clean(key), kind) for key, kind in keys if clean(key) not in names]
-        return _Columns(pa.schema(fields, stored.metadata), names, {})
+        return _FileSchema(pa.schema(fields, stored.metadata), names, {})
     wanted = manifest.snapshot.columns
     ids = {f.name: (f.metadata or {}).get(b"PARQUET:field_id") for f in stored}
     by_id = {int(number): name for name, number in ids.items() if number}
@@ -209,11 +239,11 @@ def _columns_of(stored: Any, manifest: Manifest) -> _Columns:
             found = next(filter(None, (by_name.get(n.lower()) for n in column.stored_names)), None)
         names |= {clean(column.name): found} if found else {}
     schema = pa.schema((clean(column.name), column.type) for column in wanted)
-    return _Columns(schema, names, {clean(column.name): column.default for column in wanted})
+    return _FileSchema(schema, names, {clean(column.name): column.default for column in wanted})
 
 
 def _batches_of(file: _File, names: list[str], size: int, first_group: int) -> Iterator[list[Any]]:
-    """The named columns of a file, from one row group on and without deleted rows."""
+    """Yield the named columns of a file in batches, from a row group on, without deleted rows."""
     schema, stored_names, defaults = file.columns
     constants = defaults | {clean(key): value for key, value in file.entry.partition.items()}
     types = dict(zip(schema.names, schema.types, strict=True))
@@ -247,7 +277,7 @@ def _batches_of(file: _File, names: list[str], size: int, first_group: int) -> I
 
 
 def _as_type(cells: Any, kind: Any, name: str) -> Any:
-    """A table's column may have become wider since a file was written."""
+    """Cast a file's cells to the table's type, which may have been widened since the write."""
     if cells.type == kind:
         return cells
     if _field_names(cells.type) != _field_names(kind):  # A cast would fill the fields with nulls.
@@ -256,97 +286,111 @@ def _as_type(cells: Any, kind: Any, name: str) -> Any:
 
 
 def _field_names(kind: Any) -> list[str]:
-    """The names of the fields of all structs within a type."""
+    """Return the names of the fields of all structs within an Arrow type."""
     fields = [kind.field(i) for i in range(kind.num_fields)]
     own = [field.name for field in fields] if pa.types.is_struct(kind) else []
     return own + [name for field in fields for name in _field_names(field.type)]
 
 
-class Cursor:
-    """Some columns of a table. It goes on from where it stopped, if that is the shorter way."""
+class _Cursor:
+    """A reader of some columns that continues from its last read, if that is quicker than seeking.
+
+    Parquet can be entered only at the start of a row group. Without a cursor, reading a long row
+    group in blocks would decode its first rows again for every block.
+    """
 
     def __init__(self, table: ParquetFiles, names: list[str], batch_rows: int) -> None:
         self._pool = pa.default_memory_pool()
         self._table = table
         self._names = names
         self._batch_rows = batch_rows
-        self._coming: Iterator[Batch] = iter(())
-        self._held: Batch | None = None
+        self._batches: Iterator[_Batch] = iter(())
+        self._batch: _Batch | None = None
 
     def __del__(self) -> None:
-        """Arrow would keep the pages' memory, which the caches then count on."""
-        self._coming, self._held = iter(()), None
+        """Return the pages' memory to the system. Arrow would keep it, unknown to the caches."""
+        self._batches, self._batch = iter(()), None
         self._pool.release_unused()
 
-    def read(self, rows: slice) -> Iterator[Batch]:
+    def read(self, rows: slice) -> Iterator[_Batch]:
+        """Yield batches that cover exactly the given row range."""
         at = rows.start
         while at < rows.stop:
-            held = self._held
-            if held is None or at < held.start or self._table.group_start(at) > held.stop:
-                self._coming = self._table.batches(self._names, self._batch_rows, at)
-                held = next(self._coming)
-            while held.stop <= at:
-                held = next(self._coming)
-            self._held, count = held, min(rows.stop, held.stop) - at
-            yield Batch(at, [column.slice(at - held.start, count) for column in held.columns])
+            batch = self._batch
+            if batch is None or at < batch.start or self._table.group_start(at) > batch.stop:
+                self._batches = self._table.batches(self._names, self._batch_rows, at)
+                batch = next(self._batches)
+            while batch.stop <= at:
+                batch = next(self._batches)
+            self._batch, count = batch, min(rows.stop, batch.stop) - at
+            yield _Batch(at, [column.slice(at - batch.start, count) for column in batch.columns])
             at += count
 
 
-class ParquetHead(Head):
-    def __init__(self, file: _File) -> None:
+class ParquetSample(TableSample):
+    """The columns and first cells of one Parquet file, from which features are chosen."""
+
+    def __init__(self, file: _File, null_values: tuple[str, ...]) -> None:
         schema, stored_names, defaults = file.columns
         keys = set(map(clean, file.entry.partition))
-        # A folder's name may hold a key that another file's folders lack.
+        # The schema has the partition keys of all files, and this file's folders may lack some.
         given = stored_names.keys() | defaults.keys() | keys
         fields = [field for field in schema if field.name in given]
         self.stored_types = [field.type for field in fields]
         names = [field.name for field in fields]
-        super().__init__(file.file.name, names, list(map(plain_type, self.stored_types)))
+        types = list(map(plain_type, self.stored_types))
+        super().__init__(file.file.name, names, types, null_values)
         self._file = file
         self._samples: dict[int, Any] = {}
-        # An index that only counts is described there, and has no column.
+        # pandas describes a RangeIndex by a dict instead of a name, and stores no column for it.
         levels = (schema.pandas_metadata or {}).get("index_columns", [])
-        self.asides = {clean(n): "a data frame's index" for n in levels if isinstance(n, str)}
+        self.excluded = {clean(n): "a data frame's index" for n in levels if isinstance(n, str)}
         if not defaults:  # In plain Parquet, a file's own column wins over its folder's name.
             keys -= stored_names.keys()
-        self.asides |= dict.fromkeys(keys, "a partition key")
+        self.excluded |= dict.fromkeys(keys, "a partition key")
 
     def sample(self, i: int) -> Any:
-        """Its flat neighbours come with it, since each read parses the footer."""
+        """Return the first cells of column `i`.
+
+        Each read parses the footer, so the next columns of the same type are read along with it.
+        """
         if i not in self._samples:
             is_flat = [not pa.types.is_nested(kind) for kind in self.types]
             near = range(i, min(i + _SAMPLED_TOGETHER, len(self.names)))
-            places = [j for j in near if is_flat[j] and self.types[j] == self.types[i]] or [i]
-            places = [j for j in places if len(self.places[self.names[j]]) == 1 or j == i]
-            self.place_of(self.names[i])
+            positions = [j for j in near if is_flat[j] and self.types[j] == self.types[i]] or [i]
+            positions = [j for j in positions if len(self.positions[self.names[j]]) == 1 or j == i]
+            self.position_of(self.names[i])
             size = self.sample_rows if is_flat[i] else _SAMPLED_VECTORS
-            batch = next(_batches_of(self._file, [self.names[j] for j in places], size, 0))
-            self._samples |= zip(places, batch, strict=True)
+            batch = next(_batches_of(self._file, [self.names[j] for j in positions], size, 0))
+            self._samples |= zip(positions, batch, strict=True)
         return self._samples[i]
 
 
 class _ParquetColumn(Column):
+    """One column of Parquet files, such as the ids, in a type that fits the values of all files."""
+
     def __init__(self, table: ParquetFiles, name: str) -> None:
         self.name, self.origin, self.shape = clean(name), table.origin, (table.n_rows,)
+        self.former_type = "" if table.copy else None
         self._table = table
         self._type = pa.null()
-        for head in table.heads():
-            kind = head.stored_types[head.place_of(name)]
+        for sample in table.samples():
+            kind = sample.stored_types[sample.position_of(name)]
             kind = plain_type(kind) if pa.types.is_dictionary(kind) else kind
             try:
                 both = [pa.schema([(name, own)]) for own in (self._type, kind)]
                 self._type = pa.unify_schemas(both, promote_options="permissive").types[0]
             except pa.ArrowException as error:
                 raise DataError(
-                    f"{head.path}: column {name!r} has the type {kind}, but earlier files have "
+                    f"{sample.path}: column {name!r} has the type {kind}, but earlier files have "
                     f"{self._type} there. Correct the file."
                 ) from error
 
     def reader(self) -> Callable[[slice], Any]:
-        cursor = Cursor(self._table, [self.name], _COLUMN_ROWS)
+        cursor = _Cursor(self._table, [self.name], _COLUMN_ROWS)
         return lambda rows: pa.concat_arrays(list(map(self._in_common_type, cursor.read(rows))))
 
-    def _in_common_type(self, batch: Batch) -> Any:
+    def _in_common_type(self, batch: _Batch) -> Any:
         [cells] = batch.columns
         try:
             return cells.cast(self._type)
@@ -361,43 +405,45 @@ class _ParquetColumn(Column):
         return self._table.cuts
 
 
-#: Values in a batch, which stay in the L2 cache. Many columns still get rows enough to hide Python.
-_BATCH_VALUES, _FEWEST_BATCH_ROWS = 2**18, 2048
-#: Of the memory limit, for the pages that all the threads' cursors hold.
-_FOR_PAGES = 1 / 4
-
-
 class ParquetRows(StoredSource):
-    """If the pages of all its columns do not fit at once, each block is read in bands of them."""
+    """The features of Parquet files, as a source of rows that each worker decodes for itself.
+
+    If the pages of all the columns do not fit in memory together, each block is read in bands: some
+    columns at a time.
+    """
 
     reads_in_order = True
 
-    def __init__(self, table: ParquetFiles, layout: Layout, options: ReadOptions) -> None:
+    def __init__(self, table: ParquetFiles, features: FeatureColumns, options: ReadOptions) -> None:
         self.name = f"{table.origin} (counting its rows from 0)"
         self.shape = (table.n_rows,)
-        self.n_features = layout.n_features
-        self.feature_names = layout.feature_names
+        self.n_features = features.n_features
+        self.feature_names = features.feature_names
         self.is_remote = table.is_remote
         self.masked = options.nodata is not None
         self._categories = set(map(clean, options.categories))
-        types = (kind for head in table.heads() for kind in _types(head, layout, self._categories))
-        kinds = set(map(vectors.value_type, types))
+        types = (
+            kind
+            for sample in table.samples()
+            for kind in _feature_types(sample, features, self._categories)
+        )
+        kinds = set(map(value_type, types))
         self.dtype = np.result_type(*kinds, *[np.float32] * self.masked)
         self._table = table
-        self._layout = layout
+        self._features = features
         self._nodata = options.nodata
         self._dialect = Dialect(null_values=options.null_values)
-        pages = sum(map(table.reader_bytes, layout.names))
+        pages = sum(map(table.reader_bytes, features.names))
         n_bands = ceil_div(pages, int(_FOR_PAGES * process_limit() / CPU_COUNT))
-        self._band = ceil_div(len(layout.names), n_bands)
-        self.reader_bytes = pages * self._band // len(layout.names)
+        self._band = ceil_div(len(features.names), n_bands)
+        self.reader_bytes = pages * self._band // len(features.names)
 
     @property
     def _is_banded(self) -> bool:
-        return self._band < len(self._layout.names)
+        return self._band < len(self._features.names)
 
     def block_sizes(self, rows: int) -> BlockSizes:
-        if self._is_banded:  # Each block decodes its row group from the start.
+        if self._is_banded:  # Each block decodes its row group from the start, so make it long.
             rows = max(rows, self.reader_bytes // (3 * self.bytes_read_per_row))
         return regular_blocks(self.shape, (1,), rows)
 
@@ -408,16 +454,16 @@ class ParquetRows(StoredSource):
         return self.reader()(region)
 
     def reader(self) -> Callable[[Region], Array]:
-        names, size = self._layout.names, ceil_div(_BATCH_VALUES, self.n_features)
-        size = size if self._layout.vector_length else max(size, _FEWEST_BATCH_ROWS)
-        lasting = Cursor(self._table, names, size)
+        names, size = self._features.names, ceil_div(_BATCH_VALUES, self.n_features)
+        size = size if self._features.vector_length else max(size, _FEWEST_BATCH_ROWS)
+        lasting = _Cursor(self._table, names, size)
 
         def read(region: Region) -> Array:
             [rows] = region
             found = np.empty((rows.stop - rows.start, self.n_features), self.dtype)
             for first in range(0, len(names), self._band):
                 band = names[first : first + self._band]
-                cursor = Cursor(self._table, band, size) if self._is_banded else lasting
+                cursor = _Cursor(self._table, band, size) if self._is_banded else lasting
                 for batch in cursor.read(rows):
                     values = self._decoded(batch, band)
                     start = batch.start - rows.start
@@ -426,13 +472,14 @@ class ParquetRows(StoredSource):
 
         return read
 
-    def _decoded(self, batch: Batch, names: list[str]) -> Array:
-        found, length = [], self._layout.vector_length
+    def _decoded(self, batch: _Batch, names: list[str]) -> Array:
+        """Return a batch of the named columns as a matrix, with NaN for each missing value."""
+        found, length = [], self._features.vector_length
         nulls = self._dialect.null_values
         try:
             for cells, name in zip(batch.columns, names, strict=True):
                 if length:
-                    values = vectors.as_matrix(cells, length, self.dtype, nulls)
+                    values = as_matrix(cells, length, self.dtype, nulls)
                 elif name in self._categories:
                     values = as_codes(cells, nulls)
                 else:
@@ -456,17 +503,19 @@ class ParquetRows(StoredSource):
             file.file.confirm()
 
 
-def _types(head: ParquetHead, layout: Layout, categories: set[str]) -> list[Any]:
-    """Of the features in one file, which must be of the first file's kind."""
-    stored = {name: head.types[head.place_of(name)] for name in layout.names}
-    types = [pa.float64() if name in categories else stored[name] for name in layout.names]
-    for name, kind in zip(layout.names, types, strict=True):
+def _feature_types(
+    sample: ParquetSample, features: FeatureColumns, categories: set[str]
+) -> list[Any]:
+    """Return the Arrow types of the features in one file. Raise if a type cannot be a feature."""
+    stored = {name: sample.types[sample.position_of(name)] for name in features.names}
+    types = [pa.float64() if name in categories else stored[name] for name in features.names]
+    for name, kind in zip(features.names, types, strict=True):
         is_scalar = is_number(kind) or pa.types.is_boolean(kind)
-        fits = vectors.is_vector_type(kind) if layout.vector_length else is_scalar
+        fits = is_vector_type(kind) if features.vector_length else is_scalar
         if not (fits or is_text(kind) or pa.types.is_null(kind)):
+            needed = "vectors" if features.vector_length else "numbers"
             raise DataError(
-                f"{head.path}: column {name!r} has the type {kind}, where "
-                f"{'vectors' if layout.vector_length else 'numbers'} are needed. Correct the file, "
-                "or choose other `columns`."
+                f"{sample.path}: column {name!r} has the type {kind}, where {needed} are needed. "
+                "Correct the file, or choose other `columns`."
             )
     return types

@@ -197,3 +197,11 @@ def test_a_full_disk_is_named_with_its_folder(tmp_path):
     # Without -B, the limit would cut Python's own cached bytecode short.
     said = subprocess.check_output([sys.executable, "-B", "-c", FULL_DISK, tmp_path], text=True)
     assert said.count(f"The disk is full: File too large ({tmp_path}") == 3
+
+
+@pytest.mark.parametrize("size", [20_000, 100_000])
+def test_bytes_that_are_not_utf8_are_refused_in_a_file_of_any_size(size, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "PIECE_BYTES", size)
+    (tmp_path / "t.csv").write_bytes(b"x,note\n" + b"0.5,plain\n" * 6000 + b"1.5,caf\xe9\n")
+    with pytest.raises(DataError, match="`encoding`"):
+        open_points(tmp_path / "t.csv", columns=["x"])

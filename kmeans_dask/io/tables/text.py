@@ -110,7 +110,9 @@ class RowParser:
     def _end_of_values(self, data: bytes) -> int:
         """Return the offset at which the empty rows at the end of `data` begin."""
         blanks = b" \t\r\n" + (b"" if self.separator == WHITESPACE else self.separator.encode())
-        last = len(data.replace(b'""', b"  ").rstrip(blanks))
+        # "" is an empty cell too. Replacing it is slow, so that is done only near the end.
+        last = len(data.rstrip(blanks + b'"'))
+        last += len(data[last:].replace(b'""', b"  ").rstrip(blanks))
         line_end = _LINE_END.search(data, last)
         end = last and (line_end.end() if line_end else len(data))
         # A blank line is an empty row only in a table of one column.

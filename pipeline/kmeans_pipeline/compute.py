@@ -1,7 +1,4 @@
-"""A job's limits on time, memory, disk and processes, applied to this machine.
-
-Where a job's work runs: threads, a Dask cluster on this machine, or one elsewhere.
-"""
+"""Applies a job's `compute` section: its limits, and the threads or Dask cluster that it uses."""
 
 import contextlib
 import logging
@@ -18,16 +15,49 @@ from kmeans_dask.errors import ClusterUnavailableError
 from kmeans_pipeline.config.schema import ComputeSection
 from kmeans_pipeline.errors import JobError
 
-#: Workers that wait for a remote store gain from sharing a core. Past this they only queue for it.
+#: The most local workers per core. Workers that wait for a remote store gain from sharing a core,
+#: but more than this many only queue for it.
 _WORKERS_PER_CORE = 8
-#: So many start in time even on one core.
-_ALWAYS_ALLOWED = 16
+#: This many local workers are always allowed, because they start in time even on one core.
+_ALWAYS_ALLOWED_WORKERS = 16
+#: The shortest time limit for a local worker to start. It takes some seconds to import its
+#: libraries, and longer on a busy machine.
+_MIN_START_SECONDS = 30
+_LOOPBACK = "127.0.0.1"
+
+
+class Processes(NamedTuple):
+    """The processes that do a job's work, with the threads and bytes of memory of each one."""
+
+    n_processes: int
+    threads_each: int
+    memory_limit: int | None
+
+
+def processes_of(settings: ComputeSection) -> Processes:
+    """Return the processes that a job asks for, without contacting a cluster.
+
+    Each worker of a remote cluster is assumed to have one thread.
+    """
+    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else None
+    if settings.scheduler == "threads":
+        return Processes(1, settings.workers or CPU_COUNT, limit)
+    if settings.scheduler != "local":
+        return Processes(settings.workers or 1, 1, limit)
+    n_workers = settings.workers or CPU_COUNT
+    return Processes(n_workers, 1, limit or available_memory() // n_workers)
 
 
 @contextlib.contextmanager
 def limited(settings: ComputeSection) -> Iterator[None]:
-    """All that the library does inside the block keeps to them."""
-    _check_local_workers(settings)
+    """Apply the job's limits on time, memory and disk to all library calls in the `with` block."""
+    # The schema cannot check this, because a job may be read on one machine and run on another.
+    max_workers = max(_ALWAYS_ALLOWED_WORKERS, _WORKERS_PER_CORE * CPU_COUNT)
+    if settings.scheduler == "local" and (settings.workers or 0) > max_workers:
+        raise JobError(
+            f"compute.workers is {settings.workers}, but this machine has {CPU_COUNT} cores and "
+            f"runs at most {max_workers} local workers. Lower it, or leave it out for one per core."
+        )
     limits: dict[str, object] = {"kmeans-dask.timeout": settings.timeout}
     if "spill" in settings.model_fields_set:
         limits["kmeans-dask.spill"] = settings.spill
@@ -39,116 +69,73 @@ def limited(settings: ComputeSection) -> Iterator[None]:
         yield
 
 
-def _check_local_workers(settings: ComputeSection) -> None:
-    """The schema cannot, since a job may be read on one machine and run on another."""
-    most = max(_ALWAYS_ALLOWED, _WORKERS_PER_CORE * CPU_COUNT)
-    if settings.scheduler == "local" and (settings.workers or 0) > most:
-        raise JobError(
-            f"compute.workers is {settings.workers}, but this machine has {CPU_COUNT} cores and "
-            f"can run at most {most} local workers. Lower it, or leave it out for one per core."
-        )
-
-
-_LOOPBACK = "127.0.0.1"
-#: A worker takes some seconds to import its libraries, and longer on a busy machine.
-_LEAST_START_SECONDS = 30
-
-
 @contextlib.contextmanager
 def computing(settings: ComputeSection, listener: Listener) -> Iterator[None]:
+    """Run the library calls in the `with` block on the job's threads or Dask cluster."""
     with contextlib.ExitStack() as stack:
         if settings.scheduler == "threads":
-            options = {"scheduler": "threads", "num_workers": settings.workers or CPU_COUNT}
-            stack.enter_context(dask.config.set(options))
+            n_threads = processes_of(settings).threads_each
+            stack.enter_context(dask.config.set(scheduler="threads", num_workers=n_threads))
         else:
-            # Dask's own notices repeat, with tracebacks, what our errors say in one line.
             if not logging.getLogger("kmeans_dask").isEnabledFor(logging.DEBUG):
-                stack.enter_context(_dask_silenced())
-            local = settings.scheduler == "local"
-            address = stack.enter_context(_local_cluster(settings)) if local else settings.scheduler
+                _silence_dask(stack)
+            is_local = settings.scheduler == "local"
+            address = _start_local_cluster(stack, settings) if is_local else settings.scheduler
             client = _connect(stack, address, settings)
-            where, dashboard = client.scheduler.address, _dashboard_of(client)
+            try:
+                dashboard = f"Its dashboard, which needs Bokeh there, is at {client.dashboard_link}"
+            except KeyError:
+                dashboard = "It has no dashboard."
+            where = client.scheduler.address
             listener.notice(f"Running on the Dask cluster at {where}. {dashboard}")
         yield
 
 
-def _dashboard_of(client: Any) -> str:
-    try:
-        return f"Its dashboard, which needs Bokeh there, is at {client.dashboard_link}"
-    except KeyError:
-        return "It has no dashboard."
+def _silence_dask(stack: contextlib.ExitStack) -> None:
+    """Hide Dask's logs until `stack` closes. They repeat our own errors, with long tracebacks."""
+    import distributed  # noqa: F401  The import sets the log levels, so it must come first.
 
-
-@contextlib.contextmanager
-def _dask_silenced() -> Iterator[None]:
-    import distributed  # noqa: F401  Importing it sets the levels.
-
-    loggers = list(map(logging.getLogger, ("distributed", "distributed.client")))
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
+    for logger in map(logging.getLogger, ("distributed", "distributed.client")):
+        stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
-    try:
-        # Local workers read this when they start.
-        with dask.config.set({"logging.distributed": "critical"}):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    # Local workers read this setting when they start.
+    stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
 
 
-class Processes(NamedTuple):
-    n_processes: int
-    threads_each: int
-    memory_limit: int | None  #: Of each.
-
-
-def processes_of(settings: ComputeSection) -> Processes:
-    """As far as the job says. A cluster elsewhere is taken to have one thread in each."""
-    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else None
-    if settings.scheduler == "threads":
-        return Processes(1, settings.workers or CPU_COUNT, limit)
-    if settings.scheduler != "local":
-        return Processes(settings.workers or 1, 1, limit)
-    n_workers = settings.workers or CPU_COUNT
-    return Processes(n_workers, 1, limit or available_memory() // n_workers)
-
-
-@contextlib.contextmanager
-def _local_cluster(settings: ComputeSection) -> Iterator[Any]:
-    others = set(multiprocessing.active_children())
-    try:
-        try:
-            cluster = _start_local_cluster(settings)
-        except (RuntimeError, OSError, AssertionError) as error:  # Dask's ways to say it.
-            raise ClusterUnavailableError(
-                f"A local worker did not start ({error!r}). Try again, or raise compute.timeout."
-            ) from error
-        with cluster:
-            yield cluster
-    finally:
-        # Python waits at its exit for every child, and a frozen one does not heed its request.
-        for worker in set(multiprocessing.active_children()) - others:
-            worker.kill()
-
-
-def _start_local_cluster(settings: ComputeSection) -> Any:
+def _start_local_cluster(stack: contextlib.ExitStack, settings: ComputeSection) -> Any:
+    """Start and return a Dask cluster on this machine. It stops when `stack` closes."""
     from distributed import LocalCluster
 
-    n_workers, threads, memory_limit = processes_of(settings)
-    return LocalCluster(
-        n_workers=n_workers,
-        threads_per_worker=threads,
-        memory_limit=memory_limit,
-        # A worker that never reports would otherwise be waited for without end.
-        death_timeout=max(settings.timeout, _LEAST_START_SECONDS),
-        host=_LOOPBACK,
-        # Dask serves HTTP on every interface unless told otherwise.
-        scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},
-        silence_logs=logging.CRITICAL,
-    )
+    earlier_children = set(multiprocessing.active_children())
+
+    @stack.callback
+    def kill_remaining_workers() -> None:
+        """Kill workers that ignored the request to stop. Python would wait for them at its exit."""
+        for worker in set(multiprocessing.active_children()) - earlier_children:
+            worker.kill()
+
+    n_workers, n_threads, memory_limit = processes_of(settings)
+    try:
+        cluster = LocalCluster(
+            n_workers=n_workers,
+            threads_per_worker=n_threads,
+            memory_limit=memory_limit,
+            # Without this limit, Dask waits for ever for a worker that never reports.
+            death_timeout=max(settings.timeout, _MIN_START_SECONDS),
+            host=_LOOPBACK,
+            # By default, Dask serves its dashboard on every network interface.
+            scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},
+            silence_logs=logging.CRITICAL,
+        )
+    except (RuntimeError, OSError, AssertionError) as error:  # Dask raises any of the three.
+        raise ClusterUnavailableError(
+            f"A local worker did not start ({error!r}). Try again, or raise compute.timeout."
+        ) from error
+    return stack.enter_context(cluster)
 
 
 def _connect(stack: contextlib.ExitStack, address: Any, settings: ComputeSection) -> Any:
+    """Return a Dask client once the cluster has enough workers. It closes when `stack` does."""
     from distributed import Client
 
     try:
@@ -158,24 +145,24 @@ def _connect(stack: contextlib.ExitStack, address: Any, settings: ComputeSection
             f"Cannot reach a Dask scheduler at {settings.scheduler} within {settings.timeout:g} s "
             f"({error}). Check compute.scheduler, and try again."
         ) from error
-    stack.callback(_close, client)
-    wanted = settings.workers or 1
-    # An adaptive cluster starts workers only for tasks that wait.
-    demand = client.map(abs, range(wanted), pure=False)
+
+    @stack.callback
+    def close_client() -> None:
+        with contextlib.suppress(OSError):  # The scheduler may have stopped already.
+            client.close(timeout=2)
+
+    n_wanted = settings.workers or 1
+    # An adaptive cluster starts workers only for waiting tasks, so submit some trivial ones.
+    placeholders = client.map(abs, range(n_wanted), pure=False)
     try:
-        client.wait_for_workers(wanted, timeout=settings.timeout)
+        client.wait_for_workers(n_wanted, timeout=settings.timeout)
     except (TimeoutError, OSError) as error:
-        shortage = "no workers" if wanted == 1 else f"fewer than {wanted} workers"
+        shortage = "no workers" if n_wanted == 1 else f"fewer than {n_wanted} workers"
         raise ClusterUnavailableError(
             f"The Dask scheduler at {settings.scheduler} had {shortage} after "
-            f"{settings.timeout:g} s. Start some, and try again."
+            f"{settings.timeout:g} s. Start more workers, and try again."
         ) from error
     finally:
-        for future in demand:
+        for future in placeholders:
             future.release()
     return client
-
-
-def _close(client: Any) -> None:
-    with contextlib.suppress(OSError):  # The scheduler may be gone.
-        client.close(timeout=2)

@@ -1,4 +1,4 @@
-"""The application's own ways to stop, and the exit code of every error."""
+"""The errors that only jobs raise, and the exit code and message for any error."""
 
 import errno
 from typing import Any
@@ -7,27 +7,27 @@ from kmeans_dask import errors
 
 
 class JobError(Exception):
-    """A job file or a flag cannot be used."""
+    """The error for a job file or a command-line flag that is not valid."""
 
 
 class LockedError(Exception):
-    """Another run of the job is under way."""
+    """The error for a job whose lock is held by another run."""
 
 
 class InputChangedError(Exception):
-    """The input changed while the run was reading it."""
+    """The error for an input that changed while a run was reading it."""
 
 
 class ChecksFailedError(Exception):
-    """The result lies outside the bounds that the job sets."""
+    """The error for a run whose result is outside the bounds in the job's `evaluate.checks`."""
 
 
 class Terminated(BaseException):
-    """SIGTERM arrived. Like KeyboardInterrupt, no ordinary handler should swallow it."""
+    """The exception raised on SIGTERM. Like KeyboardInterrupt, `except Exception` lets it pass."""
 
 
-#: The first match counts.
-_CODES: list[tuple[Any, int]] = [
+#: The exit code for each type of error, as docs/jobs.md lists them. The first match is used.
+_EXIT_CODES: list[tuple[Any, int]] = [
     (KeyboardInterrupt, 130),
     (Terminated, 143),
     ((JobError, errors.SettingError, errors.MemoryLimitError), 2),
@@ -41,14 +41,15 @@ _CODES: list[tuple[Any, int]] = [
 
 
 def describe(error: BaseException) -> tuple[int, str]:
-    """The exit code and the message."""
+    """Return the command's exit code for an error, and the message to show to the user."""
+    # A reader may wrap a store's outage in a DataError. It must still exit 75, "try again".
     cause: BaseException | None = error
-    while isinstance(cause, Exception):  # Whoever met an outage may have taken it for bad data.
+    while isinstance(cause, Exception):
         if isinstance(cause, errors.StoreUnavailableError):
             return 75, str(cause)
         cause = cause.__cause__
-    for kinds, code in _CODES:
-        if isinstance(error, kinds):
+    for types, code in _EXIT_CODES:
+        if isinstance(error, types):
             return code, str(error) or ("Timed out." if code == 75 else "Interrupted.")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         where = f" ({error.filename})" if error.filename else ""

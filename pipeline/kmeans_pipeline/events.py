@@ -1,4 +1,4 @@
-"""What a run tells of itself as it goes."""
+"""The interface through which a run reports its notices, warnings and progress."""
 
 from abc import ABC, abstractmethod
 
@@ -6,8 +6,8 @@ from kmeans_dask.events import Listener
 
 
 class RunListener(Listener, ABC):
-    """Besides the library's notices and warnings, it hears how far the run has come."""
+    """A `Listener` that receives a run's progress messages, as well as notices and warnings."""
 
     @abstractmethod
     def progress(self, message: str) -> None:
-        """A message that the next one outdates."""
+        """Report the run's current stage or iteration. The next such message replaces this one."""

@@ -1,7 +1,4 @@
-"""Choosing by hand which run is published, and which are kept.
-
-What differs between two runs: settings, data, scores and clusters.
-"""
+"""The work of the commands that manage existing runs: `promote`, `pin`, `unpin` and `compare`."""
 
 import contextlib
 import glob
@@ -24,30 +21,30 @@ from kmeans_pipeline.runs.lock import locked
 
 @contextlib.contextmanager
 def _locked_run(job: Job, name: str) -> Iterator[tuple[Run, Callable[[], None]]]:
+    """Take the job's lock. Yield the run called `name`, and a function that confirms the lock."""
     with limited(job.compute):
         history = History.of(job)
-        history.named(name)  # A slip should not make the job's folder.
+        history.named(name)  # Refuse a wrong name before the lock creates the job's folder.
         with locked(history.folder, job.compute.timeout) as confirm_lock:
             yield history.named(name), confirm_lock
 
 
 def promote(job: Job, name: str) -> str:
-    """Returns what it did, in words."""
+    """Publish the job's run called `name`, and return a message that says what was done."""
     with _locked_run(job, name) as (run, confirm_lock):
         history, name = History.of(job), run.folder.name
         if not run.is_complete:
-            state = (
-                f"it ended as {run.status}"
-                if run.status != "succeeded"
-                else "files are missing or damaged"
+            has_succeeded = run.status == "succeeded"
+            why = "files are missing or damaged" if has_succeeded else f"it ended as {run.status}"
+            raise JobError(
+                f"{name} is not complete: {why}. Choose another from `kmeans-dask runs`."
             )
-            raise JobError(f"{name} is not complete: {state}. Choose another from `runs`.")
-        kmeans_dask.load_model(run.folder.of("model.zarr"))  # The next run will need it.
+        kmeans_dask.load_model(run.folder.of("model.zarr"))  # The next run must be able to open it.
         replaced = history.published_name()
         if replaced == name:
             return f"{name} is published already."
-        later = (own for own in history.runs() if own.is_good and own.folder.name > name)
-        rolled_back = [own.manifest["fingerprint"] for own in later]
+        later = (other for other in history.runs() if other.folder.name > name)
+        rolled_back = [other.manifest["fingerprint"] for other in later if other.is_accepted]
         confirm_lock()
         promotion = {"time": now(), "replaced": replaced, "rolled_back": rolled_back}
         run.record(promotions=[*run.promotions, promotion])
@@ -57,60 +54,69 @@ def promote(job: Job, name: str) -> str:
 
 
 def pin(job: Job, name: str, is_pinned: bool) -> str:
+    """Set whether a run is protected from `output.keep_last`, and return a message that says so."""
     with _locked_run(job, name) as (run, _):
         run.record(pinned=is_pinned)
-    return f"keep_last {'leaves' if is_pinned else 'may remove'} {run.folder.name}."
-
-
-_DATA = ("n_rows", "n_skipped", "n_features", "feature_names")
+    return f"output.keep_last {'will not' if is_pinned else 'may now'} remove {run.folder.name}."
 
 
 def compare(first: str, second: str) -> dict[str, Any]:
-    """Each section holds only what differs, as pairs of the first run's value and the second's."""
+    """Return the differences between two runs, as `kmeans-dask compare --json` prints them.
+
+    Each section maps a key whose value differs to the pair [first run's value, second run's value].
+    """
     runs = _run_at(first), _run_at(second)
-    before, after = (run.folder.read_json("metrics.json") for run in runs)
+    before, after = map(_compared_values, runs)
     return {
         "runs": [run.folder.location for run in runs],
         "status": [run.status for run in runs],
-        "settings": _differences(*map(_settings_of, runs)),
-        "versions": _differences(*(run.manifest.get("versions", {}) for run in runs)),
-        "data": _differences(_data_of(runs[0], before), _data_of(runs[1], after)),
-        "scores": _differences(_scores_of(before), _scores_of(after)),
-        "clusters": _differences(_clusters_of(before), _clusters_of(after)),
+        **{section: _differences(before[section], after[section]) for section in before},
     }
 
 
 def _run_at(location: str) -> Run:
-    # A run's bare name, as `runs` prints it, is sought where jobs put their runs by default.
+    """Return the run for a folder's path. A bare run name is looked for under `runs/*/`."""
     found = [*Path().glob(f"runs/*/{glob.escape(location)}")] if "/" not in location else []
-    if (run := find_run(str(found[0]) if len(found) == 1 else location)) is None:
-        raise JobError(f"{location} is no run. Give a run's folder, or a job's for its latest run.")
-    return run
+    if run := find_run(str(found[0]) if len(found) == 1 else location):
+        return run
+    raise JobError(f"{location} is not a run. Give a run's folder, or a job's for its latest run.")
 
 
-def _differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[Any]]:
-    pairs = {key: [before.get(key), after.get(key)] for key in before | after}
-    return {key: pair for key, pair in pairs.items() if not _are_alike(*pair)}
-
-
-def _are_alike(before: Any, after: Any) -> bool:
-    """But for rounding."""
-    if isinstance(before, float) and isinstance(after, float):
-        return math.isclose(before, after)
-    return bool(before == after)
+def _compared_values(run: Run) -> dict[str, dict[str, Any]]:
+    """Return the values of one run that `compare` looks at, as a flat dict for each section."""
+    metrics = run.folder.read_json("metrics.json")
+    data = {"fingerprint": run.manifest.get("fingerprints", {}).get("input", "")[:12]}
+    data |= {k: metrics.get(k) for k in ("n_rows", "n_skipped", "n_features", "feature_names")}
+    for column in metrics.get("columns", ()):
+        data |= {f"{key} of {column['name']}": column[key] for key in ("mean", "spread")}
+    scores = {key: metrics.get(key) for key in ("n_clusters", "n_iter", "inertia")}
+    scores |= metrics.get("scores", {})
+    for check in metrics.get("checks", ()):
+        scores[f"check {check['name']}"] = "passed" if check["passed"] else "failed"
+    clusters = {
+        str(cluster["cluster"]): {k: cluster.get(k) for k in ("size", "share", "name", "centre")}
+        for cluster in metrics.get("clusters", ())
+    }
+    return {
+        "settings": _settings_of(run),
+        "versions": run.manifest.get("versions", {}),
+        "data": data,
+        "scores": scores,
+        "clusters": clusters,
+    }
 
 
 def _settings_of(run: Run) -> dict[str, Any]:
+    """Return a run's job by dotted key. Keys that its job.yaml lacks have their defaults."""
     if "job.yaml" not in run.folder.names():
         return {}
-    given = YAML(typ="safe").load(run.folder.read("job.yaml"))
-    # With the defaults of keys that an earlier release did not have.
-    settings = dict(_flattened(job_from(given).model_dump(), ""))
-    settings.pop("model.previous", None)  # It only names the run's own copy of a model.
-    return settings
+    job = job_from(YAML(typ="safe").load(run.folder.read("job.yaml")))
+    # A saved `model.previous` only names the run's own copy of a model.
+    return dict(_flattened(job.model_dump(exclude={"model": {"previous"}})))
 
 
-def _flattened(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield (dotted key, value) for each value in nested dicts."""
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -118,23 +124,12 @@ def _flattened(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]
             yield f"{prefix}{key}", value
 
 
-def _data_of(run: Run, metrics: dict[str, Any]) -> dict[str, Any]:
-    facts = {"fingerprint": run.manifest.get("fingerprints", {}).get("input", "")[:12]}
-    facts |= {key: metrics.get(key) for key in _DATA}
-    for column in metrics.get("columns", ()):
-        facts |= {f"{key} of {column['name']}": column[key] for key in ("mean", "spread")}
-    return facts
-
-
-def _scores_of(metrics: dict[str, Any]) -> dict[str, Any]:
-    scores = {key: metrics.get(key) for key in ("n_clusters", "n_iter", "inertia")}
-    scores |= metrics.get("scores", {})
-    checks = metrics.get("checks", ())
-    return scores | {f"check {c['name']}": "passed" if c["passed"] else "failed" for c in checks}
-
-
-def _clusters_of(metrics: dict[str, Any]) -> dict[str, Any]:
-    keys = ("size", "share", "name", "centre")
-    return {
-        str(c["cluster"]): {key: c.get(key) for key in keys} for c in metrics.get("clusters", ())
-    }
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[Any]]:
+    """Return [before, after] for each key whose value differs by more than rounding error."""
+    differences = {}
+    for key in before | after:
+        old, new = before.get(key), after.get(key)
+        are_floats = isinstance(old, float) and isinstance(new, float)
+        if old != new and not (are_floats and math.isclose(before[key], after[key])):
+            differences[key] = [old, new]
+    return differences

@@ -1,10 +1,7 @@
-"""Files for cron, systemd and Kubernetes.
+"""Writes the files with which cron, systemd or Kubernetes runs a job, for `kmeans-dask schedule`.
 
-A job's command, made to work from any folder and in an empty environment.
-
-What a job's pod should ask Kubernetes for, from the memory plan.
-
-One function for each scheduler, with that scheduler's quoting.
+The scheduled command has absolute paths and carries the environment variables that the job refers
+to, so it works from any folder and in an empty environment.
 """
 
 import io
@@ -17,7 +14,6 @@ import sys
 import sysconfig
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,81 +32,18 @@ from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.planning import plan
 
-
-@dataclass(frozen=True)
-class Task:
-    job: Job
-    name: str  #: Fit for a unit or a CronJob.
-    cron: Cron
-    timezone: str
-    files: list[str]
-    command: list[str]
-    environment: dict[str, str]  #: The variables that the job refers to, as they are now.
-    folder: str | None  #: Where the paths in `--set` start.
-
-    @classmethod
-    def of(cls, files: Sequence[Path], settings: Sequence[str]) -> "Task":
-        job = load_job(files, settings)
-        if job.schedule is None:
-            raise JobError(f'{files[0]} has no schedule. Add `schedule: {{cron: "0 2 * * *"}}`.')
-        cron = Cron.parse(job.schedule.cron)
-        if not cron.ever_fires:
-            raise JobError(
-                f"schedule.cron is {job.schedule.cron!r}, which never fires: none of those months "
-                f"has a day {cron.days[0]}. Choose an earlier day."
-            )
-        paths = [str(file.absolute().parent.resolve() / file.name) for file in files]
-        overrides = [word for setting in settings for word in ("--set", setting)]
-        command = [_program(), "run", *paths, *overrides, "--quiet"]
-        texts = [*(file.read_text("utf-8", "replace") for file in files), *settings]
-        lines = (re.sub(r"(^|\s)#.*", "", text) for text in texts)
-        names = sorted({name for text in lines for name in variables_in(text)} & set(os.environ))
-        environment = {name: os.environ[name] for name in names}
-        folder = str(Path.cwd()) if settings else None
-        if any("\n" in word for word in (*command, *environment.values(), folder or "")):
-            raise JobError("A path or a setting holds a line break, which cannot be scheduled.")
-        plain = unicodedata.normalize("NFKD", job.name).encode("ascii", "ignore").decode().lower()
-        name = f"kmeans-{re.sub('[^a-z0-9]+', '-', plain)}"[:52].strip("-")
-        return cls(job, name, cron, job.schedule.timezone, paths, command, environment, folder)
-
-
-def _program() -> str:
-    called = Path(sys.argv[0])
-    found = shutil.which(called) if called.name == "kmeans-dask" else None
-    return str(Path(found or f"{sysconfig.get_path('scripts')}/kmeans-dask").absolute())
-
-
-#: The plan keeps its caches to a share of the limit, and the input will grow.
-_HEADROOM = 1.5
-
-
-def resources_of(job: Job, listener: Listener) -> dict[str, Any]:
-    """Limits equal requests, since the job takes its threads and its caches' size from them."""
-    n_processes, threads, _ = processes_of(job.compute)
-    is_local = job.compute.scheduler == "local"
-    amounts = {
-        "cpu": str(n_processes * threads if job.compute.scheduler == "threads" or is_local else 1)
-    }
-    if each := _bytes_per_process(job, listener):
-        in_the_pod = 1 + n_processes * is_local
-        amounts["memory"] = f"{math.ceil(each * in_the_pod / 2**20)}Mi"
-    return {"requests": amounts, "limits": dict(amounts)}
-
-
-def _bytes_per_process(job: Job, listener: Listener) -> float | None:
-    if job.compute.memory_limit:
-        return parse_bytes(job.compute.memory_limit)
-    try:
-        return _HEADROOM * plan(job, force=False, listener=listener)["most_memory"]
-    except DataError as error:
-        listener.warning(f"The pod asks for no memory. Set compute.memory_limit, since: {error}")
-        return None
+#: A pod asks for this multiple of the job's estimated peak memory. Caches may use only a fraction
+#: of the pod's limit, and the input will grow.
+_MEMORY_HEADROOM = 1.5
+#: The longest name that Kubernetes allows for a CronJob.
+_MAX_NAME_LENGTH = 52
 
 
 def schedule_text(
     files: Sequence[Path], settings: Sequence[str], kind: str, image: str | None, claim: str | None
 ) -> str:
-    task = Task.of(files, settings)
+    """Return the file that schedules a job. `kind` is "cron", "systemd" or "kubernetes"."""
+    task = _ScheduledJob(files, settings)
     if kind == "kubernetes":
         return _kubernetes(task, image or f"kmeans-dask:{kmeans_dask.__version__}", claim)
     for flag, value in (("--image", image), ("--claim", claim)):
@@ -119,40 +52,67 @@ def schedule_text(
     return _crontab(task) if kind == "cron" else _systemd(task)
 
 
-def _cron_word(word: str) -> str:
-    """Cron ends a command at a bare %. Escaped outside the quotes, it suits a plain shell too."""
-    return r"\%".join(shlex.quote(part) if part else "" for part in word.split("%"))
+class _ScheduledJob:
+    """What any scheduler needs to know about a job: its name, times, command and environment."""
+
+    def __init__(self, files: Sequence[Path], settings: Sequence[str]) -> None:
+        self.job = job = load_job(files, settings)
+        if job.schedule is None:
+            raise JobError(f'{files[0]} has no schedule. Add `schedule: {{cron: "0 2 * * *"}}`.')
+        self.cron, self.timezone = Cron.parse(job.schedule.cron), job.schedule.timezone
+        if not self.cron.ever_fires:
+            raise JobError(
+                f"schedule.cron is {job.schedule.cron!r}, which never fires: none of those months "
+                f"has a day {self.cron.days[0]}. Choose an earlier day."
+            )
+        plain = unicodedata.normalize("NFKD", job.name).encode("ascii", "ignore").decode().lower()
+        #: A name that is valid for a systemd unit and for a Kubernetes CronJob.
+        self.name = f"kmeans-{re.sub('[^a-z0-9]+', '-', plain)}"[:_MAX_NAME_LENGTH].strip("-")
+        self.files = [str(file.absolute().parent.resolve() / file.name) for file in files]
+        overrides = [word for setting in settings for word in ("--set", setting)]
+        self.command = [_program_path(), "run", *self.files, *overrides, "--quiet"]
+        texts = [*(file.read_text("utf-8", "replace") for file in files), *settings]
+        without_comments = (re.sub(r"(^|\s)#.*", "", text) for text in texts)
+        names = {name for text in without_comments for name in variables_in(text)}
+        #: The current values of the environment variables that the job refers to.
+        self.environment = {name: os.environ[name] for name in sorted(names & set(os.environ))}
+        #: The working folder, from which relative paths in `--set` start. None if none is needed.
+        self.folder = str(Path.cwd()) if settings else None
+        if "\n" in "".join([*self.command, *self.environment.values(), self.folder or ""]):
+            raise JobError("A path or a setting holds a line break, which cannot be scheduled.")
 
 
-def _crontab(task: Task) -> str:
-    words = [f"cd {_cron_word(task.folder)} &&"] if task.folder else []
-    words += [f"{name}={_cron_word(value)}" for name, value in task.environment.items()]
-    command = " ".join([*words, *map(_cron_word, task.command)])
+def _program_path() -> str:
+    """Return the absolute path of the `kmeans-dask` executable."""
+    called = Path(sys.argv[0])
+    found = shutil.which(called) if called.name == "kmeans-dask" else None
+    return str(Path(found or f"{sysconfig.get_path('scripts')}/kmeans-dask").absolute())
+
+
+def _crontab(task: _ScheduledJob) -> str:
+    """Return the crontab lines that run the job."""
+
+    def quote(word: str) -> str:
+        """Quote a word for cron and the shell. Cron ends a command at a % that is not escaped."""
+        return r"\%".join(shlex.quote(piece) if piece else "" for piece in word.split("%"))
+
+    words = [f"cd {quote(task.folder)} &&"] if task.folder else []
+    words += [f"{name}={quote(value)}" for name, value in task.environment.items()]
+    command = " ".join([*words, *map(quote, task.command)])
     return (
-        "# The job's own lock prevents overlap. A cron that ignores CRON_TZ, as Debian's does,\n"
-        "# uses the machine's time zone.\n"
+        "# The job's own lock stops runs from overlapping. Some crons, such as Debian's, ignore\n"
+        "# CRON_TZ and use the machine's time zone.\n"
         f"CRON_TZ={task.timezone}\n{' '.join(task.cron.fields)} {command}\n"
     )
 
 
-def _unit_word(word: str) -> str:
-    return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
+def _systemd(task: _ScheduledJob) -> str:
+    """Return a systemd service and its timer, each after a comment that gives its file name."""
 
+    def quote(word: str) -> str:
+        return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
-def _calendars(cron: Cron) -> list[str]:
-    def listed(values: list[int], every: int) -> str:
-        return "*" if len(values) == every else ",".join(f"{value:02}" for value in values)
-
-    weekdays = ",".join(WEEKDAYS[day].title() for day in cron.weekdays) + " "
-    month, day = f"*-{listed(cron.months, 12)}", listed(cron.days, 31)
-    time = f"{listed(cron.hours, 24)}:{listed(cron.minutes, 60)}:00"
-    if cron.either_day:
-        return [f"{month}-{day} {time}", f"{weekdays}{month}-* {time}"]
-    return [f"{'' if cron.has_every_weekday else weekdays}{month}-{day} {time}"]
-
-
-def _systemd(task: Task) -> str:
-    program, *arguments = map(_unit_word, task.command)
+    program, *arguments = map(quote, task.command)
     lines = [
         f"# {task.name}.service",
         "[Unit]",
@@ -161,7 +121,7 @@ def _systemd(task: Task) -> str:
         "[Service]",
         "Type=oneshot",
         *([f"WorkingDirectory={task.folder.replace('%', '%%')}"] if task.folder else []),
-        *(f"Environment={_unit_word(f'{k}={v}')}" for k, v in task.environment.items()),
+        *(f"Environment={quote(f'{k}={v}')}" for k, v in task.environment.items()),
         f"ExecStart={program} {' '.join(arguments).replace('$', '$$')}",
         "",
         f"# {task.name}.timer",
@@ -169,7 +129,7 @@ def _systemd(task: Task) -> str:
         f"Description=Schedule of {task.name}",
         "",
         "[Timer]",
-        *(f"OnCalendar={calendar} {task.timezone}" for calendar in _calendars(task.cron)),
+        *(f"OnCalendar={calendar} {task.timezone}" for calendar in _systemd_calendars(task.cron)),
         "Persistent=true",
         "",
         "[Install]",
@@ -178,39 +138,29 @@ def _systemd(task: Task) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _kubernetes_schedule(cron: Cron) -> str:
-    """Kubernetes takes either day field as enough, unless one of them is a star without a step.
+def _systemd_calendars(cron: Cron) -> list[str]:
+    """Return the `OnCalendar` values that together fire at the same times as `cron`."""
 
-    So a field that leaves nothing out is written as a bare star, on which the two agree.
-    """
-    minute, hour, day, month, weekday = cron.fields
-    if "7" in weekday:  # Kubernetes knows Sunday only as 0.
-        weekday = ",".join(map(str, cron.weekdays))
-    if cron.either_day:
-        if cron.has_every_day or cron.has_every_weekday:
-            day = weekday = "*"
-    elif cron.has_every_day or cron.has_every_weekday:
-        day = "*" if cron.has_every_day else day
-        weekday = "*" if cron.has_every_weekday else weekday
-    else:
-        raise JobError(
-            f"schedule.cron is {' '.join(cron.fields)!r}. Cron runs it on days that match both "
-            "the day and the weekday, but Kubernetes would on days that match either. "
-            "Set one of the two to *, or use --as cron or --as systemd."
-        )
-    return " ".join([minute, hour, day, month, weekday])
+    def listed(values: list[int], n_possible: int) -> str:
+        return "*" if len(values) == n_possible else ",".join(f"{value:02}" for value in values)
+
+    weekdays = ",".join(WEEKDAYS[day].title() for day in cron.weekdays) + " "
+    month, day = f"*-{listed(cron.months, 12)}", listed(cron.days, 31)
+    time = f"{listed(cron.hours, 24)}:{listed(cron.minutes, 60)}:00"
+    if cron.either_day:  # One value requires both the day and the weekday, so two are needed.
+        return [f"{month}-{day} {time}", f"{weekdays}{month}-* {time}"]
+    return [f"{'' if cron.has_every_weekday else weekdays}{month}-{day} {time}"]
 
 
-def _kubernetes(task: Task, image: str, claim: str | None) -> str:
-    def text(word: str) -> str:
-        return word.replace("$", "$$")
-
+def _kubernetes(task: _ScheduledJob, image: str, claim: str | None) -> str:
+    """Return a Kubernetes CronJob that runs the job in `image`, with the volume `claim` mounted."""
+    # Kubernetes expands $(NAME) in these values, unless the $ is doubled.
     container: dict[str, Any] = {
         "name": "kmeans-dask",
         "image": image,
-        "command": ["kmeans-dask", *map(text, task.command[1:])],
-        "env": [{"name": name, "value": text(value)} for name, value in task.environment.items()],
-        "resources": resources_of(task.job, Listener()),
+        "command": ["kmeans-dask", *(word.replace("$", "$$") for word in task.command[1:])],
+        "env": [{"name": k, "value": v.replace("$", "$$")} for k, v in task.environment.items()],
+        "resources": _pod_resources(task.job),
     } | ({"workingDir": task.folder} if task.folder else {})
     pod: dict[str, Any] = {"restartPolicy": "Never", "containers": [container]}
     if claim:
@@ -221,9 +171,9 @@ def _kubernetes(task: Task, image: str, claim: str | None) -> str:
             raise JobError("--claim needs the job, its input and its output under one folder.")
         container["volumeMounts"] = [{"name": "data", "mountPath": root}]
         pod["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]
-    # Trying again cannot mend a bad job, bad data or a failed check.
-    final = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 3, 4]}}
-    run = {"backoffLimit": 3, "podFailurePolicy": {"rules": [final]}, "template": {"spec": pod}}
+    # A retry cannot fix a bad job (exit code 2), bad data (3) or a failed check (4).
+    no_retry = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 3, 4]}}
+    run = {"backoffLimit": 3, "podFailurePolicy": {"rules": [no_retry]}, "template": {"spec": pod}}
     timing = {
         "schedule": _kubernetes_schedule(task.cron),
         "timeZone": task.timezone,
@@ -234,3 +184,50 @@ def _kubernetes(task: Task, image: str, claim: str | None) -> str:
     yaml.width, yaml.version = 4096, (1, 1)  # Kubernetes reads YAML 1.1, where `no` is false.
     yaml.dump(document | {"spec": timing | {"jobTemplate": {"spec": run}}}, out)
     return out.getvalue().partition("---\n")[2]
+
+
+def _kubernetes_schedule(cron: Cron) -> str:
+    """Return an expression that Kubernetes reads as the same times that cron reads in `cron`.
+
+    Kubernetes runs on a date that matches either the day or the weekday, unless one of the two is a
+    plain `*`. Cron requires both if one merely starts with `*`. A field that matches every value is
+    therefore rewritten as a plain `*`, on which the two agree.
+    """
+    minute, hour, day, month, weekday = cron.fields
+    if "7" in weekday:  # Kubernetes accepts only 0 for Sunday.
+        weekday = ",".join(map(str, cron.weekdays))
+    if cron.has_every_day or cron.has_every_weekday:
+        day = "*" if cron.has_every_day or cron.either_day else day
+        weekday = "*" if cron.has_every_weekday or cron.either_day else weekday
+    elif not cron.either_day:
+        raise JobError(
+            f"schedule.cron is {' '.join(cron.fields)!r}. Cron runs it on days that match both "
+            "the day and the weekday, but Kubernetes would run it on days that match either. "
+            "Set one of the two to *, or use --as cron or --as systemd."
+        )
+    return " ".join([minute, hour, day, month, weekday])
+
+
+def _pod_resources(job: Job) -> dict[str, Any]:
+    """Return the CPU and memory that the job's pod asks for.
+
+    The limits equal the requests, because the job sizes its threads and caches from the limits.
+    """
+    n_processes, n_threads, _ = processes_of(job.compute)
+    works_in_pod = job.compute.scheduler in ("threads", "local")
+    amounts = {"cpu": str(n_processes * n_threads if works_in_pod else 1)}
+    if n_bytes := _bytes_per_process(job):
+        n_in_pod = 1 + n_processes if job.compute.scheduler == "local" else 1
+        amounts["memory"] = f"{math.ceil(n_bytes * n_in_pod / 2**20)}Mi"
+    return {"requests": amounts, "limits": dict(amounts)}
+
+
+def _bytes_per_process(job: Job) -> float | None:
+    """Return the job's memory limit, or else an estimate, or None if the input is unreadable."""
+    if job.compute.memory_limit:
+        return parse_bytes(job.compute.memory_limit)
+    try:
+        return _MEMORY_HEADROOM * plan(job, force=False, listener=Listener())["most_memory"]
+    except DataError as error:
+        Listener().warning(f"The pod has no memory request. Set compute.memory_limit. {error}")
+        return None

@@ -1,14 +1,15 @@
-"""The preparation that `init` suggests for a table, each key with its reason.
+"""Inspects data and writes a first job file for it, for `kmeans-dask init`.
 
-A first job for some data, as `init` prints it.
+The job suggests columns, scaling, imputation, logarithms and one-hot encoding, from a sample of the
+rows. A comment gives the reason for each suggestion.
 """
 
 import json
 import re
 import tempfile
 import textwrap
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,97 +21,97 @@ from kmeans_pipeline.config.documents import to_text
 from kmeans_pipeline.config.loader import job_from
 from kmeans_pipeline.stages.load import conversion_of, is_table, open_input
 
-#: An exponential distribution has this skewness. Past it, a few large values draw the centres.
-_SKEWED = 2
-#: Fewer rows say little of a column's shape.
-_FEWEST_ROWS = 30
-#: Columns that a comment lists.
-_MOST_NAMED = 12
-#: What sets the columns of a series apart: a number, or the name of a month.
+#: How many of a table's first rows are inspected: enough to judge it, and quick to convert.
+_TABLE_ROWS = 100_000
+#: Above this ratio of standard deviations, the widest columns decide the clusters almost alone.
+_UNEVEN_RATIO = 10
+#: A standard deviation below this fraction of the largest is rounding error. Scaling would turn
+#: such a column into noise.
+_ROUNDING_FRACTION = np.finfo(float).eps
+#: The skewness of an exponential distribution. Above it, a few large values pull the centres.
+_MAX_SKEWNESS = 2
+#: With fewer rows than this, a column's skewness is too uncertain to act on.
+_MIN_ROWS_FOR_SKEWNESS = 30
+#: A band of integers with at most this many values is a class mask. Sentinel-2's mask has 12.
+_MAX_CLASSES = 20
+#: The most column names that one comment lists, so that it stays short.
+_MAX_NAMES_LISTED = 12
+#: The part of a name in which the columns of a time series differ: a number, or a month's name.
 _PERIOD = re.compile(
     r"(?i)\d+|(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?![a-z])"
 )
 
 
-class Suggestion(NamedTuple):
-    line: str
-    reason: str
+def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
+    """Return the text of a job for the input at `data`. `flags` are keys of the job's `input`."""
+    settings = {"path": absolute(data)} | flags
+    notes: list[str] = []
+    points, rows = _inspect(settings, notes, listener)
+    is_a_table = is_table(job_from({"input": settings}))
+    masks = _class_masks(points, rows)
+    empty = _mostly_missing(points, rows, can_impute=is_a_table and not points.source.masked)
+    kept = [name for name in points.feature_names or () if name not in masks and name not in empty]
+    if "columns" not in flags and kept and (masks or empty):
+        fractions = [f"{name} ({fraction:.0%})" for name, fraction in empty.items()]
+        reasons = {"a class mask, with a few whole numbers": masks, "mostly missing": fractions}
+        for reason, names in reasons.items():
+            if names:
+                notes.append(f"Left out as {reason}: {_listed(names)}.")
+                listener.warning(notes[-1])
+        settings["columns"] = kept
+        points, rows = _inspect(settings, notes, listener)
 
+    complete_rows = rows[np.isfinite(rows).all(axis=1)]
+    stds = complete_rows.std(axis=0) if len(complete_rows) else np.zeros(points.n_features)
+    stds[stds < _ROUNDING_FRACTION * stds.max()] = 0
+    varying = np.sort(stds[stds > 0]) if stds.any() else np.ones(1)
+    table_columns = points.feature_names if is_a_table else None
+    # A few nearly constant features do not call for scaling, so the narrowest quarter is ignored.
+    # A table's columns were each chosen to matter, so there it is only the narrowest twentieth.
+    narrow_std = varying[len(varying) // (20 if table_columns else 4)]
+    needs_scaling = varying[-1] / narrow_std > _UNEVEN_RATIO and not points.source.is_sparse
+    is_missing = np.isnan(rows) & (not points.source.masked)
+    preparation = ""
+    if table_columns:
+        skewed = _skewed_columns(table_columns, rows)
+        # A logarithm gives its column other units than the remaining columns have.
+        needs_scaling = needs_scaling or (bool(skewed) and points.n_features > 1)
+        preparation = _preparation(table_columns, is_missing, skewed, _categories(settings))
+    is_narrow = (stds > 0) & (stds * _UNEVEN_RATIO < stds.max())
+    if points.feature_names and is_narrow.any():
+        narrow = _listed([points.feature_names[j] for j in np.flatnonzero(is_narrow)])
+        notes.append(f"Without scaling, these columns would hardly count: {narrow}.")
 
-def skewed_columns(names: Sequence[str], rows: Any) -> list[int]:
-    """The places of the columns that need a logarithm.
-
-    Columns whose names differ only in a number or a month are a series in one unit. All of a
-    series gets the logarithm if most of it is skewed, so that its columns stay comparable.
-    """
-    series: dict[str, list[int]] = {}
-    for place, name in enumerate(names):
-        series.setdefault(_PERIOD.sub("#", name), []).append(place)
-    found = []
-    for places in series.values():
-        columns = rows[:, places]
-        if 2 * sum(map(_is_skewed, columns.T)) > len(places) and not (columns < 0).any():
-            found += places
-    return sorted(found)
-
-
-def _is_skewed(column: Any) -> bool:
-    """Whether a column has a long tail of large values, which the logarithm at least halves."""
-    values = column[np.isfinite(column)].astype(float)
-    if len(values) < _FEWEST_ROWS or values.min() < 0:
-        return False
-    return _skewness(values) > max(_SKEWED, 2 * abs(_skewness(np.log1p(values))))
-
-
-def _skewness(values: Any) -> float:
-    spread = values.std()
-    return float(np.mean(((values - values.mean()) / spread) ** 3)) if spread else 0.0
-
-
-def suggestions(
-    names: Sequence[str], gaps: Any, skewed: list[int], categories: dict[str, int]
-) -> Iterator[Suggestion]:
-    """`gaps` marks the cells of some rows."""
-    if gaps.any() and not gaps.all(axis=0).any():
-        shares = gaps.mean(axis=0)
-        where = listed(
-            [f"{names[j]} ({100 * shares[j]:.3g}%)" for j in np.flatnonzero(shares).tolist()]
-        )
-        reason = f"There are gaps in {where}. Without this, those rows get no cluster."
-        yield Suggestion("impute: median", reason)
-    if logged := [names[j] for j in skewed]:
-        reason = f"Skewed, so that a few large values would draw the centres: {listed(logged)}."
-        yield Suggestion(f"log: {_in_a_line(logged)}", reason)
-    if categories:
-        counts = listed([f"{name} ({count})" for name, count in categories.items()])
-        reason = (
-            f"Text with a few values: {counts}. Take the # from the next line to cluster by "
-            "them too, but leave out one that holds the answer."
-        )
-        yield Suggestion(f"# one_hot: {_in_a_line(list(categories))}", reason)
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
-
-
-def _in_a_line(names: list[str]) -> str:
-    return json.dumps(names, ensure_ascii=not all(map(str.isprintable, names)))
-
-
-#: Above this ratio of standard deviations, the wide columns decide nearly alone.
-_UNEVEN = 10
-#: A standard deviation this far below the widest is rounding error, which scaling would inflate.
-_NOISE = np.finfo(float).eps
-#: A table's rows that are looked at: enough to judge its columns, and quick to convert.
-_HEAD = 100_000
-#: Whole numbers with no more values than this are classes. Sentinel-2's mask has 12.
-_MOST_CLASSES = 20
+    size = f"{points.n_rows:,}{' or more' if is_a_table and points.n_rows == _TABLE_ROWS else ''}"
+    missing = f"missing: {settings.pop('missing', 'skip' if is_missing.any() else 'error')}"
+    scale = f"scale: {'standard' if needs_scaling else 'none'}"
+    n_clusters = f"n_clusters: {min(8, max(1, len(complete_rows) // 2))}"
+    ratio = varying[-1] / varying[0]
+    return f"""\
+# The input has {size} rows of {points.n_features:,} features ({points.source.dtype}).
+# Run this job with `kmeans-dask run FILE`. `kmeans-dask schema` lists every key.
+version: 1
+seed: {defaults.SEED}
+{"".join(map(_comment, notes))}{to_text({"input": settings})}\
+  {missing:22}# for a row with a missing value: error, or skip to label it -1
+features:
+{textwrap.indent(preparation, "  ")}\
+  {scale:22}# none, standard or robust; standard deviations differ {ratio:,.1f}-fold
+model:
+  {n_clusters:22}# change this first, or write auto to let the job choose
+output:
+  path: runs            # a folder beside this file
+compute:
+  scheduler: threads    # or local, or a Dask scheduler's address such as tcp://host:8786
+"""
 
 
 def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> tuple[Points, Any]:
-    """Open the data or a table's first rows. `settings` gets what that took, and `notes` why."""
+    """Open the input, or a table's first rows, and return the points and a sample of their rows.
+
+    If the input is ambiguous, the most likely settings are added to `settings`, and a sentence that
+    says so is added to `notes`. A table's detected columns are added to `settings` too.
+    """
     job = job_from({"input": settings})
     try:
         if not is_table(job):
@@ -119,14 +120,14 @@ def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> 
         with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as scratch:
             head, conversion = f"{scratch}/head.zarr", conversion_of(job)
             found = kmeans_dask.ingest(
-                job.input.path, head, limit=_HEAD, listener=listener, **conversion
+                job.input.path, head, limit=_TABLE_ROWS, listener=listener, **conversion
             )
             settings |= {"id_column": found.id_column} if found.id_column else {}
             settings["columns"] = found.columns
             points = kmeans_dask.open_points(head, nodata=job.input.nodata)
             return points, points.preview()
     except AmbiguousInputError as error:
-        # The list of null values grows with each new one. No other setting is overruled.
+        # A suggestion may extend `null_values`, but must not replace any other setting.
         fixed = {key: value for key, value in settings.items() if key != "null_values"}
         is_new = settings | error.suggestion != settings
         if not is_new or (error.suggestion | fixed) != (fixed | error.suggestion):
@@ -139,96 +140,62 @@ def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> 
 
 
 def _class_masks(points: Points, rows: Any) -> list[str]:
-    """A raster's named bands that hold a few whole numbers, beside others that are measured."""
+    """Return the names of a raster's bands that hold class codes, if others hold measurements."""
     if len(points.shape) < 2 or not points.feature_names:
         return []
-    bands = dict(zip(points.feature_names, rows.T, strict=True))
-    values = {name: np.unique(band[np.isfinite(band)]) for name, band in bands.items()}
-    # The margin keeps a dim band from passing for a mask beside slightly brighter ones.
-    if max(map(len, values.values())) < 3 * _MOST_CLASSES:
+    bands = zip(points.feature_names, rows.T, strict=True)
+    values = {name: np.unique(band[np.isfinite(band)]) for name, band in bands}
+    # The factor of 3 stops a dark band from looking like a mask beside slightly brighter bands.
+    if max(map(len, values.values())) < 3 * _MAX_CLASSES:
         return []
-    few = {name: found for name, found in values.items() if 1 < len(found) <= _MOST_CLASSES}
+    few = {name: found for name, found in values.items() if 1 < len(found) <= _MAX_CLASSES}
     return [name for name, found in few.items() if (found == found.round()).all()]
 
 
 def _mostly_missing(points: Points, rows: Any, can_impute: bool) -> dict[str, float]:
-    """The named features that would cost most rows their label, with their fractions of gaps."""
+    """Return the features that would leave most rows unlabelled, with their missing fractions.
+
+    If missing values can be imputed, only a feature that has no values at all is returned.
+    """
     counts = np.isfinite(rows).sum(axis=0)
-    # Measured against the fullest feature, since all of a raster's bands may lack the sea.
-    fewest = min(counts.max(), 1) if can_impute else counts.max() / 2
+    # Compare with the most complete feature, because all bands may lack an area such as the sea.
+    min_count = min(counts.max(), 1) if can_impute else counts.max() / 2
     named = zip(points.feature_names or (), counts, strict=False)
-    return {name: 1 - count / len(rows) for name, count in named if count < fewest}
+    return {name: 1 - count / len(rows) for name, count in named if count < min_count}
 
 
-def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
-    settings = {"path": absolute(data)} | flags
-    notes: list[str] = []
-    points, rows = _inspect(settings, notes, listener)
-    is_a_table = is_table(job_from({"input": settings}))
-    masks = _class_masks(points, rows)
-    sparse = _mostly_missing(points, rows, can_impute=is_a_table and not points.source.masked)
-    kept = [name for name in points.feature_names or () if name not in masks and name not in sparse]
-    if "columns" not in flags and kept and (masks or sparse):
-        gaps = [f"{name} ({fraction:.0%})" for name, fraction in sparse.items()]
-        reasons = {"a class mask, with a few whole numbers": masks, "mostly missing": gaps}
-        for reason, names in reasons.items():
-            if names:
-                notes.append(f"Left out as {reason}: {listed(names)}.")
-                listener.warning(notes[-1])
-        settings["columns"] = kept
-        points, rows = _inspect(settings, notes, listener)
-    is_cut_short = is_a_table and points.n_rows == _HEAD
-    size = f"{points.n_rows:,}{' or more' if is_cut_short else ''}"
-    complete = rows[np.isfinite(rows).all(axis=1)]
-    spreads = complete.std(axis=0) if len(complete) else np.zeros(points.n_features)
-    spreads[spreads < _NOISE * spreads.max()] = 0
-    varying = np.sort(spreads[spreads > 0]) if spreads.any() else np.ones(1)
-    ratio = varying[-1] / varying[0]
-    # A few flat features among many do not count, and fewer still among a table's chosen columns.
-    narrow = varying[len(varying) // (20 if is_a_table and points.feature_names else 4)]
-    scale = "standard" if varying[-1] / narrow > _UNEVEN and not points.source.is_sparse else "none"
-    preparation = ""
-    if is_a_table and points.feature_names:
-        skewed = skewed_columns(points.feature_names, rows)
-        scale = "standard" if skewed and points.n_features > 1 else scale  # A log has other units.
-        preparation = _preparation(settings, points, rows, skewed)
-    notes += _unheard(points, spreads)
-    comments = "".join(f"# {line}\n" for note in notes for line in _wrapped(note))
-    has_gaps = np.isnan(rows).any() and not points.source.masked
-    missing = settings.pop("missing", "skip" if has_gaps else "error")
-    return f"""\
-# {size} rows of {points.n_features:,} features ({points.source.dtype}).
-# Run it with `kmeans-dask run FILE`. `kmeans-dask schema` lists every key.
-version: 1
-seed: {defaults.SEED}
-{comments}{to_text({"input": settings})}\
-  {f"missing: {missing}":22}# error, or skip to give rows with NaN the label -1
-features:
-{preparation}\
-  {f"scale: {scale}":22}# none, standard or robust; the columns' spreads differ {ratio:,.1f}-fold
-model:
-  {f"n_clusters: {min(8, max(1, len(complete) // 2))}":22}# change this first, or write auto
-output:
-  path: runs            # beside this file
-compute:
-  scheduler: threads    # or local, or an address such as tcp://host:8786
-"""
+def _skewed_columns(names: Sequence[str], rows: Any) -> list[str]:
+    """Return the names of the columns that should get a logarithm, in the table's order.
+
+    Columns whose names differ only in a number or a month are one series with one unit. If most of
+    a series is skewed, all of it gets the logarithm, so that its columns stay comparable.
+    """
+    series: dict[str, list[int]] = {}
+    for j, name in enumerate(names):
+        series.setdefault(_PERIOD.sub("#", name), []).append(j)
+    skewed = []
+    for indices in series.values():
+        columns = rows[:, indices]
+        if 2 * sum(map(_is_skewed, columns.T)) > len(indices) and not (columns < 0).any():
+            skewed += indices
+    return [names[j] for j in sorted(skewed)]
 
 
-def _preparation(settings: dict[str, Any], points: Points, rows: Any, skewed: list[int]) -> str:
-    keys = ("format", "null_values", *defaults.DIALECT)
-    how = {key: value for key, value in settings.items() if key in keys}
-    categories = kmeans_dask.likely_categories(settings["path"], listener=_Deaf(), **how)
-    categories.pop(settings.get("id_column", ""), None)
-    gaps = np.isnan(rows) & (not points.source.masked)
-    lines = []
-    for line, reason in suggestions(points.feature_names or (), gaps, skewed, categories):
-        lines += [*(f"# {part}" for part in _wrapped(reason)), line]
-    return "".join(f"  {line}\n" for line in lines)
+def _is_skewed(column: Any) -> bool:
+    """Return whether a column is strongly skewed, and a logarithm at least halves the skewness."""
+    values = column[np.isfinite(column)].astype(float)
+    if len(values) < _MIN_ROWS_FOR_SKEWNESS or values.min() < 0:
+        return False
+    return _skewness(values) > max(_MAX_SKEWNESS, 2 * abs(_skewness(np.log1p(values))))
 
 
-class _Deaf(Listener):
-    """For a second look at a file, whose messages have been given."""
+def _skewness(values: Any) -> float:
+    std = values.std()
+    return float(np.mean(((values - values.mean()) / std) ** 3)) if std else 0.0
+
+
+class _SilentListener(Listener):
+    """A listener that drops all messages, for reopening a file whose messages were shown before."""
 
     def notice(self, message: str) -> None:
         pass
@@ -236,14 +203,60 @@ class _Deaf(Listener):
     warning = notice
 
 
-def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(" ".join(text.split()), 96, break_long_words=False, break_on_hyphens=False)
+def _categories(settings: dict[str, Any]) -> dict[str, int]:
+    """Return the table's text columns that look like categories, with their numbers of values."""
+    keys = ("format", "null_values", *defaults.DIALECT)
+    options = {key: value for key, value in settings.items() if key in keys}
+    found = kmeans_dask.likely_categories(settings["path"], listener=_SilentListener(), **options)
+    return {name: count for name, count in found.items() if name != settings.get("id_column", "")}
 
 
-def _unheard(points: Points, spreads: Any) -> list[str]:
-    """A note on the named columns that are narrow beside the widest."""
-    places = np.flatnonzero((spreads > 0) & (spreads * _UNEVEN < spreads.max()))
-    if not len(places) or not points.feature_names:
-        return []
-    names = listed([points.feature_names[place] for place in places])
-    return [f"Without scaling, these columns would hardly count: {names}."]
+def _preparation(
+    names: Sequence[str], is_missing: Any, skewed: list[str], categories: dict[str, int]
+) -> str:
+    """Return the suggested `impute`, `log` and `one_hot` lines, each below a comment on why.
+
+    `is_missing` has one boolean for each cell of the sampled rows.
+    """
+    text = ""
+    if is_missing.any() and not is_missing.all(axis=0).any():
+        fractions = zip(names, is_missing.mean(axis=0), strict=True)
+        where = _listed(
+            [f"{name} ({100 * fraction:.3g}%)" for name, fraction in fractions if fraction]
+        )
+        text += _comment(
+            f"Values are missing in {where}. Unless imputed, those rows get no cluster."
+        )
+        text += "impute: median\n"
+    if skewed:
+        text += _comment(
+            f"Skewed columns, whose large values would pull the centres: {_listed(skewed)}."
+        )
+        text += f"log: {_yaml_list(skewed)}\n"
+    if categories:
+        counts = _listed([f"{name} ({count})" for name, count in categories.items()])
+        text += _comment(
+            f"Text columns with a few values: {counts}. To cluster by them too, remove the # from "
+            "the next line. Leave out any column that holds the known labels."
+        )
+        text += f"# one_hot: {_yaml_list(categories)}\n"
+    return text
+
+
+def _listed(names: Sequence[str]) -> str:
+    """Return names separated by commas. A long list ends with a count of the remaining names."""
+    n_more = len(names) - _MAX_NAMES_LISTED
+    return ", ".join(names[:_MAX_NAMES_LISTED]) + (f" and {n_more:,} more" if n_more > 0 else "")
+
+
+def _yaml_list(names: Iterable[str]) -> str:
+    """Return names as a YAML list on one line, escaped if any of them is not printable."""
+    return json.dumps(list(names), ensure_ascii=not all(map(str.isprintable, names)))
+
+
+def _comment(text: str) -> str:
+    """Return text as YAML comment lines that fit in 100 characters."""
+    lines = textwrap.wrap(
+        " ".join(text.split()), 96, break_long_words=False, break_on_hyphens=False
+    )
+    return "".join(f"# {line}\n" for line in lines)

@@ -156,7 +156,7 @@ def test_a_failed_check_can_be_accepted_but_a_broken_run_cannot(tmp_path):
     assert found["clusters"]["2"][0] is None and "silhouette" in found["scores"]
     assert "n_rows: 4 -> 6" in cli("compare", first.folder, third.folder).stdout
     assert cli("compare", third.folder, third.folder).stdout.count("the same") == 5
-    assert "is no run" in refusal("compare", tmp_path, third.folder, code=2)
+    assert "is not a run" in refusal("compare", tmp_path, third.folder, code=2)
 
 
 def test_a_rollback_in_two_steps_is_not_undone(tmp_path):

@@ -81,7 +81,7 @@ def test_the_iterations_can_be_followed_and_names_are_text(pages, tmp_path):
         assert state(page)[0] == ["2", "10", "6", "6", "1.5", "3.5"]
         assert all(now != before for now, before in zip(state(page), final, strict=True))
         assert name in page.inner_text("#coordinates") and name in page.inner_text("#clusters")
-        assert "much as they were" in page.inner_text("#drift")
+        assert "have hardly changed" in page.inner_text("#drift")
 
 
 def test_the_headline_is_the_outcome_for_every_exit_code(pages, tmp_path):

@@ -56,8 +56,9 @@ def reasons_to_refuse(case):
         and case["preparation"] in ("none", "standard")
     )
     reasons = {
-        "a median has no running form": estimator == "minibatch" and metric == "manhattan",
-        "needs means": is_structured and metric == "manhattan",
+        f"{estimator} does not support metric: manhattan": (
+            metric == "manhattan" and (is_structured or estimator == "minibatch")
+        ),
         "one n_clusters": is_structured and case["k"] != 3,
         "a kernel sets the distance itself": estimator in KERNELS and metric != "euclidean",
         "Remove input.weights": estimator == "balanced" and case["weights"],

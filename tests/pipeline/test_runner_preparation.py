@@ -86,7 +86,7 @@ def test_a_category_is_no_formula_in_the_table_of_clusters(tmp_path):
 
 def test_init_suggests_steps_and_says_why(table, tmp_path):
     text = cli("init", tmp_path / "t.csv").stdout
-    assert all(why in text for why in ("gaps in spend", "Skewed", "few values: region (3)"))
+    assert all(why in text for why in ("missing in spend", "Skewed", "few values: region (3)"))
     text = text.replace("# one_hot", "one_hot")
     wanted = {"impute": "median", "log": ["spend"], "one_hot": ["region"], "scale": "standard"}
     assert yaml.safe_load(text)["features"] == wanted

@@ -1,1 +1,1 @@
-"""Commands. Each imports what it needs when it runs, so that `--help` is instant."""
+"""The command line: its commands and flags, and what they print."""

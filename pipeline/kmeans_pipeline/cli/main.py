@@ -1,12 +1,7 @@
-"""Flags that say how to read data. Each stands for the key of `input` with its name.
+"""The `kmeans-dask` command, with each subcommand and its flags.
 
-Commands about jobs.
-
-Commands about the runs that a job has made.
-
-Commands that read or write data without a job.
-
-The `kmeans-dask` command.
+A subcommand imports the modules that do its work only when it runs. This keeps `--help` fast, since
+it loads no numeric library.
 """
 
 import itertools
@@ -20,321 +15,26 @@ from typing import Any, get_args
 import click
 
 import kmeans_dask
-from kmeans_dask import __version__, defaults
+from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError
+from kmeans_pipeline.cli import terminal
 from kmeans_pipeline.cli.terminal import Screen, guarded
 from kmeans_pipeline.errors import describe
 
-_TABLE = [
-    click.option("--format", help=f"If no ending says: {', '.join(get_args(defaults.Format))}."),
-    click.option("--version", type=int, help="Delta's version or Iceberg's snapshot id."),
-    click.option("--columns", help="The features, with commas between them."),
-    click.option("--id-column", help="The column to carry through to exported labels."),
-    click.option("--null-values", help="Text that means missing, with commas between values."),
-    click.option("--separator", help="CSV: the character between cells, `tab` or `whitespace`."),
-    click.option("--decimal", help="CSV: the decimal mark."),
-    click.option("--thousands", help="CSV: the mark between thousands."),
-    click.option("--encoding", help=f"CSV: {', '.join(get_args(defaults.Encoding))}."),
-    click.option("--skip-rows", type=int, help="CSV: lines above the header."),
-    click.option("--header/--no-header", default=None, help="CSV: whether columns are named."),
-    click.option("--units-rows", type=int, help="CSV: lines to pass over under the header."),
-]
-_STORE = [
-    click.option("--array", help="The array to use, in a group that holds several."),
-    click.option("--feature-dim", help="The dimension that holds the features, or several."),
-    click.option("--nodata", type=float, help="A value that means missing."),
-    click.option("--missing", help="error, or skip to give rows with NaN the label -1."),
-    click.option("--absent-chunks", help="error, or fill to read them as the fill value."),
-]
 
+class _MainGroup(click.Group):
+    """The top-level command. It checks the locale and the arguments before a subcommand runs."""
 
-def table_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_TABLE):
-        command = option(command)
-    return command
-
-
-def input_options(command: Callable[..., None]) -> Callable[..., None]:
-    command = table_options(command)
-    for option in reversed(_STORE):
-        command = option(command)
-    return command
-
-
-def as_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    settings = {name: value for name, value in flags.items() if value is not None}
-    for key in {"columns", "carry", "feature_dim", "null_values"} & set(settings):
-        settings[key] = [name.strip() for name in settings[key].split(",")]
-    if names := settings.get("feature_dim"):
-        dims = [int(name) if name.removeprefix("-").isdecimal() else name for name in names]
-        settings["feature_dim"] = dims if dims[1:] else dims[0]
-    return settings
-
-
-job_files = click.argument(
-    "files", metavar="JOB...", nargs=-1, required=True, type=click.Path(path_type=Path)
-)
-set_option = click.option(
-    "--set", "settings", metavar="KEY=VALUE", multiple=True, help="Override one key of the job."
-)
-
-
-@click.command()
-@job_files
-@set_option
-@click.option("--dry-run", is_flag=True, help="Show the resolved job and the plan, and stop.")
-@click.option("--force", is_flag=True, help="Run even if nothing has changed.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-@click.option("--quiet", "-q", is_flag=True, help="Print nothing unless the run fails.")
-@guarded
-def run(
-    files: tuple[Path, ...],
-    settings: tuple[str, ...],
-    dry_run: bool,
-    force: bool,
-    as_json: bool,
-    quiet: bool,
-    screen: Screen,
-) -> None:
-    """Run a job. Later files override earlier ones, and --set overrides all."""
-    from kmeans_pipeline.cli.terminal import print_run
-    from kmeans_pipeline.config.loader import job_text, load_job
-    from kmeans_pipeline.runs.files import to_json
-    from kmeans_pipeline.runs.journal import Result
-
-    result = Result()
-    try:
-        job = load_job(files, settings)
-        if dry_run:
-            from kmeans_pipeline.planning import describe_plan, plan
-
-            facts = plan(job, force, screen)
-            text = f"{job_text(job)}\n{describe_plan(facts)}"
-            click.echo(to_json(facts | {"job": job.model_dump()}) if as_json else text)
-            return
-        from kmeans_pipeline.runner import run_job
-
-        run_job(job, result, screen, force)
-    except BaseException as error:
-        if as_json:
-            click.echo(
-                to_json(result.summary() | {"status": "failed", "error": describe(error)[1]})
-            )
-        raise
-    screen.end_progress()
-    if as_json:
-        click.echo(to_json(result.summary()))
-    elif not quiet:
-        print_run(result.metrics, result.run_dir)
-
-
-@click.command()
-@click.argument("data")
-@input_options
-@guarded
-def init(data: str, screen: Screen, **options: Any) -> None:
-    """Print a commented job for DATA."""
-    from kmeans_pipeline.starter import starter_job
-
-    click.echo(starter_job(data, as_settings(options), screen), nl=False)
-
-
-@click.command()
-@job_files
-@set_option
-@click.option("--as", "kind", type=click.Choice(["cron", "systemd", "kubernetes"]), required=True)
-@click.option("--image", help="Kubernetes: an image with kmeans-dask in it.")
-@click.option("--claim", help="Kubernetes: a volume claim that holds the job's paths.")
-@guarded
-def schedule(files: tuple[Path, ...], settings: tuple[str, ...], kind: str, **options: Any) -> None:
-    """Print the file with which a scheduler runs the job."""
-    from kmeans_pipeline.schedule import schedule_text
-
-    click.echo(schedule_text(files, settings, kind, **options), nl=False)
-
-
-@click.command()
-@guarded
-def schema() -> None:
-    """Print the JSON Schema of a job file."""
-    from kmeans_pipeline.config.schema import Job
-
-    click.echo(json.dumps(Job.model_json_schema(), indent=2))
-
-
-_run_name = click.argument("name", metavar="RUN")
-
-
-@click.command()
-@job_files
-@set_option
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-@guarded
-def runs(files: tuple[Path, ...], settings: tuple[str, ...], as_json: bool) -> None:
-    """List a job's runs, oldest first."""
-    from kmeans_pipeline.cli.terminal import print_runs
-    from kmeans_pipeline.config.loader import load_job
-    from kmeans_pipeline.runs.files import to_json
-    from kmeans_pipeline.runs.history import History
-
-    listing = History.of(load_job(files, settings)).listing()
-    if as_json:
-        click.echo(to_json(listing))
-    else:
-        print_runs(listing)
-
-
-@click.command()
-@job_files
-@_run_name
-@set_option
-@guarded
-def promote(files: tuple[Path, ...], name: str, settings: tuple[str, ...]) -> None:
-    """Publish a complete run: roll back, or accept one that failed a check."""
-    from kmeans_pipeline import management
-    from kmeans_pipeline.config.loader import load_job
-
-    click.echo(management.promote(load_job(files, settings), name))
-
-
-@click.command()
-@job_files
-@_run_name
-@set_option
-@guarded
-def pin(files: tuple[Path, ...], name: str, settings: tuple[str, ...]) -> None:
-    """Keep a run from output.keep_last."""
-    from kmeans_pipeline import management
-    from kmeans_pipeline.config.loader import load_job
-
-    click.echo(management.pin(load_job(files, settings), name, is_pinned=True))
-
-
-@click.command()
-@job_files
-@_run_name
-@set_option
-@guarded
-def unpin(files: tuple[Path, ...], name: str, settings: tuple[str, ...]) -> None:
-    """Let output.keep_last remove a run again."""
-    from kmeans_pipeline import management
-    from kmeans_pipeline.config.loader import load_job
-
-    click.echo(management.pin(load_job(files, settings), name, is_pinned=False))
-
-
-@click.command()
-@click.argument("first", metavar="RUN")
-@click.argument("second", metavar="RUN")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with every cluster.")
-@guarded
-def compare(first: str, second: str, as_json: bool) -> None:
-    """Say what differs between two runs' folders. A job's folder stands for its published run."""
-    from kmeans_pipeline import management
-    from kmeans_pipeline.cli.terminal import print_comparison
-    from kmeans_pipeline.runs.files import to_json
-
-    found = management.compare(first, second)
-    if as_json:
-        click.echo(to_json(found))
-    else:
-        print_comparison(found)
-
-
-_COUNT = click.IntRange(min=1)
-_SCHEDULER = click.option(
-    "--scheduler", default="threads", help="threads, local or a scheduler's address."
-)
-
-
-@click.command()
-@click.argument("kind", type=click.Choice(defaults.EXAMPLES))
-@click.argument("out", metavar="OUT.zarr")
-@click.option("--rows", "-n", type=_COUNT, help="Rows of a synthetic kind.  [default: 100000]")
-@click.option("--features", type=_COUNT, help="Features of blobs, or bands of a raster.")
-@click.option("--clusters", type=_COUNT, help="Number of blobs, or of land covers.")
-@click.option("--noise", type=click.FloatRange(0, 1e30), help="Standard deviation of the noise.")
-@click.option("--seed", type=click.IntRange(min=0), default=defaults.SEED, show_default=True)
-@guarded
-def generate(kind: str, out: str, **options: Any) -> None:
-    """Write example data: `points`, and the true `labels` where they are known."""
-    shape = kmeans_dask.write_example(kind, out, **options)
-    click.echo(f"Wrote {' × '.join(f'{side:,}' for side in shape)} values to {out}")
-
-
-@click.command()
-@click.argument("model")
-@click.argument("data")
-@click.argument("out", metavar="OUT.zarr")
-@input_options
-@click.option("--carry", help="Columns to copy into a table, with commas between them.")
-@click.option("--partition-by-cluster", is_flag=True, default=None, help="A folder per cluster.")
-@click.option(
-    "--escape-formulas/--no-escape-formulas",
-    default=None,
-    help="In CSV, put ' before text that a spreadsheet would run.  [default: escape]",
-)
-@_SCHEDULER
-@guarded
-def predict(
-    model: str, data: str, out: str, scheduler: str, screen: Screen, **options: Any
-) -> None:
-    """Label DATA with MODEL: a saved model, a run folder, or a job's folder for its latest run.
-
-    An OUT that ends in .csv or .parquet gets a table of id, label and distance. One that ends
-    in .tif or .nc gets a GeoTIFF or a NetCDF file.
-    """
-    from kmeans_pipeline.prediction import label_with
-
-    rows = label_with(model, data, out, scheduler, as_settings(options), screen)
-    click.echo(f"Wrote {rows:,} labels to {out}")
-
-
-@click.command()
-@click.argument("tables", metavar="TABLE...", nargs=-1, required=True)
-@click.argument("out", metavar="OUT.zarr")
-@table_options
-@click.option("--weights", help="The column with each row's weight.")
-@click.option("--reference", help="The column with known labels.")
-@_SCHEDULER
-@guarded
-def ingest(
-    tables: tuple[str, ...],
-    out: str,
-    reference: str | None,
-    scheduler: str,
-    screen: Screen,
-    **options: Any,
-) -> None:
-    """Convert CSV or Parquet files to one Zarr store."""
-    from kmeans_pipeline.compute import computing
-    from kmeans_pipeline.config.loader import job_from
-    from kmeans_pipeline.stages.load import conversion_of
-
-    settings = {"path": "table.csv"} | as_settings(options)
-    job = job_from(
-        {
-            "input": settings,
-            "evaluate": {"reference": reference},
-            "compute": {"scheduler": scheduler},
-        }
-    )
-    with computing(job.compute, screen):
-        found = kmeans_dask.ingest(tables, out, listener=screen, **conversion_of(job))
-    click.echo(f"Wrote {found.n_rows:,} rows of {len(found.columns):,} columns to {out}")
-
-
-class _Commands(click.Group):
     def main(self, args: Any = None, *more: Any, **options: Any) -> Any:
-        """Under an ASCII locale, start again in Python's UTF-8 mode, which is set only at start."""
+        """Run the command. In an ASCII locale, first restart Python to turn on its UTF-8 mode."""
         if args is None and sys.getfilesystemencoding() == "ascii":
             os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
         return super().main(args, *more, **options)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Refuse a secret before any message can repeat it. A job checks its own `--set` values."""
+        """Parse the arguments, but first refuse a URL with a secret, which errors would repeat."""
         for before, word in itertools.pairwise(["", *args]):
-            if ":/" in word and before != "--set":
+            if ":/" in word and before != "--set":  # The job loader checks the values of --set.
                 from kmeans_dask.io.filesystems import refuse_secrets
 
                 try:
@@ -345,10 +45,10 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands,
+    cls=_MainGroup,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(__version__, prog_name="kmeans-dask")
+@click.version_option(kmeans_dask.__version__, prog_name="kmeans-dask")
 def main() -> None:
     """Exact, reproducible k-means for point sets larger than memory.
 
@@ -360,9 +60,260 @@ def main() -> None:
     """
 
 
-for command in (run, init, schedule, schema):
-    main.add_command(command)
-for command in (runs, promote, pin, unpin, compare):
-    main.add_command(command)
-for command in (generate, predict, ingest):
-    main.add_command(command)
+def _command(*parameters: Callable[..., Any]) -> Callable[[Callable[..., None]], click.Command]:
+    """Return a decorator that makes a function a subcommand with these arguments and options."""
+
+    def register(function: Callable[..., None]) -> click.Command:
+        function = guarded(function)
+        for add_parameter in reversed(parameters):
+            function = add_parameter(function)
+        return main.command()(function)
+
+    return register
+
+
+_JOB = (
+    click.argument(
+        "files", metavar="JOB...", nargs=-1, required=True, type=click.Path(path_type=Path)
+    ),
+    click.option(
+        "--set", "settings", metavar="KEY=VALUE", multiple=True, help="Override one key of the job."
+    ),
+)
+_RUN = click.argument("name", metavar="RUN")
+_OUT = click.argument("out", metavar="OUT.zarr")
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
+_SCHEDULER = click.option(
+    "--scheduler", default="threads", help="Where to run: threads, local or a scheduler's address."
+)
+#: The flags that say how to read a table. Each sets the key of a job's `input` that has its name.
+_TABLE_FLAGS = (
+    click.option("--format", help=f"The input's format: {', '.join(get_args(defaults.Format))}."),
+    click.option("--version", type=int, help="The Delta version or Iceberg snapshot id to read."),
+    click.option("--columns", help="The columns to use as features, separated by commas."),
+    click.option("--id-column", help="The column of row ids, written beside exported labels."),
+    click.option("--null-values", help="Texts that mark a missing value, separated by commas."),
+    click.option("--separator", help="CSV: the character between cells, `tab` or `whitespace`."),
+    click.option("--decimal", help="CSV: the decimal mark."),
+    click.option("--thousands", help="CSV: the thousands separator."),
+    click.option("--encoding", help=f"CSV: one of {', '.join(get_args(defaults.Encoding))}."),
+    click.option("--skip-rows", type=int, help="CSV: how many lines to skip above the header."),
+    click.option("--header/--no-header", default=None, help="CSV: whether it has a header line."),
+    click.option("--units-rows", type=int, help="CSV: how many lines to skip below the header."),
+)
+#: The flags that say how to read any input: an array, a raster or a table.
+_INPUT_FLAGS = (
+    click.option("--array", help="The array to cluster, if the input holds several."),
+    click.option("--feature-dim", help="The array dimension, or dimensions, of the features."),
+    click.option("--nodata", type=float, help="A number that marks a missing value."),
+    click.option("--missing", help="For a row with a missing value: error, or skip for label -1."),
+    click.option("--absent-chunks", help="For a Zarr chunk that is not stored: error, or fill."),
+    *_TABLE_FLAGS,
+)
+
+
+def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags that were given as a job's values, with lists split at their commas."""
+    settings = {name: value for name, value in flags.items() if value is not None}
+    for key in {"columns", "carry", "feature_dim", "null_values"} & set(settings):
+        settings[key] = [name.strip() for name in settings[key].split(",")]
+    if names := settings.get("feature_dim"):
+        dims = [int(name) if name.removeprefix("-").isdecimal() else name for name in names]
+        settings["feature_dim"] = dims if len(dims) > 1 else dims[0]
+    return settings
+
+
+@_command(
+    *_JOB,
+    click.option("--dry-run", is_flag=True, help="Show the resolved job and the plan, and stop."),
+    click.option("--force", is_flag=True, help="Run even if nothing has changed."),
+    _JSON,
+    click.option("--quiet", "-q", is_flag=True, help="Print nothing unless the run fails."),
+)
+def run(
+    files: tuple[Path, ...],
+    settings: tuple[str, ...],
+    dry_run: bool,
+    force: bool,
+    as_json: bool,
+    quiet: bool,
+    screen: Screen,
+) -> None:
+    """Run a job. Later JOB files override earlier ones, and --set overrides them all."""
+    from kmeans_pipeline.config.loader import job_text, load_job
+    from kmeans_pipeline.runs.journal import Result
+
+    result = Result()
+    try:
+        job = load_job(files, settings)
+        if dry_run:
+            from kmeans_pipeline.planning import describe_plan, plan
+
+            facts = plan(job, force, screen)
+            if as_json:
+                terminal.print_json(facts | {"job": job.model_dump()})
+            else:
+                click.echo(f"{job_text(job)}\n{describe_plan(facts)}")
+            return
+        from kmeans_pipeline.runner import run_job
+
+        run_job(job, result, screen, force)
+    except BaseException as error:
+        if as_json:
+            terminal.print_json(
+                result.summary() | {"status": "failed", "error": describe(error)[1]}
+            )
+        raise
+    screen.end_progress()
+    if as_json:
+        terminal.print_json(result.summary())
+    elif not quiet:
+        terminal.print_run(result.metrics, result.run_dir)
+
+
+@_command(click.argument("data"), *_INPUT_FLAGS)
+def init(data: str, screen: Screen, **flags: Any) -> None:
+    """Inspect DATA, and print a job file for it with comments."""
+    from kmeans_pipeline.starter import starter_job
+
+    click.echo(starter_job(data, _as_settings(flags), screen), nl=False)
+
+
+@_command(
+    *_JOB,
+    click.option(
+        "--as", "kind", type=click.Choice(["cron", "systemd", "kubernetes"]), required=True
+    ),
+    click.option("--image", help="Kubernetes: a container image that has kmeans-dask installed."),
+    click.option("--claim", help="Kubernetes: the volume claim that holds the job's files."),
+)
+def schedule(**options: Any) -> None:
+    """Print a file with which cron, systemd or Kubernetes runs a job on its schedule."""
+    from kmeans_pipeline.schedule import schedule_text
+
+    click.echo(schedule_text(**options), nl=False)
+
+
+@_command()
+def schema() -> None:
+    """Print the JSON Schema of a job file."""
+    from kmeans_pipeline.config.schema import Job
+
+    click.echo(json.dumps(Job.model_json_schema(), indent=2))
+
+
+@_command(*_JOB, _JSON)
+def runs(files: tuple[Path, ...], settings: tuple[str, ...], as_json: bool) -> None:
+    """List a job's runs, oldest first."""
+    from kmeans_pipeline.config.loader import load_job
+    from kmeans_pipeline.runs.history import History
+
+    show = terminal.print_json if as_json else terminal.print_runs
+    show(History.of(load_job(files, settings)).listing())
+
+
+@_command(*_JOB, _RUN)
+def promote(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
+    """Publish a complete run: roll back to an earlier one, or accept one that failed a check."""
+    from kmeans_pipeline import management
+    from kmeans_pipeline.config.loader import load_job
+
+    click.echo(management.promote(load_job(files, settings), name))
+
+
+@_command(*_JOB, _RUN)
+def pin(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
+    """Protect a run from being removed by output.keep_last."""
+    from kmeans_pipeline import management
+    from kmeans_pipeline.config.loader import load_job
+
+    click.echo(management.pin(load_job(files, settings), name, is_pinned=True))
+
+
+@_command(*_JOB, _RUN)
+def unpin(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
+    """Let output.keep_last remove a pinned run again."""
+    from kmeans_pipeline import management
+    from kmeans_pipeline.config.loader import load_job
+
+    click.echo(management.pin(load_job(files, settings), name, is_pinned=False))
+
+
+@_command(click.argument("first", metavar="RUN"), click.argument("second", metavar="RUN"), _JSON)
+def compare(first: str, second: str, as_json: bool) -> None:
+    """Show how two runs differ. Each RUN is a run's folder, or a job's for its published run."""
+    from kmeans_pipeline import management
+
+    show = terminal.print_json if as_json else terminal.print_comparison
+    show(management.compare(first, second))
+
+
+_COUNT = click.IntRange(min=1)
+
+
+@_command(
+    click.argument("kind", type=click.Choice(defaults.EXAMPLES)),
+    _OUT,
+    click.option("--rows", "-n", type=_COUNT, help="Number of synthetic rows.  [default: 100000]"),
+    click.option("--features", type=_COUNT, help="Number of features (blobs) or bands (raster)."),
+    click.option("--clusters", type=_COUNT, help="Number of blobs, or of a raster's land covers."),
+    click.option("--noise", type=click.FloatRange(0, 1e30), help="The noise's standard deviation."),
+    click.option("--seed", type=click.IntRange(min=0), default=defaults.SEED, show_default=True),
+)
+def generate(kind: str, out: str, **options: Any) -> None:
+    """Write example data to a Zarr group: `points`, and the true `labels` if they are known."""
+    shape = kmeans_dask.write_example(kind, out, **options)
+    click.echo(f"Wrote {' × '.join(f'{side:,}' for side in shape)} values to {out}")
+
+
+@_command(
+    click.argument("model"),
+    click.argument("data"),
+    _OUT,
+    *_INPUT_FLAGS,
+    click.option("--carry", help="Columns to copy into the output table, separated by commas."),
+    click.option(
+        "--partition-by-cluster", is_flag=True, default=None, help="Write one folder per cluster."
+    ),
+    click.option(
+        "--escape-formulas/--no-escape-formulas",
+        default=None,
+        help="In CSV, put ' before text that a spreadsheet would run.  [default: escape]",
+    ),
+    _SCHEDULER,
+)
+def predict(model: str, data: str, out: str, scheduler: str, screen: Screen, **flags: Any) -> None:
+    """Label DATA with MODEL: a saved model, a run folder, or a job's folder for its latest run.
+
+    If OUT ends in .csv or .parquet, it is a table of id, label and distance. If it ends in .tif or
+    .nc, it is a GeoTIFF or a NetCDF file. Otherwise it is a Zarr group.
+    """
+    from kmeans_pipeline.prediction import label_with
+
+    rows = label_with(model, data, out, scheduler, _as_settings(flags), screen)
+    click.echo(f"Wrote {rows:,} labels to {out}")
+
+
+@_command(
+    click.argument("tables", metavar="TABLE...", nargs=-1, required=True),
+    _OUT,
+    *_TABLE_FLAGS,
+    click.option("--weights", help="The column that holds each row's weight."),
+    click.option("--reference", help="The column that holds known labels."),
+    _SCHEDULER,
+)
+def ingest(tables: tuple[str, ...], out: str, scheduler: str, screen: Screen, **flags: Any) -> None:
+    """Convert CSV or Parquet files to one Zarr store."""
+    from kmeans_pipeline.compute import computing
+    from kmeans_pipeline.config.loader import job_from
+    from kmeans_pipeline.stages.load import conversion_of
+
+    # The flags are validated as the keys of a job that reads a table. Its path is a placeholder.
+    others = {
+        "evaluate": {"reference": flags.pop("reference")},
+        "compute": {"scheduler": scheduler},
+    }
+    job = job_from({"input": {"path": "table.csv"} | _as_settings(flags)} | others)
+    with computing(job.compute, screen):
+        found = kmeans_dask.ingest(tables, out, listener=screen, **conversion_of(job))
+    click.echo(f"Wrote {found.n_rows:,} rows of {len(found.columns):,} columns to {out}")

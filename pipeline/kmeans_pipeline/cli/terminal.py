@@ -1,8 +1,6 @@
-"""Messages and progress, on standard error.
+"""What the commands print: messages on standard error, and results on standard output.
 
-From errors and signals to one message and an exit code.
-
-Results as text, on standard output.
+`guarded` wraps every command, and turns an error or a signal into one message and an exit code.
 """
 
 import contextlib
@@ -26,12 +24,17 @@ from kmeans_pipeline.events import RunListener
 log = logging.getLogger("kmeans_dask")
 
 
-class Screen(RunListener):
-    """On a terminal, progress has one live line. Everything else is printed through the logger."""
+class Screen(RunListener, logging.Handler):
+    """The listener and log handler that shows a command's messages on standard error.
 
-    def __init__(self, live: bool) -> None:
-        self._live = live
-        self._display: Any = None
+    Notices and warnings go through the "kmeans_dask" logger, and so come back to `emit`. On a
+    terminal, progress is one line that updates in place. Elsewhere it is logged like a notice.
+    """
+
+    def __init__(self, level: int) -> None:
+        logging.Handler.__init__(self, level)
+        self._is_live = sys.stderr.isatty() and level == logging.INFO
+        self._progress_line: Any = None
 
     def notice(self, message: str) -> None:
         log.info("%s", message)
@@ -40,25 +43,28 @@ class Screen(RunListener):
         log.warning("Warning: %s", message)
 
     def progress(self, message: str) -> None:
-        if not self._live:
+        if not self._is_live:
             self.notice(message)
             return
-        self._display = self._display or _live_line()
-        self._display.update(self._display.task_ids[0], description=message)
+        line = self._progress_line = self._progress_line or _start_progress_line()
+        line.update(line.task_ids[0], description=message)
 
-    def print(self, text: str) -> None:
-        if self._display:
-            self._display.console.print(text, markup=False, highlight=False, soft_wrap=True)
+    def emit(self, record: logging.LogRecord) -> None:
+        """Print a log record, above the progress line if one is showing."""
+        if line := self._progress_line:
+            line.console.print(record.getMessage(), markup=False, highlight=False, soft_wrap=True)
         else:
-            click.echo(text, err=True)
+            click.echo(record.getMessage(), err=True)
 
     def end_progress(self) -> None:
-        if self._display:
-            self._display.stop()
-            self._display = None
+        """Remove the progress line from the terminal, if one is showing."""
+        if self._progress_line:
+            self._progress_line.stop()
+            self._progress_line = None
 
 
-def _live_line() -> Any:
+def _start_progress_line() -> Any:
+    """Show and return a line with a spinner, the elapsed time and a message."""
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -69,46 +75,40 @@ def _live_line() -> Any:
     return line
 
 
-class _Printer(logging.Handler):
-    def __init__(self, screen: Screen, level: int) -> None:
-        super().__init__(level)
-        self._screen = screen
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._screen.print(record.getMessage())
-
-
 @contextlib.contextmanager
-def showing_logs(verbose: bool, quiet: bool) -> Iterator[Screen]:
+def _showing_logs(verbose: bool, quiet: bool) -> Iterator[Screen]:
+    """Yield a `Screen` that shows the library's logs and Python's warnings in the `with` block."""
     level = logging.DEBUG if verbose else logging.ERROR if quiet else logging.INFO
-    screen = Screen(live=sys.stderr.isatty() and level == logging.INFO)
-    printer, level_before = _Printer(screen, level), log.level
+    screen, level_before = Screen(level), log.level
     log.setLevel(min(level, logging.INFO))
-    log.addHandler(printer)
+    log.addHandler(screen)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: screen.warning(str(message))
             yield screen
     finally:
         screen.end_progress()
-        log.removeHandler(printer)
+        log.removeHandler(screen)
         log.setLevel(level_before)
 
 
-def _terminate(*_: object) -> None:
+def _raise_terminated(*_: object) -> None:
     raise Terminated("Stopped by SIGTERM.")
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command `--verbose` and exit codes, and the `screen` if it has that parameter."""
+    """Wrap a command so that it shows logs, takes `--verbose`, and exits with the documented codes.
+
+    If the command has a parameter called `screen`, it receives the `Screen`.
+    """
     wants_screen = "screen" in inspect.signature(command).parameters
 
-    @click.option("--verbose", "-v", is_flag=True, help="Show more, and tracebacks.")
+    @click.option("--verbose", "-v", is_flag=True, help="Show debug messages and tracebacks.")
     @functools.wraps(command)
     def wrapper(verbose: bool, **options: Any) -> None:
-        before = signal.signal(signal.SIGTERM, _terminate)
+        handler_before = signal.signal(signal.SIGTERM, _raise_terminated)
         try:
-            with showing_logs(verbose, options.get("quiet", False)) as screen:
+            with _showing_logs(verbose, options.get("quiet", False)) as screen:
                 command(**options, **({"screen": screen} if wants_screen else {}))
         except (click.ClickException, SystemExit, BrokenPipeError):
             raise
@@ -119,119 +119,129 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             click.echo(f"Error: {message}", err=True)
             sys.exit(code)
         finally:
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(signal.SIGTERM, handler_before)
 
     return wrapper
 
 
-_MOST_CLUSTERS, _MOST_FEATURES = 20, 5
-#: Lines of a comparison's section, and characters of a value in it.
-_MOST_DIFFERENCES, _LONGEST_VALUE = 30, 70
-_MARKS = ("latest", "promoted", "pinned")
+#: The most clusters and features that a summary shows, so that it fits on one screen.
+_MAX_CLUSTERS, _MAX_FEATURES = 20, 5
+#: The most lines in one section of a comparison, and the most characters of a list in it.
+_MAX_DIFFERENCES, _MAX_LIST_WIDTH = 30, 70
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) -> None:
-    """The first `left` columns hold text, and the rest numbers."""
+def print_json(values: Any) -> None:
+    """Print `values` as one line of strict JSON."""
+    from kmeans_pipeline.runs.files import to_json
+
+    click.echo(to_json(values))
+
+
+def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
+    """Print the summary of a run: its largest clusters, its scores, and the path of its folder."""
+    names = metrics.get("centre_names") or metrics["feature_names"]
+    names = names or [f"x{j}" for j in range(metrics["n_features"])]
+    clusters = metrics["clusters"]
+    if len(clusters) > _MAX_CLUSTERS:
+        clusters = sorted(clusters, key=lambda cluster: -cluster["size"])[:_MAX_CLUSTERS]
+    # Many unnamed features are probably an embedding, whose first few values tell a reader nothing.
+    n_shown = _MAX_FEATURES if metrics["feature_names"] or len(names) <= 2 * _MAX_FEATURES else 0
+    rows = [
+        [str(c["cluster"]), f"{c['size']:,}", f"{c['share']:.1%}", _number(c["spread"], 3)]
+        + [_number(value) for value in (c.get("mean") or c["centre"] or [])[:n_shown]]
+        for c in clusters
+    ]
+    _print_table(["Cluster", "Rows", "Fraction", "Mean distance", *names[:n_shown]], rows)
+    for cluster in clusters if metrics["feature_names"] else ():
+        if "name" in cluster:
+            click.echo(f"{cluster['cluster']:>7}: {_printable(cluster['name'])}")
+    if len(clusters) < metrics["n_clusters"] or len(names) > _MAX_FEATURES:
+        click.echo("metrics.json has every cluster and every feature.")
+    skipped = f" ({metrics['n_skipped']:,} skipped)" if metrics["n_skipped"] else ""
+    click.echo(
+        f"\n{metrics['n_rows']:,} rows{skipped} in {metrics['n_clusters']:,} clusters after "
+        f"{metrics['n_iter']} iteration{'s' * (metrics['n_iter'] != 1)}. "
+        f"Inertia {_number(metrics['inertia'], 8)}."
+    )
+    scores = metrics["scores"]
+    ari = f" ARI {scores['ari']:.3f} against the reference." if "ari" in scores else ""
+    sample = f"on a sample of {scores['silhouette_sample_rows']:,} rows"
+    click.echo(f"Silhouette {_number(scores['silhouette'], 3)}, {sample}.{ari}")
+    click.echo(f"Results: {run_dir}")
+
+
+def print_runs(listing: list[dict[str, Any]]) -> None:
+    """Print the result of `History.listing` as a table with one line for each run."""
+    if not listing:
+        click.echo("The job has no runs yet.")
+        return
+    rows = []
+    for run in listing:
+        marks = "".join(f" ({mark})" for mark in ("latest", "promoted", "pinned") if run[mark])
+        counts = [_number(run[name], 12) for name in ("n_rows", "n_clusters", "n_iter")]
+        rows.append([run["run"], run["status"] + marks, *counts, _number(run["inertia"], 8)])
+    _print_table(["Run", "Status", "Rows", "Clusters", "Iterations", "Inertia"], rows, n_left=2)
+
+
+def print_comparison(found: dict[str, Any]) -> None:
+    """Print the result of `management.compare`, with the most changed clusters first."""
+    for side, location, status in zip(("From", "To"), found["runs"], found["status"], strict=True):
+        click.echo(f"{side} {location} ({status})")
+    for section in ("settings", "versions", "data", "scores", "clusters"):
+        pairs, as_text = list(found[section].items()), _value_text
+        if section == "clusters":
+            pairs.sort(key=lambda pair: -_change_in_fraction(*pair[1]))
+            as_text = _cluster_text
+        click.echo(f"\n{section.capitalize()}:{'' if pairs else ' the same.'}")
+        for key, (before, after) in pairs[:_MAX_DIFFERENCES]:
+            click.echo(_printable(f"  {key}: {as_text(before)} -> {as_text(after)}"))
+        if len(pairs) > _MAX_DIFFERENCES:
+            click.echo(f"  And {len(pairs) - _MAX_DIFFERENCES:,} more, which --json lists.")
+
+
+def _change_in_fraction(*clusters: dict[str, Any] | None) -> float:
+    """Return how much a cluster's fraction of the rows differs between two runs."""
+    before, after = (cluster["share"] if cluster else 0 for cluster in clusters)
+    return abs(after - before)
+
+
+def _value_text(value: Any) -> str:
+    """Return a setting or a score as short text for a comparison."""
+    if isinstance(value, list):
+        return textwrap.shorten(str(value), _MAX_LIST_WIDTH)
+    return _number(value, 8) if value is None or isinstance(value, float) else str(value)
+
+
+def _cluster_text(value: Any) -> str:
+    """Return a cluster's size and the start of its centre as text, or "-" if it is absent."""
+    if value is None:
+        return "-"
+    centre = value["centre"] or []
+    place = ", ".join(map(_number, centre[:_MAX_FEATURES])) + ", …" * (len(centre) > _MAX_FEATURES)
+    return f"{value['size']:,} rows ({value['share']:.1%})" + (f" at [{place}]" if centre else "")
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]], n_left: int = 0) -> None:
+    """Print a table. The first `n_left` columns are aligned left, and the others right."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for i, name in enumerate(header):
-        table.add_column(
-            Text(_printable(name)), justify="left" if i < left else "right", overflow="fold"
-        )
+    for i, name in enumerate(map(_printable, header)):
+        table.add_column(Text(name), justify="left" if i < n_left else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
     console = Console()
     (console if console.is_terminal else Console(width=200)).print(table)
 
 
-def number(value: float | None, digits: int = 5) -> str:
+def _number(value: float | None, digits: int = 5) -> str:
+    """Return a number with `digits` significant digits, or "-" if it is None or NaN."""
     return "-" if value is None or math.isnan(value) else f"{value:,.{digits}g}"
 
 
 def _printable(text: str) -> str:
-    """A category could hold a terminal's control codes."""
+    """Escape text that holds terminal control codes, as a name taken from the data might."""
     return text if text.isprintable() else ascii(text)
-
-
-def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
-    names = metrics.get("centre_names") or metrics["feature_names"]
-    names = names or [f"x{j}" for j in range(metrics["n_features"])]
-    clusters = metrics["clusters"]
-    if len(clusters) > _MOST_CLUSTERS:
-        clusters = sorted(clusters, key=lambda cluster: -cluster["size"])[:_MOST_CLUSTERS]
-    # A few coordinates of an embedding say nothing.
-    shown = _MOST_FEATURES if metrics["feature_names"] or len(names) <= 2 * _MOST_FEATURES else 0
-    rows = [
-        [str(c["cluster"]), f"{c['size']:,}", f"{c['share']:.1%}", number(c["spread"], 3)]
-        + [number(value) for value in (c.get("mean") or c["centre"] or [])[:shown]]
-        for c in clusters
-    ]
-    print_table(["Cluster", "Rows", "Share", "Spread", *names[:shown]], rows)
-    for cluster in clusters if metrics["feature_names"] else ():
-        if "name" in cluster:
-            click.echo(f"{cluster['cluster']:>7}: {_printable(cluster['name'])}")
-    if len(clusters) < metrics["n_clusters"] or len(names) > _MOST_FEATURES:
-        click.echo("metrics.json has every cluster and every feature.")
-    skipped = f" ({metrics['n_skipped']:,} skipped)" if metrics["n_skipped"] else ""
-    click.echo(
-        f"\n{metrics['n_rows']:,} rows{skipped} in {metrics['n_clusters']:,} clusters after "
-        f"{metrics['n_iter']} iteration{'s' * (metrics['n_iter'] != 1)}. "
-        f"Inertia {number(metrics['inertia'], 8)}."
-    )
-    scores = metrics["scores"]
-    known = f" ARI {scores['ari']:.3f} against the reference." if "ari" in scores else ""
-    sampled = f"on a sample of {scores['silhouette_sample_rows']:,} rows"
-    click.echo(f"Silhouette {number(scores['silhouette'], 3)}, {sampled}.{known}")
-    click.echo(f"Results: {run_dir}")
-
-
-def print_runs(listing: list[dict[str, Any]]) -> None:
-    if not listing:
-        click.echo("The job has no runs yet.")
-        return
-    rows = [
-        [run["run"], run["status"] + "".join(f" ({mark})" for mark in _MARKS if run[mark])]
-        + [number(run[name], 12) for name in ("n_rows", "n_clusters", "n_iter")]
-        + [number(run["inertia"], 8)]
-        for run in listing
-    ]
-    print_table(["Run", "Status", "Rows", "Clusters", "Iterations", "Inertia"], rows, left=2)
-
-
-def print_comparison(found: dict[str, Any]) -> None:
-    for side, location, status in zip(("From", "To"), found["runs"], found["status"], strict=True):
-        click.echo(f"{side} {location} ({status})")
-    for section in ("settings", "versions", "data", "scores", "clusters"):
-        pairs, word = list(found[section].items()), _value
-        if section == "clusters":
-            pairs, word = sorted(pairs, key=lambda pair: -_change_in_share(*pair[1])), _cluster
-        click.echo(f"\n{section.capitalize()}:{'' if pairs else ' the same.'}")
-        for key, (before, after) in pairs[:_MOST_DIFFERENCES]:
-            click.echo(_printable(f"  {key}: {word(before)} -> {word(after)}"))
-        if pairs[_MOST_DIFFERENCES:]:
-            click.echo(f"  And {len(pairs) - _MOST_DIFFERENCES:,} more, which --json lists.")
-
-
-def _change_in_share(*clusters: dict[str, Any] | None) -> float:
-    before, after = (cluster["share"] if cluster else 0 for cluster in clusters)
-    return abs(after - before)
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, float):
-        return number(value, 8)
-    if isinstance(value, list):
-        return textwrap.shorten(str(value), _LONGEST_VALUE)
-    return "-" if value is None else str(value)
-
-
-def _cluster(value: Any) -> str:
-    if value is None:
-        return "-"
-    centre = value["centre"] or []
-    place = ", ".join(map(number, centre[:_MOST_FEATURES])) + ", …" * (len(centre) > _MOST_FEATURES)
-    return f"{value['size']:,} rows ({value['share']:.1%})" + f" at [{place}]" * bool(centre)

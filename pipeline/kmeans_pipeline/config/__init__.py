@@ -1,1 +1,1 @@
-"""Job files: their schema, and how they are read."""
+"""Job files: the keys that they may hold, and the code that reads and validates them."""

@@ -1,4 +1,4 @@
-"""Cron expressions, with the meaning that crontab(5) gives them."""
+"""Parses cron expressions, with the meaning that crontab(5) gives them."""
 
 import calendar
 import re
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-#: Each field's lowest and highest value, and its names from the lowest on.
+#: For each of the five fields: its lowest value, its highest value, and the names of its values.
 _FIELDS = ((0, 59, ()), (0, 23, ()), (1, 31, ()), (1, 12, _MONTHS), (0, 7, WEEKDAYS))
 _LEAP_YEAR = 2000
 _SHORTHANDS = {
@@ -21,26 +21,32 @@ _SHORTHANDS = {
 
 
 class Cron(NamedTuple):
+    """A parsed cron expression: the text of its five fields, and the values that each matches."""
+
     fields: list[str]
     minutes: list[int]
     hours: list[int]
     days: list[int]
     months: list[int]
-    weekdays: list[int]
+    weekdays: list[int]  #: From 0 for Sunday to 6 for Saturday.
 
     @classmethod
     def parse(cls, text: str) -> "Cron":
+        """Parse an expression such as `0 2 * * *` or `@daily`. Raise ValueError if it is wrong."""
         fields = _SHORTHANDS.get(text.strip(), text).lower().split()
         if len(fields) != len(_FIELDS):
             raise ValueError("should have five fields: minute, hour, day, month and weekday")
         minutes, hours, days, months, weekdays = (
-            _values(field, *limits) for field, limits in zip(fields, _FIELDS, strict=True)
+            _parse_field(field, *limits) for field, limits in zip(fields, _FIELDS, strict=True)
         )
         return cls(fields, minutes, hours, days, months, sorted({day % 7 for day in weekdays}))
 
     @property
     def either_day(self) -> bool:
-        """If neither the day nor the weekday starts with a star, either one is enough."""
+        """Whether a date needs to match only one of the day field and the weekday field.
+
+        Cron uses that rule if neither field starts with `*`. Otherwise a date must match both.
+        """
         return not (self.fields[2].startswith("*") or self.fields[4].startswith("*"))
 
     @property
@@ -53,15 +59,18 @@ class Cron(NamedTuple):
 
     @property
     def ever_fires(self) -> bool:
+        """Whether any date matches the expression. For example, 30 February never comes."""
         longest_month = max(calendar.monthrange(_LEAP_YEAR, month)[1] for month in self.months)
         return self.either_day or self.days[0] <= longest_month
 
 
-def _values(field: str, low: int, high: int, names: tuple[str, ...]) -> list[int]:
+def _parse_field(field: str, low: int, high: int, names: tuple[str, ...]) -> list[int]:
+    """Return the sorted values that one cron field, such as `1,10-20/5` or `mon-fri`, matches."""
     words = {name: low + i for i, name in enumerate(names)}
     words |= {text: n for n in range(low, high + 1) for text in (str(n), f"{n:02}")}
     values: set[int] = set()
     for item in field.split(","):
+        # The groups are: a single value, a range's first value, its last value, and its step.
         found = re.fullmatch(r"(\w+)|(?:\*|(\w+)-(\w+))(?:/([1-9]\d?))?", item)
         ends = (found[1] or found[2] or low, found[1] or found[3] or high) if found else ("", "")
         first, last = (words.get(str(end), -1) for end in ends)

@@ -1,11 +1,16 @@
-"""YAML text as plain values that remember where they came from."""
+"""Reads and writes the YAML of jobs.
+
+Reading gives plain Python values, and records the file and line of each key for error messages. It
+also fills in `${NAME}` from the environment, and refuses duplicate keys, URLs that hold secrets,
+and aliases that expand without bound.
+"""
 
 import io
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -15,49 +20,57 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.io.filesystems import refuse_secrets
 from kmeans_pipeline.errors import JobError
 
+#: The path to a value in a job, such as ("input", "columns", 0).
 Key = tuple[str | int, ...]
 
-MOST_BYTES = 2**20
-_MOST_DEPTH = 12
-_REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
-#: Keys that list a table's own text, which may look like a URL and is never opened as one.
-_TABLE_TEXT = {"columns", "null_values", "log", "one_hot", "column_weights", "carry"}
-_TYPED = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
-_TEXT = {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "value", "merge")}
+#: Limits that are far above any real job. They stop a data file or an alias loop early.
+_MAX_BYTES, _MAX_DEPTH = 2**20, 12
+#: Matches `${NAME}` and `${NAME:-default}`. Group 1 is the extra `$` of the escape `$${NAME}`.
+_VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
+#: Keys that list a table's column names or cells. Such text may look like a URL with a secret, but
+#: is never opened as one.
+_TABLE_TEXT_KEYS = {"columns", "null_values", "log", "one_hot", "column_weights", "carry"}
+#: The YAML tags of scalars that become numbers, booleans or None, and of those that stay text.
+_TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
+_TEXT_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "value", "merge")}
 
 
-@dataclass(frozen=True)
-class KeyLocation:
-    where: str  #: For messages.
-    folder: Path  #: Where a relative path starts.
-    text: str | None = None  #: A scalar as it was typed, for keys that want `007` as text.
+class KeyLocation(NamedTuple):
+    """The place where a key of a job was given."""
+
+    where: str  #: The place as an error message names it, such as "job.yaml, line 3".
+    folder: Path  #: The folder from which a relative path in the key's value starts.
+    text: str | None = None  #: A scalar value as it was typed, so that `007` can stay text.
 
 
 @dataclass
 class Document:
-    values: dict[str, Any] = field(default_factory=dict)
-    origins: dict[Key, KeyLocation] = field(default_factory=dict)
+    """The values of a job before validation, with the place where each key was given."""
+
+    values: dict[str, Any]
+    origins: dict[Key, KeyLocation]
 
     def overlay(self, other: "Document") -> None:
-        """Mappings merge key by key. Anything else is replaced whole."""
+        """Merge `other` into this document. Mappings merge by key, and other values replace."""
         _merge(self.values, other.values)
         self.origins.update(other.origins)
 
     def where(self, key: Key) -> str:
-        """The place of the key, or else of a key inside it, or else of the key around it."""
+        """Return the place of `key`. If it has none, use a key inside it, or else its parent."""
         inside = (origin for other, origin in self.origins.items() if other[: len(key)] == key)
         origin = self.origins.get(key) or next(inside, None)
         return origin.where if origin else self.where(key[:-1])
 
     def put(self, key: Key, value: Any) -> None:
-        holder: Any = self.values
-        for part in key[:-1]:
-            holder = holder[part]
-        holder[key[-1]] = value
+        """Set the value of `key`. Its parent mapping or list must exist."""
+        parent: Any = self.values
+        for name in key[:-1]:
+            parent = parent[name]
+        parent[key[-1]] = value
 
 
-def _merge(base: dict[str, Any], over: dict[str, Any]) -> None:
-    for key, value in over.items():
+def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> None:
+    for key, value in overrides.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             _merge(base[key], value)
         else:
@@ -65,78 +78,66 @@ def _merge(base: dict[str, Any], over: dict[str, Any]) -> None:
 
 
 def read_file(path: Path) -> Document:
+    """Read one job file. Relative paths in it start from the file's own folder."""
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise JobError(f"Cannot read the job file {path}: {error.strerror}.") from error
-    if len(data) > MOST_BYTES:
-        raise JobError(f"{path} is over 1 MiB, the limit for a job file. Is it the data?")
-    builder = _Builder(str(path), path.absolute().parent, len(data), numbered=True)
-    values = builder.build(data, ())
-    if not isinstance(values, dict):
+    if len(data) > _MAX_BYTES:
+        raise JobError(f"{path} is over 1 MiB, the limit for a job file. Is it a data file?")
+    document = _parse(data, str(path), path.absolute().parent)
+    if not isinstance(document.values, dict):
         raise JobError(f"{path} should hold keys and values, such as `input:` and `model:`.")
-    return Document(values, builder.origins)
+    return document
 
 
 def read_setting(setting: str) -> Document:
-    """One `--set a.b=value`. The value is YAML, and a path starts at the working folder."""
+    """Read one `--set a.b=value`. The value is YAML, and paths start from the working folder."""
     name, equals, text = setting.partition("=")
     key = tuple(name.strip().split("."))
-    _check_for_secrets(name + equals, (), "--set")
+    _refuse_secrets(name + equals, (), "--set")
     if not equals or not all(key):
         raise JobError(f"--set {setting} should look like --set model.n_clusters=8.")
-    builder = _Builder(f"--set {name}", Path.cwd(), len(text), numbered=False)
-    value = builder.build(text, key)
-    for part in reversed(key):
-        value = {part: value}
-    return Document(value, builder.origins)
+    return _parse(text, f"--set {name}", Path.cwd(), key)
 
 
-class _Builder:
-    def __init__(self, name: str, folder: Path, size: int, numbered: bool) -> None:
-        self.name, self.folder, self.numbered = name, folder, numbered
-        self.origins: dict[Key, KeyLocation] = {}
-        self.budget = 10_000 + size  # Without aliases, each value takes a byte or more.
-        self.yaml = YAML(typ="safe", pure=True)
+def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) -> Document:
+    """Return the `Document` for the YAML of a whole job file, or of the value of the key `root`.
 
-    def at(self, mark: Any) -> str:
-        return f"{self.name}, line {mark.line + 1}" if self.numbered and mark else self.name
+    It walks ruamel.yaml's nodes, because that library's own loaders expand aliases without limit.
+    """
+    yaml = YAML(typ="safe", pure=True)
+    origins = {root: KeyLocation(source_name, folder)}
+    values_left = 10_000 + len(source)  # Without aliases, each value takes at least one byte.
 
-    def build(self, text: str | bytes, key: Key) -> Any:
-        try:
-            node = self.yaml.compose(io.BytesIO(text) if isinstance(text, bytes) else text)
-        except YAMLError as error:
-            problem = getattr(error, "problem", None) or "it is not UTF-8 text; save it as UTF-8"
-            problem += "; indent with spaces, not tabs" if "'\\t'" in problem else ""
-            where = self.at(getattr(error, "problem_mark", None))
-            raise JobError(f"{where}: not valid YAML: {problem}.") from error
-        except RecursionError as error:
-            raise JobError(f"{self.name} is nested too deeply to be a job.") from error
-        self.origins[key] = KeyLocation(self.name, self.folder)
-        return None if node is None else self.value(node, key, 0)
+    def place_of(mark: Any) -> str:
+        return f"{source_name}, line {mark.line + 1}" if mark and not root else source_name
 
-    def value(self, node: Any, key: Key, depth: int) -> Any:
-        self.budget -= 1
-        if self.budget < 0 or depth > _MOST_DEPTH:
-            raise JobError(
-                f"{self.at(node.start_mark)}: aliases or nesting expand too far. "
-                "Write the values out."
-            )
-        if isinstance(node, ScalarNode):
-            return self.scalar(node, key)
+    def value_of(node: Any, key: Key, depth: int) -> Any:
+        nonlocal values_left
+        values_left -= 1
+        where = place_of(node.start_mark)
+        if values_left < 0 or depth > _MAX_DEPTH:
+            raise JobError(f"{where}: aliases or nesting expand too far. Write the values out.")
         if isinstance(node, SequenceNode):
-            return [self.value(item, (*key, i), depth + 1) for i, item in enumerate(node.value)]
-        return self.mapping(node, key, depth)
+            return [value_of(item, (*key, i), depth + 1) for i, item in enumerate(node.value)]
+        if isinstance(node, MappingNode):
+            return mapping_of(node, key, depth)
+        text = _VARIABLE.sub(lambda match: _from_environment(match, where), node.value)
+        _refuse_secrets(text, key, where)
+        origins[key] = KeyLocation(where, folder, text)
+        return _typed_scalar(yaml, node, text, where)
 
-    def mapping(self, node: MappingNode, key: Key, depth: int) -> dict[str, Any]:
+    def mapping_of(node: MappingNode, key: Key, depth: int) -> dict[str, Any]:
         values: dict[str, Any] = {}
         lines: dict[str, int] = {}
+        # YAML's merge key `<<` is read first, so that the mapping's own keys override it.
         for name_node, item in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
-            name, where = name_node.value, self.at(name_node.start_mark)
+            name, where = name_node.value, place_of(name_node.start_mark)
             if not isinstance(name, str):
                 raise JobError(f"{where}: a key should be a plain word.")
-            _check_for_secrets(name, key, where)
+            _refuse_secrets(name, key, where)
             if name in lines:
                 raise JobError(
                     f"{where}: duplicate key {dotted((*key, name))}, first given on line "
@@ -144,40 +145,53 @@ class _Builder:
                 )
             lines[name] = name_node.start_mark.line + 1
             if name == "<<" and isinstance(item, MappingNode):
-                values |= self.value(item, key, depth + 1)
+                values |= value_of(item, key, depth + 1)
             else:
-                self.origins[*key, name] = KeyLocation(where, self.folder)
-                values[name] = self.value(item, (*key, name), depth + 1)
+                origins[*key, name] = KeyLocation(where, folder)
+                values[name] = value_of(item, (*key, name), depth + 1)
         return values
 
-    def scalar(self, node: ScalarNode, key: Key) -> Any:
-        where = self.at(node.start_mark)
-        text = _REFERENCE.sub(lambda match: _from_environment(match, where), node.value)
-        _check_for_secrets(text, key, where)
-        self.origins[key] = KeyLocation(where, self.folder, text)
-        tag = str(node.tag)
-        if text != node.value and not node.style:
-            tag = str(self.yaml.resolver.resolve(ScalarNode, text, (True, False)))
-        if tag in _TEXT:
-            return text
-        try:
-            if tag in _TYPED:
-                return self.yaml.constructor.construct_object(ScalarNode(tag, text))
-        except (ValueError, KeyError):
-            return text
-        raise JobError(f"{where}: the tag {tag} has no meaning in a job. Remove it.")
-
-
-def _check_for_secrets(text: str, key: Key, where: str) -> None:
-    """It comes before validation, whose messages repeat the values."""
     try:
-        if _TABLE_TEXT.isdisjoint(key):
+        top = yaml.compose(io.BytesIO(source) if isinstance(source, bytes) else source)
+    except YAMLError as error:
+        problem = getattr(error, "problem", None) or "it is not UTF-8 text; save it as UTF-8"
+        problem += "; indent with spaces, not tabs" if "'\\t'" in problem else ""
+        where = place_of(getattr(error, "problem_mark", None))
+        raise JobError(f"{where}: not valid YAML: {problem}.") from error
+    except RecursionError as error:
+        raise JobError(f"{source_name} is nested too deeply to be a job.") from error
+    value: Any = None if top is None else value_of(top, root, 0)
+    for name in reversed(root):
+        value = {name: value}
+    return Document(value, origins)
+
+
+def _typed_scalar(yaml: YAML, node: ScalarNode, text: str, where: str) -> Any:
+    """Convert a scalar's `text`, with variables filled in, to a number, boolean, None or string."""
+    tag = str(node.tag)
+    if text != node.value and not node.style:  # An unquoted `${K}` takes the type of its value.
+        tag = str(yaml.resolver.resolve(ScalarNode, text, (True, False)))
+    if tag in _TEXT_TAGS:
+        return text
+    if tag not in _TYPED_TAGS:
+        raise JobError(f"{where}: a job does not support the YAML tag {tag}. Remove it.")
+    try:
+        return yaml.constructor.construct_object(ScalarNode(tag, text))
+    except (ValueError, KeyError):
+        return text
+
+
+def _refuse_secrets(text: str, key: Key, where: str) -> None:
+    """Raise if `text` holds a URL with a secret, before a validation message can repeat it."""
+    try:
+        if _TABLE_TEXT_KEYS.isdisjoint(key):
             refuse_secrets(text)
     except SettingError as error:
         raise JobError(f"{where}: {error}") from None
 
 
 def _from_environment(match: re.Match[str], where: str) -> str:
+    """Return the text that replaces one `${NAME}`, `${NAME:-default}` or `$${NAME}`."""
     if match[1]:
         return match[0][1:]
     name, has_default, default = match[2].partition(":-")
@@ -189,12 +203,18 @@ def _from_environment(match: re.Match[str], where: str) -> str:
     )
 
 
+def variables_in(text: str) -> list[str]:
+    """Return the names of the environment variables that a job's text refers to."""
+    return [found[2].partition(":-")[0] for found in _VARIABLE.finditer(text) if not found[1]]
+
+
 def dotted(key: Key) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]
+    """Return a key as messages write it, such as `input.columns[0]`."""
+    return "".join(f"[{name}]" if isinstance(name, int) else f".{name}" for name in key)[1:]
 
 
 def to_text(values: dict[str, Any]) -> str:
-    """YAML that reads back as `values`."""
+    """Return YAML that `read_file` reads back as `values`. Any `${NAME}` in them is escaped."""
 
     def escaped(value: Any) -> Any:
         if isinstance(value, dict):
@@ -207,8 +227,3 @@ def to_text(values: dict[str, Any]) -> str:
     yaml.width = 4096
     yaml.dump(escaped(values), out)
     return out.getvalue()
-
-
-def variables_in(text: str) -> list[str]:
-    """The environment variables that a job's text refers to."""
-    return [found[2].partition(":-")[0] for found in _REFERENCE.finditer(text) if not found[1]]

@@ -1,8 +1,6 @@
-"""Validation failures in the words of the job file.
+"""Merges job files and `--set` flags into one validated `Job` whose paths are absolute.
 
-Job files and `--set` flags, merged and validated into one `Job` with absolute paths.
-
-Keys of a job that cannot have an effect beside its other keys. The estimators name their own.
+Pydantic's errors are reworded here, so that each names the file, the line and the key.
 """
 
 import difflib
@@ -19,97 +17,13 @@ from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.filesystems import absolute, is_path
 from kmeans_dask.io.manifest import Manifest
-from kmeans_pipeline.config.documents import (
-    Document,
-    Key,
-    KeyLocation,
-    dotted,
-    read_file,
-    read_setting,
-    to_text,
-)
+from kmeans_pipeline.config import documents
+from kmeans_pipeline.config.documents import Document, Key, KeyLocation, dotted
 from kmeans_pipeline.config.schema import Checked, Job
 from kmeans_pipeline.errors import JobError
 
-_MOST_SHOWN = 5
-
-
-def keys_of(section: type[BaseModel] = Job, above: tuple[str, ...] = ()) -> Iterator[Any]:
-    """Every (key, field, whether it is a section) of the schema."""
-    for name, field in section.model_fields.items():
-        optional = typing.get_origin(field.annotation) is not dict
-        options = (field.annotation, *(typing.get_args(field.annotation) if optional else ()))
-        inner = [o for o in options if isinstance(o, type) and issubclass(o, BaseModel)]
-        yield (*above, name), field, bool(inner)
-        if inner:
-            yield from keys_of(inner[0], (*above, name))
-
-
-def key_of(problem: Any, values: Any) -> Key:
-    """The problem's place in the job, without the names that pydantic gives to a union's arms."""
-    key: list[str | int] = []
-    for part in problem["loc"]:
-        listed = isinstance(values, list) and isinstance(part, int)
-        if listed or (isinstance(values, dict) and part in values):
-            key.append(part)
-            values = values[part]
-        elif problem["type"] == "missing":
-            key.append(part)
-    return tuple(key)
-
-
-def _suggestion(key: Key) -> str:
-    known = [name for name, _, _ in keys_of()]
-    beside = [name[-1] for name in known if name[:-1] == key[:-1]] or ["min", "max"]
-    word = str(key[-1])
-    elsewhere = [dotted(name) for name in known if name[-1] == word.rpartition(".")[2]]
-    alias = {"k": "model.n_clusters", "random_state": "seed"}.get(word)
-    close = elsewhere or difflib.get_close_matches(word.lower(), beside, 1) or [alias]
-    return f"Did you mean {close[0]}?" if close[0] else f"The keys here are {', '.join(beside)}."
-
-
-def _describe(key: Key, problems: list[Any]) -> str:
-    kind, name = problems[0]["type"], dotted(key) or "the job"
-    if kind == "extra_forbidden":
-        return f"unknown key {name}. {_suggestion(key)}"
-    if kind == "missing":
-        return f"{name} is required. Add it."
-    if key == ("version",):
-        return (
-            f"version is {problems[0]['input']!r}, and this release reads 1. Upgrade kmeans-dask."
-        )
-    if problems[0]["loc"][-1:] == ("[key]",):
-        close = difflib.get_close_matches(str(key[-1]), typing.get_args(Checked), 1, 0)
-        return f"there is no check {key[-1]}. Did you mean {close[0]}?"
-    given = reprlib.repr(problems[0]["input"])
-    if kind == "value_error":
-        reason = str(problems[0]["ctx"]["error"])
-        return f"{name} {reason}, not {given}." if reason.startswith("should") else f"{reason}."
-    if kind == "model_type":
-        return f"{name} should hold indented keys, not {given}."
-    wanted = dict.fromkeys(p["msg"].partition(" should ")[2] or p["msg"] for p in problems)
-    choices = ", or ".join(wanted).replace("' or '", "', '").replace(", or be ", ", or ")
-    return f"{name} should {choices}, not {given}."
-
-
-def explain(problems: list[Any], document: Document) -> str:
-    by_key: dict[Key, list[Any]] = {}
-    for problem in problems:
-        by_key.setdefault(key_of(problem, document.values), []).append(problem)
-    # A mistyped key also makes the right one missing, and a bad item also fails its whole list.
-    mistyped = any(problem["type"] == "extra_forbidden" for problem in problems)
-    parents = {key[:n] for key in by_key for n in range(len(key))}
-    lines = [
-        f"{document.where(key)}: {_describe(key, found)}"
-        for key, found in by_key.items()
-        if key not in parents and not (mistyped and found[0]["type"] == "missing")
-    ]
-    more = [f"…and {len(lines) - _MOST_SHOWN} more."] if len(lines) > _MOST_SHOWN else []
-    return "\n".join(lines[:_MOST_SHOWN] + more)
-
-
-#: The keys that hold paths, and how each tells a path from a name or a word.
-_PATHS: dict[tuple[str, str], Callable[[str], bool]] = {
+#: The keys that can hold a path. Each has a test that tells a path from a column name or a keyword.
+_PATH_KEYS: dict[tuple[str, str], Callable[[str], bool]] = {
     ("input", "path"): bool,
     ("output", "path"): bool,
     ("output", "metrics_file"): bool,
@@ -119,45 +33,86 @@ _PATHS: dict[tuple[str, str], Callable[[str], bool]] = {
     ("evaluate", "reference"): is_path,
     ("compute", "spill"): lambda text: text not in ("auto", "none"),
 }
+#: The most validation errors that one message lists, so that it stays easy to read.
+_MAX_ERRORS_SHOWN = 5
 
 
 def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
-    start = KeyLocation(str(files[0]), files[0].absolute().parent)
+    """Return the job that `files` describe. Later files override earlier ones, and `settings` all.
+
+    Each setting is the `KEY=VALUE` of one `--set` flag. Raise JobError if the job is not valid.
+    """
+    first_file = KeyLocation(str(files[0]), files[0].absolute().parent)
     document = Document(
         {"name": files[0].stem, "input": {}, "model": {}, "output": {"path": "runs"}},
-        {("output", "path"): start},
+        {("output", "path"): first_file},
     )
     sections = [key[0] for key, _, is_section in keys_of() if is_section and len(key) == 1]
-    for part in [*map(read_file, files), *map(read_setting, settings)]:
-        # A section whose keys are all commented out reads as null.
-        part.values = {k: v for k, v in part.values.items() if v is not None or k not in sections}
-        document.overlay(part)
-    document.origins[()] = start
-    job = _validated(document)
-    for key, holds_a_path in _PATHS.items():
+    for layer in [*map(documents.read_file, files), *map(documents.read_setting, settings)]:
+        # A section whose keys are all commented out reads as null, and overrides nothing.
+        layer.values = {k: v for k, v in layer.values.items() if v is not None or k not in sections}
+        document.overlay(layer)
+    document.origins[()] = first_file
+    job = _validate(document)
+    for key, holds_a_path in _PATH_KEYS.items():
         text = getattr(getattr(job, key[0]), key[1])
         if text and holds_a_path(text):
-            document.put(key, _resolved(text, key, document))
-    job = _validated(document)
-    written = {
+            document.put(key, _absolute_path(text, key, document))
+    job = _validate(document)
+    written_paths = {
         ("output", "path"): f"{job.output.path}/{job.name}",
         ("output", "metrics_file"): job.output.metrics_file,
         ("compute", "spill"): job.compute.spill,
     }
-    for key, folder in written.items():
-        if f"{folder}/".startswith(f"{job.input.path}/"):
-            where, name = document.where(key), ".".join(key)
+    for key, path in written_paths.items():
+        if f"{path}/".startswith(f"{job.input.path}/"):
+            where, name = document.where(key), dotted(key)
             raise JobError(f"{where}: {name} lies inside input.path. Choose another folder.")
     return job
 
 
 def job_from(values: dict[str, Any]) -> Job:
-    """A job that a command's flags describe, for commands that fit nothing."""
+    """Return a validated job built from a command's flags. `values` need not have a `model`."""
     origin = KeyLocation("The command line", Path.cwd())
-    return _validated(Document({"model": {"n_clusters": 1}} | values, {(): origin}))
+    return _validate(Document({"model": {"n_clusters": 1}} | values, {(): origin}))
 
 
-def _resolved(text: str, key: Key, document: Document) -> str:
+def job_text(job: Job) -> str:
+    """Return the job as YAML, with every default written out. That file runs from any folder."""
+    return documents.to_text(job.model_dump(exclude_none=True))
+
+
+def keys_of(section: type[BaseModel] = Job, parent: tuple[str, ...] = ()) -> Iterator[Any]:
+    """Yield every key that a job may have, as (key, pydantic field, whether it is a section)."""
+    for name, field in section.model_fields.items():
+        is_dict = typing.get_origin(field.annotation) is dict
+        types = (field.annotation, *(() if is_dict else typing.get_args(field.annotation)))
+        inner = [kind for kind in types if isinstance(kind, type) and issubclass(kind, BaseModel)]
+        yield (*parent, name), field, bool(inner)
+        if inner:
+            yield from keys_of(inner[0], (*parent, name))
+
+
+def idle_keys(job: Job, manifest: Manifest) -> Iterator[str]:
+    """Yield a warning for each key of the job that has no effect, given the job's other keys.
+
+    A key with its default value gets no warning, because a run's saved job.yaml lists every key.
+    The estimators warn about their own settings.
+    """
+    model = job.model
+    if model.algorithm != "minibatch" and model.batch_size != defaults.BATCH_SIZE:
+        yield "model.batch_size has no effect without algorithm: minibatch. Leave it out."
+    if model.init == "previous" and model.previous == "none":
+        yield "model.init: previous has no effect with previous: none. The fit uses init: auto."
+    may_read_zarr = manifest.format == "zarr" or job.input.weights or job.evaluate.reference
+    if job.input.absent_chunks == "fill" and not may_read_zarr:
+        yield "input.absent_chunks has no effect on an input that is not Zarr. Leave it out."
+    if job.compute.spill == "none" and job.compute.spill_limit:
+        yield "compute.spill_limit has no effect with spill: none. Leave it out."
+
+
+def _absolute_path(text: str, key: Key, document: Document) -> str:
+    """Return the path `text` as an absolute one, starting from the file that gave `key`."""
     try:
         if "://" in text:
             return absolute(text)
@@ -167,42 +122,85 @@ def _resolved(text: str, key: Key, document: Document) -> str:
         raise JobError(f"{document.where(key)}: {error}") from None
 
 
-def _validated(document: Document, retry: bool = True) -> Job:
+def _validate(document: Document) -> Job:
+    """Return the document as a `Job`, or raise JobError with the place of each mistake."""
     try:
         return Job.model_validate(document.values)
     except ValidationError as error:
         problems = error.errors()
-    # `name: 2024` and `columns: [2023, 2024]` mean text.
-    for problem in problems if retry else ():
-        key = key_of(problem, document.values)
-        origin = document.origins.get(key)
-        if (
-            problem["type"] == "string_type"
-            and origin
-            and origin.text
-            and problem["input"] is not None
-        ):
+    # YAML reads `name: 2024` as a number. Where the schema wants text, retry with the typed text.
+    for problem in problems:
+        origin = document.origins.get(key := _key_of(problem, document.values))
+        wants_text = problem["type"] == "string_type" and problem["input"] is not None
+        if wants_text and origin and origin.text:
             document.put(key, origin.text)
-    if retry:
-        return _validated(document, retry=False)
-    raise JobError(explain(problems, document))
+    try:
+        return Job.model_validate(document.values)
+    except ValidationError as error:
+        raise JobError(_explain(error.errors(), document)) from None
 
 
-def job_text(job: Job) -> str:
-    """The job with every value written out. It runs from any folder."""
-    return to_text(job.model_dump(exclude_none=True))
+def _key_of(problem: Any, values: Any) -> Key:
+    """Return the job key of a pydantic error, without the names that pydantic adds for unions."""
+    key: list[str | int] = []
+    for name in problem["loc"]:
+        is_list_item = isinstance(values, list) and isinstance(name, int)
+        if is_list_item or (isinstance(values, dict) and name in values):
+            key.append(name)
+            values = values[name]
+        elif problem["type"] == "missing":
+            key.append(name)
+    return tuple(key)
 
 
-def idle_keys(job: Job, manifest: Manifest) -> Iterator[str]:
-    """A warning for each. A key at its default is not one, since a resolved job lists them all."""
-    model, given = job.model, job.input
-    if model.algorithm != "minibatch" and model.batch_size != defaults.BATCH_SIZE:
-        yield "model.batch_size has no effect without algorithm: minibatch. Leave it out."
-    if model.init == "previous" and model.previous == "none":
-        yield "model.init: previous has no effect with previous: none, so the start is `auto`."
-    has_no_chunks = manifest.format != "zarr"
-    may_name_a_store = given.weights or job.evaluate.reference
-    if given.absent_chunks == "fill" and has_no_chunks and not may_name_a_store:
-        yield "input.absent_chunks has no effect on an input that is not Zarr. Leave it out."
-    if job.compute.spill == "none" and job.compute.spill_limit:
-        yield "compute.spill_limit has no effect with spill: none. Leave it out."
+def _explain(problems: list[Any], document: Document) -> str:
+    """Return the error message for pydantic's errors, with one line for each wrong key."""
+    by_key: dict[Key, list[Any]] = {}
+    for problem in problems:
+        by_key.setdefault(_key_of(problem, document.values), []).append(problem)
+    # Leave out errors that follow from others: a mistyped key also makes the right key missing,
+    # and a wrong item also makes its whole list wrong.
+    has_unknown_key = any(problem["type"] == "extra_forbidden" for problem in problems)
+    parents = {key[:n] for key in by_key for n in range(len(key))}
+    lines = [
+        f"{document.where(key)}: {_describe(key, found)}"
+        for key, found in by_key.items()
+        if key not in parents and not (has_unknown_key and found[0]["type"] == "missing")
+    ]
+    if len(lines) > _MAX_ERRORS_SHOWN:
+        lines[_MAX_ERRORS_SHOWN:] = [f"…and {len(lines) - _MAX_ERRORS_SHOWN} more."]
+    return "\n".join(lines)
+
+
+def _describe(key: Key, problems: list[Any]) -> str:
+    """Return a sentence on what is wrong with one key. A union type gives several `problems`."""
+    first, name = problems[0], dotted(key) or "the job"
+    if first["type"] == "extra_forbidden":
+        return f"unknown key {name}. {_hint_for_unknown(key)}"
+    if first["type"] == "missing":
+        return f"{name} is required. Add it."
+    if key == ("version",):
+        return f"version is {first['input']!r}, and this release reads 1. Upgrade kmeans-dask."
+    if first["loc"][-1:] == ("[key]",):
+        close = difflib.get_close_matches(str(key[-1]), typing.get_args(Checked), 1, 0)
+        return f"there is no check {key[-1]}. Did you mean {close[0]}?"
+    given = reprlib.repr(first["input"])
+    if first["type"] == "value_error":
+        reason = str(first["ctx"]["error"])
+        return f"{name} {reason}, not {given}." if reason.startswith("should") else f"{reason}."
+    if first["type"] == "model_type":
+        return f"{name} should hold indented keys, not {given}."
+    wanted = dict.fromkeys(p["msg"].partition(" should ")[2] or p["msg"] for p in problems)
+    choices = ", or ".join(wanted).replace("' or '", "', '").replace(", or be ", ", or ")
+    return f"{name} should {choices}, not {given}."
+
+
+def _hint_for_unknown(key: Key) -> str:
+    """Return a sentence that names the key that was probably meant, or lists the valid keys."""
+    known = [name for name, _, _ in keys_of()]
+    siblings = [name[-1] for name in known if name[:-1] == key[:-1]] or ["min", "max"]
+    word = str(key[-1])
+    elsewhere = [dotted(name) for name in known if name[-1] == word.rpartition(".")[2]]
+    alias = {"k": "model.n_clusters", "random_state": "seed"}.get(word)
+    meant = (elsewhere or difflib.get_close_matches(word.lower(), siblings, 1) or [alias])[0]
+    return f"Did you mean {meant}?" if meant else f"The keys here are {', '.join(siblings)}."

@@ -1,4 +1,8 @@
-"""What a job may say. Defaults come from the library."""
+"""The keys of a job file: their types, defaults and meanings, and the rules between them.
+
+The docstring of each key is its description in `kmeans-dask schema` and in docs/jobs.md. A
+validator's message that begins with "should" is shown after the name of its key.
+"""
 
 import re
 import zoneinfo
@@ -13,8 +17,9 @@ from kmeans_pipeline.config.cron import Cron
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Field(min_length=1)]
 ColumnKey = Text | Annotated[int, Field(ge=0)]
-Mark = Annotated[str, Field(min_length=1, max_length=1)]
+Character = Annotated[str, Field(min_length=1, max_length=1)]
 Candidates = Annotated[list[Count], Field(min_length=1, max_length=defaults.MOST_CANDIDATES)]
+#: The names of the checks that `evaluate.checks` accepts.
 Checked = Literal[
     "silhouette", "calinski_harabasz", "davies_bouldin", "inertia", "ari", "nmi", "eigengap",
     "smallest_cluster", "smallest_share", "skipped_share", "drift", "share_drift", "changed_share",
@@ -23,59 +28,64 @@ Checked = Literal[
 
 
 class Section(BaseModel):
-    # Strict, because lax mode takes `true` for 1.
+    """The base class of a job's sections. A section is immutable, and refuses unknown keys."""
+
+    # Strict, because pydantic otherwise accepts `true` as the integer 1.
     model_config = ConfigDict(
         strict=True, extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
 
 class InputSection(Section):
+    """The job's `input`: where the rows are, and how to read them."""
+
     path: Text
-    """A file, a folder or a glob, as a path or a URL."""
+    """The input's path or URL: a file, a folder or a glob."""
     format: defaults.Format | None = None
-    """The files' format, such as `parquet` or `delta`, if nothing else says."""
+    """The input's format, such as `parquet` or `delta`. By default it is detected."""
     version: Annotated[int, Field(ge=0, lt=2**63)] | None = None
-    """A Delta table's version, or an Iceberg table's snapshot id. By default the current one."""
+    """The Delta version or Iceberg snapshot id to read. By default, the current one."""
     array: Text | None = None
-    """The array to use, in a group that holds several."""
+    """The name of the array to cluster, if the input holds several arrays."""
     feature_dim: Text | int | Annotated[list[Text | int], Field(min_length=1)] | None = None
-    """The dimension that holds the features, by name or number, or several."""
+    """The array dimension that holds the features: a name, a number, or a list of them."""
     columns: Annotated[list[Text], Field(min_length=1)] | None = None
-    """The features: a table's columns, a group's variables, or named bands."""
+    """The names of the table columns, group variables or raster bands to use as features."""
     id_column: Text | None = None
-    """A column or array that is carried through to exported labels."""
+    """The column or array of row ids, which are written beside the exported labels."""
     weights: Text | None = None
-    """An array or a column with one weight per row."""
+    """The column or array that holds one weight per row."""
     missing: defaults.Missing = defaults.MISSING
-    """`error`, or `skip` to give rows with NaN the label -1."""
+    """What to do with a row that has a missing value: `error`, or `skip` to label it -1."""
     nodata: int | float | None = None
-    """A value that means missing, where the file does not say so. Such rows get the label -1."""
+    """A number that marks a missing value, if the file declares none. Such rows get label -1."""
     null_values: list[Text] | None = None
-    """Tables: text that means missing, such as `["?"]`, besides the usual `NA` and empty cells."""
+    """Tables: text that marks a missing value, such as `["?"]`, besides `NA` and empty cells."""
     absent_chunks: Literal["error", "fill"] = "error"
-    """`error`, or `fill` to read a chunk that is not stored as the array's fill value."""
+    """What to do with a Zarr chunk that is not stored: `error`, or `fill` for the fill value."""
     chunk_rows: Literal["auto"] | Count = "auto"
-    """`auto`, or the most rows in a chunk."""
+    """The maximum number of rows in one chunk of work, or `auto`."""
     fingerprint: defaults.Fingerprint = "files"
-    """`files` notices a change by size and modification time or ETag; `content` reads all bytes."""
+    """How to detect changed input: `files` by size and time or ETag, `content` by all bytes."""
     separator: Text | None = None
-    """CSV: the character between cells, or `whitespace`. By default it is told from the file."""
+    """CSV: the character between cells, `tab` or `whitespace`. By default it is detected."""
     decimal: Literal[".", ","] | None = None
     """CSV: the decimal mark. By default a dot."""
-    thousands: Mark | None = None
-    """CSV: the mark between thousands."""
+    thousands: Character | None = None
+    """CSV: the thousands separator."""
     encoding: defaults.Encoding | None = None
     """CSV: `utf-8` (the default), `utf-16`, `utf-16-be`, `windows-1252` or `latin-1`."""
     skip_rows: Annotated[int, Field(ge=0, le=10**6)] | None = None
-    """CSV: lines above the header. By default, a title is passed over."""
+    """CSV: the number of lines to skip above the header. By default, a title is skipped."""
     header: bool | None = None
     """CSV: whether the first line names the columns."""
     units_rows: Annotated[int, Field(ge=0, le=10**6)] | None = None
-    """CSV: lines to pass over under the header."""
+    """CSV: the number of lines to skip below the header, such as a line of units."""
 
     @field_validator("separator", mode="before")
     @classmethod
-    def _tab(cls, value: object) -> object:
+    def _check_separator(cls, value: object) -> object:
+        """Turn `tab` into the tab character, and refuse a separator of several characters."""
         value = "\t" if value in ("tab", "\\t") else value
         if isinstance(value, str) and len(value) > 1 and value != defaults.WHITESPACE:
             raise ValueError(f"should be one character, tab or {defaults.WHITESPACE}")
@@ -83,13 +93,17 @@ class InputSection(Section):
 
     @property
     def certain_format(self) -> Any:
-        """None for a folder. What it holds shows only when it is opened, which checks again."""
+        """The input's format, if `format` or the path's ending gives it. Otherwise None.
+
+        A plain folder's format is known only when it is opened. Its keys are checked again then.
+        """
         known = format_of(self.path, self.format, may_list=False)
         is_certain = self.format or known.name != "zarr" or re.search(r"\.(zarr|zip)", self.path)
         return known if is_certain else None
 
     @model_validator(mode="after")
-    def _suits_the_path(self) -> Self:
+    def _check_keys_for_format(self) -> Self:
+        """Refuse repeated columns, and keys that the input's format does not use."""
         known = self.certain_format
         for key in ("array", "feature_dim", "null_values", *defaults.DIALECT) if known else ():
             if getattr(self, key) is not None and key not in known.settings:
@@ -100,49 +114,54 @@ class InputSection(Section):
 
 
 class NystroemSection(Section):
+    """The job's `features.nystroem`: the kernel, and the landmark rows that approximate it."""
+
     kernel: defaults.Kernel = defaults.KERNEL
-    """`adaptive`, `rbf`, `laplacian` or `polynomial`."""
+    """The kernel function: `adaptive`, `rbf`, `laplacian` or `polynomial`."""
     n_components: Literal["auto"] | Count = "auto"
-    """Landmarks. `auto` is up to 1,000 for the adaptive kernel, and 300 for the others."""
+    """The number of landmarks. `auto` is up to 1,000 for the adaptive kernel, else 300."""
     gamma: Literal["auto"] | Annotated[float, Field(gt=0)] = "auto"
-    """The classical kernels' scale. `auto` takes it from the data."""
+    """The coefficient of the rbf, laplacian or polynomial kernel. `auto` sets it from the data."""
     degree: Annotated[int, Field(ge=1, le=100)] = defaults.DEGREE
     """The polynomial kernel's degree."""
     coef0: Annotated[float, Field(ge=0)] = defaults.COEF0
-    """The polynomial kernel's constant."""
+    """The polynomial kernel's constant term."""
     landmarks: Literal["uniform", "kmeans"] | list[list[float]] | None = None
-    """`uniform`, `kmeans` or a list of rows. By default `kmeans` for the adaptive kernel only."""
+    """Landmarks: `kmeans` (the adaptive kernel's default), `uniform` (the others'), or rows."""
 
     @model_validator(mode="after")
-    def _gamma_has_a_use(self) -> Self:
+    def _check_gamma(self) -> Self:
         if self.kernel == "adaptive" and self.gamma != "auto":
             raise ValueError("the adaptive kernel has no gamma. Leave it out, or use kernel: rbf")
         return self
 
 
 class FeaturesSection(Section):
+    """The job's `features`: the transforms that are applied to the rows before clustering."""
+
     impute: defaults.Impute = "none"
-    """`none`, or `mean` or `median` to fill in gaps. A gap among categories is then a category."""
+    """Fill missing values: `none`, `mean` or `median`. Missing categories form a new category."""
     log: list[ColumnKey] = []
-    """Columns that become log(1 + x), by name or by number from 0."""
+    """The columns to replace with log(1 + x), by name or by number from 0."""
     one_hot: list[ColumnKey] = []
-    """Columns of categories. Each gives way to a column of 0 and 1 for each category."""
+    """The categorical columns to one-hot encode: each category becomes a column of 0 and 1."""
     scale: defaults.Scale = defaults.SCALE
-    """`none`, `standard` for the mean and the variance, or `robust` for the quartiles."""
+    """How to scale columns: `none`, `standard` (mean and variance) or `robust` (quartiles)."""
     column_weights: dict[Text, Annotated[float, Field(gt=0)]] = {}
-    """Factors for the scaled columns, such as `{spend: 2}`."""
+    """Factors that multiply the columns after scaling, such as `{spend: 2}`."""
     pca: Count | None = None
-    """Principal components to keep."""
+    """The number of principal components to keep."""
     nystroem: NystroemSection | None = None
-    """Kernel features, for clusters that are not convex."""
+    """Cluster the rows by their kernel features, to find clusters that are not convex."""
 
     @model_validator(mode="after")
-    def _one_use_each(self) -> Self:
+    def _check_log_and_one_hot(self) -> Self:
         if both := [column for column in self.log if column in self.one_hot]:
             raise ValueError(f"{both[0]} is under both features.log and features.one_hot. Keep one")
         return self
 
 
+#: The keys of `model` that only one algorithm uses, each with the name of that algorithm.
 _KEYS_OF_ONE_ALGORITHM = {
     "branching": "hierarchical",
     "n_probe": "hierarchical",
@@ -152,94 +171,105 @@ _KEYS_OF_ONE_ALGORITHM = {
 
 
 class ModelSection(Section):
+    """The job's `model`: the clustering to fit, or the saved model to label with."""
+
     n_clusters: Count | Candidates | Literal["auto"] | None = None
     """The number of clusters, a list to choose from, or `auto` to choose from 2 to 20."""
     algorithm: Literal["lloyd", "minibatch", "hierarchical", "balanced"] = "lloyd"
-    """`lloyd`, which is exact, `minibatch`, `hierarchical` or `balanced`."""
+    """The k-means algorithm: `lloyd` (exact), `minibatch`, `hierarchical` or `balanced`."""
     metric: defaults.Metric = defaults.METRIC
-    """`euclidean`, `cosine`, `manhattan` or `mahalanobis`."""
+    """The distance: `euclidean`, `cosine`, `manhattan` or `mahalanobis`."""
     init: Literal[defaults.Init, "previous"] | list[list[float]] = defaults.INIT
-    """`auto`, `k-means++`, `k-means||`, `random`, `previous`, or centres in the input's units."""
+    """Initial centres in input units, or `auto`, `k-means++`, `k-means||`, `random`, `previous`."""
     n_init: Count = defaults.N_INIT
-    """Starts to try. The lowest inertia wins."""
+    """The number of initialisations to try. The fit with the lowest inertia is kept."""
     max_iter: Count = defaults.MAX_ITER
-    """The most iterations of one start."""
+    """The maximum number of iterations after each initialisation."""
     tol: Annotated[float, Field(ge=0)] = defaults.TOL
     """Stop when the centres' squared moves sum to this fraction of the mean feature variance."""
     batch_size: Count = defaults.BATCH_SIZE
-    """Rows in a mini-batch."""
+    """`minibatch`: the number of rows in one batch."""
     branching: Literal["auto"] | Annotated[int, Field(ge=2, le=2**31 - 1)] = "auto"
-    """`hierarchical`: the most children of a node. 2 is bisecting k-means."""
+    """`hierarchical`: the maximum number of children of a node. 2 gives bisecting k-means."""
     n_probe: Literal["auto"] | Count = "auto"
-    """`hierarchical`: the nodes at each level under which a row looks. `auto` takes 3 to 16."""
+    """`hierarchical`: how many nodes per level are searched to label a row. `auto` is 3 to 16."""
     size_min: Annotated[int, Field(ge=0)] | None = None
-    """`balanced`: the fewest rows in a cluster. With neither bound, sizes differ by 1 at most."""
+    """`balanced`: the minimum rows per cluster. With neither bound, sizes differ by 1 at most."""
     size_max: Annotated[int, Field(ge=1)] | None = None
-    """`balanced`: the most rows in a cluster."""
+    """`balanced`: the maximum rows per cluster."""
     previous: Text = "latest"
-    """Whose cluster numbers to keep: the job's `latest` success, `none`, or a model's path."""
+    """The model whose cluster numbers to keep: `latest` (the published run), `none`, or a path."""
     path: Text | None = None
     """A saved model, run folder or job folder to label with. Nothing is fitted."""
 
     @model_validator(mode="after")
-    def _suits_the_algorithm(self) -> Self:
+    def _check_algorithm(self) -> Self:
+        """Refuse keys and values that the chosen algorithm does not support."""
         algorithm = self.algorithm
         for key, owner in _KEYS_OF_ONE_ALGORITHM.items():
             if algorithm != owner and getattr(self, key) not in ("auto", None):
                 raise ValueError(f"model.{key} needs algorithm: {owner}. Set that, or leave it out")
-        if algorithm not in _KEYS_OF_ONE_ALGORITHM.values():
-            return self
-        if self.metric == "manhattan":
-            raise ValueError(f"{algorithm} needs means. Use algorithm: lloyd with manhattan")
-        if isinstance(self.n_clusters, list) or self.n_clusters == "auto":
-            raise ValueError(f"k is chosen for algorithm: lloyd. Give {algorithm} one n_clusters")
+        if algorithm != "lloyd" and self.metric == "manhattan":
+            raise ValueError(
+                f"{algorithm} does not support metric: manhattan. Use algorithm: lloyd"
+            )
+        chooses_k = isinstance(self.n_clusters, list) or self.n_clusters == "auto"
+        if chooses_k and algorithm in ("hierarchical", "balanced"):
+            raise ValueError(f"{algorithm} cannot choose k. Give one n_clusters, or use lloyd")
         if algorithm == "hierarchical" and self.init != "auto":
-            raise ValueError("a tree makes its own start by splitting. Leave model.init out")
+            raise ValueError("hierarchical initialises by splitting clusters. Leave model.init out")
         if self.size_min and self.size_max and self.size_min > self.size_max:
             raise ValueError(f"size_min is {self.size_min}, above size_max, {self.size_max}")
         return self
 
     @model_validator(mode="after")
-    def _has_a_meaning(self) -> Self:
+    def _check_n_clusters(self) -> Self:
+        """Require `n_clusters` for a fit, and check the shape of any centres listed in `init`."""
         if self.path is None and self.n_clusters is None:
             raise ValueError("model.n_clusters is required. Add it")
-        if self.algorithm == "minibatch" and self.metric == "manhattan":
-            raise ValueError("a median has no running form. Use algorithm: lloyd with manhattan")
         if isinstance(self.init, list):
-            if len(self.init) != self.n_clusters:
+            if (n_centres := len(self.init)) != self.n_clusters:
                 raise ValueError(
-                    f"init lists {len(self.init)} centres, but n_clusters is {self.n_clusters}"
+                    f"init has {n_centres} centres, but n_clusters is {self.n_clusters}"
                 )
             if len(widths := {len(centre) for centre in self.init}) > 1:
-                raise ValueError(f"init's centres have different lengths: {sorted(widths)}")
+                raise ValueError(f"the centres in init have different lengths: {sorted(widths)}")
         return self
 
 
-class Duplicates(Section):
+class DuplicatesSection(Section):
+    """The job's `curate.duplicates`: how close two rows must be to count as duplicates."""
+
     threshold: Annotated[float, Field(ge=0)]
-    """A row duplicates the first earlier one of its cluster within this distance."""
+    """A row is a duplicate of the first earlier row in its cluster within this distance."""
 
 
-class EvenSample(Section):
+class SampleSection(Section):
+    """The job's `curate.sample`: a sample of rows that is spread evenly over the clusters."""
+
     n_rows: Count
-    """Rows to draw evenly over the clusters. Duplicates, if they are sought, are left out."""
+    """The number of rows to draw evenly over the clusters. Duplicates found are not drawn."""
     export: bool = False
-    """Whether to write those rows, with their features, to sample.parquet. It takes a read."""
+    """Whether to write the sampled rows and their features to sample.parquet. It adds one scan."""
 
 
 class CurateSection(Section):
-    duplicates: Duplicates | None = None
-    """Adds `duplicate_of` to the labels and the export."""
-    sample: EvenSample | None = None
-    """Adds `sampled` to the labels and the export."""
+    """The job's `curate`: finding duplicate rows and drawing a sample, from the clusters."""
+
+    duplicates: DuplicatesSection | None = None
+    """Find duplicate rows, and add the column `duplicate_of` to the labels and the export."""
+    sample: SampleSection | None = None
+    """Draw a sample, and add the column `sampled` to the labels and the export."""
 
 
 class CheckLimits(Section):
+    """The lowest and the highest value that one check in `evaluate.checks` allows."""
+
     min: float | None = None
     max: float | None = None
 
     @model_validator(mode="after")
-    def _can_pass(self) -> Self:
+    def _check_bounds(self) -> Self:
         if self.min is None and self.max is None:
             raise ValueError("a check needs min, max or both")
         if self.min is not None and self.max is not None and self.min > self.max:
@@ -248,42 +278,46 @@ class CheckLimits(Section):
 
 
 class EvaluateSection(Section):
+    """The job's `evaluate`: known labels to score against, and the checks that a run must pass."""
+
     reference: Text | None = None
-    """An array or a column of known labels, for `ari` and `nmi`."""
+    """The column or array of known labels, from which the scores `ari` and `nmi` are computed."""
     checks: dict[Checked, CheckLimits] = {}
     """Bounds such as `silhouette: {min: 0.3}`. A run outside them exits 4 and is not published."""
 
     @model_validator(mode="after")
-    def _has_a_reference(self) -> Self:
+    def _check_reference(self) -> Self:
         if self.reference is None and {"ari", "nmi"} & set(self.checks):
             raise ValueError("a check on ari or nmi needs known labels. Set evaluate.reference")
         return self
 
 
 class OutputSection(Section):
+    """The job's `output`: which files a run writes, where they go, and how many runs are kept."""
+
     path: Text = "runs"
-    """A folder or URL. Runs go into a folder there with the job's name."""
+    """The folder or URL for results. Runs go into a subfolder that has the job's name."""
     report: bool = True
     """Whether to write report.html."""
     export: Literal["none", "parquet", "csv", "geotiff", "netcdf"] = "none"
-    """`parquet` or `csv` for a table of id, label and distance; or `geotiff` or `netcdf`."""
+    """Also write labels as `geotiff`, `netcdf`, or a `parquet` or `csv` of id, label, distance."""
     carry: list[Text] = []
-    """Columns or arrays of the input to copy into the table."""
+    """The input's columns or arrays to copy into the exported table."""
     partition_by_cluster: bool = False
-    """Whether the table is a folder, with one named `label=N` in it for each cluster."""
+    """Whether to export the table as a folder with one subfolder, `label=N`, for each cluster."""
     escape_formulas: bool = True
-    """Whether text in a CSV export that a spreadsheet would run as a formula gets a leading `'`."""
+    """Whether a CSV export puts `'` before text that a spreadsheet would run as a formula."""
     n_nearest: Count = 1
-    """Above 1, the labels also hold so many `nearest` centres, and each `nearest_distance`."""
+    """The number of nearest centres per row. Above 1, it adds `nearest` and `nearest_distance`."""
     keep_last: Count | None = None
-    """Successes to keep, and as many failures, besides pinned runs and the published one."""
+    """Keep this many successful runs, this many failed runs, and any pinned or published run."""
     incremental: bool = False
     """With `model.path`: whether to read only the files that are new or changed."""
     metrics_file: Text | None = None
-    """A file such as `job.prom`, rewritten after every start in Prometheus' text format."""
+    """A file such as `job.prom`, which every `run` command rewrites with Prometheus metrics."""
 
     @model_validator(mode="after")
-    def _has_a_table(self) -> Self:
+    def _check_table_keys(self) -> Self:
         for key in ("carry", "partition_by_cluster"):
             if getattr(self, key) and self.export not in ("parquet", "csv"):
                 raise ValueError(f"output.{key} needs export: parquet or csv. Set that")
@@ -291,24 +325,27 @@ class OutputSection(Section):
 
     @property
     def exported_name(self) -> str | None:
+        """The export's file name in the run folder, such as labels.csv. None without an export."""
         return None if self.export == "none" else f"labels.{defaults.EXPORTS[self.export]}"
 
 
 class ScheduleSection(Section):
+    """The job's `schedule`: when it should run. Only `kmeans-dask schedule` uses this section."""
+
     cron: Text
-    """Five fields, such as `0 2 * * *`."""
+    """When to run the job, as a cron expression of five fields, such as `0 2 * * *`."""
     timezone: Text = "UTC"
-    """Such as `Europe/Paris`."""
+    """The time zone of `schedule.cron`, such as `Europe/Paris`."""
 
     @field_validator("cron")
     @classmethod
-    def _five_fields(cls, value: str) -> str:
+    def _check_cron(cls, value: str) -> str:
         Cron.parse(value)
         return value
 
     @field_validator("timezone")
     @classmethod
-    def _known_zone(cls, value: str) -> str:
+    def _check_timezone(cls, value: str) -> str:
         try:
             if value != "UTC":
                 zoneinfo.ZoneInfo(value)
@@ -317,34 +354,36 @@ class ScheduleSection(Section):
         return value
 
 
-#: Nobody who writes one of these means a folder of that name.
+#: Values of `compute.spill` that are surely meant as on or off, and not as the name of a folder.
 _SWITCH_WORDS = ("auto", "none", "null", "on", "off", "yes", "no", "true", "false", "0", "1")
 
 
 class ComputeSection(Section):
+    """The job's `compute`: where the work runs, and its limits on memory, disk and time."""
+
     scheduler: Text = "threads"
-    """`threads`, `local` for a Dask cluster on this machine, or a scheduler's address."""
+    """Where to run: `threads`, `local` (a Dask cluster on this machine) or a scheduler address."""
     workers: Count | None = None
-    """Threads or local processes; one per core by default. With an address, workers to wait for."""
+    """How many threads or local workers to use (default: one per core), or remote ones to await."""
     memory_limit: Text | None = None
-    """Such as `4GB`: for the command's own process, and for each worker."""
+    """The memory limit, such as `4GB`, for the command's own process and for each worker."""
     spill: Text = defaults.SPILL
     """Where rows that do not fit in memory are kept: `auto`, `none`, or a folder on each worker."""
     spill_limit: Text | None = None
-    """Such as `100GB`, for each worker. By default, half of the disk's free space."""
+    """The disk space for each worker's spill, such as `100GB`. By default, half of what is free."""
     timeout: Annotated[float, Field(gt=0)] = defaults.TIMEOUT
-    """Seconds to wait for a scheduler, a worker or a store, before exit 75."""
+    """The seconds to wait for a scheduler, a worker or a store. After that, the job exits 75."""
 
     @field_validator("scheduler")
     @classmethod
-    def _known_scheduler(cls, value: str) -> str:
+    def _check_scheduler(cls, value: str) -> str:
         if not re.fullmatch(r"threads|local|(\w+://)?[^/@\s]+:\d+|wss?://[^@\s]+", value):
             raise ValueError("should be threads, local or an address such as tcp://host:8786")
         return value
 
     @field_validator("spill")
     @classmethod
-    def _own_disk(cls, value: str) -> str:
+    def _check_spill(cls, value: str) -> str:
         if "://" in value:
             raise ValueError("should be auto, none or a folder on each worker's own disk")
         if value not in ("auto", "none") and value.lower() in _SWITCH_WORDS:
@@ -353,7 +392,7 @@ class ComputeSection(Section):
 
     @field_validator("memory_limit", "spill_limit")
     @classmethod
-    def _size(cls, value: str | None) -> str | None:
+    def _check_size(cls, value: str | None) -> str | None:
         if value and not re.fullmatch(r"(?i)\d+(\.\d+)?(e\d+)? ?([kmgtp]i?)?b?", value):
             raise ValueError("should be a size such as 4GB")
         if value and not parse_bytes(value):
@@ -362,14 +401,14 @@ class ComputeSection(Section):
 
 
 class Job(Section):
-    """A kmeans-dask job."""
+    """A kmeans-dask job: the complete, validated description of one clustering run."""
 
     version: Literal[1] = 1
-    """The format of the job file."""
+    """The version of the job file format."""
     name: Text = "job"
-    """The folder for this job's runs. By default, the first job file's stem."""
+    """The name of the folder for this job's runs. By default, the first job file's stem."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = defaults.SEED
-    """Every random draw derives from it."""
+    """The seed for every random choice in the job."""
     input: InputSection
     features: FeaturesSection = FeaturesSection()
     model: ModelSection
@@ -380,7 +419,8 @@ class Job(Section):
     schedule: ScheduleSection | None = None
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def _check_across_sections(self) -> Self:
+        """Refuse keys of different sections that cannot be used together."""
         model, kernel = self.model, self.features.nystroem
         if model.path:
             if model != ModelSection(path=model.path) or self.features != FeaturesSection():
@@ -398,31 +438,21 @@ class Job(Section):
             )
         if kernel and model.metric != "euclidean":
             raise ValueError(f"a kernel sets the distance itself. Remove metric: {model.metric}")
-        if kernel and model.algorithm == "minibatch":
-            raise ValueError(
-                "mini-batches save nothing with a kernel, where the features are the cost. "
-                "Use algorithm: lloyd"
-            )
         if kernel and model.algorithm != "lloyd":
-            raise ValueError(f"a kernel works with algorithm: lloyd, and not {model.algorithm}")
+            raise ValueError(f"a kernel does not work with {model.algorithm}. Use algorithm: lloyd")
         if kernel and self.curate.duplicates:
-            raise ValueError("a kernel brings distinct rows together. Remove curate.duplicates")
+            raise ValueError("a kernel makes distinct rows look alike. Remove curate.duplicates")
         if model.algorithm == "balanced" and self.input.weights:
-            raise ValueError("balanced bounds the number of rows. Remove input.weights")
+            raise ValueError("balanced counts rows, and not their weights. Remove input.weights")
         return self
 
-    @property
-    def exports_sample(self) -> bool:
-        return bool(self.curate.sample and self.curate.sample.export)
-
     @model_validator(mode="after")
-    def _can_be_incremental(self) -> Self:
+    def _check_incremental(self) -> Self:
+        """Refuse `output.incremental` for a job that has to read every row in each run."""
         if not self.output.incremental:
             return self
         if not self.model.path:
-            raise ValueError(
-                "a fit needs every row, so output.incremental needs model.path. Set it"
-            )
+            raise ValueError("output.incremental needs model.path, because a fit reads every row")
         if self.curate != CurateSection():
             raise ValueError("curate compares rows across files. Remove it, or output.incremental")
         if (known := self.input.certain_format) and not known.has_shards:
@@ -431,7 +461,12 @@ class Job(Section):
 
     @field_validator("name")
     @classmethod
-    def _one_folder(cls, value: str) -> str:
+    def _check_name(cls, value: str) -> str:
         if re.search(r"[/\\\x00-\x1f*?\[]|::", value) or value.startswith(".") or len(value) > 100:
             raise ValueError("should be a plain folder name, without / \\ * ? [ or a leading dot")
         return value
+
+    @property
+    def exports_sample(self) -> bool:
+        """Whether a run of this job writes sample.parquet."""
+        return bool(self.curate.sample and self.curate.sample.export)

@@ -1,1 +1,1 @@
-"""report.html: one page that needs nothing but itself."""
+"""A run's report.html, which is one page that loads no other file, and its clusters.csv."""

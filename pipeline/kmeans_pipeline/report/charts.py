@@ -1,8 +1,6 @@
-"""Numbers as text, with the digits that tell them apart.
+"""Formats numbers and computes the geometry of charts for the report.
 
-Chart geometry. Templates turn it into SVG, which is smaller and quicker than a plotted image.
-
-A tree's levels, for the page.
+The templates turn the geometry into SVG, which is smaller and faster to make than a plotted image.
 """
 
 import base64
@@ -10,7 +8,6 @@ import io
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,181 +15,192 @@ from numpy.typing import NDArray
 
 from kmeans_dask.defaults import map_colours
 
-#: float64's last digits are noise.
-_MOST_DIGITS = 13
-#: A column shows differences down to the first share of its spread, and to the second where two
-#: clusters would otherwise look alike.
-_USUAL_STEP, _FINEST_STEP = 1 / 20, 1 / 1000
+Array = NDArray[Any]
+
+#: The most significant digits to show. Further digits of a float64 result are rounding error.
+_MAX_DIGITS = 13
+#: A table column shows differences down to the first fraction of its standard deviation. It goes
+#: down to the second fraction if two clusters would otherwise show the same number.
+_USUAL_RESOLUTION, _FINEST_RESOLUTION = 1 / 20, 1 / 1000
+#: The clusters' colours, which repeat after 24. Every chart and the GeoTIFF export use the same.
+COLOURS = map_colours(24)
+#: In pixels: a chart's width, its four margins, and the width of one character of a tick label.
+WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _CHARACTER = 460, 24, 14, 14, 44, 8
+#: The most centres that a scatter plot draws. More would hide the rows and exceed the page's 5 MB.
+_MAX_CENTRES = 500
+#: A tree's node with less than this fraction of the rows is too narrow to see, and is not drawn.
+_MIN_BAR_FRACTION = 1 / 1000
 
 
 def short(value: float | None, digits: int = 4) -> str:
+    """Return a number as short text with about `digits` significant digits, such as 2.5M."""
     if value is None or not math.isfinite(value):
         return "–"
     if not 1e-4 <= abs(value) < 1e15:
-        return f"{value + 0.0:.{digits}g}"
+        return f"{value + 0.0:.{digits}g}"  # Adding 0.0 turns -0.0 into 0.0.
     for size, suffix in ((1e9, "G"), (1e6, "M")):
         if digits <= 4 and size <= abs(rounded := float(f"{value:.{digits}g}")) < 1000 * size:
             return f"{rounded / size:.{digits}g}{suffix}"
-    # Digits before the point are never rounded away, and a year has no comma.
-    rounded = round(value, max(0, digits - 1 - math.floor(math.log10(abs(value)))))
+    # Digits before the decimal point are all kept. Commas start at 10,000, so a year has none.
+    rounded = round(value, _decimals(abs(value), digits))
     return f"{rounded:,.15g}" if abs(rounded) >= 1e4 else f"{rounded:.15g}"
 
 
 def aligned(value: float, largest: float, digits: int) -> str:
-    """In a column whose `largest` value has so many digits, all have its decimals."""
+    """Return a number with the decimals that give its column's `largest` value `digits` digits."""
     if not 1e-4 <= largest < 1e15:
         return short(value, digits)
-    decimals = max(0, digits - 1 - math.floor(math.log10(largest)))
+    decimals = _decimals(largest, digits)
     rounded = round(value, decimals) + 0.0
     return f"{rounded:,.{decimals}f}" if largest >= 1e4 else f"{rounded:.{decimals}f}"
 
 
-def digits_for(values: Iterable[float | None], spread: float | None = None, least: int = 3) -> int:
-    """Without a `spread`, every two of the values are told apart."""
+def _decimals(value: float, digits: int) -> int:
+    """Return how many decimal places show a positive `value` with `digits` significant digits."""
+    return max(0, digits - 1 - math.floor(math.log10(value)))
+
+
+def digits_for(values: Iterable[float | None], std: float | None = None, least: int = 3) -> int:
+    """Return how many significant digits make different `values` look different.
+
+    If the standard deviation `std` of their column is given, differences far below it are ignored.
+    """
     known = sorted({value for value in values if value is not None and math.isfinite(value)})
-    gaps = [above - below for below, above in itertools.pairwise(known)]
-    step = min(gaps, default=math.inf)
-    if spread:
-        step = min(max(step, _FINEST_STEP * spread), _USUAL_STEP * spread)
+    step = min((above - below for below, above in itertools.pairwise(known)), default=math.inf)
+    if std:
+        step = min(max(step, _FINEST_RESOLUTION * std), _USUAL_RESOLUTION * std)
     largest = max(map(abs, known), default=0)
     if not largest or not 0 < step < math.inf:
         return least
     digits = math.floor(math.log10(largest)) - math.floor(math.log10(step)) + 1
-    return min(max(digits, least), _MOST_DIGITS)
+    return min(max(digits, least), _MAX_DIGITS)
 
 
-def apart(values: list[float | None], least: int = 3) -> list[str]:
-    return [short(value, digits_for(values, least=least)) for value in values]
+def apart(values: list[float | None]) -> list[str]:
+    """Return numbers as text, with enough digits that different numbers look different."""
+    return [short(value, digits_for(values)) for value in values]
 
 
-def share(value: float | None, sign: str = "") -> str:
-    if value is None:
+def percent(fraction: float | None, sign: str = "") -> str:
+    """Return a fraction as a percentage. With `sign="+"`, a positive one gets a plus sign."""
+    if fraction is None:
         return "–"
-    return f"{value:{sign}.1%}" if abs(value) >= 0.01 or not value else f"{100 * value:{sign}.2g}%"
+    is_tiny = 0 < abs(fraction) < 0.01
+    return f"{100 * fraction:{sign}.2g}%" if is_tiny else f"{fraction:{sign}.1%}"
 
 
-Array = NDArray[Any]
-#: A cluster has the same in every panel, and in a GeoTIFF. They then repeat.
-SHADES = map_colours(24)
-#: In pixels: a chart's width, its margins, and the width of a tick's character.
-WIDTH, LEFT, RIGHT, TOP, BELOW, CHARACTER = 460, 24, 14, 14, 44, 8
-#: More centres would hide the rows, and take a page past its size.
-_MOST_CENTRES = 500
+class Axis(NamedTuple):
+    """A chart's axis, which maps values from `low` to `high` onto pixels from `start` to `end`."""
 
-
-@dataclass(frozen=True)
-class Axis:
     name: str
     low: float
     high: float
-    start: float  #: In the picture, as the next is.
+    start: float
     end: float
-    whole: bool = False  #: Whether ticks are whole numbers.
+    is_integer: bool  #: Whether ticks must be at whole numbers.
 
     @classmethod
-    def around(cls, name: str, values: Array, start: float, end: float, whole: bool) -> "Axis":
+    def around(cls, name: str, values: Array, start: float, end: float, is_integer: bool) -> "Axis":
+        """Return an axis that covers the finite `values`, with a margin of 5% at each end."""
         finite = values[np.isfinite(values)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
         margin = max(0.05 * (high - low), 1e-9 * abs(high)) if high > low else abs(high) / 10 or 1
-        return cls(name, low - margin, high + margin, start, end, whole)
+        return cls(name, low - margin, high + margin, start, end, is_integer)
 
-    def place(self, values: Any) -> Any:
-        shares = np.nan_to_num((np.asarray(values, float) - self.low) / (self.high - self.low))
-        return np.round(self.start + np.clip(shares, 0, 1) * (self.end - self.start), 1)
+    def pixels(self, values: Any) -> Any:
+        """Return the positions of `values` on this axis, in pixels."""
+        fractions = np.nan_to_num((np.asarray(values, float) - self.low) / (self.high - self.low))
+        return np.round(self.start + np.clip(fractions, 0, 1) * (self.end - self.start), 1)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        rough = max((self.high - self.low) / 5, self.whole, 1e-300)
+        """About five ticks as (pixel, label), at steps of 1, 2 or 5 times a power of ten."""
+        rough = max((self.high - self.low) / 5, self.is_integer, 1e-300)
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
         digits = max(3, math.ceil(math.log10(max(-self.low, self.high, step) / step)) + 1)
         values = step * np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        return [(float(self.place(value)), short(value + 0.0, digits)) for value in values]
+        return [(float(self.pixels(value)), short(value + 0.0, digits)) for value in values]
 
     @property
-    def roomy_ticks(self) -> list[tuple[float, str]]:
-        """Those whose text, side by side, neither overlaps nor leaves the picture."""
-        ticks: list[tuple[float, str]] = []
-        for at, text in self.ticks:
-            half, last = CHARACTER * len(text) / 2, ticks[-1] if ticks else (0, "")
-            if last[0] + CHARACTER * len(last[1]) / 2 <= at - half and at + half <= WIDTH:
-                ticks.append((at, text))
+    def horizontal_ticks(self) -> list[tuple[float, str]]:
+        """The ticks whose labels fit side by side, without overlapping or leaving the chart."""
+        ticks, free_from = [], 0.0
+        for pixel, label in self.ticks:
+            half_width = _CHARACTER * len(label) / 2
+            if free_from <= pixel - half_width and pixel + half_width <= WIDTH:
+                ticks.append((pixel, label))
+                free_from = pixel + half_width
         return ticks
 
 
-@dataclass(frozen=True)
-class Frame:
-    x: Axis
-    y: Axis
-    height: int
-    width: int = WIDTH
+def _chart(
+    names: Sequence[str], height: int, has_integer_x: bool, points: Array, marks: Array
+) -> dict[str, Any]:
+    """Return a chart's axes, and the pixel positions of its `points` and highlighted `marks`.
 
-    @classmethod
-    def around(cls, names: Sequence[str], pairs: Array, height: int, counted: bool) -> "Frame":
-        y = Axis.around(names[1], pairs[:, 1], height - BELOW, TOP, False)
-        left = LEFT + CHARACTER * max((len(text) for _, text in y.ticks), default=0)
-        return cls(Axis.around(names[0], pairs[:, 0], left, WIDTH - RIGHT, counted), y, height)
+    The last dimension of both arrays holds (x, y).
+    """
+    xs, ys = np.vstack([points, marks.reshape(-1, 2)]).T
+    y = Axis.around(names[1], ys, height - _BOTTOM, _TOP, is_integer=False)
+    left = _LEFT + _CHARACTER * max((len(label) for _, label in y.ticks), default=0)
+    x = Axis.around(names[0], xs, left, WIDTH - _RIGHT, has_integer_x)
 
-    def place(self, pairs: Array) -> Any:
-        return np.stack([self.x.place(pairs[..., 0]), self.y.place(pairs[..., 1])], -1).tolist()
+    def pixels(pairs: Array) -> Any:
+        return np.stack([x.pixels(pairs[..., 0]), y.pixels(pairs[..., 1])], -1).tolist()
+
+    return {"x": x, "y": y, "height": height, "points": pixels(points), "marks": pixels(marks)}
 
 
-def scatter(view: Any, labels: Array, moving: bool = False) -> dict[str, Any]:
-    centres = view.centres if moving else view.centres[-1:]
-    centres = centres if centres.shape[1] <= _MOST_CENTRES else centres[:, :0]
-    frame = Frame.around(view.axes, np.vstack([view.points, *centres]), 400, counted=False)
-    return {
-        "frame": frame,
-        "points": list(zip(frame.place(view.points), labels.tolist(), strict=True)),
-        "centres": frame.place(centres),
-    }
+def scatter(projection: Any, every_iteration: bool = False) -> dict[str, Any]:
+    """Return a scatter plot of sampled rows in two dimensions, from one side of a `Scene`.
+
+    Its marks are the centres, by iteration: the last iteration only, unless `every_iteration`.
+    """
+    centres = projection.centres if every_iteration else projection.centres[-1:]
+    centres = centres if centres.shape[1] <= _MAX_CENTRES else centres[:, :0]
+    return _chart(projection.axes, 400, False, projection.points, centres)
 
 
 def curve(rows: list[dict[str, Any]], x: str, y: str, marked: int | None = None) -> dict[str, Any]:
+    """Return a line chart of the key `y` against the key `x`, with a mark where x is `marked`."""
     pairs = np.array([(row[x], row[y]) for row in rows if row[y] is not None]).reshape(-1, 2)
-    frame = Frame.around((x.replace("n_", ""), y), pairs, 240, counted=True)
-    mark = frame.place(pairs[pairs[:, 0] == marked])
-    return {"frame": frame, "points": frame.place(pairs), "marked": mark}
+    return _chart((x.replace("n_", ""), y), 240, True, pairs, pairs[pairs[:, 0] == marked])
 
 
 def label_map(labels: Array) -> str:
-    """A PNG as a data URL. Cells without a label are clear."""
+    """Return a raster's labels as a PNG data URL. Cells with the label -1 are transparent."""
     from PIL import Image
 
-    picture = Image.fromarray(np.where(labels < 0, len(SHADES), labels % len(SHADES)).astype("u1"))
-    picture.putpalette([value for shade in (*SHADES, (0, 0, 0)) for value in shade])
-    out = io.BytesIO()
-    picture.save(out, "PNG", transparency=len(SHADES))
+    indices = np.where(labels < 0, len(COLOURS), labels % len(COLOURS))
+    picture, out = Image.fromarray(indices.astype("u1")), io.BytesIO()
+    picture.putpalette([value for colour in (*COLOURS, (0, 0, 0)) for value in colour])
+    picture.save(out, "PNG", transparency=len(COLOURS))
     return f"data:image/png;base64,{base64.b64encode(out.getvalue()).decode()}"
 
 
-#: Narrower bars than this share of the rows could not be seen.
-_NARROWEST = 1 / 1000
+class TreeLevel(NamedTuple):
+    """One level of a hierarchical model's tree, as the report shows it."""
+
+    ancestors: Array  #: For each cluster, its ancestor at this level.
+    sizes: Array  #: For each node, its number of rows.
+    bars: list[tuple[int, float, float]]  #: (node, start, width), as fractions of all the rows.
 
 
-class Level(NamedTuple):
-    sizes: Array  #: Each node's rows.
-    bars: list[tuple[int, float, float]]  #: A node, and its start and width as shares of the rows.
-
-
-class Levels(NamedTuple):
-    levels: list[Level]  #: From the top.
-    branches: Array  #: (leaves, levels above them): each leaf's ancestors.
-
-
-def levels_of(model: Any, clusters: list[dict[str, Any]]) -> Levels | None:
+def tree_levels(model: Any, clusters: list[dict[str, Any]]) -> list[TreeLevel]:
+    """Return a hierarchical model's levels, from the top down. Other models have none."""
     if not (parents := getattr(model, "parents_", None)):
-        return None
+        return []
     leaf_sizes = np.array([cluster["size"] for cluster in clusters])
     ancestors = [np.arange(len(leaf_sizes))]
     for above in reversed(parents[1:]):
         ancestors.insert(0, above[ancestors[0]])
-    order = np.lexsort(ancestors[::-1])
+    order = np.lexsort(ancestors[::-1])  # This puts each node's bar under its parent's.
     starts = (np.cumsum(leaf_sizes[order]) - leaf_sizes[order]) / leaf_sizes.sum()
     levels = []
     for nodes in ancestors:
         sizes = np.bincount(nodes, leaf_sizes).astype(int)
         present, firsts = np.unique(nodes[order], return_index=True)
         bars = zip(present.tolist(), starts[firsts], sizes[present] / leaf_sizes.sum(), strict=True)
-        levels.append(Level(sizes, [bar for bar in bars if bar[2] >= _NARROWEST]))
-    return Levels(levels, np.array(ancestors).T[:, :-1])
+        levels.append(TreeLevel(nodes, sizes, [bar for bar in bars if bar[2] >= _MIN_BAR_FRACTION]))
+    return levels

@@ -1,1 +1,1 @@
-"""What runs leave behind: folders, manifests, checkpoints and locks."""
+"""What a job stores about its runs: folders, manifests, logs, checkpoints, locks and metrics."""

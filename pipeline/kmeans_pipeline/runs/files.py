@@ -1,7 +1,4 @@
-"""A folder on a file system or an object store.
-
-Checkpoints of a fit. Two files take turns, so that damage to one loses little.
-"""
+"""Reads and writes the small files in a job's folder, including the checkpoints of a fit."""
 
 import contextlib
 import json
@@ -19,8 +16,13 @@ from kmeans_dask.io.filesystems import filesystem, is_url
 
 
 class Folder:
+    """A folder on a file system or an object store. It need not exist yet.
+
+    `timeout` limits each request to an object store, in seconds. By default the limit is
+    `kmeans-dask.timeout` in Dask's configuration.
+    """
+
     def __init__(self, location: str, timeout: float | None = None) -> None:
-        """`timeout` limits each wait on an object store, in place of the configured limit."""
         self.location, self.is_local = location, not is_url(location)
         self.fs, self.path = filesystem(location, timeout)
         self.name = self.path.rpartition("/")[2]
@@ -29,9 +31,11 @@ class Folder:
         return Folder(self.of(name))
 
     def of(self, name: str) -> str:
+        """Return the full path or URL of the entry `name` in this folder."""
         return f"{self.location}/{name}"
 
     def names(self) -> list[str]:
+        """Return the sorted names of this folder's entries. A missing folder has none."""
         try:
             entries = self.fs.ls(self.path, detail=False)
         except (FileNotFoundError, NotADirectoryError):
@@ -42,15 +46,15 @@ class Folder:
         return bytes(self.fs.cat_file(f"{self.path}/{name}"))
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """The file's object, or an empty one if it is absent or not JSON."""
+        """Return the JSON object in a file, or an empty dict if the file is missing or damaged."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
             return found if isinstance(found := json.loads(self.read(name)), dict) else {}
         return {}
 
     def write(self, name: str, data: bytes | str) -> None:
-        """A reader sees the old content or the new, also after a crash."""
+        """Write a file atomically: a reader sees the old content or the new, even after a crash."""
         data = data.encode() if isinstance(data, str) else data
-        if not self.is_local:  # One request, within this folder's own time limit.
+        if not self.is_local:  # One request is atomic, and keeps to this folder's own timeout.
             self.fs.pipe_file(f"{self.path}/{name}", data)
             return
         make_folder(self.path, parents=True)
@@ -61,6 +65,7 @@ class Folder:
         self.write(name, to_json(values, indent=1) + "\n")
 
     def remove(self, name: str) -> None:
+        """Remove a file or a whole subfolder, if it exists. A symbolic link is not followed."""
         path = f"{self.path}/{name}"
         with contextlib.suppress(FileNotFoundError):
             if self.is_local and (Path(path).is_symlink() or not Path(path).is_dir()):
@@ -68,9 +73,16 @@ class Folder:
             else:
                 self.fs.rm(path, recursive=True)
 
+    def remove_entries(self, names: list[str]) -> None:
+        """Remove the named entries in order, and then this folder if that has emptied it."""
+        for name in names:
+            self.remove(name)
+        if names and self.is_local and not self.names():
+            self.fs.rmdir(self.path)
+
 
 def to_json(values: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Return `values` as strict JSON. NumPy arrays become lists, and NaN and infinity null."""
 
     def plain(value: Any) -> Any:
         value = value.tolist() if hasattr(value, "tolist") else value
@@ -83,50 +95,55 @@ def to_json(values: Any, indent: int | None = None) -> str:
     return json.dumps(plain(values), indent=indent)
 
 
-#: Work between checkpoints takes this many times as long as the last one did to write.
-_WORK_PER_SAVE = 25
-_OURS = re.compile(r"\.?[0-9a-f]{12}-[ab]\.npz(\..*\.partial)?")
+#: A fit works this many times as long as the last checkpoint took to write before it writes the
+#: next one. Checkpoints therefore take about 4% of its time at most.
+_WORK_PER_CHECKPOINT = 25
+#: The name of a checkpoint file, or of the temporary file that a killed write leaves.
+_CHECKPOINT_NAME = re.compile(r"\.?[0-9a-f]{12}-[ab]\.npz(\..*\.partial)?")
 
 
 class Checkpoints:
-    """Only a run with the same `key` finds them."""
+    """The saved states of an unfinished fit, from which a later run with the same `key` resumes.
+
+    Two files are written in turn, so that a damaged one loses only the latest iterations.
+    """
 
     def __init__(self, job_folder: Folder, key: str) -> None:
         self._folder = job_folder / "checkpoints"
-        self._names = [f"{key}-a.npz", f"{key}-b.npz"]  # The next to be written comes first.
+        self._names = [f"{key}-a.npz", f"{key}-b.npz"]  # The first one is written next.
         self._unsaved: FitState | None = None
-        self._due = 0.0
+        self._next_write_time = 0.0
 
     def newest(self, listener: Listener) -> FitState | None:
+        """Return the most advanced saved state, or None. A damaged file gives only a warning."""
         states = {}
         for name in set(self._names) & set(self._folder.names()):
             try:
                 states[name] = kmeans_dask.load_state(self._folder.read(name))
             except FormatError as error:
-                listener.warning(f"Passing over {self._folder.of(name)}. {error}")
+                listener.warning(f"Ignoring the checkpoint {self._folder.of(name)}. {error}")
         if not states:
             return None
         name = max(states, key=lambda n: (states[n].start, states[n].current.iteration))
-        self._names.sort(key=name.__eq__)
+        self._names.sort(key=name.__eq__)  # The next write must not replace the newest file.
         return states[name]
 
     def offer(self, state: FitState) -> None:
+        """Take a fit's latest state. Save it if it is the first, the last, or a write is due."""
         self._unsaved = state
-        if state.current.finished or not state.current.iteration or time.monotonic() >= self._due:
+        is_first_or_last = state.current.finished or not state.current.iteration
+        if is_first_or_last or time.monotonic() >= self._next_write_time:
             self.flush()
 
     def flush(self) -> None:
+        """Save the latest offered state now, if it is not saved yet."""
         if self._unsaved is not None:
             began = time.monotonic()
             self._folder.write(self._names[0], kmeans_dask.dump_state(self._unsaved))
             self._names.reverse()
             self._unsaved, ended = None, time.monotonic()
-            self._due = ended + _WORK_PER_SAVE * (ended - began)
+            self._next_write_time = ended + _WORK_PER_CHECKPOINT * (ended - began)
 
     def clear(self) -> None:
-        """Remove this job's checkpoints, whatever their keys."""
-        names = self._folder.names()
-        for name in filter(_OURS.fullmatch, names):
-            self._folder.remove(name)
-        if names and self._folder.is_local and not self._folder.names():
-            self._folder.fs.rmdir(self._folder.path)
+        """Remove all of the job's checkpoints, including those with another key."""
+        self._folder.remove_entries([*filter(_CHECKPOINT_NAME.fullmatch, self._folder.names())])

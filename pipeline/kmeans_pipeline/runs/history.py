@@ -1,10 +1,11 @@
-"""What decides a run's result. Equal fingerprints mean that nothing needs to be done again.
+"""The runs in a job's folder: starting them, publishing one, and deleting old ones.
 
-A job's folder: its runs, and which of them is published.
+Each run has a folder with a manifest.json. The job's latest.json names the published run, which is
+the one that other systems read. A run's `Fingerprint` says whether a new run would only repeat it.
+docs/formats.md describes the files.
 """
 
 import contextlib
-import dataclasses
 import hashlib
 import importlib.metadata
 import json
@@ -13,7 +14,7 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import kmeans_dask
 from kmeans_dask.defaults import DIALECT, EXPORTS, PACKAGES, READERS
@@ -25,52 +26,26 @@ from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.runs.files import Folder
 
-_NO_EFFECT: Any = {
+#: The version of the format of manifest.json.
+FORMAT_VERSION = 1
+#: The start of the manifest's `error` in a run that failed its checks. Stored runs depend on it.
+FAILED_CHECKS = "Checks: "
+#: The job keys that cannot change a run's results, and that its fingerprint leaves out.
+_KEYS_WITHOUT_EFFECT: Any = {
     "name": True,
     "compute": True,
     "schedule": True,
     "output": {"path", "keep_last", "incremental", "metrics_file"},
 }
-
-
-def versions() -> dict[str, str]:
-    found = {"kmeans-dask": kmeans_dask.__version__, "python": platform.python_version()}
-    for name in (*PACKAGES, *READERS, "scikit-learn", "deltalake", "pyiceberg"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # An optional reader.
-            found[name] = importlib.metadata.version(name)
-    return found
-
-
-def short_digest(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    settings: str
-    versions: str
-    input: str
-
-    @classmethod
-    def of(cls, job: Job, input_digest: str) -> "Fingerprint":
-        settings = job.model_dump(exclude=_NO_EFFECT)
-        return cls(short_digest(settings), short_digest(versions()), input_digest)
-
-    def __str__(self) -> str:
-        return short_digest([self.settings, self.versions, self.input])
-
-
-FORMAT_VERSION = 1
-#: How the `error` of a run that failed its checks begins.
-FAILED_CHECKS = "Checks: "
-#: In 0.1.0, such a run's manifest lists no files.
-_RESULTS = ("model.zarr", "labels.zarr", "metrics.json")
-#: These are written again after the manifest, so their sizes are not recorded.
-_REWRITTEN = ("run.log", "report.html")
-_STAMP = "%Y%m%dT%H%M%SZ"
+#: The files that are written again after the manifest, which therefore cannot record their sizes.
+_REWRITTEN_FILES = ("run.log", "report.html")
+#: The manifest's keys that `kmeans-dask runs --json` lists for each run.
+_LISTED = ("status", "started", "finished", "n_rows", "n_clusters", "n_iter", "inertia", "error")
+#: A run's folder is named by its start time in this format, and then its fingerprint.
+_TIME_FORMAT = "%Y%m%dT%H%M%SZ"
 _RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{12}")
-#: What a run writes, and the drafts of it that a kill may leave.
-_OURS = re.compile(
+#: The names of what a run writes besides its manifest, and of temporary files left by a kill.
+_RUN_FILE = re.compile(
     r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|clusters\.csv|sample\.parquet"
     rf"|labels\.(zarr|{'|'.join(EXPORTS.values())})|(model|previous)\.zarr|manifest\.json(?=\.))"
     r"(\.[0-9a-f]{8}\.partial(\.old)?|\.kmeans-dask)?"
@@ -78,20 +53,59 @@ _OURS = re.compile(
 
 
 def now() -> str:
+    """Return the current UTC time in the ISO format that manifests use."""
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _totals(sizes: list[int]) -> dict[str, int]:
-    return {"files": len(sizes), "bytes": sum(sizes)}
+def versions() -> dict[str, str]:
+    """Return the versions of Python and of each installed package that can change a result."""
+    found = {"kmeans-dask": kmeans_dask.__version__, "python": platform.python_version()}
+    for name in (*PACKAGES, *READERS, "scikit-learn", "deltalake", "pyiceberg"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # Some are optional.
+            found[name] = importlib.metadata.version(name)
+    return found
 
 
-class Run:
-    def __init__(self, folder: Folder, manifest: dict[str, Any]) -> None:
-        self.folder, self.manifest = folder, manifest
+def short_digest(values: Any) -> str:
+    """Return 12 hexadecimal digits of the SHA-256 of `values`, written as JSON."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+
+
+class Fingerprint(NamedTuple):
+    """Digests of the three things that decide a run's result. `str` combines them into one."""
+
+    settings: str
+    versions: str
+    input: str
 
     @classmethod
-    def open(cls, folder: Folder) -> "Run | None":
-        """The run in a folder, if we wrote it."""
+    def of(cls, job: Job, input_digest: str) -> Self:
+        """Return the fingerprint that a run of `job` has with the installed packages."""
+        settings = job.model_dump(exclude=_KEYS_WITHOUT_EFFECT)
+        return cls(short_digest(settings), short_digest(versions()), input_digest)
+
+    def __str__(self) -> str:
+        return short_digest(self)
+
+
+def migrate_run_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's manifest.json in its current form, whichever release wrote it."""
+    # In 0.1.0, a run that failed its checks wrote its results, but did not list them.
+    if "files" not in manifest and str(manifest.get("error")).startswith("Checks: "):
+        return manifest | {"files": ["model.zarr", "labels.zarr", "metrics.json"]}
+    return manifest
+
+
+@dataclass
+class Run:
+    """One run of a job, as it is stored: its folder, and the content of its manifest.json."""
+
+    folder: Folder
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Folder) -> Self | None:
+        """Return the run in `folder`, or None if the folder has no manifest from kmeans-dask."""
         manifest = folder.read_json("manifest.json")
         if manifest.get("tool") != "kmeans-dask":
             return None
@@ -100,135 +114,150 @@ class Run:
                 f"{folder.location} has format version {manifest.get('format')}, and this release "
                 f"reads version {FORMAT_VERSION}. Upgrade kmeans-dask."
             )
-        return cls(folder, manifest)
+        return cls(folder, migrate_run_manifest(manifest))
 
     @property
     def status(self) -> str:
+        """How the run ended: succeeded, failed, interrupted or killed. Until then, running."""
         return str(self.manifest.get("status"))
 
     @property
-    def is_whole(self) -> bool:
-        return not any(map(self.has_lost, self.manifest.get("files", _RESULTS)))
-
-    def has_lost(self, name: str) -> bool:
-        """Whether a result is missing, in whole or in part. It lists files, and reads no data."""
-        sizes = self._sizes_of(name)
-        if recorded := self.manifest.get("sizes", {}).get(name):
-            return recorded != _totals(sizes)
-        # Runs of 0.2.0 and before recorded no sizes. Only a log can be empty in a whole run.
-        if not sizes or (0 in sizes and name != "run.log"):
-            return True
-        return name.endswith(".zarr") and lacks_chunks(self.folder.of(name))
-
-    def _sizes_of(self, name: str) -> list[int]:
-        """Hidden files, such as .DS_Store and Hadoop's checksums, are not part of a result."""
-        sizes = file_sizes(self.folder.of(name))
-        return [size for file, size in sizes.items() if "/." not in f"/{file}"]
+    def is_intact(self) -> bool:
+        """Whether the run wrote all its files, and none has since been lost or changed in size."""
+        return "files" in self.manifest and not any(map(self.has_lost, self.manifest["files"]))
 
     @property
     def is_complete(self) -> bool:
-        """Whether it got as far as its checks."""
+        """Whether the run can be published: it got as far as its checks, and is intact."""
         has_failed_checks = str(self.manifest.get("error")).startswith(FAILED_CHECKS)
-        return (self.status == "succeeded" or has_failed_checks) and self.is_whole
+        return (self.status == "succeeded" or has_failed_checks) and self.is_intact
 
     @property
-    def is_good(self) -> bool:
+    def is_accepted(self) -> bool:
+        """Whether the run succeeded, or was accepted with `kmeans-dask promote`."""
         return self.status == "succeeded" or bool(self.promotions)
 
     @property
     def promotions(self) -> list[dict[str, Any]]:
+        """One record for each time that `kmeans-dask promote` published this run, oldest first."""
         return list(self.manifest.get("promotions", ()))
 
     @property
     def published_at(self) -> str:
-        """When a good run was last published."""
+        """The time at which this run, which must be an accepted one, was last published."""
         return self.promotions[-1]["time"] if self.promotions else self.manifest["finished"]
 
-    def finish(self, **facts: Any) -> None:
-        """For a run that has written all its files."""
-        files = [n for n in self.folder.names() if _OURS.fullmatch(n) and not n.startswith(".")]
-        sizes = {name: _totals(self._sizes_of(name)) for name in files if name not in _REWRITTEN}
-        self.record(files=files, sizes=sizes, **facts)
+    def has_lost(self, name: str) -> bool:
+        """Return whether the result `name` is wholly or partly missing, judged by file sizes."""
+        sizes = self._file_sizes(name)
+        if recorded := self.manifest.get("sizes", {}).get(name):
+            return recorded != _totals(sizes)
+        # No size is recorded for the rewritten files, or in runs of release 0.2.0 and before.
+        # Look for what cannot be right: an empty file other than the log, or a missing chunk.
+        if not sizes or (0 in sizes and name != "run.log"):
+            return True
+        return name.endswith(".zarr") and lacks_chunks(self.folder.of(name))
 
-    def delete(self) -> None:
-        """Whatever someone else has put in the folder stays. The manifest goes last."""
-        for name in [*filter(_OURS.fullmatch, self.folder.names()), "manifest.json"]:
-            self.folder.remove(name)
-        if self.folder.is_local and not self.folder.names():
-            self.folder.fs.rmdir(self.folder.path)
+    def _file_sizes(self, name: str) -> list[int]:
+        """Return the sizes of a result's files, without hidden ones such as .DS_Store."""
+        sizes = file_sizes(self.folder.of(name))
+        return [size for file, size in sizes.items() if "/." not in f"/{file}"]
 
     def record(self, **facts: Any) -> None:
+        """Add `facts` to the run's manifest, and write manifest.json."""
         self.manifest |= facts
         self.folder.write_json("manifest.json", self.manifest)
 
+    def finish(self, **facts: Any) -> None:
+        """Record `facts` with the names and sizes of the run's files, once all are written."""
+        files = [n for n in self.folder.names() if _RUN_FILE.fullmatch(n) and n[0] != "."]
+        sizes = {n: _totals(self._file_sizes(n)) for n in files if n not in _REWRITTEN_FILES}
+        self.record(files=files, sizes=sizes, **facts)
 
+    def delete(self) -> None:
+        """Delete the run's own files, with the manifest last. Files that others added are kept."""
+        own_files = filter(_RUN_FILE.fullmatch, self.folder.names())
+        self.folder.remove_entries([*own_files, "manifest.json"])
+
+
+def _totals(sizes: list[int]) -> dict[str, int]:
+    return {"files": len(sizes), "bytes": sum(sizes)}
+
+
+@dataclass
 class History:
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    """All the runs of one job, in the job's folder. Hold the job's lock while changing them."""
+
+    folder: Folder
 
     @classmethod
-    def of(cls, job: Job) -> "History":
+    def of(cls, job: Job) -> Self:
         return cls(Folder(job.output.path) / job.name)
 
     def runs(self) -> list[Run]:
-        """Oldest first."""
+        """Return the job's runs, oldest first."""
         names = filter(_RUN_NAME.fullmatch, self.folder.names())
         return [run for name in names if (run := Run.open(self.folder / name))]
 
+    def named(self, name: str) -> Run:
+        """Return the run whose folder has this name or path. Raise JobError if there is none."""
+        folder_name = name.rstrip("/").rpartition("/")[2]
+        if _RUN_NAME.fullmatch(folder_name) and (run := Run.open(self.folder / folder_name)):
+            return run
+        raise JobError(f"{self.folder.location} has no run {name}. `kmeans-dask runs` lists them.")
+
+    def published_name(self) -> Any:
+        """Return the run name that latest.json holds, or None. The run itself is not opened."""
+        return self.folder.read_json("latest.json").get("run")
+
     def latest(self) -> Run | None:
-        """None if there is none, or if its folder has been removed."""
+        """Return the published run, or None if there is none or its folder has been removed."""
         if "latest.json" not in self.folder.names():
             return None
-        name = str(self.folder.read_json("latest.json").get("run"))
+        name, damaged_file = str(self.published_name()), "latest.json"
         if _RUN_NAME.fullmatch(name):
             run = Run.open(folder := self.folder / name)
             if run or not folder.names():
                 return run
-        broken = f"{name}/manifest.json" if _RUN_NAME.fullmatch(name) else "latest.json"
+            damaged_file = f"{name}/manifest.json"
         raise FormatError(
-            f"{self.folder.of(broken)} is damaged. Restore it from a copy, or remove latest.json "
-            "to number the clusters afresh."
+            f"{self.folder.of(damaged_file)} is damaged. Restore it from a copy, or remove "
+            "latest.json to give the clusters new numbers."
         )
-
-    def published_name(self) -> Any:
-        return self.folder.read_json("latest.json").get("run")
 
     def listing(self) -> list[dict[str, Any]]:
+        """Return a summary of each run, oldest first, as `kmeans-dask runs --json` prints it."""
         published = self.published_name()
-        facts = (
-            "status",
-            "started",
-            "finished",
-            "n_rows",
-            "n_clusters",
-            "n_iter",
-            "inertia",
-            "error",
-        )
         return [
             {"run": run.folder.name, "run_dir": run.folder.location}
             | {"latest": run.folder.name == published}
             | {"pinned": bool(run.manifest.get("pinned")), "promoted": bool(run.promotions)}
-            | {name: run.manifest.get(name) for name in facts}
+            | {name: run.manifest.get(name) for name in _LISTED}
             for run in self.runs()
         ]
 
-    def named(self, name: str) -> Run:
-        """By its folder's name or path."""
-        own = name.rstrip("/").rpartition("/")[2]
-        run = Run.open(self.folder / own) if _RUN_NAME.fullmatch(own) else None
-        if run is None:
-            raise JobError(f"{self.folder.location} has no run {name}. `runs` lists them.")
-        return run
+    def reason_to_run(self, fingerprint: Fingerprint, force: bool) -> str | None:
+        """Return why a new run is needed, or None if the published run already has the result."""
+        latest = self.latest()
+        if force or latest is None:
+            return "--force is given" if force else "there is no earlier success"
+        # Repeating a run that `promote` rolled back would undo the rollback.
+        is_rolled_back = any(str(fingerprint) in p["rolled_back"] for p in latest.promotions[-1:])
+        before = latest.manifest.get("fingerprints", {})
+        changed = [name for name, new in fingerprint._asdict().items() if new != before.get(name)]
+        if changed and not is_rolled_back:
+            return f"the {' and '.join(changed)} changed since {latest.folder.name}"
+        return None if latest.is_intact else f"files are missing or damaged in {latest.folder.name}"
 
     def begin(self, job: Job, fingerprint: Fingerprint) -> Run:
-        """Start a run's folder. Names sort by age, also for two runs in one second."""
-        self._withdraw_lost_model(fingerprint)
+        """Create the folder and the manifest of a new run, and return the run."""
+        self._unpublish_lost_model(fingerprint)
         time = datetime.now(UTC)
+        # Folder names must sort by age, even if two runs start in the same second.
         if earlier := [name for name in self.folder.names() if _RUN_NAME.fullmatch(name)]:
-            last = datetime.strptime(earlier[-1][:16], _STAMP).replace(tzinfo=UTC)
+            last = datetime.strptime(earlier[-1][:16], _TIME_FORMAT).replace(tzinfo=UTC)
             time = max(time, last + timedelta(seconds=1))
-        run = Run(self.folder / f"{time.strftime(_STAMP)}-{fingerprint}", {})
+        run = Run(self.folder / f"{time.strftime(_TIME_FORMAT)}-{fingerprint}", {})
         run.record(
             tool="kmeans-dask",
             format=FORMAT_VERSION,
@@ -240,83 +269,77 @@ class History:
             nodata=job.input.nodata,
             dialect=job.input.model_dump(include=set(DIALECT), exclude_none=True),
             fingerprint=str(fingerprint),
-            fingerprints=dataclasses.asdict(fingerprint),
+            fingerprints=fingerprint._asdict(),
             versions=versions(),
         )
         return run
 
-    def _withdraw_lost_model(self, fingerprint: Fingerprint) -> None:
-        """If this run repeats a published one whose model is lost, go back to the run before that.
+    def _unpublish_lost_model(self, fingerprint: Fingerprint) -> None:
+        """If a new run repeats a published run whose model is lost, publish the run before that.
 
-        The new run then gets the cluster numbers that the lost one had. Where that cannot be done,
-        the run stays published, and opening its model gives an error.
+        The new run then takes its cluster numbers from the same model as the lost run did. If that
+        model is gone too, the lost run stays published, and opening its model raises an error.
         """
         lost = self.latest()
-        if not lost or lost.manifest.get("fingerprint") != str(fingerprint):
+        is_repeated = lost and lost.manifest.get("fingerprint") == str(fingerprint)
+        if not (lost and is_repeated and lost.has_lost("model.zarr")):
             return
-        if not lost.has_lost("model.zarr"):
-            return
-        others = [run for run in self.runs() if run.is_good and run.is_whole]
-        if others:
+        if others := [run for run in self.runs() if run.is_accepted and run.is_intact]:
             self.publish(max(reversed(others), key=lambda run: run.published_at))
         elif "previous.zarr" not in lost.manifest.get("files", ()):
             self.folder.remove("latest.json")
 
-    def reason_to_run(self, fingerprint: Fingerprint, force: bool) -> str | None:
-        """None if the latest success already holds the result."""
-        latest = self.latest()
-        if force or latest is None:
-            return "--force is given" if force else "there is no earlier success"
-        # Making the same run again would undo the rollback.
-        is_rolled_back = any(str(fingerprint) in p["rolled_back"] for p in latest.promotions[-1:])
-        theirs, ours = latest.manifest.get("fingerprints", {}), dataclasses.asdict(fingerprint)
-        changed = [name for name in ours if ours[name] != theirs.get(name)]
-        if changed and not is_rolled_back:
-            return f"the {' and '.join(changed)} changed since {latest.folder.name}"
-        return None if latest.is_whole else f"files are missing or damaged in {latest.folder.name}"
+    def publish(self, run: Run) -> None:
+        """Make `run` the published run, by writing its name to latest.json."""
+        if self.folder.is_local:  # The run's files are synced already, but its folder's name isn't.
+            sync_to_disk(Path(self.folder.path))
+        self.folder.write_json("latest.json", {"run": run.folder.name})
 
     def mark_abandoned(self) -> list[Run]:
-        """Call it under the lock, when no run can be under way."""
+        """Mark each run that is still "running" as killed, and remove its temporary files.
+
+        Return those runs. The caller holds the job's lock, so none of them can really be running.
+        """
         abandoned = [run for run in self.runs() if run.status == "running"]
         for run in abandoned:
-            run.record(status="killed", error="The process ended without a trace.")
+            run.record(status="killed", error="The process ended before it could record why.")
             for name in run.folder.names():
-                if SCRATCH.fullmatch(name) or (name.startswith(".") and _OURS.fullmatch(name)):
+                if SCRATCH.fullmatch(name) or (name.startswith(".") and _RUN_FILE.fullmatch(name)):
                     run.folder.remove(name)
         return abandoned
 
     def prune(self, keep_last: int | None) -> None:
-        """Failures are counted apart, so that they never push out what a rollback needs."""
+        """Delete old runs, but keep the newest `keep_last` accepted ones and as many failed ones.
+
+        Failed runs are counted separately, so that they never push out a run that a rollback needs.
+        The published run, pinned runs and symbolic links are always kept.
+        """
         if not keep_last:
             return
         latest = self.latest()
         runs = [run for run in self.runs() if not run.manifest.get("pinned")]
-        good, failed = [r for r in runs if r.is_good], [r for r in runs if not r.is_good]
-        for run in good[:-keep_last] + failed[:-keep_last]:
-            linked = run.folder.is_local and Path(run.folder.path).is_symlink()
-            if not linked and not (latest and latest.folder.name == run.folder.name):
+        accepted = [run for run in runs if run.is_accepted]
+        failed = [run for run in runs if not run.is_accepted]
+        for run in accepted[:-keep_last] + failed[:-keep_last]:
+            is_link = run.folder.is_local and Path(run.folder.path).is_symlink()
+            if not is_link and not (latest and latest.folder.name == run.folder.name):
                 run.delete()
-
-    def publish(self, run: Run) -> None:
-        if self.folder.is_local:  # The run's files are synced already, but not its folder's name.
-            sync_to_disk(Path(self.folder.path))
-        self.folder.write_json("latest.json", {"run": run.folder.name})
 
 
 def write_job(run: Run, job: Job, has_previous: bool) -> None:
-    """The job, tied to this run's own copies of the models that it depends on."""
-    pinned = {"previous": "previous.zarr" if has_previous else "none"}
-    model = job.model.model_copy(update={"path": "model.zarr"} if job.model.path else pinned)
+    """Write the run's job.yaml, pointing it at the run's own copy of any model that it used."""
+    previous = {"previous": "previous.zarr" if has_previous else "none"}
+    model = job.model.model_copy(update={"path": "model.zarr"} if job.model.path else previous)
     run.folder.write("job.yaml", job_text(job.model_copy(update={"model": model})))
 
 
 def find_run(location: str) -> Run | None:
-    """The run in a folder, or the latest one of a job's folder."""
+    """Return the run in a run's folder, or the published run of a job's folder, or else None."""
     folder = Folder(absolute(location))
     return Run.open(folder) or History(folder).latest()
 
 
 def find_model(location: str) -> str:
-    """The model that a path stands for: itself, or a run's."""
+    """Return a model's path, given that path itself, a run's folder or a job's folder."""
     run = find_run(location)
     return run.folder.of("model.zarr") if run else absolute(location)

@@ -1,15 +1,11 @@
-"""How much a run read and kept, for its manifest and its log.
-
-How a run ended.
-
-A run's log, warnings and timings.
-"""
+"""What a run records while it works: its log, warnings, timings, scans of the input and result."""
 
 import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from dask.utils import format_bytes
 
@@ -19,52 +15,60 @@ from kmeans_pipeline.runs.files import Folder
 
 
 def reads_of(points: Points) -> dict[str, Any]:
-    """Call it before the points' `with` block ends."""
-    facts = points.traffic()._asdict()
-    return {"input_reads": round(facts.pop("rows_read") / points.n_rows, 2), **facts}
+    """Return the manifest's `reads`: the scans of the input, and the bytes cached and spilled.
+
+    Call it inside the `with` block of `points`, while the caches still exist.
+    """
+    traffic = points.traffic()._asdict()
+    return {"input_reads": round(traffic.pop("rows_read") / points.n_rows, 2), **traffic}
 
 
 def describe_reads(reads: dict[str, Any]) -> str:
+    """Return the log line for the result of `reads_of`."""
     size = {name: format_bytes(value) for name, value in reads.items() if "bytes" in name}
     times = "once" if reads["input_reads"] == 1 else f"{reads['input_reads']:g} times"
     return (
-        f"The input was read {times}. Cached: {size['cached_bytes']} of chunks, and "
-        f"{size['state_bytes']} of bounds and border rows. Spilled: {size['spilled_bytes']}, "
+        f"The input was read {times}. Cached in memory: {size['cached_bytes']} of chunks, and "
+        f"{size['state_bytes']} of solver state. Spilled to disk: {size['spilled_bytes']}, "
         f"with {size['bytes_read_from_spill']} read back."
     )
 
 
-_HEADLINE = ("n_rows", "n_clusters", "n_iter", "inertia")
-
-
 @dataclass
 class Result:
-    """Filled in as the run goes, so that it also describes one that fails."""
+    """The outcome of one `run` command. It is filled in step by step, so a failure has one too."""
 
-    status: str = "failed"
+    status: str = "failed"  #: "succeeded", "skipped" or "failed".
     run_dir: str | None = None
-    resumed_from: int | None = None
-    metrics: dict[str, Any] = field(default_factory=dict)
+    resumed_from: int | None = None  #: The iteration of the checkpoint that the fit resumed from.
+    metrics: dict[str, Any] = field(default_factory=dict)  #: The content of metrics.json.
 
     def facts(self) -> dict[str, Any]:
-        headline = {name: self.metrics.get(name) for name in _HEADLINE}
-        return headline | {"resumed_from": self.resumed_from}
+        """Return the main figures of the run, as its manifest stores them."""
+        names = ("n_rows", "n_clusters", "n_iter", "inertia")
+        figures = {name: self.metrics.get(name) for name in names}
+        return figures | {"resumed_from": self.resumed_from}
 
     def summary(self) -> dict[str, Any]:
+        """Return the object that `kmeans-dask run --json` prints."""
         return {"status": self.status, "run_dir": self.run_dir} | self.facts()
 
 
 class Journal(RunListener):
-    """It records what it hears, and passes that on."""
+    """A listener that writes each message to the run's run.log, and passes it on to `listener`.
 
-    def __init__(self, folder: Folder, onward: RunListener) -> None:
+    It also collects the run's warnings and the time of each stage, for the manifest and the report.
+    Leaving its `with` block saves the log.
+    """
+
+    def __init__(self, folder: Folder, listener: RunListener) -> None:
         self.warnings: list[str] = []
         self.timings: dict[str, float] = {}
         self._folder = folder
-        self._onward = onward
-        self._lines: list[str] = []
+        self._listener = listener
+        self._remote_log = bytearray()  #: The whole log, if the folder is on an object store.
 
-    def __enter__(self) -> "Journal":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -73,36 +77,36 @@ class Journal(RunListener):
 
     def notice(self, message: str) -> None:
         self.record("INFO", message)
-        self._onward.notice(message)
+        self._listener.notice(message)
 
     def warning(self, message: str) -> None:
         self.warnings.append(message)
         self.record("WARNING", message)
-        self._onward.warning(message)
+        self._listener.warning(message)
 
     def progress(self, message: str) -> None:
         self.record("INFO", message)
-        self._onward.progress(message)
+        self._listener.progress(message)
 
     def record(self, level: str, message: str) -> None:
-        line = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {level} {message}\n"
+        """Add a line to run.log, without showing it to the user."""
+        timestamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        line = f"{timestamp} {level} {message}\n".encode(errors="backslashreplace")
         if not self._folder.is_local:
-            self._lines.append(line)
+            self._remote_log += line
             return
-        # A full disk is reported by the writes that matter.
-        with (
-            contextlib.suppress(OSError),
-            self._folder.fs.open(self._folder.of("run.log"), "ab") as file,
-        ):
-            file.write(line.encode(errors="backslashreplace"))
+        # The log must not stop the run. If the disk is full, writing the results will report it.
+        with contextlib.suppress(OSError), Path(self._folder.path, "run.log").open("ab") as file:
+            file.write(line)
 
     def flush(self) -> None:
-        """An object store cannot append, so there the log is rewritten after each stage."""
-        if self._lines:
-            self._folder.write("run.log", "".join(self._lines).encode(errors="backslashreplace"))
+        """Write the whole log to an object store, which cannot append. A local log needs none."""
+        if self._remote_log:
+            self._folder.write("run.log", bytes(self._remote_log))
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        """Announce the stage `name`, time the `with` block, and then save the log."""
         self.progress(f"Stage: {name}")
         began = time.perf_counter()
         yield

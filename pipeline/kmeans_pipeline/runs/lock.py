@@ -1,4 +1,8 @@
-"""One run of a job at a time. A killed run leaves nothing to clear by hand."""
+"""The lock that lets only one run of a job work at a time.
+
+On a file system it is an operating system lock. On an object store it is a lease that expires. In
+both cases, a killed run leaves nothing that must be removed by hand.
+"""
 
 import contextlib
 import json
@@ -13,27 +17,29 @@ import filelock
 from kmeans_pipeline.errors import LockedError
 from kmeans_pipeline.runs.files import Folder
 
-#: Renewals in a lease's time. One may then hang and be sent again before the lease lapses.
+#: How often a lease is renewed within its lifetime. With three, one renewal can hang and be sent
+#: again before the lease expires.
 _RENEWALS = 3
 
 
 @contextlib.contextmanager
 def locked(folder: Folder, seconds: float) -> Iterator[Callable[[], None]]:
-    """Yields a function that raises if the lock has since been lost."""
+    """Hold the lock of a job's folder, or raise LockedError if another run holds it.
+
+    Yield a function that raises LockedError if the lock has since been lost. `seconds` is the
+    lifetime of a lease on an object store.
+    """
     if not folder.is_local:
         with _lease(folder, max(seconds, 3)) as confirm:
             yield confirm
         return
     Path(folder.path).mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder.of(".lock"), blocking=False)
-    try:
-        lock.acquire()  # The operating system releases it when the process ends.
+    try:  # The operating system releases this lock when the process ends.
+        lock = filelock.FileLock(folder.of(".lock"), blocking=False).acquire()
     except filelock.Timeout:
         raise _busy(folder) from None
-    try:
+    with lock:
         yield lambda: None
-    finally:
-        lock.release()
 
 
 def _busy(folder: Folder) -> LockedError:
@@ -42,70 +48,51 @@ def _busy(folder: Folder) -> LockedError:
 
 @contextlib.contextmanager
 def _lease(folder: Folder, seconds: float) -> Iterator[Callable[[], None]]:
-    lease, ended = _Lease(folder, seconds), threading.Event()
-    lease.take()
-    renewer = threading.Thread(target=lease.renew_until, args=(ended,), daemon=True)
+    """Hold a lease on an object store, renew it in a thread, and yield a function that checks it.
+
+    Leases are numbered files in `.leases/`, and the highest number is the current one. An object
+    store has no locks, but a create-only write lets just one writer make the next file.
+    """
+    leases = Folder(folder.of(".leases"), seconds)
+    leases_with_short_timeout = Folder(leases.location, seconds / _RENEWALS)
+    holder, ended = uuid.uuid4().hex, threading.Event()
+    earlier = [*filter(str.isdecimal, leases.names())]
+    name = f"{int(earlier[-1]) + 1 if earlier else 0:012}"
+
+    def content(expires: float) -> bytes:
+        return json.dumps({"format": 1, "expires": expires, "holder": holder}).encode()
+
+    def confirm() -> None:
+        """Raise if a later lease exists. Renew first, so that the lease outlasts the next step."""
+        leases.write(name, content(time.time() + seconds))
+        if max(filter(str.isdecimal, leases.names()), default=None) != name:
+            raise _busy(folder)
+
+    def keep_renewing() -> None:
+        while not ended.wait(seconds / _RENEWALS):
+            with contextlib.suppress(OSError):  # Only `confirm` decides that the lease is lost.
+                leases_with_short_timeout.write(name, content(time.time() + seconds))
+
+    if earlier and leases.read_json(earlier[-1]).get("expires", 0) > time.time():
+        raise _busy(folder)
+    try:
+        leases.fs.pipe_file(f"{leases.path}/{name}", content(time.time() + seconds), mode="create")
+    except OSError as error:
+        # If the store's reply was lost, the write is retried and fails on our own lease.
+        existing = leases.read_json(name)
+        if existing.get("holder") != holder:
+            if existing or isinstance(error, FileExistsError):
+                raise _busy(folder) from None
+            raise
+    confirm()
+    renewer = threading.Thread(target=keep_renewing, daemon=True)
     renewer.start()
     try:
-        lease.remove_earlier()
-        yield lease.confirm
+        for expired in earlier:
+            leases.remove(expired)
+        yield confirm
     finally:
         ended.set()
         renewer.join(seconds)
-        with contextlib.suppress(OSError):  # It lapses by itself.
-            lease.release()
-
-
-class _Lease:
-    """An object store has no locks, but only one writer can create the next numbered lease."""
-
-    def __init__(self, folder: Folder, seconds: float) -> None:
-        self._folder = folder
-        self._seconds = seconds
-        self._leases = Folder(folder.of(".leases"), seconds)
-        self._hurried = Folder(folder.of(".leases"), seconds / _RENEWALS)
-        self._holder = uuid.uuid4().hex
-        self._earlier = self._names()
-        self._name = f"{int(self._earlier[-1]) + 1 if self._earlier else 0:012}"
-
-    def _names(self) -> list[str]:
-        return list(filter(str.isdecimal, self._leases.names()))
-
-    def _terms(self, expires: float) -> bytes:
-        return json.dumps({"format": 1, "expires": expires, "holder": self._holder}).encode()
-
-    def _extended(self) -> bytes:
-        return self._terms(time.time() + self._seconds)
-
-    def take(self) -> None:
-        leases = self._leases
-        if self._earlier and leases.read_json(self._earlier[-1]).get("expires", 0) > time.time():
-            raise _busy(self._folder)
-        try:
-            leases.fs.pipe_file(f"{leases.path}/{self._name}", self._extended(), mode="create")
-        except OSError as error:
-            # A write whose reply was lost is sent again, and then finds its own lease there.
-            terms = leases.read_json(self._name)
-            if terms.get("holder") != self._holder:
-                if terms or isinstance(error, FileExistsError):
-                    raise _busy(self._folder) from None
-                raise
-        self.confirm()
-
-    def remove_earlier(self) -> None:
-        for name in self._earlier:
-            self._leases.remove(name)
-
-    def renew_until(self, ended: threading.Event) -> None:
-        while not ended.wait(self._seconds / _RENEWALS):
-            with contextlib.suppress(OSError):  # Only `confirm` can tell whether it is lost.
-                self._hurried.write(self._name, self._extended())
-
-    def confirm(self) -> None:
-        """It is lost only if a later one exists. Renewed first, it outlasts what follows."""
-        self._leases.write(self._name, self._extended())
-        if max(self._names(), default=None) != self._name:
-            raise _busy(self._folder)
-
-    def release(self) -> None:
-        self._hurried.write(self._name, self._terms(0))
+        with contextlib.suppress(OSError):  # If the release fails, the lease expires by itself.
+            leases_with_short_timeout.write(name, content(expires=0))

@@ -1,4 +1,4 @@
-"""`output.metrics_file`: how a job's last start ended, in Prometheus' text format."""
+"""Writes `output.metrics_file`: how the last `run` command ended, in Prometheus' text format."""
 
 import contextlib
 import math
@@ -16,19 +16,11 @@ from kmeans_pipeline.runs.history import History
 from kmeans_pipeline.runs.journal import Result
 
 _PREFIX = "kmeans_dask_"
-_STATUSES = ("succeeded", "skipped", "failed")
-_FIGURES = {
-    "n_rows": ("rows", "Rows of the input."),
-    "n_skipped": ("skipped_rows", "Rows with the label -1."),
-    "n_clusters": ("clusters", "The number of clusters."),
-    "n_iter": ("iterations", "Iterations of the fit."),
-    "inertia": ("inertia", "The sum of the rows' costs."),
-}
 
 
 @contextlib.contextmanager
 def monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
-    """Writes the file however the block ends."""
+    """Write the job's metrics file, if it has one, when the `with` block ends or raises."""
     if not job.output.metrics_file:
         yield
         return
@@ -39,12 +31,12 @@ def monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
         yield
     except BaseException as error:
         try:
-            folder.write(name, _text(job, result, began, describe(error)[0]))
+            folder.write(name, _metrics_text(job, result, began, describe(error)[0]))
         except OSError as failure:
             listener.warning(f"output.metrics_file cannot be written: {failure}")
         raise
     try:
-        folder.write(name, _text(job, result, began, 0))
+        folder.write(name, _metrics_text(job, result, began, 0))
     except OSError as failure:
         raise OSError(
             f"The run {result.status}, but {folder.of(name)} cannot be written ({failure}). "
@@ -53,54 +45,58 @@ def monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
 
 
 def _check_replaceable(folder: Folder, name: str) -> None:
-    """The ending says that a file is meant for this. Any other must be one of ours."""
+    """Raise unless the file ends in .prom, is missing or empty, or is one of our metrics files."""
     if name.endswith(".prom") or name not in folder.names():
         return
-    path, ours = f"{folder.path}/{name}", f"# HELP {_PREFIX}".encode()
-    if folder.fs.isdir(path) or folder.fs.cat_file(path, 0, len(ours)) not in (b"", ours):
+    path, start = f"{folder.path}/{name}", f"# HELP {_PREFIX}".encode()
+    if folder.fs.isdir(path) or folder.fs.cat_file(path, 0, len(start)) not in (b"", start):
         raise JobError(
             f"output.metrics_file would replace {folder.of(name)}, which holds something else. "
             "Choose a name that ends in .prom."
         )
 
 
-def _text(job: Job, result: Result, began: float, exit_code: int) -> bytes:
+def _metrics_text(job: Job, result: Result, began: float, exit_code: int) -> bytes:
+    """Return the metrics file's content, for a command that began at the Unix time `began`."""
     from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
     registry = CollectorRegistry()
 
-    def gauge(name: str, meaning: str, values: Any, label: str | None = None) -> None:
-        """With a label, `values` is a dict by it. Prometheus keeps the label `job` for itself."""
-        labels = ["job_name", *filter(None, [label])]
+    def gauge(name: str, meaning: str, values: Any, by: str | None = None) -> None:
+        """Add a gauge with one value. With the label name `by`, `values` is a dict of them."""
+        labels = ["job_name", by] if by else ["job_name"]  # Prometheus reserves the label `job`.
         metric = Gauge(_PREFIX + name, meaning, labels, registry=registry)
-        for key, value in values.items() if label else [(None, values)]:
-            metric.labels(job.name, *[key] * bool(label)).set(math.nan if value is None else value)
+        for key, value in values.items() if by else [(None, values)]:
+            series = metric.labels(job.name, key) if by else metric.labels(job.name)
+            series.set(math.nan if value is None else value)
 
-    status, metrics = "failed" if exit_code else result.status, result.metrics
-    gauge(
-        "status", "1 for how the last start ended.", {s: s == status for s in _STATUSES}, "status"
-    )
-    gauge("exit_code", "Of the last start.", exit_code)
-    gauge("last_start_timestamp_seconds", "When the last start began.", began)
-    gauge("last_success_timestamp_seconds", "When the published run ended, or 0.", _published(job))
-    gauge("duration_seconds", "Of the last start.", time.time() - began)
-    if metrics:
-        for key, (name, meaning) in _FIGURES.items():
-            gauge(name, meaning, metrics[key])
-        checks = metrics["checks"]
-        gauge("score", "As in metrics.json.", metrics["scores"], "score")
-        gauge(
-            "check_value",
-            "What a check measured.",
-            {c["name"]: c["value"] for c in checks},
-            "check",
-        )
-        gauge("check_passed", "1 if it passed.", {c["name"]: c["passed"] for c in checks}, "check")
+    status = "failed" if exit_code else result.status
+    statuses = {name: name == status for name in ("succeeded", "skipped", "failed")}
+    published = _published_time(job)
+    gauge("status", "1 for the status with which the last command ended.", statuses, by="status")
+    gauge("exit_code", "The exit code of the last command.", exit_code)
+    gauge("last_start_timestamp_seconds", "When the last command began.", began)
+    gauge("last_success_timestamp_seconds", "When the published run ended, or 0.", published)
+    gauge("duration_seconds", "How long the last command took.", time.time() - began)
+    if metrics := result.metrics:
+        values = {check["name"]: check["value"] for check in metrics["checks"]}
+        passed = {check["name"]: check["passed"] for check in metrics["checks"]}
+        gauge("rows", "The number of rows in the input.", metrics["n_rows"])
+        gauge("skipped_rows", "The number of rows with the label -1.", metrics["n_skipped"])
+        gauge("clusters", "The number of clusters.", metrics["n_clusters"])
+        gauge("iterations", "The number of iterations of the fit.", metrics["n_iter"])
+        gauge("inertia", "The inertia: the sum of the rows' costs.", metrics["inertia"])
+        gauge("score", "Each quality score in metrics.json.", metrics["scores"], by="score")
+        gauge("check_value", "The value that each check measured.", values, by="check")
+        gauge("check_passed", "1 for each check that passed, or else 0.", passed, by="check")
     return bytes(generate_latest(registry))
 
 
-def _published(job: Job) -> float | None:
-    """None if the job's folder cannot be read, which may be why the start failed."""
+def _published_time(job: Job) -> float | None:
+    """Return the Unix time at which the published run ended, or 0 if no run is published.
+
+    Return None if the job's folder cannot be read, which may be why the command failed.
+    """
     try:
         latest = History.of(job).latest()
     except (OSError, FormatError):

@@ -1,3 +1,4 @@
+// Lets the reader sort and search the table of clusters.
 {
   const body = document.querySelector("#clusters tbody"), rows = [...body.rows];
   const headings = [...document.querySelectorAll("#clusters th")];
@@ -6,7 +7,7 @@
   const order = (a, b) => number(a) - number(b) || a.textContent.localeCompare(b.textContent, "en", { numeric: true });
   headings.forEach((heading, column) =>
     heading.querySelector("button")?.addEventListener("click", () => {
-      // Sizes and means are wanted from the largest, and numbers and names from the first.
+      // The first click sorts sizes and means from the largest, and cluster numbers and names from the first.
       const usual = column && !heading.classList.contains("text") ? "descending" : "ascending";
       const way = heading.ariaSort === usual ? (usual === "ascending" ? "descending" : "ascending") : usual;
       headings.forEach((other) => (other.ariaSort = other === heading ? way : null));

@@ -159,6 +159,21 @@ def test_a_failed_check_can_be_accepted_but_a_broken_run_cannot(tmp_path):
     assert "is not a run" in refusal("compare", tmp_path, third.folder, code=2)
 
 
+def test_a_failed_check_whose_manifest_lists_no_files_can_be_accepted(tmp_path):
+    """Release 0.1.0 wrote such manifests."""
+    data = store(tmp_path / "x.zarr", column(0, 1, 10, 11))
+    job = write_job(tmp_path, data, evaluate={"checks": {"n_rows": {"min": 9}}})
+    whole, damaged = run(job, code=4), run(job, code=4)
+    for done in (whole, damaged):
+        manifest = done.read("manifest.json")
+        del manifest["files"], manifest["sizes"]
+        (done.folder / "manifest.json").write_text(json.dumps(manifest))
+    shutil.rmtree(damaged.folder / "labels.zarr")
+    assert "not complete" in refusal("promote", job, damaged.folder, code=2)
+    cli("promote", job, whole.folder)
+    assert published(job).folder == whole.folder
+
+
 def test_a_rollback_in_two_steps_is_not_undone(tmp_path):
     job, made = write_job(tmp_path, "x.zarr"), []
     for last in (11, 12, 13):

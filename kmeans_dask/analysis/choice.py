@@ -1,8 +1,8 @@
-"""Centres for many values of k, found on one sample.
+"""Choose the number of clusters.
 
-From the groups that the data supports to one of the candidates, with the reason in words.
-
-Choosing the number of clusters.
+`choose_k` finds centres for every candidate k on one coreset, and scores them. grouping.py then
+counts the groups that the data supports, and this module turns that count into one of the
+candidates, with the reason in words. docs/quality.md describes the method and its accuracy.
 """
 
 import math
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from sklearn.base import clone
 
 from kmeans_dask import defaults
-from kmeans_dask.analysis.levels import Evidence, Level, finest_level, island_draw, island_level
+from kmeans_dask.analysis.dips import CLEAR_DEPTH, Separation, TiedSample
+from kmeans_dask.analysis.grouping import Grouping, convex_grouping, graph_draw, graph_grouping
 from kmeans_dask.analysis.scores import sample_of, silhouettes
-from kmeans_dask.analysis.valleys import CLEAR, Repeats, Separation, Survey
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
 from kmeans_dask.engine.points import Points
@@ -34,62 +34,40 @@ from kmeans_dask.solvers.initialization import Breathed
 from kmeans_dask.solvers.sampling import Sample, draw, score_draw
 from kmeans_dask.solvers.statistics import profile
 
-#: Each candidate's share of the work that one fit spends on its start.
-_EFFORT = 1 / 4
-#: Candidates are scored on the same rows, so that the differences between their silhouettes are
-#: good with half of a score's usual rows, at a quarter of its cost.
-_FEWEST_SCORED, _SCORED_PER_CLUSTER = 2048, 40
-
-
-def centres_for(
-    ks: list[int], sample: Sample, metric: Metric, seed: int, view: Points
-) -> dict[int, Array]:
-    """In the rising order of `ks`. Each starts from the best centres of the one above."""
-    centres = greedy_centres(sample, metric.norm, ks[-1], derive(seed, "greedy"), view.backend)
-    found = {}
-    with breathing_on(
-        sample, metric, ks[-1], view.backend, view.executor.memory.cache
-    ) as breathing:
-        for k in reversed(ks):
-            warm = k < len(centres) <= 2 * k
-            start, _ = breathing.thin(centres, k)
-            found[k] = centres = breathing.improve(start, derive(seed, "breathe", k), _EFFORT, warm)
-    return {k: found[k] for k in ks}
-
-
-def silhouettes_of(
-    centres: dict[int, Array], sample: Sample, metric: Metric, backend: Backend
-) -> dict[int, float | None]:
-    sample = sample.take(slice(max(_FEWEST_SCORED, _SCORED_PER_CLUSTER * max(centres))))
-    labellings = [
-        NearestCentre(own, metric).labels(sample.rows, backend) for own in centres.values()
-    ]
-    return dict(zip(centres, silhouettes(sample, metric, labellings, backend), strict=True))
-
-
+#: One row for each candidate k, in ascending order: `n_clusters` and its scores.
 Table = list[dict[str, Any]]
-
-_EVIDENCE: dict[Evidence, str] = {
-    "apart": "the rows thin out clearly between any two neighbours",
-    "touching": "they touch, but the silhouette peaks there and the rows thin out between them",
-    "repeated": "each is one row, repeated",
-    "islands": "sparse gaps part them, whatever their shapes",
-}
 
 
 @dataclass(frozen=True)
 class Choice:
-    """What `choose_k` found.
+    """The number of clusters that `choose_k` chose, and the evidence for it.
 
     Attributes
     ----------
     n_clusters : int
-    criterion : the score that the table gives, "silhouette" or "eigengap"
-    table : for each candidate, `n_clusters` and its scores
-    is_clear : if not, no candidate is supported, and `n_clusters` is a guess
-    clarity : the evidence, over the most that chance gives. Clear from 1
-    coarser : candidates that group these clusters
-    reason : the choice in words
+        The chosen candidate.
+    criterion : {"silhouette", "eigengap"}
+        The main score in `table`. It is "eigengap" with the adaptive kernel.
+    table : list of dict
+        For each candidate, `n_clusters` and its scores.
+    is_clear : bool
+        Whether the data supports `n_clusters`. If not, it is only a guess.
+    clarity : float
+        The evidence, relative to the most that chance gives in data without clusters. The choice is
+        clear from 1.
+    coarser : list of int
+        Smaller candidates into which the clusters fall, such as [3] for nine in three groups.
+    reason : str
+        The choice and its reason, in words.
+
+    Examples
+    --------
+    >>> from kmeans_dask import choose_k
+    >>> choice = choose_k([[0.0], [5.0], [9.0]] * 20, [2, 3, 4])
+    >>> choice.n_clusters, choice.is_clear
+    (3, True)
+    >>> choice.reason
+    'The data supports 3 clusters: each consists of copies of one row.'
     """
 
     n_clusters: int
@@ -101,72 +79,6 @@ class Choice:
     reason: str = ""
 
 
-def verdict(level: Level, criterion: str, table: Table, found: dict[int, Separation]) -> Choice:
-    """`found` has the candidates' own separations, where k-means will make the clusters."""
-    ks, count = [row["n_clusters"] for row in table], level.n_groups
-
-    def choice(k: int, clarity: float, reason: str) -> Choice:
-        is_clear = clarity >= 1
-        coarser = [j for j in level.coarser if j < k and j in ks and is_clear]
-        if coarser:
-            reason += f"; they fall into {' or '.join(map(str, coarser))} coarser groups"
-        # Rounding down keeps a near miss below 1.
-        clarity = math.floor(100 * clarity) / 100
-        return Choice(k, criterion, table, is_clear, clarity, coarser, f"{reason}.")
-
-    if count == 1:
-        k, basis = _guess(criterion, table)
-        reason = (
-            "The data has no clear clusters: nowhere do the rows thin out between groups by more "
-            f"than chance would have it, so k = {k} is only {basis}"
-        )
-        return choice(k, level.clarity, reason)
-    if count in ks:
-        reason = f"The data supports {count} clusters: {_EVIDENCE[level.evidence]}"
-        return choice(count, level.clarity, reason + _caveat(level, ks))
-    advice = f"add {count} to the candidates"
-    if count > ks[-1] > 1 and not found:  # Any of that many islands can be joined.
-        reason = f"The data supports {count} clusters, and {ks[-1]} is the largest candidate"
-        return choice(ks[-1], level.clarity, f"{reason}, so {advice}")
-    apart = {k: one.depth / CLEAR for k, one in found.items() if one.n_groups == k > 1}
-    supported = {k: level.clarity for k in level.coarser if k in ks} | apart
-    if supported:
-        k = max(supported)
-        reason = f"The finest candidate that the data supports is {k}, but it has {count} groups"
-        return choice(k, supported[k], f"{reason}, so {advice}")
-    k = min(ks, key=lambda k: (abs(k - count), -k))
-    reason = f"The candidates give no clear clusters, and {k} is only the nearest to the {count}"
-    return choice(k, 0.0, f"{reason} groups that the data has, so {advice}")
-
-
-def _guess(criterion: str, table: Table) -> tuple[int, str]:
-    """The eigengap of rows without clusters is highest anywhere."""
-    scored = [row for row in table if row.get("silhouette") is not None]
-    if criterion != "silhouette" or not scored or table[0]["n_clusters"] == 1:
-        return table[0]["n_clusters"], "the smallest candidate"
-    best = max(scored, key=lambda row: row["silhouette"])
-    return best["n_clusters"], "the candidate with the highest silhouette"
-
-
-def _caveat(level: Level, ks: list[int]) -> str:
-    if level.parted_at:
-        return (
-            ". But k-means with so many clusters does not follow those gaps: it first parts them "
-            f"all at k = {level.parted_at}. Use that k to keep every group apart, or check whether "
-            "a category or a few odd rows make the smallest"
-        )
-    is_last = level.n_groups == ks[-1] and level.evidence in ("apart", "touching")
-    return ", and there may be more, as no larger k was tried" if is_last else ""
-
-
-#: With a kernel, plain k-means gives a second opinion on so many rows for each cluster, and at
-#: least the second number.
-_ROWS_PER_CLUSTER, _FEWEST_ROWS = 200, 4096
-#: It is asked where there are more features or fewer rows than this. Balls then blur the gaps that
-#: still show on the line between two centres.
-_MOST_PLAIN_FEATURES, _FEWEST_PLAIN_ROWS = 3, 200
-
-
 def choose_k(
     X: Any,
     candidates: Iterable[int] | None = None,
@@ -175,11 +87,35 @@ def choose_k(
     estimator: Clusterer | None = None,
     **settings: Any,
 ) -> Choice:
-    """The finest k that the data clearly supports, among candidates that default to 2 to 20.
+    """Choose the largest number of clusters that the data clearly supports.
 
-    It warns if there are no clear clusters. All candidates share one sample and one pass.
+    All the candidates are fitted on one sample and scored in one scan. If the data has no clear
+    clusters, a `DataWarning` says so.
 
-    `settings` are those of `KMeans` or, with `kernel`, of `KernelKMeans`. Or give an `estimator`.
+    Parameters
+    ----------
+    X : array-like, path or Points
+        The rows.
+    candidates : iterable of int or None, default=None
+        The values of k to choose from, at most 200 of them. None means 2 to 20.
+    sample_weight : array-like or None, default=None
+        The weight of each row.
+    estimator : estimator or None, default=None
+        An estimator whose settings are used, such as its scaling. It is not changed.
+    **settings
+        Settings of `KMeans` or, with `kernel`, of `KernelKMeans`. They override the estimator's.
+
+    Returns
+    -------
+    Choice
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_blobs
+    >>> from kmeans_dask import choose_k
+    >>> X, _ = make_blobs(300, centers=[[0, 0], [10, 0], [5, 9]], random_state=0)
+    >>> choose_k(X, [2, 3, 4]).n_clusters
+    3
     """
     if isinstance(estimator, StructuredClusterer):
         raise SettingError(
@@ -192,93 +128,210 @@ def choose_k(
         points.listener.warning(f"{name} has no effect on the choice of k. Leave it out.")
     with points as raw:
         raw.plan(rescans=True)
-        ks = _checked(_usual_candidates(raw) if candidates is None else candidates)
+        ks = _checked_candidates(candidates, raw)
         features, _ = plan_of(model.set_params(n_clusters=ks[-1], init="auto"), points)
         seed = checks.seed_of(model.random_state)
         raw.plan(*features.raw_reductions(raw, seed))
-        judge = _with_kernel if features.kernel else _without_kernel
-        choice = judge(raw, features, ks, seed)
+        choose = _choose_with_kernel if features.kernel else _choose_without_kernel
+        choice = choose(raw, features, ks, seed)
     if not choice.is_clear:
         points.listener.warning(choice.reason)
     return choice
 
 
-def _usual_candidates(raw: Points) -> Iterable[int]:
-    n_rows = profile(raw).n_rows if raw.dataset.may_skip_rows else raw.n_rows
-    return range(2, min(defaults.MOST_AUTO_CLUSTERS, n_rows // 2) + 1) or [1]
-
-
-def _checked(candidates: Iterable[int]) -> list[int]:
+def _checked_candidates(candidates: Iterable[int] | None, raw: Points) -> list[int]:
+    """Return the sorted distinct candidates. By default, each leaves two rows per cluster."""
+    if candidates is None:
+        n_rows = profile(raw).n_rows if raw.dataset.may_skip_rows else raw.n_rows
+        candidates = range(2, min(defaults.MOST_AUTO_CLUSTERS, n_rows // 2) + 1) or [1]
     ks = sorted({checks.whole("Each candidate", k) for k in candidates})
     if not 0 < len(ks) <= defaults.MOST_CANDIDATES:
         raise SettingError(f"Give 1 to {defaults.MOST_CANDIDATES} candidates, not {len(ks)}.")
     return ks
 
 
-def _without_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
-    view, summary, centres, table = _fit_candidates(raw, features, ks, seed)
-    survey = Survey(summary, features.distance.metric, derive(seed, "survey"), view.backend)
-    found = {k: survey.separation(centres[k]) for k in ks}
-    for row in table:
-        row["n_groups"] = found[row["n_clusters"]].n_groups
+def _choose_without_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
+    """Choose k by the density dips between the candidates' clusters."""
+    coreset, centres, table = _fit_candidates(raw, features, ks, seed)
     scores = {row["n_clusters"]: row["silhouette"] for row in table}
-    return verdict(finest_level(survey, found, scores), "silhouette", table, found)
+    grouping, separations = convex_grouping(
+        coreset, features.distance.metric, centres, scores, derive(seed, "survey"), raw.backend
+    )
+    for row in table:
+        row["n_groups"] = separations[row["n_clusters"]].n_groups
+    return _choice_for(grouping, "silhouette", table, separations)
 
 
-def _with_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
-    """Groups are sought before the kernel, whose features show clusters even in noise."""
+#: With a kernel, the dip test gives a second opinion on 200 rows per cluster, and at least 4,096.
+_ROWS_PER_CLUSTER, _FEWEST_ROWS = 200, 4096
+#: The second opinion is used with over 3 features or under 200 rows. The balls of the neighbour
+#: graph then blur gaps that still show on the line between two centres.
+_MOST_GRAPH_FEATURES, _FEWEST_GRAPH_ROWS = 3, 200
+
+
+def _choose_with_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
+    """Choose k by the groups of any shape in the rows before the kernel.
+
+    The kernel's own features are not used for this, because they show clusters even in noise.
+    """
     assert features.kernel
-    raw.plan(wanted := island_draw(raw, seed))
+    raw.plan(planned := graph_draw(raw, seed))
     if features.kernel.is_adaptive:
-        # Each k has features of its own, so scores in them cannot be compared.
-        view = features.before_kernel(raw)
-        gaps = features.kernel.graph(view, seed)[0].eigengaps(ks[-1])
-        criterion = "eigengap"
+        # Each k has features of its own, so their silhouettes cannot be compared.
+        points, criterion = features.before_kernel(raw), "eigengap"
+        gaps = features.kernel.graph(points, seed)[0].eigengaps(ks[-1])
         table = [{"n_clusters": k, "eigengap": float(gaps[k - 1])} for k in ks]
     else:
-        criterion = "silhouette"
         table = _fit_candidates(raw, features, ks, seed).table
-        view = features.before_kernel(raw)
-    _, sample = draw(raw, wanted).images(view.transforms, view.backend)
-    rows = Repeats(sample, derive(seed, "survey"), view.backend).smoothed()
+        points, criterion = features.before_kernel(raw), "silhouette"
+    backend, ties_seed = points.backend, derive(seed, "survey")
+    _, sample = draw(raw, planned).images(points.transforms, backend)
+    rows = TiedSample(sample, ties_seed, backend).without_ties()
+
+    def by_dips() -> Grouping:
+        few = sample.take(slice(max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * ks[-1])))
+        centres = _centres_for(ks, few, EUCLIDEAN, seed, points)
+        scores = _silhouettes_for(centres, few, EUCLIDEAN, backend)
+        return convex_grouping(few, EUCLIDEAN, centres, scores, ties_seed, backend)[0]
+
     if rows.shape[1] <= 1:  # On a line, every group is convex.
-        level = _convex_level(view, sample, ks, seed)
+        best = by_dips()
     else:
-        level = island_level(rows, view.backend)
-        if len(rows) < _FEWEST_PLAIN_ROWS or rows.shape[1] > _MOST_PLAIN_FEATURES:
-            convex = _convex_level(view, sample, ks, seed)
-            if convex.n_groups > level.n_groups and (level.n_groups == 1 or not convex.parted_at):
-                level = convex
-    return verdict(level._replace(parted_at=None), criterion, table, {})
+        best = graph_grouping(rows, backend)
+        if len(rows) < _FEWEST_GRAPH_ROWS or rows.shape[1] > _MOST_GRAPH_FEATURES:
+            convex = by_dips()
+            if convex.n_groups > best.n_groups and (best.n_groups == 1 or not convex.separated_at):
+                best = convex
+    return _choice_for(best._replace(separated_at=None), criterion, table, {})
 
 
-def _convex_level(view: Points, sample: Sample, ks: list[int], seed: int) -> Level:
-    size, backend = max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * ks[-1]), view.backend
-    sample = sample.take(slice(size))
-    centres = centres_for(ks, sample, EUCLIDEAN, seed, view)
-    scores = silhouettes_of(centres, sample, EUCLIDEAN, backend)
-    survey = Survey(sample, EUCLIDEAN, derive(seed, "survey"), backend)
-    return finest_level(survey, {k: survey.separation(centres[k]) for k in ks}, scores)
+class _Candidates(NamedTuple):
+    """The centres and the scores of every candidate k, and the coreset on which they were found."""
 
-
-class _Fitted(NamedTuple):
-    view: Points
-    summary: Sample
+    coreset: Sample
     centres: dict[int, Array]
     table: Table
 
 
-def _fit_candidates(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> _Fitted:
-    most, metric = ks[-1], features.distance.metric
-    raw.plan(*coreset_draws(raw, most, derive(seed, "choice")), score_draw(raw, most, seed))
-    view, _ = features.fit(raw, seed)
-    view.executor.require(Breathed(most).breathing_memory(view.n_rows, view.load))
-    summary = build_coreset(view, metric, most, derive(seed, "choice"))
-    centres = centres_for(ks, summary, metric, seed, view)
-    costs = view.run_together(*(SumCosts(NearestCentre(centres[k], metric)) for k in ks))
-    scores = silhouettes_of(centres, sample_of(view, most, seed).features, metric, view.backend)
+def _fit_candidates(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> _Candidates:
+    """Fit the transforms, find each candidate's centres on one coreset, and score them."""
+    most, metric, coreset_seed = ks[-1], features.distance.metric, derive(seed, "choice")
+    raw.plan(*coreset_draws(raw, most, coreset_seed), score_draw(raw, most, seed))
+    points, _ = features.fit(raw, seed)
+    points.executor.require(Breathed(most).breathing_memory(points.n_rows, points.load))
+    coreset = build_coreset(points, metric, most, coreset_seed)
+    centres = _centres_for(ks, coreset, metric, seed, points)
+    costs = points.run_together(*(SumCosts(NearestCentre(centres[k], metric)) for k in ks))
+    scores = _silhouettes_for(centres, sample_of(points, most, seed).features, metric, raw.backend)
     table = [
         {"n_clusters": k, "inertia": float(cost.inertia), "silhouette": scores[k]}
         for k, cost in zip(ks, costs, strict=True)
     ]
-    return _Fitted(view, summary, centres, table)
+    return _Candidates(coreset, centres, table)
+
+
+#: Each candidate gets this fraction of the work that one fit spends on its initialisation.
+_EFFORT = 1 / 4
+
+
+def _centres_for(
+    ks: list[int], sample: Sample, metric: Metric, seed: int, points: Points
+) -> dict[int, Array]:
+    """Return centres for each k, by breathing k-means from the centres of the next larger k."""
+    backend, found = points.backend, {}
+    centres = greedy_centres(sample, metric.norm, ks[-1], derive(seed, "greedy"), backend)
+    with breathing_on(sample, metric, ks[-1], backend, points.executor.memory.cache) as breathing:
+        for k in reversed(ks):
+            warm = k < len(centres) <= 2 * k
+            start, _ = breathing.thin(centres, k)
+            found[k] = centres = breathing.improve(start, derive(seed, "breathe", k), _EFFORT, warm)
+    return {k: found[k] for k in ks}
+
+
+#: All candidates are scored on the same rows, so half of a silhouette's usual sample is enough to
+#: compare them, at a quarter of the work.
+_FEWEST_SCORED, _SCORED_PER_CLUSTER = 2048, 40
+
+
+def _silhouettes_for(
+    centres: dict[int, Array], sample: Sample, metric: Metric, backend: Backend
+) -> dict[int, float | None]:
+    """Return the silhouette of each candidate's centres, on the first rows of the sample."""
+    sample = sample.take(slice(max(_FEWEST_SCORED, _SCORED_PER_CLUSTER * max(centres))))
+    labels = [NearestCentre(own, metric).labels(sample.rows, backend) for own in centres.values()]
+    return dict(zip(centres, silhouettes(sample, metric, labels, backend), strict=True))
+
+
+_EVIDENCE_IN_WORDS = {
+    "dips": "the density of the rows dips clearly between any two neighbouring clusters",
+    "pooled dips": "they touch, but the silhouette peaks there and the density dips between them",
+    "repeated rows": "each consists of copies of one row",
+    "components": "regions of low density separate them, whatever their shapes",
+}
+
+
+def _choice_for(
+    grouping: Grouping, criterion: str, table: Table, separations: dict[int, Separation]
+) -> Choice:
+    """Return the candidate that best matches a grouping, with the reason in words.
+
+    `separations` is empty if a kernel, and not plain k-means, will make the clusters.
+    """
+    ks, count = [row["n_clusters"] for row in table], grouping.n_groups
+
+    def choice(k: int, clarity: float, reason: str) -> Choice:
+        is_clear = clarity >= 1
+        coarser = [j for j in grouping.coarser if j < k and j in ks and is_clear]
+        if coarser:
+            reason += f"; they fall into {' or '.join(map(str, coarser))} coarser groups"
+        # Rounding down keeps a near miss below 1.
+        clarity = math.floor(100 * clarity) / 100
+        return Choice(k, criterion, table, is_clear, clarity, coarser, f"{reason}.")
+
+    if count == 1:
+        k, basis = _guess(table)
+        reason = (
+            "The data has no clear clusters: the density of the rows does not dip between any "
+            f"groups by more than chance explains, so k = {k} is only {basis}"
+        )
+        return choice(k, grouping.clarity, reason)
+    if count in ks:
+        reason = f"The data supports {count} clusters: {_EVIDENCE_IN_WORDS[grouping.evidence]}"
+        return choice(count, grouping.clarity, reason + _caveat(grouping, ks))
+    advice = f"so add {count} to the candidates"
+    if count > ks[-1] > 1 and not separations:  # A kernel can merge the groups into any smaller k.
+        reason = f"The data supports {count} clusters, and {ks[-1]} is the largest candidate"
+        return choice(ks[-1], grouping.clarity, f"{reason}, {advice}")
+    clarities = {k: grouping.clarity for k in grouping.coarser if k in ks}
+    clarities |= {k: s.depth / CLEAR_DEPTH for k, s in separations.items() if s.n_groups == k > 1}
+    if clarities:
+        k = max(clarities)
+        reason = f"The largest candidate that the data supports is {k}, but it has {count} groups"
+        return choice(k, clarities[k], f"{reason}, {advice}")
+    k = min(ks, key=lambda k: (abs(k - count), -k))
+    reason = f"The candidates give no clear clusters, and {k} is only the nearest to the {count}"
+    return choice(k, 0.0, f"{reason} groups that the data has, {advice}")
+
+
+def _guess(table: Table) -> tuple[int, str]:
+    """Return a candidate for data without clear clusters, and in words how it was picked.
+
+    The eigengap is not used, because in such data it can be highest at any k.
+    """
+    scored = [row for row in table if row.get("silhouette") is not None]
+    if not scored or table[0]["n_clusters"] == 1:
+        return table[0]["n_clusters"], "the smallest candidate"
+    best = max(scored, key=lambda row: row["silhouette"])
+    return best["n_clusters"], "the candidate with the highest silhouette"
+
+
+def _caveat(grouping: Grouping, ks: list[int]) -> str:
+    """Return the text to add to the reason if a larger k may be better, or else an empty string."""
+    if grouping.separated_at:
+        return (
+            ". But k-means with that many clusters does not cut at those dips: it first separates "
+            f"all the groups at k = {grouping.separated_at}. Use that k to keep every group apart, "
+            "or check whether the smallest group is only a category or a few outliers"
+        )
+    is_last = grouping.n_groups == ks[-1] and grouping.evidence in ("dips", "pooled dips")
+    return ", and there may be more, as no larger k was tried" if is_last else ""

@@ -1,12 +1,13 @@
-"""Comparing the rows of each cluster in a bucket, with only two runs of them in memory.
+"""Curate rows with a fitted model: find near-duplicates, and sample evenly over the clusters.
 
-Near-duplicates within clusters.
-
-A sample that is as even over the clusters as their sizes allow.
+To find duplicates, one scan shuffles the rows into scratch files, in buckets of whole clusters (see
+engine/shuffle.py). The rows of each bucket are then compared within their clusters.
 """
 
+import functools
 import itertools
 import math
+import operator
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -46,255 +47,103 @@ from kmeans_dask.model.assigners import Assigner, Labels, Metric
 from kmeans_dask.model.model import Model
 from kmeans_dask.solvers.sampling import Entries, LowestByGroup, ranks_within
 
-#: Earlier rows that are met at once. A row is compared with a whole block even if the block's first
-#: row is its original, and a smaller block would spend its time in gathering the rows.
-_BLOCK_ROWS = 1024
-#: A block is searched for copies if that adds under an eighth to its comparison with so many rows.
-_FEWEST_FOR_GROUPING = 4 * _BLOCK_ROWS
-
-
-class Copies(NamedTuple):
-    """The rows that duplicate another, in order."""
-
-    rows: Array
-    originals: Array
-
-    @classmethod
-    def joined(cls, found: list["Copies"]) -> "Copies":
-        nothing = np.empty(0, np.int64)
-        rows, originals = map(np.concatenate, zip((nothing, nothing), *found, strict=True))
-        order = np.argsort(rows)
-        return cls(rows[order], originals[order])
-
-    def originals_of(self, indices: Array) -> Array:
-        if not len(self.rows):
-            return np.full(len(indices), -1)
-        places = np.minimum(np.searchsorted(self.rows, indices), len(self.rows) - 1)
-        return np.where(self.rows[places] == indices, self.originals[places], -1)
-
-
-def most_cost_for(threshold: float, metric: Metric) -> float:
-    """The largest of a device's costs whose distance is at most `threshold`, rounding and all."""
-    low, high = 0, int(np.float64(math.inf).view(np.int64))  # Floats order as their bits do.
-    while high - low > 1:
-        middle = (low + high) // 2
-        distance = metric.as_distance(metric.scaled(np.array([middle]).view(np.float64)))[0]
-        low, high = (middle, high) if distance <= threshold else (low, middle)
-    return float(np.int64(low).view(np.float64))
-
-
-class _Piece(NamedTuple):
-    records: Array
-    clusters: dict[int, Array]  #: Each one's places, in the order of the rows.
-
-    @classmethod
-    def read(cls, stretches: list[Stretch]) -> "_Piece":
-        records = np.concatenate([stretch.read() for stretch in stretches])
-        order = np.lexsort((records["index"], records["group"]))
-        groups, starts = np.unique(records["group"][order], return_index=True)
-        return cls(records, dict(zip(groups.tolist(), np.split(order, starts[1:]), strict=True)))
-
-
-@dataclass(frozen=True)
-class BucketComparer:
-    backend: Backend
-    norm: Norm
-    most_cost: float
-    run_bytes: int
-
-    def __call__(self, stretches: list[Stretch]) -> Copies:
-        pieces, found = list(self._pieces(stretches)), []
-        first_indices = [-1] * len(pieces)  # Known once a piece has been read.
-        for own in pieces:
-            ours = _Piece.read(own)
-            # Each row's first near row so far, which at first is the row itself.
-            originals = ours.records["index"].copy()
-            for number in np.argsort(first_indices):
-                if first_indices[number] < originals.max():
-                    theirs = ours if pieces[number] is own else _Piece.read(pieces[number])
-                    first_indices[number] = theirs.records["index"].min()
-                    self._compare(ours, theirs, originals)
-            is_copy = originals < ours.records["index"]
-            found.append(Copies(ours.records["index"][is_copy], originals[is_copy]))
-        return Copies.joined(found)
-
-    def _pieces(self, stretches: list[Stretch]) -> Iterator[list[Stretch]]:
-        piece: list[Stretch] = []
-        n_bytes = 0
-        for stretch in stretches:
-            if piece and n_bytes + stretch.n_bytes > self.run_bytes:
-                yield piece
-                piece, n_bytes = [], 0
-            piece.append(stretch)
-            n_bytes += stretch.n_bytes
-        if piece:
-            yield piece
-
-    def _compare(self, ours: _Piece, theirs: _Piece, originals: Array) -> None:
-        """Lower each of our rows' original to the first of theirs that is near and earlier."""
-        rows, their_rows = ours.records["row"], theirs.records["row"]
-        their_indices = theirs.records["index"]
-
-        def search(places: Array, their_places: Array) -> None:
-            for start in range(0, len(their_places), _BLOCK_ROWS):
-                block = their_places[start : start + _BLOCK_ROWS]
-                earlier = their_indices[block]
-                places = places[originals[places] > earlier[0]]
-                if not len(places):
-                    return
-                stops = np.searchsorted(earlier, originals[places])
-                first = self._first_within(rows[places], their_rows[block], stops)
-                originals[places[first >= 0]] = earlier[first[first >= 0]]
-
-        for cluster in ours.clusters.keys() & theirs.clusters.keys():
-            places, left = ours.clusters[cluster], theirs.clusters[cluster]
-            while len(left) and len(places := places[originals[places] > their_indices[left[0]]]):
-                block, left = np.split(left, [_BLOCK_ROWS])
-                if len(places) < _FEWEST_FOR_GROUPING or not len(
-                    heads := self._heads(their_rows[block])
-                ):
-                    search(places, block)
-                    continue
-                # The copies of these heads, however many, concern only the rows near a head.
-                head_rows, left = (
-                    frozen(their_rows[block[heads]], np.float64),
-                    np.append(block, left),
-                )
-                stops = np.searchsorted(heads, np.arange(len(left)))
-                head_of = self._first_within(their_rows[left], head_rows, stops)
-                is_copy = head_of >= 0
-                copies = left[is_copy]
-                costs = self.backend.own_costs(
-                    their_rows[copies], head_rows, head_of[is_copy], self.norm
-                )
-                block, left = np.split(left[~is_copy], [np.count_nonzero(~is_copy[:_BLOCK_ROWS])])
-                search(places, block)
-                search(places[self._may_reach(rows[places], head_rows, costs.max())], copies)
-
-    def _first_within(self, rows: Array, others: Array, stops: Array) -> Array:
-        return self.backend.first_within(rows, others, stops, self.most_cost, self.norm)
-
-    def _heads(self, block: Array) -> Array:
-        """The places of the rows that others copy, if those copies are over half of the block."""
-        first = self._first_within(block, block, np.arange(len(block)))
-        heads = np.unique(first[first >= 0])
-        return heads if 2 * np.count_nonzero(first >= 0) > len(block) else heads[:0]
-
-    def _may_reach(self, rows: Array, heads: Array, cost: float) -> Array:
-        """Which rows may be near a row within `cost` of a head, by the triangle inequality."""
-        power = 2 if self.norm == "squared" else 1
-        distance = np.power([cost, self.most_cost], 1 / power).sum()
-        with np.errstate(over="ignore"):
-            reach = float((distance * (1 + SLACK) + SMALLEST_DISTANCE) ** power)
-        stops = np.full(len(rows), len(heads))
-        return self.backend.first_within(rows, heads, stops, reach, self.norm) >= 0
-
-
-#: Buckets are uneven, so there are enough for the usual one to fill this share of a run.
-_BUCKETS_PER_RUN = 2
-
 
 def find_duplicates(
     model: Clusterer, X: Any, threshold: float = 0.05, *, scratch: Location | None = None
 ) -> Any:
-    """For each row, the first earlier row of its own cluster within `threshold`, or -1.
+    """Find, for each row, the first earlier row of the same cluster that lies within a threshold.
 
-    `threshold` is a distance as `transform` gives it. The result is exact, and lazy as `predict`
-    is. The features pass through files under `scratch`, a folder or URL that all the workers share.
-    By default that is Dask's temporary folder.
+    The search is exact within each cluster. Two near rows in different clusters are not found.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator without a kernel.
+    X : array-like, path or Points
+        The rows, which must be dense.
+    threshold : float, default=0.05
+        The largest distance between duplicates, in the units of `model.transform`.
+    scratch : path or None, default=None
+        A folder or URL that all the workers share. The rows' features pass through temporary files
+        there. None means Dask's temporary folder.
+
+    Returns
+    -------
+    array of int64
+        For each row, the number of the row that it duplicates, or -1. As with `predict`, the array
+        is lazy unless X is in memory.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, find_duplicates
+    >>> X = [[0.0], [1.0], [0.01], [9.0], [9.0]]
+    >>> find_duplicates(KMeans(2).fit(X), X).tolist()
+    [-1, -1, 0, -1, 3]
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     threshold = checks.real("threshold", threshold)
     points.source.refuse_sparse("find_duplicates")
     parent = absolute(scratch or config.local_folder())
     if not points.in_memory:
-        return points.source.placed(_lazy(points, fitted, threshold, parent))
+        return points.source.placed(_lazy_duplicates(points, fitted, threshold, parent))
     with points as raw:
-        copies = copies_in(raw.through(*fitted.transforms), fitted, threshold, parent)
-    return points.source.placed(copies.originals_of(np.arange(points.n_rows)))
+        duplicates = copies_in(raw.through(*fitted.transforms), fitted, threshold, parent)
+    return points.source.placed(duplicates.originals_of(np.arange(points.n_rows)))
 
 
 @dataclass(frozen=True, eq=False)
-class DuplicateOf(PerRow):
-    copies: Copies
+class Copies(PerRow):
+    """The rows that duplicate an earlier row. As a per-row result, this is `duplicate_of`."""
+
+    rows: Array  #: Their numbers, in ascending order.
+    originals: Array  #: For each, the number of the row that it duplicates.
     dtype = np.int64
 
+    @classmethod
+    def joined(cls, found: list["Copies"]) -> "Copies":
+        """Return the union of duplicates that were found among different rows."""
+        none = np.empty(0, np.int64)
+        rows = np.concatenate([none, *(own.rows for own in found)])
+        originals = np.concatenate([none, *(own.originals for own in found)])
+        order = np.argsort(rows)
+        return cls(rows[order], originals[order])
+
+    def originals_of(self, indices: Array) -> Array:
+        """Return the row that each of the given rows duplicates, or -1."""
+        if not len(self.rows):
+            return np.full(len(indices), -1)
+        positions = np.minimum(np.searchsorted(self.rows, indices), len(self.rows) - 1)
+        return np.where(self.rows[positions] == indices, self.originals[positions], -1)
+
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        return self.copies.originals_of(chunk.indices)
+        return self.originals_of(chunk.indices)
 
 
-def _plan(
-    model: Model, threshold: float, n_bytes: int, limit: int, threads: int
-) -> tuple[Regroup, BucketComparer]:
-    if model.has_kernel:
-        raise SettingError(
-            "A kernel brings distinct rows together, so its distances show no duplicates. "
-            "Use a model without a kernel."
-        )
-    size, metric = run_bytes(limit, threads), model.assigner.metric
-    n_buckets = min(max(_BUCKETS_PER_RUN * ceil_div(n_bytes, size), threads), model.n_clusters)
-    most_cost = most_cost_for(threshold, metric)
-    comparer = BucketComparer(config.current_backend(), metric.norm, most_cost, size)
-    return Regroup(Labels(model.assigner), n_buckets, size, ""), comparer
+def DuplicateOf(duplicates: Copies) -> PerRow:
+    """Return the duplicates as a per-row result."""
+    return duplicates
 
 
-def copies_in(view: Points, model: Model, threshold: float, parent: str) -> Copies:
-    """In one read. `parent` is where the scratch folder goes."""
-    load, executor = view.load, view.executor
-    n_bytes = view.n_rows * load.n_features * load.itemsize
-    regroup, comparer = _plan(model, threshold, n_bytes, executor.memory.limit, load.threads)
+def copies_in(points: Points, model: Model, threshold: float, parent: str) -> Copies:
+    """Find the duplicates among transformed rows in one scan, with scratch files under `parent`."""
+    load, executor = points.load, points.executor
+    n_bytes = points.n_rows * load.n_features * load.itemsize
+    shuffle, comparer = _plan_search(model, threshold, n_bytes, executor.memory.limit, load.threads)
     with scratch_in(parent) as folder, executor.stage():
-        runs = view.run(replace(regroup, folder=folder))
-        buckets = (stretches_of(bucket, runs) for bucket in range(regroup.n_buckets))
+        runs = points.run(replace(shuffle, folder=folder))
+        buckets = (stretches_of(bucket, runs) for bucket in range(shuffle.n_buckets))
         return Copies.joined(list(executor.map(comparer, buckets)))
 
 
-@dataclass(frozen=True)
-class _Graph:
-    """The same work as `copies_in`, as the functions of a Dask graph."""
-
-    reader: Reader
-    transforms: Transforms
-    roles: tuple[str, ...]
-    regroup: Regroup
-    comparer: BucketComparer
-
-    def write(self, folder: str, blocks: list[Region], *supplied: Array) -> list[Run]:
-        workspace, values = Workspace(self.reader.backend), iter(supplied)
-        writer = replace(self.regroup, folder=folder).start(workspace)
-        for region in blocks:
-            given = {role: next(values) for role in self.roles}
-            for chunk in self.reader.chunks(region, given, self.transforms):
-                writer.add(chunk)
-                workspace.shared.clear()
-        return writer.result()
-
-    def compare(self, bucket: int, runs: list[Run]) -> Copies:
-        return self.comparer(stretches_of(bucket, runs))
-
-
-def _all_runs(*runs: list[Run]) -> list[Run]:
-    return list(itertools.chain(*runs))
-
-
-def _all_copies(folder: str, *found: Copies) -> Copies:
-    remove_scratch(folder)
-    return Copies.joined(list(found))
-
-
-def _of_block(shape: tuple[int, ...], region: Region, copies: Copies) -> Array:
-    places = np.arange(math.prod(region_shape(region)))
-    return copies.originals_of(row_indices(shape, region, places)).reshape(region_shape(region))
-
-
-def _lazy(points: Points, model: Model, threshold: float, parent: str) -> Any:
+def _lazy_duplicates(points: Points, model: Model, threshold: float, parent: str) -> Any:
+    """Return a Dask array of each row's original. Its graph shuffles and compares the rows."""
     import dask.array as da
 
     dataset, sizes = points.dataset.without("reference"), points.block_sizes
     threads = config.threads()
     n_bytes = dataset.bytes_as(8 * model.width) if model.transforms else dataset.nbytes
     limit = points.memory(threads, config.least_memory_limit()).limit
-    regroup, comparer = _plan(model, threshold, n_bytes, limit, threads)
+    shuffle, comparer = _plan_search(model, threshold, n_bytes, limit, threads)
     (graph, supplied), blocks = Supply.of(dataset, sizes), regions(sizes)
     name = f"kmeans-duplicates-{uuid.uuid4().hex}"
 
@@ -302,95 +151,310 @@ def _lazy(points: Points, model: Model, threshold: float, parent: str) -> Any:
         graph[key] = Task(key, function, *arguments)
         return graph[key].ref()
 
+    # The model is in one node of the graph, so that it is not copied into every task.
     reader = Reader(dataset, comparer.backend)
-    work = DataNode(
-        f"model-{name}", _Graph(reader, model.transforms, tuple(supplied), regroup, comparer)
-    )
-    graph[work.key] = work
+    writer = functools.partial(_shuffle_blocks, shuffle, reader, model.transforms, tuple(supplied))
+    graph[f"model-{name}"] = node = DataNode(f"model-{name}", writer)
     folder = add(f"scratch-{name}", make_scratch, parent)
-    step, written = max(1, len(blocks) * regroup.run_bytes // n_bytes), []
+    step, written = max(1, len(blocks) * shuffle.run_bytes // n_bytes), []
     for start in range(0, len(blocks), step):
         numbers = range(start, min(start + step, len(blocks)))
-        values = (column[number] for number in numbers for column in supplied.values())
-        own = blocks[start : start + step]
-        written.append(
-            add((f"write-{name}", start), _Graph.write, work.ref(), folder, own, *values)
-        )
+        arrays = (of_role[number] for number in numbers for of_role in supplied.values())
+        arguments = folder, blocks[start : start + step], *arrays
+        written.append(add((f"write-{name}", start), operator.call, node.ref(), *arguments))
     runs = add(f"runs-{name}", _all_runs, *written)
     found = [
-        add((f"compare-{name}", bucket), _Graph.compare, work.ref(), bucket, runs)
-        for bucket in range(regroup.n_buckets)
+        add((f"compare-{name}", bucket), comparer.compare_bucket, bucket, runs)
+        for bucket in range(shuffle.n_buckets)
     ]
-    copies = add(f"copies-{name}", _all_copies, folder, *found)
-    places = itertools.product(*(range(len(side)) for side in sizes))
-    for place, region in zip(places, blocks, strict=True):
-        add((name, *place), _of_block, points.shape, region, copies)
+    duplicates = add(f"copies-{name}", _join_and_clean_up, folder, *found)
+    for index, region in zip(np.ndindex(*map(len, sizes)), blocks, strict=True):
+        add((name, *index), _originals_in_block, points.shape, region, duplicates)
     return da.Array(graph, name, sizes, meta=np.empty((0,) * len(sizes), np.int64))
+
+
+def _shuffle_blocks(
+    shuffle: Regroup,
+    reader: Reader,
+    transforms: Transforms,
+    roles: tuple[str, ...],
+    folder: str,
+    blocks: list[Region],
+    *supplied: Array,
+) -> list[Run]:
+    """Write some blocks to scratch files. `supplied` has an array for each block and role."""
+    workspace, arrays = Workspace(reader.backend), iter(supplied)
+    writer = replace(shuffle, folder=folder).start(workspace)
+    for region in blocks:
+        for chunk in reader.chunks(region, {role: next(arrays) for role in roles}, transforms):
+            writer.add(chunk)
+            workspace.shared.clear()
+    return writer.result()
+
+
+def _all_runs(*runs: list[Run]) -> list[Run]:
+    return list(itertools.chain(*runs))
+
+
+def _join_and_clean_up(folder: str, *found: Copies) -> Copies:
+    remove_scratch(folder)
+    return Copies.joined(list(found))
+
+
+def _originals_in_block(shape: tuple[int, ...], region: Region, duplicates: Copies) -> Array:
+    indices = row_indices(shape, region, np.arange(math.prod(region_shape(region))))
+    return duplicates.originals_of(indices).reshape(region_shape(region))
+
+
+#: Buckets differ in size, so there are enough of them for an average one to fill half a run.
+_BUCKETS_PER_RUN = 2
+
+
+def _plan_search(
+    model: Model, threshold: float, n_bytes: int, limit: int, threads: int
+) -> tuple[Regroup, "_BucketComparer"]:
+    """Return the shuffle and the comparer for `n_bytes` of features, within a memory limit."""
+    if model.has_kernel:
+        raise SettingError(
+            "A kernel maps different rows to nearby features, so its distances cannot identify "
+            "duplicates. Use a model without a kernel."
+        )
+    size, metric = run_bytes(limit, threads), model.assigner.metric
+    n_buckets = min(max(_BUCKETS_PER_RUN * ceil_div(n_bytes, size), threads), model.n_clusters)
+    most_cost = _cost_threshold(threshold, metric)
+    comparer = _BucketComparer(config.current_backend(), metric.norm, most_cost, size)
+    return Regroup(Labels(model.assigner), n_buckets, size, ""), comparer
+
+
+def _cost_threshold(threshold: float, metric: Metric) -> float:
+    """Return the largest cost from a backend whose rounded distance is at most `threshold`."""
+    low, high = 0, int(np.float64(math.inf).view(np.int64))  # Floats sort as their bits do.
+    while high - low > 1:
+        middle = (low + high) // 2
+        distance = metric.as_distance(metric.scaled(np.array([middle]).view(np.float64)))[0]
+        low, high = (middle, high) if distance <= threshold else (low, middle)
+    return float(np.int64(low).view(np.float64))
+
+
+class _Batch(NamedTuple):
+    """The shuffled rows of a bucket that are in memory together: about one run's worth."""
+
+    records: Array  #: With the fields `index`, `group` (the cluster) and `row`.
+    clusters: dict[int, Array]  #: The positions of each cluster's records, by ascending index.
+
+    @classmethod
+    def read(cls, segments: list[Stretch]) -> "_Batch":
+        records = np.concatenate([segment.read() for segment in segments])
+        order = np.lexsort((records["index"], records["group"]))
+        groups, starts = np.unique(records["group"][order], return_index=True)
+        return cls(records, dict(zip(groups.tolist(), np.split(order, starts[1:]), strict=True)))
+
+
+#: Rows are compared with this many earlier rows at once. A larger block wastes work on rows whose
+#: original comes early in it, and a smaller block spends its time in gathering the rows.
+_BLOCK_ROWS = 1024
+#: A block is searched for duplicates of its own if it is compared with at least this many rows. The
+#: search then adds under an eighth to the work.
+_FEWEST_FOR_GROUPING = 4 * _BLOCK_ROWS
+
+
+@dataclass(frozen=True)
+class _BucketComparer:
+    """Finds the duplicates in one bucket of clusters, with at most two batches in memory."""
+
+    backend: Backend
+    norm: Norm
+    most_cost: float  #: The threshold, as a cost in `norm`.
+    batch_bytes: int
+
+    def compare_bucket(self, bucket: int, runs: list[Run]) -> Copies:
+        """Return the duplicates in one bucket of the given scratch files."""
+        return self(stretches_of(bucket, runs))
+
+    def __call__(self, segments: list[Stretch]) -> Copies:
+        """Return the duplicates in a bucket, given its segment of each scratch file."""
+        batches, found = list(self._batches(segments)), []
+        first_indices = [-1] * len(batches)  # Each becomes known when its batch is first read.
+        for own in batches:
+            ours = _Batch.read(own)
+            # For each row, the first near row that has been found. At first that is the row itself.
+            originals = ours.records["index"].copy()
+            for number in np.argsort(first_indices):
+                if first_indices[number] < originals.max():
+                    theirs = ours if batches[number] is own else _Batch.read(batches[number])
+                    first_indices[number] = theirs.records["index"].min()
+                    self._compare(ours, theirs, originals)
+            is_duplicate = originals < ours.records["index"]
+            found.append(Copies(ours.records["index"][is_duplicate], originals[is_duplicate]))
+        return Copies.joined(found)
+
+    def _batches(self, segments: list[Stretch]) -> Iterator[list[Stretch]]:
+        """Group consecutive segments into batches of up to `batch_bytes`, or of one segment."""
+        batch: list[Stretch] = []
+        n_bytes = 0
+        for segment in segments:
+            if batch and n_bytes + segment.n_bytes > self.batch_bytes:
+                yield batch
+                batch, n_bytes = [], 0
+            batch.append(segment)
+            n_bytes += segment.n_bytes
+        if batch:
+            yield batch
+
+    def _compare(self, ours: _Batch, theirs: _Batch, originals: Array) -> None:
+        """Lower `originals` in place, wherever `theirs` has an earlier near row in the cluster."""
+        rows, their_rows = ours.records["row"], theirs.records["row"]
+        their_indices = theirs.records["index"]
+
+        def search(queries: Array, targets: Array) -> None:
+            for start in range(0, len(targets), _BLOCK_ROWS):
+                block = targets[start : start + _BLOCK_ROWS]
+                earlier = their_indices[block]
+                queries = queries[originals[queries] > earlier[0]]
+                if not len(queries):
+                    return
+                stops = np.searchsorted(earlier, originals[queries])
+                first = self._first_within(rows[queries], their_rows[block], stops)
+                originals[queries[first >= 0]] = earlier[first[first >= 0]]
+
+        for cluster in ours.clusters.keys() & theirs.clusters.keys():
+            queries, targets = ours.clusters[cluster], theirs.clusters[cluster]
+            while len(targets):
+                queries = queries[originals[queries] > their_indices[targets[0]]]
+                if not len(queries):
+                    break
+                block = targets[:_BLOCK_ROWS]
+                is_worthwhile = len(queries) >= _FEWEST_FOR_GROUPING
+                if not is_worthwhile or not len(leaders := self._leaders(their_rows[block])):
+                    search(queries, block)
+                    targets = targets[_BLOCK_ROWS:]
+                    continue
+                # Set aside all the duplicates of the leaders. Only queries near a leader need to be
+                # compared with those, which keeps the work linear in a large group of duplicates.
+                leader_rows = frozen(their_rows[block[leaders]], np.float64)
+                stops = np.searchsorted(leaders, np.arange(len(targets)))
+                leader_of = self._first_within(their_rows[targets], leader_rows, stops)
+                follows = leader_of >= 0
+                followers = targets[follows]
+                costs = self.backend.own_costs(
+                    their_rows[followers], leader_rows, leader_of[follows], self.norm
+                )
+                n_left_in_block = np.count_nonzero(~follows[:_BLOCK_ROWS])
+                block, targets = np.split(targets[~follows], [n_left_in_block])
+                search(queries, block)
+                search(queries[self._may_reach(rows[queries], leader_rows, costs.max())], followers)
+
+    def _first_within(self, rows: Array, others: Array, stops: Array) -> Array:
+        """Return for each row i the first of `others[: stops[i]]` within the threshold, or -1."""
+        return self.backend.first_within(rows, others, stops, self.most_cost, self.norm)
+
+    def _leaders(self, block: Array) -> Array:
+        """Return the positions of a block's originals, if over half of its rows are duplicates."""
+        first = self._first_within(block, block, np.arange(len(block)))
+        leaders = np.unique(first[first >= 0])
+        return leaders if 2 * np.count_nonzero(first >= 0) > len(block) else leaders[:0]
+
+    def _may_reach(self, rows: Array, leaders: Array, cost: float) -> Array:
+        """Return which rows may duplicate a row within `cost` of a leader (triangle inequality)."""
+        power = 2 if self.norm == "squared" else 1
+        distance = np.power([cost, self.most_cost], 1 / power).sum()
+        with np.errstate(over="ignore"):
+            bound = float((distance * (1 + SLACK) + SMALLEST_DISTANCE) ** power)
+        stops = np.full(len(rows), len(leaders))
+        return self.backend.first_within(rows, leaders, stops, bound, self.norm) >= 0
 
 
 def sample_clusters(
     model: Clusterer, X: Any, n_rows: int = 10_000, random_state: Any = defaults.SEED
 ) -> Array:
-    """The sorted numbers of `n_rows` random rows, as many from each cluster as from any other.
+    """Draw a random sample with equally many rows from each cluster.
 
-    A cluster that is too small gives all that it has. A tree shares the rows evenly at each level.
-    Rows that weigh nothing are left out.
+    A cluster with too few rows gives all that it has, and the others make up for it. A tree model
+    divides the sample evenly at each level. Rows of weight zero are never drawn.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    X : array-like, path or Points
+        The rows.
+    n_rows : int, default=10000
+        The size of the sample. If X has fewer rows, all are returned, with a warning.
+    random_state : int, NumPy random generator or None, default=0
+        The seed of the sample.
+
+    Returns
+    -------
+    ndarray of int64
+        The numbers of the sampled rows, in ascending order.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, sample_clusters
+    >>> X = [[0.0]] * 97 + [[9.0]] * 3
+    >>> sample_clusters(KMeans(2).fit(X), X, n_rows=6)[3:].tolist()
+    [97, 98, 99]
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     size, seed = checks.whole("n_rows", n_rows), checks.seed_of(random_state)
     with points as raw:
         raw.plan(rescans=True)
-        return even_sample(
-            raw.through(*fitted.transforms), fitted.assigner, size, seed, Copies.joined([])
-        )
+        features = raw.through(*fitted.transforms)
+        return even_sample(features, fitted.assigner, size, seed, Copies.joined([]))
 
 
-def even_sample(view: Points, assigner: Assigner, size: int, seed: int, left_out: Copies) -> Array:
-    eligible = _Eligible(assigner, left_out)
-    sizes = view.run(eligible)
+def even_sample(
+    points: Points, assigner: Assigner, size: int, seed: int, left_out: Copies
+) -> Array:
+    """Return the sorted numbers of `size` rows, spread evenly over the clusters, from two scans."""
+    eligible = _CountEligible(assigner, left_out)
+    sizes = points.run(eligible)
     if sizes.sum() < size:
-        view.listener.warning(
+        points.listener.warning(
             f"A sample of {size:,} rows was asked for, but there are only {sizes.sum():,} to draw "
-            "from. It holds them all."
+            "from. The sample holds all of them."
         )
-    levels = [sizes]
+    sizes_by_level = [sizes]
     for parents in assigner.parents[:0:-1]:
-        levels.insert(0, np.bincount(parents, levels[0]).astype(np.int64))
+        sizes_by_level.insert(0, np.bincount(parents, sizes_by_level[0]).astype(np.int64))
     quotas = np.array([min(size, sizes.sum())])
-    for depth, (parents, caps) in enumerate(zip(assigner.parents, levels, strict=True)):
-        quotas = _even_shares(quotas, parents, caps, derive(seed, "shares", depth))
-    return view.run(_Drawing(eligible, quotas, derive(seed, "even")))
+    for depth, (parents, caps) in enumerate(zip(assigner.parents, sizes_by_level, strict=True)):
+        quotas = _divide_evenly(quotas, parents, caps, derive(seed, "shares", depth))
+    return points.run(_DrawQuotas(eligible, quotas, derive(seed, "even")))
 
 
-def _even_shares(totals: Array, parents: Array, caps: Array, seed: int) -> Array:
-    """Each parent's total, shared among its children. Chance decides who gets one more."""
+def _divide_evenly(totals: Array, parents: Array, caps: Array, seed: int) -> Array:
+    """Divide each parent's total evenly among its children, giving no child more than its cap.
 
-    def taken(levels: Array) -> Array:
-        return np.bincount(parents, np.minimum(caps, levels[parents])).astype(np.int64)
+    The remainder goes to random children, one each.
+    """
+
+    def taken(limits: Array) -> Array:
+        return np.bincount(parents, np.minimum(caps, limits[parents])).astype(np.int64)
 
     low, high = np.zeros_like(totals), totals.copy()
-    while (low < high).any():  # For each parent, the highest level that its total can fill.
+    while (low < high).any():  # Bisect for the highest limit per child that each total can pay for.
         middle = (low + high + 1) // 2
         fits = taken(middle) <= totals
         low, high = np.where(fits, middle, low), np.where(fits, high, middle - 1)
-    shares, left = np.minimum(caps, low[parents]), totals - taken(low)
-    order = np.lexsort((uniforms(seed, np.arange(len(caps))), shares == caps, parents))
-    ranks = ranks_within(parents[order])
-    shares[order[ranks < left[parents[order]]]] += 1
-    return shares
+    quotas, remainders = np.minimum(caps, low[parents]), totals - taken(low)
+    order = np.lexsort((uniforms(seed, np.arange(len(caps))), quotas == caps, parents))
+    quotas[order[ranks_within(parents[order]) < remainders[parents[order]]]] += 1
+    return quotas
 
 
 @dataclass(frozen=True, eq=False)
-class _Eligible(ChunkReduction[Array, Array]):
-    """It counts each cluster's rows that may be drawn."""
+class _CountEligible(ChunkReduction[Array, Array]):
+    """Counts each cluster's rows that may be sampled: those with weight that are not left out."""
 
     assigner: Assigner
     left_out: Copies
 
     def rows_of(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array]:
+        """Return the positions and the labels of a chunk's rows that may be sampled."""
         is_original = self.left_out.originals_of(chunk.indices) < 0
-        places = np.flatnonzero(chunk.weighted(is_original))
-        return places, Labels(self.assigner).of(chunk, workspace)[places]
+        positions = np.flatnonzero(chunk.weighted(is_original))
+        return positions, Labels(self.assigner).of(chunk, workspace)[positions]
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> Array:
         return np.bincount(self.rows_of(chunk, workspace)[1], minlength=self.assigner.n_clusters)
@@ -398,24 +462,22 @@ class _Eligible(ChunkReduction[Array, Array]):
     def merge(self, a: Array, b: Array) -> Array:
         return a + b
 
-    def finish(self, partial: Array) -> Array:
-        return partial
-
     def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return MemoryEstimate(
-            2 * self.left_out.rows.nbytes, "The list of duplicates", "lower the threshold"
-        )
+        n_bytes = 2 * self.left_out.rows.nbytes
+        return MemoryEstimate(n_bytes, "The list of duplicates", "lower the threshold")
 
 
-class _Drawing(LowestByGroup[Array]):
-    def __init__(self, eligible: _Eligible, quotas: Array, seed: int) -> None:
-        self.eligible = eligible
-        self.quotas = quotas
-        self.seed = seed
+@dataclass(eq=False)
+class _DrawQuotas(LowestByGroup[Array]):
+    """Draws each cluster's quota of its eligible rows: those with the lowest random keys."""
+
+    eligible: _CountEligible
+    quotas: Array
+    seed: int
 
     def entries(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array, Array]:
-        places, labels = self.eligible.rows_of(chunk, workspace)
-        return places, labels, workspace.backend.uniforms(self.seed, chunk.indices_at(places))
+        positions, labels = self.eligible.rows_of(chunk, workspace)
+        return positions, labels, workspace.backend.uniforms(self.seed, chunk.indices_at(positions))
 
     def finish(self, partial: Entries) -> Array:
         return np.sort(partial.indices)
@@ -427,7 +489,9 @@ class _Drawing(LowestByGroup[Array]):
 
 @dataclass(frozen=True, eq=False)
 class Sampled(PerRow):
-    rows: Array  #: In order.
+    """The per-row result `sampled`, which is true for the rows of a sample."""
+
+    rows: Array  #: Their numbers, in ascending order.
     dtype = np.bool_
 
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:

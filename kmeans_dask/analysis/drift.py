@@ -1,6 +1,7 @@
-"""How far an input's columns and its cost per row lie from those that a model was fitted on.
+"""Measure how far new rows have drifted from those that a model was fitted on.
 
-How far new rows have drifted from those that a model was fitted on.
+Cluster drift (`measure_drift`) compares centres and cluster sizes. Input drift
+(`measure_input_drift`, `compare_fits`) compares column statistics and the inertia per row.
 """
 
 from dataclasses import replace
@@ -30,90 +31,152 @@ from kmeans_dask.solvers.statistics import (
     profile,
 )
 
-#: Columns that are reported, the most shifted first.
+#: Input drift lists this many columns, the most shifted first.
 _MOST_LISTED = 10
-#: A mean of equal values is off by less than this share of their size, as is a sum of shares.
+#: The relative rounding error of a mean of equal values, or of a sum of fractions, is below this.
 _ROUNDING = 2.0**-40
-#: The least standard deviation of a category's column: that of one which a tenth of the rows have.
-#: A rarer one's own would make a few rows look like a large shift.
-LEAST_SHARE_SPREAD = 0.3
-_NO_COLUMNS = "the model holds no means and spreads of its fit, as one of 0.1.0 or from centres"
-_NO_COST = "the model has met no rows, or they had no cost"
+#: A one-hot column counts as having at least this standard deviation, which is that of a category
+#: with a tenth of the rows. Otherwise a few rows of a rare category would look like a large shift.
+_LEAST_CATEGORY_STD = 0.3
+_NO_STATISTICS = (
+    "the model has no column statistics from its fit, as it was saved by version 0.1.0 or made "
+    "from centres"
+)
+_NO_INERTIA = "the model was not fitted on any rows, or its inertia was zero"
 
 
-def plan_column_statistics(view: Points) -> None:
-    """Let the next scan of `view` collect the statistics that `measure_input_drift` compares."""
-    view.encoded.plan(CollectStatistics.of(view))
-    view.raw.plan(*missing_counters(view))
+def plan_column_statistics(points: Points) -> None:
+    """Let the next scan of `points` collect the statistics that `measure_input_drift` compares."""
+    points.encoded.plan(CollectStatistics.of(points))
+    points.raw.plan(*missing_counters(points))
 
 
 def measure_input_drift(
     model: Clusterer, X: Any, *, inertia: float | None = None
 ) -> dict[str, Any]:
-    """X beside the rows of the model's fit, as `input_drift` in metrics.json.
+    """Compare the columns and the inertia of X with those of the rows that a model was fitted on.
 
-    `feature_drift` is the largest shift of a column's mean or spread, in the fit's standard
-    deviations, and `inertia_ratio` the cost per row over the fit's. A figure that cannot be
-    measured is None, with its reason in `reasons`. `inertia` is that of X, if it is known.
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    X : array-like, path or Points
+        The new rows.
+    inertia : float or None, default=None
+        The model's inertia on X, if it is already known. Otherwise it is computed.
+
+    Returns
+    -------
+    dict
+        The same as `input_drift` in metrics.json. `feature_drift` is the largest shift of a
+        column's mean or standard deviation, in the fit's standard deviations. `inertia_ratio` is
+        the inertia per row, divided by that of the fit. `columns` lists the ten most shifted
+        columns, and `unseen` has each column's fraction of rows with an unknown category. A figure
+        that cannot be measured is None, and `reasons` says why.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, measure_input_drift
+    >>> model = KMeans(1).fit([[-1.0], [1.0]])
+    >>> drift = measure_input_drift(model, [[2.0], [4.0]])
+    >>> drift["feature_drift"], drift["inertia_ratio"]
+    (3.0, 10.0)
     """
     fitted = model_of(model)
     with open_like_fit(model, X) as raw:
-        view = raw.through(*fitted.transforms)
-        plan_column_statistics(view)
+        points = raw.through(*fitted.transforms)
+        plan_column_statistics(points)
         if inertia is None:
-            inertia = float(view.run(SumDistances(fitted.assigner)).cost)
-        moments, n_rows = profile(view.encoded).weighted, profile(view.encoded).n_rows
-        gaps = missing_fractions(view)
-    now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight, gaps)
-    return _compared(now, inertia / n_rows, fitted)
+            inertia = float(points.run(SumDistances(fitted.assigner)).cost)
+        statistics, missing = profile(points.encoded), missing_fractions(points)
+    moments = statistics.weighted
+    now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight, missing)
+    return _input_drift(now, inertia / statistics.n_rows, fitted)
 
 
 def compare_fits(model: Clusterer, earlier: Clusterer) -> dict[str, Any]:
-    """As `measure_input_drift`, between the fits of two models with the same features."""
+    """Measure the input drift between the fits of two models, without reading any rows.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    earlier : estimator
+        The fitted estimator to compare with. It must have the same features, in any order.
+
+    Returns
+    -------
+    dict
+        The same as from `measure_input_drift`.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, compare_fits
+    >>> earlier, model = KMeans(1).fit([[-1.0], [1.0]]), KMeans(1).fit([[2.0], [4.0]])
+    >>> compare_fits(model, earlier)["feature_drift"]
+    3.0
+    """
     ours, theirs = model_of(model), model_of(earlier)
     if (now := ours.record.baseline) is None:
-        return _compared(Baseline(np.empty(0), np.empty(0), np.nan), _cost_per_row(ours), theirs)
-    named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
+        return _input_drift(Baseline(np.empty(0), np.empty(0), np.nan), _cost_per_row(ours), theirs)
+    theirs = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
     ours = replace(ours, feature_names=ours.feature_names or theirs.feature_names)
-    if ours.n_features != theirs.n_features or set(ours.input_names) != set(named.input_names):
-        raise DataError(f"The earlier model has other features: {theirs.input_names[:20]}.")
-    means, spreads = named.in_columns(np.array([now.means, now.spreads]), ours.column_names)
-    order = places_of(named.input_names, ours.input_names, "The model")
-    gaps = None if now.gaps is None else now.gaps[order]
-    return _compared(Baseline(means, spreads, now.cost, gaps), _cost_per_row(ours), named)
+    if ours.n_features != theirs.n_features or set(ours.input_names) != set(theirs.input_names):
+        names = model_of(earlier).input_names[:20]
+        raise DataError(f"The earlier model has other features: {names}.")
+    means, stds = theirs.in_columns(np.array([now.means, now.spreads]), ours.column_names)
+    order = places_of(theirs.input_names, ours.input_names, "The model")
+    missing = None if now.gaps is None else now.gaps[order]
+    return _input_drift(Baseline(means, stds, now.cost, missing), _cost_per_row(ours), theirs)
 
 
 def _cost_per_row(model: Model) -> float:
     return float(model.record.inertia / max(model.record.sizes.sum(), 1))
 
 
-def _compared(now: Baseline, cost_per_row: float, model: Model) -> dict[str, Any]:
+def _input_drift(now: Baseline, cost_per_row: float, model: Model) -> dict[str, Any]:
+    """Return `input_drift` for metrics.json, from new rows' statistics in the model's columns."""
     before = model.record.baseline
-    # Without a baseline the fit's total weight is not known, so both costs are by the row.
+    # Without a baseline the fit's total weight is not known, so both costs are taken per row.
     cost, earlier = (now.cost, before.cost) if before else (cost_per_row, _cost_per_row(model))
     ratio = cost / earlier if earlier > 0 and np.isfinite(cost) else None
-    found: dict[str, Any] = {
-        "feature_drift": None,
-        "inertia_ratio": ratio,
-        "columns": [],
-        "unseen": {},
-        "reasons": {"inertia_ratio": _NO_COST} if ratio is None else {},
-    }
+    reasons = {"inertia_ratio": _NO_INERTIA} if ratio is None else {}
+    columns, unseen = [], {}
     if before is None or not len(now.means):
-        found["reasons"]["feature_drift"] = _NO_COLUMNS
-        return found
-    found["unseen"] = _unseen_shares(now.means, model)
-    names, is_category = list(model.column_names), model.is_category
+        reasons["feature_drift"] = _NO_STATISTICS
+    else:
+        columns, unseen = _shifted_columns(now, before, model), _unseen_fractions(now.means, model)
+        if columns[0]["shift"] is None:
+            name = columns[0]["name"]
+            reasons["feature_drift"] = f"{name} has changed, and did not vary in the fit"
+    return {
+        "feature_drift": columns[0]["shift"] if columns else None,
+        "inertia_ratio": ratio,
+        "columns": columns,
+        "unseen": unseen,
+        "reasons": reasons,
+    }
+
+
+def _shifted_columns(now: Baseline, before: Baseline, model: Model) -> list[dict[str, Any]]:
+    """Describe the most shifted columns. The shift of a column that was constant is None."""
+    names, is_fraction = list(model.column_names), model.is_category
     if now.gaps is not None and before.gaps is not None:
         names += [f"the share of gaps in {name}" for name in model.input_names]
-        is_category = np.append(is_category, np.ones(model.n_features, bool))
-        now, before = _with_gaps(now, now.gaps), _with_gaps(before, before.gaps)
-    shifts = _shifts(now, before, is_category)
-    found["columns"] = [
+        is_fraction = np.append(is_fraction, np.ones(model.n_features, bool))
+        now, before = _with_indicators(now, now.gaps), _with_indicators(before, before.gaps)
+    # The standard deviation of a 0/1 column follows from its mean, so only the mean is compared.
+    std_changes = np.where(is_fraction, 0, np.abs(now.spreads - before.spreads))
+    changes = np.maximum(np.abs(now.means - before.means), std_changes)
+    units = np.maximum(before.spreads, is_fraction * _LEAST_CATEGORY_STD)
+    has_changed = changes > _ROUNDING * np.abs(before.means)
+    with np.errstate(divide="ignore", over="ignore"):
+        shifts = np.divide(changes, units, out=np.zeros(len(changes)), where=has_changed)
+    return [
         {
             "name": names[j],
-            "shift": float(shifts[j]) if np.isfinite(shifts[j]) else None,
-            "is_share": bool(is_category[j]),
+            "shift": _finite(shifts[j]),
+            "is_share": bool(is_fraction[j]),
             "mean": float(now.means[j]),
             "spread": float(now.spreads[j]),
             "fitted_mean": float(before.means[j]),
@@ -121,136 +184,101 @@ def _compared(now: Baseline, cost_per_row: float, model: Model) -> dict[str, Any
         }
         for j in np.argsort(-shifts, kind="stable")[:_MOST_LISTED].tolist()
     ]
-    worst = found["columns"][0]
-    if worst["shift"] is None:
-        found["reasons"]["feature_drift"] = (
-            f"{worst['name']} has changed, and did not vary in the fit"
-        )
-    return found | {"feature_drift": worst["shift"]}
 
 
-def _with_gaps(rows: Baseline, gaps: Array) -> Baseline:
-    """As further columns, which are 1 where there was a gap."""
-    spreads = np.append(rows.spreads, np.sqrt(gaps * (1 - gaps)))
-    return rows._replace(means=np.append(rows.means, gaps), spreads=spreads)
+def _with_indicators(statistics: Baseline, missing: Array) -> Baseline:
+    """Append the statistics of a 0/1 missing-value indicator for each column."""
+    stds = np.append(statistics.spreads, np.sqrt(missing * (1 - missing)))
+    return statistics._replace(means=np.append(statistics.means, missing), spreads=stds)
 
 
-def _shifts(now: Baseline, before: Baseline, is_category: Array) -> Array:
-    """Infinite for a change in a column that was constant. A share's spread says nothing more."""
-    in_spread = np.where(is_category, 0, np.abs(now.spreads - before.spreads))
-    changes = np.maximum(np.abs(now.means - before.means), in_spread)
-    units = np.maximum(before.spreads, is_category * LEAST_SHARE_SPREAD)
-    has_changed = changes > _ROUNDING * np.abs(before.means)
-    with np.errstate(divide="ignore", over="ignore"):
-        return np.divide(changes, units, out=np.zeros(len(changes)), where=has_changed)
-
-
-def _unseen_shares(means: Array, model: Model) -> dict[str, float]:
-    """By column, the share of rows whose category is none of the model's."""
+def _unseen_fractions(means: Array, model: Model) -> dict[str, float]:
+    """Return, by column, the fraction of rows with a category that the model does not know."""
     if (encoding := model.encoding) is None:
         return {}
     known = np.bincount(encoding.origins, means)[encoding.categorical]
     pairs = zip(model.categories, (1 - known).tolist(), strict=True)
-    return {name: share for name, share in pairs if share > _ROUNDING}
-
-
-#: A mean of some thousand equal values is off by less than this share of their size.
-_MEAN_ROUNDING = 2.0**-40
+    return {name: fraction for name, fraction in pairs if fraction > _ROUNDING}
 
 
 def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> dict[str, Any]:
-    """The drift of X from the model's own fit, as in metrics.json. The model does not change.
+    """Compare each centre of a model with the centre that its rows in X would give.
 
-    Each centre is compared with the one that its rows in X would give. A figure that cannot be
-    measured is None: the move of a cluster without rows, and shares if the model has met no rows.
+    The model does not change.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    X : array-like, path or Points
+        The new rows.
+    random_state : int, default=0
+        The seed of the sample that gives the standard deviations and `changed_share`.
+
+    Returns
+    -------
+    dict
+        The same as `drift` in metrics.json. `largest_move` is the largest move of a centre, as a
+        root mean square over the features in their standard deviations. `largest_share_change` is
+        the largest change in a cluster's fraction of the rows, and `changed_share` is the fraction
+        of rows that would change cluster. `clusters` has the figures of each cluster, and `gone`
+        lists those without rows. A figure that cannot be measured is None: the move of a cluster
+        without rows, and the changes of fractions for a model from `from_centers`.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, measure_drift
+    >>> model = KMeans(2, init=[[0.0], [10.0]]).fit([[0.0], [10.0]])
+    >>> drift = measure_drift(model, [[0.0], [12.0], [12.0], [12.0]])
+    >>> [cluster["moved"] for cluster in drift["clusters"]], drift["largest_share_change"]
+    ([0.0, 2.0], 0.25)
     """
-    fitted, points = model_of(model), open_like_fit(model, X)
+    fitted = model_of(model)
     assigner, k = fitted.assigner, fitted.n_clusters
-    with points as raw:
-        view, backend = raw.through(*fitted.transforms), raw.backend
+    with open_like_fit(model, X) as raw:
+        points, backend = raw.through(*fitted.transforms), raw.backend
         raw.plan(score_draw(raw, k, random_state))
-        view.encoded.plan(CollectStatistics.of(view))
-        sums, _ = view.run(final_sums(view, assigner))
-        updated = assigner.with_centres(_updated_centres(view, assigner, sums))
-        _, inputs, features = sample_of(view, k, random_state)
-        columns = profile(view.encoded).weighted
+        points.encoded.plan(CollectStatistics.of(points))
+        sums, _ = points.run(final_sums(points, assigner))
+        updated = assigner.with_centres(_updated_centres(points, assigner, sums))
+        _, inputs, features = sample_of(points, k, random_state)
+        moments = profile(points.encoded).weighted
     labels = assigner.labels(features.rows, backend)
-    if not fitted.has_kernel:
-        before, now = fitted.centres, fitted.in_input_units(updated.centres)
-        has_rows = sums.weights() > 0
-        inputs = inputs._replace(rows=fitted.comparable(inputs.rows, features.rows))
-    else:
+    if fitted.has_kernel:
         before = _landmark_means(fitted, backend)
         now = inputs.means(labels, before, backend)
         has_rows = np.bincount(labels, minlength=k) > 0
-    spreads = spreads_of(fitted, inputs, np.sqrt(columns.variance), backend)
-    changes = shares_of(sums.counts) - shares_of(fitted.record.sizes)
-    relabelled = np.average(
-        updated.labels(features.rows, backend) != labels, weights=inputs.weights
-    )
-    # Rows that have all drifted into one cluster would stay there, but its share tells of them.
+    else:
+        before, now = fitted.centres, fitted.in_input_units(updated.centres)
+        has_rows = sums.weights() > 0
+        inputs = inputs._replace(rows=fitted.comparable(inputs.rows, features.rows))
+    stds = units_of_moves(fitted, inputs, np.sqrt(moments.variance), backend)
+    changes = fractions_of(sums.counts) - fractions_of(fitted.record.sizes)
+    is_relabelled = updated.labels(features.rows, backend) != labels
+    relabelled = np.average(is_relabelled, weights=inputs.weights)
+    # Rows that have all drifted into one cluster keep their label, so the sizes are checked too.
     changed = np.maximum(relabelled, np.abs(changes).sum() / 2)
     now = np.where(has_rows[:, None], now, np.nan)
-    figures = drift_figures(now, before, np.arange(k), spreads, changes)
+    figures = drift_figures(now, before, np.arange(k), stds, changes)
     gone = np.flatnonzero(sums.counts == 0).tolist()
-    return figures | {"gone": gone, "changed_share": _figure(changed)}
+    return figures | {"gone": gone, "changed_share": _finite(changed)}
 
 
-def spreads_of(model: Model, sample: Sample, of_all_rows: Array | float, backend: Backend) -> Array:
-    """The standard deviations in which moves are measured.
-
-    The sample's are in the units of the centres, also for the cosine distance. But a column that
-    varies in only a few rows may not vary in the sample.
-    """
-    spreads = np.zeros(sample.rows.shape[1])
-    if len(sample.weights):
-        moments = backend.describe(sample.rows, sample.weights)[0]
-        spreads = np.sqrt(moments.variance)
-        spreads[spreads <= _MEAN_ROUNDING * np.abs(moments.mean)] = 0
-    spreads = np.where(spreads > 0, spreads, of_all_rows)
-    return np.maximum(spreads, model.is_category * LEAST_SHARE_SPREAD)
-
-
-def drift_figures(
-    now: Array, before: Array, partners: Array, spreads: Array, share_changes: Array
-) -> dict[str, Any]:
-    """`partners` gives each cluster's row of `before`, or -1. What is NaN becomes None."""
-    is_known = (partners >= 0) & ~np.isnan(now[:, 0])
-    moved = np.where(is_known, np.sqrt(np.square(now - before[partners]).sum(axis=1)), np.nan)
-    moves = _relative_moves(before[partners], now, spreads)
-    with np.errstate(over="ignore"):
-        relative = np.where(is_known, np.sqrt(np.square(moves).mean(axis=1)), np.nan)
-    clusters = [
-        {
-            "cluster": c,
-            "previous": int(partners[c]) if partners[c] >= 0 else None,
-            "moved": _figure(moved[c]),
-            "relative_move": _figure(relative[c]),
-            "moved_most": int(np.abs(moves[c]).argmax()) if relative[c] > 0 else None,
-            "share_change": _figure(share_changes[c]),
-        }
-        for c in range(len(now))
-    ]
-    return {
-        "clusters": clusters,
-        "gone": sorted(set(range(len(before))) - set(partners.tolist())),
-        "largest_move": _figure(relative[is_known].max()),
-        "largest_share_change": _figure(np.abs(share_changes).max()),
-    }
-
-
-def _updated_centres(view: Points, assigner: Assigner, sums: ClusterSums) -> Array:
-    """As after one of Lloyd's iterations, but that a centre without rows stays."""
+def _updated_centres(points: Points, assigner: Assigner, sums: ClusterSums) -> Array:
+    """Return the centres after one Lloyd iteration, in which a centre without rows stays put."""
     metric, centres = assigner.metric, assigner.centres
-    if metric.norm == "squared":  # The sums give the means without another read.
-        updated = metric.project(view.backend.means(sums, centres), centres)
+    if metric.norm == "squared":  # The sums give the means without another scan.
+        updated = metric.project(points.backend.means(sums, centres), centres)
     else:
-        updated = updater_for(view, metric).update(centres).centres
+        updated = updater_for(points, metric).update(centres).centres
     return np.where(sums.weights()[:, None] > 0, updated, centres)
 
 
 def _landmark_means(model: Model, backend: Backend) -> Array:
-    """A kernel's centres have no place in the input, so landmarks stand for the fit's rows."""
+    """Return the mean of each cluster's landmarks, in the input's units.
+
+    A kernel model has no centres in the input's space, so these stand in for those of its fit.
+    """
     kernel: Any = model.transforms[-1]
     labels = model.assigner.labels(kernel.apply(kernel.landmarks, backend), backend)
     scaling = FeatureMap(n_features=model.n_features, transforms=model.transforms[:-1])
@@ -258,23 +286,73 @@ def _landmark_means(model: Model, backend: Backend) -> Array:
     return landmarks.means(labels, model.places, backend)
 
 
-def _relative_moves(before: Array, now: Array, spreads: Array) -> Array:
-    """Along each feature, in its own standard deviations.
+def units_of_moves(
+    model: Model, sample: Sample, of_all_rows: Array | float, backend: Backend
+) -> Array:
+    """Return the standard deviation of each column, in which the moves of centres are measured.
 
-    A feature that no longer varies has the centres' spread instead. If they have none either, a
-    move along it is infinite.
+    The sample's are used, because they are in the centres' units even for the cosine distance. A
+    column that varies in only a few rows may be constant in the sample, and takes `of_all_rows`.
     """
-    moves, noise = now - before, _MEAN_ROUNDING * np.abs(before).max(axis=0)
-    is_constant = spreads <= noise
-    units = np.where(is_constant, before.std(axis=0), spreads)
-    counts = (moves != 0) & ~(is_constant & (np.abs(moves) <= noise))
+    stds = np.zeros(sample.rows.shape[1])
+    if len(sample.weights):
+        moments = backend.describe(sample.rows, sample.weights)[0]
+        stds = np.sqrt(moments.variance)
+        stds[stds <= _ROUNDING * np.abs(moments.mean)] = 0
+    stds = np.where(stds > 0, stds, of_all_rows)
+    return np.maximum(stds, model.is_category * _LEAST_CATEGORY_STD)
+
+
+def drift_figures(
+    now: Array, before: Array, partners: Array, stds: Array, fraction_changes: Array
+) -> dict[str, Any]:
+    """Return `drift` for metrics.json, except for `changed_share`.
+
+    `partners` gives, for each centre of `now`, its row of `before` or -1. NaN becomes None.
+    """
+    is_known = (partners >= 0) & ~np.isnan(now[:, 0])
+    moved = np.where(is_known, np.sqrt(np.square(now - before[partners]).sum(axis=1)), np.nan)
+    moves = _relative_moves(before[partners], now, stds)
+    with np.errstate(over="ignore"):
+        relative = np.where(is_known, np.sqrt(np.square(moves).mean(axis=1)), np.nan)
+    clusters = [
+        {
+            "cluster": c,
+            "previous": int(partners[c]) if partners[c] >= 0 else None,
+            "moved": _finite(moved[c]),
+            "relative_move": _finite(relative[c]),
+            "moved_most": int(np.abs(moves[c]).argmax()) if relative[c] > 0 else None,
+            "share_change": _finite(fraction_changes[c]),
+        }
+        for c in range(len(now))
+    ]
+    return {
+        "clusters": clusters,
+        "gone": sorted(set(range(len(before))) - set(partners.tolist())),
+        "largest_move": _finite(relative[is_known].max()),
+        "largest_share_change": _finite(np.abs(fraction_changes).max()),
+    }
+
+
+def _relative_moves(before: Array, now: Array, stds: Array) -> Array:
+    """Return each centre's move along each column, in that column's standard deviations.
+
+    A column that is now constant uses the standard deviation of the earlier centres. If that is
+    zero too, any move along the column is infinite.
+    """
+    moves, noise = now - before, _ROUNDING * np.abs(before).max(axis=0)
+    is_constant = stds <= noise
+    units = np.where(is_constant, before.std(axis=0), stds)
+    has_moved = (moves != 0) & ~(is_constant & (np.abs(moves) <= noise))
     with np.errstate(divide="ignore", over="ignore"):
-        return np.divide(moves, units, out=np.zeros_like(moves), where=counts)
+        return np.divide(moves, units, out=np.zeros_like(moves), where=has_moved)
 
 
-def shares_of(sizes: Array) -> Array:
+def fractions_of(sizes: Array) -> Array:
+    """Return each cluster's fraction of the rows, or NaN for all if there are no rows."""
     return sizes / sizes.sum() if sizes.any() else np.full(len(sizes), np.nan)
 
 
-def _figure(value: Any) -> float | None:
+def _finite(value: Any) -> float | None:
+    """Return a number as JSON can hold it: None in place of NaN and infinity."""
     return float(value) if np.isfinite(value) else None

@@ -1,6 +1,8 @@
-"""Pairing a new model's clusters with an old one's, in memory that grows only with k.
+"""Give a new model's clusters the numbers that they had in an earlier model.
 
-Giving a new model's clusters the numbers that they had in an earlier model.
+Both models label one sample, and a bipartite matching pairs their clusters so that most rows keep
+their number. The memory that this takes grows with k, and not with k². In this module, `ours` is
+the new model and `theirs` is the earlier one.
 """
 
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ import scipy.optimize
 import scipy.sparse
 
 from kmeans_dask import defaults
-from kmeans_dask.analysis.drift import drift_figures, shares_of, spreads_of
+from kmeans_dask.analysis.drift import drift_figures, fractions_of, units_of_moves
 from kmeans_dask.analysis.scores import sample_of
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
@@ -25,190 +27,144 @@ from kmeans_dask.model.transforms import Scaling
 from kmeans_dask.solvers.assignment import outcome_of
 from kmeans_dask.solvers.sampling import Sample
 
-#: Gains are small whole numbers, on which the sparse solver is sure to end. Overlap counts in
-#: sixteenths of an average row, and nearness in this many levels below that.
-_UNITS_PER_ROW, _NEARNESS_LEVELS = 16, 64
-#: Pairs of clusters that are compared at once: 8 MB.
-_MOST_PAIRS = 2**20
-#: With more pairs left, the best pairing takes too long, and rounds of near ones come first.
-_MOST_FOR_BEST_PAIRING = 2**26
-#: A round in which each has so many choices usually pairs half, and the next costs a quarter.
-_CHOICES, _LEAST_PAIRED = 8, 1 / 8
-
-
-def partners_of(
-    new: Array, old: Array, weights: Array, places: Array, old_places: Array, backend: Backend
-) -> Array:
-    """Each new cluster's old one, or -1, from the labels that both give to a sample.
-
-    Most rows keep their number. Nearness decides where the sample does not.
-    """
-    partners = np.full(len(places), -1)
-    if len(new):
-        partners = _by_overlap(new, old, weights, places, old_places, backend)
-    single = np.flatnonzero(partners < 0)
-    free = np.setdiff1d(np.arange(len(old_places)), partners)
-    while len(single) * len(free) > _MOST_FOR_BEST_PAIRING:
-        found, matched = _near_pairs(places[single], old_places[free], backend)
-        partners[single[found]] = free[matched]
-        single, free = np.delete(single, found), np.delete(free, matched)
-    while len(single) and len(free):
-        batch, single = np.split(single, [max(1, _MOST_PAIRS // len(free))])
-        gaps = np.sqrt(backend.costs(places[batch], old_places[free]))
-        found, matched = scipy.optimize.linear_sum_assignment(gaps)
-        partners[batch[found]] = free[matched]
-        free = np.delete(free, matched)
-    return partners
-
-
-def _near_pairs(places: Array, old_places: Array, backend: Backend) -> tuple[Array, Array]:
-    """Each takes the first of its nearest few that is free. Nearer ones choose first."""
-    nearest, costs = backend.search(old_places).nearest_few(places, min(_CHOICES, len(old_places)))
-    partners, is_free = np.full(len(places), -1), np.ones(len(old_places), bool)
-    for wanted, gaps in zip(nearest.T, costs.T, strict=True):
-        asking = np.flatnonzero((partners < 0) & is_free[wanted])
-        asking = asking[np.argsort(gaps[asking], kind="stable")]
-        taken, first = np.unique(wanted[asking], return_index=True)
-        partners[asking[first]], is_free[taken] = taken, False
-    if np.count_nonzero(partners >= 0) < _LEAST_PAIRED * min(len(places), len(old_places)):
-        # All want the same few, so nearness says little.
-        single, free = np.flatnonzero(partners < 0), np.flatnonzero(is_free)
-        partners[single[: len(free)]] = free[: len(single)]
-    return np.flatnonzero(partners >= 0), partners[partners >= 0]
-
-
-def _by_overlap(
-    new: Array, old: Array, weights: Array, places: Array, old_places: Array, backend: Backend
-) -> Array:
-    """The best pairing among clusters that share a row."""
-    k, k_old = len(places), len(old_places)
-    pairs, pair_of_row = np.unique(new.astype(np.int64) * k_old + old, return_inverse=True)
-    ours, theirs = np.divmod(pairs, k_old)
-    overlap = np.ceil(np.bincount(pair_of_row, weights / weights.mean()) * _UNITS_PER_ROW)
-    gaps = np.empty(len(pairs))
-    step = max(1, _MOST_PAIRS // places.shape[1])
-    for here in (slice(start, start + step) for start in range(0, len(pairs), step)):
-        gaps[here] = backend.own_costs(places[ours[here]], old_places, theirs[here])
-    nearness = np.argsort(np.argsort(-gaps, kind="stable")) * _NEARNESS_LEVELS // len(gaps)
-    # Each new cluster may also stay single, in a column of its own, for the least gain.
-    gains = np.append(overlap * _NEARNESS_LEVELS + nearness, np.ones(k))
-    rows = np.append(ours, np.arange(k))
-    columns = np.append(theirs, k_old + np.arange(k))
-    edges = rows.astype(np.int32), columns.astype(np.int32)
-    graph = scipy.sparse.csr_array((gains, edges), (k, k_old + k))
-    _, matched = scipy.sparse.csgraph.min_weight_full_bipartite_matching(graph, maximize=True)
-    return np.where(matched < k_old, matched, -1).astype(np.int64)
-
-
-#: A column that has shifted by fewer standard deviations is taken to be in the same units.
-_LEAST_SHIFT = 0.1
-#: A new group of rows shifts every column a little, so columns that have shifted by this fraction
-#: of the largest shift are also converted on their own.
-_MAIN_SHIFT = 0.25
-#: A row fits the earlier model if it costs at most so many times the mean of that model's fit.
-_USUAL_COST = 2
-#: A change of units is assumed only if it explains so many times more rows than no change does.
+#: A change of units is assumed only if it lets this many times more rows keep their number.
 _CLEAR_GAIN = 1.25
-#: If the fit's rows lay on their centres, this fraction of the centres' variance counts as no cost.
-_ROUNDING = 2.0**-40
 
 
 def match_clusters(
     model: Clusterer, previous: Clusterer, X: Any, *, random_state: int = defaults.SEED
 ) -> dict[str, Any]:
-    """Renumber `model`, which was fitted on X, in place. Returns the drift, as in metrics.json.
+    """Renumber a model's clusters in place, so that they keep the numbers of an earlier model.
 
     Clusters are paired so that most rows of a sample keep their number. Numbers stay below
-    `n_clusters`: a new cluster, or one whose old number is now too high, takes a free one.
-    Where columns have changed their units or origin, the pairing allows for that, and the drift
-    does not.
+    `n_clusters`, so a new cluster, or one whose old number is now too high, takes a free number.
+    If columns have changed their units or origin, the pairing allows for that. The returned drift
+    does not, so it still shows the change.
+
+    Parameters
+    ----------
+    model : estimator
+        A clustering estimator that was fitted on X. It is changed in place.
+    previous : estimator
+        The earlier fitted estimator. It must have the same features, in any order.
+    X : array-like, path or Points
+        The rows that `model` was fitted on.
+    random_state : int, default=0
+        The seed of the sample.
+
+    Returns
+    -------
+    dict
+        The drift from `previous` to `model`, with the keys that `measure_drift` returns. `gone`
+        lists the earlier clusters that have no partner.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, match_clusters
+    >>> X = [[0.0], [1.0], [9.0], [10.0]]
+    >>> previous = KMeans(2, init=[[0.0], [10.0]]).fit(X)
+    >>> model = KMeans(2, init=[[10.0], [0.0]]).fit(X)
+    >>> match_clusters(model, previous, X)["changed_share"]
+    0.0
+    >>> model.labels_.tolist()
+    [0, 0, 1, 1]
     """
-    ours, theirs, points = model_of(model), model_of(previous), open_like_fit(model, X)
+    ours, theirs, opened = model_of(model), model_of(previous), open_like_fit(model, X)
     columns = _their_columns(ours, theirs)
-    with points as raw:
-        view, backend = raw.through(*ours.transforms), raw.backend
-        stored, sample, features = sample_of(view, ours.n_clusters, random_state)
+    with opened as raw:
+        points, backend = raw.through(*ours.transforms), raw.backend
+        stored, inputs, features = sample_of(points, ours.n_clusters, random_state)
         labels = ours.assigner.labels(features.rows, backend)
-        both, their_features = _as_they_see(theirs, stored, columns, backend)
-        sample, new = sample.take(both), labels[both]
+        usable, their_features = _their_features(theirs, stored, columns, backend)
+        inputs, new = inputs.take(usable), labels[usable]
         old = theirs.assigner.labels(their_features.rows, backend)
-        places, before = ours.places, _in_our_columns(ours, theirs, columns, theirs.places)
-        # Representative rows jump about, so a kernel model's clusters are placed by their means.
-        if ours.has_kernel:
-            places = sample.means(new, places, backend)
-        if theirs.has_kernel:
-            before = sample.means(old, before, backend)
-        score, partners = _paired(theirs, their_features, new, old, places, before, backend)
-        converted = _pairings_in_their_units(ours, theirs, stored, labels, places, backend)
-        _, partners = max([(_CLEAR_GAIN * score, partners), *converted], key=lambda pair: pair[0])
-        order = _order(partners)
+        now, their_centres = ours.places, _in_our_columns(ours, theirs, columns, theirs.places)
+        # A kernel model's representative rows vary from fit to fit, so the sample's means are used.
+        now = inputs.means(new, now, backend) if ours.has_kernel else now
+        before = inputs.means(old, their_centres, backend) if theirs.has_kernel else their_centres
+        best_score, partners = _pair_by_fit(theirs, their_features, new, old, now, before, backend)
+        best_score *= _CLEAR_GAIN
+        for units in _unit_changes(ours, theirs, columns, stored.rows):
+            converted = stored._replace(rows=_for_stored(units, ours).apply(stored.rows, backend))
+            both, mapped = _their_features(theirs, converted, columns, backend)
+            their_labels = theirs.assigner.labels(mapped.rows, backend)
+            centres = units.apply(now, backend)
+            score, pairing = _pair_by_fit(
+                theirs, mapped, labels[both], their_labels, centres, their_centres, backend
+            )
+            if score > best_score:
+                best_score, partners = score, pairing
+        order = _new_order(partners)
         if (order != np.arange(len(order))).any():
             ours = ours.renumbered(order)
-            # A tie goes to the lower number, so sizes may have changed.
-            adopt(model, ours, points, outcome_of(view, ours.assigner))
-    kept = sample.weights[partners[new] == old].sum() / (sample.weights.sum() or 1)
-    sample = sample._replace(rows=ours.comparable(sample.rows, features.rows[both]))
+            # A row that ties between two centres goes to the lower number, so sizes may change.
+            adopt(model, ours, opened, outcome_of(points, ours.assigner))
+    kept = inputs.weights[partners[new] == old].sum() / (inputs.weights.sum() or 1)
+    inputs = inputs._replace(rows=ours.comparable(inputs.rows, features.rows[usable]))
     baseline = ours.record.baseline
-    spreads = spreads_of(ours, sample, baseline.spreads if baseline else 0, backend)
+    stds = units_of_moves(ours, inputs, baseline.spreads if baseline else 0, backend)
     partners = partners[order]
-    earlier_shares = np.where(partners >= 0, shares_of(theirs.record.sizes)[partners], 0)
-    changes = shares_of(model_of(model).record.sizes) - earlier_shares
-    figures = drift_figures(places[order], before, partners, spreads, changes)
+    earlier_fractions = np.where(partners >= 0, fractions_of(theirs.record.sizes)[partners], 0)
+    changes = fractions_of(model_of(model).record.sizes) - earlier_fractions
+    figures = drift_figures(now[order], before, partners, stds, changes)
     return figures | {"changed_share": float(1 - kept)}
 
 
-def _as_they_see(
+def _their_columns(ours: Model, theirs: Model) -> list[int]:
+    """Return the position in the earlier model of each input column. Raise if they differ."""
+    if theirs.feature_names and set(ours.categories) != set(theirs.categories):
+        raise DataError(
+            f"The earlier model has other features: its one_hot is {theirs.categories}."
+        )
+    if theirs.feature_names is None and ours.n_features == theirs.n_features:
+        return list(range(ours.n_features))
+    our_names = list(ours.feature_names or range(ours.n_features))
+    their_names = list(theirs.feature_names or range(theirs.n_features))
+    if set(our_names) != set(their_names):
+        raise DataError(f"The earlier model has other features: {their_names[:20]}.")
+    positions = {name: position for position, name in enumerate(their_names)}
+    return [positions[name] for name in our_names]
+
+
+def _in_our_columns(ours: Model, theirs: Model, columns: list[int], rows: Array) -> Array:
+    """Rearrange rows from the earlier model's encoded columns to those of the new model."""
+    if not ours.categories:
+        return rows[:, columns]
+    named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
+    return ours.in_columns(rows, named.column_names)
+
+
+def _their_features(
     theirs: Model, stored: Sample, columns: list[int], backend: Backend
 ) -> tuple[Array, Sample]:
-    """Which rows have features under the other model, and those features."""
+    """Return a mask of the rows that the earlier model can transform, and their features."""
     rows = in_column_order(stored.rows, np.argsort(columns))
-    both = all_in_row(rows, np.isfinite) | theirs.imputes
-    usable, features = stored._replace(rows=rows).take(both).images(theirs.transforms, backend)
-    both[both] = usable
-    return both, features
+    usable = all_in_row(rows, np.isfinite) | theirs.imputes
+    is_finite, features = stored._replace(rows=rows).take(usable).images(theirs.transforms, backend)
+    usable[usable] = is_finite
+    return usable, features
 
 
-def _pairings_in_their_units(
-    ours: Model, theirs: Model, stored: Sample, labels: Array, places: Array, backend: Backend
-) -> Iterator[tuple[float, Array]]:
-    """For each likely change of units, a score and the pairing with that change undone."""
-    columns = _their_columns(ours, theirs)
-    before = _in_our_columns(ours, theirs, columns, theirs.places)
-    for units in _unit_changes(ours, theirs, columns, stored.rows):
-        rows = _for_stored_rows(units, ours).apply(stored.rows, backend)
-        both, features = _as_they_see(theirs, stored._replace(rows=rows), columns, backend)
-        new, old = labels[both], theirs.assigner.labels(features.rows, backend)
-        yield _paired(theirs, features, new, old, units.apply(places, backend), before, backend)
+def _new_order(partners: Array) -> Array:
+    """Return the cluster that gets each number. Those without a usable old number fill the rest."""
+    keeps = (partners >= 0) & (partners < len(partners))
+    order = np.full(len(partners), -1)
+    order[partners[keeps]] = np.flatnonzero(keeps)
+    order[order < 0] = np.flatnonzero(~keeps)
+    return order
 
 
-def _paired(
-    theirs: Model,
-    features: Sample,
-    new: Array,
-    old: Array,
-    places: Array,
-    before: Array,
-    backend: Backend,
-) -> tuple[float, Array]:
-    """The weight of the rows that keep their number, and each of our clusters' partner.
-
-    A row counts for less the worse it fits their model. So a new group does not take the number of
-    a smaller neighbour, and groups are not stretched onto others that they do not resemble.
-    """
-    record, weights = theirs.record, features.weights
-    if record.sizes.any():  # Otherwise it was made from centres, and has no usual cost.
-        mean = record.baseline.cost if record.baseline else record.inertia / record.sizes.sum()
-        usual = max(_USUAL_COST * mean, _ROUNDING * theirs.assigner.centres.var(axis=0).sum()) or 1
-        costs = theirs.assigner.costs(features.rows, old, backend)
-        weights = weights * np.clip(usual / np.maximum(costs, usual), _ROUNDING, 1)
-    partners = partners_of(new, old, weights, places, before, backend)
-    return float(weights[partners[new] == old].sum()), partners
+#: A column that has shifted by at most this many standard deviations is in the same units.
+_LEAST_SHIFT = 0.1
+#: A new group of rows shifts every column a little. So a second conversion is tried, of only the
+#: columns whose shift is over this fraction of the largest shift.
+_MAIN_SHIFT = 0.25
 
 
 def _unit_changes(ours: Model, theirs: Model, columns: list[int], rows: Array) -> Iterator[Scaling]:
-    """Maps that may take our encoded rows to their units. There are none if no column shifted."""
-    for summary in (_moments, _scaled_by):
-        now, then = summary(ours), summary(theirs)
+    """Yield plausible conversions of encoded rows to the earlier model's units, if any shifted."""
+    for location_and_scale in (_fit_moments, _fit_scaling):
+        now, then = location_and_scale(ours), location_and_scale(theirs)
         if now is None or then is None:
             continue
         then = _in_our_columns(ours, theirs, columns, then)
@@ -222,57 +178,136 @@ def _unit_changes(ours: Model, theirs: Model, columns: list[int], rows: Array) -
                 yield Scaling(np.where(has_shifted, origin, 0), np.where(has_shifted, scale, 1))
 
 
-def _moments(model: Model) -> Array | None:
-    """The mean and the standard deviation of each encoded column."""
+def _fit_moments(model: Model) -> Array | None:
+    """Return two rows: the means and the standard deviations of the fit's encoded columns."""
     baseline = model.record.baseline
     return None if baseline is None else np.array([baseline.means, baseline.spreads])
 
 
-def _scaled_by(model: Model) -> Array | None:
-    """The centre and the unit of the model's scaling. Under `robust`, outliers move neither."""
-    for count, step in enumerate(model.transforms, 1):
-        if isinstance(step, Scaling):
+def _fit_scaling(model: Model) -> Array | None:
+    """Return two rows: the origins and the units of the model's scaling, if it has one.
+
+    With `scale="robust"`, outliers change neither, whereas they do change the moments.
+    """
+    for count, transform in enumerate(model.transforms, 1):
+        if isinstance(transform, Scaling):
             scaling = FeatureMap(n_features=model.n_features, transforms=model.transforms[:count])
-            centre, above = scaling.in_input_units(np.outer([0, 1], np.ones(len(step.scale))))
-            return np.array([centre, above - centre])
+            origin, above = scaling.in_input_units(np.outer([0, 1], np.ones(len(transform.scale))))
+            return np.array([origin, above - origin])
     return None
 
 
-def _for_stored_rows(units: Scaling, model: Model) -> Scaling:
-    """Stored rows have one column of codes where encoded rows have one for each category."""
+def _for_stored(units: Scaling, model: Model) -> Scaling:
+    """Adapt a scaling of one-hot encoded rows to stored rows, which hold categories as codes."""
     if model.encoding is None:
         return units
     firsts = np.searchsorted(model.encoding.origins, np.arange(model.n_features))
     return Scaling(units.mean[firsts], units.scale[firsts])
 
 
-def _in_our_columns(ours: Model, theirs: Model, columns: list[int], rows: Array) -> Array:
-    if not ours.categories:
-        return rows[:, columns]
-    named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
-    return ours.in_columns(rows, named.column_names)
+#: A row counts in full if its cost in the earlier model is at most this many times that fit's mean.
+_USUAL_COST = 2
+#: If the fit's rows lay on their centres, this fraction of the centres' variance counts as no cost.
+_ROUNDING = 2.0**-40
 
 
-def _their_columns(ours: Model, theirs: Model) -> list[int]:
-    """Where each of our features is among theirs."""
-    if theirs.feature_names and set(ours.categories) != set(theirs.categories):
-        raise DataError(
-            f"The earlier model has other features: its one_hot is {theirs.categories}."
-        )
-    if theirs.feature_names is None and ours.n_features == theirs.n_features:
-        return list(range(ours.n_features))
-    our_names = list(ours.feature_names or range(ours.n_features))
-    their_names = list(theirs.feature_names or range(theirs.n_features))
-    if set(our_names) != set(their_names):
-        raise DataError(f"The earlier model has other features: {their_names[:20]}.")
-    places = {name: place for place, name in enumerate(their_names)}
-    return [places[name] for name in our_names]
+def _pair_by_fit(
+    theirs: Model,
+    features: Sample,
+    new: Array,
+    old: Array,
+    centres: Array,
+    old_centres: Array,
+    backend: Backend,
+) -> tuple[float, Array]:
+    """Return the weight of the rows that keep their number, and each new cluster's old one or -1.
+
+    The worse a row fits the earlier model, the less it counts. So a new group does not take the
+    number of a smaller neighbour, and no conversion wins by stretching groups onto unlike ones.
+    """
+    record, weights = theirs.record, features.weights
+    if record.sizes.any():  # A model that was made from centres has no usual cost.
+        mean = record.baseline.cost if record.baseline else record.inertia / record.sizes.sum()
+        usual = max(_USUAL_COST * mean, _ROUNDING * theirs.assigner.centres.var(axis=0).sum()) or 1
+        costs = theirs.assigner.costs(features.rows, old, backend)
+        weights = weights * np.clip(usual / np.maximum(costs, usual), _ROUNDING, 1)
+    partners = np.full(len(centres), -1)
+    if len(new):
+        partners = _pair_by_overlap(new, old, weights, centres, old_centres, backend)
+    _pair_by_distance(partners, centres, old_centres, backend)
+    return float(weights[partners[new] == old].sum()), partners
 
 
-def _order(partners: Array) -> Array:
-    """Which cluster gets each number."""
-    keeps = (partners >= 0) & (partners < len(partners))
-    order = np.full(len(partners), -1)
-    order[partners[keeps]] = np.flatnonzero(keeps)
-    order[order < 0] = np.flatnonzero(~keeps)
-    return order
+#: The gains of the matching are small integers, on which SciPy's solver is sure to end. Overlap is
+#: counted in sixteenths of an average row, and ties are broken by 64 levels of nearness.
+_UNITS_PER_ROW, _NEARNESS_LEVELS = 16, 64
+#: This many pairs of clusters are compared at once, which takes 8 MB.
+_MOST_PAIRS = 2**20
+#: With more possible pairs than this, optimal assignment takes too long, so greedy rounds go first.
+_MOST_FOR_OPTIMAL = 2**26
+#: A greedy round with 8 choices per cluster usually pairs half of them, so the next round takes a
+#: quarter of the work. One that pairs under an eighth has failed.
+_CHOICES, _LEAST_PAIRED = 8, 1 / 8
+
+
+def _pair_by_overlap(
+    new: Array, old: Array, weights: Array, centres: Array, old_centres: Array, backend: Backend
+) -> Array:
+    """Return each new cluster's old one or -1, so that the most weight keeps its number.
+
+    `new` and `old` are the two models' labels of a sample. Paired clusters must share a row.
+    """
+    k, k_old = len(centres), len(old_centres)
+    pairs, pair_of_row = np.unique(new.astype(np.int64) * k_old + old, return_inverse=True)
+    new_ends, old_ends = np.divmod(pairs, k_old)
+    overlap = np.ceil(np.bincount(pair_of_row, weights / weights.mean()) * _UNITS_PER_ROW)
+    costs = np.empty(len(pairs))
+    step = max(1, _MOST_PAIRS // centres.shape[1])
+    for here in (slice(start, start + step) for start in range(0, len(pairs), step)):
+        costs[here] = backend.own_costs(centres[new_ends[here]], old_centres, old_ends[here])
+    nearness = np.argsort(np.argsort(-costs, kind="stable")) * _NEARNESS_LEVELS // len(costs)
+    # Each new cluster may also stay unpaired, by taking a column of its own for the least gain.
+    gains = np.append(overlap * _NEARNESS_LEVELS + nearness, np.ones(k))
+    rows = np.append(new_ends, np.arange(k)).astype(np.int32)
+    columns = np.append(old_ends, k_old + np.arange(k)).astype(np.int32)
+    graph = scipy.sparse.csr_array((gains, (rows, columns)), (k, k_old + k))
+    _, matched = scipy.sparse.csgraph.min_weight_full_bipartite_matching(graph, maximize=True)
+    return np.where(matched < k_old, matched, -1).astype(np.int64)
+
+
+def _pair_by_distance(
+    partners: Array, centres: Array, old_centres: Array, backend: Backend
+) -> None:
+    """Give each new cluster whose partner is -1 a near old cluster that is still free, in place."""
+    unpaired = np.flatnonzero(partners < 0)
+    free = np.setdiff1d(np.arange(len(old_centres)), partners)
+    while len(unpaired) * len(free) > _MOST_FOR_OPTIMAL:
+        found, matched = _greedy_round(centres[unpaired], old_centres[free], backend)
+        partners[unpaired[found]] = free[matched]
+        unpaired, free = np.delete(unpaired, found), np.delete(free, matched)
+    while len(unpaired) and len(free):
+        batch, unpaired = np.split(unpaired, [max(1, _MOST_PAIRS // len(free))])
+        distances = np.sqrt(backend.costs(centres[batch], old_centres[free]))
+        found, matched = scipy.optimize.linear_sum_assignment(distances)
+        partners[batch[found]] = free[matched]
+        free = np.delete(free, matched)
+
+
+def _greedy_round(centres: Array, old_centres: Array, backend: Backend) -> tuple[Array, Array]:
+    """Return the positions of some new centres, and of the old centres that they are paired with.
+
+    Each new centre takes the first free one of its nearest old centres. Nearer pairs go first.
+    """
+    n_choices = min(_CHOICES, len(old_centres))
+    nearest, costs = backend.search(old_centres).nearest_few(centres, n_choices)
+    partners, is_free = np.full(len(centres), -1), np.ones(len(old_centres), bool)
+    for wanted, wanted_costs in zip(nearest.T, costs.T, strict=True):
+        asking = np.flatnonzero((partners < 0) & is_free[wanted])
+        asking = asking[np.argsort(wanted_costs[asking], kind="stable")]
+        taken, first = np.unique(wanted[asking], return_index=True)
+        partners[asking[first]], is_free[taken] = taken, False
+    if np.count_nonzero(partners >= 0) < _LEAST_PAIRED * min(len(centres), len(old_centres)):
+        # All want the same few old centres, so distance says little. Pair the rest in order.
+        unpaired, free = np.flatnonzero(partners < 0), np.flatnonzero(is_free)
+        partners[unpaired[: len(free)]] = free[: len(unpaired)]
+    return np.flatnonzero(partners >= 0), partners[partners >= 0]

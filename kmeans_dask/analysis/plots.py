@@ -1,8 +1,7 @@
-"""A fit as seen in two dimensions, through a sample. Plots and reports draw this.
+"""Pictures of a fit, for Matplotlib and for a job's report.
 
-Plots on Matplotlib axes.
-
-A raster's labels as small maps with north up, one for each date.
+`scene_of` projects a sample and the centres to two dimensions, which the `plot_` functions draw.
+`label_maps` reduces the labels of a raster to small maps.
 """
 
 import contextlib
@@ -26,33 +25,54 @@ from kmeans_dask.io.filesystems import Location
 from kmeans_dask.model.assigners import COSINE
 from kmeans_dask.model.state import SolverState
 
-#: More points overlap on a page, and more frames would take a report past a few MB.
+#: More points would overlap on a page, and more frames would make a report larger than a few MB.
 _MOST_POINTS, _MOST_FRAMES = 2000, 30
-#: Subspace iteration costs far less than a full decomposition, and a picture needs few digits.
+#: Principal components come from 6 subspace iterations on 10 vectors. That costs far less than a
+#: full decomposition, and a picture needs only a few correct digits.
 _SUBSPACE, _SUBSPACE_ITERATIONS = 10, 6
 _COMPONENTS = ["component 1", "component 2"]
 
 
 class Plane(NamedTuple):
-    axes: tuple[str, str]
-    points: Array  #: (rows, 2)
-    centres: Array  #: (frames, clusters, 2), or one frame if they cannot be followed here.
+    """A sample's rows and the centres, in two dimensions."""
+
+    axes: tuple[str, str]  #: The titles of the two axes.
+    points: Array  #: Of shape (rows, 2).
+    #: Of shape (frames, clusters, 2). The input's plane of a kernel model has only one frame, with
+    #: a representative row for each cluster.
+    centres: Array
 
 
 @dataclass(frozen=True, eq=False)
 class Scene:
-    """A fit in two dimensions, from `scene_of`.
+    """A fit projected to two dimensions, as `scene_of` returns it.
 
-    A frame is the centres after some iteration, and the sample's labels by those centres.
+    A frame consists of the centres after one iteration, and the sample's labels by those centres.
 
     Attributes
     ----------
-    iterations : of each frame, from 0 for the start
-    labels : (frames, rows)
-    inputs : the plane of the rows, with the names of its `axes`, its `points` and its `centres`
-    features : the same after the kernel, or None without one
-    means : (clusters, features), in the sample and the input's units
-    contrasts : those means less the overall mean, in standard deviations
+    iterations : list of int
+        The iteration of each frame. Iteration 0 has the initial centres.
+    labels : ndarray of shape (n_frames, n_rows)
+        The labels of the sampled rows in each frame.
+    inputs : Plane
+        The rows in two dimensions. It has the titles of the `axes`, the `points` with shape
+        (n_rows, 2), and the `centres` with shape (n_frames, n_clusters, 2). With a kernel,
+        `centres` has one frame, of representative rows.
+    features : Plane or None
+        The same for the kernel's features, or None without a kernel.
+    means : ndarray of shape (n_clusters, n_columns)
+        The mean of each cluster's sampled rows, in the input's units.
+    contrasts : ndarray of shape (n_clusters, n_columns)
+        Those means minus the overall mean, in standard deviations.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, scene_of
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [8.0, 0.0], [8.0, 2.0]]
+    >>> scene = scene_of(KMeans(2, init=[[0.0, 0.0], [8.0, 0.0]]).fit(X), X)
+    >>> scene.means.tolist(), scene.contrasts.tolist()
+    ([[0.0, 1.0], [8.0, 1.0]], [[-1.0, 0.0], [1.0, 0.0]])
     """
 
     iterations: list[int]
@@ -64,18 +84,41 @@ class Scene:
 
 
 def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> Scene:
-    """Sample X, and project it on its first two principal components if it is wider."""
+    """Project a sample of X and the centres of each iteration to two dimensions, for plotting.
+
+    Rows with more than two features are projected on their first two principal components. The
+    result has at most 2,000 rows and 30 iterations.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    X : array-like, path or Points
+        The rows.
+    random_state : int, default=0
+        The seed of the sample.
+
+    Returns
+    -------
+    Scene
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_blobs
+    >>> from kmeans_dask import KMeans, scene_of
+    >>> X, _ = make_blobs(100, n_features=5, random_state=0)
+    >>> scene_of(KMeans(3).fit(X), X).inputs.points.shape
+    (100, 2)
+    """
     fitted = model_of(model)
     assigner = fitted.assigner
     with open_like_fit(model, X) as raw:
-        backend = raw.backend
-        _, sample, features = sample_of(
-            raw.through(*fitted.transforms), fitted.n_clusters, random_state
-        )
+        points, backend = raw.through(*fitted.transforms), raw.backend
+        _, sample, features = sample_of(points, fitted.n_clusters, random_state)
     means = sample.means(assigner.labels(features.rows, backend), fitted.places, backend)
     moments, _ = backend.describe(sample.rows, sample.weights)
-    spreads = np.where(moments.squares, np.sqrt(moments.variance), np.inf)
-    contrasts = (means - moments.mean) / spreads
+    stds = np.where(moments.squares, np.sqrt(moments.variance), np.inf)
+    contrasts = (means - moments.mean) / stds
 
     rows, mapped = sample.rows[:_MOST_POINTS], features.rows[:_MOST_POINTS]
     frames = _frames(fitted.record.solver_state)
@@ -86,9 +129,9 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     in_features = None
     if fitted.has_kernel:
         scaling = fitted.unit_transforms[:-1] if len(names) > 2 else ()
-        places = apply_transforms(scaling, fitted.places, backend)
-        axes = names if places.shape[1] == len(names) else _COMPONENTS
-        inputs = _project(axes, apply_transforms(scaling, rows, backend), places[None])
+        representatives = apply_transforms(scaling, fitted.places, backend)
+        axes = names if representatives.shape[1] == len(names) else _COMPONENTS
+        inputs = _project(axes, apply_transforms(scaling, rows, backend), representatives[None])
         in_features = _project(["feature 0", "feature 1"], mapped, centres)
     elif len(names) > 2 or fitted.width < len(names) or assigner.metric.name == COSINE.name:
         inputs = _project(names if fitted.width == len(names) else _COMPONENTS, mapped, centres)
@@ -97,58 +140,51 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     return Scene(list(frames), labels, inputs, in_features, means, contrasts)
 
 
-def _frames(solver_state: SolverState) -> dict[int, Array]:
-    """Centres by iteration. They move most at first, so the frames are closest there."""
-    path = {
-        entry.iteration: entry.centres
-        for entry in solver_state.history
-        if entry.centres is not None
-    }
-    path = {0: solver_state.initial, **path, solver_state.iteration: solver_state.centres}
+def _frames(state: SolverState) -> dict[int, Array]:
+    """Return the centres by iteration. A long fit keeps mostly early ones, where they move most."""
+    path = {entry.iteration: entry.centres for entry in state.history if entry.centres is not None}
+    path = {0: state.initial, **path, state.iteration: state.centres}
     if len(path) <= _MOST_FRAMES:
         return path
     shown = set(np.geomspace(1, len(path), _MOST_FRAMES).round())
-    return {iteration: path[iteration] for place, iteration in enumerate(path, 1) if place in shown}
+    return {iteration: path[iteration] for rank, iteration in enumerate(path, 1) if rank in shown}
 
 
 def _project(names: list[str], rows: Array, centres: Array) -> Plane:
+    """Return rows and centres in two dimensions. A single column gets random heights."""
     if rows.shape[1] == 1:
         heights = np.random.default_rng(0).uniform(-1, 1, (len(rows), 1))
         flat = np.concatenate([centres, np.zeros_like(centres)], axis=-1)
         return Plane((names[0], "random spread"), np.hstack([dense(rows), heights]), flat)
     if rows.shape[1] == 2:
         return Plane((names[0], names[1]), dense(rows), centres)
-    centred, middle, reach, total = _centred(rows)
+    return _principal_plane(rows, centres)
+
+
+def _principal_plane(rows: Array, centres: Array) -> Plane:
+    """Project rows and centres on the first two principal components of the rows."""
+    # The rows are centred, and divided by `scale` so that their squares cannot overflow.
+    if isinstance(rows, SparseRows):  # Subtracting the mean would make them dense.
+        from scipy.sparse.linalg import aslinearoperator as operator
+
+        scale = np.abs(rows.values).max(initial=0) or 1
+        matrix = rows.to_scipy() / scale
+        mean = matrix.mean(axis=0)
+        centred = operator(matrix) - operator(np.ones((len(rows), 1))) @ operator(mean[None])
+        total = np.vdot(matrix.data, matrix.data) - len(rows) * np.vdot(mean, mean)
+        mean = scale * mean
+    else:
+        centred = dense(rows)  # This is a copy, so it may be changed in place.
+        centred -= (mean := centred.mean(axis=0))
+        centred /= (scale := max(centred.max(), -centred.min()) or 1)
+        total = float(np.vdot(centred, centred))
     axes = np.random.default_rng(0).normal(size=(rows.shape[1], min(rows.shape[1], _SUBSPACE)))
     for _ in range(_SUBSPACE_ITERATIONS):
         axes = np.linalg.qr(centred.T @ (centred @ axes))[0]
-    variances, turn = np.linalg.eigh((centred @ axes).T @ (centred @ axes))
-    axes, shares = axes @ turn[:, :-3:-1], variances[:-3:-1] / (total or 1)
-    first, second = (f"component {i + 1} ({abs(s):.0%} of variance)" for i, s in enumerate(shares))
-    return Plane((first, second), reach * (centred @ axes), (centres - middle) @ axes)
-
-
-class _Centred(NamedTuple):
-    rows: Any  #: Less their middle, and over their reach. Sparse ones are only an operator.
-    middle: Array
-    reach: float
-    squares: float
-
-
-def _centred(rows: Array) -> _Centred:
-    if isinstance(rows, SparseRows):
-        from scipy.sparse.linalg import aslinearoperator as operator
-
-        reach = np.abs(rows.values).max(initial=0) or 1
-        matrix = rows.to_scipy() / reach
-        middle = matrix.mean(axis=0)
-        shift = operator(np.ones((len(rows), 1))) @ operator(middle[None])
-        squares = np.vdot(matrix.data, matrix.data) - len(rows) * np.vdot(middle, middle)
-        return _Centred(operator(matrix) - shift, reach * middle, reach, squares)
-    rows = dense(rows)  # A copy, which is then centred in place.
-    rows -= (middle := rows.mean(axis=0))
-    rows /= (reach := max(rows.max(), -rows.min()) or 1)
-    return _Centred(rows, middle, reach, float(np.vdot(rows, rows)))
+    variances, rotation = np.linalg.eigh((centred @ axes).T @ (centred @ axes))
+    axes, explained = axes @ rotation[:, :-3:-1], np.abs(variances[:-3:-1] / (total or 1))
+    first, second = (f"component {i + 1} ({explained[i]:.0%} of variance)" for i in range(2))
+    return Plane((first, second), scale * (centred @ axes), (centres - mean) @ axes)
 
 
 _MARKERS = "os^Dv"
@@ -157,24 +193,74 @@ _MOST_NUMBERED = 50
 
 
 def plot_clusters(model: Clusterer, X: Any, ax: Any = None) -> Any:
-    """A sample of X by cluster, with the centres or representative rows. Returns the axes."""
+    """Draw a sample of X coloured by cluster, with the centres or a kernel's representative rows.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    X : array-like, path or Points
+        The rows, of which a sample is drawn as in `scene_of`.
+    ax : matplotlib.axes.Axes or None, default=None
+        Where to draw. None means the current axes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from kmeans_dask import KMeans, plot_clusters
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [8.0, 0.0], [8.0, 2.0]]
+    >>> ax = plot_clusters(KMeans(2).fit(X), X, Figure().subplots())
+    >>> ax.get_xlabel()
+    'x0'
+    """
     scene = scene_of(model, X)
     return _scatter(ax, scene.inputs, scene.labels[-1], scene.inputs.centres[-1])
 
 
 def plot_iterations(model: Clusterer, X: Any, ax: Any = None, iteration: int | None = None) -> Any:
-    """The centres' paths up to an iteration, by default the last, and the labels there."""
+    """Draw the paths of the centres up to an iteration, and a sample of X as labelled there.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted clustering estimator.
+    X : array-like, path or Points
+        The rows, of which a sample is drawn as in `scene_of`.
+    ax : matplotlib.axes.Axes or None, default=None
+        Where to draw. None means the current axes.
+    iteration : int or None, default=None
+        The iteration to show, where 0 has the initial centres. None means the last. If the centres
+        of that iteration are not among the frames, the latest frame before it is shown.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from kmeans_dask import KMeans, plot_iterations
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [8.0, 0.0], [8.0, 2.0]]
+    >>> ax = plot_iterations(KMeans(2).fit(X), X, Figure().subplots(), iteration=0)
+    >>> ax.get_title()
+    'Iteration 0'
+    """
     scene = scene_of(model, X)
     last = scene.iterations[-1] if iteration is None else max(iteration, 0)
     frame = np.searchsorted(scene.iterations, last, "right") - 1
-    view = scene.features or scene.inputs
-    ax = _scatter(ax, view, scene.labels[frame], view.centres[frame])
-    ax.plot(*np.moveaxis(view.centres[: frame + 1], -1, 0), ".-", color="black", linewidth=1)
+    plane = scene.features or scene.inputs
+    ax = _scatter(ax, plane, scene.labels[frame], plane.centres[frame])
+    ax.plot(*np.moveaxis(plane.centres[: frame + 1], -1, 0), ".-", color="black", linewidth=1)
     ax.set_title(f"Iteration {scene.iterations[frame]}")
     return ax
 
 
-def _scatter(ax: Any, view: Plane, labels: Array, centres: Array) -> Any:
+def _scatter(ax: Any, plane: Plane, labels: Array, centres: Array) -> Any:
+    """Draw the points with a colour and a marker for each label, and return the axes."""
     if ax is None:
         import matplotlib.pyplot as plt
 
@@ -182,36 +268,58 @@ def _scatter(ax: Any, view: Plane, labels: Array, centres: Array) -> Any:
     styles = list(itertools.product(_MARKERS, COLOURS))
     size = 40 if len(labels) < 100 else 6
     for style in np.unique(labels % len(styles)):
-        chosen, (marker, colour) = view.points[labels % len(styles) == style], styles[style]
+        chosen, (marker, colour) = plane.points[labels % len(styles) == style], styles[style]
         ax.scatter(*chosen.T, s=size, marker=marker, color=colour, linewidths=0)
     numbered = len(centres) <= _MOST_NUMBERED
     ax.scatter(*centres.T, s=170 if numbered else 6, color="white", edgecolors="black", zorder=3)
     for number, centre in enumerate(centres if numbered else ()):
         ax.annotate(str(number), centre, ha="center", va="center", fontsize=8, zorder=4)
-    ax.set_xlabel(view.axes[0], parse_math=False)
-    ax.set_ylabel(view.axes[1], parse_math=False)
+    ax.set_xlabel(plane.axes[0], parse_math=False)
+    ax.set_ylabel(plane.axes[1], parse_math=False)
     return ax
 
 
-#: Cells along a map's longer side: about a page's width in pixels.
+#: The most cells along a map's longer side. This is about the width of a page in pixels.
 _SIDE = 800
-#: Over all the maps. As pictures in a page, so many take under 2 MB even if they are noise.
+#: The most cells in all the maps together. As images, they take under 2 MB even if they are noise.
 _MOST_CELLS = 2_000_000
-#: A year of days.
+#: The most maps that are returned, which is enough for one for each day of a year.
 _MOST_MAPS = 366
 
 
 class LabelMaps(NamedTuple):
+    """Small maps of a raster's labels, as `label_maps` returns them."""
+
     labels: Array  #: (maps, rows from the north, columns from the west), at evenly spaced cells.
-    titles: list[str]  #: Such as "time 2024-06-01". A single map's is empty.
-    n_maps: int  #: Of which these are all, or evenly spaced ones.
+    titles: list[str]  #: Such as "time 2024-06-01". The title of a single map is empty.
+    n_maps: int  #: The number of maps in the store. `labels` has all, or evenly spaced ones.
 
 
 def label_maps(labels: Location) -> LabelMaps:
-    """Small maps with north up, from what `write_labels` wrote for rows on a grid.
+    """Read the stored labels of a raster or a cube as small maps, with north up.
 
-    The grid has two or more dimensions. The result has `labels` as (maps, rows, columns), a title
-    for each map in `titles`, and `n_maps`, of which those are all or evenly spaced ones.
+    A cube gives one map for each date, or for each position along its other dimensions. Large maps
+    are thinned to evenly spaced cells, and more than 366 maps to evenly spaced maps.
+
+    Parameters
+    ----------
+    labels : path
+        What `write_labels` wrote for rows on a grid of two or more dimensions.
+
+    Returns
+    -------
+    LabelMaps
+        A named tuple. `labels` has the shape (maps, rows, columns), `titles` has a title for each
+        of those maps, and `n_maps` is the number of maps before any were left out.
+
+    Examples
+    --------
+    >>> import numpy as np, zarr
+    >>> from kmeans_dask import KMeans, label_maps, write_labels
+    >>> _ = zarr.create_array("image.zarr", data=np.arange(60.0).reshape(4, 5, 3))
+    >>> _ = write_labels(KMeans(2).fit("image.zarr"), "image.zarr", "labels.zarr")
+    >>> label_maps("labels.zarr").labels.shape
+    (1, 4, 5)
     """
     import xarray
 
@@ -220,8 +328,8 @@ def label_maps(labels: Location) -> LabelMaps:
     group = open_node(labels)
     options: dict[str, Any] = {"chunks": None, "decode_cf": False, "consolidated": False}
     cube = xarray.open_zarr(group.store, group=group.path or None, **options)["labels"]
-    plane = map_dims(cube.dims, cube.coords)
-    down, across = plane or cube.dims[-2:]
+    spatial = map_dims(cube.dims, cube.coords)
+    down, across = spatial or cube.dims[-2:]
     others = [dim for dim in cube.dims if dim not in (down, across)]
     n_maps = math.prod(cube.sizes[dim] for dim in others)
     strides = {}
@@ -233,23 +341,27 @@ def label_maps(labels: Location) -> LabelMaps:
     side = min(_SIDE, math.isqrt(_MOST_CELLS // n_shown))
     strides[down] = strides[across] = ceil_div(max(cube.sizes[down], cube.sizes[across]), side)
     cube = cube.isel({dim: slice(None, None, step) for dim, step in strides.items()})
-    planes = cube.load().transpose(*others, down, across).to_numpy()
-    planes = planes.reshape(-1, *planes.shape[-2:])
-    planes = planes[:, ::-1] if plane and _direction(cube, down) > 0 else planes
-    planes = planes[:, :, ::-1] if plane and _direction(cube, across) < 0 else planes
-    parts = (_titles(cube, dim, strides[dim]) for dim in others)
-    return LabelMaps(planes, list(map(", ".join, itertools.product(*parts))), n_maps)
+    maps = cube.load().transpose(*others, down, across).to_numpy()
+    maps = maps.reshape(-1, *maps.shape[-2:])
+    maps = maps[:, ::-1] if spatial and _direction(cube, down) > 0 else maps
+    maps = maps[:, :, ::-1] if spatial and _direction(cube, across) < 0 else maps
+    titles = (_titles(cube, dim, strides[dim]) for dim in others)
+    return LabelMaps(maps, list(map(", ".join, itertools.product(*titles))), n_maps)
 
 
 def _direction(cube: Any, dim: Any) -> float:
-    """Whether a coordinate of space rises or falls. Most steps decide, as a longitude may wrap."""
+    """Return a positive number if a spatial coordinate rises, and a negative one if it falls.
+
+    The majority of its steps decides, because a longitude may wrap around.
+    """
     if dim not in cube.coords or cube[dim].dtype.kind not in "iuf":
         return 0
-    places = HeldCoordinate((dim,), cube[dim], cube[dim].attrs).decoded()
-    return float(np.sign(np.diff(places.astype(float))).sum())
+    values = HeldCoordinate((dim,), cube[dim], cube[dim].attrs).decoded()
+    return float(np.sign(np.diff(values.astype(float))).sum())
 
 
 def _titles(cube: Any, dim: Any, step: int) -> list[str]:
+    """Return a title for each position along a dimension that was thinned by `step`."""
     import xarray
 
     if dim not in cube.coords:

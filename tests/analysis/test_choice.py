@@ -1,4 +1,4 @@
-"""The choice of k: the finest level, the coarser ones, and a warning where there is none."""
+"""The choice of k: the finest grouping, the coarser ones, and a warning where there is none."""
 
 import numpy as np
 import pytest
@@ -41,7 +41,7 @@ NOISE = {
 
 
 @pytest.mark.parametrize("settings", [{}, KERNEL])
-def test_nested_groups_give_the_finest_level_and_name_the_coarser(settings):
+def test_nested_groups_give_the_finest_grouping_and_name_the_coarser(settings):
     choice = chosen(NESTED, **settings)
     assert (choice.n_clusters, choice.coarser, choice.is_clear) == (9, [3], True)
     assert choice.clarity > 1.5
@@ -56,7 +56,7 @@ def test_small_groups_are_found_in_an_input_far_larger_than_the_sample():
 def test_a_group_counts_where_k_means_would_rather_cut_a_large_one():
     choice = chosen(around(7 * TRIANGLE, [6000, 6000, 60]))
     assert choice.n_clusters == 3
-    assert "first parts them all at k = " in choice.reason
+    assert "first separates all the groups at k = " in choice.reason
 
 
 def test_clusters_that_touch_are_clear_together():
@@ -80,7 +80,7 @@ def test_noise_has_no_clear_clusters(kind, settings):
     ("shape", "metric"),
     [((2000, 2), "cosine"), ((1000, 300), "cosine"), ((3000, 100), "euclidean")],
 )
-def test_neither_a_sphere_nor_many_features_open_valleys_in_noise(shape, metric):
+def test_neither_a_sphere_nor_many_features_open_dips_in_noise(shape, metric):
     with pytest.warns(DataWarning, match="no clear clusters"):
         chosen(np.random.default_rng(0).normal(size=shape), [8, 15, 20], metric=metric)
 
@@ -101,9 +101,9 @@ def test_noise_is_one_cluster_if_that_is_a_candidate():
         np.r_[FOUR, [(90, 0), (0, -70)]],
         np.repeat([(0, 0), (3, 1), (1, 4), (7, 7.0)], 50, axis=0),
     ],
-    ids=["whole numbers", "copies", "flags", "a heap", "strays", "four rows"],
+    ids=["whole numbers", "copies", "flags", "a point mass", "outliers", "four rows"],
 )
-def test_repeats_and_strays_change_no_count(rows, settings):
+def test_ties_and_outliers_change_no_count(rows, settings):
     assert chosen(rows, **settings).n_clusters == 4
 
 

@@ -67,10 +67,10 @@ def test_duplicates_are_those_of_a_brute_force_search(metric, threshold, tmp_pat
 
 @pytest.mark.parametrize("is_lazy", [False, True])
 def test_one_huge_cluster_is_compared_a_run_at_a_time(is_lazy, monkeypatch):
-    X, sizes, read = with_copies(), [], curation._Piece.read
+    X, sizes, read = with_copies(), [], curation._Batch.read
     monkeypatch.setattr(shuffle, "_MOST_RUN_BYTES", 8000)
     monkeypatch.setattr(
-        curation._Piece, "read", lambda own: sizes.append(sum(s.n_bytes for s in own)) or read(own)
+        curation._Batch, "read", lambda own: sizes.append(sum(s.n_bytes for s in own)) or read(own)
     )
     data = open_points(da.from_array(X, chunks=(50, -1)) if is_lazy else X, chunk_rows=50)
     found = np.asarray(find_duplicates(KMeans(1).fit(X), data, 0.07))
@@ -146,9 +146,9 @@ def test_the_work_on_large_groups_of_copies_grows_with_the_rows(n_groups, noise,
 
 
 def test_copies_that_fill_many_runs_are_read_a_few_times(monkeypatch):
-    X, reads, read = np.ones((4000, 2)), [], curation._Piece.read
+    X, reads, read = np.ones((4000, 2)), [], curation._Batch.read
     monkeypatch.setattr(shuffle, "_MOST_RUN_BYTES", 3200)
-    monkeypatch.setattr(curation._Piece, "read", lambda own: reads.append(own) or read(own))
+    monkeypatch.setattr(curation._Batch, "read", lambda own: reads.append(own) or read(own))
     found = find_duplicates(KMeans.from_centers(X[:1]), open_points(X, chunk_rows=100))
     assert found.tolist() == [-1] + [0] * 3999
     assert len(reads) <= 3 * 40

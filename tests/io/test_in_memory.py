@@ -244,3 +244,10 @@ def test_a_backed_anndata_has_the_callers_weights_ids_and_names(backed, array, t
     assert found[0] == found[1]
     assert "cell 119" in found[0][1]
     assert str(2**53 + 1) in found[0][1]
+
+
+def test_columns_pick_the_rows_of_a_transposed_sparse_frame():
+    frame = pd.DataFrame([[1.0, 0.0], [0.0, 2.0], [3.0, 5.0]], index=["a", "b", "c"])
+    frame = frame.astype(pd.SparseDtype(float, 0))
+    points = open_points(frame, feature_dim=0, columns=["c", "a"])
+    assert KMeans(1).fit(points).cluster_centers_.tolist() == [[4.0, 0.5]]

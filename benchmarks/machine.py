@@ -22,7 +22,7 @@ def _multiply_adds(_: Any, x: Any, steps: Any) -> Any:
     def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
         v = Vectors(context, build)
         totals = [v.variable(v.constant(F32, range(i, i + LANES))) for i in range(_CHAINS)]
-        factor = v.spread(arguments[0])
+        factor = v.broadcast(arguments[0])
         with cgutils.for_range(build, arguments[1]):
             for total in totals:
                 build.store(v.multiply_add(build.load(total), factor, factor), total)

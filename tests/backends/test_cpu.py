@@ -1,7 +1,8 @@
-"""Every compiled path against the plain NumPy device, which is the definition."""
+"""Every compiled path against the plain NumPy backend, which is the reference."""
 
 import math
 import os
+import pickle
 import platform
 import subprocess
 import sys
@@ -13,11 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kmeans_dask.backends import BACKENDS
-from kmeans_dask.backends.cpu.codebook import Codebook, plan_layout
-from kmeans_dask.backends.cpu.filters import Float32, Int8, Int16, Leading
+from kmeans_dask.backends.cpu.codebook import plan_layout
+from kmeans_dask.backends.cpu.filters import float32_filter, int8_filter, int16_filter, pca_filter
 from kmeans_dask.backends.cpu.index import BoundedAccumulator, FilteredIndex
 from kmeans_dask.backends.cpu.simd import HAS_QUAD_PRODUCTS, TILE_ROWS
-from kmeans_dask.backends.cpu.strategies import Exhaustive, Hamerly, Lanes, Yinyang
+from kmeans_dask.backends.cpu.strategies import EXHAUSTIVE, HAMERLY, TRANSPOSED, YINYANG
+from kmeans_dask.backends.cpu.tiles import PCA
 from kmeans_dask.backends.reference import distances
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums, Histogram, plan_splitters, scatter
@@ -56,19 +58,19 @@ def splitters_for(rows):
     return plan_splitters(largest, largest - 200, len(rows))
 
 
-def leading(d, rng):
+def any_pca_filter(d, rng):
     """Any orthonormal components must do. Past the features, they are zero."""
     components = np.zeros((15, d))
     axes = np.column_stack([np.ones(d), rng.normal(size=(d, 14))])
     components[: min(d, 15)] = np.linalg.qr(axes)[0].T
-    return Leading(d, components)
+    return pca_filter(components)
 
 
 FILTERS = {
-    "float32": lambda d, _: Float32(d),
-    "int16": lambda d, _: Int16(d),
-    "int8": lambda d, _: Int8(d),
-    "leading": leading,
+    "float32": lambda d, _: float32_filter(d),
+    "int16": lambda d, _: int16_filter(d),
+    "int8": lambda d, _: int8_filter(d),
+    "pca": any_pca_filter,
 }
 
 
@@ -79,7 +81,8 @@ def layout_with(name, centres, rng):
 
 @pytest.mark.parametrize(
     ("strategy", "name"),
-    [(Lanes, "float32")] + [(s, name) for s in (Exhaustive, Hamerly, Yinyang) for name in FILTERS],
+    [(TRANSPOSED, "float32")]
+    + [(s, name) for s in (EXHAUSTIVE, HAMERLY, YINYANG) for name in FILTERS],
 )
 @settings(max_examples=50)
 @given(problem=problems())
@@ -88,12 +91,12 @@ def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, name
     layout = layout_with(name, centres, rng)
     splitters, accumulator = splitters_for(rows), None
     for _ in range(5):
-        search = FilteredIndex(CPU, Codebook(centres, layout))
+        index = FilteredIndex(CPU, centres, layout)
         if accumulator is None or rng.random() < 0.2:
-            keeps_rows = strategy.can_keep_rows and rng.random() < 0.5
-            accumulator = BoundedAccumulator(search, splitters, strategy, keeps_rows)
+            keeps_rows = strategy in (HAMERLY, YINYANG) and rng.random() < 0.5
+            accumulator = BoundedAccumulator(index, splitters, strategy, keeps_rows)
         else:
-            accumulator.restart(search)
+            accumulator.restart(index)
         plain = PLAIN.search(centres).accumulator(splitters, keep=False)
         labels = accumulator.assign(rows, UNWEIGHTED)
         np.testing.assert_array_equal(labels, plain.assign(rows, UNWEIGHTED))
@@ -106,12 +109,12 @@ def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, name
 @given(problem=problems(), count=st.integers(1, 40))
 def test_a_filter_gives_the_nearest_few_and_true_margins(name, problem, count):
     rows, centres, rng = problem
-    search = FilteredIndex(CPU, Codebook(centres, layout_with(name, centres, rng)))
+    index = FilteredIndex(CPU, centres, layout_with(name, centres, rng))
     plain, count = PLAIN.search(centres), min(count, len(centres))
-    np.testing.assert_equal(search.nearest_few(rows, count), plain.nearest_few(rows, count))
-    labels, margins = search.margins(rows)
+    np.testing.assert_equal(index.nearest_few(rows, count), plain.nearest_few(rows, count))
+    labels, margins = index.margins(rows)
     np.testing.assert_array_equal(labels, distances.nearest(rows, centres))
-    np.testing.assert_array_equal(search.nearest(rows), labels)
+    np.testing.assert_array_equal(index.nearest(rows), labels)
     if len(centres) > 1:
         own, other = np.sqrt(plain.nearest_few(rows, 2)[1]).T
         assert not (margins > other - own).any()
@@ -228,9 +231,10 @@ def test_distant_groups_are_ruled_out_without_changing_a_label(d, seed):
     rng = np.random.default_rng(seed)
     rows = (rng.integers(0, 60, (4000, 2)) @ rng.integers(1, 30, (2, d)) + 10**seed).astype("f4")
     rows[::500] *= 50
-    search = CPU.search(rows[rng.choice(len(rows), 1800, replace=False)])
-    np.testing.assert_array_equal(search.nearest(rows), distances.nearest(rows, search.centres))
-    assert search._gaps is not None
+    index = CPU.search(rows[rng.choice(len(rows), 1800, replace=False)])
+    np.testing.assert_array_equal(index.nearest(rows), distances.nearest(rows, index.centres))
+    assert "_centre_gaps" in vars(index)
+    assert not {"_centre_gaps", "book"} & vars(pickle.loads(pickle.dumps(index))).keys()
 
 
 def test_regrouping_the_centres_that_stand_still_changes_no_result():
@@ -238,28 +242,26 @@ def test_regrouping_the_centres_that_stand_still_changes_no_result():
     rows = (
         rng.normal(size=(3000, 400)) + rng.normal(0, 0.25, (200, 400))[rng.integers(200, size=3000)]
     )
-    search, accumulator, layouts = CPU.search(rows[:128]), None, set()
+    index, accumulator, layouts = CPU.search(rows[:128]), None, set()
     for _ in range(8):
-        if accumulator and accumulator.can_follow(search):
-            accumulator.restart(search)
+        if accumulator and accumulator.can_follow(index):
+            accumulator.restart(index)
         else:
-            accumulator = search.accumulator(splitters_for(rows), keep=True)
+            accumulator = index.accumulator(splitters_for(rows), keep=True)
         labels = accumulator.assign(frozen(rows), UNWEIGHTED)
-        np.testing.assert_array_equal(labels, distances.nearest(rows, search.centres))
-        layouts.add(search.book.layout.members.tobytes())
-        search = search.moved_to(
-            CPU.means(accumulator.sums, search.centres), accumulator.work / len(rows)
+        np.testing.assert_array_equal(labels, distances.nearest(rows, index.centres))
+        layouts.add(index.layout.ids.tobytes())
+        index = index.moved_to(
+            CPU.means(accumulator.sums, index.centres), accumulator.work / len(rows)
         )
     assert len(layouts) > 1
 
 
-@pytest.mark.parametrize(("rank", "is_leading"), [(100, False), (4, True)])
-def test_leading_components_serve_only_where_they_rule_out_most_of_all_the_centres(
-    rank, is_leading
-):
+@pytest.mark.parametrize(("rank", "is_pca"), [(100, False), (4, True)])
+def test_principal_components_serve_only_where_they_rule_out_most_of_all_the_centres(rank, is_pca):
     rng = np.random.default_rng(0)
     centres = rng.random((30_000, rank)) @ np.linalg.qr(rng.normal(size=(100, rank)))[0].T
-    assert isinstance(plan_layout(centres).filter, Leading) == is_leading
+    assert (plan_layout(centres).filter.kind == PCA) == is_pca
 
 
 @seeded
@@ -338,18 +340,19 @@ def test_portable_functions_match_numpy():
 FIT = """
 import hashlib, numpy as np
 from kmeans_dask import KMeans
-from kmeans_dask.backends import DEVICES
-from kmeans_dask.backends.cpu.filters import Int8, Int16, Leading
-from kmeans_dask.backends.cpu.index import Codebook, FilteredSearch, plan_layout
+from kmeans_dask.backends import BACKENDS
+from kmeans_dask.backends.cpu.filters import int8_filter, int16_filter, pca_filter
+from kmeans_dask.backends.cpu.codebook import plan_layout
+from kmeans_dask.backends.cpu.index import FilteredIndex
 digest = hashlib.sha256()
 for d, k in [(3, 5), (21, 9), (5, 150), (49, 70)]:
     X = np.random.default_rng(0).random((3001, d), np.float32)
     model = KMeans(k, init=X[:k], max_iter=8).fit(X)
     digest.update(model.cluster_centers_.tobytes() + model.predict(X).tobytes())
-    for filter_ in (Int8(d), Int16(d), Leading(d, np.eye(15, d))):
+    for filter_ in (int8_filter(d), int16_filter(d), pca_filter(np.eye(15, d))):
         layout = plan_layout(model.cluster_centers_, filter_=filter_)
-        search = FilteredSearch(DEVICES["cpu"], Codebook(model.cluster_centers_, layout))
-        digest.update(search.nearest(X).tobytes())
+        index = FilteredIndex(BACKENDS["cpu"], model.cluster_centers_, layout)
+        digest.update(index.nearest(X).tobytes())
 print(digest.hexdigest())
 """
 

@@ -1,8 +1,18 @@
-"""The CPU device: vector code that Numba compiles. Every fast path is an exact filter.
+"""The CPU backend: SIMD code that Numba compiles, with the same results as the NumPy reference.
 
-Ways to bound a distance cheaply. Each derives its bound in the terms of `frame`.
+To label a row, a *filter* first bounds its distance to each centre in low precision. Where the
+bounds prove which centre is nearest, that is the label. Otherwise the few centres that remain are
+rechecked in float64. Each module imports only from those above it:
 
-The CPU's work on sparse rows. Its time follows their nonzero values.
-
-Ways to label a chunk. All give the definition's labels; they differ in what they remember.
+    compiler, simd   Numba's decorators and disk cache; vector instructions as LLVM IR
+    rows             rows as raw bytes; checks of their values, checksums and random numbers
+    distances, sums  compiled versions of the reference modules with the same names
+    tiles            the filters' inner loops
+    filters          the four filters, their error bounds, and the choice between them
+    codebook         the centres, grouped and packed for a filter
+    batch            the steps of a nearest-centre search on about a thousand rows
+    strategies       Hamerly's, Yinyang's and Elkan's bounds, which skip rows and groups of centres
+    neighbours       k-nearest, radius and inverted-list searches
+    index, backend   the classes that implement `backends.interface`
+    sparse           the backend for sparse rows
 """

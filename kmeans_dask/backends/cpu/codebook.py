@@ -1,72 +1,55 @@
-"""What stays fixed while centres move: their groups, the frame and the filter.
+"""Grouping the centres, and packing them into a `Codebook` for a filter.
 
-A layout only affects speed. Any layout gives the definition's labels for any centres.
-
-One iteration's centres, packed for the filter.
+A `CodebookLayout` is planned once, and lasts while the centres move. The codebook is packed again
+in each iteration, by each process that uses it. A layout affects only speed: any layout gives the
+reference's labels for any centres.
 """
 
-import functools
 import itertools
 import math
 import uuid
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
+from kmeans_dask.backends.cpu import filters
 from kmeans_dask.backends.cpu.compiler import compiled
 from kmeans_dask.backends.cpu.distances import rough_cost
-from kmeans_dask.backends.cpu.filters import (
-    BOX,
-    FEWEST_TO_RULE_OUT,
-    PANEL_CYCLES,
-    Choice,
-    Filter,
-    centre_to_int8,
-    choose_filter,
-    coarsest_filter,
-    low_and_slack,
-    to_components,
-    to_frame,
-    to_int16,
-    underflow_error,
-)
-from kmeans_dask.backends.cpu.rows import (
-    FLOAT32,
-    INT8,
-    INT16,
-    LEADING,
-    Packed,
-    Rows,
-    aligned,
-    as_rows,
-)
+from kmeans_dask.backends.cpu.filters import BOX, PANEL_CYCLES, Filter, FilterChoice, choose_filter
+from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows
 from kmeans_dask.backends.cpu.simd import LANES
+from kmeans_dask.backends.cpu.tiles import FLOAT32, INT8, INT16, PCA, Codebook
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
 from kmeans_dask.backends.reference.distances import SMALLEST_DISTANCE
 
-#: Cycles that a row spends on a group, below which a bound saves less than it costs to keep.
+#: If filtering a row against a group takes fewer CPU cycles, a bound costs more than it saves.
 _LEAST_GROUP_CYCLES = 96
-#: Beyond this, checking a row's bounds is itself a large cost.
+#: With more groups than this, checking a row's bounds is itself a large cost.
 _MOST_GROUPS = 64
-#: Centres looked at to place the origin: enough for a median.
-_PROBES = 64
-#: After regrouping, bounds leave about the moving centres' share of the scans, and at least this.
-_LEAST_SCANNED = 1 / 4
-#: The share of a full pass that regrouping must save, to repay that pass in three iterations.
+#: With fewer groups than this, skipping some of them cannot save much.
+_FEWEST_GROUPS_TO_SKIP = 4
+#: The origin is the median of a sample of this many centres.
+_ORIGIN_SAMPLE = 64
+#: After regrouping, the fraction of (row, group) pairs that the bounds cannot skip is about the
+#: fraction of centres that move, and at least this.
+_LEAST_WORK = 1 / 4
+#: Regrouping costs one iteration without bounds. If it saves this fraction of the (row, group)
+#: pairs, that is repaid in three iterations.
 _LEAST_SAVING = 1 / 3
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    members: Array  #: The centre in each slot of each panel, or -1.
-    starts: Array  #: Each group's first panel, and the number of panels.
-    origin: Array  #: The filter works on (x - origin) * scale.
+class CodebookLayout:
+    """The parts of a codebook that stay fixed while centres move: groups, scaling and filter."""
+
+    ids: Array  #: The index of the centre in each slot of each panel, or -1.
+    starts: Array  #: Each group's first panel, followed by the number of panels.
+    origin: Array  #: The filter works on (x - origin) × scale.
     scale: float
     filter: Filter
-    doubtful_share: float  #: An estimate of the rows that the filter cannot decide.
-    guides: Array  #: The groups' means, if most groups are far from any one centre.
-    #: Equal for layouts that pack rows alike, and have as many groups.
+    undecided_fraction: float  #: The estimated fraction of rows that need a float64 recheck.
+    group_means: Array  #: Empty unless groups are far enough apart for Elkan's bounds to help.
+    #: Equal for two layouts that pack rows in the same way and have the same number of groups.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -80,172 +63,181 @@ def plan_layout(
     keeps_rows: bool = False,
     filter_: Filter | None = None,
     least_group_cycles: int = _LEAST_GROUP_CYCLES,
-) -> Layout:
-    """Put centres that are near one another in groups of whole panels."""
-    k, (origin, scale, framed) = len(centres), _frame_for(centres)
-    choice = Choice(filter_, 0, True) if filter_ else choose_filter(framed, keeps_rows)
+) -> CodebookLayout:
+    """Return a layout that puts centres that are near one another in groups of whole panels.
+
+    `most_groups` limits the bounds that each row stores. `keeps_rows` says that rows are packed
+    once for many iterations. Unless `filter_` is given, a trial chooses the filter.
+    """
+    k, (origin, scale, scaled) = len(centres), _origin_and_scale(centres)
+    choice = FilterChoice(filter_, 0, True) if filter_ else choose_filter(scaled, keeps_rows)
     panels = ceil_div(k, LANES)
     most_groups = _MOST_GROUPS if most_groups is None else max(1, min(most_groups, _MOST_GROUPS))
     least_panels = ceil_div(least_group_cycles, choice.filter.words + PANEL_CYCLES)
     group_panels = min(max(least_panels, ceil_div(panels, most_groups)), panels)
     starts = np.append(np.arange(0, panels, group_panels), panels)
-    members = np.full(panels * LANES, -1, np.int32)
-    members[:k] = _neighbours_together(
-        framed.astype(np.float32), np.arange(k), group_panels * LANES
-    )
-    guides = centres[:0]
-    if choice.is_spread_out and len(starts) > FEWEST_TO_RULE_OUT:
+    ids = np.full(panels * LANES, -1, np.int32)
+    ids[:k] = _neighbours_together(scaled.astype(np.float32), np.arange(k), group_panels * LANES)
+    group_means = centres[:0]
+    if choice.is_spread_out and len(starts) > _FEWEST_GROUPS_TO_SKIP:
         runs = itertools.pairwise(np.minimum(starts * LANES, k))
-        guides = np.array([centres[members[a:b]].mean(axis=0) for a, b in runs])
-    return Layout(members, starts, origin, scale, choice.filter, choice.doubtful_share, guides)
+        group_means = np.array([centres[ids[a:b]].mean(axis=0) for a, b in runs])
+    undecided = choice.undecided_fraction
+    return CodebookLayout(ids, starts, origin, scale, choice.filter, undecided, group_means)
 
 
-def family_layout(centres: Array, parents: Array, n_probe: int) -> Layout:
-    """A group for each parent's children."""
-    origin, scale, framed = _frame_for(centres)
+def inverted_list_layout(centres: Array, parents: Array, n_probe: int) -> CodebookLayout:
+    """Return a layout with one group for each inverted list, that is, each parent's children."""
+    origin, scale, scaled = _origin_and_scale(centres)
     sizes = np.bincount(parents)
     starts = np.append(0, np.cumsum((sizes + LANES - 1) // LANES))
-    order = np.argsort(parents, kind="stable")
-    members = np.full(starts[-1] * LANES, -1, np.int32)
-    members[
-        np.arange(len(order)) + np.repeat(starts[:-1] * LANES - sizes.cumsum() + sizes, sizes)
-    ] = order
-    choice = choose_filter(framed, False, starts[-1] * min(1, n_probe / len(sizes)))
-    return Layout(members, starts, origin, scale, choice.filter, choice.doubtful_share, centres[:0])
+    ids = np.full(starts[-1] * LANES, -1, np.int32)
+    empty_slots_before = np.repeat(starts[:-1] * LANES - sizes.cumsum() + sizes, sizes)
+    ids[np.arange(len(parents)) + empty_slots_before] = np.argsort(parents, kind="stable")
+    filter_, undecided, _ = choose_filter(scaled, False, starts[-1] * min(1, n_probe / len(sizes)))
+    return CodebookLayout(ids, starts, origin, scale, filter_, undecided, centres[:0])
 
 
-def ordered_layout(others: Array) -> Layout:
-    """One group in the order given, for rows that seek nearly equal ones."""
-    (k, d), (origin, scale, _) = others.shape, _frame_for(others[:: ceil_div(len(others), _PROBES)])
-    members = np.append(np.arange(k), np.full(-k % LANES, -1)).astype(np.int32)
-    starts = np.array([0, ceil_div(k, LANES)])
-    return Layout(members, starts, origin, scale, coarsest_filter(d), 0, others[:0])
+def ordered_layout(others: Array) -> CodebookLayout:
+    """Return a layout with one group in the given order, for a search for near-duplicates.
+
+    Such a search has a small radius, so even the coarsest filter rejects nearly every pair.
+    """
+    k, d = others.shape
+    origin, scale, _ = _origin_and_scale(others[:: ceil_div(k, _ORIGIN_SAMPLE)])
+    ids = np.append(np.arange(k), np.full(-k % LANES, -1)).astype(np.int32)
+    starts, coarsest = np.array([0, ceil_div(k, LANES)]), list(filters.full_width_filters(d))[-1]
+    return CodebookLayout(ids, starts, origin, scale, coarsest, 0, others[:0])
 
 
-def _frame_for(centres: Array) -> tuple[Array, float, Array]:
-    """An origin, a scale and the centres in them. Errors grow with the distance from the origin."""
-    probes = np.sort(centres[:: ceil_div(len(centres), _PROBES)], axis=0)
-    origin = probes[len(probes) // 2] / 2 + probes[(len(probes) - 1) // 2] / 2
-    framed = centres - origin
-    reach = np.sort(np.abs(framed).max(axis=1))
-    reach = reach[reach > 0]
+def _origin_and_scale(centres: Array) -> tuple[Array, float, Array]:
+    """Return an origin and a scale for the filter, and the scaled centres.
+
+    A filter's error grows with the distance from the origin, so the origin is the centres' median.
+    """
+    sample = np.sort(centres[:: ceil_div(len(centres), _ORIGIN_SAMPLE)], axis=0)
+    origin = sample[len(sample) // 2] / 2 + sample[(len(sample) - 1) // 2] / 2
+    scaled = centres - origin
+    extents = np.sort(np.abs(scaled).max(axis=1))
+    extents = extents[extents > 0]
     # The lower quartile, so that the scale suits the near centres even if most are far.
-    typical = reach[len(reach) // 4] if len(reach) else 1.0
+    typical = extents[len(extents) // 4] if len(extents) else 1.0
     scale = 2.0 ** -max(int(np.frexp(typical)[1]), -1000)
     with np.errstate(over="ignore"):
-        framed *= scale
-    return origin, scale, framed.clip(-BOX, BOX, out=framed)
+        scaled *= scale
+    return origin, scale, scaled.clip(-BOX, BOX, out=scaled)
 
 
 def usual_groups(k: int, n_features: int) -> int:
+    """Return the number of groups that the float32 filter gets if memory is not limited."""
     least_panels = ceil_div(_LEAST_GROUP_CYCLES, n_features + PANEL_CYCLES)
     return min(ceil_div(k, LANES * least_panels), _MOST_GROUPS)
 
 
-def regrouped(layout: Layout, centres: Array, earlier: Array, scanned: float) -> Layout:
-    """Put the centres that have moved in groups of their own, if that is worth losing the bounds.
+def regrouped(
+    layout: CodebookLayout, centres: Array, earlier: Array, work_fraction: float
+) -> CodebookLayout:
+    """Return a layout that groups the moving centres apart, or `layout` if that would not pay.
 
-    One moving centre loosens its whole group's bounds. With many features, nearness hardly tells
-    centres apart, and groups that stand still spare more. `scanned` is the share that bounds left.
+    One moving centre loosens the bounds of its whole group. With many features, all centres are
+    about equally far apart, so a group of centres that stand still is skipped more often than a
+    group of nearby ones. `earlier` holds the previous iteration's centres. `work_fraction` is the
+    fraction of (row, group) pairs that the bounds did not skip in that iteration.
     """
-    if len(layout.guides) or layout.n_groups < FEWEST_TO_RULE_OUT:
+    if len(layout.group_means) or layout.n_groups < _FEWEST_GROUPS_TO_SKIP:
         return layout
-    if scanned < _LEAST_SCANNED + _LEAST_SAVING:
+    if work_fraction < _LEAST_WORK + _LEAST_SAVING:
         return layout
     moved = (centres != earlier).any(axis=1)
-    if not moved.any() or scanned < moved.mean() + _LEAST_SAVING:
+    if not moved.any() or work_fraction < moved.mean() + _LEAST_SAVING:
         return layout
-    members, slots = layout.members.copy(), layout.members[: len(moved)]
-    members[: len(moved)] = slots[np.argsort(moved[slots], kind="stable")]
-    return replace(layout, members=members)
+    ids, slots = layout.ids.copy(), layout.ids[: len(moved)]
+    ids[: len(moved)] = slots[np.argsort(moved[slots], kind="stable")]
+    return replace(layout, ids=ids)
 
 
-def _neighbours_together(centres: Array, members: Array, size: int) -> Array:
-    """Order `members` so that each run of `size` is compact, by halving along the widest axis."""
-    if len(members) <= size:
-        return members
-    cloud = centres[members]
+def _neighbours_together(centres: Array, ids: Array, size: int) -> Array:
+    """Order `ids` so that each run of `size` centres is compact.
+
+    The centres are split in two along their principal axis, and then each half is split in the same
+    way.
+    """
+    if len(ids) <= size:
+        return ids
+    cloud = centres[ids]
     cloud -= cloud.mean(axis=0)
     cloud /= np.abs(cloud).max() or 1
     along = np.einsum("ij,j->i", cloud, cloud[np.einsum("ij,ij->i", cloud, cloud).argmax()])
     for _ in range(2):  # Power iteration.
         axis = np.einsum("i,ij->j", along / (np.abs(along).max() or 1), cloud)
         along = np.einsum("ij,j->i", cloud, axis)
-    cut = ceil_div(len(members), size) // 2 * size
-    halves = np.split(members[np.argsort(along)], [cut])
+    cut = ceil_div(len(ids), size) // 2 * size
+    halves = np.split(ids[np.argsort(along)], [cut])
     return np.concatenate([_neighbours_together(centres, half, size) for half in halves])
 
 
 _NO_BASIS = np.empty((0, 0, LANES), np.float32)
 
 
-class Codebook:
-    """Centres with their layout. Only those travel; each process packs them on first use."""
+def pack_codebook(centres: Array, layout: CodebookLayout) -> Codebook:
+    """Return the centres, converted for the layout's filter and arranged in its panels."""
+    (k, d), filter_ = centres.shape, layout.filter
+    panels = int(layout.starts[-1]) + ceil_div(len(layout.group_means), LANES)
+    book = Codebook(
+        panels=aligned((panels, filter_.words, LANES), np.float32),
+        bias=np.full(panels * LANES, np.inf, np.float32),  # An empty slot is never the nearest.
+        slack=np.zeros(panels * LANES, np.float32),
+        steps=np.zeros(panels * LANES, np.float32),
+        offsets=np.zeros(panels * LANES, np.int32),
+        ids=frozen(layout.ids, np.int32),
+        starts=np.append(layout.starts, panels),
+        n_groups=layout.n_groups,
+        centres=frozen(centres, np.float64),
+        group_of=np.empty(k, np.uint32),
+        origin=aligned((d,), np.float64),
+        scale=layout.scale,
+        filter=filter_.kind,
+        error=filter_.error,
+        underflow=filters.underflow_error(d, layout.scale),
+        basis=_basis_panels(filter_.components) if filter_.kind == PCA else _NO_BASIS,
+        extremes=np.zeros(2, np.float32),
+    )
+    book.origin[:] = layout.origin
+    scratch = aligned((d,), np.float32), aligned((filter_.words,), np.float32)
+    _pack(book, as_rows(book.centres), as_rows(layout.group_means), *scratch)
+    return book
 
-    def __init__(self, centres: Array, layout: Layout) -> None:
-        self.centres = frozen(centres, np.float64)
-        self.layout = layout
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Codebook, (self.centres, self.layout)
-
-    @functools.cached_property
-    def packed(self) -> Packed:
-        layout, (k, d) = self.layout, self.centres.shape
-        filter_, basis = layout.filter, layout.filter.basis
-        panels = int(layout.starts[-1]) + ceil_div(len(layout.guides), LANES)
-        book = Packed(
-            panels=aligned((panels, filter_.words, LANES), np.float32),
-            bias=np.full(panels * LANES, np.inf, np.float32),  # An empty slot never wins.
-            centre_unit=np.zeros(panels * LANES, np.float32),
-            centre_slack=np.zeros(panels * LANES, np.float32),
-            offsets=np.zeros(panels * LANES, np.int32),
-            members=frozen(layout.members, np.int32),
-            starts=np.append(layout.starts, panels),
-            n_groups=layout.n_groups,
-            centres=self.centres,
-            group_of=np.empty(k, np.uint32),
-            origin=aligned((d,), np.float64),
-            scale=layout.scale,
-            filter=filter_.code,
-            error=filter_.error,
-            underflow=underflow_error(d, layout.scale),
-            basis=_NO_BASIS if basis is None else basis,
-            extremes=np.zeros(2, np.float32),
-        )
-        book.origin[:] = layout.origin
-        scratch = aligned((d,), np.float32), aligned((filter_.words,), np.float32)
-        _pack(book, as_rows(self.centres), as_rows(layout.guides), *scratch)
-        return book
-
-    def drift_from(self, earlier: Array) -> Array:
-        """How far each centre is from its earlier place, in the frame and rounded up."""
-        drift = np.empty(len(earlier), np.float32)
-        _drift(as_rows(self.centres), frozen(earlier), self.layout.scale, drift)
-        return drift
+def _basis_panels(components: Array) -> Array:
+    """Return principal components as float32 panels. The last slot is left for the residual."""
+    rows = np.vstack([components, np.zeros(components.shape[1])])
+    panels = aligned((len(rows) // LANES, rows.shape[1], LANES), np.float32)
+    panels[:] = rows.reshape(-1, LANES, rows.shape[1]).swapaxes(1, 2)
+    return panels
 
 
 @compiled
-def _pack(book: Packed, centres: Rows, guides: Rows, floats: Array, words: Array) -> None:
-    group, n_slots = 0, len(book.members)
-    for slot in range(n_slots + guides.n_rows):
-        rows, index = (centres, book.members[slot]) if slot < n_slots else (guides, slot - n_slots)
+def _pack(book: Codebook, centres: RawRows, means: RawRows, floats: Array, words: Array) -> None:
+    """Fill a codebook's arrays from the centres and the groups' means."""
+    group, n_slots = 0, len(book.ids)
+    for slot in range(n_slots + means.n_rows):
+        rows, index = (centres, book.ids[slot]) if slot < n_slots else (means, slot - n_slots)
         if index < 0:
             continue
         while slot >= book.starts[group + 1] * LANES:
             group += 1
         if slot < n_slots:
             book.group_of[index] = group
-        framed = words if book.filter == FLOAT32 else floats
-        norm = to_frame(rows, index, book.origin, book.scale, framed)
-        book.bias[slot], book.centre_slack[slot] = low_and_slack(norm, book.error)
+        scaled = words if book.filter == FLOAT32 else floats
+        norm = filters.shift_and_scale(rows, index, book.origin, book.scale, scaled)
+        book.bias[slot], book.slack[slot] = filters.bias_and_slack(norm, book.error)
         if book.filter == INT8:
-            book.centre_unit[slot] = -2 * centre_to_int8(book, floats, slot, words)
+            book.steps[slot] = -2 * filters.centre_to_int8(book, floats, slot, words)
         elif book.filter == INT16:
-            book.centre_unit[slot] = -2 * to_int16(floats, norm, words)
+            book.steps[slot] = -2 * filters.to_int16(floats, norm, words)
         else:
-            if book.filter == LEADING:
-                to_components(book, floats, norm, words)
+            if book.filter == PCA:
+                filters.to_components(book, floats, norm, words)
             for j in range(len(words)):
                 words[j] *= -2
         panel = book.panels[slot // LANES]
@@ -253,9 +245,16 @@ def _pack(book: Packed, centres: Rows, guides: Rows, floats: Array, words: Array
             panel[j, slot % LANES] = words[j]
 
 
+def centre_drift(book: Codebook, earlier: Array) -> Array:
+    """Return how far each centre has moved from `earlier`, in scaled units and rounded up."""
+    drift = np.empty(len(earlier), np.float32)
+    _drift(as_rows(book.centres), frozen(earlier), book.scale, drift)
+    return drift
+
+
 @compiled
-def _drift(centres: Rows, earlier: Array, scale: float, out: Array) -> None:
+def _drift(centres: RawRows, earlier: Array, scale: float, out: Array) -> None:
     for c in range(len(earlier)):
         distance = math.sqrt(rough_cost(centres, c, earlier[c])) + SMALLEST_DISTANCE
-        # Finite, so that subtracting it from an infinite bound gives a number.
+        # The drift stays finite, so that subtracting it from an infinite bound does not give NaN.
         out[c] = min(distance * scale * (1 + 2.0**-22) + 2.0**-100, 1e38)

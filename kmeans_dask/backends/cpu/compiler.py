@@ -1,7 +1,7 @@
-"""Numba compilation, with a disk cache that is safe on a cluster.
+"""Decorators that compile functions with Numba, and a disk cache that is safe on a cluster.
 
-Numba's own cache raises where no folder is writable or a file is cut short, can be corrupted by
-workers that start cold together, and misses changes to callees in other files.
+Numba's own cache raises an error if no folder is writable or a cache file is truncated. Workers
+that start together can corrupt it, and it misses changes to called functions in other files.
 """
 
 import contextlib
@@ -20,18 +20,18 @@ from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
-#: Compiled code casts indices to unsigned types, which spares the test for a negative one.
+#: An array index. Compiled code casts indices to unsigned types, to skip Numba's wrap-around test.
 Index = int | np.integer[Any]
 
 # No reference counts: compiled code never allocates, and passes many arrays between functions.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-#: Seconds. Loading a function takes a fraction of one, and compiling them all about twenty.
+#: Seconds to wait for the lock. Loading a function takes under one, and compiling all about twenty.
 _LONG_WAIT, _SHORT_WAIT = 10.0, 0.5
 
 
 @functools.cache
 def _source_digest() -> str:
-    """Of our own files, and of the definitions whose constants they compile in."""
+    """Return a hash of this package's source and of the reference, whose constants it uses."""
     here = Path(__file__).parent
     sources = sorted([*here.rglob("*.py"), *here.with_name("reference").glob("*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
@@ -39,12 +39,15 @@ def _source_digest() -> str:
 
 @functools.cache
 def _announce() -> None:
+    """Log, once per process, that compilation is starting."""
     logging.getLogger("kmeans_dask").info(
         "Compiling the vector code for this CPU. It takes some seconds, and is kept for next time."
     )
 
 
 class _SharedCache(FunctionCache):
+    """A Numba disk cache that holds a file lock, and is stale once any backend source changes."""
+
     _patience = _LONG_WAIT
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
@@ -52,7 +55,10 @@ class _SharedCache(FunctionCache):
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
-        """It raises `TimeoutError` if the holder seems frozen, and waits less from then on."""
+        """Hold the cache's file lock, or raise `TimeoutError` if its holder seems frozen.
+
+        After one timeout, this process waits only briefly for the lock.
+        """
         try:
             with FileLock(Path(self.cache_path) / "kmeans-dask.lock", _SharedCache._patience):
                 yield
@@ -86,10 +92,10 @@ def compiled(function: F) -> F:
     return cast(F, dispatcher)
 
 
-def compiled_with(function: F, steps: Iterable[Callable[..., Any]]) -> F:
-    """Like `compiled`, for a definition in plain Python and the functions that it calls."""
-    for step in steps:
-        register_jitable(error_model="numpy", _nrt=False)(step)
+def compiled_with(function: F, callees: Iterable[Callable[..., Any]]) -> F:
+    """Compile a plain Python function, together with the plain functions that it calls."""
+    for callee in callees:
+        register_jitable(error_model="numpy", _nrt=False)(callee)
     return compiled(function)
 
 
@@ -99,13 +105,14 @@ def inner(function: F) -> F:
 
 
 def merged(function: F) -> F:
-    """Like `inner`, for a function that mostly calls others. Its code is copied into its callers.
+    """Compile a function that mostly calls others, by copying its code into its callers.
 
-    Numba optimises each function with all that it calls, so every level would compile those again.
+    Numba optimises each function together with all that it calls. As a separate function, each
+    level of calls would compile the levels below it again.
     """
     return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 
 
 def inlined(function: F) -> F:
-    """Like `inner`, for a small function that runs once per row."""
+    """Compile a small function that runs once per row, and make LLVM inline it."""
     return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))

@@ -1,117 +1,99 @@
-"""The definition's float64 distances, compiled.
+"""Compiled versions of `reference.distances`: float64 costs, and the arithmetic in transforms.
 
-Each lane adds one centre's terms in feature order, and no rounding is fused away, so the bits equal
-those of `exact.distances` on every CPU.
-
-`exact.functions`, compiled.
-
-`exact.codes`, compiled.
-
-The search for absolute distances, and `exact.histograms`, compiled.
+Each SIMD lane adds the terms of one centre in the order of the features, and no multiplication is
+fused with its addition. So the results have the reference's bits on every CPU. Only `rough_cost`
+adds in another order, and its callers allow for that.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from kmeans_dask.backends.cpu.compiler import Index, compiled, inlined, inner
-from kmeans_dask.backends.cpu.rows import WIDE, RowReader, Rows, as_rows, widen
-from kmeans_dask.backends.cpu.simd import F64, I64, LANES, TILE_ROWS, Vectors
-from kmeans_dask.backends.interface import CentreIndex
-from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen, recycled
-from kmeans_dask.backends.reference.distances import (
-    ATANH,
-    GRID,
-    LARGEST_EXPONENT,
-    LEAST_BANDWIDTH,
-    LN2_HIGH,
-    LN2_LOW,
-    SMALLEST_DISTANCE,
-    TAYLOR,
-    Norm,
+from kmeans_dask.backends.cpu.rows import RawRows, RowReader, as_rows, widen
+from kmeans_dask.backends.cpu.simd import (
+    F64,
+    I64,
+    LANES,
+    TILE_ROWS,
+    Double,
+    Int,
+    Vectors,
+    vector_code,
 )
-from kmeans_dask.backends.reference.sums import Histogram
+from kmeans_dask.backends.reference import distances as reference
+from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen, recycled
+from kmeans_dask.backends.reference.distances import GRID, LARGEST_EXPONENT, LN2_HIGH, LN2_LOW, Norm
 
-#: Rows that meet a panel in registers. A vector of float64 takes twice as many as one of float32.
-ABREAST = max(1, TILE_ROWS // 2)
-#: Rows are widened in blocks of about so many values, which stay in the cache while panels pass.
+#: Rows in a float64 tile. A float64 vector takes twice as many registers as a float32 vector.
+FLOAT64_TILE_ROWS = max(1, TILE_ROWS // 2)
+#: Rows are converted to float64 in blocks of about this many values, which stay in the L1 cache.
 _BLOCK_VALUES, _LEAST_BLOCK_ROWS = 2048, 16
-#: Sums of the same squares in any two orders differ by less than this share, with the most
-#: features, and by less than this for underflow.
-_ORDER_SHARE, _ORDER_FLOOR = 2.0**-30, SMALLEST_DISTANCE**2
-
-
-def _square(v: Vectors, gap: Any) -> Any:
-    return v.builder.fmul(gap, gap)
-
-
-def _absolute(v: Vectors, gap: Any) -> Any:
-    return v.call(f"llvm.fabs.v{LANES}f64", gap.type, [gap])
-
-
-def _tile_sums(term_of_gap: Callable[[Vectors, Any], Any] | None) -> Any:
-    @intrinsic
-    def tile_sums(_: Any, block: Any, first: Any, panel: Any, one: Any, out: Any, lane: Any) -> Any:
-        """Sum the terms of `ABREAST` rows from `first` on, and a panel of shape (d, LANES)."""
-
-        def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-            v = Vectors(context, build)
-            values, centres, result = (v.data(signature.args[i], arguments[i]) for i in (0, 2, 4))
-            d, width = v.length(panel, arguments[2], 0), v.length(out, arguments[4], 1)
-            indices = [build.add(arguments[1], I64(r)) for r in range(ABREAST)]
-            totals = [v.variable(ir.Constant(WIDE, None)) for _ in indices]
-            minus_one = v.spread(build.fneg(arguments[3]))
-            with cgutils.for_range(build, d) as loop:
-                column = v.load(v.at(centres, loop.index, LANES), F64)
-                for r, (index, total) in enumerate(zip(indices, totals, strict=True)):
-                    value = v.spread(build.load(v.at(v.at(values, index, d), loop.index)))
-                    if term_of_gap is None:
-                        term = build.fmul(value, column)
-                    elif r % 2:  # The same bits from the CPU's multipliers, which have less to do.
-                        term = term_of_gap(v, v.multiply_add(column, minus_one, value))
-                    else:
-                        term = term_of_gap(v, build.fsub(value, column))
-                    build.store(build.fadd(build.load(total), term), total)
-            for index, total in zip(indices, totals, strict=True):
-                v.store(build.load(total), v.at(v.at(result, index, width), arguments[5]))
-
-        return types.void(block, types.int64, panel, types.float64, out, types.int64), generate
-
-    return tile_sums
-
-
-squared_tile, _absolute_tile, _product_tile = map(_tile_sums, (_square, _absolute, None))
+#: Even with `MOST_FEATURES`, sums of the same squares in two different orders differ by less than
+#: this relative error plus this absolute error.
+_ORDER_ERROR, _ORDER_UNDERFLOW = 2.0**-30, reference.SMALLEST_DISTANCE**2
+#: What is summed over the features of a row x and a centre c: (x - c)², |x - c| or x c.
 SQUARED, ABSOLUTE, PRODUCT = range(3)
 TERMS: dict[Norm, int] = {"squared": SQUARED, "absolute": ABSOLUTE}
 
 
+def _tile_sums(terms: int) -> Any:
+    @vector_code
+    def write(
+        v: Vectors, block: Any, first: Int, panel: Any, one: Double, out: Any, slot: Int
+    ) -> None:
+        """Sum the terms for a tile of rows from `first` on and one panel, into `out[:, slot:]`.
+
+        Every second row computes x - c as x + c × -1. That has the same bits, but runs on the CPU's
+        multipliers, which are less busy than its adders. `one` is an argument, because the compiler
+        would turn a product with a constant back into a subtraction.
+        """
+        build, d = v.builder, panel.shape[0]
+        indices = [build.add(first, I64(r)) for r in range(FLOAT64_TILE_ROWS)]
+        totals = [v.variable(v.broadcast(F64(0))) for _ in indices]
+        minus_one = v.broadcast(build.fneg(one))
+        with v.loop(0, d) as j:
+            c = v.load(v.at(panel.data, j, LANES), F64)
+            for r, (index, total) in enumerate(zip(indices, totals, strict=True)):
+                x = v.broadcast(build.load(v.at(v.at(block.data, index, d), j)))
+                gap = v.multiply_add(c, minus_one, x) if r % 2 else build.fsub(x, c)
+                if terms == ABSOLUTE:
+                    term = v.call(f"llvm.fabs.v{LANES}f64", gap.type, [gap])
+                else:
+                    term = build.fmul(gap, gap) if terms == SQUARED else build.fmul(x, c)
+                build.store(build.fadd(build.load(total), term), total)
+        for index, total in zip(indices, totals, strict=True):
+            v.store(build.load(total), v.at(v.at(out.data, index, out.shape[1]), slot))
+
+    return write
+
+
+squared_tile, _absolute_tile, _product_tile = map(_tile_sums, (SQUARED, ABSOLUTE, PRODUCT))
+
+
 def as_panels(centres: Array) -> Array:
-    """Centres as (panels, features, LANES). The last panel repeats the last centre."""
+    """Return centres in the shape (panels, features, LANES). The last centre fills spare slots."""
     slots = np.minimum(np.arange(ceil_div(len(centres), LANES) * LANES), len(centres) - 1)
     return frozen(centres[slots].reshape(-1, LANES, centres.shape[1]).swapaxes(1, 2), np.float64)
 
 
 def new_block(n_features: int) -> Array:
-    """Scratch space for `widen`, with a whole number of tiles of rows."""
+    """Allocate scratch space into which `widen` can write a whole number of tiles of rows."""
     n_rows = max(_BLOCK_VALUES // n_features // _LEAST_BLOCK_ROWS, 1) * _LEAST_BLOCK_ROWS
     return np.ndarray((n_rows, n_features), np.float64, np.zeros(n_rows * n_features + LANES))
 
 
 @compiled
-def _all_sums(rows: Rows, panels: Array, terms: int, one: float, block: Array, out: Array) -> None:
-    """`one` is an argument, or the compiler would turn its product back into a subtraction."""
+def _all_sums(
+    rows: RawRows, panels: Array, terms: int, one: float, block: Array, out: Array
+) -> None:
+    """Write the sum of the terms for every row and slot to `out`. `one` must be 1.0."""
     for start in range(0, rows.n_rows, len(block)):
         count, here = min(len(block), rows.n_rows - start), out[start:]
         widen(rows, start * rows.n_features, count * rows.n_features, block)
         for p in range(len(panels)):
-            for first in range(0, count, ABREAST):
+            for first in range(0, count, FLOAT64_TILE_ROWS):
                 if terms == SQUARED:
                     squared_tile(block, first, panels[p], one, here, p * LANES)
                 elif terms == ABSOLUTE:
@@ -121,8 +103,8 @@ def _all_sums(rows: Rows, panels: Array, terms: int, one: float, block: Array, o
 
 
 def all_sums(rows: Array, panels: Array, n_centres: int, terms: int) -> Array:
-    """The rows × centres matrix."""
-    out = np.empty((len(rows) + ABREAST, len(panels) * LANES))
+    """Return the rows × centres matrix of sums of `terms`, for centres from `as_panels`."""
+    out = np.empty((len(rows) + FLOAT64_TILE_ROWS, len(panels) * LANES))
     _all_sums(as_rows(rows), panels, terms, 1.0, new_block(rows.shape[1]), out)
     return out[: len(rows), :n_centres]
 
@@ -131,21 +113,12 @@ def costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
     return all_sums(rows, as_panels(centres), len(centres), TERMS[norm])
 
 
-class DirectIndex(CentreIndex):
-    @functools.cached_property
-    def _panels(self) -> Array:
-        return as_panels(self.centres)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_panels"}
-
-    def costs(self, rows: Array) -> Array:
-        return all_sums(rows, self._panels, len(self.centres), TERMS[self.norm])
-
-
 @inlined
 def four_costs(rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[float, ...]:
-    """Four pairs at a time, because each one's additions must wait for one another."""
+    """Return the squared distances of four pairs of a row and a centre.
+
+    Each sum must wait for its own previous addition, so four at once take little longer than one.
+    """
     (x0, x1, x2, x3), (c0, c1, c2, c3) = rows, centres
     t0 = t1 = t2 = t3 = 0.0
     for j in range(len(c0)):
@@ -156,7 +129,7 @@ def four_costs(rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[flo
 
 @compiled
 def _own_costs(
-    rows: Rows, centres: Array, labels: Array, terms: int, block: Array, out: Array
+    rows: RawRows, centres: Array, labels: Array, terms: int, block: Array, out: Array
 ) -> None:
     for start in range(0, rows.n_rows, len(block)):
         count, own, here = min(len(block), rows.n_rows - start), labels[start:], out[start:]
@@ -182,47 +155,47 @@ def own_costs(rows: Array, centres: Array, labels: Array, norm: Norm = "squared"
     return out
 
 
-@intrinsic
-def rough_cost(_: Any, rows: Any, index: Any, centre: Any) -> Any:
-    """The definition's squares, added in the order that is quickest."""
+@vector_code
+def rough_cost(v: Vectors, rows: Any, index: Int, centre: Any) -> Double:
+    """Return the squared distance from row `index` to a centre, added in the fastest order.
 
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        v = Vectors(context, build)
-        d, values = v.length(centre, arguments[2], 0), v.data(centre, arguments[2])
-        total = v.variable(ir.Constant(WIDE, None))
+    The result is within `_ORDER_ERROR` and `_ORDER_UNDERFLOW` of the reference's.
+    """
+    d, total = centre.shape[0], v.variable(v.broadcast(F64(0)))
 
-        def add(lanes: Any, start: Any, count: Any) -> None:
-            place = v.at(values, start)
-            column = v.load(place, F64) if count is None else v.load_some(place, F64, count)
-            gap = build.fsub(lanes, column)
-            build.store(v.multiply_add(gap, gap, build.load(total)), total)
+    def add(lanes: Any, start: Any, count: Any) -> None:
+        place = v.at(centre.data, start)
+        column = v.load(place, F64) if count is None else v.load_some(place, F64, count)
+        gap = v.builder.fsub(lanes, column)
+        v.add_product(total, gap, gap)
 
-        RowReader(v, rows, arguments[0], build.mul(arguments[1], d)).each_vector(d, add)
-        return v.sum_lanes(build.load(total))
-
-    return types.float64(rows, types.int64, centre), generate
+    RowReader(v, rows, v.builder.mul(index, d)).each_vector(d, add)
+    return v.sum_lanes(v.builder.load(total))
 
 
 @inlined
 def precedes(
-    rows: Rows,
+    rows: RawRows,
     index: int,
     centres: Array,
     a: tuple[float, Index],
     b: tuple[float, Index],
     row: Array,
 ) -> bool:
-    """Whether the definition puts one centre before another. Each is its rough cost and number."""
-    if abs(a[0] - b[0]) > _ORDER_SHARE * b[0] + _ORDER_FLOOR:
+    """Return whether the reference ranks centre `a` before centre `b` for row `index`.
+
+    Each centre is given as its `rough_cost` and its index. `row` is scratch space.
+    """
+    if abs(a[0] - b[0]) > _ORDER_ERROR * b[0] + _ORDER_UNDERFLOW:
         return a[0] < b[0]
     return _precedes_exactly(rows, index, centres, a[1], b[1], row)
 
 
 @inlined
-def is_within(rows: Rows, index: int, centre: Array, most_cost: float, row: Array) -> bool:
-    """Whether the definition's cost is at most that."""
+def is_within(rows: RawRows, index: int, centre: Array, most_cost: float, row: Array) -> bool:
+    """Return whether the reference's cost from row `index` to a centre is at most `most_cost`."""
     cost = rough_cost(rows, index, centre)
-    if abs(cost - most_cost) <= _ORDER_SHARE * most_cost + _ORDER_FLOOR:
+    if abs(cost - most_cost) <= _ORDER_ERROR * most_cost + _ORDER_UNDERFLOW:
         widen(rows, index * rows.n_features, rows.n_features, row)
         cost = 0.0
         for j in range(rows.n_features):
@@ -232,8 +205,9 @@ def is_within(rows: Rows, index: int, centre: Array, most_cost: float, row: Arra
 
 @inner
 def _precedes_exactly(
-    rows: Rows, index: int, centres: Array, a: Index, b: Index, row: Array
+    rows: RawRows, index: int, centres: Array, a: Index, b: Index, row: Array
 ) -> bool:
+    """Compare two centres by the reference's own sums, and on a tie by their indices."""
     widen(rows, index * rows.n_features, rows.n_features, row)
     cost_a = cost_b = 0.0
     for j in range(rows.n_features):
@@ -256,7 +230,8 @@ def scaled(rows: Array, mean: Array, scale: Array) -> Array:
 
 
 @compiled
-def _scale(rows: Rows, means: Array, scales: Array, run: Array, out: Array) -> None:
+def _scale(rows: RawRows, means: Array, scales: Array, run: Array, out: Array) -> None:
+    """Write (x - mean) / scale to the flat `out`. `means` and `scales` cover one run of rows."""
     for start in range(0, len(out), len(means)):
         scaled_run = out[start : start + len(means)]
         widen(rows, start, len(scaled_run), run)
@@ -270,10 +245,11 @@ def products(rows: Array, others: Array) -> Array:
 
 @inner
 def _decay(x: float) -> float:
+    """Return exp(-x), with the same operations as `reference.decay`."""
     x = x if x < LARGEST_EXPONENT else LARGEST_EXPONENT
     halvings = np.floor(x * (1 / math.log(2)) + 0.5)
     rest, total = (halvings * LN2_HIGH - x) + halvings * LN2_LOW, 0.0
-    for coefficient in TAYLOR:
+    for coefficient in reference.TAYLOR:
         total = total * rest + coefficient
     power_of_two = np.int64((1023 - np.int64(halvings)) << 52).view(np.float64)
     return total * power_of_two
@@ -299,123 +275,59 @@ def signed_log(values: Array) -> Array:
 
 @compiled
 def _log_all(values: Array, out: Array) -> None:
+    """Write sign(x) × log(1 + |x|), with the same operations as `reference.signed_log`."""
     for i in range(len(values)):
         size = abs(values[i])
         whole = 1 + size
         exponent = (np.float64(whole * math.sqrt(0.5)).view(np.int64) >> 52) - 1022
         fraction = whole * np.int64((1023 - exponent) << 52).view(np.float64)
         s, total = (fraction - 1) / (fraction + 1), 0.0
-        for coefficient in ATANH:
+        for coefficient in reference.ATANH:
             total = total * (s * s) + coefficient
         rest = 2 * s * total + (exponent * LN2_LOW + (size - (whole - 1)) / whole)
         out[i] = math.copysign(exponent * LN2_HIGH + rest, values[i])
 
 
-def shares(costs: Array, bandwidth: float) -> Array:
-    exponents = np.empty(costs.shape)
-    _exponents(frozen(costs), bandwidth, exponents)
-    weights = decay(exponents)
-    _normalise(weights)
+def landmark_weights(costs: Array, bandwidth: float) -> Array:
+    weights = np.empty(costs.shape)
+    _landmark_weights(frozen(costs), bandwidth, weights)
     return weights
 
 
 @compiled
-def _exponents(costs: Array, bandwidth: float, out: Array) -> None:
+def _landmark_weights(costs: Array, bandwidth: float, out: Array) -> None:
     for i in range(len(costs)):
         total = 0.0
         for j in range(costs.shape[1]):
             total += costs[i, j]
-        rate = costs.shape[1] / max(bandwidth * total, LEAST_BANDWIDTH)
+        rate = costs.shape[1] / max(bandwidth * total, reference.LEAST_BANDWIDTH)
         for j in range(costs.shape[1]):
             out[i, j] = (costs[i, j] - costs[i, 0]) * rate
-
-
-@compiled
-def _normalise(shares: Array) -> None:
-    for i in range(len(shares)):
+    flat = out.reshape(-1)  # Rows are short, so only a loop over all values fills SIMD vectors.
+    for place in range(len(flat)):
+        flat[place] = _decay(flat[place])
+    for i in range(len(out)):
         total = 0.0
-        for j in range(shares.shape[1]):
-            total += shares[i, j]
-        for j in range(shares.shape[1]):
-            shares[i, j] *= 1 / total
+        for j in range(out.shape[1]):
+            total += out[i, j]
+        for j in range(out.shape[1]):
+            out[i, j] *= 1 / total
 
 
-def blend(indices: Array, shares: Array, vectors: Array) -> Array:
+def blend(indices: Array, weights: Array, vectors: Array) -> Array:
     out = np.zeros((len(indices), vectors.shape[1]))
-    _blend(frozen(indices, np.int32), frozen(shares), frozen(vectors), out)
+    _blend(frozen(indices, np.int32), frozen(weights), frozen(vectors), out)
     return out
 
 
 @compiled
-def _blend(indices: Array, shares: Array, vectors: Array, out: Array) -> None:
+def _blend(indices: Array, weights: Array, vectors: Array, out: Array) -> None:
     for i in range(len(out)):
         square = 0.0
         for j in range(out.shape[1]):
             total = 0.0
             for n in range(indices.shape[1]):
-                total += shares[i, n] * vectors[np.uint32(indices[i, n]), j]
+                total += weights[i, n] * vectors[np.uint32(indices[i, n]), j]
             out[i, j], square = total, square + total * total
         for j in range(out.shape[1] if square else 0):
             out[i, j] = np.rint(out[i, j] / math.sqrt(square) * (1 / GRID)) * GRID
-
-
-class ManhattanIndex(DirectIndex):
-    def least_of(self, costs: Array, count: int) -> Array:
-        if count > 2:
-            return super().least_of(costs, count)
-        indices = np.empty((len(costs), 2), np.int32)
-        _two_least(frozen(costs), indices)
-        return indices[:, :count]
-
-
-@compiled
-def _two_least(costs: Array, indices: Array) -> None:
-    for i in range(len(costs)):
-        nearest = runner_up = 0
-        first = second = np.inf
-        for centre in range(costs.shape[1]):
-            cost = costs[i, centre]
-            runner_up = nearest if cost < first else centre if cost < second else runner_up
-            nearest = centre if cost < first else nearest
-            first, second = min(first, cost), min(second, max(first, cost))
-        indices[i, 0], indices[i, 1] = nearest, runner_up
-
-
-def count_values(
-    histogram: Histogram, rows: Array, masses: Array, labels: Array, bounds: Array, by_rank: bool
-) -> None:
-    masses, labels = frozen(masses, np.int64), frozen(labels, np.int32)
-    row = np.empty(rows.shape[1] + LANES)
-    _count(histogram, as_rows(rows), masses, labels, frozen(bounds), by_rank, row)
-
-
-@inner
-def _rank(value: float) -> int:
-    bits = np.float64(abs(value)).view(np.int64) >> 1
-    return int(bits if value > 0 else -bits)
-
-
-@compiled
-def _count(
-    out: Histogram,
-    rows: Rows,
-    masses: Array,
-    labels: Array,
-    bounds: Array,
-    by_rank: bool,
-    row: Array,
-) -> None:
-    bins, d = out.mass.shape[2], rows.n_features
-    for i in range(rows.n_rows):
-        widen(rows, i * d, d, row)
-        c, mass = labels[i], masses[i] if len(masses) else 1
-        for j in range(d if mass else 0):
-            value, low, high = row[j], bounds[c, j, 0], bounds[c, j, 1]
-            if low <= value <= high:
-                share = (value - low) / (high - low)
-                if by_rank and _rank(high) > _rank(low):
-                    share = (_rank(value) - _rank(low)) / (_rank(high) - _rank(low))
-                b = int(share * bins) if share < 1 else bins - 1
-                out.mass[c, j, b] += mass
-                out.least[c, j, b] = min(out.least[c, j, b], value)
-                out.most[c, j, b] = max(out.most[c, j, b], value)

@@ -1,173 +1,191 @@
-"""The search for squared distances: it picks a strategy, and keeps its bounds in a tally.
+"""The CPU's centre indexes and accumulators for dense rows. `backends.interface` defines them."""
 
-A small sample in the lanes, where every distance costs less than preparing a filter.
-"""
-
+import functools
 from typing import Any
 
 import numpy as np
 
+from kmeans_dask.backends.cpu import codebook, distances, strategies
 from kmeans_dask.backends.cpu.batch import new_batch
-from kmeans_dask.backends.cpu.codebook import Codebook, Layout, plan_layout, regrouped
+from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled
-from kmeans_dask.backends.cpu.distances import ABREAST, DirectIndex, as_panels, squared_tile
-from kmeans_dask.backends.cpu.filters import Float32
+from kmeans_dask.backends.cpu.distances import FLOAT64_TILE_ROWS
+from kmeans_dask.backends.cpu.filters import float32_filter
 from kmeans_dask.backends.cpu.neighbours import nearest_few
-from kmeans_dask.backends.cpu.rows import FLOAT32, WORDS, Rows, as_rows
+from kmeans_dask.backends.cpu.rows import RawRows, as_rows
 from kmeans_dask.backends.cpu.simd import LANES
-from kmeans_dask.backends.cpu.strategies import (
-    Elkan,
-    Exhaustive,
-    Hamerly,
-    Hints,
-    Kept,
-    Lanes,
-    Strategy,
-    Yinyang,
-    label_rows,
-)
+from kmeans_dask.backends.cpu.strategies import CentreTables, RowBounds, choose_strategy, label_rows
 from kmeans_dask.backends.cpu.sums import NO_SUMS, divide, move_row
+from kmeans_dask.backends.cpu.tiles import FLOAT32, WORDS, Codebook
 from kmeans_dask.backends.interface import Backend, CentreIndex, ClusterAccumulator, SmallSample
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums
 
-#: Vector operations per 16 rows, up to which `Lanes` was measured to beat a search with bounds,
-#: and one without.
-_LANES_WORK_WITH_BOUNDS, _LANES_WORK_WITHOUT = 600, 2000
-#: `Lanes` filters a row in doubt twice, and keeps no bound that would spare it the next time.
-_LANES_MOST_DOUBT = 0.1
-#: Rows × centres × features, below which choosing a filter takes longer than any filter would.
+#: With fewer rows × centres × features, choosing a filter takes longer than any filter would.
 _WORTH_CHOOSING = 2**23
-#: Nearly every centre moves in the first iteration, so it says nothing about which stand still.
+#: Nearly every centre moves in the first iteration, so it cannot show which will stand still.
 _FIRST_REGROUPING = 2
 
 
-def strategy_for(layout: Layout, bounded: bool) -> type[Strategy]:
-    """The fastest strategy. `bounded` says whether bounds could be kept for a later call."""
-    k, d = np.count_nonzero(layout.members >= 0), len(layout.origin)
-    # Each centre takes d products and six comparisons. Transposing the rows takes the rest.
-    lanes_work = k * (d + 6) + 3 * LANES * d
-    most_work = _LANES_WORK_WITH_BOUNDS if bounded else _LANES_WORK_WITHOUT
-    suits_lanes = layout.filter.code == FLOAT32 and layout.doubtful_share < _LANES_MOST_DOUBT
-    if suits_lanes and lanes_work <= most_work:
-        return Lanes
-    if not bounded:
-        return Elkan if len(layout.guides) else Exhaustive
-    return Hamerly if layout.n_groups == 1 else Yinyang
-
-
 def packed_row_bytes(n_words: int) -> int:
+    """Return the size of one row that is packed for a filter with `n_words` words."""
     return 4 * (WORDS + n_words)
 
 
+class DirectIndex(CentreIndex):
+    """An index that computes every row-to-centre cost in float64, as Manhattan distance needs."""
+
+    @functools.cached_property
+    def _panels(self) -> Array:
+        return distances.as_panels(self.centres)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the cached properties, which each process computes from the centres."""
+        return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
+
+    def costs(self, rows: Array) -> Array:
+        return distances.all_sums(rows, self._panels, len(self.centres), distances.TERMS[self.norm])
+
+    def least_of(self, costs: Array, count: int) -> Array:
+        if count > 2:
+            return super().least_of(costs, count)
+        indices = np.empty((len(costs), 2), np.int32)
+        _two_smallest(frozen(costs), indices)
+        return indices[:, :count]
+
+
+@compiled
+def _two_smallest(costs: Array, indices: Array) -> None:
+    """Write the columns of the two smallest values in each row of `costs` to `indices`."""
+    for i in range(len(costs)):
+        nearest = runner_up = 0
+        first = second = np.inf
+        for centre in range(costs.shape[1]):
+            cost = costs[i, centre]
+            runner_up = nearest if cost < first else centre if cost < second else runner_up
+            nearest = centre if cost < first else nearest
+            first, second = min(first, cost), min(second, max(first, cost))
+        indices[i, 0], indices[i, 1] = nearest, runner_up
+
+
+def plan_index(
+    backend: Backend, centres: Array, bytes_per_row: int | None, n_rows: int | None
+) -> "FilteredIndex":
+    """Return an index with a layout that suits the centres. The hints are those of `Backend`."""
+    centres = frozen(centres, np.float64)
+    is_small = n_rows is not None and n_rows * centres.size < _WORTH_CHOOSING
+    most_groups = 1 if is_small else None  # A small search does not repay forming groups.
+    if bytes_per_row is not None:
+        most_groups = (bytes_per_row - strategies.bound_bytes(strategies.YINYANG, 0)) // 4
+    keeps_rows = (bytes_per_row or 0) > 2 * packed_row_bytes(centres.shape[1] // 4)
+    filter_ = float32_filter(centres.shape[1]) if is_small else None
+    layout = codebook.plan_layout(centres, most_groups, keeps_rows, filter_)
+    return FilteredIndex(backend, centres, layout, bytes_per_row or 0)
+
+
 class FilteredIndex(DirectIndex):
+    """An index for squared distances, in which a filter rejects most centres cheaply.
+
+    Its accumulators may keep `bytes_per_row`. The centres belong to Lloyd's iteration `iteration`,
+    and may be regrouped from iteration `regroup_at` on.
+    """
+
     def __init__(
         self,
         backend: Backend,
-        book: Codebook,
+        centres: Array,
+        layout: CodebookLayout,
         bytes_per_row: int = 0,
         iteration: int = 0,
         regroup_at: int = _FIRST_REGROUPING,
     ) -> None:
-        super().__init__(backend, book.centres, "squared")
-        self.book = book
-        self.centres = book.centres  # One array, so that it is pickled once.
+        super().__init__(backend, centres, "squared")
+        self.layout = layout
         self._bytes_per_row = bytes_per_row
         self._iteration = iteration
         self._regroup_at = regroup_at
-        self._rows_met = 0
-        self._gaps: Hints | None = None
+        self._rows_labelled = 0
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_gaps": None}
+    @functools.cached_property
+    def book(self) -> Codebook:
+        return codebook.pack_codebook(self.centres, self.layout)
 
-    @classmethod
-    def planned(
-        cls, backend: Backend, centres: Array, bytes_per_row: int | None, n_rows: int | None
-    ) -> "FilteredIndex":
-        centres = frozen(centres, np.float64)
-        most_groups = None if bytes_per_row is None else Yinyang.most_groups(bytes_per_row)
-        keeps_rows = (bytes_per_row or 0) > 2 * packed_row_bytes(centres.shape[1] // 4)
-        is_small = n_rows is not None and n_rows * centres.size < _WORTH_CHOOSING
-        filter_ = Float32(centres.shape[1]) if is_small else None
-        if is_small and bytes_per_row is None:  # Nor would ruling out groups repay forming them.
-            most_groups = 1
-        layout = plan_layout(centres, most_groups, keeps_rows, filter_)
-        return cls(backend, Codebook(centres, layout), bytes_per_row or 0)
-
-    def nearest(self, rows: Array) -> Array:
-        return self.label_once(rows, strategy_for(self.book.layout, bounded=False)).labels
+    @functools.cached_property
+    def _centre_gaps(self) -> CentreTables:
+        """Elkan's table. A centre's gaps to the groups are the bounds that it gets as a row."""
+        state = self.label_once(self.centres, strategies.YINYANG)
+        by_group = state.group_bounds.swapaxes(0, 1).reshape(self.layout.n_groups, -1)
+        # The bounds leave out the row's label. For a copy of an earlier centre, that label is the
+        # earlier centre, which may lie in another group.
+        copies = np.flatnonzero(state.labels != np.arange(len(self.centres)))
+        by_group[:, copies] = 0
+        return CentreTables(table=np.ascontiguousarray(by_group))
 
     def label_once(
-        self,
-        rows: Array,
-        strategy: type[Strategy],
-        weights: Array = UNWEIGHTED,
-        sums: Any = NO_SUMS,
-    ) -> Kept:
-        """A search that builds on none before it."""
-        book = self.book.packed
-        self._rows_met += len(rows)
-        if strategy is not Elkan:
-            hints = strategy.hints(book, np.zeros(len(self.centres), np.float32))
-        elif self._rows_met < len(self.centres):  # Finding the gaps costs as much as k rows.
-            strategy, hints = Exhaustive, Hints()
-        else:
-            hints = self._gaps = self._gaps or self._find_gaps()
-        kept, batch = strategy.kept(len(rows), self.book.layout, False), new_batch(book, len(rows))
-        label_rows(strategy.code, book, batch, as_rows(rows), weights, kept, hints, sums)
-        return kept
+        self, rows: Array, strategy: int, weights: Array = UNWEIGHTED, sums: ClusterSums = NO_SUMS
+    ) -> RowBounds:
+        """Label rows without bounds from an earlier call, and add them to `sums` if it is given."""
+        book = self.book
+        self._rows_labelled += len(rows)
+        if strategy == strategies.ELKAN and self._rows_labelled < len(self.centres):
+            strategy = strategies.EXHAUSTIVE  # Elkan's table costs as much as labelling k rows.
+        is_elkan = strategy == strategies.ELKAN
+        tables = self._centre_gaps if is_elkan else strategies.centre_tables(strategy, book)
+        state = strategies.new_row_bounds(strategy, len(rows), self.layout)
+        batch = new_batch(book, len(rows))
+        label_rows(strategy, book, batch, as_rows(rows), weights, state, tables, sums)
+        return state
 
-    def _find_gaps(self) -> Hints:
-        """A centre's gaps from the groups are the bounds that it would have as a row."""
-        kept = self.label_once(self.centres, Yinyang)
-        by_group = kept.group_bounds.swapaxes(0, 1).reshape(self.book.layout.n_groups, -1)
-        # A bound leaves out the row's label, which for a twin lies in another group.
-        twins = np.flatnonzero(kept.labels != np.arange(len(self.centres)))
-        by_group[:, twins] = 0
-        return Hints(table=np.ascontiguousarray(by_group))
+    def nearest(self, rows: Array) -> Array:
+        return self.label_once(rows, choose_strategy(self.layout, bounded=False)).labels
 
     def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
-        return nearest_few(rows, self.book.packed, count)
+        return nearest_few(rows, self.book, count)
 
     def margins(self, rows: Array) -> tuple[Array, Array]:
-        kept = self.label_once(rows, Hamerly)
-        return kept.labels, kept.bounds / np.float64(self.book.layout.scale)
+        state = self.label_once(rows, strategies.HAMERLY)
+        return state.labels, state.bounds / np.float64(self.layout.scale)
 
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "FilteredIndex":
-        layout, regroup_at = self.book.layout, self._regroup_at
+        layout, regroup_at = self.layout, self._regroup_at
         iteration = self._iteration + (work_per_row is not None)
         if work_per_row is not None and iteration >= regroup_at:
-            layout = regrouped(layout, centres, self.centres, work_per_row / layout.n_groups)
-        if layout is not self.book.layout:
-            # A new layout costs a pass without bounds, so the wait for the next one doubles.
+            work_fraction = work_per_row / layout.n_groups
+            layout = codebook.regrouped(layout, centres, self.centres, work_fraction)
+        if layout is not self.layout:
+            # A new layout costs an iteration without bounds, so the wait for the next one doubles.
             regroup_at = 2 * iteration + 1
-        book = Codebook(centres, layout)
-        return FilteredIndex(self.backend, book, self._bytes_per_row, iteration, regroup_at)
+        spare = self._bytes_per_row
+        return FilteredIndex(self.backend, centres, layout, spare, iteration, regroup_at)
 
     def accumulator(self, splitters: Array, keep: bool) -> ClusterAccumulator:
-        strategy = strategy_for(self.book.layout, keep)
+        strategy = choose_strategy(self.layout, keep)
         if not keep:
             return _UnboundedAccumulator(self, splitters, strategy)
         return BoundedAccumulator(self, splitters, strategy, self._packed_bytes(strategy) > 0)
 
     def accumulator_bytes(self, n_rows: int) -> int:
-        strategy = strategy_for(self.book.layout, bounded=True)
-        return n_rows * (strategy.row_bytes(self.book.layout) + self._packed_bytes(strategy))
+        strategy = choose_strategy(self.layout, bounded=True)
+        bounds = strategies.bound_bytes(strategy, self.layout.n_groups)
+        return n_rows * (bounds + self._packed_bytes(strategy))
 
-    def _packed_bytes(self, strategy: type[Strategy]) -> int:
-        """Rows are kept packed if that shrinks them, and they take at most half the spare room."""
-        layout = self.book.layout
-        n_bytes = packed_row_bytes(layout.filter.words)
-        spare = self._bytes_per_row - strategy.row_bytes(layout)
-        is_kept = strategy.can_keep_rows and layout.filter.code != FLOAT32 and 2 * n_bytes <= spare
-        return n_bytes if is_kept else 0
+    def _packed_bytes(self, strategy: int) -> int:
+        """Return the bytes per row for keeping the packed rows, or 0 if they are not kept.
+
+        They are kept if packing shrinks them, and they take at most half of the spare memory.
+        """
+        n_bytes = packed_row_bytes(self.layout.filter.words)
+        spare = self._bytes_per_row - strategies.bound_bytes(strategy, self.layout.n_groups)
+        is_useful = strategy in strategies.WITH_BOUNDS and self.layout.filter.kind != FLOAT32
+        return n_bytes if is_useful and 2 * n_bytes <= spare else 0
 
 
 class _UnboundedAccumulator(ClusterAccumulator):
+    """An accumulator for one iteration, which adds each row while it is still in the CPU cache."""
+
     search: FilteredIndex
 
-    def __init__(self, search: FilteredIndex, splitters: Array, strategy: type[Strategy]) -> None:
+    def __init__(self, search: FilteredIndex, splitters: Array, strategy: int) -> None:
         super().__init__(search, splitters)
         self._strategy = strategy
 
@@ -179,128 +197,141 @@ class _UnboundedAccumulator(ClusterAccumulator):
 
 
 class BoundedAccumulator(ClusterAccumulator):
-    """It moves only the rows that change cluster."""
+    """An accumulator that keeps labels and bounds, and moves only the rows that change cluster.
+
+    Its `work` is the number of (row, group) pairs that the bounds could not skip.
+    """
 
     search: FilteredIndex
 
     def __init__(
-        self, search: FilteredIndex, splitters: Array, strategy: type[Strategy], keeps_rows: bool
+        self, search: FilteredIndex, splitters: Array, strategy: int, keeps_rows: bool
     ) -> None:
         super().__init__(search, splitters)
         self._strategy = strategy
         self._keeps_rows = keeps_rows
-        self._by_chunk: list[Kept] = []
+        self._by_chunk: list[RowBounds] = []
         self._next_chunk = 0
-        self._batch = new_batch(search.book.packed)
-        self._hints = strategy.hints(search.book.packed, np.zeros(len(search.centres), np.float32))
+        self._batch = new_batch(search.book)
+        self._tables = strategies.centre_tables(strategy, search.book)
 
     def can_follow(self, search: CentreIndex) -> bool:
-        ours = self.search.book.layout.token
-        return isinstance(search, FilteredIndex) and search.book.layout.token == ours
+        return isinstance(search, FilteredIndex) and search.layout.token == self.search.layout.token
 
     def restart(self, search: CentreIndex) -> None:
         assert isinstance(search, FilteredIndex)
-        drift = search.book.drift_from(self.search.centres)
-        self._hints = self._strategy.hints(search.book.packed, drift)
-        if not np.array_equal(search.book.layout.members, self.search.book.layout.members):
-            for kept in self._by_chunk:
-                kept.group_bounds.fill(0)
+        drift = codebook.centre_drift(search.book, self.search.centres)
+        self._tables = strategies.centre_tables(self._strategy, search.book, drift)
+        if not np.array_equal(search.layout.ids, self.search.layout.ids):
+            for state in self._by_chunk:  # The centres were regrouped, so these bounds are void.
+                state.group_bounds.fill(0)
         self.search = search
         self._next_chunk = 0
-        self._batch.scans[0] = 0
+        self._batch.work[0] = 0
 
     def assign(self, rows: Array, weights: Array) -> Array:
-        book, strategy = self.search.book, self._strategy
+        book, strategy, batch = self.search.book, self._strategy, self._batch
         if self._next_chunk == len(self._by_chunk):
-            self._by_chunk.append(strategy.kept(len(rows), book.layout, self._keeps_rows))
-        kept, batch = self._by_chunk[self._next_chunk], self._batch
+            new = strategies.new_row_bounds(
+                strategy, len(rows), self.search.layout, self._keeps_rows
+            )
+            self._by_chunk.append(new)
+        state = self._by_chunk[self._next_chunk]
         self._next_chunk += 1
-        label_rows(
-            strategy.code, book.packed, batch, as_rows(rows), weights, kept, self._hints, self.sums
-        )
-        # The pairs of a row and a group that the bounds did not spare.
-        self.work = int(batch.scans[0])
-        return kept.labels
+        label_rows(strategy, book, batch, as_rows(rows), weights, state, self._tables, self.sums)
+        self.work = int(batch.work[0])
+        return state.labels
 
 
-class PanelSample(SmallSample):
-    def __init__(self, backend: Backend, rows: Array, weights: Array, splitters: Array) -> None:
-        super().__init__(backend, rows, weights, splitters)
-        self._rows, self._panels = as_rows(rows), as_panels(rows)
+class PackedSample(SmallSample):
+    """A small sample whose rows, instead of the centres, are packed in panels.
+
+    For so few rows, computing every distance in float64 costs less than packing each set of centres
+    for a filter.
+    """
+
+    def __init__(self, rows: Array, weights: Array, splitters: Array) -> None:
+        super().__init__(rows, weights, splitters)
+        self._rows, self._panels = as_rows(rows), distances.as_panels(rows)
         width = len(self._panels) * LANES
-        self._padded = np.empty((0, 0))  #: The centres, and more to fill the last tile.
-        self._tile = np.empty((ABREAST, width))
+        self._padded = np.empty((0, 0))  #: The centres, with spare rows that fill the last tile.
+        self._tile = np.empty((FLOAT64_TILE_ROWS, width))
         self._labels, self._least = np.empty(width, np.int32), np.empty((2, width))
-        # Sums are exact, so those of one call serve the next, whatever its centres.
-        self._summed = np.full(len(rows), -1, np.int32)
+        # Sums are exact, so the next call can update them, whatever its centres are.
+        self._summed_labels = np.full(len(rows), -1, np.int32)
         self._sums = ClusterSums.zeros(0, splitters)
 
-    def _search(self, centres: Array) -> None:
-        if len(self._padded) < len(centres) + ABREAST:
-            self._padded = np.zeros((2 * len(centres) + ABREAST, centres.shape[1]))
+    def _label(self, centres: Array) -> None:
+        if len(self._padded) < len(centres) + FLOAT64_TILE_ROWS:
+            self._padded = np.zeros((2 * len(centres) + FLOAT64_TILE_ROWS, centres.shape[1]))
         self._padded[: len(centres)] = centres
         found = self._tile, self._labels, self._least
-        _two_least(self._padded, len(centres), self._panels, 1.0, *found)
+        _label_sample(self._padded, len(centres), self._panels, 1.0, *found)
 
     def two_least(self, centres: Array) -> tuple[Array, Array]:
-        self._search(centres)
+        self._label(centres)
         return self._labels[: len(self.rows)].copy(), self._least[:, : len(self.rows)].T.copy()
 
     def step(self, centres: Array) -> tuple[Array, Array, float]:
         if len(self._sums.counts) != len(centres):
             self._sums = ClusterSums.zeros(len(centres), self.splitters)
-            self._summed.fill(-1)
-        self._search(centres)
-        means, masses = np.empty(centres.shape), np.empty(len(centres))
-        state = self._labels, self._least, self._summed
-        found = _step(self._rows, self.weights, state, self._sums, self._padded, means, masses)
-        return means, masses, found
+            self._summed_labels.fill(-1)
+        self._label(centres)
+        means, totals = np.empty(centres.shape), np.empty(len(centres))
+        state = self._labels, self._least, self._summed_labels
+        inertia = _update(self._rows, self.weights, state, self._sums, self._padded, means, totals)
+        return means, totals, inertia
 
 
 @compiled
-def _two_least(
+def _label_sample(
     centres: Array, k: int, panels: Array, one: float, tile: Array, labels: Array, least: Array
 ) -> None:
+    """Write the label and the two smallest costs of each row in `panels`, for `k` centres."""
     first, second = least[0], least[1]
     for i in range(len(labels)):
         first[i] = second[i] = np.inf
-    for start in range(0, k, ABREAST):
+    for start in range(0, k, FLOAT64_TILE_ROWS):
         for p in range(len(panels)):
-            squared_tile(centres[start:], 0, panels[p], one, tile, p * LANES)
-        for centre in range(start, min(start + ABREAST, k)):
+            distances.squared_tile(centres[start:], 0, panels[p], one, tile, p * LANES)
+        for centre in range(start, min(start + FLOAT64_TILE_ROWS, k)):
             costs = tile[centre - start]
             for i in range(len(labels)):
-                cost, best, runner = costs[i], first[i], second[i]
+                cost, best, runner_up = costs[i], first[i], second[i]
                 labels[i] = centre if cost < best else labels[i]
                 first[i] = cost if cost < best else best
-                second[i] = best if cost < best else cost if cost < runner else runner
+                second[i] = best if cost < best else cost if cost < runner_up else runner_up
 
 
 @compiled
-def _step(
-    rows: Rows,
+def _update(
+    rows: RawRows,
     weights: Array,
     state: tuple[Array, Array, Array],
     sums: ClusterSums,
     centres: Array,
     means: Array,
-    masses: Array,
+    total_weights: Array,
 ) -> float:
-    (labels, least, summed), inertia = state, 0.0
+    """Move a sample's relabelled rows between `sums`, and write each cluster's mean and weight.
+
+    Return the inertia about the means: that about `centres`, less each cluster's weight × shift².
+    """
+    (labels, least, summed_labels), inertia = state, 0.0
     for i in range(rows.n_rows):
         weight = weights[i] if len(weights) else 1.0
         inertia += weight * least[0, i]
-        if labels[i] != summed[i]:
-            move_row(sums, rows, i, weight, summed[i], labels[i])
-            summed[i] = labels[i]
+        if labels[i] != summed_labels[i]:
+            move_row(sums, rows, i, weight, summed_labels[i], labels[i])
+            summed_labels[i] = labels[i]
     for c in range(len(means)):
-        masses[c] = 0
+        total_weights[c] = 0
         for limb in range(len(sums.splitters) - 1, -1, -1):
-            masses[c] += sums.limbs[c, limb, -1]
-    divide(sums.limbs, masses, centres, means)
+            total_weights[c] += sums.limbs[c, limb, -1]
+    divide(sums.limbs, total_weights, centres, means)
     for c in range(len(means)):
         shift = 0.0
         for j in range(rows.n_features):
             shift += (means[c, j] - centres[c, j]) * (means[c, j] - centres[c, j])
-        inertia -= masses[c] * shift
+        inertia -= total_weights[c] * shift
     return inertia

@@ -1,118 +1,77 @@
-"""The few nearest centres of each row, by the definition, with the filter ruling out the rest.
+"""Searches for more than a label: the k nearest centres, a radius search, and inverted lists.
 
-A row first measures the centres with the least lower bounds, at least as many as it wants. The
-farthest that it keeps sets a reach, and it then measures every other centre whose bound is within.
-
-Each row's first other row within a distance, with the filter ruling out nearly all.
-
-The nearest centres among a few families of them, which is one level of a tree.
-
-Each family is a group of panels. The pairs of a row and a family are sorted by family, so that they
-run as dense tiles.
+Each search gives the reference's result. A filter rejects most centres, and the others are
+rechecked in float64.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from kmeans_dask.backends.cpu.batch import (
-    INFINITY,
-    Batch,
-    begin,
-    framed_up,
-    new_batch,
-    note_scan,
-    pack,
-    pick_all,
-    recheck,
-    scan_tiles,
-    tighten,
-    upper_square,
-)
-from kmeans_dask.backends.cpu.codebook import Codebook, family_layout, ordered_layout
+from kmeans_dask.backends.cpu import batch as steps
+from kmeans_dask.backends.cpu import codebook
+from kmeans_dask.backends.cpu.batch import INFINITY, BatchBuffers, new_batch, scaled_cost_up
+from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
 from kmeans_dask.backends.cpu.distances import four_costs, is_within, precedes, rough_cost
-from kmeans_dask.backends.cpu.rows import Packed, Rows, as_rows, some_rows, widen
-from kmeans_dask.backends.cpu.simd import (
-    F32,
-    I32,
-    I64,
-    LANES,
-    TILE_ROWS,
-    Vectors,
-    at_most,
-    lowest_bit,
-)
-from kmeans_dask.backends.cpu.tiles import bounds_of_row, bounds_of_tile
+from kmeans_dask.backends.cpu.rows import RawRows, as_rows, some_rows, widen
+from kmeans_dask.backends.cpu.simd import LANES, TILE_ROWS, at_most, limit_of_smallest, lowest_bit
+from kmeans_dask.backends.cpu.tiles import Codebook, bounds_of_row, bounds_of_tile
 from kmeans_dask.backends.interface import InvertedLists
 from kmeans_dask.backends.reference.arrays import Array, frozen
 
 
-def nearest_few(rows: Array, book: Packed, count: int) -> tuple[Array, Array]:
-    """Indices and squared distances of `count` centres per row: nearest, then lowest, first."""
+def nearest_few(rows: Array, book: Codebook, count: int) -> tuple[Array, Array]:
+    """Return the indices and squared distances of each row's `count` nearest centres.
+
+    A row first rechecks at least `count` centres with the smallest lower bounds. The farthest of
+    the `count` nearest among them sets a threshold. The row then rechecks every other centre whose
+    lower bound is within the threshold.
+    """
     indices, costs = np.empty((len(rows), count), np.int32), np.empty((len(rows), count))
-    slots = len(book.members)
+    slots = len(book.ids)
     scratch = np.empty((TILE_ROWS, slots), np.float32), np.empty(slots + 3, np.uint32)
     _nearest_few(book, new_batch(book, len(rows)), as_rows(rows), *scratch, indices, costs)
     return indices, costs
 
 
-@intrinsic
-def least_few(_: Any, values: Any, start: Any, stop: Any, count: Any) -> Any:
-    """A limit that `count` of the values reach, and not many more. `count` is at most `LANES`.
-
-    It is the `count`-th smallest of the lanes' minima, found without a branch.
-    """
-
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        v = Vectors(context, build)
-        source, nothing = v.data(values, arguments[0]), v.spread(F32(np.inf))
-        least = v.variable(nothing)
-        with cgutils.for_range_slice(build, *arguments[1:3], I64(LANES)) as (place, _):
-            build.store(v.smaller(v.load(v.at(source, place), F32), build.load(least)), least)
-        minima, ranks = build.load(least), v.spread(I32(0))
-        for lane in range(LANES):
-            reached = build.fcmp_ordered("<=", v.shuffle(minima, minima, [lane] * LANES), minima)
-            ranks = build.add(ranks, build.zext(reached, ir.VectorType(I32, LANES)))
-        enough = build.icmp_signed(">=", ranks, v.spread(build.trunc(arguments[3], I32)))
-        return v.fold_lanes(build.select(enough, minima, nothing), v.smaller)
-
-    return types.float32(values, types.int64, types.int64, types.int64), generate
-
-
 @inlined
 def first_limit(bounds: Array, count: int) -> np.float32:
-    """More than `LANES` values are found as equal shares of several runs of panels."""
+    """Return a limit that at least `count` of the bounds are within, and not many more.
+
+    A count above `LANES` is divided equally among several runs of panels.
+    """
     if count <= LANES:
-        return least_few(bounds, 0, len(bounds), count)
+        return limit_of_smallest(bounds, 0, len(bounds), count)
     panels = len(bounds) // LANES
     runs, limit = min(2 * count // LANES, panels), -INFINITY
     for run in range(runs):
         start, stop = panels * run // runs * LANES, panels * (run + 1) // runs * LANES
-        limit = max(limit, least_few(bounds, start, stop, (count + runs - 1) // runs))
+        limit = max(limit, limit_of_smallest(bounds, start, stop, (count + runs - 1) // runs))
     return limit
 
 
 @inlined
-def take_candidates(bounds: Array, members: Array, limit: np.float32, out: Array) -> int:
-    """List the centres whose bounds are within `limit`, so that no later call lists them again."""
+def take_candidates(bounds: Array, ids: Array, limit: np.float32, out: Array) -> int:
+    """Write the `ids` whose bounds are within `limit` to `out`, and return their count.
+
+    Their bounds become NaN, so that no later call lists them again.
+    """
     count = 0
     for first_slot in range(0, len(bounds), LANES):
         found = at_most(bounds, first_slot, limit)
         while found:
             slot = np.uint64(first_slot + lowest_bit(found))
             found &= found - 1
-            out[np.uint64(count)], bounds[slot] = members[slot], np.nan
-            count += members[slot] >= 0
+            out[np.uint64(count)], bounds[slot] = ids[slot], np.nan
+            count += ids[slot] >= 0
     return count
 
 
 @inlined
 def _insert(cost: float, centre: int, costs: Array, indices: Array, n_kept: int) -> None:
+    """Insert a centre into a row's sorted list of `n_kept` nearest. A full list drops its last."""
     place = n_kept
     while place and (
         cost < costs[place - 1] or (cost == costs[place - 1] and centre < indices[place - 1])
@@ -125,10 +84,10 @@ def _insert(cost: float, centre: int, costs: Array, indices: Array, n_kept: int)
 
 
 @inner
-def _measure(
+def _recheck_listed(
     row: Array, centres: Array, listed: Array, count: int, costs: Array, indices: Array, n_kept: int
 ) -> int:
-    """Merge the listed centres into those that a row has kept, and return how many it now has."""
+    """Merge `count` listed centres into a row's nearest so far. Return the new `n_kept`."""
     listed[count] = listed[count + 1] = listed[count + 2] = 0
     for first in range(0, count, 4):
         four = listed[first:]
@@ -144,30 +103,35 @@ def _measure(
 
 @compiled
 def _nearest_few(
-    book: Packed, batch: Batch, rows: Rows, tile: Array, listed: Array, indices: Array, costs: Array
+    book: Codebook,
+    batch: BatchBuffers,
+    rows: RawRows,
+    tile: Array,
+    listed: Array,
+    indices: Array,
+    costs: Array,
 ) -> None:
-    size, d, row = len(batch.packed), rows.n_features, batch.rest
+    size, d, row = len(batch.packed), rows.n_features, batch.row
     for start in range(0, rows.n_rows, size):
         here = some_rows(rows, start, size)
-        pick_all(batch, here.n_rows)
-        pack(book, batch, here, here.n_rows, batch.packed)
-        begin(book, batch, here.n_rows, batch.packed)
+        steps.prepare_all(book, batch, here)
         for i in range(here.n_rows):
             if i % TILE_ROWS == 0:
                 bounds_of_tile(book, batch.packed, batch, i, 0, book.starts[book.n_groups], tile)
             bounds, best, which = tile[i % TILE_ROWS], costs[start + i], indices[start + i]
             widen(here, i * d, d, row)
-            count = take_candidates(bounds, book.members, first_limit(bounds, len(best)), listed)
-            n_kept = _measure(row, book.centres, listed, count, best, which, 0)
-            count = take_candidates(bounds, book.members, framed_up(book, best[-1]), listed)
+            count = take_candidates(bounds, book.ids, first_limit(bounds, len(best)), listed)
+            n_kept = _recheck_listed(row, book.centres, listed, count, best, which, 0)
+            count = take_candidates(bounds, book.ids, scaled_cost_up(book, best[-1]), listed)
             if count:
-                _measure(row, book.centres, listed, count, best, which, n_kept)
+                _recheck_listed(row, book.centres, listed, count, best, which, n_kept)
 
 
 def first_within(rows: Array, others: Array, stops: Array, most_cost: float) -> Array:
+    """Return, for each row i, the first index in `others[:stops[i]]` within `most_cost`, or -1."""
     others = frozen(others, np.float64)
-    book = Codebook(others, ordered_layout(others)).packed
-    tile, found = np.empty((TILE_ROWS, len(book.members)), np.float32), np.full(len(rows), -1)
+    book = codebook.pack_codebook(others, codebook.ordered_layout(others))
+    tile, found = np.empty((TILE_ROWS, len(book.ids)), np.float32), np.full(len(rows), -1)
     batch, stops = new_batch(book, len(rows)), frozen(stops, np.int64)
     _first_within(book, batch, as_rows(rows), stops, most_cost, tile, found)
     return found
@@ -175,20 +139,18 @@ def first_within(rows: Array, others: Array, stops: Array, most_cost: float) -> 
 
 @compiled
 def _first_within(
-    book: Packed,
-    batch: Batch,
-    rows: Rows,
+    book: Codebook,
+    batch: BatchBuffers,
+    rows: RawRows,
     stops: Array,
     most_cost: float,
     tile: Array,
     found: Array,
 ) -> None:
-    size, reach = len(batch.packed), framed_up(book, most_cost)
+    size, threshold = len(batch.packed), scaled_cost_up(book, most_cost)
     for start in range(0, rows.n_rows, size):
         here = some_rows(rows, start, size)
-        pick_all(batch, here.n_rows)
-        pack(book, batch, here, here.n_rows, batch.packed)
-        begin(book, batch, here.n_rows, batch.packed)
+        steps.prepare_all(book, batch, here)
         for i in range(here.n_rows):
             if i % TILE_ROWS == 0:
                 last = 0
@@ -196,48 +158,59 @@ def _first_within(
                     last = max(last, stop)
                 bounds_of_tile(book, batch.packed, batch, i, 0, (last + LANES - 1) // LANES, tile)
             for first_slot in range(0, stops[start + i], LANES):
-                candidates = at_most(tile[i % TILE_ROWS], first_slot, reach)
+                candidates = at_most(tile[i % TILE_ROWS], first_slot, threshold)
                 while candidates and found[start + i] < 0:
                     other = first_slot + lowest_bit(candidates)
                     candidates &= candidates - 1
                     if other < stops[start + i] and is_within(
-                        here, i, book.centres[other], most_cost, batch.rest
+                        here, i, book.centres[other], most_cost, batch.row
                     ):
                         found[start + i] = other
 
 
-#: A batch gives each family about so many rows, or the last tile of each would be mostly empty.
-_ROWS_PER_FAMILY = 48
+#: A batch gives each inverted list about this many rows, so that few of its tiles are partly empty.
+_ROWS_PER_LIST = 48
+#: With fewer rows, a batch's fixed costs would matter.
 _FEWEST_BATCH_ROWS = 512
 
 
-class _Scratch(NamedTuple):
-    ends: Array  #: By family, where its pairs end in `pairs`.
-    pairs: Array
-    bounds: Array  #: Those of one row's families, side by side,
-    slots: Array  #: and their slots, or -1 where one is empty.
-    listed: Array  #: The slots that are candidates.
-    costs: Array  #: Of the centres that the row has kept.
+class _ProbeBuffers(NamedTuple):
+    """Working memory for a search of inverted lists, in addition to `BatchBuffers`."""
+
+    ends: Array  #: By list: where its entries in `pairs` end.
+    pairs: Array  #: The (row, probe) pairs, sorted by list.
+    bounds: Array  #: One row's squared lower bounds, for its probed lists one after another.
+    slots: Array  #: The slot of each entry in `bounds`, or -1 if the slot is empty.
+    listed: Array  #: The slots of the row's candidates.
+    costs: Array  #: The costs of the row's nearest centres so far.
 
 
 class PackedInvertedLists(InvertedLists):
+    """Inverted lists in which each list is one group of a codebook."""
+
     def __init__(
-        self, centres: Array, parents: Array, n_probe: int, book: Codebook | None = None
+        self, centres: Array, parents: Array, n_probe: int, layout: CodebookLayout | None = None
     ) -> None:
         super().__init__(centres, parents, n_probe)
-        self._book = book or Codebook(self.centres, family_layout(self.centres, parents, n_probe))
-        self.centres = self._book.centres  # One array, so that it is pickled once.
+        self._layout = layout or codebook.inverted_list_layout(self.centres, parents, n_probe)
+
+    @functools.cached_property
+    def _book(self) -> Codebook:
+        return codebook.pack_codebook(self.centres, self._layout)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the codebook, which each process packs from the centres."""
+        return {name: value for name, value in vars(self).items() if name != "_book"}
 
     def moved_to(self, centres: Array) -> "PackedInvertedLists":
-        book = Codebook(centres, self._book.layout)
-        return PackedInvertedLists(book.centres, self.parents, self.n_probe, book)
+        return PackedInvertedLists(centres, self.parents, self.n_probe, self._layout)
 
     def nearest_among(self, rows: Array, probes: Array, count: int) -> Array:
-        book, width = self._book.packed, probes.shape[1]
-        size = min(max(_ROWS_PER_FAMILY * book.n_groups // width, _FEWEST_BATCH_ROWS), len(rows))
+        book, width = self._book, probes.shape[1]
+        size = min(max(_ROWS_PER_LIST * book.n_groups // width, _FEWEST_BATCH_ROWS), len(rows))
         slots = LANES * int(np.sort(np.diff(book.starts))[-width:].sum())
         batch = new_batch(book, size, width)
-        scratch = _Scratch(
+        scratch = _ProbeBuffers(
             np.empty(book.n_groups + 1, np.int64),
             np.empty(len(batch.packed) * width, np.uint32),
             np.empty(slots, np.float32),
@@ -252,13 +225,13 @@ class PackedInvertedLists(InvertedLists):
 
 @inner
 def _sort_pairs(probes: Array, ends: Array, pairs: Array) -> None:
-    """A pair is its place in the flat `probes`."""
-    for family in range(len(ends)):
-        ends[family] = 0
-    for family in probes:
-        ends[family + 1] += family >= 0
-    for family in range(1, len(ends)):
-        ends[family] += ends[family - 1]
+    """Sort the positions in the flattened `probes` by the list they name, by counting sort."""
+    for group in range(len(ends)):
+        ends[group] = 0
+    for group in probes:
+        ends[group + 1] += group >= 0
+    for group in range(1, len(ends)):
+        ends[group] += ends[group - 1]
     for pair in range(len(probes)):
         if probes[pair] >= 0:
             pairs[ends[probes[pair]]] = pair
@@ -267,24 +240,26 @@ def _sort_pairs(probes: Array, ends: Array, pairs: Array) -> None:
 
 @inlined
 def _gather_bounds(
-    book: Packed, batch: Batch, i: int, inverted_lists: Array, scratch: _Scratch
+    book: Codebook, batch: BatchBuffers, i: int, probes: Array, scratch: _ProbeBuffers
 ) -> int:
+    """Copy row `i`'s lower bounds for its probed lists to `scratch`. Return their count."""
     n_slots = 0
-    for family in inverted_lists:
-        if family < 0:
+    for group in probes:
+        if group < 0:
             continue
-        start, stop = book.starts[family], book.starts[family + 1]
+        start, stop = book.starts[group], book.starts[group + 1]
         bounds_of_row(book, batch.packed, batch, i, start, stop, batch.bounds)
-        own_bounds, members = batch.bounds[0, start * LANES :], book.members[start * LANES :]
+        own_bounds, ids = batch.bounds[0, start * LANES :], book.ids[start * LANES :]
         bounds, slots = scratch.bounds[n_slots:], scratch.slots[n_slots:]
         for at in range((stop - start) * LANES):
-            bounds[at], slots[at] = own_bounds[at], start * LANES + at if members[at] >= 0 else -1
+            bounds[at], slots[at] = own_bounds[at], start * LANES + at if ids[at] >= 0 else -1
         n_slots += (stop - start) * LANES
     return n_slots
 
 
 @inlined
 def _sort_by_bound(slots: Array, bounds: Array) -> None:
+    """Sort a few slots in place by their lower bounds, by insertion sort."""
     for end in range(1, len(slots)):
         slot, place = slots[end], np.uint64(end)
         while place and bounds[slot] < bounds[slots[place - np.uint64(1)]]:
@@ -294,18 +269,24 @@ def _sort_by_bound(slots: Array, bounds: Array) -> None:
 
 @inner
 def _keep_nearest(
-    book: Packed, batch: Batch, rows: Rows, i: int, slots: Array, kept: Array, costs: Array
+    book: Codebook,
+    batch: BatchBuffers,
+    rows: RawRows,
+    i: int,
+    slots: Array,
+    kept: Array,
+    costs: Array,
 ) -> None:
-    """Merge these centres into those that a row has kept, whose `costs` are in order."""
+    """Merge the centres in `slots` into row `i`'s nearest so far: `kept`, sorted by `costs`."""
     for slot in slots:
-        if batch.bounds[0, slot] > framed_up(book, costs[-1]):
+        if batch.bounds[0, slot] > scaled_cost_up(book, costs[-1]):
             continue
-        centre, place = np.uint32(book.members[slot]), len(kept)
+        centre, place = np.uint32(book.ids[slot]), len(kept)
         ours = rough_cost(rows, i, book.centres[centre]), centre
         while place:
             theirs = costs[place - 1], np.uint32(kept[place - 1])
             if kept[place - 1] >= 0 and not precedes(
-                rows, i, book.centres, ours, theirs, batch.rest
+                rows, i, book.centres, ours, theirs, batch.row
             ):
                 break
             if place < len(kept):
@@ -317,11 +298,17 @@ def _keep_nearest(
 
 @inner
 def _choose_several(
-    book: Packed, batch: Batch, rows: Rows, probes: Array, scratch: _Scratch, found: Array
+    book: Codebook,
+    batch: BatchBuffers,
+    rows: RawRows,
+    probes: Array,
+    scratch: _ProbeBuffers,
+    found: Array,
 ) -> None:
-    """One row at a time. Only the last places are in doubt, so only their rivals are measured.
+    """Write each row's several nearest centres in its probed lists to `found`, in any order.
 
-    A centre is certain if its upper bound is below the lower bounds of all but the wanted number.
+    A centre is certainly among the n nearest if its upper bound is below the (n + 1)-th smallest
+    lower bound. So only the rivals for the last places are rechecked in float64.
     """
     lower, listed, wanted = batch.bounds[0], scratch.listed, found.shape[1]
     for i in range(rows.n_rows):
@@ -331,45 +318,54 @@ def _choose_several(
         _sort_by_bound(listed[:count], lower)
         beyond, n_certain = lower[listed[wanted]] if count > wanted else limit, 0
         for slot in listed[: min(count, wanted)]:
-            if not upper_square(book, batch, batch.packed, i, slot, lower[slot]) < beyond:
+            if not steps.upper_square(book, batch, batch.packed, i, slot, lower[slot]) < beyond:
                 break
-            found[i, n_certain] = book.members[slot]
+            found[i, n_certain] = book.ids[slot]
             n_certain += 1
         if n_certain < wanted:
             kept, costs = found[i, n_certain:], scratch.costs[n_certain:]
             for place in range(len(costs)):
                 costs[place] = np.inf
             _keep_nearest(book, batch, rows, i, listed[n_certain:count], kept, costs)
-            count = take_candidates(bounds, scratch.slots, framed_up(book, costs[-1]), listed)
+            count = take_candidates(bounds, scratch.slots, scaled_cost_up(book, costs[-1]), listed)
             _keep_nearest(book, batch, rows, i, listed[:count], kept, costs)
 
 
 @compiled
 def _nearest_among(
-    book: Packed, batch: Batch, rows: Rows, probes: Array, scratch: _Scratch, found: Array
+    book: Codebook,
+    batch: BatchBuffers,
+    rows: RawRows,
+    probes: Array,
+    scratch: _ProbeBuffers,
+    found: Array,
 ) -> None:
+    """Write each row's nearest centres in its probed lists to `found`.
+
+    If one centre is wanted, the (row, list) pairs are sorted by list, so that each list is filtered
+    against full tiles of rows.
+    """
     size, width = len(batch.packed), np.uint32(probes.shape[1])
     for start in range(0, rows.n_rows, size):
         here, own_probes = some_rows(rows, start, size), probes[start : start + size]
         count = here.n_rows
-        pick_all(batch, count)
-        pack(book, batch, here, count, batch.packed)
-        begin(book, batch, count, batch.packed)
+        steps.prepare_all(book, batch, here)
         if found.shape[1] > 1:
             _choose_several(book, batch, here, own_probes, scratch, found[start:])
             continue
         _sort_pairs(own_probes.reshape(-1), scratch.ends, scratch.pairs)
-        for family in range(book.n_groups):
-            pairs = scratch.pairs[scratch.ends[family - 1] if family else 0 : scratch.ends[family]]
+        for group in range(book.n_groups):
+            pairs = scratch.pairs[scratch.ends[group - 1] if group else 0 : scratch.ends[group]]
             for at in range(len(pairs)):
                 batch.queue[at] = pairs[at] // width
-            scan_tiles(book, batch, batch.packed, family, len(pairs))
+            steps.filter_tiles(book, batch, batch.packed, group, len(pairs))
             for at in range(len(pairs)):
-                note_scan(batch, batch.packed, at, pairs[at] - batch.queue[at] * width, batch.lower)
-        n_doubtful = 0
+                probe = pairs[at] - batch.queue[at] * width
+                steps.record_best(batch, batch.packed, at, probe, batch.lower)
+        n_undecided = 0
         for i in range(count):
-            batch.label[i], batch.queue[n_doubtful] = book.members[batch.winner[i]], i
-            n_doubtful += not batch.rival[i] > tighten(book, batch, batch.packed, i)
-        recheck(book, batch, here, batch.packed, n_doubtful, batch.lower, own_probes)
+            batch.label[i], batch.queue[n_undecided] = book.ids[batch.winner[i]], i
+            n_undecided += not batch.rival[i] > steps.tighten(book, batch, batch.packed, i)
+        steps.recheck(book, batch, here, batch.packed, n_undecided, batch.lower, own_probes)
         for i in range(count):
             found[start + i, 0] = batch.label[i]

@@ -1,9 +1,4 @@
-"""Rows as compiled code takes them: as bytes, so that one compilation serves every type.
-
-Centres and rows as compiled code takes them.
-
-Checks of values as they are read.
-"""
+"""Rows as raw bytes for compiled code, and compiled checks, checksums and random numbers."""
 
 import ctypes
 import functools
@@ -13,73 +8,63 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from kmeans_dask.backends.cpu import simd
 from kmeans_dask.backends.cpu.compiler import compiled, inlined
-from kmeans_dask.backends.cpu.simd import F32, F64, I8, I64, LANES, Vectors, prefetch
-from kmeans_dask.backends.reference.arrays import (
-    FACTORS,
-    LARGEST_VALUE,
-    SPREAD,
-    Array,
-    as_words,
-    frozen,
-)
+from kmeans_dask.backends.cpu.simd import F32, F64, I8, I64, LANES, Int, Vectors, prefetch
+from kmeans_dask.backends.reference import arrays
+from kmeans_dask.backends.reference.arrays import FIRST_MIX, SECOND_MIX, STRIDE, Array, frozen
 
-WIDE = ir.VectorType(F64, LANES)
-#: Scattered rows are asked for so early: about one wait for main memory, in rows or in bytes.
+#: How far ahead scattered rows are prefetched. Either distance covers one wait for main memory.
 _ROWS_AHEAD, _BYTES_AHEAD = 16, 2**12
 
 
-class Rows(NamedTuple):
-    data: Array
+class RawRows(NamedTuple):
+    """A C-ordered matrix as bytes, so that one compiled function serves every dtype."""
+
+    raw: Array
     itemsize: int  #: 1 for uint8, 4 for float32 and 8 for float64.
     n_rows: int
     n_features: int
 
 
-def as_rows(values: Array) -> Rows:
+def as_rows(values: Array) -> RawRows:
     values = frozen(values)
-    return Rows(values.reshape(-1).view(np.uint8), values.itemsize, *values.shape)
+    return RawRows(values.reshape(-1).view(np.uint8), values.itemsize, *values.shape)
 
 
 @inlined
-def some_rows(rows: Rows, start: int, most: int) -> Rows:
-    data = rows.data[start * rows.n_features * rows.itemsize :]
-    return Rows(data, rows.itemsize, min(most, rows.n_rows - start), rows.n_features)
+def some_rows(rows: RawRows, start: int, most: int) -> RawRows:
+    """Return `rows[start : start + most]`."""
+    raw = rows.raw[start * rows.n_features * rows.itemsize :]
+    return RawRows(raw, rows.itemsize, min(most, rows.n_rows - start), rows.n_features)
 
 
 @inlined
-def prefetch_row(rows: Rows, index: int) -> None:
-    size = rows.n_features * rows.itemsize
-    for offset in range(0, min(size, _BYTES_AHEAD), 64):
-        prefetch(rows.data, index * size + offset)
-    prefetch(rows.data, index * size + size - 1)
-
-
-@inlined
-def rows_ahead(rows: Rows) -> int:
+def rows_ahead(rows: RawRows) -> int:
+    """Return how many rows ahead a loop over scattered rows should prefetch."""
     return min(_ROWS_AHEAD, _BYTES_AHEAD // (rows.n_features * rows.itemsize) + 1)
 
 
 @inlined
-def prefetch_listed(rows: Rows, listed: Array, place: int, count: int) -> None:
+def prefetch_listed(rows: RawRows, listed: Array, place: int, count: int) -> None:
+    """Prefetch the row with index `listed[place]`, unless `place` is past the list's `count`."""
     if place < count:
-        prefetch_row(rows, listed[np.uint64(place)])
+        index, size = listed[np.uint64(place)], rows.n_features * rows.itemsize
+        for offset in range(0, min(size, _BYTES_AHEAD), 64):
+            prefetch(rows.raw, index * size + offset)
+        prefetch(rows.raw, index * size + size - 1)
 
 
 class RowReader:
-    """Emits the code that reads `Rows` in float64, from value number `first` on."""
+    """An emitter of the code that reads `RawRows` as float64, from flat position `first` on."""
 
-    def __init__(self, v: Vectors, rows_type: Any, rows: Any, first: Any) -> None:
-        fields = v.fields(rows_type, rows)
-        self.v, self.itemsize = v, fields["itemsize"][1]
-        self._data = v.at(v.data(*fields["data"]), first, self.itemsize)
+    def __init__(self, v: Vectors, rows: Any, first: Any) -> None:
+        self.v, self.itemsize = v, rows.itemsize
+        self._data = v.at(rows.raw.data, first, rows.itemsize)
 
     def by_type(self, emit: Callable[[Any], None]) -> None:
-        """Run what `emit` writes for the type that the rows have."""
+        """Call `emit` with each LLVM element type, in the branches of a test of the rows' dtype."""
         build = self.v.builder
         with build.if_else(build.icmp_signed("==", self.itemsize, I64(4))) as (single, other):
             with single:
@@ -90,7 +75,7 @@ class RowReader:
                         emit(element)
 
     def load(self, element: Any, start: Any, count: Any = None, lanes: int = LANES) -> Any:
-        """A vector of values. With `count`, the lanes past it are zero."""
+        """Load a vector of values as float64. If `count` is given, later lanes are zero."""
         v, build = self.v, self.v.builder
         place = v.at(build.bitcast(self._data, element.as_pointer()), start)
         if count is None:
@@ -102,77 +87,47 @@ class RowReader:
         return (build.fpext if element == F32 else build.uitofp)(values, ir.VectorType(F64, lanes))
 
     def each_vector(self, length: Any, work: Callable[[Any, Any, Any], None]) -> None:
-        """Call `work` with each vector, its place, and its count of values if it is not full."""
+        """Emit a loop over `length` values that calls `work(vector, start, count)`.
+
+        `count` is None for a full vector, and is the number of values in a last, partial one.
+        """
         self.by_type(functools.partial(self._each_vector, length, work))
 
     def _each_vector(self, length: Any, work: Callable[..., None], element: Any) -> None:
         build = self.v.builder
         whole = build.and_(length, I64(-LANES))
-        with cgutils.for_range_slice(build, I64(0), whole, I64(LANES)) as (start, _):
+        with self.v.loop(0, whole, LANES) as start:
             work(self.load(element, start), start, None)
         with build.if_then(build.icmp_signed("<", whole, length)):
             left = build.sub(length, whole)
             work(self.load(element, whole, left), whole, left)
 
 
-@intrinsic
-def widen(_: Any, rows: Any, first: Any, length: Any, out: Any) -> Any:
-    """Write `length` values in float64. `out` needs room for a last vector to overhang."""
+@simd.vector_code
+def widen(v: Vectors, rows: Any, first: Int, length: Int, out: Any) -> None:
+    """Copy `length` values from flat position `first` to float64 `out`, in whole SIMD vectors.
 
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-        v = Vectors(context, build)
-        target = v.data(out, arguments[3])
-        RowReader(v, rows, *arguments[:2]).each_vector(
-            arguments[2], lambda lanes, start, _: v.store(lanes, v.at(target, start))
-        )
-
-    return types.void(rows, types.int64, types.int64, out), generate
-
-
-#: The filters, as `Packed.filter` names them.
-FLOAT32, LEADING, INT16, INT8 = range(4)
-#: A packed row is these five numbers, and then its words. `UNIT` is the size of an integer's step.
-#: The last two are int8's: how far rounding moved the row, and its length.
-LOW, SLACK, UNIT, ROUNDING, LENGTH, WORDS = range(6)
-
-
-class Packed(NamedTuple):
-    """A codebook. Arrays are by slot unless they say otherwise."""
-
-    panels: Array  #: (panels, words, LANES): -2c in float32, or c in integers.
-    bias: Array  #: The centre's share of the lower bound.
-    centre_unit: Array  #: -2 times the step of the centre's integers.
-    centre_slack: Array
-    offsets: Array  #: What the centre's sum of int8 products starts from.
-    members: Array  #: The centre in the slot, or -1.
-    starts: Array  #: Each group's first panel. The guides follow the last group, as one more.
-    n_groups: int
-    centres: Array  #: By centre, in float64 and the input's units.
-    group_of: Array  #: By centre.
-    origin: Array
-    scale: float
-    filter: int
-    error: float
-    underflow: float
-    basis: Array  #: The leading components, as panels.
-    extremes: Array  #: Of the int8 centres, in their steps: the largest norm and rounding.
+    So `out` needs room for up to `LANES` more values.
+    """
+    reader = RowReader(v, rows, first)
+    reader.each_vector(length, lambda lanes, start, _: v.store(lanes, v.at(out.data, start)))
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
-    """Zeros that start on a cache line, with room after them for a last vector to overhang."""
+    """Return zeros that start on a cache line, and are followed by one spare SIMD vector."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64 + 8 * LANES, np.uint8)
-    return np.ndarray(
-        shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % 64
-    )
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))
+    return np.ndarray(shape, dtype, raw, -address % 64)
 
 
 #: Without the sign, floats order as their bit patterns do, and NaN comes last.
 _MASK_32, _LIMIT_32 = np.int32(2**31 - 1), np.finfo(np.float32).max.view(np.int32)
-_MASK_64, _LIMIT_64 = np.int64(2**63 - 1), np.float64(LARGEST_VALUE).view(np.int64)
+_MASK_64, _LIMIT_64 = np.int64(2**63 - 1), np.float64(arrays.LARGEST_VALUE).view(np.int64)
 
 
 def all_usable(values: Array) -> bool:
+    """Return whether no value is NaN, infinite or above `LARGEST_VALUE` in magnitude."""
     if values.dtype.kind != "f":
         return True
     values = frozen(values)
@@ -181,6 +136,7 @@ def all_usable(values: Array) -> bool:
 
 @compiled
 def _any_above(data: Array, itemsize: int) -> bool:
+    """Return whether the bytes of float32 or float64 values hold a value that is not usable."""
     if itemsize == 4:
         singles, largest = data.view(np.int32), np.int32(0)
         for i in range(len(singles)):
@@ -192,8 +148,26 @@ def _any_above(data: Array, itemsize: int) -> bool:
     return found
 
 
+def uniforms(seed: int, indices: Array) -> Array:
+    """Return the same random numbers as `reference.arrays.uniforms`: SplitMix64, one per index."""
+    out = np.empty(indices.shape)
+    _split_mix(np.uint64(seed), frozen(indices, np.int64).reshape(-1), out.reshape(-1))
+    return out
+
+
+@compiled
+def _split_mix(seed: np.uint64, indices: Array, out: Array) -> None:
+    for i in range(len(indices)):
+        z = seed + np.uint64(indices[i] + 1) * np.uint64(STRIDE)
+        z = (z ^ (z >> np.uint64(30))) * np.uint64(FIRST_MIX)
+        z = (z ^ (z >> np.uint64(27))) * np.uint64(SECOND_MIX)
+        out[i] = (np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
 def checksum(values: Array) -> int:
-    return int(_checksum(frozen(as_words(values), np.uint32), FACTORS, np.uint64(SPREAD)))
+    """Return the same 64-bit checksum of an array's bytes as `reference.arrays.checksum`."""
+    words = frozen(arrays.as_words(values), np.uint32)
+    return int(_checksum(words, arrays.FACTORS, np.uint64(arrays.SPREAD)))
 
 
 @compiled

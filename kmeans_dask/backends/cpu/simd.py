@@ -1,11 +1,15 @@
-"""Explicit vector instructions, written as LLVM IR.
+"""SIMD instructions for compiled code, written as LLVM IR.
 
-Vectors always have `LANES` lanes. LLVM splits them to the host's width, so data has one layout on
-every machine, and only the number of rows held in registers depends on the CPU.
+A vector has `LANES` lanes on every CPU, and LLVM splits it into registers of the host's width. So
+data has one layout everywhere, and only the number of rows held in registers depends on the CPU.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Annotated, Any, get_args
 
 import numpy as np
 from llvmlite import ir
@@ -17,41 +21,84 @@ from numba.extending import intrinsic
 LANES = 16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
+#: Annotations for the scalar parameters and the results of `vector_code` functions.
+Int = Annotated[Any, types.int64]
+Single = Annotated[Any, types.float32]
+Double = Annotated[Any, types.float64]
 
 _FEATURES = set(
     (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 )
-#: Rows whose running products fill eight vector registers, which hides the latency of an add.
+#: Rows in a tile. Their running sums fill eight vector registers, which hides an add's latency.
 TILE_ROWS = 8 if "+avx512f" in _FEATURES else 4 if _FEATURES & {"+avx", "+neon"} else 2
-#: Whether products of int16 pairs run at twice the rate of float32 products.
+#: Whether the CPU multiplies int16 values at twice the rate of float32 values (AVX2).
 HAS_PAIR_PRODUCTS = "+avx2" in _FEATURES
-#: Whether products of four bytes run at four times that rate.
+#: Whether the CPU multiplies int8 values at four times the rate of float32 values (VNNI).
 HAS_QUAD_PRODUCTS = bool(_FEATURES & {"+avx512vnni", "+avxvnni"})
-#: Adding it rounds a float32 to a whole number, and leaves that in the lowest bits.
-ROUNDER = F32(1.5 * 2**23)
+
+
+def vector_code(emit: Callable[..., Any]) -> Any:
+    """Turn a function that emits LLVM IR into a function that compiled code can call.
+
+    `emit` takes a `Vectors` and then the caller's arguments, as `Vectors.unpack` returns them. A
+    scalar is first cast to the type in its annotation, such as `Int`.
+    """
+    declared = inspect.signature(emit)
+    annotations = [parameter.annotation for parameter in declared.parameters.values()][1:]
+
+    def numba_type(annotation: Any, default: Any) -> Any:
+        return get_args(annotation)[1] if get_args(annotation) else default
+
+    @functools.wraps(emit)
+    def define(_: Any, *given_types: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            v = Vectors(context, builder)
+            return emit(v, *map(v.unpack, signature.args, arguments))
+
+        result_type = numba_type(declared.return_annotation, types.void)
+        return result_type(*map(numba_type, annotations, given_types)), generate
+
+    return intrinsic(define)
 
 
 class Vectors:
-    """Vector operations on an LLVM builder."""
+    """An emitter of vector operations. It wraps the LLVM builder of the function being compiled."""
 
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
 
-    def data(self, array_type: Any, array: Any) -> Any:
-        """The address of an array's first element."""
-        return self.context.make_array(array_type)(self.context, self.builder, array).data
+    def unpack(self, kind: Any, value: Any) -> Any:
+        """Expose an array's `data` pointer and `shape`, or a named tuple's fields, as attributes.
 
-    def fields(self, tuple_type: Any, value: Any) -> dict[str, tuple[Any, Any]]:
-        """A named tuple's members, each as (type, value)."""
-        kinds = enumerate(zip(tuple_type.fields, tuple_type.types, strict=True))
-        return {name: (kind, self.builder.extract_value(value, i)) for i, (name, kind) in kinds}
+        `kind` is the value's Numba type. A scalar is returned as it is.
+        """
+        if isinstance(kind, types.Array):
+            get = functools.partial(self.context.data_model_manager[kind].get, self.builder, value)
+            shape = cgutils.unpack_tuple(self.builder, get("shape"))
+            return SimpleNamespace(data=get("data"), shape=shape)
+        if isinstance(kind, types.BaseNamedTuple):
+            fields = map(self.unpack, kind.types, cgutils.unpack_tuple(self.builder, value))
+            return SimpleNamespace(**dict(zip(kind.fields, fields, strict=True)))
+        return value
 
-    def length(self, array_type: Any, array: Any, axis: int) -> Any:
-        shape = self.context.make_array(array_type)(self.context, self.builder, array).shape
-        return self.builder.extract_value(shape, axis)
+    @contextlib.contextmanager
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+        """Emit a loop over `range(start, stop, step)`, and yield its index."""
+        start = I64(start) if isinstance(start, int) else start
+        with cgutils.for_range_slice(self.builder, start, stop, I64(step)) as (index, _):
+            yield index
+
+    def cover(self, length: Any, work: Callable[[Any, int], None]) -> None:
+        """Call `work(start, lanes)` for vectors of 16, 4 and 1 lanes that exactly fill `length`."""
+        done = 0
+        for lanes in (LANES, LANES // 4, 1):
+            end = self.builder.and_(length, I64(-lanes))
+            with self.loop(done, end, lanes) as start:
+                work(start, lanes)
+            done = end
 
     def at(self, pointer: Any, *factors: Any) -> Any:
-        """The address so many elements on; the count is the product of `factors`."""
+        """Return `pointer`, advanced by as many elements as the product of `factors`."""
         offset = I64(1)
         for factor in factors:
             offset = self.builder.mul(offset, I64(factor) if isinstance(factor, int) else factor)
@@ -62,10 +109,10 @@ class Vectors:
         return self.builder.load(self.builder.bitcast(pointer, vector.as_pointer()), align=1)
 
     def load_some(self, pointer: Any, element: Any, count: Any, lanes: int = LANES) -> Any:
-        """The first `count` lanes from memory, and zeros in the others."""
+        """Load the first `count` lanes of a vector from memory, and set the other lanes to zero."""
         kind, limit = ir.VectorType(element, lanes), self.builder.trunc(count, I32)
         places = self.constant(I32, range(lanes))
-        mask = self.builder.icmp_signed("<", places, self.spread(limit, lanes))
+        mask = self.builder.icmp_signed("<", places, self.broadcast(limit, lanes))
         arguments = [pointer, I32(1), mask, ir.Constant(kind, None)]
         return self.call(f"llvm.masked.load.v{lanes}{element.intrinsic_name}.p0", kind, arguments)
 
@@ -79,16 +126,17 @@ class Vectors:
     def shuffle(self, first: Any, second: Any, lanes: Iterable[int]) -> Any:
         return self.builder.shuffle_vector(first, second, self.constant(I32, lanes))
 
-    def spread(self, scalar: Any, lanes: int = LANES) -> Any:
-        """A vector with `scalar` in every lane."""
+    def broadcast(self, scalar: Any, lanes: int = LANES) -> Any:
+        """Return a vector with `scalar` in every lane."""
         empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
         return self.shuffle(self.builder.insert_element(empty, scalar, I32(0)), empty, [0] * lanes)
 
     def variable(self, value: Any) -> Any:
-        """A value that a loop changes. LLVM keeps it in registers."""
+        """Return a pointer to a value that a loop can change. LLVM keeps the value in registers."""
         return cgutils.alloca_once_value(self.builder, value)
 
     def call(self, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+        """Call the LLVM intrinsic `name`, whose return type is `result`."""
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, arguments)
@@ -100,24 +148,20 @@ class Vectors:
         return self.builder.select(self.builder.fcmp_ordered(">", a, b), a, b)
 
     def multiply_add(self, a: Any, b: Any, total: Any) -> Any:
-        """`total + a * b`, fused where the CPU can."""
+        """Return `total + a * b`, with one rounding if the CPU has fused multiply-add."""
         name = f"llvm.fmuladd.v{total.type.count}{total.type.element.intrinsic_name}"
         return self.call(name, total.type, [a, b, total])
 
-    def cover(self, length: Any, work: Callable[[Any, int], None]) -> None:
-        """Call `work` with the start and the lanes of vectors that fill `length` exactly."""
-        done = I64(0)
-        for lanes in (LANES, LANES // 4, 1):
-            end = self.builder.and_(length, I64(-lanes))
-            with cgutils.for_range_slice(self.builder, done, end, I64(lanes)) as (start, _):
-                work(start, lanes)
-            done = end
+    def add_product(self, variable: Any, a: Any, b: Any) -> None:
+        """Add `a * b` to a `variable`, as `multiply_add` does."""
+        self.builder.store(self.multiply_add(a, b, self.builder.load(variable)), variable)
 
     def halves(self, vector: Any) -> list[Any]:
         half = vector.type.count // 2
         return [self.shuffle(vector, vector, range(start, start + half)) for start in (0, half)]
 
     def fold_lanes(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        """Reduce a vector to a scalar, by combining its two halves until one lane is left."""
         while vector.type.count > 1:
             vector = combine(*self.halves(vector))
         return self.builder.extract_element(vector, I32(0))
@@ -126,7 +170,7 @@ class Vectors:
         return self.fold_lanes(vector, self.builder.fadd)
 
     def add_pair_products(self, a: Any, b: Any, total: Any) -> Any:
-        """Read each 32-bit lane as two int16, and add `a₀b₀ + a₁b₁` to `total` in int32."""
+        """Read each 32-bit lane as two int16 values, and return `total + a₀b₀ + a₁b₁` in int32."""
         build = self.builder
         a, b = (build.bitcast(v, ir.VectorType(I16, 2 * LANES)) for v in (a, b))
         if "+avx512bw" in _FEATURES:
@@ -140,7 +184,10 @@ class Vectors:
         return self._add_runs(build.mul(build.sext(a, wide), build.sext(b, wide)), total)
 
     def add_quad_products(self, a: Any, b: Any, total: Any) -> Any:
-        """The same for four bytes in a lane: unsigned in `a`, and signed in `b`."""
+        """Read each 32-bit lane as four bytes, and return `total + a₀b₀ + … + a₃b₃` in int32.
+
+        The bytes of `a` are unsigned, and those of `b` are signed.
+        """
         build = self.builder
         # LLVM 22 takes the operands as bytes, and converts calls in this older form.
         if "+avx512vnni" in _FEATURES:
@@ -154,6 +201,7 @@ class Vectors:
         return self._add_runs(build.mul(build.zext(a, wide), build.sext(b, wide)), total)
 
     def _add_runs(self, terms: Any, total: Any) -> Any:
+        """Cut `terms` into `LANES` runs of adjacent values, and add each to one lane of `total`."""
         run = terms.type.count // LANES
         for first in range(run):
             some = self.shuffle(terms, terms, range(first, run * LANES, run))
@@ -161,78 +209,75 @@ class Vectors:
         return total
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Ask for the cache line that holds element `offset` of a C-ordered array."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        v = Vectors(context, builder)
-        element = builder.gep(v.data(signature.args[0], arguments[0]), [arguments[1]])
-        address = builder.bitcast(element, cgutils.voidptr_t)
-        v.call("llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
-
-    return types.void(array, types.int64), generate
+@vector_code
+def prefetch(v: Vectors, array: Any, offset: Int) -> None:
+    """Prefetch the cache line that holds element `offset` of a C-ordered array."""
+    address = v.builder.bitcast(v.builder.gep(array.data, [offset]), cgutils.voidptr_t)
+    v.call("llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
 
 
-@intrinsic
-def at_most(_: Any, values: Any, start: Any, limit: Any) -> Any:
-    """A bit for each of the `LANES` values from `start` on that is at most `limit`."""
-
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        v = Vectors(context, build)
-        lanes = v.load(v.at(v.data(values, arguments[0]), arguments[1]), F32)
-        found = build.fcmp_ordered("<=", lanes, v.spread(arguments[2]))
-        return build.zext(build.bitcast(found, ir.IntType(LANES)), I64)
-
-    return types.int64(values, types.int64, types.float32), generate
+@vector_code
+def at_most(v: Vectors, values: Any, start: Int, limit: Single) -> Int:
+    """Return a bit mask of which of the `LANES` values from `start` on are at most `limit`."""
+    found = v.builder.fcmp_ordered("<=", v.load(v.at(values.data, start), F32), v.broadcast(limit))
+    return v.builder.zext(v.builder.bitcast(found, ir.IntType(LANES)), I64)
 
 
-@intrinsic
-def lowest_bit(_: Any, bits: Any) -> Any:
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        return build.cttz(arguments[0], cgutils.true_bit)
-
-    return types.int64(types.int64), generate
+@vector_code
+def lowest_bit(v: Vectors, bits: Int) -> Int:
+    """Return the position of the lowest set bit of an integer that is not zero."""
+    return v.builder.cttz(bits, cgutils.true_bit)
 
 
-@intrinsic
-def least_of(_: Any, values: Any, start: Any, stop: Any) -> Any:
-    """Of float32 values between two multiples of `LANES`."""
-
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        v = Vectors(context, build)
-        source, least = v.data(values, arguments[0]), v.variable(v.spread(F32(np.inf)))
-        with cgutils.for_range_slice(build, *arguments[1:], I64(LANES)) as (place, _):
-            build.store(v.smaller(v.load(v.at(source, place), F32), build.load(least)), least)
-        return v.fold_lanes(build.load(least), v.smaller)
-
-    return types.float32(values, types.int64, types.int64), generate
+def _lane_minima(v: Vectors, values: Any, start: Any, stop: Any) -> Any:
+    """Return the minimum of each lane, over the float32 vectors in `values[start:stop]`."""
+    least = v.variable(v.broadcast(F32(np.inf)))
+    with v.loop(start, stop, LANES) as place:
+        lanes = v.load(v.at(values.data, place), F32)
+        v.builder.store(v.smaller(lanes, v.builder.load(least)), least)
+    return v.builder.load(least)
 
 
-#: For each byte, the places of its set bits.
+@vector_code
+def minimum(v: Vectors, values: Any, start: Int, stop: Int) -> Single:
+    """Return the minimum of float32 `values[start:stop]`. Both ends are multiples of `LANES`."""
+    return v.fold_lanes(_lane_minima(v, values, start, stop), v.smaller)
+
+
+@vector_code
+def limit_of_smallest(v: Vectors, values: Any, start: Int, stop: Int, count: Int) -> Single:
+    """Return a limit that at least `count` of `values[start:stop]` are within, and not many more.
+
+    The limit is the `count`-th smallest of the lanes' minima, so `count` is at most `LANES`.
+    Finding it takes no branch.
+    """
+    build, minima, ranks = v.builder, _lane_minima(v, values, start, stop), v.broadcast(I32(0))
+    for lane in range(LANES):
+        reached = build.fcmp_ordered("<=", v.shuffle(minima, minima, [lane] * LANES), minima)
+        ranks = build.add(ranks, build.zext(reached, ir.VectorType(I32, LANES)))
+    enough = build.icmp_signed(">=", ranks, v.broadcast(build.trunc(count, I32)))
+    return v.fold_lanes(build.select(enough, minima, v.broadcast(F32(np.inf))), v.smaller)
+
+
+#: For each value of a byte, the positions of its set bits.
 _SET_BITS = np.argsort(~np.arange(256)[:, None] >> np.arange(8) & 1, kind="stable").astype("u1")
 
 
-@intrinsic
-def flagged(_: Any, flags: Any, length: Any, out: Any) -> Any:
-    """Write the places of the true `flags` to `out` and count them, eight at a time, branch-free.
+@vector_code
+def flagged(v: Vectors, flags: Any, length: Int, out: Any) -> Int:
+    """Write the indices of the true values in `flags[:length]` to `out`, and return their count.
 
-    Both arrays need room for eight more.
+    It takes eight flags at a time without a branch, so both arrays need eight spare elements.
     """
-
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        v, length = Vectors(context, build), arguments[1]
-        source, target = v.data(flags, arguments[0]), v.data(out, arguments[2])
-        table = context.insert_const_bytes(build.module, _SET_BITS.tobytes(), "set_bits")
-        table, count = build.bitcast(table, I8.as_pointer()), v.variable(I64(0))
-        v.store(v.constant(I8, [0] * 8), v.at(source, length))
-        with cgutils.for_range_slice(build, I64(0), length, I64(8)) as (start, _):
-            bits = build.trunc(v.load(v.at(source, start), I8, 8), ir.VectorType(ir.IntType(1), 8))
-            bits = build.zext(build.bitcast(bits, I8), I64)
-            places = build.zext(v.load(v.at(table, bits, 8), I8, 8), ir.VectorType(I32, 8))
-            places = build.add(places, v.spread(build.trunc(start, I32), 8))
-            v.store(places, v.at(target, build.load(count)))
-            build.store(build.add(build.load(count), build.ctpop(bits)), count)
-        return build.load(count)
-
-    return types.int64(flags, types.int64, out), generate
+    build = v.builder
+    table = v.context.insert_const_bytes(build.module, _SET_BITS.tobytes(), "set_bits")
+    table, count = build.bitcast(table, I8.as_pointer()), v.variable(I64(0))
+    v.store(v.constant(I8, [0] * 8), v.at(flags.data, length))
+    with v.loop(0, length, 8) as start:
+        bits = build.trunc(v.load(v.at(flags.data, start), I8, 8), ir.VectorType(ir.IntType(1), 8))
+        bits = build.zext(build.bitcast(bits, I8), I64)
+        places = build.zext(v.load(v.at(table, bits, 8), I8, 8), ir.VectorType(I32, 8))
+        places = build.add(places, v.broadcast(build.trunc(start, I32), 8))
+        v.store(places, v.at(out.data, build.load(count)))
+        build.store(build.add(build.load(count), build.ctpop(bits)), count)
+    return build.load(count)

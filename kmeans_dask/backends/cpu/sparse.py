@@ -1,25 +1,9 @@
-"""Squared distances from sparse rows to centres.
+"""The CPU backend for sparse rows, whose time depends on their nonzero values alone.
 
-A feature in which both are zero adds nothing to the definition's sum. So for a centre with few
-values, a walk through the values of both gives the definition's bits. For another centre, the
-features that the row lacks are summed at once: the centre's squares, less those that the row has,
-in twice float64's precision. That is nearer to the true cost than the definition's own sum.
-
-Sparse rows at unit length, with the bits that the same dense rows get.
-
-Rows that share no feature are equally far apart, so the last bits decide many of the first labels.
-NumPy sums a row by halves, down to runs of at most 128 values, and each run in eight lanes. The
-zeros change no sum, so the same tree is followed with the other values alone.
-
-Sums over sparse rows. A zero adds nothing, so they have the bits of the dense rows' sums.
-
-The nearest centres of sparse rows, by a filter in front of the definition.
-
-The filter is ‖c‖² - 2 x·c, which is the cost less ‖x‖². With u = 2⁻⁵³ and d features, the
-definition rounds by at most 2(d + 3)u(‖x‖² + ‖c‖²), and the filter by at most as much. A centre's
-bounds leave twice their sum. Where bounds overlap, the definition decides.
-
-The device for sparse input, by squared distance. Centres are dense, and may stand as rows.
+It supports only squared distances. Labels, sums and unit rows have the same bits as for the dense
+rows. A cost at a centre with many nonzero values can differ in its last digits: see `_cost`.
+Centres are dense, and every method also accepts dense rows, because centres are sometimes passed as
+rows.
 """
 
 import functools
@@ -28,84 +12,95 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from kmeans_dask.backends.cpu.backend import CpuBackend
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
-from kmeans_dask.backends.cpu.simd import F64, I64, Vectors
+from kmeans_dask.backends.cpu.simd import F64, I64, Vectors, vector_code
 from kmeans_dask.backends.cpu.sums import totals_by_label
 from kmeans_dask.backends.interface import Backend, CentreIndex
+from kmeans_dask.backends.reference import distances
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
-from kmeans_dask.backends.reference.distances import (
-    SMALLEST_DISTANCE,
-    Norm,
-    are_extreme,
-    two_product,
-)
+from kmeans_dask.backends.reference.distances import Norm
 from kmeans_dask.backends.reference.sparse import SparseRows, dense
-from kmeans_dask.backends.reference.sums import ClusterSums, ExactSum, Magnitudes, Moments
+from kmeans_dask.backends.reference.sums import (
+    ClusterSums,
+    ExactSum,
+    Magnitudes,
+    Moments,
+    moment_terms,
+)
 
-#: A walk through so many values takes no longer than a usual row's own.
-_MOST_LISTED = 512
-#: Below this share of the centre's squares, their difference could be short of float64's digits.
+#: A centre with at most this many nonzero values is treated as sparse. Going through them takes no
+#: longer than going through the values of a typical row.
+_MOST_NONZEROS = 512
+#: If a cost is below this fraction of ‖c‖², the subtraction in `_cost` may have lost digits.
 _LEAST_COST = 2.0**-32
 
 
-class Compressed(NamedTuple):
+class _CsrArrays(NamedTuple):
+    """The arrays of `SparseRows`, with the exact types that compiled code expects."""
+
     values: Array
     columns: Array
     starts: Array
 
     @classmethod
-    def of(cls, rows: SparseRows) -> "Compressed":
+    def of(cls, rows: SparseRows) -> "_CsrArrays":
         columns, starts = frozen(rows.columns, np.int32), frozen(rows.starts, np.int64)
         return cls(frozen(rows.values), columns.view(np.uint32), starts)
 
 
-class Centres(NamedTuple):
-    whole: Array  #: Empty if they came as sparse rows.
-    listed: Compressed  #: Each that is not listed has an empty row.
-    is_listed: Array
-    squares: Array  #: By centre, their sum and its rounding error.
+class _CentreTerms(NamedTuple):
+    """Centres, prepared for computing their squared distances to sparse rows."""
+
+    dense: Array  #: All the centres. It is empty if they were given as sparse rows.
+    sparse: _CsrArrays  #: The centres with few nonzero values. Each other centre has an empty row.
+    is_sparse: Array
+    squares: Array  #: By centre: ‖c‖², and the rounding error of that sum.
 
     @classmethod
-    def of(cls, centres: Any) -> "Centres":
+    def of(cls, centres: Any) -> "_CentreTerms":
+        """Prepare dense or sparse centres. Centres that are already prepared are returned."""
+        if isinstance(centres, _CentreTerms):
+            return centres
         squares, counts = np.zeros((len(centres), 2)), np.zeros(len(centres), np.int64)
         if isinstance(centres, SparseRows):
-            return cls(frozen(np.empty((0, 0))), Compressed.of(centres), counts == 0, squares)
-        whole = frozen(centres, np.float64)
-        _survey(whole, squares, counts)
-        is_listed = counts <= _MOST_LISTED
-        few = SparseRows.of_dense(whole[is_listed])
-        starts = np.append(0, np.cumsum(counts * is_listed))
-        listed = SparseRows(few.values, few.columns, starts, few.n_features)
-        return cls(whole, Compressed.of(listed), is_listed, squares)
+            return cls(frozen(np.empty((0, 0))), _CsrArrays.of(centres), counts == 0, squares)
+        centres = frozen(centres, np.float64)
+        _sum_and_count(centres, squares, counts)
+        is_sparse = counts <= _MOST_NONZEROS
+        few = SparseRows.of_dense(centres[is_sparse])
+        starts = np.append(0, np.cumsum(counts * is_sparse))
+        sparse = SparseRows(few.values, few.columns, starts, few.n_features)
+        return cls(centres, _CsrArrays.of(sparse), is_sparse, squares)
 
 
-def costs(rows: SparseRows, centres: Centres) -> Array:
-    found = np.empty((len(rows), len(centres.is_listed)))
-    _all_costs(Compressed.of(rows), centres, found)
+def costs(rows: SparseRows, centres: Any, norm: Norm = "squared") -> Array:
+    """Return the rows × centres matrix of squared distances."""
+    terms = _CentreTerms.of(centres)
+    found = np.empty((len(rows), len(terms.is_sparse)))
+    _all_costs(_CsrArrays.of(rows), terms, found)
     return found
 
 
-def own_costs(rows: SparseRows, centres: Centres, labels: Array) -> Array:
+def own_costs(rows: SparseRows, centres: Any, labels: Array, norm: Norm = "squared") -> Array:
+    """Return each row's squared distance to the centre that its label names."""
     found = np.empty(len(rows))
-    _own_costs(Compressed.of(rows), centres, frozen(labels, np.int32), found)
+    _own_costs(_CsrArrays.of(rows), _CentreTerms.of(centres), frozen(labels, np.int32), found)
     return found
 
 
 @inlined
 def _add(total: float, error: float, term: float) -> tuple[float, float]:
-    """Knuth's two-sum."""
+    """Add `term` to `total`, and the addition's rounding error to `error` (Knuth's two-sum)."""
     after = total + term
     added = after - total
     return after, error + ((total - (after - added)) + (term - added))
 
 
 @compiled
-def _survey(centres: Array, squares: Array, counts: Array) -> None:
+def _sum_and_count(centres: Array, squares: Array, counts: Array) -> None:
+    """Write each centre's sum of squares with its rounding error, and its count of nonzeros."""
     for c in range(len(centres)):
         total, error, count = 0.0, 0.0, 0
         for j in range(centres.shape[1]):
@@ -115,79 +110,98 @@ def _survey(centres: Array, squares: Array, counts: Array) -> None:
 
 
 @inner
-def defined_cost(rows: Compressed, i: int, centres: Centres, c: int) -> float:
-    """The definition's bits."""
-    total, ours, our_end, listed = 0.0, rows.starts[i], rows.starts[i + 1], centres.listed
-    if not centres.is_listed[c]:
-        for j in range(centres.whole.shape[1]):
-            difference = -centres.whole[c, j]
+def _reference_cost(rows: _CsrArrays, i: int, centres: _CentreTerms, c: int) -> float:
+    """Return the squared distance from row `i` to centre `c`, with the reference's bits.
+
+    A feature in which both are zero adds nothing to the sum. So for a sparse centre it is enough to
+    merge the two lists of nonzero values.
+    """
+    total, ours, our_end, sparse = 0.0, rows.starts[i], rows.starts[i + 1], centres.sparse
+    if not centres.is_sparse[c]:
+        for j in range(centres.dense.shape[1]):
+            difference = -centres.dense[c, j]
             if ours < our_end and rows.columns[ours] == j:
                 difference, ours = rows.values[ours] + difference, ours + 1
             total += difference * difference
         return total
-    theirs, their_end = listed.starts[c], listed.starts[c + 1]
+    theirs, their_end = sparse.starts[c], sparse.starts[c + 1]
     while ours < our_end and theirs < their_end:
-        is_ours = rows.columns[ours] <= listed.columns[theirs]
-        is_theirs = listed.columns[theirs] <= rows.columns[ours]
-        difference = is_ours * rows.values[ours] - is_theirs * listed.values[theirs]
+        is_ours = rows.columns[ours] <= sparse.columns[theirs]
+        is_theirs = sparse.columns[theirs] <= rows.columns[ours]
+        difference = is_ours * rows.values[ours] - is_theirs * sparse.values[theirs]
         total, ours, theirs = total + difference * difference, ours + is_ours, theirs + is_theirs
     for place in range(ours, our_end):
         total += rows.values[place] * rows.values[place]
     for place in range(theirs, their_end):
-        total += listed.values[place] * listed.values[place]
+        total += sparse.values[place] * sparse.values[place]
     return total
 
 
 @inner
-def _cost(rows: Compressed, i: int, centres: Centres, c: int) -> float:
-    if not centres.is_listed[c]:
+def _cost(rows: _CsrArrays, i: int, centres: _CentreTerms, c: int) -> float:
+    """Return the squared distance from row `i` to centre `c`, without going through every feature.
+
+    For a dense centre, the features that the row lacks add the centre's ‖c‖², less its squares in
+    the features that the row has. That is computed in twice float64's precision, so the result is
+    nearer to the true cost than the reference's own sum is.
+    """
+    if not centres.is_sparse[c]:
         shared, rest, error = 0.0, centres.squares[c, 0], centres.squares[c, 1]
         for place in range(rows.starts[i], rows.starts[i + 1]):
-            theirs = centres.whole[c, rows.columns[place]]
+            theirs = centres.dense[c, rows.columns[place]]
             shared += (rows.values[place] - theirs) * (rows.values[place] - theirs)
             rest, error = _add(rest, error, -(theirs * theirs))
         if shared + (rest + error) > _LEAST_COST * centres.squares[c, 0]:
             return shared + (rest + error)
-    return defined_cost(rows, i, centres, c)
+    return _reference_cost(rows, i, centres, c)
 
 
 @compiled
-def _all_costs(rows: Compressed, centres: Centres, found: Array) -> None:
+def _all_costs(rows: _CsrArrays, centres: _CentreTerms, found: Array) -> None:
     for c in range(found.shape[1]):
         for i in range(len(found)):
             found[i, c] = _cost(rows, i, centres, c)
 
 
 @compiled
-def _own_costs(rows: Compressed, centres: Centres, labels: Array, found: Array) -> None:
+def _own_costs(rows: _CsrArrays, centres: _CentreTerms, labels: Array, found: Array) -> None:
     for i in range(len(found)):
         found[i] = _cost(rows, i, centres, labels[i])
 
 
+#: NumPy sums a row by halves, down to runs of at most 128 values, and sums each run in eight lanes.
 _LONGEST_RUN, _LANES = 128, 8
-#: More than the tree of the widest row has.
+#: More levels than that tree of halves has for a row with `MOST_FEATURES`.
 _LEVELS = 32
 
 
 def unit_rows(rows: SparseRows) -> SparseRows:
-    """A row of zeros gets a NaN."""
+    """Return the rows scaled to length 1, with the same bits as for the dense rows.
+
+    A row of zeros gets one NaN. The last bits matter: rows that share no feature are equally far
+    apart, so rounding decides many labels in the first iteration. Zeros change no sum, so
+    `_sum_squares` follows NumPy's order of summation with the nonzero values alone.
+    """
     if len(empty := np.flatnonzero(np.diff(rows.starts) == 0)):
         values, columns = (np.insert(a, rows.starts[empty], 0) for a in (rows.values, rows.columns))
         starts = rows.starts + np.searchsorted(empty, np.arange(len(rows.starts)))
         rows = SparseRows(values, columns, starts, rows.n_features)
     with np.errstate(invalid="ignore", divide="ignore", under="ignore"):
         squares = _squares(rows)
-        if (extreme := are_extreme(squares)).any():
+        if (extreme := distances.are_extreme(squares)).any():
             largest = np.maximum.reduceat(np.abs(rows.values), rows.starts[:-1])
-            rows = rows.with_values(
-                rows.values / rows.for_each_value(np.where(extreme, largest, 1))
-            )
+            divisors = rows.for_each_value(np.where(extreme, largest, 1))
+            rows = rows.with_values(rows.values / divisors)
             squares = _squares(rows)
         return rows.with_values(rows.values / rows.for_each_value(np.sqrt(squares)))
 
 
 def _runs(length: int, path: int, turn: int) -> Iterator[tuple[int, int]]:
-    """Each run's length, and its way from the root with the first turn as the highest bit."""
+    """Yield the length of each run in NumPy's pairwise sum, and its path in the tree of halves.
+
+    A path has one bit for each level. The bit is set for a right half, and the root's is the
+    highest.
+    """
     if length <= _LONGEST_RUN:
         yield length, path
         return
@@ -198,21 +212,27 @@ def _runs(length: int, path: int, turn: int) -> Iterator[tuple[int, int]]:
 
 @functools.lru_cache(2)
 def _paths(n_features: int) -> Array:
+    """Return, for each feature, the path of the run in which NumPy sums it."""
     lengths, paths = np.array(list(_runs(n_features, 0, 2 ** (_LEVELS - 2)))).T
     return frozen(np.repeat(paths, lengths), np.int32)
 
 
 def _squares(rows: SparseRows) -> Array:
+    """Return each row's sum of squares, added in the order of NumPy's pairwise sum."""
     found, lanes, waiting = np.empty(len(rows)), np.empty(_LANES), np.empty((_LEVELS, 2))
-    _sum_squares(Compressed.of(rows), _paths(rows.n_features), lanes, waiting, found)
+    _sum_squares(_CsrArrays.of(rows), _paths(rows.n_features), lanes, waiting, found)
     return found
 
 
 @compiled
 def _sum_squares(
-    rows: Compressed, paths: Array, lanes: Array, waiting: Array, found: Array
+    rows: _CsrArrays, paths: Array, lanes: Array, waiting: Array, found: Array
 ) -> None:
-    """`waiting` holds sums whose right halves are unfinished, with the height of each fork."""
+    """Write each row's sum of squares to `found`, following the tree that `paths` describes.
+
+    `waiting` is a stack of the sums of left halves whose right halves are unfinished. Each entry
+    also has the height at which its path and the next one fork.
+    """
     values, columns, in_lanes = rows.values, rows.columns, len(paths) // _LANES * _LANES
     for i in range(len(found)):
         place, end, depth, total = rows.starts[i], rows.starts[i + 1], 0, 0.0
@@ -235,26 +255,25 @@ def _sum_squares(
 
 
 def describe(rows: SparseRows, weights: Array) -> tuple[Moments, Magnitudes]:
+    """Return each column's exact weighted moments, and the range of its magnitudes."""
+
     def by_column(terms: Array) -> ExactSum:
         return totals_by_label(terms, rows.columns, rows.n_features)
 
-    values = rows.values
     if len(weights):
-        first, first_error = two_product(rows.for_each_value(weights), values)
-        second, second_error = two_product(first, values)
-        with np.errstate(over="ignore", invalid="ignore", under="ignore"):
-            second_error += first_error * values
+        first, first_error, second, error = moment_terms(rows.for_each_value(weights), rows.values)
         firsts = by_column(first) + by_column(first_error)
     else:
-        firsts, (second, second_error) = by_column(values), two_product(values, values)
-    mass = ExactSum.of(weights if len(weights) else np.array([float(len(rows))]))
+        firsts = by_column(rows.values)
+        second, error = distances.two_product(rows.values, rows.values)
+    total_weight = ExactSum.of(weights if len(weights) else np.array([float(len(rows))]))
     magnitudes = Magnitudes(np.zeros(rows.n_features), np.full(rows.n_features, np.inf))
-    _find_magnitudes(Compressed.of(rows), *magnitudes)
-    return Moments(mass, firsts, by_column(second) + by_column(second_error)), magnitudes
+    _find_magnitudes(_CsrArrays.of(rows), *magnitudes)
+    return Moments(total_weight, firsts, by_column(second) + by_column(error)), magnitudes
 
 
 @compiled
-def _find_magnitudes(rows: Compressed, largest: Array, smallest: Array) -> None:
+def _find_magnitudes(rows: _CsrArrays, largest: Array, smallest: Array) -> None:
     for place in range(len(rows.values)):
         size, j = abs(rows.values[place]), rows.columns[place]
         largest[j] = max(largest[j], size)
@@ -271,12 +290,12 @@ def move_rows(
     sums: ClusterSums, rows: SparseRows, weights: Array, sources: Array, targets: Array
 ) -> None:
     sources, targets = frozen(sources, np.int32), frozen(targets, np.int32)
-    _move_rows(sums, Compressed.of(rows), frozen(weights), sources, targets)
+    _move_rows(sums, _CsrArrays.of(rows), frozen(weights), sources, targets)
 
 
 @compiled
 def _move_rows(
-    sums: ClusterSums, rows: Compressed, weights: Array, sources: Array, targets: Array
+    sums: ClusterSums, rows: _CsrArrays, weights: Array, sources: Array, targets: Array
 ) -> None:
     limbs, splitters = sums.limbs, sums.splitters
     for i in range(len(targets)):
@@ -285,7 +304,7 @@ def _move_rows(
         sums.counts[target] += 1
         if source >= 0:
             sums.counts[source] -= 1
-        for place in range(rows.starts[i], end + 1):  # The weight follows as a value.
+        for place in range(rows.starts[i], end + 1):  # The extra turn adds the weight.
             j = np.int64(rows.columns[place]) if place < end else limbs.shape[2] - 1
             rest = weight * rows.values[place] if place < end else weight
             for limb in range(len(splitters)):
@@ -296,44 +315,40 @@ def _move_rows(
                     limbs[source, limb, j] -= part
 
 
-#: Centres in a panel. One feature of them fills a cache line.
+#: Centres in a float64 panel. Their values for one feature fill a cache line.
 _PANEL_CENTRES = 8
-_SLACK_PER_FEATURE, _UNDERFLOW = 2.0**-50, SMALLEST_DISTANCE**2
-_IN_DOUBT = -1
-_NO_CENTRES = SparseRows.of_dense(np.empty((0, 0)))
-
-
-class _Panels(NamedTuple):
-    values: Array  #: (panels, features, lanes)
-    squares: Array  #: By centre.
+#: The filter's relative error bound per feature and its absolute one, as `_rank` derives them.
+_SLACK_PER_FEATURE, _UNDERFLOW = 2.0**-50, distances.SMALLEST_DISTANCE**2
+_UNDECIDED = -1
+_NO_CENTRES = _CentreTerms.of(SparseRows.of_dense(np.empty((0, 0))))
 
 
 class SparseIndex(CentreIndex):
-    """It is prepared where it is first used, so that only the centres travel."""
+    """An index for sparse rows. Only the centres are pickled, and each process prepares them."""
 
     def __init__(self, backend: Backend, centres: Array, norm: Norm) -> None:
         super().__init__(backend, centres, norm)
         self._lock = threading.Lock()
-        self._panels: _Panels | None = None
+        self._packed: tuple[Array, Array] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseIndex, (self.backend, self.centres, self.norm)
 
     @functools.cached_property
-    def _measured(self) -> Centres:
-        return Centres.of(self.centres)
+    def _terms(self) -> _CentreTerms:
+        return _CentreTerms.of(self.centres)
 
     @functools.cached_property
     def _for_dense_rows(self) -> CentreIndex:
-        return CpuBackend().search(self._whole(), self.norm)
+        return _DENSE.search(self._dense_centres(), self.norm)
 
-    def _whole(self) -> Array:
+    def _dense_centres(self) -> Array:
         return frozen(dense(self.centres)) if isinstance(self.centres, SparseRows) else self.centres
 
     def costs(self, rows: Array) -> Array:
         if not isinstance(rows, SparseRows):
             return self._for_dense_rows.costs(rows)
-        return costs(rows, self._measured)
+        return costs(rows, self._terms)
 
     def nearest(self, rows: Array) -> Array:
         if not isinstance(rows, SparseRows):
@@ -344,70 +359,60 @@ class SparseIndex(CentreIndex):
         if not isinstance(rows, SparseRows):
             return self._for_dense_rows.nearest_few(rows, count)
         found = self._ranked(rows, count)
-        least = np.column_stack([own_costs(rows, self._measured, own) for own in found.T])
+        least = np.column_stack([own_costs(rows, self._terms, own) for own in found.T])
         return found, np.maximum.accumulate(least, axis=1)  # Near ties may round the other way.
 
     def _ranked(self, rows: SparseRows, count: int) -> Array:
-        found = self._filtered(rows, count, Centres.of(_NO_CENTRES))
-        if len(doubtful := np.flatnonzero(found[:, 0] == _IN_DOUBT)):
-            found[doubtful] = self._filtered(rows[doubtful], count, self._measured)
-        return found
+        """Return the indices of each row's `count` nearest centres, nearest first.
 
-    def _filtered(self, rows: SparseRows, count: int, centres: Centres) -> Array:
+        `_terms` is slow to compute, so it is used only if the filter leaves a row undecided.
+        """
         with self._lock:
-            panels = self._panels = self._panels or _panels_of(self._whole())
+            panels, squares = self._packed = self._packed or _pack_centres(self._dense_centres())
         found = np.empty((len(rows), count), np.int32)
-        lower, upper = np.empty((2, len(panels.values) * _PANEL_CENTRES))
-        _rank(Compressed.of(rows), panels, centres, lower, upper, found)
+        bounds = np.empty((2, len(panels) * _PANEL_CENTRES))
+        _rank(_CsrArrays.of(rows), panels, squares, _NO_CENTRES, bounds, found)
+        if len(undecided := np.flatnonzero(found[:, 0] == _UNDECIDED)):
+            exact = np.empty((len(undecided), count), np.int32)
+            _rank(_CsrArrays.of(rows[undecided]), panels, squares, self._terms, bounds, exact)
+            found[undecided] = exact
         return found
 
 
-def _panels_of(centres: Array) -> _Panels:
+def _pack_centres(centres: Array) -> tuple[Array, Array]:
+    """Return the centres in the shape (panels, features, `_PANEL_CENTRES`), and each one's ‖c‖²."""
     k, d = centres.shape
-    panels = _Panels(np.empty((ceil_div(k, _PANEL_CENTRES), d, _PANEL_CENTRES)), np.zeros(k))
-    _pack(centres, panels, np.empty(_PANEL_CENTRES))
-    return panels
+    panels = np.empty((ceil_div(k, _PANEL_CENTRES), d, _PANEL_CENTRES))
+    squares = np.zeros((len(panels), _PANEL_CENTRES))
+    _pack(centres, panels, squares)
+    return panels, squares.reshape(-1)[:k]
 
 
 @compiled
-def _pack(centres: Array, panels: _Panels, squares: Array) -> None:
-    k = len(centres)
-    for panel in range(len(panels.values)):
-        first = panel * _PANEL_CENTRES
-        for lane in range(_PANEL_CENTRES):
-            squares[lane] = 0
+def _pack(centres: Array, panels: Array, squares: Array) -> None:
+    for p in range(len(panels)):
         for j in range(centres.shape[1]):
             for lane in range(_PANEL_CENTRES):
-                value = centres[min(first + lane, k - 1), j]
-                panels.values[panel, j, lane] = value
-                squares[lane] += value * value
-        for c in range(first, min(first + _PANEL_CENTRES, k)):
-            panels.squares[c] = squares[c - first]
+                value = centres[min(p * _PANEL_CENTRES + lane, len(centres) - 1), j]
+                panels[p, j, lane] = value
+                squares[p, lane] += value * value
 
 
-@intrinsic
-def _products(_: Any, values: Any, columns: Any, panel: Any, out: Any) -> Any:
-    """One row's products with the centres of a panel."""
-
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-        v = Vectors(context, build)
-        ours, places, theirs, target = map(v.data, signature.args, arguments)
-        total = v.variable(v.spread(F64(0), _PANEL_CENTRES))
-        with cgutils.for_range(build, v.length(values, arguments[0], 0)) as loop:
-            value = v.spread(build.load(v.at(ours, loop.index)), _PANEL_CENTRES)
-            column = build.zext(build.load(v.at(places, loop.index)), I64)
-            lanes = v.load(
-                v.at(theirs, build.mul(column, I64(_PANEL_CENTRES))), F64, _PANEL_CENTRES
-            )
-            build.store(v.multiply_add(value, lanes, build.load(total)), total)
-        v.store(build.load(total), target)
-
-    return types.void(values, columns, panel, out), generate
+@vector_code
+def _products(v: Vectors, values: Any, columns: Any, panel: Any, out: Any) -> None:
+    """Write one sparse row's dot products with the centres of a panel to `out`."""
+    build, total = v.builder, v.variable(v.broadcast(F64(0), _PANEL_CENTRES))
+    with v.loop(0, values.shape[0]) as place:
+        value = v.broadcast(build.load(v.at(values.data, place)), _PANEL_CENTRES)
+        column = build.zext(build.load(v.at(columns.data, place)), I64)
+        lanes = v.load(v.at(panel.data, column, _PANEL_CENTRES), F64, _PANEL_CENTRES)
+        v.add_product(total, value, lanes)
+    v.store(build.load(total), out.data)
 
 
 @inlined
-def _least(keys: Array, k: int, best: Array) -> None:
-    """Fill `best` with the places of the least keys: the lowest first on a tie."""
+def _smallest(keys: Array, k: int, best: Array) -> None:
+    """Fill `best` with the indices of the smallest of `keys[:k]`. A tie goes to the lowest."""
     for c in range(k):
         place = min(c, len(best))
         while place and keys[c] < keys[best[place - 1]]:
@@ -420,41 +425,53 @@ def _least(keys: Array, k: int, best: Array) -> None:
 
 @compiled
 def _rank(
-    rows: Compressed, panels: _Panels, centres: Centres, lower: Array, upper: Array, found: Array
+    rows: _CsrArrays,
+    panels: Array,
+    squares: Array,
+    centres: _CentreTerms,
+    bounds: Array,
+    found: Array,
 ) -> None:
-    """Without `centres`, it only marks the rows that are in doubt."""
-    k, share = len(panels.squares), (panels.values.shape[1] + 8) * _SLACK_PER_FEATURE
+    """Write the indices of each row's nearest centres to `found`, nearest first.
+
+    The filter computes ‖c‖² - 2 x·c in float64, which is the cost less ‖x‖². With u = 2⁻⁵³ and d
+    features, the reference's rounding error is at most 2(d + 3)u(‖x‖² + ‖c‖²), and so is the
+    filter's. A centre's bounds allow twice the sum of the two. Where bounds overlap, the
+    reference's costs decide. If `centres` is empty, such a row is marked `_UNDECIDED` instead.
+    """
+    k, error = len(squares), (panels.shape[1] + 8) * _SLACK_PER_FEATURE
+    lower, upper = bounds[0], bounds[1]
     for i in range(len(found)):
         values = rows.values[rows.starts[i] : rows.starts[i + 1]]
         columns = rows.columns[rows.starts[i] : rows.starts[i + 1]]
         own_squares, best = 0.0, found[i]
         for place in range(len(values)):
             own_squares += values[place] * values[place]
-        for panel in range(len(panels.values)):
-            _products(values, columns, panels.values[panel], upper[panel * _PANEL_CENTRES :])
+        for p in range(len(panels)):
+            _products(values, columns, panels[p], upper[p * _PANEL_CENTRES :])
         for c in range(k):
-            filtered = panels.squares[c] - 2 * upper[c]
-            slack = share * (own_squares + panels.squares[c]) + _UNDERFLOW
+            filtered = squares[c] - 2 * upper[c]
+            slack = error * (own_squares + squares[c]) + _UNDERFLOW
             lower[c], upper[c] = filtered - slack, filtered + slack
-        _least(upper, k, best)
+        _smallest(upper, k, best)
         most, overlaps = upper[best[-1]], -len(best)
         for c in range(k):
             overlaps += lower[c] <= most
         for place in range(1, len(best)):
             overlaps += lower[best[place]] <= upper[best[place - 1]]
-        if overlaps and not len(centres.is_listed):
-            best[0] = _IN_DOUBT
+        if overlaps and not len(centres.is_sparse):
+            best[0] = _UNDECIDED
         elif overlaps:
             for c in range(k):
-                upper[c] = defined_cost(rows, i, centres, c) if lower[c] <= most else np.inf
-            _least(upper, k, best)
+                upper[c] = _reference_cost(rows, i, centres, c) if lower[c] <= most else np.inf
+            _smallest(upper, k, best)
 
 
 _DENSE = CpuBackend()
 
 
 def _either(for_sparse: Callable[..., Any], for_dense: Callable[..., Any]) -> Any:
-    """A method that goes by the kind of its rows."""
+    """Return a static method that calls `for_sparse` if given sparse rows, or else `for_dense`."""
 
     def method(*arguments: Any) -> Any:
         is_sparse = any(isinstance(argument, SparseRows) for argument in arguments)
@@ -463,23 +480,15 @@ def _either(for_sparse: Callable[..., Any], for_dense: Callable[..., Any]) -> An
     return staticmethod(functools.wraps(for_sparse)(method))
 
 
-def _costs(rows: SparseRows, centres: Array, norm: Norm = "squared") -> Array:
-    return costs(rows, Centres.of(centres))
-
-
-def _checked_own_costs(
-    rows: SparseRows, centres: Array, labels: Array, norm: Norm = "squared"
-) -> Array:
-    return own_costs(rows, Centres.of(centres), labels)
-
-
 def _all_usable(rows: SparseRows) -> bool:
     return _DENSE.all_usable(rows.values)
 
 
 class SparseBackend(CpuBackend):
-    costs = _either(_costs, _DENSE.costs)
-    own_costs = _either(_checked_own_costs, _DENSE.own_costs)
+    """The CPU backend for sparse input. Its methods accept both sparse and dense rows."""
+
+    costs = _either(costs, _DENSE.costs)
+    own_costs = _either(own_costs, _DENSE.own_costs)
     describe = _either(describe, _DENSE.describe)
     move_rows = _either(move_rows, _DENSE.move_rows)
     sample_sums = _either(sample_sums, _DENSE.sample_sums)

@@ -1,168 +1,214 @@
-"""The interface of a strategy.
+"""Strategies that label a chunk of rows, and use the triangle inequality to skip work.
 
-One bound per row (Hamerly, 2010), kept as a single gap.
+Every strategy gives the reference's labels. A centre's *drift* is the distance that it has moved
+since the previous iteration.
 
-Let gap = (a lower bound on the distance to any other centre) - (an upper bound on the distance
-to the row's own). By the triangle inequality, when the centres move, the first falls by at most
-the largest drift of another centre, and the second rises by at most its own centre's drift.
-While the gap stays positive the label stands, and the row is not read.
+`EXHAUSTIVE` filters every row against every centre.
 
-Rule out groups by their distance from a nearby centre (Elkan, 2003). It keeps no bounds.
+`HAMERLY` (Hamerly, 2010) keeps one number per row. This *gap* is a lower bound on the distance to
+every other centre, less an upper bound on the distance to the row's own centre. When the centres
+move, the first falls by at most the largest drift of another centre, and the second rises by at
+most the drift of the row's own. While the gap stays positive the label holds, and the row is not
+read.
 
-A row x is first scanned against the group whose mean is nearest, which gives a centre c and an
-upper bound u on ‖x - c‖. If every centre of another group is at least G from c, then by the
-triangle inequality each is at least G - u from x. Where that exceeds u, the group cannot win.
+`YINYANG` (Ding and others, 2015) keeps for each row an upper bound on the distance to its own
+centre, and for each group of centres a lower bound on the distance to the group's other centres.
+The upper bound rises by the drift of the row's centre, and a lower bound falls by the largest drift
+in its group. A group whose bound stays above the upper bound is skipped. If any group remains, the
+row is first filtered against its own group, which tightens the upper bound, and then against the
+groups that still remain.
 
-A bound per row and group of nearby centres (Yinyang k-means; Ding and others, 2015).
+`ELKAN` (Elkan, 2003) keeps nothing between calls, and so suits `predict`. A row x is first filtered
+against the group with the nearest mean, which gives a centre c and an upper bound u on ‖x - c‖. If
+every centre of another group is at least G from c, then each is at least G - u from x. The group is
+skipped if G - u > u.
 
-Each row keeps an upper bound on the distance to its own centre, and per group a lower bound on
-the distance to that group's other centres. By the triangle inequality, the first rises by at
-most its centre's drift, and the second falls by at most the group's largest drift. A group
-whose bound stays above the upper bound cannot win. A row with any other group is first scanned
-against its own, which tightens the upper bound, and then against those that remain.
-
-Rows in the lanes, for narrow rows and few centres. It keeps no bounds.
-
-There a row's products cost less than the scalar steps that a bound needs, so every step runs on
-whole vectors of rows. Only a row that is in doubt, or changes its label, is looked at alone.
-
-The test is that of `frame`. ‖x‖² cancels from both sides but for the slack, where its float32
-sum is off by under a thousandth, so the slack is raised by more.
-
-The one compiled way into the strategies, so that no later shape of data compiles again.
+`TRANSPOSED` is for rows with few features, and few centres. There a row's dot products cost less
+than updating a bound would. So it keeps no bounds, and puts rows instead of centres in the SIMD
+lanes. A row is handled alone only if it is undecided or changes its label.
 """
 
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from kmeans_dask.backends.cpu.batch import (
-    NOT_PICKED,
-    Batch,
-    adopt,
-    batch_rows,
-    begin,
-    bound_above,
-    pack,
-    pick_all,
-    scan_homes,
-    scan_others,
-    scan_picked,
-    settle,
-)
-from kmeans_dask.backends.cpu.codebook import Layout
+from kmeans_dask.backends.cpu import batch as steps
+from kmeans_dask.backends.cpu import simd
+from kmeans_dask.backends.cpu.batch import BatchBuffers
+from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inner, merged
-from kmeans_dask.backends.cpu.filters import DOWN, INSIDE, UP, smaller, to_frame
-from kmeans_dask.backends.cpu.rows import WORDS, Packed, Rows, aligned, some_rows
-from kmeans_dask.backends.cpu.simd import (
-    F32,
-    I8,
-    I32,
-    I64,
-    LANES,
-    TILE_ROWS,
-    Vectors,
-    flagged,
-    prefetch,
-)
+from kmeans_dask.backends.cpu.filters import DOWN, INSIDE, UP, shift_and_scale, smaller
+from kmeans_dask.backends.cpu.rows import RawRows, aligned, some_rows
+from kmeans_dask.backends.cpu.simd import F32, I8, I32, I64, LANES, Int, Vectors, flagged, prefetch
+from kmeans_dask.backends.cpu.tiles import FLOAT32, WORDS, Codebook
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.sums import ClusterSums
 
-#: The strategies, as compiled code names them.
-LANES_OF_ROWS, HAMERLY, YINYANG, ELKAN = range(4)
-NO_BOUNDS, NO_TABLE = np.empty(0, np.float32), np.empty((0, 0), np.float32)
-_NO_GROUP_BOUNDS = np.empty((0, 0, 0), np.float32)
+EXHAUSTIVE, HAMERLY, YINYANG, ELKAN, TRANSPOSED = range(5)
+#: The strategies that keep bounds between iterations. Only they can also keep packed rows.
+WITH_BOUNDS = (HAMERLY, YINYANG)
+#: Vector operations per 16 rows, up to which `TRANSPOSED` was measured to be faster than a strategy
+#: with bounds, and than one without.
+_TRANSPOSED_WORK_WITH_BOUNDS, _TRANSPOSED_WORK_WITHOUT = 600, 2000
+#: `TRANSPOSED` filters an undecided row twice per iteration, so it allows only this fraction.
+_TRANSPOSED_MOST_UNDECIDED = 0.1
+#: `TRANSPOSED` works on this many rows at once. Each vector of `LANES` rows takes five registers.
+_STEP = LANES * (4 if simd.TILE_ROWS == 8 else 1)
+#: Rows that are transposed at once. With few features, they stay in the L1 cache.
+_BLOCK = 256
+_NO_VALUES, _NO_TABLE = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 
 
-class Kept(NamedTuple):
-    """The labels of one chunk's rows, and whatever makes the next search cheaper."""
+class RowBounds(NamedTuple):
+    """The labels of one chunk's rows, and what a strategy keeps of them for the next iteration."""
 
-    labels: Array
-    bounds: Array = NO_BOUNDS  #: By row.
-    group_bounds: Array = _NO_GROUP_BOUNDS  #: By batch, group and row.
-    packed: Array = NO_TABLE  #: The first search fills it.
-
-
-class Hints(NamedTuple):
-    """What a strategy works out once for a set of centres."""
-
-    by_centre: Array = NO_BOUNDS
-    by_group: Array = NO_BOUNDS
-    table: Array = NO_TABLE
+    labels: Array  #: -1 until the first iteration.
+    bounds: Array = _NO_VALUES  #: By row: Hamerly's gap, or Yinyang's upper bound.
+    group_bounds: Array = np.empty((0, 0, 0), np.float32)  #: Yinyang's, by batch, group and row.
+    packed: Array = _NO_TABLE  #: The rows as the first iteration packed them, if they are kept.
 
 
-class Strategy(ABC):
-    code: ClassVar[int]
-    #: Whether it has a use for packed rows from an earlier search.
-    can_keep_rows = False
+class CentreTables(NamedTuple):
+    """What a strategy computes once for a set of centres, and then uses for every chunk."""
 
-    @staticmethod
-    @abstractmethod
-    def row_bytes(layout: Layout) -> int:
-        """Memory kept per row, without packed rows."""
-
-    @classmethod
-    def kept(cls, n_rows: int, layout: Layout, keeps_rows: bool) -> Kept:
-        labels = np.full(n_rows, -1, np.int32)
-        if not keeps_rows:
-            return Kept(labels)
-        return Kept(labels, packed=aligned((n_rows, WORDS + layout.filter.words), np.float32))
-
-    @staticmethod
-    def hints(book: Packed, drift: Array) -> Hints:
-        """Each centre has moved at most `drift` since the last search."""
-        return Hints()
+    by_centre: Array = _NO_VALUES  #: The loss of Hamerly's gap, or for Yinyang the drift.
+    by_group: Array = _NO_VALUES  #: For Yinyang, the largest drift in the group.
+    table: Array = _NO_TABLE  #: Elkan's G, by group and centre; or scratch space for `TRANSPOSED`.
 
 
-@merged
-def prepare(
-    book: Packed, batch: Batch, rows: Rows, count: int, packed: Array, is_new: bool
-) -> None:
-    """Make the picked rows ready for a search. `is_new` says that `packed` does not hold them."""
-    if is_new:
-        pack(book, batch, rows, count, packed)
-    begin(book, batch, count, packed)
+def choose_strategy(layout: CodebookLayout, bounded: bool) -> int:
+    """Return the fastest strategy. `bounded` says whether bounds can be kept for a later call."""
+    k, d = np.count_nonzero(layout.ids >= 0), len(layout.origin)
+    # Each centre takes d products and six comparisons. Transposing the rows takes the rest.
+    work = k * (d + 6) + 3 * LANES * d
+    most_work = _TRANSPOSED_WORK_WITH_BOUNDS if bounded else _TRANSPOSED_WORK_WITHOUT
+    is_decisive = layout.undecided_fraction < _TRANSPOSED_MOST_UNDECIDED
+    if layout.filter.kind == FLOAT32 and is_decisive and work <= most_work:
+        return TRANSPOSED
+    if not bounded:
+        return ELKAN if len(layout.group_means) else EXHAUSTIVE
+    return HAMERLY if layout.n_groups == 1 else YINYANG
 
 
-class Exhaustive(Strategy):
-    """Without gaps, every row is filtered against every centre."""
-
-    code = HAMERLY
-
-    @staticmethod
-    def row_bytes(layout: Layout) -> int:
-        return 4
+def bound_bytes(strategy: int, n_groups: int) -> int:
+    """Return the bytes that a strategy keeps per row for the label and the bounds."""
+    n_bounds = {HAMERLY: 1, YINYANG: 1 + n_groups}.get(strategy, 0)
+    return 4 * (1 + n_bounds)
 
 
-class Hamerly(Strategy):
-    code = HAMERLY
-    can_keep_rows = True
+def new_row_bounds(
+    strategy: int, n_rows: int, layout: CodebookLayout, keeps_rows: bool = False
+) -> RowBounds:
+    """Return a strategy's state for a chunk that has not been labelled yet."""
+    state = RowBounds(np.full(n_rows, -1, np.int32))
+    if strategy in WITH_BOUNDS:
+        state = state._replace(bounds=np.zeros(n_rows, np.float32))
+    if strategy == YINYANG:
+        size = steps.batch_rows(layout.filter.words, layout.n_groups)
+        shape = ceil_div(n_rows, size), layout.n_groups, size
+        state = state._replace(group_bounds=np.zeros(shape, np.float32))
+    if keeps_rows:
+        state = state._replace(packed=aligned((n_rows, WORDS + layout.filter.words), np.float32))
+    return state
 
-    @staticmethod
-    def row_bytes(layout: Layout) -> int:
-        return 8
 
-    @classmethod
-    def kept(cls, n_rows: int, layout: Layout, keeps_rows: bool) -> Kept:
-        gaps = np.zeros(n_rows, np.float32)
-        return super().kept(n_rows, layout, keeps_rows)._replace(bounds=gaps)
+def centre_tables(strategy: int, book: Codebook, drift: Array | None = None) -> CentreTables:
+    """Return a strategy's tables, for centres that have moved by at most `drift`, or not at all.
 
-    @staticmethod
-    def hints(book: Packed, drift: Array) -> Hints:
-        """What the gap of each centre's rows loses. Entry 0 is for rows that have no label yet."""
+    Elkan's table takes a search of its own, so `FilteredIndex` computes that one.
+    """
+    drift = np.zeros(len(book.centres), np.float32) if drift is None else drift
+    if strategy == HAMERLY:
+        # Entry 0 is for rows that have no label yet, and entry c + 1 for the rows of centre c.
         ordered, losses = np.sort(drift), np.zeros(len(drift) + 1, np.float32)
         most, next_most = ordered[-1], ordered[-2:][0]
         losses[1:] = (drift + np.where(drift == most, next_most, most)) * UP
-        return Hints(by_centre=losses)
+        return CentreTables(by_centre=losses)
+    if strategy == YINYANG:
+        group_drift = np.zeros(book.n_groups, np.float32)
+        np.maximum.at(group_drift, book.group_of, drift)
+        return CentreTables(drift, group_drift)
+    if strategy == TRANSPOSED:
+        # Room for one block: its rows, its columns, and the float64 origin repeated for each row.
+        d = len(book.origin)
+        space = aligned((4 * d, _BLOCK), np.float32)
+        space[2 * d :].view(np.float64).reshape(_BLOCK, d)[:] = book.origin
+        return CentreTables(table=space)
+    return CentreTables()
+
+
+@compiled
+def label_rows(
+    strategy: int,
+    book: Codebook,
+    batch: BatchBuffers,
+    rows: RawRows,
+    weights: Array,
+    state: RowBounds,
+    tables: CentreTables,
+    sums: ClusterSums,
+) -> None:
+    """Label a chunk: update `state`, and move each row whose label changes between `sums`.
+
+    All strategies share this one compiled function, so that no new shape of data compiles again.
+    """
+    size = len(batch.packed)
+    if strategy == TRANSPOSED and size >= _BLOCK:
+        size -= size % _BLOCK
+    for start in range(0, rows.n_rows, size):
+        here = some_rows(rows, start, size)
+        labels, bounds = state.labels[start : start + size], state.bounds[start : start + size]
+        lower = state.group_bounds[start // size] if strategy == YINYANG else batch.lower
+        packed = state.packed[start:] if len(state.packed) else batch.packed
+
+        # Pick the rows whose label is not yet proven.
+        count = n_flagged = here.n_rows
+        if strategy == HAMERLY:
+            count = _pick_by_gap(batch, tables.by_centre, labels, bounds)
+        elif strategy == YINYANG:
+            count = _pick_by_group_bounds(batch, tables, labels, bounds, lower)
+        elif strategy == TRANSPOSED:
+            n_flagged = _label_transposed(book, batch, here, labels, tables.table)
+            count = _pick_undecided(batch, n_flagged)
+        else:
+            steps.pick_all(batch, count)
+
+        # Search for their nearest centres.
+        if count:
+            if not len(state.packed) or labels[0] < 0:
+                steps.pack_rows(book, batch, here, count, packed)
+            steps.reset_bounds(book, batch, count, packed)
+            if strategy == YINYANG:
+                _start_at_own_group(book, batch, count, labels, bounds)
+            elif strategy == ELKAN:
+                _start_at_nearest_mean(book, batch, count, packed, lower)
+            if strategy in (YINYANG, ELKAN):
+                steps.filter_homes(book, batch, packed, here.n_rows, lower)
+                steps.bound_above(book, batch, here, packed, count)
+                if strategy == ELKAN:
+                    _bound_by_centre_gaps(book, batch, count, tables.table, lower)
+                steps.filter_others(book, batch, packed, here.n_rows, lower)
+            else:
+                steps.filter_picked(book, batch, packed, range(book.n_groups), count, lower)
+            steps.decide(book, batch, here, packed, count, lower)
+
+        # Store the new bounds and labels.
+        if strategy == HAMERLY:
+            _store_gaps(book, batch, count, lower, bounds)
+        elif strategy == YINYANG:
+            for i in batch.picked[:count]:
+                bounds[i] = batch.upper[i]
+        elif strategy == TRANSPOSED:
+            count = n_flagged
+            for place in range(count):
+                batch.picked[place] = batch.home[place]
+        steps.update_labels(batch, here, weights[start:], count, labels, sums)
 
 
 @inner
-def _pick_by_gap(batch: Batch, losses: Array, labels: Array, gaps: Array) -> int:
+def _pick_by_gap(batch: BatchBuffers, losses: Array, labels: Array, gaps: Array) -> int:
+    """Shrink Hamerly's gaps by the centres' drift. Pick and count the rows with no gap left."""
     for i in range(len(gaps)):
         batch.first[i] = losses[np.uint32(labels[i] + 1)]
     for i in range(len(gaps)):
@@ -172,117 +218,26 @@ def _pick_by_gap(batch: Batch, losses: Array, labels: Array, gaps: Array) -> int
 
 
 @merged
-def label_by_hamerly(
-    book: Packed,
-    batch: Batch,
-    rows: Rows,
-    weights: Array,
-    kept: Kept,
-    hints: Hints,
-    sums: ClusterSums,
-) -> None:
-    size, lower = len(batch.packed), batch.lower
-    for start in range(0, rows.n_rows, size):
-        here = some_rows(rows, start, size)
-        labels, gaps = kept.labels[start:], kept.bounds[start : start + size]
-        if len(gaps):
-            count = _pick_by_gap(batch, hints.by_centre, labels, gaps)
-        else:
-            count = here.n_rows
-            pick_all(batch, count)
-        packed = kept.packed[start:] if len(kept.packed) else batch.packed
-        prepare(book, batch, here, count, packed, not len(kept.packed) or labels[0] < 0)
-        scan_picked(book, batch, packed, (np.int64(0), book.n_groups), count, lower)
-        settle(book, batch, here, packed, count, lower)
-        adopt(batch, here, weights[start:], count, labels, sums)
-        for place in range(count if len(gaps) else 0):
-            i = batch.picked[place]
-            others = lower[0, i]
-            for group in range(1, book.n_groups):
-                others = min(others, lower[group, i])
-            gaps[i] = (others - batch.upper[i]) * DOWN
-
-
-class Elkan(Exhaustive):
-    """Its hints are a table of G, by group and centre. The layout's guides are the means."""
-
-    code = ELKAN
-
-
-@merged
-def label_by_elkan(
-    book: Packed,
-    batch: Batch,
-    rows: Rows,
-    weights: Array,
-    kept: Kept,
-    hints: Hints,
-    sums: ClusterSums,
-) -> None:
-    size, packed, lower = len(batch.packed), batch.packed, batch.lower
-    for start in range(0, rows.n_rows, size):
-        here = some_rows(rows, start, size)
-        count = here.n_rows
-        pick_all(batch, count)
-        prepare(book, batch, here, count, packed, is_new=True)
-        scan_picked(book, batch, packed, (book.n_groups, book.n_groups + 1), count, lower)
-        for i in range(count):
-            batch.home[i] = batch.winner[i] - len(book.members)
-        begin(book, batch, count, packed)
-        scan_homes(book, batch, packed, count, lower)
-        bound_above(book, batch, here, packed, count)
-        for i in range(count):
-            batch.label[i] = book.members[batch.winner[i]]
-        for group in range(book.n_groups):
-            bounds, gaps = lower[group], hints.table[group]
-            for i in range(count):
-                bound = (gaps[batch.label[i]] - batch.upper[i]) * DOWN
-                bounds[i] = bounds[i] if batch.home[i] == np.uint32(group) else bound
-        scan_others(book, batch, packed, count, lower)
-        settle(book, batch, here, packed, count, lower)
-        adopt(batch, here, weights[start:], count, kept.labels[start:], sums)
-
-
-class Yinyang(Strategy):
-    code = YINYANG
-    can_keep_rows = True
-
-    @staticmethod
-    def row_bytes(layout: Layout) -> int:
-        return Yinyang.bytes_for(layout.n_groups)
-
-    @staticmethod
-    def bytes_for(n_groups: int) -> int:
-        return 8 + 4 * n_groups  # A label, an upper bound, and the lower bounds.
-
-    @staticmethod
-    def most_groups(row_bytes: int) -> int:
-        return (row_bytes - 8) // 4
-
-    @classmethod
-    def kept(cls, n_rows: int, layout: Layout, keeps_rows: bool) -> Kept:
-        size = batch_rows(layout.filter.words, layout.n_groups)
-        upper = np.zeros(n_rows, np.float32)
-        lower = np.zeros((ceil_div(n_rows, size), layout.n_groups, size), np.float32)
-        return super().kept(n_rows, layout, keeps_rows)._replace(bounds=upper, group_bounds=lower)
-
-    @staticmethod
-    def hints(book: Packed, drift: Array) -> Hints:
-        group_drift = np.zeros(book.n_groups, np.float32)
-        np.maximum.at(group_drift, book.group_of, drift)
-        return Hints(drift, group_drift)
+def _store_gaps(book: Codebook, batch: BatchBuffers, count: int, lower: Array, gaps: Array) -> None:
+    """Set Hamerly's gap for each picked row, from the bounds that its search found."""
+    for place in range(count):
+        i = batch.picked[place]
+        others = lower[0, i]
+        for group in range(1, book.n_groups):
+            others = min(others, lower[group, i])
+        gaps[i] = (others - batch.upper[i]) * DOWN
 
 
 @inner
 def _pick_by_group_bounds(
-    batch: Batch, hints: Hints, labels: Array, upper: Array, lower: Array
+    batch: BatchBuffers, drift: CentreTables, labels: Array, upper: Array, lower: Array
 ) -> int:
-    """Loosen the bounds, and pick the rows whose label they no longer prove."""
+    """Loosen Yinyang's bounds by the drift. Pick and count the rows with an unproven label."""
     least = batch.first
     for i in range(len(labels)):
-        least[i], batch.second[i] = np.inf, hints.by_centre[np.uint32(max(labels[i], 0))]
+        least[i], batch.second[i] = np.inf, drift.by_centre[np.uint32(max(labels[i], 0))]
     for group in range(len(lower)):
-        bounds, moved = lower[group], hints.by_group[group]
+        bounds, moved = lower[group], drift.by_group[group]
         for i in range(len(labels)):
             bound = (bounds[i] - moved) * DOWN
             bounds[i], least[i] = bound, smaller(least[i], bound)
@@ -293,195 +248,131 @@ def _pick_by_group_bounds(
 
 
 @merged
-def label_by_yinyang(
-    book: Packed,
-    batch: Batch,
-    rows: Rows,
-    weights: Array,
-    kept: Kept,
-    hints: Hints,
-    sums: ClusterSums,
+def _start_at_own_group(
+    book: Codebook, batch: BatchBuffers, count: int, labels: Array, upper: Array
 ) -> None:
-    size = kept.group_bounds.shape[2]
-    for start in range(0, rows.n_rows, size):
-        here, lower = some_rows(rows, start, size), kept.group_bounds[start // size]
-        labels, upper = kept.labels[start : start + size], kept.bounds[start : start + size]
-        count = _pick_by_group_bounds(batch, hints, labels, upper, lower)
-        if not count:
-            continue
-        packed = kept.packed[start:] if len(kept.packed) else batch.packed
-        prepare(book, batch, here, count, packed, not len(kept.packed) or labels[0] < 0)
-        for i in range(len(labels)):
-            batch.home[i] = NOT_PICKED
-        for i in batch.picked[:count]:
-            batch.home[i] = book.group_of[np.uint32(max(labels[i], 0))]
-            batch.upper[i] = upper[i] if labels[i] >= 0 else np.inf
-        scan_homes(book, batch, packed, len(labels), lower)
-        bound_above(book, batch, here, packed, count)
-        scan_others(book, batch, packed, len(labels), lower)
-        settle(book, batch, here, packed, count, lower)
-        adopt(batch, here, weights[start:], count, labels, sums)
-        for i in batch.picked[:count]:
-            upper[i] = batch.upper[i]
-
-
-#: Vectors of rows in flight. Each holds five registers.
-_ABREAST = 4 if TILE_ROWS == 8 else 1
-_STEP = _ABREAST * LANES
-#: Rows that are transposed at once. At the widths that come here, they stay in the L1 cache.
-_BLOCK = 256
-
-
-class Lanes(Strategy):
-    code = LANES_OF_ROWS
-
-    @staticmethod
-    def row_bytes(layout: Layout) -> int:
-        return 4
-
-    @staticmethod
-    def hints(book: Packed, drift: Array) -> Hints:
-        """Scratch space for a block: its rows, its columns, and the origin for each row."""
-        d = len(book.origin)
-        space = aligned((4 * d, _BLOCK), np.float32)
-        space[2 * d :].view(np.float64).reshape(_BLOCK, d)[:] = book.origin
-        return Hints(table=space)
-
-
-@intrinsic
-def _filter(_: Any, book: Any, columns: Any, start: Any, old: Any, out: Any, flags: Any) -> Any:
-    """For `_STEP` rows, write the proven label or -1, and flag those that need a closer look."""
-
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-        v = Vectors(context, build)
-        fields = v.fields(book, arguments[0])
-        panels, bias, slacks, members = (
-            v.data(*fields[name]) for name in ("panels", "bias", "centre_slack", "members")
-        )
-        d, k = v.length(columns, arguments[1], 0), v.length(*fields["group_of"], 0)
-        rows = v.at(v.data(columns, arguments[1]), arguments[2])
-
-        def each_lane(value: Any) -> Any:
-            return v.spread(value, _STEP)
-
-        def sum_over_features(total: Any, factor: Any) -> Any:
-            total = v.variable(total)
-            with cgutils.for_range(build, d) as loop:
-                x = v.load(v.at(rows, loop.index, _BLOCK), F32, _STEP)
-                build.store(v.multiply_add(x, factor(loop.index, x), build.load(total)), total)
-            return build.load(total)
-
-        first, second, slack = (v.variable(each_lane(F32(np.inf))) for _ in range(3))
-        label = v.variable(each_lane(I32(-1)))
-        with cgutils.for_range(build, k) as loop:
-            slot = loop.index
-            panel = v.at(panels, build.and_(slot, I64(-LANES)), d)
-            centre = v.at(panel, build.and_(slot, I64(LANES - 1)))
-            value = sum_over_features(
-                each_lane(build.load(v.at(bias, slot))),
-                lambda j, _: each_lane(build.load(v.at(centre, j, LANES))),
-            )
-            best = build.load(first)
-            wins = build.fcmp_ordered("<", value, best)
-            for kept, by_slot in ((label, members), (slack, slacks)):
-                new = each_lane(build.load(v.at(by_slot, slot)))
-                build.store(build.select(wins, new, build.load(kept)), kept)
-            build.store(v.smaller(v.larger(value, best), build.load(second)), second)
-            build.store(v.smaller(value, best), first)
-
-        error, underflow = (
-            each_lane(build.fptrunc(fields[name][1], F32)) for name in ("error", "underflow")
-        )
-        norm = sum_over_features(each_lane(F32(0)), lambda _, x: x)
-        doubt = v.multiply_add(build.fmul(norm, error), each_lane(F32(2.01)), build.load(slack))
-        doubt = v.multiply_add(underflow, each_lane(F32(3.01)), doubt)
-        proven = build.fcmp_ordered(">", build.fsub(build.load(second), build.load(first)), doubt)
-        proven = build.and_(proven, build.fcmp_ordered("<", norm, each_lane(F32(INSIDE / 2))))
-        labels = build.select(proven, build.load(label), each_lane(I32(-1)))
-        before, after, marks = (
-            v.at(v.data(signature.args[i], arguments[i]), arguments[2]) for i in (3, 4, 5)
-        )
-        left = build.sub(v.length(old, arguments[3], 0), arguments[2])
-        changed = build.icmp_signed("!=", labels, v.load_some(before, I32, left, _STEP))
-        v.store(labels, after)
-        v.store(build.zext(build.or_(changed, build.not_(proven)), ir.VectorType(I8, _STEP)), marks)
-
-    return types.void(book, columns, types.int64, old, out, flags), generate
+    """Give each picked row the group of its previous label as its home, and its upper bound."""
+    for i in range(len(labels)):
+        batch.home[i] = steps.NOT_PICKED
+    for i in batch.picked[:count]:
+        batch.home[i] = book.group_of[np.uint32(max(labels[i], 0))]
+        batch.upper[i] = upper[i] if labels[i] >= 0 else np.inf
 
 
 @merged
-def _decide(book: Packed, batch: Batch, rows: Rows, count: int) -> None:
-    """Search for each picked row that the lanes left in doubt, as any other strategy would."""
-    n_doubtful = 0
+def _start_at_nearest_mean(
+    book: Codebook, batch: BatchBuffers, count: int, packed: Array, lower: Array
+) -> None:
+    """Give each row the group whose mean is nearest as its home. Every row must be picked."""
+    steps.filter_picked(book, batch, packed, range(book.n_groups, book.n_groups + 1), count, lower)
+    for i in range(count):
+        batch.home[i] = batch.winner[i] - len(book.ids)
+    steps.reset_bounds(book, batch, count, packed)
+
+
+@merged
+def _bound_by_centre_gaps(
+    book: Codebook, batch: BatchBuffers, count: int, table: Array, lower: Array
+) -> None:
+    """Set each row's lower bounds to Elkan's G - u, for every group except its home."""
+    for i in range(count):
+        batch.label[i] = book.ids[batch.winner[i]]
+    for group in range(book.n_groups):
+        bounds, gaps = lower[group], table[group]
+        for i in range(count):
+            bound = (gaps[batch.label[i]] - batch.upper[i]) * DOWN
+            bounds[i] = bounds[i] if batch.home[i] == np.uint32(group) else bound
+
+
+@merged
+def _label_transposed(
+    book: Codebook, batch: BatchBuffers, rows: RawRows, labels: Array, scratch: Array
+) -> int:
+    """Set `batch.label` to each row's proven label, or to -1 if the row is undecided.
+
+    Pick and count the rows that are undecided, or whose label differs from that in `labels`.
+    """
+    d = rows.n_features
+    space, columns = scratch.reshape(-1), scratch[d : 2 * d]
+    origins, row_bytes = space[2 * d * _BLOCK :].view(np.float64), d * rows.itemsize
+    for first in range(0, rows.n_rows, _BLOCK):
+        count = min(_BLOCK, rows.n_rows - first)
+        shift_and_scale(rows, first, origins[: count * d], book.scale, space)
+        for j in range(d):
+            column, at = columns[j], np.uint64(j)
+            for i in range(count):
+                column[i] = space[at]
+                at += np.uint64(d)
+        old, new, flags = labels[first:], batch.label[first:], batch.flags[first:]
+        for i in range(0, count, _STEP):
+            ahead = first + 2 * _BLOCK + i
+            for offset in range(0, _STEP * row_bytes, 64):
+                prefetch(rows.raw, ahead * row_bytes + offset)
+            for offset in range(0, _STEP, LANES):
+                prefetch(labels, ahead + offset)
+            _filter_columns(book, columns, i, old, new, flags)
+    return flagged(batch.flags, rows.n_rows, batch.picked)
+
+
+@merged
+def _pick_undecided(batch: BatchBuffers, count: int) -> int:
+    """Save the list of picked rows in `batch.home`. Then pick and count only the undecided ones."""
+    n_undecided = 0
     for place in range(count):
         i = batch.home[place] = batch.picked[place]
-        batch.picked[n_doubtful] = i
-        n_doubtful += bool(np.int32(batch.label[i]) < 0)
-    if n_doubtful:
-        pack(book, batch, rows, n_doubtful, batch.packed)
-        begin(book, batch, n_doubtful, batch.packed)
-        scan_picked(
-            book, batch, batch.packed, (np.int64(0), book.n_groups), n_doubtful, batch.lower
+        batch.picked[n_undecided] = i
+        n_undecided += bool(np.int32(batch.label[i]) < 0)
+    return n_undecided
+
+
+@simd.vector_code
+def _filter_columns(
+    v: Vectors, book: Any, columns: Any, start: Int, old: Any, new: Any, flags: Any
+) -> None:
+    """Filter `_STEP` transposed rows against every centre, and write their labels and flags.
+
+    The test is that of `filters`: the second smallest lower bound must be above the best centre's
+    upper bound. ‖x‖² cancels from both sides except in the row's slack, 2ε‖x‖² + 3δ. Its float32
+    sum is off by under a thousandth, so the slack uses the factors 2.01 and 3.01.
+    """
+    build, d, rows = v.builder, columns.shape[0], v.at(columns.data, start)
+
+    def each_lane(value: Any) -> Any:
+        return v.broadcast(value, _STEP)
+
+    def by_slot(array: Any, slot: Any) -> Any:
+        return each_lane(build.load(v.at(array.data, slot)))
+
+    def sum_over_features(initial: Any, factor: Any) -> Any:
+        total = v.variable(initial)
+        with v.loop(0, d) as j:
+            x = v.load(v.at(rows, j, _BLOCK), F32, _STEP)
+            v.add_product(total, x, factor(j, x))
+        return build.load(total)
+
+    first, second, slack = (v.variable(each_lane(F32(np.inf))) for _ in range(3))
+    label = v.variable(each_lane(I32(-1)))
+    with v.loop(0, book.group_of.shape[0]) as slot:
+        panel = v.at(book.panels.data, build.and_(slot, I64(-LANES)), d)
+        centre = v.at(panel, build.and_(slot, I64(LANES - 1)))
+        value = sum_over_features(
+            by_slot(book.bias, slot), lambda j, _: each_lane(build.load(v.at(centre, j, LANES)))
         )
-        settle(book, batch, rows, batch.packed, n_doubtful, batch.lower)
-    for place in range(count):
-        batch.picked[place] = batch.home[place]
+        best = build.load(first)
+        wins = build.fcmp_ordered("<", value, best)
+        for variable, array in ((label, book.ids), (slack, book.slack)):
+            build.store(build.select(wins, by_slot(array, slot), build.load(variable)), variable)
+        build.store(v.smaller(v.larger(value, best), build.load(second)), second)
+        build.store(v.smaller(value, best), first)
 
-
-@merged
-def label_in_lanes(
-    book: Packed,
-    batch: Batch,
-    rows: Rows,
-    weights: Array,
-    kept: Kept,
-    hints: Hints,
-    sums: ClusterSums,
-) -> None:
-    d, size = rows.n_features, len(batch.packed)
-    space, columns = hints.table.reshape(-1), hints.table[d : 2 * d]
-    origins, row_bytes = space[2 * d * _BLOCK :].view(np.float64), d * rows.itemsize
-    size = size // _BLOCK * _BLOCK or size
-    for start in range(0, rows.n_rows, size):
-        here, labels = some_rows(rows, start, size), kept.labels[start : start + size]
-        for first in range(0, here.n_rows, _BLOCK):
-            count = min(_BLOCK, here.n_rows - first)
-            to_frame(here, first, origins[: count * d], book.scale, space)
-            for j in range(d):
-                column, at = columns[j], np.uint64(j)
-                for i in range(count):
-                    column[i] = space[at]
-                    at += np.uint64(d)
-            old, new, flags = labels[first:], batch.label[first:], batch.flags[first:]
-            for i in range(0, count, _STEP):
-                ahead = first + 2 * _BLOCK + i
-                for offset in range(0, _STEP * row_bytes, 64):
-                    prefetch(here.data, ahead * row_bytes + offset)
-                for offset in range(0, _STEP, LANES):
-                    prefetch(labels, ahead + offset)
-                _filter(book, columns, i, old, new, flags)
-        count = flagged(batch.flags, here.n_rows, batch.picked)
-        _decide(book, batch, here, count)
-        adopt(batch, here, weights[start:], count, labels, sums)
-
-
-@compiled
-def label_rows(
-    strategy: int,
-    book: Packed,
-    batch: Batch,
-    rows: Rows,
-    weights: Array,
-    kept: Kept,
-    hints: Hints,
-    sums: ClusterSums,
-) -> None:
-    """Update `kept` and `sums`."""
-    if strategy == HAMERLY:
-        label_by_hamerly(book, batch, rows, weights, kept, hints, sums)
-    elif strategy == YINYANG:
-        label_by_yinyang(book, batch, rows, weights, kept, hints, sums)
-    elif strategy == ELKAN:
-        label_by_elkan(book, batch, rows, weights, kept, hints, sums)
-    else:
-        label_in_lanes(book, batch, rows, weights, kept, hints, sums)
+    error, underflow = (each_lane(build.fptrunc(x, F32)) for x in (book.error, book.underflow))
+    norm = sum_over_features(each_lane(F32(0)), lambda _, x: x)
+    needed = v.multiply_add(build.fmul(norm, error), each_lane(F32(2.01)), build.load(slack))
+    needed = v.multiply_add(underflow, each_lane(F32(3.01)), needed)
+    proven = build.fcmp_ordered(">", build.fsub(build.load(second), build.load(first)), needed)
+    proven = build.and_(proven, build.fcmp_ordered("<", norm, each_lane(F32(INSIDE / 2))))
+    labels = build.select(proven, build.load(label), each_lane(I32(-1)))
+    before = v.load_some(v.at(old.data, start), I32, build.sub(old.shape[0], start), _STEP)
+    is_flagged = build.or_(build.icmp_signed("!=", labels, before), build.not_(proven))
+    v.store(labels, v.at(new.data, start))
+    v.store(build.zext(is_flagged, ir.VectorType(I8, _STEP)), v.at(flags.data, start))

@@ -1,34 +1,25 @@
-"""Exact sums by label: each term's bits are added straight into the limbs that they fall in.
+"""Compiled versions of `reference.sums`: exact totals, cluster sums, moments and histograms.
 
-`exact.cluster_sums`, compiled. Searches move a row as soon as they change its label.
-
-Sums over a sample, added in the order of its rows.
-
-Exact sums down the columns of a chunk, a vector of columns at a time.
-
-An accumulator starts at a splitter M, as in `exact.cluster_sums`. Adding a term to it keeps the
-term's leading bits, and leaves the rest for the next, finer accumulator. Terms are worked on in
-tiles, and a tile is done as soon as nothing is left of it: after one or two limbs, for most data.
+Each function returns the same values as the reference function or `Backend` method with its name.
 """
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from kmeans_dask.backends.cpu.compiler import Index, compiled, inlined, inner
-from kmeans_dask.backends.cpu.rows import WIDE, RowReader, Rows, aligned, as_rows, widen
-from kmeans_dask.backends.cpu.simd import F64, I64, LANES, Vectors
+from kmeans_dask.backends.cpu.rows import RawRows, RowReader, aligned, as_rows, widen
+from kmeans_dask.backends.cpu.simd import F64, I64, LANES, Double, Int, Vectors, vector_code
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, ceil_div, frozen
 from kmeans_dask.backends.reference.distances import SMALLEST_EXACT_PRODUCT
 from kmeans_dask.backends.reference.sums import (
     LIMB_BITS,
     ClusterSums,
     ExactSum,
+    Histogram,
     Magnitudes,
     Moments,
 )
@@ -41,6 +32,7 @@ _LIMBS_ABOVE_LOWEST_BIT = 4
 
 
 def totals_by_label(terms: Array, labels: Array, n_labels: int) -> ExactSum:
+    """Return each label's exact sum of a one-dimensional array of terms."""
     patterns = frozen(terms, np.float64).view(np.int64)
     lowest, highest = _places(patterns)
     limbs = np.zeros((n_labels, highest - lowest + _LIMBS_ABOVE_LOWEST_BIT), np.int64)
@@ -56,7 +48,10 @@ def _biased_exponent(pattern: int) -> int:
 
 @compiled
 def _places(patterns: Array) -> tuple[int, int]:
-    """The first and the last limb in which a term's lowest bit lies."""
+    """Return the lowest and the highest limb that holds the last bit of a nonzero term.
+
+    `patterns` holds the bits of the float64 terms.
+    """
     least, most = _NOT_FINITE, 1
     for i in range(len(patterns)):
         exponent = max(_biased_exponent(patterns[i]), 1)
@@ -70,6 +65,7 @@ def _places(patterns: Array) -> tuple[int, int]:
 
 @compiled
 def _add_terms(patterns: Array, labels: Array, lowest: int, limbs: Array, infinite: Array) -> None:
+    """Add each term's significand straight into the three limbs of its label that it covers."""
     for i in range(len(patterns)):
         pattern, label = patterns[i], np.uint32(labels[i])
         exponent = _biased_exponent(pattern)
@@ -86,7 +82,7 @@ def _add_terms(patterns: Array, labels: Array, lowest: int, limbs: Array, infini
             limbs[label, place + 2] += sign * (upper >> LIMB_BITS)
 
 
-#: For a search that wants labels alone.
+#: Passed in place of the cluster sums when only labels are wanted.
 NO_SUMS = ClusterSums.zeros(0, np.empty((0, 0)))
 
 
@@ -99,53 +95,44 @@ def move_rows(
 
 def means(sums: ClusterSums, fallback: Array) -> Array:
     found = np.empty(fallback.shape)
-    divide(
-        np.require(sums.limbs, requirements="W"),
-        sums.weights(),
-        frozen(fallback, np.float64),
-        found,
-    )
+    limbs = np.require(sums.limbs, requirements="W")  # A read-only array would compile again.
+    divide(limbs, sums.weights(), frozen(fallback, np.float64), found)
     return found
 
 
-@intrinsic
-def _move(_: Any, sums: Any, rows: Any, index: Any, weight: Any, source: Any, target: Any) -> Any:
-    """A vector of the row at a time, through all the limbs. The weight follows as a value."""
+@vector_code
+def _move(
+    v: Vectors, sums: Any, rows: Any, index: Int, weight: Double, source: Int, target: Int
+) -> None:
+    """Cut a weighted row into limbs, add them to `target` and subtract them from `source`."""
+    build, d, (n_limbs, width) = v.builder, rows.n_features, sums.splitters.shape
+    losses, gains = (v.at(sums.limbs.data, c, n_limbs, width) for c in (source, target))
+    is_leaving = build.icmp_signed(">=", source, I64(0))
+    reader = RowReader(v, rows, build.mul(index, d))
 
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-        v = Vectors(context, build)
-        fields, d = v.fields(sums, arguments[0]), v.fields(rows, arguments[1])["n_features"][1]
-        n_limbs, width = (v.length(*fields["splitters"], axis) for axis in (0, 1))
-        losses, gains = (v.at(v.data(*fields["limbs"]), c, n_limbs, width) for c in arguments[4:])
-        is_leaving = build.icmp_signed(">=", arguments[4], I64(0))
-        reader = RowReader(v, rows, arguments[1], build.mul(arguments[2], d))
+    def move(values: Any, start: Any) -> None:
+        lanes = values.type.count
+        rest = v.variable(build.fmul(values, v.broadcast(weight, lanes)))
+        with v.loop(0, n_limbs) as limb:
+            offset = build.add(start, build.mul(limb, width))
+            gain, loss = v.at(gains, offset), v.at(losses, offset)
+            splitters = v.load(v.at(sums.splitters.data, offset), F64, lanes)
+            part = build.fsub(build.fadd(build.load(rest), splitters), splitters)
+            build.store(build.fsub(build.load(rest), part), rest)
+            v.store(build.fadd(v.load(gain, F64, lanes), part), gain)
+            with build.if_then(is_leaving):
+                v.store(build.fsub(v.load(loss, F64, lanes), part), loss)
 
-        def move(values: Any, start: Any) -> None:
-            lanes = values.type.count
-            rest = v.variable(build.fmul(values, v.spread(arguments[3], lanes)))
-            with cgutils.for_range(build, n_limbs) as loop:
-                offset = build.add(start, build.mul(loop.index, width))
-                gain, loss = v.at(gains, offset), v.at(losses, offset)
-                splitters = v.load(v.at(v.data(*fields["splitters"]), offset), F64, lanes)
-                part = build.fsub(build.fadd(build.load(rest), splitters), splitters)
-                build.store(build.fsub(build.load(rest), part), rest)
-                v.store(build.fadd(v.load(gain, F64, lanes), part), gain)
-                with build.if_then(is_leaving):
-                    v.store(build.fsub(v.load(loss, F64, lanes), part), loss)
+    def move_values(element: Any) -> None:
+        v.cover(d, lambda start, lanes: move(reader.load(element, start, lanes=lanes), start))
 
-        def move_values(element: Any) -> None:
-            v.cover(d, lambda start, lanes: move(reader.load(element, start, lanes=lanes), start))
-
-        reader.by_type(move_values)
-        move(v.constant(F64, [1.0]), d)
-
-    whole_number = types.int64
-    return types.void(sums, rows, whole_number, types.float64, whole_number, whole_number), generate
+    reader.by_type(move_values)
+    move(v.constant(F64, [1.0]), d)  # The last column sums the weights.
 
 
 @inlined
 def move_row(
-    sums: ClusterSums, rows: Rows, index: int, weight: float, source: int, target: Index
+    sums: ClusterSums, rows: RawRows, index: int, weight: float, source: int, target: Index
 ) -> None:
     """Add a row to cluster `target`, and take it from `source` unless that is negative."""
     sums.counts[target] += 1
@@ -156,7 +143,7 @@ def move_row(
 
 @compiled
 def _move_all(
-    sums: ClusterSums, rows: Rows, weights: Array, sources: Array, targets: Array
+    sums: ClusterSums, rows: RawRows, weights: Array, sources: Array, targets: Array
 ) -> None:
     for i in range(rows.n_rows):
         if sources[i] != targets[i]:
@@ -165,41 +152,37 @@ def _move_all(
 
 @compiled
 def divide(limbs: Array, weights: Array, fallback: Array, means: Array) -> None:
+    """Write each cluster's mean to `means`, or its row of `fallback` if it has no weight."""
     for c in range(len(limbs)):
-        weight, mean, own = weights[c], means[c], limbs[c]
-        if not weight > 0:
-            for j in range(len(mean)):
-                mean[j] = fallback[c, j]
-            continue
-        _divide_row(own, weight, mean)
+        if weights[c] > 0:
+            _divide_row(limbs[c], weights[c], means[c])
+        else:
+            for j in range(means.shape[1]):
+                means[c, j] = fallback[c, j]
 
 
-@intrinsic
-def _divide_row(_: Any, limbs: Any, weight: Any, out: Any) -> Any:
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-        v = Vectors(context, build)
-        parts, means = v.data(limbs, arguments[0]), v.data(out, arguments[2])
-        n_limbs, width = (v.length(limbs, arguments[0], axis) for axis in (0, 1))
+@vector_code
+def _divide_row(v: Vectors, limbs: Any, weight: Double, out: Any) -> None:
+    """Add one cluster's limbs and divide by its weight, compensating both rounding errors."""
+    build, (n_limbs, width) = v.builder, limbs.shape
 
-        def divide_lanes(start: Any, lanes: int) -> None:
-            weights, zeros = v.spread(arguments[1], lanes), v.spread(F64(0), lanes)
-            total, error = v.variable(zeros), v.variable(zeros)
-            with cgutils.for_range(build, n_limbs) as loop:
-                part = v.load(v.at(v.at(parts, loop.index, width), start), F64, lanes)
-                before = build.load(total)
-                after = build.fadd(before, part)
-                added = build.fsub(after, before)
-                lost = build.fsub(before, build.fsub(after, added)), build.fsub(part, added)
-                build.store(build.fadd(build.load(error), build.fadd(*lost)), error)
-                build.store(after, total)
-            mean = build.fdiv(build.load(total), weights)
-            terms = [build.fneg(mean), weights, build.load(total)]
-            left = build.fadd(v.call(f"llvm.fma.v{lanes}f64", mean.type, terms), build.load(error))
-            v.store(build.fadd(mean, build.fdiv(left, weights)), v.at(means, start))
+    def divide_lanes(start: Any, lanes: int) -> None:
+        weights, zeros = v.broadcast(weight, lanes), v.broadcast(F64(0), lanes)
+        total, error = v.variable(zeros), v.variable(zeros)
+        with v.loop(0, n_limbs) as limb:
+            part = v.load(v.at(v.at(limbs.data, limb, width), start), F64, lanes)
+            before = build.load(total)
+            after = build.fadd(before, part)
+            added = build.fsub(after, before)
+            lost = build.fsub(before, build.fsub(after, added)), build.fsub(part, added)
+            build.store(build.fadd(build.load(error), build.fadd(*lost)), error)
+            build.store(after, total)
+        mean = build.fdiv(build.load(total), weights)
+        terms = [build.fneg(mean), weights, build.load(total)]
+        left = build.fadd(v.call(f"llvm.fma.v{lanes}f64", mean.type, terms), build.load(error))
+        v.store(build.fadd(mean, build.fdiv(left, weights)), v.at(out.data, start))
 
-        v.cover(v.length(out, arguments[2], 0), divide_lanes)
-
-    return types.void(limbs, types.float64, out), generate
+    v.cover(out.shape[0], divide_lanes)
 
 
 def sample_sums(rows: Array, weights: Array, labels: Array, n_labels: int) -> Array:
@@ -210,7 +193,7 @@ def sample_sums(rows: Array, weights: Array, labels: Array, n_labels: int) -> Ar
 
 
 @compiled
-def _sample_sums(rows: Rows, weights: Array, labels: Array, row: Array, out: Array) -> None:
+def _sample_sums(rows: RawRows, weights: Array, labels: Array, row: Array, out: Array) -> None:
     for i in range(rows.n_rows):
         widen(rows, i * rows.n_features, rows.n_features, row)
         total, weight = out[labels[i]], weights[i]
@@ -231,6 +214,7 @@ def best_candidates(
 def _best_candidates(
     candidates: Array, costs: Array, weights: Array, least: Array, totals: Array, chosen: Array
 ) -> int:
+    """Write the chosen candidates to `chosen`, and return how many there are."""
     for turn in range(len(chosen)):
         for column in range(len(totals)):
             totals[column] = 0
@@ -255,25 +239,67 @@ def _best_candidates(
     return len(chosen)
 
 
-#: Narrow rows are laid side by side in lines of at least this many values, to fill vectors.
+def count_values(
+    histogram: Histogram, rows: Array, weights: Array, labels: Array, bounds: Array, by_rank: bool
+) -> None:
+    weights, labels = frozen(weights, np.int64), frozen(labels, np.int32)
+    row = np.empty(rows.shape[1] + LANES)
+    _count(histogram, as_rows(rows), weights, labels, frozen(bounds), by_rank, row)
+
+
+@inner
+def _rank(value: float) -> int:
+    """Return half of a value's position among all floats, so that differences fit in int64."""
+    bits = np.float64(abs(value)).view(np.int64) >> 1
+    return int(bits if value > 0 else -bits)
+
+
+@compiled
+def _count(
+    out: Histogram,
+    rows: RawRows,
+    weights: Array,
+    labels: Array,
+    bounds: Array,
+    by_rank: bool,
+    row: Array,
+) -> None:
+    bins, d = out.mass.shape[2], rows.n_features
+    for i in range(rows.n_rows):
+        widen(rows, i * d, d, row)
+        c, weight = labels[i], weights[i] if len(weights) else 1
+        for j in range(d if weight else 0):
+            value, low, high = row[j], bounds[c, j, 0], bounds[c, j, 1]
+            if low <= value <= high:
+                fraction = (value - low) / (high - low)
+                if by_rank and _rank(high) > _rank(low):
+                    fraction = (_rank(value) - _rank(low)) / (_rank(high) - _rank(low))
+                b = int(fraction * bins) if fraction < 1 else bins - 1
+                out.mass[c, j, b] += weight
+                out.least[c, j, b] = min(out.least[c, j, b], value)
+                out.most[c, j, b] = max(out.most[c, j, b], value)
+
+
+#: To fill SIMD vectors, narrow rows are summed side by side, in *lines* that are at least this long.
 _LEAST_WIDTH = 128
 #: Lines in a tile. Its four arrays of terms then take half of a 32 kB L1 cache.
 _TILE_LINES = 32
-#: A splitter lies up to 2⁵³ times above the terms, so larger ones are left to the definition.
+#: A splitter is up to 2⁵³ times the terms, so terms with a larger exponent take a slower path.
 _LARGEST_EXPONENT = 960
-#: Every float64 is a multiple of 2 ** this.
+#: Every float64 is a multiple of 2 to this power.
 _FINEST_EXPONENT = -1074
 
 
 def describe(rows: Array, weights: Array) -> tuple[Moments, Magnitudes]:
+    """Return each column's exact weighted moments, and the range of its magnitudes."""
     rows, weights = frozen(rows), frozen(weights, np.float64)
     sizes = magnitudes(rows)
     top, finest = _exponents(sizes)
     weight_top, weight_finest = _exponents(magnitudes(weights[:, None])) if len(weights) else (0, 0)
     if not len(rows) or (2 * top + weight_top).max() > _LARGEST_EXPONENT:
         return Moments.of(rows, weights), sizes
-    firsts = _Accumulators(rows, weights, top + weight_top, finest + weight_finest)
-    seconds = _Accumulators(rows, weights, 2 * top + weight_top, 2 * finest + weight_finest)
+    firsts = _ColumnAccumulators(rows, weights, top + weight_top, finest + weight_finest)
+    seconds = _ColumnAccumulators(rows, weights, 2 * top + weight_top, 2 * finest + weight_finest)
     terms = aligned((4, _TILE_LINES, LANES), np.float64)
     _add_powers(as_rows(rows), weights, firsts.width, terms, firsts.limbs, seconds.limbs)
     weight = total(weights) if len(weights) else _one_sum(np.array([len(rows)], float))
@@ -281,13 +307,14 @@ def describe(rows: Array, weights: Array) -> tuple[Moments, Magnitudes]:
 
 
 def total(terms: Array) -> ExactSum:
+    """Return the exact sum of a one-dimensional array."""
     column = frozen(terms, np.float64)[:, None]
     if len(terms) < _LEAST_WIDTH * _TILE_LINES:
         return _one_sum(terms)
     sizes = magnitudes(column)
     if not sizes.largest[0] < 2.0**_LARGEST_EXPONENT:
         return _one_sum(terms)
-    firsts = _Accumulators(column, UNWEIGHTED, *_exponents(sizes))
+    firsts = _ColumnAccumulators(column, UNWEIGHTED, *_exponents(sizes))
     scratch = aligned((4, _TILE_LINES, LANES), np.float64)
     no_seconds = np.empty((0, 0, LANES))
     _add_powers(as_rows(column), UNWEIGHTED, firsts.width, scratch, firsts.limbs, no_seconds)
@@ -295,31 +322,39 @@ def total(terms: Array) -> ExactSum:
 
 
 def _one_sum(terms: Array) -> ExactSum:
+    """Return the exact sum of a one-dimensional array, adding one term at a time."""
     sums = totals_by_label(terms, np.zeros(len(terms), np.int32), 1)
     return ExactSum(sums.limbs[:, 0], sums.lowest, sums.infinite[0])
 
 
 def _exponents(sizes: Magnitudes) -> tuple[Array, Array]:
-    """Per column, every value is below 2**top and a multiple of 2**finest."""
+    """Return `top` and `finest`: a column's values are below 2**top and multiples of 2**finest."""
     top = np.frexp(sizes.largest)[1]
     finest = np.frexp(np.minimum(sizes.smallest, sizes.largest))[1] - 53
     return top, finest
 
 
 def _rows_per_line(n_features: int) -> int:
+    """Return how many rows lie side by side in a line, so that it fills whole SIMD vectors."""
     if n_features >= _LEAST_WIDTH:
         return 1
     whole_vectors = LANES // math.gcd(n_features, LANES)
     return whole_vectors * ceil_div(_LEAST_WIDTH, whole_vectors * n_features)
 
 
-class _Accumulators:
-    """One for each limb and each place in a line, for terms between 2**finest and 2**top."""
+class _ColumnAccumulators:
+    """Float64 accumulators that sum columns exactly: one per limb and position in a line.
+
+    Each accumulator starts at a splitter, as in `plan_splitters`. Adding a term to it keeps the
+    term's leading bits, and leaves the rest for the next limb. Terms are added in tiles, and a tile
+    is done as soon as no bits are left, which for most data is after one or two limbs. The terms of
+    each column must be below 2**top and multiples of 2**finest.
+    """
 
     def __init__(self, rows: Array, weights: Array, top: Array, finest: Array) -> None:
         self._n_features = rows.shape[1]
         self.width = self._n_features * (1 if len(weights) else _rows_per_line(self._n_features))
-        # Each takes up to two terms from a line, and must stay within 2⁵¹ units of its splitter.
+        # An accumulator takes up to two terms per line, and may move by at most 2⁵¹ units.
         limb_bits = 49 - ceil_div(rows.size, self.width).bit_length()
         term_bits = int((top - np.maximum(finest, _FINEST_EXPONENT)).max())
         limbs = np.arange(1, max(1, ceil_div(term_bits, limb_bits)) + 2)
@@ -330,51 +365,49 @@ class _Accumulators:
         self.limbs = self._splitters.copy()  #: (vectors in a line, limbs, LANES)
 
     def parts(self) -> Array:
+        """Return what has been added to each accumulator."""
         return self.limbs - self._splitters
 
     def totals(self) -> ExactSum:
+        """Return each column's exact sum."""
         columns = np.broadcast_to(self._columns, self.limbs.shape)
         return totals_by_label(self.parts().ravel(), columns.ravel(), self._n_features)
 
 
 def _term_writer(weighted: bool) -> Any:
-    @intrinsic
+    @vector_code
     def write(
-        _: Any, values: Any, weight: Any, start: Any, lanes: Any, terms: Any, line: Any
-    ) -> Any:
-        """Write the terms of `Moments.of` for `lanes` values, and zeros for the other lanes."""
+        v: Vectors, rows: Any, weight: Double, start: Int, count: Int, terms: Any, line: Int
+    ) -> None:
+        """Write the four `moment_terms` of `count` values to `terms[:, line]`, and then zeros.
 
-        def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-            v = Vectors(context, build)
-            reader = RowReader(v, values, arguments[0], arguments[2])
+        An error term that is always zero is not written.
+        """
+        build, reader = v.builder, RowReader(v, rows, start)
 
-            def store(term: int, vector: Any) -> None:
-                place = build.add(arguments[5], I64(term * _TILE_LINES))
-                v.store(vector, v.at(v.data(terms, arguments[4]), place, LANES))
+        def store(term: int, vector: Any) -> None:
+            v.store(vector, v.at(terms.data, build.add(line, I64(term * _TILE_LINES)), LANES))
 
-            def error_of(product: Any, a: Any, b: Any) -> Any:
-                error = v.call(f"llvm.fma.v{LANES}f64", WIDE, [a, b, build.fneg(product)])
-                size = v.call(f"llvm.fabs.v{LANES}f64", WIDE, [product])
-                exact = build.fcmp_ordered(">=", size, v.spread(F64(SMALLEST_EXACT_PRODUCT)))
-                return build.select(exact, error, ir.Constant(WIDE, None))
+        def error_of(product: Any, a: Any, b: Any) -> Any:
+            error = v.call(f"llvm.fma.v{LANES}f64", product.type, [a, b, build.fneg(product)])
+            size = v.call(f"llvm.fabs.v{LANES}f64", product.type, [product])
+            exact = build.fcmp_ordered(">=", size, v.broadcast(F64(SMALLEST_EXACT_PRODUCT)))
+            return build.select(exact, error, v.broadcast(F64(0)))
 
-            def write_terms(element: Any) -> None:
-                x, w = reader.load(element, I64(0), arguments[3]), v.spread(arguments[1])
-                first = build.fmul(w, x) if weighted else x
-                second = build.fmul(first, x)
-                store(0, first)
-                store(2, second)
-                if weighted:
-                    first_error = error_of(first, w, x)
-                    store(1, first_error)
-                    store(3, build.fadd(error_of(second, first, x), build.fmul(first_error, x)))
-                elif element == F64:  # The square of a narrower type does not round.
-                    store(3, error_of(second, x, x))
+        def write_terms(element: Any) -> None:
+            x, w = reader.load(element, I64(0), count), v.broadcast(weight)
+            first = build.fmul(w, x) if weighted else x
+            second = build.fmul(first, x)
+            store(0, first)
+            store(2, second)
+            if weighted:
+                first_error = error_of(first, w, x)
+                store(1, first_error)
+                store(3, build.fadd(error_of(second, first, x), build.fmul(first_error, x)))
+            elif element == F64:  # The square of a narrower type does not round.
+                store(3, error_of(second, x, x))
 
-            reader.by_type(write_terms)
-
-        index = types.int64
-        return types.void(values, types.float64, index, index, terms, index), generate
+        reader.by_type(write_terms)
 
     return write
 
@@ -383,32 +416,27 @@ _write_terms = _term_writer(weighted=False)
 _write_weighted_terms = _term_writer(weighted=True)
 
 
-@intrinsic
-def _take_limb(_: Any, terms: Any, n_lines: Any, accumulator: Any) -> Any:
-    """Move the terms' leading bits into the accumulator. Returns whether any bits are left."""
-
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        v, bits = Vectors(context, build), ir.VectorType(I64, LANES)
-        lines, stored = v.data(terms, arguments[0]), v.data(accumulator, arguments[2])
-        running = v.variable(v.load(stored, F64))
-        left = v.variable(ir.Constant(bits, None))
-        with cgutils.for_range(build, arguments[1]) as loop:
-            line = v.at(lines, loop.index, LANES)
-            term, before = v.load(line, F64), build.load(running)
-            after = build.fadd(before, term)
-            rest = build.fsub(term, build.fsub(after, before))
-            v.store(rest, line)
-            build.store(after, running)
-            build.store(build.or_(build.load(left), build.bitcast(rest, bits)), left)
-        v.store(build.load(running), stored)
-        any_bits = v.call(f"llvm.vector.reduce.or.v{LANES}i64", I64, [build.load(left)])
-        return build.icmp_unsigned("!=", build.shl(any_bits, I64(1)), I64(0))  # Without the sign.
-
-    return types.boolean(terms, types.int64, accumulator), generate
+@vector_code
+def _take_limb(v: Vectors, terms: Any, n_lines: Int, limb: Any) -> Annotated[Any, types.boolean]:
+    """Move the terms' leading bits into one limb's accumulator. Return whether bits are left."""
+    build, bits = v.builder, ir.VectorType(I64, LANES)
+    running, left = v.variable(v.load(limb.data, F64)), v.variable(ir.Constant(bits, None))
+    with v.loop(0, n_lines) as i:
+        line = v.at(terms.data, i, LANES)
+        term, before = v.load(line, F64), build.load(running)
+        after = build.fadd(before, term)
+        rest = build.fsub(term, build.fsub(after, before))
+        v.store(rest, line)
+        build.store(after, running)
+        build.store(build.or_(build.load(left), build.bitcast(rest, bits)), left)
+    v.store(build.load(running), limb.data)
+    any_bits = v.call(f"llvm.vector.reduce.or.v{LANES}i64", I64, [build.load(left)])
+    return build.icmp_unsigned("!=", build.shl(any_bits, I64(1)), I64(0))  # Ignore the sign bit.
 
 
 @inner
 def _add_tile(terms: Array, n_lines: int, limbs: Array, first_limb: int) -> None:
+    """Add a tile of terms to the limbs from `first_limb` on, until no bits are left."""
     for limb in range(first_limb, len(limbs)):
         if not _take_limb(terms, n_lines, limbs[limb]):
             return
@@ -416,8 +444,12 @@ def _add_tile(terms: Array, n_lines: int, limbs: Array, first_limb: int) -> None
 
 @compiled
 def _add_powers(
-    values: Rows, weights: Array, width: int, terms: Array, firsts: Array, seconds: Array
+    values: RawRows, weights: Array, width: int, terms: Array, firsts: Array, seconds: Array
 ) -> None:
+    """Add w x to the accumulators `firsts`, and w x² to `seconds` unless that is empty.
+
+    `width` is the number of values in a line, and `terms` is scratch space for one tile.
+    """
     n_values = values.n_rows * values.n_features
     all_lines = (n_values + width - 1) // width
     for first_line in range(0, all_lines, _TILE_LINES):
@@ -443,31 +475,32 @@ def _add_powers(
 
 
 def magnitudes(rows: Array) -> Magnitudes:
-    # Without the sign, floats order as their bit patterns do. Less 1, a zero comes last.
+    """Return each column's largest absolute value, and its smallest one that is not zero."""
+    # Without the sign, floats order as their bit patterns do. Subtracting 1 makes zero the largest.
     bits = np.dtype(f"u{rows.itemsize}")
     every_bit = np.iinfo(bits).max
     shape = (_rows_per_line(rows.shape[1]), rows.shape[1])
     largest, below_smallest = np.zeros(shape, bits), np.full(shape, every_bit, bits)
-    _extremes(
-        as_rows(rows), *(found.reshape(-1).view(np.uint8) for found in (largest, below_smallest))
-    )
+    as_bytes = (found.reshape(-1).view(np.uint8) for found in (largest, below_smallest))
+    _extremes(as_rows(rows), *as_bytes)
     smallest = (below_smallest.min(axis=0) + 1).view(rows.dtype).astype(np.float64)
     smallest[smallest == 0] = np.inf
     return Magnitudes(largest.max(axis=0).view(rows.dtype).astype(np.float64), smallest)
 
 
 @compiled
-def _extremes(rows: Rows, largest: Array, below_smallest: Array) -> None:
+def _extremes(rows: RawRows, largest: Array, below_smallest: Array) -> None:
     if rows.itemsize == 1:
-        _extremes_as(np.uint8, np.uint8(2**8 - 1), rows.data, largest, below_smallest)
+        _extremes_as(np.uint8, np.uint8(2**8 - 1), rows.raw, largest, below_smallest)
     elif rows.itemsize == 4:
-        _extremes_as(np.uint32, np.uint32(2**31 - 1), rows.data, largest, below_smallest)
+        _extremes_as(np.uint32, np.uint32(2**31 - 1), rows.raw, largest, below_smallest)
     else:
-        _extremes_as(np.uint64, np.uint64(2**63 - 1), rows.data, largest, below_smallest)
+        _extremes_as(np.uint64, np.uint64(2**63 - 1), rows.raw, largest, below_smallest)
 
 
 @inner
 def _extremes_as(unsigned: Any, mask: Any, data: Array, most: Array, below_least: Array) -> None:
+    """Update, for each position in a line, the largest bit pattern and the smallest less 1."""
     patterns, largest = data.view(unsigned), most.view(unsigned)
     below_smallest, width = below_least.view(unsigned), len(largest)
     for start in range(0, len(patterns), width):

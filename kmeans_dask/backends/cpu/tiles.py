@@ -1,8 +1,10 @@
-"""The filter's innermost step: a tile of rows against panels of centres, in registers.
+"""The filters' inner loops: a tile of rows against panels of centres, computed in registers.
 
-A panel holds `LANES` centres, one to a lane, as 32-bit words: one float32, two int16 or four int8
-each. A row's word is spread over the lanes and multiplied in. Rows are reached through a queue of
-indices, so any scattered subset of them runs as dense tiles.
+As in a BLAS matrix product, the centres are packed in *panels*. A panel holds `LANES` centres, one
+in each SIMD lane, and a centre's position among all the panels is its *slot*. Values are stored in
+32-bit *words*: one float32, two int16 or four int8 each. Each word of a row is broadcast to all
+lanes and multiplied with the panel. Rows are addressed through a list of indices, so a scattered
+subset of them runs as fast as adjacent ones.
 """
 
 import functools
@@ -10,22 +12,59 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from kmeans_dask.backends.cpu.rows import FLOAT32, INT8, INT16, LOW, UNIT, WORDS
-from kmeans_dask.backends.cpu.simd import F32, I32, I64, LANES, TILE_ROWS, Vectors
+from kmeans_dask.backends.cpu.simd import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    TILE_ROWS,
+    Int,
+    Single,
+    Vectors,
+    vector_code,
+)
+from kmeans_dask.backends.reference.arrays import Array
 
-#: Two float32 panels at once halve the loads per product, and need AVX-512's 32 registers.
-_TWO_ABREAST = TILE_ROWS == 8
-#: A lone row adds its products in so many runs, because each addition waits for the one before.
-_RUNS = 4
+#: The kinds of filter. The PCA filter multiplies in float32.
+FLOAT32, PCA, INT16, INT8 = range(4)
+#: The columns of a packed row: five numbers, and then the row's words. `BIAS` and `SLACK` are the
+#: row's terms of the bounds in `filters`. `STEP` is the quantisation step. Only the int8 filter has
+#: `RESIDUAL` and `LENGTH`, which are the norms of the quantisation error and of the row.
+BIAS, SLACK, STEP, RESIDUAL, LENGTH, WORDS = range(6)
+#: Taking two float32 panels at once halves the loads per product, but needs AVX-512's 32 registers.
+_TWO_PANELS_FIT = TILE_ROWS == 8
+#: A single row adds its products into this many sums, because each add waits for the one before.
+_PARTIAL_SUMS = 4
+
+
+class Codebook(NamedTuple):
+    """One iteration's centres, packed for a filter. `codebook.pack_codebook` builds it."""
+
+    panels: Array  #: (panels, words, LANES): -2c in float32, or c quantised to integers.
+    bias: Array  #: By slot: the centre's term of the lower bound.
+    slack: Array  #: By slot: the centre's term of the difference between the two bounds.
+    steps: Array  #: By slot: -2 times the centre's quantisation step.
+    offsets: Array  #: By slot: the initial value of the centre's sum of int8 products.
+    ids: Array  #: By slot: the centre's index, or -1 if the slot is empty.
+    starts: Array  #: Each group's first panel. The groups' means follow, as one more group.
+    n_groups: int
+    centres: Array  #: The centres as given, in float64.
+    group_of: Array  #: By centre: the index of its group.
+    origin: Array  #: The filter works on (x - origin) × scale.
+    scale: float
+    filter: int  #: `FLOAT32`, `PCA`, `INT16` or `INT8`.
+    error: float  #: The filter's relative error bound, ε.
+    underflow: float  #: The filter's absolute error bound, δ.
+    basis: Array  #: The PCA filter's components, as panels.
+    extremes: Array  #: The largest norm and quantisation error of an int8 centre, in its steps.
 
 
 class _TwoBest(NamedTuple):
+    """For each lane, the two smallest lower bounds so far and the slot of the smallest."""
+
     first: Any
-    second: Any
+    second: Any  #: None if only one value has been seen.
     slot: Any
 
 
@@ -38,209 +77,182 @@ def _merge(v: Vectors, a: _TwoBest, b: _TwoBest) -> _TwoBest:
 
 
 def _across_lanes(v: Vectors, rows: list[_TwoBest]) -> _TwoBest:
-    """Reduce one vector per row to one lane per row, merging neighbouring lanes in rounds."""
+    """Reduce one vector per row to one lane per row, by merging adjacent lanes in rounds."""
+
+    def pick(a: _TwoBest, b: _TwoBest, lanes: range) -> _TwoBest:
+        return _TwoBest(*(v.shuffle(x, y, lanes) for x, y in zip(a, b, strict=True)))
+
     for _ in range(LANES.bit_length() - 1):
-        lanes = rows[0].first.type.count * min(2, len(rows))
+        width = rows[0].first.type.count * min(2, len(rows))
+        even, odd = range(0, width, 2), range(1, width, 2)
         pairs = zip(rows[::2], rows[1::2] or rows, strict=True)
-        rows = [
-            _merge(v, *(_alternate_lanes(v, a, b, range(odd, lanes, 2)) for odd in (0, 1)))
-            for a, b in pairs
-        ]
+        rows = [_merge(v, pick(a, b, even), pick(a, b, odd)) for a, b in pairs]
     return rows[0]
 
 
-def _alternate_lanes(v: Vectors, a: _TwoBest, b: _TwoBest, lanes: range) -> _TwoBest:
-    return _TwoBest(
-        *(None if x is None else v.shuffle(x, y, lanes) for x, y in zip(a, b, strict=True))
-    )
-
-
 def _add_products(v: Vectors, arithmetic: int, word: Any, column: Any, total: Any) -> None:
-    """`word` points to one, and `total` to a variable."""
+    """Multiply a panel's `column` by the word at pointer `word`, and add it to variable `total`."""
     add = {FLOAT32: v.multiply_add, INT16: v.add_pair_products, INT8: v.add_quad_products}
     build = v.builder
-    lanes = v.spread(build.load(build.bitcast(word, column.type.element.as_pointer())))
+    lanes = v.broadcast(build.load(build.bitcast(word, column.type.element.as_pointer())))
     build.store(add[arithmetic](lanes, column, build.load(total)), total)
 
 
-def _lone_products(
-    v: Vectors, arithmetic: int, words: Any, panel: Any, n_words: Any, start: Any
+def _products_of_one_row(
+    v: Vectors, arithmetic: int, words: Any, panel: Any, n_words: Any, initial: Any
 ) -> Any:
-    build = v.builder
-    totals = [v.variable(ir.Constant(start.type, None) if run else start) for run in range(_RUNS)]
+    """Return `initial` plus the dot products of one row with the centres of a panel."""
+    build, zeros = v.builder, ir.Constant(initial.type, None)
+    totals = [v.variable(zeros if i else initial) for i in range(_PARTIAL_SUMS)]
 
     def add(place: Any, total: Any) -> None:
-        column = v.load(v.at(panel, place, LANES), start.type.element)
+        column = v.load(v.at(panel, place, LANES), initial.type.element)
         _add_products(v, arithmetic, v.at(words, place), column, total)
 
-    whole = build.and_(n_words, I64(-_RUNS))
-    with cgutils.for_range_slice(build, I64(0), whole, I64(_RUNS)) as (place, _):
-        for run, total in enumerate(totals):
-            add(build.add(place, I64(run)), total)
-    for run, total in enumerate(totals[:-1]):
-        place = build.add(whole, I64(run))
+    whole = build.and_(n_words, I64(-_PARTIAL_SUMS))
+    with v.loop(0, whole, _PARTIAL_SUMS) as place:
+        for i, total in enumerate(totals):
+            add(build.add(place, I64(i)), total)
+    for i, total in enumerate(totals[:-1]):
+        place = build.add(whole, I64(i))
         with build.if_then(build.icmp_signed("<", place, n_words)):
             add(place, total)
-    return functools.reduce(
-        build.fadd if arithmetic == FLOAT32 else build.add, map(build.load, totals)
-    )
+    plus = build.fadd if arithmetic == FLOAT32 else build.add
+    return functools.reduce(plus, map(build.load, totals))
 
 
 class _Tile:
-    """Emits the code for some packed rows against a codebook's panels."""
+    """An emitter of the code that bounds the distances from a few packed rows to the centres."""
 
-    def __init__(
-        self,
-        v: Vectors,
-        book: dict[str, tuple[Any, Any]],
-        rows: list[Any],
-        doubts: list[Any],
-        arithmetic: int,
-    ) -> None:
-        self.v, self.book, self.rows, self.doubts = v, book, rows, doubts
-        self.arithmetic = arithmetic
-        self.n_words = v.length(*book["panels"], 1)
-        self.element = F32 if arithmetic == FLOAT32 else I32
+    def __init__(self, v: Vectors, book: Any, packed: Any, batch: Any, indices: list[Any]) -> None:
+        self.v, self.book = v, book
+        self.rows = [v.at(packed.data, index, packed.shape[1]) for index in indices]
+        self.int8_errors = [v.at(batch.int8_error.data, index) for index in indices]
+        self.arithmetic = FLOAT32
 
-    def by_slot(self, name: str, panel: Any, element: Any = F32) -> Any:
-        return self.v.load(self.v.at(self.v.data(*self.book[name]), panel, LANES), element)
+    def for_each_arithmetic(self, emit: Callable[[], None]) -> None:
+        """Call `emit` once for each number type, in the branches of a switch on the filter."""
+        build = self.v.builder
+        floats, done = build.append_basic_block(), build.append_basic_block()
+        switch = build.switch(self.book.filter, floats)
+        for arithmetic in (FLOAT32, INT16, INT8):
+            block = floats if arithmetic == FLOAT32 else build.append_basic_block()
+            switch.add_case(I64(arithmetic), block)
+            build.position_at_end(block)
+            self.arithmetic = arithmetic
+            emit()
+            build.branch(done)
+        build.position_at_end(done)
 
-    def term(self, row: Any, place: int) -> Any:
-        return self.v.spread(self.v.builder.load(self.v.at(row, place)))
+    def by_slot(self, array: Any, panel: Any, element: Any = F32) -> Any:
+        """Load one panel's values from an array of the codebook that is indexed by slot."""
+        return self.v.load(self.v.at(array.data, panel, LANES), element)
 
-    def start(self, panel: Any) -> Any:
-        if self.arithmetic == INT8:
-            return self.by_slot("offsets", panel, I32)
-        return ir.Constant(ir.VectorType(self.element, LANES), None)
+    def term(self, row: Any, column: int) -> Any:
+        """Load one number of a packed row into every lane."""
+        return self.v.broadcast(self.v.builder.load(self.v.at(row, column)))
 
     def products(self, panels: list[Any]) -> list[list[Any]]:
-        """By panel and row, the dot products with the panel's centres."""
-        v, build, n_words = self.v, self.v.builder, self.n_words
+        """Return a vector of dot products for each panel and row."""
+        v, n_words = self.v, self.book.panels.shape[1]
+        element = F32 if self.arithmetic == FLOAT32 else I32
         words = [v.at(row, WORDS) for row in self.rows]
-        centres = [v.at(v.data(*self.book["panels"]), panel, n_words, LANES) for panel in panels]
-        starts = list(map(self.start, panels))
+        centres = [v.at(self.book.panels.data, panel, n_words, LANES) for panel in panels]
+        starts = [v.broadcast(element(0))] * len(panels)
+        if self.arithmetic == INT8:
+            starts = [self.by_slot(self.book.offsets, panel, I32) for panel in panels]
         if len(words) == 1:
-            pairs = zip(centres, starts, strict=True)
-            return [[_lone_products(v, self.arithmetic, words[0], c, n_words, s)] for c, s in pairs]
+            return [
+                [_products_of_one_row(v, self.arithmetic, words[0], panel, n_words, start)]
+                for panel, start in zip(centres, starts, strict=True)
+            ]
         totals = [list(map(v.variable, starts)) for _ in words]
-        with cgutils.for_range(build, n_words) as loop:
-            columns = [v.load(v.at(panel, loop.index, LANES), self.element) for panel in centres]
+        with v.loop(0, n_words) as word:
+            columns = [v.load(v.at(panel, word, LANES), element) for panel in centres]
             for row, by_panel in zip(words, totals, strict=True):
                 for column, total in zip(columns, by_panel, strict=True):
-                    _add_products(v, self.arithmetic, v.at(row, loop.index), column, total)
-        return [list(map(build.load, by_row)) for by_row in zip(*totals, strict=True)]
+                    _add_products(v, self.arithmetic, v.at(row, word), column, total)
+        return [list(map(v.builder.load, by_row)) for by_row in zip(*totals, strict=True)]
 
     def values(self, panel: Any, products: list[Any]) -> list[Any]:
-        """For each row, the lower bounds without its own `low`."""
-        v, build, bias = self.v, self.v.builder, self.by_slot("bias", panel)
+        """Turn each row's dot products into squared lower bounds, less the row's own bias."""
+        v, build, bias = self.v, self.v.builder, self.by_slot(self.book.bias, panel)
         if self.arithmetic == FLOAT32:
             return [build.fadd(product, bias) for product in products]
-        units, found = self.by_slot("centre_unit", panel), []
-        for row, doubt, product in zip(self.rows, self.doubts, products, strict=True):
-            steps = build.sitofp(product, bias.type)
-            most = v.multiply_add(steps, self.term(row, UNIT), self.term(doubt, 0))
-            found.append(v.multiply_add(most, units, bias))
+        centre_steps, found = self.by_slot(self.book.steps, panel), []
+        for row, error, product in zip(self.rows, self.int8_errors, products, strict=True):
+            product = build.sitofp(product, bias.type)
+            most = v.multiply_add(product, self.term(row, STEP), self.term(error, 0))
+            found.append(v.multiply_add(most, centre_steps, bias))
         return found
 
-    def write_bounds(self, start: Any, stop: Any, targets: list[Any]) -> None:
-        """Each row's lower bounds, at their slots."""
-        v, build = self.v, self.v.builder
-        with cgutils.for_range_slice(build, start, stop, I64(1)) as (panel, _):
+    def write_bounds(self, start: Any, stop: Any, out: Any) -> None:
+        """Write the squared lower bounds for panels `start` to `stop` to `out[row, slot]`."""
+        v = self.v
+        with v.loop(start, stop) as panel:
             values = self.values(panel, self.products([panel])[0])
-            for row, value, target in zip(self.rows, values, targets, strict=True):
-                v.store(build.fadd(value, self.term(row, LOW)), v.at(target, panel, LANES))
+            for r, (row, value) in enumerate(zip(self.rows, values, strict=True)):
+                target = v.at(v.at(out.data, r, out.shape[1]), panel, LANES)
+                v.store(v.builder.fadd(value, self.term(row, BIAS)), target)
 
     def best_of(self, first: Any, count: int) -> list[_TwoBest]:
-        """For each row, over `count` panels that share the loads of its words."""
+        """Return each row's two best values in `count` panels, loading its words only once."""
         v, build = self.v, self.v.builder
         panels, by_panel = [build.add(first, I64(i)) for i in range(count)], []
         for panel, products in zip(panels, self.products(panels), strict=True):
-            start = v.spread(build.trunc(build.mul(panel, I64(LANES)), I32))
+            start = v.broadcast(build.trunc(build.mul(panel, I64(LANES)), I32))
             slots = build.add(start, v.constant(I32, range(LANES)))
             by_panel.append([_TwoBest(x, None, slots) for x in self.values(panel, products)])
         merge = functools.partial(_merge, v)
         return [functools.reduce(merge, row) for row in zip(*by_panel, strict=True)]
 
     def best_between(self, start: Any, stop: Any) -> list[_TwoBest]:
+        """Return each row's two best values in the panels from `start` to `stop`."""
         v, build = self.v, self.v.builder
-        nothing = v.constant(F32, [float("inf")] * LANES)
-        kept = [
-            list(map(v.variable, best._replace(second=nothing))) for best in self.best_of(start, 1)
-        ]
+        infinity = v.constant(F32, [float("inf")] * LANES)
+        first_panel = [best._replace(second=infinity) for best in self.best_of(start, 1)]
+        running = [list(map(v.variable, best)) for best in first_panel]
         start = build.add(start, I64(1))
-        for count in (2, 1) if _TWO_ABREAST and self.arithmetic == FLOAT32 else (1,):
+        for count in (2, 1) if _TWO_PANELS_FIT and self.arithmetic == FLOAT32 else (1,):
             end = build.sub(stop, build.srem(build.sub(stop, start), I64(count)))
-            with cgutils.for_range_slice(build, start, end, I64(count)) as (panel, _):
-                for variables, new in zip(kept, self.best_of(panel, count), strict=True):
+            with v.loop(start, end, count) as panel:
+                for variables, new in zip(running, self.best_of(panel, count), strict=True):
                     merged = _merge(v, _TwoBest(*map(build.load, variables)), new)
                     for value, variable in zip(merged, variables, strict=True):
                         build.store(value, variable)
             start = end
-        return [_TwoBest(*map(build.load, variables)) for variables in kept]
+        return [_TwoBest(*map(build.load, variables)) for variables in running]
 
 
-def _for_the_filter(
-    v: Vectors, signature: Any, arguments: Any, indices: list[Any], emit: Callable[[_Tile], None]
+@vector_code
+def best_of_tile(
+    v: Vectors, book: Any, packed: Any, batch: Any, place: Int, start: Int, stop: Int
 ) -> None:
-    """The arguments begin with a codebook, packed rows and a batch. `indices` make the tile."""
-    build, book = v.builder, v.fields(signature.args[0], arguments[0])
-    packed = signature.args[1], arguments[1]
-    rows = [v.at(v.data(*packed), index, v.length(*packed, axis=1)) for index in indices]
-    doubts = v.data(*v.fields(signature.args[2], arguments[2])["doubt"])
-    doubts = [v.at(doubts, index) for index in indices]
-    floats, done = build.append_basic_block(), build.append_basic_block()
-    switch = build.switch(book["filter"][1], floats)
-    for arithmetic in (FLOAT32, INT16, INT8):
-        block = floats if arithmetic == FLOAT32 else build.append_basic_block()
-        switch.add_case(I64(arithmetic), block)
-        build.position_at_end(block)
-        emit(_Tile(v, book, rows, doubts, arithmetic))
-        build.branch(done)
-    build.position_at_end(done)
+    """Filter `TILE_ROWS` rows from `place` in the batch's queue against panels `start` to `stop`.
 
-
-@intrinsic
-def scan_tile(_: Any, book: Any, packed: Any, batch: Any, place: Any, start: Any, stop: Any) -> Any:
-    """The rows at `place` in the batch's queue, against the panels from `start` to `stop`.
-
-    No distance is stored. Only each row's two smallest values, and the slot of the smallest, leave
-    the registers: for `batch.first`, `.second` and `.slot`.
+    No distance matrix is stored. Only each row's two smallest values and the slot of the smallest
+    are written, to `batch.first`, `batch.second` and `batch.slot`.
     """
+    queue = v.at(batch.queue.data, place)
+    indices = [v.builder.zext(v.builder.load(v.at(queue, r)), I64) for r in range(TILE_ROWS)]
+    tile = _Tile(v, book, packed, batch, indices)
 
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-        v = Vectors(context, build)
-        arrays = v.fields(batch, arguments[2])
-        queue = v.at(v.data(*arrays["queue"]), arguments[3])
-        indices = [build.zext(build.load(v.at(queue, r)), I64) for r in range(TILE_ROWS)]
+    def emit() -> None:
+        for name, vector in _across_lanes(v, tile.best_between(start, stop))._asdict().items():
+            v.store(vector, v.at(getattr(batch, name).data, place))
 
-        def emit(tile: _Tile) -> None:
-            best = _across_lanes(v, tile.best_between(*arguments[4:]))
-            for name, vector in best._asdict().items():
-                v.store(vector, v.at(v.data(*arrays[name]), arguments[3]))
-
-        _for_the_filter(v, signature, arguments, indices, emit)
-
-    return types.void(book, packed, batch, types.int64, types.int64, types.int64), generate
+    tile.for_each_arithmetic(emit)
 
 
 def _bounds_writer(n_rows: int) -> Any:
-    @intrinsic
+    @vector_code
     def write(
-        _: Any, book: Any, packed: Any, batch: Any, index: Any, start: Any, stop: Any, out: Any
-    ) -> Any:
-        """The squared lower bounds of rows from `index` on, by row of `out` and by slot."""
-
-        def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-            v = Vectors(context, build)
-            first, width = v.data(out, arguments[6]), v.length(out, arguments[6], 1)
-            targets = [v.at(first, r, width) for r in range(n_rows)]
-            indices = [build.add(arguments[3], I64(r)) for r in range(n_rows)]
-            start, stop = arguments[4:6]
-            _for_the_filter(
-                v, signature, arguments, indices, lambda t: t.write_bounds(start, stop, targets)
-            )
-
-        return types.void(book, packed, batch, types.int64, types.int64, types.int64, out), generate
+        v: Vectors, book: Any, packed: Any, batch: Any, first: Int, start: Int, stop: Int, out: Any
+    ) -> None:
+        """Write the squared lower bounds of `n_rows` rows from `first` on to `out[row, slot]`."""
+        indices = [v.builder.add(first, I64(r)) for r in range(n_rows)]
+        tile = _Tile(v, book, packed, batch, indices)
+        tile.for_each_arithmetic(lambda: tile.write_bounds(start, stop, out))
 
     return write
 
@@ -248,20 +260,14 @@ def _bounds_writer(n_rows: int) -> Any:
 bounds_of_row, bounds_of_tile = _bounds_writer(1), _bounds_writer(TILE_ROWS)
 
 
-@intrinsic
-def project(_: Any, panels: Any, values: Any, out: Any) -> Any:
-    """Write a vector's products with float32 panels, and return the sum of their squares."""
-
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        v = Vectors(context, build)
-        first, source, target = map(v.data, signature.args, arguments)
-        length, zeros = v.length(panels, arguments[0], 1), v.spread(F32(0))
-        total = v.variable(zeros)
-        with cgutils.for_range(build, v.length(panels, arguments[0], 0)) as loop:
-            panel = v.at(first, loop.index, length, LANES)
-            products = _lone_products(v, FLOAT32, source, panel, length, zeros)
-            v.store(products, v.at(target, loop.index, LANES))
-            build.store(v.multiply_add(products, products, build.load(total)), total)
-        return v.sum_lanes(build.load(total))
-
-    return types.float32(panels, values, out), generate
+@vector_code
+def project(v: Vectors, panels: Any, values: Any, out: Any) -> Single:
+    """Write a vector's dot products with float32 panels to `out`. Return their sum of squares."""
+    length, zeros = panels.shape[1], v.broadcast(F32(0))
+    total = v.variable(zeros)
+    with v.loop(0, panels.shape[0]) as p:
+        panel = v.at(panels.data, p, length, LANES)
+        products = _products_of_one_row(v, FLOAT32, values.data, panel, length, zeros)
+        v.store(products, v.at(out.data, p, LANES))
+        v.add_product(total, products, products)
+    return v.sum_lanes(v.builder.load(total))

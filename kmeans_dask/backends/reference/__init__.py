@@ -1,1 +1,1 @@
-"""The definitions of every result, in plain NumPy: distances, exact sums and random draws."""
+"""The reference implementation in plain NumPy, which defines every result to the last bit."""

@@ -1,10 +1,7 @@
-"""The definition of the answer. Every faster path is tested against it.
+"""The reference definitions of distances, and of the arithmetic in transforms.
 
-Products, lengths, exponentials and logarithms with the same bits on every CPU.
-
-BLAS and NumPy's `exp` choose their code by the CPU, so workers of two kinds would disagree.
-
-A row's code: shares of its nearest landmarks, which sum to 1.
+Every faster implementation is tested against these functions. They avoid BLAS and NumPy's `exp` and
+`log`, which choose their code by the CPU, so that workers with different CPUs get the same bits.
 """
 
 import functools
@@ -17,15 +14,20 @@ from kmeans_dask.backends.reference.arrays import Array
 
 #: What a cost adds up over the features: squared differences, or absolute ones.
 Norm = Literal["squared", "absolute"]
-#: A bound on a distance leaves this share for the definition's rounding, which is under 2⁻³² even
-#: with the most features.
+#: A bound on a distance allows this relative error for the rounding in `paired_costs`, which is
+#: under 2⁻³² even with `MOST_FEATURES`.
 SLACK = 2.0**-21
-#: Squares of smaller differences underflow. With the most features they add up to under its square.
+#: A bound on a distance allows this absolute error for underflow. Even with `MOST_FEATURES`, the
+#: squared differences that underflow add up to less than its square.
 SMALLEST_DISTANCE = 1e-150
 
 
 def paired_costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
-    """Costs between arrays that broadcast, in float64 and summed feature by feature."""
+    """Return the costs between two arrays of vectors that broadcast against each other.
+
+    This is the definition of a cost: it is computed in float64, and summed in the order of the
+    features.
+    """
     total = np.zeros(np.broadcast_shapes(rows.shape, centres.shape)[:-1])
     for feature in range(rows.shape[-1]):
         difference = rows[..., feature].astype(np.float64) - centres[..., feature]
@@ -34,30 +36,42 @@ def paired_costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
 
 
 def costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
-    """The rows × centres matrix of costs."""
+    """Return the rows × centres matrix of costs."""
     return paired_costs(rows[:, None], centres[None], norm)
 
 
+def own_costs(rows: Array, centres: Array, labels: Array, norm: Norm = "squared") -> Array:
+    """Return each row's cost at the centre that its label names."""
+    return paired_costs(rows, centres[labels], norm)
+
+
 def nearest(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
-    """Each row's nearest centre: the lowest index on a tie."""
+    """Return the index of each row's nearest centre. A tie goes to the lowest index."""
     return costs(rows, centres, norm).argmin(axis=1).astype(np.int32)
 
 
-#: exp's series, highest power first. Thirteen powers reach float64's precision within ln 2 / 2.
+#: The Taylor series of exp(x), highest power first. It has float64's precision for |x| ≤ ln 2 / 2.
 TAYLOR = tuple(1 / math.factorial(n) for n in range(13, -1, -1))
-#: ln 2 in two parts. The first is short, so that its multiples are exact.
+#: ln 2 as a sum of two floats. The first has few bits, so that its integer multiples are exact.
 LN2_HIGH, LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 #: exp(-700) is near the smallest normal float64.
 LARGEST_EXPONENT = 700.0
-#: The rounding error of a smaller product could underflow, and so it counts as zero.
+#: The rounding error of a smaller product could underflow, so `two_product` reports it as zero.
 SMALLEST_EXACT_PRODUCT = 2.0**-900
-#: atanh(s) / s in powers of s², highest first. Eleven reach float64's precision for |s| < 0.172.
+#: atanh(s) / s as a series in s², highest power first. It has float64's precision for |s| < 0.172.
 ATANH = tuple(1 / n for n in range(21, 0, -2))
+#: Older versions of NumPy sum pairwise only within buffers of this many values.
 _NUMPY_BUFFER = 8192
 
 
+def scaled(rows: Array, mean: Array, scale: Array) -> Array:
+    """Return `(rows - mean) / scale`. A value that overflows becomes infinite without a warning."""
+    with np.errstate(over="ignore"):
+        return (rows - mean) / scale
+
+
 def products(rows: Array, others: Array) -> Array:
-    """`rows @ others.T`, summed feature by feature."""
+    """Return `rows @ others.T` in float64, summed in the order of the features."""
     total = np.zeros((len(rows), len(others)))
     with np.errstate(over="ignore", invalid="ignore"):
         for feature in range(rows.shape[1]):
@@ -66,7 +80,7 @@ def products(rows: Array, others: Array) -> Array:
 
 
 def decay(values: Array) -> Array:
-    """exp(-values), for values of zero or more. It levels off at 1e-304."""
+    """Return exp(-values), for values of zero or more. The result is never below 1e-304."""
     values = np.fmin(values, LARGEST_EXPONENT)
     halvings = np.floor(values * (1 / math.log(2)) + 0.5)
     rest = (halvings * LN2_HIGH - values) + halvings * LN2_LOW
@@ -77,7 +91,7 @@ def decay(values: Array) -> Array:
 
 
 def signed_log(values: Array) -> Array:
-    """log(1 + x), mirrored for a negative x. It is for finite values."""
+    """Return sign(x) × log(1 + |x|) for each value x, which must be finite."""
     size = np.abs(values, dtype=np.float64)
     whole = 1 + size
     exponent = np.frexp(whole * math.sqrt(0.5))[1]
@@ -85,12 +99,12 @@ def signed_log(values: Array) -> Array:
     s, total = (fraction - 1) / (fraction + 1), np.zeros(values.shape)
     for coefficient in ATANH:
         total = total * (s * s) + coefficient
-    lost = (size - (whole - 1)) / whole  # What adding 1 rounded away.
+    lost = (size - (whole - 1)) / whole  # The correction for the rounding of 1 + |x|.
     return np.copysign(exponent * LN2_HIGH + (2 * s * total + (exponent * LN2_LOW + lost)), values)
 
 
 def unit_rows(rows: Array) -> Array:
-    """Rows scaled to length 1. A row of zeros becomes NaN."""
+    """Return the rows scaled to length 1, in float64. A row of zeros becomes NaN."""
     rows = rows.astype(np.float64, order="C")
     with np.errstate(invalid="ignore", divide="ignore", under="ignore"):
         squares = _pairwise_sums(np.square(rows))
@@ -101,7 +115,7 @@ def unit_rows(rows: Array) -> Array:
 
 
 def _pairwise_sums(terms: Array) -> Array:
-    """Of each row, halved as NumPy halves it. Its older versions do so only within their buffer."""
+    """Return each row's sum, in the order of NumPy's pairwise summation on any version."""
     if terms.shape[1] <= _NUMPY_BUFFER:
         return terms.sum(axis=1)
     half = terms.shape[1] // 16 * 8
@@ -109,12 +123,12 @@ def _pairwise_sums(terms: Array) -> Array:
 
 
 def are_extreme(squares: Array) -> Array:
-    """Squares this near the ends of float64's range may have lost bits."""
+    """Return which sums of squares are so near float64's limits that they may be wrong."""
     return ~((squares > 1e-200) & (squares < 1e300))
 
 
 def two_product(a: Array, b: Array) -> tuple[Array, Array]:
-    """`a * b` as it rounds, and the exact error of that rounding (Dekker, 1971)."""
+    """Return the rounded product `a * b`, and its exact rounding error (Dekker, 1971)."""
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):
         product = a * b
         a_high, a_low = _halves(a)
@@ -124,35 +138,42 @@ def two_product(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _halves(values: Array) -> tuple[Array, Array]:
-    """Two parts of 26 bits each, whose products with one another do not round."""
+    """Split each value into two parts of 26 bits, whose products do not round."""
     stretched = values * (2.0**27 + 1)
     high = stretched - (stretched - values)
     return high, values - high
 
 
-#: Stands in for the bandwidth of a row that lies on all of its landmarks.
+#: Replaces a bandwidth of zero, which a row gets if it coincides with all its nearest landmarks.
 LEAST_BANDWIDTH = 1e-300
-#: Values next to zero would make exact sums need many limbs, so features round to this grid.
+#: `blend` rounds to multiples of this. Tiny values would make exact sums need many more limbs.
 GRID = 2.0**-30
 
 
-def shares(costs: Array, bandwidth: float) -> Array:
-    """exp(-(D - D₁) / h), normalised. Each row has its own h: `bandwidth` × its mean D."""
+def landmark_weights(costs: Array, bandwidth: float) -> Array:
+    """Return each row's weights for its nearest landmarks, which sum to 1.
+
+    `costs` holds the row's costs D at those landmarks, nearest first. A weight is proportional to
+    exp(-(D - D₁) / h). Each row has its own h, which is `bandwidth` times the mean of its D.
+    """
     rates = costs.shape[1] / np.maximum(bandwidth * _row_totals(costs), LEAST_BANDWIDTH)
     weights = decay((costs - costs[:, :1]) * rates)
     return weights * (1 / _row_totals(weights))
 
 
-def blend(indices: Array, shares: Array, vectors: Array) -> Array:
-    """Each row's mix of its landmarks' vectors, at unit length."""
+def blend(indices: Array, weights: Array, vectors: Array) -> Array:
+    """Return each row's weighted sum of its landmarks' `vectors`, scaled to length 1.
+
+    `indices` and `weights` have a column for each of the row's nearest landmarks.
+    """
     mix = np.zeros((len(indices), vectors.shape[1]))
     for neighbour in range(indices.shape[1]):
-        mix += shares[:, neighbour, None] * vectors[indices[:, neighbour]]
+        mix += weights[:, neighbour, None] * vectors[indices[:, neighbour]]
     lengths = np.sqrt(_row_totals(mix * mix))
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.where(lengths > 0, np.rint(mix / lengths / GRID) * GRID, mix)
 
 
 def _row_totals(values: Array) -> Array:
-    """From left to right, as a column."""
+    """Return each row's sum, added from left to right, as a column."""
     return functools.reduce(np.add, values.T)[:, None]

@@ -1,23 +1,12 @@
-"""The one way to add over rows: without rounding, so that the order cannot matter.
+"""Exact sums over rows, whose results cannot depend on chunks, threads or the order of the rows.
 
-A float64 is a whole multiple of a power of two. So it can be cut into limbs, which are multiples
-of fixed powers of two, and each limb can be added as a whole number. The total rounds once, at
-the end. `cluster_sums` does the same for values whose range is known beforehand.
+Each value is cut into *limbs*, as in multi-precision arithmetic: pieces of a few dozen bits, each a
+multiple of a fixed power of two. Limbs at the same position add without rounding, and the total is
+rounded once, at the end. `ExactSum` has integer limbs, and takes values of any size. `ClusterSums`
+is faster: its limbs stay in float64, because the range of the values is known beforehand.
 
-Exact sums of each cluster's rows, which a row can also leave.
-
-The values' range is known, so their limbs can stay in float64: a limb is so narrow that adding it
-over every row never rounds. The sums then do not depend on chunks, threads or history, and a row
-that changes cluster is simply taken from one sum and added to another.
-
-Exact sums of outer products, through ordinary matrix products (Ozaki and others, 2012).
-
-Values are rounded to a fixed grid and cut into slices of whole numbers. Those are so small that no
-product of slices, nor any sum of such products, rounds. So BLAS may add in any order.
-
-Each column's range, mean and variance.
-
-The histograms from which medians are found.
+The module also has the integer histograms from which medians are found, and two sums over a sample.
+Those two may round, because a sample's rows have a fixed order.
 """
 
 import contextlib
@@ -32,27 +21,30 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
 from kmeans_dask.backends.reference.distances import two_product
 
-#: Half of an int64, which leaves room to add 2³¹ terms before a carry.
+#: Bits in a limb of an `ExactSum`. The rest of the int64 has room to add 2³¹ terms before a carry.
 LIMB_BITS = 32
 
 
 @dataclass(frozen=True, eq=False)
 class ExactSum:
-    """An array of sums. Limb i counts multiples of 2 ** (LIMB_BITS × (lowest + i))."""
+    """An array of sums that have not been rounded.
+
+    Limb i counts multiples of 2 ** (LIMB_BITS × (lowest + i)).
+    """
 
     limbs: Array  #: int64, of shape (limbs, *shape). The last limb only takes carries.
     lowest: int
-    infinite: Array  #: Where a term was not finite.
+    infinite: Array  #: For each sum, whether one of its terms was NaN or infinite.
 
     @classmethod
     def of(cls, terms: Array) -> "ExactSum":
-        """The sums along the first axis."""
+        """Return the exact sums of `terms` along the first axis."""
         together = cls.by_label(terms, np.zeros(len(terms), np.int32), 1)
         return cls(together.limbs[:, 0], together.lowest, together.infinite[0])
 
     @classmethod
     def by_label(cls, terms: Array, labels: Array, n_labels: int) -> "ExactSum":
-        """For each label, the sum of its terms along the first axis."""
+        """Return, for each label, the exact sum of its terms along the first axis."""
         shape = (n_labels, *terms.shape[1:])
         finite = np.isfinite(terms)
         infinite = np.zeros(shape, bool)
@@ -82,8 +74,11 @@ class ExactSum:
         return ExactSum(limbs, lowest, self.infinite | other.infinite)
 
     def in_units_of(self, place: int) -> Array:
-        """The sums as Python's integers, in units of the limb at `place`, or of a lower one."""
-        # Carried through, each sum's limbs are the words of one number in two's complement.
+        """Return the sums as Python integers, in units of 2 ** (LIMB_BITS × place).
+
+        `place` must not be above `lowest`.
+        """
+        # Once the carries are propagated, a sum's limbs are the words of a two's complement number.
         words = np.zeros((len(self.limbs) + 2, self.infinite.size), np.int64)
         words[:-2] = self.limbs.reshape(len(self.limbs), -1)
         for lower, upper in itertools.pairwise(words):
@@ -94,7 +89,7 @@ class ExactSum:
         return np.array(totals, object).reshape(self.infinite.shape)
 
     def rounded(self) -> Array:
-        """The nearest float64 to each sum."""
+        """Return the nearest float64 to each sum, or infinity if a term was not finite."""
         place = min(self.lowest, 0)
         nearest = ratios(self.in_units_of(place), 2 ** (LIMB_BITS * -place))
         return np.where(self.infinite, np.inf, nearest)
@@ -104,7 +99,7 @@ class ExactSum:
 
 
 def ratios(numerators: Array, denominator: int) -> Array:
-    """The nearest float64 to each quotient of Python's integers."""
+    """Divide an array of Python integers by an integer, and round each quotient to float64."""
 
     def ratio(numerator: int) -> float:
         try:
@@ -117,17 +112,19 @@ def ratios(numerators: Array, denominator: int) -> Array:
     return np.array([ratio(n) for n in numerators.flat], float).reshape(numerators.shape)
 
 
-#: Bits kept below a column's largest magnitude, which bounds the limbs at about twenty. Whatever
-#: is smaller rounds, the same way always.
+#: `ClusterSums` keeps this many bits below a column's largest magnitude, so it has at most about
+#: twenty limbs. Lower bits are rounded off each value before it is added, so the sum is still
+#: independent of the order.
 _MOST_BITS = 600
 
 
 def plan_splitters(largest: Array, finest: Array, n_rows: int) -> Array:
-    """Constants M that cut values into limbs: (v + M) - M is v rounded to a multiple of q.
+    """Return the *splitters*: for each limb and column, the constant M that cuts off the limb.
 
-    Per column, every |v| is below 2**largest and a multiple of 2**finest. With M = 1.5 · 2⁵² q,
-    v + M lands where float64's spacing is q. A limb of b bits, summed over n rows, needs
-    b + log₂ n bits, which must not pass 53.
+    With M = 1.5 · 2⁵² q, the sum v + M lands where float64's spacing is q. So (v + M) - M is v
+    rounded to a multiple of q. In each column, every |v| must be below 2**largest and a multiple of
+    2**finest. A limb of b bits, summed over n rows, needs b + log₂ n bits, which must not exceed
+    float64's 53.
     """
     limb_bits = min(50, 52 - n_rows.bit_length())
     value_bits = min(int((largest - finest).max()), _MOST_BITS)
@@ -137,9 +134,16 @@ def plan_splitters(largest: Array, finest: Array, n_rows: int) -> Array:
 
 
 class ClusterSums(NamedTuple):
+    """Each cluster's exact sum of weighted rows, total weight and number of rows.
+
+    A limb is so narrow that its float64 sum over all rows never rounds. So a row that changes
+    cluster can be subtracted from one sum and added to another, and the result does not depend on
+    history.
+    """
+
     limbs: Array  #: (clusters, limbs, features + 1). The last column sums the weights.
     counts: Array
-    splitters: Array  #: (limbs, features + 1)
+    splitters: Array  #: (limbs, features + 1), from `plan_splitters`.
 
     @classmethod
     def zeros(cls, n_clusters: int, splitters: Array) -> "ClusterSums":
@@ -156,13 +160,17 @@ class ClusterSums(NamedTuple):
         return ClusterSums(self.limbs.copy(), self.counts.copy(), frozen(self.splitters))
 
     def weights(self) -> Array:
+        """Return each cluster's total weight."""
         return self.limbs[:, ::-1, -1].sum(axis=1)
 
 
 def move_rows(
     sums: ClusterSums, rows: Array, weights: Array, sources: Array, targets: Array
 ) -> None:
-    """Move rows between clusters, in place. A source of -1 only adds."""
+    """Move each row from cluster `sources[i]` to `targets[i]`, updating `sums` in place.
+
+    A source of -1 means that the row is not in any cluster yet.
+    """
     rest = np.column_stack([rows.astype(np.float64), np.ones(len(rows))])
     if len(weights):
         rest *= weights[:, None]
@@ -177,9 +185,10 @@ def move_rows(
 
 
 def means(sums: ClusterSums, fallback: Array) -> Array:
-    """Each cluster's weighted mean, or its row of `fallback` if it has no weight.
+    """Return each cluster's weighted mean, or its row of `fallback` if it has no weight.
 
-    The rounding errors of the sum and of the quotient are carried, so equal rows give their value.
+    The rounding errors of the sum and of the division are compensated, so the mean of identical
+    rows is exactly that row.
     """
     weights = sums.weights()[:, None]
     total, error = np.zeros(fallback.shape), np.zeros(fallback.shape)
@@ -196,12 +205,17 @@ def means(sums: ClusterSums, fallback: Array) -> Array:
 
 #: Three slices of 20 bits keep more of a column's largest value than float64 does.
 _SLICES, _SLICE_BITS = 3, 20
-#: A product of slices has 40 bits, so this many add up within float64's 53.
+#: A product of two slices has 40 bits, so the products of this many rows add up within 53 bits.
 _MOST_ROWS = 2**12
 
 
 def scatter(rows: Array) -> ExactSum:
-    """Σ x xᵀ, for values between -1 and 1."""
+    """Return the exact sum of outer products Σ x xᵀ, for values between -1 and 1.
+
+    Values are rounded to a fixed grid and cut into slices of small integers (Ozaki and others,
+    2012). No product of slices rounds, nor does any sum of such products. So BLAS may add them in
+    any order.
+    """
     total = ExactSum.of(np.zeros((0, rows.shape[1], rows.shape[1])))
     for start in range(0, len(rows), _MOST_ROWS):
         slices = _slices(rows[start : start + _MOST_ROWS])
@@ -214,6 +228,7 @@ def scatter(rows: Array) -> ExactSum:
 
 
 def _slices(rows: Array) -> list[Array]:
+    """Return the leading bits of each value as `_SLICES` arrays of integers, highest first."""
     rest, slices = rows.astype(np.float64), []
     for _ in range(_SLICES):
         rest *= 2.0**_SLICE_BITS
@@ -223,8 +238,10 @@ def _slices(rows: Array) -> list[Array]:
 
 
 class Magnitudes(NamedTuple):
+    """Each column's largest and smallest absolute value, from which splitters are planned."""
+
     largest: Array
-    smallest: Array  #: Of those that are not zero, or else infinity.
+    smallest: Array  #: Zeros are left out. It is infinite if the column has only zeros.
 
     @classmethod
     def of(cls, rows: Array) -> "Magnitudes":
@@ -236,9 +253,22 @@ class Magnitudes(NamedTuple):
         return Magnitudes(largest, np.minimum(self.smallest, other.smallest))
 
 
+def moment_terms(weights: Array, values: Array) -> tuple[Array, Array, Array, Array]:
+    """Return w x, its rounding error, w x², and its rounding error, for arrays that broadcast."""
+    first, first_error = two_product(weights, values)
+    second, second_error = two_product(first, values)
+    with np.errstate(over="ignore", invalid="ignore", under="ignore"):
+        second_error += first_error * values
+    return first, first_error, second, second_error
+
+
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Σ w, Σ w x and Σ w x². Terms keep 104 bits or more, so a large offset costs nothing."""
+    """The sums Σ w, Σ w x and Σ w x² of each column, which give its mean and variance.
+
+    Each term keeps at least 104 bits, so the variance is accurate even if the mean is far from
+    zero.
+    """
 
     weights: ExactSum
     firsts: ExactSum
@@ -246,17 +276,10 @@ class Moments:
 
     @classmethod
     def of(cls, rows: Array, weights: Array) -> "Moments":
-        values = rows.astype(np.float64)
         weights = weights if len(weights) else np.ones(len(rows))
-        first, first_error = two_product(weights[:, None], values)
-        second, second_error = two_product(first, values)
-        with np.errstate(over="ignore", invalid="ignore", under="ignore"):
-            second_error += first_error * values
-        return cls(
-            ExactSum.of(weights),
-            ExactSum.of(np.concatenate([first, first_error])),
-            ExactSum.of(np.concatenate([second, second_error])),
-        )
+        terms = moment_terms(weights[:, None], rows.astype(np.float64))
+        firsts, seconds = (ExactSum.of(np.concatenate(pair)) for pair in (terms[:2], terms[2:]))
+        return cls(ExactSum.of(weights), firsts, seconds)
 
     def plus(self, other: "Moments") -> "Moments":
         return Moments(
@@ -275,7 +298,7 @@ class Moments:
 
     @functools.cached_property
     def squares(self) -> Array:
-        """The weighted sum of squared distances from the mean: Σ w x² - (Σ w x)² / Σ w."""
+        """Each column's weighted sum of squared deviations: Σ w x² - (Σ w x)² / Σ w."""
         sums = (self.weights, self.firsts, self.seconds)
         place = min(0, *(total.lowest for total in sums))
         weights, firsts, seconds = (total.in_units_of(place) for total in sums)
@@ -289,7 +312,10 @@ class Moments:
 
 
 class Histogram(NamedTuple):
-    """By cluster, feature and bin. Masses are integers, so merging is exact."""
+    """The total weight and the smallest and largest value, by cluster, feature and bin.
+
+    Weights are integers, so merging two histograms is exact.
+    """
 
     mass: Array
     least: Array
@@ -305,30 +331,64 @@ class Histogram(NamedTuple):
 
 
 def count_values(
-    histogram: Histogram, rows: Array, masses: Array, labels: Array, bounds: Array, by_rank: bool
+    histogram: Histogram, rows: Array, weights: Array, labels: Array, bounds: Array, by_rank: bool
 ) -> None:
-    """Add the values within `bounds`, which is (clusters, features, 2).
+    """Add each row's values to the histograms of its cluster, in place.
 
-    Bins are of equal width or, `by_rank`, hold equally many of float64's values.
+    `bounds` has the shape (clusters, features, 2), and values outside those ranges are left out.
+    `weights` holds integers. Bins are of equal width or, with `by_rank`, cover equally many floats.
     """
-    masses = masses if len(masses) else np.ones(len(rows), np.int64)
+    weights = weights if len(weights) else np.ones(len(rows), np.int64)
     inside = (bounds[labels, :, 0] <= rows) & (rows <= bounds[labels, :, 1])
-    row, feature = np.nonzero(inside & (masses > 0)[:, None])
+    row, feature = np.nonzero(inside & (weights > 0)[:, None])
     values = rows[row, feature].astype(np.float64)
     low, high = bounds[labels[row], feature].T
     with np.errstate(invalid="ignore", divide="ignore"):
-        shares = (values - low) / (high - low)
+        fractions = (values - low) / (high - low)
         if by_rank:
-            span = _rank(high) - _rank(low)
-            shares = np.where(span > 0, (_rank(values) - _rank(low)) / span, shares)
+            n_ranks = _rank(high) - _rank(low)
+            fractions = np.where(n_ranks > 0, (_rank(values) - _rank(low)) / n_ranks, fractions)
     n_bins = histogram.mass.shape[2]
-    cells = labels[row], feature, np.where(shares < 1, shares * n_bins, n_bins - 1).astype(int)
-    np.add.at(histogram.mass, cells, masses[row])
+    cells = (
+        labels[row],
+        feature,
+        np.where(fractions < 1, fractions * n_bins, n_bins - 1).astype(int),
+    )
+    np.add.at(histogram.mass, cells, weights[row])
     np.minimum.at(histogram.least, cells, values)
     np.maximum.at(histogram.most, cells, values)
 
 
 def _rank(values: Array) -> Array:
-    """Half of each value's place among all floats, so that differences do not overflow."""
+    """Return half of each value's position among all floats, so that differences fit in int64."""
     bits = np.abs(values).view(np.int64) >> 1
     return np.where(values > 0, bits, -bits)
+
+
+def sample_sums(rows: Array, weights: Array, labels: Array, n_labels: int) -> Array:
+    """Return each label's sum of weighted rows, added in float64 in the order of the rows."""
+    sums = np.zeros((n_labels, rows.shape[1]))
+    np.add.at(sums, labels, weights[:, None] * rows)
+    return sums
+
+
+def best_candidates(
+    candidates: Array, costs: Array, least: Array, weights: Array, count: int
+) -> list[int]:
+    """Choose up to `count` new centres among the rows `candidates`, as greedy k-means++ does.
+
+    `least` holds each row's cost at its nearest centre so far, and is lowered in place. `costs` has
+    a column for each candidate. Each choice is the one that lowers Σ weight × `least` most.
+    """
+    chosen = []
+    for _ in range(count):
+        totals = np.cumsum(weights[:, None] * np.minimum(costs, least[:, None]), axis=0)[-1]
+        is_fresh = least[candidates] > 0
+        gain_shows = is_fresh[totals.argmin()]
+        if is_fresh.any():
+            best = totals.argmin() if gain_shows else is_fresh.argmax()
+            chosen.append(int(candidates[best]))
+            np.minimum(least, costs[:, best], out=least)
+        if not gain_shows:  # Rounding hides every gain, so the caller should draw new candidates.
+            break
+    return chosen

@@ -1,16 +1,13 @@
-"""For each pair of clusters, a heap of the rows that could move from one to the other.
+"""Min-cost flow: the cheapest assignment of rows to clusters whose sizes are bounded.
 
-A move's key is what it adds to the row's cost, which no price changes. These are pairing heaps
-(Fredman and others, 1986): adding costs next to nothing, and most heaps are never taken from.
+The method is successive shortest paths. The graph has a node for each of the k clusters, and node k
+is a sink, to which each cluster passes `flow` rows. Each node has a dual variable, and each row
+stays with the candidate cluster whose cost plus dual variable is least. A cluster's dual variable
+is below the sink's only at the cluster's least size, and above it only at its greatest. Each step
+finds the shortest path from a node with too many rows to a node with too few. It raises the dual
+variables until a row can move along each edge at no loss, and then moves the rows.
 
-The cheapest way to give rows to clusters whose sizes are bounded, by successive shortest paths.
-
-Each cluster has a price, and each row stays with the candidate whose cost plus price is least. A
-cluster passes `flow` rows on to a sink, which is node k. It is cheaper than the sink only at its
-least size, and dearer only at its most. Prices rise along the shortest path from a node with rows
-to spare to one that lacks some, until a row can move along each edge at no loss.
-
-It is written in plain loops over arrays that are given, so that a device can compile it as it is.
+The code uses plain loops and allocates nothing, so that a backend can compile it unchanged.
 """
 
 from typing import NamedTuple
@@ -19,32 +16,39 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 
-#: 2³¹ over the golden ratio, which scatters neighbouring numbers over a table.
-_SCATTER = 1_327_217_885
+#: 2³¹ divided by the golden ratio, which spreads consecutive integers over a hash table.
+_HASH_FACTOR = 1_327_217_885
 
 
-class Moves(NamedTuple):
-    keys: Array  #: By move, as the next three are. -1 stands for no move, and for no pair.
-    options: Array  #: Its place in the flat table of the rows' candidates.
-    child: Array
-    sibling: Array
-    n_added: Array  #: One number.
-    homes: Array  #: By pair, as the next three are. A pair is its place in a hash table.
-    targets: Array
-    cheapest: Array  #: The root of its heap.
-    next_pair: Array  #: With the same home.
-    first_pair: Array  #: By home.
+class MoveHeaps(NamedTuple):
+    """For each pair of clusters, a heap of the rows that could move from one to the other.
+
+    A move's key is the increase in the row's cost, which does not depend on the dual variables.
+    These are pairing heaps (Fredman and others, 1986), since a push costs almost nothing and most
+    heaps are never popped. A pair is a position in a hash table. -1 means no move, or no pair.
+    """
+
+    keys: Array  #: By move.
+    options: Array  #: By move: its position in the flattened `FlowProblem.candidates`.
+    child: Array  #: By move: its first child in the heap.
+    sibling: Array  #: By move: its next sibling in the heap.
+    n_added: Array  #: One number: how many moves have been added.
+    homes: Array  #: By pair: the cluster that rows would leave.
+    targets: Array  #: By pair: the cluster that rows would join.
+    cheapest: Array  #: By pair: the root of its heap.
+    next_pair: Array  #: By pair: the next pair with the same home.
+    first_pair: Array  #: By cluster: the first pair whose home it is.
 
     @classmethod
-    def empty(cls, k: int, capacity: int) -> "Moves":
-        """`clear` makes it ready."""
+    def empty(cls, k: int, capacity: int) -> "MoveHeaps":
+        """Allocate heaps for `capacity` moves. `_heap_clear` must run before they are used."""
         table_size = 2 << min(k * k, capacity).bit_length()
         options, child, sibling = np.empty((3, capacity), np.int32)
         by_move = np.empty(capacity), options, child, sibling, np.zeros(1, np.int64)
         return cls._make((*by_move, *np.empty((4, table_size), np.int32), np.empty(k, np.int32)))
 
 
-def _heap_clear(moves: Moves) -> None:
+def _heap_clear(moves: MoveHeaps) -> None:
     moves.n_added[0] = 0
     for pair in range(len(moves.homes)):
         moves.homes[pair] = -1
@@ -52,9 +56,10 @@ def _heap_clear(moves: Moves) -> None:
         moves.first_pair[home] = -1
 
 
-def _heap_add(moves: Moves, home: int, target: int, option: int, key: float) -> None:
+def _heap_add(moves: MoveHeaps, home: int, target: int, option: int, key: float) -> None:
+    """Push a move onto the heap of the pair (home, target), creating the pair if it is new."""
     homes, last = moves.homes, len(moves.homes) - 1
-    pair = ((int(home) * _SCATTER >> 7) + int(target) * _SCATTER >> 7) & last
+    pair = ((int(home) * _HASH_FACTOR >> 7) + int(target) * _HASH_FACTOR >> 7) & last
     while homes[pair] >= 0 and (homes[pair] != home or moves.targets[pair] != target):
         pair = (pair + 1) & last
     if homes[pair] < 0:
@@ -66,8 +71,8 @@ def _heap_add(moves: Moves, home: int, target: int, option: int, key: float) -> 
     moves.cheapest[pair] = _meld(moves, int(moves.cheapest[pair]), move)
 
 
-def _heap_drop_cheapest(moves: Moves, pair: int) -> None:
-    """Its children are melded two by two, and those heaps then from the last to the first."""
+def _heap_drop_cheapest(moves: MoveHeaps, pair: int) -> None:
+    """Pop a pair's heap: meld the root's children in twos, and then from last to first."""
     sibling, first, melded = moves.sibling, int(moves.child[moves.cheapest[pair]]), -1
     while first >= 0:
         second = int(sibling[first])
@@ -81,8 +86,8 @@ def _heap_drop_cheapest(moves: Moves, pair: int) -> None:
     moves.cheapest[pair] = root
 
 
-def _meld(moves: Moves, a: int, b: int) -> int:
-    """Only `a` may be absent."""
+def _meld(moves: MoveHeaps, a: int, b: int) -> int:
+    """Meld the heaps with roots `a` and `b`, and return the new root. Only `a` may be -1."""
     if a < 0:
         return b
     root, other = (b, a) if moves.keys[b] < moves.keys[a] else (a, b)
@@ -90,34 +95,32 @@ def _meld(moves: Moves, a: int, b: int) -> int:
     return root
 
 
-#: What a device must compile along with its callers.
-_HEAP_FUNCTIONS = (_heap_clear, _heap_add, _heap_drop_cheapest, _meld)
-
-
-#: In place of a row's option, for an edge to or from the sink.
+#: The value of `FlowProblem.via` for an edge to or from the sink, along which no row moves.
 _NO_ROW = -1
 
 
 class FlowProblem(NamedTuple):
-    candidates: Array  #: (rows, m) clusters. An option is a place in this table, taken flat.
-    costs: Array  #: (rows, m)
-    choices: Array  #: By row, its place among its candidates.
-    least: Array  #: By cluster, as the next two are.
-    most: Array
-    flow: Array
-    prices: Array  #: By node, as the next five are.
-    excess: Array
-    distances: Array
-    reached: Array
-    before: Array  #: The node before it on the shortest path,
-    via: Array  #: and the option that leads from there.
-    moves: Moves
+    """A size-bounded assignment problem, with the state that `solve_flow` updates in place."""
+
+    candidates: Array  #: (rows, m): the clusters that each row may join.
+    costs: Array  #: (rows, m): the row's cost at each candidate.
+    choices: Array  #: By row: the column of the candidate that it is assigned to.
+    least: Array  #: By cluster: its least size.
+    most: Array  #: By cluster: its greatest size.
+    flow: Array  #: By cluster: the number of rows that it passes to the sink.
+    prices: Array  #: By node: its dual variable.
+    excess: Array  #: By node: the rows that flow in, less those that flow out.
+    distances: Array  #: By node: the length of the shortest path to it.
+    reached: Array  #: By node: whether the latest shortest-path search reached it.
+    before: Array  #: By node: the node before it on the shortest path.
+    via: Array  #: By node: the last move on that path, as a position in the flattened `candidates`.
+    moves: MoveHeaps
 
     @classmethod
     def of(
         cls, candidates: Array, costs: Array, prices: Array, least: Array, most: Array
     ) -> "FlowProblem":
-        """Each row's first candidate must be its best at these prices."""
+        """Set up a problem. Each row's first candidate must be its best at these dual variables."""
         n, k = len(candidates), len(least)
         sizes = np.bincount(candidates[:, 0], minlength=k)
         bound = np.where(prices[:k] > prices[k], most, least)
@@ -135,106 +138,119 @@ class FlowProblem(NamedTuple):
             np.zeros(k + 1, bool),
             np.empty(k + 1, np.int64),
             np.empty(k + 1, np.int64),
-            # Those of every row, and room for half as many again, or at least for one path's.
-            Moves.empty(k, (n + max(n // 2, k)) * candidates.shape[1]),
+            # Room for the moves of every row and half as many again, or at least for one more path.
+            MoveHeaps.empty(k, (n + max(n // 2, k)) * candidates.shape[1]),
         )
 
 
-def solve_flow(market: FlowProblem) -> bool:
-    """False if no path is left from some node. `reached` then marks the nodes that it can reach."""
-    known, (n_rows, m), k = market.moves, market.candidates.shape, len(market.flow)
-    known.n_added[0] = len(known.keys)
+def solve_flow(problem: FlowProblem) -> bool:
+    """Reassign rows at the least total cost until every cluster's size is within its bounds.
+
+    Return False if the rows' candidates do not allow that. `problem.reached` then marks the nodes
+    that can be reached from a node with too many rows.
+    """
+    heaps, (n_rows, m), k = problem.moves, problem.candidates.shape, len(problem.flow)
+    heaps.n_added[0] = len(heaps.keys)
     for source in range(k + 1):
-        while market.excess[source] > 0:
-            if known.n_added[0] + k * m > len(known.keys):
-                _heap_clear(known)
+        while problem.excess[source] > 0:
+            if heaps.n_added[0] + k * m > len(heaps.keys):
+                _heap_clear(heaps)
                 for row in range(n_rows):
-                    _offer(market, row)
-            end = _shortest_path(market, source)
+                    _add_moves(problem, row)
+            end = _shortest_path(problem, source)
             if end < 0:
                 return False
             for node in range(k + 1):
-                if market.reached[node]:
-                    market.prices[node] += market.distances[end] - market.distances[node]
-            _send(market, source, end)
+                if problem.reached[node]:
+                    problem.prices[node] += problem.distances[end] - problem.distances[node]
+            _augment(problem, source, end)
     return True
 
 
-def _offer(market: FlowProblem, row: int) -> None:
-    """Add the moves that a row has from where it is now."""
-    candidates, costs, own = market.candidates[row], market.costs[row], market.choices[row]
+def _add_moves(problem: FlowProblem, row: int) -> None:
+    """Push a move from a row's current cluster to each of its other candidates."""
+    candidates, costs, own = problem.candidates[row], problem.costs[row], problem.choices[row]
     for choice in range(len(candidates)):
         if choice != own:
             option, key = row * len(candidates) + choice, costs[choice] - costs[own]
-            _heap_add(market.moves, candidates[own], candidates[choice], option, key)
+            _heap_add(problem.moves, candidates[own], candidates[choice], option, key)
 
 
-def _shortest_path(market: FlowProblem, source: int) -> int:
-    """By Dijkstra's search. It returns the nearest node that lacks rows, or -1."""
-    distances, reached, prices, flow = market.distances, market.reached, market.prices, market.flow
+def _shortest_path(problem: FlowProblem, source: int) -> int:
+    """Run Dijkstra's algorithm, and return the nearest node with too few rows, or -1."""
+    distances, reached, prices, flow = (
+        problem.distances,
+        problem.reached,
+        problem.prices,
+        problem.flow,
+    )
     sink = len(flow)
     for other in range(sink + 1):
         distances[other], reached[other] = np.inf, False
     node, distances[source] = source, 0.0
-    while node >= 0 and market.excess[node] >= 0:
+    while node >= 0 and problem.excess[node] >= 0:
         reached[node] = True
         if node != sink:
-            _try_moves(market, node)
+            _relax_moves(problem, node)
         nearest, shortest = -1, np.inf
         for other in range(sink + 1):
             if reached[other]:
                 continue
             if node == sink:
-                is_open = flow[other] > market.least[other]
+                is_open = flow[other] > problem.least[other]
             else:
-                is_open = other == sink and flow[node] < market.most[node]
+                is_open = other == sink and flow[node] < problem.most[node]
             distance = distances[node] + (prices[other] - prices[node])
             if is_open and distance <= distances[other]:
-                distances[other], market.before[other], market.via[other] = distance, node, _NO_ROW
+                distances[other], problem.before[other], problem.via[other] = (
+                    distance,
+                    node,
+                    _NO_ROW,
+                )
             if distances[other] < shortest:
                 nearest, shortest = other, distances[other]
         node = nearest
     return node
 
 
-def _try_moves(market: FlowProblem, home: int) -> None:
-    """Shorten the paths to other clusters by the cheapest move to each."""
-    known, distances, prices = market.moves, market.distances, market.prices
-    pair = int(known.first_pair[home])
+def _relax_moves(problem: FlowProblem, home: int) -> None:
+    """Relax the edge from cluster `home` to each other cluster, using its cheapest move."""
+    heaps, distances, prices = problem.moves, problem.distances, problem.prices
+    pair = int(heaps.first_pair[home])
     while pair >= 0:
-        target, move = known.targets[pair], known.cheapest[pair]
-        if move >= 0 and not market.reached[target]:
-            row = known.options[move] // market.candidates.shape[1]
-            if market.candidates[row, market.choices[row]] != home:  # It has since left.
-                _heap_drop_cheapest(known, pair)
+        target, move = heaps.targets[pair], heaps.cheapest[pair]
+        if move >= 0 and not problem.reached[target]:
+            row = heaps.options[move] // problem.candidates.shape[1]
+            if problem.candidates[row, problem.choices[row]] != home:  # The row has since moved.
+                _heap_drop_cheapest(heaps, pair)
                 continue
-            distance = distances[home] + (known.keys[move] + (prices[target] - prices[home]))
+            distance = distances[home] + (heaps.keys[move] + (prices[target] - prices[home]))
             if distance < distances[target]:
                 distances[target] = distance
-                market.before[target], market.via[target] = home, known.options[move]
-        pair = int(known.next_pair[pair])
+                problem.before[target], problem.via[target] = home, heaps.options[move]
+        pair = int(heaps.next_pair[pair])
 
 
-def _send(market: FlowProblem, source: int, end: int) -> None:
-    """As many rows as the path can carry. An edge between clusters carries one."""
-    flow, excess, sink = market.flow, market.excess, len(market.flow)
+def _augment(problem: FlowProblem, source: int, end: int) -> None:
+    """Send as much flow as the shortest path allows. An edge between clusters carries one row."""
+    flow, excess, sink = problem.flow, problem.excess, len(problem.flow)
     node, amount = end, min(excess[source], -excess[end])
     while node != source:
-        before = market.before[node]
-        if market.via[node] != _NO_ROW:
+        before = problem.before[node]
+        if problem.via[node] != _NO_ROW:
             amount = 1
         elif node == sink:
-            amount = min(amount, market.most[before] - flow[before])
+            amount = min(amount, problem.most[before] - flow[before])
         else:
-            amount = min(amount, flow[node] - market.least[node])
+            amount = min(amount, flow[node] - problem.least[node])
         node = before
     excess[source], excess[end], node = excess[source] - amount, excess[end] + amount, end
     while node != source:
-        before = market.before[node]
-        if market.via[node] != _NO_ROW:
-            row, choice = divmod(market.via[node], market.candidates.shape[1])
-            market.choices[row] = choice
-            _offer(market, row)
+        before = problem.before[node]
+        if problem.via[node] != _NO_ROW:
+            row, choice = divmod(problem.via[node], problem.candidates.shape[1])
+            problem.choices[row] = choice
+            _add_moves(problem, row)
         elif node == sink:
             flow[before] += amount
         else:
@@ -242,5 +258,6 @@ def _send(market: FlowProblem, source: int, end: int) -> None:
         node = before
 
 
-#: What a device must compile along with `solve_flow`.
-HELPER_FUNCTIONS = (*_HEAP_FUNCTIONS, _offer, _shortest_path, _try_moves, _send)
+_HEAP_FUNCTIONS = (_heap_clear, _heap_add, _heap_drop_cheapest, _meld)
+#: The functions that a backend must compile together with `solve_flow`.
+CALLEES = (*_HEAP_FUNCTIONS, _add_moves, _shortest_path, _relax_moves, _augment)

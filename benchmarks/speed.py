@@ -159,8 +159,8 @@ def awkward() -> None:
 
 
 def scaling() -> None:
-    """The serial share is the time of a one-thread iteration in which no part is at work."""
-    columns = ["One thread over two", "Serial share", "At most, on 16 cores", "On 64"]
+    """The serial fraction is the part of a one-thread fit in which no partition is at work."""
+    columns = ["One thread over two", "Serial fraction", "At most, on 16 cores", "On 64"]
     print_header(["Time of a fit", *columns])
     for workload, make in WORKLOADS.items():
         rows, k = make()

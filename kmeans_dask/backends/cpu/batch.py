@@ -15,22 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.cpu import filters, tiles
+from kmeans_dask.backends.cpu import filters, simd, tiles
 from kmeans_dask.backends.cpu.compiler import Index, inlined, inner, merged
 from kmeans_dask.backends.cpu.distances import precedes, rough_cost
 from kmeans_dask.backends.cpu.filters import UP, root_down, smaller
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, prefetch_listed, rows_ahead
-from kmeans_dask.backends.cpu.simd import (
-    LANES,
-    TILE_ROWS,
-    at_most,
-    flagged,
-    lowest_bit,
-    minimum,
-    prefetch,
-)
+from kmeans_dask.backends.cpu.simd import LANES, TILE_ROWS, at_most, flagged, lowest_bit, prefetch
 from kmeans_dask.backends.cpu.sums import move_row
-from kmeans_dask.backends.cpu.tiles import BIAS, PCA, SLACK, WORDS, Codebook, bounds_of_row
+from kmeans_dask.backends.cpu.tiles import BIAS, FLOAT32, INT8, INT16, PCA, SLACK, WORDS, Codebook
 from kmeans_dask.backends.reference.arrays import Array, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums
 
@@ -98,20 +90,18 @@ def new_batch(
     size = size if n_probes else min(size, usual)
     indices = np.empty((6, size + _OVERHANG), np.uint32)
     values = np.zeros((7, size + _OVERHANG), np.float32)
-    return BatchBuffers._make(
-        (
-            *indices,
-            *values,
-            np.empty(size + _OVERHANG, np.uint8),
-            aligned((size, WORDS + n_words), np.float32),
-            np.empty((n_groups, size), np.float32),
-            np.empty((n_groups, size), np.uint32),
-            np.empty((n_groups, size), np.float32),
-            np.zeros(1, np.int64),
-            np.empty((1, len(book.bias)), np.float32),
-            aligned((d,), np.float32),
-            aligned((d + 1,), np.float64),
-        )
+    return BatchBuffers(  # type: ignore[misc]
+        *indices,  # From `picked` to `label`.
+        *values,  # From `first` to `int8_error`.
+        flags=np.empty(size + _OVERHANG, np.uint8),
+        packed=aligned((size, WORDS + n_words), np.float32),
+        lower=np.empty((n_groups, size), np.float32),
+        group_slot=np.empty((n_groups, size), np.uint32),
+        group_second=np.empty((n_groups, size), np.float32),
+        work=np.zeros(1, np.int64),
+        bounds=np.empty((1, len(book.bias)), np.float32),
+        scaled=aligned((d,), np.float32),
+        row=aligned((d + 1,), np.float64),
     )
 
 
@@ -130,13 +120,13 @@ def pack_rows(
             continue
         i = batch.picked[np.uint64(place)]
         row, words = packed[i], packed[i, WORDS:]
-        scaled = words if book.filter == tiles.FLOAT32 else batch.scaled
+        scaled = words if book.filter == FLOAT32 else batch.scaled
         norm = filters.shift_and_scale(rows, i, book.origin, book.scale, scaled)
         bias, slack = filters.bias_and_slack(norm, book.error)
         row[BIAS], row[SLACK] = bias - book.underflow, slack + 3 * book.underflow
-        if book.filter == tiles.INT8:
+        if book.filter == INT8:
             filters.row_to_int8(scaled, norm, row)
-        elif book.filter == tiles.INT16:
+        elif book.filter == INT16:
             row[tiles.STEP] = filters.to_int16(scaled, norm, words)
         elif book.filter == PCA:
             filters.to_components(book, scaled, norm, words)
@@ -145,6 +135,7 @@ def pack_rows(
 
 @inlined
 def pick_all(batch: BatchBuffers, count: int) -> None:
+    """Pick the first `count` rows of the batch."""
     for place in range(count):
         batch.picked[place] = place
 
@@ -155,9 +146,7 @@ def reset_bounds(book: Codebook, batch: BatchBuffers, count: int, packed: Array)
     for place in range(count):
         i = batch.picked[place]
         batch.best[i] = batch.rival[i] = batch.upper[i] = INFINITY
-        batch.int8_error[i] = (
-            filters.int8_error(book, packed[i]) if book.filter == tiles.INT8 else 0
-        )
+        batch.int8_error[i] = filters.int8_error(book, packed[i]) if book.filter == INT8 else 0
 
 
 @merged
@@ -212,6 +201,7 @@ def record_best(batch: BatchBuffers, packed: Array, at: int, probe: Index, lower
 
 @inner
 def _record_group(batch: BatchBuffers, packed: Array, group: int, count: int, lower: Array) -> None:
+    """Update the bounds of the first `count` queued rows, after filtering them against `group`."""
     for at in range(count):
         record_best(batch, packed, at, np.uint64(group), lower)
 
@@ -283,6 +273,7 @@ def filter_others(
             _filter_group(book, batch, packed, group, count, lower)
 
 
+#: The `probes` for a `recheck` in which every row may be nearest to a centre of any group.
 _EVERY_GROUP = frozen(np.empty((0, 0)), np.int32)
 
 
@@ -354,7 +345,8 @@ def recheck(
                 start = np.int64(batch.group_slot[probe, i])
                 stop = start + 1
             else:
-                bounds_of_row(book, packed, batch, i, start // LANES, stop // LANES, batch.bounds)
+                first_panel, stop_panel = start // LANES, stop // LANES
+                tiles.bounds_of_row(book, packed, batch, i, first_panel, stop_panel, batch.bounds)
             for first_slot in range(start, stop, LANES):
                 candidates = at_most(bounds, first_slot, threshold) if stop > start + 1 else 1
                 while candidates:
@@ -374,7 +366,7 @@ def recheck(
                         upper = smaller(np.sqrt(threshold) * UP, upper)
             bounds[winner], bounds[own] = _scaled_cost_down(book, winners_cost), INFINITY
             if stop > start + 1:
-                lower[probe, i] = root_down(minimum(bounds, start, stop))
+                lower[probe, i] = root_down(simd.minimum(bounds, start, stop))
             else:
                 lower[probe, i] = root_down(smaller(bounds[start], rest))
             left_out_of = probe if start <= own < stop else left_out_of

@@ -39,6 +39,8 @@ TERMS: dict[Norm, int] = {"squared": SQUARED, "absolute": ABSOLUTE}
 
 
 def _tile_sums(terms: int) -> Any:
+    """Return a vector function that sums `SQUARED`, `ABSOLUTE` or `PRODUCT` terms for a tile."""
+
     @vector_code
     def write(
         v: Vectors, block: Any, first: Int, panel: Any, one: Double, out: Any, slot: Int

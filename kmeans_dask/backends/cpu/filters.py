@@ -73,6 +73,8 @@ def underflow_error(n_features: int, scale: float) -> float:
 
 
 def _scaler(clip: bool) -> Any:
+    """Return the vector function behind `shift_and_scale`, with or without clipping to the box."""
+
     @simd.vector_code
     def write(v: Vectors, rows: Any, first: Int, origin: Any, scale: Double, out: Any) -> Double:
         build, total, grid = v.builder, v.variable(v.broadcast(F64(0))), v.broadcast(F64(_GRID))
@@ -126,6 +128,7 @@ def root_down(square: np.float32) -> np.float32:
 
 
 def _float32_error(n_terms: int) -> float:
+    """Return the relative error bound of a float32 dot product, as `float32_filter` derives it."""
     roundings = (n_terms + 22) * _U
     return roundings / (1 - roundings)
 
@@ -160,6 +163,7 @@ def int16_filter(n_features: int) -> Filter:
 
 @simd.vector_code
 def _round_to_int16(v: Vectors, values: Any, factor: simd.Single, out: Any) -> None:
+    """Write `values × factor` to `out`, rounded to int16."""
     build, target = v.builder, v.builder.bitcast(out.data, I16.as_pointer())
     with v.loop(0, values.shape[0], LANES) as start:
         lanes = build.fmul(v.load(v.at(values.data, start), F32), v.broadcast(factor))
@@ -425,6 +429,7 @@ def full_width_filters(n_features: int) -> Iterator[Filter]:
 
 
 def _filters_to_try(centres: Array) -> Iterator[Filter]:
+    """Yield every filter that could be the fastest for these scaled centres."""
     k, d = centres.shape
     yield from full_width_filters(d)
     most_words = min(d * _PCA_MOST_FRACTION, k / _CENTRES_PER_COMPONENT)

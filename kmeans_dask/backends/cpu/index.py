@@ -262,6 +262,7 @@ class PackedSample(SmallSample):
         self._sums = ClusterSums.zeros(0, splitters)
 
     def _label(self, centres: Array) -> None:
+        """Fill `_labels` and `_least` with each row's nearest centre and two smallest costs."""
         if len(self._padded) < len(centres) + FLOAT64_TILE_ROWS:
             self._padded = np.zeros((2 * len(centres) + FLOAT64_TILE_ROWS, centres.shape[1]))
         self._padded[: len(centres)] = centres

@@ -29,6 +29,7 @@ class RawRows(NamedTuple):
 
 
 def as_rows(values: Array) -> RawRows:
+    """Return a matrix as `RawRows`. It is copied only if its dtype or memory order must change."""
     values = frozen(values)
     return RawRows(values.reshape(-1).view(np.uint8), values.itemsize, *values.shape)
 

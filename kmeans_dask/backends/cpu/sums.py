@@ -280,7 +280,7 @@ def _count(
                 out.most[c, j, b] = max(out.most[c, j, b], value)
 
 
-#: To fill SIMD vectors, narrow rows are summed side by side, in *lines* that are at least this long.
+#: To fill SIMD vectors, narrow rows are summed side by side, in *lines* of at least this length.
 _LEAST_WIDTH = 128
 #: Lines in a tile. Its four arrays of terms then take half of a 32 kB L1 cache.
 _TILE_LINES = 32
@@ -375,6 +375,8 @@ class _ColumnAccumulators:
 
 
 def _term_writer(weighted: bool) -> Any:
+    """Return a vector function that writes one line's moment terms, with or without weights."""
+
     @vector_code
     def write(
         v: Vectors, rows: Any, weight: Double, start: Int, count: Int, terms: Any, line: Int
@@ -490,6 +492,7 @@ def magnitudes(rows: Array) -> Magnitudes:
 
 @compiled
 def _extremes(rows: RawRows, largest: Array, below_smallest: Array) -> None:
+    """Call `_extremes_as` with the unsigned integer type that has the size of the rows' dtype."""
     if rows.itemsize == 1:
         _extremes_as(np.uint8, np.uint8(2**8 - 1), rows.raw, largest, below_smallest)
     elif rows.itemsize == 4:

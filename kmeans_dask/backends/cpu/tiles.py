@@ -69,6 +69,7 @@ class _TwoBest(NamedTuple):
 
 
 def _merge(v: Vectors, a: _TwoBest, b: _TwoBest) -> _TwoBest:
+    """Return, lane by lane, the two smallest values of `a` and `b`, and the smallest one's slot."""
     wins = v.builder.fcmp_ordered("<", b.first, a.first)
     second = v.larger(a.first, b.first)
     for other in (a.second, b.second):
@@ -245,6 +246,8 @@ def best_of_tile(
 
 
 def _bounds_writer(n_rows: int) -> Any:
+    """Return a vector function that writes every lower bound of `n_rows` adjacent rows."""
+
     @vector_code
     def write(
         v: Vectors, book: Any, packed: Any, batch: Any, first: Int, start: Int, stop: Int, out: Any

@@ -154,8 +154,15 @@ def label_rows(
     All strategies share this one compiled function, so that no new shape of data compiles again.
     """
     size = len(batch.packed)
-    if strategy == TRANSPOSED and size >= _BLOCK:
-        size -= size % _BLOCK
+    if strategy == TRANSPOSED:
+        # This strategy has a loop of its own. Sharing the next one was measured to be 15% slower.
+        size = size // _BLOCK * _BLOCK or size
+        for start in range(0, rows.n_rows, size):
+            here, labels = some_rows(rows, start, size), state.labels[start : start + size]
+            count = _label_transposed(book, batch, here, labels, tables.table)
+            _search_undecided(book, batch, here, count)
+            steps.update_labels(batch, here, weights[start:], count, labels, sums)
+        return
     for start in range(0, rows.n_rows, size):
         here = some_rows(rows, start, size)
         labels, bounds = state.labels[start : start + size], state.bounds[start : start + size]
@@ -163,35 +170,33 @@ def label_rows(
         packed = state.packed[start:] if len(state.packed) else batch.packed
 
         # Pick the rows whose label is not yet proven.
-        count = n_flagged = here.n_rows
+        count = here.n_rows
         if strategy == HAMERLY:
             count = _pick_by_gap(batch, tables.by_centre, labels, bounds)
         elif strategy == YINYANG:
             count = _pick_by_group_bounds(batch, tables, labels, bounds, lower)
-        elif strategy == TRANSPOSED:
-            n_flagged = _label_transposed(book, batch, here, labels, tables.table)
-            count = _pick_undecided(batch, n_flagged)
         else:
             steps.pick_all(batch, count)
+        if not count:
+            continue
 
         # Search for their nearest centres.
-        if count:
-            if not len(state.packed) or labels[0] < 0:
-                steps.pack_rows(book, batch, here, count, packed)
-            steps.reset_bounds(book, batch, count, packed)
-            if strategy == YINYANG:
-                _start_at_own_group(book, batch, count, labels, bounds)
-            elif strategy == ELKAN:
-                _start_at_nearest_mean(book, batch, count, packed, lower)
-            if strategy in (YINYANG, ELKAN):
-                steps.filter_homes(book, batch, packed, here.n_rows, lower)
-                steps.bound_above(book, batch, here, packed, count)
-                if strategy == ELKAN:
-                    _bound_by_centre_gaps(book, batch, count, tables.table, lower)
-                steps.filter_others(book, batch, packed, here.n_rows, lower)
-            else:
-                steps.filter_picked(book, batch, packed, range(book.n_groups), count, lower)
-            steps.decide(book, batch, here, packed, count, lower)
+        if not len(state.packed) or labels[0] < 0:
+            steps.pack_rows(book, batch, here, count, packed)
+        steps.reset_bounds(book, batch, count, packed)
+        if strategy == YINYANG:
+            _start_at_own_group(book, batch, count, labels, bounds)
+        elif strategy == ELKAN:
+            _start_at_nearest_mean(book, batch, count, packed, lower)
+        if strategy in (YINYANG, ELKAN):
+            steps.filter_homes(book, batch, packed, here.n_rows, lower)
+            steps.bound_above(book, batch, here, packed, count)
+            if strategy == ELKAN:
+                _bound_by_centre_gaps(book, batch, count, tables.table, lower)
+            steps.filter_others(book, batch, packed, here.n_rows, lower)
+        else:
+            steps.filter_picked(book, batch, packed, range(book.n_groups), count, lower)
+        steps.decide(book, batch, here, packed, count, lower)
 
         # Store the new bounds and labels.
         if strategy == HAMERLY:
@@ -199,10 +204,6 @@ def label_rows(
         elif strategy == YINYANG:
             for i in batch.picked[:count]:
                 bounds[i] = batch.upper[i]
-        elif strategy == TRANSPOSED:
-            count = n_flagged
-            for place in range(count):
-                batch.picked[place] = batch.home[place]
         steps.update_labels(batch, here, weights[start:], count, labels, sums)
 
 
@@ -315,14 +316,20 @@ def _label_transposed(
 
 
 @merged
-def _pick_undecided(batch: BatchBuffers, count: int) -> int:
-    """Save the list of picked rows in `batch.home`. Then pick and count only the undecided ones."""
-    n_undecided = 0
+def _search_undecided(book: Codebook, batch: BatchBuffers, rows: RawRows, count: int) -> None:
+    """Label the picked rows that `_label_transposed` left undecided, by an exhaustive search."""
+    n_undecided, packed, lower = 0, batch.packed, batch.lower
     for place in range(count):
-        i = batch.home[place] = batch.picked[place]
+        i = batch.home[place] = batch.picked[place]  # `home` saves the list of all picked rows.
         batch.picked[n_undecided] = i
         n_undecided += bool(np.int32(batch.label[i]) < 0)
-    return n_undecided
+    if n_undecided:
+        steps.pack_rows(book, batch, rows, n_undecided, packed)
+        steps.reset_bounds(book, batch, n_undecided, packed)
+        steps.filter_picked(book, batch, packed, range(book.n_groups), n_undecided, lower)
+        steps.decide(book, batch, rows, packed, n_undecided, lower)
+    for place in range(count):
+        batch.picked[place] = batch.home[place]
 
 
 @simd.vector_code

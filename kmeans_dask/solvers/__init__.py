@@ -1,1 +1,5 @@
-"""Lloyd, starts and mini-batches, as passes over a view. They never print or save."""
+"""The algorithms that find centres. They never print or save.
+
+`fit.py` runs a whole fit. `lloyd.py` has the `Solver` interface, and the one loop with its stopping
+rule. `minibatch.py`, `tree.py` and `balanced.py` have the other solvers.
+"""

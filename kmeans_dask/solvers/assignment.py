@@ -1,18 +1,14 @@
-"""The memory that centres take.
+"""The reductions that assign rows to centres: each cluster's sum, its size, and the inertia.
 
-Border rows: where a part's rows cannot all be kept, the few that might soon change cluster.
+`SumClusters` is the scan of one Lloyd iteration. Between iterations, a partition keeps distance
+bounds for its rows if there is room. If its rows do not fit in memory, it keeps only its boundary
+rows instead: those that lie near the boundary between two clusters, and so may soon change label.
 
-A row's margin is how much farther its second centre is than its own. By the triangle inequality it
-shrinks by at most the drift of those two centres, and so by at most the two largest drifts. A
-border keeps every row whose margin is below its reach. Until the two largest drifts add up to that,
-the other rows keep their labels, their sums stand, and the part need not be read.
-
-Lloyd's pass, and the three ways in which a part can answer it.
-
-A part tallies all its rows, with bounds if there is room. Where its features cannot stay in memory,
-it gathers a border once the centres move little, and then answers from that while it holds.
-
-A fit's last read: each cluster's rows, and what they cost.
+A row's margin is the distance to its second-nearest centre less that to its nearest. By the
+triangle inequality, a margin shrinks by at most the moves of those two centres, and so by at most
+the two largest moves. A partition keeps every row whose margin is below some limit. Until the two
+largest moves add up to that limit, all other rows keep their labels, their sums stay valid, and the
+partition need not be read.
 """
 
 from collections.abc import Hashable
@@ -34,223 +30,60 @@ from kmeans_dask.io.dataset import most_chunk_rows
 from kmeans_dask.model.assigners import Assigner, Labels
 from kmeans_dask.solvers.statistics import splitters
 
-#: Arrays the size of the centres: a device's forms of them, this iteration's and the last's, and
-#: those through which the next are found.
+#: The arrays the size of the centres that an iteration holds: the backend's forms of this
+#: iteration's centres and the last's, and the temporaries for the next.
 _COPIES_OF_CENTRES = 6
-#: A model holds its centres as they began, as they ended, and in the input's units.
+#: A model holds its initial centres, its final centres, and those in the input's units.
 _COPIES_IN_MODEL = 3
-#: Sums of float32 rows take two or three limbs, and those of scaled rows three.
+#: Exact sums of float32 rows take two or three limbs, and those of scaled rows three.
 USUAL_LIMBS = 3
 
 
 def centres_memory(n_clusters: int, load: Workload, n_limbs: int = 0) -> MemoryEstimate:
-    """Each thread holds sums in its tally and as its result, and they merge into one more."""
+    """Estimate the memory for the centres, and for the clusters' exact sums of `n_limbs` limbs."""
+    # Each thread holds sums in its accumulator and in its result, and these merge into one more.
     copies = _COPIES_OF_CENTRES + n_limbs * (2 * load.threads + 1)
+    n_bytes = 8 * n_clusters * (load.n_features + 1) * copies
     purpose = f"Working with {n_clusters:,} centres of {load.n_features:,} features"
-    return MemoryEstimate(
-        8 * n_clusters * (load.n_features + 1) * copies, purpose, "ask for fewer clusters"
-    )
+    return MemoryEstimate(n_bytes, purpose, "ask for fewer clusters")
 
 
 def model_bytes(n_clusters: int, n_features: int) -> int:
+    """Return the bytes that a fitted model's centres take."""
     return 8 * n_clusters * n_features * _COPIES_IN_MODEL
 
 
-#: A border that overflows is thinned to this share of its room, so that it seldom does so again.
-_AFTER_THINNING = 0.85
-#: Rows from which a part's reach is judged: a border of 2% then has about forty among them.
-_PROBES = 2048
-#: In a small part, probing must not cost a noticeable share of the pass.
-_LEAST_STRIDE = 31
-
-
-def margin_lost(search: CentreIndex, earlier: Array) -> float:
-    """The most that any margin can have shrunk since the centres were `earlier`."""
-    squares = search.backend.own_costs(search.centres, earlier, np.arange(len(earlier)))
-    drifts = np.sqrt(np.sort(squares)[-2:])
-    return float(drifts.sum()) * (1 + SLACK) + SMALLEST_DISTANCE
-
-
-def border_capacity(search: CentreIndex, splitters: Array, n_bytes: int, row_bytes: int) -> int:
-    """How many rows a border of so many bytes holds."""
-    sums_bytes = 2 * len(search.centres) * splitters.nbytes
-    # A row has its margin while the border is gathered, and its bounds after that.
-    return max(0, n_bytes - sums_bytes) // (row_bytes + max(8, search.accumulator_bytes(1)))
-
-
-class ReachProbe:
-    """It estimates how far a border would reach, from rows all over a part."""
-
-    def __init__(self, search: CentreIndex, n_rows: int) -> None:
-        self._search = search
-        self._n_rows = n_rows
-        self._stride = max(_LEAST_STRIDE, n_rows // _PROBES) | 1  # Odd, unlike a raster's width.
-        self._waiting: list[Array] = []
-        self._margins: list[Array] = []
-
-    def add(self, rows: Array) -> None:
-        self._waiting.append(rows[:: self._stride].copy())
-        if sum(map(len, self._waiting)) > most_chunk_rows(rows.shape[1]) // 4:
-            self._measure()
-
-    def _measure(self) -> None:
-        if self._waiting:
-            _, margins = self._search.margins(frozen(np.concatenate(self._waiting)))
-            self._margins.append(np.fmax(margins, 0))
-            self._waiting = []
-
-    def reach(self, capacity: int) -> float:
-        self._measure()
-        margins = np.sort(np.concatenate([*self._margins, [np.inf]]))
-        n_probes = len(margins) - 1
-        return float(margins[min(n_probes, n_probes * capacity // self._n_rows)]) if capacity else 0
-
-
-class _Run(NamedTuple):
-    """Border rows, before the steps that make features of them."""
-
-    rows: Array
-    weights: Array
-    transforms: Transforms
-
-    def take(self, which: Array) -> "_Run":
-        weights = self.weights[which] if len(self.weights) else UNWEIGHTED
-        return _Run(self.rows.take(which, axis=0), weights, self.transforms)
-
-
-class _Piece(NamedTuple):
-    run: _Run
-    margins: Array
-
-    def below(self, reach: float) -> "_Piece":
-        kept = np.flatnonzero(self.margins < reach)
-        return _Piece(self.run.take(kept), self.margins[kept])
-
-
-class Gathering:
-    """It picks a part's border rows from its chunks, and adds up all the rows meanwhile."""
-
-    def __init__(self, search: CentreIndex, splitters: Array, reach: float) -> None:
-        """`reach` is the most to try for."""
-        self.sums = ClusterSums.zeros(len(search.centres), splitters)
-        self._search = search
-        self._reach = reach
-        self._pieces: list[_Piece] = []
-        self._size = 0
-
-    def add(self, chunk: Chunk, compact: tuple[Array, Transforms], capacity: int) -> Array:
-        """Returns the chunk's labels. `compact` is as from `Workspace.compact`."""
-        labels, margins = self._search.margins(chunk.rows)
-        margins = np.fmax(margins, 0)  # Bounds that prove nothing may give NaN.
-        nowhere = np.full(len(labels), -1, np.int32)
-        self._search.backend.move_rows(self.sums, chunk.rows, chunk.weights, nowhere, labels)
-        rows, transforms = compact
-        self._pieces.append(
-            _Piece(_Run(rows, chunk.weights, transforms), margins).below(self._reach)
-        )
-        self._size += len(self._pieces[-1].margins)
-        if self._size > capacity:
-            self._thin_out(int(_AFTER_THINNING * capacity))
-        return labels
-
-    def _thin_out(self, count: int) -> None:
-        margins = np.concatenate([piece.margins for piece in self._pieces])
-        self._reach = float(np.partition(margins, count)[count])
-        for place, piece in enumerate(self._pieces):
-            self._pieces[place] = piece.below(self._reach)
-        self._size = sum(len(piece.margins) for piece in self._pieces)
-
-    def border(self) -> "Border":
-        """It takes the rows over, in runs about as long as chunks."""
-        short, runs = [piece.run for piece in self._pieces], []
-        self._pieces = []
-        while short:
-            transforms = short[-1].transforms
-            room = most_chunk_rows(short[-1].rows.shape[1]) // 2
-            joined: list[_Run] = []
-            while short and room > 0 and short[-1].transforms == transforms:
-                joined.append(short.pop())
-                room -= len(joined[-1].rows)
-            rows = np.concatenate([run.rows for run in joined])
-            weights = np.concatenate([run.weights for run in joined])
-            runs.append(_Run(frozen(rows), frozen(weights), transforms))
-        return Border(self._search, self.sums, self._reach, runs)
-
-
-class Border:
-    def __init__(
-        self, search: CentreIndex, total: ClusterSums, reach: float, runs: list[_Run]
-    ) -> None:
-        """`total` is of all the part's rows."""
-        self._anchor = search.centres
-        self._reach = reach
-        self._runs = runs
-        self._accumulator = search.accumulator(total.splitters, keep=True)
-        self._inner = total.minus(self._own_sums())
-
-    def holds_for(self, search: CentreIndex) -> bool:
-        return margin_lost(search, self._anchor) < self._reach
-
-    def sums(self, search: CentreIndex) -> ClusterSums:
-        """Of all the part's rows, for centres for which it holds."""
-        if self._accumulator.can_follow(search):
-            self._accumulator.restart(search)
-        else:
-            self._accumulator = search.accumulator(self._inner.splitters, keep=True)
-        return self._inner.plus(self._own_sums())
-
-    def _own_sums(self) -> ClusterSums:
-        backend = self._accumulator.search.backend
-        for rows, weights, transforms in self._runs:
-            self._accumulator.assign(frozen(apply_transforms(transforms, rows, backend)), weights)
-        return self._accumulator.sums
-
-
-#: A border is gathered if it reaches so many times the centres' last step. Gathering takes three
-#: times as long as a pass with bounds, and loses the bounds, which matters only if rows are near.
-#: Steps shrink, so a border lasts for more iterations than this.
-_WORTH_GATHERING = {"near": 6.0, "far": 0.5}
-#: Borders leave the rest of the memory for states to other states, and to uneven shares.
-_FOR_BORDERS = 0.9
-#: The probe can fall short, so gathering begins with a longer reach.
-_PROBE_DOUBT = 1.25
-
-
 class Summed(NamedTuple):
+    """The result of `SumClusters`: the clusters' sums, and the work of finding the labels."""
+
     sums: ClusterSums
     work: int  #: See `ClusterAccumulator.work`.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only clusters that have something travel."""
+        """Pickle only the sums that are not zero, so that a small change is small to send."""
         limbs, counts, splitters = self.sums
         used = np.flatnonzero(limbs.any(axis=(1, 2)))
         sent = limbs if len(used) == len(limbs) else limbs[used]
-        return _summed_from, (used, sent, counts, splitters, self.work)
+        return _unpickle, (used, sent, counts, splitters, self.work)
 
 
-def _summed_from(used: Array, limbs: Array, counts: Array, splitters: Array, work: int) -> Summed:
+def _unpickle(used: Array, limbs: Array, counts: Array, splitters: Array, work: int) -> Summed:
     sums = ClusterSums.zeros(len(counts), splitters)
     sums.limbs[used], sums.counts[:] = limbs, counts
     return Summed(sums, work)
 
 
-class _Past(NamedTuple):
-    """What a part keeps from one iteration for the next."""
-
-    centres: Array
-    reach: float  #: That a border would have.
-    kept: ClusterAccumulator | Border | None
-    reservation: Reservation | None
-
-
 @dataclass(frozen=True, eq=False)
 class SumClusters(Reduction[Summed, Summed]):
-    """The passes that follow it in a read use its labels."""
+    """A reduction that labels the rows, and adds up each cluster's rows and weights exactly.
+
+    The reductions that follow it in the same scan reuse its labels.
+    """
 
     assigner: Assigner
     splitters: Array
-    state: str | None = None  #: Under this name, parts have what they kept from earlier iterations.
-    #: Whether no iteration follows. Scores then start from these sums.
+    state: str | None = None  #: The key under which partitions keep bounds or boundary rows.
+    #: True after the last iteration. The result is then remembered, for the scores to use.
     reusable: bool = False
 
     @property
@@ -262,26 +95,7 @@ class SumClusters(Reduction[Summed, Summed]):
         return None if self.reusable else self.state
 
     def start(self, workspace: Workspace) -> Accumulator[Summed]:
-        search = self.assigner.labeller(workspace.backend)
-        past = workspace.states.pop(self.state or "", None)
-        if past and isinstance(past.kept, Border) and past.kept.holds_for(search):
-            return _FromBorder(self, workspace, search, past)
-        if past and isinstance(past.kept, ClusterAccumulator) and not past.kept.can_follow(search):
-            past = past._replace(kept=None, reservation=None)
-        if past and self.series and _is_worth_gathering(past, search, workspace):
-            past = past._replace(kept=None, reservation=None)  # Free it first.
-            if reservation := workspace.reserve(_border_bytes(workspace)):
-                return _Gathering(self, workspace, search, past.reach, reservation)
-        if past and isinstance(past.kept, ClusterAccumulator):
-            past.kept.restart(search)
-            return _Tallying(self, workspace, search, past.kept, past.reservation)
-        past = None
-        n_bytes = (
-            search.accumulator_bytes(workspace.n_rows) + len(search.centres) * self.splitters.nbytes
-        )
-        reservation = workspace.reserve(n_bytes) if self.series else None
-        accumulator = search.accumulator(self.splitters, keep=reservation is not None)
-        return _Tallying(self, workspace, search, accumulator, reservation)
+        return _SumAccumulator(self, workspace)
 
     def merge(self, a: Summed, b: Summed) -> Summed:
         return Summed(a.sums.plus(b.sums), a.work + b.work)
@@ -289,173 +103,306 @@ class SumClusters(Reduction[Summed, Summed]):
     def minus(self, new: Summed, old: Summed) -> Summed:
         return Summed(new.sums.minus(old.sums), new.work - old.work)
 
-    def finish(self, partial: Summed) -> Summed:
-        return partial
-
     def estimate_memory(self, load: Workload) -> MemoryEstimate:
         return centres_memory(self.assigner.n_clusters, load, len(self.splitters))
 
 
-def _border_bytes(workspace: Workspace) -> int:
-    return int(_FOR_BORDERS * workspace.state_bytes)
+#: Boundary rows are collected if their margin limit is this many times the centres' last move. That
+#: takes three times as long as a scan with bounds, and loses the bounds, which matters only if the
+#: rows are quick to read ("near"). Moves shrink, so the rows last for more iterations than this.
+_MOVES_WORTH_COLLECTING = {"near": 6.0, "far": 0.5}
+#: The fraction of the memory for solver state that boundary rows may take. The rest is for other
+#: state, and for partitions that need more than the average.
+_FOR_BOUNDARY_ROWS = 0.9
+#: The estimate of the margin limit can be too low, so collecting begins with a higher limit.
+_LIMIT_HEADROOM = 1.25
+#: Boundary rows that overflow are cut to this fraction of their room, so they seldom do so again.
+_AFTER_THINNING = 0.85
+#: The rows from which a margin limit is estimated. If 2% of all rows fit, about 40 of these do.
+_PROBED_ROWS = 2048
+#: At most one row in this many is probed, so that probing is cheap in a small partition too.
+_LEAST_STRIDE = 31
 
 
-def _is_worth_gathering(past: _Past, search: CentreIndex, workspace: Workspace) -> bool:
-    if workspace.rows_come_from == "cache":
-        return False
-    has_bounds = search.accumulator_bytes(workspace.n_rows) <= workspace.state_bytes
-    steps = _WORTH_GATHERING[workspace.rows_come_from if has_bounds else "far"]
-    return past.reach > steps * margin_lost(search, past.centres)
+def margin_lost(index: CentreIndex, earlier: Array) -> float:
+    """Return the most that any row's margin can have shrunk since the centres were `earlier`."""
+    squares = index.backend.own_costs(index.centres, earlier, np.arange(len(earlier)))
+    largest_moves = np.sqrt(np.sort(squares)[-2:])
+    return float(largest_moves.sum()) * (1 + SLACK) + SMALLEST_DISTANCE
 
 
-class _Answer(Accumulator[Summed]):
-    def __init__(self, reduction: SumClusters, workspace: Workspace, search: CentreIndex) -> None:
+class _PartitionState(NamedTuple):
+    """What a partition keeps from one iteration for the next."""
+
+    centres: Array
+    margin_limit: float  #: The estimated limit below which all boundary rows would fit in memory.
+    kept: "ClusterAccumulator | _BoundaryRows | None"
+    reservation: Reservation | None
+
+
+class _SumAccumulator(Accumulator[Summed]):
+    """The accumulator of `SumClusters`, which sums one partition in one of three ways.
+
+    - It labels every row through the backend's accumulator, with distance bounds if there is room.
+    - If the rows are not cached and the centres move little, it labels every row and collects the
+      boundary rows meanwhile.
+    - While those boundary rows stay valid, it labels only them, and asks for no chunks.
+    """
+
+    def __init__(self, reduction: SumClusters, workspace: Workspace) -> None:
         self._reduction = reduction
         self._workspace = workspace
-        self._search = search
-        self._probe = ReachProbe(search, workspace.n_rows)
-        self._capacity = 0
+        self._index = reduction.assigner.labeller(workspace.backend)
+        self._boundary_bytes = int(_FOR_BOUNDARY_ROWS * workspace.state_bytes)
+        self._may_collect = bool(reduction.series) and workspace.rows_come_from != "cache"
+        self._probe = _MarginProbe(self._index, workspace.n_rows)
+        self._margin_limit = 0.0
+        self._capacity = 0  #: How many boundary rows fit in memory.
+        self._labeller, self._reservation = self._choose_labeller()
 
-    def _size_up(self, chunk: Chunk, compact_rows: Array) -> None:
-        """Learn how many of these rows a border would hold, and how far it would reach."""
-        row_bytes = compact_rows.shape[1] * compact_rows.itemsize + 8 * bool(len(chunk.weights))
-        n_bytes = _border_bytes(self._workspace)
-        self._capacity = border_capacity(
-            self._search, self._reduction.splitters, n_bytes, row_bytes
-        )
-        self._probe.add(chunk.rows)
+    def _choose_labeller(self) -> tuple["ClusterAccumulator | _BoundaryRows", Reservation | None]:
+        """Return what will label and sum the rows, and the reservation under which it is kept."""
+        index, workspace, splitters = self._index, self._workspace, self._reduction.splitters
+        if past := workspace.states.pop(self._reduction.state or "", None):
+            if isinstance(past.kept, _BoundaryRows) and past.kept.is_valid_for(index):
+                self.needs_rows, self._margin_limit = False, past.margin_limit
+                return past.kept, past.reservation
+            if self._is_worth_collecting(past):
+                limit, past = _LIMIT_HEADROOM * past.margin_limit, None  # Free its memory first.
+                if reservation := workspace.reserve(self._boundary_bytes):
+                    return _BoundaryRows(index.centres, splitters, limit), reservation
+            elif isinstance(past.kept, ClusterAccumulator) and past.kept.can_follow(index):
+                past.kept.restart(index)
+                return past.kept, past.reservation
+        del past  # Free its memory before reserving more.
+        n_bytes = index.accumulator_bytes(workspace.n_rows) + len(index.centres) * splitters.nbytes
+        reservation = workspace.reserve(n_bytes) if self._reduction.series else None
+        return index.accumulator(splitters, keep=reservation is not None), reservation
 
-    def _share(self, labels: Array) -> None:
+    def _is_worth_collecting(self, past: _PartitionState) -> bool:
+        """Return whether boundary rows would stay valid for long enough to save time."""
+        if not self._may_collect:
+            return False
+        workspace = self._workspace
+        has_bounds = self._index.accumulator_bytes(workspace.n_rows) <= workspace.state_bytes
+        n_moves = _MOVES_WORTH_COLLECTING[workspace.rows_come_from if has_bounds else "far"]
+        return past.margin_limit > n_moves * margin_lost(self._index, past.centres)
+
+    def add(self, chunk: Chunk) -> None:
+        if self._may_collect:
+            rows, transforms = self._workspace.compact(chunk)
+            self._capacity = self._capacity_for(rows, has_weights=len(chunk.weights) > 0)
+            self._probe.add(chunk.rows)
+        if isinstance(self._labeller, ClusterAccumulator):
+            labels = self._labeller.assign(chunk.rows, chunk.weights)
+        else:
+            labels = self._labeller.collect(self._index, chunk, rows, transforms, self._capacity)
         self._workspace.shared[Labels(self._reduction.assigner)] = labels
 
-    def _keep(
-        self,
-        reach: float,
-        kept: ClusterAccumulator | Border | None,
-        reservation: Reservation | None,
-    ) -> None:
-        if self._reduction.series:
-            self._workspace.states[self._reduction.series] = _Past(
-                self._search.centres, reach, kept, reservation
-            )
-
-
-class _Tallying(_Answer):
-    def __init__(
-        self,
-        reduction: SumClusters,
-        workspace: Workspace,
-        search: CentreIndex,
-        accumulator: ClusterAccumulator,
-        reservation: Reservation | None,
-    ) -> None:
-        super().__init__(reduction, workspace, search)
-        self._accumulator = accumulator
-        self._reservation = reservation
-        self._may_gather = reduction.series and workspace.rows_come_from != "cache"
-
-    def add(self, chunk: Chunk) -> None:
-        self._share(self._accumulator.assign(chunk.rows, chunk.weights))
-        if self._may_gather:
-            self._size_up(chunk, self._workspace.compact(chunk)[0])
+    def _capacity_for(self, rows: Array, has_weights: bool) -> int:
+        """Return how many boundary rows of this width and dtype fit in the partition's memory."""
+        sums_bytes = 2 * len(self._index.centres) * self._reduction.splitters.nbytes
+        # A row has its margin while the rows are collected, and its distance bounds after that.
+        extra_bytes = 8 * has_weights + max(8, self._index.accumulator_bytes(1))
+        row_bytes = rows.shape[1] * rows.itemsize + extra_bytes
+        return max(0, self._boundary_bytes - sums_bytes) // row_bytes
 
     def result(self) -> Summed:
-        reach = self._probe.reach(self._capacity) if self._may_gather else 0
-        self._keep(reach, self._accumulator if self._reservation else None, self._reservation)
-        sums = self._accumulator.sums
-        return Summed(sums.copy() if self._reservation else sums, self._accumulator.work)
+        index, labeller, reservation = self._index, self._labeller, self._reservation
+        if self.needs_rows and self._may_collect:
+            self._margin_limit = self._probe.margin_limit(self._capacity)
+        if isinstance(labeller, ClusterAccumulator):
+            result = Summed(labeller.sums.copy() if reservation else labeller.sums, labeller.work)
+        else:
+            result = Summed(labeller.close(index) if self.needs_rows else labeller.sums(index), 0)
+        if key := self._reduction.series:
+            kept = labeller if reservation else None
+            state = _PartitionState(index.centres, self._margin_limit, kept, reservation)
+            self._workspace.states[key] = state
+        return result
 
 
-class _Gathering(_Answer):
-    def __init__(
-        self,
-        reduction: SumClusters,
-        workspace: Workspace,
-        search: CentreIndex,
-        reach: float,
-        reservation: Reservation,
-    ) -> None:
-        super().__init__(reduction, workspace, search)
-        self._gathering = Gathering(search, reduction.splitters, _PROBE_DOUBT * reach)
-        self._reservation = reservation
+class _MarginProbe:
+    """An estimate of the margins in a partition, from evenly spaced rows."""
 
-    def add(self, chunk: Chunk) -> None:
-        rows, transforms = self._workspace.compact(chunk)
-        self._size_up(chunk, rows)
-        self._share(self._gathering.add(chunk, (rows, transforms), self._capacity))
+    def __init__(self, index: CentreIndex, n_rows: int) -> None:
+        self._index = index
+        self._n_rows = n_rows
+        # The stride is odd, because a raster's width is usually even.
+        self._stride = max(_LEAST_STRIDE, n_rows // _PROBED_ROWS) | 1
+        self._waiting: list[Array] = []
+        self._margins: list[Array] = []
 
-    def result(self) -> Summed:
-        self._keep(self._probe.reach(self._capacity), self._gathering.border(), self._reservation)
-        return Summed(self._gathering.sums, 0)
+    def add(self, rows: Array) -> None:
+        self._waiting.append(rows[:: self._stride].copy())
+        if sum(map(len, self._waiting)) > most_chunk_rows(rows.shape[1]) // 4:
+            self._measure()
 
+    def _measure(self) -> None:
+        if self._waiting:
+            _, margins = self._index.margins(frozen(np.concatenate(self._waiting)))
+            self._margins.append(np.fmax(margins, 0))
+            self._waiting = []
 
-class _FromBorder(_Answer):
-    needs_rows = False
-
-    def __init__(
-        self, reduction: SumClusters, workspace: Workspace, search: CentreIndex, past: _Past
-    ) -> None:
-        super().__init__(reduction, workspace, search)
-        self._past = past
-
-    def add(self, chunk: Chunk) -> None:
-        """It gets none."""
-
-    def result(self) -> Summed:
-        _, reach, border, reservation = self._past
-        assert isinstance(border, Border)
-        sums = border.sums(self._search)
-        self._keep(reach, border, reservation)
-        return Summed(sums, 0)
+    def margin_limit(self, capacity: int) -> float:
+        """Return the margin below which about `capacity` rows of the partition lie."""
+        self._measure()
+        margins = np.sort(np.concatenate([*self._margins, [np.inf]]))
+        n_probed = len(margins) - 1
+        return float(margins[min(n_probed, n_probed * capacity // self._n_rows)]) if capacity else 0
 
 
-class Costed(NamedTuple):
+class _BoundaryChunk(NamedTuple):
+    """Some boundary rows in their most compact form, with the transforms that make features."""
+
+    rows: Array
+    weights: Array
+    transforms: Transforms
+    margins: Array  #: Empty once all the boundary rows are collected.
+
+    def below(self, limit: float) -> "_BoundaryChunk":
+        """Return the rows whose margin is below the limit."""
+        kept = np.flatnonzero(self.margins < limit)
+        weights = self.weights[kept] if len(self.weights) else UNWEIGHTED
+        rows = self.rows.take(kept, axis=0)
+        return _BoundaryChunk(rows, weights, self.transforms, self.margins[kept])
+
+
+class _BoundaryRows:
+    """A partition's rows whose margin is below a limit, and the clusters' sums of all its others.
+
+    One scan calls `collect` for each chunk and then `close`. Later iterations call only `sums`.
+    """
+
+    def __init__(self, centres: Array, splitters: Array, limit: float) -> None:
+        self._centres = centres  #: Those for which the margins were measured.
+        self._limit = limit
+        self._chunks: list[_BoundaryChunk] = []
+        self._n_rows = 0
+        self._sums = ClusterSums.zeros(len(centres), splitters)  #: Of all rows, until `close`.
+
+    def collect(
+        self, index: CentreIndex, chunk: Chunk, rows: Array, transforms: Transforms, capacity: int
+    ) -> Array:
+        """Add a chunk to the sums, keep its boundary rows, and return its labels.
+
+        `rows` and `transforms` come from `Workspace.compact`. The limit is lowered whenever more
+        than `capacity` rows are kept.
+        """
+        labels, margins = index.margins(chunk.rows)
+        margins = np.fmax(margins, 0)  # Bounds that prove nothing may give NaN.
+        unlabelled = np.full(len(labels), -1, np.int32)
+        index.backend.move_rows(self._sums, chunk.rows, chunk.weights, unlabelled, labels)
+        whole = _BoundaryChunk(rows, chunk.weights, transforms, margins)
+        self._chunks.append(whole.below(self._limit))
+        self._n_rows += len(self._chunks[-1].margins)
+        if self._n_rows > capacity:
+            self._thin_out(int(_AFTER_THINNING * capacity))
+        return labels
+
+    def _thin_out(self, count: int) -> None:
+        """Lower the limit until at most `count` rows are below it, and drop the others."""
+        margins = np.concatenate([chunk.margins for chunk in self._chunks])
+        self._limit = float(np.partition(margins, count)[count])
+        for position, chunk in enumerate(self._chunks):  # One at a time, to bound the memory.
+            self._chunks[position] = chunk.below(self._limit)
+        self._n_rows = sum(len(chunk.margins) for chunk in self._chunks)
+
+    def close(self, index: CentreIndex) -> ClusterSums:
+        """End the collecting scan, and return the sums of all the partition's rows."""
+        self._join_chunks()
+        total, self._accumulator = self._sums, index.accumulator(self._sums.splitters, keep=True)
+        self._sums = total.minus(self._boundary_sums())
+        return total
+
+    def _join_chunks(self) -> None:
+        """Drop the margins, and join the short chunks into ones of about the usual length."""
+        no_margins = np.empty(0)
+        short, self._chunks = [chunk._replace(margins=no_margins) for chunk in self._chunks], []
+        while short:
+            transforms = short[-1].transforms
+            room = most_chunk_rows(short[-1].rows.shape[1]) // 2
+            joined: list[_BoundaryChunk] = []
+            while short and room > 0 and short[-1].transforms == transforms:
+                joined.append(short.pop())
+                room -= len(joined[-1].rows)
+            rows = frozen(np.concatenate([chunk.rows for chunk in joined]))
+            weights = frozen(np.concatenate([chunk.weights for chunk in joined]))
+            self._chunks.append(_BoundaryChunk(rows, weights, transforms, no_margins))
+
+    def is_valid_for(self, index: CentreIndex) -> bool:
+        """Return whether all the rows that were not kept still have their labels."""
+        return margin_lost(index, self._centres) < self._limit
+
+    def sums(self, index: CentreIndex) -> ClusterSums:
+        """Return the sums of all the partition's rows, for centres that pass `is_valid_for`."""
+        if self._accumulator.can_follow(index):
+            self._accumulator.restart(index)
+        else:
+            self._accumulator = index.accumulator(self._sums.splitters, keep=True)
+        return self._sums.plus(self._boundary_sums())
+
+    def _boundary_sums(self) -> ClusterSums:
+        backend = self._accumulator.search.backend
+        for rows, weights, transforms, _ in self._chunks:
+            self._accumulator.assign(frozen(apply_transforms(transforms, rows, backend)), weights)
+        return self._accumulator.sums
+
+
+class InertiaAndSizes(NamedTuple):
+    """The result of `SumCosts`: the exact inertia, and the number of rows in each cluster."""
+
     inertia: ExactSum
     sizes: Array
 
 
 @dataclass(frozen=True, eq=False)
-class SumCosts(ChunkReduction[Costed, Costed]):
+class SumCosts(ChunkReduction[InertiaAndSizes, InertiaAndSizes]):
+    """A reduction that adds up the rows' weighted costs, and counts the rows of each cluster."""
+
     assigner: Assigner
-    #: Centres to measure from, if not those that assign the rows.
+    #: The centres to measure the costs from, if not those that label the rows.
     about: Assigner | None = None
 
-    def compute(self, chunk: Chunk, workspace: Workspace) -> Costed:
-        # It only borrows labels: with many candidates in one read, keeping each's would add up.
+    def compute(self, chunk: Chunk, workspace: Workspace) -> InertiaAndSizes:
+        # Labels are reused but never stored: one scan may score many assigners, as `choose_k` does.
         labels = workspace.shared.get(Labels(self.assigner))
         if labels is None:
             labels = self.assigner.labels(chunk.rows, workspace.backend)
         costs = (self.about or self.assigner).costs(chunk.rows, labels, workspace.backend)
         sizes = np.bincount(labels, minlength=self.assigner.n_clusters)
-        return Costed(workspace.backend.total(chunk.weighted(costs)), sizes)
+        return InertiaAndSizes(workspace.backend.total(chunk.weighted(costs)), sizes)
 
-    def merge(self, a: Costed, b: Costed) -> Costed:
-        return Costed(a.inertia + b.inertia, a.sizes + b.sizes)
-
-    def finish(self, partial: Costed) -> Costed:
-        return partial
+    def merge(self, a: InertiaAndSizes, b: InertiaAndSizes) -> InertiaAndSizes:
+        return InertiaAndSizes(a.inertia + b.inertia, a.sizes + b.sizes)
 
     def estimate_memory(self, load: Workload) -> MemoryEstimate:
         return centres_memory(self.assigner.n_clusters, load)
 
 
 class Outcome(NamedTuple):
+    """The inertia, cluster sizes and labels that a fit's final centres give."""
+
     inertia: float
-    sizes: Array  #: Rows in each cluster.
-    labels: Array | None  #: Only for an input in memory.
+    sizes: Array  #: The number of rows in each cluster.
+    labels: Array | None  #: None unless the input is in memory.
 
 
-def final_sums(view: Points, assigner: Assigner, state: str | None = None) -> SumClusters:
-    return SumClusters(assigner, splitters(view), state, reusable=True)
+def final_sums(points: Points, assigner: Assigner, state: str | None = None) -> SumClusters:
+    """Return the reduction for the clusters' sums under a final assigner. Its result is reused."""
+    return SumClusters(assigner, splitters(points), state, reusable=True)
 
 
 def outcome_of(
-    view: Points, assigner: Assigner, state: str | None = None, with_labels: bool = True
+    points: Points, assigner: Assigner, state: str | None = None, with_labels: bool = True
 ) -> Outcome:
-    """A fit's last read. It takes the sums too where they come free, or would cost another read."""
-    in_memory = view.source.in_memory
-    sums = [final_sums(view, assigner, state)] if state or not in_memory else []
-    labels = [RowValues(view, Labels(assigner))] if with_labels and in_memory else []
-    results: list[Any] = view.run_together(*sums, *labels, SumCosts(assigner))
-    costed = results[-1]
-    return Outcome(float(costed.inertia), costed.sizes, results[-2] if labels else None)
+    """Run a fit's last scan, and return the inertia, cluster sizes and labels under the assigner.
+
+    The scan also computes the clusters' sums for later scores, if the partitions' distance bounds
+    under the key `state` make that free, or if the input would otherwise be read again.
+    """
+    in_memory = points.source.in_memory
+    sums = [final_sums(points, assigner, state)] if state or not in_memory else []
+    labels = [RowValues(points, Labels(assigner))] if with_labels and in_memory else []
+    *others, costs = points.run_together(*sums, *labels, SumCosts(assigner))
+    return Outcome(float(costs.inertia), costs.sizes, others[-1] if labels else None)

@@ -1,19 +1,27 @@
-"""Lloyd's algorithm under bounds on the clusters' sizes.
+"""Balanced k-means: Lloyd's algorithm under bounds on the clusters' sizes.
 
-After each pass the centres move, and the offsets are solved for on a fixed sample. The pass's exact
-sizes correct the sample's, so its error is only that of the rows that change cluster. A small input
-is its own sample. For a large one, the last offsets come from the rows nearest to the borders.
-Equal rows share a label, so where they lie on a border, `parting.py` searches for other offsets.
+Each cluster has an offset, and a row belongs to the centre whose cost plus offset is lowest. The
+offsets are the dual variables of a min-cost flow from the rows to the clusters. `Offsets.prices`
+holds them, up to a constant. "Padded" rows have one more column of zeros, so that a plain search of
+`Offsets.lifted` finds their labels.
+
+After each iteration the flow is solved on a fixed sample. The exact sizes from the scan correct the
+sample's sizes, so the only error comes from the rows that change cluster. A small input is its own
+sample. For a large one, the final offsets come from the rows nearest to the clusters' boundaries.
+
+Equal rows always share a label, though the flow may split them. Keeping them together is a packing
+problem, for which there are two searches: `_auction`, which is quick where the bounds leave room,
+and `_local_search`, which also moves the centres.
 """
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import (
     UNWEIGHTED,
     Array,
@@ -22,16 +30,18 @@ from kmeans_dask.backends.reference.arrays import (
     frozen,
     uniforms,
 )
+from kmeans_dask.backends.reference.distances import paired_costs
+from kmeans_dask.backends.reference.transport import FlowProblem
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points, sample_view
-from kmeans_dask.engine.reductions import Workspace
+from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.errors import DataError
-from kmeans_dask.model.assigners import Metric, Offsets, Padding, padded
+from kmeans_dask.model.assigners import Offsets, Padding, padded
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.assignment import Outcome, outcome_of
-from kmeans_dask.solvers.lloyd import MeanUpdater
-from kmeans_dask.solvers.offsets import Sizes, most_even, price, with_groups_whole
+from kmeans_dask.solvers.lloyd import InitFunction, MeanSolver, Solver, SolverStep, iterate
+from kmeans_dask.solvers.sample_sizes import boundary_rows_per_cluster, flow_rows
 from kmeans_dask.solvers.sampling import (
     Draw,
     Entries,
@@ -43,45 +53,53 @@ from kmeans_dask.solvers.sampling import (
 )
 from kmeans_dask.solvers.statistics import profile
 
-#: The solver takes some hundredths of a second on so many rows.
-_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLUSTER = 2**15, 32
-#: A cold start is first solved on so small a share of the sample, which leaves little to move.
-_FIRST_SHARE = 8
-#: Iterations on the sample, before those on all the rows.
+#: The first offsets are solved on an eighth of the sample, which leaves few rows to move later.
+_FIRST_DIVISOR = 8
+#: The most iterations on the sample, before those on all the rows.
 _SAMPLE_ITERATIONS = 50
-#: A cluster's rows nearest to any border. With fewer, a pass would not halve the sizes' error.
-_FEWEST_BORDER_ROWS = 128
-#: Border rows stand for so many times the rows that must move.
-_BORDER_COVER = 4
-#: A border that few rows are near must show too. So a row's next clusters are hashed into so many
-#: lists of its own cluster, each of a few rows.
+#: The boundary rows of one scan stand for this many times the rows that must change cluster.
+_BOUNDARY_COVER = 4
+#: A boundary that few rows are near must be sampled too. So each cluster also keeps 16 lists of 8
+#: rows, and a row enters the lists to which its next 3 nearest clusters hash.
 _NEXT_CLUSTERS, _LISTS, _ROWS_PER_LIST = 3, 16, 8
-#: Passes that may go into the last offsets.
+#: The most attempts at the final offsets. Each takes a scan or two.
 _MOST_ATTEMPTS = 60
-#: A pass usually halves the error. Sizes that so many did not improve will not come within one.
+#: An attempt usually halves the error. After this many without a gain, the bounds will not be met.
 _MOST_IDLE_ATTEMPTS = 8
-#: When equal rows lie on a border: searches for one pass, and the passes in which they may fail.
-_MOST_SEARCHES, _MOST_FAILURES = 8, 3
-#: Centres then move by this share of the rows' spread, so that a border meets one group at a time.
-_JOSTLE = 2.0**-14
-#: An offset of this many times the rows' squared spread leaves a distance only 22 of its 52 bits,
-#: which cannot tell a cluster's rows apart.
+#: When equal rows lie on a boundary: the auctions in one attempt, and the attempts that may fail.
+_MOST_AUCTIONS, _MOST_FAILURES = 8, 3
+#: Before an auction, centres move by up to this many standard deviations, so that a boundary meets
+#: one group of equal rows at a time.
+_JITTER = 2.0**-14
+#: An offset of this many times the rows' typical squared distance leaves a cost only 22 of its 52
+#: bits, which cannot tell a cluster's rows apart.
 _LARGEST_OFFSET = 2.0**30
-#: Bytes for a sampled row in the solver: its candidates in several forms, and their heaps.
-_SOLVER_BYTES = 900
+#: The bytes for each row of a min-cost flow: its candidates in several forms, and their heaps.
+_FLOW_BYTES_PER_ROW = 900
 
 
-class Bounds(NamedTuple):
+class _SizeTargets(NamedTuple):
+    """The fewest and the most rows of a sample that each cluster may take."""
+
+    least: Array
+    most: Array
+
+
+class SizeBounds(NamedTuple):
+    """The fewest and the most rows that any cluster may have."""
+
     least: int
     most: int
 
     @classmethod
-    def of(cls, size_min: int | None, size_max: int | None, k: int, n_rows: int) -> "Bounds":
+    def of(cls, size_min: int | None, size_max: int | None, k: int, n_rows: int) -> "SizeBounds":
+        """Return the bounds for the user's settings. With neither, sizes differ by 1 at most."""
         if size_min is None and size_max is None:
             return cls(n_rows // k, ceil_div(n_rows, k))
         return cls(size_min or 0, min(size_max or n_rows, n_rows))
 
     def check(self, k: int, n_rows: int, name: str) -> None:
+        """Raise `DataError` if the `n_rows` rows of the named input cannot meet the bounds."""
         if k * self.least > n_rows:
             raise DataError(
                 f"{k:,} clusters of at least size_min={self.least} need {k * self.least:,} rows, "
@@ -94,13 +112,19 @@ class Bounds(NamedTuple):
             )
 
     def excess(self, sizes: Array) -> int:
+        """Return the most rows by which any size is outside the bounds, or 0 if none is."""
         return int(max(self.least - sizes.min(), sizes.max() - self.most, 0))
 
     def errors(self, sizes: Array) -> Array:
+        """Return each size's squared distance from the bounds."""
         return np.square(sizes - np.clip(sizes, self.least, self.most), dtype=float)
 
-    def for_sample(self, sampled: Array, actual: Array, stride: float) -> Sizes:
-        """Each sampled row stands for `stride` rows. The sizes are those under one assigner."""
+    def for_sample(self, sampled: Array, actual: Array, stride: float) -> _SizeTargets:
+        """Return the sizes in a sample that should bring the sizes of all the rows within bounds.
+
+        `sampled` and `actual` are the clusters' sizes in the sample and in all the rows, under the
+        same assigner. Each sampled row stands for `stride` rows.
+        """
         total = int(sampled.sum())
         ideal = [np.clip(sampled + (bound - actual) / stride, 0, total) for bound in self]
         least, most = (np.rint(sizes).astype(int) for sizes in ideal)
@@ -109,149 +133,144 @@ class Bounds(NamedTuple):
             least[order[least[order] > 0][:surplus]] -= 1
         while (lack := total - most.sum()) > 0:
             most[np.argsort(most - ideal[1], kind="stable")[:lack]] += 1
-        return Sizes(least, most)
-
-
-def _sample_rows(k: int) -> int:
-    return max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLUSTER * k)
-
-
-def _border_rows(k: int) -> int:
-    return max(_SAMPLE_ROWS // k, _FEWEST_BORDER_ROWS)
+        return _SizeTargets(least, most)
 
 
 def balance_memory(k: int, n_rows: int, load: Workload) -> MemoryEstimate:
-    size, wide = min(_sample_rows(k), n_rows), load._replace(itemsize=8)
-    border = min(k * (_border_rows(k) + _LISTS * _ROWS_PER_LIST), n_rows) * (size < n_rows)
-    estimate = draw_memory(size + border * load.threads, wide, is_capped=True)
-    return estimate.plus(_SOLVER_BYTES * max(size, border))
+    """Estimate the memory of a `BalancedSolver`'s sample, boundary rows and min-cost flow."""
+    size, in_float64 = min(flow_rows(k), n_rows), load._replace(itemsize=8)
+    per_cluster = boundary_rows_per_cluster(k) + _LISTS * _ROWS_PER_LIST
+    n_boundary = min(k * per_cluster, n_rows) if size < n_rows else 0
+    estimate = draw_memory(size + n_boundary * load.threads, in_float64, is_capped=True)
+    return estimate.plus(_FLOW_BYTES_PER_ROW * max(size, n_boundary))
 
 
-class _LiftedUpdater(MeanUpdater):
-    relocates = False  # A lower bound fills an empty cluster, and without one it may stay so.
+@dataclass(eq=False)
+class BalancedSolver(Solver):
+    """Lloyd's algorithm with an offset for each cluster, which keeps its size within bounds."""
 
-
-@dataclass(frozen=True, eq=False)
-class Balancer:
-    view: Points
-    metric: Metric
-    bounds: Bounds
     k: int
+    bounds: SizeBounds
+    tol: float
     seed: int
-    is_strict: bool  #: Whether the caller gave the bounds, so that missing them is an error.
-    is_on_sample: bool = False  #: Whether the view holds another balancer's `_rows`.
+    is_strict: bool  #: Whether the user gave the bounds, so that missing them is an error.
+    is_on_sample: bool = False  #: Whether the points are another `BalancedSolver`'s sample.
+
+    def __post_init__(self) -> None:
+        # A lower bound fills an empty cluster. Without such a bound, the cluster may stay empty.
+        self._lloyd = MeanSolver(self.points.through(Padding()), self.metric, relocates=False)
+
+    @property
+    def may_stall(self) -> bool:
+        return True
+
+    def init(self, initial_centres: InitFunction, seed: int) -> SolverState:
+        """Choose centres and solve for their offsets. For a large input, fit the sample first."""
+        backend, centres = self.points.backend, initial_centres(self.points, self.metric, seed)
+        assigner = Offsets(centres, self.metric, {"prices": np.zeros(self.k + 1)})
+        for rows in (self._rows[: ceil_div(len(self._rows), _FIRST_DIVISOR)], self._rows):
+            assigner, _ = _solve_offsets(assigner, rows, self._scaled_targets(rows), backend)
+        state = SolverState(centres, centres, structure=assigner.structure)
+        if self._stride <= 1:
+            return state
+        rows, cache_bytes = self._rows[:, :-1], self.points.executor.memory.cache
+        with sample_view(rows, np.ones(1), self.k, backend, cache_bytes) as sampled:
+            bounds = self._scaled_bounds(len(rows))
+            solver = replace(self, points=sampled, bounds=bounds, tol=0, is_on_sample=True)
+            *_, last = iterate(solver.step, state, _SAMPLE_ITERATIONS, least_shift=0)
+        return SolverState(last.centres, last.centres, structure=last.structure)
+
+    def step(self, state: SolverState) -> SolverStep:
+        before = Offsets(state.centres, self.metric, state.structure)
+        means, inertia, *_ = self._lloyd.update(before.lifted.centres)
+        moved = before.with_centres(np.ascontiguousarray(means[:, :-1]))
+        targets = self._corrected_targets(before, self._lloyd.sizes, self._rows, self._stride)
+        assigner, _ = _solve_offsets(moved, self._rows, targets, self.points.backend)
+        has_stalled = False
+        if self._stride > 1 and state.history:  # The sample's noise never lets the centres rest.
+            has_stalled = abs(state.history[-1].inertia - inertia) <= self.tol * inertia
+        return SolverStep(assigner.centres, inertia, has_stalled, assigner.structure)
+
+    def finalize(self, state: SolverState, with_labels: bool = True) -> tuple[SolverState, Outcome]:
+        """Find offsets that meet the bounds or, unless those are strict, come nearest to them."""
+        del self._lloyd  # This frees the distance bounds that the partitions keep.
+        fitted = Offsets(state.centres, self.metric, state.structure)
+        found = None if self._has_oversized_group else self._within_bounds(fitted)
+        assigner, outcome = found or self._nearest_to_bounds(fitted)
+        return replace(state, centres=assigner.centres, structure=assigner.structure), outcome
 
     @functools.cached_property
     def _sample(self) -> Array:
-        """The sampled rows, padded."""
-        wanted = Draw.uniform(self.view, _sample_rows(self.k), derive(self.seed, "balance"))
-        return padded(draw(self.view, wanted).rows)
+        """A uniform sample of the rows, padded."""
+        reduction = Draw.uniform(self.points, flow_rows(self.k), derive(self.seed, "balance"))
+        return padded(draw(self.points, reduction).rows)
 
     @functools.cached_property
     def _rows(self) -> Array:
-        """The sample, in which a group of equal rows is cut down to the size of one cluster."""
-        rows, stride = self._sample, profile(self.view).n_rows / len(self._sample)
-        direction = uniforms(self.seed, np.arange(rows.shape[1]))[None]
-        marks = self.view.backend.costs(rows, direction)[:, 0]
-        values, counts = np.unique(marks, return_counts=True)
-        same = rows[marks == values[counts.argmax()]]
+        """The sample, with each group of equal rows cut down to the size of one cluster."""
+        rows, stride = self._sample, profile(self.points).n_rows / len(self._sample)
+        # The cost at a random point serves as a hash: it is equal for equal rows, and seldom else.
+        point = uniforms(self.seed, np.arange(rows.shape[1]))[None]
+        hashes = self.points.backend.costs(rows, point)[:, 0]
+        values, counts = np.unique(hashes, return_counts=True)
+        same = rows[hashes == values[counts.argmax()]]
         count = np.count_nonzero((same == same[0]).all(axis=1))
-        # Five standard deviations of the sample's count.
-        surely = count if stride == 1 else (count - 5 * math.sqrt(count)) * stride
-        if surely <= self.bounds.most or self.is_on_sample:
+        # The largest group's size in all the rows, less five standard deviations of the estimate.
+        at_least = count if stride == 1 else (count - 5 * math.sqrt(count)) * stride
+        if at_least <= self.bounds.most or self.is_on_sample:
             return rows
         if self.is_strict:
-            raise self._cannot_part(f"about {round(count * stride):,} rows are equal")
+            raise self._cannot_split(f"about {round(count * stride):,} rows are equal")
         if len(counts) < self.k:
-            raise self._cannot_part(
-                f"{len(rows):,} sampled rows have {len(counts):,} distinct values"
-            )
+            cause = f"{len(rows):,} sampled rows have {len(counts):,} distinct values"
+            raise self._cannot_split(cause)
         # The largest groups take one cluster each, and the other clusters share the rest.
         largest = np.sort(counts)[::-1][: self.k]
         size = ((len(rows) - largest.cumsum() + largest) // np.arange(self.k, 0, -1)).min()
-        order = np.argsort(marks, kind="stable")
-        return rows[np.sort(order[ranks_within(marks[order]) < size])]
+        order = np.argsort(hashes, kind="stable")
+        return rows[np.sort(order[ranks_within(hashes[order]) < size])]
 
     @property
     def _has_oversized_group(self) -> bool:
+        """Whether a group of equal rows is larger than a cluster may be."""
         return len(self._rows) < len(self._sample)
 
     @property
     def _stride(self) -> float:
-        return profile(self.view).n_rows / len(self._rows)
+        """The number of input rows for which each of `_rows` stands."""
+        return profile(self.points).n_rows / len(self._rows)
 
-    def begin(self, centres: Array) -> SolverState:
-        assigner = Offsets(centres, self.metric, {"prices": np.zeros(self.k + 1)})
-        for rows in (self._rows[: ceil_div(len(self._rows), _FIRST_SHARE)], self._rows):
-            assigner = price(assigner, rows, self._sizes_for(rows), self.view.backend).assigner
-        solver_state = SolverState(centres, centres, structure=assigner.structure)
-        if self._stride > 1:
-            rows, cache = self._rows[:, :-1], self.view.executor.memory.cache
-            with sample_view(rows, np.ones(1), self.k, self.view.backend, cache) as view:
-                bounds = self._bounds_for(len(rows))
-                on_sample = replace(self, view=view, bounds=bounds, is_on_sample=True)
-                *_, last = on_sample.descend(solver_state, _SAMPLE_ITERATIONS, 0, 0)
-            solver_state = SolverState(last.centres, last.centres, structure=last.structure)
-        return solver_state
+    def _scaled_bounds(self, n_rows: int) -> SizeBounds:
+        """Return the bounds scaled down for a sample of `n_rows`, and rounded outwards."""
+        (least, most), n_all = self.bounds, profile(self.points).n_rows
+        return SizeBounds(least * n_rows // n_all, ceil_div(most * n_rows, n_all))
 
-    def _bounds_for(self, n_rows: int) -> Bounds:
-        whole = profile(self.view).n_rows
-        return Bounds(
-            self.bounds.least * n_rows // whole, ceil_div(self.bounds.most * n_rows, whole)
-        )
+    def _scaled_targets(self, rows: Array) -> _SizeTargets:
+        return _SizeTargets(*(np.full(self.k, bound) for bound in self._scaled_bounds(len(rows))))
 
-    def _sizes_for(self, rows: Array) -> Sizes:
-        return Sizes(*(np.full(self.k, bound) for bound in self._bounds_for(len(rows))))
-
-    def _cannot_part(self, cause: str) -> DataError:
-        remedy = "Widen size_min and size_max" if self.is_strict else "Ask for fewer clusters"
-        return DataError(
-            f"No {self.k:,} clusters of {self.view.source.name} were found with "
-            f"{self.bounds.least:,} to {self.bounds.most:,} rows each: {cause}, and equal rows "
-            f"cannot be parted. {remedy}, or remove the duplicates."
-        )
-
-    def descend(
-        self, solver_state: SolverState, max_iter: int, least_shift: float, tol: float
-    ) -> Iterator[SolverState]:
-        updater = _LiftedUpdater(self.view.through(Padding()), self.metric)
-        while not solver_state.finished:
-            before = Offsets(solver_state.centres, self.metric, solver_state.structure)
-            means, inertia = updater.update(before.lifted.centres)
-            moved = before.with_centres(np.ascontiguousarray(means[:, :-1]))
-            targets = self._targets(before, updater.sizes, self._rows, self._stride)
-            assigner = price(moved, self._rows, targets, self.view.backend).assigner
-            shift = float(np.square(assigner.centres - solver_state.centres).sum())
-            finished = shift <= least_shift or solver_state.iteration + 1 >= max_iter
-            if (
-                self._stride > 1 and solver_state.history
-            ):  # The sample's noise never lets centres rest.
-                finished |= abs(solver_state.history[-1].inertia - inertia) <= tol * inertia
-            solver_state = solver_state.advance(assigner.centres, inertia, shift, finished)
-            solver_state = replace(solver_state, structure=assigner.structure)
-            yield solver_state
-
-    def _targets(self, counted: Offsets, sizes: Array, rows: Array, stride: float) -> Sizes:
-        """For some of the rows. `sizes` are those of all the rows under `counted`."""
+    def _corrected_targets(
+        self, assigner: Offsets, sizes: Array, rows: Array, stride: float
+    ) -> _SizeTargets:
+        """Return the targets for sampled `rows`, given all the rows' `sizes` under the assigner."""
         if self._has_oversized_group:  # The bounds cannot hold, so exact sizes correct nothing.
-            return self._sizes_for(rows)
-        search = self.view.backend.search(counted.lifted.centres, n_rows=len(rows))
-        sampled = np.bincount(search.nearest(rows), minlength=self.k)
+            return self._scaled_targets(rows)
+        index = self.points.backend.search(assigner.lifted.centres, n_rows=len(rows))
+        sampled = np.bincount(index.nearest(rows), minlength=self.k)
         return self.bounds.for_sample(sampled, sizes, stride)
 
-    def conclude(self, solver_state: SolverState) -> tuple[SolverState, Outcome]:
-        """With offsets that meet the bounds or, unless those are strict, come nearest to them."""
-        start = Offsets(solver_state.centres, self.metric, solver_state.structure)
-        found = None if self._has_oversized_group else self._within_bounds(start)
-        assigner, outcome = found or self._most_even(start)
-        return replace(
-            solver_state, centres=assigner.centres, structure=assigner.structure
-        ), outcome
+    def _cannot_split(self, cause: str) -> DataError:
+        remedy = "Widen size_min and size_max" if self.is_strict else "Ask for fewer clusters"
+        return DataError(
+            f"No {self.k:,} clusters of {self.points.source.name} were found with "
+            f"{self.bounds.least:,} to {self.bounds.most:,} rows each: {cause}, and equal rows "
+            f"always share a cluster. {remedy}, or remove the duplicates."
+        )
 
     def _within_bounds(self, assigner: Offsets) -> tuple[Offsets, Outcome] | None:
+        """Correct the offsets until all the rows meet the bounds. Return None if that fails."""
         n_failures, excesses = 0, []
         for attempt in range(_MOST_ATTEMPTS):
-            outcome = outcome_of(self.view, assigner)
+            outcome = outcome_of(self.points, assigner)
             if not (excess := self.bounds.excess(outcome.sizes)):
                 return assigner, outcome
             excesses.append(excess)
@@ -259,45 +278,34 @@ class Balancer:
                 break
             rows, stride, seed = self._rows, 1, derive(self.seed, "border", attempt)
             if self._stride > 1:
-                stride = ceil_div(_BORDER_COVER * excess, _border_rows(self.k))
-                rows = self.view.run(_BorderRows(assigner, stride, seed))
-            targets = self._targets(assigner, outcome.sizes, rows, stride)
-            assigner, has_ties = price(assigner, rows, targets, self.view.backend)
-            # With a stride, the targets are too rough for one group to matter.
+                stride = ceil_div(_BOUNDARY_COVER * excess, boundary_rows_per_cluster(self.k))
+                rows = self.points.run(_PickBoundaryRows(assigner, stride, seed))
+            targets = self._corrected_targets(assigner, outcome.sizes, rows, stride)
+            assigner, has_ties = _solve_offsets(assigner, rows, targets, self.points.backend)
+            # With a stride above 1, the targets are too rough for one group of rows to matter.
             if has_ties and stride == 1:
-                whole = self._without_ties(assigner, rows, targets, seed)
-                assigner, n_failures = whole or assigner, n_failures + (whole is None)
+                untied = self._without_ties(assigner, rows, targets, seed)
+                assigner, n_failures = untied or assigner, n_failures + (untied is None)
             if n_failures == _MOST_FAILURES:
                 break
         return None
 
-    def _most_even(self, start: Offsets) -> tuple[Offsets, Outcome]:
-        assigner = most_even(self.view, start, self.bounds.errors, derive(self.seed, "even"))
-        outcome = outcome_of(self.view, assigner)
-        if self.bounds.excess(outcome.sizes):
-            squares = self.view.backend.costs(self._rows, np.median(self._rows, axis=0)[None])
-            if 0 < _LARGEST_OFFSET * np.median(np.unique(squares)) < np.ptp(start.prices[:-1]):
-                raise DataError(
-                    f"{self.view.source.name} has an outlier so far from the other rows that "
-                    "float64 cannot balance the cluster that holds it. Remove the outlier, or "
-                    "take the logarithm of its column with `log`."
-                )
-            if self.is_strict:
-                raise self._cannot_part(
-                    f"the most even sizes were {outcome.sizes.min():,} to {outcome.sizes.max():,}"
-                )
-        return assigner, outcome
+    def _without_ties(
+        self, tied: Offsets, rows: Array, targets: _SizeTargets, seed: int
+    ) -> Offsets | None:
+        """Return offsets that meet the targets and keep equal rows together, or None.
 
-    def _without_ties(self, tied: Offsets, rows: Array, sizes: Sizes, seed: int) -> Offsets | None:
-        """If `rows` are all the rows, each search starts from the last one's means."""
-        backend, best, least = self.view.backend, None, math.inf
-        spread = np.sqrt(backend.describe(self._rows, UNWEIGHTED)[0].variance[:-1])
+        If `rows` are all the rows, several auctions run, each from the means of the last, and the
+        one with the lowest inertia wins.
+        """
+        backend, best, least = self.points.backend, None, math.inf
+        deviations = np.sqrt(backend.describe(self._rows, UNWEIGHTED)[0].variance[:-1])
         sample = Sample.of(frozen(rows[:, :-1]), np.ones(len(rows)))
-        for search in range(_MOST_SEARCHES):
-            centres, own_seed = tied.centres, derive(seed, "whole", search)
+        for number in range(_MOST_AUCTIONS):
+            centres, own_seed = tied.centres, derive(seed, "whole", number)
             draws = uniforms(own_seed, np.arange(centres.size)).reshape(centres.shape)
-            jostled = self.metric.project(centres + _JOSTLE * spread * (2 * draws - 1), centres)
-            found = with_groups_whole(tied.with_centres(jostled), rows, sizes, own_seed, backend)
+            moved = self.metric.project(centres + _JITTER * deviations * (2 * draws - 1), centres)
+            found = _auction(tied.with_centres(moved), rows, targets, own_seed, backend)
             if found is None:
                 break
             if self._stride > 1:
@@ -306,12 +314,33 @@ class Balancer:
             if (inertia := float(backend.total(found.costs(sample.rows, labels, backend)))) < least:
                 best, least = found, inertia
             means = self.metric.project(sample.means(labels, centres, backend), centres)
-            tied = price(found.with_centres(means), rows, sizes, backend).assigner
+            tied, _ = _solve_offsets(found.with_centres(means), rows, targets, backend)
         return best
 
+    def _nearest_to_bounds(self, fitted: Offsets) -> tuple[Offsets, Outcome]:
+        """Return the result of `_local_search`. Raise for an outlier or unmet strict bounds."""
+        assigner = _local_search(self.points, fitted, self.bounds, derive(self.seed, "even"))
+        outcome = outcome_of(self.points, assigner)
+        if self.bounds.excess(outcome.sizes):
+            squares = self.points.backend.costs(self._rows, np.median(self._rows, axis=0)[None])
+            if 0 < _LARGEST_OFFSET * np.median(np.unique(squares)) < np.ptp(fitted.prices[:-1]):
+                raise DataError(
+                    f"{self.points.source.name} has an outlier so far from the other rows that "
+                    "float64 cannot balance the cluster that holds it. Remove the outlier, or "
+                    "take the logarithm of its column with `log`."
+                )
+            if self.is_strict:
+                raise self._cannot_split(
+                    f"the most even sizes were {outcome.sizes.min():,} to {outcome.sizes.max():,}"
+                )
+        return assigner, outcome
 
-class _BorderRows(LowestByGroup[Array]):
-    """Of one row in `stride`, those that would be the first to change cluster. They come padded."""
+
+class _PickBoundaryRows(LowestByGroup[Array]):
+    """A reduction that returns, padded, the rows that would be the first to change cluster.
+
+    It looks at a random one row in `stride`.
+    """
 
     keeps_rows = True
 
@@ -320,19 +349,351 @@ class _BorderRows(LowestByGroup[Array]):
         self.stride = stride
         self.seed = seed
         k = assigner.n_clusters
-        self.quotas = np.tile([_border_rows(k)] + [_ROWS_PER_LIST] * _LISTS, k)
+        self.quotas = np.tile([boundary_rows_per_cluster(k)] + [_ROWS_PER_LIST] * _LISTS, k)
         self._list_of = 1 + (uniforms(seed, np.arange(k)).argsort().argsort() % _LISTS)
 
     def entries(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array, Array]:
         backend = workspace.backend
         count = min(_NEXT_CLUSTERS + 1, self.assigner.n_clusters)
-        places = np.flatnonzero(backend.uniforms(self.seed, chunk.indices) * self.stride < 1)
-        search = self.assigner.lifted.search(backend)
-        nearest, costs = search.nearest_few(padded(chunk.rows[places]), count)
-        lists = np.column_stack([np.zeros(len(places), int), self._list_of[nearest[:, 1:]]])
+        positions = np.flatnonzero(backend.uniforms(self.seed, chunk.indices) * self.stride < 1)
+        index = self.assigner.lifted.search(backend)
+        nearest, costs = index.nearest_few(padded(chunk.rows[positions]), count)
+        lists = np.column_stack([np.zeros(len(positions), int), self._list_of[nearest[:, 1:]]])
         margins = np.column_stack([costs[:, 1], costs[:, 1:]]) - costs[:, :1]
         groups = nearest[:, :1] * (1 + _LISTS) + lists
-        return places.repeat(count), groups.ravel(), margins.ravel()
+        return positions.repeat(count), groups.ravel(), margins.ravel()
 
     def finish(self, partial: Entries) -> Array:
         return padded(partial.rows[np.unique(partial.indices, return_index=True)[1]])
+
+
+# Offsets from a min-cost flow
+
+#: The nearest clusters that a row may go to in the flow. Few rows go beyond their third.
+_CANDIDATES = 6
+#: The candidates double whenever a row prefers another cluster, as long as all the rows' lists stay
+#: within about 150 MB, for up to 20 flows.
+_MOST_LISTED, _MOST_FLOWS = 2**21, 20
+#: A row on a boundary ends this fraction of a typical cost inside it: far more than rounding.
+_CLEARANCE = 2.0**-40
+
+
+def _solve_offsets(
+    assigner: Offsets, rows: Array, targets: _SizeTargets, backend: Backend
+) -> tuple[Offsets, bool]:
+    """Return the assigner with the offsets under which the padded rows meet the targets best.
+
+    The search begins at the assigner's own offsets, and keeps its centres. The second result says
+    whether the flow split tied rows, which no offsets can do.
+    """
+    k, count = assigner.n_clusters, _CANDIDATES
+    for _ in range(_MOST_FLOWS):
+        index = backend.search(assigner.lifted.centres, n_rows=len(rows))
+        candidates, totals = index.nearest_few(rows, min(count, k))
+        offsets = assigner.prices - assigner.prices[:k].min()
+        flow = FlowProblem.of(candidates, totals - offsets[candidates], offsets, *targets)
+        is_solved = backend.solve_flow(flow)
+        offsets = _break_ties(flow) if is_solved else _raise_blocked(assigner, flow, rows, backend)
+        assigner = _with_offsets(assigner, offsets)
+        if is_solved:
+            chosen = candidates[np.arange(len(rows)), flow.choices]
+            best = index.moved_to(assigner.lifted.centres).nearest(rows)
+            differs = np.flatnonzero(best != chosen)
+            # A row may tie with one of its candidates, but must not prefer any other cluster.
+            if (candidates[differs] == best[differs, None]).any(axis=1).all():
+                return assigner, len(differs) > 0
+        count = max(count, min(2 * count, _MOST_LISTED // len(rows)))
+    return assigner, False
+
+
+def _with_offsets(assigner: Offsets, offsets: Array) -> Offsets:
+    return Offsets(assigner.centres, assigner.metric, {"prices": offsets})
+
+
+def _break_ties(flow: FlowProblem) -> Array:
+    """Return a solved flow's offsets, nudged so that no row lies exactly on a boundary.
+
+    The flow leaves a row on each boundary that it moved. If the ties form a cycle, as equal rows
+    do, the offsets are returned unchanged.
+    """
+    rows, k = np.arange(len(flow.costs)), len(flow.flow)
+    labels = flow.candidates[rows, flow.choices]
+    totals = flow.costs + flow.prices[flow.candidates]
+    own = totals[rows, flow.choices]
+    typical = np.abs(own).mean() + np.ptp(flow.prices[:k])
+    clearance = _CLEARANCE * (typical or np.abs(totals).mean())
+    slack = totals - own[:, None]
+    slack[rows, flow.choices] = np.inf
+    tight, choices = np.nonzero(slack < (k + 1) * clearance)
+    sources, targets = labels[tight], flow.candidates[tight, choices]
+    needed, nudges = clearance - slack[tight, choices], np.zeros(k + 1)
+    for _ in range(k + 1):  # Bellman-Ford: only a cycle of ties takes more rounds.
+        before = nudges.copy()
+        np.maximum.at(nudges, targets, nudges[sources] + needed)
+        if (nudges == before).all():
+            return flow.prices + nudges
+    return flow.prices
+
+
+def _raise_blocked(assigner: Offsets, flow: FlowProblem, rows: Array, backend: Backend) -> Array:
+    """Return offsets for a flow that failed because no candidate led out of some full clusters.
+
+    Those clusters' offsets are raised until enough of their rows prefer another cluster.
+    """
+    blocked = flow.reached[:-1]
+    centres = _with_offsets(assigner, flow.prices).lifted.centres
+    labels = flow.candidates[np.arange(len(rows)), flow.choices]
+    if blocked.all() or not blocked[labels].any():
+        return flow.prices
+    own = rows[blocked[labels]]
+    outside = backend.search(centres[~blocked], n_rows=len(own)).nearest_few(own, 1)[1][:, 0]
+    margins = np.sort(outside - backend.own_costs(own, centres, labels[blocked[labels]]))
+    leaving = min(flow.excess[flow.reached].sum(), len(margins))
+    return flow.prices + flow.reached * max(margins[leaving - 1], 0)
+
+
+# Offsets that keep equal rows together: the auction
+
+#: Where the bounds leave room for a group of equal rows, a few bids per cluster are enough.
+_BIDS_PER_CLUSTER = 40
+#: Offsets first move by up to this fraction of the costs, far above rounding, to break every tie.
+_NOISE = 2.0**-30
+
+
+def _auction(
+    assigner: Offsets, rows: Array, targets: _SizeTargets, seed: int, backend: Backend
+) -> Offsets | None:
+    """Return the assigner with offsets under which the padded rows meet the targets, or None.
+
+    In each bid, a cluster that misses its target moves its offset just past the groups of equal
+    rows that must leave or join it, and a random way on towards the next group.
+    """
+    k, (least, most) = assigner.n_clusters, targets
+    index = backend.search(assigner.lifted.centres, n_rows=len(rows))
+    candidates, totals = index.nearest_few(rows, min(_CANDIDATES, k))
+    draws = uniforms(seed, np.arange(2 * k * (1 + _BIDS_PER_CLUSTER))).reshape(-1, 2)
+    rises = draws[:k, 0] * _NOISE * float(backend.total(totals[:, -1])) / len(rows)
+    rows_near = _rows_by_candidate(candidates, k)
+
+    def labels_of(which: Array) -> Array:
+        return candidates[which, (totals[which] + rises[candidates[which]]).argmin(axis=1)]
+
+    labels = labels_of(np.arange(len(rows)))
+    sizes = np.bincount(labels, minlength=k)
+    for pick, fraction in draws[k:]:
+        outside = np.flatnonzero((sizes < least) | (sizes > most))
+        if not len(outside):
+            return _with_offsets(assigner, assigner.prices + np.append(rises, 0))
+        cluster = outside[int(pick * len(outside))]
+        near = rows_near[cluster]
+        is_own = candidates[near] == cluster
+        best_other = np.where(is_own, np.inf, totals[near] + rises[candidates[near]]).min(axis=1)
+        wanted = int(np.clip(sizes[cluster], least[cluster], most[cluster]))
+        rise = _bid(best_other - totals[near][is_own], wanted, wanted > sizes[cluster], fraction)
+        if rise is not None:
+            rises[cluster], before = rise, labels[near]
+            labels[near] = labels_of(near)
+            sizes += np.bincount(labels[near], minlength=k) - np.bincount(before, minlength=k)
+    return None
+
+
+def _bid(limits: Array, wanted: int, is_growing: bool, fraction: float) -> float | None:
+    """Return a rise of a cluster's offset that gives it the wanted size, or the next size beyond.
+
+    A row is in the cluster while the rise is below the row's limit. Return None if all the limits
+    are equal.
+    """
+    distinct, counts = np.unique(limits, return_counts=True)
+    if len(distinct) < 2:
+        return None
+    sizes = (len(limits) - counts.cumsum())[:-1]  # For a rise in each gap between two limits.
+    gap = np.count_nonzero(sizes >= wanted) - 1 if is_growing else np.count_nonzero(sizes > wanted)
+    low, high = distinct[np.clip(gap, 0, len(sizes) - 1) :][:2]
+    return float(low + (high - low) * fraction)
+
+
+def _rows_by_candidate(candidates: Array, k: int) -> list[Array]:
+    """Return, for each cluster, the positions of the rows that have it among their candidates."""
+    rows = np.argsort(candidates.ravel(), kind="stable") // candidates.shape[1]
+    return np.split(rows, np.bincount(candidates.ravel(), minlength=k).cumsum()[:-1])
+
+
+# Offsets that keep equal rows together: the local search
+
+#: The scans that the search may take, and how many in a row may bring no gain.
+_MOST_SCANS, _MOST_IDLE_SCANS = 16, 3
+#: The moves of each cluster between two scans. A scan also corrects the errors of the sample.
+_MOVES_PER_CLUSTER = 30
+#: The groups of equal rows that a scan keeps for each cluster.
+_GROUPS_PER_CLUSTER = 256
+#: One move tilts a boundary past up to this many groups, of which some leave and others join.
+_GROUPS_PER_MOVE = 16
+#: A centre stays within this fraction of a cluster's radius from where the fit left it. So moving
+#: it adds about 4% to the inertia at most. One move goes up to a third of that way.
+_LARGEST_MOVE = 0.2
+#: Within this fraction, which adds 0.1%, a centre also moves for no gain. That passes a surplus on
+#: from cluster to cluster, until it meets a deficit.
+_FREE_MOVE = 0.03
+
+
+class _Groups(NamedTuple):
+    """Groups of equal rows, with one entry for each group in each array."""
+
+    rows: Array
+    counts: Array
+    candidates: Array  #: The nearest clusters, of which the first is the group's own.
+    margins: Array  #: How much more the second cluster costs than the first, with the offsets.
+    draws: Array  #: A random number that depends only on the row's values.
+
+
+@dataclass(frozen=True, eq=False)
+class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]):
+    """A reduction that samples each cluster's groups of equal rows, and counts each cluster's rows.
+
+    This priority sample keeps all groups near a boundary, and fewer the farther they are. Each
+    group's count is scaled up to stand for the groups that were left out.
+    """
+
+    assigner: Offsets
+    n_rows: int
+    seed: int
+
+    def compute(self, chunk: Chunk, workspace: Workspace) -> tuple[_Groups, Array]:
+        k, backend, rows = self.assigner.n_clusters, workspace.backend, chunk.rows
+        index = self.assigner.lifted.search(backend)
+        candidates, totals = index.nearest_few(padded(rows), min(_CANDIDATES, k))
+        # Only equal rows are equally far from a random point, and from their centre.
+        point = uniforms(self.seed, np.arange(rows.shape[1]))[None]
+        hashes = backend.costs(rows, point)[:, 0].view(np.int64) + totals[:, 0].view(np.int64)
+        margins, draws = totals[:, 1] - totals[:, 0], uniforms(self.seed, hashes)
+        groups = _Groups(rows, np.ones(len(rows)), candidates, margins, draws)
+        return self._lowest(groups), np.bincount(candidates[:, 0], minlength=k)
+
+    def merge(self, a: tuple[_Groups, Array], b: tuple[_Groups, Array]) -> tuple[_Groups, Array]:
+        both = _Groups(*map(np.concatenate, zip(a[0], b[0], strict=True)))
+        return self._lowest(both), a[1] + b[1]
+
+    def _lowest(self, groups: _Groups) -> _Groups:
+        """Join equal groups, and return each cluster's groups with the lowest margin × draw.
+
+        A group that is kept at the end was kept in every chunk, so its count is exact.
+        """
+        labels = groups.candidates[:, 0]
+        order = np.lexsort((groups.draws, groups.margins * groups.draws, labels))
+        starts = np.flatnonzero(np.diff(groups.draws[order], prepend=-1))
+        counts = np.add.reduceat(groups.counts[order], starts)
+        is_kept = ranks_within(labels[order[starts]]) < _GROUPS_PER_CLUSTER
+        kept = order[starts[is_kept]]
+        return _Groups(*(values[kept] for values in groups))._replace(counts=counts[is_kept])
+
+    def finish(self, partial: tuple[_Groups, Array]) -> tuple[_Groups, Array]:
+        groups, sizes = partial
+        labels, priorities = groups.candidates[:, 0], groups.margins * groups.draws
+        is_last = (ranks_within(labels) == _GROUPS_PER_CLUSTER - 1) & (priorities > 0)
+        cutoffs = np.full(len(sizes), np.inf)
+        cutoffs[labels[is_last]] = priorities[is_last]
+        factors = np.maximum(groups.margins / cutoffs[labels], 1)
+        return groups._replace(counts=np.rint(groups.counts * factors)), sizes
+
+    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+        # A merge holds two samples, both of them joined, and its result.
+        n_groups = load.threads * self.assigner.n_clusters * _GROUPS_PER_CLUSTER
+        return MemoryEstimate(5 * min(n_groups, self.n_rows) * (load.row_bytes + 8 * _CANDIDATES))
+
+
+def _local_search(points: Points, assigner: Offsets, bounds: SizeBounds, seed: int) -> Offsets:
+    """Return the centres and offsets that gave the lowest total of `SizeBounds.errors`."""
+    anchors = assigner.centres
+    best, lowest, best_scan = assigner, math.inf, 0
+    for scan in range(_MOST_SCANS):
+        reduction = _SampleGroups(assigner, points.n_rows, derive(seed, "groups", scan))
+        groups, sizes = points.run(reduction)
+        if (error := bounds.errors(sizes).sum()) < lowest:
+            best, lowest, best_scan = assigner, error, scan
+        if lowest == 0 or scan - best_scan == _MOST_IDLE_SCANS:
+            break
+        if sizes.min() == 0 and (filled := _fill_empty_clusters(assigner, groups, sizes)):
+            anchors, assigner, best_scan = filled.centres, filled, scan
+        else:
+            own_seed, backend = derive(seed, "steps", scan), points.backend
+            assigner = _move_centres(assigner, anchors, groups, sizes, bounds, own_seed, backend)
+    return best
+
+
+def _fill_empty_clusters(assigner: Offsets, groups: _Groups, sizes: Array) -> Offsets | None:
+    """Move each empty cluster to the outermost group of one of the largest clusters.
+
+    Return None if no cluster has more than one group.
+    """
+    labels = groups.candidates[:, 0]
+    centres, offsets = assigner.centres.copy(), assigner.prices.copy()
+    donors = np.argsort(-sizes, kind="stable")
+    donors = donors[np.bincount(labels, minlength=len(sizes))[donors] > 1]
+    for empty, donor in zip(np.flatnonzero(sizes == 0), donors, strict=False):
+        rows = groups.rows[labels == donor]
+        centres[empty] = rows[paired_costs(rows, centres[donor]).argmax()]
+        offsets[empty] = offsets[donor]
+    return Offsets(centres, assigner.metric, {"prices": offsets}) if len(donors) else None
+
+
+def _move_centres(
+    assigner: Offsets,
+    anchors: Array,
+    groups: _Groups,
+    sizes: Array,
+    bounds: SizeBounds,
+    seed: int,
+    backend: Backend,
+) -> Offsets:
+    """Return the assigner after many small random moves, each of one centre and its offset.
+
+    A move is kept if it lowers the sizes' error, or leaves the error unchanged and keeps the centre
+    near its row of `anchors`.
+    """
+    (k, d), (rows, counts, candidates, margins, _) = anchors.shape, groups
+    centres, offsets = assigner.centres.copy(), assigner.prices - assigner.prices[:k].min()
+    rows_near, labels = _rows_by_candidate(candidates, k), candidates[:, 0].copy()
+    costs = np.column_stack([backend.own_costs(rows, centres, own) for own in candidates.T])
+    radius = math.sqrt(np.average(costs[:, 0], weights=counts))
+    margin = np.sort(margins)[: _GROUPS_PER_MOVE * k][-1]
+    longest_move = min(margin / (radius or 1), _LARGEST_MOVE * radius / 3) * math.sqrt(3 / d)
+    for move in range(k * _MOVES_PER_CLUSTER):
+        cluster, draws = move % k, uniforms(derive(seed, move), np.arange(d + 3))
+        before, near = centres[cluster, None], rows_near[cluster]
+        shift = longest_move * draws[0] ** 2 * (2 * draws[3:] - 1)
+        centre = assigner.metric.project(before + shift, before)
+        away, away_before = backend.costs(np.vstack([centre, before]), anchors[cluster, None])[:, 0]
+        if not len(near) or away > max((_LARGEST_MOVE * radius) ** 2, away_before):
+            continue
+        own_costs, is_own = backend.costs(rows[near], centre)[:, 0], candidates[near] == cluster
+        totals = np.where(is_own, np.inf, costs[near] + offsets[candidates[near]])
+        # At an offset below its limit a group is in the cluster, and else in its best other one.
+        limits = totals.min(axis=1) - own_costs
+        order = np.argsort(-limits, kind="stable")
+        others = candidates[near, totals.argmin(axis=1)][order]
+        ranked, limits, moved = near[order], limits[order], counts[near[order]]
+        without = sizes + np.bincount(others, moved, k) - np.bincount(labels[ranked], moved, k)
+        # The error as the offset falls, and the cluster takes one group after another.
+        left = without[others] - _running_totals(moved, others)
+        errors = (bounds.errors(left) - bounds.errors(left + moved)).cumsum()
+        errors += bounds.errors(without[cluster] + moved.cumsum())
+        errors += np.delete(bounds.errors(without), cluster).sum()
+        errors[np.diff(limits, append=limits[-1]) == 0] = np.inf  # No offset splits equal limits.
+        best = np.flatnonzero(errors == errors.min())
+        last, gain = best[int(draws[2] * len(best))], bounds.errors(sizes).sum() - errors.min()
+        if gain > 0 or (gain == 0 and away <= max(away_before, (_FREE_MOVE * radius) ** 2)):
+            centres[cluster] = centre[0]
+            costs[near, is_own.argmax(axis=1)] = own_costs
+            offsets[cluster] = limits[last + 1] + draws[1] * (limits[last] - limits[last + 1])
+            labels[ranked] = np.where(np.arange(len(near)) <= last, cluster, others)
+            sizes = without + np.bincount(labels[ranked], moved, k) - np.bincount(others, moved, k)
+    return Offsets(centres, assigner.metric, {"prices": offsets})
+
+
+def _running_totals(values: Array, labels: Array) -> Array:
+    """Return the cumulative sum of the values, separately for each label."""
+    order = np.argsort(labels, kind="stable")
+    totals, result = values[order].cumsum(), np.empty(len(values))
+    firsts = np.searchsorted(labels[order], labels[order])
+    result[order] = totals - (totals - values[order])[firsts]
+    return result

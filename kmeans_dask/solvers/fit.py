@@ -1,13 +1,12 @@
-"""Whether a state belongs to a fit, so that the fit may go on from it.
+"""A whole fit: `n_init` runs of a solver, of which the one with the lowest inertia is kept.
 
-A whole fit of centres: several starts, each descended, and the best one kept.
-
-Fits whose labels depend on more than the centres: on a tree above them, or on offsets.
+The fit reports its state after every iteration, and can resume from any state that it reported. It
+refuses a state that comes from other data or other settings.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,17 +23,17 @@ from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre, Offsets, Tree
 from kmeans_dask.model.state import FitState, Origin, SolverState
 from kmeans_dask.solvers.assignment import Outcome, outcome_of
-from kmeans_dask.solvers.balanced import Balancer, Bounds, balance_memory
+from kmeans_dask.solvers.balanced import BalancedSolver, SizeBounds, balance_memory
 from kmeans_dask.solvers.initialization import Initializer
-from kmeans_dask.solvers.lloyd import Updater, lloyd, tolerance, updater_for
-from kmeans_dask.solvers.minibatch import minibatch
+from kmeans_dask.solvers.lloyd import Solver, iterate, tolerance, updater_for
+from kmeans_dask.solvers.minibatch import MiniBatchSolver
+from kmeans_dask.solvers.sample_sizes import DIGEST_ROWS
 from kmeans_dask.solvers.sampling import Draw, draw
 from kmeans_dask.solvers.statistics import CollectStatistics, profile
-from kmeans_dask.solvers.tree import Growth, TreeUpdater, refine
+from kmeans_dask.solvers.tree import Growth, TreeSolver
 
-#: Moments notice a changed value, but not values that have changed places. A few rows do.
-_WITNESS_ROWS = 64
-#: Facts that are digests, which would tell a reader nothing, and the words for a difference.
+Callback = Callable[[FitState], None]
+#: What an error message says when one of these digests in `Origin.facts` differs.
 _DIFFERENCES = {
     "init": "another init",
     "rows": "other data",
@@ -43,318 +42,250 @@ _DIFFERENCES = {
 }
 
 
-def witness_draw(raw: Points) -> Draw:
-    """Expect it before the first read, and it needs none of its own."""
-    return Draw.uniform(raw, _WITNESS_ROWS, seed=0, reusable=True)
+@dataclass(frozen=True, eq=False)
+class Fitting:
+    """The checked settings of a fit by Lloyd's algorithm or by mini-batches. `run` does the fit."""
+
+    start: Initializer
+    init: str  #: The initialisation's name, or a digest of the centres that were given.
+    n_init: int
+    max_iter: int
+    tol: float
+    batch_size: int | None = None  #: None for Lloyd's algorithm.
+    idle_batches: int | None = defaults.IDLE_BATCHES  #: The estimator's `max_no_improvement`.
+
+    @property
+    def k(self) -> int:
+        """The number of clusters."""
+        return self.start.k
+
+    def run(
+        self,
+        points: Points,
+        metric: Metric,
+        seed: int,
+        callback: Callback | None,
+        resume: FitState | None,
+    ) -> tuple[SolverState, Outcome]:
+        """Fit the points, and return the best run's final state with its inertia, sizes and labels.
+
+        `callback` gets the state after each initialisation and each iteration. Passing any of
+        those states as `resume` gives the same result as a fit that was never interrupted.
+        """
+        points.plan(CollectStatistics.of(points))
+        # The origin is computed on first use, so that it shares the initialisation's scans.
+        origin = functools.cache(lambda: self._origin(points, metric, seed))
+        if resume:
+            self._check_resumable(resume, origin(), points.n_features)
+        best, inertia = (resume.best, resume.best_inertia) if resume else (None, math.inf)
+        outcome = None
+
+        def report(number: int, state: SolverState) -> None:
+            if callback:
+                callback(FitState(number, state, best, inertia, origin()))
+
+        for number in range(resume.start if resume else 0, self.n_init):
+            solver = self.solver(points, metric, seed, number)
+            if resume and resume.start == number:
+                state = self._resumed(resume, solver)
+            else:
+                with points.executor.stage():
+                    state = solver.init(self.start.centres, derive(seed, "start", number))
+                self.require_rows(points.source, profile(points).n_rows)
+                report(number, state)
+            states = iterate(solver.step, state, self.max_iter, tolerance(points, self.tol))
+            for state in states:
+                report(number, state)
+            state, candidate = solver.finalize(state)
+            if best is None or candidate.inertia < inertia:
+                best, inertia, outcome = state, candidate.inertia, candidate
+        assert best is not None
+        if outcome is None:  # The best run ended before the fit was resumed.
+            outcome = outcome_of(points, self.assigner(best, metric))
+        return best, outcome
+
+    def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
+        """Return the solver for one of the `n_init` runs. `number` counts them from 0."""
+        if self.batch_size is None:
+            return updater_for(points, metric)
+        own_seed = derive(seed, "batches", number)
+        return MiniBatchSolver(points, metric, self.batch_size, self.idle_batches, own_seed)
+
+    def assigner(self, state: SolverState, metric: Metric) -> Assigner:
+        """Return the assigner that labels rows for a state of this fit."""
+        return NearestCentre(state.centres, metric)
+
+    def require_rows(self, source: Source, n_usable: int, is_final: bool = True) -> None:
+        """Raise `DataError` if the input's `n_usable` rows cannot form the clusters asked for.
+
+        `is_final` is False while the count includes rows that may yet be skipped.
+        """
+        if n_usable < self.k:
+            usable = "" if n_usable == source.n_rows else " without missing values"
+            raise DataError(
+                f"{source.name} has {n_usable} rows{usable} (n_samples={n_usable}), fewer than "
+                f"n_clusters={self.k}. Ask for at most {n_usable} clusters."
+            )
+
+    def raw_reductions(
+        self, raw: Points, seed: int, callback: Callback | None, resume: FitState | None
+    ) -> list[Draw]:
+        """Return the reductions that `run` will run on the raw rows."""
+        draws = [] if resume else self.start.raw_reductions(raw, derive(seed, "start", 0))
+        return [*draws, _digest_draw(raw)] if callback or resume else draws
+
+    def init_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        """Estimate the memory of the initialisation."""
+        return self.start.estimate_memory(n_rows, load)
+
+    def memory_estimates(self, n_rows: int, load: Workload) -> list[MemoryEstimate]:
+        """Return the memory estimates of the work that the solver does besides `SumClusters`."""
+        return []
+
+    def _structure_settings(self) -> dict[str, Any]:
+        """Return the settings of a tree or of size bounds, which a resumed state must share."""
+        return {}
+
+    def _origin(self, points: Points, metric: Metric, seed: int) -> Origin:
+        """Return the settings and the digests of the data by which this fit's states are known.
+
+        `n_init`, `max_iter` and `tol` are left out, because they only say when the fit stops. The
+        digests depend neither on the chunks nor on the rows' dtype. Checkpoints store the keys.
+        """
+        moments, sample = profile(points).weighted, draw(points.raw, _digest_draw(points.raw))
+        values = (array.astype(np.float64) for array in arrays_of(sample.rows))
+        facts = {
+            "n_clusters": self.k,
+            "n_features": points.source.n_features,
+            "metric": metric.name,
+            "batch_size": self.batch_size,
+            "init": self.init,
+            "random_state": seed,
+            **self._structure_settings(),
+            "rows": digest_of(sample.indices.tolist(), *values),
+            "steps": digest_of(*digests(points.transforms)),
+            "moments": digest_of(points.n_rows, moments.weight, moments.mean, moments.squares),
+        }
+        return Origin(seed, self.max_iter, {name: str(value) for name, value in facts.items()})
+
+    def _check_resumable(self, state: FitState, origin: Origin, width: int) -> None:
+        """Raise `FormatError` unless this fit, with `width` features, can resume the state."""
+        for name, ours in origin.facts.items():
+            if state.origin and (theirs := state.origin.facts.get(name)) != ours:
+                setting = f"{name}={theirs}, and this one has {name}={ours}"
+                raise _cannot_resume(f"a fit with {_DIFFERENCES.get(name, setting)}")
+        # The checks below are the only ones for a state that has no origin.
+        if bool(state.current.structure) != bool(self._structure_settings()):
+            raise _cannot_resume("a fit by another algorithm")
+        shape = self.k, width
+        for run in filter(None, (state.current, state.best)):
+            for centres in (run.initial, run.centres):
+                if centres.shape != shape:
+                    raise _cannot_resume(
+                        f"a fit with centres of shape {centres.shape}, not {shape}"
+                    )
+                if not np.isfinite(centres).all():
+                    raise _cannot_resume("a fit whose centres are not finite")
+        if (number := state.start) > self.n_init:
+            raise _cannot_resume(f"initialisation {number + 1} of a fit, past n_init={self.n_init}")
+        if (reached := state.current.iteration) > self.max_iter:
+            raise _cannot_resume(f"iteration {reached} of a fit, past max_iter={self.max_iter}")
+
+    def _resumed(self, resume: FitState, solver: Solver) -> SolverState:
+        """Return the state to resume, with `finished` decided by this fit's `max_iter` and `tol`.
+
+        So a run that one of those limits stopped goes on if the limit has since been relaxed.
+        """
+        state = resume.current
+        if not state.history:
+            return state
+        has_converged = state.history[-1].shift <= tolerance(solver.points, self.tol)
+        hit_max_iter = resume.origin and state.iteration == resume.origin.max_iter
+        has_stalled = solver.may_stall and state.finished and not hit_max_iter
+        finished = has_converged or has_stalled or state.iteration >= self.max_iter
+        return replace(state, finished=finished)
 
 
-def data_facts(view: Points) -> dict[str, str]:
-    """Digests of the rows and their steps. Neither the chunks nor the rows' type changes them."""
-    moments, witnesses = profile(view).weighted, draw(view.raw, witness_draw(view.raw))
-    values = (array.astype(np.float64) for array in arrays_of(witnesses.rows))
-    return {
-        "rows": digest_of(witnesses.indices.tolist(), *values),
-        "steps": digest_of(*digests(view.transforms)),
-        "moments": digest_of(view.n_rows, moments.weight, moments.mean, moments.squares),
-    }
+def _digest_draw(raw: Points) -> Draw:
+    """Return the reduction that draws the rows whose digest goes into a state's origin."""
+    return Draw.uniform(raw, DIGEST_ROWS, seed=0, reusable=True)
 
 
-def check_facts(theirs: dict[str, str], ours: dict[str, str]) -> None:
-    for name, value in ours.items():
-        if theirs.get(name) != value:
-            plain = f"{name}={theirs.get(name)}, and this one has {name}={value}"
-            raise foreign_state(f"a fit with {_DIFFERENCES.get(name, plain)}")
-
-
-def check_centres(state: FitState, k: int, width: int) -> None:
-    """This is all that can be asked of a state that has no origin."""
-    for solver_state in filter(None, (state.current, state.best)):
-        for centres in (solver_state.initial, solver_state.centres):
-            if centres.shape != (k, width):
-                raise foreign_state(f"a fit with centres of shape {centres.shape}, not {k, width}")
-            if not np.isfinite(centres).all():
-                raise foreign_state("a fit whose centres are not finite")
-
-
-def foreign_state(source: str) -> FormatError:
+def _cannot_resume(source: str) -> FormatError:
     return FormatError(
         f"The state to resume comes from {source}. "
         "Use that fit's data and settings, or start afresh without `resume`."
     )
 
 
-Report = Callable[[FitState], None]
-
-
-@dataclass(frozen=True, eq=False)
-class Fitting:
-    start: Initializer
-    init: str  #: The start's name, or a digest of the centres that were given.
-    n_init: int
-    max_iter: int
-    tol: float
-    batch_size: int | None = None  #: For mini-batches, as is the next.
-    idle_batches: int | None = defaults.IDLE_BATCHES
-
-    def require_rows(self, source: Source, n_usable: int, is_final: bool = True) -> None:
-        """Unless it `is_final`, the count includes rows that may yet be skipped."""
-        if n_usable < self.start.k:
-            usable = "" if n_usable == source.n_rows else " without missing values"
-            raise DataError(
-                f"{source.name} has {n_usable} rows{usable} (n_samples={n_usable}), fewer than "
-                f"n_clusters={self.start.k}. Ask for at most {n_usable} clusters."
-            )
-
-    def raw_reductions(
-        self, raw: Points, seed: int, report: Report | None, resume: FitState | None
-    ) -> list[Draw]:
-        """Return the reductions that `run` will run on the raw rows."""
-        draws = [] if resume else self.start.raw_reductions(raw, derive(seed, "start", 0))
-        return [*draws, witness_draw(raw)] if report or resume else draws
-
-    def run(
-        self,
-        view: Points,
-        metric: Metric,
-        seed: int,
-        report: Report | None,
-        resume: FitState | None,
-    ) -> tuple[SolverState, Outcome]:
-        """Every state that is reported can be given back as `resume`, for the same result."""
-        view.plan(CollectStatistics.of(view))
-        # Only on demand, and so after the first start, whose reads it shares.
-        origin = functools.cache(lambda: self._origin(view, metric, seed))
-        if resume:
-            self._check_belongs(resume, origin(), view)
-            resume = replace(resume, current=self._under_our_limits(resume, view))
-
-        def announce(state: FitState) -> FitState:
-            if report:
-                report(replace(state, origin=origin()))
-            return state
-
-        best, inertia = (resume.best, resume.best_inertia) if resume else (None, math.inf)
-        outcome = None
-        for number in range(resume.start if resume else 0, self.n_init):
-            course = self.course(view, metric, seed, number)
-            if resume and resume.start == number:
-                state = resume
-            else:
-                with view.executor.stage():
-                    first = course.begin()
-                self.require_rows(view.source, profile(view).n_rows)
-                state = announce(FitState(number, first, best, inertia))
-            for solver_state in course.descend(state.current):
-                state = announce(FitState(number, solver_state, best, inertia))
-            last, found = course.conclude(state.current)
-            if best is None or found.inertia < inertia:
-                best, inertia, outcome = last, found.inertia, found
-        assert best is not None
-        if outcome is None:  # The best start ended before the fit was resumed.
-            outcome = outcome_of(view, self.assigner(best, metric))
-        return best, outcome
-
-    def course(self, view: Points, metric: Metric, seed: int, number: int) -> "Course":
-        return Course(self, view, metric, seed, number)
-
-    def assigner(self, solver_state: SolverState, metric: Metric) -> Assigner:
-        return NearestCentre(solver_state.centres, metric)
-
-    def init_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        return self.start.estimate_memory(n_rows, load)
-
-    def memory_estimates(self, n_rows: int, load: Workload) -> list[MemoryEstimate]:
-        """Of the descent, beyond those of Lloyd's pass."""
-        return []
-
-    def settings(self) -> dict[str, Any]:
-        """Those of a subclass, which a state must share."""
-        return {}
-
-    def takes_batches(self, view: Points) -> bool:
-        return self.batch_size is not None and profile(view).n_rows > 2 * self.batch_size
-
-    def may_end_early(self, view: Points) -> bool:
-        """Whether a descent also ends when it gains little, which its history does not show."""
-        return self.takes_batches(view)
-
-    def _origin(self, view: Points, metric: Metric, seed: int) -> Origin:
-        """`n_init`, `max_iter` and `tol` are no facts: they only say where the path ends."""
-        settings = {
-            "n_clusters": self.start.k,
-            "n_features": view.source.n_features,
-            "metric": metric.name,
-            "batch_size": self.batch_size,
-            "init": self.init,
-            "random_state": seed,
-        }
-        facts = {name: str(value) for name, value in (settings | self.settings()).items()}
-        return Origin(seed, self.max_iter, facts | data_facts(view))
-
-    def _check_belongs(self, state: FitState, origin: Origin, view: Points) -> None:
-        if state.origin:
-            check_facts(state.origin.facts, origin.facts)
-        if bool(state.current.structure) != bool(self.settings()):
-            raise foreign_state("a fit by another algorithm")
-        check_centres(state, self.start.k, view.n_features)
-        if state.start > self.n_init:
-            raise foreign_state(f"start {state.start + 1} of a fit, past n_init={self.n_init}")
-        if (reached := state.current.iteration) > self.max_iter:
-            raise foreign_state(f"iteration {reached} of a fit, past max_iter={self.max_iter}")
-
-    def _under_our_limits(self, state: FitState, view: Points) -> SolverState:
-        """A descent that `max_iter` or `tol` ended goes on if they have since been eased."""
-        solver_state = state.current
-        if not solver_state.history:
-            return solver_state
-        has_settled = solver_state.history[-1].shift <= tolerance(view, self.tol)
-        if self.may_end_early(view) and solver_state.finished:
-            was_cut_short = state.origin and solver_state.iteration == state.origin.max_iter
-            has_settled = has_settled or not was_cut_short
-        return replace(
-            solver_state, finished=has_settled or solver_state.iteration >= self.max_iter
-        )
-
-
-@dataclass(eq=False)
-class Course:
-    """One start's way: its first centres, its descent, and its outcome."""
-
-    fitting: Fitting
-    view: Points
-    metric: Metric
-    seed: int
-    number: int
-
-    def __post_init__(self) -> None:
-        self.updater: Updater | None = None
-
-    @property
-    def start_seed(self) -> int:
-        return derive(self.seed, "start", self.number)
-
-    def begin(self) -> SolverState:
-        initial = self.fitting.start.centres(self.view, self.metric, self.start_seed)
-        return SolverState(initial, initial)
-
-    def descend(self, solver_state: SolverState) -> Iterator[SolverState]:
-        fitting, updater = self.fitting, updater_for(self.view, self.metric)
-        self.updater, least_shift = updater, tolerance(self.view, fitting.tol)
-        if fitting.batch_size is None or not fitting.takes_batches(self.view):
-            return lloyd(updater, solver_state, fitting.max_iter, least_shift)
-        seed = derive(self.seed, "batches", self.number)
-        size, idle = fitting.batch_size, fitting.idle_batches
-        return minibatch(updater, solver_state, fitting.max_iter, least_shift, size, seed, idle)
-
-    def conclude(self, solver_state: SolverState) -> tuple[SolverState, Outcome]:
-        assert self.updater is not None
-        return solver_state, self.updater.outcome(solver_state.centres)
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TreeFitting(Fitting):
+    """The checked settings of a fit whose clusters are the leaves of a tree."""
+
     growth: Growth
+
+    def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
+        return TreeSolver(points, metric, builder=self.growth, tol=self.tol)
+
+    def assigner(self, state: SolverState, metric: Metric) -> Assigner:
+        return Tree(state.centres, metric, state.structure)
 
     def init_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
         return self.growth.estimate_memory(n_rows, load)
 
-    def assigner(self, solver_state: SolverState, metric: Metric) -> Assigner:
-        return Tree(solver_state.centres, metric, solver_state.structure)
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "branching": self.growth.branching or "auto",
-            "n_probe": self.growth.n_probe or "auto",
-        }
-
-    def may_end_early(self, view: Points) -> bool:
-        return True
-
-    def course(self, view: Points, metric: Metric, seed: int, number: int) -> Course:
-        return _TreeCourse(self, view, metric, seed, number)
-
-
-class _TreeCourse(Course):
-    fitting: TreeFitting
-
-    def begin(self) -> SolverState:
-        tree = self.fitting.growth.tree(self.view, self.metric, self.start_seed)
-        return SolverState(tree.centres, tree.centres, structure=tree.structure)
-
-    def descend(self, solver_state: SolverState) -> Iterator[SolverState]:
-        self.updater = TreeUpdater(
-            self.view, Tree(solver_state.centres, self.metric, solver_state.structure)
-        )
-        return refine(self.updater, solver_state, self.fitting.max_iter, self.fitting.tol)
+    def _structure_settings(self) -> dict[str, Any]:
+        builder = self.growth
+        return {"branching": builder.branching or "auto", "n_probe": builder.n_probe or "auto"}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BalancedFitting(Fitting):
+    """The checked settings of a fit whose clusters have equal or bounded sizes."""
+
     size_min: int | None
     size_max: int | None
 
-    def bounds(self, n_rows: int) -> Bounds:
-        return Bounds.of(self.size_min, self.size_max, self.start.k, n_rows)
-
-    def require_rows(self, source: Source, n_usable: int, is_final: bool = True) -> None:
-        super().require_rows(source, n_usable)
-        bounds = self.bounds(n_usable)
-        # Rows that will be skipped leave more room.
-        bounds = bounds if is_final else bounds._replace(most=n_usable)
-        bounds.check(self.start.k, n_usable, source.name)
-
     def run(
         self,
-        view: Points,
+        points: Points,
         metric: Metric,
         seed: int,
-        report: Report | None,
+        callback: Callback | None,
         resume: FitState | None,
     ) -> tuple[SolverState, Outcome]:
-        solver_state, outcome = super().run(view, metric, seed, report, resume)
-        if self.bounds(profile(view).n_rows).excess(outcome.sizes):
-            view.listener.warning(
+        """Fit the points as the base class does, and warn if equal rows left the sizes uneven."""
+        state, outcome = super().run(points, metric, seed, callback, resume)
+        if self._bounds(profile(points).n_rows).excess(outcome.sizes):
+            points.listener.warning(
                 f"The clusters have {outcome.sizes.min():,} to {outcome.sizes.max():,} rows. "
                 "Equal rows share a label, so no more even sizes were found. For sizes within "
                 "one row, remove the duplicates or add a little noise to the values."
             )
-        return solver_state, outcome
+        return state, outcome
+
+    def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
+        n_rows = profile(points).n_rows
+        self.require_rows(points.source, n_rows)
+        points.executor.require(balance_memory(self.k, n_rows, points.load))
+        is_strict = (self.size_min, self.size_max) != (None, None)
+        bounds, own_seed = self._bounds(n_rows), derive(seed, "sizes", number)
+        return BalancedSolver(points, metric, self.k, bounds, self.tol, own_seed, is_strict)
+
+    def assigner(self, state: SolverState, metric: Metric) -> Assigner:
+        return Offsets(state.centres, metric, state.structure)
+
+    def require_rows(self, source: Source, n_usable: int, is_final: bool = True) -> None:
+        super().require_rows(source, n_usable)
+        bounds = self._bounds(n_usable)
+        # Skipping rows may yet bring the count within `size_max`.
+        bounds = bounds if is_final else bounds._replace(most=n_usable)
+        bounds.check(self.k, n_usable, source.name)
 
     def memory_estimates(self, n_rows: int, load: Workload) -> list[MemoryEstimate]:
-        return [balance_memory(self.start.k, n_rows, load)]
+        return [balance_memory(self.k, n_rows, load)]
 
-    def assigner(self, solver_state: SolverState, metric: Metric) -> Assigner:
-        return Offsets(solver_state.centres, metric, solver_state.structure)
-
-    def settings(self) -> dict[str, Any]:
+    def _structure_settings(self) -> dict[str, Any]:
         return {"size_min": self.size_min, "size_max": self.size_max}
 
-    def may_end_early(self, view: Points) -> bool:
-        return True
-
-    def course(self, view: Points, metric: Metric, seed: int, number: int) -> Course:
-        return _BalancedCourse(self, view, metric, seed, number)
-
-
-class _BalancedCourse(Course):
-    fitting: BalancedFitting
-
-    def __post_init__(self) -> None:
-        view, k, n_rows = self.view, self.fitting.start.k, profile(self.view).n_rows
-        self.fitting.require_rows(view.source, n_rows)
-        view.executor.require(balance_memory(k, n_rows, view.load))
-        seed = derive(self.seed, "sizes", self.number)
-        is_strict = (self.fitting.size_min, self.fitting.size_max) != (None, None)
-        bounds = self.fitting.bounds(n_rows)
-        self._balancer = Balancer(view, self.metric, bounds, k, seed, is_strict)
-
-    def begin(self) -> SolverState:
-        return self._balancer.begin(super().begin().centres)
-
-    def descend(self, solver_state: SolverState) -> Iterator[SolverState]:
-        fitting = self.fitting
-        least_shift = tolerance(self.view, fitting.tol)
-        return self._balancer.descend(solver_state, fitting.max_iter, least_shift, fitting.tol)
-
-    def conclude(self, solver_state: SolverState) -> tuple[SolverState, Outcome]:
-        return self._balancer.conclude(solver_state)
+    def _bounds(self, n_rows: int) -> SizeBounds:
+        return SizeBounds.of(self.size_min, self.size_max, self.k, n_rows)

@@ -1,4 +1,4 @@
-"""Ways to choose the first centres."""
+"""The ways to choose initial centres: one `Initializer` for each kind of value of `init`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,40 +20,38 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.solvers.assignment import centres_memory
-from kmeans_dask.solvers.breathing import breathing_memory, breathing_on, rough_fitter
-from kmeans_dask.solvers.coreset import (
-    coreset_draws,
-    coreset_rows,
-    greedy_centres,
-    growing_sizes,
-    summaries,
-)
-from kmeans_dask.solvers.lloyd import settle_on_sample
+from kmeans_dask.solvers.breathing import breathing_memory, rough_fitter
+from kmeans_dask.solvers.coreset import coreset_draws, greedy_centres, nested_coresets
+from kmeans_dask.solvers.lloyd import converge, tolerance, updater_for
+from kmeans_dask.solvers.sample_sizes import callable_init_rows, coreset_rows, growing_sizes
 from kmeans_dask.solvers.sampling import Draw, Sample, draw, draw_memory
 from kmeans_dask.solvers.tree import Growth
 
-#: The caller's own start gets all the rows if they have so few values: 128 MB.
-_MOST_LENT_VALUES = 2**24
-#: Seeding and breathing take time with the square of k, and gain less as it grows.
-_MOST_BREATHED = 1024
+#: Past this many clusters, `init="auto"` builds a tree. K-means++ and breathing take time in
+#: proportion to k², and gain less as k grows.
+_MOST_BREATHING_CLUSTERS = 1024
+#: The `tol` and `max_iter` of a fit on a larger sample. It converges well within the default `tol`,
+#: unless its centres creep on and on. The user's `tol` is not used, so a resumed fit may change it.
+_SAMPLE_TOL, _SAMPLE_MAX_ITER = defaults.TOL / 10, 100
 
 
 @dataclass(frozen=True, eq=False)
 class Initializer(ABC):
+    """A way to choose k initial centres."""
+
     k: int
-    #: The share of the usual work that a search for a good optimum may spend.
+    #: The fraction of the usual work that a search for a good optimum may spend.
     effort: float = 1.0
-    #: Those on which it is sought, if the caller says.
+    #: The user's `init_size`: the number of rows to choose the centres on. None for the default.
     sample_rows: int | None = None
 
     @abstractmethod
-    def centres(self, view: Points, metric: Metric, seed: int) -> Array: ...
+    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+        """Return the initial centres, in the space of the transformed rows."""
 
     def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        """Estimate the memory that `centres` takes for an input of `n_rows`."""
         return draw_memory(self.k, load, is_capped=False)
-
-    def summary_size(self, n_features: int) -> int:
-        return self.sample_rows or coreset_rows(self.k, n_features)
 
     def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
         """Return the reductions that `centres` will run on the raw rows."""
@@ -62,23 +60,25 @@ class Initializer(ABC):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Given(Initializer):
-    rows: Array  #: In the input's units.
-    names: tuple[str, ...] | None = None  #: Of their columns. Categories are matched by them.
+    """Initial centres that the user gave as an array or a table."""
 
-    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
-        source, rows = view.source, self.rows
+    rows: Array  #: In the input's units.
+    names: tuple[str, ...] | None = None  #: Of their columns. One-hot columns are matched by name.
+
+    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+        source, rows = points.source, self.rows
         features = FeatureMap(
             n_features=source.n_features,
             feature_names=source.feature_names,
-            transforms=view.transforms,
+            transforms=points.transforms,
         )
         if features.categories and self.names:
             if absent := set(features.input_names) - {*features.categories, *self.names}:
                 raise SettingError(f"init lacks the columns {sorted(absent)}. Add them.")
             rows = features.in_columns(rows, self.names)
-        if rows.shape[1] != view.encoded.n_features:
+        if rows.shape[1] != points.encoded.n_features:
             raise SettingError(
-                f"init has {rows.shape[1]} columns, but needs {view.encoded.n_features}: "
+                f"init has {rows.shape[1]} columns, but needs {points.encoded.n_features}: "
                 f"{list(features.column_names[:50])}."
             )
         return features.features_of(rows, "init")
@@ -86,116 +86,135 @@ class Given(Initializer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Called(Initializer):
-    """The caller's function gets rows in their order and units: all, or a uniform sample."""
+    """Initial centres from the user's function.
+
+    The function gets rows in the input's order and units: all of them, or a uniform sample.
+    """
 
     function: Callable[[Any, np.random.RandomState], Array]
 
-    def _size(self, load: Workload) -> int:
-        return self.sample_rows or max(_MOST_LENT_VALUES * 8 // load.row_bytes, 8 * self.k)
+    def _sample_size(self, load: Workload) -> int:
+        return self.sample_rows or callable_init_rows(self.k, load.row_bytes)
 
     def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        return draw_memory(min(self._size(load), n_rows), load, is_capped=True)
+        return draw_memory(min(self._sample_size(load), n_rows), load, is_capped=True)
 
-    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
-        takes_all = view.source.in_memory and not self.sample_rows
-        size = view.n_rows if takes_all else self._size(view.load._replace(itemsize=8))
-        sample = draw(view.raw, Draw.uniform(view.raw, size, derive(seed, "lent")))
+    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+        takes_all = points.source.in_memory and not self.sample_rows
+        size = points.n_rows if takes_all else self._sample_size(points.load._replace(itemsize=8))
+        sample = draw(points.raw, Draw.uniform(points.raw, size, derive(seed, "lent")))
         rows: Any = sample.rows[np.argsort(sample.indices)]
-        rows = apply_transforms(view.encoded.transforms, rows, view.backend)
-        rows = as_matrix(rows)
-        found = self.function(rows, np.random.RandomState(seed % 2**32))
-        return Given(self.k, rows=found).centres(view, metric, seed)
+        rows = as_matrix(apply_transforms(points.encoded.transforms, rows, points.backend))
+        centres = self.function(rows, np.random.RandomState(seed % 2**32))
+        return Given(self.k, rows=centres).centres(points, metric, seed)
 
 
 class RandomRows(Initializer):
-    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
-        rows = draw(view, Draw.uniform(view, self.k, derive(seed, "random"))).rows
+    """`init="random"`: k rows, drawn in proportion to their weights."""
+
+    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+        rows = draw(points, Draw.uniform(points, self.k, derive(seed, "random"))).rows
         return dense(rows[np.arange(self.k) % len(rows)])
 
 
-class PlusPlus(Initializer):
+class KMeansPlusPlus(Initializer):
+    """`init="k-means++"`: greedy k-means++ on a coreset."""
+
+    def _coreset_rows(self, n_features: int) -> int:
+        return self.sample_rows or coreset_rows(self.k, n_features)
+
     def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        size = min(self.summary_size(load.n_features), n_rows)
+        size = min(self._coreset_rows(load.n_features), n_rows)
         return draw_memory(size, load, is_capped=True, is_scored=True)
 
     def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
         return coreset_draws(raw, self.k, seed)
 
-    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
-        [summary] = summaries(view, metric, self.k, seed, [self.summary_size(view.n_features)])
-        return greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), view.backend)
+    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+        size = self._coreset_rows(points.n_features)
+        [coreset] = nested_coresets(points, metric, self.k, seed, [size])
+        return greedy_centres(coreset, metric.norm, self.k, derive(seed, "greedy"), points.backend)
 
 
-class Breathed(PlusPlus):
-    """A good optimum of the summary, which then settles on larger and larger samples.
+class Breathed(KMeansPlusPlus):
+    """`init="auto"`: k-means++ and breathing on a coreset, then fits on ever larger samples.
 
-    Many clusters start as the leaves of a tree instead.
+    That leaves few iterations for all the rows. For a large k, a tree's leaves are used instead.
     """
 
+    def _builds_tree(self, load: Workload) -> bool:
+        # A tree needs rows that all take the same number of bytes.
+        return self.k > _MOST_BREATHING_CLUSTERS and not self.sample_rows and load.row_sizes is None
+
     def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        if self._grows_a_tree(load):
+        if self._builds_tree(load):
             return Growth(self.k).estimate_memory(n_rows, load)
         return self.breathing_memory(n_rows, load)
 
-    def _grows_a_tree(self, load: Workload) -> bool:
-        return self.k > _MOST_BREATHED and not (self.sample_rows or load.sparse_row_bytes)
-
     def breathing_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        size = min(self.summary_size(load.n_features), n_rows)
-        largest = max(growing_sizes(self.k, n_rows, load.n_features), default=0)
-        grown = draw_memory(largest, load, is_capped=True, is_scored=True)
-        grown = grown._replace(remedy="set init: k-means++")
+        """Estimate the memory of the coreset, of breathing on it, and of the larger samples."""
+        size = min(self._coreset_rows(load.n_features), n_rows)
+        most_rows = max(growing_sizes(self.k, n_rows, load.n_features), default=0)
+        largest_sample = draw_memory(most_rows, load, is_capped=True, is_scored=True)
         return max(
-            super().estimate_memory(n_rows, load), breathing_memory(self.k, size, load), grown
+            super().estimate_memory(n_rows, load),
+            breathing_memory(self.k, size, load),
+            largest_sample._replace(remedy="set init: k-means++"),
         )
 
-    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
-        if self._grows_a_tree(view.load) and metric.norm == "squared":
-            return Growth(self.k).leaves(view, metric, seed)
-        view.executor.require(self.breathing_memory(view.n_rows, view.load))
-        sizes = [self.summary_size(view.n_features)]
-        sizes += [] if self.sample_rows else growing_sizes(self.k, view.n_rows, view.n_features)
-        summary, *larger = summaries(view, metric, self.k, seed, sizes)
-        backend, cache_bytes = view.backend, view.executor.memory.cache
-        centres = greedy_centres(summary, metric.norm, self.k, derive(seed, "greedy"), backend)
-        with breathing_on(summary, metric, self.k, backend, cache_bytes) as breathing:
-            centres = breathing.improve(centres, derive(seed, "breathe"), self.effort)
-            centres = breathing.fitter.polish(centres)
+    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+        k, d = self.k, points.n_features
+        if self._builds_tree(points.load) and metric.norm == "squared":
+            return Growth(k).fitted_leaves(points, metric, seed)
+        points.executor.require(self.breathing_memory(points.n_rows, points.load))
+        larger_sizes = [] if self.sample_rows else growing_sizes(k, points.n_rows, d)
+        sizes = [self._coreset_rows(d), *larger_sizes]
+        coreset, *larger = nested_coresets(points, metric, k, seed, sizes)
+        backend, cache_bytes = points.backend, points.executor.memory.cache
+        centres = greedy_centres(coreset, metric.norm, k, derive(seed, "greedy"), backend)
+        with rough_fitter(coreset, metric, k, backend, cache_bytes) as fitter:
+            centres = fitter.polish(fitter.improve(centres, derive(seed, "breathe"), self.effort))
+        max_iter = math.ceil(self.effort * _SAMPLE_MAX_ITER)
         for sample in larger:
-            with sample_view(sample.rows, sample.weights, self.k, backend, cache_bytes) as grown:
-                centres = settle_on_sample(grown, metric, centres, self.effort)
+            with sample_view(sample.rows, sample.weights, k, backend, cache_bytes) as sampled:
+                step, least_shift = (
+                    updater_for(sampled, metric).step,
+                    tolerance(sampled, _SAMPLE_TOL),
+                )
+                centres = converge(step, centres, max_iter, least_shift).centres
         return centres
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Parallel(Initializer):
-    """k-means||: draw candidates by their cost, weigh them by their rows, and cluster them."""
+    """`init="k-means||"`: draw candidates by their cost, weigh them by their rows, cluster them."""
 
     rounds: int = defaults.PARALLEL_ROUNDS
-    oversampling: float = defaults.OVERSAMPLING  #: Candidates in a round, for each cluster.
+    oversampling: float = defaults.OVERSAMPLING  #: The candidates per cluster in each round.
 
     def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        return centres_memory(
-            min(math.ceil(self.rounds * self.oversampling * self.k), n_rows), load
-        )
+        n_candidates = math.ceil(self.rounds * self.oversampling * self.k)
+        return centres_memory(min(n_candidates, n_rows), load)
 
-    def centres(self, view: Points, metric: Metric, seed: int) -> Array:
-        rows = dense(draw(view, Draw.uniform(view, 1, derive(seed, "first"))).rows)
-        for turn in range(self.rounds):
+    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+        rows = dense(draw(points, Draw.uniform(points, 1, derive(seed, "first"))).rows)
+        size = math.ceil(self.oversampling * self.k)
+        for number in range(self.rounds):
             costs = NearestCentre(rows, metric).least_costs
-            size = math.ceil(self.oversampling * self.k)
-            drawn = draw(view, Draw(size, derive(seed, "round", turn), costs))
+            drawn = draw(points, Draw(size, derive(seed, "round", number), costs))
             rows = np.concatenate([rows, dense(drawn.rows)])
-        masses = view.run(_WeighClusters(NearestCentre(rows, metric)))
-        order = np.argsort(-masses, kind="stable")[: np.count_nonzero(masses)]
-        candidates, backend = Sample.of(rows[order], masses[order]), view.backend
+        weights = points.run(_SumWeights(NearestCentre(rows, metric))).rounded()
+        order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
+        candidates, backend = Sample.of(rows[order], weights[order]), points.backend
         centres = greedy_centres(candidates, metric.norm, self.k, derive(seed, "greedy"), backend)
         with rough_fitter(candidates, metric, self.k, backend) as fitter:
             return fitter.descend(centres).centres
 
 
 @dataclass(frozen=True, eq=False)
-class _WeighClusters(ChunkReduction[ExactSum, Array]):
+class _SumWeights(ChunkReduction[ExactSum, ExactSum]):
+    """A reduction that adds up the weights of each cluster's rows."""
+
     assigner: NearestCentre
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> ExactSum:
@@ -206,17 +225,14 @@ class _WeighClusters(ChunkReduction[ExactSum, Array]):
     def merge(self, a: ExactSum, b: ExactSum) -> ExactSum:
         return a + b
 
-    def finish(self, partial: ExactSum) -> Array:
-        return partial.rounded()
-
     def estimate_memory(self, load: Workload) -> MemoryEstimate:
         return centres_memory(self.assigner.n_clusters, load)
 
 
-#: By the values of `init`.
+#: The initializer for each string that `init` accepts.
 INITIALIZERS: dict[str, type[Initializer]] = {
     "auto": Breathed,
-    "k-means++": PlusPlus,
+    "k-means++": KMeansPlusPlus,
     "k-means||": Parallel,
     "random": RandomRows,
 }

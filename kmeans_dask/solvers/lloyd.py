@@ -1,34 +1,22 @@
-"""The interface of one iteration of Lloyd's algorithm.
+"""Lloyd's algorithm: the `Solver` interface, the loop with its stopping rule, and exact solvers.
 
-Lloyd's update for squared distances, where the best centre is the mean.
-
-Lloyd's update for sparse rows.
-
-Their sums are dense, and often larger than all the rows. So one copy is kept from iteration to
-iteration, and a pass brings only the rows that change cluster.
-
-Lloyd's update for absolute distances, where the best centre is the median of each feature.
-
-A pass counts each cluster's values into bins, and the next looks only inside the bin that holds
-the median. Bins remember their least and greatest value, so a few passes end on the exact one.
-
-Lloyd's algorithm.
+Every fit, on all the rows or on a sample, runs `iterate`. `MeanSolver` serves squared distances,
+`SparseMeanSolver` does the same for sparse rows, and `MedianSolver` serves absolute distances.
 """
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask import defaults
 from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.backends.reference.distances import Norm
-from kmeans_dask.backends.reference.sums import ClusterSums, Histogram
+from kmeans_dask.backends.reference.sums import ClusterSums, Histogram, Moments
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Reservation, Workload
 from kmeans_dask.engine.points import Points
@@ -46,93 +34,200 @@ from kmeans_dask.solvers.sampling import FarthestRows, Sample
 from kmeans_dask.solvers.statistics import profile, splitters
 
 
-class Update(NamedTuple):
+class SolverStep(NamedTuple):
+    """The result of one iteration of a solver."""
+
     centres: Array
-    inertia: float  #: Of the assignment, about the new means or the old medians.
+    inertia: float  #: Of this iteration's labels, about the new means or the old medians.
+    has_stalled: bool = False  #: Whether the solver's own test says that it gains too little.
+    structure: dict[str, Array] | None = None  #: The new `SolverState.structure`, if it changed.
 
 
-class Updater(ABC):
-    """It serves one descent. What it keeps between calls changes only the speed."""
+#: A function that runs one iteration from a state, such as `Solver.step`.
+StepFunction = Callable[[SolverState], SolverStep]
+#: A function that returns initial centres for some points, a metric and a seed.
+InitFunction = Callable[[Points, Metric, int], Array]
 
-    def __init__(self, view: Points, metric: Metric) -> None:
-        self.view = view
-        self.metric = metric
+
+def iterate(
+    step: StepFunction,
+    state: SolverState,
+    max_iter: int,
+    least_shift: float = -math.inf,
+    min_improvement: float | None = None,
+) -> Iterator[SolverState]:
+    """Run `step` until the fit stops, and yield the state after each iteration.
+
+    A fit stops after the first iteration in which one of these holds:
+
+    - No centre moved. Sums are exact, so this follows when no label changes.
+    - The squares of the centres' moves add up to `least_shift` or less. See `tolerance`.
+    - The inertia fell by less than the fraction `min_improvement`, if that is given.
+    - The step reports that it has stalled, as mini-batch, tree and balanced solvers can.
+    - It was iteration number `max_iter`.
+    """
+    while not state.finished:
+        centres, inertia, has_stalled, structure = step(state)
+        moves = centres - state.centres
+        shift = float(np.square(moves, out=moves).sum())
+        # The square of a tiny move rounds to zero, so a shift of zero does not prove equality.
+        has_converged = shift <= least_shift or (shift == 0 and (centres == state.centres).all())
+        if min_improvement is not None and state.history:
+            has_stalled |= inertia > state.history[-1].inertia * (1 - min_improvement)
+        finished = bool(has_converged or has_stalled or state.iteration + 1 >= max_iter)
+        state = state.advance(centres, inertia, shift, finished)
+        if structure is not None:
+            state = replace(state, structure=structure)
+        yield state
+
+
+def converge(
+    step: StepFunction,
+    centres: Array,
+    max_iter: int,
+    least_shift: float = -math.inf,
+    min_improvement: float | None = None,
+) -> SolverState:
+    """Run `iterate` from the given centres, and return only its last state."""
+    last = SolverState(centres, centres)
+    for state in iterate(step, last, max_iter, least_shift, min_improvement):
+        last = state
+    return last
+
+
+def tolerance(points: Points, tol: float) -> float:
+    """Return the `least_shift` for `tol`: tol × the features' mean variance, as in scikit-learn."""
+    return tol and tol * float(profile(points).plain.variance.mean())
+
+
+@dataclass(eq=False)
+class Solver(ABC):
+    """One run of a k-means algorithm: `init`, then `step` until `iterate` stops, then `finalize`.
+
+    A resumed fit skips `init` and makes a new solver. So results may depend only on the state that
+    is passed in, and whatever a solver keeps between calls may change only its speed.
+
+    Creating a solver should not scan the rows, because the scans of `init` bring the column
+    statistics at no further cost.
+    """
+
+    points: Points
+    metric: Metric
+
+    @property
+    def may_stall(self) -> bool:
+        """Whether `step` can stop a fit through `has_stalled`, which the history does not show."""
+        return False
+
+    def init(self, initial_centres: InitFunction, seed: int) -> SolverState:
+        """Return the state before the first iteration."""
+        centres = initial_centres(self.points, self.metric, seed)
+        return SolverState(centres, centres)
 
     @abstractmethod
-    def update(self, centres: Array) -> Update:
-        """Assign every row, and find each cluster's best centre."""
+    def step(self, state: SolverState) -> SolverStep:
+        """Run one iteration: assign the rows to the state's centres, and return better centres."""
 
-    def outcome(self, centres: Array, with_labels: bool = True) -> Outcome:
-        return outcome_of(self.view, NearestCentre(centres, self.metric), None, with_labels)
+    def finalize(self, state: SolverState, with_labels: bool = True) -> tuple[SolverState, Outcome]:
+        """Return the final state, and the inertia, cluster sizes and labels that it gives."""
+        assigner = NearestCentre(state.centres, self.metric)
+        return state, outcome_of(self.points, assigner, None, with_labels)
+
+    def update(self, centres: Array) -> SolverStep:
+        """Run one iteration from the given centres, outside any loop."""
+        return self.step(SolverState(centres, centres))
 
 
-#: The share of an iteration's inertia that rounding may take. It leaves eight digits.
+def updater_for(points: Points, metric: Metric) -> Solver:
+    """Return the solver that runs Lloyd's algorithm exactly for these rows and this metric."""
+    if points.source.is_sparse:
+        return SparseMeanSolver(points, metric)
+    return MeanSolver(points, metric) if metric.norm == "squared" else MedianSolver(points, metric)
+
+
+# Means
+
+#: The fraction of an iteration's inertia that rounding may take. It leaves eight digits.
 _MOST_ROUNDING = 2.0**-27
 
 
-class _Relocation(NamedTuple):
-    rows: Sample
-    homes: Array  #: The clusters that they left.
+@dataclass(eq=False)
+class MeanSolver(Solver):
+    """Lloyd's algorithm for squared distances, where a cluster's best centre is its mean."""
 
+    #: Whether each empty cluster takes over one of the rows that are farthest from their centres.
+    relocates: bool = True
 
-class MeanUpdater(Updater):
-    #: Whether a cluster without rows takes the farthest row.
-    relocates = True
+    def __post_init__(self) -> None:
+        self.sizes = np.empty(0, np.int64)  #: The rows in each cluster in the last iteration.
+        self._state_key = self.points.executor.new_state_key()
+        self._index: CentreIndex | None = None
+        self._work_per_row: float | None = None  #: In the last `SumClusters`. It tunes the index.
 
-    def __init__(self, view: Points, metric: Metric) -> None:
-        super().__init__(view, metric)
-        self._moments = profile(view).weighted
-        self._splitters = splitters(view)
-        self._state = view.executor.new_state_key()
-        self._search: CentreIndex | None = None
-        self._work_per_row: float | None = None
-        self.sizes = np.empty(0, np.int64)  #: Of the last update's clusters.
+    @functools.cached_property
+    def _moments(self) -> Moments:
+        return profile(self.points).weighted
 
-    def assigner_for(self, centres: Array, work_per_row: float | None = None) -> Assigner:
-        """Prepared so that the parts can follow it from the one before."""
-        view = self.view
-        if self._search is None:
-            spare = int(view.executor.cache_policy(view.transforms).state_bytes_per_row)
-            self._search = view.backend.search(centres, bytes_per_row=spare, n_rows=view.n_rows)
-        else:
-            self._search = self._search.moved_to(centres, work_per_row)
-        return NearestCentre(centres, self.metric, self._search)
-
-    def update(self, centres: Array) -> Update:
-        view, assigner = self.view, self.assigner_for(centres, self._work_per_row)
-        sums, relocation = self._sums_by(assigner), None
-        self.sizes = sums.counts
-        if self.relocates and not sums.weights().all():
-            sums = sums.copy()
-            relocation = self._relocate(sums, assigner)
-        means = view.backend.means(sums, centres)
-        moved = self.metric.project(means, centres)
-        inertia = self._inertia_by_difference(sums.weights(), means, moved)
-        if inertia is None:
-            inertia = self._inertia_by_reading(assigner, moved, relocation)
-        return Update(moved, inertia)
-
-    def _sums_by(self, assigner: Assigner) -> ClusterSums:
-        sums, work = self.view.run(SumClusters(assigner, self._splitters, self._state.name))
-        self._work_per_row = work / self.view.n_rows
-        return sums
+    @functools.cached_property
+    def _splitters(self) -> Array:
+        return splitters(self.points)
 
     @property
-    def _bounds(self) -> str | None:
-        """The name of the parts' bounds, if a pass has left any."""
-        return None if self._work_per_row is None else self._state.name
+    def _bounds_key(self) -> str | None:
+        """The key of the distance bounds in the partitions, or None before a scan has left any."""
+        return None if self._work_per_row is None else self._state_key.name
 
-    def _relocate(self, sums: ClusterSums, assigner: Assigner) -> _Relocation:
-        """Move the farthest rows into the empty clusters of `sums`, in place."""
-        backend, empty = self.view.backend, np.flatnonzero(sums.weights() == 0)
-        far = self.view.run(FarthestRows(assigner, len(empty))).sample
-        homes = assigner.labels(far.rows, backend)
-        backend.move_rows(sums, far.rows, far.weights, homes, empty[: len(far.rows)])
-        return _Relocation(far, homes)
+    def step(self, state: SolverState) -> SolverStep:
+        points, assigner = self.points, self._assigner(state, self._work_per_row)
+        sums = self._sums_from(assigner, *points.run_together(self._reduction(assigner)))
+        self.sizes, relocated = sums.counts, None
+        if self.relocates and not sums.weights().all():
+            sums = sums.copy()
+            relocated = self._relocate(sums, assigner)
+        means = points.backend.means(sums, state.centres)
+        centres = self.metric.project(means, state.centres)
+        inertia = self._inertia_by_difference(sums.weights(), means, centres)
+        if inertia is None:
+            inertia = self._inertia_by_scan(assigner, centres, relocated)
+        return SolverStep(centres, inertia)
+
+    def finalize(self, state: SolverState, with_labels: bool = True) -> tuple[SolverState, Outcome]:
+        return state, outcome_of(self.points, self._assigner(state), self._bounds_key, with_labels)
+
+    def _assigner(self, state: SolverState, work_per_row: float | None = None) -> Assigner:
+        """Return the state's assigner, built on the last one so that distance bounds last."""
+        points, centres = self.points, state.centres
+        if self._index is None:
+            spare = int(points.executor.cache_policy(points.transforms).state_bytes_per_row)
+            self._index = points.backend.search(centres, bytes_per_row=spare, n_rows=points.n_rows)
+        else:
+            self._index = self._index.moved_to(centres, work_per_row)
+        return NearestCentre(centres, self.metric, self._index)
+
+    def _reduction(self, assigner: Assigner) -> Reduction[Any, Any]:
+        """Return the reduction that an iteration runs over the rows."""
+        return SumClusters(assigner, self._splitters, self._state_key.name)
+
+    def _sums_from(self, assigner: Assigner, result: Any) -> ClusterSums:
+        """Return each cluster's sum, given the result of `_reduction`."""
+        self._work_per_row = result.work / self.points.n_rows
+        return result.sums
+
+    def _relocate(self, sums: ClusterSums, assigner: Assigner) -> Sample:
+        """Move the farthest rows into the empty clusters of `sums`, in place. Return those rows."""
+        backend, empty = self.points.backend, np.flatnonzero(sums.weights() == 0)
+        far = self.points.run(FarthestRows(assigner, len(empty))).sample
+        labels = assigner.labels(far.rows, backend)
+        backend.move_rows(sums, far.rows, far.weights, labels, empty[: len(far.rows)])
+        return far
 
     def _inertia_by_difference(self, weights: Array, means: Array, centres: Array) -> float | None:
-        """The total sum of squares less that between clusters, unless rounding would swamp that."""
-        backend, moments, k = self.view.backend, self._moments, len(means)
+        """Return the inertia as the total sum of squares less that between the clusters.
+
+        This takes no scan. Return None if rounding could spoil the difference, as happens when the
+        clusters are tiny compared with the distances between them.
+        """
+        backend, moments, k = self.points.backend, self._moments, len(means)
         with np.errstate(over="ignore", invalid="ignore"):
             between = backend.own_costs(means, moments.mean[None], np.zeros(k, np.int32))
             if centres is not means:
@@ -146,291 +241,271 @@ class MeanUpdater(Updater):
             return None
         return float(within) * self.metric.cost_factor
 
-    def _inertia_by_reading(
-        self, assigner: Assigner, centres: Array, relocation: _Relocation | None
+    def _inertia_by_scan(
+        self, assigner: Assigner, centres: Array, relocated: Sample | None
     ) -> float:
-        """For clusters that are tiny beside the gaps between them."""
-        view, about = self.view, NearestCentre(centres, self.metric)
-        # The parts' bounds give the labels again at no cost, if they have kept any.
-        again = [SumClusters(assigner, self._splitters, self._bounds)] if self._bounds else []
-        inertia = view.run_together(*again, SumCosts(assigner, about))[-1].inertia
-        if relocation:  # Each of those rows is now its cluster's centre, and costs nothing.
-            far, homes = relocation
-            inertia += view.backend.total(-far.weights * about.costs(far.rows, homes, view.backend))
+        """Return the inertia of the assigner's labels about the new `centres`, from a scan."""
+        backend, about = self.points.backend, NearestCentre(centres, self.metric)
+        # Where the partitions have kept distance bounds, those give the labels again at no cost.
+        relabel = [self._reduction(assigner)] if self._bounds_key else []
+        inertia = self.points.run_together(*relabel, SumCosts(assigner, about))[-1].inertia
+        if relocated is not None:  # Each of these rows is now a centre, and costs nothing.
+            costs = about.costs(relocated.rows, assigner.labels(relocated.rows, backend), backend)
+            inertia += backend.total(-relocated.weights * costs)
         return float(inertia)
 
-    def outcome(self, centres: Array, with_labels: bool = True) -> Outcome:
-        return outcome_of(self.view, self.assigner_for(centres), self._bounds, with_labels)
+
+# Means of sparse rows
 
 
-class _Moved(NamedTuple):
+class _MovedRows(NamedTuple):
+    """Rows that changed cluster, with their labels before and after."""
+
     rows: Array
     weights: Array
-    sources: Array
-    targets: Array
+    old_labels: Array  #: -1 in the first iteration.
+    new_labels: Array
 
 
-class _Changes(NamedTuple):
-    moves: list[_Moved]
-    folded: ClusterSums | None = None  #: Moves that would have taken more room than their sums.
+class _SumChanges(NamedTuple):
+    """How the clusters' sums changed in one iteration."""
+
+    moves: list[_MovedRows]
+    summed: ClusterSums | None = None  #: Further moves, added up because that takes less memory.
 
     def applied_to(self, sums: ClusterSums, backend: Backend) -> ClusterSums:
-        """It may change `sums` in place."""
-        sums = sums if self.folded is None else sums.plus(self.folded)
+        """Return `sums` after the changes. `sums` may be changed in place."""
+        sums = sums if self.summed is None else sums.plus(self.summed)
         for moved in self.moves:
             backend.move_rows(sums, *moved)
         return sums
 
 
-class _Kept(NamedTuple):
-    turn: int
-    labels: list[Array]  #: By chunk.
+class _KeptLabels(NamedTuple):
+    """The labels that a partition keeps from one scan for the next."""
+
+    by_chunk: list[Array]
     reservation: Reservation
+    iteration: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class _FindChanges(Reduction[_Changes, _Changes]):
-    """A part that has lost the last turn's labels finds them again, by `before`."""
+class _FindChanges(Reduction[_SumChanges, _SumChanges]):
+    """A reduction that collects the rows whose label differs from that of the last iteration."""
 
     assigner: Assigner
-    before: Assigner | None
+    previous: Assigner | None  #: It gives the last iteration's labels where those were not kept.
     splitters: Array
     backend: Backend
-    state: str
-    turn: int
+    state: str  #: The key under which partitions keep their labels.
+    iteration: int
 
-    def start(self, workspace: Workspace) -> Accumulator[_Changes]:
-        return _Comparing(self, workspace)
+    def start(self, workspace: Workspace) -> Accumulator[_SumChanges]:
+        return _ChangeAccumulator(self, workspace)
 
-    def merge(self, a: _Changes, b: _Changes) -> _Changes:
+    def merge(self, a: _SumChanges, b: _SumChanges) -> _SumChanges:
         moves, k = a.moves + b.moves, self.assigner.n_clusters
-        if a.folded and b.folded:
-            return _Changes(moves, a.folded.plus(b.folded))
-        both = _Changes(moves, a.folded or b.folded)
+        if a.summed and b.summed:
+            return _SumChanges(moves, a.summed.plus(b.summed))
+        both = _SumChanges(moves, a.summed or b.summed)
         if sum(moved.rows.nbytes for moved in moves) <= k * self.splitters.nbytes:
             return both
-        return _Changes([], both.applied_to(ClusterSums.zeros(k, self.splitters), self.backend))
-
-    def finish(self, partial: _Changes) -> _Changes:
-        return partial
+        return _SumChanges([], both.applied_to(ClusterSums.zeros(k, self.splitters), self.backend))
 
     def estimate_memory(self, load: Workload) -> MemoryEstimate:
         return centres_memory(self.assigner.n_clusters, load, len(self.splitters))
 
 
-class _Comparing(Accumulator[_Changes]):
+class _ChangeAccumulator(Accumulator[_SumChanges]):
+    """The accumulator of `_FindChanges`. It keeps the partition's labels if there is room."""
+
     def __init__(self, reduction: _FindChanges, workspace: Workspace) -> None:
         self._reduction = reduction
         self._workspace = workspace
         kept = workspace.states.pop(reduction.state, None)
-        self._earlier = iter(kept.labels if kept and kept.turn == reduction.turn - 1 else ())
+        is_current = kept and kept.iteration == reduction.iteration - 1
+        self._old_labels = iter(kept.by_chunk if is_current else ())
         self._reservation = kept.reservation if kept else workspace.reserve(4 * workspace.n_rows)
         self._labels: list[Array] = []
-        self._changes = _Changes([])
+        self._changes = _SumChanges([])
 
     def add(self, chunk: Chunk) -> None:
         reduction, backend = self._reduction, self._workspace.backend
         labels = reduction.assigner.labels(chunk.rows, backend)
-        if reduction.before is None:
-            moved = _Moved(chunk.rows, chunk.weights, np.full(len(labels), -1), labels)
+        if reduction.previous is None:
+            moved = _MovedRows(chunk.rows, chunk.weights, np.full(len(labels), -1), labels)
         else:
-            if (earlier := next(self._earlier, None)) is None:
-                earlier = reduction.before.labels(chunk.rows, backend)
-            places = np.flatnonzero(earlier != labels)
-            movers = chunk.select(places)
-            moved = _Moved(movers.rows, movers.weights, earlier[places], labels[places])
-        self._changes = reduction.merge(self._changes, _Changes([moved]))
+            if (old := next(self._old_labels, None)) is None:
+                old = reduction.previous.labels(chunk.rows, backend)
+            positions = np.flatnonzero(old != labels)
+            changed = chunk.select(positions)
+            moved = _MovedRows(changed.rows, changed.weights, old[positions], labels[positions])
+        self._changes = reduction.merge(self._changes, _SumChanges([moved]))
         if self._reservation:
             self._labels.append(labels)
 
-    def result(self) -> _Changes:
+    def result(self) -> _SumChanges:
         if self._reservation:
-            kept = _Kept(self._reduction.turn, self._labels, self._reservation)
+            kept = _KeptLabels(self._labels, self._reservation, self._reduction.iteration)
             self._workspace.states[self._reduction.state] = kept
         return self._changes
 
 
-class SparseMeanUpdater(MeanUpdater):
-    def __init__(self, view: Points, metric: Metric) -> None:
-        super().__init__(view, metric)
-        self._turn = 0
-        self._last: tuple[Assigner, ClusterSums] | None = None
+class SparseMeanSolver(MeanSolver):
+    """Lloyd's algorithm for sparse rows.
 
-    def _sums_by(self, assigner: Assigner) -> ClusterSums:
-        backend, self._turn = self.view.backend, self._turn + 1
-        before, sums = self._last or (None, ClusterSums.zeros(assigner.n_clusters, self._splitters))
-        reduction = _FindChanges(
-            assigner, before, self._splitters, backend, self._state.name, self._turn
+    The clusters' sums are dense, and often larger than all the rows. So the solver keeps one copy
+    of them from iteration to iteration, and a scan returns only the rows that change cluster.
+    """
+
+    _iteration = 0
+    _previous: Assigner | None = None
+    _sums: ClusterSums | None = None
+
+    def _reduction(self, assigner: Assigner) -> _FindChanges:
+        self._iteration += 1
+        backend, key = self.points.backend, self._state_key.name
+        return _FindChanges(
+            assigner, self._previous, self._splitters, backend, key, self._iteration
         )
-        sums = self.view.run(reduction).applied_to(sums, backend)
-        self._last = NearestCentre(assigner.centres, self.metric), sums
-        return sums
+
+    def _sums_from(self, assigner: Assigner, result: _SumChanges) -> ClusterSums:
+        sums = self._sums or ClusterSums.zeros(assigner.n_clusters, self._splitters)
+        self._sums = result.applied_to(sums, self.points.backend)
+        self._previous = NearestCentre(assigner.centres, self.metric)
+        return self._sums
 
 
-#: A histogram of this many cells takes 6 MB. More bins than the most save few passes.
+# Medians
+
+#: A histogram of this many cells takes 6 MB. More than 256 bins for a median save few scans.
 _CELLS, _FEWEST_BINS, _MOST_BINS = 2**18, 4, 256
-#: Bins of equal width suit most data. After so many passes, bins by rank bound the worst case.
-_EQUAL_WIDTH_PASSES = 5
-#: Weights become integers whose total has this many bits, so that twice it fits in an int64.
-_MASS_BITS = 61
+#: Bins of equal width suit most data. After this many scans, bins by rank bound the worst case.
+_EQUAL_WIDTH_SCANS = 5
+#: Weights become integers whose total has this many bits, so that twice the total fits an int64.
+_TOTAL_WEIGHT_BITS = 61
+
+
+def medians_memory(n_clusters: int, load: Workload) -> MemoryEstimate:
+    """Estimate the memory of the histograms with which `MedianSolver` finds medians."""
+    cells = max(_CELLS, _FEWEST_BINS * n_clusters * load.n_features)
+    # A histogram has three arrays. Each thread holds one histogram, and three more are the merged
+    # one, that of the last scan, and the one being searched.
+    n_bytes = 3 * 8 * cells * (load.threads + 3)
+    purpose = f"The medians of {n_clusters:,} clusters"
+    return MemoryEstimate(n_bytes, purpose, "ask for fewer clusters")
 
 
 @dataclass(frozen=True, eq=False)
 class _CountValues(Reduction[Histogram, Histogram]):
+    """A reduction that makes a weighted histogram for each cluster and feature."""
+
     assigner: NearestCentre
-    state: str  #: Under this name, parts keep the rows' labels for the passes that follow.
-    weight_shift: int  #: The power of two by which weights become integers.
-    bounds: Array
+    state: str  #: The key under which partitions keep their labels for the scans that follow.
+    weight_exponent: int  #: Weights are multiplied by 2 to this power, and rounded up to integers.
+    bounds: Array  #: By cluster and feature, the lowest and highest value to count.
     n_bins: int = 1
-    by_rank: bool = False
+    by_rank: bool = False  #: Whether bins span equally many floating-point numbers, not widths.
 
     def start(self, workspace: Workspace) -> Accumulator[Histogram]:
-        return _Counter(self, workspace)
+        return _HistogramAccumulator(self, workspace)
 
     def merge(self, a: Histogram, b: Histogram) -> Histogram:
         return a.plus(b)
-
-    def finish(self, partial: Histogram) -> Histogram:
-        return partial
 
     def estimate_memory(self, load: Workload) -> MemoryEstimate:
         return medians_memory(self.assigner.n_clusters, load)
 
 
-def medians_memory(n_clusters: int, load: Workload) -> MemoryEstimate:
-    cells = max(_CELLS, _FEWEST_BINS * n_clusters * load.n_features)
-    # A histogram's three arrays: on each thread, merged, from the last pass, and being searched.
-    n_bytes = 3 * 8 * cells * (load.threads + 3)
-    return MemoryEstimate(n_bytes, f"The medians of {n_clusters:,} clusters", "ask for fewer")
+class _HistogramAccumulator(Accumulator[Histogram]):
+    """The accumulator of `_CountValues`. It keeps the partition's labels if there is room."""
 
-
-class _Counter(Accumulator[Histogram]):
     def __init__(self, reduction: _CountValues, workspace: Workspace) -> None:
         self._reduction = reduction
         self._workspace = workspace
         self._histogram = Histogram.empty((*reduction.assigner.centres.shape, reduction.n_bins))
-        self._labels, reservation = workspace.states.pop(reduction.state, ([], None))
-        self._reservation = reservation or workspace.reserve(4 * workspace.n_rows)
-        self._chunk_numbers = itertools.count()
+        kept = workspace.states.pop(reduction.state, None)
+        self._kept_labels = iter(kept.by_chunk if kept else ())
+        self._reservation = kept.reservation if kept else workspace.reserve(4 * workspace.n_rows)
+        self._labels: list[Array] = []
 
     def add(self, chunk: Chunk) -> None:
-        reduction, number = self._reduction, next(self._chunk_numbers)
-        if number < len(self._labels):
-            labels = self._labels[number]
-        else:
+        reduction = self._reduction
+        if (labels := next(self._kept_labels, None)) is None:
             labels = Labels(reduction.assigner).of(chunk, self._workspace)
-            self._labels += [labels] if self._reservation else []
-        masses = np.ceil(np.ldexp(chunk.weights, reduction.weight_shift)).astype(np.int64)
+        if self._reservation:
+            self._labels.append(labels)
+        weights = np.ceil(np.ldexp(chunk.weights, reduction.weight_exponent)).astype(np.int64)
         self._workspace.backend.count_values(
-            self._histogram, chunk.rows, masses, labels, reduction.bounds, reduction.by_rank
+            self._histogram, chunk.rows, weights, labels, reduction.bounds, reduction.by_rank
         )
 
     def result(self) -> Histogram:
-        self._workspace.states[self._reduction.state] = self._labels, self._reservation
+        if self._reservation:
+            kept = _KeptLabels(self._labels, self._reservation)
+            self._workspace.states[self._reduction.state] = kept
         return self._histogram
 
 
-class _Middle(NamedTuple):
-    """By cluster and feature, what a histogram says about the median."""
+class MedianSolver(Solver):
+    """Lloyd's algorithm for absolute distances, where the best centre is each feature's median.
 
-    low: Array  #: It is at least this,
-    high: Array  #: and at most this unless it `is_known`.
-    is_known: Array
-    median: Array
-    mass_below: Array  #: Of the values under `low`.
+    A scan counts each cluster's values into bins, and the next scan looks only inside the bin that
+    holds the median. Bins record their least and greatest value, so a few scans find the exact one.
+    """
 
-
-def _middle_of(found: Histogram, mass_below: Array, total: Array) -> _Middle:
-    def at(values: Array, bins: Array) -> Array:
-        return np.take_along_axis(values, bins[..., None], -1)[..., 0]
-
-    running = mass_below[..., None] + found.mass.cumsum(axis=-1)
-    lower = (2 * running >= total[..., None]).argmax(axis=-1)
-    upper = (2 * running > total[..., None]).argmax(axis=-1)
-    low, high = at(found.least, lower), at(found.most, lower)
-    # With half the mass on each side of a gap, the median is the middle of that gap.
-    is_known = (lower != upper) | (low == high)
-    with np.errstate(invalid="ignore"):
-        median = (high + at(found.least, upper)) / 2
-    return _Middle(low, high, is_known, median, at(running, lower) - at(found.mass, lower))
-
-
-class MedianUpdater(Updater):
-    def update(self, centres: Array) -> Update:
-        view, assigner = self.view, NearestCentre(centres, self.metric)
-        state = view.executor.new_state_key()
-        everything = np.tile([-np.inf, np.inf], (*centres.shape, 1))
-        counting = _CountValues(assigner, state.name, self._weight_shift(), everything)
-        whole, costed = view.run_together(counting, SumCosts(assigner))
-        medians = self._medians(counting, whole)
-        empty = np.flatnonzero(whole.mass[:, 0, 0] == 0)
+    def step(self, state: SolverState) -> SolverStep:
+        points, assigner = self.points, NearestCentre(state.centres, self.metric)
+        state_key = points.executor.new_state_key()
+        unbounded = np.tile([-np.inf, np.inf], (*state.centres.shape, 1))
+        counting = _CountValues(assigner, state_key.name, self._weight_exponent(), unbounded)
+        histogram, costs = points.run_together(counting, SumCosts(assigner))
+        medians = self._medians(counting, histogram)
+        empty = np.flatnonzero(histogram.mass[:, 0, 0] == 0)
         if len(empty):
-            far = view.run(FarthestRows(assigner, len(empty))).sample
-            medians[empty] = centres[empty]
+            far = points.run(FarthestRows(assigner, len(empty))).sample
+            medians[empty] = state.centres[empty]
             medians[empty[: len(far.rows)]] = far.rows
-        return Update(medians, float(costed.inertia))
+        return SolverStep(medians, float(costs.inertia))
 
-    def _weight_shift(self) -> int:
-        weights = profile(self.view).weight_magnitudes
+    def _weight_exponent(self) -> int:
+        weights = profile(self.points).weight_magnitudes
         heaviest = int(np.frexp(weights.largest[0])[1]) if weights else 0
-        return _MASS_BITS - self.view.n_rows.bit_length() - heaviest
+        return _TOTAL_WEIGHT_BITS - self.points.n_rows.bit_length() - heaviest
 
-    def _medians(self, counting: _CountValues, found: Histogram) -> Array:
-        total = found.mass.sum(axis=-1)
-        medians = np.zeros(total.shape)
-        mass_below = np.zeros_like(total)
-        pending = total > 0
-        rows_per_cluster = self.view.n_rows // len(medians)
+    def _medians(self, counting: _CountValues, histogram: Histogram) -> Array:
+        """Return the medians by cluster and feature, scanning until ever finer bins show them."""
+        total = histogram.mass.sum(axis=-1)
+        medians, pending = np.zeros(total.shape), total > 0
+        weight_below = np.zeros_like(total)  # Of the values below the histogram's bounds.
+        rows_per_cluster = self.points.n_rows // len(medians)
         n_bins = max(_FEWEST_BINS, min(_MOST_BINS, _CELLS // medians.size, rows_per_cluster // 4))
-        for turn in itertools.count():
-            middle = _middle_of(found, mass_below, total)
-            medians = np.where(pending & middle.is_known, middle.median, medians)
-            pending, mass_below = pending & ~middle.is_known, middle.mass_below
+        for scan in itertools.count():
+            lower, upper, weight_below = _middle_bins(histogram, weight_below, total)
+            low, high = _in_bins(histogram.least, lower), _in_bins(histogram.most, lower)
+            # With half the weight on each side of a gap, the median is the middle of that gap.
+            is_known = (lower != upper) | (low == high)
+            with np.errstate(invalid="ignore"):
+                middle = (high + _in_bins(histogram.least, upper)) / 2
+            medians = np.where(pending & is_known, middle, medians)
+            pending &= ~is_known
             if not pending.any():
                 break
-            bounds = np.stack([np.where(pending, middle.low, np.inf), middle.high], axis=-1)
-            by_rank = turn >= _EQUAL_WIDTH_PASSES
-            found = self.view.run(replace(counting, bounds=bounds, n_bins=n_bins, by_rank=by_rank))
+            bounds = np.stack([np.where(pending, low, np.inf), high], axis=-1)
+            by_rank = scan >= _EQUAL_WIDTH_SCANS
+            finer = replace(counting, bounds=bounds, n_bins=n_bins, by_rank=by_rank)
+            [histogram] = self.points.run_together(finer)
         return medians + 0.0  # Whether a zero is negative could depend on the order of the rows.
 
 
-_UPDATERS: dict[Norm, type[Updater]] = {"squared": MeanUpdater, "absolute": MedianUpdater}
-#: A sample settles well within the usual `tol`, unless its centres creep on and on. The fit's own
-#: `tol` has no say, so that a fit can be resumed with another.
-_SETTLED, _MOST_SETTLING = defaults.TOL / 10, 100
+def _middle_bins(histogram: Histogram, below: Array, total: Array) -> tuple[Array, Array, Array]:
+    """Return the bins of the lower and of the upper median, and the weight below the former."""
+    running = below[..., None] + histogram.mass.cumsum(axis=-1)
+    lower = (2 * running >= total[..., None]).argmax(axis=-1)
+    upper = (2 * running > total[..., None]).argmax(axis=-1)
+    return lower, upper, _in_bins(running, lower) - _in_bins(histogram.mass, lower)
 
 
-def lloyd(
-    updater: Updater, solver_state: SolverState, max_iter: int, least_shift: float
-) -> Iterator[SolverState]:
-    """Yield the descent after each iteration.
-
-    Sums are exact, so unchanged labels give a shift of exactly zero and need no test of their own.
-    """
-    while not solver_state.finished:
-        centres, inertia = updater.update(solver_state.centres)
-        moves = centres - solver_state.centres
-        shift = float(np.square(moves, out=moves).sum())
-        finished = shift <= least_shift or solver_state.iteration + 1 >= max_iter
-        solver_state = solver_state.advance(centres, inertia, shift, finished)
-        yield solver_state
-
-
-def updater_for(view: Points, metric: Metric) -> Updater:
-    kind = SparseMeanUpdater if view.source.is_sparse else _UPDATERS[metric.norm]
-    return kind(view, metric)
-
-
-def tolerance(view: Points, tol: float) -> float:
-    """`tol` is relative to the mean variance of the features, as in scikit-learn."""
-    return tol and tol * float(profile(view).plain.variance.mean())
-
-
-def settle_on_sample(view: Points, metric: Metric, centres: Array, effort: float) -> Array:
-    """A descent that leaves the full passes little to do."""
-    solver_state, max_iter = SolverState(centres, centres), math.ceil(effort * _MOST_SETTLING)
-    for state in lloyd(
-        updater_for(view, metric), solver_state, max_iter, tolerance(view, _SETTLED)
-    ):
-        centres = state.centres
-    return centres
+def _in_bins(values: Array, bins: Array) -> Array:
+    """Return, for each cluster and feature, the entry of `values` in the given bin."""
+    return np.take_along_axis(values, bins[..., None], -1)[..., 0]

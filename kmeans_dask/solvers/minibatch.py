@@ -1,6 +1,9 @@
-"""Mini-batch k-means (Sculley, 2010): each centre is the running mean of the rows it has met."""
+"""Mini-batch k-means (Sculley, 2010), for `MiniBatchKMeans.fit` and `partial_fit`.
 
-from collections.abc import Iterator
+Each centre is the running mean of the rows that were assigned to it.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,143 +14,153 @@ from kmeans_dask.backends.reference.sparse import dense
 from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
-from kmeans_dask.solvers.assignment import SumClusters
+from kmeans_dask.solvers.assignment import Outcome, SumClusters
 from kmeans_dask.solvers.coreset import CANDIDATES, build_coreset
-from kmeans_dask.solvers.lloyd import Updater
+from kmeans_dask.solvers.lloyd import Solver, SolverStep, updater_for
+from kmeans_dask.solvers.sample_sizes import round_rows as round_rows
 from kmeans_dask.solvers.sampling import Draw, Sample, draw
-from kmeans_dask.solvers.statistics import CollectStatistics, splitters
+from kmeans_dask.solvers.statistics import CollectStatistics, profile, splitters
 
-#: A round's means then miss by about 0.2% of the inertia. Its rows stay within 256 MB.
-_ROWS_PER_CLUSTER, _FEWEST_BATCHES, _MOST_VALUES = 512, 8, 2**25
-#: A centre starts each round as if it had met this many rows, so one batch cannot throw it far.
-_HEAD_START = 16
-#: A round that lowers the held-out cost by less than this share is the last: that is its noise.
+#: Each iteration gives a centre the weight of this many rows first, so no batch moves it far.
+_PRIOR_ROWS = 16
+#: A gain in the held-out inertia below this fraction is within the noise of that inertia.
 _LEAST_GAIN = 2e-3
-#: Pairs of centres that are compared at once: 8 MB.
+#: The pairs of centres that are compared at once: 8 MB.
 _MOST_PAIRS = 2**20
 
 
-def round_rows(k: int, n_features: int, batch_size: int) -> int:
-    wanted = max(_ROWS_PER_CLUSTER * k, _FEWEST_BATCHES * batch_size)
-    return max(min(wanted, _MOST_VALUES // n_features), 2 * batch_size)
+@dataclass(eq=False)
+class MiniBatchSolver(Solver):
+    """Mini-batch k-means, in which one iteration draws a sample and learns from it batch by batch.
 
-
-def minibatch(
-    updater: Updater,
-    solver_state: SolverState,
-    max_iter: int,
-    least_shift: float,
-    batch_size: int,
-    seed: int,
-    idle_batches: int | None,
-) -> Iterator[SolverState]:
-    """Yield the descent after each round.
-
-    A round draws its batches from all the rows in one pass, so their stored order cannot matter.
-    It depends on the earlier rounds through the descent alone, so it can be resumed. It ends after
-    about `idle_batches` that gain nothing.
+    The sample comes from all the rows in one scan, so their stored order cannot matter. An input of
+    two batches or less is fitted by Lloyd's algorithm instead.
     """
-    view, metric, (k, d) = updater.view, updater.metric, solver_state.centres.shape
-    size = round_rows(k, d, batch_size)
-    search = view.backend.search(solver_state.centres)
 
-    def cost_on(sample: Sample, centres: Array) -> float:
-        assigner = NearestCentre(centres, metric, search.moved_to(centres))
-        return float((assigner.least_costs(sample.rows, view.backend) * sample.weights).sum())
+    batch_size: int
+    idle_batches: int | None  #: The fit stalls after about this many batches without a gain.
+    seed: int
 
-    while not solver_state.finished:
-        sample = draw(view, Draw.uniform(view, size, derive(seed, "round", solver_state.iteration)))
-        held_out = sample.take(slice(min(batch_size, len(sample.rows) // 2)))
-        centres, head_start = solver_state.centres, _HEAD_START * sample.weights.mean()
-        masses = np.full(k, head_start)
-        for start in range(len(held_out.rows), len(sample.rows), batch_size):
-            batch = sample.take(slice(start, start + batch_size))
-            centres, masses = _learn(batch, search.moved_to(centres), masses, metric)
-        # Only all the rows can tell a small cluster from an empty one.
-        if (masses == head_start).any():
-            centres = updater.update(centres).centres
-        before, after = cost_on(held_out, solver_state.centres), cost_on(held_out, centres)
+    def __post_init__(self) -> None:
+        self._lloyd = updater_for(self.points, self.metric)
+        self._index: CentreIndex | None = None
+
+    @property
+    def may_stall(self) -> bool:
+        return self._uses_batches()
+
+    def step(self, state: SolverState) -> SolverStep:
+        if not self._uses_batches():
+            return self._lloyd.step(state)
+        points, centres, (k, d) = self.points, state.centres, state.centres.shape
+        index = self._index = self._index or points.backend.search(centres)
+        size, seed = round_rows(k, d, self.batch_size), derive(self.seed, "round", state.iteration)
+        sample = draw(points, Draw.uniform(points, size, seed))
+        held_out = sample.take(slice(min(self.batch_size, len(sample.rows) // 2)))
+        prior_weight = _PRIOR_ROWS * sample.weights.mean()
+        weights = np.full(k, prior_weight)
+        for first in range(len(held_out.rows), len(sample.rows), self.batch_size):
+            batch = sample.take(slice(first, first + self.batch_size))
+            centres, weights = self._learn(batch, index.moved_to(centres), weights)
+        # Only a scan of all the rows can tell a small cluster from an empty one.
+        if (weights == prior_weight).any():
+            centres = self._lloyd.update(centres).centres
+        before = self._inertia(held_out, index.moved_to(state.centres))
+        after = self._inertia(held_out, index.moved_to(centres))
         inertia = after * sample.weights.sum() / (held_out.weights.sum() or 1)
-        shift = float(np.square(centres - solver_state.centres).sum())
-        inertias = [*(entry.inertia for entry in solver_state.history), inertia]
-        has_stalled = after >= before * (1 - _LEAST_GAIN) and _is_idle(inertias, idle_batches)
-        settled = shift <= least_shift or has_stalled
-        finished = settled or solver_state.iteration + 1 >= max_iter
-        solver_state = solver_state.advance(centres, inertia, shift, finished)
-        yield solver_state
+        has_stalled = after >= before * (1 - _LEAST_GAIN) and self._is_idle(state, inertia)
+        return SolverStep(centres, inertia, has_stalled)
+
+    def finalize(self, state: SolverState, with_labels: bool = True) -> tuple[SolverState, Outcome]:
+        return self._lloyd.finalize(state, with_labels)
+
+    def _uses_batches(self) -> bool:
+        return profile(self.points).n_rows > 2 * self.batch_size
+
+    def _learn(self, batch: Sample, index: CentreIndex, weights: Array) -> tuple[Array, Array]:
+        """Return the index's centres and their total weights after one more batch."""
+        labels, k = index.nearest(batch.rows), len(weights)
+        sums = index.backend.sample_sums(batch.rows, batch.weights, labels, k)
+        gained = weight_by_label(labels, batch.weights, k)
+        return _running_means(self.metric, index.centres, weights, sums, gained)
+
+    def _inertia(self, sample: Sample, index: CentreIndex) -> float:
+        assigner = NearestCentre(index.centres, self.metric, index)
+        return float((assigner.least_costs(sample.rows, index.backend) * sample.weights).sum())
+
+    def _is_idle(self, state: SolverState, inertia: float) -> bool:
+        """Return whether enough iterations have followed the one with the lowest inertia.
+
+        If one idle iteration is enough, the held-out rows have already shown it.
+        """
+        if self.idle_batches is None:
+            return False
+        patience = ceil_div(self.idle_batches, defaults.IDLE_BATCHES)
+        inertias = [*(entry.inertia for entry in state.history), inertia]
+        return patience <= 1 or len(state.history) - int(np.argmin(inertias)) >= patience
 
 
-def _is_idle(inertias: list[float], idle_batches: int | None) -> bool:
-    """Whether enough rounds have followed the best one. One idle round shows by itself."""
-    if idle_batches is None:
-        return False
-    rounds = ceil_div(idle_batches, defaults.IDLE_BATCHES)
-    return rounds <= 1 or len(inertias) - 1 - int(np.argmin(inertias)) >= rounds
-
-
-def _learn(
-    batch: Sample, search: CentreIndex, masses: Array, metric: Metric
+def _running_means(
+    metric: Metric, centres: Array, weights: Array, sums: Array, gained: Array
 ) -> tuple[Array, Array]:
-    labels, k = search.nearest(batch.rows), len(masses)
-    sums = search.backend.sample_sums(batch.rows, batch.weights, labels, k)
-    return _blend(metric, search.centres, masses, sums, weight_by_label(labels, batch.weights, k))
+    """Return the centres and their total weights after new rows, with these sums and weights."""
+    weights = weights + gained
+    moves = (sums - gained[:, None] * centres) / np.where(weights > 0, weights, 1)[:, None]
+    return metric.project(centres + moves, centres), weights
 
 
-def _blend(
-    metric: Metric, centres: Array, masses: Array, sums: Array, gained: Array
-) -> tuple[Array, Array]:
-    masses = masses + gained
-    pull = (sums - gained[:, None] * centres) / np.where(masses > 0, masses, 1)[:, None]
-    return metric.project(centres + pull, centres), masses
+def absorb(points: Points, assigner: Assigner, weights: Array, seed: int) -> tuple[Array, Array]:
+    """Return the centres and their total weights after one batch that consists of all the points.
 
-
-def absorb(view: Points, assigner: Assigner, masses: Array, seed: int) -> tuple[Array, Array]:
-    """One step with all of `view` as the batch. `masses` is what each centre has met so far."""
-    metric = assigner.metric
-    view.plan(CollectStatistics.of(view))
-    summary = build_coreset(view, metric, assigner.n_clusters, seed)
-    centres, masses = _make_room(summary, assigner, masses, seed, view.backend)
-    sums, _ = view.run(SumClusters(NearestCentre(centres, metric), splitters(view)))
-    gained = sums.weights()
-    totals = view.backend.means(sums, centres) * gained[:, None]
-    return _blend(metric, centres, masses, totals, gained)
-
-
-def _make_room(
-    sample: Sample, assigner: Assigner, masses: Array, seed: int, backend: Backend
-) -> tuple[Array, Array]:
-    """Merge two centres and free one for a new group, for as long as that clearly pays.
-
-    Without it, a stream that is sorted by cluster would spend every centre on its first cluster.
+    `weights` is the total weight of the rows that each centre has been given so far.
     """
-    centres, masses = assigner.centres.copy(), masses.copy()
-    for turn in range(len(centres) - 1):
+    metric = assigner.metric
+    points.plan(CollectStatistics.of(points))
+    coreset = build_coreset(points, metric, assigner.n_clusters, seed)
+    centres, weights = _reassign_centres(coreset, assigner, weights, seed, points.backend)
+    sums, _ = points.run(SumClusters(NearestCentre(centres, metric), splitters(points)))
+    gained = sums.weights()
+    totals = points.backend.means(sums, centres) * gained[:, None]
+    return _running_means(metric, centres, weights, totals, gained)
+
+
+def _reassign_centres(
+    sample: Sample, assigner: Assigner, weights: Array, seed: int, backend: Backend
+) -> tuple[Array, Array]:
+    """Merge two centres and move the freed one to a row of the sample, while that clearly pays.
+
+    Without this, a stream that is sorted by cluster would spend every centre on its first cluster.
+    Return the new centres and their total weights.
+    """
+    centres, weights = assigner.centres.copy(), weights.copy()
+    for attempt in range(len(centres) - 1):
         labels = backend.search(centres).nearest(sample.rows)
         costs = backend.own_costs(sample.rows, centres, labels)
-        chances = costs * sample.weights / backend.uniforms(derive(seed, turn), sample.indices)
-        offers = sample.rows[np.argsort(-chances, kind="stable")[:CANDIDATES]]
-        savings = np.maximum(costs[:, None] - backend.costs(sample.rows, offers), 0)
+        draws = backend.uniforms(derive(seed, attempt), sample.indices)
+        priorities = costs * sample.weights / draws
+        candidates = sample.rows[np.argsort(-priorities, kind="stable")[:CANDIDATES]]
+        savings = np.maximum(costs[:, None] - backend.costs(sample.rows, candidates), 0)
         gains = (savings * sample.weights[:, None]).sum(axis=0)
-        # The tiny term keeps a centre that has met no rows from dividing by zero.
-        held = masses + weight_by_label(labels, sample.weights, len(centres)) + 1e-100
-        loss, pair = _cheapest_merge(centres, held, backend)
+        # The tiny term prevents a division by zero for a centre that has no rows.
+        totals = weights + weight_by_label(labels, sample.weights, len(centres)) + 1e-100
+        loss, pair = _cheapest_merge(centres, totals, backend)
         if gains.max() <= 2 * loss:
             break
-        stays, freed = pair[np.argsort(-held[pair], kind="stable")]
-        merged = np.average(centres[pair], axis=0, weights=held[pair])[None]
-        centres[stays] = assigner.metric.project(merged, centres[stays, None])[0]
-        centres[freed] = dense(offers[[gains.argmax()]])[0]
-        masses[stays], masses[freed] = masses[pair].sum(), 0
-    return centres, masses
+        kept, freed = pair[np.argsort(-totals[pair], kind="stable")]
+        merged = np.average(centres[pair], axis=0, weights=totals[pair])[None]
+        centres[kept] = assigner.metric.project(merged, centres[kept, None])[0]
+        centres[freed] = dense(candidates[[gains.argmax()]])[0]
+        weights[kept], weights[freed] = weights[pair].sum(), 0
+    return centres, weights
 
 
-def _cheapest_merge(centres: Array, masses: Array, backend: Backend) -> tuple[float, Array]:
-    """By Ward's criterion: the least inertia that joining two centres adds, and which they are."""
+def _cheapest_merge(centres: Array, weights: Array, backend: Backend) -> tuple[float, Array]:
+    """Return the least inertia that merging two centres adds (Ward's criterion), and that pair."""
     k, best = len(centres), (np.inf, 0, 1)
     step = max(1, _MOST_PAIRS // k)
     for start in range(0, k, step):
         here = slice(start, start + step)
-        losses = backend.costs(centres[here], centres) / (1 / masses + 1 / masses[here, None])
+        losses = backend.costs(centres[here], centres) / (1 / weights + 1 / weights[here, None])
         np.fill_diagonal(losses[:, start:], np.inf)
         first, second = divmod(int(losses.argmin()), k)
         best = min(best, (losses[first, second], start + first, second))

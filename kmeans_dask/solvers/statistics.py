@@ -1,12 +1,10 @@
-"""The first pass over the rows: their count, moments and range.
+"""Column statistics: moments and ranges, counts of missing values, and exact order statistics.
 
-Each column's share of gaps, which the steps that fill them in would hide.
-
-Exact order statistics of columns, in few passes (after Floyd and Rivest, 1975).
-
-A pass samples the values in a bracket, and the sample gives a far narrower bracket around each
-rank. Once a bracket's values fit in memory, all are taken. So chance decides only how many passes
-it takes: two, for up to some tens of millions of rows.
+Order statistics, such as medians, take few scans (after Floyd and Rivest, 1975). A bracket is an
+interval of a column's values that should hold a wanted rank. A scan samples the values in a
+bracket, and the sample gives a far narrower bracket around each rank. Once a bracket's values fit
+in memory, all are taken. So chance decides only the number of scans: two, for up to some tens of
+millions of rows.
 """
 
 import array
@@ -26,47 +24,52 @@ from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
 from kmeans_dask.errors import DataError, EmptyInputError
 
-#: Five sums of about ten limbs each, held twice while they merge.
+#: A feature has five exact sums of about ten limbs each, and a merge holds them twice.
 _BYTES_PER_FEATURE = 800
 
 
-class Profile(NamedTuple):
-    plain: Moments
+class ColumnStatistics(NamedTuple):
+    """The moments and the range of every column, over all the rows."""
+
+    plain: Moments  #: With every row counted once, whatever its weight.
     weighted: Moments
     magnitudes: Magnitudes
-    weight_magnitudes: Magnitudes | None  #: If there are weights.
+    weight_magnitudes: Magnitudes | None  #: None if the rows have no weights.
 
     @property
     def n_rows(self) -> int:
-        """Rows that were not skipped."""
+        """The number of rows that were not skipped."""
         return int(self.plain.weight)
 
 
 @dataclass(frozen=True)
-class CollectStatistics(ChunkReduction[Profile, Profile]):
-    name: str = field(compare=False)  #: Of the input.
+class CollectStatistics(ChunkReduction[ColumnStatistics, ColumnStatistics]):
+    """A reduction that computes `ColumnStatistics`, and raises if no row is usable."""
+
+    name: str = field(compare=False)  #: The input's name, for error messages.
     has_weights: bool
     reusable = True
 
     @classmethod
-    def of(cls, view: Points) -> "CollectStatistics":
-        return cls(view.source.name, "weights" in view.dataset.sources)
+    def of(cls, points: Points) -> "CollectStatistics":
+        """Return the reduction for these points."""
+        return cls(points.source.name, "weights" in points.dataset.sources)
 
-    def compute(self, chunk: Chunk, workspace: Workspace) -> Profile:
+    def compute(self, chunk: Chunk, workspace: Workspace) -> ColumnStatistics:
         plain, magnitudes = workspace.backend.describe(chunk.rows, UNWEIGHTED)
         if not self.has_weights:
-            return Profile(plain, plain, magnitudes, None)
+            return ColumnStatistics(plain, plain, magnitudes, None)
         weighted, _ = workspace.backend.describe(chunk.rows, chunk.weights)
-        return Profile(plain, weighted, magnitudes, Magnitudes.of(chunk.weights[:, None]))
+        return ColumnStatistics(plain, weighted, magnitudes, Magnitudes.of(chunk.weights[:, None]))
 
-    def merge(self, a: Profile, b: Profile) -> Profile:
+    def merge(self, a: ColumnStatistics, b: ColumnStatistics) -> ColumnStatistics:
         plain, magnitudes = a.plain.plus(b.plain), a.magnitudes.plus(b.magnitudes)
         if a.weight_magnitudes is None or b.weight_magnitudes is None:
-            return Profile(plain, plain, magnitudes, None)
+            return ColumnStatistics(plain, plain, magnitudes, None)
         weight_magnitudes = a.weight_magnitudes.plus(b.weight_magnitudes)
-        return Profile(plain, a.weighted.plus(b.weighted), magnitudes, weight_magnitudes)
+        return ColumnStatistics(plain, a.weighted.plus(b.weighted), magnitudes, weight_magnitudes)
 
-    def finish(self, partial: Profile) -> Profile:
+    def finish(self, partial: ColumnStatistics) -> ColumnStatistics:
         if partial.n_rows == 0:
             raise EmptyInputError(f"Every row of {self.name} has a missing value: none is left.")
         if partial.weighted.weight == 0:
@@ -77,23 +80,25 @@ class CollectStatistics(ChunkReduction[Profile, Profile]):
         return MemoryEstimate(_BYTES_PER_FEATURE * load.n_features * load.threads)
 
 
-def profile(view: Points) -> Profile:
-    return view.run(CollectStatistics.of(view))
+def profile(points: Points) -> ColumnStatistics:
+    """Return the points' column statistics. Only the first call may need a scan."""
+    return points.run(CollectStatistics.of(points))
 
 
-def splitters(view: Points, found: Profile | None = None) -> Array:
-    """How to cut weight × value, and the weight, into limbs that add exactly.
+def splitters(points: Points, found: ColumnStatistics | None = None) -> Array:
+    """Return the constants that cut weight × value, and the weight, into limbs that add exactly.
 
-    `found` is the view's profile, if the caller has it.
+    `found` holds the points' column statistics, if the caller has them already.
     """
-    found = found or profile(view)
-    dtype = np.dtype(np.float64) if view.transforms else view.source.dtype
-    return splitters_for(found.magnitudes, found.weight_magnitudes, dtype, view.n_rows)
+    found = found or profile(points)
+    dtype = np.dtype(np.float64) if points.transforms else points.source.dtype
+    return splitters_for(found.magnitudes, found.weight_magnitudes, dtype, points.n_rows)
 
 
 def splitters_for(
     values: Magnitudes, weights: Magnitudes | None, dtype: np.dtype[Any], n_rows: int
 ) -> Array:
+    """Return `splitters` for `n_rows` rows, from their dtype and the ranges of their values."""
     largest = np.append(values.largest, 1.0)
     smallest = np.minimum(np.append(values.smallest, 1.0), largest)
     if weights:
@@ -107,7 +112,7 @@ def splitters_for(
 
 @dataclass(frozen=True)
 class CountMissing(ChunkReduction[Array, Array]):
-    """By column, and then the rows themselves."""
+    """A reduction that counts each column's missing values. A last entry counts the rows."""
 
     reusable = True
 
@@ -116,9 +121,6 @@ class CountMissing(ChunkReduction[Array, Array]):
 
     def merge(self, a: Array, b: Array) -> Array:
         return a + b
-
-    def finish(self, partial: Array) -> Array:
-        return partial
 
     def estimate_memory(self, load: Workload) -> MemoryEstimate:
         return MemoryEstimate(16 * load.n_features * load.threads)
@@ -129,78 +131,89 @@ def missing_counters(points: Points) -> list[CountMissing]:
     return [CountMissing()] if points.dataset.keep_gaps else []
 
 
-def missing_counts(view: Points) -> Array | None:
-    """None unless gaps are filled in."""
-    return view.raw.run(CountMissing()) if view.dataset.keep_gaps else None
+def missing_counts(points: Points) -> Array | None:
+    """Return the result of `CountMissing` on the raw rows, or None unless values are imputed."""
+    return points.raw.run(CountMissing()) if points.dataset.keep_gaps else None
 
 
-def missing_fractions(view: Points) -> Array | None:
-    counts = missing_counts(view)
+def missing_fractions(points: Points) -> Array | None:
+    """Return each column's fraction of missing values, or None unless values are imputed."""
+    counts = missing_counts(points)
     return None if counts is None else counts[:-1] / counts[-1]
 
 
-#: A bracket reaches so many standard deviations to each side. One in 15,000 misses its rank.
+#: A bracket extends this many standard deviations to each side. One in 15,000 misses its rank.
 _REACH = 4
-#: A smaller sample would hardly narrow its bracket, and a larger first one is slow to sort.
+#: A smaller sample of values would hardly narrow a bracket. A larger first one is slow to sort.
 _FEWEST_VALUES, _MOST_FIRST_VALUES = 1024, 2**20
 #: A value is held where it was found, in the merged result, and in a buffer with room to grow.
 _BYTES_PER_VALUE = 20
-#: Of the memory that a pass may have. The rest is for those that share its read, and the caches.
-_MEMORY_SHARE = 1 / 2
-#: More would only be slow to gather: 256 MB of values.
+#: The fraction of the spare memory for sampled values. The rest is for other reductions and caches.
+_MEMORY_FRACTION = 1 / 2
+#: More than 256 MB of values would only be slow to gather.
 _MOST_VALUES = 2**25
 
-#: A column, and a place from 0 among its values that are not NaN.
+#: A column, and a position from 0 in the sorted order of its values that are not NaN.
 Rank = tuple[int, int]
 
 
 class _Bracket(NamedTuple):
+    """An interval of one column's values, in which a wanted rank should lie."""
+
     column: int
     low: float
     high: float
-    expected: float  #: Values strictly between the two.
+    expected: float  #: The expected number of values strictly between `low` and `high`.
 
 
-class _Contents(NamedTuple):
-    counts: Array  #: Values below a bracket, at its low end, inside, at its high end and above.
-    values: Array  #: Some or all of those inside.
+class _BracketValues(NamedTuple):
+    """What a scan found for one bracket."""
+
+    counts: Array  #: Values below the bracket, at `low`, inside it, at `high` and above it.
+    values: Array  #: A sample of the values inside, or all of them.
 
 
-#: What a pass found in each of its brackets.
-Survey = list[tuple[_Bracket, _Contents]]
+#: The brackets of one scan, each with its counts and its sorted values.
+Survey = list[tuple[_Bracket, _BracketValues]]
 
 
 @dataclass(frozen=True, eq=False)
-class _Narrowing(Reduction[list[_Contents], Survey]):
-    brackets: list[_Bracket]  #: By column.
-    chance: float
+class _SampleBrackets(Reduction[list[_BracketValues], Survey]):
+    """A reduction that counts the values around each bracket, and samples those inside it."""
+
+    brackets: list[_Bracket]  #: In the order of their columns.
+    probability: float
     seed: int
 
-    def chance_in(self, bracket: _Bracket) -> float:
-        return max(self.chance, _FEWEST_VALUES / max(bracket.expected, 1))
+    def probability_in(self, bracket: _Bracket) -> float:
+        """Return the probability with which a value inside the bracket is sampled."""
+        return max(self.probability, _FEWEST_VALUES / max(bracket.expected, 1))
 
-    def start(self, workspace: Workspace) -> Accumulator[list[_Contents]]:
-        return _Collector(self, workspace)
+    def start(self, workspace: Workspace) -> Accumulator[list[_BracketValues]]:
+        return _BracketAccumulator(self, workspace)
 
-    def merge(self, a: list[_Contents], b: list[_Contents]) -> list[_Contents]:
+    def merge(self, a: list[_BracketValues], b: list[_BracketValues]) -> list[_BracketValues]:
         return [
-            _Contents(ours.counts + theirs.counts, np.concatenate([ours.values, theirs.values]))
+            _BracketValues(
+                ours.counts + theirs.counts, np.concatenate([ours.values, theirs.values])
+            )
             for ours, theirs in zip(a, b, strict=True)
         ]
 
-    def finish(self, partial: list[_Contents]) -> Survey:
+    def finish(self, partial: list[_BracketValues]) -> Survey:
         ordered = (contents._replace(values=np.sort(contents.values)) for contents in partial)
         return list(zip(self.brackets, ordered, strict=True))
 
     def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        n_values = sum(b.expected * min(1, self.chance_in(b)) for b in self.brackets)
-        return MemoryEstimate(
-            int(_BYTES_PER_VALUE * n_values), "Finding medians", "use fewer columns"
-        )
+        n_values = sum(b.expected * min(1, self.probability_in(b)) for b in self.brackets)
+        n_bytes = int(_BYTES_PER_VALUE * n_values)
+        return MemoryEstimate(n_bytes, "Finding medians", "use fewer columns")
 
 
-class _Collector(Accumulator[list[_Contents]]):
-    def __init__(self, reduction: _Narrowing, workspace: Workspace) -> None:
+class _BracketAccumulator(Accumulator[list[_BracketValues]]):
+    """The accumulator of `_SampleBrackets`. It appends the sampled values to growing buffers."""
+
+    def __init__(self, reduction: _SampleBrackets, workspace: Workspace) -> None:
         self._reduction = reduction
         self._backend = workspace.backend
         self._counts = np.zeros((len(reduction.brackets), 5), np.int64)
@@ -221,66 +234,70 @@ class _Collector(Accumulator[list[_Contents]]):
                 n_inside = np.count_nonzero(inside)
                 at_high, above = len(rows) - at_low - n_inside, n_from_low - len(rows)
                 self._counts[i] += n_present - n_from_low, at_low, n_inside, at_high, above
-                taken = inside & (draws[rows] < self._reduction.chance_in(bracket))
+                taken = inside & (draws[rows] < self._reduction.probability_in(bracket))
                 self._values[i].frombytes(within[taken].tobytes())
 
-    def result(self) -> list[_Contents]:
+    def result(self) -> list[_BracketValues]:
         pairs = zip(self._counts, self._values, strict=True)
-        return [_Contents(counts, np.array(values)) for counts, values in pairs]
+        return [_BracketValues(counts, np.array(values)) for counts, values in pairs]
 
 
-def first_survey(view: Points, columns: Iterable[int]) -> Reduction[list[_Contents], Survey]:
-    """It needs no ranks yet, so it can share the read that counts the values."""
-    brackets = [_Bracket(column, -math.inf, math.inf, view.n_rows) for column in sorted(columns)]
-    per_column = min(_room(view) / max(len(brackets), 1), _MOST_FIRST_VALUES)
-    return _Narrowing(brackets, per_column / view.n_rows, seed=0)
+def first_survey(points: Points, columns: Iterable[int]) -> _SampleBrackets:
+    """Return the reduction that samples whole columns, as the first scan for `order_statistics`.
+
+    It needs no ranks, so it can share the scan that counts each column's values.
+    """
+    brackets = [_Bracket(column, -math.inf, math.inf, points.n_rows) for column in sorted(columns)]
+    per_column = min(_room(points) / max(len(brackets), 1), _MOST_FIRST_VALUES)
+    return _SampleBrackets(brackets, per_column / points.n_rows, seed=0)
 
 
-def order_statistics(view: Points, ranks: Iterable[Rank], first: Survey) -> dict[Rank, float]:
-    surveyed = {bracket.column: (bracket, contents) for bracket, contents in first}
-    found = {rank: _sought(rank[1], *surveyed[rank[0]]) for rank in ranks}
+def order_statistics(points: Points, ranks: Iterable[Rank], first: Survey) -> dict[Rank, float]:
+    """Return the exact value at each rank. `first` is the result of `first_survey`."""
+    by_column = {bracket.column: (bracket, contents) for bracket, contents in first}
+    found = {rank: _locate(rank[1], *by_column[rank[0]]) for rank in ranks}
     for seed in itertools.count(1):
         pending = {rank: own for rank, own in found.items() if isinstance(own, _Bracket)}
         if not pending:
             break
-        groups = list(_joined(pending))
+        groups = list(_shared_brackets(pending))
         brackets = [bracket for bracket, _ in groups]
-        chance = _room(view) / (sum(bracket.expected for bracket in brackets) + 1)
-        survey = view.run(_Narrowing(brackets, chance, seed))
-        for (_, members), entry in zip(groups, survey, strict=True):
-            found |= {rank: _sought(rank[1], *entry) for rank in members}
+        probability = _room(points) / (sum(bracket.expected for bracket in brackets) + 1)
+        sampled = points.run(_SampleBrackets(brackets, probability, seed))
+        for (_, members), entry in zip(groups, sampled, strict=True):
+            found |= {rank: _locate(rank[1], *entry) for rank in members}
     # Whether a zero is negative could depend on the order of the rows.
     return {rank: value + 0.0 for rank, value in found.items() if not isinstance(value, _Bracket)}
 
 
-def _room(view: Points) -> float:
-    """In values."""
-    return min(_MEMORY_SHARE * view.executor.memory.spare / _BYTES_PER_VALUE, _MOST_VALUES)
+def _room(points: Points) -> float:
+    """Return the number of sampled values that one scan may hold."""
+    return min(_MEMORY_FRACTION * points.executor.memory.spare / _BYTES_PER_VALUE, _MOST_VALUES)
 
 
-def _sought(place: int, bracket: _Bracket, contents: _Contents) -> float | _Bracket:
-    """The value at that place, or where to look next."""
+def _locate(position: int, bracket: _Bracket, contents: _BracketValues) -> float | _Bracket:
+    """Return the value at this position in the column's order, or the next bracket to search."""
     column, low, high, _ = bracket
     below, at_low, inside, at_high, above = map(int, contents.counts)
-    place -= below + at_low
-    if place < -at_low:
+    position -= below + at_low
+    if position < -at_low:
         return _Bracket(column, -math.inf, low, below)
-    if place >= inside + at_high:
+    if position >= inside + at_high:
         return _Bracket(column, high, math.inf, above)
-    if not 0 <= place < inside:
-        return low if place < 0 else high
+    if not 0 <= position < inside:
+        return low if position < 0 else high
     if (size := len(contents.values)) == inside:
-        return float(contents.values[place])
-    share = (place + 0.5) / inside
-    reach = _REACH * (math.sqrt(size * share * (1 - share)) + 1)
-    first, last = math.floor(share * size - reach), math.ceil(share * size + reach)
+        return float(contents.values[position])
+    fraction = (position + 0.5) / inside
+    half_width = _REACH * (math.sqrt(size * fraction * (1 - fraction)) + 1)
+    first, last = math.floor(fraction * size - half_width), math.ceil(fraction * size + half_width)
     low = float(contents.values[first]) if first >= 0 else low
     high = float(contents.values[last]) if last < size else high
     return _Bracket(column, low, high, min(inside, inside * (last - first) / max(size, 1)))
 
 
-def _joined(pending: dict[Rank, _Bracket]) -> Iterator[tuple[_Bracket, list[Rank]]]:
-    """Neighbouring ranks, such as the two that a median lies between, share a bracket."""
+def _shared_brackets(pending: dict[Rank, _Bracket]) -> Iterator[tuple[_Bracket, list[Rank]]]:
+    """Yield one bracket for each run of consecutive ranks, such as the two around a median."""
     runs = itertools.groupby(enumerate(sorted(pending)), _run_of)
     for (column, _), run in runs:
         ranks = [rank for _, rank in run]
@@ -289,6 +306,6 @@ def _joined(pending: dict[Rank, _Bracket]) -> Iterator[tuple[_Bracket, list[Rank
 
 
 def _run_of(numbered: tuple[int, Rank]) -> tuple[int, int]:
-    """Equal for ranks of one column that follow one another without a gap."""
-    number, (column, place) = numbered
-    return column, place - number
+    """Return a key that is equal for consecutive ranks of one column."""
+    number, (column, position) = numbered
+    return column, position - number

@@ -1,17 +1,17 @@
-"""Growing a tree from the top, on a sample. The nodes of a level are split side by side.
+"""Hierarchical k-means: a tree is built on a coreset, and its leaves are then fitted to all rows.
 
-Each node has a quota of leaves. Splitting it is a small k-means on its rows, and the quota is then
-shared among its children by their need.
+The tree is built from the top, and the nodes of one level are split in parallel. Each node has a
+quota: the number of leaves that will be under it. A small k-means on the node's rows splits it, and
+its quota is divided among its children by their inertia.
 
-Fitting a tree: it grows on a sample, and its leaves then descend on all the rows.
-
-A row sees the leaves under several nodes, so leaves settle across the borders between those.
+A row searches the leaves under several nodes, so a leaf can gain rows from a neighbouring node.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,36 +23,173 @@ from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Assigner, Metric, Tree
 from kmeans_dask.model.state import SolverState
+from kmeans_dask.solvers import sample_sizes
 from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory
-from kmeans_dask.solvers.coreset import CANDIDATES, greedy_rows, summaries
-from kmeans_dask.solvers.lloyd import MeanUpdater, Updater, lloyd, tolerance
+from kmeans_dask.solvers.coreset import CANDIDATES, greedy_rows, nested_coresets
+from kmeans_dask.solvers.lloyd import (
+    InitFunction,
+    MeanSolver,
+    SolverStep,
+    converge,
+    iterate,
+    tolerance,
+)
 from kmeans_dask.solvers.sampling import Draw, Sample, draw, draw_memory
 
-#: With `branching="auto"`, levels are added until nodes have at most about so many children.
+#: With `branching="auto"`, levels are added until a node has at most about this many children.
 _MOST_CHILDREN = 160
-#: Rows for each child, on which it is seeded and then descends.
-_SEEDING_ROWS, _FITTING_ROWS, _FEWEST_SPLIT_ROWS = 16, 128, 256
-#: Leaves are refined on all the rows later, and nodes never are.
+#: The iterations of a split. Leaves need few, because they are fitted to all the rows later.
 _LEAF_ITERATIONS, _NODE_ITERATIONS = 2, 10
-#: A task takes nodes with about so many values, so that it is worth sending and quick to send.
+#: A task splits nodes with about this many values, so that it is worth sending and quick to send.
 _TASK_VALUES = 2**20
+#: `n_probe="auto"` takes the lowest of these whose inertia is within 0.2% of that of the highest.
+_PROBES, _PROBE_LOSS, _USUAL_PROBES = (3, 4, 6, 8, 12, 16), 0.002, 6
+#: Among many leaves some always move, so a fit also stops at a relative gain of this many `tol`.
+#: With that and the probes above, embeddings end about as low as after ten flat iterations.
+_LEAST_GAIN_PER_TOL = 4
 
 
-class Grown(NamedTuple):
-    """By level, from the top."""
+@dataclass(eq=False, kw_only=True)
+class TreeSolver(MeanSolver):
+    """Lloyd's algorithm for the leaves of a tree. The nodes above the leaves do not move."""
 
-    nodes: list[Array]
-    parents: list[Array]
+    builder: "Growth"
+    tol: float
+    #: An empty leaf stays where it is. At a far row, it would be outside the nodes that row probes.
+    relocates: bool = False
+
+    _tree = None
+
+    @property
+    def may_stall(self) -> bool:
+        return True
+
+    def init(self, initial_centres: InitFunction | None, seed: int) -> SolverState:
+        """Build the tree, whose leaves are the initial centres. `initial_centres` is not used."""
+        tree = self.builder.build(self.points, self.metric, seed)
+        return SolverState(tree.centres, tree.centres, structure=tree.structure)
+
+    def step(self, state: SolverState) -> SolverStep:
+        step = super().step(state)
+        if not (self.tol and state.history):
+            return step
+        gain = state.history[-1].inertia - step.inertia
+        return step._replace(has_stalled=gain <= _LEAST_GAIN_PER_TOL * self.tol * step.inertia)
+
+    def _assigner(self, state: SolverState, work_per_row: float | None = None) -> Assigner:
+        tree = self._tree or Tree(state.centres, self.metric, state.structure)
+        self._tree = tree.with_centres(state.centres)
+        self._tree.labeller(self.points.backend)  # Build the index once, for all the partitions.
+        return self._tree
+
+
+@dataclass(frozen=True)
+class Growth:
+    """The settings of a tree with k leaves, and the methods that build one."""
+
+    k: int
+    branching: int | None = None  #: The most children of a node. None for "auto".
+    n_probe: int | None = None  #: The nodes of each level that a row searches. None for "auto".
+
+    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        """Estimate the memory that `build` takes for an input of `n_rows`."""
+        size = min(sample_sizes.tree_rows(self.k, load.n_features), n_rows)
+        for_sample = draw_memory(size, load, is_capped=True)
+        return max(for_sample, centres_memory(self.k, load, USUAL_LIMBS))
+
+    def build(self, points: Points, metric: Metric, seed: int) -> Tree:
+        """Return a tree that is built on a coreset of the points."""
+        points.executor.require(self.estimate_memory(points.n_rows, points.load))
+        trial = Draw.uniform(points, sample_sizes.PROBE_TRIAL_ROWS, derive(seed, "probes"))
+        if self.n_probe is None:
+            points.plan(trial)
+        size = sample_sizes.tree_rows(self.k, points.n_features)
+        [coreset] = nested_coresets(points, metric, self.k, seed, [size])
+        tree = self._split_levels(points, coreset, metric, derive(seed, "grow"))
+        if self.n_probe:
+            return tree
+        return _with_enough_probes(tree, draw(points, trial), points.backend)
+
+    def fitted_leaves(self, points: Points, metric: Metric, seed: int) -> Array:
+        """Build and fit a tree, and return its leaves as initial centres for a flat fit."""
+        solver = TreeSolver(points, metric, builder=self, tol=defaults.TOL)
+        state = solver.init(None, seed)
+        states = iterate(solver.step, state, defaults.MAX_ITER, tolerance(points, defaults.TOL))
+        for state in states:
+            inertia = state.history[-1].inertia
+            points.listener.notice(f"The initial centres have the inertia {inertia:.8g} so far.")
+        return state.centres
+
+    def _split_levels(self, points: Points, sample: Sample, metric: Metric, seed: int) -> Tree:
+        """Split the sample level by level, until a level has k nodes, and return the tree."""
+        backend, n_rows = points.backend, len(sample.rows)
+        # The cost at a random point serves as a hash: it is equal for equal rows, and seldom else.
+        point = uniforms(seed, np.arange(points.n_features))[None]
+        hashes = backend.own_costs(sample.rows, point, np.zeros(n_rows, np.int32))
+        level = [_Node(sample.rows[0].astype(np.float64), np.arange(n_rows), self.k)]
+        centres: list[Array] = []
+        parents: list[Array] = []
+        for depth in itertools.count():
+            counts = [self._n_children(node.quota, depth) for node in level]
+            tasks = _split_tasks(level, counts, sample, derive(seed, depth))
+            results = points.executor.map(functools.partial(_run_splits, metric, backend), tasks)
+            splits = list(itertools.chain.from_iterable(results))
+            centres.append(np.concatenate([children.centres for children in splits]))
+            parents.append(np.repeat(np.arange(len(level), dtype=np.int32), counts))
+            pairs = zip(level, splits, strict=True)
+            level = [child for pair in pairs for child in _child_nodes(*pair, hashes)]
+            if self.k > _MOST_CHILDREN:
+                points.listener.notice(
+                    f"Split the sample into {len(level):,} of {self.k:,} clusters."
+                )
+            if len(level) >= self.k:
+                break
+        structure = Tree.structure_of(centres[:-1], parents, self.n_probe or _USUAL_PROBES)
+        return Tree(centres[-1], metric, structure)
+
+    def _n_children(self, quota: int, depth: int) -> int:
+        """Return the number of children of a node at this depth, with `quota` leaves under it."""
+        if self.branching:
+            # Uneven quotas make a tree deeper than an even one, but must not make it a chain.
+            most_levels = 2 * _levels_for(self.k, self.branching) + 2
+        else:
+            most_levels = max(2 if self.k >= 4 else 1, _levels_for(self.k, _MOST_CHILDREN))
+        if depth == most_levels - 1:
+            return quota
+        if self.branching and depth == 0:
+            return min(quota, self.branching)
+        levels_left = _levels_for(quota, self.branching) if self.branching else most_levels - depth
+        root = round(quota ** (1 / levels_left))
+        return root + (root**levels_left < quota)
+
+
+def _levels_for(k: int, branching: int) -> int:
+    """Return the depth of an even tree that has at least k leaves."""
+    return next(depth for depth in itertools.count(1) if branching**depth >= k)
+
+
+def _with_enough_probes(tree: Tree, sample: Sample, backend: Backend) -> Tree:
+    """Return the tree with the lowest `n_probe` that labels the sample nearly as well as any."""
+
+    def inertia(trial: Tree) -> float:
+        costs = trial.costs(sample.rows, trial.labels(sample.rows, backend), backend)
+        return float(backend.total(costs * sample.weights))
+
+    tree.labeller(backend)  # Build the index once, for all the trials.
+    enough = inertia(tree.probing(_PROBES[-1])) * (1 + _PROBE_LOSS)
+    return next(trial for trial in map(tree.probing, _PROBES) if inertia(trial) <= enough)
 
 
 class _Node(NamedTuple):
+    """A node of the level that is being split."""
+
     centre: Array
-    rows: Array  #: Their places in the sample, in order.
+    rows: Array  #: The positions of its rows in the sample, in rising order.
     quota: int
 
 
 class _Split(NamedTuple):
-    """A node as it travels to a worker."""
+    """What a worker needs to split one node."""
 
     centre: Array
     sample: Sample
@@ -62,68 +199,21 @@ class _Split(NamedTuple):
 
 
 class _Children(NamedTuple):
+    """The result of splitting one node. Leaves have only their centres."""
+
     centres: Array
-    labels: Array | None = None  #: None for leaves, as the next is.
-    errors: Array | None = None
+    labels: Array | None = None  #: The child of each of the node's rows.
+    inertias: Array | None = None  #: By child.
 
 
-def _levels_for(k: int, branching: int) -> int:
-    return next(depth for depth in itertools.count(1) if branching**depth >= k)
-
-
-@dataclass(frozen=True)
-class _Shape:
-    k: int
-    branching: int | None
-
-    @property
-    def depth(self) -> int:
-        """At most. Uneven shares make a tree deeper than an even one, but must not make a chain."""
-        if self.branching:
-            return 2 * _levels_for(self.k, self.branching) + 2
-        return max(2 if self.k >= 4 else 1, _levels_for(self.k, _MOST_CHILDREN))
-
-    def n_children(self, quota: int, level: int) -> int:
-        if level == self.depth - 1:
-            return quota
-        if self.branching and level == 0:
-            return min(quota, self.branching)
-        depth = _levels_for(quota, self.branching) if self.branching else self.depth - level
-        root = round(quota ** (1 / depth))
-        return root + (root**depth < quota)
-
-
-def grow(
-    view: Points, sample: Sample, metric: Metric, k: int, branching: int | None, seed: int
-) -> Grown:
-    shape, grown = _Shape(k, branching), Grown([], [])
-    # Equal rows have equal marks, and others almost never.
-    direction = uniforms(seed, np.arange(view.n_features))[None]
-    marks = view.backend.own_costs(sample.rows, direction, np.zeros(len(sample.rows), np.int32))
-    level = [_Node(sample.rows[0].astype(np.float64), np.arange(len(sample.rows)), k)]
-    while len(grown.nodes) == 0 or len(grown.nodes[-1]) < k:
-        depth, below = len(grown.nodes), []
-        counts = [shape.n_children(node.quota, depth) for node in level]
-        tasks = _tasks(level, counts, sample, derive(seed, depth))
-        results = view.executor.map(_Splitter(metric, view.backend), tasks)
-        found = list(itertools.chain.from_iterable(results))
-        grown.nodes.append(np.concatenate([children.centres for children in found]))
-        grown.parents.append(np.repeat(np.arange(len(level), dtype=np.int32), counts))
-        for node, children in zip(level, found, strict=True):
-            below += _share_out(node, children, marks)
-        level = below
-        if k > _MOST_CHILDREN:
-            view.listener.notice(f"Split the sample into {len(level):,} of {k:,} clusters.")
-    return grown
-
-
-def _tasks(
+def _split_tasks(
     level: list[_Node], counts: list[int], sample: Sample, seed: int
 ) -> Iterator[list[_Split]]:
+    """Yield the splits of a level's nodes into `counts` children, grouped into tasks."""
     task, n_values = [], 0
     for number, (node, count) in enumerate(zip(level, counts, strict=True)):
         own = sample if len(node.rows) == len(sample.rows) else sample.take(node.rows)
-        if count == 1 and len(level) > 1:  # It stands as it is.
+        if count == 1 and len(level) > 1:  # The only child takes the node's centre.
             own = own.take(slice(0))
         task.append(_Split(node.centre, own, count, count == node.quota, derive(seed, number)))
         n_values += own.rows.size
@@ -132,153 +222,67 @@ def _tasks(
             task, n_values = [], 0
 
 
-@dataclass(frozen=True)
-class _Splitter:
-    metric: Metric
-    backend: Backend
+def _run_splits(metric: Metric, backend: Backend, task: list[_Split]) -> list[_Children]:
+    return [_split_node(split, metric, backend) for split in task]
 
-    def __call__(self, task: list[_Split]) -> list[_Children]:
-        return [self._split(*split) for split in task]
 
-    def _split(
-        self, centre: Array, sample: Sample, count: int, makes_leaves: bool, seed: int
-    ) -> _Children:
-        backend = self.backend
-        if not len(sample.rows):
-            centres = np.tile(centre, (count, 1))
-            if makes_leaves:
-                return _Children(centres)
-            return _Children(centres, np.empty(0, int), np.zeros(count))
-        # Any first part of a sample is itself a sample.
-        few = sample.take(slice(max(_SEEDING_ROWS * count, _FEWEST_SPLIT_ROWS)))
-        per_round = min(CANDIDATES // 2, ceil_div(count, CANDIDATES // 2))
-        seeds = greedy_rows(few, "squared", count, seed, backend, per_round)
-        centres = few.rows[seeds].astype(float)
-        some = sample.take(slice(max(_FITTING_ROWS * count, _FEWEST_SPLIT_ROWS)))
-        search = backend.search(centres, n_rows=len(sample.rows))
-        for _ in range(_LEAF_ITERATIONS if makes_leaves and count > 2 else _NODE_ITERATIONS):
-            labels, before = search.nearest(some.rows), centres
-            centres = self.metric.project(some.means(labels, centres, backend), centres)
-            if (centres == before).all():
-                break
-            search = search.moved_to(centres)
+def _split_node(split: _Split, metric: Metric, backend: Backend) -> _Children:
+    """Return a node's children, from k-means++ and a few iterations on the first of its rows."""
+    centre, sample, count, makes_leaves, seed = split
+    if not len(sample.rows):
+        centres = np.tile(centre, (count, 1))
         if makes_leaves:
             return _Children(centres)
-        labels = search.nearest(sample.rows)
-        costs = backend.own_costs(sample.rows, centres, labels)
-        return _Children(centres, labels, np.bincount(labels, costs * sample.weights, count))
+        return _Children(centres, np.empty(0, int), np.zeros(count))
+    seeding = sample.take(slice(sample_sizes.split_seeding_rows(count)))
+    fitting = sample.take(slice(sample_sizes.split_fitting_rows(count)))
+    per_round = min(CANDIDATES // 2, ceil_div(count, CANDIDATES // 2))
+    chosen = greedy_rows(seeding, "squared", count, seed, backend, per_round)
+    centres = seeding.rows[chosen].astype(float)
+    index = backend.search(centres, n_rows=len(sample.rows))
+
+    def step(state: SolverState) -> SolverStep:
+        nonlocal index
+        index = index.moved_to(state.centres) if state.history else index
+        means = fitting.means(index.nearest(fitting.rows), state.centres, backend)
+        return SolverStep(metric.project(means, state.centres), inertia=math.nan)
+
+    max_iter = _LEAF_ITERATIONS if makes_leaves and count > 2 else _NODE_ITERATIONS
+    centres = converge(step, centres, max_iter).centres
+    if makes_leaves:
+        return _Children(centres)
+    labels = index.moved_to(centres).nearest(sample.rows)
+    costs = backend.own_costs(sample.rows, centres, labels)
+    return _Children(centres, labels, np.bincount(labels, costs * sample.weights, count))
 
 
-def _share_out(node: _Node, children: _Children, marks: Array) -> list[_Node]:
-    if children.labels is None or children.errors is None:
+def _child_nodes(node: _Node, children: _Children, hashes: Array) -> list[_Node]:
+    """Return a node's children as nodes, with the node's rows and quota divided among them."""
+    if children.labels is None or children.inertias is None:
         return [_Node(centre, node.rows[:0], 1) for centre in children.centres]
     sizes = np.bincount(children.labels, minlength=len(children.centres))
     rows = np.split(node.rows[np.argsort(children.labels, kind="stable")], sizes.cumsum()[:-1])
-    distinct = np.array([len(np.unique(marks[own])) for own in rows])
-    # With m dimensions to speak of, the best shares follow the error to the power m / (m + 2).
-    # This is 7 / 8, by roots, which have the same bits on every CPU.
-    errors = np.minimum(children.errors, np.finfo(float).max)
-    eighth_roots = np.sqrt(np.sqrt(np.sqrt(errors)))
-    estimates = np.divide(errors, eighth_roots, np.zeros(len(rows)), where=errors > 0)
+    n_distinct = np.array([len(np.unique(hashes[own])) for own in rows])
+    # With m effective dimensions, the best quotas follow the inertia to the power m / (m + 2).
+    # This uses 7 / 8, computed by square roots because those have the same bits on every CPU.
+    inertias = np.minimum(children.inertias, np.finfo(float).max)
+    eighth_roots = np.sqrt(np.sqrt(np.sqrt(inertias)))
+    demands = np.divide(inertias, eighth_roots, np.zeros(len(rows)), where=inertias > 0)
     quotas = np.ones(len(rows), int)
-    # Only leaves that no distinct row calls for are left for the second round.
-    for caps in (np.maximum(distinct, 1), np.full(len(rows), node.quota)):
-        _apportion(quotas, node.quota, estimates / (estimates.max() or 1), caps)
+    # A child first gets at most one leaf for each distinct row. Any leaves left over follow.
+    for caps in (np.maximum(n_distinct, 1), np.full(len(rows), node.quota)):
+        _apportion(quotas, node.quota, demands / (demands.max() or 1), caps)
     return list(map(_Node, children.centres, rows, quotas.tolist()))
 
 
-def _apportion(quotas: Array, total: int, estimates: Array, caps: Array) -> None:
-    """Raise the quotas towards `total`, in proportion to their needs and within their caps."""
+def _apportion(quotas: Array, total: int, demands: Array, caps: Array) -> None:
+    """Raise the quotas in place towards `total`, in proportion to `demands` and within `caps`."""
     while (left := total - quotas.sum()) and (is_open := quotas < caps).any():
-        shares = np.where(is_open, estimates if estimates[is_open].any() else 1.0, 0)
-        short = np.maximum(shares / math.fsum(shares) * (left + quotas[is_open].sum()) - quotas, 0)
+        weights = np.where(is_open, demands if demands[is_open].any() else 1.0, 0)
+        ideal = weights / math.fsum(weights) * (left + quotas[is_open].sum())
+        short = np.maximum(ideal - quotas, 0)
         gains = np.minimum((short / math.fsum(short) * left).astype(int), caps - quotas)
         if not gains.any():
-            neediest = np.argsort(-short, kind="stable")[: min(left, np.count_nonzero(short))]
-            gains[neediest] = 1
+            shortest = np.argsort(-short, kind="stable")[: min(left, np.count_nonzero(short))]
+            gains[shortest] = 1
         quotas += gains
-
-
-#: Rows of the sample for each leaf. Wide rows get fewer, to stay within 128 MB of float32.
-_ROWS_PER_LEAF, _FEWEST_PER_LEAF, _MOST_VALUES, _FEWEST_ROWS = 24, 4, 2**25, 2**13
-#: `n_probe="auto"` takes the fewest of these that cost at most this share more than the most do.
-_PROBES, _PROBE_LOSS, _USUAL_PROBES = (3, 4, 6, 8, 12, 16), 0.002, 6
-#: Trials differ only in the rows that they mislabel, so few rows tell them apart.
-_TRIAL_ROWS = 2048
-#: Among many leaves some always move, so a small gain is the last. With this and the probes above,
-#: embeddings end about as low as after ten flat iterations.
-_LEAST_GAIN_PER_TOL = 4
-
-
-def sample_rows(k: int, n_features: int) -> int:
-    wanted = min(max(_ROWS_PER_LEAF * k, _FEWEST_ROWS), _MOST_VALUES // n_features)
-    return max(wanted, _FEWEST_PER_LEAF * k)
-
-
-class TreeUpdater(MeanUpdater):
-    #: A leaf that went to a far row would lie outside the nodes that the row probes.
-    relocates = False
-
-    def __init__(self, view: Points, tree: Tree) -> None:
-        super().__init__(view, tree.metric)
-        self._tree = tree
-
-    def assigner_for(self, centres: Array, work_per_row: float | None = None) -> Assigner:
-        self._tree = self._tree.with_centres(centres)
-        self._tree.labeller(self.view.backend)
-        return self._tree
-
-
-def refine(
-    updater: Updater, solver_state: SolverState, max_iter: int, tol: float
-) -> Iterator[SolverState]:
-    """Lloyd's iterations, which also end when one gains little."""
-    for state in lloyd(updater, solver_state, max_iter, tolerance(updater.view, tol)):
-        *earlier, last = (entry.inertia for entry in state.history[-2:])
-        if earlier and earlier[0] - last <= _LEAST_GAIN_PER_TOL * tol * last and tol:
-            yield replace(state, finished=True)
-            return
-        yield state
-
-
-@dataclass(frozen=True)
-class Growth:
-    k: int
-    branching: int | None = None  #: None to choose, as for the next.
-    n_probe: int | None = None
-
-    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        size = min(sample_rows(self.k, load.n_features), n_rows)
-        return max(
-            draw_memory(size, load, is_capped=True), centres_memory(self.k, load, USUAL_LIMBS)
-        )
-
-    def tree(self, view: Points, metric: Metric, seed: int) -> Tree:
-        view.executor.require(self.estimate_memory(view.n_rows, view.load))
-        trial = Draw.uniform(view, _TRIAL_ROWS, derive(seed, "probes"))
-        if self.n_probe is None:
-            view.plan(trial)
-        [sample] = summaries(view, metric, self.k, seed, [sample_rows(self.k, view.n_features)])
-        nodes, parents = grow(view, sample, metric, self.k, self.branching, derive(seed, "grow"))
-        structure = Tree.structure_of(nodes[:-1], parents, self.n_probe or _USUAL_PROBES)
-        tree = Tree(nodes[-1], metric, structure)
-        return tree if self.n_probe else _with_enough_probes(tree, draw(view, trial), view.backend)
-
-    def leaves(self, view: Points, metric: Metric, seed: int) -> Array:
-        """A start for a flat fit."""
-        tree = self.tree(view, metric, seed)
-        solver_state = SolverState(tree.centres, tree.centres)
-        for state in refine(TreeUpdater(view, tree), solver_state, defaults.MAX_ITER, defaults.TOL):
-            solver_state = state
-            view.listener.notice(f"The start has the inertia {state.history[-1].inertia:.8g}.")
-        return solver_state.centres
-
-
-def _with_enough_probes(tree: Tree, sample: Sample, backend: Backend) -> Tree:
-    def inertia(trial: Tree) -> float:
-        costs = trial.costs(sample.rows, trial.labels(sample.rows, backend), backend)
-        return float(backend.total(costs * sample.weights))
-
-    tree.labeller(backend)  # Every trial shares what this prepares.
-    enough = inertia(tree.probing(_PROBES[-1])) * (1 + _PROBE_LOSS)
-    return next(trial for trial in map(tree.probing, _PROBES) if inertia(trial) <= enough)

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 from kmeans_dask import BalancedKMeans, KMeans, load_model, match_clusters, open_points
 from kmeans_dask.errors import DataError, DataWarning, SettingError
-from kmeans_dask.solvers import balanced, offsets
+from kmeans_dask.solvers import balanced, sample_sizes
 from support import CountingStore, bits_of, blobs, column
 
 
@@ -86,7 +86,7 @@ def test_settings_with_no_meaning():
         BalancedKMeans(2, size_min=9, size_max=8).fit(X)
 
 
-def test_the_numpy_device_gives_the_same_bits():
+def test_the_numpy_backend_gives_the_same_bits():
     X = blobs(200, k=3)[0]
     expected = bits_of(BalancedKMeans(6).fit(X))
     with dask.config.set({"kmeans-dask.device": "numpy"}):
@@ -106,7 +106,7 @@ def test_large_groups_of_equal_rows_go_whole_and_cost_little():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_other_numbers_move_no_row_that_lies_on_a_border(seed, tmp_path):
+def test_other_numbers_move_no_row_that_lies_on_a_boundary(seed, tmp_path):
     X = np.random.default_rng(seed).integers(18, 80, (5000, 1))
     model = BalancedKMeans(5, size_min=900, size_max=1100).fit(X)
     before = model.labels_
@@ -120,7 +120,7 @@ def uneven_fit(X, k, **settings):
         return BalancedKMeans(k, **settings).fit(X)
 
 
-def test_equal_rows_get_the_most_even_sizes_that_any_borders_give():
+def test_equal_rows_get_the_most_even_sizes_that_any_boundaries_give():
     X = np.random.default_rng(0).integers(0, 25, (1000, 1))
     ends = np.bincount(X.ravel()).cumsum()
     every = [np.diff([0, *cuts, len(X)]) for cuts in itertools.combinations(ends[:-1], 3)]
@@ -130,9 +130,9 @@ def test_equal_rows_get_the_most_even_sizes_that_any_borders_give():
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_counts_are_balanced_far_within_a_group_and_under_any_chunks(metric, monkeypatch):
-    monkeypatch.setattr(balanced, "_SAMPLE_ROWS", 1024)
+    monkeypatch.setattr(sample_sizes, "_FLOW_ROWS", 1024)
     monkeypatch.setattr(balanced, "_MOST_FAILURES", 1)
-    monkeypatch.setattr(offsets, "_GROUPS_PER_CLUSTER", 32)
+    monkeypatch.setattr(balanced, "_GROUPS_PER_CLUSTER", 32)
     X = 1 + np.random.default_rng(0).poisson(2, (6000, 3))
     model = uneven_fit(X, 4, metric=metric)
     assert np.ptp(model.cluster_sizes_) < np.unique(X, axis=0, return_counts=True)[1].max() / 2

@@ -1,4 +1,4 @@
-"""Starts, distances, mini-batches, scores and the choice of k."""
+"""Initialisations, distances, mini-batches, scores and the choice of k."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def grid(side, each, seed=0):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_default_start_finds_every_cluster_of_a_grid(seed):
+def test_the_default_init_finds_every_cluster_of_a_grid(seed):
     rows, means = grid(8, 400)
     found = KMeans(64, random_state=seed).fit(rows).cluster_centers_
     assert cdist(means, found).min(axis=1).max() < 0.5
@@ -144,7 +144,7 @@ def test_plots_draw_the_rows_and_the_centres_paths():
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_the_default_start_finds_small_groups_among_many_noisy_features(metric):
+def test_the_default_init_finds_small_groups_among_many_noisy_features(metric):
     rng, shares = np.random.default_rng(0), 1 / np.arange(4, 64)
     truth = rng.choice(60, 12_000, p=shares / shares.sum())
     rows = rng.normal(size=(60, 128))[truth] + 1.2 * rng.normal(size=(12_000, 128))

@@ -1,4 +1,4 @@
-"""`HierarchicalKMeans`, and the tree as the start of a flat fit."""
+"""`HierarchicalKMeans`, and the tree as the initialisation of a flat fit."""
 
 import dask
 import numpy as np
@@ -65,7 +65,7 @@ def test_many_clusters_are_better_than_ten_iterations_from_random_rows(model):
     assert model.fit(X).inertia_ < peer.inertia_
 
 
-def test_a_start_for_many_clusters_shows_progress_before_its_first_iteration(caplog):
+def test_an_init_for_many_clusters_shows_progress_before_its_first_iteration(caplog):
     with caplog.at_level("INFO", "kmeans_dask"):
         KMeans(1100, max_iter=1).fit(blobs(5000)[0])
     assert "Split the sample into" in caplog.text
@@ -91,7 +91,7 @@ def test_values_that_double_make_no_chain():
     assert len(set(model.labels_)) == 64
 
 
-def test_the_numpy_device_gives_the_same_bits():
+def test_the_numpy_backend_gives_the_same_bits():
     X = blobs(900, 5, 12, spread=2)[0].round(1)
     expected = HierarchicalKMeans(40, branching=4, n_probe=2).fit(X)
     with dask.config.set({"kmeans-dask.device": "numpy"}):

@@ -1,0 +1,156 @@
+"""The number of rows in each sample that fitting and scoring draw.
+
+A size depends on the number of clusters and the shape of the input, but never on memory, chunks or
+workers, so that results do not either. Changing a size changes results.
+"""
+
+#: The rows that a checkpoint's digest covers. Column statistics notice a changed value, but not
+#: values that have changed places. A few sampled rows do.
+DIGEST_ROWS = 64
+#: The rows on which values of a tree's `n_probe` are compared. The trials differ only in the rows
+#: that they mislabel, so few rows tell them apart.
+PROBE_TRIAL_ROWS = 2048
+
+
+def _within(wanted: int, most_values: int, n_features: int, fewest: int) -> int:
+    """Return `wanted` rows, or fewer to stay within `most_values` values, but at least `fewest`."""
+    return max(min(wanted, most_values // n_features), fewest)
+
+
+# Initialisation
+
+#: With 128 rows, a cluster's mean is off by under a tenth of its standard deviation.
+_CORESET_ROWS_PER_CLUSTER = 128
+#: A coreset of fewer rows saves no time worth having. This minimum is limited to 64 MB.
+_USUAL_CORESET_ROWS, _USUAL_CORESET_VALUES = 2**13, 2**23
+#: Wide rows get fewer rows per cluster, down to 8, so that the coreset stays within 128 MB.
+_MOST_CORESET_VALUES, _FEWEST_CORESET_ROWS_PER_CLUSTER = 2**24, 8
+#: The rough clustering behind a coreset only has to find the far groups, so it is small.
+MOST_ROUGH_CENTRES, _ROUGH_ROWS_PER_CENTRE, _EXTRA_ROUGH_ROWS = 128, 32, 1024
+#: Rows × features × rounds that k-means++ may take: about half a second.
+SEEDING_WORK = 2**29
+#: Samples larger than the coreset stay within 16 MB, with three numbers beside each row. On
+#: Gaussians and pixels, four times as much saved no more scans.
+_MOST_GROWN_VALUES = 2**21
+#: Each such sample has 4 times the rows of the one before, and the input at least 32 times those of
+#: the last. A sample takes dozens of iterations, so a larger one would cost more than it saves.
+_GROWTH, _LEAST_LAST_GROWTH = 4, 32
+#: A function given as `init` gets all the rows if they fit in 128 MB.
+_MOST_CALLABLE_BYTES = 2**27
+
+
+def coreset_rows(k: int, n_features: int) -> int:
+    """Return the size of the coreset on which initial centres are chosen."""
+    for_clusters = _CORESET_ROWS_PER_CLUSTER * k
+    wanted = _within(_USUAL_CORESET_ROWS, _USUAL_CORESET_VALUES, n_features, for_clusters)
+    return _within(wanted, _MOST_CORESET_VALUES, n_features, _FEWEST_CORESET_ROWS_PER_CLUSTER * k)
+
+
+def rough_clustering_rows(k: int, n_features: int) -> int:
+    """Return the size of the uniform sample whose rough clustering guides the draw of a coreset."""
+    wanted = _ROUGH_ROWS_PER_CENTRE * min(k, MOST_ROUGH_CENTRES) + _EXTRA_ROUGH_ROWS
+    return min(wanted, coreset_rows(k, n_features))
+
+
+def seeding_rows(k: int, n_features: int) -> int:
+    """Return the most rows of a sample that k-means++ looks at."""
+    return max(4 * k, 2 * SEEDING_WORK // (k * n_features))
+
+
+def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
+    """Return the rising sizes of the samples that refine the centres found on the coreset.
+
+    The list is empty if the input is too small for such samples to save time.
+    """
+    size = min(_MOST_GROWN_VALUES // (n_features + 3), n_rows // _LEAST_LAST_GROWTH)
+    sizes: list[int] = []
+    while size >= 2 * coreset_rows(k, n_features):
+        sizes.insert(0, size)
+        size //= _GROWTH
+    return sizes
+
+
+def callable_init_rows(k: int, row_bytes: int) -> int:
+    """Return the size of the sample of a stored input that a function given as `init` receives."""
+    return max(_MOST_CALLABLE_BYTES // row_bytes, 8 * k)
+
+
+# Mini-batches
+
+#: With 512 rows per cluster, an iteration's means miss the true ones by about 0.2% of the inertia.
+_MINIBATCH_ROWS_PER_CLUSTER, _FEWEST_BATCHES = 512, 8
+#: The rows of one iteration stay within 256 MB.
+_MOST_MINIBATCH_VALUES = 2**25
+
+
+def round_rows(k: int, n_features: int, batch_size: int) -> int:
+    """Return the size of the sample that one mini-batch iteration draws and cuts into batches."""
+    wanted = max(_MINIBATCH_ROWS_PER_CLUSTER * k, _FEWEST_BATCHES * batch_size)
+    return _within(wanted, _MOST_MINIBATCH_VALUES, n_features, 2 * batch_size)
+
+
+# Trees
+
+#: A tree grows on 24 rows per leaf, and on at least 8,192: fewer would save no time worth having.
+_ROWS_PER_LEAF, _FEWEST_TREE_ROWS = 24, 2**13
+#: Wide rows get fewer rows per leaf, down to 4, so that the sample stays within 128 MB of float32.
+_MOST_TREE_VALUES, _FEWEST_ROWS_PER_LEAF = 2**25, 4
+#: Rows per child for the k-means++ and for the iterations that split a node. As in a coreset, 128
+#: rows place a mean well.
+_SEEDING_ROWS_PER_CHILD, _FITTING_ROWS_PER_CHILD, _FEWEST_SPLIT_ROWS = 16, 128, 256
+
+
+def tree_rows(k: int, n_features: int) -> int:
+    """Return the size of the coreset on which a tree of k leaves is built."""
+    wanted = max(_ROWS_PER_LEAF * k, _FEWEST_TREE_ROWS)
+    return _within(wanted, _MOST_TREE_VALUES, n_features, _FEWEST_ROWS_PER_LEAF * k)
+
+
+def split_seeding_rows(n_children: int) -> int:
+    """Return the most rows of a tree's node on which k-means++ chooses the node's children."""
+    return max(_SEEDING_ROWS_PER_CHILD * n_children, _FEWEST_SPLIT_ROWS)
+
+
+def split_fitting_rows(n_children: int) -> int:
+    """Return the most rows of a tree's node on which Lloyd's algorithm moves its children."""
+    return max(_FITTING_ROWS_PER_CHILD * n_children, _FEWEST_SPLIT_ROWS)
+
+
+# Balanced clusters
+
+#: A min-cost flow over this many rows takes some hundredths of a second.
+_FLOW_ROWS, _FLOW_ROWS_PER_CLUSTER = 2**15, 32
+#: With fewer boundary rows per cluster, a scan would not halve the error in the clusters' sizes.
+_FEWEST_BOUNDARY_ROWS = 128
+
+
+def flow_rows(k: int) -> int:
+    """Return the size of the sample on which a balanced fit solves for its offsets."""
+    return max(_FLOW_ROWS, _FLOW_ROWS_PER_CLUSTER * k)
+
+
+def boundary_rows_per_cluster(k: int) -> int:
+    """Return how many boundary rows of each cluster decide a balanced fit's final offsets."""
+    return max(_FLOW_ROWS // k, _FEWEST_BOUNDARY_ROWS)
+
+
+# Scores
+
+#: The mean silhouette of 4,096 rows is accurate to about 0.01, and its time grows with the square
+#: of the rows. The sample for scores has 20 rows for each cluster, within these bounds.
+_FEWEST_SCORE_ROWS, _MOST_SCORE_ROWS, _SCORE_ROWS_PER_CLUSTER = 4096, 20_000, 20
+#: Wide rows get a smaller sample, which stays within 64 MB but still meets every cluster.
+_MOST_SCORE_VALUES, _FEWEST_WIDE_ROWS = 2**23, 256
+#: This many rows give a mean square to within 1%. Wide rows get fewer, to stay within 8 MB.
+_MOST_INPUT_ROWS, _MOST_INPUT_VALUES = 2**16, 2**20
+
+
+def score_rows(k: int, n_features: int) -> int:
+    """Return the size of the sample for the silhouette, for matching clusters and for plots."""
+    wanted = min(max(_FEWEST_SCORE_ROWS, _SCORE_ROWS_PER_CLUSTER * k), _MOST_SCORE_ROWS)
+    return min(wanted, max(_MOST_SCORE_VALUES // n_features, _FEWEST_WIDE_ROWS, 2 * k))
+
+
+def input_rows(k: int, n_features: int) -> int:
+    """Return the size of the sample on which a kernel model is scored in the input's space."""
+    return _within(_MOST_INPUT_ROWS, _MOST_INPUT_VALUES, n_features, score_rows(k, n_features))

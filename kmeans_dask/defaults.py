@@ -1,7 +1,11 @@
-"""Defaults and choices, stated once for the estimators and for job files. Imports nothing heavy."""
+"""The allowed values and the defaults of settings, which estimators and job files share.
+
+The command line imports this module at start-up, so it must not load a numeric library.
+"""
 
 from typing import Final, Literal
 
+# The allowed values of the settings with these names.
 Init = Literal["auto", "k-means||", "k-means++", "random"]
 Metric = Literal["euclidean", "cosine", "manhattan", "mahalanobis"]
 Scale = Literal["none", "standard", "robust"]
@@ -17,35 +21,44 @@ Kernel = Literal["adaptive", "rbf", "laplacian", "polynomial"]
 
 INIT: Final = "auto"
 N_INIT: Final = 1
+#: The defaults of `max_iter` and `tol` are those of scikit-learn's `KMeans`.
 MAX_ITER: Final = 300
 TOL: Final = 1e-4
 METRIC: Final = "euclidean"
 SCALE: Final = "none"
 MISSING: Final = "error"
+#: The default `random_state` is fixed, so that the same call always gives the same result.
 SEED: Final = 0
 KERNEL: Final = "adaptive"
+#: The default numbers of landmarks. A classical kernel gets fewer, because each of its landmarks
+#: adds a feature to every row.
 ADAPTIVE_LANDMARKS: Final = 1000
 CLASSICAL_LANDMARKS: Final = 300
+#: The polynomial kernel's defaults are those of scikit-learn.
 DEGREE: Final = 3
 COEF0: Final = 1.0
+#: The largest k that is tried when k is chosen and no candidates are given.
 MOST_AUTO_CLUSTERS: Final = 20
+#: The largest number of candidates for k that may be given.
 MOST_CANDIDATES: Final = 200
+#: The default number of rows in a mini-batch.
 BATCH_SIZE: Final = 4096
-#: A round of mini-batches counts as so many, which is scikit-learn's `max_no_improvement`.
+#: The default of `max_no_improvement`, as in scikit-learn. One round of mini-batches that does not
+#: improve the inertia counts as this many batches.
 IDLE_BATCHES: Final = 10
 #: Bahmani and others (2012) found five rounds of 2k candidates enough for k-means||.
 PARALLEL_ROUNDS: Final = 5
 OVERSAMPLING: Final = 2
 SPILL: Final = "auto"
-#: Seconds to wait for a scheduler, or for a cluster that has no workers.
+#: The seconds to wait for a scheduler, or for a cluster that has no workers.
 TIMEOUT: Final = 60.0
-#: The separator that stands for any run of spaces and tabs.
+#: The value of `separator` that stands for any run of spaces and tabs.
 WHITESPACE: Final = "whitespace"
-#: By the values of a job's `output.export`, the ending of the file.
+#: The file extension for each value of a job's `output.export`.
 EXPORTS: Final = {"parquet": "parquet", "csv": "csv", "geotiff": "tif", "netcdf": "nc"}
-#: Text that a spreadsheet would run, and that a CSV file therefore holds after an apostrophe.
+#: Matches text that a spreadsheet would run as a formula. CSV exports put an apostrophe before it.
 FORMULA: Final = r"^(\s*[-=+@]|[\t\r])"
-#: The settings that say how a CSV file is written.
+#: The names of the settings that describe the layout of an input CSV file.
 DIALECT: Final = (
     "separator",
     "decimal",
@@ -55,6 +68,7 @@ DIALECT: Final = (
     "header",
     "units_rows",
 )
+#: The names of the example data sets that `write_example` can write.
 EXAMPLES: Final = (
     "blobs",
     "moons",
@@ -77,22 +91,22 @@ COLOURS: Final = (
     "#666666",
 )
 
-#: Packages whose version can change a result, or what a pickle means.
+#: The packages whose version can change a result, or the meaning of a pickled task.
 PACKAGES = (
     "numpy", "scipy", "numba", "zarr", "numcodecs", "dask", "distributed", "pandas", "pyarrow",
 )  # fmt: skip
-#: Further ones, which decode or write only some formats. Most of them are optional.
+#: Further packages, which read or write only some formats. Most of them are optional.
 READERS = ("xarray", "duckdb", "rasterio", "h5py", "h5netcdf", "cftime")
 
 
 def export_for(path: str) -> str | None:
-    """The export that a file's ending asks for."""
+    """Return the export format that a path's extension stands for, or None if it is unknown."""
     by_ending = {ending: export for export, ending in EXPORTS.items()} | {"tiff": "geotiff"}
     return by_ending.get(path.rpartition(".")[2].lower())
 
 
 def map_colours(k: int) -> list[tuple[int, ...]]:
-    """After eight clusters the colours return darker, then lighter."""
+    """Return an RGB colour for each of k clusters. After eight they repeat darker, then lighter."""
     base = [tuple(bytes.fromhex(colour[1:])) for colour in COLOURS]
     darker = [tuple(int(value * 0.55) for value in colour) for colour in base]
     lighter = [tuple(int(255 - (255 - value) * 0.45) for value in colour) for colour in base]

@@ -2,11 +2,11 @@
 
 
 class KMeansDaskError(Exception):
-    """Base class of this package's errors."""
+    """The base class of every error that kmeans-dask raises on purpose."""
 
 
 class SettingError(KMeansDaskError, ValueError):
-    """A setting has no meaning, alone or beside another."""
+    """A setting has an invalid value, or conflicts with another setting."""
 
 
 class DataError(KMeansDaskError, ValueError):
@@ -14,18 +14,26 @@ class DataError(KMeansDaskError, ValueError):
 
 
 class AmbiguousInputError(DataError):
-    """The input can be read in more than one way. `suggestion` holds the likeliest settings."""
+    """The input can be read in more than one way, so a setting must choose between them.
+
+    Attributes
+    ----------
+    suggestion : dict
+        The read settings that are most likely to be right, by name. It may be empty.
+    reason : str
+        Why those settings are suggested, and which data they leave out.
+    """
 
     def __init__(
         self, message: str, suggestion: dict[str, object] | None = None, reason: str = ""
     ) -> None:
         super().__init__(message)
         self.suggestion = suggestion or {}
-        self.reason = reason  #: Why those settings, and what they leave out.
+        self.reason = reason
 
 
 class EmptyInputError(DataError):
-    """The input is in order, but has no rows that can be used."""
+    """The input can be read, but it has no rows, or every row was skipped."""
 
 
 class InputNotReadyError(DataError):
@@ -33,7 +41,13 @@ class InputNotReadyError(DataError):
 
 
 class AbsentColumnError(DataError):
-    """A table lacks the column `name`."""
+    """A table lacks a column that a setting or a model requires.
+
+    Attributes
+    ----------
+    name : str
+        The name of the absent column.
+    """
 
     def __init__(self, message: str, name: str = "") -> None:
         super().__init__(message)
@@ -41,15 +55,15 @@ class AbsentColumnError(DataError):
 
 
 class FormatError(DataError):
-    """A model or checkpoint is damaged or from a newer release, or a state is another fit's."""
+    """A model or checkpoint is damaged or from a newer release, or a state is from another fit."""
 
 
 class MemoryLimitError(KMeansDaskError, MemoryError):
-    """The work cannot fit in the memory allowed."""
+    """A computation needs more memory than the memory limit allows."""
 
 
 class WorkerError(KMeansDaskError, RuntimeError):
-    """A Dask worker lacks a package, a version or a path that the work needs."""
+    """A Dask worker lacks a package, has another version of one, or cannot reach a path."""
 
 
 class ClusterUnavailableError(KMeansDaskError, ConnectionError):
@@ -57,8 +71,8 @@ class ClusterUnavailableError(KMeansDaskError, ConnectionError):
 
 
 class StoreUnavailableError(KMeansDaskError, ConnectionError):
-    """A store kept failing, or did not answer, for the whole time limit. Trying again may help."""
+    """A data store failed or did not answer for the whole time limit. Trying again may help."""
 
 
 class DataWarning(UserWarning):
-    """The input can be clustered, but the result may not be what was meant."""
+    """A warning that the input can be clustered, but the result may not be what the user meant."""

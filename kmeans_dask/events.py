@@ -1,4 +1,4 @@
-"""How the library tells its caller of things along the way. It imports nothing heavy."""
+"""`Listener`, which receives the library's notices and warnings. It loads no numeric library."""
 
 import inspect
 import itertools
@@ -12,16 +12,40 @@ _PACKAGE = str(Path(__file__).parent)
 
 
 class Listener:
-    """Receives messages about an input. Pass a subclass to `open_points` or `ingest`.
+    """A receiver of the notices and warnings about an input, and about fits on that input.
 
-    This one logs notices to the logger "kmeans_dask", and issues warnings as `DataWarning`.
+    By default, notices go to the logger "kmeans_dask" at level INFO, and warnings are issued as
+    `DataWarning`. To handle them yourself, override `notice` or `warning`, and pass an instance to
+    `open_points` or `ingest` as `listener`.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, Listener, open_points
+    >>> class Printer(Listener):
+    ...     def warning(self, message):
+    ...         print(message)
+    >>> model = KMeans(2).fit(open_points([[1.0], [1.0], [1.0]], listener=Printer()))
+    Only 1 of n_clusters=2 clusters have rows: there are only 1 distinct points.
     """
 
     def notice(self, message: str) -> None:
-        """How the input was understood."""
+        """Receive information that needs no action, such as which columns became features.
+
+        Parameters
+        ----------
+        message : str
+            The notice, as text for the user.
+        """
         logging.getLogger("kmeans_dask").info("%s", message)
 
     def warning(self, message: str) -> None:
-        """The work goes on, but its result may not be what was meant."""
-        ours = itertools.takewhile(lambda f: f.filename.startswith(_PACKAGE), inspect.stack(0))
-        warnings.warn(message, DataWarning, stacklevel=len(list(ours)) + 1)
+        """Receive a warning: the work continues, but its result may not be what the user meant.
+
+        Parameters
+        ----------
+        message : str
+            The warning, as text for the user.
+        """
+        # The warning points at the first calling line that is outside this package.
+        frames = itertools.takewhile(lambda f: f.filename.startswith(_PACKAGE), inspect.stack(0))
+        warnings.warn(message, DataWarning, stacklevel=len(list(frames)) + 1)

@@ -1,1 +1,1 @@
-"""scikit-learn estimators: they check settings, call an algorithm, and hold its model."""
+"""The scikit-learn estimators. Each checks its settings, calls a solver, and holds the `Model`."""

@@ -1,12 +1,9 @@
-"""Fitted attributes, as views of the model that an estimator holds.
-
-What every estimator shares: holding a model, matching input to it, saving and pickling.
-"""
+"""What all estimators share: holding a model, saving and loading it, and opening input for it."""
 
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -16,30 +13,45 @@ from sklearn.utils.validation import check_is_fitted
 import kmeans_dask
 from kmeans_dask import defaults
 from kmeans_dask.engine.points import Points, open_points
-from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.errors import DataError, FormatError, SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats import format_of
 from kmeans_dask.io.versions import FORMAT_VERSION, check_version
 from kmeans_dask.model.model import FeatureMap
-from kmeans_dask.model.serialization import Tree, from_tree, to_tree
+from kmeans_dask.model.serialization import model_from_dict, model_to_dict
 from kmeans_dask.preprocessing.prepare import Prepare
 
-#: No attribute has this value, and a pickle keeps it without naming a module of ours.
+M = TypeVar("M", bound=FeatureMap)
+#: The `kind` that marks a Zarr group as a saved model.
+_GROUP_KIND = "a model"
+#: Marks a fitted attribute that a user has deleted. No real attribute has this value, and a pickle
+#: can hold it without naming one of this package's modules.
 _DELETED = Ellipsis
 
 
 @dataclass
-class Fitted:
-    """`read` takes the model. `write` takes it and a value, and gives the model to hold instead.
+class ModelAttribute:
+    """A fitted attribute, such as `inertia_`, whose value is read from the estimator's model.
 
-    Without `write`, or before a fit, an assigned value only hides the attribute until the next fit.
+    As in scikit-learn, a user may assign or delete the attribute. Before a fit, or if there is no
+    `write` or `remove`, that only hides the model's value until the next fit.
     """
 
-    read: Callable[[Any], Any]
+    read: Callable[[Any], Any]  #: Takes the model, and returns the attribute's value.
+    #: Takes the model and an assigned value, and returns the changed model.
     write: Callable[[Any, Any], Any] | None = None
-    #: Gives the model without this attribute, if `del` should change more than what shows.
+    #: Takes the model, and returns the model without this attribute.
     remove: Callable[[Any], Any] | None = None
+
+    @classmethod
+    def of_record(cls, field: str) -> Self:
+        """Return an attribute that reads and writes one field of the model's `FitRecord`."""
+
+        def write(model: Any, value: Any) -> Any:
+            return replace(model, record=replace(model.record, **{field: value}))
+
+        return cls(lambda model: getattr(model.record, field), write)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -53,113 +65,116 @@ class Fitted:
             return vars(estimator)[self.name]
         if not estimator.__sklearn_is_fitted__():
             raise NotFittedError(f"{type(estimator).__name__} has no {self.name} before `fit`.")
-        return self.read(estimator._current())
+        return self.read(estimator._current_model())
 
     def __set__(self, estimator: Any, value: Any) -> None:
         if self.write and estimator.__sklearn_is_fitted__():
-            estimator._model = self.write(estimator._current(), value)
+            estimator._model = self.write(estimator._current_model(), value)
             vars(estimator).pop(self.name, None)
         else:
             vars(estimator)[self.name] = value
 
     def __delete__(self, estimator: Any) -> None:
         if self.remove and estimator.__sklearn_is_fitted__():
-            estimator._model = self.remove(estimator._current())
+            estimator._model = self.remove(estimator._current_model())
         else:
             vars(estimator)[self.name] = _DELETED
 
 
-def of_record(field: str) -> Fitted:
-    """One field of the model's record of its fit."""
-
-    def write(model: Any, value: Any) -> Any:
-        return replace(model, record=replace(model.record, **{field: value}))
-
-    return Fitted(lambda model: getattr(model.record, field), write)
-
-
-M = TypeVar("M", bound=FeatureMap)
-#: The kind of Zarr group.
-MODEL = "a model"
-
-
-def _names_of(model: FeatureMap) -> Any:
+def _feature_names_in(model: FeatureMap) -> Any:
     if model.feature_names is None:
         raise AttributeError("The model was fitted on features without names.")
     return np.array(model.feature_names, object)
 
 
 class Estimator(BaseEstimator, Generic[M]):
+    """The base class of the estimators. A fitted estimator holds one immutable model, of type M."""
+
+    #: The exported name under which the estimator is saved. A user's subclass inherits it.
     _saved_as: ClassVar[str]
     _model: M
     missing: defaults.Missing
     prepare: Prepare | None = None
 
-    n_features_in_ = Fitted(lambda model: model.n_features)
-    feature_names_in_ = Fitted(
-        _names_of,
+    n_features_in_ = ModelAttribute(lambda model: model.n_features)
+    feature_names_in_ = ModelAttribute(
+        _feature_names_in,
         lambda model, names: replace(model, feature_names=tuple(names)),
         lambda model: replace(model, feature_names=None),
     )
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return "_model" in vars(self)
-
-    def _needs_dense_rows(self) -> str | None:
-        """What about it does, if anything."""
-        return type(self).__name__
-
-    def _saved_parameters(self) -> dict[str, Any]:
-        return self.get_params()
-
-    def _current(self) -> M:
-        return self._model
-
-    def _hold(self, model: M) -> None:
-        self._model = model
-        for name in list(vars(self)):
-            if isinstance(getattr(type(self), name, None), Fitted):
-                del self.__dict__[name]
-
     def save(self, path: Location) -> None:
-        """Write a Zarr group that `load_model` opens. It replaces only an earlier model."""
+        """Save the fitted estimator as a Zarr group, which `load_model` opens.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The folder or URL to write. A model that is saved there already is replaced. Anything
+            else at that path is left alone, and `SettingError` is raised.
+        """
         from kmeans_dask.io.zarr.writing import save_tree
 
         given = self._saved_parameters()
         prepare = given.pop("prepare", None)
-        parameters = {name: _plain(value) for name, value in given.items()}
-        if prepare:  # As pairs, since JSON would make text of a column's number.
+        parameters = {name: _storable(value) for name, value in given.items()}
+        if prepare:  # Weights are stored as pairs, because JSON would turn integer keys into text.
             weights = list(prepare.column_weights.items())
             parameters["prepare"] = vars(prepare) | {"column_weights": weights}
-        tree = {"estimator": self._saved_as, "parameters": parameters}
-        save_tree(path, MODEL, tree | to_tree(model_of(self)))
+        stored = {"estimator": self._saved_as, "parameters": parameters}
+        save_tree(path, _GROUP_KIND, stored | model_to_dict(model_of(self)))
 
-    def _hold_saved(self, tree: Tree) -> None:
-        model: Any = from_tree(tree, getattr(self, "metric", None))
-        self._hold(model)
+    def _saved_parameters(self) -> dict[str, Any]:
+        """Return the constructor's parameters as `save` should store them."""
+        return self.get_params()
+
+    def _dense_only_setting(self) -> str | None:
+        """Return the name of the estimator or setting that requires dense input, or None."""
+        return type(self).__name__
+
+    def _current_model(self) -> M:
+        """Return the model, with any edits that the user has made to fitted attributes."""
+        return self._model
+
+    def _set_model(self, model: Any) -> None:
+        """Hold a new model, and forget the values that a user assigned to fitted attributes."""
+        self._model = model
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), ModelAttribute):
+                del self.__dict__[name]
+
+    def _is_pickled(self, name: str) -> bool:
+        """Return whether a pickle holds the instance attribute `name` as it is."""
+        return name != "_model"
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_model" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        imputes = getattr(self.prepare, "impute", "none") != "none"
+        tags.input_tags.allow_nan = self.missing == "skip" or imputes
+        tags.input_tags.sparse = not self._dense_only_setting()
+        return tags
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle names no private module, so that later releases can open it."""
+        """Pickle without naming a private module, so that later releases can open the pickle."""
         if type(self).__module__.startswith("kmeans_dask."):
             return kmeans_dask._unfitted, (self._saved_as,), self.__getstate__()
         return object.__new__, (type(self),), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        model = to_tree(self._current()) if self.__sklearn_is_fitted__() else None
+        model = model_to_dict(self._current_model()) if self.__sklearn_is_fitted__() else None
         attributes = {name: value for name, value in vars(self).items() if self._is_pickled(name)}
         return {"format": FORMAT_VERSION, "attributes": attributes, "model": model}
-
-    def _is_pickled(self, name: str) -> bool:
-        return name != "_model"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state.get("format"), "The pickled estimator")
         if state["model"]:
-            self._hold_saved(state["model"])
+            self._set_model(model_from_dict(state["model"]))
         self.__dict__.update(state["attributes"])
 
     def __copy__(self) -> Self:
-        """Unlike a pickle, a copy keeps lazy labels."""
+        """Copy the estimator directly. The default goes through pickling, and drops lazy labels."""
         twin = object.__new__(type(self))
         twin.__dict__.update(vars(self))
         return twin
@@ -169,92 +184,82 @@ class Estimator(BaseEstimator, Generic[M]):
         twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = self.missing == "skip" or _imputes(self.prepare)
-        tags.input_tags.sparse = not self._needs_dense_rows()
-        return tags
-
 
 def model_of(estimator: Estimator[M]) -> M:
+    """Return an estimator's model. Raise `NotFittedError` if it has not been fitted."""
     if not getattr(estimator, "_model", None):  # The check takes longer than a small `predict`.
         check_is_fitted(estimator)
-    return estimator._current()
+    return estimator._current_model()
 
 
-def from_saved(kind: type[Estimator[Any]], tree: Tree) -> Estimator[Any]:
-    parameters = dict(tree["parameters"])
-    if prepare := parameters.get("prepare"):
-        weights = dict(prepare["column_weights"])
-        parameters["prepare"] = Prepare(**prepare | {"column_weights": weights})
-    estimator = kind(**parameters)
-    estimator._hold_saved(tree)
+def _storable(value: Any) -> Any:
+    """Return a parameter's value as a scalar or an array. A random generator becomes None."""
+    if isinstance(value, np.random.RandomState | np.random.Generator):
+        return None
+    return value if value is None or np.isscalar(value) else np.asarray(value, float)
+
+
+def load_model(path: Location) -> Any:
+    """Open a fitted estimator that `save` wrote, with this release or an earlier one.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The folder or URL of the saved model, such as the model.zarr of a job's run.
+
+    Returns
+    -------
+    estimator
+        An estimator of the saved class, with its parameters and all its fitted attributes except
+        `labels_`.
+
+    Raises
+    ------
+    FormatError
+        If the model is damaged, or comes from a newer release.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, load_model
+    >>> KMeans.from_centers([[0, 0], [10, 10]]).save("model.zarr")
+    >>> load_model("model.zarr").predict([[9, 8]]).tolist()
+    [1]
+    """
+    from kmeans_dask.io.zarr.writing import load_tree
+
+    stored = load_tree(path, _GROUP_KIND)
+    try:
+        kind: Any = getattr(kmeans_dask, stored["estimator"], None)
+        if not (isinstance(kind, type) and issubclass(kind, Estimator)):
+            raise KeyError(stored["estimator"])
+        parameters = dict(stored["parameters"])
+        if prepare := parameters.get("prepare"):
+            weights = dict(prepare["column_weights"])
+            parameters["prepare"] = Prepare(**prepare | {"column_weights": weights})
+        estimator = kind(**parameters)
+        estimator._set_model(model_from_dict(stored))
+    except (KeyError, TypeError, IndexError) as error:
+        raise FormatError(
+            f"{path} is damaged or comes from a newer release ({error!r}). "
+            "Restore it from a copy, or upgrade kmeans-dask."
+        ) from error
     return estimator
 
 
-class _Reading(NamedTuple):
-    """How an estimator needs its input read."""
-
-    columns: tuple[str, ...] | None
-    categories: tuple[str, ...]
-    keep_gaps: bool
-    nodata: float | None = None
-    null_values: tuple[str, ...] = ()
-
-
-def _imputes(prepare: Prepare | None) -> bool:
-    return getattr(prepare, "impute", "none") != "none"
-
-
 def open_for_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -> Points:
+    """Open the input of a fit, with the read options that the estimator's settings imply."""
     prepare = checks.preparation(estimator.prepare)
-    names = tuple(key for key in prepare.one_hot or () if isinstance(key, str))
-    return _opened(estimator, X, sample_weight, _Reading(None, names, _imputes(prepare)))
-
-
-def _opened(estimator: Estimator[Any], X: Any, sample_weight: Any, reading: _Reading) -> Points:
-    if isinstance(X, Points):
-        points = _as_the_estimator_asks(estimator, X, sample_weight, reading)
-    else:
-        options: dict[str, Any] = reading._asdict() | {"missing": estimator.missing}
-        if reading.null_values and not format_of(X).is_table:
-            del options["null_values"]  # Only the text of a table can hold them.
-        points = open_points(X, weights=sample_weight, positional=True, **options)
-    if obstacle := estimator._needs_dense_rows():
-        points.source.refuse_sparse(obstacle)
-    return points
-
-
-def _as_the_estimator_asks(
-    estimator: Estimator[Any], X: Points, sample_weight: Any, reading: _Reading
-) -> Points:
-    if sample_weight is not None:
-        raise SettingError("X comes from open_points: give the weights there, as `weights`.")
-    if others := [name for name in X.dataset.categories if name not in reading.categories]:
-        raise SettingError(
-            f"X was opened with the categories {others}, which are no numbers. Give the "
-            "estimator `prepare=Prepare(one_hot=...)` with them, or leave them out."
-        )
-    if reading.nodata is not None and X.dataset.markers.nodata is None:
-        raise SettingError(
-            f"The model was fitted with nodata={reading.nodata}, and X was opened without it. Give "
-            "open_points that `nodata`, or `nodata=math.nan` if no value of X means missing."
-        )
-    missing = checks.one_of("missing", estimator.missing, get_args(defaults.Missing))
-    skips = missing == "skip" or X.dataset.skip_missing
-    if (skips, reading.keep_gaps) == (X.dataset.skip_missing, X.dataset.keep_gaps):
-        return X
-    # Other points, because what the caller's have cached and learnt is of other rows.
-    return Points(replace(X.dataset, skip_missing=skips, keep_gaps=reading.keep_gaps), X.listener)
+    categories = tuple(key for key in prepare.one_hot or () if isinstance(key, str))
+    return _open(estimator, X, sample_weight, categories, imputes=prepare.impute != "none")
 
 
 def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -> Points:
-    """New input for a fitted estimator, with named columns taken by name."""
-    # Edited centres change nothing here, and looking for edits takes as long as a small `predict`.
+    """Open new input for a fitted estimator. Named columns are matched to the fit's by name."""
+    # Edited centres do not matter here, and looking for edits takes as long as a small `predict`.
     model = getattr(estimator, "_model", None) or model_of(estimator)
-    categories = model.categories if model.feature_names else ()
-    reading = _Reading(model.feature_names, categories, model.imputes, *model.markers)
-    points = _opened(estimator, X, sample_weight, reading)
+    names = model.feature_names
+    categories = model.categories if names else ()
+    points = _open(estimator, X, sample_weight, categories, model.imputes, names, *model.markers)
     if estimator.prepare:
         points.source.refuse_sparse("A model with `prepare`")
     if points.n_features != model.n_features:
@@ -263,15 +268,63 @@ def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) 
             f"{points.source.name} has {points.n_features} features, but "
             f"{type(estimator).__name__} is expecting {model.n_features} features as input.{dims}"
         )
-    if model.feature_names and points.feature_names not in (None, model.feature_names):
+    if names and points.feature_names not in (None, names):
         raise DataError(
             f"{points.source.name} has the columns {list(points.feature_names or ())}, but the "
-            f"model was fitted on {list(model.feature_names)}. Select those with `columns`."
+            f"model was fitted on {list(names)}. Select those with `columns`."
         )
     return points
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.random.RandomState | np.random.Generator):
-        return None
-    return value if value is None or np.isscalar(value) else np.asarray(value, float)
+def _open(
+    estimator: Estimator[Any],
+    X: Any,
+    sample_weight: Any,
+    categories: tuple[str, ...],
+    imputes: bool,
+    columns: tuple[str, ...] | None = None,
+    nodata: float | None = None,
+    null_values: tuple[str, ...] = (),
+) -> Points:
+    """Open `X` with these read options or, if it is open already, check that it suits them."""
+    if isinstance(X, Points):
+        _check_open_points(X, sample_weight, categories, nodata)
+        missing = checks.one_of("missing", estimator.missing, get_args(defaults.Missing))
+        points, skips = X, missing == "skip" or X.dataset.skip_missing
+        if (skips, imputes) != (X.dataset.skip_missing, X.dataset.keep_gaps):
+            # The caches and statistics of X are for another set of rows, so they cannot be shared.
+            points = Points(replace(X.dataset, skip_missing=skips, keep_gaps=imputes), X.listener)
+    else:
+        points = open_points(
+            X,
+            weights=sample_weight,
+            columns=columns,
+            positional=True,
+            categories=categories,
+            missing=estimator.missing,
+            keep_gaps=imputes,
+            nodata=nodata,
+            # Only a table has text, and the readers of other formats refuse this option.
+            null_values=null_values if not null_values or format_of(X).is_table else None,
+        )
+    if setting := estimator._dense_only_setting():
+        points.source.refuse_sparse(setting)
+    return points
+
+
+def _check_open_points(
+    X: Points, sample_weight: Any, categories: tuple[str, ...], nodata: float | None
+) -> None:
+    """Raise if the user opened `X` with options that conflict with those of the estimator."""
+    if sample_weight is not None:
+        raise SettingError("X comes from open_points: give the weights there, as `weights`.")
+    if others := [name for name in X.dataset.categories if name not in categories]:
+        raise SettingError(
+            f"X was opened with the categories {others}, which are not numbers. Give the "
+            "estimator `prepare=Prepare(one_hot=...)` with them, or leave them out."
+        )
+    if nodata is not None and X.dataset.markers.nodata is None:
+        raise SettingError(
+            f"The model was fitted with nodata={nodata}, and X was opened without it. Give "
+            "open_points that `nodata`, or `nodata=math.nan` if no value of X means missing."
+        )

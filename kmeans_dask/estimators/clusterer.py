@@ -1,13 +1,14 @@
-"""What the clustering estimators share. They differ in their steps and in how they descend.
+"""`Clusterer`, the base class that has `fit`, `predict` and the other methods of all clusterers.
 
-What the estimators with a tree or with offsets share.
+A subclass only turns its settings into a `FeaturePlan`, which fits the transforms, and a `Fitting`,
+which fits the centres.
 """
 
 import functools
 import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 import dask
 import numpy as np
@@ -15,28 +16,20 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.engine.chunks import apply_transforms, split_encoding
+from kmeans_dask.engine.chunks import apply_transforms, digest_of, split_encoding
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.row_results import PerRow, map_rows, map_together
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import (
     Estimator,
-    Fitted,
+    ModelAttribute,
     model_of,
-    of_record,
     open_for_fit,
     open_like_fit,
 )
-from kmeans_dask.estimators.checks import checked_start
 from kmeans_dask.events import Listener
-from kmeans_dask.model.assigners import (
-    AllDistances,
-    Labels,
-    NearestCentre,
-    NearestDistances,
-    NearestLabels,
-)
+from kmeans_dask.model.assigners import AllDistances, Labels, NearestCentre, NearestFew
 from kmeans_dask.model.model import (
     Baseline,
     FeatureMap,
@@ -46,28 +39,27 @@ from kmeans_dask.model.model import (
     nearest_rows,
 )
 from kmeans_dask.model.state import FitState
-from kmeans_dask.preprocessing.plan import DISTANCES, FeaturePlan
+from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.solvers.assignment import Outcome, SumCosts
 from kmeans_dask.solvers.fit import Fitting
+from kmeans_dask.solvers.initialization import INITIALIZERS, Called, Given
 from kmeans_dask.solvers.sampling import evaluation_draws
 from kmeans_dask.solvers.statistics import missing_counters, missing_fractions, profile
 
+#: As in scikit-learn, `n_init="auto"` means this many runs with `init="random"` or a function.
+_RANDOM_N_INIT = 10
 
-class Plan(NamedTuple):
-    """An estimator's settings, checked against an input."""
+
+class FitPlan(NamedTuple):
+    """An estimator's checked settings for one input: those of its transforms, and of its solver."""
 
     features: FeaturePlan
     fitting: Fitting
 
 
-class _LentCentres(NamedTuple):
-    """The array that `cluster_centers_` gave, which the caller may edit in place."""
-
-    array: Array
-    as_lent: Array
-
-
 class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator[Model]):
+    """The base class of the estimators that find clusters."""
+
     n_clusters: int
     init: Any
     n_init: Any
@@ -75,102 +67,24 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     tol: float
     scale: defaults.Scale
     random_state: Any
-    #: The share of the usual work that `init="auto"` may spend.
+    #: The values of `metric` that this estimator supports.
+    _metrics: ClassVar[tuple[str, ...]] = get_args(defaults.Metric)
+    #: The fraction of the usual search effort that `init="auto"` spends.
     _effort = 1.0
-    _lent: _LentCentres | None = None
+    #: The array that `cluster_centers_` last returned, which the user may edit in place, and a copy
+    #: of its values from when the model was last updated.
+    _user_centres: Array | None = None
+    _synced_centres: Array
 
-    inertia_ = of_record("inertia")
-    cluster_sizes_ = of_record("sizes")
-    n_iter_ = Fitted(lambda model: model.record.solver_state.iteration)
-    history_ = Fitted(lambda model: list(model.history))
-    initial_centers_ = Fitted(lambda m: m.in_input_units(m.record.solver_state.initial).copy())
-    center_names_ = Fitted(lambda model: np.array(model.column_names, object))
-    _n_features_out = Fitted(lambda model: model.n_clusters)
-
-    @property
-    def cluster_centers_(self) -> Array:
-        centres = model_of(self).centres
-        if self._lent is None:
-            self._lent = _LentCentres(centres.copy(), centres)
-        return self._lent.array
-
-    @cluster_centers_.setter
-    def cluster_centers_(self, value: Any) -> None:
-        if self.__sklearn_is_fitted__():
-            centres = checks.matrix("cluster_centers_", value, None, self._model.centres.shape[1])
-            self._model = self._model.with_centres(centres.copy())
-        else:
-            centres = checks.matrix("cluster_centers_", value, None, None)
-            self._model = self._model_from(centres.copy(), checks.column_names(value))
-        self._lent = _LentCentres(centres, centres.copy())
-
-    def _current(self) -> Model:
-        lent = self._lent
-        if lent and not np.array_equal(lent.array, lent.as_lent):
-            self.cluster_centers_ = lent.array
-            self._lent = _LentCentres(lent.array, lent.array.copy())
-        return self._model
-
-    def _hold(self, model: Model) -> None:
-        self.__dict__.pop("_lent", None)
-        super()._hold(model)
-
-    def _is_pickled(self, name: str) -> bool:
-        """Lazy labels hold the input's graph."""
-        if name == "labels_":
-            return not dask.is_dask_collection(self.labels_)
-        return name != "_lent" and super()._is_pickled(name)
-
-    def _model_from(self, centres: Array, names: tuple[str, ...] | None) -> Model:
-        plan = self._feature_plan(centres.shape[1])
-        if plan.depends_on_data:
-            raise SettingError(
-                "Centres alone make no model with scaling, `prepare`, the Mahalanobis distance or "
-                "a kernel, which are learnt from data. Fit first, and then assign cluster_centers_."
-            )
-        transforms = plan.distance.fixed_transforms
-        mapping = FeatureMap(n_features=centres.shape[1], transforms=transforms)
-        features = mapping.features_of(centres, "cluster_centers_")
-        return Model(
-            n_features=centres.shape[1],
-            feature_names=names,
-            transforms=transforms,
-            assigner=NearestCentre(features, plan.distance.metric),
-            record=FitRecord.blank(features),
-        )
-
-    def _feature_plan(self, n_features: int) -> FeaturePlan:
-        scale = checks.one_of("scale", self.scale, get_args(defaults.Scale))
-        return FeaturePlan(scale, prepare=checks.preparation(self.prepare))
-
-    def _fitting(self, n_features: int) -> Fitting:
-        start, init, n_init = checked_start(self, n_features, self._effort)
-        max_iter = checks.whole("max_iter", self.max_iter)
-        return Fitting(start, init, n_init, max_iter, checks.real("tol", self.tol))
-
-    def _saved_parameters(self) -> dict[str, Any]:
-        """A function cannot be saved, so the centres that it gave stand for it."""
-        parameters = self.get_params()
-        is_by_name = checks.column_names(parameters.get("init")) and model_of(self).categories
-        if callable(parameters.get("init")) or is_by_name:
-            parameters |= {"init": self.initial_centers_, "n_init": 1}
-        return parameters
-
-    def _idle_settings(self) -> Iterator[str]:
-        """A warning for each setting that is valid, but cannot have an effect."""
-        init = getattr(self, "init", "")
-        if not (isinstance(init, str) or callable(init)) and self.n_init not in (1, "auto"):
-            yield f"n_init={self.n_init} has no effect: centres that are given make one start."
-
-    def _checked_plan(self, points: Points) -> Plan:
-        plan = plan_of(self, points)
-        for message in self._idle_settings():
-            points.listener.warning(message)
-        return plan
-
-    def check(self, X: Any) -> None:
-        """Raise what `fit` would raise about the settings and the shape of X. It fits nothing."""
-        self._checked_plan(open_for_fit(self, X))
+    inertia_ = ModelAttribute.of_record("inertia")
+    cluster_sizes_ = ModelAttribute.of_record("sizes")
+    n_iter_ = ModelAttribute(lambda model: model.record.solver_state.iteration)
+    history_ = ModelAttribute(lambda model: list(model.history))
+    initial_centers_ = ModelAttribute(
+        lambda model: model.in_input_units(model.record.solver_state.initial).copy()
+    )
+    center_names_ = ModelAttribute(lambda model: np.array(model.column_names, object))
+    _n_features_out = ModelAttribute(lambda model: model.n_clusters)
 
     def fit(
         self,
@@ -181,15 +95,31 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         callback: Callable[[FitState], None] | None = None,
         resume: FitState | None = None,
     ) -> Self:
-        """Cluster `X`.
+        """Fit the transforms and the clusters to `X`.
 
-        `callback` gets the state after seeding and after each iteration. Passing one of those
-        states as `resume`, with the same data and settings, gives the result of an unbroken fit.
-        Any other state is an error, except that `max_iter`, `tol` and `n_init` may change.
+        Parameters
+        ----------
+        X : array-like, data frame, Dask collection, path or Points
+            The rows to cluster: anything that `open_points` accepts, or its result.
+        y : None
+            Ignored. It is accepted for compatibility with scikit-learn.
+        sample_weight : array-like of shape (n_rows,), default=None
+            The weight of each row. If `X` is a `Points`, give the weights to `open_points` instead.
+        callback : callable, default=None
+            A function that is called with a `FitState` after each initialisation and iteration.
+        resume : FitState, default=None
+            A state from `callback` or `load_state` to continue from. The result is that of an
+            uninterrupted fit. The data and the settings must be the same as before, except for
+            `max_iter`, `tol` and `n_init`. Otherwise `FormatError` is raised.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
         """
         points = open_for_fit(self, X, sample_weight)
         features, fitting = self._checked_plan(points)
-        seed, metric = _seed_for(self.random_state, resume), features.distance.metric
+        seed, metric = _seed_for(self.random_state, resume), features.metric
         if getattr(self, "verbose", 0):
             callback = functools.partial(_print_progress, callback)
         with points as raw:
@@ -203,44 +133,95 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 k, has_kernel = fitting.start.k, features.kernel is not None
                 keep_inputs = not features.keeps_means and is_describable(raw.source, k)
                 raw.plan(*evaluation_draws(raw, k, seed, has_kernel), keep_inputs=keep_inputs)
-            view, kernel = features.fit(raw, seed)
-            solver_state, outcome = fitting.run(view, metric, seed, callback, resume)
-            found, columns = profile(view), profile(view.encoded).weighted
-            gaps = missing_fractions(raw)
-        cost = outcome.inertia / found.weighted.weight
-        baseline = Baseline(columns.mean, np.sqrt(columns.variance), cost, gaps)
-        descent_alone = replace(solver_state, structure={})
-        record = FitRecord(descent_alone, outcome.inertia, outcome.sizes, baseline=baseline)
-        if fitting.batch_size:
-            record = replace(record, masses=outcome.sizes * (found.weighted.weight / found.n_rows))
+            transformed, kernel = features.fit(raw, seed)
+            state, outcome = fitting.run(transformed, metric, seed, callback, resume)
+            totals, columns = profile(transformed), profile(transformed.encoded).weighted
+            missing = missing_fractions(raw)
+        weight, deviations = totals.weighted.weight, np.sqrt(columns.variance)
+        record = FitRecord(
+            replace(state, structure={}),  # The model's assigner holds the structure.
+            outcome.inertia,
+            outcome.sizes,
+            total_weights=outcome.sizes * (weight / totals.n_rows) if fitting.batch_size else None,
+            eigengap=kernel.eigengap if kernel else None,
+            baseline=Baseline(columns.mean, deviations, outcome.inertia / weight, missing),
+        )
+        rows = _representatives(kernel.sampled_rows, transformed, state.centres) if kernel else None
         model = Model(
             n_features=points.n_features,
             feature_names=points.feature_names,
             markers=points.dataset.markers,
-            transforms=view.transforms,
-            assigner=fitting.assigner(solver_state, metric),
-            record=replace(record, eigengap=kernel.eigengap) if kernel else record,
-            representatives=kernel
-            and _representatives(kernel.candidates, view, solver_state.centres),
+            transforms=transformed.transforms,
+            assigner=fitting.assigner(state, metric),
+            record=record,
+            representatives=rows,
         )
         adopt(self, model, points, outcome)
         _warn_of_empty_clusters(model, points.listener)
         return self
 
+    def check(self, X: Any) -> None:
+        """Raise the errors that `fit` would raise about the settings and the shape of `X`.
+
+        Nothing is fitted, so this is a quick test before a long fit.
+
+        Parameters
+        ----------
+        X : array-like, data frame, Dask collection, path or Points
+            The rows that would be passed to `fit`.
+        """
+        self._checked_plan(open_for_fit(self, X))
+
     def predict(self, X: Any) -> Any:
-        """Each row's cluster, or -1 where a row is skipped."""
+        """Return the cluster of each row.
+
+        Parameters
+        ----------
+        X : array-like, data frame, Dask collection, path or Points
+            Rows with the same features as in the fit. Named columns may be in any order.
+
+        Returns
+        -------
+        labels : int32 array of shape (n_rows,)
+            Each row's cluster, or -1 for a skipped row. It is a NumPy array if `X` is in memory,
+            and otherwise a lazy Dask array. For a raster or a cube, it has the shape of the grid.
+        """
         model = model_of(self)
         return map_rows(open_like_fit(self, X), model.transforms, Labels(model.assigner))
 
     def transform(self, X: Any) -> Any:
-        """Each row's distance to every centre."""
+        """Return the distance from each row to every centre.
+
+        Parameters
+        ----------
+        X : array-like, data frame, Dask collection, path or Points
+            Rows with the same features as in the fit.
+
+        Returns
+        -------
+        distances : float64 array of shape (n_rows, n_clusters)
+            The distances in the model's metric, after any scaling or kernel. A skipped row has NaN.
+            The array is lazy unless `X` is in memory.
+        """
         model = model_of(self)
         return map_rows(open_like_fit(self, X), model.transforms, AllDistances(model.assigner))
 
     def nearest(self, X: Any, n: int = 1) -> tuple[Any, Any]:
-        """Each row's `n` nearest centres and its distances from them, nearest first.
+        """Return each row's `n` nearest centres, and its distances to them.
 
-        Both are rows × n, and lazy as `predict` is. A tie goes to the lower number.
+        Parameters
+        ----------
+        X : array-like, data frame, Dask collection, path or Points
+            Rows with the same features as in the fit.
+        n : int, default=1
+            The number of centres to find for each row, at most `n_clusters`.
+
+        Returns
+        -------
+        labels : int32 array of shape (n_rows, n)
+            The numbers of the centres, nearest first. A tie goes to the lower number.
+        distances : float64 array of shape (n_rows, n)
+            The distances to those centres. Both arrays are lazy unless `X` is in memory.
         """
         model = model_of(self)
         results = nearest_results(model, "n", n)
@@ -248,33 +229,156 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return labels, distances
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Minus the inertia of `X`."""
+        """Return minus the inertia of `X` under the fitted centres, so that higher is better.
+
+        Parameters
+        ----------
+        X : array-like, data frame, Dask collection, path or Points
+            Rows with the same features as in the fit.
+        y : None
+            Ignored. It is accepted for compatibility with scikit-learn.
+        sample_weight : array-like of shape (n_rows,), default=None
+            The weight of each row.
+
+        Returns
+        -------
+        float
+            Minus the weighted sum of the rows' costs. With the Euclidean metric, a row's cost is
+            its squared distance to its centre.
+        """
         model = model_of(self)
         with open_like_fit(self, X, sample_weight) as raw:
             return -float(raw.through(*model.transforms).run(SumCosts(model.assigner)).inertia)
 
+    @property
+    def cluster_centers_(self) -> Array:
+        """The centres. Assigning or editing them changes what `predict` and `save` give."""
+        centres = model_of(self).centres
+        if self._user_centres is None:
+            self._user_centres, self._synced_centres = centres.copy(), centres
+        return self._user_centres
 
-def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow]:
-    """`name` is that of the setting that says how many centres are wanted."""
-    if (count := checks.whole(name, value)) > model.n_clusters:
-        raise SettingError(
-            f"{name}={count} asks for more centres than the model's {model.n_clusters}. Lower it."
+    @cluster_centers_.setter
+    def cluster_centers_(self, value: Any) -> None:
+        if self.__sklearn_is_fitted__():
+            centres = checks.matrix("cluster_centers_", value, None, self._model.centres.shape[1])
+            self._model = self._model.with_centres(centres.copy())
+        else:
+            centres = checks.matrix("cluster_centers_", value, None, None)
+            self._model = self._model_from_centres(centres.copy(), checks.column_names(value))
+        self._user_centres, self._synced_centres = centres, centres.copy()
+
+    def _current_model(self) -> Model:
+        edited = self._user_centres
+        if edited is not None and not np.array_equal(edited, self._synced_centres):
+            self.cluster_centers_ = edited
+            self._user_centres = edited  # Later edits of the user's array must be noticed too.
+        return self._model
+
+    def _set_model(self, model: Any) -> None:
+        self.__dict__.pop("_user_centres", None)
+        self.__dict__.pop("_synced_centres", None)
+        super()._set_model(model)
+
+    def _is_pickled(self, name: str) -> bool:
+        if name == "labels_":  # Lazy labels would take the input's whole task graph with them.
+            return not dask.is_dask_collection(self.labels_)
+        return name not in ("_user_centres", "_synced_centres") and super()._is_pickled(name)
+
+    def _saved_parameters(self) -> dict[str, Any]:
+        """Return the parameters, with `initial_centers_` for an `init` that cannot be stored."""
+        parameters = self.get_params()
+        # An array cannot keep the column names by which a data frame's categories were matched.
+        needs_names = checks.column_names(parameters.get("init")) and model_of(self).categories
+        if callable(parameters.get("init")) or needs_names:
+            parameters |= {"init": self.initial_centers_, "n_init": 1}
+        return parameters
+
+    def _model_from_centres(self, centres: Array, names: tuple[str, ...] | None) -> Model:
+        """Return a model for centres that a user assigned to an estimator that is not fitted."""
+        n_features = centres.shape[1]
+        plan = self._feature_plan(n_features)
+        if plan.depends_on_data:
+            raise SettingError(
+                "A model with scaling, `prepare`, the Mahalanobis distance or a kernel cannot be "
+                "made from centres alone, because those are learnt from data. Fit first, and then "
+                "assign cluster_centers_."
+            )
+        mapping = FeatureMap(n_features=n_features, transforms=plan.fixed_transforms)
+        features = mapping.features_of(centres, "cluster_centers_")
+        return Model(
+            n_features=n_features,
+            feature_names=names,
+            transforms=mapping.transforms,
+            assigner=NearestCentre(features, plan.metric),
+            record=FitRecord.blank(features),
         )
-    return NearestLabels(model.assigner, count), NearestDistances(model.assigner, count)
+
+    def _feature_plan(self, n_features: int) -> FeaturePlan:
+        """Check the settings of the transforms, and return them as a plan."""
+        metric = checks.one_of("metric", getattr(self, "metric", defaults.METRIC), self._metrics)
+        scale = checks.one_of("scale", self.scale, get_args(defaults.Scale))
+        return FeaturePlan(metric, scale, checks.preparation(self.prepare))
+
+    def _fitting(self, n_features: int) -> Fitting:
+        """Check the settings of the initialisation and the solver, and return them."""
+        k, init = checks.whole("n_clusters", self.n_clusters), self.init
+        n_init = checks.whole_or_auto("n_init", self.n_init)
+        if isinstance(init, str):
+            name = checks.one_of("init", init, INITIALIZERS)
+            initializer = INITIALIZERS[name](k, self._effort)
+            n_init = n_init or (_RANDOM_N_INIT if name == "random" else 1)
+        elif callable(init):
+            initializer = Called(k, function=functools.partial(_call_init, init, k))
+            name, n_init = getattr(init, "__qualname__", "a function"), n_init or _RANDOM_N_INIT
+        else:
+            # With `one_hot`, the centres' width is not known until the categories are counted.
+            width = None if checks.preparation(self.prepare).one_hot else n_features
+            rows = checks.matrix("init", init, k, width)
+            initializer = Given(k, rows=rows, names=checks.column_names(init))
+            name, n_init = digest_of(rows), 1
+        max_iter, tol = checks.whole("max_iter", self.max_iter), checks.real("tol", self.tol)
+        return Fitting(initializer, name, n_init, max_iter, tol)
+
+    def _ignored_settings(self) -> Iterator[str]:
+        """Yield a warning for each setting that is valid, but has no effect beside the others."""
+        init = getattr(self, "init", "")
+        if not (isinstance(init, str) or callable(init)) and self.n_init not in (1, "auto"):
+            yield f"n_init={self.n_init} has no effect: a fit from given centres runs only once."
+
+    def _checked_plan(self, points: Points) -> FitPlan:
+        """Return the plan for a fit on `points`, and warn of settings that will be ignored."""
+        plan = plan_of(self, points)
+        for message in self._ignored_settings():
+            points.listener.warning(message)
+        return plan
 
 
-def plan_of(estimator: Clusterer, points: Points) -> Plan:
+class StructuredClusterer(Clusterer):
+    """The base class of the clusterers whose labels also depend on a tree or on offsets."""
+
+    _metrics = ("euclidean", "cosine", "mahalanobis")
+
+    def _model_from_centres(self, centres: Array, names: tuple[str, ...] | None) -> Model:
+        raise SettingError(
+            f"A {type(self).__name__} cannot be made from centres alone. Fit it, or use "
+            "KMeans.from_centers."
+        )
+
+
+def plan_of(estimator: Clusterer, points: Points) -> FitPlan:
+    """Check an estimator's settings against the shape of an input, and return them as a plan."""
     fitting = estimator._fitting(points.n_features)
     features = estimator._feature_plan(points.n_features)
     features.check(points.source)
     fitting.require_rows(points.source, points.n_rows, not points.dataset.may_skip_rows)
-    return Plan(features, fitting)
+    return FitPlan(features, fitting)
 
 
 def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) -> None:
-    """Make the estimator hold a model, with the outcome that it had on these points."""
+    """Give the estimator a new model, with that model's inertia, sizes and labels on `points`."""
     record = replace(model.record, inertia=outcome.inertia, sizes=outcome.sizes)
-    estimator._hold(replace(model, record=record))
+    estimator._set_model(replace(model, record=record))
     if not getattr(estimator, "compute_labels", True):
         estimator.__dict__.pop("labels_", None)
     elif points.in_memory:
@@ -283,14 +387,33 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) 
         estimator.labels_ = map_rows(points, model.transforms, Labels(model.assigner))
 
 
-def _representatives(candidates: Array, view: Points, centres: Array) -> Array:
-    encoding, unit_transforms = split_encoding(view.transforms)
-    return nearest_rows(
-        apply_transforms(encoding, candidates, view.backend), unit_transforms, centres
-    )
+def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow]:
+    """Return the labels and distances of each row's `value` nearest centres, as per-row results.
+
+    `name` is the setting that gave `value`, for the error message.
+    """
+    if (count := checks.whole(name, value)) > model.n_clusters:
+        raise SettingError(
+            f"{name}={count} asks for more centres than the model's {model.n_clusters}. Lower it."
+        )
+    labels = NearestFew(model.assigner, count, distances=False)
+    return labels, NearestFew(model.assigner, count, distances=True)
+
+
+def _call_init(init: Callable[..., Any], k: int, rows: Any, random_state: Any) -> Array:
+    """Call a user's `init` function as scikit-learn does, and check the centres that it returns."""
+    centres = init(rows, k, random_state=random_state)
+    return checks.matrix("The result of init", centres, k, rows.shape[1])
+
+
+def _representatives(raw_rows: Array, points: Points, centres: Array) -> Array:
+    """Return, for each centre, the encoded row of `raw_rows` whose features are nearest to it."""
+    encoding, others = split_encoding(points.transforms)
+    return nearest_rows(apply_transforms(encoding, raw_rows, points.backend), others, centres)
 
 
 def _print_progress(callback: Callable[[FitState], None] | None, state: FitState) -> None:
+    """Print a line about the latest iteration, for `verbose`, and then call the user's callback."""
     for entry in state.current.history[-1:]:
         print(f"Start {state.start + 1}, iteration {entry.iteration}: inertia {entry.inertia:.8g}")
     if callback:
@@ -298,7 +421,7 @@ def _print_progress(callback: Callable[[FitState], None] | None, state: FitState
 
 
 def _seed_for(random_state: Any, resume: FitState | None) -> int:
-    """Without a number for a seed, a fit goes on with the one that it drew."""
+    """Return a fit's seed. Unless `random_state` is an integer, a resumed fit keeps its seed."""
     seed = checks.seed_of(random_state)
     if resume is None:
         return seed
@@ -312,29 +435,14 @@ def _seed_for(random_state: Any, resume: FitState | None) -> int:
 
 
 def _warn_of_empty_clusters(model: Model, listener: Listener) -> None:
+    """Warn if the fit left clusters without rows, and say why."""
     used, record = np.count_nonzero(model.record.sizes), model.record
     if used < model.n_clusters:
         cause = f"there are only {used} distinct points"
-        if record.inertia > 0 and model.assigner.structure:
+        if record.inertia > 0 and not model.assigner.needs_only_centres:
             cause = "this algorithm does not move a cluster that is empty"
         elif record.inertia > 0 and record.solver_state.history[-1].shift > 0:
             cause = "the fit stopped early"
         listener.warning(
             f"Only {used} of n_clusters={model.n_clusters} clusters have rows: {cause}."
-        )
-
-
-class StructuredClusterer(Clusterer):
-    """Its labels depend on more than its centres."""
-
-    metric: defaults.Metric
-
-    def _feature_plan(self, n_features: int) -> FeaturePlan:
-        names = [name for name, distance in DISTANCES.items() if distance.metric.norm == "squared"]
-        distance = DISTANCES[checks.one_of("metric", self.metric, names)]
-        return replace(super()._feature_plan(n_features), distance=distance)
-
-    def _model_from(self, centres: Array, names: tuple[str, ...] | None) -> Model:
-        raise SettingError(
-            f"Centres alone make no {type(self).__name__}. Fit it, or use KMeans.from_centers."
         )

@@ -1,55 +1,112 @@
-"""K-means with a tree above the clusters, for very many of them."""
+"""`HierarchicalKMeans`: k-means with a tree above the clusters, for a very large k."""
 
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask import defaults
+from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import Fitted, model_of, open_like_fit
+from kmeans_dask.estimators.base import ModelAttribute, model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import StructuredClusterer
-from kmeans_dask.model.assigners import Grouped, Tree
+from kmeans_dask.model.assigners import Labels
+from kmeans_dask.model.model import Model
 from kmeans_dask.preprocessing.prepare import Prepare
 from kmeans_dask.solvers.fit import Fitting, TreeFitting
 from kmeans_dask.solvers.initialization import Breathed
 from kmeans_dask.solvers.tree import Growth
 
 
-def _parents_of(model: Any) -> list[Any]:
+def _public_parents(model: Model) -> list[Array]:
+    """Return a copy of the tree's parents, with -1 for the nodes of the top level."""
     top, *others = model.assigner.parents
     return [np.full(len(top), -1, np.int32), *(parents.copy() for parents in others)]
 
 
 class HierarchicalKMeans(StructuredClusterer):
-    """Clusters as the leaves of a tree, which is split from the top and refined on all the rows.
+    """K-means for very many clusters, which are the leaves of a tree of centres.
 
-    A row's label is its nearest leaf among those under its `n_probe` nearest nodes at each level.
-    `transform` and `nearest` look at every leaf. The other parameters are `KMeans`'s.
+    The tree is built by splitting from the top, and its leaves are then refined on all the rows.
+    A row is compared only with the children of its `n_probe` nearest nodes at each level, and its
+    label is the nearest leaf that it reaches. `transform` and `nearest` compare it with every leaf.
 
     Parameters
     ----------
-    branching : "auto", or the most children of a node
-        2 is bisecting k-means. A branch ends at about twice the depth of an even tree, with as
-        many leaves as it needs.
-    n_probe : "auto" or int
-        More give a lower inertia, and take longer. "auto" takes 3 to 16: the fewest that cost
-        at most 0.2% more than 16.
-    tol : float
-        The fit also ends when an iteration lowers the inertia by less than 4 × `tol` of it.
+    n_clusters : int, default=8
+        The number of clusters, which are the leaves.
+    branching : int or "auto", default="auto"
+        The maximum number of children of a node. 2 gives bisecting k-means. A branch ends at about
+        twice the depth of a balanced tree, and its last node has as many leaves as it needs.
+    n_probe : int or "auto", default="auto"
+        The number of nodes that a row follows at each level. More give a lower inertia, and take
+        longer. "auto" takes the fewest, from 3 to 16, whose inertia is within 0.2% of that with 16.
+    n_init : int or "auto", default=1
+        The number of trees to fit. The one with the lowest inertia is kept. "auto" means 1.
+    max_iter : int, default=300
+        The maximum number of iterations that refine the leaves.
+    tol : float, default=1e-4
+        The fit stops when the leaves' squared moves in one iteration sum to at most `tol` times the
+        mean variance of the features, or when the inertia falls by a fraction below 4 × `tol`.
+    metric : {"euclidean", "cosine", "mahalanobis"}, default="euclidean"
+        The distance between rows and centres.
+    scale : {"none", "standard", "robust"}, default="none"
+        How each column is scaled first: "standard" by its mean and standard deviation, and "robust"
+        by its median and interquartile range. The scaling is saved with the model.
+    prepare : Prepare, default=None
+        Imputation, logarithms, one-hot encoding, column weights and PCA. They are fitted first, and
+        saved with the model.
+    missing : {"error", "skip"}, default="error"
+        What to do with a row that has a missing value. A skipped row gets the label -1.
+    random_state : int, NumPy generator or None, default=0
+        The seed of all random choices. With None, each fit draws a new seed.
 
     Attributes
     ----------
     n_probe_ : int
+        The number of nodes that a row follows at each level.
     parents_ : list of int32 arrays
-        For each level from the top, each node's parent. The top's are -1, and the last level is the
-        leaves. The other attributes are `KMeans`'s, of the leaves.
+        For each level from the top, each node's parent in the level above. The nodes of the top
+        level have -1. The last level is the leaves.
+    cluster_centers_ : float64 array of shape (n_clusters, n_columns)
+        The centres of the leaves, in the input's units.
+    initial_centers_ : float64 array
+        The centres that the initialisation gave, in the same units as `cluster_centers_`.
+    center_names_ : array of str
+        The names of the centres' columns. With `one_hot`, each category has a column, which holds
+        the fraction of the cluster that has that category.
+    labels_ : int32 array of shape (n_rows,)
+        Each row's cluster. It is a lazy Dask array unless the input was in memory.
+    inertia_ : float
+        The weighted sum of all rows' costs, after any scaling. A row's cost is its squared
+        Euclidean or Mahalanobis distance to its centre, and otherwise the distance itself.
+    cluster_sizes_ : int64 array of shape (n_clusters,)
+        The number of rows in each cluster.
+    n_iter_ : int
+        The number of iterations that were run.
+    history_ : list of Iteration
+        Each iteration's number (`iteration`), `inertia`, sum of squared moves (`shift`) and
+        `centres`. The centres are None if they have more than 16,384 values.
+    n_features_in_ : int
+        The number of columns in the input.
+    feature_names_in_ : array of str
+        The names of the input's columns. It exists only if they had names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from kmeans_dask import HierarchicalKMeans
+    >>> X = np.random.default_rng(0).random((500, 2))
+    >>> model = HierarchicalKMeans(16, branching=4).fit(X)
+    >>> len(np.unique(model.predict(X))), len(np.unique(model.predict(X, level=0)))
+    (16, 4)
     """
 
     _saved_as = "HierarchicalKMeans"
-    n_probe_ = Fitted(lambda model: model.assigner.n_probe)
-    parents_ = Fitted(_parents_of)
+
+    n_probe_ = ModelAttribute(lambda model: model.assigner.n_probe)
+    parents_ = ModelAttribute(_public_parents)
 
     def __init__(
         self,
@@ -78,6 +135,30 @@ class HierarchicalKMeans(StructuredClusterer):
         self.missing = missing
         self.random_state = random_state
 
+    def predict(self, X: Any, level: int = -1) -> Any:
+        """Return each row's leaf, or the node above that leaf at one level of the tree.
+
+        Parameters
+        ----------
+        X : array-like, data frame, Dask collection, path or Points
+            Rows with the same features as in the fit. Named columns may be in any order.
+        level : int, default=-1
+            The level of the tree, where 0 is the top. A negative level counts from the bottom, so
+            -1 is the leaves.
+
+        Returns
+        -------
+        labels : int32 array of shape (n_rows,)
+            The number of each row's node within that level, or -1 for a skipped row. The array is
+            lazy unless `X` is in memory.
+        """
+        model = model_of(self)
+        depth = len(model.assigner.parents)
+        if checks.whole("level", level, -depth) >= depth:
+            raise SettingError(f"level={level} is too deep: the tree has levels 0 to {depth - 1}.")
+        labels = Labels(model.assigner, levels_up=depth - 1 - int(level) % depth)
+        return map_rows(open_like_fit(self, X), model.transforms, labels)
+
     def _fitting(self, n_features: int) -> Fitting:
         k = checks.whole("n_clusters", self.n_clusters)
         branching = checks.whole_or_auto("branching", self.branching, 2)
@@ -90,15 +171,3 @@ class HierarchicalKMeans(StructuredClusterer):
             checks.real("tol", self.tol),
             growth=Growth(k, branching, n_probe),
         )
-
-    def predict(self, X: Any, level: int = -1) -> Any:
-        """Each row's leaf, or that leaf's node at `level`, which counts from 0 at the top."""
-        model = model_of(self)
-        assert isinstance(model.assigner, Tree)
-        depth = len(model.assigner.parents)
-        if checks.whole("level", level, -depth) >= depth:
-            raise SettingError(f"level={level} is too deep: the tree has levels 0 to {depth - 1}.")
-        if level % depth == depth - 1:
-            return super().predict(X)
-        result = Grouped(model.assigner, model.assigner.ancestors(level % depth))
-        return map_rows(open_like_fit(self, X), model.transforms, result)

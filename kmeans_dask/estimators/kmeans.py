@@ -1,7 +1,4 @@
-"""Exact k-means.
-
-Approximate k-means from batches of rows.
-"""
+"""`KMeans`, which is exact k-means, and `MiniBatchKMeans`, which approximates it from batches."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +15,6 @@ from kmeans_dask.estimators.clusterer import Clusterer, adopt
 from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.model import Model
 from kmeans_dask.model.transforms import Components, Encoding, Logarithm, Scaling, Whitening
-from kmeans_dask.preprocessing.plan import DISTANCES, FeaturePlan
 from kmeans_dask.preprocessing.prepare import Prepare
 from kmeans_dask.solvers.assignment import outcome_of
 from kmeans_dask.solvers.fit import Fitting
@@ -27,46 +23,96 @@ from kmeans_dask.solvers.minibatch import absorb
 
 
 class KMeans(Clusterer):
-    """K-means by Lloyd's algorithm, with one map-reduce over the rows per iteration.
+    """K-means by Lloyd's algorithm, for inputs of any size, on threads or on a Dask cluster.
+
+    The result does not depend on the input's chunks, on memory, or on the number of workers.
 
     Parameters
     ----------
-    n_clusters : int
-    init : "auto", "k-means||", "k-means++", "random", centres in the input's units, or a function
-        `init(X, n_clusters, random_state)` gets the rows, or a sample if they are stored and many.
-    n_init : int, or "auto" for ten with `init="random"` or a function, and otherwise one
-        Starts to try. The one with the lowest inertia is kept.
-    max_iter : int
-    tol : float
-        Stop when the centres' squared moves sum to at most `tol` × the mean feature variance.
-    metric : "euclidean", "cosine", "manhattan" or "mahalanobis"
-    scale : "none", "standard", or "robust" for the median and the interquartile range
-    prepare : `Prepare` or None
-        Its steps and the scaling are fitted first, and kept with the model.
-    missing : "error" or "skip"
-        What to do with a row that has NaN. A skipped row gets the label -1.
-    random_state : int, NumPy generator or None
-    verbose : int
-        Above 0, each iteration prints a line.
-    oversampling_factor, init_max_iter : for "k-means||"
-        A round's candidates for each cluster, and the rounds: 5 for None.
-    algorithm, copy_x, n_jobs, precompute_distances : ignored
-        They tune the implementations of scikit-learn and dask-ml.
+    n_clusters : int, default=8
+        The number of clusters.
+    init : {"auto", "k-means||", "k-means++", "random"}, array-like or callable, default="auto"
+        How the first centres are chosen. "auto" searches for good centres on a coreset, which is a
+        small weighted sample. An array gives `n_clusters` centres in the input's units. A function
+        is called as `init(X, n_clusters, random_state)`, with the rows, or with a sample of a large
+        stored input.
+    n_init : int or "auto", default=1
+        The number of initialisations to run. The result with the lowest inertia is kept. "auto"
+        means 10 with `init="random"` or a function, and otherwise 1.
+    max_iter : int, default=300
+        The maximum number of iterations from each initialisation.
+    tol : float, default=1e-4
+        The fit stops when the centres' squared moves in one iteration sum to at most `tol` times
+        the mean variance of the features.
+    metric : {"euclidean", "cosine", "manhattan", "mahalanobis"}, default="euclidean"
+        The distance between rows and centres. With "manhattan", centres are medians.
+    scale : {"none", "standard", "robust"}, default="none"
+        How each column is scaled first: "standard" by its mean and standard deviation, and "robust"
+        by its median and interquartile range. The scaling is saved with the model.
+    prepare : Prepare, default=None
+        Imputation, logarithms, one-hot encoding, column weights and PCA. They are fitted first, and
+        saved with the model.
+    missing : {"error", "skip"}, default="error"
+        What to do with a row that has a missing value. A skipped row gets the label -1.
+    random_state : int, NumPy generator or None, default=0
+        The seed of all random choices. With None, each fit draws a new seed.
+    verbose : int, default=0
+        Above 0, a line is printed after each iteration.
+    oversampling_factor : float, default=2
+        With `init="k-means||"`, the number of candidate centres per cluster that a round draws.
+    init_max_iter : int, default=None
+        With `init="k-means||"`, the number of rounds. None means 5.
+    algorithm : str, default="lloyd"
+        Ignored. It is accepted for compatibility with scikit-learn and dask-ml.
+    copy_x : bool, default=True
+        Ignored, because the input is never changed.
+    n_jobs : int, default=None
+        Ignored. Dask's configuration sets the number of threads.
+    precompute_distances : bool or "auto", default="auto"
+        Ignored. It is accepted for compatibility with dask-ml.
 
     Attributes
     ----------
-    cluster_centers_, initial_centers_ : float64 arrays, in the input's units
-        Other centres may be assigned. The attributes below go on describing the fit.
-    center_names_ : the names of their columns. Under `one_hot` each category has one, for its share
-    labels_ : int32 array, lazy unless the input was in memory
-    inertia_ : float, over every row, in the space where distances are measured
-    cluster_sizes_ : int64 array
+    cluster_centers_ : float64 array of shape (n_clusters, n_columns)
+        The centres, in the input's units. If you assign or edit them, `predict` uses the new
+        centres, while the attributes below still describe the fit.
+    initial_centers_ : float64 array
+        The centres that the initialisation gave, in the same units as `cluster_centers_`.
+    center_names_ : array of str
+        The names of the centres' columns. With `one_hot`, each category has a column, which holds
+        the fraction of the cluster that has that category.
+    labels_ : int32 array of shape (n_rows,)
+        Each row's cluster. It is a lazy Dask array unless the input was in memory.
+    inertia_ : float
+        The weighted sum of all rows' costs, after any scaling. A row's cost is its squared
+        Euclidean or Mahalanobis distance to its centre, and otherwise the distance itself.
+    cluster_sizes_ : int64 array of shape (n_clusters,)
+        The number of rows in each cluster.
     n_iter_ : int
-    history_ : list of `Iteration`
+        The number of iterations that were run.
+    history_ : list of Iteration
+        Each iteration's number (`iteration`), `inertia`, sum of squared moves (`shift`) and
+        `centres`. The centres are None if they have more than 16,384 values.
+    n_features_in_ : int
+        The number of columns in the input.
+    feature_names_in_ : array of str
+        The names of the input's columns. It exists only if they had names.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans
+    >>> X = [[1, 2], [1, 4], [1, 0], [10, 2], [10, 4], [10, 0]]
+    >>> model = KMeans(n_clusters=2).fit(X)
+    >>> sorted(model.cluster_centers_.tolist())
+    [[1.0, 2.0], [10.0, 2.0]]
+    >>> model.inertia_
+    16.0
+    >>> model.cluster_centers_[model.predict([[12, 3]])].tolist()
+    [[10.0, 2.0]]
     """
 
     _saved_as = "KMeans"
-    #: For a subclass that does not take these.
+    #: The values for a subclass whose constructor does not take these two parameters.
     oversampling_factor: float = defaults.OVERSAMPLING
     init_max_iter: int | None = None
 
@@ -111,65 +157,142 @@ class KMeans(Clusterer):
 
     @classmethod
     def from_centers(cls, centers: Any, metric: defaults.Metric = defaults.METRIC) -> Self:
-        """A fitted model with these centres, which has met no rows.
+        """Make a fitted estimator from centres that were found elsewhere.
 
-        A data frame's column names become the features' names.
+        Parameters
+        ----------
+        centers : array-like of shape (n_clusters, n_features)
+            The centres. The column names of a data frame become the names of the features.
+        metric : {"euclidean", "cosine", "manhattan"}, default="euclidean"
+            The distance between rows and centres.
+
+        Returns
+        -------
+        estimator
+            An estimator that can predict, score and be saved. It has seen no rows, so its
+            `inertia_` is NaN and its `cluster_sizes_` are 0.
         """
         estimator = cls(len(checks.matrix("centers", centers, None, None)), metric=metric)
         estimator.cluster_centers_ = centers
         return estimator
 
-    def _feature_plan(self, n_features: int) -> FeaturePlan:
-        distance = DISTANCES[checks.one_of("metric", self.metric, DISTANCES)]
-        return replace(super()._feature_plan(n_features), distance=distance)
-
-    def _needs_dense_rows(self) -> str | None:
+    def _dense_only_setting(self) -> str | None:
         return f"metric={self.metric!r}" if self.metric in ("manhattan", "mahalanobis") else None
 
     def _fitting(self, n_features: int) -> Fitting:
-        fitting, given = super()._fitting(n_features), self._given_to_parallel()
+        fitting, given = super()._fitting(n_features), self._parallel_init_settings()
         if not given or not isinstance(fitting.start, Parallel):
             return fitting
         rounds = checks.whole("init_max_iter", given.get("init_max_iter", fitting.start.rounds))
         factor = checks.real("oversampling_factor", self.oversampling_factor, 1 / rounds)
-        start = replace(fitting.start, rounds=rounds, oversampling=factor)
-        return replace(fitting, start=start, init=f"{fitting.init} {rounds} {factor}")
+        initializer = replace(fitting.start, rounds=rounds, oversampling=factor)
+        return replace(fitting, start=initializer, init=f"{fitting.init} {rounds} {factor}")
 
-    def _given_to_parallel(self) -> dict[str, Any]:
+    def _parallel_init_settings(self) -> dict[str, Any]:
+        """Return the settings of `init="k-means||"` that differ from their defaults."""
         usual = {"oversampling_factor": defaults.OVERSAMPLING, "init_max_iter": None}
         return {name: getattr(self, name) for name in usual if getattr(self, name) != usual[name]}
 
-    def _idle_settings(self) -> Iterator[str]:
-        yield from super()._idle_settings()
+    def _ignored_settings(self) -> Iterator[str]:
+        yield from super()._ignored_settings()
         if not (isinstance(self.init, str) and self.init == "k-means||"):
-            for name, value in self._given_to_parallel().items():
+            for name, value in self._parallel_init_settings().items():
                 yield f"{name}={value} has no effect without init='k-means||'."
 
 
-#: Entries of `history_` that `partial_fit` keeps: enough for a plot, and at most 13 MB of centres.
+#: The entries of `history_` that `partial_fit` keeps: enough for a plot, and at most 13 MB.
 _MOST_HISTORY = 100
 
 
 class MiniBatchKMeans(KMeans):
-    """K-means from random batches of `batch_size` rows. The other parameters are `KMeans`'s.
+    """Approximate k-means from random batches of rows, which is faster than `KMeans` at a large k.
 
-    An iteration is a round of batches, drawn from all the rows in one pass. Its entry in
-    `history_` estimates the inertia from a sample, while `inertia_` covers every row.
+    One iteration is a round of batches, which are drawn from all the rows in one scan. So the order
+    in which the rows are stored does not matter. `partial_fit` learns from one batch at a time.
 
     Parameters
     ----------
-    init_size : int or None
-        Rows on which the start is sought.
-    max_no_improvement : int or None
-        Stop after about so many batches that gain nothing. A round counts as ten.
-    compute_labels : bool
-        Whether to keep `labels_`.
-    reassignment_ratio : ignored
-        A centre that meets no rows in a round is moved by a pass over all of them.
+    n_clusters : int, default=8
+        The number of clusters.
+    init : {"auto", "k-means||", "k-means++", "random"}, array-like or callable, default="auto"
+        How the first centres are chosen. "auto" searches for good centres on a coreset, which is a
+        small weighted sample. An array gives `n_clusters` centres in the input's units. A function
+        is called as `init(X, n_clusters, random_state)`, with the rows, or with a sample of a large
+        stored input.
+    n_init : int or "auto", default=1
+        The number of initialisations to run. The result with the lowest inertia is kept. "auto"
+        means 10 with `init="random"` or a function, and otherwise 1.
+    max_iter : int, default=300
+        The maximum number of rounds of batches from each initialisation.
+    tol : float, default=1e-4
+        The fit stops when the centres' squared moves in one iteration sum to at most `tol` times
+        the mean variance of the features.
+    batch_size : int, default=4096
+        The number of rows in a batch. An input of at most two batches is fitted by Lloyd's
+        algorithm instead.
+    metric : {"euclidean", "cosine", "mahalanobis"}, default="euclidean"
+        The distance between rows and centres.
+    scale : {"none", "standard", "robust"}, default="none"
+        How each column is scaled first: "standard" by its mean and standard deviation, and "robust"
+        by its median and interquartile range. The scaling is saved with the model.
+    prepare : Prepare, default=None
+        Imputation, logarithms, one-hot encoding, column weights and PCA. They are fitted first, and
+        saved with the model.
+    missing : {"error", "skip"}, default="error"
+        What to do with a row that has a missing value. A skipped row gets the label -1.
+    random_state : int, NumPy generator or None, default=0
+        The seed of all random choices. With None, each fit draws a new seed.
+    verbose : int, default=0
+        Above 0, a line is printed after each iteration.
+    init_size : int, default=None
+        The number of sampled rows on which "auto", "k-means++" or a function chooses the first
+        centres. None chooses that number automatically.
+    max_no_improvement : int or None, default=10
+        The fit stops after about this many batches that do not improve the inertia. A round counts
+        as ten batches. None turns this rule off.
+    compute_labels : bool, default=True
+        Whether the fit sets `labels_`.
+    reassignment_ratio : float, default=0.01
+        Ignored. A centre that gets no rows in a round is moved by a scan of all the rows.
+
+    Attributes
+    ----------
+    cluster_centers_ : float64 array of shape (n_clusters, n_columns)
+        The centres, in the input's units.
+    initial_centers_ : float64 array
+        The centres that the initialisation gave, in the same units as `cluster_centers_`.
+    center_names_ : array of str
+        The names of the centres' columns. With `one_hot`, each category has a column, which holds
+        the fraction of the cluster that has that category.
+    labels_ : int32 array of shape (n_rows,)
+        Each row's cluster. It is a lazy Dask array unless the input was in memory.
+    inertia_ : float
+        The weighted sum of all rows' costs, after any scaling. A row's cost is its squared
+        Euclidean or Mahalanobis distance to its centre, and otherwise the distance itself.
+    cluster_sizes_ : int64 array of shape (n_clusters,)
+        The number of rows in each cluster.
+    n_iter_ : int
+        The number of rounds that were run, plus the number of later calls of `partial_fit`.
+    history_ : list of Iteration
+        One entry for each round, as in `KMeans`. An entry's inertia is estimated from a sample,
+        while `inertia_` covers every row. After `partial_fit`, only the latest 100 are kept.
+    n_features_in_ : int
+        The number of columns in the input.
+    feature_names_in_ : array of str
+        The names of the input's columns. It exists only if they had names.
+
+    Examples
+    --------
+    >>> from kmeans_dask import MiniBatchKMeans
+    >>> model = MiniBatchKMeans(n_clusters=2)
+    >>> for batch in ([[0.0], [10.0]], [[2.0], [12.0]]):
+    ...     model = model.partial_fit(batch)
+    >>> sorted(model.cluster_centers_.tolist())
+    [[1.0], [11.0]]
     """
 
     _saved_as = "MiniBatchKMeans"
-    #: A lighter start: the rounds cannot keep the last fraction of a percent that it might gain.
+    #: A full search for the first centres gains a fraction of a percent, which the batches lose.
     _effort = 1 / 16
 
     def __init__(
@@ -209,9 +332,73 @@ class MiniBatchKMeans(KMeans):
         self.compute_labels = compute_labels
         self.reassignment_ratio = reassignment_ratio
 
+    def fit_predict(self, X: Any, y: Any = None, **options: Any) -> Any:
+        """Fit the clusters to `X` and return each row's cluster, even if `compute_labels` is False.
+
+        Parameters
+        ----------
+        X : array-like, data frame, Dask collection, path or Points
+            The rows to cluster.
+        y : None
+            Ignored. It is accepted for compatibility with scikit-learn.
+        **options
+            Further arguments of `fit`, such as `sample_weight`.
+
+        Returns
+        -------
+        labels : int32 array of shape (n_rows,)
+            Each row's cluster, or -1 for a skipped row. The array is lazy unless `X` is in memory.
+        """
+        self.fit(X, **options)
+        return self.labels_ if self.compute_labels else self.predict(X)
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Update the centres with one more batch of rows.
+
+        The first call is a `fit` on that batch, which also fits the scaling and `prepare`. After
+        each call, `labels_`, `inertia_` and `cluster_sizes_` describe the latest batch only.
+
+        Parameters
+        ----------
+        X : array-like, data frame, Dask collection, path or Points
+            The rows of the batch.
+        y : None
+            Ignored. It is accepted for compatibility with scikit-learn.
+        sample_weight : array-like of shape (n_rows,), default=None
+            The weight of each row.
+
+        Returns
+        -------
+        self
+            The updated estimator.
+        """
+        if not self.__sklearn_is_fitted__():
+            return self.fit(X, sample_weight=sample_weight)
+        model, points = model_of(self), open_like_fit(self, X, sample_weight)
+        self._fitting(points.n_features)  # Checks the settings, which may have been changed.
+        for name in self._changed_since_fit(model):
+            points.listener.warning(f"A change of {name} has no effect on partial_fit. Call fit.")
+        state, weights = model.record.solver_state, model.record.total_weights
+        weights = np.zeros(model.n_clusters) if weights is None else weights
+        seed = derive(checks.seed_of(self.random_state), "absorb", state.iteration)
+        with points as raw:
+            transformed = raw.through(*model.transforms)
+            centres, weights = absorb(transformed, model.assigner, weights, seed)
+            assigner = NearestCentre(centres, model.assigner.metric)
+            outcome = outcome_of(transformed, assigner)
+        shift = float(np.square(centres - model.assigner.centres).sum())
+        state = state.advance(centres, outcome.inertia, shift, finished=True)
+        state = replace(state, history=state.history[-_MOST_HISTORY:])
+        record = replace(model.record, solver_state=state, total_weights=weights)
+        adopt(self, replace(model, assigner=assigner, record=record), points, outcome)
+        return self
+
     def _fitting(self, n_features: int) -> Fitting:
         if self.metric == "manhattan":
-            raise SettingError("A median has no running form: use KMeans for metric='manhattan'.")
+            raise SettingError(
+                "MiniBatchKMeans does not support metric='manhattan', because a median cannot be "
+                "updated batch by batch. Use KMeans."
+            )
         batch_size = checks.whole("batch_size", self.batch_size)
         idle = self.max_no_improvement
         idle = None if idle is None else checks.whole("max_no_improvement", idle, 0)
@@ -219,62 +406,29 @@ class MiniBatchKMeans(KMeans):
         if self.init_size is None:
             return fitting
         size = max(checks.whole("init_size", self.init_size), fitting.start.k)
-        start = replace(fitting.start, sample_rows=size)
-        return replace(fitting, start=start, init=f"{fitting.init} {size}")
+        initializer = replace(fitting.start, sample_rows=size)
+        return replace(fitting, start=initializer, init=f"{fitting.init} {size}")
 
-    def _idle_settings(self) -> Iterator[str]:
-        yield from super()._idle_settings()
-        is_sought = isinstance(self.init, str) and self.init in ("auto", "k-means++")
-        if self.init_size is not None and not (is_sought or callable(self.init)):
-            yield f"init_size={self.init_size} has no effect: this init seeks on no sample."
-
-    def fit_predict(self, X: Any, y: Any = None, **options: Any) -> Any:
-        """Each row's cluster after `fit`, also without `compute_labels`."""
-        self.fit(X, **options)
-        return self.labels_ if self.compute_labels else self.predict(X)
+    def _ignored_settings(self) -> Iterator[str]:
+        yield from super()._ignored_settings()
+        uses_sample = isinstance(self.init, str) and self.init in ("auto", "k-means++")
+        if self.init_size is not None and not (uses_sample or callable(self.init)):
+            init = f"init={self.init!r}" if isinstance(self.init, str) else "given centres"
+            yield f"init_size={self.init_size} has no effect with {init}."
 
     def _changed_since_fit(self, model: Model) -> list[str]:
-        """Of the settings that shape the model."""
+        """Return the names of the settings that would now give another kind of model."""
         plan = self._feature_plan(model.n_features)
-        kinds = set(map(type, model.transforms))
-        scales = plan.scale != "none" or bool(plan.prepare.column_weights)
-        same_metric = plan.distance.metric.name == model.assigner.metric.name
-        same = {
-            "n_clusters": self.n_clusters == model.n_clusters,
-            "scale": scales == (Scaling in kinds),
-            "prepare": _kinds_for(plan.prepare) == kinds & {Encoding, Logarithm, Components},
-            "metric": same_metric and bool(plan.distance.fit_step) == (Whitening in kinds),
+        prepare, fitted = plan.prepare, set(map(type, model.transforms))
+        wanted = {
+            Encoding: prepare.impute != "none" or prepare.one_hot,
+            Logarithm: prepare.log,
+            Components: prepare.pca,
         }
-        return [name for name, is_same in same.items() if not is_same]
-
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Update the centres with one more batch. The first call fits it, scaling included.
-
-        `labels_`, `inertia_` and `cluster_sizes_` then describe that batch.
-        """
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X, sample_weight=sample_weight)
-        model, points = model_of(self), open_like_fit(self, X, sample_weight)
-        self._fitting(points.n_features)
-        for name in self._changed_since_fit(model):
-            points.listener.warning(f"A change of {name} has no effect on partial_fit. Call fit.")
-        solver_state, masses = model.record.solver_state, model.record.masses
-        masses = np.zeros(model.n_clusters) if masses is None else masses
-        seed = derive(checks.seed_of(self.random_state), "absorb", solver_state.iteration)
-        with points as raw:
-            view = raw.through(*model.transforms)
-            centres, masses = absorb(view, model.assigner, masses, seed)
-            assigner = NearestCentre(centres, model.assigner.metric)
-            outcome = outcome_of(view, assigner)
-        shift = float(np.square(centres - model.assigner.centres).sum())
-        solver_state = solver_state.advance(centres, outcome.inertia, shift, finished=True)
-        solver_state = replace(solver_state, history=solver_state.history[-_MOST_HISTORY:])
-        record = replace(model.record, solver_state=solver_state, masses=masses)
-        adopt(self, replace(model, assigner=assigner, record=record), points, outcome)
-        return self
-
-
-def _kinds_for(prepare: Prepare) -> set[type]:
-    encodes = prepare.impute != "none" or prepare.one_hot
-    wanted = {Encoding: encodes, Logarithm: prepare.log, Components: prepare.pca}
-    return {kind for kind, is_wanted in wanted.items() if is_wanted}
+        is_same = {
+            "n_clusters": self.n_clusters == model.n_clusters,
+            "scale": (plan.scale != "none" or bool(prepare.column_weights)) == (Scaling in fitted),
+            "prepare": all(bool(setting) == (kind in fitted) for kind, setting in wanted.items()),
+            "metric": (plan.metric, plan.whitens) == (model.assigner.metric, Whitening in fitted),
+        }
+        return [name for name, same in is_same.items() if not same]

@@ -1,1 +1,1 @@
-"""What a fit gives: fitted steps, an assigner, and their stored forms."""
+"""The result of a fit, which is transforms and an assigner, and the forms in which it is stored."""

@@ -1,21 +1,8 @@
-"""How a row's cost at a centre is measured, and where centres may lie.
+"""Metrics, the assigners that give each transformed row its cluster, and their results per row.
 
-An assigner gives each row, after the steps, its cluster.
-
-Leaves under a tree of nodes.
-
-A row keeps its `n_probe` nearest nodes of the top level, then the nearest as many among their
-children, and so on. Its label is the nearest leaf under the last that it kept. Ties go to the lower
-number.
-
-Centres with offsets: a row belongs to the one whose squared distance plus offset is least.
-
-An offset is the square of a lift. With the lift as one more coordinate of the centre, and a zero
-there in the row, this is the plain nearest centre, so every fast search serves it.
-
-A tie goes to the cluster that had the lower number in the fit, so renumbering changes no size.
-
-What a model gives for each row. Passes that are fused work each of these out once.
+There are three assigners: `NearestCentre` for ordinary k-means, `Tree` for hierarchical k-means and
+`Offsets` for balanced k-means. The `PerRow` classes at the end give their labels and distances to
+the engine. Reductions that share a scan compute each of those once per chunk.
 """
 
 import functools
@@ -34,75 +21,72 @@ from kmeans_dask.engine.reductions import Workspace
 from kmeans_dask.engine.row_results import PerRow
 
 
+@dataclass(frozen=True)
 class Metric:
-    """A cost is what a row adds to the inertia: `cost_factor` × a device's cost in `norm`."""
+    """A way to measure a row's cost at a centre. The cost is the row's term of the inertia."""
 
     name: str
-    norm: Norm
-    cost_factor = 1.0
+    norm: Norm  #: Whether the backend sums squared or absolute differences.
+    cost_factor: float = 1.0  #: The cost is this multiple of the backend's sum.
+    cost_is_squared: bool = False  #: Whether the cost is the square of the distance that users see.
+    has_unit_centres: bool = False  #: Whether centres must have length 1.
 
     def scaled(self, backend_costs: Array) -> Array:
+        """Convert the backend's sums of differences to costs in this metric."""
         return backend_costs if self.cost_factor == 1 else backend_costs * self.cost_factor
 
     def as_distance(self, costs: Array) -> Array:
-        return costs
+        """Convert costs to the distances that are reported to users."""
+        return np.sqrt(costs) if self.cost_is_squared else costs
 
     def project(self, centres: Array, fallback: Array) -> Array:
-        """The nearest places where a centre may lie."""
-        return centres
+        """Return the centres, rescaled to length 1 if this metric requires that.
 
-
-class Euclidean(Metric):
-    name = "euclidean"
-    norm = "squared"
-
-    def as_distance(self, costs: Array) -> Array:
-        return np.sqrt(costs)
-
-
-class Cosine(Metric):
-    """For rows of unit length, between which 1 - cos is half the squared distance."""
-
-    name = "cosine"
-    norm = "squared"
-    cost_factor = 0.5
-
-    def project(self, centres: Array, fallback: Array) -> Array:
+        A centre of length 0 is replaced by its row of `fallback`. A centre that equals that row is
+        not rescaled again, which could change its last bits.
+        """
+        if not self.has_unit_centres:
+            return centres
         units = unit_rows(centres)
         unmoved = (centres == fallback).all(axis=1, keepdims=True)
         return np.where(np.isnan(units) | unmoved, fallback, units)
 
 
-class Manhattan(Metric):
-    name = "manhattan"
-    norm = "absolute"
-
-
-EUCLIDEAN, COSINE, MANHATTAN = Euclidean(), Cosine(), Manhattan()
-#: By the names under which they are saved.
+EUCLIDEAN = Metric("euclidean", "squared", cost_is_squared=True)
+#: Between rows of length 1, the cosine distance 1 - cos is half the squared Euclidean distance.
+COSINE = Metric("cosine", "squared", cost_factor=0.5, has_unit_centres=True)
+MANHATTAN = Metric("manhattan", "absolute")
+#: The metrics, by the names under which models store them.
 METRICS = {metric.name: metric for metric in (EUCLIDEAN, COSINE, MANHATTAN)}
 
-
-#: Distances that are worked out at once stay in the L2 cache until they are written.
-_MOST_DISTANCES, _FEWEST_ROWS = 2**16, 32
+#: A block of this many distances stays in the L2 cache until it is written. A block still has a
+#: minimum of rows, so that a large k does not cost one call for each row.
+_DISTANCES_PER_BLOCK, _MIN_BLOCK_ROWS = 2**16, 32
 
 
 class Assigner(ABC):
-    #: The name under which it is saved.
-    kind: ClassVar[str]
-    #: What it has besides the centres, as named arrays.
-    structure: dict[str, Array]
-    digest: Any  #: Equal for assigners that give equal labels.
+    """Immutable centres and a metric, with a rule that gives each transformed row its cluster.
 
-    def __init__(self, centres: Array, metric: Metric, search: CentreIndex | None = None) -> None:
-        """`search` has these centres prepared already."""
-        # One array, so that it is pickled once.
-        self.centres = frozen(centres, np.float64) if search is None else search.centres
+    Pass `index` if a backend has already built a centre index of these centres.
+    """
+
+    #: The name under which a model stores this type of assigner.
+    kind: ClassVar[str]
+    #: Whether the centres alone decide the labels, so that a user may replace them.
+    needs_only_centres: ClassVar[bool] = False
+    #: The arrays that models and checkpoints store for this assigner, besides the centres.
+    structure: dict[str, Array]
+    digest: Any  #: A hash of everything that decides the labels.
+
+    def __init__(self, centres: Array, metric: Metric, index: CentreIndex | None = None) -> None:
+        # Sharing the index's array means that a pickle holds the centres only once.
+        self.centres = frozen(centres, np.float64) if index is None else index.centres
         self.metric = metric
         self.structure = {}
-        #: By level of its tree, from the top, where the one parent is 0.
+        #: For each tree level from the top, each node's parent. The top level has the parent 0.
+        #: An assigner without a tree has only that level.
         self.parents = [np.zeros(len(centres), np.int32)]
-        self._search = search
+        self._index = index
 
     @property
     def n_clusters(self) -> int:
@@ -110,49 +94,51 @@ class Assigner(ABC):
 
     @abstractmethod
     def labeller(self, backend: Backend) -> CentreIndex:
-        """The search whose `nearest` gives the labels."""
+        """Return a centre index whose `nearest` method gives this assigner's labels."""
 
     @abstractmethod
     def with_centres(self, centres: Array) -> "Assigner":
-        """The same, but that the centres have moved."""
-
-    def labels(self, rows: Array, backend: Backend) -> Array:
-        return self.labeller(backend).nearest(rows)
+        """Return a copy of this assigner with other centres."""
 
     @abstractmethod
     def renumbered(self, order: Array) -> "Assigner":
-        """The same, but that cluster `order[i]` has the number i."""
+        """Return a copy of this assigner in which cluster `order[i]` has the number i."""
 
     def search(self, backend: Backend) -> CentreIndex:
-        """The centres are prepared once, for every later call."""
-        search = self._search
-        if search is None or type(search.backend) is not type(backend):
-            search = self._search = backend.search(self.centres, self.metric.norm)
-        return search
+        """Return a cached index of all the centres, which ignores any tree or offsets."""
+        index = self._index
+        if index is None or type(index.backend) is not type(backend):
+            index = self._index = backend.search(self.centres, self.metric.norm)
+        return index
+
+    def labels(self, rows: Array, backend: Backend) -> Array:
+        """Return the cluster number of each row."""
+        return self.labeller(backend).nearest(rows)
 
     def costs(self, rows: Array, labels: Array, backend: Backend) -> Array:
-        """What each row adds to the inertia."""
+        """Return each row's unweighted term of the inertia, at the centre that its label names."""
         return self.metric.scaled(backend.own_costs(rows, self.centres, labels, self.metric.norm))
 
     def distances(self, rows: Array, backend: Backend, out: Array | None = None) -> Array:
-        """From each row to every centre."""
+        """Return the distance from each row to every centre, in `out` if that is given."""
         out = np.empty((len(rows), self.n_clusters)) if out is None else out
-        step = max(_FEWEST_ROWS, _MOST_DISTANCES // self.n_clusters)
-        for start in range(0, len(rows), step):
-            costs = self.search(backend).costs(rows[start : start + step])
-            out[start : start + step] = self.metric.as_distance(self.metric.scaled(costs))
+        size = max(_MIN_BLOCK_ROWS, _DISTANCES_PER_BLOCK // self.n_clusters)
+        for start in range(0, len(rows), size):
+            costs = self.search(backend).costs(rows[start : start + size])
+            out[start : start + size] = self.metric.as_distance(self.metric.scaled(costs))
         return out
 
     def nearest(self, rows: Array, count: int, backend: Backend) -> tuple[Array, Array]:
-        """Each row's nearest centres and its distances from them."""
+        """Return the numbers of each row's `count` nearest centres, and the distances to them."""
         labels, costs = self.search(backend).nearest_few(rows, count)
         return labels, self.metric.as_distance(self.metric.scaled(costs))
 
 
 class NearestCentre(Assigner):
-    """A row belongs to its nearest centre, and to the lowest-numbered one on a tie."""
+    """The assigner of ordinary k-means: a row gets its nearest centre, and the lowest on a tie."""
 
     kind = "nearest"
+    needs_only_centres = True
 
     @functools.cached_property
     def digest(self) -> str:
@@ -164,14 +150,22 @@ class NearestCentre(Assigner):
     def with_centres(self, centres: Array) -> "NearestCentre":
         return NearestCentre(centres, self.metric)
 
-    def least_costs(self, rows: Array, backend: Backend) -> Array:
-        return self.costs(rows, self.labels(rows, backend), backend)
-
     def renumbered(self, order: Array) -> "NearestCentre":
-        return NearestCentre(self.centres[order], self.metric)
+        return self.with_centres(self.centres[order])
+
+    def least_costs(self, rows: Array, backend: Backend) -> Array:
+        """Return each row's cost at its nearest centre."""
+        return self.costs(rows, self.labels(rows, backend), backend)
 
 
 class Tree(Assigner):
+    """The assigner of hierarchical k-means, whose clusters are the leaves of a tree of centres.
+
+    A row is labelled by beam search. It keeps its `n_probe` nearest nodes of the top level, then
+    the `n_probe` nearest of their children, and so on. Its label is the nearest leaf under the last
+    nodes that it kept. Ties go to the lower number. `structure` comes from `structure_of`.
+    """
+
     kind = "tree"
 
     def __init__(
@@ -179,22 +173,22 @@ class Tree(Assigner):
         centres: Array,
         metric: Metric,
         structure: Mapping[str, Any],
-        descender: "_TreeIndex | None" = None,
+        tree_index: "_TreeIndex | None" = None,
     ) -> None:
-        """`structure` is as from `structure_of`."""
         super().__init__(centres, metric)
         self.structure = dict(structure)
         depth = sum(name.startswith("parents_") for name in structure)
+        #: The centres of the inner nodes, for each level above the leaves.
         self.nodes = [frozen(structure[f"nodes_{i}"], np.float64) for i in range(depth - 1)]
         self.parents = [frozen(structure[f"parents_{i}"], np.int32) for i in range(depth)]
         self.n_probe = int(np.ravel(structure["n_probe"])[0])
-        self._descender = descender
-        if descender:
-            self.centres = descender.centres  # One array, so that it is pickled once.
+        self._tree_index = tree_index
+        if tree_index:
+            self.centres = tree_index.centres  # A pickle then holds the centres only once.
 
     @staticmethod
     def structure_of(nodes: list[Array], parents: list[Array], n_probe: int) -> dict[str, Array]:
-        """`nodes` has one level fewer than `parents`: it lacks the leaves."""
+        """Return a tree as named arrays. `parents` includes the leaves, and `nodes` does not."""
         return (
             {f"nodes_{level}": values for level, values in enumerate(nodes)}
             | {f"parents_{level}": values for level, values in enumerate(parents)}
@@ -206,37 +200,33 @@ class Tree(Assigner):
         return digest_of(self.centres, self.metric.name, *self.nodes, *self.parents, self.n_probe)
 
     def labeller(self, backend: Backend) -> "_TreeIndex":
-        found = self._descender
-        if found is None or type(found.backend) is not type(backend):
+        index = self._tree_index
+        if index is None or type(index.backend) is not type(backend):
             levels = zip([*self.nodes, self.centres], self.parents, strict=True)
             inverted_lists = [backend.inverted_lists(*level, self.n_probe) for level in levels]
-            found = self._descender = _TreeIndex(backend, inverted_lists, self.n_probe)
-        return found
+            index = self._tree_index = _TreeIndex(backend, inverted_lists, self.n_probe)
+        return index
 
     def with_centres(self, centres: Array) -> "Tree":
-        moved = self._descender and self._descender.moved_to(centres)
+        moved = self._tree_index and self._tree_index.moved_to(centres)
         return Tree(centres, self.metric, self.structure, moved)
-
-    def probing(self, n_probe: int) -> "Tree":
-        found = self._descender
-        structure = self.structure_of(self.nodes, self.parents, n_probe)
-        found = found and _TreeIndex(found.backend, found.levels, n_probe)
-        return Tree(self.centres, self.metric, structure, found)
 
     def renumbered(self, order: Array) -> "Tree":
         parents = [*self.parents[:-1], self.parents[-1][order]]
         structure = self.structure_of(self.nodes, parents, self.n_probe)
         return Tree(self.centres[order], self.metric, structure)
 
-    def ancestors(self, level: int) -> Array:
-        """Each leaf's node at a level."""
-        nodes = np.arange(self.n_clusters, dtype=np.int32)
-        for parents in self.parents[:level:-1]:
-            nodes = parents[nodes]
-        return nodes
+    def probing(self, n_probe: int) -> "Tree":
+        """Return the same tree with another `n_probe`. It shares this tree's inverted lists."""
+        index = self._tree_index
+        index = index and _TreeIndex(index.backend, index.levels, n_probe)
+        structure = self.structure_of(self.nodes, self.parents, n_probe)
+        return Tree(self.centres, self.metric, structure, index)
 
 
 class _TreeIndex(CentreIndex):
+    """A centre index that finds leaves by beam search, with inverted lists for each tree level."""
+
     def __init__(self, backend: Backend, levels: list[InvertedLists], n_probe: int) -> None:
         super().__init__(backend, levels[-1].centres, "squared")
         self.centres = levels[-1].centres
@@ -244,7 +234,7 @@ class _TreeIndex(CentreIndex):
         self.n_probe = n_probe
 
     def probes(self, rows: Array) -> Array:
-        """The nodes under which each row's leaf is sought."""
+        """Return, for each row, the nodes whose leaves are searched for its label."""
         probes = np.zeros((len(rows), 1), np.int32)
         for level in self.levels[:-1]:
             probes = level.nearest_among(rows, probes, min(self.n_probe, len(level.centres)))
@@ -254,12 +244,12 @@ class _TreeIndex(CentreIndex):
         return self.levels[-1].nearest_among(rows, self.probes(rows), 1)[:, 0]
 
     def margins(self, rows: Array) -> tuple[Array, Array]:
+        """Return the labels with margins of zero: beam search bounds no second-nearest leaf."""
         return self.nearest(rows), np.zeros(len(rows))
 
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "_TreeIndex":
-        return _TreeIndex(
-            self.backend, [*self.levels[:-1], self.levels[-1].moved_to(centres)], self.n_probe
-        )
+        levels = [*self.levels[:-1], self.levels[-1].moved_to(centres)]
+        return _TreeIndex(self.backend, levels, self.n_probe)
 
     def accumulator(self, splitters: Array, keep: bool) -> ClusterAccumulator:
         return _TreeAccumulator(self, splitters) if keep else ClusterAccumulator(self, splitters)
@@ -269,7 +259,11 @@ class _TreeIndex(CentreIndex):
 
 
 class _TreeAccumulator(ClusterAccumulator):
-    """Only leaves move, so a row keeps its probes. It moves between sums if its label changes."""
+    """An accumulator of cluster sums that remembers each row's probed nodes and label.
+
+    Only leaves move between iterations, so the probed nodes stay valid. The sums are updated only
+    for the rows whose label has changed.
+    """
 
     search: _TreeIndex
 
@@ -294,6 +288,7 @@ class _TreeAccumulator(ClusterAccumulator):
 
 
 def padded(rows: Array, dtype: Any = None) -> Array:
+    """Return the rows with one more column, of zeros. `Offsets` explains why."""
     out = np.zeros((len(rows), rows.shape[1] + 1), dtype or rows.dtype)
     out[:, :-1] = rows
     return out
@@ -301,6 +296,8 @@ def padded(rows: Array, dtype: Any = None) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Padding(Transform):
+    """A transform that appends a column of zeros, for use while `Offsets` are being fitted."""
+
     is_quick = True
 
     def apply(self, rows: Array, backend: Backend) -> Array:
@@ -311,21 +308,33 @@ class Padding(Transform):
 
 
 class Offsets(Assigner):
+    """The assigner of balanced k-means: a row gets the least squared distance plus offset.
+
+    Give each centre the square root of its offset as one more coordinate, and each row a zero
+    there. The rule is then the ordinary nearest centre, so every fast centre index serves it.
+
+    `structure["prices"]` holds the dual variables of the size bounds, which equal the offsets up
+    to a constant. After a renumbering, `structure["precedence"]` lists the clusters in the order
+    in which they win ties. That is the order of the fit, so renumbering changes no cluster's size.
+    """
+
     kind = "offsets"
 
     def __init__(self, centres: Array, metric: Metric, structure: Mapping[str, Any]) -> None:
-        """`structure` holds `prices`: the offsets, but for a constant. After a renumbering it
-        also holds `precedence`: the clusters in the order in which they win ties.
-        """
         super().__init__(centres, metric)
         self.prices = frozen(structure["prices"], np.float64)
         self.structure = {**structure, "prices": self.prices}
         self.precedence = frozen(structure.get("precedence", np.arange(len(centres))), np.int32)
-        own = self.prices[: self.n_clusters]
-        self.lifts = np.sqrt(own - own.min())
-        self.lifted = NearestCentre(
-            np.column_stack([self.centres, self.lifts])[self.precedence], metric
-        )
+        duals = self.prices[: self.n_clusters]
+        self._offset_roots = np.sqrt(duals - duals.min())
+        augmented = np.column_stack([self.centres, self._offset_roots])
+        #: The centres with their extra coordinate, in the order of `precedence`.
+        self.lifted = NearestCentre(augmented[self.precedence], metric)
+
+    @property
+    def offsets(self) -> Array:
+        """Each cluster's offset, in the units of the inertia. The smallest is zero."""
+        return self.metric.scaled(self._offset_roots**2)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -338,47 +347,41 @@ class Offsets(Assigner):
         return Offsets(centres, self.metric, self.structure)
 
     def renumbered(self, order: Array) -> "Offsets":
-        prices = np.append(self.prices[order], self.prices[self.n_clusters :])
-        precedence = np.argsort(order)[self.precedence]
-        return Offsets(
-            self.centres[order], self.metric, {"prices": prices, "precedence": precedence}
-        )
+        duals = np.append(self.prices[order], self.prices[self.n_clusters :])
+        structure = {"prices": duals, "precedence": np.argsort(order)[self.precedence]}
+        return Offsets(self.centres[order], self.metric, structure)
 
 
 class _OffsetIndex(CentreIndex):
-    def __init__(self, centres: Array, lifted: CentreIndex, numbers: Array) -> None:
-        super().__init__(lifted.backend, centres, "squared")
-        self._lifted = lifted
-        self._numbers = numbers
+    """A centre index that labels rows by searching the centres with their extra coordinate."""
+
+    def __init__(self, centres: Array, augmented: CentreIndex, precedence: Array) -> None:
+        super().__init__(augmented.backend, centres, "squared")
+        self._augmented = augmented
+        self._precedence = precedence
 
     def nearest(self, rows: Array) -> Array:
-        return self._numbers[self._lifted.nearest(padded(rows))]
+        return self._precedence[self._augmented.nearest(padded(rows))]
 
 
 @dataclass(frozen=True)
 class Labels(PerRow):
+    """Each row's cluster, or the node of the tree that is `levels_up` levels above that cluster."""
+
     assigner: Assigner
+    levels_up: int = 0
     dtype = np.int32
 
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
+        if self.levels_up:
+            children = Labels(self.assigner, self.levels_up - 1).of(chunk, workspace)
+            return self.assigner.parents[-self.levels_up][children]
         return workspace.once(self, lambda: self.assigner.labels(chunk.rows, workspace.backend))
-
-
-@dataclass(frozen=True, eq=False)
-class Grouped(PerRow):
-    """The group of each row's cluster."""
-
-    assigner: Assigner
-    groups: Array
-    dtype = np.int32
-
-    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        return self.groups[Labels(self.assigner).of(chunk, workspace)]
 
 
 @dataclass(frozen=True)
 class Costs(PerRow):
-    """What each row adds to the inertia, before its weight."""
+    """Each row's term of the inertia, before it is multiplied by the row's weight."""
 
     assigner: Assigner
 
@@ -391,6 +394,8 @@ class Costs(PerRow):
 
 @dataclass(frozen=True)
 class OwnDistances(PerRow):
+    """Each row's distance to the centre of its own cluster."""
+
     assigner: Assigner
 
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
@@ -398,6 +403,8 @@ class OwnDistances(PerRow):
 
 
 class AllDistances(PerRow):
+    """Each row's distance to every centre."""
+
     def __init__(self, assigner: Assigner) -> None:
         self.assigner = assigner
         self.shape = (assigner.n_clusters,)
@@ -409,31 +416,26 @@ class AllDistances(PerRow):
         self.assigner.distances(chunk.rows, workspace.backend, out)
 
 
-class _OfNearest(PerRow):
-    def __init__(self, assigner: Assigner, count: int) -> None:
-        self.assigner = assigner
-        self.shape = (count,)
+class NearestFew(PerRow):
+    """The numbers of each row's `count` nearest centres or, if `distances`, their distances."""
 
-    def _found(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array]:
-        return workspace.once(
+    def __init__(self, assigner: Assigner, count: int, *, distances: bool) -> None:
+        self.assigner = assigner
+        self.distances = distances
+        self.shape = (count,)
+        self.dtype = np.float64 if distances else np.int32
+
+    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
+        labels, distances = workspace.once(
             (self.assigner, self.shape),
             lambda: self.assigner.nearest(chunk.rows, self.shape[0], workspace.backend),
         )
+        return distances if self.distances else labels
 
 
-class NearestLabels(_OfNearest):
-    dtype = np.int32
+class TransformedRows(PerRow):
+    """Each row's own values after the transforms, which give `width` columns."""
 
-    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        return self._found(chunk, workspace)[0]
-
-
-class NearestDistances(_OfNearest):
-    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        return self._found(chunk, workspace)[1]
-
-
-class Features(PerRow):
     def __init__(self, width: int) -> None:
         self.shape = (width,)
 

@@ -1,4 +1,9 @@
-"""`Model`: what is saved, scored and plotted. It never changes: an edit gives a new one."""
+"""`Model`, the immutable result of a fit, which estimators hold and which is saved and scored.
+
+Rows pass through three forms. Raw rows are as the input stores them. Rows in the input's units have
+been imputed and one-hot encoded, and centres are reported in that form. Features are rows after all
+the transforms, and distances are measured between them.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -13,75 +18,89 @@ from kmeans_dask.engine.config import current_backend
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.options import MissingMarkers
 from kmeans_dask.io.source import Source
-from kmeans_dask.model.assigners import COSINE, Assigner
+from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.state import Iteration, SolverState
-from kmeans_dask.model.transforms import Encoding
+from kmeans_dask.model.transforms import Encoding, KernelTransform
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FeatureMap:
-    """The input that was fitted, and the steps from its rows to features."""
+    """The columns of a fit's input, and the fitted transforms that take its rows to features."""
 
-    n_features: int
+    n_features: int  #: The number of columns in a raw row.
     feature_names: tuple[str, ...] | None = None
     transforms: Transforms = ()
     markers: MissingMarkers = field(default_factory=MissingMarkers)
 
     @property
     def width(self) -> int:
+        """The number of columns after all the transforms."""
         return width_after(self.transforms, self.n_features)
 
     @property
     def encoding(self) -> Encoding | None:
-        return next(
-            (transform for transform in self.transforms if isinstance(transform, Encoding)), None
+        """The transform that imputes and one-hot encodes, if there is one."""
+        return next((t for t in self.transforms if isinstance(t, Encoding)), None)
+
+    @property
+    def kernel(self) -> KernelTransform | None:
+        """The kernel's transform, if there is one. It is always the last transform."""
+        return next((t for t in self.transforms if isinstance(t, KernelTransform)), None)
+
+    @property
+    def before_kernel(self) -> "FeatureMap":
+        """The same map without the kernel's transform. Landmarks are in this map's features."""
+        transforms = tuple(t for t in self.transforms if not isinstance(t, KernelTransform))
+        return FeatureMap(
+            n_features=self.n_features, feature_names=self.feature_names, transforms=transforms
         )
 
     @property
     def unit_transforms(self) -> Transforms:
-        """The steps from the input's units to the features."""
+        """The transforms after the encoding, which take rows in the input's units to features."""
         return split_encoding(self.transforms)[1]
 
     @property
     def keeps_means(self) -> bool:
-        """Whether the mean of some features, taken back to the input's units, is the rows' mean."""
+        """Whether undoing the transforms on a mean of features gives the mean of the rows."""
         return all(transform.keeps_means for transform in self.unit_transforms)
 
     @property
     def input_names(self) -> tuple[str, ...]:
+        """The names of the raw columns, or x0, x1 and so on if the input had no names."""
         return self.feature_names or tuple(f"x{j}" for j in range(self.n_features))
 
     @property
     def column_names(self) -> tuple[str, ...]:
-        """Of a centre in the input's units. Each category has a column, for its share."""
+        """The names of a centre's columns in the input's units, with one for each category."""
         return self.encoding.column_names(self.input_names) if self.encoding else self.input_names
 
     @property
     def categories(self) -> tuple[str, ...]:
-        """The names of the input's columns that hold them."""
-        return (
-            tuple(self.input_names[j] for j in self.encoding.categorical) if self.encoding else ()
-        )
+        """The names of the raw columns that are one-hot encoded."""
+        columns = self.encoding.categorical if self.encoding else ()
+        return tuple(self.input_names[j] for j in columns)
 
     @property
     def is_category(self) -> Array:
-        """Which of `column_names` are those of categories."""
+        """A mask of the `column_names` that come from one-hot encoding."""
         if self.encoding is None:
             return np.zeros(self.n_features, bool)
         return np.isin(self.encoding.origins, self.encoding.categorical)
 
     @property
     def imputes(self) -> bool:
+        """Whether the transforms fill in missing values."""
         return self.encoding is not None and self.encoding.fills is not None
 
     def in_columns(self, rows: Array, names: Sequence[str]) -> Array:
-        """Rows with those columns, in the order of ours. A category that they lack has no share."""
-        places = {name: place for place, name in enumerate(names)}
+        """Rearrange rows whose columns are `names` into `column_names`. Absent columns get 0."""
+        positions = {name: position for position, name in enumerate(names)}
         padded = np.column_stack([rows, np.zeros(len(rows))])
-        return padded[:, [places.get(name, -1) for name in self.column_names]]
+        return padded[:, [positions.get(name, -1) for name in self.column_names]]
 
     def features_of(self, rows: Array, what: str) -> Array:
-        """For a few rows in the input's units that the caller gave, which messages call `what`."""
+        """Transform centres that a user gave in the input's units, as the setting `what`."""
         backend = current_backend()
         for transform in self.unit_transforms:
             rows = transform.apply(rows, backend)
@@ -90,7 +109,7 @@ class FeatureMap:
         return rows
 
     def in_input_units(self, features: Array) -> Array:
-        """Features as the input would show them, or as they are if a step cannot be undone."""
+        """Undo the transforms. If one has no inverse, as with a kernel, return `features`."""
         rows = features
         for transform in reversed(self.transforms):
             inverted = transform.invert(rows, current_backend())
@@ -101,44 +120,45 @@ class FeatureMap:
 
 
 class Baseline(NamedTuple):
-    """The rows of a fit, with which later rows are compared."""
+    """Statistics of a fit's rows, against which drift is measured. Models store the field names."""
 
-    means: Array  #: Of each column, in the input's units.
-    spreads: Array  #: Their standard deviations.
-    cost: float  #: The inertia for each unit of weight.
-    gaps: Array | None = None  #: If they are filled in, their share in each of the input's columns.
+    means: Array  #: The mean of each column, in the input's units.
+    spreads: Array  #: The standard deviation of each column, in the input's units.
+    cost: float  #: The inertia, divided by the total weight of the rows.
+    gaps: Array | None = None  #: With imputation, the fraction of missing values per raw column.
 
 
 @dataclass(frozen=True, eq=False)
 class FitRecord:
-    """What the fit saw. No label depends on it."""
+    """The history and the statistics of a fit. No label depends on them."""
 
-    solver_state: SolverState  #: In the space of the features.
+    solver_state: SolverState  #: The solver's last state. Its centres are features.
     inertia: float
-    sizes: Array
-    masses: Array | None = None  #: The weight that each centre has met, for `partial_fit`.
-    eigengap: float | None = None
-    baseline: Baseline | None = None  #: Models of 0.1.0 have none.
+    sizes: Array  #: The number of rows in each cluster.
+    total_weights: Array | None = None  #: The weight behind each centre so far, for `partial_fit`.
+    eigengap: float | None = None  #: Only the adaptive kernel has an eigengap.
+    baseline: Baseline | None = None  #: None for given centres, and for models from release 0.1.0.
 
     @classmethod
     def blank(cls, centres: Array) -> "FitRecord":
-        """For centres that were given, and have met no rows."""
+        """Return the record of centres that a user gave, which were not fitted to any rows."""
         sizes = np.zeros(len(centres), np.int64)
         return cls(SolverState(centres, centres, finished=True), float("nan"), sizes)
 
     def renumbered(self, order: Array) -> "FitRecord":
-        masses = None if self.masses is None else self.masses[order]
-        solver_state = self.solver_state.reordered(order)
-        return replace(self, solver_state=solver_state, sizes=self.sizes[order], masses=masses)
+        """Return a copy of this record in which cluster `order[i]` has the number i."""
+        weights = None if self.total_weights is None else self.total_weights[order]
+        state = self.solver_state.reordered(order)
+        return replace(self, solver_state=state, sizes=self.sizes[order], total_weights=weights)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Model(FeatureMap):
-    """Fitted steps, then an assigner."""
+    """A fitted clustering: transforms, an assigner that labels their output, and a fit record."""
 
     assigner: Assigner
     record: FitRecord
-    #: With a kernel, whose centres have no place in the input: a row for each cluster.
+    #: One input row for each cluster of a kernel model, whose centres are not in the input's space.
     representatives: Array | None = None
 
     @property
@@ -147,32 +167,40 @@ class Model(FeatureMap):
 
     @property
     def has_kernel(self) -> bool:
-        return self.representatives is not None
+        return self.kernel is not None
+
+    @property
+    def score_space(self) -> str:
+        """The name that metrics.json gives to the space in which the scores are measured."""
+        return "kernel" if self.kernel else "features"
 
     @functools.cached_property
     def centres(self) -> Array:
-        """In the input's units, unless there is a kernel."""
+        """The centres in the input's units or, for a kernel model, in the kernel's features."""
         return self.in_input_units(self.assigner.centres)
-
-    def comparable(self, inputs: Array, features: Array) -> Array:
-        """Rows in the units of `places`. For the cosine distance those are directions."""
-        return self.in_input_units(features) if self.assigner.metric.name == COSINE.name else inputs
 
     @property
     def places(self) -> Array:
-        """A point in the input's space for each cluster."""
+        """One point per cluster in the input's units: its centre, or its representative row."""
         return self.centres if self.representatives is None else self.representatives
 
     @functools.cached_property
     def history(self) -> tuple[Iteration, ...]:
-        """In the units of `centres`."""
+        """The fit's iterations, with their centres in the same units as `centres`."""
         return tuple(
             e if e.centres is None else replace(e, centres=self.in_input_units(e.centres))
             for e in self.record.solver_state.history
         )
 
+    def comparable(self, inputs: Array, features: Array) -> Array:
+        """Return rows in the units of the centres, given their encoded and transformed forms.
+
+        These are `inputs`, except under the cosine distance, where centres are only directions.
+        """
+        return self.in_input_units(features) if self.assigner.metric.has_unit_centres else inputs
+
     def renumbered(self, order: Array) -> "Model":
-        """The same, but that cluster `order[i]` has the number i."""
+        """Return a copy of this model in which cluster `order[i]` has the number i."""
         return replace(
             self,
             assigner=self.assigner.renumbered(order),
@@ -181,16 +209,16 @@ class Model(FeatureMap):
         )
 
     def with_centres(self, centres: Array) -> "Model":
-        """With other `centres`. The fit's record stays if their number does."""
-        if self.assigner.structure:
+        """Return a copy with other `centres`. It keeps the fit record if k is unchanged."""
+        if not self.assigner.needs_only_centres:
             raise SettingError(
-                "This model's labels depend on a tree or on offsets, which fit only its own "
-                "centres. For other centres, use KMeans.from_centers."
+                "The centres of this model cannot be replaced, because its labels also depend on a "
+                "tree or on offsets. For other centres, use KMeans.from_centers."
             )
         features, representatives = centres.copy(), self.representatives
         if representatives is None:
             features = self.features_of(features, "cluster_centers_")
-        # The way through the steps and back rounds, so a centre that stays keeps its old bits.
+        # Undoing and redoing the transforms rounds, so an unchanged centre keeps its old features.
         old = {centre.tobytes(): c for c, centre in enumerate(self.centres)}
         for c, centre in enumerate(centres):
             if centre.tobytes() in old:
@@ -199,27 +227,26 @@ class Model(FeatureMap):
             representatives = nearest_rows(representatives, self.unit_transforms, features)
         record = FitRecord.blank(features)
         if len(centres) == self.n_clusters:
-            record = replace(
-                self.record, solver_state=replace(self.record.solver_state, centres=features)
-            )
+            state = replace(self.record.solver_state, centres=features)
+            record = replace(self.record, solver_state=state)
         assigner = self.assigner.with_centres(features)
         return replace(self, assigner=assigner, record=record, representatives=representatives)
 
 
 def nearest_rows(rows: Array, transforms: Transforms, centres: Array) -> Array:
-    """For each centre, the one of `rows` whose features are nearest."""
+    """Return, for each centre, the row of `rows` that is nearest to it after the transforms."""
     backend = current_backend()
-    search = backend.search(apply_transforms(transforms, rows, backend))
-    return rows[search.nearest_few(centres, 1)[0][:, 0]]
+    index = backend.search(apply_transforms(transforms, rows, backend))
+    return rows[index.nearest_few(centres, 1)[0][:, 0]]
 
 
-#: More columns than this without names are those of an embedding, and mean nothing one by one.
-_MOST_UNNAMED_COLUMNS = 64
-#: The most means that metrics.json lists, which take about 20 MB of text.
-_MOST_LISTED_MEANS = 2**20
+#: An input with more unnamed columns is taken for an embedding, whose columns mean nothing alone.
+_MAX_UNNAMED_COLUMNS = 64
+#: The largest number of column means that metrics.json lists. They take about 20 MB of text.
+_MAX_LISTED_MEANS = 2**20
 
 
 def is_describable(source: Source, k: int) -> bool:
     """Return whether `k` clusters of these rows get names and column means in their metrics."""
-    has_meaning = bool(source.feature_names) or source.n_features <= _MOST_UNNAMED_COLUMNS
-    return has_meaning and k * source.n_features <= _MOST_LISTED_MEANS
+    has_meaning = bool(source.feature_names) or source.n_features <= _MAX_UNNAMED_COLUMNS
+    return has_meaning and k * source.n_features <= _MAX_LISTED_MEANS

@@ -1,6 +1,7 @@
-"""Models as trees of plain values and arrays, which is how they are saved and pickled.
+"""Conversion of models to and from nested dictionaries of plain values and arrays.
 
-The keys are those of format version 1. A key may be added only with a default for its absence.
+Saved models and pickles both hold these dictionaries. The keys are those of format version 1 and
+must not change. A new key needs a default in `migrations`, for models that lack it.
 """
 
 import dataclasses
@@ -8,78 +9,82 @@ from typing import Any
 
 from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.io.options import MissingMarkers
-from kmeans_dask.model import assigners
-from kmeans_dask.model.assigners import EUCLIDEAN, METRICS, Assigner, Metric, NearestCentre
+from kmeans_dask.model.assigners import METRICS, Assigner, NearestCentre, Offsets, Tree
+from kmeans_dask.model.migrations import upgrade_model
 from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.model.transforms import TRANSFORMS
 
-Tree = dict[str, Any]
-_STRUCTURED: dict[str, Any] = {cls.kind: cls for cls in (assigners.Tree, assigners.Offsets)}
+#: The assigners that store a `structure`, by their stored names.
+_STRUCTURED: dict[str, type[Tree | Offsets]] = {Tree.kind: Tree, Offsets.kind: Offsets}
 
 
-def to_tree(model: FeatureMap) -> Tree:
+def model_to_dict(model: FeatureMap) -> dict[str, Any]:
+    """Return the stored form of a model. Optional keys that have their default are left out."""
     names = model.feature_names
-    tree: Tree = {"n_features": model.n_features, "feature_names": names and list(names)}
+    stored: dict[str, Any] = {
+        "n_features": model.n_features,
+        "feature_names": names and list(names),
+    }
     if model.markers != MissingMarkers():
-        tree |= model.markers._asdict()
+        stored |= model.markers._asdict()
     if not isinstance(model, Model):
         [transform] = model.transforms
-        return tree | {"step": _transform_to_tree(transform)}
-    record = model.record
-    tree |= record.solver_state.to_arrays()
-    del tree["finished"]
-    tree["steps"] = [_transform_to_tree(transform) for transform in model.transforms]
-    tree |= {"metric": model.assigner.metric.name, "inertia": record.inertia, "sizes": record.sizes}
-    if model.assigner.structure:
-        tree |= {"assigner": model.assigner.kind, "structure": model.assigner.structure}
-    if record.masses is not None:
-        tree["masses"] = record.masses
+        return stored | {"step": _transform_to_dict(transform)}
+    record, assigner = model.record, model.assigner
+    stored |= record.solver_state.to_arrays()
+    del stored["finished"]
+    stored["steps"] = [_transform_to_dict(transform) for transform in model.transforms]
+    stored |= {"metric": assigner.metric.name, "inertia": record.inertia, "sizes": record.sizes}
+    if not assigner.needs_only_centres:
+        stored |= {"assigner": assigner.kind, "structure": assigner.structure}
+    if record.total_weights is not None:
+        stored["masses"] = record.total_weights
     if record.baseline:
-        tree["baseline"] = record.baseline._asdict()
-    if model.has_kernel:
-        tree |= {"representatives": model.representatives, "eigengap": record.eigengap}
-    return tree
+        stored["baseline"] = record.baseline._asdict()
+    if model.representatives is not None:
+        stored |= {"representatives": model.representatives, "eigengap": record.eigengap}
+    return stored
 
 
-def from_tree(tree: Tree, metric_setting: str | None) -> FeatureMap:
-    """`metric_setting` is the estimator's, which decides where the tree names no metric."""
-    names = tree["feature_names"]
-    inputs = {"n_features": tree["n_features"], "feature_names": names and tuple(names)}
-    inputs["markers"] = MissingMarkers(tree.get("nodata"), tuple(tree.get("null_values", ())))
-    if "step" in tree:
-        return FeatureMap(**inputs, transforms=(_transform_from_tree(tree["step"]),))
-    metric = METRICS[tree["metric"]] if "metric" in tree else METRICS.get(metric_setting or "")
-    solver_state = SolverState.from_arrays(tree)
-    baseline = Baseline(**tree["baseline"]) if "baseline" in tree else None
+def model_from_dict(stored: dict[str, Any]) -> FeatureMap:
+    """Rebuild a model from the stored form that this release, or any earlier one, wrote."""
+    stored = upgrade_model(stored)
+    names = stored["feature_names"]
+    inputs = {"n_features": stored["n_features"], "feature_names": names and tuple(names)}
+    inputs["markers"] = MissingMarkers(stored["nodata"], tuple(stored["null_values"]))
+    if "step" in stored:
+        return FeatureMap(**inputs, transforms=(_transform_from_dict(stored["step"]),))
+    record = FitRecord(
+        SolverState.from_arrays(stored),
+        stored["inertia"],
+        stored["sizes"],
+        stored["masses"],
+        stored["eigengap"],
+        None if stored["baseline"] is None else Baseline(**stored["baseline"]),
+    )
     return Model(
         **inputs,
-        transforms=tuple(map(_transform_from_tree, tree["steps"])),
-        assigner=_assigner_from(tree, metric or EUCLIDEAN),
-        record=FitRecord(
-            solver_state,
-            tree["inertia"],
-            tree["sizes"],
-            tree.get("masses"),
-            tree.get("eigengap"),
-            baseline,
-        ),
-        representatives=tree.get("representatives"),
+        transforms=tuple(map(_transform_from_dict, stored["steps"])),
+        assigner=_assigner_from_dict(stored),
+        record=record,
+        representatives=stored["representatives"],
     )
 
 
-def _assigner_from(tree: Tree, metric: Metric) -> Assigner:
-    if "assigner" not in tree:
-        return NearestCentre(tree["centres"], metric)
-    return _STRUCTURED[tree["assigner"]](tree["centres"], metric, tree["structure"])
+def _assigner_from_dict(stored: dict[str, Any]) -> Assigner:
+    centres, metric = stored["centres"], METRICS[stored["metric"]]
+    if stored["assigner"] == NearestCentre.kind:
+        return NearestCentre(centres, metric)
+    return _STRUCTURED[stored["assigner"]](centres, metric, stored["structure"])
 
 
-def _transform_to_tree(transform: Transform) -> Tree:
+def _transform_to_dict(transform: Transform) -> dict[str, Any]:
     kind = next(name for name, cls in TRANSFORMS.items() if type(transform) is cls)
-    return {"kind": kind} | {
-        f.name: getattr(transform, f.name) for f in dataclasses.fields(transform)
-    }
+    names = (field.name for field in dataclasses.fields(transform))
+    return {"kind": kind} | {name: getattr(transform, name) for name in names}
 
 
-def _transform_from_tree(tree: Tree) -> Transform:
-    return TRANSFORMS[tree["kind"]](**{key: value for key, value in tree.items() if key != "kind"})
+def _transform_from_dict(stored: dict[str, Any]) -> Transform:
+    fields = dict(stored)
+    return TRANSFORMS[fields.pop("kind")](**fields)

@@ -1,12 +1,14 @@
-"""What a fit reports as it runs. Progress bars, history and checkpoints all read these.
+"""The state that a running fit reports, and its conversion to and from checkpoint bytes.
 
-A fit's state as bytes: an uncompressed NumPy archive, whose CRCs expose damage.
+Progress bars, `history_` and checkpoints all read these states. A checkpoint is an uncompressed
+NumPy archive, whose CRC checksums reveal damage.
 """
 
 import dataclasses
 import io
 import json
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,46 +17,51 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import FormatError
 from kmeans_dask.io.versions import FORMAT_VERSION, check_version
+from kmeans_dask.model.migrations import upgrade_checkpoint
 
-#: Centres are kept for plots, up to 128 kB an iteration.
-_MOST_VALUES_IN_HISTORY = 2**14
-#: Begins the stored names of a structure's arrays.
+#: The history keeps the centres for plots, but only if they take at most 128 kB an iteration.
+_MAX_VALUES_IN_HISTORY = 2**14
+#: The prefix of the names under which the arrays of `SolverState.structure` are stored.
 _STRUCTURE = "structure_"
 
 
 @dataclass(frozen=True, eq=False)
 class Iteration:
-    """One entry of `history_`."""
+    """The result of one iteration, and one entry of an estimator's `history_`."""
 
-    iteration: int
-    inertia: float  #: Of this iteration's assignment, about the new means or the old medians.
-    shift: float  #: The sum of the centres' squared moves.
-    centres: Array | None  #: Left out when they are large.
+    iteration: int  #: The iteration's number, from 1.
+    #: The inertia of this iteration's labels, about the new means or the old medians.
+    inertia: float
+    shift: float  #: The sum of the squared distances that the centres moved.
+    centres: Array | None  #: The centres after the iteration, or None if they are large.
 
 
 @dataclass(frozen=True, eq=False)
 class SolverState:
-    """One start's path so far."""
+    """A solver's progress from one initialisation. Its centres are in the transformed space."""
 
-    initial: Array
-    centres: Array
+    initial: Array  #: The centres that the initialisation gave.
+    centres: Array  #: The centres after the latest iteration.
     history: tuple[Iteration, ...] = ()  #: After `partial_fit`, only the latest iterations.
     finished: bool = False
-    #: What the assigner has besides the centres. In a fitted model, the assigner alone holds it.
+    #: The tree or the offsets, as in `Assigner.structure`. A fitted model has them in its assigner.
     structure: dict[str, Array] = field(default_factory=dict)
 
     @property
     def iteration(self) -> int:
+        """The number of iterations that have been completed."""
         return self.history[-1].iteration if self.history else 0
 
     def advance(
         self, centres: Array, inertia: float, shift: float, finished: bool
     ) -> "SolverState":
-        kept = centres if centres.size <= _MOST_VALUES_IN_HISTORY else None
+        """Return the state after one more iteration, which gave these results."""
+        kept = centres if centres.size <= _MAX_VALUES_IN_HISTORY else None
         entry = Iteration(self.iteration + 1, inertia, shift, kept)
         return SolverState(self.initial, centres, (*self.history, entry), finished, self.structure)
 
     def reordered(self, order: Array) -> "SolverState":
+        """Return a copy, without `structure`, in which cluster `order[i]` has the number i."""
         history = tuple(
             entry if entry.centres is None else replace(entry, centres=entry.centres[order])
             for entry in self.history
@@ -62,6 +69,7 @@ class SolverState:
         return SolverState(self.initial[order], self.centres[order], history, self.finished)
 
     def to_arrays(self) -> dict[str, Array]:
+        """Return this state as the named arrays that models and checkpoints store."""
         path = [entry.centres for entry in self.history if entry.centres is not None]
         arrays = {
             "initial": self.initial,
@@ -75,47 +83,96 @@ class SolverState:
         return arrays
 
     @classmethod
-    def from_arrays(cls, arrays: dict[str, Array]) -> "SolverState":
-        path = arrays["path"]
-        numbers = arrays.get("iterations", range(1, len(arrays["history"]) + 1))
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "SolverState":
+        """Rebuild a state from stored arrays, after `migrations` has added the optional ones."""
+        path, numbers = arrays["path"], arrays["iterations"]
         history = tuple(
             Iteration(int(numbers[i]), float(inertia), float(shift), path[i] if len(path) else None)
             for i, (inertia, shift) in enumerate(arrays["history"])
         )
-        structure = {
-            name.removeprefix(_STRUCTURE): values
-            for name, values in arrays.items()
-            if name.startswith(_STRUCTURE)
-        }
-        finished = bool(arrays.get("finished", 1))
+        finished, structure = bool(arrays["finished"]), _with_prefix(arrays, _STRUCTURE)
         return cls(arrays["initial"], arrays["centres"], history, finished, structure)
+
+
+def _with_prefix(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
+    """Return the arrays whose names begin with `prefix`, under the rest of their names."""
+    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a state was made from."""
+    """The settings and the data of the fit that made a state. Checkpoints store the field names."""
 
     seed: int
     max_iter: int
-    facts: dict[str, str]  #: Settings and digests, which a fit must share to go on from the state.
+    facts: dict[str, str]  #: Settings and data digests that must match for a fit to resume.
 
 
 @dataclass(frozen=True, eq=False)
 class FitState:
-    """All that a fit needs to go on. `fit(callback=)` receives these; `fit(resume=)` takes one."""
+    """A snapshot of a running fit, from which the fit can be resumed.
 
-    start: int  #: Which of the `n_init` starts is running, from 0.
+    `fit(callback=...)` passes these states to the callback, and `fit(resume=...)` takes one.
+    `dump_state` and `load_state` convert a state to and from bytes.
+
+    Attributes
+    ----------
+    start : int
+        Which of the `n_init` initialisations is running, counted from 0.
+    current : SolverState
+        The progress from that initialisation: `iteration` (the number completed), `centres`,
+        `initial` (the first centres), `history` and `finished`. The centres are in the space
+        where distances are measured, which is after any scaling or kernel.
+    best : SolverState or None, default=None
+        The best result of the earlier initialisations, or None during the first.
+    best_inertia : float, default=inf
+        The inertia of `best`.
+    origin : object or None, default=None
+        The fit's seed and settings, and digests of its data, which `fit(resume=...)` checks.
+        It is None in checkpoints from release 0.1.0.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans
+    >>> X = [[0.0], [1.0], [10.0], [11.0]]
+    >>> states = []
+    >>> model = KMeans(2, init=[[0.0], [1.0]]).fit(X, callback=states.append)
+    >>> [state.current.iteration for state in states]
+    [0, 1, 2, 3]
+    >>> model.fit(X, resume=states[1]).inertia_
+    1.0
+    """
+
+    start: int
     current: SolverState
-    best: SolverState | None = None  #: The best of the earlier starts.
+    best: SolverState | None = None
     best_inertia: float = float("inf")
-    origin: Origin | None = None  #: States of release 0.1.0 have none.
-
-
-_DAMAGE = zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError, OSError, RuntimeError
+    origin: Origin | None = None
 
 
 def dump_state(state: FitState) -> bytes:
-    """A state from `fit(callback=)` as bytes to store, which `load_state` reads."""
+    """Convert the state of a running fit to bytes, to be stored as a checkpoint.
+
+    Parameters
+    ----------
+    state : FitState
+        A state that `fit(callback=...)` passed to its callback.
+
+    Returns
+    -------
+    bytes
+        An uncompressed NumPy archive without pickled objects, which `load_state` reads.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from kmeans_dask import KMeans, dump_state
+    >>> def save_checkpoint(state):
+    ...     Path("checkpoint.npz").write_bytes(dump_state(state))
+    >>> model = KMeans(2).fit([[0.0], [1.0], [10.0], [11.0]], callback=save_checkpoint)
+    >>> Path("checkpoint.npz").exists()
+    True
+    """
     arrays: dict[str, Any] = {"format": FORMAT_VERSION, "start": state.start}
     arrays["best_inertia"] = state.best_inertia
     if state.origin:
@@ -128,21 +185,49 @@ def dump_state(state: FitState) -> bytes:
     return buffer.getvalue()
 
 
+#: The errors that reading a damaged archive can raise.
+_DAMAGE = zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError, OSError, RuntimeError
+
+
 def load_state(data: bytes) -> FitState:
-    """The state for `fit(resume=)`, from the bytes of `dump_state`. Damage raises `FormatError`."""
+    """Read the state of a fit from a checkpoint, to pass to `fit(resume=...)`.
+
+    Parameters
+    ----------
+    data : bytes
+        The result of `dump_state`, from this release or an earlier one.
+
+    Returns
+    -------
+    FitState
+        The state that was stored.
+
+    Raises
+    ------
+    FormatError
+        If the checkpoint is damaged, or comes from a newer release.
+
+    Examples
+    --------
+    >>> from kmeans_dask import KMeans, dump_state, load_state
+    >>> X = [[0.0], [1.0], [10.0], [11.0]]
+    >>> checkpoints = []
+    >>> model = KMeans(2).fit(X, callback=lambda state: checkpoints.append(dump_state(state)))
+    >>> KMeans(2).fit(X, resume=load_state(checkpoints[0])).inertia_
+    1.0
+    """
     try:
+        # Reading each file whole makes `zipfile` verify its checksum.
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             files = {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
         arrays = {name: np.load(io.BytesIO(raw), allow_pickle=False) for name, raw in files.items()}
         check_version(int(arrays["format"]), "The checkpoint")
-        parts: dict[str, dict[str, Any]] = {}
-        for name, array in arrays.items():
-            owner, _, key = name.rpartition(".")
-            parts.setdefault(owner, {})[key] = array
+        arrays = upgrade_checkpoint(arrays)
         start = int(arrays["start"])
-        best = SolverState.from_arrays(parts["best"]) if start else None
-        current = SolverState.from_arrays(parts["current"])
-        origin = Origin(**json.loads(str(arrays["origin"]))) if "origin" in arrays else None
+        best = SolverState.from_arrays(_with_prefix(arrays, "best.")) if start else None
+        current = SolverState.from_arrays(_with_prefix(arrays, "current."))
+        fields = json.loads(str(arrays["origin"]))
+        origin = None if fields is None else Origin(**fields)
         return FitState(start, current, best, float(arrays["best_inertia"]), origin)
     except FormatError:
         raise

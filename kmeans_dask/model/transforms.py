@@ -1,20 +1,7 @@
-"""Rows as directions, for the cosine distance.
+"""The fitted transforms that take the input's rows to the features that are clustered.
 
-Filling in gaps, and giving each category a column of 0 and 1.
-
-log(1 + x) in some columns.
-
-A shift and a scale for each column.
-
-Linear maps that are learnt from the covariance.
-
-The classical Nyström map (Williams and Seeger, 2001): x ↦ K(x, L) K(L, L)^(-½).
-
-The adaptive kernel's features: a mix of the vectors of a row's nearest landmarks.
-
-The adaptive kernel's step where plain k-means wins: the features are the rows themselves.
-
-Fitted steps. `features/` fits them.
+The package `preprocessing` fits them. Saved models hold their field names, and checkpoints hold
+digests of their class names and field values, so none of those names may change.
 """
 
 import functools
@@ -33,6 +20,8 @@ from kmeans_dask.errors import SettingError
 
 @dataclass(frozen=True, eq=False)
 class UnitLength(Transform):
+    """A transform that rescales each row to length 1, for the cosine distance."""
+
     complaint = "is all zeros, and so has no direction for the cosine distance"
     is_quick = True
 
@@ -43,28 +32,33 @@ class UnitLength(Transform):
         return rows
 
 
-#: A gap among categories is one more of them.
+#: The code and the name of the extra category that missing values get under imputation.
 MISSING_CODE, MISSING_NAME = np.inf, "(missing)"
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding(Transform):
-    """A column of categories gives way to its own columns. One that is unknown has 0 in all."""
+    """A transform that imputes missing values and one-hot encodes categorical columns.
 
-    fills: Array | None  #: What stands for a gap in each column.
-    #: For each column, its categories' codes and names. A column of numbers has none.
+    A categorical column is replaced by one column of 0 and 1 for each of its categories. A category
+    that the fit did not see has 0 in all of them.
+    """
+
+    fills: Array | None  #: The value that replaces NaN in each column, or None for no imputation.
+    #: For each input column, the codes and the names of its categories. A numeric column has none.
     codes: list[list[float]]
     names: list[list[str]]
     encodes = True
 
     @functools.cached_property
     def origins(self) -> Array:
-        """For each column of the result, the one that it comes from."""
-        return np.repeat(np.arange(len(self.codes)), [len(own) or 1 for own in self.codes])
+        """For each encoded column, the number of the input column that it comes from."""
+        return np.repeat(np.arange(len(self.codes)), [len(codes) or 1 for codes in self.codes])
 
     @functools.cached_property
     def categorical(self) -> list[int]:
-        return [column for column, own in enumerate(self.codes) if own]
+        """The numbers of the input columns that hold categories."""
+        return [column for column, codes in enumerate(self.codes) if codes]
 
     def apply(self, rows: Array, backend: Backend) -> Array:
         rows = np.asarray(rows, np.float64)
@@ -72,46 +66,53 @@ class Encoding(Transform):
             rows = np.where(np.isnan(rows), self.fills, rows)
         if not self.categorical:
             return rows
-        images = rows.take(self.origins, axis=1)
+        encoded = rows.take(self.origins, axis=1)
         for column in self.categorical:
             first, codes = np.searchsorted(self.origins, column), self.codes[column]
-            images[:, first : first + len(codes)] = rows[:, column, None] == codes
-        return images
+            encoded[:, first : first + len(codes)] = rows[:, column, None] == codes
+        return encoded
 
     def width(self, n_features: int) -> int:
         return len(self.origins)
 
     def invert(self, rows: Array, backend: Backend) -> Array:
+        """Return the rows unchanged, because centres are reported in the encoded columns."""
         return rows
 
     def column_names(self, inputs: Sequence[str]) -> tuple[str, ...]:
+        """Return the encoded columns' names, such as "region=north", given the input's names."""
         return tuple(
             column
-            for name, own in zip(inputs, self.names, strict=True)
-            for column in [f"{name}={category}" for category in own] or [name]
+            for name, categories in zip(inputs, self.names, strict=True)
+            for column in [f"{name}={category}" for category in categories] or [name]
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Logarithm(Transform):
-    """A negative x gives -log(1 - x), so a refund in a later input is no error."""
+    """A transform that takes log(1 + x) in some columns.
+
+    A negative x gives -log(1 - x), so that a value such as a refund in later input is not an error.
+    """
 
     columns: Array
 
     def apply(self, rows: Array, backend: Backend) -> Array:
-        images = np.array(rows, np.float64)
-        values = images[:, self.columns]
-        images[:, self.columns] = np.where(np.isfinite(values), backend.signed_log(values), values)
-        return images
+        logged = np.array(rows, np.float64)
+        values = logged[:, self.columns]
+        logged[:, self.columns] = np.where(np.isfinite(values), backend.signed_log(values), values)
+        return logged
 
     def invert(self, rows: Array, backend: Backend) -> Array:
-        inverted, images = np.array(rows, np.float64), rows[:, self.columns]
-        inverted[:, self.columns] = np.copysign(np.expm1(np.abs(images)), images)
+        inverted, logs = np.array(rows, np.float64), rows[:, self.columns]
+        inverted[:, self.columns] = np.copysign(np.expm1(np.abs(logs)), logs)
         return inverted
 
 
 @dataclass(frozen=True, eq=False)
 class Scaling(Transform):
+    """A transform that computes (x - mean) / scale in each column."""
+
     mean: Array
     scale: Array
     is_quick = keeps_means = True
@@ -121,8 +122,8 @@ class Scaling(Transform):
             return backend.scaled(rows, self.mean, self.scale)
         if self.mean.any():
             raise SettingError(
-                "A model that was scaled on dense rows centres them, which would make sparse rows "
-                "dense. Give it dense rows, or fit afresh on the sparse ones."
+                "This model was scaled on dense rows, so it centres them. That would make sparse "
+                "rows dense. Give it dense rows, or fit it again on the sparse ones."
             )
         with np.errstate(over="ignore"):
             return rows.with_values(rows.values / self.scale[rows.columns])
@@ -135,11 +136,11 @@ class Scaling(Transform):
 
 @dataclass(frozen=True, eq=False)
 class Whitening(Transform):
-    """After it, Euclidean distance is Mahalanobis distance."""
+    """A linear transform after which Euclidean distance equals the Mahalanobis distance before."""
 
     mean: Array
-    forward: Array  #: (rank, features)
-    backward: Array  #: (features, rank)
+    forward: Array  #: The transform's matrix, of shape (rank, n_features).
+    backward: Array  #: The matrix that undoes it, of shape (n_features, rank).
     keeps_means = True
 
     def apply(self, rows: Array, backend: Backend) -> Array:
@@ -153,27 +154,36 @@ class Whitening(Transform):
 
 
 class Components(Whitening):
-    """The first principal components, each at its own variance."""
+    """A projection on the first principal components (PCA). Each component keeps its variance."""
 
     keeps_means = False
 
 
+#: The kernels that `KernelMap` can compute.
 KERNELS = ("rbf", "laplacian", "polynomial")
 
 
 def norm_of(kernel: str) -> Norm:
+    """Return the norm in which the RBF or the Laplacian kernel measures distance."""
     return "absolute" if kernel == "laplacian" else "squared"
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class KernelMap(Transform):
+    """The classical Nyström transform (Williams and Seeger, 2001): x ↦ K(x, L) K(L, L)^(-½).
+
+    K is the kernel function, and L are the landmarks.
+    """
+
     kernel: str
     gamma: float
     degree: int
     coef0: float
     landmarks: Array
+    normalisation: Array  #: K(L, L)^(-½).
 
-    def against_landmarks(self, rows: Array, backend: Backend) -> Array:
+    def kernel_values(self, rows: Array, backend: Backend) -> Array:
+        """Return the kernel's value for each row and each landmark."""
         with np.errstate(over="ignore"):
             if self.kernel != "polynomial":
                 costs = backend.costs(rows, self.landmarks, norm_of(self.kernel))
@@ -183,13 +193,8 @@ class Kernel:
                 power = power * base
             return power
 
-
-@dataclass(frozen=True, eq=False)
-class KernelMap(Kernel, Transform):
-    normalisation: Array
-
     def apply(self, rows: Array, backend: Backend) -> Array:
-        return backend.products(self.against_landmarks(rows, backend), self.normalisation)
+        return backend.products(self.kernel_values(rows, backend), self.normalisation)
 
     def width(self, n_features: int) -> int:
         return len(self.landmarks)
@@ -197,19 +202,22 @@ class KernelMap(Kernel, Transform):
 
 @dataclass(frozen=True, eq=False)
 class Embedding(Transform):
+    """The adaptive kernel's transform, which mixes the vectors of a row's nearest landmarks."""
+
     landmarks: Array
-    neighbours: int
-    bandwidth: float
-    vectors: Array  #: One row per landmark.
+    neighbours: int  #: The number of landmarks that are mixed for each row.
+    bandwidth: float  #: A fraction of the row's mean squared distance to those landmarks.
+    vectors: Array  #: One row for each landmark.
+    kernel = "adaptive"
 
     @functools.cached_property
-    def _searches(self) -> dict[type[Backend], CentreIndex]:
+    def _indexes(self) -> dict[type[Backend], CentreIndex]:
         return {}
 
     def apply(self, rows: Array, backend: Backend) -> Array:
-        if type(backend) not in self._searches:
-            self._searches[type(backend)] = backend.search(self.landmarks)
-        indices, costs = self._searches[type(backend)].nearest_few(rows, self.neighbours)
+        if type(backend) not in self._indexes:
+            self._indexes[type(backend)] = backend.search(self.landmarks)
+        indices, costs = self._indexes[type(backend)].nearest_few(rows, self.neighbours)
         return backend.blend(indices, backend.shares(costs, self.bandwidth), self.vectors)
 
     def width(self, n_features: int) -> int:
@@ -218,15 +226,20 @@ class Embedding(Transform):
 
 @dataclass(frozen=True, eq=False)
 class Linear(Transform):
-    landmarks: Array  #: No label depends on them. They tell where the fit's rows lay.
+    """The identity transform, which the adaptive kernel uses if it cannot beat plain k-means."""
 
+    landmarks: Array  #: No label depends on the landmarks. They show where the fit's rows were.
+    kernel = "linear"
     is_quick = True
 
     def apply(self, rows: Array, backend: Backend) -> Array:
         return rows.astype(np.float64)
 
 
-#: By the names under which they are saved.
+#: The last transform of a kernel model. Each type has `landmarks`, and its name in `kernel`.
+KernelTransform = KernelMap | Embedding | Linear
+
+#: The transforms, by the names under which models store them.
 TRANSFORMS: dict[str, type[Transform]] = {
     "encoding": Encoding,
     "logarithm": Logarithm,

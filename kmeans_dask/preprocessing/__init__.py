@@ -1,1 +1,1 @@
-"""Fitting the steps that turn rows into the features that are clustered."""
+"""The fitting of transforms: imputation, encoding, scaling, PCA, whitening and kernels."""

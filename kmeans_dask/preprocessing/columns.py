@@ -1,18 +1,12 @@
-"""The first pass over a table that is to be prepared: its gaps, ranges and categories.
+"""The fitting of `Prepare`'s transforms and of the scaling, usually in at most three scans.
 
-Medians and quartiles of a table's columns, as they are once its gaps are filled in.
-
-Standard and robust scaling.
-
-Fitting the steps of `Prepare` and the scaling among them, in three reads at most.
-
-The first takes a census, the second finds medians and quartiles, and the third the moments and the
-covariance. Whatever else a step needs follows from those by arithmetic.
+The first scan finds each column's missing values, range and categories. The second finds medians
+and quartiles, and the third the moments and the covariance. Everything else follows from those by
+arithmetic, and a scan whose results the settings do not need is left out.
 """
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,46 +22,58 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.columns import names_of
 from kmeans_dask.model.transforms import MISSING_CODE, MISSING_NAME, Encoding, Logarithm, Scaling
 from kmeans_dask.preprocessing.decomposition import SumOuterProducts, fit_components
-from kmeans_dask.preprocessing.prepare import Places, Prepare, column_called, too_many_components
+from kmeans_dask.preprocessing.prepare import (
+    Prepare,
+    check_pca,
+    column_number,
+    column_numbers,
+    describe_column,
+)
 from kmeans_dask.solvers.statistics import (
     CollectStatistics,
-    Rank,
-    Survey,
     first_survey,
     order_statistics,
     profile,
 )
 
-#: Each category adds a column to every row, and distances between so many say little.
-MOST_CATEGORIES = 500
-#: As for a profile, and a chunk's copy with its gaps marked.
+#: The limit on one column's categories. Each adds a column to every row, and distances over so many
+#: columns of 0 and 1 say little.
+_MAX_CATEGORIES = 500
+#: The memory of one thread in the first scan: exact sums for each column, and a copy of a chunk
+#: with a mask of its missing values.
 _BYTES_PER_FEATURE, _BYTES_PER_THREAD = 800, 2**24
+#: The least divisor of a one-hot column: the standard deviation of a category that one row in a
+#: thousand has. Divided by its own standard deviation, a category of one row would weigh as much
+#: as a whole column, and take a cluster for itself.
+_MIN_CATEGORY_SCALE = 0.0316
+_MEDIAN, _QUARTILES = (0.5,), (0.25, 0.5, 0.75)
 
 
-class ValueCounts(NamedTuple):
-    """One column's categories, by ascending code."""
+class CategoryCounts(NamedTuple):
+    """The categories of one column, in the order of their codes."""
 
     codes: Array
-    counts: Array
-    first_rows: Array
+    counts: Array  #: The number of rows that have each category.
+    first_rows: Array  #: The index of the first row that has each category.
 
-    def plus(self, other: "ValueCounts") -> "ValueCounts":
+    def plus(self, other: "CategoryCounts") -> "CategoryCounts":
+        """Return the counts over the rows of both."""
         codes, counts, rows = map(np.concatenate, zip(self, other, strict=True))
         order = np.lexsort((rows, codes))
         distinct, starts = np.unique(codes[order], return_index=True)
         totals = np.add.reduceat(counts[order], starts) if len(starts) else counts
-        return ValueCounts(distinct, totals, rows[order][starts])
+        return CategoryCounts(distinct, totals, rows[order][starts])
 
 
-class Census(NamedTuple):
-    """Every row counts once, whatever its weight."""
+class RawStatistics(NamedTuple):
+    """Column statistics of the raw rows, which may have missing values. Weights are not applied."""
 
-    moments: Moments  #: With zero for a gap or a category.
-    n_gaps: Array
-    least: Array
-    most: Array
-    heaviest: float
-    categories: dict[int, ValueCounts]
+    moments: Moments  #: Missing values and categories count as zero in these moments.
+    n_missing: Array
+    minimum: Array
+    maximum: Array
+    max_weight: float  #: The largest weight of any row.
+    categories: dict[int, CategoryCounts]  #: The counts of each one-hot column, by its number.
 
     @property
     def n_rows(self) -> int:
@@ -75,276 +81,265 @@ class Census(NamedTuple):
 
     @property
     def means(self) -> Array:
-        """Of the values that are there."""
-        n_present = np.maximum(self.n_rows - self.n_gaps, 1)
-        return np.clip(self.moments.mean * (self.n_rows / n_present), self.least, self.most)
+        """Each column's mean over the values that are not missing."""
+        n_present = np.maximum(self.n_rows - self.n_missing, 1)
+        return np.clip(self.moments.mean * (self.n_rows / n_present), self.minimum, self.maximum)
 
 
 @dataclass(frozen=True, eq=False)
-class TakeCensus(ChunkReduction[Census, Census]):
-    name: str  #: Of the input.
-    categorical: dict[int, str]  #: What messages call those columns.
+class CollectRawStatistics(ChunkReduction[RawStatistics, RawStatistics]):
+    """A reduction that finds each raw column's missing values, range, mean and categories."""
 
-    def compute(self, chunk: Chunk, workspace: Workspace) -> Census:
+    input_name: str
+    categorical: dict[int, str]  #: The number of each one-hot column, and how messages name it.
+
+    def compute(self, chunk: Chunk, workspace: Workspace) -> RawStatistics:
         columns = np.array(chunk.rows.T, np.float64, order="C")
-        gaps, categories = np.isnan(columns), {}
+        is_missing, categories = np.isnan(columns), {}
         for j in self.categorical:
-            values = np.where(gaps[j], MISSING_CODE, columns[j] + 0.0)  # No zero is negative.
+            # Adding zero drops the sign of -0, which would otherwise depend on the rows' order.
+            values = np.where(is_missing[j], MISSING_CODE, columns[j] + 0.0)
             codes, firsts, counts = np.unique(values, return_index=True, return_counts=True)
-            categories[j] = self._within_limit(
-                j, ValueCounts(codes, counts, chunk.indices_at(firsts))
+            categories[j] = self._checked(
+                j, CategoryCounts(codes, counts, chunk.indices_at(firsts))
             )
             columns[j] = 0
-        least = np.fmin.reduce(columns, axis=1, initial=np.inf)
-        most = np.fmax.reduce(columns, axis=1, initial=-np.inf)
-        columns[gaps] = 0
+        low = np.fmin.reduce(columns, axis=1, initial=np.inf)
+        high = np.fmax.reduce(columns, axis=1, initial=-np.inf)
+        columns[is_missing] = 0
         moments, _ = workspace.backend.describe(columns.T, UNWEIGHTED)
-        heaviest = float(chunk.weighted(np.ones(len(chunk.rows))).max(initial=0))
-        return Census(moments, gaps.sum(axis=1), least, most, heaviest, categories)
+        max_weight = float(chunk.weighted(np.ones(len(chunk.rows))).max(initial=0))
+        return RawStatistics(moments, is_missing.sum(axis=1), low, high, max_weight, categories)
 
-    def merge(self, a: Census, b: Census) -> Census:
-        return Census(
+    def merge(self, a: RawStatistics, b: RawStatistics) -> RawStatistics:
+        return RawStatistics(
             a.moments.plus(b.moments),
-            a.n_gaps + b.n_gaps,
-            np.minimum(a.least, b.least),
-            np.maximum(a.most, b.most),
-            max(a.heaviest, b.heaviest),
-            {j: self._within_limit(j, t.plus(b.categories[j])) for j, t in a.categories.items()},
+            a.n_missing + b.n_missing,
+            np.minimum(a.minimum, b.minimum),
+            np.maximum(a.maximum, b.maximum),
+            max(a.max_weight, b.max_weight),
+            {j: self._checked(j, a.categories[j].plus(b.categories[j])) for j in a.categories},
         )
 
-    def finish(self, partial: Census) -> Census:
+    def finish(self, partial: RawStatistics) -> RawStatistics:
         if partial.n_rows == 0:
-            raise DataError(f"Every row of {self.name} has a missing value: none is left.")
+            raise DataError(f"Every row of {self.input_name} has a missing value: none is left.")
         return partial
 
     def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return MemoryEstimate(
-            (_BYTES_PER_FEATURE * load.n_features + _BYTES_PER_THREAD) * load.threads
-        )
+        per_thread = _BYTES_PER_FEATURE * load.n_features + _BYTES_PER_THREAD
+        return MemoryEstimate(per_thread * load.threads)
 
-    def _within_limit(self, column: int, tally: ValueCounts) -> ValueCounts:
-        if np.count_nonzero(tally.codes != MISSING_CODE) > MOST_CATEGORIES:
+    def _checked(self, column: int, counts: CategoryCounts) -> CategoryCounts:
+        """Return `counts`, or raise if the column has too many categories."""
+        if np.count_nonzero(counts.codes != MISSING_CODE) > _MAX_CATEGORIES:
             raise DataError(
-                f"{self.categorical[column]} of {self.name} has more than {MOST_CATEGORIES} "
+                f"{self.categorical[column]} of {self.input_name} has more than {_MAX_CATEGORIES} "
                 "categories, which is the limit for one_hot. Group the rare ones, or leave it out."
             )
-        return tally
+        return counts
 
 
-QUARTILES = (0.25, 0.5, 0.75)
+def prepare_columns(raw: Points, prepare: Prepare, scale: str) -> Points:
+    """Fit the transforms of `prepare` and `scale`, and return the rows after those transforms.
 
-
-def neighbours(n_values: int, shares: tuple[float, ...]) -> list[int]:
-    """For each quantile, the places of the two values that it lies between."""
-    return [end(share * (n_values - 1)) for share in shares for end in (math.floor, math.ceil)]
-
-
-def interpolated(values: Array, n_values: int, shares: tuple[float, ...]) -> Array:
-    """From the rows of values at `neighbours`, as NumPy's default method does."""
-    fractions = np.modf(np.array(shares) * (n_values - 1))[0][:, None]
-    return values[::2] + fractions * (values[1::2] - values[::2])
-
-
-class Ranked:
-    """The values at all the ranks that are wanted, which are found together."""
-
-    def __init__(
-        self, raw: Points, census: Census, survey: Survey, medians: list[int], quartiles: list[int]
-    ) -> None:
-        self._n_rows, self._n_gaps = census.n_rows, census.n_gaps.tolist()
-        ranks = {(j, place) for j in medians for place in self._middle(j)}
-        ranks |= {rank for j in quartiles for rank in self._around_quartiles(j)}
-        self._values = order_statistics(raw, ranks, survey)
-
-    def median(self, column: int) -> float:
-        """Of the values that are there."""
-        low, high = (self._values[column, place] for place in self._middle(column))
-        return (low + high) / 2
-
-    def beside_quartiles(self, column: int, fill: float) -> list[float]:
-        """The values at `neighbours`. The fills come in between, and push later values up."""
-        found = []
-        for place in neighbours(self._n_rows, QUARTILES):
-            pushed_up = self._values.get((column, place - self._n_gaps[column]), -math.inf)
-            found.append(min(max(fill, pushed_up), self._values.get((column, place), math.inf)))
-        return found
-
-    def _middle(self, column: int) -> list[int]:
-        return neighbours(self._n_rows - self._n_gaps[column], (0.5,))
-
-    def _around_quartiles(self, column: int) -> Iterator[Rank]:
-        n_gaps = self._n_gaps[column]
-        for place in neighbours(self._n_rows, QUARTILES):
-            yield from (
-                (column, p) for p in (place, place - n_gaps) if 0 <= p < self._n_rows - n_gaps
-            )
-
-
-def fit_scaling(view: Points) -> Scaling:
-    """Zero mean and unit variance, with weights. A column that is constant is only centred.
-
-    Sparse rows are only divided: centring would make them dense.
+    The column statistics of the encoded rows are added to the scan plan, so that they need no scan
+    of their own later.
     """
-    moments = profile(view).weighted
-    mean = np.zeros(view.n_features) if view.source.is_sparse else moments.mean
-    return Scaling(mean, _divisors(np.sqrt(moments.variance), moments.mean))
+    return _ColumnFitter(raw, prepare, scale).fit()
 
 
-def robust_scaling(quartiles: Array) -> Scaling:
-    """By the median and the interquartile range. Where that is zero, a column is only centred."""
-    lower, median, upper = quartiles
-    return Scaling(median, _divisors(upper - lower, median))
+class _ColumnFitter:
+    """One fit of the column transforms. It scans for each statistic when that is first needed."""
 
-
-def _divisors(spreads: Array, middles: Array) -> Array:
-    # A spread within a few roundings of the middle is noise in the last bits.
-    return np.where(spreads <= 4 * np.finfo(float).eps * np.abs(middles), 1.0, spreads)
-
-
-#: The standard deviation of a category that one row in a thousand has. Divided by its own, a
-#: category of one row would weigh as much as a whole column, and take a cluster for itself.
-_LEAST_CATEGORY_SCALE = 0.0316
-
-
-def prepared(raw: Points, prepare: Prepare, scale: str) -> Points:
-    """The rows after those steps. The profile of the encoded rows is left expected."""
-    return _Preparing(raw, prepare, scale).fit()
-
-
-class _Preparing:
     def __init__(self, raw: Points, prepare: Prepare, scale: str) -> None:
         self.raw = raw
         self.prepare = prepare
         self.scale = scale
         self.source = raw.source
-        self.places = Places.of(prepare, self.source)
-        self.numeric = [j for j in range(raw.n_features) if j not in self.places.one_hot]
+        self.one_hot = column_numbers(prepare, "one_hot", raw.source)
+        self.numeric = [j for j in range(raw.n_features) if j not in self.one_hot]
 
     def fit(self) -> Points:
-        view = self.raw.through(*filter(None, [self.encoding]))
-        view.plan(CollectStatistics.of(view))
-        if self.places.log:
-            self._warn_of_negatives()
-            view = view.through(Logarithm(np.searchsorted(self.origins, self.places.log)))
-        if scatter := self.prepare.pca and self._outer_products(view):
-            view.plan(scatter)
-        scaling = self._scaling(view)
-        transforms = [scaling] if scaling else []
-        if not (scatter and self.prepare.pca):
-            return view.through(*transforms)
-        moments, products = view.run_together(CollectStatistics.of(view), scatter)
-        offset = moments.weighted.mean - scatter.mean
-        covariance = products / moments.weighted.weight - np.outer(offset, offset)
-        components = fit_components(moments.weighted.mean, covariance, scaling, self.prepare.pca)
-        return view.through(*transforms, components)
+        """Return the rows after encoding, logarithm, scaling and PCA, as far as each is wanted."""
+        points = self.raw.through(self._encoding) if self._encoding else self.raw
+        points.plan(CollectStatistics.of(points))
+        if logged := column_numbers(self.prepare, "log", self.source):
+            self._warn_of_negatives(logged)
+            points = points.through(Logarithm(np.searchsorted(self._origins, logged)))
+        if self.prepare.pca:
+            return self._scale_and_project(points, self.prepare.pca)
+        scaling = self._scaling(points)
+        return points.through(scaling) if scaling else points
 
     @functools.cached_property
-    def _first_read(self) -> tuple[Census, Ranked]:
-        raw, is_robust = self.raw, self.scale == "robust"
-        called = {j: column_called(self.source, j) for j in self.places.one_hot}
-        numeric = self.numeric
-        medians = numeric if self.prepare.impute == "median" else []
-        quartiles = numeric if is_robust else []
+    def _first_scans(self) -> tuple[RawStatistics, dict[tuple[int, int], float]]:
+        """The raw statistics, and the values that medians and quartiles need, by column and rank.
+
+        A rank counts from 0 among the column's sorted values that are not missing.
+        """
+        raw, source = self.raw, self.source
+        medians = self.numeric if self.prepare.impute == "median" else []
+        quartiles = self.numeric if self.scale == "robust" else []
+        categorical = {j: describe_column(source, j) for j in self.one_hot}
         with raw.executor.stage():
-            surveying = first_survey(raw, medians or quartiles)
-            census, survey = raw.run_together(TakeCensus(self.source.name, called), surveying)
-            if empty := [j for j in numeric if census.n_gaps[j] == census.n_rows]:
+            statistics, brackets = raw.run_together(
+                CollectRawStatistics(source.name, categorical),
+                first_survey(raw, medians or quartiles),
+            )
+            n_rows, n_missing = statistics.n_rows, statistics.n_missing.tolist()
+            if empty := [j for j in self.numeric if n_missing[j] == n_rows]:
                 raise DataError(
-                    f"{column_called(self.source, empty[0])} of {self.source.name} has only gaps, "
-                    "so nothing can fill them. Leave it out with `columns`."
+                    f"{describe_column(source, empty[0])} of {source.name} has only missing "
+                    "values, so it cannot be imputed. Leave it out with `columns`."
                 )
-            return census, Ranked(raw, census, survey, medians, quartiles)
+            ranks = {(j, r) for j in medians for r in _ranks_around(n_rows - n_missing[j], _MEDIAN)}
+            for j in quartiles:  # `_values_around_quartiles` explains the two ranks.
+                for rank in _ranks_around(n_rows, _QUARTILES):
+                    both = (rank, rank - n_missing[j])
+                    ranks |= {(j, r) for r in both if 0 <= r < n_rows - n_missing[j]}
+            return statistics, order_statistics(raw, ranks, brackets)
 
     @property
-    def census(self) -> Census:
-        return self._first_read[0]
+    def _statistics(self) -> RawStatistics:
+        return self._first_scans[0]
 
     @functools.cached_property
-    def fills(self) -> Array:
-        """Without `impute` there are no gaps, and any values will do."""
-        census, ranked = self._first_read
-        fills = census.means
+    def _fills(self) -> Array:
+        """The value that replaces NaN in each raw column. It has no effect without `impute`."""
+        statistics, values = self._first_scans
+        fills = statistics.means
         if self.prepare.impute == "median":
-            fills[self.numeric] = [ranked.median(j) for j in self.numeric]
-        fills[self.places.one_hot] = MISSING_CODE
+            for j in self.numeric:
+                low, high = _ranks_around(statistics.n_rows - statistics.n_missing[j], _MEDIAN)
+                fills[j] = (values[j, low] + values[j, high]) / 2
+        fills[self.one_hot] = MISSING_CODE
         return fills
 
     @functools.cached_property
-    def encoding(self) -> Encoding | None:
+    def _encoding(self) -> Encoding | None:
+        """The fitted imputation and one-hot encoding, or None if neither is wanted."""
         imputes = self.prepare.impute != "none"
-        if not (imputes or self.places.one_hot):
+        if not (imputes or self.one_hot):
             return None
         codes: list[list[float]] = [[] for _ in range(self.raw.n_features)]
         names: list[list[str]] = [[] for _ in codes]
-        for j, tally in self.census.categories.items():
+        for j, counts in self._statistics.categories.items():
             name = self.source.feature_names[j] if self.source.feature_names else ""
-            found = names_of(tally.codes, tally.first_rows, self.raw.dataset.categories.get(name))
-            named = zip(tally.codes.tolist(), found, strict=True)
-            pairs = sorted(named, key=_reading_order)
+            texts = names_of(counts.codes, counts.first_rows, self.raw.dataset.categories.get(name))
+            pairs = sorted(zip(counts.codes.tolist(), texts, strict=True), key=_category_order)
             codes[j] = [code for code, _ in pairs]
-            names[j] = [MISSING_NAME if code == MISSING_CODE else name for code, name in pairs]
-        return Encoding(self.fills if imputes else None, codes, names)
+            names[j] = [MISSING_NAME if code == MISSING_CODE else text for code, text in pairs]
+        return Encoding(self._fills if imputes else None, codes, names)
 
     @property
-    def origins(self) -> Array:
-        """For each encoded column, the input's that it comes from."""
-        return self.encoding.origins if self.encoding else np.arange(self.raw.n_features)
+    def _origins(self) -> Array:
+        """For each encoded column, the number of the raw column that it comes from."""
+        return self._encoding.origins if self._encoding else np.arange(self.raw.n_features)
 
-    def _warn_of_negatives(self) -> None:
-        for j in self.places.log:
-            if (least := self.census.least[j]) < 0:
+    def _warn_of_negatives(self, logged: list[int]) -> None:
+        for j in logged:
+            if (minimum := self._statistics.minimum[j]) < 0:
                 self.raw.listener.warning(
-                    f"{column_called(self.source, j)} has negative values, down to {least:g}. "
-                    "Under log they become -log(1 - x). If they stand for gaps, set `nodata`."
+                    f"{describe_column(self.source, j)} has negative values, down to {minimum:g}. "
+                    "Under log they become -log(1 - x). If they mark missing values, set `nodata`."
                 )
 
-    def _logged(self, view: Points, numbers: Array, indicators: Array | float) -> Array:
-        """Rows of the view, from values in the input's columns and in those of the categories."""
-        is_indicator = np.isin(self.origins, self.places.one_hot)
-        rows = np.where(is_indicator, indicators, numbers[:, self.origins])
-        return apply_transforms(view.transforms[len(view.encoded.transforms) :], rows, view.backend)
+    def _as_rows_of(self, points: Points, numbers: Array, indicators: Array) -> Array:
+        """Return rows in the encoded columns of `points`, and after its logarithm if it has one.
 
-    def _scaling(self, view: Points) -> Scaling | None:
-        """The column weights are part of it."""
-        width = view.n_features
-        if self.scale == "none" and not self.places.weights:
+        Numeric columns take their values from `numbers`, which has the raw columns. One-hot columns
+        take theirs from `indicators`.
+        """
+        is_indicator = np.isin(self._origins, self.one_hot)
+        rows = np.where(is_indicator, indicators, numbers[:, self._origins])
+        after_encoding = points.transforms[len(points.encoded.transforms) :]
+        return apply_transforms(after_encoding, rows, points.backend)
+
+    def _scaling(self, points: Points) -> Scaling | None:
+        """Return the scaling that `scale` and `column_weights` ask for, or None if neither does."""
+        given = (self.prepare.column_weights or {}).items()
+        weights = {column_number("column_weights", key, self.source): w for key, w in given}
+        if self.scale == "none" and not weights:
             return None
-        scaling = Scaling(np.zeros(width), np.ones(width))
-        if self.scale != "none":
-            is_robust = self.scale == "robust"
-            scaling = robust_scaling(self._quartiles(view)) if is_robust else fit_scaling(view)
-        least = _LEAST_CATEGORY_SCALE * np.isin(self.origins, self.places.one_hot)
-        weights = [self.places.weights.get(j, 1.0) for j in self.origins]
-        return Scaling(scaling.mean, np.maximum(scaling.scale, least) / weights)
+        middle, divisors = np.zeros(points.n_features), np.ones(points.n_features)
+        if self.scale == "robust":
+            lower, middle, upper = self._quartiles(points)
+            divisors = _usable_divisors(upper - lower, middle)
+        elif self.scale == "standard":
+            moments = profile(points).weighted
+            divisors = _usable_divisors(np.sqrt(moments.variance), moments.mean)
+            if not self.source.is_sparse:  # Subtracting the mean would make sparse rows dense.
+                middle = moments.mean
+        divisors = np.maximum(divisors, _MIN_CATEGORY_SCALE * np.isin(self._origins, self.one_hot))
+        return Scaling(middle, divisors / [weights.get(j, 1.0) for j in self._origins])
 
-    def _quartiles(self, view: Points) -> Array:
-        """The logarithm keeps the order, so it is applied to the values beside each quartile."""
-        census, ranked = self._first_read
-        places = np.array(neighbours(census.n_rows, QUARTILES))
-        numbers = np.zeros((len(places), self.raw.n_features))
+    def _quartiles(self, points: Points) -> Array:
+        """Return the three quartiles of each column of `points`, as NumPy's default method does.
+
+        The logarithm keeps the order, so it is applied only to the raw values around each quartile.
+        """
+        n_rows = self._statistics.n_rows
+        ranks = np.array(_ranks_around(n_rows, _QUARTILES))
+        numbers = np.zeros((len(ranks), self.raw.n_features))
         for j in self.numeric:
-            numbers[:, j] = ranked.beside_quartiles(j, self.fills[j])
-        n_ones = np.zeros(view.n_features)
-        for j, tally in census.categories.items():
-            assert self.encoding
-            order = np.searchsorted(tally.codes, self.encoding.codes[j])
-            n_ones[self.origins == j] = tally.counts[order]
-        values = self._logged(view, numbers, places[:, None] >= census.n_rows - n_ones)
-        return interpolated(values, census.n_rows, QUARTILES)
+            numbers[:, j] = self._values_around_quartiles(j)
+        n_ones = np.zeros(points.n_features)
+        for j, categories in self._statistics.categories.items():
+            assert self._encoding
+            order = np.searchsorted(categories.codes, self._encoding.codes[j])
+            n_ones[self._origins == j] = categories.counts[order]
+        values = self._as_rows_of(points, numbers, ranks[:, None] >= n_rows - n_ones)
+        fractions = np.modf(np.array(_QUARTILES) * (n_rows - 1))[0][:, None]
+        return values[::2] + fractions * (values[1::2] - values[::2])
 
-    def _outer_products(self, view: Points) -> SumOuterProducts:
-        """About a point that the census gives, so that they need not wait for the mean."""
-        if (self.prepare.pca or 0) > view.n_features:
-            raise too_many_components(self.prepare, view.n_features)
-        census = self.census
-        numbers = np.array([census.least, census.means, census.most])
-        least, middle, most = self._logged(view, numbers, np.array([[0], [0], [1]]))
-        reach = np.maximum(most - middle, middle - least) * np.sqrt(census.heaviest)
-        return SumOuterProducts(middle, np.frexp(reach)[1] + 1)
+    def _values_around_quartiles(self, column: int) -> list[float]:
+        """Return the two values around each quartile of a numeric column, after its imputation.
+
+        Imputation inserts m copies of the fill value among the sorted values v. The value at rank r
+        is then the fill value, clipped to the range from v[r - m] to v[r].
+        """
+        statistics, values = self._first_scans
+        fill, n_missing, found = self._fills[column], int(statistics.n_missing[column]), []
+        for rank in _ranks_around(statistics.n_rows, _QUARTILES):
+            lowest = values.get((column, rank - n_missing), -math.inf)
+            found.append(min(max(fill, lowest), values.get((column, rank), math.inf)))
+        return found
+
+    def _scale_and_project(self, points: Points, n_components: int) -> Points:
+        """Fit the scaling and then the PCA, and return the rows after both.
+
+        The outer products are summed about an estimate of the mean from the first scan. So they can
+        share a scan with the true mean, and are corrected to it afterwards.
+        """
+        check_pca(self.prepare, points.n_features)
+        statistics = self._statistics
+        numbers = np.array([statistics.minimum, statistics.means, statistics.maximum])
+        low, middle, high = self._as_rows_of(points, numbers, np.array([[0], [0], [1]]))
+        bound = np.maximum(high - middle, middle - low) * np.sqrt(statistics.max_weight)
+        outer_products = SumOuterProducts(middle, np.frexp(bound)[1] + 1)
+        points.plan(outer_products)
+        scaling = self._scaling(points)
+        columns, products = points.run_together(CollectStatistics.of(points), outer_products)
+        moments = columns.weighted
+        offset = moments.mean - middle
+        covariance = products / moments.weight - np.outer(offset, offset)
+        components = fit_components(moments.mean, covariance, scaling, n_components)
+        return points.through(scaling, components) if scaling else points.through(components)
 
 
-def _reading_order(category: tuple[float, str]) -> tuple[int, float, str]:
-    """Numbers by size, then text, then the gap."""
+def _ranks_around(n_values: int, quantiles: tuple[float, ...]) -> list[int]:
+    """Return, for each quantile, the ranks of the two sorted values that it lies between."""
+    return [end(q * (n_values - 1)) for q in quantiles for end in (math.floor, math.ceil)]
+
+
+def _usable_divisors(scales: Array, middles: Array) -> Array:
+    """Return the columns' scales, with 1 for each column that is constant up to rounding."""
+    return np.where(scales <= 4 * np.finfo(float).eps * np.abs(middles), 1.0, scales)
+
+
+def _category_order(category: tuple[float, str]) -> tuple[int, float, str]:
+    """Return the sort key of a category: numbers by size, then text, then the missing category."""
     code, name = category
     if code == MISSING_CODE:
         return 2, 0, ""

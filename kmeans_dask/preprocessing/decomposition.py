@@ -1,9 +1,4 @@
-"""LAPACK's bits depend on its thread count, so it always gets one.
-
-Principal components.
-
-Whitening by the data's covariance.
-"""
+"""The covariance of the rows, and the transforms that are fitted from it: PCA and whitening."""
 
 import contextlib
 import threading
@@ -23,46 +18,28 @@ from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.model.transforms import Components, Scaling, Whitening
 from kmeans_dask.solvers.statistics import profile
 
-#: The limit is the whole process's. Two fits at once would lift it for each other.
+#: The thread limit applies to the whole process, so two fits at once could undo each other's limit.
 _LOCK = threading.Lock()
 
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
+    """Run LAPACK on one thread, because the last bits of its results depend on its thread count."""
     with _LOCK, threadpool_limits(1):
         yield
 
 
-def fit_components(
-    mean: Array, covariance: Array, scaling: Scaling | None, count: int
-) -> Components:
-    """Of the scaled rows, from the mean and the covariance that they had before."""
-    if scaling:
-        mean = (mean - scaling.mean) / scaling.scale
-        covariance = covariance / scaling.scale / scaling.scale[:, None]
-    with one_thread():
-        _, vectors = scipy.linalg.eigh(
-            covariance, subset_by_index=(len(mean) - count, len(mean) - 1)
-        )
-    axes = vectors.T[::-1]
-    # As in scikit-learn, each one's largest loading is positive.
-    axes = axes * np.sign(axes[np.arange(count), np.abs(axes).argmax(axis=1)])[:, None]
-    return Components(mean, np.ascontiguousarray(axes), np.ascontiguousarray(axes.T))
-
-
-#: A column is dependent if the others leave less than this share of its variance unexplained:
-#: some hundreds of float64's roundings.
-_DEPENDENT = 1e-13
-#: d × d matrices that a thread holds at once: six products, and the limbs that they are cut into.
+#: The number of d × d matrices that a thread holds at once while it sums outer products: six
+#: products, and the limbs into which they are cut for exact addition.
 _MATRICES = 40
 
 
 @dataclass(frozen=True, eq=False)
 class SumOuterProducts(ChunkReduction[ExactSum, Array]):
-    """Σ w (x - mean)(x - mean)ᵀ."""
+    """A reduction that sums w (x - mean)(x - mean)ᵀ exactly, over the rows x with weights w."""
 
     mean: Array
-    exponents: Array  #: In each column, √w |x - mean| is below 2 ** this.
+    exponents: Array  #: In each column, √w |x - mean| is below 2 to the power of this exponent.
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> ExactSum:
         centred = chunk.rows - self.mean
@@ -83,37 +60,61 @@ class SumOuterProducts(ChunkReduction[ExactSum, Array]):
 
 
 def covariance_memory(load: Workload) -> MemoryEstimate:
+    """Return the memory that one process needs to sum the covariance of its rows."""
     n_bytes = 8 * _MATRICES * load.n_features**2 * load.threads
-    return MemoryEstimate(n_bytes, f"A covariance of {load.n_features:,} features", "use fewer")
+    purpose = f"A covariance of {load.n_features:,} features"
+    return MemoryEstimate(n_bytes, purpose, "use fewer features")
 
 
-def covariance_of(view: Points) -> Array:
-    found = profile(view)
-    moments, weights = found.weighted, found.weight_magnitudes
-    # No term exceeds the sum of squares, which is the tighter bound under a large offset.
-    by_range = 2 * found.magnitudes.largest * (np.sqrt(weights.largest) if weights else 1)
+def fit_components(
+    mean: Array, covariance: Array, scaling: Scaling | None, count: int
+) -> Components:
+    """Return the PCA of the scaled rows, given the mean and the covariance before the scaling."""
+    if scaling:
+        mean = (mean - scaling.mean) / scaling.scale
+        covariance = covariance / scaling.scale / scaling.scale[:, None]
+    with one_thread():
+        largest = (len(mean) - count, len(mean) - 1)
+        _, vectors = scipy.linalg.eigh(covariance, subset_by_index=largest)
+    axes = vectors.T[::-1]
+    # As in scikit-learn, the largest loading of each component is positive.
+    axes = axes * np.sign(axes[np.arange(count), np.abs(axes).argmax(axis=1)])[:, None]
+    return Components(mean, np.ascontiguousarray(axes), np.ascontiguousarray(axes.T))
+
+
+def _covariance(points: Points) -> Array:
+    """Return the weighted covariance of the rows. It takes one scan after the column statistics."""
+    statistics = profile(points)
+    moments, weights = statistics.weighted, statistics.weight_magnitudes
+    # Two bounds on √w |x - mean|. No term exceeds the sum of squares, which gives the tighter
+    # bound if a column is far from zero.
+    by_range = 2 * statistics.magnitudes.largest * (np.sqrt(weights.largest) if weights else 1)
     by_squares = np.sqrt(moments.squares + moments.weight * np.spacing(moments.mean) ** 2)
-    reach = np.minimum(by_range, np.where(by_squares > 0, by_squares, np.inf))
-    exponents = np.frexp(reach)[1] + 1
-    return view.run(SumOuterProducts(moments.mean, exponents)) / moments.weight
+    bound = np.minimum(by_range, np.where(by_squares > 0, by_squares, np.inf))
+    return points.run(SumOuterProducts(moments.mean, np.frexp(bound)[1] + 1)) / moments.weight
 
 
-def fit_whitening(view: Points) -> Whitening:
-    """By a pivoted Cholesky factorisation that leaves out dependent columns."""
-    d, found, dtype = view.n_features, profile(view), view.source.dtype
-    left = covariance_of(view)
-    # What the stored type's rounding leaves unexplained is no independent direction either.
+#: A column is linearly dependent if the other columns leave less than this fraction of its variance
+#: unexplained. That is some hundreds of float64 rounding errors.
+_DEPENDENT = 1e-13
+
+
+def fit_whitening(points: Points) -> Whitening:
+    """Return the rows' whitening, by a pivoted Cholesky factorisation without dependent columns."""
+    d, statistics, dtype = points.n_features, profile(points), points.source.dtype
+    mean, unexplained = statistics.weighted.mean, _covariance(points)
+    # Variance that only comes from rounding to the stored type is not an independent direction.
     stored_precision = float(np.finfo(dtype if dtype.kind == "f" else float).eps)
-    rounding = min(stored_precision, 2.0**-23) * found.magnitudes.largest
-    floor = np.fmax(_DEPENDENT * d * left.diagonal() + np.square(rounding), 1e-300)
+    rounding = min(stored_precision, 2.0**-23) * statistics.magnitudes.largest
+    floor = np.fmax(_DEPENDENT * d * unexplained.diagonal() + np.square(rounding), 1e-300)
     residuals, forward, backward = np.eye(d), [], []
-    while (shares := left.diagonal() / floor).max() > 1:
-        pivot = shares.argmax()
-        spread = np.sqrt(left[pivot, pivot])
-        backward.append(left[:, pivot] / spread)
-        forward.append(residuals[pivot] / spread)
-        left -= np.outer(backward[-1], backward[-1])
+    while (ratios := unexplained.diagonal() / floor).max() > 1:
+        pivot = ratios.argmax()
+        deviation = np.sqrt(unexplained[pivot, pivot])
+        backward.append(unexplained[:, pivot] / deviation)
+        forward.append(residuals[pivot] / deviation)
+        unexplained -= np.outer(backward[-1], backward[-1])
         residuals -= np.outer(backward[-1], forward[-1])
     if not forward:  # Every column is constant.
-        return Whitening(found.weighted.mean, np.zeros((1, d)), np.zeros((d, 1)))
-    return Whitening(found.weighted.mean, np.array(forward), np.array(backward).T)
+        return Whitening(mean, np.zeros((1, d)), np.zeros((d, 1)))
+    return Whitening(mean, np.array(forward), np.array(backward).T)

@@ -1,72 +1,175 @@
-"""Landmarks: the few rows through which every row's kernel features are found.
+"""The fitting of a kernel's transform by the Nyström method.
 
-Fitting the classical Nyström map.
+Landmarks are the few rows through which the kernel features of every row are computed. This module
+places them on a sample of the input. It then fits a classical kernel's `KernelMap`, or has
+`adaptive` choose the adaptive kernel's transform.
 """
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
+from kmeans_dask import defaults
 from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, derive
+from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, derive
+from kmeans_dask.engine.chunks import apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import EUCLIDEAN
-from kmeans_dask.model.transforms import Kernel, KernelMap, norm_of
+from kmeans_dask.model.model import FeatureMap
+from kmeans_dask.model.transforms import Components, KernelMap, KernelTransform, Linear, norm_of
+from kmeans_dask.preprocessing.adaptive import LandmarkGraph, distinct_rows
 from kmeans_dask.preprocessing.decomposition import one_thread
 from kmeans_dask.solvers.breathing import rough_fitter
 from kmeans_dask.solvers.coreset import greedy_rows
-from kmeans_dask.solvers.sampling import Draw, Sample
+from kmeans_dask.solvers.sampling import Draw, Sample, draw
 
-#: A hundred rows for each of the usual landmarks settle their links. Wide rows stay within 64 MB.
-_MOST_ROWS, _MOST_VALUES, _FEWEST_PER_LANDMARK = 100_000, 2**23, 8
-#: Landmarks need only cover the rows, so a short k-means on a few rows for each will do.
+#: The size of the sample. A hundred rows for each of the default 1,000 landmarks give stable links.
+#: A sample of wide rows stays within 64 MB, but always has a few rows for each landmark.
+_MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES, _MIN_ROWS_PER_LANDMARK = 100_000, 2**23, 8
+#: Landmarks need only cover the rows, so a short k-means on a few rows per landmark is enough.
 _ROWS_PER_LANDMARK, _ITERATIONS, _SEEDS_PER_ROUND = 20, 10, 4
-#: m × m matrices of float64 that a fit holds at once.
+#: Fewer landmarks than this cannot outline a cluster.
+_LANDMARKS_PER_CLUSTER = 4
+#: The number of sampled rows among which representatives are chosen: a few for each landmark.
+_REPRESENTATIVE_POOL = 8192
+#: The number of float64 matrices of landmarks × landmarks that a fit holds at once.
 _MATRICES = 8
-#: Ten neighbours with a cost and a share each, also in a sparse matrix and its transpose.
-_BYTES_PER_CODE = 600
+#: A sampled row's ten landmarks, with a distance and a weight each, also as CSR and its transpose.
+_NEIGHBOUR_BYTES_PER_ROW = 600
+#: A column dominates if its standard deviation is this many times that of all the others together.
+_DOMINANCE = 10
 
 
-def landmarks_memory(n_landmarks: int, n_rows: int, load: Workload) -> MemoryEstimate:
-    size = min(_sample_rows(n_landmarks, load.n_features), n_rows)
-    # The sample as drawn and as scaled, and its rows' neighbours in several forms.
-    sample = size * (3 * 8 * load.n_features + _BYTES_PER_CODE)
-    purpose = f"A kernel on {n_landmarks:,} landmarks"
-    return MemoryEstimate(8 * _MATRICES * n_landmarks**2 + sample, purpose, "lower n_components")
+class FittedKernel(NamedTuple):
+    """A kernel's fitted transform, with the by-products that a clustering model needs."""
+
+    transform: KernelTransform
+    sampled_rows: Array  #: Raw rows, among which each cluster's representative is chosen.
+    eigengap: float | None = None  #: Only the adaptive kernel has an eigengap.
 
 
-def _sample_rows(n_landmarks: int, n_features: int) -> int:
-    return max(min(_MOST_ROWS, _MOST_VALUES // n_features), _FEWEST_PER_LANDMARK * n_landmarks)
+@dataclass(frozen=True, eq=False)
+class KernelSettings:
+    """The checked kernel settings of `KernelKMeans` or `Nystroem`. None stands for the default."""
+
+    kernel: str
+    n_components: int | None
+    gamma: float | None
+    degree: int
+    coef0: float
+    landmarks: str | Array | None
+    n_clusters: int = 1
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.kernel == "adaptive"
+
+    @property
+    def _max_landmarks(self) -> int:
+        """The number of landmarks, unless the input has too few distinct rows for so many."""
+        if isinstance(self.landmarks, np.ndarray):
+            return len(self.landmarks)
+        adaptive = max(defaults.ADAPTIVE_LANDMARKS, _LANDMARKS_PER_CLUSTER * self.n_clusters)
+        return self.n_components or (adaptive if self.is_adaptive else defaults.CLASSICAL_LANDMARKS)
+
+    def max_width(self, n_rows: int, n_features: int) -> int:
+        """Return the largest number of features that the kernel can give for such an input."""
+        if self.is_adaptive:  # It may choose plain k-means, whose features are the rows themselves.
+            return max(self.n_clusters, n_features)
+        return min(self._max_landmarks, n_rows)
+
+    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+        """Return the memory that fitting the kernel takes, for its sample and its matrices."""
+        n_landmarks = min(self._max_landmarks, n_rows)
+        size = min(_sample_size(n_landmarks, load.n_features), n_rows)
+        # The sample is held as drawn and as scaled, and its rows' neighbours in several forms.
+        sample = size * (3 * 8 * load.n_features + _NEIGHBOUR_BYTES_PER_ROW)
+        purpose, remedy = f"A kernel on {n_landmarks:,} landmarks", "lower n_components"
+        return MemoryEstimate(8 * _MATRICES * n_landmarks**2 + sample, purpose, remedy)
+
+    def sample_draw(self, raw: Points, seed: int) -> Draw:
+        """Return the reduction that draws the kernel's sample. Raise if memory is too small."""
+        raw.executor.require(self.estimate_memory(raw.n_rows, raw.load))
+        size = _sample_size(min(self._max_landmarks, raw.n_rows), raw.n_features)
+        return Draw.uniform(raw, size, derive(seed, "landmarks"))
+
+    def fit(self, points: Points, seed: int) -> FittedKernel:
+        """Fit the kernel for a clustering, and warn if the data does not suit it."""
+        if not self.is_adaptive:
+            transform, sample = self.classical_map(points, seed)
+            rows = sample.rows[:_REPRESENTATIVE_POOL].copy()
+            scaled = apply_transforms(points.transforms, rows, points.backend)
+            _warn_of_dominant_column(points, scaled)
+            return FittedKernel(transform, rows)
+        graph, sample = self.graph(points, seed)
+        k = self.n_clusters
+        rows = sample.rows[: max(_REPRESENTATIVE_POOL, 2 * self._max_landmarks)].copy()
+        best = graph.best_transform(k, seed)
+        if isinstance(best, Linear):
+            points.listener.notice("The kernel found no better clusters than plain k-means does.")
+        if graph.n_components > k:
+            points.listener.warning(
+                f"The data falls into {graph.n_components} separate pieces, more than n_clusters="
+                f"{k}, so some are joined arbitrarily. Ask for more clusters."
+            )
+        return FittedKernel(best, rows, float(graph.eigengaps(k)[-1]))
+
+    def classical_map(self, points: Points, seed: int) -> tuple[KernelMap, Sample]:
+        """Return a classical kernel's transform, and the raw sample that it was fitted on."""
+        landmarks, sample = self._place_landmarks(points, seed)
+        gamma = self.gamma or _default_gamma(self.kernel, landmarks, points.backend)
+        unfitted = KernelMap(self.kernel, gamma, self.degree, self.coef0, landmarks, np.empty(0))
+        matrix = unfitted.kernel_values(landmarks, points.backend)
+        if not np.isfinite(matrix).all():
+            raise SettingError("The polynomial kernel overflows. Lower gamma or degree.")
+        return replace(unfitted, normalisation=_inverse_root(matrix, points.backend)), sample
+
+    def graph(self, points: Points, seed: int) -> tuple[LandmarkGraph, Sample]:
+        """Return the adaptive kernel's landmark graph, and the raw sample that it was built on."""
+        landmarks, sample = self._place_landmarks(points, seed)
+        _, transformed = sample.images(points.transforms, points.backend)
+        _warn_of_dominant_column(points, transformed.rows)
+        return LandmarkGraph(transformed, landmarks, points.backend), sample
+
+    def _place_landmarks(self, points: Points, seed: int) -> tuple[Array, Sample]:
+        """Return the landmarks, after the transforms of `points`, and a sample of the raw rows."""
+        sample = draw(points.raw, self.sample_draw(points.raw, seed))
+        if isinstance(self.landmarks, np.ndarray):
+            return apply_transforms(points.transforms, self.landmarks, points.backend), sample
+        count = self._max_landmarks
+        distinct = distinct_rows(sample.take(slice(_ROWS_PER_LANDMARK * count)))
+        _, pool = distinct.images(points.transforms, points.backend)
+        if self.is_adaptive and self.n_components is None:
+            # Links come from the rows between landmarks, so only half the rows become landmarks.
+            count = min(count, max(_LANDMARKS_PER_CLUSTER * self.n_clusters, len(pool.rows) // 2))
+        method = self.landmarks or ("kmeans" if self.is_adaptive else "uniform")
+        if method == "uniform" or count >= len(pool.rows):
+            return pool.rows[:count].astype(np.float64), sample
+        return _k_means_landmarks(pool, count, seed, points.backend), sample
 
 
-def landmark_draw(raw: Points, n_landmarks: int, seed: int) -> Draw:
-    """Of the rows to place landmarks on."""
-    return Draw.uniform(raw, _sample_rows(n_landmarks, raw.n_features), derive(seed, "landmarks"))
+def _sample_size(n_landmarks: int, n_features: int) -> int:
+    """Return the number of rows in the sample on which a kernel is fitted."""
+    size = min(_MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // n_features)
+    return max(size, _MIN_ROWS_PER_LANDMARK * n_landmarks)
 
 
-def distinct(sample: Sample, n_landmarks: int) -> Sample:
-    """Enough of the sample's rows to place landmarks on, each once, with their total weights."""
-    sample = sample.take(slice(_ROWS_PER_LANDMARK * n_landmarks))
-    rows = np.ascontiguousarray(sample.rows + 0)  # Adding zero drops the sign of -0.
-    keys = rows.view(f"V{rows[0].nbytes}").ravel()
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    order = np.argsort(first)
-    return Sample.of(rows[first[order]], np.bincount(inverse, sample.weights)[order])
-
-
-def spread_over(sample: Sample, count: int, seed: int, backend: Backend) -> Array:
-    """Landmarks from a short k-means, which cover the rows more evenly than a draw does."""
-    if count >= len(sample.rows):
-        return sample.rows.astype(np.float64)
+def _k_means_landmarks(sample: Sample, count: int, seed: int, backend: Backend) -> Array:
+    """Return landmarks from a short k-means, which cover the rows more evenly than random rows."""
     seeds = greedy_rows(sample, "squared", count, derive(seed, "spread"), backend, _SEEDS_PER_ROUND)
     with rough_fitter(sample, EUCLIDEAN, count, backend) as fitter:
-        start = sample.rows[seeds].astype(np.float64)
-        return fitter.descend(start, _ITERATIONS).centres
+        return fitter.descend(sample.rows[seeds].astype(np.float64), _ITERATIONS).centres
 
 
-def typical_gamma(kernel: str, landmarks: Array, backend: Backend) -> float:
-    """One over the median distance between landmarks or, for a polynomial, their squared length."""
+def _default_gamma(kernel: str, landmarks: Array, backend: Backend) -> float:
+    """Return the gamma for `gamma="auto"`: one over the median cost between two landmarks.
+
+    The polynomial kernel uses the landmarks' median squared length instead.
+    """
     if kernel == "polynomial":
         sizes = np.square(landmarks).sum(axis=1)
     else:
@@ -74,13 +177,32 @@ def typical_gamma(kernel: str, landmarks: Array, backend: Backend) -> float:
     return 1 / float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
 
 
-def fit_map(kernel: Kernel, backend: Backend) -> KernelMap:
-    """Eigenvalues within rounding of zero are dropped, so a repeated landmark changes nothing."""
-    matrix = kernel.against_landmarks(kernel.landmarks, backend)
-    if not np.isfinite(matrix).all():
-        raise SettingError("The polynomial kernel overflows. Lower gamma or degree.")
+def _inverse_root(matrix: Array, backend: Backend) -> Array:
+    """Return the pseudo-inverse square root of the landmarks' kernel matrix.
+
+    Eigenvalues within rounding of zero are dropped, so a repeated landmark changes nothing.
+    """
     with one_thread():
         values, vectors = scipy.linalg.eigh(matrix)
     kept = values > len(values) * np.finfo(float).eps * max(values[-1], 0)
     root = backend.products(vectors[:, kept] / np.sqrt(values[kept]), vectors[:, kept])
-    return KernelMap(**vars(kernel), normalisation=np.ascontiguousarray(root))
+    return np.ascontiguousarray(root)
+
+
+def _warn_of_dominant_column(points: Points, rows: Array) -> None:
+    """Warn if one column of the sampled `rows` varies so much that it decides the clusters."""
+    if any(isinstance(transform, Components) for transform in points.transforms):
+        return  # Principal components are meant to differ in variance, and have no names.
+    variances = points.backend.describe(rows, UNWEIGHTED)[0].variance
+    widest, names = int(variances.argmax()), points.source.feature_names
+    if names:
+        transforms = points.transforms
+        mapping = FeatureMap(n_features=len(names), feature_names=names, transforms=transforms)
+        names = mapping.column_names
+    others = np.delete(variances, widest).sum()
+    if variances[widest] > _DOMINANCE**2 * others > 0:
+        points.listener.warning(
+            f"Column {names[widest] if names else widest!r} varies "
+            f"{np.sqrt(variances[widest] / others):,.0f} times as much as the others together, so "
+            "the clusters depend almost only on it. Consider `scale: standard`."
+        )

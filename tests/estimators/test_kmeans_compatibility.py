@@ -71,7 +71,7 @@ def test_a_function_sees_stored_rows_in_their_order_and_units(tmp_path):
 
     model = KMeans(4, init=start, n_init=2, scale="standard")
     assert bits_of(model.fit(store(tmp_path / "x.zarr", X, 70))) == bits_of(model.fit(X))
-    with pytest.raises(SettingError, match=r"What init gave has shape \(3, 4\)"):
+    with pytest.raises(SettingError, match=r"The result of init has shape \(3, 4\)"):
         KMeans(4, init=lambda rows, k, random_state: rows[:3]).fit(X)
 
 

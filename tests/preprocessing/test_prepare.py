@@ -17,7 +17,7 @@ from kmeans_dask import KMeans, Prepare
 from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import DataError, DataWarning, SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
-from kmeans_dask.model.assigners import Features
+from kmeans_dask.model.assigners import TransformedRows
 from kmeans_dask.solvers import statistics
 from support import STREAMED, CountingStore, bits_of, customers
 
@@ -27,7 +27,9 @@ NUMBERS = ["spend", "visits", "age"]
 
 def features_of(model, X):
     fitted = model_of(model)
-    return np.asarray(map_rows(open_like_fit(model, X), fitted.transforms, Features(fitted.width)))
+    return np.asarray(
+        map_rows(open_like_fit(model, X), fitted.transforms, TransformedRows(fitted.width))
+    )
 
 
 def by_scikit_learn(table, prepare, scale):
@@ -221,7 +223,7 @@ def test_every_step_together_takes_two_more_reads():
         ({"one_hot": [0]}, np.arange(3000.0)[:, None], "Column 0 of X has more than 500"),
         ({"one_hot": ["a"]}, pd.DataFrame({"a": [[1], [2]]}), "column 'a'.*no categories"),
         ({"one_hot": ["a"]}, pd.DataFrame({"a": ["x", None]}), "row 1, column 'a'.*`impute`"),
-        ({"impute": "mean"}, [[1, np.nan], [2, np.nan]], "Column 1 of X has only gaps"),
+        ({"impute": "mean"}, [[1, np.nan], [2, np.nan]], "Column 1 of X has only missing values"),
         ({"impute": "mean"}, [[1, np.nan], [np.inf, 2]], "infinity at row 1"),
         ({"impute": "mode"}, np.eye(2), "impute must be"),
         ({"pca": 3}, np.eye(2), "pca=3 asks for more components than the 2"),

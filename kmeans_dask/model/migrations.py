@@ -1,0 +1,55 @@
+"""Upgrades of stored models and checkpoints to the current form, which run as they are opened.
+
+Stored data may lack a key, either because the release that wrote it did not have that key, or
+because a key with its usual value is not written. The functions here add every such key, so the
+code that builds models and states reads only one form. A new stored key needs a default here, and
+a sample in tests/formats.
+"""
+
+from typing import Any
+
+import numpy as np
+
+#: The value that each optional key of a stored model has when it is absent.
+_MODEL_DEFAULTS: dict[str, Any] = {
+    "nodata": None,
+    "null_values": (),
+    "assigner": "nearest",
+    "structure": {},
+    "masses": None,
+    "baseline": None,
+    "representatives": None,
+    "eigengap": None,
+}
+
+
+def upgrade_model(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a saved or pickled model's dictionary with every optional key filled in."""
+    stored = _MODEL_DEFAULTS | stored
+    if "step" in stored:  # A `Nystroem` stores one transform, and no clusters.
+        return stored
+    if "metric" not in stored:
+        # Release 0.1.0 stored only the estimator's setting. A kernel model has no such setting, and
+        # "mahalanobis" is the Euclidean distance after a stored whitening transform.
+        setting = stored["parameters"].get("metric")
+        stored["metric"] = setting if setting in ("cosine", "manhattan") else "euclidean"
+    return _solver_state_defaults(stored, "") | stored
+
+
+def upgrade_checkpoint(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's named arrays with every optional array filled in."""
+    defaults: dict[str, Any] = {"origin": "null"}  # JSON text. Release 0.1.0 stored no origin.
+    for prefix in ("current.", "best."):
+        if f"{prefix}history" in arrays:
+            defaults |= _solver_state_defaults(arrays, prefix)
+    return defaults | arrays
+
+
+def _solver_state_defaults(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Return the optional arrays of the stored solver state whose names begin with `prefix`.
+
+    Iteration numbers are stored only after `partial_fit` has dropped the earliest iterations. A
+    model's fit has always finished, so models do not store that flag.
+    """
+    n_iterations = len(arrays[f"{prefix}history"])
+    return {f"{prefix}iterations": np.arange(1, n_iterations + 1), f"{prefix}finished": True}

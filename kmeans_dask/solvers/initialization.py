@@ -177,11 +177,8 @@ class Breathed(KMeansPlusPlus):
         max_iter = math.ceil(self.effort * _SAMPLE_MAX_ITER)
         for sample in larger:
             with sample_view(sample.rows, sample.weights, k, backend, cache_bytes) as sampled:
-                step, least_shift = (
-                    updater_for(sampled, metric).step,
-                    tolerance(sampled, _SAMPLE_TOL),
-                )
-                centres = converge(step, centres, max_iter, least_shift).centres
+                solver, least_shift = updater_for(sampled, metric), tolerance(sampled, _SAMPLE_TOL)
+                centres = converge(solver.step, centres, max_iter, least_shift).centres
         return centres
 
 

@@ -33,7 +33,7 @@ RowScore = Callable[[Array, Backend], Array]
 _SURPLUS = 1.5
 #: A weighted mean of equal rows may miss them by this fraction of their squared length.
 _ROUNDING = 2.0**-100
-#: The bytes of one of `Entries`, over the ten or so arrays through which it is merged and sorted.
+#: The bytes per row of `Entries`, over the ten or so arrays in which it is merged and sorted.
 _BYTES_PER_ENTRY = 100
 
 

@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -57,8 +57,7 @@ class TreeSolver(MeanSolver):
     tol: float
     #: An empty leaf stays where it is. At a far row, it would be outside the nodes that row probes.
     relocates: bool = False
-
-    _tree = None
+    _tree: Tree | None = field(default=None, init=False)  #: The assigner of the last iteration.
 
     @property
     def may_stall(self) -> bool:

@@ -8,8 +8,6 @@ a sample in tests/formats.
 
 from typing import Any
 
-import numpy as np
-
 #: The value that each optional key of a stored model has when it is absent.
 _MODEL_DEFAULTS: dict[str, Any] = {
     "nodata": None,
@@ -52,4 +50,4 @@ def _solver_state_defaults(arrays: dict[str, Any], prefix: str) -> dict[str, Any
     model's fit has always finished, so models do not store that flag.
     """
     n_iterations = len(arrays[f"{prefix}history"])
-    return {f"{prefix}iterations": np.arange(1, n_iterations + 1), f"{prefix}finished": True}
+    return {f"{prefix}iterations": range(1, n_iterations + 1), f"{prefix}finished": True}

@@ -17,6 +17,7 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import FormatError
 from kmeans_dask.io.versions import FORMAT_VERSION, check_version
+from kmeans_dask.model.assigners import Assigner, NearestCentre, Offsets, Tree
 from kmeans_dask.model.migrations import upgrade_checkpoint
 
 #: The history keeps the centres for plots, but only if they take at most 128 kB an iteration.
@@ -51,6 +52,13 @@ class SolverState:
     def iteration(self) -> int:
         """The number of iterations that have been completed."""
         return self.history[-1].iteration if self.history else 0
+
+    @property
+    def assigner_type(self) -> type[Assigner]:
+        """The type of assigner that labels rows for this state. Checkpoints do not name it."""
+        if not self.structure:
+            return NearestCentre
+        return Tree if "n_probe" in self.structure else Offsets
 
     def advance(
         self, centres: Array, inertia: float, shift: float, finished: bool

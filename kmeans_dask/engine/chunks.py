@@ -1,12 +1,10 @@
-"""Chunks: the runs of rows that a pass works on, one at a time.
+"""Chunks, and how stored blocks become chunks: reading, checking and transforming.
 
-The interface of a step, which rows pass through as they are read.
-
-From a block as it is stored to checked chunks that a device can take.
+A block is what is read from the input at once. A chunk is a range of a block's rows, about a
+million values, that has been decoded and checked and is ready for a backend.
 """
 
 import collections
-import dataclasses
 import functools
 import hashlib
 import itertools
@@ -14,7 +12,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -24,14 +22,19 @@ from kmeans_dask.backends.reference.arrays import LARGEST_VALUE, UNWEIGHTED, Arr
 from kmeans_dask.backends.reference.sparse import all_in_row, arrays_of, as_rows, dense
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.dataset import Dataset, most_chunk_rows
-from kmeans_dask.io.source import Region, RowSizes, Source, StoredSource, region_shape, row_indices
+from kmeans_dask.io.source import Region, Source, StoredSource, region_shape, row_indices
+
+#: The arrays of one block, by their role: "rows", and perhaps "weights" and "reference".
+Block = dict[str, Array]
+#: Blocks of the caller's own arrays, by block number. A task gets them as arguments.
+Blocks = dict[int, Block]
 
 
 class RowRange(NamedTuple):
-    """Where a chunk lies: rows `start` to `stop` of a block, in C order."""
+    """The position of a chunk: rows `start` to `stop` of one block, counted in C order."""
 
-    block: int
-    region: Region
+    block: int  #: The block's number.
+    region: Region  #: The block's position in the input's grid.
     start: int
     stop: int
 
@@ -40,111 +43,119 @@ class RowRange(NamedTuple):
         return self.stop - self.start
 
 
-def spans_of(block: int, region: Region, chunk_rows: int) -> Iterator[RowRange]:
-    """As few as hold the block, of nearly equal size."""
-    n_rows = math.prod(region_shape(region))
-    count = ceil_div(n_rows, chunk_rows)
-    for i in range(count):
-        yield RowRange(block, region, n_rows * i // count, n_rows * (i + 1) // count)
+def row_ranges(blocks: list[Region], chunk_rows: int) -> Iterator[RowRange]:
+    """Cut each block into the fewest ranges of at most `chunk_rows` rows, of nearly equal size."""
+    for block, region in enumerate(blocks):
+        n_rows = math.prod(region_shape(region))
+        count = ceil_div(n_rows, chunk_rows)
+        for i in range(count):
+            yield RowRange(block, region, n_rows * i // count, n_rows * (i + 1) // count)
+
+
+def cut(block: Block, row_range: RowRange) -> Block:
+    """Return a row range of each of the block's arrays. Masked values become NaN."""
+    rows = slice(row_range.start, row_range.stop)
+    return {role: _unmasked(array[rows]) for role, array in block.items()}
+
+
+def _unmasked(values: Array) -> Array:
+    if isinstance(values, np.ma.MaskedArray):
+        return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
+    return as_rows(values)
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """A span's usable rows, or some of them."""
+    """Checked, read-only rows from one row range. Rows that are skipped have been removed."""
 
     source: Source
-    span: RowRange
+    row_range: RowRange
     rows: Array
-    weights: Array  #: Empty if every row weighs 1.
-    reference: Array | None = None  #: Known labels.
-    kept: Array | None = None  #: The rows' places in the block, unless they are the whole span.
+    weights: Array  #: The rows' weights, or an empty array if every row weighs 1.
+    reference: Array | None = None  #: The rows' known labels, if the input has any.
+    #: The rows' positions in the block, or None if the chunk holds its whole row range.
+    kept: Array | None = None
 
     @property
-    def places(self) -> Array:
-        return np.arange(self.span.start, self.span.stop) if self.kept is None else self.kept
+    def positions(self) -> Array:
+        """The position of each row in its block."""
+        if self.kept is None:
+            return np.arange(self.row_range.start, self.row_range.stop)
+        return self.kept
 
     @property
     def within_block(self) -> slice | Array:
-        """`places`, as the quickest index."""
-        return slice(self.span.start, self.span.stop) if self.kept is None else self.kept
+        """An index that selects these rows from their block: a slice if possible, for speed."""
+        return slice(self.row_range.start, self.row_range.stop) if self.kept is None else self.kept
 
     @property
     def indices(self) -> Array:
-        """The rows' places in the whole input."""
-        return row_indices(self.source.shape, self.span.region, self.places)
+        """The index of each row in the whole input."""
+        return row_indices(self.source.shape, self.row_range.region, self.positions)
 
     def indices_at(self, which: Array) -> Array:
-        places = self.span.start + which if self.kept is None else self.kept[which]
-        return row_indices(self.source.shape, self.span.region, places)
+        """Return the input indices of a few of the chunk's rows, without computing all of them."""
+        positions = self.row_range.start + which if self.kept is None else self.kept[which]
+        return row_indices(self.source.shape, self.row_range.region, positions)
 
     def weighted(self, values: Array) -> Array:
+        """Return one value per row, each multiplied by its row's weight."""
         with np.errstate(over="ignore"):
             return values * self.weights if len(self.weights) else values
 
     def select(self, which: Any) -> "Chunk":
+        """Return a chunk of the rows that a mask, a slice or an array of positions selects."""
         weights = frozen(self.weights[which]) if len(self.weights) else UNWEIGHTED
         reference = None if self.reference is None else self.reference[which]
-        rows, kept = frozen(self.rows[which]), self.places[which]
-        return Chunk(self.source, self.span, rows, weights, reference, kept)
+        rows, kept = frozen(self.rows[which]), self.positions[which]
+        return Chunk(self.source, self.row_range, rows, weights, reference, kept)
 
 
-def divide(spans: list[RowRange], count: int, row_sizes: RowSizes | None) -> list[list[RowRange]]:
-    """Up to `count` runs of about equal bytes. A block is shared only if blocks are few."""
-
-    def size_of(span: RowRange) -> int:
-        if row_sizes is None:
-            return span.n_rows
-        first = span.region[0].start
-        start, stop = row_sizes.bytes_before([first + span.start, first + span.stop])
-        return math.ceil(stop - start)
-
-    by_block = spans[-1].block + 1 >= 2 * count
-    groups = itertools.groupby(spans, lambda span: span.block if by_block else span)
-    units = [list(group) for _, group in groups]
-    sizes = [sum(map(size_of, unit)) for unit in units]
-    runs: dict[int, list[RowRange]] = {}
-    before, total = 0, sum(sizes)
-    for unit, size in zip(units, sizes, strict=True):
-        twice_the_middle = 2 * before + size
-        runs.setdefault(twice_the_middle * count // (2 * total), []).extend(unit)
-        before += size
-    return list(runs.values())
+#: The forms of one chunk so far, by depth: the number of transforms that each has been through.
+#: The deepest is the current form.
+Lineage = dict[int, Chunk]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Transform(ABC):
-    """A fitted map from rows to float64 rows. A row's image depends on that row alone."""
+    """A fitted function from rows to float64 rows, such as scaling. It treats each row alone."""
 
-    #: Why a row might have no image. The step then gives it NaN.
+    #: The end of the error message for a row that cannot be transformed. `apply` gives it NaN.
     complaint: ClassVar[str] = "is too large to transform"
-    #: Whether it takes a few operations a value, so that rows are better kept without it.
+    #: Whether it takes only a few operations per value, so that repeating it is cheaper than
+    #: keeping its float64 output.
     is_quick: ClassVar[bool] = False
-    #: Whether its images are still in the input's units, where centres are given and reported.
+    #: Whether its output is still in the input's units, in which centres are given and reported.
     encodes: ClassVar[bool] = False
-    #: Whether `invert` takes the mean of some images to the mean of their rows.
+    #: Whether `invert` turns the mean of transformed rows into the mean of the original rows.
     keeps_means: ClassVar[bool] = False
 
     @abstractmethod
-    def apply(self, rows: Array, backend: Backend) -> Array: ...
+    def apply(self, rows: Array, backend: Backend) -> Array:
+        """Return the transformed rows. A row that cannot be transformed becomes NaN."""
 
     def width(self, n_features: int) -> int:
+        """Return the number of output columns for `n_features` input columns."""
         return n_features
 
     def invert(self, rows: Array, backend: Backend) -> Array | None:
-        """Rows with these images, if the step can tell."""
+        """Return the rows that `apply` turns into `rows`, or None if there is no inverse."""
         return None
 
     @functools.cached_property
     def digest(self) -> str:
-        """Equal for equal steps, so that they share what is cached."""
-        fields = (getattr(self, field.name) for field in dataclasses.fields(self))
-        return digest_of(type(self).__name__, *fields)
+        """A hash of the transform's class and fields. Equal transforms share cached chunks."""
+        values = (getattr(self, field.name) for field in fields(self))
+        return digest_of(type(self).__name__, *values)
 
 
 Transforms = tuple[Transform, ...]
+#: The digests of a sequence of transforms.
+Digests = tuple[str, ...]
 
 
 def digest_of(*values: object) -> str:
+    """Return a SHA-256 hash of the values: of an array's bytes, and of any other value's `repr`."""
     total = hashlib.sha256()
     for value in values:
         if isinstance(value, np.ndarray):
@@ -155,74 +166,90 @@ def digest_of(*values: object) -> str:
     return total.hexdigest()
 
 
-def digests(transforms: Transforms) -> tuple[str, ...]:
+def digests(transforms: Transforms) -> Digests:
+    """Return the digest of each transform."""
     return tuple(transform.digest for transform in transforms)
 
 
-def begins_with(chain: tuple[str, ...], start: tuple[str, ...]) -> bool:
-    return chain[: len(start)] == start
+def begins_with(chain: Digests, prefix: Digests) -> bool:
+    """Return whether the transforms of `prefix` are the first transforms of `chain`."""
+    return chain[: len(prefix)] == prefix
 
 
 def split_encoding(transforms: Transforms) -> tuple[Transforms, Transforms]:
-    """Those that keep the input's units, which come first, and the rest."""
+    """Return the leading transforms, which keep the input's units, and the remaining ones."""
     count = sum(transform.encodes for transform in transforms)
     return transforms[:count], transforms[count:]
 
 
 def apply_transforms(transforms: Transforms, rows: Array, backend: Backend) -> Array:
+    """Return the rows after each of the transforms in turn. The result is not checked for NaN."""
     for transform in transforms:
         rows = transform.apply(rows, backend)
     return rows
 
 
 def width_after(transforms: Transforms, n_features: int) -> int:
+    """Return the number of columns that rows with `n_features` have after the transforms."""
     for transform in transforms:
         n_features = transform.width(n_features)
     return n_features
 
 
-#: One block's values, by role.
-Block = dict[str, Array]
-#: By block, the values that come as a task's arguments.
-Supplied = dict[int, Block]
-
-
 @dataclass(frozen=True)
 class Reader:
+    """Reads the blocks of a dataset and turns them into chunks. It keeps nothing between calls."""
+
     dataset: Dataset
     backend: Backend
 
-    def _begin(self) -> Callable[[Region, Block], Block]:
-        """For regions in their order, each with the values that came as a task's arguments."""
+    def _open(self) -> Callable[[Region, Block], Block]:
+        """Return a function that reads a region's stored arrays, and adds the arrays it is given.
+
+        Some formats continue where their last read stopped, so ask for regions in order.
+        """
         sources = self.dataset.sources.items()
         stored = {role: s.reader() for role, s in sources if isinstance(s, StoredSource)}
-        return lambda region, supplied: supplied | {r: read(region) for r, read in stored.items()}
+        return lambda region, given: given | {role: read(region) for role, read in stored.items()}
 
-    def blocks(self, regions: dict[int, Region], supplied: Supplied, ahead: int) -> Iterator[Block]:
-        """In their order. So many are being read while the one before them is worked on."""
-        requests = ((region, supplied.get(block, {})) for block, region in regions.items())
-        read = self._begin()
+    def blocks(self, regions: dict[int, Region], inputs: Blocks, ahead: int) -> Iterator[Block]:
+        """Yield blocks in order, while background threads read up to `ahead` of the next ones."""
+        requests = ((region, inputs.get(block, {})) for block, region in regions.items())
+        read = self._open()
         if not ahead or len(regions) == 1 or not isinstance(self.dataset.rows, StoredSource):
             yield from itertools.starmap(read, requests)
             return
         with ThreadPoolExecutor(ahead, "kmeans-dask-read") as pool:
-            begun = (pool.submit(read, *options) for options in requests)
-            coming = collections.deque(itertools.islice(begun, ahead))
-            while coming:
-                block = coming.popleft().result()
-                coming.extend(itertools.islice(begun, 1))
+            futures = (pool.submit(read, *request) for request in requests)
+            pending = collections.deque(itertools.islice(futures, ahead))
+            while pending:
+                block = pending.popleft().result()
+                pending.extend(itertools.islice(futures, 1))
                 yield block
 
-    def decode(self, span: RowRange, values: Block) -> Chunk:
-        """`values` are the span's own."""
+    def chunks(self, region: Region, given: Block, transforms: Transforms) -> Iterator[Chunk]:
+        """Yield the transformed chunks of one block, without any cache. Lazy results use this."""
+        read, is_streamed = self._open(), self.dataset.rows.reads_in_order
+        block = given if is_streamed else read(region, given)
+        for row_range in row_ranges([region], self.dataset.chunk_rows):
+            values = cut(block, row_range)
+            if is_streamed:  # The region can be far longer than a chunk, so read it in parts.
+                first = region[0].start
+                values = read((slice(first + row_range.start, first + row_range.stop),), values)
+            for lineage in self.transform({0: self.decode(row_range, values)}, transforms):
+                if len(transforms) in lineage:
+                    yield lineage[len(transforms)]
+
+    def decode(self, row_range: RowRange, values: Block) -> Chunk:
+        """Return the chunk for the arrays of a row range. Raise `DataError` for a bad value."""
         sources = self.dataset.sources
         weights = frozen(values.get("weights", UNWEIGHTED).reshape(-1), np.float64)
         reference = values["reference"].reshape(-1) if "reference" in values else None
-        chunk = Chunk(sources["rows"], span, frozen(values["rows"]), weights, reference)
+        chunk = Chunk(sources["rows"], row_range, frozen(values["rows"]), weights, reference)
         if not self.backend.all_usable(chunk.rows):
-            chunk = self._checked(chunk)
+            chunk = self._skip_or_refuse(chunk, self._values_to_check(chunk), chunk.source)
         if len(chunk.weights) and not self.backend.all_usable(chunk.weights):
-            chunk = self._without_gaps(chunk, chunk.weights[:, None], sources["weights"])
+            chunk = self._skip_or_refuse(chunk, chunk.weights[:, None], sources["weights"])
         if len(chunk.weights) and chunk.weights.min() < 0:
             row = chunk.weights.argmin()
             raise DataError(
@@ -231,16 +258,87 @@ class Reader:
             )
         return chunk
 
+    def _values_to_check(self, chunk: Chunk) -> Array:
+        """Return the chunk's rows, with zero in place of each missing value that will be imputed.
+
+        If rows may be skipped, a row without any value is skipped and not imputed.
+        """
+        if not self.dataset.keep_gaps:
+            return chunk.rows
+        imputed = np.isnan(chunk.rows)
+        if self.dataset.skip_missing or chunk.source.masked:
+            imputed &= ~imputed.all(axis=1, keepdims=True)
+        return np.where(imputed, 0, chunk.rows)
+
+    def _skip_or_refuse(self, chunk: Chunk, values: Array, source: Source) -> Chunk:
+        """Drop the rows with NaN in `values` if that is allowed. Raise for any other bad value."""
+        if self.dataset.skip_missing or source.masked:
+            is_complete = all_in_row(values, lambda some: ~np.isnan(some))
+            if not is_complete.all():
+                chunk, values = chunk.select(is_complete), values[is_complete]
+        if self.backend.all_usable(values):
+            return chunk
+        row = all_in_row(values, _are_usable).argmin()
+        [bad_row] = dense(values[[row]])
+        column = int(_are_usable(bad_row).argmin())
+        value, where = bad_row[column], source.locate(chunk.indices[row], column)
+        if np.isnan(value):
+            impute = " `impute` fills it in for you." if source is chunk.source else ""
+            raise DataError(
+                f"{source.name} has a missing value (NaN) at {where}. Fill it in, "
+                f"or set `missing: skip` to give such rows the label -1.{impute}"
+            )
+        raise DataError(
+            f"{source.name} has {'infinity' if np.isinf(value) else value} at {where}. "
+            f"Values must be finite and at most {LARGEST_VALUE:g} in size: correct or rescale it."
+        )
+
+    def transform(
+        self, lineage: Lineage, transforms: Transforms, check: bool = True
+    ) -> Iterator[Lineage]:
+        """Yield a chunk's lineage as it is, and again after each transform that remains.
+
+        A transform that adds columns is applied to slices of the chunk, to bound its memory, so a
+        depth can occur several times. `check=False` skips the NaN check, for rows that have already
+        passed these transforms.
+        """
+        yield lineage
+        if (depth := max(lineage)) == len(transforms):
+            return
+        chunk, transform = lineage[depth], transforms[depth]
+        n_rows, n_features = chunk.rows.shape
+        width = transform.width(n_features)
+        pieces: Iterator[Chunk] = iter([chunk])
+        if width > n_features and (size := most_chunk_rows(width)) < n_rows:
+            pieces = (chunk.select(slice(start, start + size)) for start in range(0, n_rows, size))
+        for piece in pieces:
+            transformed = self._apply(transform, piece, check)
+            yield from self.transform(lineage | {depth + 1: transformed}, transforms, check)
+
+    def _apply(self, transform: Transform, chunk: Chunk, check: bool) -> Chunk:
+        """Return the transformed chunk. Skip, or raise for, rows that cannot be transformed."""
+        chunk = replace(chunk, rows=frozen(transform.apply(chunk.rows, self.backend)))
+        if not check or self.backend.all_usable(chunk.rows):
+            return chunk
+        usable = all_in_row(chunk.rows, _are_usable)
+        if not self.dataset.skip_missing:
+            where = chunk.source.locate(chunk.indices[usable.argmin()])
+            raise DataError(
+                f"{chunk.source.name}: {where} {transform.complaint}. "
+                "Remove it, or set `missing: skip` to label it -1."
+            )
+        return chunk.select(usable)
+
     def checksum(self, chunk: Chunk) -> int:
-        """Of a decoded chunk. Arrays that the caller holds in memory are taken on trust."""
+        """Return the checksum of a decoded chunk, or 0 if the caller holds the input in memory."""
         if all(source.in_memory for source in self.dataset.sources.values()):
             return 0
         arrays = (*arrays_of(chunk.rows), chunk.weights, chunk.reference, chunk.kept)
         sums = (self.backend.checksum(a) for a in arrays if a is not None and a.size)
-        return hash((chunk.span.block, chunk.span.start, *sums))
+        return hash((chunk.row_range.block, chunk.row_range.start, *sums))
 
-    def changed(self, first: RowRange, last: RowRange) -> DataError:
-        """The error for rows in these spans that differ from an earlier read."""
+    def changed_error(self, first: RowRange, last: RowRange) -> DataError:
+        """Return the error that says that these row ranges differ from an earlier scan."""
         rows = self.dataset.rows
         start = row_indices(rows.shape, first.region, np.array([first.start]))[0]
         end = row_indices(rows.shape, last.region, np.array([last.stop - 1]))[0]
@@ -255,96 +353,7 @@ class Reader:
             "`to_zarr`, and pass the path."
         )
 
-    def _checked(self, chunk: Chunk) -> Chunk:
-        """Gaps that are to be filled in stay, but a row that may be skipped needs one value."""
-        if not self.dataset.keep_gaps:
-            return self._without_gaps(chunk, chunk.rows, chunk.source)
-        gaps = np.isnan(chunk.rows)
-        if self.dataset.skip_missing or chunk.source.masked:
-            gaps &= ~gaps.all(axis=1, keepdims=True)
-        filled = np.where(gaps, 0, chunk.rows)
-        if self.backend.all_usable(filled):
-            return chunk
-        return self._without_gaps(chunk, filled, chunk.source)
-
-    def _without_gaps(self, chunk: Chunk, values: Array, source: Source) -> Chunk:
-        if self.dataset.skip_missing or source.masked:
-            present = all_in_row(values, lambda some: ~np.isnan(some))
-            chunk, values = chunk.select(present), values[present]
-        if self.backend.all_usable(values):
-            return chunk
-        row = all_in_row(values, _are_usable).argmin()
-        [spoilt] = dense(values[[row]])
-        column = int(_are_usable(spoilt).argmin())
-        value, where = spoilt[column], source.locate(chunk.indices[row], column)
-        if np.isnan(value):
-            impute = " `impute` fills it in for you." if source is chunk.source else ""
-            raise DataError(
-                f"{source.name} has a missing value (NaN) at {where}. Fill it in, "
-                f"or set `missing: skip` to give such rows the label -1.{impute}"
-            )
-        raise DataError(
-            f"{source.name} has {'infinity' if np.isinf(value) else value} at {where}. "
-            f"Values must be finite and at most {LARGEST_VALUE:g} in size: correct or rescale it."
-        )
-
-    def apply(
-        self, transform: Transform, chunk: Chunk, has_passed: bool = False
-    ) -> Iterator[Chunk]:
-        """A step that widens the rows does so in slices, to bound its memory.
-
-        `has_passed` says that each of these very rows has had an image before.
-        """
-        n_rows, n_features = chunk.rows.shape
-        width = transform.width(n_features)
-        size = most_chunk_rows(width) if width > n_features else n_rows
-        if size >= n_rows:
-            yield self._mapped(transform, chunk, has_passed)
-            return
-        for start in range(0, n_rows, size):
-            yield self._mapped(transform, chunk.select(slice(start, start + size)), has_passed)
-
-    def chunks(self, region: Region, supplied: Block, transforms: Transforms) -> Iterator[Chunk]:
-        """Of one block, for work that keeps nothing."""
-        read = self._begin()
-        block = supplied if self.dataset.rows.reads_in_order else read(region, supplied)
-        for span in spans_of(0, region, self.dataset.chunk_rows):
-            values = cut(block, span)
-            if self.dataset.rows.reads_in_order:  # Its regions can be far longer than a chunk.
-                first = region[0].start
-                values = read((slice(first + span.start, first + span.stop),), values)
-            yield from self.apply_all(transforms, self.decode(span, values))
-
-    def apply_all(self, transforms: Transforms, chunk: Chunk) -> Iterator[Chunk]:
-        if not transforms:
-            yield chunk
-            return
-        for piece in self.apply(transforms[0], chunk):
-            yield from self.apply_all(transforms[1:], piece)
-
-    def _mapped(self, transform: Transform, chunk: Chunk, has_passed: bool) -> Chunk:
-        chunk = replace(chunk, rows=frozen(transform.apply(chunk.rows, self.backend)))
-        if has_passed or self.backend.all_usable(chunk.rows):
-            return chunk
-        usable = all_in_row(chunk.rows, _are_usable)
-        if not self.dataset.skip_missing:
-            where = chunk.source.locate(chunk.indices[usable.argmin()])
-            raise DataError(
-                f"{chunk.source.name}: {where} {transform.complaint}. "
-                "Remove it, or set `missing: skip` to label it -1."
-            )
-        return chunk.select(usable)
-
 
 def _are_usable(values: Array) -> Array:
+    """Return a mask of the values that are neither NaN nor too large to cluster."""
     return np.abs(values) <= np.float64(LARGEST_VALUE)
-
-
-def cut(block: Block, span: RowRange) -> Block:
-    return {role: _unmasked(array[span.start : span.stop]) for role, array in block.items()}
-
-
-def _unmasked(values: Array) -> Array:
-    if isinstance(values, np.ma.MaskedArray):
-        return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
-    return as_rows(values)

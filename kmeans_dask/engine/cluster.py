@@ -1,8 +1,10 @@
-"""A share: the parts that one task works through on a Dask worker, with all of its threads.
+"""Scans on a Dask cluster whose workers may join, leave, slow down or die.
 
-Which worker has which parts. Moving a part costs its caches, so as few move as possible.
+`Placement` assigns the partitions to workers. A worker's partitions live there as one Dask future,
+and each scan is one task beside that future. A scan that stalls is placed and submitted again.
 
-Reads on a Dask cluster whose workers may join, leave or die.
+Results use delta encoding where a reduction allows it: a worker keeps its last result, and sends
+only the change from that. If a worker has lost its last result, the scan is repeated in full.
 """
 
 import concurrent.futures
@@ -18,7 +20,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from dask.sizeof import sizeof
 from dask.task_spec import Task, TaskRef
@@ -26,8 +28,9 @@ from distributed import get_worker
 from distributed.protocol.pickle import dumps, loads
 
 from kmeans_dask.backends.interface import Backend
-from kmeans_dask.engine.chunks import Supplied
-from kmeans_dask.engine.executor import Executor, Graph, map_reduce
+from kmeans_dask.engine.chunks import Blocks
+from kmeans_dask.engine.config import close_worker_locals
+from kmeans_dask.engine.executor import Executor, Graph, Partition, map_reduce, merge_all
 from kmeans_dask.engine.memory import (
     MemoryEstimate,
     MemoryPlan,
@@ -35,258 +38,214 @@ from kmeans_dask.engine.memory import (
     plan_memory,
     room_for_rows,
 )
-from kmeans_dask.engine.partitions import Partition
 from kmeans_dask.engine.reductions import Scan, ScanResult
-from kmeans_dask.engine.spill import close_family
-from kmeans_dask.engine.workers import POLL_SECONDS, Workers
+from kmeans_dask.engine.workers import POLL_SECONDS, WorkerLostError, Workers
 from kmeans_dask.errors import ClusterUnavailableError, MemoryLimitError
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.source import StoredSource
 
-#: By worker. Fits that run together share its threads, as the memory plan assumes.
+Result = TypeVar("Result")
+#: How often one scan is tried. By default, Dask lets a task kill its worker as often.
+_MOST_ATTEMPTS = 4
+#: Workers that are idle for this long will not take over a lost worker's tasks by themselves. The
+#: time covers a few of their heartbeats.
+_STALLED_SECONDS = 2.0
+#: A payload is copied into each task while the scheduler can send all copies in a few milliseconds.
+#: One that exceeds both limits is a task of its own, whose result workers fetch from each other.
+_MOST_BYTES_IN_ALL_TASKS, _MOST_BYTES_IN_ONE_TASK = 2**22, 2**16
+#: Dask runs a task where it has to fetch the fewest bytes, so a worker's partitions must report a
+#: larger size than a payload does.
+_LEAST_REPORTED_BYTES = 2**24
+#: A worker must be slow in this many scans before it loses partitions. The time of a single scan
+#: depends on how much had to be read again.
+_FEWEST_SLOW_SCANS = 3
+#: The fraction of a scan's time that a new placement must promise to save. Less may be noise.
+_LEAST_SAVING = 0.15
+#: If slow workers have cost fewer seconds than this in all, the placement does not matter yet.
+_LEAST_SECONDS_LOST = 0.5
+
+#: The thread pool of each worker. Fits that run together share it, as the memory plan assumes.
 _pools: weakref.WeakValueDictionary[str, ThreadPoolExecutor] = weakref.WeakValueDictionary()
 
 
-class Order:
-    """A read as it travels. It is pickled once, and the scheduler never opens it."""
+class TaskPayload:
+    """A scan as it is sent to workers. It is pickled once, and the scheduler never unpickles it."""
 
-    def __init__(self, read: Scan, number: int, base: int | None) -> None:
-        self.pickled = dumps(read)
+    def __init__(self, scan: Scan, number: int, base_number: int | None) -> None:
+        self.pickled_scan = dumps(scan)
         self.number = number
-        #: The number of the series' last read, if only the changes since then are wanted.
-        self.base = base
-
-    def open(self) -> Scan:
-        return loads(self.pickled)
+        #: The number of an earlier scan, if workers are to send only the change from its result.
+        self.base_number = base_number
 
 
-class Reply(NamedTuple):
-    """Of some shares."""
-
-    findings: ScanResult | None
-    seconds: dict[str, float]  #: By worker.
-    can_be_base: bool
-
-    def plus(self, other: "Reply", read: Scan) -> "Reply":
-        both = {w: s + self.seconds.get(w, 0) for w, s in other.seconds.items()}
-        findings = read.merge(self.findings, other.findings)
-        return Reply(findings, self.seconds | both, self.can_be_base and other.can_be_base)
+def merge_results(payload: TaskPayload, *results: ScanResult | None) -> ScanResult | None:
+    """Merge the results that several workers returned for one payload."""
+    return merge_all(loads(payload.pickled_scan), *results)
 
 
-def merge_replies(order: Order, *replies: Reply) -> Reply:
-    read = order.open()
-    return functools.reduce(lambda a, b: a.plus(b, read), replies)
+class _DeltaBase(NamedTuple):
+    """The partial result of an earlier scan, from which the next result is sent as a delta."""
 
-
-class _Sent(NamedTuple):
-    number: int
+    scan_number: int
     partial: Any
-    reservation: Reservation
+    reservation: Reservation | None = None  #: On a worker, the room that it takes in the cache.
 
 
-class Share:
-    """It lives in a future, so Dask runs tasks beside it and frees it with the client."""
+class WorkerPartitions:
+    """The partitions that one task works through on a Dask worker, with all the worker's threads.
 
-    def __init__(self, parts: list[Partition], expected_bytes: int) -> None:
-        self._parts = parts
-        self._expected_bytes = expected_bytes
-        self._sent: dict[str, _Sent] = {}  #: By series, its latest result.
-        self._pool: ThreadPoolExecutor | None = None
+    The object is the value of a future. So Dask runs tasks beside it, and frees it with the client.
+    """
+
+    def __init__(self, partitions: list[Partition], reported_bytes: int) -> None:
+        self._partitions = partitions
+        self._reported_bytes = reported_bytes
+        self._delta_bases: dict[str, _DeltaBase] = {}
+        self._pool: ThreadPoolExecutor | None = None  #: This reference keeps the pool alive.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Share, (self._parts, self._expected_bytes)
+        return WorkerPartitions, (self._partitions, self._reported_bytes)
 
     def __sizeof__(self) -> int:
-        """Dask asks once, while the caches are empty. The answer keeps tasks beside the share."""
-        return self._expected_bytes
+        """Return the expected size of the full caches, which makes Dask keep tasks beside them.
 
-    def run(self, order: Order, supplied: Supplied | None) -> Reply:
-        began, read, worker = time.perf_counter(), order.open(), get_worker()
-        for name in set(self._sent) - read.live_states:
-            self._sent.pop(name, None)
-        last = self._sent.pop(read.series or "", None)
-        if order.base is not None and (last is None or last.number != order.base):
-            return Reply(None, {}, can_be_base=False)
-        if read.cache_policy.may_spill:  # Only the task's own thread knows the worker's folder.
-            self._parts[0].spill_folder.prepare()
-        findings = self._run_parts(read, supplied, worker)
-        is_kept = False
-        if findings and read.series:
-            [reduction], [partial] = read.reductions, findings.partials
-            if last and order.base is not None:
-                findings = findings._replace(partials=[reduction.minus(partial, last.partial)])
-            reservation = (
-                last.reservation
-                if last
-                else Reservation.take(sizeof(partial), read.cache_policy.cache_bytes)
-            )
-            if reservation:
-                self._sent[read.series], is_kept = _Sent(order.number, partial, reservation), True
-        return Reply(findings, {worker.address: time.perf_counter() - began}, is_kept)
+        Dask asks only once, while the caches are still empty.
+        """
+        return self._reported_bytes
 
-    def _run_parts(self, read: Scan, supplied: Supplied | None, worker: Any) -> ScanResult | None:
-        def run(part: Partition) -> ScanResult | None:
-            return part.run(read, supplied)
+    def run(self, payload: TaskPayload, inputs: Blocks | None) -> ScanResult | None:
+        """Scan the partitions. Return None if input blocks or the base of a delta are missing."""
+        began, scan, worker = time.perf_counter(), loads(payload.pickled_scan), get_worker()
+        for name in set(self._delta_bases) - scan.live_states:
+            self._delta_bases.pop(name, None)
+        base = self._delta_bases.pop(scan.series or "", None)
+        wants_delta = payload.base_number is not None
+        if wants_delta and (base is None or base.scan_number != payload.base_number):
+            return None
+        if scan.cache_policy.may_spill:  # Only the task's own thread knows the worker's folder.
+            self._partitions[0].spill_folder.prepare()
+        if (result := self._scan(scan, inputs, worker)) is None:
+            return None
+        if scan.series:
+            [query], [partial], room = scan.queries, result.partials, scan.cache_policy.cache_bytes
+            if base and wants_delta:
+                result = result._replace(partials=[query.reduction.minus(partial, base.partial)])
+            if reservation := base.reservation if base else Reservation.take(sizeof(partial), room):
+                self._delta_bases[scan.series] = _DeltaBase(payload.number, partial, reservation)
+                result = result._replace(is_delta_base=True)
+        return result._replace(worker_seconds={worker.address: time.perf_counter() - began})
 
-        if len(self._parts) == 1 or worker.state.nthreads == 1:
-            return functools.reduce(read.merge, map(run, self._parts))
+    def _scan(self, scan: Scan, inputs: Blocks | None, worker: Any) -> ScanResult | None:
+        arguments = self._partitions, itertools.repeat(scan), itertools.repeat(inputs)
+        if len(self._partitions) == 1 or worker.state.nthreads == 1:
+            return functools.reduce(scan.merge, map(Partition.run, *arguments))
         unstarted = ThreadPoolExecutor(worker.state.nthreads, "kmeans-dask")
         self._pool = _pools.setdefault(worker.address, unstarted)
-        return functools.reduce(read.merge, self._pool.map(run, self._parts))
+        return functools.reduce(scan.merge, self._pool.map(Partition.run, *arguments))
 
 
-#: Passes over which a worker must be slow. One pass's times depend on what it had to read again.
-_FEWEST_PASSES = 3
-#: The share of a pass's time that a new placement must promise to save. Less is within the noise.
-_LEAST_SAVING = 0.15
-#: Below this many seconds lost in all, a fit is too short for its placement to matter.
-_LEAST_SECONDS_LOST = 0.5
-
-Homes = dict[str, tuple[int, ...]]
+#: The numbers of each worker's partitions, by the worker's address.
+Assignment = dict[str, tuple[int, ...]]
 
 
 class Placement:
-    def __init__(self, sizes: list[int]) -> None:
-        """`sizes` are the parts' rows."""
-        self._sizes = sizes
-        self._homes: Homes = {}
-        self._threads: dict[str, int] = {}
-        #: By worker, the speed of one thread beside the average one's, as far as it is known.
-        self._paces: dict[str, float] = {}
-        #: Since parts last moved. The pass after that fills the caches, and says what a move costs.
-        self._passes = 0
-        self._filling_seconds = 0.0
-        self._seconds: Counter[str] = Counter()
+    """Assigns partitions to workers, in proportion to their threads and their measured speed.
 
-    def homes(self, threads: dict[str, int]) -> Homes:
-        """Each worker's parts, for workers with so many threads."""
+    A partition that moves loses its caches, so as few as possible are moved.
+    """
+
+    def __init__(self, sizes: list[int]) -> None:
+        """Start without any worker. `sizes` are the numbers of rows in the partitions."""
+        self._sizes = sizes
+        self._assignment: Assignment = {}
+        self._threads: dict[str, int] = {}
+        #: The speed of each worker's threads relative to the average thread, where it is known.
+        self._paces: dict[str, float] = {}
+        self._n_scans = 0  #: The scans since partitions last moved.
+        #: The time of the first of those scans. It fills the caches, so it shows what a move costs.
+        self._filling_seconds = 0.0
+        self._seconds: Counter[str] = Counter()  #: Each worker's total time in the other scans.
+
+    def assign(self, threads: dict[str, int]) -> Assignment:
+        """Return the assignment for these workers. It is the same object until partitions move."""
         if threads != self._threads:
             self._threads = threads
-            self._adopt(self._apportioned(self._paces))
-        return self._homes
+            self._adopt(self._balanced(self._paces))
+        return self._assignment
 
-    def _adopt(self, homes: Homes) -> None:
-        self._homes, self._passes, self._seconds = homes, 0, Counter()
+    def _adopt(self, assignment: Assignment) -> None:
+        self._assignment, self._n_scans, self._seconds = assignment, 0, Counter()
 
-    def _rows(self, parts: tuple[int, ...]) -> int:
-        return sum(self._sizes[part] for part in parts)
+    def _rows(self, numbers: tuple[int, ...]) -> int:
+        return sum(self._sizes[number] for number in numbers)
 
-    def _apportioned(self, paces: dict[str, float]) -> Homes:
+    def _balanced(self, paces: dict[str, float]) -> Assignment:
+        """Return an assignment with which workers of these relative speeds finish together."""
         speeds = {worker: n * paces.get(worker, 1) for worker, n in self._threads.items()}
         rows_per_speed = sum(self._sizes) / sum(speeds.values())
-        homes: dict[str, list[int]] = {worker: [] for worker in speeds}
-        rows, homeless = dict.fromkeys(speeds, 0), set(range(len(self._sizes)))
+        assigned: dict[str, list[int]] = {worker: [] for worker in speeds}
+        rows, unassigned = dict.fromkeys(speeds, 0), set(range(len(self._sizes)))
+        # Each worker keeps its present partitions, up to its fair number of rows.
         for worker, speed in speeds.items():
-            for part in self._homes.get(worker, ()):
-                if rows[worker] + self._sizes[part] / 2 <= rows_per_speed * speed:
-                    homes[worker].append(part)
-                    rows[worker] += self._sizes[part]
-                    homeless.remove(part)
-        # Each goes to the worker that would be done with it first.
-        usual = sum(self._sizes) / len(self._sizes)
-        queue = [((rows[worker] + usual) / speed, worker) for worker, speed in speeds.items()]
+            for number in self._assignment.get(worker, ()):
+                if rows[worker] + self._sizes[number] / 2 <= rows_per_speed * speed:
+                    assigned[worker].append(number)
+                    rows[worker] += self._sizes[number]
+                    unassigned.remove(number)
+        # Each other partition goes to the worker that would finish it first.
+        mean_size = sum(self._sizes) / len(self._sizes)
+        queue = [((rows[worker] + mean_size) / speed, worker) for worker, speed in speeds.items()]
         heapq.heapify(queue)
-        for part in sorted(homeless):
+        for number in sorted(unassigned):
             _, worker = queue[0]
-            homes[worker].append(part)
-            rows[worker] += self._sizes[part]
-            heapq.heapreplace(queue, ((rows[worker] + usual) / speeds[worker], worker))
-        return {worker: tuple(sorted(parts)) for worker, parts in homes.items() if parts}
+            assigned[worker].append(number)
+            rows[worker] += self._sizes[number]
+            heapq.heapreplace(queue, ((rows[worker] + mean_size) / speeds[worker], worker))
+        return {worker: tuple(sorted(numbers)) for worker, numbers in assigned.items() if numbers}
 
     def observe(self, seconds: dict[str, float]) -> None:
-        """Take in each worker's time for a pass. One that stays slow gives up parts."""
-        if seconds.keys() != self._homes.keys():
+        """Record each worker's time for one scan. A worker that stays slow loses partitions."""
+        if seconds.keys() != self._assignment.keys():
             return
-        self._passes += 1
-        if self._passes == 1:
+        self._n_scans += 1
+        if self._n_scans == 1:
             self._filling_seconds = max(seconds.values())
             return
         self._seconds.update(seconds)
-        if self._passes > _FEWEST_PASSES:
-            self._relieve_slow_workers()
+        if self._n_scans > _FEWEST_SLOW_SCANS:
+            self._rebalance()
 
-    def _relieve_slow_workers(self) -> None:
-        longest = max(self._seconds.values())
+    def _rebalance(self) -> None:
+        """Move partitions from slow workers to fast ones, if that saves more than it costs."""
+        current, longest = self._assignment, max(self._seconds.values())
         lost = longest - sum(self._seconds.values()) / len(self._seconds)
         if lost < max(_LEAST_SECONDS_LOST, _LEAST_SAVING * longest):
             return
-        speeds = {w: self._rows(parts) / self._seconds[w] for w, parts in self._homes.items()}
-        usual = sum(speeds.values()) / sum(self._threads[worker] for worker in speeds)
-        paces = self._paces | {w: speed / self._threads[w] / usual for w, speed in speeds.items()}
-        homes = self._apportioned(paces)
+        speeds = {w: self._rows(numbers) / self._seconds[w] for w, numbers in current.items()}
+        mean = sum(speeds.values()) / sum(self._threads[worker] for worker in speeds)
+        paces = self._paces | {w: speed / self._threads[w] / mean for w, speed in speeds.items()}
+        proposed = self._balanced(paces)
         expected = max(
-            self._rows(parts) / (usual * paces.get(w, 1) * self._threads[w])
-            for w, parts in homes.items()
+            self._rows(numbers) / (mean * paces.get(w, 1) * self._threads[w])
+            for w, numbers in proposed.items()
         )
-        arriving = (set(parts) - set(self._homes.get(w, ())) for w, parts in homes.items())
-        usual_parts = len(self._sizes) / len(homes)
-        moving_seconds = self._filling_seconds * max(map(len, arriving)) / usual_parts
-        # As with renting and buying: move once the waiting has cost as much as the move will.
+        arriving = (set(numbers) - set(current.get(w, ())) for w, numbers in proposed.items())
+        mean_count = len(self._sizes) / len(proposed)
+        moving_seconds = self._filling_seconds * max(map(len, arriving)) / mean_count
+        # The ski-rental rule: move once the waiting has cost as much as the move will.
         if longest - expected > max(_LEAST_SAVING * longest, moving_seconds):
             self._paces = paces
-            self._adopt(homes)
+            self._adopt(proposed)
 
 
-#: Attempts at one read. Dask lets a task kill its worker as often, by default.
-_MOST_ATTEMPTS = 4
-#: Idle for so long, workers will not take up a lost worker's tasks by themselves. It spans a few
-#: of their reports.
-_STRANDED_SECONDS = 2.0
-#: A read is part of each task while the scheduler can send them all in a few milliseconds. A larger
-#: one is a task of its own, which workers fetch from each other.
-_MOST_BYTES_IN_TASKS, _MOST_BYTES_IN_ONE = 2**22, 2**16
-#: Dask runs a task where least has to be fetched, so a share must outweigh a read.
-_LEAST_SHARE_BYTES = 2**24
-
-
-class _StrandedError(Exception):
-    """A read has come to a halt, and must be placed again."""
-
-
-class _Place(NamedTuple):
-    """Of a share."""
+class _Location(NamedTuple):
+    """The worker and the partition numbers of one `WorkerPartitions`."""
 
     worker: str
-    parts: tuple[int, ...]
+    numbers: tuple[int, ...]
 
 
-class _Base(NamedTuple):
-    """A series' latest result, to which the shares can add their changes."""
-
-    number: int
-    shares: dict[_Place, Any]
-    partial: Any
-
-
-class _Watch:
-    """Dask makes up for most lost workers by itself. This tells when it will not."""
-
-    def __init__(self, workers: Workers, homes: set[str]) -> None:
-        self._workers = workers
-        self._homes = homes
-        self._present = set(homes)
-        self._n_removed = workers.n_removed
-        self._last_busy = time.monotonic()
-
-    def look(self) -> bool:
-        """Raises `_StrandedError`, or says whether a worker has left since the last look."""
-        workers, before = self._workers, self._present
-        self._present = set(workers.present())
-        # Transfers from a silent worker never end, so the read needs new keys.
-        if workers.n_removed > self._n_removed:
-            raise _StrandedError
-        if not workers.are_idle():
-            self._last_busy = time.monotonic()
-        # Dask never gives a task that waits for a dead worker to one that joins or resumes later.
-        has_lost_a_home = not self._homes <= self._present
-        patience = _STRANDED_SECONDS if has_lost_a_home else workers.patience
-        if time.monotonic() - self._last_busy > patience:
-            raise _StrandedError
-        workers.check_newcomers()
-        return not before <= self._present
-
-
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
@@ -296,186 +255,188 @@ def _release(futures: list[Any]) -> None:
 
 
 class ClusterExecutor(Executor):
-    """A pass over a store is one task for each worker.
+    """An executor that runs on the workers of a Dask cluster.
 
-    The caller's own array reaches tasks as their arguments, so there each part has a task.
+    A scan of a stored input is one task for each worker. The caller's own array reaches tasks as
+    their arguments, so a scan of such an array is one task for each partition.
     """
 
-    #: A cluster can then double without a new division, and a slow worker can give up a quarter.
-    _movable_parts = 4
+    #: With four, a cluster can double without new partitions, and a slow worker can lose a quarter.
+    _partitions_per_thread = 4
 
     def __init__(self, dataset: Dataset, backend: Backend, client: Any) -> None:
         self._client = client
         self._workers = Workers(client)
-        self._ready = self._threads = self._workers.ready()
-        super().__init__(dataset, backend, self._workers.resources(self._threads))
+        #: The threads of each running worker, and of each one that has enough memory to be used.
+        self._ready = self._usable = self._workers.ready()
+        super().__init__(dataset, backend, self._workers.resources(self._usable))
         for source in dataset.sources.values():
             if isinstance(source, StoredSource):
                 self.check(source.probe, f"cannot read {source.name}")
-        self._placement = Placement([part.n_rows for part in self.parts])
-        self._homes: Homes = {}
-        self._shares: dict[_Place, Any] = {}
-        self._numbers = itertools.count()
-        self._bases: dict[str, _Base] = {}
+        self._placement = Placement([partition.n_rows for partition in self.partitions])
+        self._assignment: Assignment = {}
+        self._placed: dict[_Location, Any] = {}  #: The future of each `WorkerPartitions`.
+        self._scan_numbers = itertools.count()
+        self._delta_bases: dict[str, _DeltaBase] = {}
         self._n_unfinished = 0
-        self._held: list[Any] = []
-        #: Results that are done with. The client sends at most one batch of messages in 10 ms, so
-        #: releasing them before the next pass is submitted would delay that.
-        self._spent: list[Any] = []
-        tasks = self._supply.tasks(self.parts) if self._supply.blocks else []
-        self._supplied: list[Any] = tasks
-        self._graph = self._supply.graph
-        if tasks and self._holds_supply:
-            graph = self._graph | {task.key: task for task in tasks}
-            self._supplied = self._held = self._submit(graph, [task.key for task in tasks])
-            self._graph = {}
+        #: The futures of finished scans. The client sends at most one batch of messages in 10 ms,
+        #: so releasing them before the next scan is submitted would delay that scan.
+        self._finished: list[Any] = []
+        #: The future of each partition's input blocks. If those are streamed, the task for them.
+        self._partition_inputs: list[Any] = []
+        if self._inputs.blocks:
+            self._partition_inputs = self._inputs.tasks(self.partitions)
+            if not self._streams_inputs:
+                tasks = {task.key: task for task in self._partition_inputs}
+                self._partition_inputs = self._submit(self._inputs.graph | tasks, list(tasks))
 
     def check(self, probe: Callable[[], None], failure: str) -> None:
         with self._lock:
             self._workers.check(probe, failure)
 
-    def _execute(self, read: Scan, with_supply: bool) -> ScanResult | None:
+    def _execute(self, scan: Scan, with_inputs: bool) -> ScanResult | None:
         self._n_unfinished += 1
-        for _ in range(_MOST_ATTEMPTS):
-            with contextlib.suppress(_StrandedError):
-                findings = self._attempt(read, with_supply)
-                if findings is None and read.series and with_supply:  # A share had lost its base.
-                    findings = self._attempt(read, with_supply, may_use_base=False)
-                self._n_unfinished -= 1
-                return findings
-        raise self._unavailable()
+        result = self._with_retries(self._try_scan, scan, with_inputs)
+        self._n_unfinished -= 1  # After an error, tasks may still be running, which `close` stops.
+        return result
 
     def _call(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        return self._with_retries(self._try_calls, function, items)
+
+    def _with_retries(self, attempt: Callable[..., Result], *arguments: Any) -> Result:
+        """Return `attempt(*arguments)`, and try again whenever the loss of a worker stalls it."""
         for _ in range(_MOST_ATTEMPTS):
-            name, homes = f"kmeans-call-{uuid.uuid4().hex}", set(self._workers.ready())
-            # As a partial, or Dask would look for keys inside the item.
-            calls = (functools.partial(function, item) for item in items)
-            graph = {(name, i): Task((name, i), call) for i, call in enumerate(calls)}
-            futures = self._submit(graph, list(graph))
-            try:
-                with contextlib.suppress(_StrandedError):
-                    return self._gather(futures, homes)
-            finally:
-                _release(futures)
-        raise self._unavailable()
-
-    def _unavailable(self) -> ClusterUnavailableError:
-        return ClusterUnavailableError(
+            with contextlib.suppress(WorkerLostError):
+                return attempt(*arguments)
+        raise ClusterUnavailableError(
             f"The workers of {self._workers.address} died or stalled {_MOST_ATTEMPTS} times in one "
-            "pass. Read their logs: they may have run out of memory."
+            "scan of the data. Read their logs: they may have run out of memory."
         )
 
-    def _attempt(
-        self, read: Scan, with_supply: bool, may_use_base: bool = True
-    ) -> ScanResult | None:
-        with self._lock:
-            # Until their successors have arrived, the old shares keep the parts that stay alive.
-            outgoing, shares = self._shares, self._place()
-            placement, base = self._placement, self._take_base(read, shares)
-        base = base if may_use_base else None
-        # A worker that has just joined may have changed the plan.
-        read = replace(
-            read,
-            cache_policy=self.cache_policy(read.transforms),
-            blocks_ahead=self.memory.blocks_ahead,
-        )
-        order = Order(read, next(self._numbers), base.number if base else None)
-        reply = self._send(order, shares, with_supply)
-        del outgoing
-        if (findings := reply.findings) is None:
-            return None
-        if base:
-            total = read.reductions[0].merge(base.partial, findings.partials[0])
-            findings = findings._replace(partials=[total])
-        with self._lock:
-            if read.series and reply.can_be_base:
-                self._bases[read.series] = _Base(order.number, shares, findings.partials[0])
-            if not self._supply.blocks:
-                placement.observe(reply.seconds)
-        return findings
-
-    def _take_base(self, read: Scan, shares: dict[_Place, Any]) -> _Base | None:
-        self._bases = {
-            series: base
-            for series, base in self._bases.items()
-            if series in read.live_states and base.shares is shares
-        }
-        return self._bases.pop(read.series or "", None)
-
-    def _send(self, order: Order, shares: dict[_Place, Any], with_supply: bool) -> Reply:
-        graph = dict(self._graph) if with_supply else {}
-        shared: Any = order
-        size = len(order.pickled)
-        if size > _MOST_BYTES_IN_ONE and size * len(shares) > _MOST_BYTES_IN_TASKS:
-            key = f"kmeans-read-{uuid.uuid4().hex}"
-            graph[key], shared = Task(key, _same, order), TaskRef(key)
-        supplied = [self._supply_for(place) if with_supply else None for place in shares]
-        functions = Share.run, merge_replies
-        keys = map_reduce(graph, functions, shared, list(shares.values()), supplied)
-        homes = {place.worker for place in shares}
-        futures = self._submit(graph, keys)
-        with self._lock:
-            spent, self._spent = self._spent, []
-        _release(spent)
+    def _try_calls(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        name, workers = f"kmeans-call-{uuid.uuid4().hex}", set(self._workers.ready())
+        # Each item is wrapped in a partial, or Dask would look for keys inside it.
+        calls = (functools.partial(function, item) for item in items)
+        graph = {(name, i): Task((name, i), call) for i, call in enumerate(calls)}
+        futures = self._submit(graph, list(graph))
         try:
-            replies = self._gather(futures, homes)
+            return self._gather(futures, workers)
+        finally:
+            _release(futures)
+
+    def _try_scan(self, scan: Scan, with_inputs: bool) -> ScanResult | None:
+        """Place the partitions on the workers, run the scan, and undo any delta encoding."""
+        with self._lock:
+            # Partitions that stay on their worker must stay alive until their new futures exist.
+            outgoing, placed = self._placed, self._place()
+            placement, bases = self._placement, self._delta_bases.items()
+            self._delta_bases = {name: base for name, base in bases if name in scan.live_states}
+            base = self._delta_bases.pop(scan.series or "", None)
+        # A worker that has just joined may have changed the memory plan.
+        policy = self.cache_policy(scan.transforms)
+        scan = replace(scan, cache_policy=policy, blocks_ahead=self.memory.blocks_ahead)
+        payload = TaskPayload(scan, next(self._scan_numbers), base.scan_number if base else None)
+        result = self._send(payload, placed, with_inputs)
+        del outgoing
+        if result is None:
+            # If a worker has lost its base, scan again. Ours is gone, so that asks for no delta.
+            return self._try_scan(scan, with_inputs) if base and with_inputs else None
+        if base:
+            total = scan.queries[0].reduction.merge(base.partial, result.partials[0])
+            result = result._replace(partials=[total])
+        with self._lock:
+            if scan.series and result.is_delta_base and placed is self._placed:
+                self._delta_bases[scan.series] = _DeltaBase(payload.number, result.partials[0])
+            if not self._inputs.blocks:
+                placement.observe(result.worker_seconds)
+        return result
+
+    def _send(
+        self, payload: TaskPayload, placed: dict[_Location, Any], with_inputs: bool
+    ) -> ScanResult | None:
+        """Submit one task for each `WorkerPartitions`, and return their merged results."""
+        graph = dict(self._inputs.graph) if with_inputs and self._streams_inputs else {}
+        argument: Any = payload
+        size = len(payload.pickled_scan)
+        if size > _MOST_BYTES_IN_ONE_TASK and size * len(placed) > _MOST_BYTES_IN_ALL_TASKS:
+            key = f"kmeans-scan-{uuid.uuid4().hex}"
+            graph[key], argument = Task(key, _identity, payload), TaskRef(key)
+        inputs = [self._inputs_at(location) if with_inputs else None for location in placed]
+        run, owners = WorkerPartitions.run, placed.values()
+        futures = self._submit(
+            graph, map_reduce(graph, run, merge_results, argument, owners, inputs)
+        )
+        with self._lock:
+            finished, self._finished = self._finished, []
+        _release(finished)
+        try:
+            results = self._gather(futures, {location.worker for location in placed})
         except BaseException:
             _release(futures)  # This also ends a fetch that is still waiting.
             raise
         with self._lock:
-            self._spent += futures
-        return merge_replies(order, *replies)
+            self._finished += futures
+        return merge_results(payload, *results)
 
-    def _supply_for(self, place: _Place) -> Any:
-        return self._supplied[place.parts[0]] if self._supplied else {}
+    def _inputs_at(self, location: _Location) -> Any:
+        return self._partition_inputs[location.numbers[0]] if self._partition_inputs else {}
 
-    def _place(self) -> dict[_Place, Any]:
-        """Each share's future. It is the same dictionary for as long as no part moves."""
+    def _place(self) -> dict[_Location, Any]:
+        """Send partitions to the workers that should have them now, and return their futures."""
         if (ready := self._workers.ready()) != self._ready:
-            self._plan_for(ready)
-        homes = self._placement.homes(self._threads)
-        if homes is not self._homes:
-            places = [_Place(worker, parts) for worker, parts in homes.items()]
-            if self._supply.blocks:
-                places = [_Place(worker, (part,)) for worker, parts in places for part in parts]
+            self._adapt_to(ready)
+        assignment = self._placement.assign(self._usable)
+        if assignment is not self._assignment:
+            locations = [_Location(worker, numbers) for worker, numbers in assignment.items()]
+            if self._inputs.blocks:
+                locations = [_Location(w, (number,)) for w, own in locations for number in own]
             with self._workers.connected():
-                shares = {p: self._shares.get(p) or self._submit_share(p) for p in places}
-            self._homes, self._shares = homes, shares
-        return self._shares
+                placed = {
+                    at: self._placed.get(at) or self._submit_partitions(at) for at in locations
+                }
+            self._assignment, self._placed, self._delta_bases = assignment, placed, {}
+        return self._placed
 
-    def _plan_for(self, ready: dict[str, int]) -> None:
-        """Workers have come or gone. One with too little memory gets no share."""
-        fitting = {worker: n for worker, n in ready.items() if self._has_room({worker: n})}
-        threads = fitting or ready
-        self._plan_from(self._plan(threads))
-        self.resources = self._workers.resources(threads)
-        self._ready, self._threads = ready, threads
-        if self._supply.blocks or len(self.parts) >= 2 * self.resources.threads:
+    def _adapt_to(self, ready: dict[str, int]) -> None:
+        """Plan again after workers joined or left. A worker with too little memory is not used."""
+        usable = {worker: n for worker, n in ready.items() if self._has_room(worker, n)} or ready
+        self._replan(self._plan_for(usable))
+        self.resources = self._workers.resources(usable)
+        self._ready, self._usable = ready, usable
+        if self._inputs.blocks or len(self.partitions) >= 2 * self.resources.threads:
             return
-        # New parts start with empty caches, so they must be many more.
-        if len(runs := self._divide()) >= 2 * len(self.parts):
-            self.parts, self._shares = self._parts_of(runs), {}
-            self._placement = Placement([part.n_rows for part in self.parts])
+        # New partitions start with empty caches, so they pay off only if there are many more.
+        if len(partitions := self._new_partitions()) >= 2 * len(self.partitions):
+            self.partitions, self._placed = partitions, {}
+            self._placement = Placement([partition.n_rows for partition in partitions])
 
-    def _plan(self, threads: dict[str, int]) -> MemoryPlan:
+    def _plan_for(self, threads: dict[str, int]) -> MemoryPlan:
+        """Return the memory plan for these workers. Raise if it cannot hold what is reserved."""
         resources = self._workers.resources(threads)
         plan = plan_memory(self.dataset, resources.threads_each, resources.memory_limit)
-        plan.require(*MemoryEstimate(self.memory.reserved))
+        plan.require(MemoryEstimate(self.memory.reserved))
         return plan
 
-    def _has_room(self, worker: dict[str, int]) -> bool:
+    def _has_room(self, worker: str, threads: int) -> bool:
         with contextlib.suppress(MemoryLimitError):
-            return worker.items() <= self._threads.items() or bool(self._plan(worker))
+            return self._usable.get(worker) == threads or bool(self._plan_for({worker: threads}))
         return False
 
-    def _submit_share(self, place: _Place) -> Any:
-        parts = [self.parts[number] for number in place.parts]
+    def _submit_partitions(self, location: _Location) -> Any:
+        """Send partitions to their worker, and return the future of their `WorkerPartitions`."""
+        partitions = [self.partitions[number] for number in location.numbers]
         room = self.resources.processes * room_for_rows(self.memory.cache)
-        cached_bytes = min(self.dataset.nbytes, room) * len(parts) // len(self.parts)
-        least_bytes = 1 if self._supply.blocks else _LEAST_SHARE_BYTES
-        share = Share(parts, 0 if self._is_in_memory else max(cached_bytes, least_bytes))
-        where = {"workers": [place.worker], "allow_other_workers": True}
-        return self._client.submit(_same, share, key=f"kmeans-share-{uuid.uuid4().hex}", **where)
+        cached_bytes = min(self.dataset.nbytes, room) * len(partitions) // len(self.partitions)
+        least_bytes = 1 if self._inputs.blocks else _LEAST_REPORTED_BYTES
+        # If the cluster holds the whole input, tasks should run beside its blocks instead.
+        reported_bytes = 0 if self._input_in_memory else max(cached_bytes, least_bytes)
+        return self._client.submit(
+            _identity,
+            WorkerPartitions(partitions, reported_bytes),
+            key=f"kmeans-partitions-{uuid.uuid4().hex}",
+            workers=[location.worker],
+            allow_other_workers=True,
+        )
 
     def _submit(self, graph: Graph, keys: list[Any]) -> list[Any]:
         with self._workers.connected(), warnings.catch_warnings():
@@ -483,22 +444,40 @@ class ClusterExecutor(Executor):
             warnings.filterwarnings("ignore", "Sending large graph")
             return self._client.get(graph, keys, sync=False)
 
-    def _gather(self, futures: list[Any], homes: set[str]) -> list[Any]:
-        watch = _Watch(self._workers, homes)
+    def _gather(self, futures: list[Any], expected: set[str]) -> list[Any]:
+        """Wait for the results of futures that should run on the `expected` workers.
+
+        Dask makes up for most lost workers by itself. Where it will not, raise `WorkerLostError`.
+        """
+        workers, present = self._workers, expected
+        n_removed, last_busy = workers.n_removed, time.monotonic()
         fetch = functools.partial(self._client.gather, futures, asynchronous=True)
-        fetching = self._workers.begin(fetch)
+        fetching = workers.begin(fetch)
         while not concurrent.futures.wait([fetching], POLL_SECONDS).done:
             with self._lock:
-                one_left = watch.look()
-            if one_left:  # The scheduler would go on asking it for results for half a minute.
-                fetching = self._workers.begin(fetch)
-        with self._workers.connected():
+                before, present = present, set(workers.present())
+                # Transfers from a silent worker never end, so the tasks need new keys.
+                if workers.n_removed > n_removed:
+                    raise WorkerLostError
+                if not workers.are_idle():
+                    last_busy = time.monotonic()
+                # Dask never gives a task that waits for a dead worker to one that joins or resumes.
+                patience = workers.patience if expected <= present else _STALLED_SECONDS
+                if time.monotonic() - last_busy > patience:
+                    raise WorkerLostError
+                workers.check_newcomers()
+            if before - present:  # The fetch would go on asking a lost worker for half a minute.
+                fetching = workers.begin(fetch)
+        with workers.connected():
             return fetching.result()
 
     def close(self) -> None:
-        # Dask frees the shares a little later, and lets a task that has begun run to its end.
+        # Dask frees the partitions a little later, and lets a running task run to its end. So tell
+        # the workers directly, if they may have spill files or running tasks.
         if self.traffic.spilled_bytes or self._n_unfinished:
-            self._workers.tell(close_family, self._spill.name.family)
+            self._workers.tell(close_worker_locals, self._spill_folder.executor_id)
         super().close()
-        _release([*self._spent, *self._shares.values(), *self._held])
-        self._homes, self._shares, self._bases, self._held, self._spent = {}, {}, {}, [], []
+        held_inputs = [] if self._streams_inputs else self._partition_inputs
+        _release([*self._finished, *self._placed.values(), *held_inputs])
+        self._finished, self._placed, self._partition_inputs = [], {}, []
+        self._assignment, self._delta_bases = {}, {}

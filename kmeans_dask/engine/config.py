@@ -1,15 +1,19 @@
-"""The library's keys in Dask's configuration.
+"""The environment of the current process: Dask's configuration, and its client or worker.
 
-Where this call is running: as usual, inside a Dask worker's task, or after a fork.
+The library's settings are the keys `kmeans-dask.*` in Dask's configuration. The threads, memory
+and scheduler to use also depend on where a call is made: in an ordinary process, inside a task on a
+Dask worker, or in a forked child.
 """
 
 import os
 import sys
 import tempfile
+import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import dask
 import dask.threaded
@@ -38,16 +42,20 @@ def current_backend(source: Source | None = None) -> Backend:
 
 
 def configured_memory_limit() -> int | None:
+    """Return the setting `kmeans-dask.memory-limit` in bytes, or None if it is not set."""
     return _size("kmeans-dask.memory-limit") or None
 
 
 class SpillSettings(NamedTuple):
+    """Whether and where rows that do not fit in memory may be written to disk."""
+
     is_allowed: bool
-    folder: str | None = None  #: None for each process's own.
-    limit: int | None = None  #: In each process.
+    folder: str | None = None  #: None means each process's `local_folder`.
+    limit: int | None = None  #: The most bytes that each process may spill.
 
 
 def spill() -> SpillSettings:
+    """Check and return the settings `kmeans-dask.spill` and `kmeans-dask.spill-limit`."""
     where = dask.config.get("kmeans-dask.spill", defaults.SPILL)
     limit = _size("kmeans-dask.spill-limit")
     # Dask reads the word "none" in an environment variable as None.
@@ -63,6 +71,7 @@ def spill() -> SpillSettings:
 
 
 def _size(key: str) -> int | None:
+    """Return a setting such as "4GB" in bytes, or None if it is not set."""
     if (value := dask.config.get(key, None)) is None:
         return None
     try:
@@ -74,12 +83,12 @@ def _size(key: str) -> int | None:
     return n_bytes
 
 
-#: Those that a fork copied. Their threads stayed behind in the parent.
+#: Dask clients that a fork copied. They cannot be used: their threads stayed in the parent process.
 _inherited_clients: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _worker() -> Any:
-    """The Dask worker whose task we are in, if any."""
+    """Return the Dask worker whose task is making this call, or None."""
     if "distributed" not in sys.modules:
         return None
     try:
@@ -89,6 +98,7 @@ def _worker() -> Any:
 
 
 def _client() -> Any:
+    """Return the Dask client that is the current scheduler, or None. Inside a task it is None."""
     if "distributed" not in sys.modules or _worker():
         return None
     owner = getattr(get_scheduler(), "__self__", None)
@@ -96,41 +106,46 @@ def _client() -> Any:
 
 
 def usable_client() -> Any:
-    """None in a task, which holds a thread that the tasks it waited for might need."""
+    """Return the open Dask client, or None if there is none or waiting for it could deadlock.
+
+    A task must not wait for the cluster, because it holds a thread that the other tasks may need.
+    """
     client = _client()
     return None if client is None or client in _inherited_clients else client
 
 
 def local_scheduler() -> Callable[..., Any] | None:
-    """One that Dask was told to use, other than a cluster."""
+    """Return the `get` function of Dask's configured scheduler, unless that is a cluster."""
     return None if _worker() or _client() else get_scheduler()
 
 
 def threads() -> int:
-    """A worker's other threads belong to other tasks."""
+    """Return the number of threads to use. A task gets one: the others belong to other tasks."""
     return 1 if _worker() else dask.config.get("num_workers", None) or CPU_COUNT
 
 
 def memory_limit() -> int | None:
+    """Return this process's memory limit: the configured one, or else its Dask worker's."""
     worker = _worker()
     return configured_memory_limit() or (worker and worker.memory_manager.memory_limit) or None
 
 
 def least_memory_limit() -> int | None:
-    """For a lazy result, which may be computed on the cluster that is open."""
+    """Return the lowest memory limit of any process that might compute a lazy result."""
     client = usable_client()
     workers = client.scheduler_info()["workers"].values() if client else ()
     return min(filter(None, [memory_limit(), *(w["memory_limit"] for w in workers)]), default=None)
 
 
 def local_folder() -> str:
-    """For files that this process alone uses."""
+    """Return the folder for temporary files that only this process uses."""
     if worker := _worker():
         return worker.local_directory
     return dask.config.get("temporary-directory", None) or tempfile.gettempdir()
 
 
 def _after_fork() -> None:
+    """Make a forked child stop using the parent's thread pools and Dask client."""
     # Lazy results run on Dask's pools, which would wait for threads that no longer exist.
     dask.threaded.default_pool = None
     dask.threaded.pools.clear()
@@ -140,3 +155,46 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+_registry_lock = threading.RLock()
+_registry: "weakref.WeakValueDictionary[str, WorkerLocal]" = weakref.WeakValueDictionary()
+
+
+class WorkerLocal(ABC):
+    """An object with caches, of which each process has one copy however often it is sent there.
+
+    Only the arguments of its constructor are pickled. Unpickling returns the copy that the process
+    already has under that name, or else a new one with empty caches.
+    """
+
+    def __init__(self, executor_id: str, name: str, *arguments: Any) -> None:
+        """Register the object. A subclass calls this last, with all of its own arguments."""
+        self.executor_id = executor_id
+        self.name = name
+        self._arguments = arguments
+        _registry[name] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_or_create, (type(self), self.name, *self._arguments)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the object's caches permanently."""
+
+    @classmethod
+    def instances(cls, executor_id: str | None = None) -> list[Self]:
+        """Return this process's objects of this class: all of them, or those of one executor."""
+        alive = (reference() for reference in _registry.valuerefs())
+        return [o for o in alive if isinstance(o, cls) and executor_id in (None, o.executor_id)]
+
+
+def _find_or_create(kind: Callable[..., WorkerLocal], name: str, *arguments: Any) -> WorkerLocal:
+    with _registry_lock:
+        return _registry.get(name) or kind(name, *arguments)
+
+
+def close_worker_locals(executor_id: str) -> None:
+    """Free the partitions and spill files that one executor has in this process."""
+    for instance in WorkerLocal.instances(executor_id):
+        instance.close()

@@ -1,14 +1,14 @@
-"""A read as a Dask graph: one task for each part or share, and a tree of merges.
+"""Executors, which cut an input into partitions and run scans over them.
 
-The interface of an executor, and what all share: parts, fusing and the memory plan.
-
-Reads in this process: on threads of our own, or on a local scheduler that Dask was given.
+`Executor` holds what is the same everywhere: the partitions, the scan plan and the memory plan.
+`ThreadExecutor` runs the partitions in this process, and cluster.py runs them on Dask workers.
 """
 
 import collections
 import contextlib
 import functools
 import itertools
+import math
 import threading
 import uuid
 import weakref
@@ -25,99 +25,252 @@ from dask.task_spec import Task
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
 from kmeans_dask.engine import config
-from kmeans_dask.engine.chunks import (
-    Reader,
-    RowRange,
-    Supplied,
-    Transforms,
-    divide,
-    spans_of,
-    width_after,
-)
+from kmeans_dask.engine.cache import CacheMissError, ChunkCache
+from kmeans_dask.engine.chunks import Blocks, Reader, RowRange, Transforms, row_ranges, width_after
 from kmeans_dask.engine.memory import (
     CachePolicy,
     MemoryEstimate,
     MemoryPlan,
+    Reservation,
     Workload,
     plan_cache,
     plan_memory,
     room_for_rows,
 )
-from kmeans_dask.engine.partitions import Partition
 from kmeans_dask.engine.reductions import (
-    Extent,
+    Accumulator,
     Query,
     Scan,
     ScanPlan,
     ScanResult,
     StateKey,
     Traffic,
+    Workspace,
     in_turn,
 )
-from kmeans_dask.engine.spill import Name, SpillFolder
+from kmeans_dask.engine.spill import SpillFolder
 from kmeans_dask.events import Listener
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.resources import return_freed_memory
-from kmeans_dask.io.source import BlockSizes, SuppliedSource, regions
+from kmeans_dask.io.source import BlockSizes, RowSizes, SuppliedSource, regions
 
 Graph = dict[Any, Any]
-#: Results that one task merges. More would lengthen each level, and fewer would add tasks.
+Result = TypeVar("Result")
+#: A partition this large hides the cost of its own sums, and is still cheap to read again.
+_PARTITION_BYTES = 2**28
+#: A partition of a Dask array that is computed in each scan is smaller, because all of its blocks
+#: are in memory while its task runs.
+_STREAMED_PARTITION_BYTES = 2**25
+#: Beyond this number, the partitions of a stored input grow in size instead, because each has sums
+#: of its own to keep and to merge.
+_MOST_PARTITIONS = 512
+#: How many results one task merges. More would lengthen each level of the tree of merges, and fewer
+#: would add tasks.
 _FAN_IN = 8
+#: After work below this fraction of the memory limit, freed memory fits in the plan's margin, so it
+#: need not be returned to the operating system.
+_LARGE_FRACTION = 1 / 20
+#: How many items `Executor.map` submits at once for each thread, so that uneven items even out.
+_ITEMS_PER_THREAD = 4
+
+
+class Partition(config.WorkerLocal):
+    """Consecutive chunks that one thread works through, with their cache and solver state."""
+
+    def __init__(
+        self,
+        name: str,
+        reader: Reader,
+        ranges: list[RowRange],
+        spill_folder: SpillFolder,
+        input_in_memory: bool,
+    ) -> None:
+        self.reader = reader
+        self.ranges = ranges
+        self.n_rows = sum(row_range.n_rows for row_range in ranges)
+        self.spill_folder = spill_folder
+        self.cache = ChunkCache(reader, ranges, spill_folder, input_in_memory)
+        self._states: dict[str, Any] = {}
+        self._state_reservations: weakref.WeakValueDictionary[int, Reservation]
+        self._state_reservations = weakref.WeakValueDictionary()
+        arguments = reader, ranges, spill_folder, input_in_memory
+        super().__init__(spill_folder.executor_id, name, *arguments)
+
+    def run(self, scan: Scan, inputs: Blocks | None) -> ScanResult | None:
+        """Give every chunk to the scan's reductions, and return their partial results.
+
+        `inputs` are this partition's blocks of the caller's arrays. If it is None and the cache
+        lacks a chunk, the result is None.
+        """
+        workspace = self._prepare(scan)
+        accumulators = [query.reduction.start(workspace) for query in scan.queries]
+        by_depth: dict[int, list[Accumulator[Any]]] = {}
+        for query, accumulator in zip(scan.queries, accumulators, strict=True):
+            if accumulator.needs_rows:
+                by_depth.setdefault(len(query.transforms), []).append(accumulator)
+        reads: collections.Counter[str] = collections.Counter()
+        try:
+            for lineage in self.cache.chunks(scan, inputs, reads) if by_depth else ():
+                workspace.lineage, depth = lineage, max(lineage)
+                for accumulator in by_depth.get(depth, ()):
+                    accumulator.add(lineage[depth])
+                workspace.shared.clear()
+                workspace.lineage = lineage = {}  # Free this chunk before the next one is read.
+        except CacheMissError:
+            return None
+        return self._result(scan, [accumulator.result() for accumulator in accumulators], reads)
+
+    def _prepare(self, scan: Scan) -> Workspace:
+        """Free what the scan has no room or use for, and return the workspace of its reductions."""
+        policy = scan.cache_policy
+        self.trim(policy.cache_bytes)
+        for name in set(self._states) - scan.live_states:
+            self._states.pop(name, None)
+        if policy.may_spill:
+            self.spill_folder.prepare()
+        return Workspace(
+            self.reader.backend,
+            self.n_rows,
+            state_bytes=int(policy.state_bytes_per_row * self.n_rows),
+            rows_come_from=self.cache.origin(policy),
+            reserve=functools.partial(self._reserve_state, policy),
+            states=self._states,
+            transforms=scan.transforms,
+        )
+
+    def _reserve_state(self, policy: CachePolicy, n_bytes: int) -> Reservation | None:
+        """Reserve memory for solver state, or return None if there is no room.
+
+        If the rows cannot all be cached, state saves more time than they do, so it evicts them.
+        """
+        if policy.form == "none" and n_bytes <= policy.cache_bytes:
+            for partition in Partition.instances(self.executor_id):
+                partition.cache.evict(policy.cache_bytes - n_bytes)
+        if reservation := Reservation.take(n_bytes, policy.cache_bytes):
+            self._state_reservations[id(reservation)] = reservation
+        return reservation
+
+    def _result(
+        self, scan: Scan, partials: list[Any], reads: collections.Counter[str]
+    ) -> ScanResult:
+        """Return the partial results, with this partition's checksum, traffic and warnings."""
+        reservations = (reference() for reference in self._state_reservations.valuerefs())
+        traffic = Traffic(
+            **reads,
+            cached_bytes=self.cache.memory_bytes,
+            state_bytes=sum(reservation.size for reservation in reservations if reservation),
+            spilled_bytes=self.cache.disk_bytes,
+        )
+        checksums = {self.name: self.cache.checksum}
+        warnings = frozenset(filter(None, [self.spill_folder.warning]))
+        return ScanResult(partials, checksums, traffic, self.cache.can_serve(scan), warnings, {})
+
+    def trim(self, cache_bytes: int) -> None:
+        """Drop chunks, and then solver state, until this process's caches fit in `cache_bytes`."""
+        self.cache.evict(cache_bytes)
+        if not cache_bytes or Reservation.total() > cache_bytes:
+            self._states.clear()
+
+    def close(self) -> None:
+        """Free the partition's memory, and cancel any scan that is still running on it."""
+        self.cache.close()
+        self.trim(0)
+
+
+def drop_caches() -> None:
+    """Free every in-memory chunk cache and all solver state in this process."""
+    for partition in Partition.instances():
+        partition.trim(0)
+
+
+def _divide(ranges: list[RowRange], count: int, row_sizes: RowSizes | None) -> list[list[RowRange]]:
+    """Divide row ranges into at most `count` consecutive groups of about equal bytes.
+
+    Two groups share a block, and so both read it, only if there are fewer than two blocks each.
+    """
+
+    def size_of(row_range: RowRange) -> int:
+        if row_sizes is None:
+            return row_range.n_rows
+        first = row_range.region[0].start
+        start, stop = row_sizes.bytes_before([first + row_range.start, first + row_range.stop])
+        return math.ceil(stop - start)
+
+    by_block = ranges[-1].block + 1 >= 2 * count
+    units = [
+        list(unit) for _, unit in itertools.groupby(ranges, lambda r: r.block if by_block else r)
+    ]
+    sizes = [sum(map(size_of, unit)) for unit in units]
+    groups: dict[int, list[RowRange]] = {}
+    before, total = 0, sum(sizes)
+    # Each unit joins the group in which its middle byte falls.
+    for unit, size in zip(units, sizes, strict=True):
+        twice_the_middle = 2 * before + size
+        groups.setdefault(twice_the_middle * count // (2 * total), []).extend(unit)
+        before += size
+    return list(groups.values())
 
 
 class Supply(NamedTuple):
-    """The caller's arrays."""
+    """The blocks of arrays that the caller passed in, such as NumPy or Dask arrays.
 
-    graph: Graph
-    blocks: dict[str, list[Any]]  #: By role, each block's values or its place in the graph.
+    Tasks get these blocks as arguments. A stored input has none, since each worker reads its own.
+    """
+
+    graph: Graph  #: The Dask graph that computes the blocks. It is empty for arrays in memory.
+    blocks: dict[str, list[Any]]  #: By role, each block's values or a reference into the graph.
 
     @classmethod
     def of(cls, dataset: Dataset, sizes: BlockSizes | None = None) -> "Supply":
-        supply = cls({}, {})
+        """Cut the dataset's arrays into blocks of these sizes, by default those of a scan."""
+        inputs = cls({}, {})
         for role, source in dataset.sources.items():
             if isinstance(source, SuppliedSource):
-                graph, supply.blocks[role] = source.supply(sizes or dataset.read_sizes())
-                supply.graph.update(graph)
-        return supply
+                graph, inputs.blocks[role] = source.supply(sizes or dataset.read_sizes())
+                inputs.graph.update(graph)
+        return inputs
 
-    def tasks(self, parts: list[Partition]) -> list[Task]:
-        """For each part, one that collects its blocks."""
+    def tasks(self, partitions: list[Partition]) -> list[Task]:
+        """Return one task for each partition, which collects that partition's blocks."""
         name, tasks = f"kmeans-input-{uuid.uuid4().hex}", []
-        for i, part in enumerate(parts):
-            blocks = range(part.spans[0].block, part.spans[-1].block + 1)
-            places = [(block, role) for role in self.blocks for block in blocks]
-            values = (self.blocks[role][block] for block, role in places)
-            tasks.append(Task((name, i), _collect, places, *values))
+        for i, partition in enumerate(partitions):
+            numbers = range(partition.ranges[0].block, partition.ranges[-1].block + 1)
+            keys = [(number, role) for role in self.blocks for number in numbers]
+            values = (self.blocks[role][number] for number, role in keys)
+            tasks.append(Task((name, i), _collect_blocks, keys, *values))
         return tasks
 
 
-def _collect(places: list[tuple[int, str]], *values: Any) -> Supplied:
-    supplied: Supplied = {}
-    for (block, role), value in zip(places, values, strict=True):
-        supplied.setdefault(block, {})[role] = value
-    return supplied
+def _collect_blocks(keys: list[tuple[int, str]], *values: Any) -> Blocks:
+    blocks: Blocks = {}
+    for (number, role), value in zip(keys, values, strict=True):
+        blocks.setdefault(number, {})[role] = value
+    return blocks
 
 
-def merge_all(read: Scan, *findings: ScanResult | None) -> ScanResult | None:
-    return functools.reduce(read.merge, findings)
+def merge_all(scan: Scan, *results: ScanResult | None) -> ScanResult | None:
+    """Merge the results of several partitions into one."""
+    return functools.reduce(scan.merge, results)
 
 
 def map_reduce(
     graph: Graph,
-    functions: tuple[Callable[..., Any], Callable[..., Any]],
-    read: Any,
-    owners: list[Any],
-    supplied: list[Any],
+    run: Callable[..., Any],
+    merge: Callable[..., Any],
+    scan: Any,
+    owners: Iterable[Any],
+    inputs: list[Any],
 ) -> list[Any]:
-    """Add a read's tasks to `graph`. Returns the keys of the few results that are left to merge.
+    """Add a scan's tasks to a Dask graph, and return the keys of the few results left to merge.
 
-    The functions are `run(owner, read, supplied)` and `merge(read, *results)`. The arguments after
-    them are values, or whatever stands for them in a task.
+    Each of `owners` (a partition, or a worker's partitions) gets the task `run(owner, scan,
+    its_inputs)`. A tree of `merge(scan, *results)` tasks follows. Any argument may be a future or a
+    reference into the graph.
     """
-    (run, merge), token = functions, uuid.uuid4().hex
+    token = uuid.uuid4().hex
     tasks = [
-        Task((f"kmeans-map-{token}", i), run, owner, read, blocks)
-        for i, (owner, blocks) in enumerate(zip(owners, supplied, strict=True))
+        Task((f"kmeans-map-{token}", i), run, owner, scan, blocks)
+        for i, (owner, blocks) in enumerate(zip(owners, inputs, strict=True))
     ]
     while True:
         graph.update((task.key, task) for task in tasks)
@@ -126,26 +279,15 @@ def map_reduce(
         name = f"kmeans-merge{len(tasks)}-{token}"
         below = [task.ref() for task in tasks]
         starts = range(0, len(below), _FAN_IN)
-        tasks = [Task((name, i), merge, read, *below[i : i + _FAN_IN]) for i in starts]
-
-
-#: A part this large hides the cost of its own sums, and is still cheap to read again.
-_PART_BYTES = 2**28
-#: A Dask array's blocks are all in memory while their task runs.
-_STREAMED_PART_BYTES = 2**25
-#: Past this many, parts of a store grow instead: each has sums of its own to keep and to merge.
-_ENOUGH_PARTS = 512
-#: Below this share of the limit, memory that was freed fits in the plan's margin.
-_LARGE_SHARE = 1 / 20
-#: Items for each thread in one wave of `map`, so that uneven ones even out.
-_WAVE = 4
-Result = TypeVar("Result")
+        tasks = [Task((name, i), merge, scan, *below[i : i + _FAN_IN]) for i in starts]
 
 
 class Resources(NamedTuple):
+    """The processes, threads and memory that an executor runs on."""
+
     processes: int
-    threads: int  #: In all.
-    memory_limit: int | None  #: Of each process.
+    threads: int  #: The total over all processes.
+    memory_limit: int | None  #: The bytes of each process.
 
     @property
     def threads_each(self) -> int:
@@ -153,57 +295,58 @@ class Resources(NamedTuple):
 
 
 class Executor(ABC):
-    """It lives in a `with` block. Several threads may use it at once."""
+    """Runs scans over one input, and owns its partitions and its memory plan.
 
-    #: Whether a task can write to the caller's arrays.
+    Use it in a `with` block, whose end frees the caches. Several threads may use it at once.
+    """
+
+    #: Whether tasks run in the caller's process, so that they can write into the caller's arrays.
     shares_memory = False
-    #: Whether a part stays in one process from read to read.
-    keeps_parts = True
-    #: The parts that each thread should have at least, if they can move between processes.
-    _movable_parts = 1
+    #: Whether a partition stays in one process from scan to scan, so that caching is of use.
+    keeps_partitions = True
+    #: The fewest partitions per thread. More than one lets work move between processes.
+    _partitions_per_thread = 1
 
     def __init__(self, dataset: Dataset, backend: Backend, resources: Resources) -> None:
         self.dataset = dataset
         self.backend = backend
         self.resources = resources
-        #: Before any room is made for passes, and after.
+        #: The memory plan before any estimate is reserved. `memory` is the plan after that.
         self._base_plan = plan_memory(dataset, resources.threads_each, resources.memory_limit)
         self.memory = self._base_plan
-        #: The largest needs: under None those that last, and those of each thread's stage.
+        #: The largest estimate in each thread's current `stage`. Under None, outside any stage.
         self._reserved: dict[int | None, int] = {None: 0}
         self.traffic = Traffic()
-        #: What the parts had to say about spilling, for the user.
-        self.complaint: str | None = None
         self.scan_plan = ScanPlan()
-        self._checksums: dict[Extent, int] = {}
-        self._states: weakref.WeakSet[StateKey] = weakref.WeakSet()
+        self._has_warned = False
+        self._first_checksums: dict[str, int] = {}
+        self._state_keys: weakref.WeakSet[StateKey] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._supply = Supply.of(dataset)
-        self._spill = SpillFolder(Name.new(uuid.uuid4().hex), config.spill())
-        self._parts_hold_all_rows = False
+        self._inputs = Supply.of(dataset)
+        self._spill_folder = SpillFolder(uuid.uuid4().hex, config.spill())
+        self._all_rows_cached = False
         room = resources.processes * room_for_rows(self.memory.cache)
-        #: Whether a Dask array is computed once and held, and not computed again for each read.
-        self._holds_supply = not self._supply.graph or dataset.nbytes <= room
-        self._is_in_memory = self._holds_supply and isinstance(dataset.rows, SuppliedSource)
-        self.parts = self._parts_of(self._divide())
+        #: Whether the input is a Dask array too large to hold, which each scan computes again.
+        self._streams_inputs = bool(self._inputs.graph) and dataset.nbytes > room
+        self._input_in_memory = (
+            isinstance(dataset.rows, SuppliedSource) and not self._streams_inputs
+        )
+        self.partitions = self._new_partitions()
 
-    def _divide(self) -> list[list[RowRange]]:
+    def _new_partitions(self) -> list[Partition]:
+        """Cut the input into partitions for the current number of threads."""
         dataset, threads = self.dataset, self.resources.threads
         blocks = regions(dataset.read_sizes())
-        part_bytes = _PART_BYTES if self._holds_supply else _STREAMED_PART_BYTES
-        per_thread = ceil_div(dataset.nbytes, part_bytes * threads)
-        if not self._supply.blocks:
-            # With under two blocks each, parts would share blocks, and read them twice.
-            movable = min(self._movable_parts, len(blocks) // (2 * threads))
-            per_thread = max(min(per_thread, _ENOUGH_PARTS // threads), movable, 1)
-        spans = [s for block in enumerate(blocks) for s in spans_of(*block, dataset.chunk_rows)]
-        return divide(spans, threads * per_thread, dataset.rows.row_sizes)
-
-    def _parts_of(self, runs: list[list[RowRange]]) -> list[Partition]:
-        reader, family = Reader(self.dataset, self.backend), self._spill.name.family
+        size = _STREAMED_PARTITION_BYTES if self._streams_inputs else _PARTITION_BYTES
+        per_thread = ceil_div(dataset.nbytes, size * threads)
+        if not self._inputs.blocks:
+            # With under two blocks each, partitions would share blocks, and read them twice.
+            fewest = min(self._partitions_per_thread, len(blocks) // (2 * threads))
+            per_thread = max(min(per_thread, _MOST_PARTITIONS // threads), fewest, 1)
+        ranges, reader = list(row_ranges(blocks, dataset.chunk_rows)), Reader(dataset, self.backend)
         return [
-            Partition(Name.new(family), reader, run, self._spill, self._is_in_memory)
-            for run in runs
+            Partition(uuid.uuid4().hex, reader, group, self._spill_folder, self._input_in_memory)
+            for group in _divide(ranges, threads * per_thread, dataset.rows.row_sizes)
         ]
 
     def __enter__(self) -> Self:
@@ -213,103 +356,110 @@ class Executor(ABC):
         self.close()
 
     def close(self) -> None:
-        for part in self.parts:
-            part.close()
-        self._spill.close()
+        """Free the caches in memory and on disk, and cancel running scans."""
+        for partition in self.partitions:
+            partition.close()
+        self._spill_folder.close()
 
     @abstractmethod
-    def _execute(self, read: Scan, with_supply: bool) -> ScanResult | None:
-        """Run the read on every part, and merge the results. None if it needs the supply."""
+    def _execute(self, scan: Scan, with_inputs: bool) -> ScanResult | None:
+        """Run a scan on every partition, and merge the results.
+
+        Without `with_inputs`, tasks get no input blocks, and a cache miss makes the result None.
+        """
 
     @abstractmethod
     def _call(self, function: Callable[[Any], Result], items: list[Any]) -> list[Result]:
-        """Each in a task of its own, which may run twice."""
-
-    def map(self, function: Callable[[Any], Result], items: Iterable[Any]) -> Iterator[Result]:
-        """Work that needs no read, on the workers. Only a few items are in hand at a time."""
-        items = iter(items)
-        while wave := list(itertools.islice(items, _WAVE * self.resources.threads)):
-            yield from self._call(function, wave)
+        """Return `function` of each item. Each call is a task of its own, which may run twice."""
 
     @abstractmethod
     def check(self, probe: Callable[[], None], failure: str) -> None:
-        """Raise, with `failure` in the message, unless `probe` passes in every other process."""
+        """Call `probe` in every other process. If it fails, raise with `failure` in the message."""
+
+    def map(self, function: Callable[[Any], Result], items: Iterable[Any]) -> Iterator[Result]:
+        """Yield `function` of each item, computed on the workers a few items at a time."""
+        items = iter(items)
+        while batch := list(itertools.islice(items, _ITEMS_PER_THREAD * self.resources.threads)):
+            yield from self._call(function, batch)
+
+    # Scans
 
     def partials(self, queries: list[Query], listener: Listener) -> list[Any]:
         """Return each query's partial result over all the rows, from one scan at most."""
-        had_complaint = self.complaint
-        partials = self.scan_plan.results(queries, self._read)
-        if self.complaint and not had_complaint:
-            listener.warning(self.complaint)
-        return partials
+        results, fused = self.scan_plan.fuse(queries)
+        if fused:
+            scan, estimate = self._prepare(fused)
+            # A Dask array need not be computed if the partitions have cached all of its rows.
+            may_skip_inputs = self._streams_inputs and self._all_rows_cached
+            from_caches = self._execute(scan, with_inputs=False) if may_skip_inputs else None
+            result = from_caches or self._execute(scan, with_inputs=True)
+            assert result is not None
+            self._record(result, listener, computed_inputs=self._streams_inputs and not from_caches)
+            self._return_freed_memory(estimate.n_bytes)
+            results |= zip((query.key for query in fused), result.partials, strict=True)
+        self.scan_plan.remember(queries, results)
+        return [results[query.key] for query in queries]
 
-    def _read(self, entries: list[Query]) -> list[Any]:
-        estimates = [
-            entry.reduction.estimate_memory(self.load(entry.transforms)) for entry in entries
-        ]
-        estimate = max(estimates)._replace(n_bytes=sum(estimate.n_bytes for estimate in estimates))
-        self.require(estimate)
+    def _prepare(self, queries: list[Query]) -> tuple[Scan, MemoryEstimate]:
+        """Reserve the memory that the queries take, and return their scan and that estimate."""
+        estimates = [q.reduction.estimate_memory(self.workload(q.transforms)) for q in queries]
+        total = max(estimates)._replace(n_bytes=sum(estimate.n_bytes for estimate in estimates))
+        self.require(total)
         with self._lock:
-            live_states = frozenset(key.name for key in self._states)
-        transforms = max((entry.transforms for entry in entries), key=len)
-        read = Scan(
-            reductions=tuple(entry.reduction for entry in entries),
-            transforms=transforms,
-            depths=tuple(len(entry.transforms) for entry in entries),
-            live_states=live_states,
-            cache_policy=self.cache_policy(transforms),
-            blocks_ahead=self.memory.blocks_ahead,
-        )
-        # A Dask array need not be computed for parts that have kept its rows.
-        may_spare_supply = self._parts_hold_all_rows and not self._holds_supply
-        findings = self._execute(read, with_supply=False) if may_spare_supply else None
-        if findings is None:
-            findings = self._execute(read, with_supply=True)
-            assert findings is not None
-            if not self._holds_supply:  # Dask has computed every block, wanted or not.
-                traffic = findings.traffic._replace(rows_read=self.dataset.rows.n_rows)
-                findings = findings._replace(traffic=traffic)
-        self._take_in(findings)
-        self._settle(estimate)
-        return findings.partials
+            live_states = frozenset(key.name for key in self._state_keys)
+        transforms = max((query.transforms for query in queries), key=len)
+        policy = self.cache_policy(transforms)
+        scan = Scan(tuple(queries), transforms, live_states, policy, self.memory.blocks_ahead)
+        return scan, total
 
-    def _take_in(self, findings: ScanResult) -> None:
+    def _record(self, result: ScanResult, listener: Listener, computed_inputs: bool) -> None:
+        """Check a finished scan's checksums, count its traffic, and pass on the first warning."""
+        traffic = result.traffic
+        if computed_inputs:  # Dask has computed every block, whether a partition used it or not.
+            traffic = traffic._replace(rows_read=self.dataset.rows.n_rows)
         with self._lock:
-            self._confirm(findings.checksums)
-            self._parts_hold_all_rows = findings.hold_all_rows and self.keeps_parts
-            self.traffic = in_turn(self.traffic, findings.traffic)
-            self.complaint = self.complaint or min(findings.complaints, default=None)
+            self._check_unchanged(result.checksums)
+            self._all_rows_cached = result.all_rows_cached and self.keeps_partitions
+            self.traffic = in_turn(self.traffic, traffic)
+            should_warn = result.warnings and not self._has_warned
+            self._has_warned |= bool(result.warnings)
+        if should_warn:
+            listener.warning(min(result.warnings))
 
-    def _settle(self, estimate: MemoryEstimate) -> None:
-        """Around work that is large beside the limit."""
-        if estimate.n_bytes > _LARGE_SHARE * self.memory.limit:
-            return_freed_memory()
+    def _check_unchanged(self, checksums: dict[str, int]) -> None:
+        """Raise `DataError` if the input differs from what the first scan read.
 
-    def _confirm(self, checksums: dict[Extent, int]) -> None:
-        """A part checks its own rows. This covers one that has been made anew on another worker."""
-        earlier = self._checksums = self._checksums or checksums
-        if sum(checksums.values()) != sum(earlier.values()):
-            suspects = [p for p in self.parts if earlier.get(p.extent) != checksums.get(p.extent)]
-            suspects = suspects or self.parts
-            raise suspects[0].reader.changed(suspects[0].spans[0], suspects[-1].spans[-1])
+        Each cache checks its own chunks. This also covers a partition that moved to another worker.
+        """
+        first = self._first_checksums = self._first_checksums or checksums
+        if sum(checksums.values()) != sum(first.values()):
+            changed = [p for p in self.partitions if first.get(p.name) != checksums.get(p.name)]
+            changed = changed or self.partitions
+            raise changed[0].reader.changed_error(changed[0].ranges[0], changed[-1].ranges[-1])
 
     def new_state_key(self) -> StateKey:
+        """Return a new key, under which partitions keep solver state while the key is alive."""
         with self._lock:
-            self._states.add(key := StateKey())
+            self._state_keys.add(key := StateKey())
         return key
 
+    # Memory
+
     def require(self, estimate: MemoryEstimate) -> None:
-        """Make room for this in each process, at the cost of the caches, or raise."""
+        """Reserve memory in each process, by shrinking the caches, or raise `MemoryLimitError`.
+
+        The reservation lasts until the end of this thread's `stage`, or else of the executor.
+        """
         with self._lock:
-            self._base_plan.require(*estimate)
+            self._base_plan.require(estimate)
             owner = threading.get_ident() if threading.get_ident() in self._reserved else None
             self._reserved[owner] = max(self._reserved[owner], estimate.n_bytes)
-            self._plan_from(self._base_plan)
-        self._settle(estimate)
+            self._replan(self._base_plan)
+        self._return_freed_memory(estimate.n_bytes)
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[None]:
-        """The room that this thread requires inside the block goes back to the caches after it."""
+        """Start a `with` block, after which the memory that this thread reserved in it is free."""
         with self._lock:
             self._reserved[threading.get_ident()] = 0
         try:
@@ -317,61 +467,56 @@ class Executor(ABC):
         finally:
             with self._lock:
                 n_bytes = self._reserved.pop(threading.get_ident())
-                self._plan_from(self._base_plan)
-            self._settle(MemoryEstimate(n_bytes))
+                self._replan(self._base_plan)
+            self._return_freed_memory(n_bytes)
 
     def set_cache(self, n_bytes: int) -> None:
+        """Override the planned size of each process's cache."""
         with self._lock:
-            self._plan_from(replace(self._base_plan, cache=n_bytes))
+            self._replan(replace(self._base_plan, cache=n_bytes))
 
-    def _plan_from(self, base: MemoryPlan) -> None:
-        # Once the parts have all their rows, no reader is open.
-        idle = self._parts_hold_all_rows * self.dataset.rows.reader_bytes
-        plan = base.releasing(idle * self.resources.threads_each)
-        before, self.memory = (
-            self.memory,
-            plan.reserving(MemoryEstimate(max(self._reserved.values()))),
-        )
+    def _replan(self, base: MemoryPlan) -> None:
+        """Make the current plan from `base` and the reservations, and shrink the caches to fit."""
+        # Once all rows are cached, no reader is open, so the readers' buffers are free for caches.
+        idle = self._all_rows_cached * self.dataset.rows.reader_bytes * self.resources.threads_each
+        cache_before = self.memory.cache
+        self.memory = base.releasing(idle).reserving(MemoryEstimate(max(self._reserved.values())))
         self._base_plan = base
-        for part in self.parts if self.memory.cache < before.cache else ():
-            part.trim(self.memory.cache)
+        if self.memory.cache < cache_before:
+            for partition in self.partitions:
+                partition.trim(self.memory.cache)
 
-    def load(self, transforms: Transforms) -> Workload:
+    def _return_freed_memory(self, n_bytes: int) -> None:
+        """Return freed memory to the operating system, if work of `n_bytes` counts as large."""
+        if n_bytes > _LARGE_FRACTION * self.memory.limit:
+            return_freed_memory()
+
+    def workload(self, transforms: Transforms) -> Workload:
+        """Return the workload of each process, for the rows after these transforms."""
         rows = self.dataset.rows
         itemsize = 8 if transforms else working_dtype(rows.dtype).itemsize
         width = width_after(transforms, rows.n_features)
         return Workload.of(self.dataset, width, itemsize, self.resources.threads_each)
 
     def cache_policy(self, transforms: Transforms) -> CachePolicy:
-        """What the parts keep from a read of the rows after `transforms`."""
-        dataset = self.dataset
-        cache_policy = plan_cache(
-            dataset,
+        """Return what the caches keep during a scan of the rows after these transforms."""
+        policy = plan_cache(
+            self.dataset,
             self.memory.cache,
             self.resources.processes,
-            self._is_in_memory,
-            self.load(transforms).row_bytes if transforms else None,
+            self._input_in_memory,
+            self.workload(transforms).row_bytes if transforms else None,
             self.scan_plan.keep_inputs,
         )
-        is_worth_it = self.scan_plan.rescans and self.keeps_parts and not self._is_in_memory
-        may_spill = is_worth_it and self._spill.settings.is_allowed and not dataset.rows.lies_ready
-        return cache_policy._replace(may_spill=may_spill)
-
-
-def _run_and_merge(
-    read: Scan, finished: collections.deque[ScanResult | None], part: Partition, supplied: Any
-) -> None:
-    """Threads merge as they finish, so that no one thread has every part's result to merge."""
-    findings = part.run(read, supplied)
-    while True:
-        try:
-            other = finished.pop()
-        except IndexError:
-            return finished.append(findings)
-        findings = read.merge(other, findings)
+        will_be_used = self.scan_plan.rescans and self.keeps_partitions
+        is_quicker = not self._input_in_memory and not self.dataset.rows.lies_ready
+        is_allowed = self._spill_folder.settings.is_allowed
+        return policy._replace(may_spill=is_allowed and will_be_used and is_quicker)
 
 
 class ThreadExecutor(Executor):
+    """An executor that runs on threads of this process, or on a local Dask scheduler."""
+
     def __init__(
         self,
         dataset: Dataset,
@@ -379,44 +524,61 @@ class ThreadExecutor(Executor):
         threads: int,
         get: Callable[..., Any] | None = None,
     ) -> None:
+        """Start the executor. `get` is the scheduler that Dask is configured to use, if any."""
         super().__init__(dataset, backend, Resources(1, threads, config.memory_limit()))
         self._pool = ThreadPoolExecutor(threads, "kmeans-dask")
         self.shares_memory = get in (None, dask.threaded.get)
         # Another scheduler may send each task to a new process, where nothing would be kept.
-        self.keeps_parts = self.shares_memory or get is dask.local.get_sync
-        own_threads = functools.partial(dask.threaded.get, pool=self._pool)
-        own_threads = own_threads if threads > 1 else functools.partial(dask.local.get_sync)
-        self._get = own_threads if get is None or self.shares_memory else get
-        tasks = self._supply.tasks(self.parts)
-        self._supplied: list[Any] = tasks
-        self._graph = self._supply.graph
-        if not self._graph:
-            self._supplied = [task() for task in tasks]
-        elif self._holds_supply:
-            graph = self._graph | {task.key: task for task in tasks}
-            self._supplied = list(self._get(graph, [task.key for task in tasks]))
-            self._graph = {}
+        self.keeps_partitions = self.shares_memory or get is dask.local.get_sync
+        if get is None or self.shares_memory:
+            on_pool = functools.partial(dask.threaded.get, pool=self._pool)
+            get = on_pool if threads > 1 else dask.local.get_sync
+        self._get = get
+        #: Each partition's input blocks. If those are streamed, the task that collects them.
+        self._partition_inputs: list[Any] = self._inputs.tasks(self.partitions)
+        if not self._inputs.graph:
+            self._partition_inputs = [task() for task in self._partition_inputs]
+        elif not self._streams_inputs:
+            tasks = {task.key: task for task in self._partition_inputs}
+            self._partition_inputs = list(get(self._inputs.graph | tasks, list(tasks)))
 
-    def _execute(self, read: Scan, with_supply: bool) -> ScanResult | None:
-        supplied = self._supplied if with_supply else [None] * len(self.parts)
-        if (self._graph and with_supply) or not self.shares_memory:
-            graph = dict(self._graph) if with_supply else {}
-            keys = map_reduce(graph, (Partition.run, merge_all), read, self.parts, supplied)
-            return merge_all(read, *self._get(graph, keys))
-        if len(self.parts) == 1 or self.resources.threads == 1:
-            partials = map(Partition.run, self.parts, [read] * len(self.parts), supplied)
-            return functools.reduce(read.merge, partials)
+    def _execute(self, scan: Scan, with_inputs: bool) -> ScanResult | None:
+        partitions = self.partitions
+        inputs = self._partition_inputs if with_inputs else [None] * len(partitions)
+        computes_inputs = self._streams_inputs and with_inputs
+        if computes_inputs or not self.shares_memory:
+            graph = dict(self._inputs.graph) if computes_inputs else {}
+            keys = map_reduce(graph, Partition.run, merge_all, scan, partitions, inputs)
+            return merge_all(scan, *self._get(graph, keys))
+        if len(partitions) == 1 or self.resources.threads == 1:
+            results = map(Partition.run, partitions, itertools.repeat(scan), inputs)
+            return functools.reduce(scan.merge, results)
         finished: collections.deque[ScanResult | None] = collections.deque()
-        run = functools.partial(_run_and_merge, read, finished)
-        list(self._pool.map(run, self.parts, supplied))
-        return functools.reduce(read.merge, finished)
+        list(self._pool.map(functools.partial(_run_and_merge, scan, finished), partitions, inputs))
+        return merge_all(scan, *finished)
 
     def _call(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
         return list((map if len(items) == 1 else self._pool.map)(function, items))
 
     def check(self, probe: Callable[[], None], failure: str) -> None:
-        """There is no other process."""
+        """Do nothing, since there is no other process."""
 
     def close(self) -> None:
         super().close()
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _run_and_merge(
+    scan: Scan, finished: collections.deque[ScanResult | None], partition: Partition, inputs: Any
+) -> None:
+    """Scan one partition, merge its result with any in `finished`, and leave the total there.
+
+    Each thread merges as it finishes, so that no single thread has all the results to merge.
+    """
+    result = partition.run(scan, inputs)
+    while True:
+        try:
+            other = finished.pop()
+        except IndexError:
+            return finished.append(result)
+        result = scan.merge(other, result)

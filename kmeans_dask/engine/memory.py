@@ -1,4 +1,12 @@
-"""How memory is shared between the work in hand and caches."""
+"""The memory plan: how a process's limit is divided between reading, computing and caching.
+
+    limit >= baseline (the loaded libraries)
+           + working  (the blocks and chunks that the threads have in hand)
+           + reserved (the largest `MemoryEstimate` of any stage)
+           + cache    (chunks and solver state, which are dropped when room is needed)
+
+Work for which the first three terms do not fit is refused before it starts.
+"""
 
 import math
 import threading
@@ -9,119 +17,196 @@ import psutil
 from dask.utils import format_bytes
 
 from kmeans_dask.backends.reference.arrays import ceil_div
-from kmeans_dask.engine.chunks import spans_of
+from kmeans_dask.engine.chunks import row_ranges
 from kmeans_dask.errors import MemoryLimitError
 from kmeans_dask.io.dataset import Dataset, auto_chunk_rows
 from kmeans_dask.io.resources import available_memory
 from kmeans_dask.io.source import BlockSizes, RowSizes, Source, regions
 
-#: Python with NumPy, Numba, Dask and Zarr loaded.
+#: The bytes of a Python process with NumPy, Numba, Dask and Zarr loaded.
 _BASELINE = 300 * 2**20
-#: A Dask worker spills at 70% of its limit and pauses at 80%. The gap allows for fragmentation.
-_USABLE, _SPILLS = 0.6, 0.7
-#: Past this share of the limit, memory is worth more than reading ahead is.
-_MOST_FOR_READING = 0.15
-#: Needs are estimates, so work is refused unless the limit leaves a tenth more.
+#: A Dask worker spills at 70% of its limit and pauses at 80%. The plan normally fills only 60%,
+#: which allows for fragmentation.
+_USABLE_FRACTION, _DASK_SPILL_FRACTION = 0.6, 0.7
+#: Reading ahead may use this fraction of the limit. Beyond it, the memory is worth more as cache.
+_READING_FRACTION = 0.15
+#: Estimates can be too low, so work is refused unless the limit is 10% above its estimate.
 _MARGIN = 1.1
-#: When nobody has set a limit, caches leave the rest of the free memory to other programs.
-_DEFAULT_SHARE = 1 / 2
+#: Without a limit, the cache takes this fraction of the free memory. Other programs get the rest.
+_DEFAULT_CACHE_FRACTION = 1 / 2
 #: An object store answers in up to 0.1 s, in which a thread works through about this many bytes.
 _BYTES_IN_FLIGHT = 2**25
-#: Each is a thread, and Zarr asks for a block's chunks together besides.
+#: Each block that is read ahead takes a thread, and Zarr also requests its chunks concurrently.
 _MOST_BLOCKS_AHEAD = 8
-#: Bounds save more per byte than rows do, so this much is theirs even under a tight limit.
-_FOR_BOUNDS = 2**25
-#: The Python objects that describe a chunk, its block, its cache entry and its bounds.
+#: Solver state, such as distance bounds, saves more time per byte than cached rows do. So it gets
+#: this many bytes even under a tight limit.
+_LEAST_STATE_BYTES = 2**25
+#: The Python objects that describe a chunk, its block, its cache entry and its distance bounds.
 _BYTES_PER_CHUNK = 2000
 
 
 class Workload(NamedTuple):
-    """What one process works on."""
+    """The rows and threads of one process, from which each stage estimates its memory."""
 
     n_features: int
     itemsize: int
     threads: int
-    sparse_row_bytes: int | None = None  #: On average, if the rows are sparse.
-    row_sizes: RowSizes | None = None
+    sparse_row_bytes: int | None = None  #: The mean bytes of a row, if rows vary in size.
+    row_sizes: RowSizes | None = None  #: The distribution of those bytes, if rows vary in size.
     has_weights: bool = False
 
     @classmethod
     def of(cls, dataset: Dataset, n_features: int, itemsize: int, threads: int) -> "Workload":
-        rows, weighted = dataset.rows, "weights" in dataset.sources
-        return cls(n_features, itemsize, threads, rows.sparse_row_bytes, rows.row_sizes, weighted)
+        """Return the workload of a dataset whose rows are transformed to this width and type."""
+        rows, has_weights = dataset.rows, "weights" in dataset.sources
+        mean_bytes = rows.row_bytes(itemsize) if rows.row_sizes else None
+        return cls(n_features, itemsize, threads, mean_bytes, rows.row_sizes, has_weights)
 
     @property
     def row_bytes(self) -> int:
+        """The bytes of an average row."""
         return self.sparse_row_bytes or self.n_features * self.itemsize
 
 
 class MemoryEstimate(NamedTuple):
-    """Memory that some work takes in a process, with the words for a refusal."""
+    """The memory that some work takes in each process, and the words for refusing that work."""
 
     n_bytes: int
-    purpose: str = "This work"
-    remedy: str = "use fewer threads"
+    purpose: str = "This work"  #: The subject of the error message "... needs about 3 GiB".
+    remedy: str = "use fewer threads"  #: The end of the advice "Raise the limit, or ...".
 
     def plus(self, n_bytes: int) -> "MemoryEstimate":
+        """Return the same estimate with `n_bytes` more."""
         return self._replace(n_bytes=self.n_bytes + n_bytes)
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes in each process."""
+    """The division of one process's memory limit, in bytes."""
 
     limit: int
-    working: int  #: For reading, over all threads.
-    cache: int
-    reserved: int = 0  #: For the largest need so far.
-    blocks_ahead: int = 0  #: Those that are being read while a thread works on one.
+    working: int = 0  #: For the blocks and chunks that all the threads have in hand.
+    cache: int = 0  #: For cached chunks and solver state.
+    reserved: int = 0  #: For the largest estimate so far.
+    blocks_ahead: int = 0  #: How many blocks each thread reads ahead of the one it works on.
 
     @property
     def least(self) -> int:
+        """The bytes that the process takes when its caches are empty."""
         return _BASELINE + self.working + self.reserved
 
     @property
     def spare(self) -> int:
-        """The most that `require` grants."""
+        """The largest estimate that `require` accepts."""
         return int(self.limit / _MARGIN) - _BASELINE - self.working
 
-    def require(self, extra: int, purpose: str, remedy: str) -> None:
-        """Raise unless there is room for `extra`, besides reading."""
-        needed = int(_MARGIN * (_BASELINE + self.working + extra))
+    def require(self, estimate: MemoryEstimate) -> None:
+        """Raise `MemoryLimitError` unless the estimate fits beside the memory for reading."""
+        needed = int(_MARGIN * (_BASELINE + self.working + estimate.n_bytes))
         if needed > self.limit:
             raise MemoryLimitError(
-                f"{purpose} needs about {format_bytes(needed)} in each process, "
-                f"but the memory limit is {format_bytes(self.limit)}. Raise the limit, or {remedy}."
+                f"{estimate.purpose} needs about {format_bytes(needed)} in each process, "
+                f"but the memory limit is {format_bytes(self.limit)}. "
+                f"Raise the limit, or {estimate.remedy}."
             )
 
     def releasing(self, n_bytes: int) -> "MemoryPlan":
-        """The plan in which caches get so much of what was for reading."""
+        """Return a plan that moves `n_bytes` from reading to the cache, as far as they fit."""
         working = self.working - n_bytes
-        spare = int(_USABLE * self.limit) - _BASELINE - working
+        spare = int(_USABLE_FRACTION * self.limit) - _BASELINE - working
         cache = max(self.cache, min(self.cache + n_bytes, spare))
         return replace(self, working=working, cache=cache)
 
     def reserving(self, estimate: MemoryEstimate) -> "MemoryPlan":
-        """The plan in which caches leave room for this need too."""
-        self.require(*estimate)
+        """Return a plan whose cache leaves room for the estimate, or raise `MemoryLimitError`."""
+        self.require(estimate)
         plan = replace(self, reserved=max(self.reserved, estimate.n_bytes))
-        return replace(plan, cache=max(0, min(self.cache, int(_SPILLS * self.limit) - plan.least)))
+        left = int(_DASK_SPILL_FRACTION * self.limit) - plan.least
+        return replace(plan, cache=max(0, min(self.cache, left)))
 
 
-#: The form in which all the rows fit in memory: after the steps, before them, or in neither.
-Form = Literal["features", "stored", "none"]
+def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan:
+    """Return the plan of a process that reads the dataset, or raise `MemoryLimitError`.
+
+    Without a `limit`, that of the machine or its cgroup applies, and the cache takes only a part of
+    the memory that is free now.
+    """
+    most_cache = math.inf
+    if not limit:
+        limit = available_memory()
+        input_bytes = dataset.nbytes if dataset.rows.in_memory else 0
+        free = min(psutil.virtual_memory().available, limit - input_bytes)
+        most_cache = max(_LEAST_STATE_BYTES, _DEFAULT_CACHE_FRACTION * free)
+    # These two checks come first, because listing the blocks takes memory too.
+    if loaded_bytes := dataset.rows.resident_bytes:
+        purpose, remedy = "Loading this matrix whole", "store it as CSR in chunks, in Zarr or .h5ad"
+        MemoryPlan(limit).require(MemoryEstimate(loaded_bytes, purpose, remedy))
+    bookkeeping = 0
+    if dataset.chunk_rows < auto_chunk_rows(dataset.rows):
+        n_chunks = ceil_div(dataset.rows.n_rows, dataset.chunk_rows)
+        bookkeeping, purpose = n_chunks * _BYTES_PER_CHUNK, f"Working in {n_chunks:,} chunks"
+        MemoryPlan(limit).require(MemoryEstimate(bookkeeping, purpose, "raise chunk_rows"))
+    sizes = dataset.read_sizes()
+    chunk_bytes = _chunk_bytes(dataset, sizes)
+    for ahead in range(_useful_blocks_ahead(dataset, sizes), -1, -1):
+        each_thread = chunk_bytes + _reading_bytes(dataset, sizes, ahead)
+        working = bookkeeping + loaded_bytes + threads * each_thread
+        if working <= _READING_FRACTION * limit:
+            break
+    spare = int(_USABLE_FRACTION * limit) - _BASELINE - working
+    cache = int(min(max(spare, _LEAST_STATE_BYTES), most_cache))
+    plan = MemoryPlan(limit, working, cache, blocks_ahead=ahead)
+    return plan.reserving(MemoryEstimate(0, "Reading this input", "store it in smaller chunks"))
+
+
+def _useful_blocks_ahead(dataset: Dataset, sizes: BlockSizes) -> int:
+    """Return how many blocks to read ahead: one from a disk, and more to hide a store's latency."""
+    other_blocks = math.prod(map(len, sizes)) - 1
+    sources = dataset.sources.values()
+    if not any(s.is_remote for s in sources) or any(s.reads_in_order for s in sources):
+        return min(1, other_blocks)
+    block_bytes = _block_bytes(dataset.rows, sizes)
+    return min(ceil_div(_BYTES_IN_FLIGHT, block_bytes), _MOST_BLOCKS_AHEAD, other_blocks)
+
+
+def _block_bytes(source: Source, sizes: BlockSizes) -> int:
+    """Return the bytes of the largest block. Dask computes its own blocks whole, however cut."""
+    if source.row_sizes:
+        return source.row_sizes.largest_block(source.own_blocks() or sizes[0])
+    return math.prod(map(max, sizes)) * source.bytes_read_per_row
+
+
+def _chunk_bytes(dataset: Dataset, sizes: BlockSizes) -> int:
+    """Return the bytes of work on one chunk: two float64 copies, and six numbers for each row."""
+    rows, n_rows = dataset.rows, min(dataset.chunk_rows, dataset.rows.n_rows)
+    if rows.row_sizes is None:
+        return n_rows * (2 * rows.row_bytes(8) + 6 * 8)
+    lengths = [row_range.n_rows for row_range in row_ranges(regions(sizes), dataset.chunk_rows)]
+    return 2 * rows.row_sizes.largest_block(lengths) + n_rows * 6 * 8
+
+
+def _reading_bytes(dataset: Dataset, sizes: BlockSizes, ahead: int) -> int:
+    """Return one thread's bytes for reading: its block, those ahead, and their compressed forms."""
+    in_flight = max(1, ahead)
+    return sum(
+        source.reader_bytes + (1 + ahead + in_flight * source.decodes) * _block_bytes(source, sizes)
+        for source in dataset.sources.values()
+        if not source.in_memory
+    )
 
 
 class CachePolicy(NamedTuple):
-    """What the parts keep from a read."""
+    """What each `ChunkCache` keeps during a scan."""
 
-    form: Form
-    cache_bytes: int  #: In each process.
-    state_bytes_per_row: float
+    #: The form in which all the rows fit in memory: transformed ("features"), as they are read
+    #: ("stored"), or in neither ("none").
+    form: Literal["features", "stored", "none"]
+    cache_bytes: int  #: The limit on each process's cached chunks and solver state together.
+    state_bytes_per_row: float  #: What the cached rows leave for solver state.
     may_spill: bool = False
-    #: Whether the stored rows stay beside the features, for a later pass that looks back.
+    #: Whether the untransformed rows stay beside the transformed ones, for a later reduction.
     keeps_both: bool = False
-    all_rows_bytes: int = 0  #: What keeping every row in that form takes, over all processes.
+    all_rows_bytes: int = 0  #: The bytes of all the rows in that form, over all processes.
 
 
 def plan_cache(
@@ -132,15 +217,20 @@ def plan_cache(
     feature_row_bytes: int | None,
     looks_back: bool,
 ) -> CachePolicy:
-    """`feature_row_bytes` is None without steps. `looks_back` asks for the rows before them too."""
-    # What caching every row would add, before the steps and after them.
+    """Choose the form in which rows are cached, given `cache` bytes in each process.
+
+    `is_in_memory` says that the input stays in memory anyway. `feature_row_bytes` is the size of a
+    transformed row, or None without transforms. `looks_back` asks to keep the untransformed rows
+    too.
+    """
+    # The memory that caching every row would add, before the transforms and after them.
     stored_bytes = feature_bytes = 0 if is_in_memory else dataset.nbytes
     if feature_row_bytes is not None:
         feature_bytes = dataset.bytes_as(feature_row_bytes)
     wants_both = looks_back and feature_row_bytes is not None
     room = processes * room_for_rows(cache)
-    form: Form
     keeps_both = wants_both and 0 < stored_bytes <= room - feature_bytes
+    form: Literal["features", "stored", "none"]
     if feature_bytes <= room:
         form, taken = "features", feature_bytes + keeps_both * stored_bytes
     elif stored_bytes <= room:
@@ -153,95 +243,36 @@ def plan_cache(
     )
 
 
-def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan:
-    """Without a limit, the machine's or the cgroup's holds, and the cache stays modest."""
-    modest_cache = math.inf
-    if not limit:
-        limit = available_memory()
-        resident = dataset.nbytes if dataset.rows.in_memory else 0
-        free = min(psutil.virtual_memory().available, limit - resident)
-        modest_cache = max(_FOR_BOUNDS, _DEFAULT_SHARE * free)
-    # These checks come first, because listing the blocks takes memory too.
-    if resident_bytes := dataset.rows.resident_bytes:
-        purpose, remedy = "Loading this matrix whole", "store it as CSR in chunks, in Zarr or .h5ad"
-        MemoryPlan(limit, 0, 0).require(resident_bytes, purpose, remedy)
-    n_chunks = ceil_div(dataset.rows.n_rows, dataset.chunk_rows)
-    bookkeeping = 0
-    if dataset.chunk_rows < auto_chunk_rows(dataset.rows):
-        bookkeeping = n_chunks * _BYTES_PER_CHUNK
-        purpose = f"Working in {n_chunks:,} chunks"
-        MemoryPlan(limit, 0, 0).require(bookkeeping, purpose, "raise chunk_rows")
-    sizes = dataset.read_sizes()
-    chunk_bytes = _chunk_bytes(dataset, sizes)
-    for ahead in range(_useful_blocks_ahead(dataset, sizes), -1, -1):
-        each_thread = chunk_bytes + _reading_bytes(dataset, sizes, ahead)
-        working = bookkeeping + resident_bytes + threads * each_thread
-        if working <= _MOST_FOR_READING * limit:
-            break
-    spare = int(_USABLE * limit) - _BASELINE - working
-    cache = int(min(max(spare, _FOR_BOUNDS), modest_cache))
-    plan = MemoryPlan(limit, working, cache, blocks_ahead=ahead)
-    return plan.reserving(MemoryEstimate(0, "Reading this input", "store it in smaller chunks"))
-
-
-def _useful_blocks_ahead(dataset: Dataset, sizes: BlockSizes) -> int:
-    others = math.prod(map(len, sizes)) - 1
-    sources = dataset.sources.values()
-    if not any(s.is_remote for s in sources) or any(s.reads_in_order for s in sources):
-        return min(1, others)
-    block_bytes = _block_bytes(dataset.rows, sizes)
-    return min(ceil_div(_BYTES_IN_FLIGHT, block_bytes), _MOST_BLOCKS_AHEAD, others)
-
-
-def _block_bytes(source: Source, sizes: BlockSizes) -> int:
-    """The bytes of the largest block. Dask computes its own blocks whole, however they are cut."""
-    if source.row_sizes:
-        return source.row_sizes.largest_block(source.own_blocks() or sizes[0])
-    return math.prod(map(max, sizes)) * source.bytes_read_per_row
-
-
-def _chunk_bytes(dataset: Dataset, sizes: BlockSizes) -> int:
-    """Work on a chunk takes two copies of its rows in float64, and six numbers for each row."""
-    rows, n_rows = dataset.rows, min(dataset.chunk_rows, dataset.rows.n_rows)
-    if rows.row_sizes is None:
-        return n_rows * (2 * rows.row_bytes(8) + 6 * 8)
-    spans = (s for block in enumerate(regions(sizes)) for s in spans_of(*block, dataset.chunk_rows))
-    return 2 * rows.row_sizes.largest_block([span.n_rows for span in spans]) + n_rows * 6 * 8
-
-
-def _reading_bytes(dataset: Dataset, sizes: BlockSizes, ahead: int) -> int:
-    """A thread holds a block, those ahead of it, and each of those as stored too."""
-    in_flight = max(1, ahead)
-    return sum(
-        source.reader_bytes + (1 + ahead + in_flight * source.decodes) * _block_bytes(source, sizes)
-        for source in dataset.sources.values()
-        if not source.in_memory
-    )
-
-
 def room_for_rows(cache: int) -> int:
-    return max(0, cache - max(cache // 4, _FOR_BOUNDS))
+    """Return the bytes of a cache that rows may fill. At least a quarter is for solver state."""
+    return max(0, cache - max(cache // 4, _LEAST_STATE_BYTES))
 
 
 class Reservation:
-    """A share of this process's cache, which all running fits draw on. It ends when dropped."""
+    """A claim on bytes of this process's cache, which all running fits share.
+
+    Keep the reservation beside the cached value. The claim ends when the reservation is garbage
+    collected.
+    """
 
     _lock = threading.RLock()
-    _leased = 0
+    _total = 0
 
     def __init__(self, size: int) -> None:
         self.size = size
-        Reservation._leased += size
+        Reservation._total += size
 
     @classmethod
     def total(cls) -> int:
-        return cls._leased
+        """Return the bytes that are reserved in this process."""
+        return cls._total
 
     @classmethod
     def take(cls, size: int, ceiling: float) -> "Reservation | None":
+        """Reserve `size` bytes, or return None if the process's total would exceed `ceiling`."""
         with cls._lock:
-            return cls(size) if size == 0 or cls._leased + size <= ceiling else None
+            return cls(size) if size == 0 or cls._total + size <= ceiling else None
 
     def __del__(self) -> None:
         with self._lock:
-            type(self)._leased -= self.size
+            type(self)._total -= self.size

@@ -31,22 +31,22 @@ from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import BlockSizes, Source
 from kmeans_dask.io.tables.ingest import Ingested, write_store
 
+Result = TypeVar("Result")
+#: Below this many multiply-adds in a scan of a sample, a second thread costs more than it saves.
+_WORK_FOR_THREADS = 2**25
+#: A sample is cut into at most this many chunks for threads to share. Each has at least this many
+#: rows, which fill the tiles of the backend's nearest-centre search.
+_SAMPLE_CHUNKS, _FEWEST_ROWS = 8, 256
+
 
 def executor_for(dataset: Dataset) -> Executor:
-    """On Dask's current scheduler, unless waiting for that could never end."""
+    """Start an executor on the open Dask cluster, if there is a usable one, or else on threads."""
     backend = config.current_backend(dataset.rows)
     if client := config.usable_client():
         from kmeans_dask.engine.cluster import ClusterExecutor
 
         return ClusterExecutor(dataset, backend, client)
     return ThreadExecutor(dataset, backend, config.threads(), config.local_scheduler())
-
-
-Result = TypeVar("Result")
-#: Multiply-adds in a pass, below which a second thread costs more than it gives.
-_WORK_FOR_THREADS = 2**25
-#: A sample is shared among up to this many threads, in chunks that still fill a search's tiles.
-_SAMPLE_CHUNKS, _FEWEST_ROWS = 8, 256
 
 
 class _Session:
@@ -61,10 +61,50 @@ class _Session:
 
 
 class Points:
-    """Rows to cluster, from `open_points`.
+    """An open input: the rows to cluster. `open_points` returns it, and estimators take it as `X`.
 
-    Inside a `with` block, decoded chunks are kept from one pass or fit to the next, as far as
-    memory allows. Leaving the block frees them. Threads may share the points.
+    Inside a ``with`` block, decoded chunks stay cached from one fit or call to the next, as far as
+    the memory limit allows. Leaving the block frees them. Without a block, each call reads the
+    input anew. Several threads may use the same points at once.
+
+    Attributes
+    ----------
+    n_rows : int
+        The number of rows, including any that will be skipped for missing values.
+    n_features : int
+        The number of columns in each row.
+    shape : tuple of int
+        The grid of rows, without the features: ``(n_rows,)`` for a table, and for example
+        ``(height, width)`` for a raster.
+    feature_names : tuple of str or None
+        The names of the columns, if the input has any.
+    in_memory : bool
+        Whether the input is an array in this process's memory. Results for each row, such as
+        labels, are then NumPy arrays, and otherwise lazy Dask arrays.
+    nbytes : int
+        The decoded size of the rows, with their weights and known labels.
+    chunk_rows : int
+        The most rows that a thread works on at once.
+    block_sizes : tuple of tuple of int
+        The lengths of the blocks that are read, along each dimension of `shape`, written as Dask
+        writes chunks.
+    source : Source
+        The description of the stored rows. Its `name` is what messages call the input.
+    listener : Listener
+        The object that receives notices and warnings about this input.
+
+    Examples
+    --------
+    Two fits in one ``with`` block read the file only once:
+
+    >>> import numpy as np
+    >>> from kmeans_dask import KMeans, open_points
+    >>> np.save("rows.npy", [[0.0], [1.0], [10.0], [11.0]])
+    >>> with open_points("rows.npy") as points:
+    ...     inertias = [KMeans(k, init="random").fit(points).inertia_ for k in (1, 2)]
+    ...     rows_read = points.traffic().rows_read
+    >>> inertias, rows_read
+    ([101.0, 1.0], 4)
     """
 
     def __init__(
@@ -101,34 +141,101 @@ class Points:
 
     @functools.cached_property
     def block_sizes(self) -> BlockSizes:
+        """The lengths of the input's blocks along each dimension of `shape`."""
         return self.dataset.block_sizes()
 
     def traffic(self) -> Traffic:
-        """How much has been read and kept, since the outermost `with` block began."""
+        """Return how much has been read and cached since the outermost ``with`` block began.
+
+        Returns
+        -------
+        Traffic
+            The counts over all processes. Outside a ``with`` block, they are all zero.
+        """
         executor = self._session.executors.get(os.getpid())
         return executor.traffic if executor else Traffic()
 
     def memory(self, threads: int, limit: int | None) -> MemoryPlan:
-        """What a process with so many threads and such a limit would use."""
+        """Return how a process would divide its memory to read this input.
+
+        The plan leaves out the memory of a fit. `project_memory` includes that.
+
+        Parameters
+        ----------
+        threads : int
+            The number of threads in the process.
+        limit : int or None
+            The process's memory limit in bytes. None means that of the machine or container.
+
+        Returns
+        -------
+        MemoryPlan
+            Its attributes are in bytes: `limit`, `working` for the blocks that are being read,
+            `cache` for cached rows and solver state, and `least` for the process with empty caches.
+
+        Raises
+        ------
+        MemoryLimitError
+            If the input cannot be read within the limit.
+        """
         return plan_memory(self.dataset, threads, limit)
 
     def fingerprint(self, content: bool = False) -> str:
-        """A digest that changes when the stored files do. Only `content` reads them."""
+        """Return a digest that changes when the input's files change.
+
+        Parameters
+        ----------
+        content : bool, default=False
+            Whether to read and hash every byte. Otherwise the digest uses the files' sizes, and
+            their modification times or ETags.
+
+        Returns
+        -------
+        str
+            The digest.
+
+        Raises
+        ------
+        SettingError
+            If the input is not stored in files, as an array in memory is not.
+        """
         return self.dataset.fingerprint(content)
 
     def preview(self) -> Array:
-        """A few thousand stored rows from across the input, NaN and all."""
+        """Return a few thousand rows from across a stored input, without checking their values.
+
+        Returns
+        -------
+        ndarray of shape (n_preview_rows, n_features)
+            Evenly spaced rows of a few evenly spaced blocks. Missing values are NaN.
+
+        Raises
+        ------
+        SettingError
+            If the input is not stored in files.
+        """
         return self.dataset.preview()
 
     def as_maps(self, rows: Array) -> Any:
-        """Rows of features, such as `cluster_centers_`, on the grid of several `feature_dim`.
+        """Reshape rows of features into maps, for an input opened with several `feature_dim`.
 
-        It gives an xarray object, with NaN in the cells that were left out.
+        Parameters
+        ----------
+        rows : ndarray of shape (n_maps, n_features)
+            The rows to reshape, such as a model's `cluster_centers_`.
+
+        Returns
+        -------
+        xarray.DataArray
+            One map for each row along the dimension "cluster", with the input's coordinates. Cells
+            that were left out of the features are NaN.
         """
         import xarray
 
         if (maps := self.source.maps) is None:
-            raise SettingError("These rows are no maps. Give several dimensions as `feature_dim`.")
+            raise SettingError(
+                "The rows of this input are not maps. Give several dimensions as `feature_dim`."
+            )
         arrays = maps.coordinates.arrays.items()
         on_maps = {n: a for n, a in arrays if set(a.dims or ()) <= set(maps.dims)}
         coordinates = {name: (a.dims or (), a.whole(), a.attributes) for name, a in on_maps.items()}
@@ -136,7 +243,23 @@ class Points:
         return xarray.decode_cf(found)["centres"]
 
     def check_workers(self, output: str) -> None:
-        """Raise unless every worker has our versions, reads the input and writes to a folder."""
+        """Check that every worker of the open Dask cluster can take part in a job.
+
+        Each worker must have this process's package versions, read the input and write to `output`.
+        Without a cluster there are no workers to check.
+
+        Parameters
+        ----------
+        output : str
+            The path or URL of the folder to which the workers will write.
+
+        Raises
+        ------
+        WorkerError
+            If a worker fails a check.
+        ClusterUnavailableError
+            If the cluster has no running workers, or cannot be reached.
+        """
         with self:
             probe = functools.partial(prove_writable, output)
             self.executor.check(probe, f"cannot write to {output}")
@@ -155,12 +278,14 @@ class Points:
 
     @property
     def backend(self) -> Backend:
+        """The backend that computes on these rows. Asking for it starts no executor."""
         executor = self._session.executors.get(os.getpid())
         return executor.backend if executor else config.current_backend(self.source)
 
     @property
     def load(self) -> Workload:
-        return self.executor.load(self.transforms)
+        """The workload of each process, from which stages estimate their memory."""
+        return self.executor.workload(self.transforms)
 
     @property
     def will_be_reused(self) -> bool:
@@ -216,14 +341,15 @@ class Points:
 def sample_view(
     rows: Array, weights: Array, n_clusters: int, backend: Backend, cache_bytes: int | None = None
 ) -> Iterator[Points]:
-    """A sample that is in this process, and is worked on here even if a cluster is open.
+    """Open a weighted sample as points that this process scans, even if a cluster is open.
 
-    `cache_bytes` is what the plan of the whole input allows to caches.
+    `n_clusters` decides whether the work is large enough for threads. `cache_bytes` limits the
+    sample's cache, so that it keeps to the memory plan of the whole input.
     """
     sources: dict[str, Source] = {"rows": MemorySource(rows, "the sample")}
     if (weights != weights[0]).any():
         sources["weights"] = MemorySource(weights[:, None], "the sample's weights")
-    # The constants stand for the work on each row and each distance besides the products.
+    # The two constants stand for the fixed work on each distance and on each row.
     work = len(rows) * (rows.shape[1] + 8) * (n_clusters + 32)
     if work < _WORK_FOR_THREADS:
         threads, chunk_rows = 1, len(rows)
@@ -239,7 +365,11 @@ def sample_view(
 
 
 def on_workers(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """As `map`, with the executor's checks of versions, and its limits on waiting."""
+    """Yield `function` of each item, computed on the open Dask cluster or else on threads.
+
+    This is for work before an input is open. An executor for a one-row input provides the checks of
+    the workers' versions, the retries and the time limits.
+    """
     with executor_for(Dataset({"rows": MemorySource(np.zeros((1, 1)), "no input")}, 1)) as executor:
         yield from executor.map(function, items)
 
@@ -270,17 +400,89 @@ def open_points(
     version: int | None = None,
     **dialect: Any,
 ) -> "Points":
-    """Describe an input. Every estimator takes the result as `X`.
+    """Open an input with its reading options. Every estimator takes the result as `X`.
 
-    The arguments are those of a job's `input` section. `weights` and `reference` (known labels,
-    for scores) are arrays, paths, or names of arrays or columns beside the points. With
-    `positional`, features that have no names are taken to be `columns`, in order. `carry` names the
-    columns that `export_labels` should copy. For an estimator with `Prepare`, name its `one_hot`
-    columns as `categories`, and set `keep_gaps` if it imputes.
+    Most options are those of a job's ``input`` section. Opening reads little more than metadata.
+    The exceptions are a text table, which is converted once, and an input with several
+    `feature_dim`, which is read once if cells may be missing.
 
-    A text table is converted, in a temporary folder or in `convert_in`, where the copy serves again
-    until the table's `fingerprint` changes. Without `keep_copy`, that folder is only searched for a
-    copy, and never written to. Maps are read once if cells may be missing. Nothing else is read.
+    Parameters
+    ----------
+    X : array-like, table or path
+        The rows: a NumPy, SciPy, Dask, Zarr or xarray array, a data frame, or the path or URL of a
+        file, a folder or a glob. docs/inputs.md lists the formats.
+    weights : array-like, path or str, optional
+        One non-negative weight for each row: an array, a path, or the name of a column or an array
+        of the input.
+    reference : array-like, path or str, optional
+        One known label for each row, in the same forms as `weights`. The scores ``ari`` and ``nmi``
+        compare the clusters with these labels.
+    array : str, optional
+        The array to use, in a group that holds several.
+    feature_dim : str, int or sequence of those, optional
+        The dimension that holds the features, by name or number. With several dimensions, each row
+        is a whole map; see `Points.as_maps`.
+    columns : sequence of str, optional
+        The features to use: a table's columns, a group's variables, or named bands.
+    missing : {"error", "skip"}, default="error"
+        Whether a row with a missing value (NaN) raises `DataError`, or is skipped and gets the
+        label -1.
+    absent_chunks : {"error", "warn", "fill"}, default="error"
+        What to do about a Zarr chunk that is not stored: raise `DataError`, or read it as the
+        array's fill value with or without a warning.
+    chunk_rows : int, optional
+        The most rows that a thread works on at once. By default a chunk has up to about a million
+        values. It never changes a result.
+    positional : bool, default=False
+        Whether features that have no names are taken to be `columns`, in that order.
+    id_column : str, optional
+        A column or an array that identifies each row in exported labels.
+    convert_in : str, optional
+        A folder that keeps the converted copy of a text table. The copy is used again until the
+        table's fingerprint changes. By default the copy is temporary.
+    keep_copy : bool, default=True
+        If False, `convert_in` is only searched for an existing copy, and is never written to.
+    fingerprint : {"files", "content"}, default="files"
+        How a change of the input is noticed: by the files' sizes and their modification times or
+        ETags, or by reading all their bytes.
+    listener : Listener, optional
+        The object that receives notices and warnings. By default notices are logged, and warnings
+        are issued as `DataWarning`.
+    format : str, optional
+        The files' format, such as "parquet" or "delta". By default it is detected.
+    nodata : float, optional
+        A value that means missing, where the file does not say so. Rows that hold it get the
+        label -1.
+    carry : sequence of str, optional
+        Columns or arrays of the input that `export_labels` copies beside the labels.
+    categories : sequence of str, optional
+        Columns that hold categories. For an estimator with `Prepare`, give its `one_hot` columns.
+    keep_gaps : bool, default=False
+        Whether missing values stay in the rows as NaN. Set it for an estimator whose `Prepare`
+        imputes them.
+    null_values : sequence of str, optional
+        Text that means missing in a table, such as ``["?"]``, besides empty cells and the usual
+        markers such as ``NA``.
+    version : int, optional
+        A Delta table's version or an Iceberg table's snapshot id. By default the current one.
+    **dialect
+        How a text table is written: `separator`, `decimal`, `thousands`, `encoding`, `skip_rows`,
+        `header` and `units_rows`. docs/tables.md describes them and their defaults.
+
+    Returns
+    -------
+    Points
+        The open input. Use it in a ``with`` block to keep its rows cached between calls.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from kmeans_dask import KMeans, open_points
+    >>> X = np.array([[0.0], [1.0], [np.nan], [10.0]])
+    >>> points = open_points(X, weights=[3, 1, 1, 1], missing="skip")
+    >>> model = KMeans(2, init=[[0.0], [9.0]]).fit(points)
+    >>> model.cluster_centers_.tolist(), model.labels_.tolist()
+    ([[0.25], [10.0]], [0, 0, -1, 1])
     """
     arguments = dict(locals())
     data, dialect = arguments.pop("X"), arguments.pop("dialect")
@@ -303,9 +505,51 @@ def ingest(
     version: int | None = None,
     **dialect: Any,
 ) -> Ingested:
-    """Write CSV, Parquet, Delta or Iceberg tables as one Zarr group, with rows in their order.
+    """Convert CSV, Parquet, Delta or Iceberg tables into one Zarr group, keeping the rows' order.
 
-    The settings are those of a job's `input`. `limit` stops after so many rows.
+    Parameters
+    ----------
+    tables : path or sequence of paths
+        The tables to convert. Each is the path or URL of a file, a folder or a glob.
+    path : path
+        The path or URL of the Zarr group to write.
+    columns : sequence of str, optional
+        The columns to use as features. By default they are chosen as for `open_points`.
+    id_column : str, optional
+        A column that identifies each row. It is stored beside the features.
+    weights : str, optional
+        A column with one weight for each row. It is stored beside the features.
+    reference : str, optional
+        A column with one known label for each row. It is stored beside the features.
+    limit : int, optional
+        The most rows to convert. By default all of them.
+    listener : Listener, optional
+        The object that receives notices and warnings. By default notices are logged, and warnings
+        are issued as `DataWarning`.
+    format : str, optional
+        The tables' format: "csv", "parquet", "delta" or "iceberg". By default it is detected.
+    null_values : sequence of str, optional
+        Text that means missing, besides empty cells and the usual markers such as ``NA``.
+    version : int, optional
+        A Delta table's version or an Iceberg table's snapshot id. By default the current one.
+    **dialect
+        How a text table is written, as for `open_points`.
+
+    Returns
+    -------
+    Ingested
+        A named tuple with `n_rows`, the names of the feature `columns`, and `id_column`: the one
+        that was given, or else a column that could serve as one, or None.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from kmeans_dask import ingest, open_points
+    >>> _ = Path("shop.csv").write_text("visits,spend\\n3,20.5\\n1,4.5\\n3,18.0\\n")
+    >>> ingest("shop.csv", "shop.zarr").n_rows
+    3
+    >>> open_points("shop.zarr").feature_names
+    ('visits', 'spend')
     """
     patterns = [tables] if isinstance(tables, str | os.PathLike) else list(tables)
     if not patterns or (limit is not None and limit < 1):
@@ -327,7 +571,7 @@ def ingest(
 
 
 def _manifest_of_table(pattern: Location, format: str | None, version: int | None) -> Manifest:
-    """A single file whose ending does not name a table format is taken to be text."""
+    """List a table's files. A single file with no table format's extension is taken to be text."""
     fs, path = filesystem(pattern)
     if not format_of(pattern, format, may_list=False).is_table and fs.isfile(path):
         format = format or "csv"

@@ -1,17 +1,14 @@
-"""The interface of a pass: a value that says what to work out from every row.
+"""Reductions, and the scans that compute them.
 
-How often an input was read, and what was kept to spare that.
-
-A read: one trip through the parts, for one pass or several.
-
-Which passes share a read, and which need none because their result is known.
+A reduction says what to compute from all the rows: how to accumulate chunks into a partial result,
+how to merge two partial results, and how to finish the merged one. Most reductions subclass
+`ChunkReduction`. A scan is one trip through the rows, and computes several reductions at once.
 """
 
 import threading
 import uuid
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
@@ -19,133 +16,155 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.engine.chunks import Chunk, Reader, RowRange, Transforms, begins_with, digests
+from kmeans_dask.engine.chunks import Chunk, Digests, Lineage, Transforms, begins_with, digests
 from kmeans_dask.engine.memory import CachePolicy, MemoryEstimate, Reservation, Workload
 
 Partial = TypeVar("Partial")
 Result = TypeVar("Result")
 T = TypeVar("T")
-#: Where a part's features come from on each read: a cache that holds them ready, rows in memory or
-#: uncompressed on this machine's disk, or the input itself.
+#: How costly a partition's transformed rows are to get in each scan. "cache": they are ready in
+#: memory. "near": the untransformed rows are in memory, or uncompressed on this machine's disk.
+#: "far": they must be read from the input.
 RowOrigin = Literal["cache", "near", "far"]
+#: How many partial results a `ScanPlan` remembers. A job needs five at a time, and the bound keeps
+#: a long series of fits from piling them up.
+_MOST_REMEMBERED = 16
 
 
 @dataclass(frozen=True)
 class StateKey:
-    """Names what passes keep in the parts. That is freed once the caller drops the key."""
+    """The name of state in `Workspace.states`. The state is freed after the key is dropped."""
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 @dataclass(eq=False)
 class Workspace:
-    """What passes may use while they work on one part."""
+    """What reductions may use while they work on one partition: the backend, and memory."""
 
     backend: Backend
-    n_rows: int = 0
-    #: The part's fair share of the memory for states.
-    state_bytes: int = 0
+    n_rows: int = 0  #: The rows in the partition.
+    state_bytes: int = 0  #: The partition's fair part of the memory for solver state.
     rows_come_from: RowOrigin = "cache"
-    #: Gives so many bytes for a state, if there is room.
+    #: Reserves bytes for an entry of `states`, or returns None if there is no room.
     reserve: Callable[[int], Reservation | None] = lambda _: None
-    #: A cache from one read to the next, by a `StateKey`'s name. Take an entry out while it is in
-    #: use, so that a pass that fails leaves nothing half-updated, and hold a lease for its size.
+    #: Solver state that is kept from one scan to the next, by the name of a `StateKey`. It is a
+    #: cache, so an entry may be gone. Remove an entry while it is in use, so that a failed scan
+    #: leaves nothing half-updated, and keep a reservation for its size inside it.
     states: dict[str, Any] = field(default_factory=dict)
-    #: Emptied for each chunk.
+    #: Values of the current chunk that reductions share through `once`.
     shared: dict[Hashable, Any] = field(default_factory=dict)
-    #: The current chunk as it came, and the steps that it then went through.
-    origin: tuple[Chunk, Transforms] | None = None
-    #: The current chunk on its way here, by the number of steps that it had been through.
-    trail: dict[int, Chunk] = field(default_factory=dict)
+    transforms: Transforms = ()  #: All the transforms of the scan.
+    lineage: Lineage = field(default_factory=dict)  #: The current chunk, and its earlier forms.
 
     def compact(self, chunk: Chunk) -> tuple[Array, Transforms]:
-        """The current chunk's rows in the best form to keep, and the steps that restore them."""
-        earlier, transforms = self.origin or (chunk, ())
+        """Return the current chunk's rows in the best form to keep, and the transforms to redo.
+
+        That is the untransformed form, if its type is smaller and the transforms are quick.
+        """
+        first, last = min(self.lineage, default=0), max(self.lineage, default=0)
+        earlier, transforms = self.lineage.get(first, chunk), self.transforms[first:last]
         is_smaller = earlier.rows.itemsize < chunk.rows.itemsize
         if not is_smaller or not all(transform.is_quick for transform in transforms):
             return chunk.rows, ()
-        return _same_rows(earlier, chunk), transforms
+        return self.looking_back(chunk, first), transforms
 
     def looking_back(self, chunk: Chunk, depth: int) -> Array:
-        """The current chunk's rows after so many steps. See `Reduction.looks_back_to`."""
-        return _same_rows(self.trail[depth], chunk)
+        """Return the current chunk's rows as they were after the first `depth` transforms.
+
+        The reduction must declare that depth as its `looks_back_to`.
+        """
+        earlier = self.lineage[depth]
+        if len(earlier.rows) == len(chunk.rows):
+            return earlier.rows
+        return earlier.rows[np.searchsorted(earlier.positions, chunk.positions)]
 
     def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        """A value of the current chunk that the passes of one read share, such as its labels."""
+        """Compute a value of the current chunk, such as its labels, once for all reductions."""
         if key not in self.shared:
             self.shared[key] = work_out()
         return self.shared[key]
 
 
-def _same_rows(earlier: Chunk, chunk: Chunk) -> Array:
-    if len(earlier.rows) == len(chunk.rows):
-        return earlier.rows
-    return earlier.rows[np.searchsorted(earlier.places, chunk.places)]
-
-
 class Accumulator(ABC, Generic[Partial]):
-    """A pass at work on one part. It gets one chunk or more, always in the same order."""
+    """The running state of one reduction on one partition.
 
-    #: False if its state gives the result. It then gets no chunks, and the part may read none.
+    It gets at least one chunk, and gets the chunks in the same order in every scan.
+    """
+
+    #: False if kept state already gives the result. The accumulator then gets no chunks, and the
+    #: partition reads none unless another accumulator needs them.
     needs_rows = True
 
     @abstractmethod
-    def add(self, chunk: Chunk) -> None: ...
+    def add(self, chunk: Chunk) -> None:
+        """Include the rows of one chunk."""
 
     @abstractmethod
-    def result(self) -> Partial: ...
+    def result(self) -> Partial:
+        """Return the partition's partial result, after its last chunk."""
 
 
 class Reduction(ABC, Generic[Partial, Result]):
-    #: Whether the executor remembers its result, by `key`, for as long as the input is open.
+    """A description of something to compute from all the rows. It is pickled to reach workers."""
+
+    #: Whether the executor remembers the result, under `key`, for as long as the input is open.
     reusable = False
-    #: If it also needs its rows as they were after fewer steps, how many.
+    #: If the reduction also needs its rows as they were after fewer transforms, that number.
     looks_back_to: int | None = None
 
     @abstractmethod
-    def start(self, workspace: Workspace) -> Accumulator[Partial]: ...
+    def start(self, workspace: Workspace) -> Accumulator[Partial]:
+        """Return a new accumulator for one partition."""
 
     @abstractmethod
     def merge(self, a: Partial, b: Partial) -> Partial:
-        """It must be exact, because the chunks and their grouping vary. It changes neither."""
+        """Combine two partial results, and change neither.
+
+        The merge must be exact, because the chunks, their grouping and the order of merges vary.
+        """
 
     def finish(self, partial: Partial) -> Result:
         """Return the result from the partial result of all rows. By default the two are equal."""
         return cast(Result, partial)
 
     @abstractmethod
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        """The memory of a process that runs it, besides the chunks in hand."""
+    def estimate_memory(self, workload: Workload, /) -> MemoryEstimate:
+        """Return the memory that the reduction takes in each process, besides its chunks."""
 
     @property
     def series(self) -> str | None:
-        """The name of a live state, if the passes that share it have results that differ little.
+        """The key for delta encoding of this reduction's results, or None to send them whole.
 
-        Only the change from one to the next then travels, and `minus` must be given.
+        Return the name of a `StateKey` if successive reductions with that key have similar results,
+        as Lloyd's iterations do. Workers then send only the change, which `minus` must compute.
         """
         return None
 
     def minus(self, new: Partial, old: Partial) -> Partial:
-        """What must be merged with `old` to give `new`. It should pickle small if they are near."""
+        """Return the delta that gives `new` when merged with `old`. It should pickle small."""
         raise NotImplementedError
 
     @property
     def key(self) -> Hashable:
-        """Equal for passes that give equal results."""
+        """A value that is equal for reductions of one class that give equal results."""
         return self
 
 
 class ChunkReduction(Reduction[Partial, Result]):
-    """A pass that carries nothing from one chunk to the next."""
+    """A reduction that computes each chunk's partial result alone, and merges those."""
 
     @abstractmethod
-    def compute(self, chunk: Chunk, workspace: Workspace) -> Partial: ...
+    def compute(self, chunk: Chunk, workspace: Workspace) -> Partial:
+        """Return the partial result of one chunk."""
 
     def start(self, workspace: Workspace) -> Accumulator[Partial]:
-        return _Merging(self, workspace)
+        return _MergingAccumulator(self, workspace)
 
 
-class _Merging(Accumulator[Partial]):
+class _MergingAccumulator(Accumulator[Partial]):
+    """The accumulator of a `ChunkReduction`: it merges each chunk's result into a total."""
+
     def __init__(self, reduction: ChunkReduction[Partial, Any], workspace: Workspace) -> None:
         self._reduction = reduction
         self._workspace = workspace
@@ -153,9 +172,9 @@ class _Merging(Accumulator[Partial]):
 
     def add(self, chunk: Chunk) -> None:
         partial = self._reduction.compute(chunk, self._workspace)
-        self._total = (
-            partial if self._total is None else self._reduction.merge(self._total, partial)
-        )
+        if self._total is not None:
+            partial = self._reduction.merge(self._total, partial)
+        self._total = partial
 
     def result(self) -> Partial:
         assert self._total is not None
@@ -163,10 +182,34 @@ class _Merging(Accumulator[Partial]):
 
 
 class Traffic(NamedTuple):
-    """What was read and kept, over all processes, as from `Points.traffic`.
+    """How much of an input was read and cached, over all processes. `Points.traffic` returns it.
 
-    `rows_read` counts those from the input itself. In memory, `cached_bytes` hold whole chunks, and
-    `state_bytes` bounds and border rows. Those two and `spilled_bytes` are the most at any time.
+    Attributes
+    ----------
+    rows_read : int
+        Rows read from the input itself. A row counts each time that it is read, so
+        ``rows_read / points.n_rows`` is the number of times that the whole input was read.
+    bytes_read_from_spill : int
+        Bytes read back from spill files on the workers' disks.
+    cached_bytes : int
+        The most bytes of whole chunks that were cached in memory at any time.
+    state_bytes : int
+        The most bytes of solver state (distance bounds and border rows) in memory at any time.
+    spilled_bytes : int
+        The most bytes in spill files at any time.
+
+    Examples
+    --------
+    A fit scans the rows several times, but reads the file only once:
+
+    >>> import numpy as np
+    >>> from kmeans_dask import KMeans, open_points
+    >>> np.save("rows.npy", [[0.0], [1.0], [10.0], [11.0]])
+    >>> with open_points("rows.npy") as points:
+    ...     model = KMeans(2, init=[[0.0], [1.0]]).fit(points)
+    ...     traffic = points.traffic()
+    >>> traffic.rows_read, traffic.cached_bytes
+    (4, 32)
     """
 
     rows_read: int = 0
@@ -176,12 +219,8 @@ class Traffic(NamedTuple):
     spilled_bytes: int = 0
 
 
-def together(*of_parts: Traffic) -> Traffic:
-    return Traffic(*map(sum, zip(*of_parts, strict=True)))
-
-
 def in_turn(earlier: Traffic, later: Traffic) -> Traffic:
-    """Of two reads. Of what is kept, the most at any time counts."""
+    """Return the traffic of two successive scans: reads add up, and cache sizes give their peak."""
     return Traffic(
         earlier.rows_read + later.rows_read,
         earlier.bytes_read_from_spill + later.bytes_read_from_spill,
@@ -191,156 +230,118 @@ def in_turn(earlier: Traffic, later: Traffic) -> Traffic:
     )
 
 
-class Extent(NamedTuple):
-    """Names a part by its rows."""
-
-    block: int
-    start: int
-    n_rows: int
-
-    @classmethod
-    def of(cls, spans: list[RowRange]) -> "Extent":
-        return cls(spans[0].block, spans[0].start, sum(span.n_rows for span in spans))
-
-
-class ScanResult(NamedTuple):
-    """Of one read, over some parts."""
-
-    partials: list[Any]  #: By pass.
-    checksums: dict[Extent, int]  #: Of each part's rows. Their sum is the same for any parts.
-    traffic: Traffic
-    hold_all_rows: bool  #: Whether the parts could serve a like read from memory and disk.
-    complaints: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Scan:
-    """Passes that are fused: they all work on a chunk while it is in hand."""
-
-    reductions: tuple[Reduction[Any, Any], ...]
-    transforms: Transforms
-    depths: tuple[int, ...]  #: For each pass, how many of the steps its rows go through.
-    live_states: frozenset[str]
-    cache_policy: CachePolicy
-    blocks_ahead: int
-
-    @property
-    def series(self) -> str | None:
-        return self.reductions[0].series if len(self.reductions) == 1 else None
-
-    @property
-    def least_depth(self) -> int:
-        """Rows that were kept after more steps than this cannot serve."""
-        earlier = (reduction.looks_back_to for reduction in self.reductions)
-        return min([*self.depths, *(depth for depth in earlier if depth is not None)])
-
-    def merge(self, a: ScanResult | None, b: ScanResult | None) -> ScanResult | None:
-        """None stands for a part that lacked something, so that the read must be made again."""
-        if a is None or b is None:
-            return None
-        pairs = zip(self.reductions, a.partials, b.partials, strict=True)
-        return ScanResult(
-            [reduction.merge(x, y) for reduction, x, y in pairs],
-            a.checksums | b.checksums,
-            together(a.traffic, b.traffic),
-            a.hold_all_rows and b.hold_all_rows,
-            a.complaints | b.complaints,
-        )
-
-
-class Feeder:
-    """Takes chunks through a read's steps, and gives each pass the form that it asked for."""
-
-    def __init__(self, reader: Reader, read: Scan, workspace: Workspace) -> None:
-        self.read = read
-        self.chain = digests(read.transforms)
-        self.accumulators = [reduction.start(workspace) for reduction in read.reductions]
-        self._reader = reader
-        self._workspace = workspace
-        self._by_depth: dict[int, list[Accumulator[Any]]] = defaultdict(list)
-        for depth, accumulator in zip(read.depths, self.accumulators, strict=True):
-            if accumulator.needs_rows:
-                self._by_depth[depth].append(accumulator)
-        self._looked_back_to = {reduction.looks_back_to for reduction in read.reductions}
-        self.needs_rows = bool(self._by_depth)
-
-    def feed(self, chunk: Chunk, depth: int, has_passed: bool) -> Iterator[Chunk]:
-        """`chunk` has been through `depth` steps. Yields it after the last one.
-
-        `has_passed` says that the steps have found an image for each of these rows before.
-        """
-        return self._onward(chunk, depth, (chunk, ()), has_passed)
-
-    def _onward(
-        self, chunk: Chunk, depth: int, origin: tuple[Chunk, Transforms], has_passed: bool
-    ) -> Iterator[Chunk]:
-        self._workspace.origin = origin
-        if depth in self._looked_back_to:
-            self._workspace.trail[depth] = chunk
-        for accumulator in self._by_depth[depth]:
-            accumulator.add(chunk)
-        self._workspace.shared.clear()
-        self._workspace.origin = None
-        if depth == len(self.chain):
-            yield chunk
-            return
-        (first, transforms), transform = origin, self.read.transforms[depth]
-        for piece in self._reader.apply(transform, chunk, has_passed):
-            yield from self._onward(piece, depth + 1, (first, (*transforms, transform)), has_passed)
-
-
-#: A job needs five results at a time. The bound keeps a long series of fits from piling them up.
-_MOST_KNOWN = 16
-
-
 class Query(NamedTuple):
-    """A pass over the rows after some steps."""
+    """A reduction, and the transforms that the rows go through before it sees them."""
 
     reduction: Reduction[Any, Any]
     transforms: Transforms
 
     @property
     def key(self) -> Hashable:
+        """A value that is equal for queries that give equal results."""
         return type(self.reduction), self.reduction.key, digests(self.transforms)
 
 
+class ScanResult(NamedTuple):
+    """What one scan found in some of the partitions."""
+
+    partials: list[Any]  #: The partial result of each query.
+    #: The checksum of each partition's rows, by its name. Their sum over the whole input does not
+    #: depend on how it is partitioned.
+    checksums: dict[str, int]
+    traffic: Traffic
+    all_rows_cached: bool  #: Whether memory and disk could serve the same scan again.
+    warnings: frozenset[str]  #: Messages for the user about spilling.
+    worker_seconds: dict[str, float]  #: On a cluster, the time that each worker took.
+    #: On a cluster, whether every worker kept its result, so that the next can be a delta from it.
+    is_delta_base: bool = False
+
+
+@dataclass(frozen=True)
+class Scan:
+    """One trip through all the rows, in which several queries see each chunk while it is loaded."""
+
+    queries: tuple[Query, ...]
+    #: The longest of the queries' transforms. Those of every other query are a prefix of them.
+    transforms: Transforms
+    live_states: frozenset[str]  #: The names of the `StateKey`s in use. Other state is freed.
+    cache_policy: CachePolicy
+    blocks_ahead: int  #: How many blocks each thread reads ahead.
+
+    @property
+    def series(self) -> str | None:
+        """The key for delta encoding. Only a scan with a single query can have one."""
+        return self.queries[0].reduction.series if len(self.queries) == 1 else None
+
+    @property
+    def common_digests(self) -> Digests:
+        """The digests of the transforms that precede every form of the rows that a query needs.
+
+        Cached rows can serve this scan only if they went through a prefix of these transforms.
+        """
+        depths = [len(query.transforms) for query in self.queries]
+        earlier = (query.reduction.looks_back_to for query in self.queries)
+        least = min([*depths, *(depth for depth in earlier if depth is not None)])
+        return digests(self.transforms[:least])
+
+    def merge(self, a: ScanResult | None, b: ScanResult | None) -> ScanResult | None:
+        """Merge the results of different partitions.
+
+        None, as an argument or the result, means that the scan must be repeated: a partition lacked
+        its input blocks, or a worker lacked the base of a delta.
+        """
+        if a is None or b is None:
+            return None
+        pairs = zip(self.queries, a.partials, b.partials, strict=True)
+        return ScanResult(
+            [query.reduction.merge(x, y) for query, x, y in pairs],
+            a.checksums | b.checksums,
+            Traffic(*map(sum, zip(a.traffic, b.traffic, strict=True))),
+            a.all_rows_cached and b.all_rows_cached,
+            a.warnings | b.warnings,
+            a.worker_seconds | b.worker_seconds,
+            a.is_delta_base and b.is_delta_base,
+        )
+
+
 class ScanPlan:
+    """Decides which queries share a scan, and remembers results so that some queries need none."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._expected: dict[Hashable, Query] = {}
-        self._known: dict[Hashable, Any] = {}  #: Partial results, the least recently used first.
+        self._declared: dict[Hashable, Query] = {}  #: Queries that a later stage will ask for.
+        self._remembered: dict[Hashable, Any] = {}  #: Partial results, least recently used first.
         self.rescans = self.keep_inputs = False
 
     def declare(self, queries: list[Query], rescans: bool, keep_inputs: bool) -> None:
         """Record what later stages want. `Points.plan` describes the arguments."""
         with self._lock:
-            self._expected |= {q.key: q for q in queries if q.key not in self._known}
+            self._declared |= {q.key: q for q in queries if q.key not in self._remembered}
             self.rescans |= rescans
             self.keep_inputs |= keep_inputs
 
-    def results(self, wanted: list[Query], read: Callable[[list[Query]], list[Any]]) -> list[Any]:
-        """The partial results of passes with the same steps. `read` is called at most once."""
-        longest = max((query.transforms for query in wanted), key=len)
-        with self._lock:
-            found = {e.key: self._known.pop(e.key) for e in wanted if e.key in self._known}
-            entries = [entry for entry in wanted if entry.key not in found]
-            for entry in entries:
-                self._expected.pop(entry.key, None)
-            joining = self._take_expected(longest) if entries else []
-        if entries:
-            fused = [*entries, *joining]
-            found |= zip((entry.key for entry in fused), read(fused), strict=True)
-        with self._lock:
-            for entry in [*(entry for entry in wanted if entry.reduction.reusable), *joining]:
-                self._known[entry.key] = found[entry.key]
-            for key in list(self._known)[:-_MOST_KNOWN]:
-                del self._known[key]
-        return [found[entry.key] for entry in wanted]
+    def fuse(self, wanted: list[Query]) -> tuple[dict[Hashable, Any], list[Query]]:
+        """Return the remembered results of the wanted queries, and the queries to scan for.
 
-    def _take_expected(self, transforms: Transforms) -> list[Query]:
-        """Those whose rows this read makes anyway. Further steps might fail where these do not."""
-        chain = digests(transforms)
-        keys = [
-            key for key, e in self._expected.items() if begins_with(chain, digests(e.transforms))
-        ]
-        return [self._expected.pop(key) for key in keys]
+        If a scan is needed, it also takes each declared query whose rows it computes anyway. A
+        query with further transforms waits, because those might fail where the scan's own do not.
+        """
+        chain = digests(max((query.transforms for query in wanted), key=len))
+        with self._lock:
+            remembered, declared = self._remembered, self._declared
+            results = {q.key: remembered.pop(q.key) for q in wanted if q.key in remembered}
+            fused = [query for query in wanted if query.key not in results]
+            for query in fused:
+                declared.pop(query.key, None)
+            for key, query in list(declared.items()) if fused else ():
+                if begins_with(chain, digests(query.transforms)):
+                    fused.append(declared.pop(key))
+        return results, fused
+
+    def remember(self, wanted: list[Query], results: dict[Hashable, Any]) -> None:
+        """Keep the results that are reusable, and those that were computed for a later stage."""
+        used_up = {query.key for query in wanted if not query.reduction.reusable}
+        with self._lock:
+            self._remembered |= {key: r for key, r in results.items() if key not in used_up}
+            for key in list(self._remembered)[:-_MOST_REMEMBERED]:
+                del self._remembered[key]

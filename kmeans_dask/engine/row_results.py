@@ -1,8 +1,10 @@
-"""Results with a value for every row: in memory, or lazy.
+"""Results with a value for every row, such as labels and distances.
 
-A pass that writes a value for every row into stored arrays, a whole block at a time.
+A `PerRow` function computes the values. `map_rows` returns them as a NumPy array or a lazy Dask
+array, and the reduction `WriteRows` writes them into Zarr arrays.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -25,79 +27,91 @@ from kmeans_dask.io.source import BlockSizes, Region, SuppliedSource, region_sha
 
 #: Values in a block of a wide lazy result: 128 MB, which is Dask's own default.
 _LAZY_BLOCK_VALUES = 2**24
+#: Cells along the longer side of a raster's overview: about a page's width in pixels.
+_OVERVIEW_SIDE = 800
 
 
 class PerRow(ABC):
-    """A function of rows, and the form of what it gives for each."""
+    """A function that computes a value for each row of a chunk, such as the row's label."""
 
     dtype: Any = np.float64
-    shape: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()  #: The shape of one row's value.
 
     @abstractmethod
-    def of(self, chunk: Chunk, workspace: Workspace) -> Array: ...
+    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
+        """Return the value of each row of the chunk."""
 
     def fill(self, chunk: Chunk, workspace: Workspace, out: Array) -> None:
+        """Write the chunk's values into `out`. Override this to avoid a temporary array."""
         out[:] = self.of(chunk, workspace)
 
     @property
     def gap(self) -> float:
-        """The value of a row that is skipped."""
+        """The value that a skipped row gets: -1, False or NaN, according to `dtype`."""
         return {"i": -1, "b": False}.get(np.dtype(self.dtype).kind, np.nan)
 
-    def gaps(self, n_rows: int) -> Array:
+    def all_skipped(self, n_rows: int) -> Array:
+        """Return a new result array in which every row has the value of a skipped row."""
         return np.full((n_rows, *self.shape), self.gap, self.dtype)
 
 
 def map_rows(points: Points, transforms: Transforms, result: PerRow) -> Any:
-    """A NumPy array for points in memory, or else a lazy one. Those of a cube have coordinates."""
+    """Return a value for each transformed row.
+
+    The result is a NumPy array if the input is in memory, and otherwise a lazy Dask array. For an
+    xarray input, it is wrapped with the input's coordinates.
+    """
     return map_together(points, transforms, (result,))[0]
 
 
 def map_together(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -> list[Any]:
-    """As `map_rows`, for results that share their work."""
-    return list(map(points.source.placed, _mapped(points, transforms, results)))
-
-
-def _mapped(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -> list[Any]:
+    """Return an array for each of `results`, as `map_rows` does, from one read of the rows."""
+    source, only_rows = points.source, len(points.dataset.sources) == 1
     if not points.in_memory:
-        return _lazy(points, transforms, results)
-    source, is_alone = points.source, len(points.dataset.sources) == 1
-    if points.n_rows <= points.chunk_rows and is_alone and isinstance(source, SuppliedSource):
-        # One chunk has nothing to share out, and planning would take longer than the work.
+        arrays = _lazy_arrays(points, transforms, results)
+    elif points.n_rows <= points.chunk_rows and only_rows and isinstance(source, SuppliedSource):
+        # For a single chunk, starting an executor would take longer than the work.
         reader = Reader(points.dataset, config.current_backend(source))
-        function = _BlockFunction(reader, transforms, results, ("rows",))
-        return function.apply((slice(0, points.n_rows),), source.array)
-    with points as raw:
-        view = raw.through(*transforms)
-        return view.run_together(*(RowValues(view, result) for result in results))
+        region = (slice(0, points.n_rows),)
+        arrays = _map_block(reader, transforms, results, ("rows",), region, source.array)
+    else:
+        with points:
+            transformed = points.through(*transforms)
+            arrays = transformed.run_together(*(RowValues(transformed, r) for r in results))
+    return list(map(source.placed, arrays))
 
 
 class _Piece(NamedTuple):
-    where: slice | Array
+    """Some values, and the index at which they belong in a larger array."""
+
+    where: slice | Array | Region
     values: Array
 
 
 class RowValues(ChunkReduction[list[_Piece], Array]):
-    """A result for each row of an input in memory. Threads write it in place."""
+    """A reduction that returns a NumPy array with a value for each row of an input in memory.
 
-    def __init__(self, view: Points, result: PerRow) -> None:
+    Threads write into the array directly. Other processes send their pieces back to the caller.
+    """
+
+    def __init__(self, points: Points, result: PerRow) -> None:
         self._result = result
-        self._in_place = view.executor.shares_memory
-        if view.dataset.may_skip_rows:
-            self._out = result.gaps(view.n_rows)
+        self._in_place = points.executor.shares_memory
+        if points.dataset.may_skip_rows:
+            self._out = result.all_skipped(points.n_rows)
         else:
-            self._out = np.empty((view.n_rows, *result.shape), result.dtype)
+            self._out = np.empty((points.n_rows, *result.shape), result.dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_out": None}
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> list[_Piece]:
-        first = chunk.span.region[0].start
-        whole_span = slice(first + chunk.span.start, first + chunk.span.stop)
+        first = chunk.row_range.region[0].start
+        whole_range = slice(first + chunk.row_range.start, first + chunk.row_range.stop)
         if self._in_place and chunk.kept is None:
-            self._result.fill(chunk, workspace, self._out[whole_span])
+            self._result.fill(chunk, workspace, self._out[whole_range])
             return []
-        where = whole_span if chunk.kept is None else chunk.indices
+        where = whole_range if chunk.kept is None else chunk.indices
         piece = _Piece(where, self._result.of(chunk, workspace))
         if not self._in_place:
             return [piece]
@@ -112,29 +126,30 @@ class RowValues(ChunkReduction[list[_Piece], Array]):
             self._out[piece.where] = piece.values
         return self._out
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return MemoryEstimate(0)  # The result is the caller's, as the input is.
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return MemoryEstimate(0)  # Like the input, the result counts as the caller's memory.
 
 
-@dataclass(frozen=True)
-class _BlockFunction:
-    reader: Reader
-    transforms: Transforms
-    results: tuple[PerRow, ...]
-    roles: tuple[str, ...]
+def _map_block(
+    reader: Reader,
+    transforms: Transforms,
+    results: tuple[PerRow, ...],
+    roles: tuple[str, ...],
+    region: Region,
+    *inputs: Array,
+) -> list[Array]:
+    """Return each of `results` for one block. `inputs` are the caller's arrays for `roles`."""
+    shape = region_shape(region)
+    outs = [result.all_skipped(math.prod(shape)) for result in results]
+    for chunk in reader.chunks(region, dict(zip(roles, inputs, strict=True)), transforms):
+        workspace = Workspace(reader.backend)
+        for result, out in zip(results, outs, strict=True):
+            out[chunk.within_block] = result.of(chunk, workspace)
+    return [out.reshape(*shape, *out.shape[1:]) for out in outs]
 
-    def apply(self, region: Region, *supplied: Array) -> list[Array]:
-        shape = region_shape(region)
-        given = dict(zip(self.roles, supplied, strict=True))
-        outs = [result.gaps(math.prod(shape)) for result in self.results]
-        for chunk in self.reader.chunks(region, given, self.transforms):
-            workspace = Workspace(self.reader.backend)
-            for result, out in zip(self.results, outs, strict=True):
-                out[chunk.within_block] = result.of(chunk, workspace)
-        return [out.reshape(*shape, *out.shape[1:]) for out in outs]
 
-
-def _lazy(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -> list[Any]:
+def _lazy_arrays(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -> list[Any]:
+    """Return a Dask array for each of `results`. They share one task for each block."""
     import dask.array as da
 
     # A missing weight skips its row, but known labels change nothing.
@@ -142,13 +157,13 @@ def _lazy(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -
     sizes = _lazy_blocks(dataset.task_sizes(), results[0])
     graph, blocks = Supply.of(dataset, sizes)
     reader = Reader(dataset, config.current_backend(dataset.rows))
-    # A new name each time: a cluster must not answer from a store that has since been rewritten.
+    # The name is new each time, so a cluster cannot reuse results from before a store changed.
     name = f"kmeans-rows-{uuid.uuid4().hex}"
-    function = DataNode(f"model-{name}", _BlockFunction(reader, transforms, results, tuple(blocks)))
-    graph[function.key] = function
+    function = functools.partial(_map_block, reader, transforms, results, tuple(blocks))
+    node = graph[f"model-{name}"] = DataNode(f"model-{name}", function)
     for i, region in enumerate(regions(sizes)):
-        supplied = (values[i] for values in blocks.values())
-        graph[name, i] = Task((name, i), _BlockFunction.apply, function.ref(), region, *supplied)
+        inputs = (values[i] for values in blocks.values())
+        graph[name, i] = Task((name, i), operator.call, node.ref(), region, *inputs)
     arrays = []
     for number, result in enumerate(results):
         own_name, chunks = f"{name}-{number}", (*sizes, *((n,) for n in result.shape))
@@ -165,39 +180,43 @@ def _lazy(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -
 
 
 def _lazy_blocks(sizes: BlockSizes, result: PerRow) -> BlockSizes:
-    """A wide result of a table gets short blocks."""
+    """Return the blocks of a lazy result. They are shortened if each row has many values."""
     if len(sizes) > 1 or not result.shape:
         return sizes
     most = max(1, _LAZY_BLOCK_VALUES // math.prod(result.shape))
     return (tuple(min(most, size - start) for size in sizes[0] for start in range(0, size, most)),)
 
 
-#: Cells along the longer side of a raster's overview: about a page's width in pixels.
-_OVERVIEW_SIDE = 800
-
-
 class Output(NamedTuple):
+    """A per-row function, and the Zarr array that `WriteRows` fills with its values."""
+
     result: PerRow
-    target: Any  #: A Zarr array whose chunks are the input's blocks, before any is cut up.
+    target: Any  #: Its chunks must be the input's `block_sizes`.
 
 
-class _Stretch(NamedTuple):
-    """Each output's values for a run of one block's rows."""
+class _RangeValues(NamedTuple):
+    """The values of every output, for a row range of one block of the targets."""
 
-    span: RowRange
+    row_range: RowRange
     values: list[Array]
 
 
 class _Written(NamedTuple):
-    unfinished: list[_Stretch]  #: Of blocks that other parts share.
-    overview: list[tuple[Region, Array]]
+    """The partial result of `WriteRows`."""
+
+    unfinished: list[_RangeValues]  #: Parts of blocks whose other rows are in other partitions.
+    overview: list[_Piece]  #: Parts of a raster's overview, from the blocks that were written.
 
 
 @dataclass(frozen=True, eq=False)
 class WriteRows(Reduction[_Written, Array | None]):
-    """For a raster, its result is the first output at evenly spaced cells of the first plane.
+    """A reduction that writes a value for every row into Zarr arrays, a whole block at a time.
 
-    A block that parts share is written by the merge that completes it.
+    Two tasks must not write parts of one Zarr chunk. So a block that lies in several partitions is
+    written by the merge that completes it.
+
+    For a raster, the result is an overview: the first output at evenly spaced cells of the first
+    plane. For a table it is None.
     """
 
     outputs: tuple[Output, ...]
@@ -210,42 +229,42 @@ class WriteRows(Reduction[_Written, Array | None]):
     def _stride(self) -> int:
         return ceil_div(max(self._shape[-2:]), _OVERVIEW_SIDE)
 
-    def placed(self, span: RowRange) -> RowRange:
-        """A span's place in the target's chunks. A table's chunk may hold several blocks."""
-        if len(span.region) > 1:
-            return span
+    def in_target(self, row_range: RowRange) -> RowRange:
+        """Return the same rows as a range of a target's block, which can be a larger block."""
+        if len(row_range.region) > 1:
+            return row_range
         side = self.outputs[0].target.chunks[0]
-        block, offset = divmod(span.region[0].start, side)
+        block, offset = divmod(row_range.region[0].start, side)
         rows = slice(block * side, min((block + 1) * side, self._shape[0]))
-        return RowRange(block, (rows,), offset + span.start, offset + span.stop)
+        return RowRange(block, (rows,), offset + row_range.start, offset + row_range.stop)
 
     def start(self, workspace: Workspace) -> Accumulator[_Written]:
         return _BlockWriter(self, workspace)
 
     def merge(self, a: _Written, b: _Written) -> _Written:
         merged = _Written([], a.overview + b.overview)
-        unfinished = a.unfinished + b.unfinished
-        for stretch in sorted(unfinished, key=lambda s: (s.span.block, s.span.start)):
-            if merged.unfinished and _adjoin(merged.unfinished[-1].span, stretch.span):
-                stretch = _joined(merged.unfinished.pop(), stretch)
-            self.write_if_whole(stretch, merged)
+        parts = a.unfinished + b.unfinished
+        for part in sorted(parts, key=lambda part: (part.row_range.block, part.row_range.start)):
+            if merged.unfinished and _adjoin(merged.unfinished[-1].row_range, part.row_range):
+                part = _joined(merged.unfinished.pop(), part)
+            self.write_if_whole(part, merged)
         return merged
 
-    def write_if_whole(self, stretch: _Stretch, written: _Written) -> None:
-        region = stretch.span.region
+    def write_if_whole(self, part: _RangeValues, written: _Written) -> None:
+        """Write the values if they fill their block. Otherwise add them to `written.unfinished`."""
+        region = part.row_range.region
         shape = region_shape(region)
-        if stretch.span.n_rows < math.prod(shape):
-            written.unfinished.append(stretch)
+        if part.row_range.n_rows < math.prod(shape):
+            written.unfinished.append(part)
             return
-        for output, values in zip(self.outputs, stretch.values, strict=True):
+        for output, values in zip(self.outputs, part.values, strict=True):
             output.target[region] = values.reshape(*shape, *output.result.shape)
         if len(region) > 1 and not any(side.start for side in region[:-2]):
-            plane, stride = stretch.values[0].reshape(-1, *shape[-2:])[0], self._stride
-            cells = tuple(slice(-side.start % stride, None, stride) for side in region[-2:])
-            place = (
-                slice(ceil_div(s.start, stride), ceil_div(s.stop, stride)) for s in region[-2:]
-            )
-            written.overview.append((tuple(place), plane[cells].copy()))
+            plane, stride = part.values[0].reshape(-1, *shape[-2:])[0], self._stride
+            sides = region[-2:]
+            cells = tuple(slice(-side.start % stride, None, stride) for side in sides)
+            where = tuple(slice(ceil_div(s.start, stride), ceil_div(s.stop, stride)) for s in sides)
+            written.overview.append(_Piece(where, plane[cells].copy()))
 
     def finish(self, partial: _Written) -> Array | None:
         assert not partial.unfinished
@@ -253,57 +272,53 @@ class WriteRows(Reduction[_Written, Array | None]):
             return None
         sides = [ceil_div(side, self._stride) for side in self._shape[-2:]]
         overview = np.empty(sides, self.outputs[0].result.dtype)
-        for place, values in partial.overview:
-            overview[place] = values
+        for piece in partial.overview:
+            overview[piece.where] = piece.values
         return overview
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         block_rows = math.prod(self.outputs[0].target.chunks)
-        row_bytes = sum(output.result.gaps(1).nbytes for output in self.outputs)
-        # The block, and the two copies through which Zarr encodes it.
-        return MemoryEstimate(
-            3 * load.threads * block_rows * row_bytes,
-            "Writing labels",
-            "store the input in smaller chunks",
-        )
+        row_bytes = sum(output.result.all_skipped(1).nbytes for output in self.outputs)
+        # Each thread holds a block, and the two copies through which Zarr encodes it.
+        n_bytes = 3 * workload.threads * block_rows * row_bytes
+        return MemoryEstimate(n_bytes, "Writing labels", "store the input in smaller chunks")
 
 
 def _adjoin(before: RowRange, after: RowRange) -> bool:
     return before.block == after.block and before.stop == after.start
 
 
-def _joined(before: _Stretch, after: _Stretch) -> _Stretch:
+def _joined(before: _RangeValues, after: _RangeValues) -> _RangeValues:
     values = [np.concatenate(pair) for pair in zip(before.values, after.values, strict=True)]
-    return _Stretch(before.span._replace(stop=after.span.stop), values)
+    return _RangeValues(before.row_range._replace(stop=after.row_range.stop), values)
 
 
 class _BlockWriter(Accumulator[_Written]):
+    """Collects a partition's values one block at a time, and writes each block that it fills."""
+
     def __init__(self, reduction: WriteRows, workspace: Workspace) -> None:
         self._reduction = reduction
+        self._results = [output.result for output in reduction.outputs]
         self._workspace = workspace
         self._written = _Written([], [])
-        self._covered: RowRange | None = None
-        self._blocks: list[Array] = []
+        self._covered: RowRange | None = None  #: The rows of the current block that have been seen.
+        self._blocks: list[Array] = []  #: The current block of each output.
 
     def add(self, chunk: Chunk) -> None:
-        span, results = (
-            self._reduction.placed(chunk.span),
-            [out.result for out in self._reduction.outputs],
-        )
-        if self._covered is None or self._covered.block != span.block:
+        row_range = self._reduction.in_target(chunk.row_range)
+        if self._covered is None or self._covered.block != row_range.block:
             self._flush()
-            self._covered = span
-            self._blocks = [result.gaps(math.prod(region_shape(span.region))) for result in results]
-        self._covered = self._covered._replace(stop=span.stop)
-        for block, result in zip(self._blocks, results, strict=True):
-            block[span.start - chunk.span.start :][chunk.within_block] = result.of(
-                chunk, self._workspace
-            )
+            self._covered, n_rows = row_range, math.prod(region_shape(row_range.region))
+            self._blocks = [result.all_skipped(n_rows) for result in self._results]
+        self._covered = self._covered._replace(stop=row_range.stop)
+        offset = row_range.start - chunk.row_range.start
+        for block, result in zip(self._blocks, self._results, strict=True):
+            block[offset:][chunk.within_block] = result.of(chunk, self._workspace)
 
     def _flush(self) -> None:
-        if span := self._covered:
-            values = [block[span.start : span.stop] for block in self._blocks]
-            self._reduction.write_if_whole(_Stretch(span, values), self._written)
+        if covered := self._covered:
+            values = [block[covered.start : covered.stop] for block in self._blocks]
+            self._reduction.write_if_whole(_RangeValues(covered, values), self._written)
 
     def result(self) -> _Written:
         self._flush()

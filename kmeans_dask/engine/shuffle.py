@@ -1,7 +1,8 @@
-"""Bringing each group's rows together, through files in a folder that all the workers share.
+"""A shuffle that brings each group's rows together, through a folder that all workers share.
 
-A worker sorts a run of rows into buckets of groups, and writes it as one file. Whoever works on a
-bucket then reads its stretch of every file. Only the files' indexes reach the client.
+Each group, such as a cluster, belongs to one bucket. A worker collects rows, sorts them by bucket,
+and writes them as one run file. The task for a bucket then reads that bucket's segment of every run
+file. Only the files' indexes reach the client.
 """
 
 import contextlib
@@ -22,28 +23,25 @@ from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.atomic import scratch_name
 from kmeans_dask.io.filesystems import filesystem
 
-#: A thread holds its run as it came, joined and sorted; or two runs that it compares, as they were
-#: read, joined and sorted.
+#: A thread holds a run file's rows three times: as they came, concatenated and sorted. When it
+#: compares two runs, it holds both in those three forms.
 _COPIES_OF_RUN = 6
-#: Runs take at most this share of the memory limit. Longer ones make for fewer, longer reads.
-_SHARE, _LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 / 4, 2**22, 2**29
+#: Runs take at most this fraction of the memory limit. Larger runs give fewer and longer reads.
+_MEMORY_FRACTION, _LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 / 4, 2**22, 2**29
 
 
 def run_bytes(limit: int, threads: int) -> int:
-    fitting = int(_SHARE * limit) // (threads * _COPIES_OF_RUN)
+    """Return the size of a run file, for a process with this memory limit and these threads."""
+    fitting = int(_MEMORY_FRACTION * limit) // (threads * _COPIES_OF_RUN)
     return min(max(fitting, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
 
 
-def shuffle_memory(n_bytes: int, threads: int) -> MemoryEstimate:
-    return MemoryEstimate(threads * _COPIES_OF_RUN * n_bytes, "Regrouping the rows by cluster")
-
-
 class Stretch(NamedTuple):
-    """One bucket's records in one file."""
+    """The records of one bucket in one run file."""
 
     path: str
-    record: Any  #: Its NumPy type, with the fields `index`, `group` and `row`.
-    start: int
+    record: Any  #: The NumPy type of a record, with the fields `index`, `group` and `row`.
+    start: int  #: The number of the bucket's first record in the file.
     stop: int
     checksum: int
 
@@ -52,6 +50,7 @@ class Stretch(NamedTuple):
         return (self.stop - self.start) * self.record.itemsize
 
     def read(self) -> Array:
+        """Return the records. Raise `DataError` if the file was lost or damaged."""
         (fs, path), size = filesystem(self.path), self.record.itemsize
         data = b""
         with contextlib.suppress(FileNotFoundError):
@@ -62,22 +61,26 @@ class Stretch(NamedTuple):
 
 
 class Run(NamedTuple):
-    path: str
-    record: Any
-    edges: Array  #: Of the buckets, in records.
-    checksums: Array
+    """The index of one run file, whose records are sorted by bucket."""
 
-    def stretch(self, bucket: int) -> Stretch:
-        start, stop = self.edges[bucket : bucket + 2].tolist()
-        return Stretch(self.path, self.record, start, stop, self.checksums[bucket])
+    path: str
+    record: Any  #: The NumPy type of a record.
+    edges: Array  #: The number of each bucket's first record, and then the number of records.
+    checksums: Array  #: The CRC-32 of each bucket's records.
 
 
 def stretches_of(bucket: int, runs: list[Run]) -> list[Stretch]:
-    found = (run.stretch(bucket) for run in runs)
-    return [stretch for stretch in found if stretch.n_bytes]
+    """Return a bucket's segment of each run file that holds any of its records."""
+    segments = []
+    for run in runs:
+        start, stop = run.edges[bucket : bucket + 2].tolist()
+        if start < stop:
+            segments.append(Stretch(run.path, run.record, start, stop, run.checksums[bucket]))
+    return segments
 
 
 def make_scratch(parent: str) -> str:
+    """Create a new folder for run files under `parent`, and return its path or URL."""
     folder = f"{parent}/{scratch_name()}"
     fs, path = filesystem(folder)
     fs.makedirs(path, exist_ok=True)
@@ -86,6 +89,7 @@ def make_scratch(parent: str) -> str:
 
 
 def remove_scratch(folder: str) -> None:
+    """Delete a folder of run files, if it still exists."""
     fs, path = filesystem(folder)
     with contextlib.suppress(FileNotFoundError):
         fs.rm(path, recursive=True)
@@ -93,6 +97,7 @@ def remove_scratch(folder: str) -> None:
 
 @contextlib.contextmanager
 def scratch_in(parent: str) -> Iterator[str]:
+    """Provide a new folder for run files under `parent`, and delete it after the `with` block."""
     folder = make_scratch(parent)
     try:
         yield folder
@@ -102,10 +107,12 @@ def scratch_in(parent: str) -> Iterator[str]:
 
 @dataclass(frozen=True, eq=False)
 class Regroup(Reduction[list[Run], list[Run]]):
-    groups: PerRow
+    """A reduction that writes every row to a run file, and returns the files' indexes."""
+
+    groups: PerRow  #: Gives each row's group. Its bucket is the group modulo `n_buckets`.
     n_buckets: int
     run_bytes: int
-    folder: str
+    folder: str  #: A folder from `make_scratch`.
 
     def start(self, workspace: Workspace) -> Accumulator[list[Run]]:
         fs, path = filesystem(self.folder)
@@ -119,14 +126,14 @@ class Regroup(Reduction[list[Run], list[Run]]):
     def merge(self, a: list[Run], b: list[Run]) -> list[Run]:
         return a + b
 
-    def finish(self, partial: list[Run]) -> list[Run]:
-        return partial
-
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return shuffle_memory(self.run_bytes, load.threads)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        n_bytes = workload.threads * _COPIES_OF_RUN * self.run_bytes
+        return MemoryEstimate(n_bytes, "Regrouping the rows by cluster")
 
 
 class _RunWriter(Accumulator[list[Run]]):
+    """Buffers a partition's rows, and writes a run file whenever it has `run_bytes` of them."""
+
     def __init__(self, reduction: Regroup, workspace: Workspace) -> None:
         self._reduction = reduction
         self._workspace = workspace
@@ -140,7 +147,7 @@ class _RunWriter(Accumulator[list[Run]]):
         records["index"], records["row"] = chunk.indices, rows
         records["group"] = self._reduction.groups.of(chunk, self._workspace)
         self._waiting.append(records)
-        # So a bucket that fills several runs can still be read a run's worth at a time.
+        # No segment is larger than a run, so even a huge bucket can be read in bounded pieces.
         if sum(waiting.nbytes for waiting in self._waiting) >= self._reduction.run_bytes:
             self._write()
 

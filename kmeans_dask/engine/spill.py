@@ -1,11 +1,8 @@
-"""Objects that own caches, of which a process has one copy however often they are sent to it.
+"""The disk tier of the chunk cache: spill files, their folder, and how much disk they may take.
 
-Where spilled rows go on a process's own disk, and how much of it they may take.
-
-A part's spilled rows: each span's values as they were read, uncompressed, in one file.
-
-The file is read and not mapped. Every byte goes through a checksum anyway, and under a map a file
-that is cut short or a disk that fails would kill the process.
+Each partition has one file, with its values as they were read, uncompressed. The file is read and
+not memory-mapped. Every byte goes through a checksum anyway, and with a map a truncated file or a
+failing disk would kill the process.
 """
 
 import contextlib
@@ -16,11 +13,9 @@ import shutil
 import tempfile
 import threading
 import uuid
-import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -28,116 +23,73 @@ from filelock import FileLock
 
 from kmeans_dask.backends.reference.arrays import recycled
 from kmeans_dask.backends.reference.sparse import arrays_of, from_arrays
-from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Block
-from kmeans_dask.engine.config import SpillSettings
+from kmeans_dask.engine.config import SpillSettings, WorkerLocal, local_folder
 from kmeans_dask.io.copies import finalize_here
 
-
-class Name(NamedTuple):
-    family: str  #: The same for all that serve one executor.
-    own: str
-
-    @classmethod
-    def new(cls, family: str) -> "Name":
-        return cls(family, uuid.uuid4().hex)
-
-
-_lock = threading.RLock()
-_residents: "weakref.WeakValueDictionary[Name, Resident]" = weakref.WeakValueDictionary()
-
-
-class Resident(ABC):
-    """Only its description is pickled. So it arrives empty, unless it lives there already."""
-
-    def __init__(self, name: Name, *description: Any) -> None:
-        """The arguments are those of the subclass, which calls this last."""
-        self.name = name
-        self._description = description
-        _residents[name] = self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (type(self), self.name, *self._description)
-
-    @abstractmethod
-    def close(self) -> None:
-        """Free what it holds, for good."""
-
-    @classmethod
-    def here(cls, family: str | None = None) -> list[Self]:
-        """Those in this process."""
-        living = (reference() for reference in _residents.valuerefs())
-        return [r for r in living if isinstance(r, cls) and family in (None, r.name.family)]
-
-
-def _arrive(kind: type[Resident], name: Name, *description: Any) -> Resident:
-    with _lock:
-        return _residents.get(name) or kind(name, *description)
-
-
-def close_family(family: str) -> None:
-    for resident in Resident.here(family):
-        resident.close()
-
-
 _PREFIX = "kmeans-dask-spill-"
-#: The owner holds the first as a lock. The second appears only after that, so a folder that has
-#: it and is not locked was left by a process that died.
+#: Two files in each spill folder. The owner locks the first, and only then creates the second. So
+#: a folder that has the second file and is not locked was left by a process that died.
 _LOCK, _CLAIMED = "lock", "claimed"
-#: Shares of the disk's free space that stay free: by default, and whatever the limit says. Labels
-#: and the report may have to go to the same disk.
+#: The fractions of a disk's free space that stay free: by default, and even with a spill limit.
+#: Labels and the report may have to go to the same disk.
 _USUALLY_FREE, _ALWAYS_FREE = 1 / 2, 1 / 10
-_IN_MEMORY = ("tmpfs", "ramfs")
 
 
-class Room(NamedTuple):
-    """What may be spilled."""
+class SpillSpace(NamedTuple):
+    """The disk space that is available for spill files."""
 
-    parent: Path
+    parent: Path  #: The folder in which spill folders are made.
     n_bytes: int
-    #: Of the disk. Every write checks it, so all who share the disk keep to it.
+    #: The bytes of the disk that must stay free. Every write checks this, so it also holds when
+    #: several processes share the disk.
     least_free: int = 0
-    complaint: str | None = None
+    complaint: str | None = None  #: A warning for the user, if there is a problem with the folder.
 
 
-def room_for(settings: SpillSettings, processes: int = 1) -> Room:
-    """For so many processes on this machine together."""
-    parent = _parent_for(settings)
+def room_for(settings: SpillSettings, processes: int = 1) -> SpillSpace:
+    """Return the disk space that this many processes on this machine may spill to together."""
+    parent = _parent_folder(settings)
     nearest = next(folder for folder in (parent, *parent.parents) if os.access(folder, os.F_OK))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        reason = f"{nearest} is not a folder that can be written to"
-        return Room(parent, 0, complaint=_not_spilling(parent, reason))
-    complaint = None
+        return _no_space(parent, f"{nearest} is not a folder that can be written to")
+    message = None
     if is_in_memory(nearest):
         if not settings.folder:
-            return Room(parent, 0, complaint=_not_spilling(parent, "it is in memory"))
-        complaint = f"Rows spill to {parent}, which is in memory, so they take more than the limit."
+            return _no_space(parent, "it is in memory")
+        message = f"Rows spill to {parent}, which is in memory, so they take more than the limit."
     free = shutil.disk_usage(nearest).free
-    share = _ALWAYS_FREE if settings.limit else _USUALLY_FREE
-    least_free = int(share * (free + _bytes_spilled_in(parent)))
+    fraction = _ALWAYS_FREE if settings.limit else _USUALLY_FREE
+    least_free = int(fraction * (free + _bytes_spilled_in(parent)))
     allowed = processes * settings.limit if settings.limit else free
-    return Room(parent, max(0, min(free - least_free, allowed)), least_free, complaint)
+    return SpillSpace(parent, max(0, min(free - least_free, allowed)), least_free, message)
 
 
-def _parent_for(settings: SpillSettings) -> Path:
-    return Path(settings.folder or config.local_folder())
+def _parent_folder(settings: SpillSettings) -> Path:
+    return Path(settings.folder or local_folder())
 
 
 def _bytes_spilled_in(parent: Path) -> int:
+    """Return the size of the spill files that all processes have under `parent`."""
     total = 0
-    with contextlib.suppress(OSError):  # Another fit may be ending.
+    with contextlib.suppress(OSError):  # Another fit may be removing its files.
         for file in parent.glob(f"{_PREFIX}*/*"):
             total += file.stat().st_size
     return total
 
 
 def is_in_memory(folder: Path) -> bool:
+    """Return whether a folder is on a file system that lives in RAM, such as a tmpfs."""
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     real = folder.resolve()
-    return next((mounts[p] for p in (real, *real.parents) if p in mounts), "") in _IN_MEMORY
+    return next((mounts[p] for p in (real, *real.parents) if p in mounts), "") in ("tmpfs", "ramfs")
 
 
-def _not_spilling(parent: Path, reason: object) -> str:
+def _no_space(parent: Path, reason: object) -> SpillSpace:
+    return SpillSpace(parent, 0, complaint=_cannot_spill(parent, reason))
+
+
+def _cannot_spill(parent: Path, reason: object) -> str:
     return (
         f"Rows cannot spill to {parent} ({reason}), so more are read again. Set `compute.spill` "
         "to a folder on a disk with room, or from Python `kmeans-dask.spill` in Dask's "
@@ -145,62 +97,64 @@ def _not_spilling(parent: Path, reason: object) -> str:
     )
 
 
-class SpillFolder(Resident):
-    """One executor's files in one process. It is made for the first, and only its user sees it."""
+class SpillFolder(WorkerLocal):
+    """The private folder for one executor's spill files in one process. It is made on first use."""
 
-    def __init__(self, name: Name, settings: SpillSettings) -> None:
+    def __init__(self, executor_id: str, settings: SpillSettings) -> None:
         self.settings = settings
-        #: For the user, if spilling is not as they would expect.
-        self.complaint: str | None = None
+        #: A message for the user, if rows do not spill as they would expect.
+        self.warning: str | None = None
         self._lock = threading.RLock()
-        self._room: Room | None = None
-        self._taken = 0
+        self._space: SpillSpace | None = None
+        self._allocated = 0
         self._path: Path | None = None
         self._remove: Callable[[], object] | None = None
         self._is_stopped = False
-        super().__init__(name, settings)
+        super().__init__(executor_id, executor_id, settings)
 
-    def prepare(self) -> Room:
-        """The first call removes what killed processes have left."""
+    def prepare(self) -> SpillSpace:
+        """Return the available space. The first call also removes files of killed processes."""
         with self._lock:
-            if self._room is None:
-                parent = _parent_for(self.settings)
-                _sweep(parent)
+            if self._space is None:
+                parent = _parent_folder(self.settings)
+                _remove_abandoned_folders(parent)
                 try:
-                    self._room = room_for(self.settings)
+                    self._space = room_for(self.settings)
                 except OSError as error:
-                    self._room = Room(parent, 0, complaint=_not_spilling(parent, error.strerror))
-            return self._room
+                    self._space = _no_space(parent, error.strerror)
+            return self._space
 
-    def take(self, n_bytes: int) -> Path | None:
-        """The folder, if it has room for so much more."""
+    def allocate(self, n_bytes: int) -> Path | None:
+        """Count `n_bytes` as used and return the folder, or return None if they do not fit."""
         with self._lock:
             if self._is_stopped:
                 return None
-            room = self.prepare()
-            self.complaint = room.complaint
-            # The limit is the process's, however many inputs are open in it.
-            taken = sum(folder._taken for folder in SpillFolder.here() if folder._path)
-            if taken + n_bytes > (self.settings.limit or math.inf):
+            space = self.prepare()
+            self.warning = space.complaint
+            # The limit applies to the whole process, however many inputs are open in it.
+            used = sum(folder._allocated for folder in SpillFolder.instances() if folder._path)
+            if used + n_bytes > (self.settings.limit or math.inf):
                 return None
-            if room.complaint and not room.n_bytes:
+            if space.complaint and not space.n_bytes:
                 return None
-            self._path = self._path or self._create(room.parent)
-            if shutil.disk_usage(self._path).free - n_bytes < room.least_free:
-                self.complaint = _not_spilling(room.parent, "the rest of its disk is to stay free")
+            self._path = self._path or self._create(space.parent)
+            if shutil.disk_usage(self._path).free - n_bytes < space.least_free:
+                self.warning = _cannot_spill(space.parent, "the rest of its disk is to stay free")
                 return None
-            self._taken += n_bytes
+            self._allocated += n_bytes
             return self._path
 
-    def give_back(self, n_bytes: int) -> None:
-        with self._lock:
-            self._taken -= n_bytes
+    def remove_file(self, path: Path) -> None:
+        """Delete a spill file, and count its bytes as free again."""
+        with contextlib.suppress(OSError), self._lock:
+            self._allocated -= path.stat().st_size
+            path.unlink()
 
     def stop(self, error: OSError) -> None:
-        """Take no more, after a write has failed."""
+        """Refuse all further allocations, because a write has failed."""
         with self._lock:
             self._is_stopped = True
-            self.complaint = _not_spilling(self.prepare().parent, error.strerror or error)
+            self.warning = _cannot_spill(self.prepare().parent, error.strerror or error)
 
     def _create(self, parent: Path) -> Path:
         parent.mkdir(parents=True, exist_ok=True)
@@ -224,7 +178,8 @@ def _remove_folder(path: Path, lock: FileLock) -> None:
     lock.release()
 
 
-def _sweep(parent: Path) -> None:
+def _remove_abandoned_folders(parent: Path) -> None:
+    """Delete the spill folders under `parent` whose processes have died."""
     with contextlib.suppress(OSError):
         for folder in parent.glob(f"{_PREFIX}*"):
             # A lock that is held raises `TimeoutError`, and another user's `PermissionError`.
@@ -235,30 +190,36 @@ def _sweep(parent: Path) -> None:
 
 
 class _Entry(NamedTuple):
+    """The position and layout of one row range in a spill file."""
+
     offset: int
-    #: By role and in the file's order, each array's shape and type.
-    forms: dict[str, list[tuple[tuple[int, ...], np.dtype[Any]]]]
+    #: The shape and type of each array, by role and in the order of the file.
+    layouts: dict[str, list[tuple[tuple[int, ...], np.dtype[Any]]]]
     n_features: int
 
 
 class SpillFile:
-    """A cache. Whoever reads from it checks the values."""
+    """One partition's spilled values, by the number of their row range.
+
+    The file can be damaged or deleted at any time, so the caller must check what it gets back.
+    """
 
     def __init__(self, folder: SpillFolder) -> None:
-        self.folder = folder
         self.n_bytes = 0
+        self._folder = folder
         self._lock = threading.Lock()
         self._path: Path | None = None
         self._entries: dict[int, _Entry] = {}
         self._damaged: set[int] = set()
 
-    def holds(self, span: int) -> bool:
-        return span in self._entries and span not in self._damaged
+    def holds(self, number: int) -> bool:
+        """Return whether a row range was written, and has not been found damaged since."""
+        return number in self._entries and number not in self._damaged
 
-    def put(self, span: int, values: Block) -> None:
-        """If there is room. A span that was damaged takes its old place."""
+    def put(self, number: int, values: Block) -> None:
+        """Write a row range if there is room. A damaged one is written over its old bytes."""
         try:
-            entry = self._entries.get(span) or self._new_entry(values)
+            entry = self._entries.get(number) or self._allocate(values)
             if entry is None or self._path is None:
                 return
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -267,42 +228,38 @@ class SpillFile:
                 for array in itertools.chain(*map(arrays_of, values.values())):
                     file.write(np.ascontiguousarray(array).data)
         except OSError as error:
-            self.folder.stop(error)
+            self._folder.stop(error)
             return
-        self._entries[span] = entry
-        self._damaged.discard(span)
+        self._entries[number] = entry
+        self._damaged.discard(number)
 
-    def _new_entry(self, values: Block) -> _Entry | None:
+    def _allocate(self, values: Block) -> _Entry | None:
+        """Return a place for the values at the end of the file, or None if there is no room."""
         n_bytes = sum(array.nbytes for array in values.values())
-        if (folder := self.folder.take(n_bytes)) is None:
+        if (folder := self._folder.allocate(n_bytes)) is None:
             return None
         with self._lock:
             if self._path is None:
                 self._path = folder / uuid.uuid4().hex
-                finalize_here(self, _remove_file, self._path, self.folder)
+                finalize_here(self, self._folder.remove_file, self._path)
             offset, self.n_bytes = self.n_bytes, self.n_bytes + n_bytes
-        forms = {role: [(a.shape, a.dtype) for a in arrays_of(v)] for role, v in values.items()}
-        return _Entry(offset, forms, values["rows"].shape[1])
+        layouts = {role: [(a.shape, a.dtype) for a in arrays_of(v)] for role, v in values.items()}
+        return _Entry(offset, layouts, values["rows"].shape[1])
 
-    def get(self, span: int) -> Block | None:
-        """None unless as many bytes can be read as were written."""
-        entry = self._entries[span]
+    def get(self, number: int) -> Block | None:
+        """Return a row range's values, or None if the file is unreadable or too short."""
+        entry = self._entries[number]
         values: dict[str, Any] = {}
         with contextlib.suppress(OSError), open(str(self._path), "rb") as file:  # noqa: PTH123
             file.seek(entry.offset)
-            for role, forms in entry.forms.items():
-                arrays: Any = [recycled(*form) for form in forms]
+            for role, layouts in entry.layouts.items():
+                arrays: Any = [recycled(*layout) for layout in layouts]
                 if any(file.readinto(array.data) != array.nbytes for array in arrays):
                     return None
                 values[role] = from_arrays(arrays, entry.n_features)
             return values
         return None
 
-    def mark_damaged(self, span: int) -> None:
-        self._damaged.add(span)
-
-
-def _remove_file(path: Path, folder: SpillFolder) -> None:
-    with contextlib.suppress(OSError):
-        folder.give_back(path.stat().st_size)
-        path.unlink()
+    def mark_damaged(self, number: int) -> None:
+        """Treat a row range as absent until it is written again."""
+        self._damaged.add(number)

@@ -1,4 +1,8 @@
-"""A Dask cluster's workers: who is there and answering, and whether they can do our work."""
+"""The workers of a Dask cluster: which are running, and whether they can run this library.
+
+Dask can wait for minutes, or for ever, for a worker that is frozen or lacks a package. The code
+here finds such workers first, and puts a time limit on every request.
+"""
 
 import asyncio
 import concurrent.futures
@@ -9,61 +13,57 @@ import sys
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from distributed import KilledWorker
 from distributed.comm import CommClosedError
 
 from kmeans_dask.defaults import PACKAGES, READERS
 from kmeans_dask.engine import config
-from kmeans_dask.engine.executor import Resources
-from kmeans_dask.engine.partitions import drop_caches
+from kmeans_dask.engine.executor import Resources, drop_caches
 from kmeans_dask.errors import ClusterUnavailableError, WorkerError
 from kmeans_dask.io.filesystems import configured_timeout
 
-#: How often the scheduler is asked about workers: as often as they report to it.
+#: How often the scheduler is asked about workers: as often as they send it a heartbeat.
 POLL_SECONDS = 0.5
-#: Workers of a large cluster report every few seconds, so a shorter silence means nothing.
+#: In a large cluster, heartbeats are a few seconds apart, so a shorter silence means nothing.
 _SHORTEST_SILENCE = 5.0
-#: The workers of a large cluster report at this rate in all, so asking more often shows no more.
-_LISTED_PER_SECOND = 200
-#: Time for workers to remove their files. Those that miss it do so when Dask frees their shares.
-_PARTING_SECONDS = 2.0
+#: A large cluster sends this many heartbeats a second in all, so asking faster shows nothing new.
+_HEARTBEATS_PER_SECOND = 200
+#: How long to wait for workers to remove their spill files. A worker that takes longer removes them
+#: when Dask frees its partitions.
+_CLEANUP_SECONDS = 2.0
 
 
-class _Heard(NamedTuple):
-    heartbeat: float  #: The worker's last one, by the scheduler's clock.
-    when: float  #: When we learnt of it, by ours.
-
-
-class _WorkerLeftError(Exception):
-    """A worker left while it was being asked something."""
+class WorkerLostError(Exception):
+    """A worker left or stalled during a request. The engine then repeats the request."""
 
 
 class Workers:
-    """Every wait here ends, after `kmeans-dask.timeout` at the latest."""
+    """Monitors and checks a Dask client's workers. `kmeans-dask.timeout` limits its waits."""
 
     def __init__(self, client: Any) -> None:
         self.address = getattr(client.scheduler, "address", "the cluster")
         self.timeout = configured_timeout()
+        #: The seconds without a heartbeat, or without progress, after which a worker is given up.
         self.patience = max(self.timeout, _SHORTEST_SILENCE)
-        self.n_removed = 0  #: For their silence.
+        self.n_removed = 0  #: How many workers were removed because their heartbeats stopped.
         self._client = client
-        self._listed: dict[str, dict[str, Any]] = {}
+        self._listed: dict[str, dict[str, Any]] = {}  #: The scheduler's last report, by address.
         self._listed_at = 0.0
-        self._heard: dict[str, _Heard] = {}
+        self._heard_at: dict[str, float] = {}  #: When each worker's heartbeat was last new to us.
         self._checked: set[str] = set()
-        self._relieved: set[str] = set()
+        self._paused: set[str] = set()
         self._probes: list[tuple[Callable[[], None], str]] = []
 
     def resources(self, threads: dict[str, int]) -> Resources:
-        """Of workers that `ready` has just given."""
+        """Return the combined resources of workers that `ready` has just returned."""
         limits = [self._listed[worker]["memory_limit"] for worker in threads]
         limit = min(filter(None, [*limits, config.configured_memory_limit()]), default=None)
         return Resources(len(threads), sum(threads.values()), limit)
 
     def ready(self) -> dict[str, int]:
-        """The threads of each worker that runs and has passed the checks. It waits for one."""
+        """Return the threads of each running, checked worker. Wait until there is at least one."""
         deadline = time.monotonic() + self.timeout
         demand = None
         try:
@@ -91,43 +91,45 @@ class Workers:
         )
 
     def present(self) -> dict[str, dict[str, Any]]:
-        """What the scheduler knows of each worker. One that has fallen silent is removed."""
-        if time.monotonic() - self._listed_at > self._listing_seconds:
+        """Return the scheduler's report on each worker, after removing any that has gone silent."""
+        interval = max(POLL_SECONDS, len(self._listed) / _HEARTBEATS_PER_SECOND)
+        if time.monotonic() - self._listed_at > min(interval, _SHORTEST_SILENCE):
+            previous = self._listed
             self._listed = self._call(self._client.scheduler.identity, n_workers=-1)["workers"]
             self._listed_at = time.monotonic()
-            self._remove_silent()
+            self._remove_silent(previous)
             self._relieve_paused()
         return self._listed
 
-    @property
-    def _listing_seconds(self) -> float:
-        return min(max(POLL_SECONDS, len(self._listed) / _LISTED_PER_SECOND), _SHORTEST_SILENCE)
-
     def are_idle(self) -> bool:
+        """Return whether no worker was running a task at the last report."""
         counts = (worker["metrics"].get("task_counts", {}) for worker in self._listed.values())
         return not any(count.get("executing") or count.get("long-running") for count in counts)
 
-    def _remove_silent(self) -> None:
-        """Dask does the same, but only after five minutes. Until then its tasks would wait."""
+    def _remove_silent(self, previous: dict[str, dict[str, Any]]) -> None:
+        """Remove workers from the scheduler if their heartbeats have stopped.
+
+        Dask does the same, but only after five minutes, and their tasks would wait until then.
+        """
         now = time.monotonic()
         for address, worker in list(self._listed.items()):
-            heard = self._heard.get(address)
-            if heard is None or heard.heartbeat != worker["last_seen"]:
-                self._heard[address] = _Heard(worker["last_seen"], now)
-            elif now - heard.when > self.patience:
+            if address not in previous or previous[address]["last_seen"] != worker["last_seen"]:
+                self._heard_at[address] = now
+            elif now - self._heard_at.setdefault(address, now) > self.patience:
                 reason = f"kmeans-silent-{uuid.uuid4().hex}"
                 self._call(self._client.scheduler.unregister, address=address, stimulus_id=reason)
                 del self._listed[address]
                 self.n_removed += 1
 
     def _relieve_paused(self) -> None:
-        """Our caches may be what keeps a worker from running."""
+        """Drop the caches of workers that Dask has just paused for lack of memory."""
         paused = {address for address, w in self._listed.items() if w["status"] == "paused"}
-        if newly_paused := (paused & self._checked) - self._relieved:
+        if newly_paused := (paused & self._checked) - self._paused:
             self.begin(lambda: self._run(drop_caches, workers=list(newly_paused)))
-        self._relieved = paused
+        self._paused = paused
 
     def _call(self, method: Any, **arguments: Any) -> Any:
+        """Call one of the scheduler's methods, with a time limit."""
         if self._client.status != "running":
             raise self._lost()
         try:
@@ -136,7 +138,7 @@ class Workers:
             raise self._lost() from error
 
     def begin(self, request: Callable[[], Awaitable[Any]]) -> concurrent.futures.Future[Any]:
-        """Start a request on the client's own thread, so that we can watch it and give it up."""
+        """Start a request on the client's event loop, and return a future that can be cancelled."""
 
         async def answer() -> Any:
             return await request()
@@ -145,6 +147,7 @@ class Workers:
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
+        """Turn Dask's errors for dead workers or a lost scheduler into this library's errors."""
         try:
             yield
         except KilledWorker as error:
@@ -162,18 +165,18 @@ class Workers:
         return ClusterUnavailableError(f"Lost the Dask scheduler at {self.address}. Try again.")
 
     def check(self, probe: Callable[[], None], failure: str) -> None:
-        """Now, and on each worker that joins later."""
+        """Run `probe` on every worker, now and when one joins. Raise with `failure` if it fails."""
         while True:
-            with contextlib.suppress(_WorkerLeftError):
+            with contextlib.suppress(WorkerLostError):
                 self._probe(list(self.ready()), probe, failure)
                 break
         self._probes.append((probe, failure))
 
     def check_newcomers(self) -> dict[str, int]:
-        """The threads of each worker that is running."""
+        """Check the workers that have joined, and return the threads of each running worker."""
         while True:
             running = {a: w for a, w in self.present().items() if w["status"] == "running"}
-            with contextlib.suppress(_WorkerLeftError):
+            with contextlib.suppress(WorkerLostError):
                 if new := [address for address in running if address not in self._checked]:
                     self._check_versions(new)
                     for probe, failure in self._probes:
@@ -182,19 +185,20 @@ class Workers:
                 return {address: worker["nthreads"] for address, worker in running.items()}
 
     def _run(self, function: Callable[..., Any], *arguments: Any, workers: list[str]) -> Any:
+        """Return an awaitable that calls `function` on the workers, outside any task."""
         options = {"workers": workers, "on_error": "return", "asynchronous": True}
         return self._client.run(function, *arguments, **options)
 
     def tell(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Run it on the workers that have been checked, as far as they answer at once."""
+        """Call `function` on the checked workers. Wait only briefly, and ignore any failure."""
         if self._client.status == "running":
             workers = list(self._checked & self._listed.keys())
             told = self.begin(lambda: self._run(function, *arguments, workers=workers))
-            concurrent.futures.wait([told], _PARTING_SECONDS)
+            concurrent.futures.wait([told], _CLEANUP_SECONDS)
             told.cancel()
 
     def _ask(self, workers: list[str], function: Callable[..., Any], *arguments: Any) -> Any:
-        """Each worker's answer or exception."""
+        """Call `function` on the workers, and return each address with its result or exception."""
         # Long enough for a silent worker to be noticed first, and for a cold import.
         deadline = time.monotonic() + 2 * self.patience + _SHORTEST_SILENCE
         asked = self.begin(lambda: self._run(function, *arguments, workers=workers))
@@ -202,7 +206,7 @@ class Workers:
             while not concurrent.futures.wait([asked], POLL_SECONDS).done:
                 # The scheduler would go on calling a dead worker for half a minute.
                 if not set(workers) <= set(self.present()):
-                    raise _WorkerLeftError
+                    raise WorkerLostError
                 if time.monotonic() > deadline:
                     raise ClusterUnavailableError(
                         f"A worker among {workers[:5]} does not answer. Restart it, and try again."
@@ -214,10 +218,11 @@ class Workers:
         if any(isinstance(answer, OSError) for answer in answers.values()):
             time.sleep(POLL_SECONDS)  # The scheduler may not have noticed a death yet.
             if not set(workers) <= set(self.present()):
-                raise _WorkerLeftError
+                raise WorkerLostError
         return answers.items()
 
     def _check_versions(self, workers: list[str]) -> None:
+        """Raise `WorkerError` unless the workers have this process's Python and packages."""
         # Only standard-library functions are safe to send to a worker that might lack our package.
         ours = platform.python_version_tuple()[:2]
         for worker, theirs in self._ask(workers, platform.python_version_tuple):
@@ -245,6 +250,7 @@ class Workers:
                     )
 
     def _probe(self, workers: list[str], probe: Callable[[], None], failure: str) -> None:
+        """Raise, with `failure` in the message, if `probe` fails on any of the workers."""
         for worker, error in self._ask(workers, probe):
             if isinstance(error, ConnectionError | CommClosedError):
                 raise ClusterUnavailableError(f"Worker {worker} {failure}: {error}")
@@ -256,5 +262,6 @@ class Workers:
 
 
 def _require_answer(worker: str, answer: Any) -> None:
+    """Raise if a worker's answer is a connection error."""
     if isinstance(answer, OSError):
         raise ClusterUnavailableError(f"Cannot reach the worker {worker} ({answer}). Try again.")

@@ -15,8 +15,8 @@ import kmeans_dask
 from kmeans_dask import KMeans, MiniBatchKMeans, open_points
 from kmeans_dask.backends import BACKENDS, SPARSE_BACKENDS
 from kmeans_dask.backends.reference.sparse import dense
+from kmeans_dask.engine import cache
 from kmeans_dask.engine import chunks as reading
-from kmeans_dask.engine import partitions as parts
 from kmeans_dask.errors import DataError, MemoryLimitError, SettingError
 from kmeans_dask.io.formats.sparse import sparse_rows
 from support import STREAMED, bits_of, documents
@@ -261,7 +261,7 @@ def test_long_rows_are_read_in_blocks_of_bounded_bytes(kind, form, tmp_path, mon
         sizes.append(block["rows"].nbytes)
         return original(block, span)
 
-    monkeypatch.setattr(parts, "cut", cut)
+    monkeypatch.setattr(cache, "cut", cut)
     monkeypatch.setattr(reading, "cut", cut)
     with dask.config.set(num_workers=3):
         kmeans_dask.write_labels(expected, data, tmp_path / "labels.zarr")

@@ -5,6 +5,7 @@ import pickle
 import re
 import signal
 import threading
+import time
 import urllib.request
 
 import dask
@@ -34,16 +35,16 @@ def expected():
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    return store(tmp_path_factory.mktemp("shares") / "x.zarr", X, 3000)
+    return store(tmp_path_factory.mktemp("placement") / "x.zarr", X, 3000)
 
 
 def rows_by_worker(client):
-    """Those that each worker has in its cache."""
+    """Return the number of rows in each worker's cache, in rising order."""
 
     def count():
-        from kmeans_dask.engine.partitions import Partition
+        from kmeans_dask.engine.executor import Partition
 
-        return sum(part.n_rows for part in Partition.here() if part._cached)
+        return sum(p.n_rows for p in Partition.instances() if p.cache.memory_bytes)
 
     return sorted(client.run(count).values())
 
@@ -52,7 +53,7 @@ def at(iteration, action):
     return lambda state: action() if state.current.iteration == iteration else None
 
 
-def test_a_worker_has_one_task_a_pass_for_all_its_threads(path, expected, tmp_path):
+def test_a_worker_has_one_task_a_scan_for_all_its_threads(path, expected, tmp_path):
     def our_threads():
         return sum(bool(re.fullmatch(r"kmeans-dask_\d", t.name)) for t in threading.enumerate())
 
@@ -71,22 +72,22 @@ def test_a_worker_has_one_task_a_pass_for_all_its_threads(path, expected, tmp_pa
 def test_only_the_sums_that_changed_travel(tmp_path, monkeypatch):
     rows = blobs(20_000, 32, k=150, spread=9)[0]
     model, sizes = KMeans(200, init=rows[:200], tol=0, max_iter=12), []
-    merge = cluster_executor.merge_replies
+    merge = cluster_executor.merge_results
 
-    def measuring(order, *replies):
-        sizes.append(sum(len(pickle.dumps(reply)) for reply in replies))
-        return merge(order, *replies)
+    def measuring(payload, *results):
+        sizes.append(sum(len(pickle.dumps(result)) for result in results))
+        return merge(payload, *results)
 
     def forget():
         import gc
 
-        from kmeans_dask.engine.cluster import Share
+        from kmeans_dask.engine.cluster import WorkerPartitions
 
-        for share in (thing for thing in gc.get_objects() if isinstance(thing, Share)):
-            share._sent.clear()
+        for held in (thing for thing in gc.get_objects() if isinstance(thing, WorkerPartitions)):
+            held._delta_bases.clear()
 
     alone = bits_of(clone(model).fit(rows))
-    monkeypatch.setattr(cluster_executor, "merge_replies", measuring)
+    monkeypatch.setattr(cluster_executor, "merge_results", measuring)
     with Cluster(tmp_path) as cluster, Client(cluster.address) as client:
         client.wait_for_workers(2, timeout=120)
         one = list(client.nthreads())[:1]
@@ -105,7 +106,7 @@ def test_sums_come_back_whole_from_a_pickle():
     assert all(np.array_equal(ours, theirs) for ours, theirs in zip(copy, sums, strict=True))
 
 
-def test_workers_that_join_take_a_share_and_one_that_retires_gives_it_back(
+def test_workers_that_join_take_partitions_and_one_that_retires_gives_them_back(
     path, expected, tmp_path
 ):
     seen = {}
@@ -154,7 +155,7 @@ def test_a_slow_worker_gives_up_rows(path, expected, tmp_path):
     def slow_down():
         import time
 
-        from kmeans_dask.engine.partitions import Partition
+        from kmeans_dask.engine.executor import Partition
 
         run = Partition.run
         Partition.run = lambda *arguments: time.sleep(0.1) or run(*arguments)
@@ -173,23 +174,25 @@ def test_a_slow_worker_gives_up_rows(path, expected, tmp_path):
     sizes=st.lists(st.integers(90, 110), min_size=1, max_size=60),
     clusters=st.lists(st.dictionaries(st.sampled_from("abcdef"), st.integers(1, 4), min_size=1)),
 )
-def test_every_part_has_one_home_and_shares_are_even(sizes, clusters):
+def test_every_partition_has_one_worker_and_loads_are_even(sizes, clusters):
     placement = Placement(sizes)
     for threads in clusters:
-        homes = placement.homes(threads)
-        assert sorted(part for parts in homes.values() for part in parts) == list(range(len(sizes)))
-        for worker, parts in homes.items():
+        assignment = placement.assign(threads)
+        assert sorted(part for parts in assignment.values() for part in parts) == list(
+            range(len(sizes))
+        )
+        for worker, parts in assignment.items():
             fair = sum(sizes) * threads[worker] / sum(threads.values())
             assert sum(sizes[part] for part in parts) <= fair + 4 * max(sizes)
 
 
-def test_noise_moves_no_part_and_a_leaver_moves_only_its_own():
+def test_noise_moves_no_partition_and_a_leaver_moves_only_its_own():
     placement, rng = Placement([100] * 16), np.random.default_rng(0)
-    before = placement.homes(threads := dict.fromkeys("abcd", 1))
+    before = placement.assign(threads := dict.fromkeys("abcd", 1))
     for _ in range(200):
         placement.observe({worker: rng.uniform(0.9, 1.1) for worker in threads})
-    assert placement.homes(threads) is before
-    after = placement.homes(dict.fromkeys("abc", 1))
+    assert placement.assign(threads) is before
+    after = placement.assign(dict.fromkeys("abc", 1))
     assert all(set(before[worker]) < set(after[worker]) for worker in "abc")
 
 

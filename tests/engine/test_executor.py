@@ -1,4 +1,4 @@
-"""Passes, caches and threads. Reads and bytes are counted, so the figures hold on any machine."""
+"""Scans, caches and threads. Reads and bytes are counted, so the figures hold on any machine."""
 
 import itertools
 import tracemalloc
@@ -99,7 +99,7 @@ def test_the_cache_saves_every_read_but_the_first(limit):
     counted = CountingStore(X, 1000)
     with dask.config.set(STREAMED if limit else {}):
         model = KMeans(6, scale="standard", tol=0, max_iter=7).fit(counted.array)
-    # Before the iterations: moments with the rough sample, then the summary. After: the inertia.
+    # Before the iterations: moments with the rough sample, then the coreset. After: the inertia.
     assert counted.reads == (2 + model.n_iter_ + 1 if limit else 1)
 
 
@@ -135,9 +135,9 @@ def test_a_dask_array_is_held_or_else_computed_for_each_read(limit):
     assert bits_of(model) == bits_of(clone(model).fit(X))
 
 
-@pytest.mark.parametrize("n_parts", [9, 70])
-def test_a_tree_of_merges_loses_no_part(n_parts, tmp_path):
-    """Parts share the store's three blocks too, so merges complete and write those."""
+@pytest.mark.parametrize("n_partitions", [9, 70])
+def test_a_tree_of_merges_loses_no_partition(n_partitions, tmp_path):
+    """Partitions share the store's three blocks too, so merges complete and write those."""
     path, merges = store(tmp_path / "x.zarr", X, 7000), set()
 
     def scheduler(graph, keys, **options):
@@ -146,11 +146,11 @@ def test_a_tree_of_merges_loses_no_part(n_parts, tmp_path):
         return dask.threaded.get(graph, keys)
 
     expected = KMeans(6, init=X[:6], max_iter=3).fit(X)
-    with dask.config.set(scheduler=scheduler, num_workers=n_parts):
+    with dask.config.set(scheduler=scheduler, num_workers=n_partitions):
         points = open_points(path, chunk_rows=100)
         assert bits_of(clone(expected).fit(points)) == bits_of(expected)
         write_labels(expected, points, tmp_path / "labels.zarr")
-    assert len(merges) == (1 if n_parts == 9 else 2)
+    assert len(merges) == (1 if n_partitions == 9 else 2)
     np.testing.assert_array_equal(zarr.open(tmp_path / "labels.zarr")["labels"], expected.labels_)
 
 
@@ -173,13 +173,13 @@ def test_what_a_fit_allocates_stays_within_its_plan(scale, tmp_path):
     assert plan.cache / 2 < peak < plan.working + plan.cache < rows.nbytes
 
 
-def test_the_tasks_of_a_pass_stop_growing_with_the_store():
+def test_the_tasks_of_a_scan_stop_growing_with_the_store():
     counts = set()
     for n in (10**9, 2 * 10**9):
         array = zarr.create_array(
             {}, shape=(n, 64), chunks=(10**6, 64), dtype="f4", fill_value=np.nan
         )
-        with open_points(array) as view:
-            assert sum(part.n_rows for part in view.executor.parts) == n
-            counts.add(len(view.executor.parts))
+        with open_points(array) as points:
+            assert sum(partition.n_rows for partition in points.executor.partitions) == n
+            counts.add(len(points.executor.partitions))
     assert len(counts) == 1

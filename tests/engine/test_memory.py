@@ -70,8 +70,8 @@ def test_many_known_classes_are_counted_in_arrays():
             return super().finish(partial)
 
     points = open_points(rows, reference=zarr.array(known), chunk_rows=4000)
-    with points as view:
-        scores = view.run(Watched(model._model.assigner))
+    with points:
+        scores = points.run(Watched(model._model.assigner))
     labels = model.predict(rows)
     assert scores["ari"] == pytest.approx(metrics.adjusted_rand_score(known, labels))
     assert scores["nmi"] == pytest.approx(metrics.normalized_mutual_info_score(known, labels))
@@ -113,7 +113,7 @@ def test_a_job_whose_clusters_cannot_fit_is_refused_before_it_starts(tmp_path):
     assert least(50_000) > least(2) + 10 * 8 * 50_000 * 200
 
 
-def test_a_large_need_takes_its_room_from_the_cache():
+def test_a_large_estimate_takes_its_room_from_the_cache():
     counted = CountingStore(np.random.default_rng(0).random((100_000, 100), np.float32), 5000)
     with (
         dask.config.set({"kmeans-dask.memory-limit": "800MB", "num_workers": 2}),

@@ -20,8 +20,8 @@ from sklearn.base import clone
 from kmeans_dask import KernelKMeans, KMeans, open_points, project_memory
 from kmeans_dask.backends import BACKENDS
 from kmeans_dask.backends.reference.arrays import frozen, recycled
+from kmeans_dask.engine.executor import drop_caches
 from kmeans_dask.engine.memory import MemoryEstimate
-from kmeans_dask.engine.partitions import drop_caches
 from kmeans_dask.engine.spill import is_in_memory
 from kmeans_dask.errors import DataWarning, SettingError
 from kmeans_dask.solvers import initialization
@@ -45,8 +45,7 @@ def cramped(data, spill, cache=0, config=None, **options):
         dask.config.set({"kmeans-dask.spill": spill} | (config or {})),
         open_points(data, **options) as points,
     ):
-        with points as view:
-            view.executor.set_cache(cache)
+        points.executor.set_cache(cache)
         yield points
 
 
@@ -236,8 +235,8 @@ def test_open_inputs_share_the_limit(tmp_path):
 
 
 def test_a_stage_gives_back_only_its_own_room():
-    with dask.config.set({"kmeans-dask.memory-limit": "2GB"}), open_points(X) as view:
-        executor = view.executor
+    with dask.config.set({"kmeans-dask.memory-limit": "2GB"}), open_points(X) as points:
+        executor = points.executor
         with executor.stage(), ThreadPoolExecutor(1) as other:
             executor.require(MemoryEstimate(10**9))
             other.submit(executor.require, MemoryEstimate(9 * 10**8)).result()
@@ -323,7 +322,7 @@ def test_memory_is_used_again_only_when_no_view_of_it_is_left():
     assert recycled((2**17 - 1, 2), "f4").ctypes.data == address != second.ctypes.data
 
 
-def test_samples_spare_full_passes_and_keep_a_small_far_group(monkeypatch):
+def test_samples_spare_full_scans_and_keep_a_small_far_group(monkeypatch):
     rows = np.random.default_rng(0).gamma(2, size=(1_200_000, 2)).astype("f4")
     rows[:5] += 3000
     model = KMeans(12).fit(rows)

@@ -1,0 +1,271 @@
+"""The chunk cache: each chunk comes from memory, or else from the disk, or else from the input.
+
+`plan_cache` in memory.py chooses what to keep, as a `CachePolicy`. spill.py manages the files of
+the disk tier.
+"""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import Array, frozen
+from kmeans_dask.backends.reference.sparse import arrays_of, bytes_with
+from kmeans_dask.engine.chunks import (
+    Block,
+    Blocks,
+    Chunk,
+    Digests,
+    Lineage,
+    Reader,
+    RowRange,
+    Transforms,
+    begins_with,
+    cut,
+    digests,
+    width_after,
+)
+from kmeans_dask.engine.memory import CachePolicy, Reservation, room_for_rows
+from kmeans_dask.engine.reductions import RowOrigin, Scan
+from kmeans_dask.engine.spill import SpillFile, SpillFolder
+from kmeans_dask.errors import DataError
+from kmeans_dask.io.source import region_shape
+
+
+class CacheMissError(Exception):
+    """A scan was sent without the caller's input blocks, and the cache has lost one of them."""
+
+
+class _Entry(NamedTuple):
+    """One row range in the memory tier."""
+
+    digests: Digests  #: The transforms that the rows have been through.
+    chunks: list[Chunk]  #: Several, if a transform that adds columns was applied in slices.
+    reservation: Reservation
+
+
+class ChunkCache:
+    """A read-through cache of one partition's chunks, with a memory tier and a disk tier.
+
+    The memory tier holds chunks before or after their transforms. The disk tier holds untransformed
+    values that memory has no room for. Both are indexed by a row range's number in the partition.
+    Any entry may be lost at any time, at the cost of reading it again.
+
+    Several scans may use one cache at once without a lock, because entries are only added, replaced
+    or removed whole. For the same reason the dictionaries are copied before they are iterated.
+    """
+
+    def __init__(
+        self, reader: Reader, ranges: list[RowRange], folder: SpillFolder, input_in_memory: bool
+    ) -> None:
+        """Make an empty cache. With `input_in_memory`, views of the input take no extra room."""
+        self._reader = reader
+        self._ranges = ranges
+        self._input_in_memory = input_in_memory
+        self._memory: dict[int, _Entry] = {}
+        #: Untransformed chunks that stay beside those in `_memory`, if the policy `keeps_both`.
+        self._memory_raw: dict[int, _Entry] = {}
+        self._disk = SpillFile(folder)
+        #: The checksum that each row range had when it was first read.
+        self._checksums: list[int | None] = [None] * len(ranges)
+        #: The transforms that all the rows of a range have passed, and so need no NaN check for.
+        self._passed: dict[int, Digests] = {}
+        self._is_closed = False
+
+    def chunks(self, scan: Scan, inputs: Blocks | None, reads: Counter[str]) -> Iterator[Lineage]:
+        """Yield each chunk as it is found, and again after each of the scan's further transforms.
+
+        `inputs` are the partition's blocks of the caller's arrays. If it is None and a block is
+        needed, raise `CacheMissError`. What is read is counted in `reads`, under the names of
+        `Traffic`'s fields.
+        """
+        in_memory = self._in_memory(scan.common_digests)
+        missing = self._missing(in_memory)
+        blocks = self._read_blocks(missing.values(), inputs, scan.blocks_ahead)
+        planned = {row_range.block for row_range in missing.values()}
+        block: Block = {}
+        block_number = None
+        for number, row_range in enumerate(self._ranges):
+            if self._is_closed:
+                raise CancelledError
+            if number in in_memory:
+                yield from self._transform_and_keep(number, *in_memory.pop(number), scan)
+            elif number not in missing and (spilled := self._from_disk(number, reads)):
+                yield from self._transform_and_keep(number, [spilled], 0, scan)
+                del spilled  # The next chunk from the disk reuses its buffer.
+            else:
+                if block_number != row_range.block:
+                    block.clear()  # Free the last block before the next one is read.
+                    block_number = row_range.block
+                    # Only a damaged spill file leads to a block that was not planned.
+                    unplanned = self._read_blocks([row_range], inputs, 0)
+                    block = next(blocks if block_number in planned else unplanned)
+                    reads["rows_read"] += math.prod(region_shape(row_range.region))
+                yield from self._from_input(number, cut(block, row_range), scan)
+
+    def _in_memory(self, chain: Digests) -> dict[int, tuple[list[Chunk], int]]:
+        """Return the cached chunks that went through a prefix of `chain`, with its length.
+
+        The reservations are left out, so that replacing an entry frees its room at once.
+        """
+        return {
+            number: (entry.chunks, len(entry.digests))
+            for number, entry in [*dict(self._memory_raw).items(), *dict(self._memory).items()]
+            if begins_with(chain, entry.digests)
+        }
+
+    def _missing(self, in_memory: Container[int]) -> dict[int, RowRange]:
+        """Return the row ranges that are neither among `in_memory` nor on the disk."""
+        ranges = enumerate(self._ranges)
+        return {n: rows for n, rows in ranges if n not in in_memory and not self._disk.holds(n)}
+
+    def _read_blocks(
+        self, ranges: Iterable[RowRange], inputs: Blocks | None, ahead: int
+    ) -> Iterator[Block]:
+        """Yield the blocks of these row ranges. Nothing is read until the first is asked for."""
+        if inputs is None:
+            raise CacheMissError
+        yield from self._reader.blocks({r.block: r.region for r in ranges}, inputs, ahead)
+
+    def _from_disk(self, number: int, reads: Counter[str]) -> Chunk | None:
+        """Return a spilled chunk, or None if it does not have the checksum that it had before."""
+        if values := self._disk.get(number):
+            with contextlib.suppress(DataError):
+                chunk = self._reader.decode(self._ranges[number], values)
+                if self._reader.checksum(chunk) == self._checksums[number]:
+                    reads["bytes_read_from_spill"] += sum(a.nbytes for a in values.values())
+                    return chunk
+        self._disk.mark_damaged(number)
+        return None
+
+    def _from_input(self, number: int, values: Block, scan: Scan) -> Iterator[Lineage]:
+        """Check values that were just read, yield their chunk, and put it in one of the tiers."""
+        policy, row_range = scan.cache_policy, self._ranges[number]
+        chunk = self._reader.decode(row_range, values)
+        checksum = self._reader.checksum(chunk)
+        # Kept labels, bounds and running sums are valid only for the rows that they came from.
+        if self._checksums[number] not in (None, checksum):
+            raise self._reader.changed_error(row_range, row_range)
+        self._checksums[number] = checksum
+        # If the rows cannot all stay in memory, they go to disk, and memory is for solver state.
+        if policy.may_spill and policy.form == "none":
+            self._disk.put(number, values)
+        is_view = self._input_in_memory and _shares_memory(chunk.rows, values["rows"])
+        yield from self._transform_and_keep(number, [chunk], 0, scan, is_view)
+        # The rows should have fitted, but other fits in this process have taken the room.
+        if policy.may_spill and policy.form != "none" and number not in self._memory:
+            self._disk.put(number, values)
+
+    def _transform_and_keep(
+        self, number: int, chunks: list[Chunk], depth: int, scan: Scan, is_view: bool = False
+    ) -> Iterator[Lineage]:
+        """Yield chunks through the transforms after `depth`, and keep the form that has room.
+
+        `is_view` says that the chunks are views of an input that stays in memory anyway.
+        """
+        policy, chain = scan.cache_policy, digests(scan.transforms)
+        if policy.keeps_both and depth == 0 and number not in self._memory_raw:
+            self._keep_raw(number, chunks, policy)
+        # The transforms that the chunks go through before they are kept.
+        further = scan.transforms[depth:] if policy.form == "features" else ()
+        kept_digests, reservation = chain[: depth + len(further)], None
+        is_wanted = policy.form != "none" or not self._disk.holds(number)
+        if is_wanted and not self._holds(number, kept_digests):
+            self._memory.pop(number, None)
+            n_bytes = 0 if is_view and not further else _bytes_after(further, chunks)
+            reservation = Reservation.take(n_bytes, room_for_rows(policy.cache_bytes))
+        kept, n_passed, check = [], 0, self._passed.get(number) != chain
+        for chunk in chunks:
+            for lineage in self._reader.transform({depth: chunk}, scan.transforms, check):
+                yield lineage
+                if transformed := lineage.get(len(chain)):
+                    n_passed += len(transformed.rows)
+                    if reservation and further:
+                        kept.append(transformed)
+        # An input in memory has no checksums, so its rows might be different next time.
+        if n_passed == self._ranges[number].n_rows and not self._reader.dataset.rows.in_memory:
+            self._passed[number] = chain
+        if reservation:
+            if not further:
+                kept = chunks if is_view else list(map(_copied, chunks))
+            self._memory[number] = _Entry(kept_digests, kept, reservation)
+
+    def _keep_raw(self, number: int, chunks: list[Chunk], policy: CachePolicy) -> None:
+        """Keep untransformed chunks beside their transformed form, if there is room."""
+        room = room_for_rows(policy.cache_bytes)
+        if (entry := self._memory.get(number)) and not entry.digests:
+            self._memory_raw[number] = entry
+        elif reservation := Reservation.take(_bytes_after((), chunks), room):
+            self._memory_raw[number] = _Entry((), list(map(_copied, chunks)), reservation)
+
+    def _holds(self, number: int, chain: Digests) -> bool:
+        """Return whether a row range is in memory after these transforms, or after even more.
+
+        Rows that went through more transforms cost more to compute again, so they are not replaced.
+        """
+        entry = self._memory.get(number)
+        return entry is not None and begins_with(entry.digests, chain)
+
+    def can_serve(self, scan: Scan) -> bool:
+        """Return whether memory and the disk together hold every row that the scan needs."""
+        return not self._missing(self._in_memory(scan.common_digests))
+
+    def origin(self, policy: CachePolicy) -> RowOrigin:
+        """Return where this partition's rows will come from in later scans under the policy."""
+        if policy.form == "features":
+            return "cache"
+        is_near = policy.form == "stored" or self._reader.dataset.rows.lies_ready
+        return "near" if is_near or not self._missing(()) else "far"
+
+    @property
+    def checksum(self) -> int:
+        """The sum of the checksums of the chunks that have been read."""
+        return sum(filter(None, self._checksums))
+
+    @property
+    def memory_bytes(self) -> int:
+        """The size of the memory tier."""
+        entries = [*dict(self._memory).values(), *dict(self._memory_raw).values()]
+        return sum(entry.reservation.size for entry in entries)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The size of the disk tier."""
+        return self._disk.n_bytes
+
+    def evict(self, cache_bytes: int) -> None:
+        """Drop chunks from memory until this process's caches fit in `cache_bytes`. 0 drops all."""
+        for entries in (self._memory_raw, self._memory):
+            for number in list(entries):
+                if cache_bytes and Reservation.total() <= cache_bytes:
+                    return
+                entries.pop(number, None)
+
+    def close(self) -> None:
+        """Make any scan that is using this cache, now or later, raise `CancelledError`."""
+        self._is_closed = True
+
+
+def _bytes_after(transforms: Transforms, chunks: list[Chunk]) -> int:
+    """Return the bytes that the chunks will take after the transforms."""
+    first = chunks[0]
+    width = width_after(transforms, first.rows.shape[1])
+    has_positions = first.kept is not None or width > first.rows.shape[1]
+    # Each row has up to three 8-byte numbers: its weight, its position and its known label.
+    numbers = bool(len(first.weights)) + has_positions + (first.reference is not None)
+    itemsize = 8 if transforms else first.rows.itemsize
+    return sum(bytes_with(c.rows, width, itemsize) + len(c.rows) * 8 * numbers for c in chunks)
+
+
+def _shares_memory(rows: Array, others: Array) -> bool:
+    return np.may_share_memory(arrays_of(rows)[0], arrays_of(others)[0])
+
+
+def _copied(chunk: Chunk) -> Chunk:
+    """Return the chunk with its own copy of the rows. A view would keep its whole block alive."""
+    return replace(chunk, rows=frozen(chunk.rows.copy()))

@@ -5,6 +5,7 @@ how to merge two partial results, and how to finish the merged one. Most reducti
 `ChunkReduction`. A scan is one trip through the rows, and computes several reductions at once.
 """
 
+import functools
 import threading
 import uuid
 from abc import ABC, abstractmethod
@@ -273,7 +274,7 @@ class Scan:
         """The key for delta encoding. Only a scan with a single query can have one."""
         return self.queries[0].reduction.series if len(self.queries) == 1 else None
 
-    @property
+    @functools.cached_property
     def common_digests(self) -> Digests:
         """The digests of the transforms that precede every form of the rows that a query needs.
 

@@ -1,4 +1,4 @@
-"""State holds only for the rows that it came from, and results do not drown in rounding."""
+"""Cached state is used only with the rows that it came from, and results keep their precision."""
 
 import copy
 import os
@@ -179,8 +179,8 @@ def test_a_lost_chunk_of_labels_is_not_exported_as_skipped_rows(tmp_path):
 
 
 def test_a_frozen_process_that_holds_the_cache_of_compiled_code_holds_up_nobody(tmp_path):
-    program = "from kmeans_dask.backends.cpu import checks; import numpy; "
-    program += "print(checks._any_above._cache.cache_path, checks.all_usable(numpy.ones(3)))"
+    program = "from kmeans_dask.backends.cpu import rows; import numpy; "
+    program += "print(rows._any_above._cache.cache_path, rows.all_usable(numpy.ones(3)))"
     options = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, "text": True, "timeout": 60}
     folder, _ = subprocess.check_output([sys.executable, "-c", program], **options).split()
     with FileLock(f"{folder}/kmeans-dask.lock"):

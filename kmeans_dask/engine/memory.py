@@ -51,8 +51,8 @@ class Workload(NamedTuple):
     n_features: int
     itemsize: int
     threads: int
-    sparse_row_bytes: int | None = None  #: The mean bytes of a row, if rows vary in size.
-    row_sizes: RowSizes | None = None  #: The distribution of those bytes, if rows vary in size.
+    mean_row_bytes: int | None = None  #: Set only if rows vary in size.
+    row_sizes: RowSizes | None = None  #: The distribution of the rows' bytes, if they vary.
     has_weights: bool = False
 
     @classmethod
@@ -65,7 +65,7 @@ class Workload(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """The bytes of an average row."""
-        return self.sparse_row_bytes or self.n_features * self.itemsize
+        return self.mean_row_bytes or self.n_features * self.itemsize
 
 
 class MemoryEstimate(NamedTuple):

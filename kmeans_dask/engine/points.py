@@ -24,7 +24,7 @@ from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.filesystems import Location, absolute, filesystem
 from kmeans_dask.io.formats import format_of, manifest_of
 from kmeans_dask.io.formats.in_memory import MemorySource
-from kmeans_dask.io.formats.tables import ParquetFormat
+from kmeans_dask.io.formats.tables import warn_of_dialect
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.opening import open_dataset
 from kmeans_dask.io.options import ReadOptions
@@ -566,7 +566,7 @@ def ingest(
     )
     manifests = [_manifest_of_table(pattern, format, version) for pattern in patterns]
     if all(manifest.format != "csv" for manifest in manifests):
-        ParquetFormat.warn_of_dialect(options)
+        warn_of_dialect(options)
     return write_store(manifests, absolute(path), options, limit)
 
 

@@ -266,6 +266,16 @@ class Manifest:
             for location, entry in zip(self.locations, self.files, strict=True)
         ]
 
+    def single_file(self, kind: str, trust_marks: bool) -> StoredFile:
+        """Return the only data file for reading, or raise if there are several."""
+        first, *others = self.stored_files(kind, trust_marks)
+        if others:
+            raise DataError(
+                f"{self} names {len(others) + 1} files, and the format {self.format} takes one. "
+                "Name it, or join them into one file or a Zarr store."
+            )
+        return first
+
     def only(self, entry: ManifestEntry) -> "Manifest":
         """Return the manifest of one file. Its columns keep the types of the whole input."""
         return replace(self, name=self.location_of(entry.path), files=(entry,), relist=None)

@@ -13,9 +13,8 @@ from kmeans_dask.io.exports import Export, new_export, with_all_chunks
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats.netcdf import engine_for_version_4
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
-from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, regions, regular_blocks
-from kmeans_dask.io.zarr.arrays import ZarrCoordinate
+from kmeans_dask.io.zarr.arrays import ConfirmedArray
 
 #: Values that are copied at once: at most 32 MB.
 _BLOCK_VALUES = 2**22
@@ -29,12 +28,11 @@ def check(rows: Source, export: Export, listener: Listener) -> None:
 def write(labels: Location, export: Export) -> None:
     """Write all arrays of the group of labels to one NetCDF file, in one task."""
     with new_export(labels, export) as (group, target):
-        stored = {name: with_all_chunks(array).array for name, array in sorted(group.arrays())}
-        arrays = {name: ZarrCoordinate(array, ReadOptions()) for name, array in stored.items()}
+        arrays = {name: with_all_chunks(array) for name, array in sorted(group.arrays())}
         export.run(functools.partial(_write_file, arrays), [target])
 
 
-def _write_file(arrays: dict[str, ZarrCoordinate], target: str) -> None:
+def _write_file(arrays: dict[str, ConfirmedArray], target: str) -> None:
     """Copy the arrays to a new NetCDF file, a block at a time."""
     engine_for_version_4(target)
     import h5netcdf
@@ -57,7 +55,7 @@ def _write_file(arrays: dict[str, ZarrCoordinate], target: str) -> None:
                 variable[block] = array.read(block).astype(dtype)
 
 
-def _create_variable(array: ZarrCoordinate, name: str, file: Any) -> tuple[Any, Any]:
+def _create_variable(array: ConfirmedArray, name: str, file: Any) -> tuple[Any, Any]:
     """Create an empty NetCDF variable for a Zarr array. Return it and the type of its values."""
     import h5py
 

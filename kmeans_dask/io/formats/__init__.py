@@ -18,15 +18,15 @@ import numpy as np
 
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, refuse_secrets
-from kmeans_dask.io.formats.anndata import H5adFormat, Hierarchy
-from kmeans_dask.io.formats.base import FileFormat, Format, Opened, is_instance, is_location
-from kmeans_dask.io.formats.containers import AnnDataFormat, CubeFormat, MatrixFormat
-from kmeans_dask.io.formats.delta import DeltaFormat
-from kmeans_dask.io.formats.geotiff import GeoTiffFormat
-from kmeans_dask.io.formats.iceberg import IcebergFormat
-from kmeans_dask.io.formats.netcdf import NetcdfFormat
-from kmeans_dask.io.formats.numpy_files import NpyFormat, NpzFormat
-from kmeans_dask.io.formats.tables import ParquetFormat, SnapshotFormat, TextFormat
+from kmeans_dask.io.formats.anndata import H5AD, Hierarchy
+from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, is_instance, is_location
+from kmeans_dask.io.formats.containers import ANNDATA, CUBE, MATRIX
+from kmeans_dask.io.formats.delta import DELTA
+from kmeans_dask.io.formats.geotiff import GEOTIFF
+from kmeans_dask.io.formats.iceberg import ICEBERG
+from kmeans_dask.io.formats.netcdf import NETCDF
+from kmeans_dask.io.formats.numpy_files import NPY, NPZ
+from kmeans_dask.io.formats.tables import PARQUET, TEXT, snapshot_manifest
 from kmeans_dask.io.grids import column_source
 from kmeans_dask.io.listing import (
     ZARR_MARKS,
@@ -42,42 +42,35 @@ from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
 
 
-class ZarrFormat(Format):
-    """A Zarr array or group: in a folder, a zip file or an object store, or already open."""
+def _open_zarr(data: Any, options: ReadOptions) -> Opened:
+    """Open a Zarr array or group: in a folder, a zip file or an object store, or already open."""
+    from kmeans_dask.io.zarr.groups import ZarrHierarchy, source_in
 
-    name = "zarr"
-    has_members = True
-    settings = Format.settings | {"array", "id_column"}
+    hierarchy = ZarrHierarchy(node := _node(data), options)
+    if options.array:
+        return Opened(hierarchy.rows(options.array), hierarchy)
+    if hierarchy.is_anndata and hierarchy.attributes("X") is not None:
+        return Opened(hierarchy.rows("X"), hierarchy)
+    if hierarchy.is_sparse(""):
+        return Opened(hierarchy.rows(""))
+    return Opened(source_in(node, options), hierarchy)
 
-    def recognises(self, data: Any) -> bool:
-        return is_location(data) or is_instance(data, "zarr", "Array", "Group")
 
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        from kmeans_dask.io.zarr.groups import ZarrHierarchy, source_in
+def _open_zarr_column(data: Any, role: str, shape: tuple[int, ...], options: ReadOptions) -> Source:
+    """Open a Zarr array as one weight or reference label for each row of another input."""
+    from kmeans_dask.io.zarr.arrays import ZarrLayer
+    from kmeans_dask.io.zarr.groups import only_candidate
 
-        hierarchy = ZarrHierarchy(node := _node(data), options)
-        if options.array:
-            return Opened(hierarchy.rows(options.array), hierarchy)
-        if hierarchy.is_anndata and hierarchy.attributes("X") is not None:
-            return Opened(hierarchy.rows("X"), hierarchy)
-        if hierarchy.is_sparse(""):
-            return Opened(hierarchy.rows(""))
-        return Opened(source_in(node, options), hierarchy)
+    node = _node(data)
+    array = node if is_instance(node, "zarr", "Array") else only_candidate(node)
+    return column_source(ZarrLayer(array, options), shape)
 
-    def open_column(
-        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
-    ) -> Source:
-        from kmeans_dask.io.zarr.arrays import ZarrLayer
-        from kmeans_dask.io.zarr.groups import only_candidate
 
-        node = _node(data)
-        array = node if is_instance(node, "zarr", "Array") else only_candidate(node)
-        return column_source(ZarrLayer(array, options), shape)
+def _zarr_members(data: Any, options: ReadOptions) -> Hierarchy:
+    """Open the arrays of a Zarr store as columns, without choosing its rows."""
+    from kmeans_dask.io.zarr.groups import ZarrHierarchy
 
-    def members(self, data: Any, options: ReadOptions) -> Hierarchy:
-        from kmeans_dask.io.zarr.groups import ZarrHierarchy
-
-        return ZarrHierarchy(_node(data), options)
+    return ZarrHierarchy(_node(data), options)
 
 
 def _node(data: Any) -> Any:
@@ -88,22 +81,19 @@ def _node(data: Any) -> Any:
     return open_node(data) if is_location(data) else resolved(data)
 
 
-_ZARR = ZarrFormat()
-#: In a folder with several kinds of file, the first of these that recognises one is chosen.
-_IN_FILES: tuple[FileFormat, ...] = (
-    ParquetFormat(),
-    NpyFormat(),
-    NpzFormat(),
-    GeoTiffFormat(),
-    NetcdfFormat(),
-    H5adFormat(),
-    TextFormat(),
-    DeltaFormat(),
-    IcebergFormat(),
+_ZARR = Format(
+    "zarr",
+    lambda data: is_instance(data, "zarr", "Array", "Group"),
+    _open_zarr,
+    GROUP_SETTINGS,
+    open_column=_open_zarr_column,
+    open_members=_zarr_members,
 )
-#: The first of these that recognises an object opens it. The last takes any object.
-_OF_OBJECTS: tuple[Format, ...] = (_ZARR, AnnDataFormat(), CubeFormat(), MatrixFormat())
-_BY_NAME: dict[str, Format] = {known.name: known for known in _IN_FILES} | {"zarr": _ZARR}
+#: The first of these that recognises a path, or a file in a folder, opens it. Zarr takes the rest.
+_IN_FILES = (PARQUET, NPY, NPZ, GEOTIFF, NETCDF, H5AD, TEXT, DELTA, ICEBERG)
+#: The first of these that recognises an object opens it.
+_OF_OBJECTS = (_ZARR, ANNDATA, CUBE, MATRIX)
+_BY_NAME = {known.name: known for known in (*_IN_FILES, _ZARR) if known.name}
 #: Names that are side files beside binary data. Beside text tables, such a file may be a table.
 _NOTES = re.compile(r"(?i).*\.log|(readme|licen[cs]e|notice|changelog|citation)([-_.].*)?\.txt")
 
@@ -147,7 +137,7 @@ def format_of(data: Any, format: str | None = None, *, may_list: bool = True) ->
             raise SettingError(f"format must be one of {list(_BY_NAME)}, and is only for a path.")
         return _BY_NAME[format]
     if type(data) is np.ndarray:  # Asking every format would slow a small `predict`.
-        return _OF_OBJECTS[-1]
+        return MATRIX
     if not is_location(data):
         return next(known for known in _OF_OBJECTS if known.recognises(data))
     if by_ending := next((known for known in _IN_FILES if known.recognises(data)), None):
@@ -175,8 +165,8 @@ def manifest_of(path: Location, format: str | None = None, version: int | None =
         format = "zarr"
     elif format is None and is_folder(location):
         named = _BY_NAME.get(table_format_at(location) or "", named)
-    if isinstance(named, SnapshotFormat):
-        return named.manifest(location, version)
+    if named.read_snapshot:
+        return snapshot_manifest(named, location, version)
     if version is not None:
         raise SettingError(f"version is only for Delta and Iceberg tables, and {location} is none.")
     if format == "zarr":
@@ -208,7 +198,7 @@ def _data_files(location: str, listing: Listing, format_: Format | None) -> Mani
     notes = {path for path in notes if not names_explicitly(location, path)}
     paths = [path for path in versions if path not in notes]
     format_ = format_ or next((f for f in _IN_FILES if any(map(f.recognises, paths))), None)
-    if not isinstance(format_, FileFormat) or isinstance(format_, SnapshotFormat):
+    if not (format_ and format_.name) or format_.read_snapshot:
         raise DataError(
             f"{location} is not a Zarr store, and no ending tells the format of its files, such "
             f"as {(paths or list(versions))[0]}. Set `format` to one of {', '.join(_BY_NAME)}."
@@ -217,9 +207,10 @@ def _data_files(location: str, listing: Listing, format_: Format | None) -> Mani
     data = {}
     for path, version in versions.items():
         if not format_.recognises(path):
-            is_side = format_.is_side(path) and not names_explicitly(location, path)
+            has_side_ending = path.lower().endswith(format_.side_endings)
+            is_side = has_side_ending and not names_explicitly(location, path)
             is_marker = version.size == 0
-            if is_side or is_marker or (path in notes and format_.name != "csv"):
+            if is_side or is_marker or (path in notes and format_ is not TEXT):
                 continue
             if known and PurePosixPath(path).suffix:  # Hive gives its files no ending at all.
                 raise DataError(

@@ -14,10 +14,10 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import Coordinate, without_nodata
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
-from kmeans_dask.io.formats.base import FileFormat, Opened
+from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.formats.sparse import SparseSource
 from kmeans_dask.io.grids import ArrayReader, column_source, source_of
-from kmeans_dask.io.manifest import StoredFile, library
+from kmeans_dask.io.manifest import Manifest, StoredFile, library
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
@@ -267,16 +267,22 @@ class _Hdf5(Hierarchy):
         return array
 
 
-class H5adFormat(FileFormat):
-    """One AnnData file. By default its rows are the matrix `X`."""
+def open_h5ad(data: Manifest, options: ReadOptions) -> _Hdf5:
+    """Open the tree of groups and arrays in an .h5ad file."""
+    return _Hdf5(data.single_file("an AnnData file", options.trusts_marks), options)
 
-    name = endings = "h5ad"
-    side_endings = (".json",)
-    settings = FileFormat.settings | {"array", "id_column"}
 
-    def members(self, data: Any, options: ReadOptions) -> _Hdf5:
-        return _Hdf5(self.one_file(data, "an AnnData file", options), options)
+def _open(data: Manifest, options: ReadOptions) -> Opened:
+    """Open an .h5ad file. Its rows are the matrix that `array` names, by default `X`."""
+    hierarchy = open_h5ad(data, options)
+    return Opened(hierarchy.rows(options.array or "X"), hierarchy)
 
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        hierarchy = self.members(data, options)
-        return Opened(hierarchy.rows(options.array or "X"), hierarchy)
+
+H5AD = Format(
+    "h5ad",
+    has_ending("h5ad"),
+    _open,
+    GROUP_SETTINGS,
+    open_members=open_h5ad,
+    side_endings=(".json",),
+)

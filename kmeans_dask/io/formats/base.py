@@ -1,22 +1,26 @@
-"""`Format`, the interface of a kind of input.
+"""`Format`: the description of a kind of input, and the functions that open it.
 
-To add a file format, subclass `FileFormat` in a module of this package, and list it in
+To add a format, declare a `Format` in a module of this package, and list it in
 `formats/__init__.py`. `numpy_files.py` is a short example.
 """
 
 import os
 import re
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.filesystems import FileVersion
-from kmeans_dask.io.manifest import Manifest, StoredFile
+from kmeans_dask.io.manifest import ManifestEntry, Snapshot
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
+
+#: The settings of a format that holds one array, and of one that holds several arrays by name.
+ARRAY_SETTINGS = frozenset({"feature_dim", "nodata"})
+GROUP_SETTINGS = ARRAY_SETTINGS | {"array", "id_column"}
 
 
 class Opened(NamedTuple):
@@ -26,13 +30,21 @@ class Opened(NamedTuple):
     members: ColumnLookup | None = None
 
 
-class Format(ABC):
+def refuse_column(data: Any, role: str, shape: tuple[int, ...], options: ReadOptions) -> Source:
+    """Raise the error for an input that cannot serve as weights or reference labels."""
+    raise DataError(f"{data} cannot hold the {role}. Give a Zarr array or a .npy file.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Format:
     """A kind of input, such as Parquet files or a pandas frame. `format_of` returns one.
 
     Attributes
     ----------
     name : str or None
         The value of the setting `format` that selects it. None for objects in memory.
+    settings : frozenset of str
+        The format-specific arguments of `open_points` that it accepts.
     is_stored : bool
         Whether the data lies in files or an object store.
     is_table : bool
@@ -41,51 +53,43 @@ class Format(ABC):
         Whether `weights` and `reference` may name columns or arrays inside the input.
     has_shards : bool
         Whether an input may be many files whose rows follow one another.
-    settings : frozenset of str
-        The format-specific arguments of `open_points` that it accepts.
     """
 
-    name: ClassVar[str | None] = None
-    is_table: ClassVar[bool] = False
-    has_members: ClassVar[bool] = False
-    has_shards: ClassVar[bool] = False
-    settings: ClassVar[frozenset[str]] = frozenset({"feature_dim", "nodata"})
+    name: str | None
+    #: Says whether a path, or else an object, is of this format, without reading it.
+    recognises: Callable[[Any], bool]
+    #: Describes an input's rows and columns. It gets the `Manifest` of a path, or else the object.
+    open: Callable[[Any, ReadOptions], Opened]
+    settings: frozenset[str]
+    is_table: bool = False
+    has_members: bool = True
+    has_shards: bool = False
+    #: Opens data as the "weights" or "reference" of another input, whose rows have the given shape.
+    open_column: Callable[[Any, str, tuple[int, ...], ReadOptions], Source] = refuse_column
+    #: Opens an input's columns without its rows, if the format can do that.
+    open_members: Callable[[Any, ReadOptions], ColumnLookup] | None = None
+    #: Returns a frame with numeric codes in the named category columns, and the original columns.
+    #: Only frames in memory need it: table files are coded as they are read.
+    coded: Callable[[Any, tuple[str, ...]], tuple[Any, dict[str, Column]]] = lambda X, _: (X, {})
+    #: Returns a table's text columns that suit `one_hot`, with their numbers of values.
+    likely_categories: Callable[[Any, ReadOptions], dict[str, int]] = lambda data, options: {}
+    #: The endings of files that cannot hold rows of this format, and often lie beside its files.
+    side_endings: tuple[str, ...] = ()
+    #: Returns the files beside a data file that change its values, by their full paths.
+    side_files_of: Callable[[str], dict[str, FileVersion]] = lambda location: {}
+    #: For Delta Lake and Iceberg: returns a table's schema and data files at a version. The version
+    #: None is the current one.
+    read_snapshot: Callable[[str, int | None], tuple[Snapshot, list[ManifestEntry]]] | None = None
 
     @property
     def is_stored(self) -> bool:
+        """Whether the data lies in files or an object store."""
         return self.name is not None
-
-    @abstractmethod
-    def recognises(self, data: Any) -> bool:
-        """Return whether this format should open a path or an object, without reading it."""
-
-    @abstractmethod
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        """Describe an input's rows and columns. For a path, `data` is that path's `Manifest`."""
-
-    def coded(self, data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Column]]:
-        """Return a frame with numeric codes in the named category columns, and the originals.
-
-        Only frames in memory change. Table files are coded as they are read, and an array's numbers
-        are their own codes.
-        """
-        return data, {}
-
-    def open_column(
-        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
-    ) -> Source:
-        """Open `data` as the "weights" or "reference" of another input, as `role` says.
-
-        `shape` is that of the other input's grid of rows.
-        """
-        raise DataError(f"{data} cannot hold the {role}. Give a Zarr array or a .npy file.")
-
-    def likely_categories(self, data: Any, options: ReadOptions) -> dict[str, int]:
-        """Return a table's text columns that suit `one_hot`, with their numbers of values."""
-        return {}
 
     def members(self, data: Any, options: ReadOptions) -> ColumnLookup | None:
         """Return the input's columns for an export, if possible without opening its rows."""
+        if self.open_members:
+            return self.open_members(data, options)
         return self.open(data, options).members if options.id_column or options.carry else None
 
     def check_settings(self, data: Any, given: Iterable[str]) -> None:
@@ -96,35 +100,10 @@ class Format(ABC):
                 raise SettingError(f"{name} has no meaning for {what}. Leave it out.")
 
 
-class FileFormat(Format):
-    """A format whose data lies in files, which are recognised by their endings."""
-
-    name: ClassVar[str]
-    endings: ClassVar[str]  #: A regular expression for its files' endings, without the dot.
-    #: The endings of files that cannot hold rows of this format, and often lie beside its files.
-    side_endings: ClassVar[tuple[str, ...]] = ()
-    has_members = True
-
-    def recognises(self, data: Any) -> bool:
-        return is_location(data) and bool(re.search(rf"(?i)\.({self.endings})$", os.fspath(data)))
-
-    def is_side(self, path: str) -> bool:
-        """Return whether a file has one of this format's `side_endings`."""
-        return path.lower().endswith(self.side_endings)
-
-    def side_files_of(self, location: str) -> dict[str, FileVersion]:
-        """Return the files beside a data file that change its values, by their full paths."""
-        return {}
-
-    def one_file(self, manifest: Manifest, kind: str, options: ReadOptions) -> StoredFile:
-        """Return the manifest's only file, or raise. `kind` names the format in messages."""
-        first, *others = manifest.stored_files(kind, options.trusts_marks)
-        if others:
-            raise DataError(
-                f"{manifest} names {len(others) + 1} files, and the format {self.name} takes one. "
-                "Name it, or join them into one file or a Zarr store."
-            )
-        return first
+def has_ending(endings: str) -> Callable[[Any], bool]:
+    """Return a test of a path's ending. `endings` is a regular expression, without the dot."""
+    pattern = re.compile(rf"(?i)\.({endings})$")
+    return lambda path: bool(pattern.search(os.fspath(path)))
 
 
 def is_location(value: Any) -> bool:

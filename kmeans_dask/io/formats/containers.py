@@ -28,37 +28,34 @@ from kmeans_dask.io.cf import (
 from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.filesystems import absolute
 from kmeans_dask.io.formats import dask_collections, in_memory
-from kmeans_dask.io.formats.anndata import H5adFormat, unique_names
-from kmeans_dask.io.formats.base import Format, Opened, is_instance
+from kmeans_dask.io.formats.anndata import open_h5ad, unique_names
+from kmeans_dask.io.formats.base import (
+    ARRAY_SETTINGS,
+    GROUP_SETTINGS,
+    Format,
+    Opened,
+    is_instance,
+    refuse_column,
+)
 from kmeans_dask.io.grids import FeatureMaps, check_stacking, feature_axes, picked_columns
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, names_from
 
 
-class MatrixFormat(Format):
-    """An array or a frame of rows and features: dense or sparse, in memory or in Dask."""
-
-    coded = staticmethod(in_memory.coded_frame)
-
-    def recognises(self, data: Any) -> bool:
-        return True
-
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        return Opened(open_matrix(data, options))
-
-    def open_column(
-        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
-    ) -> Source:
-        if in_memory.is_scipy_sparse(data) or dask_collections.is_dask_sparse(data):
-            return super().open_column(data, role, shape, options)
-        name = "sample_weight" if role == "weights" else role
-        if dask_collections.is_dask(data):
-            return dask_collections.open_dask_column(data, name, shape)
-        return in_memory.open_array_column(data, name, shape)
+def _open_matrix_column(
+    data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
+) -> Source:
+    """Open the caller's array or series as the "weights" or "reference" labels of its rows."""
+    if in_memory.is_scipy_sparse(data) or dask_collections.is_dask_sparse(data):
+        return refuse_column(data, role, shape, options)
+    name = "sample_weight" if role == "weights" else role
+    if dask_collections.is_dask(data):
+        return dask_collections.open_dask_column(data, name, shape)
+    return in_memory.open_array_column(data, name, shape)
 
 
-def open_matrix(data: Any, options: ReadOptions) -> Source:
+def _open_matrix(data: Any, options: ReadOptions) -> Source:
     """Return the rows of any array or frame."""
     if type(data) is not np.ndarray:  # These checks would slow a small `predict`.
         if in_memory.is_scipy_sparse(data):
@@ -78,56 +75,49 @@ _STACKED = "kmeans_dask_variable"
 _BY_BAND = ("scales", "offsets")
 
 
-class CubeFormat(Format):
-    """An xarray dataset or array, decoded by the CF conventions. Results get its coordinates.
+def _is_cube(data: Any) -> bool:
+    """Return whether data is an xarray dataset or array, other than a plain matrix."""
+    if not is_instance(data, "xarray", "DataArray"):
+        return is_instance(data, "xarray", "Dataset")
+    is_encoded = "dtype" in data.encoding or data.attrs.keys() & {*MASKING, *SCALING}
+    return data.ndim != 2 or bool(is_encoded)
 
-    An array of two dimensions that needs no decoding is left to `MatrixFormat`.
-    """
 
-    settings = Format.settings | {"array"}
+def _open_cube(data: Any, options: ReadOptions) -> Opened:
+    """Open an xarray object, decoded by the CF conventions. Results get its coordinates."""
+    import xarray
 
-    def recognises(self, data: Any) -> bool:
-        if not is_instance(data, "xarray", "DataArray"):
-            return is_instance(data, "xarray", "Dataset")
-        is_encoded = "dtype" in data.encoding or data.attrs.keys() & {*MASKING, *SCALING}
-        return data.ndim != 2 or bool(is_encoded)
-
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        import xarray
-
-        cube, is_masked, options = _one_array(data, options)
-        if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
-            source = open_matrix(cube, replace(options, nodata=None))
-            source.masked = is_masked
-            return Opened(source)
-        axes = feature_axes("X", cube.ndim, cube.dims, cube.coords, options)
-        dims = [cube.dims[axis] for axis in axes]
-        grid = {dim: side for dim, side in cube.sizes.items() if dim not in dims}
-        matrix = cube.transpose(*grid, *dims).data.reshape(math.prod(grid.values()), -1)
-        maps = None
-        taken: Any
-        names: tuple[str, ...] | None
-        if dims[1:]:
-            may_drop = (options.skip_missing or is_masked) and cube.dtype.kind == "f"
-            find = (lambda: np.asarray(~np.isnan(matrix).all(axis=0))) if may_drop else None
-            held = {
-                d: HeldCoordinate((d,), cube[d], cube[d].attrs) for d in dims if d in cube.coords
-            }
-            sides = {dim: cube.sizes[dim] for dim in dims}
-            maps = FeatureMaps("X", sides, Coordinates(dict(held)), options, find)
-            taken, names = maps.cells, maps.names
-        else:
-            bands = names_from(cube[dims[0]].to_numpy()) if dims else None
-            bands = matching_names(options.columns, bands, _descriptions(cube, bands))
-            taken, names = picked_columns(bands, options, "X")
-        plain = replace(options, columns=None, feature_dim=None, nodata=None)
-        source = open_matrix(matrix if taken is None else matrix[:, taken], plain)
-        source.feature_names, source.maps, source.masked = names, maps, is_masked
-        coordinates = cube.isel(dict.fromkeys(dims, 0), drop=True).coords
-        source.cube = xarray.DataArray(
-            np.broadcast_to(0, tuple(grid.values())), coordinates, tuple(grid)
-        )
+    cube, is_masked, options = _one_array(data, options)
+    if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
+        source = _open_matrix(cube, replace(options, nodata=None))
+        source.masked = is_masked
         return Opened(source)
+    axes = feature_axes("X", cube.ndim, cube.dims, cube.coords, options)
+    dims = [cube.dims[axis] for axis in axes]
+    grid = {dim: side for dim, side in cube.sizes.items() if dim not in dims}
+    matrix = cube.transpose(*grid, *dims).data.reshape(math.prod(grid.values()), -1)
+    maps = None
+    taken: Any
+    names: tuple[str, ...] | None
+    if dims[1:]:
+        may_drop = (options.skip_missing or is_masked) and cube.dtype.kind == "f"
+        find = (lambda: np.asarray(~np.isnan(matrix).all(axis=0))) if may_drop else None
+        held = {d: HeldCoordinate((d,), cube[d], cube[d].attrs) for d in dims if d in cube.coords}
+        sides = {dim: cube.sizes[dim] for dim in dims}
+        maps = FeatureMaps("X", sides, Coordinates(dict(held)), options, find)
+        taken, names = maps.cells, maps.names
+    else:
+        bands = names_from(cube[dims[0]].to_numpy()) if dims else None
+        bands = matching_names(options.columns, bands, _descriptions(cube, bands))
+        taken, names = picked_columns(bands, options, "X")
+    plain = replace(options, columns=None, feature_dim=None, nodata=None)
+    source = _open_matrix(matrix if taken is None else matrix[:, taken], plain)
+    source.feature_names, source.maps, source.masked = names, maps, is_masked
+    coordinates = cube.isel(dict.fromkeys(dims, 0), drop=True).coords
+    source.cube = xarray.DataArray(
+        np.broadcast_to(0, tuple(grid.values())), coordinates, tuple(grid)
+    )
+    return Opened(source)
 
 
 def _one_array(data: Any, options: ReadOptions) -> tuple[Any, bool, ReadOptions]:
@@ -269,25 +259,20 @@ class _ObsTable(ColumnLookup):
         return _ObsColumn(name, self._table.get(name, self._table.index.to_series()))
 
 
-class AnnDataFormat(Format):
-    """An AnnData object, in memory or backed by a file. By default its rows are `X`."""
+def _is_anndata(data: Any) -> bool:
+    """Return whether data is an AnnData object, in memory or backed by a file."""
+    return is_instance(data, "anndata", "AnnData")
 
-    has_members = True
-    settings = frozenset({"array", "id_column", "nodata"})
 
-    def recognises(self, data: Any) -> bool:
-        return is_instance(data, "anndata", "AnnData")
-
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        path = (options.array or "X").strip("/")
-        known = ["X", *["raw/X"] * (data.raw is not None)]
-        known += [
-            f"{group}/{name}" for group in ("layers", "obsm") for name in getattr(data, group)
-        ]
-        is_stored = data.isbacked and path in ("X", "raw/X")
-        if path not in known or (not is_stored and _matrix_of(data, path) is None):
-            raise DataError(f"The AnnData has no {path}. Name one of {known} with `array`.")
-        return Opened(_rows_of(data, path, options), _ObsTable(data.obs))
+def _open_anndata(data: Any, options: ReadOptions) -> Opened:
+    """Open an AnnData object. Its rows are the matrix that `array` names, by default `X`."""
+    path = (options.array or "X").strip("/")
+    known = ["X", *["raw/X"] * (data.raw is not None)]
+    known += [f"{group}/{name}" for group in ("layers", "obsm") for name in getattr(data, group)]
+    is_stored = data.isbacked and path in ("X", "raw/X")
+    if path not in known or (not is_stored and _matrix_of(data, path) is None):
+        raise DataError(f"The AnnData has no {path}. Name one of {known} with `array`.")
+    return Opened(_rows_of(data, path, options), _ObsTable(data.obs))
 
 
 def _rows_of(data: Any, path: str, options: ReadOptions) -> Source:
@@ -296,15 +281,15 @@ def _rows_of(data: Any, path: str, options: ReadOptions) -> Source:
     Only the matrix of a backed AnnData is read from its file: the caller may have edited the rest.
     """
     if path.startswith("obsm/"):
-        return open_matrix(_matrix_of(data, path), options)
+        return _open_matrix(_matrix_of(data, path), options)
     variables = unique_names((data.raw if path == "raw/X" else data).var_names)
     if data.isbacked and path in ("X", "raw/X"):
         if data.is_view:
             raise DataError("X is a view of a backed AnnData. Pass its `.to_memory()`.")
         manifest = Manifest.of_paths(absolute(data.filename), "h5ad", [absolute(data.filename)])
-        return H5adFormat().members(manifest, options).rows(path, variables)
+        return open_h5ad(manifest, options).rows(path, variables)
     matrix, (taken, names) = _matrix_of(data, path), picked_columns(variables, options, "X")
-    rows = open_matrix(
+    rows = _open_matrix(
         matrix if taken is None else matrix[:, taken], replace(options, columns=None)
     )
     rows.feature_names = names
@@ -315,3 +300,21 @@ def _matrix_of(data: Any, path: str) -> Any:
     """Return an AnnData's matrix at a path such as "X", "raw/X" or "layers/counts"."""
     group, _, name = path.partition("/")
     return (data.raw if name else data).X if group in ("X", "raw") else getattr(data, group)[name]
+
+
+#: An array or a frame: dense or sparse, in memory or in Dask. It is tried last, for any object.
+MATRIX = Format(
+    None,
+    lambda data: True,
+    lambda data, options: Opened(_open_matrix(data, options)),
+    ARRAY_SETTINGS,
+    has_members=False,
+    coded=in_memory.coded_frame,
+    open_column=_open_matrix_column,
+)
+
+
+CUBE = Format(None, _is_cube, _open_cube, ARRAY_SETTINGS | {"array"}, has_members=False)
+
+
+ANNDATA = Format(None, _is_anndata, _open_anndata, GROUP_SETTINGS - {"feature_dim"})

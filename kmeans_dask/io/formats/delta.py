@@ -1,6 +1,7 @@
 """Delta Lake tables. deltalake lists the files and rows of a version, and workers read those."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -9,7 +10,7 @@ import numpy as np
 
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.filesystems import FileVersion, absolute, filesystem, is_url
-from kmeans_dask.io.formats.tables import SnapshotFormat
+from kmeans_dask.io.formats.tables import VERSIONED_PARQUET
 from kmeans_dask.io.listing import natural_order
 from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn, library, pack_deletions
 
@@ -20,41 +21,35 @@ _READER_FEATURES = {
 }
 
 
-class DeltaFormat(SnapshotFormat):
-    """The Delta Lake format. The path is the folder that holds `_delta_log`."""
+def _read_snapshot(location: str, version: int | None) -> tuple[Snapshot, list[ManifestEntry]]:
+    """Return a Delta table's schema and data files at a version. None is the current one."""
+    import pyarrow as pa
 
-    name = "delta"
+    deltalake = library("deltalake", "delta", location)
+    uri = location if is_url(location) else Path(location).as_uri()
+    table = deltalake.DeltaTable(uri, version, _storage_options(location))
+    if unknown := set(table.protocol().reader_features or ()) - _READER_FEATURES:
+        raise DataError(
+            f"{location} uses the Delta features {sorted(unknown)}, which kmeans-dask cannot "
+            "apply. Export the table as plain Parquet."
+        )
+    wanted = ["path", "size_bytes", "modification_time", "num_records", "partition"]
+    actions = pa.table(table.get_add_actions())
+    files = actions.select([name for name in wanted if name in actions.column_names])
+    deletions = _deletions(table)
 
-    def read_snapshot(
-        self, location: str, version: int | None
-    ) -> tuple[Snapshot, list[ManifestEntry]]:
-        import pyarrow as pa
+    def order(file: dict[str, Any]) -> Any:
+        """Sort the oldest file first, so that an append keeps the numbers of earlier rows."""
+        return file["modification_time"], natural_order(file["path"])
 
-        deltalake = library("deltalake", "delta", location)
-        uri = location if is_url(location) else Path(location).as_uri()
-        table = deltalake.DeltaTable(uri, version, _storage_options(location))
-        if unknown := set(table.protocol().reader_features or ()) - _READER_FEATURES:
-            raise DataError(
-                f"{location} uses the Delta features {sorted(unknown)}, which kmeans-dask cannot "
-                "apply. Export the table as plain Parquet."
-            )
-        wanted = ["path", "size_bytes", "modification_time", "num_records", "partition"]
-        actions = pa.table(table.get_add_actions())
-        files = actions.select([name for name in wanted if name in actions.column_names])
-        deletions = _deletions(table)
-
-        def order(file: dict[str, Any]) -> Any:
-            """Sort the oldest file first, so that an append keeps the numbers of earlier rows."""
-            return file["modification_time"], natural_order(file["path"])
-
-        entries = []
-        for file in sorted(files.to_pylist(), key=order):
-            path, size = _decoded(file["path"]), FileVersion(file["size_bytes"])
-            partition, deleted = file.get("partition") or {}, deletions.pop(path, b"")
-            entries.append(ManifestEntry(path, size, partition, file["num_records"], deleted))
-        if deletions:
-            raise ValueError(f"no data file matches the deletion vector of {min(deletions)}")
-        return Snapshot(table.version(), _columns(table)), entries
+    entries = []
+    for file in sorted(files.to_pylist(), key=order):
+        path, size = _decoded(file["path"]), FileVersion(file["size_bytes"])
+        partition, deleted = file.get("partition") or {}, deletions.pop(path, b"")
+        entries.append(ManifestEntry(path, size, partition, file["num_records"], deleted))
+    if deletions:
+        raise ValueError(f"no data file matches the deletion vector of {min(deletions)}")
+    return Snapshot(table.version(), _columns(table)), entries
 
 
 def _decoded(uri: str) -> str:
@@ -107,3 +102,9 @@ def _storage_options(location: str) -> dict[str, str]:
         "aws_skip_signature": s3fs.anon and "true",
     }
     return {key: value for key, value in options.items() if value}
+
+
+#: No ending marks a Delta table. `manifest_of` recognises its folder by `_delta_log`.
+DELTA = replace(
+    VERSIONED_PARQUET, name="delta", recognises=lambda data: False, read_snapshot=_read_snapshot
+)

@@ -21,7 +21,7 @@ from kmeans_dask.io.cf import (
     without_nodata,
 )
 from kmeans_dask.io.filesystems import FileVersion, filesystem, is_url
-from kmeans_dask.io.formats.base import FileFormat, Opened
+from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.grids import ArrayReader, GridSource, picked_columns, source_of
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.io.manifest import Manifest, StoredFile, library
@@ -250,54 +250,56 @@ def _band_names(paths: list[str]) -> tuple[str, ...]:
     return tuple("".join(own[before : len(own) - after]) for own in words)
 
 
-class GeoTiffFormat(FileFormat):
-    """One GeoTIFF with all the bands, or several on one grid with one band each."""
+def _side_files_of(location: str) -> dict[str, FileVersion]:
+    """Return the files beside a raster from which GDAL takes a mask, nodata, scale or grid."""
+    beside = [(location, ending) for ending in (".aux.xml", ".aux", ".msk")]
+    beside += [(_stem_of(location), ending) for ending in (".aux", *_WORLD_FILE_ENDINGS)]
+    # GDAL also tries upper case. On a remote store, that is worth a request only beside a .TIF.
+    spellings = [str.lower]
+    if not is_url(location) or PurePosixPath(location).suffix.isupper():
+        spellings.append(str.upper)
+    found = {}
+    for name in (stem + spell(ending) for stem, ending in beside for spell in spellings):
+        fs, path = filesystem(name)
+        # Without the right to list a bucket, S3 forbids keys that do not exist.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            # Some web servers answer any request with a page.
+            if fs.info(path).get("mimetype") != "text/html":
+                found[name] = StoredFile(name, "a GeoTIFF's side file").version
+    return found
 
-    name = "geotiff"
-    endings = "tiff?"
-    #: GDAL's own files, and the metadata that comes with satellite scenes.
-    side_endings = (
-        *_WORLD_FILE_ENDINGS,
-        *(".aux", ".msk", ".ovr", ".prj"),
-        *(".xml", ".txt", ".json"),
-    )
 
-    def side_files_of(self, location: str) -> dict[str, FileVersion]:
-        """Return the files beside a raster from which GDAL takes a mask, nodata, scale or grid."""
-        beside = [(location, ending) for ending in (".aux.xml", ".aux", ".msk")]
-        beside += [(_stem_of(location), ending) for ending in (".aux", *_WORLD_FILE_ENDINGS)]
-        # GDAL also tries upper case. On a remote store, that is worth a request only beside a .TIF.
-        spellings = [str.lower]
-        if not is_url(location) or PurePosixPath(location).suffix.isupper():
-            spellings.append(str.upper)
-        found = {}
-        for name in (stem + spell(ending) for stem, ending in beside for spell in spellings):
-            fs, path = filesystem(name)
-            # Without the right to list a bucket, S3 forbids keys that do not exist.
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                # Some web servers answer any request with a page.
-                if fs.info(path).get("mimetype") != "text/html":
-                    found[name] = StoredFile(name, "a GeoTIFF's side file").version
-        return found
+def _open(data: Manifest, options: ReadOptions) -> Opened:
+    """Open one GeoTIFF with all the bands, or several on one grid with one band each."""
+    files, trust = data.stored_files("a GeoTIFF", options.trusts_marks), options.trusts_marks
+    sides = [StoredFile(name, "a side file", trust, v) for name, v in data.side_files.items()]
+    for mask in (side for side in sides if side.name.lower().endswith(".msk")):
+        # GDAL would open a mask of any format, also one that refers to files on this machine.
+        if mask.is_remote and mask.read(0, 2) not in (b"II", b"MM"):
+            raise DataError(f"{mask.name} is no TIFF mask. Restore or remove it.")
+    if len(files) == 1:
+        return Opened(source_of(_Bands(files[0], sides, options, is_flat=False), options))
+    if options.feature_dim not in (None, "band", 0):
+        raise DataError(f"Each file of {data} is one feature. Leave `feature_dim` out.")
+    taken, names = picked_columns(_band_names(data.locations), options, data.name)
+    files = files if taken is None else [files[place] for place in taken]
+    arrays = [_Bands(file, sides, options, is_flat=True) for file in files]
+    for array in arrays:
+        if array.georeference != arrays[0].georeference:
+            raise DataError(
+                f"{array.name} lies on another grid than {arrays[0].name}. Resample it, or "
+                "leave it out with `columns`."
+            )
+    return Opened(GridSource(data.name, arrays, None, names))
 
-    def open(self, data: Manifest, options: ReadOptions) -> Opened:
-        files, trust = data.stored_files("a GeoTIFF", options.trusts_marks), options.trusts_marks
-        sides = [StoredFile(name, "a side file", trust, v) for name, v in data.side_files.items()]
-        for mask in (side for side in sides if side.name.lower().endswith(".msk")):
-            # GDAL would open a mask of any format, also one that refers to files on this machine.
-            if mask.is_remote and mask.read(0, 2) not in (b"II", b"MM"):
-                raise DataError(f"{mask.name} is no TIFF mask. Restore or remove it.")
-        if len(files) == 1:
-            return Opened(source_of(_Bands(files[0], sides, options, is_flat=False), options))
-        if options.feature_dim not in (None, "band", 0):
-            raise DataError(f"Each file of {data} is one feature. Leave `feature_dim` out.")
-        taken, names = picked_columns(_band_names(data.locations), options, data.name)
-        files = files if taken is None else [files[place] for place in taken]
-        arrays = [_Bands(file, sides, options, is_flat=True) for file in files]
-        for array in arrays:
-            if array.georeference != arrays[0].georeference:
-                raise DataError(
-                    f"{array.name} lies on another grid than {arrays[0].name}. Resample it, or "
-                    "leave it out with `columns`."
-                )
-        return Opened(GridSource(data.name, arrays, None, names))
+
+#: The endings of GDAL's own files, and of the metadata that comes with satellite scenes.
+_SIDE_ENDINGS = (*_WORLD_FILE_ENDINGS, ".aux", ".msk", ".ovr", ".prj", ".xml", ".txt", ".json")
+GEOTIFF = Format(
+    "geotiff",
+    has_ending("tiff?"),
+    _open,
+    ARRAY_SETTINGS,
+    side_endings=_SIDE_ENDINGS,
+    side_files_of=_side_files_of,
+)

@@ -3,63 +3,59 @@
 import functools
 import re
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.filesystems import FileVersion, absolute, filesystem
-from kmeans_dask.io.formats.base import is_location
-from kmeans_dask.io.formats.tables import SnapshotFormat
+from kmeans_dask.io.formats.tables import VERSIONED_PARQUET
 from kmeans_dask.io.listing import ICEBERG_METADATA, natural_order
 from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn, library, pack_deletions
 
 
-class IcebergFormat(SnapshotFormat):
-    """The Iceberg format. The path is the table's folder, or one of its metadata files."""
+def _is_metadata_file(data: Any) -> bool:
+    """Return whether a path names one of an Iceberg table's metadata files, not its folder."""
+    return bool(ICEBERG_METADATA.fullmatch(str(data)))
 
-    name = "iceberg"
 
-    def recognises(self, data: Any) -> bool:
-        return is_location(data) and bool(ICEBERG_METADATA.fullmatch(str(data)))
+def _read_snapshot(location: str, version: int | None) -> tuple[Snapshot, list[ManifestEntry]]:
+    """Return an Iceberg table's schema and data files at a snapshot. None is the current one."""
+    library("pyiceberg", "iceberg", location)
+    table = _table_at(location) if _is_metadata_file(location) else _newest_table(location)
+    # pyiceberg gives a snapshot id the schema with which that snapshot was written. A run pins
+    # the current snapshot by its id, and must get the current schema again when it is repeated.
+    is_current = version == table.metadata.current_snapshot_id
+    scan = table.scan(snapshot_id=None if is_current else version)
+    schema, snapshot = scan.projection(), scan.snapshot()
+    if snapshot is None:  # Nothing was ever written to it.
+        return Snapshot(0, ()), []
+    columns = _columns(schema, table.name_mapping())
+    added_in = {
+        entry.data_file.file_path: entry.sequence_number or 0
+        for manifest in snapshot.manifests(table.io)
+        for entry in manifest.fetch_manifest_entry(table.io)
+    }
 
-    def read_snapshot(
-        self, location: str, version: int | None
-    ) -> tuple[Snapshot, list[ManifestEntry]]:
-        library("pyiceberg", "iceberg", location)
-        table = _table_at(location) if self.recognises(location) else _newest_table(location)
-        # pyiceberg gives a snapshot id the schema with which that snapshot was written. A run pins
-        # the current snapshot by its id, and must get the current schema again when it is repeated.
-        is_current = version == table.metadata.current_snapshot_id
-        scan = table.scan(snapshot_id=None if is_current else version)
-        schema, snapshot = scan.projection(), scan.snapshot()
-        if snapshot is None:  # Nothing was ever written to it.
-            return Snapshot(0, ()), []
-        columns = _columns(schema, table.name_mapping())
-        added_in = {
-            entry.data_file.file_path: entry.sequence_number or 0
-            for manifest in snapshot.manifests(table.io)
-            for entry in manifest.fetch_manifest_entry(table.io)
-        }
+    def order(task: Any) -> Any:
+        """Sort the oldest file first, so that an append keeps the numbers of earlier rows."""
+        return added_in[task.file.file_path], natural_order(task.file.file_path)
 
-        def order(task: Any) -> Any:
-            """Sort the oldest file first, so that an append keeps the numbers of earlier rows."""
-            return added_in[task.file.file_path], natural_order(task.file.file_path)
-
-        tasks = sorted(scan.plan_files(), key=order)
-        deletions = _deletions(table.io, tasks)
-        entries = []
-        for file in (task.file for task in tasks):
-            if file.file_format.name != "PARQUET":
-                raise DataError(
-                    f"{location} stores its rows as {file.file_format.name}, and kmeans-dask reads "
-                    "only Parquet. Rewrite the table's data files as Parquet."
-                )
-            path = _located(file.file_path).removeprefix(f"{location}/")
-            partition = _identity_values(table.specs()[file.spec_id], file.partition, columns)
-            size, deleted = FileVersion(file.file_size_in_bytes), deletions.get(file.file_path, b"")
-            entries.append(ManifestEntry(path, size, partition, file.record_count, deleted))
-        return Snapshot(snapshot.snapshot_id, columns), entries
+    tasks = sorted(scan.plan_files(), key=order)
+    deletions = _deletions(table.io, tasks)
+    entries = []
+    for file in (task.file for task in tasks):
+        if file.file_format.name != "PARQUET":
+            raise DataError(
+                f"{location} stores its rows as {file.file_format.name}, and kmeans-dask reads "
+                "only Parquet. Rewrite the table's data files as Parquet."
+            )
+        path = _located(file.file_path).removeprefix(f"{location}/")
+        partition = _identity_values(table.specs()[file.spec_id], file.partition, columns)
+        size, deleted = FileVersion(file.file_size_in_bytes), deletions.get(file.file_path, b"")
+        entries.append(ManifestEntry(path, size, partition, file.record_count, deleted))
+    return Snapshot(snapshot.snapshot_id, columns), entries
 
 
 def _located(uri: str) -> str:
@@ -172,3 +168,8 @@ def _read_delete_file(files: Any, delete_file: Any) -> dict[str, Any]:
     rows = reader.make_fragment(pa.py_buffer(content)).to_table(columns=["file_path", "pos"])
     paths = rows["file_path"].unique().to_pylist()
     return {path: rows.filter(ds.field("file_path") == path)["pos"] for path in paths}
+
+
+ICEBERG = replace(
+    VERSIONED_PARQUET, name="iceberg", recognises=_is_metadata_file, read_snapshot=_read_snapshot
+)

@@ -11,7 +11,7 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import Coordinate, Coordinates, HeldCoordinate, Packing, listed_names
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
-from kmeans_dask.io.formats.base import FileFormat, Opened
+from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.grids import (
     ArrayReader,
     GridSource,
@@ -20,7 +20,7 @@ from kmeans_dask.io.grids import (
     coordinate_names,
     source_of,
 )
-from kmeans_dask.io.manifest import StoredFile, library
+from kmeans_dask.io.manifest import Manifest, StoredFile, library
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
@@ -162,25 +162,30 @@ def _only_candidate(group: _Group) -> str:
         raise ambiguity(holds, dataset, candidates)
 
 
-class NetcdfFormat(FileFormat):
-    """One NetCDF file. The features lie in one variable, or in one variable each."""
+def _open_group(data: Manifest, options: ReadOptions) -> _Group:
+    """Open the group of a NetCDF file that holds the variable `array`, by default its root."""
+    file = data.single_file("NetCDF", options.trusts_marks)
+    return _Group(file, (options.array or "").strip("/").rpartition("/")[0] or None)
 
-    name = "netcdf"
-    endings = "nc4?|netcdf"
-    side_endings = (".json",)
-    settings = FileFormat.settings | {"array", "id_column"}
 
-    def members(self, data: Any, options: ReadOptions) -> _Group:
-        file = self.one_file(data, "NetCDF", options)
-        return _Group(file, (options.array or "").strip("/").rpartition("/")[0] or None)
+def _open(data: Manifest, options: ReadOptions) -> Opened:
+    """Open a NetCDF file. Its features lie in one variable, or in one variable each."""
+    group, columns = _open_group(data, options), options.columns or ()
+    with group.opened() as dataset:
+        are_variables = not options.array and any(name in dataset.variables for name in columns)
+    if are_variables:
+        arrays = [_NumericVariable(group, name, options) for name in columns]
+        check_stacking(options, group.origin, arrays[0].dims or ())
+        return Opened(GridSource(group.origin, arrays, None, columns), group)
+    name = options.array.rpartition("/")[2] if options.array else _only_candidate(group)
+    return Opened(source_of(_NumericVariable(group, name, options), options), group)
 
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        group, columns = self.members(data, options), options.columns or ()
-        with group.opened() as dataset:
-            are_variables = not options.array and any(name in dataset.variables for name in columns)
-        if are_variables:
-            arrays = [_NumericVariable(group, name, options) for name in columns]
-            check_stacking(options, group.origin, arrays[0].dims or ())
-            return Opened(GridSource(group.origin, arrays, None, columns), group)
-        name = options.array.rpartition("/")[2] if options.array else _only_candidate(group)
-        return Opened(source_of(_NumericVariable(group, name, options), options), group)
+
+NETCDF = Format(
+    "netcdf",
+    has_ending("nc4?|netcdf"),
+    _open,
+    GROUP_SETTINGS,
+    open_members=_open_group,
+    side_endings=(".json",),
+)

@@ -9,7 +9,7 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import without_nodata
-from kmeans_dask.io.formats.base import FileFormat, Opened
+from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.formats.sparse import SparseSource
 from kmeans_dask.io.grids import ArrayReader, JoinedArrays, column_source, source_of
 from kmeans_dask.io.manifest import Manifest, StoredFile
@@ -96,28 +96,23 @@ class NpyReader(ArrayReader):
         self._file.confirm()
 
 
-class NpyFormat(FileFormat):
-    """One .npy file, or several whose rows follow one another."""
+def _open_npy(data: Manifest, options: ReadOptions) -> Opened:
+    """Open one .npy file, or several whose rows follow one another."""
+    rows = source_of(array := npy_layer(data, options), options)
+    needs_rows_first = isinstance(array, JoinedArrays) or array.is_remote
+    if needs_rows_first and rows.feature_axis == 0:
+        raise DataError(
+            f"{array.name} is read by rows along its first dimension, so that cannot be "
+            "`feature_dim`. Save the rows that way, or give one file on a file system."
+        )
+    return Opened(rows)
 
-    name = endings = "npy"
-    side_endings = (".json",)
-    has_shards = True
-    settings = FileFormat.settings | {"id_column"}
 
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        rows = source_of(array := npy_layer(data, options), options)
-        needs_rows_first = isinstance(array, JoinedArrays) or array.is_remote
-        if needs_rows_first and rows.feature_axis == 0:
-            raise DataError(
-                f"{array.name} is read by rows along its first dimension, so that cannot be "
-                "`feature_dim`. Save the rows that way, or give one file on a file system."
-            )
-        return Opened(rows)
-
-    def open_column(
-        self, data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
-    ) -> Source:
-        return column_source(npy_layer(data, options), shape)
+def _open_npy_column(
+    data: Manifest, role: str, shape: tuple[int, ...], options: ReadOptions
+) -> Source:
+    """Open .npy files as one weight or reference label for each row of another input."""
+    return column_source(npy_layer(data, options), shape)
 
 
 class _NpzArray(ArrayReader):
@@ -138,26 +133,35 @@ class _NpzArray(ArrayReader):
         self._file.confirm()
 
 
-class NpzFormat(FileFormat):
-    """A CSR or CSC matrix in a .npz file, as `scipy.sparse.save_npz` writes it."""
-
-    name = endings = "npz"
-    side_endings = (".json",)
-
-    def open(self, data: Any, options: ReadOptions) -> Opened:
-        file = self.one_file(data, "a sparse .npz file", options)
-        with file.reading(), file.open() as source, np.load(source) as archive:
-            if "format" not in archive or "shape" not in archive:
-                raise DataError(
-                    f"{file.name} holds the arrays {list(archive)[:20]}, and no sparse matrix. "
-                    "Save dense rows with `numpy.save`."
-                )
-            form = archive["format"].astype(str).item()
-            shape = tuple(archive["shape"].tolist())
-        if form not in ("csr", "csc") or len(shape) != 2:
+def _open_npz(data: Manifest, options: ReadOptions) -> Opened:
+    """Open a CSR or CSC matrix in a .npz file, as `scipy.sparse.save_npz` writes it."""
+    file = data.single_file("a sparse .npz file", options.trusts_marks)
+    with file.reading(), file.open() as source, np.load(source) as archive:
+        if "format" not in archive or "shape" not in archive:
             raise DataError(
-                f"{file.name} holds a matrix of shape {shape} in the form {form}. Save its rows "
-                "after `.tocsr()`."
+                f"{file.name} holds the arrays {list(archive)[:20]}, and no sparse matrix. "
+                "Save dense rows with `numpy.save`."
             )
-        arrays: Any = tuple(_NpzArray(file, part) for part in ("data", "indices", "indptr"))
-        return Opened(SparseSource(file.name, arrays, shape, form == "csc", options))
+        form = archive["format"].astype(str).item()
+        shape = tuple(archive["shape"].tolist())
+    if form not in ("csr", "csc") or len(shape) != 2:
+        raise DataError(
+            f"{file.name} holds a matrix of shape {shape} in the form {form}. Save its rows "
+            "after `.tocsr()`."
+        )
+    arrays: Any = tuple(_NpzArray(file, part) for part in ("data", "indices", "indptr"))
+    return Opened(SparseSource(file.name, arrays, shape, form == "csc", options))
+
+
+NPY = Format(
+    "npy",
+    has_ending("npy"),
+    _open_npy,
+    settings=ARRAY_SETTINGS | {"id_column"},
+    has_shards=True,
+    open_column=_open_npy_column,
+    side_endings=(".json",),
+)
+
+
+NPZ = Format("npz", has_ending("npz"), _open_npz, ARRAY_SETTINGS, side_endings=(".json",))

@@ -364,9 +364,6 @@ def encoding_of(array: Any) -> dict[str, Any]:
     return found
 
 
-ZarrCoordinate = ConfirmedArray
-
-
 def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:
     """Return the group's arrays that are coordinates of `array` along `dims`, and their bounds."""
     names = (*dims, *listed_names(array.attrs, group.attrs))

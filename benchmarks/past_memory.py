@@ -80,7 +80,9 @@ def jobs() -> None:
             fitting = run(folder, k, memory_limit=ROOMY)
             _report(name, "in memory", fitting, fitting)
             _report(name, "spilled", run(folder, k, memory_limit=LIMIT), fitting)
-            _report(name, "border rows", run(folder, k, memory_limit=LIMIT, spill="none"), fitting)
+            _report(
+                name, "boundary rows", run(folder, k, memory_limit=LIMIT, spill="none"), fitting
+            )
 
 
 def _report(name: str, kept: str, done: Done, fitting: Done) -> None:

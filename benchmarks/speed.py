@@ -29,7 +29,7 @@ from benchmarks.harness import (
 )
 from benchmarks.workloads import AWKWARD, MANY_CENTRES, WORKLOADS, gaussians, starting_rows
 from kmeans_dask.backends.cpu import codebook
-from kmeans_dask.engine.partitions import Partition
+from kmeans_dask.engine.executor import Partition
 
 ITERATIONS = 50
 LIBRARIES = ["kmeans-dask", "scikit-learn", "FAISS"]

@@ -35,12 +35,12 @@ if TYPE_CHECKING:
     from kmeans_dask.engine.points import open_points as open_points
     from kmeans_dask.engine.reductions import Traffic as Traffic
     from kmeans_dask.estimators.balanced import BalancedKMeans as BalancedKMeans
+    from kmeans_dask.estimators.base import load_model as load_model
     from kmeans_dask.estimators.hierarchical import HierarchicalKMeans as HierarchicalKMeans
     from kmeans_dask.estimators.kernel import KernelKMeans as KernelKMeans
     from kmeans_dask.estimators.kernel import Nystroem as Nystroem
     from kmeans_dask.estimators.kmeans import KMeans as KMeans
     from kmeans_dask.estimators.kmeans import MiniBatchKMeans as MiniBatchKMeans
-    from kmeans_dask.estimators.loading import load_model as load_model
     from kmeans_dask.events import Listener as Listener
     from kmeans_dask.io.examples import write_example as write_example
     from kmeans_dask.io.formats import format_of as format_of
@@ -89,7 +89,7 @@ _HOMES = {
     "ingest": "engine.points",
     "label_maps": "analysis.plots",
     "likely_categories": "io.opening",
-    "load_model": "estimators.loading",
+    "load_model": "estimators.base",
     "load_state": "model.state",
     "match_clusters": "analysis.matching",
     "measure_drift": "analysis.drift",

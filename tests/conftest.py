@@ -5,13 +5,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """Commands show warnings to the user, and go on."""
-    for item in items:
-        if item.path.parent.name != "library":
-            item.add_marker(pytest.mark.filterwarnings("always::kmeans_dask.errors.DataWarning"))
-
-
 @pytest.fixture(scope="session")
 def s3():
     """A moto server on loopback, with the bucket `bucket`."""

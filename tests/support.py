@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import zarr
 from click.testing import CliRunner
 
+from kmeans_dask.errors import DataWarning
 from kmeans_pipeline.cli.main import main
 
 ROOT = Path(__file__).parent.parent
@@ -113,7 +115,9 @@ def write_job(folder, data, k=2, name="job", **sections):
 
 
 def cli(*arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    with warnings.catch_warnings():  # Commands show warnings to the user, and go on.
+        warnings.simplefilter("always", DataWarning)
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     assert "Traceback" not in result.output
     return result

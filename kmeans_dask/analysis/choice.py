@@ -28,11 +28,11 @@ from kmeans_dask.estimators.kmeans import KMeans
 from kmeans_dask.model.assigners import EUCLIDEAN, Metric, NearestCentre
 from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.solvers.assignment import SumCosts
-from kmeans_dask.solvers.breathing import breathing_on
+from kmeans_dask.solvers.breathing import sample_fitter
 from kmeans_dask.solvers.coreset import build_coreset, coreset_draws, greedy_centres
-from kmeans_dask.solvers.initialization import Breathed
+from kmeans_dask.solvers.initialization import BreathingInit
 from kmeans_dask.solvers.sampling import Sample, draw, score_draw
-from kmeans_dask.solvers.statistics import profile
+from kmeans_dask.solvers.statistics import column_statistics
 
 #: One row for each candidate k, in ascending order: `n_clusters` and its scores.
 Table = list[dict[str, Any]]
@@ -142,7 +142,7 @@ def choose_k(
 def _checked_candidates(candidates: Iterable[int] | None, raw: Points) -> list[int]:
     """Return the sorted distinct candidates. By default, each leaves two rows per cluster."""
     if candidates is None:
-        n_rows = profile(raw).n_rows if raw.dataset.may_skip_rows else raw.n_rows
+        n_rows = column_statistics(raw).n_rows if raw.dataset.may_skip_rows else raw.n_rows
         candidates = range(2, min(defaults.MOST_AUTO_CLUSTERS, n_rows // 2) + 1) or [1]
     ks = sorted({checks.whole("Each candidate", k) for k in candidates})
     if not 0 < len(ks) <= defaults.MOST_CANDIDATES:
@@ -155,7 +155,7 @@ def _choose_without_kernel(raw: Points, features: FeaturePlan, ks: list[int], se
     coreset, centres, table = _fit_candidates(raw, features, ks, seed)
     scores = {row["n_clusters"]: row["silhouette"] for row in table}
     grouping, separations = convex_grouping(
-        coreset, features.distance.metric, centres, scores, derive(seed, "survey"), raw.backend
+        coreset, features.metric, centres, scores, derive(seed, "survey"), raw.backend
     )
     for row in table:
         row["n_groups"] = separations[row["n_clusters"]].n_groups
@@ -185,7 +185,7 @@ def _choose_with_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed:
         table = _fit_candidates(raw, features, ks, seed).table
         points, criterion = features.before_kernel(raw), "silhouette"
     backend, ties_seed = points.backend, derive(seed, "survey")
-    _, sample = draw(raw, planned).images(points.transforms, backend)
+    _, sample = draw(raw, planned).after_transforms(points.transforms, backend)
     rows = TiedSample(sample, ties_seed, backend).without_ties()
 
     def by_dips() -> Grouping:
@@ -215,10 +215,10 @@ class _Candidates(NamedTuple):
 
 def _fit_candidates(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> _Candidates:
     """Fit the transforms, find each candidate's centres on one coreset, and score them."""
-    most, metric, coreset_seed = ks[-1], features.distance.metric, derive(seed, "choice")
+    most, metric, coreset_seed = ks[-1], features.metric, derive(seed, "choice")
     raw.plan(*coreset_draws(raw, most, coreset_seed), score_draw(raw, most, seed))
     points, _ = features.fit(raw, seed)
-    points.executor.require(Breathed(most).breathing_memory(points.n_rows, points.load))
+    points.executor.require(BreathingInit(most).breathing_memory(points.n_rows, points.workload))
     coreset = build_coreset(points, metric, most, coreset_seed)
     centres = _centres_for(ks, coreset, metric, seed, points)
     costs = points.run_together(*(SumCosts(NearestCentre(centres[k], metric)) for k in ks))
@@ -240,7 +240,7 @@ def _centres_for(
     """Return centres for each k, by breathing k-means from the centres of the next larger k."""
     backend, found = points.backend, {}
     centres = greedy_centres(sample, metric.norm, ks[-1], derive(seed, "greedy"), backend)
-    with breathing_on(sample, metric, ks[-1], backend, points.executor.memory.cache) as breathing:
+    with sample_fitter(sample, metric, ks[-1], backend, points.executor.memory.cache) as breathing:
         for k in reversed(ks):
             warm = k < len(centres) <= 2 * k
             start, _ = breathing.thin(centres, k)

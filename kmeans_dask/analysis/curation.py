@@ -22,20 +22,20 @@ from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive, froze
 from kmeans_dask.backends.reference.distances import SLACK, SMALLEST_DISTANCE, Norm
 from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Chunk, Reader, Transforms
-from kmeans_dask.engine.executor import Supply
+from kmeans_dask.engine.executor import InputBlocks
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.engine.row_results import PerRow
 from kmeans_dask.engine.shuffle import (
     Regroup,
-    Run,
-    Stretch,
+    RunFile,
+    RunSegment,
+    bucket_segments,
     make_scratch,
     remove_scratch,
     run_bytes,
     scratch_in,
-    stretches_of,
 )
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
@@ -45,7 +45,7 @@ from kmeans_dask.io.filesystems import Location, absolute
 from kmeans_dask.io.source import Region, region_shape, regions, row_indices
 from kmeans_dask.model.assigners import Assigner, Labels, Metric
 from kmeans_dask.model.model import Model
-from kmeans_dask.solvers.sampling import Entries, LowestByGroup, ranks_within
+from kmeans_dask.solvers.sampling import LowestByGroup, RowsByGroup, ranks_within
 
 
 def find_duplicates(
@@ -82,17 +82,17 @@ def find_duplicates(
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     threshold = checks.real("threshold", threshold)
-    points.source.refuse_sparse("find_duplicates")
+    points.source.require_dense("find_duplicates")
     parent = absolute(scratch or config.local_folder())
     if not points.in_memory:
         return points.source.placed(_lazy_duplicates(points, fitted, threshold, parent))
     with points as raw:
-        duplicates = copies_in(raw.through(*fitted.transforms), fitted, threshold, parent)
+        duplicates = duplicates_in(raw.through(*fitted.transforms), fitted, threshold, parent)
     return points.source.placed(duplicates.originals_of(np.arange(points.n_rows)))
 
 
 @dataclass(frozen=True, eq=False)
-class Copies(PerRow):
+class DuplicateRows(PerRow):
     """The rows that duplicate an earlier row. As a per-row result, this is `duplicate_of`."""
 
     rows: Array  #: Their numbers, in ascending order.
@@ -100,7 +100,7 @@ class Copies(PerRow):
     dtype = np.int64
 
     @classmethod
-    def joined(cls, found: list["Copies"]) -> "Copies":
+    def joined(cls, found: list["DuplicateRows"]) -> "DuplicateRows":
         """Return the union of duplicates that were found among different rows."""
         none = np.empty(0, np.int64)
         rows = np.concatenate([none, *(own.rows for own in found)])
@@ -119,20 +119,17 @@ class Copies(PerRow):
         return self.originals_of(chunk.indices)
 
 
-def DuplicateOf(duplicates: Copies) -> PerRow:
-    """Return the duplicates as a per-row result."""
-    return duplicates
-
-
-def copies_in(points: Points, model: Model, threshold: float, parent: str) -> Copies:
+def duplicates_in(points: Points, model: Model, threshold: float, parent: str) -> DuplicateRows:
     """Find the duplicates among transformed rows in one scan, with scratch files under `parent`."""
-    load, executor = points.load, points.executor
-    n_bytes = points.n_rows * load.n_features * load.itemsize
-    shuffle, comparer = _plan_search(model, threshold, n_bytes, executor.memory.limit, load.threads)
+    workload, executor = points.workload, points.executor
+    n_bytes = points.n_rows * workload.n_features * workload.itemsize
+    shuffle, comparer = _plan_search(
+        model, threshold, n_bytes, executor.memory.limit, workload.threads
+    )
     with scratch_in(parent) as folder, executor.stage():
         runs = points.run(replace(shuffle, folder=folder))
-        buckets = (stretches_of(bucket, runs) for bucket in range(shuffle.n_buckets))
-        return Copies.joined(list(executor.map(comparer, buckets)))
+        buckets = (bucket_segments(bucket, runs) for bucket in range(shuffle.n_buckets))
+        return DuplicateRows.joined(list(executor.map(comparer, buckets)))
 
 
 def _lazy_duplicates(points: Points, model: Model, threshold: float, parent: str) -> Any:
@@ -144,7 +141,7 @@ def _lazy_duplicates(points: Points, model: Model, threshold: float, parent: str
     n_bytes = dataset.bytes_as(8 * model.width) if model.transforms else dataset.nbytes
     limit = points.memory(threads, config.least_memory_limit()).limit
     shuffle, comparer = _plan_search(model, threshold, n_bytes, limit, threads)
-    (graph, supplied), blocks = Supply.of(dataset, sizes), regions(sizes)
+    (graph, supplied), blocks = InputBlocks.of(dataset, sizes), regions(sizes)
     name = f"kmeans-duplicates-{uuid.uuid4().hex}"
 
     def add(key: Any, function: Any, *arguments: Any) -> Any:
@@ -181,7 +178,7 @@ def _shuffle_blocks(
     folder: str,
     blocks: list[Region],
     *supplied: Array,
-) -> list[Run]:
+) -> list[RunFile]:
     """Write some blocks to scratch files. `supplied` has an array for each block and role."""
     workspace, arrays = Workspace(reader.backend), iter(supplied)
     writer = replace(shuffle, folder=folder).start(workspace)
@@ -192,16 +189,16 @@ def _shuffle_blocks(
     return writer.result()
 
 
-def _all_runs(*runs: list[Run]) -> list[Run]:
+def _all_runs(*runs: list[RunFile]) -> list[RunFile]:
     return list(itertools.chain(*runs))
 
 
-def _join_and_clean_up(folder: str, *found: Copies) -> Copies:
+def _join_and_clean_up(folder: str, *found: DuplicateRows) -> DuplicateRows:
     remove_scratch(folder)
-    return Copies.joined(list(found))
+    return DuplicateRows.joined(list(found))
 
 
-def _originals_in_block(shape: tuple[int, ...], region: Region, duplicates: Copies) -> Array:
+def _originals_in_block(shape: tuple[int, ...], region: Region, duplicates: DuplicateRows) -> Array:
     indices = row_indices(shape, region, np.arange(math.prod(region_shape(region))))
     return duplicates.originals_of(indices).reshape(region_shape(region))
 
@@ -243,7 +240,7 @@ class _Batch(NamedTuple):
     clusters: dict[int, Array]  #: The positions of each cluster's records, by ascending index.
 
     @classmethod
-    def read(cls, segments: list[Stretch]) -> "_Batch":
+    def read(cls, segments: list[RunSegment]) -> "_Batch":
         records = np.concatenate([segment.read() for segment in segments])
         order = np.lexsort((records["index"], records["group"]))
         groups, starts = np.unique(records["group"][order], return_index=True)
@@ -267,11 +264,11 @@ class _BucketComparer:
     most_cost: float  #: The threshold, as a cost in `norm`.
     batch_bytes: int
 
-    def compare_bucket(self, bucket: int, runs: list[Run]) -> Copies:
+    def compare_bucket(self, bucket: int, runs: list[RunFile]) -> DuplicateRows:
         """Return the duplicates in one bucket of the given scratch files."""
-        return self(stretches_of(bucket, runs))
+        return self(bucket_segments(bucket, runs))
 
-    def __call__(self, segments: list[Stretch]) -> Copies:
+    def __call__(self, segments: list[RunSegment]) -> DuplicateRows:
         """Return the duplicates in a bucket, given its segment of each scratch file."""
         batches, found = list(self._batches(segments)), []
         first_indices = [-1] * len(batches)  # Each becomes known when its batch is first read.
@@ -285,12 +282,14 @@ class _BucketComparer:
                     first_indices[number] = theirs.records["index"].min()
                     self._compare(ours, theirs, originals)
             is_duplicate = originals < ours.records["index"]
-            found.append(Copies(ours.records["index"][is_duplicate], originals[is_duplicate]))
-        return Copies.joined(found)
+            found.append(
+                DuplicateRows(ours.records["index"][is_duplicate], originals[is_duplicate])
+            )
+        return DuplicateRows.joined(found)
 
-    def _batches(self, segments: list[Stretch]) -> Iterator[list[Stretch]]:
+    def _batches(self, segments: list[RunSegment]) -> Iterator[list[RunSegment]]:
         """Group consecutive segments into batches of up to `batch_bytes`, or of one segment."""
-        batch: list[Stretch] = []
+        batch: list[RunSegment] = []
         n_bytes = 0
         for segment in segments:
             if batch and n_bytes + segment.n_bytes > self.batch_bytes:
@@ -306,7 +305,7 @@ class _BucketComparer:
         rows, their_rows = ours.records["row"], theirs.records["row"]
         their_indices = theirs.records["index"]
 
-        def search(queries: Array, targets: Array) -> None:
+        def centre_index(queries: Array, targets: Array) -> None:
             for start in range(0, len(targets), _BLOCK_ROWS):
                 block = targets[start : start + _BLOCK_ROWS]
                 earlier = their_indices[block]
@@ -326,7 +325,7 @@ class _BucketComparer:
                 block = targets[:_BLOCK_ROWS]
                 is_worthwhile = len(queries) >= _FEWEST_FOR_GROUPING
                 if not is_worthwhile or not len(leaders := self._leaders(their_rows[block])):
-                    search(queries, block)
+                    centre_index(queries, block)
                     targets = targets[_BLOCK_ROWS:]
                     continue
                 # Set aside all the duplicates of the leaders. Only queries near a leader need to be
@@ -341,8 +340,10 @@ class _BucketComparer:
                 )
                 n_left_in_block = np.count_nonzero(~follows[:_BLOCK_ROWS])
                 block, targets = np.split(targets[~follows], [n_left_in_block])
-                search(queries, block)
-                search(queries[self._may_reach(rows[queries], leader_rows, costs.max())], followers)
+                centre_index(queries, block)
+                centre_index(
+                    queries[self._may_reach(rows[queries], leader_rows, costs.max())], followers
+                )
 
     def _first_within(self, rows: Array, others: Array, stops: Array) -> Array:
         """Return for each row i the first of `others[: stops[i]]` within the threshold, or -1."""
@@ -400,11 +401,11 @@ def sample_clusters(
     with points as raw:
         raw.plan(rescans=True)
         features = raw.through(*fitted.transforms)
-        return even_sample(features, fitted.assigner, size, seed, Copies.joined([]))
+        return even_sample(features, fitted.assigner, size, seed, DuplicateRows.joined([]))
 
 
 def even_sample(
-    points: Points, assigner: Assigner, size: int, seed: int, left_out: Copies
+    points: Points, assigner: Assigner, size: int, seed: int, left_out: DuplicateRows
 ) -> Array:
     """Return the sorted numbers of `size` rows, spread evenly over the clusters, from two scans."""
     eligible = _CountEligible(assigner, left_out)
@@ -448,7 +449,7 @@ class _CountEligible(ChunkReduction[Array, Array]):
     """Counts each cluster's rows that may be sampled: those with weight that are not left out."""
 
     assigner: Assigner
-    left_out: Copies
+    left_out: DuplicateRows
 
     def rows_of(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array]:
         """Return the positions and the labels of a chunk's rows that may be sampled."""
@@ -462,7 +463,7 @@ class _CountEligible(ChunkReduction[Array, Array]):
     def merge(self, a: Array, b: Array) -> Array:
         return a + b
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_bytes = 2 * self.left_out.rows.nbytes
         return MemoryEstimate(n_bytes, "The list of duplicates", "lower the threshold")
 
@@ -479,12 +480,14 @@ class _DrawQuotas(LowestByGroup[Array]):
         positions, labels = self.eligible.rows_of(chunk, workspace)
         return positions, labels, workspace.backend.uniforms(self.seed, chunk.indices_at(positions))
 
-    def finish(self, partial: Entries) -> Array:
+    def finish(self, partial: RowsByGroup) -> Array:
         return np.sort(partial.indices)
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         purpose = f"A sample of {self.quotas.sum():,} rows"
-        return MemoryEstimate(super().estimate_memory(load).n_bytes, purpose, "ask for fewer rows")
+        return MemoryEstimate(
+            super().estimate_memory(workload).n_bytes, purpose, "ask for fewer rows"
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,9 +51,9 @@ class SumInputs(ChunkReduction[ClusterSums, ClusterSums]):
     def finish(self, partial: ClusterSums) -> ClusterSums:
         return partial
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_limbs, n_columns = self.splitters.shape
-        inputs = load._replace(n_features=n_columns)
+        inputs = workload._replace(n_features=n_columns)
         return centres_memory(self.assigner.n_clusters, inputs, n_limbs)
 
 

@@ -20,8 +20,8 @@ from scipy.special import xlogy
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
-from kmeans_dask.backends.reference.sparse import column_of, dense
-from kmeans_dask.model.assigners import COSINE, Metric
+from kmeans_dask.backends.reference.rows import column_of, dense
+from kmeans_dask.model.assigners import Metric
 from kmeans_dask.solvers.sampling import Sample
 
 
@@ -290,8 +290,8 @@ class VoronoiCells:
 
     def __init__(self, tied: TiedSample, centres: Array, metric: Metric) -> None:
         self._tied, self._sample, self._backend = tied, tied.sample, tied.backend
-        self._is_spherical = metric is COSINE
-        labels = tied.backend.search(centres).nearest(tied.sample.rows)
+        self._is_spherical = metric.has_unit_centres
+        labels = tied.backend.centre_index(centres).nearest(tied.sample.rows)
         sizes = np.bincount(labels, minlength=len(centres))
         fewest = min(_FEWEST_ROWS, max(2, _AMPLE_FRACTION * len(labels)), sizes.max())
         kept = np.flatnonzero(sizes >= fewest)

@@ -18,17 +18,17 @@ from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
-from kmeans_dask.io.source import places_of
+from kmeans_dask.io.source import positions_of
 from kmeans_dask.model.assigners import Assigner
-from kmeans_dask.model.model import Baseline, FeatureMap, Model
+from kmeans_dask.model.model import Baseline, Model
 from kmeans_dask.solvers.assignment import final_sums
-from kmeans_dask.solvers.lloyd import updater_for
+from kmeans_dask.solvers.lloyd import lloyd_solver
 from kmeans_dask.solvers.sampling import Sample, score_draw
 from kmeans_dask.solvers.statistics import (
     CollectStatistics,
+    column_statistics,
     missing_counters,
     missing_fractions,
-    profile,
 )
 
 #: Input drift lists this many columns, the most shifted first.
@@ -88,7 +88,7 @@ def measure_input_drift(
         plan_column_statistics(points)
         if inertia is None:
             inertia = float(points.run(SumDistances(fitted.assigner)).cost)
-        statistics, missing = profile(points.encoded), missing_fractions(points)
+        statistics, missing = column_statistics(points.encoded), missing_fractions(points)
     moments = statistics.weighted
     now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight, missing)
     return _input_drift(now, inertia / statistics.n_rows, fitted)
@@ -125,7 +125,7 @@ def compare_fits(model: Clusterer, earlier: Clusterer) -> dict[str, Any]:
         names = model_of(earlier).input_names[:20]
         raise DataError(f"The earlier model has other features: {names}.")
     means, stds = theirs.in_columns(np.array([now.means, now.spreads]), ours.column_names)
-    order = places_of(theirs.input_names, ours.input_names, "The model")
+    order = positions_of(theirs.input_names, ours.input_names, "The model")
     missing = None if now.gaps is None else now.gaps[order]
     return _input_drift(Baseline(means, stds, now.cost, missing), _cost_per_row(ours), theirs)
 
@@ -242,7 +242,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
         sums, _ = points.run(final_sums(points, assigner))
         updated = assigner.with_centres(_updated_centres(points, assigner, sums))
         _, inputs, features = sample_of(points, k, random_state)
-        moments = profile(points.encoded).weighted
+        moments = column_statistics(points.encoded).weighted
     labels = assigner.labels(features.rows, backend)
     if fitted.has_kernel:
         before = _landmark_means(fitted, backend)
@@ -251,7 +251,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
     else:
         before, now = fitted.centres, fitted.in_input_units(updated.centres)
         has_rows = sums.weights() > 0
-        inputs = inputs._replace(rows=fitted.comparable(inputs.rows, features.rows))
+        inputs = inputs._replace(rows=fitted.in_centre_units(inputs.rows, features.rows))
     stds = units_of_moves(fitted, inputs, np.sqrt(moments.variance), backend)
     changes = fractions_of(sums.counts) - fractions_of(fitted.record.sizes)
     is_relabelled = updated.labels(features.rows, backend) != labels
@@ -270,7 +270,7 @@ def _updated_centres(points: Points, assigner: Assigner, sums: ClusterSums) -> A
     if metric.norm == "squared":  # The sums give the means without another scan.
         updated = metric.project(points.backend.means(sums, centres), centres)
     else:
-        updated = updater_for(points, metric).update(centres).centres
+        updated = lloyd_solver(points, metric).update(centres).centres
     return np.where(sums.weights()[:, None] > 0, updated, centres)
 
 
@@ -279,11 +279,13 @@ def _landmark_means(model: Model, backend: Backend) -> Array:
 
     A kernel model has no centres in the input's space, so these stand in for those of its fit.
     """
-    kernel: Any = model.transforms[-1]
+    kernel = model.kernel
+    assert kernel
     labels = model.assigner.labels(kernel.apply(kernel.landmarks, backend), backend)
-    scaling = FeatureMap(n_features=model.n_features, transforms=model.transforms[:-1])
-    landmarks = Sample.of(scaling.in_input_units(kernel.landmarks), np.ones(len(labels)))
-    return landmarks.means(labels, model.places, backend)
+    landmarks = Sample.of(
+        model.before_kernel.in_input_units(kernel.landmarks), np.ones(len(labels))
+    )
+    return landmarks.means(labels, model.prototypes, backend)
 
 
 def units_of_moves(

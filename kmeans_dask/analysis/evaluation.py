@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kmeans_dask import defaults
-from kmeans_dask.analysis.curation import Copies, DuplicateOf, Sampled, copies_in, even_sample
+from kmeans_dask.analysis.curation import DuplicateRows, Sampled, duplicates_in, even_sample
 from kmeans_dask.analysis.description import SumInputs, describe_clusters, describe_columns
 from kmeans_dask.analysis.drift import plan_column_statistics
 from kmeans_dask.analysis.labels import label_results, label_writing
@@ -33,7 +33,7 @@ from kmeans_dask.io.source import Source
 from kmeans_dask.model.model import Model, is_describable
 from kmeans_dask.solvers.assignment import final_sums
 from kmeans_dask.solvers.sampling import evaluation_draws
-from kmeans_dask.solvers.statistics import profile, splitters
+from kmeans_dask.solvers.statistics import column_statistics, splitters
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +152,7 @@ def assess(
         sums, _ = points.run(final_sums(points, assigner))
         weights, means = sums.weights(), backend.means(sums, assigner.centres)
         sample, n_rows = sample_of(points, k, random_state).features, int(sums.counts.sum())
-        space: dict[str, Any] = {"score_space": "kernel" if fitted.has_kernel else "features"}
+        space: dict[str, Any] = {"score_space": fitted.score_space}
         if fitted.has_kernel:
             space["input_scores"] = input_scores(raw, fitted, n_rows, random_state)
         marks, counts = _curate(points, fitted, labels, duplicates_within, n_sampled, random_state)
@@ -169,7 +169,7 @@ def assess(
         outcomes = points.run_together(*statistics, *others.values())
         to_centres, typical, *listed_scores = outcomes[: len(statistics)]
         found = dict(zip(others, outcomes[len(statistics) :], strict=True))
-        moments = profile(points.encoded).weighted if is_described else None
+        moments = column_statistics(points.encoded).weighted if is_described else None
 
     within, to_means = float(found["to_means"].cost), found["to_means"].by_cluster.rounded()
     scores = separation(within, to_means, means, weights, n_rows, backend)
@@ -183,7 +183,7 @@ def assess(
         metrics["centre_names"] = list(fitted.column_names)
     if moments:
         if sums_inputs:
-            input_means = backend.means(found["input_sums"], fitted.places)
+            input_means = backend.means(found["input_sums"], fitted.prototypes)
         else:
             input_means = fitted.in_input_units(means)
         descriptions = describe_clusters(fitted, input_means, weights, moments)
@@ -205,14 +205,14 @@ def _curate(
 ) -> tuple[dict[str, PerRow], dict[str, int]]:
     """Return the arrays that mark duplicates and sampled rows, and their counts for the metrics."""
     marks: dict[str, PerRow] = {}
-    counts, copies = {}, Copies.joined([])
+    counts, copies = {}, DuplicateRows.joined([])
     if duplicates_within is not None:
-        points.source.refuse_sparse("The search for duplicates")
+        points.source.require_dense("The search for duplicates")
         # Scratch files go beside the labels, where all the workers can reach them.
         parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
         threshold = checks.real("duplicates_within", duplicates_within)
-        copies = copies_in(points, model, threshold, parent)
-        marks["duplicate_of"], counts["n_duplicates"] = DuplicateOf(copies), len(copies.rows)
+        copies = duplicates_in(points, model, threshold, parent)
+        marks["duplicate_of"], counts["n_duplicates"] = copies, len(copies.rows)
     if n_sampled is not None:
         size = checks.whole("n_sampled", n_sampled)
         drawn = even_sample(points, model.assigner, size, seed, copies)
@@ -232,7 +232,7 @@ def _cluster_figures(
             "size": int(size),
             "share": float(size / n_rows),
             "spread": float(distances[c] / weights[c]) if weights[c] else None,
-            "centre": model.places[c].tolist() if with_centres else None,
+            "centre": model.prototypes[c].tolist() if with_centres else None,
             "nearest_rows": typical[c].tolist(),
         }
         for c, size in enumerate(sums.counts)

@@ -199,7 +199,7 @@ class _NeighbourGraph:
         if rows.shape[1] <= _MOST_TREE_FEATURES:
             distances, indices = scipy.spatial.KDTree(rows).query(rows, n_neighbours + 1)
         else:
-            indices, costs = backend.search(rows).nearest_few(rows, n_neighbours + 1)
+            indices, costs = backend.centre_index(rows).nearest_few(rows, n_neighbours + 1)
             distances = np.sqrt(costs)
         self._indices, self._distances = indices[:, 1:], distances[:, 1:]
         self._forest = minimum_spanning_tree(self._adjacency(n_neighbours))

@@ -22,7 +22,7 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import LIMB_BITS, ClusterSums, ExactSum
 from kmeans_dask.engine.chunks import Transforms, digest_of, digests, split_encoding
 from kmeans_dask.engine.points import Points, open_points
-from kmeans_dask.engine.reductions import Query, Reduction, Traffic, in_turn
+from kmeans_dask.engine.reductions import Query, Reduction, Traffic, accumulate_traffic
 from kmeans_dask.engine.row_results import WriteRows
 from kmeans_dask.errors import DataError, EmptyInputError, InputNotReadyError, SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -35,8 +35,9 @@ from kmeans_dask.io.formats import format_of, manifest_of
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
 from kmeans_dask.model.model import Model
-from kmeans_dask.solvers.assignment import Summed, final_sums
-from kmeans_dask.solvers.sampling import Picked, evaluation_draws, sample_seed, score_rows
+from kmeans_dask.solvers.assignment import SumsAndWork, final_sums
+from kmeans_dask.solvers.sample_sizes import score_rows
+from kmeans_dask.solvers.sampling import DrawResult, evaluation_draws, sample_seed
 from kmeans_dask.solvers.statistics import CollectStatistics, CountMissing, splitters
 
 
@@ -255,7 +256,7 @@ class _Labeller:
         pool = SamplePool(shards.kept_rows(k, n_features))
         totals: list[Any] = []
         schemas: list[FileSchema] = []
-        folders = []
+        folders, without_rows = [], []
         first_row = self.n_read = 0
         for file in map(self.manifest.only, self.manifest.files):
             folder = self._folder_of(file)
@@ -266,6 +267,7 @@ class _Labeller:
                 seed = sample_seed(self.random_state)
                 pool.add(shard.kept.moved_by(first_row - shard.first_row, seed))
             elif not (shard := self._label(file, folder, first_row, pool, columns)):
+                without_rows += [] if schemas else [file]
                 continue
             if schemas and shard.schema.feature_names != columns:
                 raise DataError(f"{file} has other columns than the files before it. Correct it.")
@@ -275,6 +277,9 @@ class _Labeller:
             first_row += shard.n_rows
         if not folders:
             raise EmptyInputError(f"{self.manifest.name} has no rows.")
+        # Only the columns can tell a lone header from a failed download, and they came later.
+        for file in without_rows:
+            self._label(file, self._folder_of(file), 0, pool, schemas[0].feature_names)
         kept = pool.joined()
         if may_reuse and kept.cap < math.inf and len(kept.sample.keys) <= score_rows(k, n_features):
             return None
@@ -325,7 +330,7 @@ class _Labeller:
             raw.plan(drawing, rescans=True, keep_inputs=True)
             statistics = self._scan(raw, writing)
             kept = pool.add(drawing.capped(raw.run(drawing).sample))
-            self.traffic = in_turn(self.traffic, raw.traffic())
+            self.traffic = accumulate_traffic(self.traffic, raw.traffic())
         shards.save_rows(raw.dataset, labels, folder)
         remove_folder(scratch)
         if self._folder_of(file) != folder:  # Reads confirm only the size and the time.
@@ -372,7 +377,7 @@ class _Labeller:
         points, all_sums = raw.through(*model.transforms), [_limbs(s, counts) for s in exact_sums]
         for stage, sums in zip(self.stages, all_sums, strict=True):
             points.remember(SumInputs(assigner, sums.splitters, len(stage)), sums)
-        points.remember(final_sums(points, assigner), Summed(all_sums[-1], 0))
+        points.remember(final_sums(points, assigner), SumsAndWork(all_sums[-1], 0))
         means = raw.backend.means(all_sums[-1], assigner.centres)
         weights, to_centres = exact_sums[-1].rounded()[:, -1], points.run(self.to_centres)
         to_means = _distances_to_means(points, model, means, weights, to_centres, kept)
@@ -380,7 +385,9 @@ class _Labeller:
         for draw in evaluation_draws(raw, model.n_clusters, self.random_state, model.has_kernel):
             is_whole = kept.cap == math.inf
             size = draw.size if is_whole else min(draw.size, len(kept.sample.keys) - 1)
-            raw.remember(draw, Picked(draw.first(size, Picked(kept.sample, 0)), int(counts.sum())))
+            raw.remember(
+                draw, DrawResult(draw.first(size, DrawResult(kept.sample, 0)), int(counts.sum()))
+            )
 
     def _dataset(self, folders: list[str], n_rows: int, schemas: list[FileSchema]) -> Dataset:
         name, model = self.manifest.name, self.model
@@ -417,7 +424,7 @@ def _distances_to_means(
     sample estimates how much the distances themselves change between the centre and the mean.
     """
     backend, assigner, k = points.backend, model.assigner, model.n_clusters
-    _, sample = kept.sample.images(model.transforms, backend)
+    _, sample = kept.sample.after_transforms(model.transforms, backend)
     labels, weights = assigner.labels(sample.rows, backend), sample.weights
     squares = backend.own_costs(sample.rows, means, labels)
     if kept.cap == math.inf:

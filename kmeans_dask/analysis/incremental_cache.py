@@ -30,10 +30,11 @@ from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.filesystems import filesystem
 from kmeans_dask.io.listing import list_all, names_in
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.resources import slices, wherever_possible
+from kmeans_dask.io.resources import map_with_fallback, slices
 from kmeans_dask.io.versions import FORMAT_VERSION
 from kmeans_dask.io.zarr.groups import open_node
-from kmeans_dask.solvers.sampling import LowestRows, Sample, score_rows
+from kmeans_dask.solvers.sample_sizes import score_rows
+from kmeans_dask.solvers.sampling import LowestRows, Sample
 
 #: The sample of all the files is read again by each run, so it is limited to 32 MB.
 _MOST_ROWS, _MOST_VALUES = 2**17, 2**22
@@ -226,7 +227,7 @@ def save_rows(dataset: Dataset, labels: str, folder: str) -> None:
     copies = [functools.partial(_copy_results, labels, rows, f"{folder}/{_RESULTS}")]
     if columns := dataset.exported_columns:
         copies.append(functools.partial(_copy_columns, columns, rows, f"{folder}/{_COLUMNS}"))
-    list(wherever_possible(on_workers, operator.call, copies))
+    list(map_with_fallback(on_workers, operator.call, copies))
 
 
 def _copy_columns(columns: list[Column], rows: slice, target: str) -> None:
@@ -266,7 +267,7 @@ def join_results(folders: list[str], targets: dict[str, Any]) -> None:
     files = _cached_table("the cache", folders, _RESULTS)
     columns, [side] = list(map(files.column, targets)), targets["labels"].chunks
     tasks = slices(slice(0, files.n_rows), _TASK_CHUNKS * side)
-    list(wherever_possible(on_workers, functools.partial(_fill, columns, targets), tasks))
+    list(map_with_fallback(on_workers, functools.partial(_fill, columns, targets), tasks))
 
 
 def _fill(columns: list[Column], targets: dict[str, Any], rows: slice) -> None:

@@ -10,7 +10,7 @@ from kmeans_dask.analysis.drift import plan_column_statistics
 from kmeans_dask.analysis.scores import SumDistances
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.points import Points, on_workers
-from kmeans_dask.engine.row_results import Output, PerRow, WriteRows
+from kmeans_dask.engine.row_results import PerRow, RowOutput, WriteRows
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer, nearest_results
@@ -108,11 +108,11 @@ def label_writing(
                 (*points.shape, *result.shape),
                 result.dtype,
                 (*chunks, *result.shape),
-                fill_value=result.gap,
+                fill_value=result.fill_value,
                 dimension_names=(*dims, "nearest_rank") if result.shape else dims,
                 attributes=attributes,
             )
-            outputs.append(Output(result, target))
+            outputs.append(RowOutput(result, target))
         yield WriteRows(tuple(outputs))
 
 
@@ -126,7 +126,7 @@ def _write_centres(model: Model, maps: FeatureMaps, group: Any) -> None:
     shape, dims = (model.n_clusters, *maps.shape), ("cluster", *maps.dims)
     options = {"fill_value": np.nan, "dimension_names": dims, "attributes": attributes}
     centres = create_array(group, "centres", shape, np.float64, (1, *maps.shape), **options)
-    for cluster, centre in enumerate(model.places):
+    for cluster, centre in enumerate(model.prototypes):
         centres[cluster] = maps.of(centre[None])[0]
 
 
@@ -203,7 +203,7 @@ def export_sample(labels: Location, path: Location, points: Points) -> None:
     2
     """
     dataset, rows = points.dataset, points.source
-    rows.refuse_sparse("export_sample")
+    rows.require_dense("export_sample")
     if not isinstance(rows, StoredSource) or len(rows.shape) > 1:
         raise SettingError(
             f"A sample is exported from stored, dense rows, and {rows.name} is not such. Use the "

@@ -18,13 +18,13 @@ from kmeans_dask.analysis.drift import drift_figures, fractions_of, units_of_mov
 from kmeans_dask.analysis.scores import sample_of
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.backends.reference.sparse import all_in_row, in_column_order, shiftable
+from kmeans_dask.backends.reference.rows import all_in_row, in_column_order, shiftable
 from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer, adopt
 from kmeans_dask.model.model import FeatureMap, Model
 from kmeans_dask.model.transforms import Scaling
-from kmeans_dask.solvers.assignment import outcome_of
+from kmeans_dask.solvers.assignment import final_assignment
 from kmeans_dask.solvers.sampling import Sample
 
 #: A change of units is assumed only if it lets this many times more rows keep their number.
@@ -78,7 +78,10 @@ def match_clusters(
         usable, their_features = _their_features(theirs, stored, columns, backend)
         inputs, new = inputs.take(usable), labels[usable]
         old = theirs.assigner.labels(their_features.rows, backend)
-        now, their_centres = ours.places, _in_our_columns(ours, theirs, columns, theirs.places)
+        now, their_centres = (
+            ours.prototypes,
+            _in_our_columns(ours, theirs, columns, theirs.prototypes),
+        )
         # A kernel model's representative rows vary from fit to fit, so the sample's means are used.
         now = inputs.means(new, now, backend) if ours.has_kernel else now
         before = inputs.means(old, their_centres, backend) if theirs.has_kernel else their_centres
@@ -98,9 +101,9 @@ def match_clusters(
         if (order != np.arange(len(order))).any():
             ours = ours.renumbered(order)
             # A row that ties between two centres goes to the lower number, so sizes may change.
-            adopt(model, ours, opened, outcome_of(points, ours.assigner))
+            adopt(model, ours, opened, final_assignment(points, ours.assigner))
     kept = inputs.weights[partners[new] == old].sum() / (inputs.weights.sum() or 1)
-    inputs = inputs._replace(rows=ours.comparable(inputs.rows, features.rows[usable]))
+    inputs = inputs._replace(rows=ours.in_centre_units(inputs.rows, features.rows[usable]))
     baseline = ours.record.baseline
     stds = units_of_moves(ours, inputs, baseline.spreads if baseline else 0, backend)
     partners = partners[order]
@@ -140,7 +143,9 @@ def _their_features(
     """Return a mask of the rows that the earlier model can transform, and their features."""
     rows = in_column_order(stored.rows, np.argsort(columns))
     usable = all_in_row(rows, np.isfinite) | theirs.imputes
-    is_finite, features = stored._replace(rows=rows).take(usable).images(theirs.transforms, backend)
+    is_finite, features = (
+        stored._replace(rows=rows).take(usable).after_transforms(theirs.transforms, backend)
+    )
     usable[usable] = is_finite
     return usable, features
 
@@ -299,7 +304,7 @@ def _greedy_round(centres: Array, old_centres: Array, backend: Backend) -> tuple
     Each new centre takes the first free one of its nearest old centres. Nearer pairs go first.
     """
     n_choices = min(_CHOICES, len(old_centres))
-    nearest, costs = backend.search(old_centres).nearest_few(centres, n_choices)
+    nearest, costs = backend.centre_index(old_centres).nearest_few(centres, n_choices)
     partners, is_free = np.full(len(centres), -1), np.ones(len(old_centres), bool)
     for wanted, wanted_costs in zip(nearest.T, costs.T, strict=True):
         asking = np.flatnonzero((partners < 0) & is_free[wanted])

@@ -20,24 +20,16 @@ from kmeans_dask.engine.memory import (
     room_for_rows,
 )
 from kmeans_dask.engine.points import Points
-from kmeans_dask.engine.spill import room_for
+from kmeans_dask.engine.spill import spill_space
 from kmeans_dask.estimators.base import model_of, open_for_fit
 from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.estimators.kernel import KernelKMeans
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.model import is_describable
 from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory, model_bytes
-from kmeans_dask.solvers.coreset import coreset_rows
 from kmeans_dask.solvers.lloyd import medians_memory
-from kmeans_dask.solvers.minibatch import round_rows
-from kmeans_dask.solvers.sampling import (
-    all_count_once,
-    draw_memory,
-    input_rows,
-    rows_bytes,
-    sample_bytes,
-    score_rows,
-)
+from kmeans_dask.solvers.sample_sizes import coreset_rows, input_rows, minibatch_rows, score_rows
+from kmeans_dask.solvers.sampling import all_count_once, draw_memory, rows_bytes, sample_bytes
 
 #: A reported coordinate is held as a Python number in two lists, and as text in three forms.
 _BYTES_PER_REPORTED_VALUE = 130
@@ -75,10 +67,10 @@ class JobWorkload:
             return cls(
                 points, model.n_clusters, model.width, bool(model.transforms), False, estimator
             )
-        features, fitting = plan_of(estimator, points)
+        features, fit_settings = plan_of(estimator, points)
         width = features.likely_width(points.n_rows, points.n_features)
-        has_transforms = features.depends_on_data or bool(features.distance.fixed_transforms)
-        return cls(points, fitting.start.k, width, has_transforms, True, estimator)
+        has_transforms = features.depends_on_data or bool(features.fixed_transforms)
+        return cls(points, fit_settings.k, width, has_transforms, True, estimator)
 
     @property
     def looks_back(self) -> bool:
@@ -97,40 +89,42 @@ class JobWorkload:
 
     @property
     def most_iterations(self) -> int:
-        fitting = plan_of(self.estimator, self.points).fitting if self.fits else None
-        return fitting.n_init * fitting.max_iter if fitting else 0
+        fit_settings = plan_of(self.estimator, self.points).fit_settings if self.fits else None
+        return fit_settings.n_init * fit_settings.max_iter if fit_settings else 0
 
-    def feature_load(self, threads: int) -> Workload:
+    def feature_workload(self, threads: int) -> Workload:
         rows = self.points.source
         itemsize = 8 if self.has_transforms else working_dtype(rows.dtype).itemsize
         return Workload.of(self.points.dataset, self.width, itemsize, threads)
 
-    def estimate_memory(self, threads: int, with_start: bool = True) -> MemoryEstimate:
+    def estimate_memory(self, threads: int, with_init: bool = True) -> MemoryEstimate:
         """Return the memory of the largest stage, with what is held from one stage to the next.
 
-        `with_start` says whether the initialisation counts, which is over once iterations begin.
+        `with_init` says whether the initialisation counts, which is over once iterations begin.
         """
         points, k, d = self.points, self.k, self.points.n_features
         rows, n_scored = points.source, min(score_rows(k, d), points.n_rows)
         stored = Workload.of(points.dataset, d, working_dtype(rows.dtype).itemsize, threads)
-        load = self.feature_load(threads)
+        workload = self.feature_workload(threads)
         scored_bytes = max(
-            rows_bytes(n_scored, each) for each in (stored._replace(itemsize=8), load)
+            rows_bytes(n_scored, each) for each in (stored._replace(itemsize=8), workload)
         )
         # A cluster's centre and its mean, where they are listed.
         n_values = d * (lists_centres(k, rows) + is_describable(rows, k))
         reported = k * (n_values * _BYTES_PER_REPORTED_VALUE + _BYTES_PER_REPORTED_CLUSTER)
         stages = [
             draw_memory(n_scored, stored, is_capped=all_count_once(points.dataset)),
-            centres_memory(k, load, USUAL_LIMBS),
+            centres_memory(k, workload, USUAL_LIMBS),
             MemoryEstimate(_COPIES_OF_SAMPLE * scored_bytes, "The sample for scores"),
             MemoryEstimate(
                 reported, f"Reporting {k:,} centres of {d:,} features", "ask for fewer clusters"
             ),
-            *(self._fitting_memory(stored, load) if self.fits else ()),
+            *(self._fitting_memory(stored, workload) if self.fits else ()),
         ]
-        if self.fits and with_start:
-            stages.append(plan_of(self.estimator, points).fitting.init_memory(points.n_rows, load))
+        if self.fits and with_init:
+            stages.append(
+                plan_of(self.estimator, points).fit_settings.init_memory(points.n_rows, workload)
+            )
         # The model, the one before it and the sample for scores stay from stage to stage.
         held = 2 * model_bytes(k, self.width) + sample_bytes(n_scored, stored)
         if self.has_kernel:
@@ -139,16 +133,18 @@ class JobWorkload:
             held += sample_bytes(n_inputs, stored)
         return max(stages).plus(held)
 
-    def _fitting_memory(self, stored: Workload, load: Workload) -> list[MemoryEstimate]:
-        features, fitting = plan_of(self.estimator, self.points)
+    def _fitting_memory(self, stored: Workload, workload: Workload) -> list[MemoryEstimate]:
+        features, fit_settings = plan_of(self.estimator, self.points)
         estimates = features.memory_estimates(
             self.points.n_rows, stored
-        ) + fitting.memory_estimates(self.points.n_rows, load)
-        if fitting.batch_size:
-            size = min(round_rows(self.k, self.width, fitting.batch_size), self.points.n_rows)
-            estimates.append(draw_memory(size, load, all_count_once(self.points.dataset)))
-        if features.distance.metric.norm == "absolute":
-            estimates.append(medians_memory(self.k, load))
+        ) + fit_settings.memory_estimates(self.points.n_rows, workload)
+        if fit_settings.batch_size:
+            size = min(
+                minibatch_rows(self.k, self.width, fit_settings.batch_size), self.points.n_rows
+            )
+            estimates.append(draw_memory(size, workload, all_count_once(self.points.dataset)))
+        if features.metric.norm == "absolute":
+            estimates.append(medians_memory(self.k, workload))
         return estimates
 
 
@@ -157,10 +153,10 @@ def reserve_memory(estimator: Clusterer, points: Points) -> None:
 
     Raise `MemoryLimitError`, before any row is read, if that work cannot fit.
     """
-    work, threads = JobWorkload.of(estimator, points), points.load.threads
+    work, threads = JobWorkload.of(estimator, points), points.workload.threads
     with points.executor.stage():
         points.executor.require(work.estimate_memory(threads))
-    points.executor.require(work.estimate_memory(threads, with_start=False))
+    points.executor.require(work.estimate_memory(threads, with_init=False))
 
 
 #: A default fit and its assessment take four scans besides the iterations. A saved model takes two.
@@ -241,16 +237,16 @@ def project_memory(
     dataset = points.dataset
     work = JobWorkload.of(estimator, points)
     plan = plan_memory(dataset, threads, limit)
-    at_start = plan.reserving(work.estimate_memory(threads))
-    later = plan.reserving(work.estimate_memory(threads, with_start=False))
-    feature_row_bytes = work.feature_load(threads).row_bytes if work.has_transforms else None
+    at_init = plan.reserving(work.estimate_memory(threads))
+    later = plan.reserving(work.estimate_memory(threads, with_init=False))
+    feature_row_bytes = work.feature_workload(threads).row_bytes if work.has_transforms else None
     cache_policy = plan_cache(
         dataset, later.cache, processes, points.in_memory, feature_row_bytes, work.looks_back
     )
     kept = _kept(points, cache_policy, processes)
-    most = _most_bytes(work, cache_policy, kept.cached, at_start, later, threads, processes)
+    most = _most_bytes(work, cache_policy, kept.cached, at_init, later, threads, processes)
     least_reads, most_reads = _reads(work, cache_policy, kept.reread)
-    return Projection(at_start.least, most, kept.cached, kept.spilled, least_reads, most_reads)
+    return Projection(at_init.least, most, kept.cached, kept.spilled, least_reads, most_reads)
 
 
 class _Kept(NamedTuple):
@@ -276,7 +272,7 @@ def _most_bytes(
     work: JobWorkload,
     cache_policy: CachePolicy,
     cached: int,
-    at_start: MemoryPlan,
+    at_init: MemoryPlan,
     later: MemoryPlan,
     threads: int,
     processes: int,
@@ -287,16 +283,16 @@ def _most_bytes(
     backend = current_backend(points.source)
     bounded_rows = max(points.n_rows / processes, work.coreset_rows) if work.fits else 0
     bounds = bounded_rows * backend.most_accumulator_bytes_per_row(work.k, work.width)
-    # Border rows take whatever room there is.
+    # Boundary rows take whatever room there is.
     states = later.cache if work.fits and cache_policy.form != "features" else bounds
     most = max(
-        at_start.least + min(own_cached, at_start.cache),
+        at_init.least + min(own_cached, at_init.cache),
         later.least + min(own_cached + states, later.cache),
     )
     n_blocks = math.prod(map(len, points.block_sizes))
     if cache_policy.form == "features" and n_blocks <= threads * processes:
         # Every block is decoded before the cache fills, which then takes the room that this freed.
-        most = max(at_start.least, most - min(own_cached, later.working))
+        most = max(at_init.least, most - min(own_cached, later.working))
     return int(most)
 
 
@@ -321,7 +317,7 @@ def _stored_bytes(points: Points) -> int:
 def _spilled_bytes(points: Points, processes: int) -> int:
     if points.source.lies_ready or not (allowed := spill()).is_allowed:
         return 0
-    room = room_for(allowed, processes)
-    if room.complaint:
-        points.listener.warning(room.complaint)
+    room = spill_space(allowed, processes)
+    if room.warning:
+        points.listener.warning(room.warning)
     return min(_stored_bytes(points), room.n_bytes)

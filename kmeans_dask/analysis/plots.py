@@ -15,14 +15,13 @@ import numpy as np
 from kmeans_dask import defaults
 from kmeans_dask.analysis.scores import sample_of
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
-from kmeans_dask.backends.reference.sparse import SparseRows, dense
+from kmeans_dask.backends.reference.rows import SparseRows, dense
 from kmeans_dask.defaults import COLOURS
 from kmeans_dask.engine.chunks import apply_transforms
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
-from kmeans_dask.io.cf import HeldCoordinate, map_dims
+from kmeans_dask.io.cf import InMemoryCoordinate, map_dims
 from kmeans_dask.io.filesystems import Location
-from kmeans_dask.model.assigners import COSINE
 from kmeans_dask.model.state import SolverState
 
 #: More points would overlap on a page, and more frames would make a report larger than a few MB.
@@ -115,7 +114,7 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     with open_like_fit(model, X) as raw:
         points, backend = raw.through(*fitted.transforms), raw.backend
         _, sample, features = sample_of(points, fitted.n_clusters, random_state)
-    means = sample.means(assigner.labels(features.rows, backend), fitted.places, backend)
+    means = sample.means(assigner.labels(features.rows, backend), fitted.prototypes, backend)
     moments, _ = backend.describe(sample.rows, sample.weights)
     stds = np.where(moments.squares, np.sqrt(moments.variance), np.inf)
     contrasts = (means - moments.mean) / stds
@@ -128,12 +127,12 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     names = list(fitted.column_names)
     in_features = None
     if fitted.has_kernel:
-        scaling = fitted.unit_transforms[:-1] if len(names) > 2 else ()
-        representatives = apply_transforms(scaling, fitted.places, backend)
+        scaling = fitted.before_kernel.unit_transforms if len(names) > 2 else ()
+        representatives = apply_transforms(scaling, fitted.prototypes, backend)
         axes = names if representatives.shape[1] == len(names) else _COMPONENTS
         inputs = _project(axes, apply_transforms(scaling, rows, backend), representatives[None])
         in_features = _project(["feature 0", "feature 1"], mapped, centres)
-    elif len(names) > 2 or fitted.width < len(names) or assigner.metric.name == COSINE.name:
+    elif len(names) > 2 or fitted.width < len(names) or assigner.metric.has_unit_centres:
         inputs = _project(names if fitted.width == len(names) else _COMPONENTS, mapped, centres)
     else:
         inputs = _project(names, rows, np.array([fitted.in_input_units(c) for c in centres]))
@@ -356,7 +355,7 @@ def _direction(cube: Any, dim: Any) -> float:
     """
     if dim not in cube.coords or cube[dim].dtype.kind not in "iuf":
         return 0
-    values = HeldCoordinate((dim,), cube[dim], cube[dim].attrs).decoded()
+    values = InMemoryCoordinate((dim,), cube[dim], cube[dim].attrs).decoded()
     return float(np.sign(np.diff(values.astype(float))).sum())
 
 

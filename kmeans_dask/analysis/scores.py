@@ -34,14 +34,14 @@ from kmeans_dask.model.assigners import (
 )
 from kmeans_dask.model.model import Model
 from kmeans_dask.solvers.assignment import centres_memory
+from kmeans_dask.solvers.sample_sizes import score_rows
 from kmeans_dask.solvers.sampling import (
-    Entries,
     LowestByGroup,
+    RowsByGroup,
     Sample,
     draw,
     input_draw,
     score_draw,
-    score_rows,
 )
 
 Partial = TypeVar("Partial")
@@ -107,8 +107,8 @@ class SumDistances(Statistic[Distances, Distances], ChunkReduction[Distances, Di
     def finish(self, partial: Distances) -> Distances:
         return partial
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        estimate = centres_memory(self.assigner.n_clusters, load)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        estimate = centres_memory(self.assigner.n_clusters, workload)
         # An assessment runs two of these in one scan, and they share the centres and the labels.
         return estimate if self.means is None else MemoryEstimate(0)
 
@@ -117,7 +117,7 @@ class SumDistances(Statistic[Distances, Distances], ChunkReduction[Distances, Di
 _TYPICAL_ROWS = 3
 
 
-class TypicalRows(Statistic[Entries, list[Array]], LowestByGroup[list[Array]]):
+class TypicalRows(Statistic[RowsByGroup, list[Array]], LowestByGroup[list[Array]]):
     """Finds the numbers of the rows that are nearest to each cluster's centre."""
 
     def __init__(self, assigner: Assigner) -> None:
@@ -128,10 +128,10 @@ class TypicalRows(Statistic[Entries, list[Array]], LowestByGroup[list[Array]]):
         labels = Labels(self.assigner).of(chunk, workspace)
         return np.arange(len(labels)), labels, Costs(self.assigner).of(chunk, workspace)
 
-    def renumbered(self, partial: Entries, first_row: int) -> Entries:
+    def renumbered(self, partial: RowsByGroup, first_row: int) -> RowsByGroup:
         return partial._replace(indices=partial.indices + first_row)
 
-    def finish(self, partial: Entries) -> list[Array]:
+    def finish(self, partial: RowsByGroup) -> list[Array]:
         ends = np.searchsorted(partial.groups, np.arange(1, self.assigner.n_clusters))
         return np.split(partial.indices, ends)
 
@@ -199,9 +199,9 @@ class Agreement(
             "nmi": max(0.0, 2 - 2 * _entropy(cells) / apart) if apart else 1.0,
         }
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_pairs = _CLASSES_PER_CLUSTER * self.assigner.n_clusters
-        return MemoryEstimate(load.threads * n_pairs * _BYTES_PER_PAIR)
+        return MemoryEstimate(workload.threads * n_pairs * _BYTES_PER_PAIR)
 
 
 def _add_tables(a: Contingency, b: Contingency) -> Contingency:
@@ -296,7 +296,7 @@ def sample_of(points: Points, k: int, seed: int) -> PairedSample:
     Points that stay open draw it only once.
     """
     stored = draw(points.raw, score_draw(points.raw, k, seed))
-    usable, features = stored.images(points.transforms, points.backend)
+    usable, features = stored.after_transforms(points.transforms, points.backend)
     stored = stored if usable.all() else stored.take(usable)
     encoded = apply_transforms(points.encoded.transforms, stored.rows, points.backend)
     return PairedSample(stored, stored._replace(rows=encoded), features)
@@ -367,12 +367,14 @@ def input_scores(raw: Points, model: Model, n_rows: int, seed: int) -> dict[str,
     the number of usable rows in the whole input, with which Calinski-Harabasz grows.
     """
     k, backend = model.n_clusters, raw.backend
-    _, sample = draw(raw, input_draw(raw, k, seed)).images(model.transforms[:-1], backend)
+    _, sample = draw(raw, input_draw(raw, k, seed)).after_transforms(
+        model.before_kernel.transforms, backend
+    )
     labels = np.full(len(sample.rows), -1, np.int32)  # It stays where the kernel cannot map a row.
     step = max(1, _KERNEL_BLOCK_VALUES // model.width)
     for start in range(0, len(labels), step):
         here = slice(start, start + step)
-        usable, features = sample.take(here).images(model.transforms[-1:], backend)
+        usable, features = sample.take(here).after_transforms(model.transforms[-1:], backend)
         labels[here][usable] = model.assigner.labels(features.rows, backend)
     sample, labels = sample.take(labels >= 0), labels[labels >= 0]
     means = sample.means(labels, np.zeros((k, sample.rows.shape[1])), backend)

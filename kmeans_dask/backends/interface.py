@@ -43,7 +43,7 @@ class Backend:
     products = staticmethod(distances.products)
     decay = staticmethod(distances.decay)
     signed_log = staticmethod(distances.signed_log)
-    shares = staticmethod(distances.landmark_weights)
+    landmark_weights = staticmethod(distances.landmark_weights)
     blend = staticmethod(distances.blend)
     checksum = staticmethod(arrays.checksum)
     uniforms = staticmethod(arrays.uniforms)
@@ -58,7 +58,7 @@ class Backend:
         """Return whether no value is NaN, infinite or above `LARGEST_VALUE` in magnitude."""
         return bool((np.abs(values) <= np.float64(LARGEST_VALUE)).all())
 
-    def search(
+    def centre_index(
         self,
         centres: Array,
         norm: Norm = "squared",
@@ -167,23 +167,23 @@ class ClusterAccumulator:
     #: The amount of searching in the latest iteration, in units that the backend chooses.
     work = 0
 
-    def __init__(self, search: CentreIndex, splitters: Array) -> None:
-        self.search = search
-        self.sums = ClusterSums.zeros(len(search.centres), splitters)
+    def __init__(self, index: CentreIndex, splitters: Array) -> None:
+        self.index = index
+        self.sums = ClusterSums.zeros(len(index.centres), splitters)
 
-    def can_follow(self, search: CentreIndex) -> bool:
+    def can_follow(self, index: CentreIndex) -> bool:
         """Return whether `restart` accepts this index. If not, make a new accumulator."""
         return True
 
-    def restart(self, search: CentreIndex) -> None:
+    def restart(self, index: CentreIndex) -> None:
         """Begin an iteration with new centres. The same chunks must follow, in the same order."""
-        self.search = search
-        self.sums = ClusterSums.zeros(len(search.centres), self.sums.splitters)
+        self.index = index
+        self.sums = ClusterSums.zeros(len(index.centres), self.sums.splitters)
 
     def assign(self, rows: Array, weights: Array) -> Array:
         """Return the labels of the next chunk. After the last chunk, `sums` is up to date."""
-        labels = self.search.nearest(rows)
-        self.search.backend.move_rows(self.sums, rows, weights, np.full(len(rows), -1), labels)
+        labels = self.index.nearest(rows)
+        self.index.backend.move_rows(self.sums, rows, weights, np.full(len(rows), -1), labels)
         return labels
 
 

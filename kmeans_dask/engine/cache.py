@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array, frozen
-from kmeans_dask.backends.reference.sparse import arrays_of, bytes_with
+from kmeans_dask.backends.reference.rows import arrays_of, bytes_with
 from kmeans_dask.engine.chunks import (
     Block,
     Blocks,

@@ -19,7 +19,7 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import LARGEST_VALUE, UNWEIGHTED, Array, ceil_div, frozen
-from kmeans_dask.backends.reference.sparse import all_in_row, arrays_of, as_rows, dense
+from kmeans_dask.backends.reference.rows import all_in_row, arrays_of, as_rows, dense
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.dataset import Dataset, most_chunk_rows
 from kmeans_dask.io.source import Region, Source, StoredSource, region_shape, row_indices

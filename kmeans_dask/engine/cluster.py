@@ -118,7 +118,7 @@ class WorkerPartitions:
         began, scan, worker = time.perf_counter(), loads(payload.pickled_scan), get_worker()
         for name in set(self._delta_bases) - scan.live_states:
             self._delta_bases.pop(name, None)
-        base = self._delta_bases.pop(scan.series or "", None)
+        base = self._delta_bases.pop(scan.delta_key or "", None)
         wants_delta = payload.base_number is not None
         if wants_delta and (base is None or base.scan_number != payload.base_number):
             return None
@@ -126,12 +126,12 @@ class WorkerPartitions:
             self._partitions[0].spill_folder.prepare()
         if (result := self._scan(scan, inputs, worker)) is None:
             return None
-        if scan.series:
+        if scan.delta_key:
             [query], [partial], room = scan.queries, result.partials, scan.cache_policy.cache_bytes
             if base and wants_delta:
                 result = result._replace(partials=[query.reduction.minus(partial, base.partial)])
             if reservation := base.reservation if base else Reservation.take(sizeof(partial), room):
-                self._delta_bases[scan.series] = _DeltaBase(payload.number, partial, reservation)
+                self._delta_bases[scan.delta_key] = _DeltaBase(payload.number, partial, reservation)
                 result = result._replace(is_delta_base=True)
         return result._replace(worker_seconds={worker.address: time.perf_counter() - began})
 
@@ -331,7 +331,7 @@ class ClusterExecutor(Executor):
             outgoing, placed = self._placed, self._place()
             placement, bases = self._placement, self._delta_bases.items()
             self._delta_bases = {name: base for name, base in bases if name in scan.live_states}
-            base = self._delta_bases.pop(scan.series or "", None)
+            base = self._delta_bases.pop(scan.delta_key or "", None)
         # A worker that has just joined may have changed the memory plan.
         policy = self.cache_policy(scan.transforms)
         scan = replace(scan, cache_policy=policy, blocks_ahead=self.memory.blocks_ahead)
@@ -345,8 +345,8 @@ class ClusterExecutor(Executor):
             total = scan.queries[0].reduction.merge(base.partial, result.partials[0])
             result = result._replace(partials=[total])
         with self._lock:
-            if scan.series and result.is_delta_base and placed is self._placed:
-                self._delta_bases[scan.series] = _DeltaBase(payload.number, result.partials[0])
+            if scan.delta_key and result.is_delta_base and placed is self._placed:
+                self._delta_bases[scan.delta_key] = _DeltaBase(payload.number, result.partials[0])
             if not self._inputs.blocks:
                 placement.observe(result.worker_seconds)
         return result

@@ -22,7 +22,7 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from kmeans_dask import defaults
-from kmeans_dask.backends import BACKENDS, SPARSE_BACKENDS
+from kmeans_dask.backends import BACKENDS, backend_named
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.filesystems import is_url, refuse_secrets
@@ -31,14 +31,7 @@ from kmeans_dask.io.source import Source
 
 def current_backend(source: Source | None = None) -> Backend:
     """Return the configured backend for the rows of `source`, or for centres and samples."""
-    name = dask.config.get("kmeans-dask.device", next(iter(BACKENDS)))
-    is_sparse = source is not None and source.is_sparse
-    backends, rows = (SPARSE_BACKENDS, " for sparse rows") if is_sparse else (BACKENDS, "")
-    if name not in backends:
-        raise SettingError(
-            f"kmeans-dask.device must be one of {list(backends)}{rows}, not {name!r}."
-        )
-    return backends[name]
+    return backend_named(dask.config.get("kmeans-dask.device", next(iter(BACKENDS))), source)
 
 
 def configured_memory_limit() -> int | None:

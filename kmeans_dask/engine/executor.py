@@ -46,7 +46,7 @@ from kmeans_dask.engine.reductions import (
     StateKey,
     Traffic,
     Workspace,
-    in_turn,
+    accumulate_traffic,
 )
 from kmeans_dask.engine.spill import SpillFolder
 from kmeans_dask.events import Listener
@@ -211,7 +211,7 @@ def _divide(ranges: list[RowRange], count: int, row_sizes: RowSizes | None) -> l
     return list(groups.values())
 
 
-class Supply(NamedTuple):
+class InputBlocks(NamedTuple):
     """The blocks of arrays that the caller passed in, such as NumPy or Dask arrays.
 
     Tasks get these blocks as arguments. A stored input has none, since each worker reads its own.
@@ -221,7 +221,7 @@ class Supply(NamedTuple):
     blocks: dict[str, list[Any]]  #: By role, each block's values or a reference into the graph.
 
     @classmethod
-    def of(cls, dataset: Dataset, sizes: BlockSizes | None = None) -> "Supply":
+    def of(cls, dataset: Dataset, sizes: BlockSizes | None = None) -> "InputBlocks":
         """Cut the dataset's arrays into blocks of these sizes, by default those of a scan."""
         inputs = cls({}, {})
         for role, source in dataset.sources.items():
@@ -322,7 +322,7 @@ class Executor(ABC):
         self._first_checksums: dict[str, int] = {}
         self._state_keys: weakref.WeakSet[StateKey] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._inputs = Supply.of(dataset)
+        self._inputs = InputBlocks.of(dataset)
         self._spill_folder = SpillFolder(uuid.uuid4().hex, config.spill())
         self._all_rows_cached = False
         room = resources.processes * room_for_rows(self.memory.cache)
@@ -420,7 +420,7 @@ class Executor(ABC):
         with self._lock:
             self._check_unchanged(result.checksums)
             self._all_rows_cached = result.all_rows_cached and self.keeps_partitions
-            self.traffic = in_turn(self.traffic, traffic)
+            self.traffic = accumulate_traffic(self.traffic, traffic)
             should_warn = result.warnings and not self._has_warned
             self._has_warned |= bool(result.warnings)
         if should_warn:

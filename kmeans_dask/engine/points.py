@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -29,7 +29,9 @@ from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.opening import open_dataset
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import BlockSizes, Source
-from kmeans_dask.io.tables.ingest import Ingested, write_store
+
+if TYPE_CHECKING:
+    from kmeans_dask.io.tables.ingest import Ingested
 
 Result = TypeVar("Result")
 #: Below this many multiply-adds in a scan of a sample, a second thread costs more than it saves.
@@ -283,7 +285,7 @@ class Points:
         return executor.backend if executor else config.current_backend(self.source)
 
     @property
-    def load(self) -> Workload:
+    def workload(self) -> Workload:
         """The workload of each process, from which stages estimate their memory."""
         return self.executor.workload(self.transforms)
 
@@ -338,7 +340,7 @@ class Points:
 
 
 @contextlib.contextmanager
-def sample_view(
+def open_sample(
     rows: Array, weights: Array, n_clusters: int, backend: Backend, cache_bytes: int | None = None
 ) -> Iterator[Points]:
     """Open a weighted sample as points that this process scans, even if a cluster is open.
@@ -504,7 +506,7 @@ def ingest(
     null_values: Sequence[str] | None = None,
     version: int | None = None,
     **dialect: Any,
-) -> Ingested:
+) -> "Ingested":
     """Convert CSV, Parquet, Delta or Iceberg tables into one Zarr group, keeping the rows' order.
 
     Parameters
@@ -551,6 +553,8 @@ def ingest(
     >>> open_points("shop.zarr").feature_names
     ('visits', 'spend')
     """
+    from kmeans_dask.io.tables.ingest import write_store  # It loads Zarr and Arrow.
+
     patterns = [tables] if isinstance(tables, str | os.PathLike) else list(tables)
     if not patterns or (limit is not None and limit < 1):
         raise SettingError("There is nothing to convert. Give a table, and a limit of 1 or more.")

@@ -134,7 +134,7 @@ class Reduction(ABC, Generic[Partial, Result]):
         """Return the memory that the reduction takes in each process, besides its chunks."""
 
     @property
-    def series(self) -> str | None:
+    def delta_key(self) -> str | None:
         """The key for delta encoding of this reduction's results, or None to send them whole.
 
         Return the name of a `StateKey` if successive reductions with that key have similar results,
@@ -195,7 +195,7 @@ class Traffic(NamedTuple):
     cached_bytes : int
         The most bytes of whole chunks that were cached in memory at any time.
     state_bytes : int
-        The most bytes of solver state (distance bounds and border rows) in memory at any time.
+        The most bytes of solver state (distance bounds and boundary rows) in memory at any time.
     spilled_bytes : int
         The most bytes in spill files at any time.
 
@@ -220,7 +220,7 @@ class Traffic(NamedTuple):
     spilled_bytes: int = 0
 
 
-def in_turn(earlier: Traffic, later: Traffic) -> Traffic:
+def accumulate_traffic(earlier: Traffic, later: Traffic) -> Traffic:
     """Return the traffic of two successive scans: reads add up, and cache sizes give their peak."""
     return Traffic(
         earlier.rows_read + later.rows_read,
@@ -270,9 +270,9 @@ class Scan:
     blocks_ahead: int  #: How many blocks each thread reads ahead.
 
     @property
-    def series(self) -> str | None:
+    def delta_key(self) -> str | None:
         """The key for delta encoding. Only a scan with a single query can have one."""
-        return self.queries[0].reduction.series if len(self.queries) == 1 else None
+        return self.queries[0].reduction.delta_key if len(self.queries) == 1 else None
 
     @functools.cached_property
     def common_digests(self) -> Digests:

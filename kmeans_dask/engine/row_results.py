@@ -19,7 +19,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Chunk, Reader, RowRange, Transforms
-from kmeans_dask.engine.executor import Supply
+from kmeans_dask.engine.executor import InputBlocks
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
@@ -46,13 +46,13 @@ class PerRow(ABC):
         out[:] = self.of(chunk, workspace)
 
     @property
-    def gap(self) -> float:
+    def fill_value(self) -> float:
         """The value that a skipped row gets: -1, False or NaN, according to `dtype`."""
         return {"i": -1, "b": False}.get(np.dtype(self.dtype).kind, np.nan)
 
     def all_skipped(self, n_rows: int) -> Array:
         """Return a new result array in which every row has the value of a skipped row."""
-        return np.full((n_rows, *self.shape), self.gap, self.dtype)
+        return np.full((n_rows, *self.shape), self.fill_value, self.dtype)
 
 
 def map_rows(points: Points, transforms: Transforms, result: PerRow) -> Any:
@@ -155,7 +155,7 @@ def _lazy_arrays(points: Points, transforms: Transforms, results: tuple[PerRow, 
     # A missing weight skips its row, but known labels change nothing.
     dataset = points.dataset.without("reference")
     sizes = _lazy_blocks(dataset.task_sizes(), results[0])
-    graph, blocks = Supply.of(dataset, sizes)
+    graph, blocks = InputBlocks.of(dataset, sizes)
     reader = Reader(dataset, config.current_backend(dataset.rows))
     # The name is new each time, so a cluster cannot reuse results from before a store changed.
     name = f"kmeans-rows-{uuid.uuid4().hex}"
@@ -187,7 +187,7 @@ def _lazy_blocks(sizes: BlockSizes, result: PerRow) -> BlockSizes:
     return (tuple(min(most, size - start) for size in sizes[0] for start in range(0, size, most)),)
 
 
-class Output(NamedTuple):
+class RowOutput(NamedTuple):
     """A per-row function, and the Zarr array that `WriteRows` fills with its values."""
 
     result: PerRow
@@ -219,7 +219,7 @@ class WriteRows(Reduction[_Written, Array | None]):
     plane. For a table it is None.
     """
 
-    outputs: tuple[Output, ...]
+    outputs: tuple[RowOutput, ...]
 
     @property
     def _shape(self) -> tuple[int, ...]:

@@ -36,7 +36,7 @@ def run_bytes(limit: int, threads: int) -> int:
     return min(max(fitting, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
 
 
-class Stretch(NamedTuple):
+class RunSegment(NamedTuple):
     """The records of one bucket in one run file."""
 
     path: str
@@ -60,7 +60,7 @@ class Stretch(NamedTuple):
         return np.frombuffer(data, self.record)
 
 
-class Run(NamedTuple):
+class RunFile(NamedTuple):
     """The index of one run file, whose records are sorted by bucket."""
 
     path: str
@@ -69,13 +69,13 @@ class Run(NamedTuple):
     checksums: Array  #: The CRC-32 of each bucket's records.
 
 
-def stretches_of(bucket: int, runs: list[Run]) -> list[Stretch]:
+def bucket_segments(bucket: int, runs: list[RunFile]) -> list[RunSegment]:
     """Return a bucket's segment of each run file that holds any of its records."""
     segments = []
     for run in runs:
         start, stop = run.edges[bucket : bucket + 2].tolist()
         if start < stop:
-            segments.append(Stretch(run.path, run.record, start, stop, run.checksums[bucket]))
+            segments.append(RunSegment(run.path, run.record, start, stop, run.checksums[bucket]))
     return segments
 
 
@@ -106,7 +106,7 @@ def scratch_in(parent: str) -> Iterator[str]:
 
 
 @dataclass(frozen=True, eq=False)
-class Regroup(Reduction[list[Run], list[Run]]):
+class Regroup(Reduction[list[RunFile], list[RunFile]]):
     """A reduction that writes every row to a run file, and returns the files' indexes."""
 
     groups: PerRow  #: Gives each row's group. Its bucket is the group modulo `n_buckets`.
@@ -114,7 +114,7 @@ class Regroup(Reduction[list[Run], list[Run]]):
     run_bytes: int
     folder: str  #: A folder from `make_scratch`.
 
-    def start(self, workspace: Workspace) -> Accumulator[list[Run]]:
+    def start(self, workspace: Workspace) -> Accumulator[list[RunFile]]:
         fs, path = filesystem(self.folder)
         if not fs.exists(f"{path}/mark"):
             raise SettingError(
@@ -123,7 +123,7 @@ class Regroup(Reduction[list[Run], list[Run]]):
             )
         return _RunWriter(self, workspace)
 
-    def merge(self, a: list[Run], b: list[Run]) -> list[Run]:
+    def merge(self, a: list[RunFile], b: list[RunFile]) -> list[RunFile]:
         return a + b
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
@@ -131,14 +131,14 @@ class Regroup(Reduction[list[Run], list[Run]]):
         return MemoryEstimate(n_bytes, "Regrouping the rows by cluster")
 
 
-class _RunWriter(Accumulator[list[Run]]):
+class _RunWriter(Accumulator[list[RunFile]]):
     """Buffers a partition's rows, and writes a run file whenever it has `run_bytes` of them."""
 
     def __init__(self, reduction: Regroup, workspace: Workspace) -> None:
         self._reduction = reduction
         self._workspace = workspace
         self._waiting: list[Array] = []
-        self._runs: list[Run] = []
+        self._runs: list[RunFile] = []
 
     def add(self, chunk: Chunk) -> None:
         rows = chunk.rows
@@ -160,9 +160,9 @@ class _RunWriter(Accumulator[list[Run]]):
         location = f"{self._reduction.folder}/{uuid.uuid4().hex}"  # A task may run twice.
         fs, path = filesystem(location)
         fs.pipe_file(path, records.tobytes())
-        self._runs.append(Run(location, records.dtype, edges, np.array(checksums, np.uint32)))
+        self._runs.append(RunFile(location, records.dtype, edges, np.array(checksums, np.uint32)))
 
-    def result(self) -> list[Run]:
+    def result(self) -> list[RunFile]:
         if self._waiting:
             self._write()
         return self._runs

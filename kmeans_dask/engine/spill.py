@@ -22,7 +22,7 @@ import psutil
 from filelock import FileLock
 
 from kmeans_dask.backends.reference.arrays import recycled
-from kmeans_dask.backends.reference.sparse import arrays_of, from_arrays
+from kmeans_dask.backends.reference.rows import arrays_of, from_arrays
 from kmeans_dask.engine.chunks import Block
 from kmeans_dask.engine.config import SpillSettings, WorkerLocal, local_folder
 from kmeans_dask.io.copies import finalize_here
@@ -44,10 +44,10 @@ class SpillSpace(NamedTuple):
     #: The bytes of the disk that must stay free. Every write checks this, so it also holds when
     #: several processes share the disk.
     least_free: int = 0
-    complaint: str | None = None  #: A warning for the user, if there is a problem with the folder.
+    warning: str | None = None  #: A warning for the user, if there is a problem with the folder.
 
 
-def room_for(settings: SpillSettings, processes: int = 1) -> SpillSpace:
+def spill_space(settings: SpillSettings, processes: int = 1) -> SpillSpace:
     """Return the disk space that this many processes on this machine may spill to together."""
     parent = _parent_folder(settings)
     nearest = next(folder for folder in (parent, *parent.parents) if os.access(folder, os.F_OK))
@@ -86,7 +86,7 @@ def is_in_memory(folder: Path) -> bool:
 
 
 def _no_space(parent: Path, reason: object) -> SpillSpace:
-    return SpillSpace(parent, 0, complaint=_cannot_spill(parent, reason))
+    return SpillSpace(parent, 0, warning=_cannot_spill(parent, reason))
 
 
 def _cannot_spill(parent: Path, reason: object) -> str:
@@ -119,7 +119,7 @@ class SpillFolder(WorkerLocal):
                 parent = _parent_folder(self.settings)
                 _remove_abandoned_folders(parent)
                 try:
-                    self._space = room_for(self.settings)
+                    self._space = spill_space(self.settings)
                 except OSError as error:
                     self._space = _no_space(parent, error.strerror)
             return self._space
@@ -130,12 +130,12 @@ class SpillFolder(WorkerLocal):
             if self._is_stopped:
                 return None
             space = self.prepare()
-            self.warning = space.complaint
+            self.warning = space.warning
             # The limit applies to the whole process, however many inputs are open in it.
             used = sum(folder._allocated for folder in SpillFolder.instances() if folder._path)
             if used + n_bytes > (self.settings.limit or math.inf):
                 return None
-            if space.complaint and not space.n_bytes:
+            if space.warning and not space.n_bytes:
                 return None
             self._path = self._path or self._create(space.parent)
             if shutil.disk_usage(self._path).free - n_bytes < space.least_free:

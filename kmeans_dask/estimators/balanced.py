@@ -9,7 +9,7 @@ from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import ModelAttribute
 from kmeans_dask.estimators.clusterer import FitPlan, StructuredClusterer
 from kmeans_dask.preprocessing.prepare import Prepare
-from kmeans_dask.solvers.fit import BalancedFitting, Fitting
+from kmeans_dask.solvers.fit import BalancedFitSettings, FitSettings
 
 
 class BalancedKMeans(StructuredClusterer):
@@ -128,12 +128,14 @@ class BalancedKMeans(StructuredClusterer):
         self.missing = missing
         self.random_state = random_state
 
-    def _fitting(self, n_features: int) -> Fitting:
+    def _fit_settings(self, n_features: int) -> FitSettings:
         low = None if self.size_min is None else checks.whole("size_min", self.size_min, 0)
         high = None if self.size_max is None else checks.whole("size_max", self.size_max)
         if low and high and low > high:
             raise SettingError(f"size_min={low} is above size_max={high}. Swap or change them.")
-        return BalancedFitting(**vars(super()._fitting(n_features)), size_min=low, size_max=high)
+        return BalancedFitSettings(
+            **vars(super()._fit_settings(n_features)), size_min=low, size_max=high
+        )
 
     def _checked_plan(self, points: Points) -> FitPlan:
         if "weights" in points.dataset.sources:

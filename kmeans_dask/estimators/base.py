@@ -261,7 +261,7 @@ def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) 
     categories = model.categories if names else ()
     points = _open(estimator, X, sample_weight, categories, model.imputes, names, *model.markers)
     if estimator.prepare:
-        points.source.refuse_sparse("A model with `prepare`")
+        points.source.require_dense("A model with `prepare`")
     if points.n_features != model.n_features:
         dims = " If they lie along other dimensions, set `feature_dim`." * (len(points.shape) > 1)
         raise DataError(
@@ -308,7 +308,7 @@ def _open(
             null_values=null_values if not null_values or format_of(X).is_table else None,
         )
     if setting := estimator._dense_only_setting():
-        points.source.refuse_sparse(setting)
+        points.source.require_dense(setting)
     return points
 
 

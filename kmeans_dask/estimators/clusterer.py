@@ -1,7 +1,7 @@
 """`Clusterer`, the base class that has `fit`, `predict` and the other methods of all clusterers.
 
-A subclass only turns its settings into a `FeaturePlan`, which fits the transforms, and a `Fitting`,
-which fits the centres.
+A subclass only turns its settings into a `FeaturePlan`, which fits the transforms, and into
+`FitSettings`, which fit the centres.
 """
 
 import functools
@@ -40,11 +40,11 @@ from kmeans_dask.model.model import (
 )
 from kmeans_dask.model.state import FitState
 from kmeans_dask.preprocessing.plan import FeaturePlan
-from kmeans_dask.solvers.assignment import Outcome, SumCosts
-from kmeans_dask.solvers.fit import Fitting
-from kmeans_dask.solvers.initialization import INITIALIZERS, Called, Given
+from kmeans_dask.solvers.assignment import FinalAssignment, SumCosts
+from kmeans_dask.solvers.fit import FitSettings
+from kmeans_dask.solvers.initialization import INITIALIZERS, CallableInit, GivenCentres
 from kmeans_dask.solvers.sampling import evaluation_draws
-from kmeans_dask.solvers.statistics import missing_counters, missing_fractions, profile
+from kmeans_dask.solvers.statistics import column_statistics, missing_counters, missing_fractions
 
 #: As in scikit-learn, `n_init="auto"` means this many runs with `init="random"` or a function.
 _RANDOM_N_INIT = 10
@@ -54,7 +54,7 @@ class FitPlan(NamedTuple):
     """An estimator's checked settings for one input: those of its transforms, and of its solver."""
 
     features: FeaturePlan
-    fitting: Fitting
+    fit_settings: FitSettings
 
 
 class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator[Model]):
@@ -118,31 +118,36 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             The fitted estimator.
         """
         points = open_for_fit(self, X, sample_weight)
-        features, fitting = self._checked_plan(points)
+        features, fit_settings = self._checked_plan(points)
         seed, metric = _seed_for(self.random_state, resume), features.metric
         if getattr(self, "verbose", 0):
             callback = functools.partial(_print_progress, callback)
         with points as raw:
             raw.plan(
-                *fitting.raw_reductions(raw, seed, callback, resume),
+                *fit_settings.raw_reductions(raw, seed, callback, resume),
                 *features.raw_reductions(raw, seed),
                 *missing_counters(raw),
                 rescans=True,
             )
             if raw.will_be_reused:  # Scores and plots usually follow, and then need no scan.
-                k, has_kernel = fitting.start.k, features.kernel is not None
+                k, has_kernel = fit_settings.k, features.kernel is not None
                 keep_inputs = not features.keeps_means and is_describable(raw.source, k)
                 raw.plan(*evaluation_draws(raw, k, seed, has_kernel), keep_inputs=keep_inputs)
             transformed, kernel = features.fit(raw, seed)
-            state, outcome = fitting.run(transformed, metric, seed, callback, resume)
-            totals, columns = profile(transformed), profile(transformed.encoded).weighted
+            state, outcome = fit_settings.run(transformed, metric, seed, callback, resume)
+            totals, columns = (
+                column_statistics(transformed),
+                column_statistics(transformed.encoded).weighted,
+            )
             missing = missing_fractions(raw)
         weight, deviations = totals.weighted.weight, np.sqrt(columns.variance)
         record = FitRecord(
             replace(state, structure={}),  # The model's assigner holds the structure.
             outcome.inertia,
             outcome.sizes,
-            total_weights=outcome.sizes * (weight / totals.n_rows) if fitting.batch_size else None,
+            total_weights=outcome.sizes * (weight / totals.n_rows)
+            if fit_settings.batch_size
+            else None,
             eigengap=kernel.eigengap if kernel else None,
             baseline=Baseline(columns.mean, deviations, outcome.inertia / weight, missing),
         )
@@ -152,7 +157,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             feature_names=points.feature_names,
             markers=points.dataset.markers,
             transforms=transformed.transforms,
-            assigner=fitting.assigner(state, metric),
+            assigner=fit_settings.assigner(state, metric),
             record=record,
             representatives=rows,
         )
@@ -320,7 +325,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         scale = checks.one_of("scale", self.scale, get_args(defaults.Scale))
         return FeaturePlan(metric, scale, checks.preparation(self.prepare))
 
-    def _fitting(self, n_features: int) -> Fitting:
+    def _fit_settings(self, n_features: int) -> FitSettings:
         """Check the settings of the initialisation and the solver, and return them."""
         k, init = checks.whole("n_clusters", self.n_clusters), self.init
         n_init = checks.whole_or_auto("n_init", self.n_init)
@@ -329,16 +334,16 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             initializer = INITIALIZERS[name](k, self._effort)
             n_init = n_init or (_RANDOM_N_INIT if name == "random" else 1)
         elif callable(init):
-            initializer = Called(k, function=functools.partial(_call_init, init, k))
+            initializer = CallableInit(k, function=functools.partial(_call_init, init, k))
             name, n_init = getattr(init, "__qualname__", "a function"), n_init or _RANDOM_N_INIT
         else:
             # With `one_hot`, the centres' width is not known until the categories are counted.
             width = None if checks.preparation(self.prepare).one_hot else n_features
             rows = checks.matrix("init", init, k, width)
-            initializer = Given(k, rows=rows, names=checks.column_names(init))
+            initializer = GivenCentres(k, rows=rows, names=checks.column_names(init))
             name, n_init = digest_of(rows), 1
         max_iter, tol = checks.whole("max_iter", self.max_iter), checks.real("tol", self.tol)
-        return Fitting(initializer, name, n_init, max_iter, tol)
+        return FitSettings(initializer, name, n_init, max_iter, tol)
 
     def _ignored_settings(self) -> Iterator[str]:
         """Yield a warning for each setting that is valid, but has no effect beside the others."""
@@ -368,14 +373,14 @@ class StructuredClusterer(Clusterer):
 
 def plan_of(estimator: Clusterer, points: Points) -> FitPlan:
     """Check an estimator's settings against the shape of an input, and return them as a plan."""
-    fitting = estimator._fitting(points.n_features)
+    fit_settings = estimator._fit_settings(points.n_features)
     features = estimator._feature_plan(points.n_features)
     features.check(points.source)
-    fitting.require_rows(points.source, points.n_rows, not points.dataset.may_skip_rows)
-    return FitPlan(features, fitting)
+    fit_settings.require_rows(points.source, points.n_rows, not points.dataset.may_skip_rows)
+    return FitPlan(features, fit_settings)
 
 
-def adopt(estimator: Clusterer, model: Model, points: Points, outcome: Outcome) -> None:
+def adopt(estimator: Clusterer, model: Model, points: Points, outcome: FinalAssignment) -> None:
     """Give the estimator a new model, with that model's inertia, sizes and labels on `points`."""
     record = replace(model.record, inertia=outcome.inertia, sizes=outcome.sizes)
     estimator._set_model(replace(model, record=record))

@@ -14,9 +14,9 @@ from kmeans_dask.estimators.clusterer import StructuredClusterer
 from kmeans_dask.model.assigners import Labels
 from kmeans_dask.model.model import Model
 from kmeans_dask.preprocessing.prepare import Prepare
-from kmeans_dask.solvers.fit import Fitting, TreeFitting
-from kmeans_dask.solvers.initialization import Breathed
-from kmeans_dask.solvers.tree import Growth
+from kmeans_dask.solvers.fit import FitSettings, TreeFitSettings
+from kmeans_dask.solvers.initialization import BreathingInit
+from kmeans_dask.solvers.tree import TreeBuilder
 
 
 def _public_parents(model: Model) -> list[Array]:
@@ -159,15 +159,15 @@ class HierarchicalKMeans(StructuredClusterer):
         labels = Labels(model.assigner, levels_up=depth - 1 - int(level) % depth)
         return map_rows(open_like_fit(self, X), model.transforms, labels)
 
-    def _fitting(self, n_features: int) -> Fitting:
+    def _fit_settings(self, n_features: int) -> FitSettings:
         k = checks.whole("n_clusters", self.n_clusters)
         branching = checks.whole_or_auto("branching", self.branching, 2)
         n_probe = checks.whole_or_auto("n_probe", self.n_probe)
-        return TreeFitting(
-            Breathed(k),
+        return TreeFitSettings(
+            BreathingInit(k),
             "auto",
             checks.whole_or_auto("n_init", self.n_init) or 1,
             checks.whole("max_iter", self.max_iter),
             checks.real("tol", self.tol),
-            growth=Growth(k, branching, n_probe),
+            builder=TreeBuilder(k, branching, n_probe),
         )

@@ -16,10 +16,10 @@ from kmeans_dask.model.assigners import NearestCentre
 from kmeans_dask.model.model import Model
 from kmeans_dask.model.transforms import Components, Encoding, Logarithm, Scaling, Whitening
 from kmeans_dask.preprocessing.prepare import Prepare
-from kmeans_dask.solvers.assignment import outcome_of
-from kmeans_dask.solvers.fit import Fitting
-from kmeans_dask.solvers.initialization import Parallel
-from kmeans_dask.solvers.minibatch import absorb
+from kmeans_dask.solvers.assignment import final_assignment
+from kmeans_dask.solvers.fit import FitSettings
+from kmeans_dask.solvers.initialization import KMeansParallel
+from kmeans_dask.solvers.minibatch import partial_fit_step
 
 
 class KMeans(Clusterer):
@@ -179,14 +179,18 @@ class KMeans(Clusterer):
     def _dense_only_setting(self) -> str | None:
         return f"metric={self.metric!r}" if self.metric in ("manhattan", "mahalanobis") else None
 
-    def _fitting(self, n_features: int) -> Fitting:
-        fitting, given = super()._fitting(n_features), self._parallel_init_settings()
-        if not given or not isinstance(fitting.start, Parallel):
-            return fitting
-        rounds = checks.whole("init_max_iter", given.get("init_max_iter", fitting.start.rounds))
+    def _fit_settings(self, n_features: int) -> FitSettings:
+        fit_settings, given = super()._fit_settings(n_features), self._parallel_init_settings()
+        if not given or not isinstance(fit_settings.initializer, KMeansParallel):
+            return fit_settings
+        rounds = checks.whole(
+            "init_max_iter", given.get("init_max_iter", fit_settings.initializer.rounds)
+        )
         factor = checks.real("oversampling_factor", self.oversampling_factor, 1 / rounds)
-        initializer = replace(fitting.start, rounds=rounds, oversampling=factor)
-        return replace(fitting, start=initializer, init=f"{fitting.init} {rounds} {factor}")
+        initializer = replace(fit_settings.initializer, rounds=rounds, oversampling=factor)
+        return replace(
+            fit_settings, initializer=initializer, init=f"{fit_settings.init} {rounds} {factor}"
+        )
 
     def _parallel_init_settings(self) -> dict[str, Any]:
         """Return the settings of `init="k-means||"` that differ from their defaults."""
@@ -375,7 +379,7 @@ class MiniBatchKMeans(KMeans):
         if not self.__sklearn_is_fitted__():
             return self.fit(X, sample_weight=sample_weight)
         model, points = model_of(self), open_like_fit(self, X, sample_weight)
-        self._fitting(points.n_features)  # Checks the settings, which may have been changed.
+        self._fit_settings(points.n_features)  # Checks the settings, which may have been changed.
         for name in self._changed_since_fit(model):
             points.listener.warning(f"A change of {name} has no effect on partial_fit. Call fit.")
         state, weights = model.record.solver_state, model.record.total_weights
@@ -383,9 +387,9 @@ class MiniBatchKMeans(KMeans):
         seed = derive(checks.seed_of(self.random_state), "absorb", state.iteration)
         with points as raw:
             transformed = raw.through(*model.transforms)
-            centres, weights = absorb(transformed, model.assigner, weights, seed)
+            centres, weights = partial_fit_step(transformed, model.assigner, weights, seed)
             assigner = NearestCentre(centres, model.assigner.metric)
-            outcome = outcome_of(transformed, assigner)
+            outcome = final_assignment(transformed, assigner)
         shift = float(np.square(centres - model.assigner.centres).sum())
         state = state.advance(centres, outcome.inertia, shift, finished=True)
         state = replace(state, history=state.history[-_MOST_HISTORY:])
@@ -393,7 +397,7 @@ class MiniBatchKMeans(KMeans):
         adopt(self, replace(model, assigner=assigner, record=record), points, outcome)
         return self
 
-    def _fitting(self, n_features: int) -> Fitting:
+    def _fit_settings(self, n_features: int) -> FitSettings:
         if self.metric == "manhattan":
             raise SettingError(
                 "MiniBatchKMeans does not support metric='manhattan', because a median cannot be "
@@ -402,12 +406,14 @@ class MiniBatchKMeans(KMeans):
         batch_size = checks.whole("batch_size", self.batch_size)
         idle = self.max_no_improvement
         idle = None if idle is None else checks.whole("max_no_improvement", idle, 0)
-        fitting = replace(super()._fitting(n_features), batch_size=batch_size, idle_batches=idle)
+        fit_settings = replace(
+            super()._fit_settings(n_features), batch_size=batch_size, idle_batches=idle
+        )
         if self.init_size is None:
-            return fitting
-        size = max(checks.whole("init_size", self.init_size), fitting.start.k)
-        initializer = replace(fitting.start, sample_rows=size)
-        return replace(fitting, start=initializer, init=f"{fitting.init} {size}")
+            return fit_settings
+        size = max(checks.whole("init_size", self.init_size), fit_settings.k)
+        initializer = replace(fit_settings.initializer, sample_rows=size)
+        return replace(fit_settings, initializer=initializer, init=f"{fit_settings.init} {size}")
 
     def _ignored_settings(self) -> Iterator[str]:
         yield from super()._ignored_settings()

@@ -49,7 +49,7 @@ class Coordinate(ABC):
         return Packing(self.dtype, {n: self.attributes[n] for n in names}).decode(self.whole())
 
 
-class HeldCoordinate(Coordinate):
+class InMemoryCoordinate(Coordinate):
     """A coordinate whose values are in memory."""
 
     def __init__(self, dims: tuple[str, ...], values: Any, attributes: dict[str, Any]) -> None:

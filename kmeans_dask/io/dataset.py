@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, working_dtype
-from kmeans_dask.backends.reference.sparse import dense
+from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.manifest import digest_files

@@ -311,7 +311,7 @@ class RetryingFileSystem(AbstractFileSystem):
             raise ValueError(f"{self.unstrip_protocol(path)} opens only for reading.")
         if not is_http(self):
             return AbstractBufferedFile(self, path, mode, block_size or self.inner.blocksize)
-        file = in_time(functools.partial(self.inner.open, path), path, self.timeout)
+        file = call_with_retries(functools.partial(self.inner.open, path), path, self.timeout)
         # A file of unknown size can only be streamed, and aiohttp ends that after five minutes.
         return _HttpFile(self, file) if file.size else file
 
@@ -351,7 +351,7 @@ class _HttpFile(AbstractBufferedFile):
         return self.fs.retried(fetch, self.path, transfer_seconds(end - start))
 
 
-def in_time(call: Callable[[], Any], name: str, timeout: float) -> Any:
+def call_with_retries(call: Callable[[], Any], name: str, timeout: float) -> Any:
     """Return the result of a blocking call to a remote store, with a time limit and retries."""
     return sync(get_loop(), retried, functools.partial(_in_daemon_thread, call), name, timeout)
 
@@ -463,7 +463,9 @@ def _remote(url: str, **async_options: Any) -> tuple[Any, str]:
         if kind.async_impl:
             return fsspec.core.url_to_fs(url, use_listings_cache=False, **async_options)
         # Blocking file systems pass unknown options on to their clients, and connect at once.
-        return in_time(functools.partial(fsspec.core.url_to_fs, url), url, configured_timeout())
+        return call_with_retries(
+            functools.partial(fsspec.core.url_to_fs, url), url, configured_timeout()
+        )
     except (ImportError, ValueError) as error:
         raise SettingError(f"Cannot open {url}: {error}") from error
 

@@ -19,14 +19,14 @@ from kmeans_dask.backends.reference.arrays import MOST_FEATURES, Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError, SettingError
 from kmeans_dask.io.cf import Coordinate, Coordinates, holds_times, map_dims, matching_names
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.resources import wherever_possible
+from kmeans_dask.io.resources import map_with_fallback
 from kmeans_dask.io.source import (
     BlockSizes,
     Region,
     StoredSource,
     check_numbers,
     names_from,
-    places_of,
+    positions_of,
     region_shape,
     regions,
     regular_blocks,
@@ -141,7 +141,7 @@ class FeatureMaps:
         if options.columns:
             # A saved model may know the values of packed coordinates as they are stored.
             names = matching_names(options.columns, names, self._names(unpack=False)) or names
-            self.cells = places_of(options.columns, names, name)
+            self.cells = positions_of(options.columns, names, name)
         elif find_present and options.may_read_rows:
             self.cells = np.flatnonzero(find_present())
             if n_dropped := size - len(self.cells):
@@ -192,7 +192,7 @@ class FlattenedMaps(ArrayReader):
     def _find_present(self, options: ReadOptions) -> Array:
         """Scan the array, and return a mask of the cells that have a value in some row."""
         blocks = regions(regular_blocks(self._grid, self.unit[:-1], _BLOCK_VALUES // self.unit[-1]))
-        found = wherever_possible(options.spread, self._present_in, blocks)
+        found = map_with_fallback(options.spread, self._present_in, blocks)
         return functools.reduce(np.logical_or, found, np.zeros(self.unit[-1], bool))
 
     def _present_in(self, region: Region) -> Array:
@@ -373,7 +373,7 @@ def picked_columns(
         raise DataError(f"The features of {name} have no names. Leave `columns` out.")
     if not names or not options.columns or options.columns == names:
         return None, names
-    return places_of(options.columns, names, name), options.columns
+    return positions_of(options.columns, names, name), options.columns
 
 
 def is_transposed(options: ReadOptions, name: str, dims: tuple[Any, ...] = ()) -> bool:

@@ -133,7 +133,7 @@ class StoredFile:
             return file.read(stop - start)
 
 
-def library(module: str, extra: str, location: Location) -> Any:
+def import_extra(module: str, extra: str, location: Location) -> Any:
     """Import an optional package. If it is missing, raise an error that names the pip extra."""
     try:
         return importlib.import_module(module)

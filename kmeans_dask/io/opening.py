@@ -44,7 +44,7 @@ def open_dataset(
     rows, members = format_.open(data, options)
     _check_size(rows)
     if options.nodata is not None:
-        rows.refuse_sparse("nodata")
+        rows.require_dense("nodata")
     members = members or ColumnLookup(rows.name)
     members.null_values = options.null_values
     sources = {"rows": rows}

@@ -117,7 +117,7 @@ def attempts(
         yield sent.popleft(), found
 
 
-def wherever_possible(
+def map_with_fallback(
     spread: MapFunction, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Result]:
     """Yield `function(item)` for each item, computed on a worker where that is possible.

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
-from kmeans_dask.backends.reference.sparse import BYTES_PER_ROW, BYTES_PER_VALUE, SparseRows
+from kmeans_dask.backends.reference.rows import BYTES_PER_ROW, BYTES_PER_VALUE, SparseRows
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.cf import Coordinates
 from kmeans_dask.io.copies import Copy
@@ -143,6 +143,11 @@ class Source(ABC):
     def is_sparse(self) -> bool:
         return self.sparse_row_bytes is not None
 
+    @property
+    def can_be_centred(self) -> bool:
+        """Whether the mean can be subtracted from the rows. It would make sparse rows dense."""
+        return not self.is_sparse
+
     @functools.cached_property
     def row_sizes(self) -> RowSizes | None:
         """The sizes of sparse rows, or None for dense ones. The first use may read the input."""
@@ -156,7 +161,7 @@ class Source(ABC):
         """Return the mean bytes of a row. `itemsize` is the size of a value in a dense row."""
         return self.sparse_row_bytes or self.n_features * itemsize
 
-    def refuse_sparse(self, what: str) -> None:
+    def require_dense(self, what: str) -> None:
         """Raise if the rows are sparse. `what` names the setting that needs dense rows."""
         if self.is_sparse:
             raise SettingError(
@@ -321,7 +326,7 @@ def names_from(coordinate: Array) -> tuple[str, ...] | None:
     return names if len(set(names)) == len(names) else None
 
 
-def places_of(wanted: tuple[Any, ...], names: tuple[Any, ...] | None, source: str) -> Array:
+def positions_of(wanted: tuple[Any, ...], names: tuple[Any, ...] | None, source: str) -> Array:
     """Return each wanted column's position in `names`. Raise if one is absent or occurs twice.
 
     `source` is the input's name in messages.

@@ -104,11 +104,11 @@ class Assigner(ABC):
     def renumbered(self, order: Array) -> "Assigner":
         """Return a copy of this assigner in which cluster `order[i]` has the number i."""
 
-    def search(self, backend: Backend) -> CentreIndex:
+    def centre_index(self, backend: Backend) -> CentreIndex:
         """Return a cached index of all the centres, which ignores any tree or offsets."""
         index = self._index
         if index is None or type(index.backend) is not type(backend):
-            index = self._index = backend.search(self.centres, self.metric.norm)
+            index = self._index = backend.centre_index(self.centres, self.metric.norm)
         return index
 
     def labels(self, rows: Array, backend: Backend) -> Array:
@@ -124,13 +124,13 @@ class Assigner(ABC):
         out = np.empty((len(rows), self.n_clusters)) if out is None else out
         size = max(_MIN_BLOCK_ROWS, _DISTANCES_PER_BLOCK // self.n_clusters)
         for start in range(0, len(rows), size):
-            costs = self.search(backend).costs(rows[start : start + size])
+            costs = self.centre_index(backend).costs(rows[start : start + size])
             out[start : start + size] = self.metric.as_distance(self.metric.scaled(costs))
         return out
 
     def nearest(self, rows: Array, count: int, backend: Backend) -> tuple[Array, Array]:
         """Return the numbers of each row's `count` nearest centres, and the distances to them."""
-        labels, costs = self.search(backend).nearest_few(rows, count)
+        labels, costs = self.centre_index(backend).nearest_few(rows, count)
         return labels, self.metric.as_distance(self.metric.scaled(costs))
 
 
@@ -145,7 +145,7 @@ class NearestCentre(Assigner):
         return digest_of(self.centres, self.metric.name)
 
     def labeller(self, backend: Backend) -> CentreIndex:
-        return self.search(backend)
+        return self.centre_index(backend)
 
     def with_centres(self, centres: Array) -> "NearestCentre":
         return NearestCentre(centres, self.metric)
@@ -265,23 +265,23 @@ class _TreeAccumulator(ClusterAccumulator):
     for the rows whose label has changed.
     """
 
-    search: _TreeIndex
+    index: _TreeIndex
 
-    def __init__(self, search: _TreeIndex, splitters: Array) -> None:
-        super().__init__(search, splitters)
+    def __init__(self, index: _TreeIndex, splitters: Array) -> None:
+        super().__init__(index, splitters)
         self._by_chunk: list[tuple[Array, Array]] = []
         self._next_chunk = 0
 
-    def restart(self, search: CentreIndex) -> None:
-        assert isinstance(search, _TreeIndex)
-        self.search, self._next_chunk = search, 0
+    def restart(self, index: CentreIndex) -> None:
+        assert isinstance(index, _TreeIndex)
+        self.index, self._next_chunk = index, 0
 
     def assign(self, rows: Array, weights: Array) -> Array:
         if self._next_chunk == len(self._by_chunk):
-            self._by_chunk.append((self.search.probes(rows), np.full(len(rows), -1, np.int32)))
+            self._by_chunk.append((self.index.probes(rows), np.full(len(rows), -1, np.int32)))
         probes, before = self._by_chunk[self._next_chunk]
-        labels = self.search.levels[-1].nearest_among(rows, probes, 1)[:, 0]
-        self.search.backend.move_rows(self.sums, rows, weights, before, labels)
+        labels = self.index.levels[-1].nearest_among(rows, probes, 1)[:, 0]
+        self.index.backend.move_rows(self.sums, rows, weights, before, labels)
         self._by_chunk[self._next_chunk] = probes, labels
         self._next_chunk += 1
         return labels
@@ -322,14 +322,14 @@ class Offsets(Assigner):
 
     def __init__(self, centres: Array, metric: Metric, structure: Mapping[str, Any]) -> None:
         super().__init__(centres, metric)
-        self.prices = frozen(structure["prices"], np.float64)
-        self.structure = {**structure, "prices": self.prices}
+        self.duals = frozen(structure["prices"], np.float64)
+        self.structure = {**structure, "prices": self.duals}
         self.precedence = frozen(structure.get("precedence", np.arange(len(centres))), np.int32)
-        duals = self.prices[: self.n_clusters]
+        duals = self.duals[: self.n_clusters]
         self._offset_roots = np.sqrt(duals - duals.min())
         augmented = np.column_stack([self.centres, self._offset_roots])
         #: The centres with their extra coordinate, in the order of `precedence`.
-        self.lifted = NearestCentre(augmented[self.precedence], metric)
+        self.augmented = NearestCentre(augmented[self.precedence], metric)
 
     @property
     def offsets(self) -> Array:
@@ -338,16 +338,16 @@ class Offsets(Assigner):
 
     @functools.cached_property
     def digest(self) -> str:
-        return digest_of(self.kind, self.lifted.digest, self.precedence)
+        return digest_of(self.kind, self.augmented.digest, self.precedence)
 
     def labeller(self, backend: Backend) -> CentreIndex:
-        return _OffsetIndex(self.centres, self.lifted.search(backend), self.precedence)
+        return _OffsetIndex(self.centres, self.augmented.centre_index(backend), self.precedence)
 
     def with_centres(self, centres: Array) -> "Offsets":
         return Offsets(centres, self.metric, self.structure)
 
     def renumbered(self, order: Array) -> "Offsets":
-        duals = np.append(self.prices[order], self.prices[self.n_clusters :])
+        duals = np.append(self.duals[order], self.duals[self.n_clusters :])
         structure = {"prices": duals, "precedence": np.argsort(order)[self.precedence]}
         return Offsets(self.centres[order], self.metric, structure)
 

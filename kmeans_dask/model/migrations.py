@@ -1,4 +1,4 @@
-"""Upgrades of stored models and checkpoints to the current form, which run as they are opened.
+"""Upgrades of stored models, checkpoints and run folders, which are applied as those are opened.
 
 Stored data may lack a key, either because the release that wrote it did not have that key, or
 because a key with its usual value is not written. The functions here add every such key, so the
@@ -41,6 +41,14 @@ def upgrade_checkpoint(arrays: dict[str, Any]) -> dict[str, Any]:
         if f"{prefix}history" in arrays:
             defaults |= _solver_state_defaults(arrays, prefix)
     return defaults | arrays
+
+
+def upgrade_run_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's manifest.json in its current form, whichever release wrote it."""
+    # In 0.1.0, a run that failed its checks wrote its results, but did not list them.
+    if "files" not in manifest and str(manifest.get("error")).startswith("Checks: "):
+        return manifest | {"files": ["model.zarr", "labels.zarr", "metrics.json"]}
+    return manifest
 
 
 def _solver_state_defaults(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:

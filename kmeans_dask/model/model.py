@@ -180,7 +180,7 @@ class Model(FeatureMap):
         return self.in_input_units(self.assigner.centres)
 
     @property
-    def places(self) -> Array:
+    def prototypes(self) -> Array:
         """One point per cluster in the input's units: its centre, or its representative row."""
         return self.centres if self.representatives is None else self.representatives
 
@@ -192,7 +192,7 @@ class Model(FeatureMap):
             for e in self.record.solver_state.history
         )
 
-    def comparable(self, inputs: Array, features: Array) -> Array:
+    def in_centre_units(self, inputs: Array, features: Array) -> Array:
         """Return rows in the units of the centres, given their encoded and transformed forms.
 
         These are `inputs`, except under the cosine distance, where centres are only directions.
@@ -236,7 +236,7 @@ class Model(FeatureMap):
 def nearest_rows(rows: Array, transforms: Transforms, centres: Array) -> Array:
     """Return, for each centre, the row of `rows` that is nearest to it after the transforms."""
     backend = current_backend()
-    index = backend.search(apply_transforms(transforms, rows, backend))
+    index = backend.centre_index(apply_transforms(transforms, rows, backend))
     return rows[index.nearest_few(centres, 1)[0][:, 0]]
 
 

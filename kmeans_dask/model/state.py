@@ -108,7 +108,7 @@ def _with_prefix(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
 
 
 @dataclass(frozen=True)
-class Origin:
+class FitProvenance:
     """The settings and the data of the fit that made a state. Checkpoints store the field names."""
 
     seed: int
@@ -155,7 +155,7 @@ class FitState:
     current: SolverState
     best: SolverState | None = None
     best_inertia: float = float("inf")
-    origin: Origin | None = None
+    origin: FitProvenance | None = None
 
 
 def dump_state(state: FitState) -> bytes:
@@ -235,7 +235,7 @@ def load_state(data: bytes) -> FitState:
         best = SolverState.from_arrays(_with_prefix(arrays, "best.")) if start else None
         current = SolverState.from_arrays(_with_prefix(arrays, "current."))
         fields = json.loads(str(arrays["origin"]))
-        origin = None if fields is None else Origin(**fields)
+        origin = None if fields is None else FitProvenance(**fields)
         return FitState(start, current, best, float(arrays["best_inertia"]), origin)
     except FormatError:
         raise

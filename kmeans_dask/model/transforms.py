@@ -13,7 +13,7 @@ import numpy as np
 from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.distances import Norm
-from kmeans_dask.backends.reference.sparse import SparseRows
+from kmeans_dask.backends.reference.rows import SparseRows
 from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.errors import SettingError
 
@@ -216,9 +216,9 @@ class Embedding(Transform):
 
     def apply(self, rows: Array, backend: Backend) -> Array:
         if type(backend) not in self._indexes:
-            self._indexes[type(backend)] = backend.search(self.landmarks)
+            self._indexes[type(backend)] = backend.centre_index(self.landmarks)
         indices, costs = self._indexes[type(backend)].nearest_few(rows, self.neighbours)
-        return backend.blend(indices, backend.shares(costs, self.bandwidth), self.vectors)
+        return backend.blend(indices, backend.landmark_weights(costs, self.bandwidth), self.vectors)
 
     def width(self, n_features: int) -> int:
         return self.vectors.shape[1]

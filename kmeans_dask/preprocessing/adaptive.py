@@ -30,7 +30,7 @@ from kmeans_dask.backends.reference.arrays import Array, uniforms
 from kmeans_dask.model.assigners import EUCLIDEAN
 from kmeans_dask.model.transforms import Embedding, Linear
 from kmeans_dask.preprocessing.decomposition import one_thread
-from kmeans_dask.solvers.breathing import breathing_on
+from kmeans_dask.solvers.breathing import sample_fitter
 from kmeans_dask.solvers.coreset import greedy_centres
 from kmeans_dask.solvers.sampling import Sample
 
@@ -92,7 +92,7 @@ class ValidationGraph:
         self.uses_walks = k <= _MAX_K_FOR_WALKS and not self.is_line
 
         count = min(_ROW_NEIGHBOURS, len(sample.rows) - 1)
-        index = backend.search(sample.rows.astype(np.float64))
+        index = backend.centre_index(sample.rows.astype(np.float64))
         # Each row's nearest row is itself, which is dropped.
         neighbours, costs = (found[:, 1:] for found in index.nearest_few(sample.rows, count + 1))
         # A link has the smaller of its two rows' weights, so a repeated row counts for more only
@@ -145,7 +145,7 @@ class Candidate:
     def labels(self) -> Array:
         """The cluster of each row of the validation graph."""
         rows, backend = self.graph.sample.rows, self.graph.backend
-        index, size = backend.search(self.centres), max(1, _BLOCK_VALUES // self.graph.k)
+        index, size = backend.centre_index(self.centres), max(1, _BLOCK_VALUES // self.graph.k)
         blocks = (rows[start : start + size] for start in range(0, len(rows), size))
         return np.concatenate([index.nearest(self.transform.apply(b, backend)) for b in blocks])
 
@@ -198,7 +198,7 @@ class Candidate:
         sample = self.graph.sample.take(kept)
         clusters, labels = np.unique(self.labels[kept], return_inverse=True)
         means = sample.means(labels, np.zeros((len(clusters), sample.rows.shape[1])), backend)
-        is_nearest = backend.search(means).nearest(sample.rows) == labels
+        is_nearest = backend.centre_index(means).nearest(sample.rows) == labels
         return float(np.average(is_nearest, weights=sample.weights))
 
     def agrees_with(self, other: "Candidate") -> bool:
@@ -308,7 +308,7 @@ class LandmarkGraph:
         self._backend = backend
         self._n_neighbours = min(_LANDMARK_NEIGHBOURS, len(landmarks))
         #: Each sampled row's nearest landmarks, and its squared distances to them.
-        self._nearest, self._costs = backend.search(landmarks).nearest_few(
+        self._nearest, self._costs = backend.centre_index(landmarks).nearest_few(
             sample.rows, self._n_neighbours
         )
         weights = sample.weights / sample.weights.max()
@@ -319,7 +319,7 @@ class LandmarkGraph:
 
     def _links_at(self, bandwidth: float, weights: Array) -> Any:
         """Return Σ w z zᵀ with a zero diagonal, where z are a row's weights on the landmarks."""
-        codes = self._backend.shares(self._costs, bandwidth) * np.sqrt(weights)[:, None]
+        codes = self._backend.landmark_weights(self._costs, bandwidth) * np.sqrt(weights)[:, None]
         matrix = _neighbour_matrix(codes, self._nearest, len(self.landmarks))
         links = matrix.T @ matrix
         return links - scipy.sparse.diags_array(links.diagonal())
@@ -396,7 +396,7 @@ class LandmarkGraph:
         vectors = _canonical_basis(eigenvectors, seed)
         embedded = self._embedded_landmarks(vectors)
         centres = self._k_means(embedded, vectors.shape[1], seed)
-        groups = self._backend.search(centres).nearest(embedded.rows)
+        groups = self._backend.centre_index(centres).nearest(embedded.rows)
         return self._candidate(bandwidth, vectors, groups, graph)
 
     def _candidate(
@@ -418,7 +418,7 @@ class LandmarkGraph:
     def _k_means(self, sample: Sample, k: int, seed: int) -> Array:
         """Return the centres of a quick k-means on a sample that is in memory."""
         centres = greedy_centres(sample, "squared", k, seed, self._backend)
-        with breathing_on(sample, EUCLIDEAN, len(centres), self._backend) as breathing:
+        with sample_fitter(sample, EUCLIDEAN, len(centres), self._backend) as breathing:
             return breathing.improve(centres, seed, _EFFORT)
 
 

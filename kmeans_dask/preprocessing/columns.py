@@ -31,9 +31,9 @@ from kmeans_dask.preprocessing.prepare import (
 )
 from kmeans_dask.solvers.statistics import (
     CollectStatistics,
-    first_survey,
+    column_statistics,
+    first_brackets,
     order_statistics,
-    profile,
 )
 
 #: The limit on one column's categories. Each adds a column to every row, and distances over so many
@@ -126,9 +126,9 @@ class CollectRawStatistics(ChunkReduction[RawStatistics, RawStatistics]):
             raise DataError(f"Every row of {self.input_name} has a missing value: none is left.")
         return partial
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        per_thread = _BYTES_PER_FEATURE * load.n_features + _BYTES_PER_THREAD
-        return MemoryEstimate(per_thread * load.threads)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        per_thread = _BYTES_PER_FEATURE * workload.n_features + _BYTES_PER_THREAD
+        return MemoryEstimate(per_thread * workload.threads)
 
     def _checked(self, column: int, counts: CategoryCounts) -> CategoryCounts:
         """Return `counts`, or raise if the column has too many categories."""
@@ -185,7 +185,7 @@ class _ColumnFitter:
         with raw.executor.stage():
             statistics, brackets = raw.run_together(
                 CollectRawStatistics(source.name, categorical),
-                first_survey(raw, medians or quartiles),
+                first_brackets(raw, medians or quartiles),
             )
             n_rows, n_missing = statistics.n_rows, statistics.n_missing.tolist()
             if empty := [j for j in self.numeric if n_missing[j] == n_rows]:
@@ -267,9 +267,9 @@ class _ColumnFitter:
             lower, middle, upper = self._quartiles(points)
             divisors = _usable_divisors(upper - lower, middle)
         elif self.scale == "standard":
-            moments = profile(points).weighted
+            moments = column_statistics(points).weighted
             divisors = _usable_divisors(np.sqrt(moments.variance), moments.mean)
-            if not self.source.is_sparse:  # Subtracting the mean would make sparse rows dense.
+            if self.source.can_be_centred:
                 middle = moments.mean
         divisors = np.maximum(divisors, _MIN_CATEGORY_SCALE * np.isin(self._origins, self.one_hot))
         return Scaling(middle, divisors / [weights.get(j, 1.0) for j in self._origins])

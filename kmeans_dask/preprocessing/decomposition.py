@@ -16,7 +16,7 @@ from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.model.transforms import Components, Scaling, Whitening
-from kmeans_dask.solvers.statistics import profile
+from kmeans_dask.solvers.statistics import column_statistics
 
 #: The thread limit applies to the whole process, so two fits at once could undo each other's limit.
 _LOCK = threading.Lock()
@@ -55,14 +55,14 @@ class SumOuterProducts(ChunkReduction[ExactSum, Array]):
         with np.errstate(under="ignore", over="ignore"):
             return np.ldexp(partial.rounded(), self.exponents + self.exponents[:, None])
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return covariance_memory(load)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return covariance_memory(workload)
 
 
-def covariance_memory(load: Workload) -> MemoryEstimate:
+def covariance_memory(workload: Workload) -> MemoryEstimate:
     """Return the memory that one process needs to sum the covariance of its rows."""
-    n_bytes = 8 * _MATRICES * load.n_features**2 * load.threads
-    purpose = f"A covariance of {load.n_features:,} features"
+    n_bytes = 8 * _MATRICES * workload.n_features**2 * workload.threads
+    purpose = f"A covariance of {workload.n_features:,} features"
     return MemoryEstimate(n_bytes, purpose, "use fewer features")
 
 
@@ -84,7 +84,7 @@ def fit_components(
 
 def _covariance(points: Points) -> Array:
     """Return the weighted covariance of the rows. It takes one scan after the column statistics."""
-    statistics = profile(points)
+    statistics = column_statistics(points)
     moments, weights = statistics.weighted, statistics.weight_magnitudes
     # Two bounds on √w |x - mean|. No term exceeds the sum of squares, which gives the tighter
     # bound if a column is far from zero.
@@ -101,7 +101,7 @@ _DEPENDENT = 1e-13
 
 def fit_whitening(points: Points) -> Whitening:
     """Return the rows' whitening, by a pivoted Cholesky factorisation without dependent columns."""
-    d, statistics, dtype = points.n_features, profile(points), points.source.dtype
+    d, statistics, dtype = points.n_features, column_statistics(points), points.source.dtype
     mean, unexplained = statistics.weighted.mean, _covariance(points)
     # Variance that only comes from rounding to the stored type is not an independent direction.
     stored_precision = float(np.finfo(dtype if dtype.kind == "f" else float).eps)

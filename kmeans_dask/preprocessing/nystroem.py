@@ -23,7 +23,7 @@ from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.model.transforms import Components, KernelMap, KernelTransform, Linear, norm_of
 from kmeans_dask.preprocessing.adaptive import LandmarkGraph, distinct_rows
 from kmeans_dask.preprocessing.decomposition import one_thread
-from kmeans_dask.solvers.breathing import rough_fitter
+from kmeans_dask.solvers.breathing import sample_fitter
 from kmeans_dask.solvers.coreset import greedy_rows
 from kmeans_dask.solvers.sampling import Draw, Sample, draw
 
@@ -82,18 +82,18 @@ class KernelSettings:
             return max(self.n_clusters, n_features)
         return min(self._max_landmarks, n_rows)
 
-    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         """Return the memory that fitting the kernel takes, for its sample and its matrices."""
         n_landmarks = min(self._max_landmarks, n_rows)
-        size = min(_sample_size(n_landmarks, load.n_features), n_rows)
+        size = min(_sample_size(n_landmarks, workload.n_features), n_rows)
         # The sample is held as drawn and as scaled, and its rows' neighbours in several forms.
-        sample = size * (3 * 8 * load.n_features + _NEIGHBOUR_BYTES_PER_ROW)
+        sample = size * (3 * 8 * workload.n_features + _NEIGHBOUR_BYTES_PER_ROW)
         purpose, remedy = f"A kernel on {n_landmarks:,} landmarks", "lower n_components"
         return MemoryEstimate(8 * _MATRICES * n_landmarks**2 + sample, purpose, remedy)
 
     def sample_draw(self, raw: Points, seed: int) -> Draw:
         """Return the reduction that draws the kernel's sample. Raise if memory is too small."""
-        raw.executor.require(self.estimate_memory(raw.n_rows, raw.load))
+        raw.executor.require(self.estimate_memory(raw.n_rows, raw.workload))
         size = _sample_size(min(self._max_landmarks, raw.n_rows), raw.n_features)
         return Draw.uniform(raw, size, derive(seed, "landmarks"))
 
@@ -131,7 +131,7 @@ class KernelSettings:
     def graph(self, points: Points, seed: int) -> tuple[LandmarkGraph, Sample]:
         """Return the adaptive kernel's landmark graph, and the raw sample that it was built on."""
         landmarks, sample = self._place_landmarks(points, seed)
-        _, transformed = sample.images(points.transforms, points.backend)
+        _, transformed = sample.after_transforms(points.transforms, points.backend)
         _warn_of_dominant_column(points, transformed.rows)
         return LandmarkGraph(transformed, landmarks, points.backend), sample
 
@@ -142,7 +142,7 @@ class KernelSettings:
             return apply_transforms(points.transforms, self.landmarks, points.backend), sample
         count = self._max_landmarks
         distinct = distinct_rows(sample.take(slice(_ROWS_PER_LANDMARK * count)))
-        _, pool = distinct.images(points.transforms, points.backend)
+        _, pool = distinct.after_transforms(points.transforms, points.backend)
         if self.is_adaptive and self.n_components is None:
             # Links come from the rows between landmarks, so only half the rows become landmarks.
             count = min(count, max(_LANDMARKS_PER_CLUSTER * self.n_clusters, len(pool.rows) // 2))
@@ -161,8 +161,8 @@ def _sample_size(n_landmarks: int, n_features: int) -> int:
 def _k_means_landmarks(sample: Sample, count: int, seed: int, backend: Backend) -> Array:
     """Return landmarks from a short k-means, which cover the rows more evenly than random rows."""
     seeds = greedy_rows(sample, "squared", count, derive(seed, "spread"), backend, _SEEDS_PER_ROUND)
-    with rough_fitter(sample, EUCLIDEAN, count, backend) as fitter:
-        return fitter.descend(sample.rows[seeds].astype(np.float64), _ITERATIONS).centres
+    with sample_fitter(sample, EUCLIDEAN, count, backend) as fitter:
+        return fitter.quick_fit(sample.rows[seeds].astype(np.float64), _ITERATIONS).centres
 
 
 def _default_gamma(kernel: str, landmarks: Array, backend: Backend) -> float:

@@ -1,7 +1,6 @@
 """`FeaturePlan`, which says which transforms a fit has, and fits them in order."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -37,11 +36,6 @@ class FeaturePlan:
     kernel: KernelSettings | None = None
 
     @property
-    def distance(self) -> Self:
-        """This plan, for callers that reach `metric` and `fixed_transforms` through this name."""
-        return self
-
-    @property
     def whitens(self) -> bool:
         """Whether the rows are whitened, which turns Mahalanobis distance into Euclidean."""
         return self.metric_name == "mahalanobis"
@@ -70,7 +64,7 @@ class FeaturePlan:
     def check(self, source: Source) -> None:
         """Raise if these settings do not suit the input's columns. No rows are read."""
         if self.prepare != Prepare() or self.scale == "robust":
-            source.refuse_sparse("Robust scaling" if self.scale == "robust" else "Prepare")
+            source.require_dense("Robust scaling" if self.scale == "robust" else "Prepare")
         check_columns(self.prepare, source)
         if not self.prepare.one_hot:  # With one-hot columns, the width is known only after a scan.
             check_pca(self.prepare, source.n_features)
@@ -86,10 +80,10 @@ class FeaturePlan:
         width = self.prepare.pca or encoded
         return self.kernel.max_width(n_rows, width) if self.kernel else width
 
-    def memory_estimates(self, n_rows: int, load: Workload) -> list[MemoryEstimate]:
+    def memory_estimates(self, n_rows: int, workload: Workload) -> list[MemoryEstimate]:
         """Return the memory estimates of the stages of `fit` that can need much memory."""
-        estimates = [covariance_memory(load)] if self.whitens or self.prepare.pca else []
-        return estimates + ([self.kernel.estimate_memory(n_rows, load)] if self.kernel else [])
+        estimates = [covariance_memory(workload)] if self.whitens or self.prepare.pca else []
+        return estimates + ([self.kernel.estimate_memory(n_rows, workload)] if self.kernel else [])
 
     def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
         """Return the reductions that `fit` will run on the raw rows after its first scan."""

@@ -39,12 +39,12 @@ _COPIES_IN_MODEL = 3
 USUAL_LIMBS = 3
 
 
-def centres_memory(n_clusters: int, load: Workload, n_limbs: int = 0) -> MemoryEstimate:
+def centres_memory(n_clusters: int, workload: Workload, n_limbs: int = 0) -> MemoryEstimate:
     """Estimate the memory for the centres, and for the clusters' exact sums of `n_limbs` limbs."""
     # Each thread holds sums in its accumulator and in its result, and these merge into one more.
-    copies = _COPIES_OF_CENTRES + n_limbs * (2 * load.threads + 1)
-    n_bytes = 8 * n_clusters * (load.n_features + 1) * copies
-    purpose = f"Working with {n_clusters:,} centres of {load.n_features:,} features"
+    copies = _COPIES_OF_CENTRES + n_limbs * (2 * workload.threads + 1)
+    n_bytes = 8 * n_clusters * (workload.n_features + 1) * copies
+    purpose = f"Working with {n_clusters:,} centres of {workload.n_features:,} features"
     return MemoryEstimate(n_bytes, purpose, "ask for fewer clusters")
 
 
@@ -53,7 +53,7 @@ def model_bytes(n_clusters: int, n_features: int) -> int:
     return 8 * n_clusters * n_features * _COPIES_IN_MODEL
 
 
-class Summed(NamedTuple):
+class SumsAndWork(NamedTuple):
     """The result of `SumClusters`: the clusters' sums, and the work of finding the labels."""
 
     sums: ClusterSums
@@ -67,14 +67,14 @@ class Summed(NamedTuple):
         return _unpickle, (used, sent, counts, splitters, self.work)
 
 
-def _unpickle(used: Array, limbs: Array, counts: Array, splitters: Array, work: int) -> Summed:
+def _unpickle(used: Array, limbs: Array, counts: Array, splitters: Array, work: int) -> SumsAndWork:
     sums = ClusterSums.zeros(len(counts), splitters)
     sums.limbs[used], sums.counts[:] = limbs, counts
-    return Summed(sums, work)
+    return SumsAndWork(sums, work)
 
 
 @dataclass(frozen=True, eq=False)
-class SumClusters(Reduction[Summed, Summed]):
+class SumClusters(Reduction[SumsAndWork, SumsAndWork]):
     """A reduction that labels the rows, and adds up each cluster's rows and weights exactly.
 
     The reductions that follow it in the same scan reuse its labels.
@@ -91,20 +91,20 @@ class SumClusters(Reduction[Summed, Summed]):
         return self.assigner.digest if self.reusable else self
 
     @property
-    def series(self) -> str | None:
+    def delta_key(self) -> str | None:
         return None if self.reusable else self.state
 
-    def start(self, workspace: Workspace) -> Accumulator[Summed]:
+    def start(self, workspace: Workspace) -> Accumulator[SumsAndWork]:
         return _SumAccumulator(self, workspace)
 
-    def merge(self, a: Summed, b: Summed) -> Summed:
-        return Summed(a.sums.plus(b.sums), a.work + b.work)
+    def merge(self, a: SumsAndWork, b: SumsAndWork) -> SumsAndWork:
+        return SumsAndWork(a.sums.plus(b.sums), a.work + b.work)
 
-    def minus(self, new: Summed, old: Summed) -> Summed:
-        return Summed(new.sums.minus(old.sums), new.work - old.work)
+    def minus(self, new: SumsAndWork, old: SumsAndWork) -> SumsAndWork:
+        return SumsAndWork(new.sums.minus(old.sums), new.work - old.work)
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return centres_memory(self.assigner.n_clusters, load, len(self.splitters))
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, workload, len(self.splitters))
 
 
 #: Boundary rows are collected if their margin limit is this many times the centres' last move. That
@@ -140,7 +140,7 @@ class _PartitionState(NamedTuple):
     reservation: Reservation | None
 
 
-class _SumAccumulator(Accumulator[Summed]):
+class _SumAccumulator(Accumulator[SumsAndWork]):
     """The accumulator of `SumClusters`, which sums one partition in one of three ways.
 
     - It labels every row through the backend's accumulator, with distance bounds if there is room.
@@ -154,7 +154,7 @@ class _SumAccumulator(Accumulator[Summed]):
         self._workspace = workspace
         self._index = reduction.assigner.labeller(workspace.backend)
         self._boundary_bytes = int(_FOR_BOUNDARY_ROWS * workspace.state_bytes)
-        self._may_collect = bool(reduction.series) and workspace.rows_come_from != "cache"
+        self._may_collect = bool(reduction.delta_key) and workspace.rows_come_from != "cache"
         self._probe = _MarginProbe(self._index, workspace.n_rows)
         self._margin_limit = 0.0
         self._capacity = 0  #: How many boundary rows fit in memory.
@@ -176,7 +176,7 @@ class _SumAccumulator(Accumulator[Summed]):
                 return past.kept, past.reservation
         del past  # Free its memory before reserving more.
         n_bytes = index.accumulator_bytes(workspace.n_rows) + len(index.centres) * splitters.nbytes
-        reservation = workspace.reserve(n_bytes) if self._reduction.series else None
+        reservation = workspace.reserve(n_bytes) if self._reduction.delta_key else None
         return index.accumulator(splitters, keep=reservation is not None), reservation
 
     def _is_worth_collecting(self, past: _PartitionState) -> bool:
@@ -207,15 +207,19 @@ class _SumAccumulator(Accumulator[Summed]):
         row_bytes = rows.shape[1] * rows.itemsize + extra_bytes
         return max(0, self._boundary_bytes - sums_bytes) // row_bytes
 
-    def result(self) -> Summed:
+    def result(self) -> SumsAndWork:
         index, labeller, reservation = self._index, self._labeller, self._reservation
         if self.needs_rows and self._may_collect:
             self._margin_limit = self._probe.margin_limit(self._capacity)
         if isinstance(labeller, ClusterAccumulator):
-            result = Summed(labeller.sums.copy() if reservation else labeller.sums, labeller.work)
+            result = SumsAndWork(
+                labeller.sums.copy() if reservation else labeller.sums, labeller.work
+            )
         else:
-            result = Summed(labeller.close(index) if self.needs_rows else labeller.sums(index), 0)
-        if key := self._reduction.series:
+            result = SumsAndWork(
+                labeller.close(index) if self.needs_rows else labeller.sums(index), 0
+            )
+        if key := self._reduction.delta_key:
             kept = labeller if reservation else None
             state = _PartitionState(index.centres, self._margin_limit, kept, reservation)
             self._workspace.states[key] = state
@@ -343,7 +347,7 @@ class _BoundaryRows:
         return self._sums.plus(self._boundary_sums())
 
     def _boundary_sums(self) -> ClusterSums:
-        backend = self._accumulator.search.backend
+        backend = self._accumulator.index.backend
         for rows, weights, transforms, _ in self._chunks:
             self._accumulator.assign(frozen(apply_transforms(transforms, rows, backend)), weights)
         return self._accumulator.sums
@@ -376,11 +380,11 @@ class SumCosts(ChunkReduction[InertiaAndSizes, InertiaAndSizes]):
     def merge(self, a: InertiaAndSizes, b: InertiaAndSizes) -> InertiaAndSizes:
         return InertiaAndSizes(a.inertia + b.inertia, a.sizes + b.sizes)
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return centres_memory(self.assigner.n_clusters, load)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, workload)
 
 
-class Outcome(NamedTuple):
+class FinalAssignment(NamedTuple):
     """The inertia, cluster sizes and labels that a fit's final centres give."""
 
     inertia: float
@@ -393,9 +397,9 @@ def final_sums(points: Points, assigner: Assigner, state: str | None = None) -> 
     return SumClusters(assigner, splitters(points), state, reusable=True)
 
 
-def outcome_of(
+def final_assignment(
     points: Points, assigner: Assigner, state: str | None = None, with_labels: bool = True
-) -> Outcome:
+) -> FinalAssignment:
     """Run a fit's last scan, and return the inertia, cluster sizes and labels under the assigner.
 
     The scan also computes the clusters' sums for later scores, if the partitions' distance bounds
@@ -405,4 +409,4 @@ def outcome_of(
     sums = [final_sums(points, assigner, state)] if state or not in_memory else []
     labels = [RowValues(points, Labels(assigner))] if with_labels and in_memory else []
     *others, costs = points.run_together(*sums, *labels, SumCosts(assigner))
-    return Outcome(float(costs.inertia), costs.sizes, others[-1] if labels else None)
+    return FinalAssignment(float(costs.inertia), costs.sizes, others[-1] if labels else None)

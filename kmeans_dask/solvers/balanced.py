@@ -1,9 +1,9 @@
 """Balanced k-means: Lloyd's algorithm under bounds on the clusters' sizes.
 
 Each cluster has an offset, and a row belongs to the centre whose cost plus offset is lowest. The
-offsets are the dual variables of a min-cost flow from the rows to the clusters. `Offsets.prices`
+offsets are the dual variables of a min-cost flow from the rows to the clusters. `Offsets.duals`
 holds them, up to a constant. "Padded" rows have one more column of zeros, so that a plain search of
-`Offsets.lifted` finds their labels.
+`Offsets.augmented` finds their labels.
 
 After each iteration the flow is solved on a fixed sample. The exact sizes from the scan correct the
 sample's sizes, so the only error comes from the rows that change cluster. A small input is its own
@@ -34,24 +34,24 @@ from kmeans_dask.backends.reference.distances import paired_costs
 from kmeans_dask.backends.reference.transport import FlowProblem
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import Points, sample_view
+from kmeans_dask.engine.points import Points, open_sample
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.errors import DataError
 from kmeans_dask.model.assigners import Offsets, Padding, padded
 from kmeans_dask.model.state import SolverState
-from kmeans_dask.solvers.assignment import Outcome, outcome_of
+from kmeans_dask.solvers.assignment import FinalAssignment, final_assignment
 from kmeans_dask.solvers.lloyd import InitFunction, MeanSolver, Solver, SolverStep, iterate
 from kmeans_dask.solvers.sample_sizes import boundary_rows_per_cluster, flow_rows
 from kmeans_dask.solvers.sampling import (
     Draw,
-    Entries,
     LowestByGroup,
+    RowsByGroup,
     Sample,
     draw,
     draw_memory,
     ranks_within,
 )
-from kmeans_dask.solvers.statistics import profile
+from kmeans_dask.solvers.statistics import column_statistics
 
 #: The first offsets are solved on an eighth of the sample, which leaves few rows to move later.
 _FIRST_DIVISOR = 8
@@ -136,12 +136,12 @@ class SizeBounds(NamedTuple):
         return _SizeTargets(least, most)
 
 
-def balance_memory(k: int, n_rows: int, load: Workload) -> MemoryEstimate:
+def balance_memory(k: int, n_rows: int, workload: Workload) -> MemoryEstimate:
     """Estimate the memory of a `BalancedSolver`'s sample, boundary rows and min-cost flow."""
-    size, in_float64 = min(flow_rows(k), n_rows), load._replace(itemsize=8)
+    size, in_float64 = min(flow_rows(k), n_rows), workload._replace(itemsize=8)
     per_cluster = boundary_rows_per_cluster(k) + _LISTS * _ROWS_PER_LIST
     n_boundary = min(k * per_cluster, n_rows) if size < n_rows else 0
-    estimate = draw_memory(size + n_boundary * load.threads, in_float64, is_capped=True)
+    estimate = draw_memory(size + n_boundary * workload.threads, in_float64, is_capped=True)
     return estimate.plus(_FLOW_BYTES_PER_ROW * max(size, n_boundary))
 
 
@@ -174,7 +174,7 @@ class BalancedSolver(Solver):
         if self._stride <= 1:
             return state
         rows, cache_bytes = self._rows[:, :-1], self.points.executor.memory.cache
-        with sample_view(rows, np.ones(1), self.k, backend, cache_bytes) as sampled:
+        with open_sample(rows, np.ones(1), self.k, backend, cache_bytes) as sampled:
             bounds = self._scaled_bounds(len(rows))
             solver = replace(self, points=sampled, bounds=bounds, tol=0, is_on_sample=True)
             *_, last = iterate(solver.step, state, _SAMPLE_ITERATIONS, least_shift=0)
@@ -182,7 +182,7 @@ class BalancedSolver(Solver):
 
     def step(self, state: SolverState) -> SolverStep:
         before = Offsets(state.centres, self.metric, state.structure)
-        means, inertia, *_ = self._lloyd.update(before.lifted.centres)
+        means, inertia, *_ = self._lloyd.update(before.augmented.centres)
         moved = before.with_centres(np.ascontiguousarray(means[:, :-1]))
         targets = self._corrected_targets(before, self._lloyd.sizes, self._rows, self._stride)
         assigner, _ = _solve_offsets(moved, self._rows, targets, self.points.backend)
@@ -191,7 +191,9 @@ class BalancedSolver(Solver):
             has_stalled = abs(state.history[-1].inertia - inertia) <= self.tol * inertia
         return SolverStep(assigner.centres, inertia, has_stalled, assigner.structure)
 
-    def finalize(self, state: SolverState, with_labels: bool = True) -> tuple[SolverState, Outcome]:
+    def finalize(
+        self, state: SolverState, with_labels: bool = True
+    ) -> tuple[SolverState, FinalAssignment]:
         """Find offsets that meet the bounds or, unless those are strict, come nearest to them."""
         del self._lloyd  # This frees the distance bounds that the partitions keep.
         fitted = Offsets(state.centres, self.metric, state.structure)
@@ -208,7 +210,7 @@ class BalancedSolver(Solver):
     @functools.cached_property
     def _rows(self) -> Array:
         """The sample, with each group of equal rows cut down to the size of one cluster."""
-        rows, stride = self._sample, profile(self.points).n_rows / len(self._sample)
+        rows, stride = self._sample, column_statistics(self.points).n_rows / len(self._sample)
         # The cost at a random point serves as a hash: it is equal for equal rows, and seldom else.
         point = uniforms(self.seed, np.arange(rows.shape[1]))[None]
         hashes = self.points.backend.costs(rows, point)[:, 0]
@@ -238,11 +240,11 @@ class BalancedSolver(Solver):
     @property
     def _stride(self) -> float:
         """The number of input rows for which each of `_rows` stands."""
-        return profile(self.points).n_rows / len(self._rows)
+        return column_statistics(self.points).n_rows / len(self._rows)
 
     def _scaled_bounds(self, n_rows: int) -> SizeBounds:
         """Return the bounds scaled down for a sample of `n_rows`, and rounded outwards."""
-        (least, most), n_all = self.bounds, profile(self.points).n_rows
+        (least, most), n_all = self.bounds, column_statistics(self.points).n_rows
         return SizeBounds(least * n_rows // n_all, ceil_div(most * n_rows, n_all))
 
     def _scaled_targets(self, rows: Array) -> _SizeTargets:
@@ -254,7 +256,7 @@ class BalancedSolver(Solver):
         """Return the targets for sampled `rows`, given all the rows' `sizes` under the assigner."""
         if self._has_oversized_group:  # The bounds cannot hold, so exact sizes correct nothing.
             return self._scaled_targets(rows)
-        index = self.points.backend.search(assigner.lifted.centres, n_rows=len(rows))
+        index = self.points.backend.centre_index(assigner.augmented.centres, n_rows=len(rows))
         sampled = np.bincount(index.nearest(rows), minlength=self.k)
         return self.bounds.for_sample(sampled, sizes, stride)
 
@@ -266,11 +268,11 @@ class BalancedSolver(Solver):
             f"always share a cluster. {remedy}, or remove the duplicates."
         )
 
-    def _within_bounds(self, assigner: Offsets) -> tuple[Offsets, Outcome] | None:
+    def _within_bounds(self, assigner: Offsets) -> tuple[Offsets, FinalAssignment] | None:
         """Correct the offsets until all the rows meet the bounds. Return None if that fails."""
         n_failures, excesses = 0, []
         for attempt in range(_MOST_ATTEMPTS):
-            outcome = outcome_of(self.points, assigner)
+            outcome = final_assignment(self.points, assigner)
             if not (excess := self.bounds.excess(outcome.sizes)):
                 return assigner, outcome
             excesses.append(excess)
@@ -317,13 +319,13 @@ class BalancedSolver(Solver):
             tied, _ = _solve_offsets(found.with_centres(means), rows, targets, backend)
         return best
 
-    def _nearest_to_bounds(self, fitted: Offsets) -> tuple[Offsets, Outcome]:
+    def _nearest_to_bounds(self, fitted: Offsets) -> tuple[Offsets, FinalAssignment]:
         """Return the result of `_local_search`. Raise for an outlier or unmet strict bounds."""
         assigner = _local_search(self.points, fitted, self.bounds, derive(self.seed, "even"))
-        outcome = outcome_of(self.points, assigner)
+        outcome = final_assignment(self.points, assigner)
         if self.bounds.excess(outcome.sizes):
             squares = self.points.backend.costs(self._rows, np.median(self._rows, axis=0)[None])
-            if 0 < _LARGEST_OFFSET * np.median(np.unique(squares)) < np.ptp(fitted.prices[:-1]):
+            if 0 < _LARGEST_OFFSET * np.median(np.unique(squares)) < np.ptp(fitted.duals[:-1]):
                 raise DataError(
                     f"{self.points.source.name} has an outlier so far from the other rows that "
                     "float64 cannot balance the cluster that holds it. Remove the outlier, or "
@@ -356,14 +358,14 @@ class _PickBoundaryRows(LowestByGroup[Array]):
         backend = workspace.backend
         count = min(_NEXT_CLUSTERS + 1, self.assigner.n_clusters)
         positions = np.flatnonzero(backend.uniforms(self.seed, chunk.indices) * self.stride < 1)
-        index = self.assigner.lifted.search(backend)
+        index = self.assigner.augmented.centre_index(backend)
         nearest, costs = index.nearest_few(padded(chunk.rows[positions]), count)
         lists = np.column_stack([np.zeros(len(positions), int), self._list_of[nearest[:, 1:]]])
         margins = np.column_stack([costs[:, 1], costs[:, 1:]]) - costs[:, :1]
         groups = nearest[:, :1] * (1 + _LISTS) + lists
         return positions.repeat(count), groups.ravel(), margins.ravel()
 
-    def finish(self, partial: Entries) -> Array:
+    def finish(self, partial: RowsByGroup) -> Array:
         return padded(partial.rows[np.unique(partial.indices, return_index=True)[1]])
 
 
@@ -388,16 +390,16 @@ def _solve_offsets(
     """
     k, count = assigner.n_clusters, _CANDIDATES
     for _ in range(_MOST_FLOWS):
-        index = backend.search(assigner.lifted.centres, n_rows=len(rows))
+        index = backend.centre_index(assigner.augmented.centres, n_rows=len(rows))
         candidates, totals = index.nearest_few(rows, min(count, k))
-        offsets = assigner.prices - assigner.prices[:k].min()
+        offsets = assigner.duals - assigner.duals[:k].min()
         flow = FlowProblem.of(candidates, totals - offsets[candidates], offsets, *targets)
         is_solved = backend.solve_flow(flow)
         offsets = _break_ties(flow) if is_solved else _raise_blocked(assigner, flow, rows, backend)
         assigner = _with_offsets(assigner, offsets)
         if is_solved:
             chosen = candidates[np.arange(len(rows)), flow.choices]
-            best = index.moved_to(assigner.lifted.centres).nearest(rows)
+            best = index.moved_to(assigner.augmented.centres).nearest(rows)
             differs = np.flatnonzero(best != chosen)
             # A row may tie with one of its candidates, but must not prefer any other cluster.
             if (candidates[differs] == best[differs, None]).any(axis=1).all():
@@ -418,9 +420,9 @@ def _break_ties(flow: FlowProblem) -> Array:
     """
     rows, k = np.arange(len(flow.costs)), len(flow.flow)
     labels = flow.candidates[rows, flow.choices]
-    totals = flow.costs + flow.prices[flow.candidates]
+    totals = flow.costs + flow.duals[flow.candidates]
     own = totals[rows, flow.choices]
-    typical = np.abs(own).mean() + np.ptp(flow.prices[:k])
+    typical = np.abs(own).mean() + np.ptp(flow.duals[:k])
     clearance = _CLEARANCE * (typical or np.abs(totals).mean())
     slack = totals - own[:, None]
     slack[rows, flow.choices] = np.inf
@@ -431,8 +433,8 @@ def _break_ties(flow: FlowProblem) -> Array:
         before = nudges.copy()
         np.maximum.at(nudges, targets, nudges[sources] + needed)
         if (nudges == before).all():
-            return flow.prices + nudges
-    return flow.prices
+            return flow.duals + nudges
+    return flow.duals
 
 
 def _raise_blocked(assigner: Offsets, flow: FlowProblem, rows: Array, backend: Backend) -> Array:
@@ -441,15 +443,15 @@ def _raise_blocked(assigner: Offsets, flow: FlowProblem, rows: Array, backend: B
     Those clusters' offsets are raised until enough of their rows prefer another cluster.
     """
     blocked = flow.reached[:-1]
-    centres = _with_offsets(assigner, flow.prices).lifted.centres
+    centres = _with_offsets(assigner, flow.duals).augmented.centres
     labels = flow.candidates[np.arange(len(rows)), flow.choices]
     if blocked.all() or not blocked[labels].any():
-        return flow.prices
+        return flow.duals
     own = rows[blocked[labels]]
-    outside = backend.search(centres[~blocked], n_rows=len(own)).nearest_few(own, 1)[1][:, 0]
+    outside = backend.centre_index(centres[~blocked], n_rows=len(own)).nearest_few(own, 1)[1][:, 0]
     margins = np.sort(outside - backend.own_costs(own, centres, labels[blocked[labels]]))
     leaving = min(flow.excess[flow.reached].sum(), len(margins))
-    return flow.prices + flow.reached * max(margins[leaving - 1], 0)
+    return flow.duals + flow.reached * max(margins[leaving - 1], 0)
 
 
 # Offsets that keep equal rows together: the auction
@@ -469,7 +471,7 @@ def _auction(
     rows that must leave or join it, and a random way on towards the next group.
     """
     k, (least, most) = assigner.n_clusters, targets
-    index = backend.search(assigner.lifted.centres, n_rows=len(rows))
+    index = backend.centre_index(assigner.augmented.centres, n_rows=len(rows))
     candidates, totals = index.nearest_few(rows, min(_CANDIDATES, k))
     draws = uniforms(seed, np.arange(2 * k * (1 + _BIDS_PER_CLUSTER))).reshape(-1, 2)
     rises = draws[:k, 0] * _NOISE * float(backend.total(totals[:, -1])) / len(rows)
@@ -483,7 +485,7 @@ def _auction(
     for pick, fraction in draws[k:]:
         outside = np.flatnonzero((sizes < least) | (sizes > most))
         if not len(outside):
-            return _with_offsets(assigner, assigner.prices + np.append(rises, 0))
+            return _with_offsets(assigner, assigner.duals + np.append(rises, 0))
         cluster = outside[int(pick * len(outside))]
         near = rows_near[cluster]
         is_own = candidates[near] == cluster
@@ -560,7 +562,7 @@ class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> tuple[_Groups, Array]:
         k, backend, rows = self.assigner.n_clusters, workspace.backend, chunk.rows
-        index = self.assigner.lifted.search(backend)
+        index = self.assigner.augmented.centre_index(backend)
         candidates, totals = index.nearest_few(padded(rows), min(_CANDIDATES, k))
         # Only equal rows are equally far from a random point, and from their centre.
         point = uniforms(self.seed, np.arange(rows.shape[1]))[None]
@@ -595,10 +597,12 @@ class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]
         factors = np.maximum(groups.margins / cutoffs[labels], 1)
         return groups._replace(counts=np.rint(groups.counts * factors)), sizes
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         # A merge holds two samples, both of them joined, and its result.
-        n_groups = load.threads * self.assigner.n_clusters * _GROUPS_PER_CLUSTER
-        return MemoryEstimate(5 * min(n_groups, self.n_rows) * (load.row_bytes + 8 * _CANDIDATES))
+        n_groups = workload.threads * self.assigner.n_clusters * _GROUPS_PER_CLUSTER
+        return MemoryEstimate(
+            5 * min(n_groups, self.n_rows) * (workload.row_bytes + 8 * _CANDIDATES)
+        )
 
 
 def _local_search(points: Points, assigner: Offsets, bounds: SizeBounds, seed: int) -> Offsets:
@@ -626,7 +630,7 @@ def _fill_empty_clusters(assigner: Offsets, groups: _Groups, sizes: Array) -> Of
     Return None if no cluster has more than one group.
     """
     labels = groups.candidates[:, 0]
-    centres, offsets = assigner.centres.copy(), assigner.prices.copy()
+    centres, offsets = assigner.centres.copy(), assigner.duals.copy()
     donors = np.argsort(-sizes, kind="stable")
     donors = donors[np.bincount(labels, minlength=len(sizes))[donors] > 1]
     for empty, donor in zip(np.flatnonzero(sizes == 0), donors, strict=False):
@@ -651,7 +655,7 @@ def _move_centres(
     near its row of `anchors`.
     """
     (k, d), (rows, counts, candidates, margins, _) = anchors.shape, groups
-    centres, offsets = assigner.centres.copy(), assigner.prices - assigner.prices[:k].min()
+    centres, offsets = assigner.centres.copy(), assigner.duals - assigner.duals[:k].min()
     rows_near, labels = _rows_by_candidate(candidates, k), candidates[:, 0].copy()
     costs = np.column_stack([backend.own_costs(rows, centres, own) for own in candidates.T])
     radius = math.sqrt(np.average(costs[:, 0], weights=counts))

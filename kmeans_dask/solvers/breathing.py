@@ -15,15 +15,15 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend, SmallSample
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, derive
-from kmeans_dask.backends.reference.sparse import as_array, dense
+from kmeans_dask.backends.reference.rows import as_array, dense
 from kmeans_dask.backends.reference.sums import Magnitudes
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import Points, sample_view
+from kmeans_dask.engine.points import Points, open_sample
 from kmeans_dask.model.assigners import Metric
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory
 from kmeans_dask.solvers.coreset import greedy_centres
-from kmeans_dask.solvers.lloyd import SolverStep, converge, updater_for
+from kmeans_dask.solvers.lloyd import SolverStep, converge, lloyd_solver
 from kmeans_dask.solvers.sampling import Sample, sample_bytes
 from kmeans_dask.solvers.statistics import splitters_for
 
@@ -50,18 +50,18 @@ _RESTART_ROWS, _MOST_RESTARTS = 512, 16
 _NUMBERS_PER_ROW = 8
 
 
-def breathing_memory(k: int, n_rows: int, load: Workload) -> MemoryEstimate:
+def breathing_memory(k: int, n_rows: int, workload: Workload) -> MemoryEstimate:
     """Estimate the memory of `SampleFitter.improve` for k clusters, on a sample of `n_rows`."""
     most_centres = k + 2 * max(_DEPTH, k // 8)
-    for_rows = sample_bytes(n_rows, load, is_scored=True) + 8 * _NUMBERS_PER_ROW * n_rows
-    return centres_memory(most_centres, load, USUAL_LIMBS).plus(for_rows)
+    for_rows = sample_bytes(n_rows, workload, is_scored=True) + 8 * _NUMBERS_PER_ROW * n_rows
+    return centres_memory(most_centres, workload, USUAL_LIMBS).plus(for_rows)
 
 
 @contextlib.contextmanager
-def rough_fitter(
+def sample_fitter(
     sample: Sample, metric: Metric, k: int, backend: Backend, cache_bytes: int | None = None
 ) -> Iterator["SampleFitter"]:
-    """Open a `SampleFitter` for about k centres. `sample_view` describes `cache_bytes`."""
+    """Open a `SampleFitter` for about k centres. `open_sample` describes `cache_bytes`."""
     small = None
     if metric.norm == "squared" and sample.rows.size * k <= _SMALL_WORK:
         weights = sample.weights if (sample.weights != sample.weights[0]).any() else UNWEIGHTED
@@ -70,12 +70,9 @@ def rough_fitter(
         splitters = splitters_for(Magnitudes.of(rows), weight_magnitudes, rows.dtype, len(rows))
         small = backend.small_sample(rows, weights, splitters)
     with contextlib.ExitStack() as stack:
-        unopened = sample_view(sample.rows, sample.weights, k, backend, cache_bytes)
+        unopened = open_sample(sample.rows, sample.weights, k, backend, cache_bytes)
         points = functools.cache(lambda: stack.enter_context(unopened))
         yield SampleFitter(sample, metric, backend, points, small)
-
-
-breathing_on = rough_fitter
 
 
 class SampleFit(NamedTuple):
@@ -96,12 +93,12 @@ class SampleFitter:
     points: Callable[[], Points]  #: Returns the sample as `Points`, which are opened on first use.
     small: SmallSample | None  #: If the sample is small, the form that iterates without a scan.
 
-    def descend(self, centres: Array, max_iter: int = _MOST_ITERATIONS) -> SampleFit:
+    def quick_fit(self, centres: Array, max_iter: int = _MOST_ITERATIONS) -> SampleFit:
         """Run Lloyd's algorithm on the sample from these centres, until it gains little."""
         min_improvement = _LEAST_ITERATION_GAIN / len(centres)
         if self.small and (fit := self._fit_small(self.small, centres, max_iter, min_improvement)):
             return fit
-        solver = updater_for(self.points(), self.metric)
+        solver = lloyd_solver(self.points(), self.metric)
         state = converge(solver.step, centres, max_iter, 0, min_improvement)
         _, outcome = solver.finalize(state, with_labels=False)
         return SampleFit(state.centres, outcome.inertia, state.iteration)
@@ -148,7 +145,7 @@ class SampleFitter:
         (n, d), k = self.sample.rows.shape, len(centres)
         # The constants stand for the work on each row and each distance besides the products.
         allowed = effort * _WORK / (n * (k + 64) * (d + 16))
-        best = self.descend(centres)
+        best = self.quick_fit(centres)
         spent, gains_clearly = best.iterations, True
         best = self._best_of_restarts(best, seed)
         depth = min(max(_DEPTH, k // 8), k, n - k) if k > 1 else 0
@@ -179,14 +176,14 @@ class SampleFitter:
         for restart in range(min(_MOST_RESTARTS, _RESTART_ROWS // n) if 1 < k < n else 0):
             own_seed = derive(seed, "again", restart)
             centres = greedy_centres(self.sample, self.metric.norm, k, own_seed, self.backend)
-            best = min(best, self.descend(centres), key=lambda fit: fit.inertia)
+            best = min(best, self.quick_fit(centres), key=lambda fit: fit.inertia)
         return best
 
     def _breathe(self, centres: Array, depth: int, seed: int) -> SampleFit:
         """Return the fit after one breath. Its `iterations` counts the work of the whole breath."""
-        breath_in = self.descend(self._add_centres(centres, depth, seed))
+        breath_in = self.quick_fit(self._add_centres(centres, depth, seed))
         thinned, rounds = self.thin(breath_in.centres, len(centres))
-        breath_out = self.descend(thinned)
+        breath_out = self.quick_fit(thinned)
         return breath_out._replace(iterations=breath_in.iterations + rounds + breath_out.iterations)
 
     def _add_centres(self, centres: Array, count: int, seed: int) -> Array:
@@ -246,7 +243,7 @@ class SampleFitter:
         """Return each row's label, and its one or two lowest costs before the metric's factor."""
         if self.small:
             return self.small.two_least(centres)
-        index, rows = self.backend.search(centres, self.metric.norm), self.sample.rows
+        index, rows = self.backend.centre_index(centres, self.metric.norm), self.sample.rows
         if count == 2:
             nearest, costs = index.nearest_few(rows, 2)
             return nearest[:, 0], costs

@@ -23,11 +23,11 @@ from kmeans_dask.backends.reference.arrays import (
     weight_by_label,
 )
 from kmeans_dask.backends.reference.distances import Norm
-from kmeans_dask.backends.reference.sparse import dense
+from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.solvers import sample_sizes
-from kmeans_dask.solvers.sample_sizes import coreset_rows as coreset_rows
+from kmeans_dask.solvers.sample_sizes import coreset_rows
 from kmeans_dask.solvers.sampling import Draw, RowScore, Sample, draw
 
 #: The candidates in one round of k-means++. A CPU measures sixteen as quickly as one.
@@ -111,7 +111,7 @@ def _sensitivity(points: Points, metric: Metric, k: int, seed: int, size: int) -
     """
     backend = points.backend
     raw_sample, n_usable = points.raw.run(_rough_draw(points.raw, k, seed))
-    _, sample = raw_sample.images(points.transforms, backend)
+    _, sample = raw_sample.after_transforms(points.transforms, backend)
     if n_usable <= size or not len(sample.rows):
         return None
     n_centres = min(k, sample_sizes.MOST_ROUGH_CENTRES)

@@ -8,32 +8,32 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import derive
-from kmeans_dask.backends.reference.sparse import arrays_of
+from kmeans_dask.backends.reference.rows import arrays_of
 from kmeans_dask.engine.chunks import digest_of, digests
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import DataError, FormatError
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre, Offsets, Tree
-from kmeans_dask.model.state import FitState, Origin, SolverState
-from kmeans_dask.solvers.assignment import Outcome, outcome_of
+from kmeans_dask.model.state import FitProvenance, FitState, SolverState
+from kmeans_dask.solvers.assignment import FinalAssignment, final_assignment
 from kmeans_dask.solvers.balanced import BalancedSolver, SizeBounds, balance_memory
 from kmeans_dask.solvers.initialization import Initializer
-from kmeans_dask.solvers.lloyd import Solver, iterate, tolerance, updater_for
+from kmeans_dask.solvers.lloyd import Solver, iterate, lloyd_solver, tolerance
 from kmeans_dask.solvers.minibatch import MiniBatchSolver
 from kmeans_dask.solvers.sample_sizes import DIGEST_ROWS
 from kmeans_dask.solvers.sampling import Draw, draw
-from kmeans_dask.solvers.statistics import CollectStatistics, profile
-from kmeans_dask.solvers.tree import Growth, TreeSolver
+from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics
+from kmeans_dask.solvers.tree import TreeBuilder, TreeSolver
 
 Callback = Callable[[FitState], None]
-#: What an error message says when one of these digests in `Origin.facts` differs.
+#: What an error message says when one of these digests in `FitProvenance.facts` differs.
 _DIFFERENCES = {
     "init": "another init",
     "rows": "other data",
@@ -43,21 +43,22 @@ _DIFFERENCES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Fitting:
+class FitSettings:
     """The checked settings of a fit by Lloyd's algorithm or by mini-batches. `run` does the fit."""
 
-    start: Initializer
+    initializer: Initializer
     init: str  #: The initialisation's name, or a digest of the centres that were given.
     n_init: int
     max_iter: int
     tol: float
     batch_size: int | None = None  #: None for Lloyd's algorithm.
     idle_batches: int | None = defaults.IDLE_BATCHES  #: The estimator's `max_no_improvement`.
+    assigner_type: ClassVar[type[Assigner]] = NearestCentre
 
     @property
     def k(self) -> int:
         """The number of clusters."""
-        return self.start.k
+        return self.initializer.k
 
     def run(
         self,
@@ -66,7 +67,7 @@ class Fitting:
         seed: int,
         callback: Callback | None,
         resume: FitState | None,
-    ) -> tuple[SolverState, Outcome]:
+    ) -> tuple[SolverState, FinalAssignment]:
         """Fit the points, and return the best run's final state with its inertia, sizes and labels.
 
         `callback` gets the state after each initialisation and each iteration. Passing any of
@@ -90,8 +91,8 @@ class Fitting:
                 state = self._resumed(resume, solver)
             else:
                 with points.executor.stage():
-                    state = solver.init(self.start.centres, derive(seed, "start", number))
-                self.require_rows(points.source, profile(points).n_rows)
+                    state = solver.init(self.initializer.centres, derive(seed, "start", number))
+                self.require_rows(points.source, column_statistics(points).n_rows)
                 report(number, state)
             states = iterate(solver.step, state, self.max_iter, tolerance(points, self.tol))
             for state in states:
@@ -101,13 +102,13 @@ class Fitting:
                 best, inertia, outcome = state, candidate.inertia, candidate
         assert best is not None
         if outcome is None:  # The best run ended before the fit was resumed.
-            outcome = outcome_of(points, self.assigner(best, metric))
+            outcome = final_assignment(points, self.assigner(best, metric))
         return best, outcome
 
     def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
         """Return the solver for one of the `n_init` runs. `number` counts them from 0."""
         if self.batch_size is None:
-            return updater_for(points, metric)
+            return lloyd_solver(points, metric)
         own_seed = derive(seed, "batches", number)
         return MiniBatchSolver(points, metric, self.batch_size, self.idle_batches, own_seed)
 
@@ -131,14 +132,14 @@ class Fitting:
         self, raw: Points, seed: int, callback: Callback | None, resume: FitState | None
     ) -> list[Draw]:
         """Return the reductions that `run` will run on the raw rows."""
-        draws = [] if resume else self.start.raw_reductions(raw, derive(seed, "start", 0))
+        draws = [] if resume else self.initializer.raw_reductions(raw, derive(seed, "start", 0))
         return [*draws, _digest_draw(raw)] if callback or resume else draws
 
-    def init_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+    def init_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         """Estimate the memory of the initialisation."""
-        return self.start.estimate_memory(n_rows, load)
+        return self.initializer.estimate_memory(n_rows, workload)
 
-    def memory_estimates(self, n_rows: int, load: Workload) -> list[MemoryEstimate]:
+    def memory_estimates(self, n_rows: int, workload: Workload) -> list[MemoryEstimate]:
         """Return the memory estimates of the work that the solver does besides `SumClusters`."""
         return []
 
@@ -146,13 +147,16 @@ class Fitting:
         """Return the settings of a tree or of size bounds, which a resumed state must share."""
         return {}
 
-    def _origin(self, points: Points, metric: Metric, seed: int) -> Origin:
+    def _origin(self, points: Points, metric: Metric, seed: int) -> FitProvenance:
         """Return the settings and the digests of the data by which this fit's states are known.
 
         `n_init`, `max_iter` and `tol` are left out, because they only say when the fit stops. The
         digests depend neither on the chunks nor on the rows' dtype. Checkpoints store the keys.
         """
-        moments, sample = profile(points).weighted, draw(points.raw, _digest_draw(points.raw))
+        moments, sample = (
+            column_statistics(points).weighted,
+            draw(points.raw, _digest_draw(points.raw)),
+        )
         values = (array.astype(np.float64) for array in arrays_of(sample.rows))
         facts = {
             "n_clusters": self.k,
@@ -166,16 +170,18 @@ class Fitting:
             "steps": digest_of(*digests(points.transforms)),
             "moments": digest_of(points.n_rows, moments.weight, moments.mean, moments.squares),
         }
-        return Origin(seed, self.max_iter, {name: str(value) for name, value in facts.items()})
+        return FitProvenance(
+            seed, self.max_iter, {name: str(value) for name, value in facts.items()}
+        )
 
-    def _check_resumable(self, state: FitState, origin: Origin, width: int) -> None:
+    def _check_resumable(self, state: FitState, origin: FitProvenance, width: int) -> None:
         """Raise `FormatError` unless this fit, with `width` features, can resume the state."""
         for name, ours in origin.facts.items():
             if state.origin and (theirs := state.origin.facts.get(name)) != ours:
                 setting = f"{name}={theirs}, and this one has {name}={ours}"
                 raise _cannot_resume(f"a fit with {_DIFFERENCES.get(name, setting)}")
         # The checks below are the only ones for a state that has no origin.
-        if bool(state.current.structure) != bool(self._structure_settings()):
+        if state.current.assigner_type is not self.assigner_type:
             raise _cannot_resume("a fit by another algorithm")
         shape = self.k, width
         for run in filter(None, (state.current, state.best)):
@@ -219,31 +225,33 @@ def _cannot_resume(source: str) -> FormatError:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TreeFitting(Fitting):
+class TreeFitSettings(FitSettings):
     """The checked settings of a fit whose clusters are the leaves of a tree."""
 
-    growth: Growth
+    builder: TreeBuilder
+    assigner_type = Tree
 
     def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
-        return TreeSolver(points, metric, builder=self.growth, tol=self.tol)
+        return TreeSolver(points, metric, builder=self.builder, tol=self.tol)
 
     def assigner(self, state: SolverState, metric: Metric) -> Assigner:
         return Tree(state.centres, metric, state.structure)
 
-    def init_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        return self.growth.estimate_memory(n_rows, load)
+    def init_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
+        return self.builder.estimate_memory(n_rows, workload)
 
     def _structure_settings(self) -> dict[str, Any]:
-        builder = self.growth
+        builder = self.builder
         return {"branching": builder.branching or "auto", "n_probe": builder.n_probe or "auto"}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class BalancedFitting(Fitting):
+class BalancedFitSettings(FitSettings):
     """The checked settings of a fit whose clusters have equal or bounded sizes."""
 
     size_min: int | None
     size_max: int | None
+    assigner_type = Offsets
 
     def run(
         self,
@@ -252,10 +260,10 @@ class BalancedFitting(Fitting):
         seed: int,
         callback: Callback | None,
         resume: FitState | None,
-    ) -> tuple[SolverState, Outcome]:
+    ) -> tuple[SolverState, FinalAssignment]:
         """Fit the points as the base class does, and warn if equal rows left the sizes uneven."""
         state, outcome = super().run(points, metric, seed, callback, resume)
-        if self._bounds(profile(points).n_rows).excess(outcome.sizes):
+        if self._bounds(column_statistics(points).n_rows).excess(outcome.sizes):
             points.listener.warning(
                 f"The clusters have {outcome.sizes.min():,} to {outcome.sizes.max():,} rows. "
                 "Equal rows share a label, so no more even sizes were found. For sizes within "
@@ -264,9 +272,9 @@ class BalancedFitting(Fitting):
         return state, outcome
 
     def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
-        n_rows = profile(points).n_rows
+        n_rows = column_statistics(points).n_rows
         self.require_rows(points.source, n_rows)
-        points.executor.require(balance_memory(self.k, n_rows, points.load))
+        points.executor.require(balance_memory(self.k, n_rows, points.workload))
         is_strict = (self.size_min, self.size_max) != (None, None)
         bounds, own_seed = self._bounds(n_rows), derive(seed, "sizes", number)
         return BalancedSolver(points, metric, self.k, bounds, self.tol, own_seed, is_strict)
@@ -281,8 +289,8 @@ class BalancedFitting(Fitting):
         bounds = bounds if is_final else bounds._replace(most=n_usable)
         bounds.check(self.k, n_usable, source.name)
 
-    def memory_estimates(self, n_rows: int, load: Workload) -> list[MemoryEstimate]:
-        return [balance_memory(self.k, n_rows, load)]
+    def memory_estimates(self, n_rows: int, workload: Workload) -> list[MemoryEstimate]:
+        return [balance_memory(self.k, n_rows, workload)]
 
     def _structure_settings(self) -> dict[str, Any]:
         return {"size_min": self.size_min, "size_max": self.size_max}

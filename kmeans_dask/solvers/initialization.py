@@ -10,22 +10,22 @@ import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array, derive
-from kmeans_dask.backends.reference.sparse import as_matrix, dense
+from kmeans_dask.backends.reference.rows import as_matrix, dense
 from kmeans_dask.backends.reference.sums import ExactSum
 from kmeans_dask.engine.chunks import Chunk, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import Points, sample_view
+from kmeans_dask.engine.points import Points, open_sample
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.solvers.assignment import centres_memory
-from kmeans_dask.solvers.breathing import breathing_memory, rough_fitter
+from kmeans_dask.solvers.breathing import breathing_memory, sample_fitter
 from kmeans_dask.solvers.coreset import coreset_draws, greedy_centres, nested_coresets
-from kmeans_dask.solvers.lloyd import converge, tolerance, updater_for
+from kmeans_dask.solvers.lloyd import converge, lloyd_solver, tolerance
 from kmeans_dask.solvers.sample_sizes import callable_init_rows, coreset_rows, growing_sizes
 from kmeans_dask.solvers.sampling import Draw, Sample, draw, draw_memory
-from kmeans_dask.solvers.tree import Growth
+from kmeans_dask.solvers.tree import TreeBuilder
 
 #: Past this many clusters, `init="auto"` builds a tree. K-means++ and breathing take time in
 #: proportion to k², and gain less as k grows.
@@ -49,9 +49,9 @@ class Initializer(ABC):
     def centres(self, points: Points, metric: Metric, seed: int) -> Array:
         """Return the initial centres, in the space of the transformed rows."""
 
-    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         """Estimate the memory that `centres` takes for an input of `n_rows`."""
-        return draw_memory(self.k, load, is_capped=False)
+        return draw_memory(self.k, workload, is_capped=False)
 
     def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
         """Return the reductions that `centres` will run on the raw rows."""
@@ -59,7 +59,7 @@ class Initializer(ABC):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Given(Initializer):
+class GivenCentres(Initializer):
     """Initial centres that the user gave as an array or a table."""
 
     rows: Array  #: In the input's units.
@@ -85,7 +85,7 @@ class Given(Initializer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Called(Initializer):
+class CallableInit(Initializer):
     """Initial centres from the user's function.
 
     The function gets rows in the input's order and units: all of them, or a uniform sample.
@@ -93,20 +93,22 @@ class Called(Initializer):
 
     function: Callable[[Any, np.random.RandomState], Array]
 
-    def _sample_size(self, load: Workload) -> int:
-        return self.sample_rows or callable_init_rows(self.k, load.row_bytes)
+    def _sample_size(self, workload: Workload) -> int:
+        return self.sample_rows or callable_init_rows(self.k, workload.row_bytes)
 
-    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        return draw_memory(min(self._sample_size(load), n_rows), load, is_capped=True)
+    def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
+        return draw_memory(min(self._sample_size(workload), n_rows), workload, is_capped=True)
 
     def centres(self, points: Points, metric: Metric, seed: int) -> Array:
         takes_all = points.source.in_memory and not self.sample_rows
-        size = points.n_rows if takes_all else self._sample_size(points.load._replace(itemsize=8))
+        size = (
+            points.n_rows if takes_all else self._sample_size(points.workload._replace(itemsize=8))
+        )
         sample = draw(points.raw, Draw.uniform(points.raw, size, derive(seed, "lent")))
         rows: Any = sample.rows[np.argsort(sample.indices)]
         rows = as_matrix(apply_transforms(points.encoded.transforms, rows, points.backend))
         centres = self.function(rows, np.random.RandomState(seed % 2**32))
-        return Given(self.k, rows=centres).centres(points, metric, seed)
+        return GivenCentres(self.k, rows=centres).centres(points, metric, seed)
 
 
 class RandomRows(Initializer):
@@ -123,9 +125,9 @@ class KMeansPlusPlus(Initializer):
     def _coreset_rows(self, n_features: int) -> int:
         return self.sample_rows or coreset_rows(self.k, n_features)
 
-    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        size = min(self._coreset_rows(load.n_features), n_rows)
-        return draw_memory(size, load, is_capped=True, is_scored=True)
+    def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
+        size = min(self._coreset_rows(workload.n_features), n_rows)
+        return draw_memory(size, workload, is_capped=True, is_scored=True)
 
     def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
         return coreset_draws(raw, self.k, seed)
@@ -136,62 +138,66 @@ class KMeansPlusPlus(Initializer):
         return greedy_centres(coreset, metric.norm, self.k, derive(seed, "greedy"), points.backend)
 
 
-class Breathed(KMeansPlusPlus):
+class BreathingInit(KMeansPlusPlus):
     """`init="auto"`: k-means++ and breathing on a coreset, then fits on ever larger samples.
 
     That leaves few iterations for all the rows. For a large k, a tree's leaves are used instead.
     """
 
-    def _builds_tree(self, load: Workload) -> bool:
+    def _builds_tree(self, workload: Workload) -> bool:
         # A tree needs rows that all take the same number of bytes.
-        return self.k > _MOST_BREATHING_CLUSTERS and not self.sample_rows and load.row_sizes is None
+        return (
+            self.k > _MOST_BREATHING_CLUSTERS
+            and not self.sample_rows
+            and workload.row_sizes is None
+        )
 
-    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
-        if self._builds_tree(load):
-            return Growth(self.k).estimate_memory(n_rows, load)
-        return self.breathing_memory(n_rows, load)
+    def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
+        if self._builds_tree(workload):
+            return TreeBuilder(self.k).estimate_memory(n_rows, workload)
+        return self.breathing_memory(n_rows, workload)
 
-    def breathing_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+    def breathing_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         """Estimate the memory of the coreset, of breathing on it, and of the larger samples."""
-        size = min(self._coreset_rows(load.n_features), n_rows)
-        most_rows = max(growing_sizes(self.k, n_rows, load.n_features), default=0)
-        largest_sample = draw_memory(most_rows, load, is_capped=True, is_scored=True)
+        size = min(self._coreset_rows(workload.n_features), n_rows)
+        most_rows = max(growing_sizes(self.k, n_rows, workload.n_features), default=0)
+        largest_sample = draw_memory(most_rows, workload, is_capped=True, is_scored=True)
         return max(
-            super().estimate_memory(n_rows, load),
-            breathing_memory(self.k, size, load),
+            super().estimate_memory(n_rows, workload),
+            breathing_memory(self.k, size, workload),
             largest_sample._replace(remedy="set init: k-means++"),
         )
 
     def centres(self, points: Points, metric: Metric, seed: int) -> Array:
         k, d = self.k, points.n_features
-        if self._builds_tree(points.load) and metric.norm == "squared":
-            return Growth(k).fitted_leaves(points, metric, seed)
-        points.executor.require(self.breathing_memory(points.n_rows, points.load))
+        if self._builds_tree(points.workload) and metric.norm == "squared":
+            return TreeBuilder(k).fitted_leaves(points, metric, seed)
+        points.executor.require(self.breathing_memory(points.n_rows, points.workload))
         larger_sizes = [] if self.sample_rows else growing_sizes(k, points.n_rows, d)
         sizes = [self._coreset_rows(d), *larger_sizes]
         coreset, *larger = nested_coresets(points, metric, k, seed, sizes)
         backend, cache_bytes = points.backend, points.executor.memory.cache
         centres = greedy_centres(coreset, metric.norm, k, derive(seed, "greedy"), backend)
-        with rough_fitter(coreset, metric, k, backend, cache_bytes) as fitter:
+        with sample_fitter(coreset, metric, k, backend, cache_bytes) as fitter:
             centres = fitter.polish(fitter.improve(centres, derive(seed, "breathe"), self.effort))
         max_iter = math.ceil(self.effort * _SAMPLE_MAX_ITER)
         for sample in larger:
-            with sample_view(sample.rows, sample.weights, k, backend, cache_bytes) as sampled:
-                solver, least_shift = updater_for(sampled, metric), tolerance(sampled, _SAMPLE_TOL)
+            with open_sample(sample.rows, sample.weights, k, backend, cache_bytes) as sampled:
+                solver, least_shift = lloyd_solver(sampled, metric), tolerance(sampled, _SAMPLE_TOL)
                 centres = converge(solver.step, centres, max_iter, least_shift).centres
         return centres
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Parallel(Initializer):
+class KMeansParallel(Initializer):
     """`init="k-means||"`: draw candidates by their cost, weigh them by their rows, cluster them."""
 
     rounds: int = defaults.PARALLEL_ROUNDS
     oversampling: float = defaults.OVERSAMPLING  #: The candidates per cluster in each round.
 
-    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         n_candidates = math.ceil(self.rounds * self.oversampling * self.k)
-        return centres_memory(min(n_candidates, n_rows), load)
+        return centres_memory(min(n_candidates, n_rows), workload)
 
     def centres(self, points: Points, metric: Metric, seed: int) -> Array:
         rows = dense(draw(points, Draw.uniform(points, 1, derive(seed, "first"))).rows)
@@ -204,8 +210,8 @@ class Parallel(Initializer):
         order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
         candidates, backend = Sample.of(rows[order], weights[order]), points.backend
         centres = greedy_centres(candidates, metric.norm, self.k, derive(seed, "greedy"), backend)
-        with rough_fitter(candidates, metric, self.k, backend) as fitter:
-            return fitter.descend(centres).centres
+        with sample_fitter(candidates, metric, self.k, backend) as fitter:
+            return fitter.quick_fit(centres).centres
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,14 +228,14 @@ class _SumWeights(ChunkReduction[ExactSum, ExactSum]):
     def merge(self, a: ExactSum, b: ExactSum) -> ExactSum:
         return a + b
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return centres_memory(self.assigner.n_clusters, load)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, workload)
 
 
 #: The initializer for each string that `init` accepts.
 INITIALIZERS: dict[str, type[Initializer]] = {
-    "auto": Breathed,
+    "auto": BreathingInit,
     "k-means++": KMeansPlusPlus,
-    "k-means||": Parallel,
+    "k-means||": KMeansParallel,
     "random": RandomRows,
 }

@@ -24,14 +24,14 @@ from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.model.assigners import Assigner, Labels, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.assignment import (
-    Outcome,
+    FinalAssignment,
     SumClusters,
     SumCosts,
     centres_memory,
-    outcome_of,
+    final_assignment,
 )
 from kmeans_dask.solvers.sampling import FarthestRows, Sample
-from kmeans_dask.solvers.statistics import profile, splitters
+from kmeans_dask.solvers.statistics import column_statistics, splitters
 
 
 class SolverStep(NamedTuple):
@@ -97,7 +97,7 @@ def converge(
 
 def tolerance(points: Points, tol: float) -> float:
     """Return the `least_shift` for `tol`: tol × the features' mean variance, as in scikit-learn."""
-    return tol and tol * float(profile(points).plain.variance.mean())
+    return tol and tol * float(column_statistics(points).plain.variance.mean())
 
 
 @dataclass(eq=False)
@@ -128,17 +128,19 @@ class Solver(ABC):
     def step(self, state: SolverState) -> SolverStep:
         """Run one iteration: assign the rows to the state's centres, and return better centres."""
 
-    def finalize(self, state: SolverState, with_labels: bool = True) -> tuple[SolverState, Outcome]:
+    def finalize(
+        self, state: SolverState, with_labels: bool = True
+    ) -> tuple[SolverState, FinalAssignment]:
         """Return the final state, and the inertia, cluster sizes and labels that it gives."""
         assigner = NearestCentre(state.centres, self.metric)
-        return state, outcome_of(self.points, assigner, None, with_labels)
+        return state, final_assignment(self.points, assigner, None, with_labels)
 
     def update(self, centres: Array) -> SolverStep:
         """Run one iteration from the given centres, outside any loop."""
         return self.step(SolverState(centres, centres))
 
 
-def updater_for(points: Points, metric: Metric) -> Solver:
+def lloyd_solver(points: Points, metric: Metric) -> Solver:
     """Return the solver that runs Lloyd's algorithm exactly for these rows and this metric."""
     if points.source.is_sparse:
         return SparseMeanSolver(points, metric)
@@ -166,7 +168,7 @@ class MeanSolver(Solver):
 
     @functools.cached_property
     def _moments(self) -> Moments:
-        return profile(self.points).weighted
+        return column_statistics(self.points).weighted
 
     @functools.cached_property
     def _splitters(self) -> Array:
@@ -191,15 +193,21 @@ class MeanSolver(Solver):
             inertia = self._inertia_by_scan(assigner, centres, relocated)
         return SolverStep(centres, inertia)
 
-    def finalize(self, state: SolverState, with_labels: bool = True) -> tuple[SolverState, Outcome]:
-        return state, outcome_of(self.points, self._assigner(state), self._bounds_key, with_labels)
+    def finalize(
+        self, state: SolverState, with_labels: bool = True
+    ) -> tuple[SolverState, FinalAssignment]:
+        return state, final_assignment(
+            self.points, self._assigner(state), self._bounds_key, with_labels
+        )
 
     def _assigner(self, state: SolverState, work_per_row: float | None = None) -> Assigner:
         """Return the state's assigner, built on the last one so that distance bounds last."""
         points, centres = self.points, state.centres
         if self._index is None:
             spare = int(points.executor.cache_policy(points.transforms).state_bytes_per_row)
-            self._index = points.backend.search(centres, bytes_per_row=spare, n_rows=points.n_rows)
+            self._index = points.backend.centre_index(
+                centres, bytes_per_row=spare, n_rows=points.n_rows
+            )
         else:
             self._index = self._index.moved_to(centres, work_per_row)
         return NearestCentre(centres, self.metric, self._index)
@@ -312,8 +320,8 @@ class _FindChanges(Reduction[_SumChanges, _SumChanges]):
             return both
         return _SumChanges([], both.applied_to(ClusterSums.zeros(k, self.splitters), self.backend))
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return centres_memory(self.assigner.n_clusters, load, len(self.splitters))
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, workload, len(self.splitters))
 
 
 class _ChangeAccumulator(Accumulator[_SumChanges]):
@@ -386,12 +394,12 @@ _EQUAL_WIDTH_SCANS = 5
 _TOTAL_WEIGHT_BITS = 61
 
 
-def medians_memory(n_clusters: int, load: Workload) -> MemoryEstimate:
+def medians_memory(n_clusters: int, workload: Workload) -> MemoryEstimate:
     """Estimate the memory of the histograms with which `MedianSolver` finds medians."""
-    cells = max(_CELLS, _FEWEST_BINS * n_clusters * load.n_features)
+    cells = max(_CELLS, _FEWEST_BINS * n_clusters * workload.n_features)
     # A histogram has three arrays. Each thread holds one histogram, and three more are the merged
     # one, that of the last scan, and the one being searched.
-    n_bytes = 3 * 8 * cells * (load.threads + 3)
+    n_bytes = 3 * 8 * cells * (workload.threads + 3)
     purpose = f"The medians of {n_clusters:,} clusters"
     return MemoryEstimate(n_bytes, purpose, "ask for fewer clusters")
 
@@ -413,8 +421,8 @@ class _CountValues(Reduction[Histogram, Histogram]):
     def merge(self, a: Histogram, b: Histogram) -> Histogram:
         return a.plus(b)
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return medians_memory(self.assigner.n_clusters, load)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return medians_memory(self.assigner.n_clusters, workload)
 
 
 class _HistogramAccumulator(Accumulator[Histogram]):
@@ -461,7 +469,7 @@ class MedianSolver(Solver):
         counting = _CountValues(assigner, state_key.name, self._weight_exponent(), unbounded)
         histogram, costs = points.run_together(counting, SumCosts(assigner))
         medians = self._medians(counting, histogram)
-        empty = np.flatnonzero(histogram.mass[:, 0, 0] == 0)
+        empty = np.flatnonzero(histogram.bin_weights[:, 0, 0] == 0)
         if len(empty):
             far = points.run(FarthestRows(assigner, len(empty))).sample
             medians[empty] = state.centres[empty]
@@ -469,13 +477,13 @@ class MedianSolver(Solver):
         return SolverStep(medians, float(costs.inertia))
 
     def _weight_exponent(self) -> int:
-        weights = profile(self.points).weight_magnitudes
+        weights = column_statistics(self.points).weight_magnitudes
         heaviest = int(np.frexp(weights.largest[0])[1]) if weights else 0
         return _TOTAL_WEIGHT_BITS - self.points.n_rows.bit_length() - heaviest
 
     def _medians(self, counting: _CountValues, histogram: Histogram) -> Array:
         """Return the medians by cluster and feature, scanning until ever finer bins show them."""
-        total = histogram.mass.sum(axis=-1)
+        total = histogram.bin_weights.sum(axis=-1)
         medians, pending = np.zeros(total.shape), total > 0
         weight_below = np.zeros_like(total)  # Of the values below the histogram's bounds.
         rows_per_cluster = self.points.n_rows // len(medians)
@@ -500,10 +508,10 @@ class MedianSolver(Solver):
 
 def _middle_bins(histogram: Histogram, below: Array, total: Array) -> tuple[Array, Array, Array]:
     """Return the bins of the lower and of the upper median, and the weight below the former."""
-    running = below[..., None] + histogram.mass.cumsum(axis=-1)
+    running = below[..., None] + histogram.bin_weights.cumsum(axis=-1)
     lower = (2 * running >= total[..., None]).argmax(axis=-1)
     upper = (2 * running > total[..., None]).argmax(axis=-1)
-    return lower, upper, _in_bins(running, lower) - _in_bins(histogram.mass, lower)
+    return lower, upper, _in_bins(running, lower) - _in_bins(histogram.bin_weights, lower)
 
 
 def _in_bins(values: Array, bins: Array) -> Array:

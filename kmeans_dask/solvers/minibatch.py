@@ -10,16 +10,16 @@ import numpy as np
 from kmeans_dask import defaults
 from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive, weight_by_label
-from kmeans_dask.backends.reference.sparse import dense
+from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
-from kmeans_dask.solvers.assignment import Outcome, SumClusters
+from kmeans_dask.solvers.assignment import FinalAssignment, SumClusters
 from kmeans_dask.solvers.coreset import CANDIDATES, build_coreset
-from kmeans_dask.solvers.lloyd import Solver, SolverStep, updater_for
-from kmeans_dask.solvers.sample_sizes import round_rows as round_rows
+from kmeans_dask.solvers.lloyd import Solver, SolverStep, lloyd_solver
+from kmeans_dask.solvers.sample_sizes import minibatch_rows
 from kmeans_dask.solvers.sampling import Draw, Sample, draw
-from kmeans_dask.solvers.statistics import CollectStatistics, profile, splitters
+from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics, splitters
 
 #: Each iteration gives a centre the weight of this many rows first, so no batch moves it far.
 _PRIOR_ROWS = 16
@@ -42,7 +42,7 @@ class MiniBatchSolver(Solver):
     seed: int
 
     def __post_init__(self) -> None:
-        self._lloyd = updater_for(self.points, self.metric)
+        self._lloyd = lloyd_solver(self.points, self.metric)
         self._index: CentreIndex | None = None
 
     @property
@@ -53,8 +53,11 @@ class MiniBatchSolver(Solver):
         if not self._uses_batches():
             return self._lloyd.step(state)
         points, centres, (k, d) = self.points, state.centres, state.centres.shape
-        index = self._index = self._index or points.backend.search(centres)
-        size, seed = round_rows(k, d, self.batch_size), derive(self.seed, "round", state.iteration)
+        index = self._index = self._index or points.backend.centre_index(centres)
+        size, seed = (
+            minibatch_rows(k, d, self.batch_size),
+            derive(self.seed, "round", state.iteration),
+        )
         sample = draw(points, Draw.uniform(points, size, seed))
         held_out = sample.take(slice(min(self.batch_size, len(sample.rows) // 2)))
         prior_weight = _PRIOR_ROWS * sample.weights.mean()
@@ -71,11 +74,13 @@ class MiniBatchSolver(Solver):
         has_stalled = after >= before * (1 - _LEAST_GAIN) and self._is_idle(state, inertia)
         return SolverStep(centres, inertia, has_stalled)
 
-    def finalize(self, state: SolverState, with_labels: bool = True) -> tuple[SolverState, Outcome]:
+    def finalize(
+        self, state: SolverState, with_labels: bool = True
+    ) -> tuple[SolverState, FinalAssignment]:
         return self._lloyd.finalize(state, with_labels)
 
     def _uses_batches(self) -> bool:
-        return profile(self.points).n_rows > 2 * self.batch_size
+        return column_statistics(self.points).n_rows > 2 * self.batch_size
 
     def _learn(self, batch: Sample, index: CentreIndex, weights: Array) -> tuple[Array, Array]:
         """Return the index's centres and their total weights after one more batch."""
@@ -109,7 +114,9 @@ def _running_means(
     return metric.project(centres + moves, centres), weights
 
 
-def absorb(points: Points, assigner: Assigner, weights: Array, seed: int) -> tuple[Array, Array]:
+def partial_fit_step(
+    points: Points, assigner: Assigner, weights: Array, seed: int
+) -> tuple[Array, Array]:
     """Return the centres and their total weights after one batch that consists of all the points.
 
     `weights` is the total weight of the rows that each centre has been given so far.
@@ -134,7 +141,7 @@ def _reassign_centres(
     """
     centres, weights = assigner.centres.copy(), weights.copy()
     for attempt in range(len(centres) - 1):
-        labels = backend.search(centres).nearest(sample.rows)
+        labels = backend.centre_index(centres).nearest(sample.rows)
         costs = backend.own_costs(sample.rows, centres, labels)
         draws = backend.uniforms(derive(seed, attempt), sample.indices)
         priorities = costs * sample.weights / draws

@@ -83,7 +83,7 @@ _MINIBATCH_ROWS_PER_CLUSTER, _FEWEST_BATCHES = 512, 8
 _MOST_MINIBATCH_VALUES = 2**25
 
 
-def round_rows(k: int, n_features: int, batch_size: int) -> int:
+def minibatch_rows(k: int, n_features: int, batch_size: int) -> int:
     """Return the size of the sample that one mini-batch iteration draws and cuts into batches."""
     wanted = max(_MINIBATCH_ROWS_PER_CLUSTER * k, _FEWEST_BATCHES * batch_size)
     return _within(wanted, _MOST_MINIBATCH_VALUES, n_features, 2 * batch_size)

@@ -15,16 +15,15 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
-from kmeans_dask.backends.reference.sparse import all_in_row, take_from_all
+from kmeans_dask.backends.reference.rows import all_in_row, take_from_all
 from kmeans_dask.engine.chunks import Chunk, Transforms, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.model.assigners import Assigner, Costs, Labels
-from kmeans_dask.solvers.sample_sizes import input_rows as input_rows
-from kmeans_dask.solvers.sample_sizes import score_rows as score_rows
-from kmeans_dask.solvers.statistics import profile
+from kmeans_dask.solvers.sample_sizes import input_rows, score_rows
+from kmeans_dask.solvers.statistics import column_statistics
 
 Result = TypeVar("Result")
 #: A function that gives each row a positive number, which multiplies its probability of a draw.
@@ -33,7 +32,7 @@ RowScore = Callable[[Array, Backend], Array]
 _SURPLUS = 1.5
 #: A weighted mean of equal rows may miss them by this fraction of their squared length.
 _ROUNDING = 2.0**-100
-#: The bytes per row of `Entries`, over the ten or so arrays in which it is merged and sorted.
+#: The bytes per row of `RowsByGroup`, over the ten or so arrays in which it is merged and sorted.
 _BYTES_PER_ENTRY = 100
 
 
@@ -63,38 +62,38 @@ class Sample(NamedTuple):
         sums = backend.sample_sums(self.rows, self.weights, labels, len(fallback))
         return np.divide(sums, weights, out=fallback.astype(float), where=weights > 0)
 
-    def images(self, transforms: Transforms, backend: Backend) -> tuple[Array, "Sample"]:
+    def after_transforms(self, transforms: Transforms, backend: Backend) -> tuple[Array, "Sample"]:
         """Apply the transforms. Return a mask of the rows that stay finite, and those rows."""
         mapped = self._replace(rows=apply_transforms(transforms, self.rows, backend))
         usable = all_in_row(mapped.rows, np.isfinite)
         return usable, mapped if usable.all() else mapped.take(usable)
 
 
-def rows_bytes(n_rows: int, load: Workload, is_scored: bool = False) -> int:
+def rows_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
     """Return the bytes of the values in a sample of `n_rows`.
 
     Where rows differ in length, a `RowScore` or weights may favour the longest rows.
     """
-    if load.row_sizes and (is_scored or load.has_weights):
-        return load.row_sizes.longest_rows(n_rows)
-    return n_rows * load.row_bytes
+    if workload.row_sizes and (is_scored or workload.has_weights):
+        return workload.row_sizes.longest_rows(n_rows)
+    return n_rows * workload.row_bytes
 
 
-def sample_bytes(n_rows: int, load: Workload, is_scored: bool = False) -> int:
+def sample_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
     """Return the bytes of a `Sample`: its rows, and a key, an index and a weight for each."""
-    return rows_bytes(n_rows, load, is_scored) + n_rows * 3 * 8
+    return rows_bytes(n_rows, workload, is_scored) + n_rows * 3 * 8
 
 
 def draw_memory(
-    n_rows: int, load: Workload, is_capped: bool, is_scored: bool = False
+    n_rows: int, workload: Workload, is_capped: bool, is_scored: bool = False
 ) -> MemoryEstimate:
     """Estimate the memory of picking `n_rows` rows.
 
     If the keys have a cap, the threads together hold about one sample. If not, each holds one.
     """
-    copies = 3 if is_capped else load.threads * _SURPLUS + 1
-    n_bytes = int(copies * sample_bytes(n_rows, load, is_scored))
-    purpose = f"A sample of {n_rows:,} rows of {load.n_features:,} features"
+    copies = 3 if is_capped else workload.threads * _SURPLUS + 1
+    n_bytes = int(copies * sample_bytes(n_rows, workload, is_scored))
+    purpose = f"A sample of {n_rows:,} rows of {workload.n_features:,} features"
     return MemoryEstimate(n_bytes, purpose, "ask for fewer clusters")
 
 
@@ -103,7 +102,7 @@ def all_count_once(dataset: Dataset) -> bool:
     return not dataset.may_skip_rows and "weights" not in dataset.sources
 
 
-class Picked(NamedTuple):
+class DrawResult(NamedTuple):
     """The result of a `LowestRows` reduction."""
 
     sample: Sample
@@ -129,7 +128,7 @@ class _Candidates(NamedTuple):
         return float(keys[last])
 
 
-class LowestRows(Reduction[_Candidates, Picked]):
+class LowestRows(Reduction[_Candidates, DrawResult]):
     """A reduction that picks the `count` rows with the lowest keys, among keys below `cap`."""
 
     count: int
@@ -148,16 +147,16 @@ class LowestRows(Reduction[_Candidates, Picked]):
             both.thin_out(self.count)
         return both
 
-    def finish(self, partial: _Candidates) -> Picked:
+    def finish(self, partial: _Candidates) -> DrawResult:
         keys = np.concatenate([sample.keys for sample in partial.samples])
         indices = np.concatenate([sample.indices for sample in partial.samples])
         weights = np.concatenate([sample.weights for sample in partial.samples])
         order = np.lexsort((indices, keys))[: self.count]
         rows = take_from_all([sample.rows for sample in partial.samples], order)
-        return Picked(Sample(keys[order], indices[order], rows, weights[order]), partial.n_rows)
+        return DrawResult(Sample(keys[order], indices[order], rows, weights[order]), partial.n_rows)
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return draw_memory(self.count, load, self.cap < math.inf)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return draw_memory(self.count, workload, self.cap < math.inf)
 
 
 class _LowestRowsAccumulator(Accumulator[_Candidates]):
@@ -233,14 +232,18 @@ class Draw(LowestRows):
                 return keys / chunk.weights
             return keys / chunk.weighted(self.score(chunk.rows, workspace.backend))
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return draw_memory(self.count, load, self.cap < math.inf, is_scored=self.score is not None)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return draw_memory(
+            self.count, workload, self.cap < math.inf, is_scored=self.score is not None
+        )
 
-    def finish(self, partial: _Candidates) -> Picked:
+    def finish(self, partial: _Candidates) -> DrawResult:
         lowest = super().finish(partial)
-        return lowest if self.is_nested else Picked(self.first(self.size, lowest), lowest.n_rows)
+        return (
+            lowest if self.is_nested else DrawResult(self.first(self.size, lowest), lowest.n_rows)
+        )
 
-    def first(self, size: int, lowest: Picked) -> Sample:
+    def first(self, size: int, lowest: DrawResult) -> Sample:
         """Return the sample of a draw of `size` rows, from a larger draw's rows and own weights."""
         keys = lowest.sample.keys
         threshold = keys[size] if len(keys) > size else self.cap
@@ -253,7 +256,7 @@ def draw(points: Points, reduction: Draw) -> Sample:
     """Run a draw and return its sample. Raise if every row is skipped or has the weight zero."""
     sample = points.run(reduction).sample
     if not len(sample.rows):
-        profile(points)  # This raises the error that says why no row could be drawn.
+        column_statistics(points)  # This raises the error that says why no row could be drawn.
     return sample
 
 
@@ -302,7 +305,7 @@ def ranks_within(groups: Array) -> Array:
     return np.arange(len(groups)) - np.searchsorted(groups, groups)
 
 
-class Entries(NamedTuple):
+class RowsByGroup(NamedTuple):
     """Rows that `LowestByGroup` picked, ordered by group, then key, then index in the input."""
 
     groups: Array
@@ -310,12 +313,12 @@ class Entries(NamedTuple):
     indices: Array
     rows: Array  #: They have no columns unless the reduction sets `keeps_rows`.
 
-    def take(self, which: Array) -> "Entries":
+    def take(self, which: Array) -> "RowsByGroup":
         """Return the entries that a mask or an array of positions selects."""
-        return Entries(*(values[which] for values in self))
+        return RowsByGroup(*(values[which] for values in self))
 
 
-class LowestByGroup(Reduction[Entries, Result]):
+class LowestByGroup(Reduction[RowsByGroup, Result]):
     """A reduction that picks the rows with the lowest keys in each of many groups."""
 
     quotas: Array  #: The number of rows to pick in each group.
@@ -325,31 +328,33 @@ class LowestByGroup(Reduction[Entries, Result]):
     def entries(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array, Array]:
         """Return the positions of candidate rows in the chunk, and a group and a key for each."""
 
-    def start(self, workspace: Workspace) -> Accumulator[Entries]:
+    def start(self, workspace: Workspace) -> Accumulator[RowsByGroup]:
         return _LowestByGroupAccumulator(self, workspace)
 
-    def merge(self, a: Entries, b: Entries) -> Entries:
+    def merge(self, a: RowsByGroup, b: RowsByGroup) -> RowsByGroup:
         return self.lowest_of([a, b])
 
-    def lowest_of(self, found: list[Entries]) -> Entries:
+    def lowest_of(self, found: list[RowsByGroup]) -> RowsByGroup:
         """Join the entries, and return those within their group's quota."""
-        every = Entries(*map(np.concatenate, zip(*found, strict=True)))
+        every = RowsByGroup(*map(np.concatenate, zip(*found, strict=True)))
         order = np.lexsort((every.indices, every.keys, every.groups))
         groups = every.groups[order]
         return every.take(order[ranks_within(groups) < self.quotas[groups]])
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        entry_bytes = _BYTES_PER_ENTRY + 4 * load.n_features * load.itemsize * self.keeps_rows
-        return MemoryEstimate(load.threads * int(self.quotas.sum()) * entry_bytes)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        entry_bytes = (
+            _BYTES_PER_ENTRY + 4 * workload.n_features * workload.itemsize * self.keeps_rows
+        )
+        return MemoryEstimate(workload.threads * int(self.quotas.sum()) * entry_bytes)
 
 
-class _LowestByGroupAccumulator(Accumulator[Entries]):
+class _LowestByGroupAccumulator(Accumulator[RowsByGroup]):
     """The accumulator of `LowestByGroup`. It sorts only when enough new entries have arrived."""
 
     def __init__(self, reduction: LowestByGroup[Result], workspace: Workspace) -> None:
         self._reduction = reduction
         self._workspace = workspace
-        self._found: list[Entries] = []
+        self._found: list[RowsByGroup] = []
         self._n_unsorted = 0
         self._total_quota = int(reduction.quotas.sum())
         #: By group, the highest key that can still be picked.
@@ -360,12 +365,12 @@ class _LowestByGroupAccumulator(Accumulator[Entries]):
         kept = np.flatnonzero(keys <= self._caps[groups])
         positions = positions[kept]
         rows = chunk.rows[positions] if self._reduction.keeps_rows else np.empty((len(kept), 0))
-        self._found.append(Entries(groups[kept], keys[kept], chunk.indices_at(positions), rows))
+        self._found.append(RowsByGroup(groups[kept], keys[kept], chunk.indices_at(positions), rows))
         self._n_unsorted += len(kept)
         if self._n_unsorted > self._total_quota:
             self.result()
 
-    def result(self) -> Entries:
+    def result(self) -> RowsByGroup:
         best = self._reduction.lowest_of(self._found)
         self._found, self._n_unsorted = [best], 0
         last = ranks_within(best.groups) == self._reduction.quotas[best.groups] - 1

@@ -76,11 +76,11 @@ class CollectStatistics(ChunkReduction[ColumnStatistics, ColumnStatistics]):
             raise DataError("Every weight is zero. At least one row needs a weight above zero.")
         return partial
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return MemoryEstimate(_BYTES_PER_FEATURE * load.n_features * load.threads)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return MemoryEstimate(_BYTES_PER_FEATURE * workload.n_features * workload.threads)
 
 
-def profile(points: Points) -> ColumnStatistics:
+def column_statistics(points: Points) -> ColumnStatistics:
     """Return the points' column statistics. Only the first call may need a scan."""
     return points.run(CollectStatistics.of(points))
 
@@ -90,7 +90,7 @@ def splitters(points: Points, found: ColumnStatistics | None = None) -> Array:
 
     `found` holds the points' column statistics, if the caller has them already.
     """
-    found = found or profile(points)
+    found = found or column_statistics(points)
     dtype = np.dtype(np.float64) if points.transforms else points.source.dtype
     return splitters_for(found.magnitudes, found.weight_magnitudes, dtype, points.n_rows)
 
@@ -122,8 +122,8 @@ class CountMissing(ChunkReduction[Array, Array]):
     def merge(self, a: Array, b: Array) -> Array:
         return a + b
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
-        return MemoryEstimate(16 * load.n_features * load.threads)
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return MemoryEstimate(16 * workload.n_features * workload.threads)
 
 
 def missing_counters(points: Points) -> list[CountMissing]:
@@ -174,11 +174,11 @@ class _BracketValues(NamedTuple):
 
 
 #: The brackets of one scan, each with its counts and its sorted values.
-Survey = list[tuple[_Bracket, _BracketValues]]
+SampledBrackets = list[tuple[_Bracket, _BracketValues]]
 
 
 @dataclass(frozen=True, eq=False)
-class _SampleBrackets(Reduction[list[_BracketValues], Survey]):
+class _SampleBrackets(Reduction[list[_BracketValues], SampledBrackets]):
     """A reduction that counts the values around each bracket, and samples those inside it."""
 
     brackets: list[_Bracket]  #: In the order of their columns.
@@ -200,11 +200,11 @@ class _SampleBrackets(Reduction[list[_BracketValues], Survey]):
             for ours, theirs in zip(a, b, strict=True)
         ]
 
-    def finish(self, partial: list[_BracketValues]) -> Survey:
+    def finish(self, partial: list[_BracketValues]) -> SampledBrackets:
         ordered = (contents._replace(values=np.sort(contents.values)) for contents in partial)
         return list(zip(self.brackets, ordered, strict=True))
 
-    def estimate_memory(self, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_values = sum(b.expected * min(1, self.probability_in(b)) for b in self.brackets)
         n_bytes = int(_BYTES_PER_VALUE * n_values)
         return MemoryEstimate(n_bytes, "Finding medians", "use fewer columns")
@@ -242,7 +242,7 @@ class _BracketAccumulator(Accumulator[list[_BracketValues]]):
         return [_BracketValues(counts, np.array(values)) for counts, values in pairs]
 
 
-def first_survey(points: Points, columns: Iterable[int]) -> _SampleBrackets:
+def first_brackets(points: Points, columns: Iterable[int]) -> _SampleBrackets:
     """Return the reduction that samples whole columns, as the first scan for `order_statistics`.
 
     It needs no ranks, so it can share the scan that counts each column's values.
@@ -252,8 +252,10 @@ def first_survey(points: Points, columns: Iterable[int]) -> _SampleBrackets:
     return _SampleBrackets(brackets, per_column / points.n_rows, seed=0)
 
 
-def order_statistics(points: Points, ranks: Iterable[Rank], first: Survey) -> dict[Rank, float]:
-    """Return the exact value at each rank. `first` is the result of `first_survey`."""
+def order_statistics(
+    points: Points, ranks: Iterable[Rank], first: SampledBrackets
+) -> dict[Rank, float]:
+    """Return the exact value at each rank. `first` is the result of `first_brackets`."""
     by_column = {bracket.column: (bracket, contents) for bracket, contents in first}
     found = {rank: _locate(rank[1], *by_column[rank[0]]) for rank in ranks}
     for seed in itertools.count(1):

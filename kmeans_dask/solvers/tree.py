@@ -53,7 +53,7 @@ _LEAST_GAIN_PER_TOL = 4
 class TreeSolver(MeanSolver):
     """Lloyd's algorithm for the leaves of a tree. The nodes above the leaves do not move."""
 
-    builder: "Growth"
+    builder: "TreeBuilder"
     tol: float
     #: An empty leaf stays where it is. At a far row, it would be outside the nodes that row probes.
     relocates: bool = False
@@ -83,22 +83,22 @@ class TreeSolver(MeanSolver):
 
 
 @dataclass(frozen=True)
-class Growth:
+class TreeBuilder:
     """The settings of a tree with k leaves, and the methods that build one."""
 
     k: int
     branching: int | None = None  #: The most children of a node. None for "auto".
     n_probe: int | None = None  #: The nodes of each level that a row searches. None for "auto".
 
-    def estimate_memory(self, n_rows: int, load: Workload) -> MemoryEstimate:
+    def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         """Estimate the memory that `build` takes for an input of `n_rows`."""
-        size = min(sample_sizes.tree_rows(self.k, load.n_features), n_rows)
-        for_sample = draw_memory(size, load, is_capped=True)
-        return max(for_sample, centres_memory(self.k, load, USUAL_LIMBS))
+        size = min(sample_sizes.tree_rows(self.k, workload.n_features), n_rows)
+        for_sample = draw_memory(size, workload, is_capped=True)
+        return max(for_sample, centres_memory(self.k, workload, USUAL_LIMBS))
 
     def build(self, points: Points, metric: Metric, seed: int) -> Tree:
         """Return a tree that is built on a coreset of the points."""
-        points.executor.require(self.estimate_memory(points.n_rows, points.load))
+        points.executor.require(self.estimate_memory(points.n_rows, points.workload))
         trial = Draw.uniform(points, sample_sizes.PROBE_TRIAL_ROWS, derive(seed, "probes"))
         if self.n_probe is None:
             points.plan(trial)
@@ -238,7 +238,7 @@ def _split_node(split: _Split, metric: Metric, backend: Backend) -> _Children:
     per_round = min(CANDIDATES // 2, ceil_div(count, CANDIDATES // 2))
     chosen = greedy_rows(seeding, "squared", count, seed, backend, per_round)
     centres = seeding.rows[chosen].astype(float)
-    index = backend.search(centres, n_rows=len(sample.rows))
+    index = backend.centre_index(centres, n_rows=len(sample.rows))
 
     def step(state: SolverState) -> SolverStep:
         nonlocal index

@@ -14,13 +14,13 @@ from kmeans_pipeline.compute import limited
 from kmeans_pipeline.config.loader import job_from
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
-from kmeans_pipeline.report.page import restate_outcome
-from kmeans_pipeline.runs.history import History, Run, find_run, now
+from kmeans_pipeline.report.page import update_headline
+from kmeans_pipeline.runs.history import History, StoredRun, find_run, now
 from kmeans_pipeline.runs.lock import locked
 
 
 @contextlib.contextmanager
-def _locked_run(job: Job, name: str) -> Iterator[tuple[Run, Callable[[], None]]]:
+def _locked_run(job: Job, name: str) -> Iterator[tuple[StoredRun, Callable[[], None]]]:
     """Take the job's lock. Yield the run called `name`, and a function that confirms the lock."""
     with limited(job.compute):
         history = History.of(job)
@@ -49,7 +49,7 @@ def promote(job: Job, name: str) -> str:
         promotion = {"time": now(), "replaced": replaced, "rolled_back": rolled_back}
         run.record(promotions=[*run.promotions, promotion])
         history.publish(run)
-        restate_outcome(run)
+        update_headline(run)
     return f"Published {name}" + (f" in place of {replaced}." if replaced else ".")
 
 
@@ -74,7 +74,7 @@ def compare(first: str, second: str) -> dict[str, Any]:
     }
 
 
-def _run_at(location: str) -> Run:
+def _run_at(location: str) -> StoredRun:
     """Return the run for a folder's path. A bare run name is looked for under `runs/*/`."""
     found = [*Path().glob(f"runs/*/{glob.escape(location)}")] if "/" not in location else []
     if run := find_run(str(found[0]) if len(found) == 1 else location):
@@ -82,7 +82,7 @@ def _run_at(location: str) -> Run:
     raise JobError(f"{location} is not a run. Give a run's folder, or a job's for its latest run.")
 
 
-def _compared_values(run: Run) -> dict[str, dict[str, Any]]:
+def _compared_values(run: StoredRun) -> dict[str, dict[str, Any]]:
     """Return the values of one run that `compare` looks at, as a flat dict for each section."""
     metrics = run.folder.read_json("metrics.json")
     data = {"fingerprint": run.manifest.get("fingerprints", {}).get("input", "")[:12]}
@@ -106,7 +106,7 @@ def _compared_values(run: Run) -> dict[str, dict[str, Any]]:
     }
 
 
-def _settings_of(run: Run) -> dict[str, Any]:
+def _settings_of(run: StoredRun) -> dict[str, Any]:
     """Return a run's job by dotted key. Keys that its job.yaml lacks have their defaults."""
     if "job.yaml" not in run.folder.names():
         return {}

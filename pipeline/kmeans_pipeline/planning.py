@@ -8,7 +8,7 @@ from dask.utils import format_bytes
 import kmeans_dask
 from kmeans_dask import Listener
 from kmeans_pipeline.compute import limited, processes_of
-from kmeans_pipeline.config.loader import idle_keys
+from kmeans_pipeline.config.loader import unused_key_warnings
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.runs.history import Fingerprint, History
 from kmeans_pipeline.stages.fit import estimator_for, labelling_model
@@ -20,7 +20,7 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
     history, compute = History.of(job), job.compute
     with limited(compute):
         manifest = list_input(job)
-        for message in idle_keys(job, manifest):
+        for message in unused_key_warnings(job, manifest):
             listener.warning(message)
         fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
         reason, home = history.reason_to_run(fingerprint, force), history.folder.location

@@ -11,12 +11,12 @@ from kmeans_dask.errors import DataError, FormatError
 from kmeans_dask.io.copies import remove_other_copies
 from kmeans_dask.io.manifest import Manifest
 from kmeans_pipeline.compute import computing, limited
-from kmeans_pipeline.config.loader import idle_keys
+from kmeans_pipeline.config.loader import unused_key_warnings
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import ChecksFailedError, InputChangedError, LockedError, describe
 from kmeans_pipeline.events import RunListener
 from kmeans_pipeline.report import page
-from kmeans_pipeline.report.page import restate_outcome, write_report
+from kmeans_pipeline.report.page import update_headline, write_report
 from kmeans_pipeline.runs.files import Checkpoints
 from kmeans_pipeline.runs.history import (
     FAILED_CHECKS,
@@ -64,7 +64,7 @@ def run_job(job: Job, result: Result, listener: RunListener, force: bool = False
         fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
         with locked(history.folder, job.compute.timeout) as confirm_lock:
             for run in history.mark_abandoned():
-                restate_outcome(run, may_create=job.output.report)
+                update_headline(run, may_create=job.output.report)
             reason, latest = history.reason_to_run(fingerprint, force), history.latest()
             if reason is None and latest:
                 is_rollback = latest.manifest.get("fingerprint") != str(fingerprint)
@@ -165,7 +165,7 @@ class Attempt:
         else:
             confirm_lock()
             self.run.finish(status="succeeded", exit_code=0, **facts)
-        restate_outcome(self.run)
+        update_headline(self.run)
         if not failed:
             self.journal.flush()
             self.history.publish(self.run)
@@ -199,7 +199,7 @@ class Attempt:
     def _work(self) -> None:
         """Run the stages: load, fit, label, evaluate, export, sample and report."""
         job, folder, journal = self.job, self.folder, self.journal
-        for message in idle_keys(job, self.manifest):
+        for message in unused_key_warnings(job, self.manifest):
             journal.warning(message)
         labels, exported = folder.of("labels.zarr"), job.output.exported_name
         with computing(job.compute, journal):
@@ -315,4 +315,4 @@ class Attempt:
                 return  # The run was stopped just after it was published.
             facts = self._closing_facts()
             self.run.record(status=status, exit_code=describe(error)[0], error=reason, **facts)
-            restate_outcome(self.run, may_create=self.job.output.report)
+            update_headline(self.run, may_create=self.job.output.report)

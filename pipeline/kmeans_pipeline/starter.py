@@ -69,7 +69,7 @@ def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
     # A few nearly constant features do not call for scaling, so the narrowest quarter is ignored.
     # A table's columns were each chosen to matter, so there it is only the narrowest twentieth.
     narrow_std = varying[len(varying) // (20 if table_columns else 4)]
-    needs_scaling = varying[-1] / narrow_std > _UNEVEN_RATIO and not points.source.is_sparse
+    needs_scaling = varying[-1] / narrow_std > _UNEVEN_RATIO and points.source.can_be_centred
     is_missing = np.isnan(rows) & (not points.source.masked)
     preparation = ""
     if table_columns:

@@ -133,3 +133,14 @@ def test_without_names_in_the_model_the_first_files_columns_hold_for_all(tmp_pat
     assert_as_a_full_run(run(some), run(every))
     table.rename(columns={"a": "q"}).to_parquet(tmp_path / "days/3.parquet")
     assert "3.parquet has no column 'a'" in refusal("run", some, code=3)
+
+
+def test_a_first_file_of_one_line_must_be_a_header(tmp_path):
+    table = pd.DataFrame(blobs(200, 2)[0], columns=["a", "b"])
+    some, _ = jobs(tmp_path, KMeans(3).fit(table.to_numpy()))
+    (tmp_path / "days").mkdir()
+    table.to_csv(tmp_path / "days/2.csv", index=False)
+    (tmp_path / "days/1.csv").write_text("a,b\n")
+    assert len(run(some).labels) == 200
+    (tmp_path / "days/1.csv").write_text("<Error>AccessDenied</Error>")
+    assert "1.csv" in refusal("run", some, code=3)

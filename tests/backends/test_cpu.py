@@ -97,7 +97,7 @@ def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, name
             accumulator = BoundedAccumulator(index, splitters, strategy, keeps_rows)
         else:
             accumulator.restart(index)
-        plain = PLAIN.search(centres).accumulator(splitters, keep=False)
+        plain = PLAIN.centre_index(centres).accumulator(splitters, keep=False)
         labels = accumulator.assign(rows, UNWEIGHTED)
         np.testing.assert_array_equal(labels, plain.assign(rows, UNWEIGHTED))
         np.testing.assert_array_equal(accumulator.sums.limbs, plain.sums.limbs)
@@ -110,7 +110,7 @@ def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, name
 def test_a_filter_gives_the_nearest_few_and_true_margins(name, problem, count):
     rows, centres, rng = problem
     index = FilteredIndex(CPU, centres, layout_with(name, centres, rng))
-    plain, count = PLAIN.search(centres), min(count, len(centres))
+    plain, count = PLAIN.centre_index(centres), min(count, len(centres))
     np.testing.assert_equal(index.nearest_few(rows, count), plain.nearest_few(rows, count))
     labels, margins = index.margins(rows)
     np.testing.assert_array_equal(labels, distances.nearest(rows, centres))
@@ -129,10 +129,10 @@ def assert_same(work):
 def test_distances_have_the_bits_of_the_definition(problem, count, norm):
     rows, centres, _ = problem
     labels, count = distances.nearest(rows, centres, norm), min(count, len(centres))
-    np.testing.assert_array_equal(CPU.search(centres, norm).nearest(rows), labels)
+    np.testing.assert_array_equal(CPU.centre_index(centres, norm).nearest(rows), labels)
     assert_same(lambda backend: backend.costs(rows, centres, norm))
     assert_same(lambda backend: backend.own_costs(rows, centres, labels, norm))
-    assert_same(lambda backend: backend.search(centres, norm).nearest_few(rows, count))
+    assert_same(lambda backend: backend.centre_index(centres, norm).nearest_few(rows, count))
 
 
 @seeded
@@ -181,7 +181,9 @@ def test_features_and_draws_have_the_bits_of_the_definition(seed):
     assert_same(lambda backend: backend.products(rows, others))
     assert_same(lambda backend: backend.decay(800 * costs))
     assert_same(lambda backend: backend.signed_log(rows**9))
-    assert_same(lambda backend: backend.blend(indices, backend.shares(costs, 0.25), others))
+    assert_same(
+        lambda backend: backend.blend(indices, backend.landmark_weights(costs, 0.25), others)
+    )
     assert_same(lambda backend: backend.sample_sums(rows, weights, indices[:, 0], 21))
 
     def greedy(backend, scale):
@@ -231,7 +233,7 @@ def test_distant_groups_are_ruled_out_without_changing_a_label(d, seed):
     rng = np.random.default_rng(seed)
     rows = (rng.integers(0, 60, (4000, 2)) @ rng.integers(1, 30, (2, d)) + 10**seed).astype("f4")
     rows[::500] *= 50
-    index = CPU.search(rows[rng.choice(len(rows), 1800, replace=False)])
+    index = CPU.centre_index(rows[rng.choice(len(rows), 1800, replace=False)])
     np.testing.assert_array_equal(index.nearest(rows), distances.nearest(rows, index.centres))
     assert "_centre_gaps" in vars(index)
     assert not {"_centre_gaps", "book"} & vars(pickle.loads(pickle.dumps(index))).keys()
@@ -242,7 +244,7 @@ def test_regrouping_the_centres_that_stand_still_changes_no_result():
     rows = (
         rng.normal(size=(3000, 400)) + rng.normal(0, 0.25, (200, 400))[rng.integers(200, size=3000)]
     )
-    index, accumulator, layouts = CPU.search(rows[:128]), None, set()
+    index, accumulator, layouts = CPU.centre_index(rows[:128]), None, set()
     for _ in range(8):
         if accumulator and accumulator.can_follow(index):
             accumulator.restart(index)

@@ -14,7 +14,7 @@ import zarr
 import kmeans_dask
 from kmeans_dask import KMeans, MiniBatchKMeans, open_points
 from kmeans_dask.backends import BACKENDS, SPARSE_BACKENDS
-from kmeans_dask.backends.reference.sparse import dense
+from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine import cache
 from kmeans_dask.engine import chunks as reading
 from kmeans_dask.errors import DataError, MemoryLimitError, SettingError
@@ -42,7 +42,7 @@ def test_the_device_follows_the_definition(seed):
     centres = rows[rng.integers(40, size=k)]  # With ties, and rows that lie on a centre.
     centres[::3] += size * (seed % 3) * 1e-9
     packed, count = sparse_rows(sp.csr_array(rows), "X"), min(k, 3)
-    search, plain = SPARSE.search(centres), PLAIN.search(centres)
+    search, plain = SPARSE.centre_index(centres), PLAIN.centre_index(centres)
     np.testing.assert_array_equal(search.nearest(packed), plain.nearest(rows))
     np.testing.assert_array_equal(
         search.nearest_few(packed, count)[0], plain.nearest_few(rows, count)[0]

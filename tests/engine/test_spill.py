@@ -1,4 +1,4 @@
-"""Spill, border rows and samples. They change how much is read, and no bit of a result."""
+"""Spill, boundary rows and samples. They change how much is read, and no bit of a result."""
 
 import contextlib
 import resource
@@ -40,7 +40,7 @@ def expected():
 
 @contextlib.contextmanager
 def cramped(data, spill, cache=0, config=None, **options):
-    """Open points whose cache holds no chunk, and so many bytes of bounds and border rows."""
+    """Open points whose cache holds no chunk, and so many bytes of bounds and boundary rows."""
     with (
         dask.config.set({"kmeans-dask.spill": spill} | (config or {})),
         open_points(data, **options) as points,
@@ -123,15 +123,15 @@ def test_a_row_whose_margin_outlasts_the_drift_keeps_its_label(backend, seed, ex
         rng.normal(size=(rng.choice([2, 60]), 1)) * line,
     )
     after = before + rng.choice([-1, 1], (len(before), 1)) * 10.0 ** rng.uniform(-4, -1) * line
-    labels, margins = backend.search(before).margins(rows)
+    labels, margins = backend.centre_index(before).margins(rows)
     np.testing.assert_array_equal(labels, backend.costs(rows, before).argmin(axis=1))
-    safe = margins > margin_lost(backend.search(after), before)
+    safe = margins > margin_lost(backend.centre_index(after), before)
     np.testing.assert_array_equal(labels[safe], backend.costs(rows, after).argmin(axis=1)[safe])
     assert safe.any() or exponent < -150
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_border_rows_spare_most_reads(backend, expected):
+def test_boundary_rows_spare_most_reads(backend, expected):
     counted = CountingStore(X, 2000)
     with cramped(counted.array, "none", X.nbytes // 4, {"kmeans-dask.device": backend}) as points:
         model = clone(MODEL).fit(points)
@@ -140,7 +140,7 @@ def test_border_rows_spare_most_reads(backend, expected):
     assert bits_of(model) == expected
 
 
-def test_kernel_features_have_border_rows_too(tmp_path):
+def test_kernel_features_have_boundary_rows_too(tmp_path):
     model = KernelKMeans(6, kernel="rbf", n_components=24, tol=0, max_iter=30, init="random")
     with cramped(store(tmp_path / "x.zarr", X, 2000), "none", 3_000_000) as points:
         model.set_params(n_init=1).fit(points)

@@ -1,6 +1,7 @@
 """Prints docs/reference.md from the docstrings. `make docs` runs it."""
 
 import inspect
+import re
 
 import kmeans_dask
 from surface import INTERNAL
@@ -20,7 +21,7 @@ def call_of(name, function):
 
 
 def methods_of(kind):
-    """Those that we define."""
+    """The public methods that this package defines for a class."""
     ours = [base for base in kind.__mro__ if base.__module__.startswith("kmeans_dask")]
     hidden = INTERNAL if kind is kmeans_dask.Points else set()
     names = {name for base in ours for name in vars(base) if name[0] != "_"} - hidden
@@ -33,12 +34,10 @@ def methods_of(kind):
 
 
 def text_of(thing):
-    """Lists of parameters keep their layout."""
+    """The sections of a numpydoc docstring keep their layout."""
     text = inspect.getdoc(thing) or ""
-    start = min(
-        (text.index(h) for h in ("Parameters\n-", "Attributes\n-") if h in text), default=None
-    )
-    return text if start is None else f"{text[:start]}```text\n{text[start:]}\n```"
+    section = re.search(r"(?m)^[A-Z][\w ]+\n-{3,}$", text)
+    return f"{text[: section.start()]}```text\n{text[section.start() :]}\n```" if section else text
 
 
 def sections():
@@ -52,14 +51,11 @@ def sections():
         for member, method in methods_of(thing).items() if inspect.isclass(thing) else ():
             owner = described.setdefault(getattr(method, "__qualname__", member), name)
             if owner == name:
-                own.append(
-                    f"- {call_of(member, method)} {' '.join(text_of(method).split())}".strip()
-                )
+                own.append(f"{call_of(f'{name}.{member}', method)}\n\n{text_of(method)}\n")
             else:
                 shared.setdefault(owner, []).append(f"`{member}`")
-        own += [f"- As in `{owner}`: {', '.join(members)}." for owner, members in shared.items()]
-        if own:
-            yield "\n".join(own) + "\n"
+        own += [f"As in `{owner}`: {', '.join(members)}.\n" for owner, members in shared.items()]
+        yield from own
 
 
 def reference():

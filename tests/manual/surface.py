@@ -1,4 +1,4 @@
-"""All that a user's program can name, one fact to a line."""
+"""All that the docs show a user's program, one fact to a line."""
 
 import dataclasses
 import inspect
@@ -15,8 +15,8 @@ from kmeans_pipeline.config.loader import keys_of
 
 #: Members of `Points` that are for the library's own code, and that no doc shows.
 INTERNAL = {
-    *("__init__", "backend", "dataset", "encoded", "executor", "load", "plan", "raw", "run"),
-    *("run_together", "through", "transforms", "will_be_reused"),
+    *("__init__", "backend", "dataset", "encoded", "executor", "plan", "raw", "run"),
+    *("run_together", "through", "transforms", "will_be_reused", "workload"),
 }
 PRIVATE = {f"Points.{name}" for name in INTERNAL}
 ROWS = np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float)

@@ -1,5 +1,6 @@
 """The manual is true: its snippets run, its links resolve, and its references match the code."""
 
+import inspect
 import json
 import os
 import re
@@ -91,3 +92,13 @@ def test_the_job_reference_matches_the_schema():
 def test_every_public_name_is_in_a_table(page, names):
     first_cells = " ".join(re.findall(r"(?m)^\| ([^|]*)", text_of(page)))
     assert set(names) <= set(re.findall(r"`(\w+)", first_cells))
+
+
+@pytest.mark.parametrize("name", kmeans_dask.__all__)
+def test_a_public_name_documents_each_parameter_and_has_an_example(name):
+    thing = getattr(kmeans_dask, name)
+    text = inspect.getdoc(thing)
+    assert ">>>" in text
+    entries = " ".join(re.findall(r"(?m)^([\w*, ]+?)(?: : .*)?$", text))
+    parameters = () if name == "Points" else inspect.signature(thing).parameters
+    assert set(parameters) <= set(re.findall(r"\w+", entries))

@@ -33,13 +33,13 @@ class CpuBackend(Backend):
     products = staticmethod(distances.products)
     decay = staticmethod(distances.decay)
     signed_log = staticmethod(distances.signed_log)
-    shares = staticmethod(distances.landmark_weights)
+    landmark_weights = staticmethod(distances.landmark_weights)
     blend = staticmethod(distances.blend)
     all_usable = staticmethod(all_usable)
     checksum = staticmethod(checksum)
     uniforms = staticmethod(uniforms)
 
-    def search(
+    def centre_index(
         self,
         centres: Array,
         norm: Norm = "squared",

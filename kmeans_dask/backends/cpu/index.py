@@ -183,17 +183,17 @@ class FilteredIndex(DirectIndex):
 class _UnboundedAccumulator(ClusterAccumulator):
     """An accumulator for one iteration, which adds each row while it is still in the CPU cache."""
 
-    search: FilteredIndex
+    index: FilteredIndex
 
-    def __init__(self, search: FilteredIndex, splitters: Array, strategy: int) -> None:
-        super().__init__(search, splitters)
+    def __init__(self, index: FilteredIndex, splitters: Array, strategy: int) -> None:
+        super().__init__(index, splitters)
         self._strategy = strategy
 
-    def can_follow(self, search: CentreIndex) -> bool:
+    def can_follow(self, index: CentreIndex) -> bool:
         return False
 
     def assign(self, rows: Array, weights: Array) -> Array:
-        return self.search.label_once(rows, self._strategy, weights, self.sums).labels
+        return self.index.label_once(rows, self._strategy, weights, self.sums).labels
 
 
 class BoundedAccumulator(ClusterAccumulator):
@@ -202,38 +202,38 @@ class BoundedAccumulator(ClusterAccumulator):
     Its `work` is the number of (row, group) pairs that the bounds could not skip.
     """
 
-    search: FilteredIndex
+    index: FilteredIndex
 
     def __init__(
-        self, search: FilteredIndex, splitters: Array, strategy: int, keeps_rows: bool
+        self, index: FilteredIndex, splitters: Array, strategy: int, keeps_rows: bool
     ) -> None:
-        super().__init__(search, splitters)
+        super().__init__(index, splitters)
         self._strategy = strategy
         self._keeps_rows = keeps_rows
         self._by_chunk: list[RowBounds] = []
         self._next_chunk = 0
-        self._batch = new_batch(search.book)
-        self._tables = strategies.centre_tables(strategy, search.book)
+        self._batch = new_batch(index.book)
+        self._tables = strategies.centre_tables(strategy, index.book)
 
-    def can_follow(self, search: CentreIndex) -> bool:
-        return isinstance(search, FilteredIndex) and search.layout.token == self.search.layout.token
+    def can_follow(self, index: CentreIndex) -> bool:
+        return isinstance(index, FilteredIndex) and index.layout.token == self.index.layout.token
 
-    def restart(self, search: CentreIndex) -> None:
-        assert isinstance(search, FilteredIndex)
-        drift = codebook.centre_drift(search.book, self.search.centres)
-        self._tables = strategies.centre_tables(self._strategy, search.book, drift)
-        if not np.array_equal(search.layout.ids, self.search.layout.ids):
+    def restart(self, index: CentreIndex) -> None:
+        assert isinstance(index, FilteredIndex)
+        drift = codebook.centre_drift(index.book, self.index.centres)
+        self._tables = strategies.centre_tables(self._strategy, index.book, drift)
+        if not np.array_equal(index.layout.ids, self.index.layout.ids):
             for state in self._by_chunk:  # The centres were regrouped, so these bounds are void.
                 state.group_bounds.fill(0)
-        self.search = search
+        self.index = index
         self._next_chunk = 0
         self._batch.work[0] = 0
 
     def assign(self, rows: Array, weights: Array) -> Array:
-        book, strategy, batch = self.search.book, self._strategy, self._batch
+        book, strategy, batch = self.index.book, self._strategy, self._batch
         if self._next_chunk == len(self._by_chunk):
             new = strategies.new_row_bounds(
-                strategy, len(rows), self.search.layout, self._keeps_rows
+                strategy, len(rows), self.index.layout, self._keeps_rows
             )
             self._by_chunk.append(new)
         state = self._by_chunk[self._next_chunk]

@@ -21,7 +21,7 @@ from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference import distances
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
 from kmeans_dask.backends.reference.distances import Norm
-from kmeans_dask.backends.reference.sparse import SparseRows, dense
+from kmeans_dask.backends.reference.rows import SparseRows, dense
 from kmeans_dask.backends.reference.sums import (
     ClusterSums,
     ExactSum,
@@ -340,7 +340,7 @@ class SparseIndex(CentreIndex):
 
     @functools.cached_property
     def _for_dense_rows(self) -> CentreIndex:
-        return _DENSE.search(self._dense_centres(), self.norm)
+        return _DENSE.centre_index(self._dense_centres(), self.norm)
 
     def _dense_centres(self) -> Array:
         return frozen(dense(self.centres)) if isinstance(self.centres, SparseRows) else self.centres
@@ -498,7 +498,7 @@ class SparseBackend(CpuBackend):
     def most_accumulator_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
         return 0
 
-    def search(
+    def centre_index(
         self,
         centres: Array,
         norm: Norm = "squared",

@@ -264,7 +264,7 @@ def _count(
     by_rank: bool,
     row: Array,
 ) -> None:
-    bins, d = out.mass.shape[2], rows.n_features
+    bins, d = out.bin_weights.shape[2], rows.n_features
     for i in range(rows.n_rows):
         widen(rows, i * d, d, row)
         c, weight = labels[i], weights[i] if len(weights) else 1
@@ -275,7 +275,7 @@ def _count(
                 if by_rank and _rank(high) > _rank(low):
                     fraction = (_rank(value) - _rank(low)) / (_rank(high) - _rank(low))
                 b = int(fraction * bins) if fraction < 1 else bins - 1
-                out.mass[c, j, b] += weight
+                out.bin_weights[c, j, b] += weight
                 out.least[c, j, b] = min(out.least[c, j, b], value)
                 out.most[c, j, b] = max(out.most[c, j, b], value)
 

@@ -1,14 +1,4 @@
-"""The arrays that devices take.
-
-Memory for arrays of a chunk's size, which is used again as soon as nothing refers to it.
-
-Dask starts its workers with glibc set to give such memory back at once. Faulting it in anew for
-each chunk then costs five times as much as filling it.
-
-A quick checksum that tells whether values, or their order, have changed between two reads.
-
-Random numbers that depend on (seed, purpose, index) alone, never on chunks or order.
-"""
+"""The form of the arrays that backends take, their reuse, their checksums, and random numbers."""
 
 import collections
 import functools
@@ -21,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kmeans_dask.backends.reference.sparse import SparseRows
+from kmeans_dask.backends.reference.rows import SparseRows
 
 Array = NDArray[Any]
 
@@ -33,7 +23,7 @@ MOST_FEATURES = 2**20
 
 @functools.cache
 def working_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
-    """The narrowest of uint8, float32 and float64 that holds a stored type's values."""
+    """Return the narrowest of uint8, float32 and float64 that holds a stored type's values."""
     for dtype in (np.uint8, np.float32):
         if np.can_cast(stored, dtype):
             return np.dtype(dtype)
@@ -41,10 +31,10 @@ def working_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def frozen(values: Array, dtype: Any = None) -> Array:
-    """A read-only, aligned, C-ordered view, or a copy where the layout differs.
+    """Return a read-only, aligned, C-ordered view of an array, or a copy if its layout differs.
 
-    Numba compiles once per layout and writeable flag, so all input passes through here. Sparse
-    rows stay as they are.
+    Numba compiles once for each layout and writeable flag, so all input passes through here. Sparse
+    rows are returned as they are.
     """
     if isinstance(values, SparseRows):
         return values
@@ -54,7 +44,7 @@ def frozen(values: Array, dtype: Any = None) -> Array:
     return view
 
 
-#: Stands for "every row weighs 1", without a second compiled signature.
+#: Empty weights mean that every row weighs 1. Unlike None, they need no second compiled signature.
 UNWEIGHTED = frozen(np.empty(0))
 
 
@@ -63,20 +53,22 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 def weight_by_label(labels: Array, weights: Array, n_labels: int) -> Array:
-    """Each label's total weight in a sample, or its count of rows if `weights` is empty."""
+    """Return each label's total weight, or its number of rows if `weights` is empty."""
     return np.bincount(labels, weights if len(weights) else None, n_labels).astype(float)
 
 
-#: Smaller arrays cost few faults, and larger ones are too much to leave idle. A chunk of float64
-#: takes 8 MB.
+#: Only buffers of these sizes are reused. Smaller ones cause few page faults, and larger ones are
+#: too large to leave idle. A chunk of float64 takes 8 MB.
 _FEWEST_BYTES, _MOST_BYTES = 2**19, 2**23 + 2**19
-#: Sizes are rounded up to this, because chunks differ by a row.
+#: Buffer sizes are rounded up to a multiple of this, because chunks differ by a row.
 _GRAIN = 2**14
-#: A thread has a chunk's rows and their features in hand.
+#: A thread keeps two idle buffers: one for a chunk's rows, and one for their features.
 _MOST_IDLE = 2
 
 
 class _Idle(threading.local):
+    """The buffers of this thread that no array uses at present."""
+
     def __init__(self) -> None:
         self.buffers: collections.deque[Array] = collections.deque(maxlen=_MOST_IDLE)
 
@@ -85,7 +77,11 @@ _idle = _Idle()
 
 
 def recycled(shape: tuple[int, ...], dtype: Any) -> Array:
-    """As `np.empty`."""
+    """Return an uninitialised array as `np.empty` does, in memory that an earlier chunk has used.
+
+    Dask starts its workers with glibc set to give large blocks back to the system at once. Faulting
+    such memory in again for each chunk would cost five times as much as filling it.
+    """
     count, idle = math.prod(shape), _idle.buffers
     n_bytes = _GRAIN * ceil_div(count * np.dtype(dtype).itemsize, _GRAIN)
     if not _FEWEST_BYTES <= n_bytes <= _MOST_BYTES:
@@ -104,13 +100,13 @@ def recycled(shape: tuple[int, ...], dtype: Any) -> Array:
 
 #: 2⁶⁴ over the golden ratio, which is odd, and spreads a number over all 64 bits.
 SPREAD = 0x9E3779B97F4A7C15
-#: Odd and irregular, so that no change to one word is lost and swaps do not cancel. They take 8 kB,
-#: which stays in the L1 cache.
+#: The checksum's factors are odd and irregular, so that no change to one word is lost and swaps do
+#: not cancel. They take 8 kB, which stays in the L1 cache.
 FACTORS = frozen(np.frombuffer(hashlib.shake_128().digest(2**13), "<u4") | 1, np.uint32)
 
 
 def as_words(values: Array) -> Array:
-    """The bytes in fours, with zeros after the last."""
+    """Return an array's bytes as 32-bit words, with the last word padded with zeros."""
     raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     if spare := -len(raw) % 4:
         raw = np.append(raw, np.zeros(spare, np.uint8))
@@ -118,7 +114,11 @@ def as_words(values: Array) -> Array:
 
 
 def checksum(values: Array) -> int:
-    """Σ word × factor for each run of words, and a polynomial in those sums, modulo 2⁶⁴."""
+    """Return a quick checksum that tells whether values, or their order, have changed.
+
+    Each run of words gives the sum of word × factor. The result is a polynomial in those sums,
+    modulo 2⁶⁴.
+    """
     words, total = as_words(values), 0
     for start in range(0, len(words), len(FACTORS)):
         run = words[start : start + len(FACTORS)].astype(np.uint64)
@@ -131,12 +131,16 @@ STRIDE, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049
 
 
 def derive(seed: int, *purpose: str | int) -> int:
-    """An independent 64-bit seed for one purpose."""
+    """Return an independent 64-bit seed for one purpose, such as one round of sampling."""
     return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:8], "little")
 
 
 def uniforms(seed: int, indices: Array) -> Array:
-    """One number in (0, 1) per index: that element of the seed's SplitMix64 stream."""
+    """Return one number in (0, 1) for each index: that element of the seed's SplitMix64 stream.
+
+    A row's random number thus depends only on the seed and the row's index, and never on the
+    chunks.
+    """
     state = (indices + 1).astype(np.uint64) * np.uint64(STRIDE) + np.uint64(seed)
     state = (state ^ (state >> 30)) * np.uint64(FIRST_MIX)
     state = (state ^ (state >> 27)) * np.uint64(SECOND_MIX)

@@ -317,7 +317,7 @@ class Histogram(NamedTuple):
     Weights are integers, so merging two histograms is exact.
     """
 
-    mass: Array
+    bin_weights: Array
     least: Array
     most: Array
 
@@ -327,7 +327,7 @@ class Histogram(NamedTuple):
 
     def plus(self, other: "Histogram") -> "Histogram":
         least, most = np.minimum(self.least, other.least), np.maximum(self.most, other.most)
-        return Histogram(self.mass + other.mass, least, most)
+        return Histogram(self.bin_weights + other.bin_weights, least, most)
 
 
 def count_values(
@@ -348,13 +348,13 @@ def count_values(
         if by_rank:
             n_ranks = _rank(high) - _rank(low)
             fractions = np.where(n_ranks > 0, (_rank(values) - _rank(low)) / n_ranks, fractions)
-    n_bins = histogram.mass.shape[2]
+    n_bins = histogram.bin_weights.shape[2]
     cells = (
         labels[row],
         feature,
         np.where(fractions < 1, fractions * n_bins, n_bins - 1).astype(int),
     )
-    np.add.at(histogram.mass, cells, weights[row])
+    np.add.at(histogram.bin_weights, cells, weights[row])
     np.minimum.at(histogram.least, cells, values)
     np.maximum.at(histogram.most, cells, values)
 

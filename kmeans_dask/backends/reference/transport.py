@@ -108,7 +108,7 @@ class FlowProblem(NamedTuple):
     least: Array  #: By cluster: its least size.
     most: Array  #: By cluster: its greatest size.
     flow: Array  #: By cluster: the number of rows that it passes to the sink.
-    prices: Array  #: By node: its dual variable.
+    duals: Array  #: By node: its dual variable.
     excess: Array  #: By node: the rows that flow in, less those that flow out.
     distances: Array  #: By node: the length of the shortest path to it.
     reached: Array  #: By node: whether the latest shortest-path search reached it.
@@ -118,13 +118,13 @@ class FlowProblem(NamedTuple):
 
     @classmethod
     def of(
-        cls, candidates: Array, costs: Array, prices: Array, least: Array, most: Array
+        cls, candidates: Array, costs: Array, duals: Array, least: Array, most: Array
     ) -> "FlowProblem":
         """Set up a problem. Each row's first candidate must be its best at these dual variables."""
         n, k = len(candidates), len(least)
         sizes = np.bincount(candidates[:, 0], minlength=k)
-        bound = np.where(prices[:k] > prices[k], most, least)
-        flow = np.where(prices[:k] == prices[k], np.clip(sizes, least, most), bound)
+        bound = np.where(duals[:k] > duals[k], most, least)
+        flow = np.where(duals[:k] == duals[k], np.clip(sizes, least, most), bound)
         return cls(
             np.array(candidates, np.int32, order="C"),
             np.array(costs, order="C"),
@@ -132,7 +132,7 @@ class FlowProblem(NamedTuple):
             least.astype(np.int64),
             most.astype(np.int64),
             flow.astype(np.int64),
-            prices.copy(),
+            duals.copy(),
             np.append(sizes - flow, flow.sum() - n).astype(np.int64),
             np.empty(k + 1),
             np.zeros(k + 1, bool),
@@ -162,7 +162,7 @@ def solve_flow(problem: FlowProblem) -> bool:
                 return False
             for node in range(k + 1):
                 if problem.reached[node]:
-                    problem.prices[node] += problem.distances[end] - problem.distances[node]
+                    problem.duals[node] += problem.distances[end] - problem.distances[node]
             _augment(problem, source, end)
     return True
 
@@ -178,10 +178,10 @@ def _add_moves(problem: FlowProblem, row: int) -> None:
 
 def _shortest_path(problem: FlowProblem, source: int) -> int:
     """Run Dijkstra's algorithm, and return the nearest node with too few rows, or -1."""
-    distances, reached, prices, flow = (
+    distances, reached, duals, flow = (
         problem.distances,
         problem.reached,
-        problem.prices,
+        problem.duals,
         problem.flow,
     )
     sink = len(flow)
@@ -200,7 +200,7 @@ def _shortest_path(problem: FlowProblem, source: int) -> int:
                 is_open = flow[other] > problem.least[other]
             else:
                 is_open = other == sink and flow[node] < problem.most[node]
-            distance = distances[node] + (prices[other] - prices[node])
+            distance = distances[node] + (duals[other] - duals[node])
             if is_open and distance <= distances[other]:
                 distances[other], problem.before[other], problem.via[other] = (
                     distance,
@@ -215,7 +215,7 @@ def _shortest_path(problem: FlowProblem, source: int) -> int:
 
 def _relax_moves(problem: FlowProblem, home: int) -> None:
     """Relax the edge from cluster `home` to each other cluster, using its cheapest move."""
-    heaps, distances, prices = problem.moves, problem.distances, problem.prices
+    heaps, distances, duals = problem.moves, problem.distances, problem.duals
     pair = int(heaps.first_pair[home])
     while pair >= 0:
         target, move = heaps.targets[pair], heaps.cheapest[pair]
@@ -224,7 +224,7 @@ def _relax_moves(problem: FlowProblem, home: int) -> None:
             if problem.candidates[row, problem.choices[row]] != home:  # The row has since moved.
                 _heap_drop_cheapest(heaps, pair)
                 continue
-            distance = distances[home] + (heaps.keys[move] + (prices[target] - prices[home]))
+            distance = distances[home] + (heaps.keys[move] + (duals[target] - duals[home]))
             if distance < distances[target]:
                 distances[target] = distance
                 problem.before[target], problem.via[target] = home, heaps.options[move]

@@ -17,7 +17,7 @@ from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import file_sizes, new_output, unfinished_members
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, filesystem
-from kmeans_dask.io.resources import MapFunction, wherever_possible
+from kmeans_dask.io.resources import MapFunction, map_with_fallback
 from kmeans_dask.io.source import StoredSource
 
 
@@ -36,7 +36,7 @@ class Export(NamedTuple):
 
     def run(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         """Return the function's result for each item. Workers compute them where they can."""
-        return list(wherever_possible(self.spread, function, items))
+        return list(map_with_fallback(self.spread, function, items))
 
 
 def exporter_for(path: str) -> Any:
@@ -86,6 +86,6 @@ def with_all_chunks(array: Any) -> Any:
     from kmeans_dask.io.zarr.arrays import ConfirmedArray
 
     confirmed = ConfirmedArray(array)
-    if absent := confirmed.inventory.first_absent:
+    if absent := confirmed.manifest.first_absent:
         raise DataError(f"{confirmed.name} lacks the chunk {absent[0]}. Write the labels again.")
     return confirmed

@@ -20,10 +20,10 @@ from kmeans_dask.io.exports import Export, new_export, with_all_chunks
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats.geotiff import rasterio_for
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
-from kmeans_dask.io.manifest import library
+from kmeans_dask.io.manifest import import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Region, Source, regions, regular_blocks
-from kmeans_dask.io.zarr.arrays import ZarrLayer
+from kmeans_dask.io.zarr.arrays import ZarrReader
 
 #: The side of GDAL's usual tile, and the number of cells that are written at once.
 _TILE, _BLOCK_CELLS = 256, 2**22
@@ -94,7 +94,7 @@ def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
     """Return the WKT of a CF grid mapping, which may give only the projection's parameters."""
     wkt = mapping.get("crs_wkt") or mapping.get("spatial_ref")
     if not wkt and "grid_mapping_name" in mapping:
-        pyproj = library("pyproj", "geo", target)
+        pyproj = import_extra("pyproj", "geo", target)
         try:
             wkt = pyproj.CRS.from_cf(mapping).to_wkt()
         except (pyproj.exceptions.CRSError, KeyError) as error:
@@ -149,7 +149,7 @@ def check(rows: Source, export: Export, listener: Listener) -> None:
 def write(labels: Location, export: Export) -> None:
     """Write the array `labels` of the group of labels as a GeoTIFF, in one task."""
     with new_export(labels, export) as (group, target):
-        layer = ZarrLayer(group["labels"], ReadOptions(absent_chunks="fill"))
+        layer = ZarrReader(group["labels"], ReadOptions(absent_chunks="fill"))
         grid = _grid_of(layer.shape, layer.dims, layer.coordinates(layer.dims or ()), target)
         export.run(functools.partial(_write_file, with_all_chunks(group["labels"]), grid), [target])
 

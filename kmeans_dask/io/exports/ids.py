@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.columns import Column, cell_blocks
-from kmeans_dask.io.resources import MapFunction, task_slices, wherever_possible
+from kmeans_dask.io.resources import MapFunction, map_with_fallback, task_slices
 from kmeans_dask.io.tables.cells import is_text, plain, plain_type
 from kmeans_dask.io.tables.database import SQL_TYPES, connect, for_duckdb
 
@@ -47,7 +47,7 @@ def check_ids(ids: Column, spread: MapFunction, listener: Listener, are_needed: 
     where, n_rows, first_missing = f"{ids.origin}: {ids.name!r}", 0, None
     with connect() as database:
         database.execute("CREATE TABLE seen (code UBIGINT, place BIGINT)")
-        for codes in wherever_possible(spread, functools.partial(_hashes, ids), _tasks(ids)):
+        for codes in map_with_fallback(spread, functools.partial(_hashes, ids), _tasks(ids)):
             if codes.null_count and first_missing is None:
                 first_missing = n_rows + pc.index(codes.is_null(), True).as_py()
             places = np.arange(n_rows, n_rows + len(codes))
@@ -77,7 +77,7 @@ def _are_increasing(ids: Column, spread: MapFunction) -> bool:
     """Return whether the ids are strictly increasing integers, which proves that none repeats."""
     if _ends_if_increasing(ids, slice(0, min(ids.shape[0], _FIRST_ROWS))) is None:
         return False
-    ends = list(wherever_possible(spread, functools.partial(_ends_if_increasing, ids), _tasks(ids)))
+    ends = list(map_with_fallback(spread, functools.partial(_ends_if_increasing, ids), _tasks(ids)))
     rising = [pair for pair in ends if pair]
     return rising == ends and all(a[1] < b[0] for a, b in itertools.pairwise(rising))
 
@@ -131,7 +131,7 @@ def exported_type(column: Column, spread: MapFunction) -> Any:
         candidates.insert(0, pa.timestamp("us", kind.tz))
     for candidate in candidates:
         check = functools.partial(_keeps_its_values, column, candidate)
-        if check(slice(0, 1)) and all(wherever_possible(spread, check, _tasks(column))):
+        if check(slice(0, 1)) and all(map_with_fallback(spread, check, _tasks(column))):
             return candidate
     return None
 

@@ -58,12 +58,12 @@ def _open_zarr(data: Any, options: ReadOptions) -> Opened:
 
 def _open_zarr_column(data: Any, role: str, shape: tuple[int, ...], options: ReadOptions) -> Source:
     """Open a Zarr array as one weight or reference label for each row of another input."""
-    from kmeans_dask.io.zarr.arrays import ZarrLayer
+    from kmeans_dask.io.zarr.arrays import ZarrReader
     from kmeans_dask.io.zarr.groups import only_candidate
 
     node = _node(data)
     array = node if is_instance(node, "zarr", "Array") else only_candidate(node)
-    return column_source(ZarrLayer(array, options), shape)
+    return column_source(ZarrReader(array, options), shape)
 
 
 def _zarr_members(data: Any, options: ReadOptions) -> Hierarchy:

@@ -17,7 +17,7 @@ from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.formats.sparse import SparseSource
 from kmeans_dask.io.grids import ArrayReader, column_source, source_of
-from kmeans_dask.io.manifest import Manifest, StoredFile, library
+from kmeans_dask.io.manifest import Manifest, StoredFile, import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
@@ -176,7 +176,7 @@ def _apply_mask(values: Any, is_missing: Any) -> Any:
 @contextlib.contextmanager
 def _opened(file: StoredFile) -> Iterator[Any]:
     """Yield an HDF5 file's root group for one read, so that no lock or handle outlives the read."""
-    h5py = library("h5py", "anndata", file.name)
+    h5py = import_extra("h5py", "anndata", file.name)
     with file.for_library() as source, h5py.File(source, "r") as root:
         yield root
 

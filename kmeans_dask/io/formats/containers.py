@@ -20,7 +20,7 @@ from kmeans_dask.io.cf import (
     RANGES,
     SCALING,
     Coordinates,
-    HeldCoordinate,
+    InMemoryCoordinate,
     Packing,
     matching_names,
     without_nodata,
@@ -102,7 +102,9 @@ def _open_cube(data: Any, options: ReadOptions) -> Opened:
     if dims[1:]:
         may_drop = (options.skip_missing or is_masked) and cube.dtype.kind == "f"
         find = (lambda: np.asarray(~np.isnan(matrix).all(axis=0))) if may_drop else None
-        held = {d: HeldCoordinate((d,), cube[d], cube[d].attrs) for d in dims if d in cube.coords}
+        held = {
+            d: InMemoryCoordinate((d,), cube[d], cube[d].attrs) for d in dims if d in cube.coords
+        }
         sides = {dim: cube.sizes[dim] for dim in dims}
         maps = FeatureMaps("X", sides, Coordinates(dict(held)), options, find)
         taken, names = maps.cells, maps.names

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
-from kmeans_dask.backends.reference.sparse import SparseRows, joined
+from kmeans_dask.backends.reference.rows import SparseRows, joined
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import without_nodata
 from kmeans_dask.io.formats.base import is_instance

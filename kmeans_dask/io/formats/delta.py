@@ -12,7 +12,13 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.filesystems import FileVersion, absolute, filesystem, is_url
 from kmeans_dask.io.formats.tables import VERSIONED_PARQUET
 from kmeans_dask.io.listing import natural_order
-from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn, library, pack_deletions
+from kmeans_dask.io.manifest import (
+    ManifestEntry,
+    Snapshot,
+    TableColumn,
+    import_extra,
+    pack_deletions,
+)
 
 #: The reader features of the Delta protocol that this module applies, or that change no rows.
 _READER_FEATURES = {
@@ -25,7 +31,7 @@ def _read_snapshot(location: str, version: int | None) -> tuple[Snapshot, list[M
     """Return a Delta table's schema and data files at a version. None is the current one."""
     import pyarrow as pa
 
-    deltalake = library("deltalake", "delta", location)
+    deltalake = import_extra("deltalake", "delta", location)
     uri = location if is_url(location) else Path(location).as_uri()
     table = deltalake.DeltaTable(uri, version, _storage_options(location))
     if unknown := set(table.protocol().reader_features or ()) - _READER_FEATURES:

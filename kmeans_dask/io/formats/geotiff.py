@@ -16,7 +16,7 @@ from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.io.cf import (
     Coordinate,
     Coordinates,
-    HeldCoordinate,
+    InMemoryCoordinate,
     matching_names,
     without_nodata,
 )
@@ -24,7 +24,7 @@ from kmeans_dask.io.filesystems import FileVersion, filesystem, is_url
 from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.grids import ArrayReader, GridSource, picked_columns, source_of
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
-from kmeans_dask.io.manifest import Manifest, StoredFile, library
+from kmeans_dask.io.manifest import Manifest, StoredFile, import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import check_numbers
 
@@ -44,7 +44,7 @@ _SURELY_MEASURED = 0.1
 
 def rasterio_for(location: str) -> Any:
     """Import rasterio with its harmless warnings off. If it is missing, name `location`."""
-    rasterio = library("rasterio", "geo", location)
+    rasterio = import_extra("rasterio", "geo", location)
     # A plain TIFF is a fine input. `catch_warnings` would not be safe among threads.
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
     warnings.filterwarnings("ignore", category=rasterio.errors.NodataShadowWarning)
@@ -175,11 +175,11 @@ class _Bands(ArrayReader):
             return Coordinates()
         attributes = {"GeoTransform": " ".join(map(repr, transform.to_gdal()))}
         attributes |= {"crs_wkt": wkt, "spatial_ref": wkt} if wkt else {}
-        arrays: dict[str, Coordinate] = {"spatial_ref": HeldCoordinate((), 0, attributes)}
+        arrays: dict[str, Coordinate] = {"spatial_ref": InMemoryCoordinate((), 0, attributes)}
         steps = {"y": (transform.f, transform.e), "x": (transform.c, transform.a)}
         for (dim, (edge, step)), side in zip(steps.items(), self.shape[-2:], strict=True):
             if dim in dims and transform.b == transform.d == 0:
-                arrays[dim] = HeldCoordinate((dim,), edge + step * (np.arange(side) + 0.5), {})
+                arrays[dim] = InMemoryCoordinate((dim,), edge + step * (np.arange(side) + 0.5), {})
         return Coordinates(arrays, "spatial_ref")
 
 

@@ -12,7 +12,13 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.filesystems import FileVersion, absolute, filesystem
 from kmeans_dask.io.formats.tables import VERSIONED_PARQUET
 from kmeans_dask.io.listing import ICEBERG_METADATA, natural_order
-from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn, library, pack_deletions
+from kmeans_dask.io.manifest import (
+    ManifestEntry,
+    Snapshot,
+    TableColumn,
+    import_extra,
+    pack_deletions,
+)
 
 
 def _is_metadata_file(data: Any) -> bool:
@@ -22,7 +28,7 @@ def _is_metadata_file(data: Any) -> bool:
 
 def _read_snapshot(location: str, version: int | None) -> tuple[Snapshot, list[ManifestEntry]]:
     """Return an Iceberg table's schema and data files at a snapshot. None is the current one."""
-    library("pyiceberg", "iceberg", location)
+    import_extra("pyiceberg", "iceberg", location)
     table = _table_at(location) if _is_metadata_file(location) else _newest_table(location)
     # pyiceberg gives a snapshot id the schema with which that snapshot was written. A run pins
     # the current snapshot by its id, and must get the current schema again when it is repeated.

@@ -27,7 +27,7 @@ from kmeans_dask.io.source import (
     check_numbers,
     is_bfloat16,
     names_from,
-    places_of,
+    positions_of,
     regions,
     regular_blocks,
 )
@@ -47,7 +47,7 @@ def select_features(
     if options.columns and (_as_names(labels) or not options.positional):
         if not labels:
             raise DataError("The features of X have no names. Leave `columns` out.")
-        places, labels = places_of(options.columns, labels, "X"), options.columns
+        places, labels = positions_of(options.columns, labels, "X"), options.columns
         if not is_xarray and not transposed:
             data, places = data[list(labels)], None
     array = to_array(data)
@@ -120,7 +120,7 @@ def coded_frame(data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Colum
     labels = tuple(data.column_names if is_arrow else getattr(data, "columns", ()))
     if not any(isinstance(label, str) for label in labels) or is_scipy_sparse(data):
         return data, {}
-    places = places_of(names, labels, "X").tolist()
+    places = positions_of(names, labels, "X").tolist()
     columns: dict[str, Column] = {name: _FrameColumn(name, data[name]) for name in names}
     if hasattr(data, "map_partitions"):
         meta = _coded_pandas(data._meta, names)
@@ -401,7 +401,7 @@ def open_through_arrow(data: Any, options: ReadOptions) -> Source:
     labels = tuple(name for name, _ in columns)
     is_by_name = all(isinstance(name, str) for name in labels) or not options.positional
     if options.columns and is_by_name and options.feature_dim not in (0, -2):
-        columns = [columns[place] for place in places_of(options.columns, labels, "X")]
+        columns = [columns[place] for place in positions_of(options.columns, labels, "X")]
     elif not options.columns:
         columns = [(name, cells) for name, cells in columns if not _is_index(name, data)]
     n_numeric = sum(_holds_numbers(cells) for _, cells in columns)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.cf import Coordinate, Coordinates, HeldCoordinate, Packing, listed_names
+from kmeans_dask.io.cf import Coordinate, Coordinates, InMemoryCoordinate, Packing, listed_names
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.grids import (
@@ -20,7 +20,7 @@ from kmeans_dask.io.grids import (
     coordinate_names,
     source_of,
 )
-from kmeans_dask.io.manifest import Manifest, StoredFile, library
+from kmeans_dask.io.manifest import Manifest, StoredFile, import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
@@ -32,7 +32,7 @@ _LOCK = threading.RLock()
 def engine_for_version_4(location: str) -> str:
     """Return the name of xarray's engine for NetCDF-4. Raise if its packages are missing."""
     for module in ("h5py", "h5netcdf"):
-        library(module, "netcdf", location)
+        import_extra(module, "netcdf", location)
     return "h5netcdf"
 
 
@@ -144,7 +144,7 @@ class _NumericVariable(ArrayReader):
             bounds = [every[name].attrs.get("bounds") for name in names]
             names += [name for name in bounds if name in every]
             arrays: dict[str, Coordinate] = {
-                name: HeldCoordinate(every[name].dims, np.array(every[name]), every[name].attrs)
+                name: InMemoryCoordinate(every[name].dims, np.array(every[name]), every[name].attrs)
                 for name in names
             }
         return Coordinates(arrays, attributes.get("grid_mapping"))

@@ -20,7 +20,7 @@ from kmeans_dask.io.source import Source, check_numbers
 _BFLOAT16 = np.dtype("V2")
 
 
-def npy_layer(manifest: Manifest, options: ReadOptions) -> ArrayReader:
+def npy_reader(manifest: Manifest, options: ReadOptions) -> ArrayReader:
     """Return a reader of a manifest's .npy files, joined along their first axis."""
     name = manifest.name
     files = manifest.stored_files("a .npy file of numbers", options.trusts_marks)
@@ -98,7 +98,7 @@ class NpyReader(ArrayReader):
 
 def _open_npy(data: Manifest, options: ReadOptions) -> Opened:
     """Open one .npy file, or several whose rows follow one another."""
-    rows = source_of(array := npy_layer(data, options), options)
+    rows = source_of(array := npy_reader(data, options), options)
     needs_rows_first = isinstance(array, JoinedArrays) or array.is_remote
     if needs_rows_first and rows.feature_axis == 0:
         raise DataError(
@@ -112,7 +112,7 @@ def _open_npy_column(
     data: Manifest, role: str, shape: tuple[int, ...], options: ReadOptions
 ) -> Source:
     """Open .npy files as one weight or reference label for each row of another input."""
-    return column_source(npy_layer(data, options), shape)
+    return column_source(npy_reader(data, options), shape)
 
 
 class _NpzArray(ArrayReader):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array, working_dtype
-from kmeans_dask.backends.reference.sparse import SparseRows
+from kmeans_dask.backends.reference.rows import SparseRows
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.grids import ArrayReader, is_transposed, picked_columns
 from kmeans_dask.io.options import ReadOptions

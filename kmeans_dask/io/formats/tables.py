@@ -9,7 +9,7 @@ from typing import Any
 
 from kmeans_dask import defaults
 from kmeans_dask.errors import DataError, EmptyInputError, KMeansDaskError
-from kmeans_dask.io.filesystems import TREE_WAITS, configured_timeout, in_time, is_url
+from kmeans_dask.io.filesystems import TREE_WAITS, call_with_retries, configured_timeout, is_url
 from kmeans_dask.io.formats.base import Format, Opened, has_ending
 from kmeans_dask.io.listing import table_format_at
 from kmeans_dask.io.manifest import Manifest
@@ -77,7 +77,7 @@ def snapshot_manifest(format_: Format, location: str, version: int | None) -> Ma
     read = functools.partial(format_.read_snapshot, location, version)
     try:
         seconds = TREE_WAITS * configured_timeout()
-        snapshot, files = in_time(read, location, seconds) if is_url(location) else read()
+        snapshot, files = call_with_retries(read, location, seconds) if is_url(location) else read()
     except (KMeansDaskError, MemoryError):
         raise
     except Exception as error:  # deltalake and pyiceberg share no base class of errors.

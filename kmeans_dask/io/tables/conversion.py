@@ -34,7 +34,7 @@ from kmeans_dask.io.atomic import make_folder, remove_folder
 from kmeans_dask.io.columns import ColumnLookup, as_codes
 from kmeans_dask.io.copies import Copy, copies_in
 from kmeans_dask.io.filesystems import absolute, filesystem
-from kmeans_dask.io.formats.numpy_files import npy_layer
+from kmeans_dask.io.formats.numpy_files import npy_reader
 from kmeans_dask.io.grids import GridSource
 from kmeans_dask.io.listing import list_all
 from kmeans_dask.io.manifest import Manifest
@@ -155,7 +155,7 @@ def open_copy(
 ) -> tuple[Source, ColumnLookup | None]:
     """Open a converted copy. Return its features, and its other columns if it has any."""
     stems = [f"{copy.location}/{piece}" for piece in conversion.pieces]
-    layer = npy_layer(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), options)
+    layer = npy_reader(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), options)
     title = f"{name} (counting its rows from 0)"
     rows = GridSource(title, [layer], 1, conversion.features.feature_names)
     rows.copy = copy

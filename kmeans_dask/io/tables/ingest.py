@@ -22,7 +22,7 @@ from kmeans_dask.io.copies import Copy
 from kmeans_dask.io.dataset import most_chunk_rows
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.resources import slices, task_slices, wherever_possible
+from kmeans_dask.io.resources import map_with_fallback, slices, task_slices
 from kmeans_dask.io.source import StoredSource
 from kmeans_dask.io.tables.conversion import convert, open_copy
 from kmeans_dask.io.tables.database import SQL_TYPES, ids_as_text
@@ -101,7 +101,7 @@ def write_store(
                 alike = {name: a for name, a in arrays.items() if a.chunks[0] == side}
                 tasks = task_slices(n_rows, least, cuts, side)
                 write = functools.partial(_write_rows, tables, alike)
-                list(wherever_possible(options.spread, write, tasks))
+                list(map_with_fallback(options.spread, write, tasks))
     finally:
         remove_folder(scratch)
     return Ingested(n_rows, tables[0].features.names, options.id_column or tables[0].likely_id)

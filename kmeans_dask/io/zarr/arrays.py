@@ -1,7 +1,7 @@
 """Zarr arrays that are checked at every read, and decoded as xarray would decode them.
 
 Zarr itself silently returns the fill value for a chunk that has gone, a store that has moved, and
-an HTTP 404. `ConfirmedArray` raises instead. `ZarrLayer` adds xarray's dimension names, packing,
+an HTTP 404. `ConfirmedArray` raises instead. `ZarrReader` adds xarray's dimension names, packing,
 nodata and coordinates.
 """
 
@@ -152,7 +152,7 @@ class _ConfirmingStore(RetryingStore):
         super().__init__(array.store.inner, array.store.name, array.store.timeout)
         self.grid = ChunkGrid(array)
         self.value_bytes = math.prod(self.grid.unit) * array.dtype.itemsize
-        self.inventory = ChunkManifest.take(self, self.grid, trust_marks)
+        self.manifest = ChunkManifest.take(self, self.grid, trust_marks)
         self._array_name = name_of(array)
         self._is_whole = length_check(array, self.grid.unit)
 
@@ -168,15 +168,15 @@ class _ConfirmingStore(RetryingStore):
     async def _fault(self, key: str, number: int, reply: Reply | None, part: Any) -> str | None:
         """Return what is wrong with a chunk, as the end of a sentence, or None if nothing is."""
         if reply is None:
-            if self.inventory.was_absent(number):
+            if self.manifest.was_absent(number):
                 return None
             return "has gone since the store was opened. Restore it, or open the store again."
         # A web server may have answered 404 by mistake when the array was opened.
-        may_be_new = self.is_http and self.inventory.was_absent(number)
+        may_be_new = self.is_http and self.manifest.was_absent(number)
         # Sizes alone are not worth a further request for each read.
-        if (self.inventory.has_marks or self.is_http) and not may_be_new:
+        if (self.manifest.has_marks or self.is_http) and not may_be_new:
             version = reply.version or await self.version(key)
-            if version is None or not self.inventory.agrees(number, version):
+            if version is None or not self.manifest.agrees(number, version):
                 return (
                     "has changed since the store was opened. Open it again when it is complete. If "
                     "the store's times or ETags vary by themselves, set `fingerprint: content`."
@@ -207,7 +207,7 @@ class ConfirmedArray(Coordinate):
         self.attributes = {name: value for name, value in array.attrs.items() if name != V2_DIMS}
         self.attributes |= encoding_of(array) if array.dtype.kind in "iuf" else {}
         self._store = _ConfirmingStore(array, not options or options.trusts_marks)
-        self.inventory = self._store.inventory
+        self.manifest = self._store.manifest
         self._confirming = on_store(self.array, self._store)
         self._files = ChunkFiles.of(on_store(self.array, self._store.inner))
         inner = self._store.inner
@@ -229,7 +229,7 @@ class ConfirmedArray(Coordinate):
         if values is None:
             values = self._read_by_zarr(selection, is_region)
         # Where remote chunks have ETags or times, those show a rewrite, which saves a request.
-        if self._folder or not self.inventory.has_marks:
+        if self._folder or not self.manifest.has_marks:
             self.confirm_layout()
         return np.asarray(values)
 
@@ -237,7 +237,7 @@ class ConfirmedArray(Coordinate):
         """Return whether a chunk's local file is as it was when the array was opened."""
         grid = self._store.grid
         version = FileVersion.of_path(f"{self._folder}/{grid.prefix}{name}")
-        return version is not None and self.inventory.agrees(grid.number_of(name), version)
+        return version is not None and self.manifest.agrees(grid.number_of(name), version)
 
     def _read_by_zarr(self, selection: tuple[Any, ...], is_region: bool) -> Array:
         """Read through Zarr, and turn any failure into an error that names the chunk."""
@@ -317,7 +317,7 @@ def check_chunks(stored: ConfirmedArray, packing: Packing, options: ReadOptions)
 
     If the fill value is NaN or nodata, absent chunks are simply missing values.
     """
-    if not (absent := stored.inventory.first_absent) or options.absent_chunks == "fill":
+    if not (absent := stored.manifest.first_absent) or options.absent_chunks == "fill":
         return
     fill = packing.decode(np.array([stored.array.fill_value or 0], stored.array.dtype))[0]
     if np.isnan(fill):
@@ -374,7 +374,7 @@ def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, A
     return found | {name: group[name] for name in bounds if name and name in group}
 
 
-class ZarrLayer(ArrayReader):
+class ZarrReader(ArrayReader):
     """A Zarr array of numbers, unpacked and with NaN for nodata."""
 
     def __init__(self, array: Any, options: ReadOptions) -> None:

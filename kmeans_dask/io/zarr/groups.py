@@ -24,7 +24,7 @@ from kmeans_dask.io.listing import ZARR_MARKS
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.zarr.arrays import (
     ConfirmedArray,
-    ZarrLayer,
+    ZarrReader,
     dims_of,
     name_of,
     report_absent_chunks,
@@ -237,7 +237,7 @@ class ZarrHierarchy(Hierarchy):
         return None if node is None else dict(node.attrs)
 
     def array_reader(self, path: str, options: ReadOptions) -> ArrayReader:
-        return ZarrLayer(member(self._node, path), options)
+        return ZarrReader(member(self._node, path), options)
 
     def array(self, path: str) -> Coordinate:
         array, options = member(self._node, path), self.options
@@ -245,7 +245,7 @@ class ZarrHierarchy(Hierarchy):
         # Some absent chunks are normal. Zarr does not store a chunk that is one id of 0, such as
         # the first day of a series, and anndata does not store a chunk of only the first category.
         is_usual = max(found.unit, default=1) == 1 or self.is_anndata
-        if (absent := found.inventory.first_absent) and not is_usual:
+        if (absent := found.manifest.first_absent) and not is_usual:
             report_absent_chunks(
                 f"{found.name} lacks the chunk {absent[0]}, so all of its rows would get the "
                 f"value {array.fill_value!r}. If data was lost, restore it. If that value is "
@@ -266,7 +266,7 @@ def source_in(node: Any, options: ReadOptions) -> GridSource:
     columns = options.columns
     if isinstance(node, zarr.Group):
         if columns and "kmeans_dask" not in node.attrs and any(name in node for name in columns):
-            arrays = [ZarrLayer(member(node, name), options) for name in columns]
+            arrays = [ZarrReader(member(node, name), options) for name in columns]
             check_stacking(options, name_of(node), arrays[0].dims or ())
             return GridSource(name_of(node), arrays, None, columns)
         try:
@@ -275,4 +275,4 @@ def source_in(node: Any, options: ReadOptions) -> GridSource:
             if columns:
                 member(node, columns[0])  # This raises a clearer error if the column is absent.
             raise
-    return source_of(ZarrLayer(node, options), options)
+    return source_of(ZarrReader(node, options), options)

@@ -217,7 +217,7 @@ def load_tree(location: Location, kind: str) -> dict[str, Any]:
             return value
         if "$array" in value:
             stored = ConfirmedArray(group[value["$array"]], ReadOptions(fingerprint="content"))
-            if stored.inventory.first_absent:
+            if stored.manifest.first_absent:
                 raise ValueError(f"the array {value['$array']} has lost its data")
             return stored.whole()
         if "$float" in value:

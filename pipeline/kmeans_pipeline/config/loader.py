@@ -93,7 +93,7 @@ def keys_of(section: type[BaseModel] = Job, parent: tuple[str, ...] = ()) -> Ite
             yield from keys_of(inner[0], (*parent, name))
 
 
-def idle_keys(job: Job, manifest: Manifest) -> Iterator[str]:
+def unused_key_warnings(job: Job, manifest: Manifest) -> Iterator[str]:
     """Yield a warning for each key of the job that has no effect, given the job's other keys.
 
     A key with its default value gets no warning, because a run's saved job.yaml lists every key.

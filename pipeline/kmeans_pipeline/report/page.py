@@ -18,7 +18,7 @@ from kmeans_dask import Scene
 from kmeans_dask.defaults import FORMULA
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.report import charts
-from kmeans_pipeline.runs.history import Run
+from kmeans_pipeline.runs.history import StoredRun
 from kmeans_pipeline.runs.journal import Journal
 
 REPORT_FILE = "report.html"
@@ -43,7 +43,7 @@ _MAX_CURVE_POINTS = 2000
 
 
 def write_report(
-    run: Run,
+    run: StoredRun,
     journal: Journal,
     job: Job,
     metrics: dict[str, Any],
@@ -85,7 +85,7 @@ def write_report(
     run.folder.write(REPORT_FILE, page)
 
 
-def restate_outcome(run: Run, may_create: bool = False) -> None:
+def update_headline(run: StoredRun, may_create: bool = False) -> None:
     """Rewrite the headline of a run's report, so that it gives the outcome now in the manifest.
 
     If the run ended before it wrote a report, `may_create` writes one with only that outcome.
@@ -137,7 +137,7 @@ def _render(template: str, **values: Any) -> bytes:
     return _environment().get_template(template).render(**values).encode(errors="backslashreplace")
 
 
-def _common_values(run: Run) -> dict[str, object]:
+def _common_values(run: StoredRun) -> dict[str, object]:
     """Return the template values that every report needs, even that of a run that failed early."""
     job = run.folder.read("job.yaml").decode() if "job.yaml" in run.folder.names() else ""
     return {

@@ -21,6 +21,7 @@ from kmeans_dask.defaults import DIALECT, EXPORTS, PACKAGES, READERS
 from kmeans_dask.errors import FormatError
 from kmeans_dask.io.atomic import SCRATCH, file_sizes, lacks_chunks, sync_to_disk
 from kmeans_dask.io.filesystems import absolute
+from kmeans_dask.model.migrations import upgrade_run_manifest
 from kmeans_pipeline.config.loader import job_text
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
@@ -88,16 +89,8 @@ class Fingerprint(NamedTuple):
         return short_digest(self)
 
 
-def migrate_run_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Return a run's manifest.json in its current form, whichever release wrote it."""
-    # In 0.1.0, a run that failed its checks wrote its results, but did not list them.
-    if "files" not in manifest and str(manifest.get("error")).startswith("Checks: "):
-        return manifest | {"files": ["model.zarr", "labels.zarr", "metrics.json"]}
-    return manifest
-
-
 @dataclass
-class Run:
+class StoredRun:
     """One run of a job, as it is stored: its folder, and the content of its manifest.json."""
 
     folder: Folder
@@ -114,7 +107,7 @@ class Run:
                 f"{folder.location} has format version {manifest.get('format')}, and this release "
                 f"reads version {FORMAT_VERSION}. Upgrade kmeans-dask."
             )
-        return cls(folder, migrate_run_manifest(manifest))
+        return cls(folder, upgrade_run_manifest(manifest))
 
     @property
     def status(self) -> str:
@@ -194,15 +187,15 @@ class History:
     def of(cls, job: Job) -> Self:
         return cls(Folder(job.output.path) / job.name)
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[StoredRun]:
         """Return the job's runs, oldest first."""
         names = filter(_RUN_NAME.fullmatch, self.folder.names())
-        return [run for name in names if (run := Run.open(self.folder / name))]
+        return [run for name in names if (run := StoredRun.open(self.folder / name))]
 
-    def named(self, name: str) -> Run:
+    def named(self, name: str) -> StoredRun:
         """Return the run whose folder has this name or path. Raise JobError if there is none."""
         folder_name = name.rstrip("/").rpartition("/")[2]
-        if _RUN_NAME.fullmatch(folder_name) and (run := Run.open(self.folder / folder_name)):
+        if _RUN_NAME.fullmatch(folder_name) and (run := StoredRun.open(self.folder / folder_name)):
             return run
         raise JobError(f"{self.folder.location} has no run {name}. `kmeans-dask runs` lists them.")
 
@@ -210,13 +203,13 @@ class History:
         """Return the run name that latest.json holds, or None. The run itself is not opened."""
         return self.folder.read_json("latest.json").get("run")
 
-    def latest(self) -> Run | None:
+    def latest(self) -> StoredRun | None:
         """Return the published run, or None if there is none or its folder has been removed."""
         if "latest.json" not in self.folder.names():
             return None
         name, damaged_file = str(self.published_name()), "latest.json"
         if _RUN_NAME.fullmatch(name):
-            run = Run.open(folder := self.folder / name)
+            run = StoredRun.open(folder := self.folder / name)
             if run or not folder.names():
                 return run
             damaged_file = f"{name}/manifest.json"
@@ -249,7 +242,7 @@ class History:
             return f"the {' and '.join(changed)} changed since {latest.folder.name}"
         return None if latest.is_intact else f"files are missing or damaged in {latest.folder.name}"
 
-    def begin(self, job: Job, fingerprint: Fingerprint) -> Run:
+    def begin(self, job: Job, fingerprint: Fingerprint) -> StoredRun:
         """Create the folder and the manifest of a new run, and return the run."""
         self._unpublish_lost_model(fingerprint)
         time = datetime.now(UTC)
@@ -257,7 +250,7 @@ class History:
         if earlier := [name for name in self.folder.names() if _RUN_NAME.fullmatch(name)]:
             last = datetime.strptime(earlier[-1][:16], _TIME_FORMAT).replace(tzinfo=UTC)
             time = max(time, last + timedelta(seconds=1))
-        run = Run(self.folder / f"{time.strftime(_TIME_FORMAT)}-{fingerprint}", {})
+        run = StoredRun(self.folder / f"{time.strftime(_TIME_FORMAT)}-{fingerprint}", {})
         run.record(
             tool="kmeans-dask",
             format=FORMAT_VERSION,
@@ -289,13 +282,13 @@ class History:
         elif "previous.zarr" not in lost.manifest.get("files", ()):
             self.folder.remove("latest.json")
 
-    def publish(self, run: Run) -> None:
+    def publish(self, run: StoredRun) -> None:
         """Make `run` the published run, by writing its name to latest.json."""
         if self.folder.is_local:  # The run's files are synced already, but its folder's name isn't.
             sync_to_disk(Path(self.folder.path))
         self.folder.write_json("latest.json", {"run": run.folder.name})
 
-    def mark_abandoned(self) -> list[Run]:
+    def mark_abandoned(self) -> list[StoredRun]:
         """Mark each run that is still "running" as killed, and remove its temporary files.
 
         Return those runs. The caller holds the job's lock, so none of them can really be running.
@@ -326,17 +319,17 @@ class History:
                 run.delete()
 
 
-def write_job(run: Run, job: Job, has_previous: bool) -> None:
+def write_job(run: StoredRun, job: Job, has_previous: bool) -> None:
     """Write the run's job.yaml, pointing it at the run's own copy of any model that it used."""
     previous = {"previous": "previous.zarr" if has_previous else "none"}
     model = job.model.model_copy(update={"path": "model.zarr"} if job.model.path else previous)
     run.folder.write("job.yaml", job_text(job.model_copy(update={"model": model})))
 
 
-def find_run(location: str) -> Run | None:
+def find_run(location: str) -> StoredRun | None:
     """Return the run in a run's folder, or the published run of a job's folder, or else None."""
     folder = Folder(absolute(location))
-    return Run.open(folder) or History(folder).latest()
+    return StoredRun.open(folder) or History(folder).latest()
 
 
 def find_model(location: str) -> str:

@@ -9,7 +9,7 @@ import kmeans_dask
 from kmeans_dask import Listener, Points
 from kmeans_dask.errors import FormatError
 from kmeans_pipeline.config.schema import Job
-from kmeans_pipeline.runs.history import History, Run
+from kmeans_pipeline.runs.history import History, StoredRun
 from kmeans_pipeline.stages.fit import has_same_features, saved_clusterer
 
 #: The name of each check on the drift of clusters, and the key of the figure that it tests.
@@ -155,7 +155,7 @@ class _Measured(NamedTuple):
 
 
 def checks_of(
-    job: Job, metrics: dict[str, Any], comparison: Comparison, published: Run | None
+    job: Job, metrics: dict[str, Any], comparison: Comparison, published: StoredRun | None
 ) -> list[dict[str, Any]]:
     """Return the outcome of each of the job's checks, for metrics.json.
 
@@ -175,7 +175,7 @@ def checks_of(
 
 
 def _measure(
-    name: str, metrics: dict[str, Any], comparison: Comparison, published: Run | None
+    name: str, metrics: dict[str, Any], comparison: Comparison, published: StoredRun | None
 ) -> _Measured:
     n_rows, inputs = metrics["n_rows"], comparison.inputs
     if name == "row_change":

@@ -139,7 +139,7 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
         places = {name: place for place, name in enumerate(previous.feature_names_in_)}
         centres = centres[:, [places[name] for name in points.feature_names]]
     if model.n_init > 1:
-        listener.notice("The previous centres make one start, so n_init has no effect in this run.")
+        listener.notice("n_init has no effect in this run, since the previous centres are given.")
     model.set_params(init=centres, n_init=1)
 
 

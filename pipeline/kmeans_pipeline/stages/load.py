@@ -44,9 +44,9 @@ def open_input(
         manifest, listener=listener, **_settings(job, manifest), **options
     )
     if job.curate.duplicates:
-        points.source.refuse_sparse("curate.duplicates")
+        points.source.require_dense("curate.duplicates")
     if job.exports_sample:
-        points.source.refuse_sparse("curate.sample.export")
+        points.source.require_dense("curate.sample.export")
         if len(points.shape) > 1:
             raise JobError("curate.sample.export needs dense rows, and no raster. Leave it out.")
     return points

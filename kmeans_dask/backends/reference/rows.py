@@ -1,7 +1,7 @@
 """Sparse rows, and the operations that work alike on sparse and on dense rows.
 
-Sparse rows stand for their dense rows in every definition. Code outside the readers and the backends
-uses the functions here, and so need not know which kind of rows it has.
+Sparse rows stand for their dense rows in every definition. Code outside the readers and the
+backends uses the functions here, and so need not know which kind of rows it has.
 """
 
 from collections.abc import Callable, Sequence

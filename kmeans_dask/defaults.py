@@ -14,7 +14,7 @@ Missing = Literal["error", "skip"]
 AbsentChunks = Literal["error", "warn", "fill"]
 Encoding = Literal["utf-8", "utf-16", "latin-1", "utf-16-be", "windows-1252"]
 Fingerprint = Literal["files", "content"]
-Format = Literal[
+FormatName = Literal[
     "zarr", "npy", "npz", "parquet", "csv", "delta", "iceberg", "geotiff", "netcdf", "h5ad"
 ]
 Kernel = Literal["adaptive", "rbf", "laplacian", "polynomial"]

@@ -271,7 +271,7 @@ class _BucketComparer:
     def __call__(self, segments: list[RunSegment]) -> DuplicateRows:
         """Return the duplicates in a bucket, given its segment of each scratch file."""
         batches, found = list(self._batches(segments)), []
-        first_indices = [-1] * len(batches)  # Each becomes known when its batch is first read.
+        first_indices = [-1] * len(batches)  # Filled in when each batch is first read.
         for own in batches:
             ours = _Batch.read(own)
             # For each row, the first near row that has been found. At first that is the row itself.
@@ -434,7 +434,8 @@ def _divide_evenly(totals: Array, parents: Array, caps: Array, seed: int) -> Arr
         return np.bincount(parents, np.minimum(caps, limits[parents])).astype(np.int64)
 
     low, high = np.zeros_like(totals), totals.copy()
-    while (low < high).any():  # Bisect for the highest limit per child that each total can pay for.
+    # Bisect for the highest limit per child that stays within each total.
+    while (low < high).any():
         middle = (low + high + 1) // 2
         fits = taken(middle) <= totals
         low, high = np.where(fits, middle, low), np.where(fits, high, middle - 1)
@@ -459,9 +460,6 @@ class _CountEligible(ChunkReduction[Array, Array]):
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> Array:
         return np.bincount(self.rows_of(chunk, workspace)[1], minlength=self.assigner.n_clusters)
-
-    def merge(self, a: Array, b: Array) -> Array:
-        return a + b
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_bytes = 2 * self.left_out.rows.nbytes

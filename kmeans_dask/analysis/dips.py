@@ -276,9 +276,9 @@ class Separation(NamedTuple):
 
     dips: list[Dip]  #: For each edge of the centres' minimum spanning tree, shallowest first.
     clusters: Array  #: The centres of the clusters that are not outliers.
-    outlier_fraction: float  #: Of the sample's total weight.
+    outlier_fraction: float  #: A fraction of the sample's total weight.
     groups: Array  #: The centres after merging all the clusters that no clear dip separates.
-    depth: float  #: Of the shallowest dip between two groups.
+    depth: float  #: Measured at the shallowest dip between two groups.
 
     @property
     def n_groups(self) -> int:

@@ -293,7 +293,7 @@ def units_of_moves(
 ) -> Array:
     """Return the standard deviation of each column, in which the moves of centres are measured.
 
-    The sample's are used, because they are in the centres' units even for the cosine distance. A
+    They come from the sample, which is in the centres' units even for the cosine distance. A
     column that varies in only a few rows may be constant in the sample, and takes `of_all_rows`.
     """
     stds = np.zeros(sample.rows.shape[1])

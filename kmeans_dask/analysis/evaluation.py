@@ -148,7 +148,7 @@ def assess(
         if is_described or is_reused:
             plan_column_statistics(points)
 
-        # The first scans give the means and the samples. A fit on open points has left them.
+        # Get the means and the samples. After a fit on the same open points, this needs no scan.
         sums, _ = points.run(final_sums(points, assigner))
         weights, means = sums.weights(), backend.means(sums, assigner.centres)
         sample, n_rows = sample_of(points, k, random_state).features, int(sums.counts.sum())

@@ -35,7 +35,7 @@ from kmeans_dask.io.formats import format_of, manifest_of
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
 from kmeans_dask.model.model import Model
-from kmeans_dask.solvers.assignment import SumsAndWork, final_sums
+from kmeans_dask.solvers.assignment import InertiaAndSizes, SumCosts, SumsAndWork, final_sums
 from kmeans_dask.solvers.sample_sizes import score_rows
 from kmeans_dask.solvers.sampling import DrawResult, evaluation_draws, sample_seed
 from kmeans_dask.solvers.statistics import CollectStatistics, CountMissing, splitters
@@ -147,8 +147,8 @@ class LabelledPoints(Points):
 
     n_files: int
     n_files_read: int
-    _folders: list[str]  #: Of the shards, in the order of the files.
-    _row_shapes: dict[str, tuple[int, ...]]  #: By cached array of labels, the shape of one row.
+    _folders: list[str]  #: The folder of each file's shard, in the order of the files.
+    _row_shapes: dict[str, tuple[int, ...]]  #: The shape of one row in each cached result array.
     _traffic: Traffic
     _results: dict[Hashable, Any]
 
@@ -165,6 +165,9 @@ class LabelledPoints(Points):
     def _result_of(self, reduction: Reduction[Any, Any]) -> Any:
         if isinstance(reduction, WriteRows):
             return self._copy_labels(reduction)
+        if isinstance(reduction, SumCosts) and reduction.about is None:
+            sums = self.run(final_sums(self, reduction.assigner)).sums
+            return InertiaAndSizes(self.run(SumDistances(reduction.assigner)).cost, sums.counts)
         key = Query(reduction, self.transforms).key
         if key not in self._results:
             raise _needs_rows()
@@ -182,7 +185,7 @@ class LabelledPoints(Points):
         return self._traffic
 
     def forget_others(self) -> None:
-        """Remove from the cache what it holds of other files, models and settings."""
+        """Delete the cached results of all other files, models and settings."""
         shards.remove_other_shards(self._folders)
 
 
@@ -277,7 +280,8 @@ class _Labeller:
             first_row += shard.n_rows
         if not folders:
             raise EmptyInputError(f"{self.manifest.name} has no rows.")
-        # Only the columns can tell a lone header from a failed download, and they came later.
+        # Check the leading files without rows again, now that the columns are known. Only a
+        # header that has those columns shows that such a file is not a failed download.
         for file in without_rows:
             self._label(file, self._folder_of(file), 0, pool, schemas[0].feature_names)
         kept = pool.joined()
@@ -333,7 +337,7 @@ class _Labeller:
             self.traffic = accumulate_traffic(self.traffic, raw.traffic())
         shards.save_rows(raw.dataset, labels, folder)
         remove_folder(scratch)
-        if self._folder_of(file) != folder:  # Reads confirm only the size and the time.
+        if self._folder_of(file) != folder:  # Reads check only the size and the time.
             raise InputNotReadyError(f"{file} changed while it was read. Try again later.")
         schema = FileSchema.of(raw.dataset, chose_columns=not columns)
         shards.save_shard(folder, shard := Shard(raw.n_rows, first_row, schema, statistics, kept))

@@ -49,7 +49,7 @@ _RESULTS, _COLUMNS, _RECORD = "results.parquet", "columns.parquet", "record.npz"
 
 
 def kept_rows(k: int, n_features: int) -> int:
-    """Return the size of the cached sample: at least twice what scores need, so files may go."""
+    """Return the cached sample's rows: at least twice what scores need, as files may be deleted."""
     return max(2 * score_rows(k, n_features), min(_MOST_ROWS, _MOST_VALUES // n_features))
 
 

@@ -249,8 +249,8 @@ def _columns_of(data: Any, options: ReadOptions) -> tuple[Column | None, tuple[C
         return exported_columns(ColumnLookup(str(data)), options)
     if not isinstance(data, Points):
         format_, listed = resolve(data)
-        members = format_.members(listed, options)
-        return exported_columns(members or ColumnLookup(str(data)), options)
+        columns = format_.columns(listed, options)
+        return exported_columns(columns or ColumnLookup(str(data)), options)
     if options.id_column or options.carry:
         raise SettingError("`data` comes from open_points: give id_column and carry there.")
     return data.dataset.ids, data.dataset.carried

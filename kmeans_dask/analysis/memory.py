@@ -149,7 +149,7 @@ class JobWorkload:
 
 
 def reserve_memory(estimator: Clusterer, points: Points) -> None:
-    """Reserve memory in open points for a fit, unless the estimator is fitted, and for `assess`.
+    """Reserve the memory that `assess` needs and, for an unfitted estimator, that of its fit.
 
     Raise `MemoryLimitError`, before any row is read, if that work cannot fit.
     """

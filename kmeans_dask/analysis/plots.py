@@ -366,7 +366,8 @@ def _titles(cube: Any, dim: Any, step: int) -> list[str]:
     if dim not in cube.coords:
         return [f"{dim} {step * i}" for i in range(cube.sizes[dim])]
     values = cube[dim].to_numpy()
-    with contextlib.suppress(ValueError, OverflowError, ImportError):  # An unusual calendar.
+    # The times may use a calendar that cannot be decoded.
+    with contextlib.suppress(ValueError, OverflowError, ImportError):
         values = xarray.decode_cf(xarray.Dataset(coords={dim: cube[dim].variable}))[dim].to_numpy()
     if values.dtype.kind == "M":
         values = np.datetime_as_string(values, "auto")

@@ -70,8 +70,8 @@ class Statistic(Reduction[Partial, Result]):
 class Distances(NamedTuple):
     """Weighted totals of how far rows lie from one point for each cluster."""
 
-    cost: ExactSum  #: Over all the rows. About the model's centres, this is the inertia.
-    by_cluster: ExactSum  #: Of the distances.
+    cost: ExactSum  #: The total cost of all rows. Measured from the centres, it is the inertia.
+    by_cluster: ExactSum  #: Each cluster's total of the distances, not squared.
 
 
 @dataclass(frozen=True, eq=False)
@@ -362,7 +362,7 @@ _KERNEL_BLOCK_VALUES = 2**20
 def input_scores(raw: Points, model: Model, n_rows: int, seed: int) -> dict[str, Any]:
     """Return a kernel model's scores on the rows as they are before its kernel.
 
-    A kernel's features are made to set its clusters apart, so scores on those features flatter it.
+    A kernel's features are made to set its clusters apart, so scores on those features run high.
     The cache holds the features and not the rows, so these scores come from a sample. `n_rows` is
     the number of usable rows in the whole input, with which Calinski-Harabasz grows.
     """
@@ -370,7 +370,7 @@ def input_scores(raw: Points, model: Model, n_rows: int, seed: int) -> dict[str,
     _, sample = draw(raw, input_draw(raw, k, seed)).after_transforms(
         model.before_kernel.transforms, backend
     )
-    labels = np.full(len(sample.rows), -1, np.int32)  # It stays where the kernel cannot map a row.
+    labels = np.full(len(sample.rows), -1, np.int32)  # -1 marks rows that the kernel cannot map.
     step = max(1, _KERNEL_BLOCK_VALUES // model.width)
     for start in range(0, len(labels), step):
         here = slice(start, start + step)

@@ -73,12 +73,12 @@ class ChunkCache:
         self._disk = SpillFile(folder)
         #: The checksum that each row range had when it was first read.
         self._checksums: list[int | None] = [None] * len(ranges)
-        #: The transforms that all the rows of a range have passed, and so need no NaN check for.
+        #: By row range, the transforms that gave no NaN. Later scans skip the NaN check for them.
         self._passed: dict[int, Digests] = {}
         self._is_closed = False
 
     def chunks(self, scan: Scan, inputs: Blocks | None, reads: Counter[str]) -> Iterator[Lineage]:
-        """Yield each chunk as it is found, and again after each of the scan's further transforms.
+        """Yield each chunk as cached or read, and again after each transform that remains.
 
         `inputs` are the partition's blocks of the caller's arrays. If it is None and a block is
         needed, raise `CacheMissError`. What is read is counted in `reads`, under the names of

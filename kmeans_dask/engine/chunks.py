@@ -296,7 +296,7 @@ class Reader:
     def transform(
         self, lineage: Lineage, transforms: Transforms, check: bool = True
     ) -> Iterator[Lineage]:
-        """Yield a chunk's lineage as it is, and again after each transform that remains.
+        """Yield the chunk's forms so far, and again after each transform that remains.
 
         A transform that adds columns is applied to slices of the chunk, to bound its memory, so a
         depth can occur several times. `check=False` skips the NaN check, for rows that have already

@@ -339,7 +339,7 @@ class ClusterExecutor(Executor):
         result = self._send(payload, placed, with_inputs)
         del outgoing
         if result is None:
-            # If a worker has lost its base, scan again. Ours is gone, so that asks for no delta.
+            # A worker lost its delta base. The client's was removed above, so the retry is in full.
             return self._try_scan(scan, with_inputs) if base and with_inputs else None
         if base:
             total = scan.queries[0].reduction.merge(base.partial, result.partials[0])

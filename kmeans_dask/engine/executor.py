@@ -314,7 +314,7 @@ class Executor(ABC):
         #: The memory plan before any estimate is reserved. `memory` is the plan after that.
         self._base_plan = plan_memory(dataset, resources.threads_each, resources.memory_limit)
         self.memory = self._base_plan
-        #: The largest estimate in each thread's current `stage`. Under None, outside any stage.
+        #: By thread id, the largest estimate in its `stage`. The key None is for all other work.
         self._reserved: dict[int | None, int] = {None: 0}
         self.traffic = Traffic()
         self.scan_plan = ScanPlan()
@@ -459,7 +459,7 @@ class Executor(ABC):
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[None]:
-        """Start a `with` block, after which the memory that this thread reserved in it is free."""
+        """Free the memory that this thread reserves inside the `with` block when the block ends."""
         with self._lock:
             self._reserved[threading.get_ident()] = 0
         try:

@@ -291,7 +291,7 @@ class Points:
 
     @property
     def will_be_reused(self) -> bool:
-        """Whether the rows are stored, and the caller holds them open for calls after this one."""
+        """Whether the rows are stored, and the user's own `with` block keeps them open."""
         return self._session.users > 1 and not self.in_memory
 
     @property
@@ -393,7 +393,7 @@ def open_points(
     keep_copy: bool = True,
     fingerprint: defaults.Fingerprint = "files",
     listener: Listener | None = None,
-    format: defaults.Format | None = None,
+    format: defaults.FormatName | None = None,
     nodata: float | None = None,
     carry: Sequence[str] | None = None,
     categories: Sequence[str] | None = None,
@@ -489,7 +489,7 @@ def open_points(
     arguments = dict(locals())
     data, dialect = arguments.pop("X"), arguments.pop("dialect")
     arguments["listener"] = listener = listener or Listener()
-    return Points(open_dataset(data, spread=on_workers, **arguments, **dialect), listener)
+    return Points(open_dataset(data, map_on_workers=on_workers, **arguments, **dialect), listener)
 
 
 def ingest(
@@ -565,7 +565,7 @@ def ingest(
         named={role: name for role, name in special.items() if name is not None},
         null_values=null_values,
         listener=listener,
-        spread=map if limit else on_workers,
+        map_on_workers=map if limit else on_workers,
         **dialect,
     )
     manifests = [_manifest_of_table(pattern, format, version) for pattern in patterns]

@@ -6,6 +6,7 @@ how to merge two partial results, and how to finish the merged one. Most reducti
 """
 
 import functools
+import operator
 import threading
 import uuid
 from abc import ABC, abstractmethod
@@ -27,7 +28,7 @@ T = TypeVar("T")
 #: memory. "near": the untransformed rows are in memory, or uncompressed on this machine's disk.
 #: "far": they must be read from the input.
 RowOrigin = Literal["cache", "near", "far"]
-#: How many partial results a `ScanPlan` remembers. A job needs five at a time, and the bound keeps
+#: How many partial results a `ScanPlan` remembers. A job needs up to nine, and the bound keeps
 #: a long series of fits from piling them up.
 _MOST_REMEMBERED = 16
 
@@ -45,7 +46,7 @@ class Workspace:
 
     backend: Backend
     n_rows: int = 0  #: The rows in the partition.
-    state_bytes: int = 0  #: The partition's fair part of the memory for solver state.
+    state_bytes: int = 0  #: The bytes of solver state allowed, in proportion to `n_rows`.
     rows_come_from: RowOrigin = "cache"
     #: Reserves bytes for an entry of `states`, or returns None if there is no room.
     reserve: Callable[[int], Reservation | None] = lambda _: None
@@ -111,19 +112,19 @@ class Reduction(ABC, Generic[Partial, Result]):
 
     #: Whether the executor remembers the result, under `key`, for as long as the input is open.
     reusable = False
-    #: If the reduction also needs its rows as they were after fewer transforms, that number.
+    #: If set, the reduction also needs its rows after only this many of their transforms.
     looks_back_to: int | None = None
 
     @abstractmethod
     def start(self, workspace: Workspace) -> Accumulator[Partial]:
         """Return a new accumulator for one partition."""
 
-    @abstractmethod
     def merge(self, a: Partial, b: Partial) -> Partial:
-        """Combine two partial results, and change neither.
+        """Combine two partial results, and change neither. By default they are added.
 
         The merge must be exact, because the chunks, their grouping and the order of merges vary.
         """
+        return operator.add(a, b)
 
     def finish(self, partial: Partial) -> Result:
         """Return the result from the partial result of all rows. By default the two are equal."""

@@ -118,9 +118,6 @@ class RowValues(ChunkReduction[list[_Piece], Array]):
         self._out[piece.where] = piece.values
         return []
 
-    def merge(self, a: list[_Piece], b: list[_Piece]) -> list[_Piece]:
-        return a + b
-
     def finish(self, partial: list[_Piece]) -> Array:
         for piece in partial:
             self._out[piece.where] = piece.values

@@ -123,9 +123,6 @@ class Regroup(Reduction[list[RunFile], list[RunFile]]):
             )
         return _RunWriter(self, workspace)
 
-    def merge(self, a: list[RunFile], b: list[RunFile]) -> list[RunFile]:
-        return a + b
-
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_bytes = workload.threads * _COPIES_OF_RUN * self.run_bytes
         return MemoryEstimate(n_bytes, "Regrouping the rows by cluster")

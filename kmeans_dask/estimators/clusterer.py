@@ -420,7 +420,8 @@ def _representatives(raw_rows: Array, points: Points, centres: Array) -> Array:
 def _print_progress(callback: Callable[[FitState], None] | None, state: FitState) -> None:
     """Print a line about the latest iteration, for `verbose`, and then call the user's callback."""
     for entry in state.current.history[-1:]:
-        print(f"Start {state.start + 1}, iteration {entry.iteration}: inertia {entry.inertia:.8g}")
+        where = f"Initialisation {state.start + 1}, iteration {entry.iteration}"
+        print(f"{where}: inertia {entry.inertia:.8g}")
     if callback:
         callback(state)
 

@@ -60,7 +60,7 @@ def new_output(location: str) -> Iterator[str]:
     """Yield a location at which workers can write a file or a folder, and then publish that.
 
     The draft's parent is a scratch folder for the caller's use. The caller must have checked that
-    whatever is at `location` may be replaced. If the block raises, that is left as it was.
+    whatever is at `location` may be replaced. If the block raises, it is left unchanged.
     """
     parent, _, name = (location := absolute(location)).rpartition("/")
     drafts = f"{parent}/.{name}.kmeans-dask"

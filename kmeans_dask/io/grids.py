@@ -192,7 +192,7 @@ class FlattenedMaps(ArrayReader):
     def _find_present(self, options: ReadOptions) -> Array:
         """Scan the array, and return a mask of the cells that have a value in some row."""
         blocks = regions(regular_blocks(self._grid, self.unit[:-1], _BLOCK_VALUES // self.unit[-1]))
-        found = map_with_fallback(options.spread, self._present_in, blocks)
+        found = map_with_fallback(options.map_on_workers, self._present_in, blocks)
         return functools.reduce(np.logical_or, found, np.zeros(self.unit[-1], bool))
 
     def _present_in(self, region: Region) -> Array:

@@ -41,15 +41,15 @@ def open_dataset(
     format_.check_settings(data, options.given_settings())
     _add_digest(data, options)
     data, coded = format_.coded(data, options.categories) if options.categories else (data, {})
-    rows, members = format_.open(data, options)
+    rows, columns = format_.open(data, options)
     _check_size(rows)
     if options.nodata is not None:
         rows.require_dense("nodata")
-    members = members or ColumnLookup(rows.name)
-    members.null_values = options.null_values
+    columns = columns or ColumnLookup(rows.name)
+    columns.null_values = options.null_values
     sources = {"rows": rows}
     for role, name in named.items():
-        sources[role] = members.numbers(name, role, rows.shape)
+        sources[role] = columns.numbers(name, role, rows.shape)
     for role, value in separate.items():
         own_format, value = resolve(rows.flattened(value))
         _add_digest(value, options)
@@ -60,9 +60,9 @@ def open_dataset(
                 f"{source.name} has shape {source.shape}, but the rows of {rows.name} have shape "
                 f"{rows.shape}. The {role} need one number per row."
             )
-    ids, carried = exported_columns(members, options)
+    ids, carried = exported_columns(columns, options)
     if format_.is_table:
-        coded = {name: members.column(name) for name in options.categories}
+        coded = {name: columns.column(name) for name in options.categories}
     categories = {column.name: column for column in coded.values()}
     chunk_rows = chunk_rows or auto_chunk_rows(rows)
     return Dataset(
@@ -93,12 +93,12 @@ def _digest_now(path: str, format: str, version: int | None, content: bool) -> s
 
 
 def exported_columns(
-    members: ColumnLookup, options: ReadOptions
+    columns: ColumnLookup, options: ReadOptions
 ) -> tuple[Column | None, tuple[Column, ...]]:
     """Return the column of ids, if there is one, and the columns to carry into an export."""
-    name = options.id_column or members.own_ids
-    carried = (members.column(other) for other in dict.fromkeys(options.carry) if other != name)
-    return members.column(name) if name else None, tuple(carried)
+    name = options.id_column or columns.own_ids
+    carried = (columns.column(other) for other in dict.fromkeys(options.carry) if other != name)
+    return columns.column(name) if name else None, tuple(carried)
 
 
 def fingerprint_input(
@@ -190,7 +190,7 @@ def _companions(
     """Split the weights and known labels, by role, into named columns and separate inputs."""
     named, separate = {}, {}
     for role, value in (("weights", weights), ("reference", reference)):
-        if isinstance(value, str) and format_.has_members and not is_path(value):
+        if isinstance(value, str) and format_.has_columns and not is_path(value):
             named[role] = value
         elif value is not None:
             separate[role] = value

@@ -41,7 +41,9 @@ class ReadOptions:
     fingerprint: defaults.Fingerprint = "files"
     listener: Listener = field(default_factory=Listener)
     skip_missing: bool = False  #: Whether `missing` is "skip".
-    spread: MapFunction = map  #: Runs work, such as converting text, on the current workers.
+    map_on_workers: MapFunction = (
+        map  #: Runs work, such as converting text, on the current workers.
+    )
     #: False if only the files are wanted, for their fingerprint.
     may_read_rows: bool = True
     #: By role (weights or reference), the name of the input's own column or array that holds it.

@@ -100,7 +100,7 @@ def _attempt(function: Callable[[Item], Result], item: Item) -> tuple[Result] | 
 
 
 def attempts(
-    spread: MapFunction, function: Callable[[Item], Result], items: Iterable[Item]
+    map_on_workers: MapFunction, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[tuple[Item, tuple[Result] | None]]:
     """Run `function` on the workers, and yield each item with its result in a 1-tuple.
 
@@ -113,18 +113,18 @@ def attempts(
             sent.append(item)
             yield item
 
-    for found in spread(functools.partial(_attempt, function), noted()):
+    for found in map_on_workers(functools.partial(_attempt, function), noted()):
         yield sent.popleft(), found
 
 
 def map_with_fallback(
-    spread: MapFunction, function: Callable[[Item], Result], items: Iterable[Item]
+    map_on_workers: MapFunction, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Result]:
     """Yield `function(item)` for each item, computed on a worker where that is possible.
 
     An item that fails on a worker runs again in this process, where it succeeds or raises.
     """
-    for item, found in attempts(spread, function, items):
+    for item, found in attempts(map_on_workers, function, items):
         yield found[0] if found else function(item)
 
 

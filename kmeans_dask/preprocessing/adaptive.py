@@ -232,7 +232,7 @@ _PENALTY_TO_REPLACE = 0.85
 
 #: A cut below this value counts as zero.
 _NO_CUT = 1e-6
-#: The extra cut that is worth one tiny cluster less. Halving a blob of 10,000 rows cuts 7 times it.
+#: The penalty on the cut for each tiny cluster. Halving a blob of 10,000 rows cuts 7 times as much.
 _TINY_CLUSTER_CUT = 0.002
 #: Limits on convexity. Blobs that were split along the graph had more than the first. Rings, moons
 #: and spirals had less than the second.
@@ -269,7 +269,8 @@ def _beats_plain(candidate: Candidate, plain: Candidate) -> bool:
     if candidate.cut >= limit:
         return False
     if candidate.is_tiny.any() and candidate.convexity > _CONVEX:
-        return False  # It wastes clusters on a few rows, and finds no shape among the others.
+        # The candidate wastes clusters on a few rows, and finds no shape among the others.
+        return False
     if candidate.cut < _CLEAN_CUT * plain.cut:
         return True
     if plain.graph.is_line:

@@ -48,9 +48,6 @@ class SumOuterProducts(ChunkReduction[ExactSum, Array]):
         with np.errstate(under="ignore"):
             return scatter(np.ldexp(centred, -self.exponents))
 
-    def merge(self, a: ExactSum, b: ExactSum) -> ExactSum:
-        return a + b
-
     def finish(self, partial: ExactSum) -> Array:
         with np.errstate(under="ignore", over="ignore"):
             return np.ldexp(partial.rounded(), self.exponents + self.exponents[:, None])

@@ -78,7 +78,7 @@ class KernelSettings:
 
     def max_width(self, n_rows: int, n_features: int) -> int:
         """Return the largest number of features that the kernel can give for such an input."""
-        if self.is_adaptive:  # It may choose plain k-means, whose features are the rows themselves.
+        if self.is_adaptive:  # The adaptive kernel may fall back to the rows themselves.
             return max(self.n_clusters, n_features)
         return min(self._max_landmarks, n_rows)
 

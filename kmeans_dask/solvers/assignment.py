@@ -279,11 +279,12 @@ class _BoundaryRows:
     """
 
     def __init__(self, centres: Array, splitters: Array, limit: float) -> None:
-        self._centres = centres  #: Those for which the margins were measured.
+        self._centres = centres  #: The centres from which the margins were measured.
         self._limit = limit
         self._chunks: list[_BoundaryChunk] = []
         self._n_rows = 0
-        self._sums = ClusterSums.zeros(len(centres), splitters)  #: Of all rows, until `close`.
+        #: The sums of all rows, until `close`.
+        self._sums = ClusterSums.zeros(len(centres), splitters)
 
     def collect(
         self, index: CentreIndex, chunk: Chunk, rows: Array, transforms: Transforms, capacity: int

@@ -187,7 +187,7 @@ class BalancedSolver(Solver):
         targets = self._corrected_targets(before, self._lloyd.sizes, self._rows, self._stride)
         assigner, _ = _solve_offsets(moved, self._rows, targets, self.points.backend)
         has_stalled = False
-        if self._stride > 1 and state.history:  # The sample's noise never lets the centres rest.
+        if self._stride > 1 and state.history:  # Sampling noise keeps the centres moving.
             has_stalled = abs(state.history[-1].inertia - inertia) <= self.tol * inertia
         return SolverStep(assigner.centres, inertia, has_stalled, assigner.structure)
 
@@ -320,7 +320,10 @@ class BalancedSolver(Solver):
         return best
 
     def _nearest_to_bounds(self, fitted: Offsets) -> tuple[Offsets, FinalAssignment]:
-        """Return the result of `_local_search`. Raise for an outlier or unmet strict bounds."""
+        """Search for the centres and offsets whose cluster sizes come closest to the bounds.
+
+        Raise if an extreme outlier prevents balancing, or if the user's own bounds are not met.
+        """
         assigner = _local_search(self.points, fitted, self.bounds, derive(self.seed, "even"))
         outcome = final_assignment(self.points, assigner)
         if self.bounds.excess(outcome.sizes):
@@ -522,7 +525,7 @@ def _rows_by_candidate(candidates: Array, k: int) -> list[Array]:
 
 # Offsets that keep equal rows together: the local search
 
-#: The scans that the search may take, and how many in a row may bring no gain.
+#: The most scans in the search, and the most consecutive ones without a gain.
 _MOST_SCANS, _MOST_IDLE_SCANS = 16, 3
 #: The moves of each cluster between two scans. A scan also corrects the errors of the sample.
 _MOVES_PER_CLUSTER = 30
@@ -533,7 +536,7 @@ _GROUPS_PER_MOVE = 16
 #: A centre stays within this fraction of a cluster's radius from where the fit left it. So moving
 #: it adds about 4% to the inertia at most. One move goes up to a third of that way.
 _LARGEST_MOVE = 0.2
-#: Within this fraction, which adds 0.1%, a centre also moves for no gain. That passes a surplus on
+#: Within this fraction, which adds 0.1%, a move with no gain is kept too. That passes a surplus on
 #: from cluster to cluster, until it meets a deficit.
 _FREE_MOVE = 0.03
 

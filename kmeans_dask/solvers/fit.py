@@ -148,7 +148,7 @@ class FitSettings:
         return {}
 
     def _origin(self, points: Points, metric: Metric, seed: int) -> FitProvenance:
-        """Return the settings and the digests of the data by which this fit's states are known.
+        """Return the settings and the data digests that a checkpoint must match to be resumed.
 
         `n_init`, `max_iter` and `tol` are left out, because they only say when the fit stops. The
         digests depend neither on the chunks nor on the rows' dtype. Checkpoints store the keys.

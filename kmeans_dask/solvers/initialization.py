@@ -31,7 +31,7 @@ from kmeans_dask.solvers.tree import TreeBuilder
 #: proportion to k², and gain less as k grows.
 _MOST_BREATHING_CLUSTERS = 1024
 #: The `tol` and `max_iter` of a fit on a larger sample. It converges well within the default `tol`,
-#: unless its centres creep on and on. The user's `tol` is not used, so a resumed fit may change it.
+#: unless its centres keep drifting. The user's `tol` is not used, so a resumed fit may change it.
 _SAMPLE_TOL, _SAMPLE_MAX_ITER = defaults.TOL / 10, 100
 
 
@@ -63,7 +63,7 @@ class GivenCentres(Initializer):
     """Initial centres that the user gave as an array or a table."""
 
     rows: Array  #: In the input's units.
-    names: tuple[str, ...] | None = None  #: Of their columns. One-hot columns are matched by name.
+    names: tuple[str, ...] | None = None  #: The centres' column names, to match one-hot columns.
 
     def centres(self, points: Points, metric: Metric, seed: int) -> Array:
         source, rows = points.source, self.rows
@@ -224,9 +224,6 @@ class _SumWeights(ChunkReduction[ExactSum, ExactSum]):
         labels = self.assigner.labels(chunk.rows, workspace.backend)
         weights = chunk.weighted(np.ones(len(labels)))
         return workspace.backend.totals_by_label(weights, labels, self.assigner.n_clusters)
-
-    def merge(self, a: ExactSum, b: ExactSum) -> ExactSum:
-        return a + b
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return centres_memory(self.assigner.n_clusters, workload)

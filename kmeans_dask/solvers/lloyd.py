@@ -38,7 +38,7 @@ class SolverStep(NamedTuple):
     """The result of one iteration of a solver."""
 
     centres: Array
-    inertia: float  #: Of this iteration's labels, about the new means or the old medians.
+    inertia: float  #: For this iteration's labels, measured from the new means or the old medians.
     has_stalled: bool = False  #: Whether the solver's own test says that it gains too little.
     structure: dict[str, Array] | None = None  #: The new `SolverState.structure`, if it changed.
 
@@ -164,7 +164,7 @@ class MeanSolver(Solver):
         self.sizes = np.empty(0, np.int64)  #: The rows in each cluster in the last iteration.
         self._state_key = self.points.executor.new_state_key()
         self._index: CentreIndex | None = None
-        self._work_per_row: float | None = None  #: In the last `SumClusters`. It tunes the index.
+        self._work_per_row: float | None = None  #: The last scan's work, to tune the index.
 
     @functools.cached_property
     def _moments(self) -> Moments:

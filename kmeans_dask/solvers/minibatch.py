@@ -21,7 +21,7 @@ from kmeans_dask.solvers.sample_sizes import minibatch_rows
 from kmeans_dask.solvers.sampling import Draw, Sample, draw
 from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics, splitters
 
-#: Each iteration gives a centre the weight of this many rows first, so no batch moves it far.
+#: A centre starts each iteration with the weight of this many rows, so no batch moves it far.
 _PRIOR_ROWS = 16
 #: A gain in the held-out inertia below this fraction is within the noise of that inertia.
 _LEAST_GAIN = 2e-3
@@ -96,7 +96,7 @@ class MiniBatchSolver(Solver):
     def _is_idle(self, state: SolverState, inertia: float) -> bool:
         """Return whether enough iterations have followed the one with the lowest inertia.
 
-        If one idle iteration is enough, the held-out rows have already shown it.
+        If one iteration without a gain is enough to stop, the held-out rows decide instead.
         """
         if self.idle_batches is None:
             return False

@@ -119,9 +119,6 @@ class CountMissing(ChunkReduction[Array, Array]):
     def compute(self, chunk: Chunk, workspace: Workspace) -> Array:
         return np.append(np.isnan(chunk.rows).sum(axis=0), len(chunk.rows))
 
-    def merge(self, a: Array, b: Array) -> Array:
-        return a + b
-
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return MemoryEstimate(16 * workload.n_features * workload.threads)
 

@@ -55,7 +55,7 @@ class TreeSolver(MeanSolver):
 
     builder: "TreeBuilder"
     tol: float
-    #: An empty leaf stays where it is. At a far row, it would be outside the nodes that row probes.
+    #: An empty leaf stays where it is. Moved to a far row, it might never be searched by that row.
     relocates: bool = False
     _tree: Tree | None = field(default=None, init=False)  #: The assigner of the last iteration.
 

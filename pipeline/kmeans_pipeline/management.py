@@ -39,7 +39,8 @@ def promote(job: Job, name: str) -> str:
             raise JobError(
                 f"{name} is not complete: {why}. Choose another from `kmeans-dask runs`."
             )
-        kmeans_dask.load_model(run.folder.of("model.zarr"))  # The next run must be able to open it.
+        # Later runs must be able to load the model.
+        kmeans_dask.load_model(run.folder.of("model.zarr"))
         replaced = history.published_name()
         if replaced == name:
             return f"{name} is published already."

@@ -27,7 +27,7 @@ _EXPORT_FLAGS = ("partition_by_cluster", "escape_formulas")
 def label_with(
     model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
 ) -> int:
-    """Label `data` with a saved model, write the labels to `out`, and return the rows' number."""
+    """Label `data` with a saved model, write the labels to `out`, and return the row count."""
     with limited(ComputeSection()):  # The command has no flags for limits.
         try:
             return _label(model_path, data, out, scheduler, flags, listener)
@@ -38,7 +38,7 @@ def label_with(
 
 
 def _dialect_of_the_run(model_path: str, flags: dict[str, Any]) -> str:
-    """Return the text settings of the run that made the model, as flags that were not given.
+    """Return the CSV settings of the run that made the model, for those flags that were not given.
 
     They are only suggested, since they could misread a number such as 1.500 in another file.
     """

@@ -82,7 +82,8 @@ def run_job(job: Job, result: Result, listener: RunListener, force: bool = False
                 raise
             except Exception as error:
                 if not isinstance(error, LockedError | ConnectionError):
-                    with contextlib.suppress(OSError, FormatError):  # The first error says more.
+                    # The run's own error is more useful than this one.
+                    with contextlib.suppress(OSError, FormatError):
                         history.prune(job.output.keep_last)
                 raise
             result.status = "succeeded"
@@ -119,7 +120,7 @@ class Attempt:
         self.published = history.latest()
         self.labelled: Any = None  #: The points, if the run is incremental.
         self.choice: dict[str, Any] | None = None  #: How k was chosen, if it was.
-        self.comparison: Comparison | None = None  #: With the previous run, after a fit.
+        self.comparison: Comparison | None = None  #: How the fit differs from the previous run.
         # Checkpoints of a warm start are valid only after the same previous run.
         after = self.published and job.model.init == "previous" and self.published.folder.name
         key = short_digest([str(fingerprint), after or None])

@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kmeans_dask import KernelKMeans, KMeans, Prepare
-from kmeans_dask.analysis import incremental_cache
+from kmeans_dask import KernelKMeans, KMeans, Prepare, evaluate, open_incrementally
+from kmeans_dask.analysis import incremental_cache, scores
+from kmeans_dask.engine.memory import MemoryEstimate
+from kmeans_dask.engine.reductions import ChunkReduction
 from support import blobs, customers, refusal, run, store, write_job
 
 CHECKS = {"checks": {"drift": {"max": 9}, "feature_drift": {"max": 9}}}
@@ -46,6 +48,7 @@ def assert_as_a_full_run(done, full, estimated=()):
         pd.testing.assert_frame_equal(read(done.folder / export.name), read(export))
 
 
+@pytest.mark.filterwarnings("ignore:The data falls into")
 @pytest.mark.parametrize(("ending", "kind"), [("parquet", KMeans), ("csv", KernelKMeans)])
 def test_new_changed_and_lost_files(ending, kind, tmp_path):
     model = kind(3, prepare=Prepare("median", ["spend"], ["region"]), scale="standard")
@@ -144,3 +147,38 @@ def test_a_first_file_of_one_line_must_be_a_header(tmp_path):
     assert len(run(some).labels) == 200
     (tmp_path / "days/1.csv").write_text("<Error>AccessDenied</Error>")
     assert "1.csv" in refusal("run", some, code=3)
+
+
+def test_the_points_give_the_models_score(tmp_path):
+    rows = blobs(400)[0]
+    model = KMeans(3, scale="standard").fit(rows)
+    for day, own in enumerate(np.split(rows, 2)):
+        np.save(tmp_path / f"{day}.npy", own)
+    points = open_incrementally(model, tmp_path / "*.npy", tmp_path / "cache")
+    assert model.score(points) == model.score(rows)
+
+
+def test_a_new_score_needs_no_change_to_incremental_runs(tmp_path, monkeypatch):
+    class LargestValue(scores.Statistic, ChunkReduction):
+        def compute(self, chunk, workspace):
+            return chunk.rows.max()
+
+        def merge(self, a, b):
+            return max(a, b)
+
+        def finish(self, partial):
+            return {"largest": float(partial)}
+
+        def estimate_memory(self, workload):
+            return MemoryEstimate(0)
+
+    rows = blobs(400)[0]
+    model, arguments = KMeans(3).fit(rows), (tmp_path / "*.npy", tmp_path / "cache")
+    for day, own in enumerate(np.split(rows, 2)):
+        np.save(tmp_path / f"{day}.npy", own)
+    open_incrementally(model, *arguments)
+    monkeypatch.setattr(scores, "SCORES", [*scores.SCORES, LargestValue])
+    for n_read in (2, 0):  # The cache lacks the new score at first.
+        points = open_incrementally(model, *arguments)
+        assert points.n_files_read == n_read
+        assert evaluate(model, points)["scores"]["largest"] == rows.max()

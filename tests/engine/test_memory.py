@@ -80,7 +80,7 @@ def test_many_known_classes_are_counted_in_arrays():
 
 
 def test_partial_fit_keeps_only_the_latest_history(tmp_path, monkeypatch):
-    monkeypatch.setattr("kmeans_dask.estimators.kmeans._MOST_HISTORY", 5, raising=False)
+    monkeypatch.setattr("kmeans_dask.estimators.kmeans._MOST_HISTORY", 5)
     batches = np.random.default_rng(0).random((30, 20, 3))
     model = MiniBatchKMeans.from_centers(batches[0, :2])
     sizes = [len(pickle.dumps(model.partial_fit(batch))) for batch in batches]

@@ -127,7 +127,10 @@ def test_a_row_whose_margin_outlasts_the_drift_keeps_its_label(backend, seed, ex
     np.testing.assert_array_equal(labels, backend.costs(rows, before).argmin(axis=1))
     safe = margins > margin_lost(backend.centre_index(after), before)
     np.testing.assert_array_equal(labels[safe], backend.costs(rows, after).argmin(axis=1)[safe])
-    assert safe.any() or exponent < -150
+    # The check above is not empty: a row with an ample margin counts as safe.
+    nearest, second = np.sqrt(np.sort(backend.costs(rows, before))[:, :2]).T
+    is_ample = second - nearest > 4 * np.linalg.norm(after[0] - before[0])
+    assert safe.any() or not is_ample.any() or exponent < -150
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -173,7 +173,7 @@ def test_balance_gives_a_far_row_company():
     model = BalancedKMeans(2).fit(X)
     assert adjusted_rand_score(model.labels_, [0, 0, 0, 1, 1, 1]) == 1
     np.testing.assert_array_equal(model.predict(X), model.labels_)
-    with pytest.raises(DataError, match="equal rows cannot be parted"):
+    with pytest.raises(DataError, match="equal rows always share a cluster"):
         BalancedKMeans(2).fit(np.ones((10, 1)))
 
 

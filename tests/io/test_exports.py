@@ -17,7 +17,7 @@ import rasterio
 import xarray as xr
 
 from kmeans_dask import KMeans, defaults, export_labels, ingest, write_labels
-from kmeans_dask.io import columns as members
+from kmeans_dask.io import columns
 from kmeans_dask.io.exports import ids, tables
 from support import blobs, cli, refusal, run, store, write_job
 
@@ -177,9 +177,9 @@ def test_times_are_in_nanoseconds_only_if_they_need_them(name, last, unit, tmp_p
 
 @pytest.mark.parametrize("by_cluster", [False, True])
 def test_blocks_are_sized_by_bytes(by_cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(members, "_BLOCK_BYTES", 3000, raising=False)
-    monkeypatch.setattr(members, "_READ_CELLS", 4)
-    monkeypatch.setattr(tables, "_GATHERED_BYTES", 10_000, raising=False)
+    monkeypatch.setattr(columns, "_BLOCK_BYTES", 3000)
+    monkeypatch.setattr(columns, "_READ_CELLS", 4)
+    monkeypatch.setattr(tables, "_GATHERED_BYTES", 10_000)
     keys = [f"{i:02}".ljust(2 if i < 20 else 1000, "x") for i in range(60)]
     table_job(tmp_path, {}, key=keys)
     out = exported_from(tmp_path, "t.parquet", id_column="key", partition_by_cluster=by_cluster)

@@ -277,7 +277,7 @@ def test_lazy_labels_of_a_zarr_array_that_was_overwritten_are_an_error(
     layout, most_checksums, tmp_path, monkeypatch
 ):
     name = "kmeans_dask.io.zarr.chunks._MOST_CHECKSUMS"
-    monkeypatch.setattr(name, most_checksums, raising=False)
+    monkeypatch.setattr(name, most_checksums)
     rows, _ = blobs(400)
     labels = KMeans(2).fit(store(tmp_path / "x.zarr", rows, 100, **layout)).labels_
     assert len(labels.compute()) == 400

@@ -209,7 +209,7 @@ def test_a_job_that_only_labels_and_predict_measure_against_the_fit(tmp_path):
     new = customers(1000, 1, gaps=0)
     new = new.assign(age=12 * new.age, region=new.region.mask(new.index < 50, "abroad"))
     said = predict(new)
-    assert "age has the mean" in said and "inertia_ratio is" in said and "5% of the rows" in said
+    assert "mean of age is" in said and "inertia_ratio is" in said and "5% of the rows" in said
     done = run(job, code=4)
     assert failed_checks(done) == {"feature_drift", "inertia_ratio"}
     drift = done.read("metrics.json")["input_drift"]

@@ -155,9 +155,9 @@ def test_input_that_changes_during_a_run_is_not_published(long_job, tmp_path):
 @pytest.mark.parametrize(
     ("moment", "sent", "code"),
     [
-        ("Start 1, iteration 2:", signal.SIGKILL, -signal.SIGKILL),
-        ("Start 2, iteration 2:", signal.SIGTERM, 143),
-        ("Start 1, iteration 9:", signal.SIGINT, 130),
+        ("Initialisation 1, iteration 2:", signal.SIGKILL, -signal.SIGKILL),
+        ("Initialisation 2, iteration 2:", signal.SIGTERM, 143),
+        ("Initialisation 1, iteration 9:", signal.SIGINT, 130),
         ("Stage: label", signal.SIGKILL, -signal.SIGKILL),
     ],
 )

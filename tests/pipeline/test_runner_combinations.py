@@ -135,6 +135,7 @@ def interrupt(record):
     return True
 
 
+@pytest.mark.filterwarnings("ignore:Column 0 has negative values")
 @pytest.mark.parametrize(
     "case", pairwise_cover(), ids=lambda case: "-".join(map(str, case.values()))
 )

@@ -273,7 +273,7 @@ def filter_others(
             _filter_group(book, batch, packed, group, count, lower)
 
 
-#: The `probes` for a `recheck` in which every row may be nearest to a centre of any group.
+#: Pass this as `probes` to make `recheck` consider every group of centres for every row.
 _EVERY_GROUP = frozen(np.empty((0, 0)), np.int32)
 
 

@@ -172,11 +172,11 @@ def checksum(values: Array) -> int:
 
 
 @compiled
-def _checksum(words: Array, factors: Array, spread: np.uint64) -> np.uint64:
+def _checksum(words: Array, factors: Array, multiplier: np.uint64) -> np.uint64:
     total = np.uint64(0)
     for start in range(0, len(words), len(factors)):
         run, run_total = words[start : start + len(factors)], np.uint64(0)
         for i in range(len(run)):
             run_total += np.uint64(run[i]) * np.uint64(factors[i])
-        total = total * spread + run_total
+        total = total * multiplier + run_total
     return total

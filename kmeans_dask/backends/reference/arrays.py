@@ -92,7 +92,7 @@ def recycled(shape: tuple[int, ...], dtype: Any) -> Array:
         idle.append(buffer)
     else:
         buffer = np.empty(n_bytes, np.uint8)
-    # Every view of the result keeps this array alive, since what lies behind it is no array.
+    # The base of this array is not an ndarray, so every view of the result keeps it alive.
     values = np.frombuffer(buffer.data, dtype, count)
     weakref.finalize(values, idle.append, buffer).atexit = False
     return values.reshape(shape)

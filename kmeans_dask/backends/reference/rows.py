@@ -112,7 +112,7 @@ def arrays_of(rows: Array | SparseRows) -> tuple[Array, ...]:
 
 
 def from_arrays(arrays: Sequence[Array], n_features: int) -> Any:
-    """Return the rows that `arrays_of` took apart."""
+    """Rebuild dense or sparse rows from the arrays that `arrays_of` returned."""
     values, *indices = arrays
     return SparseRows(values, indices[0], indices[1], n_features) if indices else values
 

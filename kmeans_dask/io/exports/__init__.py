@@ -25,7 +25,7 @@ class Export(NamedTuple):
     """The settings of one export."""
 
     path: str
-    spread: MapFunction  #: The `map` that runs tasks on the workers.
+    map_on_workers: MapFunction  #: The `map` that runs tasks on the workers.
     listener: Listener
     ids: Column | None = None  #: Without ids, a table numbers its rows from 0.
     carried: tuple[Column, ...] = ()  #: The input's columns that are copied into a table.
@@ -36,7 +36,7 @@ class Export(NamedTuple):
 
     def run(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         """Return the function's result for each item. Workers compute them where they can."""
-        return list(map_with_fallback(self.spread, function, items))
+        return list(map_with_fallback(self.map_on_workers, function, items))
 
 
 def exporter_for(path: str) -> Any:

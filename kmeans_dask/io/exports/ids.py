@@ -37,17 +37,21 @@ def _blocks(column: Column, rows: slice) -> Iterator[Any]:
     return (plain(cells) for _, [cells] in cell_blocks([column], rows, most_rows))
 
 
-def check_ids(ids: Column, spread: MapFunction, listener: Listener, are_needed: bool) -> None:
+def check_ids(
+    ids: Column, map_on_workers: MapFunction, listener: Listener, are_needed: bool
+) -> None:
     """Warn of a repeated id. A missing id is an error if `are_needed`, and otherwise a warning.
 
     Workers hash the ids. DuckDB then looks for equal hashes, on disk if they outgrow its memory.
     """
-    if _are_increasing(ids, spread):
+    if _are_increasing(ids, map_on_workers):
         return
     where, n_rows, first_missing = f"{ids.origin}: {ids.name!r}", 0, None
     with connect() as database:
         database.execute("CREATE TABLE seen (code UBIGINT, place BIGINT)")
-        for codes in map_with_fallback(spread, functools.partial(_hashes, ids), _tasks(ids)):
+        for codes in map_with_fallback(
+            map_on_workers, functools.partial(_hashes, ids), _tasks(ids)
+        ):
             if codes.null_count and first_missing is None:
                 first_missing = n_rows + pc.index(codes.is_null(), True).as_py()
             places = np.arange(n_rows, n_rows + len(codes))
@@ -73,11 +77,13 @@ def check_ids(ids: Column, spread: MapFunction, listener: Listener, are_needed: 
             return
 
 
-def _are_increasing(ids: Column, spread: MapFunction) -> bool:
+def _are_increasing(ids: Column, map_on_workers: MapFunction) -> bool:
     """Return whether the ids are strictly increasing integers, which proves that none repeats."""
     if _ends_if_increasing(ids, slice(0, min(ids.shape[0], _FIRST_ROWS))) is None:
         return False
-    ends = list(map_with_fallback(spread, functools.partial(_ends_if_increasing, ids), _tasks(ids)))
+    ends = list(
+        map_with_fallback(map_on_workers, functools.partial(_ends_if_increasing, ids), _tasks(ids))
+    )
     rising = [pair for pair in ends if pair]
     return rising == ends and all(a[1] < b[0] for a, b in itertools.pairwise(rising))
 
@@ -115,7 +121,7 @@ def _id_at(ids: Column, row: int) -> Any:
     return ids.reader()(slice(line, line + 1))[position]
 
 
-def exported_type(column: Column, spread: MapFunction) -> Any:
+def exported_type(column: Column, map_on_workers: MapFunction) -> Any:
     """Return the Arrow type to which a column is cast for export, or None to leave it as it is.
 
     Ids that were stored as text get back their former type. Times in nanoseconds, which Spark
@@ -131,7 +137,7 @@ def exported_type(column: Column, spread: MapFunction) -> Any:
         candidates.insert(0, pa.timestamp("us", kind.tz))
     for candidate in candidates:
         check = functools.partial(_keeps_its_values, column, candidate)
-        if check(slice(0, 1)) and all(map_with_fallback(spread, check, _tasks(column))):
+        if check(slice(0, 1)) and all(map_with_fallback(map_on_workers, check, _tasks(column))):
             return candidate
     return None
 

@@ -57,7 +57,7 @@ def check(rows: Source, export: Export, listener: Listener) -> None:
     """Raise if the ids or carried columns do not match the rows, or if an id is missing."""
     _check_shapes(export, rows.shape)
     if export.ids:
-        check_ids(export.ids, export.spread, listener, are_needed=True)
+        check_ids(export.ids, export.map_on_workers, listener, are_needed=True)
 
 
 def write(labels: Location, export: Export) -> None:
@@ -113,7 +113,9 @@ class _LabelTable:
             while name.lower() in {*taken, self._id_name.lower(), *map(str.lower, self._copied)}:
                 name = f"input_{name}"
             self._copied[name] = column
-        self._types = {name: exported_type(c, export.spread) for name, c in self._copied.items()}
+        self._types = {
+            name: exported_type(c, export.map_on_workers) for name, c in self._copied.items()
+        }
         self._escapes_formulas = export.escape_formulas
         is_csv = export_for(export.path) == "csv" and not export.sampled_from
         self.ending = "csv" if is_csv else "parquet"

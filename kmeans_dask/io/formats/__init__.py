@@ -66,7 +66,7 @@ def _open_zarr_column(data: Any, role: str, shape: tuple[int, ...], options: Rea
     return column_source(ZarrReader(array, options), shape)
 
 
-def _zarr_members(data: Any, options: ReadOptions) -> Hierarchy:
+def _zarr_columns(data: Any, options: ReadOptions) -> Hierarchy:
     """Open the arrays of a Zarr store as columns, without choosing its rows."""
     from kmeans_dask.io.zarr.groups import ZarrHierarchy
 
@@ -87,7 +87,7 @@ _ZARR = Format(
     _open_zarr,
     GROUP_SETTINGS,
     open_column=_open_zarr_column,
-    open_members=_zarr_members,
+    open_columns=_zarr_columns,
 )
 #: The first of these that recognises a path, or a file in a folder, opens it. Zarr takes the rest.
 _IN_FILES = (PARQUET, NPY, NPZ, GEOTIFF, NETCDF, H5AD, TEXT, DELTA, ICEBERG)

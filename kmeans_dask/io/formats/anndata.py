@@ -283,6 +283,6 @@ H5AD = Format(
     has_ending("h5ad"),
     _open,
     GROUP_SETTINGS,
-    open_members=open_h5ad,
+    open_columns=open_h5ad,
     side_endings=(".json",),
 )

@@ -27,7 +27,7 @@ class Opened(NamedTuple):
     """What a format returns for an input: its rows, and its other columns if it has any."""
 
     rows: Source
-    members: ColumnLookup | None = None
+    columns: ColumnLookup | None = None
 
 
 def refuse_column(data: Any, role: str, shape: tuple[int, ...], options: ReadOptions) -> Source:
@@ -49,7 +49,7 @@ class Format:
         Whether the data lies in files or an object store.
     is_table : bool
         Whether the data has typed columns, from which the features are chosen.
-    has_members : bool
+    has_columns : bool
         Whether `weights` and `reference` may name columns or arrays inside the input.
     has_shards : bool
         Whether an input may be many files whose rows follow one another.
@@ -62,12 +62,12 @@ class Format:
     open: Callable[[Any, ReadOptions], Opened]
     settings: frozenset[str]
     is_table: bool = False
-    has_members: bool = True
+    has_columns: bool = True
     has_shards: bool = False
     #: Opens data as the "weights" or "reference" of another input, whose rows have the given shape.
     open_column: Callable[[Any, str, tuple[int, ...], ReadOptions], Source] = refuse_column
     #: Opens an input's columns without its rows, if the format can do that.
-    open_members: Callable[[Any, ReadOptions], ColumnLookup] | None = None
+    open_columns: Callable[[Any, ReadOptions], ColumnLookup] | None = None
     #: Returns a frame with numeric codes in the named category columns, and the original columns.
     #: Only frames in memory need it: table files are coded as they are read.
     coded: Callable[[Any, tuple[str, ...]], tuple[Any, dict[str, Column]]] = lambda X, _: (X, {})
@@ -86,11 +86,11 @@ class Format:
         """Whether the data lies in files or an object store."""
         return self.name is not None
 
-    def members(self, data: Any, options: ReadOptions) -> ColumnLookup | None:
+    def columns(self, data: Any, options: ReadOptions) -> ColumnLookup | None:
         """Return the input's columns for an export, if possible without opening its rows."""
-        if self.open_members:
-            return self.open_members(data, options)
-        return self.open(data, options).members if options.id_column or options.carry else None
+        if self.open_columns:
+            return self.open_columns(data, options)
+        return self.open(data, options).columns if options.id_column or options.carry else None
 
     def check_settings(self, data: Any, given: Iterable[str]) -> None:
         """Raise if one of the settings named in `given` has no meaning for this format."""

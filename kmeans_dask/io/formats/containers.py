@@ -310,13 +310,13 @@ MATRIX = Format(
     lambda data: True,
     lambda data, options: Opened(_open_matrix(data, options)),
     ARRAY_SETTINGS,
-    has_members=False,
+    has_columns=False,
     coded=in_memory.coded_frame,
     open_column=_open_matrix_column,
 )
 
 
-CUBE = Format(None, _is_cube, _open_cube, ARRAY_SETTINGS | {"array"}, has_members=False)
+CUBE = Format(None, _is_cube, _open_cube, ARRAY_SETTINGS | {"array"}, has_columns=False)
 
 
 ANNDATA = Format(None, _is_anndata, _open_anndata, GROUP_SETTINGS - {"feature_dim"})

@@ -186,6 +186,6 @@ NETCDF = Format(
     has_ending("nc4?|netcdf"),
     _open,
     GROUP_SETTINGS,
-    open_members=_open_group,
+    open_columns=_open_group,
     side_endings=(".json",),
 )

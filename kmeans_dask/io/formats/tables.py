@@ -112,7 +112,7 @@ PARQUET = Format(
     is_table=True,
     has_shards=True,
     likely_categories=_parquet_categories,
-    open_members=_parquet_files,
+    open_columns=_parquet_files,
 )
 
 

@@ -312,7 +312,8 @@ def _whole_vectors(cells: Any, width: int, row_numbers: Array, dialect: Dialect)
     if pa.types.is_struct(cells.type):
         return _without_null_numbers(_from_spark(cells, width, row_numbers), dialect.null_values)
     values = cells.flatten()
-    is_plain_text = is_text(values.type) and not dialect.null_values  # Splitting has trimmed it.
+    # The text was trimmed when it was split.
+    is_plain_text = is_text(values.type) and not dialect.null_values
     try:
         numbers = _parse_floats(values, values) if is_plain_text else as_numbers(values, dialect)
     except BadCellError as error:

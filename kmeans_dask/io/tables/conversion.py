@@ -398,7 +398,7 @@ def _run_in_order(
     because only the client knows the line number that the error message needs.
     """
     leftover, lines_before, totals = b"", 0, _TotalsCheck()
-    for task, attempt in attempts(options.spread, _PieceTask.run, tasks):
+    for task, attempt in attempts(options.map_on_workers, _PieceTask.run, tasks):
         task = replace(task, first_line=task.first_line + lines_before)
         if leftover or not attempt:
             task = replace(task, prefix=leftover, target=f"{task.target}-again")

@@ -336,7 +336,7 @@ def _guess_features(files: Sequence[TableSample], options: ReadOptions) -> list[
     categories = list(map(first.position_of, options.categories))
     reasons = {i: why for i, column in columns.items() if (why := _reason_to_leave_out(*column))}
     features = [i for i in columns if i not in reasons]
-    first.check_features(features)  # Before the names are judged, since they may be data.
+    first.check_features(features)  # Check the header first: the names may be a row of data.
     doubts = {
         i: what for i in features if len(columns) > 1 and (what := _suspected_content(*columns[i]))
     }

@@ -101,7 +101,7 @@ def write_store(
                 alike = {name: a for name, a in arrays.items() if a.chunks[0] == side}
                 tasks = task_slices(n_rows, least, cuts, side)
                 write = functools.partial(_write_rows, tables, alike)
-                list(map_with_fallback(options.spread, write, tasks))
+                list(map_with_fallback(options.map_on_workers, write, tasks))
     finally:
         remove_folder(scratch)
     return Ingested(n_rows, tables[0].features.names, options.id_column or tables[0].likely_id)

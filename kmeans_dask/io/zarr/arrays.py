@@ -88,7 +88,7 @@ def retrying(store: Any) -> RetryingStore:
             store = LocalStore(name, read_only=True)
     elif isinstance(store, ZipStore):
         name = absolute(store.path)
-        if zipfile.is_zipfile(name):  # One that is being written has no directory yet.
+        if zipfile.is_zipfile(name):  # A zip file that is being written has no index yet.
             store = sync(ZipStore.open(name, mode="r"))
     elif isinstance(store, FsspecStore):
         url = store.fs.unstrip_protocol(store.path).rstrip("/")
@@ -268,7 +268,7 @@ class ConfirmedArray(Coordinate):
     def confirm_layout(self) -> None:
         """Raise if the array has gone, or its shape, type or encoding has changed."""
         documents = self._stored_documents()
-        # Parsing them for every block would slow the reading of uncompressed chunks by a third.
+        # Parsing the metadata for every block would slow reads of uncompressed chunks by a third.
         if documents != self._documents and self._layout_in(documents) != self._layout:
             raise DataError(
                 f"{self.name} has been rewritten with another shape, type or encoding since it "

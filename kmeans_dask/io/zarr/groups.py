@@ -101,7 +101,8 @@ ROLES = "kmeans_dask_columns"
 def open_node(location: Location) -> Any:
     """Open the Zarr array or group at a path or URL, for reading."""
     fs, path = filesystem(location)
-    zarr.config.set({"array.rectilinear_chunks": True})  # Without it, Zarr refuses to open them.
+    # Zarr refuses rectilinear chunk grids without this setting.
+    zarr.config.set({"array.rectilinear_chunks": True})
     try:
         is_zipped = path.lower().endswith(".zip") and not is_url(location)
         inside = _root_in_zip(path) if is_zipped else None
@@ -134,7 +135,7 @@ def _unreadable(name: str, error: Exception) -> DataError:
         )
     return DataError(
         f"Cannot open {name} as a Zarr store: {error}. Other inputs are known by their "
-        f"endings, or by `format`: {', '.join(get_args(defaults.Format))}."
+        f"endings, or by `format`: {', '.join(get_args(defaults.FormatName))}."
     )
 
 

@@ -182,7 +182,8 @@ class RetryingStore(Store):
         async with session.request(method, url, **options) as response:
             if response.status == 404:
                 return None
-            if method == "HEAD" and response.status in (403, 405, 501):  # It allows only GET.
+            # The server allows only GET.
+            if method == "HEAD" and response.status in (403, 405, 501):
                 return await self._request("GET", key, None)
             if not response.ok and response.status != 416:  # A range past the end is empty.
                 error = OSError(f"{self.name}/{key} answers with HTTP status {response.status}")

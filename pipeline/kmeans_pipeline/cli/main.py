@@ -88,7 +88,9 @@ _SCHEDULER = click.option(
 )
 #: The flags that say how to read a table. Each sets the key of a job's `input` that has its name.
 _TABLE_FLAGS = (
-    click.option("--format", help=f"The input's format: {', '.join(get_args(defaults.Format))}."),
+    click.option(
+        "--format", help=f"The input's format: {', '.join(get_args(defaults.FormatName))}."
+    ),
     click.option("--version", type=int, help="The Delta version or Iceberg snapshot id to read."),
     click.option("--columns", help="The columns to use as features, separated by commas."),
     click.option("--id-column", help="The column of row ids, written beside exported labels."),

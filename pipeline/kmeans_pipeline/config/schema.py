@@ -41,7 +41,7 @@ class InputSection(Section):
 
     path: Text
     """The input's path or URL: a file, a folder or a glob."""
-    format: defaults.Format | None = None
+    format: defaults.FormatName | None = None
     """The input's format, such as `parquet` or `delta`. By default it is detected."""
     version: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """The Delta version or Iceberg snapshot id to read. By default, the current one."""

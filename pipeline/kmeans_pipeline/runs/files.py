@@ -110,7 +110,7 @@ class Checkpoints:
 
     def __init__(self, job_folder: Folder, key: str) -> None:
         self._folder = job_folder / "checkpoints"
-        self._names = [f"{key}-a.npz", f"{key}-b.npz"]  # The first one is written next.
+        self._names = [f"{key}-a.npz", f"{key}-b.npz"]  # The first of these files is written next.
         self._unsaved: FitState | None = None
         self._next_write_time = 0.0
 

@@ -162,7 +162,7 @@ class StoredRun:
         self.folder.write_json("manifest.json", self.manifest)
 
     def finish(self, **facts: Any) -> None:
-        """Record `facts` with the names and sizes of the run's files, once all are written."""
+        """Write `facts` and each result file's size to manifest.json, after the last file."""
         files = [n for n in self.folder.names() if _RUN_FILE.fullmatch(n) and n[0] != "."]
         sizes = {n: _totals(self._file_sizes(n)) for n in files if n not in _REWRITTEN_FILES}
         self.record(files=files, sizes=sizes, **facts)

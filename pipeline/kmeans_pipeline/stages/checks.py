@@ -61,7 +61,7 @@ def _reasons(drift: dict[str, Any], model: Any) -> dict[str, str]:
         column = model.center_names_[worst["moved_most"]]
         reasons["drift"] = f"cluster {worst['cluster']} has moved, most of all along {column}"
         if worst["relative_move"] is None:
-            reasons["drift"] = f"{column} has changed, and has no spread to measure that by"
+            reasons["drift"] = f"{column} has changed, and its standard deviation is zero"
     if drift["largest_share_change"] is not None:
         worst = max(clusters, key=lambda c: abs(c["share_change"]))
         reasons["share_drift"] = (
@@ -89,7 +89,7 @@ def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> No
         has_shrunk = column["spread"] * _MUCH_SHRINKING * leeway < column["fitted_spread"]
         if has_shrunk and not column["is_share"] and n_rows >= _FEWEST_ROWS_TO_JUDGE:
             listener.warning(
-                f"{column['name']} has lost most of its spread. Check that it is still measured."
+                f"{column['name']} varies far less than before. Check that it is still measured."
             )
     for name, share in inputs["unseen"].items():
         listener.warning(
@@ -104,9 +104,8 @@ def shift_of(inputs: dict[str, Any]) -> str:
     if column["is_share"]:
         return f"{column['name']} is {column['mean']:.1%}, and was {column['fitted_mean']:.1%}"
     return (
-        f"{column['name']} has the mean {column['mean']:.6g} and the spread "
-        f"{column['spread']:.6g}, where the fit had {column['fitted_mean']:.6g} and "
-        f"{column['fitted_spread']:.6g}"
+        f"the mean of {column['name']} is {column['mean']:.6g} (was {column['fitted_mean']:.6g}), "
+        f"and its standard deviation {column['spread']:.6g} (was {column['fitted_spread']:.6g})"
     )
 
 

@@ -149,7 +149,7 @@ def _fits_no_longer(previous: Any, points: Points) -> bool:
     A fit from such centres would merge some groups and split others.
     """
     try:
-        # With any inertia given, it needs only the columns' moments, which the fit then reuses.
+        # Given an inertia, `measure_input_drift` needs only column statistics. The fit reuses them.
         columns = kmeans_dask.measure_input_drift(previous, points, inertia=0)["columns"]
         if all(c["shift"] is not None and c["shift"] < _LARGE_SHIFT for c in columns):
             return False
@@ -164,11 +164,11 @@ def was_cut_short(model: Any) -> bool:
 
 
 def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: RunListener) -> int | None:
-    """Fit the model, from the newest checkpoint if there is one, and return its iteration."""
+    """Fit the model. Return the iteration of the checkpoint that it resumed from, or None."""
 
     def observe(state: FitState) -> None:
         checkpoints.offer(state)
-        start = f"Start {state.start + 1}, iteration" if model.n_init > 1 else "Iteration"
+        start = f"Initialisation {state.start + 1}, iteration" if model.n_init > 1 else "Iteration"
         if state.current.history:
             entry = state.current.history[-1]
             figures = f"inertia {entry.inertia:.8g}, shift {entry.shift:.3g}"

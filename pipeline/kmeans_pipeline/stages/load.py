@@ -99,7 +99,7 @@ def _for_the_model(job: Job, is_table: bool) -> dict[str, Any]:
     if job.model.path:
         model = kmeans_dask.load_model(find_model(job.model.path))
         prepare, (nodata, null_values) = model.prepare, model_of(model).markers
-        # Before models kept it, only the run's folder recorded it.
+        # Older models do not store `nodata`, so it is read from their run's manifest.json.
         if nodata is None and (run := find_run(job.model.path)):
             nodata = run.manifest.get("nodata")
         settings = {

@@ -91,7 +91,7 @@ def test_thirty_nights(tmp_path):
             write_day(tmp_path, 109)
         elif night in (12, 13, 14, 15):
             done = run(job, *seed, code=4)
-            assert "feature_drift" in failed_checks(done) and "spend has" in done.summary["error"]
+            assert "feature_drift" in failed_checks(done) and "of spend" in done.summary["error"]
             assert all(earlier.folder.exists() for earlier in good[-3:])
         elif night == 19:
             command = Command(job, *seed).until("Stage: fit")

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import itertools
 import platform
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -76,9 +77,11 @@ def process_limit() -> int:
 def return_freed_memory() -> None:
     """Return freed memory to the operating system.
 
-    Otherwise glibc keeps what a thread has freed for that thread, while other threads allocate
-    more.
+    Otherwise glibc and Arrow keep what a thread has freed for that thread, while other threads
+    allocate more.
     """
+    if pyarrow := sys.modules.get("pyarrow"):
+        pyarrow.default_memory_pool().release_unused()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

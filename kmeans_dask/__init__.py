@@ -114,7 +114,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _unfitted(name: str) -> Any:
-    """Pickled estimators call this, so it keeps its name and place in every release."""
+    """Return a new estimator of the named class. Pickles call this, so it must keep its name."""
     return __getattr__(name)()
 
 

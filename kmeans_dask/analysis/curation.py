@@ -301,7 +301,7 @@ class _BucketComparer:
             yield batch
 
     def _compare(self, ours: _Batch, theirs: _Batch, originals: Array) -> None:
-        """Lower `originals` in place, wherever `theirs` has an earlier near row in the cluster."""
+        """Update `originals` in place for each row that has an earlier duplicate in `theirs`."""
         rows, their_rows = ours.records["row"], theirs.records["row"]
         their_indices = theirs.records["index"]
 
@@ -350,7 +350,7 @@ class _BucketComparer:
         return self.backend.first_within(rows, others, stops, self.most_cost, self.norm)
 
     def _leaders(self, block: Array) -> Array:
-        """Return the positions of a block's originals, if over half of its rows are duplicates."""
+        """Return the positions of a block's distinct rows, if most of its rows are duplicates."""
         first = self._first_within(block, block, np.arange(len(block)))
         leaders = np.unique(first[first >= 0])
         return leaders if 2 * np.count_nonzero(first >= 0) > len(block) else leaders[:0]

@@ -335,7 +335,7 @@ class VoronoiCells:
         return sorted(pairs)
 
     def _dip(self, a: int, b: int, least_over_face: float) -> Dip | None:
-        """Return the dip between clusters a and b, or None if too few rows lie over their face.
+        """Return the dip between clusters a and b, or None if few rows face their boundary.
 
         Each cluster must have more than the fraction `least_over_face` of its rows there.
         """

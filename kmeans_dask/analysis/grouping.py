@@ -184,7 +184,7 @@ def graph_draw(raw: Points, seed: int) -> Draw:
 
 
 def graph_grouping(rows: Array, backend: Backend) -> Grouping:
-    """Return the most components that are clearly separate at any m. The rows must be distinct."""
+    """Return the finest grouping of distinct rows that any size m of neighbourhood supports."""
     n_neighbours = min(_NEIGHBOURS, len(rows) - 1)
     usable = [m for m in _MIN_NEIGHBOURS if 2 * m <= n_neighbours]
     if not usable:
@@ -193,7 +193,7 @@ def graph_grouping(rows: Array, backend: Backend) -> Grouping:
 
 
 class _NeighbourGraph:
-    """The nearest neighbours of each row, from which components are found for several m."""
+    """A nearest-neighbour graph of the rows, searched with neighbourhoods of several sizes m."""
 
     def __init__(self, rows: Array, n_neighbours: int, backend: Backend) -> None:
         if rows.shape[1] <= _MOST_TREE_FEATURES:

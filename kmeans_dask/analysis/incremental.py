@@ -139,7 +139,7 @@ class _UnreadFiles(StoredSource):
         raise _needs_rows()
 
     def probe(self) -> None:
-        """Do nothing, since no worker reads these files."""
+        """Skip the check that workers can read the input, since no worker reads these files."""
 
 
 class LabelledPoints(Points):
@@ -153,11 +153,11 @@ class LabelledPoints(Points):
     _results: dict[Hashable, Any]
 
     def remember(self, reduction: Reduction[Any, Any], result: Any) -> None:
-        """Store what running `reduction` on these points is to return."""
+        """Store `result` as what `run(reduction)` returns for these points and transforms."""
         self._results[Query(reduction, self.transforms).key] = result
 
     def plan(self, *reductions: Any, **hints: Any) -> None:
-        """Do nothing, since there is no scan to join."""
+        """Ignore the reductions that later stages declare, since these points are never scanned."""
 
     def run_together(self, *reductions: Reduction[Any, Any]) -> list[Any]:
         return list(map(self._result_of, reductions))
@@ -361,7 +361,7 @@ class _Labeller:
         return [*of_columns, *of_labels, sums[0].counts, *exact_sums]
 
     def _merge(self, totals: list[Any], statistics: list[Any], first_row: int) -> list[Any]:
-        """Return the statistics of the files so far, with those of one more file."""
+        """Merge one more file's statistics into the totals of the files before it."""
         if not totals:
             return statistics
         merged = []

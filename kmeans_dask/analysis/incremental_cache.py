@@ -49,7 +49,10 @@ _RESULTS, _COLUMNS, _RECORD = "results.parquet", "columns.parquet", "record.npz"
 
 
 def kept_rows(k: int, n_features: int) -> int:
-    """Return the cached sample's rows: at least twice what scores need, as files may be deleted."""
+    """Return how many sampled rows the cache keeps for scores.
+
+    That is at least twice what the scores need, so that half of the files may be deleted.
+    """
     return max(2 * score_rows(k, n_features), min(_MOST_ROWS, _MOST_VALUES // n_features))
 
 
@@ -69,7 +72,11 @@ class CappedSample(NamedTuple):
         return CappedSample(self.sample.take(slice(count)), min(cap, self.cap))
 
     def moved_by(self, n_rows: int, seed: int) -> "CappedSample":
-        """Return the sample with the keys of its new row numbers, if it has all the file's rows."""
+        """Return the sample of a file that has moved by `n_rows` rows within the whole input.
+
+        Its keys are drawn again for the new row numbers, but only if the sample has all the file's
+        rows.
+        """
         if not n_rows or self.cap < math.inf:
             return self
         indices = self.sample.indices + n_rows
@@ -214,7 +221,7 @@ def _sizes_in(folder: str) -> dict[str, int | None]:
 
 
 def remove_other_shards(folders: list[str]) -> None:
-    """Remove every shard from the cache that holds `folders`, except those."""
+    """Delete every shard of the cache, except the shards in `folders`."""
     cache = folders[0].rpartition("/")[0]
     wanted = {folder.rpartition("/")[2] for folder in folders}
     for name in filter(_SHARD_NAME.fullmatch, names_in(*filesystem(cache)) - wanted):

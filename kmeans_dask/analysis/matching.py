@@ -151,7 +151,7 @@ def _their_features(
 
 
 def _new_order(partners: Array) -> Array:
-    """Return the cluster that gets each number. Those without a usable old number fill the rest."""
+    """Return, for each cluster number, the new cluster that takes that number."""
     keeps = (partners >= 0) & (partners < len(partners))
     order = np.full(len(partners), -1)
     order[partners[keeps]] = np.flatnonzero(keeps)
@@ -225,7 +225,7 @@ def _pair_by_fit(
     old_centres: Array,
     backend: Backend,
 ) -> tuple[float, Array]:
-    """Return the weight of the rows that keep their number, and each new cluster's old one or -1.
+    """Pair new clusters with old ones. Return the pairing's score, and each partner or -1.
 
     The worse a row fits the earlier model, the less it counts. So a new group does not take the
     number of a smaller neighbour, and no conversion wins by stretching groups onto unlike ones.
@@ -258,7 +258,7 @@ _CHOICES, _LEAST_PAIRED = 8, 1 / 8
 def _pair_by_overlap(
     new: Array, old: Array, weights: Array, centres: Array, old_centres: Array, backend: Backend
 ) -> Array:
-    """Return each new cluster's old one or -1, so that the most weight keeps its number.
+    """Return each new cluster's old partner or -1, so that most rows keep their number.
 
     `new` and `old` are the two models' labels of a sample. Paired clusters must share a row.
     """

@@ -51,7 +51,10 @@ def lists_centres(k: int, rows: Source) -> bool:
 
 @dataclass(frozen=True)
 class JobWorkload:
-    """The sizes that decide the memory of a fit, unless the model is fitted, and of `assess`."""
+    """The sizes from which a job's memory is estimated: its rows, clusters and features.
+
+    A job is a fit and then `assess` or, for an estimator that is fitted already, `assess` alone.
+    """
 
     points: Points
     k: int

@@ -68,7 +68,7 @@ class Statistic(Reduction[Partial, Result]):
 
 
 class Distances(NamedTuple):
-    """Weighted totals of how far rows lie from one point for each cluster."""
+    """The weighted totals of the rows' distances to their clusters' centres, or to their means."""
 
     cost: ExactSum  #: The total cost of all rows. Measured from the centres, it is the inertia.
     by_cluster: ExactSum  #: Each cluster's total of the distances, not squared.

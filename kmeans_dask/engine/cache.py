@@ -120,7 +120,7 @@ class ChunkCache:
         }
 
     def _missing(self, in_memory: Container[int]) -> dict[int, RowRange]:
-        """Return the row ranges that are neither among `in_memory` nor on the disk."""
+        """Return the row ranges that must be read from the input, as no tier holds them."""
         ranges = enumerate(self._ranges)
         return {n: rows for n, rows in ranges if n not in in_memory and not self._disk.holds(n)}
 

@@ -561,7 +561,7 @@ class ThreadExecutor(Executor):
         return list((map if len(items) == 1 else self._pool.map)(function, items))
 
     def check(self, probe: Callable[[], None], failure: str) -> None:
-        """Do nothing, since there is no other process."""
+        """Skip the check of other processes, since threads run in this one."""
 
     def close(self) -> None:
         super().close()

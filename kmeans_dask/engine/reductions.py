@@ -277,7 +277,7 @@ class Scan:
 
     @functools.cached_property
     def common_digests(self) -> Digests:
-        """The digests of the transforms that precede every form of the rows that a query needs.
+        """The digests of the leading transforms that all the scan's queries have in common.
 
         Cached rows can serve this scan only if they went through a prefix of these transforms.
         """

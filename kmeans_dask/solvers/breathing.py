@@ -164,7 +164,7 @@ class SampleFitter:
         return best.centres
 
     def thin(self, centres: Array, k: int) -> tuple[Array, int]:
-        """Return the k centres that help most, and the number of rounds that finding them took."""
+        """Remove centres until the k most useful remain. Return them, and the rounds taken."""
         rounds = 0
         while len(centres) > k:
             centres, rounds = self._remove_centres(centres, k), rounds + 1

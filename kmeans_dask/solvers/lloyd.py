@@ -201,7 +201,7 @@ class MeanSolver(Solver):
         )
 
     def _assigner(self, state: SolverState, work_per_row: float | None = None) -> Assigner:
-        """Return the state's assigner, built on the last one so that distance bounds last."""
+        """Return the state's assigner, reusing the last index so that its bounds stay valid."""
         points, centres = self.points, state.centres
         if self._index is None:
             spare = int(points.executor.cache_policy(points.transforms).state_bytes_per_row)

@@ -102,7 +102,7 @@ def as_matrix(rows: Any) -> Any:
 
 
 def as_rows(values: Any) -> Any:
-    """Return any array-like, such as a memory map or a list, as plain rows of its own kind."""
+    """Return an array-like, such as a memory map, as a NumPy array. Sparse rows stay sparse."""
     return values if isinstance(values, SparseRows) else np.asarray(values)
 
 
@@ -174,5 +174,8 @@ def in_column_order(rows: Any, order: Array) -> Any:
 
 
 def shiftable(rows: Array | SparseRows, offset: Array) -> Array:
-    """Return `offset`, or zeros for sparse rows, which subtracting it would make dense."""
+    """Return the vector `offset` if it may be subtracted from the rows, and otherwise zeros.
+
+    Subtracting anything but zeros would make sparse rows dense.
+    """
     return np.zeros(len(offset)) if isinstance(rows, SparseRows) else offset

@@ -101,7 +101,7 @@ def test_predict_takes_the_jobs_nodata_and_warns_of_a_column_that_is_lost(table,
     assert "Warning" not in cli(*words, tmp_path / "out.csv").stderr
     assert np.array_equal(pd.read_csv(tmp_path / "out.csv").label, done.labels)
     table.assign(age=np.nan).to_csv(tmp_path / "t.csv", index=False)
-    assert "age has lost" in cli(*words, tmp_path / "other.csv").stderr
+    assert "age varies far less" in cli(*words, tmp_path / "other.csv").stderr
 
 
 def test_gaps_that_are_filled_in_still_count_as_drift(table, tmp_path):

@@ -34,8 +34,9 @@ _DELETED = Ellipsis
 class ModelAttribute:
     """A fitted attribute, such as `inertia_`, whose value is read from the estimator's model.
 
-    As in scikit-learn, a user may assign or delete the attribute. Before a fit, or if there is no
-    `write` or `remove`, that only hides the model's value until the next fit.
+    As in scikit-learn, a user may assign or delete the attribute. That changes the model if the
+    estimator is fitted and `write` or `remove` is given. Otherwise it only hides the model's value
+    until the next fit.
     """
 
     read: Callable[[Any], Any]  #: Takes the model, and returns the attribute's value.
@@ -254,7 +255,10 @@ def open_for_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -
 
 
 def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -> Points:
-    """Open new input for a fitted estimator. Named columns are matched to the fit's by name."""
+    """Open new input for a fitted estimator, with the read options that its fit used.
+
+    Named columns are matched to the fit's by name. Raise `DataError` if the features differ.
+    """
     # Edited centres do not matter here, and looking for edits takes as long as a small `predict`.
     model = getattr(estimator, "_model", None) or model_of(estimator)
     names = model.feature_names
@@ -286,7 +290,12 @@ def _open(
     nodata: float | None = None,
     null_values: tuple[str, ...] = (),
 ) -> Points:
-    """Open `X` with these read options or, if it is open already, check that it suits them."""
+    """Open `X` with these read options or, if it is open already, check that it suits them.
+
+    `categories` names the categorical columns. With `imputes`, missing values are kept for the
+    model to fill. `nodata` and `null_values` are the number and the texts that mark a missing
+    value.
+    """
     if isinstance(X, Points):
         _check_open_points(X, sample_weight, categories, nodata)
         missing = checks.one_of("missing", estimator.missing, get_args(defaults.Missing))

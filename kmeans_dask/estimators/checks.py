@@ -43,7 +43,10 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def seed_of(random_state: Any) -> int:
-    """Return an integer seed for `random_state`, which is an int, a NumPy generator or None."""
+    """Return an integer seed for `random_state`, which is an int, a NumPy generator or None.
+
+    None gives a new random seed. A generator is advanced, because the seed is drawn from it.
+    """
     if random_state is None:
         return secrets.randbits(63)
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
@@ -52,7 +55,11 @@ def seed_of(random_state: Any) -> int:
 
 
 def matrix(name: str, value: Any, n_rows: int | None, n_features: int | None) -> Array:
-    """Return a float64 copy of rows that a user gave as `name`. A size of None allows any size."""
+    """Check the array setting `name`, and return it as a new two-dimensional float64 array.
+
+    Raise unless its shape is (`n_rows`, `n_features`), where None allows any size, and its values
+    are finite and at most 1e150 in magnitude.
+    """
     shape = f"({n_rows or 'any'}, {n_features or 'any'})"
     try:
         given = np.array(value.toarray() if hasattr(value, "toarray") else value, float, order="C")

@@ -300,7 +300,11 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return parameters
 
     def _model_from_centres(self, centres: Array, names: tuple[str, ...] | None) -> Model:
-        """Return a model for centres that a user assigned to an estimator that is not fitted."""
+        """Return a model for centres that a user assigned to an estimator that is not fitted.
+
+        `names` are the column names, if any. Raise if the settings need a transform that is learnt
+        from data, such as scaling.
+        """
         n_features = centres.shape[1]
         plan = self._feature_plan(n_features)
         if plan.depends_on_data:
@@ -346,7 +350,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return FitSettings(initializer, name, n_init, max_iter, tol)
 
     def _ignored_settings(self) -> Iterator[str]:
-        """Yield a warning for each setting that is valid, but has no effect beside the others."""
+        """Yield a warning for each setting that is valid, but that other settings make useless."""
         init = getattr(self, "init", "")
         if not (isinstance(init, str) or callable(init)) and self.n_init not in (1, "auto"):
             yield f"n_init={self.n_init} has no effect: a fit from given centres runs only once."
@@ -381,7 +385,11 @@ def plan_of(estimator: Clusterer, points: Points) -> FitPlan:
 
 
 def adopt(estimator: Clusterer, model: Model, points: Points, outcome: FinalAssignment) -> None:
-    """Give the estimator a new model, with that model's inertia, sizes and labels on `points`."""
+    """Store `model` in the estimator, and set its `inertia_`, `cluster_sizes_` and `labels_`.
+
+    `outcome` is the result of assigning `points` to the model's clusters. The labels are lazy
+    unless `points` is in memory, and are left out if `compute_labels` is False.
+    """
     record = replace(model.record, inertia=outcome.inertia, sizes=outcome.sizes)
     estimator._set_model(replace(model, record=record))
     if not getattr(estimator, "compute_labels", True):
@@ -393,9 +401,10 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: FinalAssi
 
 
 def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow]:
-    """Return the labels and distances of each row's `value` nearest centres, as per-row results.
+    """Return two per-row computations: a row's nearest centres, and its distances to them.
 
-    `name` is the setting that gave `value`, for the error message.
+    `value` is the number of centres to find, and is checked here. `name` is the setting that gave
+    it, for the error message.
     """
     if (count := checks.whole(name, value)) > model.n_clusters:
         raise SettingError(
@@ -412,7 +421,11 @@ def _call_init(init: Callable[..., Any], k: int, rows: Any, random_state: Any) -
 
 
 def _representatives(raw_rows: Array, points: Points, centres: Array) -> Array:
-    """Return, for each centre, the encoded row of `raw_rows` whose features are nearest to it."""
+    """Return, for each centre, the row of `raw_rows` that is nearest to it, in the input's units.
+
+    `raw_rows` is a sample of untransformed rows. They are compared with `centres` after the
+    transforms of `points`.
+    """
     encoding, others = split_encoding(points.transforms)
     return nearest_rows(apply_transforms(encoding, raw_rows, points.backend), others, centres)
 

@@ -362,7 +362,10 @@ def _kernel_settings(
 def _ignored_kernel_settings(
     estimator: KernelKMeans | Nystroem, default_components: int | str
 ) -> Iterator[str]:
-    """Yield a warning for each kernel setting that has no effect. The settings must be valid."""
+    """Yield a warning for each kernel setting that has no effect. The settings must be valid.
+
+    `default_components` is the estimator's default for `n_components`, which gets no warning.
+    """
     for name, default in (("degree", defaults.DEGREE), ("coef0", defaults.COEF0)):
         value = getattr(estimator, name)
         if estimator.kernel != "polynomial" and value != default:

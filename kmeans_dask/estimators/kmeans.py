@@ -423,7 +423,11 @@ class MiniBatchKMeans(KMeans):
             yield f"init_size={self.init_size} has no effect with {init}."
 
     def _changed_since_fit(self, model: Model) -> list[str]:
-        """Return the names of the settings that would now give another kind of model."""
+        """Return the names of the settings that no longer agree with the fitted `model`.
+
+        Only `n_clusters`, `metric`, and whether `scale` and `prepare` add each transform are
+        compared.
+        """
         plan = self._feature_plan(model.n_features)
         prepare, fitted = plan.prepare, set(map(type, model.transforms))
         wanted = {

@@ -21,7 +21,10 @@ from kmeans_pipeline.runs.lock import locked
 
 @contextlib.contextmanager
 def _locked_run(job: Job, name: str) -> Iterator[tuple[StoredRun, Callable[[], None]]]:
-    """Take the job's lock. Yield the run called `name`, and a function that confirms the lock."""
+    """Hold the job's lock, and yield the run called `name` and a function that checks the lock.
+
+    The function raises LockedError if the lock has since been lost.
+    """
     with limited(job.compute):
         history = History.of(job)
         history.named(name)  # Refuse a wrong name before the lock creates the job's folder.
@@ -64,7 +67,8 @@ def pin(job: Job, name: str, is_pinned: bool) -> str:
 def compare(first: str, second: str) -> dict[str, Any]:
     """Return the differences between two runs, as `kmeans-dask compare --json` prints them.
 
-    Each section maps a key whose value differs to the pair [first run's value, second run's value].
+    `first` and `second` are each a run's folder, or a job's folder for its published run. Each
+    section of the result maps a key whose value differs to [first value, second value].
     """
     runs = _run_at(first), _run_at(second)
     before, after = map(_compared_values, runs)
@@ -76,7 +80,11 @@ def compare(first: str, second: str) -> dict[str, Any]:
 
 
 def _run_at(location: str) -> StoredRun:
-    """Return the run for a folder's path. A bare run name is looked for under `runs/*/`."""
+    """Return the run in a run's folder, or the published run of a job's folder.
+
+    A run's name without a path is also looked for under `runs/*/`. Raise JobError if there is no
+    such run.
+    """
     found = [*Path().glob(f"runs/*/{glob.escape(location)}")] if "/" not in location else []
     if run := find_run(str(found[0]) if len(found) == 1 else location):
         return run
@@ -108,7 +116,10 @@ def _compared_values(run: StoredRun) -> dict[str, dict[str, Any]]:
 
 
 def _settings_of(run: StoredRun) -> dict[str, Any]:
-    """Return a run's job by dotted key. Keys that its job.yaml lacks have their defaults."""
+    """Return a run's settings as a flat dict, with keys such as "model.n_clusters".
+
+    Keys that its job.yaml lacks have their defaults. A run without that file gives an empty dict.
+    """
     if "job.yaml" not in run.folder.names():
         return {}
     job = job_from(YAML(typ="safe").load(run.folder.read("job.yaml")))

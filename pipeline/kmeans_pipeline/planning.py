@@ -16,7 +16,10 @@ from kmeans_pipeline.stages.load import input_digest, list_input, open_input
 
 
 def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
-    """Return the facts that `--dry-run` reports. No rows are fitted, and nothing is kept."""
+    """Return what `--dry-run` reports: whether the job would run, and its size, memory and reads.
+
+    With `force`, the job would run even if nothing has changed. Nothing is fitted or kept.
+    """
     history, compute = History.of(job), job.compute
     with limited(compute):
         manifest = list_input(job)

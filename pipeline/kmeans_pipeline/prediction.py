@@ -27,7 +27,11 @@ _EXPORT_FLAGS = ("partition_by_cluster", "escape_formulas")
 def label_with(
     model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
 ) -> int:
-    """Label `data` with a saved model, write the labels to `out`, and return the row count."""
+    """Label `data` with a saved model, write the labels to `out`, and return the row count.
+
+    The extension of `out` chooses the format. `scheduler` is a value of `compute.scheduler`.
+    `flags` holds the command's other flags, as keys of a job's `input` and `output`.
+    """
     with limited(ComputeSection()):  # The command has no flags for limits.
         try:
             return _label(model_path, data, out, scheduler, flags, listener)
@@ -38,9 +42,11 @@ def label_with(
 
 
 def _dialect_of_the_run(model_path: str, flags: dict[str, Any]) -> str:
-    """Return the CSV settings of the run that made the model, for those flags that were not given.
+    """Return, as command-line flags, the CSV settings of the run that made the model.
 
-    They are only suggested, since they could misread a number such as 1.500 in another file.
+    Settings that are already in `flags` are left out, so the text may be empty. It is only a hint
+    for an error message: applying the settings could misread a number such as 1.500 in another
+    file.
     """
     run = find_run(model_path)
     dialect = run.manifest.get("dialect", {}) if run else {}
@@ -93,7 +99,11 @@ def _write_labels(model: Any, points: Points, path: str, distances: bool) -> Non
 
 
 def _open_with_ids(job: Job, scratch: Folder, listener: Listener) -> Points:
-    """Open the input, with the id column of the run that made the model if the table has it."""
+    """Open the input, and choose the column of row ids for the exported labels.
+
+    If the job names none, use the id column of the run that made the model, provided that the table
+    has it. A text table is converted in the folder `scratch`.
+    """
     run = find_run(str(job.model.path))
     name = run and run.manifest.get("id_column")
     if name and is_table(job) and not job.input.id_column:

@@ -97,7 +97,12 @@ def _tidy(job: Job, history: History) -> None:
 
 
 class Attempt:
-    """One run of a job. However it ends, its folder's manifest and report say how."""
+    """One run of a job, from creating its folder to publishing it.
+
+    The constructor creates the folder, so the caller must hold the job's lock. `manifest` lists the
+    input's files, and `result` is filled in as the run proceeds. Whether the run succeeds or fails,
+    its manifest.json and any report record the outcome.
+    """
 
     def __init__(
         self,
@@ -130,7 +135,11 @@ class Attempt:
         result.run_dir = self.folder.location
 
     def complete(self, reason: str | None, confirm_lock: Callable[[], None]) -> None:
-        """Do the run's work and publish it, or record why that failed and raise."""
+        """Do the run's work and publish it, or record why that failed and raise.
+
+        `reason` says why the job was not skipped, for the log. `confirm_lock` is called before
+        publishing, and raises if the job's lock has been lost.
+        """
         with self.journal:
             try:
                 self.journal.notice(f"Running, because {reason}.")
@@ -158,7 +167,11 @@ class Attempt:
             self.journal.notice(f"Reading version {version} of the {manifest.format} table.")
 
     def _conclude(self, failed: str, confirm_lock: Callable[[], None]) -> None:
-        """Finish the run's manifest and report, and publish the run unless a check `failed`."""
+        """Finish the run's manifest.json and report, and publish the run if every check passed.
+
+        `failed` describes the checks that failed, and is empty if none did. `confirm_lock` raises
+        if the job's lock has been lost.
+        """
         facts = self.result.facts() | self._closing_facts() | {"reads": self.reads}
         if failed:
             error = f"{FAILED_CHECKS}{failed}."
@@ -233,7 +246,11 @@ class Attempt:
                 write_report(self.run, journal, job, metrics, model, scene, maps, is_cut_short)
 
     def _load(self, saved: Any) -> Points:
-        """Open the input, and check that its labels can be exported."""
+        """Open the input, and check that its labels can be exported.
+
+        `saved` is the model of `model.path`, or None if the job fits one. An incremental job also
+        labels its new files here. Converted copies of earlier inputs are removed.
+        """
         job, journal, home = self.job, self.journal, self.history.folder
         if job.output.incremental:
             cache = home.of(_LABELLED)
@@ -251,7 +268,11 @@ class Attempt:
         return points
 
     def _adopt(self, saved: Any, points: Points) -> Any:
-        """Make a saved model this run's own, in place of a fit."""
+        """Copy the model of `model.path` into the run's folder, and return it ready to label.
+
+        The model is changed in place to use the job's `input.missing`. Memory is reserved for
+        labelling `points`.
+        """
         saved.save(self.folder.of("model.zarr"))
         saved.set_params(missing=self.job.input.missing)
         reserve_memory(saved, points)
@@ -277,7 +298,7 @@ class Attempt:
         return model
 
     def _label(self, model: Any, points: Points, labels: str) -> dict[str, Any]:
-        """Write the labels, and return the metrics that the same scan gives."""
+        """Write the labels to the path `labels`, and return the metrics from the same scan."""
         job, duplicates, sample = self.job, self.job.curate.duplicates, self.job.curate.sample
         return kmeans_dask.assess(
             model,
@@ -291,7 +312,11 @@ class Attempt:
         ).metrics
 
     def _evaluate(self, model: Any, points: Points, found: dict[str, Any]) -> None:
-        """Apply the job's checks, and write metrics.json and the table of clusters."""
+        """Apply the job's checks, and write metrics.json and the table of clusters.
+
+        `found` holds the metrics that `_label` returned. A failed check is recorded, and not
+        raised.
+        """
         job, comparison = self.job, self.comparison
         if comparison is None:
             comparison = compare_with_fit(job, model, points)

@@ -42,7 +42,11 @@ _MAX_NAME_LENGTH = 52
 def schedule_text(
     files: Sequence[Path], settings: Sequence[str], kind: str, image: str | None, claim: str | None
 ) -> str:
-    """Return the file that schedules a job. `kind` is "cron", "systemd" or "kubernetes"."""
+    """Return the text of a file with which a scheduler runs the job on its schedule.
+
+    `files` and `settings` are the job files and the `--set` values. `kind` is "cron", "systemd" or
+    "kubernetes". Only Kubernetes uses the container `image` and the volume `claim`.
+    """
     task = _ScheduledJob(files, settings)
     if kind == "kubernetes":
         return _kubernetes(task, image or f"kmeans-dask:{kmeans_dask.__version__}", claim)
@@ -192,6 +196,8 @@ def _kubernetes_schedule(cron: Cron) -> str:
     Kubernetes runs on a date that matches either the day or the weekday, unless one of the two is a
     plain `*`. Cron requires both if one merely starts with `*`. A field that matches every value is
     therefore rewritten as a plain `*`, on which the two agree.
+
+    Raise JobError if a date must match both fields, which Kubernetes cannot express.
     """
     minute, hour, day, month, weekday = cron.fields
     if "7" in weekday:  # Kubernetes accepts only 0 for Sunday.

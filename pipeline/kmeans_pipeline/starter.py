@@ -140,7 +140,11 @@ def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> 
 
 
 def _class_masks(points: Points, rows: Any) -> list[str]:
-    """Return the names of a raster's bands that hold class codes, if others hold measurements."""
+    """Return the names of the raster bands that seem to hold class codes, such as a cloud mask.
+
+    Such a band has only a few distinct whole numbers in the sample `rows`. The list is empty unless
+    another band has many more values.
+    """
     if len(points.shape) < 2 or not points.feature_names:
         return []
     bands = zip(points.feature_names, rows.T, strict=True)
@@ -153,9 +157,10 @@ def _class_masks(points: Points, rows: Any) -> list[str]:
 
 
 def _mostly_missing(points: Points, rows: Any, can_impute: bool) -> dict[str, float]:
-    """Return the features that would leave most rows unlabelled, with their missing fractions.
+    """Return the features that are mostly missing in the sample `rows`, with their fractions.
 
-    If missing values can be imputed, only a feature that has no values at all is returned.
+    Such a feature has under half as many values as the most complete one. With `can_impute`, only a
+    feature that has no values at all is returned.
     """
     counts = np.isfinite(rows).sum(axis=0)
     # Compare with the most complete feature, because all bands may lack an area such as the sea.
@@ -204,7 +209,10 @@ class _SilentListener(Listener):
 
 
 def _categories(settings: dict[str, Any]) -> dict[str, int]:
-    """Return the table's text columns that look like categories, with their numbers of values."""
+    """Return the table's text columns that look like categories, with their numbers of values.
+
+    `settings` are the keys of the job's `input`. The id column is left out.
+    """
     keys = ("format", "null_values", *defaults.DIALECT)
     options = {key: value for key, value in settings.items() if key in keys}
     found = kmeans_dask.likely_categories(settings["path"], listener=_SilentListener(), **options)
@@ -214,9 +222,11 @@ def _categories(settings: dict[str, Any]) -> dict[str, int]:
 def _preparation(
     names: Sequence[str], is_missing: Any, skewed: list[str], categories: dict[str, int]
 ) -> str:
-    """Return the suggested `impute`, `log` and `one_hot` lines, each below a comment on why.
+    """Return YAML lines that suggest `impute`, `log` and `one_hot`, each with its reason.
 
-    `is_missing` has one boolean for each cell of the sampled rows.
+    `names` are the table's columns, and `is_missing` has one boolean for each cell of the sampled
+    rows. `skewed` names the columns for `log`. `categories` maps each text column for `one_hot` to
+    its number of values, and that line is commented out.
     """
     text = ""
     if is_missing.any() and not is_missing.all(axis=0).any():

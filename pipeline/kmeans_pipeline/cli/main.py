@@ -115,7 +115,10 @@ _INPUT_FLAGS = (
 
 
 def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """Return the flags that were given as a job's values, with lists split at their commas."""
+    """Convert command-line flags to the values of job keys, and drop those that are None.
+
+    A flag that holds a list, such as `columns`, is split at its commas.
+    """
     settings = {name: value for name, value in flags.items() if value is not None}
     for key in {"columns", "carry", "feature_dim", "null_values"} & set(settings):
         settings[key] = [name.strip() for name in settings[key].split(",")]

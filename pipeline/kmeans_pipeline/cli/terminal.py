@@ -200,7 +200,10 @@ def print_comparison(found: dict[str, Any]) -> None:
 
 
 def _change_in_fraction(*clusters: dict[str, Any] | None) -> float:
-    """Return how much a cluster's fraction of the rows differs between two runs."""
+    """Return how much a cluster's fraction of the rows differs between two runs.
+
+    `clusters` are its two records, one from each run. None counts as a fraction of 0.
+    """
     before, after = (cluster["share"] if cluster else 0 for cluster in clusters)
     return abs(after - before)
 

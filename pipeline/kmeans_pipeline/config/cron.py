@@ -65,7 +65,11 @@ class Cron(NamedTuple):
 
 
 def _parse_field(field: str, low: int, high: int, names: tuple[str, ...]) -> list[int]:
-    """Return the sorted values that one cron field, such as `1,10-20/5` or `mon-fri`, matches."""
+    """Return the sorted values that one cron field, such as `1,10-20/5` or `mon-fri`, matches.
+
+    `low` and `high` are the field's limits, and `names` are the words for the values from `low`
+    upwards. Raise ValueError if the field is not valid.
+    """
     words = {name: low + i for i, name in enumerate(names)}
     words |= {text: n for n in range(low, high + 1) for text in (str(n), f"{n:02}")}
     values: set[int] = set()

@@ -56,7 +56,10 @@ class Document:
         self.origins.update(other.origins)
 
     def where(self, key: Key) -> str:
-        """Return the place of `key`. If it has none, use a key inside it, or else its parent."""
+        """Return where `key` was given, such as "job.yaml, line 3", for an error message.
+
+        If that is not recorded, use the place of a key inside it, or else that of its parent.
+        """
         inside = (origin for other, origin in self.origins.items() if other[: len(key)] == key)
         origin = self.origins.get(key) or next(inside, None)
         return origin.where if origin else self.where(key[:-1])
@@ -103,7 +106,10 @@ def read_setting(setting: str) -> Document:
 
 
 def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) -> Document:
-    """Return the `Document` for the YAML of a whole job file, or of the value of the key `root`.
+    """Parse YAML text into a `Document`.
+
+    `source` is a whole job file or, if `root` is given, only the value of that key. `source_name`
+    names it in errors, and relative paths in it start from `folder`.
 
     It walks ruamel.yaml's nodes, because that library's own loaders expand aliases without limit.
     """
@@ -167,7 +173,11 @@ def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) 
 
 
 def _typed_scalar(yaml: YAML, node: ScalarNode, text: str, where: str) -> Any:
-    """Convert a scalar's `text`, with variables filled in, to a number, boolean, None or string."""
+    """Convert a YAML scalar to a number, a boolean, None or a string.
+
+    `text` is the value of `node` with its environment variables already filled in. `where` names
+    its place in errors.
+    """
     tag = str(node.tag)
     if text != node.value and not node.style:  # An unquoted `${K}` takes the type of its value.
         tag = str(yaml.resolver.resolve(ScalarNode, text, (True, False)))
@@ -182,7 +192,11 @@ def _typed_scalar(yaml: YAML, node: ScalarNode, text: str, where: str) -> Any:
 
 
 def _refuse_secrets(text: str, key: Key, where: str) -> None:
-    """Raise if `text` holds a URL with a secret, before a validation message can repeat it."""
+    """Raise if `text` holds a URL with a secret, before a validation message can repeat it.
+
+    Text under a `key` that lists a table's columns or cells is not checked. `where` names the place
+    of the text in the error.
+    """
     try:
         if _TABLE_TEXT_KEYS.isdisjoint(key):
             refuse_secrets(text)
@@ -191,7 +205,11 @@ def _refuse_secrets(text: str, key: Key, where: str) -> None:
 
 
 def _from_environment(match: re.Match[str], where: str) -> str:
-    """Return the text that replaces one `${NAME}`, `${NAME:-default}` or `$${NAME}`."""
+    """Return the text that replaces one `${NAME}`, `${NAME:-default}` or `$${NAME}`.
+
+    The last form is an escape, and gives the literal `${NAME}`. A variable that is unset or empty
+    and has no default raises JobError, which names the place `where`.
+    """
     if match[1]:
         return match[0][1:]
     name, has_default, default = match[2].partition(":-")

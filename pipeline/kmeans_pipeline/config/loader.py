@@ -38,9 +38,10 @@ _MAX_ERRORS_SHOWN = 5
 
 
 def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
-    """Return the job that `files` describe. Later files override earlier ones, and `settings` all.
+    """Read and merge job files, and return the validated job with absolute paths.
 
-    Each setting is the `KEY=VALUE` of one `--set` flag. Raise JobError if the job is not valid.
+    Later files override earlier ones. Each of `settings` is the `KEY=VALUE` of one `--set` flag,
+    and overrides all the files. Raise JobError if the job is not valid.
     """
     first_file = KeyLocation(str(files[0]), files[0].absolute().parent)
     document = Document(
@@ -83,7 +84,11 @@ def job_text(job: Job) -> str:
 
 
 def keys_of(section: type[BaseModel] = Job, parent: tuple[str, ...] = ()) -> Iterator[Any]:
-    """Yield every key that a job may have, as (key, pydantic field, whether it is a section)."""
+    """Yield every key that a job may have, as (key, pydantic field, whether it is a section).
+
+    A key is a tuple, such as ("input", "path"). `section` and its key `parent` are for the
+    recursion into nested sections.
+    """
     for name, field in section.model_fields.items():
         is_dict = typing.get_origin(field.annotation) is dict
         types = (field.annotation, *(() if is_dict else typing.get_args(field.annotation)))
@@ -112,7 +117,11 @@ def unused_key_warnings(job: Job, manifest: Manifest) -> Iterator[str]:
 
 
 def _absolute_path(text: str, key: Key, document: Document) -> str:
-    """Return the path `text` as an absolute one, starting from the file that gave `key`."""
+    """Return the path `text` as an absolute path or URL.
+
+    A relative path starts from the folder of the job file that gave `key`, or from the working
+    folder if `--set` gave it.
+    """
     try:
         if "://" in text:
             return absolute(text)
@@ -123,7 +132,10 @@ def _absolute_path(text: str, key: Key, document: Document) -> str:
 
 
 def _validate(document: Document) -> Job:
-    """Return the document as a `Job`, or raise JobError with the place of each mistake."""
+    """Return the document as a `Job`, or raise JobError with the place of each mistake.
+
+    Where a key needs text but YAML read a number or a boolean, `document` is corrected in place.
+    """
     try:
         return Job.model_validate(document.values)
     except ValidationError as error:
@@ -141,7 +153,10 @@ def _validate(document: Document) -> Job:
 
 
 def _key_of(problem: Any, values: Any) -> Key:
-    """Return the job key of a pydantic error, without the names that pydantic adds for unions."""
+    """Return the job key of a pydantic error, without the names that pydantic adds for unions.
+
+    `values` are the job's values that failed validation.
+    """
     key: list[str | int] = []
     for name in problem["loc"]:
         is_list_item = isinstance(values, list) and isinstance(name, int)

@@ -47,7 +47,11 @@ def short(value: float | None, digits: int = 4) -> str:
 
 
 def aligned(value: float, largest: float, digits: int) -> str:
-    """Return a number with the decimals that give its column's `largest` value `digits` digits."""
+    """Return a number as text, with the same decimal places as the rest of its table column.
+
+    There are enough places to show `largest`, the column's largest absolute value, with `digits`
+    significant digits.
+    """
     if not 1e-4 <= largest < 1e15:
         return short(value, digits)
     decimals = _decimals(largest, digits)
@@ -63,7 +67,8 @@ def _decimals(value: float, digits: int) -> int:
 def digits_for(values: Iterable[float | None], std: float | None = None, least: int = 3) -> int:
     """Return how many significant digits make different `values` look different.
 
-    If the standard deviation `std` of their column is given, differences far below it are ignored.
+    The result is from `least` to 13. If the standard deviation `std` of their column is given,
+    differences far below it are ignored.
     """
     known = sorted({value for value in values if value is not None and math.isfinite(value)})
     step = min((above - below for below, above in itertools.pairwise(known)), default=math.inf)
@@ -101,7 +106,10 @@ class Axis(NamedTuple):
 
     @classmethod
     def around(cls, name: str, values: Array, start: float, end: float, is_integer: bool) -> "Axis":
-        """Return an axis that covers the finite `values`, with a margin of 5% at each end."""
+        """Return an axis that covers the finite `values`, with a margin of 5% at each end.
+
+        `start` and `end` are its ends in pixels. With `is_integer`, ticks are at whole numbers.
+        """
         finite = values[np.isfinite(values)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
         margin = max(0.05 * (high - low), 1e-9 * abs(high)) if high > low else abs(high) / 10 or 1
@@ -139,7 +147,8 @@ def _chart(
 ) -> dict[str, Any]:
     """Return a chart's axes, and the pixel positions of its `points` and highlighted `marks`.
 
-    The last dimension of both arrays holds (x, y).
+    The last dimension of both arrays holds (x, y). `names` are the titles of the two axes, and
+    `height` is in pixels. With `has_integer_x`, the x axis has ticks only at whole numbers.
     """
     xs, ys = np.vstack([points, marks.reshape(-1, 2)]).T
     y = Axis.around(names[1], ys, height - _BOTTOM, _TOP, is_integer=False)
@@ -153,9 +162,11 @@ def _chart(
 
 
 def scatter(projection: Any, every_iteration: bool = False) -> dict[str, Any]:
-    """Return a scatter plot of sampled rows in two dimensions, from one side of a `Scene`.
+    """Return the axes and pixel positions for a scatter plot of sampled rows and the centres.
 
-    Its marks are the centres, by iteration: the last iteration only, unless `every_iteration`.
+    `projection` is the `inputs` or the `features` of a `Scene`. The result's `marks` are
+    the centres of the last iteration, or of each one with `every_iteration`. They are left out if
+    there are more than 500 centres.
     """
     centres = projection.centres if every_iteration else projection.centres[-1:]
     centres = centres if centres.shape[1] <= _MAX_CENTRES else centres[:, :0]
@@ -163,7 +174,11 @@ def scatter(projection: Any, every_iteration: bool = False) -> dict[str, Any]:
 
 
 def curve(rows: list[dict[str, Any]], x: str, y: str, marked: int | None = None) -> dict[str, Any]:
-    """Return a line chart of the key `y` against the key `x`, with a mark where x is `marked`."""
+    """Return the axes and pixel positions for a line chart with one point for each of `rows`.
+
+    `x` and `y` are the keys that hold a row's coordinates. A row whose y is None is left out. The
+    point whose x equals `marked` is highlighted.
+    """
     pairs = np.array([(row[x], row[y]) for row in rows if row[y] is not None]).reshape(-1, 2)
     return _chart((x.replace("n_", ""), y), 240, True, pairs, pairs[pairs[:, 0] == marked])
 
@@ -188,7 +203,10 @@ class TreeLevel(NamedTuple):
 
 
 def tree_levels(model: Any, clusters: list[dict[str, Any]]) -> list[TreeLevel]:
-    """Return a hierarchical model's levels, from the top down. Other models have none."""
+    """Return a hierarchical model's levels, from the top down. Other models have none.
+
+    `clusters` is the list of that name in metrics.json, which gives each leaf's size.
+    """
     if not (parents := getattr(model, "parents_", None)):
         return []
     leaf_sizes = np.array([cluster["size"] for cluster in clusters])

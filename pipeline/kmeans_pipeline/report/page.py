@@ -86,9 +86,10 @@ def write_report(
 
 
 def update_headline(run: StoredRun, may_create: bool = False) -> None:
-    """Rewrite the headline of a run's report, so that it gives the outcome now in the manifest.
+    """Rewrite the part of report.html that says how the run ended, from its manifest.json.
 
-    If the run ended before it wrote a report, `may_create` writes one with only that outcome.
+    If the run has no report, nothing is written, unless `may_create` asks for a short report
+    without results.
     """
     if REPORT_FILE in run.folder.names():
         page, headline = (
@@ -176,7 +177,10 @@ class _TableColumn(NamedTuple):
         return charts.percent(round(mean, 9) + 0.0) if is_fraction else self.number(mean)
 
     def shade(self, mean: float) -> str:
-        """Return the CSS class for how far a cluster's mean is from the mean of all rows."""
+        """Return the CSS class for how far a cluster's mean is from the mean of all rows.
+
+        It is "up1", "up2", "down1" or "down2", where 2 is farther, or empty for a small difference.
+        """
         z_score = (mean - self.statistics["mean"]) / (self.statistics["spread"] or np.inf)
         strength = int(np.searchsorted(_SHADE_THRESHOLDS, abs(z_score)))
         return f"{'up' if z_score > 0 else 'down'}{strength}" if strength else ""
@@ -197,7 +201,10 @@ def _most_distinctive_columns(metrics: dict[str, Any]) -> list[int]:
 
 
 def _clusters_that_fit(largest_first: list[dict[str, Any]], n_columns: int) -> list[dict[str, Any]]:
-    """Return as many of the largest clusters as the table has room for, sorted by number."""
+    """Return as many of the largest clusters as the table has room for, sorted by number.
+
+    `n_columns` is the number of input columns in the report's table, whose size is limited.
+    """
     largest = largest_first[:_MAX_ROWS]
     sizes = [_ROW_BYTES + n_columns * _CELL_BYTES + 2 * len(c.get("name", "")) for c in largest]
     count = int(np.searchsorted(np.cumsum(sizes), _MAX_TABLE_BYTES))
@@ -214,7 +221,10 @@ def _describe_space(model: Any) -> str:
 
 
 def _coordinates(model: Any, scene: Scene) -> list[list[list[str]]]:
-    """Return the centres as text, by iteration, cluster and feature. A large model gets none."""
+    """Return the centres as text, by iteration, cluster and feature. A large model gets none.
+
+    The iterations are those that `scene` shows. Large means over 12 clusters or over 4 features.
+    """
     k, d = model.cluster_centers_.shape
     if k > _FEW_CLUSTERS or d > _FEW_FEATURES:
         return []

@@ -129,7 +129,11 @@ class Checkpoints:
         return states[name]
 
     def offer(self, state: FitState) -> None:
-        """Take a fit's latest state. Save it if it is the first, the last, or a write is due."""
+        """Take a fit's latest state, and save it unless the previous save was too recent.
+
+        The first and the last state of each initialisation are always saved. `flush` saves a state
+        that is still waiting.
+        """
         self._unsaved = state
         is_first_or_last = state.current.finished or not state.current.iteration
         if is_first_or_last or time.monotonic() >= self._next_write_time:

@@ -141,7 +141,10 @@ class StoredRun:
         return self.promotions[-1]["time"] if self.promotions else self.manifest["finished"]
 
     def has_lost(self, name: str) -> bool:
-        """Return whether the result `name` is wholly or partly missing, judged by file sizes."""
+        """Return whether the run's file or folder `name` is missing or damaged.
+
+        Only the number of files and their sizes are checked, and not their content.
+        """
         sizes = self._file_sizes(name)
         if recorded := self.manifest.get("sizes", {}).get(name):
             return recorded != _totals(sizes)
@@ -162,7 +165,11 @@ class StoredRun:
         self.folder.write_json("manifest.json", self.manifest)
 
     def finish(self, **facts: Any) -> None:
-        """Write `facts` and each result file's size to manifest.json, after the last file."""
+        """Add `facts` to manifest.json, with the names and sizes of the files that the run wrote.
+
+        Call it once all the results are written. `is_intact` later compares the files with this
+        record.
+        """
         files = [n for n in self.folder.names() if _RUN_FILE.fullmatch(n) and n[0] != "."]
         sizes = {n: _totals(self._file_sizes(n)) for n in files if n not in _REWRITTEN_FILES}
         self.record(files=files, sizes=sizes, **facts)
@@ -230,7 +237,11 @@ class History:
         ]
 
     def reason_to_run(self, fingerprint: Fingerprint, force: bool) -> str | None:
-        """Return why a new run is needed, or None if the published run already has the result."""
+        """Return why a new run is needed, or None if the published run already has the result.
+
+        `fingerprint` is the one that the new run would have, and `force` always gives a reason. A
+        run that the latest `promote` rolled back is not repeated.
+        """
         latest = self.latest()
         if force or latest is None:
             return "--force is given" if force else "there is no earlier success"
@@ -268,10 +279,12 @@ class History:
         return run
 
     def _unpublish_lost_model(self, fingerprint: Fingerprint) -> None:
-        """If a new run repeats a published run whose model is lost, publish the run before that.
+        """Withdraw the published run if its model is lost and it has this `fingerprint`.
 
-        The new run then takes its cluster numbers from the same model as the lost run did. If that
-        model is gone too, the lost run stays published, and opening its model raises an error.
+        The intact run that was published most recently takes its place, so that a repeat run gets
+        its cluster numbers from the same model as the lost run did. If there is no such run,
+        latest.json is removed, unless the lost run took its numbers from an earlier model. In that
+        case it stays published, and opening its model raises an error.
         """
         lost = self.latest()
         is_repeated = lost and lost.manifest.get("fingerprint") == str(fingerprint)
@@ -302,10 +315,11 @@ class History:
         return abandoned
 
     def prune(self, keep_last: int | None) -> None:
-        """Delete old runs, but keep the newest `keep_last` accepted ones and as many failed ones.
+        """Delete old runs, but keep the newest `keep_last` successful ones and as many failed ones.
 
-        Failed runs are counted separately, so that they never push out a run that a rollback needs.
-        The published run, pinned runs and symbolic links are always kept.
+        A promoted run counts as successful. Failed runs are counted separately, so that they never
+        push out a run that a rollback needs. The published run, pinned runs and symbolic links are
+        always kept. If `keep_last` is None, nothing is deleted.
         """
         if not keep_last:
             return
@@ -320,7 +334,11 @@ class History:
 
 
 def write_job(run: StoredRun, job: Job, has_previous: bool) -> None:
-    """Write the run's job.yaml, pointing it at the run's own copy of any model that it used."""
+    """Write the run's job.yaml, pointing it at the run's own copy of any model that it used.
+
+    `has_previous` says that the run's folder holds previous.zarr, the earlier model whose cluster
+    numbers the run keeps.
+    """
     previous = {"previous": "previous.zarr" if has_previous else "none"}
     model = job.model.model_copy(update={"path": "model.zarr"} if job.model.path else previous)
     run.folder.write("job.yaml", job_text(job.model_copy(update={"model": model})))

@@ -100,7 +100,10 @@ class Journal(RunListener):
             file.write(line)
 
     def flush(self) -> None:
-        """Write the whole log to an object store, which cannot append. A local log needs none."""
+        """Upload run.log if the run's folder is on an object store, which cannot append to a file.
+
+        On a local disk this does nothing, because each line is written at once.
+        """
         if self._remote_log:
             self._folder.write("run.log", bytes(self._remote_log))
 

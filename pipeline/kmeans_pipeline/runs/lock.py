@@ -48,7 +48,10 @@ def _busy(folder: Folder) -> LockedError:
 
 @contextlib.contextmanager
 def _lease(folder: Folder, seconds: float) -> Iterator[Callable[[], None]]:
-    """Hold a lease on an object store, renew it in a thread, and yield a function that checks it.
+    """Lock `folder` on an object store, and yield a function that raises if the lock is lost.
+
+    The lock is a lease: it expires after `seconds`, and a thread keeps renewing it. Raise
+    LockedError if another run holds it.
 
     Leases are numbered files in `.leases/`, and the highest number is the current one. An object
     store has no locks, but a create-only write lets just one writer make the next file.

@@ -20,7 +20,11 @@ _PREFIX = "kmeans_dask_"
 
 @contextlib.contextmanager
 def monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
-    """Write the job's metrics file, if it has one, when the `with` block ends or raises."""
+    """Write the job's metrics file, if it has one, when the `with` block ends or raises.
+
+    The file is `output.metrics_file`, for Prometheus. Its figures come from `result`, which the
+    block fills in.
+    """
     if not job.output.metrics_file:
         yield
         return

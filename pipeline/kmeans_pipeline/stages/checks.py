@@ -44,7 +44,10 @@ class Comparison:
 
 
 def compare_with_fit(job: Job, saved: Any, points: Points) -> Comparison:
-    """Compare the input with the rows on which a saved model was fitted."""
+    """Compare the input with the rows on which a saved model was fitted.
+
+    The drift of the clusters is measured too, but only if one of the job's checks needs it.
+    """
     inputs = kmeans_dask.measure_input_drift(saved, points)
     if not any(name in DRIFTS for name in job.evaluate.checks):
         return Comparison(inputs=inputs)
@@ -53,7 +56,10 @@ def compare_with_fit(job: Job, saved: Any, points: Points) -> Comparison:
 
 
 def _reasons(drift: dict[str, Any], model: Any) -> dict[str, str]:
-    """Return, for each check on drift, the cause that its message gives if it fails."""
+    """Return, for each check on drift, the cause that its message gives if it fails.
+
+    `drift` is a result of `measure_drift` or `match_clusters`. `model` gives the column names.
+    """
     clusters, reasons = drift["clusters"], dict.fromkeys(DRIFTS, _NO_SHARES)
     reasons["drift"] = "no centre has moved"
     if moved := [c for c in clusters if c["moved_most"] is not None]:
@@ -73,7 +79,10 @@ def _reasons(drift: dict[str, Any], model: Any) -> dict[str, str]:
 
 
 def warn_of_drift(inputs: dict[str, Any], n_rows: int, listener: Listener) -> None:
-    """Warn of each large change in `inputs`, which is a result of `measure_input_drift`."""
+    """Warn of each large change in `inputs`, which is a result of `measure_input_drift`.
+
+    `n_rows` is the size of the input. With few rows, a change must be larger to get a warning.
+    """
     leeway = 1 + _CHANCE / math.sqrt(n_rows)
     if not inputs["columns"]:
         listener.notice(
@@ -110,14 +119,18 @@ def shift_of(inputs: dict[str, Any]) -> str:
 
 
 def continue_previous(job: Job, model: Any, previous: Any, points: Points) -> Comparison:
-    """Give `model` the cluster numbers of `previous`, and compare the two models."""
+    """Renumber the clusters of `model` in place to match `previous`, and compare the two models."""
     drift = kmeans_dask.match_clusters(model, previous, points, random_state=job.seed)
     inputs = kmeans_dask.compare_fits(model, previous)
     return Comparison(drift, drift, inputs=inputs, reasons=_reasons(drift, model))
 
 
 def compare_without_previous(job: Job, history: History, model: Any, points: Points) -> Comparison:
-    """Compare a model that numbers its clusters afresh with that of the latest success."""
+    """Compare `model` with the published run's model, for a run that keeps no earlier numbers.
+
+    `model` is not renumbered. The result only serves the job's checks on drift, and is empty if the
+    job has none.
+    """
     if not any(name in (*DRIFTS, *INPUT_DRIFTS) for name in job.evaluate.checks):
         return Comparison()
     if history.latest() is None:
@@ -158,8 +171,8 @@ def checks_of(
 ) -> list[dict[str, Any]]:
     """Return the outcome of each of the job's checks, for metrics.json.
 
-    A check whose value is undefined fails, unless it compares with an earlier run and there is none
-    yet.
+    `published` is the run that was published before this one, if any. A check whose value is
+    undefined fails, unless it compares with an earlier run and there is none yet.
     """
     checks = []
     for name, bounds in job.evaluate.checks.items():
@@ -232,7 +245,12 @@ def metrics_of(
     choice: dict[str, Any] | None,
     comparison: Comparison,
 ) -> dict[str, Any]:
-    """Return the content of metrics.json without its checks. `found` is from `assess`."""
+    """Return the content of metrics.json, without its checks.
+
+    `found` holds the metrics from `assess`, and any eigengap is added to its scores in place.
+    `choice` says how k was chosen, if it was. `listener` is told of the curation's counts, and is
+    warned if many rows were skipped.
+    """
     if getattr(model, "eigengap_", None) is not None:
         found["scores"]["eigengap"] = model.eigengap_
     metrics = {

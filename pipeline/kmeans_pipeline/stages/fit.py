@@ -19,7 +19,11 @@ _LARGE_SHIFT, _MANY_CHANGED = 0.5, 0.1
 
 
 def estimator_for(job: Job) -> Any:
-    """Return the job's unfitted estimator, with the largest candidate if k is to be chosen."""
+    """Return the unfitted estimator that the job describes.
+
+    If k is still to be chosen, `n_clusters` is a placeholder: the largest of a list of candidates,
+    or 1 for `auto`.
+    """
     model, kernel = job.model, job.features.nystroem
     k = max(model.n_clusters) if isinstance(model.n_clusters, list) else model.n_clusters
     settings: dict[str, Any] = model.model_dump(include={"n_init", "max_iter", "tol"}) | {
@@ -46,7 +50,10 @@ def estimator_for(job: Job) -> Any:
 
 
 def choose(job: Job, model: Any, points: Points, listener: Listener) -> dict[str, Any] | None:
-    """Choose and set the model's k if the job leaves it open, and return how it was chosen."""
+    """Choose k if the job's `n_clusters` is `auto` or a list, and set it on `model`.
+
+    Return the `Choice` as a dict for metrics.json, or None if the job gives one number.
+    """
     wanted = job.model.n_clusters
     if isinstance(wanted, int):
         return None
@@ -68,7 +75,11 @@ def saved_clusterer(location: str) -> Any:
 
 
 def labelling_model(job: Job, location: str) -> Any:
-    """Load the model of `model.path`, and raise if the job asks for what it cannot do."""
+    """Load the saved model at `location`, for a job that labels with it and fits nothing.
+
+    Raise JobError if the model does not support the job's `output.n_nearest`, `curate.duplicates`
+    or checks on drift.
+    """
     model = saved_clusterer(location)
     if job.output.n_nearest > (k := len(model.cluster_centers_)):
         raise JobError(
@@ -121,7 +132,11 @@ def previous_model(job: Job, history: History, points: Points, listener: Listene
 
 
 def warm_start(model: Any, previous: Any, points: Points, listener: Listener) -> None:
-    """Initialise `model` from the centres of `previous`, if those still suit the input."""
+    """Set the `init` of the unfitted `model` to the centres of `previous`, and its `n_init` to 1.
+
+    `model` is left unchanged, with a notice, if `previous` is None, has another number of clusters,
+    or has centres from which `points` has moved far away.
+    """
     if previous is None or len(previous.cluster_centers_) != model.n_clusters:
         listener.notice(f"No previous run has {model.n_clusters} clusters, so the start is `auto`.")
         return

@@ -38,7 +38,11 @@ def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
 def open_input(
     job: Job, listener: Listener, manifest: Manifest | None = None, **options: Any
 ) -> Points:
-    """Open the job's input. `options` say where the converted copy of a text table goes."""
+    """Open the job's input. Its files are listed first, unless `manifest` is given.
+
+    `options` are passed to `open_points`. For example, `convert_in` is the folder for the converted
+    copy of a text table.
+    """
     manifest = manifest or list_input(job)
     points = kmeans_dask.open_points(
         manifest, listener=listener, **_settings(job, manifest), **options
@@ -53,7 +57,11 @@ def open_input(
 
 
 def open_new_files(job: Job, manifest: Manifest, model: Any, cache: str, listener: Listener) -> Any:
-    """Open the input of a job with `output.incremental`, and label the files that are new."""
+    """Open the input of a job with `output.incremental`, and label its new or changed files.
+
+    `cache` is the folder that keeps each file's results between runs. The returned points cover all
+    the files, and not only the new ones.
+    """
     points = kmeans_dask.open_incrementally(
         copy.copy(model).set_params(missing=job.input.missing),
         manifest,

@@ -188,7 +188,12 @@ class Tree(Assigner):
 
     @staticmethod
     def structure_of(nodes: list[Array], parents: list[Array], n_probe: int) -> dict[str, Array]:
-        """Return a tree as named arrays. `parents` includes the leaves, and `nodes` does not."""
+        """Return a tree as the named arrays that `Tree` takes as `structure`, and models store.
+
+        Both lists have one array for each level, from the top. `nodes` holds the centres of the
+        levels above the leaves. `parents` holds each node's parent, and includes the level of the
+        leaves.
+        """
         return (
             {f"nodes_{level}": values for level, values in enumerate(nodes)}
             | {f"parents_{level}": values for level, values in enumerate(parents)}
@@ -244,7 +249,10 @@ class _TreeIndex(CentreIndex):
         return self.levels[-1].nearest_among(rows, self.probes(rows), 1)[:, 0]
 
     def margins(self, rows: Array) -> tuple[Array, Array]:
-        """Return the labels with margins of zero: beam search bounds no second-nearest leaf."""
+        """Return each row's label, and a margin of zero for each row.
+
+        Beam search skips most leaves, so it cannot prove how far the second-nearest one is.
+        """
         return self.nearest(rows), np.zeros(len(rows))
 
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "_TreeIndex":
@@ -288,7 +296,11 @@ class _TreeAccumulator(ClusterAccumulator):
 
 
 def padded(rows: Array, dtype: Any = None) -> Array:
-    """Return the rows with one more column, of zeros. `Offsets` explains why."""
+    """Return a copy of the rows with one more column, of zeros.
+
+    `Offsets` stores the square root of each centre's offset in such a column, so a nearest-centre
+    search of these rows takes the offsets into account.
+    """
     out = np.zeros((len(rows), rows.shape[1] + 1), dtype or rows.dtype)
     out[:, :-1] = rows
     return out
@@ -308,14 +320,14 @@ class Padding(Transform):
 
 
 class Offsets(Assigner):
-    """The assigner of balanced k-means: a row gets the least squared distance plus offset.
+    """The assigner of balanced k-means: a row joins the centre with the lowest cost plus offset.
 
     Give each centre the square root of its offset as one more coordinate, and each row a zero
     there. The rule is then the ordinary nearest centre, so every fast centre index serves it.
 
-    `structure["prices"]` holds the dual variables of the size bounds, which equal the offsets up
-    to a constant. After a renumbering, `structure["precedence"]` lists the clusters in the order
-    in which they win ties. That is the order of the fit, so renumbering changes no cluster's size.
+    `structure["prices"]` holds the dual variables of the size bounds, which equal the offsets up to
+    a constant. After a renumbering, `structure["precedence"]` lists the clusters in the order in
+    which they win ties. That is the order of the fit, so renumbering changes no cluster's size.
     """
 
     kind = "offsets"

@@ -100,7 +100,11 @@ class FeatureMap:
         return padded[:, [positions.get(name, -1) for name in self.column_names]]
 
     def features_of(self, rows: Array, what: str) -> Array:
-        """Transform centres that a user gave in the input's units, as the setting `what`."""
+        """Return the features of centres that a user gave in the input's units.
+
+        Raise `SettingError` if a transform makes a centre unusable. `what` names the setting in
+        that error.
+        """
         backend = current_backend()
         for transform in self.unit_transforms:
             rows = transform.apply(rows, backend)
@@ -193,9 +197,12 @@ class Model(FeatureMap):
         )
 
     def in_centre_units(self, inputs: Array, features: Array) -> Array:
-        """Return rows in the units of the centres, given their encoded and transformed forms.
+        """Return some rows in a form that can be compared with the reported centres.
 
-        These are `inputs`, except under the cosine distance, where centres are only directions.
+        `inputs` are the rows in the input's units, and `features` are the same rows after all the
+        transforms. The result is `inputs`, except under the cosine distance. Centres are only
+        directions there, so the result is `features`, which have length 1, with the other
+        transforms undone.
         """
         return self.in_input_units(features) if self.assigner.metric.has_unit_centres else inputs
 
@@ -209,7 +216,11 @@ class Model(FeatureMap):
         )
 
     def with_centres(self, centres: Array) -> "Model":
-        """Return a copy with other `centres`. It keeps the fit record if k is unchanged."""
+        """Return a copy of this model with other centres, in the units of `Model.centres`.
+
+        The copy keeps the fit record if the number of clusters is unchanged. Raise `SettingError`
+        if the labels also depend on a tree or on offsets.
+        """
         if not self.assigner.needs_only_centres:
             raise SettingError(
                 "The centres of this model cannot be replaced, because its labels also depend on a "
@@ -247,6 +258,10 @@ _MAX_LISTED_MEANS = 2**20
 
 
 def is_describable(source: Source, k: int) -> bool:
-    """Return whether `k` clusters of these rows get names and column means in their metrics."""
+    """Return whether `k` clusters of these rows get names and column means in their metrics.
+
+    They do not if the input has many unnamed columns, as an embedding has, or if there would be too
+    many means to list.
+    """
     has_meaning = bool(source.feature_names) or source.n_features <= _MAX_UNNAMED_COLUMNS
     return has_meaning and k * source.n_features <= _MAX_LISTED_MEANS

@@ -63,7 +63,11 @@ class SolverState:
     def advance(
         self, centres: Array, inertia: float, shift: float, finished: bool
     ) -> "SolverState":
-        """Return the state after one more iteration, which gave these results."""
+        """Return the state after one more iteration, which gave these results.
+
+        `shift` is the sum of the squared distances that the centres moved. `finished` says that the
+        fit stops here.
+        """
         kept = centres if centres.size <= _MAX_VALUES_IN_HISTORY else None
         entry = Iteration(self.iteration + 1, inertia, shift, kept)
         return SolverState(self.initial, centres, (*self.history, entry), finished, self.structure)

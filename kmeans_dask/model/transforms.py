@@ -164,7 +164,7 @@ KERNELS = ("rbf", "laplacian", "polynomial")
 
 
 def norm_of(kernel: str) -> Norm:
-    """Return the norm in which the RBF or the Laplacian kernel measures distance."""
+    """Return the norm in which a kernel measures distance: absolute if Laplacian, else squared."""
     return "absolute" if kernel == "laplacian" else "squared"
 
 
@@ -202,7 +202,11 @@ class KernelMap(Transform):
 
 @dataclass(frozen=True, eq=False)
 class Embedding(Transform):
-    """The adaptive kernel's transform, which mixes the vectors of a row's nearest landmarks."""
+    """The adaptive kernel's transform, which gives each row its place in a spectral embedding.
+
+    Each landmark has a fitted vector. A row's features blend the vectors of its nearest landmarks,
+    with more weight for the nearer ones.
+    """
 
     landmarks: Array
     neighbours: int  #: The number of landmarks that are mixed for each row.

@@ -40,7 +40,10 @@ USUAL_LIMBS = 3
 
 
 def centres_memory(n_clusters: int, workload: Workload, n_limbs: int = 0) -> MemoryEstimate:
-    """Estimate the memory for the centres, and for the clusters' exact sums of `n_limbs` limbs."""
+    """Estimate the memory that one iteration needs for the centres and the clusters' sums.
+
+    `n_limbs` is the number of limbs in each exact sum. With 0, the sums are not counted.
+    """
     # Each thread holds sums in its accumulator and in its result, and these merge into one more.
     copies = _COPIES_OF_CENTRES + n_limbs * (2 * workload.threads + 1)
     n_bytes = 8 * n_clusters * (workload.n_features + 1) * copies
@@ -54,7 +57,7 @@ def model_bytes(n_clusters: int, n_features: int) -> int:
 
 
 class SumsAndWork(NamedTuple):
-    """The result of `SumClusters`: the clusters' sums, and the work of finding the labels."""
+    """The result of `SumClusters`: the clusters' sums, and how much work labelling took."""
 
     sums: ClusterSums
     work: int  #: See `ClusterAccumulator.work`.
@@ -125,7 +128,11 @@ _LEAST_STRIDE = 31
 
 
 def margin_lost(index: CentreIndex, earlier: Array) -> float:
-    """Return the most that any row's margin can have shrunk since the centres were `earlier`."""
+    """Return the most that any row's margin can have shrunk since the centres were `earlier`.
+
+    `index` holds the current centres. The result is the sum of the two longest distances that
+    centres have moved, plus a little for rounding.
+    """
     squares = index.backend.own_costs(index.centres, earlier, np.arange(len(earlier)))
     largest_moves = np.sqrt(np.sort(squares)[-2:])
     return float(largest_moves.sum()) * (1 + SLACK) + SMALLEST_DISTANCE
@@ -161,7 +168,12 @@ class _SumAccumulator(Accumulator[SumsAndWork]):
         self._labeller, self._reservation = self._choose_labeller()
 
     def _choose_labeller(self) -> tuple["ClusterAccumulator | _BoundaryRows", Reservation | None]:
-        """Return what will label and sum the rows, and the reservation under which it is kept."""
+        """Return the object that will label and sum the rows, and its memory reservation.
+
+        The object from the last iteration is reused if it is still valid. The reservation is None
+        if the object will not be kept for the next iteration. If the kept boundary rows are enough,
+        this also sets `needs_rows` to False.
+        """
         index, workspace, splitters = self._index, self._workspace, self._reduction.splitters
         if past := workspace.states.pop(self._reduction.state or "", None):
             if isinstance(past.kept, _BoundaryRows) and past.kept.is_valid_for(index):
@@ -180,7 +192,11 @@ class _SumAccumulator(Accumulator[SumsAndWork]):
         return index.accumulator(splitters, keep=reservation is not None), reservation
 
     def _is_worth_collecting(self, past: _PartitionState) -> bool:
-        """Return whether boundary rows would stay valid for long enough to save time."""
+        """Return whether keeping only the boundary rows would save time in the next iterations.
+
+        It does if the centres have moved little since `past`, the state of the last iteration,
+        compared with the margins of the rows that would be left out.
+        """
         if not self._may_collect:
             return False
         workspace = self._workspace
@@ -257,7 +273,7 @@ class _MarginProbe:
 
 
 class _BoundaryChunk(NamedTuple):
-    """Some boundary rows in their most compact form, with the transforms that make features."""
+    """Some boundary rows in their smallest form, and the transforms that give their features."""
 
     rows: Array
     weights: Array
@@ -291,8 +307,10 @@ class _BoundaryRows:
     ) -> Array:
         """Add a chunk to the sums, keep its boundary rows, and return its labels.
 
-        `rows` and `transforms` come from `Workspace.compact`. The limit is lowered whenever more
-        than `capacity` rows are kept.
+        `rows` are the chunk's rows in the form that takes least memory, and `transforms` turn them
+        into features. Both come from `Workspace.compact`. Whenever more than `capacity` rows are
+        kept, the limit on the margin is lowered, and the rows that are no longer below it are
+        dropped.
         """
         labels, margins = index.margins(chunk.rows)
         margins = np.fmax(margins, 0)  # Bounds that prove nothing may give NaN.
@@ -306,7 +324,7 @@ class _BoundaryRows:
         return labels
 
     def _thin_out(self, count: int) -> None:
-        """Lower the limit until at most `count` rows are below it, and drop the others."""
+        """Lower the limit on the margin until at most `count` rows are below it. Drop the rest."""
         margins = np.concatenate([chunk.margins for chunk in self._chunks])
         self._limit = float(np.partition(margins, count)[count])
         for position, chunk in enumerate(self._chunks):  # One at a time, to bound the memory.
@@ -336,7 +354,7 @@ class _BoundaryRows:
             self._chunks.append(_BoundaryChunk(rows, weights, transforms, no_margins))
 
     def is_valid_for(self, index: CentreIndex) -> bool:
-        """Return whether all the rows that were not kept still have their labels."""
+        """Return whether the rows that were not kept surely keep their labels at these centres."""
         return margin_lost(index, self._centres) < self._limit
 
     def sums(self, index: CentreIndex) -> ClusterSums:
@@ -394,7 +412,11 @@ class FinalAssignment(NamedTuple):
 
 
 def final_sums(points: Points, assigner: Assigner, state: str | None = None) -> SumClusters:
-    """Return the reduction for the clusters' sums under a final assigner. Its result is reused."""
+    """Return the reduction that adds up each cluster's rows under a fit's final assigner.
+
+    Its result is remembered, so that scoring does not compute it again. `state` is the key under
+    which the partitions kept distance bounds in the last iteration, if they did.
+    """
     return SumClusters(assigner, splitters(points), state, reusable=True)
 
 
@@ -403,8 +425,10 @@ def final_assignment(
 ) -> FinalAssignment:
     """Run a fit's last scan, and return the inertia, cluster sizes and labels under the assigner.
 
-    The scan also computes the clusters' sums for later scores, if the partitions' distance bounds
-    under the key `state` make that free, or if the input would otherwise be read again.
+    The labels are None unless `with_labels` is set and the input is in memory. `state` is the key
+    under which the partitions keep distance bounds, if they do. The scan also computes the
+    clusters' sums for later scores, if those bounds make that free, or if the input would otherwise
+    be read again.
     """
     in_memory = points.source.in_memory
     sums = [final_sums(points, assigner, state)] if state or not in_memory else []

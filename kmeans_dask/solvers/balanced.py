@@ -93,7 +93,10 @@ class SizeBounds(NamedTuple):
 
     @classmethod
     def of(cls, size_min: int | None, size_max: int | None, k: int, n_rows: int) -> "SizeBounds":
-        """Return the bounds for the user's settings. With neither, sizes differ by 1 at most."""
+        """Return the bounds for dividing `n_rows` rows into k clusters.
+
+        If `size_min` and `size_max` are both None, the bounds let sizes differ by 1 at most.
+        """
         if size_min is None and size_max is None:
             return cls(n_rows // k, ceil_div(n_rows, k))
         return cls(size_min or 0, min(size_max or n_rows, n_rows))
@@ -116,7 +119,7 @@ class SizeBounds(NamedTuple):
         return int(max(self.least - sizes.min(), sizes.max() - self.most, 0))
 
     def errors(self, sizes: Array) -> Array:
-        """Return each size's squared distance from the bounds."""
+        """Return, for each cluster size, the square of the number of rows outside the bounds."""
         return np.square(sizes - np.clip(sizes, self.least, self.most), dtype=float)
 
     def for_sample(self, sampled: Array, actual: Array, stride: float) -> _SizeTargets:
@@ -194,7 +197,12 @@ class BalancedSolver(Solver):
     def finalize(
         self, state: SolverState, with_labels: bool = True
     ) -> tuple[SolverState, FinalAssignment]:
-        """Find offsets that meet the bounds or, unless those are strict, come nearest to them."""
+        """Adjust the offsets until the sizes meet the bounds. Return the state and its assignment.
+
+        If equal rows prevent that, the centres may move a little too. If the bounds are still not
+        met, raise `DataError` when the user gave them, and otherwise return the most even sizes
+        that were found.
+        """
         del self._lloyd  # This frees the distance bounds that the partitions keep.
         fitted = Offsets(state.centres, self.metric, state.structure)
         found = None if self._has_oversized_group else self._within_bounds(fitted)
@@ -203,13 +211,18 @@ class BalancedSolver(Solver):
 
     @functools.cached_property
     def _sample(self) -> Array:
-        """A uniform sample of the rows, padded."""
+        """A uniform sample of the rows, with one more column of zeros."""
         reduction = Draw.uniform(self.points, flow_rows(self.k), derive(self.seed, "balance"))
         return padded(draw(self.points, reduction).rows)
 
     @functools.cached_property
     def _rows(self) -> Array:
-        """The sample, with each group of equal rows cut down to the size of one cluster."""
+        """The sampled rows on which the offsets are solved, with one more column of zeros.
+
+        This is usually all of `_sample`. If a group of equal rows is larger than a cluster may be,
+        each such group is cut down to the size of one cluster. `DataError` is raised instead if the
+        user gave the bounds, or if fewer than k sampled rows are distinct.
+        """
         rows, stride = self._sample, column_statistics(self.points).n_rows / len(self._sample)
         # The cost at a random point serves as a hash: it is equal for equal rows, and seldom else.
         point = uniforms(self.seed, np.arange(rows.shape[1]))[None]
@@ -253,7 +266,11 @@ class BalancedSolver(Solver):
     def _corrected_targets(
         self, assigner: Offsets, sizes: Array, rows: Array, stride: float
     ) -> _SizeTargets:
-        """Return the targets for sampled `rows`, given all the rows' `sizes` under the assigner."""
+        """Return the fewest and the most of the sampled `rows` that each cluster should take.
+
+        `sizes` are the clusters' exact sizes in the whole input under `assigner`, and correct the
+        error of the sample. Each sampled row stands for `stride` rows of the input.
+        """
         if self._has_oversized_group:  # The bounds cannot hold, so exact sizes correct nothing.
             return self._scaled_targets(rows)
         index = self.points.backend.centre_index(assigner.augmented.centres, n_rows=len(rows))
@@ -269,7 +286,11 @@ class BalancedSolver(Solver):
         )
 
     def _within_bounds(self, assigner: Offsets) -> tuple[Offsets, FinalAssignment] | None:
-        """Correct the offsets until all the rows meet the bounds. Return None if that fails."""
+        """Adjust the offsets until the clusters' sizes in the whole input meet the bounds.
+
+        Return the adjusted assigner and its final assignment, or None if the attempts fail. Each
+        attempt takes a scan or two.
+        """
         n_failures, excesses = 0, []
         for attempt in range(_MOST_ATTEMPTS):
             outcome = final_assignment(self.points, assigner)
@@ -295,10 +316,14 @@ class BalancedSolver(Solver):
     def _without_ties(
         self, tied: Offsets, rows: Array, targets: _SizeTargets, seed: int
     ) -> Offsets | None:
-        """Return offsets that meet the targets and keep equal rows together, or None.
+        """Return an assigner under which `rows` meet the target sizes, with no row on a boundary.
 
-        If `rows` are all the rows, several auctions run, each from the means of the last, and the
-        one with the lowest inertia wins.
+        `tied` meets the targets only if equal rows on a boundary get different labels, which is
+        impossible. Its centres are moved slightly, and `_auction` searches for new offsets. Return
+        None if it finds none.
+
+        If `rows` are the whole input, several auctions run, each from the means of the last, and
+        the one with the lowest inertia wins.
         """
         backend, best, least = self.points.backend, None, math.inf
         deviations = np.sqrt(backend.describe(self._rows, UNWEIGHTED)[0].variance[:-1])
@@ -342,9 +367,9 @@ class BalancedSolver(Solver):
 
 
 class _PickBoundaryRows(LowestByGroup[Array]):
-    """A reduction that returns, padded, the rows that would be the first to change cluster.
+    """A reduction that returns the rows that would change cluster first if the offsets changed.
 
-    It looks at a random one row in `stride`.
+    It looks at a random one row in `stride`. The returned rows have one more column of zeros.
     """
 
     keeps_rows = True
@@ -386,10 +411,13 @@ _CLEARANCE = 2.0**-40
 def _solve_offsets(
     assigner: Offsets, rows: Array, targets: _SizeTargets, backend: Backend
 ) -> tuple[Offsets, bool]:
-    """Return the assigner with the offsets under which the padded rows meet the targets best.
+    """Find the offsets under which the clusters' sizes in `rows` come closest to the targets.
 
-    The search begins at the assigner's own offsets, and keeps its centres. The second result says
-    whether the flow split tied rows, which no offsets can do.
+    `rows` have one more column of zeros. The search is a min-cost flow, which begins at the
+    assigner's own offsets and keeps its centres.
+
+    Return the new assigner, and a flag. The flag is True if the flow met the targets by sending
+    tied rows, such as equal ones, to different clusters. No offsets can do that.
     """
     k, count = assigner.n_clusters, _CANDIDATES
     for _ in range(_MOST_FLOWS):
@@ -441,9 +469,10 @@ def _break_ties(flow: FlowProblem) -> Array:
 
 
 def _raise_blocked(assigner: Offsets, flow: FlowProblem, rows: Array, backend: Backend) -> Array:
-    """Return offsets for a flow that failed because no candidate led out of some full clusters.
+    """Return new offsets after a min-cost flow could not move rows out of some full clusters.
 
-    Those clusters' offsets are raised until enough of their rows prefer another cluster.
+    The flow lets a row go only to its few nearest clusters, and for these rows all of those were
+    full. The full clusters' offsets are raised until enough of their rows prefer another cluster.
     """
     blocked = flow.reached[:-1]
     centres = _with_offsets(assigner, flow.duals).augmented.centres
@@ -468,10 +497,13 @@ _NOISE = 2.0**-30
 def _auction(
     assigner: Offsets, rows: Array, targets: _SizeTargets, seed: int, backend: Backend
 ) -> Offsets | None:
-    """Return the assigner with offsets under which the padded rows meet the targets, or None.
+    """Search for offsets that give `rows` the target sizes and keep equal rows together.
 
-    In each bid, a cluster that misses its target moves its offset just past the groups of equal
-    rows that must leave or join it, and a random way on towards the next group.
+    Return the assigner with those offsets, or None if the search fails. `rows` have one more column
+    of zeros.
+
+    In each step (a bid), a cluster that misses its target moves its offset just past the groups of
+    equal rows that must leave or join it, and a random way on towards the next group.
     """
     k, (least, most) = assigner.n_clusters, targets
     index = backend.centre_index(assigner.augmented.centres, n_rows=len(rows))
@@ -503,10 +535,12 @@ def _auction(
 
 
 def _bid(limits: Array, wanted: int, is_growing: bool, fraction: float) -> float | None:
-    """Return a rise of a cluster's offset that gives it the wanted size, or the next size beyond.
+    """Return how much to add to a cluster's offset so that it has `wanted` rows.
 
-    A row is in the cluster while the rise is below the row's limit. Return None if all the limits
-    are equal.
+    A row is in the cluster while the amount is below the row's entry in `limits`. If equal limits
+    rule out the exact size, the cluster gets the next larger size if `is_growing`, and otherwise
+    the next smaller. `fraction`, from 0 to 1, places the amount between the two neighbouring
+    limits. Return None if all the limits are equal.
     """
     distinct, counts = np.unique(limits, return_counts=True)
     if len(distinct) < 2:
@@ -518,7 +552,10 @@ def _bid(limits: Array, wanted: int, is_growing: bool, fraction: float) -> float
 
 
 def _rows_by_candidate(candidates: Array, k: int) -> list[Array]:
-    """Return, for each cluster, the positions of the rows that have it among their candidates."""
+    """Return, for each of the k clusters, the positions of the rows that may join it.
+
+    `candidates` lists, for each row, the numbers of its few nearest clusters.
+    """
     rows = np.argsort(candidates.ravel(), kind="stable") // candidates.shape[1]
     return np.split(rows, np.bincount(candidates.ravel(), minlength=k).cumsum()[:-1])
 
@@ -579,9 +616,10 @@ class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]
         return self._lowest(both), a[1] + b[1]
 
     def _lowest(self, groups: _Groups) -> _Groups:
-        """Join equal groups, and return each cluster's groups with the lowest margin × draw.
+        """Merge the entries for equal rows, and return a fixed number of groups per cluster.
 
-        A group that is kept at the end was kept in every chunk, so its count is exact.
+        The groups that stay have the lowest `margins` × `draws`, so those near a boundary are
+        favoured. A group that is kept at the end was kept in every chunk, so its count is exact.
         """
         labels = groups.candidates[:, 0]
         order = np.lexsort((groups.draws, groups.margins * groups.draws, labels))
@@ -609,7 +647,11 @@ class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]
 
 
 def _local_search(points: Points, assigner: Offsets, bounds: SizeBounds, seed: int) -> Offsets:
-    """Return the centres and offsets that gave the lowest total of `SizeBounds.errors`."""
+    """Move the centres and offsets in small random steps, to bring the sizes within the bounds.
+
+    Return the best assigner that any scan measured: the one with the lowest total of
+    `SizeBounds.errors`. It may still miss the bounds.
+    """
     anchors = assigner.centres
     best, lowest, best_scan = assigner, math.inf, 0
     for scan in range(_MOST_SCANS):
@@ -628,9 +670,11 @@ def _local_search(points: Points, assigner: Offsets, bounds: SizeBounds, seed: i
 
 
 def _fill_empty_clusters(assigner: Offsets, groups: _Groups, sizes: Array) -> Offsets | None:
-    """Move each empty cluster to the outermost group of one of the largest clusters.
+    """Return an assigner in which empty clusters take over rows from the largest clusters.
 
-    Return None if no cluster has more than one group.
+    Each empty cluster's centre moves to the group of equal rows that is farthest from the centre of
+    one large cluster, and gets that cluster's offset. Return None if no cluster has more than one
+    group.
     """
     labels = groups.candidates[:, 0]
     centres, offsets = assigner.centres.copy(), assigner.duals.copy()
@@ -654,8 +698,10 @@ def _move_centres(
 ) -> Offsets:
     """Return the assigner after many small random moves, each of one centre and its offset.
 
-    A move is kept if it lowers the sizes' error, or leaves the error unchanged and keeps the centre
-    near its row of `anchors`.
+    `sizes` are the clusters' current sizes, and the sampled `groups` of equal rows show how a move
+    changes them. `anchors` are the centres from which the search began, and no centre goes far from
+    its own. A move is kept if it brings the sizes closer to the bounds, or if it leaves them as
+    close and the centre stays very near its anchor.
     """
     (k, d), (rows, counts, candidates, margins, _) = anchors.shape, groups
     centres, offsets = assigner.centres.copy(), assigner.duals - assigner.duals[:k].min()

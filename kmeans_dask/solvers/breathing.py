@@ -61,7 +61,10 @@ def breathing_memory(k: int, n_rows: int, workload: Workload) -> MemoryEstimate:
 def sample_fitter(
     sample: Sample, metric: Metric, k: int, backend: Backend, cache_bytes: int | None = None
 ) -> Iterator["SampleFitter"]:
-    """Open a `SampleFitter` for about k centres. `open_sample` describes `cache_bytes`."""
+    """Yield a `SampleFitter` that fits about k centres to the sample.
+
+    `cache_bytes` is passed to `open_sample`, and limits the memory of the sample's cache.
+    """
     small = None
     if metric.norm == "squared" and sample.rows.size * k <= _SMALL_WORK:
         weights = sample.weights if (sample.weights != sample.weights[0]).any() else UNWEIGHTED
@@ -106,7 +109,11 @@ class SampleFitter:
     def _fit_small(
         self, small: SmallSample, centres: Array, max_iter: int, min_improvement: float
     ) -> SampleFit | None:
-        """Fit without scans. Return None if a cluster becomes empty, which needs `MeanSolver`."""
+        """Do the work of `quick_fit` on a small sample, without the overhead of scans.
+
+        The fit stops when the inertia falls by less than the fraction `min_improvement`. Return
+        None if a cluster becomes empty, because only `MeanSolver` can refill it.
+        """
         has_empty = False
 
         def step(state: SolverState) -> SolverStep:
@@ -127,7 +134,11 @@ class SampleFitter:
         return SampleFit(state.centres, float(inertia), state.iteration)
 
     def polish(self, centres: Array) -> Array:
-        """Iterate until the centres stop, if the sample is so small that this saves time later."""
+        """Return the centres after Lloyd's algorithm has run on the sample until they stop moving.
+
+        The iterations are limited to `_MOST_ITERATIONS`. They save time later only if the sample is
+        small, so for any other sample the centres are returned unchanged.
+        """
         if (small := self.small) is None:
             return centres
 
@@ -138,9 +149,10 @@ class SampleFitter:
         return converge(step, centres, _MOST_ITERATIONS).centres
 
     def improve(self, centres: Array, seed: int, effort: float, warm: bool = False) -> Array:
-        """Return the best centres that breathing finds, in `effort` times the usual work.
+        """Return the best centres that breathing k-means finds, starting from `centres`.
 
-        `warm` says that the centres come from a good optimum. One breath without gain then ends it.
+        `effort` multiplies the usual limit on the work. Set `warm` if the centres are already a
+        good solution: the search then ends after the first breath that gains nothing.
         """
         (n, d), k = self.sample.rows.shape, len(centres)
         # The constants stand for the work on each row and each distance besides the products.
@@ -164,7 +176,11 @@ class SampleFitter:
         return best.centres
 
     def thin(self, centres: Array, k: int) -> tuple[Array, int]:
-        """Remove centres until the k most useful remain. Return them, and the rounds taken."""
+        """Remove the centres whose loss adds the least inertia, until k remain.
+
+        Return those k, and the number of rounds of removal. Each round labels the whole sample
+        once.
+        """
         rounds = 0
         while len(centres) > k:
             centres, rounds = self._remove_centres(centres, k), rounds + 1
@@ -180,7 +196,11 @@ class SampleFitter:
         return best
 
     def _breathe(self, centres: Array, depth: int, seed: int) -> SampleFit:
-        """Return the fit after one breath. Its `iterations` counts the work of the whole breath."""
+        """Run one breath: add centres, fit, remove as many, fit again, and return that last fit.
+
+        `depth` is the number of clusters that get a second centre. The result's `iterations` counts
+        both fits and the rounds of removal.
+        """
         breath_in = self.quick_fit(self._add_centres(centres, depth, seed))
         thinned, rounds = self.thin(breath_in.centres, len(centres))
         breath_out = self.quick_fit(thinned)
@@ -189,9 +209,12 @@ class SampleFitter:
     def _add_centres(self, centres: Array, count: int, seed: int) -> Array:
         """Return the centres, and a new one in each of the `count` clusters with the most inertia.
 
-        Each new centre lies towards a row that is drawn in proportion to its cost. With many
-        features, a large cluster's noise outweighs a small group that has no centre. Such a group
-        shows only in how far its rows are, so all but the shallowest breath also add far rows.
+        Each new centre lies halfway from the old one to a row that is drawn in proportion to its
+        cost.
+
+        Up to `count - 1` more centres are added towards the farthest rows. With many features, a
+        large cluster's noise outweighs a small group that has no centre, and such a group shows
+        only in how far its rows are.
         """
         sample, (labels, least) = self.sample, self._least_costs(centres, 1)
         costs = self.metric.scaled(least[:, 0])
@@ -208,7 +231,11 @@ class SampleFitter:
         return np.concatenate([centres, self.metric.project((old + rows) / 2, old)])
 
     def _far_rows(self, costs: Array, count: int) -> list[int]:
-        """Return the positions of rows, each the farthest from the centres and the earlier ones."""
+        """Return the sample positions of up to `count` rows far from the centres and each other.
+
+        `costs` holds each row's cost at its nearest centre. Among the rows with the highest costs,
+        each choice is the farthest from the centres and from the earlier choices.
+        """
         if count <= 0:
             return []
         size = min(_POOL * count, len(costs))
@@ -224,9 +251,10 @@ class SampleFitter:
         return chosen
 
     def _remove_centres(self, centres: Array, k: int) -> Array:
-        """Return at least k of the centres, without those whose removal adds the least inertia.
+        """Run one round of removing the centres whose loss adds the least inertia. Return the rest.
 
-        The nearest neighbour of a removed centre stays, because its utility is now out of date.
+        At least k remain, and there may be more. The nearest neighbour of a removed centre stays in
+        this round, because the estimate of its loss is now out of date.
         """
         labels, costs = self._least_costs(centres, 2)
         losses = (costs[:, 1] - costs[:, 0]) * self.sample.weights
@@ -240,7 +268,11 @@ class SampleFitter:
         return centres[kept]
 
     def _least_costs(self, centres: Array, count: int) -> tuple[Array, Array]:
-        """Return each row's label, and its one or two lowest costs before the metric's factor."""
+        """Return each sampled row's label, and its costs at its `count` (1 or 2) nearest centres.
+
+        The costs have one column for each of those centres, and two always for a small sample. They
+        are not yet multiplied by `Metric.cost_factor`.
+        """
         if self.small:
             return self.small.two_least(centres)
         index, rows = self.backend.centre_index(centres, self.metric.norm), self.sample.rows

@@ -37,7 +37,11 @@ _TINY_INERTIA = 2.0**-500
 
 
 def greedy_centres(sample: Sample, norm: Norm, k: int, seed: int, backend: Backend) -> Array:
-    """Return k centres chosen from the sample by greedy k-means++, in bounded time."""
+    """Return k centres chosen from the sample's rows by greedy k-means++.
+
+    To limit the time, only the first rows of a large sample are used, and one round may choose
+    several centres.
+    """
     d = sample.rows.shape[1]
     sample = sample.take(slice(sample_sizes.seeding_rows(k, d)))
     per_round = min(CANDIDATES // 2, ceil_div(len(sample.rows) * d * k, sample_sizes.SEEDING_WORK))
@@ -73,7 +77,10 @@ def _weighted_choice(weights: Array, draws: Array) -> Array:
 
 
 def coreset_draws(raw: Points, k: int, seed: int) -> list[Draw]:
-    """Return the reductions that building a coreset will run on the raw rows."""
+    """Return the reductions that building a coreset for k clusters will run on the raw rows.
+
+    A caller can add them to an earlier scan. The list is empty if the coreset can hold every row.
+    """
     return [_rough_draw(raw, k, seed)] if raw.n_rows > coreset_rows(k, raw.n_features) else []
 
 
@@ -85,9 +92,10 @@ def build_coreset(points: Points, metric: Metric, k: int, seed: int) -> Sample:
 def nested_coresets(
     points: Points, metric: Metric, k: int, seed: int, sizes: list[int]
 ) -> list[Sample]:
-    """Return coresets of the given rising sizes from one scan. Each contains the one before.
+    """Return coresets for k clusters, one for each of the rising `sizes`, from one scan.
 
-    If the smallest can hold every usable row, only that one is returned.
+    Each coreset contains the rows of the one before. If the smallest can hold every usable row, the
+    list has only that one.
     """
     smallest = sizes[0]
     score = _sensitivity(points, metric, k, seed, smallest) if points.n_rows > smallest else None
@@ -105,9 +113,11 @@ def _rough_draw(raw: Points, k: int, seed: int) -> Draw:
 
 
 def _sensitivity(points: Points, metric: Metric, k: int, seed: int, size: int) -> RowScore | None:
-    """Make a rough clustering, and return the function that gives each row's sensitivity under it.
+    """Cluster a small uniform sample, and return a function that gives each row's sensitivity.
 
-    Return None if so many rows are skipped that a coreset of `size` rows can hold the rest.
+    The sensitivity sets a row's chance of entering the coreset. It is high for a row that is far
+    from the sample's centres, or in a small cluster. Return None if so many rows are skipped that a
+    coreset of `size` rows can hold the rest, or if no sampled row is usable.
     """
     backend = points.backend
     raw_sample, n_usable = points.raw.run(_rough_draw(points.raw, k, seed))
@@ -127,6 +137,11 @@ def _sensitivity(points: Points, metric: Metric, k: int, seed: int, size: int) -
 def _row_sensitivities(
     rough: NearestCentre, inertia: float, fractions: Array, rows: Array, backend: Backend
 ) -> Array:
-    """Return each row's sensitivity. `fractions` is by rough cluster, for one unit of weight."""
+    """Return each row's sensitivity, which sets its chance of entering the coreset.
+
+    That is the row's cost under the clustering `rough`, divided by that clustering's `inertia`,
+    plus its cluster's entry in `fractions`. An entry is 1 / (number of clusters × the cluster's
+    weight).
+    """
     labels = rough.labels(rows, backend)
     return rough.costs(rows, labels, backend) / inertia + fractions[labels]

@@ -131,7 +131,10 @@ class FitSettings:
     def raw_reductions(
         self, raw: Points, seed: int, callback: Callback | None, resume: FitState | None
     ) -> list[Draw]:
-        """Return the reductions that `run` will run on the raw rows."""
+        """Return the reductions that `run`, with the same arguments, will run on the raw rows.
+
+        A caller can add them to an earlier scan, so that they need no scan of their own.
+        """
         draws = [] if resume else self.initializer.raw_reductions(raw, derive(seed, "start", 0))
         return [*draws, _digest_draw(raw)] if callback or resume else draws
 
@@ -175,7 +178,11 @@ class FitSettings:
         )
 
     def _check_resumable(self, state: FitState, origin: FitProvenance, width: int) -> None:
-        """Raise `FormatError` unless this fit, with `width` features, can resume the state."""
+        """Raise `FormatError` unless this fit can continue from `state`.
+
+        `origin` holds this fit's settings and data digests, which the state's own must match.
+        `width` is the number of features that the centres must have.
+        """
         for name, ours in origin.facts.items():
             if state.origin and (theirs := state.origin.facts.get(name)) != ours:
                 setting = f"{name}={theirs}, and this one has {name}={ours}"
@@ -213,7 +220,7 @@ class FitSettings:
 
 
 def _digest_draw(raw: Points) -> Draw:
-    """Return the reduction that draws the rows whose digest goes into a state's origin."""
+    """Return the reduction that draws a few rows, whose hash identifies a checkpoint's data."""
     return Draw.uniform(raw, DIGEST_ROWS, seed=0, reusable=True)
 
 

@@ -54,7 +54,10 @@ class Initializer(ABC):
         return draw_memory(self.k, workload, is_capped=False)
 
     def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
-        """Return the reductions that `centres` will run on the raw rows."""
+        """Return the reductions that `centres` will run on the raw rows.
+
+        A caller can add them to an earlier scan, so that they need no scan of their own.
+        """
         return []
 
 
@@ -190,7 +193,12 @@ class BreathingInit(KMeansPlusPlus):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class KMeansParallel(Initializer):
-    """`init="k-means||"`: draw candidates by their cost, weigh them by their rows, cluster them."""
+    """`init="k-means||"`: the scalable form of k-means++, which takes one scan for each round.
+
+    Each round draws rows as candidates, in proportion to their cost at the earlier candidates. Each
+    candidate then gets the total weight of the rows nearest to it, and the candidates are clustered
+    into k centres.
+    """
 
     rounds: int = defaults.PARALLEL_ROUNDS
     oversampling: float = defaults.OVERSAMPLING  #: The candidates per cluster in each round.

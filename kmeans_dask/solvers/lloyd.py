@@ -96,7 +96,11 @@ def converge(
 
 
 def tolerance(points: Points, tol: float) -> float:
-    """Return the `least_shift` for `tol`: tol × the features' mean variance, as in scikit-learn."""
+    """Convert the user's `tol` to the total squared move of the centres at which a fit stops.
+
+    That is `tol` × the features' mean variance, as in scikit-learn. `iterate` takes it as
+    `least_shift`.
+    """
     return tol and tol * float(column_statistics(points).plain.variance.mean())
 
 
@@ -116,7 +120,10 @@ class Solver(ABC):
 
     @property
     def may_stall(self) -> bool:
-        """Whether `step` can stop a fit through `has_stalled`, which the history does not show."""
+        """Whether `step` may stop a fit for gaining too little, by setting `has_stalled`.
+
+        A resumed fit needs to know this, because the history does not record such a stop.
+        """
         return False
 
     def init(self, initial_centres: InitFunction, seed: int) -> SolverState:
@@ -131,7 +138,11 @@ class Solver(ABC):
     def finalize(
         self, state: SolverState, with_labels: bool = True
     ) -> tuple[SolverState, FinalAssignment]:
-        """Return the final state, and the inertia, cluster sizes and labels that it gives."""
+        """Return the final state, and the inertia, cluster sizes and labels that it gives.
+
+        This scans the rows. The labels are None if the input is not in memory, and may be left out
+        if `with_labels` is False.
+        """
         assigner = NearestCentre(state.centres, self.metric)
         return state, final_assignment(self.points, assigner, None, with_labels)
 
@@ -201,7 +212,12 @@ class MeanSolver(Solver):
         )
 
     def _assigner(self, state: SolverState, work_per_row: float | None = None) -> Assigner:
-        """Return the state's assigner, reusing the last index so that its bounds stay valid."""
+        """Return the assigner for the state's centres.
+
+        Its centre index is derived from the last iteration's, so that the partitions' distance
+        bounds stay valid. `work_per_row` is the labelling work that the last scan measured, which
+        the backend may use to tune the index.
+        """
         points, centres = self.points, state.centres
         if self._index is None:
             spare = int(points.executor.cache_policy(points.transforms).state_bytes_per_row)
@@ -222,7 +238,11 @@ class MeanSolver(Solver):
         return result.sums
 
     def _relocate(self, sums: ClusterSums, assigner: Assigner) -> Sample:
-        """Move the farthest rows into the empty clusters of `sums`, in place. Return those rows."""
+        """Give each empty cluster one of the rows that are farthest from their centres.
+
+        `sums` is updated in place. Return the rows that moved, which may be fewer than the empty
+        clusters. Finding them takes a scan.
+        """
         backend, empty = self.points.backend, np.flatnonzero(sums.weights() == 0)
         far = self.points.run(FarthestRows(assigner, len(empty))).sample
         labels = assigner.labels(far.rows, backend)
@@ -230,9 +250,10 @@ class MeanSolver(Solver):
         return far
 
     def _inertia_by_difference(self, weights: Array, means: Array, centres: Array) -> float | None:
-        """Return the inertia as the total sum of squares less that between the clusters.
+        """Return the inertia about the new `centres` without a scan, or None if that is unsafe.
 
-        This takes no scan. Return None if rounding could spoil the difference, as happens when the
+        `weights` and `means` are each cluster's total weight and mean. The inertia is the total sum
+        of squares less that between the clusters. Rounding could spoil this difference when the
         clusters are tiny compared with the distances between them.
         """
         backend, moments, k = self.points.backend, self._moments, len(means)
@@ -252,7 +273,10 @@ class MeanSolver(Solver):
     def _inertia_by_scan(
         self, assigner: Assigner, centres: Array, relocated: Sample | None
     ) -> float:
-        """Return the inertia of the assigner's labels about the new `centres`, from a scan."""
+        """Scan the rows, and return the inertia of the assigner's labels about the new `centres`.
+
+        `relocated` holds any rows that were moved into empty clusters. They add no cost.
+        """
         backend, about = self.points.backend, NearestCentre(centres, self.metric)
         # Where the partitions have kept distance bounds, those give the labels again at no cost.
         relabel = [self._reduction(assigner)] if self._bounds_key else []
@@ -482,7 +506,11 @@ class MedianSolver(Solver):
         return _TOTAL_WEIGHT_BITS - self.points.n_rows.bit_length() - heaviest
 
     def _medians(self, counting: _CountValues, histogram: Histogram) -> Array:
-        """Return the medians by cluster and feature, scanning until ever finer bins show them."""
+        """Return the exact medians by cluster and feature, scanning with ever narrower bins.
+
+        `histogram` is the result of the reduction `counting`, which covered all the values. An
+        empty cluster gets zeros.
+        """
         total = histogram.bin_weights.sum(axis=-1)
         medians, pending = np.zeros(total.shape), total > 0
         weight_below = np.zeros_like(total)  # Of the values below the histogram's bounds.
@@ -507,7 +535,12 @@ class MedianSolver(Solver):
 
 
 def _middle_bins(histogram: Histogram, below: Array, total: Array) -> tuple[Array, Array, Array]:
-    """Return the bins of the lower and of the upper median, and the weight below the former."""
+    """Find the histogram bins that hold the median, for each cluster and feature.
+
+    `below` is the weight of the values below the histogram's range, and `total` is that of all the
+    values. Return the bin of the lower median, the bin of the upper median, and the weight of all
+    the values below the first of those bins.
+    """
     running = below[..., None] + histogram.bin_weights.cumsum(axis=-1)
     lower = (2 * running >= total[..., None]).argmax(axis=-1)
     upper = (2 * running > total[..., None]).argmax(axis=-1)

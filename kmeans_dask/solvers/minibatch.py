@@ -83,7 +83,10 @@ class MiniBatchSolver(Solver):
         return column_statistics(self.points).n_rows > 2 * self.batch_size
 
     def _learn(self, batch: Sample, index: CentreIndex, weights: Array) -> tuple[Array, Array]:
-        """Return the index's centres and their total weights after one more batch."""
+        """Move the centres of `index` towards one batch. Return the new centres and weights.
+
+        `weights` is the total weight of the rows that each centre has been given so far.
+        """
         labels, k = index.nearest(batch.rows), len(weights)
         sums = index.backend.sample_sums(batch.rows, batch.weights, labels, k)
         gained = weight_by_label(labels, batch.weights, k)
@@ -94,9 +97,11 @@ class MiniBatchSolver(Solver):
         return float((assigner.least_costs(sample.rows, index.backend) * sample.weights).sum())
 
     def _is_idle(self, state: SolverState, inertia: float) -> bool:
-        """Return whether enough iterations have followed the one with the lowest inertia.
+        """Return whether the inertia has failed to improve for as long as `idle_batches` allows.
 
-        If one iteration without a gain is enough to stop, the held-out rows decide instead.
+        `inertia` is that of the current iteration, which `state` does not hold yet. The result is
+        always False if `idle_batches` is None. It is always True if one iteration without a gain is
+        enough to stop, because the caller tests that itself on held-out rows.
         """
         if self.idle_batches is None:
             return False
@@ -108,7 +113,11 @@ class MiniBatchSolver(Solver):
 def _running_means(
     metric: Metric, centres: Array, weights: Array, sums: Array, gained: Array
 ) -> tuple[Array, Array]:
-    """Return the centres and their total weights after new rows, with these sums and weights."""
+    """Update each centre as a running mean. Return the new centres and their total weights.
+
+    `weights` is each centre's total weight so far. By cluster, `sums` is the weighted sum of the
+    new rows, and `gained` is their total weight.
+    """
     weights = weights + gained
     moves = (sums - gained[:, None] * centres) / np.where(weights > 0, weights, 1)[:, None]
     return metric.project(centres + moves, centres), weights
@@ -134,10 +143,14 @@ def partial_fit_step(
 def _reassign_centres(
     sample: Sample, assigner: Assigner, weights: Array, seed: int, backend: Backend
 ) -> tuple[Array, Array]:
-    """Merge two centres and move the freed one to a row of the sample, while that clearly pays.
+    """Move centres from where they are least needed to rows of the sample that lack one.
 
-    Without this, a stream that is sorted by cluster would spend every centre on its first cluster.
-    Return the new centres and their total weights.
+    Each move merges two centres and puts the freed one on a sampled row. Moves go on while one
+    saves more than twice the inertia that its merge adds. Without this, a stream that is sorted by
+    cluster would spend every centre on its first cluster.
+
+    `weights` is the total weight of the rows that each centre has been given so far. Return the new
+    centres and their total weights.
     """
     centres, weights = assigner.centres.copy(), weights.copy()
     for attempt in range(len(centres) - 1):

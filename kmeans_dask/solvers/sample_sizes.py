@@ -47,7 +47,10 @@ def coreset_rows(k: int, n_features: int) -> int:
 
 
 def rough_clustering_rows(k: int, n_features: int) -> int:
-    """Return the size of the uniform sample whose rough clustering guides the draw of a coreset."""
+    """Return the size of the uniform sample that is clustered before a coreset is drawn.
+
+    That rough clustering decides each row's chance of entering the coreset.
+    """
     wanted = _ROUGH_ROWS_PER_CENTRE * min(k, MOST_ROUGH_CENTRES) + _EXTRA_ROUGH_ROWS
     return min(wanted, coreset_rows(k, n_features))
 
@@ -152,5 +155,5 @@ def score_rows(k: int, n_features: int) -> int:
 
 
 def input_rows(k: int, n_features: int) -> int:
-    """Return the size of the sample on which a kernel model is scored in the input's space."""
+    """Return the size of the sample for a kernel model's scores that do not use the kernel."""
     return _within(_MOST_INPUT_ROWS, _MOST_INPUT_VALUES, n_features, score_rows(k, n_features))

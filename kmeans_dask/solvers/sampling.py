@@ -37,9 +37,10 @@ _BYTES_PER_ENTRY = 100
 
 
 class Sample(NamedTuple):
-    """Picked rows, in the order of their keys and then of their indices in the input.
+    """Rows picked from the input, with their weights and their indices in the input.
 
-    So the first rows of a random sample are a random sample too.
+    Each row has a key, the number by which it was picked: the lowest keys win. Rows are sorted by
+    key, and then by index. So the first rows of a random sample are a random sample too.
     """
 
     keys: Array
@@ -63,7 +64,10 @@ class Sample(NamedTuple):
         return np.divide(sums, weights, out=fallback.astype(float), where=weights > 0)
 
     def after_transforms(self, transforms: Transforms, backend: Backend) -> tuple[Array, "Sample"]:
-        """Apply the transforms. Return a mask of the rows that stay finite, and those rows."""
+        """Return a mask of the rows that are finite after the transforms, and a sample of them.
+
+        The returned sample holds the transformed values.
+        """
         mapped = self._replace(rows=apply_transforms(transforms, self.rows, backend))
         usable = all_in_row(mapped.rows, np.isfinite)
         return usable, mapped if usable.all() else mapped.take(usable)
@@ -72,7 +76,8 @@ class Sample(NamedTuple):
 def rows_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
     """Return the bytes of the values in a sample of `n_rows`.
 
-    Where rows differ in length, a `RowScore` or weights may favour the longest rows.
+    `is_scored` says that a `RowScore` sets the rows' chances. Such a score, or weights, may favour
+    the longest of sparse rows, so the result then assumes those.
     """
     if workload.row_sizes and (is_scored or workload.has_weights):
         return workload.row_sizes.longest_rows(n_rows)
@@ -80,16 +85,21 @@ def rows_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
 
 
 def sample_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
-    """Return the bytes of a `Sample`: its rows, and a key, an index and a weight for each."""
+    """Return the bytes of a `Sample`: its rows, and a key, an index and a weight for each.
+
+    `is_scored` says that a `RowScore` sets the rows' chances, which may favour long sparse rows.
+    """
     return rows_bytes(n_rows, workload, is_scored) + n_rows * 3 * 8
 
 
 def draw_memory(
     n_rows: int, workload: Workload, is_capped: bool, is_scored: bool = False
 ) -> MemoryEstimate:
-    """Estimate the memory of picking `n_rows` rows.
+    """Estimate the memory of picking a sample of `n_rows` rows in one scan.
 
-    If the keys have a cap, the threads together hold about one sample. If not, each holds one.
+    `is_capped` says that a limit on the rows' random keys is known before the scan, so that the
+    threads together hold about one sample. Otherwise each thread holds one. `is_scored` says that a
+    `RowScore` sets the rows' chances, which may favour long sparse rows.
     """
     copies = 3 if is_capped else workload.threads * _SURPLUS + 1
     n_bytes = int(copies * sample_bytes(n_rows, workload, is_scored))
@@ -136,7 +146,7 @@ class LowestRows(Reduction[_Candidates, DrawResult]):
 
     @abstractmethod
     def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
-        """Return a key for each row of the chunk."""
+        """Return a number for each row of the chunk. The rows with the lowest are picked."""
 
     def start(self, workspace: Workspace) -> Accumulator[_Candidates]:
         return _LowestRowsAccumulator(self, workspace)
@@ -209,7 +219,10 @@ class Draw(LowestRows):
 
     @classmethod
     def uniform(cls, points: Points, size: int, seed: int, reusable: bool = False) -> "Draw":
-        """Return a draw whose probabilities are in proportion to the rows' weights alone."""
+        """Return a draw of up to `size` rows, with chances in proportion to their weights alone.
+
+        If `reusable`, the result is remembered, so running an equal draw again takes no scan.
+        """
         least_total = points.n_rows if all_count_once(points.dataset) else 0
         return cls(min(size, points.n_rows), seed, None, least_total, reusable)
 
@@ -244,7 +257,11 @@ class Draw(LowestRows):
         )
 
     def first(self, size: int, lowest: DrawResult) -> Sample:
-        """Return the sample of a draw of `size` rows, from a larger draw's rows and own weights."""
+        """Return the sample that this draw would give if it had only `size` rows.
+
+        `lowest` is this draw's result with the rows' own weights, as `is_nested` gives it. The
+        returned weights are divided by each row's probability of being picked.
+        """
         keys = lowest.sample.keys
         threshold = keys[size] if len(keys) > size else self.cap
         sample = lowest.sample.take(slice(size))
@@ -266,12 +283,15 @@ def sample_seed(seed: int) -> int:
 
 
 def score_draw(raw: Points, k: int, seed: int) -> Draw:
-    """Return the reduction that draws the sample of `score_rows` rows."""
+    """Return the reduction that draws the uniform sample on which k clusters are scored."""
     return Draw.uniform(raw, score_rows(k, raw.n_features), sample_seed(seed), reusable=True)
 
 
 def input_draw(raw: Points, k: int, seed: int) -> Draw:
-    """Return the reduction that draws `input_rows` rows. The first are those of `score_draw`."""
+    """Return the reduction that draws the sample for a kernel model's scores without the kernel.
+
+    It has `input_rows` rows, of which the first are those of `score_draw`.
+    """
     return Draw.uniform(raw, input_rows(k, raw.n_features), sample_seed(seed), reusable=True)
 
 
@@ -326,7 +346,11 @@ class LowestByGroup(Reduction[RowsByGroup, Result]):
 
     @abstractmethod
     def entries(self, chunk: Chunk, workspace: Workspace) -> tuple[Array, Array, Array]:
-        """Return the positions of candidate rows in the chunk, and a group and a key for each."""
+        """Return the chunk's candidates as three arrays: row positions, groups and keys.
+
+        Each group keeps its candidates with the lowest keys. A row may be listed for several
+        groups.
+        """
 
     def start(self, workspace: Workspace) -> Accumulator[RowsByGroup]:
         return _LowestByGroupAccumulator(self, workspace)
@@ -335,7 +359,7 @@ class LowestByGroup(Reduction[RowsByGroup, Result]):
         return self.lowest_of([a, b])
 
     def lowest_of(self, found: list[RowsByGroup]) -> RowsByGroup:
-        """Join the entries, and return those within their group's quota."""
+        """Join the lists of picked rows, and keep the `quotas[g]` lowest keys of each group g."""
         every = RowsByGroup(*map(np.concatenate, zip(*found, strict=True)))
         order = np.lexsort((every.indices, every.keys, every.groups))
         groups = every.groups[order]

@@ -98,7 +98,11 @@ def splitters(points: Points, found: ColumnStatistics | None = None) -> Array:
 def splitters_for(
     values: Magnitudes, weights: Magnitudes | None, dtype: np.dtype[Any], n_rows: int
 ) -> Array:
-    """Return `splitters` for `n_rows` rows, from their dtype and the ranges of their values."""
+    """Return the splitters that make sums of up to `n_rows` weighted rows exact.
+
+    `values` and `weights` hold the largest and smallest magnitudes of the columns and of the
+    weights. `weights` is None for unweighted rows. `dtype` is that of the rows.
+    """
     largest = np.append(values.largest, 1.0)
     smallest = np.minimum(np.append(values.smallest, 1.0), largest)
     if weights:
@@ -129,7 +133,10 @@ def missing_counters(points: Points) -> list[CountMissing]:
 
 
 def missing_counts(points: Points) -> Array | None:
-    """Return the result of `CountMissing` on the raw rows, or None unless values are imputed."""
+    """Return each raw column's number of missing values, followed by the number of rows.
+
+    Return None unless missing values are imputed.
+    """
     return points.raw.run(CountMissing()) if points.dataset.keep_gaps else None
 
 
@@ -164,7 +171,7 @@ class _Bracket(NamedTuple):
 
 
 class _BracketValues(NamedTuple):
-    """What a scan found for one bracket."""
+    """The counts and the sampled values that a scan found for one interval of a column."""
 
     counts: Array  #: Values below the bracket, at `low`, inside it, at `high` and above it.
     values: Array  #: A sample of the values inside, or all of them.
@@ -176,7 +183,10 @@ SampledBrackets = list[tuple[_Bracket, _BracketValues]]
 
 @dataclass(frozen=True, eq=False)
 class _SampleBrackets(Reduction[list[_BracketValues], SampledBrackets]):
-    """A reduction that counts the values around each bracket, and samples those inside it."""
+    """A reduction that looks at some intervals (brackets) of columns' values, to find ranks.
+
+    For each interval, it counts the values below, inside and above it, and samples those inside.
+    """
 
     brackets: list[_Bracket]  #: In the order of their columns.
     probability: float
@@ -240,9 +250,10 @@ class _BracketAccumulator(Accumulator[list[_BracketValues]]):
 
 
 def first_brackets(points: Points, columns: Iterable[int]) -> _SampleBrackets:
-    """Return the reduction that samples whole columns, as the first scan for `order_statistics`.
+    """Return the reduction that samples the columns' values, as the first scan for exact ranks.
 
-    It needs no ranks, so it can share the scan that counts each column's values.
+    Pass its result to `order_statistics`. It does not depend on which ranks are wanted, so it can
+    share the scan that counts each column's values.
     """
     brackets = [_Bracket(column, -math.inf, math.inf, points.n_rows) for column in sorted(columns)]
     per_column = min(_room(points) / max(len(brackets), 1), _MOST_FIRST_VALUES)
@@ -252,7 +263,11 @@ def first_brackets(points: Points, columns: Iterable[int]) -> _SampleBrackets:
 def order_statistics(
     points: Points, ranks: Iterable[Rank], first: SampledBrackets
 ) -> dict[Rank, float]:
-    """Return the exact value at each rank. `first` is the result of `first_brackets`."""
+    """Return the exact value at each rank, such as a column's median, scanning as needed.
+
+    A rank is a column and a position, from 0, in its sorted values without NaN. `first` is the
+    result of running the reduction from `first_brackets` for those columns.
+    """
     by_column = {bracket.column: (bracket, contents) for bracket, contents in first}
     found = {rank: _locate(rank[1], *by_column[rank[0]]) for rank in ranks}
     for seed in itertools.count(1):
@@ -275,7 +290,11 @@ def _room(points: Points) -> float:
 
 
 def _locate(position: int, bracket: _Bracket, contents: _BracketValues) -> float | _Bracket:
-    """Return the value at this position in the column's order, or the next bracket to search."""
+    """Return the value at `position` in a column's sorted order, or an interval to search next.
+
+    `contents` is what a scan counted and sampled for the interval `bracket`. The value is returned
+    if that shows it exactly.
+    """
     column, low, high, _ = bracket
     below, at_low, inside, at_high, above = map(int, contents.counts)
     position -= below + at_low
@@ -296,7 +315,11 @@ def _locate(position: int, bracket: _Bracket, contents: _BracketValues) -> float
 
 
 def _shared_brackets(pending: dict[Rank, _Bracket]) -> Iterator[tuple[_Bracket, list[Rank]]]:
-    """Yield one bracket for each run of consecutive ranks, such as the two around a median."""
+    """Yield each group of consecutive ranks as one interval to search, and the list of its ranks.
+
+    `pending` gives the interval of values in which each rank should lie. Consecutive ranks of one
+    column, such as the two around a median, share an interval that covers all of theirs.
+    """
     runs = itertools.groupby(enumerate(sorted(pending)), _run_of)
     for (column, _), run in runs:
         ranks = [rank for _, rank in run]
@@ -305,6 +328,9 @@ def _shared_brackets(pending: dict[Rank, _Bracket]) -> Iterator[tuple[_Bracket, 
 
 
 def _run_of(numbered: tuple[int, Rank]) -> tuple[int, int]:
-    """Return a key that is equal for consecutive ranks of one column."""
+    """Return a `groupby` key that is equal for consecutive ranks of one column.
+
+    `numbered` is an item of `enumerate` over the sorted ranks.
+    """
     number, (column, position) = numbered
     return column, position - number

@@ -110,7 +110,7 @@ class TreeBuilder:
         return _with_enough_probes(tree, draw(points, trial), points.backend)
 
     def fitted_leaves(self, points: Points, metric: Metric, seed: int) -> Array:
-        """Build and fit a tree, and return its leaves as initial centres for a flat fit."""
+        """Build and fit a tree, and return its leaves as initial centres for ordinary k-means."""
         solver = TreeSolver(points, metric, builder=self, tol=defaults.TOL)
         state = solver.init(None, seed)
         states = iterate(solver.step, state, defaults.MAX_ITER, tolerance(points, defaults.TOL))
@@ -168,7 +168,10 @@ def _levels_for(k: int, branching: int) -> int:
 
 
 def _with_enough_probes(tree: Tree, sample: Sample, backend: Backend) -> Tree:
-    """Return the tree with the lowest `n_probe` that labels the sample nearly as well as any."""
+    """Return the tree with the lowest `n_probe` whose inertia on the sample is nearly the best.
+
+    The values in `_PROBES` are tried, and compared with the highest of them.
+    """
 
     def inertia(trial: Tree) -> float:
         costs = trial.costs(sample.rows, trial.labels(sample.rows, backend), backend)
@@ -208,7 +211,10 @@ class _Children(NamedTuple):
 def _split_tasks(
     level: list[_Node], counts: list[int], sample: Sample, seed: int
 ) -> Iterator[list[_Split]]:
-    """Yield the splits of a level's nodes into `counts` children, grouped into tasks."""
+    """Yield the work of splitting one level's nodes, in lists that each make one task.
+
+    `counts` gives each node's number of children. `sample` holds the rows of the whole tree.
+    """
     task, n_values = [], 0
     for number, (node, count) in enumerate(zip(level, counts, strict=True)):
         own = sample if len(node.rows) == len(sample.rows) else sample.take(node.rows)
@@ -256,7 +262,12 @@ def _split_node(split: _Split, metric: Metric, backend: Backend) -> _Children:
 
 
 def _child_nodes(node: _Node, children: _Children, hashes: Array) -> list[_Node]:
-    """Return a node's children as nodes, with the node's rows and quota divided among them."""
+    """Return a node's children as nodes, with its rows and its leaves divided among them.
+
+    A child with more inertia gets more of the leaves that will be under the node. `hashes` has a
+    value for each row of the sample, equal for equal rows. With it, no child gets more leaves than
+    it has distinct rows, unless leaves are left over.
+    """
     if children.labels is None or children.inertias is None:
         return [_Node(centre, node.rows[:0], 1) for centre in children.centres]
     sizes = np.bincount(children.labels, minlength=len(children.centres))
@@ -275,7 +286,11 @@ def _child_nodes(node: _Node, children: _Children, hashes: Array) -> list[_Node]
 
 
 def _apportion(quotas: Array, total: int, demands: Array, caps: Array) -> None:
-    """Raise the quotas in place towards `total`, in proportion to `demands` and within `caps`."""
+    """Increase the integers `quotas` in place until they add up to `total`.
+
+    They grow in proportion to `demands`. None grows past its entry in `caps`, so the sum may stay
+    below `total`.
+    """
     while (left := total - quotas.sum()) and (is_open := quotas < caps).any():
         weights = np.where(is_open, demands if demands[is_open].any() else 1.0, 0)
         ideal = weights / math.fsum(weights) * (left + quotas[is_open].sum())

@@ -140,7 +140,10 @@ def choose_k(
 
 
 def _checked_candidates(candidates: Iterable[int] | None, raw: Points) -> list[int]:
-    """Return the sorted distinct candidates. By default, each leaves two rows per cluster."""
+    """Return the values of k to try, sorted and distinct. Raise if there are none or too many.
+
+    None means 2 to 20, but no k above half the number of rows. With under four rows, it means 1.
+    """
     if candidates is None:
         n_rows = column_statistics(raw).n_rows if raw.dataset.may_skip_rows else raw.n_rows
         candidates = range(2, min(defaults.MOST_AUTO_CLUSTERS, n_rows // 2) + 1) or [1]
@@ -151,7 +154,7 @@ def _checked_candidates(candidates: Iterable[int] | None, raw: Points) -> list[i
 
 
 def _choose_without_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
-    """Choose k by the density dips between the candidates' clusters."""
+    """Choose k from `ks`, by whether the rows are less dense between neighbouring clusters."""
     coreset, centres, table = _fit_candidates(raw, features, ks, seed)
     scores = {row["n_clusters"]: row["silhouette"] for row in table}
     grouping, separations = convex_grouping(
@@ -170,7 +173,7 @@ _MOST_GRAPH_FEATURES, _FEWEST_GRAPH_ROWS = 3, 200
 
 
 def _choose_with_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
-    """Choose k by the groups of any shape in the rows before the kernel.
+    """Choose k from `ks` by counting groups of any shape, in the rows as the kernel receives them.
 
     The kernel's own features are not used for this, because they show clusters even in noise.
     """
@@ -237,7 +240,11 @@ _EFFORT = 1 / 4
 def _centres_for(
     ks: list[int], sample: Sample, metric: Metric, seed: int, points: Points
 ) -> dict[int, Array]:
-    """Return centres for each k, by breathing k-means from the centres of the next larger k."""
+    """Return centres for each k, by breathing k-means from the centres of the next larger k.
+
+    `ks` must be in ascending order. Only `sample` is clustered, and `points` gives just the backend
+    and the memory limit.
+    """
     backend, found = points.backend, {}
     centres = greedy_centres(sample, metric.norm, ks[-1], derive(seed, "greedy"), backend)
     with sample_fitter(sample, metric, ks[-1], backend, points.executor.memory.cache) as breathing:
@@ -273,9 +280,11 @@ _EVIDENCE_IN_WORDS = {
 def _choice_for(
     grouping: Grouping, criterion: str, table: Table, separations: dict[int, Separation]
 ) -> Choice:
-    """Return the candidate that best matches a grouping, with the reason in words.
+    """Return the candidate k that best matches the groups found, with the reason in words.
 
-    `separations` is empty if a kernel, and not plain k-means, will make the clusters.
+    `table` lists the candidates, and `criterion` names its main score. `separations` has the
+    density dips of each candidate. It is empty if a kernel, and not plain k-means, will make the
+    clusters.
     """
     ks, count = [row["n_clusters"] for row in table], grouping.n_groups
 

@@ -93,7 +93,10 @@ def find_duplicates(
 
 @dataclass(frozen=True, eq=False)
 class DuplicateRows(PerRow):
-    """The rows that duplicate an earlier row. As a per-row result, this is `duplicate_of`."""
+    """The rows that duplicate an earlier row, each with the number of that earlier row.
+
+    Written with the labels, it gives the array `duplicate_of`, which has -1 for all other rows.
+    """
 
     rows: Array  #: Their numbers, in ascending order.
     originals: Array  #: For each, the number of the row that it duplicates.
@@ -120,7 +123,10 @@ class DuplicateRows(PerRow):
 
 
 def duplicates_in(points: Points, model: Model, threshold: float, parent: str) -> DuplicateRows:
-    """Find the duplicates among transformed rows in one scan, with scratch files under `parent`."""
+    """Find the duplicates among transformed rows in one scan, with scratch files under `parent`.
+
+    A duplicate lies within the distance `threshold` of an earlier row of its own cluster.
+    """
     workload, executor = points.workload, points.executor
     n_bytes = points.n_rows * workload.n_features * workload.itemsize
     shuffle, comparer = _plan_search(
@@ -133,7 +139,11 @@ def duplicates_in(points: Points, model: Model, threshold: float, parent: str) -
 
 
 def _lazy_duplicates(points: Points, model: Model, threshold: float, parent: str) -> Any:
-    """Return a Dask array of each row's original. Its graph shuffles and compares the rows."""
+    """Return a Dask array with, for each row, the number of the row that it duplicates, or -1.
+
+    `points` are the rows before the model's transforms. Computing the array writes scratch files
+    under the folder `parent`.
+    """
     import dask.array as da
 
     dataset, sizes = points.dataset.without("reference"), points.block_sizes
@@ -179,7 +189,12 @@ def _shuffle_blocks(
     blocks: list[Region],
     *supplied: Array,
 ) -> list[RunFile]:
-    """Write some blocks to scratch files. `supplied` has an array for each block and role."""
+    """Transform the rows of some blocks, and write them by cluster to scratch files in `folder`.
+
+    `roles` names the sources, such as the rows or the weights, whose blocks Dask passes in.
+    `supplied` has those arrays: one for each role of the first block, then of the second, and so
+    on.
+    """
     workspace, arrays = Workspace(reader.backend), iter(supplied)
     writer = replace(shuffle, folder=folder).start(workspace)
     for region in blocks:
@@ -210,7 +225,12 @@ _BUCKETS_PER_RUN = 2
 def _plan_search(
     model: Model, threshold: float, n_bytes: int, limit: int, threads: int
 ) -> tuple[Regroup, "_BucketComparer"]:
-    """Return the shuffle and the comparer for `n_bytes` of features, within a memory limit."""
+    """Return the two steps of a search for duplicates. Raise if the model has a kernel.
+
+    The first step sorts the rows into buckets of whole clusters, and still needs its scratch folder
+    to be set. The second compares the rows of one bucket. `n_bytes` is the size of all the
+    features, and `limit` is the memory limit in bytes.
+    """
     if model.has_kernel:
         raise SettingError(
             "A kernel maps different rows to nearby features, so its distances cannot identify "
@@ -224,7 +244,10 @@ def _plan_search(
 
 
 def _cost_threshold(threshold: float, metric: Metric) -> float:
-    """Return the largest cost from a backend whose rounded distance is at most `threshold`."""
+    """Convert a threshold on distances into the equivalent threshold on a backend's costs.
+
+    The result is the largest cost whose distance, after rounding, is at most `threshold`.
+    """
     low, high = 0, int(np.float64(math.inf).view(np.int64))  # Floats sort as their bits do.
     while high - low > 1:
         middle = (low + high) // 2
@@ -234,7 +257,7 @@ def _cost_threshold(threshold: float, metric: Metric) -> float:
 
 
 class _Batch(NamedTuple):
-    """The shuffled rows of a bucket that are in memory together: about one run's worth."""
+    """Rows of some clusters, read from scratch files, that are held in memory together."""
 
     records: Array  #: With the fields `index`, `group` (the cluster) and `row`.
     clusters: dict[int, Array]  #: The positions of each cluster's records, by ascending index.
@@ -257,7 +280,10 @@ _FEWEST_FOR_GROUPING = 4 * _BLOCK_ROWS
 
 @dataclass(frozen=True)
 class _BucketComparer:
-    """Finds the duplicates in one bucket of clusters, with at most two batches in memory."""
+    """Finds the duplicates in one bucket, which is a set of whole clusters in scratch files.
+
+    It reads the rows in batches of about `batch_bytes`, and holds at most two batches at once.
+    """
 
     backend: Backend
     norm: Norm
@@ -301,7 +327,11 @@ class _BucketComparer:
             yield batch
 
     def _compare(self, ours: _Batch, theirs: _Batch, originals: Array) -> None:
-        """Update `originals` in place for each row that has an earlier duplicate in `theirs`."""
+        """Update `originals` in place for each row that has an earlier duplicate in `theirs`.
+
+        `originals` has, for each row of `ours`, the number of the earliest near row found so far,
+        or else the row's own number.
+        """
         rows, their_rows = ours.records["row"], theirs.records["row"]
         their_indices = theirs.records["index"]
 
@@ -350,13 +380,19 @@ class _BucketComparer:
         return self.backend.first_within(rows, others, stops, self.most_cost, self.norm)
 
     def _leaders(self, block: Array) -> Array:
-        """Return the positions of a block's distinct rows, if most of its rows are duplicates."""
+        """Return the positions of the rows in `block` that later rows in it duplicate.
+
+        The result is empty unless over half of the block's rows are duplicates.
+        """
         first = self._first_within(block, block, np.arange(len(block)))
         leaders = np.unique(first[first >= 0])
         return leaders if 2 * np.count_nonzero(first >= 0) > len(block) else leaders[:0]
 
     def _may_reach(self, rows: Array, leaders: Array, cost: float) -> Array:
-        """Return which rows may duplicate a row within `cost` of a leader (triangle inequality)."""
+        """Return a mask of the rows that may duplicate a row within `cost` of one of `leaders`.
+
+        By the triangle inequality, the other rows are too far away, and need not be compared.
+        """
         power = 2 if self.norm == "squared" else 1
         distance = np.power([cost, self.most_cost], 1 / power).sum()
         with np.errstate(over="ignore"):
@@ -407,7 +443,11 @@ def sample_clusters(
 def even_sample(
     points: Points, assigner: Assigner, size: int, seed: int, left_out: DuplicateRows
 ) -> Array:
-    """Return the sorted numbers of `size` rows, spread evenly over the clusters, from two scans."""
+    """Return the sorted numbers of `size` rows, spread evenly over the clusters, from two scans.
+
+    The rows in `left_out` and rows of weight zero are never drawn. If too few rows remain, all are
+    returned, with a warning.
+    """
     eligible = _CountEligible(assigner, left_out)
     sizes = points.run(eligible)
     if sizes.sum() < size:
@@ -425,9 +465,10 @@ def even_sample(
 
 
 def _divide_evenly(totals: Array, parents: Array, caps: Array, seed: int) -> Array:
-    """Divide each parent's total evenly among its children, giving no child more than its cap.
+    """Divide each parent's total evenly among its children in a tree, and return their shares.
 
-    The remainder goes to random children, one each.
+    Child i belongs to parent `parents[i]`, and gets at most `caps[i]`. The remainder goes to random
+    children, one each.
     """
 
     def taken(limits: Array) -> Array:
@@ -468,7 +509,10 @@ class _CountEligible(ChunkReduction[Array, Array]):
 
 @dataclass(eq=False)
 class _DrawQuotas(LowestByGroup[Array]):
-    """Draws each cluster's quota of its eligible rows: those with the lowest random keys."""
+    """Draws `quotas[c]` random rows from each cluster c, and gives their sorted row numbers.
+
+    Only the rows that `eligible` counts can be drawn.
+    """
 
     eligible: _CountEligible
     quotas: Array

@@ -69,7 +69,11 @@ def describe_columns(model: Model, moments: Moments) -> list[dict[str, Any]]:
 def describe_clusters(
     model: Model, means: Array, weights: Array, moments: Moments
 ) -> list[dict[str, Any]]:
-    """Return each cluster's `name` and `mean` for metrics.json. `moments` cover all the rows."""
+    """Return each cluster's `name` and `mean` for metrics.json.
+
+    `means` are the clusters' means in the input's units, and `weights` their total weights.
+    `moments` are the column statistics of all the rows. A cluster of weight zero is named "empty".
+    """
     names = names_of(model, means, moments.mean, np.sqrt(moments.variance))
     return [
         {"name": name, "mean": mean.tolist()} if weight else {"name": "empty", "mean": None}
@@ -82,6 +86,8 @@ def names_of(model: Model, means: Array, overall: Array, deviations: Array) -> l
 
     A name lists its columns in the input's order, so that it changes little from run to run. If two
     clusters would get the same name, each name also gives the column in which they differ most.
+
+    `deviations` has each column's standard deviation, in which the differences are measured.
     """
     columns = [f"column {name}" if name.isdecimal() else name for name in model.column_names]
     is_category = model.is_category

@@ -100,7 +100,7 @@ class TiedSample:
         """Return the distinct rows if each is a cluster of its own, or else None.
 
         There must be 2 to `most` of them, each repeated. They must not be every combination of the
-        columns' values, since independent flags give that.
+        columns' values, since independent yes/no columns give that.
         """
         if not 1 < len(self._firsts) <= most or self.copies.min() < 2:
             return None
@@ -110,7 +110,11 @@ class TiedSample:
         return None if len(varying) > 1 and math.prod(varying) == len(rows) else rows
 
     def discrete_gap(self, start: Array, end: Array) -> float:
-        """Return the width of the gap that discrete columns alone leave between two centres."""
+        """Return how wide a gap between two centres is explained by discrete values alone.
+
+        For example, a column of whole numbers has no rows between 1 and 2. The width is measured
+        along the line from the centre `start` to the centre `end`.
+        """
         moves = np.abs(end - start)
         direction = moves / np.sqrt(np.square(moves).sum())
         width = 0.0
@@ -122,7 +126,12 @@ class TiedSample:
         return width
 
     def without_ties(self) -> Array:
-        """Return distinct rows, without flag columns and with discrete values jittered."""
+        """Return the rows, changed so that repeated values do not look like clusters.
+
+        Columns with only two or three values are dropped, unless they dominate the variance. Other
+        discrete columns get noise that fills the gaps between their values. Duplicate rows are then
+        removed, as in `_distinct_rows`.
+        """
         rows = self.sample.rows.astype(np.float64)
         is_flag = np.zeros(rows.shape[1], bool)
         for column in range(rows.shape[1]):
@@ -140,14 +149,21 @@ class TiedSample:
         return TiedSample(jittered, self._seed, self.backend)._distinct_rows()
 
     def _distinct_rows(self) -> Array:
-        """Return one copy of each row, but all the rows of a point mass, moved slightly apart."""
+        """Return the rows without duplicates, except for rows that repeat unusually often.
+
+        Every copy of such a row (a point mass) is kept, with a little noise in its first column.
+        """
         rows, is_kept = self.sample.rows.copy(), self._in_point_mass.copy()
         rows[is_kept, 0] += _POINT_MASS_WIDTH * np.sqrt(self._variance) * self.jitter[is_kept]
         is_kept[self._firsts] = True
         return rows[is_kept]
 
     def _values_and_spacings(self, column: int) -> tuple[Array, Array]:
-        """Return a column's sorted distinct values, and the normal spacing between each two."""
+        """Return a column's sorted distinct values, and the spacing between each two.
+
+        A spacing is the part of a gap that comes from the column being discrete, such as 1 for
+        whole numbers. A continuous column has no spacings.
+        """
         if column not in self._columns:
             cells = column_of(self.sample.rows, column).astype(np.float64)
             values = np.unique(cells)
@@ -157,7 +173,9 @@ class TiedSample:
     def _spacings(self, cells: Array, gaps: Array) -> Array:
         """Return how much of each gap between a column's values is due to its being discrete.
 
-        The result is empty for a continuous column, and for a flag that dominates the variance.
+        `cells` is the whole column, and `gaps` has the differences between its sorted distinct
+        values. The result is empty for a continuous column, and for a column of two or three values
+        that dominates the variance.
         """
         if not 0 < len(gaps) < len(cells) / 2:
             return np.empty(0)
@@ -200,9 +218,10 @@ _NO_DIP = Dip(0.0, 0.0)
 
 
 def _dip_on_line(positions: Array, is_right: Array, weights: Array, variances: Array) -> Dip:
-    """Return the dip between a left and a right cluster of weighted rows on a line.
+    """Return how far the density falls between a left and a right cluster of rows on a line.
 
-    `variances` has what each row adds to the variance of a total weight.
+    `is_right` marks the rows of the right cluster. `variances` has what each row adds to the
+    sampling variance of a sum of weights.
     """
     order = np.argsort(positions, kind="stable")
     positions, is_right, weights = positions[order], is_right[order], weights[order]
@@ -240,7 +259,7 @@ def _dip_on_line(positions: Array, is_right: Array, weights: Array, variances: A
 
 
 def _quantiles(positions: Array, weights: Array) -> Array:
-    """Return the weighted `_QUANTILES` of sorted positions."""
+    """Return the weighted 16%, 50% and 84% quantiles of `positions`, which must be sorted."""
     totals = np.cumsum(weights)
     return positions[totals.searchsorted(_QUANTILES * totals[-1])]
 
@@ -272,7 +291,7 @@ _CACHED_CENTRES = 256
 
 
 class Separation(NamedTuple):
-    """How well dips separate the clusters of one candidate k."""
+    """How well regions of low density (dips) separate the k-means clusters for one value of k."""
 
     dips: list[Dip]  #: For each edge of the centres' minimum spanning tree, shallowest first.
     clusters: Array  #: The centres of the clusters that are not outliers.
@@ -286,7 +305,10 @@ class Separation(NamedTuple):
 
 
 class VoronoiCells:
-    """The rows of a sample, grouped by nearest centre. Clusters of outliers are left out."""
+    """The rows of a sample, grouped by nearest centre, to test for low density between clusters.
+
+    A cluster of only a few rows counts as outliers, and is left out.
+    """
 
     def __init__(self, tied: TiedSample, centres: Array, metric: Metric) -> None:
         self._tied, self._sample, self._backend = tied, tied.sample, tied.backend
@@ -305,7 +327,10 @@ class VoronoiCells:
         )
 
     def separation(self) -> Separation:
-        """Measure the dips between neighbouring clusters, and merge those without a clear one."""
+        """Measure how far the density dips between neighbouring clusters, and group the clusters.
+
+        Neighbours without a clear dip between them fall into the same group.
+        """
         groups = np.arange(len(self._centres))
         tree = spanning_tree(self._centres, self._backend)
         dips = {(a, b): self._dip(a, b, 0) or _NO_DIP for _, a, b in tree}
@@ -335,9 +360,10 @@ class VoronoiCells:
         return sorted(pairs)
 
     def _dip(self, a: int, b: int, least_over_face: float) -> Dip | None:
-        """Return the dip between clusters a and b, or None if few rows face their boundary.
+        """Return how far the density falls between clusters a and b, or None if it is untestable.
 
-        Each cluster must have more than the fraction `least_over_face` of its rows there.
+        The test uses only the rows that lie straight across from the boundary that the two clusters
+        share. Those must be more than the fraction `least_over_face` of each cluster's rows.
         """
         tied, square = self._tied, self._squares_from(a)[b]
         if square == 0:
@@ -365,7 +391,9 @@ class VoronoiCells:
     def _project(self, a: int, b: int, members: Array, is_b: Array) -> tuple[Array, Array, Array]:
         """Project rows on the line from centre a, at -1/2, to centre b, at 1/2.
 
-        Return their positions, their costs, and which of them lie over the two cells' shared face.
+        `members` has the rows' positions in the sample, and `is_b` marks those of cluster b. Return
+        their positions on the line, their squared distances to their own centres, and a mask of the
+        rows that lie straight across from the boundary that the two clusters share.
         """
         from_a, from_b = self._squares_from(a), self._squares_from(b)
         square = from_a[b]
@@ -380,7 +408,12 @@ class VoronoiCells:
         return along, np.where(is_b, costs[:, 1], costs[:, 0]), (margins >= 0).all(axis=1)
 
     def _is_bend(self, a: int, b: int, middle: Array) -> bool:
-        """Return whether the rows halfway miss the midpoint by more than their own scatter."""
+        """Return whether clusters a and b seem to be parts of one curve that bends between them.
+
+        `middle` has the sample positions of the rows about halfway between the centres. It is a
+        bend if their mean is farther from the centres' midpoint than they typically are from that
+        mean.
+        """
         backend, rows = self._backend, self._sample.take(middle)
         fraction = rows.weights.sum() / (self._weights[a] + self._weights[b])
         if len(middle) < _FEWEST_IN_BEND or fraction < _LEAST_BEND_FRACTION:
@@ -393,7 +426,11 @@ class VoronoiCells:
     def _leave_one_out(self, a: int, b: int, members: Array, is_b: Array, costs: Array) -> Array:
         """Return how much each row's cost grows if its centre is found without it and its copies.
 
-        Each row pulls its centre towards itself. With many features, that opens a dip in any noise.
+        `members` has the sample positions of the rows of clusters a and b, `is_b` marks those of b,
+        and `costs` has their squared distances to their own centres.
+
+        Each row pulls its centre towards itself. With many features, that makes the density dip
+        between clusters even in pure noise.
         """
         totals = np.where(is_b, self._weights[b], self._weights[a])
         rest = totals - self._tied.tied_weights[members]

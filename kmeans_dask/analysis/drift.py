@@ -135,7 +135,11 @@ def _cost_per_row(model: Model) -> float:
 
 
 def _input_drift(now: Baseline, cost_per_row: float, model: Model) -> dict[str, Any]:
-    """Return `input_drift` for metrics.json, from new rows' statistics in the model's columns."""
+    """Return `input_drift` for metrics.json, which compares new rows with those of the model's fit.
+
+    `now` has the new rows' statistics, in the model's columns. `cost_per_row` is their inertia
+    divided by their number, and is used only if the model has no statistics from its fit.
+    """
     before = model.record.baseline
     # Without a baseline the fit's total weight is not known, so both costs are taken per row.
     cost, earlier = (now.cost, before.cost) if before else (cost_per_row, _cost_per_row(model))
@@ -159,7 +163,11 @@ def _input_drift(now: Baseline, cost_per_row: float, model: Model) -> dict[str, 
 
 
 def _shifted_columns(now: Baseline, before: Baseline, model: Model) -> list[dict[str, Any]]:
-    """Describe the most shifted columns. The shift of a column that was constant is None."""
+    """Return an entry for each of the ten columns that changed most, the most changed first.
+
+    Its `shift` is the change of the mean or the standard deviation, in the standard deviations of
+    `before`. It is None for a column that was constant and has changed.
+    """
     names, is_fraction = list(model.column_names), model.is_category
     if now.gaps is not None and before.gaps is not None:
         names += [f"the share of gaps in {name}" for name in model.input_names]
@@ -187,13 +195,20 @@ def _shifted_columns(now: Baseline, before: Baseline, model: Model) -> list[dict
 
 
 def _with_indicators(statistics: Baseline, missing: Array) -> Baseline:
-    """Append the statistics of a 0/1 missing-value indicator for each column."""
+    """Return `statistics` with an added column per input column: 1 where it is missing, else 0.
+
+    `missing` has each input column's fraction of missing values.
+    """
     stds = np.append(statistics.spreads, np.sqrt(missing * (1 - missing)))
     return statistics._replace(means=np.append(statistics.means, missing), spreads=stds)
 
 
 def _unseen_fractions(means: Array, model: Model) -> dict[str, float]:
-    """Return, by column, the fraction of rows with a category that the model does not know."""
+    """Return, by column, the fraction of rows with a category that the model does not know.
+
+    `means` are the new rows' column means after one-hot encoding. Columns without such rows are
+    left out.
+    """
     if (encoding := model.encoding) is None:
         return {}
     known = np.bincount(encoding.origins, means)[encoding.categorical]
@@ -291,10 +306,11 @@ def _landmark_means(model: Model, backend: Backend) -> Array:
 def units_of_moves(
     model: Model, sample: Sample, of_all_rows: Array | float, backend: Backend
 ) -> Array:
-    """Return the standard deviation of each column, in which the moves of centres are measured.
+    """Return each column's standard deviation, as the unit for how far a centre has moved.
 
-    They come from the sample, which is in the centres' units even for the cosine distance. A
-    column that varies in only a few rows may be constant in the sample, and takes `of_all_rows`.
+    They come from `sample`, which must be in the centres' units, even for the cosine distance. A
+    column that is constant in the sample takes its value from `of_all_rows`, the standard
+    deviations over the whole input. A one-hot column gets at least 0.3.
     """
     stds = np.zeros(sample.rows.shape[1])
     if len(sample.weights):
@@ -310,7 +326,9 @@ def drift_figures(
 ) -> dict[str, Any]:
     """Return `drift` for metrics.json, except for `changed_share`.
 
-    `partners` gives, for each centre of `now`, its row of `before` or -1. NaN becomes None.
+    `now` and `before` are the new and the earlier centres. For each new centre, `partners` gives
+    its row of `before` or -1, and `fraction_changes` the change in its fraction of the rows. Moves
+    are measured in `stds`, the columns' standard deviations. NaN becomes None.
     """
     is_known = (partners >= 0) & ~np.isnan(now[:, 0])
     moved = np.where(is_known, np.sqrt(np.square(now - before[partners]).sum(axis=1)), np.nan)

@@ -203,7 +203,11 @@ def _curate(
     n_sampled: int | None,
     seed: int,
 ) -> tuple[dict[str, PerRow], dict[str, int]]:
-    """Return the arrays that mark duplicates and sampled rows, and their counts for the metrics."""
+    """Find duplicates and draw a sample, as `assess` does for `duplicates_within` and `n_sampled`.
+
+    Return the per-row results to write, by array name, and their counts for the metrics. Scratch
+    files go beside the path `labels`, if there is one.
+    """
     marks: dict[str, PerRow] = {}
     counts, copies = {}, DuplicateRows.joined([])
     if duplicates_within is not None:

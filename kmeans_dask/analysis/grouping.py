@@ -56,7 +56,11 @@ _LEAST_JUMP = 1.75
 
 
 def _coarser_counts(lengths: Iterable[float]) -> tuple[int, ...]:
-    """Return the numbers of larger groups, from the edge lengths of the groups' spanning tree."""
+    """Return the smaller numbers of groups into which some groups clearly combine.
+
+    `lengths` are the edges of the groups' minimum spanning tree. A number n is returned if the n -
+    1 longest edges are all much longer than the rest.
+    """
     pairs = itertools.pairwise(sorted(lengths, reverse=True))
     return tuple(count for count, (cut, kept) in enumerate(pairs, 2) if cut >= _LEAST_JUMP * kept)
 
@@ -83,9 +87,10 @@ def convex_grouping(
     seed: int,
     backend: Backend,
 ) -> tuple[Grouping, dict[int, Separation]]:
-    """Return the finest grouping that dips between clusters support, and each candidate's dips.
+    """Find the most groups of k-means clusters that regions of low density separate.
 
-    `centres` and `scores`, the silhouettes, are keyed by candidate k in ascending order.
+    `centres` and `scores`, the silhouettes, are keyed by candidate k in ascending order. Return the
+    best grouping and, for each k, how well its clusters are separated.
     """
     tied = TiedSample(sample._replace(weights=sample.weights / sample.weights.max()), seed, backend)
     separations = {k: VoronoiCells(tied, own, metric).separation() for k, own in centres.items()}
@@ -117,7 +122,11 @@ def convex_grouping(
 
 
 def _is_reliable(k: int, separations: dict[int, Separation], n_rows: int) -> bool:
-    """Return whether the groups of candidate k are unlikely to come from trying many candidates."""
+    """Return whether the groups found with k clusters are unlikely to be a chance result.
+
+    Chance matters because many values of k were tried, which are the keys of `separations`.
+    `n_rows` is the size of the sample.
+    """
     found = separations[k]
     if found.n_groups == len(found.clusters) and found.outlier_fraction <= _MOST_OUTLIERS:
         return True
@@ -127,7 +136,7 @@ def _is_reliable(k: int, separations: dict[int, Separation], n_rows: int) -> boo
 
 
 def _peaks(silhouettes: dict[int, float]) -> list[int]:
-    """Return the candidates whose silhouette is above the previous one, and below no later one."""
+    """Return each k whose silhouette is above the previous k's, and at least every larger k's."""
     scores = list(silhouettes.values())
     return [
         k
@@ -137,9 +146,10 @@ def _peaks(silhouettes: dict[int, float]) -> list[int]:
 
 
 def _pooled_clarity(found: Separation, n_known: int) -> float:
-    """Return the clarity of a candidate's dips, pooled by Stouffer's method.
+    """Return the combined evidence of the density dips between clusters. From 1, it is clear.
 
-    The deepest dips are left out, as many as it takes to separate `n_known` groups.
+    The dips are combined by Stouffer's method. `n_known` groups are already established, so the
+    `n_known - 1` deepest dips are left out.
     """
     added = [dip.fixed_depth for dip in found.dips[: len(found.clusters) - n_known]]
     weak = [dip.fixed_depth for dip in found.dips if dip.depth < CLEAR_DEPTH]
@@ -175,7 +185,10 @@ _COPIES_OF_SAMPLE = 4
 
 
 def graph_draw(raw: Points, seed: int) -> Draw:
-    """Return the draw of rows for `graph_grouping`. Raise if their graph cannot fit in memory."""
+    """Return the reduction that samples rows for `graph_grouping`.
+
+    Raise if the neighbour graph of those rows cannot fit in memory.
+    """
     size = min(_MOST_ROWS, math.isqrt(_MOST_WORK // raw.n_features), raw.n_rows)
     row_bytes = _NEIGHBOURS * _BYTES_PER_NEIGHBOUR + _COPIES_OF_SAMPLE * 8 * raw.n_features
     estimate = MemoryEstimate(size * row_bytes, "Choosing k with a kernel", "give n_clusters")
@@ -184,7 +197,10 @@ def graph_draw(raw: Points, seed: int) -> Draw:
 
 
 def graph_grouping(rows: Array, backend: Backend) -> Grouping:
-    """Return the finest grouping of distinct rows that any size m of neighbourhood supports."""
+    """Count the groups of any shape that regions of low density separate. Rows must be distinct.
+
+    Density is measured with several numbers of nearest neighbours, and the most groups win.
+    """
     n_neighbours = min(_NEIGHBOURS, len(rows) - 1)
     usable = [m for m in _MIN_NEIGHBOURS if 2 * m <= n_neighbours]
     if not usable:
@@ -193,7 +209,10 @@ def graph_grouping(rows: Array, backend: Backend) -> Grouping:
 
 
 class _NeighbourGraph:
-    """A nearest-neighbour graph of the rows, searched with neighbourhoods of several sizes m."""
+    """A nearest-neighbour graph of the rows, in which groups are found as in HDBSCAN.
+
+    In its methods, m is the number of neighbours with which density is measured.
+    """
 
     def __init__(self, rows: Array, n_neighbours: int, backend: Backend) -> None:
         if rows.shape[1] <= _MOST_TREE_FEATURES:
@@ -227,7 +246,11 @@ class _NeighbourGraph:
         return sorted([*edges, *self._bridges])
 
     def grouping(self, m: int) -> Grouping:
-        """Merge components by rising radius, and count the merges that cross a clear bottleneck."""
+        """Return the number of groups, with density measured by each row's m nearest neighbours.
+
+        Components are merged along ever longer edges. A merge counts as a border between groups if
+        both components are clearly denser than the place where they meet.
+        """
         components = np.arange(len(self._indices))  # Each is named after its first member.
         members = {row: [row] for row in range(len(components))}
         clarities, clear_radii = [], []
@@ -252,9 +275,11 @@ class _NeighbourGraph:
         return Grouping(len(clear_radii) + 1, weakest, "components", _coarser_counts(clear_radii))
 
     def _clarity(self, members: list[int], components: Array, radius: float, m: int) -> float:
-        """Return how much denser a component is than its bottleneck, relative to what chance gives.
+        """Return the evidence that a component is denser than the place where it meets another.
 
-        The bottleneck has m rows within `radius`, and the component has its rows' median count.
+        From 1, that is more than chance explains. At that place, m rows lie within `radius`. This
+        is compared with the median count around the component's rows, which are `members`.
+        `components` names each row's component by its first member.
         """
         rows = np.array(members[:: 1 + len(members) // _COUNTED_ROWS])
         distances = self._distances[rows]
@@ -272,7 +297,10 @@ class _NeighbourGraph:
 
 
 def _bridges(rows: Array, trees: Array, backend: Backend) -> list[Edge]:
-    """Return edges that join the trees of a spanning forest, found from a subset of the rows."""
+    """Return edges that join the disconnected parts of a graph, found from a subset of the rows.
+
+    `trees` has the number of each row's part.
+    """
     firsts = np.unique(trees, return_index=True)[1]
     some = np.union1d(firsts, np.arange(min(_BRIDGE_ROWS, len(rows))))
     edges = (Edge(length, some[a], some[b]) for length, a, b in spanning_tree(rows[some], backend))

@@ -205,8 +205,9 @@ class _WarningsOnly(Listener):
 class _Labeller:
     """Labels the new files of one input, and merges the statistics of all its files.
 
-    A file's statistics are the partial results of `column_queries` and of `label_statistics`. After
-    those come its clusters' sizes, and their exact sums for each of `stages`.
+    A file's statistics are a list. It begins with the partial results of its column statistics and
+    of its scores. Then come its clusters' sizes, and their exact sums of rows: in the input's units
+    and, if those differ, as features.
     """
 
     def __init__(
@@ -254,7 +255,11 @@ class _Labeller:
         )
 
     def label_all(self, may_reuse: bool) -> LabelledPoints | None:
-        """Return points for all the files, or None if their cached samples are too small."""
+        """Label the files that the cache lacks, and return points that stand for all the files.
+
+        Return None if the cached samples have too few rows for the scores. If `may_reuse` is False,
+        every file is labelled again, and the result is never None.
+        """
         k, n_features = self.model.n_clusters, self.model.n_features
         pool = SamplePool(shards.kept_rows(k, n_features))
         totals: list[Any] = []
@@ -295,7 +300,11 @@ class _Labeller:
         return points
 
     def _has_current_columns(self, schema: FileSchema, first: list[FileSchema]) -> bool:
-        """Return whether a cached file was read with the features that it would have now."""
+        """Return whether a cached file was read with the feature columns that this run would read.
+
+        The input's first file decides those columns. `first` holds that file's schema, or is empty
+        if `schema` itself belongs to the first file.
+        """
         if first:
             return schema.feature_names == first[0].feature_names
         return schema.chose_columns or bool(self.settings.get("columns"))
@@ -312,7 +321,12 @@ class _Labeller:
         pool: SamplePool,
         columns: list[str] | None,
     ) -> Shard | None:
-        """Label one file and write its shard. Return None if the file has no rows."""
+        """Label one file and write its shard to `folder`. Return None if the file has no rows.
+
+        The folder's old contents are deleted, and the file's sampled rows are added to `pool`.
+        `first_row` is the number of its first row in the whole input. `columns` names the features,
+        or is None to let the settings and this file decide.
+        """
         remove_folder(folder)
         make_folder(scratch := f"{folder}/scratch", parents=True)
         listener = _WarningsOnly(self.listener) if self.n_read else self.listener
@@ -361,7 +375,10 @@ class _Labeller:
         return [*of_columns, *of_labels, sums[0].counts, *exact_sums]
 
     def _merge(self, totals: list[Any], statistics: list[Any], first_row: int) -> list[Any]:
-        """Merge one more file's statistics into the totals of the files before it."""
+        """Return the `totals` of the earlier files, merged with one more file's statistics.
+
+        `first_row` is the number of that file's first row in the whole input.
+        """
         if not totals:
             return statistics
         merged = []
@@ -373,7 +390,10 @@ class _Labeller:
         return merged + [total + own for total, own in sums]
 
     def _finalize(self, raw: LabelledPoints, totals: list[Any], kept: CappedSample) -> None:
-        """Give the points the result of each reduction that an assessment runs."""
+        """Store in `raw` the result of each reduction that `assess` runs, so that it needs no scan.
+
+        `totals` are the merged statistics of all the files, and `kept` is their combined sample.
+        """
         model, assigner = self.model, self.model.assigner
         for (reduction, transforms), total in zip(self.queries, totals, strict=False):
             raw.through(*transforms).remember(reduction, reduction.finish(total))
@@ -406,7 +426,10 @@ class _Labeller:
 
 
 def _limbs(sums: ExactSum, counts: Array) -> ClusterSums:
-    """Return exact sums as float64 limbs, none of which is rounded. The largest come first."""
+    """Convert each cluster's exact sums to `ClusterSums`, without rounding.
+
+    `counts` has each cluster's number of rows. The largest limbs come first.
+    """
     places = sums.lowest + np.arange(len(sums.limbs))
     limbs = np.ldexp(sums.limbs, LIMB_BITS * places[:, None, None])
     limbs = np.ascontiguousarray(limbs[::-1].swapaxes(0, 1))
@@ -426,6 +449,8 @@ def _distances_to_means(
     Every new row moves the means, so these totals cannot be cached. If the sample has all the rows,
     it gives them exactly. Otherwise the squared distances follow from those to the centres, and the
     sample estimates how much the distances themselves change between the centre and the mean.
+
+    `to_centres` has the same totals for the model's centres, and `kept` is the cached sample.
     """
     backend, assigner, k = points.backend, model.assigner, model.n_clusters
     _, sample = kept.sample.after_transforms(model.transforms, backend)

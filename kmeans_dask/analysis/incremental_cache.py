@@ -72,10 +72,10 @@ class CappedSample(NamedTuple):
         return CappedSample(self.sample.take(slice(count)), min(cap, self.cap))
 
     def moved_by(self, n_rows: int, seed: int) -> "CappedSample":
-        """Return the sample of a file that has moved by `n_rows` rows within the whole input.
+        """Return a file's sample after the file has moved `n_rows` rows later in the input.
 
-        Its keys are drawn again for the new row numbers, but only if the sample has all the file's
-        rows.
+        If the sample has all the file's rows, they get their new row numbers and the random keys of
+        those. Otherwise it is returned unchanged.
         """
         if not n_rows or self.cap < math.inf:
             return self
@@ -86,7 +86,7 @@ class CappedSample(NamedTuple):
 
 
 class SamplePool:
-    """Collects the `size` rows with the lowest keys from the samples of one file after another."""
+    """Combines the samples of many files into one: the `size` rows with the lowest random keys."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -94,7 +94,7 @@ class SamplePool:
         self._files: list[CappedSample] = []
 
     def add(self, kept: CappedSample) -> CappedSample:
-        """Add a file's sample, and return those of its rows that are among the lowest so far."""
+        """Add a file's sample, and return its rows that the combined sample keeps so far."""
         self.cap = min(self.cap, kept.cap)
         self._files = [own.below(self.cap) for own in (*self._files, kept)]
         keys = [own.sample.keys for own in self._files]
@@ -111,7 +111,10 @@ class SamplePool:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DrawFromFile(LowestRows):
-    """Draws from one file with the keys that its rows have in the whole input."""
+    """Samples one file: at most `count` rows, with the lowest random keys below `cap`.
+
+    A row's key derives from its number in the whole input, so it is the same as in a full run.
+    """
 
     count: int
     cap: float
@@ -124,7 +127,10 @@ class DrawFromFile(LowestRows):
             return keys / chunk.weights if len(chunk.weights) else keys
 
     def capped(self, sample: Sample) -> CappedSample:
-        """Return the drawn rows with their numbers in the whole input, and with their cap."""
+        """Return the drawn rows with their numbers in the whole input, and the limit on their keys.
+
+        If the draw reached `count` rows, the last row is dropped, and its random key is the limit.
+        """
         placed = CappedSample(sample._replace(indices=sample.indices + self.first_row), self.cap)
         return placed.below(float(sample.keys[-1])) if len(sample.keys) == self.count else placed
 
@@ -165,7 +171,10 @@ class Shard(NamedTuple):
 
 
 def save_shard(folder: str, shard: Shard) -> None:
-    """Write a shard's record. Its arrays share one member, since each member is slow to open."""
+    """Write a shard's record to `folder`, which marks the shard as complete.
+
+    All its arrays share one member of the .npz file, since each member is slow to open.
+    """
     blob = bytearray()
 
     def plain(value: Any) -> Any:
@@ -208,7 +217,10 @@ def load_shard(folder: str) -> Shard | None:
 
 
 def _record_type(kind: str) -> Any:
-    """Return the class that a record names. A file may name only this package's own records."""
+    """Return the class that a cache file names as "module:class".
+
+    Raise KeyError unless it is a named tuple or a dataclass of this package.
+    """
     module, name = kind.split(":")
     found = vars(sys.modules[module])[name]
     if not (hasattr(found, "__match_args__") and found.__module__.startswith("kmeans_dask.")):
@@ -229,7 +241,10 @@ def remove_other_shards(folders: list[str]) -> None:
 
 
 def save_rows(dataset: Dataset, labels: str, folder: str) -> None:
-    """Copy a file's Zarr group of labels, and its exported columns, to its shard."""
+    """Copy one input file's labels, ids and carried columns to its shard in `folder`, as Parquet.
+
+    `labels` is the path of the Zarr group that holds the labels.
+    """
     rows = slice(0, dataset.rows.n_rows)
     copies = [functools.partial(_copy_results, labels, rows, f"{folder}/{_RESULTS}")]
     if columns := dataset.exported_columns:
@@ -270,7 +285,10 @@ def _write_parquet(columns: Iterator[dict[str, Any]], target: str) -> None:
 
 
 def join_results(folders: list[str], targets: dict[str, Any]) -> None:
-    """Fill the Zarr arrays of the whole input's labels from the shards, on the workers."""
+    """Copy the cached results of the shards in `folders`, in order, to Zarr arrays, on the workers.
+
+    `targets` has the array for the whole input by each result's name, such as "labels".
+    """
     files = _cached_table("the cache", folders, _RESULTS)
     columns, [side] = list(map(files.column, targets)), targets["labels"].chunks
     tasks = slices(slice(0, files.n_rows), _TASK_CHUNKS * side)
@@ -285,7 +303,10 @@ def _fill(columns: list[Column], targets: dict[str, Any], rows: slice) -> None:
 
 
 def cached_columns(name: str, folders: list[str], schema: FileSchema) -> list[Column]:
-    """Return the ids and the carried columns of all the files, as the shards hold them."""
+    """Return the ids and the carried columns of all the files, as the shards hold them.
+
+    `folders` are the shards, in the order of the files, and `name` names the input in messages.
+    """
     if not schema.exported:
         return []
     files, columns = _cached_table(name, folders, _COLUMNS), []

@@ -73,7 +73,11 @@ def write_labels(
 
 
 def label_results(model: Model, distances: bool, n_nearest: int) -> dict[str, PerRow]:
-    """Return what is to be written for each row, by the name of its array."""
+    """Return what is to be written for each row, by the name of its array.
+
+    There is always `labels`. `distances` adds `distance`, and an `n_nearest` above 1 adds `nearest`
+    and `nearest_distance`.
+    """
     results: dict[str, PerRow] = {"labels": Labels(model.assigner)}
     if distances:
         results["distance"] = OwnDistances(model.assigner)
@@ -87,7 +91,10 @@ def label_results(model: Model, distances: bool, n_nearest: int) -> dict[str, Pe
 def label_writing(
     model: Model, results: dict[str, PerRow], points: Points, path: Location
 ) -> Iterator[WriteRows]:
-    """Yield the reduction that fills a new group, which is published when the block ends."""
+    """Create a Zarr group with one array per result, and yield the reduction that fills it.
+
+    The caller must run that reduction. The group is published at `path` when the `with` block ends.
+    """
     if points.source.cube is not None:
         raise SettingError("X has coordinates, which `predict(X)` keeps. Store that with xarray.")
     if any(len({*side[:-1], max(side)}) > 1 for side in points.block_sizes):
@@ -121,7 +128,10 @@ def _default_dims(rank: int) -> tuple[str, ...]:
 
 
 def _write_centres(model: Model, maps: FeatureMaps, group: Any) -> None:
-    """Add each centre to the group as a map, for an input whose rows are maps."""
+    """Write the centres to the Zarr group as `centres`, each reshaped to a spatial grid.
+
+    This is for an input in which each row is a whole map, and each feature is one of its cells.
+    """
     attributes = copy_coordinates(maps.coordinates, maps.dims, group, {"centres"})
     shape, dims = (model.n_clusters, *maps.shape), ("cluster", *maps.dims)
     options = {"fill_value": np.nan, "dimension_names": dims, "attributes": attributes}

@@ -114,7 +114,10 @@ def match_clusters(
 
 
 def _their_columns(ours: Model, theirs: Model) -> list[int]:
-    """Return the position in the earlier model of each input column. Raise if they differ."""
+    """Return, for each input column of the new model `ours`, its position in the earlier `theirs`.
+
+    Raise if the two models have different columns.
+    """
     if theirs.feature_names and set(ours.categories) != set(theirs.categories):
         raise DataError(
             f"The earlier model has other features: its one_hot is {theirs.categories}."
@@ -130,7 +133,10 @@ def _their_columns(ours: Model, theirs: Model) -> list[int]:
 
 
 def _in_our_columns(ours: Model, theirs: Model, columns: list[int], rows: Array) -> Array:
-    """Rearrange rows from the earlier model's encoded columns to those of the new model."""
+    """Rearrange rows from the encoded columns of the earlier model `theirs` to those of `ours`.
+
+    `columns` has the position in `theirs` of each input column of `ours`.
+    """
     if not ours.categories:
         return rows[:, columns]
     named = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
@@ -140,7 +146,11 @@ def _in_our_columns(ours: Model, theirs: Model, columns: list[int], rows: Array)
 def _their_features(
     theirs: Model, stored: Sample, columns: list[int], backend: Backend
 ) -> tuple[Array, Sample]:
-    """Return a mask of the rows that the earlier model can transform, and their features."""
+    """Return a mask of the rows that the earlier model can transform, and their features.
+
+    `stored` has untransformed rows in the new model's column order. `columns` has the position of
+    each of those columns in the earlier model, `theirs`.
+    """
     rows = in_column_order(stored.rows, np.argsort(columns))
     usable = all_in_row(rows, np.isfinite) | theirs.imputes
     is_finite, features = (
@@ -151,7 +161,11 @@ def _their_features(
 
 
 def _new_order(partners: Array) -> Array:
-    """Return, for each cluster number, the new cluster that takes that number."""
+    """Return the new model's clusters in the order in which they are to be numbered.
+
+    `partners` has each cluster's number in the earlier model, or -1. A cluster keeps that number if
+    it is in range, and the others take the free numbers.
+    """
     keeps = (partners >= 0) & (partners < len(partners))
     order = np.full(len(partners), -1)
     order[partners[keeps]] = np.flatnonzero(keeps)
@@ -167,7 +181,12 @@ _MAIN_SHIFT = 0.25
 
 
 def _unit_changes(ours: Model, theirs: Model, columns: list[int], rows: Array) -> Iterator[Scaling]:
-    """Yield plausible conversions of encoded rows to the earlier model's units, if any shifted."""
+    """Yield guesses at a scaling from the units of `ours` to those of the earlier model `theirs`.
+
+    The guesses compare the two fits' column statistics, and there are none if those are alike.
+    `columns` has the position in `theirs` of each input column. `rows` is a sample, which only
+    shows whether the rows' form allows a shift of origin.
+    """
     for location_and_scale in (_fit_moments, _fit_scaling):
         now, then = location_and_scale(ours), location_and_scale(theirs)
         if now is None or then is None:
@@ -225,10 +244,14 @@ def _pair_by_fit(
     old_centres: Array,
     backend: Backend,
 ) -> tuple[float, Array]:
-    """Pair new clusters with old ones. Return the pairing's score, and each partner or -1.
+    """Pair new clusters with those of the earlier model `theirs`. Return a score and the pairs.
+
+    `features` is a sample after the transforms of `theirs`, and `new` and `old` are its labels by
+    the two models. The score is the weight of the rows whose two clusters are paired. The array has
+    each new cluster's old number, or -1.
 
     The worse a row fits the earlier model, the less it counts. So a new group does not take the
-    number of a smaller neighbour, and no conversion wins by stretching groups onto unlike ones.
+    number of a smaller neighbour, and a wrong guess at a change of units scores low.
     """
     record, weights = theirs.record, features.weights
     if record.sizes.any():  # A model that was made from centres has no usual cost.

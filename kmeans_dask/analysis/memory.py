@@ -101,9 +101,10 @@ class JobWorkload:
         return Workload.of(self.points.dataset, self.width, itemsize, threads)
 
     def estimate_memory(self, threads: int, with_init: bool = True) -> MemoryEstimate:
-        """Return the memory of the largest stage, with what is held from one stage to the next.
+        """Return the memory of the job's largest stage, plus what is held from stage to stage.
 
-        `with_init` says whether the initialisation counts, which is over once iterations begin.
+        If `with_init` is False, the search for initial centres is left out. That gives the memory
+        that the job needs once iterations begin.
         """
         points, k, d = self.points, self.k, self.points.n_features
         rows, n_scored = points.source, min(score_rows(k, d), points.n_rows)
@@ -253,7 +254,7 @@ def project_memory(
 
 
 class _Kept(NamedTuple):
-    """Where the input's rows stay between scans."""
+    """The bytes of input that stay in memory (`cached`) and on disk (`spilled`) between scans."""
 
     cached: int
     spilled: int
@@ -280,7 +281,11 @@ def _most_bytes(
     threads: int,
     processes: int,
 ) -> int:
-    """Return the peak bytes of each process, during the initialisation or after it."""
+    """Return the peak bytes of each process, during the initialisation or after it.
+
+    `cached` is the bytes of rows in memory, over all processes. `at_init` and `later` are the
+    memory plans during the search for initial centres, and after it.
+    """
     points = work.points
     own_cached = cached / processes
     backend = current_backend(points.source)
@@ -300,7 +305,11 @@ def _most_bytes(
 
 
 def _reads(work: JobWorkload, cache_policy: CachePolicy, reread: float) -> tuple[float, float]:
-    """Return the fewest and the most times that the input is read."""
+    """Return the fewest and the most times that the input is read.
+
+    `reread` is the fraction of the input that is neither cached nor spilled, and so is read again
+    by every scan.
+    """
     keeps_only_features = cache_policy.form == "features" and not cache_policy.keeps_both
     reads_to_look_back = work.looks_back and keeps_only_features and not work.points.in_memory
     whole = 2 if reads_to_look_back else 1

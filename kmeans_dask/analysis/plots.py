@@ -140,7 +140,10 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
 
 
 def _frames(state: SolverState) -> dict[int, Array]:
-    """Return the centres by iteration. A long fit keeps mostly early ones, where they move most."""
+    """Return the centres to plot, by iteration number, for at most 30 iterations.
+
+    Of a longer fit, mostly early iterations are kept, in which the centres move most.
+    """
     path = {entry.iteration: entry.centres for entry in state.history if entry.centres is not None}
     path = {0: state.initial, **path, state.iteration: state.centres}
     if len(path) <= _MOST_FRAMES:
@@ -150,7 +153,11 @@ def _frames(state: SolverState) -> dict[int, Array]:
 
 
 def _project(names: list[str], rows: Array, centres: Array) -> Plane:
-    """Return rows and centres in two dimensions. A single column gets random heights."""
+    """Return rows and centres in two dimensions, for a plot.
+
+    With one or two columns, `names` gives the titles of the axes, and one column gets random y
+    values. More columns are projected on their first two principal components.
+    """
     if rows.shape[1] == 1:
         heights = np.random.default_rng(0).uniform(-1, 1, (len(rows), 1))
         flat = np.concatenate([centres, np.zeros_like(centres)], axis=-1)
@@ -352,6 +359,8 @@ def _direction(cube: Any, dim: Any) -> float:
     """Return a positive number if a spatial coordinate rises, and a negative one if it falls.
 
     The majority of its steps decides, because a longitude may wrap around.
+
+    The result is 0 if the dimension `dim` has no numeric coordinate.
     """
     if dim not in cube.coords or cube[dim].dtype.kind not in "iuf":
         return 0
@@ -360,7 +369,11 @@ def _direction(cube: Any, dim: Any) -> float:
 
 
 def _titles(cube: Any, dim: Any, step: int) -> list[str]:
-    """Return a title for each position along a dimension that was thinned by `step`."""
+    """Return a title, such as "time 2024-06-01", for each position along a dimension of `cube`.
+
+    `cube` has only every `step`-th position of the stored labels. Without a coordinate, the title
+    gives the position in the store.
+    """
     import xarray
 
     if dim not in cube.coords:

@@ -259,6 +259,8 @@ def separation(
 
     `within` is the total of the rows' squared distances to their clusters' means. `distances` and
     `weights` hold each cluster's total distance to its mean, and its total weight.
+
+    A score that is undefined, as with only one cluster, is None.
     """
     used = weights > 0
     k, means, weights = int(used.sum()), means[used], weights[used]
@@ -312,7 +314,11 @@ _SILHOUETTE_BLOCK = 64
 def silhouettes(
     sample: Sample, metric: Metric, labellings: list[Array], backend: Backend
 ) -> list[float | None]:
-    """Return the mean silhouette of each labelling of the sample, from one set of distances."""
+    """Return the mean silhouette of each labelling of the sample, from one set of distances.
+
+    It is None for a labelling with only one cluster. Of a large sample, only the first rows are
+    scored.
+    """
     (n, d), weights = sample.rows.shape, sample.weights
     scored = min(n, max(_FEWEST_SCORED_ROWS, _SILHOUETTE_WORK // (n * (d + 16))))
     cluster_weights = [np.bincount(labels, weights) for labels in labellings]
@@ -334,6 +340,8 @@ def _row_silhouettes(sums: Array, cluster_weights: Array, labels: Array, weights
     """Return each row's silhouette, which is 0 for a row that is alone in its cluster.
 
     `sums[c, i]` is the weighted sum of the distances from row i to the rows of cluster c.
+
+    `cluster_weights` has each cluster's total weight, and `weights` the rows' own weights.
     """
     own, companions = (labels, np.arange(len(labels))), cluster_weights[labels] - weights
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -347,7 +355,11 @@ def _row_silhouettes(sums: Array, cluster_weights: Array, labels: Array, weights
 def sample_silhouette(
     sample: Sample, metric: Metric, labels: Array, k: int, n_rows: int, backend: Backend
 ) -> dict[str, float | None]:
-    """Return the silhouette's entries for metrics.json, from a sample of `n_rows` usable rows."""
+    """Return the silhouette of a labelled sample, and the sample's size, for metrics.json.
+
+    `n_rows` is the number of usable rows in the whole input. The silhouette is None if the sample
+    has under two rows for each of the k clusters, unless it is the whole input.
+    """
     silhouette = None
     # In a sample with too few rows for each cluster, most rows are alone and would score 0.
     if len(labels) >= min(2 * k, n_rows):

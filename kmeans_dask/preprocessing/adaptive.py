@@ -52,7 +52,11 @@ def _neighbour_matrix(values: Array, neighbours: Array, n_columns: int) -> Any:
 
 
 def _normalised_cut(links: Any, labels: Array, k: int) -> float:
-    """Sum, over clusters, the fraction of link weight that leaves the cluster. `links` is COO."""
+    """Return the normalised cut of a graph whose nodes have `labels` from 0 to k - 1.
+
+    That is the sum, over clusters, of the fraction of link weight that leaves the cluster. `links`
+    is the adjacency matrix in COO form.
+    """
     clusters = labels[links.row]
     volumes = np.bincount(clusters, links.data, k)
     leaving = np.bincount(clusters, links.data * (clusters != labels[links.col]), k)
@@ -156,9 +160,10 @@ class Candidate:
 
     @functools.cached_property
     def escape_probability(self) -> float:
-        """The probability that a long random walk ends outside its first cluster, summed over k.
+        """The chance that a long random walk leaves its starting cluster, summed over the clusters.
 
-        No walk starts on an outlier, because it would seldom leave that row's component.
+        The walk follows the links between neighbouring rows. No walk starts on an outlier, because
+        it would seldom leave that row's component.
         """
         links, k = self.graph.walk_links, self.graph.k
         degrees = np.maximum(links.sum(axis=1), np.finfo(float).tiny)[:, None]
@@ -178,15 +183,16 @@ class Candidate:
 
     @property
     def walk_penalty(self) -> float:
-        """The escape probability times the imbalance. Lower is better.
+        """A score of the clusters, `escape_probability` times `imbalance`. Lower is better.
 
-        Imbalance is penalised because a cluster's tail can be split off at any chance gap.
+        It is low if random walks stay in their clusters, and those have similar sizes. Unequal
+        sizes are penalised because a cluster's tail can be split off at any chance gap.
         """
         return self.escape_probability * self.imbalance
 
     @property
     def is_tiny(self) -> Array:
-        """A mask of the tiny clusters. Outliers do not count, so many of them make no cluster."""
+        """A mask of the clusters with a very small share of the rows, not counting outlier rows."""
         graph, weights = self.graph, self.graph.sample.weights
         sizes = np.bincount(self.labels, weights * ~graph.is_outlier, graph.k)
         return sizes < graph.tiny_fraction * weights.sum()
@@ -240,7 +246,11 @@ _CONVEX, _CURVED = 0.9, 0.8
 
 
 def _select(plain: Candidate, sharp: list[Candidate], smooth: list[Candidate]) -> Candidate:
-    """Return the best candidate, or `plain` if none is clearly better than plain k-means."""
+    """Return the best candidate, or `plain` if none is clearly better than plain k-means.
+
+    `sharp` has the candidates that cut at empty gaps. `smooth` has those that separate long
+    clusters which meet without a gap.
+    """
 
     def rank(candidate: Candidate) -> float:
         # The candidate was fitted to the landmark graph, so the cut there counts half as much.
@@ -260,7 +270,7 @@ def _select(plain: Candidate, sharp: list[Candidate], smooth: list[Candidate]) -
 
 
 def _beats_plain(candidate: Candidate, plain: Candidate) -> bool:
-    """Return whether a sharp candidate is clearly better than plain k-means."""
+    """Return whether a candidate that cuts at empty gaps is clearly better than plain k-means."""
     limit = plain.cut * (_MAX_CUT_IF_AGREEING if candidate.agrees_with(plain) else _MAX_CUT)
     if candidate.is_tiny.sum() < plain.is_tiny.sum() and candidate.cut < limit + _TINY_CLUSTER_CUT:
         return (
@@ -319,7 +329,12 @@ class LandmarkGraph:
         self._spectra: dict[tuple[float, int], tuple[Array, Array]] = {}
 
     def _links_at(self, bandwidth: float, weights: Array) -> Any:
-        """Return Σ w z zᵀ with a zero diagonal, where z are a row's weights on the landmarks."""
+        """Return the matrix of link strengths between landmarks, with a zero diagonal.
+
+        It is Σ w z zᵀ over the sampled rows, where w is a row's entry of `weights`, and z has its
+        closeness to each landmark. A larger `bandwidth` spreads z more evenly over the row's
+        nearest landmarks.
+        """
         codes = self._backend.landmark_weights(self._costs, bandwidth) * np.sqrt(weights)[:, None]
         matrix = _neighbour_matrix(codes, self._nearest, len(self.landmarks))
         links = matrix.T @ matrix
@@ -331,7 +346,10 @@ class LandmarkGraph:
         return scipy.sparse.csgraph.connected_components(self._links[_USUAL])[0]
 
     def eigengaps(self, most: int) -> Array:
-        """Return 1 - λₖ / λₖ₊₁ for k from 1 to `most`. It is near 1 if there are k clear groups."""
+        """Return 1 - λₖ / λₖ₊₁ for k from 1 to `most`. It is near 1 if there are k clear groups.
+
+        λₖ is the k-th lowest eigenvalue of the graph's normalised Laplacian.
+        """
         values = np.maximum(self._sharp_spectrum(_USUAL, most + 1)[0], _REGULARISATION)
         return np.pad(1 - values[:-1] / values[1:], (0, most + 1 - len(values)))
 
@@ -349,7 +367,7 @@ class LandmarkGraph:
         return self._best_candidate(plain, seed).transform
 
     def _best_candidate(self, plain: Candidate, seed: int) -> Candidate:
-        """Propose candidates, the cheapest first, and return the one that `_select` prefers."""
+        """Build candidate embeddings and return the best, or `plain` if none beats k-means."""
         graph, k = plain.graph, plain.graph.k
         edges = _minimum_spanning_tree(self._separations())
         groupings = [_genie(edges, self._total_weights, k, limit) for limit in _GINI_LIMITS]
@@ -377,14 +395,23 @@ class LandmarkGraph:
         return _select(plain, sharp, smooth)
 
     def _sharp_spectrum(self, bandwidth: float, count: int) -> tuple[Array, Array]:
-        """Return the cached `_spectrum` of the squared links. Squaring weakens thin bridges."""
+        """Return the `count` lowest eigenvalues of the graph's Laplacian, and their eigenvectors.
+
+        The link strengths at this `bandwidth` are squared first, which weakens thin connections
+        between clusters. The result is cached.
+        """
         if (bandwidth, count) not in self._spectra:
             links = np.square(self._links[bandwidth].toarray())
             self._spectra[bandwidth, count] = _spectrum(links, _REGULARISATION, count)
         return self._spectra[bandwidth, count]
 
     def _separations(self) -> Array:
-        """Return, for each two landmarks, the sum of how near each one's rows come to the other."""
+        """Return a symmetric matrix of how wide the gap is between each two landmarks.
+
+        Each sampled row belongs to its nearest landmark. Entry (i, j) is the least distance from a
+        row of i to landmark j, plus the same from j to i. It is at most twice the landmarks'
+        distance.
+        """
         squares = self._backend.costs(self.landmarks, self.landmarks).copy()
         owners = np.broadcast_to(self._nearest[:, :1], self._nearest.shape)
         np.minimum.at(squares, (owners.ravel(), self._nearest.ravel()), self._costs.ravel())
@@ -411,7 +438,10 @@ class LandmarkGraph:
         return Candidate(embedding, centres, graph, _normalised_cut(links, groups, k))
 
     def _embedded_landmarks(self, vectors: Array) -> Sample:
-        """Return the features of the landmarks themselves, each with the weight of its rows."""
+        """Return the landmarks' own features, in the embedding that gives landmark i `vectors[i]`.
+
+        Each is weighted by the total weight of the sampled rows that are nearest to it.
+        """
         themselves = np.arange(len(vectors))[:, None]
         features = self._backend.blend(themselves, np.ones(themselves.shape), vectors)
         return Sample.of(features, self._total_weights)
@@ -424,7 +454,11 @@ class LandmarkGraph:
 
 
 def _spectrum(links: Array, regularisation: float, count: int) -> tuple[Array, Array]:
-    """Return the normalised Laplacian's lowest eigenvalues, and its eigenvectors over √degree."""
+    """Return the `count` lowest eigenvalues of a graph's normalised Laplacian, and their vectors.
+
+    `links` is the dense adjacency matrix. `regularisation` times the mean degree is added to every
+    degree. The eigenvectors are columns, with each node's entry divided by the root of its degree.
+    """
     degrees = links.sum(axis=1)
     scale = 1 / np.sqrt(degrees + (regularisation * degrees.mean() or 1))
     laplacian = np.eye(len(links)) - links * scale * scale[:, None]
@@ -464,6 +498,8 @@ def _genie(edges: Array, weights: Array, k: int, max_gini: float) -> Array:
     This is the Genie linkage (Gagolewski, Bartoszuk and Cena, 2016). It merges along the shortest
     unused edge. While the Gini index of the groups' sizes is above `max_gini`, that edge must touch
     a smallest group. A limit of 1 gives single linkage. Groups are numbered by their first nodes.
+
+    `edges` are pairs of nodes, shortest first. A group's size is the sum of its nodes' `weights`.
     """
     groups, sizes = np.arange(len(weights)), weights.copy()
     unused = np.ones(len(edges), bool)

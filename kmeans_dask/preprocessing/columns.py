@@ -246,10 +246,10 @@ class _ColumnFitter:
                 )
 
     def _as_rows_of(self, points: Points, numbers: Array, indicators: Array) -> Array:
-        """Return rows in the encoded columns of `points`, and after its logarithm if it has one.
+        """Convert rows of statistics, such as minima, from the raw columns to those of `points`.
 
         Numeric columns take their values from `numbers`, which has the raw columns. One-hot columns
-        take theirs from `indicators`.
+        take their 0 or 1 from `indicators`. Any logarithm that `points` has is then applied.
         """
         is_indicator = np.isin(self._origins, self.one_hot)
         rows = np.where(is_indicator, indicators, numbers[:, self._origins])
@@ -334,7 +334,11 @@ def _ranks_around(n_values: int, quantiles: tuple[float, ...]) -> list[int]:
 
 
 def _usable_divisors(scales: Array, middles: Array) -> Array:
-    """Return the columns' scales, with 1 for each column that is constant up to rounding."""
+    """Return the columns' scales, with 1 for each column that is constant up to rounding.
+
+    `scales` are the columns' spreads. `middles` are their means or medians, which set how large a
+    rounding error can be.
+    """
     return np.where(scales <= 4 * np.finfo(float).eps * np.abs(middles), 1.0, scales)
 
 

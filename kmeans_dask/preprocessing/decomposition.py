@@ -66,7 +66,10 @@ def covariance_memory(workload: Workload) -> MemoryEstimate:
 def fit_components(
     mean: Array, covariance: Array, scaling: Scaling | None, count: int
 ) -> Components:
-    """Return the PCA of the scaled rows, given the mean and the covariance before the scaling."""
+    """Return the PCA of the scaled rows, given the mean and the covariance before the scaling.
+
+    `count` is the number of principal components to keep.
+    """
     if scaling:
         mean = (mean - scaling.mean) / scaling.scale
         covariance = covariance / scaling.scale / scaling.scale[:, None]
@@ -97,7 +100,11 @@ _DEPENDENT = 1e-13
 
 
 def fit_whitening(points: Points) -> Whitening:
-    """Return the rows' whitening, by a pivoted Cholesky factorisation without dependent columns."""
+    """Fit the transform that makes the columns uncorrelated, each with variance 1.
+
+    It drops columns that are constant or are linear combinations of the others, so it may give
+    fewer columns than it takes. The method is a pivoted Cholesky factorisation of the covariance.
+    """
     d, statistics, dtype = points.n_features, column_statistics(points), points.source.dtype
     mean, unexplained = statistics.weighted.mean, _covariance(points)
     # Variance that only comes from rounding to the stored type is not an independent direction.

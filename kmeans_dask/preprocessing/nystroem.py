@@ -119,7 +119,10 @@ class KernelSettings:
         return FittedKernel(best, rows, float(graph.eigengaps(k)[-1]))
 
     def classical_map(self, points: Points, seed: int) -> tuple[KernelMap, Sample]:
-        """Return a classical kernel's transform, and the raw sample that it was fitted on."""
+        """Fit a kernel with a fixed formula, such as RBF: any kernel but the adaptive one.
+
+        Return its transform, and the sample of untransformed rows that was drawn for the fit.
+        """
         landmarks, sample = self._place_landmarks(points, seed)
         gamma = self.gamma or _default_gamma(self.kernel, landmarks, points.backend)
         unfitted = KernelMap(self.kernel, gamma, self.degree, self.coef0, landmarks, np.empty(0))

@@ -87,7 +87,10 @@ def _is_positive(weight: Any) -> bool:
 
 
 def _column_keys(setting: str, given: Any) -> list[ColumnKey]:
-    """Return a setting's value, which is None, one column or several, as a list of columns."""
+    """Return a setting's value, which is None, one column or several, as a list of columns.
+
+    `given` is the value, and `setting` is its name for the error message.
+    """
     is_many = isinstance(given, Iterable) and not isinstance(given, str)
     keys = list(given) if is_many else [given] * (given is not None)
     if not all(isinstance(k, str | numbers.Integral) and not isinstance(k, bool) for k in keys):

@@ -81,7 +81,11 @@ def new_output(location: str) -> Iterator[str]:
 
 
 def _publish_on_disk(draft: Path, target: Path, sync: bool) -> None:
-    """Rename a draft file or folder to its target, and with `sync` make that durable."""
+    """Rename a draft file or folder to `target`, and replace whatever is there.
+
+    With `sync`, the content and the new name are flushed to disk, unless `target` lies in a scratch
+    folder.
+    """
     sync = sync and not SCRATCH.search(str(target))
     if sync:
         for path in [*draft.rglob("*"), draft]:
@@ -121,11 +125,12 @@ def sync_to_disk(path: Path) -> None:
 
 
 def _publish_on_object_store(draft: str, location: str) -> None:
-    """Copy the draft into place, in an order that keeps an earlier Zarr group whole.
+    """Copy a draft file or folder to `location`, so that an earlier Zarr group stays readable.
 
     Only one object can be replaced at a time. The new chunks have other keys than the earlier ones
     (see `new_group`), so they go first. Each array's zarr.json follows, and the group's comes last.
-    Until the earlier files are deleted, a marker says that the folder is ours and unfinished.
+    Until the earlier files are deleted, a marker file says that kmeans-dask has not finished
+    writing the folder.
     """
     (fs, target), source = filesystem(location), filesystem(draft)[1]
     sizes = file_sizes(draft)
@@ -176,7 +181,12 @@ def _marker_of(location: str) -> str:
 
 
 def unfinished_members(location: str) -> set[str]:
-    """Return the names that an interrupted publication owns in a remote folder, if any."""
+    """Return the names of the entries that belong to an unfinished write of a remote folder.
+
+    They come from the marker file that kmeans-dask keeps in the folder while it copies a result
+    there, and cover the old result and the new one. The set is empty if there is no marker, or the
+    folder is local.
+    """
     fs, path = filesystem(location)
     marker = f"{path}/{_marker_of(location)}"
     return set(json.loads(fs.cat_file(marker))) if is_url(location) and fs.isfile(marker) else set()

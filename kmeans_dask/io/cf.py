@@ -65,7 +65,11 @@ class InMemoryCoordinate(Coordinate):
 
 
 def listed_names(attributes: Mapping[str, Any], of_group: Mapping[str, Any]) -> list[str]:
-    """Return the names of the coordinates and grid mapping in an array's or group's attributes."""
+    """Return the names in an array's CF attributes `coordinates` and `grid_mapping`.
+
+    `of_group` holds the attributes of the group around the array. The names in its `coordinates`
+    are included too.
+    """
     listed = (
         attributes.get("coordinates"),
         attributes.get("grid_mapping"),
@@ -106,9 +110,10 @@ def map_dims(dims: Sequence[Any], coordinates: Mapping[Any, Any]) -> tuple[Any, 
 def matching_names(
     wanted: tuple[str, ...] | None, *choices: tuple[str, ...] | None
 ) -> tuple[str, ...] | None:
-    """Return the first of several namings of the features that has all the wanted names.
+    """Return the first of `choices` that contains all the `wanted` names.
 
-    If none has, or no names are wanted, return the first naming.
+    Each choice is one way to name the same features. If none matches, or `wanted` is empty or None,
+    return the first choice.
     """
     return next((c for c in choices if wanted and set(wanted) <= set(c or ())), choices[0])
 
@@ -174,9 +179,10 @@ def without_nodata(values: Array, nodata: float | None, decoded: Array | None = 
 class Packing:
     """A decoder of one array's stored numbers, as its CF attributes prescribe.
 
-    xarray applies the scale and offset. Missing values become NaN, by the rules of netCDF4-python,
-    which also applies valid ranges. `nodata` is one more stored value that means missing. With
-    `is_netcdf`, netCDF's default fill value means missing too.
+    `stored` is the type of the numbers in the file. xarray applies the scale and offset. Missing
+    values become NaN, by the rules of netCDF4-python, which also applies valid ranges. `nodata` is
+    one more stored value that means missing. With `is_netcdf`, netCDF's default fill value means
+    missing if the array declares no `_FillValue`.
     """
 
     def __init__(
@@ -204,7 +210,11 @@ class Packing:
         self.dtype = self.decode(np.zeros(1, stored)).dtype
 
     def _numbers(self, attribute: Any) -> Array:
-        """Return an attribute's numbers in the array's type, or none if they do not fit it."""
+        """Convert an attribute's value to a 1-D array of the stored numbers' type.
+
+        The result is empty if the value is not numeric, or if the type is an integer or boolean one
+        that cannot hold it exactly.
+        """
         given = np.ravel(attribute)
         if given.dtype.kind in "iuf":
             with np.errstate(over="ignore", invalid="ignore"):

@@ -49,14 +49,21 @@ class Column(ABC):
         """
 
     def task_cuts(self) -> list[int] | None:
-        """Return the rows at which a sequential reader can start quickly, or None if at any."""
+        """Return the row numbers at which a new reader can start without reading earlier rows.
+
+        None means that it can start at any row.
+        """
         return None
 
 
 def cell_blocks(
     columns: Sequence[Column], rows: slice, most_rows: int
 ) -> Iterator[tuple[slice, list[Any]]]:
-    """Yield row ranges, and each column's cells in them, in blocks of about `_BLOCK_BYTES`."""
+    """Read a row range of several columns in blocks, and yield (rows, values) for each block.
+
+    The values are one Arrow array for each column. A block has at most `most_rows` rows, and ends
+    sooner once it holds `_BLOCK_BYTES`.
+    """
     import pyarrow as pa
 
     readers = [column.reader() for column in columns]
@@ -83,7 +90,11 @@ def cell_blocks(
 
 
 class ColumnLookup:
-    """An input's columns, by name. This base class is for a single array, which has none."""
+    """Access to an input's columns by name. `origin` is the input's name in messages.
+
+    This base class serves an input that is a single array. That has no columns, so every lookup
+    raises.
+    """
 
     own_ids: str | None = None  #: The column of row ids, unless the caller names another.
     #: Further text that means missing in weights and reference labels.
@@ -108,7 +119,10 @@ class ColumnLookup:
 
 
 class ColumnSource(StoredSource):
-    """A column read as one float64 per row, to serve as weights or reference labels."""
+    """A column read as one float64 per row, to serve as weights or reference labels.
+
+    `role` is "weights" or "reference". `null_values` lists further text that means missing.
+    """
 
     n_features = 1
     dtype = np.dtype(np.float64)
@@ -151,7 +165,10 @@ class ColumnSource(StoredSource):
 
 
 class ArrayColumn(Column):
-    """A stored array as a column. Times and packed numbers are decoded as xarray would."""
+    """A stored array as a column. Times and packed numbers are decoded as xarray would.
+
+    `name` is the column's name in an export, and `origin` is the input's name in messages.
+    """
 
     def __init__(self, name: str, origin: str, array: Coordinate) -> None:
         self.name, self.origin, self.shape = name, origin, array.shape
@@ -237,9 +254,10 @@ _FIRST_HASH = 2.0**452
 
 
 def as_codes(cells: Any, null_values: tuple[str, ...] = ()) -> Array:
-    """Return the code of each category in an Arrow array, with NaN for a missing value.
+    """Return a float64 code for each category in an Arrow array, with NaN for a missing value.
 
-    Only empty cells and `null_values` are missing, because "NA" may be a real category.
+    A number is its own code, and other text is hashed. Only empty cells and `null_values` are
+    missing, because "NA" may be a real category.
     """
     import pyarrow as pa
 
@@ -250,10 +268,10 @@ def as_codes(cells: Any, null_values: tuple[str, ...] = ()) -> Array:
 
 
 def names_of(codes: Array, rows: Array, column: Column | None) -> list[str]:
-    """Return the name of the category that each code stands for.
+    """Return the name of the category that each code from `as_codes` stands for.
 
-    A hash cannot be reversed, so its text is read from `column`, in the row that `rows` gives for
-    that code. Without a column, the codes are plain numbers.
+    The code of a text is a hash, which cannot be reversed. So the text is read from `column`, where
+    `rows[i]` is a row that has `codes[i]`. If `column` is None, each code is printed as a number.
     """
     names = [f"{code:.15g}" for code in codes]
     if column is not None:
@@ -294,7 +312,11 @@ def _texts(cells: Any) -> list[str]:
 
 
 def _normalised(text: str) -> str:
-    """Normalise a category's text: Arrow, pandas and spreadsheets differ on booleans and times."""
+    """Return a category's text in one standard form, whichever program wrote it.
+
+    The text is stripped and put in Unicode's NFC form. Booleans become lower case, and timestamps
+    get one format.
+    """
     text = unicodedata.normalize("NFC", text.strip())
     if _TIME.fullmatch(text):
         with contextlib.suppress(ValueError):

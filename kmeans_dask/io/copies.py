@@ -18,9 +18,10 @@ from kmeans_dask.io.listing import names_in
 def finalize_here(
     owner: object, function: Callable[..., Any], *arguments: Any
 ) -> Callable[[], Any]:
-    """Call a function when `owner` is garbage collected, but never in a forked child.
+    """Call `function(*arguments)` when `owner` is garbage collected, but not in a forked child.
 
-    It is `weakref.finalize` for temporary files, which a child shares and must not remove.
+    It is `weakref.finalize` for temporary files, which a child shares and must not remove. Return
+    the finalizer, which the caller can call to clean up sooner.
     """
     return weakref.finalize(owner, _call_in, os.getpid(), function, *arguments)
 
@@ -37,7 +38,10 @@ _COPIES = re.compile(r"\.?input-[0-9a-f]{12}(-[0-9a-f]{8}|\.zarr(\.[0-9a-f]{8}\.
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    """The folder of a converted text table, which is read instead of the table."""
+    """A folder that holds a text table, such as a CSV file, converted to a binary form.
+
+    Rows are read from this copy, so that the text is parsed only once.
+    """
 
     location: str
 
@@ -51,7 +55,10 @@ class Copy:
 
 
 def copies_in(folder: str | None) -> list[str]:
-    """Return the names of the converted copies in a folder."""
+    """Return the names of the converted copies of text tables in a folder.
+
+    The list is empty if `folder` is None or does not exist.
+    """
     if folder is None:
         return []
     fs, path = filesystem(folder)
@@ -59,7 +66,10 @@ def copies_in(folder: str | None) -> list[str]:
 
 
 def remove_other_copies(folder: str, keep: Copy | None) -> None:
-    """Remove every converted copy but `keep` from a folder that only the caller is using."""
+    """Remove all converted copies of text tables from a folder, except `keep`.
+
+    No other process may be using the folder.
+    """
     for location in (f"{folder}/{name}" for name in copies_in(folder)):
         if keep is None or location != keep.location:
             remove_folder(location)

@@ -81,14 +81,18 @@ class Dataset:
         return self.rows.n_rows * (row_bytes + 8 * (len(self.sources) - 1))
 
     def without(self, role: str) -> "Dataset":
-        """Return the dataset without the source of one role, such as the weights."""
+        """Return a copy of the dataset without one source: `role` is "weights" or "reference"."""
         return replace(self, sources={r: source for r, source in self.sources.items() if r != role})
 
     def block_sizes(self) -> BlockSizes:
         return self.rows.block_sizes(self.chunk_rows)
 
     def read_sizes(self) -> BlockSizes:
-        """Return the sizes of the blocks as they are read. Long sparse rows split a block."""
+        """Return the sizes of the blocks in which the rows are read.
+
+        They equal `block_sizes()`, except that a block of unusually long sparse rows is split into
+        smaller ones, to limit memory.
+        """
         blocks = self.block_sizes()
         if (row_sizes := self.rows.row_sizes) is None:
             return blocks
@@ -103,7 +107,11 @@ class Dataset:
         return (tuple(sizes),)
 
     def task_sizes(self) -> BlockSizes:
-        """Return the block sizes for Dask tasks that each open a reader of their own."""
+        """Return the block sizes to use when each block is read by a separate Dask task.
+
+        If the source can start reading quickly only at certain rows, every block starts at one of
+        those. Otherwise the sizes equal `read_sizes()`.
+        """
         if (cuts := self.rows.task_cuts()) is None:
             return self.read_sizes()
         return (
@@ -111,14 +119,21 @@ class Dataset:
         )
 
     def fingerprint(self, content: bool = False) -> str:
-        """Return a digest of the input's files, which covers their bytes if `content` is set."""
+        """Return a digest of the input's files as they are now. Raise if it is not stored in files.
+
+        With `content`, the files' bytes are hashed, instead of their sizes and ETags or times.
+        """
         if not self.digests or not all(isinstance(s, StoredSource) for s in self.sources.values()):
             raise SettingError("Only stored input has a fingerprint.")
         digests = [digest(content) for digest in self.digests]
         return digest_files((), str, content, (digests, self.rows.feature_names))
 
     def preview(self) -> Array:
-        """Return evenly spaced rows of a few evenly spaced blocks, dense and with any NaN."""
+        """Return a small sample of the rows as a dense array, in which missing values stay NaN.
+
+        It takes evenly spaced rows from a few evenly spaced blocks. Raise if the input is not
+        stored in files.
+        """
         if not isinstance(self.rows, StoredSource):
             raise SettingError("Only stored input has a preview.")
         blocks, found = regions(self.read_sizes()), []

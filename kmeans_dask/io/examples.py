@@ -30,7 +30,10 @@ class _Recipe(NamedTuple):
 
 
 def _blobs(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
-    """Return each row's centre. The centres depend only on the seed, so all chunks agree."""
+    """Return the centre of each label's cluster, without noise.
+
+    The centres depend only on `recipe.seed`, so all chunks agree. `rng` is not used.
+    """
     shape = (recipe.clusters, recipe.features)
     return np.random.default_rng(recipe.seed).uniform(-10, 10, shape).astype(np.float32)[labels]
 
@@ -176,7 +179,11 @@ def _arrays(group: Any, shape: tuple[int, ...], dtype: Any, labelled: bool) -> t
 
 
 def _write_chunk(shape: Any, recipe: _Recipe, points: Any, labels: Any, start: int) -> None:
-    """Generate and write the chunk of a random example that begins at row `start`."""
+    """Generate and write the chunk of a random example that begins at row `start`.
+
+    `points` and `labels` are the Zarr arrays to write to. `shape` is a function such as `_moons`,
+    which places the points before noise is added.
+    """
     rng = np.random.default_rng([recipe.seed, start + 1])
     here = slice(start, min(start + points.chunks[0], points.shape[0]))
     truth = rng.integers(recipe.clusters, size=here.stop - start)
@@ -185,7 +192,11 @@ def _write_chunk(shape: Any, recipe: _Recipe, points: Any, labels: Any, start: i
 
 
 def _write_raster(group: Any, side: int, recipe: _Recipe) -> Any:
-    """Write a square scene of packed reflectances, with patches of land cover and some nodata."""
+    """Write a made-up satellite image of `side` by `side` cells into a Zarr group.
+
+    It has patches of land cover, whose classes go into `labels`, and one corner of nodata. Return
+    the array `points`, which holds the bands as scaled integers.
+    """
     bands, covers, noise, seed = recipe
     rng = np.random.default_rng(seed)
     sizes = regular_blocks((side, side), (512, 512), 1)

@@ -168,10 +168,10 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def of(cls, details: Any) -> "FileVersion":
-        """Return the version in fsspec's details of a file.
+        """Return the version of a file, from the dict that fsspec's `info` gives for it.
 
-        A version with an ETag can be fresh too, because some servers, such as nginx, make the ETag
-        from the time.
+        `is_fresh` is set for a recent time in whole seconds even if there is an ETag, because some
+        servers, such as nginx, make the ETag from the time.
         """
         tag = next(filter(None, map(details.get, _TAGS)), "")
         written = next(filter(None, map(details.get, _TIMES)), "")
@@ -202,8 +202,9 @@ class FileVersion(NamedTuple):
 def wait_for_new_times(versions: Iterable[FileVersion]) -> None:
     """Wait until a further write to these files would get another modification time.
 
-    Where times are whole seconds, two writes in one second get the same. What is read after the
-    wait is the last write with the listed time, or has a later time.
+    Where times are whole seconds, two writes in one second get the same time, so the second write
+    would go unnoticed. This sleeps for about a second if any file has such a time and it is recent.
+    Otherwise it returns at once.
     """
     if any(version.is_fresh for version in versions):
         time.sleep(_TICK_SECONDS)
@@ -316,7 +317,10 @@ class RetryingFileSystem(AbstractFileSystem):
         return _HttpFile(self, file) if file.size else file
 
     def _call(self, method: str, path: str, *more: Any, extra: float = 0, **options: Any) -> Any:
-        """Call a method of the wrapped file system with retries, and `extra` more seconds."""
+        """Call the wrapped file system's `method(path, *more, **options)`, with retries.
+
+        Each attempt may take `extra` seconds more than the timeout.
+        """
         return self.retried(self._bound(method, path, *more, **options), path, extra)
 
     def _bound(self, method: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
@@ -332,7 +336,11 @@ class RetryingFileSystem(AbstractFileSystem):
         return functools.partial(_in_daemon_thread, blocking)
 
     def retried(self, call: Callable[[], Any], path: str, extra: float) -> Any:
-        """Run an async call about `path` with retries, and wait for its result."""
+        """Run an async call with retries, and wait for its result.
+
+        `path` names the file in errors. Each attempt may take `extra` seconds more than the
+        timeout.
+        """
         return sync(get_loop(), retried, call, self.unstrip_protocol(path), self.timeout, extra)
 
 
@@ -352,7 +360,11 @@ class _HttpFile(AbstractBufferedFile):
 
 
 def call_with_retries(call: Callable[[], Any], name: str, timeout: float) -> Any:
-    """Return the result of a blocking call to a remote store, with a time limit and retries."""
+    """Return the result of a blocking call to a remote store, with a time limit and retries.
+
+    `timeout` is the seconds that one attempt may take, and also how long failures are retried.
+    `name` is the store's name in errors.
+    """
     return sync(get_loop(), retried, functools.partial(_in_daemon_thread, call), name, timeout)
 
 
@@ -445,7 +457,11 @@ def _may_hold_secret(scheme: str, rest: str) -> bool:
 
 
 def filesystem(location: Location, timeout: float | None = None) -> tuple[Any, str]:
-    """Return a location's fsspec file system, and its path there. A remote one retries calls."""
+    """Return a location's fsspec file system, and its path in that file system.
+
+    A remote file system retries failed calls for `timeout` seconds. None means Dask's setting
+    `kmeans-dask.timeout`.
+    """
     text = absolute(location)
     if not is_url(text):
         return LocalFileSystem(), text

@@ -50,10 +50,10 @@ class ArrayReader(ABC):
 
     @abstractmethod
     def read(self, selection: tuple[Any, ...]) -> Array:
-        """Return decoded values. `selection` has a slice for each axis, or for one axis indices.
+        """Read part of the array, and return its decoded values.
 
-        The indices are sorted. Raise if the stored array is damaged, or its shape or type has
-        changed.
+        `selection` has a slice for each axis. One axis may have a sorted array of indices instead.
+        Raise if the stored array is damaged, or its shape or type has changed.
         """
 
     @abstractmethod
@@ -114,10 +114,12 @@ _BLOCK_VALUES = 2**22
 
 
 class FeatureMaps:
-    """The layout of rows that are flattened maps: which cells are features, and their names.
+    """The layout of an input in which each row is a whole map, such as one day's temperatures.
 
-    `sides` gives the length of each of the map's dimensions. If `find_present` is given, it returns
-    a mask of the cells that have a value in some row, and the other cells are left out.
+    Each cell of the map is a feature. This records which cells are used, and their names. `name` is
+    the input's name in messages, and `sides` gives the length of each of the map's dimensions.
+    `options.columns` selects cells by name. Without it, `find_present`, if given, returns a mask of
+    the cells that have a value in some row, and the other cells are left out.
     """
 
     def __init__(
@@ -152,7 +154,10 @@ class FeatureMaps:
         self.names = tuple(names[cell] for cell in self.cells.tolist())
 
     def _names(self, unpack: bool) -> tuple[str, ...]:
-        """Return each cell's name, such as "lat=50 lon=8". `unpack` decodes the coordinates."""
+        """Return each cell's name, such as "lat=50 lon=8".
+
+        With `unpack`, the CF scale and offset are applied to all coordinates but times.
+        """
         sides = []
         for dim, places in zip(self.dims, np.unravel_index(self.cells, self.shape), strict=True):
             coordinate, labels = self.coordinates.arrays.get(dim), None
@@ -202,7 +207,10 @@ class FlattenedMaps(ArrayReader):
         )
 
     def _whole_maps(self, region: Region) -> Array:
-        """Read a block of rows, each with all the cells of its map, flattened."""
+        """Read a block of rows, with all the feature axes flattened into one last axis.
+
+        The result includes the cells that are not used as features.
+        """
         selection = [slice(0, side) for side in self._array.shape]
         for axis, side in zip(self._others, region, strict=True):
             selection[axis] = side
@@ -254,7 +262,10 @@ class GridSource(StoredSource):
         self._taken: Array | None = None
 
     def take(self, places: Array, names: tuple[str, ...] | None) -> None:
-        """Keep only the features at these positions on the feature axis, in this order."""
+        """Keep only the features at positions `places` of the feature axis, in that order.
+
+        This changes the source in place. `names` become its feature names.
+        """
         self._taken = places
         # Reading by index is slower than a slice, so it must skip at least half of the bands.
         if 2 * len(places) <= self.n_features:
@@ -274,7 +285,10 @@ class GridSource(StoredSource):
 
     @property
     def _bands_decoded(self) -> int:
-        """The number of bands that a read decodes, with unused ones in the same chunks."""
+        """The number of positions on the feature axis that a read must decode.
+
+        It includes unused features that share a stored chunk with used ones.
+        """
         if self.feature_axis is None:
             return 1
         array = self.arrays[0]
@@ -293,7 +307,10 @@ class GridSource(StoredSource):
         return max(decoded, super().bytes_read_per_row)
 
     def _cells_decoded(self, array: ArrayReader, block: tuple[int, ...]) -> int:
-        """Return the most cells in all the chunks that a block of this shape can touch."""
+        """Return the most grid cells that must be decoded to read a block of shape `block`.
+
+        Every stored chunk of `array` that the block touches counts in full.
+        """
         cells = 1
         for side, chunk, length in zip(block, self._on_grid(array.unit), self.shape, strict=True):
             is_aligned = side == length or (array.is_regular and side % chunk == 0)
@@ -302,7 +319,10 @@ class GridSource(StoredSource):
         return cells
 
     def block_sizes(self, rows: int) -> BlockSizes:
-        """Return block sizes, which are smaller if unused bands must be decoded too."""
+        """Return the sizes of blocks of about `rows` rows, in whole stored chunks.
+
+        Blocks get fewer rows if unused features must be decoded with the selected ones.
+        """
         if self._taken is not None:
             rows //= max(1, self._bands_decoded // self.n_features)
         return regular_blocks(self.shape, self._unit, rows)
@@ -352,10 +372,11 @@ def source_of(
 def coordinate_names(
     coordinate: Coordinate | None, wanted: tuple[str, ...] | None
 ) -> tuple[str, ...] | None:
-    """Return feature names from a coordinate, or None if it has no usable names.
+    """Return a coordinate's values as feature names, or None if it has no usable names.
 
-    Times are not used, because later data has other times. If `wanted` has the undecoded values of
-    a packed coordinate, as a saved model may, the names are those.
+    Times are not used, because later data has other times. `wanted` holds the names that the caller
+    asks for, if any. The values have their CF scale and offset applied, unless `wanted` matches
+    only the stored values, as a saved model's names may.
     """
     if coordinate is None or holds_times(coordinate.attributes):
         return None
@@ -365,9 +386,10 @@ def coordinate_names(
 def picked_columns(
     names: tuple[str, ...] | None, options: ReadOptions, name: str
 ) -> tuple[Array | None, tuple[str, ...] | None]:
-    """Return the positions of the features that `columns` selects, and their names.
+    """Return the positions in `names` of the features in `options.columns`, and their names.
 
-    The positions are None if all features are taken. `name` is the input's name in messages.
+    `names` are the names of all the input's features, if it has any. The positions are None if all
+    features are taken in their stored order. `name` is the input's name in messages.
     """
     if options.columns and not names and not options.positional:
         raise DataError(f"The features of {name} have no names. Leave `columns` out.")
@@ -377,7 +399,11 @@ def picked_columns(
 
 
 def is_transposed(options: ReadOptions, name: str, dims: tuple[Any, ...] = ()) -> bool:
-    """Return whether `feature_dim` says that each row of a matrix is a feature."""
+    """Return whether `options.feature_dim` puts a matrix's features along its first axis.
+
+    `name` is the matrix's name in messages, and `dims` are its dimension names, if it has any.
+    Raise if `feature_dim` is neither of its two dimensions.
+    """
     if (wanted := options.feature_dim) is None:
         return False
     if wanted in dims:
@@ -389,7 +415,11 @@ def is_transposed(options: ReadOptions, name: str, dims: tuple[Any, ...] = ()) -
 
 
 def column_source(array: ArrayReader, shape: tuple[int, ...]) -> GridSource:
-    """Return an array as one number per row of a grid. It may have a last axis of length 1."""
+    """Return an array of one number per row, such as weights, as a source with one feature.
+
+    `shape` is that of the input's grid of rows. The array may have one more axis at the end, of
+    length 1.
+    """
     return GridSource(array.name, [array], len(shape) if array.shape == (*shape, 1) else None)
 
 
@@ -417,8 +447,10 @@ def feature_axes(
 ) -> tuple[int, ...]:
     """Return the axes that hold an array's features, or () if it is a single feature.
 
-    `feature_dim` decides if it is set. Otherwise a map's features lie along the dimension that is
-    neither x nor y, and any other array's along its last.
+    `options.feature_dim` decides if it is set. Otherwise the features lie along the last axis. But
+    if that is the x or y of a map, as judged from `dims` and `coordinates`, they lie along the
+    dimension that is neither. `name` is the array's name in messages, and `rank` is its number of
+    dimensions.
     """
     wanted = options.feature_dim
     if rank == 0:
@@ -453,9 +485,11 @@ def feature_axes(
 
 
 def check_stacking(options: ReadOptions, name: str, dims: tuple[Any, ...]) -> None:
-    """Raise if `feature_dim` is set although each variable is one feature.
+    """Raise if `feature_dim` is set for an input in which each variable is one feature.
 
-    "band" and "variable", the usual names for a stack of variables, get only a warning.
+    `name` is the input's name in messages, and `dims` are the variables' dimensions. "band" and
+    "variable", the usual names for a stack of variables, get only a warning, unless they are in
+    `dims`.
     """
     wanted = options.feature_dim
     if wanted is None:

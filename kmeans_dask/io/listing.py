@@ -90,7 +90,10 @@ def list_input(location: str) -> Listing:
 
 
 def names_explicitly(location: str, path: str) -> bool:
-    """Return whether a path or glob spells out a file's name or ending, as *.log does for a.log."""
+    """Return whether the path or glob `location` spells out the name or ending of file `path`.
+
+    For example, *.log and a.log do so for the file a.log, and * does not.
+    """
     pattern, file = location.rpartition("/")[2], PurePosixPath(path)
     spells_ending = bool(file.suffix) and file.suffix in pattern
     return file.name == pattern or (spells_ending and fnmatch.fnmatchcase(file.name, pattern))
@@ -194,14 +197,21 @@ class _Walk:
         return dict(sorted(found, key=lambda file: natural_order(file[0])))
 
     def _with_skips(self, states: set[int]) -> set[int]:
-        """Add the states that are reached when ** matches no name at all."""
+        """Return `states` with the further states that are reached when ** matches no name.
+
+        A state is the number of the glob's parts that a path has matched.
+        """
         for state, part in enumerate(self._pattern):
             if state in states and part == "**":
                 states = states | {state + 1}
         return states
 
     def _advance(self, states: set[int], name: str) -> set[int]:
-        """Return the glob's states after one more name. If there are none, the name is skipped."""
+        """Match the next name of a path against the glob, and return the new states.
+
+        A state is the number of the glob's parts that the path has matched. An empty result means
+        that the file or folder is skipped.
+        """
         onward, is_hidden = set(), self._is_input and _HIDDEN.fullmatch(name)
         for state in self._with_skips(states) - {len(self._pattern)}:
             part = self._pattern[state]
@@ -214,7 +224,11 @@ class _Walk:
         return onward
 
     def _takes(self, name: str, states: set[int], entries: _Entries) -> bool:
-        """Return whether a file matches the whole glob, and is not skipped as a side file."""
+        """Return whether a file matches the whole glob, and is not skipped as a side file.
+
+        `states` says how many of the glob's parts the path has matched, including `name`. `entries`
+        are those of the file's folder.
+        """
         if len(self._pattern) not in self._with_skips(states):
             return False
         # Text data also ends in .asc or .sig, so a signature must have its signed file beside it.
@@ -225,7 +239,11 @@ class _Walk:
         return True
 
     def _check(self, folder: str, entries: _Entries, states: set[int]) -> None:
-        """Raise if a folder belongs to a table format, or its writer has not finished."""
+        """Raise if a folder belongs to a Delta, Iceberg or Hudi table, or is still being written.
+
+        `states` says how many of the glob's parts the folder has matched. Unfinished output is
+        allowed if the glob itself asks for _temporary.
+        """
         _refuse_table(folder, entries.__contains__)
         if not self._advance(states, "_temporary"):
             _refuse_unfinished(folder, entries.__contains__)
@@ -235,7 +253,11 @@ class _Walk:
     def _below(
         self, folder: str, states: set[int], above: tuple[str, ...]
     ) -> Iterator[tuple[str, FileVersion]]:
-        """Yield the files below a folder. `above` holds the real paths of its parent folders."""
+        """Yield the path and version of each matching file in a folder and its subfolders.
+
+        Paths are relative to the root. `states` says how many of the glob's parts the folder has
+        matched. `above` holds the real paths of its parent folders, to detect a loop of links.
+        """
         location = f"{self.root}/{folder}"
         real = os.path.realpath(location) if self._is_local else location
         if real in above:
@@ -266,7 +288,10 @@ class _Walk:
         return self._remote_folders[folder]
 
     def _fetch(self, folder: str, recursive: bool) -> None:
-        """List a remote folder and keep the result. An object store lists a whole tree at once."""
+        """List a remote folder, and cache its entries and their versions on this object.
+
+        With `recursive`, an object store lists all the subfolders in the same call.
+        """
         path = f"{self._path}/{folder}"
         if recursive and _OBJECT_STORES.match(self.root):
             found = list(self.fs.find(path, detail=True).values())
@@ -314,7 +339,10 @@ def table_format_at(folder: str, has: Callable[[str], bool] | None = None) -> st
 
 
 def _refuse_table(folder: str, has: Callable[[str], bool]) -> None:
-    """Raise if a folder is the root of a Delta, Iceberg or Hudi table."""
+    """Raise if a folder is the root of a Delta, Iceberg or Hudi table.
+
+    `has(name)` says whether the folder has an entry of that name.
+    """
     if not any(map(has, ("_delta_log", ".hoodie", "metadata"))):
         return
     if (kind := table_format_at(folder, has)) == "hudi":
@@ -331,7 +359,10 @@ def _refuse_table(folder: str, has: Callable[[str], bool]) -> None:
 
 
 def _refuse_unfinished(folder: str, has: Callable[[str], bool]) -> None:
-    """Raise if Spark or Hadoop has begun to write a folder, and has not finished."""
+    """Raise if Spark or Hadoop has begun to write a folder, and has not finished.
+
+    `has(name)` says whether the folder has an entry of that name.
+    """
     if has("_temporary") and not has("_SUCCESS") and list_all(f"{folder}/_temporary").files:
         raise InputNotReadyError(
             f"{folder} has files in _temporary/ and no _SUCCESS, so its writer has not finished. "
@@ -340,7 +371,11 @@ def _refuse_unfinished(folder: str, has: Callable[[str], bool]) -> None:
 
 
 def _check_folders_above(location: str) -> None:
-    """Raise if a path lies inside a table format, or is a Hive partition of unfinished output."""
+    """Raise if a path lies inside a Delta, Iceberg or Hudi table.
+
+    Also raise if it is a Hive partition of a folder that Spark or Hadoop is still writing. Paths on
+    a web server are not checked.
+    """
     if is_http(filesystem(location)[0]):
         return  # A web server need not list its folders, and may answer any path with a page.
     location = location if is_url(location) else os.path.realpath(location)
@@ -397,7 +432,10 @@ def fingerprint_files(
 
 
 def _digest_of(location: str, content: bool) -> str:
-    """Return the digest of all files under one path or URL."""
+    """Return the digest of all files under one path or URL.
+
+    With `content`, their bytes are hashed, instead of their sizes and ETags or times.
+    """
     fs, path = filesystem(location)
     if is_http(fs) and any(fs.exists(f"{path}/{mark}") for mark in ZARR_MARKS):
         return _fingerprint_zarr(location, content)
@@ -407,7 +445,11 @@ def _digest_of(location: str, content: bool) -> str:
 
 
 def _fingerprint_zarr(location: str, content: bool) -> str:
-    """Return the digest of a Zarr store on a web server, whose metadata must name its files."""
+    """Return a text that changes when a Zarr store on a web server changes.
+
+    The chunks are found through the metadata, because a server may not list its files. With
+    `content`, their bytes are hashed, instead of their sizes and ETags or times.
+    """
     from kmeans_dask.io.zarr.chunks import digest_of_array
     from kmeans_dask.io.zarr.groups import arrays_in, open_node
 

@@ -70,7 +70,11 @@ class StoredFile:
         return self.is_remote and is_http(filesystem(self.name)[0])
 
     def confirm(self) -> None:
-        """Raise if the file has changed or gone since it was opened."""
+        """Raise if the file has changed or gone since it was opened.
+
+        The size is always compared. The ETag or modification time is compared too, unless this
+        object was created with `trust_marks=False`.
+        """
         if (version := self._version_now()) is None:
             raise DataError(
                 f"{self.name} has gone since it was opened: it was moved or removed, or this "
@@ -122,7 +126,11 @@ class StoredFile:
 
     @contextlib.contextmanager
     def for_library(self) -> Iterator[Any]:
-        """Yield a local file's path, or a remote file opened, with the checks of `reading`."""
+        """Yield what a library such as h5py can open: a local path, or an open remote file.
+
+        As in `reading`, an error in the block becomes one that names the file, and the file is
+        checked for changes afterwards.
+        """
         with self.reading(), contextlib.ExitStack() as stack:
             yield stack.enter_context(self.open()) if self.is_remote else self.name
 
@@ -134,7 +142,11 @@ class StoredFile:
 
 
 def import_extra(module: str, extra: str, location: Location) -> Any:
-    """Import an optional package. If it is missing, raise an error that names the pip extra."""
+    """Import an optional package. If it is missing, raise an error that names the pip extra.
+
+    `extra` is the extra of kmeans-dask that installs `module`. `location` is the file that needs
+    it, for the message.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -196,9 +208,10 @@ class Snapshot(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    """The data files of an input, in the order of their rows. It also serves as the input's path.
+    """The data files of an input, in the order of their rows.
 
-    The manifest of a Zarr store has no files, because each array has its own `ChunkManifest`.
+    It can be passed where a path is expected: `os.fspath` and `str` give its `name`. The manifest
+    of a Zarr store has no files, because each array has its own `ChunkManifest`.
     """
 
     name: str  #: The absolute path, URL or glob that was listed.
@@ -217,7 +230,11 @@ class Manifest:
     def of_files(
         cls, name: str, format: str, versions: Mapping[str, FileVersion], root: str = ""
     ) -> Self:
-        """Return the manifest of listed files, with Hive partition values from their paths."""
+        """Return the manifest of listed files, with Hive partition values from their paths.
+
+        `name` is the path or glob that was listed. `versions` gives each file's version by its
+        path, which is relative to `root`.
+        """
         manifest = cls(name, format, root)
         folders = (manifest.location_of(path).rpartition("/")[0] for path in versions)
         partitions = [dict(_partition_values(folder)) for folder in folders]
@@ -227,7 +244,10 @@ class Manifest:
 
     @classmethod
     def of_paths(cls, name: str, format: str, paths: Sequence[str]) -> Self:
-        """Return the manifest of the given files in their current versions, with no partitions."""
+        """Return the manifest of the given files, whose versions are looked up now.
+
+        `name` is the input's name. Hive partition values in the paths are ignored.
+        """
         files = (ManifestEntry(path, StoredFile(path, format).version, {}) for path in paths)
         return cls(name, format, files=tuple(files))
 
@@ -259,7 +279,11 @@ class Manifest:
         return [self.location_of(entry.path) for entry in self.files]
 
     def stored_files(self, kind: str, trust_marks: bool = True) -> list[StoredFile]:
-        """Return the data files for reading. Each read checks the file's listed version."""
+        """Return the data files as objects that raise if a file has changed since it was listed.
+
+        `kind` names the format in errors. If `trust_marks` is False, or the input is a Delta or
+        Iceberg table, reads check only a file's size, and not its ETag or modification time.
+        """
         trust_marks &= self.snapshot is None  # A table's log records only sizes.
         return [
             StoredFile(location, kind, trust_marks, entry.version)
@@ -267,7 +291,11 @@ class Manifest:
         ]
 
     def single_file(self, kind: str, trust_marks: bool) -> StoredFile:
-        """Return the only data file for reading, or raise if there are several."""
+        """Return the input's one data file, or raise if it has several.
+
+        `kind` names the format in errors. If `trust_marks` is False, reads check only the file's
+        size, and not its ETag or modification time.
+        """
         first, *others = self.stored_files(kind, trust_marks)
         if others:
             raise DataError(
@@ -281,7 +309,11 @@ class Manifest:
         return replace(self, name=self.location_of(entry.path), files=(entry,), relist=None)
 
     def current(self) -> "Manifest":
-        """List the input again and return the new manifest. A table's snapshot stays the same."""
+        """List the input's files again, and return the new manifest.
+
+        If the list cannot change, as for one version of a Delta or Iceberg table, return this
+        manifest.
+        """
         return self.relist() if self.relist else self
 
     def digest(self, content: bool = False) -> str:
@@ -304,7 +336,10 @@ class Manifest:
 
     @contextlib.contextmanager
     def unchanged(self, content: bool = False) -> Iterator[str]:
-        """Yield the input's digest, and raise at the end of the block if the input has changed."""
+        """Yield the input's digest, and raise at the end of the block if the input has changed.
+
+        With `content`, the files' bytes are compared, instead of their sizes and ETags or times.
+        """
         before = self.digest(content)
 
         def confirm() -> None:
@@ -329,9 +364,10 @@ def _partition_values(folder: str) -> dict[str, str | None]:
 
 
 def _convert_integers(partitions: list[dict[str, Any]]) -> dict[str, str]:
-    """Return the Arrow type of each partition column, and convert integer columns in place.
+    """Return the Arrow type of each Hive partition column, and convert integer columns in place.
 
-    A column is of integers if its value is an integer or null for every file.
+    `partitions` has one dict for each file, of column names and their values as text. A column is
+    of integers if its value is an integer or null for every file.
     """
     types = {}
     for key in dict.fromkeys(key for partition in partitions for key in partition):

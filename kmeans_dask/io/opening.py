@@ -30,7 +30,10 @@ def open_dataset(
     chunk_rows: int | None = None,
     **settings: Any,
 ) -> Dataset:
-    """Return the description of an input. The arguments are those of `open_points`."""
+    """Open an input, and return its `Dataset`. Most arguments are those of `open_points`.
+
+    With `keep_gaps`, NaN stays in the rows, for imputation to fill in.
+    """
     if missing not in get_args(defaults.Missing):
         raise SettingError(f"missing must be 'error' or 'skip', not {missing!r}.")
     if chunk_rows is not None and chunk_rows < 1:
@@ -79,9 +82,10 @@ def open_dataset(
 
 
 def _add_digest(data: Any, options: ReadOptions) -> None:
-    """Record how to fingerprint a manifest's files later. Zarr's arrays record that themselves.
+    """Append to `options.digests` a function that fingerprints the files of `data`.
 
-    The recorded function holds only the path, so that it is small to send to workers.
+    Nothing is added unless `data` is a manifest with files: Zarr arrays add their own function. The
+    function holds no list of files, so that it is small to send to workers.
     """
     if isinstance(data, Manifest) and data.files:
         version = data.snapshot.version if data.snapshot else None
@@ -187,7 +191,11 @@ def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
 def _companions(
     format_: Format, weights: Any, reference: Any
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    """Split the weights and known labels, by role, into named columns and separate inputs."""
+    """Sort `weights` and `reference` into names of the input's columns, and separate inputs.
+
+    Return one dict for each of the two kinds, in that order. The keys are "weights" and
+    "reference". An argument that is None is in neither dict.
+    """
     named, separate = {}, {}
     for role, value in (("weights", weights), ("reference", reference)):
         if isinstance(value, str) and format_.has_columns and not is_path(value):

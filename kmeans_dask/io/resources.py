@@ -139,8 +139,8 @@ def slices(rows: slice, step: int) -> Iterator[slice]:
 def task_slices(n_rows: int, least: int, cuts: Sequence[int] | None, unit: int = 1) -> list[slice]:
     """Cut the rows into ranges of about `least` rows or more, one for each task.
 
-    Each range starts at a multiple of `unit`. If `cuts` is given, that is the first multiple at or
-    after one of those row numbers.
+    `cuts` are the sorted row numbers at which a range may start, or None if it may start anywhere.
+    Each start is then rounded up to a multiple of `unit`. The last range may be shorter.
     """
     edges = [0]
     while edges[-1] < n_rows:

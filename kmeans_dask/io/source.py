@@ -176,11 +176,17 @@ class Source(ABC):
         """Return block sizes that are cheap to read, with about `rows` rows if possible."""
 
     def own_blocks(self) -> tuple[int, ...] | None:
-        """Return the row chunks of the caller's Dask array, for lazy results to match, or None."""
+        """Return the number of rows in each chunk of the caller's Dask array, or None.
+
+        Lazy results, such as labels, get the same chunks. None means that there are none to match.
+        """
         return None
 
     def task_cuts(self) -> list[int] | None:
-        """Return the rows at which a sequential reader can start quickly, or None if at any."""
+        """Return the row numbers at which a new reader can start without reading earlier rows.
+
+        None means that it can start at any row.
+        """
         return None
 
     def placed(self, result: Any) -> Any:
@@ -261,11 +267,17 @@ class SuppliedSource(Source):
 
     @abstractmethod
     def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
-        """Return a Dask graph, and for each block its values or a reference into that graph."""
+        """Return a Dask graph, and a list with one item for each block that `sizes` describes.
+
+        Each item is the block's values, or a reference to the task in that graph that yields them.
+        """
 
 
 def sparse_row_bytes(n_values: int, n_rows: int) -> int:
-    """Return the mean bytes of a sparse row, rounded up."""
+    """Return the mean bytes of a sparse row, rounded up.
+
+    `n_values` is the number of stored values in all `n_rows` rows together.
+    """
     return BYTES_PER_ROW + ceil_div(n_values * BYTES_PER_VALUE, max(n_rows, 1))
 
 
@@ -307,7 +319,11 @@ def region_shape(region: Region) -> tuple[int, ...]:
 
 
 def row_indices(shape: tuple[int, ...], region: Region, places: Array) -> Array:
-    """Convert positions within a block to row indices in the whole grid of that `shape`."""
+    """Convert row positions within a block to row indices in the whole grid.
+
+    `shape` is the grid's shape, and `region` is the block. `places` and the result are both flat
+    indices, in C order.
+    """
     if len(shape) == 1:
         return places + region[0].start
     within = np.unravel_index(places, region_shape(region))

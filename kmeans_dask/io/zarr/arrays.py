@@ -146,7 +146,10 @@ _ATTEMPTS = 2
 
 
 class _ConfirmingStore(RetryingStore):
-    """A store for one array's chunks, which raises for a lost, changed or truncated chunk."""
+    """A store for one array's chunks, which raises for a lost, changed or truncated chunk.
+
+    If `trust_marks` is False, a new ETag or modification time does not count as a change.
+    """
 
     def __init__(self, array: Any, trust_marks: bool) -> None:
         super().__init__(array.store.inner, array.store.name, array.store.timeout)
@@ -166,7 +169,12 @@ class _ConfirmingStore(RetryingStore):
         raise DataError(f"The chunk {name} of {self._array_name} {fault}")
 
     async def _fault(self, key: str, number: int, reply: Reply | None, part: Any) -> str | None:
-        """Return what is wrong with a chunk, as the end of a sentence, or None if nothing is."""
+        """Return what is wrong with a chunk, as the end of a sentence, or None if nothing is.
+
+        `number` is the chunk's position in the grid, in C order. `reply` is what was read, or None
+        if the key was absent. `part` is the byte range that was asked for, or None for the whole
+        chunk.
+        """
         if reply is None:
             if self.manifest.was_absent(number):
                 return None
@@ -191,11 +199,12 @@ class _ConfirmingStore(RetryingStore):
 
 
 class ConfirmedArray(Coordinate):
-    """A Zarr array that raises if a chunk or its layout has changed since it was opened.
+    """A Zarr array whose reads raise if a chunk, or its shape, type or encoding, has changed.
 
-    The array must lie on a `RetryingStore`. If it is part of an input, pass that input's `options`,
-    so that it counts in the input's fingerprint. With `fingerprint="content"`, the chunks' ETags
-    and times may change.
+    Changes count from when this object was created. The array must lie on a `RetryingStore`. If it
+    is part of an input, pass that input's `options`: a function is appended to `options.digests`,
+    so that the array counts in the input's fingerprint. With `fingerprint="content"`, the chunks'
+    ETags and times may change.
     """
 
     def __init__(self, array: Any, options: ReadOptions | None = None) -> None:
@@ -221,7 +230,10 @@ class ConfirmedArray(Coordinate):
         return self._files is not None and not self._files.codecs
 
     def read(self, selection: tuple[Any, ...]) -> Array:
-        """Return stored values. `selection` has a slice for each axis, or for one axis indices."""
+        """Read part of the array, and return its values without CF decoding.
+
+        `selection` has a slice for each axis. One axis may have an array of indices instead.
+        """
         is_region = all(isinstance(side, slice) for side in selection)
         values = None
         if self._files and is_region:
@@ -240,7 +252,10 @@ class ConfirmedArray(Coordinate):
         return version is not None and self.manifest.agrees(grid.number_of(name), version)
 
     def _read_by_zarr(self, selection: tuple[Any, ...], is_region: bool) -> Array:
-        """Read through Zarr, and turn any failure into an error that names the chunk."""
+        """Read through Zarr, and turn any failure into an error that names the chunk.
+
+        `is_region` says that `selection` has only slices, and no array of indices.
+        """
         try:
             return self._confirming[selection] if is_region else self._confirming.oindex[selection]
         except DataError:
@@ -276,7 +291,11 @@ class ConfirmedArray(Coordinate):
             )
 
     def _layout_in(self, documents: list[bytes]) -> str:
-        """Return the parts of the metadata files that decide the values, as JSON text."""
+        """Return the metadata that decides how chunks become values, as JSON text to compare.
+
+        `documents` holds the bytes of zarr.json, or of .zarray and .zattrs. Raise if the first is
+        empty or damaged, which is taken to mean that the array has gone.
+        """
         first, *others = map(_parsed, documents)
         if not first:
             raise DataError(
@@ -365,7 +384,11 @@ def encoding_of(array: Any) -> dict[str, Any]:
 
 
 def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:
-    """Return the group's arrays that are coordinates of `array` along `dims`, and their bounds."""
+    """Return, by name, the arrays in `group` that are coordinates of `array` along `dims`.
+
+    Scalar coordinates are included, and so are the arrays that a coordinate names in its CF
+    attribute `bounds`.
+    """
     names = (*dims, *listed_names(array.attrs, group.attrs))
     found = {name: group.get(name) for name in names}
     found = {name: node for name, node in found.items() if hasattr(node, "shape")}

@@ -35,7 +35,10 @@ def is_rectilinear(array: Any) -> bool:
 
 
 def smallest_read(array: Any) -> tuple[int, ...]:
-    """Return the shape of an array's largest chunk. A shard's chunks can be read one by one."""
+    """Return the shape of a Zarr array's chunks, or of the largest if their sizes differ.
+
+    For a sharded array these are the chunks inside a shard, which can be read one by one.
+    """
     if is_rectilinear(array):
         return tuple(max(side, default=1) for side in array.read_chunk_sizes)
     return tuple(array.chunks)
@@ -106,8 +109,9 @@ def is_whole_blosc(data: Array) -> bool:
 def length_check(array: Any, file_shape: tuple[int, ...]) -> Callable[[Array], bool]:
     """Return a function that says whether the bytes of one of the array's files are complete.
 
-    It catches the truncations that the codecs miss: of Blosc data, and of a shard whose index comes
-    first. An index that comes last is lost with the end of its file, which Zarr notices.
+    `file_shape` is the shape of the chunk or Zarr shard that one file holds. The function catches
+    the truncations that the codecs miss: of Blosc data, and of a shard whose index comes first. An
+    index that comes last is lost with the end of its file, which Zarr notices.
     """
     metadata, index_entries = array.metadata.to_dict(), 0
     if metadata["zarr_format"] == 2:
@@ -122,9 +126,11 @@ def length_check(array: Any, file_shape: tuple[int, ...]) -> Callable[[Array], b
 
 
 def _is_whole_file(index_entries: int, data: Array) -> bool:
-    """Return whether a file is not empty, and holds every chunk that its leading index names.
+    """Return whether a chunk file's bytes are not empty, and hold all that its index names.
 
-    Zarr would read an empty shard, or the lost end of one, as fill values.
+    `index_entries` is the number of chunks in the index at the start of a Zarr shard, or 0 if the
+    file starts with no index. Zarr would read an empty shard, or the lost end of one, as fill
+    values.
     """
     index_bytes = 16 * index_entries
     if len(data) <= index_bytes:
@@ -238,7 +244,7 @@ def versions_of(store: RetryingStore, prefix: str, names: Iterable[str]) -> Vers
 
 
 def _listing(store: RetryingStore, prefix: str) -> dict[str, FileVersion] | None:
-    """Return the version of every key below `prefix` from one listing, or None if unsure.
+    """Return the version of every key below `prefix`, or None if the listing may be incomplete.
 
     Only an object store's listing is surely complete. A web server's may be partial, and other file
     systems do not follow links.
@@ -262,7 +268,10 @@ def _listing(store: RetryingStore, prefix: str) -> dict[str, FileVersion] | None
 
 
 def _asked(store: RetryingStore, prefix: str, names: Iterable[str]) -> Versions:
-    """Yield each name with its version, asking the store about several keys at a time."""
+    """Yield each name with the version of that key below `prefix`, or None if it is absent.
+
+    It sends one request for each key, several at a time.
+    """
 
     async def ask(batch: list[str]) -> list[FileVersion | None]:
         return await asyncio.gather(*(store.version(prefix + name) for name in batch))
@@ -273,7 +282,10 @@ def _asked(store: RetryingStore, prefix: str, names: Iterable[str]) -> Versions:
 
 
 def digest_of_array(array: Any, content: bool) -> str:
-    """Return a digest of an array's current metadata and chunks, as `digest_files` does."""
+    """Return a digest of a Zarr array's metadata files and chunks, as they are now.
+
+    With `content`, their bytes are hashed, instead of their sizes and ETags or times.
+    """
     store, grid = array.store, ChunkGrid(array)
 
     def hash_content(name: str) -> str:
@@ -306,7 +318,10 @@ class ChunkManifest:
 
     @classmethod
     def take(cls, store: RetryingStore, grid: ChunkGrid, trust_marks: bool) -> "ChunkManifest":
-        """Look up every chunk's version now. Without `trust_marks`, only sizes are kept."""
+        """Look up the current version of every chunk, and return the record of them.
+
+        If `trust_marks` is False, only sizes are recorded, and not ETags or modification times.
+        """
         checksums = np.zeros(math.prod(grid.shape), np.uint32)
         named, newest, has_marks = list[str](), 0.0, trust_marks
         for number, (name, version) in enumerate(versions_of(store, grid.prefix, grid.names())):
@@ -325,7 +340,11 @@ class ChunkManifest:
         return bool(self.first_absent and zlib.decompress(self.absent_bits)[byte] & (128 >> bit))
 
     def agrees(self, number: int, version: FileVersion) -> bool:
-        """Return whether a chunk's version matches what was recorded when the array was opened."""
+        """Return whether a chunk's version matches what was recorded when the array was opened.
+
+        `number` is the chunk's position in the grid, in C order. If no checksums were kept, the
+        chunk must only be no newer than the newest chunk was then.
+        """
         if self.checksums is None:
             return version.seconds <= self.newest
         known = itertools.product((version.size, None), (version.mark, ""))

@@ -41,7 +41,11 @@ _MASK_WORDS = {
 
 
 def ambiguity(message: str, group: Any, candidates: dict[str, Any]) -> AmbiguousInputError:
-    """Return the error for a group of several arrays, with settings that pick the likeliest."""
+    """Return the error for a group in which it is unclear which array holds the rows.
+
+    `message` is the start of its text. `candidates` are the possible arrays, by path. The error
+    suggests a value of `array` or `columns` that picks the likeliest.
+    """
     message += " Name the points with `array`, or one array per feature with `columns`."
     is_anndata = group.attrs.get("encoding-type") == "anndata" or any(
         name == "X" or name.startswith("obsm/") for name in candidates
@@ -58,7 +62,11 @@ def ambiguity(message: str, group: Any, candidates: dict[str, Any]) -> Ambiguous
 
 
 def _in_anndata(candidates: dict[str, Any]) -> tuple[list[str], str]:
-    """Return the name of an AnnData's likeliest matrix in a list, and the reason for it."""
+    """Choose the likeliest matrix of rows among an AnnData's arrays, which are given by path.
+
+    Return a list with its path, and a sentence that explains the choice. Both are empty if no array
+    suits.
+    """
     if "X" in candidates:
         return ["X"], "X is where AnnData keeps its data."
     # Only obsm and layers have a row for each observation, and features as columns.
@@ -163,7 +171,11 @@ def _listing(group: Any) -> str:
 
 
 def found_in(group: Any, name: str) -> Any:
-    """Return a group's array or subgroup by its path or its ingested column's name, or None."""
+    """Return a group's array or subgroup by its path, or None if there is none.
+
+    In a table that `ingest` wrote, `name` may also be the original name of the column of ids,
+    weights or labels.
+    """
     try:
         return group.get(group.attrs.get(ROLES, {}).get(name, name).strip("/"))
     except (ValueError, TypeError) as error:
@@ -173,7 +185,8 @@ def found_in(group: Any, name: str) -> Any:
 def member(group: Any, name: str) -> Any:
     """Return a group's array of that name, or raise an error that says what the group holds.
 
-    The name may also be that of an ingested table's column, or of a subgroup with one likely array.
+    In a table that `ingest` wrote, `name` may be the original name of the column of ids, weights or
+    labels. If it names a subgroup, return the one array there that could hold rows.
     """
     if isinstance(group, zarr.Array):
         raise DataError(
@@ -263,7 +276,11 @@ class ZarrHierarchy(Hierarchy):
 
 
 def source_in(node: Any, options: ReadOptions) -> GridSource:
-    """Return the rows of a Zarr array, or of a group's only candidate or arrays in `columns`."""
+    """Return the rows of a Zarr array or group as a source.
+
+    If `options.columns` names arrays of the group, each of them is one feature. Otherwise the group
+    must have exactly one array that could hold the rows.
+    """
     columns = options.columns
     if isinstance(node, zarr.Group):
         if columns and "kmeans_dask" not in node.attrs and any(name in node for name in columns):

@@ -85,11 +85,19 @@ class RetryingStore(Store):
         return self._inner.supports_listing
 
     async def retried(self, call: Callable[[], Awaitable[T]], key: str, extra: float = 0) -> T:
-        """Await a call about `key` with retries, and allow it `extra` more seconds."""
+        """Await `call()`, and retry it after transient errors.
+
+        `key` names the store's entry in errors. Each attempt may take `extra` seconds more than the
+        timeout.
+        """
         return await retried(call, f"{self.name}/{key}".rstrip("/"), self.timeout, extra)
 
     async def fetch(self, key: str, prototype: Any, byte_range: Any = None) -> Reply | None:
-        """Return a key's value with its version, or None if there is no such key."""
+        """Return a key's value, or a byte range of it, or None if there is no such key.
+
+        The reply includes the file's version only if the store is a web server. `prototype` is
+        Zarr's buffer prototype.
+        """
         extra = transfer_seconds(self.value_bytes)
         if self.is_http:
             found = await self._ask("GET", key, byte_range, extra)
@@ -145,7 +153,11 @@ class RetryingStore(Store):
         return self._listed(self.inner.list_dir, prefix, 0)
 
     async def _listed(self, listing: Any, prefix: str, extra: float) -> AsyncIterator[str]:
-        """Yield the keys of a listing. The whole listing is retried, so no key repeats."""
+        """Yield the keys from `listing(prefix)`. The whole listing is retried, so no key repeats.
+
+        Each attempt may take `extra` seconds more than the timeout. A web server that forbids
+        listings gives no keys.
+        """
 
         async def whole() -> Iterable[str]:
             try:
@@ -160,17 +172,22 @@ class RetryingStore(Store):
             yield key
 
     async def _ask(self, method: str, key: str, part: Any = None, extra: float = 0) -> Reply | None:
-        """Send an HTTP request with retries. Return None if it repeatedly gets a 404."""
+        """Send an HTTP request with retries. Return None if it repeatedly gets a 404.
+
+        `part` is one of Zarr's byte range requests, or None for the whole value. Each attempt may
+        take `extra` seconds more than the timeout.
+        """
         for _ in range(_ASKS_BEFORE_ABSENT):
             if reply := await self.retried(lambda: self._request(method, key, part), key, extra):
                 return reply
         return None
 
     async def _request(self, method: str, key: str, part: Any) -> Reply | None:
-        """Send one HTTP request for a key or a byte range of it. Return None for a 404.
+        """Send one HTTP request for a key. Return None for a 404.
 
-        fsspec's own read is not used, because it drops the ETag, and mistakes a whole file for the
-        range that it asked for.
+        `part` is one of Zarr's byte range requests, or None for the whole value. fsspec's own read
+        is not used, because it drops the ETag, and mistakes a whole file for the range that it
+        asked for.
         """
         fs = self.inner.fs
         # A server that compresses a reply gives it another size and ETag.

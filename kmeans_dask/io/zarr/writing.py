@@ -58,7 +58,11 @@ def create_array(
 
 
 def _mark_of(fs: Any, path: str) -> dict[str, Any]:
-    """Return the mark of the group at a path, or {} if kmeans-dask did not write one there."""
+    """Return the attribute `kmeans_dask` of the Zarr group at a path, parsed from JSON.
+
+    It holds the group's kind, format version and array names. The result is {} if kmeans-dask wrote
+    no group there.
+    """
     try:
         return dict(json.loads(json.loads(fs.cat_file(f"{path}/zarr.json"))["attributes"][_MARK]))
     except StoreUnavailableError:
@@ -68,9 +72,10 @@ def _mark_of(fs: Any, path: str) -> dict[str, Any]:
 
 
 def _earlier_mark(location: str, kind: str) -> dict[str, Any]:
-    """Return the mark of the group that a write would replace, or {} if there is none.
+    """Return the attribute `kmeans_dask` of the group that a write would replace, or {} if none.
 
-    Raise if the location holds anything but a group of this kind, so that no user's file is lost.
+    Raise if the location holds anything but a group that kmeans-dask wrote with the same `kind`,
+    such as "example data", so that no user's file is lost.
     """
     fs, path = filesystem(location)
     if not fs.exists(path):
@@ -93,11 +98,16 @@ def _consolidate(location: str) -> None:
 
 @contextlib.contextmanager
 def new_group(location: Location, kind: str, consolidate: bool = False) -> Iterator[Any]:
-    """Yield a group to fill. It replaces only an earlier group of its kind, and appears whole.
+    """Yield an empty Zarr group to fill, and publish it atomically at `location` afterwards.
+
+    `kind` says what it holds, such as "example data". Only an earlier group of the same kind is
+    replaced: anything else at `location` is an error. With `consolidate`, the arrays' metadata is
+    also copied into the group's zarr.json.
 
     An object store cannot rename a folder. There, the new chunks get the key encoding that the
     earlier group does not use, so that both sets can lie side by side. The metadata of both groups
-    is consolidated, so that replacing the one file zarr.json takes readers from one to the other.
+    is always consolidated, so that replacing the one file zarr.json takes readers from one to the
+    other.
     """
     location = absolute(location)
     earlier, is_remote = _earlier_mark(location, kind), is_url(location)
@@ -125,7 +135,11 @@ def new_group(location: Location, kind: str, consolidate: bool = False) -> Itera
 
 
 def open_group(location: Location, kind: str) -> Any:
-    """Open a group that kmeans-dask wrote. Raise unless it has this kind and a known version."""
+    """Open a Zarr group that kmeans-dask wrote, for reading.
+
+    Raise unless it was written with the same `kind`, such as "example data", and in a format
+    version that this release reads.
+    """
     fs, path = filesystem(location)
     mark = _mark_of(fs, path)
     if not mark and not fs.exists(path):
@@ -144,10 +158,10 @@ _CHUNK_VALUES = 2**18
 def copy_coordinates(
     found: Coordinates, dims: tuple[str, ...], group: Any, taken: set[str]
 ) -> dict[str, str]:
-    """Copy an input's coordinates into a group of labels, so that xarray aligns the two.
+    """Copy an input's coordinates into a Zarr group of labels, so that xarray aligns the two.
 
-    Names in `taken` are left out. Return the attributes that link an array with `dims` to the
-    copies.
+    Coordinates whose names are in `taken` are left out. Return the CF attributes `coordinates` and
+    `grid_mapping`, to set on an array of the group that has the dimensions `dims`.
     """
     arrays = {n: array for n, array in found.arrays.items() if n not in taken and all(array.shape)}
     for name, array in arrays.items():
@@ -187,7 +201,8 @@ def _copy(array: Coordinate, group: Any, name: str) -> None:
 def save_tree(location: Location, kind: str, tree: dict[str, Any]) -> None:
     """Save nested dicts, lists, numbers, text and arrays as one Zarr group.
 
-    NumPy arrays become arrays of the group. The rest goes into its attribute `content`.
+    NumPy arrays become arrays of the group. The rest goes into its attribute `content`. `kind` says
+    what is saved, and `load_tree` must be given the same text.
     """
     with new_group(location, kind) as group:
 
@@ -207,7 +222,7 @@ def save_tree(location: Location, kind: str, tree: dict[str, Any]) -> None:
 
 
 def load_tree(location: Location, kind: str) -> dict[str, Any]:
-    """Load what `save_tree` saved. Raise `FormatError` if the group is damaged."""
+    """Load what `save_tree` saved. Raise `FormatError` if it is damaged or of another `kind`."""
     group = open_group(location, kind)
 
     def fetch(value: Any) -> Any:

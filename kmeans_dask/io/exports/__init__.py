@@ -50,9 +50,11 @@ def exporter_for(path: str) -> Any:
 def new_export(
     labels: Location, export: Export, is_table: bool = False
 ) -> Iterator[tuple[Any, str]]:
-    """Yield the opened group of labels and a draft location to write, and then publish the draft.
+    """Yield the opened labels.zarr and a temporary location at which to write its export.
 
-    The draft's parent is a scratch folder that workers can reach.
+    When the block ends without an error, what was written there is published at `export.path`,
+    which must not exist. The location's parent is a scratch folder that workers can reach. Unless
+    `is_table` is True, carried columns and `partition_by_cluster` are refused.
     """
     from kmeans_dask.io.zarr.groups import open_node
 

@@ -50,7 +50,11 @@ class _Grid(NamedTuple):
 
 
 def _grid_of(shape: tuple[int, ...], dims: Any, coordinates: Coordinates, target: str) -> _Grid:
-    """Return the GeoTIFF grid for rows with that shape and coordinates. Raise if there is none."""
+    """Return the axis order, reference system and transform for a GeoTIFF of the labels.
+
+    `shape`, `dims` and `coordinates` describe the labels' grid. Raise if a GeoTIFF cannot hold it.
+    `target` is the export's path, for the error if a package is missing.
+    """
     if len(shape) not in (2, 3):
         raise SettingError(
             f"A GeoTIFF needs rows on a grid (y, x) or (band, y, x), and these have the shape "
@@ -82,7 +86,10 @@ def _grid_of(shape: tuple[int, ...], dims: Any, coordinates: Coordinates, target
 
 
 def _coordinate_along(dim: Any, coordinates: Coordinates) -> tuple[Any, Coordinate | None]:
-    """Return the name and the array of the coordinate that locates cells along a dimension."""
+    """Return the name and the array of the coordinate that locates cells along a dimension.
+
+    If there is none, return `dim` and None.
+    """
     for name, array in sorted(coordinates.arrays.items(), key=lambda item: item[0] != dim):
         is_place = name == dim or is_described_as("|".join(MAP_AXES), name, array.attributes)
         if is_place and array.dims == (dim,) and array.dtype.kind in "iuf":
@@ -91,7 +98,12 @@ def _coordinate_along(dim: Any, coordinates: Coordinates) -> tuple[Any, Coordina
 
 
 def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
-    """Return the WKT of a CF grid mapping, which may give only the projection's parameters."""
+    """Return the coordinate reference system of a CF grid mapping as WKT, or None if it has none.
+
+    `mapping` holds the grid mapping's attributes, which may give only the projection's parameters.
+    Raise if they are incomplete, or if a GeoTIFF cannot hold the system. `target` is the export's
+    path, for the error if a package is missing.
+    """
     wkt = mapping.get("crs_wkt") or mapping.get("spatial_ref")
     if not wkt and "grid_mapping_name" in mapping:
         pyproj = import_extra("pyproj", "geo", target)
@@ -111,9 +123,10 @@ def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
 
 
 def _fits_in_a_geotiff(wkt: str, target: str) -> bool:
-    """Return whether a GeoTIFF can hold a reference system.
+    """Return whether a GeoTIFF can hold the coordinate reference system `wkt`.
 
-    GDAL puts one that does not fit into a side file, which the export would lose.
+    GDAL puts one that does not fit into a side file, which the export would lose. `target` is the
+    export's path, for the error if rasterio is missing.
     """
     rasterio = rasterio_for(target)
     with rasterio.Env(GDAL_PAM_ENABLED="NO"), rasterio.MemoryFile() as trial:
@@ -125,7 +138,12 @@ def _fits_in_a_geotiff(wkt: str, target: str) -> bool:
 def _edge_and_step(
     coordinate: Coordinate, stated_step: Any, crs: str | None, target: str
 ) -> tuple[float, float]:
-    """Return the first cell's outer edge and the cell size, in the reference system's units."""
+    """Return the first cell's outer edge and the cell size along one axis, in the units of `crs`.
+
+    `coordinate` holds the cells' centres. Raise unless they are evenly spaced. `stated_step` is the
+    cell size to use if there is only one cell. `target` is the export's path, for the error if
+    rasterio is missing.
+    """
     centres = coordinate.decoded().astype(float)
     if crs and re.fullmatch("km|kilomet(er|re)s?", str(coordinate.attributes.get("units"))):
         centres *= 1000 / rasterio_for(target).CRS.from_user_input(crs).units_factor[1]
@@ -200,7 +218,11 @@ def _write_file(labels: Any, grid: _Grid, target: str) -> None:
 
 
 def _open_draft(path: str, errors: list[Exception], name: str, mode: str = "rb") -> GuardedFile:
-    """Open the draft for GDAL, as a file that collects its write errors in `errors`."""
+    """Open the unfinished GeoTIFF at `path` when GDAL asks for it by its stand-in `name`.
+
+    Any name but `_DRAFT` raises `FileNotFoundError`. The returned file appends its write errors to
+    `errors`.
+    """
     if name != _DRAFT:  # GDAL also looks for side files.
         raise FileNotFoundError(name)
     return GuardedFile(Path(path).open(mode, buffering=0), errors)

@@ -153,7 +153,7 @@ def cast_for_export(cells: Any, kind: Any) -> Any:
 
 
 def _keeps_its_values(column: Column, kind: Any, rows: slice) -> bool:
-    """Return whether a row range of a column can be cast to a type without any change of value."""
+    """Return whether a row range of a column can be cast to the Arrow type `kind` without loss."""
     for cells in _blocks(column, rows):
         try:
             again = cast_for_export(cells, kind).cast(cells.type)

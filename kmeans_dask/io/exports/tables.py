@@ -128,7 +128,11 @@ class _LabelTable:
         return task_slices(self.shape[0], max(1, _TASK_ROWS // math.prod(self.shape[1:])), cuts)
 
     def blocks(self, rows: slice) -> Iterator[Any]:
-        """Yield a range of the labels' first dimension, as Arrow tables of bounded size."""
+        """Yield the exported table for the range `rows`, as Arrow tables of bounded size.
+
+        If the labels lie on a grid, `rows` is a range of its first dimension, and each cell becomes
+        one row of the table.
+        """
         width = math.prod(self.shape[1:])
         widest = max(math.prod(array.array.shape[1:]) for array in self._results.values())
         step = max(1, _BLOCK_VALUES // widest)
@@ -145,7 +149,11 @@ class _LabelTable:
             yield self._sampled(block, read_features((here,))) if read_features else block
 
     def write_file(self, blocks: Iterator[Any], location: str, header: bool = True) -> Counter[str]:
-        """Write blocks as one file. Return how many cells were escaped as formulas, by column."""
+        """Write Arrow tables as one file. Return how many cells were escaped, by column.
+
+        Only CSV escapes cells, with a leading ' where a spreadsheet would run them as formulas.
+        `header` says whether a CSV file begins with the column names.
+        """
         with new_table_file(location) as path:
             if self.ending == "csv":
                 return write_csv(blocks, path, self._escapes_formulas, header)
@@ -153,10 +161,11 @@ class _LabelTable:
             return Counter()
 
     def _sampled(self, block: Any, features: Array) -> Any:
-        """Return the sampled rows of a block, with their features.
+        """Return the rows of an Arrow table that its column `sampled` marks, with their features.
 
-        Each named feature gets a column, unless it is carried already. Features without names
-        become one column of vectors.
+        `features` has one row for each row of `block`. Each named feature gets a column, unless
+        `carry` already copies it from the input. Features without names become one column of
+        vectors.
         """
         assert self._features
         is_sampled = block["sampled"].to_numpy()
@@ -210,16 +219,20 @@ def _write_whole(table: _LabelTable, target: str) -> Counter[str]:
 
 
 def _write_csv_part(table: _LabelTable, scratch: str, rows: slice) -> tuple[str, Counter[str]]:
-    """Write a row range as one part of a CSV file. Return its location and its escaped cells."""
+    """Write a row range as one part of a CSV export, in the folder `scratch`.
+
+    Return the part's location, and how many cells were escaped as formulas, by column.
+    """
     part = f"{scratch}/{rows.start}.part"
     with _task_slots(process_limit()):
         return part, table.write_file(table.blocks(rows), part, header=rows.start == 0)
 
 
 def _write_by_cluster(table: _LabelTable, target: str, rows: slice) -> tuple[int, Counter[str]]:
-    """Write a row range into the folders label=N. Return the number of files and escaped cells.
+    """Write a row range of the table into one folder for each cluster, `target`/label=N.
 
-    A file's name holds a zero-padded row number, so that the files sort in the input's order.
+    Return the number of files written, and how many cells were escaped as formulas, by column. A
+    file's name holds a zero-padded row number, so that the files sort in the input's order.
     """
     digits = len(str(math.prod(table.shape)))
     first_row = rows.start * math.prod(table.shape[1:])
@@ -237,7 +250,10 @@ def _write_by_cluster(table: _LabelTable, target: str, rows: slice) -> tuple[int
 
 
 def _gathered(blocks: Iterator[Any]) -> Iterator[list[Any]]:
-    """Yield lists of blocks that hold about `_GATHERED_BYTES`. Each block is sorted by label."""
+    """Group Arrow tables into lists of about `_GATHERED_BYTES`, and sort each table by label.
+
+    The same list is emptied and used again, so finish with it before asking for the next.
+    """
     held: list[Any] = []
     for block in blocks:
         held.append(block.sort_by("label").combine_chunks())
@@ -249,7 +265,10 @@ def _gathered(blocks: Iterator[Any]) -> Iterator[list[Any]]:
 
 
 def _rows_of(label: int, blocks: list[Any], labels: list[Array]) -> Iterator[Any]:
-    """Yield one cluster's rows from blocks sorted by label, in tables of about a block's size."""
+    """Yield one cluster's rows, without the column `label`, in tables of about a block's size.
+
+    `blocks` are Arrow tables that are sorted by label, and `labels` holds the labels of each.
+    """
     pieces, fraction = [], 0.0
     for block, own in zip(blocks, labels, strict=True):
         start, stop = own.searchsorted(label), own.searchsorted(label, "right")
@@ -271,6 +290,8 @@ def _write_parquet(blocks: Iterator[Any], path: str) -> None:
 
 def write_csv(blocks: Iterable[Any], path: str, escape: bool, header: bool = True) -> Counter[str]:
     """Write Arrow tables as one local CSV file. Return how many cells were escaped, by column.
+
+    If `escape` is True, text that a spreadsheet would run as a formula gets a leading '.
 
     Unlike Arrow's writer, DuckDB's prints every type and quotes only the cells that need it. It
     cannot append, so each block goes through a file of its own.
@@ -295,7 +316,10 @@ def _join(parts: Iterable[str], target: str) -> None:
 
 
 def _without_formulas(block: Any, escaped: Counter[str]) -> Any:
-    """Put ' before each cell or name that a spreadsheet would run. Count the cells in `escaped`."""
+    """Return an Arrow table with ' before each cell or column name that a spreadsheet would run.
+
+    The number of changed cells in each column is added to `escaped`, in place.
+    """
     for position, name in enumerate(block.column_names):
         if is_text((text := plain(block[position])).type):
             runs = pc.and_not(*(pc.match_substring_regex(text, p) for p in (FORMULA, _NUMBER)))

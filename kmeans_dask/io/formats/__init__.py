@@ -57,7 +57,10 @@ def _open_zarr(data: Any, options: ReadOptions) -> Opened:
 
 
 def _open_zarr_column(data: Any, role: str, shape: tuple[int, ...], options: ReadOptions) -> Source:
-    """Open a Zarr array as one weight or reference label for each row of another input."""
+    """Open a Zarr array as one weight or reference label for each row of another input.
+
+    `shape` is the grid of those rows. `role`, which is "weights" or "reference", is not used here.
+    """
     from kmeans_dask.io.zarr.arrays import ZarrReader
     from kmeans_dask.io.zarr.groups import only_candidate
 
@@ -67,7 +70,10 @@ def _open_zarr_column(data: Any, role: str, shape: tuple[int, ...], options: Rea
 
 
 def _zarr_columns(data: Any, options: ReadOptions) -> Hierarchy:
-    """Open the arrays of a Zarr store as columns, without choosing its rows."""
+    """Open a Zarr store so that its arrays can be read by name, as ids or other columns.
+
+    It does not choose an array to cluster, so the store may hold several candidates.
+    """
     from kmeans_dask.io.zarr.groups import ZarrHierarchy
 
     return ZarrHierarchy(_node(data), options)
@@ -146,7 +152,11 @@ def format_of(data: Any, format: str | None = None, *, may_list: bool = True) ->
 
 
 def resolve(data: Any, format: str | None = None, version: int | None = None) -> tuple[Format, Any]:
-    """Return an input's format, and what that format opens: a path's manifest, or the object."""
+    """Return an input's format, and the value to pass to that format's `open`.
+
+    That value is the manifest for a path, and `data` itself for an object. `format` names a format
+    to use whatever the path's ending is. `version` selects a version of a Delta or Iceberg table.
+    """
     if is_location(data):
         data, format = manifest_of(data, format, version), None
     return format_of(data, format), data
@@ -189,9 +199,10 @@ def _is_zarr(location: str) -> bool:
 
 
 def _data_files(location: str, listing: Listing, format_: Format | None) -> Manifest:
-    """Return the manifest of the listed data files. Raise if another file may hold data too.
+    """Return the manifest of the data files in `listing`, the files found at `location`.
 
-    If `format_` is None, the files' endings decide the format.
+    If `format_` is None, the files' endings decide the format. Raise if they do not, or if a file
+    with another ending is not a known side file, and so may hold data too.
     """
     root, versions = listing
     notes = {path for path in versions if _NOTES.fullmatch(path.rpartition("/")[2])}

@@ -87,7 +87,7 @@ class Hierarchy(ColumnLookup):
         return unique_names(_whole(self._decoded(f"{table}/{index}")).cast("string").to_pylist())
 
     def _path_of(self, name: str) -> str:
-        """Return the path of a column: in `obs` if an AnnData has it there, or else `name`."""
+        """Return a column's path: "obs/<name>" if an AnnData has that column, or else `name`."""
         is_observed = self.is_anndata and self.attributes(f"obs/{name}") is not None
         return f"obs/{name}" if is_observed else name
 
@@ -148,7 +148,10 @@ def _whole(column: Column) -> Any:
 
 
 class _EncodedColumn(Column):
-    """A column that is stored in `parts`. `decode` takes the cells of each, and gives its own."""
+    """A column that is stored as several arrays (`parts`), such as values and a mask.
+
+    `decode` takes the same row range of each part, as Arrow arrays, and returns the column's cells.
+    """
 
     def __init__(self, decode: Callable[..., Any], *parts: Column) -> None:
         self.name, self.origin, self.shape = parts[0].name, parts[0].origin, parts[0].shape
@@ -182,9 +185,10 @@ def _opened(file: StoredFile) -> Iterator[Any]:
 
 
 def _located(root: Any, path: str) -> tuple[Any, str | None]:
-    """Return the HDF5 node at a path or None, and the name of its field if the path means one.
+    """Find a path in an open .h5ad file. Return the HDF5 node, or None, and a field name.
 
-    Before anndata 0.7, the columns of a table were the fields of one structured array.
+    Before anndata 0.7, the columns of a table were the fields of one structured array. For such a
+    column, the result is that array and the field's name. Otherwise the field name is None.
     """
     path = re.sub("^raw/", "raw.", path) if "raw.X" in root else path
     table, _, field = path.partition("/")

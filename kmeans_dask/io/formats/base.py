@@ -31,7 +31,11 @@ class Opened(NamedTuple):
 
 
 def refuse_column(data: Any, role: str, shape: tuple[int, ...], options: ReadOptions) -> Source:
-    """Raise the error for an input that cannot serve as weights or reference labels."""
+    """Raise the error for an input that cannot serve as weights or reference labels.
+
+    It is the default of `Format.open_column`. `role` is "weights" or "reference", for the message.
+    `shape` and `options` are not used.
+    """
     raise DataError(f"{data} cannot hold the {role}. Give a Zarr array or a .npy file.")
 
 
@@ -87,7 +91,12 @@ class Format:
         return self.name is not None
 
     def columns(self, data: Any, options: ReadOptions) -> ColumnLookup | None:
-        """Return the input's columns for an export, if possible without opening its rows."""
+        """Return the input's named columns, such as its ids, for an export.
+
+        The rows are not opened if the format can avoid that. If it cannot, the result is None
+        unless `options` sets `id_column` or `carry`. It is also None if the input has no such
+        columns.
+        """
         if self.open_columns:
             return self.open_columns(data, options)
         return self.open(data, options).columns if options.id_column or options.carry else None

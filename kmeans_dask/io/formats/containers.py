@@ -46,7 +46,11 @@ from kmeans_dask.io.source import Source, names_from
 def _open_matrix_column(
     data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
 ) -> Source:
-    """Open the caller's array or series as the "weights" or "reference" labels of its rows."""
+    """Open an array or series with one weight or reference label for each row of the input.
+
+    `role` is "weights" or "reference". `shape` is the shape of the input's rows, to which a single
+    number is broadcast. Sparse data is refused.
+    """
     if in_memory.is_scipy_sparse(data) or dask_collections.is_dask_sparse(data):
         return refuse_column(data, role, shape, options)
     name = "sample_weight" if role == "weights" else role
@@ -76,7 +80,11 @@ _BY_BAND = ("scales", "offsets")
 
 
 def _is_cube(data: Any) -> bool:
-    """Return whether data is an xarray dataset or array, other than a plain matrix."""
+    """Return whether data is an xarray dataset or array, other than a plain matrix.
+
+    A plain matrix is a 2-D DataArray with no stored dtype, and no attributes for masking or
+    scaling.
+    """
     if not is_instance(data, "xarray", "DataArray"):
         return is_instance(data, "xarray", "Dataset")
     is_encoded = "dtype" in data.encoding or data.attrs.keys() & {*MASKING, *SCALING}
@@ -158,7 +166,11 @@ def _one_array(data: Any, options: ReadOptions) -> tuple[Any, bool, ReadOptions]
 
 
 def _descriptions(cube: Any, bands: tuple[str, ...] | None) -> tuple[str, ...] | None:
-    """Return the descriptions of a GeoTIFF's numbered bands, from rioxarray's `long_name`."""
+    """Return the description of each band of an xarray array that rioxarray read from a GeoTIFF.
+
+    `bands` holds the band numbers as text, from "1". The descriptions are in the attribute
+    `long_name`, and a band without one keeps its number. Return None if there are no `bands`.
+    """
     described = np.ravel(cube.attrs.get("long_name", ())).tolist()
     by_number = {str(number): text for number, text in enumerate(described, 1)}
     return tuple(by_number.get(band, band) for band in bands) if bands else None
@@ -210,14 +222,15 @@ def _decoded(array: Any, nodata: float | None) -> tuple[Any, bool]:
 
 
 def _decode_block(decode: Any, nodata: float | None, values: Array) -> Array:
-    """Decode one block of values, and put NaN where the stored value is `nodata`."""
+    """Return `decode(values)`, with NaN wherever the undecoded value equals `nodata`."""
     return without_nodata(values, nodata, decode(values))
 
 
 def _check_range_holds(array: Any) -> None:
-    """Raise if a computed array has values outside the valid range in its attributes.
+    """Raise if an xarray array has values outside its `valid_range`, `valid_min` or `valid_max`.
 
-    Such values may be invalid, or arithmetic may have changed their units. There is no way to tell.
+    It is for arrays that were changed after they were read from a file. Such values may be invalid,
+    or arithmetic may have changed their units. There is no way to tell.
     """
     if not (limits := {name: array.attrs[name] for name in RANGES if name in array.attrs}):
         return

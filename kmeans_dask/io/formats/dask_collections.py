@@ -42,9 +42,10 @@ from kmeans_dask.io.source import (
 def _checked_block(
     name: str, shape: tuple[int, ...], dtype: np.dtype[Any], block: Any, *_: Any
 ) -> Any:
-    """Return a block in its declared dtype. Raise if its shape differs, or a value would change.
+    """Return a Dask block cast to `dtype`. Raise if it lacks `shape`, or a value would change.
 
-    Further arguments are blocks that the Dask graph must check first.
+    `name` names the block in errors. Further arguments are ignored: they are other blocks, which
+    are passed only to make Dask check them first.
     """
     block = block if hasattr(block, "dtype") else np.asarray(block)
     if hasattr(block, "tocsr"):
@@ -152,7 +153,11 @@ def _vector_partition(cells: Any, length: int) -> Any:
 
 
 def _plain_partition(partition: Any, meta: Any, name: str) -> Any:
-    """Convert one partition to a frame with the columns of `meta`, all of one NumPy dtype."""
+    """Convert a partition of a Dask frame to a pandas frame whose columns share one NumPy dtype.
+
+    `meta` is an empty frame with the wanted columns and dtype. The result has a wider dtype if the
+    partition does. `name` names the frame in errors.
+    """
     import pandas
 
     if len(partition) == 0:
@@ -169,7 +174,11 @@ def _plain_partition(partition: Any, meta: Any, name: str) -> Any:
 
 
 def _numpy_type(dtype: Any, name: str, column: Any) -> np.dtype[Any]:
-    """Return a NumPy dtype that holds a pandas column's numbers and missing values, or raise."""
+    """Return a NumPy dtype that holds the numbers and missing values of a pandas dtype.
+
+    Raise if it does not hold real numbers. `name` and `column` name the frame and the column in
+    that error.
+    """
     values = dtype.categories.dtype if dtype == "category" else dtype
     values = getattr(values, "numpy_dtype", values)
     if not isinstance(values, np.dtype) or values.kind not in "biuf":
@@ -184,7 +193,10 @@ class DaskSource(SuppliedSource):
     """The rows of a dense Dask array."""
 
     def block_sizes(self, rows: int) -> BlockSizes:
-        """Return the array's own chunks, with empty and small ones joined to their neighbours."""
+        """Return the block lengths: the Dask array's chunks, joined while they fit in `rows` rows.
+
+        Empty chunks are dropped, and a chunk that is longer than `rows` is not split.
+        """
         sizes: list[int] = []
         for size in self.own_blocks():
             if sizes and sizes[-1] + size <= rows:
@@ -232,7 +244,10 @@ def open_dask(data: Any, options: ReadOptions) -> Source:
 
 
 def open_dask_column(data: Any, name: str, shape: tuple[int, ...]) -> Source:
-    """Return a Dask array or series of weights or reference labels as a source."""
+    """Return a Dask array or series of weights or reference labels as a source.
+
+    `name` names it in errors. An array of no dimensions is broadcast to `shape`, that of the rows.
+    """
     array = _checked_array(data, name)
     if array.ndim == 0:
         array = np.broadcast_to(array, shape)
@@ -259,9 +274,10 @@ def _checked_array(data: Any, name: str) -> Any:
 
 
 def _joined_blocks(number: int, shape: tuple[int, int], dtype: Any, *blocks: Any) -> Any:
-    """Join the sparse blocks of one row range as CSR, and check their shape and dtype.
+    """Join the sparse Dask blocks that hold the same rows, side by side, as one CSR matrix.
 
-    `number` is the row range's position in the Dask array, for messages.
+    Raise unless the result has `shape` and can be cast safely to `dtype`. `number` is the index of
+    these blocks along the Dask array's rows, for that error.
     """
     import scipy.sparse
 
@@ -277,17 +293,25 @@ def _joined_blocks(number: int, shape: tuple[int, int], dtype: Any, *blocks: Any
 
 
 def _row_block(number: int, *arguments: Any) -> SparseRows:
-    """Return the sparse blocks of one row range as `SparseRows`. See `_joined_blocks`."""
+    """Join the sparse Dask blocks that hold the same rows, and return them as `SparseRows`.
+
+    `number` is their index along the Dask array's rows, for errors. `arguments` are the expected
+    shape, the expected dtype, and then the blocks.
+    """
     return sparse_rows(_joined_blocks(number, *arguments), f"Block {number} of X")
 
 
 def _row_sizes(*arguments: Any) -> RowSizes:
-    """Summarise the sizes of the sparse rows in one row range. See `_joined_blocks`."""
+    """Return a summary of the rows' sizes in the sparse Dask blocks that hold the same rows.
+
+    `arguments` are the blocks' index along the rows, the expected shape, the expected dtype, and
+    then the blocks.
+    """
     return RowSizes.of(np.diff(_joined_blocks(*arguments).indptr))
 
 
 def _cut(rows: slice, *bands: SparseRows) -> SparseRows:
-    """Join consecutive blocks of sparse rows, and return a row range of the result."""
+    """Join `bands`, consecutive blocks of sparse rows, and return the range `rows` of them."""
     return (joined(bands) if bands[1:] else bands[0])[rows]
 
 

@@ -65,7 +65,10 @@ def _decoded(uri: str) -> str:
 
 
 def _deletions(table: Any) -> dict[str, bytes]:
-    """Return the deleted rows of each file that has a deletion vector, by the file's path."""
+    """Return the deleted rows of each file of a Delta table that has any, by the file's path.
+
+    Each value holds the rows' positions in the file, as `pack_deletions` encodes them.
+    """
     import pyarrow as pa
 
     found = {}
@@ -78,7 +81,10 @@ def _deletions(table: Any) -> dict[str, bytes]:
 
 
 def _columns(table: Any) -> tuple[TableColumn, ...]:
-    """Return the table's columns, with the ids or names that find them under column mapping."""
+    """Return a Delta table's columns, each with its name and any field id in the data files.
+
+    Those differ from the column's name in the table if the table uses Delta's column mapping.
+    """
     import pyarrow as pa
 
     mode = table.metadata().configuration.get("delta.columnMapping.mode", "none")

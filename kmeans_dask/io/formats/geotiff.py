@@ -43,7 +43,10 @@ _SURELY_MEASURED = 0.1
 
 
 def rasterio_for(location: str) -> Any:
-    """Import rasterio with its harmless warnings off. If it is missing, name `location`."""
+    """Import and return rasterio, with its harmless warnings turned off.
+
+    If it is not installed, the error names `location` as the file that needs it.
+    """
     rasterio = import_extra("rasterio", "geo", location)
     # A plain TIFF is a fine input. `catch_warnings` would not be safe among threads.
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
@@ -130,7 +133,12 @@ class _Bands(ArrayReader):
                 yield raster
 
     def _open_remote(self, errors: list[Exception], path: str, mode: str = "rb") -> GuardedFile:
-        """Open the remote file or side file that GDAL asks for by its `_REMOTE` name."""
+        """Open the remote GeoTIFF, or one of its side files, when GDAL asks for it.
+
+        `path` is the stand-in name that GDAL was given, such as "remote.tif". Any other name raises
+        `FileNotFoundError`. Errors in opening or reading are appended to `errors`, since GDAL would
+        hide them.
+        """
         try:
             if file := self._files.get(path):
                 return GuardedFile(file.open(), errors)
@@ -159,7 +167,11 @@ class _Bands(ArrayReader):
             pass
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
-        """Return the bands' descriptions, or else their numbers. `columns` may use either."""
+        """Return the bands' names for axis 0, and None for any other axis.
+
+        The names are the bands' descriptions if each has its own, or else their numbers. If the
+        setting `columns` names the bands as "1" or as "band_1", that form is returned instead.
+        """
         if axis != 0:
             return None
         are_names = all(self._descriptions) and len(set(self._descriptions)) == len(self._bands)
@@ -189,7 +201,11 @@ def _stem_of(location: str) -> str:
 
 
 def _alpha_bands(raster: Any, name: str, options: ReadOptions) -> list[int]:
-    """Return the numbers of the alpha bands that serve as masks: those not named in `columns`."""
+    """Return the numbers, from 1, of the raster's alpha (transparency) bands that serve as masks.
+
+    A band is not a mask if `options.columns` names it, if it is the only band, or if it seems to
+    hold measurements. `name` names the file in notices to `options.listener`.
+    """
     alphas, wanted = [], set(options.columns or ())
     for band, kind in enumerate(raster.colorinterp, 1):
         is_wanted = wanted & {str(band), f"band_{band}", raster.descriptions[band - 1]}
@@ -240,9 +256,10 @@ def _n_shared(lists: list[list[str]]) -> int:
 
 
 def _band_names(paths: list[str]) -> tuple[str, ...]:
-    """Name each band by the part of its file's path that differs from the others, as in "B04".
+    """Name each one-band file by the part of its path that differs from the others, as in "B04".
 
-    So another scene's files match a model by band.
+    The scene's own name is dropped, so a model that was fitted on one scene finds the same band
+    names in another.
     """
     words = [re.split(r"([/_.-])", path) for path in paths]
     before = _n_shared(words)

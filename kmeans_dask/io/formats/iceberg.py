@@ -121,7 +121,11 @@ def _newest_table(location: str) -> Any:
 
 
 def _columns(schema: Any, name_mapping: Any) -> tuple[TableColumn, ...]:
-    """Return the table's columns. The name mapping finds them in files without field ids."""
+    """Return the columns of an Iceberg schema, with what identifies each in the data files.
+
+    `name_mapping` is Iceberg's list of column names by field id, or None. It is needed for data
+    files that store no field ids.
+    """
     from pyiceberg.io.pyarrow import schema_to_pyarrow
 
     names = {field.field_id: tuple(field.names) for field in name_mapping or ()}
@@ -133,7 +137,11 @@ def _columns(schema: Any, name_mapping: Any) -> tuple[TableColumn, ...]:
 
 
 def _identity_values(spec: Any, values: Any, columns: tuple[TableColumn, ...]) -> dict[str, Any]:
-    """Return a file's values of the columns by which it is partitioned without a transform."""
+    """Return the value of each column that partitions an Iceberg data file, by column name.
+
+    `spec` is the file's partition spec, and `values` has one value for each of its fields. Fields
+    with a transform, such as `day` or `bucket`, are left out.
+    """
     names = {column.field_id: column.name for column in columns}
     return {
         names[field.source_id]: values[place]
@@ -143,7 +151,11 @@ def _identity_values(spec: Any, values: Any, columns: tuple[TableColumn, ...]) -
 
 
 def _deletions(files: Any, tasks: list[Any]) -> dict[str, bytes]:
-    """Return the deleted rows of each data file, by path. pyiceberg refuses equality deletes."""
+    """Return the deleted rows of each data file, by path, as `pack_deletions` encodes them.
+
+    `files` is pyiceberg's `FileIO`, and `tasks` are its scan tasks, one for each data file. Only
+    deletes by position occur here, because pyiceberg refuses equality deletes.
+    """
     # The data files of one partition follow one another, and share their delete files.
     read = functools.lru_cache(16)(functools.partial(_read_delete_file, files))
     found = {}
@@ -156,7 +168,10 @@ def _deletions(files: Any, tasks: list[Any]) -> dict[str, bytes]:
 
 
 def _read_delete_file(files: Any, delete_file: Any) -> dict[str, Any]:
-    """Return the positions of the rows that one delete file removes, by the data file's path."""
+    """Return the positions of the rows that one delete file removes, by the data file's path.
+
+    `files` is pyiceberg's `FileIO`, through which the Iceberg delete file is read.
+    """
     import pyarrow as pa
     import pyarrow.dataset as ds
 

@@ -58,7 +58,11 @@ def select_features(
 
 
 def _feature_labels(data: Any, transposed: bool) -> tuple[Any, ...]:
-    """Return a frame's or xarray matrix's labels along its features, or () if it has none."""
+    """Return a frame's or xarray matrix's labels along its features, or () if it has none.
+
+    A frame's labels are its column names, or its index if `transposed` says that each of its rows
+    is a feature.
+    """
     if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
         return names_from(data[data.dims[0 if transposed else 1]].to_numpy()) or ()
     if transposed:
@@ -110,9 +114,10 @@ class _FrameColumn(Column):
 
 
 def coded_frame(data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Column]]:
-    """Return a frame with numeric codes in the named category columns, and the originals.
+    """Replace the categories in a frame's columns `names` by numeric codes.
 
-    An array or a sparse frame is returned unchanged, because its numbers are their own codes.
+    Return a new frame, and the original columns by name. An array or a sparse frame is returned
+    unchanged and with no columns, because its numbers are their own codes.
     """
     if is_instance(data, "polars", "DataFrame"):
         data = data.to_arrow()
@@ -135,7 +140,7 @@ def coded_frame(data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Colum
 
 
 def _coded_pandas(frame: Any, names: tuple[str, ...]) -> Any:
-    """Return a shallow copy of a pandas frame, with codes in the named columns."""
+    """Return a shallow copy of a pandas frame, with category codes in the columns `names`."""
     frame = frame.copy(deep=False)
     for name in names:
         frame[name] = _codes(frame[name], name)
@@ -197,9 +202,10 @@ def open_array(data: Any, options: ReadOptions) -> Source:
 
 
 def open_array_column(data: Any, name: str, shape: tuple[int, ...]) -> Source:
-    """Return weights or reference labels in memory as a source. One number stands for all rows.
+    """Return weights or reference labels in memory as a source.
 
-    `name` is "sample_weight" or "reference". Reference labels may be text, and are then numbered.
+    `name` is "sample_weight" or "reference". Reference labels may be text, and are then numbered. A
+    single number is broadcast to `shape`, the shape of the input's rows.
     """
     _check_array_like(data, name)
     if name == "reference" and np.asarray(data).dtype.kind in "OSU":
@@ -246,9 +252,10 @@ def _check_array_like(data: Any, name: str) -> None:
 
 
 def _is_array_like(data: Any, depth: int) -> bool:
-    """Return whether scalars or arrays lie within `depth` levels of nested sequences.
+    """Return whether data is a scalar, an array, or sequences of those nested up to `depth` deep.
 
-    This is checked first, because NumPy would walk any sequence, even an endless one.
+    Only the first item of each sequence is looked at. This is checked before any conversion,
+    because NumPy would walk any sequence, even an endless one.
     """
     if np.isscalar(data) or any(hasattr(data, protocol) for protocol in _ARRAY_PROTOCOLS):
         return True
@@ -283,7 +290,10 @@ def _columns_of(data: Any) -> list[tuple[Any, Any]]:
 
 
 def _is_index(name: Any, data: Any) -> bool:
-    """Return whether a column was the index of a pandas frame, and so is no feature."""
+    """Return whether the column `name` of the frame `data` is a stored pandas index.
+
+    Such a column is not a feature.
+    """
     is_arrow = is_instance(data, "pyarrow", "Table")
     notes = getattr(data.schema, "pandas_metadata", None) if is_arrow else None
     levels = (notes or {}).get("index_columns", [])
@@ -298,7 +308,10 @@ def _holds_numbers(cells: Any) -> bool:
 
 
 def _plain_arrow(cells: Any) -> Any:
-    """Convert a column to a plain Arrow array. Unlike `in_arrow`, never fall back to text."""
+    """Convert a column to one Arrow array, without dictionary, view or extension encoding.
+
+    A column that mixes types raises Arrow's error, where `in_arrow` would turn it into text.
+    """
     import pyarrow as pa
 
     from kmeans_dask.io.tables.cells import plain
@@ -329,10 +342,10 @@ def _vector_length(column: Any) -> int | None:
 def vector_column(
     columns: Mapping[Any, Any], n_columns: int, options: ReadOptions
 ) -> tuple[Any, int] | None:
-    """Return the label of the column whose vectors are the features, and their length.
+    """Return the label of the frame's column that holds vectors, and the vectors' length.
 
+    `columns` maps each label to its cells, and `n_columns` counts the frame's numeric columns.
     Return None if no column holds vectors. Raise if other columns may be the features too.
-    `n_columns` counts the frame's numeric columns.
     """
     lengths = {name: _vector_length(cells) for name, cells in columns.items()}
     if not (found := [(name, length) for name, length in lengths.items() if length]):

@@ -30,7 +30,10 @@ _LOCK = threading.RLock()
 
 
 def engine_for_version_4(location: str) -> str:
-    """Return the name of xarray's engine for NetCDF-4. Raise if its packages are missing."""
+    """Return the name of xarray's engine for NetCDF-4. Raise if its packages are missing.
+
+    `location` is the file that needs them, for the error.
+    """
     for module in ("h5py", "h5netcdf"):
         import_extra(module, "netcdf", location)
     return "h5netcdf"
@@ -163,13 +166,17 @@ def _only_candidate(group: _Group) -> str:
 
 
 def _open_group(data: Manifest, options: ReadOptions) -> _Group:
-    """Open the group of a NetCDF file that holds the variable `array`, by default its root."""
+    """Open the NetCDF group that holds the variable named by `options.array`, or else the root."""
     file = data.single_file("NetCDF", options.trusts_marks)
     return _Group(file, (options.array or "").strip("/").rpartition("/")[0] or None)
 
 
 def _open(data: Manifest, options: ReadOptions) -> Opened:
-    """Open a NetCDF file. Its features lie in one variable, or in one variable each."""
+    """Open a NetCDF file, and return its rows and its other variables.
+
+    If `options.columns` names variables, each is one feature. Otherwise one variable holds all the
+    features: `options.array`, or the only one that could.
+    """
     group, columns = _open_group(data, options), options.columns or ()
     with group.opened() as dataset:
         are_variables = not options.array and any(name in dataset.variables for name in columns)

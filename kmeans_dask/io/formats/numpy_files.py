@@ -111,7 +111,10 @@ def _open_npy(data: Manifest, options: ReadOptions) -> Opened:
 def _open_npy_column(
     data: Manifest, role: str, shape: tuple[int, ...], options: ReadOptions
 ) -> Source:
-    """Open .npy files as one weight or reference label for each row of another input."""
+    """Open .npy files as one weight or reference label for each row of another input.
+
+    `shape` is the grid of those rows. `role`, which is "weights" or "reference", is not used here.
+    """
     return column_source(npy_reader(data, options), shape)
 
 

@@ -32,7 +32,11 @@ _COPIES_WHILE_LOADING = 3
 
 
 def checked_matrix(values: Array, indices: Array, starts: Array, shape: Any, name: str) -> Any:
-    """Return a SciPy CSR array made of its three arrays. Raise if they are inconsistent."""
+    """Return a SciPy CSR array made from its three arrays. Raise if they are inconsistent.
+
+    `values`, `indices` and `starts` are SciPy's `data`, `indices` and `indptr`. `name` names the
+    matrix in the error.
+    """
     from scipy.sparse import csr_array
 
     is_sound = (
@@ -94,7 +98,7 @@ class SparseSource(StoredSource):
     """A CSR or CSC matrix that is stored as the three arrays data, indices and indptr.
 
     CSR is read a block of rows at a time. CSC, or a matrix whose arrays can only be read whole, is
-    loaded once in each process. A *line* is a row of CSR or a column of CSC.
+    loaded once in each process.
     """
 
     def __init__(
@@ -164,7 +168,10 @@ class SparseSource(StoredSource):
         return sparse_rows(matrix if self._taken is None else matrix[:, self._taken], self.name)
 
     def _lines(self, which: slice) -> Any:
-        """Read a range of the stored lines, as the rows of a SciPy CSR array."""
+        """Read a range of CSR rows or CSC columns, as the rows of a SciPy CSR array.
+
+        So for a CSC matrix, the result is the transpose of the columns in `which`.
+        """
         values, indices, starts = self._arrays
         edges = starts.read((slice(which.start, min(which.stop + 1, starts.shape[0])),))
         first, stop = np.clip(edges[[0, -1]], 0, values.shape[0]).tolist() if len(edges) else (0, 0)
@@ -180,7 +187,7 @@ class SparseSource(StoredSource):
 
 
 def _in_pieces(array: ArrayReader) -> Iterator[Array]:
-    """Yield the values of a one-dimensional array in blocks, reading each stored chunk once."""
+    """Yield all the values of a stored 1-D array in consecutive blocks, reading each only once."""
     if array.shape[0]:
         yield from map(
             array.read, regions(regular_blocks(array.shape, array.unit, LENGTHS_AT_ONCE))

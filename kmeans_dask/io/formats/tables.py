@@ -27,7 +27,10 @@ def _open_text(data: Manifest, options: ReadOptions) -> Opened:
 
 
 def _text_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
-    """Return the columns of a text table that suit `one_hot`, with their numbers of values."""
+    """Return the text table's columns that suit `one_hot`, each with its count of distinct values.
+
+    Only the first rows of the first file with rows are judged.
+    """
     from kmeans_dask.io.tables.conversion import text_files
     from kmeans_dask.io.tables.features import likely_categories
 
@@ -54,14 +57,17 @@ def _open_parquet(data: Manifest, options: ReadOptions) -> Opened:
 
 
 def _parquet_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
-    """Return the columns of a Parquet table that suit `one_hot`, with their numbers of values."""
+    """Return the Parquet columns that suit `one_hot`, each with its count of distinct values.
+
+    Only the first rows of the first file are judged.
+    """
     from kmeans_dask.io.tables.features import likely_categories
 
     return likely_categories(_parquet_files(data, options).samples()[0])
 
 
 def warn_of_dialect(options: ReadOptions) -> None:
-    """Warn of each given setting that applies only to text tables, such as `separator`."""
+    """Warn that each given setting for text tables, such as `separator`, is ignored for Parquet."""
     for key in options.dialect:
         options.listener.warning(f"{key} has no meaning for Parquet. Leave it out.")
 

@@ -14,9 +14,11 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextlib.contextmanager
 def new_table_file(location: str, sync: bool = True) -> Iterator[str]:
-    """Yield a local path to fill, as `new_file` does, and name its folder if a write fails.
+    """Yield a local path to write, whose file is published at `location` when the block ends.
 
-    The errors of Python's and Arrow's `write` do not say which disk is full.
+    It is `new_file`, except that an error for a full disk names the folder. The errors of Python's
+    and Arrow's `write` do not say which disk is full. If `sync` is False, the file is not flushed
+    to disk.
     """
     with new_file(location, sync) as path:
         try:

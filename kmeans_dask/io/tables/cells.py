@@ -59,7 +59,10 @@ class Dialect:
 
     @property
     def encoding_hint(self) -> str:
-        """Advice for a file without rows: in the wrong encoding, a file can read as one line."""
+        """Advice on `encoding` to add to the error for a file without rows, or "" for UTF-8.
+
+        In the wrong encoding, a whole file can read as one line.
+        """
         return "" if self.encoding == Dialect.encoding else f" {ENCODING_REMEDY}"
 
 
@@ -83,7 +86,12 @@ class BadCellError(Exception):
         self.text = text
 
     def remedy(self, null_values: Sequence[str]) -> tuple[str, dict[str, object]]:
-        """Return advice on reading the cell as missing, and the setting if it likely is missing."""
+        """Return advice on how to read this cell as a missing value, and a suggested setting.
+
+        The advice is a sentence that adds the cell's text to `null_values`, the current list. The
+        setting is a dict with that longer list, or empty unless the text looks like a marker such
+        as "?". Both are empty if the cell is not text.
+        """
         if not self.text:
             return "", {}
         wanted = [*null_values, self.text]
@@ -150,7 +158,11 @@ def _without_null_numbers(values: Array, null_values: Sequence[str]) -> Array:
 
 
 def as_numbers(cells: Any, dialect: Dialect = _PLAIN) -> Array:
-    """Return the cells as NumPy numbers, with NaN for a missing value. Raise `BadCellError`."""
+    """Return the cells as NumPy numbers, with NaN for a missing value.
+
+    `dialect` gives the decimal and thousands marks, and further values that mean missing. Raise
+    `BadCellError` for a cell that is not a number.
+    """
     cells = plain(cells)
     if pa.types.is_decimal(cells.type):  # Arrow's direct cast does not give the nearest float.
         cells = cells.cast(pa.string())
@@ -178,7 +190,11 @@ def _in_standard_notation(text: Any, dialect: Dialect) -> Any:
 
 
 def _parse_floats(text: Any, as_written: Any) -> Array:
-    """Return text as float64. The error for a bad cell quotes that cell from `as_written`."""
+    """Parse an Arrow array of text as float64. Raise `BadCellError` at the first bad cell.
+
+    `as_written` holds the same cells before their decimal and thousands marks were changed. The
+    error quotes the cell from there.
+    """
     if (numbers := _try_floats(text)) is None:
         text = pc.replace_substring_regex(text, r"^\+([\d.])", r"\1")  # Drop a leading plus sign.
         numbers = _try_floats(text)
@@ -242,7 +258,10 @@ def is_vector_type(kind: Any) -> bool:
 
 
 def holds_vectors(kind: Any, cells: list[str]) -> bool:
-    """Return whether a column holds vectors. Text is judged from `cells`, a sample of it."""
+    """Return whether a column of the Arrow type `kind` holds a vector in each cell.
+
+    A text column does if most of `cells`, a sample of it, look like printed vectors.
+    """
     if is_text(kind):
         return 2 * sum(bool(_PRINTED.fullmatch(cell)) for cell in cells) > len(cells)
     return is_vector_type(kind)
@@ -265,10 +284,11 @@ def usual_length(cells: Any) -> int | None:
 
 
 def is_short(length: int, n_numeric: int) -> bool:
-    """Return whether vectors are too short to replace `n_numeric` columns as the features.
+    """Return whether vectors of `length` are too short to be taken as a table's features unasked.
 
-    An embedding is many times as long as the few numeric columns beside it. A short vector may be
-    just one more attribute, such as a pair of coordinates.
+    They are if they have fewer than twice as many values as the table has numeric columns
+    (`n_numeric`). An embedding is much longer. A short vector may be just one more attribute, such
+    as a pair of coordinates.
     """
     return length < 2 * n_numeric
 
@@ -308,7 +328,10 @@ def as_matrix(cells: Any, width: int, dtype: Any, null_values: tuple[str, ...] =
 
 
 def _whole_vectors(cells: Any, width: int, row_numbers: Array, dialect: Dialect) -> Array:
-    """Return vectors, of which none is missing, as a matrix. `row_numbers` is for errors."""
+    """Return an Arrow column of vectors, of which none is missing, as a matrix of `width` columns.
+
+    `row_numbers` gives the row to report for each vector, if it raises `BadCellError`.
+    """
     if pa.types.is_struct(cells.type):
         return _without_null_numbers(_from_spark(cells, width, row_numbers), dialect.null_values)
     values = cells.flatten()

@@ -83,7 +83,7 @@ _TOTALS_PER_ROW = 3 / 4
 
 
 class Conversion(NamedTuple):
-    """The description of a converted copy, as copy.json stores it."""
+    """What the binary copy of a text table holds. It is stored in the copy's copy.json."""
 
     features: FeatureColumns
     likely_id: str | None  #: A column that could serve as `id_column`.
@@ -91,9 +91,10 @@ class Conversion(NamedTuple):
 
 
 def find_or_convert(manifest: Manifest, options: ReadOptions) -> tuple[Copy, Conversion]:
-    """Return an up-to-date copy of a text table, converting the table if there is none.
+    """Return an up-to-date binary copy of a text table, and the description of what it holds.
 
-    A new copy replaces outdated copies of the same table that have the same settings.
+    The table is converted to .npy and Parquet files if there is no such copy. A new copy that is
+    kept replaces outdated copies of the same table that have the same settings.
     """
     prefix = f"input-{_settings_digest(manifest, options)}-"
     folder = None if options.convert_in is None else absolute(options.convert_in)
@@ -153,7 +154,10 @@ def _read_record(location: str) -> dict[str, Any] | None:
 def open_copy(
     name: str, copy: Copy, conversion: Conversion, options: ReadOptions
 ) -> tuple[Source, ColumnLookup | None]:
-    """Open a converted copy. Return its features, and its other columns if it has any."""
+    """Open the binary copy of a text table. Return its features, and its other columns or None.
+
+    `name` names the original table in messages.
+    """
     stems = [f"{copy.location}/{piece}" for piece in conversion.pieces]
     layer = npy_reader(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), options)
     title = f"{name} (counting its rows from 0)"
@@ -182,7 +186,10 @@ def text_files(manifest: Manifest, options: ReadOptions) -> Iterator[TextFile]:
 def convert(
     manifest: Manifest, folder: str, options: ReadOptions, limit: float = math.inf
 ) -> Conversion:
-    """Convert a text table into `folder`. Stop after the piece that brings the rows to `limit`."""
+    """Convert a text table to .npy and Parquet files in `folder`, and return their description.
+
+    It stops after the piece with which the number of rows reaches `limit`.
+    """
     files, without_rows = text_files(manifest, options), []
     for first in files:
         if first.first_rows:
@@ -217,7 +224,11 @@ def convert(
 def _extend_samples(
     first: TextFile, names: list[str], manifest: Manifest, options: ReadOptions, limit: float
 ) -> None:
-    """Scan the table until the named columns have enough values, and make those their samples."""
+    """Read on through a text table until the columns `names` have enough values to be judged.
+
+    The values replace those columns' samples in `first`, the table's first file with rows. Reading
+    also stops at the table's end, or after about `limit` rows.
+    """
 
     def tasks() -> Iterator[_PieceTask]:
         # The conversion opens the files again, and gives the notices about them then.
@@ -251,7 +262,11 @@ class _PieceResult:
 
 @dataclass(frozen=True)
 class _PieceTask:
-    """The task that converts one piece of text. Without features, it only samples `kept`."""
+    """The task that converts one piece of a text table to a .npy file and a Parquet file.
+
+    If it is given no feature columns, it writes nothing, and only returns the first values of the
+    columns in `kept`.
+    """
 
     parser: RowParser
     features: FeatureColumns
@@ -305,7 +320,7 @@ class _PieceTask:
                 pq.write_table(pa.table(kept), path, compression="none", **options)
 
     def _sample(self, cells: Any) -> list[str | None]:
-        """Return the first values of a column, followed by one None if it has missing values."""
+        """Return a column's first values that are not missing, then one None if any cell is."""
         values = likely_values(cells, self.parser.dialect.null_values)
         return values[:_SAMPLED_VALUES].to_pylist() + [None] * (len(values) < len(cells))
 
@@ -351,7 +366,11 @@ def _count_lines(data: bytes) -> int:
 
 
 def _not_a_number_error(where: str, error: BadCellError, null_values: tuple[str, ...]) -> DataError:
-    """Return the error for a cell that is not a number, with the settings that would read it."""
+    """Return the error for a cell that is not a number, with the settings that would read it.
+
+    `where` gives the cell's file, line and column. `null_values` is the current value of that
+    setting.
+    """
     value, (if_missing, settings) = error.text, error.remedy(null_values)
     if re.fullmatch(r"(?i)\s*[-+]?\d[\d.,' \xa0\u202f]*(e[-+]?\d+)?\s*", value):
         remedy = 'If that is how numbers are written, set `decimal: ","` or `thousands`.'
@@ -372,7 +391,12 @@ def _not_a_number_error(where: str, error: BadCellError, null_values: tuple[str,
 def _tasks_of(
     file: TextFile, features: FeatureColumns, kept: list[str], stem: str, options: ReadOptions
 ) -> Iterator[_PieceTask]:
-    """Yield a task for each piece of a file, and a last one that settles any leftover lines."""
+    """Yield a conversion task for each piece of a text file, and a last one for unparsed lines.
+
+    The last task parses any lines that the final piece left over, such as a row with an open quote.
+    `kept` names the columns to keep beside the features, such as ids. The paths of the written
+    files begin with `stem`.
+    """
     weights = options.named.get("weights")
     task = _PieceTask(
         file.parser,
@@ -391,11 +415,14 @@ def _tasks_of(
 def _run_in_order(
     tasks: Iterator[_PieceTask], options: ReadOptions
 ) -> Iterator[tuple[_PieceTask, _PieceResult]]:
-    """Run the tasks on the workers, and yield each one with its result, in order.
+    """Run conversion tasks on the workers, and yield each one with its result, in order.
 
-    A worker assumes that its piece begins with a new row. If the previous piece has leftover lines,
-    that was wrong, and the client runs the task again. The client also repeats a task that failed,
-    because only the client knows the line number that the error message needs.
+    A worker assumes that its piece begins with a new row. If the previous piece ended inside a
+    quoted cell or with empty rows, the client runs the task again with those lines in front. The
+    client also repeats a task that failed, because only it knows the line number that the error
+    needs.
+
+    Raise if a file has rows that hold the totals of other rows.
     """
     leftover, lines_before, totals = b"", 0, _TotalsCheck()
     for task, attempt in attempts(options.map_on_workers, _PieceTask.run, tasks):
@@ -414,7 +441,7 @@ def _run_in_order(
 
 
 class _PieceSums(NamedTuple):
-    """The statistics of one piece that `_TotalsCheck` needs.
+    """The column sums and counts of one piece of a text table, used to detect rows of totals.
 
     A row is "labelled" if its first cell has a word such as "Total".
     """
@@ -458,7 +485,10 @@ class _TotalsCheck:
         self._locate_labelled: Callable[[], str] | None = None
 
     def add(self, sums: _PieceSums, n_rows: int, locate: Callable[[int], str]) -> None:
-        """Add the statistics of the file's next piece. `locate` gives the line of a row in it."""
+        """Add the column sums of the file's next piece. Raise if a row is plainly a total.
+
+        `locate` turns the index of a row in that piece into its file and line, for messages.
+        """
         if sums.first_certain is not None:
             raise _totals_error(locate(sums.first_certain))
         if not self._n_rows:
@@ -472,7 +502,11 @@ class _TotalsCheck:
         self._n_labelled += sums.n_labelled
 
     def finish(self, units_rows: int, listener: Listener) -> None:
-        """Raise if the file holds totals. Warn if it may, or if its first row may hold units."""
+        """Judge the whole file, after its last piece. Raise if it has rows of totals.
+
+        Warn if it only may have them, or if its first row has no numbers and so may give the
+        columns' units. `units_rows` is the current value of that setting, for the warning.
+        """
         if self._n_rows <= 1:
             return
         if np.isnan(self._first_row).all():
@@ -496,7 +530,10 @@ class _TotalsCheck:
 
 
 def _is_sum(values: Array, sums: Array) -> Array:
-    """Return, for each column, whether its value equals the rest of a sum that includes it."""
+    """Return, for each column, whether one row's value is about the total of the other rows.
+
+    `values` is that row, and `sums` adds up all the rows, including that one. A zero never counts.
+    """
     with np.errstate(all="ignore"):
         return (values != 0) & np.isclose(values, sums - values, rtol=_ROUNDING, atol=0)
 

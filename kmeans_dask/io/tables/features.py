@@ -81,7 +81,11 @@ class TableSample(ABC):
         return self._values.get(i, [])
 
     def check_features(self, features: list[int]) -> None:  # noqa: B027  Optional to override.
-        """Raise if the columns at these positions could be read, but perhaps with wrong values."""
+        """Raise if the columns at the positions `features` might be misread without any error.
+
+        By default it does nothing. A text file checks that its header is not a row of data, and
+        that the dots in its numbers are not thousands marks.
+        """
 
     @functools.cached_property
     def positions(self) -> dict[str, list[int]]:
@@ -189,7 +193,11 @@ def choose_features(files: Sequence[TableSample], options: ReadOptions) -> Featu
 def check_later_columns(
     first: TableSample, later: TableSample, chosen: FeatureColumns, options: ReadOptions
 ) -> None:
-    """Raise if a later file has a column that would be a feature if the first file had it."""
+    """Raise if the file `later` has a likely feature column that the table's `first` file lacks.
+
+    Nothing is checked if `options.columns` lists the features, or if the `chosen` features are one
+    column of vectors.
+    """
     if options.columns or chosen.vector_length:
         return
     for i, name in enumerate(later.names):
@@ -205,7 +213,10 @@ def check_later_columns(
 
 
 def undersampled_columns(file: TableSample, options: ReadOptions) -> list[str]:
-    """Return the possible features whose samples have too few values to be judged."""
+    """Return the columns that may be features, but have too few sampled values to tell.
+
+    The list is empty if `options.columns` lists the features.
+    """
     if options.columns:
         return []
     names = (
@@ -231,7 +242,10 @@ def _is_empty(file: TableSample, i: int) -> bool:
 
 
 def _first_filled(files: Sequence[TableSample], i: int) -> tuple[TableSample, int]:
-    """Return the first file in which column `i` is not empty, and the column's position there."""
+    """Return the first file in which a column is not empty, and the column's position there.
+
+    `i` is its position in `files[0]`. If it is empty in every file, return `files[0]` and `i`.
+    """
     name = files[0].names[i]
     later = ((file, file.position_of(name)) for file in files[1:] if name in file.positions)
     if _is_empty(files[0], i):
@@ -256,7 +270,10 @@ def _is_prose(cells: list[str]) -> bool:
 
 
 def _density(cells: list[str]) -> float:
-    """Return the fraction of their range that distinct integers fill, or 0 for any other cells."""
+    """Return the number of cells divided by the size of their range, as 0.6 for "1", "2" and "5".
+
+    Return 0 unless the cells are distinct integers without a sign.
+    """
     if not cells or not all(map(str.isdecimal, cells)) or len(set(cells)) < len(cells):
         return 0
     values = list(map(int, cells))
@@ -294,7 +311,12 @@ def _reason_to_leave_out(file: TableSample, i: int) -> str | None:
 
 
 def _looks_like_ids(cells: list[str]) -> bool:
-    """Return whether cells are distinct integers that are dense, sorted or of one long width."""
+    """Return whether a column's sampled cells look like ids.
+
+    They must be distinct integers. They must also be sorted, or all have the same width of six
+    digits or more, or lie so close together that measurements would have repeated. A small sample
+    must be four or more consecutive integers.
+    """
     density = _density(cells)
     if not density or len(cells) < ENOUGH_VALUES:
         return density == 1 and len(cells) >= 4
@@ -381,7 +403,12 @@ def _guess_features(files: Sequence[TableSample], options: ReadOptions) -> list[
 def _ambiguous_columns_error(
     file: TableSample, features: list[int], doubts: dict[int, str], options: ReadOptions
 ) -> AmbiguousInputError:
-    """Return the error that asks for `columns`, and suggests the columns that are beyond doubt."""
+    """Return the error for numeric columns that may not be features. It suggests `columns`.
+
+    `features` holds the positions of all the candidates. `doubts` maps each doubtful position to
+    what the column may hold instead, such as "ids". The suggestion leaves those out, unless none
+    would remain.
+    """
     listed = ", ".join(f"{file.names[i]!r} may hold {what}" for i, what in doubts.items())
     rest = [file.names[i] for i in features if i not in doubts]
     has_ids = "ids" in doubts.values() and options.id_column is None
@@ -395,7 +422,11 @@ def _ambiguous_columns_error(
 
 
 def likely_id(file: TableSample, chosen: FeatureColumns) -> str | None:
-    """Return the first column that is not a feature and differs in every sampled row."""
+    """Return the name of a column that could serve as `id_column`, or None.
+
+    It is the first named column that is not among the `chosen` features, has a different value in
+    every sampled row, and holds neither vectors nor mostly fractions.
+    """
     features = set(chosen.names)
     for i, name in enumerate(file.names):
         if name in features or _UNNAMED.fullmatch(name) or _holds_vectors(file, i):

@@ -72,7 +72,11 @@ class _Table(NamedTuple):
         return self.numbers[POINTS]
 
     def reader(self, name: str) -> Callable[[slice], Any]:
-        """Return a function that reads a row range of the values for the named array."""
+        """Return a function that reads a row range of this table, for the Zarr array `name`.
+
+        That array holds the features, the weights, the known labels or the ids. Ids are read as
+        text.
+        """
         if self.ids and name == IDS:
             read_ids = self.ids.reader()
             return lambda rows: ids_as_text(read_ids(rows))
@@ -110,7 +114,11 @@ def write_store(
 def _open_tables(
     manifests: list[Manifest], scratch: str, options: ReadOptions, limit: float
 ) -> Iterator[_Table]:
-    """Yield the opened tables until they have `limit` rows. The first one decides the features."""
+    """Open and yield the tables to ingest, until they have `limit` rows together.
+
+    Consecutive inputs of one file format are one table. The first table decides the feature
+    columns. Text is converted into the folder `scratch`.
+    """
     rows: Any
     lookup: ColumnLookup | None
     # A shell passes each file of a glob as an argument, so neighbours of one format are one table.
@@ -173,7 +181,10 @@ def _create_arrays(
 
 
 def _write_rows(tables: list[_Table], arrays: dict[str, Any], rows: slice) -> None:
-    """Write a row range of whole chunks to Zarr arrays that have equally long chunks."""
+    """Copy a row range of the joined tables into the Zarr `arrays`, which are given by name.
+
+    The arrays must have equally long chunks, and `rows` must cover whole chunks.
+    """
     first = next(iter(arrays.values()))
     if root := getattr(first.store, "root", None):
         root.stat()  # If this worker cannot see the folder, Zarr would make another one.
@@ -192,7 +203,10 @@ def _write_rows(tables: list[_Table], arrays: dict[str, Any], rows: slice) -> No
 
 
 def _split_by_table(tables: list[_Table], rows: slice) -> Iterator[tuple[int, slice]]:
-    """Yield the index of each table that holds some of the rows, and their range in that table."""
+    """Yield the index of each table that holds some of the rows, and their range in that table.
+
+    `rows` counts over all the tables, one after another.
+    """
     first = 0
     for number, table in enumerate(tables):
         start, stop = max(rows.start - first, 0), min(rows.stop - first, table.rows.n_rows)
@@ -202,10 +216,11 @@ def _split_by_table(tables: list[_Table], rows: slice) -> Iterator[tuple[int, sl
 
 
 def _write_text_chunk(array: Any, number: int, texts: Any) -> None:
-    """Write one chunk of a text array from `create_array`, straight from Arrow's buffers.
+    """Write the Arrow `texts` as chunk `number` of a Zarr text array that `create_array` made.
 
-    Zarr's own encoder would need a Python object for each text. Its codec vlen-utf8 stores the
-    number of texts, and then each text after its length in bytes.
+    The chunk is encoded straight from Arrow's buffers, because Zarr's own encoder would need a
+    Python object for each text. Its codec vlen-utf8 stores the number of texts, and then each text
+    after its length in bytes.
     """
     [size] = array.chunks
     texts = pa.concat_arrays([*texts.chunks, pa.repeat("", size - len(texts))]).cast(pa.binary())

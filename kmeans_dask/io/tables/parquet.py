@@ -92,7 +92,11 @@ class _Batch(NamedTuple):
 
 
 class ParquetFiles(ColumnLookup):
-    """The Parquet files of one table, except those without rows. It can be sent to workers."""
+    """The Parquet files of one table, except those without rows. It can be sent to workers.
+
+    If `trust_marks` is False, reads check only each file's size, and not its ETag or modification
+    time. `copy` is the converted text table to which the files belong, if any.
+    """
 
     def __init__(
         self, manifest: Manifest, trust_marks: bool = True, copy: Copy | None = None
@@ -137,7 +141,12 @@ class ParquetFiles(ColumnLookup):
         self.is_remote = self.files[0].file.is_remote
 
     def _estimate_reader_bytes(self, group: Any, writer: str | None, columns: _FileSchema) -> None:
-        """Estimate the memory of each column's reader, from the table's largest row group."""
+        """Estimate and store the memory that reading each column takes.
+
+        `group` is the metadata of the table's largest row group, and `columns` is its file's
+        schema. `writer` names the program that wrote the file, since DuckDB writes much larger
+        pages.
+        """
         most = _LARGE_PAGES if "DuckDB" in (writer or "") else _USUAL_PAGES
         names = {stored: name for name, stored in columns.stored_names.items()}
         for chunk in map(group.column, range(group.num_columns)):
@@ -151,7 +160,11 @@ class ParquetFiles(ColumnLookup):
         return self._column_bytes.get(name, _USUAL_PAGES)
 
     def samples(self, null_values: tuple[str, ...] = ()) -> list["ParquetSample"]:
-        """Return a sample of the first file, and of each later file that has a new schema."""
+        """Return the columns and first cells of the first file, and of each file with a new schema.
+
+        Other partition keys count as a new schema. `null_values` lists further text that means
+        missing.
+        """
         first: dict[Any, _File] = {}
         for file in self.files:
             first.setdefault((id(file.columns), *file.entry.partition), file)
@@ -206,7 +219,10 @@ def _opened(file: StoredFile) -> Any:
 
 
 def _live_rows(entry: ManifestEntry, group_rows: list[int]) -> list[int]:
-    """Return the number of rows in each row group that Delta or Iceberg has not deleted."""
+    """Return the number of rows in each row group that Delta or Iceberg has not deleted.
+
+    `entry` is the file's entry in the manifest, and `group_rows` holds the stored row counts.
+    """
     if (deleted := entry.deleted_rows()) is None:
         return group_rows
     ends = itertools.pairwise(itertools.accumulate(group_rows, initial=0))
@@ -243,7 +259,10 @@ def _columns_of(stored: Any, manifest: Manifest) -> _FileSchema:
 
 
 def _batches_of(file: _File, names: list[str], size: int, first_group: int) -> Iterator[list[Any]]:
-    """Yield the named columns of a file in batches, from a row group on, without deleted rows."""
+    """Yield the named columns of a Parquet file, as lists of Arrow arrays of at most `size` rows.
+
+    Reading starts at the row group with the index `first_group`. Deleted rows are left out.
+    """
     schema, stored_names, defaults = file.columns
     constants = defaults | {clean(key): value for key, value in file.entry.partition.items()}
     types = dict(zip(schema.names, schema.types, strict=True))
@@ -506,7 +525,10 @@ class ParquetRows(StoredSource):
 def _feature_types(
     sample: ParquetSample, features: FeatureColumns, categories: set[str]
 ) -> list[Any]:
-    """Return the Arrow types of the features in one file. Raise if a type cannot be a feature."""
+    """Return the Arrow types of the features in one file. Raise if a type cannot be a feature.
+
+    The columns named in `categories` count as float64, because they are read as numeric codes.
+    """
     stored = {name: sample.types[sample.position_of(name)] for name in features.names}
     types = [pa.float64() if name in categories else stored[name] for name in features.names]
     for name, kind in zip(features.names, types, strict=True):

@@ -78,14 +78,16 @@ class RowParser:
     def parse(
         self, data: bytes, types: dict[int, Any], first_line: int, is_last: bool
     ) -> tuple[dict[int, Any], bytes]:
-        """Parse whole lines of UTF-8. Return the wanted columns, and the lines that must wait.
+        """Parse whole lines of UTF-8. Return the wanted columns, and the lines left unparsed.
 
-        `types` gives the Arrow type of each wanted column, by its position. A column of numbers
-        may still be returned as text. `first_line` is the line number of `data` in its file.
+        `types` gives the Arrow type of each wanted column, by its position. A column of numbers may
+        still be returned as text. `first_line` is the line number of `data` in its file, and
+        `is_last` says that no more text follows.
 
-        Lines must wait if their meaning depends on the text that follows: a row with an open
-        quote, and empty rows at the end. Empty rows count only if a filled row follows them,
-        because spreadsheets end their exports with empty rows.
+        Lines stay unparsed if their meaning depends on the text that follows: a row with an open
+        quote, and empty rows at the end. The caller puts them before the next piece. Empty rows
+        count only if a filled row follows them, because spreadsheets end their exports with empty
+        rows.
         """
         end = self._end_of_values(data)
         empty_rows = b"" if is_last else data[end:]
@@ -119,7 +121,11 @@ class RowParser:
         return end if self.n_columns == 1 or data[end:].strip(b" \r\n") else len(data)
 
     def _parse_with_arrow(self, data: bytes, types: dict[int, Any]) -> dict[int, Any] | None:
-        """Return the wanted columns, or None if Arrow fails on the text or might misread it."""
+        """Parse lines with Arrow's CSV reader. Return None if it fails or might misread them.
+
+        `types` gives the Arrow type of each wanted column by its position, and the result has the
+        same keys. If a cell does not fit its type, all the columns are returned as text.
+        """
         separator = self.separator
         if not separator.isascii() or (b'"' in data and not _has_simple_quotes(data, separator)):
             return None
@@ -275,9 +281,11 @@ class TextFile(TableSample):
     def _find_top_row(
         self, lines: list[str], separator: str, width: int
     ) -> tuple[int, list[str], int]:
-        """Find the first row after any title. Return its line's index, cells and number of lines.
+        """Find the header, or the first row of data if there is none, below any title lines.
 
-        A line is a title if it has fewer than `width` cells, or if few of its cells are filled.
+        Return its index in `lines`, its cells, and the number of lines that it spans. `width` is
+        the table's number of columns. Unless `skip_rows` is set, a line is a title if it has fewer
+        cells than that, or if few of its cells are filled.
         """
         may_have_title = self._dialect.skip_rows is None
         most_in_a_title = max(0, min(width - 2, width // 2)) if may_have_title else 0
@@ -315,7 +323,10 @@ class TextFile(TableSample):
         return line
 
     def _lines(self, start: int, count: int, only_filled: bool = False) -> list[str]:
-        """Return up to `count` lines from the index `start` on, or fewer if they are very long."""
+        """Return up to `count` lines from the index `start` on, or fewer if they are very long.
+
+        If `only_filled` is True, lines without any value are skipped and not counted.
+        """
         lines, size = [], 0
         with self._open() as text:
             every = iter(functools.partial(self._read_line, text), "")
@@ -340,7 +351,10 @@ class TextFile(TableSample):
         return pa.array([cells[i] for cells in self.first_rows if i < len(cells)], pa.string())
 
     def replace_sample(self, name: str, sample: list[str | None]) -> list[str]:
-        """Replace a column's sample by cells from later in the table. Return its new `values`."""
+        """Replace the sample of the column `name`, which is used to judge what the column holds.
+
+        Return the new sample as short strings, without the cells that seem to be missing.
+        """
         i = self.position_of(name)
         self._resampled[i] = pa.array(sample, pa.string())
         self._values.pop(i, None)
@@ -364,7 +378,11 @@ class TextFile(TableSample):
             yield functools.partial(read, start, start + PIECE_BYTES)
 
     def check_lone_header(self, features: Iterable[str]) -> None:
-        """Raise unless the top line of this file without rows is a header with the features."""
+        """Check a file that has no rows of data: raise unless its header names all the `features`.
+
+        A file with only a header is harmless. But if the header lacks a feature column, it may be a
+        row of data or misread text, which would be lost silently.
+        """
         if absent := [name for name in features if clean(name) not in self.positions]:
             raise DataError(
                 f"{self.path} has no rows, and line {self._top_line} is not a header with the "
@@ -373,7 +391,11 @@ class TextFile(TableSample):
             )
 
     def check_features(self, features: list[int]) -> None:
-        """Raise if the header may be a row of data, or if a dot in a number may mark thousands."""
+        """Raise if the header may be a row of data, or if a dot in a number may mark thousands.
+
+        `features` holds the positions of the feature columns. Dots are in doubt only if the
+        separator is ";" and neither `decimal` nor `thousands` is set.
+        """
         self._check_header(features)
         if self.parser.separator != ";" or self._dialect.decimal or self._dialect.thousands:
             return
@@ -387,7 +409,11 @@ class TextFile(TableSample):
                 )
 
     def _check_header(self, features: list[int]) -> None:
-        """Raise if the features' names are numbers, unless they are plainly names and not a row."""
+        """Raise if the header may be a row of data, because the feature columns' names are numbers.
+
+        `features` holds those columns' positions. It does not raise if `header` is set, or if the
+        numbers are plainly names, such as a run of consecutive years.
+        """
         names = [self.names[i] for i in features]
         if self._dialect.header is not None or not _are_numbers(names, self._dialect):
             return
@@ -408,7 +434,12 @@ class TextFile(TableSample):
 def _read_byte_range(
     file: StoredFile, newline: bytes, encoding: str, start: int, stop: int
 ) -> bytes:
-    """Return, in UTF-8, the lines of a file that begin at the offsets from `start` to `stop`."""
+    """Return the whole lines of a text file whose first byte lies in the range [`start`, `stop`).
+
+    The last line is read to its end, even past `stop`, so adjacent ranges give each line exactly
+    once. `newline` is the byte that ends a line. The text is decoded from `encoding`, and returned
+    as UTF-8.
+    """
 
     def next_line_start(offset: int) -> int:
         for at in range(offset - 1, offset + _LONGEST_LINE, _LOOK_AHEAD):
@@ -441,7 +472,11 @@ def _long_line_error(file: StoredFile) -> DataError:
 
 
 def _find_separator(lines: list[str], dialect: Dialect) -> tuple[str, int]:
-    """Return the separator that splits the most lines into equally many cells, and that number."""
+    """Return the separator of a text table's first lines, and the number of columns that it gives.
+
+    It is the one that `dialect` sets, or else the one that splits the most lines into equally many
+    cells.
+    """
 
     def widths(separator: str) -> Counter[int]:
         return Counter(map(len, _csv_reader(filter(str.strip, lines), separator)))
@@ -480,7 +515,10 @@ def _spaced_width(lines: list[str], n_lines_to_beat: int) -> int:
 
 
 def _is_r_header(line: str, cells: list[str], width: int) -> bool:
-    """Return whether a line is a header as R writes it: quoted, with no name for column 0."""
+    """Return whether a line is a header as R writes it: quoted, with no name for column 0.
+
+    `cells` are the line's cells, and `width` is the number of cells in a row of data.
+    """
     return line.startswith('"') and len(cells) == width - 1 > 1
 
 
@@ -491,16 +529,22 @@ def _are_numbers(cells: list[str], dialect: Dialect) -> bool:
 
 
 def _is_data(cells: list[str], below: list[str], dialect: Dialect) -> bool:
-    """Return whether a file's top row is numbers, with no sign that they are column names."""
+    """Return whether a file's top row is numbers, with no sign that they are column names.
+
+    `cells` is that row, and `below` holds the lines under it, whose cells are separated by
+    whitespace. A row of only missing values is data too.
+    """
     rows = [row for row in map(str.split, below) if len(row) == len(cells)]
     is_missing = set(cells) <= set(MISSING)
     return is_missing or (_are_numbers(cells, dialect) and not any(_signs_of_header(cells, rows)))
 
 
 def _signs_of_header(names: list[str], rows: list[list[str]]) -> tuple[bool, bool]:
-    """Return whether a top row of numbers differs from the rows under it in pattern, and in size.
+    """Return two signs that a top row of numbers (`names`) is a header for the `rows` under it.
 
-    Numbers that name columns, such as years and wavelengths, are sorted and often evenly spaced.
+    The first is that it is evenly spaced, or sorted, while the rows are not. The second is that its
+    numbers are far larger than theirs. Both are False unless it is sorted, as years and wavelengths
+    are.
     """
     header, body = _as_floats(names), [_as_floats(row) for row in rows[:_HEAD_LINES]]
     if not body or not _is_sorted(header):

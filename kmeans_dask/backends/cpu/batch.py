@@ -66,10 +66,11 @@ class BatchBuffers(NamedTuple):
 
 
 def batch_rows(n_words: int, n_groups: int) -> int:
-    """Return the number of rows in a batch: an odd multiple of a cache line of bounds.
+    """Return the number of rows in a batch, so that its working data fits in the L2 cache.
 
-    With a power of two, one row's bounds for different groups would evict each other from the
-    cache.
+    `n_words` is the number of 32-bit words in a row that is packed for the filter, and `n_groups`
+    is the number of groups of centres. The result is an odd multiple of 16. With a power of two,
+    one row's bounds for different groups would evict each other from the cache.
     """
     fitting = _BATCH_BYTES // (4 * (WORDS + n_words + n_groups))
     return (min(fitting, _MOST_BATCH_ROWS) // LANES | 1) * LANES
@@ -78,10 +79,10 @@ def batch_rows(n_words: int, n_groups: int) -> int:
 def new_batch(
     book: Codebook, n_rows: int | None = None, n_probes: int | None = None
 ) -> BatchBuffers:
-    """Allocate the buffers for a search, no larger than `n_rows` rows need.
+    """Allocate the buffers for a nearest-centre search, no larger than `n_rows` rows need.
 
-    With `n_probes`, each row is filtered against only that many groups, and all `n_rows` form one
-    batch.
+    `n_probes` is for a search of inverted lists. Each row is then filtered against only that many
+    groups of centres, and all `n_rows` form one batch.
     """
     n_words, d, n_groups = book.panels.shape[1], len(book.origin), n_probes or book.n_groups + 1
     size = usual = batch_rows(n_words, book.n_groups)
@@ -109,9 +110,10 @@ def new_batch(
 def pack_rows(
     book: Codebook, batch: BatchBuffers, rows: RawRows, count: int, packed: Array
 ) -> None:
-    """Convert the first `count` picked rows for the filter, and write them to `packed`.
+    """Convert the first `count` rows listed in `batch.picked` to the filter's number format.
 
-    The picked rows must be in rising order, because writing one row can overwrite the next.
+    Row i is written to `packed[i]`, with its terms of the error bounds. The list must be in rising
+    order, because writing one row can overwrite the next.
     """
     ahead = rows_ahead(rows)
     for place in range(-ahead, count):
@@ -135,14 +137,18 @@ def pack_rows(
 
 @inlined
 def pick_all(batch: BatchBuffers, count: int) -> None:
-    """Pick the first `count` rows of the batch."""
+    """Select rows 0 to `count` - 1 for a search, by listing them in `batch.picked`."""
     for place in range(count):
         batch.picked[place] = place
 
 
 @inner
 def reset_bounds(book: Codebook, batch: BatchBuffers, count: int, packed: Array) -> None:
-    """Clear the picked rows' best bounds so far, so that a search can start."""
+    """Prepare the first `count` rows listed in `batch.picked` for a new search.
+
+    Their best bounds so far become infinite, and their `batch.int8_error` is set. `packed` holds
+    the rows as `pack_rows` wrote them.
+    """
     for place in range(count):
         i = batch.picked[place]
         batch.best[i] = batch.rival[i] = batch.upper[i] = INFINITY
@@ -151,7 +157,11 @@ def reset_bounds(book: Codebook, batch: BatchBuffers, count: int, packed: Array)
 
 @merged
 def prepare_all(book: Codebook, batch: BatchBuffers, rows: RawRows) -> None:
-    """Pick every row of a batch, pack it into `batch.packed`, and start its search."""
+    """Prepare all of `rows`, which must fit in one batch, for a new search.
+
+    They are listed in `batch.picked` and converted for the filter into `batch.packed`, and their
+    best bounds so far are reset.
+    """
     pick_all(batch, rows.n_rows)
     pack_rows(book, batch, rows, rows.n_rows, batch.packed)
     reset_bounds(book, batch, rows.n_rows, batch.packed)
@@ -161,7 +171,12 @@ def prepare_all(book: Codebook, batch: BatchBuffers, rows: RawRows) -> None:
 def filter_tiles(
     book: Codebook, batch: BatchBuffers, packed: Array, group: int, count: int
 ) -> None:
-    """Filter the first `count` queued rows against one group of centres, a tile at a time."""
+    """Filter the first `count` rows listed in `batch.queue` against one group of centres.
+
+    `packed` holds the rows as `pack_rows` wrote them. Each row's two smallest bounds and best slot
+    go to `batch.first`, `batch.second` and `batch.slot`, at the row's position in the queue.
+    `count` is added to `batch.work`.
+    """
     batch.work[0] += count
     for spare in range(TILE_ROWS):
         batch.queue[count + spare] = batch.queue[0]
@@ -177,16 +192,22 @@ def filter_tiles(
 def _filter_group(
     book: Codebook, batch: BatchBuffers, packed: Array, group: int, count: int, lower: Array
 ) -> None:
-    """Filter the first `count` queued rows against one group, and update their bounds."""
+    """Filter the first `count` rows listed in `batch.queue` against one group of centres.
+
+    It updates each row's best centre so far in `batch`, and writes a lower bound on the row's
+    distance to the group to `lower[group, row]`. `packed` holds the rows from `pack_rows`.
+    """
     filter_tiles(book, batch, packed, group, count)
     _record_group(batch, packed, group, count, lower)
 
 
 @inlined
 def record_best(batch: BatchBuffers, packed: Array, at: int, probe: Index, lower: Array) -> None:
-    """Update a row's bounds from the output of `best_of_tile` at place `at` of the queue.
+    """Update one row's best centre and bounds so far, from the output of `filter_tiles`.
 
-    The lower bound for the group that was filtered goes to `lower[probe]`.
+    The row is `batch.queue[at]`. A lower bound on its distance to the group of centres that was
+    just filtered goes to `lower[probe, row]`. `probe` is the group's index or, for inverted lists,
+    its position among the lists that the row searches.
     """
     i = batch.queue[at]
     first, second = batch.first[at] + packed[i, BIAS], batch.second[at] + packed[i, BIAS]
@@ -201,7 +222,11 @@ def record_best(batch: BatchBuffers, packed: Array, at: int, probe: Index, lower
 
 @inner
 def _record_group(batch: BatchBuffers, packed: Array, group: int, count: int, lower: Array) -> None:
-    """Update the bounds of the first `count` queued rows, after filtering them against `group`."""
+    """Record the output of `filter_tiles` for the first `count` rows listed in `batch.queue`.
+
+    It updates each row's best centre so far in `batch`, and writes a lower bound on the row's
+    distance to the centres of `group` to `lower[group, row]`.
+    """
     for at in range(count):
         record_best(batch, packed, at, np.uint64(group), lower)
 
@@ -210,7 +235,12 @@ def _record_group(batch: BatchBuffers, packed: Array, group: int, count: int, lo
 def filter_picked(
     book: Codebook, batch: BatchBuffers, packed: Array, groups: range, count: int, lower: Array
 ) -> None:
-    """Filter every picked row against each of `groups`."""
+    """Filter the first `count` rows listed in `batch.picked` against each of `groups`.
+
+    It updates each row's best centre so far in `batch`, and writes a lower bound on the row's
+    distance to each group of centres to `lower[group, row]`. `packed` holds the rows from
+    `pack_rows`.
+    """
     for place in range(count):
         batch.queue[place] = batch.picked[place]
     for group in groups:
@@ -221,14 +251,20 @@ def filter_picked(
 def upper_square(
     book: Codebook, batch: BatchBuffers, packed: Array, i: int, slot: Index, lower_square: float
 ) -> np.float32:
-    """Turn a squared lower bound, for row `i` and one slot, into a squared upper bound."""
+    """Return an upper bound on the squared distance from row `i` to the centre in `slot`.
+
+    `lower_square` is the filter's lower bound on that squared distance.
+    """
     int8_error = np.float32(-2) * book.steps[slot] * batch.int8_error[i]
     return lower_square + packed[i, SLACK] + (book.slack[slot] + int8_error)
 
 
 @inlined
 def tighten(book: Codebook, batch: BatchBuffers, packed: Array, i: int) -> np.float32:
-    """Lower row `i`'s upper bound to that of its winner. Return the winner's squared bound."""
+    """Return an upper bound on the squared distance from row `i` to its best centre so far.
+
+    It also lowers `batch.upper[i]` to the square root of that bound, if the root is smaller.
+    """
     square = upper_square(book, batch, packed, i, batch.winner[i], batch.best[i])
     batch.upper[i] = smaller(np.sqrt(square) * UP, batch.upper[i])
     return square
@@ -236,7 +272,10 @@ def tighten(book: Codebook, batch: BatchBuffers, packed: Array, i: int) -> np.fl
 
 @inlined
 def _queue_home(batch: BatchBuffers, group: int, size: int) -> int:
-    """Queue the rows whose home is `group`, and return their count."""
+    """List in `batch.queue` the rows that are filtered against `group` first. Return their count.
+
+    `batch.home` gives that first group for each of the batch's `size` rows.
+    """
     for i in range(size):
         batch.flags[i] = batch.home[i] == np.uint32(group)
     return flagged(batch.flags, size, batch.queue)
@@ -244,7 +283,12 @@ def _queue_home(batch: BatchBuffers, group: int, size: int) -> int:
 
 @inlined
 def _queue_others(batch: BatchBuffers, group: int, size: int, bounds: Array) -> int:
-    """Queue the other picked rows whose `bounds` cannot reject `group`. Return their count."""
+    """List in `batch.queue` the rows whose nearest centre could be in `group`. Return their count.
+
+    `bounds` holds a lower bound on the distance to the group, for each of the batch's `size` rows.
+    Rows that are not being searched are left out, and so are those that were filtered against this
+    group first.
+    """
     for i in range(size):
         other = (batch.home[i] != np.uint32(group)) & (batch.home[i] != NOT_PICKED)
         batch.flags[i] = other & (not bounds[i] > batch.upper[i])
@@ -255,7 +299,12 @@ def _queue_others(batch: BatchBuffers, group: int, size: int, bounds: Array) -> 
 def filter_homes(
     book: Codebook, batch: BatchBuffers, packed: Array, size: int, lower: Array
 ) -> None:
-    """Filter each picked row against its home group. The batch has `size` rows."""
+    """Filter each row that is being searched against its most likely group of centres.
+
+    `batch.home` gives that group for each of the batch's `size` rows. It updates each row's best
+    centre so far in `batch`, and its lower bound on the distance to the group in `lower[group,
+    row]`.
+    """
     for group in range(book.n_groups):
         count = _queue_home(batch, group, size)
         if count:
@@ -266,7 +315,12 @@ def filter_homes(
 def filter_others(
     book: Codebook, batch: BatchBuffers, packed: Array, size: int, lower: Array
 ) -> None:
-    """Filter each picked row against every other group that its bounds cannot reject."""
+    """After `filter_homes`, filter each row against the other groups that could be nearest.
+
+    A group of centres is skipped if `lower[group, row]`, the lower bound on the distance to it, is
+    above the row's upper bound. For the other groups, that entry and the row's best centre so far
+    in `batch` are updated. The batch has `size` rows.
+    """
     for group in range(book.n_groups):
         count = _queue_others(batch, group, size, lower[group])
         if count:
@@ -296,7 +350,11 @@ def _scaled_cost_down(book: Codebook, cost: float) -> np.float32:
 def bound_above(
     book: Codebook, batch: BatchBuffers, rows: RawRows, packed: Array, count: int
 ) -> None:
-    """Lower each picked row's upper bound to the distance that its winner so far proves."""
+    """Lower each row's `batch.upper` to an upper bound on the distance to its best centre so far.
+
+    This applies to the first `count` rows listed in `batch.picked`. The PCA filter gives no upper
+    bounds, so for it the distance is computed from `rows` in float64.
+    """
     ahead = rows_ahead(rows)
     for place in range(count):
         i = batch.picked[place]
@@ -318,12 +376,15 @@ def recheck(
     lower: Array,
     probes: Array,
 ) -> None:
-    """Label the queued rows exactly, and renew their bounds.
+    """Label the first `count` rows listed in `batch.queue`, by their distances in float64.
 
-    Each row computes the float64 distance to its winner, and then to every centre whose lower bound
-    is within the best distance so far. A group that was not filtered can be skipped, because it lay
-    beyond the row's upper bound, which only falls. Unless `probes` is empty, it lists the only
-    groups of each row, and `lower` is indexed by position in that list.
+    It writes `batch.label` and `batch.upper`, and renews `lower[group, row]`, the lower bound on a
+    row's distance to the other centres of a group. Unless `probes` is empty, it lists the only
+    groups that each row searches, and `lower` is indexed by position in that list.
+
+    Each row computes the distance to the filter's best centre, and then to every centre whose lower
+    bound is within the best distance so far. A group that was not filtered can be skipped, because
+    it lay beyond the row's upper bound, which only falls.
     """
     bounds, ahead = batch.bounds[0], rows_ahead(rows)
     for place in range(count):
@@ -375,9 +436,12 @@ def recheck(
 
 @inner
 def _accept(book: Codebook, batch: BatchBuffers, packed: Array, count: int, lower: Array) -> int:
-    """Label each picked row whose winner is proven. Queue the others, and return their count.
+    """Label the rows whose nearest centre the filter has proven. Return the number of other rows.
 
-    The winner is proven if its upper bound is below the lower bound of every other centre.
+    It goes through the first `count` rows listed in `batch.picked`. A centre is proven if its upper
+    bound is below the lower bound of every other centre. It then goes to `batch.label`, and
+    `lower[group, row]` becomes a bound for the rest of its group. The other rows are listed in
+    `batch.queue`.
     """
     n_undecided = 0
     for place in range(count):
@@ -395,7 +459,11 @@ def _accept(book: Codebook, batch: BatchBuffers, packed: Array, count: int, lowe
 def decide(
     book: Codebook, batch: BatchBuffers, rows: RawRows, packed: Array, count: int, lower: Array
 ) -> None:
-    """Set `batch.label` for the picked rows: from their bounds, or else by a float64 recheck."""
+    """Set `batch.label` for the first `count` rows listed in `batch.picked`, after filtering.
+
+    A row is rechecked in float64 unless its bounds prove its label. Afterwards `lower[group, row]`
+    is a lower bound on the row's distance to every centre of the group except its own.
+    """
     n_undecided = _accept(book, batch, packed, count, lower)
     recheck(book, batch, rows, packed, n_undecided, lower, _EVERY_GROUP)
 
@@ -404,7 +472,11 @@ def decide(
 def update_labels(
     batch: BatchBuffers, rows: RawRows, weights: Array, count: int, labels: Array, sums: ClusterSums
 ) -> None:
-    """Copy the picked rows' new labels to `labels`, and move changed rows between `sums`."""
+    """Copy `batch.label` to `labels`, for the first `count` rows listed in `batch.picked`.
+
+    Unless `sums` is empty, each row whose label changes is also moved from its old cluster's sum to
+    its new one's, in place. Empty `weights` mean that every row has weight 1.
+    """
     if not len(sums.counts):
         for place in range(count):
             labels[batch.picked[place]] = batch.label[batch.picked[place]]

@@ -66,8 +66,10 @@ def plan_layout(
 ) -> CodebookLayout:
     """Return a layout that puts centres that are near one another in groups of whole panels.
 
-    `most_groups` limits the bounds that each row stores. `keeps_rows` says that rows are packed
-    once for many iterations. Unless `filter_` is given, a trial chooses the filter.
+    `most_groups` limits the number of groups, since a row may store one bound for each.
+    `keeps_rows` says that rows are converted for the filter once, for many iterations. Unless
+    `filter_` is given, a trial chooses the filter. A group is made large enough that filtering one
+    row against it takes `least_group_cycles` CPU cycles.
     """
     k, (origin, scale, scaled) = len(centres), _origin_and_scale(centres)
     choice = FilterChoice(filter_, 0, True) if filter_ else choose_filter(scaled, keeps_rows)
@@ -87,7 +89,11 @@ def plan_layout(
 
 
 def inverted_list_layout(centres: Array, parents: Array, n_probe: int) -> CodebookLayout:
-    """Return a layout with one group for each inverted list, that is, each parent's children."""
+    """Return a layout in which the centres that have the same parent form one group.
+
+    `parents` gives each centre's parent, which is the index of its inverted list. `n_probe` is the
+    number of lists that a row searches, and affects only the choice of filter.
+    """
     origin, scale, scaled = _origin_and_scale(centres)
     sizes = np.bincount(parents)
     starts = np.append(0, np.cumsum((sizes + LANES - 1) // LANES))
@@ -99,9 +105,10 @@ def inverted_list_layout(centres: Array, parents: Array, n_probe: int) -> Codebo
 
 
 def ordered_layout(others: Array) -> CodebookLayout:
-    """Return a layout with one group in the given order, for a search for near-duplicates.
+    """Return a layout that keeps the vectors `others` in their order, as one group of centres.
 
-    Such a search has a small radius, so even the coarsest filter rejects nearly every pair.
+    It is for a search for near-duplicates, and uses the coarsest filter that keeps every feature.
+    Such a search has a small radius, so even that filter rejects nearly every pair.
     """
     k, d = others.shape
     origin, scale, _ = _origin_and_scale(others[:: ceil_div(k, _ORIGIN_SAMPLE)])
@@ -111,9 +118,11 @@ def ordered_layout(others: Array) -> CodebookLayout:
 
 
 def _origin_and_scale(centres: Array) -> tuple[Array, float, Array]:
-    """Return an origin and a scale for the filter, and the scaled centres.
+    """Return an origin, a scale, and the centres as the filters see them: (c - origin) × scale.
 
-    A filter's error grows with the distance from the origin, so the origin is the centres' median.
+    A filter's error grows with the distance from the origin, so the origin is the median of a
+    sample of the centres. The scale is a power of two, and the scaled centres are clipped to
+    ±`BOX`.
     """
     sample = np.sort(centres[:: ceil_div(len(centres), _ORIGIN_SAMPLE)], axis=0)
     origin = sample[len(sample) // 2] / 2 + sample[(len(sample) - 1) // 2] / 2
@@ -129,7 +138,7 @@ def _origin_and_scale(centres: Array) -> tuple[Array, float, Array]:
 
 
 def usual_groups(k: int, n_features: int) -> int:
-    """Return the number of groups that the float32 filter gets if memory is not limited."""
+    """Return how many groups `k` centres form for the float32 filter, if memory is not limited."""
     least_panels = ceil_div(_LEAST_GROUP_CYCLES, n_features + PANEL_CYCLES)
     return min(ceil_div(k, LANES * least_panels), _MOST_GROUPS)
 
@@ -157,10 +166,10 @@ def regrouped(
 
 
 def _neighbours_together(centres: Array, ids: Array, size: int) -> Array:
-    """Order `ids` so that each run of `size` centres is compact.
+    """Return `ids` reordered so that each consecutive group of `size` holds nearby centres.
 
-    The centres are split in two along their principal axis, and then each half is split in the same
-    way.
+    `ids` are indices into `centres`. Those centres are split in two along their principal axis, and
+    then each half is split in the same way.
     """
     if len(ids) <= size:
         return ids
@@ -209,7 +218,11 @@ def pack_codebook(centres: Array, layout: CodebookLayout) -> Codebook:
 
 
 def _basis_panels(components: Array) -> Array:
-    """Return principal components as float32 panels. The last slot is left for the residual."""
+    """Return principal components, given as rows, in float32 panels with one component per slot.
+
+    The last slot holds zeros. The PCA filter uses that position for the length of the part of a
+    vector that the components do not explain.
+    """
     rows = np.vstack([components, np.zeros(components.shape[1])])
     panels = aligned((len(rows) // LANES, rows.shape[1], LANES), np.float32)
     panels[:] = rows.reshape(-1, LANES, rows.shape[1]).swapaxes(1, 2)
@@ -218,7 +231,11 @@ def _basis_panels(components: Array) -> Array:
 
 @compiled
 def _pack(book: Codebook, centres: RawRows, means: RawRows, floats: Array, words: Array) -> None:
-    """Fill a codebook's arrays from the centres and the groups' means."""
+    """Convert the centres for the filter, and write them to the arrays of `book`.
+
+    `means` holds the mean of each group of centres, or is empty. The means go in the slots after
+    the centres. `floats` and `words` are scratch space for one vector.
+    """
     group, n_slots = 0, len(book.ids)
     for slot in range(n_slots + means.n_rows):
         rows, index = (centres, book.ids[slot]) if slot < n_slots else (means, slot - n_slots)
@@ -246,7 +263,10 @@ def _pack(book: Codebook, centres: RawRows, means: RawRows, floats: Array, words
 
 
 def centre_drift(book: Codebook, earlier: Array) -> Array:
-    """Return how far each centre has moved from `earlier`, in scaled units and rounded up."""
+    """Return an upper bound on how far each centre of `book` is from its row in `earlier`.
+
+    The distances are multiplied by `book.scale`, like all the filter's bounds.
+    """
     drift = np.empty(len(earlier), np.float32)
     _drift(as_rows(book.centres), frozen(earlier), book.scale, drift)
     return drift

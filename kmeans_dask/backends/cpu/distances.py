@@ -39,13 +39,20 @@ TERMS: dict[Norm, int] = {"squared": SQUARED, "absolute": ABSOLUTE}
 
 
 def _tile_sums(terms: int) -> Any:
-    """Return a vector function that sums `SQUARED`, `ABSOLUTE` or `PRODUCT` terms for a tile."""
+    """Return a SIMD function that sums over the features, for a few rows and one panel of centres.
+
+    `terms` says what is summed: (x - c)² for `SQUARED`, |x - c| for `ABSOLUTE` or x c for
+    `PRODUCT`.
+    """
 
     @vector_code
     def write(
         v: Vectors, block: Any, first: Int, panel: Any, one: Double, out: Any, slot: Int
     ) -> None:
-        """Sum the terms for a tile of rows from `first` on and one panel, into `out[:, slot:]`.
+        """Sum the terms for `FLOAT64_TILE_ROWS` rows of `block`, from `first` on, and one panel.
+
+        The sums go to the same rows of `out`, in the `LANES` columns from `slot` on. `one` must be
+        1.0.
 
         Every second row computes x - c as x + c × -1. That has the same bits, but runs on the CPU's
         multipliers, which are less busy than its adders. `one` is an argument, because the compiler
@@ -81,7 +88,10 @@ def as_panels(centres: Array) -> Array:
 
 
 def new_block(n_features: int) -> Array:
-    """Allocate scratch space into which `widen` can write a whole number of tiles of rows."""
+    """Allocate scratch space for a multiple of 16 rows in float64, about 2,048 values if they fit.
+
+    One spare SIMD vector follows it in memory, because `widen` writes whole vectors.
+    """
     n_rows = max(_BLOCK_VALUES // n_features // _LEAST_BLOCK_ROWS, 1) * _LEAST_BLOCK_ROWS
     return np.ndarray((n_rows, n_features), np.float64, np.zeros(n_rows * n_features + LANES))
 
@@ -90,7 +100,11 @@ def new_block(n_features: int) -> Array:
 def _all_sums(
     rows: RawRows, panels: Array, terms: int, one: float, block: Array, out: Array
 ) -> None:
-    """Write the sum of the terms for every row and slot to `out`. `one` must be 1.0."""
+    """Write the distance or dot product of every row and packed centre to `out[row, slot]`.
+
+    `terms` is `SQUARED`, `ABSOLUTE` or `PRODUCT`. `one` must be 1.0, and `block` is scratch space
+    from `new_block`. `out` needs `FLOAT64_TILE_ROWS` spare rows.
+    """
     for start in range(0, rows.n_rows, len(block)):
         count, here = min(len(block), rows.n_rows - start), out[start:]
         widen(rows, start * rows.n_features, count * rows.n_features, block)
@@ -105,7 +119,11 @@ def _all_sums(
 
 
 def all_sums(rows: Array, panels: Array, n_centres: int, terms: int) -> Array:
-    """Return the rows × centres matrix of sums of `terms`, for centres from `as_panels`."""
+    """Return the rows × centres matrix of distances or dot products, in float64.
+
+    `terms` is `SQUARED` for squared distances, `ABSOLUTE` for Manhattan distances or `PRODUCT` for
+    dot products. `panels` holds the `n_centres` centres, as `as_panels` returns them.
+    """
     out = np.empty((len(rows) + FLOAT64_TILE_ROWS, len(panels) * LANES))
     _all_sums(as_rows(rows), panels, terms, 1.0, new_block(rows.shape[1]), out)
     return out[: len(rows), :n_centres]
@@ -161,7 +179,8 @@ def own_costs(rows: Array, centres: Array, labels: Array, norm: Norm = "squared"
 def rough_cost(v: Vectors, rows: Any, index: Int, centre: Any) -> Double:
     """Return the squared distance from row `index` to a centre, added in the fastest order.
 
-    The result is within `_ORDER_ERROR` and `_ORDER_UNDERFLOW` of the reference's.
+    It is computed in float64, but its last bits can differ from the reference backend's. The
+    relative error is under `_ORDER_ERROR`, apart from an absolute one under `_ORDER_UNDERFLOW`.
     """
     d, total = centre.shape[0], v.variable(v.broadcast(F64(0)))
 
@@ -184,9 +203,11 @@ def precedes(
     b: tuple[float, Index],
     row: Array,
 ) -> bool:
-    """Return whether the reference ranks centre `a` before centre `b` for row `index`.
+    """Return whether row `index` is nearer to centre `a` than to centre `b`, by the exact rule.
 
-    Each centre is given as its `rough_cost` and its index. `row` is scratch space.
+    `a` and `b` are each a pair of the centre's `rough_cost` and its index in `centres`. If those
+    costs are too close to decide, they are computed again as the reference backend does, and a tie
+    goes to the lower index. `row` is scratch space.
     """
     if abs(a[0] - b[0]) > _ORDER_ERROR * b[0] + _ORDER_UNDERFLOW:
         return a[0] < b[0]
@@ -195,7 +216,10 @@ def precedes(
 
 @inlined
 def is_within(rows: RawRows, index: int, centre: Array, most_cost: float, row: Array) -> bool:
-    """Return whether the reference's cost from row `index` to a centre is at most `most_cost`."""
+    """Return whether the squared distance from row `index` to `centre` is at most `most_cost`.
+
+    The answer is always the same as the reference backend's. `row` is scratch space for one row.
+    """
     cost = rough_cost(rows, index, centre)
     if abs(cost - most_cost) <= _ORDER_ERROR * most_cost + _ORDER_UNDERFLOW:
         widen(rows, index * rows.n_features, rows.n_features, row)
@@ -209,7 +233,11 @@ def is_within(rows: RawRows, index: int, centre: Array, most_cost: float, row: A
 def _precedes_exactly(
     rows: RawRows, index: int, centres: Array, a: Index, b: Index, row: Array
 ) -> bool:
-    """Compare two centres by the reference's own sums, and on a tie by their indices."""
+    """Return whether row `index` is nearer to `centres[a]` than to `centres[b]`.
+
+    The squared distances are added in the reference backend's order, and a tie goes to the lower
+    index. `row` is scratch space for one row.
+    """
     widen(rows, index * rows.n_features, rows.n_features, row)
     cost_a = cost_b = 0.0
     for j in range(rows.n_features):
@@ -233,7 +261,12 @@ def scaled(rows: Array, mean: Array, scale: Array) -> Array:
 
 @compiled
 def _scale(rows: RawRows, means: Array, scales: Array, run: Array, out: Array) -> None:
-    """Write (x - mean) / scale to the flat `out`. `means` and `scales` cover one run of rows."""
+    """Write (x - mean) / scale for every value of `rows` to the one-dimensional `out`.
+
+    Several rows are scaled at a time, to fill SIMD vectors. So `means` and `scales` hold the
+    columns' means and scales, repeated once for each of those rows. `run` is scratch space for that
+    many values, plus `LANES`.
+    """
     for start in range(0, len(out), len(means)):
         scaled_run = out[start : start + len(means)]
         widen(rows, start, len(scaled_run), run)

@@ -65,15 +65,18 @@ class Filter(NamedTuple):
 
 
 def underflow_error(n_features: int, scale: float) -> float:
-    """Return δ, which bounds the grid's rounding and the underflow of the reference's squares.
+    """Return δ, the absolute part of a filter's error bound on a squared distance.
 
-    The grid moves x - c by at most g = 2⁻⁵⁹ √d, and its square by 2g‖x - c‖ + g² ≤ uN + 2g² / u.
+    `scale` is the factor by which the filter multiplies its vectors. δ covers underflow in the
+    reference backend's squares, and the rounding of scaled values to multiples of 2⁻⁶⁰. That
+    rounding moves x - c by at most g = 2⁻⁵⁹ √d, and its square by 2g‖x - c‖ + g² ≤ uN + 2g² / u, in
+    the notation of this module's docstring.
     """
     return min(n_features * (2.0**-92 + 2.0**-1074 * scale * scale), 1e30)
 
 
 def _scaler(clip: bool) -> Any:
-    """Return the vector function behind `shift_and_scale`, with or without clipping to the box."""
+    """Return the SIMD function behind `shift_and_scale`. `clip` limits the values to ±`BOX`."""
 
     @simd.vector_code
     def write(v: Vectors, rows: Any, first: Int, origin: Any, scale: Double, out: Any) -> Double:
@@ -111,7 +114,12 @@ def shift_and_scale(rows: RawRows, index: int, origin: Array, scale: float, out:
 
 @inlined
 def bias_and_slack(norm: float, error: float) -> tuple[float, float]:
-    """Return a vector's terms of the lower and the upper bound, from its squared norm and ε."""
+    """Return one vector's two terms in the filter's bounds on a squared distance.
+
+    The first is its term of the lower bound, and the second is what it adds to that for the upper
+    bound. `norm` is its squared norm, and `error` is the filter's relative error bound. The second
+    term is infinite if the vector is so long that it may have been clipped.
+    """
     return (1 - error) * norm, 2 * error * norm if norm < INSIDE else math.inf
 
 
@@ -173,7 +181,11 @@ def _round_to_int16(v: Vectors, values: Any, factor: simd.Single, out: Any) -> N
 
 @inlined
 def to_int16(values: Array, norm: float, out: Array) -> float:
-    """Quantise a scaled vector to int16, in whole SIMD vectors. Return the quantisation step."""
+    """Quantise a vector to int16 in `out`, and return the value that one integer step stands for.
+
+    `norm` is the vector's squared norm. It works in whole SIMD vectors, so both arrays need spare
+    room at their ends.
+    """
     step = math.sqrt(max(norm, _LEAST_VALUE * _LEAST_VALUE)) * (1 / _INT16_LENGTH)
     _round_to_int16(values, np.float32(1 / step), out)
     return step
@@ -208,7 +220,11 @@ def int8_filter(n_features: int) -> Filter:
 
 @simd.vector_code
 def _round_to_int8(v: Vectors, values: Any, out: Any) -> _TwoSingles:
-    """Quantise a vector to unsigned bytes. Return the step, and the squared error in steps."""
+    """Quantise `values` to unsigned bytes in `out`, with 128 standing for zero.
+
+    Return the value that one integer step stands for, and the sum of the squared rounding errors,
+    measured in steps.
+    """
     build, integers = v.builder, ir.VectorType(I32, LANES)
     target = build.bitcast(out.data, I8.as_pointer())
     # Without the sign, floats order as their bit patterns do, and integers compare faster.
@@ -235,7 +251,12 @@ def _round_to_int8(v: Vectors, values: Any, out: Any) -> _TwoSingles:
 
 @inlined
 def row_to_int8(values: Array, norm: float, row: Array) -> None:
-    """Quantise a scaled row to int8, in whole SIMD vectors, and write it to the packed `row`."""
+    """Quantise a row's scaled `values` to int8, and write them to `row` in the packed format.
+
+    `norm` is their squared norm. The quantisation step, the norm of the rounding error and the
+    row's length go to the columns `STEP`, `RESIDUAL` and `LENGTH`. It writes whole SIMD vectors,
+    and so can write past the end of `row`.
+    """
     step, residual = _round_to_int8(values, row[tiles.WORDS :])
     row[tiles.STEP], row[tiles.RESIDUAL] = step, step * np.sqrt(residual)
     row[tiles.LENGTH] = np.sqrt(np.float32(norm))
@@ -250,9 +271,10 @@ def int8_error(book: Codebook, row: Array) -> float:
 
 @inlined
 def centre_to_int8(book: Codebook, values: Array, slot: int, out: Array) -> float:
-    """Quantise a scaled centre to signed bytes, and return its quantisation step.
+    """Quantise a centre's scaled `values` to signed bytes in `out`. Return the quantisation step.
 
-    It also sets the centre's entry in `book.offsets`, and updates `book.extremes`.
+    It also sets `book.offsets[slot]`, and updates the largest norm and rounding error of any centre
+    in `book.extremes`.
     """
     step, residual = _round_to_int8(values, out)
     codes, total, squares = out.view(np.uint8), 0, 0
@@ -288,7 +310,11 @@ def pca_filter(components: Array) -> Filter:
 
 @inlined
 def to_components(book: Codebook, values: Array, norm: float, out: Array) -> None:
-    """Write a scaled vector's principal components to `out`, followed by its residual's length."""
+    """Write a vector's coordinates on the PCA filter's components to `out`.
+
+    `norm` is the vector's squared norm. The entry after the coordinates gets an upper bound on the
+    length of the part of the vector that they do not explain.
+    """
     explained = tiles.project(book.basis, values, out)
     out[len(book.basis) * LANES - 1] = math.sqrt(max(norm - explained, 0.0) + book.error * norm)
 
@@ -388,7 +414,11 @@ def choose_filter(
 
 
 def _trial_centres(gaps: Array) -> tuple[Array, Array]:
-    """Return the indices of the centres for a trial, and how many centres each one represents."""
+    """Return the indices of the centres to try filters on, and how many centres each represents.
+
+    `gaps` holds the squared distances from a few query centres (its rows) to all centres. The
+    sample has evenly spaced centres, and those nearest to each query.
+    """
     k, per_query = gaps.shape[1], _MOST_TRIAL_CENTRES // _QUERIES
     counts, stride = np.zeros(k), ceil_div(k, _MOST_TRIAL_CENTRES)
     counts[::stride] = stride

@@ -71,7 +71,11 @@ def _two_smallest(costs: Array, indices: Array) -> None:
 def plan_index(
     backend: Backend, centres: Array, bytes_per_row: int | None, n_rows: int | None
 ) -> "FilteredIndex":
-    """Return an index with a layout that suits the centres. The hints are those of `Backend`."""
+    """Return an index for nearest-centre searches, with a filter and groups that suit the centres.
+
+    `bytes_per_row` is the memory that each row may keep between iterations, and `n_rows` is how
+    many rows will be labelled. Either may be None, and both affect only speed.
+    """
     centres = frozen(centres, np.float64)
     is_small = n_rows is not None and n_rows * centres.size < _WORTH_CHOOSING
     most_groups = 1 if is_small else None  # A small search does not repay forming groups.
@@ -86,8 +90,9 @@ def plan_index(
 class FilteredIndex(DirectIndex):
     """An index for squared distances, in which a filter rejects most centres cheaply.
 
-    Its accumulators may keep `bytes_per_row`. The centres belong to Lloyd's iteration `iteration`,
-    and may be regrouped from iteration `regroup_at` on.
+    Its accumulators may keep `bytes_per_row` of memory for each row between iterations. The centres
+    belong to Lloyd's iteration `iteration`. From iteration `regroup_at` on, the groups in `layout`
+    may be formed again, to separate moving centres from those that stand still.
     """
 
     def __init__(
@@ -112,7 +117,11 @@ class FilteredIndex(DirectIndex):
 
     @functools.cached_property
     def _centre_gaps(self) -> CentreTables:
-        """Elkan's table. A centre's gaps to the groups are the bounds that it gets as a row."""
+        """Elkan's table: a lower bound on the distance from each centre to each group of centres.
+
+        A centre's distance to itself is left out. The table is found by labelling the centres as if
+        they were rows.
+        """
         state = self.label_once(self.centres, strategies.YINYANG)
         by_group = state.group_bounds.swapaxes(0, 1).reshape(self.layout.n_groups, -1)
         # The bounds leave out the row's label. For a copy of an earlier centre, that label is the
@@ -124,7 +133,11 @@ class FilteredIndex(DirectIndex):
     def label_once(
         self, rows: Array, strategy: int, weights: Array = UNWEIGHTED, sums: ClusterSums = NO_SUMS
     ) -> RowBounds:
-        """Label rows without bounds from an earlier call, and add them to `sums` if it is given."""
+        """Return the rows' labels and distance bounds, without using bounds from an earlier call.
+
+        `strategy` is one of the constants in `strategies`, such as `HAMERLY`. If `sums` is given,
+        each row is added to its cluster's sum in place, with its entry of `weights`.
+        """
         book = self.book
         self._rows_labelled += len(rows)
         if strategy == strategies.ELKAN and self._rows_labelled < len(self.centres):
@@ -170,9 +183,11 @@ class FilteredIndex(DirectIndex):
         return n_rows * (bounds + self._packed_bytes(strategy))
 
     def _packed_bytes(self, strategy: int) -> int:
-        """Return the bytes per row for keeping the packed rows, or 0 if they are not kept.
+        """Return the size of a row in the filter's format, or 0 if such rows are not kept.
 
-        They are kept if packing shrinks them, and they take at most half of the spare memory.
+        They are kept between iterations only if all three conditions hold: `strategy` keeps bounds
+        (`HAMERLY` or `YINYANG`), the filter is not the float32 one, and they take at most half of
+        the memory per row that the labels and bounds leave.
         """
         n_bytes = packed_row_bytes(self.layout.filter.words)
         spare = self._bytes_per_row - strategies.bound_bytes(strategy, self.layout.n_groups)
@@ -197,9 +212,11 @@ class _UnboundedAccumulator(ClusterAccumulator):
 
 
 class BoundedAccumulator(ClusterAccumulator):
-    """An accumulator that keeps labels and bounds, and moves only the rows that change cluster.
+    """An accumulator of cluster sums that keeps labels and distance bounds between iterations.
 
-    Its `work` is the number of (row, group) pairs that the bounds could not skip.
+    It updates the sums only for rows that change cluster. `strategy` is one of the constants in
+    `strategies`. With `keeps_rows`, it also keeps the rows in the filter's format. Its `work` is
+    the number of pairs of a row and a group of centres that the bounds could not skip.
     """
 
     index: FilteredIndex
@@ -288,7 +305,11 @@ class PackedSample(SmallSample):
 def _label_sample(
     centres: Array, k: int, panels: Array, one: float, tile: Array, labels: Array, least: Array
 ) -> None:
-    """Write the label and the two smallest costs of each row in `panels`, for `k` centres."""
+    """Write each row's nearest centre to `labels`, and its two smallest costs to `least[:, row]`.
+
+    Here `panels` holds the rows, not the centres. `centres` has `k` centres, and then spare rows up
+    to a multiple of `FLOAT64_TILE_ROWS`. `one` must be 1.0, and `tile` is scratch space.
+    """
     first, second = least[0], least[1]
     for i in range(len(labels)):
         first[i] = second[i] = np.inf
@@ -314,9 +335,12 @@ def _update(
     means: Array,
     total_weights: Array,
 ) -> float:
-    """Move a sample's relabelled rows between `sums`, and write each cluster's mean and weight.
+    """Update a sample's cluster `sums` in place, and return the inertia about the new means.
 
-    Return the inertia about the means: that about `centres`, less each cluster's weight × shift².
+    `state` holds the rows' new labels, their two smallest costs at `centres`, and the labels under
+    which they are now in `sums`. The last of these is updated too. Each cluster's mean and weight
+    go to `means` and `total_weights`. The inertia is that about `centres`, less each cluster's
+    weight × the squared distance from its centre to its mean.
     """
     (labels, least, summed_labels), inertia = state, 0.0
     for i in range(rows.n_rows):

@@ -38,9 +38,10 @@ def nearest_few(rows: Array, book: Codebook, count: int) -> tuple[Array, Array]:
 
 @inlined
 def first_limit(bounds: Array, count: int) -> np.float32:
-    """Return a limit that at least `count` of the bounds are within, and not many more.
+    """Return a value that at least `count` of `bounds` do not exceed, and usually few more.
 
-    A count above `LANES` is divided equally among several runs of panels.
+    It is a quick upper bound on the `count`-th smallest value. For a count above `LANES`, `bounds`
+    is cut into several parts, and each part supplies an equal share of the count.
     """
     if count <= LANES:
         return limit_of_smallest(bounds, 0, len(bounds), count)
@@ -54,9 +55,10 @@ def first_limit(bounds: Array, count: int) -> np.float32:
 
 @inlined
 def take_candidates(bounds: Array, ids: Array, limit: np.float32, out: Array) -> int:
-    """Write the `ids` whose bounds are within `limit` to `out`, and return their count.
+    """Write each `ids[i]` whose `bounds[i]` is at most `limit` to `out`, and return their count.
 
-    Their bounds become NaN, so that no later call lists them again.
+    Negative ids mark empty slots, and are left out. The bounds that were taken become NaN in place,
+    so that no later call lists them again.
     """
     count = 0
     for first_slot in range(0, len(bounds), LANES):
@@ -71,7 +73,11 @@ def take_candidates(bounds: Array, ids: Array, limit: np.float32, out: Array) ->
 
 @inlined
 def _insert(cost: float, centre: int, costs: Array, indices: Array, n_kept: int) -> None:
-    """Insert a centre into a row's sorted list of `n_kept` nearest. A full list drops its last."""
+    """Insert a centre and its cost into a row's list of nearest centres, in place.
+
+    The first `n_kept` entries of `costs` and `indices` hold that list, sorted by cost and then by
+    index. If the arrays are full, the farthest centre is dropped.
+    """
     place = n_kept
     while place and (
         cost < costs[place - 1] or (cost == costs[place - 1] and centre < indices[place - 1])
@@ -87,7 +93,12 @@ def _insert(cost: float, centre: int, costs: Array, indices: Array, n_kept: int)
 def _recheck_listed(
     row: Array, centres: Array, listed: Array, count: int, costs: Array, indices: Array, n_kept: int
 ) -> int:
-    """Merge `count` listed centres into a row's nearest so far. Return the new `n_kept`."""
+    """Compute exact costs from `row` to the centres `listed[:count]`, and keep the nearest.
+
+    `costs` and `indices` hold the row's nearest centres so far, sorted by cost, and are updated in
+    place. `n_kept` is how many of their entries are filled, and the new number is returned. The
+    three entries of `listed` after `count` are overwritten.
+    """
     listed[count] = listed[count + 1] = listed[count + 2] = 0
     for first in range(0, count, 4):
         four = listed[first:]
@@ -128,7 +139,10 @@ def _nearest_few(
 
 
 def first_within(rows: Array, others: Array, stops: Array, most_cost: float) -> Array:
-    """Return, for each row i, the first index in `others[:stops[i]]` within `most_cost`, or -1."""
+    """Return, for each row, the index of the first of `others` that is close to it, or -1.
+
+    Close means a squared distance of at most `most_cost`. Row i searches only `others[:stops[i]]`.
+    """
     others = frozen(others, np.float64)
     book = codebook.pack_codebook(others, codebook.ordered_layout(others))
     tile, found = np.empty((TILE_ROWS, len(book.ids)), np.float32), np.full(len(rows), -1)
@@ -186,7 +200,11 @@ class _ProbeBuffers(NamedTuple):
 
 
 class PackedInvertedLists(InvertedLists):
-    """Inverted lists in which each list is one group of a codebook."""
+    """Inverted lists of centres, packed so that a filter can search one list at a time.
+
+    `parents` gives each centre's list, and a row searches `n_probe` lists. `layout` lets moved
+    centres reuse an earlier arrangement.
+    """
 
     def __init__(
         self, centres: Array, parents: Array, n_probe: int, layout: CodebookLayout | None = None
@@ -225,7 +243,11 @@ class PackedInvertedLists(InvertedLists):
 
 @inner
 def _sort_pairs(probes: Array, ends: Array, pairs: Array) -> None:
-    """Sort the positions in the flattened `probes` by the list they name, by counting sort."""
+    """Write the positions in `probes` to `pairs`, sorted by the inverted list that each names.
+
+    `probes` is the flattened array of the lists that each row searches, and its negative entries
+    are skipped. Afterwards `ends[g]` is where the positions for list g end in `pairs`.
+    """
     for group in range(len(ends)):
         ends[group] = 0
     for group in probes:
@@ -242,7 +264,11 @@ def _sort_pairs(probes: Array, ends: Array, pairs: Array) -> None:
 def _gather_bounds(
     book: Codebook, batch: BatchBuffers, i: int, probes: Array, scratch: _ProbeBuffers
 ) -> int:
-    """Copy row `i`'s lower bounds for its probed lists to `scratch`. Return their count."""
+    """Compute row `i`'s squared lower bounds for the inverted lists `probes`. Return their count.
+
+    The bounds go one after another to `scratch.bounds`, and their slots to `scratch.slots`. They
+    are also left in `batch.bounds`, by slot. Negative entries of `probes` are skipped.
+    """
     n_slots = 0
     for group in probes:
         if group < 0:
@@ -277,7 +303,11 @@ def _keep_nearest(
     kept: Array,
     costs: Array,
 ) -> None:
-    """Merge the centres in `slots` into row `i`'s nearest so far: `kept`, sorted by `costs`."""
+    """Recheck the centres in `slots` in float64, and add the nearest to row `i`'s list, in place.
+
+    `kept` holds the indices of the row's nearest centres so far, nearest first, and `costs` holds
+    their squared distances. An unused entry has the index -1 and an infinite cost.
+    """
     for slot in slots:
         if batch.bounds[0, slot] > scaled_cost_up(book, costs[-1]):
             continue
@@ -305,10 +335,11 @@ def _choose_several(
     scratch: _ProbeBuffers,
     found: Array,
 ) -> None:
-    """Write each row's several nearest centres in its probed lists to `found`, in any order.
+    """Write the indices of each row's n nearest centres to its row of `found`, in any order.
 
-    A centre is certainly among the n nearest if its upper bound is below the (n + 1)-th smallest
-    lower bound. So only the rivals for the last places are rechecked in float64.
+    n is the width of `found`. Row i searches only the inverted lists `probes[i]`. A centre is
+    certainly among the n nearest if its upper bound is below the (n + 1)-th smallest lower bound.
+    So only the candidates for the last places are rechecked in float64.
     """
     lower, listed, wanted = batch.bounds[0], scratch.listed, found.shape[1]
     for i in range(rows.n_rows):
@@ -340,10 +371,10 @@ def _nearest_among(
     scratch: _ProbeBuffers,
     found: Array,
 ) -> None:
-    """Write each row's nearest centres in its probed lists to `found`.
+    """Write the indices of each row's nearest centres to `found`, as many as it has columns.
 
-    If one centre is wanted, the (row, list) pairs are sorted by list, so that each list is filtered
-    against full tiles of rows.
+    Row i searches only the inverted lists `probes[i]`. If one centre is wanted, the (row, list)
+    pairs are sorted by list, so that each list is filtered against several rows at once.
     """
     size, width = len(batch.packed), np.uint32(probes.shape[1])
     for start in range(0, rows.n_rows, size):

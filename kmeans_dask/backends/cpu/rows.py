@@ -49,7 +49,7 @@ def rows_ahead(rows: RawRows) -> int:
 
 @inlined
 def prefetch_listed(rows: RawRows, listed: Array, place: int, count: int) -> None:
-    """Prefetch the row with index `listed[place]`, unless `place` is past the list's `count`."""
+    """Prefetch row `listed[place]` into the CPU cache, if `place` is below `count`."""
     if place < count:
         index, size = listed[np.uint64(place)], rows.n_features * rows.itemsize
         for offset in range(0, min(size, _BYTES_AHEAD), 64):
@@ -65,7 +65,11 @@ class RowReader:
         self._data = v.at(rows.raw.data, first, rows.itemsize)
 
     def by_type(self, emit: Callable[[Any], None]) -> None:
-        """Call `emit` with each LLVM element type, in the branches of a test of the rows' dtype."""
+        """Emit a branch for each dtype that the rows can have: float32, float64 and uint8.
+
+        `emit` is called once for each branch, with its LLVM element type, to write that branch's
+        code.
+        """
         build = self.v.builder
         with build.if_else(build.icmp_signed("==", self.itemsize, I64(4))) as (single, other):
             with single:
@@ -76,7 +80,11 @@ class RowReader:
                         emit(element)
 
     def load(self, element: Any, start: Any, count: Any = None, lanes: int = LANES) -> Any:
-        """Load a vector of values as float64. If `count` is given, later lanes are zero."""
+        """Load `lanes` values from position `start` on, and return them as a float64 vector.
+
+        `element` is the LLVM type of the stored values, and `start` counts from the reader's first
+        value. If `count` is given, only that many are read, and the other lanes are zero.
+        """
         v, build = self.v, self.v.builder
         place = v.at(build.bitcast(self._data, element.as_pointer()), start)
         if count is None:

@@ -89,7 +89,10 @@ class Vectors:
             yield index
 
     def cover(self, length: Any, work: Callable[[Any, int], None]) -> None:
-        """Call `work(start, lanes)` for vectors of 16, 4 and 1 lanes that exactly fill `length`."""
+        """Emit loops over exactly `length` values, in vectors of 16 lanes, then of 4, then of 1.
+
+        `work(start, lanes)` is called to emit the body of each loop.
+        """
         done = 0
         for lanes in (LANES, LANES // 4, 1):
             end = self.builder.and_(length, I64(-lanes))
@@ -201,7 +204,10 @@ class Vectors:
         return self._add_runs(build.mul(build.zext(a, wide), build.sext(b, wide)), total)
 
     def _add_runs(self, terms: Any, total: Any) -> Any:
-        """Cut `terms` into `LANES` runs of adjacent values, and add each to one lane of `total`."""
+        """Return `total`, with the sum of n adjacent lanes of `terms` added to each lane.
+
+        `terms` has n times as many lanes as `total`.
+        """
         run = terms.type.count // LANES
         for first in range(run):
             some = self.shuffle(terms, terms, range(first, run * LANES, run))
@@ -246,10 +252,10 @@ def minimum(v: Vectors, values: Any, start: Int, stop: Int) -> Single:
 
 @vector_code
 def limit_of_smallest(v: Vectors, values: Any, start: Int, stop: Int, count: Int) -> Single:
-    """Return a limit that at least `count` of `values[start:stop]` are within, and not many more.
+    """Return a value that at least `count` of `values[start:stop]` do not exceed.
 
-    The limit is the `count`-th smallest of the lanes' minima, so `count` is at most `LANES`.
-    Finding it takes no branch.
+    It is a quick upper bound on the `count`-th smallest value, found without a branch: the
+    `count`-th smallest of the SIMD lanes' minima. It is infinite if `count` is above `LANES`.
     """
     build, minima, ranks = v.builder, _lane_minima(v, values, start, stop), v.broadcast(I32(0))
     for lane in range(LANES):

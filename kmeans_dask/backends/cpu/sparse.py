@@ -92,7 +92,7 @@ def own_costs(rows: SparseRows, centres: Any, labels: Array, norm: Norm = "squar
 
 @inlined
 def _add(total: float, error: float, term: float) -> tuple[float, float]:
-    """Add `term` to `total`, and the addition's rounding error to `error` (Knuth's two-sum)."""
+    """Return `total + term`, and `error` plus that addition's rounding error (Knuth's two-sum)."""
     after = total + term
     added = after - total
     return after, error + ((total - (after - added)) + (term - added))
@@ -100,7 +100,10 @@ def _add(total: float, error: float, term: float) -> tuple[float, float]:
 
 @compiled
 def _sum_and_count(centres: Array, squares: Array, counts: Array) -> None:
-    """Write each centre's sum of squares with its rounding error, and its count of nonzeros."""
+    """Write each centre's ‖c‖² to `squares`, and its number of nonzero values to `counts`.
+
+    `squares` has two columns: the sum, and the rounding error of its additions.
+    """
     for c in range(len(centres)):
         total, error, count = 0.0, 0.0, 0
         for j in range(centres.shape[1]):
@@ -197,10 +200,11 @@ def unit_rows(rows: SparseRows) -> SparseRows:
 
 
 def _runs(length: int, path: int, turn: int) -> Iterator[tuple[int, int]]:
-    """Yield the length of each run in NumPy's pairwise sum, and its path in the tree of halves.
+    """Yield (length, path) for each range of values that NumPy's pairwise sum adds without halving.
 
-    A path has one bit for each level. The bit is set for a right half, and the root's is the
-    highest.
+    NumPy halves `length` values again and again, until a range has at most 128. A range's path has
+    one bit for each halving, which is set for a right half. The first halving has the highest bit.
+    `path` holds the bits so far, and `turn` is the bit for the next halving.
     """
     if length <= _LONGEST_RUN:
         yield length, path
@@ -212,7 +216,10 @@ def _runs(length: int, path: int, turn: int) -> Iterator[tuple[int, int]]:
 
 @functools.lru_cache(2)
 def _paths(n_features: int) -> Array:
-    """Return, for each feature, the path of the run in which NumPy sums it."""
+    """Return each feature's position in the tree of halves of NumPy's pairwise sum of a row.
+
+    The position is a path as `_runs` yields it: one bit for each halving, set for a right half.
+    """
     lengths, paths = np.array(list(_runs(n_features, 0, 2 ** (_LEVELS - 2)))).T
     return frozen(np.repeat(paths, lengths), np.int32)
 
@@ -228,10 +235,12 @@ def _squares(rows: SparseRows) -> Array:
 def _sum_squares(
     rows: _CsrArrays, paths: Array, lanes: Array, waiting: Array, found: Array
 ) -> None:
-    """Write each row's sum of squares to `found`, following the tree that `paths` describes.
+    """Write each row's sum of squares to `found`, added in the order of NumPy's pairwise sum.
 
-    `waiting` is a stack of the sums of left halves whose right halves are unfinished. Each entry
-    also has the height at which its path and the next one fork.
+    `paths` gives each feature's position in that sum's tree of halves, as `_paths` returns it.
+    `lanes` and `waiting` are scratch space. `lanes` holds eight partial sums. `waiting` is a stack
+    of the sums of left halves whose right halves are unfinished, each with the height in the tree
+    at which it joins the next sum.
     """
     values, columns, in_lanes = rows.values, rows.columns, len(paths) // _LANES * _LANES
     for i in range(len(found)):
@@ -365,7 +374,8 @@ class SparseIndex(CentreIndex):
     def _ranked(self, rows: SparseRows, count: int) -> Array:
         """Return the indices of each row's `count` nearest centres, nearest first.
 
-        `_terms` is slow to compute, so it is used only if the filter leaves a row undecided.
+        The centres are prepared for exact distances only if the filter leaves a row undecided,
+        because that is slow.
         """
         with self._lock:
             panels, squares = self._packed = self._packed or _pack_centres(self._dense_centres())
@@ -400,7 +410,10 @@ def _pack(centres: Array, panels: Array, squares: Array) -> None:
 
 @vector_code
 def _products(v: Vectors, values: Any, columns: Any, panel: Any, out: Any) -> None:
-    """Write one sparse row's dot products with the centres of a panel to `out`."""
+    """Write one sparse row's dot products with the eight centres of a float64 panel to `out`.
+
+    The row is given as its nonzero `values` and their `columns`.
+    """
     build, total = v.builder, v.variable(v.broadcast(F64(0), _PANEL_CENTRES))
     with v.loop(0, values.shape[0]) as place:
         value = v.broadcast(build.load(v.at(values.data, place)), _PANEL_CENTRES)
@@ -412,7 +425,10 @@ def _products(v: Vectors, values: Any, columns: Any, panel: Any, out: Any) -> No
 
 @inlined
 def _smallest(keys: Array, k: int, best: Array) -> None:
-    """Fill `best` with the indices of the smallest of `keys[:k]`. A tie goes to the lowest."""
+    """Fill `best` with the indices of the smallest of `keys[:k]`, smallest first.
+
+    On a tie, the lower index comes first.
+    """
     for c in range(k):
         place = min(c, len(best))
         while place and keys[c] < keys[best[place - 1]]:
@@ -432,12 +448,15 @@ def _rank(
     bounds: Array,
     found: Array,
 ) -> None:
-    """Write the indices of each row's nearest centres to `found`, nearest first.
+    """Write the indices of each row's nearest centres to its row of `found`, nearest first.
+
+    `panels` and `squares` come from `_pack_centres`, and `bounds` is scratch space. Where the
+    filter's bounds overlap, exact costs at `centres` decide. If `centres` is empty, such a row's
+    first entry becomes `_UNDECIDED` instead.
 
     The filter computes ‖c‖² - 2 x·c in float64, which is the cost less ‖x‖². With u = 2⁻⁵³ and d
     features, the reference's rounding error is at most 2(d + 3)u(‖x‖² + ‖c‖²), and so is the
-    filter's. A centre's bounds allow twice the sum of the two. Where bounds overlap, the
-    reference's costs decide. If `centres` is empty, such a row is marked `_UNDECIDED` instead.
+    filter's. A centre's bounds allow twice the sum of the two.
     """
     k, error = len(squares), (panels.shape[1] + 8) * _SLACK_PER_FEATURE
     lower, upper = bounds[0], bounds[1]

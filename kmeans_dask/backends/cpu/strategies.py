@@ -78,7 +78,10 @@ class CentreTables(NamedTuple):
 
 
 def choose_strategy(layout: CodebookLayout, bounded: bool) -> int:
-    """Return the fastest strategy. `bounded` says whether bounds can be kept for a later call."""
+    """Return the constant, such as `HAMERLY`, of the way to label rows that should be fastest.
+
+    `bounded` says whether the rows' distance bounds can be kept for a later call.
+    """
     k, d = np.count_nonzero(layout.ids >= 0), len(layout.origin)
     # Each centre takes d products and six comparisons. Transposing the rows takes the rest.
     work = k * (d + 6) + 3 * LANES * d
@@ -100,7 +103,11 @@ def bound_bytes(strategy: int, n_groups: int) -> int:
 def new_row_bounds(
     strategy: int, n_rows: int, layout: CodebookLayout, keeps_rows: bool = False
 ) -> RowBounds:
-    """Return a strategy's state for a chunk that has not been labelled yet."""
+    """Allocate the labels and distance bounds that `strategy` keeps for a chunk of `n_rows` rows.
+
+    Every label starts as -1. With `keeps_rows`, there is also room for the rows in the filter's
+    format.
+    """
     state = RowBounds(np.full(n_rows, -1, np.int32))
     if strategy in WITH_BOUNDS:
         state = state._replace(bounds=np.zeros(n_rows, np.float32))
@@ -114,9 +121,11 @@ def new_row_bounds(
 
 
 def centre_tables(strategy: int, book: Codebook, drift: Array | None = None) -> CentreTables:
-    """Return a strategy's tables, for centres that have moved by at most `drift`, or not at all.
+    """Return the tables that `strategy` computes once for a set of centres, to use on every chunk.
 
-    Elkan's table takes a search of its own, so `FilteredIndex` computes that one.
+    `drift` is an upper bound on how far each centre has moved since the previous iteration. None
+    means that none has moved. Elkan's table takes a search of its own, so `FilteredIndex` computes
+    that one.
     """
     drift = np.zeros(len(book.centres), np.float32) if drift is None else drift
     if strategy == HAMERLY:
@@ -149,7 +158,11 @@ def label_rows(
     tables: CentreTables,
     sums: ClusterSums,
 ) -> None:
-    """Label a chunk: update `state`, and move each row whose label changes between `sums`.
+    """Label a chunk of rows, and write their labels and distance bounds to `state` in place.
+
+    `strategy` is one of this module's constants, such as `HAMERLY`, and `batch` is scratch space.
+    Unless `sums` is empty, each row whose label changes is moved to its new cluster's sum. Empty
+    `weights` mean that every row has weight 1.
 
     All strategies share this one compiled function, so that no new shape of data compiles again.
     """
@@ -209,7 +222,12 @@ def label_rows(
 
 @inner
 def _pick_by_gap(batch: BatchBuffers, losses: Array, labels: Array, gaps: Array) -> int:
-    """Shrink Hamerly's gaps by the centres' drift. Pick and count the rows with no gap left."""
+    """List in `batch.picked` the rows whose label may have changed, and return their count.
+
+    A row's entry of `gaps` is a lower bound on how much farther its second centre is than its own
+    (Hamerly's bound). It is reduced in place by `losses[label + 1]`, the most that the centres'
+    moves can have taken from it. A row is listed if its gap is no longer positive.
+    """
     for i in range(len(gaps)):
         batch.first[i] = losses[np.uint32(labels[i] + 1)]
     for i in range(len(gaps)):
@@ -220,7 +238,11 @@ def _pick_by_gap(batch: BatchBuffers, losses: Array, labels: Array, gaps: Array)
 
 @merged
 def _store_gaps(book: Codebook, batch: BatchBuffers, count: int, lower: Array, gaps: Array) -> None:
-    """Set Hamerly's gap for each picked row, from the bounds that its search found."""
+    """Write to `gaps` a lower bound on how much farther each row's second centre is than its own.
+
+    This applies to the first `count` rows listed in `batch.picked`, after their search.
+    `lower[group, row]` bounds the distance to the other centres of each group.
+    """
     for place in range(count):
         i = batch.picked[place]
         others = lower[0, i]
@@ -233,7 +255,13 @@ def _store_gaps(book: Codebook, batch: BatchBuffers, count: int, lower: Array, g
 def _pick_by_group_bounds(
     batch: BatchBuffers, drift: CentreTables, labels: Array, upper: Array, lower: Array
 ) -> int:
-    """Loosen Yinyang's bounds by the drift. Pick and count the rows with an unproven label."""
+    """List in `batch.picked` the rows whose label may have changed, and return their count.
+
+    `upper` bounds each row's distance to its own centre, and `lower[group, row]` its distance to
+    the other centres of each group (Yinyang's bounds). Both are first loosened in place by `drift`,
+    which is how far the centres have moved. A row is listed unless all its lower bounds are above
+    its upper bound.
+    """
     least = batch.first
     for i in range(len(labels)):
         least[i], batch.second[i] = np.inf, drift.by_centre[np.uint32(max(labels[i], 0))]
@@ -252,7 +280,12 @@ def _pick_by_group_bounds(
 def _start_at_own_group(
     book: Codebook, batch: BatchBuffers, count: int, labels: Array, upper: Array
 ) -> None:
-    """Give each picked row the group of its previous label as its home, and its upper bound."""
+    """Make each row's search start with the group of centres that holds its previous label.
+
+    For the first `count` rows listed in `batch.picked`, that group goes to `batch.home`, and the
+    row's entry of `upper`, a bound on the distance to its centre, goes to `batch.upper`. All other
+    rows are marked `NOT_PICKED`.
+    """
     for i in range(len(labels)):
         batch.home[i] = steps.NOT_PICKED
     for i in batch.picked[:count]:
@@ -264,7 +297,11 @@ def _start_at_own_group(
 def _start_at_nearest_mean(
     book: Codebook, batch: BatchBuffers, count: int, packed: Array, lower: Array
 ) -> None:
-    """Give each row the group whose mean is nearest as its home. Every row must be picked."""
+    """Make each row's search start with the group of centres whose mean the filter finds nearest.
+
+    That group goes to `batch.home`. All `count` rows of the batch must be listed in `batch.picked`,
+    and converted for the filter in `packed`. The last row of `lower` is overwritten.
+    """
     steps.filter_picked(book, batch, packed, range(book.n_groups, book.n_groups + 1), count, lower)
     for i in range(count):
         batch.home[i] = batch.winner[i] - len(book.ids)
@@ -275,7 +312,12 @@ def _start_at_nearest_mean(
 def _bound_by_centre_gaps(
     book: Codebook, batch: BatchBuffers, count: int, table: Array, lower: Array
 ) -> None:
-    """Set each row's lower bounds to Elkan's G - u, for every group except its home."""
+    """Write Elkan's lower bound on each row's distance to each group to `lower[group, row]`.
+
+    The bound is `table[group, c]` - u, where c is the row's best centre so far, u is an upper bound
+    on the distance to c, and `table` bounds the distances from centres to groups of centres. The
+    group that a row was already filtered against keeps its bound. The batch has `count` rows.
+    """
     for i in range(count):
         batch.label[i] = book.ids[batch.winner[i]]
     for group in range(book.n_groups):
@@ -289,9 +331,11 @@ def _bound_by_centre_gaps(
 def _label_transposed(
     book: Codebook, batch: BatchBuffers, rows: RawRows, labels: Array, scratch: Array
 ) -> int:
-    """Set `batch.label` to each row's proven label, or to -1 if the row is undecided.
+    """Set `batch.label` to each row's label, or to -1 if the filter cannot prove it.
 
-    Pick and count the rows that are undecided, or whose label differs from that in `labels`.
+    The rows that got -1, or whose label differs from that in `labels`, are listed in
+    `batch.picked`, and their count is returned. `scratch` is the table from `centre_tables`, in
+    which the rows are transposed so that each takes one SIMD lane.
     """
     d = rows.n_features
     space, columns = scratch.reshape(-1), scratch[d : 2 * d]
@@ -317,7 +361,10 @@ def _label_transposed(
 
 @merged
 def _search_undecided(book: Codebook, batch: BatchBuffers, rows: RawRows, count: int) -> None:
-    """Label the picked rows that `_label_transposed` left undecided, by an exhaustive search."""
+    """Find the labels that `_label_transposed` left as -1 in `batch.label`, by a full search.
+
+    Only the first `count` rows listed in `batch.picked` are considered.
+    """
     n_undecided, packed, lower = 0, batch.packed, batch.lower
     for place in range(count):
         i = batch.home[place] = batch.picked[place]  # `home` saves the list of all picked rows.
@@ -336,7 +383,11 @@ def _search_undecided(book: Codebook, batch: BatchBuffers, rows: RawRows, count:
 def _filter_columns(
     v: Vectors, book: Any, columns: Any, start: Int, old: Any, new: Any, flags: Any
 ) -> None:
-    """Filter `_STEP` transposed rows against every centre, and write their labels and flags.
+    """Filter `_STEP` rows, from row `start` on, against every centre.
+
+    `columns` holds the scaled rows transposed, as (features, rows). Each row's label goes to `new`,
+    or -1 if the filter cannot prove it. Its entry of `flags` says whether it got -1 or a label that
+    differs from that in `old`.
 
     The test is that of `filters`: the second smallest lower bound must be above the best centre's
     upper bound. ‖x‖² cancels from both sides except in the row's slack, 2ε‖x‖² + 3δ. Its float32

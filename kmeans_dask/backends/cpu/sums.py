@@ -48,9 +48,10 @@ def _biased_exponent(pattern: int) -> int:
 
 @compiled
 def _places(patterns: Array) -> tuple[int, int]:
-    """Return the lowest and the highest limb that holds the last bit of a nonzero term.
+    """Return the positions of the lowest and highest limb that hold a nonzero term's last bit.
 
-    `patterns` holds the bits of the float64 terms.
+    `patterns` holds the bits of the float64 terms. The limb at position p counts units of 2 ** (p ×
+    `LIMB_BITS`). If every term is zero, both positions are 0.
     """
     least, most = _NOT_FINITE, 1
     for i in range(len(patterns)):
@@ -65,7 +66,11 @@ def _places(patterns: Array) -> tuple[int, int]:
 
 @compiled
 def _add_terms(patterns: Array, labels: Array, lowest: int, limbs: Array, infinite: Array) -> None:
-    """Add each term's significand straight into the three limbs of its label that it covers."""
+    """Add each float64 term exactly to `limbs[label]`, the integer limbs of its label's sum.
+
+    `patterns` holds the terms' bits as int64. `lowest` is the position of the first limb, as
+    `_places` returns it. A term that is not finite sets `infinite[label]` instead.
+    """
     for i in range(len(patterns)):
         pattern, label = patterns[i], np.uint32(labels[i])
         exponent = _biased_exponent(pattern)
@@ -104,7 +109,11 @@ def means(sums: ClusterSums, fallback: Array) -> Array:
 def _move(
     v: Vectors, sums: Any, rows: Any, index: Int, weight: Double, source: Int, target: Int
 ) -> None:
-    """Cut a weighted row into limbs, add them to `target` and subtract them from `source`."""
+    """Add row `index` × `weight` to the exact sum of cluster `target`, in place.
+
+    It is also subtracted from the sum of cluster `source`, unless that is negative. The clusters'
+    total weights are updated, but not their counts.
+    """
     build, d, (n_limbs, width) = v.builder, rows.n_features, sums.splitters.shape
     losses, gains = (v.at(sums.limbs.data, c, n_limbs, width) for c in (source, target))
     is_leaving = build.icmp_signed(">=", source, I64(0))
@@ -152,7 +161,10 @@ def _move_all(
 
 @compiled
 def divide(limbs: Array, weights: Array, fallback: Array, means: Array) -> None:
-    """Write each cluster's mean to `means`, or its row of `fallback` if it has no weight."""
+    """Write each cluster's mean to `means`, or its row of `fallback` if it has no weight.
+
+    `limbs` holds the clusters' exact sums, as in `ClusterSums`, and `weights` their total weights.
+    """
     for c in range(len(limbs)):
         if weights[c] > 0:
             _divide_row(limbs[c], weights[c], means[c])
@@ -163,7 +175,10 @@ def divide(limbs: Array, weights: Array, fallback: Array, means: Array) -> None:
 
 @vector_code
 def _divide_row(v: Vectors, limbs: Any, weight: Double, out: Any) -> None:
-    """Add one cluster's limbs and divide by its weight, compensating both rounding errors."""
+    """Write one cluster's mean to `out`: the sum of its `limbs`, divided by its total `weight`.
+
+    The rounding errors of the sum and of the division are both compensated.
+    """
     build, (n_limbs, width) = v.builder, limbs.shape
 
     def divide_lanes(start: Any, lanes: int) -> None:
@@ -214,7 +229,13 @@ def best_candidates(
 def _best_candidates(
     candidates: Array, costs: Array, weights: Array, least: Array, totals: Array, chosen: Array
 ) -> int:
-    """Write the chosen candidates to `chosen`, and return how many there are."""
+    """Choose new centres greedily, write their row indices to `chosen`, and return their count.
+
+    `candidates` holds row indices, and `costs` is the rows × candidates matrix. `least` is each
+    row's cost at its nearest centre so far, and is updated in place. Each turn takes the candidate
+    that leaves the smallest weighted total. It stops early if no candidate lowers that total.
+    `totals` is scratch space.
+    """
     for turn in range(len(chosen)):
         for column in range(len(totals)):
             totals[column] = 0
@@ -328,14 +349,20 @@ def _one_sum(terms: Array) -> ExactSum:
 
 
 def _exponents(sizes: Magnitudes) -> tuple[Array, Array]:
-    """Return `top` and `finest`: a column's values are below 2**top and multiples of 2**finest."""
+    """Return two arrays of exponents, `top` and `finest`, with one entry for each column.
+
+    A column's values are below 2**top in magnitude, and are multiples of 2**finest.
+    """
     top = np.frexp(sizes.largest)[1]
     finest = np.frexp(np.minimum(sizes.smallest, sizes.largest))[1] - 53
     return top, finest
 
 
 def _rows_per_line(n_features: int) -> int:
-    """Return how many rows lie side by side in a line, so that it fills whole SIMD vectors."""
+    """Return how many consecutive rows to process as one flat array, to fill whole SIMD vectors.
+
+    It is 1 for rows with at least `_LEAST_WIDTH` features.
+    """
     if n_features >= _LEAST_WIDTH:
         return 1
     whole_vectors = LANES // math.gcd(n_features, LANES)
@@ -343,12 +370,15 @@ def _rows_per_line(n_features: int) -> int:
 
 
 class _ColumnAccumulators:
-    """Float64 accumulators that sum columns exactly: one per limb and position in a line.
+    """Float64 accumulators for the exact sum of each column's terms, which `_add_powers` adds.
+
+    `rows` and `weights` only set the sizes. The terms of each column must be below 2**top and
+    multiples of 2**finest. Narrow, unweighted rows are summed several at a time, as `width` values
+    side by side, and there is one accumulator for each of those positions and each limb.
 
     Each accumulator starts at a splitter, as in `plan_splitters`. Adding a term to it keeps the
-    term's leading bits, and leaves the rest for the next limb. Terms are added in tiles, and a tile
-    is done as soon as no bits are left, which for most data is after one or two limbs. The terms of
-    each column must be below 2**top and multiples of 2**finest.
+    term's leading bits, and leaves the rest for the next limb. A batch of terms is done as soon as
+    no bits are left, which for most data is after one or two limbs.
     """
 
     def __init__(self, rows: Array, weights: Array, top: Array, finest: Array) -> None:
@@ -375,15 +405,19 @@ class _ColumnAccumulators:
 
 
 def _term_writer(weighted: bool) -> Any:
-    """Return a vector function that writes one line's moment terms, with or without weights."""
+    """Return a SIMD function that writes w x, w x² and their rounding errors for up to 16 values.
+
+    w is the row's weight if `weighted` is True, and otherwise 1.
+    """
 
     @vector_code
     def write(
         v: Vectors, rows: Any, weight: Double, start: Int, count: Int, terms: Any, line: Int
     ) -> None:
-        """Write the four `moment_terms` of `count` values to `terms[:, line]`, and then zeros.
+        """Write w x, its rounding error, w x² and its rounding error to `terms[:, line]`.
 
-        An error term that is always zero is not written.
+        x is the `count` values of `rows` from flat position `start` on, and the other lanes get
+        zeros. An error term that is always zero is not written.
         """
         build, reader = v.builder, RowReader(v, rows, start)
 
@@ -420,7 +454,11 @@ _write_weighted_terms = _term_writer(weighted=True)
 
 @vector_code
 def _take_limb(v: Vectors, terms: Any, n_lines: Int, limb: Any) -> Annotated[Any, types.boolean]:
-    """Move the terms' leading bits into one limb's accumulator. Return whether bits are left."""
+    """Add the leading bits of the first `n_lines` SIMD vectors of `terms` to the vector `limb`.
+
+    Each term is replaced in place by the part that was not added. Return whether any such part is
+    not zero.
+    """
     build, bits = v.builder, ir.VectorType(I64, LANES)
     running, left = v.variable(v.load(limb.data, F64)), v.variable(ir.Constant(bits, None))
     with v.loop(0, n_lines) as i:
@@ -438,7 +476,10 @@ def _take_limb(v: Vectors, terms: Any, n_lines: Int, limb: Any) -> Annotated[Any
 
 @inner
 def _add_tile(terms: Array, n_lines: int, limbs: Array, first_limb: int) -> None:
-    """Add a tile of terms to the limbs from `first_limb` on, until no bits are left."""
+    """Add the first `n_lines` SIMD vectors of `terms` exactly to the accumulators `limbs`.
+
+    It starts at limb `first_limb`, and stops when no bits are left. `terms` is overwritten.
+    """
     for limb in range(first_limb, len(limbs)):
         if not _take_limb(terms, n_lines, limbs[limb]):
             return
@@ -450,7 +491,9 @@ def _add_powers(
 ) -> None:
     """Add w x to the accumulators `firsts`, and w x² to `seconds` unless that is empty.
 
-    `width` is the number of values in a line, and `terms` is scratch space for one tile.
+    x is each value, and w is its row's weight, or 1 if `weights` is empty. `firsts`, `seconds` and
+    `width` come from `_ColumnAccumulators`: `width` is the number of values that are summed side by
+    side. `terms` is scratch space.
     """
     n_values = values.n_rows * values.n_features
     all_lines = (n_values + width - 1) // width
@@ -492,7 +535,11 @@ def magnitudes(rows: Array) -> Magnitudes:
 
 @compiled
 def _extremes(rows: RawRows, largest: Array, below_smallest: Array) -> None:
-    """Call `_extremes_as` with the unsigned integer type that has the size of the rows' dtype."""
+    """Find the largest and the smallest nonzero magnitude in each column, as bit patterns.
+
+    It calls `_extremes_as` with the unsigned type that has the size of the rows' dtype. The two
+    outputs are given as bytes, and are updated in place. `below_smallest` gets the pattern less 1.
+    """
     if rows.itemsize == 1:
         _extremes_as(np.uint8, np.uint8(2**8 - 1), rows.raw, largest, below_smallest)
     elif rows.itemsize == 4:
@@ -503,7 +550,12 @@ def _extremes(rows: RawRows, largest: Array, below_smallest: Array) -> None:
 
 @inner
 def _extremes_as(unsigned: Any, mask: Any, data: Array, most: Array, below_least: Array) -> None:
-    """Update, for each position in a line, the largest bit pattern and the smallest less 1."""
+    """Update `most` and `below_least` in place with the extreme bit patterns in `data`.
+
+    All three are bytes, read as the integer type `unsigned`, and `mask` clears the sign bit. `data`
+    is treated as a matrix as wide as `most`. `most` gets each column's largest pattern.
+    `below_least` gets its smallest pattern less 1, so that zeros wrap around and do not count.
+    """
     patterns, largest = data.view(unsigned), most.view(unsigned)
     below_smallest, width = below_least.view(unsigned), len(largest)
     for start in range(0, len(patterns), width):

@@ -78,7 +78,10 @@ def _merge(v: Vectors, a: _TwoBest, b: _TwoBest) -> _TwoBest:
 
 
 def _across_lanes(v: Vectors, rows: list[_TwoBest]) -> _TwoBest:
-    """Reduce one vector per row to one lane per row, by merging adjacent lanes in rounds."""
+    """Return each row's two smallest values over all SIMD lanes, and the smallest one's slot.
+
+    `rows` has one entry for each row. In the result, lane r belongs to row r.
+    """
 
     def pick(a: _TwoBest, b: _TwoBest, lanes: range) -> _TwoBest:
         return _TwoBest(*(v.shuffle(x, y, lanes) for x, y in zip(a, b, strict=True)))
@@ -92,7 +95,12 @@ def _across_lanes(v: Vectors, rows: list[_TwoBest]) -> _TwoBest:
 
 
 def _add_products(v: Vectors, arithmetic: int, word: Any, column: Any, total: Any) -> None:
-    """Multiply a panel's `column` by the word at pointer `word`, and add it to variable `total`."""
+    """Emit code that multiplies one 32-bit word of a row with the same word of 16 centres.
+
+    `word` points to the row's word, and the vector `column` holds the centres' words. The products
+    are added to the variable `total`. `arithmetic` is `FLOAT32`, `INT16` or `INT8`, and says what a
+    word holds.
+    """
     add = {FLOAT32: v.multiply_add, INT16: v.add_pair_products, INT8: v.add_quad_products}
     build = v.builder
     lanes = v.broadcast(build.load(build.bitcast(word, column.type.element.as_pointer())))
@@ -102,7 +110,11 @@ def _add_products(v: Vectors, arithmetic: int, word: Any, column: Any, total: An
 def _products_of_one_row(
     v: Vectors, arithmetic: int, words: Any, panel: Any, n_words: Any, initial: Any
 ) -> Any:
-    """Return `initial` plus the dot products of one row with the centres of a panel."""
+    """Return the vector `initial` plus the dot products of one row with the centres of a panel.
+
+    `words` points to the row's `n_words` 32-bit words. `arithmetic` is `FLOAT32`, `INT16` or
+    `INT8`, and says what a word holds.
+    """
     build, zeros = v.builder, ir.Constant(initial.type, None)
     totals = [v.variable(zeros if i else initial) for i in range(_PARTIAL_SUMS)]
 
@@ -123,7 +135,11 @@ def _products_of_one_row(
 
 
 class _Tile:
-    """An emitter of the code that bounds the distances from a few packed rows to the centres."""
+    """An emitter of the code that bounds the distances from a few rows to the centres of `book`.
+
+    The rows are those at `indices` in `packed`, which holds rows in the filter's format. `batch`
+    supplies their error bounds for the int8 filter.
+    """
 
     def __init__(self, v: Vectors, book: Any, packed: Any, batch: Any, indices: list[Any]) -> None:
         self.v, self.book = v, book
@@ -132,7 +148,11 @@ class _Tile:
         self.arithmetic = FLOAT32
 
     def for_each_arithmetic(self, emit: Callable[[], None]) -> None:
-        """Call `emit` once for each number type, in the branches of a switch on the filter."""
+        """Emit a branch for each number type of the filters: float32, int16 and int8.
+
+        `emit` is called once for each branch to write its code, with `self.arithmetic` set to its
+        type. At run time, the codebook's filter selects the branch.
+        """
         build = self.v.builder
         floats, done = build.append_basic_block(), build.append_basic_block()
         switch = build.switch(self.book.filter, floats)
@@ -150,11 +170,14 @@ class _Tile:
         return self.v.load(self.v.at(array.data, panel, LANES), element)
 
     def term(self, row: Any, column: int) -> Any:
-        """Load one number of a packed row into every lane."""
+        """Load the number in `column` of a packed row, such as `BIAS`, into every lane."""
         return self.v.broadcast(self.v.builder.load(self.v.at(row, column)))
 
     def products(self, panels: list[Any]) -> list[list[Any]]:
-        """Return a vector of dot products for each panel and row."""
+        """Return the rows' dot products with the panels at these indices, as `result[panel][row]`.
+
+        Each entry is a vector with one lane for each centre of the panel.
+        """
         v, n_words = self.v, self.book.panels.shape[1]
         element = F32 if self.arithmetic == FLOAT32 else I32
         words = [v.at(row, WORDS) for row in self.rows]
@@ -176,7 +199,11 @@ class _Tile:
         return [list(map(v.builder.load, by_row)) for by_row in zip(*totals, strict=True)]
 
     def values(self, panel: Any, products: list[Any]) -> list[Any]:
-        """Turn each row's dot products into squared lower bounds, less the row's own bias."""
+        """Turn each row's dot products with one panel into lower bounds on the squared distances.
+
+        The term that depends only on the row (`BIAS`) is not added yet, because it does not change
+        which centre is best.
+        """
         v, build, bias = self.v, self.v.builder, self.by_slot(self.book.bias, panel)
         if self.arithmetic == FLOAT32:
             return [build.fadd(product, bias) for product in products]
@@ -197,7 +224,10 @@ class _Tile:
                 v.store(v.builder.fadd(value, self.term(row, BIAS)), target)
 
     def best_of(self, first: Any, count: int) -> list[_TwoBest]:
-        """Return each row's two best values in `count` panels, loading its words only once."""
+        """Return each row's two smallest `values` per lane, in `count` panels from `first` on.
+
+        The panels are multiplied together in one loop, so that each row is loaded only once.
+        """
         v, build = self.v, self.v.builder
         panels, by_panel = [build.add(first, I64(i)) for i in range(count)], []
         for panel, products in zip(panels, self.products(panels), strict=True):
@@ -208,7 +238,7 @@ class _Tile:
         return [functools.reduce(merge, row) for row in zip(*by_panel, strict=True)]
 
     def best_between(self, start: Any, stop: Any) -> list[_TwoBest]:
-        """Return each row's two best values in the panels from `start` to `stop`."""
+        """Return each row's two smallest `values` per lane, in panels `start` to `stop`."""
         v, build = self.v, self.v.builder
         infinity = v.constant(F32, [float("inf")] * LANES)
         first_panel = [best._replace(second=infinity) for best in self.best_of(start, 1)]
@@ -229,10 +259,12 @@ class _Tile:
 def best_of_tile(
     v: Vectors, book: Any, packed: Any, batch: Any, place: Int, start: Int, stop: Int
 ) -> None:
-    """Filter `TILE_ROWS` rows from `place` in the batch's queue against panels `start` to `stop`.
+    """Filter `TILE_ROWS` rows against the centres in panels `start` to `stop`.
 
-    No distance matrix is stored. Only each row's two smallest values and the slot of the smallest
-    are written, to `batch.first`, `batch.second` and `batch.slot`.
+    The rows are those of `packed` that `batch.queue` lists from position `place` on. No distance
+    matrix is stored. Each row's two smallest squared lower bounds, without the row's own `BIAS`
+    term, go to `batch.first` and `batch.second`. The slot of the smallest goes to `batch.slot`. All
+    three are indexed by position in the queue.
     """
     queue = v.at(batch.queue.data, place)
     indices = [v.builder.zext(v.builder.load(v.at(queue, r)), I64) for r in range(TILE_ROWS)]
@@ -246,13 +278,20 @@ def best_of_tile(
 
 
 def _bounds_writer(n_rows: int) -> Any:
-    """Return a vector function that writes every lower bound of `n_rows` adjacent rows."""
+    """Return a SIMD function that bounds the squared distances from `n_rows` rows to centres.
+
+    The function takes adjacent rows and a range of panels, and writes a lower bound for each row
+    and centre.
+    """
 
     @vector_code
     def write(
         v: Vectors, book: Any, packed: Any, batch: Any, first: Int, start: Int, stop: Int, out: Any
     ) -> None:
-        """Write the squared lower bounds of `n_rows` rows from `first` on to `out[row, slot]`."""
+        """Write lower bounds on the squared distances to the centres in panels `start` to `stop`.
+
+        The bounds for row `first + r` of `packed` go to `out[r, slot]`, for each r below `n_rows`.
+        """
         indices = [v.builder.add(first, I64(r)) for r in range(n_rows)]
         tile = _Tile(v, book, packed, batch, indices)
         tile.for_each_arithmetic(lambda: tile.write_bounds(start, stop, out))

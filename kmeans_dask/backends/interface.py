@@ -68,25 +68,35 @@ class Backend:
     ) -> "CentreIndex":
         """Return an index that finds each row's nearest centres.
 
-        Two hints change only the speed. `bytes_per_row` is the memory that the index's accumulators
-        may keep for each row, and `n_rows` is the number of rows that will be labelled.
+        `norm` chooses squared Euclidean or Manhattan costs. Two hints change only the speed:
+        `bytes_per_row` is the memory per row that may be used to keep distance bounds between
+        iterations, and `n_rows` is the number of rows that will be labelled.
         """
         return CentreIndex(self, centres, norm)
 
     def inverted_lists(self, centres: Array, parents: Array, n_probe: int) -> "InvertedLists":
-        """Return an index of one level of a tree. Every parent up to the largest needs a child."""
+        """Return an index that searches one level of a tree of centres, grouped by parent.
+
+        `parents[i]` is the number of centre i's parent in the level above. Every number from 0 to
+        the largest must occur. `n_probe` is about how many parents' children each row will be
+        compared with.
+        """
         return InvertedLists(centres, parents, n_probe)
 
     def small_sample(self, rows: Array, weights: Array, splitters: Array) -> "SmallSample":
-        """Prepare a few rows for Lloyd's iterations from many different sets of centres."""
+        """Prepare a few rows for Lloyd's iterations from many different sets of centres.
+
+        `splitters` come from `plan_splitters`, and make the clusters' sums exact.
+        """
         return SmallSample(rows, weights, splitters)
 
     def first_within(
         self, rows: Array, others: Array, stops: Array, most_cost: float, norm: Norm = "squared"
     ) -> Array:
-        """Return, for each row i, the first index in `others[:stops[i]]` within `most_cost`.
+        """Return, for each row, the index of the first of `others` that is close enough to it.
 
-        The index is -1 if every cost is larger.
+        Close enough means a cost of at most `most_cost`. Row i is compared only with
+        `others[:stops[i]]`. Its index is -1 if none of those is close enough.
         """
         found = np.empty(len(rows), np.int64)
         for here in _row_slices(len(rows), len(others)):
@@ -96,7 +106,10 @@ class Backend:
         return found
 
     def most_accumulator_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
-        """Estimate the bytes per row that an accumulator keeps if memory is not limited."""
+        """Estimate the bytes per row that are kept between iterations if memory is not limited.
+
+        A `ClusterAccumulator` uses them for labels and distance bounds. This backend keeps none.
+        """
         return 0
 
 
@@ -127,7 +140,10 @@ class CentreIndex:
         return distances.costs(rows, self.centres, self.norm)
 
     def least_of(self, costs: Array, count: int) -> Array:
-        """Return the columns of each row's `count` smallest costs. A tie goes to the lowest."""
+        """Return the column numbers of each row's `count` smallest costs, smallest first.
+
+        Of equal costs, the one in the lowest column comes first.
+        """
         return np.argsort(costs, axis=1, kind="stable")[:, :count]
 
     def margins(self, rows: Array) -> tuple[Array, Array]:
@@ -145,12 +161,17 @@ class CentreIndex:
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "CentreIndex":
         """Return the index for a later iteration's centres, reusing what still applies.
 
-        `work_per_row` is the accumulators' total `work` in the last iteration, divided by the rows.
+        `work_per_row` is a hint that changes only the speed. It says how much searching the last
+        iteration took: the sum of `ClusterAccumulator.work`, divided by the number of rows.
         """
         return type(self)(self.backend, centres, self.norm)
 
     def accumulator(self, splitters: Array, keep: bool) -> "ClusterAccumulator":
-        """Return an accumulator. With `keep`, it may keep bounds that speed up later iterations."""
+        """Return a new object that labels chunks by these centres, and sums each cluster's rows.
+
+        `splitters` come from `plan_splitters`, and make the sums exact. With `keep`, the object may
+        keep distance bounds for each row, which speed up later iterations.
+        """
         return ClusterAccumulator(self, splitters)
 
     def accumulator_bytes(self, n_rows: int) -> int:
@@ -181,7 +202,10 @@ class ClusterAccumulator:
         self.sums = ClusterSums.zeros(len(index.centres), self.sums.splitters)
 
     def assign(self, rows: Array, weights: Array) -> Array:
-        """Return the labels of the next chunk. After the last chunk, `sums` is up to date."""
+        """Return the labels of the next chunk's rows, and include the rows in their clusters' sums.
+
+        `self.sums` is complete only after the iteration's last chunk.
+        """
         labels = self.index.nearest(rows)
         self.index.backend.move_rows(self.sums, rows, weights, np.full(len(rows), -1), labels)
         return labels
@@ -199,9 +223,10 @@ class InvertedLists:
         self.n_probe = n_probe
 
     def nearest_among(self, rows: Array, probes: Array, count: int) -> Array:
-        """Return each row's `count` nearest centres among the children of its parents in `probes`.
+        """Return the indices of each row's `count` nearest centres, searching only some centres.
 
-        In both `probes` and the result, a row's entries are in any order, and -1 marks a spare one.
+        `probes[i]` lists parents, and row i is compared only with their children. In both `probes`
+        and the result, a row's entries are in any order, and -1 fills an unused place.
         """
         found = np.empty((len(rows), count), np.int32)
         for here in _row_slices(len(rows), len(self.centres)):
@@ -230,9 +255,10 @@ class SmallSample:
         return costs.argmin(axis=1).astype(np.int32), np.sort(costs)[:, :2]
 
     def step(self, centres: Array) -> tuple[Array, Array, float]:
-        """Run one Lloyd iteration. Return the means, their total weights and the new inertia.
+        """Run one Lloyd iteration, and return the new centres, their total weights and the inertia.
 
-        The inertia is about the means. It is found by a subtraction, and so is approximate.
+        The inertia measures each row against the new centre of its cluster, without labelling the
+        rows again. It is found by a subtraction, and so is approximate.
         """
         labels, costs = self.two_least(centres)
         totals = ClusterSums.zeros(len(centres), self.splitters)

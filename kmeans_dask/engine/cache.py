@@ -38,11 +38,15 @@ from kmeans_dask.io.source import region_shape
 
 
 class CacheMissError(Exception):
-    """A scan was sent without the caller's input blocks, and the cache has lost one of them."""
+    """A chunk is not cached, and cannot be read because its task was given no input blocks.
+
+    The executor leaves out a Dask array's blocks when it expects every chunk to be cached. After a
+    miss, it repeats the scan with them.
+    """
 
 
 class _Entry(NamedTuple):
-    """One row range in the memory tier."""
+    """The rows of one chunk as they are cached in memory, with the reservation of their bytes."""
 
     digests: Digests  #: The transforms that the rows have been through.
     chunks: list[Chunk]  #: Several, if a transform that adds columns was applied in slices.
@@ -63,7 +67,11 @@ class ChunkCache:
     def __init__(
         self, reader: Reader, ranges: list[RowRange], folder: SpillFolder, input_in_memory: bool
     ) -> None:
-        """Make an empty cache. With `input_in_memory`, views of the input take no extra room."""
+        """Make an empty cache for the chunks at `ranges`, which may spill into `folder`.
+
+        `input_in_memory` says that the input stays in memory anyway, so chunks that are views of it
+        do not count towards the cache's size.
+        """
         self._reader = reader
         self._ranges = ranges
         self._input_in_memory = input_in_memory
@@ -78,11 +86,12 @@ class ChunkCache:
         self._is_closed = False
 
     def chunks(self, scan: Scan, inputs: Blocks | None, reads: Counter[str]) -> Iterator[Lineage]:
-        """Yield each chunk as cached or read, and again after each transform that remains.
+        """Yield each chunk as it was cached or read, and again after each transform that remains.
 
-        `inputs` are the partition's blocks of the caller's arrays. If it is None and a block is
-        needed, raise `CacheMissError`. What is read is counted in `reads`, under the names of
-        `Traffic`'s fields.
+        Each item maps a number of transforms to the chunk after that many. `inputs` are the
+        partition's blocks of the NumPy or Dask arrays that the user passed. If it is None and a
+        chunk is not cached, raise `CacheMissError`. The counts "rows_read" and
+        "bytes_read_from_spill" in `reads` are increased in place.
         """
         in_memory = self._in_memory(scan.common_digests)
         missing = self._missing(in_memory)
@@ -109,9 +118,11 @@ class ChunkCache:
                 yield from self._from_input(number, cut(block, row_range), scan)
 
     def _in_memory(self, chain: Digests) -> dict[int, tuple[list[Chunk], int]]:
-        """Return the cached chunks that went through a prefix of `chain`, with its length.
+        """Return the chunks in memory that can serve a scan with the transform hashes `chain`.
 
-        The reservations are left out, so that replacing an entry frees its room at once.
+        Those chunks went through the first few of these transforms, or none. The result maps a row
+        range's number to its chunks and how many transforms they went through. It holds no
+        `Reservation`, so that replacing a cache entry frees its room at once.
         """
         return {
             number: (entry.chunks, len(entry.digests))
@@ -120,20 +131,31 @@ class ChunkCache:
         }
 
     def _missing(self, in_memory: Container[int]) -> dict[int, RowRange]:
-        """Return the row ranges that must be read from the input, as no tier holds them."""
+        """Return, by their numbers, the row ranges that must be read from the input.
+
+        Those are the ones that are not on disk, and whose numbers are not in `in_memory`.
+        """
         ranges = enumerate(self._ranges)
         return {n: rows for n, rows in ranges if n not in in_memory and not self._disk.holds(n)}
 
     def _read_blocks(
         self, ranges: Iterable[RowRange], inputs: Blocks | None, ahead: int
     ) -> Iterator[Block]:
-        """Yield the blocks of these row ranges. Nothing is read until the first is asked for."""
+        """Yield each block that holds any of these row ranges, reading up to `ahead` blocks early.
+
+        `inputs` are the blocks of the arrays that the user passed. If it is None, raise
+        `CacheMissError`. Nothing is read or raised until the first block is asked for.
+        """
         if inputs is None:
             raise CacheMissError
         yield from self._reader.blocks({r.block: r.region for r in ranges}, inputs, ahead)
 
     def _from_disk(self, number: int, reads: Counter[str]) -> Chunk | None:
-        """Return a spilled chunk, or None if it does not have the checksum that it had before."""
+        """Return the partition's chunk `number` from the spill file, or None if it is damaged.
+
+        A chunk that is unreadable, or whose checksum has changed, is marked as damaged. The size of
+        a good one is added to `reads["bytes_read_from_spill"]`.
+        """
         if values := self._disk.get(number):
             with contextlib.suppress(DataError):
                 chunk = self._reader.decode(self._ranges[number], values)
@@ -144,7 +166,12 @@ class ChunkCache:
         return None
 
     def _from_input(self, number: int, values: Block, scan: Scan) -> Iterator[Lineage]:
-        """Check values that were just read, yield their chunk, and put it in one of the tiers."""
+        """Decode `values` into a chunk, yield it before and after each transform, and cache it.
+
+        `values` were just read for the partition's row range `number`. They are cached in memory or
+        on disk, if the scan's policy and the room allow. Raise `DataError` if a value is bad, or if
+        they differ from an earlier read.
+        """
         policy, row_range = scan.cache_policy, self._ranges[number]
         chunk = self._reader.decode(row_range, values)
         checksum = self._reader.checksum(chunk)
@@ -164,9 +191,12 @@ class ChunkCache:
     def _transform_and_keep(
         self, number: int, chunks: list[Chunk], depth: int, scan: Scan, is_view: bool = False
     ) -> Iterator[Lineage]:
-        """Yield chunks through the transforms after `depth`, and keep the form that has room.
+        """Yield chunks before and after each remaining transform, and cache them if there is room.
 
-        `is_view` says that the chunks are views of an input that stays in memory anyway.
+        `chunks` hold the partition's row range `number`, after the first `depth` of the scan's
+        transforms. The scan's cache policy says whether they are kept in memory as they are, or
+        fully transformed. `is_view` says that they are views of an input that stays in memory
+        anyway, and so need no copy.
         """
         policy, chain = scan.cache_policy, digests(scan.transforms)
         if policy.keeps_both and depth == 0 and number not in self._memory_raw:
@@ -196,7 +226,10 @@ class ChunkCache:
             self._memory[number] = _Entry(kept_digests, kept, reservation)
 
     def _keep_raw(self, number: int, chunks: list[Chunk], policy: CachePolicy) -> None:
-        """Keep untransformed chunks beside their transformed form, if there is room."""
+        """Cache untransformed chunks in addition to their transformed form, if there is room.
+
+        `number` is the number of their row range in the partition.
+        """
         room = room_for_rows(policy.cache_bytes)
         if (entry := self._memory.get(number)) and not entry.digests:
             self._memory_raw[number] = entry
@@ -204,9 +237,10 @@ class ChunkCache:
             self._memory_raw[number] = _Entry((), list(map(_copied, chunks)), reservation)
 
     def _holds(self, number: int, chain: Digests) -> bool:
-        """Return whether a row range is in memory after these transforms, or after even more.
+        """Return whether row range `number` is in memory after the given transforms, or after more.
 
-        Rows that went through more transforms cost more to compute again, so they are not replaced.
+        `chain` holds the transforms' hashes. Rows that went through more transforms count too,
+        because they cost more to compute again and should not be replaced.
         """
         entry = self._memory.get(number)
         return entry is not None and begins_with(entry.digests, chain)
@@ -216,7 +250,12 @@ class ChunkCache:
         return not self._missing(self._in_memory(scan.common_digests))
 
     def origin(self, policy: CachePolicy) -> RowOrigin:
-        """Return where this partition's rows will come from in later scans under the policy."""
+        """Return how costly this partition's rows will be to get in later scans under the policy.
+
+        "cache" means that they are in memory, already transformed. "near" means that they are
+        untransformed, in memory or uncompressed on a local disk. "far" means that they must be read
+        from the input again.
+        """
         if policy.form == "features":
             return "cache"
         is_near = policy.form == "stored" or self._reader.dataset.rows.lies_ready

@@ -94,12 +94,15 @@ class Chunk:
         return row_indices(self.source.shape, self.row_range.region, self.positions)
 
     def indices_at(self, which: Array) -> Array:
-        """Return the input indices of a few of the chunk's rows, without computing all of them."""
+        """Return the indices in the whole input of the rows at positions `which` in this chunk.
+
+        This equals `self.indices[which]`, but is quicker for a few rows.
+        """
         positions = self.row_range.start + which if self.kept is None else self.kept[which]
         return row_indices(self.source.shape, self.row_range.region, positions)
 
     def weighted(self, values: Array) -> Array:
-        """Return one value per row, each multiplied by its row's weight."""
+        """Return `values`, which has one number for each row, multiplied by the rows' weights."""
         with np.errstate(over="ignore"):
             return values * self.weights if len(self.weights) else values
 
@@ -177,7 +180,10 @@ def begins_with(chain: Digests, prefix: Digests) -> bool:
 
 
 def split_encoding(transforms: Transforms) -> tuple[Transforms, Transforms]:
-    """Return the leading transforms, which keep the input's units, and the remaining ones."""
+    """Split the transforms into the leading imputation and one-hot encoding, and the rest.
+
+    After the first group, the rows are still in the input's units.
+    """
     count = sum(transform.encodes for transform in transforms)
     return transforms[:count], transforms[count:]
 
@@ -204,16 +210,22 @@ class Reader:
     backend: Backend
 
     def _open(self) -> Callable[[Region, Block], Block]:
-        """Return a function that reads a region's stored arrays, and adds the arrays it is given.
+        """Open the stored arrays, and return a function `read(region, given)` that gives a block.
 
-        Some formats continue where their last read stopped, so ask for regions in order.
+        The block holds that region of each stored array, together with the arrays in `given`, which
+        are already in memory. Some formats continue where their last read stopped, so ask for
+        regions in order.
         """
         sources = self.dataset.sources.items()
         stored = {role: s.reader() for role, s in sources if isinstance(s, StoredSource)}
         return lambda region, given: given | {role: read(region) for role, read in stored.items()}
 
     def blocks(self, regions: dict[int, Region], inputs: Blocks, ahead: int) -> Iterator[Block]:
-        """Yield blocks in order, while background threads read up to `ahead` of the next ones."""
+        """Yield blocks in order, while background threads read up to `ahead` of the next ones.
+
+        `regions` maps the number of each wanted block to its region. `inputs` holds, by the same
+        numbers, the blocks of any arrays that the user passed, which need no reading.
+        """
         requests = ((region, inputs.get(block, {})) for block, region in regions.items())
         read = self._open()
         if not ahead or len(regions) == 1 or not isinstance(self.dataset.rows, StoredSource):
@@ -228,7 +240,11 @@ class Reader:
                 yield block
 
     def chunks(self, region: Region, given: Block, transforms: Transforms) -> Iterator[Chunk]:
-        """Yield the transformed chunks of one block, without any cache. Lazy results use this."""
+        """Yield the transformed chunks of the block at `region`, without using any cache.
+
+        `given` holds the block's part of any arrays that the user passed. Stored arrays are read
+        here. The tasks of a lazy Dask result use this method.
+        """
         read, is_streamed = self._open(), self.dataset.rows.reads_in_order
         block = given if is_streamed else read(region, given)
         for row_range in row_ranges([region], self.dataset.chunk_rows):
@@ -241,7 +257,12 @@ class Reader:
                     yield lineage[len(transforms)]
 
     def decode(self, row_range: RowRange, values: Block) -> Chunk:
-        """Return the chunk for the arrays of a row range. Raise `DataError` for a bad value."""
+        """Check the arrays that were read for a row range, and return them as a chunk.
+
+        Rows with a missing value are dropped, if the dataset allows that. Raise `DataError` for a
+        missing value that is neither dropped nor to be imputed, an infinite or too large value, or
+        a negative weight.
+        """
         sources = self.dataset.sources
         weights = frozen(values.get("weights", UNWEIGHTED).reshape(-1), np.float64)
         reference = values["reference"].reshape(-1) if "reference" in values else None
@@ -271,7 +292,12 @@ class Reader:
         return np.where(imputed, 0, chunk.rows)
 
     def _skip_or_refuse(self, chunk: Chunk, values: Array, source: Source) -> Chunk:
-        """Drop the rows with NaN in `values` if that is allowed. Raise for any other bad value."""
+        """Return the chunk without the rows that have NaN in `values`, if skipping is allowed.
+
+        `values` are the chunk's rows or its weights, with one row for each of its rows, and
+        `source` is where they came from. Raise `DataError` for a NaN that may not be skipped, and
+        for an infinite or too large value.
+        """
         if self.dataset.skip_missing or source.masked:
             is_complete = all_in_row(values, lambda some: ~np.isnan(some))
             if not is_complete.all():
@@ -296,11 +322,12 @@ class Reader:
     def transform(
         self, lineage: Lineage, transforms: Transforms, check: bool = True
     ) -> Iterator[Lineage]:
-        """Yield the chunk's forms so far, and again after each transform that remains.
+        """Yield `lineage`, and then a longer copy of it after each transform that remains.
 
-        A transform that adds columns is applied to slices of the chunk, to bound its memory, so a
-        depth can occur several times. `check=False` skips the NaN check, for rows that have already
-        passed these transforms.
+        `lineage` maps a number of transforms to the chunk after that many, and work continues from
+        its largest key. A transform that adds columns is applied to slices of the chunk, to bound
+        its memory, so there is then one item for each slice. `check=False` skips the NaN check, for
+        rows that have already passed these transforms.
         """
         yield lineage
         if (depth := max(lineage)) == len(transforms):
@@ -316,7 +343,11 @@ class Reader:
             yield from self.transform(lineage | {depth + 1: transformed}, transforms, check)
 
     def _apply(self, transform: Transform, chunk: Chunk, check: bool) -> Chunk:
-        """Return the transformed chunk. Skip, or raise for, rows that cannot be transformed."""
+        """Return the chunk after one transform.
+
+        With `check`, a row that becomes NaN or too large is dropped if the dataset skips missing
+        values, and otherwise raises `DataError`.
+        """
         chunk = replace(chunk, rows=frozen(transform.apply(chunk.rows, self.backend)))
         if not check or self.backend.all_usable(chunk.rows):
             return chunk
@@ -338,7 +369,10 @@ class Reader:
         return hash((chunk.row_range.block, chunk.row_range.start, *sums))
 
     def changed_error(self, first: RowRange, last: RowRange) -> DataError:
-        """Return the error that says that these row ranges differ from an earlier scan."""
+        """Return the error that says that the input has changed since an earlier scan.
+
+        Its message names the rows from the start of `first` to the end of `last`.
+        """
         rows = self.dataset.rows
         start = row_indices(rows.shape, first.region, np.array([first.start]))[0]
         end = row_indices(rows.shape, last.region, np.array([last.stop - 1]))[0]

@@ -69,7 +69,11 @@ _pools: weakref.WeakValueDictionary[str, ThreadPoolExecutor] = weakref.WeakValue
 
 
 class TaskPayload:
-    """A scan as it is sent to workers. It is pickled once, and the scheduler never unpickles it."""
+    """A scan as it is sent to workers. It is pickled once, and the scheduler never unpickles it.
+
+    `number` identifies the scan. If `base_number` is set, each worker returns only the difference
+    from its result for the earlier scan of that number.
+    """
 
     def __init__(self, scan: Scan, number: int, base_number: int | None) -> None:
         self.pickled_scan = dumps(scan)
@@ -84,7 +88,10 @@ def merge_results(payload: TaskPayload, *results: ScanResult | None) -> ScanResu
 
 
 class _DeltaBase(NamedTuple):
-    """The partial result of an earlier scan, from which the next result is sent as a delta."""
+    """The partial result of an earlier scan, kept so that only the change from it need be sent.
+
+    A worker subtracts it from its next result, and the client adds its own copy back.
+    """
 
     scan_number: int
     partial: Any
@@ -114,7 +121,15 @@ class WorkerPartitions:
         return self._reported_bytes
 
     def run(self, payload: TaskPayload, inputs: Blocks | None) -> ScanResult | None:
-        """Scan the partitions. Return None if input blocks or the base of a delta are missing."""
+        """Run the payload's scan on these partitions, and return their merged result.
+
+        `inputs` are the blocks of the NumPy or Dask arrays that the user passed, or None to use
+        only cached chunks. If `payload.base_number` is set, the result holds only the change from
+        this worker's result for the earlier scan of that number.
+
+        Return None if the scan must be sent again: either `inputs` is None and a chunk is not
+        cached, or this worker no longer has that earlier result.
+        """
         began, scan, worker = time.perf_counter(), loads(payload.pickled_scan), get_worker()
         for name in set(self._delta_bases) - scan.live_states:
             self._delta_bases.pop(name, None)
@@ -167,7 +182,12 @@ class Placement:
         self._seconds: Counter[str] = Counter()  #: Each worker's total time in the other scans.
 
     def assign(self, threads: dict[str, int]) -> Assignment:
-        """Return the assignment for these workers. It is the same object until partitions move."""
+        """Return the numbers of each worker's partitions, by the worker's address.
+
+        `threads` maps each worker's address to its number of threads. If it differs from the last
+        call's, the partitions are balanced again. Until they are, each call returns the same
+        object.
+        """
         if threads != self._threads:
             self._threads = threads
             self._adopt(self._balanced(self._paces))
@@ -180,7 +200,11 @@ class Placement:
         return sum(self._sizes[number] for number in numbers)
 
     def _balanced(self, paces: dict[str, float]) -> Assignment:
-        """Return an assignment with which workers of these relative speeds finish together."""
+        """Return an assignment of partitions with which all workers should finish together.
+
+        `paces` maps a worker's address to the speed of its threads, relative to the average thread.
+        The default is 1. Partitions stay on their present worker where possible.
+        """
         speeds = {worker: n * paces.get(worker, 1) for worker, n in self._threads.items()}
         rows_per_speed = sum(self._sizes) / sum(speeds.values())
         assigned: dict[str, list[int]] = {worker: [] for worker in speeds}
@@ -257,8 +281,9 @@ def _release(futures: list[Any]) -> None:
 class ClusterExecutor(Executor):
     """An executor that runs on the workers of a Dask cluster.
 
-    A scan of a stored input is one task for each worker. The caller's own array reaches tasks as
-    their arguments, so a scan of such an array is one task for each partition.
+    For an input in files, a scan is one task for each worker, which reads its own blocks. For a
+    NumPy or Dask array, the blocks are the tasks' arguments, so a scan is one task for each
+    partition.
     """
 
     #: With four, a cluster can double without new partitions, and a slow worker can lose a quarter.
@@ -304,7 +329,10 @@ class ClusterExecutor(Executor):
         return self._with_retries(self._try_calls, function, items)
 
     def _with_retries(self, attempt: Callable[..., Result], *arguments: Any) -> Result:
-        """Return `attempt(*arguments)`, and try again whenever the loss of a worker stalls it."""
+        """Return `attempt(*arguments)`, and try again whenever the loss of a worker stalls it.
+
+        After four attempts, raise `ClusterUnavailableError`.
+        """
         for _ in range(_MOST_ATTEMPTS):
             with contextlib.suppress(WorkerLostError):
                 return attempt(*arguments)
@@ -325,7 +353,12 @@ class ClusterExecutor(Executor):
             _release(futures)
 
     def _try_scan(self, scan: Scan, with_inputs: bool) -> ScanResult | None:
-        """Place the partitions on the workers, run the scan, and undo any delta encoding."""
+        """Place the partitions on the workers, run the scan, and return its merged result.
+
+        If workers send only the change from an earlier result, that result is added back here. With
+        `with_inputs=False`, tasks get no blocks of the user's arrays, and the result is None unless
+        the workers' caches can serve the scan. Raise `WorkerLostError` if it stalls.
+        """
         with self._lock:
             # Partitions that stay on their worker must stay alive until their new futures exist.
             outgoing, placed = self._placed, self._place()
@@ -354,7 +387,12 @@ class ClusterExecutor(Executor):
     def _send(
         self, payload: TaskPayload, placed: dict[_Location, Any], with_inputs: bool
     ) -> ScanResult | None:
-        """Submit one task for each `WorkerPartitions`, and return their merged results."""
+        """Submit one task for each group of partitions, wait, and return the merged result.
+
+        `placed` holds the future of each group's `WorkerPartitions`. `with_inputs` says whether the
+        tasks get the blocks of the user's arrays. The result is None if a task lacked a chunk, or
+        the earlier result from which it was to send only the change.
+        """
         graph = dict(self._inputs.graph) if with_inputs and self._streams_inputs else {}
         argument: Any = payload
         size = len(payload.pickled_scan)
@@ -398,7 +436,11 @@ class ClusterExecutor(Executor):
         return self._placed
 
     def _adapt_to(self, ready: dict[str, int]) -> None:
-        """Plan again after workers joined or left. A worker with too little memory is not used."""
+        """Update the memory plan, and perhaps the partitions, after workers joined or left.
+
+        `ready` maps each running worker's address to its number of threads. A worker with too
+        little memory is not used. If no worker has enough, raise `MemoryLimitError`.
+        """
         usable = {worker: n for worker, n in ready.items() if self._has_room(worker, n)} or ready
         self._replan(self._plan_for(usable))
         self.resources = self._workers.resources(usable)
@@ -411,7 +453,11 @@ class ClusterExecutor(Executor):
             self._placement = Placement([partition.n_rows for partition in partitions])
 
     def _plan_for(self, threads: dict[str, int]) -> MemoryPlan:
-        """Return the memory plan for these workers. Raise if it cannot hold what is reserved."""
+        """Return the memory plan for these workers. `threads` maps addresses to thread counts.
+
+        Raise `MemoryLimitError` if the lowest of their limits is too small for reading the input
+        and for the work that has already reserved memory.
+        """
         resources = self._workers.resources(threads)
         plan = plan_memory(self.dataset, resources.threads_each, resources.memory_limit)
         plan.require(MemoryEstimate(self.memory.reserved))
@@ -445,9 +491,11 @@ class ClusterExecutor(Executor):
             return self._client.get(graph, keys, sync=False)
 
     def _gather(self, futures: list[Any], expected: set[str]) -> list[Any]:
-        """Wait for the results of futures that should run on the `expected` workers.
+        """Wait for the futures, and return their results.
 
-        Dask makes up for most lost workers by itself. Where it will not, raise `WorkerLostError`.
+        `expected` holds the addresses of the workers that should run them. Dask makes up for most
+        lost workers by itself. Where it will not, because a worker has gone silent or all workers
+        stay idle, raise `WorkerLostError`.
         """
         workers, present = self._workers, expected
         n_removed, last_busy = workers.n_removed, time.monotonic()

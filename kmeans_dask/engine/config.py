@@ -30,7 +30,11 @@ from kmeans_dask.io.source import Source
 
 
 def current_backend(source: Source | None = None) -> Backend:
-    """Return the configured backend for the rows of `source`, or for centres and samples."""
+    """Return the backend that the Dask setting `kmeans-dask.device` names.
+
+    If `source` has sparse rows, the backend accepts those. Without a `source`, it is for dense
+    rows, such as centres.
+    """
     return backend_named(dask.config.get("kmeans-dask.device", next(iter(BACKENDS))), source)
 
 
@@ -64,7 +68,10 @@ def spill() -> SpillSettings:
 
 
 def _size(key: str) -> int | None:
-    """Return a setting such as "4GB" in bytes, or None if it is not set."""
+    """Return the size that Dask's configuration has under `key`, in bytes, or None if unset.
+
+    Raise `SettingError` unless the value is a size, such as "4GB".
+    """
     if (value := dask.config.get(key, None)) is None:
         return None
     try:
@@ -113,7 +120,10 @@ def local_scheduler() -> Callable[..., Any] | None:
 
 
 def threads() -> int:
-    """Return the number of threads to use. A task gets one: the others belong to other tasks."""
+    """Return the number of threads to use: Dask's `num_workers`, or else the number of CPUs.
+
+    Inside a task on a Dask worker it is 1, because the other threads belong to other tasks.
+    """
     return 1 if _worker() else dask.config.get("num_workers", None) or CPU_COUNT
 
 
@@ -162,7 +172,11 @@ class WorkerLocal(ABC):
     """
 
     def __init__(self, executor_id: str, name: str, *arguments: Any) -> None:
-        """Register the object. A subclass calls this last, with all of its own arguments."""
+        """Register the object in this process under the unique `name`. A subclass calls this last.
+
+        `executor_id` identifies the executor that owns it. Another process builds its copy by
+        calling the subclass with `name` and `arguments`.
+        """
         self.executor_id = executor_id
         self.name = name
         self._arguments = arguments

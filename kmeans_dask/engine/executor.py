@@ -99,8 +99,9 @@ class Partition(config.WorkerLocal):
     def run(self, scan: Scan, inputs: Blocks | None) -> ScanResult | None:
         """Give every chunk to the scan's reductions, and return their partial results.
 
-        `inputs` are this partition's blocks of the caller's arrays. If it is None and the cache
-        lacks a chunk, the result is None.
+        `inputs` are this partition's blocks of the NumPy or Dask arrays that the user passed, and
+        are empty for an input in files. None means to use only cached chunks. The result is then
+        None if a chunk is not cached.
         """
         workspace = self._prepare(scan)
         accumulators = [query.reduction.start(workspace) for query in scan.queries]
@@ -121,7 +122,11 @@ class Partition(config.WorkerLocal):
         return self._result(scan, [accumulator.result() for accumulator in accumulators], reads)
 
     def _prepare(self, scan: Scan) -> Workspace:
-        """Free what the scan has no room or use for, and return the workspace of its reductions."""
+        """Get the partition ready for a scan, and return the `Workspace` for the scan's reductions.
+
+        This shrinks the caches to the scan's limit, and drops solver state that is no longer in
+        use.
+        """
         policy = scan.cache_policy
         self.trim(policy.cache_bytes)
         for name in set(self._states) - scan.live_states:
@@ -139,9 +144,10 @@ class Partition(config.WorkerLocal):
         )
 
     def _reserve_state(self, policy: CachePolicy, n_bytes: int) -> Reservation | None:
-        """Reserve memory for solver state, or return None if there is no room.
+        """Reserve `n_bytes` for data that a solver keeps between scans, or return None if no room.
 
-        If the rows cannot all be cached, state saves more time than they do, so it evicts them.
+        If memory cannot hold all the rows anyway, cached rows are evicted to make room, because the
+        solver's data saves more time than they do.
         """
         if policy.form == "none" and n_bytes <= policy.cache_bytes:
             for partition in Partition.instances(self.executor_id):
@@ -153,7 +159,11 @@ class Partition(config.WorkerLocal):
     def _result(
         self, scan: Scan, partials: list[Any], reads: collections.Counter[str]
     ) -> ScanResult:
-        """Return the partial results, with this partition's checksum, traffic and warnings."""
+        """Return the partial results, with this partition's checksum, traffic and warnings.
+
+        `partials` has one result for each of the scan's queries. `reads` counts what the scan read,
+        under the names of `Traffic`'s fields.
+        """
         reservations = (reference() for reference in self._state_reservations.valuerefs())
         traffic = Traffic(
             **reads,
@@ -186,7 +196,8 @@ def drop_caches() -> None:
 def _divide(ranges: list[RowRange], count: int, row_sizes: RowSizes | None) -> list[list[RowRange]]:
     """Divide row ranges into at most `count` consecutive groups of about equal bytes.
 
-    Two groups share a block, and so both read it, only if there are fewer than two blocks each.
+    `row_sizes` gives the rows' bytes if they vary, and is otherwise None. With at least two blocks
+    per group, no block is split between groups, since each of them would have to read it.
     """
 
     def size_of(row_range: RowRange) -> int:
@@ -222,7 +233,10 @@ class InputBlocks(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset, sizes: BlockSizes | None = None) -> "InputBlocks":
-        """Cut the dataset's arrays into blocks of these sizes, by default those of a scan."""
+        """Cut the dataset's NumPy or Dask arrays into blocks. Arrays in files are left out.
+
+        `sizes` are the blocks' lengths along each dimension. The default is `dataset.read_sizes()`.
+        """
         inputs = cls({}, {})
         for role, source in dataset.sources.items():
             if isinstance(source, SuppliedSource):
@@ -249,7 +263,7 @@ def _collect_blocks(keys: list[tuple[int, str]], *values: Any) -> Blocks:
 
 
 def merge_all(scan: Scan, *results: ScanResult | None) -> ScanResult | None:
-    """Merge the results of several partitions into one."""
+    """Merge several partitions' results of one scan. Return None if any of them is None."""
     return functools.reduce(scan.merge, results)
 
 
@@ -365,7 +379,8 @@ class Executor(ABC):
     def _execute(self, scan: Scan, with_inputs: bool) -> ScanResult | None:
         """Run a scan on every partition, and merge the results.
 
-        Without `with_inputs`, tasks get no input blocks, and a cache miss makes the result None.
+        With `with_inputs=False`, tasks get no blocks of the user's Dask array, so Dask need not
+        compute it. The result is then None if any chunk is not cached.
         """
 
     @abstractmethod
@@ -374,7 +389,11 @@ class Executor(ABC):
 
     @abstractmethod
     def check(self, probe: Callable[[], None], failure: str) -> None:
-        """Call `probe` in every other process. If it fails, raise with `failure` in the message."""
+        """Call `probe` on every Dask worker, now and when one joins, to check that it succeeds.
+
+        If it raises, so does this, with `failure` (such as "cannot read X") in the message. Without
+        a cluster, nothing is called.
+        """
 
     def map(self, function: Callable[[Any], Result], items: Iterable[Any]) -> Iterator[Result]:
         """Yield `function` of each item, computed on the workers a few items at a time."""
@@ -385,7 +404,11 @@ class Executor(ABC):
     # Scans
 
     def partials(self, queries: list[Query], listener: Listener) -> list[Any]:
-        """Return each query's partial result over all the rows, from one scan at most."""
+        """Return each query's result over all the rows, merged but before `Reduction.finish`.
+
+        This takes one scan, or none if every result is remembered from an earlier scan. `listener`
+        receives any warning about spilling to disk.
+        """
         results, fused = self.scan_plan.fuse(queries)
         if fused:
             scan, estimate = self._prepare(fused)
@@ -401,7 +424,10 @@ class Executor(ABC):
         return [results[query.key] for query in queries]
 
     def _prepare(self, queries: list[Query]) -> tuple[Scan, MemoryEstimate]:
-        """Reserve the memory that the queries take, and return their scan and that estimate."""
+        """Reserve memory for the queries, or raise `MemoryLimitError` if they do not fit.
+
+        Return the scan that computes them all, and the sum of their memory estimates.
+        """
         estimates = [q.reduction.estimate_memory(self.workload(q.transforms)) for q in queries]
         total = max(estimates)._replace(n_bytes=sum(estimate.n_bytes for estimate in estimates))
         self.require(total)
@@ -413,7 +439,11 @@ class Executor(ABC):
         return scan, total
 
     def _record(self, result: ScanResult, listener: Listener, computed_inputs: bool) -> None:
-        """Check a finished scan's checksums, count its traffic, and pass on the first warning."""
+        """Check that the input has not changed, and add a finished scan's reads to `self.traffic`.
+
+        `listener` gets at most one warning about spilling in the executor's life. `computed_inputs`
+        says that the scan computed the input's whole Dask array, so every row counts as read.
+        """
         traffic = result.traffic
         if computed_inputs:  # Dask has computed every block, whether a partition used it or not.
             traffic = traffic._replace(rows_read=self.dataset.rows.n_rows)
@@ -429,7 +459,8 @@ class Executor(ABC):
     def _check_unchanged(self, checksums: dict[str, int]) -> None:
         """Raise `DataError` if the input differs from what the first scan read.
 
-        Each cache checks its own chunks. This also covers a partition that moved to another worker.
+        `checksums` holds the latest scan's checksum of each partition, by its name. Each cache also
+        checks its own chunks, but that misses a partition that moved to another worker.
         """
         first = self._first_checksums = self._first_checksums or checksums
         if sum(checksums.values()) != sum(first.values()):
@@ -438,7 +469,10 @@ class Executor(ABC):
             raise changed[0].reader.changed_error(changed[0].ranges[0], changed[-1].ranges[-1])
 
     def new_state_key(self) -> StateKey:
-        """Return a new key, under which partitions keep solver state while the key is alive."""
+        """Return a new key, under which a solver can keep data in each partition between scans.
+
+        Once the key is garbage collected, the next scan frees that data.
+        """
         with self._lock:
             self._state_keys.add(key := StateKey())
         return key
@@ -448,7 +482,8 @@ class Executor(ABC):
     def require(self, estimate: MemoryEstimate) -> None:
         """Reserve memory in each process, by shrinking the caches, or raise `MemoryLimitError`.
 
-        The reservation lasts until the end of this thread's `stage`, or else of the executor.
+        Reservations do not add up: the largest one counts. It lasts until this thread leaves its
+        `with executor.stage()` block or, outside such a block, as long as the executor.
         """
         with self._lock:
             self._base_plan.require(estimate)
@@ -476,7 +511,11 @@ class Executor(ABC):
             self._replan(replace(self._base_plan, cache=n_bytes))
 
     def _replan(self, base: MemoryPlan) -> None:
-        """Make the current plan from `base` and the reservations, and shrink the caches to fit."""
+        """Set `self.memory` to the plan `base` with room for the largest current reservation.
+
+        `base` is a plan without reservations, and is kept for later calls. Cached data is dropped
+        if the cache has become smaller. Raise `MemoryLimitError` if the reservation does not fit.
+        """
         # Once all rows are cached, no reader is open, so the readers' buffers are free for caches.
         idle = self._all_rows_cached * self.dataset.rows.reader_bytes * self.resources.threads_each
         cache_before = self.memory.cache
@@ -487,7 +526,10 @@ class Executor(ABC):
                 partition.trim(self.memory.cache)
 
     def _return_freed_memory(self, n_bytes: int) -> None:
-        """Return freed memory to the operating system, if work of `n_bytes` counts as large."""
+        """Give the memory that this process has freed back to the operating system, if worthwhile.
+
+        It is worthwhile if `n_bytes`, the memory estimate of some work, is over 5% of the limit.
+        """
         if n_bytes > _LARGE_FRACTION * self.memory.limit:
             return_freed_memory()
 

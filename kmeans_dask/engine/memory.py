@@ -46,7 +46,7 @@ _BYTES_PER_CHUNK = 2000
 
 
 class Workload(NamedTuple):
-    """The rows and threads of one process, from which each stage estimates its memory."""
+    """The size of the rows and the number of threads in one process, for estimates of memory."""
 
     n_features: int
     itemsize: int
@@ -57,7 +57,11 @@ class Workload(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset, n_features: int, itemsize: int, threads: int) -> "Workload":
-        """Return the workload of a dataset whose rows are transformed to this width and type."""
+        """Return the workload of a process that scans the dataset on this many threads.
+
+        `n_features` and `itemsize` are the number of columns and the bytes per value after the
+        transforms.
+        """
         rows, has_weights = dataset.rows, "weights" in dataset.sources
         mean_bytes = rows.row_bytes(itemsize) if rows.row_sizes else None
         return cls(n_features, itemsize, threads, mean_bytes, rows.row_sizes, has_weights)
@@ -69,7 +73,7 @@ class Workload(NamedTuple):
 
 
 class MemoryEstimate(NamedTuple):
-    """The memory that some work takes in each process, and the words for refusing that work."""
+    """The bytes that some work takes in each process, with text for an out-of-memory error."""
 
     n_bytes: int
     purpose: str = "This work"  #: The subject of the error message "... needs about 3 GiB".
@@ -97,7 +101,7 @@ class MemoryPlan:
 
     @property
     def spare(self) -> int:
-        """The largest estimate that `require` accepts."""
+        """The most bytes that work may take, besides reading, within the memory limit."""
         return int(self.limit / _MARGIN) - _BASELINE - self.working
 
     def require(self, estimate: MemoryEstimate) -> None:
@@ -111,7 +115,10 @@ class MemoryPlan:
             )
 
     def releasing(self, n_bytes: int) -> "MemoryPlan":
-        """Return a plan that moves `n_bytes` from reading to the cache, as far as they fit."""
+        """Return a plan with `n_bytes` less for reading, and up to that much more for the cache.
+
+        The cache grows only while the plan stays within 60% of the limit.
+        """
         working = self.working - n_bytes
         spare = int(_USABLE_FRACTION * self.limit) - _BASELINE - working
         cache = max(self.cache, min(self.cache + n_bytes, spare))
@@ -160,7 +167,11 @@ def plan_memory(dataset: Dataset, threads: int, limit: int | None) -> MemoryPlan
 
 
 def _useful_blocks_ahead(dataset: Dataset, sizes: BlockSizes) -> int:
-    """Return how many blocks to read ahead: one from a disk, and more to hide a store's latency."""
+    """Return how many blocks each thread should read ahead, if memory allows.
+
+    That is at most one for a local input or a format that is read in order, and up to eight to hide
+    the latency of a remote store.
+    """
     other_blocks = math.prod(map(len, sizes)) - 1
     sources = dataset.sources.values()
     if not any(s.is_remote for s in sources) or any(s.reads_in_order for s in sources):
@@ -170,14 +181,22 @@ def _useful_blocks_ahead(dataset: Dataset, sizes: BlockSizes) -> int:
 
 
 def _block_bytes(source: Source, sizes: BlockSizes) -> int:
-    """Return the bytes of the largest block. Dask computes its own blocks whole, however cut."""
+    """Return the bytes of the largest block, when the source is cut into blocks of `sizes`.
+
+    For a Dask array whose rows vary in size, its own chunks count instead, because Dask computes
+    each of those whole.
+    """
     if source.row_sizes:
         return source.row_sizes.largest_block(source.own_blocks() or sizes[0])
     return math.prod(map(max, sizes)) * source.bytes_read_per_row
 
 
 def _chunk_bytes(dataset: Dataset, sizes: BlockSizes) -> int:
-    """Return the bytes of work on one chunk: two float64 copies, and six numbers for each row."""
+    """Estimate the bytes that a thread needs to work on the largest chunk.
+
+    That is two float64 copies of it, and six numbers for each row. `sizes` are the lengths of the
+    blocks from which chunks are cut.
+    """
     rows, n_rows = dataset.rows, min(dataset.chunk_rows, dataset.rows.n_rows)
     if rows.row_sizes is None:
         return n_rows * (2 * rows.row_bytes(8) + 6 * 8)
@@ -186,7 +205,11 @@ def _chunk_bytes(dataset: Dataset, sizes: BlockSizes) -> int:
 
 
 def _reading_bytes(dataset: Dataset, sizes: BlockSizes, ahead: int) -> int:
-    """Return one thread's bytes for reading: its block, those ahead, and their compressed forms."""
+    """Return the bytes that one thread needs for reading blocks of `sizes`.
+
+    They cover its reader's buffers, its current block, the `ahead` blocks that it reads early, and
+    the compressed form of each block that is being read.
+    """
     in_flight = max(1, ahead)
     return sum(
         source.reader_bytes + (1 + ahead + in_flight * source.decodes) * _block_bytes(source, sizes)
@@ -217,11 +240,11 @@ def plan_cache(
     feature_row_bytes: int | None,
     looks_back: bool,
 ) -> CachePolicy:
-    """Choose the form in which rows are cached, given `cache` bytes in each process.
+    """Choose whether rows are cached in memory after their transforms, before them, or not at all.
 
-    `is_in_memory` says that the input stays in memory anyway. `feature_row_bytes` is the size of a
-    transformed row, or None without transforms. `looks_back` asks to keep the untransformed rows
-    too.
+    Each of the `processes` has `cache` bytes. `is_in_memory` says that the input stays in memory
+    anyway. `feature_row_bytes` is the size of a transformed row, or None without transforms.
+    `looks_back` asks to keep the untransformed rows too, if both forms fit.
     """
     # The memory that caching every row would add, before the transforms and after them.
     stored_bytes = feature_bytes = 0 if is_in_memory else dataset.nbytes
@@ -244,7 +267,10 @@ def plan_cache(
 
 
 def room_for_rows(cache: int) -> int:
-    """Return the bytes of a cache that rows may fill. At least a quarter is for solver state."""
+    """Return how many bytes rows may fill in a cache of `cache` bytes.
+
+    The rest, a quarter or 32 MiB if that is more, is for what solvers keep between iterations.
+    """
     return max(0, cache - max(cache // 4, _LEAST_STATE_BYTES))
 
 

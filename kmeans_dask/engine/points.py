@@ -52,7 +52,10 @@ def executor_for(dataset: Dataset) -> Executor:
 
 
 class _Session:
-    """The executor that a `Points` shares with those derived from it, and its count of users."""
+    """The executor that a `Points` shares with its transformed versions.
+
+    It also counts their open `with` blocks, so that the last one to end closes the executor.
+    """
 
     def __init__(self, make_executor: Callable[[], Executor]) -> None:
         self.make_executor = make_executor
@@ -286,12 +289,16 @@ class Points:
 
     @property
     def workload(self) -> Workload:
-        """The workload of each process, from which stages estimate their memory."""
+        """The size of these rows and the threads in each process, for estimates of memory."""
         return self.executor.workload(self.transforms)
 
     @property
     def will_be_reused(self) -> bool:
-        """Whether the rows are stored, and the user's own `with` block keeps them open."""
+        """Whether a later call may use the cached rows, because the user keeps the points open.
+
+        That is so if the input is not in memory, and the library's own `with` block is inside
+        another one.
+        """
         return self._session.users > 1 and not self.in_memory
 
     @property
@@ -333,7 +340,10 @@ class Points:
         return self.run_together(reduction)[0]
 
     def run_together(self, *reductions: Reduction[Any, Any]) -> list[Any]:
-        """Return the results of reductions from one scan. They see each chunk in this order."""
+        """Return the result of each reduction, from one scan at most.
+
+        Each chunk goes to the reductions in the order in which they are given.
+        """
         queries = [Query(reduction, self.transforms) for reduction in reductions]
         partials = self.executor.partials(queries, self.listener)
         return [r.finish(partial) for r, partial in zip(reductions, partials, strict=True)]
@@ -345,8 +355,9 @@ def open_sample(
 ) -> Iterator[Points]:
     """Open a weighted sample as points that this process scans, even if a cluster is open.
 
-    `n_clusters` decides whether the work is large enough for threads. `cache_bytes` limits the
-    sample's cache, so that it keeps to the memory plan of the whole input.
+    If all the `weights` are equal, every row gets the weight 1. `n_clusters` is used only to judge
+    whether the work is large enough for several threads. `cache_bytes` limits the sample's cache,
+    so that it keeps to the memory plan of the whole input.
     """
     sources: dict[str, Source] = {"rows": MemorySource(rows, "the sample")}
     if (weights != weights[0]).any():
@@ -575,7 +586,11 @@ def ingest(
 
 
 def _manifest_of_table(pattern: Location, format: str | None, version: int | None) -> Manifest:
-    """List a table's files. A single file with no table format's extension is taken to be text."""
+    """List the files of the table at a path, URL or glob, or raise if it is not a table.
+
+    `format` is detected if it is None, and a single file without a table format's extension is then
+    taken to be CSV. `version` selects a Delta version or an Iceberg snapshot.
+    """
     fs, path = filesystem(pattern)
     if not format_of(pattern, format, may_list=False).is_table and fs.isfile(path):
         format = format or "csv"

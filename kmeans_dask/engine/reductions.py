@@ -35,7 +35,10 @@ _MOST_REMEMBERED = 16
 
 @dataclass(frozen=True)
 class StateKey:
-    """The name of state in `Workspace.states`. The state is freed after the key is dropped."""
+    """The name under which a solver keeps data between scans, in each `Workspace.states`.
+
+    Once the key is garbage collected, the next scan frees that data.
+    """
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -60,9 +63,11 @@ class Workspace:
     lineage: Lineage = field(default_factory=dict)  #: The current chunk, and its earlier forms.
 
     def compact(self, chunk: Chunk) -> tuple[Array, Transforms]:
-        """Return the current chunk's rows in the best form to keep, and the transforms to redo.
+        """Return the current chunk's rows in a small form to store, and the transforms they lack.
 
-        That is the untransformed form, if its type is smaller and the transforms are quick.
+        That is the earliest form at hand, if its type takes fewer bytes and the transforms since
+        are quick to repeat. Applying the returned transforms to it gives `chunk.rows`. Otherwise
+        the result is `(chunk.rows, ())`.
         """
         first, last = min(self.lineage, default=0), max(self.lineage, default=0)
         earlier, transforms = self.lineage.get(first, chunk), self.transforms[first:last]
@@ -74,7 +79,9 @@ class Workspace:
     def looking_back(self, chunk: Chunk, depth: int) -> Array:
         """Return the current chunk's rows as they were after the first `depth` transforms.
 
-        The reduction must declare that depth as its `looks_back_to`.
+        Rows that a later transform dropped are left out, so the result lines up with `chunk.rows`.
+        The reduction must set its attribute `looks_back_to` to `depth`, or that form may be
+        missing.
         """
         earlier = self.lineage[depth]
         if len(earlier.rows) == len(chunk.rows):
@@ -82,7 +89,10 @@ class Workspace:
         return earlier.rows[np.searchsorted(earlier.positions, chunk.positions)]
 
     def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        """Compute a value of the current chunk, such as its labels, once for all reductions."""
+        """Return `work_out()`, computing it only once for the current chunk and this `key`.
+
+        The reductions of a scan use this to share a value, such as the chunk's labels.
+        """
         if key not in self.shared:
             self.shared[key] = work_out()
         return self.shared[key]
@@ -136,15 +146,20 @@ class Reduction(ABC, Generic[Partial, Result]):
 
     @property
     def delta_key(self) -> str | None:
-        """The key for delta encoding of this reduction's results, or None to send them whole.
+        """The name under which Dask workers keep their last result, or None if they should not.
 
-        Return the name of a `StateKey` if successive reductions with that key have similar results,
-        as Lloyd's iterations do. Workers then send only the change, which `minus` must compute.
+        A worker that keeps its last result sends only the change from it, which `minus` must
+        compute. Return the name of a `StateKey` if successive reductions with that key have similar
+        results, as Lloyd's iterations do.
         """
         return None
 
     def minus(self, new: Partial, old: Partial) -> Partial:
-        """Return the delta that gives `new` when merged with `old`. It should pickle small."""
+        """Return the difference of two partial results: merged with `old`, it gives `new`.
+
+        A worker sends it in place of `new`, so its pickle should be small. Only a reduction with a
+        `delta_key` needs this method.
+        """
         raise NotImplementedError
 
     @property
@@ -272,7 +287,10 @@ class Scan:
 
     @property
     def delta_key(self) -> str | None:
-        """The key for delta encoding. Only a scan with a single query can have one."""
+        """The name under which workers keep their last result, to send only the change from it.
+
+        It is None, and whole results are sent, unless the scan's only query has such a name.
+        """
         return self.queries[0].reduction.delta_key if len(self.queries) == 1 else None
 
     @functools.cached_property
@@ -289,8 +307,9 @@ class Scan:
     def merge(self, a: ScanResult | None, b: ScanResult | None) -> ScanResult | None:
         """Merge the results of different partitions.
 
-        None, as an argument or the result, means that the scan must be repeated: a partition lacked
-        its input blocks, or a worker lacked the base of a delta.
+        Return None if either is None, which means that the scan must be repeated. That happens if a
+        partition could neither find nor read a chunk, or if a worker lost the earlier result from
+        which it was to send only the change.
         """
         if a is None or b is None:
             return None
@@ -316,17 +335,23 @@ class ScanPlan:
         self.rescans = self.keep_inputs = False
 
     def declare(self, queries: list[Query], rescans: bool, keep_inputs: bool) -> None:
-        """Record what later stages want. `Points.plan` describes the arguments."""
+        """Record queries that will be asked for later, so that an earlier scan can compute them.
+
+        `rescans` says that the rows will be scanned several times, so they may spill to disk.
+        `keep_inputs` asks the cache to keep the untransformed rows too. Once set, both stay set.
+        """
         with self._lock:
             self._declared |= {q.key: q for q in queries if q.key not in self._remembered}
             self.rescans |= rescans
             self.keep_inputs |= keep_inputs
 
     def fuse(self, wanted: list[Query]) -> tuple[dict[Hashable, Any], list[Query]]:
-        """Return the remembered results of the wanted queries, and the queries to scan for.
+        """Return the known results of the `wanted` queries by key, and the queries to scan for.
 
-        If a scan is needed, it also takes each declared query whose rows it computes anyway. A
-        query with further transforms waits, because those might fail where the scan's own do not.
+        The list is empty if every result is known. Otherwise it also gets each query from `declare`
+        whose rows the scan computes anyway. A query with further transforms waits, because those
+        might fail where the scan's own do not. What is returned is removed from the plan, so call
+        `remember` afterwards.
         """
         chain = digests(max((query.transforms for query in wanted), key=len))
         with self._lock:
@@ -341,7 +366,12 @@ class ScanPlan:
         return results, fused
 
     def remember(self, wanted: list[Query], results: dict[Hashable, Any]) -> None:
-        """Keep the results that are reusable, and those that were computed for a later stage."""
+        """Keep partial results, so that asking for them later takes no scan.
+
+        `results` is indexed by `Query.key`. `wanted` are the queries that were just asked for:
+        their results are kept only if their reductions are `reusable`. All other results are kept.
+        Beyond 16 results, the least recently used are dropped.
+        """
         used_up = {query.key for query in wanted if not query.reduction.reusable}
         with self._lock:
             self._remembered |= {key: r for key, r in results.items() if key not in used_up}

@@ -56,10 +56,10 @@ class PerRow(ABC):
 
 
 def map_rows(points: Points, transforms: Transforms, result: PerRow) -> Any:
-    """Return a value for each transformed row.
+    """Apply `transforms` to every row, and return the value that the function `result` gives it.
 
-    The result is a NumPy array if the input is in memory, and otherwise a lazy Dask array. For an
-    xarray input, it is wrapped with the input's coordinates.
+    The values are a NumPy array if the input is in memory, and otherwise a lazy Dask array. For an
+    xarray input, they are wrapped with the input's coordinates.
     """
     return map_together(points, transforms, (result,))[0]
 
@@ -135,7 +135,12 @@ def _map_block(
     region: Region,
     *inputs: Array,
 ) -> list[Array]:
-    """Return each of `results` for one block. `inputs` are the caller's arrays for `roles`."""
+    """Read and transform the block at `region`, and return an array for each function in `results`.
+
+    `inputs` are the block's parts of any arrays that the user passed, and `roles` names each of
+    them, such as "rows" or "weights". Each returned array has the block's shape, followed by that
+    of one row's value. A skipped row gets the function's `fill_value`.
+    """
     shape = region_shape(region)
     outs = [result.all_skipped(math.prod(shape)) for result in results]
     for chunk in reader.chunks(region, dict(zip(roles, inputs, strict=True)), transforms):
@@ -146,7 +151,11 @@ def _map_block(
 
 
 def _lazy_arrays(points: Points, transforms: Transforms, results: tuple[PerRow, ...]) -> list[Any]:
-    """Return a Dask array for each of `results`. They share one task for each block."""
+    """Return a lazy Dask array for each function in `results`, of its value for every row.
+
+    The rows go through `transforms` first. The arrays share one task for each block, so computing
+    them together reads the input once.
+    """
     import dask.array as da
 
     # A missing weight skips its row, but known labels change nothing.
@@ -177,7 +186,11 @@ def _lazy_arrays(points: Points, transforms: Transforms, results: tuple[PerRow, 
 
 
 def _lazy_blocks(sizes: BlockSizes, result: PerRow) -> BlockSizes:
-    """Return the blocks of a lazy result. They are shortened if each row has many values."""
+    """Return the chunk sizes of the Dask array that holds `result`'s value for every row.
+
+    They are the input's block `sizes`. If the input is a table and each row's value is an array,
+    blocks are split so that each holds at most about 2²⁴ numbers.
+    """
     if len(sizes) > 1 or not result.shape:
         return sizes
     most = max(1, _LAZY_BLOCK_VALUES // math.prod(result.shape))
@@ -192,7 +205,7 @@ class RowOutput(NamedTuple):
 
 
 class _RangeValues(NamedTuple):
-    """The values of every output, for a row range of one block of the targets."""
+    """The values to write for some rows of one Zarr chunk: one array for each output array."""
 
     row_range: RowRange
     values: list[Array]
@@ -212,8 +225,8 @@ class WriteRows(Reduction[_Written, Array | None]):
     Two tasks must not write parts of one Zarr chunk. So a block that lies in several partitions is
     written by the merge that completes it.
 
-    For a raster, the result is an overview: the first output at evenly spaced cells of the first
-    plane. For a table it is None.
+    For a raster, the result is a small preview image: the first output at evenly spaced cells of
+    the last two dimensions, at index 0 of any others. For a table it is None.
     """
 
     outputs: tuple[RowOutput, ...]
@@ -227,7 +240,11 @@ class WriteRows(Reduction[_Written, Array | None]):
         return ceil_div(max(self._shape[-2:]), _OVERVIEW_SIDE)
 
     def in_target(self, row_range: RowRange) -> RowRange:
-        """Return the same rows as a range of a target's block, which can be a larger block."""
+        """Return the same rows, counted within the chunk of the output Zarr arrays that holds them.
+
+        `row_range` counts them within the block that was read. For a table, an output chunk can
+        span several such blocks. For a raster the two are the same.
+        """
         if len(row_range.region) > 1:
             return row_range
         side = self.outputs[0].target.chunks[0]
@@ -248,7 +265,11 @@ class WriteRows(Reduction[_Written, Array | None]):
         return merged
 
     def write_if_whole(self, part: _RangeValues, written: _Written) -> None:
-        """Write the values if they fill their block. Otherwise add them to `written.unfinished`."""
+        """Write `part` to the Zarr arrays if it fills a whole block, or else keep it for a merge.
+
+        `written` is changed in place. An incomplete part is added to `written.unfinished`. A
+        complete block of a raster may add its cells of the preview image to `written.overview`.
+        """
         region = part.row_range.region
         shape = region_shape(region)
         if part.row_range.n_rows < math.prod(shape):

@@ -31,13 +31,19 @@ _MEMORY_FRACTION, _LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 / 4, 2**22, 2**29
 
 
 def run_bytes(limit: int, threads: int) -> int:
-    """Return the size of a run file, for a process with this memory limit and these threads."""
+    """Return how many bytes of rows a thread collects before it writes them to one scratch file.
+
+    `limit` is the process's memory limit in bytes, and `threads` its number of threads.
+    """
     fitting = int(_MEMORY_FRACTION * limit) // (threads * _COPIES_OF_RUN)
     return min(max(fitting, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
 
 
 class RunSegment(NamedTuple):
-    """The records of one bucket in one run file."""
+    """The part of one scratch file of a shuffle that holds the rows of one bucket.
+
+    A bucket is a set of groups, such as clusters, whose rows one task reads back together.
+    """
 
     path: str
     record: Any  #: The NumPy type of a record, with the fields `index`, `group` and `row`.
@@ -50,7 +56,10 @@ class RunSegment(NamedTuple):
         return (self.stop - self.start) * self.record.itemsize
 
     def read(self) -> Array:
-        """Return the records. Raise `DataError` if the file was lost or damaged."""
+        """Return the rows as a structured array with the fields `index`, `group` and `row`.
+
+        Raise `DataError` if the file was lost or damaged.
+        """
         (fs, path), size = filesystem(self.path), self.record.itemsize
         data = b""
         with contextlib.suppress(FileNotFoundError):
@@ -61,7 +70,10 @@ class RunSegment(NamedTuple):
 
 
 class RunFile(NamedTuple):
-    """The index of one run file, whose records are sorted by bucket."""
+    """The index of one scratch file of a shuffle: where each bucket's rows lie in it.
+
+    A bucket is a set of groups, such as clusters, whose rows one task reads back together.
+    """
 
     path: str
     record: Any  #: The NumPy type of a record.
@@ -70,7 +82,11 @@ class RunFile(NamedTuple):
 
 
 def bucket_segments(bucket: int, runs: list[RunFile]) -> list[RunSegment]:
-    """Return a bucket's segment of each run file that holds any of its records."""
+    """Return where one bucket's rows lie in the scratch files `runs` that `Regroup` wrote.
+
+    `bucket` is a group's number, such as a cluster label, modulo the number of buckets. A file
+    without any of its rows is left out.
+    """
     segments = []
     for run in runs:
         start, stop = run.edges[bucket : bucket + 2].tolist()
@@ -80,7 +96,10 @@ def bucket_segments(bucket: int, runs: list[RunFile]) -> list[RunSegment]:
 
 
 def make_scratch(parent: str) -> str:
-    """Create a new folder for run files under `parent`, and return its path or URL."""
+    """Create a new folder under `parent` for a shuffle's files, and return its path or URL.
+
+    It holds an empty file named `mark`, by which workers check that they can see the folder.
+    """
     folder = f"{parent}/{scratch_name()}"
     fs, path = filesystem(folder)
     fs.makedirs(path, exist_ok=True)
@@ -89,7 +108,7 @@ def make_scratch(parent: str) -> str:
 
 
 def remove_scratch(folder: str) -> None:
-    """Delete a folder of run files, if it still exists."""
+    """Delete a folder that `make_scratch` created, with all its files, if it still exists."""
     fs, path = filesystem(folder)
     with contextlib.suppress(FileNotFoundError):
         fs.rm(path, recursive=True)
@@ -97,7 +116,7 @@ def remove_scratch(folder: str) -> None:
 
 @contextlib.contextmanager
 def scratch_in(parent: str) -> Iterator[str]:
-    """Provide a new folder for run files under `parent`, and delete it after the `with` block."""
+    """Provide a new scratch folder under `parent`, and delete it after the `with` block."""
     folder = make_scratch(parent)
     try:
         yield folder
@@ -107,7 +126,12 @@ def scratch_in(parent: str) -> Iterator[str]:
 
 @dataclass(frozen=True, eq=False)
 class Regroup(Reduction[list[RunFile], list[RunFile]]):
-    """A reduction that writes every row to a run file, and returns the files' indexes."""
+    """A reduction that writes every row to scratch files, so that rows can be read back by group.
+
+    Each file goes into `folder`, holds about `run_bytes` of rows, and is sorted by bucket: a row's
+    group, such as its cluster, modulo `n_buckets`. The result lists each file, with the position of
+    each bucket in it.
+    """
 
     groups: PerRow  #: Gives each row's group. Its bucket is the group modulo `n_buckets`.
     n_buckets: int
@@ -129,7 +153,10 @@ class Regroup(Reduction[list[RunFile], list[RunFile]]):
 
 
 class _RunWriter(Accumulator[list[RunFile]]):
-    """Buffers a partition's rows, and writes a run file whenever it has `run_bytes` of them."""
+    """Collects a partition's rows for `Regroup`, and writes them to scratch files.
+
+    It writes a file, sorted by bucket, whenever it has `Regroup.run_bytes` of rows, and at the end.
+    """
 
     def __init__(self, reduction: Regroup, workspace: Workspace) -> None:
         self._reduction = reduction

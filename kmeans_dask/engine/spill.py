@@ -113,7 +113,10 @@ class SpillFolder(WorkerLocal):
         super().__init__(executor_id, executor_id, settings)
 
     def prepare(self) -> SpillSpace:
-        """Return the available space. The first call also removes files of killed processes."""
+        """Return the disk space for spill files, as it was measured on the first call.
+
+        The first call also deletes the spill folders that dead processes left behind.
+        """
         with self._lock:
             if self._space is None:
                 parent = _parent_folder(self.settings)
@@ -125,7 +128,10 @@ class SpillFolder(WorkerLocal):
             return self._space
 
     def allocate(self, n_bytes: int) -> Path | None:
-        """Count `n_bytes` as used and return the folder, or return None if they do not fit."""
+        """Reserve `n_bytes` of disk space, and return the folder to write in, creating it if new.
+
+        Return None if the spill limit or the disk has no room, or if spilling has stopped.
+        """
         with self._lock:
             if self._is_stopped:
                 return None
@@ -190,7 +196,7 @@ def _remove_abandoned_folders(parent: Path) -> None:
 
 
 class _Entry(NamedTuple):
-    """The position and layout of one row range in a spill file."""
+    """Where one chunk's arrays lie in a spill file, and their shapes and types."""
 
     offset: int
     #: The shape and type of each array, by role and in the order of the file.
@@ -199,7 +205,7 @@ class _Entry(NamedTuple):
 
 
 class SpillFile:
-    """One partition's spilled values, by the number of their row range.
+    """A file on local disk that holds one partition's chunks as they were read, by chunk number.
 
     The file can be damaged or deleted at any time, so the caller must check what it gets back.
     """
@@ -213,11 +219,15 @@ class SpillFile:
         self._damaged: set[int] = set()
 
     def holds(self, number: int) -> bool:
-        """Return whether a row range was written, and has not been found damaged since."""
+        """Return whether chunk `number` was written, and has not been found damaged since."""
         return number in self._entries and number not in self._damaged
 
     def put(self, number: int, values: Block) -> None:
-        """Write a row range if there is room. A damaged one is written over its old bytes."""
+        """Write the arrays of the partition's chunk `number`, or do nothing if there is no room.
+
+        A chunk that was written before is overwritten in place. A failed write raises nothing, and
+        stops further spilling into the folder.
+        """
         try:
             entry = self._entries.get(number) or self._allocate(values)
             if entry is None or self._path is None:
@@ -247,7 +257,10 @@ class SpillFile:
         return _Entry(offset, layouts, values["rows"].shape[1])
 
     def get(self, number: int) -> Block | None:
-        """Return a row range's values, or None if the file is unreadable or too short."""
+        """Return the arrays of chunk `number`, or None if the file is unreadable or too short.
+
+        The chunk must have been written with `put`. Its bytes are not checked here.
+        """
         entry = self._entries[number]
         values: dict[str, Any] = {}
         with contextlib.suppress(OSError), open(str(self._path), "rb") as file:  # noqa: PTH123
@@ -261,5 +274,5 @@ class SpillFile:
         return None
 
     def mark_damaged(self, number: int) -> None:
-        """Treat a row range as absent until it is written again."""
+        """Treat the partition's chunk `number` as absent until it is written again."""
         self._damaged.add(number)

@@ -57,13 +57,21 @@ class Workers:
         self._probes: list[tuple[Callable[[], None], str]] = []
 
     def resources(self, threads: dict[str, int]) -> Resources:
-        """Return the combined resources of workers that `ready` has just returned."""
+        """Return the number of workers, their total threads, and their lowest memory limit.
+
+        `threads` maps each worker's address to its number of threads, as `ready` has just returned
+        it. A lower `kmeans-dask.memory-limit` takes the place of the workers' limits.
+        """
         limits = [self._listed[worker]["memory_limit"] for worker in threads]
         limit = min(filter(None, [*limits, config.configured_memory_limit()]), default=None)
         return Resources(len(threads), sum(threads.values()), limit)
 
     def ready(self) -> dict[str, int]:
-        """Return the threads of each running, checked worker. Wait until there is at least one."""
+        """Return the number of threads of each running worker, by its address.
+
+        New workers are first checked, as in `check_newcomers`. Wait until at least one worker runs,
+        and raise `ClusterUnavailableError` if none does within the timeout.
+        """
         deadline = time.monotonic() + self.timeout
         demand = None
         try:
@@ -91,7 +99,11 @@ class Workers:
         )
 
     def present(self) -> dict[str, dict[str, Any]]:
-        """Return the scheduler's report on each worker, after removing any that has gone silent."""
+        """Return the scheduler's information on each worker, by its address.
+
+        It may be a few seconds old. Whenever it is fetched, workers whose heartbeats have stopped
+        are removed from the scheduler, and newly paused ones are told to drop their caches.
+        """
         interval = max(POLL_SECONDS, len(self._listed) / _HEARTBEATS_PER_SECOND)
         if time.monotonic() - self._listed_at > min(interval, _SHORTEST_SILENCE):
             previous = self._listed
@@ -109,7 +121,9 @@ class Workers:
     def _remove_silent(self, previous: dict[str, dict[str, Any]]) -> None:
         """Remove workers from the scheduler if their heartbeats have stopped.
 
-        Dask does the same, but only after five minutes, and their tasks would wait until then.
+        `previous` is the scheduler's information on each worker from the poll before the latest.
+        Dask removes such workers too, but only after five minutes, and their tasks would wait until
+        then.
         """
         now = time.monotonic()
         for address, worker in list(self._listed.items()):
@@ -165,7 +179,10 @@ class Workers:
         return ClusterUnavailableError(f"Lost the Dask scheduler at {self.address}. Try again.")
 
     def check(self, probe: Callable[[], None], failure: str) -> None:
-        """Run `probe` on every worker, now and when one joins. Raise with `failure` if it fails."""
+        """Call `probe` on every worker, now and when one joins, to check that it succeeds.
+
+        If it raises, so does this, with `failure` (such as "cannot read X") in the message.
+        """
         while True:
             with contextlib.suppress(WorkerLostError):
                 self._probe(list(self.ready()), probe, failure)
@@ -173,7 +190,11 @@ class Workers:
         self._probes.append((probe, failure))
 
     def check_newcomers(self) -> dict[str, int]:
-        """Check the workers that have joined, and return the threads of each running worker."""
+        """Check any new workers, and return each running worker's number of threads, by address.
+
+        Raise `WorkerError` if a new worker has other versions of Python or of a package, or fails a
+        function that was given to `check`.
+        """
         while True:
             running = {a: w for a, w in self.present().items() if w["status"] == "running"}
             with contextlib.suppress(WorkerLostError):
@@ -198,7 +219,11 @@ class Workers:
             told.cancel()
 
     def _ask(self, workers: list[str], function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `function` on the workers, and return each address with its result or exception."""
+        """Call `function` on the workers, and return (address, result or exception) pairs.
+
+        Raise `WorkerLostError` if one of them leaves, and `ClusterUnavailableError` if one does not
+        answer in time.
+        """
         # Long enough for a silent worker to be noticed first, and for a cold import.
         deadline = time.monotonic() + 2 * self.patience + _SHORTEST_SILENCE
         asked = self.begin(lambda: self._run(function, *arguments, workers=workers))
@@ -250,7 +275,10 @@ class Workers:
                     )
 
     def _probe(self, workers: list[str], probe: Callable[[], None], failure: str) -> None:
-        """Raise, with `failure` in the message, if `probe` fails on any of the workers."""
+        """Call `probe` on the workers at these addresses, and raise if it raises on any of them.
+
+        `failure` says what went wrong in the message, such as "cannot read X".
+        """
         for worker, error in self._ask(workers, probe):
             if isinstance(error, ConnectionError | CommClosedError):
                 raise ClusterUnavailableError(f"Worker {worker} {failure}: {error}")

@@ -31,10 +31,11 @@ def working_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def frozen(values: Array, dtype: Any = None) -> Array:
-    """Return a read-only, aligned, C-ordered view of an array, or a copy if its layout differs.
+    """Return an array as read-only, aligned and C-ordered: a view if possible, or else a copy.
 
-    Numba compiles once for each layout and writeable flag, so all input passes through here. Sparse
-    rows are returned as they are.
+    The values are converted to `dtype`, or by default to their `working_dtype`. Numba compiles once
+    for each layout and writeable flag, so all input passes through here. Sparse rows are returned
+    as they are.
     """
     if isinstance(values, SparseRows):
         return values
@@ -67,7 +68,7 @@ _MOST_IDLE = 2
 
 
 class _Idle(threading.local):
-    """The buffers of this thread that no array uses at present."""
+    """This thread's memory buffers that no array uses at present, which `recycled` uses again."""
 
     def __init__(self) -> None:
         self.buffers: collections.deque[Array] = collections.deque(maxlen=_MOST_IDLE)
@@ -116,8 +117,8 @@ def as_words(values: Array) -> Array:
 def checksum(values: Array) -> int:
     """Return a quick checksum that tells whether values, or their order, have changed.
 
-    Each run of words gives the sum of word × factor. The result is a polynomial in those sums,
-    modulo 2⁶⁴.
+    The bytes are read as 32-bit words, in groups of 2,048. Each group gives a sum of its words
+    times fixed factors. The result is a polynomial in those sums, modulo 2⁶⁴.
     """
     words, total = as_words(values), 0
     for start in range(0, len(words), len(FACTORS)):
@@ -131,7 +132,11 @@ STRIDE, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049
 
 
 def derive(seed: int, *purpose: str | int) -> int:
-    """Return an independent 64-bit seed for one purpose, such as one round of sampling."""
+    """Return a new 64-bit seed that depends only on `seed` and `purpose`.
+
+    `purpose` is any words and numbers that name one use, such as a round of sampling. Different
+    purposes give independent seeds.
+    """
     return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:8], "little")
 
 

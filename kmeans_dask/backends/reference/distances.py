@@ -23,10 +23,10 @@ SMALLEST_DISTANCE = 1e-150
 
 
 def paired_costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
-    """Return the costs between two arrays of vectors that broadcast against each other.
+    """Return the cost between each row and the centre at the same position.
 
-    This is the definition of a cost: it is computed in float64, and summed in the order of the
-    features.
+    The last axis holds the features, and the other axes broadcast. This is the definition of a
+    cost: it is computed in float64, and summed in the order of the features.
     """
     total = np.zeros(np.broadcast_shapes(rows.shape, centres.shape)[:-1])
     for feature in range(rows.shape[-1]):
@@ -123,7 +123,7 @@ def _pairwise_sums(terms: Array) -> Array:
 
 
 def are_extreme(squares: Array) -> Array:
-    """Return which sums of squares are so near float64's limits that they may be wrong."""
+    """Return a mask of the sums of squares that may have overflowed or underflowed in float64."""
     return ~((squares > 1e-200) & (squares < 1e300))
 
 
@@ -138,7 +138,7 @@ def two_product(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _halves(values: Array) -> tuple[Array, Array]:
-    """Split each value into two parts of 26 bits, whose products do not round."""
+    """Split each value into a high and a low part of 26 bits, whose products do not round."""
     stretched = values * (2.0**27 + 1)
     high = stretched - (stretched - values)
     return high, values - high
@@ -153,8 +153,9 @@ GRID = 2.0**-30
 def landmark_weights(costs: Array, bandwidth: float) -> Array:
     """Return each row's weights for its nearest landmarks, which sum to 1.
 
-    `costs` holds the row's costs D at those landmarks, nearest first. A weight is proportional to
-    exp(-(D - D₁) / h). Each row has its own h, which is `bandwidth` times the mean of its D.
+    Each row of `costs` holds one row's costs at its nearest landmarks, smallest first. A weight is
+    proportional to exp(-(cost - smallest cost) / h), where h is `bandwidth` times the mean of that
+    row's costs.
     """
     rates = costs.shape[1] / np.maximum(bandwidth * _row_totals(costs), LEAST_BANDWIDTH)
     weights = decay((costs - costs[:, :1]) * rates)
@@ -164,7 +165,9 @@ def landmark_weights(costs: Array, bandwidth: float) -> Array:
 def blend(indices: Array, weights: Array, vectors: Array) -> Array:
     """Return each row's weighted sum of its landmarks' `vectors`, scaled to length 1.
 
-    `indices` and `weights` have a column for each of the row's nearest landmarks.
+    `vectors` has one row for each landmark. `indices[i]` are the numbers of row i's nearest
+    landmarks, and `weights[i]` their weights. The result is rounded to multiples of 2⁻³⁰, and a sum
+    of zero stays zero.
     """
     mix = np.zeros((len(indices), vectors.shape[1]))
     for neighbour in range(indices.shape[1]):

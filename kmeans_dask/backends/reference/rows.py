@@ -107,7 +107,10 @@ def as_rows(values: Any) -> Any:
 
 
 def arrays_of(rows: Array | SparseRows) -> tuple[Array, ...]:
-    """Return the arrays that hold the rows, with the values first."""
+    """Return the NumPy arrays that hold the rows.
+
+    Those are `(values, columns, starts)` for sparse rows, and `(rows,)` for dense ones.
+    """
     return (rows.values, rows.columns, rows.starts) if isinstance(rows, SparseRows) else (rows,)
 
 
@@ -118,7 +121,10 @@ def from_arrays(arrays: Sequence[Array], n_features: int) -> Any:
 
 
 def bytes_with(rows: Array | SparseRows, width: int, itemsize: int) -> int:
-    """Return the bytes that the rows take after transforms that give this width and item size."""
+    """Return the bytes that the rows would take with `width` columns of `itemsize` bytes each.
+
+    This is their size after transforms. For sparse rows it is always their present size.
+    """
     return rows.nbytes if isinstance(rows, SparseRows) else len(rows) * width * itemsize
 
 
@@ -149,7 +155,11 @@ def take_from_all(pieces: Sequence[Any], order: Array) -> Any:
 
 
 def all_in_row(rows: Array | SparseRows, test: Callable[[Array], Array]) -> Array:
-    """Return a mask of the rows in which every value passes `test`. Zero must pass it."""
+    """Return a mask of the rows in which every value passes `test`.
+
+    `test` maps an array of values to an array of booleans. It must be true for zero, because the
+    zeros that sparse rows do not store are not tested.
+    """
     if not isinstance(rows, SparseRows):
         return np.asarray(test(rows).all(axis=1))
     passes = np.ones(len(rows), bool)
@@ -174,7 +184,7 @@ def in_column_order(rows: Any, order: Array) -> Any:
 
 
 def shiftable(rows: Array | SparseRows, offset: Array) -> Array:
-    """Return the vector `offset` if it may be subtracted from the rows, and otherwise zeros.
+    """Return the vector to subtract from each row: `offset` for dense rows, and zeros for sparse.
 
     Subtracting anything but zeros would make sparse rows dense.
     """

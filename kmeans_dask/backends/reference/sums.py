@@ -27,9 +27,9 @@ LIMB_BITS = 32
 
 @dataclass(frozen=True, eq=False)
 class ExactSum:
-    """An array of sums that have not been rounded.
+    """An array of sums that have not been rounded, each stored as several integers (its limbs).
 
-    Limb i counts multiples of 2 ** (LIMB_BITS × (lowest + i)).
+    A sum's value is the total over i of `limbs[i] * 2 ** (LIMB_BITS * (lowest + i))`.
     """
 
     limbs: Array  #: int64, of shape (limbs, *shape). The last limb only takes carries.
@@ -76,7 +76,8 @@ class ExactSum:
     def in_units_of(self, place: int) -> Array:
         """Return the sums as Python integers, in units of 2 ** (LIMB_BITS × place).
 
-        `place` must not be above `lowest`.
+        `place` must not be above `self.lowest`, the position of the lowest limb, so that every sum
+        is a whole number of units.
         """
         # Once the carries are propagated, a sum's limbs are the words of a two's complement number.
         words = np.zeros((len(self.limbs) + 2, self.infinite.size), np.int64)
@@ -119,12 +120,15 @@ _MOST_BITS = 600
 
 
 def plan_splitters(largest: Array, finest: Array, n_rows: int) -> Array:
-    """Return the *splitters*: for each limb and column, the constant M that cuts off the limb.
+    """Return the constants (splitters) that cut values into limbs, whose sums do not round.
 
-    With M = 1.5 · 2⁵² q, the sum v + M lands where float64's spacing is q. So (v + M) - M is v
-    rounded to a multiple of q. In each column, every |v| must be below 2**largest and a multiple of
-    2**finest. A limb of b bits, summed over n rows, needs b + log₂ n bits, which must not exceed
-    float64's 53.
+    The result has the shape (limbs, columns). `largest` and `finest` hold an exponent for each
+    column: every value must be below 2**largest in magnitude, and a multiple of 2**finest. `n_rows`
+    is the most rows that will be summed.
+
+    A splitter is M = 1.5 · 2⁵² q, for a power of two q. For a value v, the sum v + M lands where
+    float64's spacing is q. So (v + M) - M is v rounded to a multiple of q. A limb of b bits, summed
+    over n rows, needs b + log₂ n bits, which must not exceed float64's 53.
     """
     limb_bits = min(50, 52 - n_rows.bit_length())
     value_bits = min(int((largest - finest).max()), _MOST_BITS)
@@ -210,11 +214,11 @@ _MOST_ROWS = 2**12
 
 
 def scatter(rows: Array) -> ExactSum:
-    """Return the exact sum of outer products Σ x xᵀ, for values between -1 and 1.
+    """Return the sum of the rows' outer products, `rows.T @ rows`, for values between -1 and 1.
 
-    Values are rounded to a fixed grid and cut into slices of small integers (Ozaki and others,
-    2012). No product of slices rounds, nor does any sum of such products. So BLAS may add them in
-    any order.
+    Each value is rounded to a multiple of 2⁻⁶⁰ and split into three small integers (Ozaki and
+    others, 2012). No product of those rounds, nor does any sum of the products. So the result does
+    not depend on the order in which BLAS adds them.
     """
     total = ExactSum.of(np.zeros((0, rows.shape[1], rows.shape[1])))
     for start in range(0, len(rows), _MOST_ROWS):
@@ -228,7 +232,10 @@ def scatter(rows: Array) -> ExactSum:
 
 
 def _slices(rows: Array) -> list[Array]:
-    """Return the leading bits of each value as `_SLICES` arrays of integers, highest first."""
+    """Split values between -1 and 1 into three arrays of whole numbers, of 20 bits each.
+
+    For the result `[a, b, c]`, the values are about a / 2²⁰ + b / 2⁴⁰ + c / 2⁶⁰.
+    """
     rest, slices = rows.astype(np.float64), []
     for _ in range(_SLICES):
         rest *= 2.0**_SLICE_BITS
@@ -254,7 +261,11 @@ class Magnitudes(NamedTuple):
 
 
 def moment_terms(weights: Array, values: Array) -> tuple[Array, Array, Array, Array]:
-    """Return w x, its rounding error, w x², and its rounding error, for arrays that broadcast."""
+    """Return the terms of a weighted mean and variance, each with its rounding error.
+
+    The four arrays are `weights * values`, its error, `weights * values**2`, and its error. The
+    arguments broadcast against each other.
+    """
     first, first_error = two_product(weights, values)
     second, second_error = two_product(first, values)
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):
@@ -333,10 +344,12 @@ class Histogram(NamedTuple):
 def count_values(
     histogram: Histogram, rows: Array, weights: Array, labels: Array, bounds: Array, by_rank: bool
 ) -> None:
-    """Add each row's values to the histograms of its cluster, in place.
+    """Add each row's values to the histograms of its cluster, changing `histogram` in place.
 
-    `bounds` has the shape (clusters, features, 2), and values outside those ranges are left out.
-    `weights` holds integers. Bins are of equal width or, with `by_rank`, cover equally many floats.
+    `labels` gives each row's cluster. `bounds[cluster, feature]` is the (low, high) range that the
+    bins cover, and values outside it are left out. `weights` holds integers, or is empty if every
+    row weighs 1. Bins are of equal width or, with `by_rank`, each covers equally many of the
+    numbers that float64 can represent.
     """
     weights = weights if len(weights) else np.ones(len(rows), np.int64)
     inside = (bounds[labels, :, 0] <= rows) & (rows <= bounds[labels, :, 1])
@@ -360,7 +373,11 @@ def count_values(
 
 
 def _rank(values: Array) -> Array:
-    """Return half of each value's position among all floats, so that differences fit in int64."""
+    """Return half of each value's position in the sorted list of all float64 numbers.
+
+    Zero has the position 0, and negative values have negative positions. Halving lets the
+    difference of any two results fit in int64.
+    """
     bits = np.abs(values).view(np.int64) >> 1
     return np.where(values > 0, bits, -bits)
 
@@ -375,10 +392,12 @@ def sample_sums(rows: Array, weights: Array, labels: Array, n_labels: int) -> Ar
 def best_candidates(
     candidates: Array, costs: Array, least: Array, weights: Array, count: int
 ) -> list[int]:
-    """Choose up to `count` new centres among the rows `candidates`, as greedy k-means++ does.
+    """Choose up to `count` new centres, as greedy k-means++ does, and return their row indices.
 
-    `least` holds each row's cost at its nearest centre so far, and is lowered in place. `costs` has
-    a column for each candidate. Each choice is the one that lowers Σ weight × `least` most.
+    `candidates` are the indices of the rows to choose from, and `costs[i, j]` is row i's cost at
+    candidate j. `least` holds each row's cost at its nearest centre so far, and is lowered in
+    place. Each choice is the one that lowers the sum of `weights * least` most. Fewer are returned
+    if no candidate lowers it further.
     """
     chosen = []
     for _ in range(count):

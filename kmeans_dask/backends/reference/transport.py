@@ -23,9 +23,10 @@ _HASH_FACTOR = 1_327_217_885
 class MoveHeaps(NamedTuple):
     """For each pair of clusters, a heap of the rows that could move from one to the other.
 
-    A move's key is the increase in the row's cost, which does not depend on the dual variables.
-    These are pairing heaps (Fredman and others, 1986), since a push costs almost nothing and most
-    heaps are never popped. A pair is a position in a hash table. -1 means no move, or no pair.
+    Each entry (a move) is one row and the cluster that it could join. Its key is the increase in
+    the row's cost. A pair of clusters is identified by its position in a hash table, and -1 means
+    no move, or no pair. These are pairing heaps (Fredman and others, 1986), since a push costs
+    almost nothing and most heaps are never popped.
     """
 
     keys: Array  #: By move.
@@ -41,7 +42,10 @@ class MoveHeaps(NamedTuple):
 
     @classmethod
     def empty(cls, k: int, capacity: int) -> "MoveHeaps":
-        """Allocate heaps for `capacity` moves. `_heap_clear` must run before they are used."""
+        """Allocate heaps for `k` clusters, with room for `capacity` entries in all.
+
+        The arrays are uninitialised, so `_heap_clear` must run before they are used.
+        """
         table_size = 2 << min(k * k, capacity).bit_length()
         options, child, sibling = np.empty((3, capacity), np.int32)
         by_move = np.empty(capacity), options, child, sibling, np.zeros(1, np.int64)
@@ -57,7 +61,12 @@ def _heap_clear(moves: MoveHeaps) -> None:
 
 
 def _heap_add(moves: MoveHeaps, home: int, target: int, option: int, key: float) -> None:
-    """Push a move onto the heap of the pair (home, target), creating the pair if it is new."""
+    """Record in `moves` that a row could move from cluster `home` to cluster `target`.
+
+    `option` identifies the row and its target, as a position in the flattened
+    `FlowProblem.candidates`. `key` is the increase in the row's cost, by which the heap of those
+    two clusters is ordered. That heap is created if it is new.
+    """
     homes, last = moves.homes, len(moves.homes) - 1
     pair = ((int(home) * _HASH_FACTOR >> 7) + int(target) * _HASH_FACTOR >> 7) & last
     while homes[pair] >= 0 and (homes[pair] != home or moves.targets[pair] != target):
@@ -72,7 +81,10 @@ def _heap_add(moves: MoveHeaps, home: int, target: int, option: int, key: float)
 
 
 def _heap_drop_cheapest(moves: MoveHeaps, pair: int) -> None:
-    """Pop a pair's heap: meld the root's children in twos, and then from last to first."""
+    """Remove the cheapest entry, in place, from the heap of one pair of clusters.
+
+    `pair` is that heap's position in the hash table of `moves`. The heap must not be empty.
+    """
     sibling, first, melded = moves.sibling, int(moves.child[moves.cheapest[pair]]), -1
     while first >= 0:
         second = int(sibling[first])
@@ -87,7 +99,10 @@ def _heap_drop_cheapest(moves: MoveHeaps, pair: int) -> None:
 
 
 def _meld(moves: MoveHeaps, a: int, b: int) -> int:
-    """Meld the heaps with roots `a` and `b`, and return the new root. Only `a` may be -1."""
+    """Merge two of the heaps in `moves` in place, and return the index of the new root entry.
+
+    `a` and `b` are the indices of their root entries. `a` may be -1, for an empty heap.
+    """
     if a < 0:
         return b
     root, other = (b, a) if moves.keys[b] < moves.keys[a] else (a, b)
@@ -100,7 +115,11 @@ _NO_ROW = -1
 
 
 class FlowProblem(NamedTuple):
-    """A size-bounded assignment problem, with the state that `solve_flow` updates in place."""
+    """The problem of assigning rows to clusters of bounded sizes at the least total cost.
+
+    It also holds the state that `solve_flow` updates in place. Its graph has a node for each
+    cluster, and a last node (the sink) to which the clusters pass their rows.
+    """
 
     candidates: Array  #: (rows, m): the clusters that each row may join.
     costs: Array  #: (rows, m): the row's cost at each candidate.
@@ -120,7 +139,13 @@ class FlowProblem(NamedTuple):
     def of(
         cls, candidates: Array, costs: Array, duals: Array, least: Array, most: Array
     ) -> "FlowProblem":
-        """Set up a problem. Each row's first candidate must be its best at these dual variables."""
+        """Set up a problem in which each row starts in the first of its candidate clusters.
+
+        `candidates[i]` are the clusters that row i may join, and `costs[i]` its costs there.
+        `least` and `most` bound each cluster's size. `duals` holds the initial dual variables: an
+        offset for each cluster, and a last one for the flow's sink. A row's first candidate must be
+        the one with its smallest cost plus offset.
+        """
         n, k = len(candidates), len(least)
         sizes = np.bincount(candidates[:, 0], minlength=k)
         bound = np.where(duals[:k] > duals[k], most, least)
@@ -146,8 +171,9 @@ class FlowProblem(NamedTuple):
 def solve_flow(problem: FlowProblem) -> bool:
     """Reassign rows at the least total cost until every cluster's size is within its bounds.
 
-    Return False if the rows' candidates do not allow that. `problem.reached` then marks the nodes
-    that can be reached from a node with too many rows.
+    `problem` is changed in place, and `problem.choices` holds the assignment. Return True on
+    success, and False if the clusters that the rows may join do not allow it. `problem.reached`
+    then marks the nodes of the flow graph that can be reached from one with too many rows.
     """
     heaps, (n_rows, m), k = problem.moves, problem.candidates.shape, len(problem.flow)
     heaps.n_added[0] = len(heaps.keys)
@@ -168,7 +194,7 @@ def solve_flow(problem: FlowProblem) -> bool:
 
 
 def _add_moves(problem: FlowProblem, row: int) -> None:
-    """Push a move from a row's current cluster to each of its other candidates."""
+    """Add to `problem.moves` a move of this row to each other cluster that it may join."""
     candidates, costs, own = problem.candidates[row], problem.costs[row], problem.choices[row]
     for choice in range(len(candidates)):
         if choice != own:
@@ -177,7 +203,12 @@ def _add_moves(problem: FlowProblem, row: int) -> None:
 
 
 def _shortest_path(problem: FlowProblem, source: int) -> int:
-    """Run Dijkstra's algorithm, and return the nearest node with too few rows, or -1."""
+    """Return the node nearest to `source` that has too few rows, or -1 if none can be reached.
+
+    A node is a cluster or the flow's sink, and an edge's length is the extra cost of passing a row
+    along it. This is Dijkstra's algorithm. It writes the paths into the problem's `distances`,
+    `reached`, `before` and `via`.
+    """
     distances, reached, duals, flow = (
         problem.distances,
         problem.reached,
@@ -214,7 +245,12 @@ def _shortest_path(problem: FlowProblem, source: int) -> int:
 
 
 def _relax_moves(problem: FlowProblem, home: int) -> None:
-    """Relax the edge from cluster `home` to each other cluster, using its cheapest move."""
+    """Do one step of Dijkstra's algorithm: try the edges from cluster `home` to other clusters.
+
+    Each edge uses the row that is cheapest to move along it. Where that gives a shorter path, the
+    problem's `distances`, `before` and `via` are updated in place. Heap entries of rows that have
+    left `home` are dropped.
+    """
     heaps, distances, duals = problem.moves, problem.distances, problem.duals
     pair = int(heaps.first_pair[home])
     while pair >= 0:
@@ -232,7 +268,11 @@ def _relax_moves(problem: FlowProblem, home: int) -> None:
 
 
 def _augment(problem: FlowProblem, source: int, end: int) -> None:
-    """Send as much flow as the shortest path allows. An edge between clusters carries one row."""
+    """Move rows along the path that `_shortest_path` found, changing `problem` in place.
+
+    The path leads from `source`, a node with too many rows, to `end`, a node with too few. It
+    carries as much flow as it can, which is one row if any of its edges joins two clusters.
+    """
     flow, excess, sink = problem.flow, problem.excess, len(problem.flow)
     node, amount = end, min(excess[source], -excess[end])
     while node != source:

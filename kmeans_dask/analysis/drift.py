@@ -357,8 +357,8 @@ def drift_figures(
 def _relative_moves(before: Array, now: Array, stds: Array) -> Array:
     """Return each centre's move along each column, in that column's standard deviations.
 
-    A column that is now constant uses the standard deviation of the earlier centres. If that is
-    zero too, any move along the column is infinite.
+    In a column that is now constant, a move within rounding error counts as zero. A larger move is
+    divided by the standard deviation of the earlier centres, and is infinite if that is zero too.
     """
     moves, noise = now - before, _ROUNDING * np.abs(before).max(axis=0)
     is_constant = stds <= noise

@@ -33,7 +33,10 @@ _COMPONENTS = ["component 1", "component 2"]
 
 
 class Plane(NamedTuple):
-    """A sample's rows and the centres, in two dimensions."""
+    """The data for a scatter plot: sampled rows and cluster centres, in two dimensions.
+
+    It holds a set of centres for each frame, which shows one iteration of the fit.
+    """
 
     axes: tuple[str, str]  #: The titles of the two axes.
     points: Array  #: Of shape (rows, 2).

@@ -193,7 +193,10 @@ class ClusterAccumulator:
         self.sums = ClusterSums.zeros(len(index.centres), splitters)
 
     def can_follow(self, index: CentreIndex) -> bool:
-        """Return whether `restart` accepts this index. If not, make a new accumulator."""
+        """Return whether this accumulator can be reused for an iteration with `index`'s centres.
+
+        If so, the caller may pass `index` to `restart`. If not, it must make a new accumulator.
+        """
         return True
 
     def restart(self, index: CentreIndex) -> None:

@@ -30,10 +30,10 @@ from kmeans_dask.io.source import Source
 
 
 def current_backend(source: Source | None = None) -> Backend:
-    """Return the backend that the Dask setting `kmeans-dask.device` names.
+    """Return the backend that the setting `kmeans-dask.device` names.
 
-    If `source` has sparse rows, the backend accepts those. Without a `source`, it is for dense
-    rows, such as centres.
+    It accepts the kind of rows that `source` has. Without a `source`, it is for NumPy arrays, such
+    as centres.
     """
     return backend_named(dask.config.get("kmeans-dask.device", next(iter(BACKENDS))), source)
 

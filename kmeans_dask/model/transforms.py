@@ -154,7 +154,10 @@ class Whitening(Transform):
 
 
 class Components(Whitening):
-    """A projection on the first principal components (PCA). Each component keeps its variance."""
+    """A projection of the centred rows on their first principal components (PCA).
+
+    Unlike `Whitening`, it does not rescale the resulting columns to variance 1.
+    """
 
     keeps_means = False
 

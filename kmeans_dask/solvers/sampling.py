@@ -77,7 +77,7 @@ def rows_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
     """Return the bytes of the values in a sample of `n_rows`.
 
     `is_scored` says that a `RowScore` sets the rows' chances. Such a score, or weights, may favour
-    the longest of sparse rows, so the result then assumes those.
+    the rows that store the most values, so the result then assumes those.
     """
     if workload.row_sizes and (is_scored or workload.has_weights):
         return workload.row_sizes.longest_rows(n_rows)
@@ -87,7 +87,7 @@ def rows_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
 def sample_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
     """Return the bytes of a `Sample`: its rows, and a key, an index and a weight for each.
 
-    `is_scored` says that a `RowScore` sets the rows' chances, which may favour long sparse rows.
+    `is_scored` says that a `RowScore` sets the rows' chances, which may favour the largest rows.
     """
     return rows_bytes(n_rows, workload, is_scored) + n_rows * 3 * 8
 
@@ -99,7 +99,7 @@ def draw_memory(
 
     `is_capped` says that a limit on the rows' random keys is known before the scan, so that the
     threads together hold about one sample. Otherwise each thread holds one. `is_scored` says that a
-    `RowScore` sets the rows' chances, which may favour long sparse rows.
+    `RowScore` sets the rows' chances, which may favour the largest rows.
     """
     copies = 3 if is_capped else workload.threads * _SURPLUS + 1
     n_bytes = int(copies * sample_bytes(n_rows, workload, is_scored))

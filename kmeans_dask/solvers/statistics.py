@@ -81,7 +81,7 @@ class CollectStatistics(ChunkReduction[ColumnStatistics, ColumnStatistics]):
 
 
 def column_statistics(points: Points) -> ColumnStatistics:
-    """Return the points' column statistics. Only the first call may need a scan."""
+    """Return the points' column statistics, scanning the rows unless the result is remembered."""
     return points.run(CollectStatistics.of(points))
 
 

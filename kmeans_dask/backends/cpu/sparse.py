@@ -84,7 +84,10 @@ def costs(rows: SparseRows, centres: Any, norm: Norm = "squared") -> Array:
 
 
 def own_costs(rows: SparseRows, centres: Any, labels: Array, norm: Norm = "squared") -> Array:
-    """Return each row's squared distance to the centre that its label names."""
+    """Return each row's squared distance to the centre that its label names.
+
+    `norm` is always "squared" here, because estimators refuse other metrics for sparse rows.
+    """
     found = np.empty(len(rows))
     _own_costs(_CsrArrays.of(rows), _CentreTerms.of(centres), frozen(labels, np.int32), found)
     return found

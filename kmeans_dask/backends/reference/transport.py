@@ -142,8 +142,9 @@ class FlowProblem(NamedTuple):
         """Set up a problem in which each row starts in the first of its candidate clusters.
 
         `candidates[i]` are the clusters that row i may join, and `costs[i]` its costs there.
-        `least` and `most` bound each cluster's size. `duals` holds the initial dual variables: an
-        offset for each cluster, and a last one for the flow's sink. A row's first candidate must be
+        `least` and `most` bound each cluster's size. `duals` holds the starting offsets (the dual
+        variables): one for each cluster, added to every row's cost there, and a last one for the
+        sink, the extra node to which all clusters pass their rows. A row's first candidate must be
         the one with its smallest cost plus offset.
         """
         n, k = len(candidates), len(least)
@@ -205,9 +206,10 @@ def _add_moves(problem: FlowProblem, row: int) -> None:
 def _shortest_path(problem: FlowProblem, source: int) -> int:
     """Return the node nearest to `source` that has too few rows, or -1 if none can be reached.
 
-    A node is a cluster or the flow's sink, and an edge's length is the extra cost of passing a row
-    along it. This is Dijkstra's algorithm. It writes the paths into the problem's `distances`,
-    `reached`, `before` and `via`.
+    A node is a cluster or the sink, the extra node to which all clusters pass their rows. An edge's
+    length is the change in cost plus offset (`duals`) when a row passes along it. This is
+    Dijkstra's algorithm. It writes the paths into the problem's `distances`, `reached`, `before`
+    and `via`.
     """
     distances, reached, duals, flow = (
         problem.distances,

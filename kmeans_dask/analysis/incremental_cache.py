@@ -30,8 +30,8 @@ from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.filesystems import filesystem
 from kmeans_dask.io.listing import list_all, names_in
 from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.io.migrations import FORMAT_VERSION
 from kmeans_dask.io.resources import map_with_fallback, slices
-from kmeans_dask.io.versions import FORMAT_VERSION
 from kmeans_dask.io.zarr.groups import open_node
 from kmeans_dask.solvers.sample_sizes import score_rows
 from kmeans_dask.solvers.sampling import LowestRows, Sample

@@ -216,8 +216,8 @@ def export_sample(labels: Location, path: Location, points: Points) -> None:
     rows.require_dense("export_sample")
     if not isinstance(rows, StoredSource) or len(rows.shape) > 1:
         raise SettingError(
-            f"A sample is exported from stored, dense rows, and {rows.name} is not such. Use the "
-            "labels' `sampled` instead."
+            f"export_sample needs a stored table or matrix, but {rows.name} is in memory or is a "
+            "grid. Select the rows with the array `sampled` of the labels instead."
         )
     # Categories are exported as their text, since their codes would mean nothing to a reader.
     carried = {column.name: column for column in dataset.carried} | dataset.categories

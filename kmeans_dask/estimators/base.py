@@ -17,7 +17,7 @@ from kmeans_dask.errors import DataError, FormatError, SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats import format_of
-from kmeans_dask.io.versions import FORMAT_VERSION, check_version
+from kmeans_dask.io.migrations import FORMAT_VERSION, check_version
 from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.model.serialization import model_from_dict, model_to_dict
 from kmeans_dask.preprocessing.prepare import Prepare

@@ -8,9 +8,9 @@ import dataclasses
 from typing import Any
 
 from kmeans_dask.engine.chunks import Transform
+from kmeans_dask.io.migrations import upgrade_model
 from kmeans_dask.io.options import MissingMarkers
 from kmeans_dask.model.assigners import METRICS, Assigner, NearestCentre, Offsets, Tree
-from kmeans_dask.model.migrations import upgrade_model
 from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.model.transforms import TRANSFORMS

@@ -16,9 +16,8 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import FormatError
-from kmeans_dask.io.versions import FORMAT_VERSION, check_version
+from kmeans_dask.io.migrations import FORMAT_VERSION, check_version, upgrade_checkpoint
 from kmeans_dask.model.assigners import Assigner, NearestCentre, Offsets, Tree
-from kmeans_dask.model.migrations import upgrade_checkpoint
 
 #: The history keeps the centres for plots, but only if they take at most 128 kB an iteration.
 _MAX_VALUES_IN_HISTORY = 2**14

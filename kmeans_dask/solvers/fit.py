@@ -23,10 +23,11 @@ from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre, Offsets, Tree
 from kmeans_dask.model.state import FitProvenance, FitState, SolverState
 from kmeans_dask.solvers.assignment import FinalAssignment, final_assignment
-from kmeans_dask.solvers.balanced import BalancedSolver, SizeBounds, balance_memory
+from kmeans_dask.solvers.balanced import BalancedSolver, balance_memory
 from kmeans_dask.solvers.initialization import Initializer
 from kmeans_dask.solvers.lloyd import Solver, iterate, lloyd_solver, tolerance
 from kmeans_dask.solvers.minibatch import MiniBatchSolver
+from kmeans_dask.solvers.offsets import SizeBounds
 from kmeans_dask.solvers.sample_sizes import DIGEST_ROWS
 from kmeans_dask.solvers.sampling import Draw, draw
 from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics

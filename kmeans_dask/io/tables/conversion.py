@@ -38,6 +38,7 @@ from kmeans_dask.io.formats.numpy_files import npy_reader
 from kmeans_dask.io.grids import GridSource
 from kmeans_dask.io.listing import list_all
 from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.io.migrations import FORMAT_VERSION
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import attempts
 from kmeans_dask.io.source import Source
@@ -61,7 +62,6 @@ from kmeans_dask.io.tables.features import (
 )
 from kmeans_dask.io.tables.parquet import ParquetFiles
 from kmeans_dask.io.tables.text import Piece, RowParser, TextFile, split_lines
-from kmeans_dask.io.versions import FORMAT_VERSION
 
 #: The file that says what a copy was made from, and what it holds. It is written last.
 _RECORD = "copy.json"

@@ -21,9 +21,9 @@ from kmeans_dask.io.atomic import lacks_chunks, new_output, unfinished_members
 from kmeans_dask.io.cf import Coordinate, Coordinates
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_url, zarr_store
 from kmeans_dask.io.listing import names_in
+from kmeans_dask.io.migrations import FORMAT_VERSION, check_version
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import regions, regular_blocks
-from kmeans_dask.io.versions import FORMAT_VERSION, check_version
 from kmeans_dask.io.zarr.arrays import ConfirmedArray, retrying
 
 #: The attribute that holds a group's mark, as JSON text.

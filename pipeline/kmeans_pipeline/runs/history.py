@@ -21,7 +21,7 @@ from kmeans_dask.defaults import DIALECT, EXPORTS, PACKAGES, READERS
 from kmeans_dask.errors import FormatError
 from kmeans_dask.io.atomic import SCRATCH, file_sizes, lacks_chunks, sync_to_disk
 from kmeans_dask.io.filesystems import absolute
-from kmeans_dask.model.migrations import upgrade_run_manifest
+from kmeans_dask.io.migrations import upgrade_run_manifest
 from kmeans_pipeline.config.loader import job_text
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError

@@ -1,4 +1,4 @@
-"""Upgrades of stored models, checkpoints and run folders, which are applied as those are opened.
+"""The format version of stored data, and the upgrades that are applied as old data is opened.
 
 Stored data may lack a key, either because the release that wrote it did not have that key, or
 because a key with its usual value is not written. The functions here add every such key, so the
@@ -8,6 +8,10 @@ a sample in tests/formats.
 
 from typing import Any
 
+from kmeans_dask.errors import FormatError
+
+#: The version of everything that the library stores, such as models and labels.
+FORMAT_VERSION = 1
 #: The value that each optional key of a stored model has when it is absent.
 _MODEL_DEFAULTS: dict[str, Any] = {
     "nodata": None,
@@ -19,6 +23,15 @@ _MODEL_DEFAULTS: dict[str, Any] = {
     "representatives": None,
     "eigengap": None,
 }
+
+
+def check_version(version: object, name: str) -> None:
+    """Raise unless this release reads that format version. `name` is the stored object's path."""
+    if version != FORMAT_VERSION:
+        raise FormatError(
+            f"{name} has format version {version}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade kmeans-dask."
+        )
 
 
 def upgrade_model(stored: dict[str, Any]) -> dict[str, Any]:

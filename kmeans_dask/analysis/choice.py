@@ -18,6 +18,7 @@ from kmeans_dask.analysis.grouping import Grouping, convex_grouping, graph_draw,
 from kmeans_dask.analysis.scores import sample_of, silhouettes
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
+from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
@@ -28,9 +29,10 @@ from kmeans_dask.estimators.kmeans import KMeans
 from kmeans_dask.model.assigners import EUCLIDEAN, Metric, NearestCentre
 from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.solvers.assignment import SumCosts
-from kmeans_dask.solvers.breathing import sample_fitter
-from kmeans_dask.solvers.coreset import build_coreset, coreset_draws, greedy_centres
-from kmeans_dask.solvers.initialization import BreathingInit
+from kmeans_dask.solvers.breathing import breathing_memory, grow, improve, most_centres, shrink
+from kmeans_dask.solvers.coreset import build_coreset, coreset_draws
+from kmeans_dask.solvers.sample_fit import SampleFit
+from kmeans_dask.solvers.sample_sizes import coreset_rows
 from kmeans_dask.solvers.sampling import Sample, draw, score_draw
 from kmeans_dask.solvers.statistics import column_statistics
 
@@ -193,7 +195,7 @@ def _choose_with_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed:
 
     def by_dips() -> Grouping:
         few = sample.take(slice(max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * ks[-1])))
-        centres = _centres_for(ks, few, EUCLIDEAN, seed, points)
+        centres = _centres_for(ks, few, EUCLIDEAN, seed, points.backend)
         scores = _silhouettes_for(centres, few, EUCLIDEAN, backend)
         return convex_grouping(few, EUCLIDEAN, centres, scores, ties_seed, backend)[0]
 
@@ -221,9 +223,10 @@ def _fit_candidates(raw: Points, features: FeaturePlan, ks: list[int], seed: int
     most, metric, coreset_seed = ks[-1], features.metric, derive(seed, "choice")
     raw.plan(*coreset_draws(raw, most, coreset_seed), score_draw(raw, most, seed))
     points, _ = features.fit(raw, seed)
-    points.executor.require(BreathingInit(most).breathing_memory(points.n_rows, points.workload))
+    n_rows = min(coreset_rows(most, points.n_features), points.n_rows)
+    points.executor.require(breathing_memory(most, n_rows, points.workload, _EFFORT))
     coreset = build_coreset(points, metric, most, coreset_seed)
-    centres = _centres_for(ks, coreset, metric, seed, points)
+    centres = _centres_for(ks, coreset, metric, seed, points.backend)
     costs = points.run_together(*(SumCosts(NearestCentre(centres[k], metric)) for k in ks))
     scores = _silhouettes_for(centres, sample_of(points, most, seed).features, metric, raw.backend)
     table = [
@@ -235,23 +238,24 @@ def _fit_candidates(raw: Points, features: FeaturePlan, ks: list[int], seed: int
 
 #: Each candidate gets this fraction of the work that one fit spends on its initialisation.
 _EFFORT = 1 / 4
+#: Then its centres settle in up to this many iterations.
+_ITERATIONS = 8
 
 
 def _centres_for(
-    ks: list[int], sample: Sample, metric: Metric, seed: int, points: Points
+    ks: list[int], sample: Sample, metric: Metric, seed: int, backend: Backend
 ) -> dict[int, Array]:
     """Return centres for each k, by breathing k-means from the centres of the next larger k.
 
-    `ks` must be in ascending order. Only `sample` is clustered, and `points` gives just the backend
-    and the memory limit.
+    `ks` must be in ascending order.
     """
-    backend, found = points.backend, {}
-    centres = greedy_centres(sample, metric.norm, ks[-1], derive(seed, "greedy"), backend)
-    with sample_fitter(sample, metric, ks[-1], backend, points.executor.memory.cache) as breathing:
-        for k in reversed(ks):
-            warm = k < len(centres) <= 2 * k
-            start, _ = breathing.thin(centres, k)
-            found[k] = centres = breathing.improve(start, derive(seed, "breathe", k), _EFFORT, warm)
+    fit, found = SampleFit(sample, dense(sample.rows[:1]), metric, backend), {}
+    grow(fit, most_centres(ks[-1], len(sample.rows), _EFFORT), derive(seed, "grow"))
+    for k in reversed(ks):
+        shrink(fit, k)
+        fit = improve(fit, derive(seed, "breathe", k), _EFFORT)
+        fit.iterate(_ITERATIONS)
+        found[k] = fit.centres
     return {k: found[k] for k in ks}
 
 

@@ -1,6 +1,7 @@
 """Writing labels as a Zarr group, and exporting that as a table, a GeoTIFF or a NetCDF file."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ from kmeans_dask.model.model import Model
 
 #: The mark of a Zarr group of labels, by which a later write knows that it may replace the group.
 LABELS = "labels"
+#: Zarr takes a millisecond for each chunk, which is little beside labelling this many rows.
+_TABLE_CHUNK_ROWS = 2**18
 
 
 def write_labels(
@@ -100,6 +103,8 @@ def label_writing(
     if any(len({*side[:-1], max(side)}) > 1 for side in points.block_sizes):
         raise SettingError("X has chunks of unequal size. Rechunk it, or store `predict(X)`.")
     chunks = tuple(side[0] for side in points.block_sizes)
+    if points.source.reads_in_order:  # Its blocks are not stored ones, so none has to be matched.
+        chunks = (chunks[0] * max(1, _TABLE_CHUNK_ROWS // chunks[0] // _width(results)),)
     dims = points.source.dims or _default_dims(len(points.shape))
     with new_group(path, LABELS, consolidate=True) as group:
         attributes = copy_coordinates(points.source.coordinates(), dims, group, set(results))
@@ -121,6 +126,10 @@ def label_writing(
             )
             outputs.append(RowOutput(result, target))
         yield WriteRows(tuple(outputs))
+
+
+def _width(results: dict[str, PerRow]) -> int:
+    return max(math.prod(result.shape) for result in results.values())
 
 
 def _default_dims(rank: int) -> tuple[str, ...]:

@@ -291,11 +291,9 @@ def _most_bytes(
     backend = current_backend(points.source)
     bounded_rows = max(points.n_rows / processes, work.coreset_rows) if work.fits else 0
     bounds = bounded_rows * backend.most_accumulator_bytes_per_row(work.k, work.width)
-    # Boundary rows take whatever room there is.
-    states = later.cache if work.fits and cache_policy.form != "features" else bounds
     most = max(
         at_init.least + min(own_cached, at_init.cache),
-        later.least + min(own_cached + states, later.cache),
+        later.least + min(own_cached + bounds, later.cache),
     )
     n_blocks = math.prod(map(len, points.block_sizes))
     if cache_policy.form == "features" and n_blocks <= threads * processes:

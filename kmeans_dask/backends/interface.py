@@ -30,6 +30,7 @@ class Backend:
     # Each of these methods is a function in `reference`, and is documented there.
     costs = staticmethod(distances.costs)
     own_costs = staticmethod(distances.own_costs)
+    relabel = staticmethod(distances.relabel)
     total = staticmethod(ExactSum.of)
     totals_by_label = staticmethod(ExactSum.by_label)
     move_rows = staticmethod(sums.move_rows)
@@ -82,13 +83,6 @@ class Backend:
         compared with.
         """
         return InvertedLists(centres, parents, n_probe)
-
-    def small_sample(self, rows: Array, weights: Array, splitters: Array) -> "SmallSample":
-        """Prepare a few rows for Lloyd's iterations from many different sets of centres.
-
-        `splitters` come from `plan_splitters`, and make the clusters' sums exact.
-        """
-        return SmallSample(rows, weights, splitters)
 
     def first_within(
         self, rows: Array, others: Array, stops: Array, most_cost: float, norm: Norm = "squared"
@@ -145,18 +139,6 @@ class CentreIndex:
         Of equal costs, the one in the lowest column comes first.
         """
         return np.argsort(costs, axis=1, kind="stable")[:, :count]
-
-    def margins(self, rows: Array) -> tuple[Array, Array]:
-        """Return each row's label, and a lower bound on how much farther every other centre is.
-
-        The norm must be "squared". The margins are differences of distances, not of their squares.
-        Another backend may return smaller margins than this one.
-        """
-        if len(self.centres) == 1:
-            return self.nearest(rows), np.full(len(rows), np.inf)
-        indices, least = self.nearest_few(rows, 2)
-        own, other = np.sqrt(least).T
-        return indices[:, 0], other * (1 - distances.SLACK) - own * (1 + distances.SLACK)
 
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "CentreIndex":
         """Return the index for a later iteration's centres, reusing what still applies.
@@ -242,31 +224,3 @@ class InvertedLists:
     def moved_to(self, centres: Array) -> "InvertedLists":
         """Return the lists for new centres that have the same parents."""
         return InvertedLists(centres, self.parents, self.n_probe)
-
-
-class SmallSample:
-    """A few rows in memory, prepared for squared distances to many different sets of centres."""
-
-    def __init__(self, rows: Array, weights: Array, splitters: Array) -> None:
-        self.rows = frozen(rows)
-        self.weights = frozen(weights, np.float64)
-        self.splitters = splitters
-
-    def two_least(self, centres: Array) -> tuple[Array, Array]:
-        """Return each row's label, and its costs at its two nearest centres."""
-        costs = np.column_stack([distances.costs(self.rows, centres), [np.inf] * len(self.rows)])
-        return costs.argmin(axis=1).astype(np.int32), np.sort(costs)[:, :2]
-
-    def step(self, centres: Array) -> tuple[Array, Array, float]:
-        """Run one Lloyd iteration, and return the new centres, their total weights and the inertia.
-
-        The inertia measures each row against the new centre of its cluster, without labelling the
-        rows again. It is found by a subtraction, and so is approximate.
-        """
-        labels, costs = self.two_least(centres)
-        totals = ClusterSums.zeros(len(centres), self.splitters)
-        sums.move_rows(totals, self.rows, self.weights, np.full(len(labels), -1), labels)
-        means, total_weights = sums.means(totals, centres), totals.weights()
-        gains = total_weights * distances.paired_costs(means, centres)
-        terms = costs[:, 0] * self.weights if len(self.weights) else costs[:, 0]
-        return means, total_weights, float(np.cumsum(np.append(terms, -gains))[-1])

@@ -31,7 +31,7 @@ from kmeans_dask.engine.chunks import (
     width_after,
 )
 from kmeans_dask.engine.memory import CachePolicy, Reservation, room_for_rows
-from kmeans_dask.engine.reductions import RowOrigin, Scan
+from kmeans_dask.engine.reductions import Scan
 from kmeans_dask.engine.spill import SpillFile, SpillFolder
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.source import region_shape
@@ -248,18 +248,6 @@ class ChunkCache:
     def can_serve(self, scan: Scan) -> bool:
         """Return whether memory and the disk together hold every row that the scan needs."""
         return not self._missing(self._in_memory(scan.common_digests))
-
-    def origin(self, policy: CachePolicy) -> RowOrigin:
-        """Return how costly this partition's rows will be to get in later scans under the policy.
-
-        "cache" means that they are in memory, already transformed. "near" means that they are
-        untransformed, in memory or uncompressed on a local disk. "far" means that they must be read
-        from the input again.
-        """
-        if policy.form == "features":
-            return "cache"
-        is_near = policy.form == "stored" or self._reader.dataset.rows.lies_ready
-        return "near" if is_near or not self._missing(()) else "far"
 
     @property
     def checksum(self) -> int:

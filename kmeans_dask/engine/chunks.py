@@ -19,7 +19,7 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import LARGEST_VALUE, UNWEIGHTED, Array, ceil_div, frozen
-from kmeans_dask.backends.reference.rows import all_in_row, arrays_of, as_rows, dense
+from kmeans_dask.backends.reference.rows import all_in_row, arrays_of, as_rows, dense, take
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.dataset import Dataset, most_chunk_rows
 from kmeans_dask.io.source import Region, Source, StoredSource, region_shape, row_indices
@@ -91,15 +91,20 @@ class Chunk:
     @property
     def indices(self) -> Array:
         """The index of each row in the whole input."""
-        return row_indices(self.source.shape, self.row_range.region, self.positions)
+        _, region, start, stop = self.row_range
+        if self.kept is None and len(region) == 1:  # This saves a pass in every random draw.
+            return np.arange(region[0].start + start, region[0].start + stop)
+        return row_indices(self.source.shape, region, self.positions)
+
+    def _positions_at(self, which: Any) -> Array:
+        """Return `self.positions[which]`, without listing all positions if `which` lists a few."""
+        if self.kept is None and isinstance(which, np.ndarray) and which.dtype != bool:
+            return self.row_range.start + which
+        return self.positions[which]
 
     def indices_at(self, which: Array) -> Array:
-        """Return the indices in the whole input of the rows at positions `which` in this chunk.
-
-        This equals `self.indices[which]`, but is quicker for a few rows.
-        """
-        positions = self.row_range.start + which if self.kept is None else self.kept[which]
-        return row_indices(self.source.shape, self.row_range.region, positions)
+        """Return `self.indices[which]`. This is quicker for a few rows."""
+        return row_indices(self.source.shape, self.row_range.region, self._positions_at(which))
 
     def weighted(self, values: Array) -> Array:
         """Return `values`, which has one number for each row, multiplied by the rows' weights."""
@@ -110,7 +115,7 @@ class Chunk:
         """Return a chunk of the rows that a mask, a slice or an array of positions selects."""
         weights = frozen(self.weights[which]) if len(self.weights) else UNWEIGHTED
         reference = None if self.reference is None else self.reference[which]
-        rows, kept = frozen(self.rows[which]), self.positions[which]
+        rows, kept = frozen(take(self.rows, which)), self._positions_at(which)
         return Chunk(self.source, self.row_range, rows, weights, reference, kept)
 
 
@@ -125,9 +130,6 @@ class Transform(ABC):
 
     #: The end of the error message for a row that cannot be transformed. `apply` gives it NaN.
     complaint: ClassVar[str] = "is too large to transform"
-    #: Whether it takes only a few operations per value, so that repeating it is cheaper than
-    #: keeping its float64 output.
-    is_quick: ClassVar[bool] = False
     #: Whether its output is still in the input's units, in which centres are given and reported.
     encodes: ClassVar[bool] = False
     #: Whether `invert` turns the mean of transformed rows into the mean of the original rows.

@@ -136,11 +136,8 @@ class Partition(config.WorkerLocal):
         return Workspace(
             self.reader.backend,
             self.n_rows,
-            state_bytes=int(policy.state_bytes_per_row * self.n_rows),
-            rows_come_from=self.cache.origin(policy),
             reserve=functools.partial(self._reserve_state, policy),
             states=self._states,
-            transforms=scan.transforms,
         )
 
     def _reserve_state(self, policy: CachePolicy, n_bytes: int) -> Reservation | None:

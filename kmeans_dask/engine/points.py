@@ -20,7 +20,7 @@ from kmeans_dask.engine.reductions import Query, Reduction, Traffic
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import prove_writable
-from kmeans_dask.io.dataset import Dataset
+from kmeans_dask.io.dataset import Dataset, auto_chunk_rows
 from kmeans_dask.io.filesystems import Location, absolute, filesystem
 from kmeans_dask.io.formats import format_of, manifest_of
 from kmeans_dask.io.formats.in_memory import MemorySource
@@ -34,11 +34,8 @@ if TYPE_CHECKING:
     from kmeans_dask.io.tables.ingest import Ingested
 
 Result = TypeVar("Result")
-#: Below this many multiply-adds in a scan of a sample, a second thread costs more than it saves.
+#: In a scan of a sample, a thread with fewer multiply-adds than this costs more than it saves.
 _WORK_FOR_THREADS = 2**25
-#: A sample is cut into at most this many chunks for threads to share. Each has at least this many
-#: rows, which fill the tiles of the backend's nearest-centre search.
-_SAMPLE_CHUNKS, _FEWEST_ROWS = 8, 256
 
 
 def executor_for(dataset: Dataset) -> Executor:
@@ -125,6 +122,7 @@ class Points:
         self.in_memory = self.source.in_memory
         self.chunk_rows = dataset.chunk_rows
         self.nbytes = dataset.nbytes
+        self.has_weights = "weights" in dataset.sources
         #: The fitted transforms that each row goes through before a reduction sees it.
         self.transforms: Transforms = ()
         self._session = session or _Session(functools.partial(executor_for, dataset))
@@ -364,12 +362,8 @@ def open_sample(
         sources["weights"] = MemorySource(weights[:, None], "the sample's weights")
     # The two constants stand for the fixed work on each distance and on each row.
     work = len(rows) * (rows.shape[1] + 8) * (n_clusters + 32)
-    if work < _WORK_FOR_THREADS:
-        threads, chunk_rows = 1, len(rows)
-    else:
-        threads = config.threads()
-        chunk_rows = max(_FEWEST_ROWS, ceil_div(len(rows), _SAMPLE_CHUNKS))
-    dataset = Dataset(sources, chunk_rows)
+    threads = min(config.threads(), ceil_div(work, _WORK_FOR_THREADS))
+    dataset = Dataset(sources, min(ceil_div(len(rows), threads), auto_chunk_rows(sources["rows"])))
     session = _Session(lambda: ThreadExecutor(dataset, backend, threads))
     with Points(dataset, Listener(), session) as points:
         if cache_bytes is not None:

@@ -12,7 +12,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -24,10 +24,6 @@ from kmeans_dask.engine.memory import CachePolicy, MemoryEstimate, Reservation, 
 Partial = TypeVar("Partial")
 Result = TypeVar("Result")
 T = TypeVar("T")
-#: How costly a partition's transformed rows are to get in each scan. "cache": they are ready in
-#: memory. "near": the untransformed rows are in memory, or uncompressed on this machine's disk.
-#: "far": they must be read from the input.
-RowOrigin = Literal["cache", "near", "far"]
 #: How many partial results a `ScanPlan` remembers. A job needs up to nine, and the bound keeps
 #: a long series of fits from piling them up.
 _MOST_REMEMBERED = 16
@@ -49,8 +45,6 @@ class Workspace:
 
     backend: Backend
     n_rows: int = 0  #: The rows in the partition.
-    state_bytes: int = 0  #: The bytes of solver state allowed, in proportion to `n_rows`.
-    rows_come_from: RowOrigin = "cache"
     #: Reserves bytes for an entry of `states`, or returns None if there is no room.
     reserve: Callable[[int], Reservation | None] = lambda _: None
     #: Solver state that is kept from one scan to the next, by the name of a `StateKey`. It is a
@@ -59,22 +53,7 @@ class Workspace:
     states: dict[str, Any] = field(default_factory=dict)
     #: Values of the current chunk that reductions share through `once`.
     shared: dict[Hashable, Any] = field(default_factory=dict)
-    transforms: Transforms = ()  #: All the transforms of the scan.
     lineage: Lineage = field(default_factory=dict)  #: The current chunk, and its earlier forms.
-
-    def compact(self, chunk: Chunk) -> tuple[Array, Transforms]:
-        """Return the current chunk's rows in a small form to store, and the transforms they lack.
-
-        That is the earliest form at hand, if its type takes fewer bytes and the transforms since
-        are quick to repeat. Applying the returned transforms to it gives `chunk.rows`. Otherwise
-        the result is `(chunk.rows, ())`.
-        """
-        first, last = min(self.lineage, default=0), max(self.lineage, default=0)
-        earlier, transforms = self.lineage.get(first, chunk), self.transforms[first:last]
-        is_smaller = earlier.rows.itemsize < chunk.rows.itemsize
-        if not is_smaller or not all(transform.is_quick for transform in transforms):
-            return chunk.rows, ()
-        return self.looking_back(chunk, first), transforms
 
     def looking_back(self, chunk: Chunk, depth: int) -> Array:
         """Return the current chunk's rows as they were after the first `depth` transforms.
@@ -211,7 +190,7 @@ class Traffic(NamedTuple):
     cached_bytes : int
         The most bytes of whole chunks that were cached in memory at any time.
     state_bytes : int
-        The most bytes of solver state (distance bounds and boundary rows) in memory at any time.
+        The most bytes of solver state (distance bounds and large samples) in memory at any time.
     spilled_bytes : int
         The most bytes in spill files at any time.
 

@@ -138,7 +138,7 @@ class BalancedKMeans(StructuredClusterer):
         )
 
     def _checked_plan(self, points: Points) -> FitPlan:
-        if "weights" in points.dataset.sources:
+        if points.has_weights:
             raise SettingError(
                 "BalancedKMeans bounds the number of rows in each cluster, so weights have no "
                 "meaning for it. Leave the weights out, or use KMeans."

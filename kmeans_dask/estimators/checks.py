@@ -35,6 +35,30 @@ def real(name: str, value: Any, least: float = 0.0) -> float:
     return float(value)
 
 
+def fraction_or_auto(name: str, value: Any, auto: float | None) -> float | None:
+    """Return `auto` if the setting `name` is "auto". Otherwise it must be from 0 to below 1."""
+    if isinstance(value, str) and value == "auto":
+        return auto
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise SettingError(f"{name} must be 'auto' or a fraction from 0 to below 1, not {value!r}.")
+    return float(value)
+
+
+def sample_size(value: Any, k: int) -> int | float | str | None:
+    """Return the setting `sample_size`: None, "auto", at least k rows, or a fraction."""
+    if value is None or (isinstance(value, str) and value == "auto"):
+        return value
+    if isinstance(value, numbers.Integral):
+        if not isinstance(value, bool) and int(value) >= k:
+            return int(value)
+    elif isinstance(value, numbers.Real) and 0 < float(value) <= 1:
+        return float(value)
+    raise SettingError(
+        f"sample_size must be None, 'auto', a whole number of at least n_clusters={k} rows, or a "
+        f"fraction above 0 and up to 1, not {value!r}."
+    )
+
+
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     """Return the value of the setting `name`. Raise unless it is one of `choices`."""
     if not isinstance(value, str) or value not in choices:

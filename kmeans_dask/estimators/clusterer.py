@@ -29,7 +29,7 @@ from kmeans_dask.estimators.base import (
     open_like_fit,
 )
 from kmeans_dask.events import Listener
-from kmeans_dask.model.assigners import AllDistances, Labels, NearestCentre, NearestFew
+from kmeans_dask.model.assigners import AllDistances, Labels, NearestCentre, NearestFew, Offsets
 from kmeans_dask.model.model import (
     Baseline,
     FeatureMap,
@@ -38,7 +38,7 @@ from kmeans_dask.model.model import (
     is_describable,
     nearest_rows,
 )
-from kmeans_dask.model.state import FitState
+from kmeans_dask.model.state import FitState, describe_stop
 from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.solvers.assignment import FinalAssignment, SumCosts
 from kmeans_dask.solvers.fit import FitSettings
@@ -67,6 +67,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     tol: float
     scale: defaults.Scale
     random_state: Any
+    #: The values for an estimator whose constructor does not take these two parameters.
+    sample_size: Any = None
+    min_improvement: Any = 0.0
     #: The values of `metric` that this estimator supports.
     _metrics: ClassVar[tuple[str, ...]] = get_args(defaults.Metric)
     #: The fraction of the usual search effort that `init="auto"` spends.
@@ -110,7 +113,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         resume : FitState, default=None
             A state from `callback` or `load_state` to continue from. The result is that of an
             uninterrupted fit. The data and the settings must be the same as before, except for
-            `max_iter`, `tol` and `n_init`. Otherwise `FormatError` is raised.
+            `max_iter` and `n_init`, and `tol` or `min_improvement`, which then apply to the further
+            iterations. Otherwise `FormatError` is raised.
 
         Returns
         -------
@@ -135,6 +139,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 raw.plan(*evaluation_draws(raw, k, seed, has_kernel), keep_inputs=keep_inputs)
             transformed, kernel = features.fit(raw, seed)
             state, outcome = fit_settings.run(transformed, metric, seed, callback, resume)
+            if getattr(self, "verbose", 0):
+                print(describe_stop(state))
             totals, columns = (
                 column_statistics(transformed),
                 column_statistics(transformed.encoded).weighted,
@@ -142,7 +148,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             missing = missing_fractions(raw)
         weight, deviations = totals.weighted.weight, np.sqrt(columns.variance)
         record = FitRecord(
-            replace(state, structure={}),  # The model's assigner holds the structure.
+            # The model's assigner holds the structure, and only a running fit needs the others.
+            replace(state, structure={}, lookahead=None, initial_inertia=np.inf),
             outcome.inertia,
             outcome.sizes,
             total_weights=outcome.sizes * (weight / totals.n_rows)
@@ -347,7 +354,14 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             initializer = GivenCentres(k, rows=rows, names=checks.column_names(init))
             name, n_init = digest_of(rows), 1
         max_iter, tol = checks.whole("max_iter", self.max_iter), checks.real("tol", self.tol)
-        return FitSettings(initializer, name, n_init, max_iter, tol)
+        settings = FitSettings(initializer, name, n_init, max_iter, tol)
+        # A fit from other centres, or with its own `tol`, is expected to converge.
+        auto = None if name == "auto" and tol == defaults.TOL else 0.0
+        return replace(
+            settings,
+            sample_size=checks.sample_size(self.sample_size, k),
+            min_improvement=checks.fraction_or_auto("min_improvement", self.min_improvement, auto),
+        )
 
     def _ignored_settings(self) -> Iterator[str]:
         """Yield a warning for each setting that is valid, but that other settings make useless."""
@@ -378,6 +392,7 @@ class StructuredClusterer(Clusterer):
 def plan_of(estimator: Clusterer, points: Points) -> FitPlan:
     """Check an estimator's settings against the shape of an input, and return them as a plan."""
     fit_settings = estimator._fit_settings(points.n_features)
+    fit_settings = fit_settings.for_input(points.n_rows, points.n_features)
     features = estimator._feature_plan(points.n_features)
     features.check(points.source)
     fit_settings.require_rows(points.source, points.n_rows, not points.dataset.may_skip_rows)
@@ -458,7 +473,7 @@ def _warn_of_empty_clusters(model: Model, listener: Listener) -> None:
     used, record = np.count_nonzero(model.record.sizes), model.record
     if used < model.n_clusters:
         cause = f"there are only {used} distinct points"
-        if record.inertia > 0 and not model.assigner.needs_only_centres:
+        if record.inertia > 0 and isinstance(model.assigner, Offsets):
             cause = "this algorithm does not move a cluster that is empty"
         elif record.inertia > 0 and record.solver_state.history[-1].shift > 0:
             cause = "the fit stopped early"

@@ -28,7 +28,7 @@ def _public_parents(model: Model) -> list[Array]:
 class HierarchicalKMeans(StructuredClusterer):
     """K-means for very many clusters, which are the leaves of a tree of centres.
 
-    The tree is built by splitting from the top, and its leaves are then refined on all the rows.
+    The leaves are found on a sample, grouped under nodes, and then refined on all the rows.
     A row is compared only with the children of its `n_probe` nearest nodes at each level, and its
     label is the nearest leaf that it reaches. `transform` and `nearest` compare it with every leaf.
 
@@ -37,18 +37,27 @@ class HierarchicalKMeans(StructuredClusterer):
     n_clusters : int, default=8
         The number of clusters, which are the leaves.
     branching : int or "auto", default="auto"
-        The maximum number of children of a node. 2 gives bisecting k-means. A branch ends at about
+        The maximum number of children of a node. 2 gives a binary tree. A branch ends at about
         twice the depth of a balanced tree, and its last node has as many leaves as it needs.
     n_probe : int or "auto", default="auto"
         The number of nodes that a row follows at each level. More give a lower inertia, and take
         longer. "auto" takes the fewest, from 3 to 16, whose inertia is within 0.2% of that with 16.
+        If `branching` is "auto" too, up to 1,024 leaves are all searched, which is quicker.
     n_init : int or "auto", default=1
         The number of trees to fit. The one with the lowest inertia is kept. "auto" means 1.
     max_iter : int, default=300
         The maximum number of iterations that refine the leaves.
     tol : float, default=1e-4
         The fit stops when the leaves' squared moves in one iteration sum to at most `tol` times the
-        mean variance of the features, or when the inertia falls by a fraction below 4 × `tol`.
+        mean variance of the features.
+    min_improvement : float or "auto", default="auto"
+        The fit also stops when an iteration lowers the inertia by less than this fraction of it.
+        "auto" means 0.003 with the default `tol`, unless the input is small, and otherwise
+        4 × `tol`.
+    sample_size : int, float, "auto" or None, default=None
+        If given, the centres are found on a weighted sample that cannot miss a small far group: of
+        about this many rows, of this fraction of the rows, or with "auto" of 320 rows per cluster.
+        Labels, sizes and `inertia_` still cover every row.
     metric : {"euclidean", "cosine", "mahalanobis"}, default="euclidean"
         The distance between rows and centres.
     scale : {"none", "standard", "robust"}, default="none"
@@ -104,6 +113,8 @@ class HierarchicalKMeans(StructuredClusterer):
     """
 
     _saved_as = "HierarchicalKMeans"
+    #: A tree is chosen for speed, and a full search gains about as much as its probes lose.
+    _effort = 1 / 8
 
     n_probe_ = ModelAttribute(lambda model: model.assigner.n_probe)
     parents_ = ModelAttribute(_public_parents)
@@ -117,6 +128,8 @@ class HierarchicalKMeans(StructuredClusterer):
         n_init: int = defaults.N_INIT,
         max_iter: int = defaults.MAX_ITER,
         tol: float = defaults.TOL,
+        min_improvement: float | str = "auto",
+        sample_size: int | float | str | None = None,
         metric: defaults.Metric = defaults.METRIC,
         scale: defaults.Scale = defaults.SCALE,
         prepare: Prepare | None = None,
@@ -129,6 +142,8 @@ class HierarchicalKMeans(StructuredClusterer):
         self.n_init = n_init
         self.max_iter = max_iter
         self.tol = tol
+        self.min_improvement = min_improvement
+        self.sample_size = sample_size
         self.metric = metric
         self.scale = scale
         self.prepare = prepare
@@ -164,10 +179,12 @@ class HierarchicalKMeans(StructuredClusterer):
         branching = checks.whole_or_auto("branching", self.branching, 2)
         n_probe = checks.whole_or_auto("n_probe", self.n_probe)
         return TreeFitSettings(
-            BreathingInit(k),
+            BreathingInit(k, self._effort),
             "auto",
             checks.whole_or_auto("n_init", self.n_init) or 1,
             checks.whole("max_iter", self.max_iter),
             checks.real("tol", self.tol),
-            builder=TreeBuilder(k, branching, n_probe),
+            sample_size=checks.sample_size(self.sample_size, k),
+            min_improvement=checks.fraction_or_auto("min_improvement", self.min_improvement, None),
+            builder=TreeBuilder(branching, n_probe),
         )

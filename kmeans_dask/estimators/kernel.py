@@ -66,6 +66,14 @@ class KernelKMeans(Clusterer):
     tol : float, default=1e-4
         The fit stops when the centres' squared moves in one iteration sum to at most `tol` times
         the mean variance of the features.
+    min_improvement : float or "auto", default="auto"
+        The fit also stops when an iteration lowers the inertia by less than this fraction of it.
+        "auto" means 0.0003 with `init="auto"` and the default `tol`, unless the input is small.
+        Otherwise it means 0, which turns this rule off.
+    sample_size : int, float, "auto" or None, default=None
+        If given, the centres are found on a weighted sample that cannot miss a small far group: of
+        about this many rows, of this fraction of the rows, or with "auto" of 320 rows per cluster.
+        Labels, sizes and `inertia_` still cover every row.
     scale : {"none", "standard", "robust"}, default="none"
         How each column is scaled first: "standard" by its mean and standard deviation, and "robust"
         by its median and interquartile range. The scaling is saved with the model.
@@ -142,6 +150,8 @@ class KernelKMeans(Clusterer):
         n_init: int = defaults.N_INIT,
         max_iter: int = defaults.MAX_ITER,
         tol: float = defaults.TOL,
+        min_improvement: float | str = "auto",
+        sample_size: int | float | str | None = None,
         scale: defaults.Scale = defaults.SCALE,
         prepare: Prepare | None = None,
         missing: defaults.Missing = defaults.MISSING,
@@ -158,6 +168,8 @@ class KernelKMeans(Clusterer):
         self.n_init = n_init
         self.max_iter = max_iter
         self.tol = tol
+        self.min_improvement = min_improvement
+        self.sample_size = sample_size
         self.scale = scale
         self.prepare = prepare
         self.missing = missing

@@ -44,6 +44,14 @@ class KMeans(Clusterer):
     tol : float, default=1e-4
         The fit stops when the centres' squared moves in one iteration sum to at most `tol` times
         the mean variance of the features.
+    min_improvement : float or "auto", default="auto"
+        The fit also stops when an iteration lowers the inertia by less than this fraction of it.
+        "auto" means 0.0003 with `init="auto"` and the default `tol`, unless the input is small.
+        Otherwise it means 0, which turns this rule off.
+    sample_size : int, float, "auto" or None, default=None
+        If given, the centres are found on a weighted sample that cannot miss a small far group: of
+        about this many rows, of this fraction of the rows, or with "auto" of 320 rows per cluster.
+        Labels, sizes and `inertia_` still cover every row.
     metric : {"euclidean", "cosine", "manhattan", "mahalanobis"}, default="euclidean"
         The distance between rows and centres. With "manhattan", centres are medians.
     scale : {"none", "standard", "robust"}, default="none"
@@ -124,6 +132,8 @@ class KMeans(Clusterer):
         n_init: int = defaults.N_INIT,
         max_iter: int = defaults.MAX_ITER,
         tol: float = defaults.TOL,
+        min_improvement: float | str = "auto",
+        sample_size: int | float | str | None = None,
         metric: defaults.Metric = defaults.METRIC,
         scale: defaults.Scale = defaults.SCALE,
         prepare: Prepare | None = None,
@@ -142,6 +152,8 @@ class KMeans(Clusterer):
         self.n_init = n_init
         self.max_iter = max_iter
         self.tol = tol
+        self.min_improvement = min_improvement
+        self.sample_size = sample_size
         self.metric = metric
         self.scale = scale
         self.prepare = prepare
@@ -391,7 +403,7 @@ class MiniBatchKMeans(KMeans):
             assigner = NearestCentre(centres, model.assigner.metric)
             outcome = final_assignment(transformed, assigner)
         shift = float(np.square(centres - model.assigner.centres).sum())
-        state = state.advance(centres, outcome.inertia, shift, finished=True)
+        state = state.advance(centres, outcome.inertia, shift)
         state = replace(state, history=state.history[-_MOST_HISTORY:])
         record = replace(model.record, solver_state=state, total_weights=weights)
         adopt(self, replace(model, assigner=assigner, record=record), points, outcome)

@@ -6,6 +6,7 @@ code that builds models and states reads only one form. A new stored key needs a
 a sample in tests/formats.
 """
 
+from math import inf
 from typing import Any
 
 from kmeans_dask.errors import FormatError
@@ -68,7 +69,9 @@ def _solver_state_defaults(arrays: dict[str, Any], prefix: str) -> dict[str, Any
     """Return the optional arrays of the stored solver state whose names begin with `prefix`.
 
     Iteration numbers are stored only after `partial_fit` has dropped the earliest iterations. A
-    model's fit has always finished, so models do not store that flag.
+    model's fit has always finished, so models do not store that flag. Only checkpoints store the
+    last two, which a fit needs to go on.
     """
-    n_iterations = len(arrays[f"{prefix}history"])
-    return {f"{prefix}iterations": range(1, n_iterations + 1), f"{prefix}finished": True}
+    iterations = range(1, len(arrays[f"{prefix}history"]) + 1)
+    found = {"iterations": iterations, "finished": True, "lookahead": None, "initial_inertia": inf}
+    return {prefix + name: value for name, value in found.items()}

@@ -204,7 +204,9 @@ class Tree(Assigner):
     def digest(self) -> str:
         return digest_of(self.centres, self.metric.name, *self.nodes, *self.parents, self.n_probe)
 
-    def labeller(self, backend: Backend) -> "_TreeIndex":
+    def labeller(self, backend: Backend) -> CentreIndex:
+        if all(len(nodes) <= self.n_probe for nodes in self.nodes):  # Every leaf is searched.
+            return self.centre_index(backend)
         index = self._tree_index
         if index is None or type(index.backend) is not type(backend):
             levels = zip([*self.nodes, self.centres], self.parents, strict=True)
@@ -214,7 +216,9 @@ class Tree(Assigner):
 
     def with_centres(self, centres: Array) -> "Tree":
         moved = self._tree_index and self._tree_index.moved_to(centres)
-        return Tree(centres, self.metric, self.structure, moved)
+        tree = Tree(centres, self.metric, self.structure, moved)
+        tree._index = self._index and self._index.moved_to(tree.centres)
+        return tree
 
     def renumbered(self, order: Array) -> "Tree":
         parents = [*self.parents[:-1], self.parents[-1][order]]
@@ -237,6 +241,8 @@ class _TreeIndex(CentreIndex):
         self.centres = levels[-1].centres
         self.levels = levels
         self.n_probe = n_probe
+        #: Equal for two indexes in which every row searches the same nodes.
+        self.token = digest_of(n_probe, *(level.centres for level in levels[:-1]))
 
     def probes(self, rows: Array) -> Array:
         """Return, for each row, the nodes whose leaves are searched for its label."""
@@ -247,13 +253,6 @@ class _TreeIndex(CentreIndex):
 
     def nearest(self, rows: Array) -> Array:
         return self.levels[-1].nearest_among(rows, self.probes(rows), 1)[:, 0]
-
-    def margins(self, rows: Array) -> tuple[Array, Array]:
-        """Return each row's label, and a margin of zero for each row.
-
-        Beam search skips most leaves, so it cannot prove how far the second-nearest one is.
-        """
-        return self.nearest(rows), np.zeros(len(rows))
 
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "_TreeIndex":
         levels = [*self.levels[:-1], self.levels[-1].moved_to(centres)]
@@ -279,6 +278,9 @@ class _TreeAccumulator(ClusterAccumulator):
         super().__init__(index, splitters)
         self._by_chunk: list[tuple[Array, Array]] = []
         self._next_chunk = 0
+
+    def can_follow(self, index: CentreIndex) -> bool:
+        return isinstance(index, _TreeIndex) and index.token == self.index.token
 
     def restart(self, index: CentreIndex) -> None:
         assert isinstance(index, _TreeIndex)
@@ -309,8 +311,6 @@ def padded(rows: Array, dtype: Any = None) -> Array:
 @dataclass(frozen=True, eq=False)
 class Padding(Transform):
     """A transform that appends a column of zeros, for use while `Offsets` are being fitted."""
-
-    is_quick = True
 
     def apply(self, rows: Array, backend: Backend) -> Array:
         return padded(rows, np.float64)

@@ -7,6 +7,7 @@ NumPy archive, whose CRC checksums reveal damage.
 import dataclasses
 import io
 import json
+import math
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,14 @@ from kmeans_dask.model.assigners import Assigner, NearestCentre, Offsets, Tree
 _MAX_VALUES_IN_HISTORY = 2**14
 #: The prefix of the names under which the arrays of `SolverState.structure` are stored.
 _STRUCTURE = "structure_"
+#: Why a fit stopped: its name in metrics.json, and the end of the sentence "The fit stopped…".
+STOP_REASONS = {
+    "converged": "because no centre moved any more",
+    "tol": "because the centres moved less than tol allows",
+    "min_improvement": "because the inertia fell by less than min_improvement",
+    "stalled": "because the inertia no longer fell",
+    "max_iter": "at max_iter, while its centres still moved",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +55,12 @@ class SolverState:
     finished: bool = False
     #: The tree or the offsets, as in `Assigner.structure`. A fitted model has them in its assigner.
     structure: dict[str, Array] = field(default_factory=dict)
+    #: In a fit with momentum, the centres to which the next iteration assigns the rows.
+    lookahead: Array | None = None
+    #: The inertia at the initial centres, if the first iteration found it.
+    initial_inertia: float = math.inf
+    #: In the result of a fit, a key of `STOP_REASONS`. It is not stored.
+    stop_reason: str | None = None
 
     @property
     def iteration(self) -> int:
@@ -59,25 +74,23 @@ class SolverState:
             return NearestCentre
         return Tree if "n_probe" in self.structure else Offsets
 
-    def advance(
-        self, centres: Array, inertia: float, shift: float, finished: bool
-    ) -> "SolverState":
+    def advance(self, centres: Array, inertia: float, shift: float) -> "SolverState":
         """Return the state after one more iteration, which gave these results.
 
-        `shift` is the sum of the squared distances that the centres moved. `finished` says that the
-        fit stops here.
+        `shift` is the sum of the squared distances that the centres moved.
         """
         kept = centres if centres.size <= _MAX_VALUES_IN_HISTORY else None
         entry = Iteration(self.iteration + 1, inertia, shift, kept)
-        return SolverState(self.initial, centres, (*self.history, entry), finished, self.structure)
+        return replace(self, centres=centres, history=(*self.history, entry))
 
     def reordered(self, order: Array) -> "SolverState":
-        """Return a copy, without `structure`, in which cluster `order[i]` has the number i."""
+        """Return a copy of a fit's result in which cluster `order[i]` has the number i."""
         history = tuple(
             entry if entry.centres is None else replace(entry, centres=entry.centres[order])
             for entry in self.history
         )
-        return SolverState(self.initial[order], self.centres[order], history, self.finished)
+        initial, centres = self.initial[order], self.centres[order]
+        return replace(self, initial=initial, centres=centres, history=history, structure={})
 
     def to_arrays(self) -> dict[str, Array]:
         """Return this state as the named arrays that models and checkpoints store."""
@@ -91,6 +104,10 @@ class SolverState:
         } | {_STRUCTURE + name: values for name, values in self.structure.items()}
         if self.iteration > len(self.history):
             arrays["iterations"] = np.array([entry.iteration for entry in self.history])
+        if self.lookahead is not None:
+            arrays["lookahead"] = self.lookahead
+        if self.initial_inertia < math.inf:
+            arrays["initial_inertia"] = np.array(self.initial_inertia)
         return arrays
 
     @classmethod
@@ -102,7 +119,14 @@ class SolverState:
             for i, (inertia, shift) in enumerate(arrays["history"])
         )
         finished, structure = bool(arrays["finished"]), _with_prefix(arrays, _STRUCTURE)
-        return cls(arrays["initial"], arrays["centres"], history, finished, structure)
+        later = arrays["lookahead"], float(arrays["initial_inertia"])
+        return cls(arrays["initial"], arrays["centres"], history, finished, structure, *later)
+
+
+def describe_stop(state: SolverState) -> str:
+    """Return a sentence that says why the fit that gave this result stopped."""
+    iterations = f"{state.iteration} iteration{'s' * (state.iteration != 1)}"
+    return f"The fit stopped after {iterations}, {STOP_REASONS[str(state.stop_reason)]}."
 
 
 def _with_prefix(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:

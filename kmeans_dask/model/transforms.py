@@ -23,7 +23,6 @@ class UnitLength(Transform):
     """A transform that rescales each row to length 1, for the cosine distance."""
 
     complaint = "is all zeros, and so has no direction for the cosine distance"
-    is_quick = True
 
     def apply(self, rows: Array, backend: Backend) -> Array:
         return backend.unit_rows(rows)
@@ -115,7 +114,7 @@ class Scaling(Transform):
 
     mean: Array
     scale: Array
-    is_quick = keeps_means = True
+    keeps_means = True
 
     def apply(self, rows: Array, backend: Backend) -> Array:
         if not isinstance(rows, SparseRows):
@@ -237,7 +236,6 @@ class Linear(Transform):
 
     landmarks: Array  #: No label depends on the landmarks. They show where the fit's rows were.
     kernel = "linear"
-    is_quick = True
 
     def apply(self, rows: Array, backend: Backend) -> Array:
         return rows.astype(np.float64)

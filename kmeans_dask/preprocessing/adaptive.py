@@ -30,8 +30,7 @@ from kmeans_dask.backends.reference.arrays import Array, uniforms
 from kmeans_dask.model.assigners import EUCLIDEAN
 from kmeans_dask.model.transforms import Embedding, Linear
 from kmeans_dask.preprocessing.decomposition import one_thread
-from kmeans_dask.solvers.breathing import sample_fitter
-from kmeans_dask.solvers.coreset import greedy_centres
+from kmeans_dask.solvers.breathing import search
 from kmeans_dask.solvers.sampling import Sample
 
 
@@ -448,9 +447,7 @@ class LandmarkGraph:
 
     def _k_means(self, sample: Sample, k: int, seed: int) -> Array:
         """Return the centres of a quick k-means on a sample that is in memory."""
-        centres = greedy_centres(sample, "squared", k, seed, self._backend)
-        with sample_fitter(sample, EUCLIDEAN, len(centres), self._backend) as breathing:
-            return breathing.improve(centres, seed, _EFFORT)
+        return search([sample], sample, k, EUCLIDEAN, self._backend, seed, _EFFORT)
 
 
 def _spectrum(links: Array, regularisation: float, count: int) -> tuple[Array, Array]:

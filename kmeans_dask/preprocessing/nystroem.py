@@ -23,9 +23,9 @@ from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.model.transforms import Components, KernelMap, KernelTransform, Linear, norm_of
 from kmeans_dask.preprocessing.adaptive import LandmarkGraph, distinct_rows
 from kmeans_dask.preprocessing.decomposition import one_thread
-from kmeans_dask.solvers.breathing import sample_fitter
-from kmeans_dask.solvers.coreset import greedy_rows
+from kmeans_dask.solvers.sample_fit import SampleFit
 from kmeans_dask.solvers.sampling import Draw, Sample, draw
+from kmeans_dask.solvers.seeding import greedy_rows
 
 #: The size of the sample. A hundred rows for each of the default 1,000 landmarks give stable links.
 #: A sample of wide rows stays within 64 MB, but always has a few rows for each landmark.
@@ -164,8 +164,9 @@ def _sample_size(n_landmarks: int, n_features: int) -> int:
 def _k_means_landmarks(sample: Sample, count: int, seed: int, backend: Backend) -> Array:
     """Return landmarks from a short k-means, which cover the rows more evenly than random rows."""
     seeds = greedy_rows(sample, "squared", count, derive(seed, "spread"), backend, _SEEDS_PER_ROUND)
-    with sample_fitter(sample, EUCLIDEAN, count, backend) as fitter:
-        return fitter.quick_fit(sample.rows[seeds].astype(np.float64), _ITERATIONS).centres
+    fit = SampleFit(sample, sample.rows[seeds].astype(np.float64), EUCLIDEAN, backend)
+    fit.iterate(_ITERATIONS)
+    return fit.centres
 
 
 def _default_gamma(kernel: str, landmarks: Array, backend: Backend) -> float:

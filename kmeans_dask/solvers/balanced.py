@@ -34,7 +34,7 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.model.assigners import Offsets, Padding, padded
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.assignment import FinalAssignment, final_assignment
-from kmeans_dask.solvers.lloyd import InitFunction, MeanSolver, Solver, SolverStep, iterate
+from kmeans_dask.solvers.lloyd import MeanSolver, Solver, SolverStep, StoppingRule, iterate
 from kmeans_dask.solvers.offsets import (
     SizeBounds,
     SizeTargets,
@@ -107,9 +107,9 @@ class BalancedSolver(Solver):
     def may_stall(self) -> bool:
         return True
 
-    def init(self, initial_centres: InitFunction, seed: int) -> SolverState:
-        """Choose centres and solve for their offsets. For a large input, fit the sample first."""
-        backend, centres = self.points.backend, initial_centres(self.points, self.metric, seed)
+    def init(self, centres: Array) -> SolverState:
+        """Solve for the centres' offsets. For a large input, fit the sample first."""
+        backend = self.points.backend
         assigner = Offsets(centres, self.metric, {"prices": np.zeros(self.k + 1)})
         for rows in (self._rows[: ceil_div(len(self._rows), _FIRST_DIVISOR)], self._rows):
             assigner, _ = solve_offsets(assigner, rows, self._scaled_targets(rows), backend)
@@ -120,7 +120,7 @@ class BalancedSolver(Solver):
         with open_sample(rows, np.ones(1), self.k, backend, cache_bytes) as sampled:
             bounds = self._scaled_bounds(len(rows))
             solver = replace(self, points=sampled, bounds=bounds, tol=0, is_on_sample=True)
-            *_, last = iterate(solver.step, state, _SAMPLE_ITERATIONS, least_shift=0)
+            *_, last = iterate(solver.step, state, StoppingRule(_SAMPLE_ITERATIONS))
         return SolverState(last.centres, last.centres, structure=last.structure)
 
     def step(self, state: SolverState) -> SolverStep:
@@ -134,9 +134,7 @@ class BalancedSolver(Solver):
             has_stalled = abs(state.history[-1].inertia - inertia) <= self.tol * inertia
         return SolverStep(assigner.centres, inertia, has_stalled, assigner.structure)
 
-    def finalize(
-        self, state: SolverState, with_labels: bool = True
-    ) -> tuple[SolverState, FinalAssignment]:
+    def finalize(self, state: SolverState) -> tuple[SolverState, FinalAssignment]:
         """Adjust the offsets until the sizes meet the bounds. Return the state and its assignment.
 
         If equal rows prevent that, the centres may move a little too. If the bounds are still not

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -24,16 +24,36 @@ from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre, Offsets
 from kmeans_dask.model.state import FitProvenance, FitState, SolverState
 from kmeans_dask.solvers.assignment import FinalAssignment, final_assignment
 from kmeans_dask.solvers.balanced import BalancedSolver, balance_memory
-from kmeans_dask.solvers.initialization import Initializer
-from kmeans_dask.solvers.lloyd import Solver, iterate, lloyd_solver, tolerance
+from kmeans_dask.solvers.breathing import scan_work
+from kmeans_dask.solvers.initialization import BreathingInit, Initializer
+from kmeans_dask.solvers.lloyd import (
+    Solver,
+    StoppingRule,
+    iterate,
+    lloyd_solver,
+    tolerance,
+    with_momentum,
+)
 from kmeans_dask.solvers.minibatch import MiniBatchSolver
 from kmeans_dask.solvers.offsets import SizeBounds
-from kmeans_dask.solvers.sample_sizes import DIGEST_ROWS
-from kmeans_dask.solvers.sampling import Draw, draw
+from kmeans_dask.solvers.sample_sizes import DIGEST_ROWS, auto_sample_rows
+from kmeans_dask.solvers.sampling import Draw, draw, draw_memory
 from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics
+from kmeans_dask.solvers.training import Training, held_rows, open_training, training_draws
 from kmeans_dask.solvers.tree import TreeBuilder, TreeSolver
 
 Callback = Callable[[FitState], None]
+#: All further iterations would gain about ten times this fraction of the inertia, or less.
+_MIN_IMPROVEMENT = 3e-4
+#: A tree is chosen for speed, and stops at this many times that gain. Among its many leaves some
+#: always move, so it also stops at this many `tol` where a flat fit would converge.
+_TREE_IMPROVEMENT_FACTOR, _TREE_IMPROVEMENT_PER_TOL = 10, 4
+#: An iteration of up to this `scan_work` takes a few milliseconds.
+_SMALL_SCAN = 2**23
+#: Distance bounds take longer to set up than they save in this many iterations with momentum.
+_UNBOUNDED_ITERATIONS = 12
+#: A full search for the first centres gains less than fitting on a sample loses.
+_SAMPLE_EFFORT = 1 / 4
 #: What an error message says when one of these digests in `FitProvenance.facts` differs.
 _DIFFERENCES = {
     "init": "another init",
@@ -54,12 +74,39 @@ class FitSettings:
     tol: float
     batch_size: int | None = None  #: None for Lloyd's algorithm.
     idle_batches: int | None = defaults.IDLE_BATCHES  #: The estimator's `max_no_improvement`.
+    #: The rows to find the centres on: a number, a fraction, "auto", or None for all.
+    sample_size: Any = None
+    min_improvement: float | None = 0.0  #: None stands for `auto_min_improvement`.
     assigner_type: ClassVar[type[Assigner]] = NearestCentre
 
     @property
     def k(self) -> int:
         """The number of clusters."""
         return self.initializer.k
+
+    def for_input(self, n_rows: int, n_features: int) -> Self:
+        """Return these settings with numbers in place of "auto", for an input of this shape.
+
+        `sample_size` becomes a number of rows, or None if the sample would hold them all.
+        """
+        k, size, least = self.k, self.sample_size, self.min_improvement
+        if isinstance(size, float):
+            size = max(round(size * n_rows), k)
+        elif isinstance(size, str):
+            size = auto_sample_rows(k)
+        if least is None:
+            least = self._auto_min_improvement(n_rows, n_features)
+        if not size or size >= n_rows:
+            return replace(self, sample_size=None, min_improvement=least)
+        if least and self.min_improvement is None:
+            # A mean of m rows is off by 1 / m of the inertia. A gain below half of that is noise.
+            least = max(least, k / size / 2)
+        effort = min(self.initializer.effort, _SAMPLE_EFFORT)
+        initializer = replace(self.initializer, effort=effort)
+        return replace(self, sample_size=size, min_improvement=least, initializer=initializer)
+
+    def _auto_min_improvement(self, n_rows: int, n_features: int) -> float:
+        return auto_min_improvement(n_rows, n_features, self.k)
 
     def run(
         self,
@@ -71,8 +118,9 @@ class FitSettings:
     ) -> tuple[SolverState, FinalAssignment]:
         """Fit the points, and return the best run's final state with its inertia, sizes and labels.
 
-        `callback` gets the state after each initialisation and each iteration. Passing any of
-        those states as `resume` gives the same result as a fit that was never interrupted.
+        The settings must come from `for_input`. `callback` gets the state after each initialisation
+        and each iteration. Passing any of those states as `resume` gives the same result as a fit
+        that was never interrupted.
         """
         points.plan(CollectStatistics.of(points))
         # The origin is computed on first use, so that it shares the initialisation's scans.
@@ -86,30 +134,45 @@ class FitSettings:
             if callback:
                 callback(FitState(number, state, best, inertia, origin()))
 
-        for number in range(resume.start if resume else 0, self.n_init):
-            solver = self.solver(points, metric, seed, number)
-            if resume and resume.start == number:
-                state = self._resumed(resume, solver)
-            else:
-                with points.executor.stage():
-                    state = solver.init(self.initializer.centres, derive(seed, "start", number))
-                self.require_rows(points.source, column_statistics(points).n_rows)
-                report(number, state)
-            states = iterate(solver.step, state, self.max_iter, tolerance(points, self.tol))
-            for state in states:
-                report(number, state)
-            state, candidate = solver.finalize(state)
-            if best is None or candidate.inertia < inertia:
-                best, inertia, outcome = state, candidate.inertia, candidate
+        with open_training(points, metric, self.k, seed, self.sample_size) as training:
+            for number in range(resume.start if resume else 0, self.n_init):
+                solver = self.solver(training.points, metric, seed, number)
+                if resume and resume.start == number:
+                    state = self._resumed(resume, solver, self._rule(points))
+                else:
+                    state = self._initial_state(solver, training, derive(seed, "start", number))
+                    report(number, state)
+                step = with_momentum(solver.step, metric) if self._is_brief(metric) else solver.step
+                states = iterate(step, state, self._rule(points))
+                for state in states:
+                    report(number, state)
+                state, candidate = solver.finalize(state)
+                if best is None or candidate.inertia < inertia:
+                    best, inertia, outcome = state, candidate.inertia, candidate
         assert best is not None
-        if outcome is None:  # The best run ended before the fit was resumed.
+        if outcome is None or self.sample_size:  # The run ended before a resume, or saw a sample.
             outcome = final_assignment(points, self.assigner(best, metric))
-        return best, outcome
+        return replace(best, stop_reason=self._rule(points).reason(best) or "stalled"), outcome
+
+    def _initial_state(self, solver: Solver, training: Training, seed: int) -> SolverState:
+        points = training.input
+        with points.executor.stage():
+            centres = self.initializer.centres(training, solver.metric, seed)
+            self.require_rows(points.source, column_statistics(points).n_rows)
+            return solver.init(centres)
+
+    def _rule(self, points: Points) -> StoppingRule:
+        return StoppingRule(self.max_iter, tolerance(points, self.tol), self.min_improvement or 0)
+
+    def _is_brief(self, metric: Metric) -> bool:
+        """Return whether the fit only refines searched centres, and so may use momentum."""
+        is_searched = isinstance(self.initializer, BreathingInit)
+        return is_searched and metric.norm == "squared" and bool(self.min_improvement)
 
     def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
         """Return the solver for one of the `n_init` runs. `number` counts them from 0."""
         if self.batch_size is None:
-            return lloyd_solver(points, metric)
+            return lloyd_solver(points, metric, _UNBOUNDED_ITERATIONS * self._is_brief(metric))
         own_seed = derive(seed, "batches", number)
         return MiniBatchSolver(points, metric, self.batch_size, self.idle_batches, own_seed)
 
@@ -137,15 +200,19 @@ class FitSettings:
         A caller can add them to an earlier scan, so that they need no scan of their own.
         """
         draws = [] if resume else self.initializer.raw_reductions(raw, derive(seed, "start", 0))
+        if self.sample_size:
+            draws = training_draws(raw, self.k, seed)
         return [*draws, _digest_draw(raw)] if callback or resume else draws
 
     def init_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         """Estimate the memory of the initialisation."""
-        return self.initializer.estimate_memory(n_rows, workload)
+        return self.initializer.estimate_memory(self.sample_size or n_rows, workload)
 
     def memory_estimates(self, n_rows: int, workload: Workload) -> list[MemoryEstimate]:
         """Return the memory estimates of the work that the solver does besides `SumClusters`."""
-        return []
+        size = held_rows(self.sample_size or 0, self.k, workload.n_features)
+        estimate = draw_memory(size, workload, is_capped=True, is_scored=True)
+        return [estimate._replace(remedy="lower sample_size")]
 
     def _structure_settings(self) -> dict[str, Any]:
         """Return the settings of a tree or of size bounds, which a resumed state must share."""
@@ -154,8 +221,9 @@ class FitSettings:
     def _origin(self, points: Points, metric: Metric, seed: int) -> FitProvenance:
         """Return the settings and the data digests that a checkpoint must match to be resumed.
 
-        `n_init`, `max_iter` and `tol` are left out, because they only say when the fit stops. The
-        digests depend neither on the chunks nor on the rows' dtype. Checkpoints store the keys.
+        `n_init`, `max_iter`, `tol` and `min_improvement` are left out, because they say when the
+        fit stops. The digests depend neither on the chunks nor on the rows' dtype. Checkpoints
+        store the keys.
         """
         moments, sample = (
             column_statistics(points).weighted,
@@ -167,6 +235,7 @@ class FitSettings:
             "n_features": points.source.n_features,
             "metric": metric.name,
             "batch_size": self.batch_size,
+            "sample_size": self.sample_size,
             "init": self.init,
             "random_state": seed,
             **self._structure_settings(),
@@ -185,7 +254,7 @@ class FitSettings:
         `width` is the number of features that the centres must have.
         """
         for name, ours in origin.facts.items():
-            if state.origin and (theirs := state.origin.facts.get(name)) != ours:
+            if state.origin and (theirs := state.origin.facts.get(name, "None")) != ours:
                 setting = f"{name}={theirs}, and this one has {name}={ours}"
                 raise _cannot_resume(f"a fit with {_DIFFERENCES.get(name, setting)}")
         # The checks below are the only ones for a state that has no origin.
@@ -205,19 +274,22 @@ class FitSettings:
         if (reached := state.current.iteration) > self.max_iter:
             raise _cannot_resume(f"iteration {reached} of a fit, past max_iter={self.max_iter}")
 
-    def _resumed(self, resume: FitState, solver: Solver) -> SolverState:
-        """Return the state to resume, with `finished` decided by this fit's `max_iter` and `tol`.
+    def _resumed(self, resume: FitState, solver: Solver, rule: StoppingRule) -> SolverState:
+        """Return the state to resume, with `finished` decided by this fit's `rule`.
 
-        So a run that one of those limits stopped goes on if the limit has since been relaxed.
+        So a run that one of its limits stopped goes on if that limit has since been relaxed.
         """
         state = resume.current
         if not state.history:
             return state
-        has_converged = state.history[-1].shift <= tolerance(solver.points, self.tol)
         hit_max_iter = resume.origin and state.iteration == resume.origin.max_iter
         has_stalled = solver.may_stall and state.finished and not hit_max_iter
-        finished = has_converged or has_stalled or state.iteration >= self.max_iter
-        return replace(state, finished=finished)
+        return replace(state, finished=has_stalled or rule.reason(state) is not None)
+
+
+def auto_min_improvement(n_rows: int, n_features: int, k: int) -> float:
+    """Return the value of `min_improvement="auto"`. It is 0 if iterations cost next to nothing."""
+    return _MIN_IMPROVEMENT if scan_work(n_rows, n_features, k) > _SMALL_SCAN else 0.0
 
 
 def _digest_draw(raw: Points) -> Draw:
@@ -239,14 +311,23 @@ class TreeFitSettings(FitSettings):
     builder: TreeBuilder
     assigner_type = Tree
 
+    def _auto_min_improvement(self, n_rows: int, n_features: int) -> float:
+        usual = super()._auto_min_improvement(n_rows, n_features) * (self.tol == defaults.TOL)
+        return max(_TREE_IMPROVEMENT_FACTOR * usual, _TREE_IMPROVEMENT_PER_TOL * self.tol)
+
     def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
-        return TreeSolver(points, metric, builder=self.builder, tol=self.tol)
+        own_seed = derive(seed, "tree", number)
+        first_bounded = _UNBOUNDED_ITERATIONS if self.builder.searches_all(self.k) else 0
+        return TreeSolver(
+            points,
+            metric,
+            first_bounded=first_bounded,
+            builder=self.builder,
+            seed=own_seed,
+        )
 
     def assigner(self, state: SolverState, metric: Metric) -> Assigner:
         return Tree(state.centres, metric, state.structure)
-
-    def init_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
-        return self.builder.estimate_memory(n_rows, workload)
 
     def _structure_settings(self) -> dict[str, Any]:
         builder = self.builder

@@ -9,30 +9,33 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask import defaults
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
 from kmeans_dask.backends.reference.rows import as_matrix, dense
 from kmeans_dask.backends.reference.sums import ExactSum
 from kmeans_dask.engine.chunks import Chunk, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
-from kmeans_dask.engine.points import Points, open_sample
+from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.solvers.assignment import centres_memory
-from kmeans_dask.solvers.breathing import breathing_memory, sample_fitter
-from kmeans_dask.solvers.coreset import coreset_draws, greedy_centres, nested_coresets
-from kmeans_dask.solvers.lloyd import converge, lloyd_solver, tolerance
-from kmeans_dask.solvers.sample_sizes import callable_init_rows, coreset_rows, growing_sizes
-from kmeans_dask.solvers.sampling import Draw, Sample, draw, draw_memory
-from kmeans_dask.solvers.tree import TreeBuilder
+from kmeans_dask.solvers.breathing import breathing_memory, scan_work, search
+from kmeans_dask.solvers.coreset import coreset_draws
+from kmeans_dask.solvers.sample_fit import SampleFit
+from kmeans_dask.solvers.sample_sizes import (
+    callable_init_rows,
+    coreset_rows,
+    growing_sizes,
+    search_rows,
+)
+from kmeans_dask.solvers.sampling import Draw, RowScore, Sample, draw, draw_memory
+from kmeans_dask.solvers.seeding import greedy_centres
+from kmeans_dask.solvers.training import Training
 
-#: Past this many clusters, `init="auto"` builds a tree. K-means++ and breathing take time in
-#: proportion to k², and gain less as k grows.
-_MOST_BREATHING_CLUSTERS = 1024
-#: The `tol` and `max_iter` of a fit on a larger sample. It converges well within the default `tol`,
-#: unless its centres keep drifting. The user's `tol` is not used, so a resumed fit may change it.
-_SAMPLE_TOL, _SAMPLE_MAX_ITER = defaults.TOL / 10, 100
+#: The iterations in which k-means|| clusters its candidates. With momentum, more gain nothing.
+_CANDIDATE_ITERATIONS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +49,7 @@ class Initializer(ABC):
     sample_rows: int | None = None
 
     @abstractmethod
-    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+    def centres(self, training: Training, metric: Metric, seed: int) -> Array:
         """Return the initial centres, in the space of the transformed rows."""
 
     def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
@@ -68,8 +71,9 @@ class GivenCentres(Initializer):
     rows: Array  #: In the input's units.
     names: tuple[str, ...] | None = None  #: The centres' column names, to match one-hot columns.
 
-    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
-        source, rows = points.source, self.rows
+    def centres(self, training: Training, metric: Metric, seed: int) -> Array:
+        points, rows = training.input, self.rows
+        source = points.source
         features = FeatureMap(
             n_features=source.n_features,
             feature_names=source.feature_names,
@@ -102,7 +106,8 @@ class CallableInit(Initializer):
     def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         return draw_memory(min(self._sample_size(workload), n_rows), workload, is_capped=True)
 
-    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+    def centres(self, training: Training, metric: Metric, seed: int) -> Array:
+        points = training.input
         takes_all = points.source.in_memory and not self.sample_rows
         size = (
             points.n_rows if takes_all else self._sample_size(points.workload._replace(itemsize=8))
@@ -111,13 +116,14 @@ class CallableInit(Initializer):
         rows: Any = sample.rows[np.argsort(sample.indices)]
         rows = as_matrix(apply_transforms(points.encoded.transforms, rows, points.backend))
         centres = self.function(rows, np.random.RandomState(seed % 2**32))
-        return GivenCentres(self.k, rows=centres).centres(points, metric, seed)
+        return GivenCentres(self.k, rows=centres).centres(training, metric, seed)
 
 
 class RandomRows(Initializer):
     """`init="random"`: k rows, drawn in proportion to their weights."""
 
-    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+    def centres(self, training: Training, metric: Metric, seed: int) -> Array:
+        points = training.points
         rows = draw(points, Draw.uniform(points, self.k, derive(seed, "random"))).rows
         return dense(rows[np.arange(self.k) % len(rows)])
 
@@ -125,70 +131,43 @@ class RandomRows(Initializer):
 class KMeansPlusPlus(Initializer):
     """`init="k-means++"`: greedy k-means++ on a coreset."""
 
-    def _coreset_rows(self, n_features: int) -> int:
-        return self.sample_rows or coreset_rows(self.k, n_features)
+    def _coreset_rows(self, n_rows: int, n_features: int) -> int:
+        return min(self.sample_rows or coreset_rows(self.k, n_features), n_rows)
 
     def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
-        size = min(self._coreset_rows(workload.n_features), n_rows)
+        size = self._coreset_rows(n_rows, workload.n_features)
         return draw_memory(size, workload, is_capped=True, is_scored=True)
 
     def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
         return coreset_draws(raw, self.k, seed)
 
-    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
-        size = self._coreset_rows(points.n_features)
-        [coreset] = nested_coresets(points, metric, self.k, seed, [size])
-        return greedy_centres(coreset, metric.norm, self.k, derive(seed, "greedy"), points.backend)
+    def centres(self, training: Training, metric: Metric, seed: int) -> Array:
+        points = training.input
+        size = self._coreset_rows(points.n_rows, points.n_features)
+        sample = training.coreset_of(metric, self.k, seed, size).sample(size)
+        return greedy_centres(sample, metric.norm, self.k, derive(seed, "greedy"), points.backend)
 
 
 class BreathingInit(KMeansPlusPlus):
-    """`init="auto"`: k-means++ and breathing on a coreset, then fits on ever larger samples.
+    """`init="auto"`: a search on ever larger coresets, which leaves few iterations for all rows."""
 
-    That leaves few iterations for all the rows. For a large k, a tree's leaves are used instead.
-    """
-
-    def _builds_tree(self, workload: Workload) -> bool:
-        # A tree needs rows that all take the same number of bytes.
-        return (
-            self.k > _MOST_BREATHING_CLUSTERS
-            and not self.sample_rows
-            and workload.row_sizes is None
-        )
+    def _coreset_rows(self, n_rows: int, n_features: int) -> int:
+        return min(self.sample_rows or search_rows(self.k, n_rows, n_features, self.effort), n_rows)
 
     def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
-        if self._builds_tree(workload):
-            return TreeBuilder(self.k).estimate_memory(n_rows, workload)
-        return self.breathing_memory(n_rows, workload)
+        size = self._coreset_rows(n_rows, workload.n_features)
+        for_search = breathing_memory(self.k, size, workload, self.effort)
+        return max(super().estimate_memory(n_rows, workload), for_search)
 
-    def breathing_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
-        """Estimate the memory of the coreset, of breathing on it, and of the larger samples."""
-        size = min(self._coreset_rows(workload.n_features), n_rows)
-        most_rows = max(growing_sizes(self.k, n_rows, workload.n_features), default=0)
-        largest_sample = draw_memory(most_rows, workload, is_capped=True, is_scored=True)
-        return max(
-            super().estimate_memory(n_rows, workload),
-            breathing_memory(self.k, size, workload),
-            largest_sample._replace(remedy="set init: k-means++"),
-        )
-
-    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
-        k, d = self.k, points.n_features
-        if self._builds_tree(points.workload) and metric.norm == "squared":
-            return TreeBuilder(k).fitted_leaves(points, metric, seed)
-        points.executor.require(self.breathing_memory(points.n_rows, points.workload))
-        larger_sizes = [] if self.sample_rows else growing_sizes(k, points.n_rows, d)
-        sizes = [self._coreset_rows(d), *larger_sizes]
-        coreset, *larger = nested_coresets(points, metric, k, seed, sizes)
-        backend, cache_bytes = points.backend, points.executor.memory.cache
-        centres = greedy_centres(coreset, metric.norm, k, derive(seed, "greedy"), backend)
-        with sample_fitter(coreset, metric, k, backend, cache_bytes) as fitter:
-            centres = fitter.polish(fitter.improve(centres, derive(seed, "breathe"), self.effort))
-        max_iter = math.ceil(self.effort * _SAMPLE_MAX_ITER)
-        for sample in larger:
-            with open_sample(sample.rows, sample.weights, k, backend, cache_bytes) as sampled:
-                solver, least_shift = lloyd_solver(sampled, metric), tolerance(sampled, _SAMPLE_TOL)
-                centres = converge(solver.step, centres, max_iter, least_shift).centres
-        return centres
+    def centres(self, training: Training, metric: Metric, seed: int) -> Array:
+        points, k = training.points, self.k
+        size = self._coreset_rows(points.n_rows, points.n_features)
+        training.input.executor.require(self.estimate_memory(points.n_rows, points.workload))
+        coreset = training.coreset_of(metric, k, seed, size)
+        largest = coreset.sample(size)
+        samples = list(map(coreset.sample, growing_sizes(k, *largest.rows.shape)))
+        work, seed = scan_work(points.n_rows, points.n_features, k), derive(seed, "breathe")
+        return search(samples, largest, k, metric, points.backend, seed, self.effort, work)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -207,19 +186,31 @@ class KMeansParallel(Initializer):
         n_candidates = math.ceil(self.rounds * self.oversampling * self.k)
         return centres_memory(min(n_candidates, n_rows), workload)
 
-    def centres(self, points: Points, metric: Metric, seed: int) -> Array:
+    def centres(self, training: Training, metric: Metric, seed: int) -> Array:
+        points = training.points
         rows = dense(draw(points, Draw.uniform(points, 1, derive(seed, "first"))).rows)
         size = math.ceil(self.oversampling * self.k)
         for number in range(self.rounds):
-            costs = NearestCentre(rows, metric).least_costs
+            costs = _LeastCosts(NearestCentre(rows, metric))
             drawn = draw(points, Draw(size, derive(seed, "round", number), costs))
             rows = np.concatenate([rows, dense(drawn.rows)])
         weights = points.run(_SumWeights(NearestCentre(rows, metric))).rounded()
         order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
         candidates, backend = Sample.of(rows[order], weights[order]), points.backend
         centres = greedy_centres(candidates, metric.norm, self.k, derive(seed, "greedy"), backend)
-        with sample_fitter(candidates, metric, self.k, backend) as fitter:
-            return fitter.quick_fit(centres).centres
+        fit = SampleFit(candidates, centres, metric, backend)
+        fit.iterate(_CANDIDATE_ITERATIONS)
+        return fit.centres
+
+
+@dataclass(frozen=True, eq=False)
+class _LeastCosts(RowScore):
+    """Each row's cost at its nearest centre."""
+
+    assigner: NearestCentre
+
+    def of_rows(self, rows: Array, backend: Backend) -> Array:
+        return self.assigner.least_costs(rows, backend)
 
 
 @dataclass(frozen=True, eq=False)

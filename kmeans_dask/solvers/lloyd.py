@@ -4,6 +4,7 @@ Every fit, on all the rows or on a sample, runs `iterate`. `MeanSolver` serves s
 `SparseMeanSolver` does the same for sparse rows, and `MedianSolver` serves absolute distances.
 """
 
+import collections
 import functools
 import itertools
 import math
@@ -41,65 +42,88 @@ class SolverStep(NamedTuple):
     inertia: float  #: For this iteration's labels, measured from the new means or the old medians.
     has_stalled: bool = False  #: Whether the solver's own test says that it gains too little.
     structure: dict[str, Array] | None = None  #: The new `SolverState.structure`, if it changed.
+    has_relocated: bool = False  #: Whether the centre of an empty cluster jumped to a far row.
+    lookahead: Array | None = None  #: The new `SolverState.lookahead`.
+    inertia_before: float = math.inf  #: The same labels' inertia at the old centres, if known.
 
 
 #: A function that runs one iteration from a state, such as `Solver.step`.
 StepFunction = Callable[[SolverState], SolverStep]
-#: A function that returns initial centres for some points, a metric and a seed.
-InitFunction = Callable[[Points, Metric, int], Array]
 
 
-def iterate(
-    step: StepFunction,
-    state: SolverState,
-    max_iter: int,
-    least_shift: float = -math.inf,
-    min_improvement: float | None = None,
-) -> Iterator[SolverState]:
+class StoppingRule(NamedTuple):
+    """The limits at which a fit stops."""
+
+    max_iter: int
+    least_shift: float = 0.0  #: See `tolerance`.
+    min_improvement: float = 0.0
+
+    def reason(self, state: SolverState) -> str | None:
+        """Return why a fit stops after the state's last iteration, as a key of `STOP_REASONS`.
+
+        Return None if it goes on. Sums are exact, so no centre moves once no label changes.
+        """
+        *earlier, last = state.history[-2:]
+        before = earlier[0].inertia if earlier else state.initial_inertia
+        if last.shift <= self.least_shift:
+            return "tol" if last.shift else "converged"
+        if self.min_improvement and last.inertia > before * (1 - self.min_improvement):
+            return "min_improvement"
+        return "max_iter" if state.iteration >= self.max_iter else None
+
+
+def iterate(step: StepFunction, state: SolverState, rule: StoppingRule) -> Iterator[SolverState]:
     """Run `step` until the fit stops, and yield the state after each iteration.
 
-    A fit stops after the first iteration in which one of these holds:
-
-    - No centre moved. Sums are exact, so this follows when no label changes.
-    - The squares of the centres' moves add up to `least_shift` or less. See `tolerance`.
-    - The inertia fell by less than the fraction `min_improvement`, if that is given.
-    - The step reports that it has stalled, as mini-batch, tree and balanced solvers can.
-    - It was iteration number `max_iter`.
+    A fit stops when `rule` says so, or when the step reports that it has stalled, as mini-batch and
+    balanced solvers can.
     """
     while not state.finished:
-        centres, inertia, has_stalled, structure = step(state)
-        moves = centres - state.centres
-        shift = float(np.square(moves, out=moves).sum())
-        # The square of a tiny move rounds to zero, so a shift of zero does not prove equality.
-        has_converged = shift <= least_shift or (shift == 0 and (centres == state.centres).all())
-        if min_improvement is not None and state.history:
-            has_stalled |= inertia > state.history[-1].inertia * (1 - min_improvement)
-        finished = bool(has_converged or has_stalled or state.iteration + 1 >= max_iter)
-        state = state.advance(centres, inertia, shift, finished)
-        if structure is not None:
-            state = replace(state, structure=structure)
+        result = step(state)
+        moves = result.centres - state.centres
+        state = state.advance(result.centres, result.inertia, float(np.square(moves, moves).sum()))
+        if state.iteration == 1:
+            state = replace(state, initial_inertia=result.inertia_before)
+        finished = result.has_stalled or rule.reason(state) is not None
+        structure = result.structure or state.structure
+        state = replace(state, finished=finished, structure=structure, lookahead=result.lookahead)
         yield state
 
 
-def converge(
-    step: StepFunction,
-    centres: Array,
-    max_iter: int,
-    least_shift: float = -math.inf,
-    min_improvement: float | None = None,
-) -> SolverState:
+def converge(step: StepFunction, centres: Array, rule: StoppingRule) -> SolverState:
     """Run `iterate` from the given centres, and return only its last state."""
-    last = SolverState(centres, centres)
-    for state in iterate(step, last, max_iter, least_shift, min_improvement):
-        last = state
-    return last
+    return collections.deque(iterate(step, SolverState(centres, centres), rule), maxlen=1).pop()
+
+
+#: The fraction of its last move by which a centre looks ahead. From 0.8 to 0.9, the iterations
+#: needed are fewest: under half of those without momentum.
+_MOMENTUM = 0.85
+
+
+def with_momentum(step: StepFunction, metric: Metric) -> StepFunction:
+    """Return a step that assigns the rows to where the centres are heading, as Nesterov's does.
+
+    Its centres are still the means of their rows. If they have a higher inertia than before, a
+    plain step replaces them. The jump of an empty cluster gives no direction to follow.
+    """
+
+    def accelerated(state: SolverState) -> SolverStep:
+        result = None if state.lookahead is None else step(replace(state, centres=state.lookahead))
+        if result is None or result.inertia > state.history[-1].inertia:
+            result = step(state)
+        if result.has_relocated:
+            return result
+        ahead = result.centres + _MOMENTUM * (result.centres - state.centres)
+        return result._replace(lookahead=metric.project(ahead, result.centres))
+
+    return accelerated
 
 
 def tolerance(points: Points, tol: float) -> float:
     """Convert the user's `tol` to the total squared move of the centres at which a fit stops.
 
-    That is `tol` × the features' mean variance, as in scikit-learn. `iterate` takes it as
-    `least_shift`.
+    That is `tol` × the features' mean variance, as in scikit-learn. A `StoppingRule` takes
+    it as `least_shift`.
     """
     return tol and tol * float(column_statistics(points).plain.variance.mean())
 
@@ -111,7 +135,7 @@ class Solver(ABC):
     A resumed fit skips `init` and makes a new solver. So results may depend only on the state that
     is passed in, and whatever a solver keeps between calls may change only its speed.
 
-    Creating a solver should not scan the rows, because the scans of `init` bring the column
+    Creating a solver should not scan the rows, because the initialisation's scans bring the column
     statistics at no further cost.
     """
 
@@ -126,36 +150,33 @@ class Solver(ABC):
         """
         return False
 
-    def init(self, initial_centres: InitFunction, seed: int) -> SolverState:
-        """Return the state before the first iteration."""
-        centres = initial_centres(self.points, self.metric, seed)
+    def init(self, centres: Array) -> SolverState:
+        """Return the state before the first iteration, for the initial centres."""
         return SolverState(centres, centres)
 
     @abstractmethod
     def step(self, state: SolverState) -> SolverStep:
         """Run one iteration: assign the rows to the state's centres, and return better centres."""
 
-    def finalize(
-        self, state: SolverState, with_labels: bool = True
-    ) -> tuple[SolverState, FinalAssignment]:
-        """Return the final state, and the inertia, cluster sizes and labels that it gives.
-
-        This scans the rows. The labels are None if the input is not in memory, and may be left out
-        if `with_labels` is False.
-        """
-        assigner = NearestCentre(state.centres, self.metric)
-        return state, final_assignment(self.points, assigner, None, with_labels)
+    def finalize(self, state: SolverState) -> tuple[SolverState, FinalAssignment]:
+        """Scan the rows, and return the final state with its inertia, sizes and labels."""
+        return state, final_assignment(self.points, NearestCentre(state.centres, self.metric))
 
     def update(self, centres: Array) -> SolverStep:
         """Run one iteration from the given centres, outside any loop."""
         return self.step(SolverState(centres, centres))
 
 
-def lloyd_solver(points: Points, metric: Metric) -> Solver:
-    """Return the solver that runs Lloyd's algorithm exactly for these rows and this metric."""
+def lloyd_solver(points: Points, metric: Metric, first_bounded: int = 0) -> Solver:
+    """Return the solver that runs Lloyd's algorithm exactly for these rows and this metric.
+
+    `first_bounded` is passed to `MeanSolver`.
+    """
     if points.source.is_sparse:
         return SparseMeanSolver(points, metric)
-    return MeanSolver(points, metric) if metric.norm == "squared" else MedianSolver(points, metric)
+    if metric.norm == "absolute":
+        return MedianSolver(points, metric)
+    return MeanSolver(points, metric, first_bounded=first_bounded)
 
 
 # Means
@@ -170,11 +191,14 @@ class MeanSolver(Solver):
 
     #: Whether each empty cluster takes over one of the rows that are farthest from their centres.
     relocates: bool = True
+    #: The number of iterations that run before the partitions keep distance bounds.
+    first_bounded: int = 0
 
     def __post_init__(self) -> None:
         self.sizes = np.empty(0, np.int64)  #: The rows in each cluster in the last iteration.
         self._state_key = self.points.executor.new_state_key()
         self._index: CentreIndex | None = None
+        self._keeps_bounds = False
         self._work_per_row: float | None = None  #: The last scan's work, to tune the index.
 
     @functools.cached_property
@@ -191,6 +215,8 @@ class MeanSolver(Solver):
         return None if self._work_per_row is None else self._state_key.name
 
     def step(self, state: SolverState) -> SolverStep:
+        if state.iteration >= self.first_bounded and not self._keeps_bounds:
+            self._keeps_bounds, self._index = True, None
         points, assigner = self.points, self._assigner(state, self._work_per_row)
         sums = self._sums_from(assigner, *points.run_together(self._reduction(assigner)))
         self.sizes, relocated = sums.counts, None
@@ -202,14 +228,16 @@ class MeanSolver(Solver):
         inertia = self._inertia_by_difference(sums.weights(), means, centres)
         if inertia is None:
             inertia = self._inertia_by_scan(assigner, centres, relocated)
-        return SolverStep(centres, inertia)
+        result = SolverStep(centres, inertia, has_relocated=bool(relocated and len(relocated.rows)))
+        if state.history or result.has_relocated:
+            return result
+        own, costs = np.arange(len(means)), functools.partial(points.backend.own_costs, means)
+        with np.errstate(over="ignore", invalid="ignore"):
+            gain = (sums.weights() * (costs(state.centres, own) - costs(centres, own))).sum()
+        return result._replace(inertia_before=inertia + float(gain) * self.metric.cost_factor)
 
-    def finalize(
-        self, state: SolverState, with_labels: bool = True
-    ) -> tuple[SolverState, FinalAssignment]:
-        return state, final_assignment(
-            self.points, self._assigner(state), self._bounds_key, with_labels
-        )
+    def finalize(self, state: SolverState) -> tuple[SolverState, FinalAssignment]:
+        return state, final_assignment(self.points, self._assigner(state), self._bounds_key)
 
     def _assigner(self, state: SolverState, work_per_row: float | None = None) -> Assigner:
         """Return the assigner for the state's centres.
@@ -222,7 +250,7 @@ class MeanSolver(Solver):
         if self._index is None:
             spare = int(points.executor.cache_policy(points.transforms).state_bytes_per_row)
             self._index = points.backend.centre_index(
-                centres, bytes_per_row=spare, n_rows=points.n_rows
+                centres, bytes_per_row=spare if self._keeps_bounds else None, n_rows=points.n_rows
             )
         else:
             self._index = self._index.moved_to(centres, work_per_row)
@@ -230,11 +258,13 @@ class MeanSolver(Solver):
 
     def _reduction(self, assigner: Assigner) -> Reduction[Any, Any]:
         """Return the reduction that an iteration runs over the rows."""
-        return SumClusters(assigner, self._splitters, self._state_key.name)
+        key = self._state_key.name if self._keeps_bounds else None
+        return SumClusters(assigner, self._splitters, key)
 
     def _sums_from(self, assigner: Assigner, result: Any) -> ClusterSums:
         """Return each cluster's sum, given the result of `_reduction`."""
-        self._work_per_row = result.work / self.points.n_rows
+        if self._keeps_bounds:
+            self._work_per_row = result.work / self.points.n_rows
         return result.sums
 
     def _relocate(self, sums: ClusterSums, assigner: Assigner) -> Sample:

@@ -15,10 +15,11 @@ from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.assignment import FinalAssignment, SumClusters
-from kmeans_dask.solvers.coreset import CANDIDATES, build_coreset
+from kmeans_dask.solvers.coreset import build_coreset
 from kmeans_dask.solvers.lloyd import Solver, SolverStep, lloyd_solver
 from kmeans_dask.solvers.sample_sizes import minibatch_rows
 from kmeans_dask.solvers.sampling import Draw, Sample, draw
+from kmeans_dask.solvers.seeding import CANDIDATES
 from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics, splitters
 
 #: A centre starts each iteration with the weight of this many rows, so no batch moves it far.
@@ -74,10 +75,8 @@ class MiniBatchSolver(Solver):
         has_stalled = after >= before * (1 - _LEAST_GAIN) and self._is_idle(state, inertia)
         return SolverStep(centres, inertia, has_stalled)
 
-    def finalize(
-        self, state: SolverState, with_labels: bool = True
-    ) -> tuple[SolverState, FinalAssignment]:
-        return self._lloyd.finalize(state, with_labels)
+    def finalize(self, state: SolverState) -> tuple[SolverState, FinalAssignment]:
+        return self._lloyd.finalize(state)
 
     def _uses_batches(self) -> bool:
         return column_statistics(self.points).n_rows > 2 * self.batch_size

@@ -26,15 +26,25 @@ _USUAL_CORESET_ROWS, _USUAL_CORESET_VALUES = 2**13, 2**23
 #: Wide rows get fewer rows per cluster, down to 8, so that the coreset stays within 128 MB.
 _MOST_CORESET_VALUES, _FEWEST_CORESET_ROWS_PER_CLUSTER = 2**24, 8
 #: The rough clustering behind a coreset only has to find the far groups, so it is small.
-MOST_ROUGH_CENTRES, _ROUGH_ROWS_PER_CENTRE, _EXTRA_ROUGH_ROWS = 128, 32, 1024
+MOST_ROUGH_CENTRES, _ROUGH_ROWS_PER_CENTRE, _EXTRA_ROUGH_ROWS = 32, 32, 1024
 #: Rows × features × rounds that k-means++ may take: about half a second.
 SEEDING_WORK = 2**29
-#: Samples larger than the coreset stay within 16 MB, with three numbers beside each row. On
-#: Gaussians and pixels, four times as much saved no more scans.
-_MOST_GROWN_VALUES = 2**21
-#: Each such sample has 4 times the rows of the one before, and the input at least 32 times those of
-#: the last. A sample takes dozens of iterations, so a larger one would cost more than it saves.
-_GROWTH, _LEAST_LAST_GROWTH = 4, 32
+#: Centres from this many rows each end 0.3 to 1.3% above the inertia of a fit on all rows.
+_SAMPLE_ROWS_PER_CLUSTER = 320
+#: A sample that one process holds stays within 256 MB. For wide rows that can mean as few as 4 rows
+#: per cluster.
+MOST_HELD_VALUES, _FEWEST_HELD_ROWS_PER_CLUSTER = 2**25, 4
+#: While it stays within 64 MB, the search's sample has 2,048 rows per cluster, or one in 32 of a
+#: larger input. Its iterations then take as long as one over all rows, and save several of those.
+_GROWN_ROWS_PER_CLUSTER, _ROWS_PER_GROWN_ROW, _MOST_GROWN_VALUES = 2048, 32, 2**23
+#: Beside its values, a sampled row has about this many numbers, such as its key and its weight.
+_NUMBERS_PER_ROW = 6
+#: The search adds its centres on samples of up to a quarter of its largest one, but with at least
+#: 32 rows per cluster. Each has four times the rows of the one before, and at least 1,024.
+_GROWTH, _FEWEST_SEARCH_ROWS_PER_CLUSTER, _FEWEST_SEARCH_ROWS = 4, 32, 1024
+#: A cluster's mean has noise in every feature. With fewer rows than one for this many features,
+#: that noise holds wide rows in their first cluster, and the inertia ends 1% higher.
+_FEATURES_PER_SEARCH_ROW = 4
 #: A function given as `init` gets all the rows if they fit in 128 MB.
 _MOST_CALLABLE_BYTES = 2**27
 
@@ -60,16 +70,35 @@ def seeding_rows(k: int, n_features: int) -> int:
     return max(4 * k, 2 * SEEDING_WORK // (k * n_features))
 
 
-def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
-    """Return the rising sizes of the samples that refine the centres found on the coreset.
+def auto_sample_rows(k: int) -> int:
+    """Return the size of the sample that `sample_size="auto"` fits on."""
+    return max(_SAMPLE_ROWS_PER_CLUSTER * k, _USUAL_CORESET_ROWS)
 
-    The list is empty if the input is too small for such samples to save time.
+
+def search_rows(k: int, n_rows: int, n_features: int, effort: float = 1.0) -> int:
+    """Return the size of the largest sample on which `init="auto"` searches for centres."""
+    fewest = _FEWEST_HELD_ROWS_PER_CLUSTER * k
+    usual = _within(auto_sample_rows(k), MOST_HELD_VALUES, n_features, fewest)
+    wanted = int(effort * max(_GROWN_ROWS_PER_CLUSTER * k, n_rows // _ROWS_PER_GROWN_ROW))
+    return _within(wanted, _MOST_GROWN_VALUES, n_features + _NUMBERS_PER_ROW, usual)
+
+
+def fewest_search_rows(k: int) -> int:
+    """Return the size up to which a search uses every row from the start."""
+    return max(_FEWEST_SEARCH_ROWS_PER_CLUSTER * k, _GROWTH * _FEWEST_SEARCH_ROWS)
+
+
+def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
+    """Return the rising sizes of the samples with which a search on `n_rows` begins.
+
+    The last is `n_rows` itself if that is too few for a smaller sample to do.
     """
-    size = min(_MOST_GROWN_VALUES // (n_features + 3), n_rows // _LEAST_LAST_GROWTH)
-    sizes: list[int] = []
-    while size >= 2 * coreset_rows(k, n_features):
-        sizes.insert(0, size)
-        size //= _GROWTH
+    per_cluster = max(n_features // _FEATURES_PER_SEARCH_ROW, _FEWEST_SEARCH_ROWS_PER_CLUSTER)
+    size = min(max(n_rows // _GROWTH, per_cluster * k), _SAMPLE_ROWS_PER_CLUSTER * k)
+    size = max(size, _FEWEST_SEARCH_ROWS)
+    sizes = [size if 2 * size <= n_rows else n_rows]
+    while sizes[0] >= _GROWTH * _FEWEST_SEARCH_ROWS:
+        sizes.insert(0, sizes[0] // _GROWTH)
     return sizes
 
 
@@ -90,33 +119,6 @@ def minibatch_rows(k: int, n_features: int, batch_size: int) -> int:
     """Return the size of the sample that one mini-batch iteration draws and cuts into batches."""
     wanted = max(_MINIBATCH_ROWS_PER_CLUSTER * k, _FEWEST_BATCHES * batch_size)
     return _within(wanted, _MOST_MINIBATCH_VALUES, n_features, 2 * batch_size)
-
-
-# Trees
-
-#: A tree grows on 24 rows per leaf, and on at least 8,192: fewer would save no time worth having.
-_ROWS_PER_LEAF, _FEWEST_TREE_ROWS = 24, 2**13
-#: Wide rows get fewer rows per leaf, down to 4, so that the sample stays within 128 MB of float32.
-_MOST_TREE_VALUES, _FEWEST_ROWS_PER_LEAF = 2**25, 4
-#: Rows per child for the k-means++ and for the iterations that split a node. As in a coreset, 128
-#: rows place a mean well.
-_SEEDING_ROWS_PER_CHILD, _FITTING_ROWS_PER_CHILD, _FEWEST_SPLIT_ROWS = 16, 128, 256
-
-
-def tree_rows(k: int, n_features: int) -> int:
-    """Return the size of the coreset on which a tree of k leaves is built."""
-    wanted = max(_ROWS_PER_LEAF * k, _FEWEST_TREE_ROWS)
-    return _within(wanted, _MOST_TREE_VALUES, n_features, _FEWEST_ROWS_PER_LEAF * k)
-
-
-def split_seeding_rows(n_children: int) -> int:
-    """Return the most rows of a tree's node on which k-means++ chooses the node's children."""
-    return max(_SEEDING_ROWS_PER_CHILD * n_children, _FEWEST_SPLIT_ROWS)
-
-
-def split_fitting_rows(n_children: int) -> int:
-    """Return the most rows of a tree's node on which Lloyd's algorithm moves its children."""
-    return max(_FITTING_ROWS_PER_CHILD * n_children, _FEWEST_SPLIT_ROWS)
 
 
 # Balanced clusters

@@ -6,8 +6,7 @@ of many groups. `sample_sizes.py` says how large the samples are.
 """
 
 import math
-from abc import abstractmethod
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
-from kmeans_dask.backends.reference.rows import all_in_row, take_from_all
+from kmeans_dask.backends.reference.rows import all_in_row, take, take_from_all
 from kmeans_dask.engine.chunks import Chunk, Transforms, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
@@ -26,10 +25,10 @@ from kmeans_dask.solvers.sample_sizes import input_rows, score_rows
 from kmeans_dask.solvers.statistics import column_statistics
 
 Result = TypeVar("Result")
-#: A function that gives each row a positive number, which multiplies its probability of a draw.
-RowScore = Callable[[Array, Backend], Array]
 #: Candidates are sorted and cut only at this many times the wanted number, so that is done seldom.
 _SURPLUS = 1.5
+#: Bounds on the scores reject enough rows to save time if at most this fraction of them is drawn.
+_MOST_SCREENED = 1 / 16
 #: A weighted mean of equal rows may miss them by this fraction of their squared length.
 _ROUNDING = 2.0**-100
 #: The bytes per row of `RowsByGroup`, over the ten or so arrays in which it is merged and sorted.
@@ -55,7 +54,7 @@ class Sample(NamedTuple):
 
     def take(self, which: Array | slice) -> "Sample":
         """Return the rows that a slice, a mask or an array of positions selects."""
-        return Sample(*(values[which] for values in self))
+        return Sample(*(take(values, which) for values in self))
 
     def means(self, labels: Array, fallback: Array, backend: Backend) -> Array:
         """Return each cluster's weighted mean, or its row of `fallback` if it has no rows here."""
@@ -71,6 +70,18 @@ class Sample(NamedTuple):
         mapped = self._replace(rows=apply_transforms(transforms, self.rows, backend))
         usable = all_in_row(mapped.rows, np.isfinite)
         return usable, mapped if usable.all() else mapped.take(usable)
+
+
+class RowScore(ABC):
+    """A number for each row, which multiplies its probability of being drawn."""
+
+    @abstractmethod
+    def of_rows(self, rows: Array, backend: Backend) -> Array:
+        """Return each row's score."""
+
+    def upper_bounds(self, rows: Array, backend: Backend) -> Array:
+        """Return upper bounds on the scores, which may be much quicker to compute."""
+        return np.full(len(rows), np.inf)
 
 
 def rows_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
@@ -101,7 +112,7 @@ def draw_memory(
     threads together hold about one sample. Otherwise each thread holds one. `is_scored` says that a
     `RowScore` sets the rows' chances, which may favour the largest rows.
     """
-    copies = 3 if is_capped else workload.threads * _SURPLUS + 1
+    copies = 2.5 if is_capped else workload.threads * _SURPLUS + 1
     n_bytes = int(copies * sample_bytes(n_rows, workload, is_scored))
     purpose = f"A sample of {n_rows:,} rows of {workload.n_features:,} features"
     return MemoryEstimate(n_bytes, purpose, "ask for fewer clusters")
@@ -119,6 +130,12 @@ class DrawResult(NamedTuple):
     n_rows: int  #: The number of rows from which the sample was picked.
 
 
+def _by_key(keys: Array, indices: Array) -> Array:
+    """Return the order of rows by key, and then by index. Without ties a far quicker sort does."""
+    order = keys.argsort()
+    return order if np.diff(keys[order]).all() else np.lexsort((indices, keys))
+
+
 class _Candidates(NamedTuple):
     """Rows that may be among those with the lowest keys. They are joined only at the end."""
 
@@ -129,7 +146,7 @@ class _Candidates(NamedTuple):
         """Keep the `count` rows with the lowest keys, in place. Return the highest key left."""
         keys = np.concatenate([sample.keys for sample in self.samples])
         indices = np.concatenate([sample.indices for sample in self.samples])
-        last = np.lexsort((indices, keys))[count - 1]
+        last = _by_key(keys, indices)[count - 1]
         for position, sample in enumerate(self.samples):  # One at a time, to bound the memory.
             is_tied = sample.keys == keys[last]
             stays = (sample.keys < keys[last]) | (is_tied & (sample.indices <= indices[last]))
@@ -161,7 +178,7 @@ class LowestRows(Reduction[_Candidates, DrawResult]):
         keys = np.concatenate([sample.keys for sample in partial.samples])
         indices = np.concatenate([sample.indices for sample in partial.samples])
         weights = np.concatenate([sample.weights for sample in partial.samples])
-        order = np.lexsort((indices, keys))[: self.count]
+        order = _by_key(keys, indices)[: self.count]
         rows = take_from_all([sample.rows for sample in partial.samples], order)
         return DrawResult(Sample(keys[order], indices[order], rows, weights[order]), partial.n_rows)
 
@@ -216,6 +233,7 @@ class Draw(LowestRows):
     reusable: bool = field(default=False, compare=False)
     #: If True, the result has one more row and the rows' own weights. Pass it to `first`.
     is_nested: bool = False
+    takes_all: bool = field(default=False, compare=False)  #: Whether no more rows exist.
 
     @classmethod
     def uniform(cls, points: Points, size: int, seed: int, reusable: bool = False) -> "Draw":
@@ -224,7 +242,8 @@ class Draw(LowestRows):
         If `reusable`, the result is remembered, so running an equal draw again takes no scan.
         """
         least_total = points.n_rows if all_count_once(points.dataset) else 0
-        return cls(min(size, points.n_rows), seed, None, least_total, reusable)
+        size = min(size, points.n_rows)
+        return cls(size, seed, None, least_total, reusable, takes_all=size == points.n_rows)
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -237,18 +256,27 @@ class Draw(LowestRows):
         return ample / self.least_total if self.least_total else math.inf
 
     def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
-        keys = workspace.backend.uniforms(self.seed, chunk.indices)
+        backend = workspace.backend
+        keys = backend.uniforms(self.seed, chunk.indices)
         if self.score is None and not len(chunk.weights):
             return keys
-        with np.errstate(divide="ignore", over="ignore"):
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             if self.score is None:
                 return keys / chunk.weights
-            return keys / chunk.weighted(self.score(chunk.rows, workspace.backend))
+            if self.cap > _MOST_SCREENED * chunk.source.n_rows:
+                return keys / chunk.weighted(self.score.of_rows(chunk.rows, backend))
+            # Most rows cannot get below the cap, whatever their score is.
+            bounds = chunk.weighted(self.score.upper_bounds(chunk.rows, backend))
+            hopeful, found = np.flatnonzero(keys <= self.cap * bounds), np.full(len(keys), np.inf)
+            if len(hopeful):
+                some = chunk.select(hopeful)
+                scores = some.weighted(self.score.of_rows(some.rows, backend))
+                found[hopeful] = keys[hopeful] / scores
+            return found
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
-        return draw_memory(
-            self.count, workload, self.cap < math.inf, is_scored=self.score is not None
-        )
+        is_capped = self.takes_all or self.cap < math.inf
+        return draw_memory(self.count, workload, is_capped, is_scored=self.score is not None)
 
     def finish(self, partial: _Candidates) -> DrawResult:
         lowest = super().finish(partial)
@@ -265,8 +293,13 @@ class Draw(LowestRows):
         keys = lowest.sample.keys
         threshold = keys[size] if len(keys) > size else self.cap
         sample = lowest.sample.take(slice(size))
-        probabilities = np.minimum(1, uniforms(self.seed, sample.indices) / sample.keys * threshold)
+        probabilities = self.probabilities(sample.indices, sample.keys, threshold)
         return sample._replace(weights=sample.weights / probabilities)
+
+    def probabilities(self, indices: Array, keys: Array, threshold: float) -> Array:
+        """Return the chance that each of these rows had of getting a key below `threshold`."""
+        with np.errstate(over="ignore", divide="ignore"):
+            return np.minimum(1, uniforms(self.seed, indices) / keys * threshold)
 
 
 def draw(points: Points, reduction: Draw) -> Sample:

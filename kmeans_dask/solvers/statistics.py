@@ -53,7 +53,7 @@ class CollectStatistics(ChunkReduction[ColumnStatistics, ColumnStatistics]):
     @classmethod
     def of(cls, points: Points) -> "CollectStatistics":
         """Return the reduction for these points."""
-        return cls(points.source.name, "weights" in points.dataset.sources)
+        return cls(points.source.name, points.has_weights)
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> ColumnStatistics:
         plain, magnitudes = workspace.backend.describe(chunk.rows, UNWEIGHTED)

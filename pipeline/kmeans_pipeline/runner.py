@@ -46,7 +46,6 @@ from kmeans_pipeline.stages.fit import (
     labelling_model,
     previous_model,
     warm_start,
-    was_cut_short,
 )
 from kmeans_pipeline.stages.load import input_digest, list_input, open_input, open_new_files
 
@@ -242,8 +241,7 @@ class Attempt:
         if job.output.report:
             with journal.stage("report"):
                 maps = kmeans_dask.label_maps(labels) if len(points.shape) > 1 else None
-                is_cut_short, metrics = not saved and was_cut_short(model), self.result.metrics
-                write_report(self.run, journal, job, metrics, model, scene, maps, is_cut_short)
+                write_report(self.run, journal, job, self.result.metrics, model, scene, maps)
 
     def _load(self, saved: Any) -> Points:
         """Open the input, and check that its labels can be exported.

@@ -3,10 +3,11 @@
 from kmeans_dask.backends.cpu import distances, neighbours, strategies, sums
 from kmeans_dask.backends.cpu.codebook import usual_groups
 from kmeans_dask.backends.cpu.compiler import compiled_with
-from kmeans_dask.backends.cpu.index import DirectIndex, PackedSample, packed_row_bytes, plan_index
+from kmeans_dask.backends.cpu.index import DirectIndex, packed_row_bytes, plan_index
+from kmeans_dask.backends.cpu.relabel import relabel
 from kmeans_dask.backends.cpu.rows import all_usable, checksum, uniforms
 from kmeans_dask.backends.cpu.simd import LANES
-from kmeans_dask.backends.interface import Backend, CentreIndex, InvertedLists, SmallSample
+from kmeans_dask.backends.interface import Backend, CentreIndex, InvertedLists
 from kmeans_dask.backends.reference import transport
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.distances import Norm
@@ -20,6 +21,7 @@ class CpuBackend(Backend):
 
     costs = staticmethod(distances.costs)
     own_costs = staticmethod(distances.own_costs)
+    relabel = staticmethod(relabel)
     total = staticmethod(sums.total)
     totals_by_label = staticmethod(sums.totals_by_label)
     describe = staticmethod(sums.describe)
@@ -53,9 +55,6 @@ class CpuBackend(Backend):
 
     def inverted_lists(self, centres: Array, parents: Array, n_probe: int) -> InvertedLists:
         return neighbours.PackedInvertedLists(centres, parents, n_probe)
-
-    def small_sample(self, rows: Array, weights: Array, splitters: Array) -> SmallSample:
-        return PackedSample(rows, weights, splitters)
 
     def first_within(
         self, rows: Array, others: Array, stops: Array, most_cost: float, norm: Norm = "squared"

@@ -15,12 +15,12 @@ import numpy as np
 from kmeans_dask.backends.cpu import filters
 from kmeans_dask.backends.cpu.compiler import compiled
 from kmeans_dask.backends.cpu.distances import rough_cost
-from kmeans_dask.backends.cpu.filters import BOX, PANEL_CYCLES, Filter, FilterChoice, choose_filter
+from kmeans_dask.backends.cpu.filters import PANEL_CYCLES, Filter, FilterChoice, choose_filter
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows
 from kmeans_dask.backends.cpu.simd import LANES
 from kmeans_dask.backends.cpu.tiles import FLOAT32, INT8, INT16, PCA, Codebook
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
-from kmeans_dask.backends.reference.distances import SMALLEST_DISTANCE
+from kmeans_dask.backends.reference.distances import BOX, SMALLEST_DISTANCE
 
 #: If filtering a row against a group takes fewer CPU cycles, a bound costs more than it saves.
 _LEAST_GROUP_CYCLES = 96

@@ -78,7 +78,7 @@ def _tile_sums(terms: int) -> Any:
     return write
 
 
-squared_tile, _absolute_tile, _product_tile = map(_tile_sums, (SQUARED, ABSOLUTE, PRODUCT))
+_squared_tile, _absolute_tile, _product_tile = map(_tile_sums, (SQUARED, ABSOLUTE, PRODUCT))
 
 
 def as_panels(centres: Array) -> Array:
@@ -111,7 +111,7 @@ def _all_sums(
         for p in range(len(panels)):
             for first in range(0, count, FLOAT64_TILE_ROWS):
                 if terms == SQUARED:
-                    squared_tile(block, first, panels[p], one, here, p * LANES)
+                    _squared_tile(block, first, panels[p], one, here, p * LANES)
                 elif terms == ABSOLUTE:
                     _absolute_tile(block, first, panels[p], one, here, p * LANES)
                 else:
@@ -147,32 +147,58 @@ def four_costs(rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[flo
     return t0, t1, t2, t3
 
 
-@compiled
-def _own_costs(
-    rows: RawRows, centres: Array, labels: Array, terms: int, block: Array, out: Array
+@vector_code
+def _own_tile(
+    v: Vectors, rows: Any, first: Int, centres: Any, labels: Any, terms: Int, out: Any
 ) -> None:
-    for start in range(0, rows.n_rows, len(block)):
-        count, own, here = min(len(block), rows.n_rows - start), labels[start:], out[start:]
-        widen(rows, start * rows.n_features, count * rows.n_features, block)
-        for i in range(count if terms == ABSOLUTE else 0):
-            row, centre, total = block[i], centres[own[i]], 0.0
-            for j in range(len(row)):
-                total += abs(row[j] - centre[j])
-            here[i] = total
-        for first in range(0, count if terms == SQUARED else 0, 4):
-            i0, i1 = np.uint64(first), np.uint64(min(first + 1, count - 1))
-            i2, i3 = np.uint64(min(first + 2, count - 1)), np.uint64(min(first + 3, count - 1))
-            here[i0], here[i1], here[i2], here[i3] = four_costs(
-                (block[i0], block[i1], block[i2], block[i3]),
-                (centres[own[i0]], centres[own[i1]], centres[own[i2]], centres[own[i3]]),
-            )
+    """Write the costs of `TILE_ROWS` rows, from `first` on, at their own centres to `out`.
+
+    The terms are transposed, so that each lane adds those of one row in the order of the features.
+    """
+    build, d, lanes = v.builder, rows.n_features, TILE_ROWS
+    last, pairs = build.sub(rows.n_rows, I64(1)), []
+    for index in (build.add(first, I64(r)) for r in range(lanes)):
+        index = build.select(build.icmp_signed("<", index, last), index, last)
+        label = build.zext(build.load(v.at(labels.data, index)), I64)
+        pairs.append((build.mul(index, d), v.at(centres.data, label, d)))
+    reader, total = RowReader(v, rows, I64(0)), v.variable(v.broadcast(F64(0), lanes))
+    is_absolute, whole = build.icmp_signed("==", terms, I64(ABSOLUTE)), build.and_(d, I64(-lanes))
+
+    def add(element: Any, start: Any, count: Any) -> None:
+        gaps = []
+        for row, centre in pairs:
+            x, at = reader.load(element, build.add(row, start), count, lanes), v.at(centre, start)
+            c = v.load(at, F64, lanes) if count is None else v.load_some(at, F64, count, lanes)
+            gaps.append(build.fsub(x, c))
+        for gap in v.transposed(gaps):
+            size = v.call(f"llvm.fabs.v{lanes}f64", gap.type, [gap])
+            term = build.select(is_absolute, size, build.fmul(gap, gap))
+            build.store(build.fadd(build.load(total), term), total)
+
+    def add_all(element: Any) -> None:
+        with v.loop(0, whole, lanes) as start:
+            add(element, start, None)
+        with build.if_then(build.icmp_signed("<", whole, d)):
+            add(element, whole, build.sub(d, whole))
+
+    reader.by_type(add_all)
+    v.store(build.load(total), v.at(out.data, first))
+
+
+@compiled
+def _own_costs(rows: RawRows, centres: Array, labels: Array, terms: int, out: Array) -> None:
+    for first in range(0, rows.n_rows, TILE_ROWS):
+        if terms == SQUARED:  # With a constant, the compiler drops the other kind of term.
+            _own_tile(rows, first, centres, labels, SQUARED, out)
+        else:
+            _own_tile(rows, first, centres, labels, ABSOLUTE, out)
 
 
 def own_costs(rows: Array, centres: Array, labels: Array, norm: Norm = "squared") -> Array:
-    out, block = np.empty(len(rows)), new_block(rows.shape[1])
+    out = np.empty(len(rows) + TILE_ROWS)
     centres, labels = frozen(centres, np.float64), frozen(labels, np.int32)
-    _own_costs(as_rows(rows), centres, labels, TERMS[norm], block, out)
-    return out
+    _own_costs(as_rows(rows), centres, labels, TERMS[norm], out)
+    return out[: len(rows)]
 
 
 @vector_code

@@ -36,12 +36,11 @@ from kmeans_dask.backends.cpu.rows import RawRows, RowReader
 from kmeans_dask.backends.cpu.simd import F32, F64, I8, I16, I32, LANES, Double, Int, Vectors
 from kmeans_dask.backends.cpu.tiles import FLOAT32, INT8, INT16, PCA, Codebook
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
+from kmeans_dask.backends.reference.distances import BOX
 
 _U = 2.0**-24
 #: Factors that round a float32 result up or down, with room for a few earlier roundings.
 UP, DOWN = np.float32(1 + 2.0**-21), np.float32(1 - 2.0**-21)
-#: Scaled values are clipped to ±BOX. Even with `MOST_FEATURES`, squared norms then fit float32.
-BOX = 2.0**40
 #: A scaled vector whose squared norm is below this has not been clipped.
 INSIDE = BOX * BOX
 #: Adding and subtracting this rounds a scaled value to a grid of multiples of 2⁻⁶⁰. No product is

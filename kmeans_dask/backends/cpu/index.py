@@ -9,15 +9,13 @@ from kmeans_dask.backends.cpu import codebook, distances, strategies
 from kmeans_dask.backends.cpu.batch import new_batch
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled
-from kmeans_dask.backends.cpu.distances import FLOAT64_TILE_ROWS
 from kmeans_dask.backends.cpu.filters import float32_filter
 from kmeans_dask.backends.cpu.neighbours import nearest_few
-from kmeans_dask.backends.cpu.rows import RawRows, as_rows
-from kmeans_dask.backends.cpu.simd import LANES
+from kmeans_dask.backends.cpu.rows import as_rows
 from kmeans_dask.backends.cpu.strategies import CentreTables, RowBounds, choose_strategy, label_rows
-from kmeans_dask.backends.cpu.sums import NO_SUMS, divide, move_row
+from kmeans_dask.backends.cpu.sums import NO_SUMS
 from kmeans_dask.backends.cpu.tiles import FLOAT32, WORDS, Codebook
-from kmeans_dask.backends.interface import Backend, CentreIndex, ClusterAccumulator, SmallSample
+from kmeans_dask.backends.interface import Backend, CentreIndex, ClusterAccumulator
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums
 
@@ -155,10 +153,6 @@ class FilteredIndex(DirectIndex):
     def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
         return nearest_few(rows, self.book, count)
 
-    def margins(self, rows: Array) -> tuple[Array, Array]:
-        state = self.label_once(rows, strategies.HAMERLY)
-        return state.labels, state.bounds / np.float64(self.layout.scale)
-
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "FilteredIndex":
         layout, regroup_at = self.layout, self._regroup_at
         iteration = self._iteration + (work_per_row is not None)
@@ -258,105 +252,3 @@ class BoundedAccumulator(ClusterAccumulator):
         label_rows(strategy, book, batch, as_rows(rows), weights, state, self._tables, self.sums)
         self.work = int(batch.work[0])
         return state.labels
-
-
-class PackedSample(SmallSample):
-    """A small sample whose rows, instead of the centres, are packed in panels.
-
-    For so few rows, computing every distance in float64 costs less than packing each set of centres
-    for a filter.
-    """
-
-    def __init__(self, rows: Array, weights: Array, splitters: Array) -> None:
-        super().__init__(rows, weights, splitters)
-        self._rows, self._panels = as_rows(rows), distances.as_panels(rows)
-        width = len(self._panels) * LANES
-        self._padded = np.empty((0, 0))  #: The centres, with spare rows that fill the last tile.
-        self._tile = np.empty((FLOAT64_TILE_ROWS, width))
-        self._labels, self._least = np.empty(width, np.int32), np.empty((2, width))
-        # Sums are exact, so the next call can update them, whatever its centres are.
-        self._summed_labels = np.full(len(rows), -1, np.int32)
-        self._sums = ClusterSums.zeros(0, splitters)
-
-    def _label(self, centres: Array) -> None:
-        """Fill `_labels` and `_least` with each row's nearest centre and two smallest costs."""
-        if len(self._padded) < len(centres) + FLOAT64_TILE_ROWS:
-            self._padded = np.zeros((2 * len(centres) + FLOAT64_TILE_ROWS, centres.shape[1]))
-        self._padded[: len(centres)] = centres
-        found = self._tile, self._labels, self._least
-        _label_sample(self._padded, len(centres), self._panels, 1.0, *found)
-
-    def two_least(self, centres: Array) -> tuple[Array, Array]:
-        self._label(centres)
-        return self._labels[: len(self.rows)].copy(), self._least[:, : len(self.rows)].T.copy()
-
-    def step(self, centres: Array) -> tuple[Array, Array, float]:
-        if len(self._sums.counts) != len(centres):
-            self._sums = ClusterSums.zeros(len(centres), self.splitters)
-            self._summed_labels.fill(-1)
-        self._label(centres)
-        means, totals = np.empty(centres.shape), np.empty(len(centres))
-        state = self._labels, self._least, self._summed_labels
-        inertia = _update(self._rows, self.weights, state, self._sums, self._padded, means, totals)
-        return means, totals, inertia
-
-
-@compiled
-def _label_sample(
-    centres: Array, k: int, panels: Array, one: float, tile: Array, labels: Array, least: Array
-) -> None:
-    """Write each row's nearest centre to `labels`, and its two smallest costs to `least[:, row]`.
-
-    Here `panels` holds the rows, not the centres. `centres` has `k` centres, and then spare rows up
-    to a multiple of `FLOAT64_TILE_ROWS`. `one` must be 1.0, and `tile` is scratch space.
-    """
-    first, second = least[0], least[1]
-    for i in range(len(labels)):
-        first[i] = second[i] = np.inf
-    for start in range(0, k, FLOAT64_TILE_ROWS):
-        for p in range(len(panels)):
-            distances.squared_tile(centres[start:], 0, panels[p], one, tile, p * LANES)
-        for centre in range(start, min(start + FLOAT64_TILE_ROWS, k)):
-            costs = tile[centre - start]
-            for i in range(len(labels)):
-                cost, best, runner_up = costs[i], first[i], second[i]
-                labels[i] = centre if cost < best else labels[i]
-                first[i] = cost if cost < best else best
-                second[i] = best if cost < best else cost if cost < runner_up else runner_up
-
-
-@compiled
-def _update(
-    rows: RawRows,
-    weights: Array,
-    state: tuple[Array, Array, Array],
-    sums: ClusterSums,
-    centres: Array,
-    means: Array,
-    total_weights: Array,
-) -> float:
-    """Update a sample's cluster `sums` in place, and return the inertia about the new means.
-
-    `state` holds the rows' new labels, their two smallest costs at `centres`, and the labels under
-    which they are now in `sums`. The last of these is updated too. Each cluster's mean and weight
-    go to `means` and `total_weights`. The inertia is that about `centres`, less each cluster's
-    weight × the squared distance from its centre to its mean.
-    """
-    (labels, least, summed_labels), inertia = state, 0.0
-    for i in range(rows.n_rows):
-        weight = weights[i] if len(weights) else 1.0
-        inertia += weight * least[0, i]
-        if labels[i] != summed_labels[i]:
-            move_row(sums, rows, i, weight, summed_labels[i], labels[i])
-            summed_labels[i] = labels[i]
-    for c in range(len(means)):
-        total_weights[c] = 0
-        for limb in range(len(sums.splitters) - 1, -1, -1):
-            total_weights[c] += sums.limbs[c, limb, -1]
-    divide(sums.limbs, total_weights, centres, means)
-    for c in range(len(means)):
-        shift = 0.0
-        for j in range(rows.n_features):
-            shift += (means[c, j] - centres[c, j]) * (means[c, j] - centres[c, j])
-        inertia -= total_weights[c] * shift
-    return inertia

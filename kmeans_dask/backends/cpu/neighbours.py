@@ -15,7 +15,7 @@ from kmeans_dask.backends.cpu.batch import INFINITY, BatchBuffers, new_batch, sc
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
 from kmeans_dask.backends.cpu.distances import four_costs, is_within, precedes, rough_cost
-from kmeans_dask.backends.cpu.rows import RawRows, as_rows, some_rows, widen
+from kmeans_dask.backends.cpu.rows import RawRows, as_rows, some_rows, sort_by_label, widen
 from kmeans_dask.backends.cpu.simd import LANES, TILE_ROWS, at_most, limit_of_smallest, lowest_bit
 from kmeans_dask.backends.cpu.tiles import Codebook, bounds_of_row, bounds_of_tile
 from kmeans_dask.backends.interface import InvertedLists
@@ -241,25 +241,6 @@ class PackedInvertedLists(InvertedLists):
         return found
 
 
-@inner
-def _sort_pairs(probes: Array, ends: Array, pairs: Array) -> None:
-    """Write the positions in `probes` to `pairs`, sorted by the inverted list that each names.
-
-    `probes` is the flattened array of the lists that each row searches, and its negative entries
-    are skipped. Afterwards `ends[g]` is where the positions for list g end in `pairs`.
-    """
-    for group in range(len(ends)):
-        ends[group] = 0
-    for group in probes:
-        ends[group + 1] += group >= 0
-    for group in range(1, len(ends)):
-        ends[group] += ends[group - 1]
-    for pair in range(len(probes)):
-        if probes[pair] >= 0:
-            pairs[ends[probes[pair]]] = pair
-            ends[probes[pair]] += 1
-
-
 @inlined
 def _gather_bounds(
     book: Codebook, batch: BatchBuffers, i: int, probes: Array, scratch: _ProbeBuffers
@@ -384,7 +365,7 @@ def _nearest_among(
         if found.shape[1] > 1:
             _choose_several(book, batch, here, own_probes, scratch, found[start:])
             continue
-        _sort_pairs(own_probes.reshape(-1), scratch.ends, scratch.pairs)
+        sort_by_label(own_probes.reshape(-1), scratch.ends, scratch.pairs)
         for group in range(book.n_groups):
             pairs = scratch.pairs[scratch.ends[group - 1] if group else 0 : scratch.ends[group]]
             for at in range(len(pairs)):

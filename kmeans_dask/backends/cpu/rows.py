@@ -188,3 +188,23 @@ def _checksum(words: Array, factors: Array, multiplier: np.uint64) -> np.uint64:
             run_total += np.uint64(run[i]) * np.uint64(factors[i])
         total = total * multiplier + run_total
     return total
+
+
+@compiled
+def sort_by_label(labels: Array, ends: Array, order: Array) -> None:
+    """Write the positions in `labels` to `order`, sorted by label. Negative labels are skipped.
+
+    `ends` needs one entry more than there are labels. Afterwards `ends[c]` is where the positions
+    for label c end in `order`.
+    """
+    for label in range(len(ends)):
+        ends[label] = 0
+    for label in labels:
+        ends[np.uint32(label + 1)] += label >= 0
+    for label in range(1, len(ends)):
+        ends[label] += ends[label - 1]
+    for position in range(len(labels)):
+        if labels[position] >= 0:
+            own = np.uint32(labels[position])
+            order[np.uint64(ends[own])] = position
+            ends[own] += 1

@@ -129,6 +129,16 @@ class Vectors:
     def shuffle(self, first: Any, second: Any, lanes: Iterable[int]) -> Any:
         return self.builder.shuffle_vector(first, second, self.constant(I32, lanes))
 
+    def transposed(self, vectors: list[Any]) -> list[Any]:
+        """Return the columns of a square matrix of vectors, by log₂ n perfect shuffles."""
+        n, half = len(vectors), len(vectors) // 2
+        low = [lane + side for lane in range(half) for side in (0, n)]
+        high = [lane + half for lane in low]
+        for _ in range(half.bit_length()):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [self.shuffle(a, b, lanes) for a, b in pairs for lanes in (low, high)]
+        return vectors
+
     def broadcast(self, scalar: Any, lanes: int = LANES) -> Any:
         """Return a vector with `scalar` in every lane."""
         empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)

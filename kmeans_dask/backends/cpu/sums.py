@@ -101,7 +101,7 @@ def move_rows(
 def means(sums: ClusterSums, fallback: Array) -> Array:
     found = np.empty(fallback.shape)
     limbs = np.require(sums.limbs, requirements="W")  # A read-only array would compile again.
-    divide(limbs, sums.weights(), frozen(fallback, np.float64), found)
+    _divide(limbs, sums.weights(), frozen(fallback, np.float64), found)
     return found
 
 
@@ -160,7 +160,7 @@ def _move_all(
 
 
 @compiled
-def divide(limbs: Array, weights: Array, fallback: Array, means: Array) -> None:
+def _divide(limbs: Array, weights: Array, fallback: Array, means: Array) -> None:
     """Write each cluster's mean to `means`, or its row of `fallback` if it has no weight.
 
     `limbs` holds the clusters' exact sums, as in `ClusterSums`, and `weights` their total weights.

@@ -144,7 +144,7 @@ class _Tile:
     def __init__(self, v: Vectors, book: Any, packed: Any, batch: Any, indices: list[Any]) -> None:
         self.v, self.book = v, book
         self.rows = [v.at(packed.data, index, packed.shape[1]) for index in indices]
-        self.int8_errors = [v.at(batch.int8_error.data, index) for index in indices]
+        self.int8_errors = batch and [v.at(batch.int8_error.data, index) for index in indices]
         self.arithmetic = FLOAT32
 
     def for_each_arithmetic(self, emit: Callable[[], None]) -> None:
@@ -241,9 +241,8 @@ class _Tile:
         """Return each row's two smallest `values` per lane, in panels `start` to `stop`."""
         v, build = self.v, self.v.builder
         infinity = v.constant(F32, [float("inf")] * LANES)
-        first_panel = [best._replace(second=infinity) for best in self.best_of(start, 1)]
-        running = [list(map(v.variable, best)) for best in first_panel]
-        start = build.add(start, I64(1))
+        slots = v.broadcast(build.trunc(build.mul(start, I64(LANES)), I32))
+        running = [list(map(v.variable, (infinity, infinity, slots))) for _ in self.rows]
         for count in (2, 1) if _TWO_PANELS_FIT and self.arithmetic == FLOAT32 else (1,):
             end = build.sub(stop, build.srem(build.sub(stop, start), I64(count)))
             with v.loop(start, end, count) as panel:
@@ -275,6 +274,18 @@ def best_of_tile(
             v.store(vector, v.at(getattr(batch, name).data, place))
 
     tile.for_each_arithmetic(emit)
+
+
+@vector_code
+def best_of_block(v: Vectors, book: Any, block: Any) -> None:
+    """Do as `best_of_tile` for the first rows of `block` and all panels, in float32.
+
+    The results go to `book.first`, `book.second` and `book.slot`.
+    """
+    tile = _Tile(v, book, block, None, list(map(I64, range(TILE_ROWS))))
+    best = _across_lanes(v, tile.best_between(I64(0), book.panels.shape[0]))
+    for name, vector in best._asdict().items():
+        v.store(vector, getattr(book, name).data)
 
 
 def _bounds_writer(n_rows: int) -> Any:

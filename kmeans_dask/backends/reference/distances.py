@@ -6,7 +6,8 @@ Every faster implementation is tested against these functions. They avoid BLAS a
 
 import functools
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 
@@ -48,6 +49,55 @@ def own_costs(rows: Array, centres: Array, labels: Array, norm: Norm = "squared"
 def nearest(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
     """Return the index of each row's nearest centre. A tie goes to the lowest index."""
     return costs(rows, centres, norm).argmin(axis=1).astype(np.int32)
+
+
+#: Scaled values are clipped to ±BOX. Even with `MOST_FEATURES`, squared norms then fit float32.
+BOX = 2.0**40
+#: Adding and subtracting this rounds a float32 to a multiple of 2⁻⁶⁰, so no product underflows.
+OFFSET_GRID = 1.5 * 2.0**-37
+#: The bits of a float32 that leave it 12 significant ones, so that a product of two is exact.
+OFFSET_BITS = -(2**12)
+
+
+def short_offsets(rows: Array, origins: Array, scale: float) -> Array:
+    """Return `(rows - origins) × scale` as float32 values whose products do not round.
+
+    A sum of such products has the same bits with and without fused multiply-add.
+    """
+    with np.errstate(over="ignore", under="ignore"):
+        offsets = ((rows - origins) * scale).astype(np.float32)
+    offsets = ((offsets + OFFSET_GRID) - OFFSET_GRID).clip(-BOX, BOX)
+    return (offsets.view(np.int32) & OFFSET_BITS).view(np.float32)
+
+
+def relabel(
+    rows: Array,
+    labels: Array,
+    centres: Array,
+    candidates: Array,
+    corrections: Array,
+    scale: float,
+    run_tasks: Callable[..., Any] = map,
+    n_tasks: int = 1,
+) -> tuple[Array, Array]:
+    """Return each row's nearest centre among a few, and how much more the second nearest costs.
+
+    The rows with the label c are compared with the centres `candidates[c]`, and `corrections[c]` is
+    added to those costs. A tie goes to the first candidate. Squared distances are computed in
+    float32, from `short_offsets` to the row's own centre, so they are in units of 1 / `scale`².
+
+    A backend may divide the work into `n_tasks` and give those to `run_tasks`, which acts as `map`.
+    """
+    offsets = short_offsets(rows, centres[labels], scale)
+    others = short_offsets(centres[candidates], centres[:, None], scale)
+    squares, costs = np.zeros_like(corrections), np.zeros_like(corrections[labels])
+    for offset, other in zip(offsets.T, np.moveaxis(others, 2, 0), strict=True):
+        squares += other * other
+        costs += offset[:, None] * (-2 * other)[labels]
+    costs += (squares + corrections)[labels]
+    least = np.sort(costs)
+    margins = least[:, 1] - least[:, 0] if least.shape[1] > 1 else np.full_like(least[:, 0], np.inf)
+    return candidates[labels, costs.argmin(axis=1)], margins
 
 
 #: The Taylor series of exp(x), highest power first. It has float64's precision for |x| ≤ ln 2 / 2.

@@ -139,6 +139,13 @@ def joined(pieces: Sequence[SparseRows]) -> SparseRows:
     )
 
 
+def take(values: Any, which: Any) -> Any:
+    """Return `values[which]`. For positions in a matrix, NumPy's `take` is much quicker."""
+    if isinstance(values, np.ndarray) and isinstance(which, np.ndarray) and which.dtype != bool:
+        return values.take(which, axis=0)
+    return values[which]
+
+
 def take_from_all(pieces: Sequence[Any], order: Array) -> Any:
     """Return `concatenate(pieces)[order]`, where `order` names no row twice."""
     if isinstance(pieces[0], SparseRows):
@@ -147,10 +154,11 @@ def take_from_all(pieces: Sequence[Any], order: Array) -> Any:
     places = np.full(sum(map(len, pieces)), -1)
     places[order] = np.arange(len(order))
     rows, start = np.empty((len(order), pieces[0].shape[1]), pieces[0].dtype), 0
+    whole = np.dtype(f"V{rows.itemsize * rows.shape[1]}")  # A row is then copied at once.
     for piece in pieces:
-        own = places[start : start + len(piece)]
-        rows[own[own >= 0]] = piece if (own >= 0).all() else piece[own >= 0]
-        start += len(own)
+        own, start = places[start : start + len(piece)], start + len(piece)
+        wanted = np.ascontiguousarray(piece if (own >= 0).all() else piece[own >= 0])
+        rows.view(whole)[own[own >= 0], 0] = wanted.view(whole)[:, 0]
     return rows
 
 

@@ -1,13 +1,13 @@
 """Exporting labels as a Parquet or CSV table, in one file or in a folder for each cluster."""
 
 import functools
-import itertools
 import math
 import re
 import shutil
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -283,9 +283,15 @@ def _write_parquet(blocks: Iterator[Any], path: str) -> None:
     first = next(blocks)
     # Ids and distances hardly repeat, and trying a dictionary for them doubles their time.
     repeating = [name for name in first.column_names[1:] if "distance" not in name]
-    with pq.ParquetWriter(path, first.schema, use_dictionary=repeating) as writer:
-        for block in itertools.chain([first], blocks):
-            writer.write_table(block)
+    with (
+        pq.ParquetWriter(path, first.schema, use_dictionary=repeating) as writer,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        writing = pool.submit(writer.write_table, first)
+        for block in blocks:  # Each block is read while the one before is written.
+            writing.result()
+            writing = pool.submit(writer.write_table, block)
+        writing.result()
 
 
 def write_csv(blocks: Iterable[Any], path: str, escape: bool, header: bool = True) -> Counter[str]:

@@ -46,9 +46,9 @@ _BUFFER, _REMOTE_BUFFER = 2**16, 2**20
 _USUAL_PAGES, _LARGE_PAGES = 3 * 2**20, 200 * 2**20
 #: The fraction of the memory limit that the readers of all threads may take for pages.
 _FOR_PAGES = 1 / 4
-#: Values in a batch of features, few enough to stay in the L2 cache. A batch of very many columns
-#: still gets enough rows to make Python's cost for each column small.
-_BATCH_VALUES, _FEWEST_BATCH_ROWS = 2**18, 2048
+#: Values in a batch of features, as many as in a chunk. A batch of very many columns still gets
+#: enough rows to make Python's cost for each column small.
+_BATCH_VALUES, _FEWEST_BATCH_ROWS = 2**20, 2048
 #: Rows in a batch of ids or of carried text. They are few, because such cells may be long.
 _COLUMN_ROWS = 2**14
 #: The most decoded bytes in a batch of a single column, in case its cells are very long text.

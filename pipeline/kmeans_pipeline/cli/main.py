@@ -4,6 +4,8 @@ A subcommand imports the modules that do its work only when it runs. This keeps 
 it loads no numeric library.
 """
 
+import atexit
+import gc
 import itertools
 import json
 import os
@@ -21,6 +23,10 @@ from kmeans_pipeline.cli import terminal
 from kmeans_pipeline.cli.terminal import Screen, guarded
 from kmeans_pipeline.errors import describe
 
+#: Imports create a million lasting objects. With Python's usual 700, collecting garbage among them,
+#: and again at the exit, takes a third of a small job's time.
+_OBJECTS_PER_COLLECTION = 50_000
+
 
 class _MainGroup(click.Group):
     """The top-level command. It checks the locale and the arguments before a subcommand runs."""
@@ -29,6 +35,9 @@ class _MainGroup(click.Group):
         """Run the command. In an ASCII locale, first restart Python to turn on its UTF-8 mode."""
         if args is None and sys.getfilesystemencoding() == "ascii":
             os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+        if args is None:  # This process is ours, and not a caller's.
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
+            atexit.register(gc.freeze)
         return super().main(args, *more, **options)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

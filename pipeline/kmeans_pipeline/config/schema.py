@@ -161,12 +161,14 @@ class FeaturesSection(Section):
         return self
 
 
-#: The keys of `model` that only one algorithm uses, each with the name of that algorithm.
-_KEYS_OF_ONE_ALGORITHM = {
-    "branching": "hierarchical",
-    "n_probe": "hierarchical",
-    "size_min": "balanced",
-    "size_max": "balanced",
+#: The keys of `model` that only some algorithms take, each with the names of those algorithms.
+KEYS_OF_ALGORITHMS = {
+    "min_improvement": ("lloyd", "hierarchical"),
+    "sample_size": ("lloyd", "hierarchical"),
+    "branching": ("hierarchical",),
+    "n_probe": ("hierarchical",),
+    "size_min": ("balanced",),
+    "size_max": ("balanced",),
 }
 
 
@@ -187,10 +189,14 @@ class ModelSection(Section):
     """The maximum number of iterations after each initialisation."""
     tol: Annotated[float, Field(ge=0)] = defaults.TOL
     """Stop when the centres' squared moves sum to this fraction of the mean feature variance."""
+    min_improvement: Literal["auto"] | Annotated[float, Field(ge=0, lt=1)] = "auto"
+    """Stop when an iteration lowers the inertia by less than this fraction. 0 turns that off."""
+    sample_size: Literal["auto"] | Count | Annotated[float, Field(gt=0, le=1)] | None = None
+    """Find the centres on a sample: `auto`, rows, or a fraction. Every row is still labelled."""
     batch_size: Count = defaults.BATCH_SIZE
     """`minibatch`: the number of rows in one batch."""
     branching: Literal["auto"] | Annotated[int, Field(ge=2, le=2**31 - 1)] = "auto"
-    """`hierarchical`: the maximum number of children of a node. 2 gives bisecting k-means."""
+    """`hierarchical`: the maximum number of children of a node. 2 gives a binary tree."""
     n_probe: Literal["auto"] | Count = "auto"
     """`hierarchical`: how many nodes per level are searched to label a row. `auto` is 3 to 16."""
     size_min: Annotated[int, Field(ge=0)] | None = None
@@ -206,9 +212,15 @@ class ModelSection(Section):
     def _check_algorithm(self) -> Self:
         """Refuse keys and values that the chosen algorithm does not support."""
         algorithm = self.algorithm
-        for key, owner in _KEYS_OF_ONE_ALGORITHM.items():
-            if algorithm != owner and getattr(self, key) not in ("auto", None):
-                raise ValueError(f"model.{key} needs algorithm: {owner}. Set that, or leave it out")
+        for key, owners in KEYS_OF_ALGORITHMS.items():
+            if (
+                algorithm not in owners
+                and getattr(self, key) != ModelSection.model_fields[key].default
+            ):
+                needed = " or ".join(owners)
+                raise ValueError(
+                    f"model.{key} needs algorithm: {needed}. Set that, or leave it out"
+                )
         if algorithm != "lloyd" and self.metric == "manhattan":
             raise ValueError(
                 f"{algorithm} does not support metric: manhattan. Use algorithm: lloyd"
@@ -217,7 +229,7 @@ class ModelSection(Section):
         if chooses_k and algorithm in ("hierarchical", "balanced"):
             raise ValueError(f"{algorithm} cannot choose k. Give one n_clusters, or use lloyd")
         if algorithm == "hierarchical" and self.init != "auto":
-            raise ValueError("hierarchical initialises by splitting clusters. Leave model.init out")
+            raise ValueError("hierarchical finds its own initial centres. Leave model.init out")
         if self.size_min and self.size_max and self.size_min > self.size_max:
             raise ValueError(f"size_min is {self.size_min}, above size_max, {self.size_max}")
         return self

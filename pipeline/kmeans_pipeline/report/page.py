@@ -16,6 +16,7 @@ import numpy as np
 
 from kmeans_dask import Scene
 from kmeans_dask.defaults import FORMULA
+from kmeans_dask.model.state import STOP_REASONS
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.report import charts
 from kmeans_pipeline.runs.history import StoredRun
@@ -50,12 +51,11 @@ def write_report(
     model: Any,
     scene: Scene,
     maps: Any,
-    was_cut_short: bool,
 ) -> None:
     """Write the full report.html of a run that has its results.
 
     `metrics` is the content of metrics.json. `maps` comes from `label_maps`, and is None unless the
-    input is a raster. `was_cut_short` says that `max_iter` ended the fit before it converged.
+    input is a raster.
     """
     k = metrics["n_clusters"]
     by_size = sorted(metrics["clusters"], key=lambda cluster: -cluster["size"])
@@ -68,7 +68,7 @@ def write_report(
         **_common_values(run) | {"warnings": journal.warnings, "timings": journal.timings},
         m=metrics,
         was_fitted=not job.model.path,
-        was_cut_short=was_cut_short,
+        why_stopped=STOP_REASONS.get(metrics["stop_reason"]),
         is_plain=getattr(model, "kernel_", None) == "linear",
         space=_describe_space(model),
         scene=scene,

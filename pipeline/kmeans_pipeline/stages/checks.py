@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import kmeans_dask
 from kmeans_dask import Listener, Points
 from kmeans_dask.errors import FormatError
+from kmeans_dask.estimators.base import model_of
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.runs.history import History, StoredRun
 from kmeans_pipeline.stages.fit import has_same_features, saved_clusterer
@@ -261,6 +262,7 @@ def metrics_of(
         "feature_names": points.feature_names,
         "n_clusters": len(found["clusters"]),
         "n_iter": 0 if job.model.path else model.n_iter_,
+        "stop_reason": model_of(model).record.solver_state.stop_reason,
         **found,
         "choice": choice,
         "drift": comparison.drift,

@@ -4,9 +4,12 @@ import dataclasses
 from typing import Any
 
 import kmeans_dask
-from kmeans_dask import FitState, Listener, Points
+from kmeans_dask import FitState, Listener, Points, defaults
 from kmeans_dask.errors import DataError, FormatError, SettingError
-from kmeans_pipeline.config.schema import Job
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.model.state import describe_stop
+from kmeans_dask.solvers.fit import auto_min_improvement
+from kmeans_pipeline.config.schema import KEYS_OF_ALGORITHMS, Job
 from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.events import RunListener
 from kmeans_pipeline.runs.files import Checkpoints
@@ -26,7 +29,10 @@ def estimator_for(job: Job) -> Any:
     """
     model, kernel = job.model, job.features.nystroem
     k = max(model.n_clusters) if isinstance(model.n_clusters, list) else model.n_clusters
-    settings: dict[str, Any] = model.model_dump(include={"n_init", "max_iter", "tol"}) | {
+    own_keys = (key for key, owners in KEYS_OF_ALGORITHMS.items() if model.algorithm in owners)
+    settings: dict[str, Any] = model.model_dump(
+        include={"n_init", "max_iter", "tol", *own_keys}
+    ) | {
         "n_clusters": 1 if k == "auto" else k,
         "init": "auto" if model.init == "previous" else model.init,
         "scale": job.features.scale,
@@ -41,11 +47,9 @@ def estimator_for(job: Job) -> Any:
         return kmeans_dask.MiniBatchKMeans(**settings, metric=model.metric)
     if model.algorithm == "hierarchical":
         del settings["init"]
-        settings |= model.model_dump(include={"branching", "n_probe", "metric"})
-        return kmeans_dask.HierarchicalKMeans(**settings)
+        return kmeans_dask.HierarchicalKMeans(**settings, metric=model.metric)
     if model.algorithm == "balanced":
-        settings |= model.model_dump(include={"size_min", "size_max", "metric"})
-        return kmeans_dask.BalancedKMeans(**settings)
+        return kmeans_dask.BalancedKMeans(**settings, metric=model.metric)
     return kmeans_dask.KMeans(**settings, metric=model.metric)
 
 
@@ -156,6 +160,9 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
     if model.n_init > 1:
         listener.notice("n_init has no effect in this run, since the previous centres are given.")
     model.set_params(init=centres, n_init=1)
+    if model.min_improvement == "auto" and model.tol == defaults.TOL:
+        least = auto_min_improvement(points.n_rows, points.n_features, model.n_clusters)
+        model.set_params(min_improvement=least)
 
 
 def _fits_no_longer(previous: Any, points: Points) -> bool:
@@ -171,11 +178,6 @@ def _fits_no_longer(previous: Any, points: Points) -> bool:
         return bool(kmeans_dask.measure_drift(previous, points)["changed_share"] > _MANY_CHANGED)
     except (DataError, SettingError):  # The previous model's `prepare` cannot take these rows.
         return False
-
-
-def was_cut_short(model: Any) -> bool:
-    """Return whether `max_iter` ended the fit while its centres were still moving."""
-    return bool(model.n_iter_ == model.max_iter and model.history_[-1].shift > 0)
 
 
 def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: RunListener) -> int | None:
@@ -199,6 +201,5 @@ def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: RunListe
             resume = None
     if resume is None:
         model.fit(points, callback=observe)
-    if was_cut_short(model):
-        listener.notice(f"The fit stopped at max_iter, {model.max_iter} iterations.")
+    listener.notice(describe_stop(model_of(model).record.solver_state))
     return resume.current.iteration if resume else None

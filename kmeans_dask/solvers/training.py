@@ -1,0 +1,164 @@
+"""The rows that a fit finds its centres on: all of them, or a weighted sample of `sample_size`.
+
+A sample that one process can hold is a coreset, and that process fits it. A larger one stays with
+the partitions. Each of them picks its rows by the coreset's rule, and keeps them if it has room.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kmeans_dask.backends.reference.arrays import derive, frozen
+from kmeans_dask.engine.chunks import Chunk
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
+from kmeans_dask.engine.points import Points, open_sample
+from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
+from kmeans_dask.model.assigners import Metric
+from kmeans_dask.solvers import sample_sizes
+from kmeans_dask.solvers.coreset import (
+    TOTAL_SENSITIVITY,
+    Coreset,
+    coreset_draw,
+    coreset_draws,
+    draw_coreset,
+)
+from kmeans_dask.solvers.sampling import Draw
+from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics
+
+
+class Training(NamedTuple):
+    """A fit's whole input, and the rows that it finds its centres on."""
+
+    input: Points
+    points: Points  #: The sample, or the whole input.
+    coreset: Coreset | None = None  #: If there is a sample, as much of it as one process holds.
+
+    def coreset_of(self, metric: Metric, k: int, seed: int, size: int) -> Coreset:
+        """Return a coreset of at least `size` rows if there are so many. It may take a scan."""
+        points = self.input
+        return self.coreset or draw_coreset(points, coreset_draw(points, metric, k, seed, size))
+
+
+def held_rows(size: int, k: int, n_features: int) -> int:
+    """Return the size of the coreset that goes with a sample of `size` rows."""
+    if size * n_features <= sample_sizes.MOST_HELD_VALUES:
+        return size
+    return min(size, sample_sizes.search_rows(k, size, n_features))
+
+
+def training_draws(raw: Points, k: int, seed: int) -> list[Draw]:
+    """Return the reductions that `open_training` will run on the raw rows, given a size."""
+    return coreset_draws(raw, k, derive(seed, "sample"))
+
+
+@contextlib.contextmanager
+def open_training(
+    points: Points, metric: Metric, k: int, seed: int, size: int | None
+) -> Iterator[Training]:
+    """Yield the rows to find k centres on: a sample of about `size`, or all if that is None."""
+    if size is None:
+        yield Training(points, points)
+        return
+    n_held = held_rows(size, k, points.n_features)
+    reduction = coreset_draw(points, metric, k, derive(seed, "sample"), n_held)
+    if n_held < size:
+        large = _SampledPoints(points, replace(reduction, least_total=0), size)
+        large.plan(CollectStatistics.of(large))
+        yield Training(points, large, draw_coreset(points, reduction))
+        return
+    coreset = draw_coreset(points, reduction)
+    sample, cache_bytes = coreset.sample(), points.executor.memory.cache
+    with open_sample(sample.rows, sample.weights, k, points.backend, cache_bytes) as sampled:
+        yield Training(points, sampled, coreset)
+
+
+class _SampledPoints(Points):
+    """The rows of some points whose keys in a draw are lowest: about `size`, with new weights."""
+
+    def __init__(self, points: Points, draw: Draw, size: int) -> None:
+        vars(self).update(vars(points))
+        self.has_weights = True
+        total = TOTAL_SENSITIVITY if draw.score else column_statistics(points).weighted.weight
+        self._draw, self._threshold = draw, size / total
+        self._state_key = points.executor.new_state_key()
+
+    def _wrapped(self, reductions: tuple[Reduction[Any, Any], ...]) -> Iterator["_OnSample"]:
+        key = self._state_key.name
+        return (_OnSample(reduction, self._draw, self._threshold, key) for reduction in reductions)
+
+    def plan(self, *reductions: Reduction[Any, Any], **options: bool) -> None:
+        super().plan(*self._wrapped(reductions), **options)
+
+    def run_together(self, *reductions: Reduction[Any, Any]) -> list[Any]:
+        return super().run_together(*self._wrapped(reductions))
+
+
+@dataclass(frozen=True, eq=False)
+class _OnSample(Reduction[Any, Any]):
+    """A reduction that gives another one only the rows whose key in `draw` is below a threshold."""
+
+    inner: Reduction[Any, Any]
+    draw: Draw
+    threshold: float
+    state: str  #: The key under which partitions keep those rows.
+
+    @property
+    def reusable(self) -> bool:  # type: ignore[override]
+        return self.inner.reusable
+
+    @property
+    def key(self) -> Hashable:
+        return self.state, type(self.inner), self.inner.key
+
+    def start(self, workspace: Workspace) -> Accumulator[Any]:
+        return _SampleAccumulator(self, workspace)
+
+    def merge(self, a: Any, b: Any) -> Any:
+        return self.inner.merge(a, b)
+
+    def finish(self, partial: Any) -> Any:
+        return self.inner.finish(partial)
+
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return self.inner.estimate_memory(workload)
+
+
+class _SampleAccumulator(Accumulator[Any]):
+    """The accumulator of `_OnSample`. If the partition has kept its sample, it reads no rows."""
+
+    def __init__(self, reduction: _OnSample, workspace: Workspace) -> None:
+        self._reduction, self._workspace = reduction, workspace
+        # The labels that other reductions share are those of whole chunks.
+        self._own_workspace = replace(workspace, shared={})
+        self._inner = reduction.inner.start(self._own_workspace)
+        self._kept = workspace.states.get(reduction.state, [])
+        self.needs_rows, self._has_room = not self._kept, True
+
+    def add(self, chunk: Chunk) -> None:
+        draw, threshold = self._reduction.draw, self._reduction.threshold
+        keys = draw.keys(chunk, self._workspace)
+        chosen = chunk.select(positions := np.flatnonzero(keys < threshold))
+        weights = chosen.weighted(
+            1 / draw.probabilities(chosen.indices, keys[positions], threshold)
+        )
+        chosen = replace(chosen, weights=frozen(weights), reference=None)
+        self._give(chosen)
+        n_bytes = chosen.rows.nbytes + 2 * weights.nbytes
+        if self._has_room and (reservation := self._workspace.reserve(n_bytes)):
+            self._kept.append((chosen, reservation))
+        else:
+            self._kept, self._has_room = [], False
+
+    def _give(self, chunk: Chunk) -> None:
+        self._inner.add(chunk)
+        self._own_workspace.shared.clear()
+
+    def result(self) -> Any:
+        for chunk, _ in () if self.needs_rows else self._kept:
+            self._give(chunk)
+        if self._kept:
+            self._workspace.states[self._reduction.state] = self._kept
+        return self._inner.result()

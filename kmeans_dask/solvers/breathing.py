@@ -7,7 +7,7 @@ that a search can, and shallower breaths follow only as far as a budget allows.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,9 +32,9 @@ _FEWEST_ROWS_PER_CENTRE = 12
 #: smaller one gains nothing. A search also keeps this many times k for its largest sample.
 _REMOVAL_STEP = 1.25
 #: A new centre lies this fraction of the way from an old one to a row, and so splits its cluster
-#: about evenly. One that is meant for a far group lies halfway. A row's noise can put it farther
-#: from its group than the old centre is, but the midpoint is always nearer.
-_SPLIT_FRACTION, _FAR_FRACTION = 0.001, 0.5
+#: about evenly. One that is meant for a far group lies farther out. With many features, most of a
+#: row's distance is its own noise, and a centre from a third of the way on often gets no other row.
+_SPLIT_FRACTION, _FAR_FRACTION = 0.001, 0.15
 #: The fewest centres that a later breath begins with, as in Fritzke's paper.
 _DEPTH, _MOST_BREATHS = 5, 40
 #: A breath that gains less than the first fraction of one cluster's inertia has not found a better
@@ -72,20 +72,23 @@ def search(
     seed: int,
     effort: float = 1.0,
     scan_work: float = 0.0,
+    report: Callable[[SampleFit], None] = lambda fit: None,
 ) -> Array:
     """Return k good centres for the sample `largest`.
 
     The first breath adds its centres on `samples`, which have rising sizes. The last of them may be
     `largest`. `scan_work` is the cost of an iteration over the whole input, in units of
-    `SampleFit.work`. `effort` is the fraction of the usual work to spend.
+    `SampleFit.work`. `effort` is the fraction of the usual work to spend. `report` gets the fit
+    after each stage.
     """
     centres, most = dense(largest.rows[:1]), most_centres(k, len(samples[-1].rows), effort)
     for sample in samples:
         fit, n_rows = SampleFit(sample, centres, metric, backend), len(sample.rows)
         grow(fit, ceil_div(most * n_rows, len(samples[-1].rows)), derive(seed, "grow"))
         centres = fit.centres
+        report(fit)
     shrink(fit, k)
-    fit = improve(_best_of_restarts(fit, seed), seed, effort, scan_work)
+    report(fit := improve(fit, seed, effort, scan_work))
     if n_rows < len(largest.rows):  # One more breath ends on the largest sample, which judges best.
         grow(fit, math.ceil(k * _REMOVAL_STEP), derive(seed, "last"))
         centres = fit.centres
@@ -93,6 +96,7 @@ def search(
         fit = SampleFit(largest, centres, metric, backend)
         fit.iterate(_STEP_ITERATIONS)
         shrink(fit, k)
+        report(fit)
     fit.iterate(_LAST_ITERATIONS, is_last=True)
     return fit.centres
 
@@ -106,10 +110,11 @@ def scan_work(n_rows: int, n_features: int, k: int) -> float:
 
 
 def improve(fit: SampleFit, seed: int, effort: float, scan_work: float = 0.0) -> SampleFit:
-    """Return the best fit that further breaths find from `fit`, which may be changed.
+    """Return the best fit that restarts and further breaths find from `fit`, which may be changed.
 
-    They may spend `effort` times half of `scan_work`, and go on while each of them gains clearly.
+    The breaths may spend `effort` times half of `scan_work`, and go on while each gains clearly.
     """
+    fit = _best_of_restarts(fit, seed)
     k, n_rows = len(fit.centres), len(fit.labels)
     budget = effort * max(scan_work / 2, _LEAST_BUDGET) / (_BREATH_ITERATIONS * fit.work)
     depth = min(max(_DEPTH, k // 4), k, n_rows - k) if k > 1 and budget >= 1 else 0
@@ -157,7 +162,7 @@ def grow(fit: SampleFit, count: int, seed: int) -> None:
             weighted = costs * sample.weights
             priorities = weighted / fit.backend.uniforms(derive(seed, k), sample.indices)
             errors = np.bincount(fit.labels, weighted, k)
-            n_split = max(int(np.count_nonzero(errors >= errors.mean() / 4)), k // 8)
+            n_split = max(int(np.count_nonzero(errors >= errors.mean() / 4)), k // 8, 1)
         n_new = min(count - k, n_split + ceil_div(n_split, 4))
         n_far = min(ceil_div(n_new, 5), n_new - 1)
         drawn, farthest = (_highest_rows(values, fit.labels, k) for values in (priorities, costs))

@@ -5,7 +5,8 @@ inertia of a rough clustering, plus an equal fraction of its rough cluster. A fa
 rough clustering missed carries most of that inertia, and so it is drawn with certainty.
 
 The rough clustering uses a uniform sample. That is drawn from the raw rows, in the scan that fits
-the transforms, so a coreset takes only one more scan.
+the transforms, so a coreset takes only one more scan. It takes a second if the far rows that the
+rough clustering missed are so many that they nearly fill the coreset.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive, weight_by_label
 from kmeans_dask.backends.reference.distances import SLACK
 from kmeans_dask.backends.reference.rows import dense
-from kmeans_dask.engine.points import Points
+from kmeans_dask.engine.points import Points, open_sample
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.solvers import sample_sizes
 from kmeans_dask.solvers.breathing import grow
@@ -31,6 +32,8 @@ _TINY_INERTIA = 2.0**-500
 TOTAL_SENSITIVITY = 2.0
 #: A draw allows for a total that is this much lower. Below that, its sample is only a bit smaller.
 _LEAST_TOTAL = 0.8 * TOTAL_SENSITIVITY
+#: Above this total, far rows that the rough clustering missed take three quarters of a sample.
+_MOST_TOTAL = 4 * TOTAL_SENSITIVITY
 
 
 class Coreset(NamedTuple):
@@ -46,6 +49,27 @@ class Coreset(NamedTuple):
     def sample(self, size: int | None = None) -> Sample:
         """Return the coreset, or a smaller one of `size` rows."""
         return self.draw.first(min(size or self.n_rows, self.n_rows), self.lowest)
+
+    def is_crowded(self, size: int) -> bool:
+        """Return whether far rows leave too little room for others among the first `size` rows."""
+        keys = self.lowest.sample.keys
+        return bool(self.draw.score and len(keys) > size and keys[size] * _MOST_TOTAL < size)
+
+    def redrawn(self, points: Points, size: int) -> "Coreset":
+        """Return a new coreset of `points`, in which such far rows get about half the room.
+
+        Their costs become the rough inertia. Rows that are farther still stay certain to be drawn.
+        """
+        score, sample = self.draw.score, self.sample()
+        assert isinstance(score, _Sensitivity)
+        costs = score.rough.least_costs(sample.rows, points.backend)
+        with np.errstate(over="ignore"):
+            inertia = float((sample.weights * np.minimum(costs, np.median(costs[:size]))).sum())
+        score = replace(score, inertia=max(inertia, score.inertia))
+        draw = replace(self.draw, score=score, seed=derive(self.draw.seed, "again"))
+        if points.n_rows <= draw.size:
+            draw = replace(draw, least_total=0, takes_all=True)
+        return Coreset(draw, points.run(draw))
 
 
 def coreset_draws(raw: Points, k: int, seed: int) -> list[Draw]:
@@ -73,7 +97,14 @@ def draw_coreset(points: Points, reduction: Draw) -> Coreset:
     lowest = points.run(reduction)
     if not len(lowest.sample.rows):
         column_statistics(points)  # This raises the error that says why no row could be drawn.
-    return Coreset(reduction, lowest)
+    coreset = Coreset(reduction, lowest)
+    if coreset.is_crowded(reduction.size):
+        coreset = coreset.redrawn(points, reduction.size)
+    if coreset.is_crowded(few := sample_sizes.FEWEST_SEARCH_ROWS):  # Only its order must change.
+        _, _, rows, weights = coreset.sample()
+        with open_sample(rows, weights, 1, points.backend, points.executor.memory.cache) as held:
+            coreset = coreset.redrawn(held, few)
+    return coreset
 
 
 def build_coreset(points: Points, metric: Metric, k: int, seed: int) -> Sample:

@@ -42,7 +42,7 @@ class SolverStep(NamedTuple):
     inertia: float  #: For this iteration's labels, measured from the new means or the old medians.
     has_stalled: bool = False  #: Whether the solver's own test says that it gains too little.
     structure: dict[str, Array] | None = None  #: The new `SolverState.structure`, if it changed.
-    has_relocated: bool = False  #: Whether the centre of an empty cluster jumped to a far row.
+    relocated: tuple[int, ...] = ()  #: The empty clusters whose centres jumped to far rows.
     lookahead: Array | None = None  #: The new `SolverState.lookahead`.
     inertia_before: float = math.inf  #: The same labels' inertia at the old centres, if known.
 
@@ -111,7 +111,7 @@ def with_momentum(step: StepFunction, metric: Metric) -> StepFunction:
         result = None if state.lookahead is None else step(replace(state, centres=state.lookahead))
         if result is None or result.inertia > state.history[-1].inertia:
             result = step(state)
-        if result.has_relocated:
+        if result.relocated:
             return result
         ahead = result.centres + _MOMENTUM * (result.centres - state.centres)
         return result._replace(lookahead=metric.project(ahead, result.centres))
@@ -219,17 +219,18 @@ class MeanSolver(Solver):
             self._keeps_bounds, self._index = True, None
         points, assigner = self.points, self._assigner(state, self._work_per_row)
         sums = self._sums_from(assigner, *points.run_together(self._reduction(assigner)))
-        self.sizes, relocated = sums.counts, None
-        if self.relocates and not sums.weights().all():
+        self.sizes, far, empty = sums.counts, None, np.flatnonzero(sums.weights() == 0)
+        if self.relocates and len(empty):
             sums = sums.copy()
-            relocated = self._relocate(sums, assigner)
+            far = self._relocate(sums, empty, assigner)
         means = points.backend.means(sums, state.centres)
         centres = self.metric.project(means, state.centres)
         inertia = self._inertia_by_difference(sums.weights(), means, centres)
         if inertia is None:
-            inertia = self._inertia_by_scan(assigner, centres, relocated)
-        result = SolverStep(centres, inertia, has_relocated=bool(relocated and len(relocated.rows)))
-        if state.history or result.has_relocated:
+            inertia = self._inertia_by_scan(assigner, centres, far)
+        moved = tuple(empty[: len(far.rows)]) if far else ()
+        result = SolverStep(centres, inertia, relocated=moved)
+        if state.history or result.relocated:
             return result
         own, costs = np.arange(len(means)), functools.partial(points.backend.own_costs, means)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -267,13 +268,13 @@ class MeanSolver(Solver):
             self._work_per_row = result.work / self.points.n_rows
         return result.sums
 
-    def _relocate(self, sums: ClusterSums, assigner: Assigner) -> Sample:
-        """Give each empty cluster one of the rows that are farthest from their centres.
+    def _relocate(self, sums: ClusterSums, empty: Array, assigner: Assigner) -> Sample:
+        """Give each `empty` cluster one of the rows that are farthest from their centres.
 
         `sums` is updated in place. Return the rows that moved, which may be fewer than the empty
         clusters. Finding them takes a scan.
         """
-        backend, empty = self.points.backend, np.flatnonzero(sums.weights() == 0)
+        backend = self.points.backend
         far = self.points.run(FarthestRows(assigner, len(empty))).sample
         labels = assigner.labels(far.rows, backend)
         backend.move_rows(sums, far.rows, far.weights, labels, empty[: len(far.rows)])

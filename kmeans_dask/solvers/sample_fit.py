@@ -22,7 +22,7 @@ from kmeans_dask.engine import config
 from kmeans_dask.model.assigners import Metric
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.lloyd import SolverStep, StoppingRule, converge, with_momentum
-from kmeans_dask.solvers.sampling import Sample
+from kmeans_dask.solvers.sampling import Sample, ranks_within
 
 #: The centres that a row is compared with, and those in the last iterations. Half as many leave
 #: the inertia of embeddings and tables 0.1 to 0.5% higher.
@@ -36,6 +36,8 @@ _TASK_WORK = 2**19
 #: Up to this many centres, neighbours are found among all of them. Beyond it, the centres are
 #: grouped around pivots, and about as many are searched in the nearest groups.
 _MOST_UNGROUPED = 512
+#: A larger group, as of equal centres, is cut into parts. This bounds a search to about 50 MB.
+_MOST_IN_GROUP = 1024
 #: Narrower rows are sorted by their first label. Read in sequence, they take a third of the time.
 _MOST_SORTED_FEATURES = 128
 #: The sums keep this many bits below the usual distance between two rows, which is estimated from
@@ -157,8 +159,10 @@ class SampleFit:
         if k > _MOST_UNGROUPED:
             pivots = centres[:: math.isqrt(k) // 2]
             homes = self.backend.centre_index(pivots, n_rows=k).nearest(centres)
-            members = np.split(homes.argsort(kind="stable"), np.bincount(homes).cumsum()[:-1])
-            sizes, pivots = np.bincount(homes), pivots[: len(members)]
+            order = homes.argsort(kind="stable")
+            starts = np.flatnonzero(ranks_within(homes[order]) % _MOST_IN_GROUP == 0)
+            members, sizes = np.split(order, starts[1:]), np.diff(starts, append=k)
+            pivots = pivots[homes[order[starts]]]
             gaps = self.backend.costs(pivots, pivots)
             np.fill_diagonal(gaps, -1)
             groups = []

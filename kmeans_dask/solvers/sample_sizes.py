@@ -41,7 +41,7 @@ _GROWN_ROWS_PER_CLUSTER, _ROWS_PER_GROWN_ROW, _MOST_GROWN_VALUES = 2048, 32, 2**
 _NUMBERS_PER_ROW = 6
 #: The search adds its centres on samples of up to a quarter of its largest one, but with at least
 #: 32 rows per cluster. Each has four times the rows of the one before, and at least 1,024.
-_GROWTH, _FEWEST_SEARCH_ROWS_PER_CLUSTER, _FEWEST_SEARCH_ROWS = 4, 32, 1024
+_GROWTH, _FEWEST_SEARCH_ROWS_PER_CLUSTER, FEWEST_SEARCH_ROWS = 4, 32, 1024
 #: A cluster's mean has noise in every feature. With fewer rows than one for this many features,
 #: that noise holds wide rows in their first cluster, and the inertia ends 1% higher.
 _FEATURES_PER_SEARCH_ROW = 4
@@ -85,7 +85,7 @@ def search_rows(k: int, n_rows: int, n_features: int, effort: float = 1.0) -> in
 
 def fewest_search_rows(k: int) -> int:
     """Return the size up to which a search uses every row from the start."""
-    return max(_FEWEST_SEARCH_ROWS_PER_CLUSTER * k, _GROWTH * _FEWEST_SEARCH_ROWS)
+    return max(_FEWEST_SEARCH_ROWS_PER_CLUSTER * k, _GROWTH * FEWEST_SEARCH_ROWS)
 
 
 def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
@@ -95,9 +95,9 @@ def growing_sizes(k: int, n_rows: int, n_features: int) -> list[int]:
     """
     per_cluster = max(n_features // _FEATURES_PER_SEARCH_ROW, _FEWEST_SEARCH_ROWS_PER_CLUSTER)
     size = min(max(n_rows // _GROWTH, per_cluster * k), _SAMPLE_ROWS_PER_CLUSTER * k)
-    size = max(size, _FEWEST_SEARCH_ROWS)
+    size = max(size, FEWEST_SEARCH_ROWS)
     sizes = [size if 2 * size <= n_rows else n_rows]
-    while sizes[0] >= _GROWTH * _FEWEST_SEARCH_ROWS:
+    while sizes[0] >= _GROWTH * FEWEST_SEARCH_ROWS:
         sizes.insert(0, sizes[0] // _GROWTH)
     return sizes
 

@@ -298,8 +298,8 @@ class Draw(LowestRows):
 
     def probabilities(self, indices: Array, keys: Array, threshold: float) -> Array:
         """Return the chance that each of these rows had of getting a key below `threshold`."""
-        with np.errstate(over="ignore", divide="ignore"):
-            return np.minimum(1, uniforms(self.seed, indices) / keys * threshold)
+        with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
+            return np.fmin(1, uniforms(self.seed, indices) / keys * threshold)
 
 
 def draw(points: Points, reduction: Draw) -> Sample:

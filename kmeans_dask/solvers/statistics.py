@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -91,18 +91,8 @@ def splitters(points: Points, found: ColumnStatistics | None = None) -> Array:
     `found` holds the points' column statistics, if the caller has them already.
     """
     found = found or column_statistics(points)
+    values, weights = found.magnitudes, found.weight_magnitudes
     dtype = np.dtype(np.float64) if points.transforms else points.source.dtype
-    return splitters_for(found.magnitudes, found.weight_magnitudes, dtype, points.n_rows)
-
-
-def splitters_for(
-    values: Magnitudes, weights: Magnitudes | None, dtype: np.dtype[Any], n_rows: int
-) -> Array:
-    """Return the splitters that make sums of up to `n_rows` weighted rows exact.
-
-    `values` and `weights` hold the largest and smallest magnitudes of the columns and of the
-    weights. `weights` is None for unweighted rows. `dtype` is that of the rows.
-    """
     largest = np.append(values.largest, 1.0)
     smallest = np.minimum(np.append(values.smallest, 1.0), largest)
     if weights:
@@ -111,7 +101,7 @@ def splitters_for(
     finest = np.frexp(smallest)[1] - digits
     if weights is None and dtype.kind != "f":
         finest[:] = 0
-    return plan_splitters(np.frexp(largest)[1], finest, n_rows)
+    return plan_splitters(np.frexp(largest)[1], finest, points.n_rows)
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,19 @@ class TreeBuilder:
 
     def build(self, leaves: Array, metric: Metric, seed: int, backend: Backend) -> Tree:
         """Return a tree with these leaves. For `n_probe="auto"` it has the most probes."""
-        k, level = len(leaves), [np.arange(len(leaves))]  # Each node is the list of its leaves.
-        nodes: list[Array] = []
-        parents: list[Array] = []
-        for depth in itertools.count():
+        root = Tree.structure_of([], [np.zeros(len(leaves), np.int32)], self.n_probe or _PROBES[-1])
+        return self.completed(Tree(leaves, metric, root), seed, backend)
+
+    def completed(self, tree: Tree, seed: int, backend: Backend) -> Tree:
+        """Return the tree without nodes that have no leaf, and deeper if a node has too many."""
+        leaves, metric, k = tree.centres, tree.metric, tree.n_clusters
+        nodes = list(tree.nodes)
+        parents: list[Array] = list(tree.parents)
+        for depth in reversed(range(len(nodes))):
+            used, parents[depth + 1] = np.unique(parents[depth + 1], return_inverse=True)
+            nodes[depth], parents[depth] = nodes[depth][used], parents[depth][used]
+        level = _groups(parents.pop())  # Each node is the list of its leaves.
+        for depth in itertools.count(len(nodes)):
             counts = [self._n_children(len(own), depth, k) for own in level]
             if sum(counts) == k:
                 break
@@ -57,7 +66,8 @@ class TreeBuilder:
             pairs = zip(level, splits, strict=True)
             level = [own[group] for own, (_, groups) in pairs for group in groups]
         parents.append(_owners(list(map(len, level)))[np.concatenate(level).argsort()])
-        return Tree(leaves, metric, Tree.structure_of(nodes, parents, self.n_probe or _PROBES[-1]))
+        parents = [own.astype(np.int32) for own in parents]
+        return Tree(leaves, metric, Tree.structure_of(nodes, parents, tree.n_probe))
 
     def _n_children(self, n_leaves: int, depth: int, k: int) -> int:
         """Return the number of children of a node at this depth, with `n_leaves` of k under it."""
@@ -66,7 +76,7 @@ class TreeBuilder:
             most_levels = 2 * _levels_for(k, self.branching) + 2
         else:
             most_levels = max(2 if k >= 4 else 1, _levels_for(k, _MOST_CHILDREN))
-        if depth == most_levels - 1:
+        if depth >= most_levels - 1:
             return n_leaves
         if self.branching and depth == 0:
             return min(n_leaves, self.branching)
@@ -88,6 +98,11 @@ def _owners(counts: list[int]) -> Array:
     return np.repeat(np.arange(len(counts), dtype=np.int32), counts)
 
 
+def _groups(labels: Array) -> list[Array]:
+    """Return the positions of each label, from 0 to the highest."""
+    return np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
+
+
 def _split(
     leaves: Array, count: int, metric: Metric, seed: int, backend: Backend
 ) -> tuple[Array, list[Array]]:
@@ -101,16 +116,15 @@ def _split(
     fit = SampleFit(Sample.of(leaves, np.ones(len(leaves))), leaves[drawn], metric, backend)
     fit.iterate(_NODE_ITERATIONS)
     labels = backend.centre_index(fit.centres, n_rows=len(leaves)).nearest(leaves)
-    sizes = np.bincount(labels, minlength=count)
-    groups = np.split(labels.argsort(kind="stable"), sizes.cumsum()[:-1])
-    if np.count_nonzero(sizes) > 1:
-        return fit.centres[sizes > 0], [group for group in groups if len(group)]
+    used, labels = np.unique(labels, return_inverse=True)
+    if len(used) > 1:
+        return fit.centres[used], _groups(labels)
     return fit.centres, np.array_split(np.arange(len(leaves)), count)  # The leaves are all equal.
 
 
 @dataclass(eq=False, kw_only=True)
 class TreeSolver(MeanSolver):
-    """Lloyd's algorithm for the leaves of a tree. The nodes stay, unless an empty leaf is moved."""
+    """Lloyd's algorithm for the leaves of a tree. The nodes do not move."""
 
     builder: TreeBuilder
     seed: int
@@ -133,12 +147,17 @@ class TreeSolver(MeanSolver):
 
     def step(self, state: SolverState) -> SolverStep:
         result = super().step(state)
-        if not result.has_relocated:
+        if not (moved := list(result.relocated)):
             return result
-        # A leaf that has moved to a far row needs a node through which that row finds it.
-        n_probe, self._tree = Tree(state.centres, self.metric, state.structure).n_probe, None
-        tree = self.builder.build(result.centres, self.metric, self.seed, self.points.backend)
-        return result._replace(structure=tree.probing(n_probe).structure)
+        # A leaf that has moved to a far row joins the node under which that row found its leaf.
+        # New nodes for all the leaves would cut other rows off from theirs.
+        old, backend, self._tree = self._tree, self.points.backend, None
+        assert old
+        parents = old.parents[-1].copy()
+        parents[moved] = parents[old.labels(result.centres[moved], backend)]
+        structure = Tree.structure_of(old.nodes, [*old.parents[:-1], parents], old.n_probe)
+        tree = Tree(result.centres, self.metric, structure)
+        return result._replace(structure=self.builder.completed(tree, self.seed, backend).structure)
 
     def _assigner(self, state: SolverState, work_per_row: float | None = None) -> Assigner:
         tree = self._tree or Tree(state.centres, self.metric, state.structure)

@@ -1,5 +1,6 @@
 """Every compiled path against the plain NumPy backend, which is the reference."""
 
+import itertools
 import math
 import os
 import pickle
@@ -107,17 +108,12 @@ def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, name
 @pytest.mark.parametrize("name", FILTERS)
 @seeded
 @given(problem=problems(), count=st.integers(1, 40))
-def test_a_filter_gives_the_nearest_few_and_true_margins(name, problem, count):
+def test_a_filter_gives_the_nearest_few(name, problem, count):
     rows, centres, rng = problem
     index = FilteredIndex(CPU, centres, layout_with(name, centres, rng))
     plain, count = PLAIN.centre_index(centres), min(count, len(centres))
     np.testing.assert_equal(index.nearest_few(rows, count), plain.nearest_few(rows, count))
-    labels, margins = index.margins(rows)
-    np.testing.assert_array_equal(labels, distances.nearest(rows, centres))
-    np.testing.assert_array_equal(index.nearest(rows), labels)
-    if len(centres) > 1:
-        own, other = np.sqrt(plain.nearest_few(rows, 2)[1]).T
-        assert not (margins > other - own).any()
+    np.testing.assert_array_equal(index.nearest(rows), distances.nearest(rows, centres))
 
 
 def assert_same(work):
@@ -290,16 +286,52 @@ def test_the_first_row_within_a_cost_is_the_definitions(problem):
 
 
 @seeded
-@given(problem=problems(), weighted=st.booleans())
-def test_a_small_sample_steps_as_the_definition_does(problem, weighted):
+@given(
+    problem=problems(),
+    width=st.sampled_from([1, 2, 15, 16, 17, 32, 33, 64]),
+    power=st.sampled_from([0, 0, 0, -70, 70]),
+    n_tasks=st.integers(1, 9),
+)
+def test_relabelling_has_the_bits_of_the_definition(problem, width, power, n_tasks):
     rows, centres, rng = problem
-    weights = rng.random(len(rows)) if weighted else UNWEIGHTED
+    k, usual = len(centres), float(np.median(np.abs(rows - centres[0])))
+    scale = 2.0 ** (power - max(math.frexp(usual)[1], -500))
+    labels = distances.nearest(rows, centres)
+    labels[::5] = rng.integers(k, size=len(labels[::5]))
+    candidates = rng.integers(k, size=(k, width), dtype=np.int32)
+    corrections = rng.choice(np.array([0, 0, 0, -0.3, 0.7, np.inf], "f4"), (k, width))
+    candidates[:, 0], corrections[:, 0] = np.arange(k), 0
+    given = rows, labels, centres, candidates, corrections, scale, map, n_tasks
+    assert_same(lambda backend: backend.relabel(*given))
 
-    def steps(backend):
-        sample = backend.small_sample(rows, weights, splitters_for(rows))
-        return [(sample.step(some), sample.two_least(some)) for some in (centres, centres[::-1])]
 
-    assert_same(steps)
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+def test_relabelling_among_all_centres_finds_the_nearest_far_from_zero(backend):
+    rng = np.random.default_rng(0)
+    rows, centres = (1e9 + rng.integers(50, size=(n, 5)) for n in (500, 20))
+    candidates, zeros = np.tile(np.arange(20, dtype="i4"), (20, 1)), np.zeros((20, 20), "f4")
+    old = rng.integers(20, size=500)
+    labels, margins = backend.relabel(rows, old, centres, candidates, zeros, 0.5)
+    costs = distances.costs(rows, centres)
+    np.testing.assert_array_equal(labels, costs.argmin(axis=1))
+    np.testing.assert_array_equal(margins, np.diff(np.sort(costs))[:, 0] / 4)
+
+
+@pytest.mark.parametrize("norm", ["squared", "absolute"])
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_own_costs_have_the_bits_of_the_definition_around_the_size_of_a_tile(dtype, norm):
+    rng = np.random.default_rng(0)
+    for n, d in itertools.product(range(2 * TILE_ROWS + 2), range(1, 2 * TILE_ROWS + 2)):
+        rows, centres = (255 * rng.random((n, d))).astype(dtype), 255 * rng.random((3, d))
+        given = rows, centres, rng.integers(3, size=n), norm
+        np.testing.assert_array_equal(CPU.own_costs(*given), PLAIN.own_costs(*given))
+
+
+def test_means_of_tiny_values_have_the_bits_of_the_definition():
+    rows = np.random.default_rng(0).normal(size=(77, 30)) * 1e-300
+    sums = ClusterSums.zeros(1, splitters_for(rows))
+    CPU.move_rows(sums, rows, UNWEIGHTED, np.full(77, -1), np.zeros(77))
+    assert_same(lambda backend: backend.means(sums, np.zeros((1, 30))))
 
 
 NEW_SHAPES = """
@@ -351,6 +383,7 @@ for d, k in [(3, 5), (21, 9), (5, 150), (49, 70)]:
     X = np.random.default_rng(0).random((3001, d), np.float32)
     model = KMeans(k, init=X[:k], max_iter=8).fit(X)
     digest.update(model.cluster_centers_.tobytes() + model.predict(X).tobytes())
+    digest.update(KMeans(k, max_iter=1).fit(X[:700]).initial_centers_.tobytes())
     for filter_ in (int8_filter(d), int16_filter(d), pca_filter(np.eye(15, d))):
         layout = plan_layout(model.cluster_centers_, filter_=filter_)
         index = FilteredIndex(BACKENDS["cpu"], model.cluster_centers_, layout)

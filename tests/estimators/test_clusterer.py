@@ -24,6 +24,8 @@ OTHER = {
     "n_init": 8,
     "max_iter": 1,
     "tol": 1e3,
+    "min_improvement": 0.5,
+    "sample_size": 50,
     "batch_size": 64,
     "metric": "cosine",
     "scale": "standard",
@@ -72,6 +74,8 @@ def test_every_parameter_changes_the_result(kind, as_points):
         usual = {name: value for name, value in USUAL.items() if name in names}
         usual |= {"init": INITIALIZERS[name]} if name in INITIALIZERS else {}
         usual |= {"tol": 0, "max_iter": 30} if name == "max_no_improvement" else {}
+        # A search finds the same centres each time, and leaves nothing for further iterations.
+        usual |= {"n_clusters": 40, "n_probe": 2} if "n_probe" in names else {}
         rows = GAPPY if name == "missing" else X
         data = open_points(rows) if as_points else rows
         other = result_of(kind(**usual | {name: OTHER[name]}), data)

@@ -77,7 +77,9 @@ def test_a_function_sees_stored_rows_in_their_order_and_units(tmp_path):
 
 def test_verbose_prints_each_iteration(capsys):
     model = KMeans(5, init="random", verbose=1).fit(X)
-    assert len(capsys.readouterr().out.splitlines()) == model.n_iter_
+    *iterations, last = capsys.readouterr().out.splitlines()
+    assert len(iterations) == model.n_iter_
+    assert last.startswith(f"The fit stopped after {model.n_iter_} iterations, because")
 
 
 def test_labels_need_not_be_kept():

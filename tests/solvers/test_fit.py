@@ -1,12 +1,21 @@
-"""A state goes on only in the fit that it came from."""
+"""A fit gives the same bits anywhere, and a state goes on only in the fit that it came from."""
 
 import dataclasses
 
+import dask
 import numpy as np
 import pytest
 from sklearn.base import clone
 
-from kmeans_dask import KernelKMeans, KMeans, MiniBatchKMeans, dump_state, load_state, open_points
+from kmeans_dask import (
+    HierarchicalKMeans,
+    KernelKMeans,
+    KMeans,
+    MiniBatchKMeans,
+    dump_state,
+    load_state,
+    open_points,
+)
 from kmeans_dask.errors import FormatError, SettingError
 from support import bits_of, blobs
 
@@ -99,3 +108,57 @@ def test_a_fit_goes_on_with_the_seed_that_it_drew(model, seed):
 def test_bytes_are_no_state():
     with pytest.raises(SettingError, match="load_state"):
         PLAIN.fit(X, resume=dump_state(states_of(PLAIN)[0]))
+
+
+NOISE = np.random.default_rng(0).normal(size=(5000, 3))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        KMeans(40, min_improvement=1e-7, tol=0),
+        KMeans(30, min_improvement=1e-5, metric="cosine", n_init=2),
+        KMeans(6, init="random", n_init=2, sample_size=400, min_improvement=0.01),
+        HierarchicalKMeans(60, n_probe=1, sample_size=0.5),
+        HierarchicalKMeans(400, n_probe=1, branching=30, min_improvement=0.01),
+    ],
+    ids=["momentum", "cosine", "sample", "tree on a sample", "tree"],
+)
+def test_a_fit_resumes_from_every_state_to_the_same_bytes(model):
+    saved, rows = [], NOISE[:3000]
+    expected = bits_of(model.fit(rows, callback=lambda state: saved.append(dump_state(state))))
+    assert len(saved) > 2
+    has_momentum = any(load_state(state).current.lookahead is not None for state in saved)
+    assert has_momentum == (getattr(model, "init", "auto") == "auto")
+    for place, state in enumerate(map(load_state, saved)):
+        later = []
+        assert bits_of(model.fit(rows, resume=state, callback=later.append)) == expected
+        arrays = (s.current.to_arrays() for s in later)
+        np.testing.assert_equal(
+            list(arrays), [load_state(s).current.to_arrays() for s in saved[place + 1 :]]
+        )
+
+
+@pytest.mark.parametrize(
+    ("model", "rows"),
+    [
+        (KMeans(5, min_improvement=1e-4), NOISE),
+        (KMeans(40, metric="cosine"), NOISE[:700].astype("f4")),
+        (KMeans(7, sample_size=300), (40 * NOISE + 128).clip(0, 255).astype("u1")),
+        (KMeans(3, metric="manhattan", max_iter=3), NOISE[:700]),
+    ],
+    ids=["momentum", "cosine", "sample", "manhattan"],
+)
+def test_a_search_gives_the_same_bits_on_both_backends_and_in_any_chunks(model, rows):
+    expected = bits_of(model.fit(rows))
+    with dask.config.set({"kmeans-dask.device": "numpy"}):
+        assert bits_of(model.fit(open_points(rows, chunk_rows=333))) == expected
+
+
+@pytest.mark.parametrize("k", [20, 600])
+def test_a_search_gives_the_same_bits_on_any_number_of_threads(k):
+    rows, found = np.random.default_rng(0).integers(3, size=(10_000, 140), dtype="u1"), set()
+    for threads in (1, 3):
+        with dask.config.set(num_workers=threads):
+            found.add(bits_of(KMeans(k).fit(open_points(rows, chunk_rows=1000 * threads))))
+    assert len(found) == 1

@@ -148,5 +148,6 @@ def test_the_default_init_finds_small_groups_among_many_noisy_features(metric):
     rng, shares = np.random.default_rng(0), 1 / np.arange(4, 64)
     truth = rng.choice(60, 12_000, p=shares / shares.sum())
     rows = rng.normal(size=(60, 128))[truth] + 1.2 * rng.normal(size=(12_000, 128))
-    labels = KMeans(60, metric=metric).fit_predict(rows)
-    assert len(set(zip(labels, truth, strict=True))) == 60
+    for seed in range(3):
+        labels = KMeans(60, metric=metric, random_state=seed).fit_predict(rows)
+        assert len(set(zip(labels, truth, strict=True))) == 60

@@ -1,4 +1,6 @@
-"""`HierarchicalKMeans`, and the tree as the initialisation of a flat fit."""
+"""`HierarchicalKMeans`: the tree above the leaves, and their refinement."""
+
+from dataclasses import replace
 
 import dask
 import numpy as np
@@ -9,7 +11,7 @@ from sklearn.cluster import KMeans as Peer
 from kmeans_dask import HierarchicalKMeans, KMeans
 from kmeans_dask.errors import DataWarning, SettingError
 from kmeans_dask.estimators.base import model_of
-from support import blobs, column
+from support import bits_of, blobs, column
 
 
 def by_the_definition(model, rows):
@@ -68,7 +70,7 @@ def test_many_clusters_are_better_than_ten_iterations_from_random_rows(model):
 def test_an_init_for_many_clusters_shows_progress_before_its_first_iteration(caplog):
     with caplog.at_level("INFO", "kmeans_dask"):
         KMeans(1100, max_iter=1).fit(blobs(5000)[0])
-    assert "Split the sample into" in caplog.text
+    assert "The search for 1,100 initial centres has" in caplog.text
 
 
 @pytest.mark.parametrize("branching", [2, "auto"])
@@ -108,3 +110,41 @@ def test_refusals():
         HierarchicalKMeans(4).fit(X).predict(X, level=2)
     with pytest.raises(SettingError, match="from_centers"):
         HierarchicalKMeans(4).cluster_centers_ = X[:4]
+
+
+def most_children(model):
+    return max(np.bincount(parents + 1).max() for parents in model.parents_)
+
+
+@pytest.mark.parametrize("n_probe", [1, "auto"])
+@pytest.mark.parametrize("branching", [2, 5])
+def test_equal_leaves_keep_to_the_branching_and_hide_no_other_leaf(branching, n_probe):
+    X = np.repeat(blobs(9)[0], 30, axis=0)
+    with pytest.warns(DataWarning, match="only 9 distinct points"):
+        model = HierarchicalKMeans(100, branching=branching, n_probe=n_probe).fit(X)
+    assert (model.inertia_, most_children(model)) == (0, branching)
+
+
+@pytest.mark.parametrize("min_improvement", [0, 1e-3], ids=["plain", "momentum"])
+@pytest.mark.parametrize("settings", [{}, {"n_probe": 1}, {"n_probe": 1, "branching": 3}], ids=str)
+def test_a_leaf_that_loses_all_its_rows_is_moved_and_reached(settings, min_improvement):
+    X, states = blobs(1500, k=30)[0], []
+    model = HierarchicalKMeans(27, min_improvement=min_improvement, **settings)
+    start = model.fit(X, callback=states.append) and states[0].current
+    centres = np.where(np.arange(27)[:, None] < 4, 1000, start.centres)
+    model.fit(X, resume=replace(states[0], current=replace(start, centres=centres)))
+    assert model.cluster_sizes_.all()
+    np.testing.assert_array_equal(model.labels_, by_the_definition(model, X))
+    assert most_children(model) <= settings.get("branching", 27)
+
+
+@pytest.mark.parametrize("branching", [2, "auto"])
+def test_moving_a_leaf_cuts_no_other_row_off_and_can_be_resumed(branching):
+    X, states = np.random.default_rng(0).normal(size=(700, 17)), []
+    model = HierarchicalKMeans(520, n_probe=1, branching=branching)
+    expected = bits_of(model.fit(X, callback=states.append))
+    first, last = (state.current.structure for state in (states[0], states[-1]))
+    assert str(first) != str(last)
+    assert model.cluster_sizes_.all()
+    assert model.inertia_ <= model.history_[0].inertia * (1 + 1e-9)
+    assert bits_of(model.fit(X, resume=states[1])) == expected

@@ -91,11 +91,6 @@ def dense(rows: Array | SparseRows) -> Array:
     return found
 
 
-def as_array(rows: Array | SparseRows) -> Array:
-    """Return a few rows as a NumPy array. Dense rows keep their type, and are not copied."""
-    return dense(rows) if isinstance(rows, SparseRows) else rows
-
-
 def as_matrix(rows: Any) -> Any:
     """Return the rows as a type that users and SciPy know: a NumPy array or a CSR array."""
     return rows.to_scipy() if isinstance(rows, SparseRows) else rows

@@ -202,8 +202,9 @@ def means(sums: ClusterSums, fallback: Array) -> Array:
         error += (before - (total - added)) + (part - added)
     with np.errstate(invalid="ignore", divide="ignore"):
         quotient = total / weights
-        product, product_error = two_product(quotient, weights)
-        remainder = ((total - product) - product_error) + error
+        lift = np.where(np.abs(total) < 2.0**-800, 2.0**300, 1)  # No rounding error underflows.
+        product, product_error = two_product(quotient * lift, weights)
+        remainder = ((total * lift - product) - product_error) / lift + error
         return np.where(weights > 0, quotient + remainder / weights, fallback)
 
 

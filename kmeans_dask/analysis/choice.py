@@ -126,7 +126,8 @@ def choose_k(
     kind = KernelKMeans if settings.get("kernel") else KMeans
     model = (kind() if estimator is None else clone(estimator)).set_params(**settings)
     points = open_for_fit(model, X, sample_weight)
-    for name in sorted({"n_clusters", "init", "n_init", "max_iter", "tol"} & set(settings)):
+    unused = {"n_clusters", "init", "n_init", "max_iter", "tol", "min_improvement", "sample_size"}
+    for name in sorted(unused & set(settings)):
         points.listener.warning(f"{name} has no effect on the choice of k. Leave it out.")
     with points as raw:
         raw.plan(rescans=True)

@@ -104,7 +104,9 @@ def label_writing(
         raise SettingError("X has chunks of unequal size. Rechunk it, or store `predict(X)`.")
     chunks = tuple(side[0] for side in points.block_sizes)
     if points.source.reads_in_order:  # Its blocks are not stored ones, so none has to be matched.
-        chunks = (chunks[0] * max(1, _TABLE_CHUNK_ROWS // chunks[0] // _width(results)),)
+        width = max(math.prod(result.shape) for result in results.values())
+        n_blocks = min(_TABLE_CHUNK_ROWS // width // chunks[0], len(points.block_sizes[0]))
+        chunks = (chunks[0] * max(1, n_blocks),)
     dims = points.source.dims or _default_dims(len(points.shape))
     with new_group(path, LABELS, consolidate=True) as group:
         attributes = copy_coordinates(points.source.coordinates(), dims, group, set(results))
@@ -126,10 +128,6 @@ def label_writing(
             )
             outputs.append(RowOutput(result, target))
         yield WriteRows(tuple(outputs))
-
-
-def _width(results: dict[str, PerRow]) -> int:
-    return max(math.prod(result.shape) for result in results.values())
 
 
 def _default_dims(rank: int) -> tuple[str, ...]:

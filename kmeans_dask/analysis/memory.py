@@ -28,8 +28,9 @@ from kmeans_dask.io.source import Source
 from kmeans_dask.model.model import is_describable
 from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory, model_bytes
 from kmeans_dask.solvers.lloyd import medians_memory
-from kmeans_dask.solvers.sample_sizes import coreset_rows, input_rows, minibatch_rows, score_rows
+from kmeans_dask.solvers.sample_sizes import input_rows, minibatch_rows, score_rows
 from kmeans_dask.solvers.sampling import all_count_once, draw_memory, rows_bytes, sample_bytes
+from kmeans_dask.solvers.training import held_rows
 
 #: A reported coordinate is held as a Python number in two lists, and as text in three forms.
 _BYTES_PER_REPORTED_VALUE = 130
@@ -87,8 +88,16 @@ class JobWorkload:
         return isinstance(self.estimator, KernelKMeans)
 
     @property
-    def coreset_rows(self) -> int:
-        return min(coreset_rows(self.k, self.width), self.points.n_rows)
+    def sample_size(self) -> int | None:
+        """The rows that the centres are found on, or None unless that is a sample."""
+        return plan_of(self.estimator, self.points).fit_settings.sample_size if self.fits else None
+
+    @property
+    def partitioned_sample_bytes(self) -> int:
+        """The bytes of a sample that is too large for one process, and so lies in the caches."""
+        size = self.sample_size or 0
+        is_held = held_rows(size, self.k, self.width) == size
+        return 0 if is_held else sample_bytes(size, self.feature_workload(1), is_scored=True)
 
     @property
     def most_iterations(self) -> int:
@@ -184,8 +193,9 @@ class Projection:
     least_reads : float
         How often the input is read if the fit takes one iteration.
     most_reads : float
-        How often it is read with as many iterations as the settings allow. Other initialisations
-        and metrics than the defaults take a few more scans.
+        How often it is read with as many iterations as the settings allow. Iterations on a sample
+        that is in memory read nothing. Other initialisations and metrics than the defaults take a
+        few more scans.
 
     Examples
     --------
@@ -247,9 +257,9 @@ def project_memory(
     cache_policy = plan_cache(
         dataset, later.cache, processes, points.in_memory, feature_row_bytes, work.looks_back
     )
-    kept = _kept(points, cache_policy, processes)
+    kept = _kept(work, cache_policy, processes)
     most = _most_bytes(work, cache_policy, kept.cached, at_init, later, threads, processes)
-    least_reads, most_reads = _reads(work, cache_policy, kept.reread)
+    least_reads, most_reads = _reads(work, cache_policy, kept, processes * at_init.cache)
     return Projection(at_init.least, most, kept.cached, kept.spilled, least_reads, most_reads)
 
 
@@ -259,17 +269,23 @@ class _Kept(NamedTuple):
     cached: int
     spilled: int
     reread: float  #: The fraction of the input that is neither cached nor spilled.
+    has_sample: bool  #: Whether the fit iterates on a sample for which there is room.
 
 
-def _kept(points: Points, cache_policy: CachePolicy, processes: int) -> _Kept:
+def _kept(work: JobWorkload, cache_policy: CachePolicy, processes: int) -> _Kept:
+    points, cache = work.points, cache_policy.cache_bytes
+    beside_sample = processes * cache - work.partitioned_sample_bytes
     stored = 0 if points.in_memory else points.nbytes
     spilled = _spilled_bytes(points, processes) if cache_policy.form == "none" else 0
     unspilled = stored * (1 - spilled / _stored_bytes(points))
     if cache_policy.form == "features":
         cached = cache_policy.all_rows_bytes
     else:
-        cached = int(min(unspilled, processes * room_for_rows(cache_policy.cache_bytes)))
-    return _Kept(cached, spilled, max(0, unspilled - cached) / points.nbytes)
+        cached = int(min(unspilled, processes * room_for_rows(cache)))
+    if cache_policy.form == "none":  # Then the rows give way to the sample.
+        cached = max(0, min(cached, beside_sample))
+    has_sample = bool(work.sample_size) and cached <= beside_sample
+    return _Kept(cached, spilled, max(0, unspilled - cached) / points.nbytes, has_sample)
 
 
 def _most_bytes(
@@ -289,11 +305,12 @@ def _most_bytes(
     points = work.points
     own_cached = cached / processes
     backend = current_backend(points.source)
-    bounded_rows = max(points.n_rows / processes, work.coreset_rows) if work.fits else 0
+    bounded_rows = (work.sample_size or points.n_rows / processes) if work.fits else 0
     bounds = bounded_rows * backend.most_accumulator_bytes_per_row(work.k, work.width)
+    own_sample = work.partitioned_sample_bytes / processes
     most = max(
-        at_init.least + min(own_cached, at_init.cache),
-        later.least + min(own_cached + bounds, later.cache),
+        at_init.least + min(own_cached + own_sample, at_init.cache),
+        later.least + min(own_cached + own_sample + bounds, later.cache),
     )
     n_blocks = math.prod(map(len, points.block_sizes))
     if cache_policy.form == "features" and n_blocks <= threads * processes:
@@ -302,20 +319,27 @@ def _most_bytes(
     return int(most)
 
 
-def _reads(work: JobWorkload, cache_policy: CachePolicy, reread: float) -> tuple[float, float]:
+def _reads(
+    work: JobWorkload, cache_policy: CachePolicy, kept: _Kept, cache_at_init: int
+) -> tuple[float, float]:
     """Return the fewest and the most times that the input is read.
 
-    `reread` is the fraction of the input that is neither cached nor spilled, and so is read again
-    by every scan.
+    `cache_at_init` is what the search for initial centres leaves of all the processes' caches.
     """
+    is_stored, reread = not work.points.in_memory, kept.reread
     keeps_only_features = cache_policy.form == "features" and not cache_policy.keeps_both
-    reads_to_look_back = work.looks_back and keeps_only_features and not work.points.in_memory
-    whole = 2 if reads_to_look_back else 1
+    whole = 2 if work.looks_back and keeps_only_features and is_stored else 1
     further = (_READS_OF_A_FIT if work.fits else _READS_OF_A_MODEL) - 1
-    fewest_iterations = 1 if work.fits else 0
+    if work.sample_size:  # Without room for the sample, its final inertia takes a scan too.
+        fewest_scans, most_scans = 0, 0 if kept.has_sample else work.most_iterations + 1
+    else:
+        fewest_scans, most_scans = int(work.fits), work.most_iterations
+    # Rows that make room for the search are read again in its scan, and in the one after it.
+    is_evicted = is_stored and kept.cached > room_for_rows(cache_at_init)
+    evicted = (1 - reread) * (1 - room_for_rows(cache_at_init) / kept.cached) if is_evicted else 0
     return (
-        whole + reread * (further + fewest_iterations),
-        whole + reread * (further + work.most_iterations),
+        whole + reread * (further + fewest_scans),
+        whole + reread * (further + most_scans) + 2 * evicted,
     )
 
 

@@ -201,7 +201,7 @@ class RowOutput(NamedTuple):
     """A per-row function, and the Zarr array that `WriteRows` fills with its values."""
 
     result: PerRow
-    target: Any  #: Its chunks must be the input's `block_sizes`.
+    target: Any  #: Its chunks must be the input's `block_sizes`, or a multiple for a table.
 
 
 class _RangeValues(NamedTuple):

@@ -66,13 +66,12 @@ def describe_plan(facts: dict[str, Any]) -> str:
     grid = f" on a grid of shape {facts['shape']}" if len(facts["shape"]) > 1 else ""
     least, most = format_bytes(facts["least_memory"]), format_bytes(facts["most_memory"])
     cached, spilled = format_bytes(facts["cached_bytes"]), format_bytes(facts["spilled_bytes"])
-    reads = f"{facts['least_reads']:g} to {facts['most_reads']:g}, as the iterations need"
+    reads = " to ".join(f"{n:g}" for n in sorted({facts["least_reads"], facts["most_reads"]}))
     return (
         f"# Data: {facts['n_rows']:,} rows{grid} × {facts['n_features']:,} features of "
         f"{facts['dtype']}, {format_bytes(facts['data_bytes'])} decoded.\n"
         f"# Chunks: up to {facts['chunk_rows']:,} rows each. Blocks to read: {facts['blocks']:,}.\n"
         f"# Projected memory per process: {least}, and up to {most} with caches.\n"
-        f"# Projected reads of the input: {'1' if facts['most_reads'] == 1 else reads}. "
-        f"Cached: {cached}. Spilled: {spilled}.\n"
+        f"# Projected reads of the input: {reads}. Cached: {cached}. Spilled: {spilled}.\n"
         f"# The job would {'run' if facts['action'] == 'run' else 'be skipped'}: {facts['reason']}."
     )

@@ -9,20 +9,26 @@ import numpy as np
 import pytest
 import scipy.optimize
 import zarr
+from dask.utils import parse_bytes
 from sklearn import metrics
+from sklearn.base import clone
 
 from kmeans_dask import (
     KMeans,
     MiniBatchKMeans,
+    assess,
     load_model,
     match_clusters,
     open_points,
     project_memory,
 )
+from kmeans_dask.analysis.memory import reserve_memory
 from kmeans_dask.analysis.scores import Agreement
+from kmeans_dask.engine.memory import MemoryPlan
 from kmeans_dask.errors import MemoryLimitError
 from kmeans_dask.io import resources
-from support import CountingStore, cli, refusal, store, write_job
+from kmeans_dask.solvers import sample_sizes
+from support import NO_CACHE, CountingStore, blobs, cli, refusal, store, write_job
 
 
 def allocated_by(work):
@@ -128,6 +134,42 @@ def test_a_large_estimate_takes_its_room_from_the_cache():
         many = KMeans.from_centers(np.random.default_rng(0).random((50_000, 100)))
         many.score(points)
         assert counted.reads == 2
+
+
+def projected_and_run(model, rows, limit):
+    """Run a job that cannot spill. Return its projection, its reads and its peak bytes."""
+    config = {"kmeans-dask.memory-limit": limit, "kmeans-dask.spill": "none", "num_workers": 2}
+    with dask.config.set(config), open_points(CountingStore(rows, 10_000).array) as points:
+        projected = project_memory(model, points, threads=2, limit=parse_bytes(limit))
+        reserve_memory(model, points)
+        clone(model).fit(rows[:2000])  # Loading the compiled code is no part of the peak.
+        peak = allocated_by(lambda: assess(model.fit(points), points))
+        return projected, points.traffic().rows_read / len(rows), MemoryPlan(0).least + peak
+
+
+@pytest.mark.parametrize("sample_size", [None, "auto", 0.5])
+def test_the_projection_covers_the_search_and_the_sample(sample_size):
+    model = KMeans(40, sample_size=sample_size, max_iter=3)
+    projected, reads, peak = projected_and_run(model, blobs(60_000, 16, spread=1)[0], NO_CACHE)
+    assert peak <= projected.most
+    assert projected.least_reads <= reads <= projected.most_reads == (4 if sample_size else 7)
+
+
+def test_the_projection_counts_the_rows_that_make_room_for_the_search():
+    rows = blobs(500_000, 8, spread=1)[0].astype("f4")
+    projected, reads, _ = projected_and_run(KMeans(250, max_iter=1), rows, "640MB")
+    assert (projected.cached, projected.least_reads) == (rows.nbytes, 1)
+    assert 1 < reads <= projected.most_reads <= 3
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_the_projected_reads_of_a_sample_that_stays_with_the_partitions(has_room, monkeypatch):
+    monkeypatch.setattr(sample_sizes, "MOST_HELD_VALUES", 2**12)
+    model = KMeans(8, sample_size=0.5, max_iter=3, min_improvement=0)
+    rows = blobs(40_000, 8, spread=1)[0]
+    projected, reads, _ = projected_and_run(model, rows, "520MB" if has_room else NO_CACHE)
+    assert projected.least_reads == 4
+    assert reads == projected.most_reads == (4 if has_room else 8)
 
 
 @pytest.mark.parametrize(

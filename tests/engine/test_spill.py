@@ -1,4 +1,4 @@
-"""Spill, boundary rows and samples. They change how much is read, and no bit of a result."""
+"""Spill, distance bounds and samples. They change how much is read, and no bit of a result."""
 
 import contextlib
 import resource
@@ -24,8 +24,6 @@ from kmeans_dask.engine.executor import drop_caches
 from kmeans_dask.engine.memory import MemoryEstimate
 from kmeans_dask.engine.spill import is_in_memory
 from kmeans_dask.errors import DataWarning, SettingError
-from kmeans_dask.solvers import initialization
-from kmeans_dask.solvers.assignment import margin_lost
 from support import CountingStore, bits_of, blobs, store
 
 X = blobs(40_000, k=12, spread=1.5)[0].astype("f4")
@@ -40,7 +38,7 @@ def expected():
 
 @contextlib.contextmanager
 def cramped(data, spill, cache=0, config=None, **options):
-    """Open points whose cache holds no chunk, and so many bytes of bounds and boundary rows."""
+    """Open points whose cache holds no chunk, and so many bytes of distance bounds."""
     with (
         dask.config.set({"kmeans-dask.spill": spill} | (config or {})),
         open_points(data, **options) as points,
@@ -112,42 +110,21 @@ def test_no_bit_depends_on_what_is_kept_or_dropped(seed, tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@settings(max_examples=40)
-@given(seed=st.integers(0, 9999), exponent=st.sampled_from([-165, -30, 0, 0, 140]))
-def test_a_row_whose_margin_outlasts_the_drift_keeps_its_label(backend, seed, exponent):
-    """On a line, the triangle inequality has no slack to hide a fault in."""
-    rng, backend = np.random.default_rng(seed), BACKENDS[backend]
-    line = rng.normal(size=int(rng.choice([1, 3, 40]))) * 10.0**exponent
-    rows, before = (
-        rng.normal(size=(3000, 1)) * line,
-        rng.normal(size=(rng.choice([2, 60]), 1)) * line,
-    )
-    after = before + rng.choice([-1, 1], (len(before), 1)) * 10.0 ** rng.uniform(-4, -1) * line
-    labels, margins = backend.centre_index(before).margins(rows)
-    np.testing.assert_array_equal(labels, backend.costs(rows, before).argmin(axis=1))
-    safe = margins > margin_lost(backend.centre_index(after), before)
-    np.testing.assert_array_equal(labels[safe], backend.costs(rows, after).argmin(axis=1)[safe])
-    # The check above is not empty: a row with an ample margin counts as safe.
-    nearest, second = np.sqrt(np.sort(backend.costs(rows, before))[:, :2]).T
-    is_ample = second - nearest > 4 * np.linalg.norm(after[0] - before[0])
-    assert safe.any() or not is_ample.any() or exponent < -150
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_boundary_rows_spare_most_reads(backend, expected):
+def test_bounds_keep_to_the_cache_when_nothing_spills(backend, expected):
     counted = CountingStore(X, 2000)
     with cramped(counted.array, "none", X.nbytes // 4, {"kmeans-dask.device": backend}) as points:
         model = clone(MODEL).fit(points)
-        assert reads_of(points) < 0.6 * model.n_iter_
-        assert 0 < points.traffic().state_bytes <= X.nbytes // 4
+        assert model.n_iter_ < reads_of(points) == counted.reads <= model.n_iter_ + 3
+        assert points.traffic().state_bytes <= X.nbytes // 4
     assert bits_of(model) == expected
 
 
-def test_kernel_features_have_boundary_rows_too(tmp_path):
-    model = KernelKMeans(6, kernel="rbf", n_components=24, tol=0, max_iter=30, init="random")
+@pytest.mark.parametrize("sample_size", [None, 5000])
+def test_kernel_features_that_are_not_kept_give_the_same_bits(sample_size, tmp_path):
+    model = KernelKMeans(6, kernel="rbf", n_components=24, max_iter=9, sample_size=sample_size)
     with cramped(store(tmp_path / "x.zarr", X, 2000), "none", 3_000_000) as points:
-        model.set_params(n_init=1).fit(points)
-        assert reads_of(points) < model.n_iter_
+        model.fit(points)
+        assert points.traffic().cached_bytes == 0
     assert bits_of(model) == bits_of(clone(model).fit(X))
 
 
@@ -325,14 +302,13 @@ def test_memory_is_used_again_only_when_no_view_of_it_is_left():
     assert recycled((2**17 - 1, 2), "f4").ctypes.data == address != second.ctypes.data
 
 
-def test_samples_spare_full_scans_and_keep_a_small_far_group(monkeypatch):
+def test_samples_spare_full_scans_and_keep_a_small_far_group():
     rows = np.random.default_rng(0).gamma(2, size=(1_200_000, 2)).astype("f4")
     rows[:5] += 3000
     model = KMeans(12).fit(rows)
     assert sorted(model.cluster_sizes_)[0] == 5
     with dask.config.set(num_workers=1):
         assert bits_of(KMeans(12).fit(open_points(rows, chunk_rows=77_777))) == bits_of(model)
-    monkeypatch.setattr(initialization, "growing_sizes", lambda *_: [])
-    without = KMeans(12).fit(rows)
-    assert model.inertia_ < 1.001 * without.inertia_
-    assert len(model.history_) == model.n_iter_ < without.n_iter_
+    converged = KMeans(12, init=model.cluster_centers_).fit(rows)
+    assert model.inertia_ < 1.003 * converged.inertia_
+    assert len(model.history_) == model.n_iter_ <= 4

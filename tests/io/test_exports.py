@@ -7,6 +7,7 @@ import subprocess
 import sys
 import uuid
 
+import dask
 import duckdb
 import numpy as np
 import pandas as pd
@@ -15,8 +16,10 @@ import pyarrow.parquet as pq
 import pytest
 import rasterio
 import xarray as xr
+import zarr
 
-from kmeans_dask import KMeans, defaults, export_labels, ingest, write_labels
+from kmeans_dask import KMeans, assess, defaults, export_labels, ingest, open_points, write_labels
+from kmeans_dask.analysis import labels as label_writing
 from kmeans_dask.io import columns
 from kmeans_dask.io.exports import ids, tables
 from support import blobs, cli, refusal, run, store, write_job
@@ -39,6 +42,33 @@ def table_job(folder, output, name="t.parquet", **columns):
         pq.write_table(table, folder / name, row_group_size=17)
     settings = {"columns": ["x", "y"], "id_column": "key" if "key" in columns else None}
     return write_job(folder, name, 3, input=settings, output=output)
+
+
+@pytest.mark.parametrize(
+    ("threads", "n_nearest", "most"), [(3, 1, 700), (7, 2, 1500), (2, 1, 9999)]
+)
+def test_a_tables_labels_are_right_where_partitions_split_their_chunks(
+    threads, n_nearest, most, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(label_writing, "_TABLE_CHUNK_ROWS", most)
+    monkeypatch.setattr(tables, "_TASK_ROWS", 450)
+    rows = blobs(2950, d=2, k=3)[0]
+    rows[690:910, 0] = rows[::37, 1] = np.nan
+    for name, part in zip("abc", np.split(rows, [333, 1801]), strict=True):
+        table = pa.table({"x": part[:, 0], "y": part[:, 1]})
+        pq.write_table(table, tmp_path / f"{name}.parquet", row_group_size=170)
+    model, path = KMeans(3, missing="skip").fit(rows), tmp_path / "labels.zarr"
+    points = open_points(tmp_path / "*.parquet", chunk_rows=100, missing="skip")
+    with dask.config.set(num_workers=threads), points:
+        assess(model, points, path, distances=True, n_nearest=n_nearest)
+    written = zarr.open_group(path, mode="r")
+    assert written["labels"].chunks == (min(most // n_nearest // 100 * 100, 3000),)
+    np.testing.assert_array_equal(written["labels"], model.labels_)
+    np.testing.assert_allclose(written["distance"], model.transform(rows).min(axis=1), 1e-6)
+    if n_nearest > 1:
+        np.testing.assert_array_equal(written["nearest"], model.nearest(rows, n_nearest)[0])
+    export_labels(path, tmp_path / "out/labels.parquet", data=points)
+    np.testing.assert_array_equal(pq.read_table(tmp_path / "out")["label"], model.labels_)
 
 
 KEYS = [

@@ -145,8 +145,12 @@ def test_short_lists_do_not_displace_a_frames_numbers(make):
 def test_what_pandas_keeps_beside_its_numbers():
     frame, expected = pd.DataFrame(ROWS).add_prefix("x"), bits_of(KMeans(3).fit(ROWS))
     table = pa.table(frame.set_axis(np.arange(120) ** 2))
-    for X in (table, pl.from_arrow(table), frame.astype(pd.SparseDtype(float, 0))):
+    for X in (table, pl.from_arrow(table)):
         assert bits_of(KMeans(3).fit(X)) == expected
+    # Sparse rows have a search of their own, and match dense ones from the same initial centres.
+    sparse, given = frame.astype(pd.SparseDtype(float, 0)), KMeans(3, init=ROWS[:3])
+    assert bits_of(given.fit(sparse)) == bits_of(given.fit(ROWS))
+    assert bits_of(KMeans(3).fit(sparse)) == bits_of(KMeans(3).fit(scipy.sparse.csr_array(ROWS)))
     with pytest.raises(DataError, match="column 'day'"):
         KMeans(3).fit(frame.assign(day=pd.Timestamp("2026")))
 

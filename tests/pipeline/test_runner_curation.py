@@ -57,7 +57,7 @@ def test_a_rasters_duplicates_are_numbered_over_the_whole_grid(tmp_path):
     [
         ("model={branching: 2}", "needs algorithm: hierarchical"),
         ("model={algorithm: hierarchical, size_max: 9}", "needs algorithm: balanced"),
-        ("model={algorithm: hierarchical, init: previous}", "initialises by splitting"),
+        ("model={algorithm: hierarchical, init: previous}", "finds its own initial"),
         ("model={algorithm: balanced, size_min: 9, size_max: 8}", "above size_max"),
         ("features={nystroem: {}}", "Remove curate.duplicates"),
         ("output.n_nearest=7", "only 6 clusters"),

@@ -36,6 +36,23 @@ def test_a_scaled_streamed_job_reads_at_most_five_times_besides_iterating(init, 
             )
 
 
+@pytest.mark.parametrize("sample_size", [None, "auto", 0.25])
+def test_a_default_job_that_keeps_nothing_reads_its_store_few_times(sample_size, tmp_path):
+    store(tmp_path / "x.zarr", blobs(100_000, 8, k=30, spread=1.5)[0].astype("f4"), 20_000)
+    with Served(tmp_path) as server:
+        sections = {"features": {"scale": "standard"}, "model": {"sample_size": sample_size}}
+        compute = {"memory_limit": NO_CACHE, "spill": "none"}
+        job = write_job(tmp_path, f"{server.url}/x.zarr", 100, compute=compute, **sections)
+        plan = json.loads(cli("run", job, "--dry-run", "--json").stdout)
+        said = cli("run", job, "--dry-run").stdout
+        server.gets.clear()
+        done = run(job)
+        [served] = {server.gets[f"/x.zarr/c/{block}/0"] for block in range(5)}
+    assert plan["least_reads"] <= served <= (4 if sample_size else 8)
+    assert ("reads of the input: 4. " in said) == (plan["most_reads"] == 4) == bool(sample_size)
+    assert done.bytes == run(write_job(tmp_path, "x.zarr", 100, "roomy", **sections)).bytes
+
+
 @pytest.mark.parametrize(("limit", "spill"), [("4GB", "auto"), (NO_CACHE, "s"), (NO_CACHE, "none")])
 def test_the_manifest_the_log_and_the_plan_give_the_reads(limit, spill, tmp_path):
     rows = blobs(30_000, k=8, spread=2)[0].astype("f4")

@@ -230,6 +230,13 @@ class ModelSection(Section):
             raise ValueError(f"{algorithm} cannot choose k. Give one n_clusters, or use lloyd")
         if algorithm == "hierarchical" and self.init != "auto":
             raise ValueError("hierarchical finds its own initial centres. Leave model.init out")
+        most = defaults.MOST_AUTO_CLUSTERS if self.n_clusters == "auto" else self.n_clusters or 0
+        most = max(most) if isinstance(most, list) else most
+        if isinstance(self.sample_size, int) and self.sample_size < most:
+            raise ValueError(
+                f"model.sample_size is {self.sample_size}, too few rows for {most} clusters. "
+                "Raise it, or set it to auto"
+            )
         if self.size_min and self.size_max and self.size_min > self.size_max:
             raise ValueError(f"size_min is {self.size_min}, above size_max, {self.size_max}")
         return self

@@ -15,10 +15,14 @@ from kmeans_pipeline.config.loader import keys_of
 
 #: Members of `Points` that are for the library's own code, and that no doc shows.
 INTERNAL = {
-    *("__init__", "backend", "dataset", "encoded", "executor", "plan", "raw", "run"),
-    *("run_together", "through", "transforms", "will_be_reused", "workload"),
+    *("__init__", "backend", "dataset", "encoded", "executor", "has_weights", "plan", "raw"),
+    *("run", "run_together", "through", "transforms", "will_be_reused", "workload"),
 }
 PRIVATE = {f"Points.{name}" for name in INTERNAL}
+#: These two estimators take neither setting, and only inherit a constant of that name.
+PRIVATE |= {
+    f"{a}KMeans.{b}" for a in ("Balanced", "MiniBatch") for b in ("min_improvement", "sample_size")
+}
 ROWS = np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float)
 
 

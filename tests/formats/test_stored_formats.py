@@ -130,7 +130,8 @@ def test_a_run_folder_is_listed_predicts_and_is_continued(copy):
     np.testing.assert_array_equal(continued.labels, labels)
     assert continued.read("metrics.json")["drift"]["largest_move"] == 0
     here = "--set", f"input.path={copy}/points.csv", "--set", f"output.path={copy}/again"
-    np.testing.assert_array_equal(run(old / "job.yaml", *here).labels, labels)
+    afresh = run(old / "job.yaml", *here).labels  # With no earlier run to take the numbers from.
+    assert len(set(zip(afresh, labels, strict=True))) == len(set(afresh)) == len(set(labels)) == 3
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,14 @@ FROM python:3.13-slim
 ARG EXTRAS=s3
 COPY . /source
 RUN pip install --no-cache-dir -c /source/requirements/run.txt "/source[${EXTRAS}]" \
-    && install -m 755 /source/docker/warm.sh /usr/local/bin/kmeans-dask-warm \
     && rm -r /source \
     && useradd --create-home --uid 10001 kmeans
 
 USER 10001
 WORKDIR /home/kmeans
-# It stays writable, because another kind of CPU compiles again.
+# It stays writable, because a CPU with another instruction set compiles again.
 ENV NUMBA_CACHE_DIR=/home/kmeans/.cache/numba
-RUN kmeans-dask-warm
+RUN kmeans-dask warm
 
 ENTRYPOINT ["kmeans-dask"]
 CMD ["--help"]

@@ -8,9 +8,10 @@ import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -24,6 +25,8 @@ from numpy.typing import NDArray
 T = TypeVar("T")
 #: Seconds.
 LONG_RUN = 10
+#: Release 0.2.0.
+RELEASE = "80cb0dc"
 COMMAND = str(Path(sys.executable).with_name("kmeans-dask"))
 
 
@@ -41,6 +44,15 @@ def apart(function: Callable[..., T], *arguments: Any) -> T:
     """Call in a new process, so that no library's idle threads slow another's."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+@contextlib.contextmanager
+def released(commit: str = RELEASE) -> Iterator[str]:
+    """A folder that holds the source of a commit."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=Path(__file__).parents[1])
+        subprocess.run(["tar", "-xC", folder, "--exclude=benchmarks"], input=archive, check=True)
+        yield folder
 
 
 class Usage(NamedTuple):

@@ -8,9 +8,7 @@ import contextlib
 import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -18,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import contenders
-from benchmarks.harness import print_header, print_row
+from benchmarks.harness import print_header, print_row, released
 from benchmarks.workloads import WORKLOADS, starting_rows
 
 ROOT = Path(__file__).parent.parent
@@ -79,9 +77,7 @@ def _round(ours: ProcessPoolExecutor, theirs: ProcessPoolExecutor, turn: int) ->
 def main(commit: str, rounds: int, kinds: list[str]) -> None:
     cases = {"fit": WORKLOADS, "default": WORKLOADS, "cluster": ("threads", "held", "streamed")}
     print_header(["Median seconds", "This checkout", commit, "Median ratio"])
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", commit, "kmeans_dask"], cwd=ROOT)
-        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+    with released(commit) as folder:
         with _contender(str(ROOT)) as ours, _contender(folder) as theirs:
             for kind in kinds or cases:
                 for name in cases[kind]:

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from kmeans_dask.io.listing import fingerprint_files as fingerprint_files
     from kmeans_dask.io.opening import fingerprint_input as fingerprint_input
     from kmeans_dask.io.opening import likely_categories as likely_categories
-    from kmeans_dask.io.resources import available_memory as available_memory
+    from kmeans_dask.machine import available_memory as available_memory
     from kmeans_dask.model.state import FitState as FitState
     from kmeans_dask.model.state import dump_state as dump_state
     from kmeans_dask.model.state import load_state as load_state
@@ -74,7 +74,7 @@ _HOMES = {
     "Scene": "analysis.plots",
     "Traffic": "engine.reductions",
     "assess": "analysis.evaluation",
-    "available_memory": "io.resources",
+    "available_memory": "machine",
     "check_export": "analysis.labels",
     "choose_k": "analysis.choice",
     "compare_fits": "analysis.drift",

@@ -45,6 +45,7 @@ from kmeans_dask.io.filesystems import Location, absolute
 from kmeans_dask.io.source import Region, region_shape, regions, row_indices
 from kmeans_dask.model.assigners import Assigner, Labels, Metric
 from kmeans_dask.model.model import Model
+from kmeans_dask.progress import tracked
 from kmeans_dask.solvers.sampling import LowestByGroup, RowsByGroup, ranks_within
 
 
@@ -135,7 +136,8 @@ def duplicates_in(points: Points, model: Model, threshold: float, parent: str) -
     with scratch_in(parent) as folder, executor.stage():
         runs = points.run(replace(shuffle, folder=folder))
         buckets = (bucket_segments(bucket, runs) for bucket in range(shuffle.n_buckets))
-        return DuplicateRows.joined(list(executor.map(comparer, buckets)))
+        found = tracked(executor.map(comparer, buckets), "Comparing", shuffle.n_buckets, "buckets")
+        return DuplicateRows.joined(list(found))
 
 
 def _lazy_duplicates(points: Points, model: Model, threshold: float, parent: str) -> Any:

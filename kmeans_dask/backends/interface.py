@@ -131,14 +131,18 @@ class CentreIndex:
 
     def costs(self, rows: Array) -> Array:
         """Return the rows × centres matrix of costs."""
-        return distances.costs(rows, self.centres, self.norm)
+        return self.backend.costs(rows, self.centres, self.norm)
 
     def least_of(self, costs: Array, count: int) -> Array:
         """Return the column numbers of each row's `count` smallest costs, smallest first.
 
         Of equal costs, the one in the lowest column comes first.
         """
-        return np.argsort(costs, axis=1, kind="stable")[:, :count]
+        if count == 1:
+            return costs.argmin(axis=1)[:, None]
+        owners, columns = np.nonzero(costs <= np.partition(costs, count - 1)[:, count - 1, None])
+        columns = columns[np.lexsort((costs[owners, columns], owners))]
+        return columns[owners.searchsorted(np.arange(len(costs)))[:, None] + np.arange(count)]
 
     def moved_to(self, centres: Array, work_per_row: float | None = None) -> "CentreIndex":
         """Return the index for a later iteration's centres, reusing what still applies.
@@ -146,7 +150,7 @@ class CentreIndex:
         `work_per_row` is a hint that changes only the speed. It says how much searching the last
         iteration took: the sum of `ClusterAccumulator.work`, divided by the number of rows.
         """
-        return type(self)(self.backend, centres, self.norm)
+        return self.backend.centre_index(centres, self.norm)
 
     def accumulator(self, splitters: Array, keep: bool) -> "ClusterAccumulator":
         """Return a new object that labels chunks by these centres, and sums each cluster's rows.

@@ -27,6 +27,7 @@ from dask.task_spec import Task, TaskRef
 from distributed import get_worker
 from distributed.protocol.pickle import dumps, loads
 
+from kmeans_dask import progress
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.engine.chunks import Blocks
 from kmeans_dask.engine.config import close_worker_locals
@@ -39,7 +40,7 @@ from kmeans_dask.engine.memory import (
     room_for_rows,
 )
 from kmeans_dask.engine.reductions import Scan, ScanResult
-from kmeans_dask.engine.workers import POLL_SECONDS, WorkerLostError, Workers
+from kmeans_dask.engine.workers import POLL_SECONDS, PROGRESS_METRIC, WorkerLostError, Workers
 from kmeans_dask.errors import ClusterUnavailableError, MemoryLimitError
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.source import StoredSource
@@ -87,6 +88,18 @@ def merge_results(payload: TaskPayload, *results: ScanResult | None) -> ScanResu
     return merge_all(loads(payload.pickled_scan), *results)
 
 
+def _reporting_worker() -> Any:
+    """Return this task's worker, whose heartbeats now carry its progress at no further cost."""
+    worker = get_worker()
+    worker.metrics[PROGRESS_METRIC] = progress.counts
+    return worker
+
+
+def _run_call(function: Callable[[Any], Result], item: Any) -> Result:
+    _reporting_worker()
+    return function(item)
+
+
 class _DeltaBase(NamedTuple):
     """The partial result of an earlier scan, kept so that only the change from it need be sent.
 
@@ -130,7 +143,7 @@ class WorkerPartitions:
         Return None if the scan must be sent again: either `inputs` is None and a chunk is not
         cached, or this worker no longer has that earlier result.
         """
-        began, scan, worker = time.perf_counter(), loads(payload.pickled_scan), get_worker()
+        began, scan, worker = time.perf_counter(), loads(payload.pickled_scan), _reporting_worker()
         for name in set(self._delta_bases) - scan.live_states:
             self._delta_bases.pop(name, None)
         base = self._delta_bases.pop(scan.delta_key or "", None)
@@ -344,7 +357,7 @@ class ClusterExecutor(Executor):
     def _try_calls(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
         name, workers = f"kmeans-call-{uuid.uuid4().hex}", set(self._workers.ready())
         # Each item is wrapped in a partial, or Dask would look for keys inside it.
-        calls = (functools.partial(function, item) for item in items)
+        calls = (functools.partial(_run_call, function, item) for item in items)
         graph = {(name, i): Task((name, i), call) for i, call in enumerate(calls)}
         futures = self._submit(graph, list(graph))
         try:

@@ -22,7 +22,7 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from kmeans_dask import defaults
-from kmeans_dask.backends import BACKENDS, backend_named
+from kmeans_dask.backends import DEVICES, backend_named
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.filesystems import is_url, refuse_secrets
@@ -35,7 +35,7 @@ def current_backend(source: Source | None = None) -> Backend:
     It accepts the kind of rows that `source` has. Without a `source`, it is for NumPy arrays, such
     as centres.
     """
-    return backend_named(dask.config.get("kmeans-dask.device", next(iter(BACKENDS))), source)
+    return backend_named(dask.config.get("kmeans-dask.device", DEVICES[0]), source)
 
 
 def configured_memory_limit() -> int | None:
@@ -116,7 +116,10 @@ def usable_client() -> Any:
 
 def local_scheduler() -> Callable[..., Any] | None:
     """Return the `get` function of Dask's configured scheduler, unless that is a cluster."""
-    return None if _worker() or _client() else get_scheduler()
+    # Asked about no configured scheduler, or about threads, Dask would import `distributed`.
+    if dask.config.get("scheduler", None) in (None, "threads") or _worker() or _client():
+        return None
+    return get_scheduler()
 
 
 def threads() -> int:

@@ -22,6 +22,7 @@ import dask.local
 import dask.threaded
 from dask.task_spec import Task
 
+from kmeans_dask import progress
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
 from kmeans_dask.engine import config
@@ -116,6 +117,8 @@ class Partition(config.WorkerLocal):
                 for accumulator in by_depth.get(depth, ()):
                     accumulator.add(lineage[depth])
                 workspace.shared.clear()
+                if depth == len(scan.transforms):
+                    scan.task.advance(len(lineage[depth].rows))
                 workspace.lineage = lineage = {}  # Free this chunk before the next one is read.
         except CacheMissError:
             return None
@@ -408,11 +411,12 @@ class Executor(ABC):
         """
         results, fused = self.scan_plan.fuse(queries)
         if fused:
-            scan, estimate = self._prepare(fused)
-            # A Dask array need not be computed if the partitions have cached all of its rows.
-            may_skip_inputs = self._streams_inputs and self._all_rows_cached
-            from_caches = self._execute(scan, with_inputs=False) if may_skip_inputs else None
-            result = from_caches or self._execute(scan, with_inputs=True)
+            with progress.track("Scanning", self.dataset.rows.n_rows) as task:
+                scan, estimate = self._prepare(fused, task)
+                # A Dask array need not be computed if the partitions have cached all of its rows.
+                may_skip_inputs = self._streams_inputs and self._all_rows_cached
+                from_caches = self._execute(scan, with_inputs=False) if may_skip_inputs else None
+                result = from_caches or self._execute(scan, with_inputs=True)
             assert result is not None
             self._record(result, listener, computed_inputs=self._streams_inputs and not from_caches)
             self._return_freed_memory(estimate.n_bytes)
@@ -420,7 +424,7 @@ class Executor(ABC):
         self.scan_plan.remember(queries, results)
         return [results[query.key] for query in queries]
 
-    def _prepare(self, queries: list[Query]) -> tuple[Scan, MemoryEstimate]:
+    def _prepare(self, queries: list[Query], task: progress.Task) -> tuple[Scan, MemoryEstimate]:
         """Reserve memory for the queries, or raise `MemoryLimitError` if they do not fit.
 
         Return the scan that computes them all, and the sum of their memory estimates.
@@ -432,7 +436,7 @@ class Executor(ABC):
             live_states = frozenset(key.name for key in self._state_keys)
         transforms = max((query.transforms for query in queries), key=len)
         policy = self.cache_policy(transforms)
-        scan = Scan(tuple(queries), transforms, live_states, policy, self.memory.blocks_ahead)
+        scan = Scan(tuple(queries), transforms, live_states, policy, self.memory.blocks_ahead, task)
         return scan, total
 
     def _record(self, result: ScanResult, listener: Listener, computed_inputs: bool) -> None:

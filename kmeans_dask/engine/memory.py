@@ -20,8 +20,8 @@ from kmeans_dask.backends.reference.arrays import ceil_div
 from kmeans_dask.engine.chunks import row_ranges
 from kmeans_dask.errors import MemoryLimitError
 from kmeans_dask.io.dataset import Dataset, auto_chunk_rows
-from kmeans_dask.io.resources import available_memory
 from kmeans_dask.io.source import BlockSizes, RowSizes, Source, regions
+from kmeans_dask.machine import available_memory
 
 #: The bytes of a Python process with NumPy, Numba, Dask and Zarr loaded.
 _BASELINE = 300 * 2**20

@@ -20,6 +20,7 @@ from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.chunks import Chunk, Digests, Lineage, Transforms, begins_with, digests
 from kmeans_dask.engine.memory import CachePolicy, MemoryEstimate, Reservation, Workload
+from kmeans_dask.progress import Task
 
 Partial = TypeVar("Partial")
 Result = TypeVar("Result")
@@ -263,6 +264,7 @@ class Scan:
     live_states: frozenset[str]  #: The names of the `StateKey`s in use. Other state is freed.
     cache_policy: CachePolicy
     blocks_ahead: int  #: How many blocks each thread reads ahead.
+    task: Task  #: It counts the rows that are done.
 
     @property
     def delta_key(self) -> str | None:

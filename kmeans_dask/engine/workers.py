@@ -12,12 +12,14 @@ import platform
 import sys
 import time
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from distributed import KilledWorker
 from distributed.comm import CommClosedError
 
+from kmeans_dask import progress
 from kmeans_dask.defaults import PACKAGES, READERS
 from kmeans_dask.engine import config
 from kmeans_dask.engine.executor import Resources, drop_caches
@@ -33,6 +35,8 @@ _HEARTBEATS_PER_SECOND = 200
 #: How long to wait for workers to remove their spill files. A worker that takes longer removes them
 #: when Dask frees its partitions.
 _CLEANUP_SECONDS = 2.0
+#: The name under which a worker's heartbeat holds its `progress.counts`.
+PROGRESS_METRIC = "kmeans-dask"
 
 
 class WorkerLostError(Exception):
@@ -66,6 +70,7 @@ class Workers:
         limit = min(filter(None, [*limits, config.configured_memory_limit()]), default=None)
         return Resources(len(threads), sum(threads.values()), limit)
 
+    @progress.track("Waiting for a worker")
     def ready(self) -> dict[str, int]:
         """Return the number of threads of each running worker, by its address.
 
@@ -109,6 +114,8 @@ class Workers:
             previous = self._listed
             self._listed = self._call(self._client.scheduler.identity, n_workers=-1)["workers"]
             self._listed_at = time.monotonic()
+            counts = (w["metrics"].get(PROGRESS_METRIC, {}) for w in self._listed.values())
+            progress.done_on_workers = sum(map(Counter, counts), Counter[str]())
             self._remove_silent(previous)
             self._relieve_paused()
         return self._listed

@@ -31,6 +31,7 @@ from kmeans_dask.io.source import (
     regions,
     regular_blocks,
 )
+from kmeans_dask.progress import tracked
 
 
 class ArrayReader(ABC):
@@ -198,6 +199,7 @@ class FlattenedMaps(ArrayReader):
         """Scan the array, and return a mask of the cells that have a value in some row."""
         blocks = regions(regular_blocks(self._grid, self.unit[:-1], _BLOCK_VALUES // self.unit[-1]))
         found = map_with_fallback(options.map_on_workers, self._present_in, blocks)
+        found = tracked(found, "Looking for cells with values", len(blocks), "blocks")
         return functools.reduce(np.logical_or, found, np.zeros(self.unit[-1], bool))
 
     def _present_in(self, region: Region) -> Array:

@@ -27,6 +27,7 @@ from kmeans_dask.io.filesystems import (
     wait_for_new_times,
 )
 from kmeans_dask.io.manifest import Manifest, digest_files
+from kmeans_dask.progress import tracked
 
 #: The files that mark a folder as a Zarr array or group.
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
@@ -193,7 +194,7 @@ class _Walk:
 
     def files(self) -> dict[str, FileVersion]:
         """Return the version of each file, by path below the root, in natural order."""
-        found = self._below("", {0}, ())
+        found = tracked(self._below("", {0}, ()), "Listing", None, "files")
         return dict(sorted(found, key=lambda file: natural_order(file[0])))
 
     def _with_skips(self, states: set[int]) -> set[int]:

@@ -23,6 +23,7 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError, InputNotReadyError, KMeansDaskError, SettingError
 from kmeans_dask.io.filesystems import FileVersion, Location, absolute, filesystem, is_http, is_url
+from kmeans_dask.progress import tracked
 
 #: Bytes to fetch beyond each read of a remote file. It is small, because the readers of Parquet,
 #: HDF5 and TIFF ask for the ranges that they need.
@@ -391,7 +392,7 @@ def digest_files(
     gives neither an ETag nor a time.
     """
     total = hashlib.sha256(repr(extra).encode())
-    for name, version in versions:
+    for name, version in tracked(versions, "Fingerprinting", None, "files"):
         by_content = content or not version.mark
         state = hash_content(name) if by_content else (version.size, version.mark)
         total.update(repr((name, state)).encode())

@@ -2,76 +2,24 @@
 
 import bisect
 import collections
-import contextlib
 import ctypes
 import functools
 import itertools
 import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-import dask
-import psutil
-from dask.utils import parse_bytes
-
 from kmeans_dask.errors import DataError, StoreUnavailableError
-
-
-@functools.cache
-def available_memory() -> int:
-    """Return the bytes of memory that this process may use.
-
-    It is the default memory limit: the machine's memory, or the limit that a container, systemd or
-    Slurm has set through a control group, if that is lower. It is measured once per process.
-
-    Returns
-    -------
-    int
-        The limit in bytes.
-
-    Examples
-    --------
-    >>> from kmeans_dask import available_memory
-    >>> available_memory() > 2**20
-    True
-    """
-    machine = psutil.virtual_memory().total
-    return min(machine, cgroup_memory_limit() or machine)
-
-
-def cgroup_memory_limit(root: Path = Path("/")) -> int | None:
-    """Return the lowest memory limit of the process's cgroup and its parents, or None.
-
-    Dask reads only the top cgroup's limit, which is right in a container but not under Slurm or
-    systemd.
-    """
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:  # Not Linux.
-        return None
-    limits = []
-    for membership in memberships:
-        _, controllers, path = membership.split(":", 2)
-        if not controllers:  # Version 2
-            top, names = root / "sys/fs/cgroup", ["memory.max", "memory.high"]
-        elif "memory" in controllers.split(","):
-            top, names = root / "sys/fs/cgroup/memory", ["memory.limit_in_bytes"]
-        else:
-            continue
-        group = PurePosixPath(path.lstrip("/"))
-        for file in (top / folder / name for folder in (group, *group.parents) for name in names):
-            # A group without a limit has no such file, or the word "max" in it.
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int(file.read_text()))
-    return min(limits, default=None)
+from kmeans_dask.machine import available_memory
 
 
 def process_limit() -> int:
     """Return the setting `kmeans-dask.memory-limit` in bytes, or else the available memory."""
+    import dask
+
     limit = dask.config.get("kmeans-dask.memory-limit", None)
-    return parse_bytes(limit) if limit else available_memory()
+    return dask.utils.parse_bytes(limit) if limit else available_memory()
 
 
 def return_freed_memory() -> None:

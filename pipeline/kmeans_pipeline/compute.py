@@ -12,6 +12,7 @@ from dask.utils import parse_bytes
 
 from kmeans_dask import Listener, available_memory
 from kmeans_dask.errors import ClusterUnavailableError
+from kmeans_dask.progress import track
 from kmeans_pipeline.config.schema import ComputeSection
 from kmeans_pipeline.errors import JobError
 
@@ -102,6 +103,7 @@ def _silence_dask(stack: contextlib.ExitStack) -> None:
     stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
 
 
+@track("Starting the workers")
 def _start_local_cluster(stack: contextlib.ExitStack, settings: ComputeSection) -> Any:
     """Start and return a Dask cluster on this machine. It stops when `stack` closes."""
     from distributed import LocalCluster
@@ -155,7 +157,8 @@ def _connect(stack: contextlib.ExitStack, address: Any, settings: ComputeSection
     # An adaptive cluster starts workers only for waiting tasks, so submit some trivial ones.
     placeholders = client.map(abs, range(n_wanted), pure=False)
     try:
-        client.wait_for_workers(n_wanted, timeout=settings.timeout)
+        with track(f"Waiting for {n_wanted} worker{'s' * (n_wanted > 1)}"):
+            client.wait_for_workers(n_wanted, timeout=settings.timeout)
     except (TimeoutError, OSError) as error:
         shortage = "no workers" if n_wanted == 1 else f"fewer than {n_wanted} workers"
         raise ClusterUnavailableError(

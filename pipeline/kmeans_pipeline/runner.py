@@ -1,56 +1,23 @@
-"""Running a job: take the lock, skip or fill a run folder, publish it, and prune older runs."""
+"""Running a job: take the lock, skip it or make an attempt, and prune older runs.
+
+A skip must be quick, so this module imports the libraries that compute only once it needs them.
+"""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
 
-import kmeans_dask
-from kmeans_dask import Points
-from kmeans_dask.analysis.memory import reserve_memory
-from kmeans_dask.errors import DataError, FormatError
-from kmeans_dask.io.copies import remove_other_copies
-from kmeans_dask.io.manifest import Manifest
-from kmeans_pipeline.compute import computing, limited
-from kmeans_pipeline.config.loader import unused_key_warnings
+from kmeans_dask.errors import FormatError
 from kmeans_pipeline.config.schema import Job
-from kmeans_pipeline.errors import ChecksFailedError, InputChangedError, LockedError, describe
+from kmeans_pipeline.errors import ChecksFailedError, LockedError
 from kmeans_pipeline.events import RunListener
-from kmeans_pipeline.report import page
-from kmeans_pipeline.report.page import update_headline, write_report
 from kmeans_pipeline.runs.files import Checkpoints
 from kmeans_pipeline.runs.history import (
-    FAILED_CHECKS,
     Fingerprint,
     History,
-    now,
-    short_digest,
-    write_job,
 )
-from kmeans_pipeline.runs.journal import Journal, Result, describe_reads, reads_of
+from kmeans_pipeline.runs.journal import Result
 from kmeans_pipeline.runs.lock import locked
 from kmeans_pipeline.runs.monitoring import monitored
-from kmeans_pipeline.stages.checks import (
-    Comparison,
-    checks_of,
-    compare_with_fit,
-    compare_without_previous,
-    continue_previous,
-    failures,
-    metrics_of,
-    warn_of_drift,
-)
-from kmeans_pipeline.stages.fit import (
-    choose,
-    estimator_for,
-    fit,
-    labelling_model,
-    previous_model,
-    warm_start,
-)
-from kmeans_pipeline.stages.load import input_digest, list_input, open_input, open_new_files
-
-#: The folder, inside the job's, in which `output.incremental` caches each file's labels.
-_LABELLED = "labelled"
+from kmeans_pipeline.stages.load import input_digest, list_input
 
 
 def run_job(job: Job, result: Result, listener: RunListener, force: bool = False) -> None:
@@ -58,11 +25,15 @@ def run_job(job: Job, result: Result, listener: RunListener, force: bool = False
 
     `result` is filled in as the run proceeds, so that the caller has it after an error too.
     """
-    with limited(job.compute), monitored(job, result, listener):
+    # Of the limits, only the timeout for remote stores applies before the attempt.
+    is_remote = "://" in job.model_dump_json(exclude={"compute"})
+    with _limited(job) if is_remote else contextlib.nullcontext(), monitored(job, result, listener):
         history, manifest = History.of(job), list_input(job)
         fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
         with locked(history.folder, job.compute.timeout) as confirm_lock:
             for run in history.mark_abandoned():
+                from kmeans_pipeline.report.page import update_headline
+
                 update_headline(run, may_create=job.output.report)
             reason, latest = history.reason_to_run(fingerprint, force), history.latest()
             if reason is None and latest:
@@ -74,8 +45,11 @@ def run_job(job: Job, result: Result, listener: RunListener, force: bool = False
                 _tidy(job, history)
                 return
             try:
-                attempt = Attempt(job, manifest, history, fingerprint, result, listener)
-                attempt.complete(reason, confirm_lock)
+                from kmeans_pipeline.attempt import Attempt
+
+                with _limited(job):
+                    attempt = Attempt(job, manifest, history, fingerprint, result, listener)
+                    attempt.complete(reason, confirm_lock)
             except ChecksFailedError:
                 _tidy(job, history)
                 raise
@@ -89,254 +63,13 @@ def run_job(job: Job, result: Result, listener: RunListener, force: bool = False
             _tidy(job, history)
 
 
+def _limited(job: Job) -> contextlib.AbstractContextManager[None]:
+    from kmeans_pipeline.compute import limited
+
+    return limited(job.compute)
+
+
 def _tidy(job: Job, history: History) -> None:
     """Remove the job's checkpoints, and the runs that `output.keep_last` no longer keeps."""
     Checkpoints(history.folder, "").clear()
     history.prune(job.output.keep_last)
-
-
-class Attempt:
-    """One run of a job, from creating its folder to publishing it.
-
-    The constructor creates the folder, so the caller must hold the job's lock. `manifest` lists the
-    input's files, and `result` is filled in as the run proceeds. Whether the run succeeds or fails,
-    its manifest.json and any report record the outcome.
-    """
-
-    def __init__(
-        self,
-        job: Job,
-        manifest: Manifest,
-        history: History,
-        fingerprint: Fingerprint,
-        result: Result,
-        listener: RunListener,
-    ) -> None:
-        if manifest.snapshot:  # The version is pinned, so that the saved job reads the same rows.
-            pinned = job.input.model_copy(update={"version": manifest.snapshot.version})
-            job = job.model_copy(update={"input": pinned})
-        self.job = job
-        self.manifest = manifest
-        self.history = history
-        self.fingerprint = fingerprint
-        self.result = result
-        self.reads: dict[str, Any] = {}
-        self.published = history.latest()
-        self.labelled: Any = None  #: The points, if the run is incremental.
-        self.choice: dict[str, Any] | None = None  #: How k was chosen, if it was.
-        self.comparison: Comparison | None = None  #: How the fit differs from the previous run.
-        # Checkpoints of a warm start are valid only after the same previous run.
-        after = self.published and job.model.init == "previous" and self.published.folder.name
-        key = short_digest([str(fingerprint), after or None])
-        self.checkpoints = Checkpoints(history.folder, key)
-        self.run = history.begin(job, fingerprint)
-        self.folder, self.journal = self.run.folder, Journal(self.run.folder, listener)
-        result.run_dir = self.folder.location
-
-    def complete(self, reason: str | None, confirm_lock: Callable[[], None]) -> None:
-        """Do the run's work and publish it, or record why that failed and raise.
-
-        `reason` says why the job was not skipped, for the log. `confirm_lock` is called before
-        publishing, and raises if the job's lock has been lost.
-        """
-        with self.journal:
-            try:
-                self.journal.notice(f"Running, because {reason}.")
-                write_job(self.run, self.job, has_previous=False)
-                self._record_input()
-                self._work_on_unchanged_input()
-                failed = "; ".join(failures(self.result.metrics["checks"]))
-                self._conclude(failed, confirm_lock)
-            except BaseException as error:
-                self._record_failure(error)
-                raise
-        if failed:
-            raise ChecksFailedError(
-                f"A check failed: {failed}. The run is kept in {self.folder.location}, and is not "
-                "published. To accept it, use `kmeans-dask promote`."
-            )
-        if self.labelled:
-            self.labelled.forget_others()
-
-    def _record_input(self) -> None:
-        manifest, version = self.manifest, self.job.input.version
-        n_files = len(manifest.files) or None
-        self.run.record(input={"format": manifest.format, "n_files": n_files, "version": version})
-        if manifest.snapshot:
-            self.journal.notice(f"Reading version {version} of the {manifest.format} table.")
-
-    def _conclude(self, failed: str, confirm_lock: Callable[[], None]) -> None:
-        """Finish the run's manifest.json and report, and publish the run if every check passed.
-
-        `failed` describes the checks that failed, and is empty if none did. `confirm_lock` raises
-        if the job's lock has been lost.
-        """
-        facts = self.result.facts() | self._closing_facts() | {"reads": self.reads}
-        if failed:
-            error = f"{FAILED_CHECKS}{failed}."
-            self.run.finish(status="failed", exit_code=4, error=error, **facts)
-        else:
-            confirm_lock()
-            self.run.finish(status="succeeded", exit_code=0, **facts)
-        update_headline(self.run)
-        if not failed:
-            self.journal.flush()
-            self.history.publish(self.run)
-
-    def _closing_facts(self) -> dict[str, Any]:
-        journal = self.journal
-        return {"finished": now(), "timings": journal.timings, "warnings": journal.warnings}
-
-    def _work_on_unchanged_input(self) -> None:
-        """Do the run's work, and raise `InputChangedError` if the input changed meanwhile."""
-        changed = InputChangedError(
-            f"{self.job.input.path} changed during the run, so the run is not published. "
-            "Try again when it is complete."
-        )
-        try:
-            self._work()
-        except DataError as error:  # A store that is being rewritten can look damaged.
-            if self._input_has_changed():
-                raise changed from error
-            raise
-        if self._input_has_changed():
-            raise changed
-
-    def _input_has_changed(self) -> bool:
-        try:
-            digest = input_digest(self.job, self.manifest.current(), self.journal)
-            return digest != self.fingerprint.input
-        except DataError:
-            return True
-
-    def _work(self) -> None:
-        """Run the stages: load, fit, label, evaluate, export, sample and report."""
-        job, folder, journal = self.job, self.folder, self.journal
-        for message in unused_key_warnings(job, self.manifest):
-            journal.warning(message)
-        labels, exported = folder.of("labels.zarr"), job.output.exported_name
-        with computing(job.compute, journal):
-            with journal.stage("load"):
-                saved = labelling_model(job, job.model.path) if job.model.path else None
-                points = self._load(saved)
-            with points:  # The cache is freed before the export, which needs the memory.
-                points.check_workers(folder.location)
-                with journal.stage("fit"):
-                    model = self._adopt(saved, points) if saved else self._fit(points)
-                with journal.stage("label"):
-                    found = self._label(model, points, labels)
-                with journal.stage("evaluate"):
-                    self._evaluate(model, points, found)
-                if job.output.report:
-                    scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
-                self.reads = reads_of(points)
-            journal.notice(describe_reads(self.reads))
-            if exported:
-                layout = job.output.model_dump(include={"partition_by_cluster", "escape_formulas"})
-                with journal.stage("export"):
-                    kmeans_dask.export_labels(labels, folder.of(exported), data=points, **layout)
-            if job.exports_sample:
-                with journal.stage("sample"):
-                    kmeans_dask.export_sample(labels, folder.of("sample.parquet"), points)
-        if job.output.report:
-            with journal.stage("report"):
-                maps = kmeans_dask.label_maps(labels) if len(points.shape) > 1 else None
-                write_report(self.run, journal, job, self.result.metrics, model, scene, maps)
-
-    def _load(self, saved: Any) -> Points:
-        """Open the input, and check that its labels can be exported.
-
-        `saved` is the model of `model.path`, or None if the job fits one. An incremental job also
-        labels its new files here. Converted copies of earlier inputs are removed.
-        """
-        job, journal, home = self.job, self.journal, self.history.folder
-        if job.output.incremental:
-            cache = home.of(_LABELLED)
-            points = self.labelled = open_new_files(job, self.manifest, saved, cache, journal)
-        else:
-            points = open_input(job, journal, self.manifest, convert_in=home.location)
-        remove_other_copies(home.location, keep=points.source.copy)
-        journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
-        if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
-            journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
-        if job.output.exported_name or job.input.id_column:
-            kmeans_dask.check_export(points, job.output.exported_name)
-        if job.output.export in ("csv", "parquet") and not points.dataset.ids:
-            journal.notice("The export's ids count rows from 0. For others, set input.id_column.")
-        return points
-
-    def _adopt(self, saved: Any, points: Points) -> Any:
-        """Copy the model of `model.path` into the run's folder, and return it ready to label.
-
-        The model is changed in place to use the job's `input.missing`. Memory is reserved for
-        labelling `points`.
-        """
-        saved.save(self.folder.of("model.zarr"))
-        saved.set_params(missing=self.job.input.missing)
-        reserve_memory(saved, points)
-        return saved
-
-    def _fit(self, points: Points) -> Any:
-        """Fit the job's model, give it the previous run's cluster numbers, and save it."""
-        job, journal = self.job, self.journal
-        model, previous = estimator_for(job), previous_model(job, self.history, points, journal)
-        if previous:
-            previous.save(self.folder.of("previous.zarr"))
-            write_job(self.run, job, has_previous=True)
-        self.choice = choose(job, model, points, journal)
-        if job.model.init == "previous":
-            warm_start(model, previous, points, journal)
-        reserve_memory(model, points)
-        self.result.resumed_from = fit(model, points, self.checkpoints, journal)
-        if previous:
-            self.comparison = continue_previous(job, model, previous, points)
-        else:
-            self.comparison = compare_without_previous(job, self.history, model, points)
-        model.save(self.folder.of("model.zarr"))
-        return model
-
-    def _label(self, model: Any, points: Points, labels: str) -> dict[str, Any]:
-        """Write the labels to the path `labels`, and return the metrics from the same scan."""
-        job, duplicates, sample = self.job, self.job.curate.duplicates, self.job.curate.sample
-        return kmeans_dask.assess(
-            model,
-            points,
-            labels,
-            distances=bool(job.output.exported_name) or job.exports_sample,
-            n_nearest=job.output.n_nearest,
-            duplicates_within=duplicates.threshold if duplicates else None,
-            n_sampled=sample.n_rows if sample else None,
-            random_state=job.seed,
-        ).metrics
-
-    def _evaluate(self, model: Any, points: Points, found: dict[str, Any]) -> None:
-        """Apply the job's checks, and write metrics.json and the table of clusters.
-
-        `found` holds the metrics that `_label` returned. A failed check is recorded, and not
-        raised.
-        """
-        job, comparison = self.job, self.comparison
-        if comparison is None:
-            comparison = compare_with_fit(job, model, points)
-            warn_of_drift(comparison.inputs or {}, points.n_rows, self.journal)
-        metrics = metrics_of(job, model, points, found, self.journal, self.choice, comparison)
-        metrics["checks"] = checks_of(job, metrics, comparison, self.published)
-        self.result.metrics = metrics
-        self.folder.write_json("metrics.json", metrics)
-        self.folder.write(page.CLUSTERS_FILE, page.cluster_table(metrics))
-
-    def _record_failure(self, error: BaseException) -> None:
-        status = "failed" if isinstance(error, Exception) else "interrupted"
-        reason = str(error) or type(error).__name__
-        self.journal.record("ERROR", f"The run ended as {status}: {reason}")
-        with contextlib.suppress(OSError):  # The disk may be what failed.
-            if isinstance(error, InputChangedError):
-                self.checkpoints.clear()
-            else:
-                self.checkpoints.flush()
-        with contextlib.suppress(OSError):
-            if self.run.status == "succeeded" and self.history.published_name() == self.folder.name:
-                return  # The run was stopped just after it was published.
-            facts = self._closing_facts()
-            self.run.record(status=status, exit_code=describe(error)[0], error=reason, **facts)
-            update_headline(self.run, may_create=self.job.output.report)

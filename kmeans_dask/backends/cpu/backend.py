@@ -1,8 +1,12 @@
 """The CPU backend for dense rows: the compiled functions, behind the `Backend` interface."""
 
+from typing import Any
+
+import numpy as np
+
 from kmeans_dask.backends.cpu import distances, neighbours, strategies, sums
 from kmeans_dask.backends.cpu.codebook import usual_groups
-from kmeans_dask.backends.cpu.compiler import compiled_with
+from kmeans_dask.backends.cpu.compiler import cache_of, compiled_with
 from kmeans_dask.backends.cpu.index import DirectIndex, packed_row_bytes, plan_index
 from kmeans_dask.backends.cpu.relabel import relabel
 from kmeans_dask.backends.cpu.rows import all_usable, checksum, uniforms
@@ -66,3 +70,13 @@ class CpuBackend(Backend):
     def most_accumulator_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
         bounds = strategies.bound_bytes(strategies.YINYANG, usual_groups(n_clusters, n_features))
         return bounds + packed_row_bytes(n_features // 4) * (n_features >= LANES)
+
+
+def compile_search() -> None:
+    """Compile the nearest-centre search, which nearly every fit and prediction needs."""
+    CpuBackend().centre_index(np.eye(2), n_rows=2).nearest(np.eye(2))
+
+
+def search_cache() -> Any:
+    """Return the disk cache of the nearest-centre search, or None if no folder is writable."""
+    return cache_of(strategies.label_rows)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.cpu import filters, simd, tiles
-from kmeans_dask.backends.cpu.compiler import Index, inlined, inner, merged
+from kmeans_dask.backends.cpu.compiler import Index, inlined, inner
 from kmeans_dask.backends.cpu.distances import precedes, rough_cost
 from kmeans_dask.backends.cpu.filters import UP, root_down, smaller
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, prefetch_listed, rows_ahead
@@ -155,7 +155,7 @@ def reset_bounds(book: Codebook, batch: BatchBuffers, count: int, packed: Array)
         batch.int8_error[i] = filters.int8_error(book, packed[i]) if book.filter == INT8 else 0
 
 
-@merged
+@inner
 def prepare_all(book: Codebook, batch: BatchBuffers, rows: RawRows) -> None:
     """Prepare all of `rows`, which must fit in one batch, for a new search.
 
@@ -188,7 +188,7 @@ def filter_tiles(
         tiles.best_of_tile(book, packed, batch, at, book.starts[group], book.starts[group + 1])
 
 
-@merged
+@inner
 def _filter_group(
     book: Codebook, batch: BatchBuffers, packed: Array, group: int, count: int, lower: Array
 ) -> None:
@@ -231,7 +231,7 @@ def _record_group(batch: BatchBuffers, packed: Array, group: int, count: int, lo
         record_best(batch, packed, at, np.uint64(group), lower)
 
 
-@merged
+@inner
 def filter_picked(
     book: Codebook, batch: BatchBuffers, packed: Array, groups: range, count: int, lower: Array
 ) -> None:
@@ -295,7 +295,7 @@ def _queue_others(batch: BatchBuffers, group: int, size: int, bounds: Array) -> 
     return flagged(batch.flags, size, batch.queue)
 
 
-@merged
+@inner
 def filter_homes(
     book: Codebook, batch: BatchBuffers, packed: Array, size: int, lower: Array
 ) -> None:
@@ -311,7 +311,7 @@ def filter_homes(
             _filter_group(book, batch, packed, group, count, lower)
 
 
-@merged
+@inner
 def filter_others(
     book: Codebook, batch: BatchBuffers, packed: Array, size: int, lower: Array
 ) -> None:
@@ -455,7 +455,7 @@ def _accept(book: Codebook, batch: BatchBuffers, packed: Array, count: int, lowe
     return n_undecided
 
 
-@merged
+@inner
 def decide(
     book: Codebook, batch: BatchBuffers, rows: RawRows, packed: Array, count: int, lower: Array
 ) -> None:

@@ -13,10 +13,11 @@ from typing import Annotated, Any, get_args
 
 import numpy as np
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
+
+from kmeans_dask.backends.cpu.compiler import FEATURES
 
 LANES = 16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -26,15 +27,12 @@ Int = Annotated[Any, types.int64]
 Single = Annotated[Any, types.float32]
 Double = Annotated[Any, types.float64]
 
-_FEATURES = set(
-    (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-)
 #: Rows in a tile. Their running sums fill eight vector registers, which hides an add's latency.
-TILE_ROWS = 8 if "+avx512f" in _FEATURES else 4 if _FEATURES & {"+avx", "+neon"} else 2
+TILE_ROWS = 8 if "+avx512f" in FEATURES else 4 if {"+avx", "+neon"} & set(FEATURES) else 2
 #: Whether the CPU multiplies int16 values at twice the rate of float32 values (AVX2).
-HAS_PAIR_PRODUCTS = "+avx2" in _FEATURES
+HAS_PAIR_PRODUCTS = "+avx2" in FEATURES
 #: Whether the CPU multiplies int8 values at four times the rate of float32 values (VNNI).
-HAS_QUAD_PRODUCTS = bool(_FEATURES & {"+avx512vnni", "+avxvnni"})
+HAS_QUAD_PRODUCTS = bool({"+avx512vnni", "+avxvnni"} & set(FEATURES))
 
 
 def vector_code(emit: Callable[..., Any]) -> Any:
@@ -186,7 +184,7 @@ class Vectors:
         """Read each 32-bit lane as two int16 values, and return `total + a₀b₀ + a₁b₁` in int32."""
         build = self.builder
         a, b = (build.bitcast(v, ir.VectorType(I16, 2 * LANES)) for v in (a, b))
-        if "+avx512bw" in _FEATURES:
+        if "+avx512bw" in FEATURES:
             return build.add(total, self.call("llvm.x86.avx512.pmaddw.d.512", total.type, [a, b]))
         if HAS_PAIR_PRODUCTS:
             half = ir.VectorType(I32, LANES // 2)
@@ -203,7 +201,7 @@ class Vectors:
         """
         build = self.builder
         # LLVM 22 takes the operands as bytes, and converts calls in this older form.
-        if "+avx512vnni" in _FEATURES:
+        if "+avx512vnni" in FEATURES:
             return self.call("llvm.x86.avx512.vpdpbusd.512", total.type, [total, a, b])
         if HAS_QUAD_PRODUCTS:
             triples = zip(*map(self.halves, (total, a, b)), strict=True)

@@ -37,7 +37,7 @@ from kmeans_dask.backends.cpu import batch as steps
 from kmeans_dask.backends.cpu import simd
 from kmeans_dask.backends.cpu.batch import BatchBuffers
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
-from kmeans_dask.backends.cpu.compiler import compiled, inner, merged
+from kmeans_dask.backends.cpu.compiler import compiled, inner
 from kmeans_dask.backends.cpu.filters import DOWN, INSIDE, UP, shift_and_scale, smaller
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, some_rows
 from kmeans_dask.backends.cpu.simd import F32, I8, I32, I64, LANES, Int, Vectors, flagged, prefetch
@@ -236,7 +236,7 @@ def _pick_by_gap(batch: BatchBuffers, losses: Array, labels: Array, gaps: Array)
     return flagged(batch.flags, len(gaps), batch.picked)
 
 
-@merged
+@inner
 def _store_gaps(book: Codebook, batch: BatchBuffers, count: int, lower: Array, gaps: Array) -> None:
     """Write to `gaps` a lower bound on how much farther each row's second centre is than its own.
 
@@ -276,7 +276,7 @@ def _pick_by_group_bounds(
     return flagged(batch.flags, len(labels), batch.picked)
 
 
-@merged
+@inner
 def _start_at_own_group(
     book: Codebook, batch: BatchBuffers, count: int, labels: Array, upper: Array
 ) -> None:
@@ -293,7 +293,7 @@ def _start_at_own_group(
         batch.upper[i] = upper[i] if labels[i] >= 0 else np.inf
 
 
-@merged
+@inner
 def _start_at_nearest_mean(
     book: Codebook, batch: BatchBuffers, count: int, packed: Array, lower: Array
 ) -> None:
@@ -308,7 +308,7 @@ def _start_at_nearest_mean(
     steps.reset_bounds(book, batch, count, packed)
 
 
-@merged
+@inner
 def _bound_by_centre_gaps(
     book: Codebook, batch: BatchBuffers, count: int, table: Array, lower: Array
 ) -> None:
@@ -327,7 +327,7 @@ def _bound_by_centre_gaps(
             bounds[i] = bounds[i] if batch.home[i] == np.uint32(group) else bound
 
 
-@merged
+@inner
 def _label_transposed(
     book: Codebook, batch: BatchBuffers, rows: RawRows, labels: Array, scratch: Array
 ) -> int:
@@ -359,7 +359,7 @@ def _label_transposed(
     return flagged(batch.flags, rows.n_rows, batch.picked)
 
 
-@merged
+@inner
 def _search_undecided(book: Codebook, batch: BatchBuffers, rows: RawRows, count: int) -> None:
     """Find the labels that `_label_transposed` left as -1 in `batch.label`, by a full search.
 

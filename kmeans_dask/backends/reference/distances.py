@@ -29,15 +29,22 @@ def paired_costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
     The last axis holds the features, and the other axes broadcast. This is the definition of a
     cost: it is computed in float64, and summed in the order of the features.
     """
-    total = np.zeros(np.broadcast_shapes(rows.shape, centres.shape)[:-1])
-    for feature in range(rows.shape[-1]):
-        difference = rows[..., feature].astype(np.float64) - centres[..., feature]
-        total += np.abs(difference) if norm == "absolute" else difference * difference
+    total, term = np.zeros((2, *np.broadcast_shapes(rows.shape, centres.shape)[:-1]))
+    for row, centre in zip(_by_feature(rows), _by_feature(centres), strict=True):
+        np.subtract(row, centre, out=term)
+        total += np.abs(term, out=term) if norm == "absolute" else np.square(term, out=term)
     return total
+
+
+def _by_feature(values: Array) -> Array:
+    """Return the values in float64, with the last axis first."""
+    return np.moveaxis(values, -1, 0).astype(np.float64, order="C")
 
 
 def costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
     """Return the rows × centres matrix of costs."""
+    if len(centres) < len(rows):  # NumPy is quicker along the longer axis.
+        return np.ascontiguousarray(paired_costs(rows[None], centres[:, None], norm).T)
     return paired_costs(rows[:, None], centres[None], norm)
 
 

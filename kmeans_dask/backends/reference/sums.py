@@ -175,17 +175,24 @@ def move_rows(
 
     A source of -1 means that the row is not in any cluster yet.
     """
-    rest = np.column_stack([rows.astype(np.float64), np.ones(len(rows))])
+    moved = np.flatnonzero(sources != targets)
+    rest, k = np.column_stack([rows[moved], np.ones(len(moved))]), len(sums.counts)
     if len(weights):
-        rest *= weights[:, None]
-    leaving = sources >= 0
-    np.add.at(sums.counts, targets, 1)
-    np.subtract.at(sums.counts, sources[leaving], 1)
+        rest *= weights[moved, None]
+    # A row without a source leaves one more cluster, which is then dropped.
+    sources, targets = sources[moved] % (k + 1), targets[moved]
+    sums.counts[:] += np.bincount(targets, None, k) - np.bincount(sources, None, k + 1)[:k]
     for limb, splitters in enumerate(sums.splitters):
         part = (rest + splitters) - splitters
         rest -= part
-        np.add.at(sums.limbs[:, limb], targets, part)
-        np.subtract.at(sums.limbs[:, limb], sources[leaving], part[leaving])
+        sums.limbs[:, limb] += _by_label(part, targets, k) - _by_label(part, sources, k + 1)[:k]
+
+
+def _by_label(rows: Array, labels: Array, n_labels: int) -> Array:
+    """Return each label's sum of rows, added in float64 in the order of the rows."""
+    width = rows.shape[1]
+    cells = labels.astype(np.intp)[:, None] * width + np.arange(width)
+    return np.bincount(cells.ravel(), rows.ravel(), n_labels * width).reshape(n_labels, width) + 0.0
 
 
 def means(sums: ClusterSums, fallback: Array) -> Array:
@@ -385,9 +392,7 @@ def _rank(values: Array) -> Array:
 
 def sample_sums(rows: Array, weights: Array, labels: Array, n_labels: int) -> Array:
     """Return each label's sum of weighted rows, added in float64 in the order of the rows."""
-    sums = np.zeros((n_labels, rows.shape[1]))
-    np.add.at(sums, labels, weights[:, None] * rows)
-    return sums
+    return _by_label(weights[:, None] * rows, labels, n_labels)
 
 
 def best_candidates(

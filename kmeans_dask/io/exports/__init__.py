@@ -8,6 +8,7 @@ Each kind of export is a module of this package, which has two functions:
 
 import contextlib
 import importlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, filesystem
 from kmeans_dask.io.resources import MapFunction, map_with_fallback
 from kmeans_dask.io.source import StoredSource
+from kmeans_dask.progress import Task, track
 
 
 class Export(NamedTuple):
@@ -49,8 +51,8 @@ def exporter_for(path: str) -> Any:
 @contextlib.contextmanager
 def new_export(
     labels: Location, export: Export, is_table: bool = False
-) -> Iterator[tuple[Any, str]]:
-    """Yield the opened labels.zarr and a temporary location at which to write its export.
+) -> Iterator[tuple[Any, str, Task]]:
+    """Yield the opened labels.zarr, a temporary location for its export, and a count of its rows.
 
     When the block ends without an error, what was written there is published at `export.path`,
     which must not exist. The location's parent is a scratch folder that workers can reach. Unless
@@ -62,8 +64,9 @@ def new_export(
         raise SettingError("carry and partition_by_cluster need a .parquet or .csv export.")
     group = open_node(labels)
     _check_is_free(export.path)
-    with new_output(export.path) as draft:
-        yield group, draft
+    n_rows = math.prod(getattr(group.get("labels"), "shape", ()))
+    with new_output(export.path) as draft, track("Exporting", n_rows) as task:
+        yield group, draft, task
         _check_is_free(export.path)
 
 

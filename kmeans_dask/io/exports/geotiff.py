@@ -24,6 +24,7 @@ from kmeans_dask.io.manifest import import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Region, Source, regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ZarrReader
+from kmeans_dask.progress import Task
 
 #: The side of GDAL's usual tile, and the number of cells that are written at once.
 _TILE, _BLOCK_CELLS = 256, 2**22
@@ -166,13 +167,14 @@ def check(rows: Source, export: Export, listener: Listener) -> None:
 
 def write(labels: Location, export: Export) -> None:
     """Write the array `labels` of the group of labels as a GeoTIFF, in one task."""
-    with new_export(labels, export) as (group, target):
+    with new_export(labels, export) as (group, target, task):
         layer = ZarrReader(group["labels"], ReadOptions(absent_chunks="fill"))
         grid = _grid_of(layer.shape, layer.dims, layer.coordinates(layer.dims or ()), target)
-        export.run(functools.partial(_write_file, with_all_chunks(group["labels"]), grid), [target])
+        array = with_all_chunks(group["labels"])
+        export.run(functools.partial(_write_file, array, grid, task), [target])
 
 
-def _write_file(labels: Any, grid: _Grid, target: str) -> None:
+def _write_file(labels: Any, grid: _Grid, task: Task, target: str) -> None:
     """Write the labels to a new GeoTIFF, and verify it by reading it back."""
     rasterio = rasterio_for(target)
     shape = tuple(labels.array.shape[axis] for axis in grid.axes)
@@ -212,6 +214,7 @@ def _write_file(labels: Any, grid: _Grid, target: str) -> None:
                     values = np.ascontiguousarray(read(block), dtype)
                     raster.write(values, **_window(block))
                     written.append(zlib.crc32(values.data))
+                    task.advance(values.size)
         with rasterio.open(path) as raster:
             if [zlib.crc32(raster.read(**_window(block))) for block in blocks] != written:
                 raise OSError(errno.EIO, "The GeoTIFF does not read back as it was written", target)

@@ -15,6 +15,7 @@ from kmeans_dask.io.formats.netcdf import engine_for_version_4
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.io.source import Source, regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ConfirmedArray
+from kmeans_dask.progress import Task
 
 #: Values that are copied at once: at most 32 MB.
 _BLOCK_VALUES = 2**22
@@ -27,12 +28,12 @@ def check(rows: Source, export: Export, listener: Listener) -> None:
 
 def write(labels: Location, export: Export) -> None:
     """Write all arrays of the group of labels to one NetCDF file, in one task."""
-    with new_export(labels, export) as (group, target):
+    with new_export(labels, export) as (group, target, task):
         arrays = {name: with_all_chunks(array) for name, array in sorted(group.arrays())}
-        export.run(functools.partial(_write_file, arrays), [target])
+        export.run(functools.partial(_write_file, arrays, task), [target])
 
 
-def _write_file(arrays: dict[str, ConfirmedArray], target: str) -> None:
+def _write_file(arrays: dict[str, ConfirmedArray], task: Task, target: str) -> None:
     """Copy the arrays to a new NetCDF file, a block at a time."""
     engine_for_version_4(target)
     import h5netcdf
@@ -52,7 +53,8 @@ def _write_file(arrays: dict[str, ConfirmedArray], target: str) -> None:
             variable, dtype = _create_variable(array, name, file)
             blocks = regions(regular_blocks(array.shape, array.unit, _BLOCK_VALUES))
             for block in itertools.takewhile(lambda _: not errors, blocks):
-                variable[block] = array.read(block).astype(dtype)
+                variable[block] = values = array.read(block).astype(dtype)
+                task.advance(values.size * (name == "labels"))
 
 
 def _create_variable(array: ConfirmedArray, name: str, file: Any) -> tuple[Any, Any]:

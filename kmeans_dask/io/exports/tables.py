@@ -34,6 +34,7 @@ from kmeans_dask.io.tables.cells import is_text, plain
 from kmeans_dask.io.tables.database import connect, for_duckdb
 from kmeans_dask.io.zarr.groups import member
 from kmeans_dask.io.zarr.writing import RESULTS
+from kmeans_dask.progress import Task
 
 #: The most values of one result in a block. Long ids or carried text make a block shorter.
 _BLOCK_VALUES = 2**18
@@ -62,8 +63,8 @@ def check(rows: Source, export: Export, listener: Listener) -> None:
 
 def write(labels: Location, export: Export) -> None:
     """Write the group of labels as Parquet or CSV: one file, or a folder for each cluster."""
-    with new_export(labels, export, is_table=True) as (group, target):
-        table = _LabelTable(group, export)
+    with new_export(labels, export, is_table=True) as (group, target, task):
+        table = _LabelTable(group, export, task)
         if export.partition_by_cluster:
             make_folder(target)
             write_range = functools.partial(_write_by_cluster, table, target)
@@ -93,7 +94,8 @@ class _LabelTable:
     Its columns are the id, the label, the other results and the carried columns, in that order.
     """
 
-    def __init__(self, group: Any, export: Export) -> None:
+    def __init__(self, group: Any, export: Export, task: Task) -> None:
+        self._task = task
         self.shape = member(group, "distance").shape
         _check_shapes(export, self.shape)
         # The attribute lists the results. An array's name alone may be an input coordinate's.
@@ -146,6 +148,7 @@ class _LabelTable:
             for (name, kind), cells in zip(self._types.items(), copied, strict=True):
                 columns[name] = cells if kind is None else cast_for_export(cells, kind)
             block = pa.table(columns)
+            self._task.advance(len(block))
             yield self._sampled(block, read_features((here,))) if read_features else block
 
     def write_file(self, blocks: Iterator[Any], location: str, header: bool = True) -> Counter[str]:

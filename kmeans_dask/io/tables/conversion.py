@@ -62,6 +62,7 @@ from kmeans_dask.io.tables.features import (
 )
 from kmeans_dask.io.tables.parquet import ParquetFiles
 from kmeans_dask.io.tables.text import Piece, RowParser, TextFile, split_lines
+from kmeans_dask.progress import track
 
 #: The file that says what a copy was made from, and what it holds. It is written last.
 _RECORD = "copy.json"
@@ -213,11 +214,14 @@ def convert(
 
     make_folder(folder, parents=True)
     n_rows, pieces = 0, []
-    for task, result in _run_in_order(tasks(), options):
-        if result.n_rows:
-            pieces.append(task.target.rpartition("/")[2])
-        if (n_rows := n_rows + result.n_rows) >= limit:
-            break
+    # The total is not known: the files may be compressed, and their rows are not counted yet.
+    with track("Converting text") as converting:
+        for task, result in _run_in_order(tasks(), options):
+            converting.advance(result.n_rows)
+            if result.n_rows:
+                pieces.append(task.target.rpartition("/")[2])
+            if (n_rows := n_rows + result.n_rows) >= limit:
+                break
     return Conversion(features, likely_id(first, features), pieces)
 
 

@@ -30,6 +30,7 @@ from kmeans_dask.io.tables.features import FeatureColumns, choose_features, like
 from kmeans_dask.io.tables.parquet import ParquetFiles, ParquetRows
 from kmeans_dask.io.zarr.groups import IDS, POINTS, ROLES
 from kmeans_dask.io.zarr.writing import create_array, new_group
+from kmeans_dask.progress import tracked
 
 #: The kind of group that `ingest` writes. It is stored, and a group replaces only its own kind.
 _GROUP_KIND = "a converted table"
@@ -105,7 +106,8 @@ def write_store(
                 alike = {name: a for name, a in arrays.items() if a.chunks[0] == side}
                 tasks = task_slices(n_rows, least, cuts, side)
                 write = functools.partial(_write_rows, tables, alike)
-                list(map_with_fallback(options.map_on_workers, write, tasks))
+                done = map_with_fallback(options.map_on_workers, write, tasks)
+                list(tracked(done, "Writing the store", len(tasks), "parts"))
     finally:
         remove_folder(scratch)
     return Ingested(n_rows, tables[0].features.names, options.id_column or tables[0].likely_id)

@@ -38,6 +38,7 @@ from kmeans_dask.io.tables.cells import (
     value_type,
 )
 from kmeans_dask.io.tables.features import FeatureColumns, TableSample
+from kmeans_dask.progress import tracked
 
 #: Bytes of a column that are read at once, from a local disk and from a remote store.
 _BUFFER, _REMOTE_BUFFER = 2**16, 2**20
@@ -110,7 +111,7 @@ class ParquetFiles(ColumnLookup):
         known: list[tuple[Any, _FileSchema]] = []
         largest = None
         stored = manifest.stored_files("Parquet", trust_marks)
-        footers = _footers(stored, manifest)
+        footers = tracked(_footers(stored, manifest), "Reading footers", len(stored), "files")
         for entry, file, parquet in zip(manifest.files, stored, footers, strict=True):
             footer = parquet.metadata
             if entry.n_rows not in (None, footer.num_rows):

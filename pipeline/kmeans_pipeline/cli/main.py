@@ -331,3 +331,11 @@ def ingest(tables: tuple[str, ...], out: str, scheduler: str, screen: Screen, **
     with computing(job.compute, screen):
         found = kmeans_dask.ingest(tables, out, listener=screen, **conversion_of(job))
     click.echo(f"Wrote {found.n_rows:,} rows of {len(found.columns):,} columns to {out}")
+
+
+@_command()
+def warm() -> None:
+    """Compile all the vector code for this CPU now, as when building an image."""
+    from kmeans_pipeline.warming import warm_cache
+
+    click.echo(f"The compiled code is in {warm_cache()}")

@@ -18,6 +18,7 @@ from typing import Any
 
 import click
 
+from kmeans_dask.progress import Display, watch
 from kmeans_pipeline.errors import Terminated, describe
 from kmeans_pipeline.events import RunListener
 
@@ -33,8 +34,12 @@ class Screen(RunListener, logging.Handler):
 
     def __init__(self, level: int) -> None:
         logging.Handler.__init__(self, level)
-        self._is_live = sys.stderr.isatty() and level == logging.INFO
-        self._progress_line: Any = None
+        self.display = Display(sys.stderr)
+        self.display.is_live &= level == logging.INFO
+        self._status = ""
+        self._watching = contextlib.ExitStack()
+        if level <= logging.INFO:
+            self._watching.enter_context(watch(self._show, self.display.is_live))
 
     def notice(self, message: str) -> None:
         log.info("%s", message)
@@ -43,36 +48,22 @@ class Screen(RunListener, logging.Handler):
         log.warning("Warning: %s", message)
 
     def progress(self, message: str) -> None:
-        if not self._is_live:
+        if self.display.is_live:
+            self._status = message
+        else:
             self.notice(message)
-            return
-        line = self._progress_line = self._progress_line or _start_progress_line()
-        line.update(line.task_ids[0], description=message)
+
+    def _show(self, line: str) -> None:
+        if not line.startswith("Working") or self._status or not self.display.is_live:
+            self.display.show(f"{line}. {self._status}".strip())
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Print a log record, above the progress line if one is showing."""
-        if line := self._progress_line:
-            line.console.print(record.getMessage(), markup=False, highlight=False, soft_wrap=True)
-        else:
-            click.echo(record.getMessage(), err=True)
+        self.display.print(record.getMessage())
 
     def end_progress(self) -> None:
-        """Remove the progress line from the terminal, if one is showing."""
-        if self._progress_line:
-            self._progress_line.stop()
-            self._progress_line = None
-
-
-def _start_progress_line() -> Any:
-    """Show and return a line with a spinner, the elapsed time and a message."""
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-    line = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-    line.start()
-    line.add_task("", total=None)
-    return line
+        """Stop showing progress, and remove its line from the terminal."""
+        self._watching.close()
+        self.display.show("")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ import re
 import zoneinfo
 from typing import Annotated, Any, Literal, Self
 
-from dask.utils import parse_bytes
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from kmeans_dask import defaults, format_of
@@ -412,9 +411,10 @@ class ComputeSection(Section):
     @field_validator("memory_limit", "spill_limit")
     @classmethod
     def _check_size(cls, value: str | None) -> str | None:
-        if value and not re.fullmatch(r"(?i)\d+(\.\d+)?(e\d+)? ?([kmgtp]i?)?b?", value):
+        size = value and re.fullmatch(r"(?i)(\d+(?:\.\d+)?(?:e\d+)?) ?([kmgtp]i?)?b?", value)
+        if value and not size:
             raise ValueError("should be a size such as 4GB")
-        if value and not parse_bytes(value):
+        if size and float(size[1]) < (1e-3 if size[2] else 1):
             raise ValueError("should be above zero")
         return value
 

@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from dask.utils import format_bytes
-
-from kmeans_dask import Points
+from kmeans_dask.progress import watch
 from kmeans_pipeline.events import RunListener
 from kmeans_pipeline.runs.files import Folder
 
 
-def reads_of(points: Points) -> dict[str, Any]:
+def reads_of(points: Any) -> dict[str, Any]:
     """Return the manifest's `reads`: the scans of the input, and the bytes cached and spilled.
 
     Call it inside the `with` block of `points`, while the caches still exist.
@@ -25,6 +23,8 @@ def reads_of(points: Points) -> dict[str, Any]:
 
 def describe_reads(reads: dict[str, Any]) -> str:
     """Return the log line for the result of `reads_of`."""
+    from dask.utils import format_bytes
+
     size = {name: format_bytes(value) for name, value in reads.items() if "bytes" in name}
     times = "once" if reads["input_reads"] == 1 else f"{reads['input_reads']:g} times"
     return (
@@ -58,7 +58,7 @@ class Journal(RunListener):
     """A listener that writes each message to the run's run.log, and passes it on to `listener`.
 
     It also collects the run's warnings and the time of each stage, for the manifest and the report.
-    Leaving its `with` block saves the log.
+    Inside its `with` block, the log gets a line of progress at intervals. Leaving it saves the log.
     """
 
     def __init__(self, folder: Folder, listener: RunListener) -> None:
@@ -69,9 +69,17 @@ class Journal(RunListener):
         self._remote_log = bytearray()  #: The whole log, if the folder is on an object store.
 
     def __enter__(self) -> Self:
+        self._watching = watch(self._record_progress)
+        self._watching.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._watching.__exit__(None, None, None)
+        with contextlib.suppress(OSError):
+            self.flush()
+
+    def _record_progress(self, line: str) -> None:
+        self.record("INFO", f"{line}.")
         with contextlib.suppress(OSError):
             self.flush()
 

@@ -4,9 +4,8 @@ import copy
 from typing import Any
 
 import kmeans_dask
-from kmeans_dask import Listener, Points
+from kmeans_dask import Listener
 from kmeans_dask.defaults import DIALECT
-from kmeans_dask.estimators.base import model_of
 from kmeans_dask.io.formats import manifest_of
 from kmeans_dask.io.manifest import Manifest
 from kmeans_pipeline.config.schema import Job
@@ -37,7 +36,7 @@ def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
 
 def open_input(
     job: Job, listener: Listener, manifest: Manifest | None = None, **options: Any
-) -> Points:
+) -> "kmeans_dask.Points":
     """Open the job's input. Its files are listed first, unless `manifest` is given.
 
     `options` are passed to `open_points`. For example, `convert_in` is the folder for the converted
@@ -105,6 +104,8 @@ def _for_the_model(job: Job, is_table: bool) -> dict[str, Any]:
     """Return the arguments of `open_points` that the job's features or saved model require."""
     given, prepare, settings = job.input, preparation_of(job), {}
     if job.model.path:
+        from kmeans_dask.estimators.base import model_of
+
         model = kmeans_dask.load_model(find_model(job.model.path))
         prepare, (nodata, null_values) = model.prepare, model_of(model).markers
         # Older models do not store `nodata`, so it is read from their run's manifest.json.

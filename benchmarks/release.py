@@ -77,17 +77,14 @@ def _round(ours: ProcessPoolExecutor, theirs: ProcessPoolExecutor, turn: int) ->
 def main(commit: str, rounds: int, kinds: list[str]) -> None:
     cases = {"fit": WORKLOADS, "default": WORKLOADS, "cluster": ("threads", "held", "streamed")}
     print_header(["Median seconds", "This checkout", commit, "Median ratio"])
-    with released(commit) as folder:
-        with _contender(str(ROOT)) as ours, _contender(folder) as theirs:
-            for kind in kinds or cases:
-                for name in cases[kind]:
-                    for ready in [p.submit(_prepare, kind, name) for p in (ours, theirs)]:
-                        ready.result()
-                    pairs = [_round(ours, theirs, turn) for turn in range(rounds)]
-                    medians = map(statistics.median, zip(*pairs, strict=True))
-                    print_row(
-                        [f"{kind}, {name}", *medians, statistics.median(a / b for a, b in pairs)]
-                    )
+    with released(commit) as folder, _contender(str(ROOT)) as ours, _contender(folder) as theirs:
+        for kind in kinds or cases:
+            for name in cases[kind]:
+                for ready in [p.submit(_prepare, kind, name) for p in (ours, theirs)]:
+                    ready.result()
+                pairs = [_round(ours, theirs, turn) for turn in range(rounds)]
+                medians = map(statistics.median, zip(*pairs, strict=True))
+                print_row([f"{kind}, {name}", *medians, statistics.median(a / b for a, b in pairs)])
 
 
 if __name__ == "__main__":

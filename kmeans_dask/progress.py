@@ -120,6 +120,15 @@ class Display:
         self.is_live = stream.isatty() or type(stream).__module__.startswith("ipykernel")
         self._stream, self._width, self._lock = stream, 0, threading.Lock()
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Show this thread's progress until the `with` block ends."""
+        try:
+            with watch(self.show, self.is_live):
+                yield
+        finally:
+            self.show("")
+
     def print(self, text: str) -> None:
         """Print a line that stays."""
         self._replace(f"{text}\n", 0)

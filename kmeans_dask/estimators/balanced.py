@@ -56,6 +56,8 @@ class BalancedKMeans(StructuredClusterer):
         What to do with a row that has a missing value. A skipped row gets the label -1.
     random_state : int, NumPy generator or None, default=0
         The seed of all random choices. With None, each fit draws a new seed.
+    verbose : int, default=0
+        Above 0, `fit` prints a line after each iteration, and shows how far long work has come.
 
     Attributes
     ----------
@@ -114,6 +116,7 @@ class BalancedKMeans(StructuredClusterer):
         prepare: Prepare | None = None,
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
+        verbose: int = 0,
     ) -> None:
         self.n_clusters = n_clusters
         self.size_min = size_min
@@ -127,6 +130,7 @@ class BalancedKMeans(StructuredClusterer):
         self.prepare = prepare
         self.missing = missing
         self.random_state = random_state
+        self.verbose = verbose
 
     def _fit_settings(self, n_features: int) -> FitSettings:
         low = None if self.size_min is None else checks.whole("size_min", self.size_min, 0)

@@ -4,8 +4,10 @@ A subclass only turns its settings into a `FeaturePlan`, which fits the transfor
 `FitSettings`, which fit the centres.
 """
 
+import contextlib
 import functools
 import numbers
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self, get_args
@@ -40,6 +42,7 @@ from kmeans_dask.model.model import (
 )
 from kmeans_dask.model.state import FitState, describe_stop
 from kmeans_dask.preprocessing.plan import FeaturePlan
+from kmeans_dask.progress import Display
 from kmeans_dask.solvers.assignment import FinalAssignment, SumCosts
 from kmeans_dask.solvers.fit import FitSettings
 from kmeans_dask.solvers.initialization import INITIALIZERS, CallableInit, GivenCentres
@@ -67,6 +70,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     tol: float
     scale: defaults.Scale
     random_state: Any
+    verbose: int
     #: The values for an estimator whose constructor does not take these two parameters.
     sample_size: Any = None
     min_improvement: Any = 0.0
@@ -124,9 +128,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         points = open_for_fit(self, X, sample_weight)
         features, fit_settings = self._checked_plan(points)
         seed, metric = _seed_for(self.random_state, resume), features.metric
-        if getattr(self, "verbose", 0):
-            callback = functools.partial(_print_progress, callback)
-        with points as raw:
+        display = Display(sys.stdout) if self.verbose else None
+        if display:
+            callback = functools.partial(_print_progress, display, callback)
+        with display.watching() if display else contextlib.nullcontext(), points as raw:
             raw.plan(
                 *fit_settings.raw_reductions(raw, seed, callback, resume),
                 *features.raw_reductions(raw, seed),
@@ -139,8 +144,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 raw.plan(*evaluation_draws(raw, k, seed, has_kernel), keep_inputs=keep_inputs)
             transformed, kernel = features.fit(raw, seed)
             state, outcome = fit_settings.run(transformed, metric, seed, callback, resume)
-            if getattr(self, "verbose", 0):
-                print(describe_stop(state))
+            if display:
+                display.print(describe_stop(state))
             totals, columns = (
                 column_statistics(transformed),
                 column_statistics(transformed.encoded).weighted,
@@ -445,11 +450,13 @@ def _representatives(raw_rows: Array, points: Points, centres: Array) -> Array:
     return nearest_rows(apply_transforms(encoding, raw_rows, points.backend), others, centres)
 
 
-def _print_progress(callback: Callable[[FitState], None] | None, state: FitState) -> None:
+def _print_progress(
+    display: Display, callback: Callable[[FitState], None] | None, state: FitState
+) -> None:
     """Print a line about the latest iteration, for `verbose`, and then call the user's callback."""
     for entry in state.current.history[-1:]:
         where = f"Initialisation {state.start + 1}, iteration {entry.iteration}"
-        print(f"{where}: inertia {entry.inertia:.8g}")
+        display.print(f"{where}: inertia {entry.inertia:.8g}")
     if callback:
         callback(state)
 

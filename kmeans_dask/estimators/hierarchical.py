@@ -70,6 +70,8 @@ class HierarchicalKMeans(StructuredClusterer):
         What to do with a row that has a missing value. A skipped row gets the label -1.
     random_state : int, NumPy generator or None, default=0
         The seed of all random choices. With None, each fit draws a new seed.
+    verbose : int, default=0
+        Above 0, `fit` prints a line after each iteration, and shows how far long work has come.
 
     Attributes
     ----------
@@ -135,6 +137,7 @@ class HierarchicalKMeans(StructuredClusterer):
         prepare: Prepare | None = None,
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
+        verbose: int = 0,
     ) -> None:
         self.n_clusters = n_clusters
         self.branching = branching
@@ -149,6 +152,7 @@ class HierarchicalKMeans(StructuredClusterer):
         self.prepare = prepare
         self.missing = missing
         self.random_state = random_state
+        self.verbose = verbose
 
     def predict(self, X: Any, level: int = -1) -> Any:
         """Return each row's leaf, or the node above that leaf at one level of the tree.

@@ -84,6 +84,8 @@ class KernelKMeans(Clusterer):
         What to do with a row that has a missing value. A skipped row gets the label -1.
     random_state : int, NumPy generator or None, default=0
         The seed of all random choices. With None, each fit draws a new seed.
+    verbose : int, default=0
+        Above 0, `fit` prints a line after each iteration, and shows how far long work has come.
 
     Attributes
     ----------
@@ -156,6 +158,7 @@ class KernelKMeans(Clusterer):
         prepare: Prepare | None = None,
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
+        verbose: int = 0,
     ) -> None:
         self.n_clusters = n_clusters
         self.kernel = kernel
@@ -174,6 +177,7 @@ class KernelKMeans(Clusterer):
         self.prepare = prepare
         self.missing = missing
         self.random_state = random_state
+        self.verbose = verbose
 
     def embed(self, X: Any) -> Any:
         """Return each row's kernel features, which are the space in which the clusters were fitted.

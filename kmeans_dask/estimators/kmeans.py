@@ -65,7 +65,7 @@ class KMeans(Clusterer):
     random_state : int, NumPy generator or None, default=0
         The seed of all random choices. With None, each fit draws a new seed.
     verbose : int, default=0
-        Above 0, a line is printed after each iteration.
+        Above 0, `fit` prints a line after each iteration, and shows how far long work has come.
     oversampling_factor : float, default=2
         With `init="k-means||"`, the number of candidate centres per cluster that a round draws.
     init_max_iter : int, default=None
@@ -259,7 +259,7 @@ class MiniBatchKMeans(KMeans):
     random_state : int, NumPy generator or None, default=0
         The seed of all random choices. With None, each fit draws a new seed.
     verbose : int, default=0
-        Above 0, a line is printed after each iteration.
+        Above 0, `fit` prints a line after each iteration, and shows how far long work has come.
     init_size : int, default=None
         The number of sampled rows on which "auto", "k-means++" or a function chooses the first
         centres. None chooses that number automatically.

@@ -7,7 +7,7 @@ that a search can, and shallower breaths follow only as far as a budget allows.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive
 from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.model.assigners import Metric
+from kmeans_dask.progress import track
 from kmeans_dask.solvers.assignment import centres_memory
 from kmeans_dask.solvers.sample_fit import ROW_OVERHEAD, SampleFit
 from kmeans_dask.solvers.sampling import Sample, sample_bytes
@@ -63,6 +64,7 @@ def breathing_memory(k: int, n_rows: int, workload: Workload, effort: float = 1)
     return for_centres.plus(for_rows)
 
 
+@track("Searching for initial centres")
 def search(
     samples: Sequence[Sample],
     largest: Sample,
@@ -72,23 +74,20 @@ def search(
     seed: int,
     effort: float = 1.0,
     scan_work: float = 0.0,
-    report: Callable[[SampleFit], None] = lambda fit: None,
 ) -> Array:
     """Return k good centres for the sample `largest`.
 
     The first breath adds its centres on `samples`, which have rising sizes. The last of them may be
     `largest`. `scan_work` is the cost of an iteration over the whole input, in units of
-    `SampleFit.work`. `effort` is the fraction of the usual work to spend. `report` gets the fit
-    after each stage.
+    `SampleFit.work`. `effort` is the fraction of the usual work to spend.
     """
     centres, most = dense(largest.rows[:1]), most_centres(k, len(samples[-1].rows), effort)
     for sample in samples:
         fit, n_rows = SampleFit(sample, centres, metric, backend), len(sample.rows)
         grow(fit, ceil_div(most * n_rows, len(samples[-1].rows)), derive(seed, "grow"))
         centres = fit.centres
-        report(fit)
     shrink(fit, k)
-    report(fit := improve(fit, seed, effort, scan_work))
+    fit = improve(fit, seed, effort, scan_work)
     if n_rows < len(largest.rows):  # One more breath ends on the largest sample, which judges best.
         grow(fit, math.ceil(k * _REMOVAL_STEP), derive(seed, "last"))
         centres = fit.centres
@@ -96,7 +95,6 @@ def search(
         fit = SampleFit(largest, centres, metric, backend)
         fit.iterate(_STEP_ITERATIONS)
         shrink(fit, k)
-        report(fit)
     fit.iterate(_LAST_ITERATIONS, is_last=True)
     return fit.centres
 
@@ -148,6 +146,14 @@ def _best_of_restarts(best: SampleFit, seed: int) -> SampleFit:
     return min(fits, key=SampleFit.inertia) if len(fits) > 1 else best
 
 
+def _rounds(fit: SampleFit, count: int, name: str) -> Iterator[int]:
+    """Yield the number of centres until it is `count`, and count its changes as progress."""
+    with track(name, abs(count - len(fit.centres)), "centres") as task:
+        while (k := len(fit.centres)) != count:
+            yield k
+            task.advance(abs(len(fit.centres) - k))
+
+
 def grow(fit: SampleFit, count: int, seed: int) -> None:
     """Add centres in rounds, until there are `count`.
 
@@ -156,7 +162,7 @@ def grow(fit: SampleFit, count: int, seed: int) -> None:
     small group that has no centre, and such a group shows only in how far its rows are.
     """
     sample, metric = fit.sample, fit.metric
-    while (k := len(fit.centres)) < count:
+    for k in _rounds(fit, max(count, len(fit.centres)), "Adding initial centres"):
         costs = fit.costs()
         with np.errstate(over="ignore"):
             weighted = costs * sample.weights
@@ -194,6 +200,6 @@ def _highest_rows(values: Array, labels: Array, k: int) -> Array:
 
 def shrink(fit: SampleFit, count: int) -> None:
     """Remove the least useful centres in rounds, until there are `count`."""
-    while (k := len(fit.centres)) > count:
+    for k in _rounds(fit, min(count, len(fit.centres)), "Removing initial centres"):
         fit.remove_centres(k - max(count, int(k / _REMOVAL_STEP)))
         fit.iterate(_STEP_ITERATIONS)

@@ -36,8 +36,6 @@ from kmeans_dask.solvers.training import Training
 
 #: The iterations in which k-means|| clusters its candidates. With momentum, more gain nothing.
 _CANDIDATE_ITERATIONS = 12
-#: A search for more centres than this can take seconds, and so reports its progress.
-_MOST_SILENT_CENTRES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,15 +167,7 @@ class BreathingInit(KMeansPlusPlus):
         largest = coreset.sample(size)
         samples = list(map(coreset.sample, growing_sizes(k, *largest.rows.shape)))
         work, seed = scan_work(points.n_rows, points.n_features, k), derive(seed, "breathe")
-
-        def report(fit: SampleFit) -> None:
-            if k > _MOST_SILENT_CENTRES:
-                training.input.listener.notice(
-                    f"The search for {k:,} initial centres has {len(fit.centres):,} candidates "
-                    f"on a sample of {len(fit.labels):,} rows."
-                )
-
-        return search(samples, largest, k, metric, points.backend, seed, self.effort, work, report)
+        return search(samples, largest, k, metric, points.backend, seed, self.effort, work)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

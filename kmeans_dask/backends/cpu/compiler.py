@@ -80,7 +80,8 @@ def begin_compiling() -> None:
         command, quiet = [sys.executable, "-c", _HELPER, *sys.path], subprocess.DEVNULL
         with contextlib.suppress(OSError):
             helper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
-            atexit.register(lambda: (helper.kill(), helper.wait()))
+            atexit.register(helper.wait)  # Exit handlers run in reverse order.
+            atexit.register(helper.kill)
 
 
 class _SharedCache(FunctionCache):

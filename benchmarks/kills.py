@@ -28,7 +28,7 @@ JOB = {
     "input": {"path": "x.zarr"},
     "model": {"n_clusters": 40, "init": "random", "n_init": 2, "max_iter": 60, "tol": 0},
     "output": {"export": "parquet"},
-    # The limit leaves room for no rows, so they spill, and boundary rows spare some passes.
+    # The limit leaves room for no rows, so they spill.
     "compute": {"timeout": 10, "memory_limit": "560MB", "spill": "spill"},
 }
 #: In turn. The command runs on threads when it is the victim, and on a local cluster otherwise.

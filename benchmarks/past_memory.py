@@ -66,7 +66,7 @@ def _warm_up() -> None:
 def jobs() -> None:
     _warm_up()
     names = [
-        "JobWorkload",
+        "Workload",
         "Kept",
         "Iterations",
         "Reads",
@@ -80,9 +80,7 @@ def jobs() -> None:
             fitting = run(folder, k, memory_limit=ROOMY)
             _report(name, "in memory", fitting, fitting)
             _report(name, "spilled", run(folder, k, memory_limit=LIMIT), fitting)
-            _report(
-                name, "boundary rows", run(folder, k, memory_limit=LIMIT, spill="none"), fitting
-            )
+            _report(name, "read again", run(folder, k, memory_limit=LIMIT, spill="none"), fitting)
 
 
 def _report(name: str, kept: str, done: Done, fitting: Done) -> None:
@@ -96,7 +94,7 @@ def _report(name: str, kept: str, done: Done, fitting: Done) -> None:
 
 def latency() -> None:
     """From an HTTP server on loopback, which shares the two cores."""
-    print_header(["JobWorkload", "From a folder, s", "With 30 ms a request, s", "Ratio", "Reads"])
+    print_header(["Workload", "From a folder, s", "With 30 ms a request, s", "Ratio", "Reads"])
     for name in WORKLOADS:
         with stored(name) as (folder, k), Served(folder, mark="Last-Modified") as server:
             server.fault = lambda _, answer: Answer(**vars(answer) | {"delay": LATENCY})
@@ -108,7 +106,7 @@ def latency() -> None:
 
 def growth() -> None:
     """Both sizes are past the cache, so that they can be compared."""
-    print_header(["JobWorkload", "Rows", "Iterations", "Seconds", "Peak MB"])
+    print_header(["Workload", "Rows", "Iterations", "Seconds", "Peak MB"])
     for name in WORKLOADS:
         for share in (0.2, 2):
             with stored(name, share) as (folder, k):

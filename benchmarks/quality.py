@@ -56,28 +56,26 @@ def sorted_rows(folder: Path) -> None:
         print_row([name, seeds, found, seconds / seeds])
 
 
-def _default(cls: Any, workload: str) -> tuple[float, float]:
+def _mini_batches(cls: Any, workload: str) -> tuple[float, float]:
     """Median seconds and mean inertia, over three seeds."""
     rows, k = WORKLOADS[workload]()
-    cls(k, max_iter=2).fit(rows[:30_000])
+    cls(k, max_iter=2).fit(rows[:100_000])
     fits = [timed(functools.partial(cls(k, random_state=seed).fit, rows), 1) for seed in range(3)]
     costs = [inertia(rows, model.cluster_centers_) for _, model in fits]
     return float(np.median([seconds for seconds, _ in fits])), float(np.mean(costs))
 
 
-def defaults() -> None:
-    """Each inertia is relative to that of scikit-learn's default `KMeans`."""
-    peer = sklearn.cluster
+def mini_batches() -> None:
+    """Each inertia is relative to that of our default `KMeans`."""
     kinds = {
         "KMeans": KMeans,
-        "scikit-learn's KMeans": peer.KMeans,
         "MiniBatchKMeans": MiniBatchKMeans,
-        "scikit-learn's MiniBatchKMeans": peer.MiniBatchKMeans,
+        "scikit-learn's MiniBatchKMeans": sklearn.cluster.MiniBatchKMeans,
     }
     print_header(["Seconds (inertia)", *kinds])
     for workload in WORKLOADS:
-        results = [apart(_default, cls, workload) for cls in kinds.values()]
-        cells = (f"{seconds:.3g} ({cost / results[1][1] - 1:+.2%})" for seconds, cost in results)
+        results = [apart(_mini_batches, cls, workload) for cls in kinds.values()]
+        cells = (f"{seconds:.3g} ({cost / results[0][1] - 1:+.2%})" for seconds, cost in results)
         print_row([workload, *cells])
 
 
@@ -127,4 +125,4 @@ def choice_cost() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, optimum, sorted_rows, defaults, choice, drawn_choices, choice_cost)
+    run_sections(__doc__, optimum, sorted_rows, mini_batches, choice, drawn_choices, choice_cost)

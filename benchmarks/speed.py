@@ -3,12 +3,8 @@
 import contextlib
 import functools
 import itertools
-import os
 import statistics
-import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -18,14 +14,12 @@ import numpy as np
 from benchmarks import contenders, machine
 from benchmarks.contenders import EXACT_PEERS, OTHERS, Array, Contender
 from benchmarks.harness import (
-    COMMAND,
     apart,
     inertia,
     print_header,
     print_row,
     run_sections,
     timed,
-    usage_of,
 )
 from benchmarks.workloads import AWKWARD, MANY_CENTRES, WORKLOADS, gaussians, starting_rows
 from kmeans_dask.backends.cpu import codebook
@@ -189,22 +183,6 @@ def _stopwatch(owner: Any, name: str) -> Iterator[list[float]]:
         yield times
 
 
-def startup() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        usage_of(COMMAND, "generate", "eight-points", f"{folder}/points.zarr")
-        job = Path(folder, "job.yaml")
-        job.write_text("input: {path: points.zarr}\nmodel: {n_clusters: 3}\n")
-        run = (COMMAND, "run", job, "--force", "--quiet")
-        imports = (sys.executable, "-c", "import sklearn.cluster, dask.array, zarr")
-        cold_run = ("env", f"NUMBA_CACHE_DIR={folder}/cache", *run)
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        cold = usage_of(*cold_run).seconds
-        pairs = [(usage_of(*cold_run).seconds, usage_of(*imports).seconds) for _ in range(7)]
-    warm, floor = map(statistics.median, zip(*pairs, strict=True))
-    print_header(["Eight-point job, seconds", "First run", "Later runs", "Imports alone", "Ratio"])
-    print_row(["", cold, warm, floor, warm / floor])
-
-
 def limits() -> None:
     """A pass that prunes nothing can beat neither floor, except by working in int16."""
     operations, bandwidth = machine.arithmetic(), machine.bandwidth()
@@ -219,4 +197,4 @@ def limits() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, fit, predict, small, sweep, awkward, scaling, startup, limits, others)
+    run_sections(__doc__, fit, predict, small, sweep, awkward, scaling, limits, others)

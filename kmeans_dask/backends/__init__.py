@@ -9,7 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from kmeans_dask.backends.interface import Backend
+from kmeans_dask.backends.interface import Backend, CentreIndex, InvertedLists
+from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.backends.reference.distances import Norm
 from kmeans_dask.errors import SettingError
 
 #: The values of the Dask setting `kmeans-dask.device`. The first is the default.
@@ -49,11 +51,49 @@ class NumpyAtFirst(Backend):
     seconds = 0.0  #: How long this process has computed in NumPy.
 
     @classmethod
-    def has_switched(cls) -> bool:
-        """Return whether this process now uses the compiled code for small inputs too."""
-        if cls.seconds > _COMPILING_SECONDS or _compiled.cache_info().currsize:
+    def has_switched(cls, seconds_ahead: float = 0) -> bool:
+        """Return whether small inputs now get the compiled code, given work that lies ahead."""
+        seconds = cls.seconds + seconds_ahead
+        if seconds > _COMPILING_SECONDS or _compiled.cache_info().currsize:
             return True
-        return cls.seconds > _LOADING_SECONDS and _is_cached()
+        return seconds > _LOADING_SECONDS and _is_cached()
+
+    def centre_index(self, centres: Array, norm: Norm = "squared", **hints: Any) -> CentreIndex:
+        if self.has_switched():
+            return _compiled().centre_index(centres, norm, **hints)
+        return _IndexAtFirst(self, centres, norm)
+
+    def inverted_lists(self, centres: Array, parents: Array, n_probe: int) -> InvertedLists:
+        kind = _compiled().inverted_lists if self.has_switched() else _ListsAtFirst
+        return kind(centres, parents, n_probe)
+
+
+def _search_seconds(rows: Array, centres: Array) -> float:
+    """Estimate NumPy's time for a search: a nanosecond for each term, and two to compare a cost."""
+    return 1e-9 * len(rows) * (centres.size + 2 * len(centres))
+
+
+class _IndexAtFirst(CentreIndex):
+    """An index that does not begin a long search in NumPy, as many centres would make it."""
+
+    def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
+        if NumpyAtFirst.has_switched(_search_seconds(rows, self.centres)):
+            index = _compiled().centre_index(self.centres, self.norm, n_rows=len(rows))
+            return index.nearest_few(rows, count)
+        return super().nearest_few(rows, count)
+
+
+class _ListsAtFirst(InvertedLists):
+    """The same for a tree. These searches call no backend, so their time is estimated."""
+
+    def nearest_among(self, rows: Array, probes: Array, count: int) -> Array:
+        NumpyAtFirst.seconds += _search_seconds(rows, self.centres)
+        if NumpyAtFirst.has_switched():
+            return self.moved_to(self.centres).nearest_among(rows, probes, count)
+        return super().nearest_among(rows, probes, count)
+
+    def moved_to(self, centres: Array) -> InvertedLists:
+        return NumpyAtFirst().inverted_lists(centres, self.parents, self.n_probe)
 
 
 def _switching(name: str) -> Callable[..., Any]:
@@ -69,7 +109,8 @@ def _switching(name: str) -> Callable[..., Any]:
 
 
 for _name, _ in inspect.getmembers(Backend, inspect.isfunction):
-    setattr(NumpyAtFirst, _name, _switching(_name))
+    if _name not in vars(NumpyAtFirst):
+        setattr(NumpyAtFirst, _name, _switching(_name))
 
 
 def backend_named(name: str, source: Any = None) -> Backend:

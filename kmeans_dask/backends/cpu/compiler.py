@@ -77,7 +77,7 @@ def begin_compiling() -> None:
     )
     free = min(available_memory(), psutil.virtual_memory().available)
     if (os.cpu_count() or 1) > 1 and free > _ROOM_FOR_HELPER:
-        command, quiet = [sys.executable, "-c", _HELPER, *sys.path], subprocess.DEVNULL
+        command, quiet = [sys.executable, "-Pc", _HELPER, *sys.path], subprocess.DEVNULL
         with contextlib.suppress(OSError):
             helper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
             atexit.register(helper.wait)  # Exit handlers run in reverse order.
@@ -91,12 +91,13 @@ class _SharedCache(FunctionCache):
         return sig, llvm.get_process_triple(), *FEATURES, _source_digest()
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        loaded = None
+        loaded, key = None, self._index_key(sig, None)
         with contextlib.suppress(OSError):
             try:
-                # The public method first loads Numba's whole standard library, which takes
-                # longer than a small job and which only compilation needs.
-                loaded = self._load_overload(sig, target_context)
+                # Numba's method first loads its whole standard library, which takes longer than
+                # a small job and which only compilation needs.
+                stored_key, code = self._cache_file.load(key) or (None, None)
+                loaded = self._impl.rebuild(target_context, code) if stored_key == key else None
             except (EOFError, pickle.UnpicklingError):
                 self.flush()
         if loaded is None:
@@ -104,8 +105,13 @@ class _SharedCache(FunctionCache):
         return loaded
 
     def save_overload(self, sig: Any, data: Any) -> None:
+        # The code is stored with its key. The index is written first, so after a kill or on a full
+        # disk it can name a file that still holds the code of other source or instructions.
         with contextlib.suppress(OSError):
-            super().save_overload(sig, data)
+            if self._impl.check_cachable(data):
+                key = self._index_key(sig, None)
+                self._impl.locator.ensure_cache_path()
+                self._cache_file.save(key, (key, self._impl.reduce(data)))
 
     def is_filled(self) -> bool:
         """Return whether the cache has this function, for this source and these instructions."""

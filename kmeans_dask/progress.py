@@ -42,7 +42,7 @@ class Task:
 
     def advance(self, count: int = 1) -> None:
         with _lock:
-            _done[self.token] += count
+            _done[self.token] = _done.pop(self.token, 0) + count  # The latest comes last.
             if len(_done) > _MOST_COUNTS:
                 del _done[next(iter(_done))]
 

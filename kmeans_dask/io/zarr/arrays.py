@@ -12,6 +12,7 @@ import json
 import math
 import re
 import struct
+import sys
 import zipfile
 from typing import Any
 
@@ -23,6 +24,7 @@ from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.defaults import TIMEOUT
 from kmeans_dask.errors import DataError, KMeansDaskError, StoreUnavailableError
 from kmeans_dask.io.cf import ENCODING, Coordinate, Coordinates, Packing, encoding_in, listed_names
 from kmeans_dask.io.filesystems import FileVersion, absolute, configured_timeout
@@ -93,7 +95,9 @@ def retrying(store: Any) -> RetryingStore:
     elif isinstance(store, FsspecStore):
         url = store.fs.unstrip_protocol(store.path).rstrip("/")
         name = re.sub(r"(?<=//)[^/@]*@|\?.*", "", url)
-    return RetryingStore(store, name, configured_timeout())
+    # A skipped job only looks at a local store, and must not spend time on importing Dask.
+    is_configured = "dask" in sys.modules or not isinstance(store, LocalStore)
+    return RetryingStore(store, name, configured_timeout() if is_configured else TIMEOUT)
 
 
 def on_store(node: Any, store: Any) -> Any:

@@ -20,7 +20,7 @@ import kmeans_dask
 from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError
 from kmeans_pipeline.cli import terminal
-from kmeans_pipeline.cli.terminal import Screen, guarded
+from kmeans_pipeline.cli.terminal import Screen, echo, guarded
 from kmeans_pipeline.errors import describe
 
 #: Imports create a million lasting objects. With Python's usual 700, collecting garbage among them,
@@ -167,7 +167,7 @@ def run(
             if as_json:
                 terminal.print_json(facts | {"job": job.model_dump()})
             else:
-                click.echo(f"{job_text(job)}\n{describe_plan(facts)}")
+                echo(f"{job_text(job)}\n{describe_plan(facts)}")
             return
         from kmeans_pipeline.runner import run_job
 
@@ -178,7 +178,6 @@ def run(
                 result.summary() | {"status": "failed", "error": describe(error)[1]}
             )
         raise
-    screen.end_progress()
     if as_json:
         terminal.print_json(result.summary())
     elif not quiet:
@@ -190,7 +189,7 @@ def init(data: str, screen: Screen, **flags: Any) -> None:
     """Inspect DATA, and print a job file for it with comments."""
     from kmeans_pipeline.starter import starter_job
 
-    click.echo(starter_job(data, _as_settings(flags), screen), nl=False)
+    echo(starter_job(data, _as_settings(flags), screen), nl=False)
 
 
 @_command(
@@ -205,7 +204,7 @@ def schedule(**options: Any) -> None:
     """Print a file with which cron, systemd or Kubernetes runs a job on its schedule."""
     from kmeans_pipeline.schedule import schedule_text
 
-    click.echo(schedule_text(**options), nl=False)
+    echo(schedule_text(**options), nl=False)
 
 
 @_command()
@@ -213,7 +212,7 @@ def schema() -> None:
     """Print the JSON Schema of a job file."""
     from kmeans_pipeline.config.schema import Job
 
-    click.echo(json.dumps(Job.model_json_schema(), indent=2))
+    echo(json.dumps(Job.model_json_schema(), indent=2))
 
 
 @_command(*_JOB, _JSON)
@@ -232,7 +231,7 @@ def promote(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> No
     from kmeans_pipeline import management
     from kmeans_pipeline.config.loader import load_job
 
-    click.echo(management.promote(load_job(files, settings), name))
+    echo(management.promote(load_job(files, settings), name))
 
 
 @_command(*_JOB, _RUN)
@@ -241,7 +240,7 @@ def pin(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
     from kmeans_pipeline import management
     from kmeans_pipeline.config.loader import load_job
 
-    click.echo(management.pin(load_job(files, settings), name, is_pinned=True))
+    echo(management.pin(load_job(files, settings), name, is_pinned=True))
 
 
 @_command(*_JOB, _RUN)
@@ -250,7 +249,7 @@ def unpin(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None
     from kmeans_pipeline import management
     from kmeans_pipeline.config.loader import load_job
 
-    click.echo(management.pin(load_job(files, settings), name, is_pinned=False))
+    echo(management.pin(load_job(files, settings), name, is_pinned=False))
 
 
 @_command(click.argument("first", metavar="RUN"), click.argument("second", metavar="RUN"), _JSON)
@@ -277,7 +276,7 @@ _COUNT = click.IntRange(min=1)
 def generate(kind: str, out: str, **options: Any) -> None:
     """Write example data to a Zarr group: `points`, and the true `labels` if they are known."""
     shape = kmeans_dask.write_example(kind, out, **options)
-    click.echo(f"Wrote {' × '.join(f'{side:,}' for side in shape)} values to {out}")
+    echo(f"Wrote {' × '.join(f'{side:,}' for side in shape)} values to {out}")
 
 
 @_command(
@@ -305,7 +304,7 @@ def predict(model: str, data: str, out: str, scheduler: str, screen: Screen, **f
     from kmeans_pipeline.prediction import label_with
 
     rows = label_with(model, data, out, scheduler, _as_settings(flags), screen)
-    click.echo(f"Wrote {rows:,} labels to {out}")
+    echo(f"Wrote {rows:,} labels to {out}")
 
 
 @_command(
@@ -330,7 +329,7 @@ def ingest(tables: tuple[str, ...], out: str, scheduler: str, screen: Screen, **
     job = job_from({"input": {"path": "table.csv"} | _as_settings(flags)} | others)
     with computing(job.compute, screen):
         found = kmeans_dask.ingest(tables, out, listener=screen, **conversion_of(job))
-    click.echo(f"Wrote {found.n_rows:,} rows of {len(found.columns):,} columns to {out}")
+    echo(f"Wrote {found.n_rows:,} rows of {len(found.columns):,} columns to {out}")
 
 
 @_command()
@@ -338,4 +337,4 @@ def warm() -> None:
     """Compile all the vector code for this CPU now, as when building an image."""
     from kmeans_pipeline.warming import warm_cache
 
-    click.echo(f"The compiled code is in {warm_cache()}")
+    echo(f"The compiled code is in {warm_cache()}")

@@ -54,8 +54,7 @@ class Screen(RunListener, logging.Handler):
             self.notice(message)
 
     def _show(self, line: str) -> None:
-        if not line.startswith("Working") or self._status or not self.display.is_live:
-            self.display.show(f"{line}. {self._status}".strip())
+        self.display.show(f"{line}. {self._status}".strip())
 
     def emit(self, record: logging.LogRecord) -> None:
         self.display.print(record.getMessage())
@@ -121,11 +120,19 @@ _MAX_CLUSTERS, _MAX_FEATURES = 20, 5
 _MAX_DIFFERENCES, _MAX_LIST_WIDTH = 30, 70
 
 
+def echo(text: str, nl: bool = True) -> None:
+    """Print part of a command's result. Progress ends first, since both may share a terminal."""
+    for handler in log.handlers:
+        if isinstance(handler, Screen):
+            handler.end_progress()
+    click.echo(text, nl=nl)
+
+
 def print_json(values: Any) -> None:
     """Print `values` as one line of strict JSON."""
     from kmeans_pipeline.runs.files import to_json
 
-    click.echo(to_json(values))
+    echo(to_json(values))
 
 
 def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
@@ -145,11 +152,11 @@ def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
     _print_table(["Cluster", "Rows", "Fraction", "Mean distance", *names[:n_shown]], rows)
     for cluster in clusters if metrics["feature_names"] else ():
         if "name" in cluster:
-            click.echo(f"{cluster['cluster']:>7}: {_printable(cluster['name'])}")
+            echo(f"{cluster['cluster']:>7}: {_printable(cluster['name'])}")
     if len(clusters) < metrics["n_clusters"] or len(names) > _MAX_FEATURES:
-        click.echo("metrics.json has every cluster and every feature.")
+        echo("metrics.json has every cluster and every feature.")
     skipped = f" ({metrics['n_skipped']:,} skipped)" if metrics["n_skipped"] else ""
-    click.echo(
+    echo(
         f"\n{metrics['n_rows']:,} rows{skipped} in {metrics['n_clusters']:,} clusters after "
         f"{metrics['n_iter']} iteration{'s' * (metrics['n_iter'] != 1)}. "
         f"Inertia {_number(metrics['inertia'], 8)}."
@@ -157,14 +164,14 @@ def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
     scores = metrics["scores"]
     ari = f" ARI {scores['ari']:.3f} against the reference." if "ari" in scores else ""
     sample = f"on a sample of {scores['silhouette_sample_rows']:,} rows"
-    click.echo(f"Silhouette {_number(scores['silhouette'], 3)}, {sample}.{ari}")
-    click.echo(f"Results: {run_dir}")
+    echo(f"Silhouette {_number(scores['silhouette'], 3)}, {sample}.{ari}")
+    echo(f"Results: {run_dir}")
 
 
 def print_runs(listing: list[dict[str, Any]]) -> None:
     """Print the result of `History.listing` as a table with one line for each run."""
     if not listing:
-        click.echo("The job has no runs yet.")
+        echo("The job has no runs yet.")
         return
     rows = []
     for run in listing:
@@ -177,17 +184,17 @@ def print_runs(listing: list[dict[str, Any]]) -> None:
 def print_comparison(found: dict[str, Any]) -> None:
     """Print the result of `management.compare`, with the most changed clusters first."""
     for side, location, status in zip(("From", "To"), found["runs"], found["status"], strict=True):
-        click.echo(f"{side} {location} ({status})")
+        echo(f"{side} {location} ({status})")
     for section in ("settings", "versions", "data", "scores", "clusters"):
         pairs, as_text = list(found[section].items()), _value_text
         if section == "clusters":
             pairs.sort(key=lambda pair: -_change_in_fraction(*pair[1]))
             as_text = _cluster_text
-        click.echo(f"\n{section.capitalize()}:{'' if pairs else ' the same.'}")
+        echo(f"\n{section.capitalize()}:{'' if pairs else ' the same.'}")
         for key, (before, after) in pairs[:_MAX_DIFFERENCES]:
-            click.echo(_printable(f"  {key}: {as_text(before)} -> {as_text(after)}"))
+            echo(_printable(f"  {key}: {as_text(before)} -> {as_text(after)}"))
         if len(pairs) > _MAX_DIFFERENCES:
-            click.echo(f"  And {len(pairs) - _MAX_DIFFERENCES:,} more, which --json lists.")
+            echo(f"  And {len(pairs) - _MAX_DIFFERENCES:,} more, which --json lists.")
 
 
 def _change_in_fraction(*clusters: dict[str, Any] | None) -> float:
@@ -227,8 +234,10 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]], n_left: i
         table.add_column(Text(name), justify="left" if i < n_left else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
-    console = Console()
-    (console if console.is_terminal else Console(width=200)).print(table)
+    console = Console() if Console().is_terminal else Console(width=200)
+    with console.capture() as captured:
+        console.print(table)
+    echo(captured.get(), nl=False)
 
 
 def _number(value: float | None, digits: int = 5) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import kmeans_dask
-from kmeans_dask import FitState, Listener
+from kmeans_dask import Listener
 from kmeans_dask.errors import FormatError
 from kmeans_dask.io.atomic import make_folder, new_file
 from kmeans_dask.io.filesystems import filesystem, is_url
@@ -111,10 +111,10 @@ class Checkpoints:
     def __init__(self, job_folder: Folder, key: str) -> None:
         self._folder = job_folder / "checkpoints"
         self._names = [f"{key}-a.npz", f"{key}-b.npz"]  # The first of these files is written next.
-        self._unsaved: FitState | None = None
+        self._unsaved: kmeans_dask.FitState | None = None
         self._next_write_time = 0.0
 
-    def newest(self, listener: Listener) -> FitState | None:
+    def newest(self, listener: Listener) -> "kmeans_dask.FitState | None":
         """Return the most advanced saved state, or None. A damaged file gives only a warning."""
         states = {}
         for name in set(self._names) & set(self._folder.names()):
@@ -128,7 +128,7 @@ class Checkpoints:
         self._names.sort(key=name.__eq__)  # The next write must not replace the newest file.
         return states[name]
 
-    def offer(self, state: FitState) -> None:
+    def offer(self, state: "kmeans_dask.FitState") -> None:
         """Take a fit's latest state, and save it unless the previous save was too recent.
 
         The first and the last state of each initialisation are always saved. `flush` saves a state

@@ -1,8 +1,13 @@
+import dask
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# With `auto`, a small input's backend would depend on what this process had run before. Commands
+# that the tests start as processes keep `auto`.
+dask.config.set({"kmeans-dask.device": "cpu"})
 
 
 @pytest.fixture(scope="session")

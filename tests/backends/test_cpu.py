@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kmeans_dask.backends import BACKENDS
+from kmeans_dask.backends import backend_named
 from kmeans_dask.backends.cpu.codebook import plan_layout
 from kmeans_dask.backends.cpu.filters import float32_filter, int8_filter, int16_filter, pca_filter
 from kmeans_dask.backends.cpu.index import BoundedAccumulator, FilteredIndex
@@ -25,7 +25,7 @@ from kmeans_dask.backends.reference import distances
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums, Histogram, plan_splitters, scatter
 
-CPU, PLAIN = BACKENDS["cpu"], BACKENDS["numpy"]
+CPU, PLAIN = backend_named("cpu"), backend_named("numpy")
 seeded = settings(max_examples=80)
 
 
@@ -197,7 +197,7 @@ def test_features_and_draws_have_the_bits_of_the_definition(seed):
         assert_same(lambda backend, value=value: backend.all_usable(np.array([[0, value]])))
 
 
-@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+@pytest.mark.parametrize("backend", [CPU, PLAIN], ids=["cpu", "numpy"])
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e9, 1e-3), (0, 1e149), (1e-100, 1e-110)])
 def test_moments_are_those_of_exact_fractions(backend, offset, scale):
     rng = np.random.default_rng(0)
@@ -305,7 +305,7 @@ def test_relabelling_has_the_bits_of_the_definition(problem, width, power, n_tas
     assert_same(lambda backend: backend.relabel(*given))
 
 
-@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+@pytest.mark.parametrize("backend", [CPU, PLAIN], ids=["cpu", "numpy"])
 def test_relabelling_among_all_centres_finds_the_nearest_far_from_zero(backend):
     rng = np.random.default_rng(0)
     rows, centres = (1e9 + rng.integers(50, size=(n, 5)) for n in (500, 20))
@@ -352,7 +352,8 @@ for shape in [("f8", 2, 2, "F"), ("u1", 300, 200, "C"), ("f2", 64, 1500, "F"), (
 
 
 def test_another_type_layout_or_k_needs_no_other_compiled_code():
-    assert subprocess.check_output([sys.executable, "-c", NEW_SHAPES], text=True) == ""
+    env = os.environ | {"DASK_KMEANS_DASK__DEVICE": "cpu"}
+    assert subprocess.check_output([sys.executable, "-c", NEW_SHAPES], env=env, text=True) == ""
 
 
 def test_sums_are_exact_across_thirty_orders_of_magnitude():
@@ -374,7 +375,7 @@ def test_portable_functions_match_numpy():
 FIT = """
 import hashlib, numpy as np
 from kmeans_dask import KMeans
-from kmeans_dask.backends import BACKENDS
+from kmeans_dask.backends import backend_named
 from kmeans_dask.backends.cpu.filters import int8_filter, int16_filter, pca_filter
 from kmeans_dask.backends.cpu.codebook import plan_layout
 from kmeans_dask.backends.cpu.index import FilteredIndex
@@ -386,7 +387,7 @@ for d, k in [(3, 5), (21, 9), (5, 150), (49, 70)]:
     digest.update(KMeans(k, max_iter=1).fit(X[:700]).initial_centers_.tobytes())
     for filter_ in (int8_filter(d), int16_filter(d), pca_filter(np.eye(15, d))):
         layout = plan_layout(model.cluster_centers_, filter_=filter_)
-        index = FilteredIndex(BACKENDS["cpu"], model.cluster_centers_, layout)
+        index = FilteredIndex(backend_named("cpu"), model.cluster_centers_, layout)
         digest.update(index.nearest(X).tobytes())
 print(digest.hexdigest())
 """
@@ -404,6 +405,7 @@ def test_other_processors_give_the_same_bytes(name, features, capsys):
     if features and TILE_ROWS == 4 and not HAS_QUAD_PRODUCTS:
         pytest.skip("every other test takes this path here")
     env = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    env["DASK_KMEANS_DASK__DEVICE"] = "cpu"
     exec(FIT, {})
     theirs = subprocess.check_output([sys.executable, "-c", FIT], env=env, text=True)
     assert theirs == capsys.readouterr().out

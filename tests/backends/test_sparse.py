@@ -13,7 +13,8 @@ import zarr
 
 import kmeans_dask
 from kmeans_dask import KMeans, MiniBatchKMeans, open_points
-from kmeans_dask.backends import BACKENDS, SPARSE_BACKENDS
+from kmeans_dask.backends.cpu.sparse import SparseBackend
+from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine import cache
 from kmeans_dask.engine import chunks as reading
@@ -21,7 +22,7 @@ from kmeans_dask.errors import DataError, MemoryLimitError, SettingError
 from kmeans_dask.io.formats.sparse import sparse_rows
 from support import STREAMED, bits_of, documents
 
-PLAIN, SPARSE = BACKENDS["numpy"], SPARSE_BACKENDS["cpu"]
+PLAIN, SPARSE = Backend(), SparseBackend()
 X = documents()
 
 

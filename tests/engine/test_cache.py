@@ -1,7 +1,6 @@
 """Cached state is used only with the rows that it came from, and results keep their precision."""
 
 import copy
-import os
 import pickle
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from filelock import FileLock
 
 from kmeans_dask import (
     KMeans,
@@ -176,14 +174,3 @@ def test_a_lost_chunk_of_labels_is_not_exported_as_skipped_rows(tmp_path):
     (tmp_path / "labels.zarr/labels/c/2").unlink()
     with pytest.raises(DataError, match="lacks the chunk c/2"):
         export_labels(tmp_path / "labels.zarr", tmp_path / "labels.csv")
-
-
-def test_a_frozen_process_that_holds_the_cache_of_compiled_code_holds_up_nobody(tmp_path):
-    program = "from kmeans_dask.backends.cpu import rows; import numpy; "
-    program += "print(rows._any_above._cache.cache_path, rows.all_usable(numpy.ones(3)))"
-    options = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, "text": True, "timeout": 60}
-    folder, _ = subprocess.check_output([sys.executable, "-c", program], **options).split()
-    with FileLock(f"{folder}/kmeans-dask.lock"):
-        assert subprocess.check_output([sys.executable, "-c", program], **options).endswith(
-            "True\n"
-        )

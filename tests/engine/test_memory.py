@@ -18,6 +18,7 @@ from kmeans_dask import (
     MiniBatchKMeans,
     assess,
     load_model,
+    machine,
     match_clusters,
     open_points,
     project_memory,
@@ -26,7 +27,6 @@ from kmeans_dask.analysis.memory import reserve_memory
 from kmeans_dask.analysis.scores import Agreement
 from kmeans_dask.engine.memory import MemoryPlan
 from kmeans_dask.errors import MemoryLimitError
-from kmeans_dask.io import resources
 from kmeans_dask.solvers import sample_sizes
 from support import NO_CACHE, CountingStore, blobs, cli, refusal, store, write_job
 
@@ -192,14 +192,14 @@ def test_a_cgroups_limit_is_found(membership, files, expected, tmp_path):
     for name, text in (texts | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert resources.cgroup_memory_limit(tmp_path) == expected
+    assert machine.cgroup_memory_limit(tmp_path) == expected
 
 
 def test_the_cgroups_limit_is_the_default(monkeypatch):
-    monkeypatch.setattr(resources, "cgroup_memory_limit", lambda: 100 * 2**20)
-    resources.available_memory.cache_clear()
+    monkeypatch.setattr(machine, "cgroup_memory_limit", lambda: 100 * 2**20)
+    machine.available_memory.cache_clear()
     try:
         with pytest.raises(MemoryLimitError, match=r"limit is 100\.00 MiB"):
             KMeans(2).fit(np.eye(3))
     finally:
-        resources.available_memory.cache_clear()
+        machine.available_memory.cache_clear()

@@ -18,7 +18,6 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 from kmeans_dask import KernelKMeans, KMeans, open_points, project_memory
-from kmeans_dask.backends import BACKENDS
 from kmeans_dask.backends.reference.arrays import frozen, recycled
 from kmeans_dask.engine.executor import drop_caches
 from kmeans_dask.engine.memory import MemoryEstimate
@@ -109,7 +108,7 @@ def test_no_bit_depends_on_what_is_kept_or_dropped(seed, tmp_path_factory):
                 assert result(points, callback) == roomy
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
 def test_bounds_keep_to_the_cache_when_nothing_spills(backend, expected):
     counted = CountingStore(X, 2000)
     with cramped(counted.array, "none", X.nbytes // 4, {"kmeans-dask.device": backend}) as points:

@@ -17,12 +17,11 @@ from kmeans_dask import (
     find_duplicates,
     sample_clusters,
 )
-from kmeans_dask.backends import BACKENDS
 from kmeans_dask.errors import DataError, DataWarning
 from support import EIGHT, blobs, centres, column
 
 
-@pytest.fixture(autouse=True, params=BACKENDS)
+@pytest.fixture(autouse=True, params=["cpu", "numpy"])
 def backend(request):
     with dask.config.set({"kmeans-dask.device": request.param}):
         yield

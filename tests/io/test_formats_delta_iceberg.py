@@ -29,7 +29,7 @@ from pyroaring import BitMap
 
 from kmeans_dask import KMeans, ingest, open_points
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_pipeline import runner
+from kmeans_pipeline import attempt
 from support import cli, refusal, run, stored_rows, write_job
 
 pytestmark = pytest.mark.filterwarnings(
@@ -163,10 +163,10 @@ def test_a_missing_extra_is_named(kind, package, tmp_path, monkeypatch):
 def test_a_commit_in_mid_run_does_not_disturb_it(kind, tmp_path, monkeypatch):
     table = kind(str(tmp_path / "t"), tmp_path)
     version, _ = table.state()
-    job, open_input = write_job(tmp_path, "t", input={"columns": ["x"]}), runner.open_input
+    job, open_input = write_job(tmp_path, "t", input={"columns": ["x"]}), attempt.open_input
     with monkeypatch.context() as patch:
         commit_first = lambda *a, **k: table.overwrite(rows(20, 5)) or open_input(*a, **k)  # noqa: E731
-        patch.setattr(runner, "open_input", commit_first)
+        patch.setattr(attempt, "open_input", commit_first)
         first = run(job)
     assert first.summary["n_rows"] == 8
     assert first.read("manifest.json")["input"]["version"] == version

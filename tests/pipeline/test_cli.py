@@ -1,5 +1,6 @@
 """The commands, from generating data to labelling new rows."""
 
+import json
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from kmeans_pipeline.config.loader import load_job
 from kmeans_pipeline.events import RunListener
 from kmeans_pipeline.runner import run_job
 from kmeans_pipeline.runs.journal import Result
+from servers import Served
 from support import EIGHT, ROOT, blobs, cli, column, refusal, run, store, write_job
 
 EXPECTED = {"eight-points": 43 / 3, "eight-points-stuck": 45.8}
@@ -93,31 +95,35 @@ def test_a_job_that_cannot_fit_in_memory_says_so_first(tmp_path):
 
 
 def test_a_jobs_limits_hold_at_every_stage_and_end_with_it(tmp_path):
-    seen = {}
+    seen, limits_seen = set(), set()
 
     class Watcher(RunListener):
         def progress(self, message):
             keys = "kmeans-dask.timeout", "kmeans-dask.memory-limit"
-            seen[message.partition(" has")[0]] = tuple(dask.config.get(key, None) for key in keys)
+            seen.add(message.partition(" has")[0])
+            limits_seen.add(tuple(dask.config.get(key, None) for key in keys))
 
         notice = progress
 
     compute, output = {"timeout": 7, "memory_limit": "2GB"}, {"export": "csv"}
     job = write_job(tmp_path, store(tmp_path / "x.zarr", EIGHT), compute=compute, output=output)
-    for _ in range(2):
-        run_job(load_job([job]), Result(), Watcher())
-    assert {"Stage: load", "Stage: export", "Skipped: nothing"} <= set(seen)
-    assert set(seen.values()) == {(7, "2GB")}
+    run_job(load_job([job]), Result(), Watcher())
+    with Served(tmp_path) as server:  # A skip needs the timeout only for a remote store.
+        for _ in range(2):
+            run_job(load_job([job], [f"input.path={server.url}/x.zarr"]), Result(), Watcher())
+    assert {"Stage: load", "Stage: export", "Skipped: nothing"} <= seen
+    assert limits_seen == {(7, "2GB")}
     assert dask.config.get("kmeans-dask.timeout", None) is None
 
 
 def test_far_more_local_workers_than_cores_are_refused_before_any_work(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "CPU_COUNT", 2)
-    job = write_job(tmp_path, "absent.zarr", compute={"scheduler": "local", "workers": 300})
+    data = store(tmp_path / "x.zarr", EIGHT)
+    job = write_job(tmp_path, data, compute={"scheduler": "local", "workers": 300})
     assert "compute.workers is 300, but this machine has 2 cores" in refusal("run", job, code=2)
-    assert not (tmp_path / "runs").exists()
+    assert not list(tmp_path.glob("runs/job/2*"))
     for allowed in ("compute.workers=8", "compute.scheduler=threads"):
-        assert "absent.zarr" in refusal("run", job, "--set", allowed, code=3)
+        assert "would run" in cli("run", job, "--set", allowed, "--dry-run").stdout
 
 
 def test_help_loads_no_numeric_library():
@@ -127,3 +133,19 @@ def test_help_loads_no_numeric_library():
         "print({'numpy', 'dask', 'numba', 'zarr', 'sklearn'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")
+
+
+@pytest.mark.parametrize("name", ["x.zarr", "x.csv", "x.npy"])
+def test_a_skip_loads_no_library_that_computes(name, tmp_path):
+    store(tmp_path / "x.zarr", EIGHT)
+    np.save(tmp_path / "x.npy", EIGHT)
+    np.savetxt(tmp_path / "x.csv", EIGHT + 0.5, delimiter=",", header="x,y", comments="")
+    job = write_job(tmp_path, name, output={"report": True}, compute={"memory_limit": "2GB"})
+    cli("run", job)
+    code = (
+        "import sys; from kmeans_pipeline.cli.main import main\n"
+        "main(['run', sys.argv[1], '--json'], standalone_mode=False)\n"
+        "print({'sklearn', 'matplotlib', 'dask', 'numba'} & set(sys.modules))"
+    )
+    result, loaded = subprocess.check_output([sys.executable, "-c", code, job]).splitlines()
+    assert (json.loads(result)["status"], loaded) == ("skipped", b"set()")

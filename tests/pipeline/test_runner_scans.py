@@ -4,6 +4,7 @@ import json
 import threading
 import time
 
+import numpy as np
 import pytest
 from sklearn.datasets import make_circles
 
@@ -127,3 +128,14 @@ def test_scores_in_a_kernels_input_take_no_read_of_their_own(tmp_path):
         assert server.gets["/x.zarr/c/0/0"] == 1
     assert metrics["score_space"] == "kernel"
     assert metrics["input_scores"]["silhouette"] < 0.2 < 0.9 < metrics["scores"]["silhouette"]
+
+
+@pytest.mark.parametrize("limit", ["650MB", "700MB", "775MB"])
+def test_the_projected_reads_include_rows_that_the_search_evicts(limit, tmp_path):
+    np.save(tmp_path / "x.npy", blobs(20_000, 384, k=40, spread=1)[0].astype("f4"))
+    compute = {"memory_limit": limit, "workers": 2}
+    job = write_job(tmp_path, "x.npy", 40, model={"metric": "cosine"}, compute=compute)
+    plan = json.loads(cli("run", job, "--dry-run", "--json").stdout)
+    reads = run(job).read("manifest.json")["reads"]["input_reads"]
+    assert plan["least_reads"] < reads <= plan["most_reads"]
+    assert limit == "650MB" or plan["most_reads"] <= 3  # Under the others, all rows are cached.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kmeans_dask import HierarchicalKMeans, KMeans
-from kmeans_dask.backends import BACKENDS
+from kmeans_dask.backends import backend_named
 from kmeans_dask.errors import DataWarning
 from kmeans_dask.model.assigners import EUCLIDEAN
 from kmeans_dask.solvers.sample_fit import SampleFit
@@ -75,7 +75,7 @@ def test_many_more_clusters_than_distinct_rows(kind):
 
 def test_equal_centres_are_not_all_compared_with_each_other():
     rows = np.zeros((8000, 1))
-    fit = SampleFit(Sample.of(rows, np.ones(8000)), rows, EUCLIDEAN, BACKENDS["cpu"])
+    fit = SampleFit(Sample.of(rows, np.ones(8000)), rows, EUCLIDEAN, backend_named("cpu"))
     tracemalloc.start()
     try:
         fit.iterate(1)

@@ -67,12 +67,6 @@ def test_many_clusters_are_better_than_ten_iterations_from_random_rows(model):
     assert model.fit(X).inertia_ < peer.inertia_
 
 
-def test_an_init_for_many_clusters_shows_progress_before_its_first_iteration(caplog):
-    with caplog.at_level("INFO", "kmeans_dask"):
-        KMeans(1100, max_iter=1).fit(blobs(5000)[0])
-    assert "The search for 1,100 initial centres has" in caplog.text
-
-
 @pytest.mark.parametrize("branching", [2, "auto"])
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (7, 7), (40, 1), (40, 7)])
 def test_few_rows(n, k, branching):

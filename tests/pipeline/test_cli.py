@@ -10,7 +10,7 @@ import pytest
 import xarray as xr
 import zarr
 
-from kmeans_dask import load_model
+from kmeans_dask import KMeans, load_model
 from kmeans_pipeline import compute as limits
 from kmeans_pipeline.config.loader import load_job
 from kmeans_pipeline.events import RunListener
@@ -135,12 +135,20 @@ def test_help_loads_no_numeric_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")
 
 
-@pytest.mark.parametrize("name", ["x.zarr", "x.csv", "x.npy"])
-def test_a_skip_loads_no_library_that_computes(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "sections"),
+    [
+        ("x.zarr", {"output": {"report": True}, "compute": {"memory_limit": "2GB"}}),
+        ("x.csv", {"features": {"impute": "median"}}),
+        ("x.npy", {"model": {"path": "model.zarr", "n_clusters": None}}),
+    ],
+)
+def test_a_skip_loads_no_library_that_computes(name, sections, tmp_path):
+    KMeans.from_centers(EIGHT[:2]).save(tmp_path / "model.zarr")
     store(tmp_path / "x.zarr", EIGHT)
     np.save(tmp_path / "x.npy", EIGHT)
     np.savetxt(tmp_path / "x.csv", EIGHT + 0.5, delimiter=",", header="x,y", comments="")
-    job = write_job(tmp_path, name, output={"report": True}, compute={"memory_limit": "2GB"})
+    job = write_job(tmp_path, name, **sections)
     cli("run", job)
     code = (
         "import sys; from kmeans_pipeline.cli.main import main\n"

@@ -25,12 +25,14 @@ def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
     """
     models = [job.model.path] if job.model.path else []
     models += [job.model.previous] if job.model.previous not in ("latest", "none") else []
+    # Listed files count whole. So a skip need not load a model to learn which columns it reads.
+    companions = {"weights": job.input.weights, "reference": job.evaluate.reference}
     return kmeans_dask.fingerprint_input(
         manifest,
         content=job.input.fingerprint == "content",
         others=[find_model(model) for model in models],
         listener=listener,
-        **_settings(job, manifest),
+        **(companions if manifest.files else _settings(job, manifest)),
     )
 
 

@@ -171,12 +171,12 @@ def job() -> None:
                 runs[name].append(usage_of(*command))
         if importlib.util.find_spec("pyspark"):
             runs["Spark MLlib"] = [usage_of(sys.executable, "-c", _SPARK_SCRIPT, folder, k)]
-    print_header(["Command", "Seconds", "Peak MB", "Inertia"])
+    print_header(["Command", "Median seconds", "Least", "Peak MB", "Inertia"])
     for name, usages in runs.items():
         usage = sorted(usages)[len(usages) // 2]
         printed = json.loads(usage.output)
         inertia = printed["inertia"] if isinstance(printed, dict) else printed
-        print_row([name, usage.seconds, round(usage.peak_mb), f"{inertia:.5g}"])
+        print_row([name, usage.seconds, min(usages).seconds, round(usage.peak_mb), f"{inertia:.5g}"])
 
 
 if __name__ == "__main__":

@@ -82,6 +82,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     #: of its values from when the model was last updated.
     _user_centres: Array | None = None
     _synced_centres: Array
+    _lazy_labels: tuple[Points, Any, PerRow]
 
     inertia_ = ModelAttribute.of_record("inertia")
     cluster_sizes_ = ModelAttribute.of_record("sizes")
@@ -267,6 +268,13 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         with open_like_fit(self, X, sample_weight) as raw:
             return -float(raw.through(*model.transforms).run(SumCosts(model.assigner)).inertia)
 
+    @functools.cached_property
+    def labels_(self) -> Any:
+        # A Dask array is made only on demand, because importing dask.array slows a small job.
+        if "_lazy_labels" not in vars(self):
+            raise AttributeError(f"This {type(self).__name__} has no labels_. Use fit or predict.")
+        return map_rows(*self._lazy_labels)
+
     @property
     def cluster_centers_(self) -> Array:
         """The centres. Assigning or editing them changes what `predict` and `save` give."""
@@ -300,7 +308,11 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def _is_pickled(self, name: str) -> bool:
         if name == "labels_":  # Lazy labels would take the input's whole task graph with them.
             return not dask.is_dask_collection(self.labels_)
-        return name not in ("_user_centres", "_synced_centres") and super()._is_pickled(name)
+        return name not in (
+            "_user_centres",
+            "_synced_centres",
+            "_lazy_labels",
+        ) and super()._is_pickled(name)
 
     def _saved_parameters(self) -> dict[str, Any]:
         """Return the parameters, with `initial_centers_` for an `init` that cannot be stored."""
@@ -412,12 +424,14 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: FinalAssi
     """
     record = replace(model.record, inertia=outcome.inertia, sizes=outcome.sizes)
     estimator._set_model(replace(model, record=record))
+    for name in ("labels_", "_lazy_labels"):
+        estimator.__dict__.pop(name, None)
     if not getattr(estimator, "compute_labels", True):
-        estimator.__dict__.pop("labels_", None)
-    elif points.in_memory:
+        return
+    if points.in_memory:
         estimator.labels_ = points.source.placed(outcome.labels)
     else:
-        estimator.labels_ = map_rows(points, model.transforms, Labels(model.assigner))
+        estimator._lazy_labels = points, model.transforms, Labels(model.assigner)
 
 
 def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow]:

@@ -114,7 +114,6 @@ def test_a_device_that_cannot_take_the_rows_is_refused(device, rows):
 #: Small fits and jobs. Their time is not counted, because it depends on the machine's load.
 SMALL = """
 import json, sys, numpy as np, kmeans_dask as kd
-sys.modules["sparse"] = None  # If that package is installed, Dask imports it, and so Numba.
 from kmeans_dask.backends import NumpyAtFirst
 from kmeans_pipeline.cli.main import main
 NumpyAtFirst.seconds = -float("inf")

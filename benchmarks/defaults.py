@@ -176,7 +176,9 @@ def job() -> None:
         usage = sorted(usages)[len(usages) // 2]
         printed = json.loads(usage.output)
         inertia = printed["inertia"] if isinstance(printed, dict) else printed
-        print_row([name, usage.seconds, min(usages).seconds, round(usage.peak_mb), f"{inertia:.5g}"])
+        print_row(
+            [name, usage.seconds, min(usages).seconds, round(usage.peak_mb), f"{inertia:.5g}"]
+        )
 
 
 if __name__ == "__main__":

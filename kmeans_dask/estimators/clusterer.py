@@ -82,7 +82,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     #: of its values from when the model was last updated.
     _user_centres: Array | None = None
     _synced_centres: Array
-    _lazy_labels: tuple[Points, Any, PerRow]
+    #: Makes the labels of an input that is not in memory. A deep copy shares a function, so it
+    #: does not copy the input.
+    _make_labels: Callable[[], Any]
 
     inertia_ = ModelAttribute.of_record("inertia")
     cluster_sizes_ = ModelAttribute.of_record("sizes")
@@ -271,9 +273,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     @functools.cached_property
     def labels_(self) -> Any:
         # A Dask array is made only on demand, because importing dask.array slows a small job.
-        if "_lazy_labels" not in vars(self):
+        if "_make_labels" not in vars(self):
             raise AttributeError(f"This {type(self).__name__} has no labels_. Use fit or predict.")
-        return map_rows(*self._lazy_labels)
+        return self._make_labels()
 
     @property
     def cluster_centers_(self) -> Array:
@@ -308,11 +310,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def _is_pickled(self, name: str) -> bool:
         if name == "labels_":  # Lazy labels would take the input's whole task graph with them.
             return not dask.is_dask_collection(self.labels_)
-        return name not in (
-            "_user_centres",
-            "_synced_centres",
-            "_lazy_labels",
-        ) and super()._is_pickled(name)
+        is_transient = name in ("_user_centres", "_synced_centres", "_make_labels")
+        return not is_transient and super()._is_pickled(name)
 
     def _saved_parameters(self) -> dict[str, Any]:
         """Return the parameters, with `initial_centers_` for an `init` that cannot be stored."""
@@ -424,14 +423,14 @@ def adopt(estimator: Clusterer, model: Model, points: Points, outcome: FinalAssi
     """
     record = replace(model.record, inertia=outcome.inertia, sizes=outcome.sizes)
     estimator._set_model(replace(model, record=record))
-    for name in ("labels_", "_lazy_labels"):
+    for name in ("labels_", "_make_labels"):
         estimator.__dict__.pop(name, None)
     if not getattr(estimator, "compute_labels", True):
         return
     if points.in_memory:
         estimator.labels_ = points.source.placed(outcome.labels)
     else:
-        estimator._lazy_labels = points, model.transforms, Labels(model.assigner)
+        estimator._make_labels = lambda: map_rows(points, model.transforms, Labels(model.assigner))
 
 
 def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow]:

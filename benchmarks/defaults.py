@@ -40,8 +40,9 @@ WORKLOADS: dict[str, Callable[[], tuple[Rows, int]]] = {
     "table, 200,000 × 20, k = 100": lambda: (gaussians(200_000, 20, 300, 1.5), 100),
     "table, 8,000,000 × 28, k = 56": lambda: (gaussians(8_000_000, 28, 112, 1.0), 56),
 }
-#: Past this many rows × features × clusters, scikit-learn takes many minutes, and is left out.
-_MOST_FOR_SCIKIT_LEARN = 3e10
+#: Past this many rows × features × clusters, scikit-learn takes many minutes, and is left out. So
+#: are its mini-batches past this many rows.
+_MOST_FOR_SCIKIT_LEARN, _MOST_ROWS_IN_MINI_BATCHES = 3e10, 1_000_000
 #: Centres, and a label for every row.
 Result = tuple[Array, Array]
 
@@ -103,6 +104,8 @@ def measure(contender: str, workload: str, source: str = "") -> tuple[float, flo
     sys.path[:0] = [source] * bool(source)
     (rows, k), fit = WORKLOADS[workload](), CONTENDERS[contender]
     if contender.startswith("scikit-learn") and rows.size * k > _MOST_FOR_SCIKIT_LEARN:
+        return None
+    if contender.endswith("mini-batches") and len(rows) > _MOST_ROWS_IN_MINI_BATCHES:
         return None
     fit(rows[:100_000], min(k, 300))
     assert not source or sys.modules["kmeans_dask"].__file__.startswith(source)

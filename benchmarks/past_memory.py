@@ -105,12 +105,12 @@ def latency() -> None:
 
 
 def growth() -> None:
-    """Both sizes are past the cache, so that they can be compared."""
+    """Both sizes are past the cache, so that they can be compared. Patches need the higher limit."""
     print_header(["Workload", "Rows", "Iterations", "Seconds", "Peak MB"])
     for name in WORKLOADS:
         for share in (0.2, 2):
             with stored(name, share) as (folder, k):
-                done = run(folder, k, memory_limit=TIGHT)
+                done = run(folder, k, memory_limit=LIMIT if name == "patches" else TIGHT)
             counts = [f"{done.manifest['n_rows']:,}", done.manifest["n_iter"]]
             print_row([name, *counts, done.seconds, round(done.peak_mb)])
 

@@ -76,7 +76,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     min_improvement: Any = 0.0
     #: The values of `metric` that this estimator supports.
     _metrics: ClassVar[tuple[str, ...]] = get_args(defaults.Metric)
-    #: The fraction of the usual search effort that `init="auto"` spends.
+    #: The fraction of a full search's effort that `init="auto"` spends.
     _effort = 1.0
     #: The array that `cluster_centers_` last returned, which the user may edit in place, and a copy
     #: of its values from when the model was last updated.

@@ -46,7 +46,7 @@ class KMeans(Clusterer):
         the mean variance of the features.
     min_improvement : float or "auto", default="auto"
         The fit also stops when an iteration lowers the inertia by less than this fraction of it.
-        "auto" means 0.0003 with `init="auto"` and the default `tol`, unless the input is small.
+        "auto" means 0.001 with `init="auto"` and the default `tol`, unless the input is small.
         Otherwise it means 0, which turns this rule off.
     sample_size : int, float, "auto" or None, default=None
         If given, the centres are found on a weighted sample that cannot miss a small far group: of

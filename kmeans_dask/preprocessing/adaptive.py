@@ -305,7 +305,7 @@ _SMOOTH_REGULARISATIONS = (_REGULARISATION, 0.02)
 #: The validation graph's number of rows, and its minimum for each landmark. The time to build the
 #: graph grows with the square of its rows.
 _VALIDATION_ROWS, _VALIDATION_ROWS_PER_LANDMARK = 10_000, 10
-#: There are few landmarks, so k-means on them needs only this fraction of the usual search effort.
+#: There are few landmarks, so k-means on them needs only this fraction of a full search's effort.
 _EFFORT = 1 / 16
 
 

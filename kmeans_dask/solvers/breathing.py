@@ -79,7 +79,7 @@ def search(
 
     The first breath adds its centres on `samples`, which have rising sizes. The last of them may be
     `largest`. `scan_work` is the cost of an iteration over the whole input, in units of
-    `SampleFit.work`. `effort` is the fraction of the usual work to spend.
+    `SampleFit.work`. `effort` is the fraction of a full search's work to spend.
     """
     centres, most = dense(largest.rows[:1]), most_centres(k, len(samples[-1].rows), effort)
     for sample in samples:

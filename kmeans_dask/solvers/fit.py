@@ -43,17 +43,19 @@ from kmeans_dask.solvers.training import Training, held_rows, open_training, tra
 from kmeans_dask.solvers.tree import TreeBuilder, TreeSolver
 
 Callback = Callable[[FitState], None]
-#: All further iterations would gain about ten times this fraction of the inertia, or less.
-_MIN_IMPROVEMENT = 3e-4
+#: All further iterations would gain a few times this fraction of the inertia.
+_MIN_IMPROVEMENT = 1e-3
 #: A tree is chosen for speed, and stops at this many times that gain. Among its many leaves some
 #: always move, so it also stops at this many `tol` where a flat fit would converge.
-_TREE_IMPROVEMENT_FACTOR, _TREE_IMPROVEMENT_PER_TOL = 10, 4
+_TREE_IMPROVEMENT_FACTOR, _TREE_IMPROVEMENT_PER_TOL = 3, 4
 #: An iteration of up to this `scan_work` takes a few milliseconds.
 _SMALL_SCAN = 2**23
-#: Distance bounds take longer to set up than they save in this many iterations with momentum.
-_UNBOUNDED_ITERATIONS = 12
-#: A full search for the first centres gains less than fitting on a sample loses.
-_SAMPLE_EFFORT = 1 / 4
+#: If the centres have fewer values than this, a row is labelled so quickly that distance bounds
+#: take longer to set up than they save in this many iterations with momentum.
+_FEW_CENTRE_VALUES, _UNBOUNDED_ITERATIONS = 2**14, 12
+#: On an input that is not small, a full search for the first centres takes a third longer, and
+#: gains about 0.1%. Fitting on a sample loses more than that, and so it searches even less.
+_LARGE_EFFORT, _SAMPLE_EFFORT = 1 / 4, 1 / 16
 #: What an error message says when one of these digests in `FitProvenance.facts` differs.
 _DIFFERENCES = {
     "init": "another init",
@@ -96,13 +98,15 @@ class FitSettings:
             size = auto_sample_rows(k)
         if least is None:
             least = self._auto_min_improvement(n_rows, n_features)
+        effort = _LARGE_EFFORT if scan_work(n_rows, n_features, k) > _SMALL_SCAN else 1
         if not size or size >= n_rows:
-            return replace(self, sample_size=None, min_improvement=least)
-        if least and self.min_improvement is None:
-            # A mean of m rows is off by 1 / m of the inertia. A gain below half of that is noise.
-            least = max(least, k / size / 2)
-        effort = min(self.initializer.effort, _SAMPLE_EFFORT)
-        initializer = replace(self.initializer, effort=effort)
+            size = None
+        else:
+            effort = _SAMPLE_EFFORT
+            if least and self.min_improvement is None:
+                # A mean of m rows is off by 1 / m of the inertia. Half of that is only noise.
+                least = max(least, k / size / 2)
+        initializer = replace(self.initializer, effort=min(self.initializer.effort, effort))
         return replace(self, sample_size=size, min_improvement=least, initializer=initializer)
 
     def _auto_min_improvement(self, n_rows: int, n_features: int) -> float:
@@ -169,10 +173,14 @@ class FitSettings:
         is_searched = isinstance(self.initializer, BreathingInit)
         return is_searched and metric.norm == "squared" and bool(self.min_improvement)
 
+    def _n_unbounded(self, points: Points) -> int:
+        """Return the number of iterations that a brief fit runs without distance bounds."""
+        return _UNBOUNDED_ITERATIONS if self.k * points.n_features < _FEW_CENTRE_VALUES else 0
+
     def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
         """Return the solver for one of the `n_init` runs. `number` counts them from 0."""
         if self.batch_size is None:
-            return lloyd_solver(points, metric, _UNBOUNDED_ITERATIONS * self._is_brief(metric))
+            return lloyd_solver(points, metric, self._n_unbounded(points) * self._is_brief(metric))
         own_seed = derive(seed, "batches", number)
         return MiniBatchSolver(points, metric, self.batch_size, self.idle_batches, own_seed)
 
@@ -317,13 +325,9 @@ class TreeFitSettings(FitSettings):
 
     def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:
         own_seed = derive(seed, "tree", number)
-        first_bounded = _UNBOUNDED_ITERATIONS if self.builder.searches_all(self.k) else 0
+        n_unbounded = self._n_unbounded(points) * self.builder.searches_all(self.k)
         return TreeSolver(
-            points,
-            metric,
-            first_bounded=first_bounded,
-            builder=self.builder,
-            seed=own_seed,
+            points, metric, first_bounded=n_unbounded, builder=self.builder, seed=own_seed
         )
 
     def assigner(self, state: SolverState, metric: Metric) -> Assigner:

@@ -43,7 +43,7 @@ class Initializer(ABC):
     """A way to choose k initial centres."""
 
     k: int
-    #: The fraction of the usual work that a search for a good optimum may spend.
+    #: The fraction of a full search's work that may go into finding a good optimum.
     effort: float = 1.0
     #: The user's `init_size`: the number of rows to choose the centres on. None for the default.
     sample_rows: int | None = None

@@ -53,9 +53,9 @@ _SMALL_SCAN = 2**23
 #: If the centres have fewer values than this, a row is labelled so quickly that distance bounds
 #: take longer to set up than they save in this many iterations with momentum.
 _FEW_CENTRE_VALUES, _UNBOUNDED_ITERATIONS = 2**14, 12
-#: On an input that is not small, a full search for the first centres makes the fit a third longer,
-#: and gains about 0.1%. Fitting on a sample loses more than that. Both spend this fraction.
-_REDUCED_EFFORT = 1 / 4
+#: On an input that is not small, a full search for the first centres takes up to half as long
+#: again, and gains about 0.1% at most. A fit on a sample loses more than that, and searches less.
+_LARGE_EFFORT, _SAMPLE_EFFORT = 1 / 2, 1 / 4
 #: What an error message says when one of these digests in `FitProvenance.facts` differs.
 _DIFFERENCES = {
     "init": "another init",
@@ -103,7 +103,8 @@ class FitSettings:
         elif least and self.min_improvement is None:
             # A mean of m rows is off by 1 / m of the inertia. A gain below half of that is noise.
             least = max(least, k / size / 2)
-        effort = _REDUCED_EFFORT if size or scan_work(n_rows, n_features, k) > _SMALL_SCAN else 1
+        is_large = scan_work(n_rows, n_features, k) > _SMALL_SCAN
+        effort = _SAMPLE_EFFORT if size else _LARGE_EFFORT if is_large else 1
         initializer = replace(self.initializer, effort=min(self.initializer.effort, effort))
         return replace(self, sample_size=size, min_improvement=least, initializer=initializer)
 

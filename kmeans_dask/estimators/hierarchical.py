@@ -52,7 +52,7 @@ class HierarchicalKMeans(StructuredClusterer):
         mean variance of the features.
     min_improvement : float or "auto", default="auto"
         The fit also stops when an iteration lowers the inertia by less than this fraction of it.
-        "auto" means 0.003 with the default `tol`, unless the input is small, and otherwise
+        "auto" means 0.006 with the default `tol`, unless the input is small, and otherwise
         4 × `tol`.
     sample_size : int, float, "auto" or None, default=None
         If given, the centres are found on a weighted sample that cannot miss a small far group: of
@@ -116,7 +116,7 @@ class HierarchicalKMeans(StructuredClusterer):
 
     _saved_as = "HierarchicalKMeans"
     #: A tree is chosen for speed, and a full search gains about as much as its probes lose.
-    _effort = 1 / 8
+    _effort = 1 / 32
 
     n_probe_ = ModelAttribute(lambda model: model.assigner.n_probe)
     parents_ = ModelAttribute(_public_parents)

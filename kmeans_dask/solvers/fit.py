@@ -47,7 +47,7 @@ Callback = Callable[[FitState], None]
 _MIN_IMPROVEMENT = 1e-3
 #: A tree is chosen for speed, and stops at this many times that gain. Among its many leaves some
 #: always move, so it also stops at this many `tol` where a flat fit would converge.
-_TREE_IMPROVEMENT_FACTOR, _TREE_IMPROVEMENT_PER_TOL = 3, 4
+_TREE_IMPROVEMENT_FACTOR, _TREE_IMPROVEMENT_PER_TOL = 6, 4
 #: An iteration of up to this `scan_work` takes a few milliseconds.
 _SMALL_SCAN = 2**23
 #: If the centres have fewer values than this, a row is labelled so quickly that distance bounds

@@ -83,6 +83,7 @@ CONTENDERS: dict[str, Callable[[Array, int], Result]] = {
     "sample_size=128 k": lambda rows, k: _ours("KMeans", rows, k, sample_size=128 * k),
     "Tree": functools.partial(_ours, "HierarchicalKMeans"),
     "Tree, sample_size=0.25": functools.partial(_ours, "HierarchicalKMeans", sample_size=0.25),
+    "MiniBatchKMeans": functools.partial(_ours, "MiniBatchKMeans"),
     "0.2.0": functools.partial(_ours, "KMeans"),
     "FAISS": _faiss,
     "SuperKMeans, flat": functools.partial(_superkmeans, hierarchical=False),

@@ -105,7 +105,7 @@ def latency() -> None:
 
 
 def growth() -> None:
-    """Both sizes are past the cache, so that they can be compared. Patches need the higher limit."""
+    """Both sizes are past the cache, so that they can be compared. Patches need more memory."""
     print_header(["Workload", "Rows", "Iterations", "Seconds", "Peak MB"])
     for name in WORKLOADS:
         for share in (0.2, 2):

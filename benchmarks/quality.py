@@ -1,4 +1,4 @@
-"""Default settings beside scikit-learn's: the optimum found, choosing k, and mini-batches."""
+"""Default settings beside scikit-learn's: the optimum found, and choosing k."""
 
 import functools
 from pathlib import Path
@@ -9,9 +9,9 @@ import sklearn.cluster
 
 from benchmarks import groupings, suite
 from benchmarks.contenders import Array
-from benchmarks.harness import apart, inertia, print_header, print_row, run_sections, timed
+from benchmarks.harness import print_header, print_row, run_sections, timed
 from benchmarks.workloads import WORKLOADS, gaussians
-from kmeans_dask import KernelKMeans, KMeans, MiniBatchKMeans, choose_k
+from kmeans_dask import KernelKMeans, KMeans, choose_k
 
 _FINDERS = {
     "kmeans-dask": KMeans,
@@ -54,29 +54,6 @@ def sorted_rows(folder: Path) -> None:
     for name, seeds in (("kmeans-dask", 10), ("scikit-learn, n_init=10", 1)):
         found, seconds = _searches(_FINDERS[name], rows, truth, seeds)
         print_row([name, seeds, found, seconds / seeds])
-
-
-def _mini_batches(cls: Any, workload: str) -> tuple[float, float]:
-    """Median seconds and mean inertia, over three seeds."""
-    rows, k = WORKLOADS[workload]()
-    cls(k, max_iter=2).fit(rows[:100_000])
-    fits = [timed(functools.partial(cls(k, random_state=seed).fit, rows), 1) for seed in range(3)]
-    costs = [inertia(rows, model.cluster_centers_) for _, model in fits]
-    return float(np.median([seconds for seconds, _ in fits])), float(np.mean(costs))
-
-
-def mini_batches() -> None:
-    """Each inertia is relative to that of our default `KMeans`."""
-    kinds = {
-        "KMeans": KMeans,
-        "MiniBatchKMeans": MiniBatchKMeans,
-        "scikit-learn's MiniBatchKMeans": sklearn.cluster.MiniBatchKMeans,
-    }
-    print_header(["Seconds (inertia)", *kinds])
-    for workload in WORKLOADS:
-        results = [apart(_mini_batches, cls, workload) for cls in kinds.values()]
-        cells = (f"{seconds:.3g} ({cost / results[0][1] - 1:+.2%})" for seconds, cost in results)
-        print_row([workload, *cells])
 
 
 def choice(folder: Path) -> None:
@@ -125,4 +102,4 @@ def choice_cost() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, optimum, sorted_rows, mini_batches, choice, drawn_choices, choice_cost)
+    run_sections(__doc__, optimum, sorted_rows, choice, drawn_choices, choice_cost)

@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 LOWEST ?= .venv-lowest
+ARM ?= .venv-arm
 BIN := $(VENV)/bin
 KMEANS := $(BIN)/kmeans-dask
 PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 # Without bytecode, every process that the tests start compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test test-lowest lint docs bench cluster pin
+.PHONY: demo data test test-lowest test-arm lint docs bench cluster pin
 
 demo: data/photo.zarr data/disc-in-ring.zarr  ## Cluster a photo's pixels, then a disc in a ring
 	$(KMEANS) run configs/photo.yaml
@@ -30,6 +31,19 @@ $(LOWEST)/lowest.txt: pyproject.toml
 		--extra s3 --extra geo --extra netcdf --extra anndata --extra delta --extra iceberg \
 		--no-header --no-annotate -o $@
 
+# The test that is left out starts a process, which would not be emulated.
+test-arm: $(ARM)/installed  ## The backend's tests on emulated aarch64. Needs mmdebstrap and qemu-user
+	PYTHONPATH=.:pipeline:$(ARM)/packages qemu-aarch64 -cpu neoverse-n1 -L $(ARM) \
+		$(ARM)/usr/bin/python3 -m pytest -o faulthandler_timeout=0 tests/backends/test_cpu.py \
+		-k "not another_type" $(ARGS)
+
+$(ARM)/installed: requirements/dev.txt
+	mmdebstrap --variant=extract --arch=arm64 --include=python3,libstdc++6 bookworm $(ARM)
+	$(PYTHON) -m pip install -q --target $(ARM)/packages --python-version 3.11 --only-binary :all: \
+		$(foreach tag,2014 _2_27 _2_28,--platform manylinux$(tag)_aarch64) \
+		-c $< -r requirements/run.txt pytest hypothesis
+	touch $@
+
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -39,8 +53,12 @@ lint: $(VENV)/dev.installed
 docs: $(VENV)/run.installed  ## The reference, from the docstrings
 	$(BIN)/python tests/manual/reference.py > docs/reference.md
 
-bench: $(VENV)/bench.installed  ## BENCH names one module of benchmarks/
-	$(BIN)/python -m benchmarks.$(or $(BENCH),speed) $(ARGS)
+ONLY_AVX2 := NUMBA_CPU_NAME=haswell \
+	NUMBA_CPU_FEATURES=+64bit,+cmov,+sse4.2,+popcnt,+lzcnt,+bmi,+bmi2,+fma,+avx,+avx2 \
+	OPENBLAS_CORETYPE=Haswell MKL_ENABLE_INSTRUCTIONS=AVX2 FAISS_SIMD_LEVEL=AVX2 \
+	NPY_DISABLE_CPU_FEATURES=X86_V4,AVX512_ICL,AVX512_SPR
+bench: $(VENV)/bench.installed  ## BENCH names one module of benchmarks/. AVX2=1 hides newer instructions
+	$(if $(AVX2),$(ONLY_AVX2)) $(BIN)/python -m benchmarks.$(or $(BENCH),speed) $(ARGS)
 
 cluster: $(VENV)/run.installed  ## A scheduler and two workers on loopback, until Ctrl-C
 	trap 'kill $$scheduler' EXIT INT TERM; \

@@ -30,6 +30,11 @@ def gaussians(n_rows: int, n_features: int, n_centres: int, spread: float, seed:
     return rows
 
 
+def _counts(n_rows: int, n_features: int) -> Rows:
+    rates = np.exp(gaussians(n_rows, n_features, 200, 1.0) / 2)
+    return np.random.default_rng(0).poisson(rates).astype(np.float32)
+
+
 WORKLOADS: dict[str, Callable[[], tuple[Rows, int]]] = {
     "pixels": lambda: (photo_patches(4_000_000, 1), 16),
     "table": lambda: (gaussians(1_000_000, 32, 128, 1.0), 64),
@@ -37,6 +42,10 @@ WORKLOADS: dict[str, Callable[[], tuple[Rows, int]]] = {
     "embed": lambda: (gaussians(60_000, 768, 1024, 0.25), 512),
     "sentences": lambda: (embeddings("sentences"), 256),
     "wide": lambda: (gaussians(50_000, 1536, 300, 0.25), 100),
+    "amounts": lambda: (np.exp(gaussians(1_500_000, 10, 60, 1.5) / 3), 40),
+    "tokens": lambda: (embeddings("tokens")[:200_000, :128].copy(), 200),
+    "counts": lambda: (_counts(600_000, 48), 128),
+    "curves": lambda: (gaussians(150_000, 256, 20, 0.3).cumsum(axis=1), 64),
 }
 MANY_CENTRES: dict[str, Callable[[], tuple[Rows, int]]] = {
     "patches, k = 16,384": lambda: (photo_patches(100_000, 6), 16_384),

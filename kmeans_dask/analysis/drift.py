@@ -254,7 +254,7 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
         points, backend = raw.through(*fitted.transforms), raw.backend
         raw.plan(score_draw(raw, k, random_state))
         points.encoded.plan(CollectStatistics.of(points))
-        sums, _ = points.run(final_sums(points, assigner))
+        sums = points.run(final_sums(points, assigner))
         updated = assigner.with_centres(_updated_centres(points, assigner, sums))
         _, inputs, features = sample_of(points, k, random_state)
         moments = column_statistics(points.encoded).weighted

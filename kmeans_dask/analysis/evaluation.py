@@ -149,7 +149,7 @@ def assess(
             plan_column_statistics(points)
 
         # Get the means and the samples. After a fit on the same open points, this needs no scan.
-        sums, _ = points.run(final_sums(points, assigner))
+        sums = points.run(final_sums(points, assigner))
         weights, means = sums.weights(), backend.means(sums, assigner.centres)
         sample, n_rows = sample_of(points, k, random_state).features, int(sums.counts.sum())
         space: dict[str, Any] = {"score_space": fitted.score_space}

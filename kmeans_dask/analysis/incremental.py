@@ -35,7 +35,7 @@ from kmeans_dask.io.formats import format_of, manifest_of
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
 from kmeans_dask.model.model import Model
-from kmeans_dask.solvers.assignment import InertiaAndSizes, SumCosts, SumsAndWork, final_sums
+from kmeans_dask.solvers.assignment import InertiaAndSizes, SumCosts, final_sums
 from kmeans_dask.solvers.sample_sizes import score_rows
 from kmeans_dask.solvers.sampling import DrawResult, evaluation_draws, sample_seed
 from kmeans_dask.solvers.statistics import CollectStatistics, CountMissing, splitters
@@ -166,7 +166,7 @@ class LabelledPoints(Points):
         if isinstance(reduction, WriteRows):
             return self._copy_labels(reduction)
         if isinstance(reduction, SumCosts) and reduction.about is None:
-            sums = self.run(final_sums(self, reduction.assigner)).sums
+            sums = self.run(final_sums(self, reduction.assigner))
             return InertiaAndSizes(self.run(SumDistances(reduction.assigner)).cost, sums.counts)
         key = Query(reduction, self.transforms).key
         if key not in self._results:
@@ -401,7 +401,7 @@ class _Labeller:
         points, all_sums = raw.through(*model.transforms), [_limbs(s, counts) for s in exact_sums]
         for stage, sums in zip(self.stages, all_sums, strict=True):
             points.remember(SumInputs(assigner, sums.splitters, len(stage)), sums)
-        points.remember(final_sums(points, assigner), SumsAndWork(all_sums[-1], 0))
+        points.remember(final_sums(points, assigner), all_sums[-1])
         means = raw.backend.means(all_sums[-1], assigner.centres)
         weights, to_centres = exact_sums[-1].rounded()[:, -1], points.run(self.to_centres)
         to_means = _distances_to_means(points, model, means, weights, to_centres, kept)

@@ -144,12 +144,8 @@ class CentreIndex:
         columns = columns[np.lexsort((costs[owners, columns], owners))]
         return columns[owners.searchsorted(np.arange(len(costs)))[:, None] + np.arange(count)]
 
-    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "CentreIndex":
-        """Return the index for a later iteration's centres, reusing what still applies.
-
-        `work_per_row` is a hint that changes only the speed. It says how much searching the last
-        iteration took: the sum of `ClusterAccumulator.work`, divided by the number of rows.
-        """
+    def moved_to(self, centres: Array) -> "CentreIndex":
+        """Return the index for a later iteration's centres, reusing what still applies."""
         return self.backend.centre_index(centres, self.norm)
 
     def accumulator(self, splitters: Array, keep: bool) -> "ClusterAccumulator":
@@ -170,9 +166,6 @@ class ClusterAccumulator:
 
     A subclass may keep bounds between iterations, but its results never depend on them.
     """
-
-    #: The amount of searching in the latest iteration, in units that the backend chooses.
-    work = 0
 
     def __init__(self, index: CentreIndex, splitters: Array) -> None:
         self.index = index

@@ -254,7 +254,7 @@ class _TreeIndex(CentreIndex):
     def nearest(self, rows: Array) -> Array:
         return self.levels[-1].nearest_among(rows, self.probes(rows), 1)[:, 0]
 
-    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "_TreeIndex":
+    def moved_to(self, centres: Array) -> "_TreeIndex":
         levels = [*self.levels[:-1], self.levels[-1].moved_to(centres)]
         return _TreeIndex(self.backend, levels, self.n_probe)
 

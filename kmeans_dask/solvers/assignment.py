@@ -6,7 +6,7 @@ bounds for its rows if there is room.
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,28 +46,8 @@ def model_bytes(n_clusters: int, n_features: int) -> int:
     return 8 * n_clusters * n_features * _COPIES_IN_MODEL
 
 
-class SumsAndWork(NamedTuple):
-    """The result of `SumClusters`: the clusters' sums, and how much work labelling took."""
-
-    sums: ClusterSums
-    work: int  #: See `ClusterAccumulator.work`.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the sums that are not zero, so that a small change is small to send."""
-        limbs, counts, splitters = self.sums
-        used = np.flatnonzero(limbs.any(axis=(1, 2)))
-        sent = limbs if len(used) == len(limbs) else limbs[used]
-        return _unpickle, (used, sent, counts, splitters, self.work)
-
-
-def _unpickle(used: Array, limbs: Array, counts: Array, splitters: Array, work: int) -> SumsAndWork:
-    sums = ClusterSums.zeros(len(counts), splitters)
-    sums.limbs[used], sums.counts[:] = limbs, counts
-    return SumsAndWork(sums, work)
-
-
 @dataclass(frozen=True, eq=False)
-class SumClusters(Reduction[SumsAndWork, SumsAndWork]):
+class SumClusters(Reduction[ClusterSums, ClusterSums]):
     """A reduction that labels the rows, and adds up each cluster's rows and weights exactly.
 
     The reductions that follow it in the same scan reuse its labels.
@@ -87,20 +67,20 @@ class SumClusters(Reduction[SumsAndWork, SumsAndWork]):
     def delta_key(self) -> str | None:
         return None if self.reusable else self.state
 
-    def start(self, workspace: Workspace) -> Accumulator[SumsAndWork]:
+    def start(self, workspace: Workspace) -> Accumulator[ClusterSums]:
         return _SumAccumulator(self, workspace)
 
-    def merge(self, a: SumsAndWork, b: SumsAndWork) -> SumsAndWork:
-        return SumsAndWork(a.sums.plus(b.sums), a.work + b.work)
+    def merge(self, a: ClusterSums, b: ClusterSums) -> ClusterSums:
+        return a.plus(b)
 
-    def minus(self, new: SumsAndWork, old: SumsAndWork) -> SumsAndWork:
-        return SumsAndWork(new.sums.minus(old.sums), new.work - old.work)
+    def minus(self, new: ClusterSums, old: ClusterSums) -> ClusterSums:
+        return new.minus(old)
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return centres_memory(self.assigner.n_clusters, workload, len(self.splitters))
 
 
-class _SumAccumulator(Accumulator[SumsAndWork]):
+class _SumAccumulator(Accumulator[ClusterSums]):
     """The accumulator of `SumClusters`. It keeps the backend's accumulator if there is room."""
 
     def __init__(self, reduction: SumClusters, workspace: Workspace) -> None:
@@ -121,11 +101,11 @@ class _SumAccumulator(Accumulator[SumsAndWork]):
         labels = self._labeller.assign(chunk.rows, chunk.weights)
         self._workspace.shared[Labels(self._reduction.assigner)] = labels
 
-    def result(self) -> SumsAndWork:
+    def result(self) -> ClusterSums:
         sums, key = self._labeller.sums, self._reduction.delta_key
         if key and self._reservation:
             self._workspace.states[key], sums = (self._labeller, self._reservation), sums.copy()
-        return SumsAndWork(sums, self._labeller.work)
+        return sums
 
 
 class InertiaAndSizes(NamedTuple):

@@ -199,7 +199,8 @@ class MeanSolver(Solver):
         self._state_key = self.points.executor.new_state_key()
         self._index: CentreIndex | None = None
         self._keeps_bounds = False
-        self._work_per_row: float | None = None  #: The last scan's work, to tune the index.
+        #: The key of the distance bounds in the partitions, or None before a scan has left any.
+        self._bounds_key: str | None = None
 
     @functools.cached_property
     def _moments(self) -> Moments:
@@ -209,15 +210,10 @@ class MeanSolver(Solver):
     def _splitters(self) -> Array:
         return splitters(self.points)
 
-    @property
-    def _bounds_key(self) -> str | None:
-        """The key of the distance bounds in the partitions, or None before a scan has left any."""
-        return None if self._work_per_row is None else self._state_key.name
-
     def step(self, state: SolverState) -> SolverStep:
         if state.iteration >= self.first_bounded and not self._keeps_bounds:
             self._keeps_bounds, self._index = True, None
-        points, assigner = self.points, self._assigner(state, self._work_per_row)
+        points, assigner = self.points, self._assigner(state)
         sums = self._sums_from(assigner, *points.run_together(self._reduction(assigner)))
         self.sizes, far, empty = sums.counts, None, np.flatnonzero(sums.weights() == 0)
         if self.relocates and len(empty):
@@ -240,12 +236,11 @@ class MeanSolver(Solver):
     def finalize(self, state: SolverState) -> tuple[SolverState, FinalAssignment]:
         return state, final_assignment(self.points, self._assigner(state), self._bounds_key)
 
-    def _assigner(self, state: SolverState, work_per_row: float | None = None) -> Assigner:
+    def _assigner(self, state: SolverState) -> Assigner:
         """Return the assigner for the state's centres.
 
         Its centre index is derived from the last iteration's, so that the partitions' distance
-        bounds stay valid. `work_per_row` is the labelling work that the last scan measured, which
-        the backend may use to tune the index.
+        bounds stay valid.
         """
         points, centres = self.points, state.centres
         if self._index is None:
@@ -254,7 +249,7 @@ class MeanSolver(Solver):
                 centres, bytes_per_row=spare if self._keeps_bounds else None, n_rows=points.n_rows
             )
         else:
-            self._index = self._index.moved_to(centres, work_per_row)
+            self._index = self._index.moved_to(centres)
         return NearestCentre(centres, self.metric, self._index)
 
     def _reduction(self, assigner: Assigner) -> Reduction[Any, Any]:
@@ -265,8 +260,8 @@ class MeanSolver(Solver):
     def _sums_from(self, assigner: Assigner, result: Any) -> ClusterSums:
         """Return each cluster's sum, given the result of `_reduction`."""
         if self._keeps_bounds:
-            self._work_per_row = result.work / self.points.n_rows
-        return result.sums
+            self._bounds_key = self._state_key.name
+        return result
 
     def _relocate(self, sums: ClusterSums, empty: Array, assigner: Assigner) -> Sample:
         """Give each `empty` cluster one of the rows that are farthest from their centres.

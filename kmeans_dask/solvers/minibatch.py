@@ -133,7 +133,7 @@ def partial_fit_step(
     points.plan(CollectStatistics.of(points))
     coreset = build_coreset(points, metric, assigner.n_clusters, seed)
     centres, weights = _reassign_centres(coreset, assigner, weights, seed, points.backend)
-    sums, _ = points.run(SumClusters(NearestCentre(centres, metric), splitters(points)))
+    sums = points.run(SumClusters(NearestCentre(centres, metric), splitters(points)))
     gained = sums.weights()
     totals = points.backend.means(sums, centres) * gained[:, None]
     return _running_means(metric, centres, weights, totals, gained)

@@ -159,7 +159,7 @@ class TreeSolver(MeanSolver):
         tree = Tree(result.centres, self.metric, structure)
         return result._replace(structure=self.builder.completed(tree, self.seed, backend).structure)
 
-    def _assigner(self, state: SolverState, work_per_row: float | None = None) -> Assigner:
+    def _assigner(self, state: SolverState) -> Assigner:
         tree = self._tree or Tree(state.centres, self.metric, state.structure)
         self._tree = tree.with_centres(state.centres)
         self._tree.labeller(self.points.backend)  # Build the index once, for all the partitions.

@@ -7,6 +7,7 @@ import pickle
 import platform
 import subprocess
 import sys
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -16,11 +17,18 @@ from hypothesis import strategies as st
 
 from kmeans_dask.backends import backend_named
 from kmeans_dask.backends.cpu.codebook import plan_layout
-from kmeans_dask.backends.cpu.filters import float32_filter, int8_filter, int16_filter, pca_filter
+from kmeans_dask.backends.cpu.distances import PAIRS
+from kmeans_dask.backends.cpu.filters import (
+    float32_filter,
+    full_width_filters,
+    int8_filter,
+    int16_filter,
+    pca_filter,
+)
 from kmeans_dask.backends.cpu.index import BoundedAccumulator, FilteredIndex
-from kmeans_dask.backends.cpu.simd import HAS_QUAD_PRODUCTS, TILE_ROWS
-from kmeans_dask.backends.cpu.strategies import EXHAUSTIVE, HAMERLY, TRANSPOSED, YINYANG
-from kmeans_dask.backends.cpu.tiles import PCA
+from kmeans_dask.backends.cpu.simd import HAS_SHORT_SUMS, TILE_ROWS
+from kmeans_dask.backends.cpu.strategies import EXHAUSTIVE, HAMERLY, YINYANG
+from kmeans_dask.backends.cpu.tiles import INT8, PCA
 from kmeans_dask.backends.reference import distances
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums, Histogram, plan_splitters, scatter
@@ -75,15 +83,18 @@ FILTERS = {
 }
 
 
-def layout_with(name, centres, rng):
-    filter_ = FILTERS[name](centres.shape[1], rng)
-    return plan_layout(centres, filter_=filter_, least_group_cycles=rng.choice([1, 128]))
+def layout_with(name, centres, rng, most_groups=None):
+    filter_ = FILTERS.get(name, FILTERS["float32"])(centres.shape[1], rng)
+    layout = plan_layout(centres, most_groups, False, filter_, rng.choice([1, 128]))
+    return replace(layout, is_transposed=name == "transposed")
 
 
 @pytest.mark.parametrize(
     ("strategy", "name"),
-    [(TRANSPOSED, "float32")]
-    + [(s, name) for s in (EXHAUSTIVE, HAMERLY, YINYANG) for name in FILTERS],
+    [
+        *itertools.product((EXHAUSTIVE, HAMERLY, YINYANG), FILTERS),
+        *itertools.product((EXHAUSTIVE, HAMERLY), ["transposed"]),
+    ],
 )
 @settings(max_examples=50)
 @given(problem=problems())
@@ -91,10 +102,11 @@ def test_a_strategy_follows_the_definition_whatever_it_has_cached(strategy, name
     rows, centres, rng = problem
     layout = layout_with(name, centres, rng)
     splitters, accumulator = splitters_for(rows), None
-    for _ in range(5):
+    for _ in range(8):
         index = FilteredIndex(CPU, centres, layout)
         if accumulator is None or rng.random() < 0.2:
-            keeps_rows = strategy in (HAMERLY, YINYANG) and rng.random() < 0.5
+            may_keep_rows = strategy != EXHAUSTIVE and name != "transposed"
+            keeps_rows = may_keep_rows and rng.random() < 0.5
             accumulator = BoundedAccumulator(index, splitters, strategy, keeps_rows)
         else:
             accumulator.restart(index)
@@ -114,6 +126,40 @@ def test_a_filter_gives_the_nearest_few(name, problem, count):
     plain, count = PLAIN.centre_index(centres), min(count, len(centres))
     np.testing.assert_equal(index.nearest_few(rows, count), plain.nearest_few(rows, count))
     np.testing.assert_array_equal(index.nearest(rows), distances.nearest(rows, centres))
+
+
+@pytest.mark.parametrize("d", [63, 64, 65, 130, 700])
+def test_int8_sums_hold_the_largest_products(d):
+    """Equal sizes give the longest codes, and pairs of large values the largest single terms."""
+    rng = np.random.default_rng(d)
+    signs = rng.choice([-1.0, 1.0], (20, d))
+    pairs = np.repeat(np.eye(d)[rng.integers(d, size=10)], 2, axis=1)[:, :d]
+    centres = np.vstack([signs, np.ones(d), pairs])
+    centres = np.vstack([centres, -centres])
+    rows = frozen(np.vstack([centres, centres * 1.5, centres + rng.normal(0, 0.01, centres.shape)]))
+    index = FilteredIndex(CPU, centres, layout_with("int8", centres, rng))
+    np.testing.assert_array_equal(index.nearest(rows), distances.nearest(rows, centres))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_bounds_hold_when_the_centres_are_regrouped(seed):
+    rng = np.random.default_rng(seed)
+    rows = frozen(rng.normal(size=(3000, 70)) + rng.normal(size=(150, 70)).repeat(20, axis=0) / 2)
+    index = CPU.centre_index(rng.permutation(rows)[:90], bytes_per_row=1000)
+    accumulator, orders = index.accumulator(splitters_for(rows), keep=True), set()
+    for _ in range(14):
+        labels = accumulator.assign(rows, UNWEIGHTED)
+        np.testing.assert_array_equal(labels, distances.nearest(rows, index.centres))
+        orders.add(index.layout.ids.tobytes())
+        index = index.moved_to(CPU.means(accumulator.sums, index.centres))
+        assert accumulator.can_follow(index)
+        accumulator.restart(index)
+    assert len(orders) > 2
+
+
+@pytest.mark.skipif(platform.machine() != "aarch64", reason="`make test-arm` runs this")
+def test_arm_gets_the_int8_filter():
+    assert INT8 in [filter_.kind for filter_ in full_width_filters(64)]
 
 
 def assert_same(work):
@@ -235,26 +281,6 @@ def test_distant_groups_are_ruled_out_without_changing_a_label(d, seed):
     assert not {"_centre_gaps", "book"} & vars(pickle.loads(pickle.dumps(index))).keys()
 
 
-def test_regrouping_the_centres_that_stand_still_changes_no_result():
-    rng = np.random.default_rng(0)
-    rows = (
-        rng.normal(size=(3000, 400)) + rng.normal(0, 0.25, (200, 400))[rng.integers(200, size=3000)]
-    )
-    index, accumulator, layouts = CPU.centre_index(rows[:128]), None, set()
-    for _ in range(8):
-        if accumulator and accumulator.can_follow(index):
-            accumulator.restart(index)
-        else:
-            accumulator = index.accumulator(splitters_for(rows), keep=True)
-        labels = accumulator.assign(frozen(rows), UNWEIGHTED)
-        np.testing.assert_array_equal(labels, distances.nearest(rows, index.centres))
-        layouts.add(index.layout.ids.tobytes())
-        index = index.moved_to(
-            CPU.means(accumulator.sums, index.centres), accumulator.work / len(rows)
-        )
-    assert len(layouts) > 1
-
-
 @pytest.mark.parametrize(("rank", "is_pca"), [(100, False), (4, True)])
 def test_principal_components_serve_only_where_they_rule_out_most_of_all_the_centres(rank, is_pca):
     rng = np.random.default_rng(0)
@@ -321,7 +347,7 @@ def test_relabelling_among_all_centres_finds_the_nearest_far_from_zero(backend):
 @pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
 def test_own_costs_have_the_bits_of_the_definition_around_the_size_of_a_tile(dtype, norm):
     rng = np.random.default_rng(0)
-    for n, d in itertools.product(range(2 * TILE_ROWS + 2), range(1, 2 * TILE_ROWS + 2)):
+    for n, d in itertools.product(range(2 * PAIRS + 2), range(1, 2 * PAIRS + 2)):
         rows, centres = (255 * rng.random((n, d))).astype(dtype), 255 * rng.random((3, d))
         given = rows, centres, rng.integers(3, size=n), norm
         np.testing.assert_array_equal(CPU.own_costs(*given), PLAIN.own_costs(*given))
@@ -389,6 +415,9 @@ for d, k in [(3, 5), (21, 9), (5, 150), (49, 70)]:
         layout = plan_layout(model.cluster_centers_, filter_=filter_)
         index = FilteredIndex(backend_named("cpu"), model.cluster_centers_, layout)
         digest.update(index.nearest(X).tobytes())
+signs = np.random.default_rng(0).choice([-1.0, 1.0], (40, 200))  # The longest int8 codes.
+index = FilteredIndex(backend_named("cpu"), signs, plan_layout(signs, filter_=int8_filter(200)))
+digest.update(index.nearest(np.vstack([signs, -signs])).tobytes())
 print(digest.hexdigest())
 """
 
@@ -402,7 +431,7 @@ def test_other_processors_give_the_same_bytes(name, features, capsys):
 
     if not all(get_host_cpu_features()[f[1:]] for f in features.split(",") if f):
         pytest.skip("this processor lacks AVX2")
-    if features and TILE_ROWS == 4 and not HAS_QUAD_PRODUCTS:
+    if features and TILE_ROWS == 4 and HAS_SHORT_SUMS:
         pytest.skip("every other test takes this path here")
     env = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     env["DASK_KMEANS_DASK__DEVICE"] = "cpu"

@@ -20,7 +20,6 @@ from kmeans_dask import KMeans, open_points
 from kmeans_dask.backends.reference.sums import ClusterSums
 from kmeans_dask.engine import cluster as cluster_executor
 from kmeans_dask.engine.cluster import Placement
-from kmeans_dask.solvers.assignment import SumsAndWork
 from processes import Cluster, Command, wait_for
 from support import NO_CACHE, bits_of, blobs, store, write_job
 
@@ -101,8 +100,7 @@ def test_only_the_sums_that_changed_travel(tmp_path, monkeypatch):
 def test_sums_come_back_whole_from_a_pickle():
     sums = ClusterSums.zeros(5, np.ones((2, 3)))
     sums.limbs[[1, 4], 1], sums.counts[:] = 7, [0, 1, 2, 0, -1]
-    copy, work = pickle.loads(pickle.dumps(SumsAndWork(sums, 9)))
-    assert work == 9
+    copy = pickle.loads(pickle.dumps(sums))
     assert all(np.array_equal(ours, theirs) for ours, theirs in zip(copy, sums, strict=True))
 
 

@@ -36,6 +36,8 @@ _WORDS_AHEAD = 64
 _MOST_BATCH_ROWS = 1024
 #: Spare elements in each buffer, because some steps write up to four whole SIMD vectors of rows.
 _OVERHANG = 4 * LANES
+#: Rows that `transposed.py` filters at once. Each vector of `LANES` rows takes five registers.
+TRANSPOSED_ROWS = LANES * (4 if TILE_ROWS == 8 else 1)
 
 
 class BatchBuffers(NamedTuple):
@@ -59,8 +61,8 @@ class BatchBuffers(NamedTuple):
     lower: Array  #: By group and row: the lower bounds, unless they are kept between iterations.
     group_slot: Array  #: By group and row: the group's slot with the smallest lower bound.
     group_second: Array  #: By group and row: the group's second smallest squared lower bound.
-    work: Array  #: One number: how many (row, group) pairs have been filtered.
     bounds: Array  #: By slot: scratch space for one row's squared lower bounds.
+    columns: Array  #: By feature: scratch space for `TRANSPOSED_ROWS` scaled rows.
     scaled: Array  #: By feature: scratch space for one scaled row.
     row: Array  #: By feature: scratch space for one row in float64.
 
@@ -99,8 +101,8 @@ def new_batch(
         lower=np.empty((n_groups, size), np.float32),
         group_slot=np.empty((n_groups, size), np.uint32),
         group_second=np.empty((n_groups, size), np.float32),
-        work=np.zeros(1, np.int64),
         bounds=np.empty((1, len(book.bias)), np.float32),
+        columns=aligned((d * book.is_transposed, TRANSPOSED_ROWS), np.float32),
         scaled=aligned((d,), np.float32),
         row=aligned((d + 1,), np.float64),
     )
@@ -175,9 +177,7 @@ def filter_tiles(
 
     `packed` holds the rows as `pack_rows` wrote them. Each row's two smallest bounds and best slot
     go to `batch.first`, `batch.second` and `batch.slot`, at the row's position in the queue.
-    `count` is added to `batch.work`.
     """
-    batch.work[0] += count
     for spare in range(TILE_ROWS):
         batch.queue[count + spare] = batch.queue[0]
     width = packed.shape[1]

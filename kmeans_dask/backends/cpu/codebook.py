@@ -14,7 +14,7 @@ import numpy as np
 
 from kmeans_dask.backends.cpu import filters
 from kmeans_dask.backends.cpu.compiler import compiled
-from kmeans_dask.backends.cpu.distances import rough_cost
+from kmeans_dask.backends.cpu.distances import own_costs, rough_cost
 from kmeans_dask.backends.cpu.filters import PANEL_CYCLES, Filter, FilterChoice, choose_filter
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows
 from kmeans_dask.backends.cpu.simd import LANES
@@ -28,14 +28,14 @@ _LEAST_GROUP_CYCLES = 96
 _MOST_GROUPS = 64
 #: With fewer groups than this, skipping some of them cannot save much.
 _FEWEST_GROUPS_TO_SKIP = 4
+#: With fewer features, groups of nearby centres are skipped more often than groups of slow ones.
+_FEWEST_REGROUPED_FEATURES = 64
+#: Vector operations per 16 rows, up to which the transposed filter was measured to be the faster.
+_TRANSPOSED_MOST_WORK = 2000
+#: A row that the transposed filter leaves undecided is filtered twice, so only few may be.
+_TRANSPOSED_MOST_UNDECIDED = 0.1
 #: The origin is the median of a sample of this many centres.
 _ORIGIN_SAMPLE = 64
-#: After regrouping, the fraction of (row, group) pairs that the bounds cannot skip is about the
-#: fraction of centres that move, and at least this.
-_LEAST_WORK = 1 / 4
-#: Regrouping costs one iteration without bounds. If it saves this fraction of the (row, group)
-#: pairs, that is repaid in three iterations.
-_LEAST_SAVING = 1 / 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +47,8 @@ class CodebookLayout:
     origin: Array  #: The filter works on (x - origin) × scale.
     scale: float
     filter: Filter
-    undecided_fraction: float  #: The estimated fraction of rows that need a float64 recheck.
     group_means: Array  #: Empty unless groups are far enough apart for Elkan's bounds to help.
+    is_transposed: bool = False  #: Whether rows first go through `transposed.py`.
     #: Equal for two layouts that pack rows in the same way and have the same number of groups.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -74,6 +74,10 @@ def plan_layout(
     k, (origin, scale, scaled) = len(centres), _origin_and_scale(centres)
     choice = FilterChoice(filter_, 0, True) if filter_ else choose_filter(scaled, keeps_rows)
     panels = ceil_div(k, LANES)
+    # Each centre takes d products and six comparisons. Transposing the rows takes the rest.
+    work = k * (len(origin) + 6) + 3 * LANES * len(origin)
+    is_decisive = choice.undecided_fraction < _TRANSPOSED_MOST_UNDECIDED
+    is_transposed = choice.filter.kind == FLOAT32 and is_decisive and work <= _TRANSPOSED_MOST_WORK
     most_groups = _MOST_GROUPS if most_groups is None else max(1, min(most_groups, _MOST_GROUPS))
     least_panels = ceil_div(least_group_cycles, choice.filter.words + PANEL_CYCLES)
     group_panels = min(max(least_panels, ceil_div(panels, most_groups)), panels)
@@ -84,8 +88,7 @@ def plan_layout(
     if choice.is_spread_out and len(starts) > _FEWEST_GROUPS_TO_SKIP:
         runs = itertools.pairwise(np.minimum(starts * LANES, k))
         group_means = np.array([centres[ids[a:b]].mean(axis=0) for a, b in runs])
-    undecided = choice.undecided_fraction
-    return CodebookLayout(ids, starts, origin, scale, choice.filter, undecided, group_means)
+    return CodebookLayout(ids, starts, origin, scale, choice.filter, group_means, is_transposed)
 
 
 def inverted_list_layout(centres: Array, parents: Array, n_probe: int) -> CodebookLayout:
@@ -100,8 +103,8 @@ def inverted_list_layout(centres: Array, parents: Array, n_probe: int) -> Codebo
     ids = np.full(starts[-1] * LANES, -1, np.int32)
     empty_slots_before = np.repeat(starts[:-1] * LANES - sizes.cumsum() + sizes, sizes)
     ids[np.arange(len(parents)) + empty_slots_before] = np.argsort(parents, kind="stable")
-    filter_, undecided, _ = choose_filter(scaled, False, starts[-1] * min(1, n_probe / len(sizes)))
-    return CodebookLayout(ids, starts, origin, scale, filter_, undecided, centres[:0])
+    filter_, *_ = choose_filter(scaled, False, starts[-1] * min(1, n_probe / len(sizes)))
+    return CodebookLayout(ids, starts, origin, scale, filter_, centres[:0])
 
 
 def ordered_layout(others: Array) -> CodebookLayout:
@@ -114,7 +117,7 @@ def ordered_layout(others: Array) -> CodebookLayout:
     origin, scale, _ = _origin_and_scale(others[:: ceil_div(k, _ORIGIN_SAMPLE)])
     ids = np.append(np.arange(k), np.full(-k % LANES, -1)).astype(np.int32)
     starts, coarsest = np.array([0, ceil_div(k, LANES)]), list(filters.full_width_filters(d))[-1]
-    return CodebookLayout(ids, starts, origin, scale, coarsest, 0, others[:0])
+    return CodebookLayout(ids, starts, origin, scale, coarsest, others[:0])
 
 
 def _origin_and_scale(centres: Array) -> tuple[Array, float, Array]:
@@ -143,25 +146,18 @@ def usual_groups(k: int, n_features: int) -> int:
     return min(ceil_div(k, LANES * least_panels), _MOST_GROUPS)
 
 
-def regrouped(
-    layout: CodebookLayout, centres: Array, earlier: Array, work_fraction: float
-) -> CodebookLayout:
-    """Return a layout that groups the moving centres apart, or `layout` if that would not pay.
+def regrouped(layout: CodebookLayout, centres: Array, earlier: Array) -> CodebookLayout:
+    """Return a layout whose groups hold centres that have moved about equally far from `earlier`.
 
-    One moving centre loosens the bounds of its whole group. With many features, all centres are
-    about equally far apart, so a group of centres that stand still is skipped more often than a
-    group of nearby ones. `earlier` holds the previous iteration's centres. `work_fraction` is the
-    fraction of (row, group) pairs that the bounds did not skip in that iteration.
+    One fast centre loosens the bounds of its whole group. If groups are not far apart, a group of
+    slow centres is therefore skipped more often than a group of nearby ones. Otherwise `layout` is
+    returned as it is.
     """
-    if len(layout.group_means) or layout.n_groups < _FEWEST_GROUPS_TO_SKIP:
+    is_wide = centres.shape[1] >= _FEWEST_REGROUPED_FEATURES
+    if len(layout.group_means) or layout.n_groups == 1 or not is_wide:
         return layout
-    if work_fraction < _LEAST_WORK + _LEAST_SAVING:
-        return layout
-    moved = (centres != earlier).any(axis=1)
-    if not moved.any() or work_fraction < moved.mean() + _LEAST_SAVING:
-        return layout
-    ids, slots = layout.ids.copy(), layout.ids[: len(moved)]
-    ids[: len(moved)] = slots[np.argsort(moved[slots], kind="stable")]
+    ids, k = layout.ids.copy(), len(centres)
+    ids[:k] = own_costs(centres, earlier, np.arange(k)).argsort()
     return replace(layout, ids=ids)
 
 
@@ -197,7 +193,7 @@ def pack_codebook(centres: Array, layout: CodebookLayout) -> Codebook:
         bias=np.full(panels * LANES, np.inf, np.float32),  # An empty slot is never the nearest.
         slack=np.zeros(panels * LANES, np.float32),
         steps=np.zeros(panels * LANES, np.float32),
-        offsets=np.zeros(panels * LANES, np.int32),
+        offsets=filters.new_offsets(panels, filter_.words),
         ids=frozen(layout.ids, np.int32),
         starts=np.append(layout.starts, panels),
         n_groups=layout.n_groups,
@@ -206,6 +202,7 @@ def pack_codebook(centres: Array, layout: CodebookLayout) -> Codebook:
         origin=aligned((d,), np.float64),
         scale=layout.scale,
         filter=filter_.kind,
+        is_transposed=layout.is_transposed,
         error=filter_.error,
         underflow=filters.underflow_error(d, layout.scale),
         basis=_basis_panels(filter_.components) if filter_.kind == PCA else _NO_BASIS,

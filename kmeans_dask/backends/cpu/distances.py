@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from kmeans_dask.backends.cpu.compiler import Index, compiled, inlined, inner
 from kmeans_dask.backends.cpu.rows import RawRows, RowReader, as_rows, widen
@@ -133,47 +134,32 @@ def costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
     return all_sums(rows, as_panels(centres), len(centres), TERMS[norm])
 
 
-@inlined
-def four_costs(rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[float, ...]:
-    """Return the squared distances of four pairs of a row and a centre.
+#: Pairs of a row and a centre whose costs are added at once. Each sum must wait for its own
+#: previous addition, so this many take little longer than one.
+PAIRS = 8
 
-    Each sum must wait for its own previous addition, so four at once take little longer than one.
+
+def _pair_costs(v: Vectors, rows: Any, centres: Any, pairs: list[Any], is_absolute: Any) -> Any:
+    """Emit the vector of the costs of `PAIRS` pairs, each the index of a row and of a centre.
+
+    The terms are transposed, so that each lane adds those of one pair in the order of the features.
     """
-    (x0, x1, x2, x3), (c0, c1, c2, c3) = rows, centres
-    t0 = t1 = t2 = t3 = 0.0
-    for j in range(len(c0)):
-        g0, g1, g2, g3 = x0[j] - c0[j], x1[j] - c1[j], x2[j] - c2[j], x3[j] - c3[j]
-        t0, t1, t2, t3 = t0 + g0 * g0, t1 + g1 * g1, t2 + g2 * g2, t3 + g3 * g3
-    return t0, t1, t2, t3
-
-
-@vector_code
-def _own_tile(
-    v: Vectors, rows: Any, first: Int, centres: Any, labels: Any, terms: Int, out: Any
-) -> None:
-    """Write the costs of `TILE_ROWS` rows, from `first` on, at their own centres to `out`.
-
-    The terms are transposed, so that each lane adds those of one row in the order of the features.
-    """
-    build, d, lanes = v.builder, rows.n_features, TILE_ROWS
-    last, pairs = build.sub(rows.n_rows, I64(1)), []
-    for index in (build.add(first, I64(r)) for r in range(lanes)):
-        index = build.select(build.icmp_signed("<", index, last), index, last)
-        label = build.zext(build.load(v.at(labels.data, index)), I64)
-        pairs.append((build.mul(index, d), v.at(centres.data, label, d)))
-    reader, total = RowReader(v, rows, I64(0)), v.variable(v.broadcast(F64(0), lanes))
-    is_absolute, whole = build.icmp_signed("==", terms, I64(ABSOLUTE)), build.and_(d, I64(-lanes))
+    build, d, lanes = v.builder, rows.n_features, 4
+    starts = [(build.mul(i, d), v.at(centres.data, build.zext(c, I64), d)) for i, c in pairs]
+    reader, whole = RowReader(v, rows, I64(0)), build.and_(d, I64(-lanes))
+    totals = [v.variable(v.broadcast(F64(0), lanes)) for _ in range(PAIRS // lanes)]
 
     def add(element: Any, start: Any, count: Any) -> None:
-        gaps = []
-        for row, centre in pairs:
+        terms = []
+        for row, centre in starts:
             x, at = reader.load(element, build.add(row, start), count, lanes), v.at(centre, start)
             c = v.load(at, F64, lanes) if count is None else v.load_some(at, F64, count, lanes)
-            gaps.append(build.fsub(x, c))
-        for gap in v.transposed(gaps):
+            gap = build.fsub(x, c)
             size = v.call(f"llvm.fabs.v{lanes}f64", gap.type, [gap])
-            term = build.select(is_absolute, size, build.fmul(gap, gap))
-            build.store(build.fadd(build.load(total), term), total)
+            terms.append(build.select(is_absolute, size, build.fmul(gap, gap)))
+        for n, total in enumerate(totals):
+            for term in v.transposed(terms[n * lanes : (n + 1) * lanes]):
+                build.store(build.fadd(build.load(total), term), total)
 
     def add_all(element: Any) -> None:
         with v.loop(0, whole, lanes) as start:
@@ -182,12 +168,33 @@ def _own_tile(
             add(element, whole, build.sub(d, whole))
 
     reader.by_type(add_all)
-    v.store(build.load(total), v.at(out.data, first))
+    return v.joined(list(map(build.load, totals)))
+
+
+@vector_code
+def listed_costs(v: Vectors, rows: Any, index: Int, centres: Any, listed: Any, out: Any) -> None:
+    """Write the squared distances from row `index` to the first `PAIRS` listed centres to `out`."""
+    pairs = [(index, v.builder.load(v.at(listed.data, n))) for n in range(PAIRS)]
+    v.store(_pair_costs(v, rows, centres, pairs, ir.IntType(1)(0)), out.data)
+
+
+@vector_code
+def _own_tile(
+    v: Vectors, rows: Any, first: Int, centres: Any, labels: Any, terms: Int, out: Any
+) -> None:
+    """Write the costs of `PAIRS` rows, from `first` on, at their own centres to `out`."""
+    build, pairs = v.builder, []
+    last = build.sub(rows.n_rows, I64(1))
+    for index in (build.add(first, I64(r)) for r in range(PAIRS)):
+        index = build.select(build.icmp_signed("<", index, last), index, last)
+        pairs.append((index, build.load(v.at(labels.data, index))))
+    is_absolute = build.icmp_signed("==", terms, I64(ABSOLUTE))
+    v.store(_pair_costs(v, rows, centres, pairs, is_absolute), v.at(out.data, first))
 
 
 @compiled
 def _own_costs(rows: RawRows, centres: Array, labels: Array, terms: int, out: Array) -> None:
-    for first in range(0, rows.n_rows, TILE_ROWS):
+    for first in range(0, rows.n_rows, PAIRS):
         if terms == SQUARED:  # With a constant, the compiler drops the other kind of term.
             _own_tile(rows, first, centres, labels, SQUARED, out)
         else:
@@ -195,7 +202,7 @@ def _own_costs(rows: RawRows, centres: Array, labels: Array, terms: int, out: Ar
 
 
 def own_costs(rows: Array, centres: Array, labels: Array, norm: Norm = "squared") -> Array:
-    out = np.empty(len(rows) + TILE_ROWS)
+    out = np.empty(len(rows) + PAIRS)
     centres, labels = frozen(centres, np.float64), frozen(labels, np.int32)
     _own_costs(as_rows(rows), centres, labels, TERMS[norm], out)
     return out[: len(rows)]

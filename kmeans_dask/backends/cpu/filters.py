@@ -33,7 +33,7 @@ from kmeans_dask.backends.cpu import simd, tiles
 from kmeans_dask.backends.cpu.compiler import inlined
 from kmeans_dask.backends.cpu.distances import costs, products
 from kmeans_dask.backends.cpu.rows import RawRows, RowReader
-from kmeans_dask.backends.cpu.simd import F32, F64, I8, I16, I32, LANES, Double, Int, Vectors
+from kmeans_dask.backends.cpu.simd import F32, F64, I8, I16, I32, I64, LANES, Double, Int, Vectors
 from kmeans_dask.backends.cpu.tiles import FLOAT32, INT8, INT16, PCA, Codebook
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.distances import BOX
@@ -74,18 +74,24 @@ def underflow_error(n_features: int, scale: float) -> float:
     return min(n_features * (2.0**-92 + 2.0**-1074 * scale * scale), 1e30)
 
 
+def scaled_lanes(v: Vectors, lanes: Any, origin: Any, scale: Any, clip: bool) -> Any:
+    """Emit (lanes - origin) × scale in float64, rounded to the grid. `clip` limits it to ±`BOX`."""
+    scale, grid, most, least = (
+        v.broadcast(x, lanes.type.count) for x in (scale, F64(_GRID), F64(BOX), F64(-BOX))
+    )
+    lanes = v.builder.fsub(v.multiply_add(v.builder.fsub(lanes, origin), scale, grid), grid)
+    return v.larger(v.smaller(lanes, most), least) if clip else lanes
+
+
 def _scaler(clip: bool) -> Any:
     """Return the SIMD function behind `shift_and_scale`. `clip` limits the values to ±`BOX`."""
 
     @simd.vector_code
     def write(v: Vectors, rows: Any, first: Int, origin: Any, scale: Double, out: Any) -> Double:
-        build, total, grid = v.builder, v.variable(v.broadcast(F64(0))), v.broadcast(F64(_GRID))
+        build, total = v.builder, v.variable(v.broadcast(F64(0)))
 
         def convert(lanes: Any, start: Any, _: Any) -> None:
-            lanes = build.fsub(lanes, v.load(v.at(origin.data, start), F64))
-            lanes = build.fsub(v.multiply_add(lanes, v.broadcast(scale), grid), grid)
-            if clip:
-                lanes = v.larger(v.smaller(lanes, v.broadcast(F64(BOX))), v.broadcast(F64(-BOX)))
+            lanes = scaled_lanes(v, lanes, v.load(v.at(origin.data, start), F64), scale, clip)
             v.store(build.fptrunc(lanes, ir.VectorType(F32, LANES)), v.at(out.data, start))
             v.add_product(total, lanes, lanes)
 
@@ -102,8 +108,8 @@ _scale, _scale_and_clip = _scaler(clip=False), _scaler(clip=True)
 def shift_and_scale(rows: RawRows, index: int, origin: Array, scale: float, out: Array) -> float:
     """Write (x - origin) × scale for row `index` to `out` in float32, and return its squared norm.
 
-    It converts `len(origin)` values, so a repeated origin converts several rows. It works in whole
-    SIMD vectors: zeros must follow `origin` in memory, and it writes zeros past the last value.
+    It works in whole SIMD vectors: zeros must follow `origin` in memory, and it writes zeros past
+    the last value.
     """
     norm = _scale(rows, index * rows.n_features, origin, scale, out)
     if norm < INSIDE:
@@ -190,20 +196,22 @@ def to_int16(values: Array, norm: float, out: Array) -> float:
     return step
 
 
-_INT8_STEPS, _INT8_ZERO_POINT = 127, 128
 #: With more features, a sum of int8 products could overflow int32.
 _INT8_MOST_FEATURES = 2**16
 #: Covers the float32 rounding of a row's measured error bound.
 _INT8_MARGIN = np.float32(1 + 2.0**-8)
+#: The features in a run of words, and the length of the codes that share one int16 sum in a run.
+#: Rounding adds at most √32 / 2 to that length, so a dot product stays below 2¹⁵.
+_RUN_FEATURES, _RUN_LENGTH = 4 * simd.RUN_WORDS, 178
 _TwoSingles = Annotated[Any, types.UniTuple(types.float32, 2)]
 
 
 def int8_filter(n_features: int) -> Filter:
     """Return the filter that quantises every feature to int8, four in a word.
 
-    A vector's largest value becomes 127 steps. That is too coarse for a worst-case bound to be of
-    use, so each vector's quantisation error is measured. Write x = x̂ + r for the quantised row x̂,
-    and c = s(q + e) for the centre's step s and integers q. Then
+    A vector's largest value becomes at most `INT8_STEPS` steps. That is too coarse for a worst-case
+    bound to be of use, so each vector's quantisation error is measured. Write x = x̂ + r for the
+    quantised row x̂, and c = s(q + e) for the centre's step s and integers q. Then
 
         |x·c - x̂·sq| = s|r·q + x·e| ≤ s(‖r‖ max‖q‖ + ‖x‖ max‖e‖) = sE.
 
@@ -211,15 +219,32 @@ def int8_filter(n_features: int) -> Filter:
     bound subtracts 2sE, and the upper bound adds 4sE to that. The integer products are exact. The
     float32 operations add under 34uN, which gives ε, and under 2⁻⁸ of E.
 
-    The CPU multiplies unsigned bytes by signed ones. So 128 is added to a row's integers, and each
-    centre's sum starts at -128 Σq to cancel that.
+    x86 multiplies unsigned bytes by signed ones. So `ZERO_POINT` is added to a row's integers, and
+    each centre's sum starts at -`ZERO_POINT` Σq to cancel that. AVX2 adds in int16, and widens its
+    sums after each run of words. They may wrap around on the way, but a vector's step is large
+    enough that their final values fit.
     """
     return Filter(INT8, ceil_div(n_features, 4), 34 * _U, packing_cycles=n_features / 4 + 35)
 
 
+def _longest_run(v: Vectors, values: Any) -> Any:
+    """Emit the largest norm of the values that share an int16 sum: every second pair of a run."""
+    build, most = v.builder, v.variable(v.broadcast(F32(0), 4))
+    with v.loop(0, values.shape[0], _RUN_FEATURES) as first:
+        ends = [build.add(first, I64(_RUN_FEATURES)), values.shape[0]]
+        total = v.variable(v.broadcast(F32(0)))
+        with v.loop(first, v.call("llvm.smin.i64", I64, ends), LANES) as start:
+            lanes = v.load(v.at(values.data, start), F32)
+            v.add_product(total, lanes, lanes)
+        four = build.fadd(*v.halves(build.fadd(*v.halves(build.load(total)))))
+        pairs = build.fadd(four, v.shuffle(four, four, [1, 0, 3, 2]))
+        build.store(v.larger(pairs, build.load(most)), most)
+    return v.call("llvm.sqrt.f32", F32, [v.fold_lanes(build.load(most), v.larger)])
+
+
 @simd.vector_code
 def _round_to_int8(v: Vectors, values: Any, out: Any) -> _TwoSingles:
-    """Quantise `values` to unsigned bytes in `out`, with 128 standing for zero.
+    """Quantise `values` to bytes in `out`, with `ZERO_POINT` standing for zero.
 
     Return the value that one integer step stands for, and the sum of the squared rounding errors,
     measured in steps.
@@ -233,9 +258,11 @@ def _round_to_int8(v: Vectors, values: Any, out: Any) -> _TwoSingles:
         both = [sizes, build.load(largest)]
         build.store(v.call(f"llvm.smax.v{LANES}i32", integers, both), largest)
     top = v.call(f"llvm.vector.reduce.smax.v{LANES}i32", I32, [build.load(largest)])
-    top = build.bitcast(top, F32)
-    factor = v.broadcast(build.fdiv(F32(_INT8_STEPS), top))
-    rounder = v.broadcast(build.fadd(_ROUNDER, F32(_INT8_ZERO_POINT)))
+    step = build.fmul(build.bitcast(top, F32), F32(1 / simd.INT8_STEPS))
+    if simd.HAS_SHORT_SUMS:
+        step = v.larger(step, build.fmul(_longest_run(v, values), F32(1 / _RUN_LENGTH)))
+    factor = v.broadcast(build.fdiv(F32(1), step))
+    rounder = v.broadcast(build.fadd(_ROUNDER, F32(simd.ZERO_POINT)))
     total = v.variable(v.broadcast(F32(0)))
     with v.loop(0, values.shape[0], LANES) as start:
         steps = build.fmul(v.load(v.at(values.data, start), F32), factor)
@@ -244,7 +271,7 @@ def _round_to_int8(v: Vectors, values: Any, out: Any) -> _TwoSingles:
         v.store(lowest_bytes, v.at(target, start))
         residual = build.fsub(steps, build.fsub(rounded, rounder))
         v.add_product(total, residual, residual)
-    found = [build.fmul(top, F32(1 / _INT8_STEPS)), v.sum_lanes(build.load(total))]
+    found = [step, v.sum_lanes(build.load(total))]
     return v.context.make_tuple(build, types.UniTuple(types.float32, 2), found)
 
 
@@ -268,20 +295,30 @@ def int8_error(book: Codebook, row: Array) -> float:
     return bound * _INT8_MARGIN
 
 
+def new_offsets(n_panels: int, n_words: int) -> Array:
+    """Return zeros for `Codebook.offsets`, whose last axis has the sums that share a lane."""
+    dtype, n_sums = (np.int16, 2) if simd.HAS_SHORT_SUMS else (np.int32, 1)
+    return np.zeros((n_panels, ceil_div(n_words, simd.RUN_WORDS), LANES, n_sums), dtype)
+
+
 @inlined
 def centre_to_int8(book: Codebook, values: Array, slot: int, out: Array) -> float:
     """Quantise a centre's scaled `values` to signed bytes in `out`. Return the quantisation step.
 
-    It also sets `book.offsets[slot]`, and updates the largest norm and rounding error of any centre
-    in `book.extremes`.
+    It also sets the slot's `book.offsets`, and updates the largest norm and rounding error of any
+    centre in `book.extremes`.
     """
     step, residual = _round_to_int8(values, out)
-    codes, total, squares = out.view(np.uint8), 0, 0
-    for j in range(len(codes)):
-        integer = np.int32(codes[j]) - _INT8_ZERO_POINT
-        total, squares = total + int(integer), squares + int(integer * integer)
-        codes[j] = integer
-    book.offsets[slot] = -_INT8_ZERO_POINT * total
+    codes, squares = out.view(np.uint8), 0
+    for run in range(book.offsets.shape[1]):
+        some, first, second = codes[run * _RUN_FEATURES : (run + 1) * _RUN_FEATURES], 0, 0
+        for j in range(len(some)):
+            integer = int(np.int64(np.int8(some[j] - simd.ZERO_POINT)))
+            first, second = first + (0 if j & 2 else integer), second + (integer if j & 2 else 0)
+            some[j], squares = integer, squares + integer * integer
+        sums = book.offsets[slot // LANES, run, slot % LANES]
+        sums[0] -= simd.ZERO_POINT * first
+        sums[-1] -= simd.ZERO_POINT * second
     book.extremes[0] = max(book.extremes[0], math.sqrt(squares))
     book.extremes[1] = max(book.extremes[1], math.sqrt(residual))
     return step
@@ -406,8 +443,9 @@ def choose_filter(
         rechecked = rivals.mean() + (1 if filter_.kind == PCA else undecided)
         panel_cycles = filter_.words + PANEL_CYCLES
         cycles = panels_per_row * panel_cycles + filter_.packing_cycles * (not keeps_rows)
-        cycles += undecided * (_UNDECIDED_CYCLES + 2 * min(panels, 4) * panel_cycles)
-        cycles += rechecked * (d / 2 + _RECHECK_CYCLES)
+        rechecks = undecided * (_UNDECIDED_CYCLES + 2 * min(panels, 4) * panel_cycles)
+        rechecks += rechecked * (d / 2 + _RECHECK_CYCLES)
+        cycles += rechecks if keeps_rows else rechecks / 2  # A row just packed is in the cache.
         trials.append((cycles, FilterChoice(filter_, undecided, is_spread_out)))
     return min(trials, key=lambda trial: trial[0])[1]
 
@@ -434,8 +472,9 @@ def _typical_error(filter_: Filter, queries: Array, centres: Array) -> Array:
 
     if filter_.kind == INT8:
         residual = math.sqrt(centres.shape[1] / 12)  # In steps, if rounding errors are uniform.
-        query_steps = np.abs(queries).max(axis=1) / _INT8_STEPS + _LEAST_VALUE
-        steps = np.abs(centres).max(axis=1) / _INT8_STEPS + _LEAST_VALUE
+        query_steps, steps = (
+            np.abs(v).max(axis=1) / simd.INT8_STEPS + _LEAST_VALUE for v in (queries, centres)
+        )
         longest = (np.sqrt(squared_norms(centres)) / steps).max()
         errors = residual * (query_steps * longest + np.sqrt(squared_norms(queries)))
         return 2 * errors[:, None] * steps

@@ -21,8 +21,8 @@ from kmeans_dask.backends.reference.sums import ClusterSums
 
 #: With fewer rows × centres × features, choosing a filter takes longer than any filter would.
 _WORTH_CHOOSING = 2**23
-#: Nearly every centre moves in the first iteration, so it cannot show which will stand still.
-_FIRST_REGROUPING = 2
+#: Regrouping loosens the bounds for one iteration, so the wait for the next time doubles.
+_REGROUPING_ITERATIONS = [3 * 2**n for n in range(8)]
 
 
 def packed_row_bytes(n_words: int) -> int:
@@ -88,9 +88,8 @@ def plan_index(
 class FilteredIndex(DirectIndex):
     """An index for squared distances, in which a filter rejects most centres cheaply.
 
-    Its accumulators may keep `bytes_per_row` of memory for each row between iterations. The centres
-    belong to Lloyd's iteration `iteration`. From iteration `regroup_at` on, the groups in `layout`
-    may be formed again, to separate moving centres from those that stand still.
+    Its accumulators may keep `bytes_per_row` of memory for each row between iterations. `iteration`
+    counts the calls of `moved_to` that led to this index.
     """
 
     def __init__(
@@ -100,13 +99,11 @@ class FilteredIndex(DirectIndex):
         layout: CodebookLayout,
         bytes_per_row: int = 0,
         iteration: int = 0,
-        regroup_at: int = _FIRST_REGROUPING,
     ) -> None:
         super().__init__(backend, centres, "squared")
         self.layout = layout
         self._bytes_per_row = bytes_per_row
         self._iteration = iteration
-        self._regroup_at = regroup_at
         self._rows_labelled = 0
 
     @functools.cached_property
@@ -153,17 +150,11 @@ class FilteredIndex(DirectIndex):
     def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
         return nearest_few(rows, self.book, count)
 
-    def moved_to(self, centres: Array, work_per_row: float | None = None) -> "FilteredIndex":
-        layout, regroup_at = self.layout, self._regroup_at
-        iteration = self._iteration + (work_per_row is not None)
-        if work_per_row is not None and iteration >= regroup_at:
-            work_fraction = work_per_row / layout.n_groups
-            layout = codebook.regrouped(layout, centres, self.centres, work_fraction)
-        if layout is not self.layout:
-            # A new layout costs an iteration without bounds, so the wait for the next one doubles.
-            regroup_at = 2 * iteration + 1
-        spare = self._bytes_per_row
-        return FilteredIndex(self.backend, centres, layout, spare, iteration, regroup_at)
+    def moved_to(self, centres: Array) -> "FilteredIndex":
+        layout, iteration = self.layout, self._iteration + 1
+        if iteration in _REGROUPING_ITERATIONS:
+            layout = codebook.regrouped(layout, centres, self.centres)
+        return FilteredIndex(self.backend, centres, layout, self._bytes_per_row, iteration)
 
     def accumulator(self, splitters: Array, keep: bool) -> ClusterAccumulator:
         strategy = choose_strategy(self.layout, keep)
@@ -179,14 +170,12 @@ class FilteredIndex(DirectIndex):
     def _packed_bytes(self, strategy: int) -> int:
         """Return the size of a row in the filter's format, or 0 if such rows are not kept.
 
-        They are kept between iterations only if all three conditions hold: `strategy` keeps bounds
-        (`HAMERLY` or `YINYANG`), the filter is not the float32 one, and they take at most half of
-        the memory per row that the labels and bounds leave.
+        They are kept between iterations if the filter is not the float32 one, and if they take at
+        most half of the memory per row that the labels and the bounds of `strategy` leave.
         """
         n_bytes = packed_row_bytes(self.layout.filter.words)
         spare = self._bytes_per_row - strategies.bound_bytes(strategy, self.layout.n_groups)
-        is_useful = strategy in strategies.WITH_BOUNDS and self.layout.filter.kind != FLOAT32
-        return n_bytes if is_useful and 2 * n_bytes <= spare else 0
+        return n_bytes if self.layout.filter.kind != FLOAT32 and 2 * n_bytes <= spare else 0
 
 
 class _UnboundedAccumulator(ClusterAccumulator):
@@ -209,8 +198,7 @@ class BoundedAccumulator(ClusterAccumulator):
     """An accumulator of cluster sums that keeps labels and distance bounds between iterations.
 
     It updates the sums only for rows that change cluster. `strategy` is one of the constants in
-    `strategies`. With `keeps_rows`, it also keeps the rows in the filter's format. Its `work` is
-    the number of pairs of a row and a group of centres that the bounds could not skip.
+    `strategies`. With `keeps_rows`, it also keeps the rows in the filter's format.
     """
 
     index: FilteredIndex
@@ -234,11 +222,10 @@ class BoundedAccumulator(ClusterAccumulator):
         drift = codebook.centre_drift(index.book, self.index.centres)
         self._tables = strategies.centre_tables(self._strategy, index.book, drift)
         if not np.array_equal(index.layout.ids, self.index.layout.ids):
-            for state in self._by_chunk:  # The centres were regrouped, so these bounds are void.
-                state.group_bounds.fill(0)
+            for state in self._by_chunk:  # Only a row's least bound holds for every new group.
+                state.group_bounds[:] = state.group_bounds.min(1, keepdims=True, initial=np.inf)
         self.index = index
         self._next_chunk = 0
-        self._batch.work[0] = 0
 
     def assign(self, rows: Array, weights: Array) -> Array:
         book, strategy, batch = self.index.book, self._strategy, self._batch
@@ -250,5 +237,4 @@ class BoundedAccumulator(ClusterAccumulator):
         state = self._by_chunk[self._next_chunk]
         self._next_chunk += 1
         label_rows(strategy, book, batch, as_rows(rows), weights, state, self._tables, self.sums)
-        self.work = int(batch.work[0])
         return state.labels

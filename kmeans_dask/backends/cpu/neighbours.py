@@ -14,8 +14,8 @@ from kmeans_dask.backends.cpu import codebook
 from kmeans_dask.backends.cpu.batch import INFINITY, BatchBuffers, new_batch, scaled_cost_up
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
-from kmeans_dask.backends.cpu.distances import four_costs, is_within, precedes, rough_cost
-from kmeans_dask.backends.cpu.rows import RawRows, as_rows, some_rows, sort_by_label, widen
+from kmeans_dask.backends.cpu.distances import PAIRS, is_within, listed_costs, precedes, rough_cost
+from kmeans_dask.backends.cpu.rows import RawRows, as_rows, some_rows, sort_by_label
 from kmeans_dask.backends.cpu.simd import LANES, TILE_ROWS, at_most, limit_of_smallest, lowest_bit
 from kmeans_dask.backends.cpu.tiles import Codebook, bounds_of_row, bounds_of_tile
 from kmeans_dask.backends.interface import InvertedLists
@@ -30,8 +30,8 @@ def nearest_few(rows: Array, book: Codebook, count: int) -> tuple[Array, Array]:
     lower bound is within the threshold.
     """
     indices, costs = np.empty((len(rows), count), np.int32), np.empty((len(rows), count))
-    slots = len(book.ids)
-    scratch = np.empty((TILE_ROWS, slots), np.float32), np.empty(slots + 3, np.uint32)
+    tile, size = np.empty((TILE_ROWS, len(book.ids)), np.float32), len(book.ids) + count + PAIRS
+    scratch = tile, np.empty(size, np.uint32), np.empty(size)
     _nearest_few(book, new_batch(book, len(rows)), as_rows(rows), *scratch, indices, costs)
     return indices, costs
 
@@ -71,45 +71,42 @@ def take_candidates(bounds: Array, ids: Array, limit: np.float32, out: Array) ->
     return count
 
 
-@inlined
-def _insert(cost: float, centre: int, costs: Array, indices: Array, n_kept: int) -> None:
-    """Insert a centre and its cost into a row's list of nearest centres, in place.
-
-    The first `n_kept` entries of `costs` and `indices` hold that list, sorted by cost and then by
-    index. If the arrays are full, the farthest centre is dropped.
-    """
-    place = n_kept
-    while place and (
-        cost < costs[place - 1] or (cost == costs[place - 1] and centre < indices[place - 1])
-    ):
-        if place < len(costs):
-            costs[place], indices[place] = costs[place - 1], indices[place - 1]
-        place -= 1
-    if place < len(costs):
-        costs[place], indices[place] = cost, centre
+#: Candidates are ranked this many at a time, or more if more are wanted. The time for that grows
+#: with their square, but it takes no branch.
+_RANKED_AT_ONCE = 32
 
 
 @inner
 def _recheck_listed(
-    row: Array, centres: Array, listed: Array, count: int, costs: Array, indices: Array, n_kept: int
-) -> int:
-    """Compute exact costs from `row` to the centres `listed[:count]`, and keep the nearest.
+    rows: RawRows, i: int, centres: Array, listed: Array, found: Array, n_old: int, n_new: int
+) -> None:
+    """Write the costs of row `i` at the `n_new` centres listed after `n_old` others to `found`."""
+    for spare in range(PAIRS):
+        listed[n_old + n_new + spare] = listed[0]
+    for first in range(n_old, n_old + n_new, PAIRS):
+        listed_costs(rows, i, centres, listed[first:], found[first:])
 
-    `costs` and `indices` hold the row's nearest centres so far, sorted by cost, and are updated in
-    place. `n_kept` is how many of their entries are filled, and the new number is returned. The
-    three entries of `listed` after `count` are overwritten.
+
+@inner
+def _keep_best(listed: Array, found: Array, count: int, indices: Array, costs: Array) -> None:
+    """Write the nearest of the centres `listed[:count]` to `indices` and `costs`, nearest first.
+
+    `found` holds their costs. Both lists then start with those centres too.
     """
-    listed[count] = listed[count + 1] = listed[count + 2] = 0
-    for first in range(0, count, 4):
-        four = listed[first:]
-        found = four_costs(
-            (row, row, row, row),
-            (centres[four[0]], centres[four[1]], centres[four[2]], centres[four[3]]),
-        )
-        for place in range(min(4, count - first)):
-            _insert(found[place], four[place], costs, indices, n_kept)
-            n_kept = min(n_kept + 1, len(costs))
-    return n_kept
+    wanted = len(costs)
+    step = max(wanted, _RANKED_AT_ONCE)
+    for start in range(0, max(count - wanted, 1), step):
+        stop = min(start + wanted + step, count)
+        ids, values = listed[start:stop], found[start:stop]
+        for a in range(len(ids)):
+            rank = 0
+            for b in range(len(ids)):
+                rank += (values[b] < values[a]) | (values[b] == values[a]) & (ids[b] < ids[a])
+            if rank < wanted:
+                indices[rank], costs[rank] = ids[a], values[a]
+        kept = 0 if stop == count else start + step
+        for rank in range(wanted):
+            listed[kept + rank], found[kept + rank] = indices[rank], costs[rank]
 
 
 @compiled
@@ -119,10 +116,11 @@ def _nearest_few(
     rows: RawRows,
     tile: Array,
     listed: Array,
+    found: Array,
     indices: Array,
     costs: Array,
 ) -> None:
-    size, d, row = len(batch.packed), rows.n_features, batch.row
+    size, wanted = len(batch.packed), indices.shape[1]
     for start in range(0, rows.n_rows, size):
         here = some_rows(rows, start, size)
         steps.prepare_all(book, batch, here)
@@ -130,12 +128,13 @@ def _nearest_few(
             if i % TILE_ROWS == 0:
                 bounds_of_tile(book, batch.packed, batch, i, 0, book.starts[book.n_groups], tile)
             bounds, best, which = tile[i % TILE_ROWS], costs[start + i], indices[start + i]
-            widen(here, i * d, d, row)
-            count = take_candidates(bounds, book.ids, first_limit(bounds, len(best)), listed)
-            n_kept = _recheck_listed(row, book.centres, listed, count, best, which, 0)
-            count = take_candidates(bounds, book.ids, scaled_cost_up(book, best[-1]), listed)
-            if count:
-                _recheck_listed(row, book.centres, listed, count, best, which, n_kept)
+            limit = first_limit(bounds, wanted)
+            for n_old in range(0, wanted + 1, wanted):
+                n_new = take_candidates(bounds, book.ids, limit, listed[n_old:])
+                if n_new:
+                    _recheck_listed(here, i, book.centres, listed, found, n_old, n_new)
+                    _keep_best(listed, found, n_old + n_new, which, best)
+                limit = scaled_cost_up(book, best[-1])
 
 
 def first_within(rows: Array, others: Array, stops: Array, most_cost: float) -> Array:

@@ -91,9 +91,18 @@ class RowReader:
             values = v.load(place, element, lanes)
         else:
             values = v.load_some(place, element, count, lanes)
-        if element == F64:
-            return values
-        return (build.fpext if element == F32 else build.uitofp)(values, ir.VectorType(F64, lanes))
+        return self._widened(values)
+
+    def gather(self, element: Any, places: list[Any]) -> Any:
+        """Load one value from each of the positions `places`, as a float64 vector."""
+        v, build = self.v, self.v.builder
+        data = build.bitcast(self._data, element.as_pointer())
+        return self._widened(v.joined([v.load(v.at(data, at), element, 1) for at in places]))
+
+    def _widened(self, values: Any) -> Any:
+        build, element = self.v.builder, values.type.element
+        convert = build.fpext if element == F32 else build.uitofp
+        return values if element == F64 else convert(values, ir.VectorType(F64, values.type.count))
 
     def each_vector(self, length: Any, work: Callable[[Any, Any, Any], None]) -> None:
         """Emit a loop over `length` values that calls `work(vector, start, count)`.

@@ -22,6 +22,7 @@ from kmeans_dask.backends.cpu.compiler import FEATURES
 LANES = 16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
+SHORTS = ir.VectorType(I16, 2 * LANES)
 #: Annotations for the scalar parameters and the results of `vector_code` functions.
 Int = Annotated[Any, types.int64]
 Single = Annotated[Any, types.float32]
@@ -31,8 +32,18 @@ Double = Annotated[Any, types.float64]
 TILE_ROWS = 8 if "+avx512f" in FEATURES else 4 if {"+avx", "+neon"} & set(FEATURES) else 2
 #: Whether the CPU multiplies int16 values at twice the rate of float32 values (AVX2).
 HAS_PAIR_PRODUCTS = "+avx2" in FEATURES
-#: Whether the CPU multiplies int8 values at four times the rate of float32 values (VNNI).
-HAS_QUAD_PRODUCTS = bool({"+avx512vnni", "+avxvnni"} & set(FEATURES))
+_IS_WIDE = "+avx512bw" in FEATURES
+_HAS_VNNI, _HAS_SDOT = bool({"+avx512vnni", "+avxvnni"} & set(FEATURES)), "+dotprod" in FEATURES
+#: Whether the CPU multiplies int8 values at four times the rate of float32 values.
+HAS_QUAD_PRODUCTS = HAS_PAIR_PRODUCTS or _HAS_SDOT
+#: Whether it must add those products in int16, as AVX2 does without VNNI.
+HAS_SHORT_SUMS = HAS_PAIR_PRODUCTS and not _HAS_VNNI
+#: The largest int8 code. AVX2 saturates a sum of two products, and 2 × 180 × 90 is just below that.
+INT8_STEPS = 90 if HAS_SHORT_SUMS else 127
+#: The byte that stands for zero in a row. x86 needs unsigned bytes there, and `sdot` signed ones.
+ZERO_POINT = 0 if _HAS_SDOT else INT8_STEPS
+#: The words whose int8 products go into one sum. A longer run in int16 would need coarser codes.
+RUN_WORDS = 16 if HAS_SHORT_SUMS else 2**14
 
 
 def vector_code(emit: Callable[..., Any]) -> Any:
@@ -127,6 +138,13 @@ class Vectors:
     def shuffle(self, first: Any, second: Any, lanes: Iterable[int]) -> Any:
         return self.builder.shuffle_vector(first, second, self.constant(I32, lanes))
 
+    def joined(self, vectors: list[Any]) -> Any:
+        """Return one vector with the lanes of all, whose number is a power of two."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [self.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
+        return vectors[0]
+
     def transposed(self, vectors: list[Any]) -> list[Any]:
         """Return the columns of a square matrix of vectors, by log₂ n perfect shuffles."""
         n, half = len(vectors), len(vectors) // 2
@@ -180,34 +198,42 @@ class Vectors:
     def sum_lanes(self, vector: Any) -> Any:
         return self.fold_lanes(vector, self.builder.fadd)
 
+    def _in_parts(self, name: str, count: int, result: Any, *arguments: Any) -> Any:
+        """Call an intrinsic on each of `count` equal parts of the vectors, and join the results."""
+        kind, results = ir.VectorType(result.element, result.count // count), []
+        for n in range(count):
+            sizes = ((x, x.type.count // count) for x in arguments)
+            parts = [self.shuffle(x, x, range(n * size, (n + 1) * size)) for x, size in sizes]
+            results.append(self.call(f"llvm.{name}", kind, parts))
+        return self.joined(results)
+
     def add_pair_products(self, a: Any, b: Any, total: Any) -> Any:
         """Read each 32-bit lane as two int16 values, and return `total + a₀b₀ + a₁b₁` in int32."""
         build = self.builder
-        a, b = (build.bitcast(v, ir.VectorType(I16, 2 * LANES)) for v in (a, b))
-        if "+avx512bw" in FEATURES:
-            return build.add(total, self.call("llvm.x86.avx512.pmaddw.d.512", total.type, [a, b]))
+        a, b = (build.bitcast(v, SHORTS) for v in (a, b))
         if HAS_PAIR_PRODUCTS:
-            half = ir.VectorType(I32, LANES // 2)
-            pairs = zip(self.halves(a), self.halves(b), strict=True)
-            low, high = (self.call("llvm.x86.avx2.pmadd.wd", half, pair) for pair in pairs)
-            return build.add(total, self.shuffle(low, high, range(LANES)))
+            name = ("x86.avx512.pmaddw.d.512", 1) if _IS_WIDE else ("x86.avx2.pmadd.wd", 2)
+            return build.add(total, self._in_parts(*name, total.type, a, b))
         wide = ir.VectorType(I32, 2 * LANES)
         return self._add_runs(build.mul(build.sext(a, wide), build.sext(b, wide)), total)
 
     def add_quad_products(self, a: Any, b: Any, total: Any) -> Any:
         """Read each 32-bit lane as four bytes, and return `total + a₀b₀ + … + a₃b₃` in int32.
 
-        The bytes of `a` are unsigned, and those of `b` are signed.
+        The bytes of `a` are unsigned unless `ZERO_POINT` is 0, and those of `b` are signed. With
+        `HAS_SHORT_SUMS`, `total` has two int16 sums in each lane, which get two products each.
         """
         build = self.builder
-        # LLVM 22 takes the operands as bytes, and converts calls in this older form.
-        if "+avx512vnni" in FEATURES:
-            return self.call("llvm.x86.avx512.vpdpbusd.512", total.type, [total, a, b])
-        if HAS_QUAD_PRODUCTS:
-            triples = zip(*map(self.halves, (total, a, b)), strict=True)
-            low, high = (self.call("llvm.x86.avx512.vpdpbusd.256", t[0].type, t) for t in triples)
-            return self.shuffle(low, high, range(LANES))
+        if _HAS_VNNI:  # LLVM 22 takes the operands as bytes, and converts calls in this older form.
+            bits = 512 if "+avx512vnni" in FEATURES else 256
+            name = f"x86.avx512.vpdpbusd.{bits}", 512 // bits
+            return self._in_parts(*name, total.type, total, a, b)
         a, b = (build.bitcast(v, ir.VectorType(I8, 4 * LANES)) for v in (a, b))
+        if _HAS_SDOT:
+            return self._in_parts("aarch64.neon.sdot.v4i32.v16i8", 4, total.type, total, a, b)
+        if HAS_SHORT_SUMS:
+            name = ("x86.avx512.pmaddubs.w.512", 1) if _IS_WIDE else ("x86.avx2.pmadd.ub.sw", 2)
+            return build.add(total, self._in_parts(*name, total.type, a, b))
         wide = ir.VectorType(I32, 4 * LANES)
         return self._add_runs(build.mul(build.zext(a, wide), build.sext(b, wide)), total)
 

@@ -15,7 +15,8 @@ import numpy as np
 
 from kmeans_dask.backends.cpu.backend import CpuBackend
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
-from kmeans_dask.backends.cpu.simd import F64, I64, Vectors, vector_code
+from kmeans_dask.backends.cpu.rows import aligned
+from kmeans_dask.backends.cpu.simd import F64, I64, Vectors, prefetch, vector_code
 from kmeans_dask.backends.cpu.sums import totals_by_label
 from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference import distances
@@ -395,7 +396,7 @@ class SparseIndex(CentreIndex):
 def _pack_centres(centres: Array) -> tuple[Array, Array]:
     """Return the centres in the shape (panels, features, `_PANEL_CENTRES`), and each one's ‖c‖²."""
     k, d = centres.shape
-    panels = np.empty((ceil_div(k, _PANEL_CENTRES), d, _PANEL_CENTRES))
+    panels = aligned((ceil_div(k, _PANEL_CENTRES), d, _PANEL_CENTRES), np.float64)
     squares = np.zeros((len(panels), _PANEL_CENTRES))
     _pack(centres, panels, squares)
     return panels, squares.reshape(-1)[:k]
@@ -469,7 +470,10 @@ def _rank(
         own_squares, best = 0.0, found[i]
         for place in range(len(values)):
             own_squares += values[place] * values[place]
+        coming = rows.columns[rows.starts[i + 1] : rows.starts[min(i + 2, len(found))]]
         for p in range(len(panels)):
+            for column in coming:
+                prefetch(panels[p], column * _PANEL_CENTRES)
             _products(values, columns, panels[p], upper[p * _PANEL_CENTRES :])
         for c in range(k):
             filtered = squares[c] - 2 * upper[c]

@@ -15,9 +15,13 @@ from llvmlite import ir
 
 from kmeans_dask.backends.cpu.simd import (
     F32,
+    HAS_SHORT_SUMS,
+    I16,
     I32,
     I64,
     LANES,
+    RUN_WORDS,
+    SHORTS,
     TILE_ROWS,
     Int,
     Single,
@@ -45,7 +49,7 @@ class Codebook(NamedTuple):
     bias: Array  #: By slot: the centre's term of the lower bound.
     slack: Array  #: By slot: the centre's term of the difference between the two bounds.
     steps: Array  #: By slot: -2 times the centre's quantisation step.
-    offsets: Array  #: By slot: the initial value of the centre's sum of int8 products.
+    offsets: Array  #: By panel, run of words and lane: the initial sums of int8 products.
     ids: Array  #: By slot: the centre's index, or -1 if the slot is empty.
     starts: Array  #: Each group's first panel. The groups' means follow, as one more group.
     n_groups: int
@@ -54,6 +58,7 @@ class Codebook(NamedTuple):
     origin: Array  #: The filter works on (x - origin) × scale.
     scale: float
     filter: int  #: `FLOAT32`, `PCA`, `INT16` or `INT8`.
+    is_transposed: bool  #: Whether rows first go through `transposed.py`.
     error: float  #: The filter's relative error bound, ε.
     underflow: float  #: The filter's absolute error bound, δ.
     basis: Array  #: The PCA filter's components, as panels.
@@ -119,7 +124,7 @@ def _products_of_one_row(
     totals = [v.variable(zeros if i else initial) for i in range(_PARTIAL_SUMS)]
 
     def add(place: Any, total: Any) -> None:
-        column = v.load(v.at(panel, place, LANES), initial.type.element)
+        column = v.load(v.at(panel, place, LANES), F32 if arithmetic == FLOAT32 else I32)
         _add_products(v, arithmetic, v.at(words, place), column, total)
 
     whole = build.and_(n_words, I64(-_PARTIAL_SUMS))
@@ -165,9 +170,9 @@ class _Tile:
             build.branch(done)
         build.position_at_end(done)
 
-    def by_slot(self, array: Any, panel: Any, element: Any = F32) -> Any:
+    def by_slot(self, array: Any, panel: Any) -> Any:
         """Load one panel's values from an array of the codebook that is indexed by slot."""
-        return self.v.load(self.v.at(array.data, panel, LANES), element)
+        return self.v.load(self.v.at(array.data, panel, LANES), F32)
 
     def term(self, row: Any, column: int) -> Any:
         """Load the number in `column` of a packed row, such as `BIAS`, into every lane."""
@@ -178,20 +183,39 @@ class _Tile:
 
         Each entry is a vector with one lane for each centre of the panel.
         """
+        v, build, n_words = self.v, self.v.builder, self.book.panels.shape[1]
+        zeros = v.broadcast(F32(0) if self.arithmetic == FLOAT32 else I32(0))
+        if self.arithmetic != INT8:
+            return self._sums(panels, I64(0), n_words, [zeros] * len(panels))
+        offsets, [panel] = self.book.offsets, panels
+        runs = v.at(offsets.data, panel, *offsets.shape[1:])
+        if not HAS_SHORT_SUMS:
+            return self._sums(panels, I64(0), n_words, [v.load(runs, I32)])
+        totals, ones = [v.variable(zeros) for _ in self.rows], ir.Constant(SHORTS, 1)
+        with v.loop(0, offsets.shape[1]) as run:
+            first, start = build.mul(run, I64(RUN_WORDS)), v.at(runs, run, 2 * LANES)
+            count = v.call("llvm.smin.i64", I64, [build.sub(n_words, first), I64(RUN_WORDS)])
+            [sums] = self._sums(panels, first, count, [v.load(start, I16, 2 * LANES)])
+            for short, total in zip(sums, totals, strict=True):
+                build.store(v.add_pair_products(short, ones, build.load(total)), total)
+        return [list(map(build.load, totals))]
+
+    def _sums(
+        self, panels: list[Any], first: Any, count: Any, starts: list[Any]
+    ) -> list[list[Any]]:
+        """Do as `products` for `count` words from `first` on. The sums begin at `starts`."""
         v, n_words = self.v, self.book.panels.shape[1]
         element = F32 if self.arithmetic == FLOAT32 else I32
-        words = [v.at(row, WORDS) for row in self.rows]
-        centres = [v.at(self.book.panels.data, panel, n_words, LANES) for panel in panels]
-        starts = [v.broadcast(element(0))] * len(panels)
-        if self.arithmetic == INT8:
-            starts = [self.by_slot(self.book.offsets, panel, I32) for panel in panels]
+        words = [v.at(v.at(row, WORDS), first) for row in self.rows]
+        data = v.at(self.book.panels.data, first, LANES)
+        centres = [v.at(data, panel, n_words, LANES) for panel in panels]
         if len(words) == 1:
             return [
-                [_products_of_one_row(v, self.arithmetic, words[0], panel, n_words, start)]
+                [_products_of_one_row(v, self.arithmetic, words[0], panel, count, start)]
                 for panel, start in zip(centres, starts, strict=True)
             ]
         totals = [list(map(v.variable, starts)) for _ in words]
-        with v.loop(0, n_words) as word:
+        with v.loop(0, count) as word:
             columns = [v.load(v.at(panel, word, LANES), element) for panel in centres]
             for row, by_panel in zip(words, totals, strict=True):
                 for column, total in zip(columns, by_panel, strict=True):

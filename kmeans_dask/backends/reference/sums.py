@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -166,6 +166,18 @@ class ClusterSums(NamedTuple):
     def weights(self) -> Array:
         """Return each cluster's total weight."""
         return self.limbs[:, ::-1, -1].sum(axis=1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the sums that are not zero, so that a small change is small to send."""
+        used = np.flatnonzero(self.limbs.any(axis=(1, 2)))
+        sent = self.limbs if len(used) == len(self.limbs) else self.limbs[used]
+        return _unpickle_sums, (used, sent, self.counts, self.splitters)
+
+
+def _unpickle_sums(used: Array, limbs: Array, counts: Array, splitters: Array) -> ClusterSums:
+    sums = ClusterSums.zeros(len(counts), splitters)
+    sums.limbs[used], sums.counts[:] = limbs, counts
+    return sums
 
 
 def move_rows(

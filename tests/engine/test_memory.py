@@ -157,7 +157,7 @@ def test_the_projection_covers_the_search_and_the_sample(sample_size):
 
 def test_the_projection_counts_the_rows_that_make_room_for_the_search():
     rows = blobs(500_000, 8, spread=1)[0].astype("f4")
-    projected, reads, _ = projected_and_run(KMeans(250, max_iter=1), rows, "640MB")
+    projected, reads, _ = projected_and_run(KMeans(500, max_iter=1), rows, "640MB")
     assert (projected.cached, projected.least_reads) == (rows.nbytes, 1)
     assert 1 < reads <= projected.most_reads <= 3
 

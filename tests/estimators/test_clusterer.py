@@ -75,7 +75,7 @@ def test_every_parameter_changes_the_result(kind, as_points):
         usual |= {"init": INITIALIZERS[name]} if name in INITIALIZERS else {}
         usual |= {"tol": 0, "max_iter": 30} if name == "max_no_improvement" else {}
         # A search finds the same centres each time, and leaves nothing for further iterations.
-        usual |= {"n_clusters": 40, "n_probe": 2} if "n_probe" in names else {}
+        usual |= {"n_clusters": 80, "n_probe": 2} if "n_probe" in names else {}
         rows = GAPPY if name == "missing" else X
         data = open_points(rows) if as_points else rows
         other = result_of(kind(**usual | {name: OTHER[name]}), data)

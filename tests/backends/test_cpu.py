@@ -133,7 +133,7 @@ def test_int8_sums_hold_the_largest_products(d):
     """Equal sizes give the longest codes, and pairs of large values the largest single terms."""
     rng = np.random.default_rng(d)
     signs = rng.choice([-1.0, 1.0], (20, d))
-    pairs = np.repeat(np.eye(d)[rng.integers(d, size=10)], 2, axis=1)[:, :d]
+    pairs = np.repeat(np.eye(d)[rng.integers(d // 2, size=10)], 2, axis=1)[:, :d]
     centres = np.vstack([signs, np.ones(d), pairs])
     centres = np.vstack([centres, -centres])
     rows = frozen(np.vstack([centres, centres * 1.5, centres + rng.normal(0, 0.01, centres.shape)]))
@@ -257,6 +257,11 @@ def test_moments_are_those_of_exact_fractions(backend, offset, scale):
     squares = sum(w * (x - mean) ** 2 for w, x in pairs)
     assert first.plus(second).mean[0] == float(mean)
     assert first.plus(second).squares[0] == pytest.approx(float(squares), rel=1e-8, abs=0)
+
+
+def test_sums_survive_pickling_with_empty_clusters_and_without_splitters():
+    sums = ClusterSums(np.arange(3.0).repeat(8).reshape(3, 2, 4), np.arange(3), np.empty((0, 4)))
+    np.testing.assert_equal(tuple(pickle.loads(pickle.dumps(sums))), tuple(sums))
 
 
 def test_outer_products_add_exactly():

@@ -45,7 +45,7 @@ class BatchBuffers(NamedTuple):
 
     picked: Array  #: A list of the rows that are being searched.
     queue: Array  #: A list of the rows for one step, such as filtering against one group.
-    slot: Array  #: By place in the queue, like `first` and `second`: the output of `best_of_tile`.
+    slot: Array  #: Like `first` and `second`: a filter's output, by place in its list of rows.
     winner: Array  #: The slot with the smallest lower bound so far.
     home: Array  #: The group that the row is filtered against first, or `NOT_PICKED`.
     label: Array

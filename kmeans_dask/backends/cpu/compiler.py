@@ -41,7 +41,7 @@ Index = int | np.integer[Any]
 #: The x86 instructions that the code may use. Others differ from model to model, and gain nothing.
 _X86_FEATURES = r"64bit|cmov|s?sse[234.1]*|popcnt|lzcnt|bmi2?|fma|avx(2|vnni|512(f|bw|dq|vl|vnni))?"
 _given = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-_by_numpy = cast(Any, np.show_config("dicts"))["SIMD Extensions"]
+_by_numpy = cast(Any, np.show_config("dicts")).get("SIMD Extensions", {})
 if "ASIMDDP" in _by_numpy.get("baseline", []) + _by_numpy.get("found", []):
     _given += ",+neon,+dotprod"  # LLVM's list can lack Arm's `sdot`, so NumPy is asked.
 _allowed = _X86_FEATURES if platform.machine() in ("x86_64", "AMD64") else ".*"

@@ -91,7 +91,8 @@ def _recheck_listed(
 def _keep_best(listed: Array, found: Array, count: int, indices: Array, costs: Array) -> None:
     """Write the nearest of the centres `listed[:count]` to `indices` and `costs`, nearest first.
 
-    `found` holds their costs. Both lists then start with those centres too.
+    The centres must be distinct, and at least as many as are wanted. `found` holds their costs.
+    Both lists then start with the nearest too.
     """
     wanted = len(costs)
     step = max(wanted, _RANKED_AT_ONCE)

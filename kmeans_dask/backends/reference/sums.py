@@ -175,8 +175,8 @@ class ClusterSums(NamedTuple):
 
 
 def _unpickle_sums(used: Array, limbs: Array, counts: Array, splitters: Array) -> ClusterSums:
-    sums = ClusterSums.zeros(len(counts), splitters)
-    sums.limbs[used], sums.counts[:] = limbs, counts
+    sums = ClusterSums(np.zeros((len(counts), *limbs.shape[1:])), counts.copy(), splitters)
+    sums.limbs[used] = limbs
     return sums
 
 

@@ -25,7 +25,7 @@ OTHER = {
     "max_iter": 1,
     "tol": 1e3,
     "min_improvement": 0.5,
-    "sample_size": 50,
+    "sample_size": 100,
     "batch_size": 64,
     "metric": "cosine",
     "scale": "standard",

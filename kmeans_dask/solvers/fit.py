@@ -173,7 +173,7 @@ class FitSettings:
         return is_searched and metric.norm == "squared" and bool(self.min_improvement)
 
     def _n_unbounded(self, points: Points) -> int:
-        """Return the number of iterations that a brief fit runs without distance bounds."""
+        """Return the number of iterations without distance bounds, for a fit that stops early."""
         return _UNBOUNDED_ITERATIONS if self.k * points.n_features < _FEW_CENTRE_VALUES else 0
 
     def solver(self, points: Points, metric: Metric, seed: int, number: int) -> Solver:

@@ -149,9 +149,9 @@ def usual_groups(k: int, n_features: int) -> int:
 def regrouped(layout: CodebookLayout, centres: Array, earlier: Array) -> CodebookLayout:
     """Return a layout whose groups hold centres that have moved about equally far from `earlier`.
 
-    One fast centre loosens the bounds of its whole group. If groups are not far apart, a group of
-    slow centres is therefore skipped more often than a group of nearby ones. Otherwise `layout` is
-    returned as it is.
+    A centre that moves far loosens the distance bounds of its whole group. With many features, a
+    group of slow centres is therefore skipped more often than a group of nearby ones. `layout` is
+    returned unchanged if there are few features, or one group, or if the groups lie far apart.
     """
     is_wide = centres.shape[1] >= _FEWEST_REGROUPED_FEATURES
     if len(layout.group_means) or layout.n_groups == 1 or not is_wide:

@@ -228,7 +228,10 @@ def int8_filter(n_features: int) -> Filter:
 
 
 def _longest_run(v: Vectors, values: Any) -> Any:
-    """Emit the largest norm of the values that share an int16 sum: every second pair of a run."""
+    """Emit the largest norm of any set of `values` whose int8 products share one int16 sum.
+
+    AVX2 keeps two such sums for each `_RUN_FEATURES` values, which take pairs of values in turn.
+    """
     build, most = v.builder, v.variable(v.broadcast(F32(0), 4))
     with v.loop(0, values.shape[0], _RUN_FEATURES) as first:
         ends = [build.add(first, I64(_RUN_FEATURES)), values.shape[0]]
@@ -296,7 +299,10 @@ def int8_error(book: Codebook, row: Array) -> float:
 
 
 def new_offsets(n_panels: int, n_words: int) -> Array:
-    """Return zeros for `Codebook.offsets`, whose last axis has the sums that share a lane."""
+    """Allocate `Codebook.offsets`, the initial values of the sums of int8 products.
+
+    Its last axis has the sums in one 32-bit lane: two in int16 with AVX2, or else one in int32.
+    """
     dtype, n_sums = (np.int16, 2) if simd.HAS_SHORT_SUMS else (np.int32, 1)
     return np.zeros((n_panels, ceil_div(n_words, simd.RUN_WORDS), LANES, n_sums), dtype)
 

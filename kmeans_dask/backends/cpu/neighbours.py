@@ -71,8 +71,8 @@ def take_candidates(bounds: Array, ids: Array, limit: np.float32, out: Array) ->
     return count
 
 
-#: Candidates are ranked this many at a time, or more if more are wanted. The time for that grows
-#: with their square, but it takes no branch.
+#: Candidate centres are ranked in sets of at least this size. Ranking compares every pair in a set,
+#: which needs no branch, so its time grows with the square of the size.
 _RANKED_AT_ONCE = 32
 
 
@@ -80,7 +80,10 @@ _RANKED_AT_ONCE = 32
 def _recheck_listed(
     rows: RawRows, i: int, centres: Array, listed: Array, found: Array, n_old: int, n_new: int
 ) -> None:
-    """Write the costs of row `i` at the `n_new` centres listed after `n_old` others to `found`."""
+    """Compute the exact squared distances from row `i` to the centres in `listed[n_old:][:n_new]`.
+
+    They go to the same positions in `found`. Both arrays need `PAIRS` spare elements.
+    """
     for spare in range(PAIRS):
         listed[n_old + n_new + spare] = listed[0]
     for first in range(n_old, n_old + n_new, PAIRS):

@@ -139,7 +139,7 @@ class Vectors:
         return self.builder.shuffle_vector(first, second, self.constant(I32, lanes))
 
     def joined(self, vectors: list[Any]) -> Any:
-        """Return one vector with the lanes of all, whose number is a power of two."""
+        """Concatenate vectors of equal length. The number of vectors must be a power of two."""
         while len(vectors) > 1:
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
             vectors = [self.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]

@@ -32,7 +32,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.cpu import batch as steps
-from kmeans_dask.backends.cpu import simd, transposed
+from kmeans_dask.backends.cpu import transposed
 from kmeans_dask.backends.cpu.batch import BatchBuffers
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inner
@@ -97,10 +97,8 @@ def new_row_bounds(
         size = steps.batch_rows(layout.filter.words, layout.n_groups)
         shape = ceil_div(n_rows, size), layout.n_groups, size
         state = state._replace(group_bounds=np.zeros(shape, np.float32))
-    if keeps_rows:  # The last tile reads some rows past the end.
-        state = state._replace(
-            packed=aligned((n_rows + simd.TILE_ROWS, WORDS + layout.filter.words), np.float32)
-        )
+    if keeps_rows:
+        state = state._replace(packed=aligned((n_rows, WORDS + layout.filter.words), np.float32))
     return state
 
 

@@ -203,7 +203,10 @@ class _Tile:
     def _sums(
         self, panels: list[Any], first: Any, count: Any, starts: list[Any]
     ) -> list[list[Any]]:
-        """Do as `products` for `count` words from `first` on. The sums begin at `starts`."""
+        """Return the rows' dot products with the panels, over `count` words from word `first` on.
+
+        The result is indexed by panel and row. `starts` holds each panel's initial sums.
+        """
         v, n_words = self.v, self.book.panels.shape[1]
         element = F32 if self.arithmetic == FLOAT32 else I32
         words = [v.at(v.at(row, WORDS), first) for row in self.rows]

@@ -435,6 +435,25 @@ def recheck(
 
 
 @inner
+def measure_all(
+    book: Codebook, batch: BatchBuffers, rows: RawRows, count: int, lower: Array
+) -> None:
+    """Do as `decide` without a filter, for centres that form one group: measure every distance."""
+    ahead = rows_ahead(rows)
+    for place in range(count):
+        prefetch_listed(rows, batch.picked, place + ahead, count)
+        i, label, second = batch.picked[place], np.uint32(0), np.inf
+        best = rough_cost(rows, i, book.centres[0])
+        for other in range(1, len(book.centres)):
+            cost, centre = rough_cost(rows, i, book.centres[other]), np.uint32(other)
+            if precedes(rows, i, book.centres, (cost, centre), (best, label), batch.row):
+                best, cost, label = cost, best, centre
+            second = min(second, cost)
+        batch.label[i], batch.upper[i] = label, np.sqrt(scaled_cost_up(book, best)) * UP
+        lower[0, i] = root_down(_scaled_cost_down(book, second))
+
+
+@inner
 def _accept(book: Codebook, batch: BatchBuffers, packed: Array, count: int, lower: Array) -> int:
     """Label the rows whose nearest centre the filter has proven. Return the number of other rows.
 

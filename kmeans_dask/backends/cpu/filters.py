@@ -407,6 +407,8 @@ _PCA_WORDS = (LANES, 2 * LANES, 4 * LANES)
 _PCA_MOST_FRACTION, _CENTRES_PER_COMPONENT = 1 / 4, 8
 #: The fraction of the panels that a row is filtered against, if distant groups are skipped.
 _NEAR_FRACTION = 1 / 4
+#: Measuring a row's distances to this many centres takes no longer than packing it for a filter.
+MOST_UNFILTERED = 4
 
 
 class FilterChoice(NamedTuple):
@@ -505,7 +507,9 @@ def full_width_filters(n_features: int) -> Iterator[Filter]:
 def _filters_to_try(centres: Array) -> Iterator[Filter]:
     """Yield every filter that could be the fastest for these scaled centres."""
     k, d = centres.shape
-    yield from full_width_filters(d)
+    # On one panel, int8 saves little and can take twice as long, which so small a trial may miss.
+    coarsest = FLOAT32 if k <= MOST_UNFILTERED else INT16 if k <= LANES else INT8
+    yield from (filter_ for filter_ in full_width_filters(d) if filter_.kind <= coarsest)
     most_words = min(d * _PCA_MOST_FRACTION, k / _CENTRES_PER_COMPONENT)
     if sizes := [words for words in _PCA_WORDS if words <= most_words]:
         sample = centres[:: ceil_div(k, _MOST_TRIAL_CENTRES)]

@@ -131,6 +131,10 @@ class Vectors:
     def store(self, vector: Any, pointer: Any) -> None:
         self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
+    def prefetch(self, pointer: Any) -> None:
+        address = self.builder.bitcast(pointer, cgutils.voidptr_t)
+        self.call("llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
+
     def constant(self, element: Any, values: Iterable[float]) -> Any:
         lanes = list(values)
         return ir.Constant(ir.VectorType(element, len(lanes)), lanes)
@@ -252,8 +256,7 @@ class Vectors:
 @vector_code
 def prefetch(v: Vectors, array: Any, offset: Int) -> None:
     """Prefetch the cache line that holds element `offset` of a C-ordered array."""
-    address = v.builder.bitcast(v.builder.gep(array.data, [offset]), cgutils.voidptr_t)
-    v.call("llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
+    v.prefetch(v.builder.gep(array.data, [offset]))
 
 
 @vector_code

@@ -16,7 +16,7 @@ import numpy as np
 from kmeans_dask.backends.cpu.backend import CpuBackend
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
 from kmeans_dask.backends.cpu.rows import aligned
-from kmeans_dask.backends.cpu.simd import F64, I64, Vectors, prefetch, vector_code
+from kmeans_dask.backends.cpu.simd import F64, I64, Double, Int, Vectors, vector_code
 from kmeans_dask.backends.cpu.sums import totals_by_label
 from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference import distances
@@ -330,6 +330,8 @@ def _move_rows(
 
 #: Centres in a float64 panel. Their values for one feature fill a cache line.
 _PANEL_CENTRES = 8
+#: A feature's line is fetched this many values early, which covers the wait for main memory.
+_VALUES_AHEAD = 64
 #: The filter's relative error bound per feature and its absolute one, as `_rank` derives them.
 _SLACK_PER_FEATURE, _UNDERFLOW = 2.0**-50, distances.SMALLEST_DISTANCE**2
 _UNDECIDED = -1
@@ -413,18 +415,27 @@ def _pack(centres: Array, panels: Array, squares: Array) -> None:
 
 
 @vector_code
-def _products(v: Vectors, values: Any, columns: Any, panel: Any, out: Any) -> None:
+def _products(v: Vectors, rows: Any, start: Int, stop: Int, panel: Any, out: Any) -> Double:
     """Write one sparse row's dot products with the eight centres of a float64 panel to `out`.
 
-    The row is given as its nonzero `values` and their `columns`.
+    The row's nonzero values are those of `rows` from `start` to `stop`. Return its squared norm.
     """
-    build, total = v.builder, v.variable(v.broadcast(F64(0), _PANEL_CENTRES))
-    with v.loop(0, values.shape[0]) as place:
-        value = v.broadcast(build.load(v.at(values.data, place)), _PANEL_CENTRES)
-        column = build.zext(build.load(v.at(columns.data, place)), I64)
-        lanes = v.load(v.at(panel.data, column, _PANEL_CENTRES), F64, _PANEL_CENTRES)
-        v.add_product(total, value, lanes)
+    build, zeros = v.builder, v.broadcast(F64(0), _PANEL_CENTRES)
+    total, squares = v.variable(zeros), v.variable(zeros)
+    last = build.sub(rows.columns.shape[0], I64(1))
+
+    def centres_for(place: Any) -> Any:
+        column = build.zext(build.load(v.at(rows.columns.data, place)), I64)
+        return v.at(panel.data, column, _PANEL_CENTRES)
+
+    with v.loop(start, stop) as place:
+        ahead = v.call("llvm.smin.i64", I64, [build.add(place, I64(_VALUES_AHEAD)), last])
+        v.prefetch(centres_for(ahead))
+        value = v.broadcast(build.load(v.at(rows.values.data, place)), _PANEL_CENTRES)
+        v.add_product(total, value, v.load(centres_for(place), F64, _PANEL_CENTRES))
+        v.add_product(squares, value, value)
     v.store(build.load(total), out.data)
+    return build.extract_element(build.load(squares), I64(0))
 
 
 @inlined
@@ -465,16 +476,9 @@ def _rank(
     k, error = len(squares), (panels.shape[1] + 8) * _SLACK_PER_FEATURE
     lower, upper = bounds[0], bounds[1]
     for i in range(len(found)):
-        values = rows.values[rows.starts[i] : rows.starts[i + 1]]
-        columns = rows.columns[rows.starts[i] : rows.starts[i + 1]]
-        own_squares, best = 0.0, found[i]
-        for place in range(len(values)):
-            own_squares += values[place] * values[place]
-        coming = rows.columns[rows.starts[i + 1] : rows.starts[min(i + 2, len(found))]]
+        start, stop, own_squares, best = rows.starts[i], rows.starts[i + 1], 0.0, found[i]
         for p in range(len(panels)):
-            for column in coming:
-                prefetch(panels[p], column * _PANEL_CENTRES)
-            _products(values, columns, panels[p], upper[p * _PANEL_CENTRES :])
+            own_squares = _products(rows, start, stop, panels[p], upper[p * _PANEL_CENTRES :])
         for c in range(k):
             filtered = squares[c] - 2 * upper[c]
             slack = error * (own_squares + squares[c]) + _UNDERFLOW

@@ -36,7 +36,7 @@ from kmeans_dask.backends.cpu import transposed
 from kmeans_dask.backends.cpu.batch import BatchBuffers
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inner
-from kmeans_dask.backends.cpu.filters import DOWN, UP, smaller
+from kmeans_dask.backends.cpu.filters import DOWN, MOST_UNFILTERED, UP, smaller
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, some_rows
 from kmeans_dask.backends.cpu.simd import flagged
 from kmeans_dask.backends.cpu.tiles import WORDS, Codebook
@@ -162,7 +162,9 @@ def label_rows(
             count = transposed.label_most(book, batch, here, count, bounds)
 
         # Search for the nearest centres of the first `count` of them.
-        if count:
+        if len(book.centres) <= MOST_UNFILTERED:
+            steps.measure_all(book, batch, here, count, lower)
+        elif count:
             if not len(state.packed) or labels[0] < 0:
                 steps.pack_rows(book, batch, here, count, packed)
             steps.reset_bounds(book, batch, count, packed)

@@ -19,6 +19,9 @@ from kmeans_dask.backends.cpu.simd import F32, I32, I64, LANES, Int, Vectors, pr
 from kmeans_dask.backends.cpu.tiles import Codebook
 from kmeans_dask.backends.reference.arrays import Array
 
+#: Centres that share each load of the rows. With one, the loads take longer than the products.
+_CENTRES_AT_ONCE = 4
+
 
 @inner
 def label_most(book: Codebook, batch: BatchBuffers, rows: RawRows, count: int, gaps: Array) -> int:
@@ -77,12 +80,13 @@ def _filter_columns(v: Vectors, book: Any, batch: Any, place: Int) -> None:
     build, d = v.builder, book.origin.shape[0]
     each_lane = functools.partial(v.broadcast, lanes=TRANSPOSED_ROWS)
 
-    def sum_over_features(initial: Any, factor: Any) -> Any:
-        total = v.variable(initial)
+    def sums_over_features(initial: list[Any], factor: Any) -> list[Any]:
+        totals = list(map(v.variable, initial))
         with v.loop(0, d) as j:
             x = v.load(v.at(batch.columns.data, j, TRANSPOSED_ROWS), F32, TRANSPOSED_ROWS)
-            v.add_product(total, x, factor(j, x))
-        return build.load(total)
+            for n, total in enumerate(totals):
+                v.add_product(total, x, factor(n, j, x))
+        return list(map(build.load, totals))
 
     def by_slot(array: Any, slot: Any) -> Any:
         return each_lane(build.load(v.at(array.data, slot)))
@@ -90,20 +94,23 @@ def _filter_columns(v: Vectors, book: Any, batch: Any, place: Int) -> None:
     zero, infinity = each_lane(F32(0)), each_lane(F32(np.inf))
     first, second, slack = (v.variable(infinity) for _ in range(3))
     label = v.variable(each_lane(I32(0)))
-    with v.loop(0, book.group_of.shape[0]) as slot:
-        panel = v.at(book.panels.data, build.and_(slot, I64(-LANES)), d)
-        centre = v.at(panel, build.and_(slot, I64(LANES - 1)))
-        value = sum_over_features(
-            by_slot(book.bias, slot), lambda j, _: each_lane(build.load(v.at(centre, j, LANES)))
+    with v.loop(0, book.group_of.shape[0], _CENTRES_AT_ONCE) as start:
+        panel = v.at(book.panels.data, build.and_(start, I64(-LANES)), d)
+        centres = v.at(panel, build.and_(start, I64(LANES - 1)))
+        slots = [build.add(start, I64(n)) for n in range(_CENTRES_AT_ONCE)]
+        values = sums_over_features(
+            [by_slot(book.bias, slot) for slot in slots],
+            lambda n, j, _: each_lane(build.load(v.at(v.at(centres, j, LANES), n))),
         )
-        best = build.load(first)
-        wins = build.fcmp_ordered("<", value, best)
-        for variable, array in ((label, book.ids), (slack, book.slack)):
-            build.store(build.select(wins, by_slot(array, slot), build.load(variable)), variable)
-        build.store(v.smaller(v.larger(value, best), build.load(second)), second)
-        build.store(v.smaller(value, best), first)
+        for slot, value in zip(slots, values, strict=True):
+            best = build.load(first)
+            wins = build.fcmp_ordered("<", value, best)
+            for kept, array in ((label, book.ids), (slack, book.slack)):
+                build.store(build.select(wins, by_slot(array, slot), build.load(kept)), kept)
+            build.store(v.smaller(v.larger(value, best), build.load(second)), second)
+            build.store(v.smaller(value, best), first)
 
-    norm = sum_over_features(zero, lambda _, x: x)
+    [norm] = sums_over_features([zero], lambda _, __, x: x)
     error, underflow = (each_lane(build.fptrunc(x, F32)) for x in (book.error, book.underflow))
     margin = build.fmul(v.multiply_add(norm, error, underflow), each_lane(F32(2)))
 

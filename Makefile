@@ -16,8 +16,12 @@ demo: data/photo.zarr data/disc-in-ring.zarr  ## Cluster a photo's pixels, then 
 
 data: $(patsubst %,data/%.zarr,eight-points digits photo moons disc-in-ring raster blobs)
 
-test: $(VENV)/dev.installed
+test: $(VENV)/dev.installed $(BIN)/azurite-blob
 	$(BIN)/$(PYTEST)
+
+# Azure's emulator. Without npm, the tests that need it are skipped.
+$(BIN)/azurite-blob: | $(VENV)/dev.installed
+	! command -v npm || npm install --silent --global --prefix $(VENV) azurite@3.35.0
 
 test-lowest: $(LOWEST)/lowest.txt  ## At the lowest versions that pyproject.toml allows. Needs uv
 	uv pip install -q --python $(LOWEST) -c $< -e '.[dev]' pip
@@ -28,7 +32,7 @@ $(LOWEST)/lowest.txt: pyproject.toml
 	test -x $(LOWEST)/bin/python || uv venv -q --python $(PYTHON) $(LOWEST)
 	rm -f $@
 	uv pip compile -q $< --python $(LOWEST) --resolution lowest-direct --no-deps \
-		--extra s3 --extra geo --extra netcdf --extra anndata --extra delta --extra iceberg \
+		$(patsubst %,--extra %,s3 gcs azure geo netcdf anndata delta iceberg) \
 		--no-header --no-annotate -o $@
 
 # The test that is left out starts a process, which would not be emulated.

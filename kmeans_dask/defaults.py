@@ -15,8 +15,10 @@ AbsentChunks = Literal["error", "warn", "fill"]
 Encoding = Literal["utf-8", "utf-16", "latin-1", "utf-16-be", "windows-1252"]
 Fingerprint = Literal["files", "content"]
 FormatName = Literal[
-    "zarr", "npy", "npz", "parquet", "csv", "delta", "iceberg", "geotiff", "netcdf", "h5ad"
-]
+    "zarr", "npy", "npz", "parquet", "csv", "jsonl", "arrow", "delta", "iceberg", "geotiff", "vrt",
+    "netcdf", "h5ad",
+]  # fmt: skip
+FilesAre = Literal["tiles", "bands", "dates"]
 Kernel = Literal["adaptive", "rbf", "laplacian", "polynomial"]
 
 INIT: Final = "auto"

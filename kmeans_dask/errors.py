@@ -1,5 +1,8 @@
 """Every error and warning that the library raises on purpose."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class KMeansDaskError(Exception):
     """The base class of every error that kmeans-dask raises on purpose."""
@@ -76,3 +79,9 @@ class StoreUnavailableError(KMeansDaskError, ConnectionError):
 
 class DataWarning(UserWarning):
     """A warning that the input can be clustered, but the result may not be what the user meant."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the known name nearest to a wrong one, or lists them."""
+    close = difflib.get_close_matches(name, known := list(known), 1)
+    return f"Did you mean {close[0]!r}?" if close else f"It has {known[:50]}."

@@ -31,7 +31,7 @@ from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import make_folder, remove_folder
 from kmeans_dask.io.dataset import Dataset, most_chunk_rows
 from kmeans_dask.io.filesystems import Location, absolute, is_path
-from kmeans_dask.io.formats import format_of, manifest_of
+from kmeans_dask.io.formats import condition_of, format_of, manifest_of
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
 from kmeans_dask.model.model import Model
@@ -39,6 +39,9 @@ from kmeans_dask.solvers.assignment import InertiaAndSizes, SumCosts, final_sums
 from kmeans_dask.solvers.sample_sizes import score_rows
 from kmeans_dask.solvers.sampling import DrawResult, evaluation_draws, sample_seed
 from kmeans_dask.solvers.statistics import CollectStatistics, CountMissing, splitters
+
+#: The settings that take effect through the manifest, and so through each file's digest.
+_LISTING = ("format", "version", "where", "date")
 
 
 def open_incrementally(
@@ -93,7 +96,13 @@ def open_incrementally(
     >>> points.n_files_read, points.n_rows
     (1, 4)
     """
-    manifest = manifest_of(path, settings.pop("format", None), settings.pop("version", None))
+    format, version, where, date = (settings.pop(key, None) for key in _LISTING)
+    manifest = manifest_of(path, format, version, condition_of(where, date))
+    if manifest.condition and manifest.condition.uses_date:
+        # Otherwise every file would count as new on each day.
+        manifest = format_of(manifest).count_chosen(
+            manifest, settings.get("fingerprint") != "content"
+        )
     if not format_of(manifest).has_shards:
         raise SettingError(f"incremental needs a table or .npy files, and {path} is neither.")
     for role in ("weights", "reference"):
@@ -284,7 +293,8 @@ class _Labeller:
             schemas.append(shard.schema)
             first_row += shard.n_rows
         if not folders:
-            raise EmptyInputError(f"{self.manifest.name} has no rows.")
+            chosen = " that match `where`" * bool(self.manifest.condition)
+            raise EmptyInputError(f"{self.manifest.name} has no rows{chosen}.")
         # Check the leading files without rows again, now that the columns are known. Only a
         # header that has those columns shows that such a file is not a failed download.
         for file in without_rows:

@@ -22,6 +22,7 @@ from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.io.cf import InMemoryCoordinate, map_dims
 from kmeans_dask.io.filesystems import Location
+from kmeans_dask.io.formats.rasters import Tile, tiles_in
 from kmeans_dask.model.state import SolverState
 
 #: More points would overlap on a page, and more frames would make a report larger than a few MB.
@@ -307,7 +308,7 @@ class LabelMaps(NamedTuple):
 def label_maps(labels: Location) -> LabelMaps:
     """Read the stored labels of a raster or a cube as small maps, with north up.
 
-    A cube gives one map for each date, or for each position along its other dimensions. Large maps
+    There is one map for each tile, each date, or each position along other dimensions. Large maps
     are thinned to evenly spaced cells, and more than 366 maps to evenly spaced maps.
 
     Parameters
@@ -334,7 +335,8 @@ def label_maps(labels: Location) -> LabelMaps:
 
     from kmeans_dask.io.zarr.groups import open_node
 
-    group = open_node(labels)
+    if tiles := tiles_in(group := open_node(labels)):
+        return _tile_maps(group["labels"], tiles)
     options: dict[str, Any] = {"chunks": None, "decode_cf": False, "consolidated": False}
     cube = xarray.open_zarr(group.store, group=group.path or None, **options)["labels"]
     spatial = map_dims(cube.dims, cube.coords)
@@ -356,6 +358,20 @@ def label_maps(labels: Location) -> LabelMaps:
     maps = maps[:, :, ::-1] if spatial and _direction(cube, across) < 0 else maps
     titles = (_titles(cube, dim, strides[dim]) for dim in others)
     return LabelMaps(maps, list(map(", ".join, itertools.product(*titles))), n_maps)
+
+
+def _tile_maps(labels: Any, tiles: list[Tile]) -> LabelMaps:
+    """Return a map of each tile, all at one scale. Smaller tiles are padded with -1."""
+    shown = tiles[:: ceil_div(len(tiles), _MOST_MAPS)]
+    largest = np.max([tile.shape for tile in shown], axis=0)
+    step = ceil_div(largest.max(), min(_SIDE, math.isqrt(_MOST_CELLS // len(shown))))
+    maps = np.full((len(shown), *-(-largest // step)), -1, labels.dtype)
+    for out, tile in zip(maps, shown, strict=True):
+        down, across = (np.arange(0, side, step) for side in tile.shape)
+        down = down[::-1] if tile.transform[5] > 0 and tile.crs else down
+        cells = tile.first_row + tile.shape[1] * down[:, None] + across
+        out[: len(down), : len(across)] = labels.vindex[cells]
+    return LabelMaps(maps, [tile.name for tile in shown], len(tiles))
 
 
 def _direction(cube: Any, dim: Any) -> float:

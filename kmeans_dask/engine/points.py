@@ -1,10 +1,12 @@
 """`Points`, the one open handle on an input, and the functions that make one."""
 
 import contextlib
+import datetime
 import functools
+import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -22,7 +24,7 @@ from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import prove_writable
 from kmeans_dask.io.dataset import Dataset, auto_chunk_rows
 from kmeans_dask.io.filesystems import Location, absolute, filesystem
-from kmeans_dask.io.formats import format_of, manifest_of
+from kmeans_dask.io.formats import condition_of, format_of, manifest_of, paths_in
 from kmeans_dask.io.formats.in_memory import MemorySource
 from kmeans_dask.io.formats.tables import warn_of_dialect
 from kmeans_dask.io.manifest import Manifest
@@ -405,19 +407,23 @@ def open_points(
     keep_gaps: bool = False,
     null_values: Sequence[str] | None = None,
     version: int | None = None,
+    where: str | None = None,
+    date: datetime.date | str | None = None,
+    select: Mapping[str, Sequence[Any]] | None = None,
+    files_are: defaults.FilesAre | None = None,
     **dialect: Any,
 ) -> "Points":
     """Open an input with its reading options. Every estimator takes the result as `X`.
 
     Most options are those of a job's ``input`` section. Opening reads little more than metadata.
-    The exceptions are a text table, which is converted once, and an input with several
-    `feature_dim`, which is read once if cells may be missing.
+    But a text or Arrow table is converted once, the columns in `where` are read, and an input with
+    several `feature_dim` is read once if cells may be missing.
 
     Parameters
     ----------
     X : array-like, table or path
         The rows: a NumPy, SciPy, Dask, Zarr or xarray array, a data frame, or the path or URL of a
-        file, a folder or a glob. docs/inputs.md lists the formats.
+        file, a folder or a glob, or a list of those. docs/inputs.md lists the formats.
     weights : array-like, path or str, optional
         One non-negative weight for each row: an array, a path, or the name of a column or an array
         of the input.
@@ -472,6 +478,16 @@ def open_points(
         markers such as ``NA``.
     version : int, optional
         A Delta table's version or an Iceberg table's snapshot id. By default the current one.
+    where : str, optional
+        A SQL condition on a table's columns and partition keys, or on an AnnData's `obs`, such as
+        ``"amount > 0 and not cancelled"``. Only the rows that meet it are read.
+    date : date or str, optional
+        The value of ``$date`` in `where`. By default it is today, in UTC.
+    select : dict, optional
+        Inclusive ranges of a cube's or a raster's coordinates, such as ``{"x": [500, 900]}``. Only
+        the cells within them are read. None leaves an end open.
+    files_are : {"tiles", "bands", "dates"}, optional
+        How several rasters form one input. By default their grids tell.
     **dialect
         How a text table is written: `separator`, `decimal`, `thousands`, `encoding`, `skip_rows`,
         `header` and `units_rows`. docs/tables.md describes them and their defaults.
@@ -510,9 +526,11 @@ def ingest(
     format: str | None = None,
     null_values: Sequence[str] | None = None,
     version: int | None = None,
+    where: str | None = None,
+    date: datetime.date | str | None = None,
     **dialect: Any,
 ) -> "Ingested":
-    """Convert CSV, Parquet, Delta or Iceberg tables into one Zarr group, keeping the rows' order.
+    """Convert tables, such as CSV or Parquet files, into one Zarr group, keeping the rows' order.
 
     Parameters
     ----------
@@ -534,11 +552,13 @@ def ingest(
         The object that receives notices and warnings. By default notices are logged, and warnings
         are issued as `DataWarning`.
     format : str, optional
-        The tables' format: "csv", "parquet", "delta" or "iceberg". By default it is detected.
+        The tables' format, such as "csv" or "parquet". By default it is detected.
     null_values : sequence of str, optional
         Text that means missing, besides empty cells and the usual markers such as ``NA``.
     version : int, optional
         A Delta table's version or an Iceberg table's snapshot id. By default the current one.
+    where, date : str, optional
+        A SQL condition that chooses the rows, and its ``$date``, as for `open_points`.
     **dialect
         How a text table is written, as for `open_points`.
 
@@ -560,7 +580,7 @@ def ingest(
     """
     from kmeans_dask.io.tables.ingest import write_store  # It loads Zarr and Arrow.
 
-    patterns = [tables] if isinstance(tables, str | os.PathLike) else list(tables)
+    patterns = paths_in(tables)
     if not patterns or (limit is not None and limit < 1):
         raise SettingError("There is nothing to convert. Give a table, and a limit of 1 or more.")
     special = {"weights": weights, "reference": reference}
@@ -573,7 +593,17 @@ def ingest(
         map_on_workers=map if limit else on_workers,
         **dialect,
     )
-    manifests = [_manifest_of_table(pattern, format, version) for pattern in patterns]
+    manifests, condition = [], condition_of(where, date)
+    # A shell passes each file of a glob as an argument, so neighbours of one format are one table.
+    listed = [(pattern, _manifest_of_table(pattern, format, version)) for pattern in patterns]
+    for _, group in itertools.groupby(
+        listed, lambda own: own[1] if own[1].snapshot else own[1].format
+    ):
+        paths, own = zip(*group, strict=True)
+        is_listed = len(own) == 1 and not condition
+        manifests.append(
+            own[0] if is_listed else manifest_of(paths, own[0].format, version, condition)
+        )
     if all(manifest.format != "csv" for manifest in manifests):
         warn_of_dialect(options)
     return write_store(manifests, absolute(path), options, limit)

@@ -5,6 +5,7 @@ and which stored values mean missing.
 """
 
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.errors import DataError, EmptyInputError, SettingError, did_you_mean
 
 #: Patterns for the name, `axis`, `standard_name` or `units` of a map's y and x coordinates.
 MAP_AXES = (
@@ -47,6 +49,14 @@ class Coordinate(ABC):
             return self.whole()
         names = self.attributes.keys() & PACKING
         return Packing(self.dtype, {n: self.attributes[n] for n in names}).decode(self.whole())
+
+    def variable(self) -> Any:
+        """Return the values as an xarray variable, with times decoded too."""
+        import xarray
+
+        stored = xarray.Dataset({"values": (self.dims or (), self.whole(), self.attributes)})
+        with warnings.catch_warnings(action="ignore"):  # It warns when it turns to cftime.
+            return xarray.decode_cf(stored, decode_timedelta=False).variables["values"].load()
 
 
 class InMemoryCoordinate(Coordinate):
@@ -135,6 +145,47 @@ class Coordinates:
 
     arrays: dict[str, Coordinate] = field(default_factory=dict)
     grid_mapping: str | None = None  #: The name of the array with the coordinate reference system.
+
+
+#: A range of positions along some dimensions of a grid, by their names.
+Window = dict[str, range]
+
+
+def window_of(
+    coordinates: Mapping[Any, Coordinate], select: Mapping[str, Any], name: str
+) -> Window:
+    """Return the positions whose coordinates lie within the inclusive ranges of `select`.
+
+    As in xarray, a date stands for its whole day, month or year. `name` is the input's name.
+    """
+    window: Window = {}
+    along = {key: array for key, array in coordinates.items() if len(array.dims or ()) == 1}
+    for key, ends in select.items():
+        if key not in along:
+            hint = did_you_mean(key, map(str, along))
+            raise SettingError(f"select: {name} has no 1-D coordinate {key!r}. {hint}")
+        index, dim = along[key].variable().to_index(), (along[key].dims or ())[0]
+        step = 1 if index.is_monotonic_increasing else -1
+        if not (index := index[::step]).is_monotonic_increasing:
+            raise DataError(f"select: the values of {key!r} in {name} are not sorted. Sort them.")
+        kind = {"f": index.dtype.type, "i": float, "u": float}.get(index.dtype.kind, str)
+        try:
+            ends = [e if e is None or (kind is float and type(e) is int) else kind(e) for e in ends]
+            found = range(len(index))[::step][index.slice_indexer(*ends)]
+            if not found and None not in ends:
+                found = range(len(index))[::step][index.slice_indexer(*ends[::-1])]
+        except (TypeError, ValueError, KeyError) as error:
+            raise SettingError(
+                f"select: {ends} is no range of {key!r}, which has values such as {index[0]}."
+            ) from error
+        found, earlier = found[::step], window.get(dim, range(len(index)))
+        window[dim] = range(max(found.start, earlier.start), min(found.stop, earlier.stop))
+        if not window[dim]:
+            raise EmptyInputError(
+                f"select: no {key!r} of {name} lies within {select[key]}. Its values run from "
+                f"{index[0]} to {index[-1]}."
+            )
+    return window
 
 
 SCALING = ("scale_factor", "add_offset")

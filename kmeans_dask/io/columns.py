@@ -12,7 +12,7 @@ import re
 import unicodedata
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -20,7 +20,8 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.cf import PACKING, Coordinate, encoding_in, holds_times
+from kmeans_dask.io.cf import PACKING, Coordinate, Window, encoding_in, holds_times
+from kmeans_dask.io.grids import CroppedArray
 from kmeans_dask.io.resources import return_freed_memory, slices
 from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
 
@@ -54,6 +55,28 @@ class Column(ABC):
         None means that it can start at any row.
         """
         return None
+
+    def cropped(self, window: Window) -> "Column":
+        """Return the cells within a window, if the column has dimensions with those names."""
+        return self
+
+
+class ChosenCells(Column):
+    """The cells of a column that a mask chooses."""
+
+    def __init__(self, column: Column, chosen: Array) -> None:
+        self._column, self._places = column, np.flatnonzero(chosen)
+        self.name, self.origin, self.former_type = column.name, column.origin, column.former_type
+        self.shape = self._places.shape
+
+    def reader(self) -> Callable[[slice], Any]:
+        read_cells = self._column.reader()
+
+        def read(rows: slice) -> Any:
+            places = self._places[rows]
+            return read_cells(slice(places[0], places[-1] + 1)).take(places - places[0])
+
+        return read
 
 
 def cell_blocks(
@@ -92,22 +115,24 @@ def cell_blocks(
 class ColumnLookup:
     """Access to an input's columns by name. `origin` is the input's name in messages.
 
-    This base class serves an input that is a single array. That has no columns, so every lookup
-    raises.
+    This base class serves an input that is a single array. Its only columns are its `coordinates`.
     """
 
     own_ids: str | None = None  #: The column of row ids, unless the caller names another.
     #: Further text that means missing in weights and reference labels.
     null_values: tuple[str, ...] = ()
 
-    def __init__(self, origin: str) -> None:
+    def __init__(self, origin: str, coordinates: Mapping[str, Coordinate] | None = None) -> None:
         self.origin = origin
+        self._coordinates = coordinates or {}
 
     def column(self, name: str) -> Column:
         """Return the column of that name, or raise if the input has none."""
+        if name in self._coordinates:
+            return ArrayColumn(name, self.origin, self._coordinates[name])
         raise DataError(
-            f"{self.origin} is a single array, so it has no member {name!r}. `id_column` and "
-            "`carry` need a table or a group. Give weights and labels as a path of their own."
+            f"{self.origin} is a single array, so it has no member {name!r}. `where`, `id_column` "
+            "and `carry` need a table or one group. Give weights and labels as a path of their own."
         )
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
@@ -201,6 +226,9 @@ class ArrayColumn(Column):
             return pa.concat_arrays(pieces)
 
         return read
+
+    def cropped(self, window: Window) -> Column:
+        return ArrayColumn(self.name, self.origin, CroppedArray(self._array, window))
 
     def _in_arrow(self, stored: Array) -> Any:
         """Decode stored values, and return them as a flat Arrow array."""

@@ -49,6 +49,7 @@ _TRANSIENT_ERRNOS = {errno.EBUSY, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENET
 #: module.
 _TRANSIENT_ERRORS = {
     "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
+    "azure.core.exceptions": ("ServiceRequestError", "ServiceResponseError", "IncompleteReadError"),
     "botocore.exceptions": ("ConnectionError", "HTTPClientError", "IncompleteReadError"),
     "botocore.parsers": ("ResponseParserError",),
     "http.client": ("IncompleteRead",),
@@ -85,6 +86,9 @@ async def retried(
                 return await call()
         except Exception as error:
             if (cause := _transient_cause(error)) is None:
+                # Google's and Azure's clients have their own errors for a refusal.
+                if _status(error) in (401, 403) and "aiohttp" not in type(error).__module__:
+                    raise PermissionError(errno.EACCES, _describe(error), name) from None
                 raise
             reason = _describe(cause)
         # This is raised outside the `except` block, because the client library's exception may fail
@@ -283,9 +287,12 @@ class RetryingFileSystem(AbstractFileSystem):
         if is_http(self):  # By default, the walk skips a folder whose connection breaks.
             options |= {"on_error": "raise"}
         try:
-            return self._call("find", path, extra=TREE_WAITS * self.timeout, **options)
+            found = self._call("find", path, extra=TREE_WAITS * self.timeout, **options)
         except FileNotFoundError:
-            return {} if options.get("detail") else []
+            found = []
+        if options.get("detail") and isinstance(found, list):  # adlfs only names a single file.
+            return {name: self.info(name) for name in found}
+        return found
 
     def cat_file(self, path: str, start: Any = None, end: Any = None, **options: Any) -> bytes:
         extra = transfer_seconds(max(0, (end or 0) - (start or 0)))
@@ -300,6 +307,13 @@ class RetryingFileSystem(AbstractFileSystem):
 
     def cp_file(self, path1: str, path2: str, size: int = 0, **options: Any) -> None:
         self._call("cp_file", path1, path2, extra=transfer_seconds(size), **options)
+
+        async def confirm() -> None:
+            if (await self.inner._info(path2))["size"] != size:
+                raise ConnectionError(errno.EBUSY, "a copy has not finished")
+
+        if "az" in self.protocol:  # Azure may answer before it has made the copy.
+            self.retried(confirm, path2, 0)
 
     def rm_file(self, path: str) -> None:
         self._call("rm_file", path)
@@ -394,8 +408,9 @@ Location = str | os.PathLike[str]
 _URL = re.compile(r"(?<![\w+])([\w+]{2,})://?(.*?)(?=::\w+:/|\Z)", re.DOTALL)
 #: Schemes that name no host, so that all of the URL is a file's name.
 _ARCHIVES = ("zip", "tar", "memory")
-#: Schemes whose first part is a bucket or a container, which has no port.
-_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
+#: The extra that each object store needs, by scheme. A URL's first part is a bucket, with no port.
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_EXTRAS |= dict.fromkeys(("az", "abfs", "abfss"), "azure")
 #: Schemes in which the word before an @ names a container or a user. Elsewhere it is a token.
 _WITH_PLAIN_NAMES = ("az", "abfs", "abfss", "oci", "sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs")
 #: Outside HTTP, a ? is a wildcard unless a parameter such as `sig=` follows it.
@@ -450,7 +465,7 @@ def _may_hold_secret(scheme: str, rest: str) -> bool:
     if ":" in user or (user and scheme not in _WITH_PLAIN_NAMES):
         return True
     # A password with a slash in it looks like a port, followed by a path with an @.
-    is_port = scheme not in _BUCKETS and re.fullmatch(r"(\[.*\]|[^:]*)(:\d{1,5})?", host)
+    is_port = scheme not in _EXTRAS and re.fullmatch(r"(\[.*\]|[^:]*)(:\d{1,5})?", host)
     if ":" in host and "@" in path and not is_port:
         return True
     return bool(re.search("[?#]" if scheme in ("http", "https") else _QUERY, rest))
@@ -483,7 +498,9 @@ def _remote(url: str, **async_options: Any) -> tuple[Any, str]:
             functools.partial(fsspec.core.url_to_fs, url), url, configured_timeout()
         )
     except (ImportError, ValueError) as error:
-        raise SettingError(f"Cannot open {url}: {error}") from error
+        extra = _EXTRAS.get(url.partition(":")[0]) if isinstance(error, ImportError) else None
+        remedy = f" Install the extra `{extra}` of kmeans-dask." if extra else ""
+        raise SettingError(f"Cannot open {url}: {str(error).rstrip('.')}.{remedy}") from error
 
 
 def zarr_store(location: Location, read_only: bool = True) -> Any:
@@ -495,8 +512,11 @@ def zarr_store(location: Location, read_only: bool = True) -> Any:
 
     text = absolute(location)
     if is_url(text):
-        fs, path = _remote(text, asynchronous=True)
-        fs = fs if fs.async_impl else AsyncFileSystemWrapper(fs, asynchronous=True)
+        # An asynchronous instance of adlfs prints a traceback when the process ends.
+        is_azure = _EXTRAS.get(text.partition(":")[0]) == "azure"
+        fs, path = _remote(text) if is_azure else _remote(text, asynchronous=True)
+        if is_azure or not fs.async_impl:
+            fs = AsyncFileSystemWrapper(fs, asynchronous=True)
         store = zarr.storage.FsspecStore(fs, read_only, path)
         return RetryingStore(store, text, configured_timeout())
     if text.lower().endswith(".zip") and read_only:

@@ -5,9 +5,7 @@ one axis of an array, or from one array each. If several dimensions hold feature
 map, and each cell of the map is a feature.
 """
 
-import bisect
 import functools
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +15,15 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import MOST_FEATURES, Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError, SettingError
-from kmeans_dask.io.cf import Coordinate, Coordinates, holds_times, map_dims, matching_names
+from kmeans_dask.io.cf import (
+    Coordinate,
+    Coordinates,
+    Window,
+    holds_times,
+    map_dims,
+    matching_names,
+    window_of,
+)
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import map_with_fallback
 from kmeans_dask.io.source import (
@@ -43,7 +49,8 @@ class ArrayReader(ABC):
     is_regular: bool = True  #: Whether all chunks have the shape `unit`.
     dtype: np.dtype[Any]
     dims: tuple[str, ...] | None = None
-    # These four mean the same as in `Source`.
+    # These five mean the same as in `Source`.
+    window: Window = {}  # noqa: RUF012  It is never changed in place.
     masked: bool = False
     decodes: bool = True
     is_remote: bool = False
@@ -70,44 +77,45 @@ class ArrayReader(ABC):
         return Coordinates()
 
 
-class JoinedArrays(ArrayReader):
-    """Several arrays joined along their first axis, which therefore cannot hold the features."""
+class CroppedArray(ArrayReader, Coordinate):
+    """The part of an array or a coordinate that lies within a window."""
 
-    def __init__(self, name: str, arrays: Sequence[ArrayReader]) -> None:
-        first = arrays[0]
-        for array in arrays:
-            if array.shape[1:] != first.shape[1:] or not array.shape:
-                raise DataError(
-                    f"{array.name} has shape {array.shape}, and {first.name} has {first.shape}. "
-                    "Files of one input may differ only in their rows. Correct it, or leave it out."
-                )
-        self.name = name
-        self._arrays = arrays
-        self._starts = [0, *itertools.accumulate(array.shape[0] for array in arrays)]
-        self.shape = (self._starts[-1], *first.shape[1:])
-        self.unit = first.unit
-        self.dtype = np.result_type(*{array.dtype for array in arrays})
-        self.masked = any(array.masked for array in arrays)
-        self.is_remote = first.is_remote
-        self.lies_ready = first.lies_ready
+    is_regular = False  # The window may begin inside a stored chunk.
+
+    def __init__(self, array: Any, window: Window) -> None:
+        self._array, self.window = array, window
+        sides = zip(array.dims or (None,) * len(array.shape), array.shape, strict=True)
+        self._ranges = [window.get(dim or "", range(side)) for dim, side in sides]
+        self.shape = tuple(map(len, self._ranges))
+        for key in ("name", "dims", "unit", "dtype", "attributes", "masked", "is_remote"):
+            setattr(self, key, getattr(array, key, None))
 
     def read(self, selection: tuple[Any, ...]) -> Array:
-        at, stop = selection[0].start, selection[0].stop
-        pieces = []
-        while at < stop:
-            number = bisect.bisect_right(self._starts, at) - 1
-            first = self._starts[number]
-            end = min(stop, self._starts[number + 1])
-            own = (slice(at - first, end - first), *selection[1:])
-            pieces.append(self._arrays[number].read(own))
-            at = end
-        if len(pieces) > 1:
-            return np.concatenate(pieces, dtype=self.dtype)
-        return pieces[0].astype(self.dtype, copy=False)
+        moved = (
+            slice(own[side].start, own[side].stop) if isinstance(side, slice) else side + own.start
+            for own, side in zip(self._ranges, selection, strict=True)
+        )
+        return self._array.read(tuple(moved))
 
     def probe(self) -> None:
-        for array in (self._arrays[0], self._arrays[-1]):
-            array.probe()
+        self._array.probe()
+
+    def names_along(self, axis: int) -> tuple[str, ...] | None:
+        names, own = self._array.names_along(axis), self._ranges[axis]
+        return names and names[own.start : own.stop]
+
+    def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
+        found = self._array.coordinates(dims)
+        arrays = {name: CroppedArray(array, self.window) for name, array in found.arrays.items()}
+        return Coordinates(dict(arrays), found.grid_mapping)
+
+
+def _selected(array: ArrayReader, options: ReadOptions) -> ArrayReader:
+    """Return the part of an array that `options.select` chooses."""
+    if not options.select:
+        return array
+    coordinates = array.coordinates(array.dims).arrays if array.dims else {}
+    return CroppedArray(array, window_of(coordinates, options.select, array.name))
 
 
 #: Values to read at once in the search for cells that are always missing: 32 MB of float64.
@@ -184,7 +192,11 @@ class FlattenedMaps(ArrayReader):
         self._others = [axis for axis in range(len(array.shape)) if axis not in axes]
         self._grid = tuple(array.shape[axis] for axis in self._others)
         self.name, self.dtype, self.masked = array.name, array.dtype, array.masked
-        self.is_remote, self.is_regular = array.is_remote, array.is_regular
+        self.is_remote, self.is_regular, self.window = (
+            array.is_remote,
+            array.is_regular,
+            array.window,
+        )
         dims = array.dims or tuple(f"dim_{axis}" for axis in range(len(array.shape)))
         sides = {dims[axis]: array.shape[axis] for axis in axes}
         self.unit = (*(array.unit[axis] for axis in self._others), math.prod(sides.values()))
@@ -258,7 +270,8 @@ class GridSource(StoredSource):
         self.is_remote = any(array.is_remote for array in arrays)
         self.lies_ready = all(array.lies_ready for array in arrays)
         self.masked = any(array.masked for array in arrays)
-        self._coordinates = first.coordinates(self.dims) if self.dims else Coordinates()
+        self.window = first.window
+        self.grid = first.coordinates(self.dims) if self.dims else Coordinates()
         #: The bands to read along the feature axis, and the features' positions among those bands.
         self._bands: slice | Array = slice(0, self.n_features)
         self._taken: Array | None = None
@@ -339,7 +352,11 @@ class GridSource(StoredSource):
         return values.reshape(n_rows, self.n_features)
 
     def coordinates(self) -> Coordinates:
-        return self._coordinates
+        return self.grid
+
+    def cropped(self, window: Window) -> "GridSource":
+        arrays = [CroppedArray(array, window) for array in self.arrays]
+        return GridSource(self.name, arrays, self.feature_axis, self.feature_names)
 
     def probe(self) -> None:
         for array in self.arrays:
@@ -353,7 +370,7 @@ def source_of(
 
     `names` are the names along its last axis, if they are stored apart from the array.
     """
-    dims = array.dims or ()
+    array, dims = _selected(array, options), array.dims or ()
     coordinates = array.coordinates(dims).arrays if dims and options.feature_dim is None else {}
     axes = feature_axes(array.name, len(array.shape), dims, coordinates, options)
     if axes[1:]:
@@ -369,6 +386,13 @@ def source_of(
     if places is not None:
         source.take(places, picked)
     return source
+
+
+def stack_of(
+    name: str, arrays: Sequence[ArrayReader], names: tuple[str, ...] | None, options: ReadOptions
+) -> GridSource:
+    """Return the rows of an input in which each array is one feature. `names` are the features'."""
+    return GridSource(name, [_selected(array, options) for array in arrays], None, names)
 
 
 def coordinate_names(

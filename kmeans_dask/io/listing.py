@@ -101,19 +101,20 @@ def names_explicitly(location: str, path: str) -> bool:
 
 
 def refuse_repeats(locations: Iterable[str]) -> None:
-    """Raise if links make two local paths lead to one file, whose rows would then count twice."""
+    """Raise if two paths lead to one file, whose rows would then count twice."""
     real_folder = functools.cache(os.path.realpath)  # Resolving every file's whole path is slow.
     seen: dict[str, str] = {}
-    for location in itertools.filterfalse(is_url, locations):
+    for location in locations:
         folder, _, name = location.rpartition("/")
-        real = f"{real_folder(folder or '/')}/{name}"
+        real = location if is_url(location) else f"{real_folder(folder or '/')}/{name}"
         if os.path.islink(real):  # noqa: PTH114  A Path costs more than the call.
             real = os.path.realpath(real)
-        if (first := seen.setdefault(real, location)) != location:
+        if real in seen:
             raise DataError(
-                f"{first} and {location} are the same file, reached through a link, so its rows "
-                "would count twice. Remove the link, or name the files to read with a glob."
+                f"{seen[real]} and {location} are the same file, so its rows would count twice. "
+                "Remove the link or the repeated path, or name the files to read with a glob."
             )
+        seen[real] = location
 
 
 def list_all(location: str) -> Listing:

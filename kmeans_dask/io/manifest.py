@@ -172,6 +172,10 @@ class ManifestEntry(NamedTuple):
     partition: Mapping[str, Any]  #: The value of each partition column.
     n_rows: int | None = None  #: Deleted rows included. None if only the file can tell.
     deletions: bytes = b""  #: The rows that a table has deleted, from `pack_deletions`.
+    #: By row group, how many rows `where` chooses, and a checksum of which. None until counted.
+    chosen: tuple[tuple[int, int], ...] | None = None
+    #: For a piece of a converted table: the original file, and the piece's first row in that.
+    origin: tuple[str, int] | None = None
 
     def deleted_rows(self) -> Array | None:
         """Return a boolean mask of the file's deleted rows, or None if no row is deleted."""
@@ -226,6 +230,9 @@ class Manifest:
     snapshot: Snapshot | None = None
     #: A function that lists the same input again, or None if the list of files cannot change.
     relist: Callable[[], "Manifest"] | None = None
+    #: A `Condition`: the part of `where` that the files' partition values do not decide.
+    condition: Any = None
+    stores: tuple[str, ...] = ()  #: The locations of several Zarr stores that form one input.
 
     @classmethod
     def of_files(
@@ -258,11 +265,18 @@ class Manifest:
         first = manifests[0]
         if len(manifests) == 1:
             return first
-        # A file may be named twice, so the paths cannot be the keys of one mapping.
+        name = ", ".join(manifest.name for manifest in manifests)
+        for other in manifests:
+            if other.format != first.format or other.snapshot:
+                raise DataError(
+                    f"{other} is {other.format}, and cannot be joined with the rest of {name}. "
+                    "Give files of one format, or one Delta or Iceberg table."
+                )
         located = [(m.location_of(f.path), f.version) for m in manifests for f in m.files]
-        typed = cls.of_files(first.name, first.format, dict(located))
+        typed = cls.of_files(name, first.format, dict(located))
         entries = {entry.path: entry for entry in typed.files}
-        return replace(typed, files=tuple(entries[path] for path, _ in located))
+        files = tuple(entries[path] for path, _ in located)  # The caller notices any repeat.
+        return replace(typed, files=files, stores=tuple(m.name for m in manifests if not m.files))
 
     def __fspath__(self) -> str:
         return self.name
@@ -278,6 +292,11 @@ class Manifest:
     def locations(self) -> list[str]:
         """The full path or URL of each data file."""
         return [self.location_of(entry.path) for entry in self.files]
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether each file's `chosen` says which of its rows meet the condition."""
+        return any(entry.chosen for entry in self.files)
 
     def stored_files(self, kind: str, trust_marks: bool = True) -> list[StoredFile]:
         """Return the data files as objects that raise if a file has changed since it was listed.
@@ -315,7 +334,7 @@ class Manifest:
         If the list cannot change, as for one version of a Delta or Iceberg table, return this
         manifest.
         """
-        return self.relist() if self.relist else self
+        return self.relist() if self.relist and not self.snapshot else self
 
     def digest(self, content: bool = False) -> str:
         """Return a digest of everything that decides the input's rows.
@@ -325,9 +344,10 @@ class Manifest:
         versions = {entry.path: entry.version for entry in self.files} | dict(self.side_files)
         if self.snapshot and not content:
             versions = {path: own._replace(tag="immutable") for path, own in versions.items()}
-        rows = [(entry.partition, entry.deletions) for entry in self.files]
+        rows = [(entry.partition, entry.deletions, entry.chosen) for entry in self.files]
+        condition = None if self.is_counted else self.condition
         columns = self.partition_types, self.snapshot and self.snapshot.columns
-        return digest_files(versions.items(), self._hash_file, content, (rows, columns))
+        return digest_files(versions.items(), self._hash_file, content, (rows, columns, condition))
 
     def _hash_file(self, path: str) -> str:
         """Return the SHA-256 digest of a listed file's bytes."""

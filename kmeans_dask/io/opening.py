@@ -1,23 +1,25 @@
 """Opening an input: from a path or an object, and its settings, to a `Dataset`."""
 
 import functools
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.backends.reference.arrays import MOST_FEATURES
+from kmeans_dask.backends.reference.arrays import MOST_FEATURES, Array
 from kmeans_dask.errors import DataError, EmptyInputError, SettingError
-from kmeans_dask.io.columns import Column, ColumnLookup
-from kmeans_dask.io.dataset import Dataset, auto_chunk_rows
+from kmeans_dask.io.columns import ChosenCells, Column, ColumnLookup, cell_blocks
+from kmeans_dask.io.dataset import Dataset, auto_chunk_rows, most_chunk_rows
 from kmeans_dask.io.filesystems import Location, is_path
-from kmeans_dask.io.formats import manifest_of, resolve
+from kmeans_dask.io.formats import condition_of, manifest_of, resolve
 from kmeans_dask.io.formats.base import Format
+from kmeans_dask.io.joining import JoinedRows
 from kmeans_dask.io.listing import fingerprint_files
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import MissingMarkers, ReadOptions
-from kmeans_dask.io.source import Source
+from kmeans_dask.io.source import Source, StoredSource
 
 
 def open_dataset(
@@ -28,6 +30,8 @@ def open_dataset(
     missing: defaults.Missing = defaults.MISSING,
     keep_gaps: bool = False,
     chunk_rows: int | None = None,
+    where: str | None = None,
+    date: Any = None,
     **settings: Any,
 ) -> Dataset:
     """Open an input, and return its `Dataset`. Most arguments are those of `open_points`.
@@ -38,7 +42,14 @@ def open_dataset(
         raise SettingError(f"missing must be 'error' or 'skip', not {missing!r}.")
     if chunk_rows is not None and chunk_rows < 1:
         raise SettingError(f"chunk_rows must be at least 1, not {chunk_rows}.")
-    format_, data = resolve(data, settings.get("format"), settings.get("version"))
+    condition = None if isinstance(data, Manifest) else condition_of(where, date)
+    format_, data = resolve(data, settings.get("format"), settings.get("version"), condition)
+    condition = data.condition if isinstance(data, Manifest) else condition
+    if condition and not format_.has_columns:
+        raise SettingError(
+            f"where needs a stored table or an AnnData, and X is a {type(data).__name__}. Filter "
+            "it with its own library, or pass its path."
+        )
     named, separate = _companions(format_, weights, reference)
     options = ReadOptions.of(named=named, skip_missing=missing == "skip", **settings)
     format_.check_settings(data, options.given_settings())
@@ -48,7 +59,9 @@ def open_dataset(
     _check_size(rows)
     if options.nodata is not None:
         rows.require_dense("nodata")
-    columns = columns or ColumnLookup(rows.name)
+    if options.select and not rows.window:
+        raise SettingError(f"select needs a cube or a raster, and {rows.name} is neither.")
+    columns = columns or ColumnLookup(rows.name, rows.coordinates().arrays)
     columns.null_values = options.null_values
     sources = {"rows": rows}
     for role, name in named.items():
@@ -57,13 +70,25 @@ def open_dataset(
         own_format, value = resolve(rows.flattened(value))
         _add_digest(value, options)
         sources[role] = own_format.open_column(value, role, rows.shape, options.for_companion())
+    ids, carried = exported_columns(columns, options)
+    # A table's own readers apply the condition.
+    chosen = _chosen_rows(condition, rows, columns) if condition and not format_.is_table else None
+    sources = {role: _part_of(source, rows, chosen) for role, source in sources.items()}
+    ids, carried = (
+        ids and _part_of(ids, rows, chosen),
+        tuple(_part_of(c, rows, chosen) for c in carried),
+    )
+    if chosen is not None:
+        options.digests.append(
+            functools.partial(_known_digest, hashlib.sha256(chosen.data).hexdigest())
+        )
+    rows = sources["rows"]
     for role, source in sources.items():
         if source.shape != rows.shape:
             raise DataError(
                 f"{source.name} has shape {source.shape}, but the rows of {rows.name} have shape "
                 f"{rows.shape}. The {role} need one number per row."
             )
-    ids, carried = exported_columns(columns, options)
     if format_.is_table:
         coded = {name: columns.column(name) for name in options.categories}
     categories = {column.name: column for column in coded.values()}
@@ -81,19 +106,52 @@ def open_dataset(
     )
 
 
+def _chosen_rows(condition: Any, rows: Source, columns: ColumnLookup) -> Array:
+    """Return a mask of the rows that meet a `Condition` on the arrays that lie beside them."""
+    tested = list(map(columns.column, condition.columns))
+    if len(rows.shape) > 1 or not tested or any(own.shape != rows.shape for own in tested):
+        raise SettingError(
+            f"where needs columns with one value for each row, and {rows.name} has none of those "
+            "names. For a part of a cube or a raster, use `select`."
+        )
+    blocks = cell_blocks(tested, slice(0, rows.n_rows), most_chunk_rows(1))
+    if not (chosen := np.concatenate([condition.holds(cells, {}) for _, cells in blocks])).any():
+        raise condition.no_match(rows.name)
+    return chosen
+
+
+def _part_of(whole: Any, rows: Source, chosen: Array | None) -> Any:
+    """Return the part of a source or a column that `select` or `where` chose.
+
+    `rows` lie within the window of `select` already, and `chosen` is a mask of them, if any.
+    """
+    whole = whole.cropped(rows.window) if rows.window and whole.shape != rows.shape else whole
+    if chosen is None or whole.shape != chosen.shape:
+        return whole
+    if isinstance(whole, Column):
+        return ChosenCells(whole, chosen)
+    if isinstance(whole, StoredSource):
+        return JoinedRows(whole.name, [whole], chosen)
+    part = type(whole)(whole.array[chosen], whole.name, whole.feature_names)
+    part.masked = whole.masked
+    return part
+
+
 def _add_digest(data: Any, options: ReadOptions) -> None:
     """Append to `options.digests` a function that fingerprints the files of `data`.
 
-    Nothing is added unless `data` is a manifest with files: Zarr arrays add their own function. The
-    function holds no list of files, so that it is small to send to workers.
+    Nothing is added unless `data` is a manifest with files: Zarr arrays add their own function.
     """
-    if isinstance(data, Manifest) and data.files:
-        version = data.snapshot.version if data.snapshot else None
-        options.digests.append(functools.partial(_digest_now, data.name, data.format, version))
+    if isinstance(data, Manifest) and data.relist:
+        options.digests.append(functools.partial(_digest_now, data.relist))
 
 
-def _digest_now(path: str, format: str, version: int | None, content: bool) -> str:
-    return manifest_of(path, format, version).digest(content)
+def _digest_now(relist: Callable[[], Manifest], content: bool) -> str:
+    return relist().digest(content)
+
+
+def _known_digest(digest: str, content: bool) -> str:
+    return digest
 
 
 def exported_columns(
@@ -146,7 +204,7 @@ def fingerprint_input(
     >>> fingerprint_input("rows.npy") == before
     False
     """
-    format_, manifest = resolve(path, settings.get("format"), settings.get("version"))
+    format_, manifest = _resolved(path, settings)
     if manifest.files:
         separate = _companions(format_, weights, reference)[1].values()
         own = [manifest_of(other) for other in separate]
@@ -184,8 +242,15 @@ def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
     >>> likely_categories("t.parquet")
     {'region': 2}
     """
-    format_, data = resolve(path, settings.get("format"), settings.get("version"))
+    format_, data = _resolved(path, settings)
     return format_.likely_categories(data, ReadOptions.of(**settings))
+
+
+def _resolved(path: Any, settings: dict[str, Any]) -> tuple[Format, Any]:
+    """Return the format and the manifest of a path. `where` and `date` leave `settings`."""
+    where, date = settings.pop("where", None), settings.pop("date", None)
+    condition = None if isinstance(path, Manifest) else condition_of(where, date)
+    return resolve(path, settings.get("format"), settings.get("version"), condition)
 
 
 def _companions(

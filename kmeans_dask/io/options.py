@@ -28,6 +28,8 @@ class ReadOptions:
     format: str | None = None
     version: int | None = None
     feature_dim: Dimension | Sequence[Dimension] | None = None
+    select: dict[str, Sequence[Any]] | None = None
+    files_are: defaults.FilesAre | None = None
     nodata: float | None = None
     null_values: tuple[str, ...] = ()
     carry: tuple[str, ...] = ()
@@ -85,6 +87,11 @@ class ReadOptions:
             )
         if self.fingerprint not in get_args(defaults.Fingerprint):
             raise SettingError(f"fingerprint must be files or content, not {self.fingerprint!r}.")
+        if self.files_are not in (None, *get_args(defaults.FilesAre)):
+            raise SettingError(f"files_are must be tiles, bands or dates, not {self.files_are!r}.")
+        for name, ends in (self.select or {}).items():
+            if not isinstance(ends, list | tuple) or len(ends) != 2:
+                raise SettingError(f"select needs a range [first, last] for {name}, not {ends!r}.")
 
     @property
     def trusts_marks(self) -> bool:
@@ -97,6 +104,6 @@ class ReadOptions:
 
     def given_settings(self) -> list[str]:
         """Return the names of the given settings that only some formats take."""
-        optional = ("array", "feature_dim", "id_column", "nodata", "version")
+        optional = ("array", "feature_dim", "id_column", "nodata", "version", "select", "files_are")
         given = [name for name in optional if getattr(self, name) is not None]
         return given + list(self.dialect) + (["null_values"] if self.null_values else [])

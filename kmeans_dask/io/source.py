@@ -18,7 +18,7 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.rows import BYTES_PER_ROW, BYTES_PER_VALUE, SparseRows
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.io.cf import Coordinates
+from kmeans_dask.io.cf import Coordinates, Window
 from kmeans_dask.io.copies import Copy
 
 if TYPE_CHECKING:
@@ -128,6 +128,13 @@ class Source(ABC):
     reads_in_order: bool = False
     reader_bytes: int = 0  #: The bytes that each reader holds, besides its blocks.
     resident_bytes: int = 0  #: The bytes that the source holds once in each process.
+    #: The part of the stored grid that `select` chose. It is never changed in place.
+    window: Window = {}  # noqa: RUF012
+
+    @property
+    def is_raster(self) -> bool:
+        """Whether the rows are cells of one or more grids."""
+        return len(self.shape) > 1
 
     @property
     def n_rows(self) -> int:
@@ -151,9 +158,9 @@ class Source(ABC):
     @functools.cached_property
     def row_sizes(self) -> RowSizes | None:
         """The sizes of sparse rows, or None for dense ones. The first use may read the input."""
-        return RowSizes.joined(map(RowSizes.of, self._row_lengths())) if self.is_sparse else None
+        return RowSizes.joined(map(RowSizes.of, self.row_lengths())) if self.is_sparse else None
 
-    def _row_lengths(self) -> Iterable[Array]:
+    def row_lengths(self) -> Iterable[Array]:
         """Yield the number of stored values in each sparse row, for one row range at a time."""
         raise NotImplementedError
 
@@ -201,6 +208,10 @@ class Source(ABC):
         """Return the coordinates of the grid, such as a raster's x and y."""
         return Coordinates()
 
+    def cropped(self, window: Window) -> "Source":
+        """Return the rows within a window, if the source has dimensions with those names."""
+        return self
+
     def locate(self, row: int, column: int | None = None) -> str:
         """Describe a row or one of its values for a message, as in "row 7, column 'age'"."""
         place = f"row {row}"
@@ -244,7 +255,7 @@ class SuppliedSource(Source):
         """Leave the array's values out when the source is pickled for a worker."""
         return {**vars(self), "array": None, "cube": None}
 
-    def _row_lengths(self) -> Iterable[Array]:
+    def row_lengths(self) -> Iterable[Array]:
         for (rows,) in regions(regular_blocks(self.shape, (1,), LENGTHS_AT_ONCE)):
             yield np.diff(self.array.starts[rows.start : rows.stop + 1])
 

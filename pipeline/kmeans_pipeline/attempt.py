@@ -118,6 +118,8 @@ class Attempt:
         manifest, version = self.manifest, self.job.input.version
         n_files = len(manifest.files) or None
         self.run.record(input={"format": manifest.format, "n_files": n_files, "version": version})
+        if self.job.date:
+            self.journal.notice(f"$date is {self.job.date}.")
         if manifest.snapshot:
             self.journal.notice(f"Reading version {version} of the {manifest.format} table.")
 
@@ -146,7 +148,7 @@ class Attempt:
     def _work_on_unchanged_input(self) -> None:
         """Do the run's work, and raise `InputChangedError` if the input changed meanwhile."""
         changed = InputChangedError(
-            f"{self.job.input.path} changed during the run, so the run is not published. "
+            f"{self.manifest} changed during the run, so the run is not published. "
             "Try again when it is complete."
         )
         try:
@@ -196,7 +198,7 @@ class Attempt:
                     kmeans_dask.export_sample(labels, folder.of("sample.parquet"), points)
         if job.output.report:
             with journal.stage("report"):
-                maps = kmeans_dask.label_maps(labels) if len(points.shape) > 1 else None
+                maps = kmeans_dask.label_maps(labels) if points.source.is_raster else None
                 write_report(self.run, journal, job, self.result.metrics, model, scene, maps)
 
     def _load(self, saved: Any) -> Points:

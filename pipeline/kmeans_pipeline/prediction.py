@@ -25,7 +25,12 @@ _EXPORT_FLAGS = ("partition_by_cluster", "escape_formulas")
 
 
 def label_with(
-    model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
+    model_path: str,
+    data: list[str],
+    out: str,
+    scheduler: str,
+    flags: dict[str, Any],
+    listener: Listener,
 ) -> int:
     """Label `data` with a saved model, write the labels to `out`, and return the row count.
 
@@ -56,19 +61,25 @@ def _dialect_of_the_run(model_path: str, flags: dict[str, Any]) -> str:
 
 
 def _label(
-    model_path: str, data: str, out: str, scheduler: str, flags: dict[str, Any], listener: Listener
+    model_path: str,
+    data: list[str],
+    out: str,
+    scheduler: str,
+    flags: dict[str, Any],
+    listener: Listener,
 ) -> int:
     model_path, out = absolute(model_path), absolute(out)
     model = saved_clusterer(model_path)
     nodata = (run := find_run(model_path)) and run.manifest.get("nodata")
-    settings = {"path": absolute(data), "missing": model.missing, "nodata": nodata} | flags
+    settings = {"path": [*map(absolute, data)], "missing": model.missing, "nodata": nodata} | flags
     output: dict[str, Any]
     output = {key: settings.pop(key) for key in ("carry", *_EXPORT_FLAGS) if key in flags}
     output["export"] = defaults.export_for(out) or "none"
-    sections = {"input": settings, "model": {"path": model_path}, "output": output}
+    date = settings.pop("date", None)
+    sections = {"date": date, "input": settings, "model": {"path": model_path}, "output": output}
     job = job_from(sections | {"compute": {"scheduler": scheduler}})
     model.set_params(missing=job.input.missing)
-    for source in (job.input.path, model_path):
+    for source in (*job.input.paths, model_path):
         if f"{out}/".startswith(f"{source}/"):
             raise JobError(f"Writing {out} would change {source}. Write the labels elsewhere.")
     # Scratch files go beside the output, where the workers can reach them.

@@ -168,7 +168,7 @@ def _kubernetes(task: _ScheduledJob, image: str, claim: str | None) -> str:
     } | ({"workingDir": task.folder} if task.folder else {})
     pod: dict[str, Any] = {"restartPolicy": "Never", "containers": [container]}
     if claim:
-        paths = [*task.files, task.job.input.path, task.job.output.path]
+        paths = [*task.files, *task.job.input.paths, task.job.output.path]
         root = os.path.commonpath([path for path in paths if not is_url(path)])
         root = str(Path(root).parent) if root in task.files else root
         if root == "/":

@@ -42,11 +42,12 @@ _PERIOD = re.compile(
 )
 
 
-def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
+def starter_job(data: list[str], flags: dict[str, Any], listener: Listener) -> str:
     """Return the text of a job for the input at `data`. `flags` are keys of the job's `input`."""
-    settings = {"path": absolute(data)} | flags
+    paths, date = list(map(absolute, data)), flags.pop("date", None)
+    settings = {"path": paths if paths[1:] else paths[0]} | flags
     notes: list[str] = []
-    points, rows = _inspect(settings, notes, listener)
+    points, rows = _inspect(settings, date, notes, listener)
     is_a_table = is_table(job_from({"input": settings}))
     masks = _class_masks(points, rows)
     empty = _mostly_missing(points, rows, can_impute=is_a_table and not points.source.masked)
@@ -59,7 +60,7 @@ def starter_job(data: str, flags: dict[str, Any], listener: Listener) -> str:
                 notes.append(f"Left out as {reason}: {_listed(names)}.")
                 listener.warning(notes[-1])
         settings["columns"] = kept
-        points, rows = _inspect(settings, notes, listener)
+        points, rows = _inspect(settings, date, notes, listener)
 
     complete_rows = rows[np.isfinite(rows).all(axis=1)]
     stds = complete_rows.std(axis=0) if len(complete_rows) else np.zeros(points.n_features)
@@ -106,13 +107,15 @@ compute:
 """
 
 
-def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> tuple[Points, Any]:
+def _inspect(
+    settings: dict[str, Any], date: str | None, notes: list[str], listener: Listener
+) -> tuple[Points, Any]:
     """Open the input, or a table's first rows, and return the points and a sample of their rows.
 
     If the input is ambiguous, the most likely settings are added to `settings`, and a sentence that
     says so is added to `notes`. A table's detected columns are added to `settings` too.
     """
-    job = job_from({"input": settings})
+    job = job_from({"input": settings, "date": date})
     try:
         if not is_table(job):
             points = open_input(job, listener)
@@ -136,7 +139,7 @@ def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> 
         listener.warning(f"{error} {assumed}".strip())
         notes.append(assumed)
         settings |= error.suggestion
-        return _inspect(settings, notes, listener)
+        return _inspect(settings, date, notes, listener)
 
 
 def _class_masks(points: Points, rows: Any) -> list[str]:
@@ -145,7 +148,7 @@ def _class_masks(points: Points, rows: Any) -> list[str]:
     Such a band has only a few distinct whole numbers in the sample `rows`. The list is empty unless
     another band has many more values.
     """
-    if len(points.shape) < 2 or not points.feature_names:
+    if not points.source.is_raster or not points.feature_names:
         return []
     bands = zip(points.feature_names, rows.T, strict=True)
     values = {name: np.unique(band[np.isfinite(band)]) for name, band in bands}

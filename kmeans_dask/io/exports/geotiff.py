@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import new_file
+from kmeans_dask.io.atomic import make_folder, new_file
 from kmeans_dask.io.cf import MAP_AXES, Coordinate, Coordinates, is_described_as, map_dims
 from kmeans_dask.io.exports import Export, new_export, with_all_chunks
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats.geotiff import rasterio_for
+from kmeans_dask.io.formats.rasters import tiles_in
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
 from kmeans_dask.io.manifest import import_extra
 from kmeans_dask.io.options import ReadOptions
@@ -34,6 +36,8 @@ _UNEVEN = 0.02
 _CACHE_BYTES = 2**26
 #: The file name that GDAL sees. `_open_draft` maps it to the real path.
 _DRAFT = "labels.tif"
+#: The geotransform that GDAL gives a raster that has none.
+_IDENTITY = (0, 1, 0, 0, 0, 1)
 #: How coordinates in degrees of latitude are named or described.
 _LATITUDE = "lat|latitude|degrees?_?n(orth)?"
 _NOT_EVEN = (
@@ -48,6 +52,8 @@ class _Grid(NamedTuple):
     axes: tuple[int, ...]  #: The labels' axes in a GeoTIFF's order: any bands, then y and x.
     crs: str | None  #: The coordinate reference system.
     transform: tuple[float, ...] | None  #: The six numbers of GDAL's geotransform.
+    shape: tuple[int, ...] = ()  #: The GeoTIFF's own.
+    first_row: int | None = None  #: For a tile, where its cells begin among the labels.
 
 
 def _grid_of(shape: tuple[int, ...], dims: Any, coordinates: Coordinates, target: str) -> _Grid:
@@ -158,7 +164,13 @@ def _edge_and_step(
 def check(rows: Source, export: Export, listener: Listener) -> None:
     """Raise unless the rows lie on a grid that a GeoTIFF can hold. Warn if it has no location."""
     rasterio_for(export.path)
-    if None in _grid_of(rows.shape, rows.dims, rows.coordinates(), export.path):
+    if crs := rows.coordinates().arrays.get("tile_crs"):
+        is_placed = all(
+            _reference_system({"crs_wkt": w}, export.path) for w in set(crs.whole().tolist())
+        )
+    else:
+        is_placed = None not in _grid_of(rows.shape, rows.dims, rows.coordinates(), export.path)[:3]
+    if not is_placed:
         listener.warning(
             f"{rows.name} has no grid coordinates or no reference system, so the GeoTIFF will "
             "have none either."
@@ -166,26 +178,47 @@ def check(rows: Source, export: Export, listener: Listener) -> None:
 
 
 def write(labels: Location, export: Export) -> None:
-    """Write the array `labels` of the group of labels as a GeoTIFF, in one task."""
+    """Write the array `labels` of a group as a GeoTIFF, or as a folder with one for each tile."""
     with new_export(labels, export) as (group, target, task):
-        layer = ZarrReader(group["labels"], ReadOptions(absent_chunks="fill"))
-        grid = _grid_of(layer.shape, layer.dims, layer.coordinates(layer.dims or ()), target)
+        grids = {}
+        for name, first_row, shape, crs, transform in tiles_in(group):
+            make_folder(f"{target}/{name}".rpartition("/")[0], parents=True)
+            stated = None if tuple(transform) == _IDENTITY else transform
+            grids[f"{target}/{name}.tif"] = _Grid(
+                (0, 1), crs or None, stated, tuple(shape), first_row
+            )
+        if not grids:
+            layer = ZarrReader(group["labels"], ReadOptions(absent_chunks="fill"))
+            grid = _grid_of(layer.shape, layer.dims, layer.coordinates(layer.dims or ()), target)
+            grids[target] = grid._replace(shape=tuple(layer.shape[axis] for axis in grid.axes))
         array = with_all_chunks(group["labels"])
-        export.run(functools.partial(_write_file, array, grid, task), [target])
+        k = 1 + max(export.run(functools.partial(_highest_label, array), grids.values()))
+        export.run(functools.partial(_write_file, array, k, task), grids.items())
 
 
-def _write_file(labels: Any, grid: _Grid, task: Task, target: str) -> None:
-    """Write the labels to a new GeoTIFF, and verify it by reading it back."""
-    rasterio = rasterio_for(target)
-    shape = tuple(labels.array.shape[axis] for axis in grid.axes)
+def _blocks(labels: Any, grid: _Grid) -> Iterator[tuple[Region, Array]]:
+    """Yield the blocks of a GeoTIFF, each as its region and its labels."""
+    if (first := grid.first_row) is not None:
+        width = grid.shape[1]
+        for block in regions(regular_blocks(grid.shape, (_TILE, width), _BLOCK_CELLS)):
+            rows = slice(first + block[0].start * width, first + block[0].stop * width)
+            yield block, labels.read((rows,)).reshape(-1, width)
+        return
     tiles = (labels.array.chunks[axis] for axis in grid.axes[-2:])
-    unit = (1, *(side + -side % _TILE for side in tiles))[-len(shape) :]
-    blocks = regions(regular_blocks(shape, unit, _BLOCK_CELLS))
+    unit = (1, *(side + -side % _TILE for side in tiles))[-len(grid.shape) :]
+    for block in regions(regular_blocks(grid.shape, unit, _BLOCK_CELLS)):
+        values = labels.read(tuple(block[i] for i in np.argsort(grid.axes)))
+        yield block, values.transpose(grid.axes)
 
-    def read(block: Region) -> Array:
-        return labels.read(tuple(block[i] for i in np.argsort(grid.axes))).transpose(grid.axes)
 
-    k = 1 + max(int(read(block).max()) for block in blocks)
+def _highest_label(labels: Any, grid: _Grid) -> int:
+    return max(int(values.max()) for _, values in _blocks(labels, grid))
+
+
+def _write_file(labels: Any, k: int, task: Task, file: tuple[str, _Grid]) -> None:
+    """Write labels below `k` to a new GeoTIFF, and verify it by reading it back."""
+    target, grid = file
+    rasterio, shape = rasterio_for(target), grid.shape
     # Only unsigned types take a colour table. In those, the label -1 becomes the largest value.
     dtype = next(t for t in (np.uint8, np.uint16, np.int32) if k <= np.iinfo(t).max)
     nodata = np.array(-1).astype(dtype).item()
@@ -210,13 +243,13 @@ def _write_file(labels: Any, grid: _Grid, task: Task, target: str) -> None:
             with rasterio.open(_DRAFT, "w", opener=opener, **profile, **layout) as raster:
                 if has_palette:
                     raster.write_colormap(1, dict(enumerate(defaults.map_colours(k))))
-                for block in itertools.takewhile(lambda _: not errors, blocks):
-                    values = np.ascontiguousarray(read(block), dtype)
+                for block, own in itertools.takewhile(lambda _: not errors, _blocks(labels, grid)):
+                    values = np.ascontiguousarray(own, dtype)
                     raster.write(values, **_window(block))
-                    written.append(zlib.crc32(values.data))
+                    written.append((_window(block), zlib.crc32(values.data)))
                     task.advance(values.size)
         with rasterio.open(path) as raster:
-            if [zlib.crc32(raster.read(**_window(block))) for block in blocks] != written:
+            if any(zlib.crc32(raster.read(**window)) != crc for window, crc in written):
                 raise OSError(errno.EIO, "The GeoTIFF does not read back as it was written", target)
 
 

@@ -10,6 +10,7 @@ import glob
 import itertools
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -22,11 +23,11 @@ from kmeans_dask.io.formats.anndata import H5AD, Hierarchy
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, is_instance, is_location
 from kmeans_dask.io.formats.containers import ANNDATA, CUBE, MATRIX
 from kmeans_dask.io.formats.delta import DELTA
-from kmeans_dask.io.formats.geotiff import GEOTIFF
 from kmeans_dask.io.formats.iceberg import ICEBERG
 from kmeans_dask.io.formats.netcdf import NETCDF
 from kmeans_dask.io.formats.numpy_files import NPY, NPZ
-from kmeans_dask.io.formats.tables import PARQUET, TEXT, snapshot_manifest
+from kmeans_dask.io.formats.rasters import GEOTIFF, VRT
+from kmeans_dask.io.formats.tables import ARROW, JSONL, PARQUET, TEXT, snapshot_manifest
 from kmeans_dask.io.grids import column_source
 from kmeans_dask.io.listing import (
     ZARR_MARKS,
@@ -46,6 +47,8 @@ def _open_zarr(data: Any, options: ReadOptions) -> Opened:
     """Open a Zarr array or group: in a folder, a zip file or an object store, or already open."""
     from kmeans_dask.io.zarr.groups import ZarrHierarchy, source_in
 
+    if isinstance(data, Manifest) and data.stores:
+        return Opened(source_in(list(map(_node, data.stores)), options))
     hierarchy = ZarrHierarchy(node := _node(data), options)
     if options.array:
         return Opened(hierarchy.rows(options.array), hierarchy)
@@ -53,7 +56,7 @@ def _open_zarr(data: Any, options: ReadOptions) -> Opened:
         return Opened(hierarchy.rows("X"), hierarchy)
     if hierarchy.is_sparse(""):
         return Opened(hierarchy.rows(""))
-    return Opened(source_in(node, options), hierarchy)
+    return Opened(source_in([node], options), hierarchy)
 
 
 def _open_zarr_column(data: Any, role: str, shape: tuple[int, ...], options: ReadOptions) -> Source:
@@ -64,9 +67,7 @@ def _open_zarr_column(data: Any, role: str, shape: tuple[int, ...], options: Rea
     from kmeans_dask.io.zarr.arrays import ZarrReader
     from kmeans_dask.io.zarr.groups import only_candidate
 
-    node = _node(data)
-    array = node if is_instance(node, "zarr", "Array") else only_candidate(node)
-    return column_source(ZarrReader(array, options), shape)
+    return column_source(ZarrReader(only_candidate(_node(data)), options), shape)
 
 
 def _zarr_columns(data: Any, options: ReadOptions) -> Hierarchy:
@@ -96,7 +97,7 @@ _ZARR = Format(
     open_columns=_zarr_columns,
 )
 #: The first of these that recognises a path, or a file in a folder, opens it. Zarr takes the rest.
-_IN_FILES = (PARQUET, NPY, NPZ, GEOTIFF, NETCDF, H5AD, TEXT, DELTA, ICEBERG)
+_IN_FILES = (PARQUET, NPY, NPZ, GEOTIFF, VRT, NETCDF, H5AD, ARROW, TEXT, JSONL, DELTA, ICEBERG)
 #: The first of these that recognises an object opens it.
 _OF_OBJECTS = (_ZARR, ANNDATA, CUBE, MATRIX)
 _BY_NAME = {known.name: known for known in (*_IN_FILES, _ZARR) if known.name}
@@ -137,6 +138,7 @@ def format_of(data: Any, format: str | None = None, *, may_list: bool = True) ->
     if isinstance(data, Manifest):
         return _BY_NAME[data.format]
     if is_location(data):
+        data = paths_in(data)[0]
         refuse_secrets(os.fspath(data))
     if format is not None:
         if format not in _BY_NAME or not is_location(data):
@@ -151,25 +153,59 @@ def format_of(data: Any, format: str | None = None, *, may_list: bool = True) ->
     return _BY_NAME[manifest_of(data).format] if may_list else _ZARR
 
 
-def resolve(data: Any, format: str | None = None, version: int | None = None) -> tuple[Format, Any]:
+def paths_in(path: Location | Sequence[Location]) -> list[Location]:
+    """Return a path, or several, as a list."""
+    return [path] if isinstance(path, str | os.PathLike) else list(path)
+
+
+def condition_of(where: str | None, date: Any) -> Any:
+    """Return the checked `Condition` of the settings `where` and `date`, or None without one."""
+    if where is None:
+        return None
+    from kmeans_dask.io.conditions import Condition  # It loads Arrow and DuckDB.
+
+    return Condition.of(where, date)
+
+
+def resolve(
+    data: Any, format: str | None = None, version: int | None = None, condition: Any = None
+) -> tuple[Format, Any]:
     """Return an input's format, and the value to pass to that format's `open`.
 
-    That value is the manifest for a path, and `data` itself for an object. `format` names a format
-    to use whatever the path's ending is. `version` selects a version of a Delta or Iceberg table.
+    That value is the manifest for a path, and `data` itself for an object. The other arguments are
+    those of `manifest_of`.
     """
     if is_location(data):
-        data, format = manifest_of(data, format, version), None
+        data, format = manifest_of(data, format, version, condition), None
     return format_of(data, format), data
 
 
-def manifest_of(path: Location, format: str | None = None, version: int | None = None) -> Manifest:
+def manifest_of(
+    path: Location | Sequence[Location],
+    format: str | None = None,
+    version: int | None = None,
+    condition: Any = None,
+) -> Manifest:
     """List an input's files. Every file under the path is data, a known side file, or an error.
 
-    `version` selects a version of a Delta or Iceberg table. A manifest is returned unchanged.
+    `format` is used whatever the endings are, and `version` selects a version of a Delta or Iceberg
+    table. Files that cannot meet the `Condition` are left out. A manifest is returned unchanged.
     """
     if isinstance(path, Manifest):
         return path
-    location = absolute(path)
+    paths = list(map(absolute, paths_in(path)))
+    manifest = Manifest.joined([_listed(location, format, version) for location in paths])
+    refuse_repeats(manifest.stores or manifest.locations * (manifest.snapshot is None))
+    manifest = condition.applied_to(manifest) if condition else manifest
+    sides = (_BY_NAME[manifest.format].side_files_of(file).items() for file in manifest.locations)
+    version = manifest.snapshot.version if manifest.snapshot else None
+    relist = functools.partial(manifest_of, paths, format, version, condition)
+    side_files = dict(itertools.chain.from_iterable(sides))
+    return replace(manifest, side_files=side_files, relist=relist if manifest.files else None)
+
+
+def _listed(location: str, format: str | None, version: int | None) -> Manifest:
+    """Return the manifest of all the data files at one absolute path, URL or glob."""
     named = format_of(location, format, may_list=False)
     if format is None and named is _ZARR and _is_zarr(location):
         format = "zarr"
@@ -181,9 +217,7 @@ def manifest_of(path: Location, format: str | None = None, version: int | None =
         raise SettingError(f"version is only for Delta and Iceberg tables, and {location} is none.")
     if format == "zarr":
         return Manifest(location, format)
-    listing = list_input(location)
-    files = _data_files(location, listing, None if named is _ZARR else named)
-    return replace(files, relist=functools.partial(manifest_of, location, format))
+    return _data_files(location, list_input(location), None if named is _ZARR else named)
 
 
 def _is_zarr(location: str) -> bool:
@@ -195,7 +229,7 @@ def _is_zarr(location: str) -> bool:
         with contextlib.suppress(PermissionError):  # S3 may answer 403 for an absent key.
             if fs.exists(f"{path}/{mark}"):
                 return True
-    return not is_folder(location) and (not glob.has_magic(path) or fs.exists(path))
+    return not glob.has_magic(path) and not fs.exists(path)  # Zarr then says that it is absent.
 
 
 def _data_files(location: str, listing: Listing, format_: Format | None) -> Manifest:
@@ -211,8 +245,8 @@ def _data_files(location: str, listing: Listing, format_: Format | None) -> Mani
     format_ = format_ or next((f for f in _IN_FILES if any(map(f.recognises, paths))), None)
     if not (format_ and format_.name) or format_.read_snapshot:
         raise DataError(
-            f"{location} is not a Zarr store, and no ending tells the format of its files, such "
-            f"as {(paths or list(versions))[0]}. Set `format` to one of {', '.join(_BY_NAME)}."
+            f"{root}/{(paths or list(versions))[0]} is a file of unknown kind: no ending tells its "
+            f"format. Convert it, or set `format` to one of {', '.join(_BY_NAME)}."
         )
     known = next(filter(format_.recognises, versions), None)
     data = {}
@@ -231,7 +265,4 @@ def _data_files(location: str, listing: Listing, format_: Format | None) -> Mani
                 )
         data[path] = version
     # With no data file at all, the format's own reader says what is wrong with the others.
-    manifest = Manifest.of_files(location, format_.name, data or versions, root)
-    refuse_repeats(locations := manifest.locations)
-    side_files = (format_.side_files_of(file).items() for file in locations)
-    return replace(manifest, side_files=dict(itertools.chain.from_iterable(side_files)))
+    return Manifest.of_files(location, format_.name, data or versions, root)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.errors import DataError
+from kmeans_dask.errors import DataError, did_you_mean
 from kmeans_dask.io.cf import Coordinate, without_nodata
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
@@ -222,8 +222,8 @@ class _Dataset(ArrayReader, Coordinate):
         with _opened(file) as root:
             dataset, field = _located(root, path)
             if not hasattr(dataset, "shape"):
-                known = _listing(root)[:50]
-                raise DataError(f"{file.name} has no array {path!r}. Name one of {known}.")
+                hint = did_you_mean(path, _listing(root))
+                raise DataError(f"{file.name} has no array {path!r}. {hint}")
             dtype = dataset.dtype[field] if field else dataset.dtype
             self.shape, self.dtype = (*dataset.shape, *dtype.shape), dtype.base
             self.unit = (*(dataset.chunks or (1,) * dataset.ndim), *dtype.shape)

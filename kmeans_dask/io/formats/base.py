@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.filesystems import FileVersion
-from kmeans_dask.io.manifest import ManifestEntry, Snapshot
+from kmeans_dask.io.manifest import Manifest, ManifestEntry, Snapshot
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
 
 #: The settings of a format that holds one array, and of one that holds several arrays by name.
-ARRAY_SETTINGS = frozenset({"feature_dim", "nodata"})
+ARRAY_SETTINGS = frozenset({"feature_dim", "nodata", "select"})
 GROUP_SETTINGS = ARRAY_SETTINGS | {"array", "id_column"}
 
 
@@ -84,6 +84,9 @@ class Format:
     #: For Delta Lake and Iceberg: returns a table's schema and data files at a version. The version
     #: None is the current one.
     read_snapshot: Callable[[str, int | None], tuple[Snapshot, list[ManifestEntry]]] | None = None
+    #: Returns a manifest that records which rows meet its condition, if the format can tell that
+    #: from the condition's columns alone. The second argument is `ReadOptions.trusts_marks`.
+    count_chosen: Callable[[Manifest, bool], Manifest] = lambda manifest, _: manifest
 
     @property
     def is_stored(self) -> bool:
@@ -116,7 +119,9 @@ def has_ending(endings: str) -> Callable[[Any], bool]:
 
 
 def is_location(value: Any) -> bool:
-    """Return whether a value is a path or a URL, rather than data in memory."""
+    """Return whether a value is a path, a URL or a list of those, rather than data in memory."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(isinstance(item, str | os.PathLike) for item in value)
     return isinstance(value, str | os.PathLike)
 
 

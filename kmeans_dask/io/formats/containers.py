@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.errors import AmbiguousInputError, DataError, did_you_mean
 from kmeans_dask.io.cf import (
     MASKING,
     RANGES,
@@ -23,6 +23,7 @@ from kmeans_dask.io.cf import (
     InMemoryCoordinate,
     Packing,
     matching_names,
+    window_of,
     without_nodata,
 )
 from kmeans_dask.io.columns import Column, ColumnLookup
@@ -59,9 +60,23 @@ def _open_matrix_column(
     return in_memory.open_array_column(data, name, shape)
 
 
+#: Objects that stand for a query or for files, each with what to pass in its place.
+_QUERIES = {
+    ("polars", "LazyFrame"): "the path of its files, or of the Parquet file from `X.sink_parquet`",
+    ("duckdb", "DuckDBPyRelation"): "the path of the Parquet file from `X.write_parquet`",
+    ("pyarrow.dataset", "Dataset"): "the path of its folder, or the list `X.files`",
+}
+
+
 def _open_matrix(data: Any, options: ReadOptions) -> Source:
     """Return the rows of any array or frame."""
     if type(data) is not np.ndarray:  # These checks would slow a small `predict`.
+        for (module, kind), remedy in _QUERIES.items():
+            if is_instance(data, module, kind):
+                raise DataError(
+                    f"X is a {module}.{kind}, whose rows cannot be read again in ranges. "
+                    f"Pass {remedy}, which workers read past memory. To filter it, set `where`."
+                )
         if in_memory.is_scipy_sparse(data):
             return in_memory.open_scipy_sparse(data, options)
         if dask_collections.is_dask_sparse(data):
@@ -95,10 +110,17 @@ def _open_cube(data: Any, options: ReadOptions) -> Opened:
     """Open an xarray object, decoded by the CF conventions. Results get its coordinates."""
     import xarray
 
+    held = {
+        name: InMemoryCoordinate(c.dims, c, c.attrs)
+        for name, c in data.coords.items()
+        if c.ndim == 1
+    }
+    window = window_of(held, options.select or {}, "X")
+    data = data.isel({dim: slice(own.start, own.stop) for dim, own in window.items()})
     cube, is_masked, options = _one_array(data, options)
     if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
         source = _open_matrix(cube, replace(options, nodata=None))
-        source.masked = is_masked
+        source.masked, source.window = is_masked, window
         return Opened(source)
     axes = feature_axes("X", cube.ndim, cube.dims, cube.coords, options)
     dims = [cube.dims[axis] for axis in axes]
@@ -110,11 +132,20 @@ def _open_cube(data: Any, options: ReadOptions) -> Opened:
     if dims[1:]:
         may_drop = (options.skip_missing or is_masked) and cube.dtype.kind == "f"
         find = (lambda: np.asarray(~np.isnan(matrix).all(axis=0))) if may_drop else None
-        held = {
-            d: InMemoryCoordinate((d,), cube[d], cube[d].attrs) for d in dims if d in cube.coords
-        }
         sides = {dim: cube.sizes[dim] for dim in dims}
-        maps = FeatureMaps("X", sides, Coordinates(dict(held)), options, find)
+        maps = FeatureMaps(
+            "X",
+            sides,
+            Coordinates(
+                {
+                    d: InMemoryCoordinate((d,), cube[d], cube[d].attrs)
+                    for d in dims
+                    if d in cube.coords
+                }
+            ),
+            options,
+            find,
+        )
         taken, names = maps.cells, maps.names
     else:
         bands = names_from(cube[dims[0]].to_numpy()) if dims else None
@@ -122,7 +153,7 @@ def _open_cube(data: Any, options: ReadOptions) -> Opened:
         taken, names = picked_columns(bands, options, "X")
     plain = replace(options, columns=None, feature_dim=None, nodata=None)
     source = _open_matrix(matrix if taken is None else matrix[:, taken], plain)
-    source.feature_names, source.maps, source.masked = names, maps, is_masked
+    source.feature_names, source.maps, source.masked, source.window = names, maps, is_masked, window
     coordinates = cube.isel(dict.fromkeys(dims, 0), drop=True).coords
     source.cube = xarray.DataArray(
         np.broadcast_to(0, tuple(grid.values())), coordinates, tuple(grid)
@@ -270,7 +301,7 @@ class _ObsTable(ColumnLookup):
     def column(self, name: str) -> Column:
         name = name.removeprefix("obs/")
         if name not in self._table and name != self.own_ids:
-            raise DataError(f"X.obs has no column {name!r}. It has {list(self._table)[:50]}.")
+            raise DataError(f"X.obs has no column {name!r}. {did_you_mean(name, self._table)}")
         return _ObsColumn(name, self._table.get(name, self._table.index.to_series()))
 
 

@@ -321,11 +321,10 @@ class DaskSparseSource(SuppliedSource):
     Creating it computes every block once, because the memory plan needs the sizes of all the rows.
     """
 
-    def __init__(self, array: Any) -> None:
-
+    def __init__(self, array: Any, name: str, feature_names: tuple[str, ...] | None = None) -> None:
         import dask
 
-        super().__init__(array, "X")
+        super().__init__(array, name, feature_names)
         self._chunks = array.chunks[0]
         pieces = (
             dask.delayed(_row_sizes)(i, (size, self.n_features), self.dtype, *blocks)
@@ -378,4 +377,4 @@ def open_dask_sparse(data: Any, options: ReadOptions) -> Source:
         raise DataError(f"X has shape {data.shape}. Reshape it to (rows, features).")
     if np.isnan(data.shape).any():
         data = data.copy().compute_chunk_sizes()
-    return DaskSparseSource(data.T if is_transposed(options, "X") else data)
+    return DaskSparseSource(data.T if is_transposed(options, "X") else data, "X")

@@ -1,13 +1,14 @@
-"""GeoTIFF rasters, read through rasterio: one file with all the bands, or one file per band."""
+"""One GeoTIFF or VRT file and the files that it depends on, read through rasterio."""
 
 import contextlib
 import functools
 import itertools
-import re
+import os
 import warnings
 from collections.abc import Iterator
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -21,10 +22,9 @@ from kmeans_dask.io.cf import (
     without_nodata,
 )
 from kmeans_dask.io.filesystems import FileVersion, filesystem, is_url
-from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, has_ending
-from kmeans_dask.io.grids import ArrayReader, GridSource, picked_columns, source_of
+from kmeans_dask.io.grids import ArrayReader
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
-from kmeans_dask.io.manifest import Manifest, StoredFile, import_extra
+from kmeans_dask.io.manifest import StoredFile, import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import check_numbers
 
@@ -54,14 +54,18 @@ def rasterio_for(location: str) -> Any:
     return rasterio
 
 
-class _Bands(ArrayReader):
+class Bands(ArrayReader):
     """The bands of one GeoTIFF as a (band, y, x) array, scaled and with NaN where masked.
 
     With `is_flat`, the file must have one band, and the array is (y, x).
     """
 
     def __init__(
-        self, file: StoredFile, side_files: list[StoredFile], options: ReadOptions, is_flat: bool
+        self,
+        file: StoredFile,
+        side_files: list[StoredFile],
+        options: ReadOptions,
+        is_flat: bool = False,
     ) -> None:
         self._file = file
         self.name = self._file.name
@@ -97,8 +101,8 @@ class _Bands(ArrayReader):
         self.dims = ("band", "y", "x")
         if is_flat and len(self._bands) > 1:
             raise DataError(
-                f"{self.name} has {len(self._bands)} bands, but each of several files must hold "
-                "one band of the same grid. Name one file, or merge them first."
+                f"{self.name} has {len(self._bands)} bands, but files that are bands must hold "
+                "one each. Leave it out with `columns`, or set `files_are` to tiles or dates."
             )
         if is_flat:
             self.shape, self.unit, self.dims = self.shape[1:], self.unit[1:], self.dims[1:]
@@ -129,7 +133,8 @@ class _Bands(ArrayReader):
             if file.is_remote:
                 path = _REMOTE + PurePosixPath(file.name).suffix
                 opener = functools.partial(self._open_remote, errors)
-            with rasterio.open(path, driver="GTiff", opener=opener) as raster:
+            driver = "VRT" if path.lower().endswith(".vrt") else "GTiff"
+            with rasterio.open(path, driver=driver, opener=opener) as raster:
                 yield raster
 
     def _open_remote(self, errors: list[Exception], path: str, mode: str = "rb") -> GuardedFile:
@@ -249,25 +254,7 @@ def _holds_measurements(raster: Any, name: str, options: ReadOptions) -> bool:
     )
 
 
-def _n_shared(lists: list[list[str]]) -> int:
-    """Return the length of the longest prefix that all the lists share."""
-    by_place = zip(*lists, strict=False)
-    return len(list(itertools.takewhile(lambda words: len(set(words)) == 1, by_place)))
-
-
-def _band_names(paths: list[str]) -> tuple[str, ...]:
-    """Name each one-band file by the part of its path that differs from the others, as in "B04".
-
-    The scene's own name is dropped, so a model that was fitted on one scene finds the same band
-    names in another.
-    """
-    words = [re.split(r"([/_.-])", path) for path in paths]
-    before = _n_shared(words)
-    after = _n_shared([own[before:][::-1] for own in words])
-    return tuple("".join(own[before : len(own) - after]) for own in words)
-
-
-def _side_files_of(location: str) -> dict[str, FileVersion]:
+def side_files_of(location: str) -> dict[str, FileVersion]:
     """Return the files beside a raster from which GDAL takes a mask, nodata, scale or grid."""
     beside = [(location, ending) for ending in (".aux.xml", ".aux", ".msk")]
     beside += [(_stem_of(location), ending) for ending in (".aux", *_WORLD_FILE_ENDINGS)]
@@ -286,37 +273,30 @@ def _side_files_of(location: str) -> dict[str, FileVersion]:
     return found
 
 
-def _open(data: Manifest, options: ReadOptions) -> Opened:
-    """Open one GeoTIFF with all the bands, or several on one grid with one band each."""
-    files, trust = data.stored_files("a GeoTIFF", options.trusts_marks), options.trusts_marks
-    sides = [StoredFile(name, "a side file", trust, v) for name, v in data.side_files.items()]
-    for mask in (side for side in sides if side.name.lower().endswith(".msk")):
-        # GDAL would open a mask of any format, also one that refers to files on this machine.
-        if mask.is_remote and mask.read(0, 2) not in (b"II", b"MM"):
-            raise DataError(f"{mask.name} is no TIFF mask. Restore or remove it.")
-    if len(files) == 1:
-        return Opened(source_of(_Bands(files[0], sides, options, is_flat=False), options))
-    if options.feature_dim not in (None, "band", 0):
-        raise DataError(f"Each file of {data} is one feature. Leave `feature_dim` out.")
-    taken, names = picked_columns(_band_names(data.locations), options, data.name)
-    files = files if taken is None else [files[place] for place in taken]
-    arrays = [_Bands(file, sides, options, is_flat=True) for file in files]
-    for array in arrays:
-        if array.georeference != arrays[0].georeference:
+def vrt_sources(location: str, above: tuple[str, ...] = ()) -> dict[str, FileVersion]:
+    """Return the files from which a VRT takes its values. `above` are the VRTs that include it.
+
+    Raise unless all are local files: GDAL would fetch others without our checks and time limits.
+    """
+    found = side_files_of(location)
+    with (file := StoredFile(location, "a VRT")).reading(), file.open() as stream:
+        elements = ElementTree.parse(stream).iter()
+    for element in (e for e in elements if e.tag.lower() in ("sourcefilename", "sourcedataset")):
+        is_relative = "1" in (v for key, v in element.items() if key.lower() == "relativetovrt")
+        path = Path(location).parent / (element.text or "")
+        name = os.path.normpath(path)
+        is_settled = is_relative or Path(element.text or "").is_absolute()
+        if file.is_remote or not is_settled or not path.is_file() or name in above:
             raise DataError(
-                f"{array.name} lies on another grid than {arrays[0].name}. Resample it, or "
-                "leave it out with `columns`."
+                f"{location} refers to {(element.text or '').partition('?')[0]!r}, which must be "
+                "another file on this file system, by a path that is absolute or relative to the "
+                "VRT. Restore it, or give the rasters themselves as the input."
             )
-    return Opened(GridSource(data.name, arrays, None, names))
+        is_nested = name.lower().endswith(".vrt")
+        found |= vrt_sources(name, (*above, location)) if is_nested else side_files_of(name)
+        found[name] = StoredFile(name, "a raster").version
+    return found
 
 
 #: The endings of GDAL's own files, and of the metadata that comes with satellite scenes.
-_SIDE_ENDINGS = (*_WORLD_FILE_ENDINGS, ".aux", ".msk", ".ovr", ".prj", ".xml", ".txt", ".json")
-GEOTIFF = Format(
-    "geotiff",
-    has_ending("tiff?"),
-    _open,
-    ARRAY_SETTINGS,
-    side_endings=_SIDE_ENDINGS,
-    side_files_of=_side_files_of,
-)
+SIDE_ENDINGS = (*_WORLD_FILE_ENDINGS, ".aux", ".msk", ".ovr", ".prj", ".xml", ".txt", ".json")

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.errors import DataError
+from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.cf import Coordinate, Coordinates, InMemoryCoordinate, Packing, listed_names
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.grids import (
     ArrayReader,
-    GridSource,
     check_stacking,
     column_source,
     coordinate_names,
     source_of,
+    stack_of,
 )
+from kmeans_dask.io.joining import join_arrays
 from kmeans_dask.io.manifest import Manifest, StoredFile, import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
@@ -172,27 +173,36 @@ def _open_group(data: Manifest, options: ReadOptions) -> _Group:
 
 
 def _open(data: Manifest, options: ReadOptions) -> Opened:
-    """Open a NetCDF file, and return its rows and its other variables.
+    """Open NetCDF files, which are joined along time. One file also gives its other variables.
 
     If `options.columns` names variables, each is one feature. Otherwise one variable holds all the
     features: `options.array`, or the only one that could.
     """
-    group, columns = _open_group(data, options), options.columns or ()
+    if options.files_are not in (None, "dates"):
+        raise SettingError(f"NetCDF files cannot be {options.files_are}. Leave `files_are` out.")
+    groups = [_open_group(data.only(entry), options) for entry in data.files]
+    group, columns = groups[0], options.columns or ()
+
+    def variable(name: str) -> ArrayReader:
+        return join_arrays(data.name, [_NumericVariable(own, name, options) for own in groups])
+
     with group.opened() as dataset:
         are_variables = not options.array and any(name in dataset.variables for name in columns)
     if are_variables:
-        arrays = [_NumericVariable(group, name, options) for name in columns]
-        check_stacking(options, group.origin, arrays[0].dims or ())
-        return Opened(GridSource(group.origin, arrays, None, columns), group)
-    name = options.array.rpartition("/")[2] if options.array else _only_candidate(group)
-    return Opened(source_of(_NumericVariable(group, name, options), options), group)
+        arrays = list(map(variable, columns))
+        check_stacking(options, data.name, arrays[0].dims or ())
+        rows = stack_of(data.name, arrays, columns, options)
+    else:
+        name = options.array.rpartition("/")[2] if options.array else _only_candidate(group)
+        rows = source_of(variable(name), options)
+    return Opened(rows, None if groups[1:] else group)
 
 
 NETCDF = Format(
     "netcdf",
     has_ending("nc4?|netcdf"),
     _open,
-    GROUP_SETTINGS,
+    GROUP_SETTINGS | {"files_are"},
     open_columns=_open_group,
     side_endings=(".json",),
 )

@@ -11,7 +11,8 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import without_nodata
 from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.formats.sparse import SparseSource
-from kmeans_dask.io.grids import ArrayReader, JoinedArrays, column_source, source_of
+from kmeans_dask.io.grids import ArrayReader, column_source, source_of
+from kmeans_dask.io.joining import JoinedArrays
 from kmeans_dask.io.manifest import Manifest, StoredFile
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
@@ -28,7 +29,7 @@ def npy_reader(manifest: Manifest, options: ReadOptions) -> ArrayReader:
     if any(array.stored_dtype == _BFLOAT16 for array in arrays):
         options.listener.notice(f"{name} holds two bytes of no type, which are read as bfloat16.")
     filled = [array for array in arrays if 0 not in array.shape] or arrays[:1]
-    return filled[0] if len(filled) == 1 else JoinedArrays(name, filled)
+    return filled[0] if len(filled) == 1 else JoinedArrays(name, filled, 0)
 
 
 def read_header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -133,7 +133,7 @@ class SparseSource(StoredSource):
     def block_sizes(self, rows: int) -> BlockSizes:
         return regular_blocks(self.shape, (1,), rows)
 
-    def _row_lengths(self) -> Iterator[Array]:
+    def row_lengths(self) -> Iterator[Array]:
         values, indices, starts = self._arrays
         if self._by_column:
             lengths = np.zeros(self.n_rows, np.int32)

@@ -1,9 +1,10 @@
-"""The table formats: text, Parquet, and what Delta Lake and Iceberg share.
+"""The table formats: text, Parquet, Arrow, JSON Lines, and what Delta Lake and Iceberg share.
 
 The readers are in `io/tables`. They import Arrow, so each is imported only when a table is opened.
 """
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +22,10 @@ _TABLE_SETTINGS = frozenset({"id_column", "nodata", "null_values"})
 
 def _open_text(data: Manifest, options: ReadOptions) -> Opened:
     """Open CSV or other text tables. They are converted once, and the copy is read instead."""
-    from kmeans_dask.io.tables.conversion import find_or_convert, open_copy
+    from kmeans_dask.io.tables.conversion import convert, find_or_convert, open_copy
 
-    return Opened(*open_copy(data.name, *find_or_convert(data, options), options))
+    found = find_or_convert(data, options, lambda folder: convert(data, folder, options))
+    return Opened(*open_copy(data.name, *found, options))
 
 
 def _text_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
@@ -38,11 +40,27 @@ def _text_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
     return next((likely_categories(file) for file in files if file.first_rows), {})
 
 
-def _parquet_files(data: Manifest, options: ReadOptions) -> Any:
-    """Open the columns of Parquet files, without choosing the features."""
+def _count_chosen(data: Manifest, trust_marks: bool) -> Manifest:
+    if data.condition is None:
+        return data
+    from kmeans_dask.io.tables.row_groups import count_chosen
+
+    return count_chosen(data, trust_marks)
+
+
+def parquet_files(data: Manifest, options: ReadOptions, limit: float = math.inf) -> Any:
+    """Open the columns of a typed table, without choosing the features.
+
+    Arrow and JSON Lines are first converted, at least as far as their first `limit` rows.
+    """
     from kmeans_dask.io.tables.parquet import ParquetFiles
 
-    return ParquetFiles(data, options.trusts_marks)
+    copy = None
+    if data.format in (ARROW.name, JSONL.name):
+        from kmeans_dask.io.tables.records import as_parquet
+
+        copy, data = as_parquet(data, options, limit)
+    return ParquetFiles(_count_chosen(data, options.trusts_marks), options.trusts_marks, copy)
 
 
 def _open_parquet(data: Manifest, options: ReadOptions) -> Opened:
@@ -51,7 +69,7 @@ def _open_parquet(data: Manifest, options: ReadOptions) -> Opened:
     from kmeans_dask.io.tables.parquet import ParquetRows
 
     warn_of_dialect(options)
-    files = _parquet_files(data, options)
+    files = parquet_files(data, options)
     features = choose_features(files.samples(options.null_values), options)
     return Opened(ParquetRows(files, features, options), files)
 
@@ -63,7 +81,8 @@ def _parquet_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
     """
     from kmeans_dask.io.tables.features import likely_categories
 
-    return likely_categories(_parquet_files(data, options).samples()[0])
+    files = parquet_files(data, options, 1)  # A temporary copy lasts as long as this reference.
+    return likely_categories(files.samples()[0])
 
 
 def warn_of_dialect(options: ReadOptions) -> None:
@@ -118,9 +137,27 @@ PARQUET = Format(
     is_table=True,
     has_shards=True,
     likely_categories=_parquet_categories,
-    open_columns=_parquet_files,
+    open_columns=parquet_files,
+    count_chosen=_count_chosen,
 )
 
 
 #: What Delta Lake and Iceberg share: their data files are Parquet, and they have versions.
 VERSIONED_PARQUET = replace(PARQUET, settings=_TABLE_SETTINGS | {"version"})
+
+ARROW = Format(
+    "arrow",
+    has_ending("arrows?|feather|ipc"),
+    _open_parquet,
+    _TABLE_SETTINGS,
+    is_table=True,
+    has_shards=True,
+    likely_categories=_parquet_categories,
+    side_endings=(".json",),  # Hugging Face's datasets keeps its state in these.
+)
+JSONL = replace(
+    ARROW,
+    name="jsonl",
+    recognises=has_ending(r"(jsonl|ndjson)(\.gz|\.zst|\.bz2)?"),
+    side_endings=(),
+)

@@ -28,6 +28,8 @@ MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "NULL", "null", "None", "NaN", 
 _LIKELY_NULL = re.compile(
     r"(?i)[-?*._/–—]+|[$(<]?(null|nil|none|nan|n[./]?[ad]\.?|missing|unknown)[$)>]?|#[A-Z/0]+[!?]"
 )
+#: The types that text may stand for in a partition's name or in a text table.
+TIME_TYPES = (pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
 ENCODING_REMEDY = (
     f"Save it as UTF-8, or set `encoding` to one of {', '.join(get_args(defaults.Encoding))}. "
     "A spreadsheet in Western Europe or the Americas usually writes windows-1252."
@@ -72,6 +74,12 @@ _PLAIN = Dialect()
 def clean(name: str) -> str:
     """Return a column's name without surrounding spaces, and with accents in one Unicode form."""
     return unicodedata.normalize("NFC", name.strip())
+
+
+def spelling_in(names: Sequence[str], name: str) -> str:
+    """Return the one of `names` that SQL means by `name`, or else `name`. SQL ignores case."""
+    alike = (other for other in names if clean(other).lower() == clean(name).lower())
+    return name if name in names else next(alike, name)
 
 
 class BadCellError(Exception):
@@ -126,6 +134,14 @@ def is_text(kind: Any) -> bool:
 
 def is_number(kind: Any) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def type_of_text(cells: Any, candidates: Sequence[Any]) -> Any:
+    """Return the first of the Arrow types `candidates` that all the text fits, or else its own."""
+    for kind in candidates if is_text(cells.type) and cells.null_count < len(cells) else ():
+        with contextlib.suppress(pa.ArrowInvalid):
+            return cells.cast(kind).type
+    return cells.type
 
 
 def float_type(kind: Any) -> np.dtype[Any]:

@@ -15,7 +15,7 @@ import json
 import math
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -44,13 +44,17 @@ from kmeans_dask.io.resources import attempts
 from kmeans_dask.io.source import Source
 from kmeans_dask.io.tables import new_table_file
 from kmeans_dask.io.tables.cells import (
+    TIME_TYPES,
     BadCellError,
     Dialect,
     as_matrix,
     as_numbers,
+    as_text,
     clean,
     likely_values,
     plain,
+    spelling_in,
+    type_of_text,
 )
 from kmeans_dask.io.tables.features import (
     ENOUGH_VALUES,
@@ -91,11 +95,14 @@ class Conversion(NamedTuple):
     pieces: list[str]  #: The names of the pieces' files, in row order and without endings.
 
 
-def find_or_convert(manifest: Manifest, options: ReadOptions) -> tuple[Copy, Conversion]:
-    """Return an up-to-date binary copy of a text table, and the description of what it holds.
+def find_or_convert(
+    manifest: Manifest, options: ReadOptions, convert: Callable[[str], Any]
+) -> tuple[Copy, Any]:
+    """Return an up-to-date binary copy of a table, and the description of what it holds.
 
-    The table is converted to .npy and Parquet files if there is no such copy. A new copy that is
-    kept replaces outdated copies of the same table that have the same settings.
+    If there is no such copy, `convert` writes one into the folder that it is given, and returns a
+    description that JSON can store. A new copy that is kept replaces outdated copies of the same
+    table that have the same settings.
     """
     prefix = f"input-{_settings_digest(manifest, options)}-"
     folder = None if options.convert_in is None else absolute(options.convert_in)
@@ -108,8 +115,7 @@ def find_or_convert(manifest: Manifest, options: ReadOptions) -> tuple[Copy, Con
             for location, record in records.items():
                 if record and [record["origin"], record["files"]] == [origin, _digest(location)]:
                     options.listener.notice("The table has not changed since it was converted.")
-                    features, id_column, pieces = record["conversion"]
-                    return Copy(location), Conversion(FeatureColumns(*features), id_column, pieces)
+                    return Copy(location), record["conversion"]
             if folder is not None and options.keep_copy:
                 # A copy without a record may be one that another process is still writing.
                 for location in filter(records.get, earlier):
@@ -117,7 +123,7 @@ def find_or_convert(manifest: Manifest, options: ReadOptions) -> tuple[Copy, Con
                 copy = Copy(f"{folder}/{prefix}{uuid.uuid4().hex[:8]}")
             else:
                 copy = Copy.temporary()
-            conversion = convert(manifest, copy.location, options)
+            conversion = convert(copy.location)
         record = {"format": FORMAT_VERSION, "origin": origin, "conversion": conversion}
         record["files"] = _digest(copy.location)
         with new_table_file(f"{copy.location}/{_RECORD}", sync=False) as path:
@@ -153,24 +159,27 @@ def _read_record(location: str) -> dict[str, Any] | None:
 
 
 def open_copy(
-    name: str, copy: Copy, conversion: Conversion, options: ReadOptions
+    name: str, copy: Copy, conversion: Sequence[Any], options: ReadOptions
 ) -> tuple[Source, ColumnLookup | None]:
     """Open the binary copy of a text table. Return its features, and its other columns or None.
 
-    `name` names the original table in messages.
+    `name` names the original table in messages. `conversion` has the fields of a `Conversion`.
     """
-    stems = [f"{copy.location}/{piece}" for piece in conversion.pieces]
+    features, _, pieces = conversion
+    stems = [f"{copy.location}/{piece}" for piece in pieces]
     layer = npy_reader(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), options)
     title = f"{name} (counting its rows from 0)"
-    rows = GridSource(title, [layer], 1, conversion.features.feature_names)
+    rows = GridSource(title, [layer], 1, FeatureColumns(*features).feature_names)
     rows.copy = copy
-    if not _kept_columns(options):
+    if not kept_columns(options):
         return rows, None
     kept = Manifest.of_paths(name, "parquet", [f"{stem}.parquet" for stem in stems])
-    return rows, ParquetFiles(kept, options.trusts_marks, copy=copy)
+    columns = ParquetFiles(kept, options.trusts_marks, copy=copy)
+    columns.former_type = ""
+    return rows, columns
 
 
-def _kept_columns(options: ReadOptions) -> list[str]:
+def kept_columns(options: ReadOptions) -> list[str]:
     """Return the columns that a copy keeps beside the features, such as ids and weights."""
     names = (options.id_column, *options.named.values(), *options.carry, *options.categories)
     return list(dict.fromkeys(clean(name) for name in names if name is not None))
@@ -202,13 +211,19 @@ def convert(
         raise EmptyInputError(f"{manifest} has no rows.{Dialect(**options.dialect).encoding_hint}")
     if names := undersampled_columns(first, options):
         _extend_samples(first, names, manifest, options, limit)
-    features, kept = choose_features([first], options), _kept_columns(options)
+    features, kept = choose_features([first], options), kept_columns(options)
+    partitions = {manifest.location_of(entry.path): entry.partition for entry in manifest.files}
+    names = manifest.condition.columns if manifest.condition else []
+    tested = [_tested_column(first, spelling_in(first.names, name)) for name in names]
 
     def tasks() -> Iterator[_PieceTask]:
         for number, file in enumerate(itertools.chain(without_rows, [first], files)):
             if file.first_rows:
                 check_later_columns(first, file, features, options)
-                yield from _tasks_of(file, features, kept, f"{folder}/{number}", options)
+                own = [(name, file.position_of(name), kind) for name, kind in tested]
+                chosen = {"condition": manifest.condition, "partition": partitions[file.path]}
+                for task in _tasks_of(file, features, kept, f"{folder}/{number}", options):
+                    yield replace(task, tested=own, **chosen)
             else:
                 file.check_lone_header(features.names)
 
@@ -222,7 +237,21 @@ def convert(
                 pieces.append(task.target.rpartition("/")[2])
             if (n_rows := n_rows + result.n_rows) >= limit:
                 break
+    if not pieces and manifest.condition:
+        raise manifest.condition.no_match(manifest.name)
     return Conversion(features, likely_id(first, features), pieces)
+
+
+def _tested_column(file: TextFile, name: str) -> tuple[str, Any]:
+    """Return a column's name, and the Arrow type in which `where` sees it, from its first cells."""
+    dialect = file.parser.dialect
+    text = likely_values(file.sample(file.position_of(name)), dialect.null_values)
+    if not len(text) or pc.match_substring_regex(text, r"^0\d+$").true_count:
+        return name, pa.string()  # Codes with leading zeros stay text.
+    with contextlib.suppress(BadCellError):
+        is_exact = np.abs(as_numbers(text, dialect)).max() < 2**53
+        return name, pa.float64() if is_exact else type_of_text(text, [pa.int64(), pa.float64()])
+    return name, type_of_text(text, [pa.bool_(), *TIME_TYPES])
 
 
 def _extend_samples(
@@ -283,6 +312,9 @@ class _PieceTask:
     target: str = ""  #: The path of the two files to write, without their endings.
     prefix: bytes = b""  #: The leftover lines of the previous piece.
     is_last: bool = False
+    condition: Any = None  #: The manifest's `Condition`, if only the rows that meet it are kept.
+    tested: Sequence[tuple[str, int, Any]] = ()  #: The name, position and type of its columns.
+    partition: Mapping[str, Any] = field(default_factory=dict)
 
     def run(self) -> _PieceResult:
         """Parse the piece, and write its .npy and Parquet files."""
@@ -291,7 +323,7 @@ class _PieceTask:
         types = {0: pa.string()}  # The first column may label a row as a total.
         types |= dict.fromkeys(positions, feature_type)
         types |= dict.fromkeys(self.kept.values(), pa.string())
-        columns, leftover = self.parser.parse(data, types, self.first_line, self.is_last)
+        columns, leftover, _ = self._parse(data, types)
         kept = {name: columns[position] for name, position in self.kept.items()}
         n_lines = _count_lines(data) - _count_lines(leftover)
         result = _PieceResult(len(columns[0]), n_lines, leftover)
@@ -306,6 +338,34 @@ class _PieceTask:
                 rows = np.where(is_code, np.nan, rows)
             result.sums = _PieceSums.of(rows, plain(columns[0]))
         return result
+
+    def _parse(self, data: bytes, types: dict[int, Any]) -> tuple[dict[int, Any], bytes, Any]:
+        """Do as `RowParser.parse` for the rows that meet the condition. Add their numbers."""
+        types = types | {position: pa.string() for _, position, _ in self.tested}
+        columns, leftover = self.parser.parse(data, types, self.first_line, self.is_last)
+        if not self.condition or not len(columns[0]):
+            return columns, leftover, range(len(columns[0]))
+        cells = [self._typed(columns[position], name, kind) for name, position, kind in self.tested]
+        chosen = np.flatnonzero(self.condition.holds(cells, self.partition))
+        return {position: own.take(chosen) for position, own in columns.items()}, leftover, chosen
+
+    def _typed(self, cells: Any, name: str, kind: Any) -> Any:
+        """Return a column of text in the Arrow type `kind`, with null for a missing value."""
+        dialect, every_row = self.parser.dialect, replace(self, condition=None)
+        if kind == pa.float64():
+            return pa.array(
+                replace(every_row, categories=set())._numbers(cells, name), from_pandas=True
+            )
+        if kind == pa.string():  # "NA" may be a real category.
+            text = pc.utf8_trim_whitespace(cells)
+            return pc.if_else(pc.is_in(text, pa.array(["", *dialect.null_values])), None, text)
+        try:
+            return as_text(cells, dialect.null_values).cast(kind)
+        except pa.ArrowInvalid as error:
+            raise DataError(
+                f"{every_row.locate(0)} or below, column {name!r}: {error}. Its first cells are "
+                f"of the type {kind}, which `where` needs in all. Correct it, or set `null_values`."
+            ) from error
 
     def _read(self) -> bytes:
         data = self.prefix + self.piece()
@@ -359,6 +419,7 @@ class _PieceTask:
 
         This parses the piece again, because blank lines are not rows and a row may span lines.
         """
+        row = self._parse(self._read(), {0: pa.string()})[2][row] if self.condition else row
         rows = self.parser.rows(split_lines(self._read()), self.first_line)
         return f"{self.parser.path}, line {next(itertools.islice(rows, row, None))[0]}"
 

@@ -26,6 +26,12 @@ SQL_TYPES |= {f"U{name}": pa.type_for_alias(f"u{kind}") for name, kind in SQL_TY
 SQL_TYPES |= {"DATE": pa.date32(), "TIMESTAMP": pa.timestamp("us"), "DOUBLE": pa.float64()}
 SQL_TYPES |= {"TIMESTAMP_NS": pa.timestamp("ns"), "TIMESTAMP_MS": pa.timestamp("ms")}
 
+#: DuckDB's settings for one thread, and for never fetching an extension.
+OFFLINE: dict[str, Any] = {"threads": 1}
+OFFLINE |= {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+#: Otherwise times would depend on the machine's time zone and locale.
+SET_UTC = "SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'"
+
 
 @contextlib.contextmanager
 def connect() -> Iterator[Any]:
@@ -36,16 +42,13 @@ def connect() -> Iterator[Any]:
     import duckdb  # It is slow to import, and most jobs do not need it.
 
     memory = min(max(int(_MEMORY_FRACTION * process_limit()), _LEAST_MEMORY), _MOST_MEMORY)
-    settings: dict[str, Any] = {"memory_limit": f"{memory}B", "threads": 1}
-    settings |= {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    settings = OFFLINE | {"memory_limit": f"{memory}B"}
     with (
         tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder,
         duckdb.connect(config=settings | {"temp_directory": folder}) as connection,
     ):
         try:
-            # Otherwise exported times would depend on the machine's time zone and locale.
-            connection.execute("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")
-            yield connection.execute("SET enable_progress_bar = false")
+            yield connection.execute(f"{SET_UTC}; SET enable_progress_bar = false")
         except duckdb.IOException as error:
             # DuckDB gives the system's error and the file's name only within its message.
             code = next((own for own in DISK_FULL if os.strerror(own) in str(error)), None)

@@ -4,7 +4,6 @@ docs/tables.md lists the rules. A column that is certainly no feature is left ou
 or may not be one raises `AmbiguousInputError`, whose suggestion `kmeans-dask init` follows.
 """
 
-import difflib
 import functools
 import re
 from abc import ABC, abstractmethod
@@ -15,7 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kmeans_dask.backends.reference.arrays import ceil_div
-from kmeans_dask.errors import AbsentColumnError, AmbiguousInputError, DataError, SettingError
+from kmeans_dask.errors import (
+    AbsentColumnError,
+    AmbiguousInputError,
+    DataError,
+    SettingError,
+    did_you_mean,
+)
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.tables.cells import (
     clean,
@@ -101,8 +106,7 @@ class TableSample(ABC):
         if len(positions) > 1:
             raise DataError(f"{self.path} has {len(positions)} columns named {name!r}. Rename one.")
         if not positions:
-            close = difflib.get_close_matches(name, self.names, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It has {self.names[:50]}."
+            hint = did_you_mean(name, self.names)
             remedy = "Correct the name or the file, or choose other `columns`."
             raise AbsentColumnError(f"{self.path} has no column {name!r}. {hint} {remedy}", name)
         return positions[0]

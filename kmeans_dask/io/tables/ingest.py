@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,6 +19,7 @@ from kmeans_dask.io.atomic import remove_folder, scratch_name
 from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.copies import Copy
 from kmeans_dask.io.dataset import most_chunk_rows
+from kmeans_dask.io.formats.tables import parquet_files
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import map_with_fallback, slices, task_slices
@@ -27,7 +27,7 @@ from kmeans_dask.io.source import StoredSource
 from kmeans_dask.io.tables.conversion import convert, open_copy
 from kmeans_dask.io.tables.database import SQL_TYPES, ids_as_text
 from kmeans_dask.io.tables.features import FeatureColumns, choose_features, likely_id
-from kmeans_dask.io.tables.parquet import ParquetFiles, ParquetRows
+from kmeans_dask.io.tables.parquet import ParquetRows
 from kmeans_dask.io.zarr.groups import IDS, POINTS, ROLES
 from kmeans_dask.io.zarr.writing import create_array, new_group
 from kmeans_dask.progress import tracked
@@ -118,17 +118,14 @@ def _open_tables(
 ) -> Iterator[_Table]:
     """Open and yield the tables to ingest, until they have `limit` rows together.
 
-    Consecutive inputs of one file format are one table. The first table decides the feature
-    columns. Text is converted into the folder `scratch`.
+    The first table decides the feature columns. Text is converted into the folder `scratch`.
     """
     rows: Any
     lookup: ColumnLookup | None
-    # A shell passes each file of a glob as an argument, so neighbours of one format are one table.
-    groups = itertools.groupby(manifests, lambda own: own if own.snapshot else own.format)
-    for number, (_, neighbours) in enumerate(groups):
-        manifest = Manifest.joined(list(neighbours))
+    for number, manifest in enumerate(manifests):
         if manifest.format != "csv":
-            lookup = files = ParquetFiles(manifest)
+            copying = replace(options, convert_in=f"{scratch}/{number}")
+            lookup = files = parquet_files(manifest, copying, limit)
             features = choose_features(samples := files.samples(options.null_values), options)
             rows, guess = ParquetRows(files, features, options), likely_id(samples[0], features)
         else:

@@ -5,6 +5,7 @@ page at a time, so a large row group never has to fit in memory.
 """
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,7 @@ from kmeans_dask.io.tables.cells import (
     is_text,
     is_vector_type,
     plain_type,
+    spelling_in,
     value_type,
 )
 from kmeans_dask.io.tables.features import FeatureColumns, TableSample
@@ -54,6 +56,8 @@ _BATCH_VALUES, _FEWEST_BATCH_ROWS = 2**20, 2048
 _COLUMN_ROWS = 2**14
 #: The most decoded bytes in a batch of a single column, in case its cells are very long text.
 _BATCH_BYTES = 2**24
+#: Rows on which a condition is evaluated at once. Each query costs about a millisecond more.
+_CONDITION_ROWS = 2**18
 #: Footers that are fetched in parallel from a remote store, to hide its latency.
 _REMOTE_FOOTERS = 16
 #: Columns that are sampled in one read, and the rows in which the vectors' length is sought.
@@ -72,13 +76,23 @@ class _FileSchema(NamedTuple):
     ]  #: The value of each column of the table, if the file lacks that column.
 
 
-class _File(NamedTuple):
+class ParquetFile(NamedTuple):
     """One Parquet file of a table, with what its footer says."""
 
     file: StoredFile
     entry: ManifestEntry
     columns: _FileSchema
-    group_rows: list[int]  #: The rows of each row group, without the deleted ones.
+    group_rows: list[int]  #: The rows of each row group that are chosen and not deleted.
+    stored_starts: list[int]  #: The first stored row of each row group, and then their number.
+    condition: Any  #: The manifest's `Condition`, or None.
+
+    @property
+    def origin(self) -> tuple[str, int]:
+        """The user's file that holds these rows, and the number of the first row in that."""
+        return self.entry.origin or (self.file.name, 0)
+
+    def sample(self, null_values: tuple[str, ...] = ()) -> "ParquetSample":
+        return ParquetSample(self, null_values)
 
 
 class _Batch(NamedTuple):
@@ -96,17 +110,17 @@ class ParquetFiles(ColumnLookup):
     """The Parquet files of one table, except those without rows. It can be sent to workers.
 
     If `trust_marks` is False, reads check only each file's size, and not its ETag or modification
-    time. `copy` is the converted text table to which the files belong, if any.
+    time. `copy` is the converted table to which the files belong, if any.
     """
+
+    former_type: str | None = None  #: That of every column, as `Column` has it.
 
     def __init__(
         self, manifest: Manifest, trust_marks: bool = True, copy: Copy | None = None
     ) -> None:
         super().__init__(manifest.name)
-        #: The converted text table that these files belong to, if any. This reference keeps a
-        #: temporary copy from being removed.
-        self.copy = copy
-        self.files: list[_File] = []
+        self.copy = copy  # This reference keeps a temporary copy from being removed.
+        self.files: list[ParquetFile] = []
         self._column_bytes: dict[str, int] = {}
         known: list[tuple[Any, _FileSchema]] = []
         largest = None
@@ -121,14 +135,17 @@ class ParquetFiles(ColumnLookup):
                 )
             entry = entry._replace(n_rows=footer.num_rows)
             groups = list(map(footer.row_group, range(footer.num_row_groups)))
-            if not any(group_rows := _live_rows(entry, [group.num_rows for group in groups])):
+            starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
+            if not any(group_rows := _live_rows(entry, starts)):
                 continue
             columns = next((ours for theirs, ours in known if theirs.equals(footer.schema)), None)
             if columns is None:
                 with file.reading():
                     columns = _columns_of(parquet.schema_arrow, manifest)
                 known.append((footer.schema, columns))
-            self.files.append(_File(file, entry, columns, group_rows))
+            self.files.append(
+                ParquetFile(file, entry, columns, group_rows, starts, manifest.condition)
+            )
             for group in groups:
                 if largest is None or group.total_byte_size > largest[0].total_byte_size:
                     largest = group, footer.created_by, columns
@@ -166,10 +183,10 @@ class ParquetFiles(ColumnLookup):
         Other partition keys count as a new schema. `null_values` lists further text that means
         missing.
         """
-        first: dict[Any, _File] = {}
+        first: dict[Any, ParquetFile] = {}
         for file in self.files:
             first.setdefault((id(file.columns), *file.entry.partition), file)
-        return [ParquetSample(file, null_values) for file in first.values()]
+        return [file.sample(null_values) for file in first.values()]
 
     def column(self, name: str) -> Column:
         return _ParquetColumn(self, name)
@@ -177,7 +194,13 @@ class ParquetFiles(ColumnLookup):
     def locate(self, row: int) -> str:
         """Return the file that holds a row of the table and the row's number there, as text."""
         number = bisect.bisect_right(self._starts, row) - 1
-        return f"{self.files[number].file.name}, row {row - self._starts[number]}"
+        file, row = self.files[number], row - self._starts[number]
+        before = [0, *itertools.accumulate(file.group_rows)]
+        group = bisect.bisect_right(before, row) - 1
+        with open_file(file) as parquet:
+            kept = np.flatnonzero(kept_rows(file, parquet, group, file.entry.deleted_rows()))
+        name, first = file.origin
+        return f"{name}, row {first + file.stored_starts[group] + kept[row - before[group]]}"
 
     def group_start(self, row: int) -> int:
         """Return the first row of the row group that holds `row`."""
@@ -219,15 +242,16 @@ def _opened(file: StoredFile) -> Any:
     return file.open() if file.is_remote else pa.OSFile(file.name)
 
 
-def _live_rows(entry: ManifestEntry, group_rows: list[int]) -> list[int]:
-    """Return the number of rows in each row group that Delta or Iceberg has not deleted.
+def _live_rows(entry: ManifestEntry, starts: list[int]) -> list[int]:
+    """Return the number of rows in each row group that are chosen, and are not deleted.
 
-    `entry` is the file's entry in the manifest, and `group_rows` holds the stored row counts.
+    `starts` has the first stored row of each row group, and then the number of rows.
     """
-    if (deleted := entry.deleted_rows()) is None:
-        return group_rows
-    ends = itertools.pairwise(itertools.accumulate(group_rows, initial=0))
-    return [stop - start - int(deleted[start:stop].sum()) for start, stop in ends]
+    if entry.chosen:
+        return [count for count, _ in entry.chosen]
+    deleted = entry.deleted_rows()
+    ends = itertools.pairwise(starts)
+    return [b - a - (0 if deleted is None else int(deleted[a:b].sum())) for a, b in ends]
 
 
 def _columns_of(stored: Any, manifest: Manifest) -> _FileSchema:
@@ -245,7 +269,8 @@ def _columns_of(stored: Any, manifest: Manifest) -> _FileSchema:
     wanted = manifest.snapshot.columns
     ids = {f.name: (f.metadata or {}).get(b"PARQUET:field_id") for f in stored}
     by_id = {int(number): name for name, number in ids.items() if number}
-    by_name = {name.lower(): name for name in stored.names}  # Spark ignores case.
+    # Spark ignores case, so a name in another case is taken if none matches exactly.
+    by_name = {name.lower(): name for name in stored.names} | {n: n for n in stored.names}
     if not by_id and not any(column.stored_names for column in wanted):
         raise ValueError("it has no field ids, and its table has no name mapping")
     names = {}
@@ -253,47 +278,80 @@ def _columns_of(stored: Any, manifest: Manifest) -> _FileSchema:
         if by_id and column.field_id is not None:
             found = by_id.get(column.field_id)
         else:
-            found = next(filter(None, (by_name.get(n.lower()) for n in column.stored_names)), None)
+            spellings = (*column.stored_names, *map(str.lower, column.stored_names))
+            found = next(filter(None, map(by_name.get, spellings)), None)
         names |= {clean(column.name): found} if found else {}
     schema = pa.schema((clean(column.name), column.type) for column in wanted)
     return _FileSchema(schema, names, {clean(column.name): column.default for column in wanted})
 
 
-def _batches_of(file: _File, names: list[str], size: int, first_group: int) -> Iterator[list[Any]]:
-    """Yield the named columns of a Parquet file, as lists of Arrow arrays of at most `size` rows.
+@contextlib.contextmanager
+def open_file(file: ParquetFile) -> Iterator[Any]:
+    """Yield Arrow's reader of a file. An error in the block becomes one that names the file."""
+    buffer = _REMOTE_BUFFER if file.file.is_remote else _BUFFER
+    with file.file.reading(), _opened(file.file) as source:
+        options = {"buffer_size": buffer, "page_checksum_verification": True}
+        yield pq.ParquetFile(source, **options, **_READ_OPTIONS)
 
-    Reading starts at the row group with the index `first_group`. Deleted rows are left out.
-    """
+
+def _stored_batches(
+    file: ParquetFile, parquet: Any, number: int, names: list[str], size: int
+) -> Iterator[list[Any]]:
+    """Yield the named columns of a row group, as lists of Arrow arrays of at most `size` rows."""
     schema, stored_names, defaults = file.columns
     constants = defaults | {clean(key): value for key, value in file.entry.partition.items()}
     types = dict(zip(schema.names, schema.types, strict=True))
     wanted = [stored_names[name] for name in names if name in stored_names]
-    deleted = file.entry.deleted_rows()
 
     def column(batch: Any, name: str) -> Any:
         if name not in stored_names:
             return pa.repeat(pa.scalar(constants[name], types[name]), len(batch))
         return _as_type(batch[stored_names[name]], types[name], name)
 
-    buffer = _REMOTE_BUFFER if file.file.is_remote else _BUFFER
-    with file.file.reading(), _opened(file.file) as source:
-        options = {"buffer_size": buffer, "page_checksum_verification": True}
-        parquet = pq.ParquetFile(source, **options, **_READ_OPTIONS)
-        groups = list(map(parquet.metadata.row_group, range(len(file.group_rows))))
-        row = sum(group.num_rows for group in groups[:first_group])
-        for number, group in enumerate(groups[first_group:], first_group):
-            end, rows = row + group.num_rows, size
-            if len(names) == 1:
-                rows = min(size, 1 + _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1))
-            for batch in parquet.iter_batches(rows, [number], wanted, use_threads=False):
-                file.file.confirm()
-                columns, start, row = [column(batch, name) for name in names], row, row + len(batch)
-                if deleted is not None:
-                    columns = [cells.filter(~deleted[start:row]) for cells in columns]
-                if len(columns[0]):
-                    yield columns
-            if row != end:
-                raise ValueError(f"row group {number} has more or fewer rows than it declares")
+    group, n_rows = parquet.metadata.row_group(number), 0
+    if len(names) == 1:
+        size = min(size, 1 + _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1))
+    for batch in parquet.iter_batches(size, [number], wanted, use_threads=False):
+        file.file.confirm()
+        n_rows += len(batch)
+        yield [column(batch, name) for name in names]
+    if n_rows != group.num_rows:
+        raise ValueError(f"row group {number} has more or fewer rows than it declares")
+
+
+def kept_rows(file: ParquetFile, parquet: Any, number: int, deleted: Array | None) -> Array:
+    """Return a mask of the rows of a row group that are not `deleted`, and meet the condition."""
+    start, stop = file.stored_starts[number : number + 2]
+    kept = np.ones(stop - start, bool) if deleted is None else ~deleted[start:stop]
+    if file.condition and stop > start:
+        names = [spelling_in(file.columns.schema.names, name) for name in file.condition.columns]
+        batches = _stored_batches(file, parquet, number, names, _CONDITION_ROWS)
+        kept &= np.concatenate([file.condition.holds(b, file.entry.partition) for b in batches])
+    return kept
+
+
+def _batches_of(
+    file: ParquetFile, names: list[str], size: int, first_group: int
+) -> Iterator[list[Any]]:
+    """Yield the named columns of a Parquet file, as lists of Arrow arrays of at most `size` rows.
+
+    Reading starts at the row group with the index `first_group`. Only the kept rows are yielded.
+    """
+    deleted = file.entry.deleted_rows()
+    with open_file(file) as parquet:
+        for number, count in enumerate(file.group_rows[first_group:], first_group):
+            if not count:
+                continue
+            batches = _stored_batches(file, parquet, number, names, size)
+            if count == file.stored_starts[number + 1] - file.stored_starts[number]:
+                yield from batches
+                continue
+            if np.count_nonzero(kept := kept_rows(file, parquet, number, deleted)) != count:
+                raise ValueError("`where` now chooses other rows than when it was opened")
+            for columns in batches:
+                own, kept = np.split(kept, [len(columns[0])])
+                if len(places := pa.array(np.flatnonzero(own))):
+                    yield [cells.take(places) for cells in columns]
 
 
 def _as_type(cells: Any, kind: Any, name: str) -> Any:
@@ -350,7 +408,7 @@ class _Cursor:
 class ParquetSample(TableSample):
     """The columns and first cells of one Parquet file, from which features are chosen."""
 
-    def __init__(self, file: _File, null_values: tuple[str, ...]) -> None:
+    def __init__(self, file: ParquetFile, null_values: tuple[str, ...]) -> None:
         schema, stored_names, defaults = file.columns
         keys = set(map(clean, file.entry.partition))
         # The schema has the partition keys of all files, and this file's folders may lack some.
@@ -359,7 +417,7 @@ class ParquetSample(TableSample):
         self.stored_types = [field.type for field in fields]
         names = [field.name for field in fields]
         types = list(map(plain_type, self.stored_types))
-        super().__init__(file.file.name, names, types, null_values)
+        super().__init__(file.origin[0], names, types, null_values)
         self._file = file
         self._samples: dict[int, Any] = {}
         # pandas describes a RangeIndex by a dict instead of a name, and stores no column for it.
@@ -381,8 +439,13 @@ class ParquetSample(TableSample):
             positions = [j for j in positions if len(self.positions[self.names[j]]) == 1 or j == i]
             self.position_of(self.names[i])
             size = self.sample_rows if is_flat[i] else _SAMPLED_VECTORS
-            batch = next(_batches_of(self._file, [self.names[j] for j in positions], size, 0))
-            self._samples |= zip(positions, batch, strict=True)
+            held = []
+            for batch in _batches_of(self._file, [self.names[j] for j in positions], size, 0):
+                held.append(batch)  # With `where`, one batch may have few rows.
+                if not self._file.condition or sum(len(own[0]) for own in held) >= size:
+                    break
+            columns = (pa.concat_arrays(own)[:size] for own in zip(*held, strict=True))
+            self._samples |= zip(positions, columns, strict=True)
         return self._samples[i]
 
 
@@ -391,7 +454,7 @@ class _ParquetColumn(Column):
 
     def __init__(self, table: ParquetFiles, name: str) -> None:
         self.name, self.origin, self.shape = clean(name), table.origin, (table.n_rows,)
-        self.former_type = "" if table.copy else None
+        self.former_type = table.former_type
         self._table = table
         self._type = pa.null()
         for sample in table.samples():
@@ -439,7 +502,7 @@ class ParquetRows(StoredSource):
         self.shape = (table.n_rows,)
         self.n_features = features.n_features
         self.feature_names = features.feature_names
-        self.is_remote = table.is_remote
+        self.is_remote, self.copy = table.is_remote, table.copy
         self.masked = options.nodata is not None
         self._categories = set(map(clean, options.categories))
         types = (
@@ -516,7 +579,9 @@ class ParquetRows(StoredSource):
 
     def locate(self, row: int, column: int | None = None) -> str:
         place = super().locate(row, column)
-        return f"{place} ({self._table.locate(row)})" if self._table.files[1:] else place
+        first, *others = self._table.files
+        is_plain = not others and self.n_rows == first.stored_starts[-1]
+        return place if is_plain else f"{place} ({self._table.locate(row)})"
 
     def probe(self) -> None:
         for file in (self._table.files[0], self._table.files[-1]):

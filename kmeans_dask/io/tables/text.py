@@ -49,7 +49,7 @@ _OUT_OF_SCALE = 10
 
 #: Earlier separators win a tie. If ";" and "," both split every line, the comma is a decimal mark.
 _SEPARATORS = ("\t", ";", "|", ",")
-_COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "bz2": "bz2"}
+COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "bz2": "bz2"}
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 #: A whole number that may have dots between its thousands, such as 1.300.
 _DOTTED_THOUSANDS = re.compile(r"-?([1-9]\d{0,2}(\.\d{3})*|0)")
@@ -249,7 +249,7 @@ class TextFile(TableSample):
 
     def __init__(self, file: StoredFile, dialect: Dialect, listener: Listener) -> None:
         self._file, self._dialect, self._encoding = file, dialect, dialect.encoding.lower()
-        self._compression = _COMPRESSIONS.get(file.name.lower().rpartition(".")[2])
+        self._compression = COMPRESSIONS.get(file.name.lower().rpartition(".")[2])
         self._resampled: dict[int, Any] = {}
         self._doubles_returns = False
         n_skipped = dialect.skip_rows or 0

@@ -19,7 +19,8 @@ from kmeans_dask.io.cf import Coordinate
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_http, is_url, zarr_store
 from kmeans_dask.io.formats.anndata import Hierarchy
-from kmeans_dask.io.grids import ArrayReader, GridSource, check_stacking, source_of
+from kmeans_dask.io.grids import ArrayReader, GridSource, check_stacking, source_of, stack_of
+from kmeans_dask.io.joining import join_arrays
 from kmeans_dask.io.listing import ZARR_MARKS
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.zarr.arrays import (
@@ -194,7 +195,10 @@ def member(group: Any, name: str) -> Any:
             "Give the path of a group, or leave the name out."
         )
     if (node := found_in(group, name)) is None:
-        close = difflib.get_close_matches(name, list(arrays_in(group)), 1)
+        paths = list(arrays_in(group))
+        close = difflib.get_close_matches(
+            name, [*paths, *(re.sub("^obs/|/codes$", "", p) for p in paths)], 1
+        )
         hint = f"Did you mean {close[0]!r}?" if close else f"It holds: {_listing(group)}."
         raise DataError(f"{name_of(group)} has no array {name!r}. {hint}")
     if isinstance(node, zarr.Group) and "indptr" in node:
@@ -202,7 +206,7 @@ def member(group: Any, name: str) -> Any:
             f"{name_of(node)} is a sparse matrix, which can only hold the rows. "
             f"Name another. The store holds: {_listing(group)}."
         )
-    return node if isinstance(node, zarr.Array) else only_candidate(node)
+    return only_candidate(node)
 
 
 def candidates_among(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -224,6 +228,8 @@ def candidates_among(arrays: dict[str, Any]) -> dict[str, Any]:
 
 def only_candidate(group: Any) -> Any:
     """Return the one array of a group that could hold the rows, or raise if that is unclear."""
+    if isinstance(group, zarr.Array):
+        return group
     if "kmeans_dask" in group.attrs and POINTS in group:
         return group[POINTS]
     candidates = candidates_among(arrays := arrays_in(group))
@@ -275,22 +281,27 @@ class ZarrHierarchy(Hierarchy):
         return column
 
 
-def source_in(node: Any, options: ReadOptions) -> GridSource:
-    """Return the rows of a Zarr array or group as a source.
+def source_in(nodes: list[Any], options: ReadOptions) -> GridSource:
+    """Return the rows of Zarr arrays or groups, one after another, as a source.
 
-    If `options.columns` names arrays of the group, each of them is one feature. Otherwise the group
-    must have exactly one array that could hold the rows.
+    If `options.columns` names arrays of a group, each of them is one feature. Otherwise the rows
+    are in `options.array`, or in the one array of the group that could hold them.
     """
-    columns = options.columns
-    if isinstance(node, zarr.Group):
-        if columns and "kmeans_dask" not in node.attrs and any(name in node for name in columns):
-            arrays = [ZarrReader(member(node, name), options) for name in columns]
-            check_stacking(options, name_of(node), arrays[0].dims or ())
-            return GridSource(name_of(node), arrays, None, columns)
+    node, columns = nodes[0], options.columns or ()
+    name = ", ".join(map(name_of, nodes))
+
+    def joined(key: str | None) -> ArrayReader:
+        arrays = (member(n, key) if key else only_candidate(n) for n in nodes)
+        return join_arrays(name, [ZarrReader(array, options) for array in arrays])
+
+    if isinstance(node, zarr.Group) and columns and not options.array:
+        if "kmeans_dask" not in node.attrs and any(key in node for key in columns):
+            arrays = list(map(joined, columns))
+            check_stacking(options, name, arrays[0].dims or ())
+            return stack_of(name, arrays, columns, options)
         try:
-            node = only_candidate(node)
+            only_candidate(node)
         except DataError:
-            if columns:
-                member(node, columns[0])  # This raises a clearer error if the column is absent.
+            member(node, columns[0])  # This raises a clearer error if the column is absent.
             raise
-    return source_of(ZarrReader(node, options), options)
+    return source_of(joined(options.array), options)

@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Self, TypeVar
 
-from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
+from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
 
 from kmeans_dask.errors import SettingError
@@ -17,6 +17,9 @@ T = TypeVar("T")
 #: Requests to a web server before a 404 is believed. Proxies give stray ones, and Zarr would read
 #: those as fill values or as absent attributes.
 _ASKS_BEFORE_ABSENT = 2
+#: Azure cannot send the last bytes of a file, where a shard has its index, without their offset.
+#: Nor can the emulator on which Google's store is tested.
+_WITHOUT_SUFFIXES = ("az:", "abfs:", "abfss:", "gs:", "gcs:")
 
 
 class Reply(NamedTuple):
@@ -102,6 +105,11 @@ class RetryingStore(Store):
         if self.is_http:
             found = await self._ask("GET", key, byte_range, extra)
             return found and Reply(prototype.buffer.from_bytes(found.value), found.version)
+        if isinstance(byte_range, SuffixByteRequest) and self.name.startswith(_WITHOUT_SUFFIXES):
+            if not (version := await self.version(key)):
+                return None
+            size = version.size or 0
+            byte_range = RangeByteRequest(max(size - byte_range.suffix, 0), size)
         value = await self.retried(lambda: self.inner.get(key, prototype, byte_range), key, extra)
         return None if value is None else Reply(value)
 

@@ -43,7 +43,7 @@ class _MainGroup(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Parse the arguments, but first refuse a URL with a secret, which errors would repeat."""
         for before, word in itertools.pairwise(["", *args]):
-            if ":/" in word and before != "--set":  # The job loader checks the values of --set.
+            if ":/" in word and before not in ("--set", "--where"):  # Those are checked later.
                 from kmeans_dask.io.filesystems import refuse_secrets
 
                 try:
@@ -90,17 +90,21 @@ _JOB = (
     ),
 )
 _RUN = click.argument("name", metavar="RUN")
+_DATA = click.argument("data", metavar="DATA...", nargs=-1, required=True)
 _OUT = click.argument("out", metavar="OUT.zarr")
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 _SCHEDULER = click.option(
     "--scheduler", default="threads", help="Where to run: threads, local or a scheduler's address."
 )
-#: The flags that say how to read a table. Each sets the key of a job's `input` that has its name.
+_DATE = click.option("--date", help="The value of $date in `where`.  [default: today]")
+#: The flags that say how to read a table. Each sets the key of a job that has its name.
 _TABLE_FLAGS = (
     click.option(
         "--format", help=f"The input's format: {', '.join(get_args(defaults.FormatName))}."
     ),
     click.option("--version", type=int, help="The Delta version or Iceberg snapshot id to read."),
+    click.option("--where", help="A SQL condition that chooses the rows."),
+    _DATE,
     click.option("--columns", help="The columns to use as features, separated by commas."),
     click.option("--id-column", help="The column of row ids, written beside exported labels."),
     click.option("--null-values", help="Texts that mark a missing value, separated by commas."),
@@ -116,6 +120,8 @@ _TABLE_FLAGS = (
 _INPUT_FLAGS = (
     click.option("--array", help="The array to cluster, if the input holds several."),
     click.option("--feature-dim", help="The array dimension, or dimensions, of the features."),
+    click.option("--select", help="Ranges of coordinates, such as '{x: [500, 900]}'."),
+    click.option("--files-are", help="What several rasters are: tiles, bands or dates."),
     click.option("--nodata", type=float, help="A number that marks a missing value."),
     click.option("--missing", help="For a row with a missing value: error, or skip for label -1."),
     click.option("--absent-chunks", help="For a Zarr chunk that is not stored: error, or fill."),
@@ -131,6 +137,10 @@ def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in flags.items() if value is not None}
     for key in {"columns", "carry", "feature_dim", "null_values"} & set(settings):
         settings[key] = [name.strip() for name in settings[key].split(",")]
+    if "select" in settings:
+        from kmeans_pipeline.config.documents import read_setting
+
+        settings |= read_setting(f"select={settings['select']}").values
     if names := settings.get("feature_dim"):
         dims = [int(name) if name.removeprefix("-").isdecimal() else name for name in names]
         settings["feature_dim"] = dims if len(dims) > 1 else dims[0]
@@ -139,6 +149,7 @@ def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
 
 @_command(
     *_JOB,
+    _DATE,
     click.option("--dry-run", is_flag=True, help="Show the resolved job and the plan, and stop."),
     click.option("--force", is_flag=True, help="Run even if nothing has changed."),
     _JSON,
@@ -147,6 +158,7 @@ def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
 def run(
     files: tuple[Path, ...],
     settings: tuple[str, ...],
+    date: str | None,
     dry_run: bool,
     force: bool,
     as_json: bool,
@@ -159,7 +171,7 @@ def run(
 
     result = Result()
     try:
-        job = load_job(files, settings)
+        job = load_job(files, [*settings, f"date={json.dumps(date)}"] if date else settings)
         if dry_run:
             from kmeans_pipeline.planning import describe_plan, plan
 
@@ -184,8 +196,8 @@ def run(
         terminal.print_run(result.metrics, result.run_dir)
 
 
-@_command(click.argument("data"), *_INPUT_FLAGS)
-def init(data: str, screen: Screen, **flags: Any) -> None:
+@_command(_DATA, *_INPUT_FLAGS)
+def init(data: list[str], screen: Screen, **flags: Any) -> None:
     """Inspect DATA, and print a job file for it with comments."""
     from kmeans_pipeline.starter import starter_job
 
@@ -281,7 +293,7 @@ def generate(kind: str, out: str, **options: Any) -> None:
 
 @_command(
     click.argument("model"),
-    click.argument("data"),
+    _DATA,
     _OUT,
     *_INPUT_FLAGS,
     click.option("--carry", help="Columns to copy into the output table, separated by commas."),
@@ -295,7 +307,9 @@ def generate(kind: str, out: str, **options: Any) -> None:
     ),
     _SCHEDULER,
 )
-def predict(model: str, data: str, out: str, scheduler: str, screen: Screen, **flags: Any) -> None:
+def predict(
+    model: str, data: list[str], out: str, scheduler: str, screen: Screen, **flags: Any
+) -> None:
     """Label DATA with MODEL: a saved model, a run folder, or a job's folder for its latest run.
 
     If OUT ends in .csv or .parquet, it is a table of id, label and distance. If it ends in .tif or
@@ -316,13 +330,14 @@ def predict(model: str, data: str, out: str, scheduler: str, screen: Screen, **f
     _SCHEDULER,
 )
 def ingest(tables: tuple[str, ...], out: str, scheduler: str, screen: Screen, **flags: Any) -> None:
-    """Convert CSV or Parquet files to one Zarr store."""
+    """Convert tables, such as CSV or Parquet files, to one Zarr store."""
     from kmeans_pipeline.compute import computing
     from kmeans_pipeline.config.loader import job_from
     from kmeans_pipeline.stages.load import conversion_of
 
     # The flags are validated as the keys of a job that reads a table. Its path is a placeholder.
     others = {
+        "date": flags.pop("date"),
         "evaluate": {"reference": flags.pop("reference")},
         "compute": {"scheduler": scheduler},
     }

@@ -8,8 +8,10 @@ import os
 import reprlib
 import typing
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, ValidationError
 
@@ -56,9 +58,15 @@ def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
     document.origins[()] = first_file
     job = _validate(document)
     for key, holds_a_path in _PATH_KEYS.items():
-        text = getattr(getattr(job, key[0]), key[1])
-        if text and holds_a_path(text):
-            document.put(key, _absolute_path(text, key, document))
+        value = getattr(getattr(job, key[0]), key[1])
+        if isinstance(value, list):
+            document.put(key, [_absolute_path(text, key, document) for text in value])
+        elif value and holds_a_path(value):
+            document.put(key, _absolute_path(value, key, document))
+    if job.input.uses_date and not job.date:
+        zone = job.schedule.timezone if job.schedule else "UTC"
+        now = datetime.now(UTC if zone == "UTC" else ZoneInfo(zone))
+        document.put(("date",), now.date().isoformat())
     job = _validate(document)
     written_paths = {
         ("output", "path"): f"{job.output.path}/{job.name}",
@@ -66,7 +74,7 @@ def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
         ("compute", "spill"): job.compute.spill,
     }
     for key, path in written_paths.items():
-        if f"{path}/".startswith(f"{job.input.path}/"):
+        if f"{path}/".startswith(tuple(f"{own}/" for own in job.input.paths)):
             where, name = document.where(key), dotted(key)
             raise JobError(f"{where}: {name} lies inside input.path. Choose another folder.")
     return job
@@ -109,6 +117,8 @@ def unused_key_warnings(job: Job, manifest: Manifest) -> Iterator[str]:
         yield "model.batch_size has no effect without algorithm: minibatch. Leave it out."
     if model.init == "previous" and model.previous == "none":
         yield "model.init: previous has no effect with previous: none. The fit uses init: auto."
+    if job.date and not job.input.uses_date:
+        yield "date has no effect unless input.where uses $date. Leave it out."
     may_read_zarr = manifest.format == "zarr" or job.input.weights or job.evaluate.reference
     if job.input.absent_chunks == "fill" and not may_read_zarr:
         yield "input.absent_chunks has no effect on an input that is not Zarr. Leave it out."

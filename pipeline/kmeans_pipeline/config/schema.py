@@ -4,6 +4,7 @@ The docstring of each key is its description in `kmeans-dask schema` and in docs
 validator's message that begins with "should" is shown after the name of its key.
 """
 
+import datetime
 import re
 import zoneinfo
 from typing import Annotated, Any, Literal, Self
@@ -17,6 +18,7 @@ Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Field(min_length=1)]
 ColumnKey = Text | Annotated[int, Field(ge=0)]
 Character = Annotated[str, Field(min_length=1, max_length=1)]
+Range = Annotated[list[int | float | Text | None], Field(min_length=2, max_length=2)]
 Candidates = Annotated[list[Count], Field(min_length=1, max_length=defaults.MOST_CANDIDATES)]
 #: The names of the checks that `evaluate.checks` accepts.
 Checked = Literal[
@@ -38,12 +40,18 @@ class Section(BaseModel):
 class InputSection(Section):
     """The job's `input`: where the rows are, and how to read them."""
 
-    path: Text
-    """The input's path or URL: a file, a folder or a glob."""
+    path: Text | Annotated[list[Text], Field(min_length=1)]
+    """The input's path or URL: a file, a folder or a glob, or a list of those."""
     format: defaults.FormatName | None = None
     """The input's format, such as `parquet` or `delta`. By default it is detected."""
     version: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """The Delta version or Iceberg snapshot id to read. By default, the current one."""
+    where: Text | None = None
+    """A SQL condition that chooses a table's rows, such as `day > $date - INTERVAL 90 DAY`."""
+    select: Annotated[dict[Text, Range], Field(min_length=1)] | None = None
+    """Inclusive ranges of a cube's or a raster's coordinates, such as `{x: [500, 900]}`."""
+    files_are: defaults.FilesAre | None = None
+    """What several rasters are: `tiles`, `bands` or `dates`. By default their grids tell."""
     array: Text | None = None
     """The name of the array to cluster, if the input holds several arrays."""
     feature_dim: Text | int | Annotated[list[Text | int], Field(min_length=1)] | None = None
@@ -91,20 +99,31 @@ class InputSection(Section):
         return value
 
     @property
+    def paths(self) -> list[str]:
+        return self.path if isinstance(self.path, list) else [self.path]
+
+    @property
+    def uses_date(self) -> bool:
+        return "$date" in (self.where or "")
+
+    @property
     def certain_format(self) -> Any:
         """The input's format, if `format` or the path's ending gives it. Otherwise None.
 
         A plain folder's format is known only when it is opened. Its keys are checked again then.
         """
         known = format_of(self.path, self.format, may_list=False)
-        is_certain = self.format or known.name != "zarr" or re.search(r"\.(zarr|zip)", self.path)
+        is_certain = (
+            self.format or known.name != "zarr" or re.search(r"\.(zarr|zip)", self.paths[0])
+        )
         return known if is_certain else None
 
     @model_validator(mode="after")
     def _check_keys_for_format(self) -> Self:
         """Refuse repeated columns, and keys that the input's format does not use."""
         known = self.certain_format
-        for key in ("array", "feature_dim", "null_values", *defaults.DIALECT) if known else ():
+        keys = ("array", "feature_dim", "select", "files_are", "null_values", *defaults.DIALECT)
+        for key in keys if known else ():
             if getattr(self, key) is not None and key not in known.settings:
                 raise ValueError(f"input.{key} has no meaning for {self.path}. Leave it out")
         if self.columns and len(set(self.columns)) < len(self.columns):
@@ -428,6 +447,8 @@ class Job(Section):
     """The name of the folder for this job's runs. By default, the first job file's stem."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = defaults.SEED
     """The seed for every random choice in the job."""
+    date: Text | None = None
+    """The value of `$date` in `input.where`. By default, today in `schedule.timezone`."""
     input: InputSection
     features: FeaturesSection = FeaturesSection()
     model: ModelSection
@@ -477,6 +498,14 @@ class Job(Section):
         if (known := self.input.certain_format) and not known.has_shards:
             raise ValueError("output.incremental needs a table or .npy files. Remove it")
         return self
+
+    @field_validator("date")
+    @classmethod
+    def _check_date(cls, value: str | None) -> str | None:
+        try:
+            return value and datetime.date.fromisoformat(value).isoformat()
+        except ValueError:
+            raise ValueError("should be a date such as 2027-01-31") from None
 
     @field_validator("name")
     @classmethod

@@ -34,6 +34,7 @@ FAILED_CHECKS = "Checks: "
 #: The job keys that cannot change a run's results, and that its fingerprint leaves out.
 _KEYS_WITHOUT_EFFECT: Any = {
     "name": True,
+    "date": True,  # It counts through the rows that it chooses.
     "compute": True,
     "schedule": True,
     "output": {"path", "keep_last", "incremental", "metrics_file"},

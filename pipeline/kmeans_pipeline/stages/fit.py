@@ -128,8 +128,8 @@ def previous_model(job: Job, history: History, points: Points, listener: Listene
         return model
     if path != "latest":
         raise DataError(
-            f"model.previous: {path} was fitted on other features than {job.input.path} has, so "
-            "its cluster numbers cannot be kept. Select the same `columns`, or set it to none."
+            f"model.previous: {path} was fitted on other features than {points.source.name} has, "
+            "so its cluster numbers cannot be kept. Select the same `columns`, or set it to none."
         )
     listener.warning("The previous run had other features, so cluster numbers start afresh.")
     return None

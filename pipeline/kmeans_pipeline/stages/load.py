@@ -6,7 +6,7 @@ from typing import Any
 import kmeans_dask
 from kmeans_dask import Listener
 from kmeans_dask.defaults import DIALECT
-from kmeans_dask.io.formats import manifest_of
+from kmeans_dask.io.formats import condition_of, manifest_of
 from kmeans_dask.io.manifest import Manifest
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
@@ -14,8 +14,14 @@ from kmeans_pipeline.runs.history import find_model, find_run
 
 
 def list_input(job: Job) -> Manifest:
-    """Return the manifest of the job's input files."""
-    return manifest_of(job.input.path, job.input.format, job.input.version)
+    """Return the manifest of the job's input files, with the rows that `where` chooses in them."""
+    given = job.input
+    condition = condition_of(given.where, job.date)
+    manifest = manifest_of(given.path, given.format, given.version, condition)
+    # An incremental run reads nothing of its known files, unless their chosen rows move with time.
+    if job.output.incremental and not (manifest.condition and manifest.condition.uses_date):
+        return manifest
+    return kmeans_dask.format_of(manifest).count_chosen(manifest, given.fingerprint == "files")
 
 
 def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
@@ -86,14 +92,14 @@ def is_table(job: Job) -> bool:
 def conversion_of(job: Job) -> dict[str, Any]:
     """Return the arguments with which `ingest` converts the job's table."""
     keys = {*DIALECT, "id_column", "columns", "weights", "format", "null_values", "version"}
-    settings = job.input.model_dump(include=keys, exclude_none=True)
-    return settings | {"reference": job.evaluate.reference}
+    settings = job.input.model_dump(include={*keys, "where"}, exclude_none=True)
+    return settings | {"reference": job.evaluate.reference, "date": job.date}
 
 
 def _settings(job: Job, manifest: Manifest) -> dict[str, Any]:
     """Return the arguments with which `open_points` opens the job's input."""
     given = job.input
-    return given.model_dump(exclude={"path"}) | {
+    return given.model_dump(exclude={"path", "where"}) | {
         **_for_the_model(job, kmeans_dask.format_of(manifest).is_table),
         "positional": not given.columns,
         "chunk_rows": None if given.chunk_rows == "auto" else given.chunk_rows,

@@ -5,7 +5,7 @@ ARG EXTRAS=s3
 COPY . /source
 RUN pip install --no-cache-dir -c /source/requirements/run.txt "/source[${EXTRAS}]" \
     && rm -r /source \
-    && useradd --create-home --uid 10001 kmeans
+    && useradd --create-home --uid 10001 --user-group kmeans
 
 USER 10001
 WORKDIR /home/kmeans

@@ -32,7 +32,7 @@ $(LOWEST)/lowest.txt: pyproject.toml
 	test -x $(LOWEST)/bin/python || uv venv -q --python $(PYTHON) $(LOWEST)
 	rm -f $@
 	uv pip compile -q $< --python $(LOWEST) --resolution lowest-direct --no-deps \
-		$(patsubst %,--extra %,s3 gcs azure geo netcdf anndata delta iceberg) \
+		$(patsubst %,--extra %,s3 gcs azure geo netcdf anndata delta iceberg sql onnx jobqueue ssh) \
 		--no-header --no-annotate -o $@
 
 # The test that is left out starts a process, which would not be emulated.

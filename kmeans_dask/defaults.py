@@ -9,6 +9,7 @@ from typing import Final, Literal
 Init = Literal["auto", "k-means||", "k-means++", "random"]
 Metric = Literal["euclidean", "cosine", "manhattan", "mahalanobis"]
 Scale = Literal["none", "standard", "robust"]
+SqlDialect = Literal["duckdb", "postgres", "snowflake", "bigquery", "databricks"]
 Impute = Literal["none", "mean", "median"]
 Missing = Literal["error", "skip"]
 AbsentChunks = Literal["error", "warn", "fill"]

@@ -16,7 +16,7 @@ class Listener:
 
     By default, notices go to the logger "kmeans_dask" at level INFO, and warnings are issued as
     `DataWarning`. To handle them yourself, override `notice` or `warning`, and pass an instance to
-    `open_points` or `ingest` as `listener`.
+    `open_points`, `ingest` or `run_job` as `listener`.
 
     Examples
     --------
@@ -37,6 +37,16 @@ class Listener:
             The notice, as text for the user.
         """
         logging.getLogger("kmeans_dask").info("%s", message)
+
+    def progress(self, message: str) -> None:
+        """Receive a job's current stage or iteration. By default it is passed on to `notice`.
+
+        Parameters
+        ----------
+        message : str
+            The stage or iteration, as text for the user. The next such message replaces it.
+        """
+        self.notice(message)
 
     def warning(self, message: str) -> None:
         """Receive a warning: the work continues, but its result may not be what the user meant.

@@ -11,7 +11,6 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,6 +22,7 @@ from kmeans_dask.backends.reference.rows import all_in_row, arrays_of, as_rows, 
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.dataset import Dataset, most_chunk_rows
 from kmeans_dask.io.source import Region, Source, StoredSource, region_shape, row_indices
+from kmeans_dask.settings import thread_pool
 
 #: The arrays of one block, by their role: "rows", and perhaps "weights" and "reference".
 Block = dict[str, Array]
@@ -233,7 +233,7 @@ class Reader:
         if not ahead or len(regions) == 1 or not isinstance(self.dataset.rows, StoredSource):
             yield from itertools.starmap(read, requests)
             return
-        with ThreadPoolExecutor(ahead, "kmeans-dask-read") as pool:
+        with thread_pool(ahead) as pool:
             futures = (pool.submit(read, *request) for request in requests)
             pending = collections.deque(itertools.islice(futures, ahead))
             while pending:

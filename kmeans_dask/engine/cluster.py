@@ -54,6 +54,8 @@ _STALLED_SECONDS = 2.0
 #: A payload is copied into each task while the scheduler can send all copies in a few milliseconds.
 #: One that exceeds both limits is a task of its own, whose result workers fetch from each other.
 _MOST_BYTES_IN_ALL_TASKS, _MOST_BYTES_IN_ONE_TASK = 2**22, 2**16
+#: How many workers each one sends a large payload to. Two keep its link's load at twice the least.
+_FAN_OUT = 2
 #: Dask runs a task where it has to fetch the fewest bytes, so a worker's partitions must report a
 #: larger size than a payload does.
 _LEAST_REPORTED_BYTES = 2**24
@@ -64,6 +66,11 @@ _FEWEST_SLOW_SCANS = 3
 _LEAST_SAVING = 0.15
 #: If slow workers have cost fewer seconds than this in all, the placement does not matter yet.
 _LEAST_SECONDS_LOST = 0.5
+#: An adaptive cluster is asked for a thread for each so many seconds of work, which is about what a
+#: worker takes to start. It is asked for at most twice its threads, so that it grows step by step.
+_SECONDS_TO_PAY_FOR_A_THREAD = 5.0
+#: More threads are of no use once each has less work in a scan, since a round trip then dominates.
+_LEAST_TASK_SECONDS = 0.05
 
 #: The thread pool of each worker. Fits that run together share it, as the memory plan assumes.
 _pools: weakref.WeakValueDictionary[str, ThreadPoolExecutor] = weakref.WeakValueDictionary()
@@ -282,8 +289,23 @@ class _Location(NamedTuple):
     numbers: tuple[int, ...]
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: Any, *_: Any) -> Any:
     return value
+
+
+def _broadcast(graph: Graph, payload: TaskPayload, owners: list[Any], is_tree: bool) -> list[Any]:
+    """Add tasks that bring a large payload to the `owners`, and return a reference for each.
+
+    With `is_tree`, each owner is on another worker, and passes the payload on to a few more. A task
+    runs beside its owner because it takes that as an argument. Otherwise one worker serves all.
+    """
+    name, copies = f"kmeans-scan-{uuid.uuid4().hex}", list[Any]()
+    for i, owner in enumerate(owners if is_tree else owners[:1]):
+        graph[name, i] = Task(
+            (name, i), _identity, copies[(i - 1) // _FAN_OUT] if i else payload, owner
+        )
+        copies.append(TaskRef((name, i)))
+    return copies if is_tree else copies * len(owners)
 
 
 def _release(futures: list[Any]) -> None:
@@ -320,7 +342,12 @@ class ClusterExecutor(Executor):
         #: The futures of finished scans. The client sends at most one batch of messages in 10 ms,
         #: so releasing them before the next scan is submitted would delay that scan.
         self._finished: list[Any] = []
-        #: The future of each partition's input blocks. If those are streamed, the task for them.
+        self._silent = self._workers.silent
+        self._thread_seconds = 0.0  #: The work of all the scans so far.
+        self._submit_inputs()
+
+    def _submit_inputs(self) -> None:
+        """Set `_partition_inputs`: a future of each partition's blocks, or a task if streamed."""
         self._partition_inputs: list[Any] = []
         if self._inputs.blocks:
             self._partition_inputs = self._inputs.tasks(self.partitions)
@@ -407,16 +434,13 @@ class ClusterExecutor(Executor):
         the earlier result from which it was to send only the change.
         """
         graph = dict(self._inputs.graph) if with_inputs and self._streams_inputs else {}
-        argument: Any = payload
-        size = len(payload.pickled_scan)
-        if size > _MOST_BYTES_IN_ONE_TASK and size * len(placed) > _MOST_BYTES_IN_ALL_TASKS:
-            key = f"kmeans-scan-{uuid.uuid4().hex}"
-            graph[key], argument = Task(key, _identity, payload), TaskRef(key)
+        size, owners = len(payload.pickled_scan), list(placed.values())
+        copies: list[Any] = [payload] * len(owners)
+        if size > _MOST_BYTES_IN_ONE_TASK and size * len(owners) > _MOST_BYTES_IN_ALL_TASKS:
+            copies = _broadcast(graph, payload, owners, is_tree=not self._inputs.blocks)
         inputs = [self._inputs_at(location) if with_inputs else None for location in placed]
-        run, owners = WorkerPartitions.run, placed.values()
-        futures = self._submit(
-            graph, map_reduce(graph, run, merge_results, argument, owners, inputs)
-        )
+        keys = map_reduce(graph, WorkerPartitions.run, merge_results, copies, owners, inputs)
+        futures = self._submit(graph, keys)
         with self._lock:
             finished, self._finished = self._finished, []
         _release(finished)
@@ -436,6 +460,10 @@ class ClusterExecutor(Executor):
         """Send partitions to the workers that should have them now, and return their futures."""
         if (ready := self._workers.ready()) != self._ready:
             self._adapt_to(ready)
+        if self._workers.silent - self._silent:  # Dask would wait for what that worker holds.
+            self._assignment, self._placed = {}, {}
+            self._submit_inputs()
+        self._silent = self._workers.silent
         assignment = self._placement.assign(self._usable)
         if assignment is not self._assignment:
             locations = [_Location(worker, numbers) for worker, numbers in assignment.items()]
@@ -494,14 +522,15 @@ class ClusterExecutor(Executor):
             WorkerPartitions(partitions, reported_bytes),
             key=f"kmeans-partitions-{uuid.uuid4().hex}",
             workers=[location.worker],
-            allow_other_workers=True,
+            allow_other_workers=not self._workers.silent,
         )
 
     def _submit(self, graph: Graph, keys: list[Any]) -> list[Any]:
         with self._workers.connected(), warnings.catch_warnings():
             # Dask advises scattering, but scattered data is lost for good with its worker.
             warnings.filterwarnings("ignore", "Sending large graph")
-            return self._client.get(graph, keys, sync=False)
+            allowed = list(self._workers.present()) if self._workers.silent else None
+            return self._client.get(graph, keys, sync=False, workers=allowed)
 
     def _gather(self, futures: list[Any], expected: set[str]) -> list[Any]:
         """Wait for the futures, and return their results.
@@ -511,14 +540,15 @@ class ClusterExecutor(Executor):
         stay idle, raise `WorkerLostError`.
         """
         workers, present = self._workers, expected
-        n_removed, last_busy = workers.n_removed, time.monotonic()
+        silent, began = workers.silent, time.monotonic()
+        last_busy = began
         fetch = functools.partial(self._client.gather, futures, asynchronous=True)
         fetching = workers.begin(fetch)
         while not concurrent.futures.wait([fetching], POLL_SECONDS).done:
             with self._lock:
                 before, present = present, set(workers.present())
                 # Transfers from a silent worker never end, so the tasks need new keys.
-                if workers.n_removed > n_removed:
+                if workers.silent - silent:
                     raise WorkerLostError
                 if not workers.are_idle():
                     last_busy = time.monotonic()
@@ -527,10 +557,28 @@ class ClusterExecutor(Executor):
                 if time.monotonic() - last_busy > patience:
                     raise WorkerLostError
                 workers.check_newcomers()
+                self._ask_for_threads(time.monotonic() - began)
             if before - present:  # The fetch would go on asking a lost worker for half a minute.
                 fetching = workers.begin(fetch)
         with workers.connected():
-            return fetching.result()
+            results = fetching.result()
+        with self._lock:
+            self._thread_seconds += self._ask_for_threads(time.monotonic() - began)
+        return results
+
+    def _ask_for_threads(self, seconds: float) -> float:
+        """Ask an adaptive cluster for the threads that the work so far would have paid for.
+
+        `seconds` is how long the current scan has taken. Return that as seconds of one thread.
+        """
+        work = seconds * self.resources.threads
+        n_chunks = sum(len(partition.ranges) for partition in self.partitions)
+        paid_for = (self._thread_seconds + work) / _SECONDS_TO_PAY_FOR_A_THREAD
+        with self._workers.connected():
+            self._workers.demand.raise_to(
+                int(min(paid_for, work / _LEAST_TASK_SECONDS, n_chunks, 2 * self.resources.threads))
+            )
+        return work
 
     def close(self) -> None:
         # Dask frees the partitions a little later, and lets a running task run to its end. So tell
@@ -538,6 +586,7 @@ class ClusterExecutor(Executor):
         if self.traffic.spilled_bytes or self._n_unfinished:
             self._workers.tell(close_worker_locals, self._spill_folder.executor_id)
         super().close()
+        self._workers.demand.release()
         held_inputs = [] if self._streams_inputs else self._partition_inputs
         _release([*self._finished, *self._placed.values(), *held_inputs])
         self._finished, self._placed, self._partition_inputs = [], {}, []

@@ -27,6 +27,7 @@ from kmeans_dask.backends.interface import Backend
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.filesystems import is_url, refuse_secrets
 from kmeans_dask.io.source import Source
+from kmeans_dask.settings import overrides, setting
 
 
 def current_backend(source: Source | None = None) -> Backend:
@@ -35,7 +36,7 @@ def current_backend(source: Source | None = None) -> Backend:
     It accepts the kind of rows that `source` has. Without a `source`, it is for NumPy arrays, such
     as centres.
     """
-    return backend_named(dask.config.get("kmeans-dask.device", DEVICES[0]), source)
+    return backend_named(setting("kmeans-dask.device", DEVICES[0]), source)
 
 
 def configured_memory_limit() -> int | None:
@@ -53,7 +54,7 @@ class SpillSettings(NamedTuple):
 
 def spill() -> SpillSettings:
     """Check and return the settings `kmeans-dask.spill` and `kmeans-dask.spill-limit`."""
-    where = dask.config.get("kmeans-dask.spill", defaults.SPILL)
+    where = setting("kmeans-dask.spill", defaults.SPILL)
     limit = _size("kmeans-dask.spill-limit")
     # Dask reads the word "none" in an environment variable as None.
     if where in (None, False, "none") or limit == 0:
@@ -72,7 +73,7 @@ def _size(key: str) -> int | None:
 
     Raise `SettingError` unless the value is a size, such as "4GB".
     """
-    if (value := dask.config.get(key, None)) is None:
+    if (value := setting(key)) is None:
         return None
     try:
         n_bytes = parse_bytes(value)
@@ -98,7 +99,12 @@ def _worker() -> Any:
 
 
 def _client() -> Any:
-    """Return the Dask client that is the current scheduler, or None. Inside a task it is None."""
+    """Return the Dask client that is the current scheduler, or None.
+
+    Inside a task it is None, unless a job has named its own client.
+    """
+    if scheduler := overrides.get().get("scheduler"):
+        return None if scheduler == "threads" else scheduler
     if "distributed" not in sys.modules or _worker():
         return None
     owner = getattr(get_scheduler(), "__self__", None)
@@ -117,7 +123,7 @@ def usable_client() -> Any:
 def local_scheduler() -> Callable[..., Any] | None:
     """Return the `get` function of Dask's configured scheduler, unless that is a cluster."""
     # Asked about no configured scheduler, or about threads, Dask would import `distributed`.
-    if dask.config.get("scheduler", None) in (None, "threads") or _worker() or _client():
+    if setting("scheduler") in (None, "threads") or _worker() or _client():
         return None
     return get_scheduler()
 
@@ -125,9 +131,11 @@ def local_scheduler() -> Callable[..., Any] | None:
 def threads() -> int:
     """Return the number of threads to use: Dask's `num_workers`, or else the number of CPUs.
 
-    Inside a task on a Dask worker it is 1, because the other threads belong to other tasks.
+    Inside a task on a Dask worker it is 1, because the other threads belong to other tasks. A job
+    may ask for more.
     """
-    return 1 if _worker() else dask.config.get("num_workers", None) or CPU_COUNT
+    usual = 1 if _worker() else dask.config.get("num_workers", None) or CPU_COUNT
+    return overrides.get().get("num_workers") or usual
 
 
 def memory_limit() -> int | None:

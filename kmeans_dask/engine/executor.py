@@ -14,7 +14,6 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -54,6 +53,7 @@ from kmeans_dask.events import Listener
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.resources import return_freed_memory
 from kmeans_dask.io.source import BlockSizes, RowSizes, SuppliedSource, regions
+from kmeans_dask.settings import thread_pool
 
 Graph = dict[Any, Any]
 Result = TypeVar("Result")
@@ -271,20 +271,20 @@ def map_reduce(
     graph: Graph,
     run: Callable[..., Any],
     merge: Callable[..., Any],
-    scan: Any,
+    scans: list[Any],
     owners: Iterable[Any],
     inputs: list[Any],
 ) -> list[Any]:
     """Add a scan's tasks to a Dask graph, and return the keys of the few results left to merge.
 
-    Each of `owners` (a partition, or a worker's partitions) gets the task `run(owner, scan,
-    its_inputs)`. A tree of `merge(scan, *results)` tasks follows. Any argument may be a future or a
-    reference into the graph.
+    Each of `owners` (a partition, or a worker's partitions) gets the task `run(owner, its_scan,
+    its_inputs)`, where `scans` are copies of one scan. A tree of `merge(scan, *results)` tasks
+    follows. Any argument may be a future or a reference into the graph.
     """
     token = uuid.uuid4().hex
     tasks = [
         Task((f"kmeans-map-{token}", i), run, owner, scan, blocks)
-        for i, (owner, blocks) in enumerate(zip(owners, inputs, strict=True))
+        for i, (owner, scan, blocks) in enumerate(zip(owners, scans, inputs, strict=True))
     ]
     while True:
         graph.update((task.key, task) for task in tasks)
@@ -293,7 +293,8 @@ def map_reduce(
         name = f"kmeans-merge{len(tasks)}-{token}"
         below = [task.ref() for task in tasks]
         starts = range(0, len(below), _FAN_IN)
-        tasks = [Task((name, i), merge, scan, *below[i : i + _FAN_IN]) for i in starts]
+        tasks = [Task((name, i), merge, scans[i], *below[i : i + _FAN_IN]) for i in starts]
+        scans = scans[::_FAN_IN]
 
 
 class Resources(NamedTuple):
@@ -569,7 +570,7 @@ class ThreadExecutor(Executor):
     ) -> None:
         """Start the executor. `get` is the scheduler that Dask is configured to use, if any."""
         super().__init__(dataset, backend, Resources(1, threads, config.memory_limit()))
-        self._pool = ThreadPoolExecutor(threads, "kmeans-dask")
+        self._pool = thread_pool(threads)
         self.shares_memory = get in (None, dask.threaded.get)
         # Another scheduler may send each task to a new process, where nothing would be kept.
         self.keeps_partitions = self.shares_memory or get is dask.local.get_sync
@@ -591,7 +592,8 @@ class ThreadExecutor(Executor):
         computes_inputs = self._streams_inputs and with_inputs
         if computes_inputs or not self.shares_memory:
             graph = dict(self._inputs.graph) if computes_inputs else {}
-            keys = map_reduce(graph, Partition.run, merge_all, scan, partitions, inputs)
+            scans = [scan] * len(partitions)
+            keys = map_reduce(graph, Partition.run, merge_all, scans, partitions, inputs)
             return merge_all(scan, *self._get(graph, keys))
         if len(partitions) == 1 or self.resources.threads == 1:
             results = map(Partition.run, partitions, itertools.repeat(scan), inputs)

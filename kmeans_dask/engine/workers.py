@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
+from dask.task_spec import Task
 from distributed import KilledWorker
 from distributed.comm import CommClosedError
 
@@ -35,12 +36,40 @@ _HEARTBEATS_PER_SECOND = 200
 #: How long to wait for workers to remove their spill files. A worker that takes longer removes them
 #: when Dask frees its partitions.
 _CLEANUP_SECONDS = 2.0
+#: An adaptive cluster wants a thread for five seconds of waiting tasks, and takes a task that has
+#: never run for half a second.
+_TASKS_PER_THREAD = 10
+#: The tasks that ask for this many threads take the scheduler about a second to accept.
+_MOST_THREADS = 512
 #: The name under which a worker's heartbeat holds its `progress.counts`.
 PROGRESS_METRIC = "kmeans-dask"
 
 
 class WorkerLostError(Exception):
     """A worker left or stalled during a request. The engine then repeats the request."""
+
+
+class Demand:
+    """A request for threads, by which an adaptive cluster grows. Other clusters ignore it.
+
+    Such a cluster grows only for waiting tasks, and a scan has just one task for each worker. So
+    the request is a number of tasks that wait for a resource which no worker has.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._waiting: list[Any] = []
+
+    def raise_to(self, n_threads: int) -> None:
+        """Ask for at least this many threads, until `release`."""
+        if (n_more := min(n_threads, _MOST_THREADS) * _TASKS_PER_THREAD - len(self._waiting)) > 0:
+            name = f"kmeans-demand-{uuid.uuid4().hex}"
+            graph = {(name, i): Task((name, i), int) for i in range(n_more)}
+            self._waiting += self._client.get(graph, [*graph], sync=False, resources={name: 1})
+
+    def release(self) -> None:
+        while self._waiting:
+            self._waiting.pop().release()
 
 
 class Workers:
@@ -51,11 +80,15 @@ class Workers:
         self.timeout = configured_timeout()
         #: The seconds without a heartbeat, or without progress, after which a worker is given up.
         self.patience = max(self.timeout, _SHORTEST_SILENCE)
-        self.n_removed = 0  #: How many workers were removed because their heartbeats stopped.
+        #: The workers whose heartbeats have stopped. They are not used, but they are not closed
+        #: either, because they may only be busy with another client's task.
+        self.silent: set[str] = set()
+        self.demand = Demand(client)
         self._client = client
         self._listed: dict[str, dict[str, Any]] = {}  #: The scheduler's last report, by address.
         self._listed_at = 0.0
-        self._heard_at: dict[str, float] = {}  #: When each worker's heartbeat was last new to us.
+        #: Each worker's last heartbeat on the scheduler's clock, and when we first saw it on ours.
+        self._heard: dict[str, tuple[float, float]] = {}
         self._checked: set[str] = set()
         self._paused: set[str] = set()
         self._probes: list[tuple[Callable[[], None], str]] = []
@@ -78,18 +111,13 @@ class Workers:
         and raise `ClusterUnavailableError` if none does within the timeout.
         """
         deadline = time.monotonic() + self.timeout
-        demand = None
-        try:
-            while not (ready := self.check_newcomers()):
-                if time.monotonic() > deadline:
-                    raise self._none_running()
-                # An adaptive cluster starts workers only for a task that waits.
-                demand = demand or self._client.submit(int, key=f"kmeans-demand-{uuid.uuid4().hex}")
-                time.sleep(POLL_SECONDS / 5)
-                self._listed_at = 0.0
-        finally:
-            if demand:
-                demand.release()
+        while not (ready := self.check_newcomers()):
+            if time.monotonic() > deadline:
+                self.demand.release()
+                raise self._none_running()
+            self.demand.raise_to(1)
+            time.sleep(POLL_SECONDS / 5)
+            self._listed_at = 0.0
         return ready
 
     def _none_running(self) -> ClusterUnavailableError:
@@ -99,24 +127,23 @@ class Workers:
                 f"{self.timeout:g} s, short of memory. Free some or add workers, and try again."
             )
         return ClusterUnavailableError(
-            f"The Dask scheduler at {self.address} has had no workers for {self.timeout:g} s. "
-            "Start some, and try again."
+            f"The Dask scheduler at {self.address} has had no workers for {self.timeout:g} s"
+            f"{', apart from silent ones' * any(self.silent)}. Start some, and try again."
         )
 
     def present(self) -> dict[str, dict[str, Any]]:
         """Return the scheduler's information on each worker, by its address.
 
-        It may be a few seconds old. Whenever it is fetched, workers whose heartbeats have stopped
-        are removed from the scheduler, and newly paused ones are told to drop their caches.
+        It may be a few seconds old. Silent workers are left out. Whenever it is fetched, newly
+        paused workers are told to drop their caches.
         """
         interval = max(POLL_SECONDS, len(self._listed) / _HEARTBEATS_PER_SECOND)
         if time.monotonic() - self._listed_at > min(interval, _SHORTEST_SILENCE):
-            previous = self._listed
-            self._listed = self._call(self._client.scheduler.identity, n_workers=-1)["workers"]
-            self._listed_at = time.monotonic()
+            listed = self._call(self._client.scheduler.identity, n_workers=-1)["workers"]
+            self._listed_at, self.silent = time.monotonic(), self._silent_among(listed)
+            self._listed = {a: worker for a, worker in listed.items() if a not in self.silent}
             counts = (w["metrics"].get(PROGRESS_METRIC, {}) for w in self._listed.values())
             progress.done_on_workers = sum(map(Counter, counts), Counter[str]())
-            self._remove_silent(previous)
             self._relieve_paused()
         return self._listed
 
@@ -125,22 +152,18 @@ class Workers:
         counts = (worker["metrics"].get("task_counts", {}) for worker in self._listed.values())
         return not any(count.get("executing") or count.get("long-running") for count in counts)
 
-    def _remove_silent(self, previous: dict[str, dict[str, Any]]) -> None:
-        """Remove workers from the scheduler if their heartbeats have stopped.
+    def _silent_among(self, listed: dict[str, dict[str, Any]]) -> set[str]:
+        """Return the workers whose last heartbeat is too old, by our clock or beside the others'.
 
-        `previous` is the scheduler's information on each worker from the poll before the latest.
-        Dask removes such workers too, but only after five minutes, and their tasks would wait until
-        then.
+        Dask removes such workers only after five minutes, and our tasks would wait until then.
         """
-        now = time.monotonic()
-        for address, worker in list(self._listed.items()):
-            if address not in previous or previous[address]["last_seen"] != worker["last_seen"]:
-                self._heard_at[address] = now
-            elif now - self._heard_at.setdefault(address, now) > self.patience:
-                reason = f"kmeans-silent-{uuid.uuid4().hex}"
-                self._call(self._client.scheduler.unregister, address=address, stimulus_id=reason)
-                del self._listed[address]
-                self.n_removed += 1
+        now, beats = time.monotonic(), {a: worker["last_seen"] for a, worker in listed.items()}
+        newest, known = max(beats.values(), default=0), self._heard
+        self._heard = {
+            a: known[a] if a in known and known[a][0] == beat else (beat, now - (newest - beat))
+            for a, beat in beats.items()
+        }
+        return {a for a, (_, heard_at) in self._heard.items() if now - heard_at > self.patience}
 
     def _relieve_paused(self) -> None:
         """Drop the caches of workers that Dask has just paused for lack of memory."""

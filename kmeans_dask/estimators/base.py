@@ -18,6 +18,7 @@ from kmeans_dask.estimators import checks
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats import format_of
 from kmeans_dask.io.migrations import FORMAT_VERSION, check_version
+from kmeans_dask.io.runs import run_at
 from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.model.serialization import model_from_dict, model_to_dict
 from kmeans_dask.preprocessing.prepare import Prepare
@@ -206,7 +207,7 @@ def load_model(path: Location) -> Any:
     Parameters
     ----------
     path : str or path-like
-        The folder or URL of the saved model, such as the model.zarr of a job's run.
+        The folder or URL of a saved model, of a run, or of a job for its published run.
 
     Returns
     -------
@@ -228,7 +229,10 @@ def load_model(path: Location) -> Any:
     """
     from kmeans_dask.io.zarr.writing import load_tree
 
-    stored = load_tree(path, _GROUP_KIND)
+    run = run_at(path)
+    stored = load_tree(f"{run.location}/model.zarr" if run else path, _GROUP_KIND)
+    if run and stored.get("nodata") is None:  # Release 0.2.0 stored this only with the run.
+        stored["nodata"] = run.manifest.get("nodata")
     try:
         kind: Any = getattr(kmeans_dask, stored["estimator"], None)
         if not (isinstance(kind, type) and issubclass(kind, Estimator)):

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import numbers
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self, get_args
 
@@ -269,6 +269,45 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         model = model_of(self)
         with open_like_fit(self, X, sample_weight) as raw:
             return -float(raw.through(*model.transforms).run(SumCosts(model.assigner)).inertia)
+
+    def to_sql(
+        self, table: str, dialect: str = "duckdb", columns: str | Sequence[str] | None = None
+    ) -> str:
+        """Return a SQL query that labels a table's rows as `predict` does. Needs the extra `sql`.
+
+        Parameters
+        ----------
+        table : str
+            The name of the table or view, such as "events" or "shop.events".
+        dialect : {"duckdb", "postgres", "snowflake", "bigquery", "databricks"}, default="duckdb"
+            The database that will run the query.
+        columns : list of str or str, default=None
+            The table's column for each feature, or the name of one column of vectors. By default,
+            the names from the fit, or x0, x1 and so on if it had none.
+
+        Returns
+        -------
+        str
+            A query that gives all of the table's columns, then `label` and `distance`. A row with
+            a missing value that the model does not impute gets -1 and NULL.
+        """
+        from kmeans_dask.model.to_sql import model_to_sql
+
+        return model_to_sql(model_of(self), table, dialect, columns)
+
+    def to_onnx(self) -> Any:
+        """Return an ONNX model that labels rows as `predict` does. Needs the extra `onnx`.
+
+        Returns
+        -------
+        onnx.ModelProto
+            A model with the outputs `label` and `distance`. Its input is the float64 matrix `X`.
+            If some categories are text, each column is instead an input of shape (n_rows, 1) under
+            its own name, of strings or float64. A missing value is NaN or an empty string.
+        """
+        from kmeans_dask.model.to_onnx import model_to_onnx
+
+        return model_to_onnx(model_of(self))
 
     @functools.cached_property
     def labels_(self) -> Any:

@@ -14,11 +14,11 @@ import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from kmeans_dask.io.filesystems import absolute, filesystem, is_url
+from kmeans_dask.settings import thread_pool
 
 #: The name of a scratch folder. It identifies those that a killed process has left behind.
 SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")
@@ -152,24 +152,24 @@ def _publish_on_object_store(draft: str, location: str) -> None:
     metadata = {name for name in sizes if name.endswith("zarr.json")}
     try:
         fs.pipe_file(f"{target}/{marker}", json.dumps(members).encode())
-        _in_parallel(copy, sizes.keys() - metadata)
+        in_parallel(copy, sizes.keys() - metadata)
     except BaseException:
         with contextlib.suppress(OSError):  # If this fails too, the next write cleans up.
-            _in_parallel(delete, sizes.keys() - earlier)
-            _in_parallel(delete, {marker} - earlier)
+            in_parallel(delete, sizes.keys() - earlier)
+            in_parallel(delete, {marker} - earlier)
         raise
-    _in_parallel(copy, metadata - {"zarr.json"})
-    _in_parallel(copy, metadata & {"zarr.json"})
-    _in_parallel(delete, earlier - {*sizes, marker})
+    in_parallel(copy, metadata - {"zarr.json"})
+    in_parallel(copy, metadata & {"zarr.json"})
+    in_parallel(delete, earlier - {*sizes, marker})
     delete(marker)
     # Azure's hierarchical stores have real folders, and would keep the marker's.
     remove_folder(f"{location}/{marker}".rpartition("/")[0])
 
 
-def _in_parallel(request: Callable[[str], None], names: Iterable[str]) -> None:
-    """Call `request` on each name in a pool of threads, and wait for all of them."""
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        list(pool.map(request, sorted(names)))
+def in_parallel(request: Callable[[str], Any], names: Iterable[str]) -> list[Any]:
+    """Return the result of `request` for each name, in their sorted order, from many threads."""
+    with thread_pool(_PARALLEL_REQUESTS) as pool:
+        return list(pool.map(request, sorted(names)))
 
 
 def _marker_of(location: str) -> str:
@@ -216,7 +216,9 @@ def lacks_chunks(group: str) -> bool:
         sides = metadata["shape"], metadata["chunk_grid"]["configuration"]["chunk_shape"]
         return math.prod(-(-side // chunk) for side, chunk in zip(*sides, strict=True))
 
-    return any("zarr.json" not in keys or len(keys) <= n_chunks(a) for a, keys in arrays.items())
+    return any(
+        in_parallel(lambda a: "zarr.json" not in arrays[a] or len(arrays[a]) <= n_chunks(a), arrays)
+    )
 
 
 def make_folder(location: str, parents: bool = False) -> None:

@@ -278,7 +278,7 @@ _NUMBER = re.compile(r"(0|-?[1-9]\d{0,14}|-0(?=\.))(\.0|\.\d*[1-9])?(e[-+]\d\d?)
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d[-+:.\dZ]*")
 #: The codes of hashed text lie from this value to twice it. That is above any number that `_NUMBER`
 #: matches, and below the largest value that rows may hold.
-_FIRST_HASH = 2.0**452
+FIRST_HASH = 2.0**452
 
 
 def as_codes(cells: Any, null_values: tuple[str, ...] = ()) -> Array:
@@ -305,7 +305,7 @@ def names_of(codes: Array, rows: Array, column: Column | None) -> list[str]:
     if column is not None:
         read = column.reader()
         for i in np.argsort(rows):
-            if _FIRST_HASH <= codes[i] < np.inf:
+            if FIRST_HASH <= codes[i] < np.inf:
                 [names[i]] = _texts(_comparable(read(slice(int(rows[i]), int(rows[i]) + 1))))
     return names
 
@@ -352,6 +352,20 @@ def _normalised(text: str) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
+def spellings(*names: str) -> set[str]:
+    """Return the usual texts that count as these categories, for exports that cannot normalise."""
+    found = set()
+    for name in map(_normalised, names):
+        found |= {name, unicodedata.normalize("NFD", name)}
+        if name in ("true", "false"):
+            found |= {name.title(), name.upper()}
+        elif _NUMBER.fullmatch(name):
+            found |= {repr(float(name)), f"{float(name):.15g}"}
+        elif _TIME.fullmatch(time := (name if len(name) > 10 else f"{name} 00:00:00")):
+            found |= {time, time.replace(" ", "T"), time.replace("+00:00", "+00")}
+    return found
+
+
 def _code_of(text: str) -> float:
     """Return a category's code: NaN for "", the value of a number, or else a hash of the text."""
     if not text:
@@ -359,4 +373,4 @@ def _code_of(text: str) -> float:
     if _NUMBER.fullmatch(text):
         return float(text)
     digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
-    return _FIRST_HASH * (1 + (int.from_bytes(digest) >> 12) / 2**52)
+    return FIRST_HASH * (1 + (int.from_bytes(digest) >> 12) / 2**52)

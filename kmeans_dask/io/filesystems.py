@@ -29,6 +29,7 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError, StoreUnavailableError
+from kmeans_dask.settings import setting
 
 T = TypeVar("T")
 
@@ -60,10 +61,9 @@ _PERMANENT_ERRORS = {"ssl": ("SSLCertVerificationError",), "botocore.exceptions"
 
 def configured_timeout() -> float:
     """Return the seconds to wait for a remote store: Dask's setting `kmeans-dask.timeout`."""
-    import dask.config
     from dask.utils import parse_timedelta
 
-    return parse_timedelta(dask.config.get("kmeans-dask.timeout", defaults.TIMEOUT))
+    return parse_timedelta(setting("kmeans-dask.timeout", defaults.TIMEOUT))
 
 
 def transfer_seconds(n_bytes: int) -> float:

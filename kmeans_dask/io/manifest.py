@@ -145,15 +145,15 @@ class StoredFile:
 def import_extra(module: str, extra: str, location: Location) -> Any:
     """Import an optional package. If it is missing, raise an error that names the pip extra.
 
-    `extra` is the extra of kmeans-dask that installs `module`. `location` is the file that needs
-    it, for the message.
+    `extra` is the extra of kmeans-dask that installs `module`. `location` is the file or the
+    feature that needs it, for the message.
     """
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise SettingError(
-            f"{location} needs the package {module}, here and on every worker. Install it with "
-            f"`pip install 'kmeans-dask[{extra}]'`."
+            f"{location} needs the package {module}. Install the extra `{extra}` of kmeans-dask, "
+            "here and on any workers."
         ) from error
 
 

@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 
 from kmeans_dask.errors import DataError, StoreUnavailableError
 from kmeans_dask.machine import available_memory
+from kmeans_dask.settings import setting
 
 
 def process_limit() -> int:
     """Return the setting `kmeans-dask.memory-limit` in bytes, or else the available memory."""
-    import dask
+    from dask.utils import parse_bytes
 
-    limit = dask.config.get("kmeans-dask.memory-limit", None)
-    return dask.utils.parse_bytes(limit) if limit else available_memory()
+    limit = setting("kmeans-dask.memory-limit")
+    return parse_bytes(limit) if limit else available_memory()
 
 
 def return_freed_memory() -> None:

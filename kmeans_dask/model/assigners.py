@@ -104,6 +104,14 @@ class Assigner(ABC):
     def renumbered(self, order: Array) -> "Assigner":
         """Return a copy of this assigner in which cluster `order[i]` has the number i."""
 
+    def flat_rule(self) -> tuple[Array, Array] | None:
+        """Return the rule as one comparison of all centres, or None if it is no such thing.
+
+        The result is the clusters in the order in which they win ties, and for each of them the
+        number that is added to a row's sum of differences.
+        """
+        return None
+
     def centre_index(self, backend: Backend) -> CentreIndex:
         """Return a cached index of all the centres, which ignores any tree or offsets."""
         index = self._index
@@ -152,6 +160,9 @@ class NearestCentre(Assigner):
 
     def renumbered(self, order: Array) -> "NearestCentre":
         return self.with_centres(self.centres[order])
+
+    def flat_rule(self) -> tuple[Array, Array]:
+        return np.arange(self.n_clusters), np.zeros(self.n_clusters)
 
     def least_costs(self, rows: Array, backend: Backend) -> Array:
         """Return each row's cost at its nearest centre."""
@@ -354,6 +365,9 @@ class Offsets(Assigner):
 
     def labeller(self, backend: Backend) -> CentreIndex:
         return _OffsetIndex(self.centres, self.augmented.centre_index(backend), self.precedence)
+
+    def flat_rule(self) -> tuple[Array, Array]:
+        return self.precedence, self._offset_roots[self.precedence] ** 2
 
     def with_centres(self, centres: Array) -> "Offsets":
         return Offsets(centres, self.metric, self.structure)

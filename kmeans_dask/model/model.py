@@ -206,6 +206,13 @@ class Model(FeatureMap):
         """
         return self.in_input_units(features) if self.assigner.metric.has_unit_centres else inputs
 
+    def flat_rule(self, target: str) -> tuple[Array, Array]:
+        """Return `Assigner.flat_rule` for an export, or raise if `target` cannot hold the model."""
+        if self.kernel or not (rule := self.assigner.flat_rule()):
+            name = "kernel of a KernelKMeans" if self.kernel else "tree of a HierarchicalKMeans"
+            raise SettingError(f"{target} cannot express the {name}. Label the rows with predict.")
+        return rule
+
     def renumbered(self, order: Array) -> "Model":
         """Return a copy of this model in which cluster `order[i]` has the number i."""
         return replace(

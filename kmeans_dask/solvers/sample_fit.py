@@ -9,7 +9,6 @@ always a mean here, also with Manhattan distances.
 import copy
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +20,7 @@ from kmeans_dask.backends.reference.sums import ClusterSums, plan_splitters
 from kmeans_dask.engine import config
 from kmeans_dask.model.assigners import Metric
 from kmeans_dask.model.state import SolverState
+from kmeans_dask.settings import thread_pool
 from kmeans_dask.solvers.lloyd import SolverStep, StoppingRule, converge, with_momentum
 from kmeans_dask.solvers.sampling import Sample, ranks_within
 
@@ -53,7 +53,7 @@ class SampleFit:
         n_rows, n_features = sample.rows.shape
         work = n_rows * (n_features + ROW_OVERHEAD)
         self._n_tasks = min(config.threads(), ceil_div(work, _TASK_WORK))
-        self._map: Any = ThreadPoolExecutor(self._n_tasks).map if self._n_tasks > 1 else map
+        self._map: Any = thread_pool(self._n_tasks).map if self._n_tasks > 1 else map
         self._is_local = metric.norm == "squared" and isinstance(sample.rows, np.ndarray)
         self.labels = np.zeros(n_rows, np.int32)
         #: For each centre, itself and then its nearest others, once they are known.

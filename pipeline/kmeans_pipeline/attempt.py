@@ -8,13 +8,14 @@ import kmeans_dask
 from kmeans_dask import Points
 from kmeans_dask.analysis.memory import reserve_memory
 from kmeans_dask.errors import DataError
+from kmeans_dask.events import Listener
 from kmeans_dask.io.copies import remove_other_copies
 from kmeans_dask.io.manifest import Manifest
 from kmeans_pipeline.compute import computing
 from kmeans_pipeline.config.loader import unused_key_warnings
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import ChecksFailedError, InputChangedError, describe
-from kmeans_pipeline.events import RunListener
+from kmeans_pipeline.exporting import export_model
 from kmeans_pipeline.report import page
 from kmeans_pipeline.report.page import update_headline, write_report
 from kmeans_pipeline.runs.files import Checkpoints
@@ -66,7 +67,7 @@ class Attempt:
         history: History,
         fingerprint: Fingerprint,
         result: Result,
-        listener: RunListener,
+        listener: Listener,
     ) -> None:
         if manifest.snapshot:  # The version is pinned, so that the saved job reads the same rows.
             pinned = job.input.model_copy(update={"version": manifest.snapshot.version})
@@ -89,18 +90,18 @@ class Attempt:
         self.folder, self.journal = self.run.folder, Journal(self.run.folder, listener)
         result.run_dir = self.folder.location
 
-    def complete(self, reason: str | None, confirm_lock: Callable[[], None]) -> None:
+    def complete(self, reason: str | None, confirm_lock: Callable[[], None], client: Any) -> None:
         """Do the run's work and publish it, or record why that failed and raise.
 
         `reason` says why the job was not skipped, for the log. `confirm_lock` is called before
-        publishing, and raises if the job's lock has been lost.
+        publishing, and raises if the job's lock has been lost. `client` is the caller's, or None.
         """
         with self.journal:
             try:
                 self.journal.notice(f"Running, because {reason}.")
                 write_job(self.run, self.job, has_previous=False)
                 self._record_input()
-                self._work_on_unchanged_input()
+                self._work_on_unchanged_input(client)
                 failed = "; ".join(failures(self.result.metrics["checks"]))
                 self._conclude(failed, confirm_lock)
             except BaseException as error:
@@ -145,14 +146,14 @@ class Attempt:
         journal = self.journal
         return {"finished": now(), "timings": journal.timings, "warnings": journal.warnings}
 
-    def _work_on_unchanged_input(self) -> None:
+    def _work_on_unchanged_input(self, client: Any) -> None:
         """Do the run's work, and raise `InputChangedError` if the input changed meanwhile."""
         changed = InputChangedError(
             f"{self.manifest} changed during the run, so the run is not published. "
             "Try again when it is complete."
         )
         try:
-            self._work()
+            self._work(client)
         except DataError as error:  # A store that is being rewritten can look damaged.
             if self._input_has_changed():
                 raise changed from error
@@ -167,13 +168,13 @@ class Attempt:
         except DataError:
             return True
 
-    def _work(self) -> None:
+    def _work(self, client: Any) -> None:
         """Run the stages: load, fit, label, evaluate, export, sample and report."""
         job, folder, journal = self.job, self.folder, self.journal
         for message in unused_key_warnings(job, self.manifest):
             journal.warning(message)
         labels, exported = folder.of("labels.zarr"), job.output.exported_name
-        with computing(job.compute, journal):
+        with computing(job.compute, journal, client):
             with journal.stage("load"):
                 saved = labelling_model(job, job.model.path) if job.model.path else None
                 points = self._load(saved)
@@ -181,6 +182,7 @@ class Attempt:
                 points.check_workers(folder.location)
                 with journal.stage("fit"):
                     model = self._adopt(saved, points) if saved else self._fit(points)
+                    export_model(model, folder.of("centers.parquet"))
                 with journal.stage("label"):
                     found = self._label(model, points, labels)
                 with journal.stage("evaluate"):
@@ -279,7 +281,7 @@ class Attempt:
             warn_of_drift(comparison.inputs or {}, points.n_rows, self.journal)
         metrics = metrics_of(job, model, points, found, self.journal, self.choice, comparison)
         metrics["checks"] = checks_of(job, metrics, comparison, self.published)
-        self.result.metrics = metrics
+        self.result.set_metrics(metrics)
         self.folder.write_json("metrics.json", metrics)
         self.folder.write(page.CLUSTERS_FILE, page.cluster_table(metrics))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import multiprocessing
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from dask.utils import parse_bytes
 from kmeans_dask import Listener, available_memory
 from kmeans_dask.errors import ClusterUnavailableError
 from kmeans_dask.progress import track
+from kmeans_dask.settings import overridden, setting
 from kmeans_pipeline.config.schema import ComputeSection
 from kmeans_pipeline.errors import JobError
 
@@ -21,10 +21,6 @@ from kmeans_pipeline.errors import JobError
 _WORKERS_PER_CORE = 8
 #: This many local workers are always allowed, because they start in time even on one core.
 _ALWAYS_ALLOWED_WORKERS = 16
-#: The shortest time limit for a local worker to start. It takes some seconds to import its
-#: libraries, and longer on a busy machine.
-_MIN_START_SECONDS = 30
-_LOOPBACK = "127.0.0.1"
 
 
 class Processes(NamedTuple):
@@ -41,10 +37,10 @@ def processes_of(settings: ComputeSection) -> Processes:
     Each worker of a remote cluster is assumed to have one thread.
     """
     limit = parse_bytes(settings.memory_limit) if settings.memory_limit else None
+    if settings.is_remote:
+        return Processes(settings.workers or 1, 1, limit)
     if settings.scheduler == "threads":
         return Processes(1, settings.workers or CPU_COUNT, limit)
-    if settings.scheduler != "local":
-        return Processes(settings.workers or 1, 1, limit)
     n_workers = settings.workers or CPU_COUNT
     return Processes(n_workers, 1, limit or available_memory() // n_workers)
 
@@ -66,86 +62,56 @@ def limited(settings: ComputeSection) -> Iterator[None]:
         limits["kmeans-dask.spill-limit"] = settings.spill_limit
     if settings.memory_limit:
         limits["kmeans-dask.memory-limit"] = settings.memory_limit
-    with dask.config.set(limits):
+    with overridden(limits):
         yield
 
 
 @contextlib.contextmanager
-def computing(settings: ComputeSection, listener: Listener) -> Iterator[None]:
-    """Run the library calls in the `with` block on the job's threads or Dask cluster."""
+def computing(settings: ComputeSection, listener: Listener, client: Any = None) -> Iterator[None]:
+    """Run the library calls in the `with` block on the job's threads or Dask cluster.
+
+    A caller's own `client` takes the place of those.
+    """
     with contextlib.ExitStack() as stack:
-        if settings.scheduler == "threads":
-            n_threads = processes_of(settings).threads_each
-            stack.enter_context(dask.config.set(scheduler="threads", num_workers=n_threads))
-        else:
-            if not logging.getLogger("kmeans_dask").isEnabledFor(logging.DEBUG):
-                _silence_dask(stack)
-            is_local = settings.scheduler == "local"
-            address = _start_local_cluster(stack, settings) if is_local else settings.scheduler
-            client = _connect(stack, address, settings)
+        if client is None and (settings.is_remote or settings.scheduler == "local"):
+            client = _connect(stack, settings)
+        if client is not None:
+            _wait_for_workers(stack, client, settings)
             try:
                 dashboard = f"Its dashboard, which needs Bokeh there, is at {client.dashboard_link}"
             except KeyError:
                 dashboard = "It has no dashboard."
             where = client.scheduler.address
             listener.notice(f"Running on the Dask cluster at {where}. {dashboard}")
-        yield
+        n_threads = None if client else settings.workers
+        with overridden({"scheduler": client or "threads", "num_workers": n_threads}):
+            yield
 
 
-def _silence_dask(stack: contextlib.ExitStack) -> None:
-    """Hide Dask's logs until `stack` closes. They repeat our own errors, with long tracebacks."""
-    import distributed  # noqa: F401  The import sets the log levels, so it must come first.
+def _connect(stack: contextlib.ExitStack, settings: ComputeSection) -> Any:
+    """Start the job's cluster if it has its own, and return a client. Both close with `stack`."""
+    from distributed import Client  # The import sets the log levels, so it must come first.
 
-    for logger in map(logging.getLogger, ("distributed", "distributed.client")):
-        stack.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.CRITICAL)
-    # Local workers read this setting when they start.
-    stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
+    from kmeans_pipeline import clusters
 
-
-@track("Starting the workers")
-def _start_local_cluster(stack: contextlib.ExitStack, settings: ComputeSection) -> Any:
-    """Start and return a Dask cluster on this machine. It stops when `stack` closes."""
-    from distributed import LocalCluster
-
-    earlier_children = set(multiprocessing.active_children())
-
-    @stack.callback
-    def kill_remaining_workers() -> None:
-        """Kill workers that ignored the request to stop. Python would wait for them at its exit."""
-        for worker in set(multiprocessing.active_children()) - earlier_children:
-            worker.kill()
-
-    n_workers, n_threads, memory_limit = processes_of(settings)
+    # Dask's logs repeat our own errors, with long tracebacks. Only the command may hide them.
+    if is_quiet := setting("hide-dask-logs"):
+        for logger in map(logging.getLogger, ("distributed", "distributed.client")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+    address: Any = settings.scheduler
+    if settings.cluster:
+        address = clusters.start_remote(stack, settings)
+    elif address == "local":
+        if is_quiet:  # Local workers read this setting when they start.
+            stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
+        address = clusters.start_local(stack, settings, processes_of(settings), is_quiet)
     try:
-        cluster = LocalCluster(
-            n_workers=n_workers,
-            threads_per_worker=n_threads,
-            memory_limit=memory_limit,
-            # Without this limit, Dask waits for ever for a worker that never reports.
-            death_timeout=max(settings.timeout, _MIN_START_SECONDS),
-            host=_LOOPBACK,
-            # By default, Dask serves its dashboard on every network interface.
-            scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},
-            silence_logs=logging.CRITICAL,
-        )
-    except (RuntimeError, OSError, AssertionError) as error:  # Dask raises any of the three.
-        raise ClusterUnavailableError(
-            f"A local worker did not start ({error!r}). Try again, or raise compute.timeout."
-        ) from error
-    return stack.enter_context(cluster)
-
-
-def _connect(stack: contextlib.ExitStack, address: Any, settings: ComputeSection) -> Any:
-    """Return a Dask client once the cluster has enough workers. It closes when `stack` does."""
-    from distributed import Client
-
-    try:
-        client = Client(address, timeout=settings.timeout)
+        client = Client(address, timeout=settings.timeout, set_as_default=False)
     except (OSError, TypeError, ValueError) as error:
         raise ClusterUnavailableError(
-            f"Cannot reach a Dask scheduler at {settings.scheduler} within {settings.timeout:g} s "
-            f"({error}). Check compute.scheduler, and try again."
+            f"Cannot reach a Dask scheduler at {getattr(address, 'scheduler_address', address)} "
+            f"within {settings.timeout:g} s ({error}). Check compute.scheduler, and try again."
         ) from error
 
     @stack.callback
@@ -153,19 +119,30 @@ def _connect(stack: contextlib.ExitStack, address: Any, settings: ComputeSection
         with contextlib.suppress(OSError):  # The scheduler may have stopped already.
             client.close(timeout=2)
 
-    n_wanted = settings.workers or 1
-    # An adaptive cluster starts workers only for waiting tasks, so submit some trivial ones.
-    placeholders = client.map(abs, range(n_wanted), pure=False)
+    return client
+
+
+def _wait_for_workers(stack: contextlib.ExitStack, client: Any, settings: ComputeSection) -> None:
+    """Wait for `compute.workers` workers, and ask an adaptive cluster to keep them.
+
+    The request ends with `stack` or with this process. Until then the scheduler is never idle.
+    """
+    from kmeans_dask.engine.workers import Demand
+
+    if getattr(client, "status", None) != "running" or client.asynchronous:
+        raise JobError("`client` should be an open distributed.Client that is not asynchronous.")
+    n_wanted, demand = settings.workers or 1, Demand(client)
+    stack.callback(demand.release)
     try:
         with track(f"Waiting for {n_wanted} worker{'s' * (n_wanted > 1)}"):
-            client.wait_for_workers(n_wanted, timeout=settings.timeout)
+            for n in sorted({1, n_wanted}):  # The first worker shows how many threads each has.
+                threads = client.nthreads().values()
+                demand.raise_to(n * max(threads, default=1) if len(threads) < n else 1)
+                client.wait_for_workers(n, timeout=settings.timeout)
     except (TimeoutError, OSError) as error:
-        shortage = "no workers" if n_wanted == 1 else f"fewer than {n_wanted} workers"
+        shortage = "no workers" if n == 1 else f"fewer than {n} workers"
+        remedy = "Read their logs, or raise compute.timeout" if settings.cluster else "Start more"
         raise ClusterUnavailableError(
-            f"The Dask scheduler at {settings.scheduler} had {shortage} after "
-            f"{settings.timeout:g} s. Start more workers, and try again."
+            f"The Dask scheduler at {client.scheduler.address} had {shortage} after "
+            f"{settings.timeout:g} s. {remedy}, and try again."
         ) from error
-    finally:
-        for future in placeholders:
-            future.release()
-    return client

@@ -8,7 +8,7 @@ from dask.utils import format_bytes
 import kmeans_dask
 from kmeans_dask import Listener
 from kmeans_pipeline.compute import limited, processes_of
-from kmeans_pipeline.config.loader import unused_key_warnings
+from kmeans_pipeline.config.loader import job_text, unused_key_warnings
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.runs.history import Fingerprint, History
 from kmeans_pipeline.stages.fit import estimator_for, labelling_model
@@ -33,7 +33,7 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
             kmeans_dask.check_export(points, job.output.exported_name)
         model = labelling_model(job, job.model.path) if job.model.path else estimator_for(job)
         processes, threads, limit = processes_of(compute)
-        if compute.scheduler not in ("threads", "local"):
+        if compute.is_remote:
             listener.notice(
                 f"The projection is for {processes} one-thread worker(s), as compute.workers says, "
                 "with this machine's disk. The cluster is not asked."
@@ -58,16 +58,18 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
         "spilled_bytes": projected.spilled,
         "least_reads": round(projected.least_reads, 2),
         "most_reads": round(projected.most_reads, 2),
+        "job": job.model_dump(),
     }
 
 
 def describe_plan(facts: dict[str, Any]) -> str:
-    """Return the facts of `plan` as YAML comments, so that the whole output is still a job."""
+    """Return the facts of `plan` as the resolved job and some comments, which is still a job."""
     grid = f" on a grid of shape {facts['shape']}" if len(facts["shape"]) > 1 else ""
     least, most = format_bytes(facts["least_memory"]), format_bytes(facts["most_memory"])
     cached, spilled = format_bytes(facts["cached_bytes"]), format_bytes(facts["spilled_bytes"])
     reads = " to ".join(f"{n:g}" for n in sorted({facts["least_reads"], facts["most_reads"]}))
     return (
+        f"{job_text(Job.model_validate(facts['job']))}\n"
         f"# Data: {facts['n_rows']:,} rows{grid} × {facts['n_features']:,} features of "
         f"{facts['dtype']}, {format_bytes(facts['data_bytes'])} decoded.\n"
         f"# Chunks: up to {facts['chunk_rows']:,} rows each. Blocks to read: {facts['blocks']:,}.\n"

@@ -70,8 +70,7 @@ def _label(
 ) -> int:
     model_path, out = absolute(model_path), absolute(out)
     model = saved_clusterer(model_path)
-    nodata = (run := find_run(model_path)) and run.manifest.get("nodata")
-    settings = {"path": [*map(absolute, data)], "missing": model.missing, "nodata": nodata} | flags
+    settings = {"path": [*map(absolute, data)], "missing": model.missing} | flags
     output: dict[str, Any]
     output = {key: settings.pop(key) for key in ("carry", *_EXPORT_FLAGS) if key in flags}
     output["export"] = defaults.export_for(out) or "none"

@@ -32,9 +32,11 @@ from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.planning import plan
 
-#: A pod asks for this multiple of the job's estimated peak memory. Caches may use only a fraction
-#: of the pod's limit, and the input will grow.
-_MEMORY_HEADROOM = 1.5
+#: A pod asks for this multiple of the job's estimated peak memory and spill. Caches may use only a
+#: fraction of the pod's limit, and the input will grow.
+_HEADROOM = 1.5
+#: The group of the user in the Dockerfile.
+_IMAGE_GROUP = 10001
 #: The longest name that Kubernetes allows for a CronJob.
 _MAX_NAME_LENGTH = 52
 
@@ -80,6 +82,12 @@ class _ScheduledJob:
         names = {name for text in without_comments for name in variables_in(text)}
         #: The current values of the environment variables that the job refers to.
         self.environment = {name: os.environ[name] for name in sorted(names & set(os.environ))}
+        secrets = "\n".join(job.compute.cluster.secrets if job.compute.cluster else ())
+        for name in [
+            name for name, value in self.environment.items() if value and value in secrets
+        ]:
+            del self.environment[name]
+            Listener().warning(f"{name} may be a secret, so it is left out. Add it to the output.")
         #: The working folder, from which relative paths in `--set` start. None if none is needed.
         self.folder = str(Path.cwd()) if settings else None
         if "\n" in "".join([*self.command, *self.environment.values(), self.folder or ""]):
@@ -167,6 +175,8 @@ def _kubernetes(task: _ScheduledJob, image: str, claim: str | None) -> str:
         "resources": _pod_resources(task.job),
     } | ({"workingDir": task.folder} if task.folder else {})
     pod: dict[str, Any] = {"restartPolicy": "Never", "containers": [container]}
+    # A volume belongs to root unless a group is named. Only its top is checked at each start.
+    pod["securityContext"] = {"fsGroup": _IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
     if claim:
         paths = [*task.files, *task.job.input.paths, task.job.output.path]
         root = os.path.commonpath([path for path in paths if not is_url(path)])
@@ -215,25 +225,30 @@ def _kubernetes_schedule(cron: Cron) -> str:
 
 
 def _pod_resources(job: Job) -> dict[str, Any]:
-    """Return the CPU and memory that the job's pod asks for.
+    """Return the CPU, the memory and the disk for spill that the job's pod asks for.
 
-    The limits equal the requests, because the job sizes its threads and caches from the limits.
+    The first two are also limits, because the job sizes its threads and caches from the limits.
     """
-    n_processes, n_threads, _ = processes_of(job.compute)
-    works_in_pod = job.compute.scheduler in ("threads", "local")
-    amounts = {"cpu": str(n_processes * n_threads if works_in_pod else 1)}
-    if n_bytes := _bytes_per_process(job):
-        n_in_pod = 1 + n_processes if job.compute.scheduler == "local" else 1
-        amounts["memory"] = f"{math.ceil(n_bytes * n_in_pod / 2**20)}Mi"
-    return {"requests": amounts, "limits": dict(amounts)}
-
-
-def _bytes_per_process(job: Job) -> float | None:
-    """Return the job's memory limit, or else an estimate, or None if the input is unreadable."""
-    if job.compute.memory_limit:
-        return parse_bytes(job.compute.memory_limit)
+    compute, (n_processes, n_threads, _) = job.compute, processes_of(job.compute)
+    n_in_pod = 1 + n_processes if compute.scheduler == "local" else 1
+    spills = compute.spill != "none" and not compute.is_remote
+    memory = compute.memory_limit and parse_bytes(compute.memory_limit)
+    disk = spills and compute.spill_limit and n_processes * parse_bytes(compute.spill_limit)
     try:
-        return _MEMORY_HEADROOM * plan(job, force=False, listener=Listener())["most_memory"]
+        if not memory or (spills and not disk):
+            facts = plan(job, force=False, listener=Listener())
+            memory = memory or _HEADROOM * facts["most_memory"]
+            # The pod may have less memory than this machine, and then spills up to all the rows.
+            spilled = facts["spilled_bytes"] if compute.memory_limit else facts["data_bytes"]
+            disk = disk or spills * _HEADROOM * max(spilled, 1)
     except DataError as error:
-        Listener().warning(f"The pod has no memory request. Set compute.memory_limit. {error}")
-        return None
+        unknown, key = ("disk", "spill_limit") if memory else ("memory", "memory_limit")
+        Listener().warning(f"The pod has no {unknown} request. Set compute.{key}. {error}")
+    limits = {"cpu": str(1 if compute.is_remote else n_processes * n_threads)}
+    limits |= {"memory": _mebibytes(n_in_pod * memory)} if memory else {}
+    storage = {"ephemeral-storage": _mebibytes(disk)} if disk else {}
+    return {"requests": limits | storage, "limits": limits}
+
+
+def _mebibytes(n_bytes: float) -> str:
+    return f"{math.ceil(n_bytes / 2**20)}Mi"

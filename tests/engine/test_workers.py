@@ -1,10 +1,12 @@
 """No wait on a cluster is endless, and calls work wherever they are made."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import signal
 import threading
+import time
 
 import dask
 import dask.array as da
@@ -14,6 +16,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 from kmeans_dask import KMeans
+from kmeans_dask.engine import cluster as engine
 from kmeans_dask.errors import ClusterUnavailableError, DataError
 from processes import Cluster, Command, wait_for
 from support import bits_of, blobs, run, store, write_job
@@ -97,6 +100,8 @@ def test_a_fit_goes_on_without_a_frozen_worker(client, expected, tmp_path):
     path, frozen = store(tmp_path / "x.zarr", X, 5000), client.processes.workers[0]
     with dask.config.set({"kmeans-dask.timeout": 5}):
         model = fit_and_strike(path, lambda: frozen.send_signal(signal.SIGSTOP))
+    frozen.send_signal(signal.SIGCONT)
+    assert len(workers_of(client)) == 2
     assert bits_of(model) == expected
 
 
@@ -178,3 +183,41 @@ def test_an_adaptive_cluster_is_asked_for_workers(expected, tmp_path):
         with Client(cluster) as client:
             wait_for(lambda: not workers_of(client))
             assert bits_of(within_patience(lambda: KMeans(20, **SLOW).fit(X))) == expected
+
+
+def test_an_adaptive_cluster_grows_in_a_long_fit_and_shrinks_after_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(engine, "_SECONDS_TO_PAY_FOR_A_THREAD", 0.2)
+    monkeypatch.setattr(engine, "_LEAST_TASK_SECONDS", 0.001)
+    options = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(1, 1, host="127.0.0.1", scheduler_kwargs=options) as cluster,
+        Client(cluster) as client,
+    ):
+        cluster.adapt(minimum=1, maximum=2, interval="100ms")
+
+        def wait_for_growth(state):
+            if state.current.iteration == 40:
+                wait_for(lambda: len(workers_of(client)) == 2, PATIENCE)
+
+        model = KMeans(50, **SLOW | {"max_iter": 45})
+        assert (
+            model.fit(store(tmp_path / "x.zarr", X, 5000), callback=wait_for_growth).n_iter_ == 45
+        )
+        wait_for(lambda: len(workers_of(client)) == 1)
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_another_clients_blocked_worker_survives(client, expected, tmp_path, is_stored):
+    blocked = [min(workers_of(client))]
+    with Client(client.scheduler.address, set_as_default=False) as other:
+        held = other.scatter("a result", workers=blocked)
+        tasks = []
+
+        def block():  # A call that keeps the GIL stops the worker's heartbeats.
+            tasks.append(other.submit(lambda: ctypes.PyDLL(None).sleep(11), workers=blocked))
+            wait_for(lambda: time.time() - workers_of(client)[blocked[0]]["last_seen"] > 1)
+
+        with dask.config.set({"kmeans-dask.timeout": 5}):
+            model = fit_and_strike(store(tmp_path / "x.zarr", X, 5000) if is_stored else X, block)
+        assert other.gather([*tasks, held]) == [0, "a result"]
+    assert bits_of(model) == expected

@@ -4,12 +4,14 @@ import inspect
 import re
 
 import kmeans_dask
+from kmeans_pipeline import run_job
 from surface import INTERNAL
 
 INTRODUCTION = """\
 # Reference
 
-Every name that `kmeans_dask` exports, from its docstring. `make docs` writes this page.
+Every name that `kmeans_dask` exports, and `kmeans_pipeline.run_job`, from their docstrings.
+`make docs` writes this page.
 [The library](library.md) says how they work together.
 """
 
@@ -56,6 +58,7 @@ def sections():
                 shared.setdefault(owner, []).append(f"`{member}`")
         own += [f"As in `{owner}`: {', '.join(members)}.\n" for owner, members in shared.items()]
         yield from own
+    yield f"## run_job\n\n{call_of('run_job', run_job)}\n\n{text_of(run_job)}\n"
 
 
 def reference():

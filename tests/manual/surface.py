@@ -10,6 +10,7 @@ import numpy as np
 
 import kmeans_dask
 from kmeans_dask import errors
+from kmeans_pipeline import run_job
 from kmeans_pipeline.cli.main import main
 from kmeans_pipeline.config.loader import keys_of
 
@@ -57,6 +58,7 @@ def members(name, kind):
 
 
 def library():
+    yield from parameters("run_job", run_job)
     for name in kmeans_dask.__all__:
         found = getattr(kmeans_dask, name)
         yield from members(name, found) if inspect.isclass(found) else parameters(name, found)

@@ -4,18 +4,15 @@ import json
 import subprocess
 import sys
 
-import dask
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
 
-from kmeans_dask import KMeans, load_model
+from kmeans_dask import KMeans, Listener, load_model
+from kmeans_dask.settings import setting
 from kmeans_pipeline import compute as limits
-from kmeans_pipeline.config.loader import load_job
-from kmeans_pipeline.events import RunListener
 from kmeans_pipeline.runner import run_job
-from kmeans_pipeline.runs.journal import Result
 from servers import Served
 from support import EIGHT, ROOT, blobs, cli, column, refusal, run, store, write_job
 
@@ -97,23 +94,23 @@ def test_a_job_that_cannot_fit_in_memory_says_so_first(tmp_path):
 def test_a_jobs_limits_hold_at_every_stage_and_end_with_it(tmp_path):
     seen, limits_seen = set(), set()
 
-    class Watcher(RunListener):
+    class Watcher(Listener):
         def progress(self, message):
             keys = "kmeans-dask.timeout", "kmeans-dask.memory-limit"
             seen.add(message.partition(" has")[0])
-            limits_seen.add(tuple(dask.config.get(key, None) for key in keys))
+            limits_seen.add(tuple(setting(key) for key in keys))
 
         notice = progress
 
     compute, output = {"timeout": 7, "memory_limit": "2GB"}, {"export": "csv"}
     job = write_job(tmp_path, store(tmp_path / "x.zarr", EIGHT), compute=compute, output=output)
-    run_job(load_job([job]), Result(), Watcher())
+    run_job(job, listener=Watcher())
     with Served(tmp_path) as server:  # A skip needs the timeout only for a remote store.
         for _ in range(2):
-            run_job(load_job([job], [f"input.path={server.url}/x.zarr"]), Result(), Watcher())
+            run_job(job, {"input.path": f"{server.url}/x.zarr"}, listener=Watcher())
     assert {"Stage: load", "Stage: export", "Skipped: nothing"} <= seen
     assert limits_seen == {(7, "2GB")}
-    assert dask.config.get("kmeans-dask.timeout", None) is None
+    assert setting("kmeans-dask.timeout") is None
 
 
 def test_far_more_local_workers_than_cores_are_refused_before_any_work(tmp_path, monkeypatch):

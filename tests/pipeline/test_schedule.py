@@ -80,6 +80,8 @@ def test_the_cron_job_is_valid(job):
     kubernetes_validate.validate(document, kubernetes_validate.utils.latest_version(), strict=True)
     assert document["spec"]["timeZone"] == "Asia/Tokyo"
     assert document["spec"]["concurrencyPolicy"] == "Forbid"
+    pod = document["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    assert pod["securityContext"]["fsGroup"] == 10001
 
 
 def test_the_pod_asks_for_what_the_plan_needs(job):
@@ -92,7 +94,9 @@ def test_the_pod_asks_for_what_the_plan_needs(job):
     peak = json.loads(cli("run", job, "--dry-run", "--json").stdout)["most_memory"]
     assert peak < int(resources()["memory"].removesuffix("Mi")) * 2**20 < 2 * peak
     local = "compute={scheduler: local, workers: 3, memory_limit: 1GiB}"
-    assert resources(local) == {"cpu": "3", "memory": "4096Mi"}
+    assert resources(local, "compute.spill=none") == {"cpu": "3", "memory": "4096Mi"}
+    assert resources(local, "compute.spill_limit=2GiB")["ephemeral-storage"] == "6144Mi"
+    assert resources()["ephemeral-storage"] == "1Mi"
     assert list(resources("input.path=elsewhere.zarr")) == ["cpu"]
 
 

@@ -63,14 +63,14 @@ def new_export(
     if not is_table and (export.carried or export.partition_by_cluster):
         raise SettingError("carry and partition_by_cluster need a .parquet or .csv export.")
     group = open_node(labels)
-    _check_is_free(export.path)
+    check_is_free(export.path)
     n_rows = math.prod(getattr(group.get("labels"), "shape", ()))
     with new_output(export.path) as draft, track("Exporting", n_rows) as task:
         yield group, draft, task
-        _check_is_free(export.path)
+        check_is_free(export.path)
 
 
-def _check_is_free(path: str) -> None:
+def check_is_free(path: str) -> None:
     """Raise if `path` exists, unless it is what an interrupted export left on an object store.
 
     A finished export has no mark that identifies it as ours, so an export never replaces anything.

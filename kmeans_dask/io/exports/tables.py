@@ -7,7 +7,6 @@ import shutil
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +34,7 @@ from kmeans_dask.io.tables.database import connect, for_duckdb
 from kmeans_dask.io.zarr.groups import member
 from kmeans_dask.io.zarr.writing import RESULTS
 from kmeans_dask.progress import Task
+from kmeans_dask.settings import thread_pool
 
 #: The most values of one result in a block. Long ids or carried text make a block shorter.
 _BLOCK_VALUES = 2**18
@@ -288,7 +288,7 @@ def _write_parquet(blocks: Iterator[Any], path: str) -> None:
     repeating = [name for name in first.column_names[1:] if "distance" not in name]
     with (
         pq.ParquetWriter(path, first.schema, use_dictionary=repeating) as writer,
-        ThreadPoolExecutor(1) as pool,
+        thread_pool(1) as pool,
     ):
         writing = pool.submit(writer.write_table, first)
         for block in blocks:  # Each block is read while the one before is written.

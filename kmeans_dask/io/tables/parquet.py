@@ -8,7 +8,6 @@ import bisect
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +40,7 @@ from kmeans_dask.io.tables.cells import (
 )
 from kmeans_dask.io.tables.features import FeatureColumns, TableSample
 from kmeans_dask.progress import tracked
+from kmeans_dask.settings import thread_pool
 
 #: Bytes of a column that are read at once, from a local disk and from a remote store.
 _BUFFER, _REMOTE_BUFFER = 2**16, 2**20
@@ -234,7 +234,7 @@ def _footers(files: list[StoredFile], manifest: Manifest) -> Iterator[Any]:
                 "versions. Set a later `version`, or restore the file."
             ) from error
 
-    with ThreadPoolExecutor(_REMOTE_FOOTERS) as pool:
+    with thread_pool(_REMOTE_FOOTERS) as pool:
         yield from (pool.map if files[0].is_remote else map)(footer_of, files)
 
 

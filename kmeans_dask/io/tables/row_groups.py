@@ -8,7 +8,6 @@ import functools
 import math
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +20,7 @@ from kmeans_dask.io.manifest import Manifest, ManifestEntry
 from kmeans_dask.io.tables.cells import is_text, plain_type, spelling_in
 from kmeans_dask.io.tables.parquet import ParquetFile, ParquetFiles, kept_rows, open_file
 from kmeans_dask.progress import tracked
+from kmeans_dask.settings import thread_pool
 
 #: The most threads that count. Each holds a page of every column that the condition names.
 _MOST_THREADS = 8
@@ -51,7 +51,7 @@ def _counted(manifest: Manifest, trust_marks: bool, known: dict[Any, Any]) -> Ma
         files = ParquetFiles(new, trust_marks).files if new.files else []
     except EmptyInputError:
         files = []
-    with ThreadPoolExecutor(min(CPU_COUNT, _MOST_THREADS)) as pool:
+    with thread_pool(min(CPU_COUNT, _MOST_THREADS)) as pool:
         counts = tracked(pool.map(_chosen_in, files), "Choosing rows", len(files), "files")
         known |= dict(zip((key_of(file.entry) for file in files), counts, strict=True))
     entries = (entry._replace(chosen=known.get(key_of(entry), ())) for entry in manifest.files)

@@ -17,7 +17,7 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from kmeans_dask.errors import FormatError, SettingError, StoreUnavailableError
-from kmeans_dask.io.atomic import lacks_chunks, new_output, unfinished_members
+from kmeans_dask.io.atomic import in_parallel, lacks_chunks, new_output, unfinished_members
 from kmeans_dask.io.cf import Coordinate, Coordinates
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_url, zarr_store
 from kmeans_dask.io.listing import names_in
@@ -204,11 +204,16 @@ def save_tree(location: Location, kind: str, tree: dict[str, Any]) -> None:
     NumPy arrays become arrays of the group. The rest goes into its attribute `content`. `kind` says
     what is saved, and `load_tree` must be given the same text.
     """
+    arrays: dict[str, Any] = {}
     with new_group(location, kind) as group:
+
+        def write(name: str) -> None:
+            values = arrays[name]
+            create_array(group, name, values.shape, values.dtype, values.shape)[...] = values
 
         def store(value: Any, name: str) -> Any:
             if isinstance(value, np.ndarray):
-                create_array(group, name, value.shape, value.dtype, value.shape)[...] = value
+                arrays[name] = value
                 return {"$array": name}
             if isinstance(value, dict):
                 return {key: store(v, f"{name}.{key}".lstrip(".")) for key, v in value.items()}
@@ -218,7 +223,9 @@ def save_tree(location: Location, kind: str, tree: dict[str, Any]) -> None:
             unwritable = isinstance(value, float) and not np.isfinite(value)
             return {"$float": repr(value)} if unwritable else value
 
-        group.update_attributes({"content": store(tree, "")})
+        content = store(tree, "")
+        in_parallel(write, arrays)  # On an object store, each takes several round trips.
+        group.update_attributes({"content": content})
 
 
 def load_tree(location: Location, kind: str) -> dict[str, Any]:

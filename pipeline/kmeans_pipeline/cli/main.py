@@ -166,32 +166,21 @@ def run(
     screen: Screen,
 ) -> None:
     """Run a job. Later JOB files override earlier ones, and --set overrides them all."""
-    from kmeans_pipeline.config.loader import job_text, load_job
-    from kmeans_pipeline.runs.journal import Result
+    from kmeans_pipeline.runner import run_job
 
-    result = Result()
+    overrides = [*settings, f"date={json.dumps(date)}"] if date else settings
     try:
-        job = load_job(files, [*settings, f"date={json.dumps(date)}"] if date else settings)
-        if dry_run:
-            from kmeans_pipeline.planning import describe_plan, plan
-
-            facts = plan(job, force, screen)
-            if as_json:
-                terminal.print_json(facts | {"job": job.model_dump()})
-            else:
-                echo(f"{job_text(job)}\n{describe_plan(facts)}")
-            return
-        from kmeans_pipeline.runner import run_job
-
-        run_job(job, result, screen, force)
+        result = run_job(files, overrides, force=force, dry_run=dry_run, listener=screen)
     except BaseException as error:
-        if as_json:
-            terminal.print_json(
-                result.summary() | {"status": "failed", "error": describe(error)[1]}
-            )
+        if as_json and (failed := getattr(error, "result", None)):
+            terminal.print_json(failed.summary() | {"error": describe(error)[1]})
         raise
     if as_json:
-        terminal.print_json(result.summary())
+        terminal.print_json(result.plan or result.summary())
+    elif dry_run:
+        from kmeans_pipeline.planning import describe_plan
+
+        echo(describe_plan(result.plan))
     elif not quiet:
         terminal.print_run(result.metrics, result.run_dir)
 
@@ -319,6 +308,32 @@ def predict(
 
     rows = label_with(model, data, out, scheduler, _as_settings(flags), screen)
     echo(f"Wrote {rows:,} labels to {out}")
+
+
+@_command(
+    click.argument("model"),
+    click.argument("out"),
+    click.option("--table", help="SQL: the table or view whose rows the query labels."),
+    click.option(
+        "--dialect",
+        type=click.Choice(get_args(defaults.SqlDialect)),
+        help="SQL: the database that runs the query.  [default: duckdb]",
+    ),
+    click.option("--columns", help="SQL: the features' columns, or one column of vectors."),
+)
+def export(model: str, out: str, **flags: Any) -> None:
+    """Write MODEL as OUT.sql or OUT.onnx, or its centres as OUT.csv, OUT.parquet or OUT.npy.
+
+    MODEL is a saved model, a run folder, or a job's folder for its latest run.
+    """
+    from kmeans_pipeline.exporting import export_model
+    from kmeans_pipeline.stages.fit import saved_clusterer
+
+    estimator, options = saved_clusterer(model), _as_settings(flags)
+    if len(options.get("columns", ())) == 1 < estimator.n_features_in_:
+        [options["columns"]] = options["columns"]
+    export_model(estimator, out, **options)
+    echo(f"Wrote {out}")
 
 
 @_command(

@@ -18,14 +18,15 @@ from typing import Any
 
 import click
 
+from kmeans_dask.events import Listener
 from kmeans_dask.progress import Display, watch
+from kmeans_dask.settings import overridden
 from kmeans_pipeline.errors import Terminated, describe
-from kmeans_pipeline.events import RunListener
 
 log = logging.getLogger("kmeans_dask")
 
 
-class Screen(RunListener, logging.Handler):
+class Screen(Listener, logging.Handler):
     """The listener and log handler that shows a command's messages on standard error.
 
     Notices and warnings go through the "kmeans_dask" logger, and so come back to `emit`. On a
@@ -73,7 +74,7 @@ def _showing_logs(verbose: bool, quiet: bool) -> Iterator[Screen]:
     log.setLevel(min(level, logging.INFO))
     log.addHandler(screen)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), overridden({"hide-dask-logs": not verbose}):
             warnings.showwarning = lambda message, *_, **__: screen.warning(str(message))
             yield screen
     finally:

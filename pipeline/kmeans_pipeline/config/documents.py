@@ -5,9 +5,12 @@ also fills in `${NAME}` from the environment, and refuses duplicate keys, URLs t
 and aliases that expand without bound.
 """
 
+import datetime
 import io
+import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -105,6 +108,22 @@ def read_setting(setting: str) -> Document:
     return _parse(text, f"--set {name}", Path.cwd(), key)
 
 
+def read_values(values: Any, source_name: str, name: str = "") -> Document:
+    """Read Python values as if they were in a file: a whole job, or the value of a dotted key."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, os.PathLike | datetime.date):
+            return str(value)
+        if hasattr(value, "tolist") or isinstance(value, range):
+            return list(value) if isinstance(value, range) else value.tolist()
+        raise JobError(f"{source_name}: a job cannot hold a {type(value).__name__}.")
+
+    text = json.dumps(values, default=plain, ensure_ascii=False)
+    return _parse(text, source_name, Path.cwd(), tuple(name.split(".")) if name else ())
+
+
 def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) -> Document:
     """Parse YAML text into a `Document`.
 
@@ -118,7 +137,8 @@ def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) 
     values_left = 10_000 + len(source)  # Without aliases, each value takes at least one byte.
 
     def place_of(mark: Any) -> str:
-        return f"{source_name}, line {mark.line + 1}" if mark and not root else source_name
+        has_lines = mark and isinstance(source, bytes)
+        return f"{source_name}, line {mark.line + 1}" if has_lines else source_name
 
     def value_of(node: Any, key: Key, depth: int) -> Any:
         nonlocal values_left

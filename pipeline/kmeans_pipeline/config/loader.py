@@ -7,7 +7,7 @@ import difflib
 import os
 import reprlib
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -39,19 +39,40 @@ _PATH_KEYS: dict[tuple[str, str], Callable[[str], bool]] = {
 _MAX_ERRORS_SHOWN = 5
 
 
-def load_job(files: Sequence[Path], settings: Sequence[str] = ()) -> Job:
-    """Read and merge job files, and return the validated job with absolute paths.
+#: A job file, or its content.
+JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
-    Later files override earlier ones. Each of `settings` is the `KEY=VALUE` of one `--set` flag,
-    and overrides all the files. Raise JobError if the job is not valid.
+
+def load_job(
+    sources: JobSource | Sequence[JobSource], overrides: Mapping[str, Any] | Sequence[str] = ()
+) -> Job:
+    """Read and merge job files or dicts, and return the validated job with absolute paths.
+
+    Later sources override earlier ones, and `overrides` override them all. Those are values by
+    their dotted keys, or the `KEY=VALUE` of `--set` flags. Raise JobError if the job is not valid.
     """
-    first_file = KeyLocation(str(files[0]), files[0].absolute().parent)
+    if isinstance(sources, str | os.PathLike | Mapping):
+        sources = [sources]
+    layers = [
+        documents.read_values(source, "The job")
+        if isinstance(source, Mapping)
+        else documents.read_file(Path(source))
+        for source in sources
+    ]
+    if not layers:
+        raise JobError("No job is given. Give a job file, or its content as a dict.")
+    if isinstance(overrides, Mapping):
+        layers += [documents.read_values(v, "overrides", key) for key, v in overrides.items()]
+    else:
+        layers += map(documents.read_setting, overrides)
+    first_file = layers[0].origins[()]
+    name = "job" if isinstance(sources[0], Mapping) else Path(sources[0]).stem
     document = Document(
-        {"name": files[0].stem, "input": {}, "model": {}, "output": {"path": "runs"}},
+        {"name": name, "input": {}, "model": {}, "output": {"path": "runs"}},
         {("output", "path"): first_file},
     )
     sections = [key[0] for key, _, is_section in keys_of() if is_section and len(key) == 1]
-    for layer in [*map(documents.read_file, files), *map(documents.read_setting, settings)]:
+    for layer in layers:
         # A section whose keys are all commented out reads as null, and overrides nothing.
         layer.values = {k: v for k, v in layer.values.items() if v is not None or k not in sections}
         document.overlay(layer)

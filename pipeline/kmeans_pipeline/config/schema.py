@@ -9,7 +9,14 @@ import re
 import zoneinfo
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from kmeans_dask import defaults, format_of
 from kmeans_pipeline.config.cron import Cron
@@ -395,13 +402,54 @@ class ScheduleSection(Section):
 _SWITCH_WORDS = ("auto", "none", "null", "on", "off", "yes", "no", "true", "false", "0", "1")
 
 
+#: The options of a cluster that are saved with a run. Any other might hold a secret.
+_SAVED_OPTIONS = {
+    "account", "cores", "disk", "hosts", "image", "interface", "job_cpu", "job_mem", "memory",
+    "local_directory", "log_directory", "n_workers", "namespace", "processes", "python", "queue",
+    "remote_python", "resources", "walltime",
+}  # fmt: skip
+
+
+class ClusterSection(Section):
+    """The job's `compute.cluster`: a Dask cluster that the job starts, and stops when it ends."""
+
+    kind: Literal["slurm", "pbs", "lsf", "sge", "htcondor", "ssh", "kubernetes"]
+    """The system: `slurm`, `pbs`, `lsf`, `sge`, `htcondor`, `ssh` or `kubernetes`."""
+    options: Annotated[dict[Text, Any], Field(repr=False)] = {}
+    """The arguments of that system's Dask cluster, such as `{cores: 16, memory: 64GB}`."""
+
+    @field_serializer("options")
+    def _saved_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in options.items() if name in _SAVED_OPTIONS}
+
+    def without_secrets(self, text: str) -> str:
+        """Return `text` with … in place of each text among the options that are not saved."""
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(repr(secret), "…").replace(secret, "…")
+        return text
+
+    @property
+    def secrets(self) -> list[str]:
+        """Every text in the options that are not saved."""
+
+        def texts(value: Any) -> list[str]:
+            if isinstance(value, dict | list):
+                items = value.values() if isinstance(value, dict) else value
+                return [text for item in items for text in texts(item)]
+            return [value] if value and isinstance(value, str) else []
+
+        return texts([value for name, value in self.options.items() if name not in _SAVED_OPTIONS])
+
+
 class ComputeSection(Section):
     """The job's `compute`: where the work runs, and its limits on memory, disk and time."""
 
     scheduler: Text = "threads"
     """Where to run: `threads`, `local` (a Dask cluster on this machine) or a scheduler address."""
+    cluster: ClusterSection | None = None
+    """A cluster for the job to start and stop, in place of `scheduler`."""
     workers: Count | None = None
-    """How many threads or local workers to use (default: one per core), or remote ones to await."""
+    """How many threads or workers to use: by default one per core here, or one on a cluster."""
     memory_limit: Text | None = None
     """The memory limit, such as `4GB`, for the command's own process and for each worker."""
     spill: Text = defaults.SPILL
@@ -410,6 +458,17 @@ class ComputeSection(Section):
     """The disk space for each worker's spill, such as `100GB`. By default, half of what is free."""
     timeout: Annotated[float, Field(gt=0)] = defaults.TIMEOUT
     """The seconds to wait for a scheduler, a worker or a store. After that, the job exits 75."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the work runs on other machines."""
+        return bool(self.cluster) or self.scheduler not in ("threads", "local")
+
+    @model_validator(mode="after")
+    def _check_cluster(self) -> Self:
+        if self.cluster and self.scheduler != "threads":
+            raise ValueError("compute.cluster starts its own scheduler. Remove compute.scheduler")
+        return self
 
     @field_validator("scheduler")
     @classmethod

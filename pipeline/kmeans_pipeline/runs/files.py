@@ -13,6 +13,7 @@ from kmeans_dask import Listener
 from kmeans_dask.errors import FormatError
 from kmeans_dask.io.atomic import make_folder, new_file
 from kmeans_dask.io.filesystems import filesystem, is_url
+from kmeans_dask.io.runs import read_json
 
 
 class Folder:
@@ -47,9 +48,7 @@ class Folder:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Return the JSON object in a file, or an empty dict if the file is missing or damaged."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            return found if isinstance(found := json.loads(self.read(name)), dict) else {}
-        return {}
+        return read_json(self.fs, f"{self.path}/{name}")
 
     def write(self, name: str, data: bytes | str) -> None:
         """Write a file atomically: a reader sees the old content or the new, even after a crash."""

@@ -20,8 +20,8 @@ import kmeans_dask
 from kmeans_dask.defaults import DIALECT, EXPORTS, PACKAGES, READERS
 from kmeans_dask.errors import FormatError
 from kmeans_dask.io.atomic import SCRATCH, file_sizes, lacks_chunks, sync_to_disk
-from kmeans_dask.io.filesystems import absolute
 from kmeans_dask.io.migrations import upgrade_run_manifest
+from kmeans_dask.io.runs import RUN_NAME, RunFolder, published_run, run_at, run_in
 from kmeans_pipeline.config.loader import job_text
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
@@ -45,10 +45,9 @@ _REWRITTEN_FILES = ("run.log", "report.html")
 _LISTED = ("status", "started", "finished", "n_rows", "n_clusters", "n_iter", "inertia", "error")
 #: A run's folder is named by its start time in this format, and then its fingerprint.
 _TIME_FORMAT = "%Y%m%dT%H%M%SZ"
-_RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{12}")
 #: The names of what a run writes besides its manifest, and of temporary files left by a kill.
 _RUN_FILE = re.compile(
-    r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|clusters\.csv|sample\.parquet"
+    r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|clusters\.csv|(centers|sample)\.parquet"
     rf"|labels\.(zarr|{'|'.join(EXPORTS.values())})|(model|previous)\.zarr|manifest\.json(?=\.))"
     r"(\.[0-9a-f]{8}\.partial(\.old)?|\.kmeans-dask)?"
 )
@@ -98,11 +97,11 @@ class StoredRun:
     manifest: dict[str, Any]
 
     @classmethod
-    def open(cls, folder: Folder) -> Self | None:
-        """Return the run in `folder`, or None if the folder has no manifest from kmeans-dask."""
-        manifest = folder.read_json("manifest.json")
-        if manifest.get("tool") != "kmeans-dask":
+    def of(cls, found: RunFolder | None) -> Self | None:
+        """Return a run that was found, if any. Raise if a later release wrote it."""
+        if not found:
             return None
+        folder, manifest = Folder(found.location), found.manifest
         if manifest.get("format") != FORMAT_VERSION:
             raise FormatError(
                 f"{folder.location} has format version {manifest.get('format')}, and this release "
@@ -197,13 +196,15 @@ class History:
 
     def runs(self) -> list[StoredRun]:
         """Return the job's runs, oldest first."""
-        names = filter(_RUN_NAME.fullmatch, self.folder.names())
-        return [run for name in names if (run := StoredRun.open(self.folder / name))]
+        names = filter(RUN_NAME.fullmatch, self.folder.names())
+        return [run for name in names if (run := StoredRun.of(run_in(self.folder.of(name))))]
 
     def named(self, name: str) -> StoredRun:
         """Return the run whose folder has this name or path. Raise JobError if there is none."""
         folder_name = name.rstrip("/").rpartition("/")[2]
-        if _RUN_NAME.fullmatch(folder_name) and (run := StoredRun.open(self.folder / folder_name)):
+        if RUN_NAME.fullmatch(folder_name) and (
+            run := StoredRun.of(run_in(self.folder.of(folder_name)))
+        ):
             return run
         raise JobError(f"{self.folder.location} has no run {name}. `kmeans-dask runs` lists them.")
 
@@ -213,18 +214,7 @@ class History:
 
     def latest(self) -> StoredRun | None:
         """Return the published run, or None if there is none or its folder has been removed."""
-        if "latest.json" not in self.folder.names():
-            return None
-        name, damaged_file = str(self.published_name()), "latest.json"
-        if _RUN_NAME.fullmatch(name):
-            run = StoredRun.open(folder := self.folder / name)
-            if run or not folder.names():
-                return run
-            damaged_file = f"{name}/manifest.json"
-        raise FormatError(
-            f"{self.folder.of(damaged_file)} is damaged. Restore it from a copy, or remove "
-            "latest.json to give the clusters new numbers."
-        )
+        return StoredRun.of(published_run(self.folder.location))
 
     def listing(self) -> list[dict[str, Any]]:
         """Return a summary of each run, oldest first, as `kmeans-dask runs --json` prints it."""
@@ -259,7 +249,7 @@ class History:
         self._unpublish_lost_model(fingerprint)
         time = datetime.now(UTC)
         # Folder names must sort by age, even if two runs start in the same second.
-        if earlier := [name for name in self.folder.names() if _RUN_NAME.fullmatch(name)]:
+        if earlier := [name for name in self.folder.names() if RUN_NAME.fullmatch(name)]:
             last = datetime.strptime(earlier[-1][:16], _TIME_FORMAT).replace(tzinfo=UTC)
             time = max(time, last + timedelta(seconds=1))
         run = StoredRun(self.folder / f"{time.strftime(_TIME_FORMAT)}-{fingerprint}", {})
@@ -347,11 +337,4 @@ def write_job(run: StoredRun, job: Job, has_previous: bool) -> None:
 
 def find_run(location: str) -> StoredRun | None:
     """Return the run in a run's folder, or the published run of a job's folder, or else None."""
-    folder = Folder(absolute(location))
-    return StoredRun.open(folder) or History(folder).latest()
-
-
-def find_model(location: str) -> str:
-    """Return a model's path, given that path itself, a run's folder or a job's folder."""
-    run = find_run(location)
-    return run.folder.of("model.zarr") if run else absolute(location)
+    return StoredRun.of(run_at(location))

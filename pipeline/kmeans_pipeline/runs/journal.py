@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from kmeans_dask.events import Listener
 from kmeans_dask.progress import watch
-from kmeans_pipeline.events import RunListener
 from kmeans_pipeline.runs.files import Folder
+
+#: The keys of metrics.json that a `Result` repeats.
+_FIGURES = ("n_rows", "n_clusters", "n_iter", "inertia")
 
 
 def reads_of(points: Any) -> dict[str, Any]:
@@ -36,32 +39,40 @@ def describe_reads(reads: dict[str, Any]) -> str:
 
 @dataclass
 class Result:
-    """The outcome of one `run` command. It is filled in step by step, so a failure has one too."""
+    """The outcome of `run_job`. It is filled in step by step, so a failure has one too."""
 
-    status: str = "failed"  #: "succeeded", "skipped" or "failed".
+    status: str = "failed"  #: "succeeded", "skipped", "planned" or "failed".
     run_dir: str | None = None
+    n_rows: int | None = None
+    n_clusters: int | None = None
+    n_iter: int | None = None
+    inertia: float | None = None
     resumed_from: int | None = None  #: The iteration of the checkpoint that the fit resumed from.
-    metrics: dict[str, Any] = field(default_factory=dict)  #: The content of metrics.json.
+    metrics: dict[str, Any] = field(default_factory=dict, repr=False)  #: From metrics.json.
+    plan: dict[str, Any] = field(default_factory=dict, repr=False)  #: What a dry run found.
+
+    def set_metrics(self, metrics: dict[str, Any]) -> None:
+        self.metrics = metrics
+        for name in _FIGURES:
+            setattr(self, name, metrics.get(name))
 
     def facts(self) -> dict[str, Any]:
         """Return the main figures of the run, as its manifest stores them."""
-        names = ("n_rows", "n_clusters", "n_iter", "inertia")
-        figures = {name: self.metrics.get(name) for name in names}
-        return figures | {"resumed_from": self.resumed_from}
+        return {name: getattr(self, name) for name in (*_FIGURES, "resumed_from")}
 
     def summary(self) -> dict[str, Any]:
         """Return the object that `kmeans-dask run --json` prints."""
         return {"status": self.status, "run_dir": self.run_dir} | self.facts()
 
 
-class Journal(RunListener):
+class Journal(Listener):
     """A listener that writes each message to the run's run.log, and passes it on to `listener`.
 
     It also collects the run's warnings and the time of each stage, for the manifest and the report.
     Inside its `with` block, the log gets a line of progress at intervals. Leaving it saves the log.
     """
 
-    def __init__(self, folder: Folder, listener: RunListener) -> None:
+    def __init__(self, folder: Folder, listener: Listener) -> None:
         self.warnings: list[str] = []
         self.timings: dict[str, float] = {}
         self._folder = folder

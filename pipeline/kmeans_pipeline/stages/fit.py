@@ -11,9 +11,8 @@ from kmeans_dask.model.state import describe_stop
 from kmeans_dask.solvers.fit import auto_min_improvement
 from kmeans_pipeline.config.schema import KEYS_OF_ALGORITHMS, Job
 from kmeans_pipeline.errors import JobError
-from kmeans_pipeline.events import RunListener
 from kmeans_pipeline.runs.files import Checkpoints
-from kmeans_pipeline.runs.history import History, find_model
+from kmeans_pipeline.runs.history import History
 from kmeans_pipeline.stages.load import categories_of, preparation_of
 
 #: A column that has shifted by so many standard deviations may be in other units. One outlier can
@@ -72,7 +71,7 @@ def choose(job: Job, model: Any, points: Points, listener: Listener) -> dict[str
 
 def saved_clusterer(location: str) -> Any:
     """Load a clustering model from its own path, from a run folder or from a job's folder."""
-    model = kmeans_dask.load_model(find_model(location))
+    model = kmeans_dask.load_model(location)
     if not hasattr(model, "predict"):
         raise JobError(f"{location} holds features, and no clusters. Give a clustering model.")
     return model
@@ -180,7 +179,7 @@ def _fits_no_longer(previous: Any, points: Points) -> bool:
         return False
 
 
-def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: RunListener) -> int | None:
+def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: Listener) -> int | None:
     """Fit the model. Return the iteration of the checkpoint that it resumed from, or None."""
 
     def observe(state: FitState) -> None:

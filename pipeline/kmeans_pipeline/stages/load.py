@@ -8,9 +8,9 @@ from kmeans_dask import Listener
 from kmeans_dask.defaults import DIALECT
 from kmeans_dask.io.formats import condition_of, manifest_of
 from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.io.runs import find_model
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
-from kmeans_pipeline.runs.history import find_model, find_run
 
 
 def list_input(job: Job) -> Manifest:
@@ -114,11 +114,8 @@ def _for_the_model(job: Job, is_table: bool) -> dict[str, Any]:
     if job.model.path:
         from kmeans_dask.estimators.base import model_of
 
-        model = kmeans_dask.load_model(find_model(job.model.path))
+        model = kmeans_dask.load_model(job.model.path)
         prepare, (nodata, null_values) = model.prepare, model_of(model).markers
-        # Older models do not store `nodata`, so it is read from their run's manifest.json.
-        if nodata is None and (run := find_run(job.model.path)):
-            nodata = run.manifest.get("nodata")
         settings = {
             "columns": given.columns or list(getattr(model, "feature_names_in_", ())) or None,
             "nodata": nodata if given.nodata is None else given.nodata,

@@ -1,4 +1,4 @@
-"""Very many clusters, even sizes and duplicates, beside the peers that have them."""
+"""Very many clusters and even sizes, beside the peers that have them."""
 
 import functools
 import json
@@ -169,35 +169,5 @@ def balanced_job() -> None:
     print(f"\nSizes: {sizes.min():,} to {sizes.max():,}.")
 
 
-def duplicates() -> None:
-    """Two million noisy token vectors. In each chunk but the first, 100 nearly copy that one's."""
-    tokens, n_rows, planted = embeddings("tokens"), 2_000_000, 100
-    originals = _jittered(tokens, 0, 0.01)
-
-    def chunk(number: int) -> Array:
-        rows = _jittered(tokens, number, 0.01)
-        if number:
-            noise = np.random.default_rng(number).normal(0, 1e-4, (planted, rows.shape[1]))
-            rows[:planted] = originals[number * planted :][:planted] + noise
-        return rows
-
-    sections = {
-        "model": {"n_clusters": 2000, "algorithm": "hierarchical", "metric": "cosine"},
-        "curate": {"duplicates": {"threshold": 1e-3}, "sample": {"n_rows": 100_000}},
-        "compute": {"memory_limit": "2GB"},
-    }
-    print_header(["Under 2 GB", *_JOB_COLUMNS])
-    with tempfile.TemporaryDirectory() as folder:
-        _write(Path(folder, "x.zarr"), n_rows, chunk)
-        run = _job(folder, "2 million × 384", **sections)
-        results = zarr.open(run / "labels.zarr")
-        labels, found = results["labels"][...], results["duplicate_of"][...]
-    numbers = np.arange(1, n_rows // CHUNK_ROWS)[:, None]
-    copies, theirs = (numbers * step + np.arange(planted) for step in (CHUNK_ROWS, planted))
-    together, right = labels[copies] == labels[theirs], found[copies] == theirs
-    print(f"\nOf {copies.size:,} planted, {together.sum():,} share their original's cluster.")
-    print(f"{right.sum():,} are found, and {np.count_nonzero(found >= 0) - right.sum()} others.")
-
-
 if __name__ == "__main__":
-    run_sections(__doc__, peers, growth, job, balance, balanced_job, duplicates)
+    run_sections(__doc__, peers, growth, job, balance, balanced_job)

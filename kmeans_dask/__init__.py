@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kmeans_dask.analysis.choice import Choice as Choice
     from kmeans_dask.analysis.choice import choose_k as choose_k
-    from kmeans_dask.analysis.curation import find_duplicates as find_duplicates
     from kmeans_dask.analysis.curation import sample_clusters as sample_clusters
     from kmeans_dask.analysis.drift import compare_fits as compare_fits
     from kmeans_dask.analysis.drift import measure_drift as measure_drift
     from kmeans_dask.analysis.drift import measure_input_drift as measure_input_drift
+    from kmeans_dask.analysis.duplicates import find_duplicates as find_duplicates
     from kmeans_dask.analysis.evaluation import Assessment as Assessment
     from kmeans_dask.analysis.evaluation import assess as assess
     from kmeans_dask.analysis.evaluation import evaluate as evaluate
@@ -82,7 +82,7 @@ _HOMES = {
     "evaluate": "analysis.evaluation",
     "export_labels": "analysis.labels",
     "export_sample": "analysis.labels",
-    "find_duplicates": "analysis.curation",
+    "find_duplicates": "analysis.duplicates",
     "fingerprint_files": "io.listing",
     "fingerprint_input": "io.opening",
     "format_of": "io.formats",

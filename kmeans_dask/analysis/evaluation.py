@@ -5,9 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from kmeans_dask import defaults
-from kmeans_dask.analysis.curation import DuplicateRows, Sampled, duplicates_in, even_sample
+from kmeans_dask.analysis.curation import CountRemoved, Sampled, even_sample
 from kmeans_dask.analysis.description import SumInputs, describe_clusters, describe_columns
 from kmeans_dask.analysis.drift import plan_column_statistics
+from kmeans_dask.analysis.duplicates import (
+    IsNear,
+    Search,
+    duplicates_in,
+    near_others_in,
+    open_with_priority,
+)
 from kmeans_dask.analysis.labels import label_results, label_writing
 from kmeans_dask.analysis.memory import lists_centres
 from kmeans_dask.analysis.scores import (
@@ -22,9 +29,10 @@ from kmeans_dask.analysis.scores import (
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import ClusterSums
 from kmeans_dask.engine.config import local_folder
-from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Reduction
 from kmeans_dask.engine.row_results import PerRow
+from kmeans_dask.engine.shuffle import scratch_in
+from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
@@ -95,6 +103,10 @@ def assess(
     distances: bool = False,
     n_nearest: int = 1,
     duplicates_within: float | None = None,
+    priority: Any = None,
+    n_probe: int = 1,
+    exclude: Any = None,
+    exclude_within: float | None = None,
     n_sampled: int | None = None,
     random_state: int = defaults.SEED,
 ) -> Assessment:
@@ -117,9 +129,16 @@ def assess(
     duplicates_within : float or None, default=None
         If given, also write `duplicate_of`, as from `find_duplicates` with this threshold. It
         takes one more scan.
+    priority, n_probe
+        With `duplicates_within`, as in `find_duplicates`.
+    exclude : array-like, path, Points or None, default=None
+        Other rows, such as a test set. If given, also write `excluded`, which marks every row that
+        is near any of them. It takes one more scan.
+    exclude_within : float or None, default=None
+        With `exclude`, the largest distance that counts as near.
     n_sampled : int or None, default=None
         If given, also write `sampled`, which marks this many rows as `sample_clusters` does but
-        leaves duplicates out. It takes two more scans.
+        leaves duplicates and excluded rows out. It takes two more scans.
     random_state : int, default=0
         The seed of the samples.
 
@@ -137,7 +156,12 @@ def assess(
     """
     fitted = model_of(model)
     assigner, k = fitted.assigner, fitted.n_clusters
-    with open_like_fit(model, X) as raw, contextlib.ExitStack() as stack:
+    if duplicates_within is None and (priority is not None or n_probe != 1):
+        raise SettingError("priority and n_probe need duplicates_within. Give that too.")
+    if (exclude is None) != (exclude_within is None):
+        raise SettingError("exclude and exclude_within need each other. Give both.")
+    opened, priority = open_with_priority(model, X, priority)
+    with opened as raw, contextlib.ExitStack() as stack:
         results = label_results(fitted, distances, n_nearest)
         points, backend = raw.through(*fitted.transforms), raw.backend
         is_described = is_describable(raw.source, k)
@@ -155,14 +179,41 @@ def assess(
         space: dict[str, Any] = {"score_space": fitted.score_space}
         if fitted.has_kernel:
             space["input_scores"] = input_scores(raw, fitted, n_rows, random_state)
-        marks, counts = _curate(points, fitted, labels, duplicates_within, n_sampled, random_state)
+
+        # Curate. Scratch files go beside the labels, where all the workers can reach them.
+        parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
+        removed: dict[str, PerRow] = {}
+        if duplicates_within is not None:
+            search = Search.of(
+                fitted, raw, "duplicates_within", duplicates_within, priority, n_probe
+            )
+            search = search.measuring(sums.counts, random_state)
+            copies, measured = duplicates_in(
+                points, search, stack.enter_context(scratch_in(parent))
+            )
+            results["duplicate_of"], removed["n_duplicates"] = copies, IsNear(copies)
+        if exclude is not None:
+            near = Search.of(fitted, raw, "exclude_within", exclude_within, None, 1)
+            theirs = open_like_fit(model, exclude).through(*fitted.transforms)
+            theirs.source.require_dense("exclude")
+            folder = stack.enter_context(scratch_in(parent))
+            results["excluded"] = removed["n_excluded"] = near_others_in(
+                points, theirs, near, folder
+            )
+        left_out, counts = CountRemoved([*removed.values()]), {}
+        if n_sampled is not None:
+            size = checks.whole("n_sampled", n_sampled)
+            drawn = even_sample(points, assigner, size, random_state, left_out)
+            results["sampled"], counts["n_sampled"] = Sampled(drawn), len(drawn)
 
         # The last scan gives the rest.
         statistics = statistics_of(assigner)
         others: dict[str, Reduction[Any, Any]] = {"to_means": SumDistances(assigner, means)}
         if labels is not None:
-            writing = label_writing(fitted, results | marks, raw, labels)
+            writing = label_writing(fitted, results, raw, labels)
             others["overview"] = stack.enter_context(writing)
+        if removed:
+            others["removed"] = left_out
         if sums_inputs:
             depth = len(points.encoded.transforms)
             others["input_sums"] = SumInputs(assigner, splitters(points.encoded), depth)
@@ -190,38 +241,14 @@ def assess(
         for cluster, description in zip(clusters, descriptions, strict=True):
             cluster |= description
         metrics["columns"] = describe_columns(fitted, moments)
+    if removed:
+        *each, n_removed = found["removed"].tolist()
+        counts = dict(zip(removed, each, strict=True)) | {"n_kept": raw.n_rows - n_removed} | counts
     if counts:
         metrics["curation"] = counts
-    return Assessment(metrics, found.get("overview"))
-
-
-def _curate(
-    points: Points,
-    model: Model,
-    labels: Location | None,
-    duplicates_within: float | None,
-    n_sampled: int | None,
-    seed: int,
-) -> tuple[dict[str, PerRow], dict[str, int]]:
-    """Find duplicates and draw a sample, as `assess` does for `duplicates_within` and `n_sampled`.
-
-    Return the per-row results to write, by array name, and their counts for the metrics. Scratch
-    files go beside the path `labels`, if there is one.
-    """
-    marks: dict[str, PerRow] = {}
-    counts, copies = {}, DuplicateRows.joined([])
     if duplicates_within is not None:
-        points.source.require_dense("The search for duplicates")
-        # Scratch files go beside the labels, where all the workers can reach them.
-        parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
-        threshold = checks.real("duplicates_within", duplicates_within)
-        copies = duplicates_in(points, model, threshold, parent)
-        marks["duplicate_of"], counts["n_duplicates"] = copies, len(copies.rows)
-    if n_sampled is not None:
-        size = checks.whole("n_sampled", n_sampled)
-        drawn = even_sample(points, model.assigner, size, seed, copies)
-        marks["sampled"], counts["n_sampled"] = Sampled(drawn), len(drawn)
-    return marks, counts
+        metrics["duplicate_thresholds"] = search.evidence(measured, counts["n_duplicates"])
+    return Assessment(metrics, found.get("overview"))
 
 
 def _cluster_figures(

@@ -54,6 +54,8 @@ class Workspace:
     states: dict[str, Any] = field(default_factory=dict)
     #: Values of the current chunk that reductions share through `once`.
     shared: dict[Hashable, Any] = field(default_factory=dict)
+    #: What reductions keep from one chunk to the next in this scan, such as open readers.
+    lasting: dict[Hashable, Any] = field(default_factory=dict)
     lineage: Lineage = field(default_factory=dict)  #: The current chunk, and its earlier forms.
 
     def looking_back(self, chunk: Chunk, depth: int) -> Array:

@@ -23,6 +23,7 @@ from kmeans_dask.engine.executor import InputBlocks
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
+from kmeans_dask.io.columns import Column, cells_at
 from kmeans_dask.io.source import BlockSizes, Region, SuppliedSource, region_shape, regions
 
 #: Values in a block of a wide lazy result: 128 MB, which is Dask's own default.
@@ -53,6 +54,13 @@ class PerRow(ABC):
     def all_skipped(self, n_rows: int) -> Array:
         """Return a new result array in which every row has the value of a skipped row."""
         return np.full((n_rows, *self.shape), self.fill_value, self.dtype)
+
+
+def cells_of(column: Column, chunk: Chunk, workspace: Workspace) -> Any:
+    """Return a column's cells for the rows of a chunk, as an Arrow array."""
+    if column not in workspace.lasting:
+        workspace.lasting[column] = column.reader()
+    return cells_at(column, chunk.indices, workspace.lasting[column])
 
 
 def map_rows(points: Points, transforms: Transforms, result: PerRow) -> Any:

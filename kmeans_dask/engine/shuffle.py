@@ -2,13 +2,14 @@
 
 Each group, such as a cluster, belongs to one bucket. A worker collects rows, sorts them by bucket,
 and writes them as one run file. The task for a bucket then reads that bucket's segment of every run
-file. Only the files' indexes reach the client.
+file. Only the files' indexes reach the client. Rows travel as records of a structured NumPy type.
 """
 
 import contextlib
+import math
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,25 +19,29 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
-from kmeans_dask.engine.row_results import PerRow
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.atomic import scratch_name
-from kmeans_dask.io.filesystems import filesystem
+from kmeans_dask.io.filesystems import filesystem, is_url
 
 #: A thread holds a run file's rows three times: as they came, concatenated and sorted. When it
 #: compares two runs, it holds both in those three forms.
 _COPIES_OF_RUN = 6
 #: Runs take at most this fraction of the memory limit. Larger runs give fewer and longer reads.
 _MEMORY_FRACTION, _LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 / 4, 2**22, 2**29
+#: On a disk, runs are just large enough to give each bucket about this much. Small runs reuse
+#: their memory, which is several times quicker than touching new pages.
+_SEGMENT_BYTES = 2**19
 
 
-def run_bytes(limit: int, threads: int) -> int:
+def run_bytes(n_bytes: int, limit: int, threads: int, folder: str) -> int:
     """Return how many bytes of rows a thread collects before it writes them to one scratch file.
 
-    `limit` is the process's memory limit in bytes, and `threads` its number of threads.
+    `n_bytes` is the size of all the rows, `limit` is the process's memory limit in bytes, and
+    `threads` its number of threads. The files go under `folder`.
     """
     fitting = int(_MEMORY_FRACTION * limit) // (threads * _COPIES_OF_RUN)
-    return min(max(fitting, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
+    enough = fitting if is_url(folder) else math.isqrt(n_bytes * _SEGMENT_BYTES)
+    return min(max(min(fitting, enough), _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
 
 
 class RunSegment(NamedTuple):
@@ -46,7 +51,7 @@ class RunSegment(NamedTuple):
     """
 
     path: str
-    record: Any  #: The NumPy type of a record, with the fields `index`, `group` and `row`.
+    record: Any  #: The NumPy type of a record.
     start: int  #: The number of the bucket's first record in the file.
     stop: int
     checksum: int
@@ -56,10 +61,7 @@ class RunSegment(NamedTuple):
         return (self.stop - self.start) * self.record.itemsize
 
     def read(self) -> Array:
-        """Return the rows as a structured array with the fields `index`, `group` and `row`.
-
-        Raise `DataError` if the file was lost or damaged.
-        """
+        """Return the records, or raise `DataError` if the file was lost or damaged."""
         (fs, path), size = filesystem(self.path), self.record.itemsize
         data = b""
         with contextlib.suppress(FileNotFoundError):
@@ -93,6 +95,23 @@ def bucket_segments(bucket: int, runs: list[RunFile]) -> list[RunSegment]:
         if start < stop:
             segments.append(RunSegment(run.path, run.record, start, stop, run.checksums[bucket]))
     return segments
+
+
+def joined(records: list[Array]) -> Array:
+    """Concatenate records as plain bytes, which is many times quicker than field by field."""
+    kind = records[0].dtype
+    return np.concatenate([own.view(np.uint8) for own in records]).view(kind)
+
+
+def write_run(records: Array, buckets: Array, n_buckets: int, folder: str) -> RunFile:
+    """Write records, sorted by their `buckets`, to a new scratch file. Return its index."""
+    records = records.take(np.argsort(buckets, kind="stable"))
+    edges = np.append(0, np.bincount(buckets, minlength=n_buckets).cumsum())
+    data = records.view(np.uint8)
+    checksums = [zlib.crc32(part.data) for part in np.split(data, edges[1:-1] * records.itemsize)]
+    fs, path = filesystem(location := f"{folder}/{uuid.uuid4().hex}")  # A task may run twice.
+    fs.pipe_file(path, data.tobytes() if is_url(location) else data.data)
+    return RunFile(location, records.dtype, edges, np.array(checksums, np.uint32))
 
 
 def make_scratch(parent: str) -> str:
@@ -133,7 +152,8 @@ class Regroup(Reduction[list[RunFile], list[RunFile]]):
     each bucket in it.
     """
 
-    groups: PerRow  #: Gives each row's group. Its bucket is the group modulo `n_buckets`.
+    #: Returns a chunk's records, each with its `group`. A row may go to several groups.
+    records_of: Callable[[Chunk, Workspace], Array]
     n_buckets: int
     run_bytes: int
     folder: str  #: A folder from `make_scratch`.
@@ -165,26 +185,15 @@ class _RunWriter(Accumulator[list[RunFile]]):
         self._runs: list[RunFile] = []
 
     def add(self, chunk: Chunk) -> None:
-        rows = chunk.rows
-        fields = [("index", np.int64), ("group", np.int64), ("row", rows.dtype, rows.shape[1:])]
-        records = np.empty(len(rows), fields)
-        records["index"], records["row"] = chunk.indices, rows
-        records["group"] = self._reduction.groups.of(chunk, self._workspace)
-        self._waiting.append(records)
+        self._waiting.append(self._reduction.records_of(chunk, self._workspace))
         # No segment is larger than a run, so even a huge bucket can be read in bounded pieces.
         if sum(waiting.nbytes for waiting in self._waiting) >= self._reduction.run_bytes:
             self._write()
 
     def _write(self) -> None:
-        records, self._waiting = np.concatenate(self._waiting), []
-        buckets = records["group"] % self._reduction.n_buckets
-        records = records.take(np.argsort(buckets, kind="stable"))
-        edges = np.append(0, np.bincount(buckets, minlength=self._reduction.n_buckets).cumsum())
-        checksums = [zlib.crc32(part.tobytes()) for part in np.split(records, edges[1:-1])]
-        location = f"{self._reduction.folder}/{uuid.uuid4().hex}"  # A task may run twice.
-        fs, path = filesystem(location)
-        fs.pipe_file(path, records.tobytes())
-        self._runs.append(RunFile(location, records.dtype, edges, np.array(checksums, np.uint32)))
+        records, self._waiting, n_buckets = joined(self._waiting), [], self._reduction.n_buckets
+        buckets = records["group"] % n_buckets
+        self._runs.append(write_run(records, buckets, n_buckets, self._reduction.folder))
 
     def result(self) -> list[RunFile]:
         if self._waiting:

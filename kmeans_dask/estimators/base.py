@@ -258,16 +258,21 @@ def open_for_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -
     return _open(estimator, X, sample_weight, categories, imputes=prepare.impute != "none")
 
 
-def open_like_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -> Points:
+def open_like_fit(
+    estimator: Estimator[Any], X: Any, sample_weight: Any = None, **options: Any
+) -> Points:
     """Open new input for a fitted estimator, with the read options that its fit used.
 
     Named columns are matched to the fit's by name. Raise `DataError` if the features differ.
+    `options` go to `open_points`, unless `X` is open already.
     """
     # Edited centres do not matter here, and looking for edits takes as long as a small `predict`.
     model = getattr(estimator, "_model", None) or model_of(estimator)
     names = model.feature_names
     categories = model.categories if names else ()
-    points = _open(estimator, X, sample_weight, categories, model.imputes, names, *model.markers)
+    points = _open(
+        estimator, X, sample_weight, categories, model.imputes, names, *model.markers, **options
+    )
     if estimator.prepare:
         points.source.require_dense("A model with `prepare`")
     if points.n_features != model.n_features:
@@ -293,6 +298,7 @@ def _open(
     columns: tuple[str, ...] | None = None,
     nodata: float | None = None,
     null_values: tuple[str, ...] = (),
+    **options: Any,
 ) -> Points:
     """Open `X` with these read options or, if it is open already, check that it suits them.
 
@@ -319,6 +325,7 @@ def _open(
             nodata=nodata,
             # Only a table has text, and the readers of other formats refuse this option.
             null_values=null_values if not null_values or format_of(X).is_table else None,
+            **options,
         )
     if setting := estimator._dense_only_setting():
         points.source.require_dense(setting)

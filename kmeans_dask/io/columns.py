@@ -112,6 +112,23 @@ def cell_blocks(
                 start = stop
 
 
+def cells_at(column: Column, rows: Array, read: Callable[[slice], Any] | None = None) -> Any:
+    """Return the cells of some rows, given by their numbers in any order, as an Arrow array.
+
+    `read` is a reader of the column that is open already, for calls with ascending rows.
+    """
+    import pyarrow as pa
+
+    read, width = read or column.reader(), math.prod(column.shape[1:])
+    wanted, places = np.unique(rows, return_inverse=True)
+    found = [read(slice(0, 1))[:0]] if not len(wanted) else []
+    for own in np.split(wanted, np.flatnonzero(np.diff(wanted // max(_READ_CELLS, width))) + 1):
+        if len(own):
+            first, last = int(own[0]) // width, int(own[-1]) // width
+            found.append(read(slice(first, last + 1)).take(own - first * width))
+    return pa.concat_arrays(found).take(places)
+
+
 class ColumnLookup:
     """Access to an input's columns by name. `origin` is the input's name in messages.
 
@@ -134,6 +151,10 @@ class ColumnLookup:
             f"{self.origin} is a single array, so it has no member {name!r}. `where`, `id_column` "
             "and `carry` need a table or one group. Give weights and labels as a path of their own."
         )
+
+    def carried(self, name: str) -> Column:
+        """Return a column to copy into an export. It may be null in files that lack it."""
+        return self.column(name)
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
         """Return a column as the source of "weights" or "reference" labels, as `role` says.

@@ -1,5 +1,6 @@
 """`Dataset`, the immutable description of an input, and the size of its chunks."""
 
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -66,6 +67,14 @@ class Dataset:
     def exported_columns(self) -> list[Column]:
         """The ids, if there are any, and then the carried columns."""
         return list(filter(None, (self.ids, *self.carried)))
+
+    def column(self, name: str) -> Column:
+        """Return the ids or a carried column, by the name under which it was asked for."""
+        plain = unicodedata.normalize("NFC", name.strip())
+        for spelling in (name, plain, name.rpartition("/")[2]):
+            if found := [column for column in self.exported_columns if column.name == spelling]:
+                return found[0]
+        raise SettingError(f"X was opened without {name!r}. Give it to open_points, in `carry`.")
 
     @property
     def may_skip_rows(self) -> bool:

@@ -159,7 +159,7 @@ def exported_columns(
 ) -> tuple[Column | None, tuple[Column, ...]]:
     """Return the column of ids, if there is one, and the columns to carry into an export."""
     name = options.id_column or columns.own_ids
-    carried = (columns.column(other) for other in dict.fromkeys(options.carry) if other != name)
+    carried = (columns.carried(other) for other in dict.fromkeys(options.carry) if other != name)
     return columns.column(name) if name else None, tuple(carried)
 
 

@@ -28,6 +28,7 @@ from kmeans_pipeline.runs.history import (
     write_job,
 )
 from kmeans_pipeline.runs.journal import Journal, Result, describe_reads, reads_of
+from kmeans_pipeline.stages import results
 from kmeans_pipeline.stages.checks import (
     Comparison,
     checks_of,
@@ -46,7 +47,7 @@ from kmeans_pipeline.stages.fit import (
     previous_model,
     warm_start,
 )
-from kmeans_pipeline.stages.load import input_digest, open_input, open_new_files
+from kmeans_pipeline.stages.load import input_digest, open_excluded, open_input, open_new_files
 
 #: The folder, inside the job's, in which `output.incremental` caches each file's labels.
 _LABELLED = "labelled"
@@ -178,26 +179,35 @@ class Attempt:
             with journal.stage("load"):
                 saved = labelling_model(job, job.model.path) if job.model.path else None
                 points = self._load(saved)
+                excluded = open_excluded(job, points, self.history.folder.location)
             with points:  # The cache is freed before the export, which needs the memory.
                 points.check_workers(folder.location)
                 with journal.stage("fit"):
                     model = self._adopt(saved, points) if saved else self._fit(points)
                     export_model(model, folder.of("centers.parquet"))
                 with journal.stage("label"):
-                    found = self._label(model, points, labels)
+                    found = results.label(job, model, points, excluded, labels)
                 with journal.stage("evaluate"):
                     self._evaluate(model, points, found)
                 if job.output.report:
                     scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
                 self.reads = reads_of(points)
             journal.notice(describe_reads(self.reads))
+            exportable = results.for_export(job, points)
             if exported:
                 layout = job.output.model_dump(include={"partition_by_cluster", "escape_formulas"})
                 with journal.stage("export"):
-                    kmeans_dask.export_labels(labels, folder.of(exported), data=points, **layout)
+                    kmeans_dask.export_labels(
+                        labels, folder.of(exported), data=exportable, **layout
+                    )
             if job.exports_sample:
                 with journal.stage("sample"):
-                    kmeans_dask.export_sample(labels, folder.of("sample.parquet"), points)
+                    kmeans_dask.export_sample(labels, folder.of("sample.parquet"), exportable)
+            if job.curate.export:
+                with journal.stage("kept"):
+                    results.export_kept(
+                        job, self.manifest, points, labels, folder.of("kept.parquet")
+                    )
         if job.output.report:
             with journal.stage("report"):
                 maps = kmeans_dask.label_maps(labels) if points.source.is_raster else None
@@ -220,7 +230,8 @@ class Attempt:
         if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
             journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
         if job.output.exported_name or job.input.id_column:
-            kmeans_dask.check_export(points, job.output.exported_name)
+            kmeans_dask.check_export(results.for_export(job, points), job.output.exported_name)
+        results.priority_of(job, points)
         if job.output.export in ("csv", "parquet") and not points.dataset.ids:
             journal.notice("The export's ids count rows from 0. For others, set input.id_column.")
         return points
@@ -255,24 +266,10 @@ class Attempt:
         model.save(self.folder.of("model.zarr"))
         return model
 
-    def _label(self, model: Any, points: Points, labels: str) -> dict[str, Any]:
-        """Write the labels to the path `labels`, and return the metrics from the same scan."""
-        job, duplicates, sample = self.job, self.job.curate.duplicates, self.job.curate.sample
-        return kmeans_dask.assess(
-            model,
-            points,
-            labels,
-            distances=bool(job.output.exported_name) or job.exports_sample,
-            n_nearest=job.output.n_nearest,
-            duplicates_within=duplicates.threshold if duplicates else None,
-            n_sampled=sample.n_rows if sample else None,
-            random_state=job.seed,
-        ).metrics
-
     def _evaluate(self, model: Any, points: Points, found: dict[str, Any]) -> None:
         """Apply the job's checks, and write metrics.json and the table of clusters.
 
-        `found` holds the metrics that `_label` returned. A failed check is recorded, and not
+        `found` holds the metrics that `results.label` returned. A failed check is recorded, and not
         raised.
         """
         job, comparison = self.job, self.comparison

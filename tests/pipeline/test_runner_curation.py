@@ -9,6 +9,7 @@ import pytest
 import xarray as xr
 
 from kmeans_dask import KernelKMeans, find_duplicates, load_model
+from kmeans_dask.io.exports import kept
 from processes import Cluster
 from support import blobs, refusal, run, store, write_job
 
@@ -38,7 +39,11 @@ def test_the_labels_and_the_export_hold_every_result(tmp_path):
     sampled = table[table["sampled"]]
     assert sampled["label"].value_counts().tolist() == [20] * 6
     assert (sampled["duplicate_of"] == -1).all()
-    assert done.read("metrics.json")["curation"] == {"n_duplicates": 499, "n_sampled": 120}
+    assert done.read("metrics.json")["curation"] == {
+        "n_duplicates": 499,
+        "n_kept": 1501,
+        "n_sampled": 120,
+    }
     assert not list(done.folder.glob(".*"))
     with Cluster(tmp_path) as cluster:
         on_cluster = f"compute.scheduler={json.dumps(cluster.address)}"
@@ -78,6 +83,7 @@ def test_an_export_with_ids_gives_the_row_numbers_that_duplicates_name(tmp_path)
         [0, 1, -1],
         [3, 2, 0],
     ]
+    assert table["duplicate_of_id"].fillna(-1).tolist() == [-1, -1, 7]
     assert "Duplicates: 1." in (done.folder / "run.log").read_text()
 
 
@@ -90,3 +96,107 @@ def test_a_dry_run_refuses_what_a_saved_model_cannot_give(setting, reason, tmp_p
     data = store(tmp_path / "x.zarr", ROWS[4:300])
     job = write_job(tmp_path, data, None, model={"path": "model.zarr"})
     assert reason in refusal("run", job, "--set", setting, "--dry-run", code=2)
+
+
+def corpus(n, seed=0):
+    """Documents whose last quarter copies the first."""
+    rng = np.random.default_rng(seed)
+    vectors = np.eye(20)[rng.integers(6, size=n)] * 9 + rng.normal(size=(n, 20))
+    vectors[-n // 4 :] = vectors[: n // 4] + 1e-4
+    return pd.DataFrame(
+        {
+            "title": [f"=<script>{i}</script>" for i in range(n)],
+            "doc": [f"{seed}-{i}" for i in range(n)],
+            "embedding": list(vectors.astype("f4")),
+            "quality": rng.permutation(n),
+            "seen": pd.Timestamp("2026-01-01", tz="UTC"),
+        }
+    )
+
+
+def test_a_job_keeps_the_best_copy_leaves_out_a_test_set_and_writes_the_rest(tmp_path, monkeypatch):
+    table = corpus(1200)
+    (tmp_path / "shards").mkdir()
+    table[:700].to_parquet(tmp_path / "shards/a.parquet", row_group_size=300, index=False)
+    table[700:].assign(new=1.5).to_parquet(tmp_path / "shards/b.parquet", index=False)
+    table[280:320][["embedding"]].set_axis(["vector"], axis=1).to_parquet(tmp_path / "test.parquet")
+    curate = CURATE | {"exclude": {"near": "test.parquet", "threshold": 0.01}, "export": True}
+    curate["duplicates"] = {"threshold": 0.01, "keep": {"min": "quality"}, "n_probe": 2}
+    output = {"export": "parquet", "examples": ["title"], "report": True}
+    given = {"id_column": "doc", "columns": ["embedding"]}
+    job = write_job(tmp_path, "shards", 6, input=given, curate=curate, output=output)
+    done = run(job)
+    labels, quality = pd.read_parquet(done.folder / "labels.parquet"), table["quality"].to_numpy()
+    first_wins, pairs = quality[:300] < quality[900:], np.c_[0:300, 900:1200]
+    winners, losers = np.where(first_wins[:, None], pairs, pairs[:, ::-1]).T
+    assert labels["duplicate_of_id"].dropna().to_dict() == dict(
+        zip(losers, table["doc"][winners], strict=True)
+    )
+    assert np.flatnonzero(labels["excluded"]).tolist() == [*range(280, 320), *range(1180, 1200)]
+    assert not {"title", "quality", "seen"} & set(labels)
+    is_kept = (labels["duplicate_of"] < 0) & ~labels["excluded"]
+    assert is_kept[labels["sampled"]].all()
+    expected = table.assign(new=np.where(table.index < 700, np.nan, 1.5))[is_kept]
+    written = pd.read_parquet(done.folder / "kept.parquet")
+    pd.testing.assert_frame_equal(written, expected.reset_index(drop=True), check_dtype=False)
+
+    [row, *_] = done.read("metrics.json")["clusters"][0]["nearest_rows"]
+    described = pd.read_csv(done.folder / "clusters.csv").loc[0]
+    assert [described["example_1_id"], described["example_1_title"]] == [
+        f"0-{row}",
+        f"'{table['title'][row]}",
+    ]
+    page = (done.folder / "report.html").read_text()
+    assert f"&lt;script&gt;{row}&lt;" in page and "=<script>" not in page
+    assert "0.01 (this run)" in page and "<dt>Excluded<dd>60" in page
+
+    monkeypatch.setattr(kept, "_PART_VALUES", 5000)
+    with Cluster(tmp_path) as cluster:
+        compute = f"compute.scheduler={json.dumps(cluster.address)}"
+        other = run(job, "--set", "name=other", "--set", compute, "--set", "input.chunk_rows=77")
+    pd.testing.assert_frame_equal(pd.read_parquet(other.folder / "labels.parquet"), labels)
+    assert other.read("metrics.json") == done.read("metrics.json")
+    assert len(list((other.folder / "kept.parquet").iterdir())) > 1
+    pd.testing.assert_frame_equal(pd.read_parquet(other.folder / "kept.parquet"), written)
+    assert run(job).status == "skipped"
+    table[:3][["embedding"]].to_parquet(tmp_path / "test.parquet")
+    assert run(job).read("metrics.json")["curation"]["n_excluded"] == 6
+
+
+def test_the_kept_rows_of_a_text_table_and_of_an_array(tmp_path):
+    (tmp_path / "t.csv").write_text("zip,x,note\n01,1.5,a\n02,1.5,b\n03,9.25,c\n")
+    curate = {"duplicates": {"threshold": 0}, "export": True}
+    done = run(write_job(tmp_path, "t.csv", input={"columns": ["x"]}, curate=curate))
+    assert pd.read_parquet(done.folder / "kept.parquet").values.tolist() == [
+        ["01", 1.5, "a"],
+        ["03", 9.25, "c"],
+    ]
+    np.save(tmp_path / "x.npy", [[1.0, 2], [1, 2], [5, 5]])
+    found = pd.read_parquet(
+        run(write_job(tmp_path, "x.npy", name="b", curate=curate)).folder / "kept.parquet"
+    )
+    assert (found["id"].tolist(), np.stack(found["features"]).tolist()) == (
+        [0, 2],
+        [[1, 2], [5, 5]],
+    )
+    np.save(tmp_path / "y.npy", [[1.0]])
+    job = write_job(tmp_path, "x.npy", curate={"exclude": {"near": "y.npy", "threshold": 0}})
+    assert "y.npy has 1 features" in refusal("run", job, code=3)
+
+
+@pytest.mark.parametrize("name", ["a", "z"])
+def test_a_new_shard_leaves_most_of_the_sample_in_place(tmp_path, name):
+    (tmp_path / "shards").mkdir()
+    corpus(8000).to_parquet(tmp_path / "shards/m.parquet")
+    given = {"id_column": "doc", "columns": ["embedding"]}
+    curate = CURATE | {"sample": {"n_rows": 1000, "export": True}}
+    job = write_job(tmp_path, "shards", 6, input=given, curate=curate)
+    first = run(job).folder
+    corpus(400, seed=1).to_parquet(tmp_path / f"shards/{name}.parquet")
+    later = write_job(
+        tmp_path, "shards", None, "later", input=given, curate=curate, model={"path": str(first)}
+    )
+    before, after = (
+        pd.read_parquet(f / "sample.parquet")["doc"] for f in (first, run(later).folder)
+    )
+    assert 0.9 <= before.isin(after).mean() < 1

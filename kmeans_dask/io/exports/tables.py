@@ -6,7 +6,7 @@ import re
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from kmeans_dask.defaults import FORMULA, export_for
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import file_sizes, make_folder
-from kmeans_dask.io.columns import Column, cell_blocks
+from kmeans_dask.io.columns import Column, cell_blocks, cells_at
 from kmeans_dask.io.dataset import most_chunk_rows
 from kmeans_dask.io.exports import Export, new_export, with_all_chunks
 from kmeans_dask.io.exports.ids import cast_for_export, check_ids, exported_type
@@ -47,7 +47,7 @@ _PROCESS_BYTES, _TASK_BYTES = 350 * 2**20, 3 * _GATHERED_BYTES
 #: The arrays of labels.zarr that are exported as null for a skipped row.
 _OF_LABELLED_ROWS = ("distance", "nearest", "nearest_distance")
 #: The other arrays of labels.zarr that become columns, if the group has them.
-_OTHERS = ("duplicate_of", "sampled")
+_OTHERS = ("duplicate_of", "excluded", "sampled")
 #: Text that begins with a sign, but is a plain number and so not a formula.
 _NUMBER = r"^[-+]?\d+(\.\d+)?$"
 #: Bytes that are copied at once when CSV parts are joined, so that remote parts take few requests.
@@ -106,7 +106,7 @@ class _LabelTable:
         }
         # `duplicate_of` holds row numbers, so a table with ids needs the column `row` too.
         self._numbers_rows = export.ids is not None and "duplicate_of" in names
-        taken = {"", *self._results, *["row"] * self._numbers_rows}
+        taken = {"", *self._results, *["row", "duplicate_of_id"] * self._numbers_rows}
         ids = export.ids
         self._id_name = "id" if ids is None or ids.name.lower() in taken else ids.name
         self._copied: dict[str, Column] = {self._id_name: ids} if ids else {}
@@ -141,15 +141,43 @@ class _LabelTable:
         if self._features:
             [[step, *_]] = self._features.block_sizes(most_chunk_rows(self._features.n_features))
         read_features = self._features.reader() if self._features else None
+        originals = self._ids_of_originals(rows) if self._numbers_rows else None
         for here, copied in cell_blocks(list(self._copied.values()), rows, step):
             numbers = np.arange(here.start * width, here.stop * width)
             columns = {self._id_name: numbers} | self._results_of(here)
-            columns |= {"row": numbers} if self._numbers_rows else {}
+            if originals:
+                columns |= {"row": numbers, "duplicate_of_id": originals(here)}
             for (name, kind), cells in zip(self._types.items(), copied, strict=True):
                 columns[name] = cells if kind is None else cast_for_export(cells, kind)
             block = pa.table(columns)
             self._task.advance(len(block))
             yield self._sampled(block, read_features((here,))) if read_features else block
+
+    def _ids_of_originals(self, rows: slice) -> Callable[[slice], Any]:
+        """Return a function that gives `duplicate_of_id` for consecutive ranges within `rows`.
+
+        Originals lie anywhere, so each look-up may read all the ids. It therefore covers as many
+        rows as `_GATHERED_BYTES` of ids allow.
+        """
+        column, kind = self._copied[self._id_name], self._types[self._id_name]
+        width, stored = math.prod(self.shape[1:]), self._results["duplicate_of"]
+        first_ids = cells_at(column, np.arange(min(_BLOCK_VALUES // 256, math.prod(self.shape))))
+        n_lines = int(_GATHERED_BYTES / (width * (first_ids.nbytes / len(first_ids) + 32)))
+        held: Any = slice(0, 0), None
+
+        def ids_at(here: slice) -> Any:
+            nonlocal held
+            if here.stop > held[0].stop:
+                ahead = slice(here.start, max(min(here.start + n_lines, rows.stop), here.stop))
+                numbers = stored.read((ahead, *(slice(0, n) for n in self.shape[1:]))).ravel()
+                ids = cells_at(column, np.maximum(numbers, 0))
+                held = ahead, ids.take(pa.array(np.arange(len(ids)), mask=numbers < 0))
+            ids = held[1][
+                (here.start - held[0].start) * width : (here.stop - held[0].start) * width
+            ]
+            return ids if kind is None else cast_for_export(ids, kind)
+
+        return ids_at
 
     def write_file(self, blocks: Iterator[Any], location: str, header: bool = True) -> Counter[str]:
         """Write Arrow tables as one file. Return how many cells were escaped, by column.
@@ -160,7 +188,7 @@ class _LabelTable:
         with new_table_file(location) as path:
             if self.ending == "csv":
                 return write_csv(blocks, path, self._escapes_formulas, header)
-            _write_parquet(blocks, path)
+            write_parquet(blocks, path)
             return Counter()
 
     def _sampled(self, block: Any, features: Array) -> Any:
@@ -172,13 +200,8 @@ class _LabelTable:
         """
         assert self._features
         is_sampled = block["sampled"].to_numpy()
-        values = features[is_sampled]
-        values = values.astype(np.result_type(values, np.float32))  # Few readers know float16.
         block = block.filter(is_sampled).drop_columns("sampled")
-        columns = {"features": pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])}
-        if names := self._features.feature_names:
-            columns = {name: pa.array(values[:, j]) for j, name in enumerate(names)}
-        for name, cells in columns.items():
+        for name, cells in feature_columns(self._features, features[is_sampled]).items():
             if name not in self._carried_names:
                 block = block.append_column(
                     f"input_{name}" if name in block.column_names else name, cells
@@ -201,6 +224,14 @@ class _LabelTable:
         return found
 
 
+def feature_columns(source: Source, rows: Array) -> dict[str, Any]:
+    """Return rows of a source as Arrow arrays by name. Features without names are one column."""
+    rows = rows.astype(np.result_type(rows, np.float32), copy=False)  # Few readers know float16.
+    if source.feature_names:
+        return {name: pa.array(rows[:, j]) for j, name in enumerate(source.feature_names)}
+    return {"features": pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])}
+
+
 def _check_shapes(export: Export, shape: tuple[int, ...]) -> None:
     """Raise unless the ids and each carried column have one value for each row."""
     for column in filter(None, (export.ids, *export.carried)):
@@ -212,7 +243,7 @@ def _check_shapes(export: Export, shape: tuple[int, ...]) -> None:
 
 
 @functools.cache
-def _task_slots(limit: int) -> threading.Semaphore:
+def task_slots(limit: int) -> threading.Semaphore:
     """Return this process's semaphore, which admits as many tasks as fit in `limit` bytes."""
     return threading.Semaphore(max(1, (limit - _PROCESS_BYTES) // _TASK_BYTES))
 
@@ -227,7 +258,7 @@ def _write_csv_part(table: _LabelTable, scratch: str, rows: slice) -> tuple[str,
     Return the part's location, and how many cells were escaped as formulas, by column.
     """
     part = f"{scratch}/{rows.start}.part"
-    with _task_slots(process_limit()):
+    with task_slots(process_limit()):
         return part, table.write_file(table.blocks(rows), part, header=rows.start == 0)
 
 
@@ -240,7 +271,7 @@ def _write_by_cluster(table: _LabelTable, target: str, rows: slice) -> tuple[int
     digits = len(str(math.prod(table.shape)))
     first_row = rows.start * math.prod(table.shape[1:])
     n_files, escaped = 0, Counter[str]()
-    with _task_slots(process_limit()):
+    with task_slots(process_limit()):
         for held in _gathered(table.blocks(rows)):
             name = f"part-{first_row:0{digits}}.{table.ending}"
             labels = [block["label"].to_numpy() for block in held]
@@ -282,7 +313,7 @@ def _rows_of(label: int, blocks: list[Any], labels: list[Array]) -> Iterator[Any
             pieces, fraction = [], 0.0
 
 
-def _write_parquet(blocks: Iterator[Any], path: str) -> None:
+def write_parquet(blocks: Iterator[Any], path: str) -> None:
     first = next(blocks)
     # Ids and distances hardly repeat, and trying a dictionary for them doubles their time.
     repeating = [name for name in first.column_names[1:] if "distance" not in name]

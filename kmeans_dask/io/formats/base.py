@@ -77,6 +77,8 @@ class Format:
     coded: Callable[[Any, tuple[str, ...]], tuple[Any, dict[str, Column]]] = lambda X, _: (X, {})
     #: Returns a table's text columns that suit `one_hot`, with their numbers of values.
     likely_categories: Callable[[Any, ReadOptions], dict[str, int]] = lambda data, options: {}
+    #: Returns the names of all of a table's columns.
+    column_names: Callable[[Any, ReadOptions], list[str]] = lambda data, options: []
     #: The endings of files that cannot hold rows of this format, and often lie beside its files.
     side_endings: tuple[str, ...] = ()
     #: Returns the files beside a data file that change its values, by their full paths.

@@ -40,6 +40,16 @@ def _text_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
     return next((likely_categories(file) for file in files if file.first_rows), {})
 
 
+def _text_names(data: Manifest, options: ReadOptions) -> list[str]:
+    from kmeans_dask.io.tables.conversion import text_files
+
+    return next((file.names for file in text_files(data, options) if file.first_rows), [])
+
+
+def _parquet_names(data: Manifest, options: ReadOptions) -> list[str]:
+    return [name for sample in parquet_files(data, options).samples() for name in sample.names]
+
+
 def _count_chosen(data: Manifest, trust_marks: bool) -> Manifest:
     if data.condition is None:
         return data
@@ -125,6 +135,7 @@ TEXT = Format(
     is_table=True,
     has_shards=True,
     likely_categories=_text_categories,
+    column_names=_text_names,
 )
 
 
@@ -137,6 +148,7 @@ PARQUET = Format(
     is_table=True,
     has_shards=True,
     likely_categories=_parquet_categories,
+    column_names=_parquet_names,
     open_columns=parquet_files,
     count_chosen=_count_chosen,
 )
@@ -153,6 +165,7 @@ ARROW = Format(
     is_table=True,
     has_shards=True,
     likely_categories=_parquet_categories,
+    column_names=_parquet_names,
     side_endings=(".json",),  # Hugging Face's datasets keeps its state in these.
 )
 JSONL = replace(

@@ -7,7 +7,7 @@ page at a time, so a large row group never has to fit in memory.
 import bisect
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,6 +191,10 @@ class ParquetFiles(ColumnLookup):
     def column(self, name: str) -> Column:
         return _ParquetColumn(self, name)
 
+    def carried(self, name: str) -> Column:
+        having = [sample for sample in self.samples() if clean(name) in sample.names]
+        return _ParquetColumn(self, name, having)
+
     def locate(self, row: int) -> str:
         """Return the file that holds a row of the table and the row's number there, as text."""
         number = bisect.bisect_right(self._starts, row) - 1
@@ -305,7 +309,7 @@ def _stored_batches(
 
     def column(batch: Any, name: str) -> Any:
         if name not in stored_names:
-            return pa.repeat(pa.scalar(constants[name], types[name]), len(batch))
+            return pa.repeat(pa.scalar(constants.get(name), types.get(name)), len(batch))
         return _as_type(batch[stored_names[name]], types[name], name)
 
     group, n_rows = parquet.metadata.row_group(number), 0
@@ -452,12 +456,13 @@ class ParquetSample(TableSample):
 class _ParquetColumn(Column):
     """One column of Parquet files, such as the ids, in a type that fits the values of all files."""
 
-    def __init__(self, table: ParquetFiles, name: str) -> None:
+    def __init__(self, table: ParquetFiles, name: str, having: Sequence[Any] = ()) -> None:
+        """Open the column. If `having` lists samples of files, other files may lack it."""
         self.name, self.origin, self.shape = clean(name), table.origin, (table.n_rows,)
         self.former_type = table.former_type
         self._table = table
         self._type = pa.null()
-        for sample in table.samples():
+        for sample in having or table.samples():
             kind = sample.stored_types[sample.position_of(name)]
             kind = plain_type(kind) if pa.types.is_dictionary(kind) else kind
             try:

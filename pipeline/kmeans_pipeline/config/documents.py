@@ -32,7 +32,17 @@ _MAX_BYTES, _MAX_DEPTH = 2**20, 12
 _VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
 #: Keys that list a table's column names or cells. Such text may look like a URL with a secret, but
 #: is never opened as one.
-_TABLE_TEXT_KEYS = {"columns", "null_values", "log", "one_hot", "column_weights", "carry", "where"}
+_TABLE_TEXT_KEYS = {
+    "columns",
+    "null_values",
+    "log",
+    "one_hot",
+    "column_weights",
+    "carry",
+    "where",
+    "examples",
+    "keep",
+}
 #: The YAML tags of scalars that become numbers, booleans or None, and of those that stay text.
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _TEXT_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "value", "merge")}

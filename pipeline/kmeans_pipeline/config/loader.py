@@ -25,12 +25,13 @@ from kmeans_pipeline.config.schema import Checked, Job
 from kmeans_pipeline.errors import JobError
 
 #: The keys that can hold a path. Each has a test that tells a path from a column name or a keyword.
-_PATH_KEYS: dict[tuple[str, str], Callable[[str], bool]] = {
+_PATH_KEYS: dict[tuple[str, ...], Callable[[str], bool]] = {
     ("input", "path"): bool,
     ("output", "path"): bool,
     ("output", "metrics_file"): bool,
     ("model", "path"): bool,
     ("model", "previous"): lambda text: text not in ("latest", "none"),
+    ("curate", "exclude", "near"): bool,
     ("input", "weights"): is_path,
     ("evaluate", "reference"): is_path,
     ("compute", "spill"): lambda text: text not in ("auto", "none"),
@@ -79,7 +80,9 @@ def load_job(
     document.origins[()] = first_file
     job = _validate(document)
     for key, holds_a_path in _PATH_KEYS.items():
-        value = getattr(getattr(job, key[0]), key[1])
+        value: Any = job
+        for name in key:
+            value = getattr(value, name, None)
         if isinstance(value, list):
             document.put(key, [_absolute_path(text, key, document) for text in value])
         elif value and holds_a_path(value):

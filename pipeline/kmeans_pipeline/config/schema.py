@@ -281,18 +281,45 @@ class ModelSection(Section):
         return self
 
 
+class KeepSection(Section):
+    """The job's `curate.duplicates.keep`: which of several near rows is kept."""
+
+    max: Text | None = None
+    """A column of numbers or times. The row with its highest value is kept."""
+    min: Text | None = None
+    """A column of numbers or times. The row with its lowest value is kept."""
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if bool(self.max) == bool(self.min):
+            raise ValueError("keep needs one of max and min, such as {max: quality}")
+        return self
+
+
 class DuplicatesSection(Section):
     """The job's `curate.duplicates`: how close two rows must be to count as duplicates."""
 
     threshold: Annotated[float, Field(ge=0)]
-    """A row is a duplicate of the first earlier row in its cluster within this distance."""
+    """The largest distance between duplicates. Without `keep`, the earliest row is kept."""
+    keep: KeepSection | None = None
+    n_probe: Count = 1
+    """How many clusters' rows each row is compared with: its own, and then the nearest others."""
+
+
+class ExcludeSection(Section):
+    """The job's `curate.exclude`: other rows, such as a test set, that no kept row may be near."""
+
+    near: Text
+    """The path or URL of the other rows, which have the input's features."""
+    threshold: Annotated[float, Field(ge=0)]
+    """A row within this distance of any of them is marked `excluded`."""
 
 
 class SampleSection(Section):
     """The job's `curate.sample`: a sample of rows that is spread evenly over the clusters."""
 
     n_rows: Count
-    """The number of rows to draw evenly over the clusters. Duplicates found are not drawn."""
+    """The number of rows to draw evenly over the clusters. Removed rows are not drawn."""
     export: bool = False
     """Whether to write the sampled rows and their features to sample.parquet. It adds one scan."""
 
@@ -304,6 +331,20 @@ class CurateSection(Section):
     """Find duplicate rows, and add the column `duplicate_of` to the labels and the export."""
     sample: SampleSection | None = None
     """Draw a sample, and add the column `sampled` to the labels and the export."""
+    exclude: ExcludeSection | None = None
+    export: bool = False
+    """Whether to write kept.parquet: the input's rows, less duplicates and excluded rows."""
+
+    @property
+    def searches(self) -> list[str]:
+        """The keys that are set and that search for near rows, such as "curate.exclude"."""
+        return [f"curate.{key}" for key in ("duplicates", "exclude") if getattr(self, key)]
+
+    @model_validator(mode="after")
+    def _check_export(self) -> Self:
+        if self.export and not self.searches:
+            raise ValueError("curate.export needs curate.duplicates or curate.exclude. Add one")
+        return self
 
 
 class CheckLimits(Section):
@@ -347,6 +388,8 @@ class OutputSection(Section):
     """Also write labels as `geotiff`, `netcdf`, or a `parquet` or `csv` of id, label, distance."""
     carry: list[Text] = []
     """The input's columns or arrays to copy into the exported table."""
+    examples: Annotated[list[Text], Field(max_length=10)] = []
+    """Columns to show for each cluster's typical rows, in the report and in clusters.csv."""
     partition_by_cluster: bool = False
     """Whether to export the table as a folder with one subfolder, `label=N`, for each cluster."""
     escape_formulas: bool = True
@@ -539,8 +582,8 @@ class Job(Section):
             raise ValueError(f"a kernel sets the distance itself. Remove metric: {model.metric}")
         if kernel and model.algorithm != "lloyd":
             raise ValueError(f"a kernel does not work with {model.algorithm}. Use algorithm: lloyd")
-        if kernel and self.curate.duplicates:
-            raise ValueError("a kernel makes distinct rows look alike. Remove curate.duplicates")
+        for key in self.curate.searches if kernel else ():
+            raise ValueError(f"a kernel makes distinct rows look alike. Remove {key}")
         if model.algorithm == "balanced" and self.input.weights:
             raise ValueError("balanced counts rows, and not their weights. Remove input.weights")
         return self

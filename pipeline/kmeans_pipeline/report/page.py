@@ -102,16 +102,23 @@ def update_headline(run: StoredRun, may_create: bool = False) -> None:
 
 
 def cluster_table(metrics: dict[str, Any]) -> str:
-    """Return the text of clusters.csv: each cluster's name, size and mean in every column."""
+    """Return the text of clusters.csv: each cluster's name, size, means and any example rows."""
 
     def escape_formula(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and re.search(FORMULA, cell) else cell
 
     columns = [column["name"] for column in metrics.get("columns", ())]
-    lines = [["label", "name", "rows", "share", *columns]]
+    shown = [e for c in metrics["clusters"] for e in c.get("examples", ())][:1]
+    n_shown = max(len(cluster.get("examples", ())) for cluster in metrics["clusters"])
+    names = [f"example_{i + 1}_{name}" for i in range(n_shown) for name in ("id", *shown[0])]
+    lines = [["label", "name", "rows", "share", *columns, *names]]
     for cluster in metrics["clusters"]:
         figures = [cluster["size"], cluster["share"], *(cluster.get("mean") or [""] * len(columns))]
-        lines.append([cluster["cluster"], cluster.get("name", ""), *figures])
+        ids = cluster.get("nearest_ids", cluster["nearest_rows"])
+        rows = zip(ids, cluster.get("examples", ()), strict=False)
+        cells = [cell for row_id, example in rows for cell in (row_id, *example.values())]
+        cells += [""] * (len(names) - len(cells))
+        lines.append([cluster["cluster"], cluster.get("name", ""), *figures, *cells])
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(escape_formula, line) for line in lines)
     return text.getvalue()
@@ -206,7 +213,8 @@ def _clusters_that_fit(largest_first: list[dict[str, Any]], n_columns: int) -> l
     `n_columns` is the number of input columns in the report's table, whose size is limited.
     """
     largest = largest_first[:_MAX_ROWS]
-    sizes = [_ROW_BYTES + n_columns * _CELL_BYTES + 2 * len(c.get("name", "")) for c in largest]
+    texts = (str([c.get(key, "") for key in ("name", "nearest_ids", "examples")]) for c in largest)
+    sizes = [_ROW_BYTES + n_columns * _CELL_BYTES + 2 * len(text) for text in texts]
     count = int(np.searchsorted(np.cumsum(sizes), _MAX_TABLE_BYTES))
     return sorted(largest[: max(count, 1)], key=lambda cluster: cluster["cluster"])
 

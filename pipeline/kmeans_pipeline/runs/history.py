@@ -47,7 +47,7 @@ _LISTED = ("status", "started", "finished", "n_rows", "n_clusters", "n_iter", "i
 _TIME_FORMAT = "%Y%m%dT%H%M%SZ"
 #: The names of what a run writes besides its manifest, and of temporary files left by a kill.
 _RUN_FILE = re.compile(
-    r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|clusters\.csv|(centers|sample)\.parquet"
+    r"\.?(job\.yaml|metrics\.json|report\.html|run\.log|clusters\.csv|(centers|kept|sample)\.parquet"
     rf"|labels\.(zarr|{'|'.join(EXPORTS.values())})|(model|previous)\.zarr|manifest\.json(?=\.))"
     r"(\.[0-9a-f]{8}\.partial(\.old)?|\.kmeans-dask)?"
 )

@@ -89,10 +89,9 @@ def labelling_model(job: Job, location: str) -> Any:
             f"output.n_nearest is {job.output.n_nearest}, but {location} has only {k} clusters. "
             "Lower it."
         )
-    if job.curate.duplicates and isinstance(model, kmeans_dask.KernelKMeans):
+    for key in job.curate.searches if isinstance(model, kmeans_dask.KernelKMeans) else ():
         raise JobError(
-            f"{location} has a kernel, which brings distinct rows together. "
-            "Remove curate.duplicates."
+            f"{location} has a kernel, which brings distinct rows together. Remove {key}."
         )
     compares_centres = {"drift", "share_drift", "changed_share"} & set(job.evaluate.checks)
     if job.output.incremental and compares_centres and getattr(model, "metric", 0) == "manhattan":

@@ -6,8 +6,10 @@ from typing import Any
 import kmeans_dask
 from kmeans_dask import Listener
 from kmeans_dask.defaults import DIALECT
+from kmeans_dask.errors import AbsentColumnError, DataError
 from kmeans_dask.io.formats import condition_of, manifest_of
 from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.runs import find_model
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
@@ -33,13 +35,21 @@ def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
     models += [job.model.previous] if job.model.previous not in ("latest", "none") else []
     # Listed files count whole. So a skip need not load a model to learn which columns it reads.
     companions = {"weights": job.input.weights, "reference": job.evaluate.reference}
-    return kmeans_dask.fingerprint_input(
+    content = job.input.fingerprint == "content"
+    digest = kmeans_dask.fingerprint_input(
         manifest,
-        content=job.input.fingerprint == "content",
+        content=content,
         others=[find_model(model) for model in models],
         listener=listener,
         **(companions if manifest.files else _settings(job, manifest)),
     )
+    if not job.curate.exclude:
+        return digest
+    theirs = manifest_of(job.curate.exclude.near)
+    own = (
+        theirs.digest(content) if theirs.files else kmeans_dask.fingerprint_files([theirs], content)
+    )
+    return kmeans_dask.fingerprint_files([], content, [digest, own])
 
 
 def open_input(
@@ -51,16 +61,54 @@ def open_input(
     copy of a text table.
     """
     manifest = manifest or list_input(job)
-    points = kmeans_dask.open_points(
-        manifest, listener=listener, **_settings(job, manifest), **options
-    )
-    if job.curate.duplicates:
-        points.source.require_dense("curate.duplicates")
-    if job.exports_sample:
-        points.source.require_dense("curate.sample.export")
-        if len(points.shape) > 1:
-            raise JobError("curate.sample.export needs dense rows, and no raster. Leave it out.")
+    settings = _settings(job, manifest)
+    settings["carry"] = [*table_columns(job, manifest), *settings["carry"]]
+    points = kmeans_dask.open_points(manifest, listener=listener, **settings, **options)
+    for key in job.curate.searches:
+        points.source.require_dense(key)
+    for key, is_set in (
+        ("curate.sample.export", job.exports_sample),
+        ("curate.export", job.curate.export),
+    ):
+        if is_set:
+            points.source.require_dense(key)
+            if len(points.shape) > 1:
+                raise JobError(f"{key} needs dense rows, and no raster. Leave it out.")
     return points
+
+
+def table_columns(job: Job, manifest: Manifest) -> list[str]:
+    """Return the names of all of a table's columns, if the job's kept.parquet needs them."""
+    if not job.curate.export:
+        return []
+    given = job.input.model_dump(include={*DIALECT, "null_values"}, exclude_none=True)
+    names = kmeans_dask.format_of(manifest).column_names(manifest, ReadOptions.of(**given))
+    return [*dict.fromkeys(filter(None, names))]
+
+
+def open_excluded(job: Job, points: "kmeans_dask.Points", convert_in: str) -> Any:
+    """Open the rows of `curate.exclude` with the features of the job's `points`, or return None."""
+    if not job.curate.exclude:
+        return None
+    near, dataset = job.curate.exclude.near, points.dataset
+    options: dict[str, Any] = {"missing": job.input.missing, "keep_gaps": dataset.keep_gaps}
+    options |= {"categories": [*dataset.categories], "nodata": dataset.markers.nodata}
+    options |= {"listener": points.listener, "convert_in": convert_in, "positional": True}
+    if is_a_table := kmeans_dask.format_of(near).is_table:
+        options["null_values"] = dataset.markers.null_values
+    columns = points.feature_names or (job.input.columns if is_a_table else None)
+    try:
+        theirs = kmeans_dask.open_points(near, columns=columns, **options)
+    except AbsentColumnError:
+        if points.feature_names:
+            raise
+        theirs = kmeans_dask.open_points(near, **options)  # Its vectors have another name.
+    if theirs.n_features != points.n_features:
+        raise DataError(
+            f"curate.exclude.near: {near} has {theirs.n_features} features, but the input has "
+            f"{points.n_features}. Give rows with the input's features."
+        )
+    return theirs
 
 
 def open_new_files(job: Job, manifest: Manifest, model: Any, cache: str, listener: Listener) -> Any:
@@ -98,13 +146,17 @@ def conversion_of(job: Job) -> dict[str, Any]:
 
 def _settings(job: Job, manifest: Manifest) -> dict[str, Any]:
     """Return the arguments with which `open_points` opens the job's input."""
-    given = job.input
+    given, keep = job.input, job.curate.duplicates and job.curate.duplicates.keep
     return given.model_dump(exclude={"path", "where"}) | {
         **_for_the_model(job, kmeans_dask.format_of(manifest).is_table),
         "positional": not given.columns,
         "chunk_rows": None if given.chunk_rows == "auto" else given.chunk_rows,
         "reference": job.evaluate.reference,
-        "carry": job.output.carry,
+        "carry": [
+            *job.output.carry,
+            *job.output.examples,
+            *([keep.max or keep.min] if keep else []),
+        ],
     }
 
 

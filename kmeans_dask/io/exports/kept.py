@@ -1,0 +1,82 @@
+"""Writing the cleaned data: the input's rows, less duplicates and excluded rows, as Parquet."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kmeans_dask.io.atomic import make_folder
+from kmeans_dask.io.columns import cell_blocks
+from kmeans_dask.io.dataset import Dataset, most_chunk_rows
+from kmeans_dask.io.exports import Export, new_export, with_all_chunks
+from kmeans_dask.io.exports.ids import cast_for_export, exported_type
+from kmeans_dask.io.exports.tables import feature_columns, task_slots, write_parquet
+from kmeans_dask.io.filesystems import Location
+from kmeans_dask.io.resources import process_limit, task_slices
+from kmeans_dask.io.source import StoredSource
+from kmeans_dask.io.tables import new_table_file
+from kmeans_dask.io.zarr.writing import RESULTS
+from kmeans_dask.progress import Task
+
+#: The values of the features in one part. That makes files of about 128 MB, as Spark writes them.
+_PART_VALUES = 2**25
+
+
+def write_kept(labels: Location, export: Export, dataset: Dataset, is_typed: bool) -> None:
+    """Write the rows that the group `labels` does not mark, as one file or as a folder of parts.
+
+    The columns are `export.carried`. Unless `is_typed` says that those hold the features with their
+    own types, the features are read from `dataset`.
+    """
+    with new_export(labels, export, is_table=True) as (group, target, task):
+        table, rows = _KeptTable(group, export, dataset, is_typed, task), dataset.rows
+        ranges = task_slices(rows.n_rows, max(1, _PART_VALUES // rows.n_features), rows.task_cuts())
+        paths = [target]
+        if len(ranges) > 1:
+            make_folder(target)
+            digits = len(str(len(ranges)))
+            paths = [f"{target}/part-{i:0{digits}}.parquet" for i in range(len(ranges))]
+        export.run(functools.partial(_write_part, table), zip(ranges, paths, strict=True))
+
+
+class _KeptTable:
+    """The kept rows, read in blocks from the input. It is sent to workers."""
+
+    def __init__(
+        self, group: Any, export: Export, dataset: Dataset, is_typed: bool, task: Task
+    ) -> None:
+        assert isinstance(dataset.rows, StoredSource)
+        names = {"duplicate_of", "excluded"}.intersection(group.attrs.get(RESULTS, "").split())
+        self._marks = [with_all_chunks(group[name]) for name in names]
+        self._rows, self._is_typed, self._task = dataset.rows, is_typed, task
+        self._categories = set(dataset.categories)  #: Their codes would mean nothing to a reader.
+        self._columns = list(export.carried)
+        self._types = [exported_type(column, export.map_on_workers) for column in self._columns]
+
+    def blocks(self, rows: slice) -> Iterator[Any]:
+        is_kept = np.ones(rows.stop - rows.start, bool)
+        for marks in self._marks:
+            values = marks.read((rows,))
+            is_kept &= ~values if values.dtype == bool else values < 0
+        [[step, *_]] = self._rows.block_sizes(most_chunk_rows(self._rows.n_features))
+        read = self._rows.reader()
+        for here, copied in cell_blocks(self._columns, rows, step):
+            columns = {"id": np.arange(here.start, here.stop)} if not self._columns else {}
+            for column, kind, cells in zip(self._columns, self._types, copied, strict=True):
+                columns[column.name] = cells if kind is None else cast_for_export(cells, kind)
+            if not self._is_typed:
+                features = feature_columns(self._rows, read((here,)))
+                columns |= {
+                    name: features[name] for name in features if name not in self._categories
+                }
+            self._task.advance(here.stop - here.start)
+            yield pa.table(columns).filter(
+                is_kept[here.start - rows.start : here.stop - rows.start]
+            )
+
+
+def _write_part(table: _KeptTable, part: tuple[slice, str]) -> None:
+    with task_slots(process_limit()), new_table_file(part[1]) as path:
+        write_parquet(table.blocks(part[0]), path)

@@ -19,7 +19,7 @@ import dask
 import numpy as np
 from dask.task_spec import DataNode, Task
 
-from kmeans_dask.analysis.near_rows import FIELDS, PAIR, Comparer
+from kmeans_dask.analysis.near_rows import FIELDS, PAIR, Comparer, ranks_of, rows_of
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive
 from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Chunk, Reader, Transforms
@@ -149,26 +149,47 @@ class ColumnPriority:
         return self.sign * self.numbers(cells_of(self.column, chunk, workspace))
 
     def numbers(self, cells: Any) -> Array:
-        return as_priorities(cells, f"{self.column.name!r} in {self.column.origin}")
+        column = self.column
+        return as_priorities(cells, f"{column.name!r} in {column.origin}", **column.dialect)
 
 
-def as_priorities(cells: Any, name: str) -> Array:
-    """Return Arrow cells of numbers or times as float64, with NaN for a missing value."""
+def as_priorities(cells: Any, name: str, **dialect: Any) -> Array:
+    """Return Arrow cells of numbers or times in the form that `ranks_of` takes. Missing is NaN."""
     import pyarrow as pa
 
-    from kmeans_dask.io.tables.cells import BadCellError, as_numbers, as_text, is_text, plain
+    from kmeans_dask.io.tables import cells as text
 
-    with contextlib.suppress(BadCellError):
-        return as_numbers(cells).astype(np.float64)
-    cells = as_text(cells, ()) if is_text(plain(cells).type) else plain(cells)
-    for zone in (getattr(cells.type, "tz", None), "UTC"):  # Text may or may not give its offset.
-        with contextlib.suppress(pa.ArrowException):
-            times = cells.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
-            return times.to_numpy(zero_copy_only=False).astype(np.float64)
-    raise DataError(
-        f"{name} must hold numbers or times, to say which duplicate to keep. Correct it, or name "
-        "another column."
-    )
+    notation, cells = text.Dialect(**dialect), text.plain(cells)
+    cells = text.as_text(cells, notation.null_values) if text.is_text(cells.type) else cells
+    try:
+        values = text.as_numbers(cells, notation).astype(np.float64)
+    except text.BadCellError as error:
+        for zone in (None, "UTC") if text.is_text(cells.type) else ():  # Text may give its offset.
+            with contextlib.suppress(pa.ArrowException):
+                cells = cells.cast(pa.timestamp("us", zone))
+                break
+        if not pa.types.is_temporal(cells.type):
+            raise DataError(
+                f"{name} must hold numbers or times, to say which duplicate to keep, but {error}. "
+                "Correct it, or name another column."
+            ) from error
+        cells = cells.cast(f"int{cells.type.bit_width}")
+        values = cells.to_numpy(zero_copy_only=False).astype(np.float64)
+    errors = np.zeros(len(values))
+    if pa.types.is_integer(cells.type) or text.is_text(cells.type):
+        for i in np.flatnonzero((np.abs(values) >= 2**53) & (np.abs(values) < 2**64)).tolist():
+            with contextlib.suppress(ValueError):  # The text is no plain integer.
+                errors[i] = int(cells[i].as_py()) - int(values[i])
+    return values + 1j * errors
+
+
+def _array_priorities(given: Any) -> Callable[[Chunk, Workspace], Array]:
+    import pandas as pd
+
+    if (values := np.ravel(given)).dtype.kind == "c":  # They come from a column of a frame.
+        return functools.partial(_priorities_in, values)
+    cells = in_arrow(pd.Series(values))
+    return functools.partial(_priorities_in, as_priorities(cells, "priority"))
 
 
 def _priorities_in(values: Array, chunk: Chunk, workspace: Workspace) -> Array:
@@ -201,10 +222,7 @@ class Search:
         if isinstance(priority, ColumnPriority):
             shape = priority.column.shape
         elif priority is not None:
-            if (values := np.asarray(priority)).dtype.kind not in "biufmM":
-                raise SettingError("priority must be a column's name, or numbers or times.")
-            values = np.where(values != values, np.nan, values.astype(np.float64))
-            shape, priority = values.shape, functools.partial(_priorities_in, values.ravel())
+            shape, priority = np.shape(priority), _array_priorities(priority)
         if priority and shape not in (points.shape, (points.n_rows,)):
             raise DataError(f"The priority has shape {shape}, and needs a value for each row.")
         threshold, metric = checks.real(name, threshold), model.assigner.metric
@@ -244,10 +262,9 @@ class Search:
         visitors, visited = self._probes(rows, labels, is_measured, workspace)
         owners = np.append(np.arange(len(rows)), visitors)
         records = np.zeros(len(owners), [*FIELDS, ("row", rows.dtype, rows.shape[1:])])
-        if self.priorities:
-            priorities = self.priorities(chunk, workspace)
-            records["rank"].real = np.where(np.isnan(priorities), np.inf, -priorities)[owners]
-        records["rank"].imag, records["group"] = indices[owners], np.append(labels, visited)
+        priorities = self.priorities(chunk, workspace) if self.priorities else np.zeros(len(rows))
+        records["rank"] = ranks_of(priorities, indices)[owners]
+        records["group"] = np.append(labels, visited)
         records["is_member"][: len(rows)], records["is_measured"] = True, is_measured[owners]
         records["row"][: len(rows)], records["row"][len(rows) :] = rows, rows[visitors]
         return records
@@ -290,7 +307,10 @@ class Search:
             count = max(count, n_duplicates) if threshold >= self.threshold else count
             shown = slice(max(start, stop - _PAIRS_EACH), stop)
             pairs = [
-                {"rows": [int(pair["index"]), int(pair["other"].imag)], "distance": float(distance)}
+                {
+                    "rows": [int(pair["index"]), int(rows_of(pair["other"]))],
+                    "distance": float(distance),
+                }
                 for pair, distance in zip(measured[shown], distances[shown], strict=True)
             ]
             steps.append({"threshold": threshold, "n_duplicates": count, "pairs": pairs})
@@ -326,7 +346,7 @@ def _others_of(pairs: Array, indices: Array) -> Array:
     if not len(pairs):
         return np.full(len(indices), -1)
     found = pairs[np.minimum(np.searchsorted(pairs["index"], indices), len(pairs) - 1)]
-    return np.where(found["index"] == indices, found["other"].imag, -1).astype(np.int64)
+    return np.where(found["index"] == indices, rows_of(found["other"]), -1)
 
 
 @dataclass(frozen=True, eq=False)

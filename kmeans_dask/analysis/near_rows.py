@@ -1,8 +1,8 @@
 """Compares the rows of one bucket of a shuffle: with each other, or with another input's rows.
 
 A row's *rank* decides which of two near rows is kept: the lower one. It is a complex number, which
-NumPy orders by its real part first. That part is minus the row's priority, and the imaginary part
-is the row's number.
+NumPy orders by its real part first. That part is minus the row's priority. The imaginary part holds
+what a float lost of a large integer priority, and below that the row's number.
 """
 
 from collections.abc import Iterator
@@ -29,6 +29,22 @@ _BLOCK_ROWS = 1024
 _FEWEST_FOR_GROUPING = 4 * _BLOCK_ROWS
 
 
+#: A rank has room for this many rows. Above them it has 12 bits for the rest of a priority.
+_MOST_ROWS = 2.0**41
+
+
+def ranks_of(priorities: Array, indices: Array) -> Array:
+    """Return the ranks of some rows. A priority is a float, plus `1j` times its rounding error."""
+    ranks, is_missing = np.empty(len(indices), complex), np.isnan(priorities)
+    ranks.real = np.where(is_missing, np.inf, -priorities.real)
+    ranks.imag = np.where(is_missing, 0, -priorities.imag) * _MOST_ROWS + indices
+    return ranks
+
+
+def rows_of(ranks: Array) -> Array:
+    return (ranks.imag % _MOST_ROWS).astype(np.int64)
+
+
 class _Batch(NamedTuple):
     """Rows of some clusters, read from scratch files, that are held in memory together."""
 
@@ -45,7 +61,7 @@ class _Batch(NamedTuple):
     def pairs(self, which: Array, others: Array, costs: Array | None = None) -> Array:
         """Return a `PAIR` for each record in the mask `which`. The others have a value for all."""
         found = np.zeros(np.count_nonzero(which), PAIR)
-        found["index"], found["other"] = self.records["rank"][which].imag, others[which]
+        found["index"], found["other"] = rows_of(self.records["rank"][which]), others[which]
         found["cost"] = np.nan if costs is None else costs[which]
         return found
 

@@ -8,7 +8,6 @@ file. Only the files' indexes reach the client. Rows travel as records of a stru
 import contextlib
 import math
 import uuid
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
@@ -44,6 +44,10 @@ def run_bytes(n_bytes: int, limit: int, threads: int, folder: str) -> int:
     return min(max(min(fitting, enough), _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
 
 
+def _checksum(data: Array) -> int:
+    return config.current_backend().checksum(data)
+
+
 class RunSegment(NamedTuple):
     """The part of one scratch file of a shuffle that holds the rows of one bucket.
 
@@ -66,7 +70,7 @@ class RunSegment(NamedTuple):
         data = b""
         with contextlib.suppress(FileNotFoundError):
             data = fs.cat_file(path, start=self.start * size, end=self.stop * size)
-        if len(data) != self.n_bytes or zlib.crc32(data) != self.checksum:
+        if len(data) != self.n_bytes or _checksum(np.frombuffer(data, np.uint8)) != self.checksum:
             raise DataError(f"The scratch file {self.path} was lost or damaged. Try again.")
         return np.frombuffer(data, self.record)
 
@@ -80,7 +84,7 @@ class RunFile(NamedTuple):
     path: str
     record: Any  #: The NumPy type of a record.
     edges: Array  #: The number of each bucket's first record, and then the number of records.
-    checksums: Array  #: The CRC-32 of each bucket's records.
+    checksums: Array  #: The checksum of each bucket's records.
 
 
 def bucket_segments(bucket: int, runs: list[RunFile]) -> list[RunSegment]:
@@ -93,7 +97,9 @@ def bucket_segments(bucket: int, runs: list[RunFile]) -> list[RunSegment]:
     for run in runs:
         start, stop = run.edges[bucket : bucket + 2].tolist()
         if start < stop:
-            segments.append(RunSegment(run.path, run.record, start, stop, run.checksums[bucket]))
+            segments.append(
+                RunSegment(run.path, run.record, start, stop, int(run.checksums[bucket]))
+            )
     return segments
 
 
@@ -108,10 +114,10 @@ def write_run(records: Array, buckets: Array, n_buckets: int, folder: str) -> Ru
     records = records.take(np.argsort(buckets, kind="stable"))
     edges = np.append(0, np.bincount(buckets, minlength=n_buckets).cumsum())
     data = records.view(np.uint8)
-    checksums = [zlib.crc32(part.data) for part in np.split(data, edges[1:-1] * records.itemsize)]
+    checksums = [_checksum(part) for part in np.split(data, edges[1:-1] * records.itemsize)]
     fs, path = filesystem(location := f"{folder}/{uuid.uuid4().hex}")  # A task may run twice.
     fs.pipe_file(path, data.tobytes() if is_url(location) else data.data)
-    return RunFile(location, records.dtype, edges, np.array(checksums, np.uint32))
+    return RunFile(location, records.dtype, edges, np.array(checksums, np.uint64))
 
 
 def make_scratch(parent: str) -> str:

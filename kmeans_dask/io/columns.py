@@ -14,6 +14,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,8 @@ class Column(ABC):
     shape: tuple[int, ...]
     #: For values that are stored as text: their original SQL type, or "" if it is unknown.
     former_type: str | None = None
+    #: How numbers and missing values are written in its cells, as the arguments of `Dialect`.
+    dialect: Mapping[str, Any] = MappingProxyType({})
 
     @abstractmethod
     def reader(self) -> Callable[[slice], Any]:
@@ -382,8 +385,8 @@ def spellings(*names: str) -> set[str]:
             found |= {name.title(), name.upper()}
         elif _NUMBER.fullmatch(name):
             found |= {repr(float(name)), f"{float(name):.15g}"}
-        elif _TIME.fullmatch(time := (name if len(name) > 10 else f"{name} 00:00:00")):
-            found |= {time, time.replace(" ", "T"), time.replace("+00:00", "+00")}
+        elif _TIME.fullmatch(f"{name} 00:00"):
+            found |= {f"{name}{gap}00:00{end}" for gap in " T" for end in ("", ":00", ":00.000")}
     return found
 
 

@@ -3,6 +3,7 @@
 DuckDB parses and evaluates the condition. It sees only the Arrow arrays that it is given here.
 """
 
+import contextlib
 import datetime
 import functools
 import itertools
@@ -16,11 +17,12 @@ from typing import Any, NamedTuple, Self
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import EmptyInputError, SettingError
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.tables.cells import TIME_TYPES, plain, spelling_in, type_of_text
+from kmeans_dask.io.tables.cells import TIME_TYPES, is_text, plain, spelling_in
 from kmeans_dask.io.tables.database import OFFLINE, SET_UTC, for_duckdb
 
 #: Keywords and macros that read the clock or the session. DuckDB's catalogue does not mark them.
@@ -148,6 +150,29 @@ def _on_bounds(node: _Node) -> str:
     return " AND ".join(sides)
 
 
+def _cast(values: Any, kind: Any) -> Any:
+    """Cast an Arrow array. As text, a date may lack its leading zeros, as in 2027-1-2."""
+    if pa.types.is_temporal(kind) and is_text(values.type):
+        for _ in ("month", "day"):
+            values = pc.replace_substring_regex(values, r"^(\d{4}(?:-\d\d)?)-(\d)\b", r"\1-0\2")
+    return values.cast(kind)
+
+
+def _compared_type(values: Any, is_folder_name: bool) -> Any:
+    """Return the type in which the values of a partition key are compared.
+
+    A folder's name has no declared type, so month=09 is a number. A longer code such as 01234 is
+    text, as are names that only their spelling tells apart.
+    """
+    is_code = is_text(values.type) and pc.any(pc.match_substring_regex(values, r"^0\d\d")).as_py()
+    numbers = [pa.int64(), pa.float64()] * (is_folder_name and not is_code)
+    for kind in (*TIME_TYPES, *numbers) if is_text(values.type) else ():
+        with contextlib.suppress(pa.ArrowInvalid):
+            if len(_cast(values, kind).unique()) == len(values.unique()) or kind in TIME_TYPES:
+                return kind
+    return values.type
+
+
 class _Term(NamedTuple):
     """One of the parts that AND joins at the top of a condition."""
 
@@ -165,6 +190,8 @@ class Condition:
     date: datetime.date
     #: For each name that is a partition key: the key, its stored type, and the type to compare.
     keys: dict[str, tuple[str, Any, Any]] = field(default_factory=dict)
+    #: The type in which a column is compared, if it holds dates or times as text.
+    times: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, where: str, date: datetime.date | str | None) -> Self:
@@ -200,6 +227,7 @@ class Condition:
         `cells` has an Arrow array for each of `columns`, and `partition` their file's values.
         """
         table = dict(zip(self.columns, cells, strict=True))
+        table |= {name: _cast(table[name], kind) for name, kind in self.times.items()}
         for name, value in self._key_values([partition]).items():
             table[name] = pa.repeat(value[0], len(cells[0]))
         return self._evaluate([term.sql for term in self.terms], table)
@@ -222,7 +250,7 @@ class Condition:
 
     def _key_values(self, partitions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         return {
-            name: pa.array([values.get(key) for values in partitions], stored).cast(compared)
+            name: _cast(pa.array([values.get(key) for values in partitions], stored), compared)
             for name, (key, stored, compared) in self.keys.items()
         }
 
@@ -239,7 +267,11 @@ class Condition:
                 return np.asarray(cursor.fetchnumpy()["mask"])
         except duckdb.Error as error:
             reason = str(error).partition("\n")[0].rstrip(".")
-            types = ", ".join(f"{field.name!r} is {field.type}" for field in table.schema)
+            types = ", ".join(
+                f"{field.name!r} is {field.type}"
+                for field in table.schema
+                if field.type != pa.null()
+            )
             raise SettingError(f"Cannot evaluate where: {reason}. Here {types}.") from error
 
     def applied_to(self, manifest: Manifest) -> Manifest:
@@ -255,9 +287,11 @@ class Condition:
         for name in self.columns:
             if (key := spelling_in(shared, name)) in shared:
                 values = pa.array([own[key] for own in partitions], types[key])
-                # A folder's name has no declared type, so month=09 is a number too.
-                likely = (*TIME_TYPES, *[pa.int64()] * (key in manifest.partition_types))
-                keys[name] = key, types[key], type_of_text(values, likely)
+                keys[name] = (
+                    key,
+                    types[key],
+                    _compared_type(values, key in manifest.partition_types),
+                )
         on_keys = [term for term in self.terms if set(term.columns) <= set(keys)]
         rest = replace(self, terms=[t for t in self.terms if t not in on_keys], keys=keys)
         table = rest._key_values(partitions) | {"(the file)": pa.nulls(len(partitions) or 1)}

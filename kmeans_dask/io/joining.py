@@ -101,6 +101,12 @@ class JoinedArrays(ArrayReader):
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
         dim, found = (self.dims or ())[self._axis], self._arrays[0].coordinates(dims)
         arrays = {n: a for n, a in found.arrays.items() if dim not in (n, *(a.dims or ()))}
+        along = [n for n, a in found.arrays.items() if a.dims == (dim,)] * (not self._is_stacked)
+        every = [array.coordinates(dims).arrays for array in self._arrays] if along else []
+        for name in along:  # Stored values can be joined only if they are encoded alike.
+            if len({repr(own[name].attributes) for own in every}) == 1:
+                values = np.concatenate([own[name].whole() for own in every])
+                arrays[name] = InMemoryCoordinate((dim,), values, found.arrays[name].attributes)
         return replace(
             found, arrays=arrays | ({dim: self._times} if self._times and dim in dims else {})
         )
@@ -114,13 +120,13 @@ def _require(is_alike: bool, array: ArrayReader, first: ArrayReader, what: str) 
         )
 
 
-def join_arrays(name: str, arrays: Sequence[ArrayReader]) -> ArrayReader:
+def join_arrays(name: str, arrays: Sequence[ArrayReader], are_dates: bool = False) -> ArrayReader:
     """Return the arrays of several files as one array, in the order of their times.
 
     They are joined along their time dimension. Maps without one are stacked along a new one, and
-    anything else is joined along its first dimension.
+    anything else is joined along its first dimension. With `are_dates`, even one map is stacked.
     """
-    if len(arrays) == 1:
+    if len(arrays) == 1 and not are_dates:
         return arrays[0]
     dims = arrays[0].dims or ()
     every = [array.coordinates(dims).arrays if dims else {} for array in arrays]
@@ -131,8 +137,11 @@ def join_arrays(name: str, arrays: Sequence[ArrayReader]) -> ArrayReader:
     axis = dims.index(dim) if dim in dims else None if is_series else 0
     for array, own in zip(arrays[1:], every[1:], strict=True):
         _require(own.keys() == every[0].keys(), array, arrays[0], "coordinates")
+        units = {str(getattr(a, "attributes", {}).get("units")) for a in (array, arrays[0])}
+        _require(len(units) == 1, array, arrays[0], "units")
         for key, coordinate in every[0].items():
-            if coordinate.shape and (axis is None or dims[axis] not in (coordinate.dims or ())):
+            is_shared = coordinate.shape or (key != dim and not holds_times(coordinate.attributes))
+            if is_shared and (axis is None or dims[axis] not in (coordinate.dims or ())):
                 is_equal = _contents(coordinate) == _contents(own[key])
                 _require(is_equal, array, arrays[0], f"values of {key!r}")
     if axis is not None and dim not in every[0]:
@@ -165,11 +174,11 @@ def _contents(coordinate: Coordinate) -> Any:
 
 
 def _dates_in(paths: list[str]) -> Array:
-    """Return the last date in each path. Unless those all differ, number the paths from 0."""
+    """Return the last date in each path. If they do not tell the paths apart, count from 0."""
     with contextlib.suppress(IndexError, ValueError):
         found = (_DATE.findall(path)[-1] for path in paths)
         texts = [f"{y}-{m}-{d}T{hour or '00'}:{minute or '00'}" for y, m, d, hour, minute in found]
-        if len(set(texts)) == len(paths):
+        if len(set(texts)) > 1 or len(paths) == 1:
             return np.array(texts, "datetime64[ns]")
     return np.arange(len(paths))
 

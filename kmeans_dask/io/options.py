@@ -1,9 +1,12 @@
 """`ReadOptions`: the settings that say how an input is read."""
 
+import contextlib
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, get_args
+
+import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError
@@ -18,6 +21,15 @@ class MissingMarkers(NamedTuple):
 
     nodata: float | None = None
     null_values: tuple[str, ...] = ()
+
+    @property
+    def numbers(self) -> list[float]:
+        """Every float64 that means missing, also after it has been stored as float32."""
+        found = set()
+        for marker in map(str, (self.nodata, *self.null_values)):
+            with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+                found |= {float(marker), float(np.float32(marker)), float(str(np.float32(marker)))}
+        return sorted(filter(np.isfinite, found))
 
 
 @dataclass(frozen=True)

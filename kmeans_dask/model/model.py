@@ -6,6 +6,7 @@ the transforms, and distances are measured between them.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -21,6 +22,9 @@ from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.state import Iteration, SolverState
 from kmeans_dask.model.transforms import Encoding, KernelTransform
+
+#: The name of a category that was a timestamp or a time.
+_TIME_OF_DAY = re.compile(r"^\d{4}-\d\d-\d\d \d\d:|^\d\d:\d\d:\d\d\.\d")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -206,11 +210,22 @@ class Model(FeatureMap):
         """
         return self.in_input_units(features) if self.assigner.metric.has_unit_centres else inputs
 
+    def result_name(self, name: str) -> str:
+        """Return the name for an export's result, such as "label", that no input column has."""
+        is_taken = name in map(str.lower, self.input_names)
+        return self.result_name(f"{name}_") if is_taken else name
+
     def flat_rule(self, target: str) -> tuple[Array, Array]:
         """Return `Assigner.flat_rule` for an export, or raise if `target` cannot hold the model."""
         if self.kernel or not (rule := self.assigner.flat_rule()):
             name = "kernel of a KernelKMeans" if self.kernel else "tree of a HierarchicalKMeans"
             raise SettingError(f"{target} cannot express the {name}. Label the rows with predict.")
+        for column, names in enumerate(self.encoding.names if self.encoding else ()):
+            if any(map(_TIME_OF_DAY.search, names)):
+                raise SettingError(
+                    f"{target} cannot express the categories of {self.input_names[column]!r}. "
+                    "Every program spells times in its own way. Make them plain text, and refit."
+                )
         return rule
 
     def renumbered(self, order: Array) -> "Model":

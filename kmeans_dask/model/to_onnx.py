@@ -92,7 +92,7 @@ def model_to_onnx(model: Model) -> Any:
     cost = _costs(node, rows, node("Gather", centres, nearest), metric.norm)
     cost = node("Mul", cost, metric.cost_factor)
     labels = node("Gather", order.astype(np.int64), nearest)
-    outputs = [_unused(name, model) for name in ("label", "distance")]
+    outputs = [model.result_name(name) for name in ("label", "distance")]
     node("Where", node("IsNaN", cost), -1, labels, output=outputs[0])
     node("Sqrt" if metric.cost_is_squared else "Identity", cost, output=outputs[1])
     return node.onnx.helper.make_model(
@@ -105,23 +105,14 @@ def model_to_onnx(model: Model) -> Any:
     )
 
 
-def _unused(name: str, model: Model) -> str:
-    """Return the name of an output, which must differ from that of every input."""
-    return _unused(f"{name}_", model) if _has_text(model) and name in model.input_names else name
-
-
-def _has_text(model: Model) -> bool:
-    return any(map(_is_text, model.encoding.codes if model.encoding else ()))
-
-
 def _is_text(codes: list[float]) -> bool:
     return any(FIRST_HASH <= code < MISSING_CODE for code in codes)
 
 
 def _read(node: _Graph, model: Model) -> str:
     """Add the inputs, and return them as one matrix of raw rows, with codes for categories."""
-    nodata, null_values = model.markers
-    if model.encoding and _has_text(model):
+    null_values = model.markers.null_values
+    if model.encoding and any(map(_is_text, model.encoding.codes)):
         columns, encoding = [], model.encoding
         for name, codes, names in zip(
             model.input_names, encoding.codes, encoding.names, strict=True
@@ -139,9 +130,9 @@ def _read(node: _Graph, model: Model) -> str:
         rows = node("Concat", *columns, axis=1)
     else:
         rows = node.input("X", "DOUBLE", "rows", model.n_features)
-    if nodata is None:
-        return rows
-    return node("Where", node("Equal", rows, float(nodata)), np.nan, rows)
+    for marker in (np.inf, -np.inf, *model.markers.numbers):
+        rows = node("Where", node("Equal", rows, marker), np.nan, rows)
+    return rows
 
 
 def _transformed(node: _Graph, transform: Transform, rows: str) -> str:
@@ -169,7 +160,10 @@ def _encoded(node: _Graph, encoding: Encoding, rows: str) -> str:
         rows = node("Where", node("IsNaN", rows), encoding.fills, rows)
     codes: Array = np.concatenate([codes or [np.nan] for codes in encoding.codes])
     rows = node("Gather", rows, encoding.origins, axis=1)
-    ones = node("Cast", node("Equal", rows, codes), to=node.onnx.TensorProto.DOUBLE)
+    with np.errstate(over="ignore"):  # A fraction may have been stored as float32.
+        rounded = np.where(np.abs(codes) < 2**23, codes.astype(np.float32), codes)
+    is_equal = node("Or", node("Equal", rows, codes), node("Equal", rows, rounded))
+    ones = node("Cast", is_equal, to=node.onnx.TensorProto.DOUBLE)
     return node("Where", node("Or", node("IsNaN", rows), np.isnan(codes)), rows, ones)
 
 

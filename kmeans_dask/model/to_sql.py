@@ -12,7 +12,7 @@ import numpy as np
 from kmeans_dask import defaults
 from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.errors import SettingError
-from kmeans_dask.io.columns import spellings
+from kmeans_dask.io.columns import FIRST_HASH, spellings
 from kmeans_dask.io.manifest import import_extra
 from kmeans_dask.model.model import Model
 from kmeans_dask.model.transforms import (
@@ -31,8 +31,8 @@ _MOST_COLUMNS = 1600
 _MOST_TERMS = 50_000
 #: Only values up to this size are compared as numbers. That leaves out NaN in every dialect.
 _LARGEST_VALUE = 1e150
-#: The characters that are stripped from text: space, tab, line ends and no-break space.
-_BLANKS = "' ' || CHR(9) || CHR(10) || CHR(13) || CHR(160)"
+#: The characters that are stripped from text: tab, line ends, and the usual kinds of space.
+_BLANKS = "' ' || CHR(9) || CHR(10) || CHR(13) || CHR(160) || CHR(12288)"
 
 
 def model_to_sql(
@@ -41,6 +41,8 @@ def model_to_sql(
     """Return the query. The arguments are those of `Clusterer.to_sql`."""
     if dialect not in (dialects := get_args(defaults.SqlDialect)):
         raise SettingError(f"dialect must be one of {', '.join(dialects)}, not {dialect!r}.")
+    if not (isinstance(table, str) and all(table.split("."))):
+        raise SettingError(f"table must be the name of a table or a view, not {table!r}.")
     order, offsets = model.flat_rule("SQL")
     _check_size(model)
     query = _Query(dialect)
@@ -55,13 +57,17 @@ def model_to_sql(
     )
     totals = [f"{c} + {_number(o)}" if o else c for c, o in zip(costs, offsets, strict=True)]
 
+    # A step of its own, or a database would work it out again for each branch of a CASE.
+    [least] = query.step([f"LEAST({', '.join([*totals, totals[0]])})"])
+
     def of_nearest(results: Iterable[object]) -> str:
-        cases = " ".join(map("WHEN {} THEN {}".format, totals, results))
-        return f"CASE LEAST({', '.join([*totals, totals[0]])}) {cases} END"
+        return f"CASE {least} {' '.join(map('WHEN {} THEN {}'.format, totals, results))} END"
 
     cost = f"{_number(metric.cost_factor)} * {of_nearest(costs)}"
     distance = f"SQRT({cost})" if metric.cost_is_squared else cost
-    return query.text(f"COALESCE({of_nearest(order)}, -1) AS label, {distance} AS distance", table)
+    names = [model.result_name(name) for name in ("label", "distance")]
+    results = f"COALESCE({of_nearest(order)}, -1) AS {names[0]}, {distance} AS {names[1]}"
+    return query.text(results, table)
 
 
 def _check_size(model: Model) -> None:
@@ -129,14 +135,19 @@ def _inputs(query: _Query, model: Model, columns: str | Sequence[str] | None) ->
         return [f"source.{query.name(columns)}[{j + 1}]" for j in range(model.n_features)]
     if len(columns := model.input_names if columns is None else columns) != model.n_features:
         raise SettingError(f"`columns` has {len(columns)} names for {model.n_features} features.")
+    if query.dialect not in ("postgres", "snowflake") and len({*map(str.lower, columns)}) < len(
+        columns
+    ):
+        raise SettingError(
+            f"{query.dialect} cannot tell names apart by case. Give other `columns`."
+        )
     return [f"source.{query.name(name)}" for name in columns]
 
 
 def _read(query: _Query, model: Model, inputs: list[str]) -> list[str]:
     """Add the steps that impute and one-hot encode. A missing value that is left is NULL."""
     encoding = model.encoding or Encoding(None, [[]] * len(inputs), [[]] * len(inputs))
-    nodata, null_values = model.markers
-    markers = [] if nodata is None or np.isnan(nodata) else [nodata, float(f"{nodata:.8g}")]
+    markers, null_values = model.markers.numbers, model.markers.null_values
 
     def cell(column: str, categories: list[str]) -> str:
         text = f"TRIM(CAST({column} AS TEXT), {_BLANKS})"
@@ -154,12 +165,13 @@ def _read(query: _Query, model: Model, inputs: list[str]) -> list[str]:
     encoded = []
     for j, value in enumerate(query.step(map(cell, inputs, encoding.names))):
         for code, name in zip(encoding.codes[j], encoding.names[j], strict=True):
-            test = "IS NULL" if code == MISSING_CODE else f"IN {query.texts(spellings(name))}"
+            texts = spellings(name, repr(code)) if code < FIRST_HASH else spellings(name)
+            test = "IS NULL" if code == MISSING_CODE else f"IN {query.texts(texts)}"
             others = "ELSE" if model.imputes else f"WHEN {value} IS NOT NULL THEN"
             encoded.append(f"CASE WHEN {value} {test} THEN 1e0 {others} 0e0 END")
         if not encoding.codes[j]:
             tests = [f"ABS({value}) <= {_number(_LARGEST_VALUE)}"]
-            tests += [f"{value} <> {_number(marker)}" for marker in dict.fromkeys(markers)]
+            tests += [f"{value} <> {_number(marker)}" for marker in markers]
             fill = "NULL" if encoding.fills is None else _number(encoding.fills[j])
             encoded.append(f"CASE WHEN {' AND '.join(tests)} THEN {value} ELSE {fill} END")
     return query.step(f"CAST({value} AS DOUBLE)" for value in encoded)

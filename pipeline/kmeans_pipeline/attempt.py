@@ -179,7 +179,9 @@ class Attempt:
             with journal.stage("load"):
                 saved = labelling_model(job, job.model.path) if job.model.path else None
                 points = self._load(saved)
-                excluded = open_excluded(job, points, self.history.folder.location)
+                excluded = open_excluded(
+                    job, self.manifest, points, convert_in=self.history.folder.location
+                )
             with points:  # The cache is freed before the export, which needs the memory.
                 points.check_workers(folder.location)
                 with journal.stage("fit"):

@@ -75,6 +75,8 @@ def computing(settings: ComputeSection, listener: Listener, client: Any = None) 
     with contextlib.ExitStack() as stack:
         if client is None and (settings.is_remote or settings.scheduler == "local"):
             client = _connect(stack, settings)
+        elif client is not None and not settings.is_remote:  # `workers` counts local ones.
+            settings = settings.model_copy(update={"workers": None})
         if client is not None:
             _wait_for_workers(stack, client, settings)
             try:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.estimators.base import model_of
-from kmeans_dask.io.atomic import new_file
+from kmeans_dask.io.atomic import make_folder, new_file
 from kmeans_dask.io.exports import check_is_free
 from kmeans_dask.io.filesystems import absolute
 from kmeans_pipeline.errors import JobError
@@ -29,6 +29,7 @@ def export_model(estimator: Any, out: str, **sql_options: Any) -> None:
     if ending == ".sql" and "table" not in sql_options:
         raise JobError("A .sql file needs --table, the name of the table whose rows it labels.")
     check_is_free(out := absolute(out))
+    make_folder(out.rpartition("/")[0], parents=True)
     with new_file(out) as path, Path(path).open("wb") as file:
         if ending == ".sql":
             file.write(f"{estimator.to_sql(**sql_options)}\n".encode())
@@ -50,7 +51,7 @@ def _centre_table(model: Any, most_columns: float) -> Any:
     """Return an Arrow table with each cluster's label, and its centre in the input's units."""
     import pyarrow as pa
 
-    centres, names, label = model.prototypes, model.column_names, "label"
+    centres, names, label = model.prototypes, model.column_names, model.result_name("label")
     if len(names) > most_columns:
         names, columns = (
             ["center"],
@@ -58,6 +59,4 @@ def _centre_table(model: Any, most_columns: float) -> Any:
         )
     else:
         columns = list(centres.T)
-    while label in names:
-        label += "_"
     return pa.table([np.arange(len(centres), dtype=np.int32), *columns], [label, *names])

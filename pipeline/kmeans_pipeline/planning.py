@@ -12,7 +12,8 @@ from kmeans_pipeline.config.loader import job_text, unused_key_warnings
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.runs.history import Fingerprint, History
 from kmeans_pipeline.stages.fit import estimator_for, labelling_model
-from kmeans_pipeline.stages.load import input_digest, list_input, open_input
+from kmeans_pipeline.stages.load import input_digest, list_input, open_excluded, open_input
+from kmeans_pipeline.stages.results import priority_of
 
 
 def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
@@ -28,6 +29,8 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
         fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
         reason, home = history.reason_to_run(fingerprint, force), history.folder.location
         points = open_input(job, listener, manifest, convert_in=home, keep_copy=False)
+        open_excluded(job, manifest, points)
+        priority_of(job, points)
         if job.output.exported_name and job.output.export not in ("csv", "parquet"):
             # The check of a table's export is left out, because it would read all the ids.
             kmeans_dask.check_export(points, job.output.exported_name)

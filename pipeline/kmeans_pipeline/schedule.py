@@ -26,9 +26,9 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.filesystems import is_url
 from kmeans_pipeline.compute import processes_of
 from kmeans_pipeline.config.cron import WEEKDAYS, Cron
-from kmeans_pipeline.config.documents import variables_in
+from kmeans_pipeline.config.documents import Document, dotted, read_file, read_setting
 from kmeans_pipeline.config.loader import load_job
-from kmeans_pipeline.config.schema import Job
+from kmeans_pipeline.config.schema import Job, may_be_secret
 from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.planning import plan
 
@@ -77,21 +77,28 @@ class _ScheduledJob:
         self.files = [str(file.absolute().parent.resolve() / file.name) for file in files]
         overrides = [word for setting in settings for word in ("--set", setting)]
         self.command = [_program_path(), "run", *self.files, *overrides, "--quiet"]
-        texts = [*(file.read_text("utf-8", "replace") for file in files), *settings]
-        without_comments = (re.sub(r"(^|\s)#.*", "", text) for text in texts)
-        names = {name for text in without_comments for name in variables_in(text)}
+        documents = [*map(read_file, files), *map(read_setting, settings)]
+        if job.input.uses_date and any(("date",) in d.origins for d in documents):
+            Listener().warning("The job sets date, so every scheduled run has that $date.")
         #: The current values of the environment variables that the job refers to.
-        self.environment = {name: os.environ[name] for name in sorted(names & set(os.environ))}
-        secrets = "\n".join(job.compute.cluster.secrets if job.compute.cluster else ())
-        for name in [
-            name for name, value in self.environment.items() if value and value in secrets
-        ]:
-            del self.environment[name]
-            Listener().warning(f"{name} may be a secret, so it is left out. Add it to the output.")
+        self.environment = _environment_of(documents, len(files))
         #: The working folder, from which relative paths in `--set` start. None if none is needed.
         self.folder = str(Path.cwd()) if settings else None
         if "\n" in "".join([*self.command, *self.environment.values(), self.folder or ""]):
             raise JobError("A path or a setting holds a line break, which cannot be scheduled.")
+
+
+def _environment_of(documents: list[Document], n_files: int) -> dict[str, str]:
+    """Return the variables that the job's files and then its `--set` flags use, but no secret."""
+    names, secrets = set[str](), set[str]()
+    for number, document in enumerate(documents):
+        for key, origin in document.origins.items():
+            (secrets if may_be_secret(key) else names).update(origin.variables)
+            if may_be_secret(key) and number >= n_files and origin.text and not origin.variables:
+                raise JobError(f"{dotted(key)} may be a secret. Set it in the job's file instead.")
+    for name in sorted(secrets - names):
+        Listener().warning(f"{name} may be a secret, so it is left out. Add it to the output.")
+    return {name: os.environ[name] for name in sorted(names & set(os.environ))}
 
 
 def _program_path() -> str:

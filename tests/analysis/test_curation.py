@@ -273,3 +273,17 @@ def test_far_clusters_are_not_probed(monkeypatch):
     monkeypatch.setattr(shuffle, "write_run", lambda *a: sent.append(len(a[0])) or write(*a))
     find_duplicates(KMeans(5).fit(X), X, n_probe=5)
     assert sum(sent) == len(X)
+
+
+@pytest.mark.parametrize(
+    "priority",
+    [
+        2**60 + np.array([0, 2, 1]),
+        -(2**60) + np.array([0, 2, 1]),
+        np.uint64(2**64 - 5000) + np.uint64([0, 2, 1]),
+        pd.Series(pd.to_datetime(1_700_000_000 * 10**9 + np.array([0, 2, 1]), utc=True)),
+    ],
+)
+def test_priorities_that_a_float_cannot_tell_apart(priority):
+    X = column(0, 0, 0)
+    assert find_duplicates(KMeans.from_centers([[0]]), X, priority=priority).tolist() == [1, -1, 1]

@@ -326,3 +326,33 @@ def test_init_predict_and_a_cluster_take_a_condition_and_several_paths(tmp_path)
     for repeated in (paths[0], tmp_path / "link", tmp_path / "in"):
         with pytest.raises(DataError, match="count twice"):
             open_points([paths[0], repeated])
+
+
+@pytest.mark.parametrize(
+    ("values", "where", "expected"),
+    [
+        (["01234", "1234", "02000"], "k = '01234' or k like '02%'", [0, 2]),
+        (["07", "7", "8"], "k = '07'", [0]),
+        (["09", "10", "11"], "k > 9", [1, 2]),
+        (["0.5", "2.5", "10.0"], "k > 3", [2]),
+        (["2027-1-1", "2027-1-2", "2027-1-10"], "k > '2027-01-02'", [2]),
+        (["20261231", "20270101", "20270102"], "strptime(k::text, '%Y%m%d') > '2027-01-01'", [2]),
+    ],
+)
+def test_folder_names_compare_as_what_they_hold(tmp_path, values, where, expected):
+    for number, value in enumerate(values):
+        (tmp_path / f"k={value}").mkdir()
+        pq.write_table(pa.table({"x": [number]}), tmp_path / f"k={value}" / "a.parquet")
+    assert sorted(stored_rows(open_points(tmp_path, columns=["x"], where=where)).flat) == expected
+
+
+def test_json_lines_keep_their_text_and_compare_times_as_times(tmp_path):
+    table = pd.DataFrame(
+        {"x": np.arange(24.0), "at": pd.date_range("2027-01-01", periods=24, freq="h")}
+    )
+    table["day"], table["big"] = "2027-01-01", np.uint64(2**63) + np.arange(24, dtype="u8")
+    table.to_json(path := tmp_path / "t.jsonl", orient="records", lines=True, date_format="iso")
+    where = "\"at\" >= '2027-01-01 12:00:00' and day = $date"
+    points = open_points(path, columns=["x"], where=where, date="2027-01-01", carry=["day", "big"])
+    first = [column.reader()(slice(0, 1))[0].as_py() for column in points.dataset.carried]
+    assert (points.n_rows, first) == (12, ["2027-01-01", 2**63 + 12])

@@ -275,3 +275,32 @@ def test_a_list_of_zarr_stores_is_one_input(tmp_path):
     np.save(tmp_path / "c.npy", rows)
     with pytest.raises(DataError, match="one format"):
         open_points([*paths, tmp_path / "c.npy"])
+
+
+def test_joined_files_keep_their_coordinates_and_must_agree(tmp_path):
+    def write(name, stations, level=850, units="K"):
+        values = ("station", np.float64(stations), {"units": units})
+        xr.Dataset({"u": values, "v": values}, {"station": stations, "level": level}).to_netcdf(
+            tmp_path / name
+        )
+
+    write("a.nc", [10, 11]), write("b.nc", [20, 21])
+    points = open_points(
+        tmp_path, columns=["u", "v"], id_column="station", select={"station": [11, 20]}
+    )
+    assert points.dataset.ids.reader()(slice(0, 2)).to_pylist() == [11, 20]
+    for change, problem in (({"level": 500}, "values of 'level'"), ({"units": "degC"}, "units")):
+        write("b.nc", [20, 21], **change)
+        with pytest.raises(DataError, match=problem):
+            open_points(tmp_path, columns=["u", "v"])
+
+
+def test_dates_are_kept_for_one_file_and_may_not_repeat(tmp_path):
+    for name in ("2020-01-01-a", "2020-02-01-a", "2020-02-01-b"):
+        raster(tmp_path / f"{name}.tif", SCENE)
+    select = {"time": ["2020-01", "2020-01"]}
+    assert (
+        open_points(tmp_path / "2020-01-01-a.tif", files_are="dates", select=select).shape[0] == 1
+    )
+    with pytest.raises(DataError, match="hold the time 2020-02-01"):
+        open_points(tmp_path)

@@ -109,3 +109,13 @@ def test_a_file_of_unknown_kind_is_named_as_such(tmp_path, name):
     (tmp_path / name).write_text("{}")
     with pytest.raises(DataError, match=rf"{name} is a file of unknown kind.*parquet.*jsonl"):
         open_points(tmp_path / name)
+
+
+def test_the_caches_of_hugging_faces_datasets_are_no_rows(tmp_path):
+    (tmp_path / "state.json").write_text("{}")
+    for name in ("data-00000-of-00001", "cache-abcdef0123456789"):
+        with pa.ipc.new_stream(
+            str(tmp_path / f"{name}.arrow"), pa.schema({"x": pa.float64()})
+        ) as file:
+            file.write(pa.table({"x": [0.5, 1.5]}))
+    assert open_points(tmp_path).n_rows == 2

@@ -205,3 +205,35 @@ def test_wide_centres_are_one_column(tmp_path):
     done = run(write_job(tmp_path, store(tmp_path / "x.zarr", np.eye(4, 5000)), 4))
     centres = pd.read_parquet(done.folder / "centers.parquet")
     assert np.stack(centres["center"])[done.labels].tolist() == np.eye(4, 5000).tolist()
+
+
+@pytest.mark.parametrize(
+    ("marker", "setting"),
+    [(-999.0, {"null_values": ["-999"]}), (np.float32(-9999.9), {"nodata": -9999.9}), (np.inf, {})],
+)
+def test_a_number_that_means_missing_gets_no_label(elsewhere, marker, setting, tmp_path):
+    table = pd.DataFrame({"x": np.array([marker, 1, 2, 10, 11], type(marker))})
+    table[1:].to_parquet(tmp_path / "t.parquet")
+    model = KMeans(2, init=[[0], [9]]).fit(open_points(tmp_path / "t.parquet", **setting))
+    assert list(elsewhere(model, table)[0]) == [-1, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "kinds", [np.float32([0.1, 0.2, 0.7]), [1 / 3, 2 / 3, 1], ["a\u3000", "b", "c"]]
+)
+def test_categories_with_several_spellings(kinds):
+    table = pd.DataFrame({"x": 0.0, "c": np.tile(kinds, 3)})
+    model = KMeans(3, prepare=Prepare(one_hot=["c"])).fit(table)
+    assert_same(model, table, in_duckdb(model, table))
+    if not isinstance(kinds[0], str):
+        assert_same(model, table, in_onnx(model, table))
+
+
+def test_times_as_categories_and_names_that_differ_by_case_are_refused():
+    table = pd.DataFrame(
+        {"x": [1.0, 2], "X": [1.0, 2], "c": ["2020-01-01 01:00", "2020-01-01 02:00"]}
+    )
+    with pytest.raises(SettingError, match="categories of 'c'"):
+        KMeans(2, prepare=Prepare(one_hot=["c"])).fit(table).to_onnx()
+    with pytest.raises(SettingError, match="by case"):
+        KMeans(2).fit(table[["x", "X"]]).to_sql("t")

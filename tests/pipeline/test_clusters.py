@@ -123,10 +123,14 @@ def test_mistakes_are_named_and_repeat_no_secret(tmp_path, monkeypatch):
 
 
 def test_a_schedule_leaves_out_a_variable_that_may_be_a_secret(tmp_path, monkeypatch):
-    monkeypatch.setenv("PASSWORD", SECRET)
+    monkeypatch.setenv("PASSWORD", "123456")
+    monkeypatch.setenv("K", "2")
     cluster = {"kind": "ssh", "options": {"connect_options": {"password": "${PASSWORD}"}}}
     job = write_job(
         tmp_path, "x.zarr", compute={"cluster": cluster}, schedule={"cron": "0 2 * * *"}
     )
-    printed = cli("schedule", job, "--as", "cron")
-    assert SECRET not in printed.output and "PASSWORD may be a secret" in printed.stderr
+    printed = cli("schedule", job, "--as", "cron", "--set", "model.n_clusters=${K}")
+    assert "123456" not in printed.output and "PASSWORD may be a secret" in printed.stderr
+    assert " K=2 " in printed.stdout
+    typed = "--set", f"compute.cluster.options.connect_options.password={SECRET}"
+    assert "may be a secret" in refusal("schedule", job, "--as", "cron", *typed, code=2)

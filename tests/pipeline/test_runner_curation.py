@@ -200,3 +200,26 @@ def test_a_new_shard_leaves_most_of_the_sample_in_place(tmp_path, name):
         pd.read_parquet(f / "sample.parquet")["doc"] for f in (first, run(later).folder)
     )
     assert 0.9 <= before.isin(after).mean() < 1
+
+
+def test_keep_and_exclude_read_with_the_inputs_settings(tmp_path):
+    (tmp_path / "t.csv").write_text("x;q\n1,5;?\n1,5;1.200\n1,5;999,5\n7,5;1\n9,5;1\n")
+    (tmp_path / "test.csv").write_text("x;q\n7,5;0\n")
+    given = {"columns": ["x"], "decimal": ",", "thousands": ".", "null_values": ["?"]}
+    curate = {"duplicates": {"threshold": 0, "keep": {"min": "q"}}, "export": True}
+    curate["exclude"] = {"near": "test.csv", "threshold": 0}
+    done = run(write_job(tmp_path, "t.csv", input=given, curate=curate))
+    assert pd.read_parquet(done.folder / "kept.parquet").values.tolist() == [
+        [1.5, "999,5"],
+        [9.5, "1"],
+    ]
+
+    arrays = {"a": (("n", "d"), -np.eye(4)), "b": (("n", "d"), np.eye(4)), "q": ("n", np.ones(4))}
+    for name, rows in (("x.zarr", slice(4)), ("test.zarr", slice(1, 3))):
+        xr.Dataset(arrays).isel(n=rows).to_zarr(tmp_path / name, consolidated=False)
+    curate["exclude"]["near"] = "test.zarr"
+    job = write_job(tmp_path, "x.zarr", name="b", input={"array": "b"}, curate=curate)
+    found = pd.read_parquet(run(job).folder / "kept.parquet")
+    assert (list(found), found["id"].tolist()) == (["id", "features"], [0, 3])
+    flags = "--dry-run", "--set", f"curate.exclude.near={tmp_path / 'test.csv'}"
+    assert refusal("run", job, *flags, code=3)

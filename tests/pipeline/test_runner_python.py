@@ -43,7 +43,9 @@ def test_a_file_or_a_dict_gives_what_the_command_gives(job, tmp_path, monkeypatc
     assert json.loads(json.dumps(planned)) == json.loads(
         cli("run", job, "--dry-run", "--json").stdout
     )
-    dated = run_job(job, {"date": datetime.date(2027, 1, 31)}, dry_run=True, listener=Quiet())
+    dated = run_job(
+        job, {"date": datetime.datetime(2027, 1, 31, 2)}, dry_run=True, listener=Quiet()
+    )
     assert dated.plan["job"]["date"] == "2027-01-31"
     assert len(load_model(result.run_dir).cluster_centers_) == 5
     assert len(load_model(tmp_path / "runs" / "job").cluster_centers_) == 3

@@ -24,14 +24,14 @@ from kmeans_dask.progress import Task
 _PART_VALUES = 2**25
 
 
-def write_kept(labels: Location, export: Export, dataset: Dataset, is_typed: bool) -> None:
+def write_kept(labels: Location, export: Export, dataset: Dataset, is_table: bool) -> None:
     """Write the rows that the group `labels` does not mark, as one file or as a folder of parts.
 
-    The columns are `export.carried`. Unless `is_typed` says that those hold the features with their
-    own types, the features are read from `dataset`.
+    The columns are `export.carried`. For a table, those are all of its columns, but the features
+    are read from `dataset` if they were text. For an array, the features follow.
     """
     with new_export(labels, export, is_table=True) as (group, target, task):
-        table, rows = _KeptTable(group, export, dataset, is_typed, task), dataset.rows
+        table, rows = _KeptTable(group, export, dataset, is_table, task), dataset.rows
         ranges = task_slices(rows.n_rows, max(1, _PART_VALUES // rows.n_features), rows.task_cuts())
         paths = [target]
         if len(ranges) > 1:
@@ -45,14 +45,17 @@ class _KeptTable:
     """The kept rows, read in blocks from the input. It is sent to workers."""
 
     def __init__(
-        self, group: Any, export: Export, dataset: Dataset, is_typed: bool, task: Task
+        self, group: Any, export: Export, dataset: Dataset, is_table: bool, task: Task
     ) -> None:
         assert isinstance(dataset.rows, StoredSource)
         names = {"duplicate_of", "excluded"}.intersection(group.attrs.get(RESULTS, "").split())
         self._marks = [with_all_chunks(group[name]) for name in names]
-        self._rows, self._is_typed, self._task = dataset.rows, is_typed, task
+        self._rows, self._task = dataset.rows, task
+        self._is_typed = is_table and export.carried[0].former_type is None
         self._categories = set(dataset.categories)  #: Their codes would mean nothing to a reader.
         self._columns = list(export.carried)
+        self._numbers_rows = not (dataset.ids or is_table)
+        self._is_table = is_table
         self._types = [exported_type(column, export.map_on_workers) for column in self._columns]
 
     def blocks(self, rows: slice) -> Iterator[Any]:
@@ -63,9 +66,11 @@ class _KeptTable:
         [[step, *_]] = self._rows.block_sizes(most_chunk_rows(self._rows.n_features))
         read = self._rows.reader()
         for here, copied in cell_blocks(self._columns, rows, step):
-            columns = {"id": np.arange(here.start, here.stop)} if not self._columns else {}
+            columns = {"id": np.arange(here.start, here.stop)} if self._numbers_rows else {}
             for column, kind, cells in zip(self._columns, self._types, copied, strict=True):
-                columns[column.name] = cells if kind is None else cast_for_export(cells, kind)
+                is_taken = column.name in ("features", *columns) and not self._is_table
+                name = f"input_{column.name}" if is_taken else column.name
+                columns[name] = cells if kind is None else cast_for_export(cells, kind)
             if not self._is_typed:
                 features = feature_columns(self._rows, read((here,)))
                 columns |= {

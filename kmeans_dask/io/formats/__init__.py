@@ -42,6 +42,9 @@ from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
 
+#: What Hugging Face's datasets leaves beside a saved table when it maps or filters the rows.
+_DATASETS_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$")
+
 
 def _open_zarr(data: Any, options: ReadOptions) -> Opened:
     """Open a Zarr array or group: in a folder, a zip file or an object store, or already open."""
@@ -251,6 +254,8 @@ def _data_files(location: str, listing: Listing, format_: Format | None) -> Mani
     known = next(filter(format_.recognises, versions), None)
     data = {}
     for path, version in versions.items():
+        if _DATASETS_CACHE.search(path) and any(p.endswith("state.json") for p in versions):
+            continue
         if not format_.recognises(path):
             has_side_ending = path.lower().endswith(format_.side_endings)
             is_side = has_side_ending and not names_explicitly(location, path)

@@ -125,6 +125,7 @@ class _NumericVariable(ArrayReader):
         self.dims, self.shape, self.unit = stored.dims, stored.shape, stored.unit
         self._columns = options.columns
         native = stored.dtype.newbyteorder("=")
+        self.attributes = stored.attributes
         self._packing = Packing(native, stored.attributes, options.nodata, is_netcdf=True)
         self.dtype, self.masked = self._packing.dtype, self._packing.masked
 

@@ -58,7 +58,7 @@ def _open(data: Manifest, options: ReadOptions) -> Opened:
             raise DataError(f"{mask.name} is no TIFF mask. Restore or remove it.")
     first, quiet = Bands(files[0], sides, options), replace(options, listener=Listener())
     kind, names, wanted = options.files_are, _band_names(data.locations), set(options.columns or ())
-    if len(files) == 1 and kind != "tiles":
+    if len(files) == 1 and kind in (None, "bands"):
         return Opened(source_of(first, options))
     if not kind and wanted <= set(names) and not wanted <= set(first.names_along(0) or ()):
         kind = "bands"  # The files that `columns` leaves out may lie on any grid.
@@ -80,7 +80,7 @@ def _open(data: Manifest, options: ReadOptions) -> Opened:
     if kind == "bands":
         return Opened(stack_of(data.name, rasters, picked, options))
     options = replace(options, feature_dim="band") if options.feature_dim is None else options
-    return Opened(source_of(join_arrays(data.name, rasters), options))
+    return Opened(source_of(join_arrays(data.name, rasters, are_dates=True), options))
 
 
 def _other_grid(raster: Bands, first: Bands) -> DataError:

@@ -43,7 +43,7 @@ def _text_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
 def _text_names(data: Manifest, options: ReadOptions) -> list[str]:
     from kmeans_dask.io.tables.conversion import text_files
 
-    return next((file.names for file in text_files(data, options) if file.first_rows), [])
+    return [name for file in text_files(data, options) if file.first_rows for name in file.names]
 
 
 def _parquet_names(data: Manifest, options: ReadOptions) -> list[str]:

@@ -175,7 +175,7 @@ def open_copy(
         return rows, None
     kept = Manifest.of_paths(name, "parquet", [f"{stem}.parquet" for stem in stems])
     columns = ParquetFiles(kept, options.trusts_marks, copy=copy)
-    columns.former_type = ""
+    columns.former_type, columns.dialect = "", options.dialect
     return rows, columns
 
 

@@ -120,6 +120,7 @@ class ParquetFiles(ColumnLookup):
     ) -> None:
         super().__init__(manifest.name)
         self.copy = copy  # This reference keeps a temporary copy from being removed.
+        self.dialect: dict[str, Any] = {}  #: For the copy of a text table, its settings.
         self.files: list[ParquetFile] = []
         self._column_bytes: dict[str, int] = {}
         known: list[tuple[Any, _FileSchema]] = []
@@ -460,6 +461,7 @@ class _ParquetColumn(Column):
         """Open the column. If `having` lists samples of files, other files may lack it."""
         self.name, self.origin, self.shape = clean(name), table.origin, (table.n_rows,)
         self.former_type = table.former_type
+        self.dialect = table.dialect | {"null_values": table.null_values}
         self._table = table
         self._type = pa.null()
         for sample in having or table.samples():

@@ -3,6 +3,7 @@
 Neither a stream nor a line of JSON can be found by its row's number, as a row group can.
 """
 
+import contextlib
 import difflib
 import functools
 import io
@@ -12,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 import pyarrow.parquet as pq
 
@@ -22,7 +24,7 @@ from kmeans_dask.io.manifest import Manifest, Snapshot, StoredFile, TableColumn
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import map_with_fallback
 from kmeans_dask.io.tables import new_table_file
-from kmeans_dask.io.tables.cells import clean, plain
+from kmeans_dask.io.tables.cells import TIME_TYPES, clean, is_text, plain, spelling_in, type_of_text
 from kmeans_dask.io.tables.conversion import find_or_convert, kept_columns
 from kmeans_dask.io.tables.text import COMPRESSIONS, PIECE_BYTES
 from kmeans_dask.progress import tracked
@@ -44,6 +46,19 @@ def _arrow_pieces(stream: Any, name: str) -> Iterator[Any]:
     yield pa.Table.from_batches(held, reader.schema)
 
 
+def _parsed(lines: Any, reading: Any) -> Any:
+    """Parse JSON Lines. Arrow would turn some text into times, and large integers into floats."""
+    table = pa.json.read_json(lines, reading)
+    texts = [(field.name, pa.string()) for field in table.schema if field.type == pa.timestamp("s")]
+    floats = (field.name for field in table.schema if field.type == pa.float64())
+    large = [(name, pa.uint64()) for name in floats if (pc.max(table[name]).as_py() or 0) >= 2**63]
+    for fields in filter(None, (texts + large, texts)):
+        with contextlib.suppress(pa.ArrowInvalid):  # The large numbers are floats after all.
+            parsing = pa.json.ParseOptions(explicit_schema=pa.schema(fields))
+            return pa.json.read_json(lines, reading, parsing).select(table.column_names)
+    return table
+
+
 def _json_pieces(stream: Any, name: str) -> Iterator[Any]:
     """Yield the lines of a JSON Lines file as tables of a few MB, each with its own types."""
     if compression := COMPRESSIONS.get(name.lower().rpartition(".")[2]):
@@ -53,7 +68,7 @@ def _json_pieces(stream: Any, name: str) -> Iterator[Any]:
         reading = pa.json.ReadOptions(block_size=max(_JSON_BLOCK, 2 * max(map(len, lines))))
         try:
             if (text := b"".join(lines)).strip():
-                yield pa.json.read_json(pa.py_buffer(text), reading)
+                yield _parsed(pa.py_buffer(text), reading)
         except pa.ArrowInvalid as error:
             reason = str(error).partition(" in row ")[0]  # Arrow counts within a thread's block.
             raise DataError(
@@ -128,13 +143,16 @@ def as_parquet(manifest: Manifest, options: ReadOptions, limit: float) -> tuple[
     copy, pieces = find_or_convert(manifest, options, convert)
     paths = [f"{copy.location}/{name}" for name, _, _ in pieces]
     own, sources = Manifest.of_paths(manifest.name, "parquet", paths), manifest.locations
-    entries, schema = [], pa.schema([])
+    entries, schema, condition = [], pa.schema([]), manifest.condition
+    times: dict[str, Any] = {}
     for entry, file, (_, number, row) in zip(own.files, own.stored_files(""), pieces, strict=True):
         partition, origin = manifest.files[number].partition, (sources[number], row)
         entries.append(entry._replace(partition=partition, origin=origin))
         try:
             with file.open() as stream:
                 both = [schema, pq.read_schema(stream)]
+                if condition and manifest.format == "jsonl":
+                    times = _text_types(stream, both[1], condition.columns, times)
             schema = pa.unify_schemas(both, promote_options="permissive")
         except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
             raise DataError(
@@ -148,4 +166,19 @@ def as_parquet(manifest: Manifest, options: ReadOptions, limit: float) -> tuple[
     # As in a Delta table, a piece may lack a column, or have it in a narrower type.
     columns = tuple(TableColumn(name, kind, None, (name,)) for name, kind in types.items())
     table = Snapshot(0, columns)
-    return copy, replace(own, files=tuple(entries), snapshot=table, condition=manifest.condition)
+    condition = condition and replace(condition, times=times)
+    return copy, replace(own, files=tuple(entries), snapshot=table, condition=condition)
+
+
+def _text_types(
+    stream: Any, schema: Any, names: list[str], known: dict[str, Any]
+) -> dict[str, Any]:
+    """Add to `known` the type of time, or else text, that each named column of a piece holds."""
+    for name in set(names) - known.keys():
+        if (own := spelling_in(schema.names, name)) in schema.names and is_text(
+            schema.field(own).type
+        ):
+            known = known | {
+                name: type_of_text(plain(pq.read_table(stream, columns=[own])[0]), TIME_TYPES)
+            }
+    return known

@@ -54,6 +54,7 @@ class KeyLocation(NamedTuple):
     where: str  #: The place as an error message names it, such as "job.yaml, line 3".
     folder: Path  #: The folder from which a relative path in the key's value starts.
     text: str | None = None  #: A scalar value as it was typed, so that `007` can stay text.
+    variables: tuple[str, ...] = ()  #: The environment variables that the value refers to.
 
 
 @dataclass
@@ -118,7 +119,7 @@ def read_setting(setting: str) -> Document:
     return _parse(text, f"--set {name}", Path.cwd(), key)
 
 
-def read_values(values: Any, source_name: str, name: str = "") -> Document:
+def read_values(values: Any, source_name: str, name: Any = None) -> Document:
     """Read Python values as if they were in a file: a whole job, or the value of a dotted key."""
 
     def plain(value: Any) -> Any:
@@ -128,10 +129,15 @@ def read_values(values: Any, source_name: str, name: str = "") -> Document:
             return str(value)
         if hasattr(value, "tolist") or isinstance(value, range):
             return list(value) if isinstance(value, range) else value.tolist()
-        raise JobError(f"{source_name}: a job cannot hold a {type(value).__name__}.")
+        raise TypeError(f"it has a {type(value).__name__}")
 
-    text = json.dumps(values, default=plain, ensure_ascii=False)
-    return _parse(text, source_name, Path.cwd(), tuple(name.split(".")) if name else ())
+    try:
+        text = json.dumps(values, default=plain, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise JobError(f"{source_name} should hold plain values, as YAML does: {error}.") from None
+    return _parse(
+        text, source_name, Path.cwd(), () if name is None else tuple(str(name).split("."))
+    )
 
 
 def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) -> Document:
@@ -162,7 +168,7 @@ def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) 
             return mapping_of(node, key, depth)
         text = _VARIABLE.sub(lambda match: _from_environment(match, where), node.value)
         _refuse_secrets(text, key, where)
-        origins[key] = KeyLocation(where, folder, text)
+        origins[key] = KeyLocation(where, folder, text, _variables_in(node.value))
         return _typed_scalar(yaml, node, text, where)
 
     def mapping_of(node: MappingNode, key: Key, depth: int) -> dict[str, Any]:
@@ -251,9 +257,8 @@ def _from_environment(match: re.Match[str], where: str) -> str:
     )
 
 
-def variables_in(text: str) -> list[str]:
-    """Return the names of the environment variables that a job's text refers to."""
-    return [found[2].partition(":-")[0] for found in _VARIABLE.finditer(text) if not found[1]]
+def _variables_in(text: str) -> tuple[str, ...]:
+    return tuple(found[2].partition(":-")[0] for found in _VARIABLE.finditer(text) if not found[1])
 
 
 def dotted(key: Key) -> str:

@@ -58,14 +58,16 @@ def load_job(
         documents.read_values(source, "The job")
         if isinstance(source, Mapping)
         else documents.read_file(Path(source))
-        for source in sources
+        for source in sources or ()
     ]
     if not layers:
         raise JobError("No job is given. Give a job file, or its content as a dict.")
     if isinstance(overrides, Mapping):
         layers += [documents.read_values(v, "overrides", key) for key, v in overrides.items()]
     else:
-        layers += map(documents.read_setting, overrides)
+        layers += map(
+            documents.read_setting, [overrides] if isinstance(overrides, str) else overrides
+        )
     first_file = layers[0].origins[()]
     name = "job" if isinstance(sources[0], Mapping) else Path(sources[0]).stem
     document = Document(
@@ -233,7 +235,8 @@ def _describe(key: Key, problems: list[Any]) -> str:
     if first["loc"][-1:] == ("[key]",):
         close = difflib.get_close_matches(str(key[-1]), typing.get_args(Checked), 1, 0)
         return f"there is no check {key[-1]}. Did you mean {close[0]}?"
-    given = reprlib.repr(first["input"])
+    may_be_secret = key[:2] == ("compute", "cluster") and key[2:] != ("kind",)
+    given = "what is given" if may_be_secret else reprlib.repr(first["input"])
     if first["type"] == "value_error":
         reason = str(first["ctx"]["error"])
         return f"{name} {reason}, not {given}." if reason.startswith("should") else f"{reason}."

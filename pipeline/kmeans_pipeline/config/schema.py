@@ -467,13 +467,6 @@ class ClusterSection(Section):
 
     def without_secrets(self, text: str) -> str:
         """Return `text` with … in place of each text among the options that are not saved."""
-        for secret in sorted(self.secrets, key=len, reverse=True):
-            text = text.replace(repr(secret), "…").replace(secret, "…")
-        return text
-
-    @property
-    def secrets(self) -> list[str]:
-        """Every text in the options that are not saved."""
 
         def texts(value: Any) -> list[str]:
             if isinstance(value, dict | list):
@@ -481,7 +474,15 @@ class ClusterSection(Section):
                 return [text for item in items for text in texts(item)]
             return [value] if value and isinstance(value, str) else []
 
-        return texts([value for name, value in self.options.items() if name not in _SAVED_OPTIONS])
+        unsaved = [value for name, value in self.options.items() if name not in _SAVED_OPTIONS]
+        for secret in sorted(texts(unsaved), key=len, reverse=True):
+            text = text.replace(repr(secret), "…").replace(secret, "…")
+        return text
+
+
+def may_be_secret(key: tuple[str | int, ...]) -> bool:
+    """Return whether a job's key lies among the options of a cluster that are not saved."""
+    return key[:3] == ("compute", "cluster", "options") and not {*key[3:4]} <= _SAVED_OPTIONS
 
 
 class ComputeSection(Section):
@@ -605,7 +606,7 @@ class Job(Section):
     @classmethod
     def _check_date(cls, value: str | None) -> str | None:
         try:
-            return value and datetime.date.fromisoformat(value).isoformat()
+            return value and datetime.datetime.fromisoformat(value).date().isoformat()
         except ValueError:
             raise ValueError("should be a date such as 2027-01-31") from None
 

@@ -86,15 +86,26 @@ def table_columns(job: Job, manifest: Manifest) -> list[str]:
     return [*dict.fromkeys(filter(None, names))]
 
 
-def open_excluded(job: Job, points: "kmeans_dask.Points", convert_in: str) -> Any:
-    """Open the rows of `curate.exclude` with the features of the job's `points`, or return None."""
+def open_excluded(
+    job: Job, manifest: Manifest, points: "kmeans_dask.Points", **options: Any
+) -> Any:
+    """Open the rows of `curate.exclude` with the features of the job's `points`, or return None.
+
+    A file of the input's format is read with the input's settings. `options` go to `open_points`.
+    """
     if not job.curate.exclude:
         return None
     near, dataset = job.curate.exclude.near, points.dataset
-    options: dict[str, Any] = {"missing": job.input.missing, "keep_gaps": dataset.keep_gaps}
+    options |= {"missing": job.input.missing, "keep_gaps": dataset.keep_gaps}
     options |= {"categories": [*dataset.categories], "nodata": dataset.markers.nodata}
-    options |= {"listener": points.listener, "convert_in": convert_in, "positional": True}
-    if is_a_table := kmeans_dask.format_of(near).is_table:
+    options |= {"listener": points.listener, "positional": True}
+    if (format_ := kmeans_dask.format_of(near)).name == manifest.format:
+        from kmeans_dask.io.zarr.groups import open_node
+
+        is_one_array = format_.name == "zarr" and hasattr(open_node(near), "shape")
+        keys = {"feature_dim", "absent_chunks", *DIALECT, *["array"] * (not is_one_array)}
+        options |= job.input.model_dump(include=keys, exclude_none=True)
+    if is_a_table := format_.is_table:
         options["null_values"] = dataset.markers.null_values
     columns = points.feature_names or (job.input.columns if is_a_table else None)
     try:

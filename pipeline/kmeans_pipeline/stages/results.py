@@ -62,7 +62,9 @@ def _add_examples(job: Job, points: Points, metrics: dict[str, Any]) -> None:
     rows = np.array([row for owner, prefix in owners for row in owner[f"{prefix}rows"]], int)
 
     def texts(column: Column, most: int | None = None) -> dict[int, str]:
-        found = ("" if cell is None else str(cell) for cell in cells_at(column, rows).to_pylist())
+        cells = cells_at(column, rows).to_pylist()
+        cells = (f"{c:.6g}" if most and isinstance(c, float) else c for c in cells)
+        found = ("" if cell is None else str(cell) for cell in cells)
         short = (f"{text[: most - 1]}…" if most and len(text) > most else text for text in found)
         return dict(zip(rows.tolist(), short, strict=True))
 
@@ -89,6 +91,6 @@ def export_kept(job: Job, manifest: Manifest, points: Points, labels: str, path:
     from kmeans_dask.io.exports.kept import write_kept
 
     dataset, names = points.dataset, table_columns(job, manifest)
-    columns = [*map(dataset.column, names)] or dataset.exported_columns
+    columns = [*map(dataset.column, names)] or for_export(job, points).dataset.exported_columns
     export = Export(path, on_workers, points.listener, carried=tuple(columns))
-    write_kept(labels, export, dataset, is_typed=bool(names) and manifest.format != "csv")
+    write_kept(labels, export, dataset, is_table=bool(names))

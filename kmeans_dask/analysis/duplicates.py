@@ -213,7 +213,7 @@ class Search:
         cls, model: Model, points: Points, name: str, threshold: Any, priority: Any, n_probe: Any
     ) -> "Search":
         """Check the arguments of `find_duplicates`. `name` is the caller's for the threshold."""
-        points.source.require_dense("The search for near rows")
+        points.source.require_dense("find_duplicates" if name == "threshold" else name)
         if model.has_kernel:
             raise SettingError(
                 "A kernel maps different rows to nearby features, so its distances cannot identify "

@@ -285,7 +285,9 @@ class Attempt:
         self.folder.write(page.CLUSTERS_FILE, page.cluster_table(metrics))
 
     def _record_failure(self, error: BaseException) -> None:
-        status = "failed" if isinstance(error, Exception) else "interrupted"
+        status = (
+            "failed" if isinstance(error, Exception) and describe(error)[0] < 128 else "interrupted"
+        )
         reason = str(error) or type(error).__name__
         self.journal.record("ERROR", f"The run ended as {status}: {reason}")
         with contextlib.suppress(OSError):  # The disk may be what failed.

@@ -42,6 +42,9 @@ _EXIT_CODES: list[tuple[Any, int]] = [
 
 def describe(error: BaseException) -> tuple[int, str]:
     """Return the command's exit code for an error, and the message to show to the user."""
+    # A signal that arrives inside a lock's own code comes out as a RuntimeError of that lock.
+    if isinstance(error.__context__, KeyboardInterrupt | Terminated):
+        return describe(error.__context__)
     # A reader may wrap a store's outage in a DataError. It must still exit 75, "try again".
     cause: BaseException | None = error
     while isinstance(cause, Exception):

@@ -114,6 +114,7 @@ def test_a_job_with_runs_of_every_status_goes_on(jobs):
     assert (new.labels.tolist(), new.centres) == tuple(EXPECTED["table"].values())
     assert new.read("metrics.json")["drift"]["changed_share"] == 0
     tables = [exported(own.folder / "labels.parquet") for own in (old, new)]
+    tables[1].pop("duplicate_of_id")
     pd.testing.assert_frame_equal(*(table.drop(columns="sampled") for table in tables))
     assert len(list(jobs.glob("runs/table/input-*"))) == 1
     assert not list(jobs.glob("runs/table/checkpoints/*"))
@@ -143,7 +144,9 @@ def test_labels_with_nearest_and_curation_export_as_they_did(jobs, number, name)
     names = {"columns": ["Größe", "Besuche"], "id_column": "Kunde", "carry": ["Ort"]}
     points = open_points(jobs / "clients.csv", nodata=-999, **names, **DIALECT)
     export_labels(old / "labels.zarr", jobs / name, data=points, partition_by_cluster=True)
-    pd.testing.assert_frame_equal(exported(jobs / name), exported(old / name))
+    pd.testing.assert_frame_equal(
+        exported(jobs / name).drop(columns="duplicate_of_id"), exported(old / name)
+    )
 
 
 def test_an_ingested_table_keeps_its_names_ids_weights_and_reference(jobs):

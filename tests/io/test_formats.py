@@ -64,7 +64,7 @@ def test_a_file_that_is_cut_short_or_changes_is_named(name, tmp_path):
 def test_a_missing_extra_is_named(name, module, extra, tmp_path, monkeypatch):
     path = written(tmp_path, name)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(SettingError, match=rf"{name} needs .*kmeans-dask\[{extra}\]"):
+    with pytest.raises(SettingError, match=rf"{name} needs .*the extra `{extra}`"):
         open_points(path)
 
 
@@ -73,7 +73,7 @@ def test_files_that_disagree_are_named(tmp_path):
     with pytest.raises(DataError, match=r"emb_11.npy has shape \(240, 3\).*leave it out"):
         open_points(tmp_path / "shards")
     raster(written(tmp_path, "bands") / "B11.tif", ROWS.T[:1].reshape(1, 12, 20), crs="EPSG:32634")
-    with pytest.raises(DataError, match=r"another grid.*B11.tif.*Resample"):
+    with pytest.raises(DataError, match=r"B11.tif lies on another grid.*Resample"):
         open_points(tmp_path / "bands")
     FRAME.to_parquet(tmp_path / "1.parquet")
     for other, message in (

@@ -156,7 +156,7 @@ def test_hudi_and_settings_for_another_format_are_refused(tmp_path):
 def test_a_missing_extra_is_named(kind, package, tmp_path, monkeypatch):
     job = write_job(tmp_path, kind(str(tmp_path / "t"), tmp_path).location)
     monkeypatch.setitem(sys.modules, package, None)
-    assert f"kmeans-dask[{kind.__name__.lower()}]" in refusal("run", job, code=2)
+    assert f"the extra `{kind.__name__.lower()}`" in refusal("run", job, code=2)
 
 
 @pytest.mark.parametrize("kind", [Delta, Iceberg])
@@ -179,7 +179,7 @@ def test_an_incremental_run_reads_only_a_tables_new_files(kind, tmp_path):
     table = kind(str(tmp_path / "t"), tmp_path, partitioned=True)
     KMeans.from_centers([[0], [9]]).save(tmp_path / "model.zarr")
     settings = {
-        "input": {"id_column": "id"},
+        "input": {"id_column": "id", "columns": ["x"]},
         "model": {"path": "model.zarr", "n_clusters": None},
         "output": {"export": "csv", "carry": ["k"]},
     }

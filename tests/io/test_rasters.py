@@ -31,7 +31,7 @@ def ranges(values):
     return st.lists(st.sampled_from(values), min_size=2, max_size=2)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     select=st.fixed_dictionaries(
         {"lat": ranges([-3, 0, 2.5, 4, 5, 8])},

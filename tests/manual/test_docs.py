@@ -59,7 +59,8 @@ def test_links_resolve():
             assert path.exists(), f"{page.name} links to {target}"
             if anchor:
                 titles = re.findall(r"(?m)^#+ (.*)", path.read_text().lower())
-                assert anchor in [title.replace(" ", "-") for title in titles], anchor
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, anchor
     assert all(str(page.relative_to(ROOT)) in PAGES[0].read_text() for page in PAGES[1:])
 
 

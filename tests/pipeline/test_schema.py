@@ -12,6 +12,7 @@ import xarray as xr
 from click.testing import CliRunner
 from deltalake import write_deltalake
 
+from file_samples import raster
 from kmeans_dask import KMeans
 from kmeans_pipeline.cli.main import main
 from kmeans_pipeline.config.loader import keys_of
@@ -36,6 +37,10 @@ def inputs(tmp_path_factory):
     (folder / "odd.csv").write_text("a,b,c\n1,2,=x\n3,?,y\n8,9,z\n9,7,z\n6,1,y\n")
     for rows in (X[:60], X[60:]):
         write_deltalake(folder / "t.delta", pa.table({"a": rows[:, 0]}), mode="append")
+    for name in ("a", "b"):
+        (folder / "scenes").mkdir(exist_ok=True)
+        raster(folder / "scenes" / f"{name}.tif", X.T[:1].reshape(1, 10, 12) ** ord(name))
+    store(folder / "few.zarr", X[:5])
     KMeans.from_centers(X[:3]).save(folder / "model.zarr")
     return folder
 
@@ -76,6 +81,10 @@ def plan(job):
     }
 
 
+def complaint(job):
+    return command("run", job).stderr.partition("Error: ")[2]
+
+
 def timer(job):
     return command("schedule", job, "--as", "cron").stdout.replace(str(job.parent), "")
 
@@ -99,12 +108,30 @@ GROUP = {"input.path": "group.zarr", "input.array": "a"}
 KERNEL = {"features.nystroem.kernel": "polynomial", "features.nystroem.n_components": 12}
 TREE = {"model.algorithm": "hierarchical", "model.init": "auto", "model.n_clusters": 30}
 CRON = {"schedule.cron": "0 2 * * *"}
+TABLE = {"input.path": "plain.csv", "output.export": "csv"}
+NEAR = TABLE | {"curate.duplicates.threshold": 3}
+EXCLUDE = {"curate.exclude.near": "few.zarr", "curate.exclude.threshold": 0}
 #: A new key fails the test until it is here.
 CASES = {
     "version": Case(2),
     "name": Case("other"),
     "seed": Case(1),
     "input.path": Case("plain.csv"),
+    "date": Case("2027-01-03", TABLE | {"input.where": "a >= day($date)", "date": "2027-01-01"}),
+    "input.where": Case("a > 1", TABLE),
+    "input.select": Case({"y": [None, 4_099_900]}, {"input.path": "scenes/a.tif"}),
+    "input.files_are": Case("dates", {"input.path": "scenes/*.tif"}),
+    "curate.duplicates.keep.max": Case("a", NEAR),
+    "curate.duplicates.keep.min": Case("b", NEAR),
+    "curate.duplicates.n_probe": Case(3, {"curate.duplicates.threshold": 0.5}),
+    "curate.exclude.near": Case("x.zarr", EXCLUDE),
+    "curate.exclude.threshold": Case(0.5, EXCLUDE),
+    "curate.export": Case(True, NEAR),
+    "output.examples": Case(["a"], TABLE),
+    "compute.cluster.kind": Case("sge", {"compute.cluster.kind": "ssh"}, complaint),
+    "compute.cluster.options": Case(
+        {"hosts": ["127.0.0.1"] * 2, "x": 1}, {"compute.cluster.kind": "ssh"}, complaint
+    ),
     "input.array": Case("b", GROUP),
     "input.feature_dim": Case(0),
     "input.format": Case("zarr", {"input.path": "plain.csv"}),
@@ -202,7 +229,9 @@ def job_with(keys, inputs, folder):
         for section in sections:
             place = place.setdefault(section, {})
         place[name] = (
-            str(inputs / value) if str(value).endswith((".zarr", ".csv", ".delta")) else value
+            str(inputs / value)
+            if str(value).endswith((".zarr", ".csv", ".delta", ".tif"))
+            else value
         )
     folder.mkdir()
     (folder / "job.yaml").write_text(json.dumps(job))

@@ -232,7 +232,9 @@ def _is_zarr(location: str) -> bool:
         with contextlib.suppress(PermissionError):  # S3 may answer 403 for an absent key.
             if fs.exists(f"{path}/{mark}"):
                 return True
-    return not glob.has_magic(path) and not fs.exists(path)  # Zarr then says that it is absent.
+    with contextlib.suppress(PermissionError):  # The listing says which right is missing.
+        return not glob.has_magic(path) and not fs.exists(path)  # Zarr says that it is absent.
+    return False
 
 
 def _data_files(location: str, listing: Listing, format_: Format | None) -> Manifest:

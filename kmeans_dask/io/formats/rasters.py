@@ -109,10 +109,11 @@ def _kind_of(rasters: list[Bands]) -> FilesAre:
         if crs == their_crs and 0 < middle[0] < a.shape[2] and 0 < middle[1] < a.shape[1]:
             if a.georeference != b.georeference or a.shape != b.shape:
                 raise _other_grid(b, a)
+            odd = next(r for r in rasters if (r.georeference, r.shape) != (a.georeference, a.shape))
             raise AmbiguousInputError(
-                f"{a.name} and {b.name} may be bands of one scene, but other files lie on other "
-                "grids. Join each scene's bands in one file, as `gdalbuildvrt -separate` does. If "
-                "every file holds the same band, set `files_are: tiles`."
+                f"{a.name} and {b.name} may be bands of one scene, but {odd.name} lies on another "
+                "grid. Resample it, or join each scene's bands in one file, as `gdalbuildvrt "
+                "-separate` does. If every file holds the same band, set `files_are: tiles`."
             )
     return "tiles"
 

@@ -83,8 +83,7 @@ def arms(
     return np.column_stack([places.real, places.imag]), truth + 1
 
 
-#: The kernel's constants were chosen on sets like these, and on the clustering suite.
-TUNED_ON: dict[str, Callable[[Random], Labelled]] = {
+SETS: dict[str, Callable[[Random], Labelled]] = {
     "overlap, 2 columns, k=2": partial(overlapping, n=2000, d=2, k=2, gap=2.5),
     "overlap, 2 columns, k=7": partial(overlapping, n=3000, d=2, k=7, gap=3),
     "overlap, 3 columns, few rows": partial(overlapping, n=200, d=3, k=4, gap=3),
@@ -108,9 +107,6 @@ TUNED_ON: dict[str, Callable[[Random], Labelled]] = {
     "4 fading wedges": partial(arms, n=2000, k=4, width=0.1, along="fading", wedge=True),
     "4 humped arms": partial(arms, n=2000, k=4, width=0.02, along="humped"),
     "3 bell arms in a fan": partial(arms, n=1500, k=3, width=0.02, along="bell", fan=0.3),
-}
-#: No constant was chosen with these in view.
-HELD_OUT: dict[str, Callable[[Random], Labelled]] = {
     "overlap, 1 column": partial(overlapping, n=1500, d=1, k=3, gap=3),
     "overlap, 2 columns, k=20": partial(overlapping, n=4000, d=2, k=20, gap=3.5),
     "overlap, 2 columns, few rows": partial(overlapping, n=150, d=2, k=3, gap=3),

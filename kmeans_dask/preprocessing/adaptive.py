@@ -3,33 +3,29 @@
 Each sampled row is described by weights on its nearest landmarks, with a bandwidth of its own.
 `LandmarkGraph` links two landmarks as strongly as rows share them, and proposes candidate
 embeddings. A candidate gives each landmark a vector, and a row's features are a weighted mix of the
-vectors of its landmarks. There are two kinds of candidate:
-
-- Sharp candidates follow empty gaps between clusters. Their vectors are the graph's lowest
-  eigenvectors, or the group indicators of the Genie linkage.
-- Smooth candidates separate arms: long clusters that meet at a point, with no gap between them.
-  Their vectors are eigenvectors of a graph whose weak links are kept.
-
-Candidates are fitted to the landmark graph, so on that graph they look better than k-means even in
-pure noise. `_select` therefore compares them with plain k-means on a `ValidationGraph`, a
-nearest-neighbour graph of rows to which no candidate was fitted.
+vectors of its landmarks. The candidate with the best score on a `ValidationGraph` is used.
 """
 
-import functools
-import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-import scipy.special
+from sklearn.decomposition import PCA
+from sklearn.mixture import GaussianMixture
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, uniforms
 from kmeans_dask.model.assigners import EUCLIDEAN
 from kmeans_dask.model.transforms import Embedding, Linear
 from kmeans_dask.preprocessing.decomposition import one_thread
+from kmeans_dask.preprocessing.validation import (
+    MAX_WALKED_CLUSTERS,
+    ValidationGraph,
+    neighbour_matrix,
+)
+from kmeans_dask.settings import thread_pool
 from kmeans_dask.solvers.breathing import search
 from kmeans_dask.solvers.sampling import Sample
 
@@ -43,270 +39,38 @@ def distinct_rows(sample: Sample) -> Sample:
     return Sample.of(rows[first[order]], np.bincount(inverse, sample.weights)[order])
 
 
-def _neighbour_matrix(values: Array, neighbours: Array, n_columns: int) -> Any:
-    """Return a CSR matrix that has `values[i, j]` in row i and column `neighbours[i, j]`."""
-    starts = np.arange(0, values.size + 1, values.shape[1])
-    shape = (len(values), n_columns)
-    return scipy.sparse.csr_array((values.ravel(), neighbours.ravel(), starts), shape)
-
-
-def _normalised_cut(links: Any, labels: Array, k: int) -> float:
-    """Return the normalised cut of a graph whose nodes have `labels` from 0 to k - 1.
-
-    That is the sum, over clusters, of the fraction of link weight that leaves the cluster. `links`
-    is the adjacency matrix in COO form.
-    """
-    clusters = labels[links.row]
-    volumes = np.bincount(clusters, links.data, k)
-    leaving = np.bincount(clusters, links.data * (clusters != labels[links.col]), k)
-    return float(np.divide(leaving, volumes, out=np.ones(k), where=volumes > 0).sum())
-
-
-#: Of 7, 10, 15 and 30 neighbours, 15 gave the cuts that best told shapes from overlapping blobs.
-_ROW_NEIGHBOURS = 15
-#: A link of the typical local length keeps e⁻² of its strength. With a weaker decay, a thinly
-#: populated cluster beside a dense one is not detected.
-_SHARPNESS = 2
-#: A link of this many typical lengths keeps e⁻⁸ of its strength, and does not connect components.
-_LONG_LINK = 2
-#: Half the steps of a random walk. Walks of 16 steps mistook chance gaps in a thin arm for borders.
-_HALF_WALK = 32
-#: Random walks take rows × k in time and memory, and only a few arms can meet at one point.
-_MAX_K_FOR_WALKS = 32
-#: A cluster is tiny if it is below both this fraction of all rows, and this fraction of the mean
-#: cluster size. Rare values in tables make groups of about 1%.
-_TINY_FRACTION, _TINY_FRACTION_OF_MEAN = 0.02, 0.15
-
-
-class ValidationGraph:
-    """A nearest-neighbour graph of sampled rows, on which labellings with k clusters are compared.
-
-    The sample's rows must be distinct, and there must be more than k of them.
-    """
-
-    def __init__(self, sample: Sample, k: int, backend: Backend) -> None:
-        self.sample = sample
-        self.k = k
-        self.backend = backend
-        #: A cluster or a connected component is tiny if it has a smaller fraction of the weight.
-        self.tiny_fraction = min(_TINY_FRACTION, _TINY_FRACTION_OF_MEAN / k)
-        #: Whether only one column varies.
-        self.is_line = np.count_nonzero(np.ptp(sample.rows, axis=0)) == 1
-        self.uses_walks = k <= _MAX_K_FOR_WALKS and not self.is_line
-
-        count = min(_ROW_NEIGHBOURS, len(sample.rows) - 1)
-        index = backend.centre_index(sample.rows.astype(np.float64))
-        # Each row's nearest row is itself, which is dropped.
-        neighbours, costs = (found[:, 1:] for found in index.nearest_few(sample.rows, count + 1))
-        # A link has the smaller of its two rows' weights, so a repeated row counts for more only
-        # where its neighbours are repeated too.
-        weights = sample.weights / sample.weights.max()
-        strengths = np.minimum(weights[:, None], weights[neighbours])
-        # Local scaling (Zelnik-Manor and Perona, 2004) treats regions of any density alike.
-        local_scale = np.sqrt(costs.mean(axis=1))
-        typical = np.maximum(local_scale[:, None] * local_scale[neighbours], np.finfo(float).tiny)
-        affinities = backend.decay(_SHARPNESS * costs / typical)
-
-        def symmetric(values: Array) -> Any:
-            matrix = _neighbour_matrix(values, neighbours, len(values))
-            return matrix + matrix.T
-
-        #: Cuts use links that decay with their length. Random walks use links that do not.
-        self.cut_links = symmetric(strengths * affinities).tocoo()
-        self.walk_links = symmetric(strengths)
-        short_links = symmetric((costs < _LONG_LINK**2 * typical).astype(np.float64))
-        # Both rows must list each other, or one isolated row would join all components around it.
-        _, components = scipy.sparse.csgraph.connected_components(short_links > 1)
-        is_tiny = np.bincount(components, weights) < self.tiny_fraction * weights.sum()
-        #: A mask of the rows in tiny components, unless those hold most of the weight.
-        self.is_outlier = is_tiny[components]
-        if weights[self.is_outlier].sum() > weights.sum() / 2:
-            self.is_outlier[:] = False
-
-
-#: Two labellings count as the same if they agree on this fraction of the total weight.
-_AGREEMENT = 0.95
-#: The number of feature values that are held at once while a candidate labels rows: 8 MB.
-_BLOCK_VALUES = 2**20
-
-
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    """A transform and centres that the adaptive kernel might use, with measures of their quality.
-
-    The measures describe the labels that the candidate gives to the rows of the validation graph.
-    Plain k-means is the candidate whose transform is `Linear`.
-    """
-
-    transform: Embedding | Linear
-    centres: Array  #: The centres, in the transform's features.
-    graph: ValidationGraph
-    #: The normalised cut on the landmark graph, which is based on more rows than `cut` is.
-    landmark_cut: float = 0.0
-
-    @functools.cached_property
-    def labels(self) -> Array:
-        """The cluster of each row of the validation graph."""
-        rows, backend = self.graph.sample.rows, self.graph.backend
-        index, size = backend.centre_index(self.centres), max(1, _BLOCK_VALUES // self.graph.k)
-        blocks = (rows[start : start + size] for start in range(0, len(rows), size))
-        return np.concatenate([index.nearest(self.transform.apply(b, backend)) for b in blocks])
-
-    @functools.cached_property
-    def cut(self) -> float:
-        """The normalised cut of the labels. It is low if empty gaps separate the clusters."""
-        return _normalised_cut(self.graph.cut_links, self.labels, self.graph.k)
-
-    @functools.cached_property
-    def escape_probability(self) -> float:
-        """The chance that a long random walk leaves its starting cluster, summed over the clusters.
-
-        The walk follows the links between neighbouring rows. No walk starts on an outlier, because
-        it would seldom leave that row's component.
-        """
-        links, k = self.graph.walk_links, self.graph.k
-        degrees = np.maximum(links.sum(axis=1), np.finfo(float).tiny)[:, None]
-        indicators = diffused = np.eye(k)[self.labels] * ~self.graph.is_outlier[:, None]
-        for _ in range(_HALF_WALK):
-            diffused = (links @ diffused) / degrees
-        # The walk is reversible, so ⟨h, P²ᵗ h⟩ = ⟨Pᵗ h, Pᵗ h⟩, weighted by the degrees.
-        stays = (degrees * diffused * diffused).sum(axis=0)
-        volumes = (degrees * indicators).sum(axis=0)
-        return float((1 - np.divide(stays, volumes, out=np.ones(k), where=volumes > 0)).sum())
-
-    @property
-    def imbalance(self) -> float:
-        """k divided by the effective number of clusters: 1 for equal sizes, and at most k."""
-        sizes = np.bincount(self.labels, self.graph.sample.weights, self.graph.k)
-        return self.graph.k / math.exp(scipy.special.entr(sizes / sizes.sum()).sum())
-
-    @property
-    def walk_penalty(self) -> float:
-        """A score of the clusters, `escape_probability` times `imbalance`. Lower is better.
-
-        It is low if random walks stay in their clusters, and those have similar sizes. Unequal
-        sizes are penalised because a cluster's tail can be split off at any chance gap.
-        """
-        return self.escape_probability * self.imbalance
-
-    @property
-    def is_tiny(self) -> Array:
-        """A mask of the clusters with a very small share of the rows, not counting outlier rows."""
-        graph, weights = self.graph, self.graph.sample.weights
-        sizes = np.bincount(self.labels, weights * ~graph.is_outlier, graph.k)
-        return sizes < graph.tiny_fraction * weights.sum()
-
-    @functools.cached_property
-    def convexity(self) -> float:
-        """The fraction of rows nearest to their own cluster's mean, leaving out tiny clusters."""
-        kept, backend = ~self.is_tiny[self.labels], self.graph.backend
-        sample = self.graph.sample.take(kept)
-        clusters, labels = np.unique(self.labels[kept], return_inverse=True)
-        means = sample.means(labels, np.zeros((len(clusters), sample.rows.shape[1])), backend)
-        is_nearest = backend.centre_index(means).nearest(sample.rows) == labels
-        return float(np.average(is_nearest, weights=sample.weights))
-
-    def agrees_with(self, other: "Candidate") -> bool:
-        """Return whether two candidates give nearly the same clusters, under any numbering."""
-        k = self.graph.k
-        pairs = self.labels.astype(np.int64) * k + other.labels
-        overlap = np.bincount(pairs, self.graph.sample.weights, k * k).reshape(k, k)
-        return bool(min(overlap.max(axis).sum() for axis in (0, 1)) >= _AGREEMENT * overlap.sum())
-
-
-# Limits on a candidate's cut, as fractions of the cut of plain k-means.
-#: On 80 generated sets of blobs, chance seldom gave less. Shapes that touch gave 0.3 to 0.57.
-_MAX_CUT = 0.6
-#: A candidate that nearly agrees with k-means has little to gain, so its cut must be half as large.
-_MAX_CUT_IF_AGREEING = _MAX_CUT / 2
-#: A cut this small shows clean gaps, and needs no other evidence.
-_CLEAN_CUT = 0.01
-
-# Limits on a smooth candidate's escape probability, as fractions of that of plain k-means.
-#: The limit if the best other candidate has convex clusters. Overlapping blobs gave 0.98 or more.
-_MAX_ESCAPE_IF_CONVEX = 0.95
-#: The limit if the best other candidate found shapes. Cutting across shapes gave 0.82 or more.
-_MAX_ESCAPE_OVER_SHAPES = 0.8
-
-#: The limit on a sharp candidate's walk penalty, as a multiple of that of plain k-means. Shapes
-#: that touch gave up to 1.1, and tails that were split off at a chance gap gave 1.4 or more.
-_MAX_WALK_PENALTY = 1.25
-#: To replace a sharp candidate, a smooth one must have at most this fraction of its walk penalty.
-#: At 1, parallel bars were cut across.
-_PENALTY_TO_REPLACE = 0.85
-
-#: A cut below this value counts as zero.
-_NO_CUT = 1e-6
-#: The penalty on the cut for each tiny cluster. Halving a blob of 10,000 rows cuts 7 times as much.
-_TINY_CLUSTER_CUT = 0.002
-#: Limits on convexity. Blobs that were split along the graph had more than the first. Rings, moons
-#: and spirals had less than the second.
-_CONVEX, _CURVED = 0.9, 0.8
-
-
-def _select(plain: Candidate, sharp: list[Candidate], smooth: list[Candidate]) -> Candidate:
-    """Return the best candidate, or `plain` if none is clearly better than plain k-means.
-
-    `sharp` has the candidates that cut at empty gaps. `smooth` has those that separate long
-    clusters which meet without a gap.
-    """
-
-    def rank(candidate: Candidate) -> float:
-        # The candidate was fitted to the landmark graph, so the cut there counts half as much.
-        on_rows = candidate.cut + _CLEAN_CUT * plain.cut
-        return on_rows * math.sqrt(candidate.landmark_cut + _NO_CUT) * candidate.imbalance
-
-    best = min((c for c in sharp if _beats_plain(c, plain)), key=rank, default=plain)
-    if not smooth:
-        return best
-    # Arms that meet have no gap between them, but a random walk seldom leaves its own arm.
-    fraction = _MAX_ESCAPE_IF_CONVEX if best.convexity > _CONVEX else _MAX_ESCAPE_OVER_SHAPES
-    limit = plain.escape_probability * fraction
-    eligible = (c for c in smooth if c.escape_probability < limit and not c.is_tiny.any())
-    arms = min(eligible, key=lambda candidate: candidate.walk_penalty, default=None)
-    to_beat = best.walk_penalty * (1 if best is plain else _PENALTY_TO_REPLACE)
-    return arms if arms and arms.walk_penalty < to_beat else best
-
-
-def _beats_plain(candidate: Candidate, plain: Candidate) -> bool:
-    """Return whether a candidate that cuts at empty gaps is clearly better than plain k-means."""
-    limit = plain.cut * (_MAX_CUT_IF_AGREEING if candidate.agrees_with(plain) else _MAX_CUT)
-    if candidate.is_tiny.sum() < plain.is_tiny.sum() and candidate.cut < limit + _TINY_CLUSTER_CUT:
-        return (
-            True  # K-means wastes a cluster on outliers, and the candidate uses it at a real gap.
-        )
-    if candidate.cut >= limit:
-        return False
-    if candidate.is_tiny.any() and candidate.convexity > _CONVEX:
-        # The candidate wastes clusters on a few rows, and finds no shape among the others.
-        return False
-    if candidate.cut < _CLEAN_CUT * plain.cut:
-        return True
-    if plain.graph.is_line:
-        return False  # Every cluster on a line is convex, and chance gaps are common there.
-    if candidate.convexity < _CURVED or not plain.graph.uses_walks:
-        return True
-    return candidate.walk_penalty < _MAX_WALK_PENALTY * plain.walk_penalty
-
-
 #: The number of landmarks that describe a row, as in scikit-learn's nearest-neighbour graph.
 _LANDMARK_NEIGHBOURS = 10
 #: The bandwidths that are tried, as fractions of a row's mean squared distance to its landmarks.
 _USUAL, _NARROW, _WIDE = 1 / 4, 1 / 8, 1 / 2
-#: The limits on the Gini index that are tried: Genie's default, and one for unequal clusters.
-_GINI_LIMITS = (0.3, 0.5)
+#: Genie's limit on the Gini index. Its default of 0.3 also cut true clusters of unequal size.
+_GINI_LIMIT = 0.5
 #: This fraction of the mean degree is added to every degree, so that one isolated landmark does not
 #: become a cluster.
 _REGULARISATION = 1e-5
-#: The regularisation of smooth candidates, for arms of even density and for arms that fade. The
-#: larger value keeps thin tails from taking the eigenvectors (Qin and Rohe, 2013). A value of 0.1
-#: suppressed whole arms.
-_SMOOTH_REGULARISATIONS = (_REGULARISATION, 0.02)
+#: This larger value keeps thin tails from taking the eigenvectors (Qin and Rohe, 2013). A value of
+#: 0.1 suppressed whole arms.
+_ARM_REGULARISATION = 0.02
+#: A Gaussian mixture is fitted to so many rows and principal components, from so many starts. With
+#: four starts, parallel groups were often cut across.
+_MIXTURE_ROWS, _MIXTURE_FEATURES, _MIXTURE_STARTS = 1000, 8, 10
 #: The validation graph's number of rows, and its minimum for each landmark. The time to build the
 #: graph grows with the square of its rows.
 _VALIDATION_ROWS, _VALIDATION_ROWS_PER_LANDMARK = 10_000, 10
 #: There are few landmarks, so k-means on them needs only this fraction of a full search's effort.
 _EFFORT = 1 / 16
+#: A candidate that can follow any chance gap must separate this many times better than k-means.
+#: At 1.5 such candidates won on overlapping blobs, and at 2.1 they lost on shapes that touch.
+_HANDICAP = 1.7
+
+
+class _Candidate(NamedTuple):
+    """An embedding in which landmark i has `vectors[i]`, and is in the cluster `groups[i]`."""
+
+    bandwidth: float
+    vectors: Array
+    groups: Array
+    handicap: float = _HANDICAP
 
 
 class LandmarkGraph:
@@ -321,28 +85,28 @@ class LandmarkGraph:
         self._nearest, self._costs = backend.centre_index(landmarks).nearest_few(
             sample.rows, self._n_neighbours
         )
-        weights = sample.weights / sample.weights.max()
+        self._weights = weights = sample.weights / sample.weights.max()
         #: The total weight of the rows that are nearest to each landmark. It is never zero.
         self._total_weights = np.bincount(self._nearest[:, 0], weights, len(landmarks)) + 1e-9
-        self._links = {h: self._links_at(h, weights) for h in (_USUAL, _NARROW, _WIDE)}
+        self._usual_links = self._links_at(_USUAL)
         self._spectra: dict[tuple[float, int], tuple[Array, Array]] = {}
 
-    def _links_at(self, bandwidth: float, weights: Array) -> Any:
+    def _links_at(self, bandwidth: float) -> Any:
         """Return the matrix of link strengths between landmarks, with a zero diagonal.
 
-        It is Σ w z zᵀ over the sampled rows, where w is a row's entry of `weights`, and z has its
-        closeness to each landmark. A larger `bandwidth` spreads z more evenly over the row's
-        nearest landmarks.
+        It is Σ w z zᵀ over the sampled rows, where w is a row's weight, and z has its closeness to
+        each landmark. A larger `bandwidth` spreads z more evenly over the row's nearest landmarks.
         """
-        codes = self._backend.landmark_weights(self._costs, bandwidth) * np.sqrt(weights)[:, None]
-        matrix = _neighbour_matrix(codes, self._nearest, len(self.landmarks))
+        codes = self._backend.landmark_weights(self._costs, bandwidth)
+        codes *= np.sqrt(self._weights)[:, None]
+        matrix = neighbour_matrix(codes, self._nearest, len(self.landmarks))
         links = matrix.T @ matrix
         return links - scipy.sparse.diags_array(links.diagonal())
 
     @property
     def n_components(self) -> int:
         """The number of connected components of the graph."""
-        return scipy.sparse.csgraph.connected_components(self._links[_USUAL])[0]
+        return scipy.sparse.csgraph.connected_components(self._usual_links)[0]
 
     def eigengaps(self, most: int) -> Array:
         """Return 1 - λₖ / λₖ₊₁ for k from 1 to `most`. It is near 1 if there are k clear groups.
@@ -358,40 +122,48 @@ class LandmarkGraph:
         sample = distinct_rows(self._sample.take(slice(size)))
         if not 1 < k < len(sample.rows) or k > len(self.landmarks):
             return Linear(self.landmarks)
-        centres = self._k_means(sample, k, seed)
-        graph = ValidationGraph(sample, k, self._backend)
-        plain = Candidate(Linear(self.landmarks), centres, graph)
-        if plain.cut < _NO_CUT and not plain.is_tiny.any():
-            return plain.transform
-        return self._best_candidate(plain, seed).transform
+        backend = self._backend
+        index = backend.centre_index(self.landmarks)
+        nearest, costs = index.nearest_few(sample.rows, self._n_neighbours)
+        graph = ValidationGraph(sample, nearest[:, 0], backend)
+        centres = search([sample], sample, k, EUCLIDEAN, backend, seed, effort=1)
+        plain = backend.centre_index(centres).nearest(sample.rows)
 
-    def _best_candidate(self, plain: Candidate, seed: int) -> Candidate:
-        """Build candidate embeddings and return the best, or `plain` if none beats k-means."""
-        graph, k = plain.graph, plain.graph.k
-        edges = _minimum_spanning_tree(self._separations())
-        groupings = [_genie(edges, self._total_weights, k, limit) for limit in _GINI_LIMITS]
-        linkages = [
-            self._candidate(_USUAL, np.eye(k)[groups], groups, graph) for groups in groupings
-        ]
-        # If cutting the widest gaps already gives groups of similar size, the search can end here.
-        is_single_linkage = (_genie(edges, self._total_weights, k, 1) == groupings[0]).all()
-        if is_single_linkage and _beats_plain(linkages[0], plain):
-            return linkages[0]
+        def scored(candidate: _Candidate) -> tuple[float, Embedding | Linear]:
+            bandwidth, vectors, groups, handicap = candidate
+            means = self._embedded_landmarks(vectors).means(groups, np.zeros((k, k)), backend)
+            index, weights = backend.centre_index(means), backend.landmark_weights(costs, bandwidth)
+            # A block has as many rows as there are landmarks, which the memory estimate covers.
+            blocks = np.array_split(np.arange(len(costs)), -(-len(costs) // len(vectors)))
+            labels = [index.nearest(backend.blend(nearest[b], weights[b], vectors)) for b in blocks]
+            embedding = Embedding(self.landmarks, self._n_neighbours, bandwidth, vectors)
+            return graph.score(np.concatenate(labels), k, handicap), embedding
 
-        def sharp_at(bandwidth: float) -> Candidate:
-            vectors = self._sharp_spectrum(bandwidth, k + 1)[1][:, :k]
-            return self._spectral_candidate(bandwidth, vectors, graph, seed)
+        with thread_pool(1) as pool:  # It scores each candidate while the next is built.
+            others = pool.map(scored, self._candidates(sample, k, seed))
+            results = [(graph.score(plain, k), Linear(self.landmarks)), *others]
+        return min(results, key=lambda result: result[0])[1]
 
-        def smooth_with(regularisation: float) -> Candidate:
-            _, vectors = _spectrum(self._links[_WIDE].toarray(), regularisation, k)
-            return self._spectral_candidate(_WIDE, vectors, graph, seed)
-
-        sharp = [sharp_at(_WIDE)]
-        # Agreement means convex clusters. Where those touch, more candidates would only fit noise.
-        if not sharp[0].agrees_with(plain):
-            sharp = [sharp_at(_USUAL), sharp_at(_NARROW), *sharp, *linkages]
-        smooth = list(map(smooth_with, _SMOOTH_REGULARISATIONS)) if graph.uses_walks else []
-        return _select(plain, sharp, smooth)
+    def _candidates(self, sample: Sample, k: int, seed: int) -> Iterator[_Candidate]:
+        """Yield the embeddings that are compared with plain k-means."""
+        gaps, weights = self._separations(), self._total_weights
+        # Gaps count as wider where there are few rows, so that noise does not join clusters.
+        by_density = gaps / np.sqrt(np.minimum(weights[:, None], weights))
+        balanced = _genie(_minimum_spanning_tree(by_density), weights, k, _GINI_LIMIT)
+        yield _Candidate(_USUAL, np.eye(k)[balanced], balanced)
+        single = _genie(_minimum_spanning_tree(gaps), weights, k, 1)
+        if (single == balanced).all():
+            return  # Cutting the widest gaps already gives groups of similar size.
+        yield _Candidate(_USUAL, np.eye(k)[single], single)  # It finds rare, separate clusters.
+        for bandwidth in (_USUAL, _NARROW):
+            yield self._spectral(bandwidth, self._sharp_spectrum(bandwidth, k + 1)[1][:, :k], seed)
+        if k <= MAX_WALKED_CLUSTERS:  # Only random walks show the gain of the last two.
+            # With its weak links kept, the graph separates arms that meet at a point.
+            _, vectors = _spectrum(self._links_at(_WIDE).toarray(), _ARM_REGULARISATION, k)
+            yield self._spectral(_WIDE, vectors, seed)
+            # A mixture's borders are smooth, and so follow chance gaps less.
+            groups = _mixture_groups(sample.rows[:_MIXTURE_ROWS], self.landmarks, k, seed)
+            yield _Candidate(_NARROW, np.eye(k)[groups], groups, _HANDICAP**0.5)
 
     def _sharp_spectrum(self, bandwidth: float, count: int) -> tuple[Array, Array]:
         """Return the `count` lowest eigenvalues of the graph's Laplacian, and their eigenvectors.
@@ -400,8 +172,10 @@ class LandmarkGraph:
         between clusters. The result is cached.
         """
         if (bandwidth, count) not in self._spectra:
-            links = np.square(self._links[bandwidth].toarray())
-            self._spectra[bandwidth, count] = _spectrum(links, _REGULARISATION, count)
+            links = self._usual_links if bandwidth == _USUAL else self._links_at(bandwidth)
+            self._spectra[bandwidth, count] = _spectrum(
+                np.square(links.toarray()), _REGULARISATION, count
+            )
         return self._spectra[bandwidth, count]
 
     def _separations(self) -> Array:
@@ -416,25 +190,15 @@ class LandmarkGraph:
         np.minimum.at(squares, (owners.ravel(), self._nearest.ravel()), self._costs.ravel())
         return np.sqrt(squares) + np.sqrt(squares.T)
 
-    def _spectral_candidate(
-        self, bandwidth: float, eigenvectors: Array, graph: ValidationGraph, seed: int
-    ) -> Candidate:
+    def _spectral(self, bandwidth: float, eigenvectors: Array, seed: int) -> _Candidate:
         """Return the candidate that clusters the landmarks by k-means on their eigenvectors."""
         vectors = _canonical_basis(eigenvectors, seed)
         embedded = self._embedded_landmarks(vectors)
-        centres = self._k_means(embedded, vectors.shape[1], seed)
+        centres = search(
+            [embedded], embedded, vectors.shape[1], EUCLIDEAN, self._backend, seed, _EFFORT
+        )
         groups = self._backend.centre_index(centres).nearest(embedded.rows)
-        return self._candidate(bandwidth, vectors, groups, graph)
-
-    def _candidate(
-        self, bandwidth: float, vectors: Array, groups: Array, graph: ValidationGraph
-    ) -> Candidate:
-        """Return the candidate in which landmark i has `vectors[i]` and the cluster `groups[i]`."""
-        k, links = vectors.shape[1], self._links[_WIDE].tocoo(copy=True)
-        links.data *= np.square(links.data)  # Cubing stresses the strongest links.
-        centres = self._embedded_landmarks(vectors).means(groups, np.zeros((k, k)), self._backend)
-        embedding = Embedding(self.landmarks, self._n_neighbours, bandwidth, vectors)
-        return Candidate(embedding, centres, graph, _normalised_cut(links, groups, k))
+        return _Candidate(bandwidth, vectors, groups)
 
     def _embedded_landmarks(self, vectors: Array) -> Sample:
         """Return the landmarks' own features, in the embedding that gives landmark i `vectors[i]`.
@@ -445,9 +209,20 @@ class LandmarkGraph:
         features = self._backend.blend(themselves, np.ones(themselves.shape), vectors)
         return Sample.of(features, self._total_weights)
 
-    def _k_means(self, sample: Sample, k: int, seed: int) -> Array:
-        """Return the centres of a quick k-means on a sample that is in memory."""
-        return search([sample], sample, k, EUCLIDEAN, self._backend, seed, _EFFORT)
+
+def _mixture_groups(rows: Array, landmarks: Array, k: int, seed: int) -> Array:
+    """Return each landmark's component in a Gaussian mixture, which suits long, slanted groups."""
+    seed, unit = seed % 2**32, np.float64(np.ptp(rows, axis=0).max())
+    pca = PCA(min(_MIXTURE_FEATURES, *rows.shape), random_state=seed)
+    # EM's tolerance ends it long before `max_iter`, at which scikit-learn would warn.
+    mixture = GaussianMixture(
+        k, n_init=_MIXTURE_STARTS, init_params="k-means++", max_iter=10_000, random_state=seed
+    )
+    with one_thread():
+        projected = pca.fit_transform((rows - rows[0]) / unit)
+        # A floor under the variances keeps a component from collapsing on a repeated value.
+        mixture.set_params(reg_covar=pca.explained_variance_[0] / 1000).fit(projected)
+        return mixture.predict(pca.transform((landmarks - rows[0]) / unit))
 
 
 def _spectrum(links: Array, regularisation: float, count: int) -> tuple[Array, Array]:

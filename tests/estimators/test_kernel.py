@@ -12,6 +12,7 @@ from sklearn.metrics import (
     davies_bouldin_score,
     silhouette_score,
 )
+from sklearn.metrics.cluster import contingency_matrix
 from sklearn.preprocessing import scale
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -152,6 +153,57 @@ def test_arms_that_meet_at_a_point():
     rows = np.column_stack([places.real, places.imag])
     assert adjusted_rand_score(truth, KMeans(4).fit_predict(rows)) < 0.3
     assert adjusted_rand_score(truth, KernelKMeans(4).fit_predict(rows)) > 0.8
+
+
+def assert_solved_by_every_seed(rows, truth):
+    """Rows past the end of `truth` belong to no cluster."""
+    for seed in range(3):
+        labels = KernelKMeans(truth.max() + 1, random_state=seed).fit_predict(rows)[: len(truth)]
+        table = contingency_matrix(truth, labels)
+        assert len(set(table.argmax(axis=1))) == len(table)
+        assert (table.max(axis=1) > 0.9 * table.sum(axis=1)).all()
+
+
+@pytest.mark.parametrize("n_rows", [1000, 20_000])
+@pytest.mark.parametrize("n_large", [1, 3])
+def test_a_separate_cluster_of_one_row_in_a_hundred_is_found(n_rows, n_large):
+    random = np.random.default_rng(0)
+    truth = np.append(np.arange(n_rows) % n_large, np.full(n_rows // 100, n_large))
+    centres = np.array([[0, 0], [9, 0], [4.5, 8], [-7, -3]])[[*range(n_large), -1]]
+    widths = np.where(truth == n_large, 0.3, 1)[:, None]
+    assert_solved_by_every_seed(
+        centres[truth] + widths * random.normal(size=(len(truth), 2)), truth
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The data falls into")
+def test_scattered_outliers_take_no_cluster_from_convex_ones():
+    random, truth = np.random.default_rng(0), np.arange(3000) % 3
+    rows = np.array([[0, 0], [6, 0], [3, 5]])[truth] + random.normal(size=(3000, 2))
+    assert_solved_by_every_seed(np.vstack([rows, random.uniform(-20, 20, (30, 2))]), truth)
+
+
+@pytest.mark.parametrize("k", [2, 3])
+def test_long_slanted_groups_of_few_rows(k):
+    random, truth = np.random.default_rng(0), np.arange(300) % k
+    rows = random.normal(size=(300, 2)) * [9, 1] + truth[:, None] * [0, 6]
+    assert_solved_by_every_seed(rows @ [[0.8, 0.6], [-0.6, 0.8]], truth)
+
+
+def test_a_large_ring_around_small_dense_groups():
+    random, truth = np.random.default_rng(0), np.repeat(range(5), [600, 100, 100, 100, 100])
+    places = np.where(truth, 0.45 * 1j**truth, np.exp(2j * np.pi * random.random(1000)))
+    rows = np.column_stack([places.real, places.imag]) + 0.025 * random.normal(size=(1000, 2))
+    assert_solved_by_every_seed(rows, truth)
+
+
+def test_more_shapes_than_random_walks_tell_apart():
+    random, truth = np.random.default_rng(0), np.arange(9000) % 18
+    places = 6 * (truth // 6 + 1j * (truth // 2 % 3)) + (1 + truth % 2) * np.exp(
+        2j * np.pi * random.random(9000)
+    )
+    rows = np.column_stack([places.real, places.imag]) + 0.03 * random.normal(size=(9000, 2))
+    assert_solved_by_every_seed(rows, truth)
 
 
 @pytest.mark.parametrize("kernel", ["adaptive", "rbf"])

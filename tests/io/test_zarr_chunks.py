@@ -1,5 +1,6 @@
 """The short way to a stored chunk gives what Zarr gives, or leaves the read to Zarr."""
 
+import functools
 import itertools
 
 import numcodecs
@@ -9,7 +10,7 @@ import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 
 from kmeans_dask.io.source import regions, regular_blocks
-from kmeans_dask.io.zarr.chunks import ChunkFiles
+from kmeans_dask.io.zarr.chunks import fast_codecs, read_files
 from support import store
 
 VALUES = np.random.default_rng(0).integers(1, 120, (23, 4, 5))
@@ -32,35 +33,37 @@ LONG = [
 ]
 
 
-def files_of(path, dtype="f4", chunks=(4, 4, 5), **layout):
-    return ChunkFiles.of(zarr.open(store(path, VALUES.astype(dtype), chunks=chunks, **layout)))
+def reader_of(path, dtype="f4", chunks=(4, 4, 5), **layout):
+    array = zarr.open(store(path, VALUES.astype(dtype), chunks=chunks, **layout))
+    codecs = fast_codecs(array)
+    return None if codecs is None else functools.partial(read_files, array, codecs)
 
 
 @pytest.mark.parametrize("layout", SHORT)
 def test_whole_chunks_are_read(layout, tmp_path):
     for dtype, chunks in itertools.product(("u1", "f2", "f8"), ((4, 4, 5), (30, 3, 9), (1, 1, 5))):
-        files = files_of(tmp_path / "x.zarr", dtype, chunks, **layout)
+        read = reader_of(tmp_path / "x.zarr", dtype, chunks, **layout)
         for region in regions(regular_blocks(VALUES.shape, (2 * chunks[0], *chunks[1:]), 1)):
-            np.testing.assert_array_equal(files.read(region), VALUES[region])
-    assert files.read((slice(0, 1), slice(0, 4), slice(0, 5))) is None
-    assert files.read((slice(0, 1), slice(0, 1), slice(1, 5))) is None
+            np.testing.assert_array_equal(read(region), VALUES[region])
+    assert read((slice(0, 1), slice(0, 4), slice(0, 5))) is None
+    assert read((slice(0, 1), slice(0, 1), slice(1, 5))) is None
 
 
 @pytest.mark.parametrize("layout", LONG)
 def test_other_layouts_are_left_to_zarr(layout, tmp_path):
-    assert files_of(tmp_path / "x.zarr", **layout) is None
-    assert files_of(tmp_path / "x.zarr", ">f4", zarr_format=2) is None
+    assert reader_of(tmp_path / "x.zarr", **layout) is None
+    assert reader_of(tmp_path / "x.zarr", ">f4", zarr_format=2) is None
 
 
 @pytest.mark.parametrize("layout", SHORT[:4])
 def test_an_absent_empty_short_or_long_chunk_is_left_to_zarr(layout, tmp_path):
-    files, first = files_of(tmp_path / "x", **layout), (slice(0, 4), slice(0, 4), slice(0, 5))
+    read, first = reader_of(tmp_path / "x", **layout), (slice(0, 4), slice(0, 4), slice(0, 5))
     chunk = tmp_path / "x/c/0/0/0"
     for rows in (3, 5):
-        files_of(tmp_path / "other", chunks=(rows, 4, 5), **layout)
+        reader_of(tmp_path / "other", chunks=(rows, 4, 5), **layout)
         (tmp_path / "other/c/0/0/0").replace(chunk)
-        assert files.read(first) is None
+        assert read(first) is None
     chunk.write_bytes(b"")
-    assert files.read(first) is None
+    assert read(first) is None
     chunk.unlink()
-    assert files.read(first) is None
+    assert read(first) is None

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.io import listing
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, refuse_secrets
 from kmeans_dask.io.formats.anndata import H5AD, Hierarchy
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, is_instance, is_location
@@ -29,15 +30,6 @@ from kmeans_dask.io.formats.numpy_files import NPY, NPZ
 from kmeans_dask.io.formats.rasters import GEOTIFF, VRT
 from kmeans_dask.io.formats.tables import ARROW, JSONL, PARQUET, TEXT, snapshot_manifest
 from kmeans_dask.io.grids import column_source
-from kmeans_dask.io.listing import (
-    ZARR_MARKS,
-    Listing,
-    is_folder,
-    list_input,
-    names_explicitly,
-    refuse_repeats,
-    table_format_at,
-)
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
@@ -48,15 +40,13 @@ _DATASETS_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$")
 
 def _open_zarr(data: Any, options: ReadOptions) -> Opened:
     """Open a Zarr array or group: in a folder, a zip file or an object store, or already open."""
-    from kmeans_dask.io.zarr.groups import ZarrHierarchy, source_in
+    from kmeans_dask.io.zarr.groups import ZarrHierarchy, open_node, source_in
 
     if isinstance(data, Manifest) and data.stores:
-        return Opened(source_in(list(map(_node, data.stores)), options))
-    hierarchy = ZarrHierarchy(node := _node(data), options)
-    if options.array:
-        return Opened(hierarchy.rows(options.array), hierarchy)
-    if hierarchy.is_anndata and hierarchy.attributes("X") is not None:
-        return Opened(hierarchy.rows("X"), hierarchy)
+        return Opened(source_in(list(map(open_node, data.stores)), options))
+    hierarchy = ZarrHierarchy(node := open_node(data), options)
+    if options.array or (hierarchy.is_anndata and hierarchy.attributes("X") is not None):
+        return Opened(hierarchy.rows(options.array or "X"), hierarchy)
     if hierarchy.is_sparse(""):
         return Opened(hierarchy.rows(""))
     return Opened(source_in([node], options), hierarchy)
@@ -68,9 +58,9 @@ def _open_zarr_column(data: Any, role: str, shape: tuple[int, ...], options: Rea
     `shape` is the grid of those rows. `role`, which is "weights" or "reference", is not used here.
     """
     from kmeans_dask.io.zarr.arrays import ZarrReader
-    from kmeans_dask.io.zarr.groups import only_candidate
+    from kmeans_dask.io.zarr.groups import only_candidate, open_node
 
-    return column_source(ZarrReader(only_candidate(_node(data)), options), shape)
+    return column_source(ZarrReader(only_candidate(open_node(data)), options), shape)
 
 
 def _zarr_columns(data: Any, options: ReadOptions) -> Hierarchy:
@@ -78,17 +68,9 @@ def _zarr_columns(data: Any, options: ReadOptions) -> Hierarchy:
 
     It does not choose an array to cluster, so the store may hold several candidates.
     """
-    from kmeans_dask.io.zarr.groups import ZarrHierarchy
+    from kmeans_dask.io.zarr.groups import ZarrHierarchy, open_node
 
-    return ZarrHierarchy(_node(data), options)
-
-
-def _node(data: Any) -> Any:
-    """Return the Zarr array or group at a path, or the caller's open one with retries added."""
-    from kmeans_dask.io.zarr.arrays import resolved
-    from kmeans_dask.io.zarr.groups import open_node
-
-    return open_node(data) if is_location(data) else resolved(data)
+    return ZarrHierarchy(open_node(data), options)
 
 
 _ZARR = Format(
@@ -198,7 +180,7 @@ def manifest_of(
         return path
     paths = list(map(absolute, paths_in(path)))
     manifest = Manifest.joined([_listed(location, format, version) for location in paths])
-    refuse_repeats(manifest.stores or manifest.locations * (manifest.snapshot is None))
+    listing.refuse_repeats(manifest.stores or manifest.locations * (manifest.snapshot is None))
     manifest = condition.applied_to(manifest) if condition else manifest
     sides = (_BY_NAME[manifest.format].side_files_of(file).items() for file in manifest.locations)
     version = manifest.snapshot.version if manifest.snapshot else None
@@ -212,15 +194,15 @@ def _listed(location: str, format: str | None, version: int | None) -> Manifest:
     named = format_of(location, format, may_list=False)
     if format is None and named is _ZARR and _is_zarr(location):
         format = "zarr"
-    elif format is None and is_folder(location):
-        named = _BY_NAME.get(table_format_at(location) or "", named)
+    elif format is None and listing.is_folder(location):
+        named = _BY_NAME.get(listing.table_format_at(location) or "", named)
     if named.read_snapshot:
         return snapshot_manifest(named, location, version)
     if version is not None:
         raise SettingError(f"version is only for Delta and Iceberg tables, and {location} is none.")
     if format == "zarr":
         return Manifest(location, format)
-    return _data_files(location, list_input(location), None if named is _ZARR else named)
+    return _data_files(location, None if named is _ZARR else named)
 
 
 def _is_zarr(location: str) -> bool:
@@ -228,7 +210,7 @@ def _is_zarr(location: str) -> bool:
     if re.search(r"(?i)\.(zarr|zip)(/|$)|^https?://", location):
         return True
     fs, path = filesystem(location)
-    for mark in ZARR_MARKS:
+    for mark in listing.ZARR_MARKS:
         with contextlib.suppress(PermissionError):  # S3 may answer 403 for an absent key.
             if fs.exists(f"{path}/{mark}"):
                 return True
@@ -237,15 +219,15 @@ def _is_zarr(location: str) -> bool:
     return False
 
 
-def _data_files(location: str, listing: Listing, format_: Format | None) -> Manifest:
-    """Return the manifest of the data files in `listing`, the files found at `location`.
+def _data_files(location: str, format_: Format | None) -> Manifest:
+    """Return the manifest of the data files among those that are listed at `location`.
 
     If `format_` is None, the files' endings decide the format. Raise if they do not, or if a file
     with another ending is not a known side file, and so may hold data too.
     """
-    root, versions = listing
+    root, versions = listing.list_input(location)
     notes = {path for path in versions if _NOTES.fullmatch(path.rpartition("/")[2])}
-    notes = {path for path in notes if not names_explicitly(location, path)}
+    notes = {path for path in notes if not listing.names_explicitly(location, path)}
     paths = [path for path in versions if path not in notes]
     format_ = format_ or next((f for f in _IN_FILES if any(map(f.recognises, paths))), None)
     if not (format_ and format_.name) or format_.read_snapshot:
@@ -260,7 +242,7 @@ def _data_files(location: str, listing: Listing, format_: Format | None) -> Mani
             continue
         if not format_.recognises(path):
             has_side_ending = path.lower().endswith(format_.side_endings)
-            is_side = has_side_ending and not names_explicitly(location, path)
+            is_side = has_side_ending and not listing.names_explicitly(location, path)
             is_marker = version.size == 0
             if is_side or is_marker or (path in notes and format_ is not TEXT):
                 continue

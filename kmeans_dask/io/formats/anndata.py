@@ -21,9 +21,6 @@ from kmeans_dask.io.manifest import Manifest, StoredFile, import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
-#: The three arrays of a CSR or CSC matrix.
-_SPARSE_PARTS = ("data", "indices", "indptr")
-
 
 class Hierarchy(ColumnLookup):
     """A tree of groups and arrays in Zarr or HDF5, read as rows or as columns by their paths.
@@ -72,12 +69,12 @@ class Hierarchy(ColumnLookup):
                 f"{name} is a sparse matrix, but lacks AnnData's attributes `encoding-type` and "
                 "`shape`. Write it with anndata, or name another with `array`."
             )
-        own = self.options.for_companion()
-        arrays: Any = tuple(
-            self.array_reader(f"{path}/{part}".lstrip("/"), own) for part in _SPARSE_PARTS
-        )
-        by_column = form.startswith("csc")
-        return SparseSource(name, arrays, tuple(map(int, shape)), by_column, self.options, names)
+
+        def open_array(part: str) -> ArrayReader:
+            return self.array_reader(f"{path}/{part}".lstrip("/"), self.options.for_companion())
+
+        shape, by_column = tuple(map(int, shape)), form.startswith("csc")
+        return SparseSource(name, open_array, shape, by_column, self.options, names)
 
     def _variable_names(self, path: str) -> tuple[str, ...] | None:
         """Return the `var_names` that belong to the matrix at a path, or None if none do."""
@@ -99,14 +96,11 @@ class Hierarchy(ColumnLookup):
     def _decoded(self, path: str) -> Column:
         """Return the column at a path, with AnnData's categorical or nullable encoding undone."""
         if (kind := self._encoding_of(path)) == "categorical":
-            categories = _whole(self._decoded(f"{path}/categories"))
-            return _EncodedColumn(
-                functools.partial(_take, categories), self._decoded(f"{path}/codes")
-            )
+            take = functools.partial(_take, _whole(self._decoded(f"{path}/categories")))
+            return _EncodedColumn(take, self._decoded(f"{path}/codes"))
         if kind.startswith("nullable"):
-            return _EncodedColumn(
-                _apply_mask, self._decoded(f"{path}/values"), self._decoded(f"{path}/mask")
-            )
+            values, mask = self._decoded(f"{path}/values"), self._decoded(f"{path}/mask")
+            return _EncodedColumn(_apply_mask, values, mask)
         if "categories" in (self.attributes(path) or {}):
             raise DataError(
                 f"{path} in {self.origin} holds categories as anndata did before 0.8. Read and "
@@ -120,8 +114,7 @@ class Hierarchy(ColumnLookup):
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
         path = self._path_of(name)
-        is_coded = self._encoding_of(path).startswith(("categorical", "nullable", "string"))
-        if is_coded:
+        if self._encoding_of(path).startswith(("categorical", "nullable", "string")):
             return super().numbers(name, role, shape)
         return column_source(self.array_reader(path, self.options.for_companion()), shape)
 
@@ -245,12 +238,12 @@ class _Dataset(ArrayReader, Coordinate):
             pass
 
 
-class _Hdf5(Hierarchy):
+class H5adFile(Hierarchy):
     """The groups and arrays of an .h5ad file, also in the layout from before anndata 0.7."""
 
-    def __init__(self, file: StoredFile, options: ReadOptions) -> None:
-        self._file = file
-        super().__init__(file.name, options)
+    def __init__(self, data: Manifest, options: ReadOptions) -> None:
+        self._file = data.single_file("an AnnData file", options.trusts_marks)
+        super().__init__(self._file.name, options)
 
     def attributes(self, path: str) -> dict[str, Any] | None:
         with _opened(self._file) as root:
@@ -271,22 +264,10 @@ class _Hdf5(Hierarchy):
         return array
 
 
-def open_h5ad(data: Manifest, options: ReadOptions) -> _Hdf5:
-    """Open the tree of groups and arrays in an .h5ad file."""
-    return _Hdf5(data.single_file("an AnnData file", options.trusts_marks), options)
-
-
 def _open(data: Manifest, options: ReadOptions) -> Opened:
     """Open an .h5ad file. Its rows are the matrix that `array` names, by default `X`."""
-    hierarchy = open_h5ad(data, options)
+    hierarchy = H5adFile(data, options)
     return Opened(hierarchy.rows(options.array or "X"), hierarchy)
 
 
-H5AD = Format(
-    "h5ad",
-    has_ending("h5ad"),
-    _open,
-    GROUP_SETTINGS,
-    open_columns=open_h5ad,
-    side_endings=(".json",),
-)
+H5AD = Format("h5ad", has_ending("h5ad"), _open, GROUP_SETTINGS, open_columns=H5adFile)

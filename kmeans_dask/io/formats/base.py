@@ -80,7 +80,8 @@ class Format:
     #: Returns the names of all of a table's columns.
     column_names: Callable[[Any, ReadOptions], list[str]] = lambda data, options: []
     #: The endings of files that cannot hold rows of this format, and often lie beside its files.
-    side_endings: tuple[str, ...] = ()
+    #: Beside binary data, JSON is metadata, such as the state of Hugging Face's datasets.
+    side_endings: tuple[str, ...] = (".json",)
     #: Returns the files beside a data file that change its values, by their full paths.
     side_files_of: Callable[[str], dict[str, FileVersion]] = lambda location: {}
     #: For Delta Lake and Iceberg: returns a table's schema and data files at a version. The version

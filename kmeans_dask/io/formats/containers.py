@@ -7,7 +7,7 @@ then opens. It gives the same values as its file does when opened by path.
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,29 +15,12 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError, did_you_mean
-from kmeans_dask.io.cf import (
-    MASKING,
-    RANGES,
-    SCALING,
-    Coordinates,
-    InMemoryCoordinate,
-    Packing,
-    matching_names,
-    window_of,
-    without_nodata,
-)
+from kmeans_dask.io import cf
 from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.filesystems import absolute
-from kmeans_dask.io.formats import dask_collections, in_memory
-from kmeans_dask.io.formats.anndata import open_h5ad, unique_names
-from kmeans_dask.io.formats.base import (
-    ARRAY_SETTINGS,
-    GROUP_SETTINGS,
-    Format,
-    Opened,
-    is_instance,
-    refuse_column,
-)
+from kmeans_dask.io.formats import base, dask_collections, in_memory
+from kmeans_dask.io.formats.anndata import H5adFile, unique_names
+from kmeans_dask.io.formats.base import ARRAY_SETTINGS, GROUP_SETTINGS, Format, Opened, is_instance
 from kmeans_dask.io.grids import FeatureMaps, check_stacking, feature_axes, picked_columns
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
@@ -53,11 +36,15 @@ def _open_matrix_column(
     number is broadcast. Sparse data is refused.
     """
     if in_memory.is_scipy_sparse(data) or dask_collections.is_dask_sparse(data):
-        return refuse_column(data, role, shape, options)
+        return base.refuse_column(data, role, shape, options)
     name = "sample_weight" if role == "weights" else role
-    if dask_collections.is_dask(data):
-        return dask_collections.open_dask_column(data, name, shape)
-    return in_memory.open_array_column(data, name, shape)
+    is_dask = dask_collections.is_dask(data)
+    values = (dask_collections.checked_array if is_dask else in_memory.column_values)(data, name)
+    values = values if values.ndim else np.broadcast_to(values, shape)
+    if values.ndim != 1:
+        raise DataError(f"{name} has shape {values.shape}. It needs one number per row.")
+    kind = dask_collections.DaskSource if is_dask else in_memory.MemorySource
+    return kind(values[:, None], name)
 
 
 #: Objects that stand for a query or for files, each with what to pass in its place.
@@ -102,7 +89,7 @@ def _is_cube(data: Any) -> bool:
     """
     if not is_instance(data, "xarray", "DataArray"):
         return is_instance(data, "xarray", "Dataset")
-    is_encoded = "dtype" in data.encoding or data.attrs.keys() & {*MASKING, *SCALING}
+    is_encoded = "dtype" in data.encoding or data.attrs.keys() & {*cf.MASKING, *cf.SCALING}
     return data.ndim != 2 or bool(is_encoded)
 
 
@@ -110,12 +97,7 @@ def _open_cube(data: Any, options: ReadOptions) -> Opened:
     """Open an xarray object, decoded by the CF conventions. Results get its coordinates."""
     import xarray
 
-    held = {
-        name: InMemoryCoordinate(c.dims, c, c.attrs)
-        for name, c in data.coords.items()
-        if c.ndim == 1
-    }
-    window = window_of(held, options.select or {}, "X")
+    window = cf.window_of(_coordinates(data, data.coords), options.select or {}, "X")
     data = data.isel({dim: slice(own.start, own.stop) for dim, own in window.items()})
     cube, is_masked, options = _one_array(data, options)
     if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
@@ -133,32 +115,25 @@ def _open_cube(data: Any, options: ReadOptions) -> Opened:
         may_drop = (options.skip_missing or is_masked) and cube.dtype.kind == "f"
         find = (lambda: np.asarray(~np.isnan(matrix).all(axis=0))) if may_drop else None
         sides = {dim: cube.sizes[dim] for dim in dims}
-        maps = FeatureMaps(
-            "X",
-            sides,
-            Coordinates(
-                {
-                    d: InMemoryCoordinate((d,), cube[d], cube[d].attrs)
-                    for d in dims
-                    if d in cube.coords
-                }
-            ),
-            options,
-            find,
-        )
+        maps = FeatureMaps("X", sides, cf.Coordinates(_coordinates(cube, dims)), options, find)
         taken, names = maps.cells, maps.names
     else:
         bands = names_from(cube[dims[0]].to_numpy()) if dims else None
-        bands = matching_names(options.columns, bands, _descriptions(cube, bands))
+        bands = cf.matching_names(options.columns, bands, _descriptions(cube, bands))
         taken, names = picked_columns(bands, options, "X")
     plain = replace(options, columns=None, feature_dim=None, nodata=None)
     source = _open_matrix(matrix if taken is None else matrix[:, taken], plain)
     source.feature_names, source.maps, source.masked, source.window = names, maps, is_masked, window
     coordinates = cube.isel(dict.fromkeys(dims, 0), drop=True).coords
-    source.cube = xarray.DataArray(
-        np.broadcast_to(0, tuple(grid.values())), coordinates, tuple(grid)
-    )
+    zeros = np.broadcast_to(0, tuple(grid.values()))
+    source.cube = xarray.DataArray(zeros, coordinates, tuple(grid))
     return Opened(source)
+
+
+def _coordinates(data: Any, names: Iterable[str]) -> dict[str, cf.Coordinate]:
+    """Return the 1-D coordinates of an xarray object that are among `names`."""
+    found = ((name, data.coords[name]) for name in names if name in data.coords)
+    return {name: cf.InMemoryCoordinate(c.dims, c, c.attrs) for name, c in found if c.ndim == 1}
 
 
 def _one_array(data: Any, options: ReadOptions) -> tuple[Any, bool, ReadOptions]:
@@ -175,7 +150,7 @@ def _one_array(data: Any, options: ReadOptions) -> tuple[Any, bool, ReadOptions]
         own = tuple(data.data_vars)
         described = tuple(str(data[name].attrs.get("long_name")) for name in own)
         numbers = tuple(name.removeprefix("band_") for name in own)
-        known = matching_names(options.columns, own, described, numbers) or own
+        known = cf.matching_names(options.columns, own, described, numbers) or own
         data = data.rename(dict(zip(own, known, strict=True)))
     are_variables = any(name in data.data_vars for name in options.columns or ())
     wanted = options.columns if are_variables else [n for n, v in data.data_vars.items() if v.ndim]
@@ -221,21 +196,19 @@ def _decoded(array: Any, nodata: float | None) -> tuple[Any, bool]:
     is_as_read = array.dtype.kind != "f" or bool(encoding.keys() & {"dtype", "rasterio_dtype"})
     if not is_as_read:
         _check_range_holds(array)
-    scaling = {name: attributes.pop(name) for name in SCALING if name in attributes}
+    scaling = {name: attributes.pop(name) for name in cf.SCALING if name in attributes}
     is_by_band = is_as_read and attributes.keys() & _BY_BAND and "band" in array.coords
     changes = (scaling.get("scale_factor", 1), scaling.get("add_offset", 0)) != (1, 0)
     attributes |= scaling if is_as_read and changes and not is_by_band else {}
 
     is_netcdf = "dtype" in encoding and not encoding.keys() & {"chunks", "rasterio_dtype"}
     lacks_fill = encoding.get("_FillValue") is None or np.isnan(encoding["_FillValue"]).any()
-    applied = {name: encoding[name] for name in (*SCALING, "_Unsigned") if name in encoding}
+    applied = {name: encoding[name] for name in (*cf.SCALING, "_Unsigned") if name in encoding}
     stored = np.dtype(encoding.get("dtype", array.dtype))
     is_unpacked = not changes and (applied or stored != array.dtype)
-    packing = Packing(
-        stored if is_unpacked else array.dtype,
-        attributes | applied,
-        is_netcdf=lacks_fill and (is_netcdf or array.dtype.kind == "f"),
-    )
+    has_default_fill = lacks_fill and (is_netcdf or array.dtype.kind == "f")
+    packed_type = stored if is_unpacked else array.dtype
+    packing = cf.Packing(packed_type, attributes | applied, is_netcdf=has_default_fill)
     decode = packing.mask_unpacked if is_unpacked else packing.decode
     work = functools.partial(_decode_block, decode, nodata)
     values = work(array.data) if array.chunks is None else array.data.map_blocks(work)
@@ -245,16 +218,16 @@ def _decoded(array: Any, nodata: float | None) -> tuple[Any, bool]:
             array["band"].copy(data=np.take(attributes[each], array["band"] - 1))
             if each in attributes
             else scaling[common]
-            for each, common in zip(_BY_BAND, SCALING, strict=True)
+            for each, common in zip(_BY_BAND, cf.SCALING, strict=True)
         )
         decoded = (decoded * scales + offsets).assign_attrs(attributes)
-    declares = any((attributes | encoding).get(name) is not None for name in MASKING)
+    declares = any((attributes | encoding).get(name) is not None for name in cf.MASKING)
     return decoded, declares or nodata is not None or (is_netcdf and packing.masked)
 
 
 def _decode_block(decode: Any, nodata: float | None, values: Array) -> Array:
     """Return `decode(values)`, with NaN wherever the undecoded value equals `nodata`."""
-    return without_nodata(values, nodata, decode(values))
+    return cf.without_nodata(values, nodata, decode(values))
 
 
 def _check_range_holds(array: Any) -> None:
@@ -263,7 +236,7 @@ def _check_range_holds(array: Any) -> None:
     It is for arrays that were changed after they were read from a file. Such values may be invalid,
     or arithmetic may have changed their units. There is no way to tell.
     """
-    if not (limits := {name: array.attrs[name] for name in RANGES if name in array.attrs}):
+    if not (limits := {name: array.attrs[name] for name in cf.RANGES if name in array.attrs}):
         return
     either = limits.get("valid_min", -np.inf), limits.get("valid_max", np.inf)
     low, high = limits.get("valid_range", either)
@@ -275,34 +248,26 @@ def _check_range_holds(array: Any) -> None:
         )
 
 
-class _ObsColumn(Column):
-    """A column of an AnnData's `obs`, held as Arrow so that integers can have missing values."""
-
-    origin = "the AnnData"
-
-    def __init__(self, name: str, values: Any) -> None:
-        from kmeans_dask.io.tables.cells import plain
-
-        self.name, self.shape, self._cells = name, values.shape, plain(in_memory.in_arrow(values))
-
-    def reader(self) -> Callable[[slice], Any]:
-        return self._cells.__getitem__
-
-
 class _ObsTable(ColumnLookup):
     """The columns of an AnnData's `obs` table. Its index is the column "id"."""
 
     own_ids = "id"
 
     def __init__(self, table: Any) -> None:
-        super().__init__(_ObsColumn.origin)
+        super().__init__("the AnnData")
         self._table = table
 
     def column(self, name: str) -> Column:
+        """Return a column as Arrow, so that integers can have missing values."""
+        from kmeans_dask.io.tables.cells import plain
+
         name = name.removeprefix("obs/")
         if name not in self._table and name != self.own_ids:
             raise DataError(f"X.obs has no column {name!r}. {did_you_mean(name, self._table)}")
-        return _ObsColumn(name, self._table.get(name, self._table.index.to_series()))
+        cells = plain(in_memory.in_arrow(self._table.get(name, self._table.index.to_series())))
+        column = in_memory.FrameColumn(name, cells, self.origin, is_sent=True)
+        column.shape = (len(cells),)
+        return column
 
 
 def _is_anndata(data: Any) -> bool:
@@ -311,35 +276,29 @@ def _is_anndata(data: Any) -> bool:
 
 
 def _open_anndata(data: Any, options: ReadOptions) -> Opened:
-    """Open an AnnData object. Its rows are the matrix that `array` names, by default `X`."""
-    path = (options.array or "X").strip("/")
-    known = ["X", *["raw/X"] * (data.raw is not None)]
-    known += [f"{group}/{name}" for group in ("layers", "obsm") for name in getattr(data, group)]
-    is_stored = data.isbacked and path in ("X", "raw/X")
-    if path not in known or (not is_stored and _matrix_of(data, path) is None):
-        raise DataError(f"The AnnData has no {path}. Name one of {known} with `array`.")
-    return Opened(_rows_of(data, path, options), _ObsTable(data.obs))
-
-
-def _rows_of(data: Any, path: str, options: ReadOptions) -> Source:
-    """Return the rows of the AnnData's matrix at a path such as "X" or "obsm/X_pca".
+    """Open an AnnData object. Its rows are the matrix that `array` names, by default `X`.
 
     Only the matrix of a backed AnnData is read from its file: the caller may have edited the rest.
     """
+    path, obs = (options.array or "X").strip("/"), _ObsTable(data.obs)
+    known = ["X", *["raw/X"] * (data.raw is not None)]
+    known += [f"{group}/{name}" for group in ("layers", "obsm") for name in getattr(data, group)]
+    is_stored = data.isbacked and path in ("X", "raw/X")
+    if path not in known or (not is_stored and (matrix := _matrix_of(data, path)) is None):
+        raise DataError(f"The AnnData has no {path}. Name one of {known} with `array`.")
     if path.startswith("obsm/"):
-        return _open_matrix(_matrix_of(data, path), options)
+        return Opened(_open_matrix(matrix, options), obs)
     variables = unique_names((data.raw if path == "raw/X" else data).var_names)
-    if data.isbacked and path in ("X", "raw/X"):
+    if is_stored:
         if data.is_view:
             raise DataError("X is a view of a backed AnnData. Pass its `.to_memory()`.")
         manifest = Manifest.of_paths(absolute(data.filename), "h5ad", [absolute(data.filename)])
-        return open_h5ad(manifest, options).rows(path, variables)
-    matrix, (taken, names) = _matrix_of(data, path), picked_columns(variables, options, "X")
-    rows = _open_matrix(
-        matrix if taken is None else matrix[:, taken], replace(options, columns=None)
-    )
+        return Opened(H5adFile(manifest, options).rows(path, variables), obs)
+    taken, names = picked_columns(variables, options, "X")
+    matrix = matrix if taken is None else matrix[:, taken]
+    rows = _open_matrix(matrix, replace(options, columns=None))
     rows.feature_names = names
-    return rows
+    return Opened(rows, obs)
 
 
 def _matrix_of(data: Any, path: str) -> Any:

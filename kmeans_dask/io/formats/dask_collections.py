@@ -7,6 +7,7 @@ is checked as it arrives.
 import functools
 import itertools
 import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,28 +16,13 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
 from kmeans_dask.backends.reference.rows import SparseRows, joined
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.cf import without_nodata
+from kmeans_dask.io import cf, source
+from kmeans_dask.io.formats import in_memory
 from kmeans_dask.io.formats.base import is_instance
-from kmeans_dask.io.formats.in_memory import (
-    SAMPLE_ROWS,
-    as_column,
-    may_hold_vectors,
-    select_features,
-    vector_column,
-    vectors_in,
-)
-from kmeans_dask.io.formats.sparse import sparse_rows
+from kmeans_dask.io.formats.sparse import check_matrix, sparse_rows
 from kmeans_dask.io.grids import is_transposed, picked_columns
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import (
-    BlockSizes,
-    RowSizes,
-    Source,
-    SuppliedSource,
-    check_numbers,
-    is_bfloat16,
-    regions,
-)
+from kmeans_dask.io.source import BlockSizes, RowSizes, Source, SuppliedSource, check_numbers
 
 
 def _checked_block(
@@ -54,12 +40,17 @@ def _checked_block(
             "`meta` where the array is made."
         )
     if block.shape != shape or not _keeps_values(dtype, block):
-        raise DataError(
-            f"{name} has shape {block.shape} and type {block.dtype}, but its Dask array declares "
-            f"{shape} and {dtype}. Give the true `chunks` and `dtype` where the array is made, and "
-            "make sure that its source does not change."
-        )
+        raise _not_as_declared(name, block, shape, dtype)
     return block.astype(dtype, copy=False)
+
+
+def _not_as_declared(name: str, block: Any, shape: tuple[int, ...], dtype: Any) -> DataError:
+    """Return the error for a block that lacks the `shape` or `dtype` of its Dask array."""
+    return DataError(
+        f"{name} has shape {block.shape} and type {block.dtype}, but its Dask array declares "
+        f"{shape} and {dtype}. Give the true `chunks` and `dtype` where the array is made, and "
+        "make sure that its source does not change."
+    )
 
 
 def _keeps_values(dtype: np.dtype[Any], block: Any) -> bool:
@@ -72,18 +63,23 @@ def _keeps_values(dtype: np.dtype[Any], block: Any) -> bool:
         return bool(np.array_equal(block.astype(dtype), block, equal_nan=True))
 
 
-def checked(array: Any, name: str) -> Any:
-    """Return the same Dask array, with each block checked against its declared shape and dtype."""
+def checked_array(data: Any, name: str) -> Any:
+    """Convert a Dask collection to an array whose blocks are checked against its chunks and dtype.
+
+    This must come before any slicing or rechunking, which would hide a block's faults.
+    """
     import dask.array as da
     from dask.base import tokenize
     from dask.highlevelgraph import HighLevelGraph
     from dask.task_spec import Task, TaskRef
 
+    if _is_frame(data):
+        array = _frame_as_array(data, name)
+    else:
+        array = _with_known_chunks(data.data if is_instance(data, "xarray", "DataArray") else data)
     label = f"kmeans-checked-{tokenize(array.name, array.chunks, array.dtype, name)}"
-    shapes = {
-        place: tuple(int(side[i]) for side, i in zip(array.chunks, place, strict=True))
-        for place in np.ndindex(array.numblocks)
-    }
+    sizes = (map(int, side) for side in array.chunks)
+    shapes = dict(zip(np.ndindex(array.numblocks), itertools.product(*sizes), strict=True))
     # Nothing reads a block that is declared empty, so the first block with values depends on those.
     empty = [TaskRef((label, *place)) for place, shape in shapes.items() if 0 in shape]
     first = next((place for place, shape in shapes.items() if 0 not in shape), None)
@@ -96,13 +92,16 @@ def checked(array: Any, name: str) -> Any:
     return da.Array(graph, label, array.chunks, dtype=array.dtype)
 
 
-def frame_as_array(frame: Any, name: str) -> Any:
+def _with_known_chunks(array: Any) -> Any:
+    """Return a Dask array, after computing the sizes of its chunks if any is unknown."""
+    return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
+
+
+def _frame_as_array(frame: Any, name: str) -> Any:
     """Convert a Dask frame or series to a Dask array of floats, with NaN for missing values."""
     if frame.ndim == 1:
-        return frame_as_array(frame.to_frame(), name)[:, 0]
-    dtypes = [_numpy_type(dtype, name, column) for column, dtype in frame.dtypes.items()]
-    dtype = working_dtype(np.result_type(np.uint8, *dtypes))
-    meta = frame._meta.astype(dtype)
+        return _frame_as_array(frame.to_frame(), name)[:, 0]
+    meta = frame._meta.astype(working_dtype(np.result_type(np.uint8, *_numpy_types(frame, name))))
     plain = frame.map_partitions(_plain_partition, meta, name, meta=meta, enforce_metadata=False)
     return _as_array(plain)
 
@@ -120,35 +119,30 @@ def _as_array(frame: Any) -> Any:
     return array.compute_chunk_sizes()
 
 
-def vectors_as_array(frame: Any, options: ReadOptions) -> Any:
+def _vectors_as_array(frame: Any, options: ReadOptions) -> Any:
     """Return a Dask frame's column of vectors as an array, or None if its first rows have none."""
-
-    frame = frame.to_frame() if frame.ndim == 1 else frame
-    names = [name for name, dtype in frame.dtypes.items() if may_hold_vectors(dtype)]
-    names = [name for name in names if name in (options.columns or names)]
-    head = _head(frame[names]) if names else {}
-    n_numeric = sum(dtype.kind in "iuf" for dtype in frame.dtypes)
-    if not (found := vector_column({name: head[name] for name in names}, n_numeric, options)):
-        return None
     import pandas
 
+    frame = frame.to_frame() if frame.ndim == 1 else frame
+    names = [name for name, dtype in frame.dtypes.items() if in_memory.may_hold_vectors(dtype)]
+    if not (names := [name for name in names if name in (options.columns or names)]):
+        return None
+    partitions = (delayed.compute() for delayed in frame[names].to_delayed())
+    head = next(filter(len, partitions), frame._meta[names])[: in_memory.SAMPLE_ROWS]
+    n_numeric = sum(dtype.kind in "iuf" for dtype in frame.dtypes)
+    if not (found := in_memory.vector_column(dict(head.items()), n_numeric, options)):
+        return None
     name, length = found
     meta = pandas.DataFrame(np.empty((0, length)))
     rows = frame[name].map_partitions(_vector_partition, length, meta=meta, enforce_metadata=False)
     return _as_array(rows)
 
 
-def _head(frame: Any) -> Any:
-    """Compute the first rows of a Dask frame, from its first partition that is not empty."""
-    partitions = (delayed.compute() for delayed in frame.to_delayed())
-    return next(filter(len, partitions), frame._meta)[:SAMPLE_ROWS]
-
-
 def _vector_partition(cells: Any, length: int) -> Any:
     """Convert one partition of a column of vectors to a pandas frame of float64."""
     import pandas
 
-    rows = vectors_in(cells, f"A partition of X, column {cells.name!r}", length)
+    rows = in_memory.vectors_in(cells, f"A partition of X, column {cells.name!r}", length)
     return pandas.DataFrame(rows.astype(np.float64, copy=False), copy=False)
 
 
@@ -166,27 +160,23 @@ def _plain_partition(partition: Any, meta: Any, name: str) -> Any:
         if absent := [column for column in meta.columns if column not in partition.columns]:
             raise DataError(f"A partition of {name} lacks the columns {absent}. Correct `meta`.")
         partition = partition[meta.columns]
-    dtypes = [_numpy_type(dtype, name, column) for column, dtype in partition.dtypes.items()]
     # A type that is wider than declared is kept, so that `_checked_block` sees any lost value.
-    dtype = np.result_type(*meta.dtypes, *dtypes)
+    dtype = np.result_type(*meta.dtypes, *_numpy_types(partition, name))
     missing = {"na_value": np.nan} if dtype.kind == "f" else {}
     return pandas.DataFrame(partition.to_numpy(dtype, **missing), columns=meta.columns, copy=False)
 
 
-def _numpy_type(dtype: Any, name: str, column: Any) -> np.dtype[Any]:
-    """Return a NumPy dtype that holds the numbers and missing values of a pandas dtype.
+def _numpy_types(frame: Any, name: str) -> Iterator[np.dtype[Any]]:
+    """Yield a NumPy dtype that holds the numbers and missing values of each column of a frame.
 
-    Raise if it does not hold real numbers. `name` and `column` name the frame and the column in
-    that error.
+    Raise if one does not hold real numbers. `name` names the frame in that error.
     """
-    values = dtype.categories.dtype if dtype == "category" else dtype
-    values = getattr(values, "numpy_dtype", values)
-    if not isinstance(values, np.dtype) or values.kind not in "biuf":
-        raise DataError(
-            f"{name} has the column {column!r} of type {dtype}. Only real numbers can be "
-            "clustered: convert it, or leave it out with `columns`."
-        )
-    return values if isinstance(dtype, np.dtype) else np.result_type(values, np.float32)
+    for column, dtype in frame.dtypes.items():
+        values = dtype.categories.dtype if dtype == "category" else dtype
+        values = getattr(values, "numpy_dtype", values)
+        if not isinstance(values, np.dtype) or values.kind not in "biuf":
+            raise in_memory.not_numbers(name, column, dtype)
+        yield values if isinstance(dtype, np.dtype) else np.result_type(values, np.float32)
 
 
 class DaskSource(SuppliedSource):
@@ -212,14 +202,21 @@ class DaskSource(SuppliedSource):
         from dask.task_spec import TaskRef
 
         array = self.array.rechunk((sizes[0], -1))
-        # The blocks get new keys, because Dask fuses each graph differently. A key that a fit and
-        # its lazy labels shared would have two meanings on a scheduler, which then never frees some
-        # tasks.
-        name = f"kmeans-supply-{uuid.uuid4().hex}"
-        array = array.map_blocks(np.asanyarray, name=name, meta=np.empty((0, 0), self.dtype))
-        keys = [key for (key,) in array.__dask_keys__()]
-        graph = array.__dask_optimize__(array.__dask_graph__(), keys)
-        return dict(graph), [TaskRef(key) for key in keys]
+        graph, keys = _own_graph(array, np.asanyarray, np.empty((0, 0), self.dtype))
+        return graph, [TaskRef(key) for (key,) in keys]
+
+
+def _own_graph(
+    array: Any, convert: Callable[[Any], Any], meta: Any
+) -> tuple[dict[Any, Any], list[list[Any]]]:
+    """Return an optimised graph that converts a matrix's blocks, and their keys by row and column.
+
+    The blocks get new keys, because Dask fuses each graph differently. A key that a fit and its
+    lazy labels shared would have two meanings on a scheduler, which then never frees some tasks.
+    """
+    array = array.map_blocks(convert, name=f"kmeans-supply-{uuid.uuid4().hex}", meta=meta)
+    keys = array.__dask_keys__()
+    return dict(array.__dask_optimize__(array.__dask_graph__(), keys)), keys
 
 
 def is_dask(data: Any) -> bool:
@@ -231,27 +228,16 @@ def is_dask(data: Any) -> bool:
 
 def open_dask(data: Any, options: ReadOptions) -> Source:
     """Return the rows of a dense Dask array or frame."""
-    if _is_frame(data) and (vectors := vectors_as_array(data, options)) is not None:
+    if _is_frame(data) and (vectors := _vectors_as_array(data, options)) is not None:
         data, options = vectors, replace(options, columns=None)
-    array, names = select_features(data, options, functools.partial(_checked_array, name="X"))
+    array, names = in_memory.select_features(data, options, lambda own: checked_array(own, "X"))
     check_numbers(array.dtype, "X")
-    array = array.astype(np.float32) if is_bfloat16(array.dtype) else array
-    if (value := options.nodata) is not None:
-        array = array.map_blocks(without_nodata, value)
-    source = DaskSource(array, "X", names)
-    source.masked = options.nodata is not None
-    return source
-
-
-def open_dask_column(data: Any, name: str, shape: tuple[int, ...]) -> Source:
-    """Return a Dask array or series of weights or reference labels as a source.
-
-    `name` names it in errors. An array of no dimensions is broadcast to `shape`, that of the rows.
-    """
-    array = _checked_array(data, name)
-    if array.ndim == 0:
-        array = np.broadcast_to(array, shape)
-    return DaskSource(as_column(array, name), name)
+    array = array.astype(np.float32) if source.is_bfloat16(array.dtype) else array
+    if options.nodata is not None:
+        array = array.map_blocks(cf.without_nodata, options.nodata)
+    rows = DaskSource(array, "X", names)
+    rows.masked = options.nodata is not None
+    return rows
 
 
 def _is_frame(data: Any) -> bool:
@@ -260,53 +246,27 @@ def _is_frame(data: Any) -> bool:
     return hasattr(type(data), "to_dask_array")
 
 
-def _checked_array(data: Any, name: str) -> Any:
-    """Convert a Dask collection to an array with known chunks, whose blocks are checked.
-
-    This must come before any slicing or rechunking, which would hide a block's faults.
-    """
-    if _is_frame(data):
-        return checked(frame_as_array(data, name), name)
-    array = data.data if is_instance(data, "xarray", "DataArray") else data
-    if np.isnan(array.shape).any():
-        array = array.copy().compute_chunk_sizes()
-    return checked(array, name)
-
-
-def _joined_blocks(number: int, shape: tuple[int, int], dtype: Any, *blocks: Any) -> Any:
+def _joined_blocks(name: str, shape: tuple[int, int], dtype: Any, *blocks: Any) -> Any:
     """Join the sparse Dask blocks that hold the same rows, side by side, as one CSR matrix.
 
-    Raise unless the result has `shape` and can be cast safely to `dtype`. `number` is the index of
-    these blocks along the Dask array's rows, for that error.
+    Raise unless the result, which `name` names, has `shape` and can be cast safely to `dtype`.
     """
     import scipy.sparse
 
     blocks = tuple(b.tocsr() if hasattr(b, "tocsr") else scipy.sparse.csr_array(b) for b in blocks)
     matrix = scipy.sparse.hstack(blocks, "csr") if blocks[1:] else blocks[0]
     if matrix.shape != shape or not np.can_cast(matrix.dtype, dtype):
-        raise DataError(
-            f"Block {number} of X has shape {matrix.shape} and type {matrix.dtype}, but its Dask "
-            f"array declares {shape} and {dtype}. Give the true `chunks` and `dtype` where the "
-            "array is made."
-        )
+        raise _not_as_declared(name, matrix, shape, dtype)
     return matrix
 
 
-def _row_block(number: int, *arguments: Any) -> SparseRows:
-    """Join the sparse Dask blocks that hold the same rows, and return them as `SparseRows`.
-
-    `number` is their index along the Dask array's rows, for errors. `arguments` are the expected
-    shape, the expected dtype, and then the blocks.
-    """
-    return sparse_rows(_joined_blocks(number, *arguments), f"Block {number} of X")
+def _row_block(name: str, *arguments: Any) -> SparseRows:
+    """Return the result of `_joined_blocks` as `SparseRows`."""
+    return sparse_rows(_joined_blocks(name, *arguments), name)
 
 
 def _row_sizes(*arguments: Any) -> RowSizes:
-    """Return a summary of the rows' sizes in the sparse Dask blocks that hold the same rows.
-
-    `arguments` are the blocks' index along the rows, the expected shape, the expected dtype, and
-    then the blocks.
-    """
+    """Return a summary of the rows' sizes in the result of `_joined_blocks`."""
     return RowSizes.of(np.diff(_joined_blocks(*arguments).indptr))
 
 
@@ -315,7 +275,7 @@ def _cut(rows: slice, *bands: SparseRows) -> SparseRows:
     return (joined(bands) if bands[1:] else bands[0])[rows]
 
 
-class DaskSparseSource(SuppliedSource):
+class DaskSparseSource(DaskSource):
     """The rows of a Dask array whose blocks are SciPy sparse matrices.
 
     Creating it computes every block once, because the memory plan needs the sizes of all the rows.
@@ -325,34 +285,27 @@ class DaskSparseSource(SuppliedSource):
         import dask
 
         super().__init__(array, name, feature_names)
-        self._chunks = array.chunks[0]
-        pieces = (
-            dask.delayed(_row_sizes)(i, (size, self.n_features), self.dtype, *blocks)
-            for i, (size, blocks) in enumerate(zip(self._chunks, array.to_delayed(), strict=True))
-        )
+        pieces = (dask.delayed(_row_sizes)(*band) for band in self._bands(array.to_delayed()))
         self.row_sizes = sizes = RowSizes.joined(dask.compute(*pieces))
         self.sparse_row_bytes = ceil_div(int(sizes.totals[-1]), max(self.n_rows, 1))
+
+    def _bands(self, blocks: Any) -> Iterator[tuple[Any, ...]]:
+        """Yield the arguments of `_joined_blocks` for each row of `blocks`, the array's blocks."""
+        for i, size in enumerate(self.array.chunks[0]):
+            yield f"Block {i} of X", (size, self.n_features), self.dtype, *blocks[i]
 
     def block_sizes(self, rows: int) -> BlockSizes:
         return (self.own_blocks(),)
 
-    def own_blocks(self) -> tuple[int, ...]:
-        return tuple(filter(None, self._chunks))
-
     def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
         from dask.task_spec import Task, TaskRef
 
-        # See `DaskSource.supply` for why the blocks get a name of their own.
-        name, array = f"kmeans-supply-{uuid.uuid4().hex}", self.array
-        array = array.map_blocks(_same, name=f"{name}-blocks", meta=array._meta)
-        keys = array.__dask_keys__()
-        graph = dict(array.__dask_optimize__(array.__dask_graph__(), keys))
-        for i, size in enumerate(self._chunks):
-            claim = (i, (size, self.n_features), self.dtype)
-            blocks = map(TaskRef, keys[i])
-            graph[f"{name}-band", i] = Task((f"{name}-band", i), _row_block, *claim, *blocks)
-        edges = [0, *itertools.accumulate(self._chunks)]
-        for i, (rows,) in enumerate(regions(sizes)):
+        graph, keys = _own_graph(self.array, _same, self.array._meta)
+        name = f"kmeans-supply-{uuid.uuid4().hex}"
+        for i, band in enumerate(self._bands([map(TaskRef, row) for row in keys])):
+            graph[f"{name}-band", i] = Task((f"{name}-band", i), _row_block, *band)
+        edges = [0, *itertools.accumulate(self.array.chunks[0])]
+        for i, (rows,) in enumerate(source.regions(sizes)):
             first, stop = np.searchsorted(edges, [rows.start + 1, rows.stop]).tolist()
             own = slice(rows.start - edges[first - 1], rows.stop - edges[first - 1])
             bands = (TaskRef((f"{name}-band", band)) for band in range(first - 1, stop))
@@ -373,8 +326,6 @@ def is_dask_sparse(data: Any) -> bool:
 def open_dask_sparse(data: Any, options: ReadOptions) -> Source:
     """Return the sparse rows of a Dask array whose blocks are SciPy sparse matrices."""
     picked_columns(None, options, "X")  # It raises for `columns`: the features have no names.
-    if data.ndim != 2:
-        raise DataError(f"X has shape {data.shape}. Reshape it to (rows, features).")
-    if np.isnan(data.shape).any():
-        data = data.copy().compute_chunk_sizes()
+    check_matrix(data, "X")
+    data = _with_known_chunks(data)
     return DaskSparseSource(data.T if is_transposed(options, "X") else data, "X")

@@ -9,16 +9,11 @@ from urllib.parse import unquote
 import numpy as np
 
 from kmeans_dask.errors import DataError
+from kmeans_dask.io import manifest
 from kmeans_dask.io.filesystems import FileVersion, absolute, filesystem, is_url
 from kmeans_dask.io.formats.tables import VERSIONED_PARQUET
 from kmeans_dask.io.listing import natural_order
-from kmeans_dask.io.manifest import (
-    ManifestEntry,
-    Snapshot,
-    TableColumn,
-    import_extra,
-    pack_deletions,
-)
+from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn
 
 #: The reader features of the Delta protocol that this module applies, or that change no rows.
 _READER_FEATURES = {
@@ -31,7 +26,7 @@ def _read_snapshot(location: str, version: int | None) -> tuple[Snapshot, list[M
     """Return a Delta table's schema and data files at a version. None is the current one."""
     import pyarrow as pa
 
-    deltalake = import_extra("deltalake", "delta", location)
+    deltalake = manifest.import_extra("deltalake", "delta", location)
     uri = location if is_url(location) else Path(location).as_uri()
     table = deltalake.DeltaTable(uri, version, _storage_options(location))
     if unknown := set(table.protocol().reader_features or ()) - _READER_FEATURES:
@@ -76,7 +71,7 @@ def _deletions(table: Any) -> dict[str, bytes]:
         for uri, is_kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
             path = _decoded(uri.as_py().removeprefix(table.table_uri.rstrip("/") + "/"))
             positions = np.flatnonzero(~is_kept.values.to_numpy(zero_copy_only=False))
-            found[path] = pack_deletions(positions)
+            found[path] = manifest.pack_deletions(positions)
     return found
 
 

@@ -14,13 +14,7 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError
-from kmeans_dask.io.cf import (
-    Coordinate,
-    Coordinates,
-    InMemoryCoordinate,
-    matching_names,
-    without_nodata,
-)
+from kmeans_dask.io import cf
 from kmeans_dask.io.filesystems import FileVersion, filesystem, is_url
 from kmeans_dask.io.grids import ArrayReader
 from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
@@ -57,27 +51,19 @@ def rasterio_for(location: str) -> Any:
 class Bands(ArrayReader):
     """The bands of one GeoTIFF as a (band, y, x) array, scaled and with NaN where masked.
 
-    With `is_flat`, the file must have one band, and the array is (y, x).
+    `sides` are the input's side files. With `is_flat`, the file must have one band, and the array
+    is (y, x).
     """
 
     def __init__(
-        self,
-        file: StoredFile,
-        side_files: list[StoredFile],
-        options: ReadOptions,
-        is_flat: bool = False,
+        self, file: StoredFile, sides: list[StoredFile], options: ReadOptions, is_flat: bool = False
     ) -> None:
-        self._file = file
-        self.name = self._file.name
-        self.is_remote = self._file.is_remote
+        self._file, self.name, self.is_remote = file, file.name, file.is_remote
         self._nodata, self._columns = options.nodata, options.columns
         stem = _stem_of(self.name)
+        beside = [own for own in (file, *sides) if own.name.startswith(f"{stem}.")]
         #: The file and its side files, by the names that GDAL is given for a remote one.
-        self._files = {
-            _REMOTE + own.name.removeprefix(stem): own
-            for own in (file, *side_files)
-            if own.name.startswith(f"{stem}.")
-        }
+        self._files = {_REMOTE + own.name.removeprefix(stem): own for own in beside}
         with self._opened() as raster:
             check_numbers(stored := np.dtype(raster.dtypes[0].replace("_int16", "64")), self.name)
             flags = {flag.name for band in raster.mask_flag_enums for flag in band}
@@ -92,7 +78,7 @@ class Bands(ArrayReader):
             self.unit = (depth, *raster.block_shapes[0])
         # GDAL silently ignores a mask file that it cannot read.
         mask = f"{self.name}.msk"
-        has_mask_file = any(own.name.lower() == mask.lower() for own in side_files)
+        has_mask_file = any(own.name.lower() == mask.lower() for own in sides)
         if has_mask_file and (not self._has_mask or flags == {"nodata"}):
             raise DataError(f"Cannot read {mask} as the mask of {self.name}. Restore or remove it.")
         self.masked = self._has_mask or bool(self._alphas) or self._nodata is not None
@@ -114,9 +100,9 @@ class Bands(ArrayReader):
         """
         import affine
 
-        if raster.transform.is_identity:
+        if self.is_remote and raster.transform.is_identity:
             for path, file in self._files.items():
-                if self.is_remote and path.lower().endswith(_WORLD_FILE_ENDINGS):
+                if path.lower().endswith(_WORLD_FILE_ENDINGS):
                     with file.reading():
                         return affine.loadsw(file.read(0, file.size).decode())
         return raster.transform
@@ -164,7 +150,7 @@ class Bands(ArrayReader):
         if self._is_packed:
             along = (numbers - 1, None, None)
             values = values * self._scales[along] + self._offsets[along]
-        values = without_nodata(np.ma.getdata(stored), self._nodata, values)
+        values = cf.without_nodata(np.ma.getdata(stored), self._nodata, values)
         return values if bands else values[0]
 
     def probe(self) -> None:
@@ -183,21 +169,22 @@ class Bands(ArrayReader):
         numbers = tuple(map(str, self._bands))
         variables = tuple(f"band_{number}" for number in numbers)  # As rioxarray names them.
         first = self._descriptions if are_names else numbers
-        return matching_names(self._columns, first, numbers, variables)
+        return cf.matching_names(self._columns, first, numbers, variables)
 
-    def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
+    def coordinates(self, dims: tuple[str, ...]) -> cf.Coordinates:
         """Return the x and y of the cells' centres and the CRS, in rioxarray's form."""
         wkt, transform = self.georeference
         if not wkt and transform.is_identity:
-            return Coordinates()
+            return cf.Coordinates()
         attributes = {"GeoTransform": " ".join(map(repr, transform.to_gdal()))}
         attributes |= {"crs_wkt": wkt, "spatial_ref": wkt} if wkt else {}
-        arrays: dict[str, Coordinate] = {"spatial_ref": InMemoryCoordinate((), 0, attributes)}
+        arrays = {"spatial_ref": cf.InMemoryCoordinate((), 0, attributes)}
         steps = {"y": (transform.f, transform.e), "x": (transform.c, transform.a)}
         for (dim, (edge, step)), side in zip(steps.items(), self.shape[-2:], strict=True):
             if dim in dims and transform.b == transform.d == 0:
-                arrays[dim] = InMemoryCoordinate((dim,), edge + step * (np.arange(side) + 0.5), {})
-        return Coordinates(arrays, "spatial_ref")
+                centres = edge + step * (np.arange(side) + 0.5)
+                arrays[dim] = cf.InMemoryCoordinate((dim,), centres, {})
+        return cf.Coordinates(dict(arrays), "spatial_ref")
 
 
 def _stem_of(location: str) -> str:
@@ -235,9 +222,8 @@ def _holds_measurements(raster: Any, name: str, options: ReadOptions) -> bool:
     It is judged from windows across the whole raster. Raise if that is unclear and `columns` is
     unset.
     """
-    starts = (
-        np.unique(np.linspace(0, max(0, n - _WINDOW), _WINDOWS, dtype=int)) for n in raster.shape
-    )
+    last_starts = (max(0, side - _WINDOW) for side in raster.shape)
+    starts = (np.unique(np.linspace(0, last, _WINDOWS, dtype=int)) for last in last_starts)
     windows = (((y, y + _WINDOW), (x, x + _WINDOW)) for y, x in itertools.product(*starts))
     sample = np.concatenate([raster.read(4, window=window).ravel() for window in windows])
     counts = np.bincount(sample, minlength=256)[1:]

@@ -9,16 +9,11 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.errors import DataError
+from kmeans_dask.io import manifest
 from kmeans_dask.io.filesystems import FileVersion, absolute, filesystem
 from kmeans_dask.io.formats.tables import VERSIONED_PARQUET
 from kmeans_dask.io.listing import ICEBERG_METADATA, natural_order
-from kmeans_dask.io.manifest import (
-    ManifestEntry,
-    Snapshot,
-    TableColumn,
-    import_extra,
-    pack_deletions,
-)
+from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn
 
 
 def _is_metadata_file(data: Any) -> bool:
@@ -28,7 +23,7 @@ def _is_metadata_file(data: Any) -> bool:
 
 def _read_snapshot(location: str, version: int | None) -> tuple[Snapshot, list[ManifestEntry]]:
     """Return an Iceberg table's schema and data files at a snapshot. None is the current one."""
-    import_extra("pyiceberg", "iceberg", location)
+    manifest.import_extra("pyiceberg", "iceberg", location)
     table = _table_at(location) if _is_metadata_file(location) else _newest_table(location)
     # pyiceberg gives a snapshot id the schema with which that snapshot was written. A run pins
     # the current snapshot by its id, and must get the current schema again when it is repeated.
@@ -40,8 +35,8 @@ def _read_snapshot(location: str, version: int | None) -> tuple[Snapshot, list[M
     columns = _columns(schema, table.name_mapping())
     added_in = {
         entry.data_file.file_path: entry.sequence_number or 0
-        for manifest in snapshot.manifests(table.io)
-        for entry in manifest.fetch_manifest_entry(table.io)
+        for manifest_file in snapshot.manifests(table.io)
+        for entry in manifest_file.fetch_manifest_entry(table.io)
     }
 
     def order(task: Any) -> Any:
@@ -163,7 +158,7 @@ def _deletions(files: Any, tasks: list[Any]) -> dict[str, bytes]:
         path = task.file.file_path
         positions = [np.asarray(read(own)[path]) for own in task.delete_files if path in read(own)]
         if positions:
-            found[path] = pack_deletions(np.concatenate(positions))
+            found[path] = manifest.pack_deletions(np.concatenate(positions))
     return found
 
 

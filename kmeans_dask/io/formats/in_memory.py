@@ -15,22 +15,13 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError
+from kmeans_dask.io import source
 from kmeans_dask.io.columns import Column, as_codes
 from kmeans_dask.io.formats.base import is_instance
-from kmeans_dask.io.formats.sparse import sparse_rows
+from kmeans_dask.io.formats.sparse import check_matrix, sparse_rows
 from kmeans_dask.io.grids import is_transposed, picked_columns
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import (
-    BlockSizes,
-    Source,
-    SuppliedSource,
-    check_numbers,
-    is_bfloat16,
-    names_from,
-    positions_of,
-    regions,
-    regular_blocks,
-)
+from kmeans_dask.io.source import BlockSizes, Source, SuppliedSource, check_numbers, positions_of
 
 
 def select_features(
@@ -50,9 +41,7 @@ def select_features(
         places, labels = positions_of(options.columns, labels, "X"), options.columns
         if not is_xarray and not transposed:
             data, places = data[list(labels)], None
-    array = to_array(data)
-    if array.ndim != 2:
-        raise DataError(f"X has shape {array.shape}. Reshape it to (rows, features).")
+    check_matrix(array := to_array(data), "X")
     array = array.T if transposed else array
     return array if places is None else array[:, places], _as_names(labels)
 
@@ -64,7 +53,7 @@ def _feature_labels(data: Any, transposed: bool) -> tuple[Any, ...]:
     is a feature.
     """
     if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
-        return names_from(data[data.dims[0 if transposed else 1]].to_numpy()) or ()
+        return source.names_from(data[data.dims[0 if transposed else 1]].to_numpy()) or ()
     if transposed:
         return tuple(data.index) if is_instance(data, "pandas", "DataFrame") else ()
     return tuple(getattr(data, "columns", ()))
@@ -75,25 +64,25 @@ def _as_names(labels: tuple[Any, ...]) -> tuple[str, ...] | None:
     return labels if labels and all(isinstance(label, str) for label in labels) else None
 
 
-def as_column(values: Any, name: str) -> Any:
-    """Return one number per row as a matrix of one column. Raise unless the array is 1-D."""
-    if values.ndim != 1:
-        raise DataError(f"{name} has shape {values.shape}. It needs one number per row.")
-    return values[:, None]
+def not_numbers(name: str, column: Any, dtype: Any) -> DataError:
+    """Return the error for a column of the frame `name` whose type is not one of real numbers."""
+    return DataError(
+        f"{name} has the column {column!r} of type {dtype}. Only real numbers can be clustered: "
+        "convert it, or leave it out with `columns`."
+    )
 
 
-class _FrameColumn(Column):
-    """A column of the caller's pandas, Arrow or Dask frame. Only the caller's process reads it."""
+class FrameColumn(Column):
+    """A column of the caller's pandas, Arrow or Dask frame.
 
-    origin = "X"
+    Unless `is_sent` to workers, it is pickled without its cells, and only the caller reads it.
+    """
 
-    def __init__(self, name: str, cells: Any) -> None:
-        self.name = name
-        self._cells = cells
+    def __init__(self, name: str, cells: Any, origin: str = "X", is_sent: bool = False) -> None:
+        self.name, self._cells, self.origin, self._is_sent = name, cells, origin, is_sent
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave the cells out when the column is pickled for a worker."""
-        return {"name": self.name}
+        return vars(self) if self._is_sent else vars(self) | {"_cells": None}
 
     def reader(self) -> Callable[[slice], Any]:
         """Return a reader of row ranges. In a Dask frame, a range must lie in one partition."""
@@ -126,7 +115,7 @@ def coded_frame(data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Colum
     if not any(isinstance(label, str) for label in labels) or is_scipy_sparse(data):
         return data, {}
     places = positions_of(names, labels, "X").tolist()
-    columns: dict[str, Column] = {name: _FrameColumn(name, data[name]) for name in names}
+    columns: dict[str, Column] = {name: FrameColumn(name, data[name]) for name in names}
     if hasattr(data, "map_partitions"):
         meta = _coded_pandas(data._meta, names)
         return data.map_partitions(_coded_pandas, names, meta=meta), columns
@@ -182,10 +171,10 @@ class MemorySource(SuppliedSource):
     lies_ready = True
 
     def block_sizes(self, rows: int) -> BlockSizes:
-        return regular_blocks(self.shape, (1,), rows)
+        return source.regular_blocks(self.shape, (1,), rows)
 
     def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
-        return {}, [self.array[region] for region in regions(sizes)]
+        return {}, [self.array[region] for region in source.regions(sizes)]
 
 
 def open_array(data: Any, options: ReadOptions) -> Source:
@@ -193,19 +182,18 @@ def open_array(data: Any, options: ReadOptions) -> Source:
     _check_array_like(data, "X")
     array, names = select_features(data, options, _as_matrix)
     check_numbers(array.dtype, "X")
-    if (value := options.nodata) is not None:
+    if options.nodata is not None:
         with np.errstate(over="ignore"):
-            array = np.ma.array(array, mask=np.asarray(array) == value)
-    source = MemorySource(array, "X", names)
-    source.masked = isinstance(array, np.ma.MaskedArray)
-    return source
+            array = np.ma.array(array, mask=np.asarray(array) == options.nodata)
+    rows = MemorySource(array, "X", names)
+    rows.masked = isinstance(array, np.ma.MaskedArray)
+    return rows
 
 
-def open_array_column(data: Any, name: str, shape: tuple[int, ...]) -> Source:
-    """Return weights or reference labels in memory as a source.
+def column_values(data: Any, name: str) -> Array:
+    """Convert weights or reference labels in memory to float64.
 
-    `name` is "sample_weight" or "reference". Reference labels may be text, and are then numbered. A
-    single number is broadcast to `shape`, the shape of the input's rows.
+    `name` is "sample_weight" or "reference". Reference labels may be text, and are then numbered.
     """
     _check_array_like(data, name)
     if name == "reference" and np.asarray(data).dtype.kind in "OSU":
@@ -214,28 +202,20 @@ def open_array_column(data: Any, name: str, shape: tuple[int, ...]) -> Source:
         labels = np.asarray(data)
         classes = np.unique(labels.astype(str), return_inverse=True)[1]
         data = np.where(pandas.isna(labels), np.nan, classes)
-    values = np.asarray(data, float)
-    if values.ndim == 0:
-        values = np.broadcast_to(values, shape)
-    return MemorySource(as_column(values, name), name)
+    return np.asarray(data, float)
 
 
 def _as_matrix(data: Any) -> Any:
     """Convert data to a NumPy array through scikit-learn's checks, unless it needs none."""
     if type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind == "f" and data.size:
         return data
-    if isinstance(data, np.ma.MaskedArray) or (
-        isinstance(data, np.ndarray) and is_bfloat16(data.dtype)
-    ):
+    if isinstance(data, np.ndarray) and (np.ma.isMA(data) or source.is_bfloat16(data.dtype)):
         return data
     from sklearn.utils import check_array
 
     for name, dtype in data.dtypes.items() if is_instance(data, "pandas", "DataFrame") else ():
         if dtype.kind in "mM":
-            raise DataError(
-                f"X has the column {name!r} of type {dtype}. Only real numbers can be clustered: "
-                "convert it, or leave it out with `columns`."
-            )
+            raise not_numbers("X", name, dtype)
     try:
         return check_array(data, ensure_all_finite=False, input_name="X")
     except ValueError as error:
@@ -352,11 +332,8 @@ def vector_column(
         return None
     from kmeans_dask.io.tables.cells import is_short
 
-    if (
-        found[1:]
-        or len(options.columns or ()) > 1
-        or (not options.columns and is_short(found[0][1], n_columns))
-    ):
+    has_others = len(options.columns) > 1 if options.columns else is_short(found[0][1], n_columns)
+    if found[1:] or has_others:
         raise AmbiguousInputError(
             f"X has vectors in the columns {[name for name, _ in found]}, beside other features. "
             "Pass the features alone, or name them in `columns`."
@@ -444,6 +421,6 @@ def open_scipy_sparse(data: Any, options: ReadOptions) -> Source:
     else:
         names = picked_columns(None, options, "X")[1]
         matrix = data.T if is_transposed(options, "X") else data
-    source = MemorySource(sparse_rows(matrix, "X"), "X", names)
-    source.dtype = matrix.dtype  # Exact sums of a narrower type are faster.
-    return source
+    rows = MemorySource(sparse_rows(matrix, "X"), "X", names)
+    rows.dtype = matrix.dtype  # Exact sums of a narrower type are faster.
+    return rows

@@ -9,19 +9,12 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError, SettingError
+from kmeans_dask.io import grids
 from kmeans_dask.io.cf import Coordinate, Coordinates, InMemoryCoordinate, Packing, listed_names
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
-from kmeans_dask.io.grids import (
-    ArrayReader,
-    check_stacking,
-    column_source,
-    coordinate_names,
-    source_of,
-    stack_of,
-)
 from kmeans_dask.io.joining import join_arrays
-from kmeans_dask.io.manifest import Manifest, StoredFile, import_extra
+from kmeans_dask.io.manifest import Manifest, import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
@@ -41,11 +34,12 @@ def engine_for_version_4(location: str) -> str:
 
 
 class _Group(ColumnLookup):
-    """One group of a NetCDF file, whose variables can serve as columns."""
+    """The NetCDF group around `options.array`, or the root. Its variables can serve as columns."""
 
-    def __init__(self, file: StoredFile, group: str | None) -> None:
+    def __init__(self, data: Manifest, options: ReadOptions) -> None:
+        self.file = file = data.single_file("NetCDF", options.trusts_marks)
+        self._group = (options.array or "").strip("/").rpartition("/")[0] or None
         super().__init__(file.name)
-        self.file, self._group = file, group
         with file.reading():
             signature = file.read(0, 4)
         if signature == b"CDF\x05":
@@ -54,7 +48,7 @@ class _Group(ColumnLookup):
                 "Convert it to NetCDF-4, such as with `nccopy -k nc4`."
             )
         self._is_classic = signature.startswith(b"CDF")
-        if self._is_classic and (file.is_remote or group):
+        if self._is_classic and (file.is_remote or self._group):
             raise DataError(
                 f"{file.name} is classic NetCDF, which has no groups, and is read only from a file "
                 "system. Copy it there, or convert it to NetCDF-4 or Zarr."
@@ -69,20 +63,14 @@ class _Group(ColumnLookup):
         """
         import xarray
 
-        options: dict[str, Any] = {
-            "decode_cf": False,
-            "cache": False,
-            "create_default_indexes": False,
-        }
-        if self._is_classic:
-            options["engine"] = "scipy"
-        else:
-            engine = engine_for_version_4(self.origin)
-            options |= {"engine": engine, "group": self._group, "phony_dims": "sort"}
+        engine = "scipy" if self._is_classic else engine_for_version_4(self.origin)
+        options: dict[str, Any] = {"engine": engine, "decode_cf": False, "cache": False}
+        if not self._is_classic:
+            options |= {"group": self._group, "phony_dims": "sort"}
         with (
             _LOCK,
             self.file.for_library() as source,
-            xarray.open_dataset(source, **options) as found,
+            xarray.open_dataset(source, create_default_indexes=False, **options) as found,
         ):
             yield found
 
@@ -90,14 +78,18 @@ class _Group(ColumnLookup):
         return ArrayColumn(name, self.origin, _Variable(self, name))
 
     def numbers(self, name: str, role: str, shape: tuple[int, ...]) -> Source:
-        return column_source(_NumericVariable(self, name, ReadOptions()), shape)
+        return grids.column_source(_Variable(self, name, ReadOptions()), shape)
 
 
-class _Variable(Coordinate):
-    """A NetCDF variable of any type, read as it is stored."""
+class _Variable(grids.ArrayReader, Coordinate):
+    """A NetCDF variable. Without `options`, it may be of any type, and is read as it is stored.
 
-    def __init__(self, group: _Group, name: str) -> None:
-        self._group, self._name = group, name
+    With the input's `options`, it must hold numbers. They are unpacked, and NaN where missing.
+    """
+
+    def __init__(self, group: _Group, name: str, options: ReadOptions | None = None) -> None:
+        self._group, self._key = group, name
+        self.name, self.is_remote = f"{group.origin}/{name}", group.file.is_remote
         with group.opened() as dataset:
             if name not in dataset.variables:
                 known = list(dataset.variables)[:50]
@@ -106,31 +98,19 @@ class _Variable(Coordinate):
             self.dims, self.shape, self.dtype = variable.dims, variable.shape, variable.dtype
             self.unit = tuple(variable.encoding.get("chunksizes") or (1,) * variable.ndim)
             self.attributes = dict(variable.attrs)
-
-    def read(self, region: tuple[Any, ...]) -> Array:
-        with self._group.opened() as dataset:
-            values = dataset.variables[self._name][region].to_numpy()
-            return values.astype(
-                values.dtype.newbyteorder("=") if values.dtype.kind in "iuf" else values.dtype
-            )
-
-
-class _NumericVariable(ArrayReader):
-    """A NetCDF variable of numbers, unpacked and with NaN for missing values."""
-
-    def __init__(self, group: _Group, name: str, options: ReadOptions) -> None:
-        self._group, self._stored = group, (stored := _Variable(group, name))
-        self.name, self.is_remote = f"{group.origin}/{name}", group.file.is_remote
-        check_numbers(stored.dtype, self.name)
-        self.dims, self.shape, self.unit = stored.dims, stored.shape, stored.unit
-        self._columns = options.columns
-        native = stored.dtype.newbyteorder("=")
-        self.attributes = stored.attributes
-        self._packing = Packing(native, stored.attributes, options.nodata, is_netcdf=True)
-        self.dtype, self.masked = self._packing.dtype, self._packing.masked
+        self._packing, self._columns = None, options.columns if options else None
+        if options:
+            check_numbers(self.dtype, self.name)
+            native = self.dtype.newbyteorder("=")
+            self._packing = Packing(native, self.attributes, options.nodata, is_netcdf=True)
+            self.dtype, self.masked = self._packing.dtype, self._packing.masked
 
     def read(self, selection: tuple[Any, ...]) -> Array:
-        return self._packing.decode(self._stored.read(selection))
+        with self._group.opened() as dataset:
+            values = dataset.variables[self._key][selection].to_numpy()
+            dtype = values.dtype.newbyteorder("=") if values.dtype.kind in "iuf" else values.dtype
+            values = values.astype(dtype)  # This copies them out of a memory-mapped file.
+        return self._packing.decode(values) if self._packing else values
 
     def probe(self) -> None:
         with self._group.opened():
@@ -138,13 +118,12 @@ class _NumericVariable(ArrayReader):
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
         dim = (self.dims or ())[axis]
-        return coordinate_names(self.coordinates((dim,)).arrays.get(dim), self._columns)
+        return grids.coordinate_names(self.coordinates((dim,)).arrays.get(dim), self._columns)
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
-        attributes = self._stored.attributes
         with self._group.opened() as dataset:
             every = dataset.variables
-            names = [*dims, *listed_names(attributes, dataset.attrs)]
+            names = [*dims, *listed_names(self.attributes, dataset.attrs)]
             names = [name for name in names if name in every and set(every[name].dims) <= set(dims)]
             bounds = [every[name].attrs.get("bounds") for name in names]
             names += [name for name in bounds if name in every]
@@ -152,7 +131,7 @@ class _NumericVariable(ArrayReader):
                 name: InMemoryCoordinate(every[name].dims, np.array(every[name]), every[name].attrs)
                 for name in names
             }
-        return Coordinates(arrays, attributes.get("grid_mapping"))
+        return Coordinates(arrays, self.attributes.get("grid_mapping"))
 
 
 def _only_candidate(group: _Group) -> str:
@@ -167,12 +146,6 @@ def _only_candidate(group: _Group) -> str:
         raise ambiguity(holds, dataset, candidates)
 
 
-def _open_group(data: Manifest, options: ReadOptions) -> _Group:
-    """Open the NetCDF group that holds the variable named by `options.array`, or else the root."""
-    file = data.single_file("NetCDF", options.trusts_marks)
-    return _Group(file, (options.array or "").strip("/").rpartition("/")[0] or None)
-
-
 def _open(data: Manifest, options: ReadOptions) -> Opened:
     """Open NetCDF files, which are joined along time. One file also gives its other variables.
 
@@ -181,29 +154,23 @@ def _open(data: Manifest, options: ReadOptions) -> Opened:
     """
     if options.files_are not in (None, "dates"):
         raise SettingError(f"NetCDF files cannot be {options.files_are}. Leave `files_are` out.")
-    groups = [_open_group(data.only(entry), options) for entry in data.files]
+    groups = [_Group(data.only(entry), options) for entry in data.files]
     group, columns = groups[0], options.columns or ()
 
-    def variable(name: str) -> ArrayReader:
-        return join_arrays(data.name, [_NumericVariable(own, name, options) for own in groups])
+    def variable(name: str) -> grids.ArrayReader:
+        return join_arrays(data.name, [_Variable(own, name, options) for own in groups])
 
     with group.opened() as dataset:
         are_variables = not options.array and any(name in dataset.variables for name in columns)
     if are_variables:
         arrays = list(map(variable, columns))
-        check_stacking(options, data.name, arrays[0].dims or ())
-        rows = stack_of(data.name, arrays, columns, options)
+        grids.check_stacking(options, data.name, arrays[0].dims or ())
+        rows = grids.stack_of(data.name, arrays, columns, options)
     else:
         name = options.array.rpartition("/")[2] if options.array else _only_candidate(group)
-        rows = source_of(variable(name), options)
+        rows = grids.source_of(variable(name), options)
     return Opened(rows, None if groups[1:] else group)
 
 
-NETCDF = Format(
-    "netcdf",
-    has_ending("nc4?|netcdf"),
-    _open,
-    GROUP_SETTINGS | {"files_are"},
-    open_columns=_open_group,
-    side_endings=(".json",),
-)
+_SETTINGS = GROUP_SETTINGS | {"files_are"}
+NETCDF = Format("netcdf", has_ending("nc4?|netcdf"), _open, _SETTINGS, open_columns=_Group)

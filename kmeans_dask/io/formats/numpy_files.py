@@ -1,5 +1,6 @@
 """NumPy's .npy files, alone or as shards, and sparse .npz files from `scipy.sparse.save_npz`."""
 
+import functools
 import math
 import zipfile
 from typing import Any
@@ -15,7 +16,7 @@ from kmeans_dask.io.grids import ArrayReader, column_source, source_of
 from kmeans_dask.io.joining import JoinedArrays
 from kmeans_dask.io.manifest import Manifest, StoredFile
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import Source, check_numbers
+from kmeans_dask.io.source import check_numbers
 
 #: The .npy format has no name for bfloat16, so NumPy saves it as two bytes of no type.
 _BFLOAT16 = np.dtype("V2")
@@ -47,14 +48,12 @@ class NpyReader(ArrayReader):
     """
 
     def __init__(self, file: StoredFile, options: ReadOptions) -> None:
-        self._file = file
-        self._nodata = options.nodata
+        self.name, self._file, self._nodata = file.name, file, options.nodata
         with file.reading(), file.open() as stream:
             self.shape, self._is_fortran, self.stored_dtype = read_header(stream)
             self._offset = stream.tell()
             if self._offset + math.prod(self.shape) * self.stored_dtype.itemsize > file.size:
                 raise ValueError("it is shorter than its header says")
-        self.name = file.name
         if self.stored_dtype != _BFLOAT16:
             check_numbers(self.stored_dtype, self.name)
         if file.is_remote and self._is_fortran:
@@ -89,9 +88,8 @@ class NpyReader(ArrayReader):
         """Fetch a range of the first axis from a remote file."""
         row_bytes = math.prod(self.shape[1:]) * self.stored_dtype.itemsize
         data = self._file.read(*(self._offset + row * row_bytes for row in (rows.start, rows.stop)))
-        return np.frombuffer(data, self.stored_dtype).reshape(
-            rows.stop - rows.start, *self.shape[1:]
-        )
+        shape = (rows.stop - rows.start, *self.shape[1:])
+        return np.frombuffer(data, self.stored_dtype).reshape(shape)
 
     def probe(self) -> None:
         self._file.confirm()
@@ -107,16 +105,6 @@ def _open_npy(data: Manifest, options: ReadOptions) -> Opened:
             "`feature_dim`. Save the rows that way, or give one file on a file system."
         )
     return Opened(rows)
-
-
-def _open_npy_column(
-    data: Manifest, role: str, shape: tuple[int, ...], options: ReadOptions
-) -> Source:
-    """Open .npy files as one weight or reference label for each row of another input.
-
-    `shape` is the grid of those rows. `role`, which is "weights" or "reference", is not used here.
-    """
-    return column_source(npy_reader(data, options), shape)
 
 
 class _NpzArray(ArrayReader):
@@ -153,8 +141,8 @@ def _open_npz(data: Manifest, options: ReadOptions) -> Opened:
             f"{file.name} holds a matrix of shape {shape} in the form {form}. Save its rows "
             "after `.tocsr()`."
         )
-    arrays: Any = tuple(_NpzArray(file, part) for part in ("data", "indices", "indptr"))
-    return Opened(SparseSource(file.name, arrays, shape, form == "csc", options))
+    open_array = functools.partial(_NpzArray, file)
+    return Opened(SparseSource(file.name, open_array, shape, form == "csc", options))
 
 
 NPY = Format(
@@ -163,9 +151,6 @@ NPY = Format(
     _open_npy,
     settings=ARRAY_SETTINGS | {"id_column"},
     has_shards=True,
-    open_column=_open_npy_column,
-    side_endings=(".json",),
+    open_column=lambda data, role, shape, options: column_source(npy_reader(data, options), shape),
 )
-
-
-NPZ = Format("npz", has_ending("npz"), _open_npz, ARRAY_SETTINGS, side_endings=(".json",))
+NPZ = Format("npz", has_ending("npz"), _open_npz, ARRAY_SETTINGS)

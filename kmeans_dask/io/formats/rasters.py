@@ -150,9 +150,7 @@ def _tiles(name: str, rasters: list[Bands], options: ReadOptions) -> JoinedRows:
     if not sources:
         raise EmptyInputError(f"No tile of {name} has a cell within `select`. Check its ranges.")
     fields = zip(TILE_ARRAYS.items(), zip(*tiles.values(), strict=True), strict=True)
-    arrays = {
-        key: InMemoryCoordinate(("tile", *dims), np.array(v), {}) for (key, dims), v in fields
-    }
+    arrays = {key: InMemoryCoordinate(("tile", *dims), v, {}) for (key, dims), v in fields}
     joined = JoinedRows(name, sources, coordinates=Coordinates(dict(arrays)))
     joined.window = sources[0].window
     return joined

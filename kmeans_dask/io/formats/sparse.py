@@ -7,31 +7,23 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array, working_dtype
 from kmeans_dask.backends.reference.rows import SparseRows
 from kmeans_dask.errors import DataError
+from kmeans_dask.io import source
 from kmeans_dask.io.grids import ArrayReader, is_transposed, picked_columns
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import (
-    LENGTHS_AT_ONCE,
-    BlockSizes,
-    Region,
-    StoredSource,
-    check_numbers,
-    regions,
-    regular_blocks,
-    sparse_row_bytes,
-)
+from kmeans_dask.io.source import LENGTHS_AT_ONCE, BlockSizes, Region, StoredSource, check_numbers
 
 #: While a whole matrix loads, it is held three times: as stored, as CSR, and as `SparseRows`.
 _COPIES_WHILE_LOADING = 3
 
 
-def checked_matrix(values: Array, indices: Array, starts: Array, shape: Any, name: str) -> Any:
+def _checked_csr(values: Array, indices: Array, starts: Array, shape: Any, name: str) -> Any:
     """Return a SciPy CSR array made from its three arrays. Raise if they are inconsistent.
 
     `values`, `indices` and `starts` are SciPy's `data`, `indices` and `indptr`. `name` names the
@@ -62,6 +54,12 @@ def _damaged(name: str) -> DataError:
     )
 
 
+def check_matrix(array: Any, name: str) -> None:
+    """Raise unless an array, dense or sparse, has two dimensions."""
+    if len(array.shape) != 2:
+        raise DataError(f"{name} has shape {array.shape}. Reshape it to (rows, features).")
+
+
 def sparse_rows(matrix: Any, name: str) -> SparseRows:
     """Convert a SciPy sparse matrix of any format to `SparseRows`, without changing it.
 
@@ -71,8 +69,7 @@ def sparse_rows(matrix: Any, name: str) -> SparseRows:
     from scipy.sparse import coo_array
 
     check_numbers(matrix.dtype, name)
-    if len(matrix.shape) != 2:
-        raise DataError(f"{name} has shape {matrix.shape}. Reshape it to (rows, features).")
+    check_matrix(matrix, name)
     if matrix.format == "csc":
         matrix = _checked(matrix.T, name).T
     rows = _checked(matrix.tocsr(), name)
@@ -91,11 +88,13 @@ def sparse_rows(matrix: Any, name: str) -> SparseRows:
 def _checked(rows: Any, name: str) -> Any:
     """Return a CSR matrix without its unused capacity. Raise if its indices are inconsistent."""
     used = slice(rows.indptr[-1])
-    return checked_matrix(rows.data[used], rows.indices[used], rows.indptr, rows.shape, name)
+    return _checked_csr(rows.data[used], rows.indices[used], rows.indptr, rows.shape, name)
 
 
 class SparseSource(StoredSource):
     """A CSR or CSC matrix that is stored as the three arrays data, indices and indptr.
+
+    `open_array` opens each of those by its name.
 
     CSR is read a block of rows at a time. CSC, or a matrix whose arrays can only be read whole, is
     loaded once in each process.
@@ -104,14 +103,14 @@ class SparseSource(StoredSource):
     def __init__(
         self,
         name: str,
-        arrays: tuple[ArrayReader, ArrayReader, ArrayReader],
+        open_array: Callable[[str], ArrayReader],
         shape: tuple[int, ...],
         by_column: bool,
         options: ReadOptions,
         names: tuple[str, ...] | None = None,
     ) -> None:
         self.name = name
-        self._arrays = arrays
+        self._arrays = arrays = [open_array(part) for part in ("data", "indices", "indptr")]
         self._stored_shape = shape[::-1] if by_column else shape
         if is_transposed(options, name):
             shape, by_column, names = shape[::-1], not by_column, None
@@ -119,19 +118,18 @@ class SparseSource(StoredSource):
         self._taken, self.feature_names = picked_columns(names, options, name)
         self.shape = shape[:1]
         self.n_features = shape[1] if self._taken is None else len(self._taken)
-        self.dtype = arrays[0].dtype
-        self.is_remote = arrays[0].is_remote
-        self.sparse_row_bytes = sparse_row_bytes(arrays[0].shape[0], shape[0])
+        self.dtype, self.is_remote = arrays[0].dtype, arrays[0].is_remote
+        self.sparse_row_bytes = source.sparse_row_bytes(arrays[0].shape[0], shape[0])
         self._is_loaded_whole = by_column or arrays[0].unit == arrays[0].shape
         if self._is_loaded_whole:
             self.resident_bytes = _COPIES_WHILE_LOADING * self.sparse_row_bytes * shape[0]
             self.lies_ready = True
         else:
             self.reader_bytes = sum(2 * array.unit[0] * array.dtype.itemsize for array in arrays)
-        self._loaded = _SharedMatrix()
+        self._loaded = _shared_matrix(uuid.uuid4().hex)
 
     def block_sizes(self, rows: int) -> BlockSizes:
-        return regular_blocks(self.shape, (1,), rows)
+        return source.regular_blocks(self.shape, (1,), rows)
 
     def row_lengths(self) -> Iterator[Array]:
         values, indices, starts = self._arrays
@@ -180,7 +178,7 @@ class SparseSource(StoredSource):
             for array in (values, indices)
         )
         shape = (which.stop - which.start, self._stored_shape[1])
-        return checked_matrix(next(found), next(found), edges - first, shape, self.name)
+        return _checked_csr(next(found), next(found), edges - first, shape, self.name)
 
     def probe(self) -> None:
         self._arrays[0].probe()
@@ -189,9 +187,8 @@ class SparseSource(StoredSource):
 def _in_pieces(array: ArrayReader) -> Iterator[Array]:
     """Yield all the values of a stored 1-D array in consecutive blocks, reading each only once."""
     if array.shape[0]:
-        yield from map(
-            array.read, regions(regular_blocks(array.shape, array.unit, LENGTHS_AT_ONCE))
-        )
+        sizes = source.regular_blocks(array.shape, array.unit, LENGTHS_AT_ONCE)
+        yield from map(array.read, source.regions(sizes))
 
 
 class _SharedMatrix:
@@ -200,23 +197,12 @@ class _SharedMatrix:
     The matrix is freed when the last of those copies is.
     """
 
-    _here: ClassVar[weakref.WeakValueDictionary[str, "_SharedMatrix"]] = (
-        weakref.WeakValueDictionary()
-    )
-
-    def __init__(self, key: str | None = None) -> None:
-        self._key = key or uuid.uuid4().hex
-        self._lock = threading.Lock()
+    def __init__(self, key: str) -> None:
+        self._key, self._lock = key, threading.Lock()
         self._value: SparseRows | None = None
-        self._here[self._key] = self
-
-    @classmethod
-    def _named(cls, key: str) -> "_SharedMatrix":
-        """Return this process's cache with that key, and create it if there is none."""
-        return cls._here.get(key) or cls(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _SharedMatrix._named, (self._key,)
+        return _shared_matrix, (self._key,)
 
     def get(self, load: Callable[[], SparseRows]) -> SparseRows:
         """Return the cached matrix, calling `load` first if this process has not loaded it."""
@@ -224,3 +210,11 @@ class _SharedMatrix:
             if self._value is None:
                 self._value = load()
             return self._value
+
+
+_SHARED_MATRICES = weakref.WeakValueDictionary[str, _SharedMatrix]()
+
+
+def _shared_matrix(key: str) -> _SharedMatrix:
+    """Return this process's cache with that key, and create it if there is none."""
+    return _SHARED_MATRICES.setdefault(key, _SharedMatrix(key))

@@ -5,6 +5,7 @@ The readers are in `io/tables`. They import Arrow, so each is imported only when
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -28,26 +29,32 @@ def _open_text(data: Manifest, options: ReadOptions) -> Opened:
     return Opened(*open_copy(data.name, *found, options))
 
 
-def _text_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
-    """Return the text table's columns that suit `one_hot`, each with its count of distinct values.
+def _samples(data: Manifest, options: ReadOptions, limit: float = math.inf) -> Iterator[Any]:
+    """Yield a `TableSample` of each text file with rows, or of each schema of a typed table.
+
+    `limit` is as in `parquet_files`.
+    """
+    if data.format == TEXT.name:
+        from kmeans_dask.io.tables.conversion import text_files
+
+        yield from (file for file in text_files(data, options) if file.first_rows)
+    else:
+        files = parquet_files(data, options, limit)  # A temporary copy lasts as long as this name.
+        yield from files.samples()
+
+
+def _likely_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
+    """Return the columns that suit `one_hot`, each with its count of distinct values.
 
     Only the first rows of the first file with rows are judged.
     """
-    from kmeans_dask.io.tables.conversion import text_files
     from kmeans_dask.io.tables.features import likely_categories
 
-    files = text_files(data, options)
-    return next((likely_categories(file) for file in files if file.first_rows), {})
+    return next(map(likely_categories, _samples(data, options, 1)), {})
 
 
-def _text_names(data: Manifest, options: ReadOptions) -> list[str]:
-    from kmeans_dask.io.tables.conversion import text_files
-
-    return [name for file in text_files(data, options) if file.first_rows for name in file.names]
-
-
-def _parquet_names(data: Manifest, options: ReadOptions) -> list[str]:
-    return [name for sample in parquet_files(data, options).samples() for name in sample.names]
+def _column_names(data: Manifest, options: ReadOptions) -> list[str]:
+    return [name for sample in _samples(data, options) for name in sample.names]
 
 
 def _count_chosen(data: Manifest, trust_marks: bool) -> Manifest:
@@ -84,17 +91,6 @@ def _open_parquet(data: Manifest, options: ReadOptions) -> Opened:
     return Opened(ParquetRows(files, features, options), files)
 
 
-def _parquet_categories(data: Manifest, options: ReadOptions) -> dict[str, int]:
-    """Return the Parquet columns that suit `one_hot`, each with its count of distinct values.
-
-    Only the first rows of the first file are judged.
-    """
-    from kmeans_dask.io.tables.features import likely_categories
-
-    files = parquet_files(data, options, 1)  # A temporary copy lasts as long as this reference.
-    return likely_categories(files.samples()[0])
-
-
 def warn_of_dialect(options: ReadOptions) -> None:
     """Warn that each given setting for text tables, such as `separator`, is ignored for Parquet."""
     for key in options.dialect:
@@ -127,50 +123,35 @@ def snapshot_manifest(format_: Format, location: str, version: int | None) -> Ma
     return Manifest(location, format_.name, location, tuple(files), snapshot=snapshot)
 
 
-TEXT = Format(
-    "csv",
-    has_ending(r"(csv|tsv|txt)(\.gz|\.zst|\.bz2)?"),
-    _open_text,
-    _TABLE_SETTINGS | {*defaults.DIALECT},
+_table_format = functools.partial(
+    Format,
+    settings=_TABLE_SETTINGS,
     is_table=True,
     has_shards=True,
-    likely_categories=_text_categories,
-    column_names=_text_names,
+    likely_categories=_likely_categories,
+    column_names=_column_names,
 )
+_COMPRESSED = r"(\.gz|\.zst|\.bz2)?"
 
-
-PARQUET = Format(
-    "parquet",
-    has_ending(r"(parquet|parq|pq)(\.(gzip|gz|snappy|zstd|zst|lz4|brotli))?"),
-    _open_parquet,
-    # Saved jobs may hold settings for text, such as `separator`. Those only get a warning.
-    TEXT.settings,
-    is_table=True,
-    has_shards=True,
-    likely_categories=_parquet_categories,
-    column_names=_parquet_names,
+TEXT = _table_format(
+    "csv",
+    has_ending(f"(csv|tsv|txt){_COMPRESSED}"),
+    _open_text,
+    settings=_TABLE_SETTINGS | {*defaults.DIALECT},
+    side_endings=(),
+)
+# Saved jobs may hold settings for text, such as `separator`. Parquet only warns of those.
+PARQUET = replace(
+    TEXT,
+    name="parquet",
+    recognises=has_ending(r"(parquet|parq|pq)(\.(gzip|gz|snappy|zstd|zst|lz4|brotli))?"),
+    open=_open_parquet,
     open_columns=parquet_files,
     count_chosen=_count_chosen,
 )
-
-
 #: What Delta Lake and Iceberg share: their data files are Parquet, and they have versions.
 VERSIONED_PARQUET = replace(PARQUET, settings=_TABLE_SETTINGS | {"version"})
-
-ARROW = Format(
-    "arrow",
-    has_ending("arrows?|feather|ipc"),
-    _open_parquet,
-    _TABLE_SETTINGS,
-    is_table=True,
-    has_shards=True,
-    likely_categories=_parquet_categories,
-    column_names=_parquet_names,
-    side_endings=(".json",),  # Hugging Face's datasets keeps its state in these.
-)
-JSONL = replace(
-    ARROW,
-    name="jsonl",
-    recognises=has_ending(r"(jsonl|ndjson)(\.gz|\.zst|\.bz2)?"),
-    side_endings=(),
+ARROW = _table_format("arrow", has_ending("arrows?|feather|ipc"), _open_parquet)
+JSONL = _table_format(
+    "jsonl", has_ending(f"(jsonl|ndjson){_COMPRESSED}"), _open_parquet, side_endings=()
 )

@@ -14,6 +14,7 @@ import re
 import struct
 import sys
 import zipfile
+from collections.abc import Coroutine
 from typing import Any
 
 import numpy as np
@@ -31,17 +32,7 @@ from kmeans_dask.io.filesystems import FileVersion, absolute, configured_timeout
 from kmeans_dask.io.grids import ArrayReader, coordinate_names
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import check_numbers
-from kmeans_dask.io.zarr.chunks import (
-    MOST_NAMED,
-    ChunkFiles,
-    ChunkGrid,
-    ChunkManifest,
-    chunks_within,
-    digest_of_array,
-    is_rectilinear,
-    length_check,
-    smallest_read,
-)
+from kmeans_dask.io.zarr import chunks
 from kmeans_dask.io.zarr.store import Reply, RetryingStore
 
 #: The name in messages of an array whose store has no path, such as one in memory.
@@ -51,32 +42,34 @@ _NAMELESS = "the Zarr array"
 def resolved(node: Any) -> Any:
     """Return the caller's open array or group on a `RetryingStore` with an absolute path.
 
-    It then means the same in every process, whatever that process's working folder is.
+    It then means the same in every process, whatever that process's working folder is. Raise if an
+    array no longer matches its store. Appended rows are allowed.
     """
     node = on_store(node, retrying(node.store))
-    if isinstance(node, zarr.Array):
-        _check_current(node)
+    if not isinstance(node, zarr.Array):
+        return node
+    if (stored := _found(zarr.AsyncArray.open(node.store_path, node.metadata.zarr_format))) is None:
+        raise DataError(
+            f"{name_of(node)} is not there: it was moved, or opened by a relative path from "
+            "another working folder. Open it again."
+        )
+    ours, theirs = ((a.dtype, chunks.ChunkGrid(a).unit, a.shape[1:]) for a in (node, stored))
+    if ours != theirs or stored.shape < node.shape:
+        raise DataError(
+            f"{name_of(node)} has been rewritten with another shape or type. Open it again."
+        )
     return node
 
 
-def _check_current(array: Any) -> None:
-    """Raise if an open array no longer matches its store. Appended rows are allowed."""
+def _found(opening: Coroutine[Any, Any, Any]) -> Any:
+    """Wait until Zarr has opened an array or a group. Return it, or None if there is none."""
     try:
-        stored = zarr.Array(
-            sync(zarr.AsyncArray.open(array.store_path, array.metadata.zarr_format))
-        )
+        node = sync(opening)
     except StoreUnavailableError:
         raise
-    except (OSError, ValueError) as error:
-        raise DataError(
-            f"{name_of(array)} is not there: it was moved, or opened by a relative path from "
-            "another working folder. Open it again."
-        ) from error
-    ours, theirs = ((a.dtype, ChunkGrid(a).unit, a.shape[1:]) for a in (array, stored))
-    if ours != theirs or stored.shape < array.shape:
-        raise DataError(
-            f"{name_of(array)} has been rewritten with another shape or type. Open it again."
-        )
+    except (OSError, ValueError):
+        return None
+    return zarr.Array(node) if isinstance(node, zarr.AsyncArray) else zarr.Group(node)
 
 
 def retrying(store: Any) -> RetryingStore:
@@ -120,12 +113,7 @@ def group_around(array: Any) -> Any:
     if store is None:
         return None
     place = StorePath(store, array.path.rpartition("/")[0])
-    try:
-        return zarr.Group(sync(zarr.AsyncGroup.open(place, None, use_consolidated=False)))
-    except StoreUnavailableError:
-        raise
-    except (OSError, ValueError):
-        return None
+    return _found(zarr.AsyncGroup.open(place, None, use_consolidated=False))
 
 
 def _parent(store: RetryingStore) -> RetryingStore | None:
@@ -157,11 +145,11 @@ class _ConfirmingStore(RetryingStore):
 
     def __init__(self, array: Any, trust_marks: bool) -> None:
         super().__init__(array.store.inner, array.store.name, array.store.timeout)
-        self.grid = ChunkGrid(array)
+        self.grid = chunks.ChunkGrid(array)
         self.value_bytes = math.prod(self.grid.unit) * array.dtype.itemsize
-        self.manifest = ChunkManifest.take(self, self.grid, trust_marks)
+        self.manifest = chunks.ChunkManifest(self, self.grid, trust_marks)
         self._array_name = name_of(array)
-        self._is_whole = length_check(array, self.grid.unit)
+        self._is_whole = chunks.length_check(array, self.grid.unit)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         name = key.removeprefix(self.grid.prefix)
@@ -169,17 +157,17 @@ class _ConfirmingStore(RetryingStore):
             reply = await self.fetch(key, prototype, byte_range)
             fault = await self._fault(key, self.grid.number_of(name), reply, byte_range)
             if fault is None:
-                return reply and reply.value
+                return reply[0]
         raise DataError(f"The chunk {name} of {self._array_name} {fault}")
 
-    async def _fault(self, key: str, number: int, reply: Reply | None, part: Any) -> str | None:
+    async def _fault(self, key: str, number: int, reply: Reply, part: Any) -> str | None:
         """Return what is wrong with a chunk, as the end of a sentence, or None if nothing is.
 
-        `number` is the chunk's position in the grid, in C order. `reply` is what was read, or None
-        if the key was absent. `part` is the byte range that was asked for, or None for the whole
-        chunk.
+        `number` is the chunk's position in the grid, in C order. `reply` is what was read. `part`
+        is the byte range that was asked for, or None for the whole chunk.
         """
-        if reply is None:
+        value, version = reply
+        if value is None:
             if self.manifest.was_absent(number):
                 return None
             return "has gone since the store was opened. Restore it, or open the store again."
@@ -187,18 +175,18 @@ class _ConfirmingStore(RetryingStore):
         may_be_new = self.is_http and self.manifest.was_absent(number)
         # Sizes alone are not worth a further request for each read.
         if (self.manifest.has_marks or self.is_http) and not may_be_new:
-            version = reply.version or await self.version(key)
+            version = version or await self.version(key)
             if version is None or not self.manifest.agrees(number, version):
                 return (
                     "has changed since the store was opened. Open it again when it is complete. If "
                     "the store's times or ETags vary by themselves, set `fingerprint: content`."
                 )
         if part is None:
-            is_whole = self._is_whole(reply.value.as_numpy_array())
+            is_whole = self._is_whole(value.as_numpy_array())
         elif isinstance(part, RangeByteRequest):
-            is_whole = len(reply.value) == part.end - part.start
+            is_whole = len(value) == part.end - part.start
         else:
-            is_whole = len(reply.value) > 0
+            is_whole = len(value) > 0
         return None if is_whole else "is cut short. Restore or rewrite it."
 
 
@@ -213,25 +201,22 @@ class ConfirmedArray(Coordinate):
 
     def __init__(self, array: Any, options: ReadOptions | None = None) -> None:
         if options:
-            options.digests.append(functools.partial(digest_of_array, array))
+            options.digests.append(functools.partial(chunks.digest_of_array, array))
         self.array, self.name = array, name_of(array)
         self.dims, self.shape, self.dtype = dims_of(array), array.shape, array.dtype
-        self.unit = smallest_read(array)
+        self.unit = chunks.smallest_read(array)
         self.attributes = {name: value for name, value in array.attrs.items() if name != V2_DIMS}
         self.attributes |= encoding_of(array) if array.dtype.kind in "iuf" else {}
         self._store = _ConfirmingStore(array, not options or options.trusts_marks)
         self.manifest = self._store.manifest
-        self._confirming = on_store(self.array, self._store)
-        self._files = ChunkFiles.of(on_store(self.array, self._store.inner))
-        inner = self._store.inner
+        self._confirming = on_store(array, self._store)
+        self._unwrapped = on_store(array, inner := self._store.inner)
+        self._codecs = chunks.fast_codecs(self._unwrapped)
+        #: Whether the chunks are uncompressed local files, which need no decoding.
+        self.reads_in_place = self._codecs == []
         self._folder = str(inner.root) if isinstance(inner, LocalStore) else None
         self._documents = self._stored_documents()
         self._layout = self._layout_in(self._documents)
-
-    @property
-    def reads_in_place(self) -> bool:
-        """Whether the chunks are uncompressed local files, which need no decoding."""
-        return self._files is not None and not self._files.codecs
 
     def read(self, selection: tuple[Any, ...]) -> Array:
         """Read part of the array, and return its values without CF decoding.
@@ -240,8 +225,8 @@ class ConfirmedArray(Coordinate):
         """
         is_region = all(isinstance(side, slice) for side in selection)
         values = None
-        if self._files and is_region:
-            values = self._files.read(selection, self._is_unchanged)
+        if self._codecs is not None and is_region:
+            values = chunks.read_files(self._unwrapped, self._codecs, selection, self._is_unchanged)
         if values is None:
             values = self._read_by_zarr(selection, is_region)
         # Where remote chunks have ETags or times, those show a rewrite, which saves a request.
@@ -263,7 +248,7 @@ class ConfirmedArray(Coordinate):
         try:
             return self._confirming[selection] if is_region else self._confirming.oindex[selection]
         except DataError:
-            self.confirm_layout()  # A rewritten array is the better message than a changed chunk.
+            self.confirm_layout()  # If the whole array was rewritten, report that and not a chunk.
             raise
         except (MemoryError, KMeansDaskError):
             raise
@@ -277,7 +262,7 @@ class ConfirmedArray(Coordinate):
 
     def _damaged_chunk(self, region: tuple[slice, ...]) -> str:
         """Find the first chunk in a block that cannot be read, and name it for a message."""
-        for name, chunk in chunks_within(self.array, region):
+        for name, chunk in chunks.chunks_within(self.array, region):
             try:
                 self._confirming[chunk]
             except Exception:
@@ -321,10 +306,10 @@ class ConfirmedArray(Coordinate):
             if self._folder:  # A read through Zarr is slower, because it crosses two threads.
                 with io.FileIO(f"{self._folder}/{key}") as file:
                     return file.readall()
-            reply = sync(self._store.fetch(key, default_buffer_prototype()))
+            value, _ = sync(self._store.fetch(key, default_buffer_prototype()))
         except (FileNotFoundError, NotADirectoryError):
             return b""
-        return reply.value.to_bytes() if reply else b""
+        return b"" if value is None else value.to_bytes()
 
 
 def _parsed(document: bytes) -> dict[str, Any]:
@@ -345,7 +330,8 @@ def check_chunks(stored: ConfirmedArray, packing: Packing, options: ReadOptions)
     fill = packing.decode(np.array([stored.array.fill_value or 0], stored.array.dtype))[0]
     if np.isnan(fill):
         return
-    names = ", ".join(absent[:MOST_NAMED]) + (" and more" if absent[MOST_NAMED:] else "")
+    more = " and more" if len(absent) > chunks.MOST_NAMED else ""
+    names = ", ".join(absent[: chunks.MOST_NAMED]) + more
     message = (
         f"{stored.name} lacks the chunk{'s' if absent[1:] else ''} {names}. Zarr reads an absent "
         f"chunk as {fill}, and does not store one that is all {fill}. If data was lost, restore "
@@ -380,10 +366,8 @@ def encoding_of(array: Any) -> dict[str, Any]:
     if V2_DIMS in array.attrs and array.metadata.zarr_format == 2 and array.fill_value is not None:
         found["_FillValue"] = array.fill_value
     if isinstance(text := found.get("_FillValue"), str):  # Version 3 holds a float as base64.
-        packed = text.endswith("=")
-        found["_FillValue"] = (
-            struct.unpack("<d", base64.b64decode(text))[0] if packed else float(text)
-        )
+        number = struct.unpack("<d", base64.b64decode(text))[0] if text.endswith("=") else text
+        found["_FillValue"] = float(number)
     return found
 
 
@@ -414,9 +398,8 @@ class ZarrReader(ArrayReader):
         self._packing = Packing(array.dtype, {**array.attrs, **encoding_of(array)}, options.nodata)
         check_chunks(self._stored, self._packing, options)
         self.dims, self.shape, self.unit = self._stored.dims, array.shape, self._stored.unit
-        self.is_regular = not is_rectilinear(array)
-        self.dtype = self._packing.dtype
-        self.masked = self._packing.masked
+        self.is_regular = not chunks.is_rectilinear(array)
+        self.dtype, self.masked = self._packing.dtype, self._packing.masked
         is_one_column_of_chunks = self.unit[1:] == self.shape[1:]
         is_plain = self._stored.reads_in_place and self.dtype == array.dtype
         self.decodes = self.masked or not (is_plain and is_one_column_of_chunks)
@@ -431,9 +414,7 @@ class ZarrReader(ArrayReader):
         self._stored.confirm_layout()
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
-        if self._group is None or not self.dims:
-            return None
-        labels = self._group.get(self.dims[axis])
+        labels = self._group.get(self.dims[axis]) if self.dims and self._group is not None else None
         if getattr(labels, "shape", None) != (self.shape[axis],):
             return None
         return coordinate_names(ConfirmedArray(labels, self._options), self._columns)

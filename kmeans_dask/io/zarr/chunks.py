@@ -10,14 +10,12 @@ import itertools
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numcodecs
 import numpy as np
-import zarr
 from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore
@@ -25,7 +23,7 @@ from zarr.storage import FsspecStore, LocalStore
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.io.filesystems import TREE_WAITS, FileVersion, wait_for_new_times
 from kmeans_dask.io.manifest import digest_files
-from kmeans_dask.io.source import Region, region_shape, regions
+from kmeans_dask.io.source import Region, region_shape, regions, regular_blocks
 from kmeans_dask.io.zarr.store import RetryingStore
 
 
@@ -75,18 +73,14 @@ class ChunkGrid:
 
 def chunks_within(array: Any, region: Region) -> Iterator[tuple[str, Region]]:
     """Yield the key and the slices of each stored file that a block of the array touches."""
-    grid = ChunkGrid(array)
-    if is_rectilinear(array):
-        sizes = array.write_chunk_sizes
-    else:
-        sizes = [(side,) * count for side, count in zip(grid.unit, grid.shape, strict=True)]
+    regular = regular_blocks(array.shape, ChunkGrid(array).unit, 1)
+    sizes = array.write_chunk_sizes if is_rectilinear(array) else regular
     touched = [
-        [(i, own) for i, (own,) in enumerate(regions((side,))) if _overlap(own, wanted)]
+        {i: own for i, (own,) in enumerate(regions((side,))) if _overlap(own, wanted)}
         for side, wanted in zip(sizes, region, strict=True)
     ]
-    for chunk in itertools.product(*touched):
-        place = tuple(i for i, _ in chunk)
-        yield array.metadata.encode_chunk_key(place), tuple(own for _, own in chunk)
+    keys = map(array.metadata.encode_chunk_key, itertools.product(*touched))
+    return zip(keys, itertools.product(*(side.values() for side in touched)), strict=True)
 
 
 def _overlap(a: slice, b: slice) -> bool:
@@ -147,79 +141,72 @@ _CHAINS = {(*first, *last) for first in ((), ("zstd",), ("blosc",)) for last in 
 _UNWRITTEN = np.frombuffer(bytes.fromhex("9b1fe7c35a0d48b6"), np.uint8)
 
 
-@dataclass(frozen=True)
-class ChunkFiles:
-    """A fast reader of a local Zarr array, which decodes whole chunks straight into the result.
+def fast_codecs(array: Any) -> list[Any] | None:
+    """Return the codecs with which `read_files` can decode an array, or None if it cannot.
+
+    The array must be local, native-endian and in C order. It must also use one of the default
+    chains of codecs, and have no shards.
+    """
+    if type(array.store) is not LocalStore or array.dtype.kind not in "iuf":
+        return None
+    if not array.ndim or not array.size or not array.dtype.isnative or is_rectilinear(array):
+        return None
+    metadata = array.metadata.to_dict()
+    if metadata["zarr_format"] == 2:
+        is_plain = metadata["order"] == "C" and not array.filters
+        names = tuple(codec.codec_id for codec in array.compressors)
+    else:
+        first, *rest = metadata["codecs"]
+        is_little = first.get("configuration", {}).get("endian") != "big" and np.little_endian
+        is_plain = first["name"] == "bytes" and is_little
+        names = tuple(codec["name"] for codec in rest)
+    if not is_plain or names not in _CHAINS or metadata.get("storage_transformers"):
+        return None
+    return [numcodecs.get_codec({"id": name}) for name in names]
+
+
+def read_files(
+    array: Any, codecs: list[Any], region: Region, is_unchanged: Callable[[str], bool] = bool
+) -> Array | None:
+    """Decode consecutive local chunks along the first axis straight into one block.
 
     A streamed fit spends most of its time reading. Zarr copies each chunk through two `bytes`
     objects, and on a Dask worker their page faults cost more than the decompression does.
+
+    Return None if the block has another shape, or if a chunk is absent, damaged or changed, as
+    `is_unchanged(key)` says. The caller then reads through Zarr, which gives the values or the
+    error.
     """
-
-    array: Any
-    codecs: list[Any]
-
-    @classmethod
-    def of(cls, array: Any) -> "ChunkFiles | None":
-        """Return a fast reader, or None unless the array is local, native-endian and in C order.
-
-        The array must also use one of the default chains of codecs, and have no shards.
-        """
-        metadata, store = array.metadata.to_dict(), array.store
-        if type(store) is not zarr.storage.LocalStore or array.dtype.kind not in "iuf":
+    unit, shape = array.chunks, region_shape(region)
+    corner, offsets = np.divmod([side.start for side in region], unit)
+    if offsets.any() or np.greater(shape, unit)[1:].any():
+        return None
+    out = np.empty((ceil_div(shape[0], unit[0]), *unit), array.dtype)
+    for i, chunk in enumerate(out):
+        key = array.metadata.encode_chunk_key((corner[0] + i, *corner[1:]))
+        try:
+            is_whole = _decode_into(chunk, Path(array.store.root, array.path, key), codecs)
+        except (OSError, ValueError, RuntimeError, IndexError):
             return None
-        if not array.ndim or not array.size or is_rectilinear(array):
+        if not is_whole or not is_unchanged(key):
             return None
-        if metadata["zarr_format"] == 2:
-            plain = metadata["order"] == "C" and not array.filters and array.dtype.isnative
-            names = tuple(codec.codec_id for codec in array.compressors)
-        else:
-            first, *rest = metadata["codecs"]
-            little = first.get("configuration", {}).get("endian") != "big" and np.little_endian
-            plain = first["name"] == "bytes" and little and array.dtype.isnative
-            names = tuple(codec["name"] for codec in rest)
-        if not plain or names not in _CHAINS or metadata.get("storage_transformers"):
-            return None
-        return cls(array, [numcodecs.get_codec({"id": name}) for name in names])
+    return out.reshape(-1, *unit[1:])[tuple(map(slice, shape))]
 
-    def read(self, region: Region, is_unchanged: Callable[[str], bool] = bool) -> Array | None:
-        """Read a block of consecutive chunks along the first axis, or return None.
 
-        None means that the block has another shape, or that a chunk is absent, damaged or changed,
-        as `is_unchanged(key)` says. The caller then reads through Zarr, which gives the values or
-        the error.
-        """
-        unit, shape = self.array.chunks, region_shape(region)
-        corner, offsets = np.divmod([side.start for side in region], unit)
-        if offsets.any() or np.greater(shape, unit)[1:].any():
-            return None
-        out = np.empty((ceil_div(shape[0], unit[0]), *unit), self.array.dtype)
-        for i, chunk in enumerate(out):
-            key = self.array.metadata.encode_chunk_key((corner[0] + i, *corner[1:]))
-            try:
-                self._decode(Path(self.array.store.root, self.array.path, key), chunk)
-            except (OSError, ValueError, RuntimeError, IndexError):
-                return None
-            if not is_unchanged(key):
-                return None
-        return out.reshape(-1, *unit[1:])[tuple(map(slice, shape))]
-
-    def _decode(self, file: Path, chunk: Array) -> None:
-        """Decode a file into `chunk`. Raise ValueError unless it holds exactly one chunk."""
-        raw = chunk.reshape(-1).view(np.uint8)
-        if not self.codecs:
-            with file.open("rb", buffering=0) as stream:
-                whole = stream.readinto(raw.data) == len(raw) and not stream.read(1)
-        else:
-            data, end = np.fromfile(file, np.uint8), raw[-len(_UNWRITTEN) :]
-            end[:] = _UNWRITTEN[: len(end)]
-            for codec in self.codecs[:0:-1]:
-                data = codec.decode(data)
-            if self.codecs[0].codec_id == "blosc" and not is_whole_blosc(np.asarray(data)):
-                raise ValueError(f"{file} is cut short.")
-            self.codecs[0].decode(data, raw)
-            whole = (end != _UNWRITTEN[: len(end)]).any()
-        if not whole:
-            raise ValueError(f"{file} does not hold one whole chunk.")
+def _decode_into(chunk: Array, file: Path, codecs: list[Any]) -> bool:
+    """Decode a file into `chunk`, and return whether it holds exactly one chunk."""
+    raw = chunk.reshape(-1).view(np.uint8)
+    if not codecs:
+        with file.open("rb", buffering=0) as stream:
+            return stream.readinto(raw.data) == len(raw) and not stream.read(1)
+    data, end = np.fromfile(file, np.uint8), raw[-len(_UNWRITTEN) :]
+    end[:] = _UNWRITTEN[: len(end)]
+    for codec in codecs[:0:-1]:
+        data = codec.decode(data)
+    if codecs[0].codec_id == "blosc" and not is_whole_blosc(np.asarray(data)):
+        return False
+    codecs[0].decode(data, raw)
+    return bool((end != _UNWRITTEN[: len(end)]).any())
 
 
 #: Concurrent requests when a store is asked for each key's version: as many as Zarr sends.
@@ -232,15 +219,20 @@ MOST_NAMED = 5
 Versions = Iterator[tuple[str, FileVersion | None]]
 
 
-def versions_of(store: RetryingStore, prefix: str, names: Iterable[str]) -> Versions:
+def versions_of(store: RetryingStore, prefix: str, names: Iterator[str]) -> Versions:
     """Yield each name with the version of that key below `prefix`, or None if it is absent."""
+
+    async def ask(batch: list[str]) -> list[FileVersion | None]:
+        return await asyncio.gather(*(store.version(prefix + name) for name in batch))
+
     if isinstance(store.inner, LocalStore):
         folder = store.inner.root / prefix
-        return ((name, FileVersion.of_path(f"{folder}/{name}")) for name in names)
-    listed = _listing(store, prefix)
-    if listed is None:
-        return _asked(store, prefix, names)
-    return ((name, listed.get(name)) for name in names)
+        yield from ((name, FileVersion.of_path(f"{folder}/{name}")) for name in names)
+    elif listed := _listing(store, prefix):
+        yield from ((name, listed.get(name)) for name in names)
+    else:  # One request for each key, several at a time.
+        while batch := list(itertools.islice(names, _AT_ONCE)):
+            yield from zip(batch, sync(ask(batch)), strict=True)
 
 
 def _listing(store: RetryingStore, prefix: str) -> dict[str, FileVersion] | None:
@@ -264,21 +256,7 @@ def _listing(store: RetryingStore, prefix: str) -> dict[str, FileVersion] | None
         return None
     # A walk skips folders that it fails to list. ETags show that this was one flat listing instead.
     listed = {key.removeprefix(folder).lstrip("/"): FileVersion.of(d) for key, d in found.items()}
-    return listed if listed and all(version.tag for version in listed.values()) else None
-
-
-def _asked(store: RetryingStore, prefix: str, names: Iterable[str]) -> Versions:
-    """Yield each name with the version of that key below `prefix`, or None if it is absent.
-
-    It sends one request for each key, several at a time.
-    """
-
-    async def ask(batch: list[str]) -> list[FileVersion | None]:
-        return await asyncio.gather(*(store.version(prefix + name) for name in batch))
-
-    remaining = iter(names)
-    while batch := list(itertools.islice(remaining, _AT_ONCE)):
-        yield from zip(batch, sync(ask(batch)), strict=True)
+    return listed if all(version.tag for version in listed.values()) else None
 
 
 def digest_of_array(array: Any, content: bool) -> str:
@@ -304,40 +282,33 @@ def digest_of_array(array: Any, content: bool) -> str:
     return digest_files(present(), hash_content, content)
 
 
-@dataclass(frozen=True, eq=False)
 class ChunkManifest:
-    """The versions of an array's chunks when it was opened, small enough to send with tasks."""
+    """The versions of an array's chunks when it was opened, small enough to send with tasks.
 
-    first_absent: tuple[str, ...]  #: The keys of the first absent chunks, at most `MOST_NAMED` + 1.
-    absent_bits: bytes  #: A compressed bitmap of the absent chunks.
-    #: A CRC of each chunk's size and ETag or time. None if there are too many chunks.
-    checksums: Array | None
-    #: The latest modification time. Without checksums, a later chunk counts as changed.
-    newest: float
-    has_marks: bool  #: Whether every chunk has an ETag or a time that can be trusted.
+    If `trust_marks` is False, only sizes are recorded, and not ETags or modification times.
+    """
 
-    @classmethod
-    def take(cls, store: RetryingStore, grid: ChunkGrid, trust_marks: bool) -> "ChunkManifest":
-        """Look up the current version of every chunk, and return the record of them.
-
-        If `trust_marks` is False, only sizes are recorded, and not ETags or modification times.
-        """
+    def __init__(self, store: RetryingStore, grid: ChunkGrid, trust_marks: bool) -> None:
+        self.first_absent: list[str] = []  #: The keys of at most `MOST_NAMED` + 1 absent chunks.
+        self.has_marks = trust_marks  #: Whether every chunk has an ETag or a time to trust.
+        #: The latest modification time. Without checksums, a later chunk counts as changed.
+        self._newest = 0.0 if trust_marks else math.inf
         checksums = np.zeros(math.prod(grid.shape), np.uint32)
-        named, newest, has_marks = list[str](), 0.0, trust_marks
         for number, (name, version) in enumerate(versions_of(store, grid.prefix, grid.names())):
             if version is not None:
                 checksums[number] = _checksum(version.size, version.mark if trust_marks else "")
-                newest, has_marks = max(newest, version.seconds), has_marks and bool(version.mark)
-            elif len(named) <= MOST_NAMED:
-                named.append(name)
-        bits = zlib.compress(np.packbits(checksums == 0).tobytes())
-        kept = checksums if checksums.any() and len(checksums) <= _MOST_CHECKSUMS else None
-        return cls(tuple(named), bits, kept, newest if trust_marks else math.inf, has_marks)
+                self._newest = max(self._newest, version.seconds)
+                self.has_marks &= bool(version.mark)
+            elif len(self.first_absent) <= MOST_NAMED:
+                self.first_absent.append(name)
+        self._absent_bits = zlib.compress(np.packbits(checksums == 0).tobytes())
+        is_kept = checksums.any() and len(checksums) <= _MOST_CHECKSUMS
+        self._checksums = checksums if is_kept else None
 
     def was_absent(self, number: int) -> bool:
         """Return whether the chunk of that number was absent when the array was opened."""
         byte, bit = divmod(number, 8)
-        return bool(self.first_absent and zlib.decompress(self.absent_bits)[byte] & (128 >> bit))
+        return bool(self.first_absent and zlib.decompress(self._absent_bits)[byte] & (128 >> bit))
 
     def agrees(self, number: int, version: FileVersion) -> bool:
         """Return whether a chunk's version matches what was recorded when the array was opened.
@@ -345,10 +316,10 @@ class ChunkManifest:
         `number` is the chunk's position in the grid, in C order. If no checksums were kept, the
         chunk must only be no newer than the newest chunk was then.
         """
-        if self.checksums is None:
-            return version.seconds <= self.newest
+        if self._checksums is None:
+            return version.seconds <= self._newest
         known = itertools.product((version.size, None), (version.mark, ""))
-        return self.checksums[number] in itertools.starmap(_checksum, known)
+        return self._checksums[number] in itertools.starmap(_checksum, known)
 
 
 def _checksum(size: int | None, mark: str) -> int:

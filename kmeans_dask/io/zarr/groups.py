@@ -23,14 +23,8 @@ from kmeans_dask.io.grids import ArrayReader, GridSource, check_stacking, source
 from kmeans_dask.io.joining import join_arrays
 from kmeans_dask.io.listing import ZARR_MARKS
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.zarr.arrays import (
-    ConfirmedArray,
-    ZarrReader,
-    dims_of,
-    name_of,
-    report_absent_chunks,
-    retrying,
-)
+from kmeans_dask.io.zarr import arrays
+from kmeans_dask.io.zarr.arrays import ZarrReader, dims_of, name_of
 
 #: The attributes by which the CF conventions mark classes and bit fields.
 _FLAGS = ("flag_values", "flag_masks", "flag_meanings")
@@ -48,11 +42,10 @@ def ambiguity(message: str, group: Any, candidates: dict[str, Any]) -> Ambiguous
     suggests a value of `array` or `columns` that picks the likeliest.
     """
     message += " Name the points with `array`, or one array per feature with `columns`."
-    is_anndata = group.attrs.get("encoding-type") == "anndata" or any(
-        name == "X" or name.startswith("obsm/") for name in candidates
-    )
     if not candidates:
         return AmbiguousInputError(message)
+    has_anndata_names = any(name == "X" or name.startswith("obsm/") for name in candidates)
+    is_anndata = has_anndata_names or group.attrs.get("encoding-type") == "anndata"
     names, reason = _in_anndata(candidates) if is_anndata else _in_raster(candidates)
     if others := [f"{name} {a.shape}" for name, a in candidates.items() if name not in names]:
         reason += f" The other arrays are {', '.join(others)}."
@@ -71,20 +64,17 @@ def _in_anndata(candidates: dict[str, Any]) -> tuple[list[str], str]:
     if "X" in candidates:
         return ["X"], "X is where AnnData keeps its data."
     # Only obsm and layers have a row for each observation, and features as columns.
-    by_row = {n: a for n, a in candidates.items() if n.startswith(("obsm/", "layers/"))}
-    if not by_row:
+    if not (by_row := [name for name in candidates if name.startswith(("obsm/", "layers/"))]):
         return [], ""
-    name = max(by_row, key=lambda name: (name == "obsm/X_pca", by_row[name].size))
+    name = max(by_row, key=lambda name: (name == "obsm/X_pca", candidates[name].size))
     return [name], f"There is no dense X, so {name} stands for it."
 
 
 def _in_raster(candidates: dict[str, Any]) -> tuple[list[str], str]:
     """Return the names of a raster's likeliest arrays of measurements, and the reason for them."""
     measured = {n: a for n, a in candidates.items() if not _is_mask(n, a)} or candidates
-    masks = [name for name in candidates if name not in measured]
-    note = (
-        f" Left out as a class mask, by name, type or flags: {', '.join(masks)}." if masks else ""
-    )
+    masks = ", ".join(name for name in candidates if name not in measured)
+    note = f" Left out as a class mask, by name, type or flags: {masks}." if masks else ""
     largest = max(measured, key=lambda name: measured[name].size)
     dims = dims_of(measured[largest])
     alike = [name for name, array in measured.items() if dims and dims_of(array) == dims]
@@ -107,8 +97,10 @@ IDS = "ids"
 ROLES = "kmeans_dask_columns"
 
 
-def open_node(location: Location) -> Any:
-    """Open the Zarr array or group at a path or URL, for reading."""
+def open_node(location: "Location | zarr.Group | zarr.Array[Any]") -> Any:
+    """Open the Zarr array or group at a path or URL, for reading. An open one gains retries."""
+    if isinstance(location, zarr.Group | zarr.Array):
+        return arrays.resolved(location)
     fs, path = filesystem(location)
     # Zarr refuses rectilinear chunk grids without this setting.
     zarr.config.set({"array.rectilinear_chunks": True})
@@ -116,13 +108,10 @@ def open_node(location: Location) -> Any:
         is_zipped = path.lower().endswith(".zip") and not is_url(location)
         inside = _root_in_zip(path) if is_zipped else None
         # Consolidated metadata goes stale when an array grows.
-        store = retrying(zarr_store(location))
+        store = arrays.retrying(zarr_store(location))
         node = zarr.open(store, path=inside, mode="r", use_consolidated=False)
-        if (
-            "kmeans_dask" in node.attrs
-            and not is_http(fs)
-            and unfinished_members(absolute(location))
-        ):
+        is_ours = "kmeans_dask" in node.attrs
+        if is_ours and not is_http(fs) and unfinished_members(absolute(location)):
             # While kmeans-dask replaces a group, only its consolidated metadata is consistent.
             return zarr.open(store, mode="r")
         return node
@@ -196,9 +185,8 @@ def member(group: Any, name: str) -> Any:
         )
     if (node := found_in(group, name)) is None:
         paths = list(arrays_in(group))
-        close = difflib.get_close_matches(
-            name, [*paths, *(re.sub("^obs/|/codes$", "", p) for p in paths)], 1
-        )
+        columns = [re.sub("^obs/|/codes$", "", path) for path in paths]
+        close = difflib.get_close_matches(name, paths + columns, 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It holds: {_listing(group)}."
         raise DataError(f"{name_of(group)} has no array {name!r}. {hint}")
     if isinstance(node, zarr.Group) and "indptr" in node:
@@ -209,19 +197,18 @@ def member(group: Any, name: str) -> Any:
     return only_candidate(node)
 
 
-def candidates_among(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Return the arrays that could hold the rows: numeric ones that are not coordinates.
+def candidates_among(members: dict[str, Any]) -> dict[str, Any]:
+    """Return a group's arrays that could hold the rows: numeric ones that are not coordinates.
 
     Arrays of one dimension count only if there are no others.
     """
-    beside = [
-        str(a.attrs.get(key, "")) for a in arrays.values() for key in ("coordinates", "bounds")
-    ]
+    listed = (a.attrs.get(key, "") for a in members.values() for key in ("coordinates", "bounds"))
+    coordinates = " ".join(map(str, listed)).split()
     numeric = {
         name: array
-        for name, array in arrays.items()
-        if array.dtype.kind in "biuf" and array.ndim and dims_of(array) != (name,)
-        if name not in " ".join(beside).split()
+        for name, array in members.items()
+        if array.dtype.kind in "biuf" and array.ndim
+        if dims_of(array) != (name,) and name not in coordinates
     }
     return {name: array for name, array in numeric.items() if array.ndim > 1} or numeric
 
@@ -232,8 +219,8 @@ def only_candidate(group: Any) -> Any:
         return group
     if "kmeans_dask" in group.attrs and POINTS in group:
         return group[POINTS]
-    candidates = candidates_among(arrays := arrays_in(group))
-    sparse = [name.rpartition("/")[0] for name in arrays if name.split("/")[-1] == "indptr"]
+    candidates = candidates_among(members := arrays_in(group))
+    sparse = [name.rpartition("/")[0] for name in members if name.split("/")[-1] == "indptr"]
     if len(candidates) == 1 and not sparse:
         return next(iter(candidates.values()))
     note = f" {sparse[0] or 'It'} is a sparse matrix." if sparse else ""
@@ -260,17 +247,16 @@ class ZarrHierarchy(Hierarchy):
         return ZarrReader(member(self._node, path), options)
 
     def array(self, path: str) -> Coordinate:
-        array, options = member(self._node, path), self.options
-        found = ConfirmedArray(array, options)
+        found = arrays.ConfirmedArray(array := member(self._node, path), self.options)
         # Some absent chunks are normal. Zarr does not store a chunk that is one id of 0, such as
         # the first day of a series, and anndata does not store a chunk of only the first category.
         is_usual = max(found.unit, default=1) == 1 or self.is_anndata
         if (absent := found.manifest.first_absent) and not is_usual:
-            report_absent_chunks(
+            arrays.report_absent_chunks(
                 f"{found.name} lacks the chunk {absent[0]}, so all of its rows would get the "
                 f"value {array.fill_value!r}. If data was lost, restore it. If that value is "
                 "meant, set `absent_chunks: fill`.",
-                options,
+                self.options,
             )
         return found
 
@@ -291,14 +277,14 @@ def source_in(nodes: list[Any], options: ReadOptions) -> GridSource:
     name = ", ".join(map(name_of, nodes))
 
     def joined(key: str | None) -> ArrayReader:
-        arrays = (member(n, key) if key else only_candidate(n) for n in nodes)
-        return join_arrays(name, [ZarrReader(array, options) for array in arrays])
+        parts = (member(n, key) if key else only_candidate(n) for n in nodes)
+        return join_arrays(name, [ZarrReader(part, options) for part in parts])
 
     if isinstance(node, zarr.Group) and columns and not options.array:
         if "kmeans_dask" not in node.attrs and any(key in node for key in columns):
-            arrays = list(map(joined, columns))
-            check_stacking(options, name, arrays[0].dims or ())
-            return stack_of(name, arrays, columns, options)
+            features = list(map(joined, columns))
+            check_stacking(options, name, features[0].dims or ())
+            return stack_of(name, features, columns, options)
         try:
             only_candidate(node)
         except DataError:

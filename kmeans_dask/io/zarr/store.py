@@ -4,7 +4,7 @@ import asyncio
 import copy
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
@@ -21,12 +21,8 @@ _ASKS_BEFORE_ABSENT = 2
 #: Nor can the emulator on which Google's store is tested.
 _WITHOUT_SUFFIXES = ("az:", "abfs:", "abfss:", "gs:", "gcs:")
 
-
-class Reply(NamedTuple):
-    """The value of one key of a store, and its version if that came with it."""
-
-    value: Any  #: A Zarr buffer.
-    version: FileVersion | None = None  #: Only a web server's reply gives it.
+#: The value of a key, or None if there is no such key, and its version if a web server sent that.
+Reply = tuple[Any, FileVersion | None]
 
 
 class RetryingStore(Store):
@@ -35,6 +31,10 @@ class RetryingStore(Store):
     `name` is the path or URL of the store's root, without credentials. This is not a subclass of
     Zarr's `WrapperStore`, which would forward methods that later versions add without any retry.
     """
+
+    supports_writes = property(lambda self: self._inner.supports_writes)
+    supports_deletes = property(lambda self: self._inner.supports_deletes)
+    supports_listing = property(lambda self: self._inner.supports_listing)
 
     def __init__(self, inner: Any, name: str, timeout: float) -> None:
         super().__init__(read_only=inner.read_only)
@@ -75,18 +75,6 @@ class RetryingStore(Store):
     def with_read_only(self, read_only: bool = False) -> Self:
         return type(self)(self.inner.with_read_only(read_only), self.name, self.timeout)
 
-    @property
-    def supports_writes(self) -> bool:
-        return self._inner.supports_writes
-
-    @property
-    def supports_deletes(self) -> bool:
-        return self._inner.supports_deletes
-
-    @property
-    def supports_listing(self) -> bool:
-        return self._inner.supports_listing
-
     async def retried(self, call: Callable[[], Awaitable[T]], key: str, extra: float = 0) -> T:
         """Await `call()`, and retry it after transient errors.
 
@@ -95,27 +83,22 @@ class RetryingStore(Store):
         """
         return await retried(call, f"{self.name}/{key}".rstrip("/"), self.timeout, extra)
 
-    async def fetch(self, key: str, prototype: Any, byte_range: Any = None) -> Reply | None:
-        """Return a key's value, or a byte range of it, or None if there is no such key.
-
-        The reply includes the file's version only if the store is a web server. `prototype` is
-        Zarr's buffer prototype.
-        """
+    async def fetch(self, key: str, prototype: Any, byte_range: Any = None) -> Reply:
+        """Read a key's value, or a byte range of it, into a buffer of Zarr's `prototype`."""
         extra = transfer_seconds(self.value_bytes)
         if self.is_http:
-            found = await self._ask("GET", key, byte_range, extra)
-            return found and Reply(prototype.buffer.from_bytes(found.value), found.version)
+            body, version = await self._ask("GET", key, byte_range, extra)
+            return None if body is None else prototype.buffer.from_bytes(body), version
         if isinstance(byte_range, SuffixByteRequest) and self.name.startswith(_WITHOUT_SUFFIXES):
             if not (version := await self.version(key)):
-                return None
+                return None, None
             size = version.size or 0
             byte_range = RangeByteRequest(max(size - byte_range.suffix, 0), size)
         value = await self.retried(lambda: self.inner.get(key, prototype, byte_range), key, extra)
-        return None if value is None else Reply(value)
+        return value, None
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        reply = await self.fetch(key, prototype, byte_range)
-        return reply and reply.value
+        return (await self.fetch(key, prototype, byte_range))[0]
 
     async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> Any:
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
@@ -123,8 +106,7 @@ class RetryingStore(Store):
     async def version(self, key: str) -> FileVersion | None:
         """Return a key's size and ETag or modification time, or None if there is no such key."""
         if self.is_http:
-            found = await self._ask("HEAD", key)
-            return found and found.version
+            return (await self._ask("HEAD", key))[1]
         if isinstance(store := self.inner, LocalStore):
             return FileVersion.of_path(f"{store.root}/{key}")
         if not isinstance(store, FsspecStore):
@@ -179,8 +161,8 @@ class RetryingStore(Store):
         for key in await self.retried(whole, prefix, extra):
             yield key
 
-    async def _ask(self, method: str, key: str, part: Any = None, extra: float = 0) -> Reply | None:
-        """Send an HTTP request with retries. Return None if it repeatedly gets a 404.
+    async def _ask(self, method: str, key: str, part: Any = None, extra: float = 0) -> Reply:
+        """Send an HTTP request with retries. The key is absent if it repeatedly gets a 404.
 
         `part` is one of Zarr's byte range requests, or None for the whole value. Each attempt may
         take `extra` seconds more than the timeout.
@@ -188,7 +170,7 @@ class RetryingStore(Store):
         for _ in range(_ASKS_BEFORE_ABSENT):
             if reply := await self.retried(lambda: self._request(method, key, part), key, extra):
                 return reply
-        return None
+        return None, None
 
     async def _request(self, method: str, key: str, part: Any) -> Reply | None:
         """Send one HTTP request for a key. Return None for a 404.
@@ -200,8 +182,10 @@ class RetryingStore(Store):
         fs = self.inner.fs
         # A server that compresses a reply gives it another size and ETag.
         headers = {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
-        if part is not None:
-            headers["Range"] = _range_header(part)
+        if (wanted := _range_slice(part)).start is not None:
+            last = "" if wanted.stop is None else wanted.stop - 1
+            span = wanted.start if wanted.start < 0 else f"{wanted.start}-{last}"
+            headers["Range"] = f"bytes={span}"
         options = fs.kwargs | {"headers": headers}
         session, url = await fs.set_session(), fs.encode_url(self.path_of(key))
         async with session.request(method, url, **options) as response:
@@ -221,11 +205,9 @@ class RetryingStore(Store):
             is_packed = response.headers.get("Content-Encoding", "identity") != "identity"
             size = "" if is_packed else response.headers.get("Content-Length", "")
         else:
-            size, body = str(len(body)), body[_range_slice(part)]
+            size, body = str(len(body)), body[wanted]
         details = {name: response.headers.get(name) for name in ("ETag", "Last-Modified")}
-        return Reply(
-            body, FileVersion.of(details | {"size": int(size) if size.isdigit() else None})
-        )
+        return body, FileVersion.of(details | {"size": int(size) if size.isdigit() else None})
 
 
 def _range_slice(part: Any) -> slice:
@@ -235,11 +217,3 @@ def _range_slice(part: Any) -> slice:
     if isinstance(part, RangeByteRequest):
         return slice(part.start, part.end)
     return slice(part.offset if isinstance(part, OffsetByteRequest) else -part.suffix, None)
-
-
-def _range_header(part: Any) -> str:
-    """Convert one of Zarr's byte range requests to the value of an HTTP Range header."""
-    wanted = _range_slice(part)
-    if wanted.start < 0:
-        return f"bytes={wanted.start}"
-    return f"bytes={wanted.start}-{'' if wanted.stop is None else wanted.stop - 1}"

@@ -9,7 +9,7 @@ import contextlib
 import json
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,15 +35,9 @@ RESULTS = "kmeans_dask_results"
 
 
 def create_array(
-    group: Any,
-    name: str,
-    shape: tuple[int, ...],
-    dtype: Any,
-    chunks: tuple[int, ...],
-    **options: Any,
+    group: Any, name: str, shape: Sequence[int], dtype: Any, chunks: Sequence[int], **options: Any
 ) -> Any:
     """Create an array that stores every chunk, so that an absent chunk always means damage."""
-    codecs: list[Any] = [BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()]
     keys = json.loads(group.attrs.get(_MARK, "{}")).get(_KEYS, "default")
     return group.create_array(
         name,
@@ -51,7 +45,7 @@ def create_array(
         dtype=dtype,
         chunks=tuple(max(1, side) for side in chunks),
         chunk_key_encoding={"name": keys, "separator": "/"},
-        compressors=codecs,
+        compressors=[BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()],
         config={"write_empty_chunks": True},
         **options,
     )
@@ -147,8 +141,7 @@ def open_group(location: Location, kind: str) -> Any:
     if mark.get("kind") != kind:
         raise FormatError(f"{location} is not {kind} saved by kmeans-dask, or it is damaged.")
     check_version(mark.get("format"), str(location))
-    store = retrying(zarr_store(location))
-    return zarr.open_group(store, mode="r", zarr_format=3)
+    return zarr.open_group(retrying(zarr_store(location)), mode="r", zarr_format=3)
 
 
 #: Values in a chunk of a copied coordinate: 2 MB of float64.
@@ -168,10 +161,8 @@ def copy_coordinates(
         if name not in group:
             _copy(array, group, name)
     on_grid = [name for name, array in arrays.items() if set(array.dims or ()) <= set(dims)]
-    attributes = {
-        "coordinates": " ".join(name for name in on_grid if name not in dims),
-        "grid_mapping": found.grid_mapping,
-    }
+    auxiliary = " ".join(name for name in on_grid if name not in dims)
+    attributes = {"coordinates": auxiliary, "grid_mapping": found.grid_mapping}
     return {name: value for name, value in attributes.items() if value}
 
 
@@ -181,18 +172,11 @@ def _copy(array: Coordinate, group: Any, name: str) -> None:
     if array.dtype.kind in "iuf" and (fill := attributes.get("_FillValue")) is not None:
         as_text = base64.b64encode(struct.pack("<d", fill)).decode()
         attributes["_FillValue"] = as_text if array.dtype.kind == "f" else int(fill)
-    text = array.dtype.kind in "OSTU"
+    dtype = str if array.dtype.kind in "OSTU" else array.dtype.newbyteorder("=")
     sizes = regular_blocks(array.shape, array.unit, _CHUNK_VALUES)
+    options = {"dimension_names": array.dims or None, "attributes": attributes}
     with warnings.catch_warnings(action="ignore"):  # Zarr warns of types outside its standard.
-        copy = create_array(
-            group,
-            name,
-            array.shape,
-            str if text else array.dtype.newbyteorder("="),
-            tuple(side[0] for side in sizes),
-            dimension_names=array.dims or None,
-            attributes=attributes,
-        )
+        copy = create_array(group, name, array.shape, dtype, [side[0] for side in sizes], **options)
         for region in regions(sizes):
             values = array.read(region)
             copy[region] = values.astype(str) if values.dtype.kind == "S" else values

@@ -95,9 +95,11 @@ class BalancedKMeans(StructuredClusterer):
     [3, 3]
     """
 
-    _saved_as = "BalancedKMeans"
     #: A full search for the first centres gains a fraction of a percent, which the bounds undo.
     _effort = 1 / 16
+
+    size_min: int | None
+    size_max: int | None
 
     offsets_ = ModelAttribute(lambda model: model.assigner.offsets)
 
@@ -118,28 +120,15 @@ class BalancedKMeans(StructuredClusterer):
         random_state: Any = defaults.SEED,
         verbose: int = 0,
     ) -> None:
-        self.n_clusters = n_clusters
-        self.size_min = size_min
-        self.size_max = size_max
-        self.init = init
-        self.n_init = n_init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.metric = metric
-        self.scale = scale
-        self.prepare = prepare
-        self.missing = missing
-        self.random_state = random_state
-        self.verbose = verbose
+        self._store_parameters(locals())
 
     def _fit_settings(self, n_features: int) -> FitSettings:
         low = None if self.size_min is None else checks.whole("size_min", self.size_min, 0)
         high = None if self.size_max is None else checks.whole("size_max", self.size_max)
         if low and high and low > high:
             raise SettingError(f"size_min={low} is above size_max={high}. Swap or change them.")
-        return BalancedFitSettings(
-            **vars(super()._fit_settings(n_features)), size_min=low, size_max=high
-        )
+        usual = super()._fit_settings(n_features)
+        return BalancedFitSettings(**vars(usual), size_min=low, size_max=high)
 
     def _checked_plan(self, points: Points) -> FitPlan:
         if points.has_weights:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
+from typing import Any, Generic, Self, TypeVar, get_args
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 import kmeans_dask
 from kmeans_dask import defaults
 from kmeans_dask.engine.points import Points, open_points
+from kmeans_dask.engine.row_results import PerRow, map_rows
 from kmeans_dask.errors import DataError, FormatError, SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.io.filesystems import Location
@@ -92,8 +93,6 @@ def _feature_names_in(model: FeatureMap) -> Any:
 class Estimator(BaseEstimator, Generic[M]):
     """The base class of the estimators. A fitted estimator holds one immutable model, of type M."""
 
-    #: The exported name under which the estimator is saved. A user's subclass inherits it.
-    _saved_as: ClassVar[str]
     _model: M
     missing: defaults.Missing
     prepare: Prepare | None = None
@@ -125,6 +124,18 @@ class Estimator(BaseEstimator, Generic[M]):
         stored = {"estimator": self._saved_as, "parameters": parameters}
         save_tree(path, _GROUP_KIND, stored | model_to_dict(model_of(self)))
 
+    def _store_parameters(self, arguments: dict[str, Any]) -> None:
+        """Store each of a constructor's arguments unchanged, as scikit-learn requires."""
+        for name, value in arguments.items():
+            if name != "self":
+                setattr(self, name, value)
+
+    @property
+    def _saved_as(self) -> str:
+        """The exported name under which the estimator is saved. A user's subclass inherits it."""
+        ours = (kind for kind in type(self).__mro__ if kind.__module__.startswith("kmeans_dask."))
+        return next(ours).__name__
+
     def _saved_parameters(self) -> dict[str, Any]:
         """Return the constructor's parameters as `save` should store them."""
         return self.get_params()
@@ -147,6 +158,10 @@ class Estimator(BaseEstimator, Generic[M]):
     def _is_pickled(self, name: str) -> bool:
         """Return whether a pickle holds the instance attribute `name` as it is."""
         return name != "_model"
+
+    def _map_rows(self, X: Any, result: PerRow) -> Any:
+        """Return the value that `result` gives each row of `X`, after the model's transforms."""
+        return map_rows(open_like_fit(self, X), self._model.transforms, result)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)
@@ -255,7 +270,7 @@ def open_for_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -
     """Open the input of a fit, with the read options that the estimator's settings imply."""
     prepare = checks.preparation(estimator.prepare)
     categories = tuple(key for key in prepare.one_hot or () if isinstance(key, str))
-    return _open(estimator, X, sample_weight, categories, imputes=prepare.impute != "none")
+    return _open(estimator, X, sample_weight, categories, keep_gaps=prepare.impute != "none")
 
 
 def open_like_fit(
@@ -268,11 +283,10 @@ def open_like_fit(
     """
     # Edited centres do not matter here, and looking for edits takes as long as a small `predict`.
     model = getattr(estimator, "_model", None) or model_of(estimator)
-    names = model.feature_names
+    names, (nodata, null_values) = model.feature_names, model.markers
+    options |= {"columns": names, "nodata": nodata, "null_values": null_values}
     categories = model.categories if names else ()
-    points = _open(
-        estimator, X, sample_weight, categories, model.imputes, names, *model.markers, **options
-    )
+    points = _open(estimator, X, sample_weight, categories, keep_gaps=model.imputes, **options)
     if estimator.prepare:
         points.source.require_dense("A model with `prepare`")
     if points.n_features != model.n_features:
@@ -290,61 +304,33 @@ def open_like_fit(
 
 
 def _open(
-    estimator: Estimator[Any],
-    X: Any,
-    sample_weight: Any,
-    categories: tuple[str, ...],
-    imputes: bool,
-    columns: tuple[str, ...] | None = None,
-    nodata: float | None = None,
-    null_values: tuple[str, ...] = (),
-    **options: Any,
+    estimator: Estimator[Any], X: Any, weights: Any, categories: tuple[str, ...], **options: Any
 ) -> Points:
-    """Open `X` with these read options or, if it is open already, check that it suits them.
-
-    `categories` names the categorical columns. With `imputes`, missing values are kept for the
-    model to fill. `nodata` and `null_values` are the number and the texts that mark a missing
-    value.
-    """
-    if isinstance(X, Points):
-        _check_open_points(X, sample_weight, categories, nodata)
-        missing = checks.one_of("missing", estimator.missing, get_args(defaults.Missing))
-        points, skips = X, missing == "skip" or X.dataset.skip_missing
-        if (skips, imputes) != (X.dataset.skip_missing, X.dataset.keep_gaps):
-            # The caches and statistics of X are for another set of rows, so they cannot be shared.
-            points = Points(replace(X.dataset, skip_missing=skips, keep_gaps=imputes), X.listener)
-    else:
-        points = open_points(
-            X,
-            weights=sample_weight,
-            columns=columns,
-            positional=True,
-            categories=categories,
-            missing=estimator.missing,
-            keep_gaps=imputes,
-            nodata=nodata,
-            # Only a table has text, and the readers of other formats refuse this option.
-            null_values=null_values if not null_values or format_of(X).is_table else None,
-            **options,
-        )
-    if setting := estimator._dense_only_setting():
-        points.source.require_dense(setting)
-    return points
-
-
-def _check_open_points(
-    X: Points, sample_weight: Any, categories: tuple[str, ...], nodata: float | None
-) -> None:
-    """Raise if the user opened `X` with options that conflict with those of the estimator."""
-    if sample_weight is not None:
+    """Open `X` with these options of `open_points`. If it is open, check that it suits them."""
+    if not isinstance(X, Points):
+        if options.get("null_values") and not format_of(X).is_table:
+            del options["null_values"]  # Only a table has text, and other formats refuse this.
+        options |= {"positional": True, "missing": estimator.missing}
+        points = open_points(X, weights=weights, categories=categories, **options)
+    elif weights is not None:
         raise SettingError("X comes from open_points: give the weights there, as `weights`.")
-    if others := [name for name in X.dataset.categories if name not in categories]:
+    elif others := [name for name in X.dataset.categories if name not in categories]:
         raise SettingError(
             f"X was opened with the categories {others}, which are not numbers. Give the "
             "estimator `prepare=Prepare(one_hot=...)` with them, or leave them out."
         )
-    if nodata is not None and X.dataset.markers.nodata is None:
+    elif (nodata := options.get("nodata")) is not None and X.dataset.markers.nodata is None:
         raise SettingError(
             f"The model was fitted with nodata={nodata}, and X was opened without it. Give "
             "open_points that `nodata`, or `nodata=math.nan` if no value of X means missing."
         )
+    else:
+        missing = checks.one_of("missing", estimator.missing, get_args(defaults.Missing))
+        skips, imputes = missing == "skip" or X.dataset.skip_missing, options["keep_gaps"]
+        points = X
+        if (skips, imputes) != (X.dataset.skip_missing, X.dataset.keep_gaps):
+            # The caches and statistics of X are for another set of rows, so they cannot be shared.
+            points = Points(replace(X.dataset, skip_missing=skips, keep_gaps=imputes), X.listener)
+    if setting := estimator._dense_only_setting():
+        points.source.require_dense(setting)
+    return points

@@ -35,10 +35,10 @@ def real(name: str, value: Any, least: float = 0.0) -> float:
     return float(value)
 
 
-def fraction_or_auto(name: str, value: Any, auto: float | None) -> float | None:
-    """Return `auto` if the setting `name` is "auto". Otherwise it must be from 0 to below 1."""
+def fraction_or_auto(name: str, value: Any) -> float | None:
+    """Return None if the setting `name` is "auto". Otherwise it must be from 0 to below 1."""
     if isinstance(value, str) and value == "auto":
-        return auto
+        return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
         raise SettingError(f"{name} must be 'auto' or a fraction from 0 to below 1, not {value!r}.")
     return float(value)

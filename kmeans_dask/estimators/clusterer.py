@@ -18,34 +18,20 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.engine.chunks import apply_transforms, digest_of, split_encoding
+from kmeans_dask.engine.chunks import digest_of
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.row_results import PerRow, map_rows, map_together
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import (
-    Estimator,
-    ModelAttribute,
-    model_of,
-    open_for_fit,
-    open_like_fit,
-)
-from kmeans_dask.events import Listener
+from kmeans_dask.estimators import base, checks
+from kmeans_dask.estimators.base import Estimator, ModelAttribute, model_of
 from kmeans_dask.model.assigners import AllDistances, Labels, NearestCentre, NearestFew, Offsets
-from kmeans_dask.model.model import (
-    Baseline,
-    FeatureMap,
-    FitRecord,
-    Model,
-    is_describable,
-    nearest_rows,
-)
+from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model, is_describable
 from kmeans_dask.model.state import FitState, describe_stop
 from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.progress import Display
+from kmeans_dask.solvers import initialization
 from kmeans_dask.solvers.assignment import FinalAssignment, SumCosts
-from kmeans_dask.solvers.fit import FitSettings
-from kmeans_dask.solvers.initialization import INITIALIZERS, CallableInit, GivenCentres
+from kmeans_dask.solvers.fit import Callback, FitSettings
 from kmeans_dask.solvers.sampling import evaluation_draws
 from kmeans_dask.solvers.statistics import column_statistics, missing_counters, missing_fractions
 
@@ -128,31 +114,26 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         self
             The fitted estimator.
         """
-        points = open_for_fit(self, X, sample_weight)
-        features, fit_settings = self._checked_plan(points)
-        seed, metric = _seed_for(self.random_state, resume), features.metric
+        points = base.open_for_fit(self, X, sample_weight)
+        features, settings = self._checked_plan(points)
+        seed = _seed_for(self.random_state, resume)
+        settings = replace(settings, metric=features.metric, seed=seed)
         display = Display(sys.stdout) if self.verbose else None
         if display:
             callback = functools.partial(_print_progress, display, callback)
         with display.watching() if display else contextlib.nullcontext(), points as raw:
-            raw.plan(
-                *fit_settings.raw_reductions(raw, seed, callback, resume),
-                *features.raw_reductions(raw, seed),
-                *missing_counters(raw),
-                rescans=True,
-            )
+            draws = settings.raw_draws(raw, callback, resume) + features.raw_reductions(raw, seed)
+            raw.plan(*draws, *missing_counters(raw), rescans=True)
             if raw.will_be_reused:  # Scores and plots usually follow, and then need no scan.
-                k, has_kernel = fit_settings.k, features.kernel is not None
+                k, has_kernel = settings.k, features.kernel is not None
                 keep_inputs = not features.keeps_means and is_describable(raw.source, k)
                 raw.plan(*evaluation_draws(raw, k, seed, has_kernel), keep_inputs=keep_inputs)
             transformed, kernel = features.fit(raw, seed)
-            state, outcome = fit_settings.run(transformed, metric, seed, callback, resume)
+            state, outcome = settings.run(transformed, callback, resume)
             if display:
                 display.print(describe_stop(state))
-            totals, columns = (
-                column_statistics(transformed),
-                column_statistics(transformed.encoded).weighted,
-            )
+            totals = column_statistics(transformed)
+            columns = column_statistics(transformed.encoded).weighted
             missing = missing_fractions(raw)
         weight, deviations = totals.weighted.weight, np.sqrt(columns.variance)
         record = FitRecord(
@@ -160,24 +141,17 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             replace(state, structure={}, lookahead=None, initial_inertia=np.inf),
             outcome.inertia,
             outcome.sizes,
-            total_weights=outcome.sizes * (weight / totals.n_rows)
-            if fit_settings.batch_size
-            else None,
+            total_weights=outcome.sizes * (weight / totals.n_rows) if settings.batch_size else None,
             eigengap=kernel.eigengap if kernel else None,
             baseline=Baseline(columns.mean, deviations, outcome.inertia / weight, missing),
         )
-        rows = _representatives(kernel.sampled_rows, transformed, state.centres) if kernel else None
-        model = Model(
-            n_features=points.n_features,
-            feature_names=points.feature_names,
-            markers=points.dataset.markers,
-            transforms=transformed.transforms,
-            assigner=fit_settings.assigner(state, metric),
-            record=record,
-            representatives=rows,
-        )
+        rows = kernel.representatives(transformed, state.centres) if kernel else None
+        mapping, assigner = initialization.feature_map(transformed), settings.assigner(state)
+        model = Model(**vars(mapping), assigner=assigner, record=record, representatives=rows)
         adopt(self, model, points, outcome)
-        _warn_of_empty_clusters(model, points.listener)
+        if (used := np.count_nonzero(outcome.sizes)) < settings.k:
+            message = f"Only {used} of n_clusters={settings.k} clusters have rows"
+            points.listener.warning(f"{message}: {_why_clusters_are_empty(model)}.")
         return self
 
     def check(self, X: Any) -> None:
@@ -190,7 +164,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         X : array-like, data frame, Dask collection, path or Points
             The rows that would be passed to `fit`.
         """
-        self._checked_plan(open_for_fit(self, X))
+        self._checked_plan(base.open_for_fit(self, X))
 
     def predict(self, X: Any) -> Any:
         """Return the cluster of each row.
@@ -206,8 +180,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             Each row's cluster, or -1 for a skipped row. It is a NumPy array if `X` is in memory,
             and otherwise a lazy Dask array. For a raster or a cube, it has the shape of the grid.
         """
-        model = model_of(self)
-        return map_rows(open_like_fit(self, X), model.transforms, Labels(model.assigner))
+        return self._map_rows(X, Labels(model_of(self).assigner))
 
     def transform(self, X: Any) -> Any:
         """Return the distance from each row to every centre.
@@ -223,8 +196,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             The distances in the model's metric, after any scaling or kernel. A skipped row has NaN.
             The array is lazy unless `X` is in memory.
         """
-        model = model_of(self)
-        return map_rows(open_like_fit(self, X), model.transforms, AllDistances(model.assigner))
+        return self._map_rows(X, AllDistances(model_of(self).assigner))
 
     def nearest(self, X: Any, n: int = 1) -> tuple[Any, Any]:
         """Return each row's `n` nearest centres, and its distances to them.
@@ -245,7 +217,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         """
         model = model_of(self)
         results = nearest_results(model, "n", n)
-        labels, distances = map_together(open_like_fit(self, X), model.transforms, results)
+        labels, distances = map_together(base.open_like_fit(self, X), model.transforms, results)
         return labels, distances
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -267,7 +239,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             its squared distance to its centre.
         """
         model = model_of(self)
-        with open_like_fit(self, X, sample_weight) as raw:
+        with base.open_like_fit(self, X, sample_weight) as raw:
             return -float(raw.through(*model.transforms).run(SumCosts(model.assigner)).inertia)
 
     def to_sql(
@@ -367,23 +339,19 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         `names` are the column names, if any. Raise if the settings need a transform that is learnt
         from data, such as scaling.
         """
-        n_features = centres.shape[1]
-        plan = self._feature_plan(n_features)
+        plan = self._feature_plan(width := centres.shape[1])
         if plan.depends_on_data:
             raise SettingError(
                 "A model with scaling, `prepare`, the Mahalanobis distance or a kernel cannot be "
                 "made from centres alone, because those are learnt from data. Fit first, and then "
                 "assign cluster_centers_."
             )
-        mapping = FeatureMap(n_features=n_features, transforms=plan.fixed_transforms)
-        features = mapping.features_of(centres, "cluster_centers_")
-        return Model(
-            n_features=n_features,
-            feature_names=names,
-            transforms=mapping.transforms,
-            assigner=NearestCentre(features, plan.metric),
-            record=FitRecord.blank(features),
+        mapping = FeatureMap(
+            n_features=width, feature_names=names, transforms=plan.fixed_transforms
         )
+        features = mapping.features_of(centres, "cluster_centers_")
+        assigner, record = NearestCentre(features, plan.metric), FitRecord.blank(features)
+        return Model(**vars(mapping), assigner=assigner, record=record)
 
     def _feature_plan(self, n_features: int) -> FeaturePlan:
         """Check the settings of the transforms, and return them as a plan."""
@@ -393,30 +361,26 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
     def _fit_settings(self, n_features: int) -> FitSettings:
         """Check the settings of the initialisation and the solver, and return them."""
-        k, init = checks.whole("n_clusters", self.n_clusters), self.init
+        k, init = checks.whole("n_clusters", self.n_clusters), getattr(self, "init", defaults.INIT)
         n_init = checks.whole_or_auto("n_init", self.n_init)
         if isinstance(init, str):
-            name = checks.one_of("init", init, INITIALIZERS)
-            initializer = INITIALIZERS[name](k, self._effort)
+            name = checks.one_of("init", init, initialization.INITIALIZERS)
+            initializer = initialization.INITIALIZERS[name](k, self._effort)
             n_init = n_init or (_RANDOM_N_INIT if name == "random" else 1)
         elif callable(init):
-            initializer = CallableInit(k, function=functools.partial(_call_init, init, k))
+            function = functools.partial(_call_init, init, k)
+            initializer = initialization.CallableInit(k, function=function)
             name, n_init = getattr(init, "__qualname__", "a function"), n_init or _RANDOM_N_INIT
         else:
             # With `one_hot`, the centres' width is not known until the categories are counted.
             width = None if checks.preparation(self.prepare).one_hot else n_features
-            rows = checks.matrix("init", init, k, width)
-            initializer = GivenCentres(k, rows=rows, names=checks.column_names(init))
+            rows, names = checks.matrix("init", init, k, width), checks.column_names(init)
+            initializer = initialization.GivenCentres(k, rows=rows, names=names)
             name, n_init = digest_of(rows), 1
         max_iter, tol = checks.whole("max_iter", self.max_iter), checks.real("tol", self.tol)
-        settings = FitSettings(initializer, name, n_init, max_iter, tol)
-        # A fit from other centres, or with its own `tol`, is expected to converge.
-        auto = None if name == "auto" and tol == defaults.TOL else 0.0
-        return replace(
-            settings,
-            sample_size=checks.sample_size(self.sample_size, k),
-            min_improvement=checks.fraction_or_auto("min_improvement", self.min_improvement, auto),
-        )
+        sample_size = checks.sample_size(self.sample_size, k)
+        least = checks.fraction_or_auto("min_improvement", self.min_improvement)
+        return FitSettings(initializer, name, n_init, max_iter, tol, sample_size, least)
 
     def _ignored_settings(self) -> Iterator[str]:
         """Yield a warning for each setting that is valid, but that other settings make useless."""
@@ -492,19 +456,7 @@ def _call_init(init: Callable[..., Any], k: int, rows: Any, random_state: Any) -
     return checks.matrix("The result of init", centres, k, rows.shape[1])
 
 
-def _representatives(raw_rows: Array, points: Points, centres: Array) -> Array:
-    """Return, for each centre, the row of `raw_rows` that is nearest to it, in the input's units.
-
-    `raw_rows` is a sample of untransformed rows. They are compared with `centres` after the
-    transforms of `points`.
-    """
-    encoding, others = split_encoding(points.transforms)
-    return nearest_rows(apply_transforms(encoding, raw_rows, points.backend), others, centres)
-
-
-def _print_progress(
-    display: Display, callback: Callable[[FitState], None] | None, state: FitState
-) -> None:
+def _print_progress(display: Display, callback: Callback, state: FitState) -> None:
     """Print a line about the latest iteration, for `verbose`, and then call the user's callback."""
     for entry in state.current.history[-1:]:
         where = f"Initialisation {state.start + 1}, iteration {entry.iteration}"
@@ -527,15 +479,11 @@ def _seed_for(random_state: Any, resume: FitState | None) -> int:
     return resume.origin.seed if resume.origin and is_drawn else seed
 
 
-def _warn_of_empty_clusters(model: Model, listener: Listener) -> None:
-    """Warn if the fit left clusters without rows, and say why."""
-    used, record = np.count_nonzero(model.record.sizes), model.record
-    if used < model.n_clusters:
-        cause = f"there are only {used} distinct points"
-        if record.inertia > 0 and isinstance(model.assigner, Offsets):
-            cause = "this algorithm does not move a cluster that is empty"
-        elif record.inertia > 0 and record.solver_state.history[-1].shift > 0:
-            cause = "the fit stopped early"
-        listener.warning(
-            f"Only {used} of n_clusters={model.n_clusters} clusters have rows: {cause}."
-        )
+def _why_clusters_are_empty(model: Model) -> str:
+    """Return the reason why a fit left some clusters without rows."""
+    record = model.record
+    if record.inertia > 0 and isinstance(model.assigner, Offsets):
+        return "this algorithm does not move a cluster that is empty"
+    if record.inertia > 0 and record.solver_state.history[-1].shift > 0:
+        return "the fit stopped early"
+    return f"there are only {np.count_nonzero(record.sizes)} distinct points"

@@ -6,17 +6,14 @@ import numpy as np
 
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import ModelAttribute, model_of, open_like_fit
+from kmeans_dask.estimators.base import ModelAttribute, model_of
 from kmeans_dask.estimators.clusterer import StructuredClusterer
 from kmeans_dask.model.assigners import Labels
 from kmeans_dask.model.model import Model
 from kmeans_dask.preprocessing.prepare import Prepare
 from kmeans_dask.solvers.fit import FitSettings, TreeFitSettings
-from kmeans_dask.solvers.initialization import BreathingInit
-from kmeans_dask.solvers.tree import TreeBuilder
 
 
 def _public_parents(model: Model) -> list[Array]:
@@ -114,9 +111,11 @@ class HierarchicalKMeans(StructuredClusterer):
     (16, 4)
     """
 
-    _saved_as = "HierarchicalKMeans"
     #: A tree is chosen for speed, and a full search gains about as much as its probes lose.
     _effort = 1 / 32
+
+    branching: int | str
+    n_probe: int | str
 
     n_probe_ = ModelAttribute(lambda model: model.assigner.n_probe)
     parents_ = ModelAttribute(_public_parents)
@@ -139,20 +138,7 @@ class HierarchicalKMeans(StructuredClusterer):
         random_state: Any = defaults.SEED,
         verbose: int = 0,
     ) -> None:
-        self.n_clusters = n_clusters
-        self.branching = branching
-        self.n_probe = n_probe
-        self.n_init = n_init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.min_improvement = min_improvement
-        self.sample_size = sample_size
-        self.metric = metric
-        self.scale = scale
-        self.prepare = prepare
-        self.missing = missing
-        self.random_state = random_state
-        self.verbose = verbose
+        self._store_parameters(locals())
 
     def predict(self, X: Any, level: int = -1) -> Any:
         """Return each row's leaf, or the node above that leaf at one level of the tree.
@@ -171,24 +157,14 @@ class HierarchicalKMeans(StructuredClusterer):
             The number of each row's node within that level, or -1 for a skipped row. The array is
             lazy unless `X` is in memory.
         """
-        model = model_of(self)
-        depth = len(model.assigner.parents)
+        tree = model_of(self).assigner
+        depth = len(tree.parents)
         if checks.whole("level", level, -depth) >= depth:
             raise SettingError(f"level={level} is too deep: the tree has levels 0 to {depth - 1}.")
-        labels = Labels(model.assigner, levels_up=depth - 1 - int(level) % depth)
-        return map_rows(open_like_fit(self, X), model.transforms, labels)
+        return self._map_rows(X, Labels(tree, levels_up=depth - 1 - int(level) % depth))
 
     def _fit_settings(self, n_features: int) -> FitSettings:
-        k = checks.whole("n_clusters", self.n_clusters)
+        usual = super()._fit_settings(n_features)
         branching = checks.whole_or_auto("branching", self.branching, 2)
         n_probe = checks.whole_or_auto("n_probe", self.n_probe)
-        return TreeFitSettings(
-            BreathingInit(k, self._effort),
-            "auto",
-            checks.whole_or_auto("n_init", self.n_init) or 1,
-            checks.whole("max_iter", self.max_iter),
-            checks.real("tol", self.tol),
-            sample_size=checks.sample_size(self.sample_size, k),
-            min_improvement=checks.fraction_or_auto("min_improvement", self.min_improvement, None),
-            builder=TreeBuilder(branching, n_probe),
-        )
+        return TreeFitSettings(**vars(usual), branching=branching, n_probe=n_probe)

@@ -10,14 +10,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from kmeans_dask import defaults
 from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import (
-    Estimator,
-    ModelAttribute,
-    model_of,
-    open_for_fit,
-    open_like_fit,
-)
+from kmeans_dask.estimators import base, checks
+from kmeans_dask.estimators.base import Estimator, ModelAttribute, model_of
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.model.assigners import EUCLIDEAN, NearestCentre, OwnDistances, TransformedRows
 from kmeans_dask.model.model import FeatureMap
@@ -25,9 +19,48 @@ from kmeans_dask.model.transforms import KERNELS
 from kmeans_dask.preprocessing.nystroem import KernelSettings
 from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.preprocessing.prepare import Prepare
+from kmeans_dask.solvers.initialization import feature_map
 
 
-class KernelKMeans(Clusterer):
+class _KernelMixin:
+    """The parameters that both kernel estimators take, and their checks."""
+
+    kernel: str
+    n_components: int | str
+    gamma: float | str
+    degree: int
+    coef0: float
+    landmarks: Any
+
+    def _kernel_settings(self, kernels: tuple[str, ...], n_features: int) -> KernelSettings:
+        """Check the kernel's settings, and return them. `kernels` are the allowed names."""
+        gamma = None if self.gamma == "auto" else checks.real("gamma", self.gamma)
+        if gamma == 0:
+            raise SettingError("gamma must be 'auto' or above zero.")
+        if isinstance(landmarks := self.landmarks, str):
+            checks.one_of("landmarks", landmarks, ("uniform", "kmeans"))
+        elif landmarks is not None:
+            landmarks = checks.matrix("landmarks", landmarks, None, n_features)
+        kernel = checks.one_of("kernel", self.kernel, kernels)
+        n_components = checks.whole_or_auto("n_components", self.n_components)
+        degree, coef0 = checks.whole("degree", self.degree), checks.real("coef0", self.coef0)
+        return KernelSettings(kernel, n_components, gamma, degree, coef0, landmarks)
+
+    def _ignored_kernel_settings(self, default_components: int | str) -> Iterator[str]:
+        """Yield a warning for each kernel setting that has no effect. The settings must be valid.
+
+        `default_components` is the estimator's default for `n_components`, which gets no warning.
+        """
+        for name, default in (("degree", defaults.DEGREE), ("coef0", defaults.COEF0)):
+            if self.kernel != "polynomial" and (value := getattr(self, name)) != default:
+                yield f"{name}={value} has no effect: only the polynomial kernel uses it."
+        landmarks, count = self.landmarks, self.n_components
+        are_given = landmarks is not None and not isinstance(landmarks, str)
+        if are_given and count not in ("auto", default_components, len(landmarks)):
+            yield f"n_components={count} has no effect: {len(landmarks)} landmarks are given."
+
+
+class KernelKMeans(_KernelMixin, Clusterer):
     """K-means on kernel features, for clusters that are not convex, such as rings and moons.
 
     The features are computed through a few rows, called landmarks (the Nyström method). So the fit
@@ -129,8 +162,6 @@ class KernelKMeans(Clusterer):
     1.0
     """
 
-    _saved_as = "KernelKMeans"
-
     kernel_ = ModelAttribute(lambda model: model.kernel.kernel)
     eigengap_ = ModelAttribute.of_record("eigengap")
     representatives_ = ModelAttribute(
@@ -160,24 +191,7 @@ class KernelKMeans(Clusterer):
         random_state: Any = defaults.SEED,
         verbose: int = 0,
     ) -> None:
-        self.n_clusters = n_clusters
-        self.kernel = kernel
-        self.n_components = n_components
-        self.gamma = gamma
-        self.degree = degree
-        self.coef0 = coef0
-        self.landmarks = landmarks
-        self.init = init
-        self.n_init = n_init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.min_improvement = min_improvement
-        self.sample_size = sample_size
-        self.scale = scale
-        self.prepare = prepare
-        self.missing = missing
-        self.random_state = random_state
-        self.verbose = verbose
+        self._store_parameters(locals())
 
     def embed(self, X: Any) -> Any:
         """Return each row's kernel features, which are the space in which the clusters were fitted.
@@ -192,8 +206,7 @@ class KernelKMeans(Clusterer):
         features : float64 array of shape (n_rows, n_kernel_features)
             The array is lazy unless `X` is in memory.
         """
-        model = model_of(self)
-        return map_rows(open_like_fit(self, X), model.transforms, TransformedRows(model.width))
+        return self._map_rows(X, TransformedRows(model_of(self).width))
 
     def landmark_distances(self, X: Any) -> Any:
         """Return each row's distance to its nearest landmark.
@@ -213,10 +226,10 @@ class KernelKMeans(Clusterer):
         model = model_of(self)
         assert model.kernel
         distances = OwnDistances(NearestCentre(model.kernel.landmarks, EUCLIDEAN))
-        return map_rows(open_like_fit(self, X), model.before_kernel.transforms, distances)
+        return map_rows(base.open_like_fit(self, X), model.before_kernel.transforms, distances)
 
     def _feature_plan(self, n_features: int) -> FeaturePlan:
-        kernel = _kernel_settings(self, ("adaptive", *KERNELS), n_features)
+        kernel = self._kernel_settings(("adaptive", *KERNELS), n_features)
         if kernel.is_adaptive and kernel.gamma:
             raise SettingError("The adaptive kernel has no gamma. Leave it out, or use 'rbf'.")
         places_landmarks = kernel.is_adaptive and not isinstance(kernel.landmarks, np.ndarray)
@@ -230,10 +243,12 @@ class KernelKMeans(Clusterer):
 
     def _ignored_settings(self) -> Iterator[str]:
         yield from super()._ignored_settings()
-        yield from _ignored_kernel_settings(self, "auto")
+        yield from self._ignored_kernel_settings("auto")
 
 
-class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[FeatureMap]):
+class Nystroem(
+    _KernelMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[FeatureMap]
+):
     """A transformer to features whose dot products approximate a kernel.
 
     It works as scikit-learn's `Nystroem` does, but also on inputs larger than memory.
@@ -280,8 +295,6 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
     (100, 10)
     """
 
-    _saved_as = "Nystroem"
-
     components_ = ModelAttribute(lambda model: model.kernel.landmarks.copy())
     gamma_ = ModelAttribute(lambda model: model.kernel.gamma)
     _n_features_out = ModelAttribute(lambda model: model.width)
@@ -298,14 +311,7 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
         missing: defaults.Missing = defaults.MISSING,
         random_state: Any = defaults.SEED,
     ) -> None:
-        self.kernel = kernel
-        self.n_components = n_components
-        self.gamma = gamma
-        self.degree = degree
-        self.coef0 = coef0
-        self.landmarks = landmarks
-        self.missing = missing
-        self.random_state = random_state
+        self._store_parameters(locals())
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Choose the landmarks from a sample of `X`, and fit the kernel's transform to them.
@@ -322,19 +328,13 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
         self
             The fitted transformer.
         """
-        points = open_for_fit(self, X)
-        settings = _kernel_settings(self, KERNELS, points.n_features)
-        for message in _ignored_kernel_settings(self, defaults.CLASSICAL_LANDMARKS):
+        points = base.open_for_fit(self, X)
+        settings = self._kernel_settings(KERNELS, points.n_features)
+        for message in self._ignored_kernel_settings(defaults.CLASSICAL_LANDMARKS):
             points.listener.warning(message)
         with points:
             transform, _ = settings.classical_map(points, checks.seed_of(self.random_state))
-        model = FeatureMap(
-            n_features=points.n_features,
-            feature_names=points.feature_names,
-            transforms=(transform,),
-            markers=points.dataset.markers,
-        )
-        self._set_model(model)
+        self._set_model(feature_map(points.through(transform)))
         return self
 
     def transform(self, X: Any) -> Any:
@@ -350,43 +350,4 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator[Feat
         features : float64 array of shape (n_rows, n_landmarks)
             The array is lazy unless `X` is in memory.
         """
-        model = model_of(self)
-        return map_rows(open_like_fit(self, X), model.transforms, TransformedRows(model.width))
-
-
-def _kernel_settings(
-    estimator: KernelKMeans | Nystroem, kernels: tuple[str, ...], n_features: int
-) -> KernelSettings:
-    """Check an estimator's kernel settings, and return them. `kernels` are the allowed names."""
-    gamma, landmarks = estimator.gamma, estimator.landmarks
-    if gamma != "auto" and checks.real("gamma", gamma) == 0:
-        raise SettingError("gamma must be 'auto' or above zero.")
-    if isinstance(landmarks, str):
-        checks.one_of("landmarks", landmarks, ("uniform", "kmeans"))
-    elif landmarks is not None:
-        landmarks = checks.matrix("landmarks", landmarks, None, n_features)
-    return KernelSettings(
-        kernel=checks.one_of("kernel", estimator.kernel, kernels),
-        n_components=checks.whole_or_auto("n_components", estimator.n_components),
-        gamma=None if gamma == "auto" else float(gamma),
-        degree=checks.whole("degree", estimator.degree),
-        coef0=checks.real("coef0", estimator.coef0),
-        landmarks=landmarks,
-    )
-
-
-def _ignored_kernel_settings(
-    estimator: KernelKMeans | Nystroem, default_components: int | str
-) -> Iterator[str]:
-    """Yield a warning for each kernel setting that has no effect. The settings must be valid.
-
-    `default_components` is the estimator's default for `n_components`, which gets no warning.
-    """
-    for name, default in (("degree", defaults.DEGREE), ("coef0", defaults.COEF0)):
-        value = getattr(estimator, name)
-        if estimator.kernel != "polynomial" and value != default:
-            yield f"{name}={value} has no effect: only the polynomial kernel uses it."
-    landmarks, n_components = estimator.landmarks, estimator.n_components
-    are_given = landmarks is not None and not isinstance(landmarks, str)
-    if are_given and n_components not in ("auto", default_components, len(landmarks)):
-        yield f"n_components={n_components} has no effect: {len(landmarks)} landmarks are given."
+        return self._map_rows(X, TransformedRows(model_of(self).width))

@@ -119,7 +119,7 @@ class KMeans(Clusterer):
     [[10.0, 2.0]]
     """
 
-    _saved_as = "KMeans"
+    metric: defaults.Metric
     #: The values for a subclass whose constructor does not take these two parameters.
     oversampling_factor: float = defaults.OVERSAMPLING
     init_max_iter: int | None = None
@@ -147,25 +147,7 @@ class KMeans(Clusterer):
         n_jobs: int | None = None,
         precompute_distances: Any = "auto",
     ) -> None:
-        self.n_clusters = n_clusters
-        self.init = init
-        self.n_init = n_init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.min_improvement = min_improvement
-        self.sample_size = sample_size
-        self.metric = metric
-        self.scale = scale
-        self.prepare = prepare
-        self.missing = missing
-        self.random_state = random_state
-        self.verbose = verbose
-        self.oversampling_factor = oversampling_factor
-        self.init_max_iter = init_max_iter
-        self.algorithm = algorithm
-        self.copy_x = copy_x
-        self.n_jobs = n_jobs
-        self.precompute_distances = precompute_distances
+        self._store_parameters(locals())
 
     @classmethod
     def from_centers(cls, centers: Any, metric: defaults.Metric = defaults.METRIC) -> Self:
@@ -192,17 +174,12 @@ class KMeans(Clusterer):
         return f"metric={self.metric!r}" if self.metric in ("manhattan", "mahalanobis") else None
 
     def _fit_settings(self, n_features: int) -> FitSettings:
-        fit_settings, given = super()._fit_settings(n_features), self._parallel_init_settings()
-        if not given or not isinstance(fit_settings.initializer, KMeansParallel):
-            return fit_settings
-        rounds = checks.whole(
-            "init_max_iter", given.get("init_max_iter", fit_settings.initializer.rounds)
-        )
+        settings, given = super()._fit_settings(n_features), self._parallel_init_settings()
+        if not given or not isinstance(settings.initializer, KMeansParallel):
+            return settings
+        rounds = checks.whole("init_max_iter", given.get("init_max_iter", defaults.PARALLEL_ROUNDS))
         factor = checks.real("oversampling_factor", self.oversampling_factor, 1 / rounds)
-        initializer = replace(fit_settings.initializer, rounds=rounds, oversampling=factor)
-        return replace(
-            fit_settings, initializer=initializer, init=f"{fit_settings.init} {rounds} {factor}"
-        )
+        return settings.with_init(rounds=rounds, oversampling=factor)
 
     def _parallel_init_settings(self) -> dict[str, Any]:
         """Return the settings of `init="k-means||"` that differ from their defaults."""
@@ -307,9 +284,13 @@ class MiniBatchKMeans(KMeans):
     [[1.0], [11.0]]
     """
 
-    _saved_as = "MiniBatchKMeans"
     #: A full search for the first centres gains a fraction of a percent, which the batches lose.
     _effort = 1 / 16
+
+    batch_size: int
+    init_size: int | None
+    max_no_improvement: int | None
+    compute_labels: bool
 
     def __init__(
         self,
@@ -331,22 +312,7 @@ class MiniBatchKMeans(KMeans):
         compute_labels: bool = True,
         reassignment_ratio: float = 0.01,
     ) -> None:
-        self.n_clusters = n_clusters
-        self.init = init
-        self.n_init = n_init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.batch_size = batch_size
-        self.metric = metric
-        self.scale = scale
-        self.prepare = prepare
-        self.missing = missing
-        self.random_state = random_state
-        self.verbose = verbose
-        self.init_size = init_size
-        self.max_no_improvement = max_no_improvement
-        self.compute_labels = compute_labels
-        self.reassignment_ratio = reassignment_ratio
+        self._store_parameters(locals())
 
     def fit_predict(self, X: Any, y: Any = None, **options: Any) -> Any:
         """Fit the clusters to `X` and return each row's cluster, even if `compute_labels` is False.
@@ -418,14 +384,12 @@ class MiniBatchKMeans(KMeans):
         batch_size = checks.whole("batch_size", self.batch_size)
         idle = self.max_no_improvement
         idle = None if idle is None else checks.whole("max_no_improvement", idle, 0)
-        fit_settings = replace(
-            super()._fit_settings(n_features), batch_size=batch_size, idle_batches=idle
-        )
+        usual = super()._fit_settings(n_features)
+        settings = replace(usual, batch_size=batch_size, idle_batches=idle)
         if self.init_size is None:
-            return fit_settings
-        size = max(checks.whole("init_size", self.init_size), fit_settings.k)
-        initializer = replace(fit_settings.initializer, sample_rows=size)
-        return replace(fit_settings, initializer=initializer, init=f"{fit_settings.init} {size}")
+            return settings
+        size = max(checks.whole("init_size", self.init_size), settings.k)
+        return settings.with_init(sample_rows=size)
 
     def _ignored_settings(self) -> Iterator[str]:
         yield from super()._ignored_settings()

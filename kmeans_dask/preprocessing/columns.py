@@ -6,6 +6,7 @@ arithmetic, and a scan whose results the settings do not need is left out.
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,19 +23,8 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.columns import names_of
 from kmeans_dask.model.transforms import MISSING_CODE, MISSING_NAME, Encoding, Logarithm, Scaling
 from kmeans_dask.preprocessing.decomposition import SumOuterProducts, fit_components
-from kmeans_dask.preprocessing.prepare import (
-    Prepare,
-    check_pca,
-    column_number,
-    column_numbers,
-    describe_column,
-)
-from kmeans_dask.solvers.statistics import (
-    CollectStatistics,
-    column_statistics,
-    first_brackets,
-    order_statistics,
-)
+from kmeans_dask.preprocessing.prepare import Prepare, check_pca, columns_of, describe_column
+from kmeans_dask.solvers.statistics import CollectStatistics, first_brackets, order_statistics
 
 #: The limit on one column's categories. Each adds a column to every row, and distances over so many
 #: columns of 0 and 1 say little.
@@ -100,10 +90,8 @@ class CollectRawStatistics(ChunkReduction[RawStatistics, RawStatistics]):
             # Adding zero drops the sign of -0, which would otherwise depend on the rows' order.
             values = np.where(is_missing[j], MISSING_CODE, columns[j] + 0.0)
             codes, firsts, counts = np.unique(values, return_index=True, return_counts=True)
-            categories[j] = self._checked(
-                j, CategoryCounts(codes, counts, chunk.indices_at(firsts))
-            )
-            columns[j] = 0
+            found = CategoryCounts(codes, counts, chunk.indices_at(firsts))
+            categories[j], columns[j] = self._checked(j, found), 0
         low = np.fmin.reduce(columns, axis=1, initial=np.inf)
         high = np.fmax.reduce(columns, axis=1, initial=-np.inf)
         columns[is_missing] = 0
@@ -140,33 +128,30 @@ class CollectRawStatistics(ChunkReduction[RawStatistics, RawStatistics]):
         return counts
 
 
-def prepare_columns(raw: Points, prepare: Prepare, scale: str) -> Points:
-    """Fit the transforms of `prepare` and `scale`, and return the rows after those transforms.
-
-    The column statistics of the encoded rows are added to the scan plan, so that they need no scan
-    of their own later.
-    """
-    return _ColumnFitter(raw, prepare, scale).fit()
-
-
-class _ColumnFitter:
-    """One fit of the column transforms. It scans for each statistic when that is first needed."""
+class ColumnFitter:
+    """One fit of `prepare` and `scale`. It scans for each statistic when that is first needed."""
 
     def __init__(self, raw: Points, prepare: Prepare, scale: str) -> None:
-        self.raw = raw
-        self.prepare = prepare
-        self.scale = scale
-        self.source = raw.source
-        self.one_hot = column_numbers(prepare, "one_hot", raw.source)
+        self.raw, self.source, self.prepare, self.scale = raw, raw.source, prepare, scale
+        self.logged, self.one_hot, self.weights = columns_of(prepare, raw.source)
         self.numeric = [j for j in range(raw.n_features) if j not in self.one_hot]
 
     def fit(self) -> Points:
-        """Return the rows after encoding, logarithm, scaling and PCA, as far as each is wanted."""
+        """Return the rows after encoding, logarithm, scaling and PCA, as far as each is wanted.
+
+        The column statistics of the encoded rows are added to the scan plan, so that they need no
+        scan of their own later.
+        """
         points = self.raw.through(self._encoding) if self._encoding else self.raw
         points.plan(CollectStatistics.of(points))
-        if logged := column_numbers(self.prepare, "log", self.source):
-            self._warn_of_negatives(logged)
-            points = points.through(Logarithm(np.searchsorted(self._origins, logged)))
+        for j in self.logged:
+            if (minimum := self._statistics.minimum[j]) < 0:
+                self.raw.listener.warning(
+                    f"{describe_column(self.source, j)} has negative values, down to {minimum:g}. "
+                    "Under log they become -log(1 - x). If they mark missing values, set `nodata`."
+                )
+        if self.logged:
+            points = points.through(Logarithm(np.searchsorted(self._origins, self.logged)))
         if self.prepare.pca:
             return self._scale_and_project(points, self.prepare.pca)
         scaling = self._scaling(points)
@@ -181,12 +166,11 @@ class _ColumnFitter:
         raw, source = self.raw, self.source
         medians = self.numeric if self.prepare.impute == "median" else []
         quartiles = self.numeric if self.scale == "robust" else []
-        categorical = {j: describe_column(source, j) for j in self.one_hot}
+        names = {j: describe_column(source, j) for j in self.one_hot}
+        collecting = CollectRawStatistics(source.name, names)
         with raw.executor.stage():
-            statistics, brackets = raw.run_together(
-                CollectRawStatistics(source.name, categorical),
-                first_brackets(raw, medians or quartiles),
-            )
+            sampling = first_brackets(raw, medians or quartiles)
+            statistics, brackets = raw.run_together(collecting, sampling)
             n_rows, n_missing = statistics.n_rows, statistics.n_missing.tolist()
             if empty := [j for j in self.numeric if n_missing[j] == n_rows]:
                 raise DataError(
@@ -194,7 +178,7 @@ class _ColumnFitter:
                     "values, so it cannot be imputed. Leave it out with `columns`."
                 )
             ranks = {(j, r) for j in medians for r in _ranks_around(n_rows - n_missing[j], _MEDIAN)}
-            for j in quartiles:  # `_values_around_quartiles` explains the two ranks.
+            for j in quartiles:  # `_quartiles` explains the two ranks.
                 for rank in _ranks_around(n_rows, _QUARTILES):
                     both = (rank, rank - n_missing[j])
                     ranks |= {(j, r) for r in both if 0 <= r < n_rows - n_missing[j]}
@@ -237,14 +221,6 @@ class _ColumnFitter:
         """For each encoded column, the number of the raw column that it comes from."""
         return self._encoding.origins if self._encoding else np.arange(self.raw.n_features)
 
-    def _warn_of_negatives(self, logged: list[int]) -> None:
-        for j in logged:
-            if (minimum := self._statistics.minimum[j]) < 0:
-                self.raw.listener.warning(
-                    f"{describe_column(self.source, j)} has negative values, down to {minimum:g}. "
-                    "Under log they become -log(1 - x). If they mark missing values, set `nodata`."
-                )
-
     def _as_rows_of(self, points: Points, numbers: Array, indicators: Array) -> Array:
         """Convert rows of statistics, such as minima, from the raw columns to those of `points`.
 
@@ -258,53 +234,43 @@ class _ColumnFitter:
 
     def _scaling(self, points: Points) -> Scaling | None:
         """Return the scaling that `scale` and `column_weights` ask for, or None if neither does."""
-        given = (self.prepare.column_weights or {}).items()
-        weights = {column_number("column_weights", key, self.source): w for key, w in given}
-        if self.scale == "none" and not weights:
+        if self.scale == "none" and not self.weights:
             return None
         middle, divisors = np.zeros(points.n_features), np.ones(points.n_features)
         if self.scale == "robust":
             lower, middle, upper = self._quartiles(points)
             divisors = _usable_divisors(upper - lower, middle)
         elif self.scale == "standard":
-            moments = column_statistics(points).weighted
+            moments = points.run(CollectStatistics.of(points)).weighted
             divisors = _usable_divisors(np.sqrt(moments.variance), moments.mean)
             if self.source.can_be_centred:
                 middle = moments.mean
         divisors = np.maximum(divisors, _MIN_CATEGORY_SCALE * np.isin(self._origins, self.one_hot))
-        return Scaling(middle, divisors / [weights.get(j, 1.0) for j in self._origins])
+        return Scaling(middle, divisors / [self.weights.get(j, 1.0) for j in self._origins])
 
     def _quartiles(self, points: Points) -> Array:
         """Return the three quartiles of each column of `points`, as NumPy's default method does.
 
         The logarithm keeps the order, so it is applied only to the raw values around each quartile.
+
+        Imputation inserts m copies of the fill value among the sorted values v. The value at rank r
+        is then the fill value, clipped to the range from v[r - m] to v[r].
         """
-        n_rows = self._statistics.n_rows
+        statistics, found = self._first_scans
+        n_rows = statistics.n_rows
         ranks = np.array(_ranks_around(n_rows, _QUARTILES))
         numbers = np.zeros((len(ranks), self.raw.n_features))
-        for j in self.numeric:
-            numbers[:, j] = self._values_around_quartiles(j)
+        for j, (i, rank) in itertools.product(self.numeric, enumerate(ranks.tolist())):
+            lowest = found.get((j, rank - int(statistics.n_missing[j])), -math.inf)
+            numbers[i, j] = min(max(self._fills[j], lowest), found.get((j, rank), math.inf))
         n_ones = np.zeros(points.n_features)
-        for j, categories in self._statistics.categories.items():
+        for j, categories in statistics.categories.items():
             assert self._encoding
             order = np.searchsorted(categories.codes, self._encoding.codes[j])
             n_ones[self._origins == j] = categories.counts[order]
         values = self._as_rows_of(points, numbers, ranks[:, None] >= n_rows - n_ones)
         fractions = np.modf(np.array(_QUARTILES) * (n_rows - 1))[0][:, None]
         return values[::2] + fractions * (values[1::2] - values[::2])
-
-    def _values_around_quartiles(self, column: int) -> list[float]:
-        """Return the two values around each quartile of a numeric column, after its imputation.
-
-        Imputation inserts m copies of the fill value among the sorted values v. The value at rank r
-        is then the fill value, clipped to the range from v[r - m] to v[r].
-        """
-        statistics, values = self._first_scans
-        fill, n_missing, found = self._fills[column], int(statistics.n_missing[column]), []
-        for rank in _ranks_around(statistics.n_rows, _QUARTILES):
-            lowest = values.get((column, rank - n_missing), -math.inf)
-            found.append(min(max(fill, lowest), values.get((column, rank), math.inf)))
-        return found
 
     def _scale_and_project(self, points: Points, n_components: int) -> Points:
         """Fit the scaling and then the PCA, and return the rows after both.

@@ -14,15 +14,16 @@ import scipy.linalg
 from kmeans_dask import defaults
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, derive
-from kmeans_dask.engine.chunks import apply_transforms
+from kmeans_dask.engine.chunks import apply_transforms, split_encoding
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import EUCLIDEAN
-from kmeans_dask.model.model import FeatureMap
+from kmeans_dask.model.model import nearest_rows
 from kmeans_dask.model.transforms import Components, KernelMap, KernelTransform, Linear, norm_of
 from kmeans_dask.preprocessing.adaptive import LandmarkGraph, distinct_rows
 from kmeans_dask.preprocessing.decomposition import one_thread
+from kmeans_dask.solvers.initialization import feature_map
 from kmeans_dask.solvers.sample_fit import SampleFit
 from kmeans_dask.solvers.sampling import Draw, Sample, draw
 from kmeans_dask.solvers.seeding import greedy_rows
@@ -50,6 +51,15 @@ class FittedKernel(NamedTuple):
     transform: KernelTransform
     sampled_rows: Array  #: Raw rows, among which each cluster's representative is chosen.
     eigengap: float | None = None  #: Only the adaptive kernel has an eigengap.
+
+    def representatives(self, points: Points, centres: Array) -> Array:
+        """Return the sampled row that is nearest to each centre, in the input's units.
+
+        The rows are compared with `centres` after the transforms of `points`.
+        """
+        encoding, others = split_encoding(points.transforms)
+        rows = apply_transforms(encoding, self.sampled_rows, points.backend)
+        return nearest_rows(rows, others, centres)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +92,15 @@ class KernelSettings:
             return max(self.n_clusters, n_features)
         return min(self._max_landmarks, n_rows)
 
+    def _sample_size(self, n_rows: int, n_features: int) -> int:
+        """Return the number of rows in the sample on which the kernel is fitted."""
+        usual = min(_MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // n_features)
+        return min(max(usual, _MIN_ROWS_PER_LANDMARK * self._max_landmarks), n_rows)
+
     def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         """Return the memory that fitting the kernel takes, for its sample and its matrices."""
         n_landmarks = min(self._max_landmarks, n_rows)
-        size = min(_sample_size(n_landmarks, workload.n_features), n_rows)
+        size = self._sample_size(n_rows, workload.n_features)
         # The sample is held as drawn and as scaled, and its rows' neighbours in several forms.
         sample = size * (3 * 8 * workload.n_features + _NEIGHBOUR_BYTES_PER_ROW)
         purpose, remedy = f"A kernel on {n_landmarks:,} landmarks", "lower n_components"
@@ -94,7 +109,7 @@ class KernelSettings:
     def sample_draw(self, raw: Points, seed: int) -> Draw:
         """Return the reduction that draws the kernel's sample. Raise if memory is too small."""
         raw.executor.require(self.estimate_memory(raw.n_rows, raw.workload))
-        size = _sample_size(min(self._max_landmarks, raw.n_rows), raw.n_features)
+        size = self._sample_size(raw.n_rows, raw.n_features)
         return Draw.uniform(raw, size, derive(seed, "landmarks"))
 
     def fit(self, points: Points, seed: int) -> FittedKernel:
@@ -152,21 +167,11 @@ class KernelSettings:
         method = self.landmarks or ("kmeans" if self.is_adaptive else "uniform")
         if method == "uniform" or count >= len(pool.rows):
             return pool.rows[:count].astype(np.float64), sample
-        return _k_means_landmarks(pool, count, seed, points.backend), sample
-
-
-def _sample_size(n_landmarks: int, n_features: int) -> int:
-    """Return the number of rows in the sample on which a kernel is fitted."""
-    size = min(_MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // n_features)
-    return max(size, _MIN_ROWS_PER_LANDMARK * n_landmarks)
-
-
-def _k_means_landmarks(sample: Sample, count: int, seed: int, backend: Backend) -> Array:
-    """Return landmarks from a short k-means, which cover the rows more evenly than random rows."""
-    seeds = greedy_rows(sample, "squared", count, derive(seed, "spread"), backend, _SEEDS_PER_ROUND)
-    fit = SampleFit(sample, sample.rows[seeds].astype(np.float64), EUCLIDEAN, backend)
-    fit.iterate(_ITERATIONS)
-    return fit.centres
+        # A short k-means covers the rows more evenly than random rows do.
+        backend, seed = points.backend, derive(seed, "spread")
+        first = pool.rows[greedy_rows(pool, "squared", count, seed, backend, _SEEDS_PER_ROUND)]
+        fit = SampleFit(pool, first.astype(np.float64), EUCLIDEAN, backend)
+        return fit.iterate(_ITERATIONS), sample
 
 
 def _default_gamma(kernel: str, landmarks: Array, backend: Backend) -> float:
@@ -198,11 +203,8 @@ def _warn_of_dominant_column(points: Points, rows: Array) -> None:
     if any(isinstance(transform, Components) for transform in points.transforms):
         return  # Principal components are meant to differ in variance, and have no names.
     variances = points.backend.describe(rows, UNWEIGHTED)[0].variance
-    widest, names = int(variances.argmax()), points.source.feature_names
-    if names:
-        transforms = points.transforms
-        mapping = FeatureMap(n_features=len(names), feature_names=names, transforms=transforms)
-        names = mapping.column_names
+    widest = int(variances.argmax())
+    names = feature_map(points).column_names if points.feature_names else None
     others = np.delete(variances, widest).sum()
     if variances[widest] > _DOMINANCE**2 * others > 0:
         points.listener.warning(

@@ -11,10 +11,10 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import EUCLIDEAN, METRICS, Metric
 from kmeans_dask.model.transforms import UnitLength
-from kmeans_dask.preprocessing.columns import prepare_columns
+from kmeans_dask.preprocessing.columns import ColumnFitter
 from kmeans_dask.preprocessing.decomposition import covariance_memory, fit_whitening
 from kmeans_dask.preprocessing.nystroem import FittedKernel, KernelSettings
-from kmeans_dask.preprocessing.prepare import Prepare, check_columns, check_pca
+from kmeans_dask.preprocessing.prepare import Prepare, check_pca, columns_of
 from kmeans_dask.solvers.sampling import Draw
 
 #: The number of categories that is assumed per one-hot column, to plan memory before they are
@@ -65,7 +65,7 @@ class FeaturePlan:
         """Raise if these settings do not suit the input's columns. No rows are read."""
         if self.prepare != Prepare() or self.scale == "robust":
             source.require_dense("Robust scaling" if self.scale == "robust" else "Prepare")
-        check_columns(self.prepare, source)
+        columns_of(self.prepare, source)  # This raises if one is missing or does not suit.
         if not self.prepare.one_hot:  # With one-hot columns, the width is known only after a scan.
             check_pca(self.prepare, source.n_features)
         elif self.kernel and isinstance(self.kernel.landmarks, np.ndarray):
@@ -91,7 +91,7 @@ class FeaturePlan:
 
     def before_kernel(self, raw: Points) -> Points:
         """Fit every transform except the kernel's, and return the rows after those transforms."""
-        points = prepare_columns(raw, self.prepare, self.scale).through(*self.fixed_transforms)
+        points = ColumnFitter(raw, self.prepare, self.scale).fit().through(*self.fixed_transforms)
         return points.through(fit_whitening(points)) if self.whitens else points
 
     def fit(self, raw: Points, seed: int) -> tuple[Points, FittedKernel | None]:

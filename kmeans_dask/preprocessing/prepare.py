@@ -68,14 +68,10 @@ class Prepare:
                 "To give a column no weight, leave it out of the input."
             )
         columns = _column_keys("column_weights", weights)
-        plain = {
-            "impute": self.impute or "none",
-            "log": _column_keys("log", self.log),
-            "one_hot": _column_keys("one_hot", self.one_hot),
-            "column_weights": dict(zip(columns, map(float, weights.values()), strict=True)),
-        }
-        for name, value in plain.items():
-            object.__setattr__(self, name, value)
+        plain = {name: _column_keys(name, getattr(self, name)) for name in ("log", "one_hot")}
+        plain_weights = dict(zip(columns, map(float, weights.values()), strict=True))
+        # The instance is frozen, so its attributes cannot be assigned.
+        vars(self).update(plain, impute=self.impute or "none", column_weights=plain_weights)
 
 
 # Pickles then name the public module, so they still open after this file is moved.
@@ -98,7 +94,7 @@ def _column_keys(setting: str, given: Any) -> list[ColumnKey]:
     return [str(key) if isinstance(key, str) else int(key) for key in keys]
 
 
-def column_number(setting: str, key: ColumnKey, source: Source) -> int:
+def _column_number(setting: str, key: ColumnKey, source: Source) -> int:
     """Return the input's number for a column that `setting` lists. Raise if there is none."""
     names = source.feature_names or ()
     if str(key) in names:  # Names come first, because a year or a band may be named by a number.
@@ -112,21 +108,20 @@ def column_number(setting: str, key: ColumnKey, source: Source) -> int:
     )
 
 
-def column_numbers(prepare: Prepare, setting: str, source: Source) -> list[int]:
-    """Return the sorted numbers of the input's columns that one setting of `prepare` lists."""
-    return sorted({column_number(setting, key, source) for key in getattr(prepare, setting)})
-
-
 def describe_column(source: Source, column: int) -> str:
     """Return the words with which a message about a column begins, such as "Column 'spend'"."""
     return f"Column {source.feature_names[column] if source.feature_names else column!r}"
 
 
-def check_columns(prepare: Prepare, source: Source) -> None:
-    """Raise if `prepare` lists a column that the input lacks, or that cannot be one-hot encoded."""
-    log = column_numbers(prepare, "log", source)
-    one_hot = column_numbers(prepare, "one_hot", source)
-    column_numbers(prepare, "column_weights", source)
+def columns_of(prepare: Prepare, source: Source) -> tuple[list[int], list[int], dict[int, float]]:
+    """Return `log` and `one_hot` as sorted column numbers, and `column_weights` by number.
+
+    Raise if `prepare` lists a column that the input lacks, or that cannot be one-hot encoded.
+    """
+    log = sorted({_column_number("log", key, source) for key in prepare.log or ()})
+    one_hot = sorted({_column_number("one_hot", key, source) for key in prepare.one_hot or ()})
+    given = (prepare.column_weights or {}).items()
+    weights = {_column_number("column_weights", key, source): weight for key, weight in given}
     if both := set(log) & set(one_hot):
         raise SettingError(
             f"{describe_column(source, min(both))} is under both log and one_hot. Keep one."
@@ -135,6 +130,7 @@ def check_columns(prepare: Prepare, source: Source) -> None:
         raise SettingError(
             "one_hot cannot be used when the features are the cells of a map. Leave it out."
         )
+    return log, one_hot, weights
 
 
 def check_pca(prepare: Prepare, n_columns: int) -> None:

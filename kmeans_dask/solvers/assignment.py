@@ -84,8 +84,7 @@ class _SumAccumulator(Accumulator[ClusterSums]):
     """The accumulator of `SumClusters`. It keeps the backend's accumulator if there is room."""
 
     def __init__(self, reduction: SumClusters, workspace: Workspace) -> None:
-        self._reduction = reduction
-        self._workspace = workspace
+        self._reduction, self._workspace = reduction, workspace
         index, splitters = reduction.assigner.labeller(workspace.backend), reduction.splitters
         past = workspace.states.pop(reduction.state or "", None)
         if past and past[0].can_follow(index):
@@ -139,6 +138,21 @@ class SumCosts(ChunkReduction[InertiaAndSizes, InertiaAndSizes]):
         return centres_memory(self.assigner.n_clusters, workload)
 
 
+@dataclass(frozen=True, eq=False)
+class SumWeights(ChunkReduction[ExactSum, ExactSum]):
+    """A reduction that adds up the weights of each cluster's rows."""
+
+    assigner: Assigner
+
+    def compute(self, chunk: Chunk, workspace: Workspace) -> ExactSum:
+        labels = self.assigner.labels(chunk.rows, workspace.backend)
+        weights = chunk.weighted(np.ones(len(labels)))
+        return workspace.backend.totals_by_label(weights, labels, self.assigner.n_clusters)
+
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        return centres_memory(self.assigner.n_clusters, workload)
+
+
 class FinalAssignment(NamedTuple):
     """The inertia, cluster sizes and labels that a fit's final centres give."""
 
@@ -156,18 +170,15 @@ def final_sums(points: Points, assigner: Assigner, state: str | None = None) -> 
     return SumClusters(assigner, splitters(points), state, reusable=True)
 
 
-def final_assignment(
-    points: Points, assigner: Assigner, state: str | None = None
-) -> FinalAssignment:
+def final_assignment(points: Points, assigner: Assigner, key: str | None = None) -> FinalAssignment:
     """Run a fit's last scan, and return the inertia, cluster sizes and labels under the assigner.
 
-    The labels are None unless the input is in memory. `state` is the key
-    under which the partitions keep distance bounds, if they do. The scan also computes the
-    clusters' sums for later scores, if those bounds make that free, or if the input would otherwise
-    be read again.
+    The labels are None unless the input is in memory. `key` is that under which the partitions keep
+    distance bounds, if they do. The scan also computes the clusters' sums for later scores, if
+    those bounds make that free, or if the input would otherwise be read again.
     """
     in_memory = points.source.in_memory
-    sums = [final_sums(points, assigner, state)] if state or not in_memory else []
+    sums = [final_sums(points, assigner, key)] if key or not in_memory else []
     labels = [RowValues(points, Labels(assigner))] if in_memory else []
     *others, costs = points.run_together(*sums, *labels, SumCosts(assigner))
     return FinalAssignment(float(costs.inertia), costs.sizes, others[-1] if labels else None)

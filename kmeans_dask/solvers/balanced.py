@@ -18,14 +18,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kmeans_dask.backends.reference.arrays import (
-    UNWEIGHTED,
-    Array,
-    ceil_div,
-    derive,
-    frozen,
-    uniforms,
-)
+from kmeans_dask.backends.reference import arrays
+from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive, uniforms
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import open_sample
@@ -33,26 +27,10 @@ from kmeans_dask.engine.reductions import Workspace
 from kmeans_dask.errors import DataError
 from kmeans_dask.model.assigners import Offsets, Padding, padded
 from kmeans_dask.model.state import SolverState
+from kmeans_dask.solvers import lloyd, offsets, sampling
 from kmeans_dask.solvers.assignment import FinalAssignment, final_assignment
-from kmeans_dask.solvers.lloyd import MeanSolver, Solver, SolverStep, StoppingRule, iterate
-from kmeans_dask.solvers.offsets import (
-    SizeBounds,
-    SizeTargets,
-    auction,
-    local_search,
-    solve_offsets,
-)
+from kmeans_dask.solvers.offsets import SizeBounds, SizeTargets, solve_offsets
 from kmeans_dask.solvers.sample_sizes import boundary_rows_per_cluster, flow_rows
-from kmeans_dask.solvers.sampling import (
-    Draw,
-    LowestByGroup,
-    RowsByGroup,
-    Sample,
-    draw,
-    draw_memory,
-    ranks_within,
-)
-from kmeans_dask.solvers.statistics import column_statistics
 
 #: The first offsets are solved on an eighth of the sample, which leaves few rows to move later.
 _FIRST_DIVISOR = 8
@@ -84,28 +62,28 @@ def balance_memory(k: int, n_rows: int, workload: Workload) -> MemoryEstimate:
     size, in_float64 = min(flow_rows(k), n_rows), workload._replace(itemsize=8)
     per_cluster = boundary_rows_per_cluster(k) + _LISTS * _ROWS_PER_LIST
     n_boundary = min(k * per_cluster, n_rows) if size < n_rows else 0
-    estimate = draw_memory(size + n_boundary * workload.threads, in_float64, is_capped=True)
+    estimate = sampling.draw_memory(
+        size + n_boundary * workload.threads, in_float64, is_capped=True
+    )
     return estimate.plus(_FLOW_BYTES_PER_ROW * max(size, n_boundary))
 
 
 @dataclass(eq=False)
-class BalancedSolver(Solver):
+class BalancedSolver(lloyd.Solver):
     """Lloyd's algorithm with an offset for each cluster, which keeps its size within bounds."""
 
     k: int
+    n_rows: int  #: The rows that are not skipped.
     bounds: SizeBounds
     tol: float
     seed: int
     is_strict: bool  #: Whether the user gave the bounds, so that missing them is an error.
-    is_on_sample: bool = False  #: Whether the points are another `BalancedSolver`'s sample.
+    is_sample: bool = False  #: Whether the points are another `BalancedSolver`'s sample.
+    may_stall = True
 
     def __post_init__(self) -> None:
         # A lower bound fills an empty cluster. Without such a bound, the cluster may stay empty.
-        self._lloyd = MeanSolver(self.points.through(Padding()), self.metric, relocates=False)
-
-    @property
-    def may_stall(self) -> bool:
-        return True
+        self._lloyd = lloyd.MeanSolver(self.points.through(Padding()), self.metric, relocates=False)
 
     def init(self, centres: Array) -> SolverState:
         """Solve for the centres' offsets. For a large input, fit the sample first."""
@@ -119,22 +97,22 @@ class BalancedSolver(Solver):
         rows, cache_bytes = self._rows[:, :-1], self.points.executor.memory.cache
         with open_sample(rows, np.ones(1), self.k, backend, cache_bytes) as sampled:
             bounds = self._scaled_bounds(len(rows))
-            solver = replace(self, points=sampled, bounds=bounds, tol=0, is_on_sample=True)
-            *_, last = iterate(solver.step, state, StoppingRule(_SAMPLE_ITERATIONS))
+            solver = replace(self, points=sampled, n_rows=len(rows), bounds=bounds, is_sample=True)
+            *_, last = lloyd.iterate(solver.step, state, lloyd.StoppingRule(_SAMPLE_ITERATIONS))
         return SolverState(last.centres, last.centres, structure=last.structure)
 
-    def step(self, state: SolverState) -> SolverStep:
+    def step(self, state: SolverState) -> lloyd.SolverStep:
         before = Offsets(state.centres, self.metric, state.structure)
         means, inertia, *_ = self._lloyd.update(before.augmented.centres)
         moved = before.with_centres(np.ascontiguousarray(means[:, :-1]))
-        targets = self._corrected_targets(before, self._lloyd.sizes, self._rows, self._stride)
+        targets = self._targets(before, self._lloyd.sizes, self._rows, self._stride)
         assigner, _ = solve_offsets(moved, self._rows, targets, self.points.backend)
         has_stalled = False
         if self._stride > 1 and state.history:  # Sampling noise keeps the centres moving.
             has_stalled = abs(state.history[-1].inertia - inertia) <= self.tol * inertia
-        return SolverStep(assigner.centres, inertia, has_stalled, assigner.structure)
+        return lloyd.SolverStep(assigner.centres, inertia, has_stalled, assigner.structure)
 
-    def finalize(self, state: SolverState) -> tuple[SolverState, FinalAssignment]:
+    def finalize(self, state: SolverState) -> lloyd.FinalResult:
         """Adjust the offsets until the sizes meet the bounds. Return the state and its assignment.
 
         If equal rows prevent that, the centres may move a little too. If the bounds are still not
@@ -150,8 +128,8 @@ class BalancedSolver(Solver):
     @functools.cached_property
     def _sample(self) -> Array:
         """A uniform sample of the rows, with one more column of zeros."""
-        reduction = Draw.uniform(self.points, flow_rows(self.k), derive(self.seed, "balance"))
-        return padded(draw(self.points, reduction).rows)
+        seed = derive(self.seed, "balance")
+        return padded(sampling.uniform_sample(self.points, flow_rows(self.k), seed).rows)
 
     @functools.cached_property
     def _rows(self) -> Array:
@@ -161,7 +139,7 @@ class BalancedSolver(Solver):
         each such group is cut down to the size of one cluster. `DataError` is raised instead if the
         user gave the bounds, or if fewer than k sampled rows are distinct.
         """
-        rows, stride = self._sample, column_statistics(self.points).n_rows / len(self._sample)
+        rows, stride = self._sample, self.n_rows / len(self._sample)
         # The cost at a random point serves as a hash: it is equal for equal rows, and seldom else.
         point = uniforms(self.seed, np.arange(rows.shape[1]))[None]
         hashes = self.points.backend.costs(rows, point)[:, 0]
@@ -170,7 +148,7 @@ class BalancedSolver(Solver):
         count = np.count_nonzero((same == same[0]).all(axis=1))
         # The largest group's size in all the rows, less five standard deviations of the estimate.
         at_least = count if stride == 1 else (count - 5 * math.sqrt(count)) * stride
-        if at_least <= self.bounds.most or self.is_on_sample:
+        if at_least <= self.bounds.most or self.is_sample:
             return rows
         if self.is_strict:
             raise self._cannot_split(f"about {round(count * stride):,} rows are equal")
@@ -181,7 +159,7 @@ class BalancedSolver(Solver):
         largest = np.sort(counts)[::-1][: self.k]
         size = ((len(rows) - largest.cumsum() + largest) // np.arange(self.k, 0, -1)).min()
         order = np.argsort(hashes, kind="stable")
-        return rows[np.sort(order[ranks_within(hashes[order]) < size])]
+        return rows[np.sort(order[sampling.ranks_within(hashes[order]) < size])]
 
     @property
     def _has_oversized_group(self) -> bool:
@@ -191,19 +169,18 @@ class BalancedSolver(Solver):
     @property
     def _stride(self) -> float:
         """The number of input rows for which each of `_rows` stands."""
-        return column_statistics(self.points).n_rows / len(self._rows)
+        return self.n_rows / len(self._rows)
 
     def _scaled_bounds(self, n_rows: int) -> SizeBounds:
         """Return the bounds scaled down for a sample of `n_rows`, and rounded outwards."""
-        (least, most), n_all = self.bounds, column_statistics(self.points).n_rows
-        return SizeBounds(least * n_rows // n_all, ceil_div(most * n_rows, n_all))
+        least, most = self.bounds
+        return SizeBounds(least * n_rows // self.n_rows, ceil_div(most * n_rows, self.n_rows))
 
     def _scaled_targets(self, rows: Array) -> SizeTargets:
-        return SizeTargets(*(np.full(self.k, bound) for bound in self._scaled_bounds(len(rows))))
+        least, most = self._scaled_bounds(len(rows))
+        return np.full(self.k, least), np.full(self.k, most)
 
-    def _corrected_targets(
-        self, assigner: Offsets, sizes: Array, rows: Array, stride: float
-    ) -> SizeTargets:
+    def _targets(self, assigner: Offsets, sizes: Array, rows: Array, stride: float) -> SizeTargets:
         """Return the fewest and the most of the sampled `rows` that each cluster should take.
 
         `sizes` are the clusters' exact sizes in the whole input under `assigner`, and correct the
@@ -241,19 +218,17 @@ class BalancedSolver(Solver):
             if self._stride > 1:
                 stride = ceil_div(_BOUNDARY_COVER * excess, boundary_rows_per_cluster(self.k))
                 rows = self.points.run(_PickBoundaryRows(assigner, stride, seed))
-            targets = self._corrected_targets(assigner, outcome.sizes, rows, stride)
+            targets = self._targets(assigner, outcome.sizes, rows, stride)
             assigner, has_ties = solve_offsets(assigner, rows, targets, self.points.backend)
             # With a stride above 1, the targets are too rough for one group of rows to matter.
             if has_ties and stride == 1:
-                untied = self._without_ties(assigner, rows, targets, seed)
+                untied = self._untie(assigner, rows, targets, seed)
                 assigner, n_failures = untied or assigner, n_failures + (untied is None)
             if n_failures == _MOST_FAILURES:
                 break
         return None
 
-    def _without_ties(
-        self, tied: Offsets, rows: Array, targets: SizeTargets, seed: int
-    ) -> Offsets | None:
+    def _untie(self, tied: Offsets, rows: Array, targets: SizeTargets, seed: int) -> Offsets | None:
         """Return an assigner under which `rows` meet the target sizes, with no row on a boundary.
 
         `tied` meets the targets only if equal rows on a boundary get different labels, which is
@@ -264,13 +239,13 @@ class BalancedSolver(Solver):
         the one with the lowest inertia wins.
         """
         backend, best, least = self.points.backend, None, math.inf
-        deviations = np.sqrt(backend.describe(self._rows, UNWEIGHTED)[0].variance[:-1])
-        sample = Sample.of(frozen(rows[:, :-1]), np.ones(len(rows)))
+        deviations = np.sqrt(backend.describe(self._rows, arrays.UNWEIGHTED)[0].variance[:-1])
+        sample = sampling.Sample.of(arrays.frozen(rows[:, :-1]), np.ones(len(rows)))
         for number in range(_MOST_AUCTIONS):
             centres, own_seed = tied.centres, derive(seed, "whole", number)
             draws = uniforms(own_seed, np.arange(centres.size)).reshape(centres.shape)
             moved = self.metric.project(centres + _JITTER * deviations * (2 * draws - 1), centres)
-            found = auction(tied.with_centres(moved), rows, targets, own_seed, backend)
+            found = offsets.auction(tied.with_centres(moved), rows, targets, own_seed, backend)
             if found is None:
                 break
             if self._stride > 1:
@@ -287,7 +262,7 @@ class BalancedSolver(Solver):
 
         Raise if an extreme outlier prevents balancing, or if the user's own bounds are not met.
         """
-        assigner = local_search(self.points, fitted, self.bounds, derive(self.seed, "even"))
+        assigner = offsets.local_search(self.points, fitted, self.bounds, derive(self.seed, "even"))
         outcome = final_assignment(self.points, assigner)
         if self.bounds.excess(outcome.sizes):
             squares = self.points.backend.costs(self._rows, np.median(self._rows, axis=0)[None])
@@ -304,7 +279,7 @@ class BalancedSolver(Solver):
         return assigner, outcome
 
 
-class _PickBoundaryRows(LowestByGroup[Array]):
+class _PickBoundaryRows(sampling.LowestByGroup[Array]):
     """A reduction that returns the rows that would change cluster first if the offsets changed.
 
     It looks at a random one row in `stride`. The returned rows have one more column of zeros.
@@ -313,9 +288,7 @@ class _PickBoundaryRows(LowestByGroup[Array]):
     keeps_rows = True
 
     def __init__(self, assigner: Offsets, stride: int, seed: int) -> None:
-        self.assigner = assigner
-        self.stride = stride
-        self.seed = seed
+        self.assigner, self.stride, self.seed = assigner, stride, seed
         k = assigner.n_clusters
         self.quotas = np.tile([boundary_rows_per_cluster(k)] + [_ROWS_PER_LIST] * _LISTS, k)
         self._list_of = 1 + (uniforms(seed, np.arange(k)).argsort().argsort() % _LISTS)
@@ -331,5 +304,5 @@ class _PickBoundaryRows(LowestByGroup[Array]):
         groups = nearest[:, :1] * (1 + _LISTS) + lists
         return positions.repeat(count), groups.ravel(), margins.ravel()
 
-    def finish(self, partial: RowsByGroup) -> Array:
+    def finish(self, partial: sampling.RowsByGroup) -> Array:
         return padded(partial.rows[np.unique(partial.indices, return_index=True)[1]])

@@ -91,12 +91,11 @@ def search(
     if n_rows < len(largest.rows):  # One more breath ends on the largest sample, which judges best.
         grow(fit, math.ceil(k * _REMOVAL_STEP), derive(seed, "last"))
         centres = fit.centres
-        del fit
+        del fit  # Free its memory before the next is made.
         fit = SampleFit(largest, centres, metric, backend)
         fit.iterate(_STEP_ITERATIONS)
         shrink(fit, k)
-    fit.iterate(_LAST_ITERATIONS, is_last=True)
-    return fit.centres
+    return fit.iterate(_LAST_ITERATIONS, is_last=True)
 
 
 def scan_work(n_rows: int, n_features: int, k: int) -> float:

@@ -9,22 +9,20 @@ the transforms, so a coreset takes only one more scan. It takes a second if the 
 rough clustering missed are so many that they nearly fill the coreset.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, derive, weight_by_label
-from kmeans_dask.backends.reference.distances import SLACK
+from kmeans_dask.backends.reference.arrays import derive, weight_by_label
 from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine.points import Points, open_sample
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.solvers import sample_sizes
 from kmeans_dask.solvers.breathing import grow
 from kmeans_dask.solvers.sample_fit import SampleFit
-from kmeans_dask.solvers.sampling import Draw, DrawResult, RowScore, Sample
-from kmeans_dask.solvers.statistics import column_statistics
+from kmeans_dask.solvers.sampling import Draw, DrawResult, RowScore, Sample, draw
 
 #: This replaces a rough inertia of zero. Every row that is not on a rough centre is then drawn.
 _TINY_INERTIA = 2.0**-500
@@ -39,37 +37,34 @@ _MOST_TOTAL = 4 * TOTAL_SENSITIVITY
 class Coreset(NamedTuple):
     """A drawn coreset. Its first rows are a smaller coreset, once they have other weights."""
 
-    draw: Draw
-    lowest: DrawResult
-
-    @property
-    def n_rows(self) -> int:
-        return min(self.draw.size, len(self.lowest.sample.rows))
+    reduction: Draw
+    lowest: Sample  #: What the nested draw gave: one more row, and the rows' own weights.
 
     def sample(self, size: int | None = None) -> Sample:
         """Return the coreset, or a smaller one of `size` rows."""
-        return self.draw.first(min(size or self.n_rows, self.n_rows), self.lowest)
+        n_rows = min(self.reduction.size, len(self.lowest.rows))
+        return self.reduction.first(min(size or n_rows, n_rows), DrawResult(self.lowest, n_rows))
 
     def is_crowded(self, size: int) -> bool:
         """Return whether far rows leave too little room for others among the first `size` rows."""
-        keys = self.lowest.sample.keys
-        return bool(self.draw.score and len(keys) > size and keys[size] * _MOST_TOTAL < size)
+        keys, score = self.lowest.keys, self.reduction.score
+        return bool(score and len(keys) > size and keys[size] * _MOST_TOTAL < size)
 
     def redrawn(self, points: Points, size: int) -> "Coreset":
         """Return a new coreset of `points`, in which such far rows get about half the room.
 
         Their costs become the rough inertia. Rows that are farther still stay certain to be drawn.
         """
-        score, sample = self.draw.score, self.sample()
-        assert isinstance(score, _Sensitivity)
+        score, sample = self.reduction.score, self.sample()
+        assert score
         costs = score.rough.least_costs(sample.rows, points.backend)
         with np.errstate(over="ignore"):
             inertia = float((sample.weights * np.minimum(costs, np.median(costs[:size]))).sum())
         score = replace(score, inertia=max(inertia, score.inertia))
-        draw = replace(self.draw, score=score, seed=derive(self.draw.seed, "again"))
-        if points.n_rows <= draw.size:
-            draw = replace(draw, least_total=0, takes_all=True)
-        return Coreset(draw, points.run(draw))
+        again = replace(self.reduction, score=score, seed=derive(self.reduction.seed, "again"))
+        if points.n_rows <= again.size:
+            again = replace(again, least_total=0, takes_all=True)
+        return Coreset(again, draw(points, again))
 
 
 def coreset_draws(raw: Points, k: int, seed: int) -> list[Draw]:
@@ -80,24 +75,20 @@ def coreset_draws(raw: Points, k: int, seed: int) -> list[Draw]:
 
 def coreset_draw(points: Points, metric: Metric, k: int, seed: int, size: int) -> Draw:
     """Return the reduction that draws a coreset of `size` rows for k clusters."""
-    size, backend = min(size, points.n_rows), points.backend
     everyone = replace(Draw.uniform(points, size, derive(seed, "all")), is_nested=True)
-    if everyone.takes_all and size <= sample_sizes.fewest_search_rows(k):
+    if everyone.takes_all and everyone.size <= sample_sizes.fewest_search_rows(k):
         return everyone
     raw_sample, _ = points.raw.run(*coreset_draws(points.raw, k, seed))
-    _, rough = raw_sample.after_transforms(points.transforms, backend)
+    _, rough = raw_sample.after_transforms(points.transforms, points.backend)
     if not len(rough.rows):
         return everyone
-    score = _Sensitivity.of(rough, metric, k, derive(seed, "rough"), backend)
+    score = _sensitivity(rough, metric, k, derive(seed, "rough"), points.backend)
     return replace(everyone, score=score, least_total=0 if everyone.takes_all else _LEAST_TOTAL)
 
 
 def draw_coreset(points: Points, reduction: Draw) -> Coreset:
     """Run a reduction from `coreset_draw`. Raise if every row is skipped or has the weight zero."""
-    lowest = points.run(reduction)
-    if not len(lowest.sample.rows):
-        column_statistics(points)  # This raises the error that says why no row could be drawn.
-    coreset = Coreset(reduction, lowest)
+    coreset = Coreset(reduction, draw(points, reduction))
     if coreset.is_crowded(reduction.size):
         coreset = coreset.redrawn(points, reduction.size)
     if coreset.is_crowded(few := sample_sizes.FEWEST_SEARCH_ROWS):  # Only its order must change.
@@ -113,35 +104,16 @@ def build_coreset(points: Points, metric: Metric, k: int, seed: int) -> Sample:
     return draw_coreset(points, coreset_draw(points, metric, k, seed, size)).sample()
 
 
-@dataclass(frozen=True, eq=False)
-class _Sensitivity(RowScore):
-    """A row's cost under a rough clustering, over that clustering's inertia, plus a fraction.
+def _sensitivity(sample: Sample, metric: Metric, k: int, seed: int, backend: Backend) -> RowScore:
+    """Cluster the sample roughly, and return the score that is each row's sensitivity.
 
-    The fraction is that of the row's rough cluster: 1 / (number of clusters × its weight).
+    A row's fraction of its rough cluster is 1 / (number of clusters × that cluster's weight).
     """
-
-    rough: NearestCentre
-    inertia: float
-    fractions: Array
-    middle: NearestCentre  #: The one rough centre that is nearest to the sample's mean.
-
-    @classmethod
-    def of(
-        cls, sample: Sample, metric: Metric, k: int, seed: int, backend: Backend
-    ) -> "_Sensitivity":
-        fit = SampleFit(sample, dense(sample.rows[:1]), metric, backend)
-        grow(fit, min(k, sample_sizes.MOST_ROUGH_CENTRES), seed)
-        weights = weight_by_label(fit.labels, sample.weights, len(fit.centres))
-        fractions = 1 / (np.count_nonzero(weights) * np.where(weights > 0, weights, weights.max()))
-        rough, inertia = NearestCentre(fit.centres, metric), metric.cost_factor * fit.inertia()
-        mean = ((weights / weights.sum())[:, None] * fit.centres).sum(axis=0, keepdims=True)
-        middle = rough.with_centres(fit.centres[[backend.costs(fit.centres, mean).argmin()]])
-        return cls(rough, inertia or _TINY_INERTIA, fractions, middle)
-
-    def of_rows(self, rows: Array, backend: Backend) -> Array:
-        labels = self.rough.labels(rows, backend)
-        return self.rough.costs(rows, labels, backend) / self.inertia + self.fractions[labels]
-
-    def upper_bounds(self, rows: Array, backend: Backend) -> Array:
-        costs = self.middle.costs(rows, np.zeros(len(rows), np.int32), backend)
-        return costs * ((1 + SLACK) / self.inertia) + self.fractions.max() * (1 + SLACK)
+    fit = SampleFit(sample, dense(sample.rows[:1]), metric, backend)
+    grow(fit, min(k, sample_sizes.MOST_ROUGH_CENTRES), seed)
+    weights = weight_by_label(fit.labels, sample.weights, len(fit.centres))
+    fractions = 1 / (np.count_nonzero(weights) * np.where(weights > 0, weights, weights.max()))
+    inertia = metric.cost_factor * fit.inertia() or _TINY_INERTIA
+    mean = ((weights / weights.sum())[:, None] * fit.centres).sum(axis=0, keepdims=True)
+    middle = int(backend.costs(fit.centres, mean).argmin())
+    return RowScore(NearestCentre(fit.centres, metric), fractions, inertia, middle)

@@ -11,7 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,18 +19,13 @@ from kmeans_dask.backends.interface import Backend, CentreIndex
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.sums import ClusterSums, Histogram, Moments
 from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import MemoryEstimate, Reservation, Workload
+from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
-from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
+from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
 from kmeans_dask.model.assigners import Assigner, Labels, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
-from kmeans_dask.solvers.assignment import (
-    FinalAssignment,
-    SumClusters,
-    SumCosts,
-    centres_memory,
-    final_assignment,
-)
+from kmeans_dask.solvers import assignment
+from kmeans_dask.solvers.assignment import SumClusters, SumCosts, final_assignment
 from kmeans_dask.solvers.sampling import FarthestRows, Sample
 from kmeans_dask.solvers.statistics import column_statistics, splitters
 
@@ -47,6 +42,8 @@ class SolverStep(NamedTuple):
     inertia_before: float = math.inf  #: The same labels' inertia at the old centres, if known.
 
 
+#: A run's final state, with the inertia, sizes and labels that it gives.
+FinalResult = tuple[SolverState, assignment.FinalAssignment]
 #: A function that runs one iteration from a state, such as `Solver.step`.
 StepFunction = Callable[[SolverState], SolverStep]
 
@@ -141,14 +138,9 @@ class Solver(ABC):
 
     points: Points
     metric: Metric
-
-    @property
-    def may_stall(self) -> bool:
-        """Whether `step` may stop a fit for gaining too little, by setting `has_stalled`.
-
-        A resumed fit needs to know this, because the history does not record such a stop.
-        """
-        return False
+    #: Whether `step` may stop a fit for gaining too little, by setting `has_stalled`. A resumed fit
+    #: needs to know this, because the history does not record such a stop.
+    may_stall = False
 
     def init(self, centres: Array) -> SolverState:
         """Return the state before the first iteration, for the initial centres."""
@@ -158,7 +150,7 @@ class Solver(ABC):
     def step(self, state: SolverState) -> SolverStep:
         """Run one iteration: assign the rows to the state's centres, and return better centres."""
 
-    def finalize(self, state: SolverState) -> tuple[SolverState, FinalAssignment]:
+    def finalize(self, state: SolverState) -> FinalResult:
         """Scan the rows, and return the final state with its inertia, sizes and labels."""
         return state, final_assignment(self.points, NearestCentre(state.centres, self.metric))
 
@@ -185,7 +177,7 @@ def lloyd_solver(points: Points, metric: Metric, first_bounded: int = 0) -> Solv
 _MOST_ROUNDING = 2.0**-27
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class MeanSolver(Solver):
     """Lloyd's algorithm for squared distances, where a cluster's best centre is its mean."""
 
@@ -214,18 +206,19 @@ class MeanSolver(Solver):
         if state.iteration >= self.first_bounded and not self._keeps_bounds:
             self._keeps_bounds, self._index = True, None
         points, assigner = self.points, self._assigner(state)
-        sums = self._sums_from(assigner, *points.run_together(self._reduction(assigner)))
+        sums = self._sum_clusters(assigner)
         self.sizes, far, empty = sums.counts, None, np.flatnonzero(sums.weights() == 0)
-        if self.relocates and len(empty):
-            sums = sums.copy()
-            far = self._relocate(sums, empty, assigner)
+        if self.relocates and len(empty):  # There may be fewer far rows than empty clusters.
+            far = points.run(FarthestRows(assigner, len(empty))).sample
+            sums, empty = sums.copy(), empty[: len(far.rows)]
+            labels = assigner.labels(far.rows, points.backend)
+            points.backend.move_rows(sums, far.rows, far.weights, labels, empty)
         means = points.backend.means(sums, state.centres)
         centres = self.metric.project(means, state.centres)
         inertia = self._inertia_by_difference(sums.weights(), means, centres)
         if inertia is None:
             inertia = self._inertia_by_scan(assigner, centres, far)
-        moved = tuple(empty[: len(far.rows)]) if far else ()
-        result = SolverStep(centres, inertia, relocated=moved)
+        result = SolverStep(centres, inertia, relocated=tuple(empty) if far else ())
         if state.history or result.relocated:
             return result
         own, costs = np.arange(len(means)), functools.partial(points.backend.own_costs, means)
@@ -233,7 +226,7 @@ class MeanSolver(Solver):
             gain = (sums.weights() * (costs(state.centres, own) - costs(centres, own))).sum()
         return result._replace(inertia_before=inertia + float(gain) * self.metric.cost_factor)
 
-    def finalize(self, state: SolverState) -> tuple[SolverState, FinalAssignment]:
+    def finalize(self, state: SolverState) -> FinalResult:
         return state, final_assignment(self.points, self._assigner(state), self._bounds_key)
 
     def _assigner(self, state: SolverState) -> Assigner:
@@ -252,28 +245,10 @@ class MeanSolver(Solver):
             self._index = self._index.moved_to(centres)
         return NearestCentre(centres, self.metric, self._index)
 
-    def _reduction(self, assigner: Assigner) -> Reduction[Any, Any]:
-        """Return the reduction that an iteration runs over the rows."""
-        key = self._state_key.name if self._keeps_bounds else None
-        return SumClusters(assigner, self._splitters, key)
-
-    def _sums_from(self, assigner: Assigner, result: Any) -> ClusterSums:
-        """Return each cluster's sum, given the result of `_reduction`."""
-        if self._keeps_bounds:
-            self._bounds_key = self._state_key.name
-        return result
-
-    def _relocate(self, sums: ClusterSums, empty: Array, assigner: Assigner) -> Sample:
-        """Give each `empty` cluster one of the rows that are farthest from their centres.
-
-        `sums` is updated in place. Return the rows that moved, which may be fewer than the empty
-        clusters. Finding them takes a scan.
-        """
-        backend = self.points.backend
-        far = self.points.run(FarthestRows(assigner, len(empty))).sample
-        labels = assigner.labels(far.rows, backend)
-        backend.move_rows(sums, far.rows, far.weights, labels, empty[: len(far.rows)])
-        return far
+    def _sum_clusters(self, assigner: Assigner) -> ClusterSums:
+        """Scan the rows, and return each cluster's sum."""
+        self._bounds_key = self._state_key.name if self._keeps_bounds else None
+        return self.points.run(SumClusters(assigner, self._splitters, self._bounds_key))
 
     def _inertia_by_difference(self, weights: Array, means: Array, centres: Array) -> float | None:
         """Return the inertia about the new `centres` without a scan, or None if that is unsafe.
@@ -296,117 +271,98 @@ class MeanSolver(Solver):
             return None
         return float(within) * self.metric.cost_factor
 
-    def _inertia_by_scan(
-        self, assigner: Assigner, centres: Array, relocated: Sample | None
-    ) -> float:
+    def _inertia_by_scan(self, assigner: Assigner, centres: Array, far: Sample | None) -> float:
         """Scan the rows, and return the inertia of the assigner's labels about the new `centres`.
 
-        `relocated` holds any rows that were moved into empty clusters. They add no cost.
+        `far` holds any rows that were moved into empty clusters.
         """
         backend, about = self.points.backend, NearestCentre(centres, self.metric)
         # Where the partitions have kept distance bounds, those give the labels again at no cost.
-        relabel = [self._reduction(assigner)] if self._bounds_key else []
+        key = self._bounds_key
+        relabel = [SumClusters(assigner, self._splitters, key)] if key else []
         inertia = self.points.run_together(*relabel, SumCosts(assigner, about))[-1].inertia
-        if relocated is not None:  # Each of these rows is now a centre, and costs nothing.
-            costs = about.costs(relocated.rows, assigner.labels(relocated.rows, backend), backend)
-            inertia += backend.total(-relocated.weights * costs)
+        if far is not None:  # Each of these rows is now a centre, and costs nothing.
+            costs = about.costs(far.rows, assigner.labels(far.rows, backend), backend)
+            inertia += backend.total(-far.weights * costs)
         return float(inertia)
+
+
+# Labels that are kept between scans
+
+
+def _reserve_labels(workspace: Workspace, key: str) -> None:
+    """If there is room, give the partition a dict under `key` in which to keep its labels.
+
+    It holds an entry for each chunk, under `_place_of` the chunk. An entry is complete by itself,
+    so a scan that fails leaves the dict valid.
+    """
+    if key not in workspace.states and (reservation := workspace.reserve(4 * workspace.n_rows)):
+        workspace.states[key] = {"reservation": reservation}
+
+
+def _place_of(chunk: Chunk) -> tuple[int, int]:
+    return chunk.row_range.block, chunk.row_range.start
 
 
 # Means of sparse rows
 
 
-class _MovedRows(NamedTuple):
-    """Rows that changed cluster, with their labels before and after."""
-
-    rows: Array
-    weights: Array
-    old_labels: Array  #: -1 in the first iteration.
-    new_labels: Array
-
-
 class _SumChanges(NamedTuple):
     """How the clusters' sums changed in one iteration."""
 
-    moves: list[_MovedRows]
+    #: By chunk, the rows that changed cluster, their weights, and their labels before and after.
+    #: In the first iteration, the labels before are -1.
+    moves: list[tuple[Array, Array, Array, Array]]
     summed: ClusterSums | None = None  #: Further moves, added up because that takes less memory.
 
     def applied_to(self, sums: ClusterSums, backend: Backend) -> ClusterSums:
         """Return `sums` after the changes. `sums` may be changed in place."""
         sums = sums if self.summed is None else sums.plus(self.summed)
-        for moved in self.moves:
-            backend.move_rows(sums, *moved)
+        for rows, weights, old_labels, new_labels in self.moves:
+            backend.move_rows(sums, rows, weights, old_labels, new_labels)
         return sums
 
 
-class _KeptLabels(NamedTuple):
-    """The labels that a partition keeps from one scan for the next."""
-
-    by_chunk: list[Array]
-    reservation: Reservation
-    iteration: int = 0
-
-
 @dataclass(frozen=True, eq=False)
-class _FindChanges(Reduction[_SumChanges, _SumChanges]):
+class _FindChanges(ChunkReduction[_SumChanges, _SumChanges]):
     """A reduction that collects the rows whose label differs from that of the last iteration."""
 
     assigner: Assigner
     previous: Assigner | None  #: It gives the last iteration's labels where those were not kept.
+    iteration: int
     splitters: Array
     backend: Backend
     state: str  #: The key under which partitions keep their labels.
-    iteration: int
 
     def start(self, workspace: Workspace) -> Accumulator[_SumChanges]:
-        return _ChangeAccumulator(self, workspace)
+        _reserve_labels(workspace, self.state)
+        return super().start(workspace)
+
+    def compute(self, chunk: Chunk, workspace: Workspace) -> _SumChanges:
+        labels = self.assigner.labels(chunk.rows, workspace.backend)
+        kept, place = workspace.states.get(self.state, {}), _place_of(chunk)
+        iteration, old = kept.get(place, (None, None))
+        kept[place] = self.iteration, labels
+        if self.previous is None:
+            moved = chunk.rows, chunk.weights, np.full(len(labels), -1), labels
+        else:
+            if iteration != self.iteration - 1:
+                old = self.previous.labels(chunk.rows, workspace.backend)
+            changed = chunk.select(positions := np.flatnonzero(old != labels))
+            moved = changed.rows, changed.weights, old[positions], labels[positions]
+        return self.merge(_SumChanges([]), _SumChanges([moved]))  # This adds up many moves.
 
     def merge(self, a: _SumChanges, b: _SumChanges) -> _SumChanges:
         moves, k = a.moves + b.moves, self.assigner.n_clusters
         if a.summed and b.summed:
             return _SumChanges(moves, a.summed.plus(b.summed))
         both = _SumChanges(moves, a.summed or b.summed)
-        if sum(moved.rows.nbytes for moved in moves) <= k * self.splitters.nbytes:
+        if sum(rows.nbytes for rows, *_ in moves) <= k * self.splitters.nbytes:
             return both
         return _SumChanges([], both.applied_to(ClusterSums.zeros(k, self.splitters), self.backend))
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
-        return centres_memory(self.assigner.n_clusters, workload, len(self.splitters))
-
-
-class _ChangeAccumulator(Accumulator[_SumChanges]):
-    """The accumulator of `_FindChanges`. It keeps the partition's labels if there is room."""
-
-    def __init__(self, reduction: _FindChanges, workspace: Workspace) -> None:
-        self._reduction = reduction
-        self._workspace = workspace
-        kept = workspace.states.pop(reduction.state, None)
-        is_current = kept and kept.iteration == reduction.iteration - 1
-        self._old_labels = iter(kept.by_chunk if is_current else ())
-        self._reservation = kept.reservation if kept else workspace.reserve(4 * workspace.n_rows)
-        self._labels: list[Array] = []
-        self._changes = _SumChanges([])
-
-    def add(self, chunk: Chunk) -> None:
-        reduction, backend = self._reduction, self._workspace.backend
-        labels = reduction.assigner.labels(chunk.rows, backend)
-        if reduction.previous is None:
-            moved = _MovedRows(chunk.rows, chunk.weights, np.full(len(labels), -1), labels)
-        else:
-            if (old := next(self._old_labels, None)) is None:
-                old = reduction.previous.labels(chunk.rows, backend)
-            positions = np.flatnonzero(old != labels)
-            changed = chunk.select(positions)
-            moved = _MovedRows(changed.rows, changed.weights, old[positions], labels[positions])
-        self._changes = reduction.merge(self._changes, _SumChanges([moved]))
-        if self._reservation:
-            self._labels.append(labels)
-
-    def result(self) -> _SumChanges:
-        if self._reservation:
-            kept = _KeptLabels(self._labels, self._reservation, self._reduction.iteration)
-            self._workspace.states[self._reduction.state] = kept
-        return self._changes
+        return assignment.centres_memory(self.assigner.n_clusters, workload, len(self.splitters))
 
 
 class SparseMeanSolver(MeanSolver):
@@ -420,16 +376,13 @@ class SparseMeanSolver(MeanSolver):
     _previous: Assigner | None = None
     _sums: ClusterSums | None = None
 
-    def _reduction(self, assigner: Assigner) -> _FindChanges:
+    def _sum_clusters(self, assigner: Assigner) -> ClusterSums:
         self._iteration += 1
-        backend, key = self.points.backend, self._state_key.name
-        return _FindChanges(
-            assigner, self._previous, self._splitters, backend, key, self._iteration
-        )
-
-    def _sums_from(self, assigner: Assigner, result: _SumChanges) -> ClusterSums:
-        sums = self._sums or ClusterSums.zeros(assigner.n_clusters, self._splitters)
-        self._sums = result.applied_to(sums, self.points.backend)
+        backend, splitters, key = self.points.backend, self._splitters, self._state_key.name
+        finding = _FindChanges(assigner, self._previous, self._iteration, splitters, backend, key)
+        changes = self.points.run(finding)
+        sums = self._sums or ClusterSums.zeros(assigner.n_clusters, splitters)
+        self._sums = changes.applied_to(sums, backend)
         self._previous = NearestCentre(assigner.centres, self.metric)
         return self._sums
 
@@ -479,29 +432,21 @@ class _HistogramAccumulator(Accumulator[Histogram]):
     """The accumulator of `_CountValues`. It keeps the partition's labels if there is room."""
 
     def __init__(self, reduction: _CountValues, workspace: Workspace) -> None:
-        self._reduction = reduction
-        self._workspace = workspace
+        self._reduction, self._workspace = reduction, workspace
         self._histogram = Histogram.empty((*reduction.assigner.centres.shape, reduction.n_bins))
-        kept = workspace.states.pop(reduction.state, None)
-        self._kept_labels = iter(kept.by_chunk if kept else ())
-        self._reservation = kept.reservation if kept else workspace.reserve(4 * workspace.n_rows)
-        self._labels: list[Array] = []
+        _reserve_labels(workspace, reduction.state)
 
     def add(self, chunk: Chunk) -> None:
-        reduction = self._reduction
-        if (labels := next(self._kept_labels, None)) is None:
-            labels = Labels(reduction.assigner).of(chunk, self._workspace)
-        if self._reservation:
-            self._labels.append(labels)
+        reduction, workspace = self._reduction, self._workspace
+        kept, place = workspace.states.get(reduction.state, {}), _place_of(chunk)
+        if place not in kept:
+            kept[place] = Labels(reduction.assigner).of(chunk, workspace)
         weights = np.ceil(np.ldexp(chunk.weights, reduction.weight_exponent)).astype(np.int64)
-        self._workspace.backend.count_values(
-            self._histogram, chunk.rows, weights, labels, reduction.bounds, reduction.by_rank
+        workspace.backend.count_values(
+            self._histogram, chunk.rows, weights, kept[place], reduction.bounds, reduction.by_rank
         )
 
     def result(self) -> Histogram:
-        if self._reservation:
-            kept = _KeptLabels(self._labels, self._reservation)
-            self._workspace.states[self._reduction.state] = kept
         return self._histogram
 
 
@@ -556,7 +501,7 @@ class MedianSolver(Solver):
             bounds = np.stack([np.where(pending, low, np.inf), high], axis=-1)
             by_rank = scan >= _EQUAL_WIDTH_SCANS
             finer = replace(counting, bounds=bounds, n_bins=n_bins, by_rank=by_rank)
-            [histogram] = self.points.run_together(finer)
+            histogram = self.points.run(finer)
         return medians + 0.0  # Whether a zero is negative could depend on the order of the rows.
 
 

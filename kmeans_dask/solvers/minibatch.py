@@ -3,6 +3,7 @@
 Each centre is the running mean of the rows that were assigned to it.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +15,11 @@ from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
-from kmeans_dask.solvers.assignment import FinalAssignment, SumClusters
+from kmeans_dask.solvers.assignment import SumClusters
 from kmeans_dask.solvers.coreset import build_coreset
-from kmeans_dask.solvers.lloyd import Solver, SolverStep, lloyd_solver
+from kmeans_dask.solvers.lloyd import FinalResult, Solver, SolverStep, lloyd_solver
 from kmeans_dask.solvers.sample_sizes import minibatch_rows
-from kmeans_dask.solvers.sampling import Draw, Sample, draw
+from kmeans_dask.solvers.sampling import Sample, uniform_sample
 from kmeans_dask.solvers.seeding import CANDIDATES
 from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics, splitters
 
@@ -46,20 +47,18 @@ class MiniBatchSolver(Solver):
         self._lloyd = lloyd_solver(self.points, self.metric)
         self._index: CentreIndex | None = None
 
-    @property
-    def may_stall(self) -> bool:
-        return self._uses_batches()
+    @functools.cached_property
+    def may_stall(self) -> bool:  # type: ignore[override]
+        """Whether the input has more than two batches. If not, Lloyd's algorithm fits it."""
+        return column_statistics(self.points).n_rows > 2 * self.batch_size
 
     def step(self, state: SolverState) -> SolverStep:
-        if not self._uses_batches():
+        if not self.may_stall:
             return self._lloyd.step(state)
         points, centres, (k, d) = self.points, state.centres, state.centres.shape
         index = self._index = self._index or points.backend.centre_index(centres)
-        size, seed = (
-            minibatch_rows(k, d, self.batch_size),
-            derive(self.seed, "round", state.iteration),
-        )
-        sample = draw(points, Draw.uniform(points, size, seed))
+        size = minibatch_rows(k, d, self.batch_size)
+        sample = uniform_sample(points, size, derive(self.seed, "round", state.iteration))
         held_out = sample.take(slice(min(self.batch_size, len(sample.rows) // 2)))
         prior_weight = _PRIOR_ROWS * sample.weights.mean()
         weights = np.full(k, prior_weight)
@@ -75,11 +74,8 @@ class MiniBatchSolver(Solver):
         has_stalled = after >= before * (1 - _LEAST_GAIN) and self._is_idle(state, inertia)
         return SolverStep(centres, inertia, has_stalled)
 
-    def finalize(self, state: SolverState) -> tuple[SolverState, FinalAssignment]:
+    def finalize(self, state: SolverState) -> FinalResult:
         return self._lloyd.finalize(state)
-
-    def _uses_batches(self) -> bool:
-        return column_statistics(self.points).n_rows > 2 * self.batch_size
 
     def _learn(self, batch: Sample, index: CentreIndex, weights: Array) -> tuple[Array, Array]:
         """Move the centres of `index` towards one batch. Return the new centres and weights.

@@ -14,30 +14,18 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import (
-    Array,
-    ceil_div,
-    derive,
-    uniforms,
-)
+from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
 from kmeans_dask.backends.reference.distances import paired_costs
 from kmeans_dask.backends.reference.transport import FlowProblem
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import ChunkReduction, Workspace
-from kmeans_dask.errors import DataError
 from kmeans_dask.model.assigners import Offsets, padded
-from kmeans_dask.solvers.sampling import (
-    ranks_within,
-)
+from kmeans_dask.solvers.sampling import ranks_within
 
-
-class SizeTargets(NamedTuple):
-    """The fewest and the most rows of a sample that each cluster may take."""
-
-    least: Array
-    most: Array
+#: By cluster, the fewest and the most rows of a sample that it may take.
+SizeTargets = tuple[Array, Array]
 
 
 class SizeBounds(NamedTuple):
@@ -45,29 +33,6 @@ class SizeBounds(NamedTuple):
 
     least: int
     most: int
-
-    @classmethod
-    def of(cls, size_min: int | None, size_max: int | None, k: int, n_rows: int) -> "SizeBounds":
-        """Return the bounds for dividing `n_rows` rows into k clusters.
-
-        If `size_min` and `size_max` are both None, the bounds let sizes differ by 1 at most.
-        """
-        if size_min is None and size_max is None:
-            return cls(n_rows // k, ceil_div(n_rows, k))
-        return cls(size_min or 0, min(size_max or n_rows, n_rows))
-
-    def check(self, k: int, n_rows: int, name: str) -> None:
-        """Raise `DataError` if the `n_rows` rows of the named input cannot meet the bounds."""
-        if k * self.least > n_rows:
-            raise DataError(
-                f"{k:,} clusters of at least size_min={self.least} need {k * self.least:,} rows, "
-                f"but {name} has {n_rows:,}. Lower size_min to {n_rows // k} or less."
-            )
-        if k * self.most < n_rows:
-            raise DataError(
-                f"{k:,} clusters of at most size_max={self.most} hold {k * self.most:,} rows, but "
-                f"{name} has {n_rows:,}. Raise size_max to {ceil_div(n_rows, k)} or more."
-            )
 
     def excess(self, sizes: Array) -> int:
         """Return the most rows by which any size is outside the bounds, or 0 if none is."""
@@ -91,7 +56,7 @@ class SizeBounds(NamedTuple):
             least[order[least[order] > 0][:surplus]] -= 1
         while (lack := total - most.sum()) > 0:
             most[np.argsort(most - ideal[1], kind="stable")[:lack]] += 1
-        return SizeTargets(least, most)
+        return least, most
 
 
 # Offsets from a min-cost flow
@@ -285,8 +250,12 @@ class _Groups(NamedTuple):
     draws: Array  #: A random number that depends only on the row's values.
 
 
+#: A sample of the groups, and the number of all the rows in each cluster.
+_Survey = tuple[_Groups, Array]
+
+
 @dataclass(frozen=True, eq=False)
-class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]):
+class _SampleGroups(ChunkReduction[_Survey, _Survey]):
     """A reduction that samples each cluster's groups of equal rows, and counts each cluster's rows.
 
     This priority sample keeps all groups near a boundary, and fewer the farther they are. Each
@@ -297,7 +266,7 @@ class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]
     n_rows: int
     seed: int
 
-    def compute(self, chunk: Chunk, workspace: Workspace) -> tuple[_Groups, Array]:
+    def compute(self, chunk: Chunk, workspace: Workspace) -> _Survey:
         k, backend, rows = self.assigner.n_clusters, workspace.backend, chunk.rows
         index = self.assigner.augmented.centre_index(backend)
         candidates, totals = index.nearest_few(padded(rows), min(_CANDIDATES, k))
@@ -308,7 +277,7 @@ class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]
         groups = _Groups(rows, np.ones(len(rows)), candidates, margins, draws)
         return self._lowest(groups), np.bincount(candidates[:, 0], minlength=k)
 
-    def merge(self, a: tuple[_Groups, Array], b: tuple[_Groups, Array]) -> tuple[_Groups, Array]:
+    def merge(self, a: _Survey, b: _Survey) -> _Survey:
         both = _Groups(*map(np.concatenate, zip(a[0], b[0], strict=True)))
         return self._lowest(both), a[1] + b[1]
 
@@ -326,7 +295,7 @@ class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]
         kept = order[starts[is_kept]]
         return _Groups(*(values[kept] for values in groups))._replace(counts=counts[is_kept])
 
-    def finish(self, partial: tuple[_Groups, Array]) -> tuple[_Groups, Array]:
+    def finish(self, partial: _Survey) -> _Survey:
         groups, sizes = partial
         labels, priorities = groups.candidates[:, 0], groups.margins * groups.draws
         is_last = (ranks_within(labels) == _GROUPS_PER_CLUSTER - 1) & (priorities > 0)
@@ -338,9 +307,8 @@ class _SampleGroups(ChunkReduction[tuple[_Groups, Array], tuple[_Groups, Array]]
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         # A merge holds two samples, both of them joined, and its result.
         n_groups = workload.threads * self.assigner.n_clusters * _GROUPS_PER_CLUSTER
-        return MemoryEstimate(
-            5 * min(n_groups, self.n_rows) * (workload.row_bytes + 8 * _CANDIDATES)
-        )
+        group_bytes = workload.row_bytes + 8 * _CANDIDATES
+        return MemoryEstimate(5 * min(n_groups, self.n_rows) * group_bytes)
 
 
 def local_search(points: Points, assigner: Offsets, bounds: SizeBounds, seed: int) -> Offsets:
@@ -362,7 +330,7 @@ def local_search(points: Points, assigner: Offsets, bounds: SizeBounds, seed: in
             anchors, assigner, best_scan = filled.centres, filled, scan
         else:
             own_seed, backend = derive(seed, "steps", scan), points.backend
-            assigner = _move_centres(assigner, anchors, groups, sizes, bounds, own_seed, backend)
+            assigner = _move_centres(assigner, anchors, (groups, sizes), bounds, own_seed, backend)
     return best
 
 
@@ -385,23 +353,18 @@ def _fill_empty_clusters(assigner: Offsets, groups: _Groups, sizes: Array) -> Of
 
 
 def _move_centres(
-    assigner: Offsets,
-    anchors: Array,
-    groups: _Groups,
-    sizes: Array,
-    bounds: SizeBounds,
-    seed: int,
-    backend: Backend,
+    start: Offsets, anchors: Array, survey: _Survey, bounds: SizeBounds, seed: int, backend: Backend
 ) -> Offsets:
     """Return the assigner after many small random moves, each of one centre and its offset.
 
-    `sizes` are the clusters' current sizes, and the sampled `groups` of equal rows show how a move
+    `survey` has the clusters' sizes under `start`, and groups of equal rows that show how a move
     changes them. `anchors` are the centres from which the search began, and no centre goes far from
     its own. A move is kept if it brings the sizes closer to the bounds, or if it leaves them as
     close and the centre stays very near its anchor.
     """
-    (k, d), (rows, counts, candidates, margins, _) = anchors.shape, groups
-    centres, offsets = assigner.centres.copy(), assigner.duals - assigner.duals[:k].min()
+    (rows, counts, candidates, margins, _), sizes = survey
+    k, d = anchors.shape
+    centres, offsets = start.centres.copy(), start.duals - start.duals[:k].min()
     rows_near, labels = _rows_by_candidate(candidates, k), candidates[:, 0].copy()
     costs = np.column_stack([backend.own_costs(rows, centres, own) for own in candidates.T])
     radius = math.sqrt(np.average(costs[:, 0], weights=counts))
@@ -411,7 +374,7 @@ def _move_centres(
         cluster, draws = move % k, uniforms(derive(seed, move), np.arange(d + 3))
         before, near = centres[cluster, None], rows_near[cluster]
         shift = longest_move * draws[0] ** 2 * (2 * draws[3:] - 1)
-        centre = assigner.metric.project(before + shift, before)
+        centre = start.metric.project(before + shift, before)
         away, away_before = backend.costs(np.vstack([centre, before]), anchors[cluster, None])[:, 0]
         if not len(near) or away > max((_LARGEST_MOVE * radius) ** 2, away_before):
             continue
@@ -437,7 +400,7 @@ def _move_centres(
             offsets[cluster] = limits[last + 1] + draws[1] * (limits[last] - limits[last + 1])
             labels[ranked] = np.where(np.arange(len(near)) <= last, cluster, others)
             sizes = without + np.bincount(labels[ranked], moved, k) - np.bincount(others, moved, k)
-    return Offsets(centres, assigner.metric, {"prices": offsets})
+    return Offsets(centres, start.metric, {"prices": offsets})
 
 
 def _running_totals(values: Array, labels: Array) -> Array:

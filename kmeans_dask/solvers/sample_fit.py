@@ -60,7 +60,7 @@ class SampleFit:
         self._neighbours: Any = None
         if len(centres) > 1:
             index = backend.centre_index(centres, metric.norm, n_rows=n_rows)
-            self.labels = self._by_slices(n_rows, lambda some: index.nearest(sample.rows[some]))
+            self.labels = self._by_slices(lambda some: index.nearest(sample.rows[some]))
             if n_features < _MOST_SORTED_FEATURES:
                 order = self.labels.astype(np.min_scalar_type(len(centres))).argsort(kind="stable")
                 sample, self.labels = sample.take(order), self.labels[order]
@@ -82,23 +82,22 @@ class SampleFit:
         twin._sums = self._sums.copy()
         return twin
 
-    def _by_slices(self, length: int, function: Callable[[slice], Array]) -> Array:
-        """Return `function(slice(length))`, computed in parts on the threads."""
-        cuts = sorted({length * task // self._n_tasks for task in range(self._n_tasks + 1)})
+    def _by_slices(self, function: Callable[[slice], Array]) -> Array:
+        """Return `function` of the slice of all rows, computed in parts on the threads."""
+        cuts = sorted({len(self.labels) * i // self._n_tasks for i in range(self._n_tasks + 1)})
         return np.concatenate(list(self._map(function, map(slice, cuts, cuts[1:]))))
 
     def costs(self) -> Array:
         """Return each row's cost at its own centre, before weights and `Metric.cost_factor`."""
         rows, centres, labels, norm = self.sample.rows, self.centres, self.labels, self.metric.norm
-        own_costs = self.backend.own_costs
-        return self._by_slices(len(rows), lambda i: own_costs(rows[i], centres, labels[i], norm))
+        return self._by_slices(lambda i: self.backend.own_costs(rows[i], centres, labels[i], norm))
 
     def inertia(self) -> float:
         with np.errstate(over="ignore"):
             return float((self.costs() * self._weights).sum())
 
-    def iterate(self, max_iter: int, is_last: bool = False) -> None:
-        """Run up to `max_iter` iterations with momentum.
+    def iterate(self, max_iter: int, is_last: bool = False) -> Array:
+        """Run up to `max_iter` iterations with momentum, and return the new centres.
 
         `is_last` is for the iterations that end a search. They compare a row with more centres, and
         apply Hartigan's correction.
@@ -113,6 +112,7 @@ class SampleFit:
             self._corrections = frozen(np.where(listed < 0, np.inf, corrections), np.float32)
         step = with_momentum(self._step, self.metric)
         self.centres = converge(step, self.centres, StoppingRule(max_iter)).centres
+        return self.centres
 
     def _hartigan_corrections(self) -> Array:
         """Return what to add to each candidate's cost, with a cluster's mean cost for a row's own.
@@ -137,9 +137,7 @@ class SampleFit:
             labels, self._margins = found
         else:
             index, count = backend.centre_index(centres, self.metric.norm), min(2, len(centres))
-            both = self._by_slices(
-                len(rows), lambda i: np.hstack(index.nearest_few(rows[i], count))
-            )
+            both = self._by_slices(lambda i: np.hstack(index.nearest_few(rows[i], count)))
             labels, self._margins = both[:, 0].astype(np.int32), both[:, -1] - both[:, count]
         self._move_rows(labels)
         means = backend.means(self._sums, centres)

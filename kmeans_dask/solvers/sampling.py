@@ -6,7 +6,7 @@ of many groups. `sample_sizes.py` says how large the samples are.
 """
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -14,13 +14,14 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
+from kmeans_dask.backends.reference.distances import SLACK
 from kmeans_dask.backends.reference.rows import all_in_row, take, take_from_all
 from kmeans_dask.engine.chunks import Chunk, Transforms, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.io.dataset import Dataset
-from kmeans_dask.model.assigners import Assigner, Costs, Labels
+from kmeans_dask.model.assigners import Assigner, Costs, Labels, NearestCentre
 from kmeans_dask.solvers.sample_sizes import input_rows, score_rows
 from kmeans_dask.solvers.statistics import column_statistics
 
@@ -72,16 +73,29 @@ class Sample(NamedTuple):
         return usable, mapped if usable.all() else mapped.take(usable)
 
 
-class RowScore(ABC):
-    """A number for each row, which multiplies its probability of being drawn."""
+@dataclass(frozen=True, eq=False)
+class RowScore:
+    """A number for each row, which multiplies its probability of being drawn.
 
-    @abstractmethod
+    It is the row's cost under a rough clustering, divided by `inertia`, plus the entry of
+    `fractions` for the row's rough cluster.
+    """
+
+    rough: NearestCentre
+    fractions: Array
+    inertia: float = 1.0
+    middle: int = 0  #: The rough centre that gives the upper bounds. A central one gives the best.
+
     def of_rows(self, rows: Array, backend: Backend) -> Array:
         """Return each row's score."""
+        labels = self.rough.labels(rows, backend)
+        return self.rough.costs(rows, labels, backend) / self.inertia + self.fractions[labels]
 
     def upper_bounds(self, rows: Array, backend: Backend) -> Array:
-        """Return upper bounds on the scores, which may be much quicker to compute."""
-        return np.full(len(rows), np.inf)
+        """Return upper bounds on the scores, which are much quicker to compute."""
+        middle = self.rough.with_centres(self.rough.centres[[self.middle]])
+        costs = middle.costs(rows, np.zeros(len(rows), np.int32), backend)
+        return costs * ((1 + SLACK) / self.inertia) + self.fractions.max() * (1 + SLACK)
 
 
 def rows_bytes(n_rows: int, workload: Workload, is_scored: bool = False) -> int:
@@ -190,9 +204,7 @@ class _LowestRowsAccumulator(Accumulator[_Candidates]):
     """The accumulator of `LowestRows`. It lowers its cap on the keys as it finds better rows."""
 
     def __init__(self, reduction: LowestRows, workspace: Workspace) -> None:
-        self._reduction = reduction
-        self._workspace = workspace
-        self._cap = reduction.cap
+        self._reduction, self._workspace, self._cap = reduction, workspace, reduction.cap
         self._samples: list[Sample] = []
         self._n_seen = self._n_kept = 0
 
@@ -258,11 +270,9 @@ class Draw(LowestRows):
     def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
         backend = workspace.backend
         keys = backend.uniforms(self.seed, chunk.indices)
-        if self.score is None and not len(chunk.weights):
-            return keys
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             if self.score is None:
-                return keys / chunk.weights
+                return keys / chunk.weights if len(chunk.weights) else keys
             if self.cap > _MOST_SCREENED * chunk.source.n_rows:
                 return keys / chunk.weighted(self.score.of_rows(chunk.rows, backend))
             # Most rows cannot get below the cap, whatever their score is.
@@ -280,9 +290,7 @@ class Draw(LowestRows):
 
     def finish(self, partial: _Candidates) -> DrawResult:
         lowest = super().finish(partial)
-        return (
-            lowest if self.is_nested else DrawResult(self.first(self.size, lowest), lowest.n_rows)
-        )
+        return lowest if self.is_nested else lowest._replace(sample=self.first(self.size, lowest))
 
     def first(self, size: int, lowest: DrawResult) -> Sample:
         """Return the sample that this draw would give if it had only `size` rows.
@@ -308,6 +316,11 @@ def draw(points: Points, reduction: Draw) -> Sample:
     if not len(sample.rows):
         column_statistics(points)  # This raises the error that says why no row could be drawn.
     return sample
+
+
+def uniform_sample(points: Points, size: int, seed: int) -> Sample:
+    """Draw up to `size` rows, with chances in proportion to their weights alone."""
+    return draw(points, Draw.uniform(points, size, seed))
 
 
 def sample_seed(seed: int) -> int:
@@ -366,10 +379,6 @@ class RowsByGroup(NamedTuple):
     indices: Array
     rows: Array  #: They have no columns unless the reduction sets `keeps_rows`.
 
-    def take(self, which: Array) -> "RowsByGroup":
-        """Return the entries that a mask or an array of positions selects."""
-        return RowsByGroup(*(values[which] for values in self))
-
 
 class LowestByGroup(Reduction[RowsByGroup, Result]):
     """A reduction that picks the rows with the lowest keys in each of many groups."""
@@ -396,12 +405,12 @@ class LowestByGroup(Reduction[RowsByGroup, Result]):
         every = RowsByGroup(*map(np.concatenate, zip(*found, strict=True)))
         order = np.lexsort((every.indices, every.keys, every.groups))
         groups = every.groups[order]
-        return every.take(order[ranks_within(groups) < self.quotas[groups]])
+        kept = order[ranks_within(groups) < self.quotas[groups]]
+        return RowsByGroup(*(values[kept] for values in every))
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
-        entry_bytes = (
-            _BYTES_PER_ENTRY + 4 * workload.n_features * workload.itemsize * self.keeps_rows
-        )
+        row_bytes = workload.n_features * workload.itemsize * self.keeps_rows
+        entry_bytes = _BYTES_PER_ENTRY + 4 * row_bytes
         return MemoryEstimate(workload.threads * int(self.quotas.sum()) * entry_bytes)
 
 
@@ -409,11 +418,9 @@ class _LowestByGroupAccumulator(Accumulator[RowsByGroup]):
     """The accumulator of `LowestByGroup`. It sorts only when enough new entries have arrived."""
 
     def __init__(self, reduction: LowestByGroup[Result], workspace: Workspace) -> None:
-        self._reduction = reduction
-        self._workspace = workspace
+        self._reduction, self._workspace = reduction, workspace
         self._found: list[RowsByGroup] = []
-        self._n_unsorted = 0
-        self._total_quota = int(reduction.quotas.sum())
+        self._n_unsorted, self._total_quota = 0, int(reduction.quotas.sum())
         #: By group, the highest key that can still be picked.
         self._caps = np.where(reduction.quotas > 0, np.inf, -np.inf)
 

@@ -118,21 +118,13 @@ class CountMissing(ChunkReduction[Array, Array]):
 
 
 def missing_counters(points: Points) -> list[CountMissing]:
-    """Return the reductions that `missing_counts` will run on the raw rows."""
+    """Return the reductions that `missing_fractions` will run on the raw rows."""
     return [CountMissing()] if points.dataset.keep_gaps else []
 
 
-def missing_counts(points: Points) -> Array | None:
-    """Return each raw column's number of missing values, followed by the number of rows.
-
-    Return None unless missing values are imputed.
-    """
-    return points.raw.run(CountMissing()) if points.dataset.keep_gaps else None
-
-
 def missing_fractions(points: Points) -> Array | None:
-    """Return each column's fraction of missing values, or None unless values are imputed."""
-    counts = missing_counts(points)
+    """Return each raw column's fraction of missing values, or None unless values are imputed."""
+    counts = points.raw.run(CountMissing()) if points.dataset.keep_gaps else None
     return None if counts is None else counts[:-1] / counts[-1]
 
 
@@ -152,27 +144,19 @@ Rank = tuple[int, int]
 
 
 class _Bracket(NamedTuple):
-    """An interval of one column's values, in which a wanted rank should lie."""
+    """An interval of a column's values that should hold a wanted rank, and what a scan found."""
 
     column: int
     low: float
     high: float
     expected: float  #: The expected number of values strictly between `low` and `high`.
-
-
-class _BracketValues(NamedTuple):
-    """The counts and the sampled values that a scan found for one interval of a column."""
-
-    counts: Array  #: Values below the bracket, at `low`, inside it, at `high` and above it.
-    values: Array  #: A sample of the values inside, or all of them.
-
-
-#: The brackets of one scan, each with its counts and its sorted values.
-SampledBrackets = list[tuple[_Bracket, _BracketValues]]
+    #: The number of values below the bracket, at `low`, inside it, at `high` and above it.
+    counts: Array = np.zeros(5, np.int64)
+    values: Array = np.empty(0)  #: A sample of the values inside, or all of them.
 
 
 @dataclass(frozen=True, eq=False)
-class _SampleBrackets(Reduction[list[_BracketValues], SampledBrackets]):
+class _SampleBrackets(Reduction[list[_Bracket], list[_Bracket]]):
     """A reduction that looks at some intervals (brackets) of columns' values, to find ranks.
 
     For each interval, it counts the values below, inside and above it, and samples those inside.
@@ -186,20 +170,17 @@ class _SampleBrackets(Reduction[list[_BracketValues], SampledBrackets]):
         """Return the probability with which a value inside the bracket is sampled."""
         return max(self.probability, _FEWEST_VALUES / max(bracket.expected, 1))
 
-    def start(self, workspace: Workspace) -> Accumulator[list[_BracketValues]]:
+    def start(self, workspace: Workspace) -> Accumulator[list[_Bracket]]:
         return _BracketAccumulator(self, workspace)
 
-    def merge(self, a: list[_BracketValues], b: list[_BracketValues]) -> list[_BracketValues]:
+    def merge(self, a: list[_Bracket], b: list[_Bracket]) -> list[_Bracket]:
         return [
-            _BracketValues(
-                ours.counts + theirs.counts, np.concatenate([ours.values, theirs.values])
-            )
-            for ours, theirs in zip(a, b, strict=True)
+            ours._replace(counts=ours.counts + counts, values=np.append(ours.values, values))
+            for ours, (*_, counts, values) in zip(a, b, strict=True)
         ]
 
-    def finish(self, partial: list[_BracketValues]) -> SampledBrackets:
-        ordered = (contents._replace(values=np.sort(contents.values)) for contents in partial)
-        return list(zip(self.brackets, ordered, strict=True))
+    def finish(self, partial: list[_Bracket]) -> list[_Bracket]:
+        return [bracket._replace(values=np.sort(bracket.values)) for bracket in partial]
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_values = sum(b.expected * min(1, self.probability_in(b)) for b in self.brackets)
@@ -207,12 +188,11 @@ class _SampleBrackets(Reduction[list[_BracketValues], SampledBrackets]):
         return MemoryEstimate(n_bytes, "Finding medians", "use fewer columns")
 
 
-class _BracketAccumulator(Accumulator[list[_BracketValues]]):
+class _BracketAccumulator(Accumulator[list[_Bracket]]):
     """The accumulator of `_SampleBrackets`. It appends the sampled values to growing buffers."""
 
     def __init__(self, reduction: _SampleBrackets, workspace: Workspace) -> None:
-        self._reduction = reduction
-        self._backend = workspace.backend
+        self._reduction, self._backend = reduction, workspace.backend
         self._counts = np.zeros((len(reduction.brackets), 5), np.int64)
         self._values = [array.array("d") for _ in reduction.brackets]
 
@@ -234,9 +214,9 @@ class _BracketAccumulator(Accumulator[list[_BracketValues]]):
                 taken = inside & (draws[rows] < self._reduction.probability_in(bracket))
                 self._values[i].frombytes(within[taken].tobytes())
 
-    def result(self) -> list[_BracketValues]:
-        pairs = zip(self._counts, self._values, strict=True)
-        return [_BracketValues(counts, np.array(values)) for counts, values in pairs]
+    def result(self) -> list[_Bracket]:
+        found = zip(self._reduction.brackets, self._counts, self._values, strict=True)
+        return [b._replace(counts=counts, values=np.array(values)) for b, counts, values in found]
 
 
 def first_brackets(points: Points, columns: Iterable[int]) -> _SampleBrackets:
@@ -250,26 +230,23 @@ def first_brackets(points: Points, columns: Iterable[int]) -> _SampleBrackets:
     return _SampleBrackets(brackets, per_column / points.n_rows, seed=0)
 
 
-def order_statistics(
-    points: Points, ranks: Iterable[Rank], first: SampledBrackets
-) -> dict[Rank, float]:
+def order_statistics(points: Points, ranks: set[Rank], first: list[_Bracket]) -> dict[Rank, float]:
     """Return the exact value at each rank, such as a column's median, scanning as needed.
 
     A rank is a column and a position, from 0, in its sorted values without NaN. `first` is the
     result of running the reduction from `first_brackets` for those columns.
     """
-    by_column = {bracket.column: (bracket, contents) for bracket, contents in first}
-    found = {rank: _locate(rank[1], *by_column[rank[0]]) for rank in ranks}
+    by_column = {bracket.column: bracket for bracket in first}
+    found = {rank: _locate(rank[1], by_column[rank[0]]) for rank in ranks}
     for seed in itertools.count(1):
         pending = {rank: own for rank, own in found.items() if isinstance(own, _Bracket)}
         if not pending:
             break
-        groups = list(_shared_brackets(pending))
-        brackets = [bracket for bracket, _ in groups]
+        brackets, groups = zip(*_shared_brackets(pending), strict=True)
         probability = _room(points) / (sum(bracket.expected for bracket in brackets) + 1)
-        sampled = points.run(_SampleBrackets(brackets, probability, seed))
-        for (_, members), entry in zip(groups, sampled, strict=True):
-            found |= {rank: _locate(rank[1], *entry) for rank in members}
+        sampled = points.run(_SampleBrackets(list(brackets), probability, seed))
+        for members, bracket in zip(groups, sampled, strict=True):
+            found |= {rank: _locate(rank[1], bracket) for rank in members}
     # Whether a zero is negative could depend on the order of the rows.
     return {rank: value + 0.0 for rank, value in found.items() if not isinstance(value, _Bracket)}
 
@@ -279,14 +256,13 @@ def _room(points: Points) -> float:
     return min(_MEMORY_FRACTION * points.executor.memory.spare / _BYTES_PER_VALUE, _MOST_VALUES)
 
 
-def _locate(position: int, bracket: _Bracket, contents: _BracketValues) -> float | _Bracket:
+def _locate(position: int, bracket: _Bracket) -> float | _Bracket:
     """Return the value at `position` in a column's sorted order, or an interval to search next.
 
-    `contents` is what a scan counted and sampled for the interval `bracket`. The value is returned
-    if that shows it exactly.
+    The value is returned if what a scan counted and sampled for `bracket` shows it exactly.
     """
-    column, low, high, _ = bracket
-    below, at_low, inside, at_high, above = map(int, contents.counts)
+    column, low, high, _, counts, values = bracket
+    below, at_low, inside, at_high, above = map(int, counts)
     position -= below + at_low
     if position < -at_low:
         return _Bracket(column, -math.inf, low, below)
@@ -294,13 +270,13 @@ def _locate(position: int, bracket: _Bracket, contents: _BracketValues) -> float
         return _Bracket(column, high, math.inf, above)
     if not 0 <= position < inside:
         return low if position < 0 else high
-    if (size := len(contents.values)) == inside:
-        return float(contents.values[position])
+    if (size := len(values)) == inside:
+        return float(values[position])
     fraction = (position + 0.5) / inside
     half_width = _REACH * (math.sqrt(size * fraction * (1 - fraction)) + 1)
     first, last = math.floor(fraction * size - half_width), math.ceil(fraction * size + half_width)
-    low = float(contents.values[first]) if first >= 0 else low
-    high = float(contents.values[last]) if last < size else high
+    low = float(values[first]) if first >= 0 else low
+    high = float(values[last]) if last < size else high
     return _Bracket(column, low, high, min(inside, inside * (last - first) / max(size, 1)))
 
 
@@ -310,17 +286,10 @@ def _shared_brackets(pending: dict[Rank, _Bracket]) -> Iterator[tuple[_Bracket, 
     `pending` gives the interval of values in which each rank should lie. Consecutive ranks of one
     column, such as the two around a median, share an interval that covers all of theirs.
     """
-    runs = itertools.groupby(enumerate(sorted(pending)), _run_of)
-    for (column, _), run in runs:
-        ranks = [rank for _, rank in run]
-        _, lows, highs, expected = zip(*(pending[rank] for rank in ranks), strict=True)
-        yield _Bracket(column, min(lows), max(highs), max(expected)), ranks
-
-
-def _run_of(numbered: tuple[int, Rank]) -> tuple[int, int]:
-    """Return a `groupby` key that is equal for consecutive ranks of one column.
-
-    `numbered` is an item of `enumerate` over the sorted ranks.
-    """
-    number, (column, position) = numbered
-    return column, position - number
+    ranks: list[Rank] = []
+    for column, position in sorted(pending):
+        ranks.append((column, position))
+        if (column, position + 1) not in pending:
+            _, lows, highs, expected, *_ = zip(*(pending[rank] for rank in ranks), strict=True)
+            yield _Bracket(column, min(lows), max(highs), max(expected)), ranks
+            ranks = []

@@ -5,26 +5,21 @@ the partitions. Each of them picks its rows by the coreset's rule, and keeps the
 """
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.reference.arrays import derive, frozen
+from kmeans_dask.backends.reference.arrays import frozen
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points, open_sample
 from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.model.assigners import Metric
 from kmeans_dask.solvers import sample_sizes
-from kmeans_dask.solvers.coreset import (
-    TOTAL_SENSITIVITY,
-    Coreset,
-    coreset_draw,
-    coreset_draws,
-    draw_coreset,
-)
+from kmeans_dask.solvers.coreset import TOTAL_SENSITIVITY, Coreset, coreset_draw, draw_coreset
 from kmeans_dask.solvers.sampling import Draw
 from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics
 
@@ -49,21 +44,19 @@ def held_rows(size: int, k: int, n_features: int) -> int:
     return min(size, sample_sizes.search_rows(k, size, n_features))
 
 
-def training_draws(raw: Points, k: int, seed: int) -> list[Draw]:
-    """Return the reductions that `open_training` will run on the raw rows, given a size."""
-    return coreset_draws(raw, k, derive(seed, "sample"))
-
-
 @contextlib.contextmanager
 def open_training(
     points: Points, metric: Metric, k: int, seed: int, size: int | None
 ) -> Iterator[Training]:
-    """Yield the rows to find k centres on: a sample of about `size`, or all if that is None."""
+    """Yield the rows to find k centres on: a sample of about `size`, or all if that is None.
+
+    Given a size, it runs the `coreset_draws` for `seed` on the raw rows.
+    """
     if size is None:
         yield Training(points, points)
         return
     n_held = held_rows(size, k, points.n_features)
-    reduction = coreset_draw(points, metric, k, derive(seed, "sample"), n_held)
+    reduction = coreset_draw(points, metric, k, seed, n_held)
     if n_held < size:
         large = _SampledPoints(points, replace(reduction, least_total=0), size)
         large.plan(CollectStatistics.of(large))
@@ -82,28 +75,24 @@ class _SampledPoints(Points):
         vars(self).update(vars(points))
         self.has_weights = True
         total = TOTAL_SENSITIVITY if draw.score else column_statistics(points).weighted.weight
-        self._draw, self._threshold = draw, size / total
         self._state_key = points.executor.new_state_key()
-
-    def _wrapped(self, reductions: tuple[Reduction[Any, Any], ...]) -> Iterator["_OnSample"]:
-        key = self._state_key.name
-        return (_OnSample(reduction, self._draw, self._threshold, key) for reduction in reductions)
+        self._on_sample = functools.partial(_OnSample, draw, size / total, self._state_key.name)
 
     def plan(self, *reductions: Reduction[Any, Any], **options: bool) -> None:
-        super().plan(*self._wrapped(reductions), **options)
+        super().plan(*map(self._on_sample, reductions), **options)
 
     def run_together(self, *reductions: Reduction[Any, Any]) -> list[Any]:
-        return super().run_together(*self._wrapped(reductions))
+        return super().run_together(*map(self._on_sample, reductions))
 
 
 @dataclass(frozen=True, eq=False)
 class _OnSample(Reduction[Any, Any]):
     """A reduction that gives another one only the rows whose key in `draw` is below a threshold."""
 
-    inner: Reduction[Any, Any]
     draw: Draw
     threshold: float
     state: str  #: The key under which partitions keep those rows.
+    inner: Reduction[Any, Any]
 
     @property
     def reusable(self) -> bool:  # type: ignore[override]
@@ -141,12 +130,10 @@ class _SampleAccumulator(Accumulator[Any]):
         draw, threshold = self._reduction.draw, self._reduction.threshold
         keys = draw.keys(chunk, self._workspace)
         chosen = chunk.select(positions := np.flatnonzero(keys < threshold))
-        weights = chosen.weighted(
-            1 / draw.probabilities(chosen.indices, keys[positions], threshold)
-        )
-        chosen = replace(chosen, weights=frozen(weights), reference=None)
+        probabilities = draw.probabilities(chosen.indices, keys[positions], threshold)
+        chosen = replace(chosen, weights=frozen(chosen.weighted(1 / probabilities)), reference=None)
         self._give(chosen)
-        n_bytes = chosen.rows.nbytes + 2 * weights.nbytes
+        n_bytes = chosen.rows.nbytes + 2 * chosen.weights.nbytes
         if self._has_room and (reservation := self._workspace.reserve(n_bytes)):
             self._kept.append((chosen, reservation))
         else:

@@ -346,9 +346,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 "made from centres alone, because those are learnt from data. Fit first, and then "
                 "assign cluster_centers_."
             )
-        mapping = FeatureMap(
-            n_features=width, feature_names=names, transforms=plan.fixed_transforms
-        )
+        transforms = plan.fixed_transforms
+        mapping = FeatureMap(n_features=width, feature_names=names, transforms=transforms)
         features = mapping.features_of(centres, "cluster_centers_")
         assigner, record = NearestCentre(features, plan.metric), FitRecord.blank(features)
         return Model(**vars(mapping), assigner=assigner, record=record)

@@ -59,12 +59,11 @@ _FLOW_BYTES_PER_ROW = 900
 
 def balance_memory(k: int, n_rows: int, workload: Workload) -> MemoryEstimate:
     """Estimate the memory of a `BalancedSolver`'s sample, boundary rows and min-cost flow."""
-    size, in_float64 = min(flow_rows(k), n_rows), workload._replace(itemsize=8)
+    size = min(flow_rows(k), n_rows)
     per_cluster = boundary_rows_per_cluster(k) + _LISTS * _ROWS_PER_LIST
     n_boundary = min(k * per_cluster, n_rows) if size < n_rows else 0
-    estimate = sampling.draw_memory(
-        size + n_boundary * workload.threads, in_float64, is_capped=True
-    )
+    n_held = size + n_boundary * workload.threads
+    estimate = sampling.draw_memory(n_held, workload._replace(itemsize=8), is_capped=True)
     return estimate.plus(_FLOW_BYTES_PER_ROW * max(size, n_boundary))
 
 
@@ -273,9 +272,8 @@ class BalancedSolver(lloyd.Solver):
                     "take the logarithm of its column with `log`."
                 )
             if self.is_strict:
-                raise self._cannot_split(
-                    f"the most even sizes were {outcome.sizes.min():,} to {outcome.sizes.max():,}"
-                )
+                sizes = f"{outcome.sizes.min():,} to {outcome.sizes.max():,}"
+                raise self._cannot_split(f"the most even sizes were {sizes}")
         return assigner, outcome
 
 

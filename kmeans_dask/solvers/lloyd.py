@@ -461,7 +461,10 @@ class MedianSolver(Solver):
         points, assigner = self.points, NearestCentre(state.centres, self.metric)
         state_key = points.executor.new_state_key()
         unbounded = np.tile([-np.inf, np.inf], (*state.centres.shape, 1))
-        counting = _CountValues(assigner, state_key.name, self._weight_exponent(), unbounded)
+        weights = column_statistics(points).weight_magnitudes
+        heaviest = int(np.frexp(weights.largest[0])[1]) if weights else 0
+        exponent = _TOTAL_WEIGHT_BITS - points.n_rows.bit_length() - heaviest
+        counting = _CountValues(assigner, state_key.name, exponent, unbounded)
         histogram, costs = points.run_together(counting, SumCosts(assigner))
         medians = self._medians(counting, histogram)
         empty = np.flatnonzero(histogram.bin_weights[:, 0, 0] == 0)
@@ -470,11 +473,6 @@ class MedianSolver(Solver):
             medians[empty] = state.centres[empty]
             medians[empty[: len(far.rows)]] = far.rows
         return SolverStep(medians, float(costs.inertia))
-
-    def _weight_exponent(self) -> int:
-        weights = column_statistics(self.points).weight_magnitudes
-        heaviest = int(np.frexp(weights.largest[0])[1]) if weights else 0
-        return _TOTAL_WEIGHT_BITS - self.points.n_rows.bit_length() - heaviest
 
     def _medians(self, counting: _CountValues, histogram: Histogram) -> Array:
         """Return the exact medians by cluster and feature, scanning with ever narrower bins.

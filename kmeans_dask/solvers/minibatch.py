@@ -64,7 +64,11 @@ class MiniBatchSolver(Solver):
         weights = np.full(k, prior_weight)
         for first in range(len(held_out.rows), len(sample.rows), self.batch_size):
             batch = sample.take(slice(first, first + self.batch_size))
-            centres, weights = self._learn(batch, index.moved_to(centres), weights)
+            labels = index.moved_to(centres).nearest(batch.rows)
+            sums = points.backend.sample_sums(batch.rows, batch.weights, labels, k)
+            gained = weight_by_label(labels, batch.weights, k)
+            weights += gained
+            centres = _running_means(self.metric, centres, weights, sums, gained)
         # Only a scan of all the rows can tell a small cluster from an empty one.
         if (weights == prior_weight).any():
             centres = self._lloyd.update(centres).centres
@@ -76,16 +80,6 @@ class MiniBatchSolver(Solver):
 
     def finalize(self, state: SolverState) -> FinalResult:
         return self._lloyd.finalize(state)
-
-    def _learn(self, batch: Sample, index: CentreIndex, weights: Array) -> tuple[Array, Array]:
-        """Move the centres of `index` towards one batch. Return the new centres and weights.
-
-        `weights` is the total weight of the rows that each centre has been given so far.
-        """
-        labels, k = index.nearest(batch.rows), len(weights)
-        sums = index.backend.sample_sums(batch.rows, batch.weights, labels, k)
-        gained = weight_by_label(labels, batch.weights, k)
-        return _running_means(self.metric, index.centres, weights, sums, gained)
 
     def _inertia(self, sample: Sample, index: CentreIndex) -> float:
         assigner = NearestCentre(index.centres, self.metric, index)
@@ -105,17 +99,14 @@ class MiniBatchSolver(Solver):
         return patience <= 1 or len(state.history) - int(np.argmin(inertias)) >= patience
 
 
-def _running_means(
-    metric: Metric, centres: Array, weights: Array, sums: Array, gained: Array
-) -> tuple[Array, Array]:
-    """Update each centre as a running mean. Return the new centres and their total weights.
+def _running_means(metric: Metric, old: Array, weights: Array, sums: Array, gained: Array) -> Array:
+    """Return the centres `old` after each has been updated as a running mean.
 
-    `weights` is each centre's total weight so far. By cluster, `sums` is the weighted sum of the
-    new rows, and `gained` is their total weight.
+    By cluster, `sums` is the weighted sum of the new rows, `gained` is their total weight, and
+    `weights` is the total weight of all the rows so far, with the new ones.
     """
-    weights = weights + gained
-    moves = (sums - gained[:, None] * centres) / np.where(weights > 0, weights, 1)[:, None]
-    return metric.project(centres + moves, centres), weights
+    moves = (sums - gained[:, None] * old) / np.where(weights > 0, weights, 1)[:, None]
+    return metric.project(old + moves, old)
 
 
 def partial_fit_step(
@@ -132,7 +123,7 @@ def partial_fit_step(
     sums = points.run(SumClusters(NearestCentre(centres, metric), splitters(points)))
     gained = sums.weights()
     totals = points.backend.means(sums, centres) * gained[:, None]
-    return _running_means(metric, centres, weights, totals, gained)
+    return _running_means(metric, centres, weights + gained, totals, gained), weights + gained
 
 
 def _reassign_centres(

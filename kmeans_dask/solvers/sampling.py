@@ -144,29 +144,28 @@ class DrawResult(NamedTuple):
     n_rows: int  #: The number of rows from which the sample was picked.
 
 
-def _by_key(keys: Array, indices: Array) -> Array:
-    """Return the order of rows by key, and then by index. Without ties a far quicker sort does."""
-    order = keys.argsort()
-    return order if np.diff(keys[order]).all() else np.lexsort((indices, keys))
-
-
 class _Candidates(NamedTuple):
     """Rows that may be among those with the lowest keys. They are joined only at the end."""
 
     samples: list[Sample]
     n_rows: int  #: The number of rows from which they were picked.
 
-    def thin_out(self, count: int) -> float:
-        """Keep the `count` rows with the lowest keys, in place. Return the highest key left."""
+    def lowest(self, count: int) -> tuple[Array, Array, Array]:
+        """Return the `count` lowest keys, and their rows' indices in the input and among these."""
         keys = np.concatenate([sample.keys for sample in self.samples])
         indices = np.concatenate([sample.indices for sample in self.samples])
-        last = _by_key(keys, indices)[count - 1]
+        order = keys.argsort()  # Without ties, this far quicker sort gives the right order.
+        order = (order if np.diff(keys[order]).all() else np.lexsort((indices, keys)))[:count]
+        return keys[order], indices[order], order
+
+    def thin_out(self, count: int) -> float:
+        """Keep the `count` rows with the lowest keys, in place. Return the highest key left."""
+        key, index, _ = (values[-1] for values in self.lowest(count))
         for position, sample in enumerate(self.samples):  # One at a time, to bound the memory.
-            is_tied = sample.keys == keys[last]
-            stays = (sample.keys < keys[last]) | (is_tied & (sample.indices <= indices[last]))
+            stays = (sample.keys < key) | ((sample.keys == key) & (sample.indices <= index))
             self.samples[position] = sample if stays.all() else sample.take(stays)
         self.samples[:] = [sample for sample in self.samples if len(sample.keys)]
-        return float(keys[last])
+        return float(key)
 
 
 class LowestRows(Reduction[_Candidates, DrawResult]):
@@ -189,12 +188,10 @@ class LowestRows(Reduction[_Candidates, DrawResult]):
         return both
 
     def finish(self, partial: _Candidates) -> DrawResult:
-        keys = np.concatenate([sample.keys for sample in partial.samples])
-        indices = np.concatenate([sample.indices for sample in partial.samples])
-        weights = np.concatenate([sample.weights for sample in partial.samples])
-        order = _by_key(keys, indices)[: self.count]
+        keys, indices, order = partial.lowest(self.count)
         rows = take_from_all([sample.rows for sample in partial.samples], order)
-        return DrawResult(Sample(keys[order], indices[order], rows, weights[order]), partial.n_rows)
+        weights = np.concatenate([sample.weights for sample in partial.samples])[order]
+        return DrawResult(Sample(keys, indices, rows, weights), partial.n_rows)
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return draw_memory(self.count, workload, self.cap < math.inf)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
-from kmeans_dask.model.assigners import Assigner, Tree
+from kmeans_dask.model.assigners import Tree
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.lloyd import MeanSolver, SolverStep
 from kmeans_dask.solvers.sample_fit import SampleFit
@@ -70,7 +70,7 @@ class TreeSolver(MeanSolver):
         tree = self._completed(Tree(result.centres, self.metric, structure))
         return result._replace(structure=tree.structure)
 
-    def _assigner(self, state: SolverState) -> Assigner:
+    def _assigner(self, state: SolverState) -> Tree:
         tree = self._tree or Tree(state.centres, self.metric, state.structure)
         self._tree = tree.with_centres(state.centres)
         self._tree.labeller(self.points.backend)  # Build the index once, for all the partitions.

@@ -4,6 +4,7 @@ Every result is written as a draft under a temporary name, verified by its calle
 and then published under its real name. So a reader never sees half a result.
 """
 
+import collections
 import contextlib
 import ctypes
 import errno
@@ -17,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from kmeans_dask.backends.reference.arrays import ceil_div
 from kmeans_dask.io.filesystems import absolute, filesystem, is_url
 from kmeans_dask.settings import thread_pool
 
@@ -205,20 +207,17 @@ def lacks_chunks(group: str) -> bool:
     Such groups store every chunk, so it is enough to count the files.
     """
     fs, path = filesystem(group)
-    arrays: dict[str, list[str]] = {}
-    for name in file_sizes(group):
-        array, _, key = name.partition("/")
-        if key:
-            arrays.setdefault(array, []).append(key)
+    names = file_sizes(group)
+    n_files = collections.Counter(name.partition("/")[0] for name in names if "/" in name)
 
-    def n_chunks(array: str) -> int:
+    def is_whole(array: str) -> bool:
+        if f"{array}/zarr.json" not in names:
+            return False
         metadata: Any = json.loads(fs.cat_file(f"{path}/{array}/zarr.json"))
         sides = metadata["shape"], metadata["chunk_grid"]["configuration"]["chunk_shape"]
-        return math.prod(-(-side // chunk) for side, chunk in zip(*sides, strict=True))
+        return n_files[array] > math.prod(map(ceil_div, *sides))
 
-    return any(
-        in_parallel(lambda a: "zarr.json" not in arrays[a] or len(arrays[a]) <= n_chunks(a), arrays)
-    )
+    return not all(in_parallel(is_whole, n_files))
 
 
 def make_folder(location: str, parents: bool = False) -> None:

@@ -52,11 +52,9 @@ class Coordinate(ABC):
 
     def variable(self) -> Any:
         """Return the values as an xarray variable, with times decoded too."""
-        import xarray
-
-        stored = xarray.Dataset({"values": (self.dims or (), self.whole(), self.attributes)})
+        stored = self.whole()
         with warnings.catch_warnings(action="ignore"):  # It warns when it turns to cftime.
-            return xarray.decode_cf(stored, decode_timedelta=False).variables["values"].load()
+            return decode_cf(self.dims or (), stored, self.attributes, decode_timedelta=False)
 
 
 class InMemoryCoordinate(Coordinate):
@@ -64,14 +62,20 @@ class InMemoryCoordinate(Coordinate):
 
     def __init__(self, dims: tuple[str, ...], values: Any, attributes: dict[str, Any]) -> None:
         self._values = np.asarray(values)
-        self.dims = dims
-        self.shape = self._values.shape
-        self.unit = (1,) * len(dims)
-        self.dtype = self._values.dtype
+        self.shape, self.dtype = self._values.shape, self._values.dtype
+        self.dims, self.unit = dims, (1,) * len(dims)
         self.attributes = {name: _plain(value) for name, value in attributes.items()}
 
     def read(self, region: tuple[slice, ...]) -> Array:
         return np.asarray(self._values[region])
+
+
+def decode_cf(dims: Sequence[str], values: Array, attrs: dict[str, Any], **options: Any) -> Any:
+    """Return the variable that xarray decodes from stored values. `options` are xarray's own."""
+    import xarray
+
+    stored = xarray.Dataset({"values": (dims, values, attrs)})
+    return xarray.decode_cf(stored, **options).variables["values"].load()
 
 
 def listed_names(attributes: Mapping[str, Any], of_group: Mapping[str, Any]) -> list[str]:
@@ -80,11 +84,7 @@ def listed_names(attributes: Mapping[str, Any], of_group: Mapping[str, Any]) -> 
     `of_group` holds the attributes of the group around the array. The names in its `coordinates`
     are included too.
     """
-    listed = (
-        attributes.get("coordinates"),
-        attributes.get("grid_mapping"),
-        of_group.get("coordinates"),
-    )
+    listed = (*map(attributes.get, ("coordinates", "grid_mapping")), of_group.get("coordinates"))
     return " ".join(filter(None, listed)).replace(":", " ").split()
 
 
@@ -106,20 +106,21 @@ def map_dims(dims: Sequence[Any], coordinates: Mapping[Any, Any]) -> tuple[Any, 
         if array.dims and set(array.dims) <= set(dims):
             described.append((name, array.dims, attributes))
     described.sort(key=lambda entry: len(entry[1]))
-    y: Any
-    x: Any
-    y, x = (
-        next((own for name, own, found in described if is_described_as(axis, name, found)), [])
-        for axis in MAP_AXES
-    )
+
+    def dims_of(axis: str) -> Sequence[Any]:
+        return next((own for key, own, attrs in described if is_described_as(axis, key, attrs)), ())
+
+    y, x = map(dims_of, MAP_AXES)
     if len(y) == len(x) == 1 and y != x:
         return y[0], x[0]
     return (y[0], y[1]) if len(y) == 2 and set(y) == set(x) else None
 
 
-def matching_names(
-    wanted: tuple[str, ...] | None, *choices: tuple[str, ...] | None
-) -> tuple[str, ...] | None:
+#: The names of an input's features, or None if they have none.
+Names = tuple[str, ...] | None
+
+
+def matching_names(wanted: Names, *choices: Names) -> Names:
     """Return the first of `choices` that contains all the `wanted` names.
 
     Each choice is one way to name the same features. If none matches, or `wanted` is empty or None,
@@ -151,15 +152,13 @@ class Coordinates:
 Window = dict[str, range]
 
 
-def window_of(
-    coordinates: Mapping[Any, Coordinate], select: Mapping[str, Any], name: str
-) -> Window:
-    """Return the positions whose coordinates lie within the inclusive ranges of `select`.
+def window_of(arrays: Mapping[Any, Coordinate], select: Mapping[str, Any], name: str) -> Window:
+    """Return the positions at which coordinate `arrays` lie within `select`'s inclusive ranges.
 
     As in xarray, a date stands for its whole day, month or year. `name` is the input's name.
     """
     window: Window = {}
-    along = {key: array for key, array in coordinates.items() if len(array.dims or ()) == 1}
+    along = {key: array for key, array in arrays.items() if len(array.dims or ()) == 1}
     for key, ends in select.items():
         if key not in along:
             hint = did_you_mean(key, map(str, along))
@@ -243,7 +242,6 @@ class Packing:
         nodata: float | None = None,
         is_netcdf: bool = False,
     ) -> None:
-
         encoding = encoding_in(attributes)
         self._scaling = {name: encoding[name] for name in SCALING if name in encoding}
         self._stored = self._type = stored.newbyteorder("=")
@@ -315,10 +313,7 @@ class Packing:
         """Apply the scale and offset through xarray, so that the bits equal xarray's own."""
         if not self._scaling:
             return values
-        import xarray
-
-        packed = xarray.Dataset({"values": ("cell", values.reshape(-1), self._scaling)})
-        return xarray.decode_cf(packed)["values"].to_numpy().reshape(values.shape)
+        return decode_cf(["cell"], values.ravel(), self._scaling).to_numpy().reshape(values.shape)
 
     def _pack(self, values: Any) -> Array:
         """Undo the scale and offset, and return the values as they were stored."""

@@ -21,10 +21,10 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.cf import PACKING, Coordinate, Window, encoding_in, holds_times
+from kmeans_dask.io.cf import PACKING, Coordinate, Window, decode_cf, encoding_in, holds_times
 from kmeans_dask.io.grids import CroppedArray
 from kmeans_dask.io.resources import return_freed_memory, slices
-from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
+from kmeans_dask.io.source import Region, Source, StoredSource
 
 #: Bytes of cells in a block. Encoding a block as Parquet or CSV takes a few times as much.
 _BLOCK_BYTES = 2**23
@@ -143,8 +143,7 @@ class ColumnLookup:
     null_values: tuple[str, ...] = ()
 
     def __init__(self, origin: str, coordinates: Mapping[str, Coordinate] | None = None) -> None:
-        self.origin = origin
-        self._coordinates = coordinates or {}
+        self.origin, self._coordinates = origin, coordinates or {}
 
     def column(self, name: str) -> Column:
         """Return the column of that name, or raise if the input has none."""
@@ -182,15 +181,7 @@ class ColumnSource(StoredSource):
             raise DataError(f"{self.name} must hold numbers, to serve as the {role} of a grid.")
         self.shape = column.shape
         self.reads_in_order = column.task_cuts() is not None
-        self._column = column
-        self._role = role
-        self._null_values = null_values
-
-    def block_sizes(self, rows: int) -> BlockSizes:
-        return regular_blocks(self.shape, (1,), rows)
-
-    def read(self, region: Region) -> Array:
-        return self.reader()(region)
+        self._column, self._role, self._null_values = column, role, null_values
 
     def reader(self) -> Callable[[Region], Array]:
         from kmeans_dask.io.tables import cells
@@ -236,9 +227,8 @@ class ArrayColumn(Column):
             nonlocal held, values
             pieces = []
             if rows.start in held:
-                pieces.append(
-                    self._in_arrow(values[rows.start - held.start : rows.stop - held.start])
-                )
+                within = slice(rows.start - held.start, rows.stop - held.start)
+                pieces.append(self._in_arrow(values[within]))
                 rows = slice(held.stop, rows.stop)
             if rows.start < rows.stop or not pieces:
                 held = range(rows.start, min(rows.stop + -rows.stop % unit, self.shape[0]))
@@ -267,12 +257,9 @@ class ArrayColumn(Column):
         """Decode CF times and packed numbers through xarray."""
         if not self._encoding:
             return values
-        import xarray
-
-        packed = xarray.Dataset({"ids": ("row", values, self._encoding)})
         try:
             with warnings.catch_warnings(action="ignore"):  # It warns when it turns to cftime.
-                decoded = xarray.decode_cf(packed)["ids"].to_numpy()
+                decoded = decode_cf(["row"], values, self._encoding).to_numpy()
         except (ValueError, OverflowError, ImportError) as error:
             raise DataError(
                 f"Cannot decode the times in {self.name!r} of {self.origin}, which has "
@@ -313,10 +300,10 @@ def as_codes(cells: Any, null_values: tuple[str, ...] = ()) -> Array:
     """
     import pyarrow as pa
 
-    coded = _comparable(cells).dictionary_encode()
-    codes = np.fromiter(map(_code_of, _texts(coded.dictionary)), float)
+    texts, indices = _distinct_texts(cells)
+    codes = np.fromiter(map(_code_of, texts), float)
     codes[np.isin(codes, [_code_of(_normalised(text)) for text in null_values])] = np.nan
-    return pa.array(codes).take(coded.indices).to_numpy(zero_copy_only=False)
+    return pa.array(codes).take(indices).to_numpy(zero_copy_only=False)
 
 
 def names_of(codes: Array, rows: Array, column: Column | None) -> list[str]:
@@ -330,37 +317,32 @@ def names_of(codes: Array, rows: Array, column: Column | None) -> list[str]:
         read = column.reader()
         for i in np.argsort(rows):
             if FIRST_HASH <= codes[i] < np.inf:
-                [names[i]] = _texts(_comparable(read(slice(int(rows[i]), int(rows[i]) + 1))))
+                [names[i]] = _distinct_texts(read(slice(int(rows[i]), int(rows[i]) + 1)))[0]
     return names
 
 
-def _comparable(cells: Any) -> Any:
-    """Return Arrow cells in a type that can be dictionary encoded, or raise if there is none."""
+def _distinct_texts(cells: Any) -> tuple[list[str], Any]:
+    """Return the distinct values of Arrow cells as normalised text, and each cell's index in those.
+
+    A null cell has a null index, and NaN becomes "". Raise if the values cannot be categories.
+    """
     import pyarrow as pa
 
     from kmeans_dask.io.tables.cells import BadCellError, plain
 
     cells = plain(cells)
     if pa.types.is_nested(cells.type) or pa.types.is_duration(cells.type):
-        raise BadCellError(
-            0, f"values of the type {cells.type} are no categories. Convert them to text"
-        )
-    is_floating = pa.types.is_float16(cells.type) or pa.types.is_null(cells.type)
-    return cells.cast(pa.float32()) if is_floating else cells
-
-
-def _texts(cells: Any) -> list[str]:
-    """Return each Arrow cell as normalised text, with "" for a missing value."""
-    import pyarrow as pa
-
-    from kmeans_dask.io.tables.cells import BadCellError
-
+        reason = f"values of the type {cells.type} are no categories. Convert them to text"
+        raise BadCellError(0, reason)
+    if pa.types.is_float16(cells.type) or pa.types.is_null(cells.type):
+        cells = cells.cast(pa.float32())  # Those two types cannot be dictionary encoded.
+    coded, is_floating = cells.dictionary_encode(), pa.types.is_floating(cells.type)
     try:
-        texts = cells.cast(pa.large_string()).to_pylist()
+        texts = coded.dictionary.cast(pa.large_string()).to_pylist()
     except pa.ArrowException as error:
         raise BadCellError(0, f"its values are no text ({error})") from error
-    is_floating = pa.types.is_floating(cells.type)
-    return ["" if is_floating and text == "nan" else _normalised(text or "") for text in texts]
+    texts = ["" if is_floating and text == "nan" else _normalised(text or "") for text in texts]
+    return texts, coded.indices
 
 
 def _normalised(text: str) -> str:

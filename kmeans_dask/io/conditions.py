@@ -95,9 +95,8 @@ def _parse(text: str) -> _Node:
         )
     if unknown := {node["identifier"] for node in _nodes(tree, "PARAMETER")} - {"date"}:
         raise SettingError(f"where has the parameter ${min(unknown)}. The only one is $date.")
-    calls = {node["function_name"].lower(): node for node in _nodes(tree, "FUNCTION")}
-    names = [*calls, *map(str.lower, _columns_in(tree))]
-    unsteady = [name for name in names if _CLOCK.fullmatch(name)]
+    calls = [node["function_name"].lower() for node in _nodes(tree, "FUNCTION")]
+    unsteady = list(filter(_CLOCK.fullmatch, [*calls, *map(str.lower, _columns_in(tree))]))
     for call in _nodes(tree, "FUNCTION"):  # With one argument, `age` counts from today.
         if call["function_name"] == "age" and len(call.get("arguments") or call["children"]) < 2:
             unsteady.append("age")
@@ -267,11 +266,8 @@ class Condition:
                 return np.asarray(cursor.fetchnumpy()["mask"])
         except duckdb.Error as error:
             reason = str(error).partition("\n")[0].rstrip(".")
-            types = ", ".join(
-                f"{field.name!r} is {field.type}"
-                for field in table.schema
-                if field.type != pa.null()
-            )
+            typed = [column for column in table.schema if column.type != pa.null()]
+            types = ", ".join(f"{column.name!r} is {column.type}" for column in typed)
             raise SettingError(f"Cannot evaluate where: {reason}. Here {types}.") from error
 
     def applied_to(self, manifest: Manifest) -> Manifest:
@@ -287,11 +283,8 @@ class Condition:
         for name in self.columns:
             if (key := spelling_in(shared, name)) in shared:
                 values = pa.array([own[key] for own in partitions], types[key])
-                keys[name] = (
-                    key,
-                    types[key],
-                    _compared_type(values, key in manifest.partition_types),
-                )
+                compared = _compared_type(values, is_folder_name=key in manifest.partition_types)
+                keys[name] = key, types[key], compared
         on_keys = [term for term in self.terms if set(term.columns) <= set(keys)]
         rest = replace(self, terms=[t for t in self.terms if t not in on_keys], keys=keys)
         table = rest._key_values(partitions) | {"(the file)": pa.nulls(len(partitions) or 1)}

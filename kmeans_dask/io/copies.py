@@ -1,6 +1,5 @@
 """Converted copies of text tables, and the removal of temporary files."""
 
-import functools
 import os
 import re
 import shutil
@@ -23,13 +22,8 @@ def finalize_here(
     It is `weakref.finalize` for temporary files, which a child shares and must not remove. Return
     the finalizer, which the caller can call to clean up sooner.
     """
-    return weakref.finalize(owner, _call_in, os.getpid(), function, *arguments)
-
-
-def _call_in(process: int, function: Callable[..., Any], *arguments: Any) -> None:
-    """Call a function only if this process has the id `process`."""
-    if os.getpid() == process:
-        function(*arguments)
+    process = os.getpid()
+    return weakref.finalize(owner, lambda: function(*arguments) if os.getpid() == process else None)
 
 
 #: The name of a converted copy. Version 0.1.0 wrote Zarr groups, and may have left partial ones.
@@ -50,7 +44,7 @@ class Copy:
         """Return a temporary copy, whose folder is removed when this object is collected."""
         folder = tempfile.mkdtemp(prefix="kmeans-dask-")
         copy = cls(f"{folder}/input")
-        finalize_here(copy, functools.partial(shutil.rmtree, folder, ignore_errors=True))
+        finalize_here(copy, lambda: shutil.rmtree(folder, ignore_errors=True))
         return copy
 
 

@@ -123,9 +123,8 @@ class Dataset:
         """
         if (cuts := self.rows.task_cuts()) is None:
             return self.read_sizes()
-        return (
-            tuple(s.stop - s.start for s in task_slices(self.rows.n_rows, self.chunk_rows, cuts)),
-        )
+        tasks = task_slices(self.rows.n_rows, self.chunk_rows, cuts)
+        return (tuple(rows.stop - rows.start for rows in tasks),)
 
     def fingerprint(self, content: bool = False) -> str:
         """Return a digest of the input's files as they are now. Raise if it is not stored in files.

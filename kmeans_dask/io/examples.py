@@ -1,9 +1,7 @@
 """Example data, written chunk by chunk so that it can be of any size."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask
 import numpy as np
@@ -12,30 +10,34 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.defaults import EXAMPLES
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.filesystems import Location
+from kmeans_dask.io.resources import slices
 from kmeans_dask.io.source import Region, regions, regular_blocks
 from kmeans_dask.io.zarr.groups import POINTS
 from kmeans_dask.io.zarr.writing import create_array, new_group
 
 #: Values in a chunk: 8 MB of float32, in the range that the manual advises.
 _CHUNK_VALUES = 2**21
+#: The examples whose data is not random.
+_FIXED = ("digits", "photo", "eight-points")
+#: The default features, clusters and noise of the random examples. Those not named here are curves.
+_DEFAULTS, _CURVE_DEFAULTS = {"blobs": (2, 8, 1.0), "raster": (6, 5, 0.02)}, (2, 2, 0.05)
 
 
-class _Recipe(NamedTuple):
-    """The settings of a random example. `noise` is the standard deviation of Gaussian noise."""
+def _fixed(kind: str) -> tuple[Array, Array | None]:
+    """Return the rows of an example with fixed data, and their labels if they are known.
 
-    features: int
-    clusters: int
-    noise: float
-    seed: int
-
-
-def _blobs(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
-    """Return the centre of each label's cluster, without noise.
-
-    The centres depend only on `recipe.seed`, so all chunks agree. `rng` is not used.
+    The eight 2-D points can be clustered by hand. The RGB pixels of a photo, and the 8 x 8 images
+    of digits, are scikit-learn's.
     """
-    shape = (recipe.clusters, recipe.features)
-    return np.random.default_rng(recipe.seed).uniform(-10, 10, shape).astype(np.float32)[labels]
+    if kind == "eight-points":
+        points = [(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)]
+        return np.array(points, float), None
+    from sklearn.datasets import load_digits, load_sample_image
+
+    if kind == "photo":
+        return load_sample_image("china.jpg").reshape(-1, 3), None
+    rows, labels = load_digits(return_X_y=True)
+    return rows.astype(np.uint8), labels
 
 
 def _around(rng: np.random.Generator, radii: Array, turn: float = 2 * np.pi) -> Array:
@@ -44,54 +46,16 @@ def _around(rng: np.random.Generator, radii: Array, turn: float = 2 * np.pi) -> 
     return np.stack([radii * np.cos(angles), radii * np.sin(angles)], axis=1)
 
 
-def _moons(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
-    """Return points on two interleaved half circles, one for each label."""
-    return _around(rng, 1.0 - 2 * labels, np.pi) + labels[:, None] * np.array([1.0, 0.5])
+def _on_curves(kind: str, rng: np.random.Generator, labels: Array) -> Array:
+    """Return a 2-D point for each label, which is 0 or 1, without noise.
 
-
-def _circles(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
-    """Return points on a circle of radius 1 for label 0, and of radius 0.5 for label 1."""
-    return _around(rng, np.where(labels, 0.5, 1.0))
-
-
-def _disc_in_ring(rng: np.random.Generator, labels: Array, recipe: _Recipe) -> Array:
-    """Return points on the unit circle for label 0, and inside a small disc for label 1."""
-    return _around(rng, np.where(labels, 0.4 * np.sqrt(rng.random(len(labels))), 1.0))
-
-
-def _eight_points() -> tuple[Array, Array | None]:
-    """Return eight 2-D points that can be clustered by hand, with no labels."""
-    return np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float), None
-
-
-def _digits() -> tuple[Array, Array | None]:
-    """Return scikit-learn's 8 x 8 images of digits, and their labels."""
-    from sklearn.datasets import load_digits
-
-    rows, labels = load_digits(return_X_y=True)
-    return rows.astype(np.uint8), labels
-
-
-def _photo() -> tuple[Array, Array | None]:
-    """Return the RGB pixels of scikit-learn's sample photo, with no labels."""
-    from sklearn.datasets import load_sample_image
-
-    return load_sample_image("china.jpg").reshape(-1, 3), None
-
-
-#: For each random example: the function that places its points, and its default noise.
-_SHAPES = {
-    "blobs": (_blobs, 1.0),
-    "moons": (_moons, 0.05),
-    "circles": (_circles, 0.05),
-    "disc-in-ring": (_disc_in_ring, 0.05),
-}
-#: For each example with fixed data: the function that returns its rows and labels.
-_FIXED: dict[str, Callable[[], tuple[Array, Array | None]]] = {
-    "digits": _digits,
-    "photo": _photo,
-    "eight-points": _eight_points,
-}
+    "moons" are two interleaved half circles. Otherwise label 0 lies on the unit circle, and label 1
+    on a circle of half that radius ("circles") or inside a small disc ("disc-in-ring").
+    """
+    if kind == "moons":
+        return _around(rng, 1.0 - 2 * labels, np.pi) + labels[:, None] * np.array([1.0, 0.5])
+    inner = 0.5 if kind == "circles" else 0.4 * np.sqrt(rng.random(len(labels)))
+    return _around(rng, np.where(labels, inner, 1.0))
 
 
 def write_example(
@@ -142,28 +106,25 @@ def write_example(
     """
     if kind not in EXAMPLES:
         raise SettingError(f"There is no example {kind!r}. Choose from {list(EXAMPLES)}.")
-    fixed = {} if kind in ("blobs", "raster") else {"features": features, "clusters": clusters}
+    fixed = {} if kind in _DEFAULTS else {"features": features, "clusters": clusters}
     fixed |= {"rows": rows, "noise": noise} if kind in _FIXED else {}  # type: ignore[dict-item]
     if given := [name for name, value in fixed.items() if value is not None]:
         raise SettingError(f"The example {kind!r} has a fixed number of {given[0]}: leave it out.")
+    usual_features, usual_clusters, usual_noise = _DEFAULTS.get(kind, _CURVE_DEFAULTS)
+    features, clusters = features or usual_features, clusters or usual_clusters
+    noise = usual_noise if noise is None else noise
     with new_group(path, "example data") as group:
         if kind == "raster":
-            recipe = _Recipe(features or 6, clusters or 5, 0.02 if noise is None else noise, seed)
-            points = _write_raster(group, max(2, math.isqrt(rows or 250_000)), recipe)
+            side = max(2, math.isqrt(rows or 250_000))
+            points = _write_raster(group, side, features, clusters, noise, seed)
         elif kind in _FIXED:
-            values, truth = _FIXED[kind]()
+            values, truth = _fixed(kind)
             points, labels = _arrays(group, values.shape, values.dtype, truth is not None)
             points[...] = values
             if labels is not None:
                 labels[...] = truth
         else:
-            shape, usual_noise = _SHAPES[kind]
-            clusters = clusters or (8 if kind == "blobs" else 2)
-            recipe = _Recipe(features or 2, clusters, usual_noise if noise is None else noise, seed)
-            points, labels = _arrays(group, (rows or 100_000, recipe.features), np.float32, True)
-            write = functools.partial(_write_chunk, shape, recipe, points, labels)
-            starts = range(0, points.shape[0], points.chunks[0])
-            dask.compute([dask.delayed(write)(start) for start in starts])
+            points = _write_random(group, kind, (rows or 100_000, features), clusters, noise, seed)
     return tuple(points.shape)
 
 
@@ -178,26 +139,33 @@ def _arrays(group: Any, shape: tuple[int, ...], dtype: Any, labelled: bool) -> t
     return points, create_array(group, "labels", shape[:1], np.int32, (side,), **options)
 
 
-def _write_chunk(shape: Any, recipe: _Recipe, points: Any, labels: Any, start: int) -> None:
-    """Generate and write the chunk of a random example that begins at row `start`.
+def _write_random(
+    group: Any, kind: str, shape: tuple[int, int], clusters: int, noise: float, seed: int
+) -> Any:
+    """Write blobs or curves into a Zarr group, a chunk in each task. Return the array `points`."""
+    points, labels = _arrays(group, shape, np.float32, True)
 
-    `points` and `labels` are the Zarr arrays to write to. `shape` is a function such as `_moons`,
-    which places the points before noise is added.
-    """
-    rng = np.random.default_rng([recipe.seed, start + 1])
-    here = slice(start, min(start + points.chunks[0], points.shape[0]))
-    truth = rng.integers(recipe.clusters, size=here.stop - start)
-    noise = rng.standard_normal((len(truth), recipe.features), np.float32)
-    points[here], labels[here] = shape(rng, truth, recipe) + recipe.noise * noise, truth
+    def write(rows: slice) -> None:
+        rng = np.random.default_rng([seed, rows.start + 1])
+        truth = rng.integers(clusters, size=rows.stop - rows.start)
+        grain = noise * rng.standard_normal((len(truth), shape[1]), np.float32)
+        if kind == "blobs":  # The centres depend only on the seed, so all chunks agree.
+            centres = np.random.default_rng(seed).uniform(-10, 10, (clusters, shape[1]))
+            points[rows] = centres.astype(np.float32)[truth] + grain
+        else:
+            points[rows] = _on_curves(kind, rng, truth) + grain
+        labels[rows] = truth
+
+    dask.compute(list(map(dask.delayed(write), slices(slice(0, shape[0]), points.chunks[0]))))
+    return points
 
 
-def _write_raster(group: Any, side: int, recipe: _Recipe) -> Any:
+def _write_raster(group: Any, side: int, bands: int, covers: int, noise: float, seed: int) -> Any:
     """Write a made-up satellite image of `side` by `side` cells into a Zarr group.
 
     It has patches of land cover, whose classes go into `labels`, and one corner of nodata. Return
     the array `points`, which holds the bands as scaled integers.
     """
-    bands, covers, noise, seed = recipe
     rng = np.random.default_rng(seed)
     sizes = regular_blocks((side, side), (512, 512), 1)
     spectra, sites = rng.uniform(0.1, 0.6, (covers, bands)), rng.random((3 * covers, 2))

@@ -216,11 +216,10 @@ def wait_for_new_times(versions: Iterable[FileVersion]) -> None:
 
 def _seconds(written: Any) -> float:
     """Convert an HTTP date, a datetime or a number to a Unix timestamp, or to 0 if unknown."""
-    if isinstance(written, str):
-        try:
-            written = parsedate_to_datetime(written)
-        except ValueError:
-            return 0.0
+    try:
+        written = parsedate_to_datetime(written) if isinstance(written, str) else written
+    except ValueError:
+        return 0.0
     return written.timestamp() if isinstance(written, datetime) else float(written or 0)
 
 
@@ -228,6 +227,14 @@ def is_http(fs: Any) -> bool:
     """Return whether a file system, wrapped or not, is fsspec's file system for web servers."""
     module = sys.modules.get("fsspec.implementations.http")  # Importing it needs aiohttp.
     return module is not None and isinstance(getattr(fs, "inner", fs), module.HTTPFileSystem)
+
+
+def details_of(fs: Any, path: str) -> dict[str, Any]:
+    """Return fsspec's details of a file or folder, following links, or {} if it is absent."""
+    try:
+        return fs.info(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
 
 
 class RetryingFileSystem(AbstractFileSystem):
@@ -241,10 +248,8 @@ class RetryingFileSystem(AbstractFileSystem):
 
     def __init__(self, inner: Any, url: str, timeout: float) -> None:
         super().__init__()
-        self.inner = inner
-        self.protocol = inner.protocol
-        self.root_marker = inner.root_marker
-        self.timeout = timeout
+        self.inner, self.timeout = inner, timeout
+        self.protocol, self.root_marker = inner.protocol, inner.root_marker
         self._strip_protocol = inner._strip_protocol
         path = inner._strip_protocol(url)
         # The part of the URL that fsspec strips from paths, such as sftp://host:22. Messages need
@@ -264,24 +269,17 @@ class RetryingFileSystem(AbstractFileSystem):
 
     # fsspec's own exists, isfile and isdir return False after any error, even an outage.
     def exists(self, path: str, **_: Any) -> bool:
-        return self._type_of(path) is not None
+        return bool(details_of(self, path))
 
     def isfile(self, path: str) -> bool:
-        return self._type_of(path) == "file"
+        return details_of(self, path).get("type") == "file"
 
     def isdir(self, path: str) -> bool:
         if not is_http(self):
-            return self._type_of(path) == "directory"
+            return details_of(self, path).get("type") == "directory"
         with contextlib.suppress(FileNotFoundError):
             return self.info(path).get("mimetype") == "text/html" and bool(self.ls(path))
         return False
-
-    def _type_of(self, path: str) -> str | None:
-        """Return "file" or "directory", or None if nothing is at the path."""
-        try:
-            return self.info(path)["type"]
-        except (FileNotFoundError, NotADirectoryError):
-            return None
 
     def find(self, path: str, **options: Any) -> Any:
         if is_http(self):  # By default, the walk skips a folder whose connection breaks.
@@ -484,6 +482,14 @@ def filesystem(location: Location, timeout: float | None = None) -> tuple[Any, s
     return RetryingFileSystem(fs, text, timeout or configured_timeout()), path
 
 
+def how_to_install(extra: str) -> str:
+    """Return the remedy for a missing optional package. kmeans-dask is on no package index."""
+    return (
+        f"Install the extra `{extra}` of kmeans-dask, here and on any workers: run "
+        f"`pip install '.[{extra}]'` in a clone of kmeans-dask."
+    )
+
+
 def _remote(url: str, **async_options: Any) -> tuple[Any, str]:
     """Return fsspec's own file system for a URL, and the path there.
 
@@ -494,12 +500,10 @@ def _remote(url: str, **async_options: Any) -> tuple[Any, str]:
         if kind.async_impl:
             return fsspec.core.url_to_fs(url, use_listings_cache=False, **async_options)
         # Blocking file systems pass unknown options on to their clients, and connect at once.
-        return call_with_retries(
-            functools.partial(fsspec.core.url_to_fs, url), url, configured_timeout()
-        )
+        return call_with_retries(lambda: fsspec.core.url_to_fs(url), url, configured_timeout())
     except (ImportError, ValueError) as error:
         extra = _EXTRAS.get(url.partition(":")[0]) if isinstance(error, ImportError) else None
-        remedy = f" Install the extra `{extra}` of kmeans-dask." if extra else ""
+        remedy = f" {how_to_install(extra)}" if extra else ""
         raise SettingError(f"Cannot open {url}: {str(error).rstrip('.')}.{remedy}") from error
 
 

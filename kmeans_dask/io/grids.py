@@ -15,28 +15,11 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import MOST_FEATURES, Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError, SettingError
-from kmeans_dask.io.cf import (
-    Coordinate,
-    Coordinates,
-    Window,
-    holds_times,
-    map_dims,
-    matching_names,
-    window_of,
-)
+from kmeans_dask.io import cf, source
+from kmeans_dask.io.cf import Coordinate, Coordinates, Names, Window
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import map_with_fallback
-from kmeans_dask.io.source import (
-    BlockSizes,
-    Region,
-    StoredSource,
-    check_numbers,
-    names_from,
-    positions_of,
-    region_shape,
-    regions,
-    regular_blocks,
-)
+from kmeans_dask.io.source import BlockSizes, Region, StoredSource
 from kmeans_dask.progress import tracked
 
 
@@ -68,7 +51,7 @@ class ArrayReader(ABC):
     def probe(self) -> None:
         """Raise if this process cannot see the array."""
 
-    def names_along(self, axis: int) -> tuple[str, ...] | None:
+    def names_along(self, axis: int) -> Names:
         """Return the feature names along an axis, or None if it has none."""
         return None
 
@@ -100,7 +83,7 @@ class CroppedArray(ArrayReader, Coordinate):
     def probe(self) -> None:
         self._array.probe()
 
-    def names_along(self, axis: int) -> tuple[str, ...] | None:
+    def names_along(self, axis: int) -> Names:
         names, own = self._array.names_along(axis), self._ranges[axis]
         return names and names[own.start : own.stop]
 
@@ -115,7 +98,7 @@ def _selected(array: ArrayReader, options: ReadOptions) -> ArrayReader:
     if not options.select:
         return array
     coordinates = array.coordinates(array.dims).arrays if array.dims else {}
-    return CroppedArray(array, window_of(coordinates, options.select, array.name))
+    return CroppedArray(array, cf.window_of(coordinates, options.select, array.name))
 
 
 #: Values to read at once in the search for cells that are always missing: 32 MB of float64.
@@ -139,7 +122,6 @@ class FeatureMaps:
         options: ReadOptions,
         find_present: Callable[[], Array] | None,
     ) -> None:
-
         self.dims, self.shape = tuple(sides), tuple(sides.values())
         self.coordinates = coordinates
         if (size := math.prod(self.shape)) > MOST_FEATURES:
@@ -151,14 +133,12 @@ class FeatureMaps:
         names = self._names(unpack=True)
         if options.columns:
             # A saved model may know the values of packed coordinates as they are stored.
-            names = matching_names(options.columns, names, self._names(unpack=False)) or names
-            self.cells = positions_of(options.columns, names, name)
+            names = cf.matching_names(options.columns, names, self._names(unpack=False)) or names
+            self.cells = source.positions_of(options.columns, names, name)
         elif find_present and options.may_read_rows:
             self.cells = np.flatnonzero(find_present())
-            if n_dropped := size - len(self.cells):
-                options.listener.notice(
-                    f"Left out: {n_dropped:,} cells that no row has a value in."
-                )
+            if n_empty := size - len(self.cells):
+                options.listener.notice(f"Left out: {n_empty:,} cells that no row has a value in.")
         #: Features are named by their coordinates, so that other data is matched cell by cell.
         self.names = tuple(names[cell] for cell in self.cells.tolist())
 
@@ -171,8 +151,9 @@ class FeatureMaps:
         for dim, places in zip(self.dims, np.unravel_index(self.cells, self.shape), strict=True):
             coordinate, labels = self.coordinates.arrays.get(dim), None
             if coordinate and coordinate.dims == (dim,):
-                is_decoded = unpack and not holds_times(coordinate.attributes)
-                labels = names_from(coordinate.decoded() if is_decoded else coordinate.whole())
+                is_decoded = unpack and not cf.holds_times(coordinate.attributes)
+                values = coordinate.decoded() if is_decoded else coordinate.whole()
+                labels = source.names_from(values)
             sides.append([f"{dim}={labels[i] if labels else i}" for i in places.tolist()])
         return tuple(map(" ".join, zip(*sides, strict=True)))
 
@@ -183,100 +164,45 @@ class FeatureMaps:
         return maps.reshape(len(rows), *self.shape)
 
 
-class FlattenedMaps(ArrayReader):
-    """A view of an array in which the feature `axes` are flattened into one last axis."""
-
-    def __init__(self, array: ArrayReader, axes: tuple[int, ...], options: ReadOptions) -> None:
-        self._array = array
-        self._axes = axes
-        self._others = [axis for axis in range(len(array.shape)) if axis not in axes]
-        self._grid = tuple(array.shape[axis] for axis in self._others)
-        self.name, self.dtype, self.masked = array.name, array.dtype, array.masked
-        self.is_remote, self.is_regular, self.window = (
-            array.is_remote,
-            array.is_regular,
-            array.window,
-        )
-        dims = array.dims or tuple(f"dim_{axis}" for axis in range(len(array.shape)))
-        sides = {dims[axis]: array.shape[axis] for axis in axes}
-        self.unit = (*(array.unit[axis] for axis in self._others), math.prod(sides.values()))
-        may_drop = (options.skip_missing or array.masked) and array.dtype.kind == "f"
-        find = functools.partial(self._find_present, options) if may_drop else None
-        coordinates = array.coordinates(tuple(sides)) if array.dims else Coordinates()
-        self.maps = FeatureMaps(self.name, sides, coordinates, options, find)
-        self.shape = (*self._grid, len(self.maps.cells))
-        self.dims = array.dims and (*(dims[axis] for axis in self._others), "cell")
-
-    def _find_present(self, options: ReadOptions) -> Array:
-        """Scan the array, and return a mask of the cells that have a value in some row."""
-        blocks = regions(regular_blocks(self._grid, self.unit[:-1], _BLOCK_VALUES // self.unit[-1]))
-        found = map_with_fallback(options.map_on_workers, self._present_in, blocks)
-        found = tracked(found, "Looking for cells with values", len(blocks), "blocks")
-        return functools.reduce(np.logical_or, found, np.zeros(self.unit[-1], bool))
-
-    def _present_in(self, region: Region) -> Array:
-        """Return a mask of the cells that have a value in some row of one block."""
-        return np.asarray(
-            ~np.isnan(self._whole_maps(region).reshape(-1, self.unit[-1])).all(axis=0)
-        )
-
-    def _whole_maps(self, region: Region) -> Array:
-        """Read a block of rows, with all the feature axes flattened into one last axis.
-
-        The result includes the cells that are not used as features.
-        """
-        selection = [slice(0, side) for side in self._array.shape]
-        for axis, side in zip(self._others, region, strict=True):
-            selection[axis] = side
-        values = self._array.read(tuple(selection)).transpose(*self._others, *self._axes)
-        return values.reshape(*values.shape[: len(region)], -1)
-
-    def read(self, selection: tuple[Any, ...]) -> Array:
-        return self._whole_maps(selection[:-1]).take(self.maps.cells[selection[-1]], axis=-1)
-
-    def probe(self) -> None:
-        self._array.probe()
-
-    def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
-        return self._array.coordinates(dims)
+#: The axis or axes along which an array has its features, or None if it is one feature.
+_Axis = int | tuple[int, ...] | None
 
 
 class GridSource(StoredSource):
     """The rows of one or more stored arrays of the same shape.
 
-    With a `feature_axis`, there is one array, and its features lie along that axis. If it is None,
-    each array is one feature.
+    With a `feature_axis`, there is one array, and its features lie along that axis. If that is a
+    tuple of axes, each row is a map, and its cells are the features. If it is None, each array is
+    one feature.
     """
 
     def __init__(
-        self,
-        name: str,
-        arrays: Sequence[ArrayReader],
-        feature_axis: int | None,
-        feature_names: tuple[str, ...] | None = None,
+        self, name: str, arrays: Sequence[ArrayReader], feature_axis: _Axis, names: Names = None
     ) -> None:
         first = arrays[0]
         for array in arrays:
             _check_alike(first, array)
-        self.name = name
-        self.arrays = arrays
-        self.feature_axis = feature_axis
-        self.feature_names = feature_names
+        self.name, self.arrays = name, arrays
+        self.feature_axis, self.feature_names = feature_axis, names
+        axes = [] if feature_axis is None else np.ravel(feature_axis).tolist()
+        #: The bands to read along each feature axis.
+        self._bands: dict[int, slice | Array] = {axis: slice(0, first.shape[axis]) for axis in axes}
+        self._taken: Array | None = None  #: The features' positions among the bands that are read.
         self.shape = self._on_grid(first.shape)
         self.dims = self._on_grid(first.dims) if first.dims else None
-        self.n_features = len(arrays) if feature_axis is None else first.shape[feature_axis]
+        units = (self._on_grid(array.unit) for array in arrays)
+        #: The shape of the smallest block that is as large as every array's chunks.
+        self._unit = tuple(map(max, zip(*units, strict=True)))
+        self.n_features = len(arrays) * math.prod(first.shape[axis] for axis in axes)
         self.dtype = np.result_type(*(array.dtype for array in arrays))
-        self.decodes = len(arrays) > 1 or first.decodes
+        self.decodes = len(arrays) > 1 or len(axes) > 1 or first.decodes
         self.is_remote = any(array.is_remote for array in arrays)
-        self.lies_ready = all(array.lies_ready for array in arrays)
+        self.lies_ready = len(axes) <= 1 and all(array.lies_ready for array in arrays)
         self.masked = any(array.masked for array in arrays)
         self.window = first.window
         self.grid = first.coordinates(self.dims) if self.dims else Coordinates()
-        #: The bands to read along the feature axis, and the features' positions among those bands.
-        self._bands: slice | Array = slice(0, self.n_features)
-        self._taken: Array | None = None
 
-    def take(self, places: Array, names: tuple[str, ...] | None) -> None:
+    def take(self, places: Array, names: Names) -> None:
         """Keep only the features at positions `places` of the feature axis, in that order.
 
         This changes the source in place. `names` become its feature names.
@@ -284,34 +210,28 @@ class GridSource(StoredSource):
         self._taken = places
         # Reading by index is slower than a slice, so it must skip at least half of the bands.
         if 2 * len(places) <= self.n_features:
-            self._bands, self._taken = np.unique(self._taken, return_inverse=True)
+            [axis] = self._bands
+            self._bands[axis], self._taken = np.unique(places, return_inverse=True)
             self.lies_ready = False
         self.feature_names, self.n_features = names, len(places)
 
     def _on_grid(self, by_axis: Sequence[Any]) -> tuple[Any, ...]:
-        """Drop the feature axis from a tuple that has one item for each axis."""
-        return tuple(value for axis, value in enumerate(by_axis) if axis != self.feature_axis)
-
-    @property
-    def _unit(self) -> tuple[int, ...]:
-        """The shape of the smallest block that is as large as every array's chunks."""
-        units = (self._on_grid(array.unit) for array in self.arrays)
-        return tuple(map(max, zip(*units, strict=True)))
+        """Drop the feature axes from a tuple that has one item for each axis."""
+        return tuple(value for axis, value in enumerate(by_axis) if axis not in self._bands)
 
     @property
     def _bands_decoded(self) -> int:
-        """The number of positions on the feature axis that a read must decode.
+        """The number of values of one array that a read must decode for each row.
 
         It includes unused features that share a stored chunk with used ones.
         """
-        if self.feature_axis is None:
-            return 1
-        array = self.arrays[0]
-        depth, length = array.unit[self.feature_axis], array.shape[self.feature_axis]
-        bands = np.arange(length)[self._bands]
-        if not array.is_regular:
-            return min(length, len(bands) * depth)
-        return depth * len(np.unique(bands // depth))
+        array, count = self.arrays[0], 1
+        for axis, wanted in self._bands.items():
+            depth, length = array.unit[axis], array.shape[axis]
+            bands = np.arange(length)[wanted]
+            in_chunks = depth * len(np.unique(bands // depth))
+            count *= in_chunks if array.is_regular else min(length, len(bands) * depth)
+        return count
 
     @property
     def bytes_read_per_row(self) -> int:
@@ -340,19 +260,20 @@ class GridSource(StoredSource):
         """
         if self._taken is not None:
             rows //= max(1, self._bands_decoded // self.n_features)
-        return regular_blocks(self.shape, self._unit, rows)
+        return source.regular_blocks(self.shape, self._unit, rows)
 
     def read(self, region: Region) -> Array:
-        n_rows = math.prod(region_shape(region))
-        if self.feature_axis is None:
+        n_rows = math.prod(source.region_shape(region))
+        if not (axes := list(self._bands)):
             return np.stack([array.read(region).reshape(n_rows) for array in self.arrays], axis=1)
-        axis, array = self.feature_axis, self.arrays[0]
-        values = np.moveaxis(array.read((*region[:axis], self._bands, *region[axis:])), axis, -1)
+        selection: list[slice | Array] = list(region)
+        for axis in sorted(axes):
+            selection.insert(axis, self._bands[axis])
+        values = np.moveaxis(self.arrays[0].read(tuple(selection)), axes, range(-len(axes), 0))
+        if self.maps:
+            return values.reshape(n_rows, -1).take(self.maps.cells, axis=1)
         values = values if self._taken is None else values[..., self._taken]
         return values.reshape(n_rows, self.n_features)
-
-    def coordinates(self) -> Coordinates:
-        return self.grid
 
     def cropped(self, window: Window) -> "GridSource":
         arrays = [CroppedArray(array, window) for array in self.arrays]
@@ -363,9 +284,7 @@ class GridSource(StoredSource):
             array.probe()
 
 
-def source_of(
-    array: ArrayReader, options: ReadOptions, names: tuple[str, ...] | None = None
-) -> GridSource:
+def source_of(array: ArrayReader, options: ReadOptions, names: Names = None) -> GridSource:
     """Return the rows of one array, with the features that `options` selects.
 
     `names` are the names along its last axis, if they are stored apart from the array.
@@ -374,44 +293,63 @@ def source_of(
     coordinates = array.coordinates(dims).arrays if dims and options.feature_dim is None else {}
     axes = feature_axes(array.name, len(array.shape), dims, coordinates, options)
     if axes[1:]:
-        flat = FlattenedMaps(array, axes, options)
-        source = GridSource(array.name, [flat], len(flat.shape) - 1, flat.maps.names)
-        source.maps = flat.maps
-        return source
+        return _maps_of(array, axes, options)
     axis = axes[0] if axes else None
     if axis != len(array.shape) - 1 or names is None:
         names = None if axis is None else array.names_along(axis)
-    source = GridSource(array.name, [array], axis, names)
+    rows = GridSource(array.name, [array], axis, names)
     places, picked = picked_columns(names, options, array.name)
     if places is not None:
-        source.take(places, picked)
-    return source
+        rows.take(places, picked)
+    return rows
+
+
+def _maps_of(array: ArrayReader, axes: tuple[int, ...], options: ReadOptions) -> GridSource:
+    """Return the rows of an array in which each row is a map along the feature `axes`."""
+    sides = {array.dims[axis] if array.dims else f"dim_{axis}": array.shape[axis] for axis in axes}
+    coordinates = array.coordinates(tuple(sides)) if array.dims else Coordinates()
+    rows = GridSource(array.name, [array], axes)
+    may_drop = (options.skip_missing or array.masked) and array.dtype.kind == "f"
+    find = functools.partial(_find_present, rows, options) if may_drop else None
+    rows.maps = maps = FeatureMaps(array.name, sides, coordinates, options, find)
+    rows.feature_names, rows.n_features = maps.names, len(maps.names)
+    return rows
+
+
+def _find_present(rows: GridSource, options: ReadOptions) -> Array:
+    """Scan a source, and return a mask of the features that have a value in some row."""
+    blocks = source.regions(rows.block_sizes(_BLOCK_VALUES // rows.n_features))
+    found = map_with_fallback(options.map_on_workers, functools.partial(_present_in, rows), blocks)
+    found = tracked(found, "Looking for cells with values", len(blocks), "blocks")
+    return functools.reduce(np.logical_or, found, np.zeros(rows.n_features, bool))
+
+
+def _present_in(rows: GridSource, region: Region) -> Array:
+    """Return a mask of the features that have a value in some row of one block."""
+    return np.asarray(~np.isnan(rows.read(region)).all(axis=0))
 
 
 def stack_of(
-    name: str, arrays: Sequence[ArrayReader], names: tuple[str, ...] | None, options: ReadOptions
+    name: str, arrays: Sequence[ArrayReader], names: Names, options: ReadOptions
 ) -> GridSource:
     """Return the rows of an input in which each array is one feature. `names` are the features'."""
     return GridSource(name, [_selected(array, options) for array in arrays], None, names)
 
 
-def coordinate_names(
-    coordinate: Coordinate | None, wanted: tuple[str, ...] | None
-) -> tuple[str, ...] | None:
+def coordinate_names(coordinate: Coordinate | None, wanted: Names) -> Names:
     """Return a coordinate's values as feature names, or None if it has no usable names.
 
     Times are not used, because later data has other times. `wanted` holds the names that the caller
     asks for, if any. The values have their CF scale and offset applied, unless `wanted` matches
     only the stored values, as a saved model's names may.
     """
-    if coordinate is None or holds_times(coordinate.attributes):
+    if coordinate is None or cf.holds_times(coordinate.attributes):
         return None
-    return matching_names(wanted, names_from(coordinate.decoded()), names_from(coordinate.whole()))
+    choices = map(source.names_from, (coordinate.decoded(), coordinate.whole()))
+    return cf.matching_names(wanted, *choices)
 
 
-def picked_columns(
-    names: tuple[str, ...] | None, options: ReadOptions, name: str
-) -> tuple[Array | None, tuple[str, ...] | None]:
+def picked_columns(names: Names, options: ReadOptions, name: str) -> tuple[Array | None, Names]:
     """Return the positions in `names` of the features in `options.columns`, and their names.
 
     `names` are the names of all the input's features, if it has any. The positions are None if all
@@ -421,7 +359,7 @@ def picked_columns(
         raise DataError(f"The features of {name} have no names. Leave `columns` out.")
     if not names or not options.columns or options.columns == names:
         return None, names
-    return positions_of(options.columns, names, name), options.columns
+    return source.positions_of(options.columns, names, name), options.columns
 
 
 def is_transposed(options: ReadOptions, name: str, dims: tuple[Any, ...] = ()) -> bool:
@@ -451,7 +389,7 @@ def column_source(array: ArrayReader, shape: tuple[int, ...]) -> GridSource:
 
 def _check_alike(first: ArrayReader, array: ArrayReader) -> None:
     """Raise unless an array holds numbers, and has the first array's shape and dimensions."""
-    check_numbers(array.dtype, array.name)
+    source.check_numbers(array.dtype, array.name)
     if array.dims and first.dims and array.dims != first.dims:
         raise DataError(
             f"{first.name} has the dimensions {first.dims} and {array.name} has "
@@ -465,11 +403,7 @@ def _check_alike(first: ArrayReader, array: ArrayReader) -> None:
 
 
 def feature_axes(
-    name: str,
-    rank: int,
-    dims: tuple[Any, ...],
-    coordinates: Mapping[Any, Any],
-    options: ReadOptions,
+    name: str, rank: int, dims: Sequence[Any], coordinates: Mapping[Any, Any], options: ReadOptions
 ) -> tuple[int, ...]:
     """Return the axes that hold an array's features, or () if it is a single feature.
 
@@ -481,7 +415,7 @@ def feature_axes(
     wanted = options.feature_dim
     if rank == 0:
         raise DataError(f"{name} is a single number, not an array of points.")
-    if wanted is None and (plane := map_dims(dims, coordinates)) and dims[-1] in plane:
+    if wanted is None and (plane := cf.map_dims(dims, coordinates)) and dims[-1] in plane:
         others = [dim for dim in dims if dim not in plane]
         if len(others) > 1:
             raise AmbiguousInputError(
@@ -517,8 +451,7 @@ def check_stacking(options: ReadOptions, name: str, dims: tuple[Any, ...]) -> No
     "variable", the usual names for a stack of variables, get only a warning, unless they are in
     `dims`.
     """
-    wanted = options.feature_dim
-    if wanted is None:
+    if (wanted := options.feature_dim) is None:
         return
     if wanted not in ("band", "variable") or wanted in dims:
         raise SettingError(

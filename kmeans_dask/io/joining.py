@@ -7,8 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.io.cf import Coordinate, Coordinates, InMemoryCoordinate, holds_times, map_dims
 from kmeans_dask.io.dataset import auto_chunk_rows
 from kmeans_dask.io.grids import ArrayReader
-from kmeans_dask.io.source import BlockSizes, Region, StoredSource, regions, regular_blocks
+from kmeans_dask.io.source import Region, StoredSource, regions
 
 #: A date in a file's name, such as 2020-06-01 or 20200601, with any time of day after it.
 _DATE = re.compile(r"(?<!\d)([12]\d{3})[-_.]?([01]\d)[-_.]?([0-3]\d)(?:T(\d\d)(\d\d))?")
@@ -47,12 +46,9 @@ class JoinedArrays(ArrayReader):
         self, name: str, arrays: Sequence[ArrayReader], axis: int | None, times: Any = None
     ) -> None:
         first = arrays[0]
-
-        def others(array: ArrayReader) -> Any:
-            return array.dims, [side for i, side in enumerate(array.shape) if i != axis]
-
-        for array in arrays:
-            if others(array) != others(first) or not array.shape:
+        others = [[side for i, side in enumerate(array.shape) if i != axis] for array in arrays]
+        for array, sides in zip(arrays, others, strict=True):
+            if (array.dims, sides) != (first.dims, others[0]) or not array.shape:
                 raise DataError(
                     f"{array.name} has shape {array.shape}, and {first.name} has {first.shape}. "
                     "Files of one input may differ only in their rows. Correct it, or leave it out."
@@ -107,9 +103,8 @@ class JoinedArrays(ArrayReader):
             if len({repr(own[name].attributes) for own in every}) == 1:
                 values = np.concatenate([own[name].whole() for own in every])
                 arrays[name] = InMemoryCoordinate((dim,), values, found.arrays[name].attributes)
-        return replace(
-            found, arrays=arrays | ({dim: self._times} if self._times and dim in dims else {})
-        )
+        times = {dim: self._times} if self._times and dim in dims else {}
+        return Coordinates(arrays | times, found.grid_mapping)
 
 
 def _require(is_alike: bool, array: ArrayReader, first: ArrayReader, what: str) -> None:
@@ -152,9 +147,7 @@ def join_arrays(name: str, arrays: Sequence[ArrayReader], are_dates: bool = Fals
         times = [own[dim].variable().set_dims(dim) for own in every]
     else:
         times = [xarray.Variable(dim, [date]) for date in _dates_in([a.name for a in arrays])]
-    order = sorted(
-        filter(lambda i: times[i].size, range(len(times))), key=lambda i: times[i].values[0]
-    )
+    order = sorted((i for i, own in enumerate(times) if own.size), key=lambda i: times[i].values[0])
     whole = xarray.Variable.concat([times[i] for i in order], dim)
     if not (index := whole.to_index()).is_unique:
         raise DataError(
@@ -183,19 +176,11 @@ def _dates_in(paths: list[str]) -> Array:
     return np.arange(len(paths))
 
 
-class _Strip(NamedTuple):
-    """Whole lines of a source's grid, which are read at once."""
-
-    source: StoredSource
-    region: Region
-    chosen: Array | None  #: A mask of the rows that are used, or None for all.
-
-
 class JoinedRows(StoredSource):
     """The rows of several sources one after another, such as the cells of a scene's tiles.
 
-    `chosen` is a mask of the rows to keep, if there is one source. A reader holds the strip of
-    stored chunks that it last read, so that no chunk is decoded twice.
+    `chosen` is a mask of the rows to keep, if there is one source. A source is read in *strips*:
+    whole lines of its grid. A reader holds its last strip, so that no chunk is decoded twice.
     """
 
     reads_in_order = True
@@ -207,19 +192,19 @@ class JoinedRows(StoredSource):
         chosen: Array | None = None,
         coordinates: Coordinates | None = None,
     ) -> None:
-        first, self._strips, lengths = sources[0], [], []
+        self._strips: list[tuple[StoredSource, Region]] = []
+        first, lengths = sources[0], []
         for source in sources:
             heights = source.block_sizes(auto_chunk_rows(source))[0]
             for region in regions((heights, *((side,) for side in source.shape[1:]))):
-                mask = None if chosen is None else chosen[region]
                 n_rows = (region[0].stop - region[0].start) * math.prod(source.shape[1:])
                 held = source.reader_bytes + 2 * n_rows * source.bytes_read_per_row
                 self.reader_bytes = max(self.reader_bytes, held)
-                if mask is None or mask.any():
-                    self._strips.append(_Strip(source, region, mask))
-                    lengths.append(n_rows if mask is None else int(mask.sum()))
+                if n_used := n_rows if chosen is None else int(chosen[region].sum()):
+                    self._strips.append((source, region))
+                    lengths.append(n_used)
         self._starts = [0, *itertools.accumulate(lengths)]
-        self._chosen, self._coordinates = chosen, coordinates or Coordinates()
+        self._first, self._chosen, self.grid = first, chosen, coordinates or Coordinates()
         self.name, self.shape, self.maps = name, (self._starts[-1],), first.maps
         self.n_features, self.feature_names = first.n_features, first.feature_names
         self.dtype = np.result_type(*{source.dtype for source in sources})
@@ -229,34 +214,25 @@ class JoinedRows(StoredSource):
 
     @property
     def is_raster(self) -> bool:
-        return self._strips[0].source.is_raster
+        return self._first.is_raster
 
     def row_lengths(self) -> Iterator[Array]:
         assert self._chosen is not None
         at = 0
-        for lengths in self._strips[0].source.row_lengths():
+        for lengths in self._first.row_lengths():
             yield lengths[self._chosen[at : (at := at + len(lengths))]]
-
-    def block_sizes(self, rows: int) -> BlockSizes:
-        return regular_blocks(self.shape, (1,), rows)
 
     def task_cuts(self) -> list[int]:
         return self._starts
-
-    def coordinates(self) -> Coordinates:
-        return self._coordinates
-
-    def read(self, region: Region) -> Array:
-        return self.reader()(region)
 
     def reader(self) -> Callable[[Region], Array]:
         reader_of = functools.lru_cache(1)(lambda source: source.reader())
 
         @functools.lru_cache(1)
         def strip(number: int) -> Any:
-            source, region, chosen = self._strips[number]
+            source, region = self._strips[number]
             rows = reader_of(source)(region)
-            return rows if chosen is None else rows[chosen]
+            return rows if self._chosen is None else rows[self._chosen[region]]
 
         def read(region: Region) -> Any:
             pieces = [strip(number)[own] for number, own in _pieces_of(self._starts, region[0])]
@@ -266,11 +242,11 @@ class JoinedRows(StoredSource):
 
     def locate(self, row: int, column: int | None = None) -> str:
         [(number, own)] = _pieces_of(self._starts, slice(row, row + 1))
-        source, region, chosen = self._strips[number]
-        row = own.start if chosen is None else np.flatnonzero(chosen)[own.start]
+        source, region = self._strips[number]
+        row = own.start if self._chosen is None else np.flatnonzero(self._chosen[region])[own.start]
         place = source.locate(region[0].start * math.prod(source.shape[1:]) + row, column)
         return place if source.name == self.name else f"{source.name}, {place}"
 
     def probe(self) -> None:
-        for strip in (self._strips[0], self._strips[-1]):
-            strip.source.probe()
+        for source, _ in (self._strips[0], self._strips[-1]):
+            source.probe()

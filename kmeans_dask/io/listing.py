@@ -17,15 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from kmeans_dask.errors import DataError, InputNotReadyError
-from kmeans_dask.io.filesystems import (
-    FileVersion,
-    Location,
-    absolute,
-    filesystem,
-    is_http,
-    is_url,
-    wait_for_new_times,
-)
+from kmeans_dask.io import filesystems
+from kmeans_dask.io.filesystems import FileVersion, Location, filesystem, is_http, is_url
 from kmeans_dask.io.manifest import Manifest, digest_files
 from kmeans_dask.progress import tracked
 
@@ -69,7 +62,7 @@ def list_input(location: str) -> Listing:
     Raise if the files belong to a Delta, Iceberg or Hudi table, or their writer has not finished.
     """
     root, pattern, files = location, [], {}
-    if (details := _details(location)) is None:
+    if not (details := _details(location)):
         parts = location.split("/")
         fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
         root, pattern = "/".join(fixed) or "/", parts[len(fixed) :]
@@ -86,7 +79,7 @@ def list_input(location: str) -> Listing:
             "with _ or . are passed over, and so are side files such as README.md. To read those, "
             "spell out their first character or their ending in a glob."
         )
-    wait_for_new_times(files.values())
+    filesystems.wait_for_new_times(files.values())
     return Listing(root or "/", files)
 
 
@@ -120,16 +113,14 @@ def refuse_repeats(locations: Iterable[str]) -> None:
 def list_all(location: str) -> Listing:
     """List every file under a path, hidden ones too. A path that does not exist has no files."""
     root, _, name = location.rpartition("/")
-    if (details := _details(location)) is None:
-        return Listing(location, {})
-    if details["type"] != "directory":
+    if (details := _details(location)) and details["type"] != "directory":
         return Listing(root, {name: FileVersion.of(details)})
-    return Listing(location, _Walk(location, None).files())
+    return Listing(location, _Walk(location, None).files() if details else {})
 
 
 def is_folder(location: str) -> bool:
     """Return whether a path or URL is a folder, or a link to one."""
-    return (_details(location) or {}).get("type") == "directory"
+    return _details(location).get("type") == "directory"
 
 
 def names_in(fs: Any, path: str) -> set[str]:
@@ -137,23 +128,13 @@ def names_in(fs: Any, path: str) -> set[str]:
     return {entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(path, detail=False)}
 
 
-def _details(location: str) -> dict[str, Any] | None:
-    """Return fsspec's details of a file or folder, following links, or None if it is absent."""
+def _details(location: str) -> dict[str, Any]:
+    """Return fsspec's details of a file or folder, following links, or {} if it is absent."""
     fs, path = filesystem(location)
-    try:
-        if is_http(fs):  # To fsspec, a page that lists a folder is a file.
-            return {"type": "directory"} if fs.isdir(path) else fs.info(path)
-        if is_url(location):
-            return fs.info(path)
-        status = Path(path).stat()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except ConnectionError:
-        raise
-    except OSError as error:
-        raise _unreadable(fs.unstrip_protocol(path).removeprefix("file://"), error) from error
-    kind = "directory" if Path(path).is_dir() else "file"
-    return {"type": kind, "size": status.st_size, "mtime": status.st_mtime}
+    with _naming_errors(location):
+        if is_http(fs) and fs.isdir(path):  # To fsspec, a page that lists a folder is a file.
+            return {"type": "directory"}
+        return filesystems.details_of(fs, path)
 
 
 def natural_order(path: str) -> tuple[list[Any], str]:
@@ -165,12 +146,19 @@ def natural_order(path: str) -> tuple[list[Any], str]:
     return key, path
 
 
-def _unreadable(location: str, error: OSError) -> DataError:
-    """Return the error for a file or folder that cannot be read or listed."""
-    return DataError(
-        f"Cannot read or list {location}: {error.strerror or error}. Check the path, its "
-        "permissions and any links in it. To leave it out, name the other files with a glob."
-    )
+@contextlib.contextmanager
+def _naming_errors(location: str) -> Iterator[None]:
+    """Turn a failure to read or list `location`, or something in it, into a `DataError`."""
+    try:
+        yield
+    except ConnectionError:
+        raise
+    except OSError as error:
+        raise DataError(
+            f"Cannot read or list {error.filename or location}: {error.strerror or error}. Check "
+            "the path, its permissions and any links in it. To leave it out, name the other files "
+            "with a glob."
+        ) from error
 
 
 class _Walk:
@@ -185,8 +173,7 @@ class _Walk:
         self.root = root.rstrip("/")
         self.fs, path = filesystem(root)
         self._path = path.rstrip("/")
-        self._is_local = not is_url(root)
-        self._is_input = pattern is not None
+        self._is_local, self._is_input = not is_url(root), pattern is not None
         self._pattern = [*(pattern or ()), "**"]
         self._glob = "/".join(pattern or ())
         #: What a remote store has listed so far, by path below the root. Folders end with /.
@@ -240,18 +227,6 @@ class _Walk:
             return names_explicitly(self._glob, name)
         return True
 
-    def _check(self, folder: str, entries: _Entries, states: set[int]) -> None:
-        """Raise if a folder belongs to a Delta, Iceberg or Hudi table, or is still being written.
-
-        `states` says how many of the glob's parts the folder has matched. Unfinished output is
-        allowed if the glob itself asks for _temporary.
-        """
-        _refuse_table(folder, entries.__contains__)
-        if not self._advance(states, "_temporary"):
-            _refuse_unfinished(folder, entries.__contains__)
-        if self._is_local and Path(folder).is_symlink():
-            _check_folders_above(folder)
-
     def _below(
         self, folder: str, states: set[int], above: tuple[str, ...]
     ) -> Iterator[tuple[str, FileVersion]]:
@@ -264,18 +239,18 @@ class _Walk:
         real = os.path.realpath(location) if self._is_local else location
         if real in above:
             raise DataError(f"{location} is a link back to {real}, which makes a loop. Remove it.")
-        try:
+        with _naming_errors(location):
             entries = self._entries(folder, any(self._pattern[state] == "**" for state in states))
             if self._is_input:
-                self._check(location.rstrip("/"), entries, states)
+                # Unfinished output is allowed if the glob itself asks for _temporary.
+                must_be_finished = not self._advance(states, "_temporary")
+                _check_folder(location.rstrip("/"), entries.__contains__, must_be_finished)
+                if self._is_local and Path(location).is_symlink():
+                    _check_folders_above(location)
             onward = {name: self._advance(states, name) for name in entries}
             for name, is_folder in entries.items():
                 if not is_folder and self._takes(name, onward[name], entries):
                     yield folder + name, self._version(folder + name)
-        except ConnectionError:
-            raise
-        except OSError as error:
-            raise _unreadable(error.filename or location, error) from error
         for name, is_folder in entries.items():
             if is_folder and onward[name]:
                 yield from self._below(f"{folder}{name}/", onward[name], (*above, real))
@@ -295,10 +270,8 @@ class _Walk:
         With `recursive`, an object store lists all the subfolders in the same call.
         """
         path = f"{self._path}/{folder}"
-        if recursive and _OBJECT_STORES.match(self.root):
-            found = list(self.fs.find(path, detail=True).values())
-        else:
-            found, recursive = self.fs.ls(path, detail=True), False
+        at_once = recursive and _OBJECT_STORES.match(self.root)
+        found = self.fs.find(path, detail=True).values() if at_once else self.fs.ls(path)
         self._remote_folders[folder] = {}
         for details in found:
             if details.get("islink") or details["type"] == "link":
@@ -324,29 +297,35 @@ class _Walk:
         return self._remote_files[path]
 
 
+def _has(folder: str, name: str) -> bool:
+    """Ask the file system whether a folder has an entry of this name."""
+    fs, path = filesystem(folder)
+    return fs.exists(f"{path}/{name}")
+
+
 def table_format_at(folder: str, has: Callable[[str], bool] | None = None) -> str | None:
     """Return "delta", "iceberg" or "hudi" if the folder is the root of such a table, else None.
 
     `has` says whether the folder has an entry of a given name. By default the file system is asked.
     """
-    fs, path = filesystem(folder)
-    has = has or (lambda name: fs.exists(f"{path}/{name}"))
+    has = has or functools.partial(_has, folder)
     if has("_delta_log"):
         return "delta"
     if has(".hoodie"):
         return "hudi"
-    if has("metadata") and fs.isdir(metadata := f"{path}/metadata"):
-        return "iceberg" if any(map(ICEBERG_METADATA.fullmatch, names_in(fs, metadata))) else None
+    if has("metadata"):
+        fs, path = filesystem(folder)
+        names = names_in(fs, f"{path}/metadata") if fs.isdir(f"{path}/metadata") else ()
+        return "iceberg" if any(map(ICEBERG_METADATA.fullmatch, names)) else None
     return None
 
 
-def _refuse_table(folder: str, has: Callable[[str], bool]) -> None:
+def _check_folder(folder: str, has: Callable[[str], bool], must_be_finished: bool) -> None:
     """Raise if a folder is the root of a Delta, Iceberg or Hudi table.
 
-    `has(name)` says whether the folder has an entry of that name.
+    With `must_be_finished`, also raise if Spark or Hadoop has begun to write it, and has not
+    finished. `has(name)` says whether the folder has an entry of that name.
     """
-    if not any(map(has, ("_delta_log", ".hoodie", "metadata"))):
-        return
     if (kind := table_format_at(folder, has)) == "hudi":
         raise DataError(
             f"{folder} is a Hudi table. Its files also hold deleted and outdated rows, and "
@@ -358,14 +337,8 @@ def _refuse_table(folder: str, has: Callable[[str], bool]) -> None:
             f"they cannot be read as plain files. Give {folder} itself as the path, without "
             "another `format`."
         )
-
-
-def _refuse_unfinished(folder: str, has: Callable[[str], bool]) -> None:
-    """Raise if Spark or Hadoop has begun to write a folder, and has not finished.
-
-    `has(name)` says whether the folder has an entry of that name.
-    """
-    if has("_temporary") and not has("_SUCCESS") and list_all(f"{folder}/_temporary").files:
+    is_unfinished = must_be_finished and has("_temporary") and not has("_SUCCESS")
+    if is_unfinished and list_all(f"{folder}/_temporary").files:
         raise InputNotReadyError(
             f"{folder} has files in _temporary/ and no _SUCCESS, so its writer has not finished. "
             "Try again later. If the writer failed, write the data again."
@@ -386,17 +359,10 @@ def _check_folders_above(location: str) -> None:
         location, _, name = location.rpartition("/")
         if not location or location.endswith("/"):  # The top of a file system, or of a URL.
             return
-        fs, path = filesystem(location)
         is_partition = is_partition and "=" in name
-
-        def has(entry: str, fs: Any = fs, path: str = path) -> bool:
-            return fs.exists(f"{path}/{entry}")
-
         # The right to read one object or one prefix need not include the right to look above it.
         with contextlib.suppress(PermissionError):
-            _refuse_table(location, has)
-            if is_partition:
-                _refuse_unfinished(location, has)
+            _check_folder(location, functools.partial(_has, location), is_partition)
 
 
 def fingerprint_files(
@@ -429,7 +395,7 @@ def fingerprint_files(
     >>> fingerprint_files(["a.csv"], content=True) == before
     False
     """
-    digests = [_digest_of(absolute(location), content) for location in locations]
+    digests = [_digest_of(filesystems.absolute(location), content) for location in locations]
     return digest_files((), str, content, (extra, digests))
 
 
@@ -438,11 +404,10 @@ def _digest_of(location: str, content: bool) -> str:
 
     With `content`, their bytes are hashed, instead of their sizes and ETags or times.
     """
-    fs, path = filesystem(location)
-    if is_http(fs) and any(fs.exists(f"{path}/{mark}") for mark in ZARR_MARKS):
+    if is_http(filesystem(location)[0]) and any(_has(location, mark) for mark in ZARR_MARKS):
         return _fingerprint_zarr(location, content)
     root, versions = list_all(location)
-    wait_for_new_times(versions.values())
+    filesystems.wait_for_new_times(versions.values())
     return Manifest(location, "", root, side_files=versions).digest(content)
 
 

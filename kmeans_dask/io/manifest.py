@@ -9,7 +9,6 @@ import contextlib
 import functools
 import hashlib
 import importlib
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError, InputNotReadyError, KMeansDaskError, SettingError
+from kmeans_dask.io import filesystems
 from kmeans_dask.io.filesystems import FileVersion, Location, absolute, filesystem, is_http, is_url
 from kmeans_dask.progress import tracked
 
@@ -39,17 +39,10 @@ class StoredFile:
     """
 
     def __init__(
-        self,
-        location: Location,
-        kind: str,
-        trust_marks: bool = True,
-        version: FileVersion | None = None,
+        self, location: str, kind: str, trust_marks: bool = True, version: FileVersion | None = None
     ) -> None:
-
-        self.name = os.fspath(location) if version else absolute(location)
-        self.kind = kind
-        self.is_remote = is_url(self.name)
-        self._trust_marks = trust_marks
+        self.name, self.kind = location if version else absolute(location), kind
+        self.is_remote, self._trust_marks = is_url(self.name), trust_marks
         if (version := version or self._version_now()) is None:
             raise DataError(f"{self.name} does not exist. Check the path.")
         self.version = version
@@ -59,11 +52,8 @@ class StoredFile:
         """Return the file's current version, or None if the file does not exist."""
         if not self.is_remote:
             return FileVersion.of_path(self.name)
-        fs, path = filesystem(self.name)
-        try:
-            return FileVersion.of(fs.info(path))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        details = filesystems.details_of(*filesystem(self.name))
+        return FileVersion.of(details) if details else None
 
     @property
     def is_on_the_web(self) -> bool:
@@ -115,9 +105,8 @@ class StoredFile:
                 else "Its name has no ending, so it was taken to be data. If it is not, move it "
                 "away, or name the files to read with a glob. If it is, restore or rewrite it."
             )
-            raise DataError(
-                f"Cannot read {self.name} as {self.kind}: {reason}. {advice}"
-            ) from error
+            message = f"Cannot read {self.name} as {self.kind}: {reason}. {advice}"
+            raise DataError(message) from error
         self.confirm()
 
     def open(self) -> Any:
@@ -151,10 +140,8 @@ def import_extra(module: str, extra: str, location: Location) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise SettingError(
-            f"{location} needs the package {module}. Install the extra `{extra}` of kmeans-dask, "
-            "here and on any workers."
-        ) from error
+        remedy = filesystems.how_to_install(extra)
+        raise SettingError(f"{location} needs the package {module}. {remedy}") from error
 
 
 #: How Hive, Spark and Arrow write a null partition value in a folder's name.
@@ -305,10 +292,8 @@ class Manifest:
         Iceberg table, reads check only a file's size, and not its ETag or modification time.
         """
         trust_marks &= self.snapshot is None  # A table's log records only sizes.
-        return [
-            StoredFile(location, kind, trust_marks, entry.version)
-            for location, entry in zip(self.locations, self.files, strict=True)
-        ]
+        listed = zip(self.locations, self.files, strict=True)
+        return [StoredFile(name, kind, trust_marks, entry.version) for name, entry in listed]
 
     def single_file(self, kind: str, trust_marks: bool) -> StoredFile:
         """Return the input's one data file, or raise if it has several.

@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import MOST_FEATURES, Array
+from kmeans_dask.defaults import MISSING, Missing
 from kmeans_dask.errors import DataError, EmptyInputError, SettingError
 from kmeans_dask.io.columns import ChosenCells, Column, ColumnLookup, cell_blocks
 from kmeans_dask.io.dataset import Dataset, auto_chunk_rows, most_chunk_rows
@@ -18,33 +18,16 @@ from kmeans_dask.io.formats.base import Format
 from kmeans_dask.io.joining import JoinedRows
 from kmeans_dask.io.listing import fingerprint_files
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.options import MissingMarkers, ReadOptions
+from kmeans_dask.io.options import MissingMarkers, ReadOptions, check_choice
 from kmeans_dask.io.source import Source, StoredSource
 
 
 def open_dataset(
-    data: Any,
-    *,
-    weights: Any = None,
-    reference: Any = None,
-    missing: defaults.Missing = defaults.MISSING,
-    keep_gaps: bool = False,
-    chunk_rows: int | None = None,
-    where: str | None = None,
-    date: Any = None,
-    **settings: Any,
+    data: Any, *, weights: Any, reference: Any, missing: Missing = MISSING, **settings: Any
 ) -> Dataset:
-    """Open an input, and return its `Dataset`. Most arguments are those of `open_points`.
-
-    With `keep_gaps`, NaN stays in the rows, for imputation to fill in.
-    """
-    if missing not in get_args(defaults.Missing):
-        raise SettingError(f"missing must be 'error' or 'skip', not {missing!r}.")
-    if chunk_rows is not None and chunk_rows < 1:
-        raise SettingError(f"chunk_rows must be at least 1, not {chunk_rows}.")
-    condition = None if isinstance(data, Manifest) else condition_of(where, date)
-    format_, data = resolve(data, settings.get("format"), settings.get("version"), condition)
-    condition = data.condition if isinstance(data, Manifest) else condition
+    """Open an input, and return its `Dataset`. Most arguments are those of `open_points`."""
+    check_choice("missing", missing, get_args(Missing))
+    format_, data, condition = _resolved(data, settings)
     if condition and not format_.has_columns:
         raise SettingError(
             f"where needs a stored table or an AnnData, and X is a {type(data).__name__}. Filter "
@@ -64,8 +47,7 @@ def open_dataset(
     columns = columns or ColumnLookup(rows.name, rows.coordinates().arrays)
     columns.null_values = options.null_values
     sources = {"rows": rows}
-    for role, name in named.items():
-        sources[role] = columns.numbers(name, role, rows.shape)
+    sources |= {role: columns.numbers(name, role, rows.shape) for role, name in named.items()}
     for role, value in separate.items():
         own_format, value = resolve(rows.flattened(value))
         _add_digest(value, options)
@@ -74,33 +56,26 @@ def open_dataset(
     # A table's own readers apply the condition.
     chosen = _chosen_rows(condition, rows, columns) if condition and not format_.is_table else None
     sources = {role: _part_of(source, rows, chosen) for role, source in sources.items()}
-    ids, carried = (
-        ids and _part_of(ids, rows, chosen),
-        tuple(_part_of(c, rows, chosen) for c in carried),
-    )
     if chosen is not None:
-        options.digests.append(
-            functools.partial(_known_digest, hashlib.sha256(chosen.data).hexdigest())
-        )
-    rows = sources["rows"]
+        digest = hashlib.sha256(chosen.data).hexdigest()
+        options.digests.append(functools.partial(_known_digest, digest))
+    part = sources["rows"]
     for role, source in sources.items():
-        if source.shape != rows.shape:
+        if source.shape != part.shape:
             raise DataError(
-                f"{source.name} has shape {source.shape}, but the rows of {rows.name} have shape "
-                f"{rows.shape}. The {role} need one number per row."
+                f"{source.name} has shape {source.shape}, but the rows of {part.name} have shape "
+                f"{part.shape}. The {role} need one number per row."
             )
     if format_.is_table:
         coded = {name: columns.column(name) for name in options.categories}
-    categories = {column.name: column for column in coded.values()}
-    chunk_rows = chunk_rows or auto_chunk_rows(rows)
     return Dataset(
         sources,
-        chunk_rows,
-        skip_missing=missing == "skip",
-        ids=ids,
-        carried=carried,
-        keep_gaps=keep_gaps,
-        categories=categories,
+        options.chunk_rows or auto_chunk_rows(part),
+        skip_missing=options.skip_missing,
+        ids=ids and _part_of(ids, rows, chosen),
+        carried=tuple(_part_of(column, rows, chosen) for column in carried),
+        keep_gaps=options.keep_gaps,
+        categories={column.name: column for column in coded.values()},
         markers=MissingMarkers(np.asarray(options.nodata).item(), options.null_values),
         digests=tuple(options.digests),
     )
@@ -204,18 +179,17 @@ def fingerprint_input(
     >>> fingerprint_input("rows.npy") == before
     False
     """
-    format_, manifest = _resolved(path, settings)
+    format_, manifest, _ = _resolved(path, settings)
     if manifest.files:
         separate = _companions(format_, weights, reference)[1].values()
-        own = [manifest_of(other) for other in separate]
         digests = [
-            m.digest(content) if m.files else fingerprint_files([m], content)
-            for m in (manifest, *own)
+            own.digest(content) if own.files else fingerprint_files([own], content)
+            for own in (manifest, *map(manifest_of, separate))
         ]
         return fingerprint_files(others, content, digests)
     # Only the arrays that are used count, and opening the store tells which those are.
-    settings |= {"weights": weights, "reference": reference, "may_read_rows": False}
-    dataset = open_dataset(manifest, **settings)
+    settings["may_read_rows"] = False
+    dataset = open_dataset(manifest, weights=weights, reference=reference, **settings)
     return fingerprint_files(others, content, dataset.fingerprint(content))
 
 
@@ -242,15 +216,20 @@ def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
     >>> likely_categories("t.parquet")
     {'region': 2}
     """
-    format_, data = _resolved(path, settings)
+    format_, data, _ = _resolved(path, settings)
     return format_.likely_categories(data, ReadOptions.of(**settings))
 
 
-def _resolved(path: Any, settings: dict[str, Any]) -> tuple[Format, Any]:
-    """Return the format and the manifest of a path. `where` and `date` leave `settings`."""
+def _resolved(data: Any, settings: dict[str, Any]) -> tuple[Format, Any, Any]:
+    """Return an input's format, the manifest of a path or else the object, and any `Condition`.
+
+    The condition is the part of `where` that is still to apply. `where` and `date` are removed from
+    `settings`.
+    """
     where, date = settings.pop("where", None), settings.pop("date", None)
-    condition = None if isinstance(path, Manifest) else condition_of(where, date)
-    return resolve(path, settings.get("format"), settings.get("version"), condition)
+    condition = None if isinstance(data, Manifest) else condition_of(where, date)
+    format_, data = resolve(data, settings.get("format"), settings.get("version"), condition)
+    return format_, data, data.condition if isinstance(data, Manifest) else condition
 
 
 def _companions(

@@ -32,6 +32,13 @@ class MissingMarkers(NamedTuple):
         return sorted(filter(np.isfinite, found))
 
 
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    """Raise unless the value of the setting `name` is one of `choices`."""
+    if value not in choices:
+        listed = f"{', '.join(choices[:-1])} or {choices[-1]}"
+        raise SettingError(f"{name} must be {listed}, not {value!r}.")
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """The settings for reading one input. Fields without a comment are those of `open_points`."""
@@ -49,15 +56,16 @@ class ReadOptions:
     categories: tuple[str, ...] = ()
     positional: bool = False
     id_column: str | None = None
+    chunk_rows: int | None = None
+    keep_gaps: bool = False
     absent_chunks: defaults.AbsentChunks = "error"
     convert_in: str | None = None
     keep_copy: bool = True
     fingerprint: defaults.Fingerprint = "files"
     listener: Listener = field(default_factory=Listener)
     skip_missing: bool = False  #: Whether `missing` is "skip".
-    map_on_workers: MapFunction = (
-        map  #: Runs work, such as converting text, on the current workers.
-    )
+    #: Runs work, such as converting text, on the current workers.
+    map_on_workers: MapFunction = map
     #: False if only the files are wanted, for their fingerprint.
     may_read_rows: bool = True
     #: By role (weights or reference), the name of the input's own column or array that holds it.
@@ -72,9 +80,7 @@ class ReadOptions:
     def of(cls, columns: Sequence[str] | None = None, **settings: Any) -> "ReadOptions":
         """Return the options for these keyword arguments, where None means not given."""
         given = {name: value for name, value in settings.items() if value is not None}
-        dialect: dict[str, Any] = {
-            name: given.pop(name) for name in defaults.DIALECT if name in given
-        }
+        given["dialect"] = {name: given.pop(name) for name in defaults.DIALECT if name in given}
         null_values = given.get("null_values", ())
         given["null_values"] = (null_values,) if isinstance(null_values, str) else (*null_values,)
         given["carry"] = tuple(given.get("carry", ()))
@@ -83,13 +89,15 @@ class ReadOptions:
             columns = [*columns, *(name for name in categories if name not in columns)]
         if isinstance(dims := given.get("feature_dim"), list | tuple):
             given["feature_dim"] = dims[0] if len(dims) == 1 else tuple(dims)
-        return cls(columns=None if columns is None else tuple(columns), dialect=dialect, **given)
+        return cls(columns=None if columns is None else tuple(columns), **given)
 
     def __post_init__(self) -> None:
-        if self.absent_chunks not in get_args(defaults.AbsentChunks):
-            raise SettingError(
-                f"absent_chunks must be error, warn or fill, not {self.absent_chunks!r}."
-            )
+        check_choice("absent_chunks", self.absent_chunks, get_args(defaults.AbsentChunks))
+        check_choice("fingerprint", self.fingerprint, get_args(defaults.Fingerprint))
+        if self.files_are is not None:
+            check_choice("files_are", self.files_are, get_args(defaults.FilesAre))
+        if self.chunk_rows is not None and self.chunk_rows < 1:
+            raise SettingError(f"chunk_rows must be at least 1, not {self.chunk_rows}.")
         if self.nodata is not None and not isinstance(self.nodata, numbers.Real):
             raise SettingError(f"nodata must be a number, not {self.nodata!r}.")
         if not all(isinstance(text, str) for text in self.null_values):
@@ -97,10 +105,6 @@ class ReadOptions:
                 f"null_values must be a list of text, not {list(self.null_values)}. For a number "
                 "that means missing, set `nodata`."
             )
-        if self.fingerprint not in get_args(defaults.Fingerprint):
-            raise SettingError(f"fingerprint must be files or content, not {self.fingerprint!r}.")
-        if self.files_are not in (None, *get_args(defaults.FilesAre)):
-            raise SettingError(f"files_are must be tiles, bands or dates, not {self.files_are!r}.")
         for name, ends in (self.select or {}).items():
             if not isinstance(ends, list | tuple) or len(ends) != 2:
                 raise SettingError(f"select needs a range [first, last] for {name}, not {ends!r}.")

@@ -18,7 +18,7 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.rows import BYTES_PER_ROW, BYTES_PER_VALUE, SparseRows
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.io.cf import Coordinates, Window
+from kmeans_dask.io.cf import Coordinates, Names, Window
 from kmeans_dask.io.copies import Copy
 
 if TYPE_CHECKING:
@@ -62,12 +62,9 @@ class RowSizes(NamedTuple):
         """Join the summaries of consecutive row ranges into one."""
         marks, totals, bin_rows, bin_bytes = zip(*pieces, strict=True)
         # The sums are floats, so that `np.interp` need not convert them on each call.
-        return cls(
-            np.cumsum(np.concatenate([[0.0], *map(np.diff, marks)])),
-            np.cumsum(np.concatenate([[0.0], *map(np.diff, totals)])),
-            np.sum(bin_rows, axis=0),
-            np.sum(bin_bytes, axis=0),
-        )
+        all_marks = np.cumsum(np.concatenate([[0.0], *map(np.diff, marks)]))
+        all_totals = np.cumsum(np.concatenate([[0.0], *map(np.diff, totals)]))
+        return cls(all_marks, all_totals, np.sum(bin_rows, axis=0), np.sum(bin_bytes, axis=0))
 
     def bytes_before(self, rows: Any) -> Array:
         """Estimate the total bytes of all rows before each given row number."""
@@ -95,7 +92,7 @@ Region = tuple[slice, ...]
 BlockSizes = tuple[tuple[int, ...], ...]
 
 
-class Source(ABC):
+class Source:
     """A description of an input's rows, or of their weights or reference labels.
 
     A `StoredSource` is read by each worker, and a `SuppliedSource` is an array in the caller's
@@ -106,7 +103,7 @@ class Source(ABC):
     shape: tuple[int, ...]  #: The shape of the grid of rows, without the feature axis.
     n_features: int
     dtype: np.dtype[Any]
-    feature_names: tuple[str, ...] | None = None
+    feature_names: Names = None
     #: Whether the input declares a nodata value. That value is read as NaN, and rows that have it
     #: are always skipped.
     masked: bool = False
@@ -130,6 +127,7 @@ class Source(ABC):
     resident_bytes: int = 0  #: The bytes that the source holds once in each process.
     #: The part of the stored grid that `select` chose. It is never changed in place.
     window: Window = {}  # noqa: RUF012
+    grid: Coordinates = Coordinates()  #: What `coordinates` returns.
 
     @property
     def is_raster(self) -> bool:
@@ -178,9 +176,9 @@ class Source(ABC):
                 "truncated SVD."
             )
 
-    @abstractmethod
     def block_sizes(self, rows: int) -> BlockSizes:
         """Return block sizes that are cheap to read, with about `rows` rows if possible."""
+        return regular_blocks(self.shape, (1,), rows)
 
     def own_blocks(self) -> tuple[int, ...] | None:
         """Return the number of rows in each chunk of the caller's Dask array, or None.
@@ -198,15 +196,26 @@ class Source(ABC):
 
     def placed(self, result: Any) -> Any:
         """Give a per-row result the shape and coordinates of the caller's xarray input, if any."""
-        return result
+        if self.cube is None:
+            return result
+        import xarray
+
+        dims = (*self.cube.dims, "column")[: self.cube.ndim + result.ndim - 1]
+        values = result.reshape(*self.cube.shape, *result.shape[1:])
+        return xarray.DataArray(values, self.cube.coords, dims).rename(None)
 
     def flattened(self, numbers: Any) -> Any:
         """Flatten weights or labels that are shaped like the caller's xarray input, if any."""
-        return numbers
+        if self.cube is None:
+            return numbers
+        if hasattr(numbers, "broadcast_like"):
+            numbers = numbers.broadcast_like(self.cube).reindex_like(self.cube)
+            numbers = numbers.transpose(*self.cube.dims, ...).data
+        return numbers.reshape(-1) if getattr(numbers, "shape", 0) == self.cube.shape else numbers
 
     def coordinates(self) -> Coordinates:
         """Return the coordinates of the grid, such as a raster's x and y."""
-        return Coordinates()
+        return self.grid
 
     def cropped(self, window: Window) -> "Source":
         """Return the rows within a window, if the source has dimensions with those names."""
@@ -222,12 +231,15 @@ class Source(ABC):
         return f"{place}, column {self.feature_names[column] if self.feature_names else column!r}"
 
 
-class StoredSource(Source):
-    """A source in files or an object store, which each worker reads for itself."""
+class StoredSource(Source, ABC):
+    """A source in files or an object store, which each worker reads for itself.
 
-    @abstractmethod
+    A subclass defines `read`, or else `reader` if it keeps something from one read to the next.
+    """
+
     def read(self, region: Region) -> Array:
         """Return the values of a block, with shape (rows, features)."""
+        return self.reader()(region)
 
     def reader(self) -> Callable[[Region], Array]:
         """Return a function like `read`, for one thread that mostly reads consecutive blocks."""
@@ -238,15 +250,12 @@ class StoredSource(Source):
         """Raise if this process cannot see the data."""
 
 
-class SuppliedSource(Source):
+class SuppliedSource(Source, ABC):
     """A source that is the caller's own array. Tasks receive its blocks as arguments."""
 
-    def __init__(self, array: Any, name: str, feature_names: tuple[str, ...] | None = None) -> None:
-        self.array = array
-        self.name = name
-        self.feature_names = feature_names
-        self.shape = array.shape[:1]
-        self.n_features = array.shape[1]
+    def __init__(self, array: Any, name: str, feature_names: Names = None) -> None:
+        self.array, self.name, self.feature_names = array, name, feature_names
+        self.shape, self.n_features = array.shape[:1], array.shape[1]
         self.dtype = np.dtype(np.float32) if is_bfloat16(array.dtype) else array.dtype
         if isinstance(array, SparseRows):
             self.sparse_row_bytes = sparse_row_bytes(len(array.values), len(array))
@@ -258,23 +267,6 @@ class SuppliedSource(Source):
     def row_lengths(self) -> Iterable[Array]:
         for (rows,) in regions(regular_blocks(self.shape, (1,), LENGTHS_AT_ONCE)):
             yield np.diff(self.array.starts[rows.start : rows.stop + 1])
-
-    def placed(self, result: Any) -> Any:
-        if self.cube is None:
-            return result
-        import xarray
-
-        dims = (*self.cube.dims, "column")[: self.cube.ndim + result.ndim - 1]
-        values = result.reshape(*self.cube.shape, *result.shape[1:])
-        return xarray.DataArray(values, self.cube.coords, dims).rename(None)
-
-    def flattened(self, numbers: Any) -> Any:
-        if self.cube is None:
-            return numbers
-        if hasattr(numbers, "broadcast_like"):
-            numbers = numbers.broadcast_like(self.cube).reindex_like(self.cube)
-            numbers = numbers.transpose(*self.cube.dims, ...).data
-        return numbers.reshape(-1) if getattr(numbers, "shape", 0) == self.cube.shape else numbers
 
     @abstractmethod
     def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
@@ -342,7 +334,7 @@ def row_indices(shape: tuple[int, ...], region: Region, places: Array) -> Array:
     return np.asarray(np.ravel_multi_index(cells, shape))
 
 
-def names_from(coordinate: Array) -> tuple[str, ...] | None:
+def names_from(coordinate: Array) -> Names:
     """Return a coordinate's values as feature names, or None if they repeat or are 0, 1, 2 ..."""
     values = coordinate.tolist()
     if coordinate.dtype.kind not in "OSTUiuf" or values == list(range(len(values))):

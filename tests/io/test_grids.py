@@ -203,3 +203,13 @@ def test_only_the_wanted_bands_are_read(layout):
 def test_a_chunks_overhang_counts_as_read(tmp_path):
     points = open_points(store(tmp_path / "x.zarr", np.ones((10, 3)), chunks=(1000, 4)))
     assert points.source.bytes_read_per_row == 1000 * 4 * 8 / 10
+
+
+def test_the_memory_of_a_selected_map_includes_the_cells_that_are_left_out(tmp_path):
+    values = np.full((6, 4, 5), np.nan)
+    values[:, 0, 0] = range(6)
+    cube = xr.Dataset({"v": (("time", "y", "x"), values)}, {"x": [10, 20, 30, 40, 50]})
+    cube.to_zarr(tmp_path / "x.zarr", consolidated=False)
+    points = open_points(tmp_path / "x.zarr", feature_dim=["y", "x"], select={"x": [10, 40]})
+    assert points.source.n_features == 1
+    assert points.source.bytes_read_per_row >= 4 * 4 * values.itemsize

@@ -5,6 +5,7 @@ import datetime
 import os
 import random
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from urllib.parse import quote
@@ -19,7 +20,9 @@ import pytest
 import zarr
 
 from kmeans_dask import KMeans, fingerprint_input, open_points
-from kmeans_dask.errors import DataError, InputNotReadyError
+from kmeans_dask.errors import DataError, InputNotReadyError, SettingError
+from kmeans_dask.io.filesystems import filesystem
+from kmeans_dask.io.manifest import import_extra
 from servers import Answer, Relay
 from support import blobs, refusal, run, store, stored_rows, write_job
 
@@ -386,3 +389,17 @@ def test_a_lost_chunk_of_ids_is_an_error(tmp_path):
     (tmp_path / "x.zarr/ids/c/1").unlink()
     with pytest.raises(DataError, match="lacks the chunk c/1"):
         open_points(tmp_path / "x.zarr", array="points", id_column="ids")
+
+
+def test_a_missing_extra_gets_a_command_that_works_in_a_clone(monkeypatch):
+    def absent(protocol):
+        raise ImportError("Install s3fs to access S3")
+
+    monkeypatch.setattr(fsspec, "get_filesystem_class", absent)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    uses = {"s3": lambda: filesystem("s3://a/b"), "onnx": lambda: import_extra("onnx", "onnx", "x")}
+    for extra, use in uses.items():
+        with pytest.raises(SettingError) as raised:
+            use()
+        assert f"Install the extra `{extra}` of kmeans-dask" in str(raised.value)
+        assert f"`pip install '.[{extra}]'` in a clone of kmeans-dask" in str(raised.value)

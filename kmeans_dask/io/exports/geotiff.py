@@ -40,19 +40,19 @@ _DRAFT = "labels.tif"
 _IDENTITY = (0, 1, 0, 0, 0, 1)
 #: How coordinates in degrees of latitude are named or described.
 _LATITUDE = "lat|latitude|degrees?_?n(orth)?"
-_NOT_EVEN = (
-    "A GeoTIFF needs evenly spaced coordinates, and the input's are not. Export the labels as "
-    "netcdf."
-)
+_USE_NETCDF = "Export the labels as netcdf."
+_NOT_EVEN = f"A GeoTIFF needs evenly spaced coordinates, and the input's are not. {_USE_NETCDF}"
+_LAYOUT = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band"}
+_LAYOUT |= {"driver": "GTiff", "compress": "deflate", "bigtiff": "if_safer"}
 
 
 class _Grid(NamedTuple):
     """The layout and the location on Earth of a GeoTIFF. None stands for what is not known."""
 
     axes: tuple[int, ...]  #: The labels' axes in a GeoTIFF's order: any bands, then y and x.
+    shape: tuple[int, ...]  #: The GeoTIFF's own.
     crs: str | None  #: The coordinate reference system.
     transform: tuple[float, ...] | None  #: The six numbers of GDAL's geotransform.
-    shape: tuple[int, ...] = ()  #: The GeoTIFF's own.
     first_row: int | None = None  #: For a tile, where its cells begin among the labels.
 
 
@@ -70,6 +70,7 @@ def _grid_of(shape: tuple[int, ...], dims: Any, coordinates: Coordinates, target
     dims = dims or tuple(range(len(shape)))
     plane = map_dims(dims, coordinates.arrays) or dims[-2:]
     axes = tuple(map(dims.index, (*(dim for dim in dims if dim not in plane), *plane)))
+    shape = tuple(shape[axis] for axis in axes)
     mapping = coordinates.arrays.get((coordinates.grid_mapping or "spatial_ref").split(":")[0])
     attributes = mapping.attributes if mapping else {}
     crs = _reference_system(attributes, target)
@@ -79,7 +80,7 @@ def _grid_of(shape: tuple[int, ...], dims: Any, coordinates: Coordinates, target
         curved = (item for item in coordinates.arrays.items() if len(item[1].shape) > 1)
         if not stated and any(is_described_as(_LATITUDE, n, a.attributes) for n, a in curved):
             raise SettingError(_NOT_EVEN)
-        return _Grid(axes, crs, stated)
+        return _Grid(axes, shape, crs, stated)
     if not crs and is_described_as(_LATITUDE, y_name, y.attributes):
         crs = "EPSG:4326"
     left, width = _edge_and_step(x, stated and stated[1], crs, target)
@@ -89,7 +90,7 @@ def _grid_of(shape: tuple[int, ...], dims: Any, coordinates: Coordinates, target
     # after a raster has been cropped. So it is used only if the two agree.
     error = _UNEVEN * np.abs([width, width / x.shape[0], 0, height, 0, height / y.shape[0]])
     agrees = stated and (np.abs(np.subtract(stated, derived)) <= error).all()
-    return _Grid(axes, crs, stated if agrees else derived)
+    return _Grid(axes, shape, crs, stated if agrees else derived)
 
 
 def _coordinate_along(dim: Any, coordinates: Coordinates) -> tuple[Any, Coordinate | None]:
@@ -121,25 +122,17 @@ def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
                 f"The input's grid mapping is incomplete or unknown ({error}). Give it the "
                 "attribute `crs_wkt`, or export the labels as netcdf."
             ) from error
-    if wkt and not _fits_in_a_geotiff(wkt, target):
-        raise SettingError(
-            "A GeoTIFF cannot hold the input's reference system, as is the case for a rotated "
-            "pole. Export the labels as netcdf."
-        )
-    return wkt
-
-
-def _fits_in_a_geotiff(wkt: str, target: str) -> bool:
-    """Return whether a GeoTIFF can hold the coordinate reference system `wkt`.
-
-    GDAL puts one that does not fit into a side file, which the export would lose. `target` is the
-    export's path, for the error if rasterio is missing.
-    """
+    if not wkt:
+        return wkt
     rasterio = rasterio_for(target)
+    # GDAL puts a system that does not fit into a side file, which the export would lose.
     with rasterio.Env(GDAL_PAM_ENABLED="NO"), rasterio.MemoryFile() as trial:
         trial.open(driver="GTiff", width=1, height=1, count=1, dtype="uint8", crs=wkt).close()
         with trial.open() as raster:
-            return bool(raster.crs)
+            if raster.crs:
+                return wkt
+    problem = "A GeoTIFF cannot hold the input's reference system, such as a rotated pole."
+    raise SettingError(f"{problem} {_USE_NETCDF}")
 
 
 def _edge_and_step(
@@ -165,32 +158,28 @@ def check(rows: Source, export: Export, listener: Listener) -> None:
     """Raise unless the rows lie on a grid that a GeoTIFF can hold. Warn if it has no location."""
     rasterio_for(export.path)
     if crs := rows.coordinates().arrays.get("tile_crs"):
-        is_placed = all(
-            _reference_system({"crs_wkt": w}, export.path) for w in set(crs.whole().tolist())
-        )
+        systems = set(crs.whole().tolist())
+        is_placed = all(_reference_system({"crs_wkt": wkt}, export.path) for wkt in systems)
     else:
-        is_placed = None not in _grid_of(rows.shape, rows.dims, rows.coordinates(), export.path)[:3]
+        grid = _grid_of(rows.shape, rows.dims, rows.coordinates(), export.path)
+        is_placed = None not in (grid.crs, grid.transform)
     if not is_placed:
-        listener.warning(
-            f"{rows.name} has no grid coordinates or no reference system, so the GeoTIFF will "
-            "have none either."
-        )
+        problem = f"{rows.name} has no grid coordinates or no reference system"
+        listener.warning(f"{problem}, so the GeoTIFF will have none either.")
 
 
 def write(labels: Location, export: Export) -> None:
     """Write the array `labels` of a group as a GeoTIFF, or as a folder with one for each tile."""
     with new_export(labels, export) as (group, target, task):
         grids = {}
-        for name, first_row, shape, crs, transform in tiles_in(group):
+        for name, first, shape, crs, transform in tiles_in(group):
             make_folder(f"{target}/{name}".rpartition("/")[0], parents=True)
             stated = None if tuple(transform) == _IDENTITY else transform
-            grids[f"{target}/{name}.tif"] = _Grid(
-                (0, 1), crs or None, stated, tuple(shape), first_row
-            )
+            grids[f"{target}/{name}.tif"] = _Grid((0, 1), tuple(shape), crs or None, stated, first)
         if not grids:
             layer = ZarrReader(group["labels"], ReadOptions(absent_chunks="fill"))
-            grid = _grid_of(layer.shape, layer.dims, layer.coordinates(layer.dims or ()), target)
-            grids[target] = grid._replace(shape=tuple(layer.shape[axis] for axis in grid.axes))
+            coordinates = layer.coordinates(layer.dims or ())
+            grids[target] = _grid_of(layer.shape, layer.dims, coordinates, target)
         array = with_all_chunks(group["labels"])
         k = 1 + max(export.run(functools.partial(_highest_label, array), grids.values()))
         export.run(functools.partial(_write_file, array, k, task), grids.items())
@@ -222,25 +211,17 @@ def _write_file(labels: Any, k: int, task: Task, file: tuple[str, _Grid]) -> Non
     # Only unsigned types take a colour table. In those, the label -1 becomes the largest value.
     dtype = next(t for t in (np.uint8, np.uint16, np.int32) if k <= np.iinfo(t).max)
     nodata = np.array(-1).astype(dtype).item()
-    profile = {
-        "driver": "GTiff",
-        "count": shape[0] if len(shape) == 3 else 1,
-        "height": shape[-2],
-        "width": shape[-1],
-        "dtype": dtype,
-        "nodata": nodata,
-        "crs": grid.crs,
-        "transform": grid.transform and rasterio.Affine.from_gdal(*grid.transform),
-    }
-    layout = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band"}
-    layout |= {"compress": "deflate", "bigtiff": "if_safer"}
+    count, height, width = (1, *shape)[-3:]
+    transform = grid.transform and rasterio.Affine.from_gdal(*grid.transform)
     has_palette = len(shape) == 2 and nodata > 0
-    layout |= {"photometric": "palette" if has_palette else "minisblack"}
+    profile = {"count": count, "height": height, "width": width, "dtype": dtype, "nodata": nodata}
+    profile |= {"crs": grid.crs, "transform": transform}
+    profile |= {"photometric": "palette" if has_palette else "minisblack"}
     with new_file(target) as path, rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
         written = []
         with deferred_errors() as errors:
             opener = functools.partial(_open_draft, path, errors)
-            with rasterio.open(_DRAFT, "w", opener=opener, **profile, **layout) as raster:
+            with rasterio.open(_DRAFT, "w", opener=opener, **profile, **_LAYOUT) as raster:
                 if has_palette:
                     raster.write_colormap(1, dict(enumerate(defaults.map_colours(k))))
                 for block, own in itertools.takewhile(lambda _: not errors, _blocks(labels, grid)):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.columns import Column, cell_blocks
-from kmeans_dask.io.resources import MapFunction, map_with_fallback, task_slices
+from kmeans_dask.io.resources import MapFunction, Result, map_with_fallback, task_slices
 from kmeans_dask.io.tables.cells import is_text, plain, plain_type
 from kmeans_dask.io.tables.database import SQL_TYPES, connect, for_duckdb
 
@@ -25,33 +25,33 @@ _PAIRS = 8
 _FIRST_ROWS = 64
 
 
-def _tasks(column: Column) -> list[slice]:
-    """Split a column into row ranges, one for each task."""
-    least = max(1, _TASK_ROWS // math.prod(column.shape[1:]))
-    return task_slices(column.shape[0], least, column.task_cuts())
+def _task_length(column: Column) -> int:
+    """Return the length of a task's range along the first dimension of a column."""
+    return max(1, _TASK_ROWS // math.prod(column.shape[1:]))
+
+
+def _in_tasks(task: Callable[..., Result], column: Column, mapper: MapFunction) -> Iterator[Result]:
+    """Yield `task(column, rows)` for consecutive row ranges, computed on the workers."""
+    tasks = task_slices(column.shape[0], _task_length(column), column.task_cuts())
+    return map_with_fallback(mapper, functools.partial(task, column), tasks)
 
 
 def _blocks(column: Column, rows: slice) -> Iterator[Any]:
     """Yield a row range of a column as Arrow arrays of bounded size."""
-    most_rows = max(1, _TASK_ROWS // math.prod(column.shape[1:]))
-    return (plain(cells) for _, [cells] in cell_blocks([column], rows, most_rows))
+    return (plain(cells) for _, [cells] in cell_blocks([column], rows, _task_length(column)))
 
 
-def check_ids(
-    ids: Column, map_on_workers: MapFunction, listener: Listener, are_needed: bool
-) -> None:
+def check_ids(ids: Column, mapper: MapFunction, listener: Listener, are_needed: bool) -> None:
     """Warn of a repeated id. A missing id is an error if `are_needed`, and otherwise a warning.
 
     Workers hash the ids. DuckDB then looks for equal hashes, on disk if they outgrow its memory.
     """
-    if _are_increasing(ids, map_on_workers):
+    if _are_increasing(ids, mapper):
         return
     where, n_rows, first_missing = f"{ids.origin}: {ids.name!r}", 0, None
     with connect() as database:
         database.execute("CREATE TABLE seen (code UBIGINT, place BIGINT)")
-        for codes in map_with_fallback(
-            map_on_workers, functools.partial(_hashes, ids), _tasks(ids)
-        ):
+        for codes in _in_tasks(_hashes, ids, mapper):
             if codes.null_count and first_missing is None:
                 first_missing = n_rows + pc.index(codes.is_null(), True).as_py()
             places = np.arange(n_rows, n_rows + len(codes))
@@ -59,10 +59,8 @@ def check_ids(
             present = pa.table({"code": codes, "place": places}).drop_null()
             database.from_arrow(present).insert_into("seen")
         if first_missing is not None:
-            complaint = (
-                f"{where} has a missing id at row {first_missing} (counting from 0). Fill it in, "
-                "or name another `id_column`."
-            )
+            complaint = f"{where} has a missing id at row {first_missing} (counting from 0). "
+            complaint += "Fill it in, or name another `id_column`."
             if are_needed:
                 raise DataError(complaint)
             listener.warning(complaint)
@@ -77,13 +75,11 @@ def check_ids(
             return
 
 
-def _are_increasing(ids: Column, map_on_workers: MapFunction) -> bool:
+def _are_increasing(ids: Column, mapper: MapFunction) -> bool:
     """Return whether the ids are strictly increasing integers, which proves that none repeats."""
     if _ends_if_increasing(ids, slice(0, min(ids.shape[0], _FIRST_ROWS))) is None:
         return False
-    ends = list(
-        map_with_fallback(map_on_workers, functools.partial(_ends_if_increasing, ids), _tasks(ids))
-    )
+    ends = list(_in_tasks(_ends_if_increasing, ids, mapper))
     rising = [pair for pair in ends if pair]
     return rising == ends and all(a[1] < b[0] for a, b in itertools.pairwise(rising))
 
@@ -121,7 +117,7 @@ def _id_at(ids: Column, row: int) -> Any:
     return ids.reader()(slice(line, line + 1))[position]
 
 
-def exported_type(column: Column, map_on_workers: MapFunction) -> Any:
+def exported_type(column: Column, mapper: MapFunction) -> Any:
     """Return the Arrow type to which a column is cast for export, or None to leave it as it is.
 
     Ids that were stored as text get back their former type. Times in nanoseconds, which Spark
@@ -136,23 +132,23 @@ def exported_type(column: Column, map_on_workers: MapFunction) -> Any:
     if pa.types.is_timestamp(kind) and kind.unit == "ns":
         candidates.insert(0, pa.timestamp("us", kind.tz))
     for candidate in candidates:
-        check = functools.partial(_keeps_its_values, column, candidate)
-        if check(slice(0, 1)) and all(map_with_fallback(map_on_workers, check, _tasks(column))):
+        check = functools.partial(_keeps_its_values, candidate)
+        if check(column, slice(0, 1)) and all(_in_tasks(check, column, mapper)):
             return candidate
     return None
 
 
 def cast_for_export(cells: Any, kind: Any) -> Any:
-    """Cast cells to the type that `exported_type` chose. Empty text becomes null."""
-    if not is_text(cells.type):
-        return cells.cast(kind)
+    """Cast cells to the type that `exported_type` chose, if any. Empty text then becomes null."""
+    if kind is None or not is_text(cells.type):
+        return cells if kind is None else cells.cast(kind)
     cells = pc.if_else(pc.equal(cells, ""), None, cells)
     if pa.types.is_timestamp(kind) and pc.any(pc.match_substring_regex(cells, r"\.\d{7}")).as_py():
         cells = cells.cast(pa.timestamp("ns"))  # No other unit parses so many digits.
     return cells.cast(kind)
 
 
-def _keeps_its_values(column: Column, kind: Any, rows: slice) -> bool:
+def _keeps_its_values(kind: Any, column: Column, rows: slice) -> bool:
     """Return whether a row range of a column can be cast to the Arrow type `kind` without loss."""
     for cells in _blocks(column, rows):
         try:

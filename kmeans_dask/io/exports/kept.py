@@ -1,6 +1,5 @@
 """Writing the cleaned data: the input's rows, less duplicates and excluded rows, as Parquet."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +8,10 @@ import pyarrow as pa
 
 from kmeans_dask.io.atomic import make_folder
 from kmeans_dask.io.columns import cell_blocks
-from kmeans_dask.io.dataset import Dataset, most_chunk_rows
+from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.exports import Export, new_export, with_all_chunks
 from kmeans_dask.io.exports.ids import cast_for_export, exported_type
-from kmeans_dask.io.exports.tables import feature_columns, task_slots, write_parquet
+from kmeans_dask.io.exports.tables import block_rows, feature_columns, task_slots, write_parquet
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.resources import process_limit, task_slices
 from kmeans_dask.io.source import StoredSource
@@ -38,7 +37,7 @@ def write_kept(labels: Location, export: Export, dataset: Dataset, is_table: boo
             make_folder(target)
             digits = len(str(len(ranges)))
             paths = [f"{target}/part-{i:0{digits}}.parquet" for i in range(len(ranges))]
-        export.run(functools.partial(_write_part, table), zip(ranges, paths, strict=True))
+        export.run(table.write_part, zip(ranges, paths, strict=True))
 
 
 class _KeptTable:
@@ -50,38 +49,30 @@ class _KeptTable:
         assert isinstance(dataset.rows, StoredSource)
         names = {"duplicate_of", "excluded"}.intersection(group.attrs.get(RESULTS, "").split())
         self._marks = [with_all_chunks(group[name]) for name in names]
-        self._rows, self._task = dataset.rows, task
+        self._rows, self._task, self._columns = dataset.rows, task, export.carried
+        self._types = [exported_type(column, export.map_on_workers) for column in self._columns]
+        self._is_table, self._numbers_rows = is_table, not (dataset.ids or is_table)
         self._is_typed = is_table and export.carried[0].former_type is None
         self._categories = set(dataset.categories)  #: Their codes would mean nothing to a reader.
-        self._columns = list(export.carried)
-        self._numbers_rows = not (dataset.ids or is_table)
-        self._is_table = is_table
-        self._types = [exported_type(column, export.map_on_workers) for column in self._columns]
 
-    def blocks(self, rows: slice) -> Iterator[Any]:
-        is_kept = np.ones(rows.stop - rows.start, bool)
-        for marks in self._marks:
-            values = marks.read((rows,))
+    def write_part(self, part: tuple[slice, str]) -> None:
+        """Write the kept rows of a row range to a location."""
+        with task_slots(process_limit()), new_table_file(part[1]) as path:
+            write_parquet(self._blocks(part[0]), path)
+
+    def _blocks(self, rows: slice) -> Iterator[Any]:
+        is_kept, read = np.ones(rows.stop - rows.start, bool), self._rows.reader()
+        for values in (marks.read((rows,)) for marks in self._marks):
             is_kept &= ~values if values.dtype == bool else values < 0
-        [[step, *_]] = self._rows.block_sizes(most_chunk_rows(self._rows.n_features))
-        read = self._rows.reader()
-        for here, copied in cell_blocks(self._columns, rows, step):
+        for here, copied in cell_blocks(self._columns, rows, block_rows(self._rows)):
             columns = {"id": np.arange(here.start, here.stop)} if self._numbers_rows else {}
             for column, kind, cells in zip(self._columns, self._types, copied, strict=True):
                 is_taken = column.name in ("features", *columns) and not self._is_table
                 name = f"input_{column.name}" if is_taken else column.name
-                columns[name] = cells if kind is None else cast_for_export(cells, kind)
+                columns[name] = cast_for_export(cells, kind)
             if not self._is_typed:
                 features = feature_columns(self._rows, read((here,)))
-                columns |= {
-                    name: features[name] for name in features if name not in self._categories
-                }
-            self._task.advance(here.stop - here.start)
-            yield pa.table(columns).filter(
-                is_kept[here.start - rows.start : here.stop - rows.start]
-            )
-
-
-def _write_part(table: _KeptTable, part: tuple[slice, str]) -> None:
-    with task_slots(process_limit()), new_table_file(part[1]) as path:
-        write_parquet(table.blocks(part[0]), path)
+                columns |= {n: cells for n, cells in features.items() if n not in self._categories}
+            own, is_kept = np.split(is_kept, [here.stop - here.start])
+            self._task.advance(len(own))
+            yield pa.table(columns).filter(own)

@@ -28,7 +28,7 @@ from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.manifest import StoredFile
 from kmeans_dask.io.resources import process_limit, task_slices
 from kmeans_dask.io.source import Source
-from kmeans_dask.io.tables import new_table_file
+from kmeans_dask.io.tables import gathered, new_table_file
 from kmeans_dask.io.tables.cells import is_text, plain
 from kmeans_dask.io.tables.database import connect, for_duckdb
 from kmeans_dask.io.zarr.groups import member
@@ -67,18 +67,16 @@ def write(labels: Location, export: Export) -> None:
         table = _LabelTable(group, export, task)
         if export.partition_by_cluster:
             make_folder(target)
-            write_range = functools.partial(_write_by_cluster, table, target)
-            n_files, counts = zip(*export.run(write_range, table.tasks()), strict=True)
+            write_range = functools.partial(table.write_by_cluster, target)
+            n_files, counts = zip(*export.run(write_range, table.tasks), strict=True)
             if len(file_sizes(target)) < sum(n_files):
-                raise OSError(
-                    f"Some files of {export.path} were lost as it was written. Try again."
-                )
+                raise OSError(f"Some files of {export.path} were lost while writing. Try again.")
         elif table.ending == "csv":
-            write_part = functools.partial(_write_csv_part, table, target.rpartition("/")[0])
-            parts, counts = zip(*export.run(write_part, table.tasks()), strict=True)
+            parts = [f"{target.rpartition('/')[0]}/{rows.start}.part" for rows in table.tasks]
+            counts = tuple(export.run(table.write_part, zip(table.tasks, parts, strict=True)))
             export.run(functools.partial(_join, parts), [target])
         else:  # Parquet parts could be joined only by encoding them again, so one task writes all.
-            counts = tuple(export.run(functools.partial(_write_whole, table), [target]))
+            counts = tuple(export.run(table.write_part, [(slice(0, table.shape[0]), target)]))
         if escaped := sum(counts, Counter[str]()):
             where = ", ".join(f"{count:,} in {name!r}" for name, count in escaped.items())
             export.listener.warning(
@@ -95,19 +93,18 @@ class _LabelTable:
     """
 
     def __init__(self, group: Any, export: Export, task: Task) -> None:
-        self._task = task
+        self._task, self._escapes_formulas = task, export.escape_formulas
         self.shape = member(group, "distance").shape
+        self._width = math.prod(self.shape[1:])  #: The table's rows for each line of a grid.
         _check_shapes(export, self.shape)
         # The attribute lists the results. An array's name alone may be an input coordinate's.
         listed = ["distance", *group.attrs.get(RESULTS, "").split()]
         names = [name for name in (*_OF_LABELLED_ROWS, *_OTHERS) if name in listed]
-        self._results = {"label": with_all_chunks(group["labels"])} | {
-            n: with_all_chunks(group[n]) for n in names
-        }
+        self._results = {"label": with_all_chunks(group["labels"])}
+        self._results |= {name: with_all_chunks(group[name]) for name in names}
         # `duplicate_of` holds row numbers, so a table with ids needs the column `row` too.
-        self._numbers_rows = export.ids is not None and "duplicate_of" in names
+        self._numbers_rows = (ids := export.ids) is not None and "duplicate_of" in names
         taken = {"", *self._results, *["row", "duplicate_of_id"] * self._numbers_rows}
-        ids = export.ids
         self._id_name = "id" if ids is None or ids.name.lower() in taken else ids.name
         self._copied: dict[str, Column] = {self._id_name: ids} if ids else {}
         for column in export.carried:
@@ -115,19 +112,13 @@ class _LabelTable:
             while name.lower() in {*taken, self._id_name.lower(), *map(str.lower, self._copied)}:
                 name = f"input_{name}"
             self._copied[name] = column
-        self._types = {
-            name: exported_type(c, export.map_on_workers) for name, c in self._copied.items()
-        }
-        self._escapes_formulas = export.escape_formulas
+        self._types = {n: exported_type(c, export.map_on_workers) for n, c in self._copied.items()}
         is_csv = export_for(export.path) == "csv" and not export.sampled_from
         self.ending = "csv" if is_csv else "parquet"
         self._features = export.sampled_from
         self._carried_names = {column.name for column in export.carried}
-
-    def tasks(self) -> list[slice]:
-        """Split the table into row ranges, one for each task."""
         cuts = next((column.task_cuts() for column in self._copied.values()), None)
-        return task_slices(self.shape[0], max(1, _TASK_ROWS // math.prod(self.shape[1:])), cuts)
+        self.tasks = task_slices(self.shape[0], max(1, _TASK_ROWS // self._width), cuts)
 
     def blocks(self, rows: slice) -> Iterator[Any]:
         """Yield the exported table for the range `rows`, as Arrow tables of bounded size.
@@ -135,20 +126,17 @@ class _LabelTable:
         If the labels lie on a grid, `rows` is a range of its first dimension, and each cell becomes
         one row of the table.
         """
-        width = math.prod(self.shape[1:])
-        widest = max(math.prod(array.array.shape[1:]) for array in self._results.values())
-        step = max(1, _BLOCK_VALUES // widest)
-        if self._features:
-            [[step, *_]] = self._features.block_sizes(most_chunk_rows(self._features.n_features))
+        widest = max(math.prod(array.shape[1:]) for array in self._results.values())
+        step = block_rows(self._features) if self._features else max(1, _BLOCK_VALUES // widest)
         read_features = self._features.reader() if self._features else None
         originals = self._ids_of_originals(rows) if self._numbers_rows else None
         for here, copied in cell_blocks(list(self._copied.values()), rows, step):
-            numbers = np.arange(here.start * width, here.stop * width)
+            numbers = np.arange(here.start * self._width, here.stop * self._width)
             columns = {self._id_name: numbers} | self._results_of(here)
             if originals:
                 columns |= {"row": numbers, "duplicate_of_id": originals(here)}
             for (name, kind), cells in zip(self._types.items(), copied, strict=True):
-                columns[name] = cells if kind is None else cast_for_export(cells, kind)
+                columns[name] = cast_for_export(cells, kind)
             block = pa.table(columns)
             self._task.advance(len(block))
             yield self._sampled(block, read_features((here,))) if read_features else block
@@ -159,33 +147,56 @@ class _LabelTable:
         Originals lie anywhere, so each look-up may read all the ids. It therefore covers as many
         rows as `_GATHERED_BYTES` of ids allow.
         """
-        column, kind = self._copied[self._id_name], self._types[self._id_name]
-        width, stored = math.prod(self.shape[1:]), self._results["duplicate_of"]
+        column, width = self._copied[self._id_name], self._width
         first_ids = cells_at(column, np.arange(min(_BLOCK_VALUES // 256, math.prod(self.shape))))
         n_lines = int(_GATHERED_BYTES / (width * (first_ids.nbytes / len(first_ids) + 32)))
-        held: Any = slice(0, 0), None
+        held, ids = slice(0, 0), first_ids
 
         def ids_at(here: slice) -> Any:
-            nonlocal held
-            if here.stop > held[0].stop:
-                ahead = slice(here.start, max(min(here.start + n_lines, rows.stop), here.stop))
-                numbers = stored.read((ahead, *(slice(0, n) for n in self.shape[1:]))).ravel()
-                ids = cells_at(column, np.maximum(numbers, 0))
-                held = ahead, ids.take(pa.array(np.arange(len(ids)), mask=numbers < 0))
-            ids = held[1][
-                (here.start - held[0].start) * width : (here.stop - held[0].start) * width
-            ]
-            return ids if kind is None else cast_for_export(ids, kind)
+            nonlocal held, ids
+            if here.stop > held.stop:
+                held = slice(here.start, max(min(here.start + n_lines, rows.stop), here.stop))
+                numbers = _read_flat(self._results["duplicate_of"], held)
+                found = cells_at(column, np.maximum(numbers, 0))
+                ids = found.take(pa.array(np.arange(len(found)), mask=numbers < 0))
+            own = ids[(here.start - held.start) * width : (here.stop - held.start) * width]
+            return cast_for_export(own, self._types[self._id_name])
 
         return ids_at
 
-    def write_file(self, blocks: Iterator[Any], location: str, header: bool = True) -> Counter[str]:
+    def write_part(self, part: tuple[slice, str]) -> Counter[str]:
+        """Write a row range to a location. Return how many cells were escaped, by column."""
+        rows, location = part
+        with task_slots(process_limit()):
+            return self._write_file(self.blocks(rows), location, header=rows.start == 0)
+
+    def write_by_cluster(self, target: str, rows: slice) -> tuple[int, Counter[str]]:
+        """Write a row range into one folder for each cluster, `target`/label=N.
+
+        Return the number of files written, and how many cells were escaped, by column. A file's
+        name holds a zero-padded row number, so that the files sort in the input's order.
+        """
+        digits, first_row = len(str(math.prod(self.shape))), rows.start * self._width
+        n_files, escaped = 0, Counter[str]()
+        by_label = (block.sort_by("label").combine_chunks() for block in self.blocks(rows))
+        with task_slots(process_limit()):
+            for held in gathered(by_label, _GATHERED_BYTES):
+                name = f"part-{first_row:0{digits}}.{self.ending}"
+                labels = [block["label"].to_numpy() for block in held]
+                for label in functools.reduce(np.union1d, labels, labels[0][:0]):
+                    make_folder(folder := f"{target}/label={label}")
+                    escaped += self._write_file(_rows_of(label, held, labels), f"{folder}/{name}")
+                    n_files += 1
+                first_row += sum(map(len, held))
+        return n_files, escaped
+
+    def _write_file(self, blocks: Iterator[Any], target: str, header: bool = True) -> Counter[str]:
         """Write Arrow tables as one file. Return how many cells were escaped, by column.
 
         Only CSV escapes cells, with a leading ' where a spreadsheet would run them as formulas.
         `header` says whether a CSV file begins with the column names.
         """
-        with new_table_file(location) as path:
+        with new_table_file(target) as path:
             if self.ending == "csv":
                 return write_csv(blocks, path, self._escapes_formulas, header)
             write_parquet(blocks, path)
@@ -203,25 +214,33 @@ class _LabelTable:
         block = block.filter(is_sampled).drop_columns("sampled")
         for name, cells in feature_columns(self._features, features[is_sampled]).items():
             if name not in self._carried_names:
-                block = block.append_column(
-                    f"input_{name}" if name in block.column_names else name, cells
-                )
+                free_name = f"input_{name}" if name in block.column_names else name
+                block = block.append_column(free_name, cells)
         return block
 
     def _results_of(self, rows: slice) -> dict[str, Any]:
         """Return the label and the other results of a row range, as Arrow arrays by column name."""
         found, is_skipped = {}, None
         for name, stored in self._results.items():
-            shape = stored.array.shape
-            values = stored.read((rows, *(slice(0, side) for side in shape[1:]))).reshape(-1)
+            values = _read_flat(stored, rows)
             is_skipped = values < 0 if name == "label" else is_skipped
             mask = is_skipped if name in _OF_LABELLED_ROWS else None
-            if shape == self.shape:
+            if stored.shape == self.shape:
                 found[name] = pa.array(values, mask=mask)
             else:
-                ends = np.arange(0, len(values) + 1, shape[-1], dtype=np.int32)
+                ends = np.arange(0, len(values) + 1, stored.shape[-1], dtype=np.int32)
                 found[name] = pa.ListArray.from_arrays(ends, values, mask=pa.array(mask))
         return found
+
+
+def _read_flat(stored: Any, rows: slice) -> Array:
+    """Return a range of the first dimension of one array of labels.zarr, flattened."""
+    return stored.read((rows, *(slice(0, side) for side in stored.shape[1:]))).ravel()
+
+
+def block_rows(source: Source) -> int:
+    """Return the number of rows in which a source's features are best read."""
+    return source.block_sizes(most_chunk_rows(source.n_features))[0][0]
 
 
 def feature_columns(source: Source, rows: Array) -> dict[str, Any]:
@@ -246,56 +265,6 @@ def _check_shapes(export: Export, shape: tuple[int, ...]) -> None:
 def task_slots(limit: int) -> threading.Semaphore:
     """Return this process's semaphore, which admits as many tasks as fit in `limit` bytes."""
     return threading.Semaphore(max(1, (limit - _PROCESS_BYTES) // _TASK_BYTES))
-
-
-def _write_whole(table: _LabelTable, target: str) -> Counter[str]:
-    return table.write_file(table.blocks(slice(0, table.shape[0])), target)
-
-
-def _write_csv_part(table: _LabelTable, scratch: str, rows: slice) -> tuple[str, Counter[str]]:
-    """Write a row range as one part of a CSV export, in the folder `scratch`.
-
-    Return the part's location, and how many cells were escaped as formulas, by column.
-    """
-    part = f"{scratch}/{rows.start}.part"
-    with task_slots(process_limit()):
-        return part, table.write_file(table.blocks(rows), part, header=rows.start == 0)
-
-
-def _write_by_cluster(table: _LabelTable, target: str, rows: slice) -> tuple[int, Counter[str]]:
-    """Write a row range of the table into one folder for each cluster, `target`/label=N.
-
-    Return the number of files written, and how many cells were escaped as formulas, by column. A
-    file's name holds a zero-padded row number, so that the files sort in the input's order.
-    """
-    digits = len(str(math.prod(table.shape)))
-    first_row = rows.start * math.prod(table.shape[1:])
-    n_files, escaped = 0, Counter[str]()
-    with task_slots(process_limit()):
-        for held in _gathered(table.blocks(rows)):
-            name = f"part-{first_row:0{digits}}.{table.ending}"
-            labels = [block["label"].to_numpy() for block in held]
-            for label in functools.reduce(np.union1d, labels, labels[0][:0]):
-                make_folder(folder := f"{target}/label={label}")
-                escaped += table.write_file(_rows_of(label, held, labels), f"{folder}/{name}")
-                n_files += 1
-            first_row += sum(map(len, held))
-    return n_files, escaped
-
-
-def _gathered(blocks: Iterator[Any]) -> Iterator[list[Any]]:
-    """Group Arrow tables into lists of about `_GATHERED_BYTES`, and sort each table by label.
-
-    The same list is emptied and used again, so finish with it before asking for the next.
-    """
-    held: list[Any] = []
-    for block in blocks:
-        held.append(block.sort_by("label").combine_chunks())
-        if sum(table.nbytes for table in held) >= _GATHERED_BYTES:
-            yield held
-            held.clear()  # This frees the blocks, although the caller still refers to the list.
-    if held:
-        yield held
 
 
 def _rows_of(label: int, blocks: list[Any], labels: list[Array]) -> Iterator[Any]:

@@ -3,8 +3,9 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from kmeans_dask.io.atomic import new_file
 
@@ -27,3 +28,19 @@ def new_table_file(location: str, sync: bool = True) -> Iterator[str]:
             if error.errno not in DISK_FULL or error.filename:
                 raise
             raise OSError(error.errno, os.strerror(error.errno), str(Path(path).parent)) from error
+
+
+def gathered(tables: Iterable[Any], n_bytes: int) -> Iterator[list[Any]]:
+    """Group Arrow tables or record batches into lists of about `n_bytes`.
+
+    The same list is emptied and used again, so finish with it before asking for the next.
+    """
+    held, size = [], 0
+    for table in tables:
+        held.append(table)
+        if (size := size + table.nbytes) >= n_bytes:
+            yield held
+            held.clear()  # This frees the tables, although the caller still refers to the list.
+            size = 0
+    if held:
+        yield held

@@ -4,6 +4,7 @@ Text files, Parquet and data frames all use these functions, so they agree on wh
 vector is a whole row of features in one cell: a list, Spark's struct, or text such as [0.1, 0.2].
 """
 
+import bisect
 import contextlib
 import json
 import re
@@ -103,9 +104,8 @@ class BadCellError(Exception):
         if not self.text:
             return "", {}
         wanted = [*null_values, self.text]
-        words = (
-            f" If it means missing, set `null_values: {json.dumps(wanted, ensure_ascii=False)}`."
-        )
+        listed = json.dumps(wanted, ensure_ascii=False)
+        words = f" If it means missing, set `null_values: {listed}`."
         return words, {"null_values": wanted} if _LIKELY_NULL.fullmatch(self.text) else {}
 
 
@@ -136,12 +136,18 @@ def is_number(kind: Any) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
+def _try_cast(cells: Any, kind: Any) -> Any:
+    """Return the cells in the Arrow type `kind`, or None if one of them does not fit it."""
+    try:
+        return cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+
+
 def type_of_text(cells: Any, candidates: Sequence[Any]) -> Any:
     """Return the first of the Arrow types `candidates` that all the text fits, or else its own."""
-    for kind in candidates if is_text(cells.type) and cells.null_count < len(cells) else ():
-        with contextlib.suppress(pa.ArrowInvalid):
-            return cells.cast(kind).type
-    return cells.type
+    tried = candidates if is_text(cells.type) and cells.null_count < len(cells) else ()
+    return next((kind for kind in tried if _try_cast(cells, kind) is not None), cells.type)
 
 
 def float_type(kind: Any) -> np.dtype[Any]:
@@ -184,7 +190,7 @@ def as_numbers(cells: Any, dialect: Dialect = _PLAIN) -> Array:
         cells = cells.cast(pa.string())
     if is_text(cells.type):
         text = as_text(cells, dialect.null_values)
-        cells = pa.array(_parse_floats(_in_standard_notation(text, dialect), text))
+        cells = _parse_floats(_in_standard_notation(text, dialect), text)
     if pa.types.is_boolean(cells.type) or pa.types.is_null(cells.type):
         cells = cells.cast(pa.float32())
     if not is_number(cells.type):
@@ -205,31 +211,24 @@ def _in_standard_notation(text: Any, dialect: Dialect) -> Any:
     return text
 
 
-def _parse_floats(text: Any, as_written: Any) -> Array:
+def _parse_floats(text: Any, as_written: Any) -> Any:
     """Parse an Arrow array of text as float64. Raise `BadCellError` at the first bad cell.
 
     `as_written` holds the same cells before their decimal and thousands marks were changed. The
     error quotes the cell from there.
     """
-    if (numbers := _try_floats(text)) is None:
+
+    def has_bad_cell(last: int) -> bool:
+        return _try_cast(text[: last + 1], pa.float64()) is None
+
+    if (numbers := _try_cast(text, pa.float64())) is None:
         text = pc.replace_substring_regex(text, r"^\+([\d.])", r"\1")  # Drop a leading plus sign.
-        numbers = _try_floats(text)
-    if numbers is not None:
-        return numbers
-    good, bad = 0, len(text)  # Arrow does not say which cell failed, so bisection finds it.
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        good, bad = (good, middle) if _try_floats(text[good:middle]) is None else (middle, bad)
-    value = as_written[good].as_py()[:60]
-    raise BadCellError(good, f"{value!r} is not a number", value)
-
-
-def _try_floats(text: Any) -> Array | None:
-    """Return text as float64, or None if any cell is not a number."""
-    try:
-        return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
-    except pa.ArrowInvalid:
-        return None
+        numbers = _try_cast(text, pa.float64())
+    if numbers is None:  # Arrow does not say which cell failed, so bisection finds it.
+        row = bisect.bisect_left(range(len(text)), True, key=has_bad_cell)
+        value = as_written[row].as_py()[:60]
+        raise BadCellError(row, f"{value!r} is not a number", value)
+    return numbers
 
 
 def as_classes(cells: Any, null_values: Sequence[str] = ()) -> Array:
@@ -351,13 +350,12 @@ def _whole_vectors(cells: Any, width: int, row_numbers: Array, dialect: Dialect)
     if pa.types.is_struct(cells.type):
         return _without_null_numbers(_from_spark(cells, width, row_numbers), dialect.null_values)
     values = cells.flatten()
-    # The text was trimmed when it was split.
-    is_plain_text = is_text(values.type) and not dialect.null_values
     try:
-        numbers = _parse_floats(values, values) if is_plain_text else as_numbers(values, dialect)
+        if is_text(values.type) and not dialect.null_values:  # It was trimmed when it was split.
+            values = _parse_floats(values, values)
+        return as_numbers(values, dialect).reshape(len(cells), width)
     except BadCellError as error:
         raise BadCellError(row_numbers[error.row // width], str(error), error.text) from error
-    return numbers.reshape(len(cells), width)
 
 
 def _from_spark(cells: Any, width: int, row_numbers: Array) -> Array:
@@ -367,17 +365,13 @@ def _from_spark(cells: Any, width: int, row_numbers: Array) -> Array:
     is_dense = kinds.to_numpy() == _SPARK_DENSE
     rows[is_dense] = as_numbers(values.filter(is_dense).flatten()).reshape(-1, width)
     indices, values = indices.filter(~is_dense), values.filter(~is_dense)
-    n_indices, n_values = (
-        pc.list_value_length(a).fill_null(0).to_numpy() for a in (indices, values)
-    )
+    n_indices = pc.list_value_length(indices).fill_null(0).to_numpy()
+    n_values = pc.list_value_length(values).fill_null(0).to_numpy()
     sparse = np.flatnonzero(~is_dense)
     columns = indices.flatten().fill_null(-1).to_numpy()
     owners = np.repeat(sparse, n_indices)
     is_outside = (columns < 0) | (columns >= width)
-    wrong = np.append(sparse[n_indices != n_values], owners[is_outside])
-    if len(wrong):
-        raise BadCellError(
-            row_numbers[wrong[0]], f"the sparse vector of size {width} has wrong indices"
-        )
+    if len(wrong := row_numbers[np.append(sparse[n_indices != n_values], owners[is_outside])]):
+        raise BadCellError(wrong[0], f"the sparse vector of size {width} has wrong indices")
     rows[owners, columns] = as_numbers(values.flatten())
     return rows

@@ -15,7 +15,7 @@ import json
 import math
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -42,28 +42,9 @@ from kmeans_dask.io.migrations import FORMAT_VERSION
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import attempts
 from kmeans_dask.io.source import Source
-from kmeans_dask.io.tables import new_table_file
-from kmeans_dask.io.tables.cells import (
-    TIME_TYPES,
-    BadCellError,
-    Dialect,
-    as_matrix,
-    as_numbers,
-    as_text,
-    clean,
-    likely_values,
-    plain,
-    spelling_in,
-    type_of_text,
-)
-from kmeans_dask.io.tables.features import (
-    ENOUGH_VALUES,
-    FeatureColumns,
-    check_later_columns,
-    choose_features,
-    likely_id,
-    undersampled_columns,
-)
+from kmeans_dask.io.tables import cells, features, new_table_file
+from kmeans_dask.io.tables.cells import BadCellError, Dialect, clean, type_of_text
+from kmeans_dask.io.tables.features import ENOUGH_VALUES, FeatureColumns
 from kmeans_dask.io.tables.parquet import ParquetFiles
 from kmeans_dask.io.tables.text import Piece, RowParser, TextFile, split_lines
 from kmeans_dask.progress import track
@@ -72,6 +53,7 @@ from kmeans_dask.progress import track
 _RECORD = "copy.json"
 #: The most values that one piece adds to a column's sample. Very wide tables have samples this big.
 _SAMPLED_VALUES = 256
+_NO_FEATURES = FeatureColumns([], None)
 
 #: Labels of totals that may also be ordinary names, so the row's values must confirm them.
 _TOTAL = r"(?i)\b(sub)?totals?\b|^\s*(all|overall|sum|summe|gesamt):?\s*$"
@@ -104,11 +86,13 @@ def find_or_convert(
     description that JSON can store. A new copy that is kept replaces outdated copies of the same
     table that have the same settings.
     """
-    prefix = f"input-{_settings_digest(manifest, options)}-"
+    settings = [manifest.name, options.columns, options.id_column, options.named, options.carry]
+    settings += [options.dialect, options.categories, options.null_values]
+    key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+    prefix = f"input-{key}-"
     folder = None if options.convert_in is None else absolute(options.convert_in)
     earlier = [f"{folder}/{name}" for name in copies_in(folder) if name.startswith(prefix)]
-    copy = None
-    try:
+    with contextlib.ExitStack() as on_failure:
         with manifest.unchanged(content=not options.trusts_marks) as digest:
             origin = f"{digest} {__version__}"
             records = {location: _read_record(location) for location in earlier}
@@ -123,23 +107,13 @@ def find_or_convert(
                 copy = Copy(f"{folder}/{prefix}{uuid.uuid4().hex[:8]}")
             else:
                 copy = Copy.temporary()
-            conversion = convert(copy.location)
-        record = {"format": FORMAT_VERSION, "origin": origin, "conversion": conversion}
-        record["files"] = _digest(copy.location)
+            on_failure.callback(remove_folder, copy.location)
+            record = {"origin": origin, "conversion": convert(copy.location)}
+        record |= {"format": FORMAT_VERSION, "files": _digest(copy.location)}
         with new_table_file(f"{copy.location}/{_RECORD}", sync=False) as path:
             Path(path).write_bytes(json.dumps(record).encode())
-    except BaseException:
-        if copy is not None:
-            remove_folder(copy.location)
-        raise
-    return copy, conversion
-
-
-def _settings_digest(manifest: Manifest, options: ReadOptions) -> str:
-    """Return a digest of the table's path and of every setting that affects its copy."""
-    settings = [manifest.name, options.columns, options.id_column, options.named, options.carry]
-    settings += [options.dialect, options.categories, options.null_values]
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+        on_failure.pop_all()
+    return copy, record["conversion"]
 
 
 def _digest(location: str) -> str:
@@ -165,11 +139,11 @@ def open_copy(
 
     `name` names the original table in messages. `conversion` has the fields of a `Conversion`.
     """
-    features, _, pieces = conversion
+    chosen, _, pieces = conversion
     stems = [f"{copy.location}/{piece}" for piece in pieces]
     layer = npy_reader(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), options)
     title = f"{name} (counting its rows from 0)"
-    rows = GridSource(title, [layer], 1, FeatureColumns(*features).feature_names)
+    rows = GridSource(title, [layer], 1, FeatureColumns(*chosen).feature_names)
     rows.copy = copy
     if not kept_columns(options):
         return rows, None
@@ -183,6 +157,13 @@ def kept_columns(options: ReadOptions) -> list[str]:
     """Return the columns that a copy keeps beside the features, such as ids and weights."""
     names = (options.id_column, *options.named.values(), *options.carry, *options.categories)
     return list(dict.fromkeys(clean(name) for name in names if name is not None))
+
+
+def write_columns(columns: dict[str, Any], location: str) -> None:
+    """Write Arrow arrays as a Parquet file of a copy, in the form that is quickest to write."""
+    plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    with new_table_file(location, sync=False) as path:
+        pq.write_table(pa.table(columns), path, **plain)
 
 
 def text_files(manifest: Manifest, options: ReadOptions) -> Iterator[TextFile]:
@@ -209,76 +190,70 @@ def convert(
         for file in without_rows:
             file.check_lone_header(options.columns or ())
         raise EmptyInputError(f"{manifest} has no rows.{Dialect(**options.dialect).encoding_hint}")
-    if names := undersampled_columns(first, options):
-        _extend_samples(first, names, manifest, options, limit)
-    features, kept = choose_features([first], options), kept_columns(options)
+    _extend_samples(first, manifest, options, limit)
+    chosen, condition = features.choose_features([first], options), manifest.condition
+    tested = [_tested_column(first, name) for name in condition.columns] if condition else []
+    kept, weights = kept_columns(options), options.named.get("weights")
+    categories = set(map(clean, options.categories))
+    template = _PieceTask(first.parser, kept, chosen, categories, weights, condition, tested)
     partitions = {manifest.location_of(entry.path): entry.partition for entry in manifest.files}
-    names = manifest.condition.columns if manifest.condition else []
-    tested = [_tested_column(first, spelling_in(first.names, name)) for name in names]
 
     def tasks() -> Iterator[_PieceTask]:
         for number, file in enumerate(itertools.chain(without_rows, [first], files)):
             if file.first_rows:
-                check_later_columns(first, file, features, options)
-                own = [(name, file.position_of(name), kind) for name, kind in tested]
-                chosen = {"condition": manifest.condition, "partition": partitions[file.path]}
-                for task in _tasks_of(file, features, kept, f"{folder}/{number}", options):
-                    yield replace(task, tested=own, **chosen)
+                features.check_later_columns(first, file, chosen, options)
+                task = replace(template, partition=partitions[file.path])
+                yield from task.for_each_piece(file, f"{folder}/{number}")
             else:
-                file.check_lone_header(features.names)
+                file.check_lone_header(chosen.names)
 
     make_folder(folder, parents=True)
-    n_rows, pieces = 0, []
+    pieces = []
     # The total is not known: the files may be compressed, and their rows are not counted yet.
     with track("Converting text") as converting:
-        for task, result in _run_in_order(tasks(), options):
-            converting.advance(result.n_rows)
+        for task, result in _run_in_order(tasks(), options, limit):
             if result.n_rows:
+                converting.advance(result.n_rows)
                 pieces.append(task.target.rpartition("/")[2])
-            if (n_rows := n_rows + result.n_rows) >= limit:
-                break
-    if not pieces and manifest.condition:
-        raise manifest.condition.no_match(manifest.name)
-    return Conversion(features, likely_id(first, features), pieces)
+    if not pieces and condition:
+        raise condition.no_match(manifest.name)
+    return Conversion(chosen, features.likely_id(first, chosen), pieces)
 
 
 def _tested_column(file: TextFile, name: str) -> tuple[str, Any]:
-    """Return a column's name, and the Arrow type in which `where` sees it, from its first cells."""
-    dialect = file.parser.dialect
-    text = likely_values(file.sample(file.position_of(name)), dialect.null_values)
+    """Return the file's spelling of a name in `where`, and the Arrow type of its first cells."""
+    dialect, name = file.parser.dialect, cells.spelling_in(file.names, name)
+    text = cells.likely_values(file.sample(file.position_of(name)), dialect.null_values)
     if not len(text) or pc.match_substring_regex(text, r"^0\d+$").true_count:
         return name, pa.string()  # Codes with leading zeros stay text.
     with contextlib.suppress(BadCellError):
-        is_exact = np.abs(as_numbers(text, dialect)).max() < 2**53
+        is_exact = np.abs(cells.as_numbers(text, dialect)).max() < 2**53
         return name, pa.float64() if is_exact else type_of_text(text, [pa.int64(), pa.float64()])
-    return name, type_of_text(text, [pa.bool_(), *TIME_TYPES])
+    return name, type_of_text(text, [pa.bool_(), *cells.TIME_TYPES])
 
 
-def _extend_samples(
-    first: TextFile, names: list[str], manifest: Manifest, options: ReadOptions, limit: float
-) -> None:
-    """Read on through a text table until the columns `names` have enough values to be judged.
+def _extend_samples(file: TextFile, manifest: Manifest, options: ReadOptions, limit: float) -> None:
+    """Read on through a text table until each possible feature has enough values to be judged.
 
-    The values replace those columns' samples in `first`, the table's first file with rows. Reading
+    The values replace those columns' samples in `file`, the table's first file with rows. Reading
     also stops at the table's end, or after about `limit` rows.
     """
+    names = features.undersampled_columns(file, options)
 
     def tasks() -> Iterator[_PieceTask]:
         # The conversion opens the files again, and gives the notices about them then.
-        for file in text_files(manifest, replace(options, listener=Listener())):
-            if file.first_rows:
-                present = [name for name in names if name in file.positions]
-                yield from _tasks_of(file, FeatureColumns([], None), present, "", options)
+        for own in text_files(manifest, replace(options, listener=Listener())):
+            if own.first_rows:
+                present = [name for name in names if name in own.positions]
+                yield from _PieceTask(own.parser, present).for_each_piece(own, "")
 
     samples: dict[str, list[str | None]] = {name: [] for name in names}
-    n_rows = 0
-    for _, result in _run_in_order(tasks(), options):
-        for name, cells in result.samples.items():
-            if name in samples:
-                samples[name] += cells
-                if any(cells) and len(first.replace_sample(name, samples[name])) >= ENOUGH_VALUES:
-                    del samples[name]
-        if not samples or (n_rows := n_rows + result.n_rows) >= limit:
+    for _, result in _run_in_order(tasks(), options, limit) if names else ():
+        for name in samples.keys() & result.samples.keys():
+            samples[name] += (found := result.samples[name])
+            if any(found) and len(file.replace_sample(name, samples[name])) >= ENOUGH_VALUES:
+                del samples[name]
+        if not samples:
             break
 
 
@@ -289,7 +264,7 @@ class _PieceResult:
     n_rows: int
     n_lines: int  #: The lines that were parsed. This leaves out `leftover`.
     leftover: bytes  #: The last lines, which can be parsed only together with the next piece.
-    sums: "_PieceSums | None" = None  #: None if no features were converted.
+    sums: "_ColumnSums | None" = None  #: None if no features were converted.
     samples: dict[str, list[str | None]] = field(default_factory=dict)  #: By column name.
 
 
@@ -302,65 +277,78 @@ class _PieceTask:
     """
 
     parser: RowParser
-    features: FeatureColumns
-    feature_positions: list[int]
-    kept: dict[str, int]  #: The positions of the other columns that the copy keeps, by name.
-    weights: str | None  #: The kept column that holds the weights, which must be numbers.
-    categories: set[str]  #: The features that are converted to category codes.
-    first_line: int  #: The number in its file of the first line, which error messages need.
+    kept: list[str]  #: The columns that the copy keeps beside the features, such as ids.
+    features: FeatureColumns = _NO_FEATURES
+    categories: Collection[str] = ()  #: The features that are converted to category codes.
+    weights: str | None = None  #: The kept column that holds the weights, which must be numbers.
+    condition: Any = None  #: The manifest's `Condition`, if only the rows that meet it are kept.
+    tested: Sequence[tuple[str, Any]] = ()  #: The name and Arrow type of each of its columns.
+    partition: Mapping[str, Any] = field(default_factory=dict)
+    positions: Mapping[str, int] = field(default_factory=dict)  #: Those of all the named columns.
+    first_line: int = 1  #: The number in its file of the first line, which error messages need.
     piece: Piece = bytes
     target: str = ""  #: The path of the two files to write, without their endings.
     prefix: bytes = b""  #: The leftover lines of the previous piece.
     is_last: bool = False
-    condition: Any = None  #: The manifest's `Condition`, if only the rows that meet it are kept.
-    tested: Sequence[tuple[str, int, Any]] = ()  #: The name, position and type of its columns.
-    partition: Mapping[str, Any] = field(default_factory=dict)
+
+    def for_each_piece(self, file: TextFile, stem: str) -> Iterator[Self]:
+        """Yield this task for each piece of a file. The paths that they write begin with `stem`.
+
+        One more task parses any lines that the last piece left over, such as an open quote.
+        """
+        names = (*dict(self.tested), *self.kept, *self.features.names)
+        positions, line = {name: file.position_of(name) for name in names}, file.lines_above + 1
+        task = replace(self, parser=file.parser, positions=positions, first_line=line)
+        for number, piece in enumerate(file.pieces()):
+            yield replace(task, piece=piece, target=f"{stem}-{number}")
+        yield replace(task, target=f"{stem}-end", is_last=True)
 
     def run(self) -> _PieceResult:
         """Parse the piece, and write its .npy and Parquet files."""
-        data, positions = self._read(), self.feature_positions
-        feature_type = pa.string() if self.features.vector_length else pa.float64()
-        types = {0: pa.string()}  # The first column may label a row as a total.
-        types |= dict.fromkeys(positions, feature_type)
-        types |= dict.fromkeys(self.kept.values(), pa.string())
-        columns, leftover, _ = self._parse(data, types)
-        kept = {name: columns[position] for name, position in self.kept.items()}
+        data, (names, length) = self._read(), self.features
+        types = dict.fromkeys(names, pa.string() if length else pa.float64())
+        columns, leftover, _ = self._parse(data, types | dict.fromkeys(self.kept, pa.string()))
+        named = {name: columns[position] for name, position in self.positions.items()}
         n_lines = _count_lines(data) - _count_lines(leftover)
         result = _PieceResult(len(columns[0]), n_lines, leftover)
-        if not positions:
-            result.samples = {name: self._sample(cells) for name, cells in kept.items()}
+        if not names:
+            result.samples = {name: self._sample(named[name]) for name in self.kept}
         elif result.n_rows:
-            rows = self._feature_rows([columns[position] for position in positions])
-            self._write(rows, kept)
+            values = (self._numbers(named[name], name, length) for name in names)
+            rows = next(values) if length else np.ascontiguousarray(np.array(list(values)).T)
+            self._write(rows, {name: named[name] for name in self.kept})
             # The sum of a category's codes means nothing.
-            is_code = np.isin(self.features.names, list(self.categories))
+            is_code = np.isin(names, list(self.categories))
             if is_code.any() and not is_code.all():
                 rows = np.where(is_code, np.nan, rows)
-            result.sums = _PieceSums.of(rows, plain(columns[0]))
+            result.sums = _ColumnSums(rows, cells.plain(columns[0]), self.locate)
         return result
 
-    def _parse(self, data: bytes, types: dict[int, Any]) -> tuple[dict[int, Any], bytes, Any]:
-        """Do as `RowParser.parse` for the rows that meet the condition. Add their numbers."""
-        types = types | {position: pa.string() for _, position, _ in self.tested}
-        columns, leftover = self.parser.parse(data, types, self.first_line, self.is_last)
+    def _parse(self, data: bytes, types: dict[str, Any]) -> tuple[dict[int, Any], bytes, Any]:
+        """Parse the rows that meet the condition. `types` has each wanted column's Arrow type.
+
+        Return the columns by position, the leftover lines, and the rows' numbers in the piece. The
+        first column is always among them, because it may label a row as a total.
+        """
+        types = types | {name: pa.string() for name, _ in self.tested}
+        wanted = {0: pa.string()} | {self.positions[name]: kind for name, kind in types.items()}
+        columns, leftover = self.parser.parse(data, wanted, self.first_line, self.is_last)
         if not self.condition or not len(columns[0]):
             return columns, leftover, range(len(columns[0]))
-        cells = [self._typed(columns[position], name, kind) for name, position, kind in self.tested]
-        chosen = np.flatnonzero(self.condition.holds(cells, self.partition))
+        typed = [self._typed(columns[self.positions[n]], n, kind) for n, kind in self.tested]
+        chosen = np.flatnonzero(self.condition.holds(typed, self.partition))
         return {position: own.take(chosen) for position, own in columns.items()}, leftover, chosen
 
-    def _typed(self, cells: Any, name: str, kind: Any) -> Any:
+    def _typed(self, text: Any, name: str, kind: Any) -> Any:
         """Return a column of text in the Arrow type `kind`, with null for a missing value."""
-        dialect, every_row = self.parser.dialect, replace(self, condition=None)
+        dialect, every_row = self.parser.dialect, replace(self, condition=None, categories=())
         if kind == pa.float64():
-            return pa.array(
-                replace(every_row, categories=set())._numbers(cells, name), from_pandas=True
-            )
+            return pa.array(every_row._numbers(text, name), from_pandas=True)
         if kind == pa.string():  # "NA" may be a real category.
-            text = pc.utf8_trim_whitespace(cells)
+            text = pc.utf8_trim_whitespace(text)
             return pc.if_else(pc.is_in(text, pa.array(["", *dialect.null_values])), None, text)
         try:
-            return as_text(cells, dialect.null_values).cast(kind)
+            return cells.as_text(text, dialect.null_values).cast(kind)
         except pa.ArrowInvalid as error:
             raise DataError(
                 f"{every_row.locate(0)} or below, column {name!r}: {error}. Its first cells are "
@@ -376,50 +364,35 @@ class _PieceTask:
             # If the disk is full, `np.save` raises an error that does not say so.
             write_array_header_1_0(npy, header_data_from_array_1_0(rows))
             npy.write(rows.data)
-        if self.weights:
-            kept[self.weights] = self._numbers(kept[self.weights], self.weights)
+        if weights := self.weights and clean(self.weights):
+            kept[weights] = self._numbers(kept[weights], weights)
         if kept:
-            with new_table_file(f"{self.target}.parquet", sync=False) as path:
-                options = {"use_dictionary": False, "write_statistics": False}
-                pq.write_table(pa.table(kept), path, compression="none", **options)
+            write_columns(kept, f"{self.target}.parquet")
 
-    def _sample(self, cells: Any) -> list[str | None]:
+    def _sample(self, text: Any) -> list[str | None]:
         """Return a column's first values that are not missing, then one None if any cell is."""
-        values = likely_values(cells, self.parser.dialect.null_values)
-        return values[:_SAMPLED_VALUES].to_pylist() + [None] * (len(values) < len(cells))
+        values = cells.likely_values(text, self.parser.dialect.null_values)
+        return values[:_SAMPLED_VALUES].to_pylist() + [None] * (len(values) < len(text))
 
-    def _feature_rows(self, columns: list[Any]) -> Array:
-        """Return the feature columns as one float64 matrix in C order."""
-        names, length = self.features
-        if not length:
-            return np.ascontiguousarray(np.array(list(map(self._numbers, columns, names))).T)
-        null_values = self.parser.dialect.null_values
-        try:
-            return as_matrix(columns[0], length, np.float64, null_values)
-        except BadCellError as error:
-            raise DataError(
-                f"{self.locate(error.row)}, column {names[0]!r}: {error}. Each cell needs all of "
-                "its numbers, and as many as the others. Correct it, or choose other `columns`."
-                + error.remedy(null_values)[0]
-            ) from error
-
-    def _numbers(self, cells: Any, name: str) -> Array:
-        """Return one column as numbers, or as codes if it holds categories."""
+    def _numbers(self, column: Any, name: str, length: int | None = None) -> Array:
+        """Return a column as numbers or category codes, or as a matrix of vectors of `length`."""
         dialect = self.parser.dialect
-        if name in self.categories:
-            return as_codes(cells, dialect.null_values)
         try:
-            return as_numbers(cells, dialect)
+            if length:
+                return cells.as_matrix(column, length, np.float64, dialect.null_values)
+            if name in self.categories:
+                return as_codes(column, dialect.null_values)
+            return cells.as_numbers(column, dialect)
         except BadCellError as error:
             where = f"{self.locate(error.row)}, column {name!r}"
-            raise _not_a_number_error(where, error, dialect.null_values) from error
+            raise _cell_error(where, error, dialect, bool(length)) from error
 
     def locate(self, row: int) -> str:
         """Return the file and line of one of the piece's rows, for a message.
 
         This parses the piece again, because blank lines are not rows and a row may span lines.
         """
-        row = self._parse(self._read(), {0: pa.string()})[2][row] if self.condition else row
+        row = self._parse(self._read(), {})[2][row] if self.condition else row
         rows = self.parser.rows(split_lines(self._read()), self.first_line)
         return f"{self.parser.path}, line {next(itertools.islice(rows, row, None))[0]}"
 
@@ -430,13 +403,17 @@ def _count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) + lone_returns
 
 
-def _not_a_number_error(where: str, error: BadCellError, null_values: tuple[str, ...]) -> DataError:
-    """Return the error for a cell that is not a number, with the settings that would read it.
+def _cell_error(where: str, error: BadCellError, dialect: Dialect, is_vector: bool) -> DataError:
+    """Return the error for a cell that is not a number or vector, with the settings that read it.
 
-    `where` gives the cell's file, line and column. `null_values` is the current value of that
-    setting.
+    `where` gives the cell's file, line and column.
     """
-    value, (if_missing, settings) = error.text, error.remedy(null_values)
+    value, (if_missing, settings) = error.text, error.remedy(dialect.null_values)
+    if is_vector:
+        return DataError(
+            f"{where}: {error}. Each cell needs all of its numbers, and as many as the others. "
+            f"Correct it, or choose other `columns`.{if_missing}"
+        )
     if re.fullmatch(r"(?i)\s*[-+]?\d[\d.,' \xa0\u202f]*(e[-+]?\d+)?\s*", value):
         remedy = 'If that is how numbers are written, set `decimal: ","` or `thousands`.'
         remedy += " If it is several, set `separator`." * (" " in value)
@@ -453,32 +430,8 @@ def _not_a_number_error(where: str, error: BadCellError, null_values: tuple[str,
     return AmbiguousInputError(f"{where}: {error}. {remedy}", settings)
 
 
-def _tasks_of(
-    file: TextFile, features: FeatureColumns, kept: list[str], stem: str, options: ReadOptions
-) -> Iterator[_PieceTask]:
-    """Yield a conversion task for each piece of a text file, and a last one for unparsed lines.
-
-    The last task parses any lines that the final piece left over, such as a row with an open quote.
-    `kept` names the columns to keep beside the features, such as ids. The paths of the written
-    files begin with `stem`.
-    """
-    weights = options.named.get("weights")
-    task = _PieceTask(
-        file.parser,
-        features,
-        kept={name: file.position_of(name) for name in kept},
-        feature_positions=list(map(file.position_of, features.names)),
-        weights=weights and clean(weights),
-        categories=set(map(clean, options.categories)),
-        first_line=file.lines_above + 1,
-    )
-    for number, piece in enumerate(file.pieces()):
-        yield replace(task, piece=piece, target=f"{stem}-{number}")
-    yield replace(task, target=f"{stem}-end", is_last=True)
-
-
 def _run_in_order(
-    tasks: Iterator[_PieceTask], options: ReadOptions
+    tasks: Iterator[_PieceTask], options: ReadOptions, limit: float
 ) -> Iterator[tuple[_PieceTask, _PieceResult]]:
     """Run conversion tasks on the workers, and yield each one with its result, in order.
 
@@ -487,9 +440,10 @@ def _run_in_order(
     client also repeats a task that failed, because only it knows the line number that the error
     needs.
 
-    Raise if a file has rows that hold the totals of other rows.
+    Stop after the piece with which the number of rows reaches `limit`. Raise if a file has rows
+    that hold the totals of other rows.
     """
-    leftover, lines_before, totals = b"", 0, _TotalsCheck()
+    leftover, lines_before, sums = b"", 0, None
     for task, attempt in attempts(options.map_on_workers, _PieceTask.run, tasks):
         task = replace(task, first_line=task.first_line + lines_before)
         if leftover or not attempt:
@@ -497,101 +451,88 @@ def _run_in_order(
             attempt = (task.run(),)
         [result] = attempt
         leftover, lines_before = result.leftover, lines_before + result.n_lines
-        if result.sums:
-            totals.add(result.sums, result.n_rows, task.locate)
+        sums = result.sums.joined_to(sums, task.locate) if result.sums else sums
         if task.is_last:
-            totals.finish(task.parser.dialect.units_rows, options.listener)
-            lines_before, totals = 0, _TotalsCheck()
+            if sums and sums.n_rows > 1:
+                sums.check(task.parser.dialect.units_rows, options.listener)
+            lines_before, sums = 0, None
         yield task, result
+        if (limit := limit - result.n_rows) <= 0:
+            return
 
 
-class _PieceSums(NamedTuple):
-    """The column sums and counts of one piece of a text table, used to detect rows of totals.
+class _ColumnSums:
+    """The sums and counts of consecutive rows of a text file, which show rows of totals or units.
 
     A row is "labelled" if its first cell has a word such as "Total".
     """
 
-    #: For each feature: its sum, its count of nonzero values in rows that are not labelled, and its
-    #: sum over the labelled rows.
-    by_column: Array
-    first_row: Array
-    last_row: Array
-    n_labelled: int
-    first_labelled: int | None
-    first_certain: int | None  #: The first row with a label that can only mean a total.
+    def __init__(self, rows: Array, first_column: Any, locate: Callable[[int], str]) -> None:
+        """Add up the rows of one piece. Raise if a row has a label that can only mean a total.
 
-    @classmethod
-    def of(cls, rows: Array, first_column: Any) -> Self:
+        `locate` turns the index of a row in the piece into its file and line, for messages.
+        """
         labelled = _matching_rows(first_column, _TOTAL)
-        certain = _matching_rows(first_column, _SURELY_TOTAL) if labelled else []
+        if labelled and (certain := _matching_rows(first_column, _SURELY_TOTAL)):
+            raise _totals_error(locate(certain[0]))
+        self.n_rows, self._n_labelled = len(rows), len(labelled)
+        self._first_labelled = min(labelled, default=0)
+        self._first_row, self._last_row = rows[0].copy(), rows[-1].copy()
         with np.errstate(all="ignore"):
             terms = np.where(np.isnan(rows), 0, rows)
             totals = terms[labelled]
             n_terms = np.count_nonzero(terms, axis=0) - np.count_nonzero(totals, axis=0)
-            by_column = np.array([np.einsum("ij->j", terms), n_terms, totals.sum(axis=0)])
-        firsts = min(labelled, default=None), min(certain, default=None)
-        return cls(by_column, rows[0].copy(), rows[-1].copy(), len(labelled), *firsts)
+            #: For each feature: its sum, its count of nonzero values in rows that are not labelled,
+            #: and its sum over the labelled rows.
+            self._by_column = np.array([np.einsum("ij->j", terms), n_terms, totals.sum(axis=0)])
 
+    def joined_to(self, earlier: Self | None, locate: Callable[[int], str]) -> Self:
+        """Add the sums of the file's `earlier` pieces to those of this one, and return them.
 
-def _matching_rows(cells: Any, pattern: str) -> list[int]:
-    if cells.type != pa.string():
-        return []
-    return pc.indices_nonzero(pc.match_substring_regex(cells, pattern)).to_pylist()
-
-
-class _TotalsCheck:
-    """The check of one text file for rows that hold totals or units instead of data."""
-
-    def __init__(self) -> None:
-        self._n_rows = self._n_labelled = 0
-        self._by_column: Array = np.zeros(())
-        # Finding a row's line parses its piece again, so these functions put that off until a
-        # message needs it.
-        self._locate_labelled: Callable[[], str] | None = None
-
-    def add(self, sums: _PieceSums, n_rows: int, locate: Callable[[int], str]) -> None:
-        """Add the column sums of the file's next piece. Raise if a row is plainly a total.
-
-        `locate` turns the index of a row in that piece into its file and line, for messages.
+        The client calls this, because only its `locate` knows the piece's line numbers. That parses
+        the piece again, so it is put off until a message needs it.
         """
-        if sums.first_certain is not None:
-            raise _totals_error(locate(sums.first_certain))
-        if not self._n_rows:
-            self._first_row, self._locate_first = sums.first_row, functools.partial(locate, 0)
-        self._last_row, self._locate_last = sums.last_row, functools.partial(locate, n_rows - 1)
-        if sums.first_labelled is not None and not self._locate_labelled:
-            self._locate_labelled = functools.partial(locate, sums.first_labelled)
-        with np.errstate(all="ignore"):
-            self._by_column = self._by_column + sums.by_column
-        self._n_rows += n_rows
-        self._n_labelled += sums.n_labelled
+        self._locate_first = functools.partial(locate, 0)
+        self._locate_last = functools.partial(locate, self.n_rows - 1)
+        self._locate_labelled = functools.partial(locate, self._first_labelled)
+        if earlier:
+            self._first_row, self._locate_first = earlier._first_row, earlier._locate_first
+            if earlier._n_labelled:
+                self._locate_labelled = earlier._locate_labelled
+            self.n_rows += earlier.n_rows
+            self._n_labelled += earlier._n_labelled
+            with np.errstate(all="ignore"):
+                self._by_column = earlier._by_column + self._by_column
+        return self
 
-    def finish(self, units_rows: int, listener: Listener) -> None:
-        """Judge the whole file, after its last piece. Raise if it has rows of totals.
+    def check(self, units_rows: int, listener: Listener) -> None:
+        """Judge the sums of a whole file. Raise if it has rows of totals.
 
         Warn if it only may have them, or if its first row has no numbers and so may give the
         columns' units. `units_rows` is the current value of that setting, for the warning.
         """
-        if self._n_rows <= 1:
-            return
         if np.isnan(self._first_row).all():
-            listener.warning(
-                f"{self._locate_first()} holds no numbers. If it gives the columns' units, "
-                f"set `units_rows: {units_rows + 1}`."
-            )
+            remedy = f"If it gives the columns' units, set `units_rows: {units_rows + 1}`."
+            listener.warning(f"{self._locate_first()} holds no numbers. {remedy}")
         sums, n_terms, labelled = self._by_column
         # Subtotals and their grand total add up to twice the other rows.
         is_sum = _is_sum(labelled, sums) | _is_sum(labelled / 2, sums - labelled / 2)
         # A total may also hold averages and rates. Then the columns that do add up need more terms.
         fewest = 2 if is_sum[labelled != 0].all() else _CONVINCING_TERMS
-        are_few = self._n_labelled <= _TOTALS_PER_ROW * (self._n_rows - self._n_labelled)
-        if self._locate_labelled and are_few and (n_terms[is_sum] >= fewest).any():
+        are_few = 0 < self._n_labelled <= _TOTALS_PER_ROW * (self.n_rows - self._n_labelled)
+        if are_few and (n_terms[is_sum] >= fewest).any():
             is_certain = 2 * is_sum.sum() >= np.count_nonzero(labelled)
             _report_total(self._locate_labelled(), is_certain, listener)
         is_sum = _is_sum(self._last_row, sums) & (n_terms > _FEWEST_TERMS)
         if 2 * is_sum.sum() > np.count_nonzero(np.nan_to_num(self._last_row)):
             is_certain = (n_terms[is_sum] - 1).sum() >= _CONVINCING_TERMS
             _report_total(self._locate_last(), is_certain, listener)
+
+
+def _matching_rows(column: Any, pattern: str) -> list[int]:
+    if column.type != pa.string():
+        return []
+    return pc.indices_nonzero(pc.match_substring_regex(column, pattern)).to_pylist()
 
 
 def _is_sum(values: Array, sums: Array) -> Array:

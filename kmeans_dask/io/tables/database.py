@@ -60,9 +60,7 @@ def connect() -> Iterator[Any]:
 
 def for_duckdb(table: Any) -> Any:
     """Cast an Arrow table's columns of float16 and decimal256 to types that DuckDB has."""
-    return table.cast(
-        pa.schema(field.with_type(_duckdb_type(field.type)) for field in table.schema)
-    )
+    return table.cast(pa.schema(own.with_type(_duckdb_type(own.type)) for own in table.schema))
 
 
 def _duckdb_type(kind: Any) -> Any:

@@ -13,26 +13,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kmeans_dask import errors
 from kmeans_dask.backends.reference.arrays import ceil_div
-from kmeans_dask.errors import (
-    AbsentColumnError,
-    AmbiguousInputError,
-    DataError,
-    SettingError,
-    did_you_mean,
-)
+from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.tables.cells import (
-    clean,
-    holds_vectors,
-    is_list,
-    is_number,
-    is_short,
-    is_text,
-    lengths_of,
-    likely_values,
-    usual_length,
-)
+from kmeans_dask.io.tables import cells
+from kmeans_dask.io.tables.cells import is_number, is_text
 
 #: A file's sample has about this many cells, within these bounds on its rows. Judging a sample of
 #: that size takes a fraction of a second.
@@ -49,12 +35,11 @@ class TableSample(ABC):
     def __init__(
         self, path: str, names: list[str], types: list[Any], null_values: tuple[str, ...]
     ) -> None:
-        self.path = path
-        self.names = names
+        self.path, self.names, self._null_values = path, names, null_values
         self.types = types  #: The Arrow type of each column.
         #: The columns that the file's metadata rules out as features, each with the reason.
         self.excluded: dict[str, str] = {}
-        self._null_values = null_values
+        self._samples: dict[int, Any] = {}
         self._values: dict[int, list[str]] = {}
 
     @property
@@ -77,12 +62,11 @@ class TableSample(ABC):
         if is_printable and i not in self._values:
             sample = self.sample(i)
             sample = sample.cast(pa.float32()) if pa.types.is_float16(kind) else sample
-            text = likely_values(sample, self._null_values)
-            cells = pc.utf8_slice_codeunits(text, 0, _PREFIX_LENGTH).to_pylist()
-            if pa.types.is_floating(kind):
-                # Arrow prints 7.0 as "7", which would make measurements look like ids or codes.
-                cells = [str(float(cell)) for cell in cells]
-            self._values[i] = cells
+            text = cells.likely_values(sample, self._null_values)
+            values = pc.utf8_slice_codeunits(text, 0, _PREFIX_LENGTH).to_pylist()
+            # Arrow prints 7.0 as "7", which would make measurements look like ids or codes.
+            is_float = pa.types.is_floating(kind)
+            self._values[i] = [str(float(value)) for value in values] if is_float else values
         return self._values.get(i, [])
 
     def check_features(self, features: list[int]) -> None:  # noqa: B027  Optional to override.
@@ -102,13 +86,13 @@ class TableSample(ABC):
 
     def position_of(self, name: str) -> int:
         """Return the position of a column. Raise unless exactly one column has that name."""
-        positions = self.positions.get(clean(name), [])
+        positions = self.positions.get(cells.clean(name), [])
         if len(positions) > 1:
             raise DataError(f"{self.path} has {len(positions)} columns named {name!r}. Rename one.")
         if not positions:
-            hint = did_you_mean(name, self.names)
-            remedy = "Correct the name or the file, or choose other `columns`."
-            raise AbsentColumnError(f"{self.path} has no column {name!r}. {hint} {remedy}", name)
+            hint = errors.did_you_mean(name, self.names)
+            remedy = f"{hint} Correct the name or the file, or choose other `columns`."
+            raise errors.AbsentColumnError(f"{self.path} has no column {name!r}. {remedy}", name)
         return positions[0]
 
 
@@ -171,7 +155,7 @@ def choose_features(files: Sequence[TableSample], options: ReadOptions) -> Featu
     if options.columns:
         features = list(map(first.position_of, options.columns))
         if (ids := options.id_column) is not None and first.position_of(ids) in features:
-            raise SettingError(f"{ids!r} is both `id_column` and in `columns`. Keep one.")
+            raise errors.SettingError(f"{ids!r} is both `id_column` and in `columns`. Keep one.")
     else:
         features = _guess_features(files, options)
     categories = set(map(first.position_of, options.categories))
@@ -182,7 +166,7 @@ def choose_features(files: Sequence[TableSample], options: ReadOptions) -> Featu
         if names[1:]:
             raise DataError(f"{first.path}: a column of vectors must be the only one in `columns`.")
         file, i = _first_filled(files, features[0])
-        if not (length := next(iter(lengths_of(file.sample(i))), 0)):
+        if not (length := next(iter(cells.lengths_of(file.sample(i))), 0)):
             raise DataError(
                 f"{file.path}: column {names[0]!r} holds no vectors in its first "
                 f"{len(file.sample(i)):,} rows. Remove those, or choose other `columns`."
@@ -221,11 +205,8 @@ def undersampled_columns(file: TableSample, options: ReadOptions) -> list[str]:
 
     The list is empty if `options.columns` lists the features.
     """
-    if options.columns:
-        return []
-    names = (
-        file.names[i] for i in _unassigned(file, options) if len(file.values(i)) < ENOUGH_VALUES
-    )
+    candidates = [] if options.columns else _unassigned(file, options)
+    names = (file.names[i] for i in candidates if len(file.values(i)) < ENOUGH_VALUES)
     return [name for name in names if not _UNNAMED.fullmatch(name) and not file.positions[name][1:]]
 
 
@@ -252,13 +233,12 @@ def _first_filled(files: Sequence[TableSample], i: int) -> tuple[TableSample, in
     """
     name = files[0].names[i]
     later = ((file, file.position_of(name)) for file in files[1:] if name in file.positions)
-    if _is_empty(files[0], i):
-        return next((column for column in later if not _is_empty(*column)), (files[0], i))
-    return files[0], i
+    filled = (column for column in later if not _is_empty(*column))
+    return next(filled, (files[0], i)) if _is_empty(files[0], i) else (files[0], i)
 
 
 def _holds_vectors(file: TableSample, i: int) -> bool:
-    return holds_vectors(file.types[i], file.values(i) if is_text(file.types[i]) else [])
+    return cells.holds_vectors(file.types[i], file.values(i) if is_text(file.types[i]) else [])
 
 
 def _words(name: str) -> str:
@@ -266,22 +246,21 @@ def _words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
-def _is_prose(cells: list[str]) -> bool:
+def _is_prose(values: list[str]) -> bool:
     """Return whether a column holds text, and not numbers with a few words for missing values."""
-    amounts = [cell for cell in cells if _AMOUNT.fullmatch(cell) and not _DATE.fullmatch(cell)]
+    amounts = [value for value in values if _AMOUNT.fullmatch(value) and not _DATE.fullmatch(value)]
     n_numbers = len(set(amounts))
-    return 2 * len(amounts) < len(cells) and n_numbers < 4 * (len(set(cells)) - n_numbers)
+    return 2 * len(amounts) < len(values) and n_numbers < 4 * (len(set(values)) - n_numbers)
 
 
-def _density(cells: list[str]) -> float:
+def _density(values: list[str]) -> float:
     """Return the number of cells divided by the size of their range, as 0.6 for "1", "2" and "5".
 
     Return 0 unless the cells are distinct integers without a sign.
     """
-    if not cells or not all(map(str.isdecimal, cells)) or len(set(cells)) < len(cells):
+    if not values or not all(map(str.isdecimal, values)) or len(set(values)) < len(values):
         return 0
-    values = list(map(int, cells))
-    return len(values) / (max(values) - min(values) + 1)
+    return len(values) / (max(map(int, values)) - min(map(int, values)) + 1)
 
 
 def _reason_to_leave_out(file: TableSample, i: int) -> str | None:
@@ -294,65 +273,63 @@ def _reason_to_leave_out(file: TableSample, i: int) -> str | None:
     if _is_empty(file, i):
         return _EMPTY
     if not (is_text(kind) or is_number(kind)):
-        has_floats = is_list(kind) and re.search("float|double", str(kind))
+        has_floats = cells.is_list(kind) and re.search("float|double", str(kind))
         return f"lists in the type {kind}" if has_floats else f"of type {kind}"
-    cells, words = file.values(i), _words(name)
+    values, words = file.values(i), _words(name)
     if _UNNAMED.fullmatch(name):
         return "an id"
-    if is_text(kind) and _is_prose(cells):
+    if is_text(kind) and _is_prose(values):
         return "an id" if _ID_NAME.fullmatch(words) else "text"
-    if any(map(_FRACTION.fullmatch, cells)):
+    if any(map(_FRACTION.fullmatch, values)):
         return None
-    is_key = _KEY_NAME.fullmatch(words) and cells[1:] and _density(cells)
-    is_counter = _COUNTER_NAME.fullmatch(words) and cells[3:] and _density(cells) == 1
+    is_key = _KEY_NAME.fullmatch(words) and values[1:] and _density(values)
+    is_counter = _COUNTER_NAME.fullmatch(words) and values[3:] and _density(values) == 1
     if _ID_NAME.fullmatch(words) or is_key or is_counter:
         return "an id"
-    if all(map(str.isdecimal, cells)) and any(cell[0] == "0" and cell[2:] for cell in cells):
+    if all(map(str.isdecimal, values)) and any(value[0] == "0" and value[2:] for value in values):
         return "codes with leading zeros"
-    if _CODE_NAME.fullmatch(words) or (cells and all(map(_COMPACT_DATE.fullmatch, cells))):
+    if _CODE_NAME.fullmatch(words) or (values and all(map(_COMPACT_DATE.fullmatch, values))):
         return "codes or dates"
     return None
 
 
-def _looks_like_ids(cells: list[str]) -> bool:
+def _looks_like_ids(values: list[str]) -> bool:
     """Return whether a column's sampled cells look like ids.
 
     They must be distinct integers. They must also be sorted, or all have the same width of six
     digits or more, or lie so close together that measurements would have repeated. A small sample
     must be four or more consecutive integers.
     """
-    density = _density(cells)
-    if not density or len(cells) < ENOUGH_VALUES:
-        return density == 1 and len(cells) >= 4
+    density = _density(values)
+    if not density or len(values) < ENOUGH_VALUES:
+        return density == 1 and len(values) >= 4
     # n measurements of this density would have about n * density / 2 repeats. The chance of no
     # repeat is then at most e**-10.
-    is_too_dense = len(cells) * density >= 20
-    is_long = min(map(len, cells)) == max(6, *map(len, cells))
-    return is_too_dense or is_long or cells == sorted(cells, key=int)
+    is_too_dense = len(values) * density >= 20
+    is_long = min(map(len, values)) == max(6, *map(len, values))
+    return is_too_dense or is_long or values == sorted(values, key=int)
 
 
 def _suspected_content(file: TableSample, i: int) -> str | None:
     """Return what a numeric column may hold instead of a feature, such as "dates", or None."""
-    cells, words = file.values(i), _words(file.names[i])
-    has_fractions = any(map(_FRACTION.fullmatch, cells))
+    values, words = file.values(i), _words(file.names[i])
+    has_fractions = any(map(_FRACTION.fullmatch, values))
     if _LABEL_NAME.fullmatch(words) and not has_fractions:
         return "known labels"
-    if _DATE_NAME.fullmatch(words) and _are_mostly(_SERIAL_DATE, cells):
+    if _DATE_NAME.fullmatch(words) and _are_mostly(_SERIAL_DATE, values):
         return "dates"
-    if _ID_NAME.fullmatch(words) or _looks_like_ids(cells):
+    is_key = _KEY_NAME.fullmatch(words) and not has_fractions
+    is_counter = _COUNTER_NAME.fullmatch(words) and _are_mostly(re.compile(r"\d{5,}(\.0)?"), values)
+    if _ID_NAME.fullmatch(words) or is_key or is_counter or _looks_like_ids(values):
         return "ids"
-    if _KEY_NAME.fullmatch(words) and not has_fractions:
-        return "ids"
-    if _COUNTER_NAME.fullmatch(words) and _are_mostly(re.compile(r"\d{5,}(\.0)?"), cells):
-        return "ids"
-    if all(map(str.isdecimal, cells)) and any(cell[0] == "0" and cell[1:] for cell in cells):
+    if all(map(str.isdecimal, values)) and any(value[0] == "0" and value[1:] for value in values):
         return "codes"
     return None
 
 
-def _are_mostly(pattern: re.Pattern[str], cells: list[str]) -> bool:
+def _are_mostly(pattern: re.Pattern[str], values: list[str]) -> bool:
     """Return whether over nine cells in ten match. The others may be placeholders, such as 0."""
-    return sum(map(bool, map(pattern.fullmatch, cells))) > 0.9 * len(cells)
+    return sum(map(bool, map(pattern.fullmatch, values))) > 0.9 * len(values)
 
 
 def _guess_features(files: Sequence[TableSample], options: ReadOptions) -> list[int]:
@@ -363,32 +340,37 @@ def _guess_features(files: Sequence[TableSample], options: ReadOptions) -> list[
     reasons = {i: why for i, column in columns.items() if (why := _reason_to_leave_out(*column))}
     features = [i for i in columns if i not in reasons]
     first.check_features(features)  # Check the header first: the names may be a row of data.
-    doubts = {
-        i: what for i in features if len(columns) > 1 and (what := _suspected_content(*columns[i]))
-    }
+    suspects = features if len(columns) > 1 else []
+    doubts = {i: what for i in suspects if (what := _suspected_content(*columns[i]))}
+    undoubted = [i for i in features if i not in doubts]
     lists = [i for i in reasons if _holds_vectors(*columns[i])]
-    lengths = {i: usual_length(columns[i][0].sample(columns[i][1])) for i in lists}
+    lengths = {i: cells.usual_length(columns[i][0].sample(columns[i][1])) for i in lists}
     # Lists of varying length, such as tags, cannot be features.
-    lists = [i for i in lists if lengths[i] is not None or not features]
-    if lists[1:] or (lists and is_short(lengths[lists[0]] or 0, len(features))):
+    if lists := [i for i in lists if lengths[i] is not None or not features]:
         longest = max(lists, key=lambda i: lengths[i] or 0)
-        are_short = is_short(lengths[longest] or 0, len(features))
-        likeliest = (
-            ([i for i in features if i not in doubts] or features) if are_short else [longest]
-        )
-        raise AmbiguousInputError(
-            f"{first.path} has vectors in {_listed([names[i] for i in lists])}, and "
-            f"{len(features)} columns of numbers. List the features in `columns`: one column of "
-            "vectors, or columns of numbers.",
-            {"columns": [names[i] for i in likeliest]},
-            f"Left out: {_listed([names[i] for i in (*lists, *features) if i not in likeliest])}. "
-            "The features are either one column of vectors, or columns of numbers.",
-        )
-    if lists:
+        if (are_short := cells.is_short(lengths[longest] or 0, len(features))) or lists[1:]:
+            likeliest = (undoubted or features) if are_short else [longest]
+            rest = [names[i] for i in (*lists, *features) if i not in likeliest]
+            raise AmbiguousInputError(
+                f"{first.path} has vectors in {_listed([names[i] for i in lists])}, and "
+                f"{len(features)} columns of numbers. List the features in `columns`: one column "
+                "of vectors, or columns of numbers.",
+                {"columns": [names[i] for i in likeliest]},
+                f"Left out: {_listed(rest)}. The features are either one column of vectors, or "
+                "columns of numbers.",
+            )
         features = lists
         reasons = {i: "the vectors are the features" for i in columns if i not in lists}
     elif doubts:
-        raise _ambiguous_columns_error(first, features, doubts, options)
+        listed = ", ".join(f"{names[i]!r} may hold {what}" for i, what in doubts.items())[:500]
+        has_ids = "ids" in doubts.values() and options.id_column is None
+        raise AmbiguousInputError(
+            f"{first.path}: not every column of numbers looks like a feature: {listed}. List the "
+            f"features in `columns`{', or name the ids as `id_column`' if has_ids else ''}. "
+            "`kmeans-dask init` writes a job that does.",
+            {"columns": [names[i] for i in undoubted or features]},
+            f"{'Left out' if undoubted else 'Check these'}: {listed}.",
+        )
     left_out = ", ".join(f"{names[i]!r} ({why})" for i, why in reasons.items())
     if not features and not categories:
         raise DataError(
@@ -404,27 +386,6 @@ def _guess_features(files: Sequence[TableSample], options: ReadOptions) -> list[
     return sorted({*features, *categories})
 
 
-def _ambiguous_columns_error(
-    file: TableSample, features: list[int], doubts: dict[int, str], options: ReadOptions
-) -> AmbiguousInputError:
-    """Return the error for numeric columns that may not be features. It suggests `columns`.
-
-    `features` holds the positions of all the candidates. `doubts` maps each doubtful position to
-    what the column may hold instead, such as "ids". The suggestion leaves those out, unless none
-    would remain.
-    """
-    listed = ", ".join(f"{file.names[i]!r} may hold {what}" for i, what in doubts.items())
-    rest = [file.names[i] for i in features if i not in doubts]
-    has_ids = "ids" in doubts.values() and options.id_column is None
-    return AmbiguousInputError(
-        f"{file.path}: not every column of numbers looks like a feature: {listed[:500]}. List the "
-        f"features in `columns`{', or name the ids as `id_column`' if has_ids else ''}. "
-        "`kmeans-dask init` writes a job that does.",
-        {"columns": rest or [file.names[i] for i in features]},
-        f"{'Left out' if rest else 'Check these'}: {listed[:500]}.",
-    )
-
-
 def likely_id(file: TableSample, chosen: FeatureColumns) -> str | None:
     """Return the name of a column that could serve as `id_column`, or None.
 
@@ -435,23 +396,19 @@ def likely_id(file: TableSample, chosen: FeatureColumns) -> str | None:
     for i, name in enumerate(file.names):
         if name in features or _UNNAMED.fullmatch(name) or _holds_vectors(file, i):
             continue
-        cells = file.values(i)
-        is_unique = cells and len(set(cells)) == len(file.sample(i))
-        if is_unique and not _are_mostly(_FRACTION, cells):
+        values = file.values(i)
+        is_unique = values and len(set(values)) == len(file.sample(i))
+        if is_unique and not _are_mostly(_FRACTION, values):
             return name
     return None
 
 
 def likely_categories(file: TableSample) -> dict[str, int]:
     """Return the text columns in which a few values repeat, each with its number of values."""
-    texts = (
-        i
-        for i, kind in enumerate(file.types)
-        if is_text(kind) and _reason_to_leave_out(file, i) == "text"
-    )
-    counts = {i: len(set(file.values(i))) for i in texts}
-    return {
-        file.names[i]: count
-        for i, count in counts.items()
-        if 1 < count <= min(_FEW_CATEGORIES, len(file.values(i)) // 2)
-    }
+    counts = {}
+    for i, name in enumerate(file.names):
+        if is_text(file.types[i]) and _reason_to_leave_out(file, i) == "text":
+            values = file.values(i)
+            if 1 < len(set(values)) <= min(_FEW_CATEGORIES, len(values) // 2):
+                counts[name] = len(set(values))
+    return counts

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,17 +16,15 @@ from zarr.core.sync import sync
 
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.atomic import remove_folder, scratch_name
-from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.copies import Copy
 from kmeans_dask.io.dataset import most_chunk_rows
 from kmeans_dask.io.formats.tables import parquet_files
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import map_with_fallback, slices, task_slices
-from kmeans_dask.io.source import StoredSource
 from kmeans_dask.io.tables.conversion import convert, open_copy
 from kmeans_dask.io.tables.database import SQL_TYPES, ids_as_text
-from kmeans_dask.io.tables.features import FeatureColumns, choose_features, likely_id
+from kmeans_dask.io.tables.features import choose_features, likely_id
 from kmeans_dask.io.tables.parquet import ParquetRows
 from kmeans_dask.io.zarr.groups import IDS, POINTS, ROLES
 from kmeans_dask.io.zarr.writing import create_array, new_group
@@ -58,31 +56,9 @@ class Ingested(NamedTuple):
     id_column: str | None
 
 
-class _Table(NamedTuple):
-    """One opened table among the inputs of `ingest`: consecutive files of one format."""
-
-    features: FeatureColumns
-    likely_id: str | None
-    numbers: dict[
-        str, Any
-    ]  #: The sources of the features, weights and known labels, by array name.
-    ids: Column | None
-
-    @property
-    def rows(self) -> StoredSource:
-        return self.numbers[POINTS]
-
-    def reader(self, name: str) -> Callable[[slice], Any]:
-        """Return a function that reads a row range of this table, for the Zarr array `name`.
-
-        That array holds the features, the weights, the known labels or the ids. Ids are read as
-        text.
-        """
-        if self.ids and name == IDS:
-            read_ids = self.ids.reader()
-            return lambda rows: ids_as_text(read_ids(rows))
-        read = self.numbers[name].reader()
-        return lambda rows: read((rows,))
+#: One opened table among the inputs of `ingest`, which is consecutive files of one format. By the
+#: name of a Zarr array, it has the source of the features, weights or known labels, or the ids.
+_Table = dict[str, Any]
 
 
 def write_store(
@@ -93,93 +69,86 @@ def write_store(
     Text is first converted into a scratch folder beside the group, where workers can reach it.
     """
     scratch = f"{path.rpartition('/')[0]}/{scratch_name()}"
-    try:
-        with new_group(path, _GROUP_KIND) as group, contextlib.ExitStack() as checks:
-            for manifest in manifests:
-                checks.enter_context(manifest.unchanged())
-            tables = list(_open_tables(manifests, scratch, options, limit or math.inf))
-            n_rows = min(sum(table.rows.n_rows for table in tables), limit or 2**63)
-            arrays = _create_arrays(group, tables, n_rows, options)
-            least = _TASK_CHUNKS * arrays[POINTS].chunks[0]
-            cuts = tables[0].rows.task_cuts() if len(tables) == 1 else None
-            for side in {array.chunks[0] for array in arrays.values()}:
-                alike = {name: a for name, a in arrays.items() if a.chunks[0] == side}
-                tasks = task_slices(n_rows, least, cuts, side)
-                write = functools.partial(_write_rows, tables, alike)
-                done = map_with_fallback(options.map_on_workers, write, tasks)
-                list(tracked(done, "Writing the store", len(tasks), "parts"))
-    finally:
-        remove_folder(scratch)
-    return Ingested(n_rows, tables[0].features.names, options.id_column or tables[0].likely_id)
+    with new_group(path, _GROUP_KIND) as group, contextlib.ExitStack() as stack:
+        stack.callback(remove_folder, scratch)
+        for manifest in manifests:
+            stack.enter_context(manifest.unchanged())
+        opened = _open_tables(manifests, scratch, options, limit or math.inf)
+        tables, contents = zip(*opened, strict=True)
+        n_rows = min(sum(content.n_rows for content in contents), limit or 2**63)
+        arrays = _create_arrays(group, tables, n_rows, options)
+        least = _TASK_CHUNKS * arrays[POINTS].chunks[0]
+        cuts = tables[0][POINTS].task_cuts() if len(tables) == 1 else None
+        for side in {array.chunks[0] for array in arrays.values()}:
+            alike = {name: array for name, array in arrays.items() if array.chunks[0] == side}
+            tasks = task_slices(n_rows, least, cuts, side)
+            write = functools.partial(_write_rows, tables, alike)
+            done = map_with_fallback(options.map_on_workers, write, tasks)
+            list(tracked(done, "Writing the store", len(tasks), "parts"))
+    return contents[0]._replace(n_rows=n_rows)
 
 
 def _open_tables(
     manifests: list[Manifest], scratch: str, options: ReadOptions, limit: float
-) -> Iterator[_Table]:
-    """Open and yield the tables to ingest, until they have `limit` rows together.
+) -> Iterator[tuple[_Table, Ingested]]:
+    """Yield the tables to ingest, each with what it holds, until they have `limit` rows together.
 
     The first table decides the feature columns. Text is converted into the folder `scratch`.
     """
-    rows: Any
-    lookup: ColumnLookup | None
     for number, manifest in enumerate(manifests):
-        if manifest.format != "csv":
-            copying = replace(options, convert_in=f"{scratch}/{number}")
-            lookup = files = parquet_files(manifest, copying, limit)
-            features = choose_features(samples := files.samples(options.null_values), options)
-            rows, guess = ParquetRows(files, features, options), likely_id(samples[0], features)
-        else:
-            folder = f"{scratch}/{number}"
+        folder = f"{scratch}/{number}"
+        if manifest.format == "csv":
             features, guess, _ = conversion = convert(manifest, folder, options, limit)
             rows, lookup = open_copy(manifest.name, Copy(folder), conversion, options)
-        lookup = lookup or ColumnLookup(manifest.name)
-        lookup.null_values = options.null_values
-        named = {role: lookup.numbers(n, role, rows.shape) for role, n in options.named.items()}
-        ids = None if options.id_column is None else lookup.column(options.id_column)
-        yield _Table(features, guess, {POINTS: rows} | named, ids)
+        else:
+            lookup = files = parquet_files(manifest, replace(options, convert_in=folder), limit)
+            features = choose_features(samples := files.samples(options.null_values), options)
+            rows, guess = ParquetRows(files, features, options), likely_id(samples[0], features)
+        table: _Table = {POINTS: rows}
+        if lookup:
+            lookup.null_values = options.null_values
+            for role, name in options.named.items():
+                table[role] = lookup.numbers(name, role, rows.shape)
+            table |= {} if options.id_column is None else {IDS: lookup.column(options.id_column)}
+        yield table, Ingested(rows.n_rows, features.names, options.id_column or guess)
         options = replace(options, columns=tuple(features.names))
         if (limit := limit - rows.n_rows) <= 0:
             return
 
 
 def _create_arrays(
-    group: Any, tables: list[_Table], n_rows: int, options: ReadOptions
+    group: Any, tables: Sequence[_Table], n_rows: int, options: ReadOptions
 ) -> dict[str, Any]:
     """Create the group's arrays, and return by name those that the workers must fill."""
-    features, width = tables[0].features, tables[0].features.n_features
-    if any(table.features != features for table in tables):
-        raise DataError(f"The files of {tables[0].rows.name} hold vectors of different lengths.")
+    sources, roles = [table[POINTS] for table in tables], dict(options.named)
+    width, names = sources[0].n_features, sources[0].feature_names
+    if any((rows.n_features, rows.feature_names) != (width, names) for rows in sources):
+        raise DataError(f"The files of {sources[0].name} hold vectors of different lengths.")
+
+    def create(name: str, dtype: Any, attributes: Any = None, **chunks: int) -> Any:
+        """Create an array. `chunks` has a chunk's length along each of its dimensions."""
+        shape = tuple(n_rows if dim == "row" else width for dim in chunks)
+        described = {"dimension_names": tuple(chunks), "attributes": attributes}
+        return create_array(group, name, shape, dtype, tuple(chunks.values()), **described)
+
     side = min(most_chunk_rows(width), n_rows)  # A fit then reads each stored chunk whole.
-    dtype = np.result_type(np.float32, *(table.rows.dtype for table in tables))
-    dims = ("row", "feature")
-    arrays = {
-        POINTS: create_array(
-            group, POINTS, (n_rows, width), dtype, (side, width), dimension_names=dims
-        )
-    }
-    for role in options.named:
-        arrays[role] = create_array(
-            group, role, (n_rows,), float, (side,), dimension_names=dims[:1]
-        )
-    roles = dict(options.named)
-    if ids := tables[0].ids:
+    dtype = np.result_type(np.float32, *(rows.dtype for rows in sources))
+    arrays = {POINTS: create(POINTS, dtype, row=side, feature=width)}
+    arrays |= {role: create(role, float, row=side) for role in roles}
+    if ids := tables[0].get(IDS):
         kind = ""  # The ids of a text table have no type of their own.
         if ids.former_type != "":
             own = ids.reader()(slice(0, 1)).type
             kind = next((name for name, known in SQL_TYPES.items() if known == own), "VARCHAR")
-        array_options = {"dimension_names": dims[:1], "attributes": {"type": kind}}
-        arrays[IDS] = create_array(
-            group, IDS, (n_rows,), str, (min(side, _ID_ROWS),), **array_options
-        )
+        arrays[IDS] = create(IDS, str, {"type": kind}, row=min(side, _ID_ROWS))
         roles[IDS] = ids.name
-    if names := features.feature_names:
-        labels = create_array(group, "feature", (width,), str, (width,), dimension_names=dims[1:])
-        labels[...] = np.array(names, object)
+    if names:
+        create("feature", str, feature=width)[...] = np.array(names, object)
     group.update_attributes({ROLES: {name: role for role, name in roles.items()}})
     return arrays
 
 
-def _write_rows(tables: list[_Table], arrays: dict[str, Any], rows: slice) -> None:
+def _write_rows(tables: Sequence[_Table], arrays: dict[str, Any], rows: slice) -> None:
     """Copy a row range of the joined tables into the Zarr `arrays`, which are given by name.
 
     The arrays must have equally long chunks, and `rows` must cover whole chunks.
@@ -189,40 +158,42 @@ def _write_rows(tables: list[_Table], arrays: dict[str, Any], rows: slice) -> No
         root.stat()  # If this worker cannot see the folder, Zarr would make another one.
     side = first.chunks[0]
     # Very wide Parquet is read quickly only in its own blocks, which are longer than a chunk.
-    step = max(1, tables[0].rows.block_sizes(side)[0][0] // side) * side
+    step = max(1, tables[0][POINTS].block_sizes(side)[0][0] // side) * side
     for name, array in arrays.items():
-        readers = [table.reader(name) for table in tables]
+        readers = [table[name].reader() for table in tables]
         for block in slices(rows, step if name == POINTS else side):
-            pieces = [readers[number](own) for number, own in _split_by_table(tables, block)]
+            parts = _split_by_table(tables, block)
             if name == IDS:
-                _write_text_chunk(array, block.start // side, pa.chunked_array(pieces))
+                texts = [ids_as_text(readers[number](own)) for number, own in parts]
+                _write_text_chunk(array, block.start // side, texts)
             else:
+                pieces = [readers[number]((own,)) for number, own in parts]
                 values = np.concatenate(pieces) if pieces[1:] else pieces[0]
                 array[block] = values.reshape(-1, *array.shape[1:])
 
 
-def _split_by_table(tables: list[_Table], rows: slice) -> Iterator[tuple[int, slice]]:
+def _split_by_table(tables: Sequence[_Table], rows: slice) -> Iterator[tuple[int, slice]]:
     """Yield the index of each table that holds some of the rows, and their range in that table.
 
     `rows` counts over all the tables, one after another.
     """
     first = 0
-    for number, table in enumerate(tables):
-        start, stop = max(rows.start - first, 0), min(rows.stop - first, table.rows.n_rows)
-        if start < stop:
+    for number, n_rows in enumerate(table[POINTS].n_rows for table in tables):
+        if (start := max(rows.start - first, 0)) < (stop := min(rows.stop - first, n_rows)):
             yield number, slice(start, stop)
-        first += table.rows.n_rows
+        first += n_rows
 
 
-def _write_text_chunk(array: Any, number: int, texts: Any) -> None:
-    """Write the Arrow `texts` as chunk `number` of a Zarr text array that `create_array` made.
+def _write_text_chunk(array: Any, number: int, pieces: list[Any]) -> None:
+    """Write Arrow arrays of text as chunk `number` of a Zarr array that `create_array` made.
 
     The chunk is encoded straight from Arrow's buffers, because Zarr's own encoder would need a
     Python object for each text. Its codec vlen-utf8 stores the number of texts, and then each text
     after its length in bytes.
     """
     [size] = array.chunks
-    texts = pa.concat_arrays([*texts.chunks, pa.repeat("", size - len(texts))]).cast(pa.binary())
+    padding = pa.repeat("", size - sum(map(len, pieces)))
+    texts = pa.concat_arrays([*pieces, padding]).cast(pa.binary())
     lengths = pa.py_buffer(pc.binary_length(texts).to_numpy().astype("<u4"))
     prefixes = pa.Array.from_buffers(pa.binary(4), size, [None, lengths]).cast(pa.binary())
     entries = pc.binary_join_element_wise(prefixes, texts, b"")

@@ -7,7 +7,8 @@ page at a time, so a large row group never has to fit in memory.
 import bisect
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,19 +26,8 @@ from kmeans_dask.io.manifest import Manifest, ManifestEntry, StoredFile
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import process_limit
 from kmeans_dask.io.source import BlockSizes, Region, StoredSource, regular_blocks
-from kmeans_dask.io.tables.cells import (
-    BadCellError,
-    Dialect,
-    as_matrix,
-    as_numbers,
-    clean,
-    is_number,
-    is_text,
-    is_vector_type,
-    plain_type,
-    spelling_in,
-    value_type,
-)
+from kmeans_dask.io.tables import cells
+from kmeans_dask.io.tables.cells import clean, plain_type
 from kmeans_dask.io.tables.features import FeatureColumns, TableSample
 from kmeans_dask.progress import tracked
 from kmeans_dask.settings import thread_pool
@@ -64,46 +54,35 @@ _REMOTE_FOOTERS = 16
 _SAMPLED_TOGETHER, _SAMPLED_VECTORS = 32, 2048
 #: Spark's INT96 times would be read as nanoseconds, which wrap outside the years 1677 to 2262.
 _READ_OPTIONS = {"coerce_int96_timestamp_unit": "us", "pre_buffer": False}
-
-
-class _FileSchema(NamedTuple):
-    """How a file's columns map to those of its table. Files with equal schemas share one."""
-
-    schema: Any  #: The Arrow schema, with the table's names and types, and partition columns last.
-    stored_names: dict[str, str]  #: The name in the file of each column of the table.
-    defaults: dict[
-        str, Any
-    ]  #: The value of each column of the table, if the file lacks that column.
+_READ_OPTIONS |= {"page_checksum_verification": True}
 
 
 class ParquetFile(NamedTuple):
-    """One Parquet file of a table, with what its footer says."""
+    """One Parquet file of a table, with what its footer says.
+
+    Files with equal schemas share the objects in the last three fields.
+    """
 
     file: StoredFile
     entry: ManifestEntry
-    columns: _FileSchema
     group_rows: list[int]  #: The rows of each row group that are chosen and not deleted.
     stored_starts: list[int]  #: The first stored row of each row group, and then their number.
     condition: Any  #: The manifest's `Condition`, or None.
+    schema: Any  #: The Arrow schema, with the table's names and types, and partition columns last.
+    stored_names: dict[str, str]  #: The name in the file of each column of the table.
+    defaults: dict[str, Any]  #: The value of each column of the table, if the file lacks it.
 
     @property
     def origin(self) -> tuple[str, int]:
         """The user's file that holds these rows, and the number of the first row in that."""
         return self.entry.origin or (self.file.name, 0)
 
-    def sample(self, null_values: tuple[str, ...] = ()) -> "ParquetSample":
-        return ParquetSample(self, null_values)
-
-
-class _Batch(NamedTuple):
-    """Consecutive rows of some columns, as Arrow arrays."""
-
-    start: int  #: The number of the first row, counted over the whole table.
-    columns: list[Any]
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.columns[0])
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        """Yield Arrow's reader of the file. An error in the block becomes one that names it."""
+        buffer = _REMOTE_BUFFER if self.file.is_remote else _BUFFER
+        with self.file.reading(), _opened(self.file) as source:
+            yield pq.ParquetFile(source, buffer_size=buffer, **_READ_OPTIONS)
 
 
 class ParquetFiles(ColumnLookup):
@@ -122,8 +101,7 @@ class ParquetFiles(ColumnLookup):
         self.copy = copy  # This reference keeps a temporary copy from being removed.
         self.dialect: dict[str, Any] = {}  #: For the copy of a text table, its settings.
         self.files: list[ParquetFile] = []
-        self._column_bytes: dict[str, int] = {}
-        known: list[tuple[Any, _FileSchema]] = []
+        known: list[tuple[Any, tuple[Any, Any, Any]]] = []
         largest = None
         stored = manifest.stored_files("Parquet", trust_marks)
         footers = tracked(_footers(stored, manifest), "Reading footers", len(stored), "files")
@@ -137,46 +115,24 @@ class ParquetFiles(ColumnLookup):
             entry = entry._replace(n_rows=footer.num_rows)
             groups = list(map(footer.row_group, range(footer.num_row_groups)))
             starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
-            if not any(group_rows := _live_rows(entry, starts)):
+            if not any(live := _live_rows(entry, starts)):
                 continue
             columns = next((ours for theirs, ours in known if theirs.equals(footer.schema)), None)
             if columns is None:
                 with file.reading():
                     columns = _columns_of(parquet.schema_arrow, manifest)
                 known.append((footer.schema, columns))
-            self.files.append(
-                ParquetFile(file, entry, columns, group_rows, starts, manifest.condition)
-            )
-            for group in groups:
-                if largest is None or group.total_byte_size > largest[0].total_byte_size:
-                    largest = group, footer.created_by, columns
+            self.files.append(ParquetFile(file, entry, live, starts, manifest.condition, *columns))
+            group = max(groups, key=lambda group: group.total_byte_size)
+            if largest is None or group.total_byte_size > largest[0].total_byte_size:
+                largest = group, footer.created_by, self.files[-1]
         if largest is None:
             raise EmptyInputError(f"{manifest.name} has no rows.")
-        self._estimate_reader_bytes(*largest)
-        self._starts = [0, *itertools.accumulate(sum(f.group_rows) for f in self.files)]
+        self.page_bytes = _page_bytes(*largest)
+        self._first_groups = [0, *itertools.accumulate(len(f.group_rows) for f in self.files)]
         #: The first row of each row group, and then the number of rows.
         self.cuts = [0, *itertools.accumulate(n for f in self.files for n in f.group_rows)]
         self.n_rows = self.cuts[-1]
-        self.is_remote = self.files[0].file.is_remote
-
-    def _estimate_reader_bytes(self, group: Any, writer: str | None, columns: _FileSchema) -> None:
-        """Estimate and store the memory that reading each column takes.
-
-        `group` is the metadata of the table's largest row group, and `columns` is its file's
-        schema. `writer` names the program that wrote the file, since DuckDB writes much larger
-        pages.
-        """
-        most = _LARGE_PAGES if "DuckDB" in (writer or "") else _USUAL_PAGES
-        names = {stored: name for name, stored in columns.stored_names.items()}
-        for chunk in map(group.column, range(group.num_columns)):
-            path = chunk.path_in_schema
-            name = names.get(path) or names.get(path.partition(".")[0], "")
-            size = min(chunk.total_compressed_size + chunk.total_uncompressed_size, most) + _BUFFER
-            self._column_bytes[name] = self._column_bytes.get(name, 0) + size
-
-    def reader_bytes(self, name: str) -> int:
-        """Return the bytes that a reader holds for the pages of one column."""
-        return self._column_bytes.get(name, _USUAL_PAGES)
 
     def samples(self, null_values: tuple[str, ...] = ()) -> list["ParquetSample"]:
         """Return the columns and first cells of the first file, and of each file with a new schema.
@@ -186,40 +142,49 @@ class ParquetFiles(ColumnLookup):
         """
         first: dict[Any, ParquetFile] = {}
         for file in self.files:
-            first.setdefault((id(file.columns), *file.entry.partition), file)
-        return [file.sample(null_values) for file in first.values()]
+            first.setdefault((id(file.schema), *file.entry.partition), file)
+        return [ParquetSample(file, null_values) for file in first.values()]
 
     def column(self, name: str) -> Column:
-        return _ParquetColumn(self, name)
+        return _ParquetColumn(self, name, self.samples())
 
     def carried(self, name: str) -> Column:
         having = [sample for sample in self.samples() if clean(name) in sample.names]
-        return _ParquetColumn(self, name, having)
+        return _ParquetColumn(self, name, having or self.samples())
+
+    def group_of(self, row: int) -> tuple[int, int, int]:
+        """Return the number of a row's file, of its row group there, and that group's first row."""
+        group = bisect.bisect_right(self.cuts, row) - 1
+        number = bisect.bisect_right(self._first_groups, group) - 1
+        return number, group - self._first_groups[number], self.cuts[group]
 
     def locate(self, row: int) -> str:
         """Return the file that holds a row of the table and the row's number there, as text."""
-        number = bisect.bisect_right(self._starts, row) - 1
-        file, row = self.files[number], row - self._starts[number]
-        before = [0, *itertools.accumulate(file.group_rows)]
-        group = bisect.bisect_right(before, row) - 1
-        with open_file(file) as parquet:
+        number, group, start = self.group_of(row)
+        name, first = (file := self.files[number]).origin
+        with file.open() as parquet:
             kept = np.flatnonzero(kept_rows(file, parquet, group, file.entry.deleted_rows()))
-        name, first = file.origin
-        return f"{name}, row {first + file.stored_starts[group] + kept[row - before[group]]}"
+        return f"{name}, row {first + file.stored_starts[group] + kept[row - start]}"
 
-    def group_start(self, row: int) -> int:
-        """Return the first row of the row group that holds `row`."""
-        return self.cuts[bisect.bisect_right(self.cuts, row) - 1]
+    def batches(self, names: list[str], size: int, number: int, group: int) -> Iterator[list[Any]]:
+        """Yield the named columns, from a row group of the file `number` to the table's end."""
+        for i, file in enumerate(self.files[number:]):
+            yield from _batches_of(file, names, size, 0 if i else group)
 
-    def batches(self, names: list[str], batch_rows: int, row: int) -> Iterator[_Batch]:
-        """Yield the named columns, from the start of the row group of `row` to the table's end."""
-        start = self.group_start(row)
-        number = bisect.bisect_right(self._starts, row) - 1
-        for file, first in zip(self.files[number:], self._starts[number:], strict=False):
-            before = list(itertools.accumulate(file.group_rows, initial=first))
-            for columns in _batches_of(file, names, batch_rows, before.index(start)):
-                yield (batch := _Batch(start, columns))
-                start = batch.stop
+
+def _page_bytes(group: Any, writer: str | None, file: ParquetFile) -> Counter[str]:
+    """Estimate the bytes that a reader holds for the pages of each column, by its name.
+
+    `group` is the metadata of the table's largest row group, which lies in `file`. `writer` names
+    the program that wrote the file, since DuckDB writes much larger pages.
+    """
+    most, found = _LARGE_PAGES if "DuckDB" in (writer or "") else _USUAL_PAGES, Counter[str]()
+    names = {stored: name for name, stored in file.stored_names.items()}
+    for chunk in map(group.column, range(group.num_columns)):
+        path = chunk.path_in_schema
+        size = min(chunk.total_compressed_size + chunk.total_uncompressed_size, most) + _BUFFER
+        found[names.get(path) or names.get(path.partition(".")[0], "")] += size
+    return found
 
 
 def _footers(files: list[StoredFile], manifest: Manifest) -> Iterator[Any]:
@@ -240,7 +205,7 @@ def _footers(files: list[StoredFile], manifest: Manifest) -> Iterator[Any]:
             ) from error
 
     with thread_pool(_REMOTE_FOOTERS) as pool:
-        yield from (pool.map if files[0].is_remote else map)(footer_of, files)
+        yield from (pool.map if files and files[0].is_remote else map)(footer_of, files)
 
 
 def _opened(file: StoredFile) -> Any:
@@ -259,8 +224,8 @@ def _live_rows(entry: ManifestEntry, starts: list[int]) -> list[int]:
     return [b - a - (0 if deleted is None else int(deleted[a:b].sum())) for a, b in ends]
 
 
-def _columns_of(stored: Any, manifest: Manifest) -> _FileSchema:
-    """Match a file's Arrow schema to its table's columns.
+def _columns_of(stored: Any, manifest: Manifest) -> tuple[Any, dict[str, str], dict[str, Any]]:
+    """Match a file's Arrow schema to its table's columns. Return the last fields of `ParquetFile`.
 
     Delta and Iceberg columns are matched by field id or by name. Plain Parquet keeps the file's own
     columns, and gains those that the names of its folders give.
@@ -270,7 +235,7 @@ def _columns_of(stored: Any, manifest: Manifest) -> _FileSchema:
         fields = [field.with_name(clean(field.name)) for field in stored]
         keys = manifest.partition_types.items()
         fields += [pa.field(clean(key), kind) for key, kind in keys if clean(key) not in names]
-        return _FileSchema(pa.schema(fields, stored.metadata), names, {})
+        return pa.schema(fields, stored.metadata), names, {}
     wanted = manifest.snapshot.columns
     ids = {f.name: (f.metadata or {}).get(b"PARQUET:field_id") for f in stored}
     by_id = {int(number): name for name, number in ids.items() if number}
@@ -287,31 +252,26 @@ def _columns_of(stored: Any, manifest: Manifest) -> _FileSchema:
             found = next(filter(None, map(by_name.get, spellings)), None)
         names |= {clean(column.name): found} if found else {}
     schema = pa.schema((clean(column.name), column.type) for column in wanted)
-    return _FileSchema(schema, names, {clean(column.name): column.default for column in wanted})
-
-
-@contextlib.contextmanager
-def open_file(file: ParquetFile) -> Iterator[Any]:
-    """Yield Arrow's reader of a file. An error in the block becomes one that names the file."""
-    buffer = _REMOTE_BUFFER if file.file.is_remote else _BUFFER
-    with file.file.reading(), _opened(file.file) as source:
-        options = {"buffer_size": buffer, "page_checksum_verification": True}
-        yield pq.ParquetFile(source, **options, **_READ_OPTIONS)
+    return schema, names, {clean(column.name): column.default for column in wanted}
 
 
 def _stored_batches(
     file: ParquetFile, parquet: Any, number: int, names: list[str], size: int
 ) -> Iterator[list[Any]]:
     """Yield the named columns of a row group, as lists of Arrow arrays of at most `size` rows."""
-    schema, stored_names, defaults = file.columns
-    constants = defaults | {clean(key): value for key, value in file.entry.partition.items()}
-    types = dict(zip(schema.names, schema.types, strict=True))
-    wanted = [stored_names[name] for name in names if name in stored_names]
+    constants = file.defaults | {clean(key): value for key, value in file.entry.partition.items()}
+    types = dict(zip(file.schema.names, file.schema.types, strict=True))
+    wanted = [file.stored_names[name] for name in names if name in file.stored_names]
 
     def column(batch: Any, name: str) -> Any:
-        if name not in stored_names:
+        if name not in file.stored_names:
             return pa.repeat(pa.scalar(constants.get(name), types.get(name)), len(batch))
-        return _as_type(batch[stored_names[name]], types[name], name)
+        if (stored := batch[file.stored_names[name]]).type == types[name]:
+            return stored
+        # The table's type may have been widened. A cast would fill unknown fields with nulls.
+        if _field_names(stored.type) != _field_names(types[name]):
+            raise ValueError(f"the fields inside column {name!r} differ from the table's schema")
+        return stored.cast(types[name])
 
     group, n_rows = parquet.metadata.row_group(number), 0
     if len(names) == 1:
@@ -329,7 +289,7 @@ def kept_rows(file: ParquetFile, parquet: Any, number: int, deleted: Array | Non
     start, stop = file.stored_starts[number : number + 2]
     kept = np.ones(stop - start, bool) if deleted is None else ~deleted[start:stop]
     if file.condition and stop > start:
-        names = [spelling_in(file.columns.schema.names, name) for name in file.condition.columns]
+        names = [cells.spelling_in(file.schema.names, name) for name in file.condition.columns]
         batches = _stored_batches(file, parquet, number, names, _CONDITION_ROWS)
         kept &= np.concatenate([file.condition.holds(b, file.entry.partition) for b in batches])
     return kept
@@ -343,7 +303,7 @@ def _batches_of(
     Reading starts at the row group with the index `first_group`. Only the kept rows are yielded.
     """
     deleted = file.entry.deleted_rows()
-    with open_file(file) as parquet:
+    with file.open() as parquet:
         for number, count in enumerate(file.group_rows[first_group:], first_group):
             if not count:
                 continue
@@ -356,16 +316,7 @@ def _batches_of(
             for columns in batches:
                 own, kept = np.split(kept, [len(columns[0])])
                 if len(places := pa.array(np.flatnonzero(own))):
-                    yield [cells.take(places) for cells in columns]
-
-
-def _as_type(cells: Any, kind: Any, name: str) -> Any:
-    """Cast a file's cells to the table's type, which may have been widened since the write."""
-    if cells.type == kind:
-        return cells
-    if _field_names(cells.type) != _field_names(kind):  # A cast would fill the fields with nulls.
-        raise ValueError(f"the fields inside column {name!r} are not those of the table's schema")
-    return cells.cast(kind)
+                    yield [column.take(places) for column in columns]
 
 
 def _field_names(kind: Any) -> list[str]:
@@ -384,52 +335,48 @@ class _Cursor:
 
     def __init__(self, table: ParquetFiles, names: list[str], batch_rows: int) -> None:
         self._pool = pa.default_memory_pool()
-        self._table = table
-        self._names = names
-        self._batch_rows = batch_rows
-        self._batches: Iterator[_Batch] = iter(())
-        self._batch: _Batch | None = None
+        self._table, self._names, self._batch_rows = table, names, batch_rows
+        self._batches: Iterator[list[Any]] = iter(())
+        self._batch: list[Any] = []
+        self._start = self._stop = -1  #: The rows of `_batch`, counted over the whole table.
 
     def __del__(self) -> None:
         """Return the pages' memory to the system. Arrow would keep it, unknown to the caches."""
-        self._batches, self._batch = iter(()), None
+        self._batches, self._batch = iter(()), []
         self._pool.release_unused()
 
-    def read(self, rows: slice) -> Iterator[_Batch]:
-        """Yield batches that cover exactly the given row range."""
+    def read(self, rows: slice) -> Iterator[tuple[int, list[Any]]]:
+        """Yield batches that cover exactly a row range, each as its first row and its columns."""
         at = rows.start
         while at < rows.stop:
-            batch = self._batch
-            if batch is None or at < batch.start or self._table.group_start(at) > batch.stop:
-                self._batches = self._table.batches(self._names, self._batch_rows, at)
-                batch = next(self._batches)
-            while batch.stop <= at:
-                batch = next(self._batches)
-            self._batch, count = batch, min(rows.stop, batch.stop) - at
-            yield _Batch(at, [column.slice(at - batch.start, count) for column in batch.columns])
+            number, group, group_start = self._table.group_of(at)
+            if at < self._start or group_start > self._stop:
+                self._batches = self._table.batches(self._names, self._batch_rows, number, group)
+                self._start = self._stop = group_start
+            while self._stop <= at:
+                self._batch = next(self._batches)
+                self._start, self._stop = self._stop, self._stop + len(self._batch[0])
+            count = min(rows.stop, self._stop) - at
+            yield at, [column.slice(at - self._start, count) for column in self._batch]
             at += count
 
 
 class ParquetSample(TableSample):
     """The columns and first cells of one Parquet file, from which features are chosen."""
 
-    def __init__(self, file: ParquetFile, null_values: tuple[str, ...]) -> None:
-        schema, stored_names, defaults = file.columns
+    def __init__(self, file: ParquetFile, null_values: tuple[str, ...] = ()) -> None:
         keys = set(map(clean, file.entry.partition))
         # The schema has the partition keys of all files, and this file's folders may lack some.
-        given = stored_names.keys() | defaults.keys() | keys
-        fields = [field for field in schema if field.name in given]
-        self.stored_types = [field.type for field in fields]
-        names = [field.name for field in fields]
-        types = list(map(plain_type, self.stored_types))
-        super().__init__(file.origin[0], names, types, null_values)
+        given = file.stored_names.keys() | file.defaults.keys() | keys
+        self.fields = [field for field in file.schema if field.name in given]
+        types = [plain_type(field.type) for field in self.fields]
+        super().__init__(file.origin[0], [field.name for field in self.fields], types, null_values)
         self._file = file
-        self._samples: dict[int, Any] = {}
         # pandas describes a RangeIndex by a dict instead of a name, and stores no column for it.
-        levels = (schema.pandas_metadata or {}).get("index_columns", [])
+        levels = (file.schema.pandas_metadata or {}).get("index_columns", [])
         self.excluded = {clean(n): "a data frame's index" for n in levels if isinstance(n, str)}
-        if not defaults:  # In plain Parquet, a file's own column wins over its folder's name.
-            keys -= stored_names.keys()
+        if not file.defaults:  # In plain Parquet, a file's own column wins over its folder's name.
+            keys -= file.stored_names.keys()
         self.excluded |= dict.fromkeys(keys, "a partition key")
 
     def sample(self, i: int) -> Any:
@@ -438,12 +385,12 @@ class ParquetSample(TableSample):
         Each read parses the footer, so the next columns of the same type are read along with it.
         """
         if i not in self._samples:
-            is_flat = [not pa.types.is_nested(kind) for kind in self.types]
-            near = range(i, min(i + _SAMPLED_TOGETHER, len(self.names)))
-            positions = [j for j in near if is_flat[j] and self.types[j] == self.types[i]] or [i]
-            positions = [j for j in positions if len(self.positions[self.names[j]]) == 1 or j == i]
-            self.position_of(self.names[i])
-            size = self.sample_rows if is_flat[i] else _SAMPLED_VECTORS
+            self.position_of(self.names[i])  # This refuses a name that occurs twice.
+            is_flat = not pa.types.is_nested(self.types[i])
+            near = range(i, len(self.names))[: _SAMPLED_TOGETHER if is_flat else 1]
+            alike = (j for j in near if self.types[j] == self.types[i])
+            positions = [j for j in alike if len(self.positions[self.names[j]]) == 1]
+            size = self.sample_rows if is_flat else _SAMPLED_VECTORS
             held = []
             for batch in _batches_of(self._file, [self.names[j] for j in positions], size, 0):
                 held.append(batch)  # With `where`, one batch may have few rows.
@@ -457,15 +404,13 @@ class ParquetSample(TableSample):
 class _ParquetColumn(Column):
     """One column of Parquet files, such as the ids, in a type that fits the values of all files."""
 
-    def __init__(self, table: ParquetFiles, name: str, having: Sequence[Any] = ()) -> None:
-        """Open the column. If `having` lists samples of files, other files may lack it."""
+    def __init__(self, table: ParquetFiles, name: str, samples: list[ParquetSample]) -> None:
+        """Open the column. The files of `samples` must have it, and others may lack it."""
         self.name, self.origin, self.shape = clean(name), table.origin, (table.n_rows,)
-        self.former_type = table.former_type
         self.dialect = table.dialect | {"null_values": table.null_values}
-        self._table = table
-        self._type = pa.null()
-        for sample in having or table.samples():
-            kind = sample.stored_types[sample.position_of(name)]
+        self.former_type, self._table, self._type = table.former_type, table, pa.null()
+        for sample in samples:
+            kind = sample.fields[sample.position_of(name)].type
             kind = plain_type(kind) if pa.types.is_dictionary(kind) else kind
             try:
                 both = [pa.schema([(name, own)]) for own in (self._type, kind)]
@@ -477,17 +422,16 @@ class _ParquetColumn(Column):
                 ) from error
 
     def reader(self) -> Callable[[slice], Any]:
-        cursor = _Cursor(self._table, [self.name], _COLUMN_ROWS)
-        return lambda rows: pa.concat_arrays(list(map(self._in_common_type, cursor.read(rows))))
+        read = _Cursor(self._table, [self.name], _COLUMN_ROWS).read
+        return lambda rows: pa.concat_arrays([self._cast(own, at) for at, [own] in read(rows)])
 
-    def _in_common_type(self, batch: _Batch) -> Any:
-        [cells] = batch.columns
+    def _cast(self, batch: Any, first_row: int) -> Any:
         try:
-            return cells.cast(self._type)
+            return batch.cast(self._type)
         except pa.ArrowInvalid as error:
             raise DataError(
-                f"{self._table.locate(batch.start)}: column {self.name!r} has the type "
-                f"{cells.type}, but another file of {self.origin} has {self._type}, which cannot "
+                f"{self._table.locate(first_row)}: column {self.name!r} has the type "
+                f"{batch.type}, but another file of {self.origin} has {self._type}, which cannot "
                 f"hold its values ({error}). Write the column with one type in every file."
             ) from error
 
@@ -506,31 +450,33 @@ class ParquetRows(StoredSource):
 
     def __init__(self, table: ParquetFiles, features: FeatureColumns, options: ReadOptions) -> None:
         self.name = f"{table.origin} (counting its rows from 0)"
-        self.shape = (table.n_rows,)
-        self.n_features = features.n_features
-        self.feature_names = features.feature_names
-        self.is_remote, self.copy = table.is_remote, table.copy
-        self.masked = options.nodata is not None
+        self.shape, self.n_features = (table.n_rows,), features.n_features
+        self.feature_names, self.masked = features.feature_names, options.nodata is not None
+        self.is_remote, self.copy = table.files[0].file.is_remote, table.copy
+        self._table, self._features, self._nodata = table, features, options.nodata
         self._categories = set(map(clean, options.categories))
-        types = (
-            kind
-            for sample in table.samples()
-            for kind in _feature_types(sample, features, self._categories)
-        )
-        kinds = set(map(value_type, types))
-        self.dtype = np.result_type(*kinds, *[np.float32] * self.masked)
-        self._table = table
-        self._features = features
-        self._nodata = options.nodata
-        self._dialect = Dialect(null_values=options.null_values)
-        pages = sum(map(table.reader_bytes, features.names))
+        self._dialect = cells.Dialect(null_values=options.null_values)
+        kinds = {self._type_in(own, name) for own in table.samples() for name in features.names}
+        self.dtype = np.result_type(*map(cells.value_type, kinds), *[np.float32] * self.masked)
+        pages = sum(table.page_bytes.get(name, _USUAL_PAGES) for name in features.names)
         n_bands = ceil_div(pages, int(_FOR_PAGES * process_limit() / CPU_COUNT))
         self._band = ceil_div(len(features.names), n_bands)
+        self._is_banded = self._band < len(features.names)
         self.reader_bytes = pages * self._band // len(features.names)
 
-    @property
-    def _is_banded(self) -> bool:
-        return self._band < len(self._features.names)
+    def _type_in(self, sample: ParquetSample, name: str) -> Any:
+        """Return the Arrow type of a feature column in one file. Raise if it cannot be one."""
+        kind, length = sample.types[sample.position_of(name)], self._features.vector_length
+        kind = pa.float64() if name in self._categories else kind  # It is read as numeric codes.
+        is_scalar = cells.is_number(kind) or pa.types.is_boolean(kind)
+        fits = cells.is_vector_type(kind) if length else is_scalar
+        if not (fits or cells.is_text(kind) or pa.types.is_null(kind)):
+            needed = "vectors" if length else "numbers"
+            raise DataError(
+                f"{sample.path}: column {name!r} has the type {kind}, where {needed} are needed. "
+                "Correct the file, or choose other `columns`."
+            )
+        return kind
 
     def block_sizes(self, rows: int) -> BlockSizes:
         if self._is_banded:  # Each block decodes its row group from the start, so make it long.
@@ -554,32 +500,30 @@ class ParquetRows(StoredSource):
             for first in range(0, len(names), self._band):
                 band = names[first : first + self._band]
                 cursor = _Cursor(self._table, band, size) if self._is_banded else lasting
-                for batch in cursor.read(rows):
-                    values = self._decoded(batch, band)
-                    start = batch.start - rows.start
+                for at, columns in cursor.read(rows):
+                    values, start = self._decoded(columns, band, at), at - rows.start
                     found[start : start + len(values), first : first + values.shape[1]] = values
             return found
 
         return read
 
-    def _decoded(self, batch: _Batch, names: list[str]) -> Array:
+    def _decoded(self, columns: list[Any], names: list[str], first_row: int) -> Array:
         """Return a batch of the named columns as a matrix, with NaN for each missing value."""
-        found, length = [], self._features.vector_length
-        nulls = self._dialect.null_values
+        found, length, nulls = [], self._features.vector_length, self._dialect.null_values
         try:
-            for cells, name in zip(batch.columns, names, strict=True):
+            for column, name in zip(columns, names, strict=True):
                 if length:
-                    values = as_matrix(cells, length, self.dtype, nulls)
+                    values = cells.as_matrix(column, length, self.dtype, nulls)
                 elif name in self._categories:
-                    values = as_codes(cells, nulls)
+                    values = as_codes(column, nulls)
                 else:
-                    values = as_numbers(cells, self._dialect)
+                    values = cells.as_numbers(column, self._dialect)
                 found.append(without_nodata(values, self._nodata))
-        except BadCellError as error:
+        except cells.BadCellError as error:
             remedy, settings = error.remedy(nulls)
             raise AmbiguousInputError(
-                f"{self._table.locate(batch.start + error.row)} (counting from 0), column "
-                f"{names[len(found)]!r}: {error}. Correct it, or choose other `columns`.{remedy}",
+                f"{self._table.locate(first_row + error.row)} (counting from 0), column "
+                f"{name!r}: {error}. Correct it, or choose other `columns`.{remedy}",
                 settings,
             ) from error
         return found[0] if length else np.array(found, self.dtype).T
@@ -593,24 +537,3 @@ class ParquetRows(StoredSource):
     def probe(self) -> None:
         for file in (self._table.files[0], self._table.files[-1]):
             file.file.confirm()
-
-
-def _feature_types(
-    sample: ParquetSample, features: FeatureColumns, categories: set[str]
-) -> list[Any]:
-    """Return the Arrow types of the features in one file. Raise if a type cannot be a feature.
-
-    The columns named in `categories` count as float64, because they are read as numeric codes.
-    """
-    stored = {name: sample.types[sample.position_of(name)] for name in features.names}
-    types = [pa.float64() if name in categories else stored[name] for name in features.names]
-    for name, kind in zip(features.names, types, strict=True):
-        is_scalar = is_number(kind) or pa.types.is_boolean(kind)
-        fits = is_vector_type(kind) if features.vector_length else is_scalar
-        if not (fits or is_text(kind) or pa.types.is_null(kind)):
-            needed = "vectors" if features.vector_length else "numbers"
-            raise DataError(
-                f"{sample.path}: column {name!r} has the type {kind}, where {needed} are needed. "
-                "Correct the file, or choose other `columns`."
-            )
-    return types

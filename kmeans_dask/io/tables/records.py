@@ -23,9 +23,9 @@ from kmeans_dask.io.copies import Copy
 from kmeans_dask.io.manifest import Manifest, Snapshot, StoredFile, TableColumn
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import map_with_fallback
-from kmeans_dask.io.tables import new_table_file
+from kmeans_dask.io.tables import gathered
 from kmeans_dask.io.tables.cells import TIME_TYPES, clean, is_text, plain, spelling_in, type_of_text
-from kmeans_dask.io.tables.conversion import find_or_convert, kept_columns
+from kmeans_dask.io.tables.conversion import find_or_convert, kept_columns, write_columns
 from kmeans_dask.io.tables.text import COMPRESSIONS, PIECE_BYTES
 from kmeans_dask.progress import tracked
 
@@ -33,17 +33,16 @@ from kmeans_dask.progress import tracked
 _JSON_BLOCK = 2**20
 
 
-def _arrow_pieces(stream: Any, name: str) -> Iterator[Any]:
-    """Yield the record batches of an Arrow file or stream, joined to tables of a few MB."""
-    is_file, _ = stream.read(6) == b"ARROW1", stream.seek(0)
-    reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
-    held, n_bytes = [], 0
-    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-        held.append(batch)
-        if (n_bytes := n_bytes + batch.nbytes) >= 2 * PIECE_BYTES:
-            yield pa.Table.from_batches(held)
-            held, n_bytes = [], 0
-    yield pa.Table.from_batches(held, reader.schema)
+def _pieces(file: StoredFile) -> Iterator[Any]:
+    """Yield the rows of an Arrow or JSON Lines file, as Arrow tables of a few MB."""
+    with file.reading(), file.open() as stream:
+        if file.kind == "jsonl":
+            yield from _json_pieces(stream, file.name)
+            return
+        is_file, _ = stream.read(6) == b"ARROW1", stream.seek(0)
+        reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        yield from map(pa.Table.from_batches, gathered(batches, 2 * PIECE_BYTES))
 
 
 def _parsed(lines: Any, reading: Any) -> Any:
@@ -78,31 +77,23 @@ def _json_pieces(stream: Any, name: str) -> Iterator[Any]:
         first += len(lines)
 
 
-def _convert_file(
-    wanted: set[str] | None, limit: float, task: tuple[StoredFile, str]
-) -> list[tuple[str, int]]:
-    """Write a file as Parquet files. Return their paths, each with its number of rows.
+def _convert_file(wanted: set[str], limit: float, task: tuple[StoredFile, str]) -> dict[str, int]:
+    """Write a file as Parquet files. Return their numbers of rows, by their paths.
 
     `task` has the file, and the start of those paths. `wanted` has the names of the columns to
-    keep, in lower case, or is None for all. It stops once it has `limit` rows.
+    keep, in lower case, or is empty for all. It stops once it has `limit` rows.
     """
-    (file, stem), written = task, list[tuple[str, int]]()
-
-    def pieces() -> Iterator[Any]:
-        with file.reading(), file.open() as stream:
-            yield from (_json_pieces if file.kind == "jsonl" else _arrow_pieces)(stream, file.name)
-
-    for table in filter(len, pieces()):
+    (file, stem), written = task, dict[str, int]()
+    for table in filter(len, _pieces(file)):
         names = [f.name for f in table.schema if "struct<>" not in str(f.type)]  # Parquet has none.
-        if wanted is not None:  # For a misspelt name, the nearest is kept, to be suggested later.
+        if wanted:  # For a misspelt name, the nearest is kept, to be suggested later.
             spellings = [clean(name).lower() for name in names]
             absent = wanted.difference(spellings)
             kept = wanted.union(*(difflib.get_close_matches(n, spellings, 1) for n in absent))
             names = [name for name in names if clean(name).lower() in kept] or names[:1]
-        written.append((target := f"{stem}-{len(written)}.parquet", len(table)))
-        with new_table_file(target, sync=False) as path:
-            options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-            pq.write_table(pa.table({name: plain(table[name]) for name in names}), path, **options)
+        target = f"{stem}-{len(written)}.parquet"
+        write_columns({name: plain(table[name]) for name in names}, target)
+        written[target] = len(table)
         if (limit := limit - len(table)) <= 0:
             break
     return written
@@ -115,7 +106,7 @@ def _convert(manifest: Manifest, options: ReadOptions, limit: float, folder: str
     """
     names = [*(options.columns or ()), *kept_columns(options)]
     names += manifest.condition.columns if manifest.condition else []
-    wanted = {clean(name).lower() for name in names} if options.columns else None
+    wanted = {clean(name).lower() for name in names} if options.columns else set()
     files = manifest.stored_files(manifest.format, options.trusts_marks)
     tasks = ((file, f"{folder}/{number}") for number, file in enumerate(files))
     make_folder(folder, parents=True)
@@ -123,7 +114,7 @@ def _convert(manifest: Manifest, options: ReadOptions, limit: float, folder: str
     done = map_with_fallback(options.map_on_workers, convert, tasks)
     for number, written in enumerate(tracked(done, "Converting", len(files), "files")):
         first_row = 0
-        for path, n_rows in written:
+        for path, n_rows in written.items():
             pieces.append([path.rpartition("/")[2], number, first_row])
             first_row += n_rows
         if (limit := limit - first_row) <= 0:
@@ -138,13 +129,12 @@ def as_parquet(manifest: Manifest, options: ReadOptions, limit: float) -> tuple[
 
     The copy has at least `limit` of the chosen rows, or all of them.
     """
-    limit = math.inf if manifest.condition else limit
-    convert = functools.partial(_convert, manifest, options, limit)
+    condition = manifest.condition
+    convert = functools.partial(_convert, manifest, options, math.inf if condition else limit)
     copy, pieces = find_or_convert(manifest, options, convert)
     paths = [f"{copy.location}/{name}" for name, _, _ in pieces]
     own, sources = Manifest.of_paths(manifest.name, "parquet", paths), manifest.locations
-    entries, schema, condition = [], pa.schema([]), manifest.condition
-    times: dict[str, Any] = {}
+    entries, schema, times = [], pa.schema([]), dict[str, Any]()
     for entry, file, (_, number, row) in zip(own.files, own.stored_files(""), pieces, strict=True):
         partition, origin = manifest.files[number].partition, (sources[number], row)
         entries.append(entry._replace(partition=partition, origin=origin))
@@ -152,33 +142,25 @@ def as_parquet(manifest: Manifest, options: ReadOptions, limit: float) -> tuple[
             with file.open() as stream:
                 both = [schema, pq.read_schema(stream)]
                 if condition and manifest.format == "jsonl":
-                    times = _text_types(stream, both[1], condition.columns, times)
+                    times |= _text_types(stream, both[1], set(condition.columns) - times.keys())
             schema = pa.unify_schemas(both, promote_options="permissive")
         except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
             raise DataError(
                 f"{origin[0]}, from row {row} on: {error}. Give the column one type in every row, "
                 "or leave it out with `columns`."
             ) from error
-    types = {key: pa.type_for_alias(kind) for key, kind in manifest.partition_types.items()}
-    types = dict(zip(schema.names, schema.types, strict=True)) | {
-        key: kind for key, kind in types.items() if key not in schema.names
-    }
+    types = dict(zip(schema.names, schema.types, strict=True))
+    for key, kind in manifest.partition_types.items():
+        types.setdefault(key, pa.type_for_alias(kind))
     # As in a Delta table, a piece may lack a column, or have it in a narrower type.
     columns = tuple(TableColumn(name, kind, None, (name,)) for name, kind in types.items())
-    table = Snapshot(0, columns)
-    condition = condition and replace(condition, times=times)
-    return copy, replace(own, files=tuple(entries), snapshot=table, condition=condition)
+    own = replace(own, files=tuple(entries), snapshot=Snapshot(0, columns))
+    return copy, replace(own, condition=condition and replace(condition, times=times))
 
 
-def _text_types(
-    stream: Any, schema: Any, names: list[str], known: dict[str, Any]
-) -> dict[str, Any]:
-    """Add to `known` the type of time, or else text, that each named column of a piece holds."""
-    for name in set(names) - known.keys():
-        if (own := spelling_in(schema.names, name)) in schema.names and is_text(
-            schema.field(own).type
-        ):
-            known = known | {
-                name: type_of_text(plain(pq.read_table(stream, columns=[own])[0]), TIME_TYPES)
-            }
-    return known
+def _text_types(stream: Any, schema: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each name whose column in a piece is text, with the type of time it holds, or text."""
+    texts = [field.name for field in schema if is_text(field.type)]
+    for name in names:
+        if (own := spelling_in(schema.names, name)) in texts:
+            yield name, type_of_text(plain(pq.read_table(stream, columns=[own])[0]), TIME_TYPES)

@@ -4,6 +4,7 @@ Only the counts and a checksum are kept, so that nothing as long as the input is
 evaluates the condition again in each row group of which only some rows are chosen.
 """
 
+import contextlib
 import functools
 import math
 import zlib
@@ -17,8 +18,8 @@ from dask.system import CPU_COUNT
 
 from kmeans_dask.errors import EmptyInputError
 from kmeans_dask.io.manifest import Manifest, ManifestEntry
-from kmeans_dask.io.tables.cells import is_text, plain_type, spelling_in
-from kmeans_dask.io.tables.parquet import ParquetFile, ParquetFiles, kept_rows, open_file
+from kmeans_dask.io.tables.cells import is_text, spelling_in
+from kmeans_dask.io.tables.parquet import ParquetFile, ParquetFiles, ParquetSample, kept_rows
 from kmeans_dask.progress import tracked
 from kmeans_dask.settings import thread_pool
 
@@ -47,13 +48,11 @@ def _counted(manifest: Manifest, trust_marks: bool, known: dict[Any, Any]) -> Ma
         return entry.path, entry.version.size, entry.version.mark, entry.deletions
 
     new = replace(manifest, files=tuple(e for e in manifest.files if key_of(e) not in known))
-    try:
-        files = ParquetFiles(new, trust_marks).files if new.files else []
-    except EmptyInputError:
-        files = []
-    with thread_pool(min(CPU_COUNT, _MOST_THREADS)) as pool:
+    # The new files may have no rows.
+    with contextlib.suppress(EmptyInputError), thread_pool(min(CPU_COUNT, _MOST_THREADS)) as pool:
+        files = ParquetFiles(new, trust_marks).files
         counts = tracked(pool.map(_chosen_in, files), "Choosing rows", len(files), "files")
-        known |= dict(zip((key_of(file.entry) for file in files), counts, strict=True))
+        known |= zip((key_of(file.entry) for file in files), counts, strict=True)
     entries = (entry._replace(chosen=known.get(key_of(entry), ())) for entry in manifest.files)
     if not (kept := tuple(entry for entry in entries if any(n for n, _ in entry.chosen or ()))):
         raise manifest.condition.no_match(manifest.name)
@@ -63,12 +62,11 @@ def _counted(manifest: Manifest, trust_marks: bool, known: dict[Any, Any]) -> Ma
 
 def _chosen_in(file: ParquetFile) -> tuple[tuple[int, int], ...]:
     """Return the number of chosen rows in each row group of a file, and a checksum of which."""
-    condition, sample, deleted = file.condition, file.sample(), file.entry.deleted_rows()
+    condition, sample, deleted = file.condition, ParquetSample(file), file.entry.deleted_rows()
     names = [spelling_in(sample.names, name) for name in condition.columns]
-    types = [sample.types[sample.position_of(name)] for name in names]
-    with open_file(file) as parquet:
-        stored = map(file.columns.stored_names.get, names)
-        bounds = list(map(functools.partial(_bounds, parquet.metadata), stored, types))
+    types = {name: sample.types[sample.position_of(name)] for name in names}
+    with file.open() as parquet:
+        bounds = [_bounds(parquet.metadata, file.stored_names.get(n), types[n]) for n in names]
         found = []
         for number, may_match in enumerate(condition.may_hold(bounds, file.entry.partition)):
             mask = kept_rows(file, parquet, number, deleted) if may_match else np.zeros(0, bool)
@@ -79,7 +77,7 @@ def _chosen_in(file: ParquetFile) -> tuple[tuple[int, int], ...]:
 
 def _bounds(footer: Any, name: str | None, kind: Any) -> tuple[Any, Any]:
     """Return a column's lowest and highest value in each row group, with null where unknown."""
-    unknown = (pa.nulls(footer.num_row_groups, kind := plain_type(kind)),) * 2
+    unknown = (pa.nulls(footer.num_row_groups, kind),) * 2
     paths = [footer.schema.column(i).path for i in range(footer.num_columns)]
     is_float = kind in (pa.float32(), pa.float64())
     is_ordered = pa.types.is_integer(kind) or is_text(kind) or pa.types.is_temporal(kind)

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.defaults import WHITESPACE
@@ -133,15 +133,13 @@ class RowParser:
             lines = (b"\t".join(line.split()) + b"\n" for line in data.splitlines())
             data, separator = b"".join(lines), "\t"
         names = list(map(str, range(self.n_columns)))
-        reading = pa.csv.ReadOptions(
-            use_threads=False, block_size=len(data) + 1, column_names=names
-        )
-        parsing = pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=self.n_columns > 1)
+        reading = ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names)
+        parsing = ParseOptions(delimiter=separator, ignore_empty_lines=self.n_columns > 1)
         # Arrow knows no thousands marks, and does not say which cell is not a number. In both
         # cases the columns are read as text, which `cells.as_numbers` converts.
         as_text = dict.fromkeys(types, pa.string())
         for tried in [as_text] if self.dialect.thousands else [types, as_text]:
-            converting = pa.csv.ConvertOptions(
+            converting = ConvertOptions(
                 check_utf8=False,  # Each `Piece` has been decoded already.
                 column_types={names[position]: kind for position, kind in tried.items()},
                 include_columns=[names[position] for position in tried],
@@ -149,7 +147,7 @@ class RowParser:
                 decimal_point=self.dialect.decimal or ".",
             )
             with contextlib.suppress(pa.ArrowInvalid):
-                table = pa.csv.read_csv(pa.py_buffer(data), reading, parsing, converting)
+                table = read_csv(pa.py_buffer(data), reading, parsing, converting)
                 return dict(zip(types, table.columns, strict=True))
         return None
 
@@ -250,9 +248,7 @@ class TextFile(TableSample):
     def __init__(self, file: StoredFile, dialect: Dialect, listener: Listener) -> None:
         self._file, self._dialect, self._encoding = file, dialect, dialect.encoding.lower()
         self._compression = COMPRESSIONS.get(file.name.lower().rpartition(".")[2])
-        self._resampled: dict[int, Any] = {}
-        self._doubles_returns = False
-        n_skipped = dialect.skip_rows or 0
+        self._doubles_returns, n_skipped = False, dialect.skip_rows or 0
         lines = self._lines(n_skipped, _HEAD_LINES)
         if "\r\r\n" in re.sub('"[^"]*"', "", "".join(lines)):
             self._doubles_returns = True
@@ -262,7 +258,7 @@ class TextFile(TableSample):
         self._newline = b"\n" if "\n" in "".join(lines) else b"\r"
 
         separator, width = _find_separator(lines, dialect)
-        top, cells, n_header_lines = self._find_top_row(lines, separator, width)
+        top, cells, n_header_lines = self._top_row(lines, separator, width)
         self._top_line = n_skipped + top + 1
         blanks = " \t\r\n" + ("" if separator == WHITESPACE else separator)
         if any(line.strip(blanks) for line in lines[:top]):
@@ -278,9 +274,7 @@ class TextFile(TableSample):
         self.lines_above = n_skipped + top + (0 if is_data else n_header_lines) + dialect.units_rows
         self.parser = RowParser(file.name, separator, len(names), dialect, self._doubles_returns)
 
-    def _find_top_row(
-        self, lines: list[str], separator: str, width: int
-    ) -> tuple[int, list[str], int]:
+    def _top_row(self, lines: list[str], separator: str, width: int) -> tuple[int, list[str], int]:
         """Find the header, or the first row of data if there is none, below any title lines.
 
         Return its index in `lines`, its cells, and the number of lines that it spans. `width` is
@@ -346,8 +340,8 @@ class TextFile(TableSample):
         return [row for row in _csv_reader(lines, self.parser.separator) if "".join(row).strip()]
 
     def sample(self, i: int) -> Any:
-        if i in self._resampled:
-            return self._resampled[i]
+        if i in self._samples:
+            return self._samples[i]
         return pa.array([cells[i] for cells in self.first_rows if i < len(cells)], pa.string())
 
     def replace_sample(self, name: str, sample: list[str | None]) -> list[str]:
@@ -356,7 +350,7 @@ class TextFile(TableSample):
         Return the new sample as short strings, without the cells that seem to be missing.
         """
         i = self.position_of(name)
-        self._resampled[i] = pa.array(sample, pa.string())
+        self._samples[i] = pa.array(sample, pa.string())
         self._values.pop(i, None)
         return self.values(i)
 
@@ -375,7 +369,7 @@ class TextFile(TableSample):
                 return
         read = functools.partial(_read_byte_range, file, self._newline, self._encoding)
         for start in range(len(above.encode(self._encoding)), file.size, PIECE_BYTES):
-            yield functools.partial(read, start, start + PIECE_BYTES)
+            yield functools.partial(read, slice(start, start + PIECE_BYTES))
 
     def check_lone_header(self, features: Iterable[str]) -> None:
         """Check a file that has no rows of data: raise unless its header names all the `features`.
@@ -431,14 +425,12 @@ class TextFile(TableSample):
         )
 
 
-def _read_byte_range(
-    file: StoredFile, newline: bytes, encoding: str, start: int, stop: int
-) -> bytes:
-    """Return the whole lines of a text file whose first byte lies in the range [`start`, `stop`).
+def _read_byte_range(file: StoredFile, newline: bytes, encoding: str, span: slice) -> bytes:
+    """Return the whole lines of a text file whose first byte lies in the range `span`.
 
-    The last line is read to its end, even past `stop`, so adjacent ranges give each line exactly
-    once. `newline` is the byte that ends a line. The text is decoded from `encoding`, and returned
-    as UTF-8.
+    The last line is read to its end, even past that range, so adjacent ranges give each line
+    exactly once. `newline` is the byte that ends a line. The text is decoded from `encoding`, and
+    returned as UTF-8.
     """
 
     def next_line_start(offset: int) -> int:
@@ -450,7 +442,8 @@ def _read_byte_range(
         raise _long_line_error(file)
 
     with _reading_text(file):
-        return file.read(next_line_start(start), next_line_start(stop)).decode(encoding).encode()
+        lines = file.read(next_line_start(span.start), next_line_start(span.stop))
+        return lines.decode(encoding).encode()
 
 
 @contextlib.contextmanager

@@ -225,9 +225,9 @@ def _write_file(labels: Any, k: int, task: Task, file: tuple[str, _Grid]) -> Non
                 if has_palette:
                     raster.write_colormap(1, dict(enumerate(defaults.map_colours(k))))
                 for block, own in itertools.takewhile(lambda _: not errors, _blocks(labels, grid)):
-                    values = np.ascontiguousarray(own, dtype)
-                    raster.write(values, **_window(block))
-                    written.append((_window(block), zlib.crc32(values.data)))
+                    values, window = np.ascontiguousarray(own, dtype), _window(block)
+                    raster.write(values, **window)
+                    written.append((window, zlib.crc32(values.data)))
                     task.advance(values.size)
         with rasterio.open(path) as raster:
             if any(zlib.crc32(raster.read(**window)) != crc for window, crc in written):

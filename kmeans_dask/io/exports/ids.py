@@ -140,12 +140,11 @@ def exported_type(column: Column, mapper: MapFunction) -> Any:
 
 def cast_for_export(cells: Any, kind: Any) -> Any:
     """Cast cells to the type that `exported_type` chose, if any. Empty text then becomes null."""
-    if kind is None or not is_text(cells.type):
-        return cells if kind is None else cells.cast(kind)
-    cells = pc.if_else(pc.equal(cells, ""), None, cells)
-    if pa.types.is_timestamp(kind) and pc.any(pc.match_substring_regex(cells, r"\.\d{7}")).as_py():
-        cells = cells.cast(pa.timestamp("ns"))  # No other unit parses so many digits.
-    return cells.cast(kind)
+    if kind is not None and is_text(cells.type):
+        cells = pc.if_else(pc.equal(cells, ""), None, cells)
+        if pa.types.is_timestamp(kind) and pc.match_substring_regex(cells, r"\.\d{7}").true_count:
+            cells = cells.cast(pa.timestamp("ns"))  # No other unit parses so many digits.
+    return cells if kind is None else cells.cast(kind)
 
 
 def _keeps_its_values(kind: Any, column: Column, rows: slice) -> bool:

@@ -45,10 +45,8 @@ def _write_file(arrays: dict[str, ConfirmedArray], task: Task, target: str) -> N
         h5netcdf.File(draft, "w") as file,
     ):
         file.attrs["Conventions"] = "CF-1.8"
-        for array in arrays.values():
-            for dim, side in zip(array.dims or (), array.shape, strict=True):
-                if dim not in file.dimensions:
-                    file.dimensions[dim] = side
+        sides = (zip(array.dims or (), array.shape, strict=True) for array in arrays.values())
+        file.dimensions = dict(itertools.chain.from_iterable(sides))
         for name, array in arrays.items():
             variable, dtype = _create_variable(array, name, file)
             blocks = regions(regular_blocks(array.shape, array.unit, _BLOCK_VALUES))

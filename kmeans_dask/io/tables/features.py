@@ -138,10 +138,6 @@ class FeatureColumns(NamedTuple):
     vector_length: int | None  #: The number of features, if they are one column of vectors.
 
     @property
-    def n_features(self) -> int:
-        return self.vector_length or len(self.names)
-
-    @property
     def feature_names(self) -> tuple[str, ...] | None:
         return None if self.vector_length else tuple(self.names)
 

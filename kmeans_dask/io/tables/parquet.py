@@ -450,7 +450,7 @@ class ParquetRows(StoredSource):
 
     def __init__(self, table: ParquetFiles, features: FeatureColumns, options: ReadOptions) -> None:
         self.name = f"{table.origin} (counting its rows from 0)"
-        self.shape, self.n_features = (table.n_rows,), features.n_features
+        self.shape, self.n_features = (table.n_rows,), features.vector_length or len(features.names)
         self.feature_names, self.masked = features.feature_names, options.nodata is not None
         self.is_remote, self.copy = table.files[0].file.is_remote, table.copy
         self._table, self._features, self._nodata = table, features, options.nodata

@@ -8,16 +8,17 @@ candidates, with the reason in words. docs/quality.md describes the method and i
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from sklearn.base import clone
 
 from kmeans_dask import defaults
+from kmeans_dask.analysis import grouping
 from kmeans_dask.analysis.dips import CLEAR_DEPTH, Separation, TiedSample
-from kmeans_dask.analysis.grouping import Grouping, convex_grouping, graph_draw, graph_grouping
+from kmeans_dask.analysis.grouping import Centres, Grouping, Scores, convex_grouping
 from kmeans_dask.analysis.scores import sample_of, silhouettes
 from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, derive
+from kmeans_dask.backends.reference.arrays import derive
 from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
@@ -28,11 +29,10 @@ from kmeans_dask.estimators.kernel import KernelKMeans
 from kmeans_dask.estimators.kmeans import KMeans
 from kmeans_dask.model.assigners import EUCLIDEAN, Metric, NearestCentre
 from kmeans_dask.preprocessing.plan import FeaturePlan
+from kmeans_dask.solvers import breathing, sample_sizes
 from kmeans_dask.solvers.assignment import SumCosts
-from kmeans_dask.solvers.breathing import breathing_memory, grow, improve, most_centres, shrink
 from kmeans_dask.solvers.coreset import build_coreset, coreset_draws
 from kmeans_dask.solvers.sample_fit import SampleFit
-from kmeans_dask.solvers.sample_sizes import coreset_rows
 from kmeans_dask.solvers.sampling import Sample, draw, score_draw
 from kmeans_dask.solvers.statistics import column_statistics
 
@@ -120,25 +120,24 @@ def choose_k(
     3
     """
     if isinstance(estimator, StructuredClusterer):
-        raise SettingError(
-            f"k is chosen for KMeans, not for {type(estimator).__name__}. Leave `estimator` out."
-        )
+        name = type(estimator).__name__
+        raise SettingError(f"k is chosen for KMeans, not for {name}. Leave `estimator` out.")
     kind = KernelKMeans if settings.get("kernel") else KMeans
     model = (kind() if estimator is None else clone(estimator)).set_params(**settings)
-    points = open_for_fit(model, X, sample_weight)
+    raw = open_for_fit(model, X, sample_weight)
     unused = {"n_clusters", "init", "n_init", "max_iter", "tol", "min_improvement", "sample_size"}
     for name in sorted(unused & set(settings)):
-        points.listener.warning(f"{name} has no effect on the choice of k. Leave it out.")
-    with points as raw:
+        raw.listener.warning(f"{name} has no effect on the choice of k. Leave it out.")
+    with raw:
         raw.plan(rescans=True)
         ks = _checked_candidates(candidates, raw)
-        features, _ = plan_of(model.set_params(n_clusters=ks[-1], init="auto"), points)
+        features, _ = plan_of(model.set_params(n_clusters=ks[-1], init="auto"), raw)
         seed = checks.seed_of(model.random_state)
         raw.plan(*features.raw_reductions(raw, seed))
         choose = _choose_with_kernel if features.kernel else _choose_without_kernel
         choice = choose(raw, features, ks, seed)
     if not choice.is_clear:
-        points.listener.warning(choice.reason)
+        raw.listener.warning(choice.reason)
     return choice
 
 
@@ -159,13 +158,11 @@ def _checked_candidates(candidates: Iterable[int] | None, raw: Points) -> list[i
 def _choose_without_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> Choice:
     """Choose k from `ks`, by whether the rows are less dense between neighbouring clusters."""
     coreset, centres, table = _fit_candidates(raw, features, ks, seed)
-    scores = {row["n_clusters"]: row["silhouette"] for row in table}
-    grouping, separations = convex_grouping(
-        coreset, features.metric, centres, scores, derive(seed, "survey"), raw.backend
-    )
+    scores, metric = {row["n_clusters"]: row["silhouette"] for row in table}, features.metric
+    best, separations = convex_grouping(coreset, metric, centres, scores, seed, raw.backend)
     for row in table:
         row["n_groups"] = separations[row["n_clusters"]].n_groups
-    return _choice_for(grouping, "silhouette", table, separations)
+    return _choice_for(best, table, separations)
 
 
 #: With a kernel, the dip test gives a second opinion on 200 rows per cluster, and at least 4,096.
@@ -181,60 +178,49 @@ def _choose_with_kernel(raw: Points, features: FeaturePlan, ks: list[int], seed:
     The kernel's own features are not used for this, because they show clusters even in noise.
     """
     assert features.kernel
-    raw.plan(planned := graph_draw(raw, seed))
+    raw.plan(planned := grouping.graph_draw(raw, seed))
     if features.kernel.is_adaptive:
         # Each k has features of its own, so their silhouettes cannot be compared.
-        points, criterion = features.before_kernel(raw), "eigengap"
+        points = features.before_kernel(raw)
         gaps = features.kernel.graph(points, seed)[0].eigengaps(ks[-1])
         table = [{"n_clusters": k, "eigengap": float(gaps[k - 1])} for k in ks]
     else:
-        table = _fit_candidates(raw, features, ks, seed).table
-        points, criterion = features.before_kernel(raw), "silhouette"
-    backend, ties_seed = points.backend, derive(seed, "survey")
+        _, _, table = _fit_candidates(raw, features, ks, seed)
+        points = features.before_kernel(raw)
+    backend = raw.backend
     _, sample = draw(raw, planned).after_transforms(points.transforms, backend)
-    rows = TiedSample(sample, ties_seed, backend).without_ties()
-
-    def by_dips() -> Grouping:
+    rows = TiedSample(sample, seed, backend).without_ties()
+    n_rows, n_features = rows.shape
+    # On a line every group is convex, so the graph counts none and the dips alone decide.
+    best = grouping.graph_grouping(rows, backend) if n_features > 1 else Grouping(0, 0.0)
+    if n_rows < _FEWEST_GRAPH_ROWS or not 1 < n_features <= _MOST_GRAPH_FEATURES:
         few = sample.take(slice(max(_FEWEST_ROWS, _ROWS_PER_CLUSTER * ks[-1])))
-        centres = _centres_for(ks, few, EUCLIDEAN, seed, points.backend)
+        centres = _breathe(ks, few, EUCLIDEAN, seed, backend)
         scores = _silhouettes_for(centres, few, EUCLIDEAN, backend)
-        return convex_grouping(few, EUCLIDEAN, centres, scores, ties_seed, backend)[0]
-
-    if rows.shape[1] <= 1:  # On a line, every group is convex.
-        best = by_dips()
-    else:
-        best = graph_grouping(rows, backend)
-        if len(rows) < _FEWEST_GRAPH_ROWS or rows.shape[1] > _MOST_GRAPH_FEATURES:
-            convex = by_dips()
-            if convex.n_groups > best.n_groups and (best.n_groups == 1 or not convex.separated_at):
-                best = convex
-    return _choice_for(best._replace(separated_at=None), criterion, table, {})
+        convex, _ = convex_grouping(few, EUCLIDEAN, centres, scores, seed, backend)
+        if convex.n_groups > best.n_groups and (best.n_groups <= 1 or not convex.separated_at):
+            best = convex
+    return _choice_for(best._replace(separated_at=None), table, {})
 
 
-class _Candidates(NamedTuple):
-    """The centres and the scores of every candidate k, and the coreset on which they were found."""
-
-    coreset: Sample
-    centres: dict[int, Array]
-    table: Table
-
-
-def _fit_candidates(raw: Points, features: FeaturePlan, ks: list[int], seed: int) -> _Candidates:
-    """Fit the transforms, find each candidate's centres on one coreset, and score them."""
+def _fit_candidates(
+    raw: Points, features: FeaturePlan, ks: list[int], seed: int
+) -> tuple[Sample, Centres, Table]:
+    """Fit the transforms. Return a coreset, each candidate's centres on it, and their scores."""
     most, metric, coreset_seed = ks[-1], features.metric, derive(seed, "choice")
     raw.plan(*coreset_draws(raw, most, coreset_seed), score_draw(raw, most, seed))
     points, _ = features.fit(raw, seed)
-    n_rows = min(coreset_rows(most, points.n_features), points.n_rows)
-    points.executor.require(breathing_memory(most, n_rows, points.workload, _EFFORT))
+    n_rows = min(sample_sizes.coreset_rows(most, points.n_features), points.n_rows)
+    points.executor.require(breathing.breathing_memory(most, n_rows, points.workload, _EFFORT))
     coreset = build_coreset(points, metric, most, coreset_seed)
-    centres = _centres_for(ks, coreset, metric, seed, points.backend)
+    centres = _breathe(ks, coreset, metric, seed, points.backend)
     costs = points.run_together(*(SumCosts(NearestCentre(centres[k], metric)) for k in ks))
     scores = _silhouettes_for(centres, sample_of(points, most, seed).features, metric, raw.backend)
     table = [
         {"n_clusters": k, "inertia": float(cost.inertia), "silhouette": scores[k]}
         for k, cost in zip(ks, costs, strict=True)
     ]
-    return _Candidates(coreset, centres, table)
+    return coreset, centres, table
 
 
 #: Each candidate gets this fraction of the work that one fit spends on its initialisation.
@@ -243,18 +229,17 @@ _EFFORT = 1 / 4
 _ITERATIONS = 8
 
 
-def _centres_for(
-    ks: list[int], sample: Sample, metric: Metric, seed: int, backend: Backend
-) -> dict[int, Array]:
+def _breathe(ks: list[int], sample: Sample, metric: Metric, seed: int, backend: Backend) -> Centres:
     """Return centres for each k, by breathing k-means from the centres of the next larger k.
 
     `ks` must be in ascending order.
     """
     fit, found = SampleFit(sample, dense(sample.rows[:1]), metric, backend), {}
-    grow(fit, most_centres(ks[-1], len(sample.rows), _EFFORT), derive(seed, "grow"))
+    most = breathing.most_centres(ks[-1], len(sample.rows), _EFFORT)
+    breathing.grow(fit, most, derive(seed, "grow"))
     for k in reversed(ks):
-        shrink(fit, k)
-        fit = improve(fit, derive(seed, "breathe", k), _EFFORT)
+        breathing.shrink(fit, k)
+        fit = breathing.improve(fit, derive(seed, "breathe", k), _EFFORT)
         fit.iterate(_ITERATIONS)
         found[k] = fit.centres
     return {k: found[k] for k in ks}
@@ -265,9 +250,7 @@ def _centres_for(
 _FEWEST_SCORED, _SCORED_PER_CLUSTER = 2048, 40
 
 
-def _silhouettes_for(
-    centres: dict[int, Array], sample: Sample, metric: Metric, backend: Backend
-) -> dict[int, float | None]:
+def _silhouettes_for(centres: Centres, sample: Sample, metric: Metric, backend: Backend) -> Scores:
     """Return the silhouette of each candidate's centres, on the first rows of the sample."""
     sample = sample.take(slice(max(_FEWEST_SCORED, _SCORED_PER_CLUSTER * max(centres))))
     labels = [NearestCentre(own, metric).labels(sample.rows, backend) for own in centres.values()]
@@ -282,21 +265,18 @@ _EVIDENCE_IN_WORDS = {
 }
 
 
-def _choice_for(
-    grouping: Grouping, criterion: str, table: Table, separations: dict[int, Separation]
-) -> Choice:
-    """Return the candidate k that best matches the groups found, with the reason in words.
+def _choice_for(found: Grouping, table: Table, separations: dict[int, Separation]) -> Choice:
+    """Return the candidate k that best matches the groups `found`, with the reason in words.
 
-    `table` lists the candidates, and `criterion` names its main score. `separations` has the
-    density dips of each candidate. It is empty if a kernel, and not plain k-means, will make the
-    clusters.
+    `table` lists the candidates. `separations` has the density dips of each candidate. It is empty
+    if a kernel, and not plain k-means, will make the clusters.
     """
-    ks, count = [row["n_clusters"] for row in table], grouping.n_groups
+    ks, count = [row["n_clusters"] for row in table], found.n_groups
+    criterion = "eigengap" if "eigengap" in table[0] else "silhouette"
 
     def choice(k: int, clarity: float, reason: str) -> Choice:
         is_clear = clarity >= 1
-        coarser = [j for j in grouping.coarser if j < k and j in ks and is_clear]
-        if coarser:
+        if coarser := [j for j in found.coarser if j < k and j in ks and is_clear]:
             reason += f"; they fall into {' or '.join(map(str, coarser))} coarser groups"
         # Rounding down keeps a near miss below 1.
         clarity = math.floor(100 * clarity) / 100
@@ -308,15 +288,15 @@ def _choice_for(
             "The data has no clear clusters: the density of the rows does not dip between any "
             f"groups by more than chance explains, so k = {k} is only {basis}"
         )
-        return choice(k, grouping.clarity, reason)
+        return choice(k, found.clarity, reason)
     if count in ks:
-        reason = f"The data supports {count} clusters: {_EVIDENCE_IN_WORDS[grouping.evidence]}"
-        return choice(count, grouping.clarity, reason + _caveat(grouping, ks))
+        reason = f"The data supports {count} clusters: {_EVIDENCE_IN_WORDS[found.evidence]}"
+        return choice(count, found.clarity, reason + _caveat(found, ks))
     advice = f"so add {count} to the candidates"
     if count > ks[-1] > 1 and not separations:  # A kernel can merge the groups into any smaller k.
         reason = f"The data supports {count} clusters, and {ks[-1]} is the largest candidate"
-        return choice(ks[-1], grouping.clarity, f"{reason}, {advice}")
-    clarities = {k: grouping.clarity for k in grouping.coarser if k in ks}
+        return choice(ks[-1], found.clarity, f"{reason}, {advice}")
+    clarities = {k: found.clarity for k in found.coarser if k in ks}
     clarities |= {k: s.depth / CLEAR_DEPTH for k, s in separations.items() if s.n_groups == k > 1}
     if clarities:
         k = max(clarities)
@@ -339,13 +319,13 @@ def _guess(table: Table) -> tuple[int, str]:
     return best["n_clusters"], "the candidate with the highest silhouette"
 
 
-def _caveat(grouping: Grouping, ks: list[int]) -> str:
+def _caveat(found: Grouping, ks: list[int]) -> str:
     """Return the text to add to the reason if a larger k may be better, or else an empty string."""
-    if grouping.separated_at:
+    if found.separated_at:
         return (
             ". But k-means with that many clusters does not cut at those dips: it first separates "
-            f"all the groups at k = {grouping.separated_at}. Use that k to keep every group apart, "
+            f"all the groups at k = {found.separated_at}. Use that k to keep every group apart, "
             "or check whether the smallest group is only a category or a few outliers"
         )
-    is_last = grouping.n_groups == ks[-1] and grouping.evidence in ("dips", "pooled dips")
+    is_last = found.n_groups == ks[-1] and found.evidence in ("dips", "pooled dips")
     return ", and there may be more, as no larger k was tried" if is_last else ""

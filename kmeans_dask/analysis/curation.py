@@ -1,6 +1,6 @@
 """Curates rows with a fitted model: marks those to remove, and samples evenly from the others."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,15 +20,35 @@ from kmeans_dask.io.columns import Column
 from kmeans_dask.model.assigners import Assigner, Labels
 from kmeans_dask.solvers.sampling import LowestByGroup, RowsByGroup, ranks_within
 
+#: A function that returns a mask of some of a chunk's rows.
+Mask = Callable[[Chunk, Workspace], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Marks(PerRow):
+    """A per-row result that is true for the rows of a mask, such as `excluded` or `sampled`."""
+
+    mask: Mask
+    dtype = np.bool_
+
+    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
+        return self.mask(chunk, workspace)
+
+
+def is_among(rows: Array, chunk: Chunk, workspace: Workspace) -> Array:
+    """Return a mask of the chunk's rows whose numbers are in `rows`, which must be sorted."""
+    indices = chunk.indices
+    return rows.searchsorted(indices, "right") > rows.searchsorted(indices)
+
 
 @dataclass(frozen=True, eq=False)
 class CountRemoved(ChunkReduction[Array, Array]):
     """Counts the rows that each of some searches removes, and then those that any removes."""
 
-    searches: Sequence[PerRow]  #: Each is true for a row that it removes.
+    searches: Sequence[Mask]  #: Each is true for a row that it removes.
 
     def masks(self, chunk: Chunk, workspace: Workspace) -> Array:
-        found = [search.of(chunk, workspace) for search in self.searches]
+        found = [search(chunk, workspace) for search in self.searches]
         return np.array([*found, np.any([np.zeros(len(chunk.rows), bool), *found], axis=0)])
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> Array:
@@ -72,9 +92,8 @@ def sample_clusters(
     """
     fitted, points = model_of(model), open_like_fit(model, X)
     size, seed = checks.whole("n_rows", n_rows), checks.seed_of(random_state)
-    with points as raw:
-        raw.plan(rescans=True)
-        features = raw.through(*fitted.transforms)
+    with points.through(*fitted.transforms) as features:
+        points.plan(rescans=True)
         return even_sample(features, fitted.assigner, size, seed, CountRemoved([]))
 
 
@@ -164,22 +183,8 @@ class _DrawQuotas(LowestByGroup[Array]):
         return np.sort(partial.indices)
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
-        purpose = f"A sample of {self.quotas.sum():,} rows"
-        return MemoryEstimate(
-            super().estimate_memory(workload).n_bytes, purpose, "ask for fewer rows"
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class Sampled(PerRow):
-    """The per-row result `sampled`, which is true for the rows of a sample."""
-
-    rows: Array  #: Their numbers, in ascending order.
-    dtype = np.bool_
-
-    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        indices = chunk.indices
-        return np.searchsorted(self.rows, indices, "right") > np.searchsorted(self.rows, indices)
+        n_bytes, n_rows = super().estimate_memory(workload).n_bytes, self.quotas.sum()
+        return MemoryEstimate(n_bytes, f"A sample of {n_rows:,} rows", "ask for fewer rows")
 
 
 def _hashes(ids: Any) -> Array:

@@ -86,14 +86,17 @@ class TiedSample:
         self.copies = np.minimum(counts, _MOST_USUAL_COPIES * np.median(counts))[distinct_of_row]
         self._in_point_mass = counts[distinct_of_row] > self.copies
         #: For each row, a random number from -1/2 to 1/2.
-        self.jitter = uniforms(derive(seed, "jitter"), sample.indices) - 0.5
+        self.jitter = self._uniforms(sample.indices, "jitter") - 0.5
+
+    def _uniforms(self, indices: Array, *purpose: str | int) -> Array:
+        return uniforms(derive(derive(self._seed, "survey"), *purpose), indices)
 
     def _row_hashes(self) -> Array:
         """Return each row's squared distance to a random point, which only equal rows share."""
         rows, costs = self.sample.rows, self.backend.costs
         first = dense(rows[:1]).astype(np.float64)
         scale = np.sqrt(costs(rows, first).mean() / first.size)
-        offset = uniforms(derive(self._seed, "probe"), np.arange(first.size))
+        offset = self._uniforms(np.arange(first.size), "probe")
         return costs(rows, first + scale * offset)[:, 0]
 
     def few_distinct_rows(self, most: int) -> Array | None:
@@ -141,7 +144,7 @@ class TiedSample:
             elif spacings.any() and 2 * len(values) <= len(self._firsts):
                 ranks = values.searchsorted(rows[:, column])
                 halves = np.pad(spacings, 1, "edge") / 2
-                fractions = uniforms(derive(self._seed, "spread", column), self.sample.indices)
+                fractions = self._uniforms(self.sample.indices, "spread", column)
                 rows[:, column] += fractions * (halves[ranks] + halves[ranks + 1]) - halves[ranks]
         if is_flag.all():
             return rows[:1, ~is_flag]
@@ -162,28 +165,21 @@ class TiedSample:
         """Return a column's sorted distinct values, and the spacing between each two.
 
         A spacing is the part of a gap that comes from the column being discrete, such as 1 for
-        whole numbers. A continuous column has no spacings.
+        whole numbers. A continuous column has no spacings, and neither has a column of two or three
+        values that dominates the variance.
         """
         if column not in self._columns:
             cells = column_of(self.sample.rows, column).astype(np.float64)
             values = np.unique(cells)
-            self._columns[column] = values, self._spacings(cells, np.diff(values))
+            gaps, spacings = np.diff(values), np.empty(0)
+            if _MOST_FLAG_VALUES <= len(gaps) < len(cells) / 2:
+                padded = np.pad(gaps, 1)
+                spacings = np.minimum(gaps, _MOST_UNEVEN * np.maximum(padded[:-2], padded[2:]))
+            elif 0 < len(gaps) < len(cells) / 2:
+                own = cells.var()
+                spacings = gaps if own <= _DOMINANT * (self._variance - own) else spacings
+            self._columns[column] = values, spacings
         return self._columns[column]
-
-    def _spacings(self, cells: Array, gaps: Array) -> Array:
-        """Return how much of each gap between a column's values is due to its being discrete.
-
-        `cells` is the whole column, and `gaps` has the differences between its sorted distinct
-        values. The result is empty for a continuous column, and for a column of two or three values
-        that dominates the variance.
-        """
-        if not 0 < len(gaps) < len(cells) / 2:
-            return np.empty(0)
-        if len(gaps) < _MOST_FLAG_VALUES:
-            own = cells.var()
-            return gaps if own <= _DOMINANT * (self._variance - own) else np.empty(0)
-        padded = np.pad(gaps, 1)
-        return np.minimum(gaps, _MOST_UNEVEN * np.maximum(padded[:-2], padded[2:]))
 
     @functools.cached_property
     def _variance(self) -> float:

@@ -13,23 +13,15 @@ from kmeans_dask import defaults
 from kmeans_dask.analysis.scores import SumDistances, sample_of
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.backends.reference.sums import ClusterSums
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import DataError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.io.source import positions_of
-from kmeans_dask.model.assigners import Assigner
 from kmeans_dask.model.model import Baseline, Model
-from kmeans_dask.solvers.assignment import final_sums
-from kmeans_dask.solvers.lloyd import lloyd_solver
+from kmeans_dask.model.transforms import KernelTransform
+from kmeans_dask.solvers import assignment, lloyd, statistics
 from kmeans_dask.solvers.sampling import Sample, score_draw
-from kmeans_dask.solvers.statistics import (
-    CollectStatistics,
-    column_statistics,
-    missing_counters,
-    missing_fractions,
-)
 
 #: Input drift lists this many columns, the most shifted first.
 _MOST_LISTED = 10
@@ -47,8 +39,8 @@ _NO_INERTIA = "the model was not fitted on any rows, or its inertia was zero"
 
 def plan_column_statistics(points: Points) -> None:
     """Let the next scan of `points` collect the statistics that `measure_input_drift` compares."""
-    points.encoded.plan(CollectStatistics.of(points))
-    points.raw.plan(*missing_counters(points))
+    points.encoded.plan(statistics.CollectStatistics.of(points))
+    points.raw.plan(*statistics.missing_counters(points))
 
 
 def measure_input_drift(
@@ -83,15 +75,14 @@ def measure_input_drift(
     (3.0, 10.0)
     """
     fitted = model_of(model)
-    with open_like_fit(model, X) as raw:
-        points = raw.through(*fitted.transforms)
+    with open_like_fit(model, X).through(*fitted.transforms) as points:
         plan_column_statistics(points)
         if inertia is None:
             inertia = float(points.run(SumDistances(fitted.assigner)).cost)
-        statistics, missing = column_statistics(points.encoded), missing_fractions(points)
-    moments = statistics.weighted
+        columns = statistics.column_statistics(points.encoded)
+        moments, missing = columns.weighted, statistics.missing_fractions(points)
     now = Baseline(moments.mean, np.sqrt(moments.variance), inertia / moments.weight, missing)
-    return _input_drift(now, inertia / statistics.n_rows, fitted)
+    return _input_drift(now, inertia / columns.n_rows, fitted)
 
 
 def compare_fits(model: Clusterer, earlier: Clusterer) -> dict[str, Any]:
@@ -145,21 +136,16 @@ def _input_drift(now: Baseline, cost_per_row: float, model: Model) -> dict[str, 
     cost, earlier = (now.cost, before.cost) if before else (cost_per_row, _cost_per_row(model))
     ratio = cost / earlier if earlier > 0 and np.isfinite(cost) else None
     reasons = {"inertia_ratio": _NO_INERTIA} if ratio is None else {}
-    columns, unseen = [], {}
+    shift, columns, unseen = None, [], {}
     if before is None or not len(now.means):
         reasons["feature_drift"] = _NO_STATISTICS
     else:
         columns, unseen = _shifted_columns(now, before, model), _unseen_fractions(now.means, model)
-        if columns[0]["shift"] is None:
-            name = columns[0]["name"]
+        name, shift = columns[0]["name"], columns[0]["shift"]
+        if shift is None:
             reasons["feature_drift"] = f"{name} has changed, and did not vary in the fit"
-    return {
-        "feature_drift": columns[0]["shift"] if columns else None,
-        "inertia_ratio": ratio,
-        "columns": columns,
-        "unseen": unseen,
-        "reasons": reasons,
-    }
+    figures = {"feature_drift": shift, "inertia_ratio": ratio}
+    return figures | {"columns": columns, "unseen": unseen, "reasons": reasons}
 
 
 def _shifted_columns(now: Baseline, before: Baseline, model: Model) -> list[dict[str, Any]]:
@@ -194,13 +180,13 @@ def _shifted_columns(now: Baseline, before: Baseline, model: Model) -> list[dict
     ]
 
 
-def _with_indicators(statistics: Baseline, missing: Array) -> Baseline:
-    """Return `statistics` with an added column per input column: 1 where it is missing, else 0.
+def _with_indicators(columns: Baseline, missing: Array) -> Baseline:
+    """Return `columns` with an added column per input column: 1 where it is missing, else 0.
 
     `missing` has each input column's fraction of missing values.
     """
-    stds = np.append(statistics.spreads, np.sqrt(missing * (1 - missing)))
-    return statistics._replace(means=np.append(statistics.means, missing), spreads=stds)
+    stds = np.append(columns.spreads, np.sqrt(missing * (1 - missing)))
+    return columns._replace(means=np.append(columns.means, missing), spreads=stds)
 
 
 def _unseen_fractions(means: Array, model: Model) -> dict[str, float]:
@@ -249,23 +235,27 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
     ([0.0, 2.0], 0.25)
     """
     fitted = model_of(model)
-    assigner, k = fitted.assigner, fitted.n_clusters
+    assigner, k, centres = fitted.assigner, fitted.n_clusters, fitted.assigner.centres
     with open_like_fit(model, X) as raw:
         points, backend = raw.through(*fitted.transforms), raw.backend
         raw.plan(score_draw(raw, k, random_state))
-        points.encoded.plan(CollectStatistics.of(points))
-        sums = points.run(final_sums(points, assigner))
-        updated = assigner.with_centres(_updated_centres(points, assigner, sums))
+        points.encoded.plan(statistics.CollectStatistics.of(points))
+        # Take one Lloyd iteration, in which a centre without rows stays put.
+        sums = points.run(assignment.final_sums(points, assigner))
+        if assigner.metric.norm == "squared":  # The sums give the means without another scan.
+            moved = assigner.metric.project(backend.means(sums, centres), centres)
+        else:
+            moved = lloyd.lloyd_solver(points, assigner.metric).update(centres).centres
+        has_rows = sums.weights() > 0
+        updated = assigner.with_centres(np.where(has_rows[:, None], moved, centres))
         _, inputs, features = sample_of(points, k, random_state)
-        moments = column_statistics(points.encoded).weighted
+        moments = statistics.column_statistics(points.encoded).weighted
     labels = assigner.labels(features.rows, backend)
-    if fitted.has_kernel:
-        before = _landmark_means(fitted, backend)
-        now = inputs.means(labels, before, backend)
-        has_rows = np.bincount(labels, minlength=k) > 0
+    if fitted.kernel:
+        before = _landmark_means(fitted, fitted.kernel, backend)
+        now, has_rows = inputs.means(labels, before, backend), np.bincount(labels, minlength=k) > 0
     else:
         before, now = fitted.centres, fitted.in_input_units(updated.centres)
-        has_rows = sums.weights() > 0
         inputs = inputs._replace(rows=fitted.in_centre_units(inputs.rows, features.rows))
     stds = units_of_moves(fitted, inputs, np.sqrt(moments.variance), backend)
     changes = fractions_of(sums.counts) - fractions_of(fitted.record.sizes)
@@ -279,46 +269,29 @@ def measure_drift(model: Clusterer, X: Any, *, random_state: int = defaults.SEED
     return figures | {"gone": gone, "changed_share": _finite(changed)}
 
 
-def _updated_centres(points: Points, assigner: Assigner, sums: ClusterSums) -> Array:
-    """Return the centres after one Lloyd iteration, in which a centre without rows stays put."""
-    metric, centres = assigner.metric, assigner.centres
-    if metric.norm == "squared":  # The sums give the means without another scan.
-        updated = metric.project(points.backend.means(sums, centres), centres)
-    else:
-        updated = lloyd_solver(points, metric).update(centres).centres
-    return np.where(sums.weights()[:, None] > 0, updated, centres)
-
-
-def _landmark_means(model: Model, backend: Backend) -> Array:
+def _landmark_means(model: Model, kernel: KernelTransform, backend: Backend) -> Array:
     """Return the mean of each cluster's landmarks, in the input's units.
 
     A kernel model has no centres in the input's space, so these stand in for those of its fit.
     """
-    kernel = model.kernel
-    assert kernel
     labels = model.assigner.labels(kernel.apply(kernel.landmarks, backend), backend)
-    landmarks = Sample.of(
-        model.before_kernel.in_input_units(kernel.landmarks), np.ones(len(labels))
-    )
-    return landmarks.means(labels, model.prototypes, backend)
+    landmarks = model.before_kernel.in_input_units(kernel.landmarks)
+    return Sample.of(landmarks, np.ones(len(labels))).means(labels, model.prototypes, backend)
 
 
-def units_of_moves(
-    model: Model, sample: Sample, of_all_rows: Array | float, backend: Backend
-) -> Array:
+def units_of_moves(model: Model, drawn: Sample, overall: Array | float, backend: Backend) -> Array:
     """Return each column's standard deviation, as the unit for how far a centre has moved.
 
-    They come from `sample`, which must be in the centres' units, even for the cosine distance. A
-    column that is constant in the sample takes its value from `of_all_rows`, the standard
+    They come from the sample `drawn`, which must be in the centres' units, even for the cosine
+    distance. A column that is constant in the sample takes its value from `overall`, the standard
     deviations over the whole input. A one-hot column gets at least 0.3.
     """
-    stds = np.zeros(sample.rows.shape[1])
-    if len(sample.weights):
-        moments = backend.describe(sample.rows, sample.weights)[0]
+    stds = np.zeros(drawn.rows.shape[1])
+    if len(drawn.weights):
+        moments = backend.describe(drawn.rows, drawn.weights)[0]
         stds = np.sqrt(moments.variance)
         stds[stds <= _ROUNDING * np.abs(moments.mean)] = 0
-    stds = np.where(stds > 0, stds, of_all_rows)
-    return np.maximum(stds, model.is_category * _LEAST_CATEGORY_STD)
+    return np.maximum(np.where(stds > 0, stds, overall), model.is_category * _LEAST_CATEGORY_STD)
 
 
 def drift_figures(

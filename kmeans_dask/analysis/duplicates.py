@@ -11,34 +11,24 @@ import itertools
 import math
 import operator
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import dask
 import numpy as np
 from dask.task_spec import DataNode, Task
 
-from kmeans_dask.analysis.near_rows import FIELDS, PAIR, Comparer, ranks_of, rows_of
+from kmeans_dask.analysis import near_rows
+from kmeans_dask.analysis.near_rows import PAIR, Comparer, Found, Segments, rows_of
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive
-from kmeans_dask.engine import config
+from kmeans_dask.engine import config, shuffle
 from kmeans_dask.engine.chunks import Chunk, Reader, Transforms
 from kmeans_dask.engine.executor import InputBlocks
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Workspace
 from kmeans_dask.engine.row_results import PerRow, RowValues, cells_of
-from kmeans_dask.engine.shuffle import (
-    Regroup,
-    RunFile,
-    RunSegment,
-    bucket_segments,
-    joined,
-    make_scratch,
-    remove_scratch,
-    run_bytes,
-    scratch_in,
-    write_run,
-)
+from kmeans_dask.engine.shuffle import Regroup, RunFile, bucket_segments, scratch_in
 from kmeans_dask.errors import DataError, SettingError, did_you_mean
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
@@ -52,6 +42,7 @@ from kmeans_dask.model.assigners import Assigner, Labels, Metric, NearestCentre
 from kmeans_dask.model.model import Model
 from kmeans_dask.progress import tracked
 
+Item = TypeVar("Item")
 #: Buckets differ in size, so there are enough of them for an average one to fill half a run.
 _BUCKETS_PER_RUN = 2
 #: A scan reads the results of this many rows at once. They take at most 32 MB for each probe.
@@ -116,9 +107,8 @@ def find_duplicates(
     parent = absolute(scratch or config.local_folder())
     if not points.in_memory:
         return points.source.placed(_lazy_duplicates(points, fitted, search, parent))
-    with points as raw, scratch_in(parent) as folder:
-        features = raw.through(*fitted.transforms)
-        found = duplicates_in(features, search, folder)[0]
+    with points.through(*fitted.transforms) as features, scratch_in(parent) as folder:
+        found, _ = search.run(features, folder)
         return points.source.placed(features.run(RowValues(features, found)))
 
 
@@ -145,12 +135,10 @@ class ColumnPriority:
     column: Column
     sign: int = 1
 
-    def __call__(self, chunk: Chunk, workspace: Workspace) -> Array:
-        return self.sign * self.numbers(cells_of(self.column, chunk, workspace))
-
     def numbers(self, cells: Any) -> Array:
-        column = self.column
-        return as_priorities(cells, f"{column.name!r} in {column.origin}", **column.dialect)
+        """Return the priorities in some of the column's cells. The highest is best."""
+        name = f"{self.column.name!r} in {self.column.origin}"
+        return self.sign * as_priorities(cells, name, **self.column.dialect)
 
 
 def as_priorities(cells: Any, name: str, **dialect: Any) -> Array:
@@ -183,28 +171,30 @@ def as_priorities(cells: Any, name: str, **dialect: Any) -> Array:
     return values + 1j * errors
 
 
-def _array_priorities(given: Any) -> Callable[[Chunk, Workspace], Array]:
-    import pandas as pd
+def _checked_priority(priority: Any, points: Points) -> ColumnPriority | Array:
+    """Return a column of priorities as it is, and an array in the form that `ranks_of` takes."""
+    if isinstance(priority, ColumnPriority):
+        shape = priority.column.shape
+    else:
+        import pandas as pd
 
-    if (values := np.ravel(given)).dtype.kind == "c":  # They come from a column of a frame.
-        return functools.partial(_priorities_in, values)
-    cells = in_arrow(pd.Series(values))
-    return functools.partial(_priorities_in, as_priorities(cells, "priority"))
-
-
-def _priorities_in(values: Array, chunk: Chunk, workspace: Workspace) -> Array:
-    return values[chunk.indices]
+        shape, priority = np.shape(priority), np.ravel(priority)
+        if priority.dtype.kind != "c":  # Otherwise `open_with_priority` has converted them.
+            priority = as_priorities(in_arrow(pd.Series(priority)), "priority")
+    if shape not in (points.shape, (points.n_rows,)):
+        raise DataError(f"The priority has shape {shape}, and needs a value for each row.")
+    return priority
 
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """The settings of a search for near rows, which say where each row is sent in the shuffle."""
+    """A search for near rows: where each row is sent in the shuffle, and how rows are compared."""
 
     assigner: Assigner
     threshold: float
     comparer: Comparer
-    priorities: Callable[[Chunk, Workspace], Array] | None = None
-    n_probe: int = 1
+    priority: ColumnPriority | Array | None
+    n_probe: int
     measured_fraction: float = 0.0  #: The chance that a row's nearest row is measured.
     seed: int = 0
 
@@ -219,12 +209,7 @@ class Search:
                 "A kernel maps different rows to nearby features, so its distances cannot identify "
                 "duplicates. Use a model without a kernel."
             )
-        if isinstance(priority, ColumnPriority):
-            shape = priority.column.shape
-        elif priority is not None:
-            shape, priority = np.shape(priority), _array_priorities(priority)
-        if priority and shape not in (points.shape, (points.n_rows,)):
-            raise DataError(f"The priority has shape {shape}, and needs a value for each row.")
+        priority = None if priority is None else _checked_priority(priority, points)
         threshold, metric = checks.real(name, threshold), model.assigner.metric
         most_cost = _cost_threshold(threshold, metric)
         comparer = Comparer(config.current_backend(), metric.norm, most_cost, 0)
@@ -239,20 +224,42 @@ class Search:
         fraction = min(max(count, _FEWEST_MEASURED), _MOST_MEASURED, n_rows) / n_rows
         return replace(self, measured_fraction=fraction, seed=derive(seed, "evidence"))
 
-    def planned(
-        self, n_bytes: int, limit: int, threads: int, parent: str
-    ) -> tuple[Regroup, Comparer]:
+    def planned(self, n_bytes: int, limit: int, threads: int, url: str) -> tuple[Regroup, Comparer]:
         """Return the shuffle, which still needs its folder, and the comparer of its buckets.
 
         `n_bytes` is the size of all the features, and `limit` is the memory limit in bytes.
-        The shuffle's folder will lie under `parent`.
+        The shuffle's folder will lie under `url`, which may also be a local path.
         """
-        size, k = (
-            run_bytes(self.n_probe * n_bytes, limit, threads, parent),
-            self.assigner.n_clusters,
-        )
-        n_buckets = min(max(_BUCKETS_PER_RUN * ceil_div(self.n_probe * n_bytes, size), threads), k)
-        return Regroup(self.records, n_buckets, size, ""), replace(self.comparer, batch_bytes=size)
+        size = shuffle.run_bytes(self.n_probe * n_bytes, limit, threads, url)
+        n_buckets = max(_BUCKETS_PER_RUN * ceil_div(self.n_probe * n_bytes, size), threads)
+        regroup = Regroup(self.records, min(n_buckets, self.assigner.n_clusters), size, "")
+        return regroup, replace(self.comparer, batch_bytes=size)
+
+    def run(
+        self, points: Points, folder: str, others: Points | None = None
+    ) -> tuple["NearRows", list[Array]]:
+        """Find the rows that duplicate another or, with `others`, that are near any of those.
+
+        Both inputs are transformed, and each is scanned once. The results stay in the scratch
+        folder `folder`. Also return the measured pairs, for `evidence`.
+        """
+        search, centres, workload = self, self.assigner.centres, points.workload
+        if others is not None:  # `near_others` needs each row in the cluster of its nearest centre.
+            search = replace(self, assigner=NearestCentre(centres, self.assigner.metric))
+        executor, n_bytes = points.executor, points.n_rows * workload.row_bytes
+        regroup, comparer = search.planned(n_bytes, executor.memory.limit, workload.threads, folder)
+        compare: Callable[[Segments], Found] = comparer.duplicates
+        with scratch_in(folder) as shuffled, executor.stage():
+            if others is not None:
+                with others:
+                    runs = others.run(replace(regroup, n_buckets=1, folder=shuffled))
+                compare = functools.partial(comparer.near_others, centres, bucket_segments(0, runs))
+            runs = points.run(replace(regroup, folder=shuffled))
+            buckets = (bucket_segments(bucket, runs) for bucket in range(regroup.n_buckets))
+            task = functools.partial(_compare_bucket, compare, points.n_rows, folder)
+            done = tracked(executor.map(task, buckets), "Comparing", regroup.n_buckets, "buckets")
+            written, measured = zip(*done, strict=True)
+        return NearRows(_chained(*written)), _chained(*measured)
 
     def records(self, chunk: Chunk, workspace: Workspace) -> Array:
         """Return a record of each row for its own cluster, and for each other that it probes."""
@@ -261,9 +268,12 @@ class Search:
         labels = Labels(self.assigner).of(chunk, workspace)
         visitors, visited = self._probes(rows, labels, is_measured, workspace)
         owners = np.append(np.arange(len(rows)), visitors)
-        records = np.zeros(len(owners), [*FIELDS, ("row", rows.dtype, rows.shape[1:])])
-        priorities = self.priorities(chunk, workspace) if self.priorities else np.zeros(len(rows))
-        records["rank"] = ranks_of(priorities, indices)[owners]
+        records = np.zeros(len(owners), [*near_rows.FIELDS, ("row", rows.dtype, rows.shape[1:])])
+        if isinstance(self.priority, ColumnPriority):
+            priorities = self.priority.numbers(cells_of(self.priority.column, chunk, workspace))
+        else:
+            priorities = np.zeros(len(rows)) if self.priority is None else self.priority[indices]
+        records["rank"] = near_rows.ranks_of(priorities, indices)[owners]
         records["group"] = np.append(labels, visited)
         records["is_member"][: len(rows)], records["is_measured"] = True, is_measured[owners]
         records["row"][: len(rows)], records["row"][len(rows) :] = rows, rows[visitors]
@@ -287,39 +297,29 @@ class Search:
         is_needed = may_cross | is_measured[owners]  # Evidence covers larger thresholds too.
         return owners[is_needed], visited[is_needed]
 
-    def evidence(self, measured: Array, n_duplicates: int) -> dict[str, Any]:
+    def evidence(self, found: list[Array], n_duplicates: int) -> dict[str, Any]:
         """Return the entries of metrics.json that help to choose a threshold.
 
-        `measured` pairs a sample of the rows with their nearest rows of lower rank.
+        `found` pairs a sample of the rows with their nearest rows of lower rank.
         """
-        metric, measured = self.assigner.metric, _best_of_each(measured, "cost")
+        metric, measured = self.assigner.metric, _best_of_each(found, "cost")
         measured = measured[np.argsort(measured["cost"], kind="stable")]
         distances = metric.as_distance(metric.scaled(measured["cost"]))
         # For a threshold of zero, the steps end at half of the usual distance.
         unit = self.threshold or (np.median(distances) / 2 / _MULTIPLES[-1] if len(measured) else 0)
-        steps, start = [], 0
-        for threshold in sorted(
-            {self.threshold, *(float(f"{unit * m:.3g}") for m in _MULTIPLES if m != 1)}
-        ):
+        multiples = (float(f"{unit * multiple:.3g}") for multiple in _MULTIPLES if multiple != 1)
+        rows = np.column_stack([measured["index"], rows_of(measured["other"])])
+        steps, start, fraction = [], 0, self.measured_fraction
+        for threshold in sorted({self.threshold, *multiples}):
             stop = int(np.searchsorted(distances, threshold, "right"))
-            count = round(stop / self.measured_fraction)
+            count = round(stop / fraction)
             count = min(count, n_duplicates) if threshold <= self.threshold else count
             count = max(count, n_duplicates) if threshold >= self.threshold else count
-            shown = slice(max(start, stop - _PAIRS_EACH), stop)
-            pairs = [
-                {
-                    "rows": [int(pair["index"]), int(rows_of(pair["other"]))],
-                    "distance": float(distance),
-                }
-                for pair, distance in zip(measured[shown], distances[shown], strict=True)
-            ]
+            shown = range(start, stop)[-_PAIRS_EACH:]
+            pairs = [{"rows": rows[i].tolist(), "distance": float(distances[i])} for i in shown]
             steps.append({"threshold": threshold, "n_duplicates": count, "pairs": pairs})
             start = stop
-        return {
-            "threshold": self.threshold,
-            "measured_fraction": self.measured_fraction,
-            "steps": steps,
-        }
+        return {"threshold": self.threshold, "measured_fraction": fraction, "steps": steps}
 
 
 def _cost_threshold(threshold: float, metric: Metric) -> float:
@@ -335,8 +335,9 @@ def _cost_threshold(threshold: float, metric: Metric) -> float:
     return float(np.int64(low).view(np.float64))
 
 
-def _best_of_each(pairs: Array, field: str = "other") -> Array:
+def _best_of_each(found: Iterable[Array], field: str = "other") -> Array:
     """Return each row's pair with the lowest `field`, and then rank, by ascending row number."""
+    pairs = shuffle.joined([np.empty(0, PAIR), *found])
     pairs = pairs[np.lexsort((pairs["other"], pairs[field], pairs["index"]))]
     return pairs[np.unique(pairs["index"], return_index=True)[1]]
 
@@ -362,87 +363,30 @@ class NearRows(PerRow):
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
         indices, held = chunk.indices, workspace.lasting.get(self, {})
         found, ranges = np.full(len(indices), -1), indices // _RANGE_ROWS
-        numbers = np.unique(ranges).tolist()
-        held = workspace.lasting[self] = {
-            n: held[n] if n in held else self.pairs(n) for n in numbers
-        }
+        held = {n: held[n] if n in held else self._read(n) for n in np.unique(ranges).tolist()}
+        workspace.lasting[self] = held
         for number, pairs in held.items():
             found[ranges == number] = _others_of(pairs, indices[ranges == number])
         return found
 
-    def pairs(self, number: int) -> Array:
-        segments = bucket_segments(number, self.runs)
-        return _best_of_each(joined([np.empty(0, PAIR), *(segment.read() for segment in segments)]))
+    def _read(self, number: int) -> Array:
+        return _best_of_each(segment.read() for segment in bucket_segments(number, self.runs))
 
-
-@dataclass(frozen=True, eq=False)
-class IsNear(PerRow):
-    """Whether a search found a near row for each row."""
-
-    found: NearRows
-    dtype = np.bool_
-
-    def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        return self.found.of(chunk, workspace) >= 0
-
-
-def duplicates_in(points: Points, search: Search, folder: str) -> tuple[NearRows, Array]:
-    """Find the duplicates among transformed rows in one scan, and return the measured pairs too.
-
-    The results stay in the scratch folder `folder`.
-    """
-    shuffle, comparer = _planned(search, points, folder)
-    return _compare_buckets(points, shuffle, comparer.duplicates, folder)
-
-
-def near_others_in(points: Points, others: Points, search: Search, folder: str) -> IsNear:
-    """Find the rows that are near any of the `others`, in one scan of each. Both are transformed.
-
-    The results stay in the scratch folder `folder`.
-    """
-    centres = search.assigner.centres
-    search = replace(search, assigner=NearestCentre(centres, search.assigner.metric))
-    shuffle, comparer = _planned(search, points, folder)
-    with others, scratch_in(folder) as theirs:
-        segments = bucket_segments(0, others.run(replace(shuffle, n_buckets=1, folder=theirs)))
-        compare = functools.partial(comparer.near_others, centres, segments)
-        return IsNear(_compare_buckets(points, shuffle, compare, folder)[0])
-
-
-def _planned(search: Search, points: Points, folder: str) -> tuple[Regroup, Comparer]:
-    workload = points.workload
-    n_bytes = points.n_rows * workload.n_features * workload.itemsize
-    return search.planned(n_bytes, points.executor.memory.limit, workload.threads, folder)
-
-
-def _compare_buckets(
-    points: Points, shuffle: Regroup, compare: Callable[..., Any], folder: str
-) -> tuple[NearRows, Array]:
-    """Shuffle the rows, and return what `compare` finds and measures in all the buckets."""
-    task = functools.partial(_compare_bucket, compare, points.n_rows, folder)
-    with scratch_in(folder) as shuffled, points.executor.stage():
-        runs = points.run(replace(shuffle, folder=shuffled))
-        buckets = (bucket_segments(bucket, runs) for bucket in range(shuffle.n_buckets))
-        done = tracked(
-            points.executor.map(task, buckets), "Comparing", shuffle.n_buckets, "buckets"
-        )
-        written, measured = zip(*done, strict=True)
-    return NearRows(_all_runs(*written)), joined([*measured])
+    def is_near(self, chunk: Chunk, workspace: Workspace) -> Array:
+        """Return a mask of the chunk's rows for which the search found a near row."""
+        return self.of(chunk, workspace) >= 0
 
 
 def _compare_bucket(
-    compare: Callable[[list[RunSegment]], Iterator[tuple[Array, Array]]],
-    n_rows: int,
-    folder: str,
-    segments: list[RunSegment],
-) -> tuple[list[RunFile], Array]:
-    runs, measured = [], [np.empty(0, PAIR)]
+    compare: Callable[[Segments], Found], n_rows: int, folder: str, segments: Segments
+) -> tuple[list[RunFile], list[Array]]:
+    """Write the near pairs of one bucket to files in `folder`. Return those, and measured pairs."""
+    runs, measured, n_ranges = [], [], ceil_div(n_rows, _RANGE_ROWS)
     for pairs, nearest in compare(segments):
         if len(pairs):
-            ranges = pairs["index"] // _RANGE_ROWS
-            runs.append(write_run(pairs, ranges, ceil_div(n_rows, _RANGE_ROWS), folder))
+            runs.append(shuffle.write_run(pairs, pairs["index"] // _RANGE_ROWS, n_ranges, folder))
         measured.append(nearest)
-    return runs, joined(measured)
+    return runs, measured
 
 
 def _lazy_duplicates(points: Points, model: Model, search: Search, parent: str) -> Any:
@@ -457,7 +401,7 @@ def _lazy_duplicates(points: Points, model: Model, search: Search, parent: str) 
     threads = config.threads()
     n_bytes = dataset.bytes_as(8 * model.width) if model.transforms else dataset.nbytes
     limit = points.memory(threads, config.least_memory_limit()).limit
-    shuffle, comparer = search.planned(n_bytes, limit, threads, parent)
+    regroup, comparer = search.planned(n_bytes, limit, threads, parent)
     (graph, supplied), blocks = InputBlocks.of(dataset, sizes), regions(sizes)
     name = f"kmeans-duplicates-{uuid.uuid4().hex}"
 
@@ -467,20 +411,18 @@ def _lazy_duplicates(points: Points, model: Model, search: Search, parent: str) 
 
     # The model is in one node of the graph, so that it is not copied into every task.
     reader = Reader(dataset, comparer.backend)
-    writer = functools.partial(_shuffle_blocks, shuffle, reader, model.transforms, tuple(supplied))
+    writer = functools.partial(_shuffle_blocks, regroup, reader, model.transforms, tuple(supplied))
     graph[f"model-{name}"] = node = DataNode(f"model-{name}", writer)
-    folder = add(f"scratch-{name}", make_scratch, parent)
-    step, written = max(1, len(blocks) * shuffle.run_bytes // n_bytes), []
+    folder = add(f"scratch-{name}", shuffle.make_scratch, parent)
+    step, written = max(1, len(blocks) * regroup.run_bytes // n_bytes), []
     for start in range(0, len(blocks), step):
         numbers = range(start, min(start + step, len(blocks)))
         arrays = (of_role[number] for number in numbers for of_role in supplied.values())
         arguments = folder, blocks[start : start + step], *arrays
         written.append(add((f"write-{name}", start), operator.call, node.ref(), *arguments))
-    runs = add(f"runs-{name}", _all_runs, *written)
-    found = [
-        add((f"compare-{name}", bucket), _duplicates_of_bucket, comparer, bucket, runs)
-        for bucket in range(shuffle.n_buckets)
-    ]
+    runs = add(f"runs-{name}", _chained, *written)
+    buckets = range(regroup.n_buckets)
+    found = [add((f"compare-{name}", i), _duplicates_of_bucket, comparer, i, runs) for i in buckets]
     duplicates = add(f"copies-{name}", _join_and_clean_up, folder, *found)
     for index, region in zip(np.ndindex(*map(len, sizes)), blocks, strict=True):
         add((name, *index), _originals_in_block, points.shape, region, duplicates)
@@ -488,7 +430,7 @@ def _lazy_duplicates(points: Points, model: Model, search: Search, parent: str) 
 
 
 def _shuffle_blocks(
-    shuffle: Regroup,
+    regroup: Regroup,
     reader: Reader,
     transforms: Transforms,
     roles: tuple[str, ...],
@@ -503,7 +445,7 @@ def _shuffle_blocks(
     on.
     """
     workspace, arrays = Workspace(reader.backend), iter(supplied)
-    writer = replace(shuffle, folder=folder).start(workspace)
+    writer = replace(regroup, folder=folder).start(workspace)
     for region in blocks:
         for chunk in reader.chunks(region, {role: next(arrays) for role in roles}, transforms):
             writer.add(chunk)
@@ -511,8 +453,8 @@ def _shuffle_blocks(
     return writer.result()
 
 
-def _all_runs(*runs: list[RunFile]) -> list[RunFile]:
-    return list(itertools.chain(*runs))
+def _chained(*lists: list[Item]) -> list[Item]:
+    return list(itertools.chain(*lists))
 
 
 def _duplicates_of_bucket(comparer: Comparer, bucket: int, runs: list[RunFile]) -> list[Array]:
@@ -520,8 +462,8 @@ def _duplicates_of_bucket(comparer: Comparer, bucket: int, runs: list[RunFile]) 
 
 
 def _join_and_clean_up(folder: str, *found: list[Array]) -> Array:
-    remove_scratch(folder)
-    return _best_of_each(joined([np.empty(0, PAIR), *itertools.chain(*found)]))
+    shuffle.remove_scratch(folder)
+    return _best_of_each(itertools.chain(*found))
 
 
 def _originals_in_block(shape: tuple[int, ...], region: Region, pairs: Array) -> Array:

@@ -1,44 +1,23 @@
 """A fitted model's metrics on some data, from the scan that also writes its labels."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from kmeans_dask import defaults
-from kmeans_dask.analysis.curation import CountRemoved, Sampled, even_sample
-from kmeans_dask.analysis.description import SumInputs, describe_clusters, describe_columns
-from kmeans_dask.analysis.drift import plan_column_statistics
-from kmeans_dask.analysis.duplicates import (
-    IsNear,
-    Search,
-    duplicates_in,
-    near_others_in,
-    open_with_priority,
-)
+from kmeans_dask.analysis import curation, description, drift, memory, scores
+from kmeans_dask.analysis.duplicates import Search, open_with_priority
 from kmeans_dask.analysis.labels import label_results, label_writing
-from kmeans_dask.analysis.memory import lists_centres
-from kmeans_dask.analysis.scores import (
-    Distances,
-    SumDistances,
-    input_scores,
-    sample_of,
-    sample_silhouette,
-    separation,
-    statistics_of,
-)
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.backends.reference.sums import ClusterSums
-from kmeans_dask.engine.config import local_folder
+from kmeans_dask.engine import config, shuffle
 from kmeans_dask.engine.reductions import Reduction
-from kmeans_dask.engine.row_results import PerRow
-from kmeans_dask.engine.shuffle import scratch_in
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer
 from kmeans_dask.io.filesystems import Location, absolute
-from kmeans_dask.io.source import Source
-from kmeans_dask.model.model import Model, is_describable
+from kmeans_dask.model.model import is_describable
 from kmeans_dask.solvers.assignment import final_sums
 from kmeans_dask.solvers.sampling import evaluation_draws
 from kmeans_dask.solvers.statistics import column_statistics, splitters
@@ -170,66 +149,71 @@ def assess(
         is_reused = raw.will_be_reused
         raw.plan(*draws, rescans=is_reused, keep_inputs=is_reused and sums_inputs)
         if is_described or is_reused:
-            plan_column_statistics(points)
+            drift.plan_column_statistics(points)
 
         # Get the means and the samples. After a fit on the same open points, this needs no scan.
         sums = points.run(final_sums(points, assigner))
         weights, means = sums.weights(), backend.means(sums, assigner.centres)
-        sample, n_rows = sample_of(points, k, random_state).features, int(sums.counts.sum())
+        sample, n_rows = scores.sample_of(points, k, random_state).features, int(sums.counts.sum())
         space: dict[str, Any] = {"score_space": fitted.score_space}
         if fitted.has_kernel:
-            space["input_scores"] = input_scores(raw, fitted, n_rows, random_state)
+            space["input_scores"] = scores.input_scores(raw, fitted, n_rows, random_state)
 
         # Curate. Scratch files go beside the labels, where all the workers can reach them.
-        parent = local_folder() if labels is None else absolute(labels).rpartition("/")[0]
-        removed: dict[str, PerRow] = {}
-        if duplicates_within is not None:
-            search = Search.of(
-                fitted, raw, "duplicates_within", duplicates_within, priority, n_probe
-            )
+        parent = config.local_folder() if labels is None else absolute(labels).rpartition("/")[0]
+        removed: dict[str, curation.Mask] = {}
+        if (within := duplicates_within) is not None:
+            search = Search.of(fitted, raw, "duplicates_within", within, priority, n_probe)
             search = search.measuring(sums.counts, random_state)
-            copies, measured = duplicates_in(
-                points, search, stack.enter_context(scratch_in(parent))
-            )
-            results["duplicate_of"], removed["n_duplicates"] = copies, IsNear(copies)
+            copies, measured = search.run(points, stack.enter_context(shuffle.scratch_in(parent)))
+            results["duplicate_of"], removed["n_duplicates"] = copies, copies.is_near
         if exclude is not None:
-            near = Search.of(fitted, raw, "exclude_within", exclude_within, None, 1)
+            excluding = Search.of(fitted, raw, "exclude_within", exclude_within, None, 1)
             theirs = open_like_fit(model, exclude).through(*fitted.transforms)
             theirs.source.require_dense("exclude")
-            folder = stack.enter_context(scratch_in(parent))
-            results["excluded"] = removed["n_excluded"] = near_others_in(
-                points, theirs, near, folder
-            )
-        left_out, counts = CountRemoved([*removed.values()]), {}
+            near, _ = excluding.run(points, stack.enter_context(shuffle.scratch_in(parent)), theirs)
+            results["excluded"], removed["n_excluded"] = curation.Marks(near.is_near), near.is_near
+        left_out, counts = curation.CountRemoved([*removed.values()]), {}
         if n_sampled is not None:
             size = checks.whole("n_sampled", n_sampled)
-            drawn = even_sample(points, assigner, size, random_state, left_out)
-            results["sampled"], counts["n_sampled"] = Sampled(drawn), len(drawn)
+            drawn = curation.even_sample(points, assigner, size, random_state, left_out)
+            results["sampled"] = curation.Marks(functools.partial(curation.is_among, drawn))
+            counts["n_sampled"] = len(drawn)
 
         # The last scan gives the rest.
-        statistics = statistics_of(assigner)
-        others: dict[str, Reduction[Any, Any]] = {"to_means": SumDistances(assigner, means)}
+        statistics = scores.statistics_of(assigner)
+        others: dict[str, Reduction[Any, Any]] = {"to_means": scores.SumDistances(assigner, means)}
         if labels is not None:
-            writing = label_writing(fitted, results, raw, labels)
-            others["overview"] = stack.enter_context(writing)
+            others["overview"] = stack.enter_context(label_writing(fitted, results, raw, labels))
         if removed:
             others["removed"] = left_out
         if sums_inputs:
             depth = len(points.encoded.transforms)
-            others["input_sums"] = SumInputs(assigner, splitters(points.encoded), depth)
+            others["input_sums"] = description.SumInputs(assigner, splitters(points.encoded), depth)
         outcomes = points.run_together(*statistics, *others.values())
         to_centres, typical, *listed_scores = outcomes[: len(statistics)]
         found = dict(zip(others, outcomes[len(statistics) :], strict=True))
         moments = column_statistics(points.encoded).weighted if is_described else None
 
-    within, to_means = float(found["to_means"].cost), found["to_means"].by_cluster.rounded()
-    scores = separation(within, to_means, means, weights, n_rows, backend)
+    cost, to_means = float(found["to_means"].cost), found["to_means"].by_cluster.rounded()
+    scored = scores.separation(cost, to_means, means, weights, n_rows, backend)
     sample_labels = assigner.labels(sample.rows, backend)
-    scores |= sample_silhouette(sample, assigner.metric, sample_labels, k, n_rows, backend)
+    scored |= scores.sample_silhouette(sample, assigner.metric, sample_labels, k, n_rows, backend)
     for entries in listed_scores:
-        scores |= entries
-    clusters = _cluster_figures(fitted, raw.source, sums, to_centres, typical)
-    metrics = {"inertia": float(to_centres.cost), "scores": scores, **space, "clusters": clusters}
+        scored |= entries
+    totals, with_centres = to_centres.by_cluster.rounded(), memory.lists_centres(k, raw.source)
+    clusters = [
+        {
+            "cluster": c,
+            "size": int(size),
+            "share": float(size / n_rows),
+            "spread": float(totals[c] / weights[c]) if weights[c] else None,
+            "centre": fitted.prototypes[c].tolist() if with_centres else None,
+            "nearest_rows": typical[c].tolist(),
+        }
+        for c, size in enumerate(sums.counts)
+    ]
+    metrics = {"inertia": float(to_centres.cost), "scores": scored, **space, "clusters": clusters}
     if fitted.categories:
         metrics["centre_names"] = list(fitted.column_names)
     if moments:
@@ -237,10 +221,10 @@ def assess(
             input_means = backend.means(found["input_sums"], fitted.prototypes)
         else:
             input_means = fitted.in_input_units(means)
-        descriptions = describe_clusters(fitted, input_means, weights, moments)
-        for cluster, description in zip(clusters, descriptions, strict=True):
-            cluster |= description
-        metrics["columns"] = describe_columns(fitted, moments)
+        described = description.describe_clusters(fitted, input_means, weights, moments)
+        for cluster, entries in zip(clusters, described, strict=True):
+            cluster |= entries
+        metrics["columns"] = description.describe_columns(fitted, moments)
     if removed:
         *each, n_removed = found["removed"].tolist()
         counts = dict(zip(removed, each, strict=True)) | {"n_kept": raw.n_rows - n_removed} | counts
@@ -249,22 +233,3 @@ def assess(
     if duplicates_within is not None:
         metrics["duplicate_thresholds"] = search.evidence(measured, counts["n_duplicates"])
     return Assessment(metrics, found.get("overview"))
-
-
-def _cluster_figures(
-    model: Model, source: Source, sums: ClusterSums, to_centres: Distances, typical: list[Array]
-) -> list[dict[str, Any]]:
-    n_rows, weights = int(sums.counts.sum()), sums.weights()
-    distances = to_centres.by_cluster.rounded()
-    with_centres = lists_centres(model.n_clusters, source)
-    return [
-        {
-            "cluster": c,
-            "size": int(size),
-            "share": float(size / n_rows),
-            "spread": float(distances[c] / weights[c]) if weights[c] else None,
-            "centre": model.prototypes[c].tolist() if with_centres else None,
-            "nearest_rows": typical[c].tolist(),
-        }
-        for c, size in enumerate(sums.counts)
-    ]

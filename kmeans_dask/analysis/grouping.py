@@ -21,20 +21,18 @@ import scipy.sparse
 import scipy.spatial
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
-from kmeans_dask.analysis.dips import (
-    CLEAR_DEPTH,
-    Edge,
-    Separation,
-    TiedSample,
-    VoronoiCells,
-    spanning_tree,
-)
+from kmeans_dask.analysis import dips
+from kmeans_dask.analysis.dips import CLEAR_DEPTH, Edge, Separation, TiedSample, spanning_tree
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, derive
 from kmeans_dask.engine.memory import MemoryEstimate
 from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Metric
 from kmeans_dask.solvers.sampling import Draw, Sample
+
+#: The centres of each candidate k, and their silhouettes. Both are in ascending order of k.
+Centres = dict[int, Array]
+Scores = dict[int, float | None]
 
 
 class Grouping(NamedTuple):
@@ -80,20 +78,14 @@ _MOST_OUTLIERS = 0.05
 
 
 def convex_grouping(
-    sample: Sample,
-    metric: Metric,
-    centres: dict[int, Array],
-    scores: dict[int, float | None],
-    seed: int,
-    backend: Backend,
+    sample: Sample, metric: Metric, centres: Centres, scores: Scores, seed: int, backend: Backend
 ) -> tuple[Grouping, dict[int, Separation]]:
     """Find the most groups of k-means clusters that regions of low density separate.
 
-    `centres` and `scores`, the silhouettes, are keyed by candidate k in ascending order. Return the
-    best grouping and, for each k, how well its clusters are separated.
+    Return the best grouping and, for each k, how well its clusters are separated.
     """
     tied = TiedSample(sample._replace(weights=sample.weights / sample.weights.max()), seed, backend)
-    separations = {k: VoronoiCells(tied, own, metric).separation() for k, own in centres.items()}
+    separations = {k: dips.VoronoiCells(tied, centres[k], metric).separation() for k in centres}
 
     def coarser(points: Array) -> tuple[int, ...]:
         return _coarser_counts(edge.length for edge in spanning_tree(points, backend))
@@ -137,12 +129,8 @@ def _is_reliable(k: int, separations: dict[int, Separation], n_rows: int) -> boo
 
 def _peaks(silhouettes: dict[int, float]) -> list[int]:
     """Return each k whose silhouette is above the previous k's, and at least every larger k's."""
-    scores = list(silhouettes.values())
-    return [
-        k
-        for i, k in enumerate(silhouettes)
-        if scores[i] >= max(scores[i:]) and (i == 0 or scores[i] > scores[i - 1])
-    ]
+    scores = [-math.inf, *silhouettes.values()]
+    return [k for i, k in enumerate(silhouettes, 1) if scores[i - 1] < scores[i] >= max(scores[i:])]
 
 
 def _pooled_clarity(found: Separation, n_known: int) -> float:
@@ -202,8 +190,7 @@ def graph_grouping(rows: Array, backend: Backend) -> Grouping:
     Density is measured with several numbers of nearest neighbours, and the most groups win.
     """
     n_neighbours = min(_NEIGHBOURS, len(rows) - 1)
-    usable = [m for m in _MIN_NEIGHBOURS if 2 * m <= n_neighbours]
-    if not usable:
+    if not (usable := [m for m in _MIN_NEIGHBOURS if 2 * m <= n_neighbours]):
         return Grouping(1, 0.0)
     return max(map(_NeighbourGraph(rows, n_neighbours, backend).grouping, usable))
 
@@ -253,7 +240,7 @@ class _NeighbourGraph:
         """
         components = np.arange(len(self._indices))  # Each is named after its first member.
         members = {row: [row] for row in range(len(components))}
-        clarities, clear_radii = [], []
+        merges = []  # The clarity and the radius of each merge of components that are large enough.
         for radius, a, b in self._reachability_tree(m):
             large, small = members[components[a]], members[components[b]]
             if large is small:
@@ -262,17 +249,14 @@ class _NeighbourGraph:
                 large, small = small, large
             if len(small) > 2 * m:
                 clarity = min(self._clarity(rows, components, radius, m) for rows in (large, small))
-                clarities.append(clarity)
-                if clarity >= 1:
-                    clear_radii.append(radius)
-            del members[components[small[0]]]
-            for row in small:
+                merges.append((clarity, radius))
+            for row in members.pop(small[0]):
                 components[row] = large[0]
             large += small
-        if not clear_radii:
-            return Grouping(1, max(clarities, default=0.0))
-        weakest = min(clarity for clarity in clarities if clarity >= 1)
-        return Grouping(len(clear_radii) + 1, weakest, "components", _coarser_counts(clear_radii))
+        if not (borders := [(clarity, radius) for clarity, radius in merges if clarity >= 1]):
+            return Grouping(1, max((clarity for clarity, _ in merges), default=0.0))
+        clarities, radii = zip(*borders, strict=True)
+        return Grouping(len(borders) + 1, min(clarities), "components", _coarser_counts(radii))
 
     def _clarity(self, members: list[int], components: Array, radius: float, m: int) -> float:
         """Return the evidence that a component is denser than the place where it meets another.

@@ -85,28 +85,19 @@ class CappedSample(NamedTuple):
         return CappedSample(moved.take(np.argsort(keys, kind="stable")), self.cap)
 
 
-class SamplePool:
-    """Combines the samples of many files into one: the `size` rows with the lowest random keys."""
+def lowest_rows(files: list[CappedSample], size: int) -> list[CappedSample]:
+    """Cut the samples of many files to one cap, below which they have at most `size` rows."""
+    cap = min(own.cap for own in files)
+    keys = np.concatenate([own.sample.keys for own in files])
+    if len(keys) > size:
+        cap = min(cap, float(np.partition(keys, size)[size]))
+    return [own.below(cap) for own in files]
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.cap = math.inf
-        self._files: list[CappedSample] = []
 
-    def add(self, kept: CappedSample) -> CappedSample:
-        """Add a file's sample, and return its rows that the combined sample keeps so far."""
-        self.cap = min(self.cap, kept.cap)
-        self._files = [own.below(self.cap) for own in (*self._files, kept)]
-        keys = [own.sample.keys for own in self._files]
-        if sum(map(len, keys)) > self.size:
-            self.cap = float(np.partition(np.concatenate(keys), self.size)[self.size])
-        return kept.below(self.cap)
-
-    def joined(self) -> CappedSample:
-        samples = [own.sample for own in self._files]
-        every = Sample(*map(np.concatenate, zip(*samples, strict=True)))
-        ordered = every.take(np.lexsort((every.indices, every.keys)))
-        return CappedSample(ordered, math.inf).below(self.cap)
+def joined(files: list[CappedSample]) -> CappedSample:
+    """Return as one sample the samples that `lowest_rows` has cut to one cap."""
+    every = Sample(*map(np.concatenate, zip(*(own.sample for own in files), strict=True)))
+    return CappedSample(every.take(np.lexsort((every.indices, every.keys))), files[0].cap)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -148,16 +139,11 @@ class FileSchema(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset, chose_columns: bool) -> "FileSchema":
-        rows = dataset.rows
-        return cls(
-            rows.dtype.str,
-            list(rows.feature_names) if rows.feature_names else None,
-            chose_columns,
-            rows.masked,
-            list(dataset.sources),
-            dataset.ids.name if dataset.ids else None,
-            [[column.name, column.former_type] for column in dataset.exported_columns],
-        )
+        rows, roles = dataset.rows, list(dataset.sources)
+        names = list(rows.feature_names) if rows.feature_names else None
+        id_name = dataset.ids.name if dataset.ids else None
+        exported = [[column.name, column.former_type] for column in dataset.exported_columns]
+        return cls(rows.dtype.str, names, chose_columns, rows.masked, roles, id_name, exported)
 
 
 class Shard(NamedTuple):
@@ -274,12 +260,9 @@ def _write_parquet(columns: Iterator[dict[str, Any]], target: str) -> None:
     import pyarrow.parquet as pq
 
     blocks = map(pa.table, columns)
-    first = next(blocks)
+    schema = (first := next(blocks)).schema
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with (
-        new_file(target, sync=False) as path,
-        pq.ParquetWriter(path, first.schema, **options) as writer,
-    ):
+    with new_file(target, sync=False) as path, pq.ParquetWriter(path, schema, **options) as writer:
         for block in itertools.chain([first], blocks):
             writer.write_table(block)
 

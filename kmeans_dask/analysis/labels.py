@@ -16,7 +16,7 @@ from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators.base import model_of, open_like_fit
 from kmeans_dask.estimators.clusterer import Clusterer, nearest_results
 from kmeans_dask.events import Listener
-from kmeans_dask.io.columns import Column, ColumnLookup
+from kmeans_dask.io.columns import ColumnLookup
 from kmeans_dask.io.exports import Export, exporter_for
 from kmeans_dask.io.filesystems import Location, absolute
 from kmeans_dask.io.formats import resolve
@@ -65,9 +65,9 @@ def write_labels(
     >>> zarr.open_group("labels.zarr")["labels"][:].tolist()
     [0, 1]
     """
-    fitted, points = model_of(model), open_like_fit(model, X)
+    fitted, raw = model_of(model), open_like_fit(model, X)
     results = label_results(fitted, distances, n_nearest)
-    with points as raw, label_writing(fitted, results, points, path) as writing:
+    with raw, label_writing(fitted, results, raw, path) as writing:
         features = raw.through(*fitted.transforms)
         if raw.will_be_reused:  # A check for drift usually follows, and then needs no scan.
             plan_column_statistics(features)
@@ -107,7 +107,8 @@ def label_writing(
         width = max(math.prod(result.shape) for result in results.values())
         n_blocks = min(_TABLE_CHUNK_ROWS // width // chunks[0], len(points.block_sizes[0]))
         chunks = (chunks[0] * max(1, n_blocks),)
-    dims = points.source.dims or _default_dims(len(points.shape))
+    axes = range(len(points.shape))
+    dims = points.source.dims or tuple(f"dim_{axis}" if len(axes) > 1 else "row" for axis in axes)
     with new_group(path, LABELS, consolidate=True) as group:
         attributes = copy_coordinates(points.source.coordinates(), dims, group, set(results))
         if maps := points.source.maps:
@@ -116,22 +117,12 @@ def label_writing(
             group.attrs[RESULTS] = " ".join(extras)
         outputs = []
         for name, result in results.items():
-            target = create_array(
-                group,
-                name,
-                (*points.shape, *result.shape),
-                result.dtype,
-                (*chunks, *result.shape),
-                fill_value=result.fill_value,
-                dimension_names=(*dims, "nearest_rank") if result.shape else dims,
-                attributes=attributes,
-            )
+            shape, own_chunks = (*points.shape, *result.shape), (*chunks, *result.shape)
+            options = {"fill_value": result.fill_value, "attributes": attributes}
+            options["dimension_names"] = (*dims, "nearest_rank") if result.shape else dims
+            target = create_array(group, name, shape, result.dtype, own_chunks, **options)
             outputs.append(RowOutput(result, target))
         yield WriteRows(tuple(outputs))
-
-
-def _default_dims(rank: int) -> tuple[str, ...]:
-    return ("row",) if rank == 1 else tuple(f"dim_{axis}" for axis in range(rank))
 
 
 def _write_centres(model: Model, maps: FeatureMaps, group: Any) -> None:
@@ -188,11 +179,19 @@ def export_labels(
     >>> pd.read_parquet("labels.parquet")["label"].tolist()
     [0, 1]
     """
-    ids, carried = _columns_of(data, ReadOptions(id_column=id_column, carry=tuple(carry)))
-    listener = data.listener if isinstance(data, Points) else Listener()
-    export = Export(
-        absolute(path), on_workers, listener, ids, carried, partition_by_cluster, escape_formulas
-    )
+    options = ReadOptions(id_column=id_column, carry=tuple(carry))
+    if isinstance(data, Points):
+        if options.id_column or options.carry:
+            raise SettingError("`data` comes from open_points: give id_column and carry there.")
+        listener, columns = data.listener, (data.dataset.ids, data.dataset.carried)
+    else:
+        lookup = None
+        if data is not None:
+            format_, listed = resolve(data)
+            lookup = format_.columns(listed, options)
+        listener, columns = Listener(), exported_columns(lookup or ColumnLookup(str(data)), options)
+    layout = partition_by_cluster, escape_formulas
+    export = Export(absolute(path), on_workers, listener, *columns, *layout)
     exporter_for(export.path).write(labels, export)
 
 
@@ -258,16 +257,3 @@ def check_export(points: Points, path: Location | None) -> None:
         exporter_for(export.path).check(points.source, export, points.listener)
     elif dataset.ids:
         check_ids(dataset.ids, on_workers, points.listener, are_needed=False)
-
-
-def _columns_of(data: Any, options: ReadOptions) -> tuple[Column | None, tuple[Column, ...]]:
-    """Return the ids and the carried columns of an export's `data`."""
-    if data is None:
-        return exported_columns(ColumnLookup(str(data)), options)
-    if not isinstance(data, Points):
-        format_, listed = resolve(data)
-        columns = format_.columns(listed, options)
-        return exported_columns(columns or ColumnLookup(str(data)), options)
-    if options.id_column or options.carry:
-        raise SettingError("`data` comes from open_points: give id_column and carry there.")
-    return data.dataset.ids, data.dataset.carried

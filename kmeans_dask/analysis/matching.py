@@ -29,6 +29,7 @@ from kmeans_dask.solvers.sampling import Sample
 
 #: A change of units is assumed only if it lets this many times more rows keep their number.
 _CLEAR_GAIN = 1.25
+_OTHER_FEATURES = "The earlier model has other features"
 
 
 def match_clusters(
@@ -69,39 +70,32 @@ def match_clusters(
     >>> model.labels_.tolist()
     [0, 0, 1, 1]
     """
-    ours, theirs, opened = model_of(model), model_of(previous), open_like_fit(model, X)
+    ours, theirs, raw = model_of(model), model_of(previous), open_like_fit(model, X)
     columns = _their_columns(ours, theirs)
-    with opened as raw:
-        points, backend = raw.through(*ours.transforms), raw.backend
+    with raw.through(*ours.transforms) as points:
+        backend = points.backend
         stored, inputs, features = sample_of(points, ours.n_clusters, random_state)
         labels = ours.assigner.labels(features.rows, backend)
-        usable, their_features = _their_features(theirs, stored, columns, backend)
+        usable, old, weights = _their_labels(theirs, stored, columns, backend)
         inputs, new = inputs.take(usable), labels[usable]
-        old = theirs.assigner.labels(their_features.rows, backend)
-        now, their_centres = (
-            ours.prototypes,
-            _in_our_columns(ours, theirs, columns, theirs.prototypes),
-        )
+        their_centres = _in_our_columns(ours, theirs, columns, theirs.prototypes)
         # A kernel model's representative rows vary from fit to fit, so the sample's means are used.
-        now = inputs.means(new, now, backend) if ours.has_kernel else now
+        now = inputs.means(new, ours.prototypes, backend) if ours.has_kernel else ours.prototypes
         before = inputs.means(old, their_centres, backend) if theirs.has_kernel else their_centres
-        best_score, partners = _pair_by_fit(theirs, their_features, new, old, now, before, backend)
-        best_score *= _CLEAR_GAIN
+        partners = _pair(new, old, weights, now, before, backend)
+        best_score = _CLEAR_GAIN * weights[partners[new] == old].sum()
         for units in _unit_changes(ours, theirs, columns, stored.rows):
             converted = stored._replace(rows=_for_stored(units, ours).apply(stored.rows, backend))
-            both, mapped = _their_features(theirs, converted, columns, backend)
-            their_labels = theirs.assigner.labels(mapped.rows, backend)
+            both, other, weights = _their_labels(theirs, converted, columns, backend)
             centres = units.apply(now, backend)
-            score, pairing = _pair_by_fit(
-                theirs, mapped, labels[both], their_labels, centres, their_centres, backend
-            )
-            if score > best_score:
+            pairing = _pair(labels[both], other, weights, centres, their_centres, backend)
+            if (score := weights[pairing[labels[both]] == other].sum()) > best_score:
                 best_score, partners = score, pairing
         order = _new_order(partners)
         if (order != np.arange(len(order))).any():
             ours = ours.renumbered(order)
             # A row that ties between two centres goes to the lower number, so sizes may change.
-            adopt(model, ours, opened, final_assignment(points, ours.assigner))
+            adopt(model, ours, raw, final_assignment(points, ours.assigner))
     kept = inputs.weights[partners[new] == old].sum() / (inputs.weights.sum() or 1)
     inputs = inputs._replace(rows=ours.in_centre_units(inputs.rows, features.rows[usable]))
     baseline = ours.record.baseline
@@ -119,15 +113,13 @@ def _their_columns(ours: Model, theirs: Model) -> list[int]:
     Raise if the two models have different columns.
     """
     if theirs.feature_names and set(ours.categories) != set(theirs.categories):
-        raise DataError(
-            f"The earlier model has other features: its one_hot is {theirs.categories}."
-        )
+        raise DataError(f"{_OTHER_FEATURES}: its one_hot is {theirs.categories}.")
     if theirs.feature_names is None and ours.n_features == theirs.n_features:
         return list(range(ours.n_features))
     our_names = list(ours.feature_names or range(ours.n_features))
     their_names = list(theirs.feature_names or range(theirs.n_features))
     if set(our_names) != set(their_names):
-        raise DataError(f"The earlier model has other features: {their_names[:20]}.")
+        raise DataError(f"{_OTHER_FEATURES}: {their_names[:20]}.")
     positions = {name: position for position, name in enumerate(their_names)}
     return [positions[name] for name in our_names]
 
@@ -143,21 +135,35 @@ def _in_our_columns(ours: Model, theirs: Model, columns: list[int], rows: Array)
     return ours.in_columns(rows, named.column_names)
 
 
-def _their_features(
+#: A row counts in full if its cost in the earlier model is at most this many times that fit's mean.
+_USUAL_COST = 2
+#: If the fit's rows lay on their centres, this fraction of the centres' variance counts as no cost.
+_ROUNDING = 2.0**-40
+
+
+def _their_labels(
     theirs: Model, stored: Sample, columns: list[int], backend: Backend
-) -> tuple[Array, Sample]:
-    """Return a mask of the rows that the earlier model can transform, and their features.
+) -> tuple[Array, Array, Array]:
+    """Return a mask of the rows that the earlier model can label, their labels and their weights.
 
     `stored` has untransformed rows in the new model's column order. `columns` has the position of
     each of those columns in the earlier model, `theirs`.
+
+    The worse a row fits the earlier model, the less it weighs. So a new group does not take the
+    number of a smaller neighbour, and a wrong guess at a change of units scores low.
     """
-    rows = in_column_order(stored.rows, np.argsort(columns))
-    usable = all_in_row(rows, np.isfinite) | theirs.imputes
-    is_finite, features = (
-        stored._replace(rows=rows).take(usable).after_transforms(theirs.transforms, backend)
-    )
+    stored = stored._replace(rows=in_column_order(stored.rows, np.argsort(columns)))
+    usable = all_in_row(stored.rows, np.isfinite) | theirs.imputes
+    is_finite, features = stored.take(usable).after_transforms(theirs.transforms, backend)
     usable[usable] = is_finite
-    return usable, features
+    labels = theirs.assigner.labels(features.rows, backend)
+    record, weights = theirs.record, features.weights
+    if record.sizes.any():  # A model that was made from centres has no usual cost.
+        mean = record.baseline.cost if record.baseline else record.inertia / record.sizes.sum()
+        usual = max(_USUAL_COST * mean, _ROUNDING * theirs.assigner.centres.var(axis=0).sum()) or 1
+        costs = theirs.assigner.costs(features.rows, labels, backend)
+        weights = weights * np.clip(usual / np.maximum(costs, usual), _ROUNDING, 1)
+    return usable, labels, weights
 
 
 def _new_order(partners: Array) -> Array:
@@ -229,43 +235,6 @@ def _for_stored(units: Scaling, model: Model) -> Scaling:
     return Scaling(units.mean[firsts], units.scale[firsts])
 
 
-#: A row counts in full if its cost in the earlier model is at most this many times that fit's mean.
-_USUAL_COST = 2
-#: If the fit's rows lay on their centres, this fraction of the centres' variance counts as no cost.
-_ROUNDING = 2.0**-40
-
-
-def _pair_by_fit(
-    theirs: Model,
-    features: Sample,
-    new: Array,
-    old: Array,
-    centres: Array,
-    old_centres: Array,
-    backend: Backend,
-) -> tuple[float, Array]:
-    """Pair new clusters with those of the earlier model `theirs`. Return a score and the pairs.
-
-    `features` is a sample after the transforms of `theirs`, and `new` and `old` are its labels by
-    the two models. The score is the weight of the rows whose two clusters are paired. The array has
-    each new cluster's old number, or -1.
-
-    The worse a row fits the earlier model, the less it counts. So a new group does not take the
-    number of a smaller neighbour, and a wrong guess at a change of units scores low.
-    """
-    record, weights = theirs.record, features.weights
-    if record.sizes.any():  # A model that was made from centres has no usual cost.
-        mean = record.baseline.cost if record.baseline else record.inertia / record.sizes.sum()
-        usual = max(_USUAL_COST * mean, _ROUNDING * theirs.assigner.centres.var(axis=0).sum()) or 1
-        costs = theirs.assigner.costs(features.rows, old, backend)
-        weights = weights * np.clip(usual / np.maximum(costs, usual), _ROUNDING, 1)
-    partners = np.full(len(centres), -1)
-    if len(new):
-        partners = _pair_by_overlap(new, old, weights, centres, old_centres, backend)
-    _pair_by_distance(partners, centres, old_centres, backend)
-    return float(weights[partners[new] == old].sum()), partners
-
-
 #: The gains of the matching are small integers, on which SciPy's solver is sure to end. Overlap is
 #: counted in sixteenths of an average row, and ties are broken by 64 levels of nearness.
 _UNITS_PER_ROW, _NEARNESS_LEVELS = 16, 64
@@ -278,19 +247,21 @@ _MOST_FOR_OPTIMAL = 2**26
 _CHOICES, _LEAST_PAIRED = 8, 1 / 8
 
 
-def _pair_by_overlap(
+def _pair(
     new: Array, old: Array, weights: Array, centres: Array, old_centres: Array, backend: Backend
 ) -> Array:
     """Return each new cluster's old partner or -1, so that most rows keep their number.
 
-    `new` and `old` are the two models' labels of a sample. Paired clusters must share a row.
+    `new` and `old` are the two models' labels of a sample. Clusters that share rows are paired
+    first, and the rest by the distances between their centres.
     """
+    if not len(new):
+        return _pair_the_rest(np.full(len(centres), -1), centres, old_centres, backend)
     k, k_old = len(centres), len(old_centres)
     pairs, pair_of_row = np.unique(new.astype(np.int64) * k_old + old, return_inverse=True)
     new_ends, old_ends = np.divmod(pairs, k_old)
     overlap = np.ceil(np.bincount(pair_of_row, weights / weights.mean()) * _UNITS_PER_ROW)
-    costs = np.empty(len(pairs))
-    step = max(1, _MOST_PAIRS // centres.shape[1])
+    costs, step = np.empty(len(pairs)), max(1, _MOST_PAIRS // centres.shape[1])
     for here in (slice(start, start + step) for start in range(0, len(pairs), step)):
         costs[here] = backend.own_costs(centres[new_ends[here]], old_centres, old_ends[here])
     nearness = np.argsort(np.argsort(-costs, kind="stable")) * _NEARNESS_LEVELS // len(costs)
@@ -300,13 +271,12 @@ def _pair_by_overlap(
     columns = np.append(old_ends, k_old + np.arange(k)).astype(np.int32)
     graph = scipy.sparse.csr_array((gains, (rows, columns)), (k, k_old + k))
     _, matched = scipy.sparse.csgraph.min_weight_full_bipartite_matching(graph, maximize=True)
-    return np.where(matched < k_old, matched, -1).astype(np.int64)
+    partners = np.where(matched < k_old, matched, -1).astype(np.int64)
+    return _pair_the_rest(partners, centres, old_centres, backend)
 
 
-def _pair_by_distance(
-    partners: Array, centres: Array, old_centres: Array, backend: Backend
-) -> None:
-    """Give each new cluster whose partner is -1 a near old cluster that is still free, in place."""
+def _pair_the_rest(partners: Array, centres: Array, old_centres: Array, backend: Backend) -> Array:
+    """Give each new cluster whose partner is -1 a near old one that is free. Return `partners`."""
     unpaired = np.flatnonzero(partners < 0)
     free = np.setdiff1d(np.arange(len(old_centres)), partners)
     while len(unpaired) * len(free) > _MOST_FOR_OPTIMAL:
@@ -319,6 +289,7 @@ def _pair_by_distance(
         found, matched = scipy.optimize.linear_sum_assignment(distances)
         partners[batch[found]] = free[matched]
         free = np.delete(free, matched)
+    return partners
 
 
 def _greedy_round(centres: Array, old_centres: Array, backend: Backend) -> tuple[Array, Array]:

@@ -6,19 +6,10 @@ counts. A run and its `--dry-run` use the same estimate.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from kmeans_dask.backends.reference.arrays import working_dtype
-from kmeans_dask.engine.config import current_backend, spill
-from kmeans_dask.engine.memory import (
-    CachePolicy,
-    MemoryEstimate,
-    MemoryPlan,
-    Workload,
-    plan_cache,
-    plan_memory,
-    room_for_rows,
-)
+from kmeans_dask.engine import config
+from kmeans_dask.engine.memory import MemoryEstimate, Workload, plan_cache, room_for_rows
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.spill import spill_space
 from kmeans_dask.estimators.base import model_of, open_for_fit
@@ -26,11 +17,8 @@ from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.estimators.kernel import KernelKMeans
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.model import is_describable
-from kmeans_dask.solvers.assignment import USUAL_LIMBS, centres_memory, model_bytes
-from kmeans_dask.solvers.lloyd import medians_memory
-from kmeans_dask.solvers.sample_sizes import input_rows, minibatch_rows, score_rows
+from kmeans_dask.solvers import assignment, lloyd, sample_sizes, training
 from kmeans_dask.solvers.sampling import all_count_once, draw_memory, rows_bytes, sample_bytes
-from kmeans_dask.solvers.training import held_rows
 
 #: A reported coordinate is held as a Python number in two lists, and as text in three forms.
 _BYTES_PER_REPORTED_VALUE = 130
@@ -42,6 +30,8 @@ _COPIES_OF_SAMPLE = 3
 _MOST_LISTED_CENTRES = 20_000
 #: The centres of sparse rows are dense, and as text would be larger than the input.
 _MOST_LISTED_OF_SPARSE = 2**20
+#: A default fit and its assessment take four scans besides the iterations. A saved model takes two.
+_SCANS_OF_A_FIT, _SCANS_OF_A_MODEL = 4, 2
 
 
 def lists_centres(k: int, rows: Source) -> bool:
@@ -50,115 +40,84 @@ def lists_centres(k: int, rows: Source) -> bool:
     return k <= _MOST_LISTED_CENTRES and not is_too_wide
 
 
-@dataclass(frozen=True)
 class JobWorkload:
-    """The sizes from which a job's memory is estimated: its rows, clusters and features.
+    """The sizes from which a job's memory is estimated: its rows, clusters, features and threads.
 
     A job is a fit and then `assess` or, for an estimator that is fitted already, `assess` alone.
     """
 
-    points: Points
-    k: int
-    width: int  #: The number of features after the transforms.
-    has_transforms: bool
-    fits: bool
-    estimator: Clusterer
-
-    @classmethod
-    def of(cls, estimator: Clusterer, points: Points) -> "JobWorkload":
-        if estimator.__sklearn_is_fitted__():
+    def __init__(self, estimator: Clusterer, points: Points, threads: int) -> None:
+        self.points, self.has_kernel = points, isinstance(estimator, KernelKMeans)
+        self.fit = None if estimator.__sklearn_is_fitted__() else plan_of(estimator, points)
+        if self.fit:
+            features, settings = self.fit
+            self.k, width = settings.k, features.likely_width(points.n_rows, points.n_features)
+            self.has_transforms = features.depends_on_data or bool(features.fixed_transforms)
+            keeps_means = features.keeps_means
+        else:
             model = model_of(estimator)
-            return cls(
-                points, model.n_clusters, model.width, bool(model.transforms), False, estimator
-            )
-        features, fit_settings = plan_of(estimator, points)
-        width = features.likely_width(points.n_rows, points.n_features)
-        has_transforms = features.depends_on_data or bool(features.fixed_transforms)
-        return cls(points, fit_settings.k, width, has_transforms, True, estimator)
+            self.k, width = model.n_clusters, model.width
+            self.has_transforms, keeps_means = bool(model.transforms), model.keeps_means
+        #: Whether describing the clusters needs the rows as they were before the transforms.
+        self.looks_back = not keeps_means and is_describable(points.source, self.k)
+        #: The size of the sample on which the centres are found, or 0 if there is none.
+        self.sample_size = (self.fit.fit_settings.sample_size or 0) if self.fit else 0
+        itemsize = working_dtype(points.source.dtype).itemsize
+        #: The rows before the transforms, and after them.
+        self.stored = Workload.of(points.dataset, points.n_features, itemsize, threads)
+        itemsize = 8 if self.has_transforms else itemsize
+        self.transformed = Workload.of(points.dataset, width, itemsize, threads)
 
-    @property
-    def looks_back(self) -> bool:
-        """Whether describing the clusters needs the rows as they were before the transforms."""
-        estimator = self.estimator
-        features = plan_of(estimator, self.points).features if self.fits else model_of(estimator)
-        return not features.keeps_means and is_describable(self.points.source, self.k)
-
-    @property
-    def has_kernel(self) -> bool:
-        return isinstance(self.estimator, KernelKMeans)
-
-    @property
-    def sample_size(self) -> int | None:
-        """The rows that the centres are found on, or None unless that is a sample."""
-        return plan_of(self.estimator, self.points).fit_settings.sample_size if self.fits else None
-
-    @property
-    def partitioned_sample_bytes(self) -> int:
-        """The bytes of a sample that is too large for one process, and so lies in the caches."""
-        size = self.sample_size or 0
-        is_held = held_rows(size, self.k, self.width) == size
-        return 0 if is_held else sample_bytes(size, self.feature_workload(1), is_scored=True)
-
-    @property
-    def most_iterations(self) -> int:
-        fit_settings = plan_of(self.estimator, self.points).fit_settings if self.fits else None
-        return fit_settings.n_init * fit_settings.max_iter if fit_settings else 0
-
-    def feature_workload(self, threads: int) -> Workload:
-        rows = self.points.source
-        itemsize = 8 if self.has_transforms else working_dtype(rows.dtype).itemsize
-        return Workload.of(self.points.dataset, self.width, itemsize, threads)
-
-    def estimate_memory(self, threads: int, with_init: bool = True) -> MemoryEstimate:
+    def estimate_memory(self) -> tuple[MemoryEstimate, MemoryEstimate]:
         """Return the memory of the job's largest stage, plus what is held from stage to stage.
 
-        If `with_init` is False, the search for initial centres is left out. That gives the memory
-        that the job needs once iterations begin.
+        The second estimate leaves out the search for initial centres. It is the memory that the job
+        needs once iterations begin.
         """
-        points, k, d = self.points, self.k, self.points.n_features
-        rows, n_scored = points.source, min(score_rows(k, d), points.n_rows)
-        stored = Workload.of(points.dataset, d, working_dtype(rows.dtype).itemsize, threads)
-        workload = self.feature_workload(threads)
-        scored_bytes = max(
-            rows_bytes(n_scored, each) for each in (stored._replace(itemsize=8), workload)
-        )
+        k, stored, transformed = self.k, self.stored, self.transformed
+        rows, is_capped = self.points.source, all_count_once(self.points.dataset)
+        n_rows, d, width = rows.n_rows, stored.n_features, transformed.n_features
+        n_scored = min(sample_sizes.score_rows(k, d), n_rows)
+        as_floats = stored._replace(itemsize=8)
+        scored_bytes = max(rows_bytes(n_scored, as_floats), rows_bytes(n_scored, transformed))
         # A cluster's centre and its mean, where they are listed.
         n_values = d * (lists_centres(k, rows) + is_describable(rows, k))
         reported = k * (n_values * _BYTES_PER_REPORTED_VALUE + _BYTES_PER_REPORTED_CLUSTER)
+        reporting = f"Reporting {k:,} centres of {d:,} features"
         stages = [
-            draw_memory(n_scored, stored, is_capped=all_count_once(points.dataset)),
-            centres_memory(k, workload, USUAL_LIMBS),
+            draw_memory(n_scored, stored, is_capped),
+            assignment.centres_memory(k, transformed, assignment.USUAL_LIMBS),
             MemoryEstimate(_COPIES_OF_SAMPLE * scored_bytes, "The sample for scores"),
-            MemoryEstimate(
-                reported, f"Reporting {k:,} centres of {d:,} features", "ask for fewer clusters"
-            ),
-            *(self._fitting_memory(stored, workload) if self.fits else ()),
+            MemoryEstimate(reported, reporting, "ask for fewer clusters"),
         ]
-        if self.fits and with_init:
-            stages.append(
-                plan_of(self.estimator, points).fit_settings.init_memory(points.n_rows, workload)
-            )
         # The model, the one before it and the sample for scores stay from stage to stage.
-        held = 2 * model_bytes(k, self.width) + sample_bytes(n_scored, stored)
+        held = 2 * assignment.model_bytes(k, width) + sample_bytes(n_scored, stored)
         if self.has_kernel:
-            n_inputs = min(input_rows(k, d), points.n_rows)
-            stages.append(draw_memory(n_inputs, stored, all_count_once(points.dataset)))
+            n_inputs = min(sample_sizes.input_rows(k, d), n_rows)
+            stages.append(draw_memory(n_inputs, stored, is_capped))
             held += sample_bytes(n_inputs, stored)
-        return max(stages).plus(held)
+        init = MemoryEstimate(0)
+        if self.fit:
+            features, settings = self.fit
+            init = settings.init_memory(n_rows, transformed)
+            stages += features.memory_estimates(n_rows, stored)
+            stages += settings.memory_estimates(n_rows, transformed)
+            if settings.batch_size:
+                size = sample_sizes.minibatch_rows(k, width, settings.batch_size)
+                stages.append(draw_memory(min(size, n_rows), transformed, is_capped))
+            if features.metric.norm == "absolute":
+                stages.append(lloyd.medians_memory(k, transformed))
+        return max(init, *stages).plus(held), max(stages).plus(held)
 
-    def _fitting_memory(self, stored: Workload, workload: Workload) -> list[MemoryEstimate]:
-        features, fit_settings = plan_of(self.estimator, self.points)
-        estimates = features.memory_estimates(
-            self.points.n_rows, stored
-        ) + fit_settings.memory_estimates(self.points.n_rows, workload)
-        if fit_settings.batch_size:
-            size = min(
-                minibatch_rows(self.k, self.width, fit_settings.batch_size), self.points.n_rows
-            )
-            estimates.append(draw_memory(size, workload, all_count_once(self.points.dataset)))
-        if features.metric.norm == "absolute":
-            estimates.append(medians_memory(self.k, workload))
-        return estimates
+    def scans(self, has_room_for_sample: bool) -> tuple[int, int]:
+        """Return the fewest and the most scans that the job takes after its first."""
+        if not self.fit:
+            return _SCANS_OF_A_MODEL - 1, _SCANS_OF_A_MODEL - 1
+        further, settings = _SCANS_OF_A_FIT - 1, self.fit.fit_settings
+        most = further + settings.n_init * settings.max_iter
+        if self.sample_size:  # Without room for the sample, its final inertia takes a scan too.
+            return further, further if has_room_for_sample else most + 1
+        return further + 1, most
 
 
 def reserve_memory(estimator: Clusterer, points: Points) -> None:
@@ -166,14 +125,10 @@ def reserve_memory(estimator: Clusterer, points: Points) -> None:
 
     Raise `MemoryLimitError`, before any row is read, if that work cannot fit.
     """
-    work, threads = JobWorkload.of(estimator, points), points.workload.threads
+    at_init, later = JobWorkload(estimator, points, points.workload.threads).estimate_memory()
     with points.executor.stage():
-        points.executor.require(work.estimate_memory(threads))
-    points.executor.require(work.estimate_memory(threads, with_init=False))
-
-
-#: A default fit and its assessment take four scans besides the iterations. A saved model takes two.
-_READS_OF_A_FIT, _READS_OF_A_MODEL = 4, 2
+        points.executor.require(at_init)
+    points.executor.require(later)
 
 
 @dataclass(frozen=True)
@@ -248,110 +203,58 @@ def project_memory(
     1.0
     """
     points = open_for_fit(estimator, points)
-    dataset = points.dataset
-    work = JobWorkload.of(estimator, points)
-    plan = plan_memory(dataset, threads, limit)
-    at_init = plan.reserving(work.estimate_memory(threads))
-    later = plan.reserving(work.estimate_memory(threads, with_init=False))
-    feature_row_bytes = work.feature_workload(threads).row_bytes if work.has_transforms else None
-    cache_policy = plan_cache(
-        dataset, later.cache, processes, points.in_memory, feature_row_bytes, work.looks_back
+    work, is_stored = JobWorkload(estimator, points, threads), not points.in_memory
+    # The memory plans during the search for initial centres, and after it.
+    at_init, later = map(points.memory(threads, limit).reserving, work.estimate_memory())
+    row_bytes = work.transformed.row_bytes if work.has_transforms else None
+    policy = plan_cache(
+        points.dataset, later.cache, processes, points.in_memory, row_bytes, work.looks_back
     )
-    kept = _kept(work, cache_policy, processes)
-    most = _most_bytes(work, cache_policy, kept.cached, at_init, later, threads, processes)
-    least_reads, most_reads = _reads(work, cache_policy, kept, processes * at_init.cache)
-    return Projection(at_init.least, most, kept.cached, kept.spilled, least_reads, most_reads)
+    k, width, sample_size = work.k, work.transformed.n_features, work.sample_size
 
-
-class _Kept(NamedTuple):
-    """The bytes of input that stay in memory (`cached`) and on disk (`spilled`) between scans."""
-
-    cached: int
-    spilled: int
-    reread: float  #: The fraction of the input that is neither cached nor spilled.
-    has_sample: bool  #: Whether the fit iterates on a sample for which there is room.
-
-
-def _kept(work: JobWorkload, cache_policy: CachePolicy, processes: int) -> _Kept:
-    points, cache = work.points, cache_policy.cache_bytes
-    beside_sample = processes * cache - work.partitioned_sample_bytes
-    stored = 0 if points.in_memory else points.nbytes
-    spilled = _spilled_bytes(points, processes) if cache_policy.form == "none" else 0
-    unspilled = stored * (1 - spilled / _stored_bytes(points))
-    if cache_policy.form == "features":
-        cached = cache_policy.all_rows_bytes
-    else:
-        cached = int(min(unspilled, processes * room_for_rows(cache)))
-    if cache_policy.form == "none":  # Then the rows give way to the sample.
+    # What stays in memory and on disk between scans, over all processes.
+    in_sample = 0
+    if training.held_rows(sample_size, k, width) != sample_size:  # It then lies in the caches.
+        in_sample = sample_bytes(sample_size, work.transformed, is_scored=True)
+    beside_sample = processes * later.cache - in_sample
+    spilled, unspilled = _spill(points, processes, is_needed=policy.form == "none")
+    cached = int(min(unspilled, processes * room_for_rows(later.cache)))
+    if policy.form == "features":
+        cached = policy.all_rows_bytes
+    elif policy.form == "none":  # Then the rows give way to the sample.
         cached = max(0, min(cached, beside_sample))
-    has_sample = bool(work.sample_size) and cached <= beside_sample
-    return _Kept(cached, spilled, max(0, unspilled - cached) / points.nbytes, has_sample)
 
-
-def _most_bytes(
-    work: JobWorkload,
-    cache_policy: CachePolicy,
-    cached: int,
-    at_init: MemoryPlan,
-    later: MemoryPlan,
-    threads: int,
-    processes: int,
-) -> int:
-    """Return the peak bytes of each process, during the initialisation or after it.
-
-    `cached` is the bytes of rows in memory, over all processes. `at_init` and `later` are the
-    memory plans during the search for initial centres, and after it.
-    """
-    points = work.points
-    own_cached = cached / processes
-    backend = current_backend(points.source)
-    bounded_rows = (work.sample_size or points.n_rows / processes) if work.fits else 0
-    bounds = bounded_rows * backend.most_accumulator_bytes_per_row(work.k, work.width)
-    own_sample = work.partitioned_sample_bytes / processes
-    most = max(
-        at_init.least + min(own_cached + own_sample, at_init.cache),
-        later.least + min(own_cached + own_sample + bounds, later.cache),
-    )
-    n_blocks = math.prod(map(len, points.block_sizes))
-    if cache_policy.form == "features" and n_blocks <= threads * processes:
+    # The peak of each process, during the initialisation or after it.
+    backend = config.current_backend(points.source)
+    bounded_rows = (sample_size or points.n_rows / processes) if work.fit else 0
+    bounds = bounded_rows * backend.most_accumulator_bytes_per_row(k, width)
+    own = cached / processes + in_sample / processes
+    most = at_init.least + min(own, at_init.cache)
+    most = max(most, later.least + min(own + bounds, later.cache))
+    if policy.form == "features" and math.prod(map(len, points.block_sizes)) <= threads * processes:
         # Every block is decoded before the cache fills, which then takes the room that this freed.
-        most = max(at_init.least, most - min(own_cached, later.working))
-    return int(most)
+        most = max(at_init.least, most - min(cached / processes, later.working))
 
-
-def _reads(
-    work: JobWorkload, cache_policy: CachePolicy, kept: _Kept, cache_at_init: int
-) -> tuple[float, float]:
-    """Return the fewest and the most times that the input is read.
-
-    `cache_at_init` is what the search for initial centres leaves of all the processes' caches.
-    """
-    is_stored, reread = not work.points.in_memory, kept.reread
-    keeps_only_features = cache_policy.form == "features" and not cache_policy.keeps_both
+    # How often the input is read. Each later scan reads what is neither cached nor spilled.
+    keeps_only_features = policy.form == "features" and not policy.keeps_both
     whole = 2 if work.looks_back and keeps_only_features and is_stored else 1
-    further = (_READS_OF_A_FIT if work.fits else _READS_OF_A_MODEL) - 1
-    if work.sample_size:  # Without room for the sample, its final inertia takes a scan too.
-        fewest_scans, most_scans = 0, 0 if kept.has_sample else work.most_iterations + 1
-    else:
-        fewest_scans, most_scans = int(work.fits), work.most_iterations
-    # Rows that make room for the search are read again in its scan, and in the one after it.
-    is_evicted = is_stored and kept.cached > room_for_rows(cache_at_init)
-    evicted = (1 - reread) * (1 - room_for_rows(cache_at_init) / kept.cached) if is_evicted else 0
-    return (
-        whole + reread * (further + fewest_scans),
-        whole + reread * (further + most_scans) + 2 * evicted,
-    )
+    reread = max(0, unspilled - cached) / points.nbytes
+    least_reads, most_reads = (whole + reread * n for n in work.scans(cached <= beside_sample))
+    if is_stored and cached > (room := room_for_rows(processes * at_init.cache)):
+        # Rows that make room for the search are read again in its scan, and in the one after it.
+        most_reads += 2 * (1 - reread) * (1 - room / cached)
+    return Projection(at_init.least, int(most), cached, spilled, least_reads, most_reads)
 
 
-def _stored_bytes(points: Points) -> int:
-    sources = points.dataset.sources.values()
-    return points.n_rows * sum(source.row_bytes(source.dtype.itemsize) for source in sources)
-
-
-def _spilled_bytes(points: Points, processes: int) -> int:
-    if points.source.lies_ready or not (allowed := spill()).is_allowed:
-        return 0
+def _spill(points: Points, processes: int, is_needed: bool) -> tuple[int, float]:
+    """Return the bytes that spill to disk, and the decoded bytes of the stored rows that do not."""
+    stored = 0 if points.in_memory else points.nbytes
+    if not is_needed or points.source.lies_ready or not (allowed := config.spill()).is_allowed:
+        return 0, stored
     room = spill_space(allowed, processes)
     if room.warning:
         points.listener.warning(room.warning)
-    return min(_stored_bytes(points), room.n_bytes)
+    sources = points.dataset.sources.values()
+    on_disk = points.n_rows * sum(source.row_bytes(source.dtype.itemsize) for source in sources)
+    spilled = min(on_disk, room.n_bytes)
+    return spilled, stored * (1 - spilled / on_disk)

@@ -21,6 +21,10 @@ from kmeans_dask.engine.shuffle import RunSegment, joined
 FIELDS = [("rank", "c16"), ("group", "i4"), ("is_member", "?"), ("is_measured", "?"), ("", "V2")]
 #: A row's number, with the rank of a near row, and with the cost between them if that is measured.
 PAIR = np.dtype([("index", "i8"), ("other", "c16"), ("cost", "f8")])
+#: The parts of scratch files that hold a bucket, or a batch of it.
+Segments = list[RunSegment]
+#: For each batch of a bucket, the pairs within the threshold, and the pairs of the measured rows.
+Found = Iterator[tuple[Array, Array]]
 #: Rows are compared with this many others at once. A larger block wastes work on rows whose
 #: original comes early in it, and a smaller block spends its time in gathering the rows.
 _BLOCK_ROWS = 1024
@@ -45,6 +49,10 @@ def rows_of(ranks: Array) -> Array:
     return (ranks.imag % _MOST_ROWS).astype(np.int64)
 
 
+def _blocks(positions: Array) -> Iterator[Array]:
+    return (positions[at : at + _BLOCK_ROWS] for at in range(0, len(positions), _BLOCK_ROWS))
+
+
 class _Batch(NamedTuple):
     """Rows of some clusters, read from scratch files, that are held in memory together."""
 
@@ -52,7 +60,7 @@ class _Batch(NamedTuple):
     clusters: dict[int, Array]  #: The positions of each cluster's records, by ascending rank.
 
     @classmethod
-    def read(cls, segments: list[RunSegment]) -> "_Batch":
+    def read(cls, segments: Segments) -> "_Batch":
         records = joined([segment.read() for segment in segments])
         order = np.lexsort((records["rank"], records["group"]))
         groups, starts = np.unique(records["group"][order], return_index=True)
@@ -78,7 +86,7 @@ class Comparer:
     most_cost: float  #: The threshold, as a cost in `norm`.
     batch_bytes: int
 
-    def duplicates(self, segments: list[RunSegment]) -> Iterator[tuple[Array, Array]]:
+    def duplicates(self, segments: Segments) -> Found:
         """Yield, for each batch, the duplicates with their originals, and the measured rows.
 
         Each measured row is paired with the nearest member of lower rank.
@@ -100,14 +108,10 @@ class Comparer:
                         both = ours.records, theirs.records, targets
                         self._compare(*both, queries, originals)
                         self._measure(*both, queries[is_measured[queries]], nearest, costs)
-            yield (
-                ours.pairs(originals < ranks, originals),
-                ours.pairs(nearest < ranks, nearest, costs),
-            )
+            measured = ours.pairs(nearest < ranks, nearest, costs)
+            yield ours.pairs(originals < ranks, originals), measured
 
-    def near_others(
-        self, centres: Array, others: list[RunSegment], segments: list[RunSegment]
-    ) -> Iterator[tuple[Array, Array]]:
+    def near_others(self, centres: Array, others: Segments, segments: Segments) -> Found:
         """Yield, as `duplicates` does, the rows that are near any row of the segments `others`.
 
         The group of every record, on both sides, must be its nearest one of the `centres`.
@@ -121,15 +125,13 @@ class Comparer:
                 for cluster, queries in ours.clusters.items():
                     costs = self.backend.costs(their_rows, centres[[cluster]], self.norm)[:, 0]
                     between = self.backend.costs(centres, centres[[cluster]], self.norm)[labels, 0]
-                    targets = np.flatnonzero(self.may_cross(own_costs, costs, between))
-                    for start in range(0, len(targets), _BLOCK_ROWS):
+                    for block in _blocks(np.flatnonzero(self.may_cross(own_costs, costs, between))):
                         if not len(queries := queries[~is_near[queries]]):
                             break
-                        block = their_rows[targets[start : start + _BLOCK_ROWS]]
                         stops = np.full(len(queries), len(block))
-                        is_near[queries] = self._first_within(rows[queries], block, stops) >= 0
-            found = ours.pairs(is_near, ours.records["rank"])
-            yield found, found[:0]
+                        first = self._first_within(rows[queries], their_rows[block], stops)
+                        is_near[queries] = first >= 0
+            yield ours.pairs(is_near, ours.records["rank"]), np.empty(0, PAIR)
 
     def may_cross(self, own_costs: Array, costs: Array, between: Array) -> Array:
         """Return a mask of the rows that may be near some row whose nearest centre is another.
@@ -142,14 +144,12 @@ class Comparer:
             reach = self.most_cost
             if self.norm == "squared":
                 reach = np.sqrt(between) * np.sqrt(reach) + SLACK * reach
-            is_too_far = (
-                costs * (1 - SLACK) > (own_costs + 2 * reach) * (1 + SLACK) + SMALLEST_DISTANCE
-            )
-        return ~is_too_far
+            most = (own_costs + 2 * reach) * (1 + SLACK) + SMALLEST_DISTANCE
+            return ~(costs * (1 - SLACK) > most)  # An overflow to NaN excludes no row.
 
-    def _batches(self, segments: list[RunSegment]) -> Iterator[list[RunSegment]]:
+    def _batches(self, segments: Segments) -> Iterator[Segments]:
         """Group consecutive segments into batches of up to `batch_bytes`, or of one segment."""
-        batch: list[RunSegment] = []
+        batch: Segments = []
         n_bytes = 0
         for segment in segments:
             if batch and n_bytes + segment.n_bytes > self.batch_bytes:
@@ -161,29 +161,21 @@ class Comparer:
             yield batch
 
     def _measure(
-        self,
-        ours: Array,
-        theirs: Array,
-        targets: Array,
-        queries: Array,
-        nearest: Array,
-        costs: Array,
+        self, ours: Array, theirs: Array, targets: Array, queries: Array, best: Array, costs: Array
     ) -> None:
-        """Update each query's `nearest` target of lower rank, and its cost, in place."""
-        for start in range(0, len(targets), _BLOCK_ROWS):
-            block = targets[start : start + _BLOCK_ROWS]
+        """Update in place each query's nearest target of lower rank, in `best`, and its cost."""
+        for block in _blocks(targets):
             ranks = theirs["rank"][block]
             if not len(queries := queries[ours["rank"][queries] > ranks[0]]):
                 return
             block_rows = frozen(theirs["row"][block], np.float64)
-            for own in np.split(queries, range(_BLOCK_ROWS, len(queries), _BLOCK_ROWS)):
+            for own in _blocks(queries):
                 found = self.backend.costs(ours["row"][own], block_rows, self.norm)
-                found[np.arange(len(block)) >= ranks.searchsorted(ours["rank"][own])[:, None]] = (
-                    np.inf
-                )
+                stops = ranks.searchsorted(ours["rank"][own])
+                found[np.arange(len(block)) >= stops[:, None]] = np.inf
                 least, other = found.min(axis=1), ranks[found.argmin(axis=1)]
-                wins = (least < costs[own]) | (least == costs[own]) & (other < nearest[own])
-                nearest[own[wins]], costs[own[wins]] = other[wins], least[wins]
+                wins = (least < costs[own]) | (least == costs[own]) & (other < best[own])
+                best[own[wins]], costs[own[wins]] = other[wins], least[wins]
 
     def _compare(
         self, ours: Array, theirs: Array, targets: Array, queries: Array, originals: Array
@@ -196,8 +188,7 @@ class Comparer:
         rows, their_rows, their_ranks = ours["row"], theirs["row"], theirs["rank"]
 
         def search(queries: Array, targets: Array) -> None:
-            for start in range(0, len(targets), _BLOCK_ROWS):
-                block = targets[start : start + _BLOCK_ROWS]
+            for block in _blocks(targets):
                 ranks = their_ranks[block]
                 if not len(queries := queries[originals[queries] > ranks[0]]):
                     return
@@ -206,8 +197,7 @@ class Comparer:
                 originals[queries[first >= 0]] = ranks[first[first >= 0]]
 
         while len(targets):
-            queries = queries[originals[queries] > their_ranks[targets[0]]]
-            if not len(queries):
+            if not len(queries := queries[originals[queries] > their_ranks[targets[0]]]):
                 break
             block = targets[:_BLOCK_ROWS]
             is_worthwhile = len(queries) >= _FEWEST_FOR_GROUPING
@@ -221,10 +211,8 @@ class Comparer:
             stops = np.searchsorted(leaders, np.arange(len(targets)))
             leader_of = self._first_within(their_rows[targets], leader_rows, stops)
             follows = leader_of >= 0
-            followers = targets[follows]
-            costs = self.backend.own_costs(
-                their_rows[followers], leader_rows, leader_of[follows], self.norm
-            )
+            followers, leader_of = targets[follows], leader_of[follows]
+            costs = self.backend.own_costs(their_rows[followers], leader_rows, leader_of, self.norm)
             n_left_in_block = np.count_nonzero(~follows[:_BLOCK_ROWS])
             block, targets = np.split(targets[~follows], [n_left_in_block])
             search(queries, block)

@@ -3,7 +3,7 @@
 The command line imports this module at start-up, so it must not load a numeric library.
 """
 
-from typing import Final, Literal
+from typing import Final, Literal, get_args
 
 # The allowed values of the settings with these names.
 Init = Literal["auto", "k-means||", "k-means++", "random"]
@@ -21,6 +21,12 @@ FormatName = Literal[
 ]  # fmt: skip
 FilesAre = Literal["tiles", "bands", "dates"]
 Kernel = Literal["adaptive", "rbf", "laplacian", "polynomial"]
+Example = Literal[
+    "blobs", "moons", "circles", "disc-in-ring", "raster", "digits", "photo", "eight-points"
+]
+DialectSetting = Literal[
+    "separator", "decimal", "thousands", "encoding", "skip_rows", "header", "units_rows"
+]
 
 INIT: Final = "auto"
 N_INIT: Final = 1
@@ -62,26 +68,9 @@ EXPORTS: Final = {"parquet": "parquet", "csv": "csv", "geotiff": "tif", "netcdf"
 #: Matches text that a spreadsheet would run as a formula. CSV exports put an apostrophe before it.
 FORMULA: Final = r"^(\s*[-=+@]|[\t\r])"
 #: The names of the settings that describe the layout of an input CSV file.
-DIALECT: Final = (
-    "separator",
-    "decimal",
-    "thousands",
-    "encoding",
-    "skip_rows",
-    "header",
-    "units_rows",
-)
+DIALECT: Final[tuple[str, ...]] = get_args(DialectSetting)
 #: The names of the example data sets that `write_example` can write.
-EXAMPLES: Final = (
-    "blobs",
-    "moons",
-    "circles",
-    "disc-in-ring",
-    "raster",
-    "digits",
-    "photo",
-    "eight-points",
-)
+EXAMPLES: Final[tuple[str, ...]] = get_args(Example)
 #: Okabe and Ito's colours, which colour-blind readers can tell apart, with grey for their black.
 COLOURS: Final = (
     "#0072b2",

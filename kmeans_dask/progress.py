@@ -22,6 +22,8 @@ LOG_SECONDS, _SCREEN_SECONDS = 15.0, 0.25
 #: A process remembers the counts of this many tasks. A worker is never told that one has ended.
 _MOST_COUNTS = 16
 _BAR_WIDTH = 20
+#: The name under which a Dask worker's heartbeat holds its `counts`.
+METRIC = "kmeans-dask"
 
 #: By a task's token, what this process has done of it, and what the Dask workers last reported.
 _done: Counter[str] = Counter()
@@ -74,8 +76,7 @@ def counts(*_: object) -> dict[str, int]:
 @contextlib.contextmanager
 def track(name: str, total: int | None = None, unit: str = "rows") -> Iterator[Task]:
     """Yield a new `Task`, which any watcher of this thread shows until the `with` block ends."""
-    task, tasks = Task(name, total, unit), _watched.get()
-    tasks = [] if tasks is None else tasks
+    task, tasks = Task(name, total, unit), _watched.get() or []
     tasks.append(task)
     try:
         yield task

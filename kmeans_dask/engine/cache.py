@@ -7,29 +7,17 @@ the disk tier.
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.reference.arrays import Array, frozen
+from kmeans_dask.backends.reference.arrays import frozen
 from kmeans_dask.backends.reference.rows import arrays_of, bytes_with
-from kmeans_dask.engine.chunks import (
-    Block,
-    Blocks,
-    Chunk,
-    Digests,
-    Lineage,
-    Reader,
-    RowRange,
-    Transforms,
-    begins_with,
-    cut,
-    digests,
-    width_after,
-)
+from kmeans_dask.engine import chunks as reading
+from kmeans_dask.engine.chunks import Block, Blocks, Chunk, Digests, Lineage, Reader, RowRange, cut
 from kmeans_dask.engine.memory import CachePolicy, Reservation, room_for_rows
 from kmeans_dask.engine.reductions import Scan
 from kmeans_dask.engine.spill import SpillFile, SpillFolder
@@ -64,26 +52,20 @@ class ChunkCache:
     or removed whole. For the same reason the dictionaries are copied before they are iterated.
     """
 
-    def __init__(
-        self, reader: Reader, ranges: list[RowRange], folder: SpillFolder, input_in_memory: bool
-    ) -> None:
-        """Make an empty cache for the chunks at `ranges`, which may spill into `folder`.
-
-        `input_in_memory` says that the input stays in memory anyway, so chunks that are views of it
-        do not count towards the cache's size.
-        """
+    def __init__(self, reader: Reader, ranges: list[RowRange], folder: SpillFolder) -> None:
+        """Make an empty cache for the chunks at `ranges`, which may spill into `folder`."""
         self._reader = reader
         self._ranges = ranges
-        self._input_in_memory = input_in_memory
         self._memory: dict[int, _Entry] = {}
         #: Untransformed chunks that stay beside those in `_memory`, if the policy `keeps_both`.
         self._memory_raw: dict[int, _Entry] = {}
-        self._disk = SpillFile(folder)
-        #: The checksum that each row range had when it was first read.
-        self._checksums: list[int | None] = [None] * len(ranges)
+        self.disk = SpillFile(folder)
+        #: By row range, the checksum that it had when it was first read.
+        self.checksums: dict[int, int] = {}
         #: By row range, the transforms that gave no NaN. Later scans skip the NaN check for them.
         self._passed: dict[int, Digests] = {}
-        self._is_closed = False
+        #: Once it is set, any scan that is using this cache raises `CancelledError`.
+        self.is_closed = False
 
     def chunks(self, scan: Scan, inputs: Blocks | None, reads: Counter[str]) -> Iterator[Lineage]:
         """Yield each chunk as it was cached or read, and again after each transform that remains.
@@ -95,24 +77,26 @@ class ChunkCache:
         """
         in_memory = self._in_memory(scan.common_digests)
         missing = self._missing(in_memory)
-        blocks = self._read_blocks(missing.values(), inputs, scan.blocks_ahead)
-        planned = {row_range.block for row_range in missing.values()}
+        planned = {row_range.block: row_range.region for row_range in missing.values()}
+        blocks = self._reader.blocks(planned, inputs or {}, scan.cache_policy.blocks_ahead)
         block: Block = {}
         block_number = None
         for number, row_range in enumerate(self._ranges):
-            if self._is_closed:
+            if self.is_closed:
                 raise CancelledError
             if number in in_memory:
                 yield from self._transform_and_keep(number, *in_memory.pop(number), scan)
             elif number not in missing and (spilled := self._from_disk(number, reads)):
                 yield from self._transform_and_keep(number, [spilled], 0, scan)
                 del spilled  # The next chunk from the disk reuses its buffer.
+            elif inputs is None:
+                raise CacheMissError
             else:
                 if block_number != row_range.block:
                     block.clear()  # Free the last block before the next one is read.
                     block_number = row_range.block
                     # Only a damaged spill file leads to a block that was not planned.
-                    unplanned = self._read_blocks([row_range], inputs, 0)
+                    unplanned = self._reader.blocks({block_number: row_range.region}, inputs, 0)
                     block = next(blocks if block_number in planned else unplanned)
                     reads["rows_read"] += math.prod(region_shape(row_range.region))
                 yield from self._from_input(number, cut(block, row_range), scan)
@@ -127,7 +111,7 @@ class ChunkCache:
         return {
             number: (entry.chunks, len(entry.digests))
             for number, entry in [*dict(self._memory_raw).items(), *dict(self._memory).items()]
-            if begins_with(chain, entry.digests)
+            if reading.begins_with(chain, entry.digests)
         }
 
     def _missing(self, in_memory: Container[int]) -> dict[int, RowRange]:
@@ -136,19 +120,7 @@ class ChunkCache:
         Those are the ones that are not on disk, and whose numbers are not in `in_memory`.
         """
         ranges = enumerate(self._ranges)
-        return {n: rows for n, rows in ranges if n not in in_memory and not self._disk.holds(n)}
-
-    def _read_blocks(
-        self, ranges: Iterable[RowRange], inputs: Blocks | None, ahead: int
-    ) -> Iterator[Block]:
-        """Yield each block that holds any of these row ranges, reading up to `ahead` blocks early.
-
-        `inputs` are the blocks of the arrays that the user passed. If it is None, raise
-        `CacheMissError`. Nothing is read or raised until the first block is asked for.
-        """
-        if inputs is None:
-            raise CacheMissError
-        yield from self._reader.blocks({r.block: r.region for r in ranges}, inputs, ahead)
+        return {n: rows for n, rows in ranges if n not in in_memory and n not in self.disk.intact}
 
     def _from_disk(self, number: int, reads: Counter[str]) -> Chunk | None:
         """Return the partition's chunk `number` from the spill file, or None if it is damaged.
@@ -156,13 +128,13 @@ class ChunkCache:
         A chunk that is unreadable, or whose checksum has changed, is marked as damaged. The size of
         a good one is added to `reads["bytes_read_from_spill"]`.
         """
-        if values := self._disk.get(number):
+        if values := self.disk.get(number, self._reader.dataset.rows.n_features):
             with contextlib.suppress(DataError):
                 chunk = self._reader.decode(self._ranges[number], values)
-                if self._reader.checksum(chunk) == self._checksums[number]:
+                if self._reader.checksum(chunk) == self.checksums[number]:
                     reads["bytes_read_from_spill"] += sum(a.nbytes for a in values.values())
                     return chunk
-        self._disk.mark_damaged(number)
+        self.disk.intact.discard(number)
         return None
 
     def _from_input(self, number: int, values: Block, scan: Scan) -> Iterator[Lineage]:
@@ -176,17 +148,17 @@ class ChunkCache:
         chunk = self._reader.decode(row_range, values)
         checksum = self._reader.checksum(chunk)
         # Kept labels, bounds and running sums are valid only for the rows that they came from.
-        if self._checksums[number] not in (None, checksum):
+        if self.checksums.setdefault(number, checksum) != checksum:
             raise self._reader.changed_error(row_range, row_range)
-        self._checksums[number] = checksum
         # If the rows cannot all stay in memory, they go to disk, and memory is for solver state.
         if policy.may_spill and policy.form == "none":
-            self._disk.put(number, values)
-        is_view = self._input_in_memory and _shares_memory(chunk.rows, values["rows"])
+            self.disk.put(number, values)
+        decoded, as_read = arrays_of(chunk.rows)[0], arrays_of(values["rows"])[0]
+        is_view = policy.input_in_memory and np.may_share_memory(decoded, as_read)
         yield from self._transform_and_keep(number, [chunk], 0, scan, is_view)
         # The rows should have fitted, but other fits in this process have taken the room.
         if policy.may_spill and policy.form != "none" and number not in self._memory:
-            self._disk.put(number, values)
+            self.disk.put(number, values)
 
     def _transform_and_keep(
         self, number: int, chunks: list[Chunk], depth: int, scan: Scan, is_view: bool = False
@@ -198,13 +170,13 @@ class ChunkCache:
         fully transformed. `is_view` says that they are views of an input that stays in memory
         anyway, and so need no copy.
         """
-        policy, chain = scan.cache_policy, digests(scan.transforms)
+        policy, chain = scan.cache_policy, reading.digests(scan.transforms)
         if policy.keeps_both and depth == 0 and number not in self._memory_raw:
             self._keep_raw(number, chunks, policy)
         # The transforms that the chunks go through before they are kept.
         further = scan.transforms[depth:] if policy.form == "features" else ()
         kept_digests, reservation = chain[: depth + len(further)], None
-        is_wanted = policy.form != "none" or not self._disk.holds(number)
+        is_wanted = policy.form != "none" or number not in self.disk.intact
         if is_wanted and not self._holds(number, kept_digests):
             self._memory.pop(number, None)
             n_bytes = 0 if is_view and not further else _bytes_after(further, chunks)
@@ -243,16 +215,11 @@ class ChunkCache:
         because they cost more to compute again and should not be replaced.
         """
         entry = self._memory.get(number)
-        return entry is not None and begins_with(entry.digests, chain)
+        return entry is not None and reading.begins_with(entry.digests, chain)
 
     def can_serve(self, scan: Scan) -> bool:
         """Return whether memory and the disk together hold every row that the scan needs."""
         return not self._missing(self._in_memory(scan.common_digests))
-
-    @property
-    def checksum(self) -> int:
-        """The sum of the checksums of the chunks that have been read."""
-        return sum(filter(None, self._checksums))
 
     @property
     def memory_bytes(self) -> int:
@@ -260,37 +227,24 @@ class ChunkCache:
         entries = [*dict(self._memory).values(), *dict(self._memory_raw).values()]
         return sum(entry.reservation.size for entry in entries)
 
-    @property
-    def disk_bytes(self) -> int:
-        """The size of the disk tier."""
-        return self._disk.n_bytes
-
     def evict(self, cache_bytes: int) -> None:
         """Drop chunks from memory until this process's caches fit in `cache_bytes`. 0 drops all."""
         for entries in (self._memory_raw, self._memory):
             for number in list(entries):
-                if cache_bytes and Reservation.total() <= cache_bytes:
+                if cache_bytes and Reservation.total <= cache_bytes:
                     return
                 entries.pop(number, None)
 
-    def close(self) -> None:
-        """Make any scan that is using this cache, now or later, raise `CancelledError`."""
-        self._is_closed = True
 
-
-def _bytes_after(transforms: Transforms, chunks: list[Chunk]) -> int:
+def _bytes_after(transforms: reading.Transforms, chunks: list[Chunk]) -> int:
     """Return the bytes that the chunks will take after the transforms."""
     first = chunks[0]
-    width = width_after(transforms, first.rows.shape[1])
+    width = reading.width_after(transforms, first.rows.shape[1])
     has_positions = first.kept is not None or width > first.rows.shape[1]
     # Each row has up to three 8-byte numbers: its weight, its position and its known label.
     numbers = bool(len(first.weights)) + has_positions + (first.reference is not None)
     itemsize = 8 if transforms else first.rows.itemsize
     return sum(bytes_with(c.rows, width, itemsize) + len(c.rows) * 8 * numbers for c in chunks)
-
-
-def _shares_memory(rows: Array, others: Array) -> bool:
-    return np.may_share_memory(arrays_of(rows)[0], arrays_of(others)[0])
 
 
 def _copied(chunk: Chunk) -> Chunk:

@@ -42,6 +42,11 @@ class RowRange(NamedTuple):
     def n_rows(self) -> int:
         return self.stop - self.start
 
+    @property
+    def in_table(self) -> slice:
+        """The same rows, counted in the whole input. The input must have one dimension of rows."""
+        return slice(self.region[0].start + self.start, self.region[0].start + self.stop)
+
 
 def row_ranges(blocks: list[Region], chunk_rows: int) -> Iterator[RowRange]:
     """Cut each block into the fewest ranges of at most `chunk_rows` rows, of nearly equal size."""
@@ -79,9 +84,8 @@ class Chunk:
     @property
     def positions(self) -> Array:
         """The position of each row in its block."""
-        if self.kept is None:
-            return np.arange(self.row_range.start, self.row_range.stop)
-        return self.kept
+        _, _, start, stop = self.row_range
+        return np.arange(start, stop) if self.kept is None else self.kept
 
     @property
     def within_block(self) -> slice | Array:
@@ -143,15 +147,18 @@ class Transform(ABC):
         """Return the number of output columns for `n_features` input columns."""
         return n_features
 
-    def invert(self, rows: Array, backend: Backend) -> Array | None:
-        """Return the rows that `apply` turns into `rows`, or None if there is no inverse."""
-        return None
+    def invert(self, rows: Array, backend: Backend) -> Array:
+        """Return the rows that `apply` turns into `rows`. Encodings and kernels need no inverse."""
+        raise NotImplementedError
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the transform's class and fields. Equal transforms share cached chunks."""
-        values = (getattr(self, field.name) for field in fields(self))
-        return digest_of(type(self).__name__, *values)
+        return digest_of(type(self).__name__, *self.parameters().values())
+
+    def parameters(self) -> dict[str, Any]:
+        """Return the values of the transform's fields, by their names."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 Transforms = tuple[Transform, ...]
@@ -252,11 +259,9 @@ class Reader:
         for row_range in row_ranges([region], self.dataset.chunk_rows):
             values = cut(block, row_range)
             if is_streamed:  # The region can be far longer than a chunk, so read it in parts.
-                first = region[0].start
-                values = read((slice(first + row_range.start, first + row_range.stop),), values)
-            for lineage in self.transform({0: self.decode(row_range, values)}, transforms):
-                if len(transforms) in lineage:
-                    yield lineage[len(transforms)]
+                values = read((row_range.in_table,), values)
+            forms = self.transform({0: self.decode(row_range, values)}, transforms, check=True)
+            yield from (lineage[len(transforms)] for lineage in forms if len(transforms) in lineage)
 
     def decode(self, row_range: RowRange, values: Block) -> Chunk:
         """Check the arrays that were read for a row range, and return them as a chunk.
@@ -321,9 +326,7 @@ class Reader:
             f"Values must be finite and at most {LARGEST_VALUE:g} in size: correct or rescale it."
         )
 
-    def transform(
-        self, lineage: Lineage, transforms: Transforms, check: bool = True
-    ) -> Iterator[Lineage]:
+    def transform(self, lineage: Lineage, transforms: Transforms, check: bool) -> Iterator[Lineage]:
         """Yield `lineage`, and then a longer copy of it after each transform that remains.
 
         `lineage` maps a number of transforms to the chunk after that many, and work continues from

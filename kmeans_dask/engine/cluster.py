@@ -20,7 +20,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from dask.sizeof import sizeof
 from dask.task_spec import Task, TaskRef
@@ -31,21 +31,14 @@ from kmeans_dask import progress
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.engine.chunks import Blocks
 from kmeans_dask.engine.config import close_worker_locals
-from kmeans_dask.engine.executor import Executor, Graph, Partition, map_reduce, merge_all
-from kmeans_dask.engine.memory import (
-    MemoryEstimate,
-    MemoryPlan,
-    Reservation,
-    plan_memory,
-    room_for_rows,
-)
-from kmeans_dask.engine.reductions import Scan, ScanResult
-from kmeans_dask.engine.workers import POLL_SECONDS, PROGRESS_METRIC, WorkerLostError, Workers
+from kmeans_dask.engine.executor import Executor, Graph, Partition, map_reduce, run_partitions
+from kmeans_dask.engine.memory import MemoryEstimate, MemoryPlan, Reservation
+from kmeans_dask.engine.reductions import Result, Scan, ScanResult
+from kmeans_dask.engine.workers import POLL_SECONDS, WorkerLostError, Workers, release_all
 from kmeans_dask.errors import ClusterUnavailableError, MemoryLimitError
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.source import StoredSource
 
-Result = TypeVar("Result")
 #: How often one scan is tried. By default, Dask lets a task kill its worker as often.
 _MOST_ATTEMPTS = 4
 #: Workers that are idle for this long will not take over a lost worker's tasks by themselves. The
@@ -76,29 +69,20 @@ _LEAST_TASK_SECONDS = 0.05
 _pools: weakref.WeakValueDictionary[str, ThreadPoolExecutor] = weakref.WeakValueDictionary()
 
 
-class TaskPayload:
-    """A scan as it is sent to workers. It is pickled once, and the scheduler never unpickles it.
-
-    `number` identifies the scan. If `base_number` is set, each worker returns only the difference
-    from its result for the earlier scan of that number.
-    """
-
-    def __init__(self, scan: Scan, number: int, base_number: int | None) -> None:
-        self.pickled_scan = dumps(scan)
-        self.number = number
-        #: The number of an earlier scan, if workers are to send only the change from its result.
-        self.base_number = base_number
+#: A function that returns a scan from its pickle. So a scan is pickled once for all its tasks, and
+#: the scheduler never unpickles it.
+Payload = Callable[[], Scan]
 
 
-def merge_results(payload: TaskPayload, *results: ScanResult | None) -> ScanResult | None:
+def merge_results(payload: Payload, *results: ScanResult | None) -> ScanResult | None:
     """Merge the results that several workers returned for one payload."""
-    return merge_all(loads(payload.pickled_scan), *results)
+    return payload().merge(*results)
 
 
 def _reporting_worker() -> Any:
     """Return this task's worker, whose heartbeats now carry its progress at no further cost."""
     worker = get_worker()
-    worker.metrics[PROGRESS_METRIC] = progress.counts
+    worker.metrics[progress.METRIC] = progress.counts
     return worker
 
 
@@ -140,43 +124,36 @@ class WorkerPartitions:
         """
         return self._reported_bytes
 
-    def run(self, payload: TaskPayload, inputs: Blocks | None) -> ScanResult | None:
+    def run(self, payload: Payload, inputs: Blocks | None) -> ScanResult | None:
         """Run the payload's scan on these partitions, and return their merged result.
 
         `inputs` are the blocks of the NumPy or Dask arrays that the user passed, or None to use
-        only cached chunks. If `payload.base_number` is set, the result holds only the change from
+        only cached chunks. If the scan has a `base_number`, the result holds only the change from
         this worker's result for the earlier scan of that number.
 
         Return None if the scan must be sent again: either `inputs` is None and a chunk is not
         cached, or this worker no longer has that earlier result.
         """
-        began, scan, worker = time.perf_counter(), loads(payload.pickled_scan), _reporting_worker()
-        for name in set(self._delta_bases) - scan.live_states:
-            self._delta_bases.pop(name, None)
+        began, scan, worker = time.perf_counter(), payload(), _reporting_worker()
+        scan.drop_unused(self._delta_bases)
         base = self._delta_bases.pop(scan.delta_key or "", None)
-        wants_delta = payload.base_number is not None
-        if wants_delta and (base is None or base.scan_number != payload.base_number):
+        if scan.base_number not in (None, base and base.scan_number):
             return None
         if scan.cache_policy.may_spill:  # Only the task's own thread knows the worker's folder.
             self._partitions[0].spill_folder.prepare()
-        if (result := self._scan(scan, inputs, worker)) is None:
-            return None
-        if scan.delta_key:
+        if len(self._partitions) > 1 and worker.state.nthreads > 1:
+            unstarted = ThreadPoolExecutor(worker.state.nthreads, "kmeans-dask")
+            self._pool = _pools.setdefault(worker.address, unstarted)
+        result = run_partitions(scan, self._partitions, itertools.repeat(inputs), self._pool)
+        if result and scan.delta_key:
             [query], [partial], room = scan.queries, result.partials, scan.cache_policy.cache_bytes
-            if base and wants_delta:
+            if base and scan.base_number is not None:
                 result = result._replace(partials=[query.reduction.minus(partial, base.partial)])
-            if reservation := base.reservation if base else Reservation.take(sizeof(partial), room):
-                self._delta_bases[scan.delta_key] = _DeltaBase(payload.number, partial, reservation)
+            if claim := base.reservation if base else Reservation.take(sizeof(partial), room):
+                self._delta_bases[scan.delta_key] = _DeltaBase(scan.number, partial, claim)
                 result = result._replace(is_delta_base=True)
-        return result._replace(worker_seconds={worker.address: time.perf_counter() - began})
-
-    def _scan(self, scan: Scan, inputs: Blocks | None, worker: Any) -> ScanResult | None:
-        arguments = self._partitions, itertools.repeat(scan), itertools.repeat(inputs)
-        if len(self._partitions) == 1 or worker.state.nthreads == 1:
-            return functools.reduce(scan.merge, map(Partition.run, *arguments))
-        unstarted = ThreadPoolExecutor(worker.state.nthreads, "kmeans-dask")
-        self._pool = _pools.setdefault(worker.address, unstarted)
-        return functools.reduce(scan.merge, self._pool.map(Partition.run, *arguments))
+        seconds = time.perf_counter() - began
+        return result and result._replace(worker_seconds={worker.address: seconds})
 
 
 #: The numbers of each worker's partitions, by the worker's address.
@@ -192,14 +169,10 @@ class Placement:
     def __init__(self, sizes: list[int]) -> None:
         """Start without any worker. `sizes` are the numbers of rows in the partitions."""
         self._sizes = sizes
-        self._assignment: Assignment = {}
         self._threads: dict[str, int] = {}
         #: The speed of each worker's threads relative to the average thread, where it is known.
         self._paces: dict[str, float] = {}
-        self._n_scans = 0  #: The scans since partitions last moved.
-        #: The time of the first of those scans. It fills the caches, so it shows what a move costs.
-        self._filling_seconds = 0.0
-        self._seconds: Counter[str] = Counter()  #: Each worker's total time in the other scans.
+        self._adopt({})
 
     def assign(self, threads: dict[str, int]) -> Assignment:
         """Return the numbers of each worker's partitions, by the worker's address.
@@ -214,7 +187,11 @@ class Placement:
         return self._assignment
 
     def _adopt(self, assignment: Assignment) -> None:
-        self._assignment, self._n_scans, self._seconds = assignment, 0, Counter()
+        self._assignment = assignment
+        self._n_scans = 0  #: The scans since partitions last moved.
+        #: The time of the first of those scans. It fills the caches, so it shows what a move costs.
+        self._filling_seconds = 0.0
+        self._seconds: Counter[str] = Counter()  #: Each worker's total time in the other scans.
 
     def _rows(self, numbers: tuple[int, ...]) -> int:
         return sum(self._sizes[number] for number in numbers)
@@ -228,19 +205,17 @@ class Placement:
         speeds = {worker: n * paces.get(worker, 1) for worker, n in self._threads.items()}
         rows_per_speed = sum(self._sizes) / sum(speeds.values())
         assigned: dict[str, list[int]] = {worker: [] for worker in speeds}
-        rows, unassigned = dict.fromkeys(speeds, 0), set(range(len(self._sizes)))
+        rows = dict.fromkeys(speeds, 0)
         # Each worker keeps its present partitions, up to its fair number of rows.
         for worker, speed in speeds.items():
             for number in self._assignment.get(worker, ()):
                 if rows[worker] + self._sizes[number] / 2 <= rows_per_speed * speed:
                     assigned[worker].append(number)
                     rows[worker] += self._sizes[number]
-                    unassigned.remove(number)
-        # Each other partition goes to the worker that would finish it first.
+        # Each other partition goes to the worker that would finish it first. The queue is a heap.
         mean_size = sum(self._sizes) / len(self._sizes)
-        queue = [((rows[worker] + mean_size) / speed, worker) for worker, speed in speeds.items()]
-        heapq.heapify(queue)
-        for number in sorted(unassigned):
+        queue = sorted(((rows[w] + mean_size) / speed, w) for w, speed in speeds.items())
+        for number in sorted(set(range(len(self._sizes))).difference(*assigned.values())):
             _, worker = queue[0]
             assigned[worker].append(number)
             rows[worker] += self._sizes[number]
@@ -269,10 +244,8 @@ class Placement:
         mean = sum(speeds.values()) / sum(self._threads[worker] for worker in speeds)
         paces = self._paces | {w: speed / self._threads[w] / mean for w, speed in speeds.items()}
         proposed = self._balanced(paces)
-        expected = max(
-            self._rows(numbers) / (mean * paces.get(w, 1) * self._threads[w])
-            for w, numbers in proposed.items()
-        )
+        new_speeds = {w: mean * paces.get(w, 1) * self._threads[w] for w in proposed}
+        expected = max(self._rows(numbers) / new_speeds[w] for w, numbers in proposed.items())
         arriving = (set(numbers) - set(current.get(w, ())) for w, numbers in proposed.items())
         mean_count = len(self._sizes) / len(proposed)
         moving_seconds = self._filling_seconds * max(map(len, arriving)) / mean_count
@@ -282,18 +255,15 @@ class Placement:
             self._adopt(proposed)
 
 
-class _Location(NamedTuple):
-    """The worker and the partition numbers of one `WorkerPartitions`."""
-
-    worker: str
-    numbers: tuple[int, ...]
+#: The future of each `WorkerPartitions`, by its worker's address and its partitions' numbers.
+_Placed = dict[tuple[str, tuple[int, ...]], Any]
 
 
 def _identity(value: Any, *_: Any) -> Any:
     return value
 
 
-def _broadcast(graph: Graph, payload: TaskPayload, owners: list[Any], is_tree: bool) -> list[Any]:
+def _broadcast(graph: Graph, payload: Payload, owners: list[Any], is_tree: bool) -> list[Any]:
     """Add tasks that bring a large payload to the `owners`, and return a reference for each.
 
     With `is_tree`, each owner is on another worker, and passes the payload on to a few more. A task
@@ -301,16 +271,10 @@ def _broadcast(graph: Graph, payload: TaskPayload, owners: list[Any], is_tree: b
     """
     name, copies = f"kmeans-scan-{uuid.uuid4().hex}", list[Any]()
     for i, owner in enumerate(owners if is_tree else owners[:1]):
-        graph[name, i] = Task(
-            (name, i), _identity, copies[(i - 1) // _FAN_OUT] if i else payload, owner
-        )
+        source = copies[(i - 1) // _FAN_OUT] if i else payload
+        graph[name, i] = Task((name, i), _identity, source, owner)
         copies.append(TaskRef((name, i)))
     return copies if is_tree else copies * len(owners)
-
-
-def _release(futures: list[Any]) -> None:
-    for future in futures:
-        future.release()
 
 
 class ClusterExecutor(Executor):
@@ -335,8 +299,7 @@ class ClusterExecutor(Executor):
                 self.check(source.probe, f"cannot read {source.name}")
         self._placement = Placement([partition.n_rows for partition in self.partitions])
         self._assignment: Assignment = {}
-        self._placed: dict[_Location, Any] = {}  #: The future of each `WorkerPartitions`.
-        self._scan_numbers = itertools.count()
+        self._placed: _Placed = {}
         self._delta_bases: dict[str, _DeltaBase] = {}
         self._n_unfinished = 0
         #: The futures of finished scans. The client sends at most one batch of messages in 10 ms,
@@ -348,12 +311,10 @@ class ClusterExecutor(Executor):
 
     def _submit_inputs(self) -> None:
         """Set `_partition_inputs`: a future of each partition's blocks, or a task if streamed."""
-        self._partition_inputs: list[Any] = []
-        if self._inputs.blocks:
-            self._partition_inputs = self._inputs.tasks(self.partitions)
-            if not self._streams_inputs:
-                tasks = {task.key: task for task in self._partition_inputs}
-                self._partition_inputs = self._submit(self._inputs.graph | tasks, list(tasks))
+        tasks = self._inputs.tasks(self.partitions) if self._inputs.blocks else {}
+        self._partition_inputs = list(tasks.values())
+        if tasks and not self._streams_inputs:
+            self._partition_inputs = self._submit(self._inputs.graph | tasks, list(tasks))
 
     def check(self, probe: Callable[[], None], failure: str) -> None:
         with self._lock:
@@ -390,7 +351,7 @@ class ClusterExecutor(Executor):
         try:
             return self._gather(futures, workers)
         finally:
-            _release(futures)
+            release_all(futures)
 
     def _try_scan(self, scan: Scan, with_inputs: bool) -> ScanResult | None:
         """Place the partitions on the workers, run the scan, and return its merged result.
@@ -402,14 +363,12 @@ class ClusterExecutor(Executor):
         with self._lock:
             # Partitions that stay on their worker must stay alive until their new futures exist.
             outgoing, placed = self._placed, self._place()
-            placement, bases = self._placement, self._delta_bases.items()
-            self._delta_bases = {name: base for name, base in bases if name in scan.live_states}
-            base = self._delta_bases.pop(scan.delta_key or "", None)
+            scan.drop_unused(self._delta_bases)
+            placement, base = self._placement, self._delta_bases.pop(scan.delta_key or "", None)
         # A worker that has just joined may have changed the memory plan.
-        policy = self.cache_policy(scan.transforms)
-        scan = replace(scan, cache_policy=policy, blocks_ahead=self.memory.blocks_ahead)
-        payload = TaskPayload(scan, next(self._scan_numbers), base.scan_number if base else None)
-        result = self._send(payload, placed, with_inputs)
+        policy, earlier = self.cache_policy(scan.transforms), base.scan_number if base else None
+        scan = replace(scan, cache_policy=policy, number=uuid.uuid4().int, base_number=earlier)
+        result = self._send(scan, placed, with_inputs)
         del outgoing
         if result is None:
             # A worker lost its delta base. The client's was removed above, so the retry is in full.
@@ -419,14 +378,12 @@ class ClusterExecutor(Executor):
             result = result._replace(partials=[total])
         with self._lock:
             if scan.delta_key and result.is_delta_base and placed is self._placed:
-                self._delta_bases[scan.delta_key] = _DeltaBase(payload.number, result.partials[0])
+                self._delta_bases[scan.delta_key] = _DeltaBase(scan.number, result.partials[0])
             if not self._inputs.blocks:
                 placement.observe(result.worker_seconds)
         return result
 
-    def _send(
-        self, payload: TaskPayload, placed: dict[_Location, Any], with_inputs: bool
-    ) -> ScanResult | None:
+    def _send(self, scan: Scan, placed: _Placed, with_inputs: bool) -> ScanResult | None:
         """Submit one task for each group of partitions, wait, and return the merged result.
 
         `placed` holds the future of each group's `WorkerPartitions`. `with_inputs` says whether the
@@ -434,29 +391,29 @@ class ClusterExecutor(Executor):
         the earlier result from which it was to send only the change.
         """
         graph = dict(self._inputs.graph) if with_inputs and self._streams_inputs else {}
-        size, owners = len(payload.pickled_scan), list(placed.values())
+        payload = functools.partial(loads, pickled := dumps(scan))
+        size, owners = len(pickled), list(placed.values())
         copies: list[Any] = [payload] * len(owners)
         if size > _MOST_BYTES_IN_ONE_TASK and size * len(owners) > _MOST_BYTES_IN_ALL_TASKS:
             copies = _broadcast(graph, payload, owners, is_tree=not self._inputs.blocks)
-        inputs = [self._inputs_at(location) if with_inputs else None for location in placed]
-        keys = map_reduce(graph, WorkerPartitions.run, merge_results, copies, owners, inputs)
-        futures = self._submit(graph, keys)
+        inputs = [self._inputs_of(numbers[0]) if with_inputs else None for _, numbers in placed]
+        calls = list(zip(owners, copies, inputs, strict=True))
+        futures = self._submit(graph, map_reduce(graph, WorkerPartitions.run, merge_results, calls))
         with self._lock:
-            finished, self._finished = self._finished, []
-        _release(finished)
+            release_all(self._finished)
         try:
-            results = self._gather(futures, {location.worker for location in placed})
+            results = self._gather(futures, {worker for worker, _ in placed})
         except BaseException:
-            _release(futures)  # This also ends a fetch that is still waiting.
+            release_all(futures)  # This also ends a fetch that is still waiting.
             raise
         with self._lock:
             self._finished += futures
         return merge_results(payload, *results)
 
-    def _inputs_at(self, location: _Location) -> Any:
-        return self._partition_inputs[location.numbers[0]] if self._partition_inputs else {}
+    def _inputs_of(self, partition: int) -> Any:
+        return self._partition_inputs[partition] if self._partition_inputs else {}
 
-    def _place(self) -> dict[_Location, Any]:
+    def _place(self) -> _Placed:
         """Send partitions to the workers that should have them now, and return their futures."""
         if (ready := self._workers.ready()) != self._ready:
             self._adapt_to(ready)
@@ -466,13 +423,11 @@ class ClusterExecutor(Executor):
         self._silent = self._workers.silent
         assignment = self._placement.assign(self._usable)
         if assignment is not self._assignment:
-            locations = [_Location(worker, numbers) for worker, numbers in assignment.items()]
+            locations = list(assignment.items())
             if self._inputs.blocks:
-                locations = [_Location(w, (number,)) for w, own in locations for number in own]
+                locations = [(worker, (number,)) for worker, own in locations for number in own]
             with self._workers.connected():
-                placed = {
-                    at: self._placed.get(at) or self._submit_partitions(at) for at in locations
-                }
+                placed = {at: self._placed.get(at) or self._deliver(*at) for at in locations}
             self._assignment, self._placed, self._delta_bases = assignment, placed, {}
         return self._placed
 
@@ -499,8 +454,7 @@ class ClusterExecutor(Executor):
         Raise `MemoryLimitError` if the lowest of their limits is too small for reading the input
         and for the work that has already reserved memory.
         """
-        resources = self._workers.resources(threads)
-        plan = plan_memory(self.dataset, resources.threads_each, resources.memory_limit)
+        plan = self._workers.resources(threads).plan(self.dataset)
         plan.require(MemoryEstimate(self.memory.reserved))
         return plan
 
@@ -509,21 +463,16 @@ class ClusterExecutor(Executor):
             return self._usable.get(worker) == threads or bool(self._plan_for({worker: threads}))
         return False
 
-    def _submit_partitions(self, location: _Location) -> Any:
+    def _deliver(self, worker: str, numbers: tuple[int, ...]) -> Any:
         """Send partitions to their worker, and return the future of their `WorkerPartitions`."""
-        partitions = [self.partitions[number] for number in location.numbers]
-        room = self.resources.processes * room_for_rows(self.memory.cache)
-        cached_bytes = min(self.dataset.nbytes, room) * len(partitions) // len(self.partitions)
+        partitions = [self.partitions[number] for number in numbers]
+        cached_bytes = self._cacheable_bytes * len(partitions) // len(self.partitions)
         least_bytes = 1 if self._inputs.blocks else _LEAST_REPORTED_BYTES
         # If the cluster holds the whole input, tasks should run beside its blocks instead.
         reported_bytes = 0 if self._input_in_memory else max(cached_bytes, least_bytes)
-        return self._client.submit(
-            _identity,
-            WorkerPartitions(partitions, reported_bytes),
-            key=f"kmeans-partitions-{uuid.uuid4().hex}",
-            workers=[location.worker],
-            allow_other_workers=not self._workers.silent,
-        )
+        held, key = WorkerPartitions(partitions, reported_bytes), uuid.uuid4().hex
+        where = {"workers": [worker], "allow_other_workers": not self._workers.silent}
+        return self._client.submit(_identity, held, key=f"kmeans-partitions-{key}", **where)
 
     def _submit(self, graph: Graph, keys: list[Any]) -> list[Any]:
         with self._workers.connected(), warnings.catch_warnings():
@@ -540,26 +489,23 @@ class ClusterExecutor(Executor):
         stay idle, raise `WorkerLostError`.
         """
         workers, present = self._workers, expected
-        silent, began = workers.silent, time.monotonic()
-        last_busy = began
-        fetch = functools.partial(self._client.gather, futures, asynchronous=True)
-        fetching = workers.begin(fetch)
+        silent = workers.silent
+        began = last_busy = time.monotonic()
+        fetching = workers.begin(self._client.gather, futures)
         while not concurrent.futures.wait([fetching], POLL_SECONDS).done:
             with self._lock:
                 before, present = present, set(workers.present())
-                # Transfers from a silent worker never end, so the tasks need new keys.
-                if workers.silent - silent:
-                    raise WorkerLostError
                 if not workers.are_idle():
                     last_busy = time.monotonic()
                 # Dask never gives a task that waits for a dead worker to one that joins or resumes.
                 patience = workers.patience if expected <= present else _STALLED_SECONDS
-                if time.monotonic() - last_busy > patience:
+                # Transfers from a silent worker never end, so the tasks need new keys.
+                if workers.silent - silent or time.monotonic() - last_busy > patience:
                     raise WorkerLostError
                 workers.check_newcomers()
                 self._ask_for_threads(time.monotonic() - began)
             if before - present:  # The fetch would go on asking a lost worker for half a minute.
-                fetching = workers.begin(fetch)
+                fetching = workers.begin(self._client.gather, futures)
         with workers.connected():
             results = fetching.result()
         with self._lock:
@@ -574,10 +520,9 @@ class ClusterExecutor(Executor):
         work = seconds * self.resources.threads
         n_chunks = sum(len(partition.ranges) for partition in self.partitions)
         paid_for = (self._thread_seconds + work) / _SECONDS_TO_PAY_FOR_A_THREAD
+        n_threads = min(paid_for, work / _LEAST_TASK_SECONDS, n_chunks, 2 * self.resources.threads)
         with self._workers.connected():
-            self._workers.demand.raise_to(
-                int(min(paid_for, work / _LEAST_TASK_SECONDS, n_chunks, 2 * self.resources.threads))
-            )
+            self._workers.demand.raise_to(int(n_threads))
         return work
 
     def close(self) -> None:
@@ -588,6 +533,6 @@ class ClusterExecutor(Executor):
         super().close()
         self._workers.demand.release()
         held_inputs = [] if self._streams_inputs else self._partition_inputs
-        _release([*self._finished, *self._placed.values(), *held_inputs])
+        release_all([*self._finished, *self._placed.values(), *held_inputs])
         self._finished, self._placed, self._partition_inputs = [], {}, []
         self._assignment, self._delta_bases = {}, {}

@@ -5,6 +5,7 @@ and scheduler to use also depend on where a call is made: in an ordinary process
 Dask worker, or in a forked child.
 """
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -75,13 +76,10 @@ def _size(key: str) -> int | None:
     """
     if (value := setting(key)) is None:
         return None
-    try:
-        n_bytes = parse_bytes(value)
-    except (AttributeError, ValueError):
-        n_bytes = -1
-    if n_bytes < 0:
-        raise SettingError(f"{key} must be a size such as 4GB, not {value!r}.")
-    return n_bytes
+    with contextlib.suppress(AttributeError, ValueError):
+        if (n_bytes := parse_bytes(value)) >= 0:
+            return n_bytes
+    raise SettingError(f"{key} must be a size such as 4GB, not {value!r}.")
 
 
 #: Dask clients that a fork copied. They cannot be used: their threads stayed in the parent process.
@@ -90,12 +88,9 @@ _inherited_clients: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def _worker() -> Any:
     """Return the Dask worker whose task is making this call, or None."""
-    if "distributed" not in sys.modules:
-        return None
-    try:
+    with contextlib.suppress(KeyError, ValueError):  # No `distributed` is loaded, or no task runs.
         return sys.modules["distributed"].get_worker()
-    except ValueError:
-        return None
+    return None
 
 
 def _client() -> Any:
@@ -147,7 +142,7 @@ def memory_limit() -> int | None:
 def least_memory_limit() -> int | None:
     """Return the lowest memory limit of any process that might compute a lazy result."""
     client = usable_client()
-    workers = client.scheduler_info()["workers"].values() if client else ()
+    workers = client.scheduler_info(n_workers=-1)["workers"].values() if client else ()
     return min(filter(None, [memory_limit(), *(w["memory_limit"] for w in workers)]), default=None)
 
 

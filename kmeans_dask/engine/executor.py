@@ -14,8 +14,9 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import dask.local
 import dask.threaded
@@ -24,30 +25,11 @@ from dask.task_spec import Task
 from kmeans_dask import progress
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
-from kmeans_dask.engine import config
+from kmeans_dask.engine import config, memory, reductions
 from kmeans_dask.engine.cache import CacheMissError, ChunkCache
 from kmeans_dask.engine.chunks import Blocks, Reader, RowRange, Transforms, row_ranges, width_after
-from kmeans_dask.engine.memory import (
-    CachePolicy,
-    MemoryEstimate,
-    MemoryPlan,
-    Reservation,
-    Workload,
-    plan_cache,
-    plan_memory,
-    room_for_rows,
-)
-from kmeans_dask.engine.reductions import (
-    Accumulator,
-    Query,
-    Scan,
-    ScanPlan,
-    ScanResult,
-    StateKey,
-    Traffic,
-    Workspace,
-    accumulate_traffic,
-)
+from kmeans_dask.engine.memory import CachePolicy, MemoryEstimate, MemoryPlan, Reservation, Workload
+from kmeans_dask.engine.reductions import Accumulator, Query, Scan, ScanResult, StateKey, Traffic
 from kmeans_dask.engine.spill import SpillFolder
 from kmeans_dask.events import Listener
 from kmeans_dask.io.dataset import Dataset
@@ -56,6 +38,7 @@ from kmeans_dask.io.source import BlockSizes, RowSizes, SuppliedSource, regions
 from kmeans_dask.settings import thread_pool
 
 Graph = dict[Any, Any]
+Scheduler = Callable[..., Any]  #: The `get` function of a local Dask scheduler.
 Result = TypeVar("Result")
 #: A partition this large hides the cost of its own sums, and is still cheap to read again.
 _PARTITION_BYTES = 2**28
@@ -79,23 +62,16 @@ class Partition(config.WorkerLocal):
     """Consecutive chunks that one thread works through, with their cache and solver state."""
 
     def __init__(
-        self,
-        name: str,
-        reader: Reader,
-        ranges: list[RowRange],
-        spill_folder: SpillFolder,
-        input_in_memory: bool,
+        self, name: str, reader: Reader, ranges: list[RowRange], spill_folder: SpillFolder
     ) -> None:
         self.reader = reader
         self.ranges = ranges
         self.n_rows = sum(row_range.n_rows for row_range in ranges)
         self.spill_folder = spill_folder
-        self.cache = ChunkCache(reader, ranges, spill_folder, input_in_memory)
+        self.cache = ChunkCache(reader, ranges, spill_folder)
         self._states: dict[str, Any] = {}
-        self._state_reservations: weakref.WeakValueDictionary[int, Reservation]
-        self._state_reservations = weakref.WeakValueDictionary()
-        arguments = reader, ranges, spill_folder, input_in_memory
-        super().__init__(spill_folder.executor_id, name, *arguments)
+        self._state_reservations = weakref.WeakValueDictionary[int, Reservation]()
+        super().__init__(spill_folder.executor_id, name, reader, ranges, spill_folder)
 
     def run(self, scan: Scan, inputs: Blocks | None) -> ScanResult | None:
         """Give every chunk to the scan's reductions, and return their partial results.
@@ -104,7 +80,12 @@ class Partition(config.WorkerLocal):
         are empty for an input in files. None means to use only cached chunks. The result is then
         None if a chunk is not cached.
         """
-        workspace = self._prepare(scan)
+        self.trim(scan.cache_policy.cache_bytes)
+        scan.drop_unused(self._states)
+        reserve = functools.partial(self._reserve_state, scan.cache_policy)
+        workspace = reductions.Workspace(self.reader.backend, self.n_rows, reserve, self._states)
+        if scan.cache_policy.may_spill:
+            self.spill_folder.prepare()
         accumulators = [query.reduction.start(workspace) for query in scan.queries]
         by_depth: dict[int, list[Accumulator[Any]]] = {}
         for query, accumulator in zip(scan.queries, accumulators, strict=True):
@@ -122,26 +103,10 @@ class Partition(config.WorkerLocal):
                 workspace.lineage = lineage = {}  # Free this chunk before the next one is read.
         except CacheMissError:
             return None
-        return self._result(scan, [accumulator.result() for accumulator in accumulators], reads)
-
-    def _prepare(self, scan: Scan) -> Workspace:
-        """Get the partition ready for a scan, and return the `Workspace` for the scan's reductions.
-
-        This shrinks the caches to the scan's limit, and drops solver state that is no longer in
-        use.
-        """
-        policy = scan.cache_policy
-        self.trim(policy.cache_bytes)
-        for name in set(self._states) - scan.live_states:
-            self._states.pop(name, None)
-        if policy.may_spill:
-            self.spill_folder.prepare()
-        return Workspace(
-            self.reader.backend,
-            self.n_rows,
-            reserve=functools.partial(self._reserve_state, policy),
-            states=self._states,
-        )
+        partials = [accumulator.result() for accumulator in accumulators]
+        checksums = {self.name: sum(dict(self.cache.checksums).values())}
+        traffic, is_cached = self._traffic(reads), self.cache.can_serve(scan)
+        return ScanResult(partials, checksums, traffic, is_cached, self.spill_folder.warning, {})
 
     def _reserve_state(self, policy: CachePolicy, n_bytes: int) -> Reservation | None:
         """Reserve `n_bytes` for data that a solver keeps between scans, or return None if no room.
@@ -156,34 +121,22 @@ class Partition(config.WorkerLocal):
             self._state_reservations[id(reservation)] = reservation
         return reservation
 
-    def _result(
-        self, scan: Scan, partials: list[Any], reads: collections.Counter[str]
-    ) -> ScanResult:
-        """Return the partial results, with this partition's checksum, traffic and warnings.
-
-        `partials` has one result for each of the scan's queries. `reads` counts what the scan read,
-        under the names of `Traffic`'s fields.
-        """
+    def _traffic(self, reads: collections.Counter[str]) -> Traffic:
+        """Return the sizes of the caches, with the counts in `reads`, which names their fields."""
         reservations = (reference() for reference in self._state_reservations.valuerefs())
-        traffic = Traffic(
-            **reads,
-            cached_bytes=self.cache.memory_bytes,
-            state_bytes=sum(reservation.size for reservation in reservations if reservation),
-            spilled_bytes=self.cache.disk_bytes,
-        )
-        checksums = {self.name: self.cache.checksum}
-        warnings = frozenset(filter(None, [self.spill_folder.warning]))
-        return ScanResult(partials, checksums, traffic, self.cache.can_serve(scan), warnings, {})
+        state_bytes = sum(reservation.size for reservation in reservations if reservation)
+        cached, spilled = self.cache.memory_bytes, self.cache.disk.n_bytes
+        return Traffic(**reads, cached_bytes=cached, state_bytes=state_bytes, spilled_bytes=spilled)
 
     def trim(self, cache_bytes: int) -> None:
         """Drop chunks, and then solver state, until this process's caches fit in `cache_bytes`."""
         self.cache.evict(cache_bytes)
-        if not cache_bytes or Reservation.total() > cache_bytes:
+        if not cache_bytes or Reservation.total > cache_bytes:
             self._states.clear()
 
     def close(self) -> None:
         """Free the partition's memory, and cancel any scan that is still running on it."""
-        self.cache.close()
+        self.cache.is_closed = True
         self.trim(0)
 
 
@@ -203,22 +156,17 @@ def _divide(ranges: list[RowRange], count: int, row_sizes: RowSizes | None) -> l
     def size_of(row_range: RowRange) -> int:
         if row_sizes is None:
             return row_range.n_rows
-        first = row_range.region[0].start
-        start, stop = row_sizes.bytes_before([first + row_range.start, first + row_range.stop])
+        start, stop = row_sizes.bytes_before([row_range.in_table.start, row_range.in_table.stop])
         return math.ceil(stop - start)
 
     by_block = ranges[-1].block + 1 >= 2 * count
-    units = [
-        list(unit) for _, unit in itertools.groupby(ranges, lambda r: r.block if by_block else r)
-    ]
-    sizes = [sum(map(size_of, unit)) for unit in units]
+    grouped = itertools.groupby(ranges, lambda rows: rows.block if by_block else rows)
+    units = [list(unit) for _, unit in grouped]
+    edges = [0, *itertools.accumulate(sum(map(size_of, unit)) for unit in units)]
     groups: dict[int, list[RowRange]] = {}
-    before, total = 0, sum(sizes)
     # Each unit joins the group in which its middle byte falls.
-    for unit, size in zip(units, sizes, strict=True):
-        twice_the_middle = 2 * before + size
-        groups.setdefault(twice_the_middle * count // (2 * total), []).extend(unit)
-        before += size
+    for unit, (start, stop) in zip(units, itertools.pairwise(edges), strict=True):
+        groups.setdefault((start + stop) * count // (2 * edges[-1]), []).extend(unit)
     return list(groups.values())
 
 
@@ -244,14 +192,14 @@ class InputBlocks(NamedTuple):
                 inputs.graph.update(graph)
         return inputs
 
-    def tasks(self, partitions: list[Partition]) -> list[Task]:
+    def tasks(self, partitions: list[Partition]) -> Graph:
         """Return one task for each partition, which collects that partition's blocks."""
-        name, tasks = f"kmeans-input-{uuid.uuid4().hex}", []
+        name, tasks = f"kmeans-input-{uuid.uuid4().hex}", Graph()
         for i, partition in enumerate(partitions):
             numbers = range(partition.ranges[0].block, partition.ranges[-1].block + 1)
             keys = [(number, role) for role in self.blocks for number in numbers]
             values = (self.blocks[role][number] for number, role in keys)
-            tasks.append(Task((name, i), _collect_blocks, keys, *values))
+            tasks[name, i] = Task((name, i), _collect_blocks, keys, *values)
         return tasks
 
 
@@ -262,36 +210,45 @@ def _collect_blocks(keys: list[tuple[int, str]], *values: Any) -> Blocks:
     return blocks
 
 
-def merge_all(scan: Scan, *results: ScanResult | None) -> ScanResult | None:
-    """Merge several partitions' results of one scan. Return None if any of them is None."""
-    return functools.reduce(scan.merge, results)
+def run_partitions(
+    scan: Scan, partitions: list[Partition], inputs: Iterable[Any], pool: ThreadPoolExecutor | None
+) -> ScanResult | None:
+    """Scan partitions on the threads of `pool`, or else on this one, and merge their results.
+
+    `inputs` has the argument of `Partition.run` for each partition. Each thread merges as it
+    finishes, so that no single thread has all the results to merge.
+    """
+    finished: collections.deque[ScanResult | None] = collections.deque()
+
+    def run_and_merge(partition: Partition, blocks: Blocks | None) -> None:
+        result = partition.run(scan, blocks)
+        while True:
+            try:
+                other = finished.pop()
+            except IndexError:
+                return finished.append(result)
+            result = scan.merge(other, result)
+
+    list((pool.map if pool and len(partitions) > 1 else map)(run_and_merge, partitions, inputs))
+    return scan.merge(*finished)
 
 
 def map_reduce(
-    graph: Graph,
-    run: Callable[..., Any],
-    merge: Callable[..., Any],
-    scans: list[Any],
-    owners: Iterable[Any],
-    inputs: list[Any],
+    graph: Graph, run: Callable[..., Any], merge: Callable[..., Any], calls: list[tuple[Any, ...]]
 ) -> list[Any]:
     """Add a scan's tasks to a Dask graph, and return the keys of the few results left to merge.
 
-    Each of `owners` (a partition, or a worker's partitions) gets the task `run(owner, its_scan,
-    its_inputs)`, where `scans` are copies of one scan. A tree of `merge(scan, *results)` tasks
-    follows. Any argument may be a future or a reference into the graph.
+    Each of `calls` gives a task `run(owner, scan, inputs)`. The owner is a partition or a worker's
+    partitions, and the scans are copies of one. A tree of `merge(scan, *results)` tasks follows.
+    Any argument may be a future or a reference into the graph.
     """
-    token = uuid.uuid4().hex
-    tasks = [
-        Task((f"kmeans-map-{token}", i), run, owner, scan, blocks)
-        for i, (owner, scan, blocks) in enumerate(zip(owners, scans, inputs, strict=True))
-    ]
+    token, scans = uuid.uuid4().hex, [scan for _, scan, _ in calls]
+    tasks = [Task((f"kmeans-map-{token}", i), run, *call) for i, call in enumerate(calls)]
     while True:
         graph.update((task.key, task) for task in tasks)
         if len(tasks) <= _FAN_IN:
             return [task.key for task in tasks]
-        name = f"kmeans-merge{len(tasks)}-{token}"
-        below = [task.ref() for task in tasks]
+        name, below = f"kmeans-merge{len(tasks)}-{token}", [task.ref() for task in tasks]
         starts = range(0, len(below), _FAN_IN)
         tasks = [Task((name, i), merge, scans[i], *below[i : i + _FAN_IN]) for i in starts]
         scans = scans[::_FAN_IN]
@@ -308,11 +265,15 @@ class Resources(NamedTuple):
     def threads_each(self) -> int:
         return ceil_div(self.threads, self.processes)
 
+    def plan(self, dataset: Dataset) -> MemoryPlan:
+        """Return each process's plan for reading the dataset, or raise `MemoryLimitError`."""
+        return memory.plan_memory(dataset, self.threads_each, self.memory_limit)
+
 
 class Executor(ABC):
     """Runs scans over one input, and owns its partitions and its memory plan.
 
-    Use it in a `with` block, whose end frees the caches. Several threads may use it at once.
+    Call `close` to free the caches. Several threads may use it at once.
     """
 
     #: Whether tasks run in the caller's process, so that they can write into the caller's arrays.
@@ -327,26 +288,29 @@ class Executor(ABC):
         self.backend = backend
         self.resources = resources
         #: The memory plan before any estimate is reserved. `memory` is the plan after that.
-        self._base_plan = plan_memory(dataset, resources.threads_each, resources.memory_limit)
-        self.memory = self._base_plan
+        self._base_plan = self.memory = resources.plan(dataset)
         #: By thread id, the largest estimate in its `stage`. The key None is for all other work.
         self._reserved: dict[int | None, int] = {None: 0}
         self.traffic = Traffic()
-        self.scan_plan = ScanPlan()
-        self._has_warned = False
+        self.scan_plan = reductions.ScanPlan()
+        self._warning: str | None = None  #: The one warning about spilling that was given.
         self._first_checksums: dict[str, int] = {}
         self._state_keys: weakref.WeakSet[StateKey] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._inputs = InputBlocks.of(dataset)
         self._spill_folder = SpillFolder(uuid.uuid4().hex, config.spill())
         self._all_rows_cached = False
-        room = resources.processes * room_for_rows(self.memory.cache)
         #: Whether the input is a Dask array too large to hold, which each scan computes again.
-        self._streams_inputs = bool(self._inputs.graph) and dataset.nbytes > room
-        self._input_in_memory = (
-            isinstance(dataset.rows, SuppliedSource) and not self._streams_inputs
-        )
+        self._streams_inputs = bool(self._inputs.graph) and dataset.nbytes > self._cacheable_bytes
+        is_supplied = isinstance(dataset.rows, SuppliedSource)
+        self._input_in_memory = is_supplied and not self._streams_inputs
         self.partitions = self._new_partitions()
+
+    @property
+    def _cacheable_bytes(self) -> int:
+        """How much of the input the caches of all processes have room for."""
+        room = self.resources.processes * memory.room_for_rows(self.memory.cache)
+        return min(self.dataset.nbytes, room)
 
     def _new_partitions(self) -> list[Partition]:
         """Cut the input into partitions for the current number of threads."""
@@ -359,16 +323,8 @@ class Executor(ABC):
             fewest = min(self._partitions_per_thread, len(blocks) // (2 * threads))
             per_thread = max(min(per_thread, _MOST_PARTITIONS // threads), fewest, 1)
         ranges, reader = list(row_ranges(blocks, dataset.chunk_rows)), Reader(dataset, self.backend)
-        return [
-            Partition(uuid.uuid4().hex, reader, group, self._spill_folder, self._input_in_memory)
-            for group in _divide(ranges, threads * per_thread, dataset.rows.row_sizes)
-        ]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        groups = _divide(ranges, threads * per_thread, dataset.rows.row_sizes)
+        return [Partition(uuid.uuid4().hex, reader, group, self._spill_folder) for group in groups]
 
     def close(self) -> None:
         """Free the caches in memory and on disk, and cancel running scans."""
@@ -388,8 +344,7 @@ class Executor(ABC):
     def _call(self, function: Callable[[Any], Result], items: list[Any]) -> list[Result]:
         """Return `function` of each item. Each call is a task of its own, which may run twice."""
 
-    @abstractmethod
-    def check(self, probe: Callable[[], None], failure: str) -> None:
+    def check(self, probe: Callable[[], None], failure: str) -> None:  # noqa: B027
         """Call `probe` on every Dask worker, now and when one joins, to check that it succeeds.
 
         If it raises, so does this, with `failure` (such as "cannot read X") in the message. Without
@@ -412,51 +367,41 @@ class Executor(ABC):
         """
         results, fused = self.scan_plan.fuse(queries)
         if fused:
-            with progress.track("Scanning", self.dataset.rows.n_rows) as task:
-                scan, estimate = self._prepare(fused, task)
-                # A Dask array need not be computed if the partitions have cached all of its rows.
-                may_skip_inputs = self._streams_inputs and self._all_rows_cached
-                from_caches = self._execute(scan, with_inputs=False) if may_skip_inputs else None
-                result = from_caches or self._execute(scan, with_inputs=True)
-            assert result is not None
-            self._record(result, listener, computed_inputs=self._streams_inputs and not from_caches)
-            self._return_freed_memory(estimate.n_bytes)
-            results |= zip((query.key for query in fused), result.partials, strict=True)
+            results |= zip((query.key for query in fused), self._scan(fused, listener), strict=True)
         self.scan_plan.remember(queries, results)
         return [results[query.key] for query in queries]
 
-    def _prepare(self, queries: list[Query], task: progress.Task) -> tuple[Scan, MemoryEstimate]:
-        """Reserve memory for the queries, or raise `MemoryLimitError` if they do not fit.
+    def _scan(self, queries: list[Query], listener: Listener) -> list[Any]:
+        """Return each query's partial result from one scan, and add its reads to `self.traffic`.
 
-        Return the scan that computes them all, and the sum of their memory estimates.
+        Raise `MemoryLimitError` if the queries do not fit in memory together. `listener` gets at
+        most one warning about spilling in the executor's life.
         """
         estimates = [q.reduction.estimate_memory(self.workload(q.transforms)) for q in queries]
         total = max(estimates)._replace(n_bytes=sum(estimate.n_bytes for estimate in estimates))
         self.require(total)
         with self._lock:
-            live_states = frozenset(key.name for key in self._state_keys)
+            states = frozenset(key.name for key in self._state_keys)
         transforms = max((query.transforms for query in queries), key=len)
-        policy = self.cache_policy(transforms)
-        scan = Scan(tuple(queries), transforms, live_states, policy, self.memory.blocks_ahead, task)
-        return scan, total
-
-    def _record(self, result: ScanResult, listener: Listener, computed_inputs: bool) -> None:
-        """Check that the input has not changed, and add a finished scan's reads to `self.traffic`.
-
-        `listener` gets at most one warning about spilling in the executor's life. `computed_inputs`
-        says that the scan computed the input's whole Dask array, so every row counts as read.
-        """
+        with progress.track("Scanning", self.dataset.rows.n_rows) as task:
+            scan = Scan(tuple(queries), transforms, states, self.cache_policy(transforms), task)
+            # A Dask array need not be computed if the partitions have cached all of its rows.
+            may_skip_inputs = self._streams_inputs and self._all_rows_cached
+            from_caches = self._execute(scan, with_inputs=False) if may_skip_inputs else None
+            result = from_caches or self._execute(scan, with_inputs=True)
+        assert result is not None
         traffic = result.traffic
-        if computed_inputs:  # Dask has computed every block, whether a partition used it or not.
+        if self._streams_inputs and not from_caches:  # Dask computed even the unused blocks.
             traffic = traffic._replace(rows_read=self.dataset.rows.n_rows)
         with self._lock:
             self._check_unchanged(result.checksums)
             self._all_rows_cached = result.all_rows_cached and self.keeps_partitions
-            self.traffic = accumulate_traffic(self.traffic, traffic)
-            should_warn = result.warnings and not self._has_warned
-            self._has_warned |= bool(result.warnings)
-        if should_warn:
-            listener.warning(min(result.warnings))
+            self.traffic = reductions.accumulate_traffic(self.traffic, traffic)
+            earlier_warning, self._warning = self._warning, self._warning or result.warning
+        if result.warning and not earlier_warning:
+            listener.warning(result.warning)
+        self._return_freed_memory(total.n_bytes)
+        return result.partials
 
     def _check_unchanged(self, checksums: dict[str, int]) -> None:
         """Raise `DataError` if the input differs from what the first scan read.
@@ -544,29 +489,22 @@ class Executor(ABC):
 
     def cache_policy(self, transforms: Transforms) -> CachePolicy:
         """Return what the caches keep during a scan of the rows after these transforms."""
-        policy = plan_cache(
-            self.dataset,
-            self.memory.cache,
-            self.resources.processes,
-            self._input_in_memory,
-            self.workload(transforms).row_bytes if transforms else None,
-            self.scan_plan.keep_inputs,
+        row_bytes = self.workload(transforms).row_bytes if transforms else None
+        cache, processes, plan = self.memory.cache, self.resources.processes, self.scan_plan
+        policy = memory.plan_cache(
+            self.dataset, cache, processes, self._input_in_memory, row_bytes, plan.keep_inputs
         )
-        will_be_used = self.scan_plan.rescans and self.keeps_partitions
+        will_be_used = plan.rescans and self.keeps_partitions
         is_quicker = not self._input_in_memory and not self.dataset.rows.lies_ready
-        is_allowed = self._spill_folder.settings.is_allowed
-        return policy._replace(may_spill=is_allowed and will_be_used and is_quicker)
+        may_spill = self._spill_folder.settings.is_allowed and will_be_used and is_quicker
+        return policy._replace(may_spill=may_spill, blocks_ahead=self.memory.blocks_ahead)
 
 
 class ThreadExecutor(Executor):
     """An executor that runs on threads of this process, or on a local Dask scheduler."""
 
     def __init__(
-        self,
-        dataset: Dataset,
-        backend: Backend,
-        threads: int,
-        get: Callable[..., Any] | None = None,
+        self, dataset: Dataset, backend: Backend, threads: int, get: Scheduler | None = None
     ) -> None:
         """Start the executor. `get` is the scheduler that Dask is configured to use, if any."""
         super().__init__(dataset, backend, Resources(1, threads, config.memory_limit()))
@@ -578,52 +516,27 @@ class ThreadExecutor(Executor):
             on_pool = functools.partial(dask.threaded.get, pool=self._pool)
             get = on_pool if threads > 1 else dask.local.get_sync
         self._get = get
+        tasks = self._inputs.tasks(self.partitions)
         #: Each partition's input blocks. If those are streamed, the task that collects them.
-        self._partition_inputs: list[Any] = self._inputs.tasks(self.partitions)
+        self._partition_inputs = list(tasks.values())
         if not self._inputs.graph:
-            self._partition_inputs = [task() for task in self._partition_inputs]
+            self._partition_inputs = [task() for task in tasks.values()]
         elif not self._streams_inputs:
-            tasks = {task.key: task for task in self._partition_inputs}
             self._partition_inputs = list(get(self._inputs.graph | tasks, list(tasks)))
 
     def _execute(self, scan: Scan, with_inputs: bool) -> ScanResult | None:
-        partitions = self.partitions
-        inputs = self._partition_inputs if with_inputs else [None] * len(partitions)
+        inputs = self._partition_inputs if with_inputs else itertools.repeat(None)
         computes_inputs = self._streams_inputs and with_inputs
-        if computes_inputs or not self.shares_memory:
-            graph = dict(self._inputs.graph) if computes_inputs else {}
-            scans = [scan] * len(partitions)
-            keys = map_reduce(graph, Partition.run, merge_all, scans, partitions, inputs)
-            return merge_all(scan, *self._get(graph, keys))
-        if len(partitions) == 1 or self.resources.threads == 1:
-            results = map(Partition.run, partitions, itertools.repeat(scan), inputs)
-            return functools.reduce(scan.merge, results)
-        finished: collections.deque[ScanResult | None] = collections.deque()
-        list(self._pool.map(functools.partial(_run_and_merge, scan, finished), partitions, inputs))
-        return merge_all(scan, *finished)
+        if self.shares_memory and not computes_inputs:
+            pool = self._pool if self.resources.threads > 1 else None
+            return run_partitions(scan, self.partitions, inputs, pool)
+        graph = dict(self._inputs.graph) if computes_inputs else {}
+        calls = list(zip(self.partitions, itertools.repeat(scan), inputs))
+        return scan.merge(*self._get(graph, map_reduce(graph, Partition.run, Scan.merge, calls)))
 
     def _call(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
         return list((map if len(items) == 1 else self._pool.map)(function, items))
 
-    def check(self, probe: Callable[[], None], failure: str) -> None:
-        """Skip the check of other processes, since threads run in this one."""
-
     def close(self) -> None:
         super().close()
         self._pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _run_and_merge(
-    scan: Scan, finished: collections.deque[ScanResult | None], partition: Partition, inputs: Any
-) -> None:
-    """Scan one partition, merge its result with any in `finished`, and leave the total there.
-
-    Each thread merges as it finishes, so that no single thread has all the results to merge.
-    """
-    result = partition.run(scan, inputs)
-    while True:
-        try:
-            other = finished.pop()
-        except IndexError:
-            return finished.append(result)
-        result = scan.merge(other, result)

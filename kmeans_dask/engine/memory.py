@@ -226,10 +226,13 @@ class CachePolicy(NamedTuple):
     form: Literal["features", "stored", "none"]
     cache_bytes: int  #: The limit on each process's cached chunks and solver state together.
     state_bytes_per_row: float  #: What the cached rows leave for solver state.
-    may_spill: bool = False
     #: Whether the untransformed rows stay beside the transformed ones, for a later reduction.
-    keeps_both: bool = False
-    all_rows_bytes: int = 0  #: The bytes of all the rows in that form, over all processes.
+    keeps_both: bool
+    all_rows_bytes: int  #: The bytes of all the rows in that form, over all processes.
+    #: Whether the input stays in memory anyway, so that views of it take no room in the cache.
+    input_in_memory: bool
+    may_spill: bool = False
+    blocks_ahead: int = 0  #: How many blocks each thread reads ahead, of those that are not cached.
 
 
 def plan_cache(
@@ -261,9 +264,7 @@ def plan_cache(
     else:
         form, taken = "none", 0
     state_bytes_per_row = (processes * cache - taken) / dataset.rows.n_rows
-    return CachePolicy(
-        form, cache, state_bytes_per_row, keeps_both=keeps_both, all_rows_bytes=taken
-    )
+    return CachePolicy(form, cache, state_bytes_per_row, keeps_both, taken, is_in_memory)
 
 
 def room_for_rows(cache: int) -> int:
@@ -282,23 +283,18 @@ class Reservation:
     """
 
     _lock = threading.RLock()
-    _total = 0
+    total = 0  #: The bytes that are reserved in this process.
 
     def __init__(self, size: int) -> None:
         self.size = size
-        Reservation._total += size
-
-    @classmethod
-    def total(cls) -> int:
-        """Return the bytes that are reserved in this process."""
-        return cls._total
+        Reservation.total += size
 
     @classmethod
     def take(cls, size: int, ceiling: float) -> "Reservation | None":
         """Reserve `size` bytes, or return None if the process's total would exceed `ceiling`."""
         with cls._lock:
-            return cls(size) if size == 0 or cls._total + size <= ceiling else None
+            return cls(size) if size == 0 or cls.total + size <= ceiling else None
 
     def __del__(self) -> None:
         with self._lock:
-            type(self)._total -= self.size
+            type(self).total -= self.size

@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Transform, Transforms, split_encoding, width_after
 from kmeans_dask.engine.executor import Executor, ThreadExecutor
 from kmeans_dask.engine.memory import MemoryPlan, Workload, plan_memory
-from kmeans_dask.engine.reductions import Query, Reduction, Traffic
+from kmeans_dask.engine.reductions import Query, Reduction, Result, Traffic
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import prove_writable
@@ -35,7 +35,6 @@ from kmeans_dask.io.source import BlockSizes, Source
 if TYPE_CHECKING:
     from kmeans_dask.io.tables.ingest import Ingested
 
-Result = TypeVar("Result")
 #: In a scan of a sample, a thread with fewer multiply-adds than this costs more than it saves.
 _WORK_FOR_THREADS = 2**25
 
@@ -48,20 +47,6 @@ def executor_for(dataset: Dataset) -> Executor:
 
         return ClusterExecutor(dataset, backend, client)
     return ThreadExecutor(dataset, backend, config.threads(), config.local_scheduler())
-
-
-class _Session:
-    """The executor that a `Points` shares with its transformed versions.
-
-    It also counts their open `with` blocks, so that the last one to end closes the executor.
-    """
-
-    def __init__(self, make_executor: Callable[[], Executor]) -> None:
-        self.make_executor = make_executor
-        self.lock = threading.Lock()
-        self.users = 0
-        #: By process id, because a fork copies an executor but not its threads.
-        self.executors: dict[int, Executor] = {}
 
 
 class Points:
@@ -111,9 +96,7 @@ class Points:
     ([101.0, 1.0], 4)
     """
 
-    def __init__(
-        self, dataset: Dataset, listener: Listener, session: _Session | None = None
-    ) -> None:
+    def __init__(self, dataset: Dataset, listener: Listener) -> None:
         self.dataset = dataset
         self.listener = listener
         self.source = dataset.rows
@@ -127,21 +110,25 @@ class Points:
         self.has_weights = "weights" in dataset.sources
         #: The fitted transforms that each row goes through before a reduction sees it.
         self.transforms: Transforms = ()
-        self._session = session or _Session(functools.partial(executor_for, dataset))
+        # Transformed versions of these points share the next three objects.
+        self._lock = threading.Lock()
+        #: One item for each open `with` block. The last block to end closes the executor.
+        self._open_blocks: list[None] = []
+        #: By process id, because a fork copies an executor but not its threads.
+        self._executors: dict[int, Executor] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Points, (self.dataset, Listener())
 
     def __enter__(self) -> Self:
-        with self._session.lock:
-            self._session.users += 1
+        with self._lock:
+            self._open_blocks.append(None)
         return self
 
     def __exit__(self, *_: object) -> None:
-        session = self._session
-        with session.lock:
-            session.users -= 1
-            if session.users == 0 and (executor := session.executors.pop(os.getpid(), None)):
+        with self._lock:
+            self._open_blocks.pop()
+            if not self._open_blocks and (executor := self._executors.pop(os.getpid(), None)):
                 executor.close()
 
     @functools.cached_property
@@ -157,7 +144,7 @@ class Points:
         Traffic
             The counts over all processes. Outside a ``with`` block, they are all zero.
         """
-        executor = self._session.executors.get(os.getpid())
+        executor = self._executors.get(os.getpid())
         return executor.traffic if executor else Traffic()
 
     def memory(self, threads: int, limit: int | None) -> MemoryPlan:
@@ -274,17 +261,16 @@ class Points:
     @property
     def executor(self) -> Executor:
         """The executor that scans these rows. It starts on first use, on the current scheduler."""
-        session = self._session
-        with session.lock:
-            assert session.users, "Points are scanned only inside a `with` block."
-            if os.getpid() not in session.executors:
-                session.executors[os.getpid()] = session.make_executor()
-            return session.executors[os.getpid()]
+        with self._lock:
+            assert self._open_blocks, "Points are scanned only inside a `with` block."
+            if os.getpid() not in self._executors:
+                self._executors[os.getpid()] = executor_for(self.dataset)
+            return self._executors[os.getpid()]
 
     @property
     def backend(self) -> Backend:
         """The backend that computes on these rows. Asking for it starts no executor."""
-        executor = self._session.executors.get(os.getpid())
+        executor = self._executors.get(os.getpid())
         return executor.backend if executor else config.current_backend(self.source)
 
     @property
@@ -299,7 +285,7 @@ class Points:
         That is so if the input is not in memory, and the library's own `with` block is inside
         another one.
         """
-        return self._session.users > 1 and not self.in_memory
+        return len(self._open_blocks) > 1 and not self.in_memory
 
     @property
     def raw(self) -> Self:
@@ -366,8 +352,8 @@ def open_sample(
     work = len(rows) * (rows.shape[1] + 8) * (n_clusters + 32)
     threads = min(config.threads(), ceil_div(work, _WORK_FOR_THREADS))
     dataset = Dataset(sources, min(ceil_div(len(rows), threads), auto_chunk_rows(sources["rows"])))
-    session = _Session(lambda: ThreadExecutor(dataset, backend, threads))
-    with Points(dataset, Listener(), session) as points:
+    with Points(dataset, Listener()) as points:
+        points._executors[os.getpid()] = ThreadExecutor(dataset, backend, threads)
         if cache_bytes is not None:
             points.executor.set_cache(cache_bytes)
         yield points
@@ -379,7 +365,8 @@ def on_workers(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator
     This is for work before an input is open. An executor for a one-row input provides the checks of
     the workers' versions, the retries and the time limits.
     """
-    with executor_for(Dataset({"rows": MemorySource(np.zeros((1, 1)), "no input")}, 1)) as executor:
+    dataset = Dataset({"rows": MemorySource(np.zeros((1, 1)), "no input")}, 1)
+    with contextlib.closing(executor_for(dataset)) as executor:
         yield from executor.map(function, items)
 
 
@@ -596,14 +583,12 @@ def ingest(
     manifests, condition = [], condition_of(where, date)
     # A shell passes each file of a glob as an argument, so neighbours of one format are one table.
     listed = [(pattern, _manifest_of_table(pattern, format, version)) for pattern in patterns]
-    for _, group in itertools.groupby(
-        listed, lambda own: own[1] if own[1].snapshot else own[1].format
-    ):
-        paths, own = zip(*group, strict=True)
-        is_listed = len(own) == 1 and not condition
-        manifests.append(
-            own[0] if is_listed else manifest_of(paths, own[0].format, version, condition)
-        )
+    groups = itertools.groupby(listed, lambda own: own[1] if own[1].snapshot else own[1].format)
+    for _, group in groups:
+        paths, (manifest, *others) = zip(*group, strict=True)
+        if others or condition:
+            manifest = manifest_of(paths, manifest.format, version, condition)
+        manifests.append(manifest)
     if all(manifest.format != "csv" for manifest in manifests):
         warn_of_dialect(options)
     return write_store(manifests, absolute(path), options, limit)

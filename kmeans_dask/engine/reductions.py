@@ -24,7 +24,6 @@ from kmeans_dask.progress import Task
 
 Partial = TypeVar("Partial")
 Result = TypeVar("Result")
-T = TypeVar("T")
 #: How many partial results a `ScanPlan` remembers. A job needs up to nine, and the bound keeps
 #: a long series of fits from piling them up.
 _MOST_REMEMBERED = 16
@@ -70,7 +69,7 @@ class Workspace:
             return earlier.rows
         return earlier.rows[np.searchsorted(earlier.positions, chunk.positions)]
 
-    def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
+    def once(self, key: Hashable, work_out: Callable[[], Result]) -> Result:
         """Return `work_out()`, computing it only once for the current chunk and this `key`.
 
         The reductions of a scan use this to share a value, such as the chunk's labels.
@@ -170,10 +169,8 @@ class _MergingAccumulator(Accumulator[Partial]):
         self._total: Partial | None = None
 
     def add(self, chunk: Chunk) -> None:
-        partial = self._reduction.compute(chunk, self._workspace)
-        if self._total is not None:
-            partial = self._reduction.merge(self._total, partial)
-        self._total = partial
+        total, partial = self._total, self._reduction.compute(chunk, self._workspace)
+        self._total = partial if total is None else self._reduction.merge(total, partial)
 
     def result(self) -> Partial:
         assert self._total is not None
@@ -250,7 +247,7 @@ class ScanResult(NamedTuple):
     checksums: dict[str, int]
     traffic: Traffic
     all_rows_cached: bool  #: Whether memory and disk could serve the same scan again.
-    warnings: frozenset[str]  #: Messages for the user about spilling.
+    warning: str | None  #: A message for the user about spilling.
     worker_seconds: dict[str, float]  #: On a cluster, the time that each worker took.
     #: On a cluster, whether every worker kept its result, so that the next can be a delta from it.
     is_delta_base: bool = False
@@ -265,8 +262,10 @@ class Scan:
     transforms: Transforms
     live_states: frozenset[str]  #: The names of the `StateKey`s in use. Other state is freed.
     cache_policy: CachePolicy
-    blocks_ahead: int  #: How many blocks each thread reads ahead.
     task: Task  #: It counts the rows that are done.
+    number: int = 0  #: On a cluster, it identifies this attempt at the scan.
+    #: The number of an earlier scan, if workers are to send only the change from its result.
+    base_number: int | None = None
 
     @property
     def delta_key(self) -> str | None:
@@ -284,25 +283,30 @@ class Scan:
         """
         depths = [len(query.transforms) for query in self.queries]
         earlier = (query.reduction.looks_back_to for query in self.queries)
-        least = min([*depths, *(depth for depth in earlier if depth is not None)])
-        return digests(self.transforms[:least])
+        return digests(self.transforms[: min(depths + [d for d in earlier if d is not None])])
 
-    def merge(self, a: ScanResult | None, b: ScanResult | None) -> ScanResult | None:
+    def drop_unused(self, states: dict[str, Any]) -> None:
+        """Remove each entry of `states` whose `StateKey` is no longer in use."""
+        for name in set(states) - self.live_states:
+            states.pop(name, None)
+
+    def merge(self, *results: ScanResult | None) -> ScanResult | None:
         """Merge the results of different partitions.
 
-        Return None if either is None, which means that the scan must be repeated. That happens if a
+        Return None if any is None, which means that the scan must be repeated. That happens if a
         partition could neither find nor read a chunk, or if a worker lost the earlier result from
         which it was to send only the change.
         """
-        if a is None or b is None:
-            return None
+        return functools.reduce(lambda a, b: a and b and self._merge_two(a, b), results)
+
+    def _merge_two(self, a: ScanResult, b: ScanResult) -> ScanResult:
         pairs = zip(self.queries, a.partials, b.partials, strict=True)
         return ScanResult(
             [query.reduction.merge(x, y) for query, x, y in pairs],
             a.checksums | b.checksums,
-            Traffic(*map(sum, zip(a.traffic, b.traffic, strict=True))),
+            Traffic(*map(operator.add, a.traffic, b.traffic)),
             a.all_rows_cached and b.all_rows_cached,
-            a.warnings | b.warnings,
+            a.warning or b.warning,
             a.worker_seconds | b.worker_seconds,
             a.is_delta_base and b.is_delta_base,
         )

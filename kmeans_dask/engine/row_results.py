@@ -89,11 +89,14 @@ def map_together(points: Points, transforms: Transforms, results: tuple[PerRow, 
     return list(map(source.placed, arrays))
 
 
-class _Piece(NamedTuple):
-    """Some values, and the index at which they belong in a larger array."""
+#: An index into a larger array, and the values that belong there.
+_Piece = tuple[slice | Array | Region, Array]
 
-    where: slice | Array | Region
-    values: Array
+
+def _filled(out: Array, pieces: list[_Piece]) -> Array:
+    for where, values in pieces:
+        out[where] = values
+    return out
 
 
 class RowValues(ChunkReduction[list[_Piece], Array]):
@@ -114,22 +117,17 @@ class RowValues(ChunkReduction[list[_Piece], Array]):
         return vars(self) | {"_out": None}
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> list[_Piece]:
-        first = chunk.row_range.region[0].start
-        whole_range = slice(first + chunk.row_range.start, first + chunk.row_range.stop)
-        if self._in_place and chunk.kept is None:
-            self._result.fill(chunk, workspace, self._out[whole_range])
-            return []
-        where = whole_range if chunk.kept is None else chunk.indices
-        piece = _Piece(where, self._result.of(chunk, workspace))
+        where = chunk.row_range.in_table if chunk.kept is None else chunk.indices
         if not self._in_place:
-            return [piece]
-        self._out[piece.where] = piece.values
+            return [(where, self._result.of(chunk, workspace))]
+        if chunk.kept is None:
+            self._result.fill(chunk, workspace, self._out[where])
+        else:
+            self._out[where] = self._result.of(chunk, workspace)
         return []
 
     def finish(self, partial: list[_Piece]) -> Array:
-        for piece in partial:
-            self._out[piece.where] = piece.values
-        return self._out
+        return _filled(self._out, partial)
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return MemoryEstimate(0)  # Like the input, the result counts as the caller's memory.
@@ -181,13 +179,11 @@ def _lazy_arrays(points: Points, transforms: Transforms, results: tuple[PerRow, 
     arrays = []
     for number, result in enumerate(results):
         own_name, chunks = f"{name}-{number}", (*sizes, *((n,) for n in result.shape))
-        places = itertools.product(*(range(len(side)) for side in chunks))
-        picks = (
-            Task((own_name, *place), operator.getitem, TaskRef((name, i)), number)
-            for i, place in enumerate(places)
-        )
+        keys = itertools.product([own_name], *(range(len(side)) for side in chunks))
+        pick = operator.itemgetter(number)
+        picks = {key: Task(key, pick, TaskRef((name, i))) for i, key in enumerate(keys)}
         meta = np.empty((0,) * len(chunks), result.dtype)
-        array = da.Array(graph | {task.key: task for task in picks}, own_name, chunks, meta=meta)
+        array = da.Array(graph | picks, own_name, chunks, meta=meta)
         callers_blocks = None if result.shape else points.source.own_blocks()
         arrays.append(array.rechunk((callers_blocks,)) if callers_blocks else array)
     return arrays
@@ -212,17 +208,14 @@ class RowOutput(NamedTuple):
     target: Any  #: Its chunks must be the input's `block_sizes`, or a multiple for a table.
 
 
-class _RangeValues(NamedTuple):
-    """The values to write for some rows of one Zarr chunk: one array for each output array."""
-
-    row_range: RowRange
-    values: list[Array]
+#: Some rows of one Zarr chunk, and the values to write there: one array for each output array.
+_Part = tuple[RowRange, list[Array]]
 
 
 class _Written(NamedTuple):
     """The partial result of `WriteRows`."""
 
-    unfinished: list[_RangeValues]  #: Parts of blocks whose other rows are in other partitions.
+    unfinished: list[_Part]  #: Parts of blocks whose other rows are in other partitions.
     overview: list[_Piece]  #: Parts of a raster's overview, from the blocks that were written.
 
 
@@ -240,12 +233,8 @@ class WriteRows(Reduction[_Written, Array | None]):
     outputs: tuple[RowOutput, ...]
 
     @property
-    def _shape(self) -> tuple[int, ...]:
-        return self.outputs[0].target.shape
-
-    @property
     def _stride(self) -> int:
-        return ceil_div(max(self._shape[-2:]), _OVERVIEW_SIDE)
+        return ceil_div(max(self.outputs[0].target.shape[-2:]), _OVERVIEW_SIDE)
 
     def in_target(self, row_range: RowRange) -> RowRange:
         """Return the same rows, counted within the chunk of the output Zarr arrays that holds them.
@@ -255,9 +244,9 @@ class WriteRows(Reduction[_Written, Array | None]):
         """
         if len(row_range.region) > 1:
             return row_range
-        side = self.outputs[0].target.chunks[0]
+        side, n_rows = self.outputs[0].target.chunks[0], self.outputs[0].target.shape[0]
         block, offset = divmod(row_range.region[0].start, side)
-        rows = slice(block * side, min((block + 1) * side, self._shape[0]))
+        rows = slice(block * side, min((block + 1) * side, n_rows))
         return RowRange(block, (rows,), offset + row_range.start, offset + row_range.stop)
 
     def start(self, workspace: Workspace) -> Accumulator[_Written]:
@@ -265,42 +254,39 @@ class WriteRows(Reduction[_Written, Array | None]):
 
     def merge(self, a: _Written, b: _Written) -> _Written:
         merged = _Written([], a.overview + b.overview)
-        parts = a.unfinished + b.unfinished
-        for part in sorted(parts, key=lambda part: (part.row_range.block, part.row_range.start)):
-            if merged.unfinished and _adjoin(merged.unfinished[-1].row_range, part.row_range):
-                part = _joined(merged.unfinished.pop(), part)
-            self.write_if_whole(part, merged)
+        parts = sorted(a.unfinished + b.unfinished, key=operator.itemgetter(0))
+        for _, of_one_block in itertools.groupby(parts, lambda part: part[0].block):
+            self.write_if_whole(list(of_one_block), merged)
         return merged
 
-    def write_if_whole(self, part: _RangeValues, written: _Written) -> None:
-        """Write `part` to the Zarr arrays if it fills a whole block, or else keep it for a merge.
+    def write_if_whole(self, parts: list[_Part], written: _Written) -> None:
+        """Write the sorted `parts` of a block to the Zarr arrays, if together they fill it.
 
-        `written` is changed in place. An incomplete part is added to `written.unfinished`. A
+        `written` is changed in place. Incomplete parts go to `written.unfinished`, for a merge. A
         complete block of a raster may add its cells of the preview image to `written.overview`.
         """
-        region = part.row_range.region
-        shape = region_shape(region)
-        if part.row_range.n_rows < math.prod(shape):
-            written.unfinished.append(part)
+        ranges, values = zip(*parts, strict=True)
+        shape = region_shape(region := ranges[0].region)
+        if sum(row_range.n_rows for row_range in ranges) < math.prod(shape):
+            written.unfinished.extend(parts)
             return
-        for output, values in zip(self.outputs, part.values, strict=True):
-            output.target[region] = values.reshape(*shape, *output.result.shape)
+        blocks = values[0] if len(parts) == 1 else [*map(np.concatenate, zip(*values, strict=True))]
+        for output, block in zip(self.outputs, blocks, strict=True):
+            output.target[region] = block.reshape(*shape, *output.result.shape)
         if len(region) > 1 and not any(side.start for side in region[:-2]):
-            plane, stride = part.values[0].reshape(-1, *shape[-2:])[0], self._stride
+            plane, stride = blocks[0].reshape(-1, *shape[-2:])[0], self._stride
             sides = region[-2:]
             cells = tuple(slice(-side.start % stride, None, stride) for side in sides)
             where = tuple(slice(ceil_div(s.start, stride), ceil_div(s.stop, stride)) for s in sides)
-            written.overview.append(_Piece(where, plane[cells].copy()))
+            written.overview.append((where, plane[cells].copy()))
 
     def finish(self, partial: _Written) -> Array | None:
         assert not partial.unfinished
         if not partial.overview:
             return None
-        sides = [ceil_div(side, self._stride) for side in self._shape[-2:]]
-        overview = np.empty(sides, self.outputs[0].result.dtype)
-        for piece in partial.overview:
-            overview[piece.where] = piece.values
-        return overview
+        result, target = self.outputs[0]
+        sides = [ceil_div(side, self._stride) for side in target.shape[-2:]]
+        return _filled(np.empty(sides, result.dtype), partial.overview)
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         block_rows = math.prod(self.outputs[0].target.chunks)
@@ -308,15 +294,6 @@ class WriteRows(Reduction[_Written, Array | None]):
         # Each thread holds a block, and the two copies through which Zarr encodes it.
         n_bytes = 3 * workload.threads * block_rows * row_bytes
         return MemoryEstimate(n_bytes, "Writing labels", "store the input in smaller chunks")
-
-
-def _adjoin(before: RowRange, after: RowRange) -> bool:
-    return before.block == after.block and before.stop == after.start
-
-
-def _joined(before: _RangeValues, after: _RangeValues) -> _RangeValues:
-    values = [np.concatenate(pair) for pair in zip(before.values, after.values, strict=True)]
-    return _RangeValues(before.row_range._replace(stop=after.row_range.stop), values)
 
 
 class _BlockWriter(Accumulator[_Written]):
@@ -343,8 +320,10 @@ class _BlockWriter(Accumulator[_Written]):
 
     def _flush(self) -> None:
         if covered := self._covered:
-            values = [block[covered.start : covered.stop] for block in self._blocks]
-            self._reduction.write_if_whole(_RangeValues(covered, values), self._written)
+            values = self._blocks
+            if covered.n_rows < len(values[0]):  # A view would keep the whole block alive.
+                values = [block[covered.start : covered.stop].copy() for block in values]
+            self._reduction.write_if_whole([(covered, values)], self._written)
 
     def result(self) -> _Written:
         self._flush()

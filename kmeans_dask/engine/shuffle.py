@@ -93,14 +93,11 @@ def bucket_segments(bucket: int, runs: list[RunFile]) -> list[RunSegment]:
     `bucket` is a group's number, such as a cluster label, modulo the number of buckets. A file
     without any of its rows is left out.
     """
-    segments = []
-    for run in runs:
-        start, stop = run.edges[bucket : bucket + 2].tolist()
-        if start < stop:
-            segments.append(
-                RunSegment(run.path, run.record, start, stop, int(run.checksums[bucket]))
-            )
-    return segments
+    return [
+        RunSegment(path, record, int(edges[bucket]), int(edges[bucket + 1]), int(checksums[bucket]))
+        for path, record, edges, checksums in runs
+        if edges[bucket] < edges[bucket + 1]
+    ]
 
 
 def joined(records: list[Array]) -> Array:

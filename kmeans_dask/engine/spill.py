@@ -49,33 +49,24 @@ class SpillSpace(NamedTuple):
 
 def spill_space(settings: SpillSettings, processes: int = 1) -> SpillSpace:
     """Return the disk space that this many processes on this machine may spill to together."""
-    parent = _parent_folder(settings)
+    parent = Path(settings.folder or local_folder())
     nearest = next(folder for folder in (parent, *parent.parents) if os.access(folder, os.F_OK))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        return _no_space(parent, f"{nearest} is not a folder that can be written to")
-    message = None
-    if is_in_memory(nearest):
-        if not settings.folder:
-            return _no_space(parent, "it is in memory")
-        message = f"Rows spill to {parent}, which is in memory, so they take more than the limit."
-    free = shutil.disk_usage(nearest).free
-    fraction = _ALWAYS_FREE if settings.limit else _USUALLY_FREE
-    least_free = int(fraction * (free + _bytes_spilled_in(parent)))
-    allowed = processes * settings.limit if settings.limit else free
-    return SpillSpace(parent, max(0, min(free - least_free, allowed)), least_free, message)
-
-
-def _parent_folder(settings: SpillSettings) -> Path:
-    return Path(settings.folder or local_folder())
-
-
-def _bytes_spilled_in(parent: Path) -> int:
-    """Return the size of the spill files that all processes have under `parent`."""
-    total = 0
+    try:
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise OSError(f"{nearest} is not a folder that can be written to")
+        if (in_memory := is_in_memory(nearest)) and not settings.folder:
+            raise OSError("it is in memory")
+        free = shutil.disk_usage(nearest).free
+    except OSError as error:
+        return SpillSpace(parent, 0, warning=_cannot_spill(parent, error.strerror or error))
+    spilled = 0  # The size of the spill files that all processes have there.
     with contextlib.suppress(OSError):  # Another fit may be removing its files.
         for file in parent.glob(f"{_PREFIX}*/*"):
-            total += file.stat().st_size
-    return total
+            spilled += file.stat().st_size
+    least_free = int((_ALWAYS_FREE if settings.limit else _USUALLY_FREE) * (free + spilled))
+    n_bytes = min(free - least_free, processes * settings.limit if settings.limit else free)
+    warning = f"Rows spill to {parent}, which is in memory, so they take more than the limit."
+    return SpillSpace(parent, max(0, n_bytes), least_free, warning if in_memory else None)
 
 
 def is_in_memory(folder: Path) -> bool:
@@ -83,10 +74,6 @@ def is_in_memory(folder: Path) -> bool:
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     real = folder.resolve()
     return next((mounts[p] for p in (real, *real.parents) if p in mounts), "") in ("tmpfs", "ramfs")
-
-
-def _no_space(parent: Path, reason: object) -> SpillSpace:
-    return SpillSpace(parent, 0, warning=_cannot_spill(parent, reason))
 
 
 def _cannot_spill(parent: Path, reason: object) -> str:
@@ -108,7 +95,7 @@ class SpillFolder(WorkerLocal):
         self._space: SpillSpace | None = None
         self._allocated = 0
         self._path: Path | None = None
-        self._remove: Callable[[], object] | None = None
+        self._remove: Callable[[], object] = lambda: None  #: Deletes the folder, once it exists.
         self._is_stopped = False
         super().__init__(executor_id, executor_id, settings)
 
@@ -119,12 +106,8 @@ class SpillFolder(WorkerLocal):
         """
         with self._lock:
             if self._space is None:
-                parent = _parent_folder(self.settings)
-                _remove_abandoned_folders(parent)
-                try:
-                    self._space = spill_space(self.settings)
-                except OSError as error:
-                    self._space = _no_space(parent, error.strerror)
+                _remove_abandoned_folders(Path(self.settings.folder or local_folder()))
+                self._space = spill_space(self.settings)
             return self._space
 
     def allocate(self, n_bytes: int) -> Path | None:
@@ -139,9 +122,8 @@ class SpillFolder(WorkerLocal):
             self.warning = space.warning
             # The limit applies to the whole process, however many inputs are open in it.
             used = sum(folder._allocated for folder in SpillFolder.instances() if folder._path)
-            if used + n_bytes > (self.settings.limit or math.inf):
-                return None
-            if space.warning and not space.n_bytes:
+            is_unusable = space.warning and not space.n_bytes
+            if is_unusable or used + n_bytes > (self.settings.limit or math.inf):
                 return None
             self._path = self._path or self._create(space.parent)
             if shutil.disk_usage(self._path).free - n_bytes < space.least_free:
@@ -173,10 +155,8 @@ class SpillFolder(WorkerLocal):
 
     def close(self) -> None:
         with self._lock:
-            self._is_stopped = True
-            if self._remove:
-                self._remove()
-            self._path = None
+            self._is_stopped, self._path = True, None
+            self._remove()
 
 
 def _remove_folder(path: Path, lock: FileLock) -> None:
@@ -195,13 +175,8 @@ def _remove_abandoned_folders(parent: Path) -> None:
                         shutil.rmtree(folder)
 
 
-class _Entry(NamedTuple):
-    """Where one chunk's arrays lie in a spill file, and their shapes and types."""
-
-    offset: int
-    #: The shape and type of each array, by role and in the order of the file.
-    layouts: dict[str, list[tuple[tuple[int, ...], np.dtype[Any]]]]
-    n_features: int
+#: The shape and type of each array of one chunk, by role and in the order of the file.
+_Layouts = dict[str, list[tuple[tuple[int, ...], np.dtype[Any]]]]
 
 
 class SpillFile:
@@ -215,12 +190,10 @@ class SpillFile:
         self._folder = folder
         self._lock = threading.Lock()
         self._path: Path | None = None
-        self._entries: dict[int, _Entry] = {}
-        self._damaged: set[int] = set()
-
-    def holds(self, number: int) -> bool:
-        """Return whether chunk `number` was written, and has not been found damaged since."""
-        return number in self._entries and number not in self._damaged
+        #: By chunk number, the chunk's offset in the file, and its layouts.
+        self._places: dict[int, tuple[int, _Layouts]] = {}
+        #: The chunks that were written. The caller removes one that it finds damaged.
+        self.intact: set[int] = set()
 
     def put(self, number: int, values: Block) -> None:
         """Write the arrays of the partition's chunk `number`, or do nothing if there is no room.
@@ -229,50 +202,43 @@ class SpillFile:
         stops further spilling into the folder.
         """
         try:
-            entry = self._entries.get(number) or self._allocate(values)
-            if entry is None or self._path is None:
-                return
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
-            with os.fdopen(descriptor, "wb") as file:
-                file.seek(entry.offset)
-                for array in itertools.chain(*map(arrays_of, values.values())):
-                    file.write(np.ascontiguousarray(array).data)
+            if number not in self._places:
+                self._allocate(number, values)
+            if self._path and number in self._places:
+                descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+                with os.fdopen(descriptor, "wb") as file:
+                    file.seek(self._places[number][0])
+                    for array in itertools.chain(*map(arrays_of, values.values())):
+                        file.write(np.ascontiguousarray(array).data)
+                self.intact.add(number)
         except OSError as error:
             self._folder.stop(error)
-            return
-        self._entries[number] = entry
-        self._damaged.discard(number)
 
-    def _allocate(self, values: Block) -> _Entry | None:
-        """Return a place for the values at the end of the file, or None if there is no room."""
+    def _allocate(self, number: int, values: Block) -> None:
+        """Give chunk `number` a place for its values at the end of the file, if there is room."""
         n_bytes = sum(array.nbytes for array in values.values())
-        if (folder := self._folder.allocate(n_bytes)) is None:
-            return None
-        with self._lock:
-            if self._path is None:
-                self._path = folder / uuid.uuid4().hex
-                finalize_here(self, self._folder.remove_file, self._path)
-            offset, self.n_bytes = self.n_bytes, self.n_bytes + n_bytes
         layouts = {role: [(a.shape, a.dtype) for a in arrays_of(v)] for role, v in values.items()}
-        return _Entry(offset, layouts, values["rows"].shape[1])
+        if folder := self._folder.allocate(n_bytes):
+            with self._lock:
+                if self._path is None:
+                    self._path = folder / uuid.uuid4().hex
+                    finalize_here(self, self._folder.remove_file, self._path)
+                self._places.setdefault(number, (self.n_bytes, layouts))
+                self.n_bytes += n_bytes
 
-    def get(self, number: int) -> Block | None:
+    def get(self, number: int, n_features: int) -> Block | None:
         """Return the arrays of chunk `number`, or None if the file is unreadable or too short.
 
-        The chunk must have been written with `put`. Its bytes are not checked here.
+        The chunk must have been written with `put`, and its rows have `n_features` columns. Its
+        bytes are not checked here.
         """
-        entry = self._entries[number]
-        values: dict[str, Any] = {}
+        (offset, by_role), values = self._places[number], Block()
         with contextlib.suppress(OSError), open(str(self._path), "rb") as file:  # noqa: PTH123
-            file.seek(entry.offset)
-            for role, layouts in entry.layouts.items():
+            file.seek(offset)
+            for role, layouts in by_role.items():
                 arrays: Any = [recycled(*layout) for layout in layouts]
                 if any(file.readinto(array.data) != array.nbytes for array in arrays):
                     return None
-                values[role] = from_arrays(arrays, entry.n_features)
+                values[role] = from_arrays(arrays, n_features)
             return values
         return None
-
-    def mark_damaged(self, number: int) -> None:
-        """Treat the partition's chunk `number` as absent until it is written again."""
-        self._damaged.add(number)

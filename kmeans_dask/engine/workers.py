@@ -5,7 +5,6 @@ here finds such workers first, and puts a time limit on every request.
 """
 
 import asyncio
-import concurrent.futures
 import contextlib
 import pkgutil
 import platform
@@ -13,7 +12,8 @@ import sys
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, wait
 from typing import Any
 
 from dask.task_spec import Task
@@ -41,12 +41,16 @@ _CLEANUP_SECONDS = 2.0
 _TASKS_PER_THREAD = 10
 #: The tasks that ask for this many threads take the scheduler about a second to accept.
 _MOST_THREADS = 512
-#: The name under which a worker's heartbeat holds its `progress.counts`.
-PROGRESS_METRIC = "kmeans-dask"
 
 
 class WorkerLostError(Exception):
     """A worker left or stalled during a request. The engine then repeats the request."""
+
+
+def release_all(futures: list[Any]) -> None:
+    """Release Dask futures, and empty their list."""
+    while futures:
+        futures.pop().release()
 
 
 class Demand:
@@ -68,8 +72,7 @@ class Demand:
             self._waiting += self._client.get(graph, [*graph], sync=False, resources={name: 1})
 
     def release(self) -> None:
-        while self._waiting:
-            self._waiting.pop().release()
+        release_all(self._waiting)
 
 
 class Workers:
@@ -111,22 +114,19 @@ class Workers:
         and raise `ClusterUnavailableError` if none does within the timeout.
         """
         deadline = time.monotonic() + self.timeout
-        while not (ready := self.check_newcomers()):
-            if time.monotonic() > deadline:
-                self.demand.release()
-                raise self._none_running()
+        while not (ready := self.check_newcomers()) and time.monotonic() <= deadline:
             self.demand.raise_to(1)
             time.sleep(POLL_SECONDS / 5)
             self._listed_at = 0.0
-        return ready
-
-    def _none_running(self) -> ClusterUnavailableError:
+        if ready:
+            return ready
+        self.demand.release()
         if self._listed:
-            return ClusterUnavailableError(
+            raise ClusterUnavailableError(
                 f"Every worker of the Dask scheduler at {self.address} has been paused for "
                 f"{self.timeout:g} s, short of memory. Free some or add workers, and try again."
             )
-        return ClusterUnavailableError(
+        raise ClusterUnavailableError(
             f"The Dask scheduler at {self.address} has had no workers for {self.timeout:g} s"
             f"{', apart from silent ones' * any(self.silent)}. Start some, and try again."
         )
@@ -139,10 +139,10 @@ class Workers:
         """
         interval = max(POLL_SECONDS, len(self._listed) / _HEARTBEATS_PER_SECOND)
         if time.monotonic() - self._listed_at > min(interval, _SHORTEST_SILENCE):
-            listed = self._call(self._client.scheduler.identity, n_workers=-1)["workers"]
+            listed = self._fetch_report()
             self._listed_at, self.silent = time.monotonic(), self._silent_among(listed)
             self._listed = {a: worker for a, worker in listed.items() if a not in self.silent}
-            counts = (w["metrics"].get(PROGRESS_METRIC, {}) for w in self._listed.values())
+            counts = (w["metrics"].get(progress.METRIC, {}) for w in self._listed.values())
             progress.done_on_workers = sum(map(Counter, counts), Counter[str]())
             self._relieve_paused()
         return self._listed
@@ -169,23 +169,24 @@ class Workers:
         """Drop the caches of workers that Dask has just paused for lack of memory."""
         paused = {address for address, w in self._listed.items() if w["status"] == "paused"}
         if newly_paused := (paused & self._checked) - self._paused:
-            self.begin(lambda: self._run(drop_caches, workers=list(newly_paused)))
+            self._run(list(newly_paused), drop_caches)
         self._paused = paused
 
-    def _call(self, method: Any, **arguments: Any) -> Any:
-        """Call one of the scheduler's methods, with a time limit."""
+    def _fetch_report(self) -> dict[str, dict[str, Any]]:
+        """Ask the scheduler about all its workers, with a time limit."""
         if self._client.status != "running":
             raise self._lost()
         try:
-            return self._client.sync(method, callback_timeout=self.timeout, **arguments)
+            ask = self._client.scheduler.identity
+            return self._client.sync(ask, callback_timeout=self.timeout, n_workers=-1)["workers"]
         except OSError as error:
             raise self._lost() from error
 
-    def begin(self, request: Callable[[], Awaitable[Any]]) -> concurrent.futures.Future[Any]:
-        """Start a request on the client's event loop, and return a future that can be cancelled."""
+    def begin(self, request: Callable[..., Any], *arguments: Any, **options: Any) -> Future[Any]:
+        """Start a client's method on its event loop, and return a future that can be cancelled."""
 
         async def answer() -> Any:
-            return await request()
+            return await request(*arguments, **options, asynchronous=True)
 
         return asyncio.run_coroutine_threadsafe(answer(), self._client.loop.asyncio_loop)
 
@@ -200,7 +201,7 @@ class Workers:
                 f"{error.last_worker.address}. Read its log: it may have run out of memory."
             ) from error
         except Exception as error:
-            broken = isinstance(error, concurrent.futures.CancelledError | CommClosedError)
+            broken = isinstance(error, CancelledError | CommClosedError)
             if not broken and self._client.status == "running":
                 raise
             raise self._lost() from error
@@ -235,17 +236,15 @@ class Workers:
                     self._checked.update(new)
                 return {address: worker["nthreads"] for address, worker in running.items()}
 
-    def _run(self, function: Callable[..., Any], *arguments: Any, workers: list[str]) -> Any:
-        """Return an awaitable that calls `function` on the workers, outside any task."""
-        options = {"workers": workers, "on_error": "return", "asynchronous": True}
-        return self._client.run(function, *arguments, **options)
+    def _run(self, workers: list[str], function: Callable[..., Any], *values: Any) -> Future[Any]:
+        """Start to call `function(*values)` on the workers, outside any task."""
+        return self.begin(self._client.run, function, *values, workers=workers, on_error="return")
 
     def tell(self, function: Callable[..., None], *arguments: Any) -> None:
         """Call `function` on the checked workers. Wait only briefly, and ignore any failure."""
         if self._client.status == "running":
-            workers = list(self._checked & self._listed.keys())
-            told = self.begin(lambda: self._run(function, *arguments, workers=workers))
-            concurrent.futures.wait([told], _CLEANUP_SECONDS)
+            told = self._run(list(self._checked & self._listed.keys()), function, *arguments)
+            wait([told], _CLEANUP_SECONDS)
             told.cancel()
 
     def _ask(self, workers: list[str], function: Callable[..., Any], *arguments: Any) -> Any:
@@ -256,9 +255,9 @@ class Workers:
         """
         # Long enough for a silent worker to be noticed first, and for a cold import.
         deadline = time.monotonic() + 2 * self.patience + _SHORTEST_SILENCE
-        asked = self.begin(lambda: self._run(function, *arguments, workers=workers))
+        asked = self._run(workers, function, *arguments)
         try:
-            while not concurrent.futures.wait([asked], POLL_SECONDS).done:
+            while not wait([asked], POLL_SECONDS).done:
                 # The scheduler would go on calling a dead worker for half a minute.
                 if not set(workers) <= set(self.present()):
                     raise WorkerLostError

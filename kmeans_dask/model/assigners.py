@@ -74,15 +74,14 @@ class Assigner(ABC):
     kind: ClassVar[str]
     #: Whether the centres alone decide the labels, so that a user may replace them.
     needs_only_centres: ClassVar[bool] = False
-    #: The arrays that models and checkpoints store for this assigner, besides the centres.
-    structure: dict[str, Array]
     digest: Any  #: A hash of everything that decides the labels.
 
     def __init__(self, centres: Array, metric: Metric, index: CentreIndex | None = None) -> None:
         # Sharing the index's array means that a pickle holds the centres only once.
         self.centres = frozen(centres, np.float64) if index is None else index.centres
         self.metric = metric
-        self.structure = {}
+        #: The arrays that models and checkpoints store for this assigner, besides the centres.
+        self.structure: dict[str, Array] = {}
         #: For each tree level from the top, each node's parent. The top level has the parent 0.
         #: An assigner without a tree has only that level.
         self.parents = [np.zeros(len(centres), np.int32)]
@@ -179,13 +178,7 @@ class Tree(Assigner):
 
     kind = "tree"
 
-    def __init__(
-        self,
-        centres: Array,
-        metric: Metric,
-        structure: Mapping[str, Any],
-        tree_index: "_TreeIndex | None" = None,
-    ) -> None:
+    def __init__(self, centres: Array, metric: Metric, structure: Mapping[str, Any]) -> None:
         super().__init__(centres, metric)
         self.structure = dict(structure)
         depth = sum(name.startswith("parents_") for name in structure)
@@ -193,9 +186,7 @@ class Tree(Assigner):
         self.nodes = [frozen(structure[f"nodes_{i}"], np.float64) for i in range(depth - 1)]
         self.parents = [frozen(structure[f"parents_{i}"], np.int32) for i in range(depth)]
         self.n_probe = int(np.ravel(structure["n_probe"])[0])
-        self._tree_index = tree_index
-        if tree_index:
-            self.centres = tree_index.centres  # A pickle then holds the centres only once.
+        self._tree_index: _TreeIndex | None = None
 
     @staticmethod
     def structure_of(nodes: list[Array], parents: list[Array], n_probe: int) -> dict[str, Array]:
@@ -205,11 +196,9 @@ class Tree(Assigner):
         levels above the leaves. `parents` holds each node's parent, and includes the level of the
         leaves.
         """
-        return (
-            {f"nodes_{level}": values for level, values in enumerate(nodes)}
-            | {f"parents_{level}": values for level, values in enumerate(parents)}
-            | {"n_probe": np.array([n_probe])}
-        )
+        structure = {f"nodes_{level}": values for level, values in enumerate(nodes)}
+        structure |= {f"parents_{level}": values for level, values in enumerate(parents)}
+        return structure | {"n_probe": np.array([n_probe])}
 
     @functools.cached_property
     def digest(self) -> str:
@@ -226,8 +215,10 @@ class Tree(Assigner):
         return index
 
     def with_centres(self, centres: Array) -> "Tree":
-        moved = self._tree_index and self._tree_index.moved_to(centres)
-        tree = Tree(centres, self.metric, self.structure, moved)
+        tree = Tree(centres, self.metric, self.structure)
+        if self._tree_index:
+            tree._tree_index = self._tree_index.moved_to(centres)
+            tree.centres = tree._tree_index.centres  # A pickle then holds the centres only once.
         tree._index = self._index and self._index.moved_to(tree.centres)
         return tree
 
@@ -238,10 +229,11 @@ class Tree(Assigner):
 
     def probing(self, n_probe: int) -> "Tree":
         """Return the same tree with another `n_probe`. It shares this tree's inverted lists."""
-        index = self._tree_index
-        index = index and _TreeIndex(index.backend, index.levels, n_probe)
-        structure = self.structure_of(self.nodes, self.parents, n_probe)
-        return Tree(self.centres, self.metric, structure, index)
+        tree = Tree(self.centres, self.metric, self.structure_of(self.nodes, self.parents, n_probe))
+        if index := self._tree_index:
+            tree._tree_index = _TreeIndex(index.backend, index.levels, n_probe)
+            tree.centres = index.centres
+        return tree
 
 
 class _TreeIndex(CentreIndex):
@@ -412,10 +404,8 @@ class Costs(PerRow):
     assigner: Assigner
 
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        labels = Labels(self.assigner).of(chunk, workspace)
-        return workspace.once(
-            self, lambda: self.assigner.costs(chunk.rows, labels, workspace.backend)
-        )
+        labels, backend = Labels(self.assigner).of(chunk, workspace), workspace.backend
+        return workspace.once(self, lambda: self.assigner.costs(chunk.rows, labels, backend))
 
 
 @dataclass(frozen=True)

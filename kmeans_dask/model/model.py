@@ -54,10 +54,8 @@ class FeatureMap:
     @property
     def before_kernel(self) -> "FeatureMap":
         """The same map without the kernel's transform. Landmarks are in this map's features."""
-        transforms = tuple(t for t in self.transforms if not isinstance(t, KernelTransform))
-        return FeatureMap(
-            n_features=self.n_features, feature_names=self.feature_names, transforms=transforms
-        )
+        names, transforms = self.feature_names, self.transforms[: -1 if self.kernel else None]
+        return FeatureMap(n_features=self.n_features, feature_names=names, transforms=transforms)
 
     @property
     def unit_transforms(self) -> Transforms:
@@ -117,14 +115,10 @@ class FeatureMap:
         return rows
 
     def in_input_units(self, features: Array) -> Array:
-        """Undo the transforms. If one has no inverse, as with a kernel, return `features`."""
-        rows = features
-        for transform in reversed(self.transforms):
-            inverted = transform.invert(rows, current_backend())
-            if inverted is None:
-                return features
-            rows = inverted
-        return rows
+        """Undo the transforms after the encoding. A kernel has no inverse: its `features` stay."""
+        for transform in () if self.kernel else reversed(self.unit_transforms):
+            features = transform.invert(features, current_backend())
+        return features
 
 
 class Baseline(NamedTuple):
@@ -195,10 +189,7 @@ class Model(FeatureMap):
     @functools.cached_property
     def history(self) -> tuple[Iteration, ...]:
         """The fit's iterations, with their centres in the same units as `centres`."""
-        return tuple(
-            e if e.centres is None else replace(e, centres=self.in_input_units(e.centres))
-            for e in self.record.solver_state.history
-        )
+        return self.record.solver_state.history_after(self.in_input_units)
 
     def in_centre_units(self, inputs: Array, features: Array) -> Array:
         """Return some rows in a form that can be compared with the reported centres.
@@ -230,12 +221,9 @@ class Model(FeatureMap):
 
     def renumbered(self, order: Array) -> "Model":
         """Return a copy of this model in which cluster `order[i]` has the number i."""
-        return replace(
-            self,
-            assigner=self.assigner.renumbered(order),
-            record=self.record.renumbered(order),
-            representatives=None if self.representatives is None else self.representatives[order],
-        )
+        assigner, record = self.assigner.renumbered(order), self.record.renumbered(order)
+        representatives = None if self.representatives is None else self.representatives[order]
+        return replace(self, assigner=assigner, record=record, representatives=representatives)
 
     def with_centres(self, centres: Array) -> "Model":
         """Return a copy of this model with other centres, in the units of `Model.centres`.

@@ -4,7 +4,6 @@ Saved models and pickles both hold these dictionaries. The keys are those of for
 must not change. A new key needs a default in `migrations`, for models that lack it.
 """
 
-import dataclasses
 from typing import Any
 
 from kmeans_dask.engine.chunks import Transform
@@ -22,10 +21,8 @@ _STRUCTURED: dict[str, type[Tree | Offsets]] = {Tree.kind: Tree, Offsets.kind: O
 def model_to_dict(model: FeatureMap) -> dict[str, Any]:
     """Return the stored form of a model. Optional keys that have their default are left out."""
     names = model.feature_names
-    stored: dict[str, Any] = {
-        "n_features": model.n_features,
-        "feature_names": names and list(names),
-    }
+    stored: dict[str, Any] = {"n_features": model.n_features}
+    stored["feature_names"] = names and list(names)
     if model.markers != MissingMarkers():
         stored |= model.markers._asdict()
     if not isinstance(model, Model):
@@ -55,19 +52,13 @@ def model_from_dict(stored: dict[str, Any]) -> FeatureMap:
     inputs["markers"] = MissingMarkers(stored["nodata"], tuple(stored["null_values"]))
     if "step" in stored:
         return FeatureMap(**inputs, transforms=(_transform_from_dict(stored["step"]),))
-    record = FitRecord(
-        SolverState.from_arrays(stored),
-        stored["inertia"],
-        stored["sizes"],
-        stored["masses"],
-        stored["eigengap"],
-        None if stored["baseline"] is None else Baseline(**stored["baseline"]),
-    )
+    state, inertia, sizes = SolverState.from_arrays(stored), stored["inertia"], stored["sizes"]
+    baseline = None if stored["baseline"] is None else Baseline(**stored["baseline"])
     return Model(
         **inputs,
         transforms=tuple(map(_transform_from_dict, stored["steps"])),
         assigner=_assigner_from_dict(stored),
-        record=record,
+        record=FitRecord(state, inertia, sizes, stored["masses"], stored["eigengap"], baseline),
         representatives=stored["representatives"],
     )
 
@@ -81,8 +72,7 @@ def _assigner_from_dict(stored: dict[str, Any]) -> Assigner:
 
 def _transform_to_dict(transform: Transform) -> dict[str, Any]:
     kind = next(name for name, cls in TRANSFORMS.items() if type(transform) is cls)
-    names = (field.name for field in dataclasses.fields(transform))
-    return {"kind": kind} | {name: getattr(transform, name) for name in names}
+    return {"kind": kind} | transform.parameters()
 
 
 def _transform_from_dict(stored: dict[str, Any]) -> Transform:

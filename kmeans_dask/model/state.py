@@ -4,13 +4,12 @@ Progress bars, `history_` and checkpoints all read these states. A checkpoint is
 NumPy archive, whose CRC checksums reveal damage.
 """
 
-import dataclasses
 import io
 import json
 import math
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -83,12 +82,16 @@ class SolverState:
         entry = Iteration(self.iteration + 1, inertia, shift, kept)
         return replace(self, centres=centres, history=(*self.history, entry))
 
-    def reordered(self, order: Array) -> "SolverState":
-        """Return a copy of a fit's result in which cluster `order[i]` has the number i."""
-        history = tuple(
-            entry if entry.centres is None else replace(entry, centres=entry.centres[order])
+    def history_after(self, change: Callable[[Array], Array]) -> tuple[Iteration, ...]:
+        """Return the history with `change` applied to the centres of each iteration."""
+        return tuple(
+            entry if entry.centres is None else replace(entry, centres=change(entry.centres))
             for entry in self.history
         )
+
+    def reordered(self, order: Array) -> "SolverState":
+        """Return a copy of a fit's result in which cluster `order[i]` has the number i."""
+        history = self.history_after(lambda centres: centres[order])
         initial, centres = self.initial[order], self.centres[order]
         return replace(self, initial=initial, centres=centres, history=history, structure={})
 
@@ -211,7 +214,7 @@ def dump_state(state: FitState) -> bytes:
     arrays: dict[str, Any] = {"format": FORMAT_VERSION, "start": state.start}
     arrays["best_inertia"] = state.best_inertia
     if state.origin:
-        arrays["origin"] = json.dumps(dataclasses.asdict(state.origin))
+        arrays["origin"] = json.dumps(asdict(state.origin))
     for name, solver_state in (("current", state.current), ("best", state.best)):
         if solver_state is not None:
             arrays |= {f"{name}.{key}": value for key, value in solver_state.to_arrays().items()}

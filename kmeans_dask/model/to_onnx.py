@@ -13,15 +13,9 @@ from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.columns import FIRST_HASH, spellings
 from kmeans_dask.io.manifest import import_extra
+from kmeans_dask.model import transforms
 from kmeans_dask.model.model import Model
-from kmeans_dask.model.transforms import (
-    MISSING_CODE,
-    Encoding,
-    Logarithm,
-    Scaling,
-    UnitLength,
-    Whitening,
-)
+from kmeans_dask.model.transforms import MISSING_CODE, Encoding
 
 #: The versions of the operator sets and of the file format, which runtimes have had since 2022.
 _OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 3}, 8
@@ -112,11 +106,9 @@ def _is_text(codes: list[float]) -> bool:
 def _read(node: _Graph, model: Model) -> str:
     """Add the inputs, and return them as one matrix of raw rows, with codes for categories."""
     null_values = model.markers.null_values
-    if model.encoding and any(map(_is_text, model.encoding.codes)):
-        columns, encoding = [], model.encoding
-        for name, codes, names in zip(
-            model.input_names, encoding.codes, encoding.names, strict=True
-        ):
+    if (encoding := model.encoding) and any(map(_is_text, encoding.codes)):
+        columns, inputs = [], model.input_names
+        for name, codes, names in zip(inputs, encoding.codes, encoding.names, strict=True):
             column = node.input(name, "STRING" if _is_text(codes) else "DOUBLE", "rows", 1)
             if _is_text(codes):
                 # Two more codes stand for a missing value, and for a category that is new.
@@ -140,17 +132,17 @@ def _transformed(node: _Graph, transform: Transform, rows: str) -> str:
     match transform:
         case Encoding():
             return _encoded(node, transform, rows)
-        case Logarithm(columns=logged):
+        case transforms.Logarithm(columns=logged):
             logs = node("Mul", node("Sign", rows), node("Log", node("Add", node("Abs", rows), 1.0)))
             width = node("Gather", node("Shape", rows), [1])
             mask = node("Greater", node("ConstantOfShape", width), np.float32(0))
             mask = node("ScatterElements", mask, np.int64(logged), np.ones(len(logged), bool))
             return node("Where", mask, logs, rows)
-        case Scaling(mean=mean, scale=scale):
+        case transforms.Scaling(mean=mean, scale=scale):
             return node("Div", node("Sub", rows, mean), scale)
-        case Whitening(mean=mean, forward=matrix):
+        case transforms.Whitening(mean=mean, forward=matrix):
             return node("MatMul", node("Sub", rows, mean), matrix.T)
-        case UnitLength():
+        case transforms.UnitLength():
             return node("Div", rows, node("Sqrt", node("ReduceSumSquare", rows, axes=[1])))
     raise SettingError(f"ONNX cannot express the transform {type(transform).__name__}.")
 

@@ -14,15 +14,9 @@ from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.columns import FIRST_HASH, spellings
 from kmeans_dask.io.manifest import import_extra
+from kmeans_dask.model import transforms
 from kmeans_dask.model.model import Model
-from kmeans_dask.model.transforms import (
-    MISSING_CODE,
-    Encoding,
-    Logarithm,
-    Scaling,
-    UnitLength,
-    Whitening,
-)
+from kmeans_dask.model.transforms import MISSING_CODE, Encoding
 
 #: The most columns of one step. PostgreSQL allows 1,664 in a select list.
 _MOST_COLUMNS = 1600
@@ -51,10 +45,7 @@ def model_to_sql(
         values = query.step(_transformed(query, transform, values))
     metric = model.assigner.metric
     term = "ABS({} - {})" if metric.norm == "absolute" else "POWER({} - {}, 2)"
-    costs = query.step(
-        _sum([*map(term.format, values, map(_number, centre))])
-        for centre in model.assigner.centres[order]
-    )
+    costs = query.step(_sum(_each(term, values, row)) for row in model.assigner.centres[order])
     totals = [f"{c} + {_number(o)}" if o else c for c, o in zip(costs, offsets, strict=True)]
 
     # A step of its own, or a database would work it out again for each branch of a CASE.
@@ -71,7 +62,7 @@ def model_to_sql(
 
 
 def _check_size(model: Model) -> None:
-    matrices = [t.forward for t in model.transforms if isinstance(t, Whitening)]
+    matrices = [t.forward for t in model.transforms if isinstance(t, transforms.Whitening)]
     n_terms = model.assigner.centres.size + sum(matrix.size for matrix in matrices)
     if n_terms > _MOST_TERMS or max(model.n_clusters, len(model.column_names)) > _MOST_COLUMNS:
         raise SettingError(
@@ -135,12 +126,9 @@ def _inputs(query: _Query, model: Model, columns: str | Sequence[str] | None) ->
         return [f"source.{query.name(columns)}[{j + 1}]" for j in range(model.n_features)]
     if len(columns := model.input_names if columns is None else columns) != model.n_features:
         raise SettingError(f"`columns` has {len(columns)} names for {model.n_features} features.")
-    if query.dialect not in ("postgres", "snowflake") and len({*map(str.lower, columns)}) < len(
-        columns
-    ):
-        raise SettingError(
-            f"{query.dialect} cannot tell names apart by case. Give other `columns`."
-        )
+    dialect, n_distinct = query.dialect, len({*map(str.lower, columns)})
+    if dialect not in ("postgres", "snowflake") and n_distinct < len(columns):
+        raise SettingError(f"{dialect} cannot tell names apart by case. Give other `columns`.")
     return [f"source.{query.name(name)}" for name in columns]
 
 
@@ -179,23 +167,24 @@ def _read(query: _Query, model: Model, inputs: list[str]) -> list[str]:
 
 def _transformed(query: _Query, transform: Transform, values: list[str]) -> Iterable[str]:
     """Return the expressions of a transform's result. `values` name the columns of its input."""
-
-    def each(pattern: str, *numbers: Iterable[float]) -> list[str]:
-        return [*map(pattern.format, values, *(map(_number, array) for array in numbers))]
-
     match transform:
-        case Logarithm(columns=logged):
-            logs = each("SIGN({0}) * LN(1 + ABS({0}))")
+        case transforms.Logarithm(columns=logged):
+            logs = _each("SIGN({0}) * LN(1 + ABS({0}))", values)
             return [logs[j] if j in logged else value for j, value in enumerate(values)]
-        case Scaling(mean=mean, scale=scale):
-            return each("({} - {}) / {}", mean, scale)
-        case Whitening(mean=mean, forward=matrix):
-            values = query.step(each("{} - {}", mean))
-            return [_sum(each("{} * {}", row)) for row in matrix]
-        case UnitLength():
-            [length] = query.step([f"NULLIF(SQRT({_sum(each('POWER({}, 2)'))}), 0)"])
-            return each(f"{{}} / {length}")
+        case transforms.Scaling(mean=mean, scale=scale):
+            return _each("({} - {}) / {}", values, mean, scale)
+        case transforms.Whitening(mean=mean, forward=matrix):
+            values = query.step(_each("{} - {}", values, mean))
+            return [_sum(_each("{} * {}", values, row)) for row in matrix]
+        case transforms.UnitLength():
+            [length] = query.step([f"NULLIF(SQRT({_sum(_each('POWER({}, 2)', values))}), 0)"])
+            return [f"{value} / {length}" for value in values]
     raise SettingError(f"SQL cannot express the transform {type(transform).__name__}. Use predict.")
+
+
+def _each(pattern: str, values: list[str], *numbers: Iterable[float]) -> list[str]:
+    """Fill in the pattern for each of `values`, with its item of each array in `numbers`."""
+    return [*map(pattern.format, values, *(map(_number, array) for array in numbers))]
 
 
 def _number(value: float) -> str:

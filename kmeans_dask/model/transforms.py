@@ -74,10 +74,6 @@ class Encoding(Transform):
     def width(self, n_features: int) -> int:
         return len(self.origins)
 
-    def invert(self, rows: Array, backend: Backend) -> Array:
-        """Return the rows unchanged, because centres are reported in the encoded columns."""
-        return rows
-
     def column_names(self, inputs: Sequence[str]) -> tuple[str, ...]:
         """Return the encoded columns' names, such as "region=north", given the input's names."""
         return tuple(

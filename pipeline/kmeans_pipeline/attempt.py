@@ -5,48 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import kmeans_dask
-from kmeans_dask import Points
+from kmeans_dask import Listener, Points
 from kmeans_dask.analysis.memory import reserve_memory
 from kmeans_dask.errors import DataError
-from kmeans_dask.events import Listener
 from kmeans_dask.io.copies import remove_other_copies
 from kmeans_dask.io.manifest import Manifest
-from kmeans_pipeline.compute import computing
-from kmeans_pipeline.config.loader import unused_key_warnings
+from kmeans_pipeline.compute import check_local_workers, computing
+from kmeans_pipeline.config.loader import job_text, unused_key_warnings
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import ChecksFailedError, InputChangedError, describe
 from kmeans_pipeline.exporting import export_model
 from kmeans_pipeline.report import page
-from kmeans_pipeline.report.page import update_headline, write_report
 from kmeans_pipeline.runs.files import Checkpoints
-from kmeans_pipeline.runs.history import (
-    FAILED_CHECKS,
-    Fingerprint,
-    History,
-    now,
-    short_digest,
-    write_job,
-)
-from kmeans_pipeline.runs.journal import Journal, Result, describe_reads, reads_of
-from kmeans_pipeline.stages import results
-from kmeans_pipeline.stages.checks import (
-    Comparison,
-    checks_of,
-    compare_with_fit,
-    compare_without_previous,
-    continue_previous,
-    failures,
-    metrics_of,
-    warn_of_drift,
-)
-from kmeans_pipeline.stages.fit import (
-    choose,
-    estimator_for,
-    fit,
-    labelling_model,
-    previous_model,
-    warm_start,
-)
+from kmeans_pipeline.runs.history import FAILED_CHECKS, Fingerprint, History, now, short_digest
+from kmeans_pipeline.runs.journal import Journal, Result
+from kmeans_pipeline.stages import checks, fit, results
 from kmeans_pipeline.stages.load import input_digest, open_excluded, open_input, open_new_files
 
 #: The folder, inside the job's, in which `output.incremental` caches each file's labels.
@@ -57,38 +30,28 @@ class Attempt:
     """One run of a job, from creating its folder to publishing it.
 
     The constructor creates the folder, so the caller must hold the job's lock. `manifest` lists the
-    input's files, and `result` is filled in as the run proceeds. Whether the run succeeds or fails,
-    its manifest.json and any report record the outcome.
+    input's files, `result` is filled in as the run proceeds, and `user` receives the messages.
+    Whether the run succeeds or fails, its manifest.json and any report record the outcome.
     """
 
     def __init__(
-        self,
-        job: Job,
-        manifest: Manifest,
-        history: History,
-        fingerprint: Fingerprint,
-        result: Result,
-        listener: Listener,
+        self, job: Job, manifest: Manifest, fingerprint: Fingerprint, result: Result, user: Listener
     ) -> None:
+        check_local_workers(job.compute)
         if manifest.snapshot:  # The version is pinned, so that the saved job reads the same rows.
-            pinned = job.input.model_copy(update={"version": manifest.snapshot.version})
-            job = job.model_copy(update={"input": pinned})
-        self.job = job
-        self.manifest = manifest
-        self.history = history
-        self.fingerprint = fingerprint
-        self.result = result
-        self.reads: dict[str, Any] = {}
-        self.published = history.latest()
+            job = job.with_keys("input", version=manifest.snapshot.version)
+        self.job, self.manifest, self.fingerprint, self.result = job, manifest, fingerprint, result
+        self.history = History(job)
+        self.published = self.history.latest()
         self.labelled: Any = None  #: The points, if the run is incremental.
         self.choice: dict[str, Any] | None = None  #: How k was chosen, if it was.
-        self.comparison: Comparison | None = None  #: How the fit differs from the previous run.
+        self.comparison: checks.Comparison | None = None  #: With the previous run, after a fit.
         # Checkpoints of a warm start are valid only after the same previous run.
         after = self.published and job.model.init == "previous" and self.published.folder.name
         key = short_digest([str(fingerprint), after or None])
-        self.checkpoints = Checkpoints(history.folder, key)
-        self.run = history.begin(job, fingerprint)
-        self.folder, self.journal = self.run.folder, Journal(self.run.folder, listener)
+        self.checkpoints = Checkpoints(self.history.folder, key)
+        self.run = self.history.begin(fingerprint)
+        self.folder, self.journal = self.run.folder, Journal(self.run.folder, user)
         result.run_dir = self.folder.location
 
     def complete(self, reason: str | None, confirm_lock: Callable[[], None], client: Any) -> None:
@@ -99,89 +62,79 @@ class Attempt:
         """
         with self.journal:
             try:
-                self.journal.notice(f"Running, because {reason}.")
-                write_job(self.run, self.job, has_previous=False)
-                self._record_input()
-                self._work_on_unchanged_input(client)
-                failed = "; ".join(failures(self.result.metrics["checks"]))
-                self._conclude(failed, confirm_lock)
-            except BaseException as error:
-                self._record_failure(error)
+                self._record_start(reason)
+                reads = self._work_on_unchanged_input(client)
+                facts = self.result.facts() | self._closing_facts() | {"reads": reads}
+                if failures := checks.describe_failures(self.result.metrics["checks"]):
+                    error = FAILED_CHECKS + failures
+                    self.run.finish(status="failed", exit_code=4, error=error, **facts)
+                else:
+                    confirm_lock()
+                    self.run.finish(status="succeeded", exit_code=0, **facts)
+                page.update_headline(self.run)
+                if not failures:
+                    self.journal.flush()
+                    self.history.publish(self.run)
+            except BaseException as failure:
+                self._record_failure(failure)
                 raise
-        if failed:
+        if failures:
             raise ChecksFailedError(
-                f"A check failed: {failed}. The run is kept in {self.folder.location}, and is not "
+                f"A check failed. {failures} The run is kept in {self.folder.location}, and is not "
                 "published. To accept it, use `kmeans-dask promote`."
             )
         if self.labelled:
             self.labelled.forget_others()
 
-    def _record_input(self) -> None:
-        manifest, version = self.manifest, self.job.input.version
-        n_files = len(manifest.files) or None
+    def _record_start(self, reason: str | None) -> None:
+        """Write job.yaml, and record why the job runs, what it reads and which keys are unused."""
+        job, manifest, journal = self.job, self.manifest, self.journal
+        journal.notice(f"Running, because {reason}.")
+        self._write_job({"path": "model.zarr"} if job.model.path else {"previous": "none"})
+        n_files, version = len(manifest.files) or None, job.input.version
         self.run.record(input={"format": manifest.format, "n_files": n_files, "version": version})
-        if self.job.date:
-            self.journal.notice(f"$date is {self.job.date}.")
+        if job.date:
+            journal.notice(f"$date is {job.date}.")
         if manifest.snapshot:
-            self.journal.notice(f"Reading version {version} of the {manifest.format} table.")
+            journal.notice(f"Reading version {version} of the {manifest.format} table.")
+        for message in unused_key_warnings(job, manifest):
+            journal.warning(message)
 
-    def _conclude(self, failed: str, confirm_lock: Callable[[], None]) -> None:
-        """Finish the run's manifest.json and report, and publish the run if every check passed.
-
-        `failed` describes the checks that failed, and is empty if none did. `confirm_lock` raises
-        if the job's lock has been lost.
-        """
-        facts = self.result.facts() | self._closing_facts() | {"reads": self.reads}
-        if failed:
-            error = f"{FAILED_CHECKS}{failed}."
-            self.run.finish(status="failed", exit_code=4, error=error, **facts)
-        else:
-            confirm_lock()
-            self.run.finish(status="succeeded", exit_code=0, **facts)
-        update_headline(self.run)
-        if not failed:
-            self.journal.flush()
-            self.history.publish(self.run)
+    def _write_job(self, model_keys: dict[str, str]) -> None:
+        """Write job.yaml. `model_keys` point it at the run's own copy of any model that it used."""
+        self.folder.write("job.yaml", job_text(self.job.with_keys("model", **model_keys)))
 
     def _closing_facts(self) -> dict[str, Any]:
         journal = self.journal
         return {"finished": now(), "timings": journal.timings, "warnings": journal.warnings}
 
-    def _work_on_unchanged_input(self, client: Any) -> None:
+    def _work_on_unchanged_input(self, client: Any) -> dict[str, Any]:
         """Do the run's work, and raise `InputChangedError` if the input changed meanwhile."""
-        changed = InputChangedError(
-            f"{self.manifest} changed during the run, so the run is not published. "
-            "Try again when it is complete."
-        )
         try:
-            self._work(client)
+            reads = self._work(client)
         except DataError as error:  # A store that is being rewritten can look damaged.
-            if self._input_has_changed():
-                raise changed from error
+            self._confirm_input(error)
             raise
-        if self._input_has_changed():
-            raise changed
+        self._confirm_input(None)
+        return reads
 
-    def _input_has_changed(self) -> bool:
-        try:
+    def _confirm_input(self, cause: DataError | None) -> None:
+        with contextlib.suppress(DataError):
             digest = input_digest(self.job, self.manifest.current(), self.journal)
-            return digest != self.fingerprint.input
-        except DataError:
-            return True
+            if digest == self.fingerprint.input:
+                return
+        problem = f"{self.manifest} changed during the run, so the run is not published"
+        raise InputChangedError(f"{problem}. Try again when it is complete.") from cause
 
-    def _work(self, client: Any) -> None:
-        """Run the stages: load, fit, label, evaluate, export, sample and report."""
+    def _work(self, client: Any) -> dict[str, Any]:
+        """Run the stages: load, fit, label, evaluate, export and report. Return the `reads`."""
         job, folder, journal = self.job, self.folder, self.journal
-        for message in unused_key_warnings(job, self.manifest):
-            journal.warning(message)
-        labels, exported = folder.of("labels.zarr"), job.output.exported_name
+        labels, home = folder.of("labels.zarr"), self.history.folder.location
         with computing(job.compute, journal, client):
             with journal.stage("load"):
-                saved = labelling_model(job, job.model.path) if job.model.path else None
+                saved = fit.labelling_model(job)
                 points = self._load(saved)
-                excluded = open_excluded(
-                    job, self.manifest, points, convert_in=self.history.folder.location
-                )
+                excluded = open_excluded(job, self.manifest, points, convert_in=home)
             with points:  # The cache is freed before the export, which needs the memory.
                 points.check_workers(folder.location)
                 with journal.stage("fit"):
@@ -193,27 +146,13 @@ class Attempt:
                     self._evaluate(model, points, found)
                 if job.output.report:
                     scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
-                self.reads = reads_of(points)
-            journal.notice(describe_reads(self.reads))
-            exportable = results.for_export(job, points)
-            if exported:
-                layout = job.output.model_dump(include={"partition_by_cluster", "escape_formulas"})
-                with journal.stage("export"):
-                    kmeans_dask.export_labels(
-                        labels, folder.of(exported), data=exportable, **layout
-                    )
-            if job.exports_sample:
-                with journal.stage("sample"):
-                    kmeans_dask.export_sample(labels, folder.of("sample.parquet"), exportable)
-            if job.curate.export:
-                with journal.stage("kept"):
-                    results.export_kept(
-                        job, self.manifest, points, labels, folder.of("kept.parquet")
-                    )
+                reads = results.count_reads(points)
+            results.export(job, self.manifest, points, folder, journal)
         if job.output.report:
             with journal.stage("report"):
                 maps = kmeans_dask.label_maps(labels) if points.source.is_raster else None
-                write_report(self.run, journal, job, self.result.metrics, model, scene, maps)
+                page.write_report(self.run, journal, job, self.result.metrics, model, scene, maps)
+        return reads
 
     def _load(self, saved: Any) -> Points:
         """Open the input, and check that its labels can be exported.
@@ -245,26 +184,25 @@ class Attempt:
         labelling `points`.
         """
         saved.save(self.folder.of("model.zarr"))
-        saved.set_params(missing=self.job.input.missing)
-        reserve_memory(saved, points)
+        reserve_memory(saved.set_params(missing=self.job.input.missing), points)
         return saved
 
     def _fit(self, points: Points) -> Any:
         """Fit the job's model, give it the previous run's cluster numbers, and save it."""
-        job, journal = self.job, self.journal
-        model, previous = estimator_for(job), previous_model(job, self.history, points, journal)
+        job = self.job
+        model, previous = fit.estimator_for(job), fit.previous_model(self.history, points)
         if previous:
             previous.save(self.folder.of("previous.zarr"))
-            write_job(self.run, job, has_previous=True)
-        self.choice = choose(job, model, points, journal)
+            self._write_job({"previous": "previous.zarr"})
+        self.choice = fit.choose(job, model, points)
         if job.model.init == "previous":
-            warm_start(model, previous, points, journal)
+            fit.warm_start(model, previous, points)
         reserve_memory(model, points)
-        self.result.resumed_from = fit(model, points, self.checkpoints, journal)
+        self.result.resumed_from = fit.fit(model, points, self.checkpoints)
         if previous:
-            self.comparison = continue_previous(job, model, previous, points)
+            self.comparison = checks.continue_previous(job, model, previous, points)
         else:
-            self.comparison = compare_without_previous(job, self.history, model, points)
+            self.comparison = checks.compare_without_previous(self.history, model, points)
         model.save(self.folder.of("model.zarr"))
         return model
 
@@ -274,21 +212,17 @@ class Attempt:
         `found` holds the metrics that `results.label` returned. A failed check is recorded, and not
         raised.
         """
-        job, comparison = self.job, self.comparison
-        if comparison is None:
-            comparison = compare_with_fit(job, model, points)
-            warn_of_drift(comparison.inputs or {}, points.n_rows, self.journal)
-        metrics = metrics_of(job, model, points, found, self.journal, self.choice, comparison)
-        metrics["checks"] = checks_of(job, metrics, comparison, self.published)
+        comparison = self.comparison or checks.compare_with_fit(self.job, model, points)
+        found.update(choice=self.choice, drift=comparison.drift, input_drift=comparison.inputs)
+        metrics = checks.metrics_of(self.job, model, points, found)
+        metrics["checks"] = checks.checks_of(self.job, metrics, comparison, self.published)
         self.result.set_metrics(metrics)
         self.folder.write_json("metrics.json", metrics)
         self.folder.write(page.CLUSTERS_FILE, page.cluster_table(metrics))
 
     def _record_failure(self, error: BaseException) -> None:
-        status = (
-            "failed" if isinstance(error, Exception) and describe(error)[0] < 128 else "interrupted"
-        )
-        reason = str(error) or type(error).__name__
+        code, reason = describe(error)[0], str(error) or type(error).__name__
+        status = "failed" if isinstance(error, Exception) and code < 128 else "interrupted"
         self.journal.record("ERROR", f"The run ended as {status}: {reason}")
         with contextlib.suppress(OSError):  # The disk may be what failed.
             if isinstance(error, InputChangedError):
@@ -298,6 +232,5 @@ class Attempt:
         with contextlib.suppress(OSError):
             if self.run.status == "succeeded" and self.history.published_name() == self.folder.name:
                 return  # The run was stopped just after it was published.
-            facts = self._closing_facts()
-            self.run.record(status=status, exit_code=describe(error)[0], error=reason, **facts)
-            update_headline(self.run, may_create=self.job.output.report)
+            self.run.record(status=status, exit_code=code, error=reason, **self._closing_facts())
+            page.update_headline(self.run, may_create=self.job.output.report)

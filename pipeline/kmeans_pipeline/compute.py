@@ -1,9 +1,9 @@
-"""Applies a job's `compute` section: its limits, and the threads or Dask cluster that it uses."""
+"""Provides the threads or the Dask cluster that a job's `compute` section asks for."""
 
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
@@ -23,47 +23,31 @@ _WORKERS_PER_CORE = 8
 _ALWAYS_ALLOWED_WORKERS = 16
 
 
-class Processes(NamedTuple):
-    """The processes that do a job's work, with the threads and bytes of memory of each one."""
+def processes_of(settings: ComputeSection) -> tuple[int, int, int | None]:
+    """Return how many processes a job asks for, and the threads and bytes of memory of each one.
 
-    n_processes: int
-    threads_each: int
-    memory_limit: int | None
-
-
-def processes_of(settings: ComputeSection) -> Processes:
-    """Return the processes that a job asks for, without contacting a cluster.
-
-    Each worker of a remote cluster is assumed to have one thread.
+    No cluster is contacted. Each worker of a remote cluster is assumed to have one thread.
     """
     limit = parse_bytes(settings.memory_limit) if settings.memory_limit else None
     if settings.is_remote:
-        return Processes(settings.workers or 1, 1, limit)
-    if settings.scheduler == "threads":
-        return Processes(1, settings.workers or CPU_COUNT, limit)
+        return settings.workers or 1, 1, limit
     n_workers = settings.workers or CPU_COUNT
-    return Processes(n_workers, 1, limit or available_memory() // n_workers)
+    if settings.scheduler == "threads":
+        return 1, n_workers, limit
+    return n_workers, 1, limit or available_memory() // n_workers
 
 
-@contextlib.contextmanager
-def limited(settings: ComputeSection) -> Iterator[None]:
-    """Apply the job's limits on time, memory and disk to all library calls in the `with` block."""
-    # The schema cannot check this, because a job may be read on one machine and run on another.
+def check_local_workers(settings: ComputeSection) -> None:
+    """Raise JobError if the job asks for more local workers than this machine can run.
+
+    The schema cannot check this, because a job may be read on one machine and run on another.
+    """
     max_workers = max(_ALWAYS_ALLOWED_WORKERS, _WORKERS_PER_CORE * CPU_COUNT)
     if settings.scheduler == "local" and (settings.workers or 0) > max_workers:
         raise JobError(
             f"compute.workers is {settings.workers}, but this machine has {CPU_COUNT} cores and "
             f"runs at most {max_workers} local workers. Lower it, or leave it out for one per core."
         )
-    limits: dict[str, object] = {"kmeans-dask.timeout": settings.timeout}
-    if "spill" in settings.model_fields_set:
-        limits["kmeans-dask.spill"] = settings.spill
-    if settings.spill_limit:
-        limits["kmeans-dask.spill-limit"] = settings.spill_limit
-    if settings.memory_limit:
-        limits["kmeans-dask.memory-limit"] = settings.memory_limit
-    with overridden(limits):
-        yield
 
 
 @contextlib.contextmanager
@@ -107,7 +91,8 @@ def _connect(stack: contextlib.ExitStack, settings: ComputeSection) -> Any:
     elif address == "local":
         if is_quiet:  # Local workers read this setting when they start.
             stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
-        address = clusters.start_local(stack, settings, processes_of(settings), is_quiet)
+        n, _, limit = processes_of(settings)
+        address = clusters.start_local(stack, settings, is_quiet, n_workers=n, memory_limit=limit)
     try:
         client = Client(address, timeout=settings.timeout, set_as_default=False)
     except (OSError, TypeError, ValueError) as error:

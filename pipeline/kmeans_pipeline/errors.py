@@ -56,15 +56,12 @@ def describe(error: BaseException) -> tuple[int, str]:
             return code, str(error) or ("Timed out." if code == 75 else "Interrupted.")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         where = f" ({error.filename})" if error.filename else ""
-        return 1, (
-            f"The disk is full: {error.strerror}{where}. Free some space and run again. "
-            "Earlier runs are unchanged."
-        )
+        remedy = "Free some space and run again. Earlier runs are unchanged."
+        return 1, f"The disk is full: {error.strerror}{where}. {remedy}"
     if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
-        return 1, (
-            f"{error.object[error.start : error.end]!a} cannot be written in {error.encoding}. "
-            "Set PYTHONUTF8=1 or use a UTF-8 locale, here and on every worker."
-        )
+        text = error.object[error.start : error.end]
+        remedy = "Set PYTHONUTF8=1 or use a UTF-8 locale, here and on every worker."
+        return 1, f"{text!a} cannot be written in {error.encoding}. {remedy}"
     if isinstance(error, OSError):
         return 1, str(error)
     return 1, f"Unexpected {type(error).__name__}: {error}. Run with --verbose for a traceback."

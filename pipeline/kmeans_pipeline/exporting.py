@@ -51,12 +51,11 @@ def _centre_table(model: Any, most_columns: float) -> Any:
     """Return an Arrow table with each cluster's label, and its centre in the input's units."""
     import pyarrow as pa
 
-    centres, names, label = model.prototypes, model.column_names, model.result_name("label")
+    centres, names = model.prototypes, model.column_names
     if len(names) > most_columns:
-        names, columns = (
-            ["center"],
-            [pa.FixedSizeListArray.from_arrays(centres.ravel(), len(names))],
-        )
+        columns = [pa.FixedSizeListArray.from_arrays(centres.ravel(), len(names))]
+        names = ["center"]
     else:
         columns = list(centres.T)
-    return pa.table([np.arange(len(centres), dtype=np.int32), *columns], [label, *names])
+    labels = np.arange(len(centres), dtype=np.int32)
+    return pa.table([labels, *columns], [model.result_name("label"), *names])

@@ -1,17 +1,19 @@
-"""The work of the commands that manage existing runs: `promote`, `pin`, `unpin` and `compare`."""
+"""The work of the commands that manage existing runs: `promote`, `pin`, `unpin` and `compare`.
+
+`files` and `settings` are a command's job files and its `--set` values.
+"""
 
 import contextlib
 import glob
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
-import kmeans_dask
-from kmeans_pipeline.compute import limited
-from kmeans_pipeline.config.loader import job_from
+from kmeans_dask import load_model
+from kmeans_pipeline.config.loader import job_from, load_job
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.report.page import update_headline
@@ -25,27 +27,25 @@ def _locked_run(job: Job, name: str) -> Iterator[tuple[StoredRun, Callable[[], N
 
     The function raises LockedError if the lock has since been lost.
     """
-    with limited(job.compute):
-        history = History.of(job)
+    with job.compute.limited():
+        history = History(job)
         history.named(name)  # Refuse a wrong name before the lock creates the job's folder.
         with locked(history.folder, job.compute.timeout) as confirm_lock:
             yield history.named(name), confirm_lock
 
 
-def promote(job: Job, name: str) -> str:
+def promote(files: Sequence[Path], settings: Sequence[str], name: str) -> str:
     """Publish the job's run called `name`, and return a message that says what was done."""
-    with _locked_run(job, name) as (run, confirm_lock):
-        history, name = History.of(job), run.folder.name
+    with _locked_run(job := load_job(files, settings), name) as (run, confirm_lock):
+        history, name = History(job), run.folder.name
         if not run.is_complete:
             has_succeeded = run.status == "succeeded"
             why = "files are missing or damaged" if has_succeeded else f"it ended as {run.status}"
-            raise JobError(
-                f"{name} is not complete: {why}. Choose another from `kmeans-dask runs`."
-            )
+            remedy = "Choose another from `kmeans-dask runs`."
+            raise JobError(f"{name} is not complete: {why}. {remedy}")
         # Later runs must be able to load the model.
-        kmeans_dask.load_model(run.folder.of("model.zarr"))
-        replaced = history.published_name()
-        if replaced == name:
+        load_model(run.folder.of("model.zarr"))
+        if (replaced := history.published_name()) == name:
             return f"{name} is published already."
         later = (other for other in history.runs() if other.folder.name > name)
         rolled_back = [other.manifest["fingerprint"] for other in later if other.is_accepted]
@@ -57,9 +57,9 @@ def promote(job: Job, name: str) -> str:
     return f"Published {name}" + (f" in place of {replaced}." if replaced else ".")
 
 
-def pin(job: Job, name: str, is_pinned: bool) -> str:
+def pin(files: Sequence[Path], settings: Sequence[str], name: str, is_pinned: bool) -> str:
     """Set whether a run is protected from `output.keep_last`, and return a message that says so."""
-    with _locked_run(job, name) as (run, _):
+    with _locked_run(load_job(files, settings), name) as (run, _):
         run.record(pinned=is_pinned)
     return f"output.keep_last {'will not' if is_pinned else 'may now'} remove {run.folder.name}."
 
@@ -72,11 +72,8 @@ def compare(first: str, second: str) -> dict[str, Any]:
     """
     runs = _run_at(first), _run_at(second)
     before, after = map(_compared_values, runs)
-    return {
-        "runs": [run.folder.location for run in runs],
-        "status": [run.status for run in runs],
-        **{section: _differences(before[section], after[section]) for section in before},
-    }
+    found = {"runs": [run.folder.location for run in runs], "status": [run.status for run in runs]}
+    return found | {section: _differences(before[section], after[section]) for section in before}
 
 
 def _run_at(location: str) -> StoredRun:
@@ -106,13 +103,8 @@ def _compared_values(run: StoredRun) -> dict[str, dict[str, Any]]:
         str(cluster["cluster"]): {k: cluster.get(k) for k in ("size", "share", "name", "centre")}
         for cluster in metrics.get("clusters", ())
     }
-    return {
-        "settings": _settings_of(run),
-        "versions": run.manifest.get("versions", {}),
-        "data": data,
-        "scores": scores,
-        "clusters": clusters,
-    }
+    setup = {"settings": _settings_of(run), "versions": run.manifest.get("versions", {})}
+    return setup | {"data": data, "scores": scores, "clusters": clusters}
 
 
 def _settings_of(run: StoredRun) -> dict[str, Any]:
@@ -122,7 +114,7 @@ def _settings_of(run: StoredRun) -> dict[str, Any]:
     """
     if "job.yaml" not in run.folder.names():
         return {}
-    job = job_from(YAML(typ="safe").load(run.folder.read("job.yaml")))
+    job = job_from({}, **YAML(typ="safe").load(run.folder.read("job.yaml")))
     # A saved `model.previous` only names the run's own copy of a model.
     return dict(_flattened(job.model_dump(exclude={"model": {"previous"}})))
 
@@ -138,10 +130,10 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[Any]]:
     """Return [before, after] for each key whose value differs by more than rounding error."""
-    differences = {}
-    for key in before | after:
-        old, new = before.get(key), after.get(key)
-        are_floats = isinstance(old, float) and isinstance(new, float)
-        if old != new and not (are_floats and math.isclose(before[key], after[key])):
-            differences[key] = [old, new]
-    return differences
+    pairs = {key: [before.get(key), after.get(key)] for key in before | after}
+    return {key: pair for key, pair in pairs.items() if not _are_equal(*pair)}
+
+
+def _are_equal(old: Any, new: Any) -> bool:
+    are_floats = isinstance(old, float) and isinstance(new, float)
+    return math.isclose(old, new) if are_floats else old == new

@@ -5,15 +5,12 @@ from typing import Any
 
 from dask.utils import format_bytes
 
-import kmeans_dask
-from kmeans_dask import Listener
-from kmeans_pipeline.compute import limited, processes_of
+from kmeans_dask import Listener, check_export, project_memory
+from kmeans_pipeline.compute import check_local_workers, processes_of
 from kmeans_pipeline.config.loader import job_text, unused_key_warnings
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.runs.history import Fingerprint, History
-from kmeans_pipeline.stages.fit import estimator_for, labelling_model
-from kmeans_pipeline.stages.load import input_digest, list_input, open_excluded, open_input
-from kmeans_pipeline.stages.results import priority_of
+from kmeans_pipeline.stages import fit, load, results
 
 
 def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
@@ -21,29 +18,28 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
 
     With `force`, the job would run even if nothing has changed. Nothing is fitted or kept.
     """
-    history, compute = History.of(job), job.compute
-    with limited(compute):
-        manifest = list_input(job)
+    history, compute = History(job), job.compute
+    check_local_workers(compute)
+    with compute.limited():
+        manifest = load.list_input(job)
         for message in unused_key_warnings(job, manifest):
             listener.warning(message)
-        fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
+        fingerprint = Fingerprint.of(job, load.input_digest(job, manifest, listener))
         reason, home = history.reason_to_run(fingerprint, force), history.folder.location
-        points = open_input(job, listener, manifest, convert_in=home, keep_copy=False)
-        open_excluded(job, manifest, points)
-        priority_of(job, points)
+        points = load.open_input(job, listener, manifest, convert_in=home, keep_copy=False)
+        load.open_excluded(job, manifest, points)
+        results.priority_of(job, points)
         if job.output.exported_name and job.output.export not in ("csv", "parquet"):
             # The check of a table's export is left out, because it would read all the ids.
-            kmeans_dask.check_export(points, job.output.exported_name)
-        model = labelling_model(job, job.model.path) if job.model.path else estimator_for(job)
+            check_export(points, job.output.exported_name)
+        model = fit.labelling_model(job) or fit.estimator_for(job)
         processes, threads, limit = processes_of(compute)
         if compute.is_remote:
             listener.notice(
                 f"The projection is for {processes} one-thread worker(s), as compute.workers says, "
                 "with this machine's disk. The cluster is not asked."
             )
-        projected = kmeans_dask.project_memory(
-            model, points, threads=threads, limit=limit, processes=processes
-        )
+        projected = project_memory(model, points, threads=threads, limit=limit, processes=processes)
     return {
         "status": "planned",
         "action": "run" if reason else "skip",

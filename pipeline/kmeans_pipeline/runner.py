@@ -12,7 +12,6 @@ from kmeans_dask.events import Listener
 from kmeans_pipeline.config.loader import JobSource, load_job
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import ChecksFailedError, LockedError, describe
-from kmeans_pipeline.runs.files import Checkpoints
 from kmeans_pipeline.runs.history import Fingerprint, History
 from kmeans_pipeline.runs.journal import Result
 from kmeans_pipeline.runs.lock import locked
@@ -68,7 +67,8 @@ def run_job(
 
             result.plan, result.status = plan(resolved, force, listener), "planned"
         else:
-            _run_or_skip(resolved, result, listener, client, force)
+            with resolved.compute.limited(), monitored(resolved, result, listener):
+                _run_or_skip(resolved, result, listener, client, force)
     except BaseException as error:
         result.status = "failed"
         vars(error).update(exit_code=describe(error)[0], run_dir=result.run_dir, result=result)
@@ -78,51 +78,33 @@ def run_job(
 
 def _run_or_skip(job: Job, result: Result, listener: Listener, client: Any, force: bool) -> None:
     """Run the job, unless nothing has changed since its latest success and `force` is off."""
-    # Of the limits, only the timeout for remote stores applies before the attempt.
-    is_remote = "://" in job.model_dump_json(exclude={"compute"})
-    with _limited(job) if is_remote else contextlib.nullcontext(), monitored(job, result, listener):
-        history, manifest = History.of(job), list_input(job)
-        fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
-        with locked(history.folder, job.compute.timeout) as confirm_lock:
-            for run in history.mark_abandoned():
-                from kmeans_pipeline.report.page import update_headline
+    history, manifest = History(job), list_input(job)
+    fingerprint = Fingerprint.of(job, input_digest(job, manifest, listener))
+    with locked(history.folder, job.compute.timeout) as confirm_lock:
+        for run in history.mark_abandoned():
+            from kmeans_pipeline.report.page import update_headline
 
-                update_headline(run, may_create=job.output.report)
-            reason, latest = history.reason_to_run(fingerprint, force), history.latest()
-            if reason is None and latest:
-                is_rollback = latest.manifest.get("fingerprint") != str(fingerprint)
-                since = "the rollback to " * is_rollback + latest.folder.name
-                listener.notice(f"Skipped: nothing has changed since {since}.")
-                result.status, result.run_dir = "skipped", latest.folder.location
-                result.set_metrics(latest.folder.read_json("metrics.json"))
-                _tidy(job, history)
-                return
+            update_headline(run, may_create=job.output.report)
+        reason, latest = history.reason_to_run(fingerprint, force), history.latest()
+        if reason is None and latest:
+            is_rollback = latest.manifest.get("fingerprint") != str(fingerprint)
+            since = "the rollback to " * is_rollback + latest.folder.name
+            listener.notice(f"Skipped: nothing has changed since {since}.")
+            result.status, result.run_dir = "skipped", latest.folder.location
+            result.set_metrics(latest.folder.read_json("metrics.json"))
+        else:
+            from kmeans_pipeline.attempt import Attempt
+
             try:
-                from kmeans_pipeline.attempt import Attempt
-
-                with _limited(job):
-                    attempt = Attempt(job, manifest, history, fingerprint, result, listener)
-                    attempt.complete(reason, confirm_lock, client)
-            except ChecksFailedError:
-                _tidy(job, history)
-                raise
+                attempt = Attempt(job, manifest, fingerprint, result, listener)
+                attempt.complete(reason, confirm_lock, client)
             except Exception as error:
-                if not isinstance(error, LockedError | ConnectionError):
+                if isinstance(error, ChecksFailedError):
+                    history.tidy()
+                elif not isinstance(error, LockedError | ConnectionError):
                     # The run's own error is more useful than this one.
                     with contextlib.suppress(OSError, FormatError):
-                        history.prune(job.output.keep_last)
+                        history.prune()
                 raise
             result.status = "succeeded"
-            _tidy(job, history)
-
-
-def _limited(job: Job) -> contextlib.AbstractContextManager[None]:
-    from kmeans_pipeline.compute import limited
-
-    return limited(job.compute)
-
-
-def _tidy(job: Job, history: History) -> None:
-    """Remove the job's checkpoints, and the runs that `output.keep_last` no longer keeps."""
-    Checkpoints(history.folder, "").clear()
-    history.prune(job.output.keep_last)
+        history.tidy()

@@ -20,8 +20,7 @@ from typing import Any
 from dask.utils import parse_bytes
 from ruamel.yaml import YAML
 
-import kmeans_dask
-from kmeans_dask import Listener
+from kmeans_dask import Listener, __version__
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.filesystems import is_url
 from kmeans_pipeline.compute import processes_of
@@ -41,20 +40,17 @@ _IMAGE_GROUP = 10001
 _MAX_NAME_LENGTH = 52
 
 
-def schedule_text(
-    files: Sequence[Path], settings: Sequence[str], kind: str, image: str | None, claim: str | None
-) -> str:
+def schedule_text(files: Sequence[Path], settings: Sequence[str], kind: str, **pod: str) -> str:
     """Return the text of a file with which a scheduler runs the job on its schedule.
 
     `files` and `settings` are the job files and the `--set` values. `kind` is "cron", "systemd" or
-    "kubernetes". Only Kubernetes uses the container `image` and the volume `claim`.
+    "kubernetes". `pod` has the flags that only Kubernetes uses: `image` and `claim`.
     """
     task = _ScheduledJob(files, settings)
     if kind == "kubernetes":
-        return _kubernetes(task, image or f"kmeans-dask:{kmeans_dask.__version__}", claim)
-    for flag, value in (("--image", image), ("--claim", claim)):
-        if value is not None:
-            Listener().warning(f"{flag} has no effect with --as {kind}. It is for Kubernetes.")
+        return _kubernetes(task, **pod)
+    for flag in pod:
+        Listener().warning(f"--{flag} has no effect with --as {kind}. It is for Kubernetes.")
     return _crontab(task) if kind == "cron" else _systemd(task)
 
 
@@ -131,30 +127,18 @@ def _systemd(task: _ScheduledJob) -> str:
     def quote(word: str) -> str:
         return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
+    def unit(kind: str, description: str, lines: list[str]) -> str:
+        head = f"# {task.name}.{kind}\n[Unit]\nDescription={description} {task.name}\n"
+        return "\n".join([head, f"[{kind.title()}]", *lines, ""])
+
     program, *arguments = map(quote, task.command)
-    lines = [
-        f"# {task.name}.service",
-        "[Unit]",
-        f"Description=kmeans-dask job {task.name}",
-        "",
-        "[Service]",
-        "Type=oneshot",
-        *([f"WorkingDirectory={task.folder.replace('%', '%%')}"] if task.folder else []),
-        *(f"Environment={quote(f'{k}={v}')}" for k, v in task.environment.items()),
-        f"ExecStart={program} {' '.join(arguments).replace('$', '$$')}",
-        "",
-        f"# {task.name}.timer",
-        "[Unit]",
-        f"Description=Schedule of {task.name}",
-        "",
-        "[Timer]",
-        *(f"OnCalendar={calendar} {task.timezone}" for calendar in _systemd_calendars(task.cron)),
-        "Persistent=true",
-        "",
-        "[Install]",
-        "WantedBy=timers.target",
-    ]
-    return "\n".join(lines) + "\n"
+    service = ["Type=oneshot"]
+    service += [f"WorkingDirectory={task.folder.replace('%', '%%')}"] if task.folder else []
+    service += [f"Environment={quote(f'{k}={v}')}" for k, v in task.environment.items()]
+    service += [f"ExecStart={program} {' '.join(arguments).replace('$', '$$')}"]
+    timer = [f"OnCalendar={times} {task.timezone}" for times in _systemd_calendars(task.cron)]
+    timer += ["Persistent=true", "", "[Install]", "WantedBy=timers.target"]
+    return unit("service", "kmeans-dask job", service) + "\n" + unit("timer", "Schedule of", timer)
 
 
 def _systemd_calendars(cron: Cron) -> list[str]:
@@ -168,15 +152,15 @@ def _systemd_calendars(cron: Cron) -> list[str]:
     time = f"{listed(cron.hours, 24)}:{listed(cron.minutes, 60)}:00"
     if cron.either_day:  # One value requires both the day and the weekday, so two are needed.
         return [f"{month}-{day} {time}", f"{weekdays}{month}-* {time}"]
-    return [f"{'' if cron.has_every_weekday else weekdays}{month}-{day} {time}"]
+    return [f"{'' if len(cron.weekdays) == 7 else weekdays}{month}-{day} {time}"]
 
 
-def _kubernetes(task: _ScheduledJob, image: str, claim: str | None) -> str:
+def _kubernetes(task: _ScheduledJob, image: str = "", claim: str = "") -> str:
     """Return a Kubernetes CronJob that runs the job in `image`, with the volume `claim` mounted."""
     # Kubernetes expands $(NAME) in these values, unless the $ is doubled.
     container: dict[str, Any] = {
         "name": "kmeans-dask",
-        "image": image,
+        "image": image or f"kmeans-dask:{__version__}",
         "command": ["kmeans-dask", *(word.replace("$", "$$") for word in task.command[1:])],
         "env": [{"name": k, "value": v.replace("$", "$$")} for k, v in task.environment.items()],
         "resources": _pod_resources(task.job),
@@ -195,15 +179,12 @@ def _kubernetes(task: _ScheduledJob, image: str, claim: str | None) -> str:
     # A retry cannot fix a bad job (exit code 2), bad data (3) or a failed check (4).
     no_retry = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 3, 4]}}
     run = {"backoffLimit": 3, "podFailurePolicy": {"rules": [no_retry]}, "template": {"spec": pod}}
-    timing = {
-        "schedule": _kubernetes_schedule(task.cron),
-        "timeZone": task.timezone,
-        "concurrencyPolicy": "Forbid",
-    }
+    timing = {"schedule": _kubernetes_schedule(task.cron), "timeZone": task.timezone}
+    spec = timing | {"concurrencyPolicy": "Forbid", "jobTemplate": {"spec": run}}
     document = {"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": task.name}}
     yaml, out = YAML(), io.StringIO()
     yaml.width, yaml.version = 4096, (1, 1)  # Kubernetes reads YAML 1.1, where `no` is false.
-    yaml.dump(document | {"spec": timing | {"jobTemplate": {"spec": run}}}, out)
+    yaml.dump(document | {"spec": spec}, out)
     return out.getvalue().partition("---\n")[2]
 
 
@@ -219,9 +200,10 @@ def _kubernetes_schedule(cron: Cron) -> str:
     minute, hour, day, month, weekday = cron.fields
     if "7" in weekday:  # Kubernetes accepts only 0 for Sunday.
         weekday = ",".join(map(str, cron.weekdays))
-    if cron.has_every_day or cron.has_every_weekday:
-        day = "*" if cron.has_every_day or cron.either_day else day
-        weekday = "*" if cron.has_every_weekday or cron.either_day else weekday
+    has_every_day, has_every_weekday = len(cron.days) == 31, len(cron.weekdays) == 7
+    if has_every_day or has_every_weekday:
+        day = "*" if has_every_day or cron.either_day else day
+        weekday = "*" if has_every_weekday or cron.either_day else weekday
     elif not cron.either_day:
         raise JobError(
             f"schedule.cron is {' '.join(cron.fields)!r}. Cron runs it on days that match both "
@@ -252,10 +234,6 @@ def _pod_resources(job: Job) -> dict[str, Any]:
         unknown, key = ("disk", "spill_limit") if memory else ("memory", "memory_limit")
         Listener().warning(f"The pod has no {unknown} request. Set compute.{key}. {error}")
     limits = {"cpu": str(1 if compute.is_remote else n_processes * n_threads)}
-    limits |= {"memory": _mebibytes(n_in_pod * memory)} if memory else {}
-    storage = {"ephemeral-storage": _mebibytes(disk)} if disk else {}
+    limits |= {"memory": f"{math.ceil(n_in_pod * memory / 2**20)}Mi"} if memory else {}
+    storage = {"ephemeral-storage": f"{math.ceil(disk / 2**20)}Mi"} if disk else {}
     return {"requests": limits | storage, "limits": limits}
-
-
-def _mebibytes(n_bytes: float) -> str:
-    return f"{math.ceil(n_bytes / 2**20)}Mi"

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-import kmeans_dask
-from kmeans_dask import Listener, Points, defaults
+from kmeans_dask import Listener, Points, defaults, ingest, likely_categories, open_points
 from kmeans_dask.errors import AmbiguousInputError
 from kmeans_dask.io.filesystems import absolute
 from kmeans_pipeline.config.documents import to_text
 from kmeans_pipeline.config.loader import job_from
+from kmeans_pipeline.runs.journal import SilentListener
 from kmeans_pipeline.stages.load import conversion_of, is_table, open_input
 
 #: How many of a table's first rows are inspected: enough to judge it, and quick to convert.
@@ -48,7 +48,7 @@ def starter_job(data: list[str], flags: dict[str, Any], listener: Listener) -> s
     settings = {"path": paths if paths[1:] else paths[0]} | flags
     notes: list[str] = []
     points, rows = _inspect(settings, date, notes, listener)
-    is_a_table = is_table(job_from({"input": settings}))
+    is_a_table = is_table(job_from(settings))
     masks = _class_masks(points, rows)
     empty = _mostly_missing(points, rows, can_impute=is_a_table and not points.source.masked)
     kept = [name for name in points.feature_names or () if name not in masks and name not in empty]
@@ -115,19 +115,17 @@ def _inspect(
     If the input is ambiguous, the most likely settings are added to `settings`, and a sentence that
     says so is added to `notes`. A table's detected columns are added to `settings` too.
     """
-    job = job_from({"input": settings, "date": date})
+    job = job_from(settings | {"date": date})
     try:
         if not is_table(job):
             points = open_input(job, listener)
             return points, points.preview()
         with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as scratch:
-            head, conversion = f"{scratch}/head.zarr", conversion_of(job)
-            found = kmeans_dask.ingest(
-                job.input.path, head, limit=_TABLE_ROWS, listener=listener, **conversion
-            )
+            head, options = f"{scratch}/head.zarr", conversion_of(job)
+            found = ingest(job.input.path, head, limit=_TABLE_ROWS, listener=listener, **options)
             settings |= {"id_column": found.id_column} if found.id_column else {}
             settings["columns"] = found.columns
-            points = kmeans_dask.open_points(head, nodata=job.input.nodata)
+            points = open_points(head, nodata=job.input.nodata)
             return points, points.preview()
     except AmbiguousInputError as error:
         # A suggestion may extend `null_values`, but must not replace any other setting.
@@ -202,15 +200,6 @@ def _skewness(values: Any) -> float:
     return float(np.mean(((values - values.mean()) / std) ** 3)) if std else 0.0
 
 
-class _SilentListener(Listener):
-    """A listener that drops all messages, for reopening a file whose messages were shown before."""
-
-    def notice(self, message: str) -> None:
-        pass
-
-    warning = notice
-
-
 def _categories(settings: dict[str, Any]) -> dict[str, int]:
     """Return the table's text columns that look like categories, with their numbers of values.
 
@@ -218,7 +207,8 @@ def _categories(settings: dict[str, Any]) -> dict[str, int]:
     """
     keys = ("format", "null_values", *defaults.DIALECT)
     options = {key: value for key, value in settings.items() if key in keys}
-    found = kmeans_dask.likely_categories(settings["path"], listener=_SilentListener(), **options)
+    # The file's messages were shown when it was first opened.
+    found = likely_categories(settings["path"], listener=SilentListener(), **options)
     return {name: count for name, count in found.items() if name != settings.get("id_column", "")}
 
 
@@ -233,19 +223,13 @@ def _preparation(
     """
     text = ""
     if is_missing.any() and not is_missing.all(axis=0).any():
-        fractions = zip(names, is_missing.mean(axis=0), strict=True)
-        where = _listed(
-            [f"{name} ({100 * fraction:.3g}%)" for name, fraction in fractions if fraction]
-        )
-        text += _comment(
-            f"Values are missing in {where}. Unless imputed, those rows get no cluster."
-        )
-        text += "impute: median\n"
+        percentages = zip(names, 100 * is_missing.mean(axis=0), strict=True)
+        where = _listed([f"{name} ({percent:.3g}%)" for name, percent in percentages if percent])
+        reason = f"Values are missing in {where}. Unless imputed, those rows get no cluster."
+        text += f"{_comment(reason)}impute: median\n"
     if skewed:
-        text += _comment(
-            f"Skewed columns, whose large values would pull the centres: {_listed(skewed)}."
-        )
-        text += f"log: {_yaml_list(skewed)}\n"
+        reason = f"Skewed columns, whose large values would pull the centres: {_listed(skewed)}."
+        text += f"{_comment(reason)}log: {_yaml_list(skewed)}\n"
     if categories:
         counts = _listed([f"{name} ({count})" for name, count in categories.items()])
         text += _comment(
@@ -269,7 +253,6 @@ def _yaml_list(names: Iterable[str]) -> str:
 
 def _comment(text: str) -> str:
     """Return text as YAML comment lines that fit in 100 characters."""
-    lines = textwrap.wrap(
-        " ".join(text.split()), 96, break_long_words=False, break_on_hyphens=False
-    )
+    one_line = " ".join(text.split())
+    lines = textwrap.wrap(one_line, 96, break_long_words=False, break_on_hyphens=False)
     return "".join(f"# {line}\n" for line in lines)

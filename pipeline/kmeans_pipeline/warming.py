@@ -7,13 +7,7 @@ import scipy.sparse
 import kmeans_dask
 from kmeans_dask.backends import backend_named, cache_folder
 from kmeans_pipeline.errors import JobError
-
-
-class _Silent(kmeans_dask.Listener):
-    def notice(self, message: str) -> None:
-        """Drop the message: it is about random rows."""
-
-    warning = notice
+from kmeans_pipeline.runs.journal import SilentListener
 
 
 def warm_cache() -> str:
@@ -23,7 +17,7 @@ def warm_cache() -> str:
     rows = np.random.default_rng(0).random((3000, 128))
     prepare = kmeans_dask.Prepare(log=[0], pca=3)
     with dask.config.set({"kmeans-dask.device": "cpu"}):
-        points = kmeans_dask.open_points(rows, listener=_Silent())
+        points = kmeans_dask.open_points(rows, listener=SilentListener())  # Random rows.
         for estimator in (
             kmeans_dask.KMeans(4, metric="manhattan", scale="standard", prepare=prepare),
             kmeans_dask.HierarchicalKMeans(64, branching=4),

@@ -6,7 +6,7 @@ import pytest
 
 from kmeans_dask import KernelKMeans, KMeans, Nystroem, match_clusters, measure_drift
 from servers import Served
-from support import NO_CACHE, blobs, column, refusal, run, store, write_job
+from support import NO_CACHE, blobs, cli, column, refusal, run, store, write_job
 
 DRIFTS = ("drift", "share_drift", "changed_share")
 X, _ = blobs(1200, 3, 3)
@@ -73,7 +73,7 @@ def test_a_model_from_centres_has_no_shares_to_compare(key, tmp_path):
     sections = {"model": model, "evaluate": checks(*DRIFTS, most=1), "output": {"report": True}}
     done = run(labelling_job(tmp_path, given, rows, **sections), code=4)
     assert (outcomes(done)["drift"], outcomes(done)["share_drift"]) == ((0, True), (None, False))
-    assert "share_drift is undefined, since the model" in done.summary["error"]
+    assert "share_drift could not be measured, because the earlier" in done.summary["error"]
 
 
 @pytest.mark.parametrize("key", ["path", "previous"])
@@ -91,7 +91,9 @@ def test_clusters_that_are_numbered_afresh_are_still_checked(tmp_path):
     swapped = run(job, "--set", "model.init=[[10], [0]]")
     assert (outcomes(swapped), swapped.centres) == ({"drift": (0, True)}, [[10.5], [0.5]])
     store(data, column(0, 1, 20, 21))
-    assert "drift is 0.99" in refusal("run", job, code=4)
+    said = refusal("run", job, code=4)
+    assert "The centre of cluster 0 has moved, most of all along x0. " in said
+    assert "The check drift allows at most 0.1, and measured 0.99" in said
 
 
 @pytest.mark.parametrize(
@@ -180,7 +182,7 @@ def test_a_check_without_a_value_gives_its_reason(tmp_path):
     today = rows + np.array([0, 5])
     job = labelling_job(tmp_path, KMeans(1).fit(rows), today, evaluate=checks(*names))
     error = refusal("run", job, code=4)
-    assert error.count("is undefined, since") == 4
+    assert error.count("could not be measured, because") == 4
     assert "x1 has changed" in error
 
 
@@ -243,3 +245,38 @@ def test_a_night_in_other_units_keeps_the_numbers_and_fails_the_checks(init, tmp
     np.testing.assert_array_equal(runs[1].labels, runs[0].labels)
     assert not any(passed for _, passed in outcomes(runs[1]).values())
     assert "most of all along a" in runs[1].summary["error"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "distance"),
+    [("euclidean", "mean squared distance"), ("manhattan", "mean distance")],
+)
+def test_a_failed_check_says_what_happened_in_the_users_units(metric, distance, tmp_path):
+    table = pd.DataFrame({"revenue": [10_000.0, 20_000, 90_000, 100_000]})
+    KMeans(2, init=[[0], [1e5]], metric=metric).fit(table).save(tmp_path / "model.zarr")
+    (100 * table).reindex(range(5)).to_parquet(tmp_path / "t.parquet")
+    limits = checks(*DRIFTS, "feature_drift", "inertia_ratio", "skipped_share")
+    limits["checks"] |= {"n_rows": {"min": 1000}, "smallest_cluster": {"min": 1}}
+    sections = {"model": {"path": "model.zarr"}, "input": {"missing": "skip"}, "evaluate": limits}
+    said = refusal("run", write_job(tmp_path, "t.parquet", None, **sections), code=4)
+    for sentence in (
+        "The mean of revenue has gone from 55,000 to 5,500,000, which is 100 times what it was.",
+        "The check feature_drift allows at most 0.1, and measured 135.",
+        f"The {distance} to the centres is ",
+        "50% of all rows. The check share_drift",
+        "The run skipped 1 of 5 rows. The check skipped_share allows at most 0.1,",
+        "The input has 5 rows. The check n_rows needs at least 1,000, and measured 5.",
+        "Cluster 0 is the smallest, with 0 of the rows.",
+    ):
+        assert sentence in said
+
+
+def test_the_summary_counts_labelled_and_skipped_rows_apart(tmp_path):
+    data = store(tmp_path / "x.zarr", column(0, 1, 10, 11, np.nan))
+    job = write_job(tmp_path, data, input={"missing": "skip"})
+    outcome = "put 4 rows into 2 clusters. It skipped 1 other row. The inertia is 1."
+    assert f" and {outcome}" in cli("run", job).stdout
+    job = write_job(
+        tmp_path, data, None, "l", input={"missing": "skip"}, model={"path": "runs/job"}
+    )
+    assert f"The saved model {outcome}" in cli("run", job).stdout

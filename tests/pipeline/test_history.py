@@ -83,7 +83,7 @@ def test_thirty_nights(tmp_path):
             write_day(tmp_path, 106)
             done = run(job, *seed, code=4)
             assert {"n_rows", "row_change"} <= failed_checks(done)
-            assert "there are 150 rows, and the last success had 2,700" in done.summary["error"]
+            assert "has 150 rows, and the published run had 2,700" in done.summary["error"]
             shutil.copytree(tmp_path / "aside", days, dirs_exist_ok=True)
         elif night == 9:
             (days / "109.parquet").write_bytes(b"PAR1")
@@ -209,7 +209,9 @@ def test_a_job_that_only_labels_and_predict_measure_against_the_fit(tmp_path):
     new = customers(1000, 1, gaps=0)
     new = new.assign(age=12 * new.age, region=new.region.mask(new.index < 50, "abroad"))
     said = predict(new)
-    assert "mean of age is" in said and "inertia_ratio is" in said and "5% of the rows" in said
+    assert (
+        "mean of age has gone" in said and "inertia_ratio is" in said and "5% of the rows" in said
+    )
     done = run(job, code=4)
     assert failed_checks(done) == {"feature_drift", "inertia_ratio"}
     drift = done.read("metrics.json")["input_drift"]

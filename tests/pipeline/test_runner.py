@@ -109,7 +109,7 @@ def test_drift_is_checked_once_there_is_a_run_to_compare(tmp_path):
     job = write_job(tmp_path, data, evaluate={"checks": {"drift": {"max": 0.1}}})
     assert run(job).status == "succeeded"
     store(data, column(0, 1, 20, 21))
-    assert "drift is" in refusal("run", job, code=4)
+    assert "The check drift allows at most 0.1" in refusal("run", job, code=4)
 
 
 def test_a_content_fingerprint_ignores_times(tmp_path):

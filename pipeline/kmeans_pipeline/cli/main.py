@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
+from click import Choice, argument, option
 
 import kmeans_dask
 from kmeans_dask import defaults
@@ -82,49 +83,45 @@ def _command(*parameters: Callable[..., Any]) -> Callable[[Callable[..., None]],
 
 
 _JOB = (
-    click.argument(
-        "files", metavar="JOB...", nargs=-1, required=True, type=click.Path(path_type=Path)
-    ),
-    click.option(
+    argument("files", metavar="JOB...", nargs=-1, required=True, type=click.Path(path_type=Path)),
+    option(
         "--set", "settings", metavar="KEY=VALUE", multiple=True, help="Override one key of the job."
     ),
 )
-_RUN = click.argument("name", metavar="RUN")
-_DATA = click.argument("data", metavar="DATA...", nargs=-1, required=True)
-_OUT = click.argument("out", metavar="OUT.zarr")
-_JSON = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
-_SCHEDULER = click.option(
+_RUN = argument("name", metavar="RUN")
+_DATA = argument("data", metavar="DATA...", nargs=-1, required=True)
+_OUT = argument("out", metavar="OUT.zarr")
+_JSON = option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
+_SCHEDULER = option(
     "--scheduler", default="threads", help="Where to run: threads, local or a scheduler's address."
 )
-_DATE = click.option("--date", help="The value of $date in `where`.  [default: today]")
+_DATE = option("--date", help="The value of $date in `where`.  [default: today]")
 #: The flags that say how to read a table. Each sets the key of a job that has its name.
 _TABLE_FLAGS = (
-    click.option(
-        "--format", help=f"The input's format: {', '.join(get_args(defaults.FormatName))}."
-    ),
-    click.option("--version", type=int, help="The Delta version or Iceberg snapshot id to read."),
-    click.option("--where", help="A SQL condition that chooses the rows."),
+    option("--format", help=f"The input's format: {', '.join(get_args(defaults.FormatName))}."),
+    option("--version", type=int, help="The Delta version or Iceberg snapshot id to read."),
+    option("--where", help="A SQL condition that chooses the rows."),
     _DATE,
-    click.option("--columns", help="The columns to use as features, separated by commas."),
-    click.option("--id-column", help="The column of row ids, written beside exported labels."),
-    click.option("--null-values", help="Texts that mark a missing value, separated by commas."),
-    click.option("--separator", help="CSV: the character between cells, `tab` or `whitespace`."),
-    click.option("--decimal", help="CSV: the decimal mark."),
-    click.option("--thousands", help="CSV: the thousands separator."),
-    click.option("--encoding", help=f"CSV: one of {', '.join(get_args(defaults.Encoding))}."),
-    click.option("--skip-rows", type=int, help="CSV: how many lines to skip above the header."),
-    click.option("--header/--no-header", default=None, help="CSV: whether it has a header line."),
-    click.option("--units-rows", type=int, help="CSV: how many lines to skip below the header."),
+    option("--columns", help="The columns to use as features, separated by commas."),
+    option("--id-column", help="The column of row ids, written beside exported labels."),
+    option("--null-values", help="Texts that mark a missing value, separated by commas."),
+    option("--separator", help="CSV: the character between cells, `tab` or `whitespace`."),
+    option("--decimal", help="CSV: the decimal mark."),
+    option("--thousands", help="CSV: the thousands separator."),
+    option("--encoding", help=f"CSV: one of {', '.join(get_args(defaults.Encoding))}."),
+    option("--skip-rows", type=int, help="CSV: how many lines to skip above the header."),
+    option("--header/--no-header", default=None, help="CSV: whether it has a header line."),
+    option("--units-rows", type=int, help="CSV: how many lines to skip below the header."),
 )
 #: The flags that say how to read any input: an array, a raster or a table.
 _INPUT_FLAGS = (
-    click.option("--array", help="The array to cluster, if the input holds several."),
-    click.option("--feature-dim", help="The array dimension, or dimensions, of the features."),
-    click.option("--select", help="Ranges of coordinates, such as '{x: [500, 900]}'."),
-    click.option("--files-are", help="What several rasters are: tiles, bands or dates."),
-    click.option("--nodata", type=float, help="A number that marks a missing value."),
-    click.option("--missing", help="For a row with a missing value: error, or skip for label -1."),
-    click.option("--absent-chunks", help="For a Zarr chunk that is not stored: error, or fill."),
+    option("--array", help="The array to cluster, if the input holds several."),
+    option("--feature-dim", help="The array dimension, or dimensions, of the features."),
+    option("--select", help="Ranges of coordinates, such as '{x: [500, 900]}'."),
+    option("--files-are", help="What several rasters are: tiles, bands or dates."),
+    option("--nodata", type=float, help="A number that marks a missing value."),
+    option("--missing", help="For a row with a missing value: error, or skip for label -1."),
+    option("--absent-chunks", help="For a Zarr chunk that is not stored: error, or fill."),
     *_TABLE_FLAGS,
 )
 
@@ -150,34 +147,26 @@ def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
 @_command(
     *_JOB,
     _DATE,
-    click.option("--dry-run", is_flag=True, help="Show the resolved job and the plan, and stop."),
-    click.option("--force", is_flag=True, help="Run even if nothing has changed."),
+    option("--dry-run", is_flag=True, help="Show the resolved job and the plan, and stop."),
+    option("--force", is_flag=True, help="Run even if nothing has changed."),
     _JSON,
-    click.option("--quiet", "-q", is_flag=True, help="Print nothing unless the run fails."),
+    option("--quiet", "-q", is_flag=True, help="Print nothing unless the run fails."),
 )
-def run(
-    files: tuple[Path, ...],
-    settings: tuple[str, ...],
-    date: str | None,
-    dry_run: bool,
-    force: bool,
-    as_json: bool,
-    quiet: bool,
-    screen: Screen,
-) -> None:
+def run(date: str | None, as_json: bool, quiet: bool, screen: Screen, **flags: Any) -> None:
     """Run a job. Later JOB files override earlier ones, and --set overrides them all."""
     from kmeans_pipeline.runner import run_job
 
+    files, settings = flags.pop("files"), flags.pop("settings")
     overrides = [*settings, f"date={json.dumps(date)}"] if date else settings
     try:
-        result = run_job(files, overrides, force=force, dry_run=dry_run, listener=screen)
+        result = run_job(files, overrides, listener=screen, **flags)
     except BaseException as error:
         if as_json and (failed := getattr(error, "result", None)):
             terminal.print_json(failed.summary() | {"error": describe(error)[1]})
         raise
     if as_json:
         terminal.print_json(result.plan or result.summary())
-    elif dry_run:
+    elif result.plan:
         from kmeans_pipeline.planning import describe_plan
 
         echo(describe_plan(result.plan))
@@ -195,17 +184,15 @@ def init(data: list[str], screen: Screen, **flags: Any) -> None:
 
 @_command(
     *_JOB,
-    click.option(
-        "--as", "kind", type=click.Choice(["cron", "systemd", "kubernetes"]), required=True
-    ),
-    click.option("--image", help="Kubernetes: a container image that has kmeans-dask installed."),
-    click.option("--claim", help="Kubernetes: the volume claim that holds the job's files."),
+    option("--as", "kind", type=Choice(["cron", "systemd", "kubernetes"]), required=True),
+    option("--image", help="Kubernetes: a container image that has kmeans-dask installed."),
+    option("--claim", help="Kubernetes: the volume claim that holds the job's files."),
 )
 def schedule(**options: Any) -> None:
     """Print a file with which cron, systemd or Kubernetes runs a job on its schedule."""
     from kmeans_pipeline.schedule import schedule_text
 
-    echo(schedule_text(**options), nl=False)
+    echo(schedule_text(**_as_settings(options)), nl=False)
 
 
 @_command()
@@ -223,37 +210,34 @@ def runs(files: tuple[Path, ...], settings: tuple[str, ...], as_json: bool) -> N
     from kmeans_pipeline.runs.history import History
 
     show = terminal.print_json if as_json else terminal.print_runs
-    show(History.of(load_job(files, settings)).listing())
+    show(History(load_job(files, settings)).listing())
 
 
 @_command(*_JOB, _RUN)
 def promote(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
     """Publish a complete run: roll back to an earlier one, or accept one that failed a check."""
     from kmeans_pipeline import management
-    from kmeans_pipeline.config.loader import load_job
 
-    echo(management.promote(load_job(files, settings), name))
+    echo(management.promote(files, settings, name))
 
 
 @_command(*_JOB, _RUN)
 def pin(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
     """Protect a run from being removed by output.keep_last."""
     from kmeans_pipeline import management
-    from kmeans_pipeline.config.loader import load_job
 
-    echo(management.pin(load_job(files, settings), name, is_pinned=True))
+    echo(management.pin(files, settings, name, is_pinned=True))
 
 
 @_command(*_JOB, _RUN)
 def unpin(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
     """Let output.keep_last remove a pinned run again."""
     from kmeans_pipeline import management
-    from kmeans_pipeline.config.loader import load_job
 
-    echo(management.pin(load_job(files, settings), name, is_pinned=False))
+    echo(management.pin(files, settings, name, is_pinned=False))
 
 
-@_command(click.argument("first", metavar="RUN"), click.argument("second", metavar="RUN"), _JSON)
+@_command(argument("first", metavar="RUN"), argument("second", metavar="RUN"), _JSON)
 def compare(first: str, second: str, as_json: bool) -> None:
     """Show how two runs differ. Each RUN is a run's folder, or a job's for its published run."""
     from kmeans_pipeline import management
@@ -266,13 +250,13 @@ _COUNT = click.IntRange(min=1)
 
 
 @_command(
-    click.argument("kind", type=click.Choice(defaults.EXAMPLES)),
+    argument("kind", type=Choice(defaults.EXAMPLES)),
     _OUT,
-    click.option("--rows", "-n", type=_COUNT, help="Number of synthetic rows.  [default: 100000]"),
-    click.option("--features", type=_COUNT, help="Number of features (blobs) or bands (raster)."),
-    click.option("--clusters", type=_COUNT, help="Number of blobs, or of a raster's land covers."),
-    click.option("--noise", type=click.FloatRange(0, 1e30), help="The noise's standard deviation."),
-    click.option("--seed", type=click.IntRange(min=0), default=defaults.SEED, show_default=True),
+    option("--rows", "-n", type=_COUNT, help="Number of synthetic rows.  [default: 100000]"),
+    option("--features", type=_COUNT, help="Number of features (blobs) or bands (raster)."),
+    option("--clusters", type=_COUNT, help="Number of blobs, or of a raster's land covers."),
+    option("--noise", type=click.FloatRange(0, 1e30), help="The noise's standard deviation."),
+    option("--seed", type=click.IntRange(min=0), default=defaults.SEED, show_default=True),
 )
 def generate(kind: str, out: str, **options: Any) -> None:
     """Write example data to a Zarr group: `points`, and the true `labels` if they are known."""
@@ -281,24 +265,22 @@ def generate(kind: str, out: str, **options: Any) -> None:
 
 
 @_command(
-    click.argument("model"),
+    argument("model"),
     _DATA,
     _OUT,
     *_INPUT_FLAGS,
-    click.option("--carry", help="Columns to copy into the output table, separated by commas."),
-    click.option(
+    option("--carry", help="Columns to copy into the output table, separated by commas."),
+    option(
         "--partition-by-cluster", is_flag=True, default=None, help="Write one folder per cluster."
     ),
-    click.option(
+    option(
         "--escape-formulas/--no-escape-formulas",
         default=None,
         help="In CSV, put ' before text that a spreadsheet would run.  [default: escape]",
     ),
     _SCHEDULER,
 )
-def predict(
-    model: str, data: list[str], out: str, scheduler: str, screen: Screen, **flags: Any
-) -> None:
+def predict(model: str, data: list[str], out: str, screen: Screen, **flags: Any) -> None:
     """Label DATA with MODEL: a saved model, a run folder, or a job's folder for its latest run.
 
     If OUT ends in .csv or .parquet, it is a table of id, label and distance. If it ends in .tif or
@@ -306,20 +288,20 @@ def predict(
     """
     from kmeans_pipeline.prediction import label_with
 
-    rows = label_with(model, data, out, scheduler, _as_settings(flags), screen)
+    rows = label_with(model, data, out, screen, **_as_settings(flags))
     echo(f"Wrote {rows:,} labels to {out}")
 
 
 @_command(
-    click.argument("model"),
-    click.argument("out"),
-    click.option("--table", help="SQL: the table or view whose rows the query labels."),
-    click.option(
+    argument("model"),
+    argument("out"),
+    option("--table", help="SQL: the table or view whose rows the query labels."),
+    option(
         "--dialect",
-        type=click.Choice(get_args(defaults.SqlDialect)),
+        type=Choice(get_args(defaults.SqlDialect)),
         help="SQL: the database that runs the query.  [default: duckdb]",
     ),
-    click.option("--columns", help="SQL: the features' columns, or one column of vectors."),
+    option("--columns", help="SQL: the features' columns, or one column of vectors."),
 )
 def export(model: str, out: str, **flags: Any) -> None:
     """Write MODEL as OUT.sql or OUT.onnx, or its centres as OUT.csv, OUT.parquet or OUT.npy.
@@ -337,26 +319,21 @@ def export(model: str, out: str, **flags: Any) -> None:
 
 
 @_command(
-    click.argument("tables", metavar="TABLE...", nargs=-1, required=True),
+    argument("tables", metavar="TABLE...", nargs=-1, required=True),
     _OUT,
     *_TABLE_FLAGS,
-    click.option("--weights", help="The column that holds each row's weight."),
-    click.option("--reference", help="The column that holds known labels."),
+    option("--weights", help="The column that holds each row's weight."),
+    option("--reference", help="The column that holds known labels."),
     _SCHEDULER,
 )
-def ingest(tables: tuple[str, ...], out: str, scheduler: str, screen: Screen, **flags: Any) -> None:
+def ingest(tables: tuple[str, ...], out: str, screen: Screen, **flags: Any) -> None:
     """Convert tables, such as CSV or Parquet files, to one Zarr store."""
     from kmeans_pipeline.compute import computing
     from kmeans_pipeline.config.loader import job_from
     from kmeans_pipeline.stages.load import conversion_of
 
     # The flags are validated as the keys of a job that reads a table. Its path is a placeholder.
-    others = {
-        "date": flags.pop("date"),
-        "evaluate": {"reference": flags.pop("reference")},
-        "compute": {"scheduler": scheduler},
-    }
-    job = job_from({"input": {"path": "table.csv"} | _as_settings(flags)} | others)
+    job = job_from({"path": "table.csv"} | _as_settings(flags))
     with computing(job.compute, screen):
         found = kmeans_dask.ingest(tables, out, listener=screen, **conversion_of(job))
     echo(f"Wrote {found.n_rows:,} rows of {len(found.columns):,} columns to {out}")

@@ -42,9 +42,6 @@ class Screen(Listener, logging.Handler):
         if level <= logging.INFO:
             self._watching.enter_context(watch(self._show, self.display.is_live))
 
-    def notice(self, message: str) -> None:
-        log.info("%s", message)
-
     def warning(self, message: str) -> None:
         log.warning("Warning: %s", message)
 
@@ -156,16 +153,17 @@ def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
             echo(f"{cluster['cluster']:>7}: {_printable(cluster['name'])}")
     if len(clusters) < metrics["n_clusters"] or len(names) > _MAX_FEATURES:
         echo("metrics.json has every cluster and every feature.")
-    skipped = f" ({metrics['n_skipped']:,} skipped)" if metrics["n_skipped"] else ""
-    echo(
-        f"\n{metrics['n_rows']:,} rows{skipped} in {metrics['n_clusters']:,} clusters after "
-        f"{metrics['n_iter']} iteration{'s' * (metrics['n_iter'] != 1)}. "
-        f"Inertia {_number(metrics['inertia'], 8)}."
-    )
-    scores = metrics["scores"]
-    ari = f" ARI {scores['ari']:.3f} against the reference." if "ari" in scores else ""
-    sample = f"on a sample of {scores['silhouette_sample_rows']:,} rows"
-    echo(f"Silhouette {_number(scores['silhouette'], 3)}, {sample}.{ari}")
+    n_rows, n_skipped, n_iter = metrics["n_rows"], metrics["n_skipped"], metrics["n_iter"]
+    how = f"The fit took {_count(n_iter, 'iteration')} and" if n_iter else "The saved model"
+    labelled, k = _count(n_rows - n_skipped, "row"), _count(metrics["n_clusters"], "cluster")
+    skipped = f" It skipped {_count(n_skipped, 'other row')}." if n_skipped else ""
+    scores, inertia = metrics["scores"], _number(metrics["inertia"], 8)
+    echo(f"\n{how} put {labelled} into {k}.{skipped} The inertia is {inertia}.")
+    silhouette = "undefined" if scores["silhouette"] is None else _number(scores["silhouette"], 3)
+    sample = _count(scores["silhouette_sample_rows"], "row")
+    echo(f"On a sample of {sample}, the silhouette is {silhouette}. The best possible is 1.")
+    if "ari" in scores:
+        echo(f"Agreement with the known labels (ARI) is {scores['ari']:.3f}. A full match is 1.")
     echo(f"Results: {run_dir}")
 
 
@@ -244,6 +242,10 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]], n_left: i
 def _number(value: float | None, digits: int = 5) -> str:
     """Return a number with `digits` significant digits, or "-" if it is None or NaN."""
     return "-" if value is None or math.isnan(value) else f"{value:,.{digits}g}"
+
+
+def _count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"
 
 
 def _printable(text: str) -> str:

@@ -36,9 +36,7 @@ class Cron(NamedTuple):
         fields = _SHORTHANDS.get(text.strip(), text).lower().split()
         if len(fields) != len(_FIELDS):
             raise ValueError("should have five fields: minute, hour, day, month and weekday")
-        minutes, hours, days, months, weekdays = (
-            _parse_field(field, *limits) for field, limits in zip(fields, _FIELDS, strict=True)
-        )
+        minutes, hours, days, months, weekdays = map(_parse_field, fields, _FIELDS)
         return cls(fields, minutes, hours, days, months, sorted({day % 7 for day in weekdays}))
 
     @property
@@ -50,26 +48,18 @@ class Cron(NamedTuple):
         return not (self.fields[2].startswith("*") or self.fields[4].startswith("*"))
 
     @property
-    def has_every_day(self) -> bool:
-        return len(self.days) == 31
-
-    @property
-    def has_every_weekday(self) -> bool:
-        return len(self.weekdays) == len(WEEKDAYS)
-
-    @property
     def ever_fires(self) -> bool:
         """Whether any date matches the expression. For example, 30 February never comes."""
         longest_month = max(calendar.monthrange(_LEAP_YEAR, month)[1] for month in self.months)
         return self.either_day or self.days[0] <= longest_month
 
 
-def _parse_field(field: str, low: int, high: int, names: tuple[str, ...]) -> list[int]:
+def _parse_field(field: str, limits: tuple[int, int, tuple[str, ...]]) -> list[int]:
     """Return the sorted values that one cron field, such as `1,10-20/5` or `mon-fri`, matches.
 
-    `low` and `high` are the field's limits, and `names` are the words for the values from `low`
-    upwards. Raise ValueError if the field is not valid.
+    `limits` is the field's entry in `_FIELDS`. Raise ValueError if the field is not valid.
     """
+    low, high, names = limits
     words = {name: low + i for i, name in enumerate(names)}
     words |= {text: n for n in range(low, high + 1) for text in (str(n), f"{n:02}")}
     values: set[int] = set()

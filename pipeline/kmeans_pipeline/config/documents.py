@@ -11,7 +11,6 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,21 +27,13 @@ Key = tuple[str | int, ...]
 
 #: Limits that are far above any real job. They stop a data file or an alias loop early.
 _MAX_BYTES, _MAX_DEPTH = 2**20, 12
-#: Matches `${NAME}` and `${NAME:-default}`. Group 1 is the extra `$` of the escape `$${NAME}`.
-_VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
-#: Keys that list a table's column names or cells. Such text may look like a URL with a secret, but
-#: is never opened as one.
-_TABLE_TEXT_KEYS = {
-    "columns",
-    "null_values",
-    "log",
-    "one_hot",
-    "column_weights",
-    "carry",
-    "where",
-    "examples",
-    "keep",
-}
+#: Matches `${NAME}` and `${NAME:-default}`. The groups are the extra `$` of the escape `$${NAME}`,
+#: the name, and the default.
+_VARIABLE = re.compile(r"\$(\$?)\{([^}]*?)(?::-([^}]*))?\}")
+#: Keys that hold a table's column names, and keys that hold its cells. Such text may look like a
+#: URL with a secret, but is never opened as one.
+_COLUMN_KEYS = {"columns", "log", "one_hot", "column_weights", "carry", "examples", "keep"}
+_CELL_KEYS = {"null_values", "where"}
 #: The YAML tags of scalars that become numbers, booleans or None, and of those that stay text.
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _TEXT_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "value", "merge")}
@@ -57,17 +48,15 @@ class KeyLocation(NamedTuple):
     variables: tuple[str, ...] = ()  #: The environment variables that the value refers to.
 
 
-@dataclass
-class Document:
+class Document(NamedTuple):
     """The values of a job before validation, with the place where each key was given."""
 
     values: dict[str, Any]
     origins: dict[Key, KeyLocation]
 
-    def overlay(self, other: "Document") -> None:
-        """Merge `other` into this document. Mappings merge by key, and other values replace."""
-        _merge(self.values, other.values)
-        self.origins.update(other.origins)
+    def overlaid(self, other: "Document") -> "Document":
+        """Return a copy with `other` on top. Mappings merge by key, and other values replace."""
+        return Document(_merged(self.values, other.values), self.origins | other.origins)
 
     def where(self, key: Key) -> str:
         """Return where `key` was given, such as "job.yaml, line 3", for an error message.
@@ -86,12 +75,10 @@ class Document:
         parent[key[-1]] = value
 
 
-def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> None:
-    for key, value in overrides.items():
-        if isinstance(value, dict) and isinstance(base.get(key), dict):
-            _merge(base[key], value)
-        else:
-            base[key] = value
+def _merged(base: Any, override: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(override, dict)):
+        return override
+    return base | {key: _merged(base.get(key), value) for key, value in override.items()}
 
 
 def read_file(path: Path) -> Document:
@@ -119,8 +106,8 @@ def read_setting(setting: str) -> Document:
     return _parse(text, f"--set {name}", Path.cwd(), key)
 
 
-def read_values(values: Any, source_name: str, name: Any = None) -> Document:
-    """Read Python values as if they were in a file: a whole job, or the value of a dotted key."""
+def read_values(values: Any, source_name: str, root: Key = ()) -> Document:
+    """Read Python values as if they were in a file: a whole job, or the value of the key `root`."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -135,9 +122,7 @@ def read_values(values: Any, source_name: str, name: Any = None) -> Document:
         text = json.dumps(values, default=plain, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise JobError(f"{source_name} should hold plain values, as YAML does: {error}.") from None
-    return _parse(
-        text, source_name, Path.cwd(), () if name is None else tuple(str(name).split("."))
-    )
+    return _parse(text, source_name, Path.cwd(), root)
 
 
 def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) -> Document:
@@ -168,7 +153,8 @@ def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) 
             return mapping_of(node, key, depth)
         text = _VARIABLE.sub(lambda match: _from_environment(match, where), node.value)
         _refuse_secrets(text, key, where)
-        origins[key] = KeyLocation(where, folder, text, _variables_in(node.value))
+        names = (name for escape, name, _ in _VARIABLE.findall(node.value) if not escape)
+        origins[key] = KeyLocation(where, folder, text, tuple(names))
         return _typed_scalar(yaml, node, text, where)
 
     def mapping_of(node: MappingNode, key: Key, depth: int) -> dict[str, Any]:
@@ -181,10 +167,8 @@ def _parse(source: bytes | str, source_name: str, folder: Path, root: Key = ()) 
                 raise JobError(f"{where}: a key should be a plain word.")
             _refuse_secrets(name, key, where)
             if name in lines:
-                raise JobError(
-                    f"{where}: duplicate key {dotted((*key, name))}, first given on line "
-                    f"{lines[name]}. Keep one."
-                )
+                problem = f"duplicate key {dotted((*key, name))}, first given on line {lines[name]}"
+                raise JobError(f"{where}: {problem}. Keep one.")
             lines[name] = name_node.start_mark.line + 1
             if name == "<<" and isinstance(item, MappingNode):
                 values |= value_of(item, key, depth + 1)
@@ -234,7 +218,7 @@ def _refuse_secrets(text: str, key: Key, where: str) -> None:
     of the text in the error.
     """
     try:
-        if _TABLE_TEXT_KEYS.isdisjoint(key):
+        if (_COLUMN_KEYS | _CELL_KEYS).isdisjoint(key):
             refuse_secrets(text)
     except SettingError as error:
         raise JobError(f"{where}: {error}") from None
@@ -246,19 +230,11 @@ def _from_environment(match: re.Match[str], where: str) -> str:
     The last form is an escape, and gives the literal `${NAME}`. A variable that is unset or empty
     and has no default raises JobError, which names the place `where`.
     """
-    if match[1]:
-        return match[0][1:]
-    name, has_default, default = match[2].partition(":-")
-    if os.environ.get(name) or has_default:
-        return os.environ.get(name) or default
-    raise JobError(
-        f"{where}: the environment variable {name} is not set. Set it, or give a default as "
-        f"${{{name}:-value}}."
-    )
-
-
-def _variables_in(text: str) -> tuple[str, ...]:
-    return tuple(found[2].partition(":-")[0] for found in _VARIABLE.finditer(text) if not found[1])
+    is_escaped, name, default = match.groups()
+    if (value := match[0][1:] if is_escaped else os.environ.get(name) or default) is None:
+        remedy = f"Set it, or give a default as ${{{name}:-value}}."
+        raise JobError(f"{where}: the environment variable {name} is not set. {remedy}")
+    return value
 
 
 def dotted(key: Key) -> str:

@@ -21,7 +21,7 @@ from kmeans_dask.io.filesystems import absolute, is_path
 from kmeans_dask.io.manifest import Manifest
 from kmeans_pipeline.config import documents
 from kmeans_pipeline.config.documents import Document, Key, KeyLocation, dotted
-from kmeans_pipeline.config.schema import Checked, Job
+from kmeans_pipeline.config.schema import LAYOUT_KEYS, Checked, Job
 from kmeans_pipeline.errors import JobError
 
 #: The keys that can hold a path. Each has a test that tells a path from a column name or a keyword.
@@ -36,6 +36,9 @@ _PATH_KEYS: dict[tuple[str, ...], Callable[[str], bool]] = {
     ("evaluate", "reference"): is_path,
     ("compute", "spill"): lambda text: text not in ("auto", "none"),
 }
+#: The section of each key that a command's flag sets, unless that section is `input`.
+_SECTION_OF_FLAG = {"scheduler": "compute", "reference": "evaluate"}
+_SECTION_OF_FLAG |= dict.fromkeys(("export", "carry", *LAYOUT_KEYS), "output")
 #: The most validation errors that one message lists, so that it stays easy to read.
 _MAX_ERRORS_SHOWN = 5
 
@@ -54,31 +57,29 @@ def load_job(
     """
     if isinstance(sources, str | os.PathLike | Mapping):
         sources = [sources]
+    if not sources:
+        raise JobError("No job is given. Give a job file, or its content as a dict.")
     layers = [
         documents.read_values(source, "The job")
         if isinstance(source, Mapping)
         else documents.read_file(Path(source))
-        for source in sources or ()
+        for source in sources
     ]
-    if not layers:
-        raise JobError("No job is given. Give a job file, or its content as a dict.")
     if isinstance(overrides, Mapping):
-        layers += [documents.read_values(v, "overrides", key) for key, v in overrides.items()]
+        for name, given in overrides.items():
+            layers.append(documents.read_values(given, "overrides", tuple(str(name).split("."))))
     else:
-        layers += map(
-            documents.read_setting, [overrides] if isinstance(overrides, str) else overrides
-        )
+        settings = [overrides] if isinstance(overrides, str) else overrides
+        layers += map(documents.read_setting, settings)
     first_file = layers[0].origins[()]
     name = "job" if isinstance(sources[0], Mapping) else Path(sources[0]).stem
-    document = Document(
-        {"name": name, "input": {}, "model": {}, "output": {"path": "runs"}},
-        {("output", "path"): first_file},
-    )
+    base = {"name": name, "input": {}, "model": {}, "output": {"path": "runs"}}
+    document = Document(base, {("output", "path"): first_file})
     sections = [key[0] for key, _, is_section in keys_of() if is_section and len(key) == 1]
     for layer in layers:
         # A section whose keys are all commented out reads as null, and overrides nothing.
-        layer.values = {k: v for k, v in layer.values.items() if v is not None or k not in sections}
-        document.overlay(layer)
+        values = {k: v for k, v in layer.values.items() if v is not None or k not in sections}
+        document = document.overlaid(Document(values, layer.origins))
     document.origins[()] = first_file
     job = _validate(document)
     for key, holds_a_path in _PATH_KEYS.items():
@@ -106,8 +107,15 @@ def load_job(
     return job
 
 
-def job_from(values: dict[str, Any]) -> Job:
-    """Return a validated job built from a command's flags. `values` need not have a `model`."""
+def job_from(flags: dict[str, Any], **values: Any) -> Job:
+    """Return the validated job with these `values`, which need not include a `model`.
+
+    Each of a command's `flags` sets the key that has its name.
+    """
+    for name, value in flags.items():
+        home = _SECTION_OF_FLAG.get(name, "input")
+        section = values if name == "date" else values.setdefault(home, {})
+        section[name] = value
     origin = KeyLocation("The command line", Path.cwd())
     return _validate(Document({"model": {"n_clusters": 1}} | values, {(): origin}))
 
@@ -167,7 +175,7 @@ def _absolute_path(text: str, key: Key, document: Document) -> str:
         raise JobError(f"{document.where(key)}: {error}") from None
 
 
-def _validate(document: Document) -> Job:
+def _validate(document: Document, is_retry: bool = False) -> Job:
     """Return the document as a `Job`, or raise JobError with the place of each mistake.
 
     Where a key needs text but YAML read a number or a boolean, `document` is corrected in place.
@@ -176,16 +184,15 @@ def _validate(document: Document) -> Job:
         return Job.model_validate(document.values)
     except ValidationError as error:
         problems = error.errors()
+    if is_retry:
+        raise JobError(_explain(problems, document))
     # YAML reads `name: 2024` as a number. Where the schema wants text, retry with the typed text.
     for problem in problems:
         origin = document.origins.get(key := _key_of(problem, document.values))
         wants_text = problem["type"] == "string_type" and problem["input"] is not None
         if wants_text and origin and origin.text:
             document.put(key, origin.text)
-    try:
-        return Job.model_validate(document.values)
-    except ValidationError as error:
-        raise JobError(_explain(error.errors(), document)) from None
+    return _validate(document, is_retry=True)
 
 
 def _key_of(problem: Any, values: Any) -> Key:

@@ -1,24 +1,22 @@
 """The keys of a job file: their types, defaults and meanings, and the rules between them.
 
 The docstring of each key is its description in `kmeans-dask schema` and in docs/jobs.md. A
-validator's message that begins with "should" is shown after the name of its key.
+`_check` function validates one key, and its message is shown after the name of that key. A
+section's `mistakes` holds the rules between its keys.
 """
 
 import datetime
 import re
 import zoneinfo
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    field_serializer,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from kmeans_dask import defaults, format_of
+from kmeans_dask.settings import overridden
 from kmeans_pipeline.config.cron import Cron
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -33,15 +31,84 @@ Checked = Literal[
     "smallest_cluster", "smallest_share", "skipped_share", "drift", "share_drift", "changed_share",
     "n_rows", "row_change", "feature_drift", "inertia_ratio",
 ]  # fmt: skip
+#: Values of `compute.spill` that are surely meant as on or off, and not as the name of a folder.
+_SWITCH_WORDS = ("auto", "none", "null", "on", "off", "yes", "no", "true", "false", "0", "1")
 
 
-class Section(BaseModel):
+def _check_name(value: str) -> str:
+    if re.search(r"[/\\\x00-\x1f*?\[]|::", value) or value.startswith(".") or len(value) > 100:
+        raise ValueError("should be a plain folder name, without / \\ * ? [ or a leading dot")
+    return value
+
+
+def _check_date(value: str) -> str:
+    try:
+        return datetime.datetime.fromisoformat(value).date().isoformat()
+    except ValueError:
+        raise ValueError("should be a date such as 2027-01-31") from None
+
+
+def _check_separator(value: object) -> object:
+    """Turn `tab` into the tab character, and refuse a separator of several characters."""
+    value = "\t" if value in ("tab", "\\t") else value
+    if isinstance(value, str) and len(value) > 1 and value != defaults.WHITESPACE:
+        raise ValueError(f"should be one character, tab or {defaults.WHITESPACE}")
+    return value
+
+
+def _check_cron(value: str) -> str:
+    Cron.parse(value)
+    return value
+
+
+def _check_timezone(value: str) -> str:
+    try:
+        if value != "UTC":
+            zoneinfo.ZoneInfo(value)
+    except (KeyError, ValueError, OSError):
+        raise ValueError("should be a zone such as UTC or Europe/Paris") from None
+    return value
+
+
+def _check_scheduler(value: str) -> str:
+    if not re.fullmatch(r"threads|local|(\w+://)?[^/@\s]+:\d+|wss?://[^@\s]+", value):
+        raise ValueError("should be threads, local or an address such as tcp://host:8786")
+    return value
+
+
+def _check_spill(value: str) -> str:
+    if "://" in value:
+        raise ValueError("should be auto, none or a folder on each worker's own disk")
+    if value not in ("auto", "none") and value.lower() in _SWITCH_WORDS:
+        raise ValueError(f"should be auto, none or a folder, such as ./{value}")
+    return value
+
+
+def _check_size(value: str) -> str:
+    if not (size := re.fullmatch(r"(?i)(\d+(?:\.\d+)?(?:e\d+)?) ?([kmgtp]i?)?b?", value)):
+        raise ValueError("should be a size such as 4GB")
+    if float(size[1]) < (1e-3 if size[2] else 1):
+        raise ValueError("should be above zero")
+    return value
+
+
+class Section(pydantic.BaseModel):
     """The base class of a job's sections. A section is immutable, and refuses unknown keys."""
 
     # Strict, because pydantic otherwise accepts `true` as the integer 1.
-    model_config = ConfigDict(
+    model_config = pydantic.ConfigDict(
         strict=True, extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    def mistakes(self) -> Iterator[str]:
+        """Yield a message for each rule between the section's keys that is broken."""
+        yield from ()
+
+    @pydantic.model_validator(mode="after")
+    def _refuse_first_mistake(self) -> Self:
+        if message := next(self.mistakes(), None):
+            raise ValueError(message)
+        return self
 
 
 class InputSection(Section):
@@ -81,7 +148,7 @@ class InputSection(Section):
     """The maximum number of rows in one chunk of work, or `auto`."""
     fingerprint: defaults.Fingerprint = "files"
     """How to detect changed input: `files` by size and time or ETag, `content` by all bytes."""
-    separator: Text | None = None
+    separator: Annotated[Text | None, BeforeValidator(_check_separator)] = None
     """CSV: the character between cells, `tab` or `whitespace`. By default it is detected."""
     decimal: Literal[".", ","] | None = None
     """CSV: the decimal mark. By default a dot."""
@@ -95,15 +162,6 @@ class InputSection(Section):
     """CSV: whether the first line names the columns."""
     units_rows: Annotated[int, Field(ge=0, le=10**6)] | None = None
     """CSV: the number of lines to skip below the header, such as a line of units."""
-
-    @field_validator("separator", mode="before")
-    @classmethod
-    def _check_separator(cls, value: object) -> object:
-        """Turn `tab` into the tab character, and refuse a separator of several characters."""
-        value = "\t" if value in ("tab", "\\t") else value
-        if isinstance(value, str) and len(value) > 1 and value != defaults.WHITESPACE:
-            raise ValueError(f"should be one character, tab or {defaults.WHITESPACE}")
-        return value
 
     @property
     def paths(self) -> list[str]:
@@ -120,22 +178,17 @@ class InputSection(Section):
         A plain folder's format is known only when it is opened. Its keys are checked again then.
         """
         known = format_of(self.path, self.format, may_list=False)
-        is_certain = (
-            self.format or known.name != "zarr" or re.search(r"\.(zarr|zip)", self.paths[0])
-        )
-        return known if is_certain else None
+        has_zarr_ending = re.search(r"\.(zarr|zip)", self.paths[0])
+        return known if self.format or known.name != "zarr" or has_zarr_ending else None
 
-    @model_validator(mode="after")
-    def _check_keys_for_format(self) -> Self:
-        """Refuse repeated columns, and keys that the input's format does not use."""
+    def mistakes(self) -> Iterator[str]:
         known = self.certain_format
         keys = ("array", "feature_dim", "select", "files_are", "null_values", *defaults.DIALECT)
-        for key in keys if known else ():
-            if getattr(self, key) is not None and key not in known.settings:
-                raise ValueError(f"input.{key} has no meaning for {self.path}. Leave it out")
+        for key in keys:
+            if known and getattr(self, key) is not None and key not in known.settings:
+                yield f"input.{key} has no meaning for {self.path}. Leave it out"
         if self.columns and len(set(self.columns)) < len(self.columns):
-            raise ValueError("input.columns names a column twice")
-        return self
+            yield "input.columns names a column twice"
 
 
 class NystroemSection(Section):
@@ -154,11 +207,9 @@ class NystroemSection(Section):
     landmarks: Literal["uniform", "kmeans"] | list[list[float]] | None = None
     """Landmarks: `kmeans` (the adaptive kernel's default), `uniform` (the others'), or rows."""
 
-    @model_validator(mode="after")
-    def _check_gamma(self) -> Self:
+    def mistakes(self) -> Iterator[str]:
         if self.kernel == "adaptive" and self.gamma != "auto":
-            raise ValueError("the adaptive kernel has no gamma. Leave it out, or use kernel: rbf")
-        return self
+            yield "the adaptive kernel has no gamma. Leave it out, or use kernel: rbf"
 
 
 class FeaturesSection(Section):
@@ -179,11 +230,9 @@ class FeaturesSection(Section):
     nystroem: NystroemSection | None = None
     """Cluster the rows by their kernel features, to find clusters that are not convex."""
 
-    @model_validator(mode="after")
-    def _check_log_and_one_hot(self) -> Self:
+    def mistakes(self) -> Iterator[str]:
         if both := [column for column in self.log if column in self.one_hot]:
-            raise ValueError(f"{both[0]} is under both features.log and features.one_hot. Keep one")
-        return self
+            yield f"{both[0]} is under both features.log and features.one_hot. Keep one"
 
 
 #: The keys of `model` that only some algorithms take, each with the names of those algorithms.
@@ -233,52 +282,38 @@ class ModelSection(Section):
     path: Text | None = None
     """A saved model, run folder or job folder to label with. Nothing is fitted."""
 
-    @model_validator(mode="after")
-    def _check_algorithm(self) -> Self:
-        """Refuse keys and values that the chosen algorithm does not support."""
-        algorithm = self.algorithm
-        for key, owners in KEYS_OF_ALGORITHMS.items():
-            if (
-                algorithm not in owners
-                and getattr(self, key) != ModelSection.model_fields[key].default
-            ):
-                needed = " or ".join(owners)
-                raise ValueError(
-                    f"model.{key} needs algorithm: {needed}. Set that, or leave it out"
-                )
-        if algorithm != "lloyd" and self.metric == "manhattan":
-            raise ValueError(
-                f"{algorithm} does not support metric: manhattan. Use algorithm: lloyd"
-            )
-        chooses_k = isinstance(self.n_clusters, list) or self.n_clusters == "auto"
-        if chooses_k and algorithm in ("hierarchical", "balanced"):
-            raise ValueError(f"{algorithm} cannot choose k. Give one n_clusters, or use lloyd")
-        if algorithm == "hierarchical" and self.init != "auto":
-            raise ValueError("hierarchical finds its own initial centres. Leave model.init out")
-        most = defaults.MOST_AUTO_CLUSTERS if self.n_clusters == "auto" else self.n_clusters or 0
-        most = max(most) if isinstance(most, list) else most
-        if isinstance(self.sample_size, int) and self.sample_size < most:
-            raise ValueError(
-                f"model.sample_size is {self.sample_size}, too few rows for {most} clusters. "
-                "Raise it, or set it to auto"
-            )
-        if self.size_min and self.size_max and self.size_min > self.size_max:
-            raise ValueError(f"size_min is {self.size_min}, above size_max, {self.size_max}")
-        return self
+    @property
+    def candidates(self) -> list[int]:
+        """The values of k that `n_clusters` gives. There are none with `auto` or `path`."""
+        k = self.n_clusters
+        return k if isinstance(k, list) else [k] if isinstance(k, int) else []
 
-    @model_validator(mode="after")
-    def _check_n_clusters(self) -> Self:
-        """Require `n_clusters` for a fit, and check the shape of any centres listed in `init`."""
-        if self.path is None and self.n_clusters is None:
-            raise ValueError("model.n_clusters is required. Add it")
+    def mistakes(self) -> Iterator[str]:
+        algorithm, k = self.algorithm, self.n_clusters
+        for key, owners in KEYS_OF_ALGORITHMS.items():
+            is_default = getattr(self, key) == ModelSection.model_fields[key].default
+            if algorithm not in owners and not is_default:
+                needed = " or ".join(owners)
+                yield f"model.{key} needs algorithm: {needed}. Set that, or leave it out"
+        if algorithm != "lloyd" and self.metric == "manhattan":
+            yield f"{algorithm} does not support metric: manhattan. Use algorithm: lloyd"
+        if isinstance(k, list | str) and algorithm in ("hierarchical", "balanced"):
+            yield f"{algorithm} cannot choose k. Give one n_clusters, or use lloyd"
+        if algorithm == "hierarchical" and self.init != "auto":
+            yield "hierarchical finds its own initial centres. Leave model.init out"
+        most = defaults.MOST_AUTO_CLUSTERS if k == "auto" else max(self.candidates, default=0)
+        if isinstance(self.sample_size, int) and self.sample_size < most:
+            problem = f"model.sample_size is {self.sample_size}, too few rows for {most} clusters"
+            yield f"{problem}. Raise it, or set it to auto"
+        if self.size_min and self.size_max and self.size_min > self.size_max:
+            yield f"size_min is {self.size_min}, above size_max, {self.size_max}"
+        if self.path is None and k is None:
+            yield "model.n_clusters is required. Add it"
         if isinstance(self.init, list):
-            if (n_centres := len(self.init)) != self.n_clusters:
-                raise ValueError(
-                    f"init has {n_centres} centres, but n_clusters is {self.n_clusters}"
-                )
+            if len(self.init) != k:
+                yield f"init has {len(self.init)} centres, but n_clusters is {k}"
             if len(widths := {len(centre) for centre in self.init}) > 1:
-                raise ValueError(f"the centres in init have different lengths: {sorted(widths)}")
-        return self
+                yield f"the centres in init have different lengths: {sorted(widths)}"
 
 
 class KeepSection(Section):
@@ -289,11 +324,9 @@ class KeepSection(Section):
     min: Text | None = None
     """A column of numbers or times. The row with its lowest value is kept."""
 
-    @model_validator(mode="after")
-    def _check_one(self) -> Self:
+    def mistakes(self) -> Iterator[str]:
         if bool(self.max) == bool(self.min):
-            raise ValueError("keep needs one of max and min, such as {max: quality}")
-        return self
+            yield "keep needs one of max and min, such as {max: quality}"
 
 
 class DuplicatesSection(Section):
@@ -340,11 +373,9 @@ class CurateSection(Section):
         """The keys that are set and that search for near rows, such as "curate.exclude"."""
         return [f"curate.{key}" for key in ("duplicates", "exclude") if getattr(self, key)]
 
-    @model_validator(mode="after")
-    def _check_export(self) -> Self:
+    def mistakes(self) -> Iterator[str]:
         if self.export and not self.searches:
-            raise ValueError("curate.export needs curate.duplicates or curate.exclude. Add one")
-        return self
+            yield "curate.export needs curate.duplicates or curate.exclude. Add one"
 
 
 class CheckLimits(Section):
@@ -353,13 +384,11 @@ class CheckLimits(Section):
     min: float | None = None
     max: float | None = None
 
-    @model_validator(mode="after")
-    def _check_bounds(self) -> Self:
+    def mistakes(self) -> Iterator[str]:
         if self.min is None and self.max is None:
-            raise ValueError("a check needs min, max or both")
+            yield "a check needs min, max or both"
         if self.min is not None and self.max is not None and self.min > self.max:
-            raise ValueError(f"min is {self.min}, above max, {self.max}")
-        return self
+            yield f"min is {self.min}, above max, {self.max}"
 
 
 class EvaluateSection(Section):
@@ -370,11 +399,13 @@ class EvaluateSection(Section):
     checks: dict[Checked, CheckLimits] = {}
     """Bounds such as `silhouette: {min: 0.3}`. A run outside them exits 4 and is not published."""
 
-    @model_validator(mode="after")
-    def _check_reference(self) -> Self:
+    def mistakes(self) -> Iterator[str]:
         if self.reference is None and {"ari", "nmi"} & set(self.checks):
-            raise ValueError("a check on ari or nmi needs known labels. Set evaluate.reference")
-        return self
+            yield "a check on ari or nmi needs known labels. Set evaluate.reference"
+
+
+#: The keys of `output` that are also arguments of `export_labels`.
+LAYOUT_KEYS = {"partition_by_cluster", "escape_formulas"}
 
 
 class OutputSection(Section):
@@ -403,12 +434,10 @@ class OutputSection(Section):
     metrics_file: Text | None = None
     """A file such as `job.prom`, which every `run` command rewrites with Prometheus metrics."""
 
-    @model_validator(mode="after")
-    def _check_table_keys(self) -> Self:
+    def mistakes(self) -> Iterator[str]:
         for key in ("carry", "partition_by_cluster"):
             if getattr(self, key) and self.export not in ("parquet", "csv"):
-                raise ValueError(f"output.{key} needs export: parquet or csv. Set that")
-        return self
+                yield f"output.{key} needs export: parquet or csv. Set that"
 
     @property
     def exported_name(self) -> str | None:
@@ -419,30 +448,10 @@ class OutputSection(Section):
 class ScheduleSection(Section):
     """The job's `schedule`: when it should run. Only `kmeans-dask schedule` uses this section."""
 
-    cron: Text
+    cron: Annotated[Text, AfterValidator(_check_cron)]
     """When to run the job, as a cron expression of five fields, such as `0 2 * * *`."""
-    timezone: Text = "UTC"
+    timezone: Annotated[Text, AfterValidator(_check_timezone)] = "UTC"
     """The time zone of `schedule.cron`, such as `Europe/Paris`."""
-
-    @field_validator("cron")
-    @classmethod
-    def _check_cron(cls, value: str) -> str:
-        Cron.parse(value)
-        return value
-
-    @field_validator("timezone")
-    @classmethod
-    def _check_timezone(cls, value: str) -> str:
-        try:
-            if value != "UTC":
-                zoneinfo.ZoneInfo(value)
-        except (KeyError, ValueError, OSError):
-            raise ValueError("should be a zone such as UTC or Europe/Paris") from None
-        return value
-
-
-#: Values of `compute.spill` that are surely meant as on or off, and not as the name of a folder.
-_SWITCH_WORDS = ("auto", "none", "null", "on", "off", "yes", "no", "true", "false", "0", "1")
 
 
 #: The options of a cluster that are saved with a run. Any other might hold a secret.
@@ -461,7 +470,7 @@ class ClusterSection(Section):
     options: Annotated[dict[Text, Any], Field(repr=False)] = {}
     """The arguments of that system's Dask cluster, such as `{cores: 16, memory: 64GB}`."""
 
-    @field_serializer("options")
+    @pydantic.field_serializer("options")
     def _saved_options(self, options: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in options.items() if name in _SAVED_OPTIONS}
 
@@ -488,17 +497,17 @@ def may_be_secret(key: tuple[str | int, ...]) -> bool:
 class ComputeSection(Section):
     """The job's `compute`: where the work runs, and its limits on memory, disk and time."""
 
-    scheduler: Text = "threads"
+    scheduler: Annotated[Text, AfterValidator(_check_scheduler)] = "threads"
     """Where to run: `threads`, `local` (a Dask cluster on this machine) or a scheduler address."""
     cluster: ClusterSection | None = None
     """A cluster for the job to start and stop, in place of `scheduler`."""
     workers: Count | None = None
     """How many threads or workers to use: by default one per core here, or one on a cluster."""
-    memory_limit: Text | None = None
+    memory_limit: Annotated[Text, AfterValidator(_check_size)] | None = None
     """The memory limit, such as `4GB`, for the command's own process and for each worker."""
-    spill: Text = defaults.SPILL
+    spill: Annotated[Text, AfterValidator(_check_spill)] = defaults.SPILL
     """Where rows that do not fit in memory are kept: `auto`, `none`, or a folder on each worker."""
-    spill_limit: Text | None = None
+    spill_limit: Annotated[Text, AfterValidator(_check_size)] | None = None
     """The disk space for each worker's spill, such as `100GB`. By default, half of what is free."""
     timeout: Annotated[float, Field(gt=0)] = defaults.TIMEOUT
     """The seconds to wait for a scheduler, a worker or a store. After that, the job exits 75."""
@@ -508,37 +517,15 @@ class ComputeSection(Section):
         """Whether the work runs on other machines."""
         return bool(self.cluster) or self.scheduler not in ("threads", "local")
 
-    @model_validator(mode="after")
-    def _check_cluster(self) -> Self:
+    def limited(self) -> AbstractContextManager[None]:
+        """Apply the limits on time, memory and disk to all library calls in a `with` block."""
+        keys = {"timeout", "spill_limit", "memory_limit"} | ({"spill"} & self.model_fields_set)
+        limits = self.model_dump(include=keys, exclude_none=True)
+        return overridden({f"kmeans-dask.{key.replace('_', '-')}": limits[key] for key in limits})
+
+    def mistakes(self) -> Iterator[str]:
         if self.cluster and self.scheduler != "threads":
-            raise ValueError("compute.cluster starts its own scheduler. Remove compute.scheduler")
-        return self
-
-    @field_validator("scheduler")
-    @classmethod
-    def _check_scheduler(cls, value: str) -> str:
-        if not re.fullmatch(r"threads|local|(\w+://)?[^/@\s]+:\d+|wss?://[^@\s]+", value):
-            raise ValueError("should be threads, local or an address such as tcp://host:8786")
-        return value
-
-    @field_validator("spill")
-    @classmethod
-    def _check_spill(cls, value: str) -> str:
-        if "://" in value:
-            raise ValueError("should be auto, none or a folder on each worker's own disk")
-        if value not in ("auto", "none") and value.lower() in _SWITCH_WORDS:
-            raise ValueError(f"should be auto, none or a folder, such as ./{value}")
-        return value
-
-    @field_validator("memory_limit", "spill_limit")
-    @classmethod
-    def _check_size(cls, value: str | None) -> str | None:
-        size = value and re.fullmatch(r"(?i)(\d+(?:\.\d+)?(?:e\d+)?) ?([kmgtp]i?)?b?", value)
-        if value and not size:
-            raise ValueError("should be a size such as 4GB")
-        if size and float(size[1]) < (1e-3 if size[2] else 1):
-            raise ValueError("should be above zero")
-        return value
+            yield "compute.cluster starts its own scheduler. Remove compute.scheduler"
 
 
 class Job(Section):
@@ -546,11 +533,11 @@ class Job(Section):
 
     version: Literal[1] = 1
     """The version of the job file format."""
-    name: Text = "job"
+    name: Annotated[Text, AfterValidator(_check_name)] = "job"
     """The name of the folder for this job's runs. By default, the first job file's stem."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = defaults.SEED
     """The seed for every random choice in the job."""
-    date: Text | None = None
+    date: Annotated[Text, AfterValidator(_check_date)] | None = None
     """The value of `$date` in `input.where`. By default, today in `schedule.timezone`."""
     input: InputSection
     features: FeaturesSection = FeaturesSection()
@@ -561,61 +548,35 @@ class Job(Section):
     compute: ComputeSection = ComputeSection()
     schedule: ScheduleSection | None = None
 
-    @model_validator(mode="after")
-    def _check_across_sections(self) -> Self:
-        """Refuse keys of different sections that cannot be used together."""
-        model, kernel = self.model, self.features.nystroem
+    def mistakes(self) -> Iterator[str]:
+        model, kernel, n_nearest = self.model, self.features.nystroem, self.output.n_nearest
         if model.path:
             if model != ModelSection(path=model.path) or self.features != FeaturesSection():
-                raise ValueError(
-                    "model.path labels with a saved model, which brings its own settings. "
-                    "Remove `features` and the other keys of `model`"
-                )
+                problem = "model.path labels with a saved model, which brings its own settings"
+                yield f"{problem}. Remove `features` and the other keys of `model`"
         elif "eigengap" in self.evaluate.checks and (not kernel or kernel.kernel != "adaptive"):
-            raise ValueError("a check on eigengap needs the adaptive kernel")
-        fewest = min(model.n_clusters) if isinstance(model.n_clusters, list) else model.n_clusters
-        if isinstance(fewest, int) and self.output.n_nearest > fewest:
-            raise ValueError(
-                f"output.n_nearest is {self.output.n_nearest}, but there may be only {fewest} "
-                "clusters. Lower it"
-            )
+            yield "a check on eigengap needs the adaptive kernel"
+        if model.candidates and n_nearest > (k := min(model.candidates)):
+            yield f"output.n_nearest is {n_nearest}, but there may be only {k} clusters. Lower it"
         if kernel and model.metric != "euclidean":
-            raise ValueError(f"a kernel sets the distance itself. Remove metric: {model.metric}")
+            yield f"a kernel sets the distance itself. Remove metric: {model.metric}"
         if kernel and model.algorithm != "lloyd":
-            raise ValueError(f"a kernel does not work with {model.algorithm}. Use algorithm: lloyd")
-        for key in self.curate.searches if kernel else ():
-            raise ValueError(f"a kernel makes distinct rows look alike. Remove {key}")
+            yield f"a kernel does not work with {model.algorithm}. Use algorithm: lloyd"
+        if kernel and self.curate.searches:
+            yield f"a kernel makes distinct rows look alike. Remove {self.curate.searches[0]}"
         if model.algorithm == "balanced" and self.input.weights:
-            raise ValueError("balanced counts rows, and not their weights. Remove input.weights")
-        return self
+            yield "balanced counts rows, and not their weights. Remove input.weights"
+        if self.output.incremental:
+            if not model.path:
+                yield "output.incremental needs model.path, because a fit reads every row"
+            if self.curate != CurateSection():
+                yield "curate compares rows across files. Remove it, or output.incremental"
+            if (known := self.input.certain_format) and not known.has_shards:
+                yield "output.incremental needs a table or .npy files. Remove it"
 
-    @model_validator(mode="after")
-    def _check_incremental(self) -> Self:
-        """Refuse `output.incremental` for a job that has to read every row in each run."""
-        if not self.output.incremental:
-            return self
-        if not self.model.path:
-            raise ValueError("output.incremental needs model.path, because a fit reads every row")
-        if self.curate != CurateSection():
-            raise ValueError("curate compares rows across files. Remove it, or output.incremental")
-        if (known := self.input.certain_format) and not known.has_shards:
-            raise ValueError("output.incremental needs a table or .npy files. Remove it")
-        return self
-
-    @field_validator("date")
-    @classmethod
-    def _check_date(cls, value: str | None) -> str | None:
-        try:
-            return value and datetime.datetime.fromisoformat(value).date().isoformat()
-        except ValueError:
-            raise ValueError("should be a date such as 2027-01-31") from None
-
-    @field_validator("name")
-    @classmethod
-    def _check_name(cls, value: str) -> str:
-        if re.search(r"[/\\\x00-\x1f*?\[]|::", value) or value.startswith(".") or len(value) > 100:
-            raise ValueError("should be a plain folder name, without / \\ * ? [ or a leading dot")
-        return value
+    def with_keys(self, section: str, **keys: object) -> Self:
+        """Return a copy with other values for some keys of one section. They are not validated."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
 
     @property
     def exports_sample(self) -> bool:

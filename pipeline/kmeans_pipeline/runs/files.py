@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import kmeans_dask
-from kmeans_dask import Listener
 from kmeans_dask.errors import FormatError
 from kmeans_dask.io.atomic import make_folder, new_file
 from kmeans_dask.io.filesystems import filesystem, is_url
@@ -113,7 +112,7 @@ class Checkpoints:
         self._unsaved: kmeans_dask.FitState | None = None
         self._next_write_time = 0.0
 
-    def newest(self, listener: Listener) -> "kmeans_dask.FitState | None":
+    def newest(self, listener: kmeans_dask.Listener) -> "kmeans_dask.FitState | None":
         """Return the most advanced saved state, or None. A damaged file gives only a warning."""
         states = {}
         for name in set(self._names) & set(self._folder.names()):

@@ -22,23 +22,18 @@ from kmeans_dask.errors import FormatError
 from kmeans_dask.io.atomic import SCRATCH, file_sizes, lacks_chunks, sync_to_disk
 from kmeans_dask.io.migrations import upgrade_run_manifest
 from kmeans_dask.io.runs import RUN_NAME, RunFolder, published_run, run_at, run_in
-from kmeans_pipeline.config.loader import job_text
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
-from kmeans_pipeline.runs.files import Folder
+from kmeans_pipeline.runs.files import Checkpoints, Folder
 
 #: The version of the format of manifest.json.
 FORMAT_VERSION = 1
 #: The start of the manifest's `error` in a run that failed its checks. Stored runs depend on it.
 FAILED_CHECKS = "Checks: "
-#: The job keys that cannot change a run's results, and that its fingerprint leaves out.
-_KEYS_WITHOUT_EFFECT: Any = {
-    "name": True,
-    "date": True,  # It counts through the rows that it chooses.
-    "compute": True,
-    "schedule": True,
-    "output": {"path", "keep_last", "incremental", "metrics_file"},
-}
+#: The job keys that cannot change a run's results, and that its fingerprint leaves out. `date`
+#: counts through the rows that it chooses.
+_KEYS_WITHOUT_EFFECT: Any = dict.fromkeys(("name", "date", "compute", "schedule"), True)
+_KEYS_WITHOUT_EFFECT["output"] = {"path", "keep_last", "incremental", "metrics_file"}
 #: The files that are written again after the manifest, which therefore cannot record their sizes.
 _REWRITTEN_FILES = ("run.log", "report.html")
 #: The manifest's keys that `kmeans-dask runs --json` lists for each run.
@@ -101,13 +96,10 @@ class StoredRun:
         """Return a run that was found, if any. Raise if a later release wrote it."""
         if not found:
             return None
-        folder, manifest = Folder(found.location), found.manifest
-        if manifest.get("format") != FORMAT_VERSION:
-            raise FormatError(
-                f"{folder.location} has format version {manifest.get('format')}, and this release "
-                f"reads version {FORMAT_VERSION}. Upgrade kmeans-dask."
-            )
-        return cls(folder, upgrade_run_manifest(manifest))
+        if (version := found.manifest.get("format")) != FORMAT_VERSION:
+            problem = f"format version {version}, and this release reads version {FORMAT_VERSION}"
+            raise FormatError(f"{found.location} has {problem}. Upgrade kmeans-dask.")
+        return cls(Folder(found.location), upgrade_run_manifest(found.manifest))
 
     @property
     def status(self) -> str:
@@ -184,27 +176,22 @@ def _totals(sizes: list[int]) -> dict[str, int]:
     return {"files": len(sizes), "bytes": sum(sizes)}
 
 
-@dataclass
 class History:
     """All the runs of one job, in the job's folder. Hold the job's lock while changing them."""
 
-    folder: Folder
+    def __init__(self, job: Job) -> None:
+        self.job, self.folder = job, Folder(job.output.path) / job.name
 
-    @classmethod
-    def of(cls, job: Job) -> Self:
-        return cls(Folder(job.output.path) / job.name)
+    def _find(self, name: str) -> StoredRun | None:
+        return StoredRun.of(run_in(self.folder.of(name))) if RUN_NAME.fullmatch(name) else None
 
     def runs(self) -> list[StoredRun]:
         """Return the job's runs, oldest first."""
-        names = filter(RUN_NAME.fullmatch, self.folder.names())
-        return [run for name in names if (run := StoredRun.of(run_in(self.folder.of(name))))]
+        return [run for name in self.folder.names() if (run := self._find(name))]
 
     def named(self, name: str) -> StoredRun:
         """Return the run whose folder has this name or path. Raise JobError if there is none."""
-        folder_name = name.rstrip("/").rpartition("/")[2]
-        if RUN_NAME.fullmatch(folder_name) and (
-            run := StoredRun.of(run_in(self.folder.of(folder_name)))
-        ):
+        if run := self._find(name.rstrip("/").rpartition("/")[2]):
             return run
         raise JobError(f"{self.folder.location} has no run {name}. `kmeans-dask runs` lists them.")
 
@@ -244,10 +231,10 @@ class History:
             return f"the {' and '.join(changed)} changed since {latest.folder.name}"
         return None if latest.is_intact else f"files are missing or damaged in {latest.folder.name}"
 
-    def begin(self, job: Job, fingerprint: Fingerprint) -> StoredRun:
+    def begin(self, fingerprint: Fingerprint) -> StoredRun:
         """Create the folder and the manifest of a new run, and return the run."""
         self._unpublish_lost_model(fingerprint)
-        time = datetime.now(UTC)
+        job, time = self.job, datetime.now(UTC)
         # Folder names must sort by age, even if two runs start in the same second.
         if earlier := [name for name in self.folder.names() if RUN_NAME.fullmatch(name)]:
             last = datetime.strptime(earlier[-1][:16], _TIME_FORMAT).replace(tzinfo=UTC)
@@ -305,14 +292,19 @@ class History:
                     run.folder.remove(name)
         return abandoned
 
-    def prune(self, keep_last: int | None) -> None:
-        """Delete old runs, but keep the newest `keep_last` successful ones and as many failed ones.
+    def tidy(self) -> None:
+        """Remove the job's checkpoints, and the runs that `output.keep_last` no longer keeps."""
+        Checkpoints(self.folder, "").clear()
+        self.prune()
+
+    def prune(self) -> None:
+        """Delete old runs, but keep the newest `output.keep_last` successes and as many failures.
 
         A promoted run counts as successful. Failed runs are counted separately, so that they never
         push out a run that a rollback needs. The published run, pinned runs and symbolic links are
-        always kept. If `keep_last` is None, nothing is deleted.
+        always kept. Without `keep_last`, nothing is deleted.
         """
-        if not keep_last:
+        if not (keep_last := self.job.output.keep_last):
             return
         latest = self.latest()
         runs = [run for run in self.runs() if not run.manifest.get("pinned")]
@@ -322,17 +314,6 @@ class History:
             is_link = run.folder.is_local and Path(run.folder.path).is_symlink()
             if not is_link and not (latest and latest.folder.name == run.folder.name):
                 run.delete()
-
-
-def write_job(run: StoredRun, job: Job, has_previous: bool) -> None:
-    """Write the run's job.yaml, pointing it at the run's own copy of any model that it used.
-
-    `has_previous` says that the run's folder holds previous.zarr, the earlier model whose cluster
-    numbers the run keeps.
-    """
-    previous = {"previous": "previous.zarr" if has_previous else "none"}
-    model = job.model.model_copy(update={"path": "model.zarr"} if job.model.path else previous)
-    run.folder.write("job.yaml", job_text(job.model_copy(update={"model": model})))
 
 
 def find_run(location: str) -> StoredRun | None:

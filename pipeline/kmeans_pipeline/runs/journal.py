@@ -1,4 +1,4 @@
-"""What a run records while it works: its log, warnings, timings, scans of the input and result."""
+"""What a run records while it works: its log, warnings, timings and result."""
 
 import contextlib
 import time
@@ -13,28 +13,6 @@ from kmeans_pipeline.runs.files import Folder
 
 #: The keys of metrics.json that a `Result` repeats.
 _FIGURES = ("n_rows", "n_clusters", "n_iter", "inertia")
-
-
-def reads_of(points: Any) -> dict[str, Any]:
-    """Return the manifest's `reads`: the scans of the input, and the bytes cached and spilled.
-
-    Call it inside the `with` block of `points`, while the caches still exist.
-    """
-    traffic = points.traffic()._asdict()
-    return {"input_reads": round(traffic.pop("rows_read") / points.n_rows, 2), **traffic}
-
-
-def describe_reads(reads: dict[str, Any]) -> str:
-    """Return the log line for the result of `reads_of`."""
-    from dask.utils import format_bytes
-
-    size = {name: format_bytes(value) for name, value in reads.items() if "bytes" in name}
-    times = "once" if reads["input_reads"] == 1 else f"{reads['input_reads']:g} times"
-    return (
-        f"The input was read {times}. Cached in memory: {size['cached_bytes']} of chunks, and "
-        f"{size['state_bytes']} of solver state. Spilled to disk: {size['spilled_bytes']}, "
-        f"with {size['bytes_read_from_spill']} read back."
-    )
 
 
 @dataclass
@@ -75,8 +53,7 @@ class Journal(Listener):
     def __init__(self, folder: Folder, listener: Listener) -> None:
         self.warnings: list[str] = []
         self.timings: dict[str, float] = {}
-        self._folder = folder
-        self._listener = listener
+        self._folder, self._listener = folder, listener
         self._remote_log = bytearray()  #: The whole log, if the folder is on an object store.
 
     def __enter__(self) -> Self:
@@ -134,3 +111,12 @@ class Journal(Listener):
         yield
         self.timings[name] = round(time.perf_counter() - began, 3)
         self.flush()
+
+
+class SilentListener(Listener):
+    """A listener that drops all messages."""
+
+    def notice(self, message: str) -> None:
+        """Drop the message."""
+
+    warning = notice

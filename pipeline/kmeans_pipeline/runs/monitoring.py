@@ -30,7 +30,9 @@ def monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
         return
     location, _, name = job.output.metrics_file.rpartition("/")
     folder, began = Folder(location or "/"), time.time()
-    _check_replaceable(folder, name)
+    if not _is_replaceable(folder, name):
+        problem = f"output.metrics_file would replace {folder.of(name)}, which holds something else"
+        raise JobError(f"{problem}. Choose a name that ends in .prom.")
     try:
         yield
     except BaseException as error:
@@ -42,22 +44,16 @@ def monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
     try:
         folder.write(name, _metrics_text(job, result, began, 0))
     except OSError as failure:
-        raise OSError(
-            f"The run {result.status}, but {folder.of(name)} cannot be written ({failure}). "
-            "Correct output.metrics_file."
-        ) from failure
+        problem = f"The run {result.status}, but {folder.of(name)} cannot be written ({failure})"
+        raise OSError(f"{problem}. Correct output.metrics_file.") from failure
 
 
-def _check_replaceable(folder: Folder, name: str) -> None:
-    """Raise unless the file ends in .prom, is missing or empty, or is one of our metrics files."""
+def _is_replaceable(folder: Folder, name: str) -> bool:
+    """Return whether the file ends in .prom, is missing or empty, or is a metrics file of ours."""
     if name.endswith(".prom") or name not in folder.names():
-        return
+        return True
     path, start = f"{folder.path}/{name}", f"# HELP {_PREFIX}".encode()
-    if folder.fs.isdir(path) or folder.fs.cat_file(path, 0, len(start)) not in (b"", start):
-        raise JobError(
-            f"output.metrics_file would replace {folder.of(name)}, which holds something else. "
-            "Choose a name that ends in .prom."
-        )
+    return not folder.fs.isdir(path) and folder.fs.cat_file(path, 0, len(start)) in (b"", start)
 
 
 def _metrics_text(job: Job, result: Result, began: float, exit_code: int) -> bytes:
@@ -102,7 +98,7 @@ def _published_time(job: Job) -> float | None:
     Return None if the job's folder cannot be read, which may be why the command failed.
     """
     try:
-        latest = History.of(job).latest()
+        latest = History(job).latest()
     except (OSError, FormatError):
         return None
     return datetime.fromisoformat(latest.manifest["finished"]).timestamp() if latest else 0

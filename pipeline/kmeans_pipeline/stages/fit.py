@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import kmeans_dask
-from kmeans_dask import FitState, Listener, Points, defaults
+from kmeans_dask import FitState, Points, defaults
 from kmeans_dask.errors import DataError, FormatError, SettingError
 from kmeans_dask.estimators.base import model_of
 from kmeans_dask.model.state import describe_stop
@@ -27,12 +27,10 @@ def estimator_for(job: Job) -> Any:
     or 1 for `auto`.
     """
     model, kernel = job.model, job.features.nystroem
-    k = max(model.n_clusters) if isinstance(model.n_clusters, list) else model.n_clusters
     own_keys = (key for key, owners in KEYS_OF_ALGORITHMS.items() if model.algorithm in owners)
-    settings: dict[str, Any] = model.model_dump(
-        include={"n_init", "max_iter", "tol", *own_keys}
-    ) | {
-        "n_clusters": 1 if k == "auto" else k,
+    settings: dict[str, Any] = {
+        **model.model_dump(include={"n_init", "max_iter", "tol", *own_keys}),
+        "n_clusters": max(model.candidates, default=1),
         "init": "auto" if model.init == "previous" else model.init,
         "scale": job.features.scale,
         "prepare": preparation_of(job),
@@ -41,31 +39,28 @@ def estimator_for(job: Job) -> Any:
     }
     if kernel:
         return kmeans_dask.KernelKMeans(**settings, **kernel.model_dump())
-    if model.algorithm == "minibatch":
-        settings["batch_size"] = model.batch_size
-        return kmeans_dask.MiniBatchKMeans(**settings, metric=model.metric)
     if model.algorithm == "hierarchical":
         del settings["init"]
         return kmeans_dask.HierarchicalKMeans(**settings, metric=model.metric)
-    if model.algorithm == "balanced":
-        return kmeans_dask.BalancedKMeans(**settings, metric=model.metric)
-    return kmeans_dask.KMeans(**settings, metric=model.metric)
+    if model.algorithm == "minibatch":
+        settings["batch_size"] = model.batch_size
+        return kmeans_dask.MiniBatchKMeans(**settings, metric=model.metric)
+    kind = kmeans_dask.BalancedKMeans if model.algorithm == "balanced" else kmeans_dask.KMeans
+    return kind(**settings, metric=model.metric)
 
 
-def choose(job: Job, model: Any, points: Points, listener: Listener) -> dict[str, Any] | None:
+def choose(job: Job, model: Any, points: Points) -> dict[str, Any] | None:
     """Choose k if the job's `n_clusters` is `auto` or a list, and set it on `model`.
 
     Return the `Choice` as a dict for metrics.json, or None if the job gives one number.
     """
-    wanted = job.model.n_clusters
-    if isinstance(wanted, int):
+    if isinstance(job.model.n_clusters, int):
         return None
-    candidates = wanted if isinstance(wanted, list) else None
-    choice = kmeans_dask.choose_k(points, candidates, estimator=model)
+    choice = kmeans_dask.choose_k(points, job.model.candidates or None, estimator=model)
     # Where the choice is not clear, the library has given the reason as a warning.
-    reason = f" {choice.reason}" if choice.is_clear else ""
-    listener.notice(f"Chose {choice.n_clusters} clusters, with clarity {choice.clarity}.{reason}")
-    model.set_params(n_clusters=choice.n_clusters)
+    k, reason = choice.n_clusters, f" {choice.reason}" if choice.is_clear else ""
+    points.listener.notice(f"Chose {k} clusters, with clarity {choice.clarity}.{reason}")
+    model.set_params(n_clusters=k)
     return dataclasses.asdict(choice)
 
 
@@ -77,28 +72,23 @@ def saved_clusterer(location: str) -> Any:
     return model
 
 
-def labelling_model(job: Job, location: str) -> Any:
-    """Load the saved model at `location`, for a job that labels with it and fits nothing.
+def labelling_model(job: Job) -> Any:
+    """Load the saved model of `model.path`, or return None if the job fits its own.
 
     Raise JobError if the model does not support the job's `output.n_nearest`, `curate.duplicates`
     or checks on drift.
     """
-    model = saved_clusterer(location)
-    if job.output.n_nearest > (k := len(model.cluster_centers_)):
-        raise JobError(
-            f"output.n_nearest is {job.output.n_nearest}, but {location} has only {k} clusters. "
-            "Lower it."
-        )
+    if not (path := job.model.path):
+        return None
+    model, n = saved_clusterer(path), job.output.n_nearest
+    if n > (k := len(model.cluster_centers_)):
+        raise JobError(f"output.n_nearest is {n}, but {path} has only {k} clusters. Lower it.")
     for key in job.curate.searches if isinstance(model, kmeans_dask.KernelKMeans) else ():
-        raise JobError(
-            f"{location} has a kernel, which brings distinct rows together. Remove {key}."
-        )
+        raise JobError(f"{path} has a kernel, which brings distinct rows together. Remove {key}.")
     compares_centres = {"drift", "share_drift", "changed_share"} & set(job.evaluate.checks)
     if job.output.incremental and compares_centres and getattr(model, "metric", 0) == "manhattan":
-        raise JobError(
-            f"The drift of the medians in {location} needs every row. Check feature_drift "
-            "instead, or remove output.incremental."
-        )
+        remedy = "Check feature_drift instead, or remove output.incremental."
+        raise JobError(f"The drift of the medians in {path} needs every row. {remedy}")
     return model
 
 
@@ -111,17 +101,16 @@ def has_same_features(model: Any, points: Points) -> bool:
     return has_same_categories and theirs == set(points.feature_names or ())
 
 
-def previous_model(job: Job, history: History, points: Points, listener: Listener) -> Any:
+def previous_model(history: History, points: Points) -> Any:
     """Return the model whose cluster numbers this run keeps, or None if there is none to use."""
-    latest, path = history.latest(), job.model.previous
-    if job.model.path or path == "none" or (path == "latest" and latest is None):
+    path = history.job.model.previous
+    if path == "none" or (path == "latest" and history.latest() is None):
         return None
     try:
         model = saved_clusterer(history.folder.location if path == "latest" else path)
     except FormatError as error:
-        raise FormatError(
-            f"{error} To number the clusters afresh, set model.previous: none."
-        ) from error
+        remedy = "To number the clusters afresh, set model.previous: none."
+        raise FormatError(f"{error} {remedy}") from error
     if has_same_features(model, points):
         return model
     if path != "latest":
@@ -129,23 +118,22 @@ def previous_model(job: Job, history: History, points: Points, listener: Listene
             f"model.previous: {path} was fitted on other features than {points.source.name} has, "
             "so its cluster numbers cannot be kept. Select the same `columns`, or set it to none."
         )
-    listener.warning("The previous run had other features, so cluster numbers start afresh.")
+    points.listener.warning("The previous run had other features, so cluster numbers start afresh.")
     return None
 
 
-def warm_start(model: Any, previous: Any, points: Points, listener: Listener) -> None:
+def warm_start(model: Any, previous: Any, points: Points) -> None:
     """Set the `init` of the unfitted `model` to the centres of `previous`, and its `n_init` to 1.
 
     `model` is left unchanged, with a notice, if `previous` is None, has another number of clusters,
     or has centres from which `points` has moved far away.
     """
+    notice = points.listener.notice
     if previous is None or len(previous.cluster_centers_) != model.n_clusters:
-        listener.notice(f"No previous run has {model.n_clusters} clusters, so the start is `auto`.")
+        notice(f"No previous run has {model.n_clusters} clusters, so the start is `auto`.")
         return
     if _fits_no_longer(previous, points):
-        listener.notice(
-            "The previous centres do not fit the shifted input, so the start is `auto`."
-        )
+        notice("The previous centres do not fit the shifted input, so the start is `auto`.")
         return
     centres = getattr(previous, "representatives_", previous.cluster_centers_)
     if model.prepare and model.prepare.one_hot:  # This input may have other categories.
@@ -156,7 +144,7 @@ def warm_start(model: Any, previous: Any, points: Points, listener: Listener) ->
         places = {name: place for place, name in enumerate(previous.feature_names_in_)}
         centres = centres[:, [places[name] for name in points.feature_names]]
     if model.n_init > 1:
-        listener.notice("n_init has no effect in this run, since the previous centres are given.")
+        notice("n_init has no effect in this run, since the previous centres are given.")
     model.set_params(init=centres, n_init=1)
     if model.min_improvement == "auto" and model.tol == defaults.TOL:
         least = auto_min_improvement(points.n_rows, points.n_features, model.n_clusters)
@@ -178,8 +166,9 @@ def _fits_no_longer(previous: Any, points: Points) -> bool:
         return False
 
 
-def fit(model: Any, points: Points, checkpoints: Checkpoints, listener: Listener) -> int | None:
+def fit(model: Any, points: Points, checkpoints: Checkpoints) -> int | None:
     """Fit the model. Return the iteration of the checkpoint that it resumed from, or None."""
+    listener = points.listener
 
     def observe(state: FitState) -> None:
         checkpoints.offer(state)

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import kmeans_dask
-from kmeans_dask import Listener
+from kmeans_dask import Listener, fingerprint_files, format_of
 from kmeans_dask.defaults import DIALECT
 from kmeans_dask.errors import AbsentColumnError, DataError
 from kmeans_dask.io.formats import condition_of, manifest_of
@@ -23,7 +23,7 @@ def list_input(job: Job) -> Manifest:
     # An incremental run reads nothing of its known files, unless their chosen rows move with time.
     if job.output.incremental and not (manifest.condition and manifest.condition.uses_date):
         return manifest
-    return kmeans_dask.format_of(manifest).count_chosen(manifest, given.fingerprint == "files")
+    return format_of(manifest).count_chosen(manifest, given.fingerprint == "files")
 
 
 def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
@@ -31,8 +31,7 @@ def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
 
     No rows are read, unless the job sets `input.fingerprint: content`.
     """
-    models = [job.model.path] if job.model.path else []
-    models += [job.model.previous] if job.model.previous not in ("latest", "none") else []
+    models = [m for m in (job.model.path, job.model.previous) if m and m not in ("latest", "none")]
     # Listed files count whole. So a skip need not load a model to learn which columns it reads.
     companions = {"weights": job.input.weights, "reference": job.evaluate.reference}
     content = job.input.fingerprint == "content"
@@ -46,10 +45,8 @@ def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
     if not job.curate.exclude:
         return digest
     theirs = manifest_of(job.curate.exclude.near)
-    own = (
-        theirs.digest(content) if theirs.files else kmeans_dask.fingerprint_files([theirs], content)
-    )
-    return kmeans_dask.fingerprint_files([], content, [digest, own])
+    own = theirs.digest(content) if theirs.files else fingerprint_files([theirs], content)
+    return fingerprint_files([], content, [digest, own])
 
 
 def open_input(
@@ -64,16 +61,11 @@ def open_input(
     settings = _settings(job, manifest)
     settings["carry"] = [*table_columns(job, manifest), *settings["carry"]]
     points = kmeans_dask.open_points(manifest, listener=listener, **settings, **options)
-    for key in job.curate.searches:
+    exports = {"curate.sample.export": job.exports_sample, "curate.export": job.curate.export}
+    for key in [*job.curate.searches, *filter(exports.get, exports)]:
         points.source.require_dense(key)
-    for key, is_set in (
-        ("curate.sample.export", job.exports_sample),
-        ("curate.export", job.curate.export),
-    ):
-        if is_set:
-            points.source.require_dense(key)
-            if len(points.shape) > 1:
-                raise JobError(f"{key} needs dense rows, and no raster. Leave it out.")
+        if key in exports and len(points.shape) > 1:
+            raise JobError(f"{key} needs dense rows, and no raster. Leave it out.")
     return points
 
 
@@ -82,7 +74,7 @@ def table_columns(job: Job, manifest: Manifest) -> list[str]:
     if not job.curate.export:
         return []
     given = job.input.model_dump(include={*DIALECT, "null_values"}, exclude_none=True)
-    names = kmeans_dask.format_of(manifest).column_names(manifest, ReadOptions.of(**given))
+    names = format_of(manifest).column_names(manifest, ReadOptions.of(**given))
     return [*dict.fromkeys(filter(None, names))]
 
 
@@ -99,15 +91,15 @@ def open_excluded(
     options |= {"missing": job.input.missing, "keep_gaps": dataset.keep_gaps}
     options |= {"categories": [*dataset.categories], "nodata": dataset.markers.nodata}
     options |= {"listener": points.listener, "positional": True}
-    if (format_ := kmeans_dask.format_of(near)).name == manifest.format:
+    if (format_ := format_of(near)).name == manifest.format:
         from kmeans_dask.io.zarr.groups import open_node
 
         is_one_array = format_.name == "zarr" and hasattr(open_node(near), "shape")
         keys = {"feature_dim", "absent_chunks", *DIALECT, *["array"] * (not is_one_array)}
         options |= job.input.model_dump(include=keys, exclude_none=True)
-    if is_a_table := format_.is_table:
+    if format_.is_table:
         options["null_values"] = dataset.markers.null_values
-    columns = points.feature_names or (job.input.columns if is_a_table else None)
+    columns = points.feature_names or (job.input.columns if format_.is_table else None)
     try:
         theirs = kmeans_dask.open_points(near, columns=columns, **options)
     except AbsentColumnError:
@@ -138,14 +130,13 @@ def open_new_files(job: Job, manifest: Manifest, model: Any, cache: str, listene
         listener=listener,
         **_settings(job, manifest),
     )
-    listener.notice(
-        f"Read {points.n_files_read:,} of {points.n_files:,} files. The rest are known."
-    )
+    n_read, n_files = points.n_files_read, points.n_files
+    listener.notice(f"Read {n_read:,} of {n_files:,} files. The rest are known.")
     return points
 
 
 def is_table(job: Job) -> bool:
-    return kmeans_dask.format_of(job.input.path, job.input.format).is_table
+    return format_of(job.input.path, job.input.format).is_table
 
 
 def conversion_of(job: Job) -> dict[str, Any]:
@@ -158,36 +149,24 @@ def conversion_of(job: Job) -> dict[str, Any]:
 def _settings(job: Job, manifest: Manifest) -> dict[str, Any]:
     """Return the arguments with which `open_points` opens the job's input."""
     given, keep = job.input, job.curate.duplicates and job.curate.duplicates.keep
-    return given.model_dump(exclude={"path", "where"}) | {
-        **_for_the_model(job, kmeans_dask.format_of(manifest).is_table),
-        "positional": not given.columns,
-        "chunk_rows": None if given.chunk_rows == "auto" else given.chunk_rows,
-        "reference": job.evaluate.reference,
-        "carry": [
-            *job.output.carry,
-            *job.output.examples,
-            *([keep.max or keep.min] if keep else []),
-        ],
-    }
-
-
-def _for_the_model(job: Job, is_table: bool) -> dict[str, Any]:
-    """Return the arguments of `open_points` that the job's features or saved model require."""
-    given, prepare, settings = job.input, preparation_of(job), {}
-    if job.model.path:
+    priority = [keep.max or keep.min] if keep else []
+    settings, prepare = given.model_dump(exclude={"path", "where"}), preparation_of(job)
+    if job.model.path:  # The saved model supplies what the job leaves open.
         from kmeans_dask.estimators.base import model_of
 
         model = kmeans_dask.load_model(job.model.path)
         prepare, (nodata, null_values) = model.prepare, model_of(model).markers
-        settings = {
-            "columns": given.columns or list(getattr(model, "feature_names_in_", ())) or None,
-            "nodata": nodata if given.nodata is None else given.nodata,
-        }
-        if is_table and given.null_values is None:
+        settings["columns"] = given.columns or list(getattr(model, "feature_names_in_", ())) or None
+        settings["nodata"] = nodata if given.nodata is None else given.nodata
+        if format_of(manifest).is_table and given.null_values is None:
             settings["null_values"] = null_values
     return settings | {
         "categories": categories_of(prepare),
         "keep_gaps": bool(prepare and prepare.impute != "none"),
+        "positional": not given.columns,
+        "chunk_rows": None if given.chunk_rows == "auto" else given.chunk_rows,
+        "reference": job.evaluate.reference,
+        "carry": [*job.output.carry, *job.output.examples, *priority],
     }
 
 

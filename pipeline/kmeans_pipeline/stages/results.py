@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from dask.utils import format_bytes
 
 import kmeans_dask
 from kmeans_dask import Points
@@ -12,7 +13,9 @@ from kmeans_dask.engine.points import on_workers
 from kmeans_dask.io.columns import Column, cells_at
 from kmeans_dask.io.exports import Export
 from kmeans_dask.io.manifest import Manifest
-from kmeans_pipeline.config.schema import Job
+from kmeans_pipeline.config.schema import LAYOUT_KEYS, Job
+from kmeans_pipeline.runs.files import Folder
+from kmeans_pipeline.runs.journal import Journal
 from kmeans_pipeline.stages.load import table_columns
 
 #: The most characters of an example's cell: a long title, or the start of a document.
@@ -23,10 +26,9 @@ def priority_of(job: Job, points: Points) -> ColumnPriority | None:
     """Return the priorities of `curate.duplicates.keep`. Raise if their first cell is unusable."""
     if not (keep := job.curate.duplicates and job.curate.duplicates.keep):
         return None
-    priority = ColumnPriority(
-        points.dataset.column(keep.max or keep.min or ""), 1 if keep.max else -1
-    )
-    priority.numbers(cells_at(priority.column, np.zeros(1, int)))
+    column = points.dataset.column(keep.max or keep.min or "")
+    priority = ColumnPriority(column, 1 if keep.max else -1)
+    priority.numbers(cells_at(column, np.zeros(1, int)))
     return priority
 
 
@@ -80,17 +82,42 @@ def _add_examples(job: Job, points: Points, metrics: dict[str, Any]) -> None:
 def for_export(job: Job, points: Points) -> Points:
     """Return the points with only the columns of `output.carry`, and not those for other uses."""
     dataset = points.dataset
-    carried = (
-        c for c in dict.fromkeys(map(dataset.column, job.output.carry)) if c is not dataset.ids
+    columns = dict.fromkeys(map(dataset.column, job.output.carry))
+    carried = tuple(column for column in columns if column is not dataset.ids)
+    return Points(replace(dataset, carried=carried), points.listener)
+
+
+def export(job: Job, manifest: Manifest, points: Points, folder: Folder, journal: Journal) -> None:
+    """Write the job's exports of the labels, of the sample and of the kept rows in `folder`."""
+    labels, exportable = folder.of("labels.zarr"), for_export(job, points)
+    if name := job.output.exported_name:
+        layout = job.output.model_dump(include=LAYOUT_KEYS)
+        with journal.stage("export"):
+            kmeans_dask.export_labels(labels, folder.of(name), data=exportable, **layout)
+    if job.exports_sample:
+        with journal.stage("sample"):
+            kmeans_dask.export_sample(labels, folder.of("sample.parquet"), exportable)
+    if job.curate.export:
+        from kmeans_dask.io.exports.kept import write_kept
+
+        with journal.stage("kept"):  # A table keeps all its columns. Others get ids and `carry`.
+            names = table_columns(job, manifest)
+            columns = [*map(points.dataset.column, names)] or exportable.dataset.exported_columns
+            kept = Export(folder.of("kept.parquet"), on_workers, journal, carried=tuple(columns))
+            write_kept(labels, kept, points.dataset, is_table=bool(names))
+
+
+def count_reads(points: Points) -> dict[str, Any]:
+    """Log and return the manifest's `reads`: the input's scans, and the bytes cached and spilled.
+
+    Call it inside the `with` block of `points`, while the caches still exist.
+    """
+    traffic = points.traffic()._asdict()
+    n_reads = round(traffic.pop("rows_read") / points.n_rows, 2)
+    size = {name: format_bytes(value) for name, value in traffic.items() if "bytes" in name}
+    points.listener.notice(
+        f"The input was read {'once' if n_reads == 1 else f'{n_reads:g} times'}. Cached in memory: "
+        f"{size['cached_bytes']} of chunks, and {size['state_bytes']} of solver state. Spilled to "
+        f"disk: {size['spilled_bytes']}, with {size['bytes_read_from_spill']} read back."
     )
-    return Points(replace(dataset, carried=tuple(carried)), points.listener)
-
-
-def export_kept(job: Job, manifest: Manifest, points: Points, labels: str, path: str) -> None:
-    """Write kept.parquet to `path`: a table with all its columns, or else ids, `carry` and rows."""
-    from kmeans_dask.io.exports.kept import write_kept
-
-    dataset, names = points.dataset, table_columns(job, manifest)
-    columns = [*map(dataset.column, names)] or for_export(job, points).dataset.exported_columns
-    export = Export(path, on_workers, points.listener, carried=tuple(columns))
-    write_kept(labels, export, dataset, is_table=bool(names))
+    return {"input_reads": n_reads, **traffic}

@@ -60,16 +60,11 @@ class Backend:
         return bool((np.abs(values) <= np.float64(LARGEST_VALUE)).all())
 
     def centre_index(
-        self,
-        centres: Array,
-        norm: Norm = "squared",
-        *,
-        bytes_per_row: int | None = None,
-        n_rows: int | None = None,
+        self, centres: Array, norm: Norm = "squared", **hints: int | None
     ) -> "CentreIndex":
         """Return an index that finds each row's nearest centres.
 
-        `norm` chooses squared Euclidean or Manhattan costs. Two hints change only the speed:
+        `norm` chooses squared Euclidean or Manhattan costs. Two `hints` change only the speed:
         `bytes_per_row` is the memory per row that may be used to keep distance bounds between
         iterations, and `n_rows` is the number of rows that will be labelled.
         """
@@ -128,6 +123,12 @@ class CentreIndex:
             indices[here] = self.least_of(costs, count)
             least[here] = np.take_along_axis(costs, indices[here], axis=1)
         return indices, least
+
+    def assign(self, rows: Array, weights: Array, sums: ClusterSums) -> Array:
+        """Return the index of each row's nearest centre, and add the row to that centre's sum."""
+        labels = self.nearest(rows)
+        self.backend.move_rows(sums, rows, weights, np.full(len(rows), -1), labels)
+        return labels
 
     def costs(self, rows: Array) -> Array:
         """Return the rows × centres matrix of costs."""
@@ -188,9 +189,7 @@ class ClusterAccumulator:
 
         `self.sums` is complete only after the iteration's last chunk.
         """
-        labels = self.index.nearest(rows)
-        self.index.backend.move_rows(self.sums, rows, weights, np.full(len(rows), -1), labels)
-        return labels
+        return self.index.assign(rows, weights, self.sums)
 
 
 class InvertedLists:

@@ -4,12 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.backends.cpu import distances, neighbours, strategies, sums
+from kmeans_dask.backends.cpu import distances, index, neighbours, relabel, rows, strategies, sums
 from kmeans_dask.backends.cpu.codebook import usual_groups
 from kmeans_dask.backends.cpu.compiler import cache_of, compiled_with
-from kmeans_dask.backends.cpu.index import DirectIndex, packed_row_bytes, plan_index
-from kmeans_dask.backends.cpu.relabel import relabel
-from kmeans_dask.backends.cpu.rows import all_usable, checksum, uniforms
 from kmeans_dask.backends.cpu.simd import LANES
 from kmeans_dask.backends.interface import Backend, CentreIndex, InvertedLists
 from kmeans_dask.backends.reference import transport
@@ -21,41 +18,19 @@ _WORTH_FILTERING = 2**19
 
 
 class CpuBackend(Backend):
-    """The default backend. `Backend` documents each method, and defines its result."""
+    """The default backend. `Backend` documents each method, and defines its result.
 
-    costs = staticmethod(distances.costs)
-    own_costs = staticmethod(distances.own_costs)
-    relabel = staticmethod(relabel)
-    total = staticmethod(sums.total)
-    totals_by_label = staticmethod(sums.totals_by_label)
-    describe = staticmethod(sums.describe)
-    move_rows = staticmethod(sums.move_rows)
-    means = staticmethod(sums.means)
-    count_values = staticmethod(sums.count_values)
-    sample_sums = staticmethod(sums.sample_sums)
-    best_candidates = staticmethod(sums.best_candidates)
+    A function in `distances`, `relabel`, `rows` or `sums` overrides the static method of its name.
+    """
+
     solve_flow = staticmethod(compiled_with(transport.solve_flow, transport.CALLEES))
-    scaled = staticmethod(distances.scaled)
-    products = staticmethod(distances.products)
-    decay = staticmethod(distances.decay)
-    signed_log = staticmethod(distances.signed_log)
-    landmark_weights = staticmethod(distances.landmark_weights)
-    blend = staticmethod(distances.blend)
-    all_usable = staticmethod(all_usable)
-    checksum = staticmethod(checksum)
-    uniforms = staticmethod(uniforms)
 
     def centre_index(
-        self,
-        centres: Array,
-        norm: Norm = "squared",
-        *,
-        bytes_per_row: int | None = None,
-        n_rows: int | None = None,
+        self, centres: Array, norm: Norm = "squared", **hints: int | None
     ) -> CentreIndex:
         if norm == "absolute":
-            return DirectIndex(self, centres, norm)
-        return plan_index(self, centres, bytes_per_row, n_rows)
+            return index.DirectIndex(self, centres, norm)
+        return index.plan_index(self, centres, **hints)
 
     def inverted_lists(self, centres: Array, parents: Array, n_probe: int) -> InvertedLists:
         return neighbours.PackedInvertedLists(centres, parents, n_probe)
@@ -69,7 +44,12 @@ class CpuBackend(Backend):
 
     def most_accumulator_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
         bounds = strategies.bound_bytes(strategies.YINYANG, usual_groups(n_clusters, n_features))
-        return bounds + packed_row_bytes(n_features // 4) * (n_features >= LANES)
+        return bounds + index.packed_row_bytes(n_features // 4) * (n_features >= LANES)
+
+
+for _name, _function in (vars(distances) | vars(relabel) | vars(rows) | vars(sums)).items():
+    if isinstance(vars(Backend).get(_name), staticmethod):
+        setattr(CpuBackend, _name, staticmethod(_function))
 
 
 def compile_search() -> None:

@@ -6,20 +6,22 @@ with the smallest lower bound. If the bounds do not prove that the winner is nea
 that the filter could not reject are rechecked in float64. That happens row by row, so a row with
 loose bounds slows no other row.
 
-Bounds are in the filter's scaled units. They are on distances, unless they are called squared. The
-argument `lower` is always a (groups, rows) array: for each row, a lower bound on its distance to
-every centre of the group except the row's own centre.
+Bounds are in the filter's scaled units. They are on distances, unless they are called squared.
+`batch.lower[group, row]` is a lower bound on the row's distance to every centre of the group except
+the row's own centre.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
 from kmeans_dask.backends.cpu import filters, simd, tiles
 from kmeans_dask.backends.cpu.compiler import Index, inlined, inner
 from kmeans_dask.backends.cpu.distances import precedes, rough_cost
-from kmeans_dask.backends.cpu.filters import UP, root_down, smaller
-from kmeans_dask.backends.cpu.rows import RawRows, aligned, prefetch_listed, rows_ahead
+from kmeans_dask.backends.cpu.filters import UP, int8_error, root_down, smaller
+from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows, prefetch_listed, rows_ahead
 from kmeans_dask.backends.cpu.simd import LANES, TILE_ROWS, at_most, flagged, lowest_bit, prefetch
 from kmeans_dask.backends.cpu.sums import move_row
 from kmeans_dask.backends.cpu.tiles import BIAS, FLOAT32, INT8, INT16, PCA, SLACK, WORDS, Codebook
@@ -40,9 +42,12 @@ _OVERHANG = 4 * LANES
 TRANSPOSED_ROWS = LANES * (4 if TILE_ROWS == 8 else 1)
 
 
-class BatchBuffers(NamedTuple):
-    """One thread's working memory for a search. Arrays are by row unless they say otherwise."""
+class Batch(NamedTuple):
+    """Some rows, and one thread's memory to search them. Arrays are by row, unless they say so."""
 
+    rows: RawRows  #: Empty until `filled` sets it.
+    packed: Array  #: The rows in the filter's format, as `pack_rows` writes them.
+    lower: Array  #: By group and row: the lower bounds.
     picked: Array  #: A list of the rows that are being searched.
     queue: Array  #: A list of the rows for one step, such as filtering against one group.
     slot: Array  #: Like `first` and `second`: a filter's output, by place in its list of rows.
@@ -57,14 +62,11 @@ class BatchBuffers(NamedTuple):
     upper: Array  #: An upper bound on the distance to the nearest centre.
     int8_error: Array  #: The row's measured error bound under the int8 filter, or else 0.
     flags: Array  #: Whether to pick the row, or to queue it.
-    packed: Array  #: The packed rows, unless they are kept between iterations.
-    lower: Array  #: By group and row: the lower bounds, unless they are kept between iterations.
     group_slot: Array  #: By group and row: the group's slot with the smallest lower bound.
     group_second: Array  #: By group and row: the group's second smallest squared lower bound.
-    bounds: Array  #: By slot: scratch space for one row's squared lower bounds.
+    bounds: Array  #: Scratch space for the squared lower bounds of one row or of a tile, by slot.
     columns: Array  #: By feature: scratch space for `TRANSPOSED_ROWS` scaled rows.
     scaled: Array  #: By feature: scratch space for one scaled row.
-    row: Array  #: By feature: scratch space for one row in float64.
 
 
 def batch_rows(n_words: int, n_groups: int) -> int:
@@ -78,9 +80,7 @@ def batch_rows(n_words: int, n_groups: int) -> int:
     return (min(fitting, _MOST_BATCH_ROWS) // LANES | 1) * LANES
 
 
-def new_batch(
-    book: Codebook, n_rows: int | None = None, n_probes: int | None = None
-) -> BatchBuffers:
+def new_batch(book: Codebook, n_rows: int | None = None, n_probes: int | None = None) -> Batch:
     """Allocate the buffers for a nearest-centre search, no larger than `n_rows` rows need.
 
     `n_probes` is for a search of inverted lists. Each row is then filtered against only that many
@@ -93,39 +93,53 @@ def new_batch(
     size = size if n_probes else min(size, usual)
     indices = np.empty((6, size + _OVERHANG), np.uint32)
     values = np.zeros((7, size + _OVERHANG), np.float32)
-    return BatchBuffers(  # type: ignore[misc]
+    return Batch(  # type: ignore[misc]
+        as_rows(book.centres[:0]),
+        aligned((size, WORDS + n_words), np.float32),
+        np.empty((n_groups, size), np.float32),
         *indices,  # From `picked` to `label`.
         *values,  # From `first` to `int8_error`.
         flags=np.empty(size + _OVERHANG, np.uint8),
-        packed=aligned((size, WORDS + n_words), np.float32),
-        lower=np.empty((n_groups, size), np.float32),
         group_slot=np.empty((n_groups, size), np.uint32),
         group_second=np.empty((n_groups, size), np.float32),
         bounds=np.empty((1, len(book.bias)), np.float32),
         columns=aligned((d * book.is_transposed, TRANSPOSED_ROWS), np.float32),
         scaled=aligned((d,), np.float32),
-        row=aligned((d + 1,), np.float64),
     )
 
 
+@intrinsic
+def filled(_: Any, batch: Any, *fields: Any) -> Any:
+    """Return a batch with other `rows` and, if they are given too, other `packed` and `lower`.
+
+    It is `_replace` for compiled code, where Numba lacks that method. No array is copied.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        found, values = arguments
+        for place in range(len(fields)):
+            found = builder.insert_value(found, builder.extract_value(values, place), place)
+        return found
+
+    return batch(batch, types.StarArgTuple(batch.types[: len(fields)])), generate
+
+
 @inner
-def pack_rows(
-    book: Codebook, batch: BatchBuffers, rows: RawRows, count: int, packed: Array
-) -> None:
+def pack_rows(book: Codebook, batch: Batch, count: int) -> None:
     """Convert the first `count` rows listed in `batch.picked` to the filter's number format.
 
-    Row i is written to `packed[i]`, with its terms of the error bounds. The list must be in rising
-    order, because writing one row can overwrite the next.
+    Row i is written to `batch.packed[i]`, with its terms of the error bounds. The list must be in
+    rising order, because writing one row can overwrite the next.
     """
-    ahead = rows_ahead(rows)
+    ahead = rows_ahead(batch.rows)
     for place in range(-ahead, count):
-        prefetch_listed(rows, batch.picked, place + ahead, count)
+        prefetch_listed(batch.rows, batch.picked, place + ahead, count)
         if place < 0:
             continue
         i = batch.picked[np.uint64(place)]
-        row, words = packed[i], packed[i, WORDS:]
+        row, words = batch.packed[i], batch.packed[i, WORDS:]
         scaled = words if book.filter == FLOAT32 else batch.scaled
-        norm = filters.shift_and_scale(rows, i, book.origin, book.scale, scaled)
+        norm = filters.shift_and_scale(batch.rows, i, book, scaled)
         bias, slack = filters.bias_and_slack(norm, book.error)
         row[BIAS], row[SLACK] = bias - book.underflow, slack + 3 * book.underflow
         if book.filter == INT8:
@@ -138,80 +152,60 @@ def pack_rows(
 
 
 @inlined
-def pick_all(batch: BatchBuffers, count: int) -> None:
-    """Select rows 0 to `count` - 1 for a search, by listing them in `batch.picked`."""
-    for place in range(count):
+def pick_all(batch: Batch) -> int:
+    """Select all rows for a search, by listing them in `batch.picked`. Return their count."""
+    for place in range(batch.rows.n_rows):
         batch.picked[place] = place
+    return batch.rows.n_rows
 
 
 @inner
-def reset_bounds(book: Codebook, batch: BatchBuffers, count: int, packed: Array) -> None:
+def reset_bounds(book: Codebook, batch: Batch, count: int) -> None:
     """Prepare the first `count` rows listed in `batch.picked` for a new search.
 
-    Their best bounds so far become infinite, and their `batch.int8_error` is set. `packed` holds
-    the rows as `pack_rows` wrote them.
+    They must be packed. Their best bounds so far become infinite, and `batch.int8_error` is set.
     """
-    for place in range(count):
-        i = batch.picked[place]
+    for i in batch.picked[:count]:
         batch.best[i] = batch.rival[i] = batch.upper[i] = INFINITY
-        batch.int8_error[i] = filters.int8_error(book, packed[i]) if book.filter == INT8 else 0
+        batch.int8_error[i] = int8_error(book, batch.packed[i]) if book.filter == INT8 else 0
 
 
 @inner
-def prepare_all(book: Codebook, batch: BatchBuffers, rows: RawRows) -> None:
-    """Prepare all of `rows`, which must fit in one batch, for a new search.
-
-    They are listed in `batch.picked` and converted for the filter into `batch.packed`, and their
-    best bounds so far are reset.
-    """
-    pick_all(batch, rows.n_rows)
-    pack_rows(book, batch, rows, rows.n_rows, batch.packed)
-    reset_bounds(book, batch, rows.n_rows, batch.packed)
+def prepare_all(book: Codebook, batch: Batch) -> None:
+    """Pick all of the batch's rows for a new search, pack them, and reset their best bounds."""
+    pack_rows(book, batch, pick_all(batch))
+    reset_bounds(book, batch, batch.rows.n_rows)
 
 
 @inner
-def filter_tiles(
-    book: Codebook, batch: BatchBuffers, packed: Array, group: int, count: int
-) -> None:
+def filter_tiles(book: Codebook, batch: Batch, group: int, count: int) -> None:
     """Filter the first `count` rows listed in `batch.queue` against one group of centres.
 
-    `packed` holds the rows as `pack_rows` wrote them. Each row's two smallest bounds and best slot
-    go to `batch.first`, `batch.second` and `batch.slot`, at the row's position in the queue.
+    Each row's two smallest bounds and best slot go to `batch.first`, `batch.second` and
+    `batch.slot`, at the row's position in the queue.
     """
     for spare in range(TILE_ROWS):
         batch.queue[count + spare] = batch.queue[0]
-    width = packed.shape[1]
+    width = batch.packed.shape[1]
     for at in range(0, count, TILE_ROWS):
         for coming in range(at + 2 * TILE_ROWS, min(at + 3 * TILE_ROWS, count)):
             for word in range(0, min(width + LANES - 1, _WORDS_AHEAD), LANES):
-                prefetch(packed, batch.queue[np.uint64(coming)] * width + word)
-        tiles.best_of_tile(book, packed, batch, at, book.starts[group], book.starts[group + 1])
-
-
-@inner
-def _filter_group(
-    book: Codebook, batch: BatchBuffers, packed: Array, group: int, count: int, lower: Array
-) -> None:
-    """Filter the first `count` rows listed in `batch.queue` against one group of centres.
-
-    It updates each row's best centre so far in `batch`, and writes a lower bound on the row's
-    distance to the group to `lower[group, row]`. `packed` holds the rows from `pack_rows`.
-    """
-    filter_tiles(book, batch, packed, group, count)
-    _record_group(batch, packed, group, count, lower)
+                prefetch(batch.packed, batch.queue[np.uint64(coming)] * width + word)
+        tiles.best_of_tile(book, batch, at, book.starts[group], book.starts[group + 1])
 
 
 @inlined
-def record_best(batch: BatchBuffers, packed: Array, at: int, probe: Index, lower: Array) -> None:
+def record_best(batch: Batch, at: int, probe: Index) -> None:
     """Update one row's best centre and bounds so far, from the output of `filter_tiles`.
 
     The row is `batch.queue[at]`. A lower bound on its distance to the group of centres that was
-    just filtered goes to `lower[probe, row]`. `probe` is the group's index or, for inverted lists,
-    its position among the lists that the row searches.
+    just filtered goes to `batch.lower[probe, row]`. `probe` is the group's index or, for inverted
+    lists, its position among the lists that the row searches.
     """
     i = batch.queue[at]
-    first, second = batch.first[at] + packed[i, BIAS], batch.second[at] + packed[i, BIAS]
-    lower[probe, i] = root_down(first)
+    bias = batch.packed[i, BIAS]
+    first, second = batch.first[at] + bias, batch.second[at] + bias
+    batch.lower[probe, i] = root_down(first)
     batch.group_slot[probe, i], batch.group_second[probe, i] = batch.slot[at], second
     if first < batch.best[i]:
         batch.rival[i] = smaller(batch.best[i], second)
@@ -221,114 +215,81 @@ def record_best(batch: BatchBuffers, packed: Array, at: int, probe: Index, lower
 
 
 @inner
-def _record_group(batch: BatchBuffers, packed: Array, group: int, count: int, lower: Array) -> None:
-    """Record the output of `filter_tiles` for the first `count` rows listed in `batch.queue`.
+def _filter_group(book: Codebook, batch: Batch, group: int, count: int) -> None:
+    """Filter the first `count` rows listed in `batch.queue` against one group of centres.
 
-    It updates each row's best centre so far in `batch`, and writes a lower bound on the row's
-    distance to the centres of `group` to `lower[group, row]`.
+    It updates each row's best centre so far, and its entry of `batch.lower[group]`.
     """
+    filter_tiles(book, batch, group, count)
     for at in range(count):
-        record_best(batch, packed, at, np.uint64(group), lower)
+        record_best(batch, at, np.uint64(group))
 
 
 @inner
-def filter_picked(
-    book: Codebook, batch: BatchBuffers, packed: Array, groups: range, count: int, lower: Array
-) -> None:
+def filter_picked(book: Codebook, batch: Batch, groups: range, count: int) -> None:
     """Filter the first `count` rows listed in `batch.picked` against each of `groups`.
 
-    It updates each row's best centre so far in `batch`, and writes a lower bound on the row's
-    distance to each group of centres to `lower[group, row]`. `packed` holds the rows from
-    `pack_rows`.
+    It updates each row's best centre so far, and its entries of `batch.lower`.
     """
     for place in range(count):
         batch.queue[place] = batch.picked[place]
     for group in groups:
-        _filter_group(book, batch, packed, group, count, lower)
+        _filter_group(book, batch, group, count)
 
 
 @inlined
-def upper_square(
-    book: Codebook, batch: BatchBuffers, packed: Array, i: int, slot: Index, lower_square: float
-) -> np.float32:
+def upper_square(book: Codebook, batch: Batch, i: int, slot: Index, square: float) -> np.float32:
     """Return an upper bound on the squared distance from row `i` to the centre in `slot`.
 
-    `lower_square` is the filter's lower bound on that squared distance.
+    `square` is the filter's lower bound on that squared distance.
     """
-    int8_error = np.float32(-2) * book.steps[slot] * batch.int8_error[i]
-    return lower_square + packed[i, SLACK] + (book.slack[slot] + int8_error)
+    quantisation = np.float32(-2) * book.steps[slot] * batch.int8_error[i]
+    return square + batch.packed[i, SLACK] + (book.slack[slot] + quantisation)
 
 
 @inlined
-def tighten(book: Codebook, batch: BatchBuffers, packed: Array, i: int) -> np.float32:
+def _tighten(book: Codebook, batch: Batch, i: int) -> np.float32:
     """Return an upper bound on the squared distance from row `i` to its best centre so far.
 
     It also lowers `batch.upper[i]` to the square root of that bound, if the root is smaller.
     """
-    square = upper_square(book, batch, packed, i, batch.winner[i], batch.best[i])
+    square = upper_square(book, batch, i, batch.winner[i], batch.best[i])
     batch.upper[i] = smaller(np.sqrt(square) * UP, batch.upper[i])
     return square
 
 
-@inlined
-def _queue_home(batch: BatchBuffers, group: int, size: int) -> int:
-    """List in `batch.queue` the rows that are filtered against `group` first. Return their count.
-
-    `batch.home` gives that first group for each of the batch's `size` rows.
-    """
-    for i in range(size):
-        batch.flags[i] = batch.home[i] == np.uint32(group)
-    return flagged(batch.flags, size, batch.queue)
-
-
-@inlined
-def _queue_others(batch: BatchBuffers, group: int, size: int, bounds: Array) -> int:
-    """List in `batch.queue` the rows whose nearest centre could be in `group`. Return their count.
-
-    `bounds` holds a lower bound on the distance to the group, for each of the batch's `size` rows.
-    Rows that are not being searched are left out, and so are those that were filtered against this
-    group first.
-    """
-    for i in range(size):
-        other = (batch.home[i] != np.uint32(group)) & (batch.home[i] != NOT_PICKED)
-        batch.flags[i] = other & (not bounds[i] > batch.upper[i])
-    return flagged(batch.flags, size, batch.queue)
-
-
 @inner
-def filter_homes(
-    book: Codebook, batch: BatchBuffers, packed: Array, size: int, lower: Array
-) -> None:
-    """Filter each row that is being searched against its most likely group of centres.
+def filter_homes(book: Codebook, batch: Batch) -> None:
+    """Filter each row that is being searched against `batch.home`, its most likely group.
 
-    `batch.home` gives that group for each of the batch's `size` rows. It updates each row's best
-    centre so far in `batch`, and its lower bound on the distance to the group in `lower[group,
-    row]`.
+    It updates each row's best centre so far, and its entry of `batch.lower` for that group.
     """
     for group in range(book.n_groups):
-        count = _queue_home(batch, group, size)
+        for i in range(batch.rows.n_rows):
+            batch.flags[i] = batch.home[i] == np.uint32(group)
+        count = flagged(batch.flags, batch.rows.n_rows, batch.queue)
         if count:
-            _filter_group(book, batch, packed, group, count, lower)
+            _filter_group(book, batch, group, count)
 
 
 @inner
-def filter_others(
-    book: Codebook, batch: BatchBuffers, packed: Array, size: int, lower: Array
-) -> None:
+def filter_others(book: Codebook, batch: Batch) -> None:
     """After `filter_homes`, filter each row against the other groups that could be nearest.
 
-    A group of centres is skipped if `lower[group, row]`, the lower bound on the distance to it, is
-    above the row's upper bound. For the other groups, that entry and the row's best centre so far
-    in `batch` are updated. The batch has `size` rows.
+    A group of centres is skipped if `batch.lower[group, row]` is above the row's upper bound. For
+    the other groups, that entry and the row's best centre so far are updated.
     """
     for group in range(book.n_groups):
-        count = _queue_others(batch, group, size, lower[group])
+        for i in range(batch.rows.n_rows):
+            other = (batch.home[i] != np.uint32(group)) & (batch.home[i] != NOT_PICKED)
+            batch.flags[i] = other & (not batch.lower[group, i] > batch.upper[i])
+        count = flagged(batch.flags, batch.rows.n_rows, batch.queue)
         if count:
-            _filter_group(book, batch, packed, group, count, lower)
+            _filter_group(book, batch, group, count)
 
 
-#: Pass this as `probes` to make `recheck` consider every group of centres for every row.
-_EVERY_GROUP = frozen(np.empty((0, 0)), np.int32)
+#: Pass this as `probes` to make `decide` consider every group of centres for every row.
+EVERY_GROUP = frozen(np.empty((0, 0)), np.int32)
 
 
 @inlined
@@ -347,15 +308,13 @@ def _scaled_cost_down(book: Codebook, cost: float) -> np.float32:
 
 
 @inner
-def bound_above(
-    book: Codebook, batch: BatchBuffers, rows: RawRows, packed: Array, count: int
-) -> None:
+def bound_above(book: Codebook, batch: Batch, count: int) -> None:
     """Lower each row's `batch.upper` to an upper bound on the distance to its best centre so far.
 
     This applies to the first `count` rows listed in `batch.picked`. The PCA filter gives no upper
-    bounds, so for it the distance is computed from `rows` in float64.
+    bounds, so for it the distance is computed in float64.
     """
-    ahead = rows_ahead(rows)
+    rows, ahead = batch.rows, rows_ahead(batch.rows)
     for place in range(count):
         i = batch.picked[place]
         if book.filter == PCA:
@@ -363,30 +322,22 @@ def bound_above(
             cost = rough_cost(rows, i, book.centres[np.uint32(book.ids[batch.winner[i]])])
             batch.upper[i] = smaller(np.sqrt(scaled_cost_up(book, cost)) * UP, batch.upper[i])
         else:
-            tighten(book, batch, packed, i)
+            _tighten(book, batch, i)
 
 
 @inner
-def recheck(
-    book: Codebook,
-    batch: BatchBuffers,
-    rows: RawRows,
-    packed: Array,
-    count: int,
-    lower: Array,
-    probes: Array,
-) -> None:
+def _recheck(book: Codebook, batch: Batch, count: int, probes: Array) -> None:
     """Label the first `count` rows listed in `batch.queue`, by their distances in float64.
 
-    It writes `batch.label` and `batch.upper`, and renews `lower[group, row]`, the lower bound on a
-    row's distance to the other centres of a group. Unless `probes` is empty, it lists the only
-    groups that each row searches, and `lower` is indexed by position in that list.
+    It writes `batch.label` and `batch.upper`, and renews `batch.lower`. Unless `probes` is empty,
+    it lists the only groups that each row searches, and `batch.lower` is indexed by position in
+    that list.
 
     Each row computes the distance to the filter's best centre, and then to every centre whose lower
     bound is within the best distance so far. A group that was not filtered can be skipped, because
     it lay beyond the row's upper bound, which only falls.
     """
-    bounds, ahead = batch.bounds[0], rows_ahead(rows)
+    rows, lower, bounds, ahead = batch.rows, batch.lower, batch.bounds[0], rows_ahead(batch.rows)
     for place in range(count):
         prefetch_listed(rows, batch.queue, place + ahead, count)
         i = batch.queue[place]
@@ -406,8 +357,7 @@ def recheck(
                 start = np.int64(batch.group_slot[probe, i])
                 stop = start + 1
             else:
-                first_panel, stop_panel = start // LANES, stop // LANES
-                tiles.bounds_of_row(book, packed, batch, i, first_panel, stop_panel, batch.bounds)
+                tiles.bounds_of_row(book, batch, i, start // LANES, stop // LANES)
             for first_slot in range(start, stop, LANES):
                 candidates = at_most(bounds, first_slot, threshold) if stop > start + 1 else 1
                 while candidates:
@@ -418,7 +368,7 @@ def recheck(
                         continue
                     cost = rough_cost(rows, i, book.centres[centre])
                     bounds[np.uint64(slot)] = _scaled_cost_down(book, cost)
-                    if precedes(rows, i, book.centres, (cost, centre), (best, label), batch.row):
+                    if precedes(rows, i, book.centres, (cost, centre), (best, label)):
                         if left_out_of >= 0:
                             passed = root_down(_scaled_cost_down(book, best))
                             lower[left_out_of, i] = smaller(lower[left_out_of, i], passed)
@@ -435,62 +385,44 @@ def recheck(
 
 
 @inner
-def measure_all(
-    book: Codebook, batch: BatchBuffers, rows: RawRows, count: int, lower: Array
-) -> None:
+def measure_all(book: Codebook, batch: Batch, count: int) -> None:
     """Do as `decide` without a filter, for centres that form one group: measure every distance."""
-    ahead = rows_ahead(rows)
+    rows, ahead = batch.rows, rows_ahead(batch.rows)
     for place in range(count):
         prefetch_listed(rows, batch.picked, place + ahead, count)
         i, label, second = batch.picked[place], np.uint32(0), np.inf
         best = rough_cost(rows, i, book.centres[0])
         for other in range(1, len(book.centres)):
             cost, centre = rough_cost(rows, i, book.centres[other]), np.uint32(other)
-            if precedes(rows, i, book.centres, (cost, centre), (best, label), batch.row):
+            if precedes(rows, i, book.centres, (cost, centre), (best, label)):
                 best, cost, label = cost, best, centre
             second = min(second, cost)
         batch.label[i], batch.upper[i] = label, np.sqrt(scaled_cost_up(book, best)) * UP
-        lower[0, i] = root_down(_scaled_cost_down(book, second))
+        batch.lower[0, i] = root_down(_scaled_cost_down(book, second))
 
 
 @inner
-def _accept(book: Codebook, batch: BatchBuffers, packed: Array, count: int, lower: Array) -> int:
-    """Label the rows whose nearest centre the filter has proven. Return the number of other rows.
+def decide(book: Codebook, batch: Batch, count: int, probes: Array) -> None:
+    """Set `batch.label` for the first `count` rows listed in `batch.picked`, after filtering.
 
-    It goes through the first `count` rows listed in `batch.picked`. A centre is proven if its upper
-    bound is below the lower bound of every other centre. It then goes to `batch.label`, and
-    `lower[group, row]` becomes a bound for the rest of its group. The other rows are listed in
-    `batch.queue`.
+    A centre is proven to be nearest if its upper bound is below the lower bound of every other
+    centre. The other rows are rechecked in float64. `probes` is as for `_recheck`. If it is empty,
+    `batch.lower` afterwards leaves out each row's own centre.
     """
     n_undecided = 0
-    for place in range(count):
-        i = batch.picked[place]
-        if batch.rival[i] > tighten(book, batch, packed, i):
+    for i in batch.picked[:count]:
+        if batch.rival[i] > _tighten(book, batch, i):
             label = batch.label[i] = np.uint32(book.ids[batch.winner[i]])
-            lower[book.group_of[label], i] = root_down(batch.runner_up[i])
+            if not len(probes):
+                batch.lower[book.group_of[label], i] = root_down(batch.runner_up[i])
         else:
             batch.queue[n_undecided] = i
             n_undecided += 1
-    return n_undecided
+    _recheck(book, batch, n_undecided, probes)
 
 
 @inner
-def decide(
-    book: Codebook, batch: BatchBuffers, rows: RawRows, packed: Array, count: int, lower: Array
-) -> None:
-    """Set `batch.label` for the first `count` rows listed in `batch.picked`, after filtering.
-
-    A row is rechecked in float64 unless its bounds prove its label. Afterwards `lower[group, row]`
-    is a lower bound on the row's distance to every centre of the group except its own.
-    """
-    n_undecided = _accept(book, batch, packed, count, lower)
-    recheck(book, batch, rows, packed, n_undecided, lower, _EVERY_GROUP)
-
-
-@inner
-def update_labels(
-    batch: BatchBuffers, rows: RawRows, weights: Array, count: int, labels: Array, sums: ClusterSums
-) -> None:
+def set_labels(batch: Batch, weights: Array, count: int, labels: Array, sums: ClusterSums) -> None:
     """Copy `batch.label` to `labels`, for the first `count` rows listed in `batch.picked`.
 
     Unless `sums` is empty, each row whose label changes is also moved from its old cluster's sum to
@@ -504,7 +436,7 @@ def update_labels(
     for place in range(count):
         i = batch.queue[np.uint64(n_changed)] = batch.picked[place]
         n_changed += np.int32(batch.label[i]) != labels[i]
-    ahead = rows_ahead(rows)
+    rows, ahead = batch.rows, rows_ahead(batch.rows)
     for place in range(-ahead, n_changed):
         prefetch_listed(rows, batch.queue, place + ahead, n_changed)
         if place >= 0:

@@ -6,7 +6,6 @@ reference's labels for any centres.
 """
 
 import itertools
-import math
 import uuid
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from kmeans_dask.backends.cpu import filters
 from kmeans_dask.backends.cpu.compiler import compiled
-from kmeans_dask.backends.cpu.distances import own_costs, rough_cost
+from kmeans_dask.backends.cpu.distances import own_costs
 from kmeans_dask.backends.cpu.filters import PANEL_CYCLES, Filter, FilterChoice, choose_filter
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows
 from kmeans_dask.backends.cpu.simd import LANES
@@ -243,7 +242,7 @@ def _pack(book: Codebook, centres: RawRows, means: RawRows, floats: Array, words
         if slot < n_slots:
             book.group_of[index] = group
         scaled = words if book.filter == FLOAT32 else floats
-        norm = filters.shift_and_scale(rows, index, book.origin, book.scale, scaled)
+        norm = filters.shift_and_scale(rows, index, book, scaled)
         book.bias[slot], book.slack[slot] = filters.bias_and_slack(norm, book.error)
         if book.filter == INT8:
             book.steps[slot] = -2 * filters.centre_to_int8(book, floats, slot, words)
@@ -264,14 +263,8 @@ def centre_drift(book: Codebook, earlier: Array) -> Array:
 
     The distances are multiplied by `book.scale`, like all the filter's bounds.
     """
-    drift = np.empty(len(earlier), np.float32)
-    _drift(as_rows(book.centres), frozen(earlier), book.scale, drift)
-    return drift
-
-
-@compiled
-def _drift(centres: RawRows, earlier: Array, scale: float, out: Array) -> None:
-    for c in range(len(earlier)):
-        distance = math.sqrt(rough_cost(centres, c, earlier[c])) + SMALLEST_DISTANCE
-        # The drift stays finite, so that subtracting it from an infinite bound does not give NaN.
-        out[c] = min(distance * scale * (1 + 2.0**-22) + 2.0**-100, 1e38)
+    moved = np.sqrt(own_costs(book.centres, earlier, np.arange(len(earlier)))) + SMALLEST_DISTANCE
+    with np.errstate(over="ignore", under="ignore"):
+        drift = moved * book.scale * (1 + 2.0**-22) + 2.0**-100
+    # The drift stays finite, so that subtracting it from an infinite bound does not give NaN.
+    return np.minimum(drift, 1e38).astype(np.float32)

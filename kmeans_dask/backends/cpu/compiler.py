@@ -25,11 +25,7 @@ import numba
 import numpy as np
 import psutil
 from filelock import FileLock
-from numba.core.caching import FunctionCache
-from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
-from numba.core.compiler import Compiler
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher
+from numba.core import caching, codegen, compiler, compiler_lock, registry
 from numba.extending import register_jitable
 
 from kmeans_dask.machine import available_memory
@@ -40,7 +36,8 @@ Index = int | np.integer[Any]
 
 #: The x86 instructions that the code may use. Others differ from model to model, and gain nothing.
 _X86_FEATURES = r"64bit|cmov|s?sse[234.1]*|popcnt|lzcnt|bmi2?|fma|avx(2|vnni|512(f|bw|dq|vl|vnni))?"
-_given = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+_given = numba.config.CPU_FEATURES
+_given = codegen.get_host_cpu_features() if _given is None else _given
 _by_numpy = cast(Any, np.show_config("dicts")).get("SIMD Extensions", {})
 if "ASIMDDP" in _by_numpy.get("baseline", []) + _by_numpy.get("found", []):
     _given += ",+neon,+dotprod"  # LLVM's list can lack Arm's `sdot`, so NumPy is asked.
@@ -87,10 +84,10 @@ def begin_compiling() -> None:
             atexit.register(helper.kill)
 
 
-class _SharedCache(FunctionCache):
+class _SharedCache(caching.FunctionCache):
     """A Numba disk cache for any CPU with these instructions. Any change of source outdates it."""
 
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
+    def _index_key(self, sig: Any, _codegen: Any) -> Any:
         return sig, llvm.get_process_triple(), *FEATURES, _source_digest()
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
@@ -124,7 +121,7 @@ class _SharedCache(FunctionCache):
         return False
 
 
-class _Dispatcher(CPUDispatcher):
+class _Dispatcher(registry.CPUDispatcher):
     """A compiled function. Processes that share its cache compile it once between them."""
 
     _patience = _LONG_WAIT
@@ -134,7 +131,7 @@ class _Dispatcher(CPUDispatcher):
         return super().get_call_template(tuple(map(numba.types.unliteral, args)), kws)
 
     def compile(self, sig: Any) -> Any:
-        with global_compiler_lock, contextlib.ExitStack() as stack:
+        with compiler_lock.global_compiler_lock, contextlib.ExitStack() as stack:
             if isinstance(self._cache, _SharedCache):
                 path = Path(self._cache.cache_path, f"{self.py_func.__name__}.lock")
                 try:
@@ -144,7 +141,7 @@ class _Dispatcher(CPUDispatcher):
             return super().compile(sig)
 
 
-class _Library(JITCodeLibrary):
+class _Library(codegen.JITCodeLibrary):
     """The LLVM code of one function, which is optimised once and only for `FEATURES`.
 
     Numba optimises each function three times, to remove reference counts that our code lacks. It
@@ -175,7 +172,7 @@ class _Library(JITCodeLibrary):
         passes.run(self._final_module, builder)
 
 
-class _Pipeline(Compiler):
+class _Pipeline(compiler.Compiler):
     """Numba's usual compiler, which writes to a `_Library`."""
 
     def define_pipelines(self) -> Any:

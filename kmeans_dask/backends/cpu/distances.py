@@ -5,30 +5,23 @@ fused with its addition. So the results have the reference's bits on every CPU. 
 adds in another order, and its callers allow for that.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
+from kmeans_dask.backends.cpu import simd
 from kmeans_dask.backends.cpu.compiler import Index, compiled, inlined, inner
-from kmeans_dask.backends.cpu.rows import RawRows, RowReader, as_rows, widen
-from kmeans_dask.backends.cpu.simd import (
-    F64,
-    I64,
-    LANES,
-    TILE_ROWS,
-    Double,
-    Int,
-    Vectors,
-    vector_code,
-)
+from kmeans_dask.backends.cpu.rows import RawRows, as_rows, each_dtype, each_vector, value_at, widen
+from kmeans_dask.backends.cpu.simd import F64, I64, LANES, Double, Int, Vectors, vector_code
 from kmeans_dask.backends.reference import distances as reference
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen, recycled
 from kmeans_dask.backends.reference.distances import GRID, LARGEST_EXPONENT, LN2_HIGH, LN2_LOW, Norm
 
 #: Rows in a float64 tile. A float64 vector takes twice as many registers as a float32 vector.
-FLOAT64_TILE_ROWS = max(1, TILE_ROWS // 2)
+FLOAT64_TILE_ROWS = max(1, simd.TILE_ROWS // 2)
 #: Rows are converted to float64 in blocks of about this many values, which stay in the L1 cache.
 _BLOCK_VALUES, _LEAST_BLOCK_ROWS = 2048, 16
 #: Even with `MOST_FEATURES`, sums of the same squares in two different orders differ by less than
@@ -37,64 +30,44 @@ _ORDER_ERROR, _ORDER_UNDERFLOW = 2.0**-30, reference.SMALLEST_DISTANCE**2
 #: What is summed over the features of a row x and a centre c: (x - c)², |x - c| or x c.
 SQUARED, ABSOLUTE, PRODUCT = range(3)
 TERMS: dict[Norm, int] = {"squared": SQUARED, "absolute": ABSOLUTE}
+#: A centre's `rough_cost`, and its index.
+Candidate = tuple[float, Index]
 
 
-def _tile_sums(terms: int) -> Any:
-    """Return a SIMD function that sums over the features, for a few rows and one panel of centres.
+@vector_code
+def _tile_sums(
+    v: Vectors, block: Any, first: Int, panel: Any, terms: Int, one: Double, out: Any, slot: Int
+) -> None:
+    """Sum the `terms` for `FLOAT64_TILE_ROWS` rows of `block`, from `first` on, and one panel.
 
-    `terms` says what is summed: (x - c)² for `SQUARED`, |x - c| for `ABSOLUTE` or x c for
-    `PRODUCT`.
+    The sums go to the same rows of `out`, in the `LANES` columns from `slot` on. `one` must be 1.0.
+
+    Every second row computes x - c as x + c × -1. That has the same bits, but runs on the CPU's
+    multipliers, which are less busy than its adders. `one` is an argument, because the compiler
+    would turn a product with a constant back into a subtraction.
     """
-
-    @vector_code
-    def write(
-        v: Vectors, block: Any, first: Int, panel: Any, one: Double, out: Any, slot: Int
-    ) -> None:
-        """Sum the terms for `FLOAT64_TILE_ROWS` rows of `block`, from `first` on, and one panel.
-
-        The sums go to the same rows of `out`, in the `LANES` columns from `slot` on. `one` must be
-        1.0.
-
-        Every second row computes x - c as x + c × -1. That has the same bits, but runs on the CPU's
-        multipliers, which are less busy than its adders. `one` is an argument, because the compiler
-        would turn a product with a constant back into a subtraction.
-        """
-        build, d = v.builder, panel.shape[0]
-        indices = [build.add(first, I64(r)) for r in range(FLOAT64_TILE_ROWS)]
-        totals = [v.variable(v.broadcast(F64(0))) for _ in indices]
-        minus_one = v.broadcast(build.fneg(one))
+    d, minus_one = panel.shape[0], v.broadcast(v.fneg(one))
+    for kind in v.cases(terms, (PRODUCT, SQUARED, ABSOLUTE)):
+        totals = [v.variable(v.broadcast(F64(0))) for _ in range(FLOAT64_TILE_ROWS)]
         with v.loop(0, d) as j:
-            c = v.load(v.at(panel.data, j, LANES), F64)
-            for r, (index, total) in enumerate(zip(indices, totals, strict=True)):
-                x = v.broadcast(build.load(v.at(v.at(block.data, index, d), j)))
-                gap = v.multiply_add(c, minus_one, x) if r % 2 else build.fsub(x, c)
-                if terms == ABSOLUTE:
-                    term = v.call(f"llvm.fabs.v{LANES}f64", gap.type, [gap])
-                else:
-                    term = build.fmul(gap, gap) if terms == SQUARED else build.fmul(x, c)
-                build.store(build.fadd(build.load(total), term), total)
-        for index, total in zip(indices, totals, strict=True):
-            v.store(build.load(total), v.at(v.at(out.data, index, out.shape[1]), slot))
-
-    return write
+            c = v.load(panel.data + j * LANES)
+            for r, total in enumerate(totals):
+                x = v.broadcast((block.data + (first + r) * d)[j])
+                gap = v.multiply_add(c, minus_one, x) if r % 2 else x - c
+                total.value += x * c if kind == PRODUCT else _cost_term(v, kind, gap)
+        for r, total in enumerate(totals):
+            v.store(total.value, out.data + (first + r) * out.shape[1] + slot)
 
 
-_squared_tile, _absolute_tile, _product_tile = map(_tile_sums, (SQUARED, ABSOLUTE, PRODUCT))
+def _cost_term(v: Vectors, kind: int, gap: Any) -> Any:
+    """Emit what the difference `gap` adds to a cost, whose `kind` is `SQUARED` or `ABSOLUTE`."""
+    return gap * gap if kind == SQUARED else v.math("fabs", gap)
 
 
 def as_panels(centres: Array) -> Array:
     """Return centres in the shape (panels, features, LANES). The last centre fills spare slots."""
     slots = np.minimum(np.arange(ceil_div(len(centres), LANES) * LANES), len(centres) - 1)
     return frozen(centres[slots].reshape(-1, LANES, centres.shape[1]).swapaxes(1, 2), np.float64)
-
-
-def new_block(n_features: int) -> Array:
-    """Allocate scratch space for a multiple of 16 rows in float64, about 2,048 values if they fit.
-
-    One spare SIMD vector follows it in memory, because `widen` writes whole vectors.
-    """
-    n_rows = max(_BLOCK_VALUES // n_features // _LEAST_BLOCK_ROWS, 1) * _LEAST_BLOCK_ROWS
-    return np.ndarray((n_rows, n_features), np.float64, np.zeros(n_rows * n_features + LANES))
 
 
 @compiled
@@ -104,19 +77,14 @@ def _all_sums(
     """Write the distance or dot product of every row and packed centre to `out[row, slot]`.
 
     `terms` is `SQUARED`, `ABSOLUTE` or `PRODUCT`. `one` must be 1.0, and `block` is scratch space
-    from `new_block`. `out` needs `FLOAT64_TILE_ROWS` spare rows.
+    for a multiple of `_LEAST_BLOCK_ROWS` rows. `out` needs `FLOAT64_TILE_ROWS` spare rows.
     """
     for start in range(0, rows.n_rows, len(block)):
         count, here = min(len(block), rows.n_rows - start), out[start:]
         widen(rows, start * rows.n_features, count * rows.n_features, block)
         for p in range(len(panels)):
             for first in range(0, count, FLOAT64_TILE_ROWS):
-                if terms == SQUARED:
-                    _squared_tile(block, first, panels[p], one, here, p * LANES)
-                elif terms == ABSOLUTE:
-                    _absolute_tile(block, first, panels[p], one, here, p * LANES)
-                else:
-                    _product_tile(block, first, panels[p], one, here, p * LANES)
+                _tile_sums(block, first, panels[p], terms, one, here, p * LANES)
 
 
 def all_sums(rows: Array, panels: Array, n_centres: int, terms: int) -> Array:
@@ -125,8 +93,10 @@ def all_sums(rows: Array, panels: Array, n_centres: int, terms: int) -> Array:
     `terms` is `SQUARED` for squared distances, `ABSOLUTE` for Manhattan distances or `PRODUCT` for
     dot products. `panels` holds the `n_centres` centres, as `as_panels` returns them.
     """
-    out = np.empty((len(rows) + FLOAT64_TILE_ROWS, len(panels) * LANES))
-    _all_sums(as_rows(rows), panels, terms, 1.0, new_block(rows.shape[1]), out)
+    out, d = np.empty((len(rows) + FLOAT64_TILE_ROWS, len(panels) * LANES)), rows.shape[1]
+    n_rows = max(_BLOCK_VALUES // d // _LEAST_BLOCK_ROWS, 1) * _LEAST_BLOCK_ROWS
+    block = np.zeros(n_rows * d + LANES)[:-LANES]  # `widen` writes whole vectors.
+    _all_sums(as_rows(rows), panels, terms, 1.0, block.reshape(n_rows, d), out)
     return out[: len(rows), :n_centres]
 
 
@@ -139,66 +109,46 @@ def costs(rows: Array, centres: Array, norm: Norm = "squared") -> Array:
 PAIRS = 8
 
 
-def _pair_costs(v: Vectors, rows: Any, centres: Any, pairs: list[Any], is_absolute: Any) -> Any:
+def _pair_costs(v: Vectors, rows: Any, centres: Any, pairs: list[Any], kind: int) -> Any:
     """Emit the vector of the costs of `PAIRS` pairs, each the index of a row and of a centre.
 
     The terms are transposed, so that each lane adds those of one pair in the order of the features.
     """
-    build, d, lanes = v.builder, rows.n_features, 4
-    starts = [(build.mul(i, d), v.at(centres.data, build.zext(c, I64), d)) for i, c in pairs]
-    reader, whole = RowReader(v, rows, I64(0)), build.and_(d, I64(-lanes))
+    d, lanes = rows.n_features, 4
+    starts = [(i * d, centres.data + c.cast("zext", I64) * d) for i, c in pairs]
     totals = [v.variable(v.broadcast(F64(0), lanes)) for _ in range(PAIRS // lanes)]
-
-    def add(element: Any, start: Any, count: Any) -> None:
-        terms = []
-        for row, centre in starts:
-            x, at = reader.load(element, build.add(row, start), count, lanes), v.at(centre, start)
-            c = v.load(at, F64, lanes) if count is None else v.load_some(at, F64, count, lanes)
-            gap = build.fsub(x, c)
-            size = v.call(f"llvm.fabs.v{lanes}f64", gap.type, [gap])
-            terms.append(build.select(is_absolute, size, build.fmul(gap, gap)))
-        for n, total in enumerate(totals):
-            for term in v.transposed(terms[n * lanes : (n + 1) * lanes]):
-                build.store(build.fadd(build.load(total), term), total)
-
-    def add_all(element: Any) -> None:
-        with v.loop(0, whole, lanes) as start:
-            add(element, start, None)
-        with build.if_then(build.icmp_signed("<", whole, d)):
-            add(element, whole, build.sub(d, whole))
-
-    reader.by_type(add_all)
-    return v.joined(list(map(build.load, totals)))
+    for data in each_dtype(v, rows):
+        for start, count in v.steps(d, lanes):
+            terms = []
+            for row, centre in starts:
+                x = v.as_doubles(v.load(data + (row + start), lanes, count))
+                terms.append(_cost_term(v, kind, x - v.load(centre + start, lanes, count)))
+            for n, total in enumerate(totals):
+                for term in v.transposed(terms[n * lanes : (n + 1) * lanes]):
+                    total.value += term
+    return v.joined([total.value for total in totals])
 
 
 @vector_code
 def listed_costs(v: Vectors, rows: Any, index: Int, centres: Any, listed: Any, out: Any) -> None:
     """Write the squared distances from row `index` to the first `PAIRS` listed centres to `out`."""
-    pairs = [(index, v.builder.load(v.at(listed.data, n))) for n in range(PAIRS)]
-    v.store(_pair_costs(v, rows, centres, pairs, ir.IntType(1)(0)), out.data)
+    pairs = [(index, listed.data[n]) for n in range(PAIRS)]
+    v.store(_pair_costs(v, rows, centres, pairs, SQUARED), out.data)
 
 
 @vector_code
-def _own_tile(
-    v: Vectors, rows: Any, first: Int, centres: Any, labels: Any, terms: Int, out: Any
-) -> None:
-    """Write the costs of `PAIRS` rows, from `first` on, at their own centres to `out`."""
-    build, pairs = v.builder, []
-    last = build.sub(rows.n_rows, I64(1))
-    for index in (build.add(first, I64(r)) for r in range(PAIRS)):
-        index = build.select(build.icmp_signed("<", index, last), index, last)
-        pairs.append((index, build.load(v.at(labels.data, index))))
-    is_absolute = build.icmp_signed("==", terms, I64(ABSOLUTE))
-    v.store(_pair_costs(v, rows, centres, pairs, is_absolute), v.at(out.data, first))
+def _own_tiles(v: Vectors, rows: Any, centres: Any, labels: Any, terms: Int, out: Any) -> None:
+    """Write each row's cost at its own centre to `out`, for `PAIRS` rows at a time."""
+    for kind in v.cases(terms, (ABSOLUTE, SQUARED)):
+        with v.loop(0, rows.n_rows, PAIRS) as first:
+            indices = [v.smaller(first + r, rows.n_rows - 1) for r in range(PAIRS)]
+            pairs = [(i, labels.data[i]) for i in indices]
+            v.store(_pair_costs(v, rows, centres, pairs, kind), out.data + first)
 
 
 @compiled
 def _own_costs(rows: RawRows, centres: Array, labels: Array, terms: int, out: Array) -> None:
-    for first in range(0, rows.n_rows, PAIRS):
-        if terms == SQUARED:  # With a constant, the compiler drops the other kind of term.
-            _own_tile(rows, first, centres, labels, SQUARED, out)
-        else:
-            _own_tile(rows, first, centres, labels, ABSOLUTE, out)
+    _own_tiles(rows, centres, labels, terms, out)
 
 
 def own_costs(rows: Array, centres: Array, labels: Array, norm: Norm = "squared") -> Array:
@@ -216,67 +166,48 @@ def rough_cost(v: Vectors, rows: Any, index: Int, centre: Any) -> Double:
     relative error is under `_ORDER_ERROR`, apart from an absolute one under `_ORDER_UNDERFLOW`.
     """
     d, total = centre.shape[0], v.variable(v.broadcast(F64(0)))
-
-    def add(lanes: Any, start: Any, count: Any) -> None:
-        place = v.at(centre.data, start)
-        column = v.load(place, F64) if count is None else v.load_some(place, F64, count)
-        gap = v.builder.fsub(lanes, column)
+    for values, start, count in each_vector(v, rows, index * d, d):
+        gap = values - v.load(centre.data + start, count=count)
         v.add_product(total, gap, gap)
-
-    RowReader(v, rows, v.builder.mul(index, d)).each_vector(d, add)
-    return v.sum_lanes(v.builder.load(total))
+    return v.sum_lanes(total.value)
 
 
 @inlined
-def precedes(
-    rows: RawRows,
-    index: int,
-    centres: Array,
-    a: tuple[float, Index],
-    b: tuple[float, Index],
-    row: Array,
-) -> bool:
-    """Return whether row `index` is nearer to centre `a` than to centre `b`, by the exact rule.
+def precedes(rows: RawRows, i: int, centres: Array, a: Candidate, b: Candidate) -> bool:
+    """Return whether row `i` is nearer to centre `a` than to centre `b`, by the exact rule.
 
-    `a` and `b` are each a pair of the centre's `rough_cost` and its index in `centres`. If those
-    costs are too close to decide, they are computed again as the reference backend does, and a tie
-    goes to the lower index. `row` is scratch space.
+    If their rough costs are too close to decide, they are computed again as the reference backend
+    does, and a tie goes to the lower index in `centres`.
     """
     if abs(a[0] - b[0]) > _ORDER_ERROR * b[0] + _ORDER_UNDERFLOW:
         return a[0] < b[0]
-    return _precedes_exactly(rows, index, centres, a[1], b[1], row)
+    cost_a, cost_b = _exact_costs(rows, i, centres[a[1]], centres[b[1]])
+    return cost_a < cost_b or (cost_a == cost_b and bool(a[1] < b[1]))
 
 
 @inlined
-def is_within(rows: RawRows, index: int, centre: Array, most_cost: float, row: Array) -> bool:
-    """Return whether the squared distance from row `index` to `centre` is at most `most_cost`.
+def is_within(rows: RawRows, i: int, centre: Array, most_cost: float) -> bool:
+    """Return whether the squared distance from row `i` to `centre` is at most `most_cost`.
 
-    The answer is always the same as the reference backend's. `row` is scratch space for one row.
+    The answer is always the same as the reference backend's.
     """
-    cost = rough_cost(rows, index, centre)
+    cost = rough_cost(rows, i, centre)
     if abs(cost - most_cost) <= _ORDER_ERROR * most_cost + _ORDER_UNDERFLOW:
-        widen(rows, index * rows.n_features, rows.n_features, row)
-        cost = 0.0
-        for j in range(rows.n_features):
-            cost += (row[j] - centre[j]) * (row[j] - centre[j])
+        cost, _ = _exact_costs(rows, i, centre, centre)
     return bool(cost <= most_cost)
 
 
 @inner
-def _precedes_exactly(
-    rows: RawRows, index: int, centres: Array, a: Index, b: Index, row: Array
-) -> bool:
-    """Return whether row `index` is nearer to `centres[a]` than to `centres[b]`.
+def _exact_costs(rows: RawRows, i: int, a: Array, b: Array) -> tuple[float, float]:
+    """Return row `i`'s squared distances to the centres `a` and `b`, with the reference's bits.
 
-    The squared distances are added in the reference backend's order, and a tie goes to the lower
-    index. `row` is scratch space for one row.
+    Each addition waits for the one before, so two sums take no longer than one.
     """
-    widen(rows, index * rows.n_features, rows.n_features, row)
     cost_a = cost_b = 0.0
     for j in range(rows.n_features):
-        gap_a, gap_b = row[j] - centres[a, j], row[j] - centres[b, j]
-        cost_a, cost_b = cost_a + gap_a * gap_a, cost_b + gap_b * gap_b
-    return cost_a < cost_b or (cost_a == cost_b and bool(a < b))
+        x = value_at(rows, i * rows.n_features + j)
+        cost_a, cost_b = cost_a + (x - a[j]) * (x - a[j]), cost_b + (x - b[j]) * (x - b[j])
+    return cost_a, cost_b
 
 
 #: Narrow rows are scaled several at a time, in runs that are long enough to fill vectors.
@@ -323,9 +254,10 @@ def _decay(x: float) -> float:
     return total * power_of_two
 
 
-def decay(values: Array) -> Array:
+def _for_each_value(write: Callable[[Array, Array], None], values: Array) -> Array:
+    """Return, in the shape of `values`, what a compiled function of flat arrays writes."""
     out = np.empty(values.shape)
-    _decay_all(frozen(values, np.float64).reshape(-1), out.reshape(-1))
+    write(frozen(values, np.float64).reshape(-1), out.reshape(-1))
     return out
 
 
@@ -333,12 +265,6 @@ def decay(values: Array) -> Array:
 def _decay_all(values: Array, out: Array) -> None:
     for i in range(len(values)):
         out[i] = _decay(values[i])
-
-
-def signed_log(values: Array) -> Array:
-    out = np.empty(values.shape)
-    _log_all(frozen(values, np.float64).reshape(-1), out.reshape(-1))
-    return out
 
 
 @compiled
@@ -354,6 +280,10 @@ def _log_all(values: Array, out: Array) -> None:
             total = total * (s * s) + coefficient
         rest = 2 * s * total + (exponent * LN2_LOW + (size - (whole - 1)) / whole)
         out[i] = math.copysign(exponent * LN2_HIGH + rest, values[i])
+
+
+decay = functools.partial(_for_each_value, _decay_all)
+signed_log = functools.partial(_for_each_value, _log_all)
 
 
 def landmark_weights(costs: Array, bandwidth: float) -> Array:

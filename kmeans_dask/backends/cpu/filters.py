@@ -26,14 +26,13 @@ from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 
 from kmeans_dask.backends.cpu import simd, tiles
 from kmeans_dask.backends.cpu.compiler import inlined
 from kmeans_dask.backends.cpu.distances import costs, products
-from kmeans_dask.backends.cpu.rows import RawRows, RowReader
-from kmeans_dask.backends.cpu.simd import F32, F64, I8, I16, I32, I64, LANES, Double, Int, Vectors
+from kmeans_dask.backends.cpu.rows import each_vector
+from kmeans_dask.backends.cpu.simd import F32, F64, I8, I16, I32, LANES, Double, Int, Vectors
 from kmeans_dask.backends.cpu.tiles import FLOAT32, INT8, INT16, PCA, Codebook
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.distances import BOX
@@ -49,7 +48,7 @@ _GRID = 1.5 * 2.0**-8
 #: Every value on that grid but zero is larger than this in magnitude.
 _LEAST_VALUE = 2.0**-61
 #: Adding this rounds a float32 to an integer, and leaves the integer in the lowest bits.
-_ROUNDER = F32(1.5 * 2**23)
+_ROUNDER = 1.5 * 2**23
 _ZERO = np.float32(0)
 
 
@@ -76,45 +75,30 @@ def underflow_error(n_features: int, scale: float) -> float:
 
 def scaled_lanes(v: Vectors, lanes: Any, origin: Any, scale: Any, clip: bool) -> Any:
     """Emit (lanes - origin) × scale in float64, rounded to the grid. `clip` limits it to ±`BOX`."""
-    scale, grid, most, least = (
-        v.broadcast(x, lanes.type.count) for x in (scale, F64(_GRID), F64(BOX), F64(-BOX))
-    )
-    lanes = v.builder.fsub(v.multiply_add(v.builder.fsub(lanes, origin), scale, grid), grid)
-    return v.larger(v.smaller(lanes, most), least) if clip else lanes
+    lanes = v.multiply_add(lanes - origin, scale, _GRID) - _GRID
+    return v.larger(v.smaller(lanes, BOX), -BOX) if clip else lanes
 
 
-def _scaler(clip: bool) -> Any:
-    """Return the SIMD function behind `shift_and_scale`. `clip` limits the values to ±`BOX`."""
+@simd.vector_code
+def shift_and_scale(v: Vectors, rows: Any, i: Int, book: Any, out: Any) -> Double:
+    """Write (x - origin) × scale for row `i` to `out` in float32, and return its squared norm.
 
-    @simd.vector_code
-    def write(v: Vectors, rows: Any, first: Int, origin: Any, scale: Double, out: Any) -> Double:
-        build, total = v.builder, v.variable(v.broadcast(F64(0)))
-
-        def convert(lanes: Any, start: Any, _: Any) -> None:
-            lanes = scaled_lanes(v, lanes, v.load(v.at(origin.data, start), F64), scale, clip)
-            v.store(build.fptrunc(lanes, ir.VectorType(F32, LANES)), v.at(out.data, start))
-            v.add_product(total, lanes, lanes)
-
-        RowReader(v, rows, first).each_vector(origin.shape[0], convert)
-        return v.sum_lanes(build.load(total))
-
-    return write
-
-
-_scale, _scale_and_clip = _scaler(clip=False), _scaler(clip=True)
-
-
-@inlined
-def shift_and_scale(rows: RawRows, index: int, origin: Array, scale: float, out: Array) -> float:
-    """Write (x - origin) × scale for row `index` to `out` in float32, and return its squared norm.
-
-    It works in whole SIMD vectors: zeros must follow `origin` in memory, and it writes zeros past
-    the last value.
+    It works in whole SIMD vectors: zeros must follow `book.origin` in memory, and it writes zeros
+    past the last value. Only a row that is long enough to leave the box is written again, clipped.
     """
-    norm = _scale(rows, index * rows.n_features, origin, scale, out)
-    if norm < INSIDE:
-        return norm
-    return _scale_and_clip(rows, index * rows.n_features, origin, scale, out)
+
+    def write(clip: bool) -> Any:
+        total = v.variable(v.broadcast(F64(0)))
+        for lanes, start, _ in each_vector(v, rows, i * rows.n_features, book.origin.shape[0]):
+            lanes = scaled_lanes(v, lanes, v.load(book.origin.data + start), book.scale, clip)
+            v.store(lanes.cast("fptrunc", F32), out.data + start)
+            v.add_product(total, lanes, lanes)
+        return v.sum_lanes(total.value)
+
+    norm = v.variable(write(clip=False))
+    with v.if_then(v.not_(norm.value < INSIDE)):
+        norm.value = write(clip=True)
+    return norm.value
 
 
 @inlined
@@ -175,24 +159,17 @@ def int16_filter(n_features: int) -> Filter:
 
 
 @simd.vector_code
-def _round_to_int16(v: Vectors, values: Any, factor: simd.Single, out: Any) -> None:
-    """Write `values × factor` to `out`, rounded to int16."""
-    build, target = v.builder, v.builder.bitcast(out.data, I16.as_pointer())
-    with v.loop(0, values.shape[0], LANES) as start:
-        lanes = build.fmul(v.load(v.at(values.data, start), F32), v.broadcast(factor))
-        bits = build.bitcast(build.fadd(lanes, v.broadcast(_ROUNDER)), ir.VectorType(I32, LANES))
-        v.store(build.trunc(bits, ir.VectorType(I16, LANES)), v.at(target, start))
-
-
-@inlined
-def to_int16(values: Array, norm: float, out: Array) -> float:
+def to_int16(v: Vectors, values: Any, norm: Double, out: Any) -> Double:
     """Quantise a vector to int16 in `out`, and return the value that one integer step stands for.
 
     `norm` is the vector's squared norm. It works in whole SIMD vectors, so both arrays need spare
     room at their ends.
     """
-    step = math.sqrt(max(norm, _LEAST_VALUE * _LEAST_VALUE)) * (1 / _INT16_LENGTH)
-    _round_to_int16(values, np.float32(1 / step), out)
+    step = v.math("sqrt", v.larger(norm, _LEAST_VALUE**2)) * (1 / _INT16_LENGTH)
+    factor = v.fdiv(F64(1), step).cast("fptrunc", F32)
+    with v.loop(0, values.shape[0], LANES) as start:
+        bits = (v.load(values.data + start) * factor + _ROUNDER).cast("bitcast", I32)
+        v.store(bits.cast("trunc", I16), out.data.cast("bitcast", I16) + start)
     return step
 
 
@@ -203,7 +180,7 @@ _INT8_MARGIN = np.float32(1 + 2.0**-8)
 #: The features in a run of words, and the length of the codes that share one int16 sum in a run.
 #: Rounding adds at most √32 / 2 to that length, so a dot product stays below 2¹⁵.
 _RUN_FEATURES, _RUN_LENGTH = 4 * simd.RUN_WORDS, 178
-_TwoSingles = Annotated[Any, types.UniTuple(types.float32, 2)]
+_TWO_SINGLES = types.UniTuple(types.float32, 2)
 
 
 def int8_filter(n_features: int) -> Filter:
@@ -232,50 +209,42 @@ def _longest_run(v: Vectors, values: Any) -> Any:
 
     AVX2 keeps two such sums for each `_RUN_FEATURES` values, which take pairs of values in turn.
     """
-    build, most = v.builder, v.variable(v.broadcast(F32(0), 4))
+    most = v.variable(v.broadcast(F32(0), 4))
     with v.loop(0, values.shape[0], _RUN_FEATURES) as first:
-        ends = [build.add(first, I64(_RUN_FEATURES)), values.shape[0]]
         total = v.variable(v.broadcast(F32(0)))
-        with v.loop(first, v.call("llvm.smin.i64", I64, ends), LANES) as start:
-            lanes = v.load(v.at(values.data, start), F32)
+        with v.loop(first, v.smaller(first + _RUN_FEATURES, values.shape[0]), LANES) as start:
+            lanes = v.load(values.data + start)
             v.add_product(total, lanes, lanes)
-        four = build.fadd(*v.halves(build.fadd(*v.halves(build.load(total)))))
-        pairs = build.fadd(four, v.shuffle(four, four, [1, 0, 3, 2]))
-        build.store(v.larger(pairs, build.load(most)), most)
-    return v.call("llvm.sqrt.f32", F32, [v.fold_lanes(build.load(most), v.larger)])
+        four = v.fadd(*v.split(v.fadd(*v.split(total.value))))
+        most.value = v.larger(four + v.shuffle(four, four, [1, 0, 3, 2]), most.value)
+    return v.math("sqrt", v.fold_lanes(most.value, v.larger))
 
 
 @simd.vector_code
-def _round_to_int8(v: Vectors, values: Any, out: Any) -> _TwoSingles:
+def _round_to_int8(v: Vectors, values: Any, out: Any) -> Annotated[Any, _TWO_SINGLES]:
     """Quantise `values` to bytes in `out`, with `ZERO_POINT` standing for zero.
 
     Return the value that one integer step stands for, and the sum of the squared rounding errors,
     measured in steps.
     """
-    build, integers = v.builder, ir.VectorType(I32, LANES)
-    target = build.bitcast(out.data, I8.as_pointer())
     # Without the sign, floats order as their bit patterns do, and integers compare faster.
-    largest = v.variable(build.bitcast(v.broadcast(F32(_LEAST_VALUE)), integers))
+    largest = v.variable(v.broadcast(F32(_LEAST_VALUE)).cast("bitcast", I32))
     with v.loop(0, values.shape[0], LANES) as start:
-        sizes = build.and_(v.load(v.at(values.data, start), I32), v.broadcast(I32(2**31 - 1)))
-        both = [sizes, build.load(largest)]
-        build.store(v.call(f"llvm.smax.v{LANES}i32", integers, both), largest)
-    top = v.call(f"llvm.vector.reduce.smax.v{LANES}i32", I32, [build.load(largest)])
-    step = build.fmul(build.bitcast(top, F32), F32(1 / simd.INT8_STEPS))
+        sizes = v.load(values.data.cast("bitcast", I32) + start) & 2**31 - 1
+        largest.value = v.math("smax", sizes, largest.value)
+    top = v.call(f"vector.reduce.smax.v{LANES}i32", I32, largest.value)
+    step = top.cast("bitcast", F32) * (1 / simd.INT8_STEPS)
     if simd.HAS_SHORT_SUMS:
-        step = v.larger(step, build.fmul(_longest_run(v, values), F32(1 / _RUN_LENGTH)))
-    factor = v.broadcast(build.fdiv(F32(1), step))
-    rounder = v.broadcast(build.fadd(_ROUNDER, F32(simd.ZERO_POINT)))
+        step = v.larger(step, _longest_run(v, values) * (1 / _RUN_LENGTH))
+    factor, rounder = v.broadcast(v.fdiv(F32(1), step)), _ROUNDER + simd.ZERO_POINT
     total = v.variable(v.broadcast(F32(0)))
     with v.loop(0, values.shape[0], LANES) as start:
-        steps = build.fmul(v.load(v.at(values.data, start), F32), factor)
-        rounded = build.fadd(steps, rounder)
-        lowest_bytes = build.trunc(build.bitcast(rounded, integers), ir.VectorType(I8, LANES))
-        v.store(lowest_bytes, v.at(target, start))
-        residual = build.fsub(steps, build.fsub(rounded, rounder))
+        steps = v.load(values.data + start) * factor
+        rounded, target = steps + rounder, out.data.cast("bitcast", I8) + start
+        v.store(rounded.cast("bitcast", I32).cast("trunc", I8), target)
+        residual = steps - (rounded - rounder)
         v.add_product(total, residual, residual)
-    found = [step, v.sum_lanes(build.load(total))]
-    return v.context.make_tuple(build, types.UniTuple(types.float32, 2), found)
+    return v.context.make_tuple(v.builder, _TWO_SINGLES, [step, v.sum_lanes(total.value)])
 
 
 @inlined
@@ -419,9 +388,7 @@ class FilterChoice(NamedTuple):
     is_spread_out: bool  #: Whether most centres are over 3 times as far apart as nearest ones are.
 
 
-def choose_filter(
-    centres: Array, keeps_rows: bool, panels_per_row: float | None = None
-) -> FilterChoice:
+def choose_filter(centres: Array, keeps_rows: bool, panels_per_row: float = 0) -> FilterChoice:
     """Return the filter that should be fastest for these scaled centres.
 
     A coarser filter runs faster, but leaves more centres to recheck in float64. Both costs are
@@ -480,9 +447,8 @@ def _typical_error(filter_: Filter, queries: Array, centres: Array) -> Array:
 
     if filter_.kind == INT8:
         residual = math.sqrt(centres.shape[1] / 12)  # In steps, if rounding errors are uniform.
-        query_steps, steps = (
-            np.abs(v).max(axis=1) / simd.INT8_STEPS + _LEAST_VALUE for v in (queries, centres)
-        )
+        tops = (np.abs(vectors).max(axis=1) for vectors in (queries, centres))
+        query_steps, steps = (top / simd.INT8_STEPS + _LEAST_VALUE for top in tops)
         longest = (np.sqrt(squared_norms(centres)) / steps).max()
         errors = residual * (query_steps * longest + np.sqrt(squared_norms(queries)))
         return 2 * errors[:, None] * steps

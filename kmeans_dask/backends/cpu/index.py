@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.backends.cpu import codebook, distances, strategies
+from kmeans_dask.backends.cpu import codebook, distances, filters, neighbours, strategies
 from kmeans_dask.backends.cpu.batch import new_batch
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled
-from kmeans_dask.backends.cpu.filters import float32_filter
-from kmeans_dask.backends.cpu.neighbours import nearest_few
 from kmeans_dask.backends.cpu.rows import as_rows
-from kmeans_dask.backends.cpu.strategies import CentreTables, RowBounds, choose_strategy, label_rows
+from kmeans_dask.backends.cpu.strategies import choose_strategy, label_rows, new_row_bounds
 from kmeans_dask.backends.cpu.sums import NO_SUMS
 from kmeans_dask.backends.cpu.tiles import FLOAT32, WORDS, Codebook
 from kmeans_dask.backends.interface import Backend, CentreIndex, ClusterAccumulator
@@ -67,7 +65,7 @@ def _two_smallest(costs: Array, indices: Array) -> None:
 
 
 def plan_index(
-    backend: Backend, centres: Array, bytes_per_row: int | None, n_rows: int | None
+    backend: Backend, centres: Array, bytes_per_row: int | None = None, n_rows: int | None = None
 ) -> "FilteredIndex":
     """Return an index for nearest-centre searches, with a filter and groups that suit the centres.
 
@@ -80,7 +78,7 @@ def plan_index(
     if bytes_per_row is not None:
         most_groups = (bytes_per_row - strategies.bound_bytes(strategies.YINYANG, 0)) // 4
     keeps_rows = (bytes_per_row or 0) > 2 * packed_row_bytes(centres.shape[1] // 4)
-    filter_ = float32_filter(centres.shape[1]) if is_small else None
+    filter_ = filters.float32_filter(centres.shape[1]) if is_small else None
     layout = codebook.plan_layout(centres, most_groups, keeps_rows, filter_)
     return FilteredIndex(backend, centres, layout, bytes_per_row or 0)
 
@@ -88,22 +86,16 @@ def plan_index(
 class FilteredIndex(DirectIndex):
     """An index for squared distances, in which a filter rejects most centres cheaply.
 
-    Its accumulators may keep `bytes_per_row` of memory for each row between iterations. `iteration`
-    counts the calls of `moved_to` that led to this index.
+    Its accumulators may keep `bytes_per_row` of memory for each row between iterations.
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        centres: Array,
-        layout: CodebookLayout,
-        bytes_per_row: int = 0,
-        iteration: int = 0,
+        self, backend: Backend, centres: Array, layout: CodebookLayout, bytes_per_row: int = 0
     ) -> None:
         super().__init__(backend, centres, "squared")
         self.layout = layout
         self._bytes_per_row = bytes_per_row
-        self._iteration = iteration
+        self._iteration = 0  #: How many calls of `moved_to` led to this index.
         self._rows_labelled = 0
 
     @functools.cached_property
@@ -111,7 +103,7 @@ class FilteredIndex(DirectIndex):
         return codebook.pack_codebook(self.centres, self.layout)
 
     @functools.cached_property
-    def _centre_gaps(self) -> CentreTables:
+    def _centre_gaps(self) -> strategies.CentreTables:
         """Elkan's table: a lower bound on the distance from each centre to each group of centres.
 
         A centre's distance to itself is left out. The table is found by labelling the centres as if
@@ -123,11 +115,11 @@ class FilteredIndex(DirectIndex):
         # earlier centre, which may lie in another group.
         copies = np.flatnonzero(state.labels != np.arange(len(self.centres)))
         by_group[:, copies] = 0
-        return CentreTables(table=np.ascontiguousarray(by_group))
+        return strategies.CentreTables(table=np.ascontiguousarray(by_group))
 
     def label_once(
         self, rows: Array, strategy: int, weights: Array = UNWEIGHTED, sums: ClusterSums = NO_SUMS
-    ) -> RowBounds:
+    ) -> strategies.RowBounds:
         """Return the rows' labels and distance bounds, without using bounds from an earlier call.
 
         `strategy` is one of the constants in `strategies`, such as `HAMERLY`. If `sums` is given,
@@ -139,7 +131,7 @@ class FilteredIndex(DirectIndex):
             strategy = strategies.EXHAUSTIVE  # Elkan's table costs as much as labelling k rows.
         is_elkan = strategy == strategies.ELKAN
         tables = self._centre_gaps if is_elkan else strategies.centre_tables(strategy, book)
-        state = strategies.new_row_bounds(strategy, len(rows), self.layout)
+        state = new_row_bounds(strategy, len(rows), self.layout)
         batch = new_batch(book, len(rows))
         label_rows(strategy, book, batch, as_rows(rows), weights, state, tables, sums)
         return state
@@ -147,19 +139,25 @@ class FilteredIndex(DirectIndex):
     def nearest(self, rows: Array) -> Array:
         return self.label_once(rows, choose_strategy(self.layout, bounded=False)).labels
 
+    def assign(self, rows: Array, weights: Array, sums: ClusterSums) -> Array:
+        """Label the rows, and add each to its cluster's sum while it is still in the CPU cache."""
+        strategy = choose_strategy(self.layout, bounded=False)
+        return self.label_once(rows, strategy, weights, sums).labels
+
     def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
-        return nearest_few(rows, self.book, count)
+        return neighbours.nearest_few(rows, self.book, count)
 
     def moved_to(self, centres: Array) -> "FilteredIndex":
-        layout, iteration = self.layout, self._iteration + 1
-        if iteration in _REGROUPING_ITERATIONS:
-            layout = codebook.regrouped(layout, centres, self.centres)
-        return FilteredIndex(self.backend, centres, layout, self._bytes_per_row, iteration)
+        moved = FilteredIndex(self.backend, centres, self.layout, self._bytes_per_row)
+        moved._iteration = self._iteration + 1
+        if moved._iteration in _REGROUPING_ITERATIONS:
+            moved.layout = codebook.regrouped(self.layout, centres, self.centres)
+        return moved
 
     def accumulator(self, splitters: Array, keep: bool) -> ClusterAccumulator:
-        strategy = choose_strategy(self.layout, keep)
         if not keep:
-            return _UnboundedAccumulator(self, splitters, strategy)
+            return super().accumulator(splitters, keep)
+        strategy = choose_strategy(self.layout, bounded=True)
         return BoundedAccumulator(self, splitters, strategy, self._packed_bytes(strategy) > 0)
 
     def accumulator_bytes(self, n_rows: int) -> int:
@@ -178,22 +176,6 @@ class FilteredIndex(DirectIndex):
         return n_bytes if self.layout.filter.kind != FLOAT32 and 2 * n_bytes <= spare else 0
 
 
-class _UnboundedAccumulator(ClusterAccumulator):
-    """An accumulator for one iteration, which adds each row while it is still in the CPU cache."""
-
-    index: FilteredIndex
-
-    def __init__(self, index: FilteredIndex, splitters: Array, strategy: int) -> None:
-        super().__init__(index, splitters)
-        self._strategy = strategy
-
-    def can_follow(self, index: CentreIndex) -> bool:
-        return False
-
-    def assign(self, rows: Array, weights: Array) -> Array:
-        return self.index.label_once(rows, self._strategy, weights, self.sums).labels
-
-
 class BoundedAccumulator(ClusterAccumulator):
     """An accumulator of cluster sums that keeps labels and distance bounds between iterations.
 
@@ -209,7 +191,7 @@ class BoundedAccumulator(ClusterAccumulator):
         super().__init__(index, splitters)
         self._strategy = strategy
         self._keeps_rows = keeps_rows
-        self._by_chunk: list[RowBounds] = []
+        self._by_chunk: list[strategies.RowBounds] = []
         self._next_chunk = 0
         self._batch = new_batch(index.book)
         self._tables = strategies.centre_tables(strategy, index.book)
@@ -230,9 +212,7 @@ class BoundedAccumulator(ClusterAccumulator):
     def assign(self, rows: Array, weights: Array) -> Array:
         book, strategy, batch = self.index.book, self._strategy, self._batch
         if self._next_chunk == len(self._by_chunk):
-            new = strategies.new_row_bounds(
-                strategy, len(rows), self.index.layout, self._keeps_rows
-            )
+            new = new_row_bounds(strategy, len(rows), self.index.layout, self._keeps_rows)
             self._by_chunk.append(new)
         state = self._by_chunk[self._next_chunk]
         self._next_chunk += 1

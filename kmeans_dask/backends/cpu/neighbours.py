@@ -11,7 +11,7 @@ import numpy as np
 
 from kmeans_dask.backends.cpu import batch as steps
 from kmeans_dask.backends.cpu import codebook
-from kmeans_dask.backends.cpu.batch import INFINITY, BatchBuffers, new_batch, scaled_cost_up
+from kmeans_dask.backends.cpu.batch import INFINITY, Batch, new_batch, scaled_cost_up
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
 from kmeans_dask.backends.cpu.distances import PAIRS, is_within, listed_costs, precedes, rough_cost
@@ -21,6 +21,14 @@ from kmeans_dask.backends.cpu.tiles import Codebook, bounds_of_row, bounds_of_ti
 from kmeans_dask.backends.interface import InvertedLists
 from kmeans_dask.backends.reference.arrays import Array, frozen
 
+#: The indices of some centres, and their costs.
+_Listed = tuple[Array, Array]
+
+
+def _batch_with_tile(book: Codebook, n_rows: int) -> Batch:
+    """Allocate a batch whose `bounds` have room for a whole tile of rows."""
+    return new_batch(book, n_rows)._replace(bounds=np.empty((TILE_ROWS, len(book.ids)), np.float32))
+
 
 def nearest_few(rows: Array, book: Codebook, count: int) -> tuple[Array, Array]:
     """Return the indices and squared distances of each row's `count` nearest centres.
@@ -29,11 +37,11 @@ def nearest_few(rows: Array, book: Codebook, count: int) -> tuple[Array, Array]:
     the `count` nearest among them sets a threshold. The row then rechecks every other centre whose
     lower bound is within the threshold.
     """
-    indices, costs = np.empty((len(rows), count), np.int32), np.empty((len(rows), count))
-    tile, size = np.empty((TILE_ROWS, len(book.ids)), np.float32), len(book.ids) + count + PAIRS
-    scratch = tile, np.empty(size, np.uint32), np.empty(size)
-    _nearest_few(book, new_batch(book, len(rows)), as_rows(rows), *scratch, indices, costs)
-    return indices, costs
+    nearest = np.empty((len(rows), count), np.int32), np.empty((len(rows), count))
+    size = len(book.ids) + count + PAIRS
+    scratch = np.empty(size, np.uint32), np.empty(size)
+    _nearest_few(book, _batch_with_tile(book, len(rows)), as_rows(rows), scratch, nearest)
+    return nearest
 
 
 @inlined
@@ -115,28 +123,22 @@ def _keep_best(listed: Array, found: Array, count: int, indices: Array, costs: A
 
 @compiled
 def _nearest_few(
-    book: Codebook,
-    batch: BatchBuffers,
-    rows: RawRows,
-    tile: Array,
-    listed: Array,
-    found: Array,
-    indices: Array,
-    costs: Array,
+    book: Codebook, buffers: Batch, rows: RawRows, scratch: _Listed, nearest: _Listed
 ) -> None:
-    size, wanted = len(batch.packed), indices.shape[1]
+    (listed, found), (indices, costs) = scratch, nearest
+    size, wanted = len(buffers.packed), indices.shape[1]
     for start in range(0, rows.n_rows, size):
-        here = some_rows(rows, start, size)
-        steps.prepare_all(book, batch, here)
-        for i in range(here.n_rows):
+        batch = steps.filled(buffers, some_rows(rows, start, size))
+        steps.prepare_all(book, batch)
+        for i in range(batch.rows.n_rows):
             if i % TILE_ROWS == 0:
-                bounds_of_tile(book, batch.packed, batch, i, 0, book.starts[book.n_groups], tile)
-            bounds, best, which = tile[i % TILE_ROWS], costs[start + i], indices[start + i]
+                bounds_of_tile(book, batch, i, 0, book.starts[book.n_groups])
+            bounds, best, which = batch.bounds[i % TILE_ROWS], costs[start + i], indices[start + i]
             limit = first_limit(bounds, wanted)
             for n_old in range(0, wanted + 1, wanted):
                 n_new = take_candidates(bounds, book.ids, limit, listed[n_old:])
                 if n_new:
-                    _recheck_listed(here, i, book.centres, listed, found, n_old, n_new)
+                    _recheck_listed(batch.rows, i, book.centres, listed, found, n_old, n_new)
                     _keep_best(listed, found, n_old + n_new, which, best)
                 limit = scaled_cost_up(book, best[-1])
 
@@ -148,40 +150,32 @@ def first_within(rows: Array, others: Array, stops: Array, most_cost: float) -> 
     """
     others = frozen(others, np.float64)
     book = codebook.pack_codebook(others, codebook.ordered_layout(others))
-    tile, found = np.empty((TILE_ROWS, len(book.ids)), np.float32), np.full(len(rows), -1)
-    batch, stops = new_batch(book, len(rows)), frozen(stops, np.int64)
-    _first_within(book, batch, as_rows(rows), stops, most_cost, tile, found)
+    batch, found = _batch_with_tile(book, len(rows)), np.full(len(rows), -1)
+    _first_within(book, batch, as_rows(rows), frozen(stops, np.int64), most_cost, found)
     return found
 
 
 @compiled
 def _first_within(
-    book: Codebook,
-    batch: BatchBuffers,
-    rows: RawRows,
-    stops: Array,
-    most_cost: float,
-    tile: Array,
-    found: Array,
+    book: Codebook, buffers: Batch, rows: RawRows, stops: Array, most_cost: float, found: Array
 ) -> None:
-    size, threshold = len(batch.packed), scaled_cost_up(book, most_cost)
+    size, threshold = len(buffers.packed), scaled_cost_up(book, most_cost)
     for start in range(0, rows.n_rows, size):
-        here = some_rows(rows, start, size)
-        steps.prepare_all(book, batch, here)
-        for i in range(here.n_rows):
+        batch = steps.filled(buffers, some_rows(rows, start, size))
+        steps.prepare_all(book, batch)
+        for i in range(batch.rows.n_rows):
             if i % TILE_ROWS == 0:
                 last = 0
                 for stop in stops[start + i : start + i + TILE_ROWS]:
                     last = max(last, stop)
-                bounds_of_tile(book, batch.packed, batch, i, 0, (last + LANES - 1) // LANES, tile)
-            for first_slot in range(0, stops[start + i], LANES):
-                candidates = at_most(tile[i % TILE_ROWS], first_slot, threshold)
+                bounds_of_tile(book, batch, i, 0, (last + LANES - 1) // LANES)
+            bounds, end = batch.bounds[i % TILE_ROWS], stops[start + i]
+            for first_slot in range(0, end, LANES):
+                candidates = at_most(bounds, first_slot, threshold)
                 while candidates and found[start + i] < 0:
                     other = first_slot + lowest_bit(candidates)
                     candidates &= candidates - 1
-                    if other < stops[start + i] and is_within(
-                        here, i, book.centres[other], most_cost, batch.row
-                    ):
+                    if other < end and is_within(batch.rows, i, book.centres[other], most_cost):
                         found[start + i] = other
 
 
@@ -191,8 +185,8 @@ _ROWS_PER_LIST = 48
 _FEWEST_BATCH_ROWS = 512
 
 
-class _ProbeBuffers(NamedTuple):
-    """Working memory for a search of inverted lists, in addition to `BatchBuffers`."""
+class _Scratch(NamedTuple):
+    """Working memory for a search of inverted lists, in addition to `Batch`."""
 
     ends: Array  #: By list: where its entries in `pairs` end.
     pairs: Array  #: The (row, probe) pairs, sorted by list.
@@ -231,23 +225,16 @@ class PackedInvertedLists(InvertedLists):
         size = min(max(_ROWS_PER_LIST * book.n_groups // width, _FEWEST_BATCH_ROWS), len(rows))
         slots = LANES * int(np.sort(np.diff(book.starts))[-width:].sum())
         batch = new_batch(book, size, width)
-        scratch = _ProbeBuffers(
-            np.empty(book.n_groups + 1, np.int64),
-            np.empty(len(batch.packed) * width, np.uint32),
-            np.empty(slots, np.float32),
-            np.empty(slots, np.int32),
-            np.empty(slots + 1, np.uint32),
-            np.empty(count),
-        )
+        ends, pairs = np.empty(book.n_groups + 1, np.int64), np.empty(batch.lower.size, np.uint32)
+        by_slot = np.empty(slots, np.float32), np.empty(slots, np.int32)
+        scratch = _Scratch(ends, pairs, *by_slot, np.empty(slots + 1, np.uint32), np.empty(count))
         found = np.full((len(rows), count), -1, np.int32)
         _nearest_among(book, batch, as_rows(rows), frozen(probes, np.int32), scratch, found)
         return found
 
 
 @inlined
-def _gather_bounds(
-    book: Codebook, batch: BatchBuffers, i: int, probes: Array, scratch: _ProbeBuffers
-) -> int:
+def _gather_bounds(book: Codebook, batch: Batch, i: int, probes: Array, scratch: _Scratch) -> int:
     """Compute row `i`'s squared lower bounds for the inverted lists `probes`. Return their count.
 
     The bounds go one after another to `scratch.bounds`, and their slots to `scratch.slots`. They
@@ -258,7 +245,7 @@ def _gather_bounds(
         if group < 0:
             continue
         start, stop = book.starts[group], book.starts[group + 1]
-        bounds_of_row(book, batch.packed, batch, i, start, stop, batch.bounds)
+        bounds_of_row(book, batch, i, start, stop)
         own_bounds, ids = batch.bounds[0, start * LANES :], book.ids[start * LANES :]
         bounds, slots = scratch.bounds[n_slots:], scratch.slots[n_slots:]
         for at in range((stop - start) * LANES):
@@ -278,30 +265,21 @@ def _sort_by_bound(slots: Array, bounds: Array) -> None:
 
 
 @inner
-def _keep_nearest(
-    book: Codebook,
-    batch: BatchBuffers,
-    rows: RawRows,
-    i: int,
-    slots: Array,
-    kept: Array,
-    costs: Array,
-) -> None:
+def _keep_nearest(book: Codebook, batch: Batch, i: int, slots: Array, nearest: _Listed) -> None:
     """Recheck the centres in `slots` in float64, and add the nearest to row `i`'s list, in place.
 
-    `kept` holds the indices of the row's nearest centres so far, nearest first, and `costs` holds
-    their squared distances. An unused entry has the index -1 and an infinite cost.
+    `nearest` holds the row's nearest centres so far, nearest first, and their squared distances. An
+    unused entry has the index -1 and an infinite cost.
     """
+    kept, costs = nearest
     for slot in slots:
         if batch.bounds[0, slot] > scaled_cost_up(book, costs[-1]):
             continue
         centre, place = np.uint32(book.ids[slot]), len(kept)
-        ours = rough_cost(rows, i, book.centres[centre]), centre
+        ours = rough_cost(batch.rows, i, book.centres[centre]), centre
         while place:
             theirs = costs[place - 1], np.uint32(kept[place - 1])
-            if kept[place - 1] >= 0 and not precedes(
-                rows, i, book.centres, ours, theirs, batch.row
-            ):
+            if kept[place - 1] >= 0 and not precedes(batch.rows, i, book.centres, ours, theirs):
                 break
             if place < len(kept):
                 costs[place], kept[place] = theirs
@@ -311,76 +289,59 @@ def _keep_nearest(
 
 
 @inner
-def _choose_several(
-    book: Codebook,
-    batch: BatchBuffers,
-    rows: RawRows,
-    probes: Array,
-    scratch: _ProbeBuffers,
-    found: Array,
-) -> None:
-    """Write the indices of each row's n nearest centres to its row of `found`, in any order.
+def _choose_few(book: Codebook, batch: Batch, probes: Array, scratch: _Scratch, out: Array) -> None:
+    """Write the indices of each row's n nearest centres to its row of `out`, in any order.
 
-    n is the width of `found`. Row i searches only the inverted lists `probes[i]`. A centre is
+    n is the width of `out`. Row i searches only the inverted lists `probes[i]`. A centre is
     certainly among the n nearest if its upper bound is below the (n + 1)-th smallest lower bound.
     So only the candidates for the last places are rechecked in float64.
     """
-    lower, listed, wanted = batch.bounds[0], scratch.listed, found.shape[1]
-    for i in range(rows.n_rows):
+    lower, listed, wanted = batch.bounds[0], scratch.listed, out.shape[1]
+    for i in range(batch.rows.n_rows):
         bounds = scratch.bounds[: _gather_bounds(book, batch, i, probes[i], scratch)]
         limit = first_limit(bounds, wanted) if wanted <= len(bounds) else INFINITY
         count = take_candidates(bounds, scratch.slots, limit, listed)
         _sort_by_bound(listed[:count], lower)
         beyond, n_certain = lower[listed[wanted]] if count > wanted else limit, 0
         for slot in listed[: min(count, wanted)]:
-            if not steps.upper_square(book, batch, batch.packed, i, slot, lower[slot]) < beyond:
+            if not steps.upper_square(book, batch, i, slot, lower[slot]) < beyond:
                 break
-            found[i, n_certain] = book.ids[slot]
+            out[i, n_certain] = book.ids[slot]
             n_certain += 1
         if n_certain < wanted:
-            kept, costs = found[i, n_certain:], scratch.costs[n_certain:]
+            kept, costs = out[i, n_certain:], scratch.costs[n_certain:]
             for place in range(len(costs)):
                 costs[place] = np.inf
-            _keep_nearest(book, batch, rows, i, listed[n_certain:count], kept, costs)
+            _keep_nearest(book, batch, i, listed[n_certain:count], (kept, costs))
             count = take_candidates(bounds, scratch.slots, scaled_cost_up(book, costs[-1]), listed)
-            _keep_nearest(book, batch, rows, i, listed[:count], kept, costs)
+            _keep_nearest(book, batch, i, listed[:count], (kept, costs))
 
 
 @compiled
 def _nearest_among(
-    book: Codebook,
-    batch: BatchBuffers,
-    rows: RawRows,
-    probes: Array,
-    scratch: _ProbeBuffers,
-    found: Array,
+    book: Codebook, buffers: Batch, rows: RawRows, probes: Array, scratch: _Scratch, found: Array
 ) -> None:
     """Write the indices of each row's nearest centres to `found`, as many as it has columns.
 
     Row i searches only the inverted lists `probes[i]`. If one centre is wanted, the (row, list)
     pairs are sorted by list, so that each list is filtered against several rows at once.
     """
-    size, width = len(batch.packed), np.uint32(probes.shape[1])
+    size, width = len(buffers.packed), np.uint32(probes.shape[1])
     for start in range(0, rows.n_rows, size):
-        here, own_probes = some_rows(rows, start, size), probes[start : start + size]
-        count = here.n_rows
-        steps.prepare_all(book, batch, here)
+        batch = steps.filled(buffers, some_rows(rows, start, size))
+        count, own_probes = batch.rows.n_rows, probes[start : start + size]
+        steps.prepare_all(book, batch)
         if found.shape[1] > 1:
-            _choose_several(book, batch, here, own_probes, scratch, found[start:])
+            _choose_few(book, batch, own_probes, scratch, found[start:])
             continue
         sort_by_label(own_probes.reshape(-1), scratch.ends, scratch.pairs)
         for group in range(book.n_groups):
             pairs = scratch.pairs[scratch.ends[group - 1] if group else 0 : scratch.ends[group]]
             for at in range(len(pairs)):
                 batch.queue[at] = pairs[at] // width
-            steps.filter_tiles(book, batch, batch.packed, group, len(pairs))
+            steps.filter_tiles(book, batch, group, len(pairs))
             for at in range(len(pairs)):
-                probe = pairs[at] - batch.queue[at] * width
-                steps.record_best(batch, batch.packed, at, probe, batch.lower)
-        n_undecided = 0
-        for i in range(count):
-            batch.label[i], batch.queue[n_undecided] = book.ids[batch.winner[i]], i
-            n_undecided += not batch.rival[i] > steps.tighten(book, batch, batch.packed, i)
-        steps.recheck(book, batch, here, batch.packed, n_undecided, batch.lower, own_probes)
+                steps.record_best(batch, at, pairs[at] - batch.queue[at] * width)
+        steps.decide(book, batch, count, own_probes)
         for i in range(count):
             found[start + i, 0] = batch.label[i]

@@ -1,17 +1,15 @@
 """Rows as raw bytes for compiled code, and compiled checks, checksums and random numbers."""
 
 import ctypes
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from kmeans_dask.backends.cpu import simd
 from kmeans_dask.backends.cpu.compiler import compiled, inlined
-from kmeans_dask.backends.cpu.simd import F32, F64, I8, I64, LANES, Int, Vectors, prefetch
+from kmeans_dask.backends.cpu.simd import F32, F64, I8, LANES, Double, Int, Vectors, prefetch
 from kmeans_dask.backends.reference import arrays
 from kmeans_dask.backends.reference.arrays import FIRST_MIX, SECOND_MIX, STRIDE, Array, frozen
 
@@ -57,68 +55,24 @@ def prefetch_listed(rows: RawRows, listed: Array, place: int, count: int) -> Non
         prefetch(rows.raw, index * size + size - 1)
 
 
-class RowReader:
-    """An emitter of the code that reads `RawRows` as float64, from flat position `first` on."""
+def each_dtype(v: Vectors, rows: Any, first: Any = 0) -> Iterator[Any]:
+    """Emit a branch for each dtype that `RawRows` can have: uint8, float32 and float64.
 
-    def __init__(self, v: Vectors, rows: Any, first: Any) -> None:
-        self.v, self.itemsize = v, rows.itemsize
-        self._data = v.at(rows.raw.data, first, rows.itemsize)
+    Inside each branch, it yields a pointer of that type to the value at the flat position `first`.
+    """
+    data, elements = rows.raw.data + rows.itemsize * first, {1: I8, 4: F32, 8: F64}
+    for itemsize in v.cases(rows.itemsize, list(elements)):
+        yield data.cast("bitcast", elements[itemsize])
 
-    def by_type(self, emit: Callable[[Any], None]) -> None:
-        """Emit a branch for each dtype that the rows can have: float32, float64 and uint8.
 
-        `emit` is called once for each branch, with its LLVM element type, to write that branch's
-        code.
-        """
-        build = self.v.builder
-        with build.if_else(build.icmp_signed("==", self.itemsize, I64(4))) as (single, other):
-            with single:
-                emit(F32)
-            with other, build.if_else(build.icmp_signed("==", self.itemsize, I64(8))) as rest:
-                for branch, element in zip(rest, (F64, I8), strict=True):
-                    with branch:
-                        emit(element)
+def each_vector(v: Vectors, rows: Any, first: Any, length: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Emit loops that read `length` values of `RawRows` as float64, from flat position `first` on.
 
-    def load(self, element: Any, start: Any, count: Any = None, lanes: int = LANES) -> Any:
-        """Load `lanes` values from position `start` on, and return them as a float64 vector.
-
-        `element` is the LLVM type of the stored values, and `start` counts from the reader's first
-        value. If `count` is given, only that many are read, and the other lanes are zero.
-        """
-        v, build = self.v, self.v.builder
-        place = v.at(build.bitcast(self._data, element.as_pointer()), start)
-        if count is None:
-            values = v.load(place, element, lanes)
-        else:
-            values = v.load_some(place, element, count, lanes)
-        return self._widened(values)
-
-    def gather(self, element: Any, places: list[Any]) -> Any:
-        """Load one value from each of the positions `places`, as a float64 vector."""
-        v, build = self.v, self.v.builder
-        data = build.bitcast(self._data, element.as_pointer())
-        return self._widened(v.joined([v.load(v.at(data, at), element, 1) for at in places]))
-
-    def _widened(self, values: Any) -> Any:
-        build, element = self.v.builder, values.type.element
-        convert = build.fpext if element == F32 else build.uitofp
-        return values if element == F64 else convert(values, ir.VectorType(F64, values.type.count))
-
-    def each_vector(self, length: Any, work: Callable[[Any, Any, Any], None]) -> None:
-        """Emit a loop over `length` values that calls `work(vector, start, count)`.
-
-        `count` is None for a full vector, and is the number of values in a last, partial one.
-        """
-        self.by_type(functools.partial(self._each_vector, length, work))
-
-    def _each_vector(self, length: Any, work: Callable[..., None], element: Any) -> None:
-        build = self.v.builder
-        whole = build.and_(length, I64(-LANES))
-        with self.v.loop(0, whole, LANES) as start:
-            work(self.load(element, start), start, None)
-        with build.if_then(build.icmp_signed("<", whole, length)):
-            left = build.sub(length, whole)
-            work(self.load(element, whole, left), whole, left)
+    Inside each, it yields a vector of values, and then its `start` and `count` as `v.steps` does.
+    """
+    for data in each_dtype(v, rows, first):
+        for start, count in v.steps(length):
+            yield v.as_doubles(v.load(data + start, count=count)), start, count
 
 
 @simd.vector_code
@@ -127,8 +81,17 @@ def widen(v: Vectors, rows: Any, first: Int, length: Int, out: Any) -> None:
 
     So `out` needs room for up to `LANES` more values.
     """
-    reader = RowReader(v, rows, first)
-    reader.each_vector(length, lambda lanes, start, _: v.store(lanes, v.at(out.data, start)))
+    for values, start, _ in each_vector(v, rows, first, length):
+        v.store(values, out.data + start)
+
+
+@simd.vector_code
+def value_at(v: Vectors, rows: Any, position: Int) -> Double:
+    """Return the value at a flat position as float64. It is for loops that cannot use vectors."""
+    found = v.variable(F64(0))
+    for data in each_dtype(v, rows):
+        found.value = v.as_doubles(data[position])
+    return found.value
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:

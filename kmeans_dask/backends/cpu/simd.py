@@ -2,6 +2,10 @@
 
 A vector has `LANES` lanes on every CPU, and LLVM splits it into registers of the host's width. So
 data has one layout everywhere, and only the number of rows held in registers depends on the CPU.
+
+A function marked `vector_code` runs once, at compile time, and *emits* instructions. An operator on
+a `Value` emits one, and `with v.loop` and `with v.if_then` emit control flow. Python's own `if` and
+`for` only choose and repeat what is emitted.
 """
 
 import contextlib
@@ -70,77 +74,164 @@ def vector_code(emit: Callable[..., Any]) -> Any:
     return intrinsic(define)
 
 
+def _operator(for_integers: str, for_floats: str, *options: str) -> Callable[[Any, Any], Any]:
+    """Return a binary operator for `Value`, which calls one of these two methods of the builder."""
+
+    def emit(a: "Value", b: Any) -> Any:
+        name = for_integers if isinstance(a.element, ir.IntType) else for_floats
+        return getattr(a.v, name)(*options, *a.v.alike(a, b))
+
+    return emit
+
+
+class Value(ir.Value):
+    """An LLVM number, vector or pointer, whose operators emit instructions.
+
+    The right operand is converted as in `Vectors.alike`. Integers are signed, and floats are never
+    reordered or fused. As in C, `pointer + n` lies n elements further on, and `pointer[n]` loads.
+    """
+
+    def __init__(self, v: "Vectors", value: Any) -> None:
+        self.v, self.type, self.get_reference = v, value.type, value.get_reference
+        self.element = getattr(value.type, "element", value.type)  #: The type of one lane.
+
+    _add, __sub__ = _operator("add", "fadd"), _operator("sub", "fsub")
+    __mul__, __truediv__ = _operator("mul", "fmul"), _operator("sdiv", "fdiv")
+    __lt__, __le__ = (_operator("icmp_signed", "fcmp_ordered", sign) for sign in ("<", "<="))
+    __gt__, __ge__ = (_operator("icmp_signed", "fcmp_ordered", sign) for sign in (">", ">="))
+    __and__ = _operator("and_", "and_")
+
+    def __add__(self, other: Any) -> Any:
+        if self.type.is_pointer:
+            return self.v.gep(self, [_as_index(other)], inbounds=True)
+        return self._add(other)
+
+    def __getitem__(self, offset: Any) -> Any:
+        return (self + offset).value
+
+    @property
+    def value(self) -> Any:
+        """What this pointer points to. Reading it emits a load, and setting it emits a store."""
+        return Value(self.v, self.v.builder.load(self))
+
+    @value.setter
+    def value(self, new: Any) -> None:
+        self.v.builder.store(new, self)
+
+    def cast(self, instruction: str, element: Any) -> Any:
+        """Convert each lane to `element` with an instruction such as "zext", or cast a pointer."""
+        if isinstance(self.type, ir.VectorType):
+            element = ir.VectorType(element, self.type.count)
+        kind = element.as_pointer() if self.type.is_pointer else element
+        return getattr(self.v, instruction)(self, kind)
+
+
+def _as_index(number: Any) -> Any:
+    return I64(number) if isinstance(number, int) else number
+
+
 class Vectors:
     """An emitter of vector operations. It wraps the LLVM builder of the function being compiled."""
 
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
 
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Return a method of the builder, such as `select`, that gives its result as a `Value`."""
+
+        def emit(*arguments: Any, **options: Any) -> Any:
+            result = getattr(self.builder, name)(*arguments, **options)
+            return Value(self, result) if isinstance(result, ir.Value) else result
+
+        return emit
+
     def unpack(self, kind: Any, value: Any) -> Any:
         """Expose an array's `data` pointer and `shape`, or a named tuple's fields, as attributes.
 
-        `kind` is the value's Numba type. A scalar is returned as it is.
+        `kind` is the value's Numba type. A scalar becomes a `Value`.
         """
         if isinstance(kind, types.Array):
             get = functools.partial(self.context.data_model_manager[kind].get, self.builder, value)
-            shape = cgutils.unpack_tuple(self.builder, get("shape"))
-            return SimpleNamespace(data=get("data"), shape=shape)
+            shape = [Value(self, n) for n in cgutils.unpack_tuple(self.builder, get("shape"))]
+            return SimpleNamespace(data=Value(self, get("data")), shape=shape)
         if isinstance(kind, types.BaseNamedTuple):
             fields = map(self.unpack, kind.types, cgutils.unpack_tuple(self.builder, value))
             return SimpleNamespace(**dict(zip(kind.fields, fields, strict=True)))
-        return value
+        return Value(self, value)
+
+    def alike(self, first: Value, *others: Any) -> list[Any]:
+        """Give all operands the type of the first, by broadcasting scalars and Python numbers."""
+        typed = (x if isinstance(x, ir.Value) else first.element(x) for x in (first, *others))
+        return [x if x.type == first.type else self.broadcast(x, first.type.count) for x in typed]
 
     @contextlib.contextmanager
-    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Value]:
         """Emit a loop over `range(start, stop, step)`, and yield its index."""
-        start = I64(start) if isinstance(start, int) else start
-        with cgutils.for_range_slice(self.builder, start, stop, I64(step)) as (index, _):
-            yield index
+        with cgutils.for_range_slice(self.builder, *map(_as_index, (start, stop, step))) as indices:
+            yield Value(self, indices[0])
 
-    def cover(self, length: Any, work: Callable[[Any, int], None]) -> None:
+    def cover(self, length: Value) -> Iterator[tuple[Value, int]]:
         """Emit loops over exactly `length` values, in vectors of 16 lanes, then of 4, then of 1.
 
-        `work(start, lanes)` is called to emit the body of each loop.
+        It yields `(start, lanes)` inside each loop, for the caller to emit the loop's body.
         """
         done = 0
         for lanes in (LANES, LANES // 4, 1):
-            end = self.builder.and_(length, I64(-lanes))
+            end = length & -lanes
             with self.loop(done, end, lanes) as start:
-                work(start, lanes)
+                yield start, lanes
             done = end
 
-    def at(self, pointer: Any, *factors: Any) -> Any:
-        """Return `pointer`, advanced by as many elements as the product of `factors`."""
-        offset = I64(1)
-        for factor in factors:
-            offset = self.builder.mul(offset, I64(factor) if isinstance(factor, int) else factor)
-        return self.builder.gep(pointer, [offset], inbounds=True)
+    def steps(self, length: Value, lanes: int = LANES) -> Iterator[tuple[Value, Value | None]]:
+        """Emit a loop over `length` values in full vectors, and then a step for a partial vector.
 
-    def load(self, pointer: Any, element: Any, lanes: int = LANES) -> Any:
-        vector = ir.VectorType(element, lanes)
-        return self.builder.load(self.builder.bitcast(pointer, vector.as_pointer()), align=1)
+        It yields `(start, count)` inside each of the two. `count` is None for a full vector.
+        """
+        whole = length & -lanes
+        with self.loop(0, whole, lanes) as start:
+            yield start, None
+        with self.if_then(whole < length):
+            yield whole, length - whole
 
-    def load_some(self, pointer: Any, element: Any, count: Any, lanes: int = LANES) -> Any:
-        """Load the first `count` lanes of a vector from memory, and set the other lanes to zero."""
-        kind, limit = ir.VectorType(element, lanes), self.builder.trunc(count, I32)
-        places = self.constant(I32, range(lanes))
-        mask = self.builder.icmp_signed("<", places, self.broadcast(limit, lanes))
-        arguments = [pointer, I32(1), mask, ir.Constant(kind, None)]
-        return self.call(f"llvm.masked.load.v{lanes}{element.intrinsic_name}.p0", kind, arguments)
+    def cases(self, value: Value, options: Sequence[int]) -> Iterator[int]:
+        """Emit a branch for each option that `value` can equal, and yield the option inside it.
 
-    def store(self, vector: Any, pointer: Any) -> None:
-        self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+        The first branch also takes every other value.
+        """
+        done, *blocks = (self.builder.append_basic_block() for _ in range(1 + len(options)))
+        switch = self.builder.switch(value, blocks[0])
+        for option, block in zip(options, blocks, strict=True):
+            switch.add_case(value.type(option), block)
+            self.position_at_end(block)
+            yield option
+            self.branch(done)
+        self.position_at_end(done)
 
-    def prefetch(self, pointer: Any) -> None:
-        address = self.builder.bitcast(pointer, cgutils.voidptr_t)
-        self.call("llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
+    def load(self, pointer: Value, lanes: int = LANES, count: Value | None = None) -> Any:
+        """Load a vector. If `count` is given, only that many lanes are read, and the rest are 0."""
+        kind = ir.VectorType(pointer.type.pointee, lanes)
+        if count is None:
+            return Value(self, self.builder.load(pointer.cast("bitcast", kind), align=1))
+        mask = self.broadcast(count.cast("trunc", I32), lanes) > self.constant(I32, range(lanes))
+        name = f"masked.load.v{lanes}{kind.element.intrinsic_name}.p0"
+        return self.call(name, kind, pointer, I32(1), mask, kind(None))
+
+    def as_doubles(self, values: Value) -> Any:
+        """Convert values of uint8, float32 or float64 to float64."""
+        return values.cast("uitofp" if values.element == I8 else "fpext", F64)
+
+    def store(self, vector: Any, pointer: Value) -> None:
+        self.builder.store(vector, pointer.cast("bitcast", vector.type), align=1)
+
+    def prefetch(self, pointer: Value) -> None:
+        self.call("prefetch.p0", ir.VoidType(), pointer.cast("bitcast", I8), I32(0), I32(3), I32(1))
 
     def constant(self, element: Any, values: Iterable[float]) -> Any:
         lanes = list(values)
         return ir.Constant(ir.VectorType(element, len(lanes)), lanes)
 
     def shuffle(self, first: Any, second: Any, lanes: Iterable[int]) -> Any:
-        return self.builder.shuffle_vector(first, second, self.constant(I32, lanes))
+        return self.shuffle_vector(first, second, self.constant(I32, lanes))
 
     def joined(self, vectors: list[Any]) -> Any:
         """Concatenate vectors of equal length. The number of vectors must be a power of two."""
@@ -162,64 +253,65 @@ class Vectors:
     def broadcast(self, scalar: Any, lanes: int = LANES) -> Any:
         """Return a vector with `scalar` in every lane."""
         empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
-        return self.shuffle(self.builder.insert_element(empty, scalar, I32(0)), empty, [0] * lanes)
+        return self.shuffle(self.insert_element(empty, scalar, I32(0)), empty, [0] * lanes)
 
-    def variable(self, value: Any) -> Any:
-        """Return a pointer to a value that a loop can change. LLVM keeps the value in registers."""
-        return cgutils.alloca_once_value(self.builder, value)
+    def variable(self, value: Any) -> Value:
+        """Return a pointer whose `value` a loop can change. LLVM keeps that value in registers."""
+        return Value(self, cgutils.alloca_once_value(self.builder, value))
 
-    def call(self, name: str, result: Any, arguments: Sequence[Any]) -> Any:
-        """Call the LLVM intrinsic `name`, whose return type is `result`."""
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Call the intrinsic `llvm.{name}`, whose return type is `result`."""
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, arguments)
+        function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{name}")
+        return Value(self, self.builder.call(function, arguments))
 
-    def smaller(self, a: Any, b: Any) -> Any:
-        return self.builder.select(self.builder.fcmp_ordered("<", a, b), a, b)
+    def math(self, name: str, x: Value, *others: Any) -> Any:
+        """Call an intrinsic such as "sqrt" or "fma", on operands that `alike` converts."""
+        lanes = f"v{x.type.count}" if isinstance(x.type, ir.VectorType) else ""
+        suffix = lanes + x.element.intrinsic_name
+        return self.call(f"{name}.{suffix}", x.type, *self.alike(x, *others))
 
-    def larger(self, a: Any, b: Any) -> Any:
-        return self.builder.select(self.builder.fcmp_ordered(">", a, b), a, b)
+    def smaller(self, a: Value, b: Any) -> Any:
+        return self.select(a < b, *self.alike(a, b))
 
-    def multiply_add(self, a: Any, b: Any, total: Any) -> Any:
+    def larger(self, a: Value, b: Any) -> Any:
+        return self.select(a > b, *self.alike(a, b))
+
+    def multiply_add(self, a: Value, b: Any, total: Any) -> Any:
         """Return `total + a * b`, with one rounding if the CPU has fused multiply-add."""
-        name = f"llvm.fmuladd.v{total.type.count}{total.type.element.intrinsic_name}"
-        return self.call(name, total.type, [a, b, total])
+        return self.math("fmuladd", a, b, total)
 
-    def add_product(self, variable: Any, a: Any, b: Any) -> None:
+    def add_product(self, variable: Value, a: Value, b: Any) -> None:
         """Add `a * b` to a `variable`, as `multiply_add` does."""
-        self.builder.store(self.multiply_add(a, b, self.builder.load(variable)), variable)
+        variable.value = self.multiply_add(a, b, variable.value)
 
-    def halves(self, vector: Any) -> list[Any]:
-        half = vector.type.count // 2
-        return [self.shuffle(vector, vector, range(start, start + half)) for start in (0, half)]
+    def split(self, vector: Any, count: int = 2) -> list[Any]:
+        """Cut a vector into `count` vectors of equal length."""
+        n = vector.type.count // count
+        return [self.shuffle(vector, vector, range(i * n, (i + 1) * n)) for i in range(count)]
 
     def fold_lanes(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Reduce a vector to a scalar, by combining its two halves until one lane is left."""
         while vector.type.count > 1:
-            vector = combine(*self.halves(vector))
-        return self.builder.extract_element(vector, I32(0))
+            vector = combine(*self.split(vector))
+        return self.extract_element(vector, I32(0))
 
     def sum_lanes(self, vector: Any) -> Any:
-        return self.fold_lanes(vector, self.builder.fadd)
+        return self.fold_lanes(vector, self.fadd)
 
     def _in_parts(self, name: str, count: int, result: Any, *arguments: Any) -> Any:
         """Call an intrinsic on each of `count` equal parts of the vectors, and join the results."""
-        kind, results = ir.VectorType(result.element, result.count // count), []
-        for n in range(count):
-            sizes = ((x, x.type.count // count) for x in arguments)
-            parts = [self.shuffle(x, x, range(n * size, (n + 1) * size)) for x, size in sizes]
-            results.append(self.call(f"llvm.{name}", kind, parts))
-        return self.joined(results)
+        kind = ir.VectorType(result.element, result.count // count)
+        parts = zip(*(self.split(x, count) for x in arguments), strict=True)
+        return self.joined([self.call(name, kind, *operands) for operands in parts])
 
     def add_pair_products(self, a: Any, b: Any, total: Any) -> Any:
         """Read each 32-bit lane as two int16 values, and return `total + a₀b₀ + a₁b₁` in int32."""
-        build = self.builder
-        a, b = (build.bitcast(v, SHORTS) for v in (a, b))
+        a, b = self.bitcast(a, SHORTS), self.bitcast(b, SHORTS)
         if HAS_PAIR_PRODUCTS:
             name = ("x86.avx512.pmaddw.d.512", 1) if _IS_WIDE else ("x86.avx2.pmadd.wd", 2)
-            return build.add(total, self._in_parts(*name, total.type, a, b))
-        wide = ir.VectorType(I32, 2 * LANES)
-        return self._add_runs(build.mul(build.sext(a, wide), build.sext(b, wide)), total)
+            return total + self._in_parts(*name, total.type, a, b)
+        return self._add_runs(a.cast("sext", I32) * b.cast("sext", I32), total)
 
     def add_quad_products(self, a: Any, b: Any, total: Any) -> Any:
         """Read each 32-bit lane as four bytes, and return `total + a₀b₀ + … + a₃b₃` in int32.
@@ -227,19 +319,17 @@ class Vectors:
         The bytes of `a` are unsigned unless `ZERO_POINT` is 0, and those of `b` are signed. With
         `HAS_SHORT_SUMS`, `total` has two int16 sums in each lane, which get two products each.
         """
-        build = self.builder
         if _HAS_VNNI:  # LLVM 22 takes the operands as bytes, and converts calls in this older form.
             bits = 512 if "+avx512vnni" in FEATURES else 256
             name = f"x86.avx512.vpdpbusd.{bits}", 512 // bits
             return self._in_parts(*name, total.type, total, a, b)
-        a, b = (build.bitcast(v, ir.VectorType(I8, 4 * LANES)) for v in (a, b))
+        a, b = (self.bitcast(x, ir.VectorType(I8, 4 * LANES)) for x in (a, b))
         if _HAS_SDOT:
             return self._in_parts("aarch64.neon.sdot.v4i32.v16i8", 4, total.type, total, a, b)
         if HAS_SHORT_SUMS:
             name = ("x86.avx512.pmaddubs.w.512", 1) if _IS_WIDE else ("x86.avx2.pmadd.ub.sw", 2)
-            return build.add(total, self._in_parts(*name, total.type, a, b))
-        wide = ir.VectorType(I32, 4 * LANES)
-        return self._add_runs(build.mul(build.zext(a, wide), build.sext(b, wide)), total)
+            return total + self._in_parts(*name, total.type, a, b)
+        return self._add_runs(a.cast("zext", I32) * b.cast("sext", I32), total)
 
     def _add_runs(self, terms: Any, total: Any) -> Any:
         """Return `total`, with the sum of n adjacent lanes of `terms` added to each lane.
@@ -248,37 +338,34 @@ class Vectors:
         """
         run = terms.type.count // LANES
         for first in range(run):
-            some = self.shuffle(terms, terms, range(first, run * LANES, run))
-            total = self.builder.add(total, some)
+            total += self.shuffle(terms, terms, range(first, run * LANES, run))
         return total
 
 
 @vector_code
 def prefetch(v: Vectors, array: Any, offset: Int) -> None:
     """Prefetch the cache line that holds element `offset` of a C-ordered array."""
-    v.prefetch(v.builder.gep(array.data, [offset]))
+    v.prefetch(v.gep(array.data, [offset]))
 
 
 @vector_code
 def at_most(v: Vectors, values: Any, start: Int, limit: Single) -> Int:
     """Return a bit mask of which of the `LANES` values from `start` on are at most `limit`."""
-    found = v.builder.fcmp_ordered("<=", v.load(v.at(values.data, start), F32), v.broadcast(limit))
-    return v.builder.zext(v.builder.bitcast(found, ir.IntType(LANES)), I64)
+    return v.bitcast(v.load(values.data + start) <= limit, ir.IntType(LANES)).cast("zext", I64)
 
 
 @vector_code
 def lowest_bit(v: Vectors, bits: Int) -> Int:
     """Return the position of the lowest set bit of an integer that is not zero."""
-    return v.builder.cttz(bits, cgutils.true_bit)
+    return v.cttz(bits, cgutils.true_bit)
 
 
 def _lane_minima(v: Vectors, values: Any, start: Any, stop: Any) -> Any:
     """Return the minimum of each lane, over the float32 vectors in `values[start:stop]`."""
     least = v.variable(v.broadcast(F32(np.inf)))
     with v.loop(start, stop, LANES) as place:
-        lanes = v.load(v.at(values.data, place), F32)
-        v.builder.store(v.smaller(lanes, v.builder.load(least)), least)
-    return v.builder.load(least)
+        least.value = v.smaller(v.load(values.data + place), least.value)
+    return least.value
 
 
 @vector_code
@@ -294,12 +381,11 @@ def limit_of_smallest(v: Vectors, values: Any, start: Int, stop: Int, count: Int
     It is a quick upper bound on the `count`-th smallest value, found without a branch: the
     `count`-th smallest of the SIMD lanes' minima. It is infinite if `count` is above `LANES`.
     """
-    build, minima, ranks = v.builder, _lane_minima(v, values, start, stop), v.broadcast(I32(0))
+    minima, ranks = _lane_minima(v, values, start, stop), v.broadcast(I32(0))
     for lane in range(LANES):
-        reached = build.fcmp_ordered("<=", v.shuffle(minima, minima, [lane] * LANES), minima)
-        ranks = build.add(ranks, build.zext(reached, ir.VectorType(I32, LANES)))
-    enough = build.icmp_signed(">=", ranks, v.broadcast(build.trunc(count, I32)))
-    return v.fold_lanes(build.select(enough, minima, v.broadcast(F32(np.inf))), v.smaller)
+        ranks += (v.shuffle(minima, minima, [lane] * LANES) <= minima).cast("zext", I32)
+    enough = ranks >= count.cast("trunc", I32)
+    return v.fold_lanes(v.select(enough, minima, v.broadcast(F32(np.inf))), v.smaller)
 
 
 #: For each value of a byte, the positions of its set bits.
@@ -312,15 +398,13 @@ def flagged(v: Vectors, flags: Any, length: Int, out: Any) -> Int:
 
     It takes eight flags at a time without a branch, so both arrays need eight spare elements.
     """
-    build = v.builder
-    table = v.context.insert_const_bytes(build.module, _SET_BITS.tobytes(), "set_bits")
-    table, count = build.bitcast(table, I8.as_pointer()), v.variable(I64(0))
-    v.store(v.constant(I8, [0] * 8), v.at(flags.data, length))
+    table = v.context.insert_const_bytes(v.builder.module, _SET_BITS.tobytes(), "set_bits")
+    table, count = Value(v, table).cast("bitcast", I8), v.variable(I64(0))
+    v.store(v.constant(I8, [0] * 8), flags.data + length)
     with v.loop(0, length, 8) as start:
-        bits = build.trunc(v.load(v.at(flags.data, start), I8, 8), ir.VectorType(ir.IntType(1), 8))
-        bits = build.zext(build.bitcast(bits, I8), I64)
-        places = build.zext(v.load(v.at(table, bits, 8), I8, 8), ir.VectorType(I32, 8))
-        places = build.add(places, v.broadcast(build.trunc(start, I32), 8))
-        v.store(places, v.at(out.data, build.load(count)))
-        build.store(build.add(build.load(count), build.ctpop(bits)), count)
-    return build.load(count)
+        is_set = v.load(flags.data + start, 8).cast("trunc", cgutils.bool_t)
+        bits = v.bitcast(is_set, I8).cast("zext", I64)
+        places = v.load(table + bits * 8, 8).cast("zext", I32) + start.cast("trunc", I32)
+        v.store(places, out.data + count.value)
+        count.value += v.ctpop(bits)
+    return count.value

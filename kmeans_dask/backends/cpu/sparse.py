@@ -23,13 +23,7 @@ from kmeans_dask.backends.reference import distances
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
 from kmeans_dask.backends.reference.distances import Norm
 from kmeans_dask.backends.reference.rows import SparseRows, dense
-from kmeans_dask.backends.reference.sums import (
-    ClusterSums,
-    ExactSum,
-    Magnitudes,
-    Moments,
-    moment_terms,
-)
+from kmeans_dask.backends.reference.sums import ClusterSums, ExactSum, Magnitudes, Moments
 
 #: A centre with at most this many nonzero values is treated as sparse. Going through them takes no
 #: longer than going through the values of a typical row.
@@ -38,7 +32,7 @@ _MOST_NONZEROS = 512
 _LEAST_COST = 2.0**-32
 
 
-class _CsrArrays(NamedTuple):
+class _Csr(NamedTuple):
     """The arrays of `SparseRows`, with the exact types that compiled code expects."""
 
     values: Array
@@ -46,7 +40,7 @@ class _CsrArrays(NamedTuple):
     starts: Array
 
     @classmethod
-    def of(cls, rows: SparseRows) -> "_CsrArrays":
+    def of(cls, rows: SparseRows) -> "_Csr":
         columns, starts = frozen(rows.columns, np.int32), frozen(rows.starts, np.int64)
         return cls(frozen(rows.values), columns.view(np.uint32), starts)
 
@@ -55,7 +49,7 @@ class _CentreTerms(NamedTuple):
     """Centres, prepared for computing their squared distances to sparse rows."""
 
     dense: Array  #: All the centres. It is empty if they were given as sparse rows.
-    sparse: _CsrArrays  #: The centres with few nonzero values. Each other centre has an empty row.
+    sparse: _Csr  #: The centres with few nonzero values. Each other centre has an empty row.
     is_sparse: Array
     squares: Array  #: By centre: ‖c‖², and the rounding error of that sum.
 
@@ -66,21 +60,21 @@ class _CentreTerms(NamedTuple):
             return centres
         squares, counts = np.zeros((len(centres), 2)), np.zeros(len(centres), np.int64)
         if isinstance(centres, SparseRows):
-            return cls(frozen(np.empty((0, 0))), _CsrArrays.of(centres), counts == 0, squares)
+            return cls(frozen(np.empty((0, 0))), _Csr.of(centres), counts == 0, squares)
         centres = frozen(centres, np.float64)
         _sum_and_count(centres, squares, counts)
         is_sparse = counts <= _MOST_NONZEROS
         few = SparseRows.of_dense(centres[is_sparse])
         starts = np.append(0, np.cumsum(counts * is_sparse))
         sparse = SparseRows(few.values, few.columns, starts, few.n_features)
-        return cls(centres, _CsrArrays.of(sparse), is_sparse, squares)
+        return cls(centres, _Csr.of(sparse), is_sparse, squares)
 
 
 def costs(rows: SparseRows, centres: Any, norm: Norm = "squared") -> Array:
     """Return the rows × centres matrix of squared distances."""
     terms = _CentreTerms.of(centres)
     found = np.empty((len(rows), len(terms.is_sparse)))
-    _all_costs(_CsrArrays.of(rows), terms, found)
+    _all_costs(_Csr.of(rows), terms, found)
     return found
 
 
@@ -90,7 +84,7 @@ def own_costs(rows: SparseRows, centres: Any, labels: Array, norm: Norm = "squar
     `norm` is always "squared" here, because estimators refuse other metrics for sparse rows.
     """
     found = np.empty(len(rows))
-    _own_costs(_CsrArrays.of(rows), _CentreTerms.of(centres), frozen(labels, np.int32), found)
+    _own_costs(_Csr.of(rows), _CentreTerms.of(centres), frozen(labels, np.int32), found)
     return found
 
 
@@ -117,7 +111,7 @@ def _sum_and_count(centres: Array, squares: Array, counts: Array) -> None:
 
 
 @inner
-def _reference_cost(rows: _CsrArrays, i: int, centres: _CentreTerms, c: int) -> float:
+def _reference_cost(rows: _Csr, i: int, centres: _CentreTerms, c: int) -> float:
     """Return the squared distance from row `i` to centre `c`, with the reference's bits.
 
     A feature in which both are zero adds nothing to the sum. So for a sparse centre it is enough to
@@ -145,7 +139,7 @@ def _reference_cost(rows: _CsrArrays, i: int, centres: _CentreTerms, c: int) -> 
 
 
 @inner
-def _cost(rows: _CsrArrays, i: int, centres: _CentreTerms, c: int) -> float:
+def _cost(rows: _Csr, i: int, centres: _CentreTerms, c: int) -> float:
     """Return the squared distance from row `i` to centre `c`, without going through every feature.
 
     For a dense centre, the features that the row lacks add the centre's ‖c‖², less its squares in
@@ -164,14 +158,14 @@ def _cost(rows: _CsrArrays, i: int, centres: _CentreTerms, c: int) -> float:
 
 
 @compiled
-def _all_costs(rows: _CsrArrays, centres: _CentreTerms, found: Array) -> None:
+def _all_costs(rows: _Csr, centres: _CentreTerms, found: Array) -> None:
     for c in range(found.shape[1]):
         for i in range(len(found)):
             found[i, c] = _cost(rows, i, centres, c)
 
 
 @compiled
-def _own_costs(rows: _CsrArrays, centres: _CentreTerms, labels: Array, found: Array) -> None:
+def _own_costs(rows: _Csr, centres: _CentreTerms, labels: Array, found: Array) -> None:
     for i in range(len(found)):
         found[i] = _cost(rows, i, centres, labels[i])
 
@@ -231,14 +225,12 @@ def _paths(n_features: int) -> Array:
 def _squares(rows: SparseRows) -> Array:
     """Return each row's sum of squares, added in the order of NumPy's pairwise sum."""
     found, lanes, waiting = np.empty(len(rows)), np.empty(_LANES), np.empty((_LEVELS, 2))
-    _sum_squares(_CsrArrays.of(rows), _paths(rows.n_features), lanes, waiting, found)
+    _sum_squares(_Csr.of(rows), _paths(rows.n_features), lanes, waiting, found)
     return found
 
 
 @compiled
-def _sum_squares(
-    rows: _CsrArrays, paths: Array, lanes: Array, waiting: Array, found: Array
-) -> None:
+def _sum_squares(rows: _Csr, paths: Array, lanes: Array, waiting: Array, found: Array) -> None:
     """Write each row's sum of squares to `found`, added in the order of NumPy's pairwise sum.
 
     `paths` gives each feature's position in that sum's tree of halves, as `_paths` returns it.
@@ -274,19 +266,19 @@ def describe(rows: SparseRows, weights: Array) -> tuple[Moments, Magnitudes]:
         return totals_by_label(terms, rows.columns, rows.n_features)
 
     if len(weights):
-        first, first_error, second, error = moment_terms(rows.for_each_value(weights), rows.values)
+        first, first_error, second, error = Moments.terms(rows.for_each_value(weights), rows.values)
         firsts = by_column(first) + by_column(first_error)
     else:
         firsts = by_column(rows.values)
         second, error = distances.two_product(rows.values, rows.values)
     total_weight = ExactSum.of(weights if len(weights) else np.array([float(len(rows))]))
     magnitudes = Magnitudes(np.zeros(rows.n_features), np.full(rows.n_features, np.inf))
-    _find_magnitudes(_CsrArrays.of(rows), *magnitudes)
+    _find_magnitudes(_Csr.of(rows), *magnitudes)
     return Moments(total_weight, firsts, by_column(second) + by_column(error)), magnitudes
 
 
 @compiled
-def _find_magnitudes(rows: _CsrArrays, largest: Array, smallest: Array) -> None:
+def _find_magnitudes(rows: _Csr, largest: Array, smallest: Array) -> None:
     for place in range(len(rows.values)):
         size, j = abs(rows.values[place]), rows.columns[place]
         largest[j] = max(largest[j], size)
@@ -299,20 +291,15 @@ def sample_sums(rows: SparseRows, weights: Array, labels: Array, n_labels: int) 
     return np.bincount(cells, terms, n_labels * rows.n_features).reshape(n_labels, -1)
 
 
-def move_rows(
-    sums: ClusterSums, rows: SparseRows, weights: Array, sources: Array, targets: Array
-) -> None:
-    sources, targets = frozen(sources, np.int32), frozen(targets, np.int32)
-    _move_rows(sums, _CsrArrays.of(rows), frozen(weights), sources, targets)
+def move_rows(sums: ClusterSums, rows: SparseRows, weights: Array, old: Array, new: Array) -> None:
+    _move_rows(sums, _Csr.of(rows), frozen(weights), frozen(old, np.int32), frozen(new, np.int32))
 
 
 @compiled
-def _move_rows(
-    sums: ClusterSums, rows: _CsrArrays, weights: Array, sources: Array, targets: Array
-) -> None:
+def _move_rows(sums: ClusterSums, rows: _Csr, weights: Array, old: Array, new: Array) -> None:
     limbs, splitters = sums.limbs, sums.splitters
-    for i in range(len(targets)):
-        source, target, end = sources[i], targets[i], rows.starts[i + 1]
+    for i in range(len(new)):
+        source, target, end = old[i], new[i], rows.starts[i + 1]
         weight = weights[i] if len(weights) else 1.0
         sums.counts[target] += 1
         if source >= 0:
@@ -387,10 +374,10 @@ class SparseIndex(CentreIndex):
             panels, squares = self._packed = self._packed or _pack_centres(self._dense_centres())
         found = np.empty((len(rows), count), np.int32)
         bounds = np.empty((2, len(panels) * _PANEL_CENTRES))
-        _rank(_CsrArrays.of(rows), panels, squares, _NO_CENTRES, bounds, found)
+        _rank(_Csr.of(rows), panels, squares, _NO_CENTRES, bounds, found)
         if len(undecided := np.flatnonzero(found[:, 0] == _UNDECIDED)):
             exact = np.empty((len(undecided), count), np.int32)
-            _rank(_CsrArrays.of(rows[undecided]), panels, squares, self._terms, bounds, exact)
+            _rank(_Csr.of(rows[undecided]), panels, squares, self._terms, bounds, exact)
             found[undecided] = exact
         return found
 
@@ -420,22 +407,18 @@ def _products(v: Vectors, rows: Any, start: Int, stop: Int, panel: Any, out: Any
 
     The row's nonzero values are those of `rows` from `start` to `stop`. Return its squared norm.
     """
-    build, zeros = v.builder, v.broadcast(F64(0), _PANEL_CENTRES)
-    total, squares = v.variable(zeros), v.variable(zeros)
-    last = build.sub(rows.columns.shape[0], I64(1))
+    total, squares = (v.variable(v.broadcast(F64(0), _PANEL_CENTRES)) for _ in range(2))
 
     def centres_for(place: Any) -> Any:
-        column = build.zext(build.load(v.at(rows.columns.data, place)), I64)
-        return v.at(panel.data, column, _PANEL_CENTRES)
+        return panel.data + rows.columns.data[place].cast("zext", I64) * _PANEL_CENTRES
 
     with v.loop(start, stop) as place:
-        ahead = v.call("llvm.smin.i64", I64, [build.add(place, I64(_VALUES_AHEAD)), last])
-        v.prefetch(centres_for(ahead))
-        value = v.broadcast(build.load(v.at(rows.values.data, place)), _PANEL_CENTRES)
-        v.add_product(total, value, v.load(centres_for(place), F64, _PANEL_CENTRES))
+        v.prefetch(centres_for(v.smaller(place + _VALUES_AHEAD, rows.columns.shape[0] - 1)))
+        value = v.broadcast(rows.values.data[place], _PANEL_CENTRES)
+        v.add_product(total, value, v.load(centres_for(place), _PANEL_CENTRES))
         v.add_product(squares, value, value)
-    v.store(build.load(total), out.data)
-    return build.extract_element(build.load(squares), I64(0))
+    v.store(total.value, out.data)
+    return v.extract_element(squares.value, I64(0))
 
 
 @inlined
@@ -456,7 +439,7 @@ def _smallest(keys: Array, k: int, best: Array) -> None:
 
 @compiled
 def _rank(
-    rows: _CsrArrays,
+    rows: _Csr,
     panels: Array,
     squares: Array,
     centres: _CentreTerms,
@@ -510,10 +493,6 @@ def _either(for_sparse: Callable[..., Any], for_dense: Callable[..., Any]) -> An
     return staticmethod(functools.wraps(for_sparse)(method))
 
 
-def _all_usable(rows: SparseRows) -> bool:
-    return _DENSE.all_usable(rows.values)
-
-
 class SparseBackend(CpuBackend):
     """The CPU backend for sparse input. Its methods accept both sparse and dense rows."""
 
@@ -523,17 +502,10 @@ class SparseBackend(CpuBackend):
     move_rows = _either(move_rows, _DENSE.move_rows)
     sample_sums = _either(sample_sums, _DENSE.sample_sums)
     unit_rows = _either(unit_rows, _DENSE.unit_rows)
-    all_usable = _either(_all_usable, _DENSE.all_usable)
+    all_usable = _either(lambda rows: _DENSE.all_usable(rows.values), _DENSE.all_usable)
 
     def most_accumulator_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
         return 0
 
-    def centre_index(
-        self,
-        centres: Array,
-        norm: Norm = "squared",
-        *,
-        bytes_per_row: int | None = None,
-        n_rows: int | None = None,
-    ) -> CentreIndex:
+    def centre_index(self, centres: Array, norm: Norm = "squared", **_: int | None) -> CentreIndex:
         return SparseIndex(self, centres, norm)

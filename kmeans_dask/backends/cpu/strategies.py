@@ -32,14 +32,14 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.cpu import batch as steps
-from kmeans_dask.backends.cpu import transposed
-from kmeans_dask.backends.cpu.batch import BatchBuffers
+from kmeans_dask.backends.cpu.batch import Batch
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inner
 from kmeans_dask.backends.cpu.filters import DOWN, MOST_UNFILTERED, UP, smaller
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, some_rows
 from kmeans_dask.backends.cpu.simd import flagged
 from kmeans_dask.backends.cpu.tiles import WORDS, Codebook
+from kmeans_dask.backends.cpu.transposed import label_most
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.sums import ClusterSums
 
@@ -127,7 +127,7 @@ def centre_tables(strategy: int, book: Codebook, drift: Array | None = None) -> 
 def label_rows(
     strategy: int,
     book: Codebook,
-    batch: BatchBuffers,
+    buffers: Batch,
     rows: RawRows,
     weights: Array,
     state: RowBounds,
@@ -136,63 +136,60 @@ def label_rows(
 ) -> None:
     """Label a chunk of rows, and write their labels and distance bounds to `state` in place.
 
-    `strategy` is one of this module's constants, such as `HAMERLY`, and `batch` is scratch space.
+    `strategy` is one of this module's constants, such as `HAMERLY`, and `buffers` is scratch space.
     Unless `sums` is empty, each row whose label changes is moved to its new cluster's sum. Empty
     `weights` mean that every row has weight 1.
 
     All strategies share this one compiled function, so that no new shape of data compiles again.
     """
-    size = len(batch.packed)
+    size = len(buffers.packed)
     for start in range(0, rows.n_rows, size):
-        here = some_rows(rows, start, size)
         labels, bounds = state.labels[start : start + size], state.bounds[start : start + size]
-        lower = state.group_bounds[start // size] if strategy == YINYANG else batch.lower
-        packed = state.packed[start:] if len(state.packed) else batch.packed
+        lower = state.group_bounds[start // size] if strategy == YINYANG else buffers.lower
+        packed = state.packed[start:] if len(state.packed) else buffers.packed
+        batch = steps.filled(buffers, some_rows(rows, start, size), packed, lower)
 
         # Pick the rows whose label is not yet proven.
-        count = here.n_rows
         if strategy == HAMERLY:
-            count = _pick_by_gap(batch, tables.by_centre, labels, bounds)
+            n_picked = _pick_by_gap(batch, tables.by_centre, labels, bounds)
         elif strategy == YINYANG:
-            count = _pick_by_group_bounds(batch, tables, labels, bounds, lower)
+            n_picked = _pick_by_group_bounds(batch, tables, labels, bounds)
         else:
-            steps.pick_all(batch, count)
-        n_picked = count
-        if book.is_transposed:
-            count = transposed.label_most(book, batch, here, count, bounds)
+            n_picked = steps.pick_all(batch)
+        count = label_most(book, batch, n_picked, bounds) if book.is_transposed else n_picked
 
         # Search for the nearest centres of the first `count` of them.
         if len(book.centres) <= MOST_UNFILTERED:
-            steps.measure_all(book, batch, here, count, lower)
+            steps.measure_all(book, batch, count)
         elif count:
             if not len(state.packed) or labels[0] < 0:
-                steps.pack_rows(book, batch, here, count, packed)
-            steps.reset_bounds(book, batch, count, packed)
+                steps.pack_rows(book, batch, count)
+            steps.reset_bounds(book, batch, count)
             if strategy == YINYANG:
-                _start_at_own_group(book, batch, count, labels, bounds)
+                _start_at_label(book, batch, count, labels, bounds)
             elif strategy == ELKAN:
-                _start_at_nearest_mean(book, batch, count, packed, lower)
+                _start_at_nearest_mean(book, batch, count)
             if strategy in (YINYANG, ELKAN):
-                steps.filter_homes(book, batch, packed, here.n_rows, lower)
-                steps.bound_above(book, batch, here, packed, count)
+                steps.filter_homes(book, batch)
+                steps.bound_above(book, batch, count)
                 if strategy == ELKAN:
-                    _bound_by_centre_gaps(book, batch, count, tables.table, lower)
-                steps.filter_others(book, batch, packed, here.n_rows, lower)
+                    _bound_by_centre_gaps(book, batch, count, tables.table)
+                steps.filter_others(book, batch)
             else:
-                steps.filter_picked(book, batch, packed, range(book.n_groups), count, lower)
-            steps.decide(book, batch, here, packed, count, lower)
+                steps.filter_picked(book, batch, range(book.n_groups), count)
+            steps.decide(book, batch, count, steps.EVERY_GROUP)
 
         # Store the new bounds and labels.
         if strategy == HAMERLY:
-            _store_gaps(book, batch, count, lower, bounds)
+            _store_gaps(book, batch, count, bounds)
         elif strategy == YINYANG:
             for i in batch.picked[:count]:
                 bounds[i] = batch.upper[i]
-        steps.update_labels(batch, here, weights[start:], n_picked, labels, sums)
+        steps.set_labels(batch, weights[start:], n_picked, labels, sums)
 
 
 @inner
-def _pick_by_gap(batch: BatchBuffers, losses: Array, labels: Array, gaps: Array) -> int:
+def _pick_by_gap(batch: Batch, losses: Array, labels: Array, gaps: Array) -> int:
     """List in `batch.picked` the rows whose label may have changed, and return their count.
 
     A row's entry of `gaps` is a lower bound on how much farther its second centre is than its own
@@ -208,32 +205,28 @@ def _pick_by_gap(batch: BatchBuffers, losses: Array, labels: Array, gaps: Array)
 
 
 @inner
-def _store_gaps(book: Codebook, batch: BatchBuffers, count: int, lower: Array, gaps: Array) -> None:
+def _store_gaps(book: Codebook, batch: Batch, count: int, gaps: Array) -> None:
     """Write to `gaps` a lower bound on how much farther each row's second centre is than its own.
 
     This applies to the first `count` rows listed in `batch.picked`, after their search.
-    `lower[group, row]` bounds the distance to the other centres of each group.
     """
-    for place in range(count):
-        i = batch.picked[place]
-        others = lower[0, i]
+    for i in batch.picked[:count]:
+        others = batch.lower[0, i]
         for group in range(1, book.n_groups):
-            others = min(others, lower[group, i])
+            others = min(others, batch.lower[group, i])
         gaps[i] = (others - batch.upper[i]) * DOWN
 
 
 @inner
-def _pick_by_group_bounds(
-    batch: BatchBuffers, drift: CentreTables, labels: Array, upper: Array, lower: Array
-) -> int:
+def _pick_by_group_bounds(batch: Batch, drift: CentreTables, labels: Array, upper: Array) -> int:
     """List in `batch.picked` the rows whose label may have changed, and return their count.
 
-    `upper` bounds each row's distance to its own centre, and `lower[group, row]` its distance to
-    the other centres of each group (Yinyang's bounds). Both are first loosened in place by `drift`,
+    `upper` bounds each row's distance to its own centre, and `batch.lower` its distance to the
+    other centres of each group (Yinyang's bounds). Both are first loosened in place by `drift`,
     which is how far the centres have moved. A row is listed unless all its lower bounds are above
     its upper bound.
     """
-    least = batch.first
+    least, lower = batch.first, batch.lower
     for i in range(len(labels)):
         least[i], batch.second[i] = np.inf, drift.by_centre[np.uint32(max(labels[i], 0))]
     for group in range(len(lower)):
@@ -248,9 +241,7 @@ def _pick_by_group_bounds(
 
 
 @inner
-def _start_at_own_group(
-    book: Codebook, batch: BatchBuffers, count: int, labels: Array, upper: Array
-) -> None:
+def _start_at_label(book: Codebook, batch: Batch, count: int, labels: Array, upper: Array) -> None:
     """Make each row's search start with the group of centres that holds its previous label.
 
     For the first `count` rows listed in `batch.picked`, that group goes to `batch.home`, and the
@@ -265,25 +256,21 @@ def _start_at_own_group(
 
 
 @inner
-def _start_at_nearest_mean(
-    book: Codebook, batch: BatchBuffers, count: int, packed: Array, lower: Array
-) -> None:
+def _start_at_nearest_mean(book: Codebook, batch: Batch, count: int) -> None:
     """Make each row's search start with the group of centres whose mean the filter finds nearest.
 
     That group goes to `batch.home`. All `count` rows of the batch must be listed in `batch.picked`,
-    and converted for the filter in `packed`. The last row of `lower` is overwritten.
+    and packed. The last row of `batch.lower` is overwritten.
     """
-    steps.filter_picked(book, batch, packed, range(book.n_groups, book.n_groups + 1), count, lower)
+    steps.filter_picked(book, batch, range(book.n_groups, book.n_groups + 1), count)
     for i in range(count):
         batch.home[i] = batch.winner[i] - len(book.ids)
-    steps.reset_bounds(book, batch, count, packed)
+    steps.reset_bounds(book, batch, count)
 
 
 @inner
-def _bound_by_centre_gaps(
-    book: Codebook, batch: BatchBuffers, count: int, table: Array, lower: Array
-) -> None:
-    """Write Elkan's lower bound on each row's distance to each group to `lower[group, row]`.
+def _bound_by_centre_gaps(book: Codebook, batch: Batch, count: int, table: Array) -> None:
+    """Write Elkan's lower bound on each row's distance to each group to `batch.lower`.
 
     The bound is `table[group, c]` - u, where c is the row's best centre so far, u is an upper bound
     on the distance to c, and `table` bounds the distances from centres to groups of centres. The
@@ -292,7 +279,7 @@ def _bound_by_centre_gaps(
     for i in range(count):
         batch.label[i] = book.ids[batch.winner[i]]
     for group in range(book.n_groups):
-        bounds, gaps = lower[group], table[group]
+        bounds, gaps = batch.lower[group], table[group]
         for i in range(count):
             bound = (gaps[batch.label[i]] - batch.upper[i]) * DOWN
             bounds[i] = bounds[i] if batch.home[i] == np.uint32(group) else bound

@@ -7,22 +7,15 @@ import math
 from typing import Annotated, Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 
-from kmeans_dask.backends.cpu.compiler import Index, compiled, inlined, inner
-from kmeans_dask.backends.cpu.rows import RawRows, RowReader, aligned, as_rows, widen
+from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
+from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows, each_dtype, value_at, widen
 from kmeans_dask.backends.cpu.simd import F64, I64, LANES, Double, Int, Vectors, vector_code
+from kmeans_dask.backends.reference import sums as reference
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, ceil_div, frozen
 from kmeans_dask.backends.reference.distances import SMALLEST_EXACT_PRODUCT
-from kmeans_dask.backends.reference.sums import (
-    LIMB_BITS,
-    ClusterSums,
-    ExactSum,
-    Histogram,
-    Magnitudes,
-    Moments,
-)
+from kmeans_dask.backends.reference.sums import LIMB_BITS, ClusterSums, ExactSum, Histogram
 
 #: float64's layout: a value is its 53-bit significand × 2 ** (biased exponent - _BIAS).
 _FRACTION_BITS, _NOT_FINITE, _BIAS = 52, 2047, 1075
@@ -91,11 +84,8 @@ def _add_terms(patterns: Array, labels: Array, lowest: int, limbs: Array, infini
 NO_SUMS = ClusterSums.zeros(0, np.empty((0, 0)))
 
 
-def move_rows(
-    sums: ClusterSums, rows: Array, weights: Array, sources: Array, targets: Array
-) -> None:
-    sources, targets = frozen(sources, np.int32), frozen(targets, np.int32)
-    _move_all(sums, as_rows(rows), frozen(weights), sources, targets)
+def move_rows(sums: ClusterSums, rows: Array, weights: Array, old: Array, new: Array) -> None:
+    _move_all(sums, as_rows(rows), frozen(weights), frozen(old, np.int32), frozen(new, np.int32))
 
 
 def means(sums: ClusterSums, fallback: Array) -> Array:
@@ -106,57 +96,39 @@ def means(sums: ClusterSums, fallback: Array) -> Array:
 
 
 @vector_code
-def _move(
-    v: Vectors, sums: Any, rows: Any, index: Int, weight: Double, source: Int, target: Int
-) -> None:
-    """Add row `index` × `weight` to the exact sum of cluster `target`, in place.
+def move_row(v: Vectors, sums: Any, rows: Any, i: Int, weight: Double, old: Int, new: Int) -> None:
+    """Add row `i` × `weight` to the exact sum of cluster `new` in place, and count it there.
 
-    It is also subtracted from the sum of cluster `source`, unless that is negative. The clusters'
-    total weights are updated, but not their counts.
+    It is also taken from the sum and the count of cluster `old`, unless that is negative.
     """
-    build, d, (n_limbs, width) = v.builder, rows.n_features, sums.splitters.shape
-    losses, gains = (v.at(sums.limbs.data, c, n_limbs, width) for c in (source, target))
-    is_leaving = build.icmp_signed(">=", source, I64(0))
-    reader = RowReader(v, rows, build.mul(index, d))
+    (sums.counts.data + new).value += 1
+    with v.if_then(old >= 0):
+        (sums.counts.data + old).value -= 1
+    d, (n_limbs, width) = rows.n_features, sums.splitters.shape
+    losses, gains = (sums.limbs.data + c * n_limbs * width for c in (old, new))
 
     def move(values: Any, start: Any) -> None:
-        lanes = values.type.count
-        rest = v.variable(build.fmul(values, v.broadcast(weight, lanes)))
+        lanes, rest = values.type.count, v.variable(values * weight)
         with v.loop(0, n_limbs) as limb:
-            offset = build.add(start, build.mul(limb, width))
-            gain, loss = v.at(gains, offset), v.at(losses, offset)
-            splitters = v.load(v.at(sums.splitters.data, offset), F64, lanes)
-            part = build.fsub(build.fadd(build.load(rest), splitters), splitters)
-            build.store(build.fsub(build.load(rest), part), rest)
-            v.store(build.fadd(v.load(gain, F64, lanes), part), gain)
-            with build.if_then(is_leaving):
-                v.store(build.fsub(v.load(loss, F64, lanes), part), loss)
+            offset = start + limb * width
+            splitters = v.load(sums.splitters.data + offset, lanes)
+            part = (rest.value + splitters) - splitters
+            rest.value -= part
+            v.store(v.load(gains + offset, lanes) + part, gains + offset)
+            with v.if_then(old >= 0):
+                v.store(v.load(losses + offset, lanes) - part, losses + offset)
 
-    def move_values(element: Any) -> None:
-        v.cover(d, lambda start, lanes: move(reader.load(element, start, lanes=lanes), start))
-
-    reader.by_type(move_values)
-    move(v.constant(F64, [1.0]), d)  # The last column sums the weights.
-
-
-@inlined
-def move_row(
-    sums: ClusterSums, rows: RawRows, index: int, weight: float, source: int, target: Index
-) -> None:
-    """Add a row to cluster `target`, and take it from `source` unless that is negative."""
-    sums.counts[target] += 1
-    if source >= 0:
-        sums.counts[source] -= 1
-    _move(sums, rows, index, weight, source, target)
+    for data in each_dtype(v, rows, i * d):
+        for start, lanes in v.cover(d):
+            move(v.as_doubles(v.load(data + start, lanes)), start)
+    move(v.broadcast(F64(1), 1), d)  # The last column sums the weights.
 
 
 @compiled
-def _move_all(
-    sums: ClusterSums, rows: RawRows, weights: Array, sources: Array, targets: Array
-) -> None:
+def _move_all(sums: ClusterSums, rows: RawRows, weights: Array, old: Array, new: Array) -> None:
     for i in range(rows.n_rows):
-        if sources[i] != targets[i]:
-            move_row(sums, rows, i, weights[i] if len(weights) else 1.0, sources[i], targets[i])
+        if old[i] != new[i]:
+            move_row(sums, rows, i, weights[i] if len(weights) else 1.0, old[i], new[i])
 
 
 @compiled
@@ -166,38 +138,27 @@ def _divide(limbs: Array, weights: Array, fallback: Array, means: Array) -> None
     `limbs` holds the clusters' exact sums, as in `ClusterSums`, and `weights` their total weights.
     """
     for c in range(len(limbs)):
-        if weights[c] > 0:
-            _divide_row(limbs[c], weights[c], means[c])
-        else:
-            for j in range(means.shape[1]):
-                means[c, j] = fallback[c, j]
+        _divide_row(limbs[c], weights[c], fallback[c], means[c])
 
 
 @vector_code
-def _divide_row(v: Vectors, limbs: Any, weight: Double, out: Any) -> None:
+def _divide_row(v: Vectors, limbs: Any, weight: Double, fallback: Any, out: Any) -> None:
     """Write one cluster's mean to `out`: the sum of its `limbs`, divided by its total `weight`.
 
-    The rounding errors of the sum and of the division are both compensated.
+    The rounding errors of the sum and of the division are both compensated. A cluster with no
+    weight gets `fallback`.
     """
-    build, (n_limbs, width) = v.builder, limbs.shape
-
-    def divide_lanes(start: Any, lanes: int) -> None:
-        weights, zeros = v.broadcast(weight, lanes), v.broadcast(F64(0), lanes)
-        total, error = v.variable(zeros), v.variable(zeros)
-        with v.loop(0, n_limbs) as limb:
-            part = v.load(v.at(v.at(limbs.data, limb, width), start), F64, lanes)
-            before = build.load(total)
-            after = build.fadd(before, part)
-            added = build.fsub(after, before)
-            lost = build.fsub(before, build.fsub(after, added)), build.fsub(part, added)
-            build.store(build.fadd(build.load(error), build.fadd(*lost)), error)
-            build.store(after, total)
-        mean = build.fdiv(build.load(total), weights)
-        terms = [build.fneg(mean), weights, build.load(total)]
-        left = build.fadd(v.call(f"llvm.fma.v{lanes}f64", mean.type, terms), build.load(error))
-        v.store(build.fadd(mean, build.fdiv(left, weights)), v.at(out.data, start))
-
-    v.cover(out.shape[0], divide_lanes)
+    for start, lanes in v.cover(out.shape[0]):
+        total, error = (v.variable(v.broadcast(F64(0), lanes)) for _ in range(2))
+        with v.loop(0, limbs.shape[0]) as limb:
+            before, part = total.value, v.load(limbs.data + limb * limbs.shape[1] + start, lanes)
+            total.value += part
+            added = total.value - before
+            error.value += (before - (total.value - added)) + (part - added)
+        mean = total.value / weight
+        remainder = v.math("fma", v.fneg(mean), weight, total.value) + error.value
+        kept = v.load(fallback.data + start, lanes)
+        v.store(v.select(weight > 0, mean + remainder / weight, kept), out.data + start)
 
 
 def sample_sums(rows: Array, weights: Array, labels: Array, n_labels: int) -> Array:
@@ -264,8 +225,7 @@ def count_values(
     histogram: Histogram, rows: Array, weights: Array, labels: Array, bounds: Array, by_rank: bool
 ) -> None:
     weights, labels = frozen(weights, np.int64), frozen(labels, np.int32)
-    row = np.empty(rows.shape[1] + LANES)
-    _count(histogram, as_rows(rows), weights, labels, frozen(bounds), by_rank, row)
+    _count(histogram, as_rows(rows), weights, labels, frozen(bounds), by_rank)
 
 
 @inner
@@ -277,20 +237,13 @@ def _rank(value: float) -> int:
 
 @compiled
 def _count(
-    out: Histogram,
-    rows: RawRows,
-    weights: Array,
-    labels: Array,
-    bounds: Array,
-    by_rank: bool,
-    row: Array,
+    out: Histogram, rows: RawRows, weights: Array, labels: Array, bounds: Array, by_rank: bool
 ) -> None:
     bins, d = out.bin_weights.shape[2], rows.n_features
     for i in range(rows.n_rows):
-        widen(rows, i * d, d, row)
         c, weight = labels[i], weights[i] if len(weights) else 1
         for j in range(d if weight else 0):
-            value, low, high = row[j], bounds[c, j, 0], bounds[c, j, 1]
+            value, low, high = value_at(rows, i * d + j), bounds[c, j, 0], bounds[c, j, 1]
             if low <= value <= high:
                 fraction = (value - low) / (high - low)
                 if by_rank and _rank(high) > _rank(low):
@@ -311,44 +264,29 @@ _LARGEST_EXPONENT = 960
 _FINEST_EXPONENT = -1074
 
 
-def describe(rows: Array, weights: Array) -> tuple[Moments, Magnitudes]:
+def describe(rows: Array, weights: Array) -> tuple[reference.Moments, reference.Magnitudes]:
     """Return each column's exact weighted moments, and the range of its magnitudes."""
     rows, weights = frozen(rows), frozen(weights, np.float64)
     sizes = magnitudes(rows)
     top, finest = _exponents(sizes)
     weight_top, weight_finest = _exponents(magnitudes(weights[:, None])) if len(weights) else (0, 0)
     if not len(rows) or (2 * top + weight_top).max() > _LARGEST_EXPONENT:
-        return Moments.of(rows, weights), sizes
-    firsts = _ColumnAccumulators(rows, weights, top + weight_top, finest + weight_finest)
-    seconds = _ColumnAccumulators(rows, weights, 2 * top + weight_top, 2 * finest + weight_finest)
-    terms = aligned((4, _TILE_LINES, LANES), np.float64)
-    _add_powers(as_rows(rows), weights, firsts.width, terms, firsts.limbs, seconds.limbs)
-    weight = total(weights) if len(weights) else _one_sum(np.array([len(rows)], float))
-    return Moments(weight, firsts.totals(), seconds.totals()), sizes
+        return reference.Moments.of(rows, weights), sizes
+    ranges = [(power * top + weight_top, power * finest + weight_finest) for power in (1, 2)]
+    weight = total(weights if len(weights) else np.array([len(rows)], float))
+    return reference.Moments(weight, *_power_sums(rows, weights, ranges)), sizes
 
 
 def total(terms: Array) -> ExactSum:
     """Return the exact sum of a one-dimensional array."""
     column = frozen(terms, np.float64)[:, None]
-    if len(terms) < _LEAST_WIDTH * _TILE_LINES:
-        return _one_sum(terms)
-    sizes = magnitudes(column)
-    if not sizes.largest[0] < 2.0**_LARGEST_EXPONENT:
-        return _one_sum(terms)
-    firsts = _ColumnAccumulators(column, UNWEIGHTED, *_exponents(sizes))
-    scratch = aligned((4, _TILE_LINES, LANES), np.float64)
-    no_seconds = np.empty((0, 0, LANES))
-    _add_powers(as_rows(column), UNWEIGHTED, firsts.width, scratch, firsts.limbs, no_seconds)
-    return _one_sum(firsts.parts().ravel())
+    sizes = magnitudes(column) if len(terms) >= _LEAST_WIDTH * _TILE_LINES else None
+    if sizes and sizes.largest[0] < 2.0**_LARGEST_EXPONENT:
+        return _power_sums(column, UNWEIGHTED, [_exponents(sizes)])[0].first()
+    return totals_by_label(terms, np.zeros(len(terms), np.int32), 1).first()
 
 
-def _one_sum(terms: Array) -> ExactSum:
-    """Return the exact sum of a one-dimensional array, adding one term at a time."""
-    sums = totals_by_label(terms, np.zeros(len(terms), np.int32), 1)
-    return ExactSum(sums.limbs[:, 0], sums.lowest, sums.infinite[0])
-
-
-def _exponents(sizes: Magnitudes) -> tuple[Array, Array]:
+def _exponents(sizes: reference.Magnitudes) -> tuple[Array, Array]:
     """Return two arrays of exponents, `top` and `finest`, with one entry for each column.
 
     A column's values are below 2**top in magnitude, and are multiples of 2**finest.
@@ -369,87 +307,63 @@ def _rows_per_line(n_features: int) -> int:
     return whole_vectors * ceil_div(_LEAST_WIDTH, whole_vectors * n_features)
 
 
-class _ColumnAccumulators:
-    """Float64 accumulators for the exact sum of each column's terms, which `_add_powers` adds.
+def _power_sums(rows: Array, weights: Array, ranges: list[tuple[Array, Array]]) -> list[ExactSum]:
+    """Return each column's exact sum of w x and, if there are two `ranges`, also that of w x².
 
-    `rows` and `weights` only set the sizes. The terms of each column must be below 2**top and
+    A range is a pair of exponents (top, finest) for each column: the terms must be below 2**top and
     multiples of 2**finest. Narrow, unweighted rows are summed several at a time, as `width` values
-    side by side, and there is one accumulator for each of those positions and each limb.
+    side by side. There is one float64 accumulator for each of those positions and each limb.
 
     Each accumulator starts at a splitter, as in `plan_splitters`. Adding a term to it keeps the
     term's leading bits, and leaves the rest for the next limb. A batch of terms is done as soon as
     no bits are left, which for most data is after one or two limbs.
     """
+    d = rows.shape[1]
+    width = d * (1 if len(weights) else _rows_per_line(d))
+    columns = np.arange(ceil_div(width, LANES) * LANES).reshape(-1, 1, LANES) % d
+    # An accumulator takes up to two terms per line, and may move by at most 2⁵¹ units.
+    limb_bits = 49 - ceil_div(rows.size, width).bit_length()
 
-    def __init__(self, rows: Array, weights: Array, top: Array, finest: Array) -> None:
-        self._n_features = rows.shape[1]
-        self.width = self._n_features * (1 if len(weights) else _rows_per_line(self._n_features))
-        # An accumulator takes up to two terms per line, and may move by at most 2⁵¹ units.
-        limb_bits = 49 - ceil_div(rows.size, self.width).bit_length()
+    def splitters(top: Array, finest: Array) -> Array:
         term_bits = int((top - np.maximum(finest, _FINEST_EXPONENT)).max())
         limbs = np.arange(1, max(1, ceil_div(term_bits, limb_bits)) + 2)
-        columns = np.arange(ceil_div(self.width, LANES) * LANES) % self._n_features
-        self._columns = columns.reshape(-1, 1, LANES)
         with np.errstate(under="ignore"):
-            self._splitters = np.ldexp(1.5, 52 + top[self._columns] - limb_bits * limbs[:, None])
-        self.limbs = self._splitters.copy()  #: (vectors in a line, limbs, LANES)
+            return np.ldexp(1.5, 52 + top[columns] - limb_bits * limbs[:, None])
 
-    def parts(self) -> Array:
-        """Return what has been added to each accumulator."""
-        return self.limbs - self._splitters
-
-    def totals(self) -> ExactSum:
-        """Return each column's exact sum."""
-        columns = np.broadcast_to(self._columns, self.limbs.shape)
-        return totals_by_label(self.parts().ravel(), columns.ravel(), self._n_features)
+    starts = [splitters(*exponents) for exponents in ranges]  # (vectors in a line, limbs, LANES)
+    sums, terms = [start.copy() for start in starts], aligned((4, _TILE_LINES, LANES), np.float64)
+    seconds = sums[1] if len(sums) > 1 else np.empty((0, 0, LANES))
+    _add_powers(as_rows(rows), weights, width, terms, sums[0], seconds)
+    parts = map(np.subtract, sums, starts)
+    return [totals_by_label(p.ravel(), columns.repeat(p.shape[1], 1).ravel(), d) for p in parts]
 
 
-def _term_writer(weighted: bool) -> Any:
-    """Return a SIMD function that writes w x, w x² and their rounding errors for up to 16 values.
+@vector_code
+def _write_terms(
+    v: Vectors, rows: Any, weights: Any, row: Int, start: Int, count: Int, terms: Any, line: Int
+) -> None:
+    """Write w x, its rounding error, w x² and its rounding error to `terms[:, line]`.
 
-    w is the row's weight if `weighted` is True, and otherwise 1.
+    x is the `count` values of `rows` from flat position `start` on, and the other lanes get zeros.
+    w is `weights[row]`, or 1 if `weights` is empty. An error that is always zero is not written.
     """
 
-    @vector_code
-    def write(
-        v: Vectors, rows: Any, weight: Double, start: Int, count: Int, terms: Any, line: Int
-    ) -> None:
-        """Write w x, its rounding error, w x² and its rounding error to `terms[:, line]`.
+    def error_of(product: Any, a: Any, b: Any) -> Any:
+        is_exact = v.math("fabs", product) >= SMALLEST_EXACT_PRODUCT
+        return v.select(is_exact, v.math("fma", a, b, v.fneg(product)), v.broadcast(F64(0)))
 
-        x is the `count` values of `rows` from flat position `start` on, and the other lanes get
-        zeros. An error term that is always zero is not written.
-        """
-        build, reader = v.builder, RowReader(v, rows, start)
-
-        def store(term: int, vector: Any) -> None:
-            v.store(vector, v.at(terms.data, build.add(line, I64(term * _TILE_LINES)), LANES))
-
-        def error_of(product: Any, a: Any, b: Any) -> Any:
-            error = v.call(f"llvm.fma.v{LANES}f64", product.type, [a, b, build.fneg(product)])
-            size = v.call(f"llvm.fabs.v{LANES}f64", product.type, [product])
-            exact = build.fcmp_ordered(">=", size, v.broadcast(F64(SMALLEST_EXACT_PRODUCT)))
-            return build.select(exact, error, v.broadcast(F64(0)))
-
-        def write_terms(element: Any) -> None:
-            x, w = reader.load(element, I64(0), count), v.broadcast(weight)
-            first = build.fmul(w, x) if weighted else x
-            second = build.fmul(first, x)
-            store(0, first)
-            store(2, second)
-            if weighted:
-                first_error = error_of(first, w, x)
-                store(1, first_error)
-                store(3, build.fadd(error_of(second, first, x), build.fmul(first_error, x)))
-            elif element == F64:  # The square of a narrower type does not round.
-                store(3, error_of(second, x, x))
-
-        reader.by_type(write_terms)
-
-    return write
-
-
-_write_terms = _term_writer(weighted=False)
-_write_weighted_terms = _term_writer(weighted=True)
+    for is_weighted in v.cases(v.smaller(weights.shape[0], 1), (1, 0)):
+        for data in each_dtype(v, rows, start):
+            x = v.as_doubles(v.load(data, count=count))
+            first = x * weights.data[row] if is_weighted else x
+            found = {0: first, 2: first * x}
+            if is_weighted:
+                found[1] = error_of(first, x, weights.data[row])
+                found[3] = error_of(found[2], first, x) + found[1] * x
+            elif data.type.pointee == F64:  # The square of a narrower type does not round.
+                found[3] = error_of(found[2], x, x)
+            for term, vector in found.items():
+                v.store(vector, terms.data + (line + term * _TILE_LINES) * LANES)
 
 
 @vector_code
@@ -459,19 +373,16 @@ def _take_limb(v: Vectors, terms: Any, n_lines: Int, limb: Any) -> Annotated[Any
     Each term is replaced in place by the part that was not added. Return whether any such part is
     not zero.
     """
-    build, bits = v.builder, ir.VectorType(I64, LANES)
-    running, left = v.variable(v.load(limb.data, F64)), v.variable(ir.Constant(bits, None))
+    running, left = v.variable(v.load(limb.data)), v.variable(v.broadcast(I64(0)))
     with v.loop(0, n_lines) as i:
-        line = v.at(terms.data, i, LANES)
-        term, before = v.load(line, F64), build.load(running)
-        after = build.fadd(before, term)
-        rest = build.fsub(term, build.fsub(after, before))
-        v.store(rest, line)
-        build.store(after, running)
-        build.store(build.or_(build.load(left), build.bitcast(rest, bits)), left)
-    v.store(build.load(running), limb.data)
-    any_bits = v.call(f"llvm.vector.reduce.or.v{LANES}i64", I64, [build.load(left)])
-    return build.icmp_unsigned("!=", build.shl(any_bits, I64(1)), I64(0))  # Ignore the sign bit.
+        term, before = v.load(terms.data + i * LANES), running.value
+        running.value += term
+        rest = term - (running.value - before)
+        v.store(rest, terms.data + i * LANES)
+        left.value = v.or_(left.value, rest.cast("bitcast", I64))
+    v.store(running.value, limb.data)
+    any_bits = v.call(f"vector.reduce.or.v{LANES}i64", I64, left.value)
+    return (any_bits & 2**63 - 1) > 0  # Ignore the sign bit.
 
 
 @inner
@@ -492,7 +403,7 @@ def _add_powers(
     """Add w x to the accumulators `firsts`, and w x² to `seconds` unless that is empty.
 
     x is each value, and w is its row's weight, or 1 if `weights` is empty. `firsts`, `seconds` and
-    `width` come from `_ColumnAccumulators`: `width` is the number of values that are summed side by
+    `width` come from `_power_sums`: `width` is the number of values that are summed side by
     side. `terms` is scratch space.
     """
     n_values = values.n_rows * values.n_features
@@ -504,11 +415,7 @@ def _add_powers(
             for line in range(n_lines):
                 start = (first_line + line) * width + vector * LANES
                 lanes = min(in_line, n_values - start)
-                if len(weights):
-                    weight = weights[first_line + line]
-                    _write_weighted_terms(values, weight, start, lanes, terms, line)
-                else:
-                    _write_terms(values, 1.0, start, lanes, terms, line)
+                _write_terms(values, weights, first_line + line, start, lanes, terms, line)
             # A rounding error lies 52 bits below its product, and so below the first limb.
             _add_tile(terms[0], n_lines, firsts[vector], 0)
             if len(weights):
@@ -519,7 +426,7 @@ def _add_powers(
                     _add_tile(terms[3], n_lines, seconds[vector], 1)
 
 
-def magnitudes(rows: Array) -> Magnitudes:
+def magnitudes(rows: Array) -> reference.Magnitudes:
     """Return each column's largest absolute value, and its smallest one that is not zero."""
     # Without the sign, floats order as their bit patterns do. Subtracting 1 makes zero the largest.
     bits = np.dtype(f"u{rows.itemsize}")
@@ -530,7 +437,7 @@ def magnitudes(rows: Array) -> Magnitudes:
     _extremes(as_rows(rows), *as_bytes)
     smallest = (below_smallest.min(axis=0) + 1).view(rows.dtype).astype(np.float64)
     smallest[smallest == 0] = np.inf
-    return Magnitudes(largest.max(axis=0).view(rows.dtype).astype(np.float64), smallest)
+    return reference.Magnitudes(largest.max(axis=0).view(rows.dtype).astype(np.float64), smallest)
 
 
 @compiled

@@ -8,30 +8,18 @@ subset of them runs as fast as adjacent ones.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
-from kmeans_dask.backends.cpu.simd import (
-    F32,
-    HAS_SHORT_SUMS,
-    I16,
-    I32,
-    I64,
-    LANES,
-    RUN_WORDS,
-    SHORTS,
-    TILE_ROWS,
-    Int,
-    Single,
-    Vectors,
-    vector_code,
-)
+from kmeans_dask.backends.cpu import simd
+from kmeans_dask.backends.cpu.simd import F32, I32, I64, LANES, TILE_ROWS, Int, Vectors, vector_code
 from kmeans_dask.backends.reference.arrays import Array
 
 #: The kinds of filter. The PCA filter multiplies in float32.
 FLOAT32, PCA, INT16, INT8 = range(4)
+#: The number types in which the filters multiply.
+_ARITHMETICS = FLOAT32, INT16, INT8
 #: The columns of a packed row: five numbers, and then the row's words. `BIAS` and `SLACK` are the
 #: row's terms of the bounds in `filters`. `STEP` is the quantisation step. Only the int8 filter has
 #: `RESIDUAL` and `LENGTH`, which are the norms of the quantisation error and of the row.
@@ -75,11 +63,10 @@ class _TwoBest(NamedTuple):
 
 def _merge(v: Vectors, a: _TwoBest, b: _TwoBest) -> _TwoBest:
     """Return, lane by lane, the two smallest values of `a` and `b`, and the smallest one's slot."""
-    wins = v.builder.fcmp_ordered("<", b.first, a.first)
-    second = v.larger(a.first, b.first)
+    wins, second = b.first < a.first, v.larger(a.first, b.first)
     for other in (a.second, b.second):
         second = second if other is None else v.smaller(second, other)
-    return _TwoBest(v.smaller(b.first, a.first), second, v.builder.select(wins, b.slot, a.slot))
+    return _TwoBest(v.smaller(b.first, a.first), second, v.select(wins, b.slot, a.slot))
 
 
 def _across_lanes(v: Vectors, rows: list[_TwoBest]) -> _TwoBest:
@@ -99,131 +86,80 @@ def _across_lanes(v: Vectors, rows: list[_TwoBest]) -> _TwoBest:
     return rows[0]
 
 
-def _add_products(v: Vectors, arithmetic: int, word: Any, column: Any, total: Any) -> None:
-    """Emit code that multiplies one 32-bit word of a row with the same word of 16 centres.
-
-    `word` points to the row's word, and the vector `column` holds the centres' words. The products
-    are added to the variable `total`. `arithmetic` is `FLOAT32`, `INT16` or `INT8`, and says what a
-    word holds.
-    """
-    add = {FLOAT32: v.multiply_add, INT16: v.add_pair_products, INT8: v.add_quad_products}
-    build = v.builder
-    lanes = v.broadcast(build.load(build.bitcast(word, column.type.element.as_pointer())))
-    build.store(add[arithmetic](lanes, column, build.load(total)), total)
-
-
 def _products_of_one_row(
-    v: Vectors, arithmetic: int, words: Any, panel: Any, n_words: Any, initial: Any
+    v: Vectors, add: Callable[..., Any], words: Any, panel: Any, n_words: Any, initial: Any
 ) -> Any:
     """Return the vector `initial` plus the dot products of one row with the centres of a panel.
 
-    `words` points to the row's `n_words` 32-bit words. `arithmetic` is `FLOAT32`, `INT16` or
-    `INT8`, and says what a word holds.
+    `words` points to the row's `n_words` 32-bit words. `add` multiplies words and adds the products
+    to a sum, as `v.multiply_add` does for float32.
     """
-    build, zeros = v.builder, ir.Constant(initial.type, None)
-    totals = [v.variable(zeros if i else initial) for i in range(_PARTIAL_SUMS)]
+    totals = [v.variable(initial.type(None) if i else initial) for i in range(_PARTIAL_SUMS)]
 
-    def add(place: Any, total: Any) -> None:
-        column = v.load(v.at(panel, place, LANES), F32 if arithmetic == FLOAT32 else I32)
-        _add_products(v, arithmetic, v.at(words, place), column, total)
+    def add_word(place: Any, total: Any) -> None:
+        total.value = add(v.broadcast(words[place]), v.load(panel + place * LANES), total.value)
 
-    whole = build.and_(n_words, I64(-_PARTIAL_SUMS))
+    whole = n_words & -_PARTIAL_SUMS
     with v.loop(0, whole, _PARTIAL_SUMS) as place:
         for i, total in enumerate(totals):
-            add(build.add(place, I64(i)), total)
+            add_word(place + i, total)
     for i, total in enumerate(totals[:-1]):
-        place = build.add(whole, I64(i))
-        with build.if_then(build.icmp_signed("<", place, n_words)):
-            add(place, total)
-    plus = build.fadd if arithmetic == FLOAT32 else build.add
-    return functools.reduce(plus, map(build.load, totals))
+        with v.if_then(whole + i < n_words):
+            add_word(whole + i, total)
+    return sum((total.value for total in totals[1:]), totals[0].value)
 
 
 class _Tile:
     """An emitter of the code that bounds the distances from a few rows to the centres of `book`.
 
-    The rows are those at `indices` in `packed`, which holds rows in the filter's format. `batch`
-    supplies their error bounds for the int8 filter.
+    `arithmetic` is one of `_ARITHMETICS`. The rows are those at `ids` in `batch.packed`, which
+    holds rows in the filter's format.
     """
 
-    def __init__(self, v: Vectors, book: Any, packed: Any, batch: Any, indices: list[Any]) -> None:
-        self.v, self.book = v, book
-        self.rows = [v.at(packed.data, index, packed.shape[1]) for index in indices]
-        self.int8_errors = batch and [v.at(batch.int8_error.data, index) for index in indices]
-        self.arithmetic = FLOAT32
-
-    def for_each_arithmetic(self, emit: Callable[[], None]) -> None:
-        """Emit a branch for each number type of the filters: float32, int16 and int8.
-
-        `emit` is called once for each branch to write its code, with `self.arithmetic` set to its
-        type. At run time, the codebook's filter selects the branch.
-        """
-        build = self.v.builder
-        floats, done = build.append_basic_block(), build.append_basic_block()
-        switch = build.switch(self.book.filter, floats)
-        for arithmetic in (FLOAT32, INT16, INT8):
-            block = floats if arithmetic == FLOAT32 else build.append_basic_block()
-            switch.add_case(I64(arithmetic), block)
-            build.position_at_end(block)
-            self.arithmetic = arithmetic
-            emit()
-            build.branch(done)
-        build.position_at_end(done)
-
-    def by_slot(self, array: Any, panel: Any) -> Any:
-        """Load one panel's values from an array of the codebook that is indexed by slot."""
-        return self.v.load(self.v.at(array.data, panel, LANES), F32)
-
-    def term(self, row: Any, column: int) -> Any:
-        """Load the number in `column` of a packed row, such as `BIAS`, into every lane."""
-        return self.v.broadcast(self.v.builder.load(self.v.at(row, column)))
+    def __init__(self, v: Vectors, arithmetic: int, book: Any, batch: Any, ids: list[Any]) -> None:
+        self.v, self.arithmetic, self.book, self.batch, self.ids = v, arithmetic, book, batch, ids
+        self.rows = [batch.packed.data + batch.packed.shape[1] * i for i in ids]
 
     def products(self, panels: list[Any]) -> list[list[Any]]:
         """Return the rows' dot products with the panels at these indices, as `result[panel][row]`.
 
         Each entry is a vector with one lane for each centre of the panel.
         """
-        v, build, n_words = self.v, self.v.builder, self.book.panels.shape[1]
+        v, n_words = self.v, self.book.panels.shape[1]
         zeros = v.broadcast(F32(0) if self.arithmetic == FLOAT32 else I32(0))
         if self.arithmetic != INT8:
-            return self._sums(panels, I64(0), n_words, [zeros] * len(panels))
+            return self._sums(panels, 0, n_words, [zeros] * len(panels))
         offsets, [panel] = self.book.offsets, panels
-        runs = v.at(offsets.data, panel, *offsets.shape[1:])
-        if not HAS_SHORT_SUMS:
-            return self._sums(panels, I64(0), n_words, [v.load(runs, I32)])
-        totals, ones = [v.variable(zeros) for _ in self.rows], ir.Constant(SHORTS, 1)
+        runs = offsets.data + math.prod(offsets.shape[1:], start=panel)
+        if not simd.HAS_SHORT_SUMS:
+            return self._sums(panels, 0, n_words, [v.load(runs)])
+        totals = [v.variable(zeros) for _ in self.rows]
         with v.loop(0, offsets.shape[1]) as run:
-            first, start = build.mul(run, I64(RUN_WORDS)), v.at(runs, run, 2 * LANES)
-            count = v.call("llvm.smin.i64", I64, [build.sub(n_words, first), I64(RUN_WORDS)])
-            [sums] = self._sums(panels, first, count, [v.load(start, I16, 2 * LANES)])
+            first, start = run * simd.RUN_WORDS, v.load(runs + run * 2 * LANES, 2 * LANES)
+            [sums] = self._sums(panels, first, v.smaller(n_words - first, simd.RUN_WORDS), [start])
             for short, total in zip(sums, totals, strict=True):
-                build.store(v.add_pair_products(short, ones, build.load(total)), total)
-        return [list(map(build.load, totals))]
+                total.value = v.add_pair_products(short, simd.SHORTS(1), total.value)
+        return [[total.value for total in totals]]
 
-    def _sums(
-        self, panels: list[Any], first: Any, count: Any, starts: list[Any]
-    ) -> list[list[Any]]:
+    def _sums(self, panels: list[Any], first: Any, count: Any, starts: list[Any]) -> list[Any]:
         """Return the rows' dot products with the panels, over `count` words from word `first` on.
 
         The result is indexed by panel and row. `starts` holds each panel's initial sums.
         """
-        v, n_words = self.v, self.book.panels.shape[1]
-        element = F32 if self.arithmetic == FLOAT32 else I32
-        words = [v.at(v.at(row, WORDS), first) for row in self.rows]
-        data = v.at(self.book.panels.data, first, LANES)
-        centres = [v.at(data, panel, n_words, LANES) for panel in panels]
-        if len(words) == 1:
-            return [
-                [_products_of_one_row(v, self.arithmetic, words[0], panel, count, start)]
-                for panel, start in zip(centres, starts, strict=True)
-            ]
+        v, book, word_type = self.v, self.book, F32 if self.arithmetic == FLOAT32 else I32
+        adders = {FLOAT32: v.multiply_add, INT16: v.add_pair_products, INT8: v.add_quad_products}
+        add, data = adders[self.arithmetic], book.panels.data.cast("bitcast", word_type)
+        words = [row.cast("bitcast", word_type) + WORDS + first for row in self.rows]
+        centres = [data + first * LANES + panel * book.panels.shape[1] * LANES for panel in panels]
+        if len(words) == 1:  # A single row takes one panel at a time.
+            return [[_products_of_one_row(v, add, words[0], centres[0], count, starts[0])]]
         totals = [list(map(v.variable, starts)) for _ in words]
         with v.loop(0, count) as word:
-            columns = [v.load(v.at(panel, word, LANES), element) for panel in centres]
+            columns = [v.load(panel + word * LANES) for panel in centres]
             for row, by_panel in zip(words, totals, strict=True):
                 for column, total in zip(columns, by_panel, strict=True):
-                    _add_products(v, self.arithmetic, v.at(row, word), column, total)
-        return [list(map(v.builder.load, by_row)) for by_row in zip(*totals, strict=True)]
+                    total.value = add(v.broadcast(row[word]), column, total.value)
+        return [[total.value for total in by_row] for by_row in zip(*totals, strict=True)]
 
     def values(self, panel: Any, products: list[Any]) -> list[Any]:
         """Turn each row's dot products with one panel into lower bounds on the squared distances.
@@ -231,108 +167,84 @@ class _Tile:
         The term that depends only on the row (`BIAS`) is not added yet, because it does not change
         which centre is best.
         """
-        v, build, bias = self.v, self.v.builder, self.by_slot(self.book.bias, panel)
+        v, bias = self.v, self.v.load(self.book.bias.data + panel * LANES)
         if self.arithmetic == FLOAT32:
-            return [build.fadd(product, bias) for product in products]
-        centre_steps, found = self.by_slot(self.book.steps, panel), []
-        for row, error, product in zip(self.rows, self.int8_errors, products, strict=True):
-            product = build.sitofp(product, bias.type)
-            most = v.multiply_add(product, self.term(row, STEP), self.term(error, 0))
+            return [product + bias for product in products]
+        centre_steps, found = v.load(self.book.steps.data + panel * LANES), []
+        for row, i, product in zip(self.rows, self.ids, products, strict=True):
+            error = self.batch.int8_error.data[i]
+            most = v.multiply_add(product.cast("sitofp", F32), row[STEP], error)
             found.append(v.multiply_add(most, centre_steps, bias))
         return found
-
-    def write_bounds(self, start: Any, stop: Any, out: Any) -> None:
-        """Write the squared lower bounds for panels `start` to `stop` to `out[row, slot]`."""
-        v = self.v
-        with v.loop(start, stop) as panel:
-            values = self.values(panel, self.products([panel])[0])
-            for r, (row, value) in enumerate(zip(self.rows, values, strict=True)):
-                target = v.at(v.at(out.data, r, out.shape[1]), panel, LANES)
-                v.store(v.builder.fadd(value, self.term(row, BIAS)), target)
 
     def best_of(self, first: Any, count: int) -> list[_TwoBest]:
         """Return each row's two smallest `values` per lane, in `count` panels from `first` on.
 
         The panels are multiplied together in one loop, so that each row is loaded only once.
         """
-        v, build = self.v, self.v.builder
-        panels, by_panel = [build.add(first, I64(i)) for i in range(count)], []
+        v, panels, by_panel = self.v, [first + i for i in range(count)], []
         for panel, products in zip(panels, self.products(panels), strict=True):
-            start = v.broadcast(build.trunc(build.mul(panel, I64(LANES)), I32))
-            slots = build.add(start, v.constant(I32, range(LANES)))
+            slots = v.broadcast((panel * LANES).cast("trunc", I32)) + v.constant(I32, range(LANES))
             by_panel.append([_TwoBest(x, None, slots) for x in self.values(panel, products)])
         merge = functools.partial(_merge, v)
         return [functools.reduce(merge, row) for row in zip(*by_panel, strict=True)]
 
-    def best_between(self, start: Any, stop: Any) -> list[_TwoBest]:
-        """Return each row's two smallest `values` per lane, in panels `start` to `stop`."""
-        v, build = self.v, self.v.builder
-        infinity = v.constant(F32, [float("inf")] * LANES)
-        slots = v.broadcast(build.trunc(build.mul(start, I64(LANES)), I32))
+    def write_best(self, start: Any, stop: Any, place: Any) -> None:
+        """Find each row's two smallest `values` in panels `start` to `stop`, and the best slot.
+
+        They go to `batch.first`, `batch.second` and `batch.slot`, from position `place` on.
+        """
+        v, infinity = self.v, self.v.constant(F32, [math.inf] * LANES)
+        slots = v.broadcast((start * LANES).cast("trunc", I32))
         running = [list(map(v.variable, (infinity, infinity, slots))) for _ in self.rows]
         for count in (2, 1) if _TWO_PANELS_FIT and self.arithmetic == FLOAT32 else (1,):
-            end = build.sub(stop, build.srem(build.sub(stop, start), I64(count)))
+            end = stop - v.srem(stop - start, I64(count))
             with v.loop(start, end, count) as panel:
-                for variables, new in zip(running, self.best_of(panel, count), strict=True):
-                    merged = _merge(v, _TwoBest(*map(build.load, variables)), new)
-                    for value, variable in zip(merged, variables, strict=True):
-                        build.store(value, variable)
+                found = self.best_of(panel, count)
+                for (first, second, slot), new in zip(running, found, strict=True):
+                    old = _TwoBest(first.value, second.value, slot.value)
+                    first.value, second.value, slot.value = _merge(v, old, new)
             start = end
-        return [_TwoBest(*map(build.load, variables)) for variables in running]
+        best = _across_lanes(v, [_TwoBest(*(x.value for x in row)) for row in running])
+        for name, vector in best._asdict().items():
+            v.store(vector, getattr(self.batch, name).data + place)
 
 
 @vector_code
-def best_of_tile(
-    v: Vectors, book: Any, packed: Any, batch: Any, place: Int, start: Int, stop: Int
-) -> None:
+def best_of_tile(v: Vectors, book: Any, batch: Any, place: Int, start: Int, stop: Int) -> None:
     """Filter `TILE_ROWS` rows against the centres in panels `start` to `stop`.
 
-    The rows are those of `packed` that `batch.queue` lists from position `place` on. No distance
-    matrix is stored. Each row's two smallest squared lower bounds, without the row's own `BIAS`
-    term, go to `batch.first` and `batch.second`. The slot of the smallest goes to `batch.slot`. All
-    three are indexed by position in the queue.
+    The rows are those of `batch.packed` that `batch.queue` lists from position `place` on. No
+    distance matrix is stored. Each row's two smallest squared lower bounds, without the row's own
+    `BIAS` term, go to `batch.first` and `batch.second`. The slot of the smallest goes to
+    `batch.slot`. All three are indexed by position in the queue.
     """
-    queue = v.at(batch.queue.data, place)
-    indices = [v.builder.zext(v.builder.load(v.at(queue, r)), I64) for r in range(TILE_ROWS)]
-    tile = _Tile(v, book, packed, batch, indices)
-
-    def emit() -> None:
-        for name, vector in _across_lanes(v, tile.best_between(start, stop))._asdict().items():
-            v.store(vector, v.at(getattr(batch, name).data, place))
-
-    tile.for_each_arithmetic(emit)
+    indices = [(batch.queue.data + place)[r].cast("zext", I64) for r in range(TILE_ROWS)]
+    for arithmetic in v.cases(book.filter, _ARITHMETICS):
+        _Tile(v, arithmetic, book, batch, indices).write_best(start, stop, place)
 
 
 @vector_code
-def best_of_block(v: Vectors, book: Any, block: Any) -> None:
-    """Do as `best_of_tile` for the first rows of `block` and all panels, in float32.
-
-    The results go to `book.first`, `book.second` and `book.slot`.
-    """
-    tile = _Tile(v, book, block, None, list(map(I64, range(TILE_ROWS))))
-    best = _across_lanes(v, tile.best_between(I64(0), book.panels.shape[0]))
-    for name, vector in best._asdict().items():
-        v.store(vector, getattr(book, name).data)
+def best_of_block(v: Vectors, block: Any, start: Int, stop: Int) -> None:
+    """Do as `best_of_tile` for the first rows, in float32. `block` is both codebook and batch."""
+    _Tile(v, FLOAT32, block, block, list(range(TILE_ROWS))).write_best(start, stop, 0)
 
 
 def _bounds_writer(n_rows: int) -> Any:
-    """Return a SIMD function that bounds the squared distances from `n_rows` rows to centres.
-
-    The function takes adjacent rows and a range of panels, and writes a lower bound for each row
-    and centre.
-    """
+    """Return a SIMD function that bounds the squared distances from `n_rows` rows to centres."""
 
     @vector_code
-    def write(
-        v: Vectors, book: Any, packed: Any, batch: Any, first: Int, start: Int, stop: Int, out: Any
-    ) -> None:
+    def write(v: Vectors, book: Any, batch: Any, first: Int, start: Int, stop: Int) -> None:
         """Write lower bounds on the squared distances to the centres in panels `start` to `stop`.
 
-        The bounds for row `first + r` of `packed` go to `out[r, slot]`, for each r below `n_rows`.
+        Those of row `first + r` go to `batch.bounds[r, slot]`, for each r below `n_rows`.
         """
-        indices = [v.builder.add(first, I64(r)) for r in range(n_rows)]
-        tile = _Tile(v, book, packed, batch, indices)
-        tile.for_each_arithmetic(lambda: tile.write_bounds(start, stop, out))
+        for arithmetic in v.cases(book.filter, _ARITHMETICS):
+            tile = _Tile(v, arithmetic, book, batch, [first + r for r in range(n_rows)])
+            with v.loop(start, stop) as panel:
+                for r, value in enumerate(tile.values(panel, tile.products([panel])[0])):
+                    target = batch.bounds.data + batch.bounds.shape[1] * r + panel * LANES
+                    v.store(value + tile.rows[r][BIAS], target)
 
     return write
 
@@ -341,13 +253,13 @@ bounds_of_row, bounds_of_tile = _bounds_writer(1), _bounds_writer(TILE_ROWS)
 
 
 @vector_code
-def project(v: Vectors, panels: Any, values: Any, out: Any) -> Single:
+def project(v: Vectors, panels: Any, values: Any, out: Any) -> simd.Single:
     """Write a vector's dot products with float32 panels to `out`. Return their sum of squares."""
     length, zeros = panels.shape[1], v.broadcast(F32(0))
     total = v.variable(zeros)
     with v.loop(0, panels.shape[0]) as p:
-        panel = v.at(panels.data, p, length, LANES)
-        products = _products_of_one_row(v, FLOAT32, values.data, panel, length, zeros)
-        v.store(products, v.at(out.data, p, LANES))
+        panel = panels.data + p * length * LANES
+        products = _products_of_one_row(v, v.multiply_add, values.data, panel, length, zeros)
+        v.store(products, out.data + p * LANES)
         v.add_product(total, products, products)
-    return v.sum_lanes(v.builder.load(total))
+    return v.sum_lanes(total.value)

@@ -8,13 +8,11 @@ import functools
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from kmeans_dask.backends.cpu import filters, simd
-from kmeans_dask.backends.cpu.batch import TRANSPOSED_ROWS, BatchBuffers
+from kmeans_dask.backends.cpu.batch import TRANSPOSED_ROWS, Batch
 from kmeans_dask.backends.cpu.compiler import inner
-from kmeans_dask.backends.cpu.filters import DOWN, INSIDE, UP
-from kmeans_dask.backends.cpu.rows import RawRows, RowReader
+from kmeans_dask.backends.cpu.rows import each_dtype
 from kmeans_dask.backends.cpu.simd import F32, I32, I64, LANES, Int, Vectors, prefetch
 from kmeans_dask.backends.cpu.tiles import Codebook
 from kmeans_dask.backends.reference.arrays import Array
@@ -24,19 +22,19 @@ _CENTRES_AT_ONCE = 4
 
 
 @inner
-def label_most(book: Codebook, batch: BatchBuffers, rows: RawRows, count: int, gaps: Array) -> int:
+def label_most(book: Codebook, batch: Batch, count: int, gaps: Array) -> int:
     """Set `batch.label` for the first `count` rows in `batch.picked`, where the filter proves it.
 
     Their Hamerly's gaps go to `gaps`, unless that is empty. The undecided rows move to the front of
     `batch.picked`, in their order, and their count is returned.
     """
-    picked, row_bytes = batch.picked, rows.n_features * rows.itemsize
+    picked, row_bytes = batch.picked, batch.rows.n_features * batch.rows.itemsize
     for spare in range(TRANSPOSED_ROWS):
         picked[count + spare] = picked[0]
     for place in range(0, count, TRANSPOSED_ROWS):
         for i in picked[place + TRANSPOSED_ROWS : min(place + 2 * TRANSPOSED_ROWS, count)]:
-            prefetch(rows.raw, i * row_bytes)
-        _transpose(book, batch, rows, place)
+            prefetch(batch.rows.raw, i * row_bytes)
+        _transpose(book, batch, place)
         _filter_columns(book, batch, place)
     n_undecided = 0
     for place in range(count):
@@ -51,22 +49,17 @@ def label_most(book: Codebook, batch: BatchBuffers, rows: RawRows, count: int, g
 
 
 @simd.vector_code
-def _transpose(v: Vectors, book: Any, batch: Any, rows: Any, place: Int) -> None:
+def _transpose(v: Vectors, book: Any, batch: Any, place: Int) -> None:
     """Scale the rows that `batch.picked` lists from `place` on into `batch.columns`."""
-    build, d, reader = v.builder, rows.n_features, RowReader(v, rows, I64(0))
-
-    def write(element: Any) -> None:
-        with v.loop(0, I64(TRANSPOSED_ROWS), 8) as first:
-            picked = v.at(v.at(batch.picked.data, place), first)
-            starts = [build.mul(build.zext(build.load(v.at(picked, r)), I64), d) for r in range(8)]
+    d = batch.rows.n_features
+    for data in each_dtype(v, batch.rows):
+        with v.loop(0, TRANSPOSED_ROWS, 8) as first:
+            picked = batch.picked.data + place + first
+            starts = [picked[r].cast("zext", I64) * d for r in range(8)]
             with v.loop(0, d) as j:
-                x = reader.gather(element, [build.add(start, j) for start in starts])
-                origin = v.broadcast(build.load(v.at(book.origin.data, j)), 8)
-                x = filters.scaled_lanes(v, x, origin, book.scale, clip=True)
-                target = v.at(v.at(batch.columns.data, j, TRANSPOSED_ROWS), first)
-                v.store(build.fptrunc(x, ir.VectorType(F32, 8)), target)
-
-    reader.by_type(write)
+                x = v.as_doubles(v.joined([v.load(data + (start + j), 1) for start in starts]))
+                x = filters.scaled_lanes(v, x, book.origin.data[j], book.scale, clip=True)
+                v.store(x.cast("fptrunc", F32), batch.columns.data + j * TRANSPOSED_ROWS + first)
 
 
 @simd.vector_code
@@ -77,51 +70,35 @@ def _filter_columns(v: Vectors, book: Any, batch: Any, place: Int) -> None:
     how much farther every other centre is. The bounds are those of `filters`. Here ‖x‖² is summed
     in float32, and its error takes one more ε‖x‖² on each side.
     """
-    build, d = v.builder, book.origin.shape[0]
-    each_lane = functools.partial(v.broadcast, lanes=TRANSPOSED_ROWS)
+    d, each_lane = book.origin.shape[0], functools.partial(v.broadcast, lanes=TRANSPOSED_ROWS)
 
     def sums_over_features(initial: list[Any], factor: Any) -> list[Any]:
-        totals = list(map(v.variable, initial))
+        totals = [v.variable(each_lane(value)) for value in initial]
         with v.loop(0, d) as j:
-            x = v.load(v.at(batch.columns.data, j, TRANSPOSED_ROWS), F32, TRANSPOSED_ROWS)
+            x = v.load(batch.columns.data + j * TRANSPOSED_ROWS, TRANSPOSED_ROWS)
             for n, total in enumerate(totals):
                 v.add_product(total, x, factor(n, j, x))
-        return list(map(build.load, totals))
+        return [total.value for total in totals]
 
-    def by_slot(array: Any, slot: Any) -> Any:
-        return each_lane(build.load(v.at(array.data, slot)))
-
-    zero, infinity = each_lane(F32(0)), each_lane(F32(np.inf))
-    first, second, slack = (v.variable(infinity) for _ in range(3))
+    first, second, slack = (v.variable(each_lane(F32(np.inf))) for _ in range(3))
     label = v.variable(each_lane(I32(0)))
     with v.loop(0, book.group_of.shape[0], _CENTRES_AT_ONCE) as start:
-        panel = v.at(book.panels.data, build.and_(start, I64(-LANES)), d)
-        centres = v.at(panel, build.and_(start, I64(LANES - 1)))
-        slots = [build.add(start, I64(n)) for n in range(_CENTRES_AT_ONCE)]
-        values = sums_over_features(
-            [by_slot(book.bias, slot) for slot in slots],
-            lambda n, j, _: each_lane(build.load(v.at(v.at(centres, j, LANES), n))),
-        )
-        for slot, value in zip(slots, values, strict=True):
-            best = build.load(first)
-            wins = build.fcmp_ordered("<", value, best)
+        centres = book.panels.data + (start & -LANES) * d + (start & LANES - 1)
+        biases = [book.bias.data[start + n] for n in range(_CENTRES_AT_ONCE)]
+        values = sums_over_features(biases, lambda n, j, _: (centres + j * LANES)[n])
+        for n, value in enumerate(values):
             for kept, array in ((label, book.ids), (slack, book.slack)):
-                build.store(build.select(wins, by_slot(array, slot), build.load(kept)), kept)
-            build.store(v.smaller(v.larger(value, best), build.load(second)), second)
-            build.store(v.smaller(value, best), first)
+                new = each_lane(array.data[start + n])
+                kept.value = v.select(value < first.value, new, kept.value)
+            second.value = v.smaller(v.larger(value, first.value), second.value)
+            first.value = v.smaller(value, first.value)
 
-    [norm] = sums_over_features([zero], lambda _, __, x: x)
-    error, underflow = (each_lane(build.fptrunc(x, F32)) for x in (book.error, book.underflow))
-    margin = build.fmul(v.multiply_add(norm, error, underflow), each_lane(F32(2)))
-
-    def root(square: Any, factor: np.float32) -> Any:
-        roots = v.call(f"llvm.sqrt.v{TRANSPOSED_ROWS}f32", zero.type, [v.larger(square, zero)])
-        return build.fmul(roots, each_lane(F32(float(factor))))
-
-    lower = root(build.fadd(build.load(second), build.fsub(norm, margin)), DOWN)
-    upper = build.fadd(build.load(first), build.fadd(norm, margin))
-    gap = build.fsub(lower, root(build.fadd(upper, build.load(slack)), UP))
-    is_inside = build.fcmp_ordered("<", norm, each_lane(F32(INSIDE / 2)))
-    gap = build.select(is_inside, build.fmul(gap, each_lane(F32(float(DOWN)))), zero)
-    v.store(build.load(label), v.at(batch.slot.data, place))
-    v.store(gap, v.at(batch.first.data, place))
+    [norm] = sums_over_features([F32(0)], lambda _, __, x: x)
+    error, underflow = (x.cast("fptrunc", F32) for x in (book.error, book.underflow))
+    margin = v.multiply_add(norm, error, underflow) * 2
+    up, down = float(filters.UP), float(filters.DOWN)
+    lower = v.math("sqrt", v.larger(second.value + (norm - margin), 0)) * down
+    upper = v.math("sqrt", v.larger(first.value + (norm + margin) + slack.value, 0)) * up
+    gap = v.select(norm < filters.INSIDE / 2, (lower - upper) * down, each_lane(F32(0)))
+    v.store(label.value, batch.slot.data + place)
+    v.store(gap, batch.first.data + place)

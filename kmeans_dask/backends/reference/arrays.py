@@ -65,16 +65,8 @@ _FEWEST_BYTES, _MOST_BYTES = 2**19, 2**23 + 2**19
 _GRAIN = 2**14
 #: A thread keeps two idle buffers: one for a chunk's rows, and one for their features.
 _MOST_IDLE = 2
-
-
-class _Idle(threading.local):
-    """This thread's memory buffers that no array uses at present, which `recycled` uses again."""
-
-    def __init__(self) -> None:
-        self.buffers: collections.deque[Array] = collections.deque(maxlen=_MOST_IDLE)
-
-
-_idle = _Idle()
+#: Its `buffers` are this thread's memory that no array uses at present, for `recycled` to reuse.
+_idle = threading.local()
 
 
 def recycled(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -83,10 +75,11 @@ def recycled(shape: tuple[int, ...], dtype: Any) -> Array:
     Dask starts its workers with glibc set to give large blocks back to the system at once. Faulting
     such memory in again for each chunk would cost five times as much as filling it.
     """
-    count, idle = math.prod(shape), _idle.buffers
+    count = math.prod(shape)
     n_bytes = _GRAIN * ceil_div(count * np.dtype(dtype).itemsize, _GRAIN)
     if not _FEWEST_BYTES <= n_bytes <= _MOST_BYTES:
         return np.empty(shape, dtype)
+    idle = vars(_idle).setdefault("buffers", collections.deque(maxlen=_MOST_IDLE))
     for _ in range(len(idle)):
         if len(buffer := idle.popleft()) == n_bytes:
             break

@@ -126,12 +126,9 @@ def bytes_with(rows: Array | SparseRows, width: int, itemsize: int) -> int:
 def joined(pieces: Sequence[SparseRows]) -> SparseRows:
     """Concatenate sparse rows."""
     lengths = np.concatenate([np.diff(piece.starts) for piece in pieces])
-    return SparseRows(
-        np.concatenate([piece.values for piece in pieces]),
-        np.concatenate([piece.columns for piece in pieces]),
-        np.append(0, np.cumsum(lengths)),
-        pieces[0].n_features,
-    )
+    values = np.concatenate([piece.values for piece in pieces])
+    columns = np.concatenate([piece.columns for piece in pieces])
+    return SparseRows(values, columns, np.append(0, np.cumsum(lengths)), pieces[0].n_features)
 
 
 def take(values: Any, which: Any) -> Any:

@@ -39,8 +39,7 @@ class ExactSum:
     @classmethod
     def of(cls, terms: Array) -> "ExactSum":
         """Return the exact sums of `terms` along the first axis."""
-        together = cls.by_label(terms, np.zeros(len(terms), np.int32), 1)
-        return cls(together.limbs[:, 0], together.lowest, together.infinite[0])
+        return cls.by_label(terms, np.zeros(len(terms), np.int32), 1).first()
 
     @classmethod
     def by_label(cls, terms: Array, labels: Array, n_labels: int) -> "ExactSum":
@@ -60,6 +59,10 @@ class ExactSum:
                 limbs.append(np.zeros(shape, np.int64))
                 np.add.at(limbs[-1], labels, multiples.astype(np.int64))
         return cls(np.array(limbs[::-1]), place, infinite)
+
+    def first(self) -> "ExactSum":
+        """Return the sums at position 0 of the first axis, such as those of the first label."""
+        return ExactSum(self.limbs[:, 0], self.lowest, self.infinite[0])
 
     def __add__(self, other: "ExactSum") -> "ExactSum":
         lowest = min(self.lowest, other.lowest)
@@ -180,19 +183,17 @@ def _unpickle_sums(used: Array, limbs: Array, counts: Array, splitters: Array) -
     return sums
 
 
-def move_rows(
-    sums: ClusterSums, rows: Array, weights: Array, sources: Array, targets: Array
-) -> None:
-    """Move each row from cluster `sources[i]` to `targets[i]`, updating `sums` in place.
+def move_rows(sums: ClusterSums, rows: Array, weights: Array, old: Array, new: Array) -> None:
+    """Move each row from cluster `old[i]` to `new[i]`, updating `sums` in place.
 
-    A source of -1 means that the row is not in any cluster yet.
+    An old label of -1 means that the row is not in any cluster yet.
     """
-    moved = np.flatnonzero(sources != targets)
+    moved = np.flatnonzero(old != new)
     rest, k = np.column_stack([rows[moved], np.ones(len(moved))]), len(sums.counts)
     if len(weights):
         rest *= weights[moved, None]
     # A row without a source leaves one more cluster, which is then dropped.
-    sources, targets = sources[moved] % (k + 1), targets[moved]
+    sources, targets = old[moved] % (k + 1), new[moved]
     sums.counts[:] += np.bincount(targets, None, k) - np.bincount(sources, None, k + 1)[:k]
     for limb, splitters in enumerate(sums.splitters):
         part = (rest + splitters) - splitters
@@ -280,19 +281,6 @@ class Magnitudes(NamedTuple):
         return Magnitudes(largest, np.minimum(self.smallest, other.smallest))
 
 
-def moment_terms(weights: Array, values: Array) -> tuple[Array, Array, Array, Array]:
-    """Return the terms of a weighted mean and variance, each with its rounding error.
-
-    The four arrays are `weights * values`, its error, `weights * values**2`, and its error. The
-    arguments broadcast against each other.
-    """
-    first, first_error = two_product(weights, values)
-    second, second_error = two_product(first, values)
-    with np.errstate(over="ignore", invalid="ignore", under="ignore"):
-        second_error += first_error * values
-    return first, first_error, second, second_error
-
-
 @dataclass(frozen=True, eq=False)
 class Moments:
     """The sums Σ w, Σ w x and Σ w x² of each column, which give its mean and variance.
@@ -305,17 +293,29 @@ class Moments:
     firsts: ExactSum
     seconds: ExactSum
 
+    @staticmethod
+    def terms(weights: Array, values: Array) -> tuple[Array, Array, Array, Array]:
+        """Return the terms of a weighted mean and variance, each with its rounding error.
+
+        The four arrays are `weights * values`, its error, `weights * values**2`, and its error. The
+        arguments broadcast against each other.
+        """
+        first, first_error = two_product(weights, values)
+        second, second_error = two_product(first, values)
+        with np.errstate(over="ignore", invalid="ignore", under="ignore"):
+            second_error += first_error * values
+        return first, first_error, second, second_error
+
     @classmethod
     def of(cls, rows: Array, weights: Array) -> "Moments":
         weights = weights if len(weights) else np.ones(len(rows))
-        terms = moment_terms(weights[:, None], rows.astype(np.float64))
+        terms = cls.terms(weights[:, None], rows.astype(np.float64))
         firsts, seconds = (ExactSum.of(np.concatenate(pair)) for pair in (terms[:2], terms[2:]))
         return cls(ExactSum.of(weights), firsts, seconds)
 
     def plus(self, other: "Moments") -> "Moments":
-        return Moments(
-            self.weights + other.weights, self.firsts + other.firsts, self.seconds + other.seconds
-        )
+        firsts, seconds = self.firsts + other.firsts, self.seconds + other.seconds
+        return Moments(self.weights + other.weights, firsts, seconds)
 
     @functools.cached_property
     def weight(self) -> float:
@@ -382,11 +382,8 @@ def count_values(
             n_ranks = _rank(high) - _rank(low)
             fractions = np.where(n_ranks > 0, (_rank(values) - _rank(low)) / n_ranks, fractions)
     n_bins = histogram.bin_weights.shape[2]
-    cells = (
-        labels[row],
-        feature,
-        np.where(fractions < 1, fractions * n_bins, n_bins - 1).astype(int),
-    )
+    bins = np.where(fractions < 1, fractions * n_bins, n_bins - 1).astype(int)
+    cells = labels[row], feature, bins
     np.add.at(histogram.bin_weights, cells, weights[row])
     np.minimum.at(histogram.least, cells, values)
     np.maximum.at(histogram.most, cells, values)

@@ -151,22 +151,13 @@ class FlowProblem(NamedTuple):
         sizes = np.bincount(candidates[:, 0], minlength=k)
         bound = np.where(duals[:k] > duals[k], most, least)
         flow = np.where(duals[:k] == duals[k], np.clip(sizes, least, most), bound)
-        return cls(
-            np.array(candidates, np.int32, order="C"),
-            np.array(costs, order="C"),
-            np.zeros(n, np.int32),
-            least.astype(np.int64),
-            most.astype(np.int64),
-            flow.astype(np.int64),
-            duals.copy(),
-            np.append(sizes - flow, flow.sum() - n).astype(np.int64),
-            np.empty(k + 1),
-            np.zeros(k + 1, bool),
-            np.empty(k + 1, np.int64),
-            np.empty(k + 1, np.int64),
-            # Room for the moves of every row and half as many again, or at least for one more path.
-            MoveHeaps.empty(k, (n + max(n // 2, k)) * candidates.shape[1]),
-        )
+        excess = np.append(sizes - flow, flow.sum() - n).astype(np.int64)
+        by_row = np.array(candidates, np.int32, order="C"), costs.copy(), np.zeros(n, np.int32)
+        by_cluster = np.array([least, most, flow], np.int64)
+        paths = np.empty(k + 1), np.zeros(k + 1, bool), *np.empty((2, k + 1), np.int64)
+        # Room for the moves of every row and half as many again, or at least for one more path.
+        moves = MoveHeaps.empty(k, (n + max(n // 2, k)) * candidates.shape[1])
+        return cls._make((*by_row, *by_cluster, duals.copy(), excess, *paths, moves))
 
 
 def solve_flow(problem: FlowProblem) -> bool:
@@ -211,13 +202,8 @@ def _shortest_path(problem: FlowProblem, source: int) -> int:
     Dijkstra's algorithm. It writes the paths into the problem's `distances`, `reached`, `before`
     and `via`.
     """
-    distances, reached, duals, flow = (
-        problem.distances,
-        problem.reached,
-        problem.duals,
-        problem.flow,
-    )
-    sink = len(flow)
+    distances, reached, duals = problem.distances, problem.reached, problem.duals
+    flow, sink = problem.flow, len(problem.flow)
     for other in range(sink + 1):
         distances[other], reached[other] = np.inf, False
     node, distances[source] = source, 0.0
@@ -235,11 +221,8 @@ def _shortest_path(problem: FlowProblem, source: int) -> int:
                 is_open = other == sink and flow[node] < problem.most[node]
             distance = distances[node] + (duals[other] - duals[node])
             if is_open and distance <= distances[other]:
-                distances[other], problem.before[other], problem.via[other] = (
-                    distance,
-                    node,
-                    _NO_ROW,
-                )
+                distances[other] = distance
+                problem.before[other], problem.via[other] = node, _NO_ROW
             if distances[other] < shortest:
                 nearest, shortest = other, distances[other]
         node = nearest

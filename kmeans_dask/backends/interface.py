@@ -5,6 +5,7 @@ passed as `frozen` arrays. An empty `weights` array means that every row has the
 is a squared Euclidean distance, or with `norm="absolute"` a Manhattan distance.
 """
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -116,8 +117,7 @@ class CentreIndex:
 
     def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
         """Return the indices and costs of each row's `count` nearest centres, nearest first."""
-        indices = np.empty((len(rows), count), np.int32)
-        least = np.empty((len(rows), count))
+        indices, least = np.empty((len(rows), count), np.int32), np.empty((len(rows), count))
         for here in _row_slices(len(rows), len(self.centres)):
             costs = self.costs(rows[here])
             indices[here] = self.least_of(costs, count)
@@ -200,8 +200,7 @@ class InvertedLists:
 
     def __init__(self, centres: Array, parents: Array, n_probe: int) -> None:
         self.centres = frozen(centres, np.float64)
-        self.parents = parents
-        self.n_probe = n_probe
+        self.parents, self.n_probe = parents, n_probe
 
     def nearest_among(self, rows: Array, probes: Array, count: int) -> Array:
         """Return the indices of each row's `count` nearest centres, searching only some centres.
@@ -219,4 +218,6 @@ class InvertedLists:
 
     def moved_to(self, centres: Array) -> "InvertedLists":
         """Return the lists for new centres that have the same parents."""
-        return InvertedLists(centres, self.parents, self.n_probe)
+        moved = copy.copy(self)  # Like a pickle, this leaves out what `__getstate__` drops.
+        moved.centres = frozen(centres, np.float64)
+        return moved

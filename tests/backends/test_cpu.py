@@ -162,6 +162,12 @@ def test_arm_gets_the_int8_filter():
     assert INT8 in [filter_.kind for filter_ in full_width_filters(64)]
 
 
+def test_the_cpu_backend_overrides_every_static_method_that_has_compiled_code():
+    """It finds them by name, so a renamed function would lose only speed."""
+    static = {name for name, found in vars(type(PLAIN)).items() if isinstance(found, staticmethod)}
+    assert static - vars(type(CPU)).keys() == {"unit_rows"}
+
+
 def assert_same(work):
     np.testing.assert_equal(work(CPU), work(PLAIN))
 

@@ -5,7 +5,7 @@ bounds prove which centre is nearest, that is the label. Otherwise the few centr
 rechecked in float64. Each module imports only from those above it:
 
     compiler, simd   Numba's decorators and disk cache; vector instructions as LLVM IR
-    rows             rows as raw bytes; checks of their values, checksums and random numbers
+    rows             rows as raw bytes; checks of their values, checksums, random numbers, sorting
     distances, sums  compiled versions of the reference modules with the same names
     tiles            the filters' inner loops
     filters          the four filters, their error bounds, and the choice between them

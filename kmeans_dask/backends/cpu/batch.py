@@ -11,11 +11,9 @@ Bounds are in the filter's scaled units. They are on distances, unless they are 
 the row's own centre.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from kmeans_dask.backends.cpu import filters, simd, tiles
 from kmeans_dask.backends.cpu.compiler import Index, inlined, inner
@@ -45,7 +43,7 @@ TRANSPOSED_ROWS = LANES * (4 if TILE_ROWS == 8 else 1)
 class Batch(NamedTuple):
     """Some rows, and one thread's memory to search them. Arrays are by row, unless they say so."""
 
-    rows: RawRows  #: Empty until `filled` sets it.
+    rows: RawRows  #: Empty until `simd.replaced` sets it, alone or with the next two fields.
     packed: Array  #: The rows in the filter's format, as `pack_rows` writes them.
     lower: Array  #: By group and row: the lower bounds.
     picked: Array  #: A list of the rows that are being searched.
@@ -87,9 +85,8 @@ def new_batch(book: Codebook, n_rows: int | None = None, n_probes: int | None = 
     groups of centres, and all `n_rows` form one batch.
     """
     n_words, d, n_groups = book.panels.shape[1], len(book.origin), n_probes or book.n_groups + 1
-    size = usual = batch_rows(n_words, book.n_groups)
-    if n_rows is not None:
-        size = (n_rows // LANES + 1) * LANES
+    usual = batch_rows(n_words, book.n_groups)
+    size = usual if n_rows is None else (n_rows // LANES + 1) * LANES
     size = size if n_probes else min(size, usual)
     indices = np.empty((6, size + _OVERHANG), np.uint32)
     values = np.zeros((7, size + _OVERHANG), np.float32)
@@ -106,22 +103,6 @@ def new_batch(book: Codebook, n_rows: int | None = None, n_probes: int | None = 
         columns=aligned((d * book.is_transposed, TRANSPOSED_ROWS), np.float32),
         scaled=aligned((d,), np.float32),
     )
-
-
-@intrinsic
-def filled(_: Any, batch: Any, *fields: Any) -> Any:
-    """Return a batch with other `rows` and, if they are given too, other `packed` and `lower`.
-
-    It is `_replace` for compiled code, where Numba lacks that method. No array is copied.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        found, values = arguments
-        for place in range(len(fields)):
-            found = builder.insert_value(found, builder.extract_value(values, place), place)
-        return found
-
-    return batch(batch, types.StarArgTuple(batch.types[: len(fields)])), generate
 
 
 @inner
@@ -147,7 +128,7 @@ def pack_rows(book: Codebook, batch: Batch, count: int) -> None:
         elif book.filter == INT16:
             row[tiles.STEP] = filters.to_int16(scaled, norm, words)
         elif book.filter == PCA:
-            filters.to_components(book, scaled, norm, words)
+            tiles.to_components(book, scaled, norm, words)
             row[SLACK] = INFINITY
 
 
@@ -259,30 +240,18 @@ def _tighten(book: Codebook, batch: Batch, i: int) -> np.float32:
 
 
 @inner
-def filter_homes(book: Codebook, batch: Batch) -> None:
-    """Filter each row that is being searched against `batch.home`, its most likely group.
+def filter_groups(book: Codebook, batch: Batch, at_home: bool) -> None:
+    """Filter each row that is being searched against some groups of centres.
 
-    It updates each row's best centre so far, and its entry of `batch.lower` for that group.
+    With `at_home`, that is its most likely group, `batch.home`. Otherwise it is each other group
+    that could be nearest, since `batch.lower[group, row]` is not above the row's upper bound. That
+    entry and the row's best centre so far are updated.
     """
     for group in range(book.n_groups):
         for i in range(batch.rows.n_rows):
-            batch.flags[i] = batch.home[i] == np.uint32(group)
-        count = flagged(batch.flags, batch.rows.n_rows, batch.queue)
-        if count:
-            _filter_group(book, batch, group, count)
-
-
-@inner
-def filter_others(book: Codebook, batch: Batch) -> None:
-    """After `filter_homes`, filter each row against the other groups that could be nearest.
-
-    A group of centres is skipped if `batch.lower[group, row]` is above the row's upper bound. For
-    the other groups, that entry and the row's best centre so far are updated.
-    """
-    for group in range(book.n_groups):
-        for i in range(batch.rows.n_rows):
-            other = (batch.home[i] != np.uint32(group)) & (batch.home[i] != NOT_PICKED)
-            batch.flags[i] = other & (not batch.lower[group, i] > batch.upper[i])
+            is_home = batch.home[i] == np.uint32(group)
+            is_near = (batch.home[i] != NOT_PICKED) & (not batch.lower[group, i] > batch.upper[i])
+            batch.flags[i] = is_home if at_home else is_near & (not is_home)
         count = flagged(batch.flags, batch.rows.n_rows, batch.queue)
         if count:
             _filter_group(book, batch, group, count)

@@ -17,7 +17,7 @@ from kmeans_dask.backends.cpu.distances import own_costs
 from kmeans_dask.backends.cpu.filters import PANEL_CYCLES, Filter, FilterChoice, choose_filter
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows
 from kmeans_dask.backends.cpu.simd import LANES
-from kmeans_dask.backends.cpu.tiles import FLOAT32, INT8, INT16, PCA, Codebook
+from kmeans_dask.backends.cpu.tiles import FLOAT32, INT8, INT16, PCA, Codebook, to_components
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
 from kmeans_dask.backends.reference.distances import BOX, SMALLEST_DISTANCE
 
@@ -250,12 +250,11 @@ def _pack(book: Codebook, centres: RawRows, means: RawRows, floats: Array, words
             book.steps[slot] = -2 * filters.to_int16(floats, norm, words)
         else:
             if book.filter == PCA:
-                filters.to_components(book, floats, norm, words)
+                to_components(book, floats, norm, words)
             for j in range(len(words)):
                 words[j] *= -2
-        panel = book.panels[slot // LANES]
         for j in range(len(words)):
-            panel[j, slot % LANES] = words[j]
+            book.panels[slot // LANES, j, slot % LANES] = words[j]
 
 
 def centre_drift(book: Codebook, earlier: Array) -> Array:

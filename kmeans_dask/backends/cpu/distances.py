@@ -5,9 +5,7 @@ fused with its addition. So the results have the reference's bits on every CPU. 
 adds in another order, and its callers allow for that.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -71,9 +69,7 @@ def as_panels(centres: Array) -> Array:
 
 
 @compiled
-def _all_sums(
-    rows: RawRows, panels: Array, terms: int, one: float, block: Array, out: Array
-) -> None:
+def _sums(rows: RawRows, panels: Array, terms: int, one: float, block: Array, out: Array) -> None:
     """Write the distance or dot product of every row and packed centre to `out[row, slot]`.
 
     `terms` is `SQUARED`, `ABSOLUTE` or `PRODUCT`. `one` must be 1.0, and `block` is scratch space
@@ -96,7 +92,7 @@ def all_sums(rows: Array, panels: Array, n_centres: int, terms: int) -> Array:
     out, d = np.empty((len(rows) + FLOAT64_TILE_ROWS, len(panels) * LANES)), rows.shape[1]
     n_rows = max(_BLOCK_VALUES // d // _LEAST_BLOCK_ROWS, 1) * _LEAST_BLOCK_ROWS
     block = np.zeros(n_rows * d + LANES)[:-LANES]  # `widen` writes whole vectors.
-    _all_sums(as_rows(rows), panels, terms, 1.0, block.reshape(n_rows, d), out)
+    _sums(as_rows(rows), panels, terms, 1.0, block.reshape(n_rows, d), out)
     return out[: len(rows), :n_centres]
 
 
@@ -254,10 +250,9 @@ def _decay(x: float) -> float:
     return total * power_of_two
 
 
-def _for_each_value(write: Callable[[Array, Array], None], values: Array) -> Array:
-    """Return, in the shape of `values`, what a compiled function of flat arrays writes."""
+def decay(values: Array) -> Array:
     out = np.empty(values.shape)
-    write(frozen(values, np.float64).reshape(-1), out.reshape(-1))
+    _decay_all(frozen(values, np.float64).reshape(-1), out.reshape(-1))
     return out
 
 
@@ -265,6 +260,12 @@ def _for_each_value(write: Callable[[Array, Array], None], values: Array) -> Arr
 def _decay_all(values: Array, out: Array) -> None:
     for i in range(len(values)):
         out[i] = _decay(values[i])
+
+
+def signed_log(values: Array) -> Array:
+    out = np.empty(values.shape)
+    _log_all(frozen(values, np.float64).reshape(-1), out.reshape(-1))
+    return out
 
 
 @compiled
@@ -280,10 +281,6 @@ def _log_all(values: Array, out: Array) -> None:
             total = total * (s * s) + coefficient
         rest = 2 * s * total + (exponent * LN2_LOW + (size - (whole - 1)) / whole)
         out[i] = math.copysign(exponent * LN2_HIGH + rest, values[i])
-
-
-decay = functools.partial(_for_each_value, _decay_all)
-signed_log = functools.partial(_for_each_value, _log_all)
 
 
 def landmark_weights(costs: Array, bandwidth: float) -> Array:

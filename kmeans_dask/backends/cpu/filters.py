@@ -319,17 +319,6 @@ def pca_filter(components: Array) -> Filter:
     return Filter(PCA, words, error, packing_cycles, components)
 
 
-@inlined
-def to_components(book: Codebook, values: Array, norm: float, out: Array) -> None:
-    """Write a vector's coordinates on the PCA filter's components to `out`.
-
-    `norm` is the vector's squared norm. The entry after the coordinates gets an upper bound on the
-    length of the part of the vector that they do not explain.
-    """
-    explained = tiles.project(book.basis, values, out)
-    out[len(book.basis) * LANES - 1] = math.sqrt(max(norm - explained, 0.0) + book.error * norm)
-
-
 #: Rounds of subspace iteration. Where the spectrum falls fast enough for PCA to help, two suffice.
 _PCA_ROUNDS = 2
 #: If Gram-Schmidt leaves a smaller fraction of a row's squared norm, the rest may be only rounding.

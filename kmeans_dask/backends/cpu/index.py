@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.backends.cpu import codebook, distances, filters, neighbours, strategies
+from kmeans_dask.backends.cpu import codebook, distances, filters, neighbours, strategies, tiles
 from kmeans_dask.backends.cpu.batch import new_batch
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled
-from kmeans_dask.backends.cpu.rows import as_rows
-from kmeans_dask.backends.cpu.strategies import choose_strategy, label_rows, new_row_bounds
-from kmeans_dask.backends.cpu.sums import NO_SUMS
-from kmeans_dask.backends.cpu.tiles import FLOAT32, WORDS, Codebook
+from kmeans_dask.backends.cpu.rows import aligned, as_rows
+from kmeans_dask.backends.cpu.strategies import CentreTables, RowBounds, choose_strategy, label_rows
 from kmeans_dask.backends.interface import Backend, CentreIndex, ClusterAccumulator
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums
@@ -21,11 +19,13 @@ from kmeans_dask.backends.reference.sums import ClusterSums
 _WORTH_CHOOSING = 2**23
 #: Regrouping loosens the bounds for one iteration, so the wait for the next time doubles.
 _REGROUPING_ITERATIONS = [3 * 2**n for n in range(8)]
+#: Passed in place of the cluster sums when only labels are wanted.
+_NO_SUMS = ClusterSums.zeros(0, np.empty((0, 0)))
 
 
 def packed_row_bytes(n_words: int) -> int:
     """Return the size of one row that is packed for a filter with `n_words` words."""
-    return 4 * (WORDS + n_words)
+    return 4 * (tiles.WORDS + n_words)
 
 
 class DirectIndex(CentreIndex):
@@ -93,56 +93,51 @@ class FilteredIndex(DirectIndex):
         self, backend: Backend, centres: Array, layout: CodebookLayout, bytes_per_row: int = 0
     ) -> None:
         super().__init__(backend, centres, "squared")
-        self.layout = layout
-        self._bytes_per_row = bytes_per_row
+        self.layout, self._bytes_per_row = layout, bytes_per_row
         self._iteration = 0  #: How many calls of `moved_to` led to this index.
         self._rows_labelled = 0
 
     @functools.cached_property
-    def book(self) -> Codebook:
+    def book(self) -> tiles.Codebook:
         return codebook.pack_codebook(self.centres, self.layout)
 
     @functools.cached_property
-    def _centre_gaps(self) -> strategies.CentreTables:
+    def _centre_gaps(self) -> CentreTables:
         """Elkan's table: a lower bound on the distance from each centre to each group of centres.
 
         A centre's distance to itself is left out. The table is found by labelling the centres as if
         they were rows.
         """
-        state = self.label_once(self.centres, strategies.YINYANG)
+        state = self._label(self.centres, strategies.YINYANG, UNWEIGHTED, _NO_SUMS)
         by_group = state.group_bounds.swapaxes(0, 1).reshape(self.layout.n_groups, -1)
         # The bounds leave out the row's label. For a copy of an earlier centre, that label is the
         # earlier centre, which may lie in another group.
         copies = np.flatnonzero(state.labels != np.arange(len(self.centres)))
         by_group[:, copies] = 0
-        return strategies.CentreTables(table=np.ascontiguousarray(by_group))
+        return CentreTables(table=np.ascontiguousarray(by_group))
 
-    def label_once(
-        self, rows: Array, strategy: int, weights: Array = UNWEIGHTED, sums: ClusterSums = NO_SUMS
-    ) -> strategies.RowBounds:
+    def _label(self, rows: Array, strategy: int, weights: Array, sums: ClusterSums) -> RowBounds:
         """Return the rows' labels and distance bounds, without using bounds from an earlier call.
 
-        `strategy` is one of the constants in `strategies`, such as `HAMERLY`. If `sums` is given,
-        each row is added to its cluster's sum in place, with its entry of `weights`.
+        `strategy` is one of the constants in `strategies`, such as `HAMERLY`. Unless `sums` is
+        empty, each row is added to its cluster's sum in place, with its entry of `weights`.
         """
-        book = self.book
         self._rows_labelled += len(rows)
         if strategy == strategies.ELKAN and self._rows_labelled < len(self.centres):
             strategy = strategies.EXHAUSTIVE  # Elkan's table costs as much as labelling k rows.
         is_elkan = strategy == strategies.ELKAN
-        tables = self._centre_gaps if is_elkan else strategies.centre_tables(strategy, book)
-        state = new_row_bounds(strategy, len(rows), self.layout)
-        batch = new_batch(book, len(rows))
-        label_rows(strategy, book, batch, as_rows(rows), weights, state, tables, sums)
+        tables = self._centre_gaps if is_elkan else strategies.centre_tables(strategy, self.book)
+        state = strategies.new_row_bounds(strategy, len(rows), self.layout)
+        batch = new_batch(self.book, len(rows))
+        label_rows(strategy, self.book, batch, as_rows(rows), weights, state, tables, sums)
         return state
 
     def nearest(self, rows: Array) -> Array:
-        return self.label_once(rows, choose_strategy(self.layout, bounded=False)).labels
+        return self.assign(rows, UNWEIGHTED, _NO_SUMS)
 
     def assign(self, rows: Array, weights: Array, sums: ClusterSums) -> Array:
         """Label the rows, and add each to its cluster's sum while it is still in the CPU cache."""
-        strategy = choose_strategy(self.layout, bounded=False)
-        return self.label_once(rows, strategy, weights, sums).labels
+        return self._label(rows, choose_strategy(self.layout, bounded=False), weights, sums).labels
 
     def nearest_few(self, rows: Array, count: int) -> tuple[Array, Array]:
         return neighbours.nearest_few(rows, self.book, count)
@@ -161,9 +156,8 @@ class FilteredIndex(DirectIndex):
         return BoundedAccumulator(self, splitters, strategy, self._packed_bytes(strategy) > 0)
 
     def accumulator_bytes(self, n_rows: int) -> int:
-        strategy = choose_strategy(self.layout, bounded=True)
-        bounds = strategies.bound_bytes(strategy, self.layout.n_groups)
-        return n_rows * (bounds + self._packed_bytes(strategy))
+        strategy, n_groups = choose_strategy(self.layout, bounded=True), self.layout.n_groups
+        return n_rows * (strategies.bound_bytes(strategy, n_groups) + self._packed_bytes(strategy))
 
     def _packed_bytes(self, strategy: int) -> int:
         """Return the size of a row in the filter's format, or 0 if such rows are not kept.
@@ -173,7 +167,7 @@ class FilteredIndex(DirectIndex):
         """
         n_bytes = packed_row_bytes(self.layout.filter.words)
         spare = self._bytes_per_row - strategies.bound_bytes(strategy, self.layout.n_groups)
-        return n_bytes if self.layout.filter.kind != FLOAT32 and 2 * n_bytes <= spare else 0
+        return n_bytes if self.layout.filter.kind != tiles.FLOAT32 and 2 * n_bytes <= spare else 0
 
 
 class BoundedAccumulator(ClusterAccumulator):
@@ -189,9 +183,8 @@ class BoundedAccumulator(ClusterAccumulator):
         self, index: FilteredIndex, splitters: Array, strategy: int, keeps_rows: bool
     ) -> None:
         super().__init__(index, splitters)
-        self._strategy = strategy
-        self._keeps_rows = keeps_rows
-        self._by_chunk: list[strategies.RowBounds] = []
+        self._strategy, self._keeps_rows = strategy, keeps_rows
+        self._by_chunk: list[RowBounds] = []
         self._next_chunk = 0
         self._batch = new_batch(index.book)
         self._tables = strategies.centre_tables(strategy, index.book)
@@ -206,13 +199,14 @@ class BoundedAccumulator(ClusterAccumulator):
         if not np.array_equal(index.layout.ids, self.index.layout.ids):
             for state in self._by_chunk:  # Only a row's least bound holds for every new group.
                 state.group_bounds[:] = state.group_bounds.min(1, keepdims=True, initial=np.inf)
-        self.index = index
-        self._next_chunk = 0
+        self.index, self._next_chunk = index, 0
 
     def assign(self, rows: Array, weights: Array) -> Array:
         book, strategy, batch = self.index.book, self._strategy, self._batch
         if self._next_chunk == len(self._by_chunk):
-            new = new_row_bounds(strategy, len(rows), self.index.layout, self._keeps_rows)
+            new = strategies.new_row_bounds(strategy, len(rows), self.index.layout)
+            if self._keeps_rows:
+                new = new._replace(packed=aligned((len(rows), batch.packed.shape[1]), np.float32))
             self._by_chunk.append(new)
         state = self._by_chunk[self._next_chunk]
         self._next_chunk += 1

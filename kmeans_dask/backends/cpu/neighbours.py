@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.cpu import batch as steps
-from kmeans_dask.backends.cpu import codebook
+from kmeans_dask.backends.cpu import codebook, simd, tiles
 from kmeans_dask.backends.cpu.batch import INFINITY, Batch, new_batch, scaled_cost_up
-from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
 from kmeans_dask.backends.cpu.distances import PAIRS, is_within, listed_costs, precedes, rough_cost
-from kmeans_dask.backends.cpu.rows import RawRows, as_rows, some_rows, sort_by_label
+from kmeans_dask.backends.cpu.rows import RawRows, as_rows, insert_sorted, some_rows, sort_by_label
 from kmeans_dask.backends.cpu.simd import LANES, TILE_ROWS, at_most, limit_of_smallest, lowest_bit
-from kmeans_dask.backends.cpu.tiles import Codebook, bounds_of_row, bounds_of_tile
+from kmeans_dask.backends.cpu.tiles import Codebook
 from kmeans_dask.backends.interface import InvertedLists
 from kmeans_dask.backends.reference.arrays import Array, frozen
 
@@ -85,17 +84,15 @@ _RANKED_AT_ONCE = 32
 
 
 @inner
-def _recheck_listed(
-    rows: RawRows, i: int, centres: Array, listed: Array, found: Array, n_old: int, n_new: int
-) -> None:
-    """Compute the exact squared distances from row `i` to the centres in `listed[n_old:][:n_new]`.
+def _measure(rows: RawRows, i: int, centres: Array, ids: Array, found: Array, count: int) -> None:
+    """Write the exact squared distances from row `i` to the centres `ids[:count]` to `found`.
 
-    They go to the same positions in `found`. Both arrays need `PAIRS` spare elements.
+    Both arrays need `PAIRS` spare elements.
     """
     for spare in range(PAIRS):
-        listed[n_old + n_new + spare] = listed[0]
-    for first in range(n_old, n_old + n_new, PAIRS):
-        listed_costs(rows, i, centres, listed[first:], found[first:])
+        ids[count + spare] = ids[0]
+    for first in range(0, count, PAIRS):
+        listed_costs(rows, i, centres, ids[first:], found[first:])
 
 
 @inner
@@ -128,17 +125,17 @@ def _nearest_few(
     (listed, found), (indices, costs) = scratch, nearest
     size, wanted = len(buffers.packed), indices.shape[1]
     for start in range(0, rows.n_rows, size):
-        batch = steps.filled(buffers, some_rows(rows, start, size))
+        batch = simd.replaced(buffers, some_rows(rows, start, size))
         steps.prepare_all(book, batch)
         for i in range(batch.rows.n_rows):
             if i % TILE_ROWS == 0:
-                bounds_of_tile(book, batch, i, 0, book.starts[book.n_groups])
+                tiles.bounds_of_tile(book, batch, i, 0, book.starts[book.n_groups])
             bounds, best, which = batch.bounds[i % TILE_ROWS], costs[start + i], indices[start + i]
             limit = first_limit(bounds, wanted)
             for n_old in range(0, wanted + 1, wanted):
                 n_new = take_candidates(bounds, book.ids, limit, listed[n_old:])
                 if n_new:
-                    _recheck_listed(batch.rows, i, book.centres, listed, found, n_old, n_new)
+                    _measure(batch.rows, i, book.centres, listed[n_old:], found[n_old:], n_new)
                     _keep_best(listed, found, n_old + n_new, which, best)
                 limit = scaled_cost_up(book, best[-1])
 
@@ -161,14 +158,14 @@ def _first_within(
 ) -> None:
     size, threshold = len(buffers.packed), scaled_cost_up(book, most_cost)
     for start in range(0, rows.n_rows, size):
-        batch = steps.filled(buffers, some_rows(rows, start, size))
+        batch = simd.replaced(buffers, some_rows(rows, start, size))
         steps.prepare_all(book, batch)
         for i in range(batch.rows.n_rows):
             if i % TILE_ROWS == 0:
                 last = 0
                 for stop in stops[start + i : start + i + TILE_ROWS]:
                     last = max(last, stop)
-                bounds_of_tile(book, batch, i, 0, (last + LANES - 1) // LANES)
+                tiles.bounds_of_tile(book, batch, i, 0, (last + LANES - 1) // LANES)
             bounds, end = batch.bounds[i % TILE_ROWS], stops[start + i]
             for first_slot in range(0, end, LANES):
                 candidates = at_most(bounds, first_slot, threshold)
@@ -199,15 +196,13 @@ class _Scratch(NamedTuple):
 class PackedInvertedLists(InvertedLists):
     """Inverted lists of centres, packed so that a filter can search one list at a time.
 
-    `parents` gives each centre's list, and a row searches `n_probe` lists. `layout` lets moved
-    centres reuse an earlier arrangement.
+    `parents` gives each centre's list, and a row searches `n_probe` lists. Moved centres keep the
+    layout that was planned for the first ones.
     """
 
-    def __init__(
-        self, centres: Array, parents: Array, n_probe: int, layout: CodebookLayout | None = None
-    ) -> None:
+    def __init__(self, centres: Array, parents: Array, n_probe: int) -> None:
         super().__init__(centres, parents, n_probe)
-        self._layout = layout or codebook.inverted_list_layout(self.centres, parents, n_probe)
+        self._layout = codebook.inverted_list_layout(self.centres, parents, n_probe)
 
     @functools.cached_property
     def _book(self) -> Codebook:
@@ -216,9 +211,6 @@ class PackedInvertedLists(InvertedLists):
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the codebook, which each process packs from the centres."""
         return {name: value for name, value in vars(self).items() if name != "_book"}
-
-    def moved_to(self, centres: Array) -> "PackedInvertedLists":
-        return PackedInvertedLists(centres, self.parents, self.n_probe, self._layout)
 
     def nearest_among(self, rows: Array, probes: Array, count: int) -> Array:
         book, width = self._book, probes.shape[1]
@@ -245,23 +237,13 @@ def _gather_bounds(book: Codebook, batch: Batch, i: int, probes: Array, scratch:
         if group < 0:
             continue
         start, stop = book.starts[group], book.starts[group + 1]
-        bounds_of_row(book, batch, i, start, stop)
+        tiles.bounds_of_row(book, batch, i, start, stop)
         own_bounds, ids = batch.bounds[0, start * LANES :], book.ids[start * LANES :]
         bounds, slots = scratch.bounds[n_slots:], scratch.slots[n_slots:]
         for at in range((stop - start) * LANES):
             bounds[at], slots[at] = own_bounds[at], start * LANES + at if ids[at] >= 0 else -1
         n_slots += (stop - start) * LANES
     return n_slots
-
-
-@inlined
-def _sort_by_bound(slots: Array, bounds: Array) -> None:
-    """Sort a few slots in place by their lower bounds, by insertion sort."""
-    for end in range(1, len(slots)):
-        slot, place = slots[end], np.uint64(end)
-        while place and bounds[slot] < bounds[slots[place - np.uint64(1)]]:
-            slots[place], place = slots[place - np.uint64(1)], place - np.uint64(1)
-        slots[place] = slot
 
 
 @inner
@@ -301,7 +283,8 @@ def _choose_few(book: Codebook, batch: Batch, probes: Array, scratch: _Scratch, 
         bounds = scratch.bounds[: _gather_bounds(book, batch, i, probes[i], scratch)]
         limit = first_limit(bounds, wanted) if wanted <= len(bounds) else INFINITY
         count = take_candidates(bounds, scratch.slots, limit, listed)
-        _sort_by_bound(listed[:count], lower)
+        for end in range(1, count):
+            insert_sorted(listed, end, listed[end], lower)
         beyond, n_certain = lower[listed[wanted]] if count > wanted else limit, 0
         for slot in listed[: min(count, wanted)]:
             if not steps.upper_square(book, batch, i, slot, lower[slot]) < beyond:
@@ -328,7 +311,7 @@ def _nearest_among(
     """
     size, width = len(buffers.packed), np.uint32(probes.shape[1])
     for start in range(0, rows.n_rows, size):
-        batch = steps.filled(buffers, some_rows(rows, start, size))
+        batch = simd.replaced(buffers, some_rows(rows, start, size))
         count, own_probes = batch.rows.n_rows, probes[start : start + size]
         steps.prepare_all(book, batch)
         if found.shape[1] > 1:

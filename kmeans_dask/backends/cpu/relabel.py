@@ -56,7 +56,7 @@ def relabel(
         panels = aligned((n_panels, d, LANES), np.float32)
         packed = aligned((LANES, padded + LANES), np.float32)
         block = _Block(panels, np.empty(n_panels * LANES, np.float32), packed, *best)
-        _relabel((*given, scale), first, stop, block, *found)
+        _relabel((*given, scale), np.arange(first, stop), block, *found)
 
     cuts = np.searchsorted(starts[:-1], np.arange(n_tasks + 1) * n // n_tasks).tolist()
     list(run_tasks(run, cuts[:-1], cuts[1:]))
@@ -90,13 +90,11 @@ def _pack_panel(v: Vectors, block: Any, panel: Int) -> None:
 
 
 @compiled
-def _relabel(
-    given: _Given, first: int, stop: int, block: _Block, labels: Array, margins: Array
-) -> None:
-    """Write the new labels and the margins of the rows of clusters `first` to `stop`."""
+def _relabel(given: _Given, clusters: Array, block: _Block, labels: Array, margins: Array) -> None:
+    """Write the new labels and the margins of the rows of these `clusters`."""
     rows, order, starts, centres, centre_rows, candidates, corrections, scale = given
     n_panels, width = len(block.panels), candidates.shape[1]
-    for cluster in range(first, stop):
+    for cluster in clusters:
         origin, listed, end = centres[cluster], candidates[cluster], starts[cluster + 1]
         # A tie goes to the lowest lane, and then to the lowest panel. So that is the list's order.
         for panel in range(n_panels):

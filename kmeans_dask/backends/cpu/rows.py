@@ -1,4 +1,4 @@
-"""Rows as raw bytes for compiled code, and compiled checks, checksums and random numbers."""
+"""Rows as raw bytes for compiled code, and compiled checks, checksums, random numbers and sorts."""
 
 import ctypes
 import math
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.cpu import simd
-from kmeans_dask.backends.cpu.compiler import compiled, inlined
+from kmeans_dask.backends.cpu.compiler import Index, compiled, inlined
 from kmeans_dask.backends.cpu.simd import F32, F64, I8, LANES, Double, Int, Vectors, prefetch
 from kmeans_dask.backends.reference import arrays
 from kmeans_dask.backends.reference.arrays import FIRST_MIX, SECOND_MIX, STRIDE, Array, frozen
@@ -180,3 +180,15 @@ def sort_by_label(labels: Array, ends: Array, order: Array) -> None:
             own = np.uint32(labels[position])
             order[np.uint64(ends[own])] = position
             ends[own] += 1
+
+
+@inlined
+def insert_sorted(items: Array, end: int, item: Index, keys: Array) -> None:
+    """Insert `item` into `items[:end]`, which are sorted by their `keys`, after any equal ones.
+
+    It overwrites `items[end]`.
+    """
+    place, one = np.uint64(end), np.uint64(1)
+    while place and keys[item] < keys[items[place - one]]:
+        items[place], place = items[place - one], place - one
+    items[place] = item

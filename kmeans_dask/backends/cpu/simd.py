@@ -74,6 +74,19 @@ def vector_code(emit: Callable[..., Any]) -> Any:
     return intrinsic(define)
 
 
+@intrinsic
+def replaced(_: Any, record: Any, *fields: Any) -> Any:
+    """Return a named tuple with `fields` as its first fields. Compiled code lacks `_replace`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        found, values = arguments
+        for place in range(len(fields)):
+            found = builder.insert_value(found, builder.extract_value(values, place), place)
+        return found
+
+    return record(record, types.StarArgTuple(record.types[: len(fields)])), generate
+
+
 def _operator(for_integers: str, for_floats: str, *options: str) -> Callable[[Any, Any], Any]:
     """Return a binary operator for `Value`, which calls one of these two methods of the builder."""
 
@@ -277,9 +290,9 @@ class Vectors:
     def larger(self, a: Value, b: Any) -> Any:
         return self.select(a > b, *self.alike(a, b))
 
-    def multiply_add(self, a: Value, b: Any, total: Any) -> Any:
+    def multiply_add(self, a: Any, b: Any, total: Any) -> Any:
         """Return `total + a * b`, with one rounding if the CPU has fused multiply-add."""
-        return self.math("fmuladd", a, b, total)
+        return self.math("fmuladd", Value(self, a), b, total)
 
     def add_product(self, variable: Value, a: Value, b: Any) -> None:
         """Add `a * b` to a `variable`, as `multiply_add` does."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from kmeans_dask.backends.cpu.backend import CpuBackend
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
-from kmeans_dask.backends.cpu.rows import aligned
+from kmeans_dask.backends.cpu.rows import aligned, insert_sorted
 from kmeans_dask.backends.cpu.simd import F64, I64, Double, Int, Vectors, vector_code
 from kmeans_dask.backends.cpu.sums import totals_by_label
 from kmeans_dask.backends.interface import Backend, CentreIndex
@@ -74,7 +74,7 @@ def costs(rows: SparseRows, centres: Any, norm: Norm = "squared") -> Array:
     """Return the rows × centres matrix of squared distances."""
     terms = _CentreTerms.of(centres)
     found = np.empty((len(rows), len(terms.is_sparse)))
-    _all_costs(_Csr.of(rows), terms, found)
+    _costs(_Csr.of(rows), terms, frozen(np.empty(0), np.int32), found)
     return found
 
 
@@ -83,9 +83,9 @@ def own_costs(rows: SparseRows, centres: Any, labels: Array, norm: Norm = "squar
 
     `norm` is always "squared" here, because estimators refuse other metrics for sparse rows.
     """
-    found = np.empty(len(rows))
-    _own_costs(_Csr.of(rows), _CentreTerms.of(centres), frozen(labels, np.int32), found)
-    return found
+    found = np.empty((len(rows), 1))
+    _costs(_Csr.of(rows), _CentreTerms.of(centres), frozen(labels, np.int32), found)
+    return found[:, 0]
 
 
 @inlined
@@ -158,16 +158,11 @@ def _cost(rows: _Csr, i: int, centres: _CentreTerms, c: int) -> float:
 
 
 @compiled
-def _all_costs(rows: _Csr, centres: _CentreTerms, found: Array) -> None:
+def _costs(rows: _Csr, centres: _CentreTerms, labels: Array, found: Array) -> None:
+    """Write each row's cost at the centre that `labels` names, or without labels at each one."""
     for c in range(found.shape[1]):
         for i in range(len(found)):
-            found[i, c] = _cost(rows, i, centres, c)
-
-
-@compiled
-def _own_costs(rows: _Csr, centres: _CentreTerms, labels: Array, found: Array) -> None:
-    for i in range(len(found)):
-        found[i] = _cost(rows, i, centres, labels[i])
+            found[i, c] = _cost(rows, i, centres, labels[i] if len(labels) else c)
 
 
 #: NumPy sums a row by halves, down to runs of at most 128 values, and sums each run in eight lanes.
@@ -428,13 +423,9 @@ def _smallest(keys: Array, k: int, best: Array) -> None:
     On a tie, the lower index comes first.
     """
     for c in range(k):
-        place = min(c, len(best))
-        while place and keys[c] < keys[best[place - 1]]:
-            if place < len(best):
-                best[place] = best[place - 1]
-            place -= 1
-        if place < len(best):
-            best[place] = c
+        place = min(c, len(best) - 1)
+        if c < len(best) or keys[c] < keys[best[place]]:
+            insert_sorted(best, place, c, keys)
 
 
 @compiled

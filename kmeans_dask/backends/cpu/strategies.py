@@ -36,9 +36,9 @@ from kmeans_dask.backends.cpu.batch import Batch
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inner
 from kmeans_dask.backends.cpu.filters import DOWN, MOST_UNFILTERED, UP, smaller
-from kmeans_dask.backends.cpu.rows import RawRows, aligned, some_rows
-from kmeans_dask.backends.cpu.simd import flagged
-from kmeans_dask.backends.cpu.tiles import WORDS, Codebook
+from kmeans_dask.backends.cpu.rows import RawRows, some_rows
+from kmeans_dask.backends.cpu.simd import flagged, replaced
+from kmeans_dask.backends.cpu.tiles import Codebook
 from kmeans_dask.backends.cpu.transposed import label_most
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.sums import ClusterSums
@@ -51,7 +51,7 @@ class RowBounds(NamedTuple):
     """The labels of one chunk's rows, and what a strategy keeps of them for the next iteration."""
 
     labels: Array  #: -1 until the first iteration.
-    bounds: Array = _NO_VALUES  #: By row: Hamerly's gap, or Yinyang's upper bound.
+    bounds: Array  #: By row: Hamerly's gap, or Yinyang's upper bound.
     group_bounds: Array = np.empty((0, 0, 0), np.float32)  #: Yinyang's, by batch, group and row.
     packed: Array = _NO_TABLE  #: The rows as the first iteration packed them, if they are kept.
 
@@ -82,23 +82,17 @@ def bound_bytes(strategy: int, n_groups: int) -> int:
     return 4 * (1 + n_bounds)
 
 
-def new_row_bounds(
-    strategy: int, n_rows: int, layout: CodebookLayout, keeps_rows: bool = False
-) -> RowBounds:
+def new_row_bounds(strategy: int, n_rows: int, layout: CodebookLayout) -> RowBounds:
     """Allocate the labels and distance bounds that `strategy` keeps for a chunk of `n_rows` rows.
 
-    Every label starts as -1. With `keeps_rows`, there is also room for the rows in the filter's
-    format.
+    Every label starts as -1.
     """
-    state = RowBounds(np.full(n_rows, -1, np.int32))
-    if strategy in (HAMERLY, YINYANG):
-        state = state._replace(bounds=np.zeros(n_rows, np.float32))
+    bounds = np.zeros(n_rows, np.float32) if strategy in (HAMERLY, YINYANG) else _NO_VALUES
+    state = RowBounds(np.full(n_rows, -1, np.int32), bounds)
     if strategy == YINYANG:
         size = steps.batch_rows(layout.filter.words, layout.n_groups)
         shape = ceil_div(n_rows, size), layout.n_groups, size
         state = state._replace(group_bounds=np.zeros(shape, np.float32))
-    if keeps_rows:
-        state = state._replace(packed=aligned((n_rows, WORDS + layout.filter.words), np.float32))
     return state
 
 
@@ -147,7 +141,7 @@ def label_rows(
         labels, bounds = state.labels[start : start + size], state.bounds[start : start + size]
         lower = state.group_bounds[start // size] if strategy == YINYANG else buffers.lower
         packed = state.packed[start:] if len(state.packed) else buffers.packed
-        batch = steps.filled(buffers, some_rows(rows, start, size), packed, lower)
+        batch = replaced(buffers, some_rows(rows, start, size), packed, lower)
 
         # Pick the rows whose label is not yet proven.
         if strategy == HAMERLY:
@@ -170,11 +164,11 @@ def label_rows(
             elif strategy == ELKAN:
                 _start_at_nearest_mean(book, batch, count)
             if strategy in (YINYANG, ELKAN):
-                steps.filter_homes(book, batch)
+                steps.filter_groups(book, batch, at_home=True)
                 steps.bound_above(book, batch, count)
                 if strategy == ELKAN:
                     _bound_by_centre_gaps(book, batch, count, tables.table)
-                steps.filter_others(book, batch)
+                steps.filter_groups(book, batch, at_home=False)
             else:
                 steps.filter_picked(book, batch, range(book.n_groups), count)
             steps.decide(book, batch, count, steps.EVERY_GROUP)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from numba import types
 
-from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
+from kmeans_dask.backends.cpu.compiler import compiled, inner
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows, each_dtype, value_at, widen
 from kmeans_dask.backends.cpu.simd import F64, I64, LANES, Double, Int, Vectors, vector_code
 from kmeans_dask.backends.reference import sums as reference
@@ -34,11 +34,6 @@ def totals_by_label(terms: Array, labels: Array, n_labels: int) -> ExactSum:
     return ExactSum(limbs.T, lowest, infinite)
 
 
-@inlined
-def _biased_exponent(pattern: int) -> int:
-    return (pattern >> _FRACTION_BITS) & _NOT_FINITE
-
-
 @compiled
 def _places(patterns: Array) -> tuple[int, int]:
     """Return the positions of the lowest and highest limb that hold a nonzero term's last bit.
@@ -48,7 +43,7 @@ def _places(patterns: Array) -> tuple[int, int]:
     """
     least, most = _NOT_FINITE, 1
     for i in range(len(patterns)):
-        exponent = max(_biased_exponent(patterns[i]), 1)
+        exponent = max((patterns[i] >> _FRACTION_BITS) & _NOT_FINITE, 1)
         is_zero = patterns[i] << 1 == 0
         least = min(least, _NOT_FINITE if is_zero else exponent)
         most = max(most, exponent)
@@ -66,7 +61,7 @@ def _add_terms(patterns: Array, labels: Array, lowest: int, limbs: Array, infini
     """
     for i in range(len(patterns)):
         pattern, label = patterns[i], np.uint32(labels[i])
-        exponent = _biased_exponent(pattern)
+        exponent = (pattern >> _FRACTION_BITS) & _NOT_FINITE
         if exponent == _NOT_FINITE:
             infinite[label] = True
         elif pattern << 1:
@@ -78,10 +73,6 @@ def _add_terms(patterns: Array, labels: Array, lowest: int, limbs: Array, infini
             limbs[label, place] += sign * ((significand << shift) & _LIMB_MASK)
             limbs[label, place + 1] += sign * (upper & _LIMB_MASK)
             limbs[label, place + 2] += sign * (upper >> LIMB_BITS)
-
-
-#: Passed in place of the cluster sums when only labels are wanted.
-NO_SUMS = ClusterSums.zeros(0, np.empty((0, 0)))
 
 
 def move_rows(sums: ClusterSums, rows: Array, weights: Array, old: Array, new: Array) -> None:
@@ -291,9 +282,8 @@ def _exponents(sizes: reference.Magnitudes) -> tuple[Array, Array]:
 
     A column's values are below 2**top in magnitude, and are multiples of 2**finest.
     """
-    top = np.frexp(sizes.largest)[1]
     finest = np.frexp(np.minimum(sizes.smallest, sizes.largest))[1] - 53
-    return top, finest
+    return np.frexp(sizes.largest)[1], finest
 
 
 def _rows_per_line(n_features: int) -> int:
@@ -356,7 +346,7 @@ def _write_terms(
         for data in each_dtype(v, rows, start):
             x = v.as_doubles(v.load(data, count=count))
             first = x * weights.data[row] if is_weighted else x
-            found = {0: first, 2: first * x}
+            found = {0: first, 2: first * x}  # By position in `terms`. An error follows its term.
             if is_weighted:
                 found[1] = error_of(first, x, weights.data[row])
                 found[3] = error_of(found[2], first, x) + found[1] * x
@@ -430,9 +420,8 @@ def magnitudes(rows: Array) -> reference.Magnitudes:
     """Return each column's largest absolute value, and its smallest one that is not zero."""
     # Without the sign, floats order as their bit patterns do. Subtracting 1 makes zero the largest.
     bits = np.dtype(f"u{rows.itemsize}")
-    every_bit = np.iinfo(bits).max
     shape = (_rows_per_line(rows.shape[1]), rows.shape[1])
-    largest, below_smallest = np.zeros(shape, bits), np.full(shape, every_bit, bits)
+    largest, below_smallest = np.zeros(shape, bits), np.full(shape, np.iinfo(bits).max, bits)
     as_bytes = (found.reshape(-1).view(np.uint8) for found in (largest, below_smallest))
     _extremes(as_rows(rows), *as_bytes)
     smallest = (below_smallest.min(axis=0) + 1).view(rows.dtype).astype(np.float64)

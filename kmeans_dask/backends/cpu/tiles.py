@@ -253,13 +253,18 @@ bounds_of_row, bounds_of_tile = _bounds_writer(1), _bounds_writer(TILE_ROWS)
 
 
 @vector_code
-def project(v: Vectors, panels: Any, values: Any, out: Any) -> simd.Single:
-    """Write a vector's dot products with float32 panels to `out`. Return their sum of squares."""
-    length, zeros = panels.shape[1], v.broadcast(F32(0))
-    total = v.variable(zeros)
-    with v.loop(0, panels.shape[0]) as p:
-        panel = panels.data + p * length * LANES
-        products = _products_of_one_row(v, v.multiply_add, values.data, panel, length, zeros)
+def to_components(v: Vectors, book: Any, values: Any, norm: simd.Double, out: Any) -> None:
+    """Write a vector's coordinates on the PCA filter's components to `out`.
+
+    `norm` is the vector's squared norm. The entry after the coordinates gets an upper bound on the
+    length of the part of the vector that they do not explain, as `filters.pca_filter` derives it.
+    """
+    (n_panels, d, _), zeros = book.basis.shape, v.broadcast(F32(0))
+    explained = v.variable(zeros)
+    with v.loop(0, n_panels) as p:
+        panel = book.basis.data + p * d * LANES
+        products = _products_of_one_row(v, v.multiply_add, values.data, panel, d, zeros)
         v.store(products, out.data + p * LANES)
-        v.add_product(total, products, products)
-    return v.sum_lanes(total.value)
+        v.add_product(explained, products, products)
+    rest = v.larger(norm - v.as_doubles(v.sum_lanes(explained.value)), 0) + book.error * norm
+    (out.data + (n_panels * LANES - 1)).value = v.math("sqrt", rest).cast("fptrunc", F32)

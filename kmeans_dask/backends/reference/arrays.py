@@ -9,11 +9,9 @@ import weakref
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kmeans_dask.backends.reference.rows import Array as Array
 from kmeans_dask.backends.reference.rows import SparseRows
-
-Array = NDArray[Any]
 
 #: Above this magnitude a squared distance overflows float64.
 LARGEST_VALUE = 1e150

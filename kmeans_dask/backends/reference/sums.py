@@ -243,26 +243,16 @@ def scatter(rows: Array) -> ExactSum:
     """
     total = ExactSum.of(np.zeros((0, rows.shape[1], rows.shape[1])))
     for start in range(0, len(rows), _MOST_ROWS):
-        slices = _slices(rows[start : start + _MOST_ROWS])
-        terms = []
+        rest, slices, terms = rows[start : start + _MOST_ROWS].astype(np.float64), [], []
+        for _ in range(_SLICES):  # With slices a, b and c, the values are a/2²⁰ + b/2⁴⁰ + c/2⁶⁰.
+            rest *= 2.0**_SLICE_BITS
+            slices.append(np.rint(rest))
+            rest -= slices[-1]
         for i, j in itertools.combinations_with_replacement(range(_SLICES), 2):
             product = np.ldexp(slices[i].T @ slices[j], -_SLICE_BITS * (i + j + 2))
             terms.append(product if i == j else product + product.T)
         total += ExactSum.of(np.array(terms))
     return total
-
-
-def _slices(rows: Array) -> list[Array]:
-    """Split values between -1 and 1 into three arrays of whole numbers, of 20 bits each.
-
-    For the result `[a, b, c]`, the values are about a / 2²⁰ + b / 2⁴⁰ + c / 2⁶⁰.
-    """
-    rest, slices = rows.astype(np.float64), []
-    for _ in range(_SLICES):
-        rest *= 2.0**_SLICE_BITS
-        slices.append(np.rint(rest))
-        rest -= slices[-1]
-    return slices
 
 
 class Magnitudes(NamedTuple):

@@ -168,7 +168,7 @@ def solve_flow(problem: FlowProblem) -> bool:
     then marks the nodes of the flow graph that can be reached from one with too many rows.
     """
     heaps, (n_rows, m), k = problem.moves, problem.candidates.shape, len(problem.flow)
-    heaps.n_added[0] = len(heaps.keys)
+    heaps.n_added[0] = len(heaps.keys)  # As if full, so that they are built when first needed.
     for source in range(k + 1):
         while problem.excess[source] > 0:
             if heaps.n_added[0] + k * m > len(heaps.keys):

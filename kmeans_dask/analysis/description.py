@@ -19,6 +19,11 @@ from kmeans_dask.solvers.assignment import centres_memory
 #: A name stays readable with up to three columns. Each must differ from the mean of all the rows
 #: by half a standard deviation, which is the usual bound for a medium effect.
 _MOST_NAMED_COLUMNS, _LEAST_CONTRAST = 3, 0.5
+#: Clusters with the same name are told apart by a difference of at least this many standard
+#: deviations, which is the usual bound for a small effect. A smaller one may be noise.
+_LEAST_DIFFERENCE = 0.2
+#: A mean is "very" high or low only from this many standard deviations, as in the report's colours.
+_LARGE_CONTRAST = 1.5
 #: A category appears in a cluster's name only if most of the cluster's rows have it.
 _LEAST_CATEGORY_FRACTION = 0.5
 
@@ -47,9 +52,6 @@ class SumInputs(ChunkReduction[ClusterSums, ClusterSums]):
 
     def merge(self, a: ClusterSums, b: ClusterSums) -> ClusterSums:
         return a.plus(b)
-
-    def finish(self, partial: ClusterSums) -> ClusterSums:
-        return partial
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_limbs, n_columns = self.splitters.shape
@@ -85,26 +87,39 @@ def names_of(model: Model, means: Array, overall: Array, deviations: Array) -> l
     """Name each cluster after the columns in which its mean differs most from the `overall` mean.
 
     A name lists its columns in the input's order, so that it changes little from run to run. If two
-    clusters would get the same name, each name also gives the column in which they differ most.
+    clusters would get the same name, each name also says how they differ most.
 
     `deviations` has each column's standard deviation, in which the differences are measured.
     """
     columns = [f"column {name}" if name.isdecimal() else name for name in model.column_names]
-    is_category = model.is_category
-    contrasts = (means - overall) / np.where(deviations > 0, deviations, np.inf)
+    is_category, units = model.is_category, np.where(deviations > 0, deviations, np.inf)
+    contrasts = (means - overall) / units
     is_minor = is_category & ((means < _LEAST_CATEGORY_FRACTION) | (contrasts < 0))
     strengths = np.where(is_minor, 0, np.abs(contrasts))
     strongest = np.argsort(-strengths, axis=1, kind="stable")[:, :_MOST_NAMED_COLUMNS]
-    phrases: list[list[str]] = []
+    phrases: list[dict[int, str]] = []  # By column, with -1 for a phrase about no column.
     with_same_name = defaultdict(list)
-    for cluster, own in enumerate(strongest):
+    for cluster, top in enumerate(strongest):
         levels = np.where(is_category, "", np.where(contrasts[cluster] > 0, "high ", "low "))
-        named = (j for j in sorted(own) if strengths[cluster, j] >= _LEAST_CONTRAST)
-        phrases.append([f"{levels[j]}{columns[j]}" for j in named] or ["near average"])
-        with_same_name[tuple(phrases[-1])].append(cluster)
-    for clusters in (group for group in with_same_name.values() if len(group) > 1):
-        differences = contrasts[clusters] - contrasts[clusters].mean(axis=0)
-        for cluster, difference in zip(clusters, differences, strict=True):
-            j = np.abs(difference).argmax()
-            phrases[cluster].append(f"{'higher' if difference[j] > 0 else 'lower'} {columns[j]}")
-    return list(map(", ".join, phrases))
+        named = (j for j in sorted(top) if strengths[cluster, j] >= _LEAST_CONTRAST)
+        phrases.append({j: f"{levels[j]}{columns[j]}" for j in named} or {-1: "near average"})
+        with_same_name[tuple(phrases[-1].values())].append(cluster)
+    for group in (group for group in with_same_name.values() if len(group) > 1):
+        differences = contrasts[group] - contrasts[group].mean(axis=0)
+        differences[:, [j for j in phrases[group[0]] if j >= 0 and is_category[j]]] = 0
+        if model.has_kernel and np.abs(differences).max() < _LEAST_DIFFERENCE:
+            # Clusters with one mean surround each other. A prototype is a real row of its cluster.
+            radii = np.linalg.norm((model.prototypes[group] - means[group]) / units, axis=1)
+            places = ["inner", *["middle"] * (len(group) - 2), "outer"]
+            for i, place in zip(radii.argsort(), places, strict=True):
+                phrases[group[i]][-1] = place
+        for cluster, difference in zip(group, differences, strict=True):
+            j, own = np.abs(difference).argmax(), phrases[cluster]
+            if abs(difference[j]) < _LEAST_DIFFERENCE:
+                continue
+            is_farther = difference[j] * contrasts[cluster, j] > 0
+            if j not in own:
+                own[j] = f"{'higher' if difference[j] > 0 else 'lower'} {columns[j]}"
+            elif is_farther == (strengths[cluster, j] >= _LARGE_CONTRAST):
+                own[j] = f"{'very' if is_farther else 'fairly'} {own[j]}"
+    return [", ".join(own.values()) for own in phrases]

@@ -199,6 +199,7 @@ def assess(
     scored = scores.separation(cost, to_means, means, weights, n_rows, backend)
     sample_labels = assigner.labels(sample.rows, backend)
     scored |= scores.sample_silhouette(sample, assigner.metric, sample_labels, k, n_rows, backend)
+    by_cluster = [entries.pop("clusters", {}) for entries in listed_scores]
     for entries in listed_scores:
         scored |= entries
     totals, with_centres = to_centres.by_cluster.rounded(), memory.lists_centres(k, raw.source)
@@ -210,6 +211,7 @@ def assess(
             "spread": float(totals[c] / weights[c]) if weights[c] else None,
             "centre": fitted.prototypes[c].tolist() if with_centres else None,
             "nearest_rows": typical[c].tolist(),
+            **{key: value for own in by_cluster for key, value in own.get(c, {}).items()},
         }
         for c, size in enumerate(sums.counts)
     ]

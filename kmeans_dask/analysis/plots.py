@@ -165,7 +165,7 @@ def _project(names: list[str], rows: Array, centres: Array) -> Plane:
     if rows.shape[1] == 1:
         heights = np.random.default_rng(0).uniform(-1, 1, (len(rows), 1))
         flat = np.concatenate([centres, np.zeros_like(centres)], axis=-1)
-        return Plane((names[0], "random spread"), np.hstack([dense(rows), heights]), flat)
+        return Plane((names[0], "random height"), np.hstack([dense(rows), heights]), flat)
     if rows.shape[1] == 2:
         return Plane((names[0], names[1]), dense(rows), centres)
     return _principal_plane(rows, centres)

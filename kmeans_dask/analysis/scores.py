@@ -46,6 +46,8 @@ from kmeans_dask.solvers.sampling import (
 
 Partial = TypeVar("Partial")
 Result = TypeVar("Result")
+#: Entries of `scores` in metrics.json. Under "clusters" there may be entries for each cluster.
+Scores = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +106,6 @@ class SumDistances(Statistic[Distances, Distances], ChunkReduction[Distances, Di
     def merge(self, a: Distances, b: Distances) -> Distances:
         return Distances(a.cost + b.cost, a.by_cluster + b.by_cluster)
 
-    def finish(self, partial: Distances) -> Distances:
-        return partial
-
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         estimate = centres_memory(self.assigner.n_clusters, workload)
         # An assessment runs two of these in one scan, and they share the centres and the labels.
@@ -136,12 +135,12 @@ class TypicalRows(Statistic[RowsByGroup, list[Array]], LowestByGroup[list[Array]
         return np.split(partial.indices, ends)
 
 
-#: The largest contingency table that is kept. This many pairs of a cluster and a class take 21 MB.
+#: The largest contingency table that is kept. This many pairs of a cluster and a class take 29 MB.
 _MOST_CLASS_PAIRS = 2**20
 #: Merging this many pairs takes over 10 MB, which the allocator would keep for each thread.
 _MANY_PAIRS = 2**17
-#: A pair is three numbers, held in the table and in the three copies through which it is merged.
-_BYTES_PER_PAIR = 100
+#: A pair is four numbers, held in the table and in the three copies through which it is merged.
+_BYTES_PER_PAIR = 130
 #: The number of classes that a cluster usually contains, for the memory estimate.
 _CLASSES_PER_CLUSTER = 4
 #: The number of classes is not known in advance, so the memory plan cannot reserve room for many.
@@ -155,12 +154,11 @@ class Contingency(NamedTuple):
     clusters: Array
     classes: Array
     counts: Array
+    rows: Array  #: The number of each pair's first row, from which a label's text can be read.
 
 
-class Agreement(
-    Statistic[Contingency, dict[str, float]], ChunkReduction[Contingency, dict[str, float]]
-):
-    """Computes the adjusted Rand index and the normalised mutual information with known labels.
+class Agreement(Statistic[Contingency, Scores], ChunkReduction[Contingency, Scores]):
+    """Compares the clusters with known labels, and finds each cluster's commonest known label.
 
     The mutual information is divided by the mean of the two entropies. Rows whose known label is
     NaN are left out, and if no row is left there are no scores.
@@ -168,13 +166,18 @@ class Agreement(
 
     def compute(self, chunk: Chunk, workspace: Workspace) -> Contingency:
         if chunk.reference is None:
-            return Contingency(*np.empty((3, 0), np.int64))
+            return Contingency(*np.empty((4, 0), np.int64))
         known = ~np.isnan(chunk.reference)
         labels = Labels(self.assigner).of(chunk, workspace)[known].astype(np.int64)
         classes, codes = np.unique(chunk.reference[known], return_inverse=True)
-        cells, counts = np.unique(labels * len(classes) + codes, return_counts=True)
+        pairs = labels * len(classes) + codes
+        cells, first, counts = np.unique(pairs, return_index=True, return_counts=True)
         clusters, places = np.divmod(cells, max(len(classes), 1))
-        return _within_limit(Contingency(clusters.astype(np.int32), classes[places], counts))
+        rows = chunk.indices[known][first]
+        return _within_limit(Contingency(clusters.astype(np.int32), classes[places], counts, rows))
+
+    def renumbered(self, partial: Contingency, first_row: int) -> Contingency:
+        return partial._replace(rows=partial.rows + first_row)
 
     def merge(self, a: Contingency, b: Contingency) -> Contingency:
         with _MERGING:
@@ -183,7 +186,7 @@ class Agreement(
                 return_freed_memory()
         return _within_limit(both)
 
-    def finish(self, partial: Contingency) -> dict[str, float]:
+    def finish(self, partial: Contingency) -> Scores:
         if not len(partial.counts):
             return {}
         cells = partial.counts.astype(np.int64).tolist()
@@ -194,9 +197,21 @@ class Agreement(
         both, in_ours, in_theirs, every = map(_pairs, (cells, ours, theirs, [sum(cells)]))
         most = every * (in_ours + in_theirs) - 2 * in_ours * in_theirs
         apart = _entropy(ours) + _entropy(theirs)
+        order = np.lexsort((partial.rows, -partial.counts, partial.clusters))
+        commonest = order[np.unique(partial.clusters[order], return_index=True)[1]]
+        by_cluster = {
+            int(partial.clusters[i]): {
+                "n_known": n_known,
+                "commonest_label_code": float(partial.classes[i]),
+                "commonest_label_count": cells[i],
+                "commonest_label_row": int(partial.rows[i]),
+            }
+            for i, n_known in zip(commonest, ours, strict=True)
+        }
         return {
             "ari": 2 * (every * both - in_ours * in_theirs) / most if most else 1.0,
             "nmi": max(0.0, 2 - 2 * _entropy(cells) / apart) if apart else 1.0,
+            "clusters": by_cluster,
         }
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
@@ -205,15 +220,16 @@ class Agreement(
 
 
 def _add_tables(a: Contingency, b: Contingency) -> Contingency:
-    clusters, classes, counts = map(np.concatenate, zip(a, b, strict=True))
+    clusters, classes, counts, rows = map(np.concatenate, zip(a, b, strict=True))
     order = np.lexsort((classes, clusters))
-    for column in (clusters, classes, counts):
+    for column in (clusters, classes, counts, rows):
         column[:] = column[order]
     del order
     is_first = np.ones(len(counts), bool)
     is_first[1:] = (clusters[1:] != clusters[:-1]) | (classes[1:] != classes[:-1])
-    counts = np.add.reduceat(counts, np.flatnonzero(is_first))
-    return Contingency(clusters[is_first], classes[is_first], counts)
+    starts = np.flatnonzero(is_first)
+    counts, rows = np.add.reduceat(counts, starts), np.minimum.reduceat(rows, starts)
+    return Contingency(clusters[starts], classes[starts], counts, rows)
 
 
 def _within_limit(table: Contingency) -> Contingency:
@@ -397,4 +413,24 @@ def input_scores(raw: Points, model: Model, n_rows: int, seed: int) -> dict[str,
     scores = separation(within, distances, means, weights, n_rows, backend)
     few = slice(score_rows(k, raw.n_features))
     silhouette = sample_silhouette(sample.take(few), EUCLIDEAN, labels[few], k, n_rows, backend)
-    return scores | silhouette | {"sample_rows": len(labels)}
+    cut_ratio = _cut_ratio(sample.rows[:_GRAPH_ROWS], labels[:_GRAPH_ROWS], k, backend)
+    return scores | silhouette | {"cut_ratio": cut_ratio, "sample_rows": len(labels)}
+
+
+#: The rows and neighbours of the graph for `_cut_ratio`, which takes under a second to build. Ten
+#: random partitions give the ratio to about a tenth.
+_GRAPH_ROWS, _GRAPH_NEIGHBOURS, _RANDOM_PARTITIONS = 4096, 10, 10
+
+
+def _cut_ratio(rows: Array, labels: Array, k: int, backend: Backend) -> float | None:
+    """Return how many pairs of neighbours `labels` separates, relative to a random partition.
+
+    It is near 0 for clusters of any shape that gaps separate. A random partition gives each row to
+    the nearest of k random rows. The ratio is None if those separate no neighbours.
+    """
+    index = backend.centre_index(rows.astype(np.float64))
+    neighbours, _ = index.nearest_few(rows, min(_GRAPH_NEIGHBOURS + 1, len(rows)))
+    draws = np.random.default_rng(0).integers(len(rows), size=(_RANDOM_PARTITIONS, k))
+    others = [backend.centre_index(rows[draw].astype(np.float64)).nearest(rows) for draw in draws]
+    ours, *theirs = ((cells[neighbours] != cells[:, None]).sum() for cells in (labels, *others))
+    return float(ours / np.mean(theirs)) if any(theirs) else None

@@ -82,7 +82,7 @@ def test_many_known_classes_are_counted_in_arrays():
     assert scores["ari"] == pytest.approx(metrics.adjusted_rand_score(known, labels))
     assert scores["nmi"] == pytest.approx(metrics.normalized_mutual_info_score(known, labels))
     n_pairs = len(set(zip(labels, known, strict=True)))
-    assert sum(array.nbytes for array in partials[0]) == 20 * n_pairs
+    assert sum(array.nbytes for array in partials[0]) == 28 * n_pairs
 
 
 def test_partial_fit_keeps_only_the_latest_history(tmp_path, monkeypatch):

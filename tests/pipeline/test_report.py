@@ -10,10 +10,11 @@ import pandas as pd
 import pytest
 import xarray as xr
 from PIL import Image
+from sklearn.datasets import load_sample_image
 
-from kmeans_pipeline.report.charts import apart
+from kmeans_pipeline.report.charts import _image_shape, apart, percent
 from processes import Command
-from support import EIGHT, blobs, cli, column, run, store, write_job
+from support import EIGHT, blobs, cli, column, customers, run, store, write_job
 
 REPORT = {"report": True}
 PHONE, DESKTOP = 375, 1280
@@ -24,6 +25,12 @@ CUT_OFF = """() => [...document.querySelectorAll("main *")].filter((e) => {
   if (e.matches("th, td, button, pre")) return e.scrollWidth > e.clientWidth + 1;
   return !e.closest(".scroll, svg") && box.right > innerWidth;
 }).map((e) => e.outerHTML.slice(0, 80))"""
+WIDTHS = "images => images.map(image => image.naturalWidth)"
+LINES = """(e) => {
+  const range = document.createRange();
+  range.selectNodeContents(e);
+  return range.getClientRects().length;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +118,7 @@ def test_the_headline_is_the_outcome_for_every_exit_code(pages, tmp_path):
         "changed during the run": stopped(lambda _: (data / "c/0/0").touch(), 75),
         "the job cannot be run": run(job, "--set", "features.pca=9", code=2).folder,
         "missing value (NaN) at row 40": run(job, "--set", f"input.path={gap}", code=3).folder,
-        "n_rows is 60000, above 9": run(job, *failing, code=4).folder,
+        "The check n_rows allows at most 9, and measured 60,000": run(job, *failing, code=4).folder,
         "was accepted": (accepted := run(job, *failing, code=4).folder),
         "Succeeded.": run(job).folder,
     }
@@ -166,6 +173,7 @@ def test_maps_have_north_up_each_date_and_the_other_panels_colours(pages, tmp_pa
             source = page.locator("#maps img:visible").get_attribute("src").partition(",")[2]
             picture = np.array(Image.open(io.BytesIO(base64.b64decode(source))).convert("RGB"))
             assert [f"rgb{tuple(pixel)}" for pixel in picture[:, 0].tolist()] == from_the_top
+        assert page.locator("#maps .entry").last.inner_text().startswith("11: very high")
         assert (page.inner_text("#shown"), len(set(colours))) == ("time 2024-07-01", 12)
 
 
@@ -176,6 +184,101 @@ def test_a_kernel_shows_real_rows_and_both_spaces(pages, tmp_path):
         shown = page.locator("#representatives tbody td:not(:first-child)").all_inner_texts()
         np.testing.assert_allclose(np.array(shown, float), np.ravel(done.centres), atol=0.01)
         assert "In the kernel's features" in page.inner_text("#scores")
+
+
+def test_a_perfect_kernel_result_is_called_so_and_is_not_named_after_noise(pages, tmp_path):
+    cli("generate", "circles", tmp_path / "c.zarr", "--rows", 2000)
+    kernel = {"features": {"nystroem": {}}, "output": REPORT}
+    done = run(write_job(tmp_path, "c.zarr", evaluate={"reference": "labels"}, **kernel))
+    for page in pages(done.folder):
+        assert page.inner_text("#agreement").startswith("They agree exactly")
+        assert page.inner_text("#clarity").startswith("Separated by gaps")
+        assert sorted(cells(page, 2)) == ["0 (100.0%)", "1 (100.0%)"]
+        assert sorted(cells(page, 3)) == ["inner", "outer"]
+        assert "was published" in page.inner_text("#outcome")
+        assert all(len(text) > 40 for text in page.locator("#scores .meaning").all_inner_texts())
+    store(tmp_path / "noise.zarr", np.random.default_rng(0).normal(size=(2000, 2)))
+    kernel["features"]["nystroem"]["kernel"] = "rbf"
+    page = next(pages(run(write_job(tmp_path, "noise.zarr", name="noise", **kernel)).folder))
+    assert page.inner_text("#clarity").startswith("Not separated by gaps")
+
+
+def test_categories_and_known_labels_are_shown_as_text(pages, tmp_path):
+    table = customers(600, gaps=0)
+    table["tier"] = np.where(table["spend"] > 400, "<b>gold</b>", "basic")
+    table.to_parquet(tmp_path / "t.parquet")
+    features = {"log": ["spend"], "one_hot": ["region"], "scale": "robust"}
+    sections = {"features": features, "evaluate": {"reference": "tier"}, "output": REPORT}
+    done = run(write_job(tmp_path, "t.parquet", 3, **sections))
+    shares = pd.crosstab(done.labels, table["tier"], normalize="index")
+    expected = [f"{row.idxmax()} ({row.max():.1%})" for _, row in shares.iterrows()]
+    north = (table["region"] == "north").groupby(done.labels).mean()
+    for page in pages(done.folder):
+        assert cells(page, 2) == expected
+        hits = pd.crosstab(done.labels, table["tier"]).max(axis=1).sum()
+        assert f"{hits / 600:.1%} have the commonest label" in page.inner_text("#agreement")
+        assert cells(page, 10) == list(map(percent, north))
+        page.fill("#find", "gold")
+        assert len(cells(page, 1)) == 1
+
+
+def test_the_means_of_many_unnamed_features_are_drawn(pages, tmp_path):
+    cli("generate", "digits", tmp_path / "digits.zarr")
+    done = run(write_job(tmp_path, "digits.zarr", 10, output=REPORT))
+    for page in pages(done.folder):
+        source = page.locator("img.mean").nth(3).get_attribute("src").partition(",")[2]
+        picture = np.array(Image.open(io.BytesIO(base64.b64decode(source))))
+        assert picture.shape == (8, 8)
+        assert np.corrcoef(picture.ravel(), done.centres[3])[0, 1] > 0.99
+    peaks = np.exp(-((np.arange(256) - 60 * (1 + np.arange(300)[:, None] % 3)) ** 2) / 500)
+    store(tmp_path / "spectra.zarr", peaks + np.random.default_rng(0).normal(0, 0.05, peaks.shape))
+    for page in pages(run(write_job(tmp_path, "spectra.zarr", 3, "s", output=REPORT)).folder):
+        assert page.locator("img.mean").evaluate_all(WIDTHS) == [160] * 3
+
+
+def test_images_are_told_from_spectra_and_embeddings():
+    photo, random = load_sample_image("china.jpg") / 255, np.random.default_rng(0)
+    for shape in [(32, 32, 3), (28, 28), (12, 40), (96, 96, 3)]:
+        patches = [photo[y : y + shape[0], y : y + shape[1]] for y in range(100, 300, 20)]
+        rows = np.reshape(patches if shape[2:] else np.mean(patches, axis=-1), (10, -1))
+        assert _image_shape(rows) == shape
+    for d in (16, 64, 101, 768):
+        assert _image_shape(random.normal(size=(10, d))) == ()
+        assert _image_shape(random.normal(size=(10, d)).cumsum(axis=1)) == ()
+
+
+def test_a_table_of_200_clusters_can_be_read_searched_and_printed(pages, tmp_path):
+    names = ["vibration", "bearing_temperature_celsius", "oil pressure"]
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(8000, 3)), columns=names)
+    table.to_parquet(tmp_path / "t.parquet")
+    done = run(write_job(tmp_path, "t.parquet", 200, output=REPORT))
+    for page in pages(done.folder):
+        shown = cells(page, 2)
+        assert all(name.count(column) <= 1 for name in shown for column in names)
+        for query, found in {"cluster 137": ["137"], "#7, 19": ["7", "19"]}.items():
+            page.fill("#find", query)
+            assert cells(page, 1) == found
+        page.fill("#find", "low oil  high vibration")
+        expected = [name for name in shown if "high vibration" in name and "low oil" in name]
+        assert cells(page, 2) == expected != []
+        page.fill("#find", "")
+
+        frame = page.locator(".scroll:has(#clusters)")
+        frame.evaluate("e => e.scrollTop = 900")
+        page.get_by_role("button", name="Rows").dispatch_event("click")
+        assert frame.evaluate("e => e.scrollTop") == 0
+        assert page.locator(".overall td").count() == page.locator("#clusters th").count()
+        assert page.get_by_role("button", name=names[1]).evaluate(LINES) == 1
+
+        page.locator("#clusters td[data-v='137']:first-child a").click()
+        lit = page.locator("#plots .rows use:not(.dimmed)").count()
+        assert page.inner_text("#highlighted") == f"{shown[137]}: {lit} of the sampled rows"
+        assert 0 < lit < 100 and page.locator("#plots .centre:nth-of-type(139) .found").count() == 1
+
+        page.emulate_media(media="print")
+        assert frame.evaluate("e => [e.scrollHeight, e.scrollWidth]") == frame.evaluate(
+            "e => [e.clientHeight, e.clientWidth]"
+        )
 
 
 def test_a_large_tree_shows_its_levels_and_links_to_the_whole_table(pages, tmp_path):

@@ -114,7 +114,7 @@ def test_gaps_that_are_filled_in_still_count_as_drift(table, tmp_path):
 
 
 def test_clusters_that_would_share_a_name_are_told_apart(tmp_path):
-    (tmp_path / "t.csv").write_text("a,b\n" + "0.5,0.5\n0.5,9.5\n99.5,-90.5\n99.5,99.5\n" * 3)
+    (tmp_path / "t.csv").write_text("a,b\n" + "0.5,-15.5\n0.5,20.5\n99.5,-90.5\n99.5,99.5\n" * 3)
     names = pd.read_csv(run(write_job(tmp_path, "t.csv", 4)).folder / "clusters.csv").name
     assert set(names) == {"low a, lower b", "low a, higher b", "high a, low b", "high a, high b"}
 

@@ -30,6 +30,11 @@ WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _CHARACTER = 460, 24, 14, 14, 44, 8
 _MAX_CENTRES = 500
 #: A tree's node with less than this fraction of the rows is too narrow to see, and is not drawn.
 _MIN_BAR_FRACTION = 1 / 1000
+#: The most pixels along a side of a mean's image, and points in its line. More would not show.
+_IMAGE_SIDE, _LINE_POINTS = 48, 80
+#: This many means show whether they are images. The ratio in `_image_shape` is about 0.3 for
+#: digits and photos, 1 for embeddings, and 2 for spectra.
+_TESTED_MEANS, _IMAGE_RATIO = 16, 0.75
 
 
 def short(value: float | None, digits: int = 4) -> str:
@@ -183,15 +188,55 @@ def curve(rows: list[dict[str, Any]], x: str, y: str, marked: int | None = None)
     return _chart((x.replace("n_", ""), y), 240, True, pairs, pairs[pairs[:, 0] == marked])
 
 
-def label_map(labels: Array) -> str:
-    """Return a raster's labels as a PNG data URL. Cells with the label -1 are transparent."""
+def _png(pixels: Array, palette: Sequence[int] = (), **options: Any) -> str:
+    """Return an image as a data URL. Its bytes are grey levels, RGB, or indices of `palette`."""
     from PIL import Image
 
-    indices = np.where(labels < 0, len(COLOURS), labels % len(COLOURS))
-    picture, out = Image.fromarray(indices.astype("u1")), io.BytesIO()
-    picture.putpalette([value for colour in (*COLOURS, (0, 0, 0)) for value in colour])
-    picture.save(out, "PNG", transparency=len(COLOURS))
+    picture, out = Image.fromarray(pixels.astype("u1")), io.BytesIO()
+    if palette:
+        picture.putpalette(palette)
+    picture.save(out, "PNG", **options)
     return f"data:image/png;base64,{base64.b64encode(out.getvalue()).decode()}"
+
+
+def label_map(labels: Array) -> str:
+    """Return a raster's labels as a PNG data URL. Cells with the label -1 are transparent."""
+    indices = np.where(labels < 0, len(COLOURS), labels % len(COLOURS))
+    return _png(indices, [*np.ravel(COLOURS), 0, 0, 0], transparency=len(COLOURS))
+
+
+def mean_pictures(means: Array) -> list[str]:
+    """Return a data URL for each row of `means`: a small image if they are images, or a line."""
+    levels = (means - means.min()) / (np.ptp(means) or 1)
+    if shape := _image_shape(levels[:_TESTED_MEANS]):
+        step = -(-max(shape[:2]) // _IMAGE_SIDE)
+        return [_png(255 * row.reshape(shape)[::step, ::step]) for row in levels]
+    parts = np.array_split(levels, min(levels.shape[1], _LINE_POINTS), axis=1)
+    lines = np.column_stack([part.mean(axis=1) for part in parts])
+    heights = np.round(46 - 44 * (lines - lines.min()) / (np.ptp(lines) or 1)).astype(int)
+    xs = np.linspace(0, 160, len(parts)).round().astype(int)
+    start = "data:image/svg+xml,<svg xmlns='http://www.w3.org/2000/svg' width='160' height='48'>"
+    paths = (" ".join(map(str, np.column_stack([xs, ys]).ravel())) for ys in heights)
+    return [f"{start}<path fill='none' stroke='navy' d='M{path}'/></svg>" for path in paths]
+
+
+def _image_shape(rows: Array) -> tuple[int, ...]:
+    """Return the shape of the images that `rows` are flattened from, or () if they seem not to be.
+
+    In an image, a value is far more like the one a line below it than the one half a line away.
+    """
+
+    def difference(lag: int) -> float:
+        return np.abs(rows[:, lag:] - rows[:, :-lag]).mean() + 1e-12
+
+    d = rows.shape[1]
+    widths = [width for width in range(4, 1 + math.isqrt(8 * d)) if d % width == 0]
+    # Half a line is a multiple of three values, so that colours are compared with their own kind.
+    ratios = {w: difference(w) / difference(w // 6 * 3 or 2) for w in widths}
+    if min(ratios.values(), default=1) > _IMAGE_RATIO:
+        return ()
+    width = min(ratios, key=ratios.__getitem__)
+    return (d // width, width // 3, 3) if width**2 == 3 * d else (d // width, width)
 
 
 class TreeLevel(NamedTuple):

@@ -31,6 +31,8 @@ _MAX_JOB_CHARACTERS = 50_000
 #: The size limits of the table of clusters. A reader cannot take in more columns, and a phone
 #: cannot draw more rows in a second.
 _MAX_COLUMNS, _MAX_ROWS = 40, 2000
+#: Past this many unnamed columns, a picture of a cluster's mean is easier to read than numbers.
+_FEW_UNNAMED_COLUMNS = 15
 #: The bytes of the page's 5 MB that the table may use, and about what a row and a cell take.
 _MAX_TABLE_BYTES, _ROW_BYTES, _CELL_BYTES = 1_400_000, 330, 60
 #: A cell is pale, and then strong, from this many standard deviations off the mean of all rows.
@@ -62,7 +64,11 @@ def write_report(
     ranked = [{"rank": rank, "rows": cluster["size"]} for rank, cluster in enumerate(by_size, 1)]
     drifts = (metrics["drift"] or {}).get("clusters", [])
     column_indices = _most_distinctive_columns(metrics)
-    clusters = _clusters_that_fit(by_size, len(column_indices))
+    pictures = {}
+    if scene.means.shape[1] > (_MAX_COLUMNS if metrics["feature_names"] else _FEW_UNNAMED_COLUMNS):
+        numbers = [cluster["cluster"] for cluster in by_size[:_MAX_ROWS]]
+        pictures = dict(zip(numbers, charts.mean_pictures(scene.means[numbers]), strict=True))
+    clusters = _clusters_that_fit(by_size, len(column_indices), pictures)
     page = _render(
         "page.html",
         **_common_values(run) | {"warnings": journal.warnings, "timings": journal.timings},
@@ -78,6 +84,7 @@ def write_report(
         names=list(model.center_names_),
         coordinates=_coordinates(model, scene),
         clusters=clusters,
+        pictures=pictures,
         columns=[_TableColumn.of(j, metrics["columns"][j], clusters) for j in column_indices],
         ranked=ranked[:: k // _MAX_CURVE_POINTS + 1],
         drifts=sorted(drifts, key=lambda c: -(c["relative_move"] or 0))[:_MAX_DRIFTS],
@@ -92,10 +99,8 @@ def update_headline(run: StoredRun, may_create: bool = False) -> None:
     without results.
     """
     if REPORT_FILE in run.folder.names():
-        page, headline = (
-            run.folder.read(REPORT_FILE),
-            _render("headline.html", manifest=run.manifest),
-        )
+        page = run.folder.read(REPORT_FILE)
+        headline = _render("headline.html", manifest=run.manifest)
         run.folder.write(REPORT_FILE, _HEADLINE.sub(lambda _: headline, page, 1))
     elif may_create:
         run.folder.write(REPORT_FILE, _render("frame.html", **_common_values(run)))
@@ -207,14 +212,15 @@ def _most_distinctive_columns(metrics: dict[str, Any]) -> list[int]:
     return sorted(np.argsort(-z_scores, kind="stable")[:_MAX_COLUMNS].tolist())
 
 
-def _clusters_that_fit(largest_first: list[dict[str, Any]], n_columns: int) -> list[dict[str, Any]]:
+def _clusters_that_fit(by_size: list[Any], n_columns: int, pictures: dict[int, str]) -> list[Any]:
     """Return as many of the largest clusters as the table has room for, sorted by number.
 
     `n_columns` is the number of input columns in the report's table, whose size is limited.
     """
-    largest = largest_first[:_MAX_ROWS]
-    texts = (str([c.get(key, "") for key in ("name", "nearest_ids", "examples")]) for c in largest)
-    sizes = [_ROW_BYTES + n_columns * _CELL_BYTES + 2 * len(text) for text in texts]
+    largest, keys = by_size[:_MAX_ROWS], ("name", "nearest_ids", "examples", "commonest_label")
+    texts = (str([c.get(key, "") for key in keys]) for c in largest)
+    sizes = np.array([_ROW_BYTES + n_columns * _CELL_BYTES + 2 * len(text) for text in texts])
+    sizes += [len(pictures.get(cluster["cluster"], "")) for cluster in largest]
     count = int(np.searchsorted(np.cumsum(sizes), _MAX_TABLE_BYTES))
     return sorted(largest[: max(count, 1)], key=lambda cluster: cluster["cluster"])
 

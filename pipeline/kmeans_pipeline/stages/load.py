@@ -7,6 +7,7 @@ import kmeans_dask
 from kmeans_dask import Listener, fingerprint_files, format_of
 from kmeans_dask.defaults import DIALECT
 from kmeans_dask.errors import AbsentColumnError, DataError
+from kmeans_dask.io.filesystems import is_path
 from kmeans_dask.io.formats import condition_of, manifest_of
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
@@ -166,8 +167,13 @@ def _settings(job: Job, manifest: Manifest) -> dict[str, Any]:
         "positional": not given.columns,
         "chunk_rows": None if given.chunk_rows == "auto" else given.chunk_rows,
         "reference": job.evaluate.reference,
-        "carry": [*job.output.carry, *job.output.examples, *priority],
+        "carry": [*job.output.carry, *job.output.examples, *priority, *reference_column(job)],
     }
+
+
+def reference_column(job: Job) -> list[str]:
+    """Return the input's column of known labels, unless there is none or they are in a file."""
+    return [name] if (name := job.evaluate.reference) and not is_path(name) else []
 
 
 def preparation_of(job: Job) -> Any:

@@ -9,6 +9,7 @@ from dask.utils import format_bytes
 import kmeans_dask
 from kmeans_dask import Points
 from kmeans_dask.analysis.duplicates import ColumnPriority
+from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.points import on_workers
 from kmeans_dask.io.columns import Column, cells_at
 from kmeans_dask.io.exports import Export
@@ -16,7 +17,7 @@ from kmeans_dask.io.manifest import Manifest
 from kmeans_pipeline.config.schema import LAYOUT_KEYS, Job
 from kmeans_pipeline.runs.files import Folder
 from kmeans_pipeline.runs.journal import Journal
-from kmeans_pipeline.stages.load import table_columns
+from kmeans_pipeline.stages.load import reference_column, table_columns
 
 #: The most characters of an example's cell: a long title, or the start of a document.
 _MOST_CHARACTERS = 200
@@ -53,7 +54,27 @@ def label(job: Job, model: Any, points: Points, excluded: Any, labels: str) -> d
         random_state=job.seed,
     ).metrics
     _add_examples(job, points, metrics)
+    _name_known_labels(job, points, metrics["clusters"])
     return metrics
+
+
+def _texts(column: Column, rows: Array, most: int | None = None) -> dict[int, str]:
+    """Return the cells of some rows as text, by row. With `most`, long cells are shortened."""
+    cells = cells_at(column, rows).to_pylist()
+    cells = (f"{c:.6g}" if most and isinstance(c, float) else c for c in cells)
+    found = ("" if cell is None else str(cell) for cell in cells)
+    short = (f"{text[: most - 1]}…" if most and len(text) > most else text for text in found)
+    return dict(zip(rows.tolist(), short, strict=True))
+
+
+def _name_known_labels(job: Job, points: Points, clusters: list[dict[str, Any]]) -> None:
+    """Give each cluster its `commonest_label` as text. A file of labels holds only numbers."""
+    clusters = [cluster for cluster in clusters if "commonest_label_row" in cluster]
+    rows, texts = np.array([cluster["commonest_label_row"] for cluster in clusters], int), {}
+    for name in reference_column(job):
+        texts = _texts(points.dataset.column(name), rows, _MOST_CHARACTERS)
+    for cluster, row in zip(clusters, rows, strict=True):
+        cluster["commonest_label"] = texts.get(row, f"{cluster.pop('commonest_label_code'):.15g}")
 
 
 def _add_examples(job: Job, points: Points, metrics: dict[str, Any]) -> None:
@@ -63,16 +84,9 @@ def _add_examples(job: Job, points: Points, metrics: dict[str, Any]) -> None:
     owners += [(pair, "") for step in steps for pair in step["pairs"]]
     rows = np.array([row for owner, prefix in owners for row in owner[f"{prefix}rows"]], int)
 
-    def texts(column: Column, most: int | None = None) -> dict[int, str]:
-        cells = cells_at(column, rows).to_pylist()
-        cells = (f"{c:.6g}" if most and isinstance(c, float) else c for c in cells)
-        found = ("" if cell is None else str(cell) for cell in cells)
-        short = (f"{text[: most - 1]}…" if most and len(text) > most else text for text in found)
-        return dict(zip(rows.tolist(), short, strict=True))
-
     dataset = points.dataset
-    ids = texts(dataset.ids) if dataset.ids and dataset.ids.shape == points.shape else None
-    shown = {name: texts(dataset.column(name), _MOST_CHARACTERS) for name in job.output.examples}
+    ids = _texts(dataset.ids, rows) if dataset.ids and dataset.ids.shape == points.shape else None
+    shown = {n: _texts(dataset.column(n), rows, _MOST_CHARACTERS) for n in job.output.examples}
     for owner, prefix in owners:
         own = owner[f"{prefix}rows"]
         owner |= {f"{prefix}ids": [ids[row] for row in own]} if ids else {}

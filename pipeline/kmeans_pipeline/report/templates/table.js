@@ -13,12 +13,16 @@
       headings.forEach((other) => (other.ariaSort = other === heading ? way : null));
       const sign = way === "ascending" ? 1 : -1;
       body.replaceChildren(...[...rows].sort((a, b) => sign * order(a.cells[column], b.cells[column])));
+      body.closest(".scroll").scrollTop = 0;
     }),
   );
   document.getElementById("find").addEventListener("input", ({ target }) => {
     const wanted = target.value.trim().toLowerCase();
-    const words = (row) => [...row.querySelectorAll(".words, .branch")].map((cell) => cell.textContent).join(" ");
-    const matches = (row) => (/^\d+$/.test(wanted) ? row.cells[0].dataset.v === wanted : words(row).toLowerCase().includes(wanted));
+    const isNumbers = /^(clusters?|[#,\s\d])*\d[,\s]*$/.test(wanted);
+    // Words may come in any order. But "high" or "low" stays with the column that follows it.
+    const terms = wanted.match(isNumbers ? /\d+/g : /((high|low)(er)?\s+)?[^\s,]+/g) ?? [];
+    const words = (row) => [...row.querySelectorAll(".words, .branch, .known")].map((cell) => cell.textContent.toLowerCase()).join(" ");
+    const matches = (row) => (isNumbers ? terms.includes(row.cells[0].dataset.v) : terms.every((term) => words(row).includes(term.replace(/\s+/, " "))));
     rows.forEach((row) => (row.hidden = !matches(row)));
     const count = rows.filter((row) => !row.hidden).length;
     document.getElementById("found").textContent = wanted ? `${count} of the ${rows.length} listed` : "";

@@ -71,14 +71,16 @@ def netcdf(path, **options):
     cube.assign_coords(lat=np.arange(12.0)).to_netcdf(path, encoding=packing, **options)
 
 
-def cells(path, X=ROWS):
+def cells(path, X=ROWS, obs=None):
     with warnings.catch_warnings(action="ignore"), pd.option_context("future.infer_string", False):
         kinds = pd.Categorical([None, *"abc" * 80][:240])
         table = pd.DataFrame(
             {"kind": kinds, "age": pd.array([1, None] * 120)}, [f"cell-{i}" for i in range(240)]
         )
         is_usual = X.shape[0] == len(table)
-        data = anndata.AnnData(X, table, obsm={"X_pca": ROWS}) if is_usual else anndata.AnnData(X)
+        data = anndata.AnnData(
+            X, table if is_usual else obs, obsm={"X_pca": ROWS} if is_usual else {}
+        )
         if path.suffix == ".h5ad":
             return data.write_h5ad(path, compression="gzip")
         data.write_zarr(folder := path.with_name("adata.zarr"))

@@ -6,12 +6,17 @@ import logging
 import random
 import warnings
 
+import duckdb
 import numpy as np
+import onnxruntime
 import pandas as pd
+import pyarrow as pa
 import pytest
 import rasterio
 import scipy.sparse
 import xarray as xr
+from deltalake import write_deltalake
+from pyiceberg.catalog.sql import SqlCatalog
 from sklearn.base import clone
 
 from file_samples import cells, raster
@@ -31,8 +36,21 @@ CACHES = {
     "spill": {"memory_limit": NO_CACHE},
     "none": {"memory_limit": NO_CACHE, "spill": "none"},
 }
+CURATIONS = {
+    "none": {},
+    "duplicates": {"duplicates": {"threshold": 1e-20, "n_probe": 2}, "export": True},
+    "exclude": {"exclude": {"near": "others.npy", "threshold": 1e-20}, "export": True},
+    "sample": {"sample": {"n_rows": 60, "export": True}},
+}
+TABLES = ("csv", "parquet", "delta", "iceberg", "arrow", "jsonl")
+KERNELS, GRIDS = ("adaptive", "rbf"), ("geotiff", "tiles", "netcdf")
+TOP = 4_100_000  #: The northern edge of the rasters.
 OPTIONS = {
-    "kind": ["zarr", "npy", "csv", "parquet", "geotiff", "netcdf", "h5ad", "npz"],
+    "kind": [*TABLES, *GRIDS, "zarr", "npy", "h5ad", "npz"],
+    "filtered": [False, True],
+    "sample_size": [None, 400],
+    "curation": list(CURATIONS),
+    "model_export": ["sql", "onnx", "npy"],
     "preparation": list(PREPARATIONS),
     "estimator": ["lloyd", "minibatch", "hierarchical", "balanced", "adaptive", "rbf"],
     "metric": ["euclidean", "cosine", "manhattan", "mahalanobis"],
@@ -44,16 +62,17 @@ OPTIONS = {
     "missing": [False, True],
     "resume": [False, True],
 }
-KERNELS, GRIDS = ("adaptive", "rbf"), ("geotiff", "netcdf")
 
 
 def reasons_to_refuse(case):
     estimator, metric = case["estimator"], case["metric"]
     is_structured = estimator in ("hierarchical", "balanced")
+    compares_rows = case["curation"] in ("duplicates", "exclude")
     suits_sparse_rows = (
         estimator in ("lloyd", "minibatch")
         and metric in ("euclidean", "cosine")
         and case["preparation"] in ("none", "standard")
+        and case["curation"] == "none"
     )
     reasons = {
         f"{estimator} does not support metric: manhattan": (
@@ -61,6 +80,10 @@ def reasons_to_refuse(case):
         ),
         "one n_clusters": is_structured and case["k"] != 3,
         "a kernel sets the distance itself": estimator in KERNELS and metric != "euclidean",
+        "no raster": case["curation"] != "none" and case["kind"] in ("geotiff", "netcdf"),
+        "look alike": estimator in KERNELS and compares_rows,
+        "sample_size": case["sample_size"] and estimator in ("minibatch", "balanced"),
+        "where": case["filtered"] and case["kind"] in ("npy", "npz"),
         "Remove input.weights": estimator == "balanced" and case["weights"],
         "sparse": case["kind"] == "npz" and not suits_sparse_rows,
         "GeoTIFF needs rows on a grid": case["export"] == "geotiff" and case["kind"] not in GRIDS,
@@ -71,7 +94,7 @@ def reasons_to_refuse(case):
 def pairwise_cover():
     """Cases that run cover every pair they can. Refused ones cover the rest."""
     rng, cases, covered = random.Random(0), [], set()
-    pool = [{name: rng.choice(values) for name, values in OPTIONS.items()} for _ in range(8000)]
+    pool = [{name: rng.choice(values) for name, values in OPTIONS.items()} for _ in range(12_000)]
     for refused in (False, True):
         left = [
             (c, {*itertools.combinations(c.items(), 2)})
@@ -87,40 +110,106 @@ def pairwise_cover():
     return cases
 
 
-def write_input(kind, folder, rows, weights):
-    """Returns the keys of `input` that read it."""
-    path, cube = folder / f"x.{'tif' if kind == 'geotiff' else kind}", rows.T.reshape(3, 30, 30)
-    np.save(folder / "w.npy", weights.reshape(30, 30) if kind in GRIDS else weights)
-    table = pd.DataFrame(rows, columns=list("abc")).assign(w=weights)
-    if kind in ("csv", "parquet"):
+def write_table(kind, path, table):
+    if kind == "delta":
+        write_deltalake(path, pa.table(table))
+    elif kind == "iceberg":
+        catalog = SqlCatalog("c", uri="sqlite://", warehouse=path.parent.as_uri())
+        catalog.create_namespace("n")
+        catalog.create_table("n.t", pa.table(table).schema, path.as_uri()).append(pa.table(table))
+    elif kind == "jsonl":
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in pa.table(table).to_pylist()))
+    elif kind == "arrow":
+        table.to_feather(path)
+    else:
         getattr(table, f"to_{kind}")(path, index=False)
-        return {"path": path.name, "columns": list("abc"), "weights": "w"}
-    if kind == "zarr":
-        arrays = xr.Dataset({"v": (("row", "band"), rows), "w": ("row", weights)})
+
+
+def write_raster(path, cube, first_line=0):
+    raster(path, cube, transform=rasterio.Affine(30, 0, 500_000, 0, -30, TOP - 30 * first_line))
+    with rasterio.open(path, "r+") as file:  # Its bands would be named by numbers from 1.
+        file.descriptions = tuple("abc")
+
+
+def write_input(kind, folder, rows, weights, is_filtered):
+    """Returns the keys of `input` that read the rows. A filter must leave out 90 further ones."""
+    path = folder / f"x.{'tif' if kind == 'geotiff' else kind}"
+    np.save(folder / "w.npy", weights.reshape(30, 30) if kind in ("geotiff", "netcdf") else weights)
+    rows = np.vstack([rows, np.full((90 * is_filtered, 3), 77.0)])
+    weights, numbers = np.resize(weights, len(rows)), np.arange(len(rows))
+    cube = rows.T.reshape(3, -1, 30)
+    keys, chosen = {"path": path.name, "weights": "w.npy"}, {"where": "n < 900"}
+    if kind in TABLES:
+        write_table(
+            kind, path, pd.DataFrame(rows, columns=list("abc")).assign(w=weights, n=numbers)
+        )
+        keys |= {"columns": list("abc"), "weights": "w"}
+    elif kind == "zarr":
+        arrays = xr.Dataset({"v": (("row", "band"), rows), "w": ("row", weights)}, {"row": numbers})
         arrays.chunk(200).to_zarr(path, consolidated=False)
-        return {"path": path.name, "array": "v", "weights": "w"}
-    writers = {
-        "npy": lambda: np.save(path, rows),
-        "npz": lambda: scipy.sparse.save_npz(path, scipy.sparse.csr_array(rows)),
-        "geotiff": lambda: raster(path, cube),
-        "netcdf": lambda: xr.Dataset({"v": (("band", "y", "x"), cube)}).to_netcdf(path),
-        "h5ad": lambda: cells(path, rows),
-    }
-    writers[kind]()
-    if kind == "geotiff":  # Its bands would be named by numbers from 1.
-        with rasterio.open(path, "r+") as file:
-            file.descriptions = tuple("abc")
-    return {"path": path.name, "format": kind, "weights": "w.npy"}
+        keys, chosen = keys | {"array": "v", "weights": "w"}, {"select": {"row": [0, 899]}}
+    elif kind == "netcdf":
+        places = {"y": np.arange(cube.shape[1])}
+        xr.Dataset({"v": (("band", "y", "x"), cube)}, places).to_netcdf(path)
+        keys, chosen = keys | {"format": kind}, {"select": {"y": [0, 29]}}
+    elif kind == "tiles":
+        path.mkdir()
+        write_raster(path / "1.tif", cube[:, :12])
+        write_raster(path / "2.tif", cube[:, 12:], 12)
+    elif kind == "geotiff":
+        write_raster(path, cube)
+    elif kind == "h5ad":
+        cells(path, rows, {"n": numbers})
+    elif kind == "npz":
+        scipy.sparse.save_npz(path, scipy.sparse.csr_array(rows))
+    else:
+        np.save(path, rows)
+    if kind in ("geotiff", "tiles"):
+        chosen = {"select": {"y": [TOP - 900, TOP]}}
+    return keys | (chosen if is_filtered else {})
 
 
 def exported_labels(done, export):
     [path] = {*done.folder.glob("labels.*")} - {done.folder / "labels.zarr"}
     if export == "geotiff":
-        with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
-            return file.read(1, masked=True).astype(int).filled(-1)
+        maps = []
+        for tile in sorted(path.glob("*.tif")) or [path]:
+            with warnings.catch_warnings(action="ignore"), rasterio.open(tile) as file:
+                maps.append(file.read(1, masked=True).astype(int).filled(-1))
+        return np.vstack(maps)
     if export == "netcdf":
         return xr.load_dataset(path, mask_and_scale=False)["labels"]
     return getattr(pd, f"read_{export}")(path)["label"]
+
+
+def check_curation(done, curation, rows):
+    """The last 20 rows repeat the first, and rows 1 to 9 are also in others.npy."""
+    is_labelled = done.labels.ravel() >= 0
+    if curation == "sample":
+        assert len(pd.read_parquet(done.folder / "sample.parquet")) == 60
+    elif curation != "none":
+        removed = is_labelled[880:].sum() if curation == "duplicates" else 18
+        assert len(pd.read_parquet(done.folder / "kept.parquet")) == len(rows) - removed
+
+
+def check_model_export(done, case, saved, rows):
+    path = done.folder.parent / f"model.{case['model_export']}"
+    names = list(getattr(saved, "feature_names_in_", ["x0", "x1", "x2"]))
+    table = ["--table", "rows"] if path.suffix == ".sql" else []
+    if path.suffix != ".npy" and case["estimator"] in (*KERNELS, "hierarchical"):
+        assert "cannot express" in cli("export", done.folder, path, *table, code=2).stderr
+        return
+    cli("export", done.folder, path, *table)
+    if path.suffix == ".npy":
+        np.testing.assert_allclose(np.load(path), done.centres)
+        return
+    if path.suffix == ".sql":
+        with duckdb.connect() as database:
+            database.register("rows", pd.DataFrame(rows, columns=names))
+            labels = database.sql(path.read_text()).df()["label"]
+    else:
+        labels = onnxruntime.InferenceSession(path).run(None, {"X": rows})[0]
+    np.testing.assert_array_equal(labels, done.labels.ravel())
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +224,7 @@ def interrupt(record):
     return True
 
 
-@pytest.mark.filterwarnings("ignore:Column 0 has negative values")
+@pytest.mark.filterwarnings("ignore:Column 0 has negative values", "ignore:The data falls into")
 @pytest.mark.parametrize(
     "case", pairwise_cover(), ids=lambda case: "-".join(map(str, case.values()))
 )
@@ -145,7 +234,9 @@ def test_options_combine(case, tmp_path, request):
     weights = np.random.default_rng(0).integers(0, 4, 900).astype(float)
     if case["missing"]:
         rows[::50, 1] = np.nan
-    settings = write_input(case["kind"], tmp_path, rows, weights)
+    rows[880:] = rows[:20]
+    np.save(tmp_path / "others.npy", rows[1:10])
+    settings = write_input(case["kind"], tmp_path, rows, weights, case["filtered"])
     settings |= {"missing": "skip" if case["missing"] else "error", "chunk_rows": 300}
     is_kernel = case["estimator"] in KERNELS
     kernel = {"kernel": case["estimator"], "n_components": 80} if is_kernel else None
@@ -156,7 +247,9 @@ def test_options_combine(case, tmp_path, request):
         case["k"],
         input=settings | ({} if case["weights"] else {"weights": None}),
         features=PREPARATIONS[case["preparation"]] | {"nystroem": kernel},
-        model={"metric": case["metric"], "algorithm": algorithm, "batch_size": 128},
+        model={"metric": case["metric"], "algorithm": algorithm, "batch_size": 128}
+        | {"sample_size": case["sample_size"]},
+        curate=CURATIONS[case["curation"]],
         output={"report": True, "export": case["export"]},
         compute=CACHES[case["cache"]],
     )
@@ -176,7 +269,7 @@ def test_options_combine(case, tmp_path, request):
     done = run(job, "--set", f"compute.scheduler={json.dumps(scheduler)}")
     assert done.summary["resumed_from"] == (1 if case["resume"] else None)
     imputes = "impute" in PREPARATIONS[case["preparation"]]
-    assert (done.labels == -1).sum() == 18 * (case["missing"] and not imputes)
+    assert (done.labels == -1).sum() == (0 if imputes else np.isnan(rows).sum())
     np.testing.assert_array_equal(
         np.ravel(exported_labels(done, case["export"])), done.labels.ravel()
     )
@@ -187,3 +280,5 @@ def test_options_combine(case, tmp_path, request):
     plain = clone(saved).fit(X, sample_weight=weights if case["weights"] else None)
     assert plain.cluster_centers_.tobytes() == saved.cluster_centers_.tobytes()
     assert (plain.inertia_, plain.n_iter_) == (done.summary["inertia"], done.summary["n_iter"])
+    check_curation(done, case["curation"], rows)
+    check_model_export(done, case, saved, rows)

@@ -1,14 +1,10 @@
 """Exact k-means beside its peers. Name sections to run only those."""
 
-import contextlib
 import functools
 import itertools
 import statistics
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
-import dask
 import numpy as np
 
 from benchmarks import contenders, machine
@@ -22,8 +18,6 @@ from benchmarks.harness import (
     timed,
 )
 from benchmarks.workloads import AWKWARD, MANY_CENTRES, WORKLOADS, gaussians, starting_rows
-from kmeans_dask.backends.cpu import codebook
-from kmeans_dask.engine.executor import Partition
 
 ITERATIONS = 50
 LIBRARIES = ["kmeans-dask", "scikit-learn", "FAISS"]
@@ -152,37 +146,6 @@ def awkward() -> None:
         print_row([name, *(_ratio(spoil(_shape(d, k, "float32", True)), k) for d, k in shapes)])
 
 
-def scaling() -> None:
-    """The serial fraction is the part of a one-thread fit in which no partition is at work."""
-    columns = ["One thread over two", "Serial fraction", "At most, on 16 cores", "On 64"]
-    print_header(["Time of a fit", *columns])
-    for workload, make in WORKLOADS.items():
-        rows, k = make()
-        fit_once = functools.partial(contenders.ours, rows, starting_rows(rows, k), ITERATIONS)
-        with dask.config.set(num_workers=2):
-            two = timed(fit_once)[0]
-        with dask.config.set(num_workers=1):
-            one = timed(fit_once)[0]
-            with _stopwatch(Partition, "run") as parts, _stopwatch(codebook, "_pack") as packing:
-                whole = timed(fit_once, 1)[0]
-        serial = 1 - (sum(parts) - sum(packing)) / whole
-        gains = [1 / (serial + (1 - serial) / cores) for cores in (16, 64)]
-        print_row([workload, one / two, f"{serial:.1%}", *gains])
-
-
-@contextlib.contextmanager
-def _stopwatch(owner: Any, name: str) -> Iterator[list[float]]:
-    function, times = getattr(owner, name), []
-
-    def watched(*arguments: Any) -> Any:
-        seconds, result = timed(lambda: function(*arguments), 1)
-        times.append(seconds)
-        return result
-
-    with mock.patch.object(owner, name, watched):
-        yield times
-
-
 def limits() -> None:
     """A pass that prunes nothing can beat neither floor, except by working in int16."""
     operations, bandwidth = machine.arithmetic(), machine.bandwidth()
@@ -197,4 +160,4 @@ def limits() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, fit, predict, small, sweep, awkward, scaling, limits, others)
+    run_sections(__doc__, fit, predict, small, sweep, awkward, limits, others)

@@ -218,8 +218,19 @@ def test_categories_and_known_labels_are_shown_as_text(pages, tmp_path):
         hits = pd.crosstab(done.labels, table["tier"]).max(axis=1).sum()
         assert f"{hits / 600:.1%} have the commonest label" in page.inner_text("#agreement")
         assert cells(page, 10) == list(map(percent, north))
+        page.fill("#find", "asic")
+        assert cells(page, 1) == []
+        page.fill("#find", "label basic")
+        assert len(cells(page, 1)) == 2
         page.fill("#find", "gold")
         assert len(cells(page, 1)) == 1
+
+
+def test_more_clusters_than_known_labels_are_not_called_a_disagreement(pages, tmp_path):
+    cli("generate", "moons", tmp_path / "m.zarr", "--rows", 1000)
+    done = run(write_job(tmp_path, "m.zarr", 30, evaluate={"reference": "labels"}, output=REPORT))
+    text = next(pages(done.folder)).inner_text("#agreement")
+    assert text.startswith("Each cluster holds mostly one") and "the 1,000 rows with" in text
 
 
 def test_the_means_of_many_unnamed_features_are_drawn(pages, tmp_path):
@@ -261,6 +272,8 @@ def test_a_table_of_200_clusters_can_be_read_searched_and_printed(pages, tmp_pat
         page.fill("#find", "low oil  high vibration")
         expected = [name for name in shown if "high vibration" in name and "low oil" in name]
         assert cells(page, 2) == expected != []
+        page.fill("#find", "very high oil")
+        assert cells(page, 2) == [name for name in shown if "very high oil" in name] != []
         page.fill("#find", "")
 
         frame = page.locator(".scroll:has(#clusters)")

@@ -19,10 +19,14 @@
   document.getElementById("find").addEventListener("input", ({ target }) => {
     const wanted = target.value.trim().toLowerCase();
     const isNumbers = /^(clusters?|[#,\s\d])*\d[,\s]*$/.test(wanted);
-    // Words may come in any order. But "high" or "low" stays with the column that follows it.
-    const terms = wanted.match(isNumbers ? /\d+/g : /((high|low)(er)?\s+)?[^\s,]+/g) ?? [];
-    const words = (row) => [...row.querySelectorAll(".words, .branch, .known")].map((cell) => cell.textContent.toLowerCase()).join(" ");
-    const matches = (row) => (isNumbers ? terms.includes(row.cells[0].dataset.v) : terms.every((term) => words(row).includes(term.replace(/\s+/, " "))));
+    // Words may come in any order. But words such as "very high" stay with the column that follows them.
+    const terms = wanted.match(isNumbers ? /\d+/g : /((very|fairly|high|low|higher|lower|label)\s+)*[^\s,]+/g) ?? [];
+    const text = (cell) => (cell.matches(".known") ? "label " : "") + cell.textContent.toLowerCase();
+    const words = (row) => [...row.querySelectorAll(".words, .branch, .known")].map(text).join(" ");
+    // A term must begin where a word does, so that "normal" does not find "abnormal". Nor does "x1" find "x12".
+    const pattern = (term) => term.replace(/[.*+?^${}()|[\]\\]/g, "\\$&").replace(/\s+/g, " ").replace(/^[a-z]/, "(?<![a-z])$&").replace(/\d$/, "$&(?!\\d)");
+    const patterns = terms.map((term) => new RegExp(pattern(term)));
+    const matches = (row) => (isNumbers ? terms.includes(row.cells[0].dataset.v) : patterns.every((one) => one.test(words(row))));
     rows.forEach((row) => (row.hidden = !matches(row)));
     const count = rows.filter((row) => !row.hidden).length;
     document.getElementById("found").textContent = wanted ? `${count} of the ${rows.length} listed` : "";

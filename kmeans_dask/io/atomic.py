@@ -24,6 +24,8 @@ from kmeans_dask.settings import thread_pool
 
 #: The name of a scratch folder. It identifies those that a killed process has left behind.
 SCRATCH = re.compile(r"\.kmeans-dask-[0-9a-f]{12}\.partial")
+#: The errors of a full disk, an exceeded quota and a limit on the size of a file.
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 #: Copies or deletions that are in flight at once: the size of botocore's pool of connections.
 _PARALLEL_REQUESTS = 10
 #: Linux's constants for renameat2.
@@ -40,11 +42,13 @@ def new_file(location: str, sync: bool = True) -> Iterator[str]:
     """Yield a local path to write, and then publish that file atomically at `location`.
 
     The parent folder must exist. Two tasks may safely write the same file. A cache can pass
-    `sync=False` to skip the sync to disk. Files in a scratch folder are never synced.
+    `sync=False` to skip the sync to disk. Files in a scratch folder are never synced. The error for
+    a full disk names the folder, which the errors of Python's and Arrow's `write` do not.
     """
     if is_url(location):
         with tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder:
-            yield (local := f"{folder}/file")
+            with new_file(local := f"{folder}/file", sync=False) as local_draft:
+                yield local_draft
             fs, path = filesystem(location)
             fs.put_file(local, path)
         return
@@ -53,6 +57,10 @@ def new_file(location: str, sync: bool = True) -> Iterator[str]:
     try:
         yield os.fspath(draft)
         _publish_on_disk(draft, Path(location), sync)
+    except OSError as error:
+        if error.errno not in DISK_FULL or error.filename:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(draft.parent)) from error
     finally:
         draft.unlink(missing_ok=True)
 

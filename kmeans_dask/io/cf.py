@@ -23,21 +23,25 @@ MAP_AXES = (
 )
 
 
-class Coordinate(ABC):
-    """An array that lies beside the rows, such as a coordinate or the ids, read undecoded.
+class LazyArray(ABC):
+    """An array of any type that is read in parts, such as a coordinate or the ids.
 
-    Its values are as stored, and may be of any type. Its CF attributes say how to decode them.
+    Its values are as stored, and its CF attributes say how to decode them. The subclass
+    `ArrayReader`, for an input's numbers, decodes them as it reads.
     """
 
-    dims: tuple[str, ...] | None
+    dims: tuple[str, ...] | None = None
     shape: tuple[int, ...]
     unit: tuple[int, ...]  #: The shape of a stored chunk, which is the smallest read.
     dtype: np.dtype[Any]
-    attributes: dict[str, Any]
+    attributes: dict[str, Any] = {}  # noqa: RUF012  It is never changed in place.
 
     @abstractmethod
-    def read(self, region: tuple[slice, ...]) -> Array:
-        """Return the stored values of a block."""
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        """Read part of the array. Raise if it is damaged, or its shape or type has changed.
+
+        `selection` has a slice for each axis. One axis may have a sorted array of indices instead.
+        """
 
     def whole(self) -> Array:
         """Return all the stored values."""
@@ -57,7 +61,7 @@ class Coordinate(ABC):
             return decode_cf(self.dims or (), stored, self.attributes, decode_timedelta=False)
 
 
-class InMemoryCoordinate(Coordinate):
+class InMemoryCoordinate(LazyArray):
     """A coordinate whose values are in memory."""
 
     def __init__(self, dims: tuple[str, ...], values: Any, attributes: dict[str, Any]) -> None:
@@ -66,8 +70,8 @@ class InMemoryCoordinate(Coordinate):
         self.dims, self.unit = dims, (1,) * len(dims)
         self.attributes = {name: _plain(value) for name, value in attributes.items()}
 
-    def read(self, region: tuple[slice, ...]) -> Array:
-        return np.asarray(self._values[region])
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        return np.asarray(self._values[selection])
 
 
 def decode_cf(dims: Sequence[str], values: Array, attrs: dict[str, Any], **options: Any) -> Any:
@@ -97,12 +101,12 @@ def is_described_as(pattern: str, name: Any, attributes: Mapping[str, Any]) -> b
 def map_dims(dims: Sequence[Any], coordinates: Mapping[Any, Any]) -> tuple[Any, Any] | None:
     """Return the two of `dims` that are a map's (y, x), judged by names and attributes, or None.
 
-    The values of `coordinates` are `Coordinate` objects or xarray's. If latitude and longitude each
+    The values of `coordinates` are `LazyArray` objects or xarray's. If latitude and longitude each
     span two dimensions, as on a curvilinear grid, those two are returned.
     """
     described: list[tuple[Any, Any, Any]] = [(dim, (dim,), {}) for dim in dims]
     for name, array in coordinates.items():
-        attributes = array.attributes if isinstance(array, Coordinate) else array.attrs
+        attributes = array.attributes if isinstance(array, LazyArray) else array.attrs
         if array.dims and set(array.dims) <= set(dims):
             described.append((name, array.dims, attributes))
     described.sort(key=lambda entry: len(entry[1]))
@@ -144,7 +148,7 @@ def _plain(value: Any) -> Any:
 class Coordinates:
     """The coordinates of a grid, by name."""
 
-    arrays: dict[str, Coordinate] = field(default_factory=dict)
+    arrays: Mapping[str, LazyArray] = field(default_factory=dict)
     grid_mapping: str | None = None  #: The name of the array with the coordinate reference system.
 
 
@@ -152,7 +156,7 @@ class Coordinates:
 Window = dict[str, range]
 
 
-def window_of(arrays: Mapping[Any, Coordinate], select: Mapping[str, Any], name: str) -> Window:
+def window_of(arrays: Mapping[Any, LazyArray], select: Mapping[str, Any], name: str) -> Window:
     """Return the positions at which coordinate `arrays` lie within `select`'s inclusive ranges.
 
     As in xarray, a date stands for its whole day, month or year. `name` is the input's name.

@@ -21,7 +21,7 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.cf import PACKING, Coordinate, Window, decode_cf, encoding_in, holds_times
+from kmeans_dask.io.cf import PACKING, LazyArray, Window, decode_cf, encoding_in, holds_times
 from kmeans_dask.io.grids import CroppedArray
 from kmeans_dask.io.resources import return_freed_memory, slices
 from kmeans_dask.io.source import Region, Source, StoredSource
@@ -142,7 +142,7 @@ class ColumnLookup:
     #: Further text that means missing in weights and reference labels.
     null_values: tuple[str, ...] = ()
 
-    def __init__(self, origin: str, coordinates: Mapping[str, Coordinate] | None = None) -> None:
+    def __init__(self, origin: str, coordinates: Mapping[str, LazyArray] | None = None) -> None:
         self.origin, self._coordinates = origin, coordinates or {}
 
     def column(self, name: str) -> Column:
@@ -210,7 +210,7 @@ class ArrayColumn(Column):
     `name` is the column's name in an export, and `origin` is the input's name in messages.
     """
 
-    def __init__(self, name: str, origin: str, array: Coordinate) -> None:
+    def __init__(self, name: str, origin: str, array: LazyArray) -> None:
         self.name, self.origin, self.shape = name, origin, array.shape
         self._array = array
         self._encoding = _encoding_of(array)
@@ -269,7 +269,7 @@ class ArrayColumn(Column):
         return decoded.astype(str) if decoded.dtype.kind == "O" else decoded
 
 
-def _encoding_of(array: Coordinate) -> dict[str, Any]:
+def _encoding_of(array: LazyArray) -> dict[str, Any]:
     """Return the CF attributes to decode a column with, or {} if it needs no decoding.
 
     A fill value alone is ignored: masking would turn integer ids into floats, and round large ones.

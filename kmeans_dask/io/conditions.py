@@ -22,8 +22,15 @@ import pyarrow.compute as pc
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import EmptyInputError, SettingError
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.tables.cells import TIME_TYPES, is_text, plain, spelling_in
-from kmeans_dask.io.tables.database import OFFLINE, SET_UTC, for_duckdb
+from kmeans_dask.io.tables.cells import (
+    OFFLINE,
+    SET_UTC,
+    TIME_TYPES,
+    for_duckdb,
+    is_text,
+    plain,
+    spelling_in,
+)
 
 #: Keywords and macros that read the clock or the session. DuckDB's catalogue does not mark them.
 _CLOCK = re.compile(r"current_(date|time|timestamp|setting)|localtime(stamp)?|ago|pg_\w+")

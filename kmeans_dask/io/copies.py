@@ -1,17 +1,27 @@
-"""Converted copies of text tables, and the removal of temporary files."""
+"""Converted copies of tables: finding, making and removing them. Also other temporary files.
 
+A copy is used again for as long as it is whole, and the table and the settings are unchanged.
+"""
+
+import contextlib
+import hashlib
+import json
 import os
 import re
 import shutil
 import tempfile
+import uuid
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from kmeans_dask.io.atomic import remove_folder
-from kmeans_dask.io.filesystems import filesystem
-from kmeans_dask.io.listing import names_in
+from kmeans_dask import __version__
+from kmeans_dask.io import atomic, listing, migrations, runs
+from kmeans_dask.io.filesystems import absolute, filesystem
+from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.io.options import ReadOptions
 
 
 def finalize_here(
@@ -26,6 +36,8 @@ def finalize_here(
     return weakref.finalize(owner, lambda: function(*arguments) if os.getpid() == process else None)
 
 
+#: The file that says what a copy was made from, and what it holds. It is written last.
+_RECORD = "copy.json"
 #: The name of a converted copy. Version 0.1.0 wrote Zarr groups, and may have left partial ones.
 _COPIES = re.compile(r"\.?input-[0-9a-f]{12}(-[0-9a-f]{8}|\.zarr(\.[0-9a-f]{8}\.partial(\.old)?)?)")
 
@@ -48,7 +60,7 @@ class Copy:
         return copy
 
 
-def copies_in(folder: str | None) -> list[str]:
+def _copies_in(folder: str | None) -> list[str]:
     """Return the names of the converted copies of text tables in a folder.
 
     The list is empty if `folder` is None or does not exist.
@@ -56,7 +68,7 @@ def copies_in(folder: str | None) -> list[str]:
     if folder is None:
         return []
     fs, path = filesystem(folder)
-    return list(filter(_COPIES.fullmatch, names_in(fs, path))) if fs.exists(path) else []
+    return list(filter(_COPIES.fullmatch, listing.names_in(fs, path))) if fs.exists(path) else []
 
 
 def remove_other_copies(folder: str, keep: Copy | None) -> None:
@@ -64,6 +76,52 @@ def remove_other_copies(folder: str, keep: Copy | None) -> None:
 
     No other process may be using the folder.
     """
-    for location in (f"{folder}/{name}" for name in copies_in(folder)):
+    for location in (f"{folder}/{name}" for name in _copies_in(folder)):
         if keep is None or location != keep.location:
-            remove_folder(location)
+            atomic.remove_folder(location)
+
+
+def find_or_convert(
+    manifest: Manifest, options: ReadOptions, convert: Callable[[str], Any]
+) -> tuple[Copy, Any]:
+    """Return an up-to-date binary copy of a table, and the description of what it holds.
+
+    If there is no such copy, `convert` writes one into the folder that it is given, and returns a
+    description that JSON can store. A new copy that is kept replaces outdated copies of the same
+    table that have the same settings.
+    """
+    settings = [manifest.name, options.columns, options.id_column, options.named, options.carry]
+    settings += [options.dialect, options.categories, options.null_values]
+    key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+    prefix = f"input-{key}-"
+    folder = None if options.convert_in is None else absolute(options.convert_in)
+    earlier = [f"{folder}/{name}" for name in _copies_in(folder) if name.startswith(prefix)]
+    with contextlib.ExitStack() as on_failure:
+        with manifest.unchanged(content=not options.trusts_marks) as digest:
+            origin = f"{digest} {__version__}"
+            records = {own: runs.read_json(*filesystem(f"{own}/{_RECORD}")) for own in earlier}
+            for location, record in records.items():
+                if record and [record["origin"], record["files"]] == [origin, _digest(location)]:
+                    options.listener.notice("The table has not changed since it was converted.")
+                    return Copy(location), record["conversion"]
+            if folder is not None and options.keep_copy:
+                # A copy without a record may be one that another process is still writing.
+                for location in filter(records.get, earlier):
+                    atomic.remove_folder(location)
+                copy = Copy(f"{folder}/{prefix}{uuid.uuid4().hex[:8]}")
+            else:
+                copy = Copy.temporary()
+            on_failure.callback(atomic.remove_folder, copy.location)
+            record = {"origin": origin, "conversion": convert(copy.location)}
+        record |= {"format": migrations.FORMAT_VERSION, "files": _digest(copy.location)}
+        with atomic.new_file(f"{copy.location}/{_RECORD}", sync=False) as path:
+            Path(path).write_bytes(json.dumps(record).encode())
+        on_failure.pop_all()
+    return copy, record["conversion"]
+
+
+def _digest(location: str) -> str:
+    """Return a digest of the names and versions of a copy's data files, to detect damage."""
+    root, versions = listing.list_all(location)
+    versions.pop(_RECORD, None)
+    return Manifest(location, "", root, side_files=versions).digest()

@@ -9,10 +9,9 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, working_dtype
 from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.errors import SettingError
+from kmeans_dask.io import manifest, resources
 from kmeans_dask.io.columns import Column
-from kmeans_dask.io.manifest import digest_files
 from kmeans_dask.io.options import MissingMarkers
-from kmeans_dask.io.resources import task_slices
 from kmeans_dask.io.source import BlockSizes, Source, StoredSource, regions
 
 #: Values in a chunk: enough to hide Python's cost per chunk, and few enough for the L3 cache.
@@ -123,7 +122,7 @@ class Dataset:
         """
         if (cuts := self.rows.task_cuts()) is None:
             return self.read_sizes()
-        tasks = task_slices(self.rows.n_rows, self.chunk_rows, cuts)
+        tasks = resources.task_slices(self.rows.n_rows, self.chunk_rows, cuts)
         return (tuple(rows.stop - rows.start for rows in tasks),)
 
     def fingerprint(self, content: bool = False) -> str:
@@ -134,7 +133,7 @@ class Dataset:
         if not self.digests or not all(isinstance(s, StoredSource) for s in self.sources.values()):
             raise SettingError("Only stored input has a fingerprint.")
         digests = [digest(content) for digest in self.digests]
-        return digest_files((), str, content, (digests, self.rows.feature_names))
+        return manifest.digest_files((), str, content, (digests, self.rows.feature_names))
 
     def preview(self) -> Array:
         """Return a small sample of the rows as a dense array, in which missing values stay NaN.

@@ -9,9 +9,8 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.defaults import EXAMPLES
 from kmeans_dask.errors import SettingError
-from kmeans_dask.io.filesystems import Location
+from kmeans_dask.io import filesystems, source
 from kmeans_dask.io.resources import slices
-from kmeans_dask.io.source import Region, regions, regular_blocks
 from kmeans_dask.io.zarr.groups import POINTS
 from kmeans_dask.io.zarr.writing import create_array, new_group
 
@@ -60,7 +59,7 @@ def _on_curves(kind: str, rng: np.random.Generator, labels: Array) -> Array:
 
 def write_example(
     kind: str,
-    path: Location,
+    path: filesystems.Location,
     *,
     rows: int | None = None,
     features: int | None = None,
@@ -167,7 +166,7 @@ def _write_raster(group: Any, side: int, bands: int, covers: int, noise: float, 
     the array `points`, which holds the bands as scaled integers.
     """
     rng = np.random.default_rng(seed)
-    sizes = regular_blocks((side, side), (512, 512), 1)
+    sizes = source.regular_blocks((side, side), (512, 512), 1)
     spectra, sites = rng.uniform(0.1, 0.6, (covers, bands)), rng.random((3 * covers, 2))
     packing = {"scale_factor": 1e-4, "_FillValue": 0, "grid_mapping": "spatial_ref"}
     shape, tile = (bands, side, side), (bands, sizes[0][0], sizes[1][0])
@@ -183,7 +182,7 @@ def _write_raster(group: Any, side: int, bands: int, covers: int, noise: float, 
     reference = {"grid_mapping_name": "transverse_mercator", "spatial_ref": "EPSG:32632"}
     create_array(group, "spatial_ref", (), np.int32, (), attributes=reference)[...] = 0
 
-    def write(number: int, region: Region) -> None:
+    def write(number: int, region: source.Region) -> None:
         y, x = (axis / side for axis in np.ogrid[region])
         v, u = y + 0.04 * np.sin(17 * x), x + 0.04 * np.sin(13 * y)
         truth = np.argmin([np.square(v - a) + np.square(u - b) for a, b in sites], axis=0) % covers
@@ -192,5 +191,5 @@ def _write_raster(group: Any, side: int, bands: int, covers: int, noise: float, 
         values[x + y < 0.25], truth[x + y < 0.25] = 0, -1
         points[:, *region], labels[region] = np.moveaxis(values, -1, 0), truth
 
-    dask.compute([dask.delayed(write)(*pair) for pair in enumerate(regions(sizes))])
+    dask.compute([dask.delayed(write)(*pair) for pair in enumerate(source.regions(sizes))])
     return points

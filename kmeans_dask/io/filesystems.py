@@ -2,20 +2,21 @@
 
 `filesystem` and `zarr_store` open a location. Every call to a remote store goes through `retried`.
 `FileVersion` shows that a file has changed without reading it. URLs that may hold a secret are
-refused, because paths reach logs and saved files.
+refused, because paths reach logs and saved files. `GuardedFile` hands a file to a C library.
 """
 
 import asyncio
 import contextlib
 import errno
 import functools
+import io
 import os
 import random
 import re
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from datetime import datetime
 from email.utils import parsedate_to_datetime
@@ -27,9 +28,8 @@ from fsspec.asyn import get_loop, sync
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from kmeans_dask import defaults
+from kmeans_dask import defaults, settings
 from kmeans_dask.errors import SettingError, StoreUnavailableError
-from kmeans_dask.settings import setting
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def configured_timeout() -> float:
     """Return the seconds to wait for a remote store: Dask's setting `kmeans-dask.timeout`."""
     from dask.utils import parse_timedelta
 
-    return parse_timedelta(setting("kmeans-dask.timeout", defaults.TIMEOUT))
+    return parse_timedelta(settings.setting("kmeans-dask.timeout", defaults.TIMEOUT))
 
 
 def transfer_seconds(n_bytes: int) -> float:
@@ -512,7 +512,7 @@ def zarr_store(location: Location, read_only: bool = True) -> Any:
     import zarr.storage
     from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
-    from kmeans_dask.io.zarr.store import RetryingStore
+    from kmeans_dask.io.zarr.chunks import RetryingStore
 
     text = absolute(location)
     if is_url(text):
@@ -526,3 +526,61 @@ def zarr_store(location: Location, read_only: bool = True) -> Any:
     if text.lower().endswith(".zip") and read_only:
         return zarr.storage.ZipStore(text, mode="r")
     return zarr.storage.LocalStore(text, read_only=read_only)
+
+
+@contextlib.contextmanager
+def deferred_errors() -> Iterator[list[Exception]]:
+    """Yield a list for errors, and raise its first error at the end of the block.
+
+    That error replaces any exception from the block, which it probably caused.
+    """
+    errors: list[Exception] = []
+    try:
+        yield errors
+    finally:
+        if errors:
+            raise errors[0]
+
+
+class GuardedFile(io.RawIOBase):
+    """A wrapper of an open, unbuffered file that appends errors to a list and raises none.
+
+    It is for GDAL and HDF5, which do not report a failed read or write reliably. GDAL passes over a
+    side file that it cannot read, and rasterio over a write that fails at closing. HDF5 crashes the
+    process after a failed write. `deferred_errors` raises the error when the library has finished.
+
+    It equals only itself. rasterio keeps its open files in a dictionary, and crashes if two are
+    equal, as two fsspec files of one path are.
+    """
+
+    def __init__(self, file: Any, errors: list[Exception]) -> None:
+        self._file, self._errors = file, errors
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the wrapped file. If it fails, record the error and return 0."""
+        try:
+            return getattr(self._file, method)(*arguments)
+        except Exception as error:  # Each file system has its own exception classes.
+            self._errors.append(error)
+            return 0
+
+    def readinto(self, buffer: Any) -> int:
+        return self._call("readinto", buffer)
+
+    def write(self, data: Any) -> int:
+        """Write all the bytes. After an error, only seek past them, and still report success."""
+        left = whole = memoryview(data).cast("B")
+        while left and not self._errors:
+            left = left[self._call("write", left) :]
+        self.seek(len(left), io.SEEK_CUR)
+        return len(whole)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._call("seek", offset, whence)
+
+    def truncate(self, size: int | None = None) -> int:
+        return self._call("truncate", size)
+
+    def close(self) -> None:
+        self._call("close")
+        super().close()

@@ -7,7 +7,7 @@ map, and each cell of the map is a feature.
 
 import functools
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,36 +16,24 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import MOST_FEATURES, Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError, SettingError
 from kmeans_dask.io import cf, source
-from kmeans_dask.io.cf import Coordinate, Coordinates, Names, Window
+from kmeans_dask.io.cf import Coordinates, LazyArray, Names, Window
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.resources import map_with_fallback
 from kmeans_dask.io.source import BlockSizes, Region, StoredSource
 from kmeans_dask.progress import tracked
 
 
-class ArrayReader(ABC):
-    """The interface of one stored array of numbers. It must pickle without its values."""
+class ArrayReader(LazyArray):
+    """One stored array of numbers, which are read decoded. It must pickle without its values."""
 
     name: str
-    shape: tuple[int, ...]
-    unit: tuple[int, ...]  #: The shape of a stored chunk, which is the smallest read.
     is_regular: bool = True  #: Whether all chunks have the shape `unit`.
-    dtype: np.dtype[Any]
-    dims: tuple[str, ...] | None = None
     # These five mean the same as in `Source`.
     window: Window = {}  # noqa: RUF012  It is never changed in place.
     masked: bool = False
     decodes: bool = True
     is_remote: bool = False
     lies_ready: bool = False
-
-    @abstractmethod
-    def read(self, selection: tuple[Any, ...]) -> Array:
-        """Read part of the array, and return its decoded values.
-
-        `selection` has a slice for each axis. One axis may have a sorted array of indices instead.
-        Raise if the stored array is damaged, or its shape or type has changed.
-        """
 
     @abstractmethod
     def probe(self) -> None:
@@ -60,7 +48,7 @@ class ArrayReader(ABC):
         return Coordinates()
 
 
-class CroppedArray(ArrayReader, Coordinate):
+class CroppedArray(ArrayReader):
     """The part of an array or a coordinate that lies within a window."""
 
     is_regular = False  # The window may begin inside a stored chunk.
@@ -90,7 +78,7 @@ class CroppedArray(ArrayReader, Coordinate):
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
         found = self._array.coordinates(dims)
         arrays = {name: CroppedArray(array, self.window) for name, array in found.arrays.items()}
-        return Coordinates(dict(arrays), found.grid_mapping)
+        return Coordinates(arrays, found.grid_mapping)
 
 
 def _selected(array: ArrayReader, options: ReadOptions) -> ArrayReader:
@@ -336,7 +324,7 @@ def stack_of(
     return GridSource(name, [_selected(array, options) for array in arrays], None, names)
 
 
-def coordinate_names(coordinate: Coordinate | None, wanted: Names) -> Names:
+def coordinate_names(coordinate: LazyArray | None, wanted: Names) -> Names:
     """Return a coordinate's values as feature names, or None if it has no usable names.
 
     Times are not used, because later data has other times. `wanted` holds the names that the caller
@@ -388,8 +376,7 @@ def column_source(array: ArrayReader, shape: tuple[int, ...]) -> GridSource:
 
 
 def _check_alike(first: ArrayReader, array: ArrayReader) -> None:
-    """Raise unless an array holds numbers, and has the first array's shape and dimensions."""
-    source.check_numbers(array.dtype, array.name)
+    """Raise unless an array has the first array's shape and dimensions."""
     if array.dims and first.dims and array.dims != first.dims:
         raise DataError(
             f"{first.name} has the dimensions {first.dims} and {array.name} has "

@@ -14,7 +14,7 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.backends.reference.rows import joined
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.cf import Coordinate, Coordinates, InMemoryCoordinate, holds_times, map_dims
+from kmeans_dask.io.cf import Coordinates, InMemoryCoordinate, LazyArray, holds_times, map_dims
 from kmeans_dask.io.dataset import auto_chunk_rows
 from kmeans_dask.io.grids import ArrayReader
 from kmeans_dask.io.source import Region, StoredSource, regions
@@ -23,7 +23,7 @@ from kmeans_dask.io.source import Region, StoredSource, regions
 _DATE = re.compile(r"(?<!\d)([12]\d{3})[-_.]?([01]\d)[-_.]?([0-3]\d)(?:T(\d\d)(\d\d))?")
 
 
-def _pieces_of(starts: Sequence[int], rows: slice) -> Iterator[tuple[int, slice]]:
+def pieces_of(starts: Sequence[int], rows: slice) -> Iterator[tuple[int, slice]]:
     """Yield the number of each part that a range overlaps, and the range within that part.
 
     `starts` has each part's first position, and then the total length.
@@ -75,7 +75,7 @@ class JoinedArrays(ArrayReader):
         if not isinstance(wanted, slice):
             values = self.read((*before, slice(wanted[0], wanted[-1] + 1), *after))
             return values.take(wanted - wanted[0], axis)
-        for number, own in _pieces_of(self._starts, wanted):
+        for number, own in pieces_of(self._starts, wanted):
             read = self._arrays[number].read
             pieces.append(read(after)[None] if self._is_stacked else read((*before, own, *after)))
         if len(pieces) > 1:
@@ -132,7 +132,7 @@ def join_arrays(name: str, arrays: Sequence[ArrayReader], are_dates: bool = Fals
     axis = dims.index(dim) if dim in dims else None if is_series else 0
     for array, own in zip(arrays[1:], every[1:], strict=True):
         _require(own.keys() == every[0].keys(), array, arrays[0], "coordinates")
-        units = {str(getattr(a, "attributes", {}).get("units")) for a in (array, arrays[0])}
+        units = {str(a.attributes.get("units")) for a in (array, arrays[0])}
         _require(len(units) == 1, array, arrays[0], "units")
         for key, coordinate in every[0].items():
             is_shared = coordinate.shape or (key != dim and not holds_times(coordinate.attributes))
@@ -161,7 +161,7 @@ def join_arrays(name: str, arrays: Sequence[ArrayReader], are_dates: bool = Fals
     return JoinedArrays(name, [arrays[i] for i in order], axis, coordinate)
 
 
-def _contents(coordinate: Coordinate) -> Any:
+def _contents(coordinate: LazyArray) -> Any:
     values = coordinate.decoded()
     return values.astype(float).tobytes() if values.dtype.kind in "iuf" else values.tolist()
 
@@ -185,13 +185,7 @@ class JoinedRows(StoredSource):
 
     reads_in_order = True
 
-    def __init__(
-        self,
-        name: str,
-        sources: Sequence[StoredSource],
-        chosen: Array | None = None,
-        coordinates: Coordinates | None = None,
-    ) -> None:
+    def __init__(self, name: str, sources: Sequence[StoredSource], chosen: Array | None) -> None:
         self._strips: list[tuple[StoredSource, Region]] = []
         first, lengths = sources[0], []
         for source in sources:
@@ -204,7 +198,7 @@ class JoinedRows(StoredSource):
                     self._strips.append((source, region))
                     lengths.append(n_used)
         self._starts = [0, *itertools.accumulate(lengths)]
-        self._first, self._chosen, self.grid = first, chosen, coordinates or Coordinates()
+        self._first, self._chosen = first, chosen
         self.name, self.shape, self.maps = name, (self._starts[-1],), first.maps
         self.n_features, self.feature_names = first.n_features, first.feature_names
         self.dtype = np.result_type(*{source.dtype for source in sources})
@@ -235,13 +229,13 @@ class JoinedRows(StoredSource):
             return rows if self._chosen is None else rows[self._chosen[region]]
 
         def read(region: Region) -> Any:
-            pieces = [strip(number)[own] for number, own in _pieces_of(self._starts, region[0])]
+            pieces = [strip(number)[own] for number, own in pieces_of(self._starts, region[0])]
             return joined(pieces) if self.is_sparse else np.concatenate(pieces, dtype=self.dtype)
 
         return read
 
     def locate(self, row: int, column: int | None = None) -> str:
-        [(number, own)] = _pieces_of(self._starts, slice(row, row + 1))
+        [(number, own)] = pieces_of(self._starts, slice(row, row + 1))
         source, region = self._strips[number]
         row = own.start if self._chosen is None else np.flatnonzero(self._chosen[region])[own.start]
         place = source.locate(region[0].start * math.prod(source.shape[1:]) + row, column)

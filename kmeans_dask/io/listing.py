@@ -17,9 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from kmeans_dask.errors import DataError, InputNotReadyError
-from kmeans_dask.io import filesystems
+from kmeans_dask.io import filesystems, manifest
 from kmeans_dask.io.filesystems import FileVersion, Location, filesystem, is_http, is_url
-from kmeans_dask.io.manifest import Manifest, digest_files
 from kmeans_dask.progress import tracked
 
 #: The files that mark a folder as a Zarr array or group.
@@ -303,6 +302,11 @@ def _has(folder: str, name: str) -> bool:
     return fs.exists(f"{path}/{name}")
 
 
+def is_iceberg_metadata(path: Location) -> bool:
+    """Return whether a path names one of an Iceberg table's metadata files, not its folder."""
+    return bool(ICEBERG_METADATA.fullmatch(str(path)))
+
+
 def table_format_at(folder: str, has: Callable[[str], bool] | None = None) -> str | None:
     """Return "delta", "iceberg" or "hudi" if the folder is the root of such a table, else None.
 
@@ -396,7 +400,7 @@ def fingerprint_files(
     False
     """
     digests = [_digest_of(filesystems.absolute(location), content) for location in locations]
-    return digest_files((), str, content, (extra, digests))
+    return manifest.digest_files((), str, content, (extra, digests))
 
 
 def _digest_of(location: str, content: bool) -> str:
@@ -408,7 +412,7 @@ def _digest_of(location: str, content: bool) -> str:
         return _fingerprint_zarr(location, content)
     root, versions = list_all(location)
     filesystems.wait_for_new_times(versions.values())
-    return Manifest(location, "", root, side_files=versions).digest(content)
+    return manifest.Manifest(location, "", root, side_files=versions).digest(content)
 
 
 def _fingerprint_zarr(location: str, content: bool) -> str:
@@ -417,15 +421,14 @@ def _fingerprint_zarr(location: str, content: bool) -> str:
     The chunks are found through the metadata, because a server may not list its files. With
     `content`, their bytes are hashed, instead of their sizes and ETags or times.
     """
-    from kmeans_dask.io.zarr.chunks import digest_of_array
-    from kmeans_dask.io.zarr.groups import arrays_in, open_node
+    from kmeans_dask.io.zarr import chunks, groups
 
-    node = open_node(location)
+    node = groups.open_node(location)
     if hasattr(node, "shape"):
-        return digest_of_array(node, content)
+        return chunks.digest_of_array(node, content)
     if "kmeans_dask" in node.attrs:  # A group that kmeans-dask wrote lists its arrays.
         arrays = [node[name] for name in json.loads(node.attrs["kmeans_dask"])["members"]]
-    elif not (arrays := list(arrays_in(node).values())):
+    elif not (arrays := list(groups.arrays_in(node).values())):
         raise DataError(f"Cannot list the arrays in {location}. Name each by its own path.")
-    digests = [digest_of_array(array, content) for array in arrays]
+    digests = [chunks.digest_of_array(array, content) for array in arrays]
     return json.dumps([dict(node.attrs), digests], sort_keys=True)

@@ -13,17 +13,9 @@ from kmeans_dask.errors import FormatError
 
 #: The version of everything that the library stores, such as models and labels.
 FORMAT_VERSION = 1
-#: The value that each optional key of a stored model has when it is absent.
-_MODEL_DEFAULTS: dict[str, Any] = {
-    "nodata": None,
-    "null_values": (),
-    "assigner": "nearest",
-    "structure": {},
-    "masses": None,
-    "baseline": None,
-    "representatives": None,
-    "eigengap": None,
-}
+#: The optional keys of a stored model that are None when absent, and the values of the others.
+_NONE_IF_ABSENT = ("nodata", "masses", "baseline", "representatives", "eigengap")
+_MODEL_DEFAULTS: dict[str, Any] = {"null_values": (), "assigner": "nearest", "structure": {}}
 
 
 def check_version(version: object, name: str) -> None:
@@ -37,7 +29,7 @@ def check_version(version: object, name: str) -> None:
 
 def upgrade_model(stored: dict[str, Any]) -> dict[str, Any]:
     """Return a saved or pickled model's dictionary with every optional key filled in."""
-    stored = _MODEL_DEFAULTS | stored
+    stored = dict.fromkeys(_NONE_IF_ABSENT) | _MODEL_DEFAULTS | stored
     if "step" in stored:  # A `Nystroem` stores one transform, and no clusters.
         return stored
     if "metric" not in stored:

@@ -10,13 +10,11 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import MOST_FEATURES, Array
 from kmeans_dask.defaults import MISSING, Missing
 from kmeans_dask.errors import DataError, EmptyInputError, SettingError
+from kmeans_dask.io import filesystems, joining, listing
 from kmeans_dask.io.columns import ChosenCells, Column, ColumnLookup, cell_blocks
 from kmeans_dask.io.dataset import Dataset, auto_chunk_rows, most_chunk_rows
-from kmeans_dask.io.filesystems import Location, is_path
 from kmeans_dask.io.formats import condition_of, manifest_of, resolve
 from kmeans_dask.io.formats.base import Format
-from kmeans_dask.io.joining import JoinedRows
-from kmeans_dask.io.listing import fingerprint_files
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import MissingMarkers, ReadOptions, check_choice
 from kmeans_dask.io.source import Source, StoredSource
@@ -35,7 +33,7 @@ def open_dataset(
         )
     named, separate = _companions(format_, weights, reference)
     options = ReadOptions.of(named=named, skip_missing=missing == "skip", **settings)
-    format_.check_settings(data, options.given_settings())
+    format_.check_settings(data, options)
     _add_digest(data, options)
     data, coded = format_.coded(data, options.categories) if options.categories else (data, {})
     rows, columns = format_.open(data, options)
@@ -106,7 +104,7 @@ def _part_of(whole: Any, rows: Source, chosen: Array | None) -> Any:
     if isinstance(whole, Column):
         return ChosenCells(whole, chosen)
     if isinstance(whole, StoredSource):
-        return JoinedRows(whole.name, [whole], chosen)
+        return joining.JoinedRows(whole.name, [whole], chosen)
     part = type(whole)(whole.array[chosen], whole.name, whole.feature_names)
     part.masked = whole.masked
     return part
@@ -139,7 +137,7 @@ def exported_columns(
 
 
 def fingerprint_input(
-    path: Location,
+    path: filesystems.Location,
     *,
     content: bool = False,
     others: Sequence[str] = (),
@@ -183,17 +181,17 @@ def fingerprint_input(
     if manifest.files:
         separate = _companions(format_, weights, reference)[1].values()
         digests = [
-            own.digest(content) if own.files else fingerprint_files([own], content)
+            own.digest(content) if own.files else listing.fingerprint_files([own], content)
             for own in (manifest, *map(manifest_of, separate))
         ]
-        return fingerprint_files(others, content, digests)
+        return listing.fingerprint_files(others, content, digests)
     # Only the arrays that are used count, and opening the store tells which those are.
     settings["may_read_rows"] = False
     dataset = open_dataset(manifest, weights=weights, reference=reference, **settings)
-    return fingerprint_files(others, content, dataset.fingerprint(content))
+    return listing.fingerprint_files(others, content, dataset.fingerprint(content))
 
 
-def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
+def likely_categories(path: filesystems.Location, **settings: Any) -> dict[str, int]:
     """Find the text columns of a table that suit one-hot encoding.
 
     Parameters
@@ -217,7 +215,8 @@ def likely_categories(path: Location, **settings: Any) -> dict[str, int]:
     {'region': 2}
     """
     format_, data, _ = _resolved(path, settings)
-    return format_.likely_categories(data, ReadOptions.of(**settings))
+    samples = format_.samples(data, ReadOptions.of(**settings), 1)
+    return next((sample.likely_categories() for sample in samples), {})
 
 
 def _resolved(data: Any, settings: dict[str, Any]) -> tuple[Format, Any, Any]:
@@ -242,7 +241,7 @@ def _companions(
     """
     named, separate = {}, {}
     for role, value in (("weights", weights), ("reference", reference)):
-        if isinstance(value, str) and format_.has_columns and not is_path(value):
+        if isinstance(value, str) and format_.has_columns and not filesystems.is_path(value):
             named[role] = value
         elif value is not None:
             separate[role] = value

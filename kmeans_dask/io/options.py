@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from kmeans_dask import defaults
+from kmeans_dask import defaults, events
 from kmeans_dask.errors import SettingError
-from kmeans_dask.events import Listener
 from kmeans_dask.io.resources import MapFunction
 
 Dimension = str | int
@@ -62,7 +61,7 @@ class ReadOptions:
     convert_in: str | None = None
     keep_copy: bool = True
     fingerprint: defaults.Fingerprint = "files"
-    listener: Listener = field(default_factory=Listener)
+    listener: events.Listener = field(default_factory=events.Listener)
     skip_missing: bool = False  #: Whether `missing` is "skip".
     #: Runs work, such as converting text, on the current workers.
     map_on_workers: MapFunction = map
@@ -117,9 +116,3 @@ class ReadOptions:
     def for_companion(self) -> "ReadOptions":
         """Return the options for a file of weights or known labels, which has no `nodata`."""
         return replace(self, nodata=None)
-
-    def given_settings(self) -> list[str]:
-        """Return the names of the given settings that only some formats take."""
-        optional = ("array", "feature_dim", "id_column", "nodata", "version", "select", "files_are")
-        given = [name for name in optional if getattr(self, name) is not None]
-        return given + list(self.dialect) + (["null_values"] if self.null_values else [])

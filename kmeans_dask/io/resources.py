@@ -10,17 +10,16 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from kmeans_dask import machine, settings
 from kmeans_dask.errors import DataError, StoreUnavailableError
-from kmeans_dask.machine import available_memory
-from kmeans_dask.settings import setting
 
 
 def process_limit() -> int:
     """Return the setting `kmeans-dask.memory-limit` in bytes, or else the available memory."""
     from dask.utils import parse_bytes
 
-    limit = setting("kmeans-dask.memory-limit")
-    return parse_bytes(limit) if limit else available_memory()
+    limit = settings.setting("kmeans-dask.memory-limit")
+    return parse_bytes(limit) if limit else machine.available_memory()
 
 
 def return_freed_memory() -> None:
@@ -98,3 +97,19 @@ def task_slices(n_rows: int, least: int, cuts: Sequence[int] | None, unit: int =
             edge = cuts[place] if (place := bisect.bisect_left(cuts, edge)) < len(cuts) else n_rows
         edges.append(min(edge + -edge % unit, n_rows))
     return [slice(*ends) for ends in itertools.pairwise(edges)]
+
+
+def gathered(tables: Iterable[Any], n_bytes: int) -> Iterator[list[Any]]:
+    """Group Arrow tables or record batches into lists of about `n_bytes`.
+
+    The same list is emptied and used again, so finish with it before asking for the next.
+    """
+    held, size = [], 0
+    for table in tables:
+        held.append(table)
+        if (size := size + table.nbytes) >= n_bytes:
+            yield held
+            held.clear()  # This frees the tables, although the caller still refers to the list.
+            size = 0
+    if held:
+        yield held

@@ -295,6 +295,13 @@ def test_joined_files_keep_their_coordinates_and_must_agree(tmp_path):
             open_points(tmp_path, columns=["u", "v"])
 
 
+def test_joined_zarr_stores_must_agree_in_their_units(tmp_path):
+    for name, units in (("a.zarr", "K"), ("b.zarr", "degC")):
+        zarr.create_array(tmp_path / name, data=np.ones((4, 2)), attributes={"units": units})
+    with pytest.raises(DataError, match="other units"):
+        open_points([tmp_path / "a.zarr", tmp_path / "b.zarr"])
+
+
 def test_dates_are_kept_for_one_file_and_may_not_repeat(tmp_path):
     for name in ("2020-01-01-a", "2020-02-01-a", "2020-02-01-b"):
         raster(tmp_path / f"{name}.tif", SCENE)

@@ -14,7 +14,7 @@ import pytest
 from file_samples import FRAME, ROWS
 from kmeans_dask import KMeans, open_points
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.tables import records
+from kmeans_dask.io.tables import conversion
 from support import cli, run, stored_rows, write_job
 
 TABLE = FRAME.assign(name=[f"row {i}" for i in range(240)], kind=pd.Categorical(["a", "b"] * 120))
@@ -52,7 +52,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_table_runs_from_init_to_its_export(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(records, "PIECE_BYTES", 2000)
+    monkeypatch.setattr(conversion, "PIECE_BYTES", 2000)
     WRITERS[name](path := tmp_path / name)
     np.testing.assert_array_equal(stored_rows(open_points(path)), ROWS)
     assert "id_column: name" in cli("init", path).stdout
@@ -65,7 +65,7 @@ def test_a_table_runs_from_init_to_its_export(tmp_path, monkeypatch, name):
 
 
 def test_later_lines_may_widen_a_type_and_add_or_drop_a_key(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "PIECE_BYTES", 10)
+    monkeypatch.setattr(conversion, "PIECE_BYTES", 10)
     lines = [{"x": 1, "y": None, "meta": {}}, {"x": 2.5, "y": 3}, {"x": 4, "late": True}]
     (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
     found = stored_rows(open_points(path, columns=["x", "y"], where="late IS NULL"))
@@ -77,7 +77,7 @@ def test_later_lines_may_widen_a_type_and_add_or_drop_a_key(tmp_path, monkeypatc
 @pytest.mark.parametrize("piece_bytes", [5, 2**20])
 @pytest.mark.parametrize("text", ['{"x": 1}\n{"x": ', '{"x": 1}\n{"x": "a"}\n', '[{"x": 1}]'])
 def test_bad_json_names_its_file(tmp_path, monkeypatch, text, piece_bytes):
-    monkeypatch.setattr(records, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(conversion, "PIECE_BYTES", piece_bytes)
     (path := tmp_path / "t.jsonl").write_text(text)
     with pytest.raises(DataError, match=r"t\.jsonl, (lines|from row) \d"):
         open_points(path)

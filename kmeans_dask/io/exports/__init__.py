@@ -12,46 +12,40 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from kmeans_dask.defaults import export_for
+from kmeans_dask import defaults, events, progress
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import file_sizes, new_output, unfinished_members
-from kmeans_dask.io.columns import Column
-from kmeans_dask.io.filesystems import Location, filesystem
-from kmeans_dask.io.resources import MapFunction, map_with_fallback
-from kmeans_dask.io.source import StoredSource
-from kmeans_dask.progress import Task, track
+from kmeans_dask.io import atomic, columns, filesystems, resources, source
 
 
 class Export(NamedTuple):
     """The settings of one export."""
 
     path: str
-    map_on_workers: MapFunction  #: The `map` that runs tasks on the workers.
-    listener: Listener
-    ids: Column | None = None  #: Without ids, a table numbers its rows from 0.
-    carried: tuple[Column, ...] = ()  #: The input's columns that are copied into a table.
+    map_on_workers: resources.MapFunction  #: The `map` that runs tasks on the workers.
+    listener: events.Listener
+    ids: columns.Column | None = None  #: Without ids, a table numbers its rows from 0.
+    carried: tuple[columns.Column, ...] = ()  #: The input's columns that are copied into a table.
     partition_by_cluster: bool = False
     escape_formulas: bool = True
     #: For the export of a sample: the input's rows, from which the sample's features are read.
-    sampled_from: StoredSource | None = None
+    sampled_from: source.StoredSource | None = None
 
     def run(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         """Return the function's result for each item. Workers compute them where they can."""
-        return list(map_with_fallback(self.map_on_workers, function, items))
+        return list(resources.map_with_fallback(self.map_on_workers, function, items))
 
 
 def exporter_for(path: str) -> Any:
     """Import and return the module that writes an export to `path`. The default is Parquet."""
-    kind = export_for(path) or "parquet"
+    kind = defaults.export_for(path) or "parquet"
     module = "tables" if kind in ("parquet", "csv") else kind
     return importlib.import_module(f"{__name__}.{module}")
 
 
 @contextlib.contextmanager
 def new_export(
-    labels: Location, export: Export, is_table: bool = False
-) -> Iterator[tuple[Any, str, Task]]:
+    labels: filesystems.Location, export: Export, is_table: bool = False
+) -> Iterator[tuple[Any, str, progress.Task]]:
     """Yield the opened labels.zarr, a temporary location for its export, and a count of its rows.
 
     When the block ends without an error, what was written there is published at `export.path`,
@@ -65,7 +59,7 @@ def new_export(
     group = open_node(labels)
     check_is_free(export.path)
     n_rows = math.prod(getattr(group.get("labels"), "shape", ()))
-    with new_output(export.path) as draft, track("Exporting", n_rows) as task:
+    with atomic.new_output(export.path) as draft, progress.track("Exporting", n_rows) as task:
         yield group, draft, task
         check_is_free(export.path)
 
@@ -75,11 +69,11 @@ def check_is_free(path: str) -> None:
 
     A finished export has no mark that identifies it as ours, so an export never replaces anything.
     """
-    fs, inside = filesystem(path)
+    fs, inside = filesystems.filesystem(path)
     if not fs.exists(inside):
         return
-    ours = unfinished_members(path)
-    if not ours or {name.partition("/")[0] for name in file_sizes(path)} - ours:
+    ours = atomic.unfinished_members(path)
+    if not ours or {name.partition("/")[0] for name in atomic.file_sizes(path)} - ours:
         raise SettingError(f"{path} exists. Choose another path, or remove it yourself.")
 
 

@@ -11,22 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask import defaults
+from kmeans_dask import defaults, events, progress
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import SettingError
-from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import make_folder, new_file
-from kmeans_dask.io.cf import MAP_AXES, Coordinate, Coordinates, is_described_as, map_dims
+from kmeans_dask.io import atomic, manifest
+from kmeans_dask.io.cf import MAP_AXES, Coordinates, LazyArray, is_described_as, map_dims
 from kmeans_dask.io.exports import Export, new_export, with_all_chunks
-from kmeans_dask.io.filesystems import Location
-from kmeans_dask.io.formats.geotiff import rasterio_for
-from kmeans_dask.io.formats.rasters import tiles_in
-from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
-from kmeans_dask.io.manifest import import_extra
+from kmeans_dask.io.filesystems import GuardedFile, Location, deferred_errors
+from kmeans_dask.io.formats.rasters import rasterio_for, tiles_in
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Region, Source, regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ZarrReader
-from kmeans_dask.progress import Task
 
 #: The side of GDAL's usual tile, and the number of cells that are written at once.
 _TILE, _BLOCK_CELLS = 256, 2**22
@@ -93,7 +88,7 @@ def _grid_of(shape: tuple[int, ...], dims: Any, coordinates: Coordinates, target
     return _Grid(axes, shape, crs, stated if agrees else derived)
 
 
-def _coordinate_along(dim: Any, coordinates: Coordinates) -> tuple[Any, Coordinate | None]:
+def _coordinate_along(dim: Any, coordinates: Coordinates) -> tuple[Any, LazyArray | None]:
     """Return the name and the array of the coordinate that locates cells along a dimension.
 
     If there is none, return `dim` and None.
@@ -114,7 +109,7 @@ def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
     """
     wkt = mapping.get("crs_wkt") or mapping.get("spatial_ref")
     if not wkt and "grid_mapping_name" in mapping:
-        pyproj = import_extra("pyproj", "geo", target)
+        pyproj = manifest.import_extra("pyproj", "geo", target)
         try:
             wkt = pyproj.CRS.from_cf(mapping).to_wkt()
         except (pyproj.exceptions.CRSError, KeyError) as error:
@@ -136,7 +131,7 @@ def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
 
 
 def _edge_and_step(
-    coordinate: Coordinate, stated_step: Any, crs: str | None, target: str
+    coordinate: LazyArray, stated_step: Any, crs: str | None, target: str
 ) -> tuple[float, float]:
     """Return the first cell's outer edge and the cell size along one axis, in the units of `crs`.
 
@@ -154,7 +149,7 @@ def _edge_and_step(
     return first - step / 2, step
 
 
-def check(rows: Source, export: Export, listener: Listener) -> None:
+def check(rows: Source, export: Export, listener: events.Listener) -> None:
     """Raise unless the rows lie on a grid that a GeoTIFF can hold. Warn if it has no location."""
     rasterio_for(export.path)
     if crs := rows.coordinates().arrays.get("tile_crs"):
@@ -173,7 +168,7 @@ def write(labels: Location, export: Export) -> None:
     with new_export(labels, export) as (group, target, task):
         grids = {}
         for name, first, shape, crs, transform in tiles_in(group):
-            make_folder(f"{target}/{name}".rpartition("/")[0], parents=True)
+            atomic.make_folder(f"{target}/{name}".rpartition("/")[0], parents=True)
             stated = None if tuple(transform) == _IDENTITY else transform
             grids[f"{target}/{name}.tif"] = _Grid((0, 1), tuple(shape), crs or None, stated, first)
         if not grids:
@@ -204,7 +199,7 @@ def _highest_label(labels: Any, grid: _Grid) -> int:
     return max(int(values.max()) for _, values in _blocks(labels, grid))
 
 
-def _write_file(labels: Any, k: int, task: Task, file: tuple[str, _Grid]) -> None:
+def _write_file(labels: Any, k: int, task: progress.Task, file: tuple[str, _Grid]) -> None:
     """Write labels below `k` to a new GeoTIFF, and verify it by reading it back."""
     target, grid = file
     rasterio, shape = rasterio_for(target), grid.shape
@@ -217,7 +212,7 @@ def _write_file(labels: Any, k: int, task: Task, file: tuple[str, _Grid]) -> Non
     profile = {"count": count, "height": height, "width": width, "dtype": dtype, "nodata": nodata}
     profile |= {"crs": grid.crs, "transform": transform}
     profile |= {"photometric": "palette" if has_palette else "minisblack"}
-    with new_file(target) as path, rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
+    with atomic.new_file(target) as path, rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
         written = []
         with deferred_errors() as errors:
             opener = functools.partial(_open_draft, path, errors)

@@ -14,8 +14,7 @@ from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
 from kmeans_dask.io.columns import Column, cell_blocks
 from kmeans_dask.io.resources import MapFunction, Result, map_with_fallback, task_slices
-from kmeans_dask.io.tables.cells import is_text, plain, plain_type
-from kmeans_dask.io.tables.database import SQL_TYPES, connect, for_duckdb
+from kmeans_dask.io.tables.cells import SQL_TYPES, connect, for_duckdb, is_text, plain, plain_type
 
 #: Rows in one task. Their hashes take 8 MB.
 _TASK_ROWS = 2**20

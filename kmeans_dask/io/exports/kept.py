@@ -6,16 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from kmeans_dask.io.atomic import make_folder
+from kmeans_dask.io import atomic, source
 from kmeans_dask.io.columns import cell_blocks
 from kmeans_dask.io.dataset import Dataset
-from kmeans_dask.io.exports import Export, new_export, with_all_chunks
-from kmeans_dask.io.exports.ids import cast_for_export, exported_type
+from kmeans_dask.io.exports import Export, ids, new_export, with_all_chunks
 from kmeans_dask.io.exports.tables import block_rows, feature_columns, task_slots, write_parquet
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.resources import process_limit, task_slices
-from kmeans_dask.io.source import StoredSource
-from kmeans_dask.io.tables import new_table_file
 from kmeans_dask.io.zarr.writing import RESULTS
 from kmeans_dask.progress import Task
 
@@ -34,7 +31,7 @@ def write_kept(labels: Location, export: Export, dataset: Dataset, is_table: boo
         ranges = task_slices(rows.n_rows, max(1, _PART_VALUES // rows.n_features), rows.task_cuts())
         paths = [target]
         if len(ranges) > 1:
-            make_folder(target)
+            atomic.make_folder(target)
             digits = len(str(len(ranges)))
             paths = [f"{target}/part-{i:0{digits}}.parquet" for i in range(len(ranges))]
         export.run(table.write_part, zip(ranges, paths, strict=True))
@@ -46,18 +43,18 @@ class _KeptTable:
     def __init__(
         self, group: Any, export: Export, dataset: Dataset, is_table: bool, task: Task
     ) -> None:
-        assert isinstance(dataset.rows, StoredSource)
+        assert isinstance(dataset.rows, source.StoredSource)
         names = {"duplicate_of", "excluded"}.intersection(group.attrs.get(RESULTS, "").split())
         self._marks = [with_all_chunks(group[name]) for name in names]
         self._rows, self._task, self._columns = dataset.rows, task, export.carried
-        self._types = [exported_type(column, export.map_on_workers) for column in self._columns]
+        self._types = [ids.exported_type(column, export.map_on_workers) for column in self._columns]
         self._is_table, self._numbers_rows = is_table, not (dataset.ids or is_table)
         self._is_typed = is_table and export.carried[0].former_type is None
         self._categories = set(dataset.categories)  #: Their codes would mean nothing to a reader.
 
     def write_part(self, part: tuple[slice, str]) -> None:
         """Write the kept rows of a row range to a location."""
-        with task_slots(process_limit()), new_table_file(part[1]) as path:
+        with task_slots(process_limit()), atomic.new_file(part[1]) as path:
             write_parquet(self._blocks(part[0]), path)
 
     def _blocks(self, rows: slice) -> Iterator[Any]:
@@ -69,7 +66,7 @@ class _KeptTable:
             for column, kind, cells in zip(self._columns, self._types, copied, strict=True):
                 is_taken = column.name in ("features", *columns) and not self._is_table
                 name = f"input_{column.name}" if is_taken else column.name
-                columns[name] = cast_for_export(cells, kind)
+                columns[name] = ids.cast_for_export(cells, kind)
             if not self._is_typed:
                 features = feature_columns(self._rows, read((here,)))
                 columns |= {n: cells for n, cells in features.items() if n not in self._categories}

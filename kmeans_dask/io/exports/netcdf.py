@@ -7,41 +7,37 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import new_file
+from kmeans_dask import events, progress
+from kmeans_dask.io import atomic, filesystems, source
 from kmeans_dask.io.exports import Export, new_export, with_all_chunks
-from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats.netcdf import engine_for_version_4
-from kmeans_dask.io.guarded_files import GuardedFile, deferred_errors
-from kmeans_dask.io.source import Source, regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ConfirmedArray
-from kmeans_dask.progress import Task
 
 #: Values that are copied at once: at most 32 MB.
 _BLOCK_VALUES = 2**22
 
 
-def check(rows: Source, export: Export, listener: Listener) -> None:
+def check(rows: source.Source, export: Export, listener: events.Listener) -> None:
     """Raise if the package that writes NetCDF-4 is not installed."""
     engine_for_version_4(export.path)
 
 
-def write(labels: Location, export: Export) -> None:
+def write(labels: filesystems.Location, export: Export) -> None:
     """Write all arrays of the group of labels to one NetCDF file, in one task."""
     with new_export(labels, export) as (group, target, task):
         arrays = {name: with_all_chunks(array) for name, array in sorted(group.arrays())}
         export.run(functools.partial(_write_file, arrays, task), [target])
 
 
-def _write_file(arrays: dict[str, ConfirmedArray], task: Task, target: str) -> None:
+def _write_file(arrays: dict[str, ConfirmedArray], task: progress.Task, target: str) -> None:
     """Copy the arrays to a new NetCDF file, a block at a time."""
     engine_for_version_4(target)
     import h5netcdf
 
     with (
-        new_file(target) as path,
-        deferred_errors() as errors,
-        GuardedFile(Path(path).open("w+b", buffering=0), errors) as draft,
+        atomic.new_file(target) as path,
+        filesystems.deferred_errors() as errors,
+        filesystems.GuardedFile(Path(path).open("w+b", buffering=0), errors) as draft,
         h5netcdf.File(draft, "w") as file,
     ):
         file.attrs["Conventions"] = "CF-1.8"
@@ -49,7 +45,7 @@ def _write_file(arrays: dict[str, ConfirmedArray], task: Task, target: str) -> N
         file.dimensions = dict(itertools.chain.from_iterable(sides))
         for name, array in arrays.items():
             variable, dtype = _create_variable(array, name, file)
-            blocks = regions(regular_blocks(array.shape, array.unit, _BLOCK_VALUES))
+            blocks = source.regions(source.regular_blocks(array.shape, array.unit, _BLOCK_VALUES))
             for block in itertools.takewhile(lambda _: not errors, blocks):
                 variable[block] = values = array.read(block).astype(dtype)
                 task.advance(values.size * (name == "labels"))

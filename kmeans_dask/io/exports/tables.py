@@ -15,26 +15,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from kmeans_dask import events, progress, settings
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.defaults import FORMULA, export_for
 from kmeans_dask.errors import DataError
-from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import file_sizes, make_folder
+from kmeans_dask.io import atomic, dataset, filesystems, manifest, resources
 from kmeans_dask.io.columns import Column, cell_blocks, cells_at
-from kmeans_dask.io.dataset import most_chunk_rows
 from kmeans_dask.io.exports import Export, new_export, with_all_chunks
 from kmeans_dask.io.exports.ids import cast_for_export, check_ids, exported_type
-from kmeans_dask.io.filesystems import Location
-from kmeans_dask.io.manifest import StoredFile
-from kmeans_dask.io.resources import process_limit, task_slices
 from kmeans_dask.io.source import Source
-from kmeans_dask.io.tables import gathered, new_table_file
-from kmeans_dask.io.tables.cells import is_text, plain
-from kmeans_dask.io.tables.database import connect, for_duckdb
+from kmeans_dask.io.tables.cells import connect, for_duckdb, is_text, plain
 from kmeans_dask.io.zarr.groups import member
 from kmeans_dask.io.zarr.writing import RESULTS
-from kmeans_dask.progress import Task
-from kmeans_dask.settings import thread_pool
 
 #: The most values of one result in a block. Long ids or carried text make a block shorter.
 _BLOCK_VALUES = 2**18
@@ -54,22 +46,22 @@ _NUMBER = r"^[-+]?\d+(\.\d+)?$"
 _COPIED_BYTES = 2**24
 
 
-def check(rows: Source, export: Export, listener: Listener) -> None:
+def check(rows: Source, export: Export, listener: events.Listener) -> None:
     """Raise if the ids or carried columns do not match the rows, or if an id is missing."""
     _check_shapes(export, rows.shape)
     if export.ids:
         check_ids(export.ids, export.map_on_workers, listener, are_needed=True)
 
 
-def write(labels: Location, export: Export) -> None:
+def write(labels: filesystems.Location, export: Export) -> None:
     """Write the group of labels as Parquet or CSV: one file, or a folder for each cluster."""
     with new_export(labels, export, is_table=True) as (group, target, task):
         table = _LabelTable(group, export, task)
         if export.partition_by_cluster:
-            make_folder(target)
+            atomic.make_folder(target)
             write_range = functools.partial(table.write_by_cluster, target)
             n_files, counts = zip(*export.run(write_range, table.tasks), strict=True)
-            if len(file_sizes(target)) < sum(n_files):
+            if len(atomic.file_sizes(target)) < sum(n_files):
                 raise OSError(f"Some files of {export.path} were lost while writing. Try again.")
         elif table.ending == "csv":
             parts = [f"{target.rpartition('/')[0]}/{rows.start}.part" for rows in table.tasks]
@@ -92,7 +84,7 @@ class _LabelTable:
     Its columns are the id, the label, the other results and the carried columns, in that order.
     """
 
-    def __init__(self, group: Any, export: Export, task: Task) -> None:
+    def __init__(self, group: Any, export: Export, task: progress.Task) -> None:
         self._task, self._escapes_formulas = task, export.escape_formulas
         self.shape = member(group, "distance").shape
         self._width = math.prod(self.shape[1:])  #: The table's rows for each line of a grid.
@@ -118,7 +110,7 @@ class _LabelTable:
         self._features = export.sampled_from
         self._carried_names = {column.name for column in export.carried}
         cuts = next((column.task_cuts() for column in self._copied.values()), None)
-        self.tasks = task_slices(self.shape[0], max(1, _TASK_ROWS // self._width), cuts)
+        self.tasks = resources.task_slices(self.shape[0], max(1, _TASK_ROWS // self._width), cuts)
 
     def blocks(self, rows: slice) -> Iterator[Any]:
         """Yield the exported table for the range `rows`, as Arrow tables of bounded size.
@@ -167,7 +159,7 @@ class _LabelTable:
     def write_part(self, part: tuple[slice, str]) -> Counter[str]:
         """Write a row range to a location. Return how many cells were escaped, by column."""
         rows, location = part
-        with task_slots(process_limit()):
+        with task_slots(resources.process_limit()):
             return self._write_file(self.blocks(rows), location, header=rows.start == 0)
 
     def write_by_cluster(self, target: str, rows: slice) -> tuple[int, Counter[str]]:
@@ -179,12 +171,12 @@ class _LabelTable:
         digits, first_row = len(str(math.prod(self.shape))), rows.start * self._width
         n_files, escaped = 0, Counter[str]()
         by_label = (block.sort_by("label").combine_chunks() for block in self.blocks(rows))
-        with task_slots(process_limit()):
-            for held in gathered(by_label, _GATHERED_BYTES):
+        with task_slots(resources.process_limit()):
+            for held in resources.gathered(by_label, _GATHERED_BYTES):
                 name = f"part-{first_row:0{digits}}.{self.ending}"
                 labels = [block["label"].to_numpy() for block in held]
                 for label in functools.reduce(np.union1d, labels, labels[0][:0]):
-                    make_folder(folder := f"{target}/label={label}")
+                    atomic.make_folder(folder := f"{target}/label={label}")
                     escaped += self._write_file(_rows_of(label, held, labels), f"{folder}/{name}")
                     n_files += 1
                 first_row += sum(map(len, held))
@@ -196,7 +188,7 @@ class _LabelTable:
         Only CSV escapes cells, with a leading ' where a spreadsheet would run them as formulas.
         `header` says whether a CSV file begins with the column names.
         """
-        with new_table_file(target) as path:
+        with atomic.new_file(target) as path:
             if self.ending == "csv":
                 return write_csv(blocks, path, self._escapes_formulas, header)
             write_parquet(blocks, path)
@@ -240,7 +232,7 @@ def _read_flat(stored: Any, rows: slice) -> Array:
 
 def block_rows(source: Source) -> int:
     """Return the number of rows in which a source's features are best read."""
-    return source.block_sizes(most_chunk_rows(source.n_features))[0][0]
+    return source.block_sizes(dataset.most_chunk_rows(source.n_features))[0][0]
 
 
 def feature_columns(source: Source, rows: Array) -> dict[str, Any]:
@@ -288,7 +280,7 @@ def write_parquet(blocks: Iterator[Any], path: str) -> None:
     repeating = [name for name in first.column_names[1:] if "distance" not in name]
     with (
         pq.ParquetWriter(path, first.schema, use_dictionary=repeating) as writer,
-        thread_pool(1) as pool,
+        settings.thread_pool(1) as pool,
     ):
         writing = pool.submit(writer.write_table, first)
         for block in blocks:  # Each block is read while the one before is written.
@@ -318,9 +310,9 @@ def write_csv(blocks: Iterable[Any], path: str, escape: bool, header: bool = Tru
 
 def _join(parts: Iterable[str], target: str) -> None:
     """Concatenate the parts of a CSV export into one file."""
-    with new_table_file(target) as path, Path(path).open("wb") as file:
+    with atomic.new_file(target) as path, Path(path).open("wb") as file:
         for part in parts:
-            with StoredFile(part, "a part of an export").open() as source:
+            with manifest.StoredFile(part, "a part of an export").open() as source:
                 shutil.copyfileobj(source, file, _COPIED_BYTES)
 
 

@@ -18,22 +18,20 @@ from typing import Any
 import numpy as np
 
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.io import listing
-from kmeans_dask.io.filesystems import Location, absolute, filesystem, refuse_secrets
+from kmeans_dask.io import filesystems, grids, listing
+from kmeans_dask.io.formats import containers, in_memory
 from kmeans_dask.io.formats.anndata import H5AD, Hierarchy
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, is_instance, is_location
-from kmeans_dask.io.formats.containers import ANNDATA, CUBE, MATRIX
-from kmeans_dask.io.formats.delta import DELTA
-from kmeans_dask.io.formats.iceberg import ICEBERG
 from kmeans_dask.io.formats.netcdf import NETCDF
 from kmeans_dask.io.formats.numpy_files import NPY, NPZ
 from kmeans_dask.io.formats.rasters import GEOTIFF, VRT
-from kmeans_dask.io.formats.tables import ARROW, JSONL, PARQUET, TEXT, snapshot_manifest
-from kmeans_dask.io.grids import column_source
+from kmeans_dask.io.formats.tables import ARROW, DELTA, ICEBERG, JSONL, PARQUET, TEXT
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
 
+#: One path or URL, or several that form one input.
+Locations = filesystems.Location | Sequence[filesystems.Location]
 #: What Hugging Face's datasets leaves beside a saved table when it maps or filters the rows.
 _DATASETS_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$")
 
@@ -60,7 +58,7 @@ def _open_zarr_column(data: Any, role: str, shape: tuple[int, ...], options: Rea
     from kmeans_dask.io.zarr.arrays import ZarrReader
     from kmeans_dask.io.zarr.groups import only_candidate, open_node
 
-    return column_source(ZarrReader(only_candidate(open_node(data)), options), shape)
+    return grids.column_source(ZarrReader(only_candidate(open_node(data)), options), shape)
 
 
 def _zarr_columns(data: Any, options: ReadOptions) -> Hierarchy:
@@ -84,7 +82,7 @@ _ZARR = Format(
 #: The first of these that recognises a path, or a file in a folder, opens it. Zarr takes the rest.
 _IN_FILES = (PARQUET, NPY, NPZ, GEOTIFF, VRT, NETCDF, H5AD, ARROW, TEXT, JSONL, DELTA, ICEBERG)
 #: The first of these that recognises an object opens it.
-_OF_OBJECTS = (_ZARR, ANNDATA, CUBE, MATRIX)
+_OF_OBJECTS = (_ZARR, containers.ANNDATA, containers.CUBE, in_memory.MATRIX)
 _BY_NAME = {known.name: known for known in (*_IN_FILES, _ZARR) if known.name}
 #: Names that are side files beside binary data. Beside text tables, such a file may be a table.
 _NOTES = re.compile(r"(?i).*\.log|(readme|licen[cs]e|notice|changelog|citation)([-_.].*)?\.txt")
@@ -124,13 +122,13 @@ def format_of(data: Any, format: str | None = None, *, may_list: bool = True) ->
         return _BY_NAME[data.format]
     if is_location(data):
         data = paths_in(data)[0]
-        refuse_secrets(os.fspath(data))
+        filesystems.refuse_secrets(os.fspath(data))
     if format is not None:
         if format not in _BY_NAME or not is_location(data):
             raise SettingError(f"format must be one of {list(_BY_NAME)}, and is only for a path.")
         return _BY_NAME[format]
     if type(data) is np.ndarray:  # Asking every format would slow a small `predict`.
-        return MATRIX
+        return in_memory.MATRIX
     if not is_location(data):
         return next(known for known in _OF_OBJECTS if known.recognises(data))
     if by_ending := next((known for known in _IN_FILES if known.recognises(data)), None):
@@ -138,7 +136,7 @@ def format_of(data: Any, format: str | None = None, *, may_list: bool = True) ->
     return _BY_NAME[manifest_of(data).format] if may_list else _ZARR
 
 
-def paths_in(path: Location | Sequence[Location]) -> list[Location]:
+def paths_in(path: Locations) -> list[filesystems.Location]:
     """Return a path, or several, as a list."""
     return [path] if isinstance(path, str | os.PathLike) else list(path)
 
@@ -166,10 +164,7 @@ def resolve(
 
 
 def manifest_of(
-    path: Location | Sequence[Location],
-    format: str | None = None,
-    version: int | None = None,
-    condition: Any = None,
+    path: Locations, format: str | None = None, version: int | None = None, condition: Any = None
 ) -> Manifest:
     """List an input's files. Every file under the path is data, a known side file, or an error.
 
@@ -178,7 +173,7 @@ def manifest_of(
     """
     if isinstance(path, Manifest):
         return path
-    paths = list(map(absolute, paths_in(path)))
+    paths = list(map(filesystems.absolute, paths_in(path)))
     manifest = Manifest.joined([_listed(location, format, version) for location in paths])
     listing.refuse_repeats(manifest.stores or manifest.locations * (manifest.snapshot is None))
     manifest = condition.applied_to(manifest) if condition else manifest
@@ -196,7 +191,9 @@ def _listed(location: str, format: str | None, version: int | None) -> Manifest:
         format = "zarr"
     elif format is None and listing.is_folder(location):
         named = _BY_NAME.get(listing.table_format_at(location) or "", named)
-    if named.read_snapshot:
+    if "version" in named.settings:
+        from kmeans_dask.io.formats.versioned import snapshot_manifest  # It loads Arrow.
+
         return snapshot_manifest(named, location, version)
     if version is not None:
         raise SettingError(f"version is only for Delta and Iceberg tables, and {location} is none.")
@@ -209,7 +206,7 @@ def _is_zarr(location: str) -> bool:
     """Return whether to open a path with no known ending as Zarr, instead of listing its files."""
     if re.search(r"(?i)\.(zarr|zip)(/|$)|^https?://", location):
         return True
-    fs, path = filesystem(location)
+    fs, path = filesystems.filesystem(location)
     for mark in listing.ZARR_MARKS:
         with contextlib.suppress(PermissionError):  # S3 may answer 403 for an absent key.
             if fs.exists(f"{path}/{mark}"):
@@ -230,7 +227,7 @@ def _data_files(location: str, format_: Format | None) -> Manifest:
     notes = {path for path in notes if not listing.names_explicitly(location, path)}
     paths = [path for path in versions if path not in notes]
     format_ = format_ or next((f for f in _IN_FILES if any(map(f.recognises, paths))), None)
-    if not (format_ and format_.name) or format_.read_snapshot:
+    if not (format_ and format_.name) or "version" in format_.settings:
         raise DataError(
             f"{root}/{(paths or list(versions))[0]} is a file of unknown kind: no ending tells its "
             f"format. Convert it, or set `format` to one of {', '.join(_BY_NAME)}."

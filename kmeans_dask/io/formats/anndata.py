@@ -12,7 +12,7 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError, did_you_mean
-from kmeans_dask.io.cf import Coordinate, without_nodata
+from kmeans_dask.io.cf import LazyArray, without_nodata
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.formats.sparse import SparseSource
@@ -41,7 +41,7 @@ class Hierarchy(ColumnLookup):
         """Return the attributes of the group or array at a path, or None if there is none."""
 
     @abstractmethod
-    def array(self, path: str) -> Coordinate:
+    def array(self, path: str) -> LazyArray:
         """Return the undecoded array of any type at a path, or raise if there is none."""
 
     @abstractmethod
@@ -207,7 +207,7 @@ def _listing(root: Any) -> list[str]:
     return ["X", *paths] if "X" in root else paths
 
 
-class _Dataset(ArrayReader, Coordinate):
+class _Dataset(ArrayReader):
     """An HDF5 dataset, or one field of a structured one, read with NaN for `nodata`."""
 
     def __init__(self, file: StoredFile, path: str, nodata: float | None = None) -> None:
@@ -220,7 +220,6 @@ class _Dataset(ArrayReader, Coordinate):
             dtype = dataset.dtype[field] if field else dataset.dtype
             self.shape, self.dtype = (*dataset.shape, *dtype.shape), dtype.base
             self.unit = (*(dataset.chunks or (1,) * dataset.ndim), *dtype.shape)
-        self.attributes = {}
         self.masked, self.is_remote = nodata is not None, file.is_remote
         self.dtype = np.result_type(self.dtype, np.float32) if self.masked else self.dtype
 
@@ -255,7 +254,7 @@ class H5adFile(Hierarchy):
                 return {"_index": fields[0]}
             return None if node is None else dict(node.attrs)
 
-    def array(self, path: str) -> Coordinate:
+    def array(self, path: str) -> LazyArray:
         return _Dataset(self._file, path)
 
     def array_reader(self, path: str, options: ReadOptions) -> ArrayReader:

@@ -4,6 +4,7 @@ To add a format, declare a `Format` in a module of this package, and list it in
 `formats/__init__.py`. `numpy_files.py` is a short example.
 """
 
+import math
 import os
 import re
 import sys
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.columns import Column, ColumnLookup
 from kmeans_dask.io.filesystems import FileVersion
-from kmeans_dask.io.manifest import Manifest, ManifestEntry, Snapshot
+from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source
 
@@ -75,18 +76,14 @@ class Format:
     #: Returns a frame with numeric codes in the named category columns, and the original columns.
     #: Only frames in memory need it: table files are coded as they are read.
     coded: Callable[[Any, tuple[str, ...]], tuple[Any, dict[str, Column]]] = lambda X, _: (X, {})
-    #: Returns a table's text columns that suit `one_hot`, with their numbers of values.
-    likely_categories: Callable[[Any, ReadOptions], dict[str, int]] = lambda data, options: {}
-    #: Returns the names of all of a table's columns.
-    column_names: Callable[[Any, ReadOptions], list[str]] = lambda data, options: []
+    #: Yields a `TableSample` of each of a table's files that may have other columns. A table that
+    #: must be converted for that is converted only as far as the given number of rows.
+    samples: Callable[[Any, ReadOptions, float], Iterable[Any]] = lambda data, options, limit: ()
     #: The endings of files that cannot hold rows of this format, and often lie beside its files.
     #: Beside binary data, JSON is metadata, such as the state of Hugging Face's datasets.
     side_endings: tuple[str, ...] = (".json",)
     #: Returns the files beside a data file that change its values, by their full paths.
     side_files_of: Callable[[str], dict[str, FileVersion]] = lambda location: {}
-    #: For Delta Lake and Iceberg: returns a table's schema and data files at a version. The version
-    #: None is the current one.
-    read_snapshot: Callable[[str, int | None], tuple[Snapshot, list[ManifestEntry]]] | None = None
     #: Returns a manifest that records which rows meet its condition, if the format can tell that
     #: from the condition's columns alone. The second argument is `ReadOptions.trusts_marks`.
     count_chosen: Callable[[Manifest, bool], Manifest] = lambda manifest, _: manifest
@@ -107,9 +104,15 @@ class Format:
             return self.open_columns(data, options)
         return self.open(data, options).columns if options.id_column or options.carry else None
 
-    def check_settings(self, data: Any, given: Iterable[str]) -> None:
-        """Raise if one of the settings named in `given` has no meaning for this format."""
-        for name in given:
+    def column_names(self, data: Any, options: ReadOptions) -> list[str]:
+        """Return the names of all of a table's columns."""
+        return [name for sample in self.samples(data, options, math.inf) for name in sample.names]
+
+    def check_settings(self, data: Any, options: ReadOptions) -> None:
+        """Raise if a given setting, of those that only some formats take, is not one of ours."""
+        optional = ("array", "feature_dim", "id_column", "nodata", "version", "select", "files_are")
+        given = [name for name in optional if getattr(options, name) is not None]
+        for name in (*given, *options.dialect, *(["null_values"] if options.null_values else [])):
             if name not in self.settings:
                 what = data if is_location(data) else f"a {type(data).__name__}"
                 raise SettingError(f"{name} has no meaning for {what}. Leave it out.")

@@ -1,7 +1,7 @@
-"""The formats of the caller's own objects: plain matrices, xarray objects and AnnData.
+"""The formats of the caller's xarray and AnnData objects.
 
-An xarray object or an AnnData is reduced to a plain matrix, which `in_memory` or `dask_collections`
-then opens. It gives the same values as its file does when opened by path.
+Each is reduced to a plain matrix, which `in_memory` then opens. It gives the same values as its
+file does when opened by path.
 """
 
 import functools
@@ -15,65 +15,15 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError, did_you_mean
-from kmeans_dask.io import cf
-from kmeans_dask.io.columns import Column, ColumnLookup
+from kmeans_dask.io import cf, columns
 from kmeans_dask.io.filesystems import absolute
-from kmeans_dask.io.formats import base, dask_collections, in_memory
+from kmeans_dask.io.formats import in_memory
 from kmeans_dask.io.formats.anndata import H5adFile, unique_names
 from kmeans_dask.io.formats.base import ARRAY_SETTINGS, GROUP_SETTINGS, Format, Opened, is_instance
 from kmeans_dask.io.grids import FeatureMaps, check_stacking, feature_axes, picked_columns
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import Source, names_from
-
-
-def _open_matrix_column(
-    data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
-) -> Source:
-    """Open an array or series with one weight or reference label for each row of the input.
-
-    `role` is "weights" or "reference". `shape` is the shape of the input's rows, to which a single
-    number is broadcast. Sparse data is refused.
-    """
-    if in_memory.is_scipy_sparse(data) or dask_collections.is_dask_sparse(data):
-        return base.refuse_column(data, role, shape, options)
-    name = "sample_weight" if role == "weights" else role
-    is_dask = dask_collections.is_dask(data)
-    values = (dask_collections.checked_array if is_dask else in_memory.column_values)(data, name)
-    values = values if values.ndim else np.broadcast_to(values, shape)
-    if values.ndim != 1:
-        raise DataError(f"{name} has shape {values.shape}. It needs one number per row.")
-    kind = dask_collections.DaskSource if is_dask else in_memory.MemorySource
-    return kind(values[:, None], name)
-
-
-#: Objects that stand for a query or for files, each with what to pass in its place.
-_QUERIES = {
-    ("polars", "LazyFrame"): "the path of its files, or of the Parquet file from `X.sink_parquet`",
-    ("duckdb", "DuckDBPyRelation"): "the path of the Parquet file from `X.write_parquet`",
-    ("pyarrow.dataset", "Dataset"): "the path of its folder, or the list `X.files`",
-}
-
-
-def _open_matrix(data: Any, options: ReadOptions) -> Source:
-    """Return the rows of any array or frame."""
-    if type(data) is not np.ndarray:  # These checks would slow a small `predict`.
-        for (module, kind), remedy in _QUERIES.items():
-            if is_instance(data, module, kind):
-                raise DataError(
-                    f"X is a {module}.{kind}, whose rows cannot be read again in ranges. "
-                    f"Pass {remedy}, which workers read past memory. To filter it, set `where`."
-                )
-        if in_memory.is_scipy_sparse(data):
-            return in_memory.open_scipy_sparse(data, options)
-        if dask_collections.is_dask_sparse(data):
-            return dask_collections.open_dask_sparse(data, options)
-        if dask_collections.is_dask(data):
-            return dask_collections.open_dask(data, options)
-        if in_memory.needs_arrow(data):
-            return in_memory.open_through_arrow(data, options)
-    return in_memory.open_array(data, options)
-
+from kmeans_dask.io.source import names_from
 
 #: The name of the dimension along which a dataset's variables are stacked as features.
 _STACKED = "kmeans_dask_variable"
@@ -101,28 +51,25 @@ def _open_cube(data: Any, options: ReadOptions) -> Opened:
     data = data.isel({dim: slice(own.start, own.stop) for dim, own in window.items()})
     cube, is_masked, options = _one_array(data, options)
     if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
-        source = _open_matrix(cube, replace(options, nodata=None))
+        source = in_memory.open_matrix(cube, replace(options, nodata=None))
         source.masked, source.window = is_masked, window
         return Opened(source)
     axes = feature_axes("X", cube.ndim, cube.dims, cube.coords, options)
     dims = [cube.dims[axis] for axis in axes]
     grid = {dim: side for dim, side in cube.sizes.items() if dim not in dims}
     matrix = cube.transpose(*grid, *dims).data.reshape(math.prod(grid.values()), -1)
-    maps = None
-    taken: Any
-    names: tuple[str, ...] | None
-    if dims[1:]:
+    if len(dims) < 2:
+        bands = names_from(cube[dims[0]].to_numpy()) if dims else None
+        bands = cf.matching_names(options.columns, bands, _descriptions(cube, bands))
+        maps, (taken, names) = None, picked_columns(bands, options, "X")
+    else:
         may_drop = (options.skip_missing or is_masked) and cube.dtype.kind == "f"
         find = (lambda: np.asarray(~np.isnan(matrix).all(axis=0))) if may_drop else None
         sides = {dim: cube.sizes[dim] for dim in dims}
         maps = FeatureMaps("X", sides, cf.Coordinates(_coordinates(cube, dims)), options, find)
         taken, names = maps.cells, maps.names
-    else:
-        bands = names_from(cube[dims[0]].to_numpy()) if dims else None
-        bands = cf.matching_names(options.columns, bands, _descriptions(cube, bands))
-        taken, names = picked_columns(bands, options, "X")
     plain = replace(options, columns=None, feature_dim=None, nodata=None)
-    source = _open_matrix(matrix if taken is None else matrix[:, taken], plain)
+    source = in_memory.open_matrix(matrix if taken is None else matrix[:, taken], plain)
     source.feature_names, source.maps, source.masked, source.window = names, maps, is_masked, window
     coordinates = cube.isel(dict.fromkeys(dims, 0), drop=True).coords
     zeros = np.broadcast_to(0, tuple(grid.values()))
@@ -130,7 +77,7 @@ def _open_cube(data: Any, options: ReadOptions) -> Opened:
     return Opened(source)
 
 
-def _coordinates(data: Any, names: Iterable[str]) -> dict[str, cf.Coordinate]:
+def _coordinates(data: Any, names: Iterable[str]) -> dict[str, cf.LazyArray]:
     """Return the 1-D coordinates of an xarray object that are among `names`."""
     found = ((name, data.coords[name]) for name in names if name in data.coords)
     return {name: cf.InMemoryCoordinate(c.dims, c, c.attrs) for name, c in found if c.ndim == 1}
@@ -248,7 +195,7 @@ def _check_range_holds(array: Any) -> None:
         )
 
 
-class _ObsTable(ColumnLookup):
+class _ObsTable(columns.ColumnLookup):
     """The columns of an AnnData's `obs` table. Its index is the column "id"."""
 
     own_ids = "id"
@@ -257,7 +204,7 @@ class _ObsTable(ColumnLookup):
         super().__init__("the AnnData")
         self._table = table
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str) -> columns.Column:
         """Return a column as Arrow, so that integers can have missing values."""
         from kmeans_dask.io.tables.cells import plain
 
@@ -287,7 +234,7 @@ def _open_anndata(data: Any, options: ReadOptions) -> Opened:
     if path not in known or (not is_stored and (matrix := _matrix_of(data, path)) is None):
         raise DataError(f"The AnnData has no {path}. Name one of {known} with `array`.")
     if path.startswith("obsm/"):
-        return Opened(_open_matrix(matrix, options), obs)
+        return Opened(in_memory.open_matrix(matrix, options), obs)
     variables = unique_names((data.raw if path == "raw/X" else data).var_names)
     if is_stored:
         if data.is_view:
@@ -296,7 +243,7 @@ def _open_anndata(data: Any, options: ReadOptions) -> Opened:
         return Opened(H5adFile(manifest, options).rows(path, variables), obs)
     taken, names = picked_columns(variables, options, "X")
     matrix = matrix if taken is None else matrix[:, taken]
-    rows = _open_matrix(matrix, replace(options, columns=None))
+    rows = in_memory.open_matrix(matrix, replace(options, columns=None))
     rows.feature_names = names
     return Opened(rows, obs)
 
@@ -305,18 +252,6 @@ def _matrix_of(data: Any, path: str) -> Any:
     """Return an AnnData's matrix at a path such as "X", "raw/X" or "layers/counts"."""
     group, _, name = path.partition("/")
     return (data.raw if name else data).X if group in ("X", "raw") else getattr(data, group)[name]
-
-
-#: An array or a frame: dense or sparse, in memory or in Dask. It is tried last, for any object.
-MATRIX = Format(
-    None,
-    lambda data: True,
-    lambda data, options: Opened(_open_matrix(data, options)),
-    ARRAY_SETTINGS,
-    has_columns=False,
-    coded=in_memory.coded_frame,
-    open_column=_open_matrix_column,
-)
 
 
 CUBE = Format(None, _is_cube, _open_cube, ARRAY_SETTINGS | {"array"}, has_columns=False)

@@ -1,32 +1,39 @@
-"""Matrices in the caller's memory: NumPy and SciPy arrays, and pandas, Polars and Arrow frames.
+"""The format of the caller's matrices: arrays and frames, dense or sparse, in memory or in Dask.
 
-Anything else that scikit-learn can turn into an array works too. A frame's features are its numeric
-columns, or one column of vectors. The helpers for frames also serve `dask_collections`.
+Those are NumPy's and SciPy's arrays, the frames of pandas, Polars and Arrow, and anything else that
+scikit-learn can turn into an array. A frame's features are its numeric columns, or one column of
+vectors.
+
+A Dask collection's blocks are computed again on each scan. Dask does not enforce the shape and
+dtype that a collection declares for them, so each block is checked as it arrives.
 """
 
 import contextlib
 import functools
+import itertools
 import re
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.errors import AmbiguousInputError, DataError
-from kmeans_dask.io import source
+from kmeans_dask.backends.reference.arrays import Array, ceil_div, working_dtype
+from kmeans_dask.backends.reference.rows import SparseRows, joined
+from kmeans_dask.errors import DataError
+from kmeans_dask.io import cf, source
 from kmeans_dask.io.columns import Column, as_codes
-from kmeans_dask.io.formats.base import is_instance
+from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, is_instance, refuse_column
 from kmeans_dask.io.formats.sparse import check_matrix, sparse_rows
 from kmeans_dask.io.grids import is_transposed, picked_columns
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import BlockSizes, Source, SuppliedSource, check_numbers, positions_of
+from kmeans_dask.io.source import BlockSizes, RowSizes, Source, SuppliedSource, check_numbers
 
 
-def select_features(
+def _select_features(
     data: Any, options: ReadOptions, to_array: Callable[[Any], Any]
-) -> tuple[Any, tuple[str, ...] | None]:
+) -> tuple[Any, cf.Names]:
     """Return the (rows, features) array that `columns` and `feature_dim` select, and its names.
 
     `to_array` converts the data to an array. A frame loses its other columns before that, because
@@ -38,7 +45,7 @@ def select_features(
     if options.columns and (_as_names(labels) or not options.positional):
         if not labels:
             raise DataError("The features of X have no names. Leave `columns` out.")
-        places, labels = positions_of(options.columns, labels, "X"), options.columns
+        places, labels = source.positions_of(options.columns, labels, "X"), options.columns
         if not is_xarray and not transposed:
             data, places = data[list(labels)], None
     check_matrix(array := to_array(data), "X")
@@ -64,7 +71,7 @@ def _as_names(labels: tuple[Any, ...]) -> tuple[str, ...] | None:
     return labels if labels and all(isinstance(label, str) for label in labels) else None
 
 
-def not_numbers(name: str, column: Any, dtype: Any) -> DataError:
+def _not_numbers(name: str, column: Any, dtype: Any) -> DataError:
     """Return the error for a column of the frame `name` whose type is not one of real numbers."""
     return DataError(
         f"{name} has the column {column!r} of type {dtype}. Only real numbers can be clustered: "
@@ -87,7 +94,7 @@ class FrameColumn(Column):
     def reader(self) -> Callable[[slice], Any]:
         """Return a reader of row ranges. In a Dask frame, a range must lie in one partition."""
         if not hasattr(type(self._cells), "to_delayed"):
-            return lambda rows: in_arrow(_rows(self._cells, rows))
+            return lambda rows: in_arrow(getattr(self._cells, "iloc", self._cells)[rows])
         import dask
 
         # Each query of a frame may be partitioned differently, so lengths and cells use one graph.
@@ -102,7 +109,7 @@ class FrameColumn(Column):
         return read
 
 
-def coded_frame(data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Column]]:
+def _coded_frame(data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Column]]:
     """Replace the categories in a frame's columns `names` by numeric codes.
 
     Return a new frame, and the original columns by name. An array or a sparse frame is returned
@@ -112,9 +119,9 @@ def coded_frame(data: Any, names: tuple[str, ...]) -> tuple[Any, dict[str, Colum
         data = data.to_arrow()
     is_arrow = is_instance(data, "pyarrow", "Table", "RecordBatch")
     labels = tuple(data.column_names if is_arrow else getattr(data, "columns", ()))
-    if not any(isinstance(label, str) for label in labels) or is_scipy_sparse(data):
+    if not any(isinstance(label, str) for label in labels) or _is_scipy_sparse(data):
         return data, {}
-    places = positions_of(names, labels, "X").tolist()
+    places = source.positions_of(names, labels, "X").tolist()
     columns: dict[str, Column] = {name: FrameColumn(name, data[name]) for name in names}
     if hasattr(data, "map_partitions"):
         meta = _coded_pandas(data._meta, names)
@@ -170,17 +177,14 @@ class MemorySource(SuppliedSource):
     in_memory = True
     lies_ready = True
 
-    def block_sizes(self, rows: int) -> BlockSizes:
-        return source.regular_blocks(self.shape, (1,), rows)
-
     def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
         return {}, [self.array[region] for region in source.regions(sizes)]
 
 
-def open_array(data: Any, options: ReadOptions) -> Source:
+def _open_array(data: Any, options: ReadOptions) -> Source:
     """Return the rows of a NumPy array, or of anything that scikit-learn converts to one."""
     _check_array_like(data, "X")
-    array, names = select_features(data, options, _as_matrix)
+    array, names = _select_features(data, options, _as_matrix)
     check_numbers(array.dtype, "X")
     if options.nodata is not None:
         with np.errstate(over="ignore"):
@@ -190,7 +194,7 @@ def open_array(data: Any, options: ReadOptions) -> Source:
     return rows
 
 
-def column_values(data: Any, name: str) -> Array:
+def _column_values(data: Any, name: str) -> Array:
     """Convert weights or reference labels in memory to float64.
 
     `name` is "sample_weight" or "reference". Reference labels may be text, and are then numbered.
@@ -215,7 +219,7 @@ def _as_matrix(data: Any) -> Any:
 
     for name, dtype in data.dtypes.items() if is_instance(data, "pandas", "DataFrame") else ():
         if dtype.kind in "mM":
-            raise not_numbers("X", name, dtype)
+            raise _not_numbers("X", name, dtype)
     try:
         return check_array(data, ensure_all_finite=False, input_name="X")
     except ValueError as error:
@@ -237,9 +241,8 @@ def _is_array_like(data: Any, depth: int) -> bool:
     Only the first item of each sequence is looked at. This is checked before any conversion,
     because NumPy would walk any sequence, even an endless one.
     """
-    if np.isscalar(data) or any(hasattr(data, protocol) for protocol in _ARRAY_PROTOCOLS):
-        return True
-    if isinstance(data, memoryview):
+    has_protocol = any(hasattr(data, protocol) for protocol in _ARRAY_PROTOCOLS)
+    if has_protocol or np.isscalar(data) or isinstance(data, memoryview):
         return True
     if depth == 0 or isinstance(data, Mapping):
         return False
@@ -249,15 +252,13 @@ def _is_array_like(data: Any, depth: int) -> bool:
         return False
 
 
-#: The first cells of a column, which show whether it holds vectors and how long they are.
-SAMPLE_ROWS = 256
-#: Values that are converted at once, so that the only whole copy is the result.
-_BATCH_VALUES = 2**22
-
-
-def may_hold_vectors(dtype: Any) -> bool:
+def _may_hold_vectors(dtype: Any) -> bool:
     """Return whether a pandas dtype can hold vectors. Text can: Dask turns objects into text."""
     return dtype.kind in "OU" and dtype != "category"
+
+
+#: What Arrow calls a pandas index that has no name.
+_LEVEL = re.compile(r"__index_level_\d+__")
 
 
 def _columns_of(data: Any) -> list[tuple[Any, Any]]:
@@ -269,144 +270,41 @@ def _columns_of(data: Any) -> list[tuple[Any, Any]]:
     return list(data.items()) if is_instance(data, "pandas", "DataFrame") else [(None, data)]
 
 
-def _is_index(name: Any, data: Any) -> bool:
-    """Return whether the column `name` of the frame `data` is a stored pandas index.
-
-    Such a column is not a feature.
-    """
-    is_arrow = is_instance(data, "pyarrow", "Table")
-    notes = getattr(data.schema, "pandas_metadata", None) if is_arrow else None
-    levels = (notes or {}).get("index_columns", [])
-    return name in levels or bool(re.fullmatch(r"__index_level_\d+__", str(name)))
-
-
-def _holds_numbers(cells: Any) -> bool:
-    """Return whether a pandas or Arrow column has a numeric type."""
-    from kmeans_dask.io.tables.cells import is_number
-
-    return cells.dtype.kind in "iuf" if hasattr(cells, "iloc") else is_number(cells.type)
-
-
-def _plain_arrow(cells: Any) -> Any:
-    """Convert a column to one Arrow array, without dictionary, view or extension encoding.
-
-    A column that mixes types raises Arrow's error, where `in_arrow` would turn it into text.
-    """
-    import pyarrow as pa
-
-    from kmeans_dask.io.tables.cells import plain
-
-    is_arrow = isinstance(cells, pa.Array | pa.ChunkedArray)
-    return plain(cells if is_arrow else pa.array(cells, from_pandas=True))
-
-
-def _rows(cells: Any, rows: slice) -> Any:
-    """Return a row range of a pandas or Arrow column."""
-    return getattr(cells, "iloc", cells)[rows]
-
-
-def _vector_length(column: Any) -> int | None:
-    """Return the length of the vectors in a column's first rows, or None if it holds none."""
-    import pyarrow as pa
-
-    from kmeans_dask.io.tables.cells import holds_vectors, is_text, lengths_of
-
-    try:
-        sample = _plain_arrow(_rows(column, slice(SAMPLE_ROWS)))
-    except pa.ArrowException:  # The column mixes objects of several types.
-        return None
-    texts = [cell[:64] for cell in sample.drop_null().to_pylist()] if is_text(sample.type) else []
-    return next(iter(lengths_of(sample)), None) if holds_vectors(sample.type, texts) else None
-
-
-def vector_column(
-    columns: Mapping[Any, Any], n_columns: int, options: ReadOptions
-) -> tuple[Any, int] | None:
-    """Return the label of the frame's column that holds vectors, and the vectors' length.
-
-    `columns` maps each label to its cells, and `n_columns` counts the frame's numeric columns.
-    Return None if no column holds vectors. Raise if other columns may be the features too.
-    """
-    lengths = {name: _vector_length(cells) for name, cells in columns.items()}
-    if not (found := [(name, length) for name, length in lengths.items() if length]):
-        return None
-    from kmeans_dask.io.tables.cells import is_short
-
-    has_others = len(options.columns) > 1 if options.columns else is_short(found[0][1], n_columns)
-    if found[1:] or has_others:
-        raise AmbiguousInputError(
-            f"X has vectors in the columns {[name for name, _ in found]}, beside other features. "
-            "Pass the features alone, or name them in `columns`."
-        )
-    return found[0]
-
-
-def vectors_in(cells: Any, where: str, length: int) -> Array:
-    """Convert a column of vectors of one length to a matrix. `where` names it in messages."""
-    import pyarrow as pa
-
-    from kmeans_dask.io.tables.cells import BadCellError, as_matrix, value_type
-
-    rows = np.empty((len(cells), length), np.float16)
-    step = max(1, _BATCH_VALUES // length)
-    for start in range(0, len(cells), step):
-        try:
-            batch = _plain_arrow(_rows(cells, slice(start, start + step)))
-            rows = rows.astype(np.result_type(rows, value_type(batch.type)), copy=False)
-            rows[start : start + step] = as_matrix(batch, length, rows.dtype)
-        except (BadCellError, pa.ArrowException) as error:
-            row = f", row {start + error.row}" if isinstance(error, BadCellError) else ""
-            raise DataError(f"{where}{row}: {error}. Give each row a vector of numbers.") from error
-    return rows
-
-
-def _numbers_in(columns: list[tuple[Any, Any]]) -> Array:
-    """Convert labelled Arrow columns to one matrix of floats, with NaN for missing values."""
-    from kmeans_dask.io.tables.cells import BadCellError, as_numbers, float_type, plain_type
-
-    types = (float_type(plain_type(cells.type)) for _, cells in columns)
-    rows = np.empty((len(columns[0][1]), len(columns)), np.result_type(np.float32, *types))
-    for j, (name, cells) in enumerate(columns):
-        try:
-            rows[:, j] = as_numbers(cells)
-        except BadCellError as error:
-            raise DataError(
-                f"X, row {error.row}, column {name!r}: {error}. Only real numbers can be "
-                "clustered: convert it, or leave it out with `columns`."
-            ) from error
-    return rows
-
-
-def needs_arrow(data: Any) -> bool:
+def _needs_arrow(data: Any) -> bool:
     """Return whether data is from Arrow or Polars, or is pandas data that may hold vectors."""
     if is_instance(data, "pandas", "DataFrame", "Series"):
-        return any(map(may_hold_vectors, data.dtypes if data.ndim == 2 else [data.dtype]))
+        return any(map(_may_hold_vectors, data.dtypes if data.ndim == 2 else [data.dtype]))
     is_arrow = is_instance(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
     return is_arrow or is_instance(data, "polars", "DataFrame", "Series")
 
 
-def open_through_arrow(data: Any, options: ReadOptions) -> Source:
+def _open_through_arrow(data: Any, options: ReadOptions) -> Source:
     """Return the rows of a frame or series: its column of vectors, or else its numeric columns."""
+    from kmeans_dask.io.tables import features
+
     columns, plain = _columns_of(data), replace(options, columns=None)
     labels = tuple(name for name, _ in columns)
     is_by_name = all(isinstance(name, str) for name in labels) or not options.positional
     if options.columns and is_by_name and options.feature_dim not in (0, -2):
-        columns = [columns[place] for place in positions_of(options.columns, labels, "X")]
-    elif not options.columns:
-        columns = [(name, cells) for name, cells in columns if not _is_index(name, data)]
-    n_numeric = sum(_holds_numbers(cells) for _, cells in columns)
-    if found := vector_column(dict(columns), n_numeric, options):
+        columns = [columns[place] for place in source.positions_of(options.columns, labels, "X")]
+    elif not options.columns:  # A stored pandas index is not a feature.
+        notes = data.schema.pandas_metadata if is_instance(data, "pyarrow", "Table") else None
+        levels = (notes or {}).get("index_columns", [])
+        columns = [(n, c) for n, c in columns if n not in levels and not _LEVEL.fullmatch(str(n))]
+    n_numeric = sum(features.holds_numbers(cells) for _, cells in columns)
+    if found := features.vector_column(dict(columns), n_numeric, options):
         name, length = found
-        return open_array(vectors_in(dict(columns)[name], f"X, column {name!r}", length), plain)
+        vectors = features.vectors_in(dict(columns)[name], f"X, column {name!r}", length)
+        return _open_array(vectors, plain)
     if is_instance(data, "pandas", "DataFrame", "Series") or not columns or None in labels:
-        return open_array(data, options)
-    rows = open_array(_numbers_in(columns), plain)
+        return _open_array(data, options)
+    rows = _open_array(features.numbers_in(columns), plain)
     if options.feature_dim not in (0, -2):
         rows.feature_names = tuple(name for name, _ in columns)
     return rows
 
 
-def is_scipy_sparse(data: Any) -> bool:
+def _is_scipy_sparse(data: Any) -> bool:
     """Return whether data is a SciPy sparse matrix, or a pandas frame that leaves out its zeros."""
     if is_instance(data, "pandas", "DataFrame"):
         fills = (getattr(dtype, "fill_value", None) for dtype in data.dtypes)
@@ -414,13 +312,377 @@ def is_scipy_sparse(data: Any) -> bool:
     return is_instance(data, "scipy.sparse", "spmatrix", "sparray")
 
 
-def open_scipy_sparse(data: Any, options: ReadOptions) -> Source:
+def _open_scipy_sparse(data: Any, options: ReadOptions) -> Source:
     """Return the sparse rows of a SciPy matrix in any format, or of a sparse pandas frame."""
     if is_instance(data, "pandas", "DataFrame"):
-        matrix, names = select_features(data, options, lambda frame: frame.sparse.to_coo().tocsr())
+        matrix, names = _select_features(data, options, lambda frame: frame.sparse.to_coo().tocsr())
     else:
         names = picked_columns(None, options, "X")[1]
         matrix = data.T if is_transposed(options, "X") else data
     rows = MemorySource(sparse_rows(matrix, "X"), "X", names)
     rows.dtype = matrix.dtype  # Exact sums of a narrower type are faster.
     return rows
+
+
+def _checked_block(
+    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], block: Any, *_: Any
+) -> Any:
+    """Return a Dask block cast to `dtype`. Raise if it lacks `shape`, or a value would change.
+
+    `name` names the block in errors. Further arguments are ignored: they are other blocks, which
+    are passed only to make Dask check them first.
+    """
+    block = block if hasattr(block, "dtype") else np.asarray(block)
+    if hasattr(block, "tocsr"):
+        raise DataError(
+            f"{name} is sparse, but its Dask array declares dense blocks. Give a sparse matrix as "
+            "`meta` where the array is made."
+        )
+    if block.shape != shape or not _keeps_values(dtype, block):
+        raise _not_as_declared(name, block, shape, dtype)
+    return block.astype(dtype, copy=False)
+
+
+def _not_as_declared(name: str, block: Any, shape: tuple[int, ...], dtype: Any) -> DataError:
+    """Return the error for a block that lacks the `shape` or `dtype` of its Dask array."""
+    return DataError(
+        f"{name} has shape {block.shape} and type {block.dtype}, but its Dask array declares "
+        f"{shape} and {dtype}. Give the true `chunks` and `dtype` where the array is made, and "
+        "make sure that its source does not change."
+    )
+
+
+def _keeps_values(dtype: np.dtype[Any], block: Any) -> bool:
+    """Return whether a block can be cast to a dtype without changing any value."""
+    if block.size == 0 or block.dtype == dtype:
+        return True
+    if block.dtype.kind not in "biuf":
+        return False
+    with np.errstate(invalid="ignore", over="ignore"):
+        return bool(np.array_equal(block.astype(dtype), block, equal_nan=True))
+
+
+def _checked_array(data: Any, name: str) -> Any:
+    """Convert a Dask collection to an array whose blocks are checked against its chunks and dtype.
+
+    This must come before any slicing or rechunking, which would hide a block's faults.
+    """
+    import dask.array
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import Task, TaskRef
+
+    if _is_frame(data):
+        array = _frame_as_array(data, name)
+    else:
+        array = _with_known_chunks(data.data if is_instance(data, "xarray", "DataArray") else data)
+    label = f"kmeans-checked-{dask.base.tokenize(array.name, array.chunks, array.dtype, name)}"
+    sizes = (map(int, side) for side in array.chunks)
+    shapes = dict(zip(np.ndindex(array.numblocks), itertools.product(*sizes), strict=True))
+    # Nothing reads a block that is declared empty, so the first block with values depends on those.
+    empty = [TaskRef((label, *place)) for place, shape in shapes.items() if 0 in shape]
+    first = next((place for place, shape in shapes.items() if 0 not in shape), None)
+    tasks = {}
+    for place, shape in shapes.items():
+        check = functools.partial(_checked_block, f"Block {place} of {name}", shape, array.dtype)
+        key, before = (label, *place), empty if place == first else []
+        tasks[key] = Task(key, check, TaskRef((array.name, *place)), *before)
+    graph = HighLevelGraph.from_collections(label, tasks, dependencies=[array])
+    return dask.array.Array(graph, label, array.chunks, dtype=array.dtype)
+
+
+def _with_known_chunks(array: Any) -> Any:
+    """Return a Dask array, after computing the sizes of its chunks if any is unknown."""
+    return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
+
+
+def _frame_as_array(frame: Any, name: str) -> Any:
+    """Convert a Dask frame or series to a Dask array of floats, with NaN for missing values."""
+    if frame.ndim == 1:
+        return _frame_as_array(frame.to_frame(), name)[:, 0]
+    meta = frame._meta.astype(working_dtype(np.result_type(np.uint8, *_numpy_types(frame, name))))
+    plain = frame.map_partitions(_plain_partition, meta, name, meta=meta, enforce_metadata=False)
+    return _as_array(plain)
+
+
+def _as_array(frame: Any) -> Any:
+    """Convert a Dask frame to an array with one block per partition.
+
+    The labels then have the frame's partitions, so the caller can assign them to a column.
+    """
+    import dask
+
+    # Tuning joins the reads of small Parquet files, and so changes the number of partitions.
+    with dask.config.set({"optimization.tune.active": False}):
+        array = frame.to_dask_array()
+    return array.compute_chunk_sizes()
+
+
+def _vectors_as_array(frame: Any, options: ReadOptions) -> Any:
+    """Return a Dask frame's column of vectors as an array, or None if its first rows have none."""
+    import pandas
+
+    from kmeans_dask.io.tables.features import FRAME_SAMPLE_ROWS, vector_column
+
+    frame = frame.to_frame() if frame.ndim == 1 else frame
+    names = [name for name, dtype in frame.dtypes.items() if _may_hold_vectors(dtype)]
+    if not (names := [name for name in names if name in (options.columns or names)]):
+        return None
+    partitions = (delayed.compute() for delayed in frame[names].to_delayed())
+    head = next(filter(len, partitions), frame._meta[names])[:FRAME_SAMPLE_ROWS]
+    n_numeric = sum(dtype.kind in "iuf" for dtype in frame.dtypes)
+    if not (found := vector_column(dict(head.items()), n_numeric, options)):
+        return None
+    name, length = found
+    meta = pandas.DataFrame(np.empty((0, length)))
+    rows = frame[name].map_partitions(_vector_partition, length, meta=meta, enforce_metadata=False)
+    return _as_array(rows)
+
+
+def _vector_partition(cells: Any, length: int) -> Any:
+    """Convert one partition of a column of vectors to a pandas frame of float64."""
+    import pandas
+
+    from kmeans_dask.io.tables.features import vectors_in
+
+    rows = vectors_in(cells, f"A partition of X, column {cells.name!r}", length)
+    return pandas.DataFrame(rows.astype(np.float64, copy=False), copy=False)
+
+
+def _plain_partition(partition: Any, meta: Any, name: str) -> Any:
+    """Convert a partition of a Dask frame to a pandas frame whose columns share one NumPy dtype.
+
+    `meta` is an empty frame with the wanted columns and dtype. The result has a wider dtype if the
+    partition does. `name` names the frame in errors.
+    """
+    import pandas
+
+    if len(partition) == 0:
+        return meta
+    if not partition.columns.equals(meta.columns):
+        if absent := [column for column in meta.columns if column not in partition.columns]:
+            raise DataError(f"A partition of {name} lacks the columns {absent}. Correct `meta`.")
+        partition = partition[meta.columns]
+    # A type that is wider than declared is kept, so that `_checked_block` sees any lost value.
+    dtype = np.result_type(*meta.dtypes, *_numpy_types(partition, name))
+    missing = {"na_value": np.nan} if dtype.kind == "f" else {}
+    return pandas.DataFrame(partition.to_numpy(dtype, **missing), columns=meta.columns, copy=False)
+
+
+def _numpy_types(frame: Any, name: str) -> Iterator[np.dtype[Any]]:
+    """Yield a NumPy dtype that holds the numbers and missing values of each column of a frame.
+
+    Raise if one does not hold real numbers. `name` names the frame in that error.
+    """
+    for column, dtype in frame.dtypes.items():
+        values = dtype.categories.dtype if dtype == "category" else dtype
+        values = getattr(values, "numpy_dtype", values)
+        if not isinstance(values, np.dtype) or values.kind not in "biuf":
+            raise _not_numbers(name, column, dtype)
+        yield values if isinstance(dtype, np.dtype) else np.result_type(values, np.float32)
+
+
+class DaskSource(SuppliedSource):
+    """The rows of a dense Dask array."""
+
+    def block_sizes(self, rows: int) -> BlockSizes:
+        """Return the block lengths: the Dask array's chunks, joined while they fit in `rows` rows.
+
+        Empty chunks are dropped, and a chunk that is longer than `rows` is not split.
+        """
+        sizes: list[int] = []
+        for size in self.own_blocks():
+            if sizes and sizes[-1] + size <= rows:
+                sizes[-1] += size
+            else:
+                sizes.append(size)
+        return (tuple(sizes),)
+
+    def own_blocks(self) -> tuple[int, ...]:
+        return tuple(filter(None, self.array.chunks[0]))
+
+    def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
+        from dask.task_spec import TaskRef
+
+        array = self.array.rechunk((sizes[0], -1))
+        graph, keys = _own_graph(array, np.asanyarray, np.empty((0, 0), self.dtype))
+        return graph, [TaskRef(key) for (key,) in keys]
+
+
+def _own_graph(
+    array: Any, convert: Callable[[Any], Any], meta: Any
+) -> tuple[dict[Any, Any], list[list[Any]]]:
+    """Return an optimised graph that converts a matrix's blocks, and their keys by row and column.
+
+    The blocks get new keys, because Dask fuses each graph differently. A key that a fit and its
+    lazy labels shared would have two meanings on a scheduler, which then never frees some tasks.
+    """
+    array = array.map_blocks(convert, name=f"kmeans-supply-{uuid.uuid4().hex}", meta=meta)
+    keys = array.__dask_keys__()
+    return dict(array.__dask_optimize__(array.__dask_graph__(), keys)), keys
+
+
+def _is_dask(data: Any) -> bool:
+    """Return whether data is a Dask array or frame, or an xarray array that holds a Dask array."""
+    if is_instance(data, "xarray", "DataArray"):
+        return data.chunks is not None
+    return _is_frame(data) or is_instance(data, "dask.array", "Array")
+
+
+def _open_dask(data: Any, options: ReadOptions) -> Source:
+    """Return the rows of a Dask array or frame."""
+    if _is_dask_sparse(data):
+        picked_columns(None, options, "X")  # It raises for `columns`: the features have no names.
+        check_matrix(data, "X")
+        data = _with_known_chunks(data)
+        return DaskSparseSource(data.T if is_transposed(options, "X") else data, "X")
+    if _is_frame(data) and (vectors := _vectors_as_array(data, options)) is not None:
+        data, options = vectors, replace(options, columns=None)
+    array, names = _select_features(data, options, lambda own: _checked_array(own, "X"))
+    check_numbers(array.dtype, "X")
+    array = array.astype(np.float32) if source.is_bfloat16(array.dtype) else array
+    if options.nodata is not None:
+        array = array.map_blocks(cf.without_nodata, options.nodata)
+    rows = DaskSource(array, "X", names)
+    rows.masked = options.nodata is not None
+    return rows
+
+
+def _is_frame(data: Any) -> bool:
+    """Return whether data is a Dask frame or series."""
+    # Ask the class: a delayed object has every attribute.
+    return hasattr(type(data), "to_dask_array")
+
+
+def _joined_blocks(name: str, shape: tuple[int, int], dtype: Any, *blocks: Any) -> Any:
+    """Join the sparse Dask blocks that hold the same rows, side by side, as one CSR matrix.
+
+    Raise unless the result, which `name` names, has `shape` and can be cast safely to `dtype`.
+    """
+    import scipy.sparse
+
+    blocks = tuple(b.tocsr() if hasattr(b, "tocsr") else scipy.sparse.csr_array(b) for b in blocks)
+    matrix = scipy.sparse.hstack(blocks, "csr") if blocks[1:] else blocks[0]
+    if matrix.shape != shape or not np.can_cast(matrix.dtype, dtype):
+        raise _not_as_declared(name, matrix, shape, dtype)
+    return matrix
+
+
+def _row_block(name: str, *arguments: Any) -> SparseRows:
+    """Return the result of `_joined_blocks` as `SparseRows`."""
+    return sparse_rows(_joined_blocks(name, *arguments), name)
+
+
+def _row_sizes(*arguments: Any) -> RowSizes:
+    """Return a summary of the rows' sizes in the result of `_joined_blocks`."""
+    return RowSizes.of(np.diff(_joined_blocks(*arguments).indptr))
+
+
+def _cut(rows: slice, *bands: SparseRows) -> SparseRows:
+    """Join `bands`, consecutive blocks of sparse rows, and return the range `rows` of them."""
+    return (joined(bands) if bands[1:] else bands[0])[rows]
+
+
+class DaskSparseSource(DaskSource):
+    """The rows of a Dask array whose blocks are SciPy sparse matrices.
+
+    Creating it computes every block once, because the memory plan needs the sizes of all the rows.
+    """
+
+    def __init__(self, array: Any, name: str, feature_names: cf.Names = None) -> None:
+        import dask
+
+        super().__init__(array, name, feature_names)
+        pieces = (dask.delayed(_row_sizes)(*band) for band in self._bands(array.to_delayed()))
+        self.row_sizes = sizes = RowSizes.joined(dask.compute(*pieces))
+        self.sparse_row_bytes = ceil_div(int(sizes.totals[-1]), max(self.n_rows, 1))
+
+    def _bands(self, blocks: Any) -> Iterator[tuple[Any, ...]]:
+        """Yield the arguments of `_joined_blocks` for each row of `blocks`, the array's blocks."""
+        for i, size in enumerate(self.array.chunks[0]):
+            yield f"Block {i} of X", (size, self.n_features), self.dtype, *blocks[i]
+
+    def block_sizes(self, rows: int) -> BlockSizes:
+        return (self.own_blocks(),)
+
+    def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
+        from dask.task_spec import Task, TaskRef
+
+        graph, keys = _own_graph(self.array, _same, self.array._meta)
+        name = f"kmeans-supply-{uuid.uuid4().hex}"
+        for i, band in enumerate(self._bands([map(TaskRef, row) for row in keys])):
+            graph[f"{name}-band", i] = Task((f"{name}-band", i), _row_block, *band)
+        edges = [0, *itertools.accumulate(self.array.chunks[0])]
+        for i, (rows,) in enumerate(source.regions(sizes)):
+            first, stop = np.searchsorted(edges, [rows.start + 1, rows.stop]).tolist()
+            own = slice(rows.start - edges[first - 1], rows.stop - edges[first - 1])
+            bands = (TaskRef((f"{name}-band", band)) for band in range(first - 1, stop))
+            graph[name, i] = Task((name, i), _cut, own, *bands)
+        return graph, [TaskRef((name, i)) for i in range(len(sizes[0]))]
+
+
+def _same(block: Any) -> Any:
+    """Return a block unchanged. Mapping this over an array gives its blocks new keys."""
+    return block
+
+
+def _is_dask_sparse(data: Any) -> bool:
+    """Return whether data is a Dask array that declares SciPy sparse blocks."""
+    return is_instance(data, "dask.array", "Array") and hasattr(data._meta, "tocsr")
+
+
+def _open_matrix_column(
+    data: Any, role: str, shape: tuple[int, ...], options: ReadOptions
+) -> Source:
+    """Open an array or series with one weight or reference label for each row of the input.
+
+    `role` is "weights" or "reference". `shape` is the shape of the input's rows, to which a single
+    number is broadcast. Sparse data is refused.
+    """
+    if _is_scipy_sparse(data) or _is_dask_sparse(data):
+        return refuse_column(data, role, shape, options)
+    name = "sample_weight" if role == "weights" else role
+    is_dask = _is_dask(data)
+    values = (_checked_array if is_dask else _column_values)(data, name)
+    values = values if values.ndim else np.broadcast_to(values, shape)
+    if values.ndim != 1:
+        raise DataError(f"{name} has shape {values.shape}. It needs one number per row.")
+    kind = DaskSource if is_dask else MemorySource
+    return kind(values[:, None], name)
+
+
+#: Objects that stand for a query or for files, each with what to pass in its place.
+_QUERIES = {
+    ("polars", "LazyFrame"): "the path of its files, or of the Parquet file from `X.sink_parquet`",
+    ("duckdb", "DuckDBPyRelation"): "the path of the Parquet file from `X.write_parquet`",
+    ("pyarrow.dataset", "Dataset"): "the path of its folder, or the list `X.files`",
+}
+
+
+def open_matrix(data: Any, options: ReadOptions) -> Source:
+    """Return the rows of any array or frame."""
+    if type(data) is not np.ndarray:  # These checks would slow a small `predict`.
+        for (module, kind), remedy in _QUERIES.items():
+            if is_instance(data, module, kind):
+                raise DataError(
+                    f"X is a {module}.{kind}, whose rows cannot be read again in ranges. "
+                    f"Pass {remedy}, which workers read past memory. To filter it, set `where`."
+                )
+        if _is_scipy_sparse(data):
+            return _open_scipy_sparse(data, options)
+        if _is_dask(data):
+            return _open_dask(data, options)
+        if _needs_arrow(data):
+            return _open_through_arrow(data, options)
+    return _open_array(data, options)
+
+
+#: An array or a frame: dense or sparse, in memory or in Dask. It is tried last, for any object.
+MATRIX = Format(
+    None,
+    lambda data: True,
+    lambda data, options: Opened(open_matrix(data, options)),
+    ARRAY_SETTINGS,
+    has_columns=False,
+    coded=_coded_frame,
+    open_column=_open_matrix_column,
+)

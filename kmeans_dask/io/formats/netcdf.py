@@ -9,12 +9,10 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.io import grids
-from kmeans_dask.io.cf import Coordinate, Coordinates, InMemoryCoordinate, Packing, listed_names
+from kmeans_dask.io import grids, joining, manifest
+from kmeans_dask.io.cf import Coordinates, InMemoryCoordinate, Packing, listed_names
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
-from kmeans_dask.io.joining import join_arrays
-from kmeans_dask.io.manifest import Manifest, import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
 
@@ -29,14 +27,14 @@ def engine_for_version_4(location: str) -> str:
     `location` is the file that needs them, for the error.
     """
     for module in ("h5py", "h5netcdf"):
-        import_extra(module, "netcdf", location)
+        manifest.import_extra(module, "netcdf", location)
     return "h5netcdf"
 
 
 class _Group(ColumnLookup):
     """The NetCDF group around `options.array`, or the root. Its variables can serve as columns."""
 
-    def __init__(self, data: Manifest, options: ReadOptions) -> None:
+    def __init__(self, data: manifest.Manifest, options: ReadOptions) -> None:
         self.file = file = data.single_file("NetCDF", options.trusts_marks)
         self._group = (options.array or "").strip("/").rpartition("/")[0] or None
         super().__init__(file.name)
@@ -81,7 +79,7 @@ class _Group(ColumnLookup):
         return grids.column_source(_Variable(self, name, ReadOptions()), shape)
 
 
-class _Variable(grids.ArrayReader, Coordinate):
+class _Variable(grids.ArrayReader):
     """A NetCDF variable. Without `options`, it may be of any type, and is read as it is stored.
 
     With the input's `options`, it must hold numbers. They are unpacked, and NaN where missing.
@@ -127,7 +125,7 @@ class _Variable(grids.ArrayReader, Coordinate):
             names = [name for name in names if name in every and set(every[name].dims) <= set(dims)]
             bounds = [every[name].attrs.get("bounds") for name in names]
             names += [name for name in bounds if name in every]
-            arrays: dict[str, Coordinate] = {
+            arrays = {
                 name: InMemoryCoordinate(every[name].dims, np.array(every[name]), every[name].attrs)
                 for name in names
             }
@@ -146,7 +144,7 @@ def _only_candidate(group: _Group) -> str:
         raise ambiguity(holds, dataset, candidates)
 
 
-def _open(data: Manifest, options: ReadOptions) -> Opened:
+def _open(data: manifest.Manifest, options: ReadOptions) -> Opened:
     """Open NetCDF files, which are joined along time. One file also gives its other variables.
 
     If `options.columns` names variables, each is one feature. Otherwise one variable holds all the
@@ -158,7 +156,7 @@ def _open(data: Manifest, options: ReadOptions) -> Opened:
     group, columns = groups[0], options.columns or ()
 
     def variable(name: str) -> grids.ArrayReader:
-        return join_arrays(data.name, [_Variable(own, name, options) for own in groups])
+        return joining.join_arrays(data.name, [_Variable(own, name, options) for own in groups])
 
     with group.opened() as dataset:
         are_variables = not options.array and any(name in dataset.variables for name in columns)

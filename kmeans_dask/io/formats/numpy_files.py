@@ -9,14 +9,13 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.cf import without_nodata
+from kmeans_dask.io import cf, joining
 from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.formats.sparse import SparseSource
 from kmeans_dask.io.grids import ArrayReader, column_source, source_of
-from kmeans_dask.io.joining import JoinedArrays
 from kmeans_dask.io.manifest import Manifest, StoredFile
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import check_numbers
+from kmeans_dask.io.source import Source, check_numbers
 
 #: The .npy format has no name for bfloat16, so NumPy saves it as two bytes of no type.
 _BFLOAT16 = np.dtype("V2")
@@ -30,7 +29,7 @@ def npy_reader(manifest: Manifest, options: ReadOptions) -> ArrayReader:
     if any(array.stored_dtype == _BFLOAT16 for array in arrays):
         options.listener.notice(f"{name} holds two bytes of no type, which are read as bfloat16.")
     filled = [array for array in arrays if 0 not in array.shape] or arrays[:1]
-    return filled[0] if len(filled) == 1 else JoinedArrays(name, filled, 0)
+    return filled[0] if len(filled) == 1 else joining.JoinedArrays(name, filled, 0)
 
 
 def read_header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -73,7 +72,7 @@ class NpyReader(ArrayReader):
             import ml_dtypes
 
             values = values.view(ml_dtypes.bfloat16).astype(np.float32)
-        return without_nodata(values, self._nodata)
+        return cf.without_nodata(values, self._nodata)
 
     def read(self, selection: tuple[Any, ...]) -> Array:
         self._file.confirm()  # Reading the memory map of a truncated file would kill the process.
@@ -98,7 +97,7 @@ class NpyReader(ArrayReader):
 def _open_npy(data: Manifest, options: ReadOptions) -> Opened:
     """Open one .npy file, or several whose rows follow one another."""
     rows = source_of(array := npy_reader(data, options), options)
-    needs_rows_first = isinstance(array, JoinedArrays) or array.is_remote
+    needs_rows_first = isinstance(array, joining.JoinedArrays) or array.is_remote
     if needs_rows_first and rows.feature_axis == 0:
         raise DataError(
             f"{array.name} is read by rows along its first dimension, so that cannot be "
@@ -145,12 +144,11 @@ def _open_npz(data: Manifest, options: ReadOptions) -> Opened:
     return Opened(SparseSource(file.name, open_array, shape, form == "csc", options))
 
 
-NPY = Format(
-    "npy",
-    has_ending("npy"),
-    _open_npy,
-    settings=ARRAY_SETTINGS | {"id_column"},
-    has_shards=True,
-    open_column=lambda data, role, shape, options: column_source(npy_reader(data, options), shape),
-)
+def _column(data: Manifest, role: str, shape: tuple[int, ...], options: ReadOptions) -> Source:
+    """Open .npy files as one weight or reference label for each row of a grid of `shape`."""
+    return column_source(npy_reader(data, options), shape)
+
+
+_SETTINGS = ARRAY_SETTINGS | {"id_column"}
+NPY = Format("npy", has_ending("npy"), _open_npy, _SETTINGS, has_shards=True, open_column=_column)
 NPZ = Format("npz", has_ending("npz"), _open_npz, ARRAY_SETTINGS)

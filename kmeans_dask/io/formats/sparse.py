@@ -14,10 +14,8 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, working_dtype
 from kmeans_dask.backends.reference.rows import SparseRows
 from kmeans_dask.errors import DataError
-from kmeans_dask.io import source
-from kmeans_dask.io.grids import ArrayReader, is_transposed, picked_columns
+from kmeans_dask.io import grids, source
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import LENGTHS_AT_ONCE, BlockSizes, Region, StoredSource, check_numbers
 
 #: While a whole matrix loads, it is held three times: as stored, as CSR, and as `SparseRows`.
 _COPIES_WHILE_LOADING = 3
@@ -68,7 +66,7 @@ def sparse_rows(matrix: Any, name: str) -> SparseRows:
     """
     from scipy.sparse import coo_array
 
-    check_numbers(matrix.dtype, name)
+    source.check_numbers(matrix.dtype, name)
     check_matrix(matrix, name)
     if matrix.format == "csc":
         matrix = _checked(matrix.T, name).T
@@ -91,7 +89,7 @@ def _checked(rows: Any, name: str) -> Any:
     return _checked_csr(rows.data[used], rows.indices[used], rows.indptr, rows.shape, name)
 
 
-class SparseSource(StoredSource):
+class SparseSource(source.StoredSource):
     """A CSR or CSC matrix that is stored as the three arrays data, indices and indptr.
 
     `open_array` opens each of those by its name.
@@ -103,7 +101,7 @@ class SparseSource(StoredSource):
     def __init__(
         self,
         name: str,
-        open_array: Callable[[str], ArrayReader],
+        open_array: Callable[[str], grids.ArrayReader],
         shape: tuple[int, ...],
         by_column: bool,
         options: ReadOptions,
@@ -112,10 +110,10 @@ class SparseSource(StoredSource):
         self.name = name
         self._arrays = arrays = [open_array(part) for part in ("data", "indices", "indptr")]
         self._stored_shape = shape[::-1] if by_column else shape
-        if is_transposed(options, name):
+        if grids.is_transposed(options, name):
             shape, by_column, names = shape[::-1], not by_column, None
         self._by_column = by_column
-        self._taken, self.feature_names = picked_columns(names, options, name)
+        self._taken, self.feature_names = grids.picked_columns(names, options, name)
         self.shape = shape[:1]
         self.n_features = shape[1] if self._taken is None else len(self._taken)
         self.dtype, self.is_remote = arrays[0].dtype, arrays[0].is_remote
@@ -126,10 +124,7 @@ class SparseSource(StoredSource):
             self.lies_ready = True
         else:
             self.reader_bytes = sum(2 * array.unit[0] * array.dtype.itemsize for array in arrays)
-        self._loaded = _shared_matrix(uuid.uuid4().hex)
-
-    def block_sizes(self, rows: int) -> BlockSizes:
-        return source.regular_blocks(self.shape, (1,), rows)
+        self._shared = _shared_matrix(uuid.uuid4().hex)
 
     def row_lengths(self) -> Iterator[Array]:
         values, indices, starts = self._arrays
@@ -139,7 +134,7 @@ class SparseSource(StoredSource):
                 if not 0 <= owners.min() <= owners.max() < self.n_rows:
                     raise _damaged(self.name)
                 np.add.at(lengths, owners, np.int32(1))
-            yield from np.split(lengths, range(0, self.n_rows, LENGTHS_AT_ONCE))
+            yield from np.split(lengths, range(0, self.n_rows, source.LENGTHS_AT_ONCE))
             return
         if starts.shape != (self.n_rows + 1,):
             raise _damaged(self.name)
@@ -150,16 +145,15 @@ class SparseSource(StoredSource):
                 raise _damaged(self.name)
             yield lengths
 
-    def read(self, region: Region) -> Any:
+    def read(self, region: source.Region) -> Any:
         if not self._is_loaded_whole:
             return self._rows_of(self._lines(region[0]))
         self.probe()
-        return self._loaded.get(self._load)[region[0]]
-
-    def _load(self) -> SparseRows:
-        """Read the whole matrix as sparse rows."""
-        lines = self._lines(slice(0, self._stored_shape[0]))
-        return self._rows_of(lines.T if self._by_column else lines)
+        with (shared := self._shared).lock:
+            if shared.rows is None:
+                lines = self._lines(slice(0, self._stored_shape[0]))
+                shared.rows = self._rows_of(lines.T if self._by_column else lines)
+        return shared.rows[region[0]]
 
     def _rows_of(self, matrix: Any) -> SparseRows:
         """Return the selected features of a SciPy matrix as sparse rows."""
@@ -184,10 +178,10 @@ class SparseSource(StoredSource):
         self._arrays[0].probe()
 
 
-def _in_pieces(array: ArrayReader) -> Iterator[Array]:
+def _in_pieces(array: grids.ArrayReader) -> Iterator[Array]:
     """Yield all the values of a stored 1-D array in consecutive blocks, reading each only once."""
     if array.shape[0]:
-        sizes = source.regular_blocks(array.shape, array.unit, LENGTHS_AT_ONCE)
+        sizes = source.regular_blocks(array.shape, array.unit, source.LENGTHS_AT_ONCE)
         yield from map(array.read, source.regions(sizes))
 
 
@@ -198,18 +192,11 @@ class _SharedMatrix:
     """
 
     def __init__(self, key: str) -> None:
-        self._key, self._lock = key, threading.Lock()
-        self._value: SparseRows | None = None
+        self._key, self.lock = key, threading.Lock()
+        self.rows: SparseRows | None = None  #: None until this process has loaded them.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared_matrix, (self._key,)
-
-    def get(self, load: Callable[[], SparseRows]) -> SparseRows:
-        """Return the cached matrix, calling `load` first if this process has not loaded it."""
-        with self._lock:
-            if self._value is None:
-                self._value = load()
-            return self._value
 
 
 _SHARED_MATRICES = weakref.WeakValueDictionary[str, _SharedMatrix]()

@@ -1,20 +1,20 @@
-"""Converting a text table once, into a copy that workers can read quickly and in any order.
+"""Converting a table once, into a copy that workers can read quickly and in any order.
 
-Each piece of text becomes a .npy file with its features, and a Parquet file with the other columns
-that the job needs. Workers convert the pieces in parallel. The copy is used again for as long as it
-is whole and the table and the settings are unchanged.
+Each piece of a text table becomes a .npy file with its features, and a Parquet file with the other
+columns that the job needs. Workers convert the pieces in parallel. The conversion also looks for
+lines that parse as rows but are not data: units and totals.
 
-The conversion also looks for lines that parse as rows but are not data: units and totals.
+Arrow IPC and JSON Lines tables become Parquet files. Neither a stream nor a line of JSON can be
+found by its row's number, as a row group can.
 """
 
 import contextlib
+import difflib
 import functools
-import hashlib
+import io
 import itertools
-import json
 import math
 import re
-import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,34 +23,32 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.json
 import pyarrow.parquet as pq
 from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 
-from kmeans_dask import __version__
+from kmeans_dask import events, progress
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
-from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import make_folder, remove_folder
+from kmeans_dask.io import grids, resources, source
+from kmeans_dask.io.atomic import make_folder, new_file
 from kmeans_dask.io.columns import ColumnLookup, as_codes
-from kmeans_dask.io.copies import Copy, copies_in
-from kmeans_dask.io.filesystems import absolute, filesystem
+from kmeans_dask.io.copies import Copy, find_or_convert
 from kmeans_dask.io.formats.numpy_files import npy_reader
-from kmeans_dask.io.grids import GridSource
-from kmeans_dask.io.listing import list_all
-from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.migrations import FORMAT_VERSION
+from kmeans_dask.io.manifest import Manifest, Snapshot, StoredFile, TableColumn
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.resources import attempts
-from kmeans_dask.io.source import Source
-from kmeans_dask.io.tables import cells, features, new_table_file
+from kmeans_dask.io.tables import cells, features, parquet
 from kmeans_dask.io.tables.cells import BadCellError, Dialect, clean, type_of_text
 from kmeans_dask.io.tables.features import ENOUGH_VALUES, FeatureColumns
-from kmeans_dask.io.tables.parquet import ParquetFiles
-from kmeans_dask.io.tables.text import Piece, RowParser, TextFile, split_lines
-from kmeans_dask.progress import track
+from kmeans_dask.io.tables.text import (
+    COMPRESSIONS,
+    PIECE_BYTES,
+    Piece,
+    RowParser,
+    TextFile,
+    split_lines,
+)
 
-#: The file that says what a copy was made from, and what it holds. It is written last.
-_RECORD = "copy.json"
 #: The most values that one piece adds to a column's sample. Very wide tables have samples this big.
 _SAMPLED_VALUES = 256
 _NO_FEATURES = FeatureColumns([], None)
@@ -77,64 +75,9 @@ class Conversion(NamedTuple):
     pieces: list[str]  #: The names of the pieces' files, in row order and without endings.
 
 
-def find_or_convert(
-    manifest: Manifest, options: ReadOptions, convert: Callable[[str], Any]
-) -> tuple[Copy, Any]:
-    """Return an up-to-date binary copy of a table, and the description of what it holds.
-
-    If there is no such copy, `convert` writes one into the folder that it is given, and returns a
-    description that JSON can store. A new copy that is kept replaces outdated copies of the same
-    table that have the same settings.
-    """
-    settings = [manifest.name, options.columns, options.id_column, options.named, options.carry]
-    settings += [options.dialect, options.categories, options.null_values]
-    key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
-    prefix = f"input-{key}-"
-    folder = None if options.convert_in is None else absolute(options.convert_in)
-    earlier = [f"{folder}/{name}" for name in copies_in(folder) if name.startswith(prefix)]
-    with contextlib.ExitStack() as on_failure:
-        with manifest.unchanged(content=not options.trusts_marks) as digest:
-            origin = f"{digest} {__version__}"
-            records = {location: _read_record(location) for location in earlier}
-            for location, record in records.items():
-                if record and [record["origin"], record["files"]] == [origin, _digest(location)]:
-                    options.listener.notice("The table has not changed since it was converted.")
-                    return Copy(location), record["conversion"]
-            if folder is not None and options.keep_copy:
-                # A copy without a record may be one that another process is still writing.
-                for location in filter(records.get, earlier):
-                    remove_folder(location)
-                copy = Copy(f"{folder}/{prefix}{uuid.uuid4().hex[:8]}")
-            else:
-                copy = Copy.temporary()
-            on_failure.callback(remove_folder, copy.location)
-            record = {"origin": origin, "conversion": convert(copy.location)}
-        record |= {"format": FORMAT_VERSION, "files": _digest(copy.location)}
-        with new_table_file(f"{copy.location}/{_RECORD}", sync=False) as path:
-            Path(path).write_bytes(json.dumps(record).encode())
-        on_failure.pop_all()
-    return copy, record["conversion"]
-
-
-def _digest(location: str) -> str:
-    """Return a digest of the names and versions of a copy's data files, to detect damage."""
-    root, versions = list_all(location)
-    versions.pop(_RECORD, None)
-    return Manifest(location, "", root, side_files=versions).digest()
-
-
-def _read_record(location: str) -> dict[str, Any] | None:
-    """Return the content of a copy's copy.json, or None if the copy is unfinished or damaged."""
-    fs, path = filesystem(f"{location}/{_RECORD}")
-    try:
-        return json.loads(fs.cat_file(path))
-    except (FileNotFoundError, ValueError):
-        return None
-
-
 def open_copy(
     name: str, copy: Copy, conversion: Sequence[Any], options: ReadOptions
-) -> tuple[Source, ColumnLookup | None]:
+) -> tuple[source.Source, ColumnLookup | None]:
     """Open the binary copy of a text table. Return its features, and its other columns or None.
 
     `name` names the original table in messages. `conversion` has the fields of a `Conversion`.
@@ -143,26 +86,26 @@ def open_copy(
     stems = [f"{copy.location}/{piece}" for piece in pieces]
     layer = npy_reader(Manifest.of_paths(name, "npy", [f"{stem}.npy" for stem in stems]), options)
     title = f"{name} (counting its rows from 0)"
-    rows = GridSource(title, [layer], 1, FeatureColumns(*chosen).feature_names)
+    rows = grids.GridSource(title, [layer], 1, FeatureColumns(*chosen).feature_names)
     rows.copy = copy
-    if not kept_columns(options):
+    if not _kept_columns(options):
         return rows, None
     kept = Manifest.of_paths(name, "parquet", [f"{stem}.parquet" for stem in stems])
-    columns = ParquetFiles(kept, options.trusts_marks, copy=copy)
+    columns = parquet.ParquetFiles(kept, options.trusts_marks, copy=copy)
     columns.former_type, columns.dialect = "", options.dialect
     return rows, columns
 
 
-def kept_columns(options: ReadOptions) -> list[str]:
+def _kept_columns(options: ReadOptions) -> list[str]:
     """Return the columns that a copy keeps beside the features, such as ids and weights."""
     names = (options.id_column, *options.named.values(), *options.carry, *options.categories)
     return list(dict.fromkeys(clean(name) for name in names if name is not None))
 
 
-def write_columns(columns: dict[str, Any], location: str) -> None:
+def _write_columns(columns: dict[str, Any], location: str) -> None:
     """Write Arrow arrays as a Parquet file of a copy, in the form that is quickest to write."""
     plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-    with new_table_file(location, sync=False) as path:
+    with new_file(location, sync=False) as path:
         pq.write_table(pa.table(columns), path, **plain)
 
 
@@ -193,7 +136,7 @@ def convert(
     _extend_samples(first, manifest, options, limit)
     chosen, condition = features.choose_features([first], options), manifest.condition
     tested = [_tested_column(first, name) for name in condition.columns] if condition else []
-    kept, weights = kept_columns(options), options.named.get("weights")
+    kept, weights = _kept_columns(options), options.named.get("weights")
     categories = set(map(clean, options.categories))
     template = _PieceTask(first.parser, kept, chosen, categories, weights, condition, tested)
     partitions = {manifest.location_of(entry.path): entry.partition for entry in manifest.files}
@@ -210,7 +153,7 @@ def convert(
     make_folder(folder, parents=True)
     pieces = []
     # The total is not known: the files may be compressed, and their rows are not counted yet.
-    with track("Converting text") as converting:
+    with progress.track("Converting text") as converting:
         for task, result in _run_in_order(tasks(), options, limit):
             if result.n_rows:
                 converting.advance(result.n_rows)
@@ -242,7 +185,7 @@ def _extend_samples(file: TextFile, manifest: Manifest, options: ReadOptions, li
 
     def tasks() -> Iterator[_PieceTask]:
         # The conversion opens the files again, and gives the notices about them then.
-        for own in text_files(manifest, replace(options, listener=Listener())):
+        for own in text_files(manifest, replace(options, listener=events.Listener())):
             if own.first_rows:
                 present = [name for name in names if name in own.positions]
                 yield from _PieceTask(own.parser, present).for_each_piece(own, "")
@@ -360,14 +303,14 @@ class _PieceTask:
         return data.replace(b"\r\r\n", b"\r\n") if self.parser.doubles_returns else data
 
     def _write(self, rows: Array, kept: dict[str, Any]) -> None:
-        with new_table_file(f"{self.target}.npy", sync=False) as path, Path(path).open("wb") as npy:
+        with new_file(f"{self.target}.npy", sync=False) as path, Path(path).open("wb") as npy:
             # If the disk is full, `np.save` raises an error that does not say so.
             write_array_header_1_0(npy, header_data_from_array_1_0(rows))
             npy.write(rows.data)
         if weights := self.weights and clean(self.weights):
             kept[weights] = self._numbers(kept[weights], weights)
         if kept:
-            write_columns(kept, f"{self.target}.parquet")
+            _write_columns(kept, f"{self.target}.parquet")
 
     def _sample(self, text: Any) -> list[str | None]:
         """Return a column's first values that are not missing, then one None if any cell is."""
@@ -444,7 +387,7 @@ def _run_in_order(
     that hold the totals of other rows.
     """
     leftover, lines_before, sums = b"", 0, None
-    for task, attempt in attempts(options.map_on_workers, _PieceTask.run, tasks):
+    for task, attempt in resources.attempts(options.map_on_workers, _PieceTask.run, tasks):
         task = replace(task, first_line=task.first_line + lines_before)
         if leftover or not attempt:
             task = replace(task, prefix=leftover, target=f"{task.target}-again")
@@ -505,7 +448,7 @@ class _ColumnSums:
                 self._by_column = earlier._by_column + self._by_column
         return self
 
-    def check(self, units_rows: int, listener: Listener) -> None:
+    def check(self, units_rows: int, listener: events.Listener) -> None:
         """Judge the sums of a whole file. Raise if it has rows of totals.
 
         Warn if it only may have them, or if its first row has no numbers and so may give the
@@ -544,7 +487,7 @@ def _is_sum(values: Array, sums: Array) -> Array:
         return (values != 0) & np.isclose(values, sums - values, rtol=_ROUNDING, atol=0)
 
 
-def _report_total(line: str, is_certain: bool, listener: Listener) -> None:
+def _report_total(line: str, is_certain: bool, listener: events.Listener) -> None:
     if is_certain:
         raise _totals_error(line)
     listener.warning(f"{line} looks like a total. Remove it if it is one.")
@@ -555,3 +498,151 @@ def _totals_error(line: str) -> DataError:
         f"{line} holds the totals of other rows, and would be clustered as one of them. Remove "
         "it. If it is a real row, give it another name and move it from the end of the file."
     )
+
+
+#: The bytes of JSON that one of Arrow's threads parses at least. It is Arrow's own default.
+_JSON_BLOCK = 2**20
+
+
+def _record_pieces(file: StoredFile) -> Iterator[Any]:
+    """Yield the rows of an Arrow or JSON Lines file, as Arrow tables of a few MB."""
+    with file.reading(), file.open() as stream:
+        if file.kind == "jsonl":
+            yield from _json_pieces(stream, file.name)
+            return
+        is_file, _ = stream.read(6) == b"ARROW1", stream.seek(0)
+        reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        yield from map(pa.Table.from_batches, resources.gathered(batches, 2 * PIECE_BYTES))
+
+
+def _parsed_json(lines: Any, reading: Any) -> Any:
+    """Parse JSON Lines. Arrow would turn some text into times, and large integers into floats."""
+    table = pa.json.read_json(lines, reading)
+    texts = [(field.name, pa.string()) for field in table.schema if field.type == pa.timestamp("s")]
+    floats = (field.name for field in table.schema if field.type == pa.float64())
+    large = [(name, pa.uint64()) for name in floats if (pc.max(table[name]).as_py() or 0) >= 2**63]
+    for fields in filter(None, (texts + large, texts)):
+        with contextlib.suppress(pa.ArrowInvalid):  # The large numbers are floats after all.
+            parsing = pa.json.ParseOptions(explicit_schema=pa.schema(fields))
+            return pa.json.read_json(lines, reading, parsing).select(table.column_names)
+    return table
+
+
+def _json_pieces(stream: Any, name: str) -> Iterator[Any]:
+    """Yield the lines of a JSON Lines file as tables of a few MB, each with its own types."""
+    if compression := COMPRESSIONS.get(name.lower().rpartition(".")[2]):
+        stream = io.BufferedReader(pa.CompressedInputStream(stream, compression))
+    first = 1
+    while lines := stream.readlines(PIECE_BYTES):
+        reading = pa.json.ReadOptions(block_size=max(_JSON_BLOCK, 2 * max(map(len, lines))))
+        try:
+            if (text := b"".join(lines)).strip():
+                yield _parsed_json(pa.py_buffer(text), reading)
+        except pa.ArrowInvalid as error:
+            reason = str(error).partition(" in row ")[0]  # Arrow counts within a thread's block.
+            raise DataError(
+                f"{name}, lines {first} to {first + len(lines) - 1}: {reason.rstrip('.')}. Each "
+                "line needs one JSON object, and each key one type of value. Correct the file."
+            ) from error
+        first += len(lines)
+
+
+def _convert_record_file(
+    wanted: set[str], limit: float, task: tuple[StoredFile, str]
+) -> dict[str, int]:
+    """Write a file as Parquet files. Return their numbers of rows, by their paths.
+
+    `task` has the file, and the start of those paths. `wanted` has the names of the columns to
+    keep, in lower case, or is empty for all. It stops once it has `limit` rows.
+    """
+    (file, stem), written = task, dict[str, int]()
+    for table in filter(len, _record_pieces(file)):
+        names = [f.name for f in table.schema if "struct<>" not in str(f.type)]  # Parquet has none.
+        if wanted:  # For a misspelt name, the nearest is kept, to be suggested later.
+            spellings = [clean(name).lower() for name in names]
+            absent = wanted.difference(spellings)
+            kept = wanted.union(*(difflib.get_close_matches(n, spellings, 1) for n in absent))
+            names = [name for name in names if clean(name).lower() in kept] or names[:1]
+        target = f"{stem}-{len(written)}.parquet"
+        _write_columns({name: cells.plain(table[name]) for name in names}, target)
+        written[target] = len(table)
+        if (limit := limit - len(table)) <= 0:
+            break
+    return written
+
+
+def _convert_records(
+    manifest: Manifest, options: ReadOptions, limit: float, folder: str
+) -> list[Any]:
+    """Convert a table into `folder`, and return the name of each piece with its place.
+
+    The place is the number of its file in the manifest, and that of its first row in that file.
+    """
+    names = [*(options.columns or ()), *_kept_columns(options)]
+    names += manifest.condition.columns if manifest.condition else []
+    wanted = {clean(name).lower() for name in names} if options.columns else set()
+    files = manifest.stored_files(manifest.format, options.trusts_marks)
+    tasks = ((file, f"{folder}/{number}") for number, file in enumerate(files))
+    make_folder(folder, parents=True)
+    convert, pieces = functools.partial(_convert_record_file, wanted, limit), []
+    done = resources.map_with_fallback(options.map_on_workers, convert, tasks)
+    for number, written in enumerate(progress.tracked(done, "Converting", len(files), "files")):
+        first_row = 0
+        for path, n_rows in written.items():
+            pieces.append([path.rpartition("/")[2], number, first_row])
+            first_row += n_rows
+        if (limit := limit - first_row) <= 0:
+            break
+    if not pieces:
+        raise EmptyInputError(f"{manifest} has no rows.")
+    return pieces
+
+
+def as_parquet(manifest: Manifest, options: ReadOptions, limit: float) -> tuple[Copy, Manifest]:
+    """Return an up-to-date copy of the table, and the manifest of the copy's Parquet files.
+
+    The copy has at least `limit` of the chosen rows, or all of them.
+    """
+    condition = manifest.condition
+    convert = functools.partial(
+        _convert_records, manifest, options, math.inf if condition else limit
+    )
+    copy, pieces = find_or_convert(manifest, options, convert)
+    paths = [f"{copy.location}/{name}" for name, _, _ in pieces]
+    own, sources = Manifest.of_paths(manifest.name, "parquet", paths), manifest.locations
+    entries, schema, times = [], pa.schema([]), dict[str, Any]()
+    for entry, file, (_, number, row) in zip(own.files, own.stored_files(""), pieces, strict=True):
+        partition, origin = manifest.files[number].partition, (sources[number], row)
+        entries.append(entry._replace(partition=partition, origin=origin))
+        try:
+            with file.open() as stream:
+                both = [schema, pq.read_schema(stream)]
+                if condition and manifest.format == "jsonl":
+                    times |= _text_types(stream, both[1], set(condition.columns) - times.keys())
+            schema = pa.unify_schemas(both, promote_options="permissive")
+        except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
+            raise DataError(
+                f"{origin[0]}, from row {row} on: {error}. Give the column one type in every row, "
+                "or leave it out with `columns`."
+            ) from error
+    types = dict(zip(schema.names, schema.types, strict=True))
+    for key, kind in manifest.partition_types.items():
+        types.setdefault(key, pa.type_for_alias(kind))
+    # As in a Delta table, a piece may lack a column, or have it in a narrower type.
+    columns = tuple(TableColumn(name, kind, None, (name,)) for name, kind in types.items())
+    own = replace(own, files=tuple(entries), snapshot=Snapshot(0, columns))
+    return copy, replace(own, condition=condition and replace(condition, times=times))
+
+
+def _text_types(stream: Any, schema: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each name whose column in a piece is text, with the type of time it holds, or text."""
+    texts = [field.name for field in schema if cells.is_text(field.type)]
+    for name in names:
+        if (own := cells.spelling_in(schema.names, name)) in texts:
+            yield (
+                name,
+                type_of_text(
+                    cells.plain(pq.read_table(stream, columns=[own])[0]), cells.TIME_TYPES
+                ),
+            )

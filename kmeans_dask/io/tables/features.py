@@ -2,19 +2,23 @@
 
 docs/tables.md lists the rules. A column that is certainly no feature is left out. A column that may
 or may not be one raises `AmbiguousInputError`, whose suggestion `kmeans-dask init` follows.
+
+The last functions do the same for the pandas and Arrow columns of a frame in memory, and convert
+them to a matrix.
 """
 
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kmeans_dask import errors
-from kmeans_dask.backends.reference.arrays import ceil_div
+from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.tables import cells
@@ -94,6 +98,16 @@ class TableSample(ABC):
             remedy = f"{hint} Correct the name or the file, or choose other `columns`."
             raise errors.AbsentColumnError(f"{self.path} has no column {name!r}. {remedy}", name)
         return positions[0]
+
+    def likely_categories(self) -> dict[str, int]:
+        """Return the text columns in which a few values repeat, each with its number of values."""
+        counts = {}
+        for i, name in enumerate(self.names):
+            if is_text(self.types[i]) and _reason_to_leave_out(self, i) == "text":
+                values = self.values(i)
+                if 1 < len(set(values)) <= min(_FEW_CATEGORIES, len(values) // 2):
+                    counts[name] = len(set(values))
+        return counts
 
 
 #: What pandas and Dask call an index that has no name.
@@ -399,12 +413,83 @@ def likely_id(file: TableSample, chosen: FeatureColumns) -> str | None:
     return None
 
 
-def likely_categories(file: TableSample) -> dict[str, int]:
-    """Return the text columns in which a few values repeat, each with its number of values."""
-    counts = {}
-    for i, name in enumerate(file.names):
-        if is_text(file.types[i]) and _reason_to_leave_out(file, i) == "text":
-            values = file.values(i)
-            if 1 < len(set(values)) <= min(_FEW_CATEGORIES, len(values) // 2):
-                counts[name] = len(set(values))
-    return counts
+#: The first cells of a frame's column, which show whether it holds vectors and how long they are.
+FRAME_SAMPLE_ROWS = 256
+#: Values of vectors that are converted at once, so that the only whole copy is the result.
+_BATCH_VALUES = 2**22
+
+
+def holds_numbers(column: Any) -> bool:
+    """Return whether a pandas or Arrow column has a numeric type."""
+    return column.dtype.kind in "iuf" if hasattr(column, "iloc") else is_number(column.type)
+
+
+def _plain_rows(column: Any, rows: slice) -> Any:
+    """Return a row range of a pandas or Arrow column as one plain Arrow array.
+
+    A column that mixes types raises Arrow's error, where `in_arrow` would turn it into text.
+    """
+    part = getattr(column, "iloc", column)[rows]
+    is_arrow = isinstance(part, pa.Array | pa.ChunkedArray)
+    return cells.plain(part if is_arrow else pa.array(part, from_pandas=True))
+
+
+def _vector_length(column: Any) -> int | None:
+    """Return the length of the vectors in a column's first rows, or None if it holds none."""
+    try:
+        sample = _plain_rows(column, slice(FRAME_SAMPLE_ROWS))
+    except pa.ArrowException:  # The column mixes objects of several types.
+        return None
+    texts = sample.drop_null().to_pylist() if is_text(sample.type) else []
+    has_vectors = cells.holds_vectors(sample.type, [text[:_PREFIX_LENGTH] for text in texts])
+    return next(iter(cells.lengths_of(sample)), None) if has_vectors else None
+
+
+def vector_column(
+    columns: Mapping[Any, Any], n_numeric: int, options: ReadOptions
+) -> tuple[Any, int] | None:
+    """Return the label of the frame's column that holds vectors, and the vectors' length.
+
+    `columns` maps each label to its cells, and `n_numeric` counts the frame's numeric columns.
+    Return None if no column holds vectors. Raise if other columns may be the features too.
+    """
+    lengths = {name: _vector_length(column) for name, column in columns.items()}
+    if not (found := [(name, length) for name, length in lengths.items() if length]):
+        return None
+    has_others = options.columns[1:] if options.columns else cells.is_short(found[0][1], n_numeric)
+    if found[1:] or has_others:
+        raise AmbiguousInputError(
+            f"X has vectors in the columns {[name for name, _ in found]}, beside other features. "
+            "Pass the features alone, or name them in `columns`."
+        )
+    return found[0]
+
+
+def vectors_in(column: Any, where: str, length: int) -> Array:
+    """Convert a column of vectors of one length to a matrix. `where` names it in messages."""
+    rows = np.empty((len(column), length), np.float16)
+    step = max(1, _BATCH_VALUES // length)
+    for start in range(0, len(column), step):
+        try:
+            batch = _plain_rows(column, slice(start, start + step))
+            rows = rows.astype(np.result_type(rows, cells.value_type(batch.type)), copy=False)
+            rows[start : start + step] = cells.as_matrix(batch, length, rows.dtype)
+        except (cells.BadCellError, pa.ArrowException) as error:
+            row = f", row {start + error.row}" if isinstance(error, cells.BadCellError) else ""
+            raise DataError(f"{where}{row}: {error}. Give each row a vector of numbers.") from error
+    return rows
+
+
+def numbers_in(columns: list[tuple[Any, Any]]) -> Array:
+    """Convert labelled Arrow columns to one matrix of floats, with NaN for missing values."""
+    types = (cells.float_type(cells.plain_type(column.type)) for _, column in columns)
+    rows = np.empty((len(columns[0][1]), len(columns)), np.result_type(np.float32, *types))
+    for j, (name, column) in enumerate(columns):
+        try:
+            rows[:, j] = cells.as_numbers(column)
+        except cells.BadCellError as error:
+            raise DataError(
+                f"X, row {error.row}, column {name!r}: {error}. Only real numbers can be "
+                "clustered: convert it, or leave it out with `columns`."
+            ) from error
+    return rows

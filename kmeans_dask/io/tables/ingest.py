@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,15 +16,12 @@ from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.atomic import remove_folder, scratch_name
-from kmeans_dask.io.copies import Copy
-from kmeans_dask.io.dataset import most_chunk_rows
+from kmeans_dask.io import atomic, copies, dataset, joining, resources
 from kmeans_dask.io.formats.tables import parquet_files
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.resources import map_with_fallback, slices, task_slices
+from kmeans_dask.io.tables.cells import SQL_TYPES, ids_as_text
 from kmeans_dask.io.tables.conversion import convert, open_copy
-from kmeans_dask.io.tables.database import SQL_TYPES, ids_as_text
 from kmeans_dask.io.tables.features import choose_features, likely_id
 from kmeans_dask.io.tables.parquet import ParquetRows
 from kmeans_dask.io.zarr.groups import IDS, POINTS, ROLES
@@ -68,9 +66,9 @@ def write_store(
 
     Text is first converted into a scratch folder beside the group, where workers can reach it.
     """
-    scratch = f"{path.rpartition('/')[0]}/{scratch_name()}"
+    scratch = f"{path.rpartition('/')[0]}/{atomic.scratch_name()}"
     with new_group(path, _GROUP_KIND) as group, contextlib.ExitStack() as stack:
-        stack.callback(remove_folder, scratch)
+        stack.callback(atomic.remove_folder, scratch)
         for manifest in manifests:
             stack.enter_context(manifest.unchanged())
         opened = _open_tables(manifests, scratch, options, limit or math.inf)
@@ -81,9 +79,9 @@ def write_store(
         cuts = tables[0][POINTS].task_cuts() if len(tables) == 1 else None
         for side in {array.chunks[0] for array in arrays.values()}:
             alike = {name: array for name, array in arrays.items() if array.chunks[0] == side}
-            tasks = task_slices(n_rows, least, cuts, side)
+            tasks = resources.task_slices(n_rows, least, cuts, side)
             write = functools.partial(_write_rows, tables, alike)
-            done = map_with_fallback(options.map_on_workers, write, tasks)
+            done = resources.map_with_fallback(options.map_on_workers, write, tasks)
             list(tracked(done, "Writing the store", len(tasks), "parts"))
     return contents[0]._replace(n_rows=n_rows)
 
@@ -99,7 +97,7 @@ def _open_tables(
         folder = f"{scratch}/{number}"
         if manifest.format == "csv":
             features, guess, _ = conversion = convert(manifest, folder, options, limit)
-            rows, lookup = open_copy(manifest.name, Copy(folder), conversion, options)
+            rows, lookup = open_copy(manifest.name, copies.Copy(folder), conversion, options)
         else:
             lookup = files = parquet_files(manifest, replace(options, convert_in=folder), limit)
             features = choose_features(samples := files.samples(options.null_values), options)
@@ -131,7 +129,7 @@ def _create_arrays(
         described = {"dimension_names": tuple(chunks), "attributes": attributes}
         return create_array(group, name, shape, dtype, tuple(chunks.values()), **described)
 
-    side = min(most_chunk_rows(width), n_rows)  # A fit then reads each stored chunk whole.
+    side = min(dataset.most_chunk_rows(width), n_rows)  # A fit then reads each stored chunk whole.
     dtype = np.result_type(np.float32, *(rows.dtype for rows in sources))
     arrays = {POINTS: create(POINTS, dtype, row=side, feature=width)}
     arrays |= {role: create(role, float, row=side) for role in roles}
@@ -157,12 +155,13 @@ def _write_rows(tables: Sequence[_Table], arrays: dict[str, Any], rows: slice) -
     if root := getattr(first.store, "root", None):
         root.stat()  # If this worker cannot see the folder, Zarr would make another one.
     side = first.chunks[0]
+    starts = [0, *itertools.accumulate(table[POINTS].n_rows for table in tables)]
     # Very wide Parquet is read quickly only in its own blocks, which are longer than a chunk.
     step = max(1, tables[0][POINTS].block_sizes(side)[0][0] // side) * side
     for name, array in arrays.items():
         readers = [table[name].reader() for table in tables]
-        for block in slices(rows, step if name == POINTS else side):
-            parts = _split_by_table(tables, block)
+        for block in resources.slices(rows, step if name == POINTS else side):
+            parts = joining.pieces_of(starts, block)
             if name == IDS:
                 texts = [ids_as_text(readers[number](own)) for number, own in parts]
                 _write_text_chunk(array, block.start // side, texts)
@@ -170,18 +169,6 @@ def _write_rows(tables: Sequence[_Table], arrays: dict[str, Any], rows: slice) -
                 pieces = [readers[number]((own,)) for number, own in parts]
                 values = np.concatenate(pieces) if pieces[1:] else pieces[0]
                 array[block] = values.reshape(-1, *array.shape[1:])
-
-
-def _split_by_table(tables: Sequence[_Table], rows: slice) -> Iterator[tuple[int, slice]]:
-    """Yield the index of each table that holds some of the rows, and their range in that table.
-
-    `rows` counts over all the tables, one after another.
-    """
-    first = 0
-    for number, n_rows in enumerate(table[POINTS].n_rows for table in tables):
-        if (start := max(rows.start - first, 0)) < (stop := min(rows.stop - first, n_rows)):
-            yield number, slice(start, stop)
-        first += n_rows
 
 
 def _write_text_chunk(array: Any, number: int, pieces: list[Any]) -> None:

@@ -2,13 +2,21 @@
 
 Opening a table reads only the files' footers. Each worker then decodes the rows that it needs, a
 page at a time, so a large row group never has to fit in memory.
+
+With `where`, the chosen rows of each row group are counted first. Only the counts and a checksum
+are kept, so that nothing as long as the input is held. A reader evaluates the condition again in
+each row group of which only some rows are chosen.
 """
 
 import bisect
 import contextlib
+import functools
 import itertools
+import math
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +26,11 @@ from dask.system import CPU_COUNT
 
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
-from kmeans_dask.io.cf import without_nodata
+from kmeans_dask.io import cf, copies, filesystems, resources
 from kmeans_dask.io.columns import Column, ColumnLookup, as_codes
-from kmeans_dask.io.copies import Copy
-from kmeans_dask.io.filesystems import filesystem
 from kmeans_dask.io.manifest import Manifest, ManifestEntry, StoredFile
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.resources import process_limit
-from kmeans_dask.io.source import BlockSizes, Region, StoredSource, regular_blocks
+from kmeans_dask.io.source import BlockSizes, Region, StoredSource
 from kmeans_dask.io.tables import cells
 from kmeans_dask.io.tables.cells import clean, plain_type
 from kmeans_dask.io.tables.features import FeatureColumns, TableSample
@@ -95,7 +100,7 @@ class ParquetFiles(ColumnLookup):
     former_type: str | None = None  #: That of every column, as `Column` has it.
 
     def __init__(
-        self, manifest: Manifest, trust_marks: bool = True, copy: Copy | None = None
+        self, manifest: Manifest, trust_marks: bool = True, copy: copies.Copy | None = None
     ) -> None:
         super().__init__(manifest.name)
         self.copy = copy  # This reference keeps a temporary copy from being removed.
@@ -163,7 +168,7 @@ class ParquetFiles(ColumnLookup):
         number, group, start = self.group_of(row)
         name, first = (file := self.files[number]).origin
         with file.open() as parquet:
-            kept = np.flatnonzero(kept_rows(file, parquet, group, file.entry.deleted_rows()))
+            kept = np.flatnonzero(_kept_rows(file, parquet, group, file.entry.deleted_rows()))
         return f"{name}, row {first + file.stored_starts[group] + kept[row - start]}"
 
     def batches(self, names: list[str], size: int, number: int, group: int) -> Iterator[list[Any]]:
@@ -195,7 +200,7 @@ def _footers(files: list[StoredFile], manifest: Manifest) -> Iterator[Any]:
             with file.reading(), _opened(file) as source:
                 return pq.ParquetFile(source, **_READ_OPTIONS)
         except DataError as error:
-            fs, path = filesystem(file.name)
+            fs, path = filesystems.filesystem(file.name)
             if manifest.snapshot is None or fs.exists(path):
                 raise
             raise DataError(
@@ -284,7 +289,7 @@ def _stored_batches(
         raise ValueError(f"row group {number} has more or fewer rows than it declares")
 
 
-def kept_rows(file: ParquetFile, parquet: Any, number: int, deleted: Array | None) -> Array:
+def _kept_rows(file: ParquetFile, parquet: Any, number: int, deleted: Array | None) -> Array:
     """Return a mask of the rows of a row group that are not `deleted`, and meet the condition."""
     start, stop = file.stored_starts[number : number + 2]
     kept = np.ones(stop - start, bool) if deleted is None else ~deleted[start:stop]
@@ -311,7 +316,7 @@ def _batches_of(
             if count == file.stored_starts[number + 1] - file.stored_starts[number]:
                 yield from batches
                 continue
-            if np.count_nonzero(kept := kept_rows(file, parquet, number, deleted)) != count:
+            if np.count_nonzero(kept := _kept_rows(file, parquet, number, deleted)) != count:
                 raise ValueError("`where` now chooses other rows than when it was opened")
             for columns in batches:
                 own, kept = np.split(kept, [len(columns[0])])
@@ -459,7 +464,7 @@ class ParquetRows(StoredSource):
         kinds = {self._type_in(own, name) for own in table.samples() for name in features.names}
         self.dtype = np.result_type(*map(cells.value_type, kinds), *[np.float32] * self.masked)
         pages = sum(table.page_bytes.get(name, _USUAL_PAGES) for name in features.names)
-        n_bands = ceil_div(pages, int(_FOR_PAGES * process_limit() / CPU_COUNT))
+        n_bands = ceil_div(pages, int(_FOR_PAGES * resources.process_limit() / CPU_COUNT))
         self._band = ceil_div(len(features.names), n_bands)
         self._is_banded = self._band < len(features.names)
         self.reader_bytes = pages * self._band // len(features.names)
@@ -481,13 +486,10 @@ class ParquetRows(StoredSource):
     def block_sizes(self, rows: int) -> BlockSizes:
         if self._is_banded:  # Each block decodes its row group from the start, so make it long.
             rows = max(rows, self.reader_bytes // (3 * self.bytes_read_per_row))
-        return regular_blocks(self.shape, (1,), rows)
+        return super().block_sizes(rows)
 
     def task_cuts(self) -> list[int]:
         return self._table.cuts
-
-    def read(self, region: Region) -> Array:
-        return self.reader()(region)
 
     def reader(self) -> Callable[[Region], Array]:
         names, size = self._features.names, ceil_div(_BATCH_VALUES, self.n_features)
@@ -518,7 +520,7 @@ class ParquetRows(StoredSource):
                     values = as_codes(column, nulls)
                 else:
                     values = cells.as_numbers(column, self._dialect)
-                found.append(without_nodata(values, self._nodata))
+                found.append(cf.without_nodata(values, self._nodata))
         except cells.BadCellError as error:
             remedy, settings = error.remedy(nulls)
             raise AmbiguousInputError(
@@ -537,3 +539,70 @@ class ParquetRows(StoredSource):
     def probe(self) -> None:
         for file in (self._table.files[0], self._table.files[-1]):
             file.file.confirm()
+
+
+#: The most threads that count chosen rows. Each holds a page of every column in the condition.
+_MOST_THREADS = 8
+
+
+def count_chosen(manifest: Manifest, trust_marks: bool, known: dict[Any, Any]) -> Manifest:
+    """Return the manifest with each file's `chosen` rows, and without the files that have none.
+
+    `known` has the `chosen` of files that were counted, and gains more. So listing the result again
+    reads only the files that are new or have changed.
+    """
+    if manifest.condition is None or manifest.is_counted:
+        return manifest
+
+    def key_of(entry: ManifestEntry) -> Any:
+        return entry.path, entry.version.size, entry.version.mark, entry.deletions
+
+    new = replace(manifest, files=tuple(e for e in manifest.files if key_of(e) not in known))
+    # The new files may have no rows.
+    with contextlib.suppress(EmptyInputError), thread_pool(min(CPU_COUNT, _MOST_THREADS)) as pool:
+        files = ParquetFiles(new, trust_marks).files
+        counts = tracked(pool.map(_chosen_in, files), "Choosing rows", len(files), "files")
+        known |= zip((key_of(file.entry) for file in files), counts, strict=True)
+    entries = (entry._replace(chosen=known.get(key_of(entry), ())) for entry in manifest.files)
+    if not (kept := tuple(entry for entry in entries if any(n for n, _ in entry.chosen or ()))):
+        raise manifest.condition.no_match(manifest.name)
+    relist = manifest.relist and functools.partial(_relist, manifest.relist, trust_marks, known)
+    return replace(manifest, files=kept, relist=relist)
+
+
+def _relist(relist: Callable[[], Manifest], trust_marks: bool, known: dict[Any, Any]) -> Manifest:
+    return count_chosen(relist(), trust_marks, known)
+
+
+def _chosen_in(file: ParquetFile) -> tuple[tuple[int, int], ...]:
+    """Return the number of chosen rows in each row group of a file, and a checksum of which."""
+    condition, sample, deleted = file.condition, ParquetSample(file), file.entry.deleted_rows()
+    names = [cells.spelling_in(sample.names, name) for name in condition.columns]
+    types = {name: sample.types[sample.position_of(name)] for name in names}
+    with file.open() as parquet:
+        bounds = [_bounds(parquet.metadata, file.stored_names.get(n), types[n]) for n in names]
+        found = []
+        for number, may_match in enumerate(condition.may_hold(bounds, file.entry.partition)):
+            mask = _kept_rows(file, parquet, number, deleted) if may_match else np.zeros(0, bool)
+            count = int(np.count_nonzero(mask))
+            found.append((count, count and zlib.crc32(np.packbits(mask).data)))
+    return tuple(found)
+
+
+def _bounds(footer: Any, name: str | None, kind: Any) -> tuple[Any, Any]:
+    """Return a column's lowest and highest value in each row group, with null where unknown."""
+    unknown = (pa.nulls(footer.num_row_groups, kind),) * 2
+    paths = [footer.schema.column(i).path for i in range(footer.num_columns)]
+    is_float = kind in (pa.float32(), pa.float64())
+    is_ordered = pa.types.is_integer(kind) or cells.is_text(kind) or pa.types.is_temporal(kind)
+    if name not in paths or not (is_float or is_ordered):
+        return unknown
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    statistics = [group.column(paths.index(name)).statistics for group in groups]
+    try:
+        ends = [(s.min, s.max) if s and s.has_min_max else (None, None) for s in statistics]
+        low, high = (pa.array(values, kind, from_pandas=True) for values in zip(*ends, strict=True))
+    except (pa.ArrowException, ValueError, OverflowError):  # Python cannot hold every time.
+        return unknown
+    # Parquet's statistics leave NaN out, and in DuckDB that is the highest number.
+    return low, pa.array([math.nan] * len(low), kind) if is_float else high

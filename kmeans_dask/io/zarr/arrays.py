@@ -27,13 +27,12 @@ from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.defaults import TIMEOUT
 from kmeans_dask.errors import DataError, KMeansDaskError, StoreUnavailableError
-from kmeans_dask.io.cf import ENCODING, Coordinate, Coordinates, Packing, encoding_in, listed_names
+from kmeans_dask.io import grids, source
+from kmeans_dask.io.cf import ENCODING, Coordinates, LazyArray, Packing, encoding_in, listed_names
 from kmeans_dask.io.filesystems import FileVersion, absolute, configured_timeout
-from kmeans_dask.io.grids import ArrayReader, coordinate_names
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import check_numbers
 from kmeans_dask.io.zarr import chunks
-from kmeans_dask.io.zarr.store import Reply, RetryingStore
+from kmeans_dask.io.zarr.chunks import Reply, RetryingStore
 
 #: The name in messages of an array whose store has no path, such as one in memory.
 _NAMELESS = "the Zarr array"
@@ -190,7 +189,7 @@ class _ConfirmingStore(RetryingStore):
         return None if is_whole else "is cut short. Restore or rewrite it."
 
 
-class ConfirmedArray(Coordinate):
+class ConfirmedArray(LazyArray):
     """A Zarr array whose reads raise if a chunk, or its shape, type or encoding, has changed.
 
     Changes count from when this object was created. The array must lie on a `RetryingStore`. If it
@@ -212,8 +211,6 @@ class ConfirmedArray(Coordinate):
         self._confirming = on_store(array, self._store)
         self._unwrapped = on_store(array, inner := self._store.inner)
         self._codecs = chunks.fast_codecs(self._unwrapped)
-        #: Whether the chunks are uncompressed local files, which need no decoding.
-        self.reads_in_place = self._codecs == []
         self._folder = str(inner.root) if isinstance(inner, LocalStore) else None
         self._documents = self._stored_documents()
         self._layout = self._layout_in(self._documents)
@@ -231,7 +228,7 @@ class ConfirmedArray(Coordinate):
             values = self._read_by_zarr(selection, is_region)
         # Where remote chunks have ETags or times, those show a rewrite, which saves a request.
         if self._folder or not self.manifest.has_marks:
-            self.confirm_layout()
+            self.probe()
         return np.asarray(values)
 
     def _is_unchanged(self, name: str) -> bool:
@@ -248,12 +245,12 @@ class ConfirmedArray(Coordinate):
         try:
             return self._confirming[selection] if is_region else self._confirming.oindex[selection]
         except DataError:
-            self.confirm_layout()  # If the whole array was rewritten, report that and not a chunk.
+            self.probe()  # If the whole array was rewritten, report that and not a chunk.
             raise
         except (MemoryError, KMeansDaskError):
             raise
         except Exception as error:  # Each codec has its own exceptions.
-            self.confirm_layout()
+            self.probe()
             region = tuple(s if isinstance(s, slice) else slice(s[0], s[-1] + 1) for s in selection)
             raise DataError(
                 f"Cannot read {self._damaged_chunk(region)} of {self.name}: {error}. "
@@ -269,7 +266,7 @@ class ConfirmedArray(Coordinate):
                 return f"chunk {name}"
         return "a chunk"
 
-    def confirm_layout(self) -> None:
+    def probe(self) -> None:
         """Raise if the array has gone, or its shape, type or encoding has changed."""
         documents = self._stored_documents()
         # Parsing the metadata for every block would slow reads of uncompressed chunks by a third.
@@ -320,26 +317,6 @@ def _parsed(document: bytes) -> dict[str, Any]:
         return {}
 
 
-def check_chunks(stored: ConfirmedArray, packing: Packing, options: ReadOptions) -> None:
-    """Raise or warn about absent chunks, as `absent_chunks` says, unless they read as missing.
-
-    If the fill value is NaN or nodata, absent chunks are simply missing values.
-    """
-    if not (absent := stored.manifest.first_absent) or options.absent_chunks == "fill":
-        return
-    fill = packing.decode(np.array([stored.array.fill_value or 0], stored.array.dtype))[0]
-    if np.isnan(fill):
-        return
-    more = " and more" if len(absent) > chunks.MOST_NAMED else ""
-    names = ", ".join(absent[: chunks.MOST_NAMED]) + more
-    message = (
-        f"{stored.name} lacks the chunk{'s' if absent[1:] else ''} {names}. Zarr reads an absent "
-        f"chunk as {fill}, and does not store one that is all {fill}. If data was lost, restore "
-        "it. If those values are meant, set `absent_chunks: fill`."
-    )
-    report_absent_chunks(message, options)
-
-
 def report_absent_chunks(message: str, options: ReadOptions) -> None:
     """Raise the message, give it as a warning, or ignore it, as `absent_chunks` says."""
     if options.absent_chunks == "error":
@@ -371,56 +348,59 @@ def encoding_of(array: Any) -> dict[str, Any]:
     return found
 
 
-def coordinates_of(array: Any, group: Any, dims: tuple[str, ...]) -> dict[str, Any]:
-    """Return, by name, the arrays in `group` that are coordinates of `array` along `dims`.
-
-    Scalar coordinates are included, and so are the arrays that a coordinate names in its CF
-    attribute `bounds`.
-    """
-    names = (*dims, *listed_names(array.attrs, group.attrs))
-    found = {name: group.get(name) for name in names}
-    found = {name: node for name, node in found.items() if hasattr(node, "shape")}
-    found = {n: a for n, a in found.items() if not a.ndim or set(dims_of(a) or "?") <= set(dims)}
-    bounds = [node.attrs.get("bounds") for node in found.values()]
-    return found | {name: group[name] for name in bounds if name and name in group}
-
-
-class ZarrReader(ArrayReader):
+class ZarrReader(ConfirmedArray, grids.ArrayReader):
     """A Zarr array of numbers, unpacked and with NaN for nodata."""
 
     def __init__(self, array: Any, options: ReadOptions) -> None:
-        self.name = name_of(array)
-        check_numbers(array.dtype, self.name)
+        source.check_numbers(array.dtype, name_of(array))
+        super().__init__(array, options)
         # Coordinates are opened later with these options. The caller's listener may not pickle.
         self._options = ReadOptions(fingerprint=options.fingerprint, digests=options.digests)
-        self._stored = ConfirmedArray(array, options)
-        self._columns = options.columns
-        self._packing = Packing(array.dtype, {**array.attrs, **encoding_of(array)}, options.nodata)
-        check_chunks(self._stored, self._packing, options)
-        self.dims, self.shape, self.unit = self._stored.dims, array.shape, self._stored.unit
-        self.is_regular = not chunks.is_rectilinear(array)
+        self._columns, self.is_regular = options.columns, not chunks.is_rectilinear(array)
+        self._packing = Packing(array.dtype, self.attributes | encoding_of(array), options.nodata)
+        self._check_chunks(options)
         self.dtype, self.masked = self._packing.dtype, self._packing.masked
         is_one_column_of_chunks = self.unit[1:] == self.shape[1:]
-        is_plain = self._stored.reads_in_place and self.dtype == array.dtype
+        # Without codecs, the chunks are uncompressed local files.
+        is_plain = self._codecs == [] and self.dtype == array.dtype
         self.decodes = self.masked or not (is_plain and is_one_column_of_chunks)
-        self.lies_ready = not self.decodes
-        self.is_remote = array.store.is_remote
+        self.lies_ready, self.is_remote = not self.decodes, array.store.is_remote
         self._group = group_around(array) if self.dims else None
 
-    def read(self, selection: tuple[Any, ...]) -> Array:
-        return np.asarray(self._packing.decode(self._stored.read(selection)))
+    def _check_chunks(self, options: ReadOptions) -> None:
+        """Raise or warn about absent chunks, as `absent_chunks` says, unless they read as missing.
 
-    def probe(self) -> None:
-        self._stored.confirm_layout()
+        If the fill value is NaN or nodata, absent chunks are simply missing values.
+        """
+        if not (absent := self.manifest.first_absent) or options.absent_chunks == "fill":
+            return
+        fill = self._packing.decode(np.array([self.array.fill_value or 0], self.array.dtype))[0]
+        more = " and more" if len(absent) > chunks.MOST_NAMED else ""
+        names = ", ".join(absent[: chunks.MOST_NAMED]) + more
+        if not np.isnan(fill):
+            report_absent_chunks(
+                f"{self.name} lacks the chunk{'s' if absent[1:] else ''} {names}. Zarr reads an "
+                f"absent chunk as {fill}, and does not store one that is all {fill}. If data was "
+                "lost, restore it. If those values are meant, set `absent_chunks: fill`.",
+                options,
+            )
+
+    def read(self, selection: tuple[Any, ...]) -> Array:
+        return np.asarray(self._packing.decode(super().read(selection)))
 
     def names_along(self, axis: int) -> tuple[str, ...] | None:
         labels = self._group.get(self.dims[axis]) if self.dims and self._group is not None else None
         if getattr(labels, "shape", None) != (self.shape[axis],):
             return None
-        return coordinate_names(ConfirmedArray(labels, self._options), self._columns)
+        return grids.coordinate_names(ConfirmedArray(labels, self._options), self._columns)
 
     def coordinates(self, dims: tuple[str, ...]) -> Coordinates:
-        array = self._stored.array
-        arrays = {} if self._group is None else coordinates_of(array, self._group, dims)
-        found = {name: ConfirmedArray(each, self._options) for name, each in arrays.items()}
-        return Coordinates(dict(found), array.attrs.get("grid_mapping"))
+        """Return the coordinates along `dims`, the scalar ones, and the `bounds` that they name."""
+        group: Any = self._group
+        names = () if group is None else (*dims, *listed_names(self.attributes, group.attrs))
+        found = {name: node for name in names if hasattr(node := group.get(name), "shape")}
+        found = {n: a for n, a in found.items() if not a.ndim or set(dims_of(a) or "?") <= {*dims}}
+        bounds = [node.attrs.get("bounds") for node in found.values()]
+        found |= {name: group[name] for name in bounds if name and name in group}
+        arrays = {name: ConfirmedArray(node, self._options) for name, node in found.items()}
+        return Coordinates(arrays, self.attributes.get("grid_mapping"))

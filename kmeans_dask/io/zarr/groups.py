@@ -14,13 +14,10 @@ import zarr
 
 from kmeans_dask import defaults
 from kmeans_dask.errors import AmbiguousInputError, DataError, KMeansDaskError
-from kmeans_dask.io.atomic import unfinished_members
-from kmeans_dask.io.cf import Coordinate
+from kmeans_dask.io import atomic, cf, grids, joining
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_http, is_url, zarr_store
 from kmeans_dask.io.formats.anndata import Hierarchy
-from kmeans_dask.io.grids import ArrayReader, GridSource, check_stacking, source_of, stack_of
-from kmeans_dask.io.joining import join_arrays
 from kmeans_dask.io.listing import ZARR_MARKS
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.zarr import arrays
@@ -49,10 +46,8 @@ def ambiguity(message: str, group: Any, candidates: dict[str, Any]) -> Ambiguous
     names, reason = _in_anndata(candidates) if is_anndata else _in_raster(candidates)
     if others := [f"{name} {a.shape}" for name, a in candidates.items() if name not in names]:
         reason += f" The other arrays are {', '.join(others)}."
-    if not names:
-        return AmbiguousInputError(message, {}, reason)
-    settings: dict[str, object] = {"columns": names} if names[1:] else {"array": names[0]}
-    return AmbiguousInputError(message, settings, reason)
+    settings: dict[str, object] = {"array": names[0]} if len(names) == 1 else {"columns": names}
+    return AmbiguousInputError(message, settings if names else {}, reason)
 
 
 def _in_anndata(candidates: dict[str, Any]) -> tuple[list[str], str]:
@@ -111,7 +106,7 @@ def open_node(location: "Location | zarr.Group | zarr.Array[Any]") -> Any:
         store = arrays.retrying(zarr_store(location))
         node = zarr.open(store, path=inside, mode="r", use_consolidated=False)
         is_ours = "kmeans_dask" in node.attrs
-        if is_ours and not is_http(fs) and unfinished_members(absolute(location)):
+        if is_ours and not is_http(fs) and atomic.unfinished_members(absolute(location)):
             # While kmeans-dask replaces a group, only its consolidated metadata is consistent.
             return zarr.open(store, mode="r")
         return node
@@ -243,10 +238,10 @@ class ZarrHierarchy(Hierarchy):
         node = found_in(self._node, path) if path else self._node
         return None if node is None else dict(node.attrs)
 
-    def array_reader(self, path: str, options: ReadOptions) -> ArrayReader:
+    def array_reader(self, path: str, options: ReadOptions) -> grids.ArrayReader:
         return ZarrReader(member(self._node, path), options)
 
-    def array(self, path: str) -> Coordinate:
+    def array(self, path: str) -> cf.LazyArray:
         found = arrays.ConfirmedArray(array := member(self._node, path), self.options)
         # Some absent chunks are normal. Zarr does not store a chunk that is one id of 0, such as
         # the first day of a series, and anndata does not store a chunk of only the first category.
@@ -267,7 +262,7 @@ class ZarrHierarchy(Hierarchy):
         return column
 
 
-def source_in(nodes: list[Any], options: ReadOptions) -> GridSource:
+def source_in(nodes: list[Any], options: ReadOptions) -> grids.GridSource:
     """Return the rows of Zarr arrays or groups, one after another, as a source.
 
     If `options.columns` names arrays of a group, each of them is one feature. Otherwise the rows
@@ -276,18 +271,18 @@ def source_in(nodes: list[Any], options: ReadOptions) -> GridSource:
     node, columns = nodes[0], options.columns or ()
     name = ", ".join(map(name_of, nodes))
 
-    def joined(key: str | None) -> ArrayReader:
+    def joined(key: str | None) -> grids.ArrayReader:
         parts = (member(n, key) if key else only_candidate(n) for n in nodes)
-        return join_arrays(name, [ZarrReader(part, options) for part in parts])
+        return joining.join_arrays(name, [ZarrReader(part, options) for part in parts])
 
     if isinstance(node, zarr.Group) and columns and not options.array:
         if "kmeans_dask" not in node.attrs and any(key in node for key in columns):
             features = list(map(joined, columns))
-            check_stacking(options, name, features[0].dims or ())
-            return stack_of(name, features, columns, options)
+            grids.check_stacking(options, name, features[0].dims or ())
+            return grids.stack_of(name, features, columns, options)
         try:
             only_candidate(node)
         except DataError:
             member(node, columns[0])  # This raises a clearer error if the column is absent.
             raise
-    return source_of(joined(options.array), options)
+    return grids.source_of(joined(options.array), options)

@@ -17,13 +17,10 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from kmeans_dask.errors import FormatError, SettingError, StoreUnavailableError
+from kmeans_dask.io import cf, listing, migrations, source
 from kmeans_dask.io.atomic import in_parallel, lacks_chunks, new_output, unfinished_members
-from kmeans_dask.io.cf import Coordinate, Coordinates
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_url, zarr_store
-from kmeans_dask.io.listing import names_in
-from kmeans_dask.io.migrations import FORMAT_VERSION, check_version
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ConfirmedArray, retrying
 
 #: The attribute that holds a group's mark, as JSON text.
@@ -76,7 +73,7 @@ def _earlier_mark(location: str, kind: str) -> dict[str, Any]:
         return {}
     mark = _mark_of(fs, path)
     ours = unfinished_members(location) | ({"zarr.json", *mark["members"]} if mark else set())
-    if mark.get("kind", kind) != kind or not fs.isdir(path) or names_in(fs, path) - ours:
+    if mark.get("kind", kind) != kind or not fs.isdir(path) or listing.names_in(fs, path) - ours:
         raise SettingError(
             f"{location} exists, and holds something other than {kind} written by "
             "kmeans-dask. Choose another path, or remove it yourself."
@@ -105,7 +102,7 @@ def new_group(location: Location, kind: str, consolidate: bool = False) -> Itera
     """
     location = absolute(location)
     earlier, is_remote = _earlier_mark(location, kind), is_url(location)
-    mark: dict[str, Any] = {"kind": kind, "format": FORMAT_VERSION}
+    mark: dict[str, Any] = {"kind": kind, "format": migrations.FORMAT_VERSION}
     if is_remote and earlier and _KEYS not in earlier:
         mark[_KEYS] = "v2"
     with new_output(location) as draft:
@@ -113,7 +110,7 @@ def new_group(location: Location, kind: str, consolidate: bool = False) -> Itera
         store = zarr_store(draft, read_only=False)
         group = zarr.create_group(store, zarr_format=3, attributes={_MARK: json.dumps(mark)})
         yield group
-        mark["members"] = sorted(names_in(*filesystem(draft)) - {"zarr.json"})
+        mark["members"] = sorted(listing.names_in(*filesystem(draft)) - {"zarr.json"})
         group.update_attributes({_MARK: json.dumps(mark)})
         if lacks_chunks(draft):
             raise OSError(
@@ -140,7 +137,7 @@ def open_group(location: Location, kind: str) -> Any:
         raise FormatError(f"{absolute(location)} does not exist. Check the path.")
     if mark.get("kind") != kind:
         raise FormatError(f"{location} is not {kind} saved by kmeans-dask, or it is damaged.")
-    check_version(mark.get("format"), str(location))
+    migrations.check_version(mark.get("format"), str(location))
     return zarr.open_group(retrying(zarr_store(location)), mode="r", zarr_format=3)
 
 
@@ -149,7 +146,7 @@ _CHUNK_VALUES = 2**18
 
 
 def copy_coordinates(
-    found: Coordinates, dims: tuple[str, ...], group: Any, taken: set[str]
+    found: cf.Coordinates, dims: tuple[str, ...], group: Any, taken: set[str]
 ) -> dict[str, str]:
     """Copy an input's coordinates into a Zarr group of labels, so that xarray aligns the two.
 
@@ -166,18 +163,18 @@ def copy_coordinates(
     return {name: value for name, value in attributes.items() if value}
 
 
-def _copy(array: Coordinate, group: Any, name: str) -> None:
+def _copy(array: cf.LazyArray, group: Any, name: str) -> None:
     """Copy one coordinate into a group, block by block, with its attributes."""
     attributes = dict(array.attributes)
     if array.dtype.kind in "iuf" and (fill := attributes.get("_FillValue")) is not None:
         as_text = base64.b64encode(struct.pack("<d", fill)).decode()
         attributes["_FillValue"] = as_text if array.dtype.kind == "f" else int(fill)
     dtype = str if array.dtype.kind in "OSTU" else array.dtype.newbyteorder("=")
-    sizes = regular_blocks(array.shape, array.unit, _CHUNK_VALUES)
+    sizes = source.regular_blocks(array.shape, array.unit, _CHUNK_VALUES)
     options = {"dimension_names": array.dims or None, "attributes": attributes}
     with warnings.catch_warnings(action="ignore"):  # Zarr warns of types outside its standard.
         copy = create_array(group, name, array.shape, dtype, [side[0] for side in sizes], **options)
-        for region in regions(sizes):
+        for region in source.regions(sizes):
             values = array.read(region)
             copy[region] = values.astype(str) if values.dtype.kind == "S" else values
 
@@ -216,21 +213,15 @@ def load_tree(location: Location, kind: str) -> dict[str, Any]:
     """Load what `save_tree` saved. Raise `FormatError` if it is damaged or of another `kind`."""
     group = open_group(location, kind)
 
-    def fetch(value: Any) -> Any:
-        if isinstance(value, list):
-            return [fetch(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if "$array" in value:
-            stored = ConfirmedArray(group[value["$array"]], ReadOptions(fingerprint="content"))
-            if stored.manifest.first_absent:
-                raise ValueError(f"the array {value['$array']} has lost its data")
-            return stored.whole()
-        if "$float" in value:
-            return float(value["$float"])
-        return {key: fetch(item) for key, item in value.items()}
+    def restored(value: dict[str, Any]) -> Any:
+        if "$array" not in value:
+            return float(value["$float"]) if "$float" in value else value
+        stored = ConfirmedArray(group[value["$array"]], ReadOptions(fingerprint="content"))
+        if stored.manifest.first_absent:
+            raise ValueError(f"the array {value['$array']} has lost its data")
+        return stored.whole()
 
     try:
-        return fetch(group.attrs["content"])
+        return json.loads(json.dumps(group.attrs["content"]), object_hook=restored)
     except (KeyError, ValueError, RuntimeError) as error:
         raise FormatError(f"{location} is damaged ({error}). Restore it from a copy.") from error

@@ -1,30 +1,116 @@
-"""Iceberg tables. pyiceberg lists the files and rows of a snapshot, and workers read those."""
+"""Delta Lake and Iceberg tables: Parquet files, with a log of the files in each version.
+
+deltalake and pyiceberg list the files and rows of a version, and workers read those.
+"""
 
 import functools
+import json
 import re
 from collections import defaultdict
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
+import pyarrow as pa
 
-from kmeans_dask.errors import DataError
-from kmeans_dask.io import manifest
-from kmeans_dask.io.filesystems import FileVersion, absolute, filesystem
-from kmeans_dask.io.formats.tables import VERSIONED_PARQUET
-from kmeans_dask.io.listing import ICEBERG_METADATA, natural_order
-from kmeans_dask.io.manifest import ManifestEntry, Snapshot, TableColumn
+from kmeans_dask.errors import DataError, EmptyInputError, KMeansDaskError
+from kmeans_dask.io import filesystems, listing, manifest
+from kmeans_dask.io.filesystems import FileVersion, absolute, call_with_retries, filesystem, is_url
+from kmeans_dask.io.formats.base import Format
+from kmeans_dask.io.manifest import Manifest, ManifestEntry, Snapshot, TableColumn
+
+#: The reader features of the Delta protocol that this module applies, or that change no rows.
+_READER_FEATURES = {
+    *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "v2Checkpoint"),
+    *("vacuumProtocolCheck", "variantType", "variantType-preview"),
+}
 
 
-def _is_metadata_file(data: Any) -> bool:
-    """Return whether a path names one of an Iceberg table's metadata files, not its folder."""
-    return bool(ICEBERG_METADATA.fullmatch(str(data)))
+def _read_delta(location: str, version: int | None) -> tuple[Snapshot, list[ManifestEntry]]:
+    """Return a Delta table's schema and data files at a version. None is the current one."""
+    deltalake = manifest.import_extra("deltalake", "delta", location)
+    uri = location if is_url(location) else Path(location).as_uri()
+    table = deltalake.DeltaTable(uri, version, _storage_options(location))
+    if unknown := set(table.protocol().reader_features or ()) - _READER_FEATURES:
+        raise DataError(
+            f"{location} uses the Delta features {sorted(unknown)}, which kmeans-dask cannot "
+            "apply. Export the table as plain Parquet."
+        )
+    wanted = ["path", "size_bytes", "modification_time", "num_records", "partition"]
+    actions = pa.table(table.get_add_actions())
+    files = actions.select([name for name in wanted if name in actions.column_names])
+    deletions = _delta_deletions(table)
+    # The oldest file comes first, so that an append keeps the numbers of earlier rows.
+    listed = sorted(files.to_pylist(), key=lambda file: listing.natural_order(file["path"]))
+    entries = []
+    for file in sorted(listed, key=lambda file: file["modification_time"]):
+        path, size = _decoded(file["path"]), FileVersion(file["size_bytes"])
+        partition, deleted = file.get("partition") or {}, deletions.pop(path, b"")
+        entries.append(ManifestEntry(path, size, partition, file["num_records"], deleted))
+    if deletions:
+        raise ValueError(f"no data file matches the deletion vector of {min(deletions)}")
+    return Snapshot(table.version(), _delta_columns(table)), entries
 
 
-def _read_snapshot(location: str, version: int | None) -> tuple[Snapshot, list[ManifestEntry]]:
+def _decoded(uri: str) -> str:
+    """Return the path for a URI in the Delta log. It is relative, except in a shallow clone."""
+    path = unquote(uri)
+    return absolute(path) if path.startswith("file:") else path
+
+
+def _delta_deletions(table: Any) -> dict[str, bytes]:
+    """Return the deleted rows of each file of a Delta table that has any, by the file's path.
+
+    Each value holds the rows' positions in the file, as `pack_deletions` encodes them.
+    """
+    found = {}
+    for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+        for uri, is_kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
+            path = _decoded(uri.as_py().removeprefix(table.table_uri.rstrip("/") + "/"))
+            positions = np.flatnonzero(~is_kept.values.to_numpy(zero_copy_only=False))
+            found[path] = manifest.pack_deletions(positions)
+    return found
+
+
+def _delta_columns(table: Any) -> tuple[TableColumn, ...]:
+    """Return a Delta table's columns, each with its name and any field id in the data files.
+
+    Those differ from the column's name in the table if the table uses Delta's column mapping.
+    """
+    mode = table.metadata().configuration.get("delta.columnMapping.mode", "none")
+    types = pa.schema(table.schema().to_arrow()).types
+    columns = []
+    for field, kind in zip(json.loads(table.schema().to_json())["fields"], types, strict=True):
+        name, mapping = field["name"], field["metadata"]
+        field_id = mapping["delta.columnMapping.id"] if mode == "id" else None
+        stored = name if mode == "none" else mapping["delta.columnMapping.physicalName"]
+        columns.append(TableColumn(name, kind, field_id, (stored,)))
+    return tuple(columns)
+
+
+def _storage_options(location: str) -> dict[str, str]:
+    """Return options that give deltalake's own S3 client the endpoint and credentials of s3fs."""
+    if not location.startswith(("s3://", "s3a://")):
+        return {}
+    s3fs = filesystem(location)[0].inner
+    endpoint, region = s3fs.s3.meta.endpoint_url, s3fs.s3.meta.region_name
+    options = {
+        "aws_endpoint_url": None if endpoint.endswith(".amazonaws.com") else endpoint,
+        "aws_allow_http": endpoint.startswith("http://") and "true",
+        "aws_region": None if region == "aws-global" else region,
+        "aws_access_key_id": s3fs.key,
+        "aws_secret_access_key": s3fs.secret,
+        "aws_session_token": s3fs.token,
+        "aws_skip_signature": s3fs.anon and "true",
+    }
+    return {key: value for key, value in options.items() if value}
+
+
+def _read_iceberg(location: str, version: int | None) -> tuple[Snapshot, list[ManifestEntry]]:
     """Return an Iceberg table's schema and data files at a snapshot. None is the current one."""
     manifest.import_extra("pyiceberg", "iceberg", location)
-    table = _table_at(location) if _is_metadata_file(location) else _newest_table(location)
+    table = (_table_at if listing.is_iceberg_metadata(location) else _newest_table)(location)
     # pyiceberg gives a snapshot id the schema with which that snapshot was written. A run pins
     # the current snapshot by its id, and must get the current schema again when it is repeated.
     is_current = version == table.metadata.current_snapshot_id
@@ -32,19 +118,16 @@ def _read_snapshot(location: str, version: int | None) -> tuple[Snapshot, list[M
     schema, snapshot = scan.projection(), scan.snapshot()
     if snapshot is None:  # Nothing was ever written to it.
         return Snapshot(0, ()), []
-    columns = _columns(schema, table.name_mapping())
+    columns = _iceberg_columns(schema, table.name_mapping())
     added_in = {
         entry.data_file.file_path: entry.sequence_number or 0
         for manifest_file in snapshot.manifests(table.io)
         for entry in manifest_file.fetch_manifest_entry(table.io)
     }
-
-    def order(task: Any) -> Any:
-        """Sort the oldest file first, so that an append keeps the numbers of earlier rows."""
-        return added_in[task.file.file_path], natural_order(task.file.file_path)
-
-    tasks = sorted(scan.plan_files(), key=order)
-    deletions = _deletions(table.io, tasks)
+    # The oldest file comes first, so that an append keeps the numbers of earlier rows.
+    tasks = sorted(scan.plan_files(), key=lambda task: listing.natural_order(task.file.file_path))
+    tasks.sort(key=lambda task: added_in[task.file.file_path])
+    deletions = _iceberg_deletions(table.io, tasks)
     entries = []
     for file in (task.file for task in tasks):
         if file.file_format.name != "PARQUET":
@@ -94,7 +177,7 @@ def _newest_table(location: str) -> Any:
     fs, path = filesystem(folder := f"{location}/metadata")
     by_number, written_at = defaultdict(list), {}
     for details in fs.ls(path, detail=True):
-        if found := ICEBERG_METADATA.fullmatch(name := details["name"].rpartition("/")[2]):
+        if found := listing.ICEBERG_METADATA.fullmatch(name := details["name"].rpartition("/")[2]):
             by_number[int(found[1] or 0)].append(file := f"{folder}/{name}")
             written_at[file] = FileVersion.of(details).seconds
     newest, *rivals = by_number[max(by_number)]
@@ -115,7 +198,7 @@ def _newest_table(location: str) -> Any:
     return table
 
 
-def _columns(schema: Any, name_mapping: Any) -> tuple[TableColumn, ...]:
+def _iceberg_columns(schema: Any, name_mapping: Any) -> tuple[TableColumn, ...]:
     """Return the columns of an Iceberg schema, with what identifies each in the data files.
 
     `name_mapping` is Iceberg's list of column names by field id, or None. It is needed for data
@@ -145,7 +228,7 @@ def _identity_values(spec: Any, values: Any, columns: tuple[TableColumn, ...]) -
     }
 
 
-def _deletions(files: Any, tasks: list[Any]) -> dict[str, bytes]:
+def _iceberg_deletions(files: Any, tasks: list[Any]) -> dict[str, bytes]:
     """Return the deleted rows of each data file, by path, as `pack_deletions` encodes them.
 
     `files` is pyiceberg's `FileIO`, and `tasks` are its scan tasks, one for each data file. Only
@@ -167,7 +250,6 @@ def _read_delete_file(files: Any, delete_file: Any) -> dict[str, Any]:
 
     `files` is pyiceberg's `FileIO`, through which the Iceberg delete file is read.
     """
-    import pyarrow as pa
     import pyarrow.dataset as ds
 
     with files.new_input(delete_file.file_path).open() as stream:
@@ -186,6 +268,28 @@ def _read_delete_file(files: Any, delete_file: Any) -> dict[str, Any]:
     return {path: rows.filter(ds.field("file_path") == path)["pos"] for path in paths}
 
 
-ICEBERG = replace(
-    VERSIONED_PARQUET, name="iceberg", recognises=_is_metadata_file, read_snapshot=_read_snapshot
-)
+def snapshot_manifest(format_: Format, location: str, version: int | None) -> Manifest:
+    """Return the manifest of a Delta or Iceberg table at a version. None is the current one."""
+    assert format_.name
+    if not format_.recognises(location) and listing.table_format_at(location) != format_.name:
+        raise DataError(
+            f"{location} is not the top folder of a table in the format {format_.name}. Check "
+            "the path and `format`."
+        )
+    reader = _read_delta if format_.name == "delta" else _read_iceberg
+    read = functools.partial(reader, location, version)
+    try:
+        seconds = filesystems.TREE_WAITS * filesystems.configured_timeout()
+        snapshot, files = call_with_retries(read, location, seconds) if is_url(location) else read()
+    except (KMeansDaskError, MemoryError):
+        raise
+    except Exception as error:  # deltalake and pyiceberg share no base class of errors.
+        which = "the current version" if version is None else f"version {version}"
+        reason = str(error).strip().rstrip(".")
+        raise DataError(
+            f"Cannot read {which} of the {format_.name} table {location}: {reason}. Check the "
+            "table and `version`, or export the table as plain Parquet."
+        ) from error
+    if not files:
+        raise EmptyInputError(f"{location} has no rows.")
+    return Manifest(location, format_.name, location, tuple(files), snapshot=snapshot)

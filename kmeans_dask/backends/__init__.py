@@ -10,9 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from kmeans_dask.backends.interface import Backend, CentreIndex, InvertedLists
-from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, ceil_div, derive, frozen
 from kmeans_dask.backends.reference.distances import Norm
+from kmeans_dask.backends.reference.rows import arrays_of, dense
 from kmeans_dask.errors import SettingError
+
+# The names that most of the higher layers need, so that they can take them from here.
+__all__ = ["UNWEIGHTED", "Array", "Backend", "CentreIndex", "Norm"]
+__all__ += ["arrays_of", "ceil_div", "dense", "derive", "frozen"]
 
 #: The values of the Dask setting `kmeans-dask.device`. The first is the default.
 DEVICES = ("auto", "cpu", "numpy")

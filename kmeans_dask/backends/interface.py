@@ -7,6 +7,7 @@ is a squared Euclidean distance, or with `norm="absolute"` a Manhattan distance.
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -171,6 +172,8 @@ class ClusterAccumulator:
     def __init__(self, index: CentreIndex, splitters: Array) -> None:
         self.index = index
         self.sums = ClusterSums.zeros(len(index.centres), splitters)
+        #: What a subclass keeps for each chunk, and the position in that list of the next chunk.
+        self._by_chunk, self._next_chunk = list[Any](), 0
 
     def can_follow(self, index: CentreIndex) -> bool:
         """Return whether this accumulator can be reused for an iteration with `index`'s centres.

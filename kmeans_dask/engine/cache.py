@@ -108,11 +108,9 @@ class ChunkCache:
         range's number to its chunks and how many transforms they went through. It holds no
         `Reservation`, so that replacing a cache entry frees its room at once.
         """
-        return {
-            number: (entry.chunks, len(entry.digests))
-            for number, entry in [*dict(self._memory_raw).items(), *dict(self._memory).items()]
-            if reading.begins_with(chain, entry.digests)
-        }
+        entries = [*dict(self._memory_raw).items(), *dict(self._memory).items()]
+        usable = ((n, entry) for n, entry in entries if reading.begins_with(chain, entry.digests))
+        return {number: (entry.chunks, len(entry.digests)) for number, entry in usable}
 
     def _missing(self, in_memory: Container[int]) -> dict[int, RowRange]:
         """Return, by their numbers, the row ranges that must be read from the input.

@@ -331,8 +331,10 @@ class Reader:
 
         `lineage` maps a number of transforms to the chunk after that many, and work continues from
         its largest key. A transform that adds columns is applied to slices of the chunk, to bound
-        its memory, so there is then one item for each slice. `check=False` skips the NaN check, for
-        rows that have already passed these transforms.
+        its memory, so there is then one item for each slice.
+
+        A row that becomes NaN or too large is dropped if the dataset skips missing values, and
+        otherwise raises `DataError`. `check=False` is for rows that have already passed that check.
         """
         yield lineage
         if (depth := max(lineage)) == len(transforms):
@@ -344,26 +346,17 @@ class Reader:
         if width > n_features and (size := most_chunk_rows(width)) < n_rows:
             pieces = (chunk.select(slice(start, start + size)) for start in range(0, n_rows, size))
         for piece in pieces:
-            transformed = self._apply(transform, piece, check)
-            yield from self.transform(lineage | {depth + 1: transformed}, transforms, check)
-
-    def _apply(self, transform: Transform, chunk: Chunk, check: bool) -> Chunk:
-        """Return the chunk after one transform.
-
-        With `check`, a row that becomes NaN or too large is dropped if the dataset skips missing
-        values, and otherwise raises `DataError`.
-        """
-        chunk = replace(chunk, rows=frozen(transform.apply(chunk.rows, self.backend)))
-        if not check or self.backend.all_usable(chunk.rows):
-            return chunk
-        usable = all_in_row(chunk.rows, _are_usable)
-        if not self.dataset.skip_missing:
-            where = chunk.source.locate(chunk.indices[usable.argmin()])
-            raise DataError(
-                f"{chunk.source.name}: {where} {transform.complaint}. "
-                "Remove it, or set `missing: skip` to label it -1."
-            )
-        return chunk.select(usable)
+            after = replace(piece, rows=frozen(transform.apply(piece.rows, self.backend)))
+            if check and not self.backend.all_usable(after.rows):
+                usable = all_in_row(after.rows, _are_usable)
+                if not self.dataset.skip_missing:
+                    where = piece.source.locate(piece.indices[usable.argmin()])
+                    raise DataError(
+                        f"{piece.source.name}: {where} {transform.complaint}. "
+                        "Remove it, or set `missing: skip` to label it -1."
+                    )
+                after = after.select(usable)
+            yield from self.transform(lineage | {depth + 1: after}, transforms, check)
 
     def checksum(self, chunk: Chunk) -> int:
         """Return the checksum of a decoded chunk, or 0 if the caller holds the input in memory."""

@@ -29,8 +29,7 @@ from distributed.protocol.pickle import dumps, loads
 
 from kmeans_dask import progress
 from kmeans_dask.backends.interface import Backend
-from kmeans_dask.engine.chunks import Blocks
-from kmeans_dask.engine.config import close_worker_locals
+from kmeans_dask.engine import chunks, config
 from kmeans_dask.engine.executor import Executor, Graph, Partition, map_reduce, run_partitions
 from kmeans_dask.engine.memory import MemoryEstimate, MemoryPlan, Reservation
 from kmeans_dask.engine.reductions import Result, Scan, ScanResult
@@ -124,7 +123,7 @@ class WorkerPartitions:
         """
         return self._reported_bytes
 
-    def run(self, payload: Payload, inputs: Blocks | None) -> ScanResult | None:
+    def run(self, payload: Payload, inputs: chunks.Blocks | None) -> ScanResult | None:
         """Run the payload's scan on these partitions, and return their merged result.
 
         `inputs` are the blocks of the NumPy or Dask arrays that the user passed, or None to use
@@ -310,11 +309,11 @@ class ClusterExecutor(Executor):
         self._submit_inputs()
 
     def _submit_inputs(self) -> None:
-        """Set `_partition_inputs`: a future of each partition's blocks, or a task if streamed."""
+        """Set `_inputs_of`: by partition, a future of its blocks, or a task if they stream."""
         tasks = self._inputs.tasks(self.partitions) if self._inputs.blocks else {}
-        self._partition_inputs = list(tasks.values())
+        self._inputs_of = dict(enumerate(tasks.values()))
         if tasks and not self._streams_inputs:
-            self._partition_inputs = self._submit(self._inputs.graph | tasks, list(tasks))
+            self._inputs_of = dict(enumerate(self._submit(self._inputs.graph | tasks, list(tasks))))
 
     def check(self, probe: Callable[[], None], failure: str) -> None:
         with self._lock:
@@ -396,7 +395,7 @@ class ClusterExecutor(Executor):
         copies: list[Any] = [payload] * len(owners)
         if size > _MOST_BYTES_IN_ONE_TASK and size * len(owners) > _MOST_BYTES_IN_ALL_TASKS:
             copies = _broadcast(graph, payload, owners, is_tree=not self._inputs.blocks)
-        inputs = [self._inputs_of(numbers[0]) if with_inputs else None for _, numbers in placed]
+        inputs = [self._inputs_of.get(own[0], {}) if with_inputs else None for _, own in placed]
         calls = list(zip(owners, copies, inputs, strict=True))
         futures = self._submit(graph, map_reduce(graph, WorkerPartitions.run, merge_results, calls))
         with self._lock:
@@ -409,9 +408,6 @@ class ClusterExecutor(Executor):
         with self._lock:
             self._finished += futures
         return merge_results(payload, *results)
-
-    def _inputs_of(self, partition: int) -> Any:
-        return self._partition_inputs[partition] if self._partition_inputs else {}
 
     def _place(self) -> _Placed:
         """Send partitions to the workers that should have them now, and return their futures."""
@@ -529,10 +525,10 @@ class ClusterExecutor(Executor):
         # Dask frees the partitions a little later, and lets a running task run to its end. So tell
         # the workers directly, if they may have spill files or running tasks.
         if self.traffic.spilled_bytes or self._n_unfinished:
-            self._workers.tell(close_worker_locals, self._spill_folder.executor_id)
+            self._workers.tell(config.close_worker_locals, self._spill_folder.executor_id)
         super().close()
         self._workers.demand.release()
-        held_inputs = [] if self._streams_inputs else self._partition_inputs
+        held_inputs = [] if self._streams_inputs else list(self._inputs_of.values())
         release_all([*self._finished, *self._placed.values(), *held_inputs])
-        self._finished, self._placed, self._partition_inputs = [], {}, []
+        self._finished, self._placed, self._inputs_of = [], {}, {}
         self._assignment, self._delta_bases = {}, {}

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,10 +21,10 @@ import dask.threaded
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
+from threadpoolctl import threadpool_limits
 
 from kmeans_dask import defaults
-from kmeans_dask.backends import DEVICES, backend_named
-from kmeans_dask.backends.interface import Backend
+from kmeans_dask.backends import DEVICES, Backend, backend_named
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.filesystems import is_url, refuse_secrets
 from kmeans_dask.io.source import Source
@@ -131,6 +131,17 @@ def threads() -> int:
     """
     usual = 1 if _worker() else dask.config.get("num_workers", None) or CPU_COUNT
     return overrides.get().get("num_workers") or usual
+
+
+#: The thread limit applies to the whole process, so two fits at once could undo each other's limit.
+_LAPACK_LOCK = threading.Lock()
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Run LAPACK on one thread, because the last bits of its results depend on its thread count."""
+    with _LAPACK_LOCK, threadpool_limits(1):
+        yield
 
 
 def memory_limit() -> int | None:

@@ -16,30 +16,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import dask.local
 import dask.threaded
 from dask.task_spec import Task
 
-from kmeans_dask import progress
+from kmeans_dask import events, progress, settings
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
-from kmeans_dask.engine import config, memory, reductions
+from kmeans_dask.engine import config, memory, reductions, spill
 from kmeans_dask.engine.cache import CacheMissError, ChunkCache
 from kmeans_dask.engine.chunks import Blocks, Reader, RowRange, Transforms, row_ranges, width_after
 from kmeans_dask.engine.memory import CachePolicy, MemoryEstimate, MemoryPlan, Reservation, Workload
-from kmeans_dask.engine.reductions import Accumulator, Query, Scan, ScanResult, StateKey, Traffic
-from kmeans_dask.engine.spill import SpillFolder
-from kmeans_dask.events import Listener
+from kmeans_dask.engine.reductions import Accumulator, Query, Result, Scan, ScanResult, Traffic
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.resources import return_freed_memory
 from kmeans_dask.io.source import BlockSizes, RowSizes, SuppliedSource, regions
-from kmeans_dask.settings import thread_pool
 
 Graph = dict[Any, Any]
 Scheduler = Callable[..., Any]  #: The `get` function of a local Dask scheduler.
-Result = TypeVar("Result")
 #: A partition this large hides the cost of its own sums, and is still cheap to read again.
 _PARTITION_BYTES = 2**28
 #: A partition of a Dask array that is computed in each scan is smaller, because all of its blocks
@@ -62,7 +58,7 @@ class Partition(config.WorkerLocal):
     """Consecutive chunks that one thread works through, with their cache and solver state."""
 
     def __init__(
-        self, name: str, reader: Reader, ranges: list[RowRange], spill_folder: SpillFolder
+        self, name: str, reader: Reader, ranges: list[RowRange], spill_folder: spill.SpillFolder
     ) -> None:
         self.reader = reader
         self.ranges = ranges
@@ -105,7 +101,11 @@ class Partition(config.WorkerLocal):
             return None
         partials = [accumulator.result() for accumulator in accumulators]
         checksums = {self.name: sum(dict(self.cache.checksums).values())}
-        traffic, is_cached = self._traffic(reads), self.cache.can_serve(scan)
+        held = (reference() for reference in self._state_reservations.valuerefs())
+        state = sum(reservation.size for reservation in held if reservation)
+        cached, spilled = self.cache.memory_bytes, self.cache.disk.n_bytes
+        traffic = Traffic(**reads, cached_bytes=cached, state_bytes=state, spilled_bytes=spilled)
+        is_cached = self.cache.can_serve(scan)
         return ScanResult(partials, checksums, traffic, is_cached, self.spill_folder.warning, {})
 
     def _reserve_state(self, policy: CachePolicy, n_bytes: int) -> Reservation | None:
@@ -120,13 +120,6 @@ class Partition(config.WorkerLocal):
         if reservation := Reservation.take(n_bytes, policy.cache_bytes):
             self._state_reservations[id(reservation)] = reservation
         return reservation
-
-    def _traffic(self, reads: collections.Counter[str]) -> Traffic:
-        """Return the sizes of the caches, with the counts in `reads`, which names their fields."""
-        reservations = (reference() for reference in self._state_reservations.valuerefs())
-        state_bytes = sum(reservation.size for reservation in reservations if reservation)
-        cached, spilled = self.cache.memory_bytes, self.cache.disk.n_bytes
-        return Traffic(**reads, cached_bytes=cached, state_bytes=state_bytes, spilled_bytes=spilled)
 
     def trim(self, cache_bytes: int) -> None:
         """Drop chunks, and then solver state, until this process's caches fit in `cache_bytes`."""
@@ -295,10 +288,10 @@ class Executor(ABC):
         self.scan_plan = reductions.ScanPlan()
         self._warning: str | None = None  #: The one warning about spilling that was given.
         self._first_checksums: dict[str, int] = {}
-        self._state_keys: weakref.WeakSet[StateKey] = weakref.WeakSet()
+        self._state_keys: weakref.WeakSet[uuid.UUID] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._inputs = InputBlocks.of(dataset)
-        self._spill_folder = SpillFolder(uuid.uuid4().hex, config.spill())
+        self._spill_folder = spill.SpillFolder(uuid.uuid4().hex, config.spill())
         self._all_rows_cached = False
         #: Whether the input is a Dask array too large to hold, which each scan computes again.
         self._streams_inputs = bool(self._inputs.graph) and dataset.nbytes > self._cacheable_bytes
@@ -359,7 +352,7 @@ class Executor(ABC):
 
     # Scans
 
-    def partials(self, queries: list[Query], listener: Listener) -> list[Any]:
+    def partials(self, queries: list[Query], listener: events.Listener) -> list[Any]:
         """Return each query's result over all the rows, merged but before `Reduction.finish`.
 
         This takes one scan, or none if every result is remembered from an earlier scan. `listener`
@@ -371,7 +364,7 @@ class Executor(ABC):
         self.scan_plan.remember(queries, results)
         return [results[query.key] for query in queries]
 
-    def _scan(self, queries: list[Query], listener: Listener) -> list[Any]:
+    def _scan(self, queries: list[Query], listener: events.Listener) -> list[Any]:
         """Return each query's partial result from one scan, and add its reads to `self.traffic`.
 
         Raise `MemoryLimitError` if the queries do not fit in memory together. `listener` gets at
@@ -381,7 +374,7 @@ class Executor(ABC):
         total = max(estimates)._replace(n_bytes=sum(estimate.n_bytes for estimate in estimates))
         self.require(total)
         with self._lock:
-            states = frozenset(key.name for key in self._state_keys)
+            states = frozenset(key.hex for key in self._state_keys)
         transforms = max((query.transforms for query in queries), key=len)
         with progress.track("Scanning", self.dataset.rows.n_rows) as task:
             scan = Scan(tuple(queries), transforms, states, self.cache_policy(transforms), task)
@@ -415,13 +408,13 @@ class Executor(ABC):
             changed = changed or self.partitions
             raise changed[0].reader.changed_error(changed[0].ranges[0], changed[-1].ranges[-1])
 
-    def new_state_key(self) -> StateKey:
-        """Return a new key, under which a solver can keep data in each partition between scans.
+    def new_state_key(self) -> uuid.UUID:
+        """Return a new key, under whose `hex` a solver keeps data in the partitions between scans.
 
         Once the key is garbage collected, the next scan frees that data.
         """
         with self._lock:
-            self._state_keys.add(key := StateKey())
+            self._state_keys.add(key := uuid.uuid4())
         return key
 
     # Memory
@@ -491,11 +484,10 @@ class Executor(ABC):
         """Return what the caches keep during a scan of the rows after these transforms."""
         row_bytes = self.workload(transforms).row_bytes if transforms else None
         cache, processes, plan = self.memory.cache, self.resources.processes, self.scan_plan
-        policy = memory.plan_cache(
-            self.dataset, cache, processes, self._input_in_memory, row_bytes, plan.keep_inputs
-        )
+        is_held, keep_raw = self._input_in_memory, plan.keep_inputs
+        policy = memory.plan_cache(self.dataset, cache, processes, is_held, row_bytes, keep_raw)
         will_be_used = plan.rescans and self.keeps_partitions
-        is_quicker = not self._input_in_memory and not self.dataset.rows.lies_ready
+        is_quicker = not is_held and not self.dataset.rows.lies_ready
         may_spill = self._spill_folder.settings.is_allowed and will_be_used and is_quicker
         return policy._replace(may_spill=may_spill, blocks_ahead=self.memory.blocks_ahead)
 
@@ -508,7 +500,7 @@ class ThreadExecutor(Executor):
     ) -> None:
         """Start the executor. `get` is the scheduler that Dask is configured to use, if any."""
         super().__init__(dataset, backend, Resources(1, threads, config.memory_limit()))
-        self._pool = thread_pool(threads)
+        self._pool = settings.thread_pool(threads)
         self.shares_memory = get in (None, dask.threaded.get)
         # Another scheduler may send each task to a new process, where nothing would be kept.
         self.keeps_partitions = self.shares_memory or get is dask.local.get_sync

@@ -210,12 +210,9 @@ def _reading_bytes(dataset: Dataset, sizes: BlockSizes, ahead: int) -> int:
     They cover its reader's buffers, its current block, the `ahead` blocks that it reads early, and
     the compressed form of each block that is being read.
     """
-    in_flight = max(1, ahead)
-    return sum(
-        source.reader_bytes + (1 + ahead + in_flight * source.decodes) * _block_bytes(source, sizes)
-        for source in dataset.sources.values()
-        if not source.in_memory
-    )
+    in_flight, read = max(1, ahead), [s for s in dataset.sources.values() if not s.in_memory]
+    blocks = ((1 + ahead + in_flight * s.decodes) * _block_bytes(s, sizes) for s in read)
+    return sum(blocks) + sum(source.reader_bytes for source in read)
 
 
 class CachePolicy(NamedTuple):

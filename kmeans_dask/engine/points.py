@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, ceil_div
+from kmeans_dask.backends import Array, Backend, ceil_div
 from kmeans_dask.engine import config
 from kmeans_dask.engine.chunks import Transform, Transforms, split_encoding, width_after
 from kmeans_dask.engine.executor import Executor, ThreadExecutor

@@ -8,7 +8,6 @@ how to merge two partial results, and how to finish the merged one. Most reducti
 import functools
 import operator
 import threading
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -16,8 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.backends import Array, Backend
 from kmeans_dask.engine.chunks import Chunk, Digests, Lineage, Transforms, begins_with, digests
 from kmeans_dask.engine.memory import CachePolicy, MemoryEstimate, Reservation, Workload
 from kmeans_dask.progress import Task
@@ -29,16 +27,6 @@ Result = TypeVar("Result")
 _MOST_REMEMBERED = 16
 
 
-@dataclass(frozen=True)
-class StateKey:
-    """The name under which a solver keeps data between scans, in each `Workspace.states`.
-
-    Once the key is garbage collected, the next scan frees that data.
-    """
-
-    name: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-
 @dataclass(eq=False)
 class Workspace:
     """What reductions may use while they work on one partition: the backend, and memory."""
@@ -47,7 +35,7 @@ class Workspace:
     n_rows: int = 0  #: The rows in the partition.
     #: Reserves bytes for an entry of `states`, or returns None if there is no room.
     reserve: Callable[[int], Reservation | None] = lambda _: None
-    #: Solver state that is kept from one scan to the next, by the name of a `StateKey`. It is a
+    #: Solver state that is kept from one scan to the next, by the `hex` of a state key. It is a
     #: cache, so an entry may be gone. Remove an entry while it is in use, so that a failed scan
     #: leaves nothing half-updated, and keep a reservation for its size inside it.
     states: dict[str, Any] = field(default_factory=dict)
@@ -79,23 +67,17 @@ class Workspace:
         return self.shared[key]
 
 
-class Accumulator(ABC, Generic[Partial]):
-    """The running state of one reduction on one partition.
+class Accumulator(NamedTuple, Generic[Partial]):
+    """One reduction at work on one partition: two functions that share its running state.
 
     It gets at least one chunk, and gets the chunks in the same order in every scan.
     """
 
+    add: Callable[[Chunk], None]  #: Includes the rows of one chunk.
+    result: Callable[[], Partial]  #: Returns the partial result. It is called once, at the end.
     #: False if kept state already gives the result. The accumulator then gets no chunks, and the
     #: partition reads none unless another accumulator needs them.
-    needs_rows = True
-
-    @abstractmethod
-    def add(self, chunk: Chunk) -> None:
-        """Include the rows of one chunk."""
-
-    @abstractmethod
-    def result(self) -> Partial:
-        """Return the partition's partial result, after its last chunk."""
+    needs_rows: bool = True
 
 
 class Reduction(ABC, Generic[Partial, Result]):
@@ -105,6 +87,10 @@ class Reduction(ABC, Generic[Partial, Result]):
     reusable = False
     #: If set, the reduction also needs its rows after only this many of their transforms.
     looks_back_to: int | None = None
+    #: If set, each Dask worker keeps its last result under this name, and sends only the change
+    #: from it, which `minus` must compute. Use the `hex` of a state key if successive reductions
+    #: with that key have similar results, as Lloyd's iterations do.
+    delta_key: str | None = None
 
     @abstractmethod
     def start(self, workspace: Workspace) -> Accumulator[Partial]:
@@ -124,16 +110,6 @@ class Reduction(ABC, Generic[Partial, Result]):
     @abstractmethod
     def estimate_memory(self, workload: Workload, /) -> MemoryEstimate:
         """Return the memory that the reduction takes in each process, besides its chunks."""
-
-    @property
-    def delta_key(self) -> str | None:
-        """The name under which Dask workers keep their last result, or None if they should not.
-
-        A worker that keeps its last result sends only the change from it, which `minus` must
-        compute. Return the name of a `StateKey` if successive reductions with that key have similar
-        results, as Lloyd's iterations do.
-        """
-        return None
 
     def minus(self, new: Partial, old: Partial) -> Partial:
         """Return the difference of two partial results: merged with `old`, it gives `new`.
@@ -157,24 +133,13 @@ class ChunkReduction(Reduction[Partial, Result]):
         """Return the partial result of one chunk."""
 
     def start(self, workspace: Workspace) -> Accumulator[Partial]:
-        return _MergingAccumulator(self, workspace)
+        total: list[Partial] = []  # It has one item, once there has been a chunk.
 
+        def add(chunk: Chunk) -> None:
+            partial = self.compute(chunk, workspace)
+            total.append(self.merge(total.pop(), partial) if total else partial)
 
-class _MergingAccumulator(Accumulator[Partial]):
-    """The accumulator of a `ChunkReduction`: it merges each chunk's result into a total."""
-
-    def __init__(self, reduction: ChunkReduction[Partial, Any], workspace: Workspace) -> None:
-        self._reduction = reduction
-        self._workspace = workspace
-        self._total: Partial | None = None
-
-    def add(self, chunk: Chunk) -> None:
-        total, partial = self._total, self._reduction.compute(chunk, self._workspace)
-        self._total = partial if total is None else self._reduction.merge(total, partial)
-
-    def result(self) -> Partial:
-        assert self._total is not None
-        return self._total
+        return Accumulator(add, total.pop)
 
 
 class Traffic(NamedTuple):
@@ -217,13 +182,9 @@ class Traffic(NamedTuple):
 
 def accumulate_traffic(earlier: Traffic, later: Traffic) -> Traffic:
     """Return the traffic of two successive scans: reads add up, and cache sizes give their peak."""
-    return Traffic(
-        earlier.rows_read + later.rows_read,
-        earlier.bytes_read_from_spill + later.bytes_read_from_spill,
-        max(earlier.cached_bytes, later.cached_bytes),
-        max(earlier.state_bytes, later.state_bytes),
-        max(earlier.spilled_bytes, later.spilled_bytes),
-    )
+    rows_read = earlier.rows_read + later.rows_read
+    from_spill = earlier.bytes_read_from_spill + later.bytes_read_from_spill
+    return Traffic(rows_read, from_spill, *map(max, earlier[2:], later[2:]))
 
 
 class Query(NamedTuple):
@@ -260,7 +221,7 @@ class Scan:
     queries: tuple[Query, ...]
     #: The longest of the queries' transforms. Those of every other query are a prefix of them.
     transforms: Transforms
-    live_states: frozenset[str]  #: The names of the `StateKey`s in use. Other state is freed.
+    live_states: frozenset[str]  #: The `hex` of each state key in use. Other state is freed.
     cache_policy: CachePolicy
     task: Task  #: It counts the rows that are done.
     number: int = 0  #: On a cluster, it identifies this attempt at the scan.
@@ -286,7 +247,7 @@ class Scan:
         return digests(self.transforms[: min(depths + [d for d in earlier if d is not None])])
 
     def drop_unused(self, states: dict[str, Any]) -> None:
-        """Remove each entry of `states` whose `StateKey` is no longer in use."""
+        """Remove each entry of `states` whose state key is no longer in use."""
         for name in set(states) - self.live_states:
             states.pop(name, None)
 

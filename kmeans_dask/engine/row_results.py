@@ -10,6 +10,7 @@ import math
 import operator
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,14 +18,13 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
-from kmeans_dask.engine import config
+from kmeans_dask.engine import config, executor
 from kmeans_dask.engine.chunks import Chunk, Reader, RowRange, Transforms
-from kmeans_dask.engine.executor import InputBlocks
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.reductions import Accumulator, ChunkReduction, Reduction, Workspace
 from kmeans_dask.io.columns import Column, cells_at
-from kmeans_dask.io.source import BlockSizes, Region, SuppliedSource, region_shape, regions
+from kmeans_dask.io.source import Region, SuppliedSource, region_shape, regions
 
 #: Values in a block of a wide lazy result: 128 MB, which is Dask's own default.
 _LAZY_BLOCK_VALUES = 2**24
@@ -81,7 +81,7 @@ def map_together(points: Points, transforms: Transforms, results: tuple[PerRow, 
         # For a single chunk, starting an executor would take longer than the work.
         reader = Reader(points.dataset, config.current_backend(source))
         region = (slice(0, points.n_rows),)
-        arrays = _map_block(reader, transforms, results, ("rows",), region, source.array)
+        arrays = _map_block(reader, transforms, results, region, source.array)
     else:
         with points:
             transformed = points.through(*transforms)
@@ -134,22 +134,18 @@ class RowValues(ChunkReduction[list[_Piece], Array]):
 
 
 def _map_block(
-    reader: Reader,
-    transforms: Transforms,
-    results: tuple[PerRow, ...],
-    roles: tuple[str, ...],
-    region: Region,
-    *inputs: Array,
+    reader: Reader, transforms: Transforms, results: Sequence[PerRow], region: Region, *given: Array
 ) -> list[Array]:
     """Read and transform the block at `region`, and return an array for each function in `results`.
 
-    `inputs` are the block's parts of any arrays that the user passed, and `roles` names each of
-    them, such as "rows" or "weights". Each returned array has the block's shape, followed by that
-    of one row's value. A skipped row gets the function's `fill_value`.
+    `given` has the block's part of each array that the user passed, in the order of the dataset's
+    sources. Each returned array has the block's shape, followed by that of one row's value. A
+    skipped row gets the function's `fill_value`.
     """
-    shape = region_shape(region)
+    shape, sources = region_shape(region), reader.dataset.sources
+    roles = [role for role, source in sources.items() if isinstance(source, SuppliedSource)]
     outs = [result.all_skipped(math.prod(shape)) for result in results]
-    for chunk in reader.chunks(region, dict(zip(roles, inputs, strict=True)), transforms):
+    for chunk in reader.chunks(region, dict(zip(roles, given, strict=True)), transforms):
         workspace = Workspace(reader.backend)
         for result, out in zip(results, outs, strict=True):
             out[chunk.within_block] = result.of(chunk, workspace)
@@ -166,12 +162,15 @@ def _lazy_arrays(points: Points, transforms: Transforms, results: tuple[PerRow, 
 
     # A missing weight skips its row, but known labels change nothing.
     dataset = points.dataset.without("reference")
-    sizes = _lazy_blocks(dataset.task_sizes(), results[0])
-    graph, blocks = InputBlocks.of(dataset, sizes)
+    sizes = dataset.task_sizes()
+    if len(sizes) == 1 and results[0].shape:  # A table's blocks are split if their values are wide.
+        most = max(1, _LAZY_BLOCK_VALUES // math.prod(results[0].shape))
+        sizes = (tuple(min(most, n - start) for n in sizes[0] for start in range(0, n, most)),)
+    graph, blocks = executor.InputBlocks.of(dataset, sizes)
     reader = Reader(dataset, config.current_backend(dataset.rows))
     # The name is new each time, so a cluster cannot reuse results from before a store changed.
     name = f"kmeans-rows-{uuid.uuid4().hex}"
-    function = functools.partial(_map_block, reader, transforms, results, tuple(blocks))
+    function = functools.partial(_map_block, reader, transforms, results)
     node = graph[f"model-{name}"] = DataNode(f"model-{name}", function)
     for i, region in enumerate(regions(sizes)):
         inputs = (values[i] for values in blocks.values())
@@ -187,18 +186,6 @@ def _lazy_arrays(points: Points, transforms: Transforms, results: tuple[PerRow, 
         callers_blocks = None if result.shape else points.source.own_blocks()
         arrays.append(array.rechunk((callers_blocks,)) if callers_blocks else array)
     return arrays
-
-
-def _lazy_blocks(sizes: BlockSizes, result: PerRow) -> BlockSizes:
-    """Return the chunk sizes of the Dask array that holds `result`'s value for every row.
-
-    They are the input's block `sizes`. If the input is a table and each row's value is an array,
-    blocks are split so that each holds at most about 2²⁴ numbers.
-    """
-    if len(sizes) > 1 or not result.shape:
-        return sizes
-    most = max(1, _LAZY_BLOCK_VALUES // math.prod(result.shape))
-    return (tuple(min(most, size - start) for size in sizes[0] for start in range(0, size, most)),)
 
 
 class RowOutput(NamedTuple):
@@ -236,7 +223,7 @@ class WriteRows(Reduction[_Written, Array | None]):
     def _stride(self) -> int:
         return ceil_div(max(self.outputs[0].target.shape[-2:]), _OVERVIEW_SIDE)
 
-    def in_target(self, row_range: RowRange) -> RowRange:
+    def _in_target(self, row_range: RowRange) -> RowRange:
         """Return the same rows, counted within the chunk of the output Zarr arrays that holds them.
 
         `row_range` counts them within the block that was read. For a table, an output chunk can
@@ -250,16 +237,39 @@ class WriteRows(Reduction[_Written, Array | None]):
         return RowRange(block, (rows,), offset + row_range.start, offset + row_range.stop)
 
     def start(self, workspace: Workspace) -> Accumulator[_Written]:
-        return _BlockWriter(self, workspace)
+        """Return an accumulator that collects one block at a time, and writes each full one."""
+        written, blocks = _Written([], []), list[Array]()  # The current block of each output.
+        covered: RowRange | None = None  # The rows of that block that have been seen.
+
+        def add(chunk: Chunk) -> None:
+            nonlocal covered
+            row_range = self._in_target(chunk.row_range)
+            if covered is None or covered.block != row_range.block:
+                flush()
+                covered, n_rows = row_range, math.prod(region_shape(row_range.region))
+                blocks[:] = [output.result.all_skipped(n_rows) for output in self.outputs]
+            covered = covered._replace(stop=row_range.stop)
+            offset = row_range.start - chunk.row_range.start
+            for block, output in zip(blocks, self.outputs, strict=True):
+                block[offset:][chunk.within_block] = output.result.of(chunk, workspace)
+
+        def flush() -> _Written:
+            if covered:
+                if covered.n_rows < len(blocks[0]):  # A view would keep the whole block alive.
+                    blocks[:] = [block[covered.start : covered.stop].copy() for block in blocks]
+                self._write_if_whole([(covered, blocks.copy())], written)
+            return written
+
+        return Accumulator(add, flush)
 
     def merge(self, a: _Written, b: _Written) -> _Written:
         merged = _Written([], a.overview + b.overview)
         parts = sorted(a.unfinished + b.unfinished, key=operator.itemgetter(0))
         for _, of_one_block in itertools.groupby(parts, lambda part: part[0].block):
-            self.write_if_whole(list(of_one_block), merged)
+            self._write_if_whole(list(of_one_block), merged)
         return merged
 
-    def write_if_whole(self, parts: list[_Part], written: _Written) -> None:
+    def _write_if_whole(self, parts: list[_Part], written: _Written) -> None:
         """Write the sorted `parts` of a block to the Zarr arrays, if together they fill it.
 
         `written` is changed in place. Incomplete parts go to `written.unfinished`, for a merge. A
@@ -294,37 +304,3 @@ class WriteRows(Reduction[_Written, Array | None]):
         # Each thread holds a block, and the two copies through which Zarr encodes it.
         n_bytes = 3 * workload.threads * block_rows * row_bytes
         return MemoryEstimate(n_bytes, "Writing labels", "store the input in smaller chunks")
-
-
-class _BlockWriter(Accumulator[_Written]):
-    """Collects a partition's values one block at a time, and writes each block that it fills."""
-
-    def __init__(self, reduction: WriteRows, workspace: Workspace) -> None:
-        self._reduction = reduction
-        self._results = [output.result for output in reduction.outputs]
-        self._workspace = workspace
-        self._written = _Written([], [])
-        self._covered: RowRange | None = None  #: The rows of the current block that have been seen.
-        self._blocks: list[Array] = []  #: The current block of each output.
-
-    def add(self, chunk: Chunk) -> None:
-        row_range = self._reduction.in_target(chunk.row_range)
-        if self._covered is None or self._covered.block != row_range.block:
-            self._flush()
-            self._covered, n_rows = row_range, math.prod(region_shape(row_range.region))
-            self._blocks = [result.all_skipped(n_rows) for result in self._results]
-        self._covered = self._covered._replace(stop=row_range.stop)
-        offset = row_range.start - chunk.row_range.start
-        for block, result in zip(self._blocks, self._results, strict=True):
-            block[offset:][chunk.within_block] = result.of(chunk, self._workspace)
-
-    def _flush(self) -> None:
-        if covered := self._covered:
-            values = self._blocks
-            if covered.n_rows < len(values[0]):  # A view would keep the whole block alive.
-                values = [block[covered.start : covered.stop].copy() for block in values]
-            self._reduction.write_if_whole([(covered, values)], self._written)
-
-    def result(self) -> _Written:
-        self._flush()
-        return self._written

@@ -168,37 +168,23 @@ class Regroup(Reduction[list[RunFile], list[RunFile]]):
                 f"A worker cannot see {self.folder}. "
                 "Give a folder or URL that all the workers share as `scratch`."
             )
-        return _RunWriter(self, workspace)
+        waiting, runs = list[Array](), list[RunFile]()
+
+        def add(chunk: Chunk) -> None:
+            waiting.append(self.records_of(chunk, workspace))
+            # No segment is larger than a run, so even a huge bucket can be read in bounded pieces.
+            if sum(records.nbytes for records in waiting) >= self.run_bytes:
+                flush()
+
+        def flush() -> list[RunFile]:
+            if waiting:
+                records, count = joined(waiting), self.n_buckets
+                waiting.clear()
+                runs.append(write_run(records, records["group"] % count, count, self.folder))
+            return runs
+
+        return Accumulator(add, flush)
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_bytes = workload.threads * _COPIES_OF_RUN * self.run_bytes
         return MemoryEstimate(n_bytes, "Regrouping the rows by cluster")
-
-
-class _RunWriter(Accumulator[list[RunFile]]):
-    """Collects a partition's rows for `Regroup`, and writes them to scratch files.
-
-    It writes a file, sorted by bucket, whenever it has `Regroup.run_bytes` of rows, and at the end.
-    """
-
-    def __init__(self, reduction: Regroup, workspace: Workspace) -> None:
-        self._reduction = reduction
-        self._workspace = workspace
-        self._waiting: list[Array] = []
-        self._runs: list[RunFile] = []
-
-    def add(self, chunk: Chunk) -> None:
-        self._waiting.append(self._reduction.records_of(chunk, self._workspace))
-        # No segment is larger than a run, so even a huge bucket can be read in bounded pieces.
-        if sum(waiting.nbytes for waiting in self._waiting) >= self._reduction.run_bytes:
-            self._write()
-
-    def _write(self) -> None:
-        records, self._waiting, n_buckets = joined(self._waiting), [], self._reduction.n_buckets
-        buckets = records["group"] % n_buckets
-        self._runs.append(write_run(records, buckets, n_buckets, self._reduction.folder))
-
-    def result(self) -> list[RunFile]:
-        if self._waiting:
-            self._write()
-        return self._runs

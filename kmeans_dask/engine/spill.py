@@ -23,8 +23,7 @@ from filelock import FileLock
 
 from kmeans_dask.backends.reference.arrays import recycled
 from kmeans_dask.backends.reference.rows import arrays_of, from_arrays
-from kmeans_dask.engine.chunks import Block
-from kmeans_dask.engine.config import SpillSettings, WorkerLocal, local_folder
+from kmeans_dask.engine import chunks, config
 from kmeans_dask.io.copies import finalize_here
 
 _PREFIX = "kmeans-dask-spill-"
@@ -47,9 +46,9 @@ class SpillSpace(NamedTuple):
     warning: str | None = None  #: A warning for the user, if there is a problem with the folder.
 
 
-def spill_space(settings: SpillSettings, processes: int = 1) -> SpillSpace:
+def spill_space(settings: config.SpillSettings, processes: int = 1) -> SpillSpace:
     """Return the disk space that this many processes on this machine may spill to together."""
-    parent = Path(settings.folder or local_folder())
+    parent = Path(settings.folder or config.local_folder())
     nearest = next(folder for folder in (parent, *parent.parents) if os.access(folder, os.F_OK))
     try:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -84,10 +83,10 @@ def _cannot_spill(parent: Path, reason: object) -> str:
     )
 
 
-class SpillFolder(WorkerLocal):
+class SpillFolder(config.WorkerLocal):
     """The private folder for one executor's spill files in one process. It is made on first use."""
 
-    def __init__(self, executor_id: str, settings: SpillSettings) -> None:
+    def __init__(self, executor_id: str, settings: config.SpillSettings) -> None:
         self.settings = settings
         #: A message for the user, if rows do not spill as they would expect.
         self.warning: str | None = None
@@ -106,7 +105,7 @@ class SpillFolder(WorkerLocal):
         """
         with self._lock:
             if self._space is None:
-                _remove_abandoned_folders(Path(self.settings.folder or local_folder()))
+                _remove_abandoned_folders(Path(self.settings.folder or config.local_folder()))
                 self._space = spill_space(self.settings)
             return self._space
 
@@ -125,7 +124,14 @@ class SpillFolder(WorkerLocal):
             is_unusable = space.warning and not space.n_bytes
             if is_unusable or used + n_bytes > (self.settings.limit or math.inf):
                 return None
-            self._path = self._path or self._create(space.parent)
+            if self._path is None:
+                space.parent.mkdir(parents=True, exist_ok=True)
+                path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=space.parent))
+                lock = FileLock(path / _LOCK, timeout=0, mode=0o600, thread_local=False)
+                self._remove = finalize_here(self, _remove_folder, path, lock)
+                lock.acquire()
+                (path / _CLAIMED).touch(0o600)
+                self._path = path
             if shutil.disk_usage(self._path).free - n_bytes < space.least_free:
                 self.warning = _cannot_spill(space.parent, "the rest of its disk is to stay free")
                 return None
@@ -143,15 +149,6 @@ class SpillFolder(WorkerLocal):
         with self._lock:
             self._is_stopped = True
             self.warning = _cannot_spill(self.prepare().parent, error.strerror or error)
-
-    def _create(self, parent: Path) -> Path:
-        parent.mkdir(parents=True, exist_ok=True)
-        path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        lock = FileLock(path / _LOCK, timeout=0, mode=0o600, thread_local=False)
-        self._remove = finalize_here(self, _remove_folder, path, lock)
-        lock.acquire()
-        (path / _CLAIMED).touch(0o600)
-        return path
 
     def close(self) -> None:
         with self._lock:
@@ -195,15 +192,22 @@ class SpillFile:
         #: The chunks that were written. The caller removes one that it finds damaged.
         self.intact: set[int] = set()
 
-    def put(self, number: int, values: Block) -> None:
+    def put(self, number: int, values: chunks.Block) -> None:
         """Write the arrays of the partition's chunk `number`, or do nothing if there is no room.
 
         A chunk that was written before is overwritten in place. A failed write raises nothing, and
         stops further spilling into the folder.
         """
+        n_bytes = sum(array.nbytes for array in values.values())
+        layouts = {role: [(a.shape, a.dtype) for a in arrays_of(v)] for role, v in values.items()}
         try:
-            if number not in self._places:
-                self._allocate(number, values)
+            if number not in self._places and (folder := self._folder.allocate(n_bytes)):
+                with self._lock:  # The chunk gets a place at the end of the file.
+                    if self._path is None:
+                        self._path = folder / uuid.uuid4().hex
+                        finalize_here(self, self._folder.remove_file, self._path)
+                    self._places.setdefault(number, (self.n_bytes, layouts))
+                    self.n_bytes += n_bytes
             if self._path and number in self._places:
                 descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
                 with os.fdopen(descriptor, "wb") as file:
@@ -214,25 +218,13 @@ class SpillFile:
         except OSError as error:
             self._folder.stop(error)
 
-    def _allocate(self, number: int, values: Block) -> None:
-        """Give chunk `number` a place for its values at the end of the file, if there is room."""
-        n_bytes = sum(array.nbytes for array in values.values())
-        layouts = {role: [(a.shape, a.dtype) for a in arrays_of(v)] for role, v in values.items()}
-        if folder := self._folder.allocate(n_bytes):
-            with self._lock:
-                if self._path is None:
-                    self._path = folder / uuid.uuid4().hex
-                    finalize_here(self, self._folder.remove_file, self._path)
-                self._places.setdefault(number, (self.n_bytes, layouts))
-                self.n_bytes += n_bytes
-
-    def get(self, number: int, n_features: int) -> Block | None:
+    def get(self, number: int, n_features: int) -> chunks.Block | None:
         """Return the arrays of chunk `number`, or None if the file is unreadable or too short.
 
         The chunk must have been written with `put`, and its rows have `n_features` columns. Its
         bytes are not checked here.
         """
-        (offset, by_role), values = self._places[number], Block()
+        (offset, by_role), values = self._places[number], chunks.Block()
         with contextlib.suppress(OSError), open(str(self._path), "rb") as file:  # noqa: PTH123
             file.seek(offset)
             for role, layouts in by_role.items():

@@ -20,10 +20,8 @@ from dask.task_spec import Task
 from distributed import KilledWorker
 from distributed.comm import CommClosedError
 
-from kmeans_dask import progress
-from kmeans_dask.defaults import PACKAGES, READERS
-from kmeans_dask.engine import config
-from kmeans_dask.engine.executor import Resources, drop_caches
+from kmeans_dask import defaults, progress
+from kmeans_dask.engine import config, executor
 from kmeans_dask.errors import ClusterUnavailableError, WorkerError
 from kmeans_dask.io.filesystems import configured_timeout
 
@@ -96,7 +94,7 @@ class Workers:
         self._paused: set[str] = set()
         self._probes: list[tuple[Callable[[], None], str]] = []
 
-    def resources(self, threads: dict[str, int]) -> Resources:
+    def resources(self, threads: dict[str, int]) -> executor.Resources:
         """Return the number of workers, their total threads, and their lowest memory limit.
 
         `threads` maps each worker's address to its number of threads, as `ready` has just returned
@@ -104,7 +102,7 @@ class Workers:
         """
         limits = [self._listed[worker]["memory_limit"] for worker in threads]
         limit = min(filter(None, [*limits, config.configured_memory_limit()]), default=None)
-        return Resources(len(threads), sum(threads.values()), limit)
+        return executor.Resources(len(threads), sum(threads.values()), limit)
 
     @progress.track("Waiting for a worker")
     def ready(self) -> dict[str, int]:
@@ -134,8 +132,8 @@ class Workers:
     def present(self) -> dict[str, dict[str, Any]]:
         """Return the scheduler's information on each worker, by its address.
 
-        It may be a few seconds old. Silent workers are left out. Whenever it is fetched, newly
-        paused workers are told to drop their caches.
+        It may be a few seconds old. Silent workers are left out. Whenever it is fetched, workers
+        that Dask has just paused for lack of memory are told to drop their caches.
         """
         interval = max(POLL_SECONDS, len(self._listed) / _HEARTBEATS_PER_SECOND)
         if time.monotonic() - self._listed_at > min(interval, _SHORTEST_SILENCE):
@@ -144,7 +142,10 @@ class Workers:
             self._listed = {a: worker for a, worker in listed.items() if a not in self.silent}
             counts = (w["metrics"].get(progress.METRIC, {}) for w in self._listed.values())
             progress.done_on_workers = sum(map(Counter, counts), Counter[str]())
-            self._relieve_paused()
+            paused = {address for address, w in self._listed.items() if w["status"] == "paused"}
+            if newly_paused := (paused & self._checked) - self._paused:
+                self._run(list(newly_paused), executor.drop_caches)
+            self._paused = paused
         return self._listed
 
     def are_idle(self) -> bool:
@@ -164,13 +165,6 @@ class Workers:
             for a, beat in beats.items()
         }
         return {a for a, (_, heard_at) in self._heard.items() if now - heard_at > self.patience}
-
-    def _relieve_paused(self) -> None:
-        """Drop the caches of workers that Dask has just paused for lack of memory."""
-        paused = {address for address, w in self._listed.items() if w["status"] == "paused"}
-        if newly_paused := (paused & self._checked) - self._paused:
-            self._run(list(newly_paused), drop_caches)
-        self._paused = paused
 
     def _fetch_report(self) -> dict[str, dict[str, Any]]:
         """Ask the scheduler about all its workers, with a time limit."""
@@ -287,8 +281,8 @@ class Workers:
                     f"{'.'.join(ours)}. Start the workers from the same environment."
                 )
         # Importing a reader costs a worker time and memory, so only those in use here are checked.
-        readers = [package for package in READERS if sys.modules.get(package)]
-        for package in ("kmeans_dask", *PACKAGES, *readers):
+        readers = [package for package in defaults.READERS if sys.modules.get(package)]
+        for package in ("kmeans_dask", *defaults.PACKAGES, *readers):
             name, attribute = package.replace("_", "-"), f"{package}:__version__"
             version = pkgutil.resolve_name(attribute)
             for worker, theirs in self._ask(workers, pkgutil.resolve_name, attribute):

@@ -6,10 +6,8 @@ the engine. Reductions that share a scan compute each of those once per chunk.
 """
 
 import functools
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -64,44 +62,47 @@ METRICS = {metric.name: metric for metric in (EUCLIDEAN, COSINE, MANHATTAN)}
 _DISTANCES_PER_BLOCK, _MIN_BLOCK_ROWS = 2**16, 32
 
 
-class Assigner(ABC):
+#: The named arrays of a tree or of offsets.
+Structure = dict[str, Array]
+
+
+class Assigner:
     """Immutable centres and a metric, with a rule that gives each transformed row its cluster.
 
-    Pass `index` if a backend has already built a centre index of these centres.
+    The rule is the nearest centre, unless a subclass has another. `structure` holds the arrays that
+    models and checkpoints store for such a rule, besides the centres.
     """
 
     #: The name under which a model stores this type of assigner.
     kind: ClassVar[str]
     #: Whether the centres alone decide the labels, so that a user may replace them.
     needs_only_centres: ClassVar[bool] = False
-    digest: Any  #: A hash of everything that decides the labels.
 
-    def __init__(self, centres: Array, metric: Metric, index: CentreIndex | None = None) -> None:
-        # Sharing the index's array means that a pickle holds the centres only once.
-        self.centres = frozen(centres, np.float64) if index is None else index.centres
-        self.metric = metric
-        #: The arrays that models and checkpoints store for this assigner, besides the centres.
-        self.structure: dict[str, Array] = {}
+    def __init__(self, centres: Array, metric: Metric, structure: Structure | None = None) -> None:
+        self.centres = frozen(centres, np.float64)
+        self.metric, self.n_clusters = metric, len(centres)
+        self.structure = dict(structure or {})
         #: For each tree level from the top, each node's parent. The top level has the parent 0.
         #: An assigner without a tree has only that level.
         self.parents = [np.zeros(len(centres), np.int32)]
-        self._index = index
+        self._index: CentreIndex | None = None
 
-    @property
-    def n_clusters(self) -> int:
-        return len(self.centres)
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of everything that decides the labels."""
+        return digest_of(self.centres, self.metric.name)
 
-    @abstractmethod
     def labeller(self, backend: Backend) -> CentreIndex:
         """Return a centre index whose `nearest` method gives this assigner's labels."""
+        return self.centre_index(backend)
 
-    @abstractmethod
-    def with_centres(self, centres: Array) -> "Assigner":
+    def with_centres(self, centres: Array) -> Self:
         """Return a copy of this assigner with other centres."""
+        return type(self)(centres, self.metric, self.structure)
 
-    @abstractmethod
     def renumbered(self, order: Array) -> "Assigner":
         """Return a copy of this assigner in which cluster `order[i]` has the number i."""
+        return self.with_centres(self.centres[order])
 
     def flat_rule(self) -> tuple[Array, Array] | None:
         """Return the rule as one comparison of all centres, or None if it is no such thing.
@@ -109,7 +110,7 @@ class Assigner(ABC):
         The result is the clusters in the order in which they win ties, and for each of them the
         number that is added to a row's sum of differences.
         """
-        return None
+        return np.arange(self.n_clusters), np.zeros(self.n_clusters)
 
     def centre_index(self, backend: Backend) -> CentreIndex:
         """Return a cached index of all the centres, which ignores any tree or offsets."""
@@ -125,6 +126,10 @@ class Assigner(ABC):
     def costs(self, rows: Array, labels: Array, backend: Backend) -> Array:
         """Return each row's unweighted term of the inertia, at the centre that its label names."""
         return self.metric.scaled(backend.own_costs(rows, self.centres, labels, self.metric.norm))
+
+    def least_costs(self, rows: Array, backend: Backend) -> Array:
+        """Return each row's cost at the centre that this assigner gives it."""
+        return self.costs(rows, self.labels(rows, backend), backend)
 
     def distances(self, rows: Array, backend: Backend, out: Array | None = None) -> Array:
         """Return the distance from each row to every centre, in `out` if that is given."""
@@ -147,25 +152,12 @@ class NearestCentre(Assigner):
     kind = "nearest"
     needs_only_centres = True
 
-    @functools.cached_property
-    def digest(self) -> str:
-        return digest_of(self.centres, self.metric.name)
-
-    def labeller(self, backend: Backend) -> CentreIndex:
-        return self.centre_index(backend)
-
-    def with_centres(self, centres: Array) -> "NearestCentre":
-        return NearestCentre(centres, self.metric)
-
-    def renumbered(self, order: Array) -> "NearestCentre":
-        return self.with_centres(self.centres[order])
-
-    def flat_rule(self) -> tuple[Array, Array]:
-        return np.arange(self.n_clusters), np.zeros(self.n_clusters)
-
-    def least_costs(self, rows: Array, backend: Backend) -> Array:
-        """Return each row's cost at its nearest centre."""
-        return self.costs(rows, self.labels(rows, backend), backend)
+    @classmethod
+    def of_index(cls, index: CentreIndex, metric: Metric) -> Self:
+        """Return the assigner of an index's centres. They share an array, which is pickled once."""
+        assigner = cls(index.centres, metric)
+        assigner.centres, assigner._index = index.centres, index
+        return assigner
 
 
 class Tree(Assigner):
@@ -178,9 +170,8 @@ class Tree(Assigner):
 
     kind = "tree"
 
-    def __init__(self, centres: Array, metric: Metric, structure: Mapping[str, Any]) -> None:
-        super().__init__(centres, metric)
-        self.structure = dict(structure)
+    def __init__(self, centres: Array, metric: Metric, structure: Structure) -> None:
+        super().__init__(centres, metric, structure)
         depth = sum(name.startswith("parents_") for name in structure)
         #: The centres of the inner nodes, for each level above the leaves.
         self.nodes = [frozen(structure[f"nodes_{i}"], np.float64) for i in range(depth - 1)]
@@ -189,7 +180,7 @@ class Tree(Assigner):
         self._tree_index: _TreeIndex | None = None
 
     @staticmethod
-    def structure_of(nodes: list[Array], parents: list[Array], n_probe: int) -> dict[str, Array]:
+    def structure_of(nodes: list[Array], parents: list[Array], n_probe: int) -> Structure:
         """Return a tree as the named arrays that `Tree` takes as `structure`, and models store.
 
         Both lists have one array for each level, from the top. `nodes` holds the centres of the
@@ -213,6 +204,9 @@ class Tree(Assigner):
             inverted_lists = [backend.inverted_lists(*level, self.n_probe) for level in levels]
             index = self._tree_index = _TreeIndex(backend, inverted_lists, self.n_probe)
         return index
+
+    def flat_rule(self) -> None:
+        return None
 
     def with_centres(self, centres: Array) -> "Tree":
         tree = Tree(centres, self.metric, self.structure)
@@ -277,11 +271,6 @@ class _TreeAccumulator(ClusterAccumulator):
 
     index: _TreeIndex
 
-    def __init__(self, index: _TreeIndex, splitters: Array) -> None:
-        super().__init__(index, splitters)
-        self._by_chunk: list[tuple[Array, Array]] = []
-        self._next_chunk = 0
-
     def can_follow(self, index: CentreIndex) -> bool:
         return isinstance(index, _TreeIndex) and index.token == self.index.token
 
@@ -311,7 +300,6 @@ def padded(rows: Array, dtype: Any = None) -> Array:
     return out
 
 
-@dataclass(frozen=True, eq=False)
 class Padding(Transform):
     """A transform that appends a column of zeros, for use while `Offsets` are being fitted."""
 
@@ -335,21 +323,17 @@ class Offsets(Assigner):
 
     kind = "offsets"
 
-    def __init__(self, centres: Array, metric: Metric, structure: Mapping[str, Any]) -> None:
-        super().__init__(centres, metric)
-        self.duals = frozen(structure["prices"], np.float64)
-        self.structure = {**structure, "prices": self.duals}
+    def __init__(self, centres: Array, metric: Metric, structure: Structure) -> None:
+        super().__init__(centres, metric, structure)
+        self.duals = self.structure["prices"] = frozen(structure["prices"], np.float64)
         self.precedence = frozen(structure.get("precedence", np.arange(len(centres))), np.int32)
         duals = self.duals[: self.n_clusters]
         self._offset_roots = np.sqrt(duals - duals.min())
+        #: Each cluster's offset, in the units of the inertia. The smallest is zero.
+        self.offsets = metric.scaled(self._offset_roots**2)
         augmented = np.column_stack([self.centres, self._offset_roots])
         #: The centres with their extra coordinate, in the order of `precedence`.
         self.augmented = NearestCentre(augmented[self.precedence], metric)
-
-    @property
-    def offsets(self) -> Array:
-        """Each cluster's offset, in the units of the inertia. The smallest is zero."""
-        return self.metric.scaled(self._offset_roots**2)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -360,9 +344,6 @@ class Offsets(Assigner):
 
     def flat_rule(self) -> tuple[Array, Array]:
         return self.precedence, self._offset_roots[self.precedence] ** 2
-
-    def with_centres(self, centres: Array) -> "Offsets":
-        return Offsets(centres, self.metric, self.structure)
 
     def renumbered(self, order: Array) -> "Offsets":
         duals = np.append(self.duals[order], self.duals[self.n_clusters :])
@@ -442,10 +423,9 @@ class NearestFew(PerRow):
         self.dtype = np.float64 if distances else np.int32
 
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        labels, distances = workspace.once(
-            (self.assigner, self.shape),
-            lambda: self.assigner.nearest(chunk.rows, self.shape[0], workspace.backend),
-        )
+        key, [count] = (self.assigner, self.shape), self.shape
+        find = functools.partial(self.assigner.nearest, chunk.rows, count, workspace.backend)
+        labels, distances = workspace.once(key, find)
         return distances if self.distances else labels
 
 

@@ -7,15 +7,14 @@ must not change. A new key needs a default in `migrations`, for models that lack
 from typing import Any
 
 from kmeans_dask.engine.chunks import Transform
-from kmeans_dask.io.migrations import upgrade_model
-from kmeans_dask.io.options import MissingMarkers
-from kmeans_dask.model.assigners import METRICS, Assigner, NearestCentre, Offsets, Tree
+from kmeans_dask.io import migrations, options
+from kmeans_dask.model.assigners import METRICS, NearestCentre, Offsets, Tree
 from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.model.transforms import TRANSFORMS
 
-#: The assigners that store a `structure`, by their stored names.
-_STRUCTURED: dict[str, type[Tree | Offsets]] = {Tree.kind: Tree, Offsets.kind: Offsets}
+#: The assigners, by the names under which models store them.
+_ASSIGNERS = {assigner.kind: assigner for assigner in (NearestCentre, Tree, Offsets)}
 
 
 def model_to_dict(model: FeatureMap) -> dict[str, Any]:
@@ -23,7 +22,7 @@ def model_to_dict(model: FeatureMap) -> dict[str, Any]:
     names = model.feature_names
     stored: dict[str, Any] = {"n_features": model.n_features}
     stored["feature_names"] = names and list(names)
-    if model.markers != MissingMarkers():
+    if model.markers != options.MissingMarkers():
         stored |= model.markers._asdict()
     if not isinstance(model, Model):
         [transform] = model.transforms
@@ -46,28 +45,22 @@ def model_to_dict(model: FeatureMap) -> dict[str, Any]:
 
 def model_from_dict(stored: dict[str, Any]) -> FeatureMap:
     """Rebuild a model from the stored form that this release, or any earlier one, wrote."""
-    stored = upgrade_model(stored)
+    stored = migrations.upgrade_model(stored)
     names = stored["feature_names"]
     inputs = {"n_features": stored["n_features"], "feature_names": names and tuple(names)}
-    inputs["markers"] = MissingMarkers(stored["nodata"], tuple(stored["null_values"]))
+    inputs["markers"] = options.MissingMarkers(stored["nodata"], tuple(stored["null_values"]))
     if "step" in stored:
         return FeatureMap(**inputs, transforms=(_transform_from_dict(stored["step"]),))
     state, inertia, sizes = SolverState.from_arrays(stored), stored["inertia"], stored["sizes"]
     baseline = None if stored["baseline"] is None else Baseline(**stored["baseline"])
+    assigner_type, metric = _ASSIGNERS[stored["assigner"]], METRICS[stored["metric"]]
     return Model(
         **inputs,
         transforms=tuple(map(_transform_from_dict, stored["steps"])),
-        assigner=_assigner_from_dict(stored),
+        assigner=assigner_type(stored["centres"], metric, stored.get("structure", {})),
         record=FitRecord(state, inertia, sizes, stored["masses"], stored["eigengap"], baseline),
         representatives=stored["representatives"],
     )
-
-
-def _assigner_from_dict(stored: dict[str, Any]) -> Assigner:
-    centres, metric = stored["centres"], METRICS[stored["metric"]]
-    if stored["assigner"] == NearestCentre.kind:
-        return NearestCentre(centres, metric)
-    return _STRUCTURED[stored["assigner"]](centres, metric, stored["structure"])
 
 
 def _transform_to_dict(transform: Transform) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from kmeans_dask.io.columns import FIRST_HASH, spellings
 from kmeans_dask.io.manifest import import_extra
 from kmeans_dask.model import transforms
 from kmeans_dask.model.model import Model
-from kmeans_dask.model.transforms import MISSING_CODE, Encoding
 
 #: The versions of the operator sets and of the file format, which runtimes have had since 2022.
 _OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 3}, 8
@@ -100,7 +99,7 @@ def model_to_onnx(model: Model) -> Any:
 
 
 def _is_text(codes: list[float]) -> bool:
-    return any(FIRST_HASH <= code < MISSING_CODE for code in codes)
+    return any(FIRST_HASH <= code < transforms.MISSING_CODE for code in codes)
 
 
 def _read(node: _Graph, model: Model) -> str:
@@ -113,7 +112,7 @@ def _read(node: _Graph, model: Model) -> str:
             if _is_text(codes):
                 # Two more codes stand for a missing value, and for a category that is new.
                 found = dict.fromkeys(sorted(spellings("", *null_values)), len(codes))
-                for i in np.flatnonzero(np.not_equal(codes, MISSING_CODE)):
+                for i in np.flatnonzero(np.not_equal(codes, transforms.MISSING_CODE)):
                     found |= dict.fromkeys(sorted(spellings(names[i])), int(i))
                 table: Any = {"keys_strings": [*found], "values_int64s": [*found.values()]}
                 places = node("LabelEncoder", column, domain="ai.onnx.ml", **table)
@@ -130,7 +129,7 @@ def _read(node: _Graph, model: Model) -> str:
 def _transformed(node: _Graph, transform: Transform, rows: str) -> str:
     """Add a transform's nodes, and return the name of its result."""
     match transform:
-        case Encoding():
+        case transforms.Encoding():
             return _encoded(node, transform, rows)
         case transforms.Logarithm(columns=logged):
             logs = node("Mul", node("Sign", rows), node("Log", node("Add", node("Abs", rows), 1.0)))
@@ -147,7 +146,7 @@ def _transformed(node: _Graph, transform: Transform, rows: str) -> str:
     raise SettingError(f"ONNX cannot express the transform {type(transform).__name__}.")
 
 
-def _encoded(node: _Graph, encoding: Encoding, rows: str) -> str:
+def _encoded(node: _Graph, encoding: transforms.Encoding, rows: str) -> str:
     if encoding.fills is not None:
         rows = node("Where", node("IsNaN", rows), encoding.fills, rows)
     codes: Array = np.concatenate([codes or [np.nan] for codes in encoding.codes])

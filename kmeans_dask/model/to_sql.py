@@ -16,7 +16,6 @@ from kmeans_dask.io.columns import FIRST_HASH, spellings
 from kmeans_dask.io.manifest import import_extra
 from kmeans_dask.model import transforms
 from kmeans_dask.model.model import Model
-from kmeans_dask.model.transforms import MISSING_CODE, Encoding
 
 #: The most columns of one step. PostgreSQL allows 1,664 in a select list.
 _MOST_COLUMNS = 1600
@@ -27,11 +26,11 @@ _MOST_TERMS = 50_000
 _LARGEST_VALUE = 1e150
 #: The characters that are stripped from text: tab, line ends, and the usual kinds of space.
 _BLANKS = "' ' || CHR(9) || CHR(10) || CHR(13) || CHR(160) || CHR(12288)"
+#: The name of one array column, or a name for each feature, or None for the model's own names.
+_Columns = str | Sequence[str] | None
 
 
-def model_to_sql(
-    model: Model, table: str, dialect: str, columns: str | Sequence[str] | None
-) -> str:
+def model_to_sql(model: Model, table: str, dialect: str, columns: _Columns) -> str:
     """Return the query. The arguments are those of `Clusterer.to_sql`."""
     if dialect not in (dialects := get_args(defaults.SqlDialect)):
         raise SettingError(f"dialect must be one of {', '.join(dialects)}, not {dialect!r}.")
@@ -120,7 +119,7 @@ class _Query:
         return ".".join(map(self.name, names if is_understood else table.split(".")))
 
 
-def _inputs(query: _Query, model: Model, columns: str | Sequence[str] | None) -> list[str]:
+def _inputs(query: _Query, model: Model, columns: _Columns) -> list[str]:
     """Return the expression for each of the model's raw columns."""
     if isinstance(columns, str):
         return [f"source.{query.name(columns)}[{j + 1}]" for j in range(model.n_features)]
@@ -134,7 +133,7 @@ def _inputs(query: _Query, model: Model, columns: str | Sequence[str] | None) ->
 
 def _read(query: _Query, model: Model, inputs: list[str]) -> list[str]:
     """Add the steps that impute and one-hot encode. A missing value that is left is NULL."""
-    encoding = model.encoding or Encoding(None, [[]] * len(inputs), [[]] * len(inputs))
+    encoding = model.encoding or transforms.Encoding(None, [[]] * len(inputs), [[]] * len(inputs))
     markers, null_values = model.markers.numbers, model.markers.null_values
 
     def cell(column: str, categories: list[str]) -> str:
@@ -154,7 +153,7 @@ def _read(query: _Query, model: Model, inputs: list[str]) -> list[str]:
     for j, value in enumerate(query.step(map(cell, inputs, encoding.names))):
         for code, name in zip(encoding.codes[j], encoding.names[j], strict=True):
             texts = spellings(name, repr(code)) if code < FIRST_HASH else spellings(name)
-            test = "IS NULL" if code == MISSING_CODE else f"IN {query.texts(texts)}"
+            test = "IS NULL" if code == transforms.MISSING_CODE else f"IN {query.texts(texts)}"
             others = "ELSE" if model.imputes else f"WHEN {value} IS NOT NULL THEN"
             encoded.append(f"CASE WHEN {value} {test} THEN 1e0 {others} 0e0 END")
         if not encoding.codes[j]:

@@ -10,15 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Backend, CentreIndex
-from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.backends.reference.distances import Norm
+from kmeans_dask.backends import Array, Backend, CentreIndex, Norm
 from kmeans_dask.backends.reference.rows import SparseRows
 from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.errors import SettingError
 
 
-@dataclass(frozen=True, eq=False)
 class UnitLength(Transform):
     """A transform that rescales each row to length 1, for the cosine distance."""
 
@@ -76,11 +73,9 @@ class Encoding(Transform):
 
     def column_names(self, inputs: Sequence[str]) -> tuple[str, ...]:
         """Return the encoded columns' names, such as "region=north", given the input's names."""
-        return tuple(
-            column
-            for name, categories in zip(inputs, self.names, strict=True)
-            for column in [f"{name}={category}" for category in categories] or [name]
-        )
+        pairs = zip(inputs, self.names, strict=True)
+        by_input = ([f"{name}={category}" for category in own] or [name] for name, own in pairs)
+        return tuple(column for columns in by_input for column in columns)
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,9 +17,9 @@ from sklearn.mixture import GaussianMixture
 
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import Array, uniforms
+from kmeans_dask.engine.config import one_thread
 from kmeans_dask.model.assigners import EUCLIDEAN
 from kmeans_dask.model.transforms import Embedding, Linear
-from kmeans_dask.preprocessing.decomposition import one_thread
 from kmeans_dask.preprocessing.validation import (
     MAX_WALKED_CLUSTERS,
     ValidationGraph,

@@ -12,21 +12,18 @@ import numpy as np
 import scipy.linalg
 
 from kmeans_dask import defaults
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, derive
+from kmeans_dask.backends import UNWEIGHTED, Array, Backend, derive
 from kmeans_dask.engine.chunks import apply_transforms, split_encoding
+from kmeans_dask.engine.config import one_thread
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
-from kmeans_dask.model.assigners import EUCLIDEAN
-from kmeans_dask.model.model import nearest_rows
+from kmeans_dask.model import assigners, model
 from kmeans_dask.model.transforms import Components, KernelMap, KernelTransform, Linear, norm_of
 from kmeans_dask.preprocessing.adaptive import LandmarkGraph, distinct_rows
-from kmeans_dask.preprocessing.decomposition import one_thread
 from kmeans_dask.solvers.initialization import feature_map
-from kmeans_dask.solvers.sample_fit import SampleFit
+from kmeans_dask.solvers.sample_fit import SampleFit, greedy_rows
 from kmeans_dask.solvers.sampling import Draw, Sample, draw
-from kmeans_dask.solvers.seeding import greedy_rows
 
 #: The size of the sample. A hundred rows for each of the default 1,000 landmarks give stable links.
 #: A sample of wide rows stays within 64 MB, but always has a few rows for each landmark.
@@ -59,7 +56,7 @@ class FittedKernel(NamedTuple):
         """
         encoding, others = split_encoding(points.transforms)
         rows = apply_transforms(encoding, self.sampled_rows, points.backend)
-        return nearest_rows(rows, others, centres)
+        return model.nearest_rows(rows, others, centres)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +167,7 @@ class KernelSettings:
         # A short k-means covers the rows more evenly than random rows do.
         backend, seed = points.backend, derive(seed, "spread")
         first = pool.rows[greedy_rows(pool, "squared", count, seed, backend, _SEEDS_PER_ROUND)]
-        fit = SampleFit(pool, first.astype(np.float64), EUCLIDEAN, backend)
+        fit = SampleFit(pool, first.astype(np.float64), assigners.EUCLIDEAN, backend)
         return fit.iterate(_ITERATIONS), sample
 
 

@@ -64,11 +64,32 @@ class SumClusters(Reduction[ClusterSums, ClusterSums]):
         return self.assigner.digest if self.reusable else self
 
     @property
-    def delta_key(self) -> str | None:
+    def delta_key(self) -> str | None:  # type: ignore[override]
         return None if self.reusable else self.state
 
     def start(self, workspace: Workspace) -> Accumulator[ClusterSums]:
-        return _SumAccumulator(self, workspace)
+        """Return an accumulator that keeps the backend's own between scans, if there is room."""
+        index, key = self.assigner.labeller(workspace.backend), self.delta_key
+        labeller, reservation = workspace.states.pop(self.state or "", (None, None))
+        if labeller and labeller.can_follow(index):
+            labeller.restart(index)
+        else:
+            del labeller, reservation  # Free their memory before reserving more.
+            for_sums = len(index.centres) * self.splitters.nbytes
+            n_bytes = index.accumulator_bytes(workspace.n_rows) + for_sums
+            reservation = workspace.reserve(n_bytes) if key else None
+            labeller = index.accumulator(self.splitters, keep=reservation is not None)
+
+        def add(chunk: Chunk) -> None:
+            workspace.shared[Labels(self.assigner)] = labeller.assign(chunk.rows, chunk.weights)
+
+        def result() -> ClusterSums:
+            sums = labeller.sums
+            if key and reservation:
+                sums, workspace.states[key] = sums.copy(), (labeller, reservation)
+            return sums
+
+        return Accumulator(add, result)
 
     def merge(self, a: ClusterSums, b: ClusterSums) -> ClusterSums:
         return a.plus(b)
@@ -78,33 +99,6 @@ class SumClusters(Reduction[ClusterSums, ClusterSums]):
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return centres_memory(self.assigner.n_clusters, workload, len(self.splitters))
-
-
-class _SumAccumulator(Accumulator[ClusterSums]):
-    """The accumulator of `SumClusters`. It keeps the backend's accumulator if there is room."""
-
-    def __init__(self, reduction: SumClusters, workspace: Workspace) -> None:
-        self._reduction, self._workspace = reduction, workspace
-        index, splitters = reduction.assigner.labeller(workspace.backend), reduction.splitters
-        past = workspace.states.pop(reduction.state or "", None)
-        if past and past[0].can_follow(index):
-            self._labeller, self._reservation = past
-            self._labeller.restart(index)
-            return
-        del past  # Free its memory before reserving more.
-        n_bytes = index.accumulator_bytes(workspace.n_rows) + len(index.centres) * splitters.nbytes
-        self._reservation = workspace.reserve(n_bytes) if reduction.delta_key else None
-        self._labeller = index.accumulator(splitters, keep=self._reservation is not None)
-
-    def add(self, chunk: Chunk) -> None:
-        labels = self._labeller.assign(chunk.rows, chunk.weights)
-        self._workspace.shared[Labels(self._reduction.assigner)] = labels
-
-    def result(self) -> ClusterSums:
-        sums, key = self._labeller.sums, self._reduction.delta_key
-        if key and self._reservation:
-            self._workspace.states[key], sums = (self._labeller, self._reservation), sums.copy()
-        return sums
 
 
 class InertiaAndSizes(NamedTuple):

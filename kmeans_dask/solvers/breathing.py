@@ -11,16 +11,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive
-from kmeans_dask.backends.reference.rows import dense
+from kmeans_dask.backends import Array, Backend, ceil_div, dense, derive
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.model.assigners import Metric
 from kmeans_dask.progress import track
 from kmeans_dask.solvers.assignment import centres_memory
-from kmeans_dask.solvers.sample_fit import ROW_OVERHEAD, SampleFit
+from kmeans_dask.solvers.sample_fit import ROW_OVERHEAD, SampleFit, greedy_centres
 from kmeans_dask.solvers.sampling import Sample, sample_bytes
-from kmeans_dask.solvers.seeding import greedy_centres
 
 #: The iterations after each change of the centres, before two results are compared, and at the end.
 #: With momentum, more gain less than they cost.

@@ -14,14 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import derive, weight_by_label
-from kmeans_dask.backends.reference.rows import dense
+from kmeans_dask.backends import Backend, dense, derive
 from kmeans_dask.engine.points import Points, open_sample
 from kmeans_dask.model.assigners import Metric, NearestCentre
-from kmeans_dask.solvers import sample_sizes
-from kmeans_dask.solvers.breathing import grow
-from kmeans_dask.solvers.sample_fit import SampleFit
+from kmeans_dask.solvers import breathing, sample_fit, sample_sizes
 from kmeans_dask.solvers.sampling import Draw, DrawResult, RowScore, Sample, draw
 
 #: This replaces a rough inertia of zero. Every row that is not on a rough centre is then drawn.
@@ -109,9 +105,9 @@ def _sensitivity(sample: Sample, metric: Metric, k: int, seed: int, backend: Bac
 
     A row's fraction of its rough cluster is 1 / (number of clusters × that cluster's weight).
     """
-    fit = SampleFit(sample, dense(sample.rows[:1]), metric, backend)
-    grow(fit, min(k, sample_sizes.MOST_ROUGH_CENTRES), seed)
-    weights = weight_by_label(fit.labels, sample.weights, len(fit.centres))
+    fit = sample_fit.SampleFit(sample, dense(sample.rows[:1]), metric, backend)
+    breathing.grow(fit, min(k, sample_sizes.MOST_ROUGH_CENTRES), seed)
+    weights = np.bincount(fit.labels, sample.weights, len(fit.centres))
     fractions = 1 / (np.count_nonzero(weights) * np.where(weights > 0, weights, weights.max()))
     inertia = metric.cost_factor * fit.inertia() or _TINY_INERTIA
     mean = ((weights / weights.sum())[:, None] * fit.centres).sum(axis=0, keepdims=True)

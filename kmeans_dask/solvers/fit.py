@@ -13,8 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.backends.reference.arrays import ceil_div, derive
-from kmeans_dask.backends.reference.rows import arrays_of
+from kmeans_dask.backends import arrays_of, ceil_div, derive
 from kmeans_dask.engine.chunks import digest_of, digests
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
@@ -22,19 +21,14 @@ from kmeans_dask.errors import DataError, FormatError
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.assigners import EUCLIDEAN, Assigner, Metric, NearestCentre, Offsets, Tree
 from kmeans_dask.model.state import FitProvenance, FitState, SolverState
-from kmeans_dask.solvers import lloyd, sample_sizes
-from kmeans_dask.solvers.assignment import final_assignment
-from kmeans_dask.solvers.balanced import BalancedSolver, balance_memory
-from kmeans_dask.solvers.breathing import scan_work
-from kmeans_dask.solvers.coreset import coreset_draws
+from kmeans_dask.solvers import assignment, breathing, coreset, lloyd, sample_sizes, tree
+from kmeans_dask.solvers.balanced import BalancedSolver, SizeBounds, balance_memory
 from kmeans_dask.solvers.initialization import BreathingInit, Initializer, KMeansPlusPlus
 from kmeans_dask.solvers.lloyd import Solver, StoppingRule, lloyd_solver, tolerance
 from kmeans_dask.solvers.minibatch import MiniBatchSolver
-from kmeans_dask.solvers.offsets import SizeBounds
 from kmeans_dask.solvers.sampling import Draw, draw, draw_memory
 from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics
 from kmeans_dask.solvers.training import Training, held_rows, open_training
-from kmeans_dask.solvers.tree import TreeSolver
 
 #: What gets a fit's state after each initialisation and each iteration.
 Callback = Callable[[FitState], None] | None
@@ -103,7 +97,7 @@ class FitSettings:
         if least is None and (least := self._auto_min_improvement(n_rows, n_features)) and size:
             # A mean of m rows is off by 1 / m of the inertia. A gain below half of that is noise.
             least = max(least, k / size / 2)
-        is_large = scan_work(n_rows, n_features, k) > _SMALL_SCAN
+        is_large = breathing.scan_work(n_rows, n_features, k) > _SMALL_SCAN
         effort = _SAMPLE_EFFORT if size else _LARGE_EFFORT if is_large else 1
         initializer = replace(self.initializer, effort=min(self.initializer.effort, effort))
         return replace(self, sample_size=size, min_improvement=least, initializer=initializer)
@@ -151,7 +145,7 @@ class FitSettings:
                     best, inertia, outcome = state, candidate.inertia, candidate
         assert best is not None
         if outcome is None or self.sample_size:  # The run ended before a resume, or saw a sample.
-            outcome = final_assignment(points, self.assigner(best))
+            outcome = assignment.final_assignment(points, self.assigner(best))
         return replace(best, stop_reason=self._rule(points).reason(best) or "stalled"), outcome
 
     def _initial_state(self, solver: Solver, training: Training, number: int) -> SolverState:
@@ -183,7 +177,7 @@ class FitSettings:
 
     def assigner(self, state: SolverState) -> Assigner:
         """Return the assigner that labels rows for a state of this fit."""
-        return NearestCentre(state.centres, self.metric)
+        return self.assigner_type(state.centres, self.metric, state.structure)
 
     def require_rows(self, source: Source, n_usable: int, is_final: bool = True) -> None:
         """Raise `DataError` if the input's `n_usable` rows cannot form the clusters asked for.
@@ -204,9 +198,9 @@ class FitSettings:
         """
         draws = []
         if self.sample_size:
-            draws = coreset_draws(raw, self.k, derive(self.seed, "sample"))
+            draws = coreset.coreset_draws(raw, self.k, derive(self.seed, "sample"))
         elif isinstance(self.initializer, KMeansPlusPlus) and not resume:
-            draws = coreset_draws(raw, self.k, derive(self.seed, "start", 0))
+            draws = coreset.coreset_draws(raw, self.k, derive(self.seed, "start", 0))
         return [*draws, _digest_draw(raw)] if callback or resume else draws
 
     def init_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
@@ -288,7 +282,7 @@ class FitSettings:
 
 def auto_min_improvement(n_rows: int, n_features: int, k: int) -> float:
     """Return the value of `min_improvement="auto"`. It is 0 if iterations cost next to nothing."""
-    return _MIN_IMPROVEMENT if scan_work(n_rows, n_features, k) > _SMALL_SCAN else 0.0
+    return _MIN_IMPROVEMENT if breathing.scan_work(n_rows, n_features, k) > _SMALL_SCAN else 0.0
 
 
 def _digest_draw(raw: Points) -> Draw:
@@ -310,10 +304,7 @@ class TreeFitSettings(FitSettings):
 
     def solver(self, points: Points, number: int) -> Solver:
         own = self.k, self.branching, self.n_probe, derive(self.seed, "tree", number)
-        return TreeSolver(points, self.metric, *own, first_bounded=self._n_unbounded(points))
-
-    def assigner(self, state: SolverState) -> Assigner:
-        return Tree(state.centres, self.metric, state.structure)
+        return tree.TreeSolver(points, self.metric, *own, first_bounded=self._n_unbounded(points))
 
     def _structure_settings(self) -> dict[str, Any]:
         return {"branching": self.branching or "auto", "n_probe": self.n_probe or "auto"}
@@ -345,9 +336,6 @@ class BalancedFitSettings(FitSettings):
         is_strict = (self.size_min, self.size_max) != (None, None)
         bounds, seed = self._bounds(n_rows), derive(self.seed, "sizes", number)
         return BalancedSolver(points, self.metric, k, n_rows, bounds, self.tol, seed, is_strict)
-
-    def assigner(self, state: SolverState) -> Assigner:
-        return Offsets(state.centres, self.metric, state.structure)
 
     def require_rows(self, source: Source, n_usable: int, is_final: bool = True) -> None:
         super().require_rows(source, n_usable)

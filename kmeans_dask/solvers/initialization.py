@@ -17,12 +17,10 @@ from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.model.model import FeatureMap
-from kmeans_dask.solvers import sample_sizes
-from kmeans_dask.solvers.assignment import SumWeights, centres_memory
+from kmeans_dask.solvers import assignment, sample_sizes
 from kmeans_dask.solvers.breathing import breathing_memory, scan_work, search
-from kmeans_dask.solvers.sample_fit import SampleFit
+from kmeans_dask.solvers.sample_fit import SampleFit, greedy_centres
 from kmeans_dask.solvers.sampling import Draw, RowScore, Sample, draw, draw_memory, uniform_sample
-from kmeans_dask.solvers.seeding import greedy_centres
 from kmeans_dask.solvers.training import Training
 
 #: The iterations in which k-means|| clusters its candidates. With momentum, more gain nothing.
@@ -168,7 +166,7 @@ class KMeansParallel(Initializer):
 
     def estimate_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
         n_candidates = math.ceil(self.rounds * self.oversampling * self.k)
-        return centres_memory(min(n_candidates, n_rows), workload)
+        return assignment.centres_memory(min(n_candidates, n_rows), workload)
 
     def centres(self, training: Training, metric: Metric, seed: int) -> Array:
         points = training.points
@@ -178,7 +176,7 @@ class KMeansParallel(Initializer):
             costs = RowScore(NearestCentre(rows, metric), np.zeros(len(rows)))
             drawn = draw(points, Draw(size, derive(seed, "round", number), costs))
             rows = np.concatenate([rows, dense(drawn.rows)])
-        weights = points.run(SumWeights(NearestCentre(rows, metric))).rounded()
+        weights = points.run(assignment.SumWeights(NearestCentre(rows, metric))).rounded()
         order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
         candidates, backend = Sample.of(rows[order], weights[order]), points.backend
         centres = greedy_centres(candidates, metric.norm, self.k, derive(seed, "greedy"), backend)

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Backend, CentreIndex
-from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.backends import Array, Backend, CentreIndex
 from kmeans_dask.backends.reference.sums import ClusterSums, Histogram, Moments
 from kmeans_dask.engine.chunks import Chunk
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
@@ -165,7 +164,7 @@ def lloyd_solver(points: Points, metric: Metric, first_bounded: int = 0) -> Solv
     `first_bounded` is passed to `MeanSolver`.
     """
     if points.source.is_sparse:
-        return SparseMeanSolver(points, metric)
+        return SparseMeanSolver(points, metric, first_bounded=math.inf)
     if metric.norm == "absolute":
         return MedianSolver(points, metric)
     return MeanSolver(points, metric, first_bounded=first_bounded)
@@ -184,14 +183,13 @@ class MeanSolver(Solver):
     #: Whether each empty cluster takes over one of the rows that are farthest from their centres.
     relocates: bool = True
     #: The number of iterations that run before the partitions keep distance bounds.
-    first_bounded: int = 0
+    first_bounded: float = 0
 
     def __post_init__(self) -> None:
         self.sizes = np.empty(0, np.int64)  #: The rows in each cluster in the last iteration.
         self._state_key = self.points.executor.new_state_key()
         self._index: CentreIndex | None = None
-        self._keeps_bounds = False
-        #: The key of the distance bounds in the partitions, or None before a scan has left any.
+        #: The key of the distance bounds in the partitions, or None while they keep none.
         self._bounds_key: str | None = None
 
     @functools.cached_property
@@ -203,8 +201,8 @@ class MeanSolver(Solver):
         return splitters(self.points)
 
     def step(self, state: SolverState) -> SolverStep:
-        if state.iteration >= self.first_bounded and not self._keeps_bounds:
-            self._keeps_bounds, self._index = True, None
+        if state.iteration >= self.first_bounded and not self._bounds_key:
+            self._bounds_key, self._index = self._state_key.hex, None
         points, assigner = self.points, self._assigner(state)
         sums = self._sum_clusters(assigner)
         self.sizes, far, empty = sums.counts, None, np.flatnonzero(sums.weights() == 0)
@@ -239,15 +237,14 @@ class MeanSolver(Solver):
         if self._index is None:
             spare = int(points.executor.cache_policy(points.transforms).state_bytes_per_row)
             self._index = points.backend.centre_index(
-                centres, bytes_per_row=spare if self._keeps_bounds else None, n_rows=points.n_rows
+                centres, bytes_per_row=spare if self._bounds_key else None, n_rows=points.n_rows
             )
         else:
             self._index = self._index.moved_to(centres)
-        return NearestCentre(centres, self.metric, self._index)
+        return NearestCentre.of_index(self._index, self.metric)
 
     def _sum_clusters(self, assigner: Assigner) -> ClusterSums:
         """Scan the rows, and return each cluster's sum."""
-        self._bounds_key = self._state_key.name if self._keeps_bounds else None
         return self.points.run(SumClusters(assigner, self._splitters, self._bounds_key))
 
     def _inertia_by_difference(self, weights: Array, means: Array, centres: Array) -> float | None:
@@ -378,7 +375,7 @@ class SparseMeanSolver(MeanSolver):
 
     def _sum_clusters(self, assigner: Assigner) -> ClusterSums:
         self._iteration += 1
-        backend, splitters, key = self.points.backend, self._splitters, self._state_key.name
+        backend, splitters, key = self.points.backend, self._splitters, self._state_key.hex
         finding = _FindChanges(assigner, self._previous, self._iteration, splitters, backend, key)
         changes = self.points.run(finding)
         sums = self._sums or ClusterSums.zeros(assigner.n_clusters, splitters)
@@ -419,35 +416,24 @@ class _CountValues(Reduction[Histogram, Histogram]):
     by_rank: bool = False  #: Whether bins span equally many floating-point numbers, not widths.
 
     def start(self, workspace: Workspace) -> Accumulator[Histogram]:
-        return _HistogramAccumulator(self, workspace)
+        histogram = Histogram.empty((*self.assigner.centres.shape, self.n_bins))
+        _reserve_labels(workspace, self.state)
+
+        def add(chunk: Chunk) -> None:
+            kept, place = workspace.states.get(self.state, {}), _place_of(chunk)
+            if place not in kept:
+                kept[place] = Labels(self.assigner).of(chunk, workspace)
+            weights = np.ceil(np.ldexp(chunk.weights, self.weight_exponent)).astype(np.int64)
+            count_values = workspace.backend.count_values
+            count_values(histogram, chunk.rows, weights, kept[place], self.bounds, self.by_rank)
+
+        return Accumulator(add, lambda: histogram)
 
     def merge(self, a: Histogram, b: Histogram) -> Histogram:
         return a.plus(b)
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return medians_memory(self.assigner.n_clusters, workload)
-
-
-class _HistogramAccumulator(Accumulator[Histogram]):
-    """The accumulator of `_CountValues`. It keeps the partition's labels if there is room."""
-
-    def __init__(self, reduction: _CountValues, workspace: Workspace) -> None:
-        self._reduction, self._workspace = reduction, workspace
-        self._histogram = Histogram.empty((*reduction.assigner.centres.shape, reduction.n_bins))
-        _reserve_labels(workspace, reduction.state)
-
-    def add(self, chunk: Chunk) -> None:
-        reduction, workspace = self._reduction, self._workspace
-        kept, place = workspace.states.get(reduction.state, {}), _place_of(chunk)
-        if place not in kept:
-            kept[place] = Labels(reduction.assigner).of(chunk, workspace)
-        weights = np.ceil(np.ldexp(chunk.weights, reduction.weight_exponent)).astype(np.int64)
-        workspace.backend.count_values(
-            self._histogram, chunk.rows, weights, kept[place], reduction.bounds, reduction.by_rank
-        )
-
-    def result(self) -> Histogram:
-        return self._histogram
 
 
 class MedianSolver(Solver):
@@ -464,7 +450,7 @@ class MedianSolver(Solver):
         weights = column_statistics(points).weight_magnitudes
         heaviest = int(np.frexp(weights.largest[0])[1]) if weights else 0
         exponent = _TOTAL_WEIGHT_BITS - points.n_rows.bit_length() - heaviest
-        counting = _CountValues(assigner, state_key.name, exponent, unbounded)
+        counting = _CountValues(assigner, state_key.hex, exponent, unbounded)
         histogram, costs = points.run_together(counting, SumCosts(assigner))
         medians = self._medians(counting, histogram)
         empty = np.flatnonzero(histogram.bin_weights[:, 0, 0] == 0)
@@ -486,7 +472,11 @@ class MedianSolver(Solver):
         rows_per_cluster = self.points.n_rows // len(medians)
         n_bins = max(_FEWEST_BINS, min(_MOST_BINS, _CELLS // medians.size, rows_per_cluster // 4))
         for scan in itertools.count():
-            lower, upper, weight_below = _middle_bins(histogram, weight_below, total)
+            running = weight_below[..., None] + histogram.bin_weights.cumsum(axis=-1)
+            lower = (2 * running >= total[..., None]).argmax(axis=-1)  # The lower median's bin.
+            upper = (2 * running > total[..., None]).argmax(axis=-1)
+            weight_below = _in_bins(running, lower) - _in_bins(histogram.bin_weights, lower)
+            del running  # Free it before the next scan.
             low, high = _in_bins(histogram.least, lower), _in_bins(histogram.most, lower)
             # With half the weight on each side of a gap, the median is the middle of that gap.
             is_known = (lower != upper) | (low == high)
@@ -501,19 +491,6 @@ class MedianSolver(Solver):
             finer = replace(counting, bounds=bounds, n_bins=n_bins, by_rank=by_rank)
             histogram = self.points.run(finer)
         return medians + 0.0  # Whether a zero is negative could depend on the order of the rows.
-
-
-def _middle_bins(histogram: Histogram, below: Array, total: Array) -> tuple[Array, Array, Array]:
-    """Find the histogram bins that hold the median, for each cluster and feature.
-
-    `below` is the weight of the values below the histogram's range, and `total` is that of all the
-    values. Return the bin of the lower median, the bin of the upper median, and the weight of all
-    the values below the first of those bins.
-    """
-    running = below[..., None] + histogram.bin_weights.cumsum(axis=-1)
-    lower = (2 * running >= total[..., None]).argmax(axis=-1)
-    upper = (2 * running > total[..., None]).argmax(axis=-1)
-    return lower, upper, _in_bins(running, lower) - _in_bins(histogram.bin_weights, lower)
 
 
 def _in_bins(values: Array, bins: Array) -> Array:

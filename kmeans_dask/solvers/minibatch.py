@@ -9,19 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from kmeans_dask import defaults
-from kmeans_dask.backends.interface import Backend, CentreIndex
-from kmeans_dask.backends.reference.arrays import Array, ceil_div, derive, weight_by_label
-from kmeans_dask.backends.reference.rows import dense
+from kmeans_dask.backends import Array, Backend, CentreIndex, ceil_div, dense, derive
 from kmeans_dask.engine.points import Points
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
-from kmeans_dask.solvers.assignment import SumClusters
+from kmeans_dask.solvers import assignment, lloyd, sample_sizes, statistics
 from kmeans_dask.solvers.coreset import build_coreset
-from kmeans_dask.solvers.lloyd import FinalResult, Solver, SolverStep, lloyd_solver
-from kmeans_dask.solvers.sample_sizes import minibatch_rows
+from kmeans_dask.solvers.sample_fit import GREEDY_CANDIDATES
 from kmeans_dask.solvers.sampling import Sample, uniform_sample
-from kmeans_dask.solvers.seeding import CANDIDATES
-from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics, splitters
 
 #: A centre starts each iteration with the weight of this many rows, so no batch moves it far.
 _PRIOR_ROWS = 16
@@ -32,7 +27,7 @@ _MOST_PAIRS = 2**20
 
 
 @dataclass(eq=False)
-class MiniBatchSolver(Solver):
+class MiniBatchSolver(lloyd.Solver):
     """Mini-batch k-means, in which one iteration draws a sample and learns from it batch by batch.
 
     The sample comes from all the rows in one scan, so their stored order cannot matter. An input of
@@ -44,20 +39,20 @@ class MiniBatchSolver(Solver):
     seed: int
 
     def __post_init__(self) -> None:
-        self._lloyd = lloyd_solver(self.points, self.metric)
+        self._lloyd = lloyd.lloyd_solver(self.points, self.metric)
         self._index: CentreIndex | None = None
 
     @functools.cached_property
     def may_stall(self) -> bool:  # type: ignore[override]
         """Whether the input has more than two batches. If not, Lloyd's algorithm fits it."""
-        return column_statistics(self.points).n_rows > 2 * self.batch_size
+        return statistics.column_statistics(self.points).n_rows > 2 * self.batch_size
 
-    def step(self, state: SolverState) -> SolverStep:
+    def step(self, state: SolverState) -> lloyd.SolverStep:
         if not self.may_stall:
             return self._lloyd.step(state)
         points, centres, (k, d) = self.points, state.centres, state.centres.shape
         index = self._index = self._index or points.backend.centre_index(centres)
-        size = minibatch_rows(k, d, self.batch_size)
+        size = sample_sizes.minibatch_rows(k, d, self.batch_size)
         sample = uniform_sample(points, size, derive(self.seed, "round", state.iteration))
         held_out = sample.take(slice(min(self.batch_size, len(sample.rows) // 2)))
         prior_weight = _PRIOR_ROWS * sample.weights.mean()
@@ -66,7 +61,7 @@ class MiniBatchSolver(Solver):
             batch = sample.take(slice(first, first + self.batch_size))
             labels = index.moved_to(centres).nearest(batch.rows)
             sums = points.backend.sample_sums(batch.rows, batch.weights, labels, k)
-            gained = weight_by_label(labels, batch.weights, k)
+            gained = np.bincount(labels, batch.weights, k)
             weights += gained
             centres = _running_means(self.metric, centres, weights, sums, gained)
         # Only a scan of all the rows can tell a small cluster from an empty one.
@@ -76,13 +71,13 @@ class MiniBatchSolver(Solver):
         after = self._inertia(held_out, index.moved_to(centres))
         inertia = after * sample.weights.sum() / (held_out.weights.sum() or 1)
         has_stalled = after >= before * (1 - _LEAST_GAIN) and self._is_idle(state, inertia)
-        return SolverStep(centres, inertia, has_stalled)
+        return lloyd.SolverStep(centres, inertia, has_stalled)
 
-    def finalize(self, state: SolverState) -> FinalResult:
+    def finalize(self, state: SolverState) -> lloyd.FinalResult:
         return self._lloyd.finalize(state)
 
     def _inertia(self, sample: Sample, index: CentreIndex) -> float:
-        assigner = NearestCentre(index.centres, self.metric, index)
+        assigner = NearestCentre.of_index(index, self.metric)
         return float((assigner.least_costs(sample.rows, index.backend) * sample.weights).sum())
 
     def _is_idle(self, state: SolverState, inertia: float) -> bool:
@@ -117,10 +112,11 @@ def partial_fit_step(
     `weights` is the total weight of the rows that each centre has been given so far.
     """
     metric = assigner.metric
-    points.plan(CollectStatistics.of(points))
+    points.plan(statistics.CollectStatistics.of(points))
     coreset = build_coreset(points, metric, assigner.n_clusters, seed)
     centres, weights = _reassign_centres(coreset, assigner, weights, seed, points.backend)
-    sums = points.run(SumClusters(NearestCentre(centres, metric), splitters(points)))
+    splitters = statistics.splitters(points)
+    sums = points.run(assignment.SumClusters(NearestCentre(centres, metric), splitters))
     gained = sums.weights()
     totals = points.backend.means(sums, centres) * gained[:, None]
     return _running_means(metric, centres, weights + gained, totals, gained), weights + gained
@@ -144,11 +140,11 @@ def _reassign_centres(
         costs = backend.own_costs(sample.rows, centres, labels)
         draws = backend.uniforms(derive(seed, attempt), sample.indices)
         priorities = costs * sample.weights / draws
-        candidates = sample.rows[np.argsort(-priorities, kind="stable")[:CANDIDATES]]
+        candidates = sample.rows[np.argsort(-priorities, kind="stable")[:GREEDY_CANDIDATES]]
         savings = np.maximum(costs[:, None] - backend.costs(sample.rows, candidates), 0)
         gains = (savings * sample.weights[:, None]).sum(axis=0)
         # The tiny term prevents a division by zero for a centre that has no rows.
-        totals = weights + weight_by_label(labels, sample.weights, len(centres)) + 1e-100
+        totals = weights + np.bincount(labels, sample.weights, len(centres)) + 1e-100
         loss, pair = _cheapest_merge(centres, totals, backend)
         if gains.max() <= 2 * loss:
             break

@@ -1,4 +1,4 @@
-"""Quick k-means on a sample in memory, in which centres can be added and removed.
+"""Quick k-means on a sample in memory, in which centres can be added and removed, and its seeding.
 
 An iteration compares a row only with the centres that are nearest to the row's own centre, in low
 precision. So its time does not grow with k. It has the same result on any CPU and with any number
@@ -13,15 +13,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
-from kmeans_dask.backends.reference.rows import arrays_of, dense
+from kmeans_dask.backends import Backend, Norm, arrays_of, dense
+from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen, uniforms
 from kmeans_dask.backends.reference.sums import ClusterSums, plan_splitters
 from kmeans_dask.engine import config
 from kmeans_dask.model.assigners import Metric
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.settings import thread_pool
 from kmeans_dask.solvers.lloyd import SolverStep, StoppingRule, converge, with_momentum
+from kmeans_dask.solvers.sample_sizes import SEEDING_WORK, seeding_rows
 from kmeans_dask.solvers.sampling import Sample, ranks_within
 
 #: The centres that a row is compared with, and those in the last iterations. Half as many leave
@@ -133,8 +133,8 @@ class SampleFit:
         rows, centres, backend = self.sample.rows, state.centres, self.backend
         if self._is_local:
             search = centres, self._candidates, self._corrections, self._scale
-            found = backend.relabel(rows, self.labels, *search, self._map, self._n_tasks)
-            labels, self._margins = found
+            tasks = self._map, self._n_tasks
+            labels, self._margins = backend.relabel(rows, self.labels, search, tasks)
         else:
             index, count = backend.centre_index(centres, self.metric.norm), min(2, len(centres))
             both = self._by_slices(lambda i: np.hstack(index.nearest_few(rows[i], count)))
@@ -253,3 +253,48 @@ def _scale_and_splitters(sample: Sample, backend: Backend) -> tuple[float, Array
     top, least = np.frexp(sizes)[1] + np.frexp([[weights.max()], [weights.min()]])[1]
     scale = 2.0 ** -max(math.frexp(usual)[1], -500)
     return scale, plan_splitters(top, least - _SUM_BITS, len(rows))
+
+
+# Greedy k-means++ (Arthur and Vassilvitskii, 2007), which picks centres among a sample's rows
+
+#: The candidates in one round of k-means++. A CPU measures sixteen as quickly as one.
+GREEDY_CANDIDATES = 16
+
+
+def greedy_centres(sample: Sample, norm: Norm, k: int, seed: int, backend: Backend) -> Array:
+    """Return k centres chosen from the sample's rows by greedy k-means++.
+
+    To limit the time, only the first rows of a large sample are used, and one round may choose
+    several centres.
+    """
+    sample = sample.take(slice(seeding_rows(k, sample.rows.shape[1])))
+    per_round = min(GREEDY_CANDIDATES // 2, ceil_div(sample.rows.size * k, SEEDING_WORK))
+    return dense(sample.rows[greedy_rows(sample, norm, k, seed, backend, per_round)])
+
+
+def greedy_rows(
+    sample: Sample, norm: Norm, k: int, seed: int, backend: Backend, per_round: int
+) -> Array:
+    """Return the positions in the sample of k rows chosen by greedy k-means++.
+
+    Each round draws candidates in proportion to their current cost, and keeps the `per_round` that
+    lower the inertia most. Positions repeat only if fewer than k rows are distinct. The distances
+    are exact, so every CPU picks the same rows.
+    """
+    rows, weights = sample.rows, frozen(sample.weights, np.float64)
+    draws = uniforms(seed, np.arange(k * GREEDY_CANDIDATES).reshape(k, GREEDY_CANDIDATES))
+    chosen = [int(_weighted_choice(weights, draws[0, :1])[0])]
+    least = backend.costs(rows, rows[chosen], norm)[:, 0].copy()
+    while len(chosen) < k and (weighted_costs := weights * least).any():
+        candidates = _weighted_choice(weighted_costs, draws[len(chosen)])
+        costs = backend.costs(rows, rows[candidates], norm)
+        count = min(per_round, k - len(chosen))
+        chosen += backend.best_candidates(candidates, costs, least, weights, count)
+    return np.array(chosen + chosen[:1] * (k - len(chosen)))
+
+
+def _weighted_choice(weights: Array, draws: Array) -> Array:
+    """Return a position for each uniform draw, with probabilities in proportion to the weights."""
+    running = np.cumsum(weights / weights.max())
+    last = np.searchsorted(running, running[-1])
+    return np.minimum(np.searchsorted(running, draws * running[-1], side="right"), last)

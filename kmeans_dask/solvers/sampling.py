@@ -8,7 +8,7 @@ of many groups. `sample_sizes.py` says how large the samples are.
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +19,12 @@ from kmeans_dask.backends.reference.rows import all_in_row, take, take_from_all
 from kmeans_dask.engine.chunks import Chunk, Transforms, apply_transforms
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
-from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
+from kmeans_dask.engine.reductions import Accumulator, Reduction, Result, Workspace
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.model.assigners import Assigner, Costs, Labels, NearestCentre
 from kmeans_dask.solvers.sample_sizes import input_rows, score_rows
 from kmeans_dask.solvers.statistics import column_statistics
 
-Result = TypeVar("Result")
 #: Candidates are sorted and cut only at this many times the wanted number, so that is done seldom.
 _SURPLUS = 1.5
 #: Bounds on the scores reject enough rows to save time if at most this fraction of them is drawn.
@@ -179,7 +178,27 @@ class LowestRows(Reduction[_Candidates, DrawResult]):
         """Return a number for each row of the chunk. The rows with the lowest are picked."""
 
     def start(self, workspace: Workspace) -> Accumulator[_Candidates]:
-        return _LowestRowsAccumulator(self, workspace)
+        """Return an accumulator that lowers its cap on the keys as it finds better rows."""
+        samples: list[Sample] = []
+        count, cap, n_seen, n_kept = self.count, self.cap, 0, 0
+
+        def add(chunk: Chunk) -> None:
+            nonlocal cap, n_seen, n_kept
+            keys = self.keys(chunk, workspace)
+            positions = np.flatnonzero(keys < cap)
+            if len(positions) > count:
+                passed = keys[positions]
+                positions = positions[passed <= np.partition(passed, count - 1)[count - 1]]
+            chosen = chunk.select(positions)
+            weights = chosen.weighted(np.ones(len(positions)))
+            if len(positions) or not samples:  # Even an empty sample gives the rows' width.
+                samples.append(Sample(keys[positions], chosen.indices, chosen.rows, weights))
+            n_seen, n_kept = n_seen + len(keys), n_kept + len(positions)
+            if n_kept > _SURPLUS * count:
+                highest = _Candidates(samples, n_seen).thin_out(count)
+                cap, n_kept = np.nextafter(highest, np.inf), count
+
+        return Accumulator(add, lambda: _Candidates(samples, n_seen))
 
     def merge(self, a: _Candidates, b: _Candidates) -> _Candidates:
         both = _Candidates(a.samples + b.samples, a.n_rows + b.n_rows)
@@ -195,34 +214,6 @@ class LowestRows(Reduction[_Candidates, DrawResult]):
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return draw_memory(self.count, workload, self.cap < math.inf)
-
-
-class _LowestRowsAccumulator(Accumulator[_Candidates]):
-    """The accumulator of `LowestRows`. It lowers its cap on the keys as it finds better rows."""
-
-    def __init__(self, reduction: LowestRows, workspace: Workspace) -> None:
-        self._reduction, self._workspace, self._cap = reduction, workspace, reduction.cap
-        self._samples: list[Sample] = []
-        self._n_seen = self._n_kept = 0
-
-    def add(self, chunk: Chunk) -> None:
-        count, keys = self._reduction.count, self._reduction.keys(chunk, self._workspace)
-        positions = np.flatnonzero(keys < self._cap)
-        if len(positions) > count:
-            passed = keys[positions]
-            positions = positions[passed <= np.partition(passed, count - 1)[count - 1]]
-        chosen = chunk.select(positions)
-        weights = chosen.weighted(np.ones(len(positions)))
-        if len(positions) or not self._samples:  # Even an empty sample gives the rows' width.
-            self._samples.append(Sample(keys[positions], chosen.indices, chosen.rows, weights))
-        self._n_seen += len(keys)
-        self._n_kept += len(positions)
-        if self._n_kept > _SURPLUS * count:
-            self._cap = np.nextafter(self.result().thin_out(count), np.inf)
-            self._n_kept = count
-
-    def result(self) -> _Candidates:
-        return _Candidates(self._samples, self._n_seen)
 
 
 @dataclass(frozen=True)
@@ -392,7 +383,25 @@ class LowestByGroup(Reduction[RowsByGroup, Result]):
         """
 
     def start(self, workspace: Workspace) -> Accumulator[RowsByGroup]:
-        return _LowestByGroupAccumulator(self, workspace)
+        """Return an accumulator that sorts only when enough new entries have arrived."""
+        found: list[RowsByGroup] = []
+        n_unsorted, total_quota = 0, int(self.quotas.sum())
+        caps = np.where(self.quotas > 0, np.inf, -np.inf)  # The highest keys that can be picked.
+
+        def add(chunk: Chunk) -> None:
+            nonlocal found, n_unsorted
+            positions, groups, keys = self.entries(chunk, workspace)
+            kept = np.flatnonzero(keys <= caps[groups])
+            positions = positions[kept]
+            rows = chunk.rows[positions] if self.keeps_rows else np.empty((len(kept), 0))
+            found.append(RowsByGroup(groups[kept], keys[kept], chunk.indices_at(positions), rows))
+            n_unsorted += len(kept)
+            if n_unsorted > total_quota:
+                found, n_unsorted = [best := self.lowest_of(found)], 0
+                last = ranks_within(best.groups) == self.quotas[best.groups] - 1
+                caps[best.groups[last]] = best.keys[last]
+
+        return Accumulator(add, lambda: self.lowest_of(found))
 
     def merge(self, a: RowsByGroup, b: RowsByGroup) -> RowsByGroup:
         return self.lowest_of([a, b])
@@ -409,31 +418,3 @@ class LowestByGroup(Reduction[RowsByGroup, Result]):
         row_bytes = workload.n_features * workload.itemsize * self.keeps_rows
         entry_bytes = _BYTES_PER_ENTRY + 4 * row_bytes
         return MemoryEstimate(workload.threads * int(self.quotas.sum()) * entry_bytes)
-
-
-class _LowestByGroupAccumulator(Accumulator[RowsByGroup]):
-    """The accumulator of `LowestByGroup`. It sorts only when enough new entries have arrived."""
-
-    def __init__(self, reduction: LowestByGroup[Result], workspace: Workspace) -> None:
-        self._reduction, self._workspace = reduction, workspace
-        self._found: list[RowsByGroup] = []
-        self._n_unsorted, self._total_quota = 0, int(reduction.quotas.sum())
-        #: By group, the highest key that can still be picked.
-        self._caps = np.where(reduction.quotas > 0, np.inf, -np.inf)
-
-    def add(self, chunk: Chunk) -> None:
-        positions, groups, keys = self._reduction.entries(chunk, self._workspace)
-        kept = np.flatnonzero(keys <= self._caps[groups])
-        positions = positions[kept]
-        rows = chunk.rows[positions] if self._reduction.keeps_rows else np.empty((len(kept), 0))
-        self._found.append(RowsByGroup(groups[kept], keys[kept], chunk.indices_at(positions), rows))
-        self._n_unsorted += len(kept)
-        if self._n_unsorted > self._total_quota:
-            self.result()
-
-    def result(self) -> RowsByGroup:
-        best = self._reduction.lowest_of(self._found)
-        self._found, self._n_unsorted = [best], 0
-        last = ranks_within(best.groups) == self._reduction.quotas[best.groups] - 1
-        self._caps[best.groups[last]] = best.keys[last]
-        return best

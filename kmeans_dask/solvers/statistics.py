@@ -171,7 +171,31 @@ class _SampleBrackets(Reduction[list[_Bracket], list[_Bracket]]):
         return max(self.probability, _FEWEST_VALUES / max(bracket.expected, 1))
 
     def start(self, workspace: Workspace) -> Accumulator[list[_Bracket]]:
-        return _BracketAccumulator(self, workspace)
+        counts = np.zeros((len(self.brackets), 5), np.int64)
+        buffers = [array.array("d") for _ in self.brackets]
+
+        def add(chunk: Chunk) -> None:
+            draws = workspace.backend.uniforms(self.seed, chunk.indices)
+            for column, own in itertools.groupby(enumerate(self.brackets), lambda b: b[1].column):
+                values = chunk.rows[:, column].astype(np.float64)
+                n_present = len(values) - np.count_nonzero(np.isnan(values))
+                for i, bracket in own:
+                    from_low = values >= bracket.low
+                    rows = np.flatnonzero(from_low & (values <= bracket.high))
+                    within, n_from_low = values[rows], np.count_nonzero(from_low)
+                    inside = (bracket.low < within) & (within < bracket.high)
+                    at_low = np.count_nonzero(within == bracket.low)
+                    n_inside = np.count_nonzero(inside)
+                    at_high, above = len(rows) - at_low - n_inside, n_from_low - len(rows)
+                    counts[i] += n_present - n_from_low, at_low, n_inside, at_high, above
+                    taken = inside & (draws[rows] < self.probability_in(bracket))
+                    buffers[i].frombytes(within[taken].tobytes())
+
+        def result() -> list[_Bracket]:
+            found = zip(self.brackets, counts, buffers, strict=True)
+            return [b._replace(counts=own, values=np.array(values)) for b, own, values in found]
+
+        return Accumulator(add, result)
 
     def merge(self, a: list[_Bracket], b: list[_Bracket]) -> list[_Bracket]:
         return [
@@ -186,37 +210,6 @@ class _SampleBrackets(Reduction[list[_Bracket], list[_Bracket]]):
         n_values = sum(b.expected * min(1, self.probability_in(b)) for b in self.brackets)
         n_bytes = int(_BYTES_PER_VALUE * n_values)
         return MemoryEstimate(n_bytes, "Finding medians", "use fewer columns")
-
-
-class _BracketAccumulator(Accumulator[list[_Bracket]]):
-    """The accumulator of `_SampleBrackets`. It appends the sampled values to growing buffers."""
-
-    def __init__(self, reduction: _SampleBrackets, workspace: Workspace) -> None:
-        self._reduction, self._backend = reduction, workspace.backend
-        self._counts = np.zeros((len(reduction.brackets), 5), np.int64)
-        self._values = [array.array("d") for _ in reduction.brackets]
-
-    def add(self, chunk: Chunk) -> None:
-        draws = self._backend.uniforms(self._reduction.seed, chunk.indices)
-        brackets = enumerate(self._reduction.brackets)
-        for column, own in itertools.groupby(brackets, lambda pair: pair[1].column):
-            values = chunk.rows[:, column].astype(np.float64)
-            n_present = len(values) - np.count_nonzero(np.isnan(values))
-            for i, bracket in own:
-                from_low = values >= bracket.low
-                rows = np.flatnonzero(from_low & (values <= bracket.high))
-                within, n_from_low = values[rows], np.count_nonzero(from_low)
-                inside = (bracket.low < within) & (within < bracket.high)
-                at_low = np.count_nonzero(within == bracket.low)
-                n_inside = np.count_nonzero(inside)
-                at_high, above = len(rows) - at_low - n_inside, n_from_low - len(rows)
-                self._counts[i] += n_present - n_from_low, at_low, n_inside, at_high, above
-                taken = inside & (draws[rows] < self._reduction.probability_in(bracket))
-                self._values[i].frombytes(within[taken].tobytes())
-
-    def result(self) -> list[_Bracket]:
-        found = zip(self._reduction.brackets, self._counts, self._values, strict=True)
-        return [b._replace(counts=counts, values=np.array(values)) for b, counts, values in found]
 
 
 def first_brackets(points: Points, columns: Iterable[int]) -> _SampleBrackets:

@@ -18,9 +18,8 @@ from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points, open_sample
 from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.model.assigners import Metric
-from kmeans_dask.solvers import sample_sizes
+from kmeans_dask.solvers import sample_sizes, sampling
 from kmeans_dask.solvers.coreset import TOTAL_SENSITIVITY, Coreset, coreset_draw, draw_coreset
-from kmeans_dask.solvers.sampling import Draw
 from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics
 
 
@@ -71,12 +70,12 @@ def open_training(
 class _SampledPoints(Points):
     """The rows of some points whose keys in a draw are lowest: about `size`, with new weights."""
 
-    def __init__(self, points: Points, draw: Draw, size: int) -> None:
+    def __init__(self, points: Points, draw: sampling.Draw, size: int) -> None:
         vars(self).update(vars(points))
         self.has_weights = True
         total = TOTAL_SENSITIVITY if draw.score else column_statistics(points).weighted.weight
         self._state_key = points.executor.new_state_key()
-        self._on_sample = functools.partial(_OnSample, draw, size / total, self._state_key.name)
+        self._on_sample = functools.partial(_OnSample, draw, size / total, self._state_key.hex)
 
     def plan(self, *reductions: Reduction[Any, Any], **options: bool) -> None:
         super().plan(*map(self._on_sample, reductions), **options)
@@ -89,7 +88,7 @@ class _SampledPoints(Points):
 class _OnSample(Reduction[Any, Any]):
     """A reduction that gives another one only the rows whose key in `draw` is below a threshold."""
 
-    draw: Draw
+    draw: sampling.Draw
     threshold: float
     state: str  #: The key under which partitions keep those rows.
     inner: Reduction[Any, Any]
@@ -103,7 +102,37 @@ class _OnSample(Reduction[Any, Any]):
         return self.state, type(self.inner), self.inner.key
 
     def start(self, workspace: Workspace) -> Accumulator[Any]:
-        return _SampleAccumulator(self, workspace)
+        """Return an accumulator that reads no rows if the partition has kept its sample."""
+        # The labels that other reductions share are those of whole chunks.
+        inner = self.inner.start(own_workspace := replace(workspace, shared={}))
+        kept = workspace.states.get(self.state, [])
+        needs_rows, has_room = not kept, True
+
+        def give(chunk: Chunk) -> None:
+            inner.add(chunk)
+            own_workspace.shared.clear()
+
+        def add(chunk: Chunk) -> None:
+            nonlocal kept, has_room
+            keys = self.draw.keys(chunk, workspace)
+            chosen = chunk.select(positions := np.flatnonzero(keys < self.threshold))
+            chances = self.draw.probabilities(chosen.indices, keys[positions], self.threshold)
+            chosen = replace(chosen, weights=frozen(chosen.weighted(1 / chances)), reference=None)
+            give(chosen)
+            n_bytes = chosen.rows.nbytes + 2 * chosen.weights.nbytes
+            if has_room and (reservation := workspace.reserve(n_bytes)):
+                kept.append((chosen, reservation))
+            else:
+                kept, has_room = [], False
+
+        def result() -> Any:
+            for chunk, _ in () if needs_rows else kept:
+                give(chunk)
+            if kept:
+                workspace.states[self.state] = kept
+            return inner.result()
+
+        return Accumulator(add, result, needs_rows)
 
     def merge(self, a: Any, b: Any) -> Any:
         return self.inner.merge(a, b)
@@ -113,39 +142,3 @@ class _OnSample(Reduction[Any, Any]):
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return self.inner.estimate_memory(workload)
-
-
-class _SampleAccumulator(Accumulator[Any]):
-    """The accumulator of `_OnSample`. If the partition has kept its sample, it reads no rows."""
-
-    def __init__(self, reduction: _OnSample, workspace: Workspace) -> None:
-        self._reduction, self._workspace = reduction, workspace
-        # The labels that other reductions share are those of whole chunks.
-        self._own_workspace = replace(workspace, shared={})
-        self._inner = reduction.inner.start(self._own_workspace)
-        self._kept = workspace.states.get(reduction.state, [])
-        self.needs_rows, self._has_room = not self._kept, True
-
-    def add(self, chunk: Chunk) -> None:
-        draw, threshold = self._reduction.draw, self._reduction.threshold
-        keys = draw.keys(chunk, self._workspace)
-        chosen = chunk.select(positions := np.flatnonzero(keys < threshold))
-        probabilities = draw.probabilities(chosen.indices, keys[positions], threshold)
-        chosen = replace(chosen, weights=frozen(chosen.weighted(1 / probabilities)), reference=None)
-        self._give(chosen)
-        n_bytes = chosen.rows.nbytes + 2 * chosen.weights.nbytes
-        if self._has_room and (reservation := self._workspace.reserve(n_bytes)):
-            self._kept.append((chosen, reservation))
-        else:
-            self._kept, self._has_room = [], False
-
-    def _give(self, chunk: Chunk) -> None:
-        self._inner.add(chunk)
-        self._own_workspace.shared.clear()
-
-    def result(self) -> Any:
-        for chunk, _ in () if self.needs_rows else self._kept:
-            self._give(chunk)
-        if self._kept:
-            self._workspace.states[self._reduction.state] = self._kept
-        return self._inner.result()

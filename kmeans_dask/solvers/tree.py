@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, derive
+from kmeans_dask.backends import Array, Backend, derive
 from kmeans_dask.model.assigners import Tree
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.lloyd import MeanSolver, SolverStep
@@ -88,10 +87,8 @@ class TreeSolver(MeanSolver):
             counts = [self._n_children(len(own), depth) for own in level]
             if sum(counts) == self.k:
                 break
-            splits = [
-                self._split(leaves[own], count, derive(self.seed, depth, number))
-                for number, (own, count) in enumerate(zip(level, counts, strict=True))
-            ]
+            seeds = (derive(self.seed, depth, number) for number in range(len(level)))
+            splits = list(map(self._split, (leaves[own] for own in level), counts, seeds))
             nodes.append(np.concatenate([centres for centres, _ in splits]))
             parents.append(_owners([len(centres) for centres, _ in splits]))
             pairs = zip(level, splits, strict=True)
@@ -155,8 +152,7 @@ def _with_enough_probes(tree: Tree, sample: Sample, backend: Backend) -> Tree:
     """
 
     def inertia(trial: Tree) -> float:
-        costs = trial.costs(sample.rows, trial.labels(sample.rows, backend), backend)
-        return float(backend.total(costs * sample.weights))
+        return float(backend.total(trial.least_costs(sample.rows, backend) * sample.weights))
 
     enough = inertia(tree) * (1 + _PROBE_LOSS)
     return next(trial for trial in map(tree.probing, _PROBES) if inertia(trial) <= enough)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kmeans_dask.backends import backend_named
+from kmeans_dask.backends.cpu import codebook
+from kmeans_dask.backends.cpu.backend import BoundedAccumulator, FilteredIndex
 from kmeans_dask.backends.cpu.codebook import plan_layout
 from kmeans_dask.backends.cpu.distances import PAIRS
 from kmeans_dask.backends.cpu.filters import (
@@ -25,7 +28,6 @@ from kmeans_dask.backends.cpu.filters import (
     int16_filter,
     pca_filter,
 )
-from kmeans_dask.backends.cpu.index import BoundedAccumulator, FilteredIndex
 from kmeans_dask.backends.cpu.simd import HAS_SHORT_SUMS, TILE_ROWS
 from kmeans_dask.backends.cpu.strategies import EXHAUSTIVE, HAMERLY, YINYANG
 from kmeans_dask.backends.cpu.tiles import INT8, PCA
@@ -85,7 +87,8 @@ FILTERS = {
 
 def layout_with(name, centres, rng, most_groups=None):
     filter_ = FILTERS.get(name, FILTERS["float32"])(centres.shape[1], rng)
-    layout = plan_layout(centres, most_groups, False, filter_, rng.choice([1, 128]))
+    with mock.patch.object(codebook, "_LEAST_GROUP_CYCLES", rng.choice([1, 128])):
+        layout = plan_layout(centres, most_groups, False, filter_)
     return replace(layout, is_transposed=name == "transposed")
 
 
@@ -296,7 +299,7 @@ def test_distant_groups_are_ruled_out_without_changing_a_label(d, seed):
 def test_principal_components_serve_only_where_they_rule_out_most_of_all_the_centres(rank, is_pca):
     rng = np.random.default_rng(0)
     centres = rng.random((30_000, rank)) @ np.linalg.qr(rng.normal(size=(100, rank)))[0].T
-    assert (plan_layout(centres).filter.kind == PCA) == is_pca
+    assert (plan_layout(centres, None, False, None).filter.kind == PCA) == is_pca
 
 
 @seeded
@@ -338,7 +341,7 @@ def test_relabelling_has_the_bits_of_the_definition(problem, width, power, n_tas
     candidates = rng.integers(k, size=(k, width), dtype=np.int32)
     corrections = rng.choice(np.array([0, 0, 0, -0.3, 0.7, np.inf], "f4"), (k, width))
     candidates[:, 0], corrections[:, 0] = np.arange(k), 0
-    given = rows, labels, centres, candidates, corrections, scale, map, n_tasks
+    given = rows, labels, (centres, candidates, corrections, scale), (map, n_tasks)
     assert_same(lambda backend: backend.relabel(*given))
 
 
@@ -348,7 +351,7 @@ def test_relabelling_among_all_centres_finds_the_nearest_far_from_zero(backend):
     rows, centres = (1e9 + rng.integers(50, size=(n, 5)) for n in (500, 20))
     candidates, zeros = np.tile(np.arange(20, dtype="i4"), (20, 1)), np.zeros((20, 20), "f4")
     old = rng.integers(20, size=500)
-    labels, margins = backend.relabel(rows, old, centres, candidates, zeros, 0.5)
+    labels, margins = backend.relabel(rows, old, (centres, candidates, zeros, 0.5), (map, 1))
     costs = distances.costs(rows, centres)
     np.testing.assert_array_equal(labels, costs.argmin(axis=1))
     np.testing.assert_array_equal(margins, np.diff(np.sort(costs))[:, 0] / 4)
@@ -415,7 +418,7 @@ from kmeans_dask import KMeans
 from kmeans_dask.backends import backend_named
 from kmeans_dask.backends.cpu.filters import int8_filter, int16_filter, pca_filter
 from kmeans_dask.backends.cpu.codebook import plan_layout
-from kmeans_dask.backends.cpu.index import FilteredIndex
+from kmeans_dask.backends.cpu.backend import FilteredIndex
 digest = hashlib.sha256()
 for d, k in [(3, 5), (21, 9), (5, 150), (49, 70)]:
     X = np.random.default_rng(0).random((3001, d), np.float32)
@@ -423,11 +426,12 @@ for d, k in [(3, 5), (21, 9), (5, 150), (49, 70)]:
     digest.update(model.cluster_centers_.tobytes() + model.predict(X).tobytes())
     digest.update(KMeans(k, max_iter=1).fit(X[:700]).initial_centers_.tobytes())
     for filter_ in (int8_filter(d), int16_filter(d), pca_filter(np.eye(15, d))):
-        layout = plan_layout(model.cluster_centers_, filter_=filter_)
+        layout = plan_layout(model.cluster_centers_, None, False, filter_)
         index = FilteredIndex(backend_named("cpu"), model.cluster_centers_, layout)
         digest.update(index.nearest(X).tobytes())
 signs = np.random.default_rng(0).choice([-1.0, 1.0], (40, 200))  # The longest int8 codes.
-index = FilteredIndex(backend_named("cpu"), signs, plan_layout(signs, filter_=int8_filter(200)))
+layout = plan_layout(signs, None, False, int8_filter(200))
+index = FilteredIndex(backend_named("cpu"), signs, layout)
 digest.update(index.nearest(np.vstack([signs, -signs])).tobytes())
 print(digest.hexdigest())
 """

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 from kmeans_dask import BalancedKMeans, KMeans, load_model, match_clusters, open_points
 from kmeans_dask.errors import DataError, DataWarning, SettingError
-from kmeans_dask.solvers import balanced, offsets, sample_sizes
+from kmeans_dask.solvers import balanced, sample_sizes
 from support import CountingStore, bits_of, blobs, column
 
 
@@ -132,7 +132,7 @@ def test_equal_rows_get_the_most_even_sizes_that_any_boundaries_give():
 def test_counts_are_balanced_far_within_a_group_and_under_any_chunks(metric, monkeypatch):
     monkeypatch.setattr(sample_sizes, "_FLOW_ROWS", 1024)
     monkeypatch.setattr(balanced, "_MOST_FAILURES", 1)
-    monkeypatch.setattr(offsets, "_GROUPS_PER_CLUSTER", 32)
+    monkeypatch.setattr(balanced, "_GROUPS_PER_CLUSTER", 32)
     X = 1 + np.random.default_rng(0).poisson(2, (6000, 3))
     model = uneven_fit(X, 4, metric=metric)
     assert np.ptp(model.cluster_sizes_) < np.unique(X, axis=0, return_counts=True)[1].max() / 2

@@ -13,8 +13,7 @@ rechecked in float64. Each module imports only from those above it:
     batch            the steps of a nearest-centre search on about a thousand rows
     transposed       the float32 filter for few features and few centres
     strategies       Hamerly's, Yinyang's and Elkan's bounds, which skip rows and groups of centres
-    neighbours       k-nearest, radius and inverted-list searches
-    relabel          the approximate search among a few centres, for samples
-    index, backend   the classes that implement `backends.interface`
+    neighbours       k-nearest, radius and inverted-list searches, and the search on samples
+    backend          the classes that implement `backends.interface`
     sparse           the backend for sparse rows
 """

@@ -47,7 +47,7 @@ class CodebookLayout:
     scale: float
     filter: Filter
     group_means: Array  #: Empty unless groups are far enough apart for Elkan's bounds to help.
-    is_transposed: bool = False  #: Whether rows first go through `transposed.py`.
+    is_transposed: bool = False  #: Whether rows first go through the transposed filter.
     #: Equal for two layouts that pack rows in the same way and have the same number of groups.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -57,18 +57,13 @@ class CodebookLayout:
 
 
 def plan_layout(
-    centres: Array,
-    most_groups: int | None = None,
-    keeps_rows: bool = False,
-    filter_: Filter | None = None,
-    least_group_cycles: int = _LEAST_GROUP_CYCLES,
+    centres: Array, most_groups: int | None, keeps_rows: bool, filter_: Filter | None
 ) -> CodebookLayout:
     """Return a layout that puts centres that are near one another in groups of whole panels.
 
     `most_groups` limits the number of groups, since a row may store one bound for each.
     `keeps_rows` says that rows are converted for the filter once, for many iterations. Unless
-    `filter_` is given, a trial chooses the filter. A group is made large enough that filtering one
-    row against it takes `least_group_cycles` CPU cycles.
+    `filter_` is given, a trial chooses the filter.
     """
     k, (origin, scale, scaled) = len(centres), _origin_and_scale(centres)
     choice = FilterChoice(filter_, 0, True) if filter_ else choose_filter(scaled, keeps_rows)
@@ -78,7 +73,7 @@ def plan_layout(
     is_decisive = choice.undecided_fraction < _TRANSPOSED_MOST_UNDECIDED
     is_transposed = choice.filter.kind == FLOAT32 and is_decisive and work <= _TRANSPOSED_MOST_WORK
     most_groups = _MOST_GROUPS if most_groups is None else max(1, min(most_groups, _MOST_GROUPS))
-    least_panels = ceil_div(least_group_cycles, choice.filter.words + PANEL_CYCLES)
+    least_panels = ceil_div(_LEAST_GROUP_CYCLES, choice.filter.words + PANEL_CYCLES)
     group_panels = min(max(least_panels, ceil_div(panels, most_groups)), panels)
     starts = np.append(np.arange(0, panels, group_panels), panels)
     ids = np.full(panels * LANES, -1, np.int32)

@@ -1,7 +1,7 @@
-"""Searches for more than a label: the k nearest centres, a radius search, and inverted lists.
+"""The other searches: the k nearest centres, a radius, inverted lists, and a few candidates.
 
-Each search gives the reference's result. A filter rejects most centres, and the others are
-rechecked in float64.
+Each search gives the reference's result. In all but the last, a filter rejects most centres, and
+the others are rechecked in float64.
 """
 
 import functools
@@ -11,14 +11,16 @@ import numpy as np
 
 from kmeans_dask.backends.cpu import batch as steps
 from kmeans_dask.backends.cpu import codebook, simd, tiles
+from kmeans_dask.backends.cpu import rows as raw
 from kmeans_dask.backends.cpu.batch import INFINITY, Batch, new_batch, scaled_cost_up
 from kmeans_dask.backends.cpu.compiler import compiled, inlined, inner
 from kmeans_dask.backends.cpu.distances import PAIRS, is_within, listed_costs, precedes, rough_cost
-from kmeans_dask.backends.cpu.rows import RawRows, as_rows, insert_sorted, some_rows, sort_by_label
-from kmeans_dask.backends.cpu.simd import LANES, TILE_ROWS, at_most, limit_of_smallest, lowest_bit
+from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows, some_rows
+from kmeans_dask.backends.cpu.simd import F32, I32, LANES, TILE_ROWS, Double, Int, Vectors
 from kmeans_dask.backends.cpu.tiles import Codebook
 from kmeans_dask.backends.interface import InvertedLists
-from kmeans_dask.backends.reference.arrays import Array, frozen
+from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
+from kmeans_dask.backends.reference.distances import BOX, OFFSET_BITS, OFFSET_GRID, Search, Tasks
 
 #: The indices of some centres, and their costs.
 _Listed = tuple[Array, Array]
@@ -51,12 +53,12 @@ def first_limit(bounds: Array, count: int) -> np.float32:
     is cut into several parts, and each part supplies an equal share of the count.
     """
     if count <= LANES:
-        return limit_of_smallest(bounds, 0, len(bounds), count)
+        return simd.limit_of_smallest(bounds, 0, len(bounds), count)
     panels = len(bounds) // LANES
     runs, limit = min(2 * count // LANES, panels), -INFINITY
     for run in range(runs):
         start, stop = panels * run // runs * LANES, panels * (run + 1) // runs * LANES
-        limit = max(limit, limit_of_smallest(bounds, start, stop, (count + runs - 1) // runs))
+        limit = max(limit, simd.limit_of_smallest(bounds, start, stop, (count + runs - 1) // runs))
     return limit
 
 
@@ -69,9 +71,9 @@ def take_candidates(bounds: Array, ids: Array, limit: np.float32, out: Array) ->
     """
     count = 0
     for first_slot in range(0, len(bounds), LANES):
-        found = at_most(bounds, first_slot, limit)
+        found = simd.at_most(bounds, first_slot, limit)
         while found:
-            slot = np.uint64(first_slot + lowest_bit(found))
+            slot = np.uint64(first_slot + simd.lowest_bit(found))
             found &= found - 1
             out[np.uint64(count)], bounds[slot] = ids[slot], np.nan
             count += ids[slot] >= 0
@@ -168,9 +170,9 @@ def _first_within(
                 tiles.bounds_of_tile(book, batch, i, 0, (last + LANES - 1) // LANES)
             bounds, end = batch.bounds[i % TILE_ROWS], stops[start + i]
             for first_slot in range(0, end, LANES):
-                candidates = at_most(bounds, first_slot, threshold)
+                candidates = simd.at_most(bounds, first_slot, threshold)
                 while candidates and found[start + i] < 0:
-                    other = first_slot + lowest_bit(candidates)
+                    other = first_slot + simd.lowest_bit(candidates)
                     candidates &= candidates - 1
                     if other < end and is_within(batch.rows, i, book.centres[other], most_cost):
                         found[start + i] = other
@@ -284,7 +286,7 @@ def _choose_few(book: Codebook, batch: Batch, probes: Array, scratch: _Scratch, 
         limit = first_limit(bounds, wanted) if wanted <= len(bounds) else INFINITY
         count = take_candidates(bounds, scratch.slots, limit, listed)
         for end in range(1, count):
-            insert_sorted(listed, end, listed[end], lower)
+            raw.insert_sorted(listed, end, listed[end], lower)
         beyond, n_certain = lower[listed[wanted]] if count > wanted else limit, 0
         for slot in listed[: min(count, wanted)]:
             if not steps.upper_square(book, batch, i, slot, lower[slot]) < beyond:
@@ -317,7 +319,7 @@ def _nearest_among(
         if found.shape[1] > 1:
             _choose_few(book, batch, own_probes, scratch, found[start:])
             continue
-        sort_by_label(own_probes.reshape(-1), scratch.ends, scratch.pairs)
+        raw.sort_by_label(own_probes.reshape(-1), scratch.ends, scratch.pairs)
         for group in range(book.n_groups):
             pairs = scratch.pairs[scratch.ends[group - 1] if group else 0 : scratch.ends[group]]
             for at in range(len(pairs)):
@@ -328,3 +330,100 @@ def _nearest_among(
         steps.decide(book, batch, count, own_probes)
         for i in range(count):
             found[start + i, 0] = batch.label[i]
+
+
+# The compiled version of `reference.distances.relabel`, which searches near each row's centre
+#
+# The rows are visited cluster by cluster. So a cluster's candidates are packed in panels once, and
+# its rows then pass through the float32 tiles of `tiles.py`.
+
+#: What every task reads: the rows, their order by cluster, each cluster's start in that order, the
+#: centres as an array and as rows, and the `candidates`, `corrections` and `scale` of `relabel`.
+_Given = tuple[RawRows, Array, Array, Array, RawRows, Array, Array, float]
+
+
+class _Block(NamedTuple):
+    """One task's working memory. Its fields are those of a `Codebook` and a `Batch`."""
+
+    panels: Array  #: Like `bias`: one cluster's candidates.
+    bias: Array
+    packed: Array  #: The offsets of a tile of rows, or of a panel of candidates.
+    first: Array  #: Like `second` and `slot`: what the tiles find for those rows.
+    second: Array
+    slot: Array
+
+
+def relabel(rows: Array, labels: Array, search: Search, tasks: Tasks) -> tuple[Array, Array]:
+    (centres, candidates, corrections, scale), (run_tasks, n_tasks) = search, tasks
+    (k, width), (n, d) = candidates.shape, rows.shape
+    order, starts = np.empty(n, np.uint32), np.zeros(k + 2, np.int64)
+    raw.sort_by_label(frozen(labels, np.int32), starts[1:], order)
+    centres, lists = frozen(centres, np.float64), frozen(candidates, np.int32)
+    given = as_rows(rows), order, starts, centres, as_rows(centres), lists, frozen(corrections)
+    found = np.empty(n, np.int32), np.empty(n, np.float32)
+    n_panels, padded = ceil_div(width, LANES), ceil_div(d, LANES) * LANES
+
+    def run(first: int, stop: int) -> None:
+        best = np.empty(LANES, np.float32), np.empty(LANES, np.float32), np.empty(LANES, np.int32)
+        panels = aligned((n_panels, d, LANES), np.float32)
+        packed = aligned((LANES, padded + LANES), np.float32)
+        block = _Block(panels, np.empty(n_panels * LANES, np.float32), packed, *best)
+        _relabel((*given, scale), np.arange(first, stop), block, *found)
+
+    cuts = np.searchsorted(starts[:-1], np.arange(n_tasks + 1) * n // n_tasks).tolist()
+    list(run_tasks(run, cuts[:-1], cuts[1:]))
+    return found
+
+
+@simd.vector_code
+def _write_offset(v: Vectors, rows: Any, i: Int, origin: Any, scale: Double, out: Any) -> None:
+    """Write `short_offsets` of row `i` to the words of the packed row `out`."""
+    for lanes, start, count in raw.each_vector(v, rows, i * origin.shape[0], origin.shape[0]):
+        lanes = ((lanes - v.load(origin.data + start, count=count)) * scale).cast("fptrunc", F32)
+        lanes = v.larger(v.smaller((lanes + OFFSET_GRID) - OFFSET_GRID, BOX), -BOX)
+        v.store(lanes.cast("bitcast", I32) & OFFSET_BITS, out.data + tiles.WORDS + start)
+
+
+@simd.vector_code
+def _pack_panel(v: Vectors, block: Any, panel: Int) -> None:
+    """Transpose the sixteen offsets in `block.packed` into one of its panels, and set their `bias`.
+
+    The panel holds -2 × the offsets, and the bias is their squared length.
+    """
+    d, packed, squares = block.panels.shape[1], block.packed, v.variable(v.broadcast(F32(0)))
+    with v.loop(0, d, LANES) as start:
+        first = packed.data + start + tiles.WORDS
+        lines = [v.load(first + packed.shape[1] * r) for r in range(LANES)]
+        for j, column in enumerate(v.transposed(lines)):
+            with v.if_then(start + j < d, likely=True):
+                v.add_product(squares, column, column)
+                v.store(column * -2, block.panels.data + panel * d * LANES + (start + j) * LANES)
+    v.store(squares.value, block.bias.data + panel * LANES)
+
+
+@compiled
+def _relabel(given: _Given, clusters: Array, block: _Block, labels: Array, margins: Array) -> None:
+    """Write the new labels and the margins of the rows of these `clusters`."""
+    rows, order, starts, centres, centre_rows, candidates, corrections, scale = given
+    n_panels, width = len(block.panels), candidates.shape[1]
+    for cluster in clusters:
+        origin, listed, end = centres[cluster], candidates[cluster], starts[cluster + 1]
+        # A tie goes to the lowest lane, and then to the lowest panel. So that is the list's order.
+        for panel in range(n_panels):
+            for lane in range(LANES):
+                centre = listed[min(lane * n_panels + panel, width - 1)]
+                _write_offset(centre_rows, centre, origin, scale, block.packed[lane])
+            _pack_panel(block, panel)
+        for place in range(n_panels * LANES):
+            slot = place % n_panels * LANES + place // n_panels
+            block.bias[slot] += corrections[cluster, place] if place < width else np.inf
+        for at in range(starts[cluster], end, TILE_ROWS):
+            count = min(TILE_ROWS, end - at)
+            for r in range(count):
+                raw.prefetch_listed(rows, order, at + r + TILE_ROWS, len(order))
+                _write_offset(rows, order[np.uint64(at + r)], origin, scale, block.packed[r])
+            tiles.best_of_block(block, 0, n_panels)
+            for r in range(count):
+                i, best = order[np.uint64(at + r)], np.uint32(block.slot[r])
+                labels[i] = listed[np.uint32(best % LANES * n_panels + best // LANES)]
+                margins[i] = block.second[r] - block.first[r]

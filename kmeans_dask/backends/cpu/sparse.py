@@ -430,12 +430,7 @@ def _smallest(keys: Array, k: int, best: Array) -> None:
 
 @compiled
 def _rank(
-    rows: _Csr,
-    panels: Array,
-    squares: Array,
-    centres: _CentreTerms,
-    bounds: Array,
-    found: Array,
+    rows: _Csr, panels: Array, squares: Array, centres: _CentreTerms, bounds: Array, found: Array
 ) -> None:
     """Write the indices of each row's nearest centres to its row of `found`, nearest first.
 

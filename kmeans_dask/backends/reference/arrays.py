@@ -51,11 +51,6 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 
 
-def weight_by_label(labels: Array, weights: Array, n_labels: int) -> Array:
-    """Return each label's total weight, or its number of rows if `weights` is empty."""
-    return np.bincount(labels, weights if len(weights) else None, n_labels).astype(float)
-
-
 #: Only buffers of these sizes are reused. Smaller ones cause few page faults, and larger ones are
 #: too large to leave idle. A chunk of float64 takes 8 MB.
 _FEWEST_BYTES, _MOST_BYTES = 2**19, 2**23 + 2**19

@@ -77,24 +77,22 @@ def short_offsets(rows: Array, origins: Array, scale: float) -> Array:
     return (offsets.view(np.int32) & OFFSET_BITS).view(np.float32)
 
 
-def relabel(
-    rows: Array,
-    labels: Array,
-    centres: Array,
-    candidates: Array,
-    corrections: Array,
-    scale: float,
-    run_tasks: Callable[..., Any] = map,
-    n_tasks: int = 1,
-) -> tuple[Array, Array]:
+#: The `centres`, `candidates`, `corrections` and `scale` that `relabel` describes.
+Search = tuple[Array, Array, Array, float]
+#: A function that acts as `map` and may use threads, and the number of tasks to give it.
+Tasks = tuple[Callable[..., Any], int]
+
+
+def relabel(rows: Array, labels: Array, search: Search, tasks: Tasks) -> tuple[Array, Array]:
     """Return each row's nearest centre among a few, and how much more the second nearest costs.
 
     The rows with the label c are compared with the centres `candidates[c]`, and `corrections[c]` is
     added to those costs. A tie goes to the first candidate. Squared distances are computed in
     float32, from `short_offsets` to the row's own centre, so they are in units of 1 / `scale`².
 
-    A backend may divide the work into `n_tasks` and give those to `run_tasks`, which acts as `map`.
+    A faster backend may divide the work into `tasks`.
     """
+    centres, candidates, corrections, scale = search
     offsets = short_offsets(rows, centres[labels], scale)
     others = short_offsets(centres[candidates], centres[:, None], scale)
     squares, costs = np.zeros_like(corrections), np.zeros_like(corrections[labels])

@@ -1,23 +1,28 @@
-"""A fitted model's metrics on some data, from the scan that also writes its labels."""
+"""A fitted model's metrics on some data, from the scan that also writes its labels.
+
+They include each cluster's mean in the input's units, and a name such as "high spend".
+"""
 
 import contextlib
 import functools
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from kmeans_dask import defaults
-from kmeans_dask.analysis import curation, description, drift, memory, scores
-from kmeans_dask.analysis.duplicates import Search, open_with_priority
+from kmeans_dask.analysis import curation, drift, memory, scores
 from kmeans_dask.analysis.labels import label_results, label_writing
 from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.backends.reference.sums import Moments
 from kmeans_dask.engine import config, shuffle
 from kmeans_dask.engine.reductions import Reduction
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import model_of, open_like_fit
-from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
 from kmeans_dask.io.filesystems import Location, absolute
-from kmeans_dask.model.model import is_describable
+from kmeans_dask.model.model import Model, is_describable
 from kmeans_dask.solvers.assignment import final_sums
 from kmeans_dask.solvers.sampling import evaluation_draws
 from kmeans_dask.solvers.statistics import column_statistics, splitters
@@ -139,7 +144,7 @@ def assess(
         raise SettingError("priority and n_probe need duplicates_within. Give that too.")
     if (exclude is None) != (exclude_within is None):
         raise SettingError("exclude and exclude_within need each other. Give both.")
-    opened, priority = open_with_priority(model, X, priority)
+    opened, priority = curation.open_with_priority(model, X, priority)
     with opened as raw, contextlib.ExitStack() as stack:
         results = label_results(fitted, distances, n_nearest)
         points, backend = raw.through(*fitted.transforms), raw.backend
@@ -163,12 +168,12 @@ def assess(
         parent = config.local_folder() if labels is None else absolute(labels).rpartition("/")[0]
         removed: dict[str, curation.Mask] = {}
         if (within := duplicates_within) is not None:
-            search = Search.of(fitted, raw, "duplicates_within", within, priority, n_probe)
+            search = curation.Search.of(fitted, raw, "duplicates_within", within, priority, n_probe)
             search = search.measuring(sums.counts, random_state)
             copies, measured = search.run(points, stack.enter_context(shuffle.scratch_in(parent)))
             results["duplicate_of"], removed["n_duplicates"] = copies, copies.is_near
         if exclude is not None:
-            excluding = Search.of(fitted, raw, "exclude_within", exclude_within, None, 1)
+            excluding = curation.Search.of(fitted, raw, "exclude_within", exclude_within, None, 1)
             theirs = open_like_fit(model, exclude).through(*fitted.transforms)
             theirs.source.require_dense("exclude")
             near, _ = excluding.run(points, stack.enter_context(shuffle.scratch_in(parent)), theirs)
@@ -189,7 +194,7 @@ def assess(
             others["removed"] = left_out
         if sums_inputs:
             depth = len(points.encoded.transforms)
-            others["input_sums"] = description.SumInputs(assigner, splitters(points.encoded), depth)
+            others["input_sums"] = scores.SumInputs(assigner, splitters(points.encoded), depth)
         outcomes = points.run_together(*statistics, *others.values())
         to_centres, typical, *listed_scores = outcomes[: len(statistics)]
         found = dict(zip(others, outcomes[len(statistics) :], strict=True))
@@ -223,10 +228,7 @@ def assess(
             input_means = backend.means(found["input_sums"], fitted.prototypes)
         else:
             input_means = fitted.in_input_units(means)
-        described = description.describe_clusters(fitted, input_means, weights, moments)
-        for cluster, entries in zip(clusters, described, strict=True):
-            cluster |= entries
-        metrics["columns"] = description.describe_columns(fitted, moments)
+        _describe(metrics, fitted, input_means, weights, moments)
     if removed:
         *each, n_removed = found["removed"].tolist()
         counts = dict(zip(removed, each, strict=True)) | {"n_kept": raw.n_rows - n_removed} | counts
@@ -235,3 +237,76 @@ def assess(
     if duplicates_within is not None:
         metrics["duplicate_thresholds"] = search.evidence(measured, counts["n_duplicates"])
     return Assessment(metrics, found.get("overview"))
+
+
+#: A name stays readable with up to three columns. Each must differ from the mean of all the rows
+#: by half a standard deviation, which is the usual bound for a medium effect.
+_MOST_NAMED_COLUMNS, _LEAST_CONTRAST = 3, 0.5
+#: Clusters with the same name are told apart by a difference of at least this many standard
+#: deviations, which is the usual bound for a small effect. A smaller one may be noise.
+_LEAST_DIFFERENCE = 0.2
+#: A mean is "very" high or low only from this many standard deviations, as in the report's colours.
+_LARGE_CONTRAST = 1.5
+#: A category appears in a cluster's name only if most of the cluster's rows have it.
+_LEAST_CATEGORY_FRACTION = 0.5
+
+
+def _describe(
+    metrics: dict[str, Any], model: Model, means: Array, weights: Array, moments: Moments
+) -> None:
+    """Add to `metrics` each cluster's `name` and `mean`, and the statistics of the `columns`.
+
+    `means` are the clusters' means in the input's units, and `weights` their total weights.
+    `moments` are the column statistics of all the rows. A cluster of weight zero is named "empty".
+    """
+    deviations = np.sqrt(moments.variance)
+    names = _names_of(model, means, moments.mean, deviations)
+    for cluster, name, mean, weight in zip(metrics["clusters"], names, means, weights, strict=True):
+        cluster.update(name=name if weight else "empty", mean=mean.tolist() if weight else None)
+    facts = moments.mean.tolist(), deviations.tolist(), model.is_category.tolist()
+    metrics["columns"] = [
+        {"name": name, "mean": mean, "spread": deviation, "is_share": is_category}
+        for name, mean, deviation, is_category in zip(model.column_names, *facts, strict=True)
+    ]
+
+
+def _names_of(model: Model, means: Array, overall: Array, deviations: Array) -> list[str]:
+    """Name each cluster after the columns in which its mean differs most from the `overall` mean.
+
+    A name lists its columns in the input's order, so that it changes little from run to run. If two
+    clusters would get the same name, each name also says how they differ most.
+
+    `deviations` has each column's standard deviation, in which the differences are measured.
+    """
+    columns = [f"column {name}" if name.isdecimal() else name for name in model.column_names]
+    is_category, units = model.is_category, np.where(deviations > 0, deviations, np.inf)
+    contrasts = (means - overall) / units
+    is_minor = is_category & ((means < _LEAST_CATEGORY_FRACTION) | (contrasts < 0))
+    strengths = np.where(is_minor, 0, np.abs(contrasts))
+    strongest = np.argsort(-strengths, axis=1, kind="stable")[:, :_MOST_NAMED_COLUMNS]
+    phrases: list[dict[int, str]] = []  # By column, with -1 for a phrase about no column.
+    with_same_name = defaultdict(list)
+    for cluster, top in enumerate(strongest):
+        levels = np.where(is_category, "", np.where(contrasts[cluster] > 0, "high ", "low "))
+        named = (j for j in sorted(top) if strengths[cluster, j] >= _LEAST_CONTRAST)
+        phrases.append({j: f"{levels[j]}{columns[j]}" for j in named} or {-1: "near average"})
+        with_same_name[tuple(phrases[-1].values())].append(cluster)
+    for group in (group for group in with_same_name.values() if len(group) > 1):
+        differences = contrasts[group] - contrasts[group].mean(axis=0)
+        differences[:, [j for j in phrases[group[0]] if j >= 0 and is_category[j]]] = 0
+        if model.has_kernel and np.abs(differences).max() < _LEAST_DIFFERENCE:
+            # Clusters with one mean surround each other. A prototype is a real row of its cluster.
+            radii = np.linalg.norm((model.prototypes[group] - means[group]) / units, axis=1)
+            places = ["inner", *["middle"] * (len(group) - 2), "outer"]
+            for i, place in zip(radii.argsort(), places, strict=True):
+                phrases[group[i]][-1] = place
+        for cluster, difference in zip(group, differences, strict=True):
+            j, own = np.abs(difference).argmax(), phrases[cluster]
+            if abs(difference[j]) < _LEAST_DIFFERENCE:
+                continue
+            is_farther = difference[j] * contrasts[cluster, j] > 0
+            if j not in own:
+                own[j] = f"{'higher' if difference[j] > 0 else 'lower'} {columns[j]}"
+            elif is_farther == (strengths[cluster, j] >= _LARGE_CONTRAST):
+                own[j] = f"{'very' if is_farther else 'fairly'} {own[j]}"
+    return [", ".join(own.values()) for own in phrases]

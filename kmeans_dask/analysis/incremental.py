@@ -2,40 +2,68 @@
 
 Each file's statistics are cached. Their merge gives the results that a scan of all the files would
 give, and `LabelledPoints` returns those results in place of scanning.
+
+The cache has one folder, called a shard, for each file that was labelled. A shard holds the file's
+labels, its ids and carried columns, its statistics, and its part of the sample for scores. The
+labels and columns are Parquet, because a hundred small Parquet files open ten times as fast as so
+many Zarr arrays. A cache serves only the release that wrote it.
 """
 
+import functools
+import io
+import itertools
 import json
 import math
-from collections.abc import Hashable
+import operator
+import re
+import sys
+import zipfile
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from kmeans_dask import __version__, defaults
-from kmeans_dask.analysis import incremental_cache as shards
-from kmeans_dask.analysis.description import SumInputs
 from kmeans_dask.analysis.labels import label_results, label_writing
-from kmeans_dask.analysis.scores import Distances, Statistic, SumDistances, statistics_of
-from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.analysis.scores import Distances, Statistic, SumDistances, SumInputs, statistics_of
+from kmeans_dask.backends.reference.arrays import Array, uniforms
 from kmeans_dask.backends.reference.sums import LIMB_BITS, ClusterSums, ExactSum
-from kmeans_dask.engine.chunks import digest_of, digests, split_encoding
-from kmeans_dask.engine.points import Points, open_points
-from kmeans_dask.engine.reductions import Query, Reduction, Traffic, accumulate_traffic
+from kmeans_dask.engine.chunks import Chunk, digest_of, digests, split_encoding
+from kmeans_dask.engine.points import Points, on_workers, open_points
+from kmeans_dask.engine.reductions import Query, Reduction, Traffic, Workspace, accumulate_traffic
 from kmeans_dask.engine.row_results import WriteRows
 from kmeans_dask.errors import DataError, EmptyInputError, InputNotReadyError, SettingError
-from kmeans_dask.estimators.base import model_of, open_like_fit
-from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
 from kmeans_dask.events import Listener
-from kmeans_dask.io import atomic, formats
+from kmeans_dask.io import atomic, formats, listing
+from kmeans_dask.io.atomic import new_file
+from kmeans_dask.io.columns import Column, cell_blocks
 from kmeans_dask.io.dataset import Dataset, most_chunk_rows
-from kmeans_dask.io.filesystems import Location, absolute, is_path
+from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_path
 from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.io.migrations import FORMAT_VERSION
+from kmeans_dask.io.resources import map_with_fallback, slices
 from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
+from kmeans_dask.io.tables.parquet import ParquetFiles
+from kmeans_dask.io.zarr.groups import open_node
 from kmeans_dask.solvers import sample_sizes, sampling
 from kmeans_dask.solvers.assignment import InertiaAndSizes, SumCosts, final_sums
+from kmeans_dask.solvers.sampling import LowestRows, Sample
 from kmeans_dask.solvers.statistics import CollectStatistics, CountMissing, splitters
 
+#: The sample of all the files is read again by each run, so it is limited to 32 MB.
+_MOST_ROWS, _MOST_VALUES = 2**17, 2**22
+#: Labels and columns are copied in blocks of this many rows, which take a few MB.
+_COLUMN_ROWS = 2**17
+#: One task writes this many chunks of labels, which Zarr encodes in parallel.
+_TASK_CHUNKS = 4
+#: A shard's name is a digest of its file, the model and the settings.
+_SHARD_NAME = re.compile(r"file-[0-9a-f]{24}")
+#: The files of a shard. The record is written last, and marks the shard as complete.
+_RESULTS, _COLUMNS, _RECORD = "results.parquet", "columns.parquet", "record.npz"
 #: The settings that take effect through the manifest, and so through each file's digest.
 _LISTING = ("format", "version", "where", "date")
 _NEEDS_ROWS = (
@@ -116,10 +144,95 @@ def open_incrementally(
     return _Labeller(model, manifest, absolute(cache), settings, *arguments).label_all()
 
 
+class CappedSample(NamedTuple):
+    """All the rows of some files whose random key is below `cap`.
+
+    A row's key derives from its number in the whole input, as in any other draw. So the sample of
+    all the files is that of a full run. The exception is a file that has moved to other row numbers
+    and of which some rows were not kept: the result is then another uniform sample.
+    """
+
+    sample: Sample  #: With the rows' own weights, and the row numbers from which the keys derive.
+    cap: float
+
+    def below(self, cap: float) -> "CappedSample":
+        count = int(np.searchsorted(self.sample.keys, cap))
+        return CappedSample(self.sample.take(slice(count)), min(cap, self.cap))
+
+    def moved_by(self, n_rows: int, seed: int) -> "CappedSample":
+        """Return a file's sample after the file has moved `n_rows` rows later in the input.
+
+        If the sample has all the file's rows, they get their new row numbers and the random keys of
+        those. Otherwise it is returned unchanged.
+        """
+        if not n_rows or self.cap < math.inf:
+            return self
+        indices = self.sample.indices + n_rows
+        keys = uniforms(seed, indices) / self.sample.weights
+        moved = self.sample._replace(keys=keys, indices=indices)
+        return CappedSample(moved.take(np.argsort(keys, kind="stable")), self.cap)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DrawFromFile(LowestRows):
+    """Samples one file: at most `count` rows, with the lowest random keys below `cap`.
+
+    A row's key derives from its number in the whole input, so it is the same as in a full run.
+    """
+
+    count: int
+    cap: float
+    seed: int
+    first_row: int  #: The number of the file's first row in the whole input.
+
+    def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
+        keys = workspace.backend.uniforms(self.seed, chunk.indices + self.first_row)
+        with np.errstate(divide="ignore", over="ignore"):
+            return keys / chunk.weights if len(chunk.weights) else keys
+
+    def capped(self, sample: Sample) -> CappedSample:
+        """Return the drawn rows with their numbers in the whole input, and the limit on their keys.
+
+        If the draw reached `count` rows, the last row is dropped, and its random key is the limit.
+        """
+        placed = CappedSample(sample._replace(indices=sample.indices + self.first_row), self.cap)
+        return placed.below(float(sample.keys[-1])) if len(sample.keys) == self.count else placed
+
+
+class FileSchema(NamedTuple):
+    """The columns of a labelled file, as they were read."""
+
+    dtype: str
+    feature_names: list[str] | None
+    chose_columns: bool  #: Whether this file decided the features, and not an earlier file.
+    masked: bool
+    roles: list[str]  #: The keys of `Dataset.sources`.
+    id_name: str | None
+    exported: list[list[Any]]  #: The name and `former_type` of the ids and each carried column.
+
+    @classmethod
+    def of(cls, dataset: Dataset, chose_columns: bool) -> "FileSchema":
+        rows, roles = dataset.rows, list(dataset.sources)
+        names = list(rows.feature_names) if rows.feature_names else None
+        id_name = dataset.ids.name if dataset.ids else None
+        exported = [[column.name, column.former_type] for column in dataset.exported_columns]
+        return cls(rows.dtype.str, names, chose_columns, rows.masked, roles, id_name, exported)
+
+
+class Shard(NamedTuple):
+    """The record of one labelled file."""
+
+    n_rows: int
+    first_row: int  #: The number that its first row had in the whole input when it was labelled.
+    schema: FileSchema
+    statistics: list[Any]  #: Partial results that merge with those of other files.
+    kept: CappedSample
+
+
 class _UnreadFiles(StoredSource):
     """The shape and the column names of labelled files whose rows are not read again."""
 
-    def __init__(self, name: str, n_rows: int, n_features: int, schema: shards.FileSchema) -> None:
+    def __init__(self, name: str, n_rows: int, n_features: int, schema: FileSchema) -> None:
         self.name, self.shape, self.n_features = name, (n_rows,), n_features
         self.dtype, self.masked = np.dtype(schema.dtype), schema.masked
         self.feature_names = tuple(schema.feature_names) if schema.feature_names else None
@@ -166,19 +279,26 @@ class LabelledPoints(Points):
         return self._results[key]
 
     def _copy_labels(self, writing: WriteRows) -> None:
+        """Copy the shards' results, in order, to the Zarr arrays of `writing`, on the workers."""
         labels: Any = writing.outputs[0].result
         self.run(SumDistances(labels.assigner))  # It raises unless this model labelled the files.
         targets = {output.target.basename: output.target for output in writing.outputs}
         if any(self._row_shapes.get(name) != array.shape[1:] for name, array in targets.items()):
             raise SettingError(_NEEDS_ROWS)
-        shards.join_results(self._folders, targets)
+        files = _cached_table("the cache", self._folders, _RESULTS)
+        fill = functools.partial(_fill, list(map(files.column, targets)), targets)
+        tasks = slices(slice(0, files.n_rows), _TASK_CHUNKS * targets["labels"].chunks[0])
+        list(map_with_fallback(on_workers, fill, tasks))
 
     def traffic(self) -> Traffic:
         return self._traffic
 
     def forget_others(self) -> None:
         """Delete the cached results of all other files, models and settings."""
-        shards.remove_other_shards(self._folders)
+        cache = self._folders[0].rpartition("/")[0]
+        shards = filter(_SHARD_NAME.fullmatch, listing.names_in(*filesystem(cache)))
+        for folder in {f"{cache}/{name}" for name in shards}.difference(self._folders):
+            atomic.remove_folder(folder)
 
 
 class _WarningsOnly(Listener):
@@ -233,14 +353,17 @@ class _Labeller:
         of_model = model.feature_names, digests(model.transforms), model.assigner.digest
         self.digest = digest_of(__version__, text, *of_model)
         self.seed = sampling.sample_seed(self.random_state)
-        self.sample_size = shards.kept_rows(model.n_clusters, model.n_features)
+        self.n_scored = sample_sizes.score_rows(model.n_clusters, model.n_features)
+        #: The cache keeps at least twice what the scores need, so half of the files may be deleted.
+        self.sample_size = max(2 * self.n_scored, min(_MOST_ROWS, _MOST_VALUES // model.n_features))
         # What is known of the files so far, of which `n_read` were not in the cache.
         self.n_rows = self.n_read = 0
         self.totals: list[Any] = []
         self.folders: list[str] = []
-        self.schemas: list[shards.FileSchema] = []
+        self.schemas: list[FileSchema] = []
         self.columns: list[str] | None = None  #: The names of the first file's features.
-        self.samples: list[shards.CappedSample] = []
+        self.samples: list[CappedSample] = []
+        self.cap = math.inf  #: The cap of all those samples.
 
     def label_all(self, may_reuse: bool = True) -> LabelledPoints:
         """Label the files that the cache lacks, and return points that stand for all the files.
@@ -250,7 +373,7 @@ class _Labeller:
         without_rows: list[Manifest] = []
         for file in map(self.manifest.only, self.manifest.files):
             folder = self._folder_of(file)
-            shard = shards.load_shard(folder) if may_reuse else None
+            shard = _load_shard(folder) if may_reuse else None
             if shard and self._has_current_columns(shard.schema):
                 self._add_sample(shard.kept.moved_by(self.n_rows - shard.first_row, self.seed))
             elif not (shard := self._label(file, folder)):
@@ -269,9 +392,9 @@ class _Labeller:
         # header that has those columns shows that such a file is not a failed download.
         for file in without_rows:
             self._label(file, self._folder_of(file))
-        kept = shards.joined(self.samples)
-        n_scored = sample_sizes.score_rows(self.model.n_clusters, self.model.n_features)
-        if may_reuse and kept.cap < math.inf and len(kept.sample.keys) <= n_scored:
+        every = Sample(*map(np.concatenate, zip(*(s.sample for s in self.samples), strict=True)))
+        kept = CappedSample(every.take(np.lexsort((every.indices, every.keys))), self.cap)
+        if may_reuse and kept.cap < math.inf and len(kept.sample.keys) <= self.n_scored:
             # Most files have gone, and the cached samples of the rest are too small for the scores.
             return replace(self).label_all(may_reuse=False)
         points = LabelledPoints(self._dataset(), self.listener)
@@ -281,7 +404,7 @@ class _Labeller:
         self._finalize(points, kept)
         return points
 
-    def _has_current_columns(self, schema: shards.FileSchema) -> bool:
+    def _has_current_columns(self, schema: FileSchema) -> bool:
         """Return whether the next file was read with the feature columns that this run would read.
 
         As in a full run, the input's first file decides those columns.
@@ -294,10 +417,15 @@ class _Labeller:
         state = file.digest(content=self.settings.get("fingerprint") == "content")
         return f"{self.cache}/file-{digest_of(self.digest, file.format, file.name, state)[:24]}"
 
-    def _add_sample(self, sample: shards.CappedSample) -> None:
-        self.samples = shards.lowest_rows([*self.samples, sample], self.sample_size)
+    def _add_sample(self, sample: CappedSample) -> None:
+        """Add a file's sample, and lower the cap until at most `sample_size` rows are below it."""
+        samples, self.cap = [*self.samples, sample], min(self.cap, sample.cap)
+        keys, size = np.concatenate([own.sample.keys for own in samples]), self.sample_size
+        if len(keys) > size:
+            self.cap = min(self.cap, float(np.partition(keys, size)[size]))
+        self.samples = [own.below(self.cap) for own in samples]
 
-    def _label(self, file: Manifest, folder: str) -> shards.Shard | None:
+    def _label(self, file: Manifest, folder: str) -> Shard | None:
         """Label the next file and write its shard to `folder`. Return None if it has no rows.
 
         The folder's old contents are deleted, and the file's sampled rows are added to `samples`.
@@ -314,10 +442,8 @@ class _Labeller:
         raw = open_like_fit(self.estimator, opened)
         if len(raw.shape) > 1:
             raise SettingError(f"incremental needs files of rows, and {file} holds a grid.")
-        count = min(self.sample_size, raw.n_rows) + 1
-        cap = self.samples[0].cap if self.samples else math.inf
-        drawing = shards.DrawFromFile(count=count, cap=cap, seed=self.seed, first_row=self.n_rows)
-        labels = f"{scratch}/labels.zarr"
+        count, labels = min(self.sample_size, raw.n_rows) + 1, f"{scratch}/labels.zarr"
+        drawing = DrawFromFile(count=count, cap=self.cap, seed=self.seed, first_row=self.n_rows)
         with raw, label_writing(self.model, self.results, raw, labels) as writing:
             if not self.n_read:
                 raw.check_workers(folder)
@@ -325,13 +451,13 @@ class _Labeller:
             statistics = self._scan(raw, writing)
             self._add_sample(drawing.capped(raw.run(drawing).sample))
             self.traffic = accumulate_traffic(self.traffic, raw.traffic())
-        shards.save_rows(raw.dataset, labels, folder)
+        _save_rows(raw.dataset, labels, folder)
         atomic.remove_folder(scratch)
         if self._folder_of(file) != folder:  # Reads check only the size and the time.
             raise InputNotReadyError(f"{file} changed while it was read. Try again later.")
-        schema = shards.FileSchema.of(raw.dataset, chose_columns=not self.columns)
-        shard = shards.Shard(raw.n_rows, self.n_rows, schema, statistics, self.samples[-1])
-        shards.save_shard(folder, shard)
+        schema = FileSchema.of(raw.dataset, chose_columns=not self.columns)
+        shard = Shard(raw.n_rows, self.n_rows, schema, statistics, self.samples[-1])
+        _save_shard(folder, shard)
         self.n_read += 1
         return shard
 
@@ -360,7 +486,7 @@ class _Labeller:
             merged.append(reduction.merge(total, partial))
         return merged + [total + sums for total, sums in pairs[len(merged) :]]
 
-    def _finalize(self, raw: LabelledPoints, kept: shards.CappedSample) -> None:
+    def _finalize(self, raw: LabelledPoints, kept: CappedSample) -> None:
         """Store in `raw` the result of each reduction that `assess` runs, so that it needs no scan.
 
         `kept` is the combined sample of all the files.
@@ -382,7 +508,7 @@ class _Labeller:
             raw.remember(draw, sampling.DrawResult(sample, int(counts.sum())))
 
     def _distances_to_means(
-        self, points: Points, means: Array, cluster_weights: Array, kept: shards.CappedSample
+        self, points: Points, means: Array, cluster_weights: Array, kept: CappedSample
     ) -> Distances:
         """Return the rows' total distances to their clusters' means, without reading the rows.
 
@@ -412,7 +538,12 @@ class _Labeller:
         schema = schemas[0]._replace(dtype=np.result_type(*(own.dtype for own in schemas)).str)
         rows = _UnreadFiles(name, self.n_rows, model.n_features, schema)
         sources: dict[str, Source] = dict.fromkeys(schema.roles, rows)
-        columns = shards.cached_columns(name, self.folders, schema)
+        columns = []  # The ids and the carried columns, as the shards hold them.
+        if schema.exported:
+            files = _cached_table(name, self.folders, _COLUMNS)
+            for column_name, former_type in schema.exported:
+                columns.append(files.column(column_name))
+                columns[-1].former_type = former_type
         ids = columns.pop(0) if schema.id_name is not None else None
         skips = "skip" in (self.estimator.missing, self.settings.get("missing"))
         dataset = Dataset(sources, most_chunk_rows(1), skips, ids, tuple(columns), model.imputes)
@@ -428,3 +559,114 @@ def _limbs(sums: ExactSum, counts: Array) -> ClusterSums:
     limbs = np.ldexp(sums.limbs, LIMB_BITS * places[:, None, None])
     limbs = np.ascontiguousarray(limbs[::-1].swapaxes(0, 1))
     return ClusterSums(limbs, counts, np.empty((0, limbs.shape[2])))
+
+
+def _save_shard(folder: str, shard: Shard) -> None:
+    """Write a shard's record to `folder`, which marks the shard as complete.
+
+    All its arrays share one member of the .npz file, since each member is slow to open.
+    """
+    blob = bytearray()
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            blob.extend(bytes(-len(blob) % 8))
+            start = len(blob)
+            blob.extend(value.tobytes())
+            return {"array": [value.shape, value.dtype.str, start]}
+        if fields := getattr(value, "__match_args__", None):  # A named tuple or a dataclass.
+            kind = f"{type(value).__module__}:{type(value).__name__}"
+            return {kind: [plain(getattr(value, name)) for name in fields]}
+        return list(map(plain, value)) if isinstance(value, list) else value
+
+    record = {"format": FORMAT_VERSION, "sizes": _sizes_in(folder), "shard": plain(shard)}
+    out, (fs, path) = io.BytesIO(), filesystem(folder)
+    text = np.frombuffer(json.dumps(record).encode(), np.uint8)
+    np.savez(out, record=text, blob=np.frombuffer(blob, np.uint8))
+    fs.pipe_file(f"{path}/{_RECORD}", out.getvalue())
+
+
+def _load_shard(folder: str) -> Shard | None:
+    """Return a shard's record, or None if the shard is absent, incomplete or damaged."""
+
+    def restored(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return list(map(restored, value)) if isinstance(value, list) else value
+        [(kind, fields)] = value.items()
+        if kind == "array":
+            shape, dtype, start = fields
+            return np.ndarray(shape, dtype, blob, start).copy()
+        return _record_type(kind)(*map(restored, fields))
+
+    fs, path = filesystem(folder)
+    try:
+        with np.load(io.BytesIO(fs.cat_file(f"{path}/{_RECORD}"))) as archive:
+            record, blob = json.loads(archive["record"].tobytes()), archive["blob"]
+        return restored(record["shard"]) if record["sizes"] == _sizes_in(folder) else None
+    except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, KeyError):
+        return None
+
+
+def _record_type(kind: str) -> Any:
+    """Return the class that a cache file names as "module:class".
+
+    Raise KeyError unless it is a named tuple or a dataclass of this package.
+    """
+    module, name = kind.split(":")
+    found = vars(sys.modules[module])[name]
+    if not (hasattr(found, "__match_args__") and found.__module__.startswith("kmeans_dask.")):
+        raise KeyError(kind)
+    return found
+
+
+def _sizes_in(folder: str) -> dict[str, int | None]:
+    return {
+        name: file.size for name, file in listing.list_all(folder).files.items() if name != _RECORD
+    }
+
+
+def _save_rows(dataset: Dataset, labels: str, folder: str) -> None:
+    """Copy one input file's labels, ids and carried columns to its shard in `folder`, as Parquet.
+
+    `labels` is the path of the Zarr group that holds the labels.
+    """
+    rows = slice(0, dataset.rows.n_rows)
+    copies = [functools.partial(_copy_results, labels, rows, f"{folder}/{_RESULTS}")]
+    if columns := dataset.exported_columns:
+        copies.append(functools.partial(_copy_columns, columns, rows, f"{folder}/{_COLUMNS}"))
+    list(map_with_fallback(on_workers, operator.call, copies))
+
+
+def _copy_columns(columns: list[Column], rows: slice, target: str) -> None:
+    names, blocks = [column.name for column in columns], cell_blocks(columns, rows, _COLUMN_ROWS)
+    _write_parquet((dict(zip(names, cells, strict=True)) for _, cells in blocks), target)
+
+
+def _copy_results(labels: str, rows: slice, target: str) -> None:
+    def cells(values: Array) -> Any:
+        if values.ndim == 1:
+            return pa.array(values)
+        return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+
+    arrays, blocks = dict(open_node(labels).arrays()), slices(rows, _COLUMN_ROWS)
+    _write_parquet(({n: cells(a[block]) for n, a in arrays.items()} for block in blocks), target)
+
+
+def _write_parquet(columns: Iterator[dict[str, Any]], target: str) -> None:
+    blocks = map(pa.table, columns)
+    schema = (first := next(blocks)).schema
+    options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    with new_file(target, sync=False) as path, pq.ParquetWriter(path, schema, **options) as writer:
+        for block in itertools.chain([first], blocks):
+            writer.write_table(block)
+
+
+def _fill(columns: list[Column], targets: dict[str, Any], rows: slice) -> None:
+    for column in columns:
+        target, cells = targets[column.name], column.reader()(rows)
+        values = cells.flatten() if target.ndim > 1 else cells
+        target[rows] = values.to_numpy().reshape(-1, *target.shape[1:])
+
+
+def _cached_table(name: str, folders: list[str], file: str) -> ParquetFiles:
+    return ParquetFiles(Manifest.of_paths(name, "parquet", [f"{own}/{file}" for own in folders]))

@@ -12,8 +12,7 @@ from kmeans_dask.engine import config
 from kmeans_dask.engine.memory import MemoryEstimate, Workload, plan_cache, room_for_rows
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.spill import spill_space
-from kmeans_dask.estimators.base import model_of, open_for_fit
-from kmeans_dask.estimators.clusterer import Clusterer, plan_of
+from kmeans_dask.estimators.base import Clusterer, model_of, open_for_fit, plan_of
 from kmeans_dask.estimators.kernel import KernelKMeans
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.model import is_describable
@@ -49,19 +48,18 @@ class JobWorkload:
     def __init__(self, estimator: Clusterer, points: Points, threads: int) -> None:
         self.points, self.has_kernel = points, isinstance(estimator, KernelKMeans)
         self.fit = None if estimator.__sklearn_is_fitted__() else plan_of(estimator, points)
+        self.sample_size = 0  #: That of the sample on which the centres are found, if there is one.
         if self.fit:
             features, settings = self.fit
             self.k, width = settings.k, features.likely_width(points.n_rows, points.n_features)
             self.has_transforms = features.depends_on_data or bool(features.fixed_transforms)
-            keeps_means = features.keeps_means
+            keeps_means, self.sample_size = features.keeps_means, settings.sample_size or 0
         else:
             model = model_of(estimator)
             self.k, width = model.n_clusters, model.width
             self.has_transforms, keeps_means = bool(model.transforms), model.keeps_means
         #: Whether describing the clusters needs the rows as they were before the transforms.
         self.looks_back = not keeps_means and is_describable(points.source, self.k)
-        #: The size of the sample on which the centres are found, or 0 if there is none.
-        self.sample_size = (self.fit.fit_settings.sample_size or 0) if self.fit else 0
         itemsize = working_dtype(points.source.dtype).itemsize
         #: The rows before the transforms, and after them.
         self.stored = Workload.of(points.dataset, points.n_features, itemsize, threads)
@@ -113,7 +111,7 @@ class JobWorkload:
         """Return the fewest and the most scans that the job takes after its first."""
         if not self.fit:
             return _SCANS_OF_A_MODEL - 1, _SCANS_OF_A_MODEL - 1
-        further, settings = _SCANS_OF_A_FIT - 1, self.fit.fit_settings
+        further, (_, settings) = _SCANS_OF_A_FIT - 1, self.fit
         most = further + settings.n_init * settings.max_iter
         if self.sample_size:  # Without room for the sample, its final inertia takes a scan too.
             return further, further if has_room_for_sample else most + 1

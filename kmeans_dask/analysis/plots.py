@@ -18,8 +18,7 @@ from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.rows import SparseRows, dense
 from kmeans_dask.defaults import COLOURS
 from kmeans_dask.engine.chunks import apply_transforms
-from kmeans_dask.estimators.base import model_of, open_like_fit
-from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
 from kmeans_dask.io.cf import InMemoryCoordinate, map_dims
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats.rasters import Tile, tiles_in

@@ -10,42 +10,25 @@ import math
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, ceil_div
-from kmeans_dask.backends.reference.sums import ExactSum
+from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
+from kmeans_dask.backends.reference.sums import ClusterSums, ExactSum
 from kmeans_dask.engine.chunks import Chunk, apply_transforms, digest_of
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
 from kmeans_dask.engine.points import Points
-from kmeans_dask.engine.reductions import ChunkReduction, Reduction, Workspace
+from kmeans_dask.engine.reductions import ChunkReduction, Partial, Reduction, Result, Workspace
 from kmeans_dask.errors import DataError
-from kmeans_dask.io.resources import return_freed_memory
-from kmeans_dask.model.assigners import (
-    EUCLIDEAN,
-    Assigner,
-    Costs,
-    Labels,
-    Metric,
-    NearestCentre,
-    OwnDistances,
-)
+from kmeans_dask.io.resources import return_freed_memory, slices
+from kmeans_dask.model import assigners
+from kmeans_dask.model.assigners import Assigner, Costs, Labels, Metric, NearestCentre
 from kmeans_dask.model.model import Model
-from kmeans_dask.solvers.assignment import centres_memory
-from kmeans_dask.solvers.sample_sizes import score_rows
-from kmeans_dask.solvers.sampling import (
-    LowestByGroup,
-    RowsByGroup,
-    Sample,
-    draw,
-    input_draw,
-    score_draw,
-)
+from kmeans_dask.solvers import assignment, sample_sizes, sampling
+from kmeans_dask.solvers.sampling import LowestByGroup, RowsByGroup, Sample
 
-Partial = TypeVar("Partial")
-Result = TypeVar("Result")
 #: Entries of `scores` in metrics.json. Under "clusters" there may be entries for each cluster.
 Scores = dict[str, Any]
 
@@ -94,7 +77,7 @@ class SumDistances(Statistic[Distances, Distances], ChunkReduction[Distances, Di
         backend, labels = workspace.backend, Labels(self.assigner).of(chunk, workspace)
         if self.means is None:
             costs = Costs(self.assigner).of(chunk, workspace)
-            distances = OwnDistances(self.assigner).of(chunk, workspace)
+            distances = assigners.OwnDistances(self.assigner).of(chunk, workspace)
         else:
             costs = backend.own_costs(chunk.rows, self.means, labels)
             distances = np.sqrt(costs)
@@ -107,9 +90,40 @@ class SumDistances(Statistic[Distances, Distances], ChunkReduction[Distances, Di
         return Distances(a.cost + b.cost, a.by_cluster + b.by_cluster)
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
-        estimate = centres_memory(self.assigner.n_clusters, workload)
+        estimate = assignment.centres_memory(self.assigner.n_clusters, workload)
         # An assessment runs two of these in one scan, and they share the centres and the labels.
         return estimate if self.means is None else MemoryEstimate(0)
+
+
+@dataclass(frozen=True, eq=False)
+class SumInputs(ChunkReduction[ClusterSums, ClusterSums]):
+    """Sums each cluster's rows as they are after only the first `looks_back_to` transforms.
+
+    It gives the clusters' means where a transform, such as a logarithm, does not preserve means.
+    """
+
+    assigner: Assigner
+    splitters: Array
+    looks_back_to: int
+
+    @property
+    def key(self) -> Hashable:
+        return self.assigner.digest, self.looks_back_to
+
+    def compute(self, chunk: Chunk, workspace: Workspace) -> ClusterSums:
+        rows = frozen(workspace.looking_back(chunk, self.looks_back_to))
+        labels = Labels(self.assigner).of(chunk, workspace)
+        sums = ClusterSums.zeros(self.assigner.n_clusters, self.splitters)
+        workspace.backend.move_rows(sums, rows, chunk.weights, np.full_like(labels, -1), labels)
+        return sums
+
+    def merge(self, a: ClusterSums, b: ClusterSums) -> ClusterSums:
+        return a.plus(b)
+
+    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+        n_limbs, n_columns = self.splitters.shape
+        inputs = workload._replace(n_features=n_columns)
+        return assignment.centres_memory(self.assigner.n_clusters, inputs, n_limbs)
 
 
 #: This many rows of each cluster are enough for a reader to give the cluster a title.
@@ -289,15 +303,12 @@ def separation(
     worst, step = [], max(_FEWEST_AT_ONCE, _MOST_PAIRS // k)
     stride = min(ceil_div(k * means.size, _MOST_WORK), ceil_div(k, _FEWEST_SCORED_CLUSTERS))
     scored = np.arange(0, k, stride)
-    for start in range(0, len(scored), step):
-        here = scored[start : start + step]
+    for here in np.split(scored, range(step, len(scored), step)):
         apart = np.sqrt(backend.costs(means, means[here]).T)
         ratios = (radii[here, None] + radii) / np.where(apart > 0, apart, np.inf)
         worst.append(ratios.max(axis=1))
-    return {
-        "calinski_harabasz": variance_ratio,
-        "davies_bouldin": float(np.concatenate(worst).mean()),
-    }
+    davies_bouldin = float(np.concatenate(worst).mean())
+    return {"calinski_harabasz": variance_ratio, "davies_bouldin": davies_bouldin}
 
 
 class PairedSample(NamedTuple):
@@ -313,7 +324,7 @@ def sample_of(points: Points, k: int, seed: int) -> PairedSample:
 
     Points that stay open draw it only once.
     """
-    stored = draw(points.raw, score_draw(points.raw, k, seed))
+    stored = sampling.draw(points.raw, sampling.score_draw(points.raw, k, seed))
     usable, features = stored.after_transforms(points.transforms, points.backend)
     stored = stored if usable.all() else stored.take(usable)
     encoded = apply_transforms(points.encoded.transforms, stored.rows, points.backend)
@@ -339,8 +350,7 @@ def silhouettes(
     scored = min(n, max(_FEWEST_SCORED_ROWS, _SILHOUETTE_WORK // (n * (d + 16))))
     cluster_weights = [np.bincount(labels, weights) for labels in labellings]
     totals = np.zeros(len(labellings))
-    for start in range(0, scored, _SILHOUETTE_BLOCK):
-        here = slice(start, min(start + _SILHOUETTE_BLOCK, scored))
+    for here in slices(slice(0, scored), _SILHOUETTE_BLOCK):
         distances = NearestCentre(sample.rows[here], metric).distances(sample.rows, backend)
         for i, (labels, by_cluster) in enumerate(zip(labellings, cluster_weights, strict=True)):
             sums = backend.sample_sums(distances, weights, labels, len(by_cluster))
@@ -395,13 +405,10 @@ def input_scores(raw: Points, model: Model, n_rows: int, seed: int) -> dict[str,
     the number of usable rows in the whole input, with which Calinski-Harabasz grows.
     """
     k, backend = model.n_clusters, raw.backend
-    _, sample = draw(raw, input_draw(raw, k, seed)).after_transforms(
-        model.before_kernel.transforms, backend
-    )
+    drawn = sampling.draw(raw, sampling.input_draw(raw, k, seed))
+    _, sample = drawn.after_transforms(model.before_kernel.transforms, backend)
     labels = np.full(len(sample.rows), -1, np.int32)  # -1 marks rows that the kernel cannot map.
-    step = max(1, _KERNEL_BLOCK_VALUES // model.width)
-    for start in range(0, len(labels), step):
-        here = slice(start, start + step)
+    for here in slices(slice(0, len(labels)), max(1, _KERNEL_BLOCK_VALUES // model.width)):
         usable, features = sample.take(here).after_transforms(model.transforms[-1:], backend)
         labels[here][usable] = model.assigner.labels(features.rows, backend)
     sample, labels = sample.take(labels >= 0), labels[labels >= 0]
@@ -411,8 +418,8 @@ def input_scores(raw: Points, model: Model, n_rows: int, seed: int) -> dict[str,
     distances = np.bincount(labels, sample.weights * np.sqrt(squares), k)
     weights = np.bincount(labels, sample.weights, k)
     scores = separation(within, distances, means, weights, n_rows, backend)
-    few = slice(score_rows(k, raw.n_features))
-    silhouette = sample_silhouette(sample.take(few), EUCLIDEAN, labels[few], k, n_rows, backend)
+    few, metric = slice(sample_sizes.score_rows(k, raw.n_features)), assigners.EUCLIDEAN
+    silhouette = sample_silhouette(sample.take(few), metric, labels[few], k, n_rows, backend)
     cut_ratio = _cut_ratio(sample.rows[:_GRAPH_ROWS], labels[:_GRAPH_ROWS], k, backend)
     return scores | silhouette | {"cut_ratio": cut_ratio, "sample_rows": len(labels)}
 

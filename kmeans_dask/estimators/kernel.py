@@ -11,8 +11,7 @@ from kmeans_dask import defaults
 from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import base, checks
-from kmeans_dask.estimators.base import Estimator, ModelAttribute, model_of
-from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.estimators.base import Clusterer, Estimator, ModelAttribute, model_of
 from kmeans_dask.model.assigners import EUCLIDEAN, NearestCentre, OwnDistances, TransformedRows
 from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.model.transforms import KERNELS

@@ -1,26 +1,33 @@
-"""One run of a job: its stages in order, and the record of how it ended."""
+"""One run of a job: its stages in order, and the record of how it ended. Also its `--dry-run`."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
-import kmeans_dask
-from kmeans_dask import Listener, Points
+from dask.utils import format_bytes
+
+from kmeans_dask import Listener, Points, check_export, label_maps, project_memory, scene_of
 from kmeans_dask.analysis.memory import reserve_memory
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.copies import remove_other_copies
 from kmeans_dask.io.manifest import Manifest
-from kmeans_pipeline.compute import check_local_workers, computing
+from kmeans_pipeline.compute import check_local_workers, computing, processes_of
 from kmeans_pipeline.config.loader import job_text, unused_key_warnings
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import ChecksFailedError, InputChangedError, describe
-from kmeans_pipeline.exporting import export_model
 from kmeans_pipeline.report import page
-from kmeans_pipeline.runs.files import Checkpoints
-from kmeans_pipeline.runs.history import FAILED_CHECKS, Fingerprint, History, now, short_digest
-from kmeans_pipeline.runs.journal import Journal, Result
-from kmeans_pipeline.stages import checks, fit, results
-from kmeans_pipeline.stages.load import input_digest, open_excluded, open_input, open_new_files
+from kmeans_pipeline.runs.files import Checkpoints, Journal
+from kmeans_pipeline.runs.history import (
+    FAILED_CHECKS,
+    Fingerprint,
+    History,
+    Result,
+    now,
+    short_digest,
+)
+from kmeans_pipeline.stages import checks, fit, load, results
+from kmeans_pipeline.stages.load import open_input
 
 #: The folder, inside the job's, in which `output.incremental` caches each file's labels.
 _LABELLED = "labelled"
@@ -63,11 +70,16 @@ class Attempt:
         with self.journal:
             try:
                 self._record_start(reason)
-                reads = self._work_on_unchanged_input(client)
+                try:
+                    reads = self._work(client)
+                except DataError as error:  # A store that is being rewritten can look damaged.
+                    self._confirm_input(error)
+                    raise
+                self._confirm_input(None)
                 facts = self.result.facts() | self._closing_facts() | {"reads": reads}
                 if failures := checks.describe_failures(self.result.metrics["checks"]):
-                    error = FAILED_CHECKS + failures
-                    self.run.finish(status="failed", exit_code=4, error=error, **facts)
+                    facts["error"] = FAILED_CHECKS + failures
+                    self.run.finish(status="failed", exit_code=4, **facts)
                 else:
                     confirm_lock()
                     self.run.finish(status="succeeded", exit_code=0, **facts)
@@ -108,19 +120,10 @@ class Attempt:
         journal = self.journal
         return {"finished": now(), "timings": journal.timings, "warnings": journal.warnings}
 
-    def _work_on_unchanged_input(self, client: Any) -> dict[str, Any]:
-        """Do the run's work, and raise `InputChangedError` if the input changed meanwhile."""
-        try:
-            reads = self._work(client)
-        except DataError as error:  # A store that is being rewritten can look damaged.
-            self._confirm_input(error)
-            raise
-        self._confirm_input(None)
-        return reads
-
     def _confirm_input(self, cause: DataError | None) -> None:
+        """Raise `InputChangedError` if the input has changed since the run began."""
         with contextlib.suppress(DataError):
-            digest = input_digest(self.job, self.manifest.current(), self.journal)
+            digest = load.input_digest(self.job, self.manifest.current(), self.journal)
             if digest == self.fingerprint.input:
                 return
         problem = f"{self.manifest} changed during the run, so the run is not published"
@@ -134,24 +137,24 @@ class Attempt:
             with journal.stage("load"):
                 saved = fit.labelling_model(job)
                 points = self._load(saved)
-                excluded = open_excluded(job, self.manifest, points, convert_in=home)
+                excluded = load.open_excluded(job, self.manifest, points, convert_in=home)
             with points:  # The cache is freed before the export, which needs the memory.
                 points.check_workers(folder.location)
                 with journal.stage("fit"):
                     model = self._adopt(saved, points) if saved else self._fit(points)
-                    export_model(model, folder.of("centers.parquet"))
+                    results.export_model(model, folder.of("centers.parquet"))
                 with journal.stage("label"):
                     found = results.label(job, model, points, excluded, labels)
                 with journal.stage("evaluate"):
                     self._evaluate(model, points, found)
                 if job.output.report:
-                    scene = kmeans_dask.scene_of(model, points, random_state=job.seed)
+                    scene = scene_of(model, points, random_state=job.seed)
                 reads = results.count_reads(points)
             results.export(job, self.manifest, points, folder, journal)
         if job.output.report:
             with journal.stage("report"):
-                maps = kmeans_dask.label_maps(labels) if points.source.is_raster else None
-                page.write_report(self.run, journal, job, self.result.metrics, model, scene, maps)
+                maps = label_maps(labels) if points.source.is_raster else None
+                page.write_report(self.run, journal, self.result.metrics, model, scene, maps)
         return reads
 
     def _load(self, saved: Any) -> Points:
@@ -163,7 +166,7 @@ class Attempt:
         job, journal, home = self.job, self.journal, self.history.folder
         if job.output.incremental:
             cache = home.of(_LABELLED)
-            points = self.labelled = open_new_files(job, self.manifest, saved, cache, journal)
+            points = self.labelled = load.open_new_files(job, self.manifest, saved, cache, journal)
         else:
             points = open_input(job, journal, self.manifest, convert_in=home.location)
         remove_other_copies(home.location, keep=points.source.copy)
@@ -171,7 +174,7 @@ class Attempt:
         if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
             journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
         if job.output.exported_name or job.input.id_column:
-            kmeans_dask.check_export(results.for_export(job, points), job.output.exported_name)
+            check_export(results.for_export(job, points), job.output.exported_name)
         results.priority_of(job, points)
         if job.output.export in ("csv", "parquet") and not points.dataset.ids:
             journal.notice("The export's ids count rows from 0. For others, set input.id_column.")
@@ -234,3 +237,68 @@ class Attempt:
                 return  # The run was stopped just after it was published.
             self.run.record(status=status, exit_code=code, error=reason, **self._closing_facts())
             page.update_headline(self.run, may_create=self.job.output.report)
+
+
+def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
+    """Return what `--dry-run` reports: whether the job would run, and its size, memory and reads.
+
+    With `force`, the job would run even if nothing has changed. Nothing is fitted or kept.
+    """
+    history, compute = History(job), job.compute
+    check_local_workers(compute)
+    with compute.limited():
+        manifest = load.list_input(job)
+        for message in unused_key_warnings(job, manifest):
+            listener.warning(message)
+        fingerprint = Fingerprint.of(job, load.input_digest(job, manifest, listener))
+        reason, home = history.reason_to_run(fingerprint, force), history.folder.location
+        points = open_input(job, listener, manifest, convert_in=home, keep_copy=False)
+        load.open_excluded(job, manifest, points)
+        results.priority_of(job, points)
+        if job.output.exported_name and job.output.export not in ("csv", "parquet"):
+            # The check of a table's export is left out, because it would read all the ids.
+            check_export(points, job.output.exported_name)
+        model = fit.labelling_model(job) or fit.estimator_for(job)
+        processes, threads, limit = processes_of(compute)
+        if compute.is_remote:
+            listener.notice(
+                f"The projection is for {processes} one-thread worker(s), as compute.workers says, "
+                "with this machine's disk. The cluster is not asked."
+            )
+        projected = project_memory(model, points, threads=threads, limit=limit, processes=processes)
+    return {
+        "status": "planned",
+        "action": "run" if reason else "skip",
+        "reason": reason or "nothing has changed since the latest success",
+        "n_rows": points.n_rows,
+        "n_features": points.n_features,
+        "shape": points.shape,
+        "dtype": str(points.source.dtype),
+        "blocks": math.prod(map(len, points.dataset.read_sizes())),
+        "chunk_rows": points.chunk_rows,
+        "data_bytes": points.nbytes,
+        "least_memory": projected.least,
+        "most_memory": projected.most,
+        "cached_bytes": projected.cached,
+        "spilled_bytes": projected.spilled,
+        "least_reads": round(projected.least_reads, 2),
+        "most_reads": round(projected.most_reads, 2),
+        "job": job.model_dump(),
+    }
+
+
+def describe_plan(facts: dict[str, Any]) -> str:
+    """Return the facts of `plan` as the resolved job and some comments, which is still a job."""
+    grid = f" on a grid of shape {facts['shape']}" if len(facts["shape"]) > 1 else ""
+    least, most = format_bytes(facts["least_memory"]), format_bytes(facts["most_memory"])
+    cached, spilled = format_bytes(facts["cached_bytes"]), format_bytes(facts["spilled_bytes"])
+    reads = " to ".join(f"{n:g}" for n in sorted({facts["least_reads"], facts["most_reads"]}))
+    return (
+        f"{job_text(Job.model_validate(facts['job']))}\n"
+        f"# Data: {facts['n_rows']:,} rows{grid} × {facts['n_features']:,} features of "
+        f"{facts['dtype']}, {format_bytes(facts['data_bytes'])} decoded.\n"
+        f"# Chunks: up to {facts['chunk_rows']:,} rows each. Blocks to read: {facts['blocks']:,}.\n"
+        f"# Projected memory per process: {least}, and up to {most} with caches.\n"
+        f"# Projected reads of the input: {reads}. Cached: {cached}. Spilled: {spilled}.\n"
+        f"# The job would {'run' if facts['action'] == 'run' else 'be skipped'}: {facts['reason']}."
+    )

@@ -1,8 +1,15 @@
-"""Provides the threads or the Dask cluster that a job's `compute` section asks for."""
+"""Provides the threads or the Dask cluster that a job's `compute` section asks for.
 
-import contextlib
+A job may start its own cluster: on this machine, or through the library of a batch system. That
+cluster stops when the job's `ExitStack` closes. If the job's process is killed instead, the cluster
+ends by itself: workers leave when they lose their scheduler, which runs either in that process or
+with an idle timeout.
+"""
+
 import logging
+import multiprocessing
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import dask
@@ -10,9 +17,10 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from kmeans_dask import Listener, available_memory
-from kmeans_dask.errors import ClusterUnavailableError
+from kmeans_dask.errors import ClusterUnavailableError, SettingError
+from kmeans_dask.io.manifest import import_extra
 from kmeans_dask.progress import track
-from kmeans_dask.settings import overridden, setting
+from kmeans_dask.settings import overridden, overrides, setting
 from kmeans_pipeline.config.schema import ComputeSection
 from kmeans_pipeline.errors import JobError
 
@@ -50,13 +58,13 @@ def check_local_workers(settings: ComputeSection) -> None:
         )
 
 
-@contextlib.contextmanager
+@contextmanager
 def computing(settings: ComputeSection, listener: Listener, client: Any = None) -> Iterator[None]:
     """Run the library calls in the `with` block on the job's threads or Dask cluster.
 
     A caller's own `client` takes the place of those.
     """
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         if client is None and (settings.is_remote or settings.scheduler == "local"):
             client = _connect(stack, settings)
         elif client is not None and not settings.is_remote:  # `workers` counts local ones.
@@ -74,11 +82,9 @@ def computing(settings: ComputeSection, listener: Listener, client: Any = None) 
             yield
 
 
-def _connect(stack: contextlib.ExitStack, settings: ComputeSection) -> Any:
+def _connect(stack: ExitStack, settings: ComputeSection) -> Any:
     """Start the job's cluster if it has its own, and return a client. Both close with `stack`."""
     from distributed import Client  # The import sets the log levels, so it must come first.
-
-    from kmeans_pipeline import clusters
 
     # Dask's logs repeat our own errors, with long tracebacks. Only the command may hide them.
     if is_quiet := setting("hide-dask-logs"):
@@ -87,12 +93,9 @@ def _connect(stack: contextlib.ExitStack, settings: ComputeSection) -> Any:
             logger.setLevel(logging.CRITICAL)
     address: Any = settings.scheduler
     if settings.cluster:
-        address = clusters.start_remote(stack, settings)
+        address = _start_remote(stack, settings)
     elif address == "local":
-        if is_quiet:  # Local workers read this setting when they start.
-            stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
-        n, _, limit = processes_of(settings)
-        address = clusters.start_local(stack, settings, is_quiet, n_workers=n, memory_limit=limit)
+        address = _start_local(stack, settings, is_quiet)
     try:
         client = Client(address, timeout=settings.timeout, set_as_default=False)
     except (OSError, TypeError, ValueError) as error:
@@ -103,13 +106,13 @@ def _connect(stack: contextlib.ExitStack, settings: ComputeSection) -> Any:
 
     @stack.callback
     def close_client() -> None:
-        with contextlib.suppress(OSError):  # The scheduler may have stopped already.
+        with suppress(OSError):  # The scheduler may have stopped already.
             client.close(timeout=2)
 
     return client
 
 
-def _wait_for_workers(stack: contextlib.ExitStack, client: Any, settings: ComputeSection) -> None:
+def _wait_for_workers(stack: ExitStack, client: Any, settings: ComputeSection) -> None:
     """Wait for `compute.workers` workers, and ask an adaptive cluster to keep them.
 
     The request ends with `stack` or with this process. Until then the scheduler is never idle.
@@ -133,3 +136,127 @@ def _wait_for_workers(stack: contextlib.ExitStack, client: Any, settings: Comput
             f"The Dask scheduler at {client.scheduler.address} had {shortage} after "
             f"{settings.timeout:g} s. {remedy}, and try again."
         ) from error
+
+
+#: The shortest time limit for a worker to start. It takes some seconds to import its libraries, and
+#: longer on a busy machine.
+_MIN_START_SECONDS = 30
+#: By default, Dask serves its dashboards on every network interface.
+_ON_LOOPBACK = {"dashboard_address": "127.0.0.1:0"}
+
+
+@track("Starting the workers")
+def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> Any:
+    """Start and return a cluster on this machine."""
+    from distributed import LocalCluster
+
+    if is_quiet:  # Local workers read this setting when they start.
+        stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
+    n_workers, n_threads, limit = processes_of(settings)
+    earlier, pids = multiprocessing.active_children(), set[int]()
+
+    @stack.callback
+    def kill_remaining_workers() -> None:
+        """Kill workers that ignored the request to stop. Python would wait for them at its exit."""
+        for child in multiprocessing.active_children():
+            if child.pid in pids:
+                child.kill()
+
+    try:
+        cluster = LocalCluster(
+            n_workers=n_workers,
+            threads_per_worker=n_threads,
+            memory_limit=limit,
+            # Without this limit, Dask waits for ever for a worker that never reports.
+            death_timeout=max(settings.timeout, _MIN_START_SECONDS),
+            host="127.0.0.1",
+            scheduler_kwargs=dict(_ON_LOOPBACK),
+            silence_logs=logging.CRITICAL if is_quiet else False,
+            config={k: v for k, v in overrides.get().items() if k.startswith("kmeans-dask.")},
+        )
+    except (RuntimeError, OSError, AssertionError) as error:  # Dask raises any of the three.
+        new = set(multiprocessing.active_children()).difference(earlier)
+        pids.update(child.pid or 0 for child in new if child.name.startswith("Dask Worker"))
+        message = f"A local worker did not start ({error!r}). Try again, or raise compute.timeout."
+        raise ClusterUnavailableError(message) from error
+    stack.enter_context(cluster)
+    stack.callback(lambda: pids.update(nanny.pid for nanny in cluster.workers.values()))
+    return cluster
+
+
+@track("Starting the cluster")
+def _start_remote(stack: ExitStack, settings: ComputeSection) -> Any:
+    """Start and return the cluster of `compute.cluster`. Its workers may still be queued."""
+    assert settings.cluster
+    kind, options = settings.cluster.kind, dict(settings.cluster.options)
+    n_workers, seconds = settings.workers or 1, max(settings.timeout, _MIN_START_SECONDS)
+    try:
+        if kind == "ssh":
+            return stack.enter_context(_ssh(options, seconds))
+        if kind == "kubernetes":
+            return stack.enter_context(_kubernetes(options, n_workers, seconds))
+        cluster = _batch_system(stack, kind, options)
+        cluster.scale(max(n_workers, options.get("n_workers", 0)))
+        cluster.sync(_submitted, cluster, callback_timeout=seconds)
+        return cluster
+    except SettingError:
+        raise
+    except Exception as error:  # The libraries raise every type, and may repeat their options.
+        reason = settings.cluster.without_secrets(str(error) or type(error).__name__)
+        message = f"The {kind} cluster did not start: {reason}\nCheck compute.cluster.options."
+        is_mistake = isinstance(error, TypeError | ValueError)
+        raise (JobError if is_mistake else ClusterUnavailableError)(message) from None
+
+
+def _batch_system(stack: ExitStack, kind: str, options: dict[str, Any]) -> Any:
+    jobqueue = import_extra("dask_jobqueue", "jobqueue", "compute.cluster")
+    configured = dask.config.get(f"jobqueue.{options.get('config_name', kind)}", {})
+    scheduler = options.get("scheduler_options") or configured.get("scheduler-options") or {}
+    shared = configured.get("shared-temp-directory") or "~"
+    defaults = {"silence_logs": False, "shared_temp_directory": shared}
+    # Other users of the system can reach the scheduler, so it accepts only this job's certificate.
+    needed = {"security": options.get("security", True) or None}
+    needed["scheduler_options"] = _ON_LOOPBACK | scheduler
+    class_name = "HTCondorCluster" if kind == "htcondor" else f"{kind.upper()}Cluster"
+    cluster = getattr(jobqueue, class_name)(**defaults | options | needed)
+
+    @stack.callback
+    def close() -> None:
+        with suppress(AssertionError):  # Dask asserts that every batch job was started.
+            cluster.close()
+
+    return cluster
+
+
+async def _submitted(cluster: Any) -> None:
+    """Raise if the batch system refuses a job. Dask would only log that."""
+    for job in [*(await cluster).workers.values()]:
+        await job
+
+
+def _ssh(options: dict[str, Any], seconds: float) -> Any:
+    from distributed import SSHCluster
+
+    import_extra("asyncssh", "ssh", "compute.cluster")
+    if not isinstance(hosts := options.get("hosts"), list) or len(hosts) < 2:
+        raise ValueError("`hosts` must list the scheduler's host, and then each worker's.")
+    defaults = {
+        "connect_options": {"connect_timeout": seconds},
+        "scheduler_options": _ON_LOOPBACK | {"host": hosts[0], "port": 0, "idle_timeout": seconds},
+        "worker_options": _ON_LOOPBACK | {"death_timeout": seconds},
+    }
+    if unknown := options.keys() - {*defaults, "hosts", "remote_python"}:
+        raise ValueError(f"`{min(unknown)}` is none of hosts, remote_python, {[*defaults]}.")
+    for name, default in defaults.items():
+        given = options.get(name, {})
+        options[name] = [default | g for g in given] if isinstance(given, list) else default | given
+    return SSHCluster(**options)
+
+
+def _kubernetes(options: dict[str, Any], n_workers: int, seconds: float) -> Any:
+    operator = import_extra("dask_kubernetes.operator", "kubernetes", "compute.cluster")
+    limits = dict.fromkeys(("idle_timeout", "resource_timeout"), round(seconds))
+    # A cluster of that name that exists already is somebody else's, and must not be shut down.
+    own = {"create_mode": operator.CreateMode.CREATE_ONLY, "shutdown_on_close": True}
+    defaults = limits | {"n_workers": n_workers, "quiet": True}
+    return operator.KubeCluster(**defaults | options, **own)

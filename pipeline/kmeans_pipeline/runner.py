@@ -1,21 +1,23 @@
-"""Running a job: take the lock, skip it or make an attempt, and prune older runs.
+"""Running a job: take the lock, skip it or make an attempt, prune old runs, and write metrics.
 
 A skip must be quick, so this module imports the libraries that compute only once it needs them.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from kmeans_dask.errors import FormatError
 from kmeans_dask.events import Listener
 from kmeans_pipeline.config.loader import JobSource, load_job
 from kmeans_pipeline.config.schema import Job
-from kmeans_pipeline.errors import ChecksFailedError, LockedError, describe
-from kmeans_pipeline.runs.history import Fingerprint, History
-from kmeans_pipeline.runs.journal import Result
+from kmeans_pipeline.errors import ChecksFailedError, JobError, LockedError, describe
+from kmeans_pipeline.runs.files import Folder
+from kmeans_pipeline.runs.history import Fingerprint, History, Result
 from kmeans_pipeline.runs.lock import locked
-from kmeans_pipeline.runs.monitoring import monitored
 from kmeans_pipeline.stages.load import input_digest, list_input
 
 
@@ -63,11 +65,11 @@ def run_job(
     try:
         resolved = load_job(job, overrides or ())
         if dry_run:
-            from kmeans_pipeline.planning import plan
+            from kmeans_pipeline.attempt import plan
 
             result.plan, result.status = plan(resolved, force, listener), "planned"
         else:
-            with resolved.compute.limited(), monitored(resolved, result, listener):
+            with resolved.compute.limited(), _monitored(resolved, result, listener):
                 _run_or_skip(resolved, result, listener, client, force)
     except BaseException as error:
         result.status = "failed"
@@ -108,3 +110,84 @@ def _run_or_skip(job: Job, result: Result, listener: Listener, client: Any, forc
                 raise
             result.status = "succeeded"
         history.tidy()
+
+
+#: The start of each name in `output.metrics_file`.
+_PREFIX = "kmeans_dask_"
+
+
+@contextlib.contextmanager
+def _monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
+    """Write the job's metrics file, if it has one, when the `with` block ends or raises.
+
+    The file is `output.metrics_file`, for Prometheus. Its figures come from `result`, which the
+    block fills in.
+    """
+    if not job.output.metrics_file:
+        yield
+        return
+    location, _, name = job.output.metrics_file.rpartition("/")
+    folder, began = Folder(location or "/"), time.time()
+    if not _is_replaceable(folder, name):
+        problem = f"output.metrics_file would replace {folder.of(name)}, which holds something else"
+        raise JobError(f"{problem}. Choose a name that ends in .prom.")
+    try:
+        yield
+    except BaseException as error:
+        try:
+            folder.write(name, _metrics_text(job, result, began, describe(error)[0]))
+        except OSError as failure:
+            listener.warning(f"output.metrics_file cannot be written: {failure}")
+        raise
+    try:
+        folder.write(name, _metrics_text(job, result, began, 0))
+    except OSError as failure:
+        problem = f"The run {result.status}, but {folder.of(name)} cannot be written ({failure})"
+        raise OSError(f"{problem}. Correct output.metrics_file.") from failure
+
+
+def _is_replaceable(folder: Folder, name: str) -> bool:
+    """Return whether the file ends in .prom, is missing or empty, or is a metrics file of ours."""
+    if name.endswith(".prom") or name not in folder.names():
+        return True
+    path, start = f"{folder.path}/{name}", f"# HELP {_PREFIX}".encode()
+    return not folder.fs.isdir(path) and folder.fs.cat_file(path, 0, len(start)) in (b"", start)
+
+
+def _metrics_text(job: Job, result: Result, began: float, exit_code: int) -> bytes:
+    """Return the metrics file's content, for a command that began at the Unix time `began`."""
+    from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+    registry = CollectorRegistry()
+
+    def gauge(name: str, meaning: str, values: Any, by: str | None = None) -> None:
+        """Add a gauge with one value. With the label name `by`, `values` is a dict of them."""
+        labels = ["job_name", by] if by else ["job_name"]  # Prometheus reserves the label `job`.
+        metric = Gauge(_PREFIX + name, meaning, labels, registry=registry)
+        for key, value in values.items() if by else [(None, values)]:
+            series = metric.labels(job.name, key) if by else metric.labels(job.name)
+            series.set(math.nan if value is None else value)
+
+    status = "failed" if exit_code else result.status
+    statuses = {name: name == status for name in ("succeeded", "skipped", "failed")}
+    published = None
+    with contextlib.suppress(OSError, FormatError):  # This may be why the command failed.
+        latest = History(job).latest()
+        published = datetime.fromisoformat(latest.manifest["finished"]).timestamp() if latest else 0
+    gauge("status", "1 for the status with which the last command ended.", statuses, by="status")
+    gauge("exit_code", "The exit code of the last command.", exit_code)
+    gauge("last_start_timestamp_seconds", "When the last command began.", began)
+    gauge("last_success_timestamp_seconds", "When the published run ended, or 0.", published)
+    gauge("duration_seconds", "How long the last command took.", time.time() - began)
+    if metrics := result.metrics:
+        values = {check["name"]: check["value"] for check in metrics["checks"]}
+        passed = {check["name"]: check["passed"] for check in metrics["checks"]}
+        gauge("rows", "The number of rows in the input.", metrics["n_rows"])
+        gauge("skipped_rows", "The number of rows with the label -1.", metrics["n_skipped"])
+        gauge("clusters", "The number of clusters.", metrics["n_clusters"])
+        gauge("iterations", "The number of iterations of the fit.", metrics["n_iter"])
+        gauge("inertia", "The inertia: the sum of the rows' costs.", metrics["inertia"])
+        gauge("score", "Each quality score in metrics.json.", metrics["scores"], by="score")
+        gauge("check_value", "The value that each check measured.", values, by="check")
+        gauge("check_passed", "1 for each check that passed, or else 0.", passed, by="check")
+    return bytes(generate_latest(registry))

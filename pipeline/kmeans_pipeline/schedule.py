@@ -23,13 +23,12 @@ from ruamel.yaml import YAML
 from kmeans_dask import Listener, __version__
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.filesystems import is_url
+from kmeans_pipeline.attempt import plan
 from kmeans_pipeline.compute import processes_of
 from kmeans_pipeline.config.cron import WEEKDAYS, Cron
-from kmeans_pipeline.config.documents import Document, dotted, read_file, read_setting
-from kmeans_pipeline.config.loader import load_job
+from kmeans_pipeline.config.loader import Document, dotted, load_job, read_file, read_setting
 from kmeans_pipeline.config.schema import Job, may_be_secret
 from kmeans_pipeline.errors import JobError
-from kmeans_pipeline.planning import plan
 
 #: A pod asks for this multiple of the job's estimated peak memory and spill. Caches may use only a
 #: fraction of the pod's limit, and the input will grow.

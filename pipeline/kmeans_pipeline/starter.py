@@ -16,10 +16,8 @@ import numpy as np
 from kmeans_dask import Listener, Points, defaults, ingest, likely_categories, open_points
 from kmeans_dask.errors import AmbiguousInputError
 from kmeans_dask.io.filesystems import absolute
-from kmeans_pipeline.config.documents import to_text
-from kmeans_pipeline.config.loader import job_from
-from kmeans_pipeline.runs.journal import SilentListener
-from kmeans_pipeline.stages.load import conversion_of, is_table, open_input
+from kmeans_pipeline.config.loader import job_from, to_text
+from kmeans_pipeline.stages.load import SilentListener, conversion_of, is_table, open_input
 
 #: How many of a table's first rows are inspected: enough to judge it, and quick to convert.
 _TABLE_ROWS = 100_000

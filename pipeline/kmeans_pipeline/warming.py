@@ -7,7 +7,7 @@ import scipy.sparse
 import kmeans_dask
 from kmeans_dask.backends import backend_named, cache_folder
 from kmeans_pipeline.errors import JobError
-from kmeans_pipeline.runs.journal import SilentListener
+from kmeans_pipeline.stages.load import SilentListener
 
 
 def warm_cache() -> str:

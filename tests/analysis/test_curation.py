@@ -20,7 +20,7 @@ from kmeans_dask import (
     open_points,
     sample_clusters,
 )
-from kmeans_dask.analysis import duplicates, near_rows
+from kmeans_dask.analysis import curation, near_rows
 from kmeans_dask.backends.cpu.backend import CpuBackend
 from kmeans_dask.engine import shuffle
 from kmeans_dask.errors import DataWarning, SettingError
@@ -246,7 +246,7 @@ def test_every_search_equals_brute_force(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(near_rows, "_BLOCK_ROWS", 16)
         patch.setattr(near_rows, "_FEWEST_FOR_GROUPING", rng.choice([1, 4096]))
-        patch.setattr(duplicates, "_RANGE_ROWS", 64)
+        patch.setattr(curation, "_RANGE_ROWS", 64)
         patch.setattr(shuffle, "_MOST_RUN_BYTES", 2000)
         options = {"priority": priority, "n_probe": n_probe}
         lazy = find_duplicates(model, da.from_array(X, (chunk_rows, 2)), threshold, **options)

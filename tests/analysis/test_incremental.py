@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from kmeans_dask import KernelKMeans, KMeans, Prepare, evaluate, open_incrementally
-from kmeans_dask.analysis import incremental_cache, scores
+from kmeans_dask.analysis import incremental, scores
 from kmeans_dask.engine.memory import MemoryEstimate
 from kmeans_dask.engine.reductions import ChunkReduction
 from support import blobs, customers, refusal, run, store, write_job
@@ -75,7 +75,7 @@ def test_new_changed_and_lost_files(ending, kind, tmp_path):
 
 
 def test_past_the_rows_that_are_kept_one_score_is_an_estimate(tmp_path, monkeypatch):
-    monkeypatch.setattr(incremental_cache, "_MOST_ROWS", 0)
+    monkeypatch.setattr(incremental, "_MOST_ROWS", 0)
     rows, _ = blobs(60_000, 3, spread=3)
     rows[:6000] = np.nan
     some, every = jobs(tmp_path, KMeans(5).fit(rows[-2000:]), input={"missing": "skip"})

@@ -135,7 +135,7 @@ def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
     for key in {"columns", "carry", "feature_dim", "null_values"} & set(settings):
         settings[key] = [name.strip() for name in settings[key].split(",")]
     if "select" in settings:
-        from kmeans_pipeline.config.documents import read_setting
+        from kmeans_pipeline.config.loader import read_setting
 
         settings |= read_setting(f"select={settings['select']}").values
     if names := settings.get("feature_dim"):
@@ -167,7 +167,7 @@ def run(date: str | None, as_json: bool, quiet: bool, screen: Screen, **flags: A
     if as_json:
         terminal.print_json(result.plan or result.summary())
     elif result.plan:
-        from kmeans_pipeline.planning import describe_plan
+        from kmeans_pipeline.attempt import describe_plan
 
         echo(describe_plan(result.plan))
     elif not quiet:
@@ -216,34 +216,34 @@ def runs(files: tuple[Path, ...], settings: tuple[str, ...], as_json: bool) -> N
 @_command(*_JOB, _RUN)
 def promote(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
     """Publish a complete run: roll back to an earlier one, or accept one that failed a check."""
-    from kmeans_pipeline import management
+    from kmeans_pipeline import commands
 
-    echo(management.promote(files, settings, name))
+    echo(commands.promote(files, settings, name))
 
 
 @_command(*_JOB, _RUN)
 def pin(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
     """Protect a run from being removed by output.keep_last."""
-    from kmeans_pipeline import management
+    from kmeans_pipeline import commands
 
-    echo(management.pin(files, settings, name, is_pinned=True))
+    echo(commands.pin(files, settings, name, is_pinned=True))
 
 
 @_command(*_JOB, _RUN)
 def unpin(files: tuple[Path, ...], settings: tuple[str, ...], name: str) -> None:
     """Let output.keep_last remove a pinned run again."""
-    from kmeans_pipeline import management
+    from kmeans_pipeline import commands
 
-    echo(management.pin(files, settings, name, is_pinned=False))
+    echo(commands.pin(files, settings, name, is_pinned=False))
 
 
 @_command(argument("first", metavar="RUN"), argument("second", metavar="RUN"), _JSON)
 def compare(first: str, second: str, as_json: bool) -> None:
     """Show how two runs differ. Each RUN is a run's folder, or a job's for its published run."""
-    from kmeans_pipeline import management
+    from kmeans_pipeline import commands
 
     show = terminal.print_json if as_json else terminal.print_comparison
-    show(management.compare(first, second))
+    show(commands.compare(first, second))
 
 
 _COUNT = click.IntRange(min=1)
@@ -286,7 +286,7 @@ def predict(model: str, data: list[str], out: str, screen: Screen, **flags: Any)
     If OUT ends in .csv or .parquet, it is a table of id, label and distance. If it ends in .tif or
     .nc, it is a GeoTIFF or a NetCDF file. Otherwise it is a Zarr group.
     """
-    from kmeans_pipeline.prediction import label_with
+    from kmeans_pipeline.commands import label_with
 
     rows = label_with(model, data, out, screen, **_as_settings(flags))
     echo(f"Wrote {rows:,} labels to {out}")
@@ -308,13 +308,12 @@ def export(model: str, out: str, **flags: Any) -> None:
 
     MODEL is a saved model, a run folder, or a job's folder for its latest run.
     """
-    from kmeans_pipeline.exporting import export_model
-    from kmeans_pipeline.stages.fit import saved_clusterer
+    from kmeans_pipeline.stages import fit, results
 
-    estimator, options = saved_clusterer(model), _as_settings(flags)
+    estimator, options = fit.saved_clusterer(model), _as_settings(flags)
     if len(options.get("columns", ())) == 1 < estimator.n_features_in_:
         [options["columns"]] = options["columns"]
-    export_model(estimator, out, **options)
+    results.export_model(estimator, out, **options)
     echo(f"Wrote {out}")
 
 

@@ -181,7 +181,7 @@ def print_runs(listing: list[dict[str, Any]]) -> None:
 
 
 def print_comparison(found: dict[str, Any]) -> None:
-    """Print the result of `management.compare`, with the most changed clusters first."""
+    """Print the result of `commands.compare`, with the most changed clusters first."""
     for side, location, status in zip(("From", "To"), found["runs"], found["status"], strict=True):
         echo(f"{side} {location} ({status})")
     for section in ("settings", "versions", "data", "scores", "clusters"):

@@ -236,7 +236,7 @@ class FeaturesSection(Section):
 
 
 #: The keys of `model` that only some algorithms take, each with the names of those algorithms.
-KEYS_OF_ALGORITHMS = {
+_KEYS_OF_ALGORITHMS = {
     "min_improvement": ("lloyd", "hierarchical"),
     "sample_size": ("lloyd", "hierarchical"),
     "branching": ("hierarchical",),
@@ -290,7 +290,7 @@ class ModelSection(Section):
 
     def mistakes(self) -> Iterator[str]:
         algorithm, k = self.algorithm, self.n_clusters
-        for key, owners in KEYS_OF_ALGORITHMS.items():
+        for key, owners in _KEYS_OF_ALGORITHMS.items():
             is_default = getattr(self, key) == ModelSection.model_fields[key].default
             if algorithm not in owners and not is_default:
                 needed = " or ".join(owners)

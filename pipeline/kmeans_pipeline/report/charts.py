@@ -11,11 +11,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.defaults import map_colours
-
-Array = NDArray[Any]
 
 #: The most significant digits to show. Further digits of a float64 result are rounding error.
 _MAX_DIGITS = 13
@@ -99,26 +97,18 @@ def percent(fraction: float | None, sign: str = "") -> str:
     return f"{100 * fraction:{sign}.2g}%" if is_tiny else f"{fraction:{sign}.1%}"
 
 
-class Axis(NamedTuple):
-    """A chart's axis, which maps values from `low` to `high` onto pixels from `start` to `end`."""
+class Axis:
+    """A chart's axis, which covers the finite `values` with a margin of 5% at each end.
 
-    name: str
-    low: float
-    high: float
-    start: float
-    end: float
-    is_integer: bool  #: Whether ticks must be at whole numbers.
+    `start` and `end` are its ends in pixels. With `is_integer`, ticks are at whole numbers.
+    """
 
-    @classmethod
-    def around(cls, name: str, values: Array, start: float, end: float, is_integer: bool) -> "Axis":
-        """Return an axis that covers the finite `values`, with a margin of 5% at each end.
-
-        `start` and `end` are its ends in pixels. With `is_integer`, ticks are at whole numbers.
-        """
+    def __init__(self, name: str, values: Array, start: int, end: int, is_integer: bool) -> None:
+        self.name, self.start, self.end, self.is_integer = name, start, end, is_integer
         finite = values[np.isfinite(values)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
         margin = max(0.05 * (high - low), 1e-9 * abs(high)) if high > low else abs(high) / 10 or 1
-        return cls(name, low - margin, high + margin, start, end, is_integer)
+        self.low, self.high = low - margin, high + margin
 
     def pixels(self, values: Any) -> Any:
         """Return the positions of `values` on this axis, in pixels."""
@@ -156,9 +146,9 @@ def _chart(
     `height` is in pixels. With `has_integer_x`, the x axis has ticks only at whole numbers.
     """
     xs, ys = np.vstack([points, marks.reshape(-1, 2)]).T
-    y = Axis.around(names[1], ys, height - _BOTTOM, _TOP, is_integer=False)
+    y = Axis(names[1], ys, height - _BOTTOM, _TOP, is_integer=False)
     left = _LEFT + _CHARACTER * max((len(label) for _, label in y.ticks), default=0)
-    x = Axis.around(names[0], xs, left, WIDTH - _RIGHT, has_integer_x)
+    x = Axis(names[0], xs, left, WIDTH - _RIGHT, has_integer_x)
 
     def pixels(pairs: Array) -> Any:
         return np.stack([x.pixels(pairs[..., 0]), y.pixels(pairs[..., 1])], -1).tolist()
@@ -209,7 +199,7 @@ def mean_pictures(means: Array) -> list[str]:
     """Return a data URL for each row of `means`: a small image if they are images, or a line."""
     levels = (means - means.min()) / (np.ptp(means) or 1)
     if shape := _image_shape(levels[:_TESTED_MEANS]):
-        step = -(-max(shape[:2]) // _IMAGE_SIDE)
+        step = ceil_div(max(shape[:2]), _IMAGE_SIDE)
         return [_png(255 * row.reshape(shape)[::step, ::step]) for row in levels]
     parts = np.array_split(levels, min(levels.shape[1], _LINE_POINTS), axis=1)
     lines = np.column_stack([part.mean(axis=1) for part in parts])

@@ -9,7 +9,7 @@ import functools
 import io
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -17,10 +17,9 @@ import numpy as np
 from kmeans_dask import Scene
 from kmeans_dask.defaults import FORMULA
 from kmeans_dask.model.state import STOP_REASONS
-from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.report import charts
+from kmeans_pipeline.runs.files import Journal
 from kmeans_pipeline.runs.history import StoredRun
-from kmeans_pipeline.runs.journal import Journal
 
 REPORT_FILE = "report.html"
 CLUSTERS_FILE = "clusters.csv"
@@ -46,13 +45,7 @@ _MAX_CURVE_POINTS = 2000
 
 
 def write_report(
-    run: StoredRun,
-    journal: Journal,
-    job: Job,
-    metrics: dict[str, Any],
-    model: Any,
-    scene: Scene,
-    maps: Any,
+    run: StoredRun, journal: Journal, metrics: dict[str, Any], model: Any, scene: Scene, maps: Any
 ) -> None:
     """Write the full report.html of a run that has its results.
 
@@ -73,7 +66,7 @@ def write_report(
         "page.html",
         **_common_values(run) | {"warnings": journal.warnings, "timings": journal.timings},
         m=metrics,
-        was_fitted=not job.model.path,
+        was_fitted=metrics["n_iter"] > 0,
         why_stopped=STOP_REASONS.get(metrics["stop_reason"]),
         is_plain=getattr(model, "kernel_", None) == "linear",
         space=_describe_space(model),
@@ -85,7 +78,7 @@ def write_report(
         coordinates=_coordinates(model, scene),
         clusters=clusters,
         pictures=pictures,
-        columns=[_TableColumn.of(j, metrics["columns"][j], clusters) for j in column_indices],
+        columns=[_TableColumn(j, metrics["columns"][j], clusters) for j in column_indices],
         ranked=ranked[:: k // _MAX_CURVE_POINTS + 1],
         drifts=sorted(drifts, key=lambda c: -(c["relative_move"] or 0))[:_MAX_DRIFTS],
     )
@@ -162,19 +155,16 @@ def _common_values(run: StoredRun) -> dict[str, object]:
     }
 
 
-class _TableColumn(NamedTuple):
+class _TableColumn:
     """One input column in the report's table of clusters, which formats and colours its cells."""
 
-    position: int  #: The column's index in each cluster's `mean` and `centre`.
-    statistics: dict[str, Any]  #: The column's entry under `columns` in metrics.json.
-    largest: float  #: The largest absolute mean among the clusters that are shown.
-    digits: int  #: The significant digits that `largest` is shown with.
-
-    @classmethod
-    def of(cls, position: int, statistics: dict[str, Any], clusters: list[Any]) -> "_TableColumn":
+    def __init__(self, position: int, statistics: dict[str, Any], clusters: list[Any]) -> None:
+        self.position = position  #: The column's index in each cluster's `mean` and `centre`.
+        self.statistics = statistics  #: The column's entry under `columns` in metrics.json.
         means = [cluster["mean"] and cluster["mean"][position] for cluster in clusters]
-        largest = max(abs(mean or 0) for mean in means)
-        return cls(position, statistics, largest, charts.digits_for(means, statistics["spread"]))
+        self.largest = max(abs(mean or 0) for mean in means)
+        #: The significant digits that `largest` is shown with.
+        self.digits = charts.digits_for(means, statistics["spread"])
 
     def number(self, value: float) -> str:
         """Return a value as text, with the same decimal places as the rest of the column."""

@@ -1,18 +1,21 @@
-"""Reads and writes the small files in a job's folder, including the checkpoints of a fit."""
+"""Reads and writes the small files in a job's folder, including checkpoints and a run's log."""
 
 import contextlib
 import json
 import math
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import kmeans_dask
 from kmeans_dask.errors import FormatError
+from kmeans_dask.events import Listener
 from kmeans_dask.io.atomic import make_folder, new_file
 from kmeans_dask.io.filesystems import filesystem, is_url
 from kmeans_dask.io.runs import read_json
+from kmeans_dask.progress import watch
 
 
 class Folder:
@@ -112,7 +115,7 @@ class Checkpoints:
         self._unsaved: kmeans_dask.FitState | None = None
         self._next_write_time = 0.0
 
-    def newest(self, listener: kmeans_dask.Listener) -> "kmeans_dask.FitState | None":
+    def newest(self, listener: Listener) -> "kmeans_dask.FitState | None":
         """Return the most advanced saved state, or None. A damaged file gives only a warning."""
         states = {}
         for name in set(self._names) & set(self._folder.names()):
@@ -149,3 +152,73 @@ class Checkpoints:
     def clear(self) -> None:
         """Remove all of the job's checkpoints, including those with another key."""
         self._folder.remove_entries([*filter(_CHECKPOINT_NAME.fullmatch, self._folder.names())])
+
+
+class Journal(Listener):
+    """A listener that writes each message to the run's run.log, and passes it on to `listener`.
+
+    It also collects the run's warnings and the time of each stage, for the manifest and the report.
+    Inside its `with` block, the log gets a line of progress at intervals. Leaving it saves the log.
+    """
+
+    def __init__(self, folder: Folder, listener: Listener) -> None:
+        self.warnings: list[str] = []
+        self.timings: dict[str, float] = {}
+        self._folder, self._listener = folder, listener
+        self._remote_log = bytearray()  #: The whole log, if the folder is on an object store.
+
+    def __enter__(self) -> Self:
+        self._watching = watch(self._record_progress)
+        self._watching.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watching.__exit__(None, None, None)
+        with contextlib.suppress(OSError):
+            self.flush()
+
+    def _record_progress(self, line: str) -> None:
+        self.record("INFO", f"{line}.")
+        with contextlib.suppress(OSError):
+            self.flush()
+
+    def notice(self, message: str) -> None:
+        self.record("INFO", message)
+        self._listener.notice(message)
+
+    def warning(self, message: str) -> None:
+        self.warnings.append(message)
+        self.record("WARNING", message)
+        self._listener.warning(message)
+
+    def progress(self, message: str) -> None:
+        self.record("INFO", message)
+        self._listener.progress(message)
+
+    def record(self, level: str, message: str) -> None:
+        """Add a line to run.log, without showing it to the user."""
+        timestamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        line = f"{timestamp} {level} {message}\n".encode(errors="backslashreplace")
+        if not self._folder.is_local:
+            self._remote_log += line
+            return
+        # The log must not stop the run. If the disk is full, writing the results will report it.
+        with contextlib.suppress(OSError), Path(self._folder.path, "run.log").open("ab") as file:
+            file.write(line)
+
+    def flush(self) -> None:
+        """Upload run.log if the run's folder is on an object store, which cannot append to a file.
+
+        On a local disk this does nothing, because each line is written at once.
+        """
+        if self._remote_log:
+            self._folder.write("run.log", bytes(self._remote_log))
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Announce the stage `name`, time the `with` block, and then save the log."""
+        self.progress(f"Stage: {name}")
+        began = time.perf_counter()
+        yield
+        self.timings[name] = round(time.perf_counter() - began, 3)
+        self.flush()

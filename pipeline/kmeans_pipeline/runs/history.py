@@ -11,7 +11,7 @@ import importlib.metadata
 import json
 import platform
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -127,9 +127,8 @@ class StoredRun:
         """One record for each time that `kmeans-dask promote` published this run, oldest first."""
         return list(self.manifest.get("promotions", ()))
 
-    @property
     def published_at(self) -> str:
-        """The time at which this run, which must be an accepted one, was last published."""
+        """Return the time at which this run, which must be an accepted one, was last published."""
         return self.promotions[-1]["time"] if self.promotions else self.manifest["finished"]
 
     def has_lost(self, name: str) -> bool:
@@ -269,7 +268,7 @@ class History:
         if not (lost and is_repeated and lost.has_lost("model.zarr")):
             return
         if others := [run for run in self.runs() if run.is_accepted and run.is_intact]:
-            self.publish(max(reversed(others), key=lambda run: run.published_at))
+            self.publish(max(reversed(others), key=StoredRun.published_at))
         elif "previous.zarr" not in lost.manifest.get("files", ()):
             self.folder.remove("latest.json")
 
@@ -319,3 +318,35 @@ class History:
 def find_run(location: str) -> StoredRun | None:
     """Return the run in a run's folder, or the published run of a job's folder, or else None."""
     return StoredRun.of(run_at(location))
+
+
+#: The keys of metrics.json that a `Result` repeats.
+_FIGURES = ("n_rows", "n_clusters", "n_iter", "inertia")
+
+
+@dataclass
+class Result:
+    """The outcome of `run_job`. It is filled in step by step, so a failure has one too."""
+
+    status: str = "failed"  #: "succeeded", "skipped", "planned" or "failed".
+    run_dir: str | None = None
+    n_rows: int | None = None
+    n_clusters: int | None = None
+    n_iter: int | None = None
+    inertia: float | None = None
+    resumed_from: int | None = None  #: The iteration of the checkpoint that the fit resumed from.
+    metrics: dict[str, Any] = field(default_factory=dict, repr=False)  #: From metrics.json.
+    plan: dict[str, Any] = field(default_factory=dict, repr=False)  #: What a dry run found.
+
+    def set_metrics(self, metrics: dict[str, Any]) -> None:
+        self.metrics = metrics
+        for name in _FIGURES:
+            setattr(self, name, metrics.get(name))
+
+    def facts(self) -> dict[str, Any]:
+        """Return the main figures of the run, as its manifest stores them."""
+        return {name: getattr(self, name) for name in (*_FIGURES, "resumed_from")}
+
+    def summary(self) -> dict[str, Any]:
+        """Return the object that `kmeans-dask run --json` prints."""
+        return {"status": self.status, "run_dir": self.run_dir} | self.facts()

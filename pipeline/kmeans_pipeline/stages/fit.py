@@ -9,12 +9,15 @@ from kmeans_dask.errors import DataError, FormatError, SettingError
 from kmeans_dask.estimators.base import model_of
 from kmeans_dask.model.state import describe_stop
 from kmeans_dask.solvers.fit import auto_min_improvement
-from kmeans_pipeline.config.schema import KEYS_OF_ALGORITHMS, Job
+from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.runs.files import Checkpoints
 from kmeans_pipeline.runs.history import History
 from kmeans_pipeline.stages.load import categories_of, preparation_of
 
+#: The name of the estimator for each value of `model.algorithm`.
+_ESTIMATORS = {"lloyd": "KMeans", "minibatch": "MiniBatchKMeans"}
+_ESTIMATORS |= {"hierarchical": "HierarchicalKMeans", "balanced": "BalancedKMeans"}
 #: A column that has shifted by so many standard deviations may be in other units. One outlier can
 #: do that too, so the previous centres are given up only if this fraction of rows changes cluster.
 _LARGE_SHIFT, _MANY_CHANGED = 0.5, 0.1
@@ -27,26 +30,14 @@ def estimator_for(job: Job) -> Any:
     or 1 for `auto`.
     """
     model, kernel = job.model, job.features.nystroem
-    own_keys = (key for key, owners in KEYS_OF_ALGORITHMS.items() if model.algorithm in owners)
-    settings: dict[str, Any] = {
-        **model.model_dump(include={"n_init", "max_iter", "tol", *own_keys}),
-        "n_clusters": max(model.candidates, default=1),
-        "init": "auto" if model.init == "previous" else model.init,
-        "scale": job.features.scale,
-        "prepare": preparation_of(job),
-        "missing": job.input.missing,
-        "random_state": job.seed,
-    }
-    if kernel:
-        return kmeans_dask.KernelKMeans(**settings, **kernel.model_dump())
-    if model.algorithm == "hierarchical":
-        del settings["init"]
-        return kmeans_dask.HierarchicalKMeans(**settings, metric=model.metric)
-    if model.algorithm == "minibatch":
-        settings["batch_size"] = model.batch_size
-        return kmeans_dask.MiniBatchKMeans(**settings, metric=model.metric)
-    kind = kmeans_dask.BalancedKMeans if model.algorithm == "balanced" else kmeans_dask.KMeans
-    return kind(**settings, metric=model.metric)
+    estimator = getattr(kmeans_dask, "KernelKMeans" if kernel else _ESTIMATORS[model.algorithm])()
+    settings = model.model_dump() | (kernel.model_dump() if kernel else {})
+    settings["n_clusters"] = max(model.candidates, default=1)
+    settings["init"] = "auto" if model.init == "previous" else model.init
+    settings |= {"scale": job.features.scale, "prepare": preparation_of(job)}
+    settings |= {"missing": job.input.missing, "random_state": job.seed}
+    taken = settings.keys() & estimator.get_params()  # The other keys are for other algorithms.
+    return estimator.set_params(**{name: settings[name] for name in taken})
 
 
 def choose(job: Job, model: Any, points: Points) -> dict[str, Any] | None:

@@ -16,6 +16,15 @@ from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
 
 
+class SilentListener(Listener):
+    """A listener that drops all messages."""
+
+    def notice(self, message: str) -> None:
+        """Drop the message."""
+
+    warning = notice
+
+
 def list_input(job: Job) -> Manifest:
     """Return the manifest of the job's input files, with the rows that `where` chooses in them."""
     given = job.input
